@@ -1,0 +1,69 @@
+cmake_minimum_required(VERSION 3.26)
+project(hotrows LANGUAGES CXX)
+
+set(HOTROWS_CUDA AUTO CACHE STRING "AUTO builds the CUDA backend if there is an nvcc; ON insists; OFF")
+set(HOTROWS_CUDA_ARCHITECTURES "" CACHE STRING "Such as 86 or 86;90. By default, those of a release")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+file(GLOB engine_sources CONFIGURE_DEPENDS native/core/*.cpp native/cpu/*.cpp)
+add_library(engine STATIC ${engine_sources})
+target_include_directories(engine PUBLIC native)
+target_link_libraries(engine PUBLIC Threads::Threads)
+# Without fused multiply-adds, both backends round alike. The other two let loops vectorise, and
+# change no result.
+target_compile_options(engine PUBLIC
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+
+string(TOUPPER "${HOTROWS_CUDA}" HOTROWS_CUDA)
+if(HOTROWS_CUDA)
+  include(CheckLanguage)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)  # Look again: it may have been installed since.
+  endif()
+  check_language(CUDA)
+endif()
+
+if(HOTROWS_CUDA AND CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90)
+  if(HOTROWS_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES ${HOTROWS_CUDA_ARCHITECTURES})
+  endif()
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12 REQUIRED)
+  string(REGEX REPLACE "-(real|virtual)" "" architectures "${CMAKE_CUDA_ARCHITECTURES}")
+  string(REGEX REPLACE "([0-9]+)" "sm_\\1" architectures "${architectures}")
+  string(REPLACE ";" " " architectures "${architectures}")
+  message(STATUS "hotrows: building the CUDA backend for ${architectures}")
+
+  file(GLOB cuda_sources CONFIGURE_DEPENDS native/cuda/*.cpp native/cuda/*.cu)
+  list(FILTER cuda_sources EXCLUDE REGEX "absent\\.cpp$")
+  target_sources(engine PRIVATE ${cuda_sources})
+  set_target_properties(engine PROPERTIES
+    CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+  set_source_files_properties(native/cuda/backend.cpp PROPERTIES
+    COMPILE_DEFINITIONS "HOTROWS_CUDA_ARCHITECTURES=\"${architectures}\"")
+  target_compile_options(engine PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;--threads=0>")
+  target_link_libraries(engine PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
+elseif(HOTROWS_CUDA AND NOT HOTROWS_CUDA STREQUAL "AUTO")
+  message(FATAL_ERROR "HOTROWS_CUDA is ON, but there is no working nvcc. Put it on PATH, or set CUDACXX.")
+else()
+  message(WARNING "hotrows: building the CPU backend alone (no nvcc, or HOTROWS_CUDA is OFF)")
+  target_sources(engine PRIVATE native/cuda/absent.cpp)
+endif()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+target_link_libraries(_native PRIVATE engine)
+# Keeps our static cudart apart from the one that CuPy or torch loads.
+target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
+install(TARGETS _native DESTINATION hotrows_server)

@@ -1,0 +1,66 @@
+#include "bindings/bindings.h"
+
+namespace hotrows::bindings {
+namespace {
+
+// An array as hotrows_server._local describes it: (address, dtype, shape, bytes, on the GPU).
+using Described = std::tuple<uintptr_t, int, std::vector<int64_t>, size_t, bool>;
+
+std::optional<Tensor> tensor_of(py::handle described) {
+  if (described.is_none()) return std::nullopt;
+  auto [address, dtype, shape, bytes, on_device] = described.cast<Described>();
+  Tensor tensor;
+  tensor.dtype = static_cast<DType>(dtype);
+  tensor.shape = std::move(shape);
+  tensor.data = {reinterpret_cast<const std::byte*>(address), bytes};
+  tensor.on_device = on_device;
+  return tensor;
+}
+
+// In the order of the fields of hotrows._plan.Plan.
+OpRequest op_of(const py::tuple& plan) {
+  OpRequest op;
+  op.kind = static_cast<OpKind>(plan[0].cast<int>());
+  op.table = plan[1].cast<std::string>();
+  op.ids = tensor_of(plan[2]);
+  op.values = tensor_of(plan[3]);
+  op.lengths = tensor_of(plan[4]);
+  op.offsets = tensor_of(plan[5]);
+  op.weights = tensor_of(plan[6]);
+  op.pooled = !plan[7].is_none();
+  if (op.pooled) op.mode = static_cast<Mode>(plan[7].cast<int>());
+  op.missing = static_cast<Missing>(plan[8].cast<int>());
+  op.dtype = static_cast<DType>(plan[9].cast<int>());
+  op.padding_id = plan[10].cast<std::optional<int64_t>>();
+  op.lr = plan[11].cast<std::optional<double>>();
+  return op;
+}
+
+// `allocate(shape, dtype, needs found)` is called for each read op in turn, and returns the
+// addresses for its rows and its found. Returns the version.
+uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, double timeout,
+             const py::object& allocate) {
+  Request request{writes, {}};
+  for (const py::tuple& plan : plans) request.ops.push_back(op_of(plan));
+  std::unique_ptr<Job> job;
+  {
+    py::gil_scoped_release unlocked;
+    job = engine.check(std::move(request), timeout);
+  }
+  std::vector<Destination> destinations;
+  for (size_t i = 0; !writes && i < job->ops.size(); ++i) {
+    const Op& op = job->ops[i];
+    const auto [rows, found] = allocate(op.shape, static_cast<int>(op.dtype), op.selection.may_skip)
+                                   .cast<std::pair<uintptr_t, uintptr_t>>();
+    destinations.push_back({reinterpret_cast<void*>(rows), reinterpret_cast<uint8_t*>(found)});
+  }
+  py::gil_scoped_release unlocked;
+  engine.run(*job, destinations);
+  return job->version;
+}
+
+}  // namespace
+
+void bind_arrays(EngineClass& engine) { engine.def("run", run); }
+
+}  // namespace hotrows::bindings

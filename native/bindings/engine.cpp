@@ -1,0 +1,69 @@
+#include <unistd.h>
+
+#include "bindings/bindings.h"
+
+namespace hotrows::bindings {
+namespace {
+
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+std::shared_ptr<Engine> open(std::optional<int> gpu, size_t max_message_bytes, size_t max_queue) {
+  py::gil_scoped_release unlocked;
+  auto* engine = new Engine(gpu ? make_cuda_backend(*gpu) : make_cpu_backend(),
+                            {max_message_bytes, max_queue});
+  // A forked child has none of the engine's threads, and would wait for them for ever.
+  return {engine, [owner = getpid()](Engine* e) {
+            if (getpid() == owner) delete e;
+          }};
+}
+
+TableHandle create_table(std::shared_ptr<Engine> engine, const std::string& name, uint32_t dim,
+                         uint64_t num_rows, int dtype, const Init& init,
+                         const Optimizer& optimizer) {
+  const TableSettings settings{dim, num_rows, static_cast<DType>(dtype), init, optimizer};
+  auto table = std::make_shared<Table>(engine->backend(), name, settings);
+  engine->catalog().add(table);
+  return {engine, table};
+}
+
+py::dict stats(Engine& engine, bool writes) {
+  const Stats stats = engine.executor().stats(writes ? JobKind::kWrite : JobKind::kRead);
+  const auto plain = [](const Histogram& h) {
+    return py::make_tuple(std::vector(h.bounds.begin(), h.bounds.end()), h.counts, h.sum);
+  };
+  using namespace py::literals;
+  return py::dict("queue_seconds"_a = plain(stats.queue_seconds),
+                  "device_seconds"_a = plain(stats.device_seconds),
+                  "batch_requests"_a = plain(stats.batch_requests));
+}
+
+}  // namespace
+
+EngineClass bind_engine(py::module_& module) {
+  using namespace py::literals;
+  return EngineClass(module, "Engine")
+      .def(py::init(&open), "gpu"_a, "max_message_bytes"_a, "max_queue"_a)
+      .def_property_readonly("device", [](Engine& e) { return e.backend().device(); })
+      .def_property_readonly("device_name", [](Engine& e) { return e.backend().device_name(); })
+      .def_property_readonly("max_message_bytes",
+                             [](Engine& e) { return e.limits().max_message_bytes; })
+      .def_property_readonly("version", [](Engine& e) { return e.executor().version(); })
+      .def_property_readonly("finished_fd", [](Engine& e) { return e.executor().finished_fd(); })
+      .def_property_readonly("queued", [](Engine& e) { return e.executor().queued(); })
+      .def(
+          "memory",
+          [](Engine& e) {
+            const DeviceMemory memory = e.backend().memory();
+            return std::pair(memory.free, memory.total);
+          },
+          Unlocked())
+      .def("stats", stats, "writes"_a)
+      .def("create_table", create_table, Unlocked())
+      .def(
+          "drop_table", [](Engine& e, const std::string& name) { e.catalog().remove(name); },
+          Unlocked())
+      .def("hold_writes", &Engine::hold_writes, "timeout"_a, Unlocked())
+      .def("release_writes", [](Engine& e) { e.executor().release_writes(); });
+}
+
+}  // namespace hotrows::bindings

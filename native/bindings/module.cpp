@@ -1,0 +1,36 @@
+#include <pybind11/pybind11.h>
+
+#include "bindings/bindings.h"
+#include "core/catalog.h"
+#include "core/errors.h"
+#include "core/stats.h"
+
+namespace py = pybind11;
+
+namespace {
+
+void raise_twin(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const hotrows::Error& error) {
+    py::set_error(py::module_::import("hotrows").attr(error.name()), error.what());
+  } catch (const std::bad_alloc&) {
+    py::set_error(py::module_::import("hotrows").attr("OutOfMemory"),
+                  "the host has no memory for this request; send fewer ids at a time");
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  module.doc() = "The hotrows engine. Private: hotrows_server is its only user.";
+  py::register_local_exception_translator(raise_twin);
+  module.def("cuda_build", hotrows::cuda_build);
+  module.def("check_table_name", hotrows::check_table_name);
+  module.def("refuse_table", hotrows::refuse_table);
+  module.attr("SECONDS_BOUNDS") = hotrows::kSecondsBounds;
+  hotrows::bindings::bind_tables(module);
+  auto engine = hotrows::bindings::bind_engine(module);
+  hotrows::bindings::bind_messages(module, engine);
+  hotrows::bindings::bind_arrays(engine);
+}

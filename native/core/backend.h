@@ -1,0 +1,70 @@
+// The one interface between the engine and a device.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/memory.h"
+#include "core/random.h"
+#include "core/views.h"
+
+namespace hotrows {
+
+struct Job;
+struct Step;
+
+// Steps on distinct tables, which may therefore run at once.
+using Wave = std::vector<const Step*>;
+
+// Runs one batch at a time, and returns without waiting for it. Arguments stay alive and unchanged
+// until `done`. An OutOfMemory leaves nothing started; any other error means a broken device.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  virtual void read(std::span<Job* const> jobs) = 0;
+  // All of a write that does not touch its tables. Raises the fault of a job with bad device data.
+  virtual void prepare(std::span<Job* const> jobs) = 0;
+  // Applies steps of the batch just prepared, wave after wave. Needs no memory and never refuses.
+  virtual void apply(std::span<const Wave> waves) = 0;
+
+  virtual bool done() = 0;
+  // The device's time on the last call, once it is done.
+  virtual double seconds() = 0;
+};
+
+struct DeviceMemory {
+  size_t free, total;
+};
+
+// Safe to call from any thread. Calls block, so the Executor uses only Streams.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string device() const = 0;
+  virtual std::string device_name() const = 0;
+  virtual DeviceMemory memory() const = 0;
+  // Whether kernels can write to any host memory, and not only to `allocate_staging`'s.
+  virtual bool shares_host_memory() const = 0;
+
+  // Both return null if there is no room.
+  virtual Memory allocate(size_t bytes) = 0;
+  virtual Memory allocate_staging(size_t bytes) = 0;
+
+  // Gives slot s the initial row of key s.
+  virtual void initialise(const RowsView& rows, const Init& init) = 0;
+  virtual void fill(float* values, size_t count, float value) = 0;
+  virtual void copy_to_host(void* host, const void* device, size_t bytes) = 0;
+
+  virtual std::unique_ptr<Stream> make_stream(bool urgent) = 0;
+};
+
+std::unique_ptr<Backend> make_cpu_backend();
+// Throws Unavailable, saying what is missing.
+std::unique_ptr<Backend> make_cuda_backend(int ordinal);
+// The CUDA release and architectures that this build has, or nothing.
+std::string cuda_build();
+
+}  // namespace hotrows

@@ -1,0 +1,24 @@
+// The one check that every request passes, whoever sent it.
+#pragma once
+
+#include "core/catalog.h"
+#include "core/job.h"
+
+namespace hotrows {
+
+struct CheckContext {
+  const Catalog& catalog;
+  Admission& admission;
+  StagingPool& staging;
+  size_t max_message_bytes;
+};
+
+// Checks shapes and limits before it allocates, then copies the inputs and checks the copies, which
+// the sender can no longer change. The job refers to no host memory of the request's.
+std::unique_ptr<Job> check(Request request, const CheckContext& context);
+
+// Throws the error of a job whose fault a kernel raised. Kernels say only that something is wrong;
+// the host's checks then find out what, so both give the same message.
+[[noreturn]] void explain_fault(const Job& job, Backend& backend);
+
+}  // namespace hotrows

@@ -1,0 +1,34 @@
+// Errors that reach users. Each has a Python twin of the same name in hotrows.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace hotrows {
+
+class Error : public std::runtime_error {
+ public:
+  Error(const char* name, const std::string& message) : std::runtime_error(message), name_(name) {}
+  const char* name() const { return name_; }
+
+ private:
+  const char* name_;
+};
+
+#define HOTROWS_DEFINE_ERROR(Name)                                       \
+  struct Name : Error {                                                  \
+    explicit Name(const std::string& message) : Error(#Name, message) {} \
+  }
+
+HOTROWS_DEFINE_ERROR(InvalidRequest);
+HOTROWS_DEFINE_ERROR(NotFound);
+HOTROWS_DEFINE_ERROR(Conflict);
+HOTROWS_DEFINE_ERROR(OutOfMemory);
+HOTROWS_DEFINE_ERROR(Overloaded);
+HOTROWS_DEFINE_ERROR(Unavailable);
+HOTROWS_DEFINE_ERROR(Timeout);
+HOTROWS_DEFINE_ERROR(OutcomeUnknown);
+
+#undef HOTROWS_DEFINE_ERROR
+
+}  // namespace hotrows

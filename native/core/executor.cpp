@@ -1,0 +1,338 @@
+#include "core/executor.h"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <system_error>
+#include <unordered_map>
+
+#include "core/errors.h"
+
+namespace hotrows {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A batch ends when its slowest job does, so a job of more work than this runs alone.
+constexpr size_t kReadBatchWork = size_t{8} << 20;
+constexpr size_t kWriteBatchWork = size_t{64} << 20;
+constexpr size_t kBatchJobs = 256;
+// A read that has run this long lets others pass the write that waits for it.
+constexpr auto kLongRead = 500us;
+// The thread spins this long after anything moved, then polls with naps between.
+constexpr auto kSpin = 500us;
+constexpr auto kNap = 50us;
+
+std::exception_ptr timed_out() {
+  return std::make_exception_ptr(
+      Timeout("the request was still queued at its deadline, and did not run; allow a longer "
+              "timeout, or send the server less"));
+}
+
+}  // namespace
+
+Executor::Executor(Backend& backend) {
+  for (Flight& flight : reads_) flight.stream = backend.make_stream(true);
+  write_.stream = backend.make_stream(false);
+  finished_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (finished_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
+  thread_ = std::thread([this] { run(); });
+  pthread_setname_np(thread_.native_handle(), "hotrows-exec");
+}
+
+Executor::~Executor() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  work_.notify_one();
+  thread_.join();
+  close(finished_fd_);
+}
+
+void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
+  const auto now = Clock::now();
+  std::unique_lock lock(mutex_);
+  for (Job* job : jobs) {
+    job->submitted = now;
+    ++unfinished_;
+    if (broken_) {
+      fail(*job, broken_);
+    } else {
+      (job->kind == JobKind::kRead ? read_queue_ : write_queue_).push_back(job);
+    }
+  }
+  if (driven_) return;
+  driven_ = true;
+  lock.unlock();
+  const auto done = [](const Job* job) { return job->done.load(); };
+  do {
+    advance();
+  } while (!std::ranges::all_of(jobs, done) && Clock::now() - now < patience);
+  lock.lock();
+  driven_ = false;
+  if (unfinished_) work_.notify_one();
+}
+
+void Executor::wait(Job& job) {
+  const auto done = [&] { return job.done.load(); };
+  if (done()) return;
+  // The driver drops a job that outstays its deadline in the queue.
+  std::unique_lock lock(mutex_);
+  finished_.wait(lock, done);
+}
+
+void Executor::withdraw(Job& job) {
+  std::lock_guard lock(mutex_);
+  if (std::erase(read_queue_, &job) || std::erase(write_queue_, &job)) fail(job, timed_out());
+}
+
+bool Executor::watch(Job& job) {
+  std::lock_guard lock(mutex_);
+  return job.watched = !job.done;
+}
+
+void Executor::release_writes() {
+  std::lock_guard lock(mutex_);
+  held_ = false;
+  work_.notify_one();
+}
+
+Stats Executor::stats(JobKind kind) const {
+  std::lock_guard lock(mutex_);
+  return kind == JobKind::kRead ? read_stats_ : write_stats_;
+}
+
+void Executor::run() {
+  std::unique_lock lock(mutex_);
+  auto moved = Clock::now();
+  while (true) {
+    if (!unfinished_ || driven_) {
+      work_.wait(lock, [&] { return stopping_ || (unfinished_ && !driven_); });
+      moved = Clock::now();
+    }
+    if (stopping_) return;
+    driven_ = true;
+    lock.unlock();
+    do {
+      if (advance()) {
+        moved = Clock::now();
+      } else {
+        std::this_thread::yield();  // On few cores, the work may be waiting for this one.
+      }
+    } while (unfinished_ && Clock::now() - moved < kSpin);
+    lock.lock();
+    driven_ = false;
+    drop_expired(read_queue_);
+    drop_expired(write_queue_);
+    if (unfinished_) work_.wait_for(lock, kNap);
+  }
+}
+
+bool Executor::advance() {
+  try {
+    bool moved = land_reads();
+    moved |= advance_writes();
+    // Reads go before the next write, so a run of writes cannot starve them.
+    moved |= launch_reads();
+    moved |= prepare_writes();
+    return moved;
+  } catch (const std::exception& error) {
+    break_down(error.what());
+    return true;
+  }
+}
+
+bool Executor::land_reads() {
+  bool moved = false;
+  for (Flight& flight : reads_) {
+    if (flight.jobs.empty() || !flight.stream->done()) continue;
+    flight.device_seconds = flight.stream->seconds();
+    for (Job* job : flight.jobs) job->version = version_;
+    land(flight, read_stats_);
+    moved = true;
+  }
+  return moved;
+}
+
+bool Executor::reads_may_start() const {
+  if (phase_ != Phase::kWaiting) return phase_ != Phase::kApplying;
+  // Only reads from before the wait count, so the write's turn does come.
+  const auto latest = std::min(waiting_since_, Clock::now() - kLongRead);
+  return std::ranges::any_of(reads_, [&](const Flight& flight) {
+    return !flight.jobs.empty() && flight.started < latest;
+  });
+}
+
+bool Executor::launch_reads() {
+  if (!reads_may_start()) return false;
+  bool moved = false;
+  for (Flight& flight : reads_) {
+    if (!flight.jobs.empty()) continue;
+    {
+      std::lock_guard lock(mutex_);
+      drop_expired(read_queue_);
+      if (read_queue_.empty()) break;
+      // The first stream is kept for small reads, so that large ones cannot shut them out.
+      const bool takes_large = &flight != &reads_[0];
+      size_t work = 0;
+      for (auto at = read_queue_.begin(); at != read_queue_.end();) {
+        if (flight.jobs.size() == kBatchJobs) break;
+        if (work + (*at)->work > kReadBatchWork && !(takes_large && flight.jobs.empty())) {
+          ++at;
+          continue;
+        }
+        work += (*at)->work;
+        board(flight, *at, read_stats_);
+        at = read_queue_.erase(at);
+      }
+    }
+    if (flight.jobs.empty()) continue;
+    flight.stream->read(flight.jobs);
+    moved = true;
+  }
+  return moved;
+}
+
+bool Executor::prepare_writes() {
+  if (phase_ != Phase::kIdle) return false;
+  {
+    std::lock_guard lock(mutex_);
+    drop_expired(write_queue_);
+    if (held_ || write_queue_.empty()) return false;
+    if (Job* first = write_queue_.front(); first->kind == JobKind::kHold) {
+      held_ = true;
+      first->version = version_;
+      write_queue_.pop_front();
+      finish(*first);
+      return true;
+    }
+    const size_t most = lone_writes_ ? 1 : kBatchJobs;
+    if (lone_writes_) --lone_writes_;
+    for (size_t work = 0; !write_queue_.empty() && write_.jobs.size() < most;) {
+      Job* job = write_queue_.front();
+      work += job->work;
+      if (job->kind == JobKind::kHold || (work > kWriteBatchWork && !write_.jobs.empty())) break;
+      board(write_, job, write_stats_);
+      write_queue_.pop_front();
+    }
+  }
+  size_t index = 0;
+  for (Job* job : write_.jobs) {
+    for (Step& step : job->steps) step.index = index++;
+  }
+  try {
+    write_.stream->prepare(write_.jobs);
+    phase_ = Phase::kPreparing;
+  } catch (const OutOfMemory&) {
+    std::lock_guard lock(mutex_);
+    if (write_.jobs.size() == 1) {
+      fail(*write_.jobs[0], std::current_exception());
+    } else {
+      lone_writes_ = write_.jobs.size();
+      write_queue_.insert(write_queue_.begin(), write_.jobs.begin(), write_.jobs.end());
+    }
+    write_.jobs.clear();
+  }
+  return true;
+}
+
+bool Executor::advance_writes() {
+  const Phase before = phase_;
+  if (phase_ == Phase::kPreparing && write_.stream->done()) {
+    write_.device_seconds = write_.stream->seconds();
+    waiting_since_ = Clock::now();
+    phase_ = Phase::kWaiting;
+  }
+  const auto idle = [](const Flight& flight) { return flight.jobs.empty(); };
+  if (phase_ == Phase::kWaiting && std::ranges::all_of(reads_, idle)) {
+    phase_ = Phase::kApplying;
+    apply_writes();
+  } else if (phase_ == Phase::kApplying && write_.stream->done()) {
+    write_.device_seconds += write_.stream->seconds();
+    for (Job* job : write_.jobs) {
+      if (!*job->fault) job->version = ++version_;
+    }
+    land(write_, write_stats_);
+    phase_ = Phase::kIdle;
+  }
+  return phase_ != before;
+}
+
+void Executor::apply_writes() {
+  // A table's nth step of the batch goes in the nth wave: two writes are always two steps.
+  waves_.clear();
+  std::unordered_map<const Table*, size_t> steps_so_far;
+  for (Job* job : write_.jobs) {
+    if (*job->fault) continue;
+    for (Step& step : job->steps) {
+      if (step.kind == OpKind::kUpdate) step.rule = step.table->next_step(step.lr);
+      const size_t wave = steps_so_far[step.table]++;
+      if (wave == waves_.size()) waves_.emplace_back();
+      waves_[wave].push_back(&step);
+    }
+  }
+  write_.stream->apply(waves_);
+}
+
+void Executor::board(Flight& flight, Job* job, Stats& stats) {
+  if (flight.jobs.empty()) flight.started = Clock::now();
+  flight.jobs.push_back(job);
+  stats.queue_seconds.observe(
+      std::chrono::duration<double>(flight.started - job->submitted).count());
+}
+
+void Executor::land(Flight& flight, Stats& stats) {
+  std::lock_guard lock(mutex_);
+  stats.batch_requests.observe(flight.jobs.size());
+  stats.device_seconds.observe(flight.device_seconds);
+  for (Job* job : flight.jobs) {
+    if (!*job->fault) {
+      for (const Op& op : job->ops) op.table->count_rows(op.kind, op.selection.count);
+    }
+    finish(*job);
+  }
+  flight.jobs.clear();
+}
+
+void Executor::break_down(const std::string& cause) {
+  const std::string message = "the device has failed (" + cause + "); restart hotrows";
+  std::lock_guard lock(mutex_);
+  broken_ = std::make_exception_ptr(Unavailable(message));
+  const auto fail_all = [&](auto& jobs, const std::exception_ptr& error) {
+    for (Job* job : jobs) fail(*job, error);
+    jobs.clear();
+  };
+  fail_all(write_.jobs,
+           phase_ == Phase::kApplying ? std::make_exception_ptr(OutcomeUnknown(message)) : broken_);
+  phase_ = Phase::kIdle;
+  for (Flight& flight : reads_) fail_all(flight.jobs, broken_);
+  fail_all(read_queue_, broken_);
+  fail_all(write_queue_, broken_);
+}
+
+void Executor::drop_expired(Queue& queue) {
+  if (queue.empty()) return;
+  const auto now = Clock::now();
+  std::erase_if(queue, [&](Job* job) {
+    if (job->deadline > now) return false;
+    fail(*job, timed_out());
+    return true;
+  });
+}
+
+void Executor::fail(Job& job, std::exception_ptr error) {
+  job.error = std::move(error);
+  finish(job);
+}
+
+void Executor::finish(Job& job) {
+  const bool watched = job.watched;
+  --unfinished_;
+  job.done = true;  // Its owner may destroy it from here on.
+  finished_.notify_all();
+  if (watched) eventfd_write(finished_fd_, 1);
+}
+
+}  // namespace hotrows

@@ -1,0 +1,89 @@
+// Batches jobs over a backend's streams, and keeps reads and writes apart.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "core/job.h"
+#include "core/stats.h"
+
+namespace hotrows {
+
+// A state machine that never blocks, driven by one thread at a time. That is the Executor's own
+// thread or, while that one is idle, the thread that submits: waking another would take longer than
+// a small job does.
+//
+// A write is prepared while reads run. It applies once none is in flight, and none starts until it
+// has finished; so a read sees one version, and every write acknowledged before it was submitted.
+class Executor {
+ public:
+  explicit Executor(Backend& backend);
+  // Every job must be done.
+  ~Executor();
+
+  // Queues the jobs, and works on them for up to `patience` if no other thread is at it.
+  void submit(std::span<Job* const> jobs, Clock::duration patience);
+  void wait(Job& job);
+  // Fails a job with Timeout if it is still queued.
+  void withdraw(Job& job);
+  // Asks that `finished_fd` become readable when the job is done. False if it already is.
+  bool watch(Job& job);
+  int finished_fd() const { return finished_fd_; }
+  // Ends the hold that a job of kind kHold began.
+  void release_writes();
+
+  uint64_t version() const { return version_; }
+  size_t queued() const { return unfinished_; }
+  Stats stats(JobKind kind) const;
+
+ private:
+  struct Flight {
+    std::unique_ptr<Stream> stream;
+    std::vector<Job*> jobs;
+    Clock::time_point started;
+    double device_seconds = 0;
+  };
+  enum class Phase { kIdle, kPreparing, kWaiting, kApplying };
+  using Queue = std::deque<Job*>;
+
+  void run();
+  // Moves every batch as far as it can go now. Returns whether any moved.
+  bool advance();
+  bool land_reads();
+  bool advance_writes();
+  bool launch_reads();
+  bool prepare_writes();
+  void apply_writes();
+  bool reads_may_start() const;
+  void land(Flight& flight, Stats& stats);
+  void break_down(const std::string& cause);
+
+  // These need `mutex_`.
+  void board(Flight& flight, Job* job, Stats& stats);
+  void drop_expired(Queue& queue);
+  void finish(Job& job);
+  void fail(Job& job, std::exception_ptr error);
+
+  // The driver's alone.
+  std::array<Flight, 3> reads_;
+  Flight write_;
+  Phase phase_ = Phase::kIdle;
+  Clock::time_point waiting_since_;
+  std::vector<Wave> waves_;
+  size_t lone_writes_ = 0;  // How many writes to take singly, as their batch did not fit.
+  std::atomic<uint64_t> version_{0};
+
+  mutable std::mutex mutex_;
+  std::condition_variable work_, finished_;
+  Queue read_queue_, write_queue_;
+  std::atomic<size_t> unfinished_{0};
+  bool driven_ = false, held_ = false, stopping_ = false;
+  std::exception_ptr broken_;
+  Stats read_stats_, write_stats_;
+
+  int finished_fd_;
+  std::thread thread_;
+};
+
+}  // namespace hotrows

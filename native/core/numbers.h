@@ -1,0 +1,162 @@
+// Number formats, shared by both backends.
+//
+// The build forbids fused multiply-adds, so this code and all that is built on it gives the same
+// bits on a CPU and on a GPU. The host versions have no branches, so that they vectorise.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#define HOTROWS_SHARED __host__ __device__ __forceinline__
+#else
+#define HOTROWS_SHARED inline
+#endif
+
+namespace hotrows {
+
+// The values are the proto's.
+enum class DType : uint8_t {
+  kUnset,
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kUInt32,
+  kUInt64,
+};
+
+HOTROWS_SHARED bool is_float(DType t) { return t >= DType::kFloat32 && t <= DType::kBFloat16; }
+
+HOTROWS_SHARED int size_of(DType t) {
+  if (t == DType::kFloat16 || t == DType::kBFloat16) return 2;
+  return t == DType::kInt64 || t == DType::kUInt64 ? 8 : 4;
+}
+
+inline const char* name_of(DType t) {
+  constexpr const char* kNames[] = {"unset", "float32", "float16", "bfloat16",
+                                    "int32", "int64",   "uint32",  "uint64"};
+  return kNames[static_cast<int>(t)];
+}
+
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// Calls f with a value of the C++ type that stores a float dtype.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class F>
+HOTROWS_SHARED void with_type(DType t, F&& f) {
+  if (t == DType::kFloat32) {
+    f(float{});
+  } else if (t == DType::kFloat16) {
+    f(Float16{});
+  } else {
+    f(BFloat16{});
+  }
+}
+
+template <class To, class From>
+HOTROWS_SHARED To same_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+HOTROWS_SHARED float largest(float) { return FLT_MAX; }
+HOTROWS_SHARED float largest(Float16) { return 65504.0f; }
+HOTROWS_SHARED float largest(BFloat16) { return 0x1.fep127f; }
+
+inline float largest(DType t) {
+  float most = 0;
+  with_type(t, [&](auto zero) { most = largest(zero); });
+  return most;
+}
+
+// The nearest finite value of T's range. x is not NaN.
+template <class T = float>
+HOTROWS_SHARED float saturate(float x) {
+  const float most = largest(T{});
+#ifdef __CUDA_ARCH__
+  return fminf(fmaxf(x, -most), most);
+#else
+  x = x < most ? x : most;
+  return x > -most ? x : -most;
+#endif
+}
+
+HOTROWS_SHARED float widen(float x) { return x; }
+HOTROWS_SHARED float widen(BFloat16 x) { return same_bits<float>(uint32_t{x.bits} << 16); }
+HOTROWS_SHARED float widen(Float16 x) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(x.bits));
+#else
+  // Subnormals go through an integer, so a host that flushes them to zero still reads them.
+  const int32_t magnitude = x.bits & 0x7fff;
+  const uint32_t small = same_bits<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
+  const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224u : 112u) << 23);
+  return same_bits<float>((magnitude < 0x400 ? small : normal) | (x.bits & 0x8000u) << 16);
+#endif
+}
+
+// Rounds to the nearest T, ties to even, and saturates.
+template <class T>
+HOTROWS_SHARED T narrow(float x) {
+  x = saturate<T>(x);
+  [[maybe_unused]] const uint32_t bits = same_bits<uint32_t>(x);
+  if constexpr (std::is_same_v<T, float>) {
+    return x;
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return {static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  } else {
+#ifdef __CUDA_ARCH__
+    return {__half_as_ushort(__float2half_rn(x))};
+#else
+    const uint32_t magnitude = bits & 0x7fffffff;
+    // A float32 near 0.5 has the spacing of a subnormal float16, so the addition does the rounding.
+    const uint32_t small = same_bits<uint32_t>(fabsf(x) + 0.5f) - (126u << 23);
+    const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    return {
+        static_cast<uint16_t>((magnitude < 113u << 23 ? small : normal) | (bits >> 16 & 0x8000))};
+#endif
+  }
+}
+
+// Rounds to one of the two nearest Ts, the nearer the likelier, and saturates. Rounding to nearest
+// would lose every update smaller than half a 16-bit step.
+template <class T>
+HOTROWS_SHARED T narrow_randomly(float x, [[maybe_unused]] uint32_t random) {
+  x = saturate<T>(x);
+  [[maybe_unused]] const uint32_t bits = same_bits<uint32_t>(x);
+  if constexpr (std::is_same_v<T, float>) {
+    return x;
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return {static_cast<uint16_t>((bits + (random >> 16)) >> 16)};
+  } else {
+    const uint32_t magnitude = bits & 0x7fffffff;
+    const bool subnormal = magnitude < 113u << 23;
+    // Both are the float16's bits in fixed point, with 13 bits of fraction.
+    const uint32_t small = static_cast<int32_t>((subnormal ? fabsf(x) : 0.0f) * 0x1p37f);
+    const uint32_t fixed = subnormal ? small : magnitude - (112u << 23);
+    return {static_cast<uint16_t>((fixed + (random >> 19)) >> 13 | (bits >> 16 & 0x8000))};
+  }
+}
+
+// False for NaN too.
+template <class T>
+HOTROWS_SHARED bool within(T x, float most) {
+  return fabsf(widen(x)) <= most;
+}
+
+}  // namespace hotrows

@@ -1,0 +1,146 @@
+// Protobuf's wire format. libprotobuf would copy every tensor, and be a library to ship.
+#pragma once
+
+#include <bit>
+#include <cstring>
+#include <span>
+#include <string>
+
+#include "core/errors.h"
+
+namespace hotrows::protobuf {
+
+static_assert(std::endian::native == std::endian::little);
+
+using Bytes = std::span<const std::byte>;
+
+enum class Type : uint8_t { kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5 };
+
+[[noreturn]] inline void malformed(const char* why) {
+  throw InvalidRequest(std::string("malformed message: ") + why);
+}
+
+// Walks a message's fields. After `next`, call one getter, or `skip`.
+class Reader {
+ public:
+  explicit Reader(Bytes message) : rest_(message) {}
+
+  bool next() {
+    if (rest_.empty()) return false;
+    const uint64_t tag = raw_varint();
+    field_ = tag >> 3;
+    type_ = static_cast<Type>(tag & 7);
+    if (field_ == 0) malformed("a field has number 0");
+    return true;
+  }
+  uint64_t field() const { return field_; }
+
+  uint64_t varint() {
+    expect(Type::kVarint);
+    return raw_varint();
+  }
+  double fixed_double() {
+    expect(Type::kFixed64);
+    return raw<double>();
+  }
+  Bytes bytes() {
+    expect(Type::kBytes);
+    return take(raw_varint());
+  }
+
+  // A repeated number may come packed, or as a field for each value.
+  template <class Add>
+  void each_varint(Add add) {
+    if (type_ != Type::kBytes) return add(varint());
+    for (Reader packed(bytes()); !packed.rest_.empty();) add(packed.raw_varint());
+  }
+  template <class Add>
+  void each_float(Add add) {
+    if (type_ == Type::kFixed32) return add(raw<float>());
+    for (Reader packed(bytes()); !packed.rest_.empty();) add(packed.raw<float>());
+  }
+
+  void skip() {
+    if (type_ == Type::kVarint) {
+      raw_varint();
+    } else if (type_ == Type::kFixed64 || type_ == Type::kFixed32) {
+      take(type_ == Type::kFixed64 ? 8 : 4);
+    } else {
+      bytes();
+    }
+  }
+
+ private:
+  void expect(Type type) const {
+    if (type_ != type) malformed("a field has the wrong wire type");
+  }
+  Bytes take(uint64_t count) {
+    if (count > rest_.size()) malformed("it ends in the middle of a field");
+    const Bytes taken = rest_.first(count);
+    rest_ = rest_.subspan(count);
+    return taken;
+  }
+  template <class T>
+  T raw() {
+    T value;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+  uint64_t raw_varint() {
+    uint64_t value = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+      const uint64_t byte = raw<uint8_t>();
+      value |= (byte & 0x7f) << shift;
+      if (byte < 0x80) return value;
+    }
+    malformed("a number is over 10 bytes long");
+  }
+
+  Bytes rest_;
+  uint64_t field_ = 0;
+  Type type_ = Type::kVarint;
+};
+
+// Writes fields. Run once with nowhere to write to learn the size.
+class Writer {
+ public:
+  explicit Writer(std::byte* out = nullptr) : out_(out) {}
+  size_t size() const { return size_; }
+
+  void varint(int field, uint64_t value) {
+    tag(field, Type::kVarint);
+    raw_varint(value);
+  }
+  void bytes(int field, const void* data, size_t count) {
+    tag(field, Type::kBytes);
+    raw_varint(count);
+    if (out_ && count) std::memcpy(out_ + size_, data, count);
+    size_ += count;
+  }
+  template <class Body>
+  void message(int field, Body body) {
+    Writer counter;
+    body(counter);
+    tag(field, Type::kBytes);
+    raw_varint(counter.size());
+    if (out_) {
+      body(*this);
+    } else {
+      size_ += counter.size();
+    }
+  }
+
+ private:
+  void tag(int field, Type type) { raw_varint(field << 3 | static_cast<int>(type)); }
+  void raw_varint(uint64_t value) {
+    do {
+      if (out_) out_[size_] = static_cast<std::byte>((value & 0x7f) | (value > 0x7f ? 0x80 : 0));
+      ++size_;
+    } while (value >>= 7);
+  }
+
+  std::byte* out_;
+  size_t size_ = 0;
+};
+
+}  // namespace hotrows::protobuf

@@ -1,0 +1,18 @@
+#include "core/request.h"
+
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace hotrows {
+
+void refuse_op_count() {
+  throw InvalidRequest(text("the request is over the limit of ", kMaxOps, " ops; split it"));
+}
+
+void refuse_size(const char* what, double bytes, size_t limit) {
+  throw InvalidRequest(text("the ", what, " takes ", bytes_text(bytes), ", over the limit of ",
+                            bytes_text(limit),
+                            "; send fewer ids at a time, or raise the server's --max-message-mib"));
+}
+
+}  // namespace hotrows

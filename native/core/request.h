@@ -1,0 +1,56 @@
+// A request as its sender put it. It knows no transport, and nothing in it is trusted.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/views.h"
+
+namespace hotrows {
+
+inline constexpr size_t kMaxOps = 1024;
+inline constexpr size_t kMaxAxes = 32;
+inline constexpr uint64_t kMaxIds = uint64_t{1} << 30;  // Positions in a request are 32-bit.
+
+enum class OpKind : uint8_t { kLookup, kPool, kPut, kUpdate };
+inline constexpr const char* kOpNames[] = {"lookup", "pool", "put", "update"};
+
+// The values are the proto's.
+enum class Missing : uint8_t { kInit, kError, kSkip };
+
+struct Tensor {
+  DType dtype = DType::kUnset;
+  std::vector<int64_t> shape;  // Empty means flat.
+  // The sender's own bytes, at any alignment.
+  std::span<const std::byte> data;
+  bool on_device = false;
+  // Values that came as a list of numbers, in place of `data`.
+  std::vector<int64_t> ints;
+  std::vector<float> floats;
+};
+
+struct OpRequest {
+  OpKind kind = OpKind::kLookup;
+  std::string table;
+  std::optional<Tensor> ids, values, lengths, offsets, weights;
+  bool pooled = false;
+  Mode mode = Mode::kSum;
+  Missing missing = Missing::kInit;
+  DType dtype = DType::kUnset;
+  std::optional<int64_t> padding_id;
+  std::optional<double> lr;
+};
+
+struct Request {
+  bool writes = false;
+  std::vector<OpRequest> ops;
+};
+
+// Refusals that the parser and the checker share.
+[[noreturn]] void refuse_op_count();
+[[noreturn]] void refuse_size(const char* what, double bytes, size_t limit);
+
+}  // namespace hotrows

@@ -1,0 +1,151 @@
+#include "core/shapes.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace hotrows {
+namespace {
+
+template <class... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  throw InvalidRequest(text(parts...));
+}
+
+void settle_values(Tensor& tensor, const char* what) {
+  if (!tensor.data.empty() + !tensor.ints.empty() + !tensor.floats.empty() > 1) {
+    refuse(what, " must use only one of data, ints and floats");
+  }
+  if (!tensor.ints.empty()) {
+    tensor.data = std::as_bytes(std::span(tensor.ints));
+    if (tensor.dtype != DType::kUInt64) tensor.dtype = DType::kInt64;
+  } else if (!tensor.floats.empty()) {
+    tensor.data = std::as_bytes(std::span(tensor.floats));
+    tensor.dtype = DType::kFloat32;
+  } else if (tensor.dtype == DType::kUnset && !tensor.data.empty()) {
+    refuse(what, " have data but no dtype");
+  }
+}
+
+// Returns the number of values.
+size_t settle(Tensor& tensor, const char* what, bool floats) {
+  settle_values(tensor, what);
+  if (tensor.dtype == DType::kUnset) tensor.dtype = floats ? DType::kFloat32 : DType::kInt64;
+  if (is_float(tensor.dtype) != floats) {
+    refuse(what, " must be ", floats ? "floats" : "integers", ", not ", name_of(tensor.dtype));
+  }
+  if (tensor.shape.size() > kMaxAxes) refuse(what, " are over the limit of ", kMaxAxes, " axes");
+  const size_t width = size_of(tensor.dtype), count = tensor.data.size() / width;
+  if (tensor.shape.empty()) tensor.shape = {static_cast<int64_t>(count)};
+  double declared = 1;  // In floating point, since the product may be past 64 bits.
+  for (int64_t extent : tensor.shape) {
+    if (extent < 0) refuse(what, " have a negative shape, ", shape_text(tensor.shape));
+    declared = std::min(declared * extent, 1e100);
+  }
+  if (declared * width != static_cast<double>(tensor.data.size())) {
+    refuse(what, " of shape ", shape_text(tensor.shape), " and dtype ", name_of(tensor.dtype),
+           " need ", declared * width, " bytes, but the length of their data is ",
+           tensor.data.size());
+  }
+  return count;
+}
+
+uint32_t within_id_limit(uint64_t count, const char* what) {
+  if (count > kMaxIds) refuse(count, " ", what, " are over the limit of ", kMaxIds);
+  return count;
+}
+
+void check_bags(OpRequest& request, Selection& selection) {
+  const std::vector<int64_t>& shape = request.ids->shape;
+  if (request.lengths && request.offsets) refuse("give lengths or offsets, not both");
+  if (auto& bounds = request.lengths ? request.lengths : request.offsets) {
+    const char* what = request.lengths ? "lengths" : "offsets";
+    const size_t count = settle(*bounds, what, false);
+    if (bounds->on_device) refuse(what, " must be in host memory");
+    if (bounds->shape.size() != 1) refuse(what, " must be flat, not ", shape_text(bounds->shape));
+    if (shape.size() != 1) refuse("with ", what, ", ids must be flat, not ", shape_text(shape));
+    if (request.offsets && count == 0) refuse("no offsets: give one more than there are bags");
+    selection.bags = within_id_limit(request.lengths ? count : count - 1, "bags");
+  } else if (shape.size() == 2) {
+    selection.bags = within_id_limit(shape[0], "bags");
+    selection.bag_size = within_id_limit(shape[1], "ids a bag");
+  } else {
+    refuse("ids of shape ", shape_text(shape),
+           " do not say where bags end; give lengths or offsets, or 2-D ids with a bag a row");
+  }
+  if (request.weights) {
+    if (request.mode != Mode::kSum) refuse("weights need mode 'sum'");
+    const size_t count = settle(*request.weights, "weights", true);
+    if (request.weights->dtype != DType::kFloat32) refuse("weights must be float32");
+    if (count != selection.count ||
+        (request.weights->shape.size() != 1 && request.weights->shape != shape)) {
+      refuse("weights have shape ", shape_text(request.weights->shape), ", but ids have shape ",
+             shape_text(shape), "; give one weight for each id");
+    }
+  }
+  selection.mode = request.mode;
+  selection.has_padding = request.padding_id.has_value();
+  selection.padding = request.padding_id.value_or(-1);
+}
+
+void check_written_values(OpRequest& request, Op& op) {
+  const bool update = op.kind == OpKind::kUpdate;
+  const char* what = update ? "gradients" : "rows";
+  if (!request.values) request.values.emplace();
+  Tensor& values = *request.values;
+  const bool shaped = !values.shape.empty();
+  const size_t count = settle(values, what, true);
+  const std::vector<int64_t> a_row_each = {op.selection.bags, op.table->rows().dim};
+  const bool any_shape = !shaped || count == 0;
+  if (count != op.elements() ||
+      !(any_shape || values.shape == op.shape || values.shape == a_row_each)) {
+    refuse(what, " have shape ", shape_text(values.shape), ", but need shape ",
+           shape_text(op.shape), ": a row of dim ", op.table->rows().dim, " for each ",
+           request.pooled ? "bag" : "id");
+  }
+  if (update && values.dtype != DType::kFloat32) refuse("gradients must be float32");
+  if (update && request.mode == Mode::kMax) {
+    refuse("mode 'max' has no backward pass; train with 'sum' or 'mean'");
+  }
+  if (request.lr && !(*request.lr >= 0 && *request.lr <= FLT_MAX)) {
+    refuse("lr must be finite and at least 0, not ", *request.lr);
+  }
+  op.dtype = values.dtype;
+  op.values_on_device = values.on_device;
+}
+
+}  // namespace
+
+Op check_shapes(OpRequest& request, std::shared_ptr<Table> table) {
+  Op op;
+  op.kind = request.kind;
+  op.table = std::move(table);
+  if (!request.ids) refuse("ids are required, even if there are none");
+  Selection& selection = op.selection;
+  selection.count = selection.bags = within_id_limit(settle(*request.ids, "ids", false), "ids");
+  op.unsigned_ids = request.ids->dtype == DType::kUInt64;
+  op.ids_on_device = request.ids->on_device;
+  if (op.ids_on_device && size_of(request.ids->dtype) != 8) refuse("ids on a GPU must be 64-bit");
+  op.skip_missing = request.missing == Missing::kSkip;
+
+  if (request.pooled) check_bags(request, selection);
+  op.weights_on_device = request.weights && request.weights->on_device;
+  selection.may_skip = op.skip_missing || selection.has_padding;
+  op.shape = request.pooled ? std::vector<int64_t>{selection.bags} : request.ids->shape;
+  op.shape.push_back(op.table->rows().dim);
+  // An empty array's other axes can be of any size, which no array library could then hold.
+  double extent = 1;
+  for (int64_t axis : op.shape) extent *= std::max<int64_t>(axis, 1);
+  if (extent > 0x1p56) refuse("the shape ", shape_text(op.shape), " is too large");
+
+  if (op.kind == OpKind::kPut || op.kind == OpKind::kUpdate) {
+    check_written_values(request, op);
+  } else if (request.dtype != DType::kUnset) {
+    if (!is_float(request.dtype)) refuse("rows cannot be read as ", name_of(request.dtype));
+    op.dtype = request.dtype;
+  }
+  return op;
+}
+
+}  // namespace hotrows

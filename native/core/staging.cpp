@@ -1,0 +1,71 @@
+#include "core/staging.h"
+
+#include <bit>
+
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace hotrows {
+namespace {
+
+constexpr size_t kSmallestBlock = 4096;
+constexpr size_t kMostIdleBytes = size_t{256} << 20;
+
+}  // namespace
+
+Memory StagingPool::take(size_t bytes) {
+  const int size_class = std::bit_width(std::max(bytes, kSmallestBlock) - 1);
+  const size_t size = size_t{1} << size_class;
+  Memory block;
+  if (std::lock_guard lock(mutex_); !idle_[size_class].empty()) {
+    block = std::move(idle_[size_class].back());
+    idle_[size_class].pop_back();
+    idle_bytes_ -= size;
+  }
+  if (!block) block = backend_.allocate_staging(size);
+  if (!block) {
+    throw OutOfMemory(text("the host has no ", bytes_text(size),
+                           " of memory for this request; send fewer ids at a time"));
+  }
+  std::byte* data = block.release();
+  return Memory(data, [this, size_class, free = block.get_deleter()](std::byte* returned) {
+    give_back(size_class, Memory(returned, free));
+  });
+}
+
+void StagingPool::give_back(int size_class, Memory block) {
+  std::vector<Memory> evicted;  // Freed after the lock is released.
+  std::lock_guard lock(mutex_);
+  idle_[size_class].push_back(std::move(block));
+  idle_bytes_ += size_t{1} << size_class;
+  // The largest go first, so that one huge request cannot leave small ones without a cache.
+  for (int c = idle_.size() - 1; idle_bytes_ > kMostIdleBytes;) {
+    if (idle_[c].empty()) {
+      --c;
+      continue;
+    }
+    evicted.push_back(std::move(idle_[c].back()));
+    idle_[c].pop_back();
+    idle_bytes_ -= size_t{1} << c;
+  }
+}
+
+Admission::Place Admission::enter(size_t bytes) {
+  std::lock_guard lock(mutex_);
+  if (jobs_ >= max_jobs_ || bytes_ + bytes > max_bytes_) {
+    throw Overloaded(text("the queue is full, with ", jobs_, " requests holding ",
+                          bytes_text(bytes_), " (the limits are ", max_jobs_, " and ",
+                          bytes_text(max_bytes_), "); try again later, or send fewer at once"));
+  }
+  ++jobs_;
+  bytes_ += bytes;
+  return Place(this, Leave{bytes});
+}
+
+void Admission::Leave::operator()(Admission* admission) const {
+  std::lock_guard lock(admission->mutex_);
+  --admission->jobs_;
+  admission->bytes_ -= bytes;
+}
+
+}  // namespace hotrows

@@ -1,0 +1,189 @@
+#include "core/wire.h"
+
+#include "core/text.h"
+
+namespace hotrows {
+namespace {
+
+using protobuf::Bytes;
+using protobuf::Reader;
+using protobuf::Writer;
+
+template <class Enum>
+Enum read_enum(Reader& in, Enum last, const char* what) {
+  const uint64_t value = in.varint();
+  if (value > static_cast<uint64_t>(last)) {
+    throw InvalidRequest(text("unknown ", what, " ", static_cast<int64_t>(value)));
+  }
+  return static_cast<Enum>(value);
+}
+
+class RequestParser {
+ public:
+  explicit RequestParser(size_t max_bytes) : max_bytes_(max_bytes) {}
+
+  OpRequest op(Bytes message, bool writes) {
+    std::optional<OpRequest> op;
+    for (Reader in(message); in.next();) {
+      if (in.field() > 2) {
+        in.skip();
+        continue;
+      }
+      const auto kind = static_cast<OpKind>((writes ? 2 : 0) + in.field() - 1);
+      // Protobuf merges a repeat of a oneof's member, and lets another member replace it.
+      if (!op || op->kind != kind) op.emplace();
+      op->kind = kind;
+      op->pooled |= kind == OpKind::kPool;
+      fields(in.bytes(), *op);
+    }
+    if (!op) throw InvalidRequest("an op is empty, or of a kind that this server does not know");
+    return std::move(*op);
+  }
+
+ private:
+  // Lookup, Pool, Put and Update share their field numbers.
+  void fields(Bytes message, OpRequest& op) {
+    const bool put = op.kind == OpKind::kPut, update = op.kind == OpKind::kUpdate;
+    for (Reader in(message); in.next();) {
+      const uint64_t field = in.field();
+      if (field == 1) {
+        const Bytes name = in.bytes();
+        op.table.assign(reinterpret_cast<const char*>(name.data()), name.size());
+      } else if (field == 2) {
+        tensor(in.bytes(), op.ids);
+      } else if (field == 3 && !put) {
+        op.missing = read_enum(in, Missing::kSkip, "value of missing");
+      } else if (field == 4 && op.kind == OpKind::kLookup) {
+        op.dtype = read_enum(in, DType::kUInt64, "dtype");
+      } else if (field == 5 && (update || op.kind == OpKind::kPool)) {
+        bags(in.bytes(), op);
+      } else if (field == 6 && (put || update)) {
+        tensor(in.bytes(), op.values);
+      } else if (field == 7 && update) {
+        op.lr = in.fixed_double();
+      } else {
+        in.skip();
+      }
+    }
+  }
+
+  void bags(Bytes message, OpRequest& op) {
+    op.pooled = true;
+    for (Reader in(message); in.next();) {
+      switch (in.field()) {
+        case 1:
+          tensor(in.bytes(), op.lengths);
+          break;
+        case 2:
+          tensor(in.bytes(), op.offsets);
+          break;
+        case 3:
+          op.mode = read_enum(in, Mode::kMax, "mode");
+          break;
+        case 4:
+          tensor(in.bytes(), op.weights);
+          break;
+        case 5:
+          op.padding_id = in.varint();
+          break;
+        default:
+          in.skip();
+      }
+    }
+  }
+
+  void tensor(Bytes message, std::optional<Tensor>& slot) {
+    Tensor& t = slot ? *slot : slot.emplace();
+    const auto add_axis = [&](uint64_t extent) {
+      // One too many is enough for the checker to refuse it.
+      if (t.shape.size() <= kMaxAxes) t.shape.push_back(extent);
+    };
+    const auto add_int = [&](uint64_t value) {
+      // A byte on the wire can become eight.
+      if ((int_bytes_ += sizeof value) > max_bytes_) refuse_size("request", int_bytes_, max_bytes_);
+      t.ints.push_back(value);
+    };
+    for (Reader in(message); in.next();) {
+      switch (in.field()) {
+        case 1:
+          t.dtype = read_enum(in, DType::kUInt64, "dtype");
+          break;
+        case 2:
+          in.each_varint(add_axis);
+          break;
+        case 3:
+          t.data = in.bytes();
+          break;
+        case 4:
+          in.each_varint(add_int);
+          break;
+        case 5:
+          in.each_float([&](float value) { t.floats.push_back(value); });
+          break;
+        default:
+          in.skip();
+      }
+    }
+  }
+
+  const size_t max_bytes_;
+  size_t int_bytes_ = 0;
+};
+
+void write_result(const Op& op, Writer& out) {
+  out.message(1, [&](Writer& tensor) {
+    tensor.varint(1, static_cast<uint64_t>(op.dtype));
+    for (int64_t extent : op.shape) tensor.varint(2, extent);
+    tensor.bytes(3, op.rows, op.bytes());
+  });
+  if (op.found) out.bytes(2, op.found, op.selection.count);
+}
+
+}  // namespace
+
+Envelope parse_envelope(Bytes message) {
+  Envelope envelope;
+  for (Reader in(message); in.next();) {
+    if (in.field() == 1) {
+      envelope.id = in.varint();
+    } else if (in.field() == 2) {
+      envelope.timeout = in.fixed_double();
+    } else if (in.field() == 3 || in.field() == 4) {
+      if (envelope.body) protobuf::malformed("it holds more than one request");
+      envelope.writes = in.field() == 4;
+      envelope.body = in.bytes();
+    } else {
+      in.skip();
+    }
+  }
+  return envelope;
+}
+
+Request parse_request(Bytes message, bool writes, size_t max_bytes) {
+  Request request{writes, {}};
+  RequestParser parser(max_bytes);
+  for (Reader in(message); in.next();) {
+    if (in.field() != 1) {
+      in.skip();
+      continue;
+    }
+    if (request.ops.size() == kMaxOps) refuse_op_count();
+    request.ops.push_back(parser.op(in.bytes(), writes));
+  }
+  return request;
+}
+
+void write_reply(const Job& job, std::optional<uint64_t> stream_id, Writer& out) {
+  const bool writes = job.kind == JobKind::kWrite;
+  const auto body = [&](Writer& reply) {
+    reply.varint(1, job.version);
+    if (writes) return;
+    for (const Op& op : job.ops)
+      reply.message(2, [&](Writer& result) { write_result(op, result); });
+  };
+  if (!stream_id) return body(out);
+  out.varint(1, *stream_id);
+  out.message(writes ? 4 : 3, body);
+}
+
+}  // namespace hotrows

@@ -1,0 +1,24 @@
+// The hot messages of proto/hotrows/v1/hotrows.proto, whose field numbers this follows.
+#pragma once
+
+#include "core/job.h"
+#include "core/protobuf.h"
+
+namespace hotrows {
+
+// A StreamRequest, with its ReadRequest or WriteRequest still to parse.
+struct Envelope {
+  uint64_t id = 0;
+  double timeout = 0;
+  bool writes = false;
+  std::optional<protobuf::Bytes> body;
+};
+
+Envelope parse_envelope(protobuf::Bytes message);
+// The request's tensors point into `message`.
+Request parse_request(protobuf::Bytes message, bool writes, size_t max_bytes);
+
+// A job's ReadReply or WriteReply, inside a StreamReply if there is an id.
+void write_reply(const Job& job, std::optional<uint64_t> stream_id, protobuf::Writer& out);
+
+}  // namespace hotrows

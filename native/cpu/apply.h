@@ -1,0 +1,10 @@
+// The second half of a write: each row that it names changes once.
+#pragma once
+
+#include "cpu/prepare.h"
+
+namespace hotrows::cpu {
+
+void apply(const Step& step, Prepared& prepared);
+
+}  // namespace hotrows::cpu

@@ -1,0 +1,46 @@
+#include "core/backend.h"
+
+#include <cstdlib>
+#include <fstream>
+
+#include "cpu/init.h"
+#include "cpu/memory.h"
+#include "cpu/stream.h"
+
+namespace hotrows {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  std::string device() const override { return "cpu"; }
+  std::string device_name() const override {
+    std::ifstream info("/proc/cpuinfo");
+    for (std::string line; std::getline(info, line);) {
+      const size_t colon = line.find(": ");
+      if (line.starts_with("model name") && colon != line.npos) return line.substr(colon + 2);
+    }
+    return "CPU";
+  }
+  DeviceMemory memory() const override { return cpu::host_memory(); }
+  bool shares_host_memory() const override { return true; }
+
+  Memory allocate(size_t bytes) override { return cpu::allocate_pages(bytes); }
+  Memory allocate_staging(size_t bytes) override {
+    return Memory(static_cast<std::byte*>(std::aligned_alloc(128, bytes)),
+                  [](std::byte* p) { std::free(p); });
+  }
+
+  void initialise(const RowsView& rows, const Init& init) override { cpu::initialise(rows, init); }
+  void fill(float* values, size_t count, float value) override { cpu::fill(values, count, value); }
+  void copy_to_host(void* host, const void* device, size_t bytes) override {
+    memcpy(host, device, bytes);
+  }
+
+  std::unique_ptr<Stream> make_stream(bool) override { return cpu::make_stream(); }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<CpuBackend>(); }
+
+}  // namespace hotrows

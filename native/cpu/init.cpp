@@ -1,0 +1,47 @@
+#include "cpu/init.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "core/vectorise.h"
+
+namespace hotrows::cpu {
+namespace {
+
+// Calls part(begin, end) over [0, count), on several threads if there are bytes enough.
+template <class Part>
+void in_parallel(size_t count, size_t bytes, Part part) {
+  constexpr size_t kBytesPerThread = size_t{16} << 20, kMostThreads = 16;
+  const size_t cores = std::max(1u, std::thread::hardware_concurrency());
+  const size_t threads = std::min({bytes / kBytesPerThread + 1, cores, kMostThreads});
+  const size_t share = (count + threads - 1) / threads;
+  std::vector<std::jthread> helpers;
+  for (size_t at = share; at < count; at += share) {
+    helpers.emplace_back(part, at, std::min(at + share, count));
+  }
+  part(0, share);
+}
+
+HOTROWS_VECTORISED void initialise_part(RowsView rows, Init init, size_t begin, size_t end) {
+  with_type(rows.dtype, [&]<class T>(T) {
+    for (size_t slot = begin; slot < end; ++slot) {
+      const RowRandom random(init.seed, slot);
+      T* row = rows.row<T>(slot);
+      for (uint32_t c = 0; c < rows.dim; ++c) row[c] = initial_value<T>(init, random, c);
+    }
+  });
+}
+
+}  // namespace
+
+void initialise(const RowsView& rows, const Init& init) {
+  in_parallel(rows.slots, rows.slots * rows.row_bytes(),
+              [&](size_t begin, size_t end) { initialise_part(rows, init, begin, end); });
+}
+
+void fill(float* values, size_t count, float value) {
+  in_parallel(count, count * sizeof(float),
+              [&](size_t begin, size_t end) { std::fill(values + begin, values + end, value); });
+}
+
+}  // namespace hotrows::cpu

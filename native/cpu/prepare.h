@@ -1,0 +1,23 @@
+// The first half of a write: its ids, grouped by row.
+#pragma once
+
+#include "core/job.h"
+
+namespace hotrows::cpu {
+
+struct Item {
+  int64_t slot, key;
+  Entry entry;
+};
+
+struct Prepared {
+  std::vector<Item> items;  // By slot, and in request order within a slot.
+  std::vector<Item> spare;
+  std::vector<float> sums;  // A row for each level of the tree that gradients are summed in.
+};
+
+// Allocates all that `prepare` and `apply` need.
+Prepared reserve(const Step& step);
+void prepare(const Step& step, Prepared& prepared);
+
+}  // namespace hotrows::cpu

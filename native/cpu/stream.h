@@ -1,0 +1,9 @@
+#pragma once
+
+#include "core/backend.h"
+
+namespace hotrows::cpu {
+
+std::unique_ptr<Stream> make_stream();
+
+}  // namespace hotrows::cpu

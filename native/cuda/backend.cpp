@@ -1,0 +1,122 @@
+#include "core/backend.h"
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "cuda/apply.h"
+#include "cuda/init.h"
+#include "cuda/read.h"
+#include "cuda/sort.h"
+#include "cuda/stream.h"
+
+namespace hotrows {
+namespace {
+
+using cuda::check;
+using Scope = cuda::Device::Scope;
+
+// Left for writes to sort in, so that a table that fits can also be trained.
+constexpr size_t kHeadroom = size_t{128} << 20;
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int ordinal) : device_(ordinal) {
+    const Scope scope(device_);
+    try {
+      cuda::load_init_kernels();
+    } catch (const std::runtime_error& error) {
+      const int architecture = device_.properties().major * 10 + device_.properties().minor;
+      throw Unavailable(
+          text("this build (", cuda_build(), ") cannot run on ", device_name(), ", which is sm_",
+               architecture, " (", error.what(),
+               "); install hotrows again with HOTROWS_CUDA_ARCHITECTURES=", architecture));
+    }
+    cuda::load_read_kernels();
+    cuda::load_prepare_kernels();
+    cuda::load_apply_kernels();
+    blocking([&](cudaStream_t stream) { cuda::load_sort_kernels(device_, stream); });
+  }
+
+  std::string device() const override { return text("cuda:", device_.ordinal()); }
+  std::string device_name() const override { return device_.properties().name; }
+  DeviceMemory memory() const override {
+    const Scope scope(device_);
+    DeviceMemory memory;
+    check(cudaMemGetInfo(&memory.free, &memory.total), "reading the GPU's memory");
+    return memory;
+  }
+  bool shares_host_memory() const override { return false; }
+
+  Memory allocate(size_t bytes) override {
+    const Scope scope(device_);
+    const auto fits = [&] { return bytes + kHeadroom <= memory().free; };
+    if (!fits()) device_.trim();
+    void* block = nullptr;
+    if (!fits() || !cuda::had_room(cudaMalloc(&block, bytes), "allocating a table")) return nullptr;
+    return own(block, cudaFree);
+  }
+
+  Memory allocate_staging(size_t bytes) override {
+    const Scope scope(device_);
+    void* block = nullptr;
+    if (!cuda::had_room(cudaHostAlloc(&block, bytes, cudaHostAllocMapped), "pinning memory"))
+      return nullptr;
+    return own(block, cudaFreeHost);
+  }
+
+  void initialise(const RowsView& rows, const Init& init) override {
+    blocking([&](cudaStream_t stream) { cuda::initialise(rows, init, stream); });
+  }
+  void fill(float* values, size_t count, float value) override {
+    blocking([&](cudaStream_t stream) { cuda::fill(values, count, value, stream); });
+  }
+  void copy_to_host(void* host, const void* device, size_t bytes) override {
+    if (bytes == 0) return;
+    blocking([&](cudaStream_t stream) {
+      check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream),
+            "copying to the host");
+    });
+  }
+
+  std::unique_ptr<Stream> make_stream(bool urgent) override {
+    return cuda::make_stream(device_, urgent);
+  }
+
+ private:
+  Memory own(void* block, cudaError_t (*free)(void*)) {
+    return Memory(static_cast<std::byte*>(block), [this, free](std::byte* p) {
+      const Scope scope(device_);
+      free(p);
+    });
+  }
+
+  // On a stream of its own, so that it waits for no other work and holds none up.
+  template <class Start>
+  void blocking(Start start) {
+    const Scope scope(device_);
+    const cuda::OwnedStream stream = device_.make_stream(false);
+    start(stream.get());
+    check(cudaStreamSynchronize(stream.get()), "waiting for the GPU");
+  }
+
+  cuda::Device device_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cuda_backend(int ordinal) {
+  try {
+    return std::make_unique<CudaBackend>(ordinal);
+  } catch (const Error&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    throw Unavailable(
+        text("cuda:", ordinal, " is not usable (", error.what(), "); check nvidia-smi"));
+  }
+}
+
+std::string cuda_build() {
+  return text("CUDA ", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10, ", for ",
+              HOTROWS_CUDA_ARCHITECTURES);
+}
+
+}  // namespace hotrows

@@ -1,0 +1,54 @@
+#include "cuda/init.h"
+#include "cuda/launch.cuh"
+#include "cuda/pieces.cuh"
+
+namespace hotrows::cuda {
+namespace {
+
+struct Initialise {
+  static constexpr int kThreads = 512;
+  RowsView rows;
+  Init init;
+  Pieces columns;
+
+  __device__ void run(unsigned block) const {
+    const auto [slot, column] = columns.place(thread_index<Initialise>(block));
+    if (slot >= rows.slots) return;
+    with_type(rows.dtype, [&, slot = slot, column = column](auto zero) {
+      using T = decltype(zero);
+      rows.row<T>(slot)[column] = initial_value<T>(init, RowRandom(init.seed, slot), column);
+    });
+  }
+};
+
+struct Fill {
+  static constexpr int kThreads = 1024;
+  float* values;
+  size_t count;
+  float value;
+
+  __device__ void run(unsigned block) const {
+    if (const uint64_t i = thread_index<Fill>(block); i < count) values[i] = value;
+  }
+};
+
+template <class Task>
+void launch(const Task& task, uint64_t threads, cudaStream_t stream) {
+  Launch<Task> alone(stream);
+  alone.add(task, threads);
+  alone.go();
+}
+
+}  // namespace
+
+void initialise(const RowsView& rows, const Init& init, cudaStream_t stream) {
+  launch(Initialise{rows, init, Pieces::of(rows.dim)}, rows.slots * rows.dim, stream);
+}
+
+void fill(float* values, size_t count, float value, cudaStream_t stream) {
+  launch(Fill{values, count, value}, count, stream);
+}
+
+void load_init_kernels() { load_kernels<Initialise, Fill>(); }
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/backend.h"
+#include "cuda/runtime.h"
+
+namespace hotrows::cuda {
+
+void initialise(const RowsView& rows, const Init& init, cudaStream_t stream);
+void fill(float* values, size_t count, float value, cudaStream_t stream);
+void load_init_kernels();
+
+}  // namespace hotrows::cuda

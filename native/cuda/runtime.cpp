@@ -1,0 +1,117 @@
+#include "cuda/runtime.h"
+
+#include <dlfcn.h>
+
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace hotrows::cuda {
+namespace {
+
+constexpr uint64_t kCachedScratchBytes = uint64_t{256} << 20;
+
+// Loaded by hand, so that the module also imports where there is no driver. cudaSetDevice cannot
+// stand in: setting a thread back to device 0 would make a context on a GPU that nobody asked for.
+struct Driver {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  decltype(&cuCtxGetCurrent) get_context = find<decltype(&cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set_context = find<decltype(&cuCtxSetCurrent)>("cuCtxSetCurrent");
+
+  template <class Function>
+  Function find(const char* name) const {
+    return library ? reinterpret_cast<Function>(dlsym(library, name)) : nullptr;
+  }
+};
+
+const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+void require_gpu(int ordinal) {
+  if (!driver().library) {
+    throw Unavailable(
+        "there is no NVIDIA driver (libcuda.so.1 was not found); install one, or in a "
+        "container pass the GPU through");
+  }
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  cudaGetLastError();
+  if (status == cudaErrorInsufficientDriver) {
+    throw Unavailable(text("the NVIDIA driver is too old for this CUDA ", CUDART_VERSION / 1000,
+                           " build; update it, or build hotrows with an older toolkit"));
+  }
+  if (status != cudaSuccess) {
+    throw Unavailable(text("no GPU is visible (", cudaGetErrorString(status),
+                           "); check nvidia-smi and CUDA_VISIBLE_DEVICES"));
+  }
+  if (ordinal >= count) {
+    throw Unavailable(text("there is no GPU cuda:", ordinal, "; the last is cuda:", count - 1));
+  }
+}
+
+}  // namespace
+
+Device::Device(int ordinal) : ordinal_(ordinal) {
+  require_gpu(ordinal);
+  CUcontext previous = nullptr;
+  driver().get_context(&previous);
+  check(cudaSetDevice(ordinal), "opening the GPU");
+  driver().get_context(&context_);
+  driver().set_context(previous);
+
+  const Scope scope(*this);
+  check(cudaGetDeviceProperties(&properties_, ordinal), "describing the GPU");
+  cudaMemPoolProps wanted{};
+  wanted.allocType = cudaMemAllocationTypePinned;
+  wanted.location.type = cudaMemLocationTypeDevice;
+  wanted.location.id = ordinal;
+  cudaMemPool_t pool;
+  check(cudaMemPoolCreate(&pool, &wanted), "making a memory pool");
+  pool_.reset(pool);
+  uint64_t cached = kCachedScratchBytes;
+  check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &cached), "sizing the pool");
+  // Waiting for another stream's memory would hold a read up behind a write.
+  int never = 0;
+  check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &never),
+        "setting up the pool");
+}
+
+Device::Scope::Scope(const Device& device) {
+  driver().get_context(&previous_);
+  switched_ = previous_ != device.context_;
+  if (switched_) driver().set_context(device.context_);
+}
+
+Device::Scope::~Scope() {
+  if (switched_) driver().set_context(previous_);
+}
+
+OwnedStream Device::make_stream(bool urgent) const {
+  int lowest, highest;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "reading stream priorities");
+  cudaStream_t stream;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? highest : lowest),
+        "making a stream");
+  return OwnedStream(stream);
+}
+
+OwnedEvent Device::make_event() const {
+  cudaEvent_t event;
+  check(cudaEventCreate(&event), "making an event");
+  return OwnedEvent(event);
+}
+
+Memory Device::scratch(size_t bytes, cudaStream_t stream) const {
+  void* block = nullptr;
+  if (!had_room(cudaMallocFromPoolAsync(&block, bytes, pool_.get(), stream),
+                "allocating scratch")) {
+    return nullptr;
+  }
+  return Memory(static_cast<std::byte*>(block),
+                [stream](std::byte* p) { cudaFreeAsync(p, stream); });
+}
+
+void Device::trim() const { check(cudaMemPoolTrimTo(pool_.get(), 0), "trimming the pool"); }
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,77 @@
+// Checked CUDA calls, and owners for what they create.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "core/memory.h"
+
+namespace hotrows::cuda {
+
+inline void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch's check would report it again.
+  throw std::runtime_error(std::string(doing) + ": " + cudaGetErrorString(status));
+}
+
+// As `check`, but returns false if there was no room.
+inline bool had_room(cudaError_t status, const char* doing) {
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    return false;
+  }
+  check(status, doing);
+  return true;
+}
+
+template <class Handle, cudaError_t (*destroy)(Handle)>
+struct Destroy {
+  void operator()(Handle handle) const { destroy(handle); }
+};
+template <class Handle, cudaError_t (*destroy)(Handle)>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, destroy>>;
+
+using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
+using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
+using OwnedPool = Owned<cudaMemPool_t, cudaMemPoolDestroy>;
+
+// One GPU, through its primary context, which CuPy and torch share.
+class Device {
+ public:
+  // Throws Unavailable, saying what is missing.
+  explicit Device(int ordinal);
+
+  // Makes the device current for a scope. Callers' threads run our code, and may be using another.
+  class Scope {
+   public:
+    explicit Scope(const Device& device);
+    Scope(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    CUcontext previous_ = nullptr;
+    bool switched_;
+  };
+
+  int ordinal() const { return ordinal_; }
+  const cudaDeviceProp& properties() const { return properties_; }
+  OwnedStream make_stream(bool urgent) const;
+  OwnedEvent make_event() const;
+  // Memory for one batch, allocated and freed in stream order, so neither waits for the device.
+  // Null if there is no room.
+  Memory scratch(size_t bytes, cudaStream_t stream) const;
+  // Gives cached scratch back to the driver.
+  void trim() const;
+
+ private:
+  int ordinal_;
+  CUcontext context_ = nullptr;
+  cudaDeviceProp properties_;
+  OwnedPool pool_;
+};
+
+}  // namespace hotrows::cuda

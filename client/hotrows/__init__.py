@@ -1,0 +1,53 @@
+"""The hotrows SDK: embedding tables on a GPU, read and trained over gRPC."""
+
+from hotrows import aio
+from hotrows._blocking import Client, Table, connect
+from hotrows._errors import (
+    Conflict,
+    Denied,
+    Error,
+    InvalidRequest,
+    KeyNotFound,
+    NotFound,
+    OutcomeUnknown,
+    OutOfMemory,
+    Overloaded,
+    StorageError,
+    Timeout,
+    Unavailable,
+)
+from hotrows._ops import Lookup, Pool, Put, Update
+from hotrows._results import ReadResult, TableInfo
+from hotrows._settings import SGD, Adagrad, Normal, Uniform, Zeros
+from hotrows._version import __version__
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Client",
+    "Conflict",
+    "Denied",
+    "Error",
+    "InvalidRequest",
+    "KeyNotFound",
+    "Lookup",
+    "Normal",
+    "NotFound",
+    "OutOfMemory",
+    "OutcomeUnknown",
+    "Overloaded",
+    "Pool",
+    "Put",
+    "ReadResult",
+    "StorageError",
+    "Table",
+    "TableInfo",
+    "Timeout",
+    "Unavailable",
+    "Uniform",
+    "Update",
+    "Zeros",
+    "__version__",
+    "aio",
+    "connect",
+]

@@ -1,0 +1,89 @@
+"""Turns what users pass into contiguous arrays, without changing any value in silence."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hotrows._dtypes import FLOAT32, FLOATS, INT64, UINT64
+from hotrows._errors import InvalidRequest, brief
+
+# NumPy's or, where a transport keeps them on the GPU, CuPy's. This module treats both alike.
+Array = Any
+# Turns another library's array into one of those.
+Adopt = Callable[[Any], Array]
+
+_ROW_DTYPES = frozenset(FLOATS.values())
+
+
+def to_host(value: Any) -> Array:
+    if hasattr(value, "detach"):  # torch, whose bfloat16 NumPy cannot take.
+        value = value.detach().cpu()
+        return (value.float() if value.is_floating_point() else value).numpy()
+    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+        return value.get()
+    return np.asarray(value)
+
+
+def _adopt(what: str, value: Any, adopt: Adopt) -> Array:
+    if type(value) is np.ndarray:
+        return value
+    try:
+        return adopt(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidRequest(f"{what} do not form an array: {str(error)[:200]}") from None
+
+
+def _exact_integers(what: str, value: Any) -> Array:
+    """NumPy makes floats of [-1, 2**63], which merges ids that are near each other."""
+    objects = np.asarray(value, dtype=object)
+    exact = []
+    for position, item in enumerate(objects.flat):
+        if isinstance(item, bool) or not isinstance(item, int | np.integer):
+            raise InvalidRequest(
+                f"{what} must be integers, but position {position} is {brief(item)}"
+            )
+        if not -(2**63) <= int(item) < 2**64:
+            raise InvalidRequest(f"{what} must fit in 64 bits, but position {position} does not")
+        exact.append(int(item) % 2**64)
+    return np.array(exact, dtype=UINT64).view(INT64).reshape(objects.shape)
+
+
+def integers(what: str, value: Any, adopt: Adopt) -> Array:
+    """Return 64-bit integers."""
+    array = _adopt(what, value, adopt)
+    kind = array.dtype.kind
+    if kind not in "iu":
+        if array.size == 0:  # An empty list has no type of its own.
+            return np.empty(array.shape, INT64)
+        if kind == "O" or not hasattr(value, "dtype"):
+            return _exact_integers(what, value)
+        raise InvalidRequest(f"{what} must be integers, not {array.dtype}")
+    return array.astype(UINT64 if kind == "u" else INT64, order="C", copy=False)
+
+
+def floats(what: str, value: Any, adopt: Adopt, *, narrow: bool = False) -> Array:
+    """Return float32, or with `narrow` any dtype that rows can have."""
+    array = _adopt(what, value, adopt)
+    dtype = array.dtype
+    if dtype == FLOAT32 or (narrow and dtype in _ROW_DTYPES):
+        return array.astype(dtype, order="C", copy=False)
+    if dtype.kind not in "fiub" and dtype not in _ROW_DTYPES:
+        raise InvalidRequest(f"{what} must be real numbers, not {dtype}")
+    with np.errstate(over="ignore"):  # The engine refuses the infinity, and says where it is.
+        return array.astype(FLOAT32, order="C")
+
+
+def is_nested(value: Any) -> bool:
+    """Whether this is a list of bags. An empty list is one, of none."""
+    return isinstance(value, list | tuple) and all(
+        isinstance(bag, list | tuple | range) or getattr(bag, "ndim", 0) > 0 for bag in value
+    )
+
+
+def flatten(bags: Any) -> tuple[list[Any], list[int]]:
+    """Return the items of a list of bags, and the length of each bag."""
+    items: list[Any] = []
+    for bag in bags:
+        items += bag.tolist() if hasattr(bag, "tolist") else bag
+    return items, [len(bag) for bag in bags]

@@ -1,0 +1,118 @@
+"""The blocking client, derived from the asyncio one.
+
+Over a transport that blocks, the asyncio client's coroutines never suspend, so they run to their
+end on the caller's thread with no event loop.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from hotrows import _client, _scalars, _table
+from hotrows._transport import Transport
+from hotrows._transport.remote import Remote
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _finish(coroutine: Coroutine[Any, Any, _R]) -> _R:
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: _R = finished.value
+        return result
+    raise RuntimeError("a blocking transport suspended")
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]],
+) -> Callable[Concatenate[Any, _P], _R]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return _finish(method(self._body, *args, **kwargs))
+
+    return call
+
+
+class Table:
+    """A handle for whichever table has this name. It can be pickled."""
+
+    __iter__ = None
+
+    def __init__(self, body: _table.Table) -> None:
+        self._body = body
+
+    @property
+    def name(self) -> str:
+        return self._body.name
+
+    lookup = _blocking(_table.Table.lookup)
+    pool = _blocking(_table.Table.pool)
+    put = _blocking(_table.Table.put)
+    update = _blocking(_table.Table.update)
+    info = _blocking(_table.Table.info)
+    to_numpy = _blocking(_table.Table.to_numpy)
+    __getitem__ = _blocking(_table.Table.__getitem__)
+
+    def __len__(self) -> int:
+        return self.info().size
+
+    def __contains__(self, key: int) -> bool:
+        key = _scalars.integer("a key", key, -(2**63), 2**64 - 1)
+        return bool(self.lookup(key, missing="skip").found)
+
+    def __bool__(self) -> bool:
+        return True  # Or `if table:` would ask the server for its length.
+
+    def __repr__(self) -> str:
+        return repr(self._body)
+
+
+def _blocking_table(
+    method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _table.Table]],
+) -> Callable[Concatenate[Any, _P], Table]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Table:
+        return Table(_finish(method(self._body, *args, **kwargs)))
+
+    call.__signature__ = inspect.signature(method).replace(return_annotation=Table)  # type: ignore[attr-defined]
+    return call
+
+
+class Client:
+    """A connection to a server, made by `connect`. Threads may share it, and it outlives restarts.
+
+    Every `timeout` is in seconds, in all, retries included. None stands for the client's own.
+    """
+
+    def __init__(self, transport: Transport, timeout: float | None) -> None:
+        self._body = _client.Client(transport, timeout)
+
+    read = _blocking(_client.Client.read)
+    write = _blocking(_client.Client.write)
+    create_table = _blocking_table(_client.Client.create_table)
+    table = _blocking_table(_client.Client.table)
+    tables = _blocking(_client.Client.tables)
+    drop_table = _blocking(_client.Client.drop_table)
+    wait_ready = _blocking(_client.Client.wait_ready)
+    close = _blocking(_client.Client.close)
+    _status = _blocking(_client.Client._status)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return repr(self._body)
+
+
+def connect(address: str = "localhost:50051", *, timeout: float | None = 10.0) -> Client:
+    """Return a client for the server at `address`. It connects when first used.
+
+    `timeout` is the seconds that a call may take unless it says otherwise; None is no limit.
+    """
+    return Client(Remote(address, blocking=True), timeout)

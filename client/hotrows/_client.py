@@ -1,0 +1,110 @@
+"""The asyncio client. The blocking one runs this same code over a transport that blocks."""
+
+import time
+from collections.abc import Iterable
+from typing import Self
+
+from numpy.typing import DTypeLike
+
+from hotrows import _scalars
+from hotrows._errors import Timeout, Unavailable
+from hotrows._ops import ReadOp, WriteOp
+from hotrows._plan import plan_reads, plan_writes
+from hotrows._results import ReadResult
+from hotrows._settings import Init, Optimizer, Settings
+from hotrows._table import Table
+from hotrows._transport import Transport
+from hotrows.v1 import hotrows_pb2 as pb
+
+
+class Client:
+    """A connection to a server, made by `connect`. It outlives the server's restarts.
+
+    Every `timeout` is in seconds, in all, retries included. None stands for the client's own.
+    """
+
+    def __init__(self, transport: Transport, timeout: float | None) -> None:
+        self._transport = transport
+        self._timeout = _scalars.seconds(timeout)
+
+    def _deadline(self, timeout: float | None) -> float:
+        return time.monotonic() + (self._timeout if timeout is None else _scalars.seconds(timeout))
+
+    async def read(
+        self, ops: Iterable[ReadOp], *, timeout: float | None = None
+    ) -> list[ReadResult]:
+        """Run lookups and pools, over any tables, in one round trip and at one version."""
+        deadline = self._deadline(timeout)
+        return await self._transport.read(plan_reads(ops, self._transport.adopt), deadline)
+
+    async def write(self, ops: Iterable[WriteOp], *, timeout: float | None = None) -> int:
+        """Apply all the ops under one new version, which is returned, or none of them.
+
+        The ops on one table must be of one kind, with one `lr`, and count as one op.
+        """
+        deadline = self._deadline(timeout)
+        return await self._transport.write(plan_writes(ops, self._transport.adopt), deadline)
+
+    async def create_table(
+        self,
+        name: str,
+        *,
+        dim: int,
+        num_rows: int | None = None,
+        dtype: DTypeLike = "float32",
+        init: Init | None = None,
+        optimizer: Optimizer | None = None,
+        exist_ok: bool = False,
+        timeout: float | None = None,
+    ) -> Table:
+        """Create a table with ids 0 to `num_rows` - 1; by default of zeros, trained by SGD.
+
+        Raises Conflict if the name is taken, unless `exist_ok` is set and the settings match.
+        """
+        request = pb.CreateTableRequest(
+            name=_scalars.table_name(name),
+            settings=Settings.checked(dim, num_rows, dtype, init, optimizer).to_proto(),
+            exist_ok=bool(exist_ok),
+        )
+        await self._transport.call("CreateTable", request, self._deadline(timeout))
+        return Table(self, name)
+
+    async def table(self, name: str, *, timeout: float | None = None) -> Table:
+        """Return a handle for a table, or raise NotFound."""
+        table = Table(self, _scalars.table_name(name))
+        await table.info(timeout=timeout)
+        return table
+
+    async def tables(self, *, timeout: float | None = None) -> list[str]:
+        """Return the names of all tables, sorted."""
+        return [table.name for table in (await self._status(timeout=timeout)).tables]
+
+    async def drop_table(self, name: str, *, timeout: float | None = None) -> None:
+        """Remove a table and free its memory, or raise NotFound."""
+        request = pb.DropTableRequest(name=_scalars.table_name(name))
+        await self._transport.call("DropTable", request, self._deadline(timeout))
+
+    async def wait_ready(self, *, timeout: float | None = None) -> None:
+        """Return once the server answers, or raise Unavailable."""
+        try:
+            await self._status(timeout=timeout)
+        except Timeout:
+            raise Unavailable(f"{self._transport} did not become ready in time") from None
+
+    async def _status(self, *, timeout: float | None = None) -> pb.Status:
+        deadline = self._deadline(timeout)
+        status: pb.Status = await self._transport.call("GetStatus", pb.GetStatusRequest(), deadline)
+        return status
+
+    async def close(self) -> None:
+        """Release the connection. Later calls raise Unavailable."""
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<hotrows client of {self._transport}>"

@@ -1,0 +1,114 @@
+"""Reduces ops to arrays and numbers, which is all that a transport needs to know of them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from hotrows import _scalars
+from hotrows._arrays import Adopt, Array, flatten, floats, integers, is_nested, to_host
+from hotrows._dtypes import float_code
+from hotrows._errors import InvalidRequest
+from hotrows._ops import Backward, Lookup, Pool, Put, ReadOp, Update, WriteOp
+from hotrows.v1 import hotrows_pb2 as pb
+
+LOOKUP, POOL, PUT, UPDATE = range(4)
+
+_MODES = {"sum": pb.MODE_SUM, "mean": pb.MODE_MEAN, "max": pb.MODE_MAX}
+_MISSING = {"init": pb.MISSING_INIT, "error": pb.MISSING_ERROR, "skip": pb.MISSING_SKIP}
+
+
+class Plan(NamedTuple):
+    """One op. Numbers are the proto's; native/bindings/arrays.cpp relies on the fields' order."""
+
+    kind: int
+    table: str
+    ids: Array
+    values: Array | None = None
+    lengths: Array | None = None
+    offsets: Array | None = None
+    weights: Array | None = None
+    mode: int | None = None  # None if the ids do not form bags.
+    missing: int = pb.MISSING_INIT
+    dtype: int = pb.DTYPE_UNSPECIFIED
+    padding_id: int | None = None
+    lr: float | None = None
+
+
+def _lookup(op: Lookup, adopt: Adopt) -> Plan:
+    return Plan(
+        LOOKUP,
+        _scalars.table_name(op.table),
+        integers("ids", op.ids, adopt),
+        missing=_scalars.choice("missing", op.missing, _MISSING),
+        dtype=float_code(op.dtype),
+    )
+
+
+def _pool(op: Pool, adopt: Adopt) -> Plan:
+    ids: Any = op.ids
+    lengths: Any = op.lengths
+    weights: Any = op.weights
+    if lengths is None and op.offsets is None and is_nested(ids):
+        ids, lengths = flatten(ids)
+        if weights is not None and (is_nested(weights) or getattr(weights, "ndim", 0) == 2):
+            weights, weight_lengths = flatten(weights)
+            if weight_lengths != lengths:
+                raise InvalidRequest("weights must have the same bags as ids, one for each id")
+    padding_id = op.padding_id
+    if padding_id is not None:
+        padding_id = _scalars.integer("padding_id", padding_id, -(2**63), 2**64 - 1)
+        padding_id -= 2**64 * (padding_id >= 2**63)  # Ids compare by bit pattern.
+    return Plan(
+        POOL,
+        _scalars.table_name(op.table),
+        integers("ids", ids, adopt),
+        # Kernels trust where bags end, so the host checks that.
+        lengths=None if lengths is None else integers("lengths", lengths, to_host),
+        offsets=None if op.offsets is None else integers("offsets", op.offsets, to_host),
+        weights=None if weights is None else floats("weights", weights, adopt),
+        mode=_scalars.choice("mode", op.mode, _MODES),
+        missing=_scalars.choice("missing", op.missing, _MISSING),
+        padding_id=padding_id,
+    )
+
+
+def _read(op: object, adopt: Adopt) -> Plan:
+    if isinstance(op, Lookup):
+        return _lookup(op, adopt)
+    if isinstance(op, Pool):
+        return _pool(op, adopt)
+    raise InvalidRequest(f"read takes Lookup and Pool ops, not {type(op).__name__}")
+
+
+def _write(op: object, adopt: Adopt) -> Plan:
+    if isinstance(op, Backward):
+        plan = _read(op.forward, adopt)._replace(kind=UPDATE, dtype=pb.DTYPE_UNSPECIFIED)
+    elif isinstance(op, Put | Update):
+        kind = PUT if isinstance(op, Put) else UPDATE
+        plan = Plan(kind, _scalars.table_name(op.table), integers("ids", op.ids, adopt))
+    else:
+        raise InvalidRequest(
+            f"write takes Put and Update ops, and a read op's backward(), not {type(op).__name__}"
+        )
+    lr = None
+    if isinstance(op, Put):
+        values = floats("rows", op.rows, adopt, narrow=True)
+    else:
+        values = floats("gradients", op.grads, adopt)
+        lr = None if op.lr is None else _scalars.number("lr", op.lr)
+    if plan.ids.ndim == 0 and values.ndim == 1:  # A single id travels as a list of one.
+        values = values[None]
+    return plan._replace(values=values, lr=lr)
+
+
+def _each(ops: Iterable[object]) -> Iterable[object]:
+    if type(ops) is not list and not isinstance(ops, Iterable):
+        raise InvalidRequest(f"ops must be in a list, as in [{type(ops).__name__}(...)]")
+    return ops
+
+
+def plan_reads(ops: Iterable[ReadOp], adopt: Adopt) -> list[Plan]:
+    return [_read(op, adopt) for op in _each(ops)]
+
+
+def plan_writes(ops: Iterable[WriteOp], adopt: Adopt) -> list[Plan]:
+    return [_write(op, adopt) for op in _each(ops)]

@@ -1,0 +1,71 @@
+"""What calls return."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._settings import Init, Optimizer, Settings
+from hotrows.v1 import hotrows_pb2 as pb
+
+
+class ReadResult:
+    """The result of one lookup or pool. Its arrays are the caller's own."""
+
+    __slots__ = ("_found", "_ids_shape", "rows", "version")
+
+    def __init__(
+        self,
+        rows: NDArray[Any],
+        found: NDArray[np.bool_] | None,
+        version: int,
+        ids_shape: tuple[int, ...],
+    ) -> None:
+        self.rows = rows
+        """Of shape ids.shape + (dim,) for a lookup, and (bags, dim) for a pool."""
+        self.version = version
+        """The number of writes that had applied."""
+        self._found = None if found is None else found.reshape(ids_shape)
+        self._ids_shape = ids_shape
+
+    @property
+    def found(self) -> NDArray[np.bool_]:
+        """For each id, whether the table has it."""
+        if self._found is None:
+            # Made on demand, since few callers look, and on the device that the rows are on.
+            self._found = np.ones(self._ids_shape, dtype=np.bool_, like=self.rows)
+        return self._found
+
+    def __repr__(self) -> str:
+        return f"ReadResult(rows={self.rows!r}, version={self.version})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableInfo:
+    """A table's settings and its present size."""
+
+    name: str
+    dim: int
+    num_rows: int
+    dtype: str
+    init: Init
+    optimizer: Optimizer
+    size: int
+    """Rows held."""
+    steps: int
+    """Optimizer steps taken."""
+    row_bytes: int
+    state_bytes: int
+    """Of the optimizer; 0 until the first update."""
+
+
+def table_info(message: pb.TableInfo) -> TableInfo:
+    return TableInfo(
+        name=message.name,
+        size=message.size,
+        steps=message.steps,
+        row_bytes=message.row_bytes,
+        state_bytes=message.state_bytes,
+        **vars(Settings.from_proto(message.settings)),
+    )

@@ -1,0 +1,52 @@
+"""Checks of single arguments. Each returns the plain value, or raises InvalidRequest."""
+
+import math
+import numbers
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from hotrows._errors import InvalidRequest, brief
+
+FLOAT32_MAX = 3.4028234663852886e38
+
+
+def integer(what: str, value: Any, low: int, high: int) -> int:
+    try:
+        if not isinstance(value, bool) and low <= (plain := operator.index(value)) <= high:
+            return plain
+    except TypeError:
+        pass
+    raise InvalidRequest(f"{what} must be an integer from {low:,} to {high:,}, not {brief(value)}")
+
+
+def number(what: str, value: object, *, signed: bool = False) -> float:
+    """Check a number that float32 can hold."""
+    low = -FLOAT32_MAX if signed else 0.0
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        plain = math.inf if abs(value) > FLOAT32_MAX else float(value)  # type: ignore[operator]
+        if low <= plain <= FLOAT32_MAX:
+            return plain
+    rule = "a finite number" if signed else "a finite number of at least 0"
+    raise InvalidRequest(f"{what} must be {rule}, not {brief(value)}")
+
+
+def seconds(value: object) -> float:
+    """Check a timeout. None is no limit."""
+    if value is None or value == math.inf:
+        return math.inf
+    return number("timeout, in seconds,", value)
+
+
+def choice(what: str, value: object, codes: Mapping[str, int]) -> int:
+    if isinstance(value, str) and value in codes:
+        return codes[value]
+    raise InvalidRequest(f"{what} must be one of {', '.join(map(repr, codes))}, not {brief(value)}")
+
+
+def table_name(value: object) -> str:
+    """Check only that the name can be sent. The server knows the rules."""
+    if not isinstance(value, str):
+        raise InvalidRequest(f"a table name must be a string, not {brief(value)}")
+    # A lone surrogate has no UTF-8. What stands for it here is refused like any bad character.
+    return value if value.isascii() else value.encode(errors="replace").decode()

@@ -1,0 +1,118 @@
+"""The asyncio table handle: each method is a read or a write of one op."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from hotrows._dtypes import FLOATS, float_code
+from hotrows._ops import Lookup, Missing, Mode, Pool, Put, Update
+from hotrows._results import ReadResult, TableInfo, table_info
+from hotrows._scan import Scan
+from hotrows.v1 import hotrows_pb2 as pb
+
+if TYPE_CHECKING:
+    from hotrows._client import Client
+
+
+class Table:
+    """A handle for whichever table has this name. It can be pickled."""
+
+    # Or Python would iterate by calling __getitem__ with 0, 1, 2 and so on.
+    __iter__ = None
+
+    def __init__(self, client: "Client", name: str) -> None:
+        self._client = client
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    async def lookup(
+        self,
+        ids: ArrayLike,
+        *,
+        missing: Missing = "init",
+        dtype: DTypeLike = "float32",
+        timeout: float | None = None,
+    ) -> ReadResult:
+        """Read rows of shape ids.shape + (dim,).
+
+        An id out of range is an InvalidRequest, or with `missing="skip"` a row of zeros.
+        """
+        op = Lookup(self._name, ids, missing=missing, dtype=dtype)
+        return (await self._client.read([op], timeout=timeout))[0]
+
+    async def pool(
+        self,
+        ids: ArrayLike,
+        *,
+        lengths: ArrayLike | None = None,
+        offsets: ArrayLike | None = None,
+        mode: Mode = "sum",
+        weights: ArrayLike | None = None,
+        padding_id: int | None = None,
+        missing: Missing = "init",
+        timeout: float | None = None,
+    ) -> ReadResult:
+        """Read a float32 row for each bag of ids, as `torch.nn.functional.embedding_bag` would.
+
+        Give bags by `lengths`, by `offsets` (one more than there are bags), as 2-D ids or as a list
+        of lists. An empty bag is zeros. `weights`, one for each id, need `mode="sum"`.
+        """
+        op = Pool(
+            self._name,
+            ids,
+            lengths=lengths,
+            offsets=offsets,
+            mode=mode,
+            weights=weights,
+            padding_id=padding_id,
+            missing=missing,
+        )
+        return (await self._client.read([op], timeout=timeout))[0]
+
+    async def put(self, ids: ArrayLike, rows: ArrayLike, *, timeout: float | None = None) -> int:
+        """Set rows, and return the new version. The last of duplicate ids wins."""
+        return await self._client.write([Put(self._name, ids, rows)], timeout=timeout)
+
+    async def update(
+        self,
+        ids: ArrayLike,
+        grads: ArrayLike,
+        *,
+        lr: float | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Sum each row's gradients, take one optimizer step, and return the new version."""
+        return await self._client.write([Update(self._name, ids, grads, lr=lr)], timeout=timeout)
+
+    async def info(self, *, timeout: float | None = None) -> TableInfo:
+        """Return the table's settings and size."""
+        client, request = self._client, pb.GetTableRequest(name=self._name)
+        return table_info(
+            await client._transport.call("GetTable", request, client._deadline(timeout))
+        )
+
+    async def to_numpy(
+        self, *, dtype: DTypeLike = "float32", timeout: float | None = None
+    ) -> tuple[NDArray[np.int64], NDArray[Any]]:
+        """Return all keys and their rows, as of one version, whatever the table's size.
+
+        The client's own timeout covers only reaching the server.
+        """
+        scan = Scan(FLOATS[float_code(dtype)])
+        deadline = self._client._deadline(timeout)
+        await self._client._transport.scan(
+            self._name, scan, deadline, math.inf if timeout is None else deadline
+        )
+        return np.arange(len(scan.rows), dtype=np.int64), scan.rows
+
+    async def __getitem__(self, ids: ArrayLike) -> NDArray[Any]:
+        """Return the rows of a lookup."""
+        return (await self.lookup(ids, missing="error")).rows
+
+    def __repr__(self) -> str:
+        return f"<hotrows table {self._name!r} of {self._client._transport}>"

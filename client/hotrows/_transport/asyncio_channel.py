@@ -1,0 +1,100 @@
+"""A Channel over grpc.aio."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+
+from hotrows._transport.channel import (
+    OPTIONS,
+    SERVICE,
+    CallFailed,
+    Channel,
+    Metadata,
+    Stream,
+    time_left,
+)
+
+_T = TypeVar("_T")
+
+
+async def _failure(call: Any) -> CallFailed:
+    return CallFailed(
+        (await call.code()).name, await call.details(), await call.trailing_metadata()
+    )
+
+
+async def _until(deadline: float, call: Any, work: Awaitable[_T]) -> _T:
+    try:
+        async with asyncio.timeout(time_left(deadline)):
+            return await work
+    except TimeoutError:
+        raise CallFailed("DEADLINE_EXCEEDED") from None
+    except (grpc.RpcError, asyncio.InvalidStateError):
+        raise await _failure(call) from None
+    except asyncio.CancelledError:
+        # grpc.aio also raises this in a task that nobody cancelled, when its channel is closed.
+        if (task := asyncio.current_task()) is not None and task.cancelling():
+            raise
+        raise CallFailed("CANCELLED") from None
+
+
+class _Stream(Stream):
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    async def headers(self, deadline: float) -> Metadata:
+        headers: Metadata = await _until(deadline, self._call, self._call.initial_metadata())
+        return headers
+
+    async def exchange(self, request: bytes, deadline: float) -> bytes:
+        return await _until(deadline, self._call, self._exchange(request))
+
+    async def _exchange(self, request: bytes) -> bytes:
+        await self._call.write(request)
+        reply = await self._call.read()
+        if not isinstance(reply, bytes):
+            raise await _failure(self._call)
+        return reply
+
+    async def failure(self, deadline: float) -> CallFailed:
+        return await _until(deadline, self._call, _failure(self._call))
+
+    def alive(self) -> bool:
+        return not self._call.done()
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+class AsyncioChannel(Channel):
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self._channel: Any = grpc.aio.insecure_channel(address, OPTIONS)
+
+    def open_stream(self) -> Stream:
+        return _Stream(self._channel.stream_stream(SERVICE + "Stream")())
+
+    async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
+        call = self._channel.unary_unary(SERVICE + method)(request, timeout=time_left(deadline))
+        reply: bytes = await _until(deadline, call, call)
+        return reply
+
+    async def receive(
+        self, method: str, request: bytes, take: Callable[[bytes], None], deadline: float
+    ) -> None:
+        call = self._channel.unary_stream(SERVICE + method)(request, timeout=time_left(deadline))
+        try:
+            while isinstance(reply := await _until(deadline, call, call.read()), bytes):
+                take(reply)
+        finally:
+            call.cancel()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def close(self) -> None:
+        for stream in self.idle:
+            stream.cancel()
+        await self._channel.close()

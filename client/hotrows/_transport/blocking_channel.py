@@ -1,0 +1,118 @@
+"""A Channel over gRPC's blocking API. None of its coroutines suspends."""
+
+import os
+import queue
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from hotrows._transport.channel import (
+    OPTIONS,
+    SERVICE,
+    CallFailed,
+    Channel,
+    Metadata,
+    Stream,
+    time_left,
+)
+from hotrows._transport.watchdog import Watchdog
+
+
+def _failure(call: Any) -> CallFailed:
+    return CallFailed(call.code().name, call.details(), call.trailing_metadata())
+
+
+def _start(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return method(*args, **kwargs)
+    except grpc.RpcError as error:
+        raise _failure(error) from None
+    except ValueError as error:  # Another thread closed the channel.
+        raise CallFailed("CANCELLED", str(error)) from None
+
+
+class _Stream(Stream):
+    def __init__(self, method: Callable[..., Any], watchdog: Watchdog) -> None:
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._call = _start(method, iter(self._requests.get, None))
+        self._watchdog = watchdog
+
+    def _until(self, deadline: float, wait: Callable[[], Any]) -> Any:
+        cancel = self.cancel
+        self._watchdog.watch(cancel, deadline)
+        try:
+            return wait()
+        except (grpc.RpcError, StopIteration):
+            raise _failure(self._call) from None
+        finally:
+            self._watchdog.forget(cancel)
+
+    async def headers(self, deadline: float) -> Metadata:
+        headers: Metadata = self._until(deadline, self._call.initial_metadata)
+        return headers
+
+    async def exchange(self, request: bytes, deadline: float) -> bytes:
+        self._requests.put(request)
+        reply: bytes = self._until(deadline, self._call.__next__)
+        return reply
+
+    async def failure(self, deadline: float) -> CallFailed:
+        self._until(deadline, self._call.code)
+        return _failure(self._call)
+
+    def alive(self) -> bool:
+        return not self._call.done()
+
+    def cancel(self) -> None:
+        self._call.cancel()
+        self._requests.put(None)  # Ends gRPC's thread that waits for requests.
+
+
+def _release(pid: int, channel: grpc.Channel, idle: list[Stream], watchdog: Watchdog) -> None:
+    if pid != os.getpid():
+        return  # A forked child's copies are the parent's connection, and have no threads.
+    for stream in idle.copy():
+        stream.cancel()
+    watchdog.stop()
+    channel.close()
+
+
+class BlockingChannel(Channel):
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self._channel = grpc.insecure_channel(address, OPTIONS)
+        self._watchdog = Watchdog()
+        # A client that is dropped unclosed, as an unpickled one is, must not leave threads behind.
+        self._release = weakref.finalize(
+            self, _release, os.getpid(), self._channel, self.idle, self._watchdog
+        )
+
+    def open_stream(self) -> Stream:
+        return _Stream(_start(self._channel.stream_stream, SERVICE + "Stream"), self._watchdog)
+
+    async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
+        call = _start(self._channel.unary_unary, SERVICE + method)
+        reply: bytes = _start(call, request, timeout=time_left(deadline))
+        return reply
+
+    async def receive(
+        self, method: str, request: bytes, take: Callable[[bytes], None], deadline: float
+    ) -> None:
+        call = _start(self._channel.unary_stream, SERVICE + method)
+        replies = _start(call, request, timeout=time_left(deadline))
+        try:
+            for reply in replies:
+                take(reply)
+        except grpc.RpcError as error:
+            raise _failure(error) from None
+        finally:
+            replies.cancel()
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def close(self) -> None:
+        self._release()

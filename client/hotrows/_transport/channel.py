@@ -1,0 +1,99 @@
+"""What `Remote` needs of gRPC, whose blocking and asyncio APIs differ."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from hotrows._errors import ERRORS, Error
+
+SERVICE = "/hotrows.v1.Hotrows/"
+ERROR_TRAILER = "hotrows-error"
+LIMIT_HEADER = "hotrows-max-message-bytes"
+# Room for names, shapes and tags on top of the limit, which counts arrays alone.
+FRAMING_BYTES = 2 << 20
+
+OPTIONS = [
+    ("grpc.max_receive_message_length", -1),  # The server has the limits.
+    ("grpc.max_send_message_length", -1),
+    # A shared connection would also be shared with a forked child.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    # Find a restarted server soon; gRPC's own pauses grow to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Notice a host that vanished, and keep idle connections open through NATs.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+Metadata = Iterable[tuple[str, Any]] | None
+
+
+class CallFailed(Exception):
+    """A gRPC call ended, or was ended, without an answer."""
+
+    def __init__(self, status: str, details: str | None = None, trailers: Metadata = None) -> None:
+        super().__init__(details or status)
+        self.status = status
+        name = dict(tuple(trailers or ())).get(ERROR_TRAILER)
+        # Set if the server itself refused, and so nothing changed.
+        self.refusal: Error | None = None if name is None else ERRORS.get(name, Error)(details)
+
+
+def time_left(deadline: float) -> float | None:
+    """Return the timeout to give gRPC or a lock, neither of which takes a huge one."""
+    left = deadline - time.monotonic()
+    return max(left, 0.0) if left < 1e8 else None
+
+
+class Stream(ABC):
+    """A long-lived call, which carries one request at a time.
+
+    Each caller has one to itself, so a large reply holds up no other, a timed-out reply reaches no
+    one, and no thread is needed to sort replies out.
+    """
+
+    max_message_bytes = 0
+
+    @abstractmethod
+    async def headers(self, deadline: float) -> Metadata: ...
+
+    @abstractmethod
+    async def exchange(self, request: bytes, deadline: float) -> bytes: ...
+
+    @abstractmethod
+    async def failure(self, deadline: float) -> CallFailed:
+        """Wait for the call to end, and return why it did."""
+
+    @abstractmethod
+    def alive(self) -> bool: ...
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+
+class Channel(ABC):
+    """A connection, for one process and one event loop. Its calls raise CallFailed."""
+
+    def __init__(self) -> None:
+        self.idle: list[Stream] = []
+
+    @abstractmethod
+    def open_stream(self) -> Stream: ...
+
+    @abstractmethod
+    async def unary(self, method: str, request: bytes, deadline: float) -> bytes: ...
+
+    @abstractmethod
+    async def receive(
+        self, method: str, request: bytes, take: Callable[[bytes], None], deadline: float
+    ) -> None:
+        """Call a method that streams its replies."""
+
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...

@@ -1,0 +1,63 @@
+"""A client's channels: gRPC's cannot cross a fork, nor its asyncio ones an event loop."""
+
+import asyncio
+import os
+from typing import Any
+
+from hotrows._errors import Unavailable
+from hotrows._transport.channel import Channel
+
+# What a forked child inherits is never used or freed: either would disturb the parent's calls.
+_inherited: list[object] = []
+_pid = os.getpid()
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+class Channels:
+    def __init__(self, address: str, blocking: bool) -> None:
+        self._address = address
+        self._blocking = blocking
+        self._open: dict[tuple[int, Any], Channel] = {}  # By process and event loop.
+        self._closed = False
+
+    def _owner(self) -> tuple[int, Any]:
+        return _pid, None if self._blocking else asyncio.get_running_loop()
+
+    @property
+    def forked(self) -> bool:
+        """Whether a parent process had connected before it forked this one."""
+        return any(pid != _pid for pid, _ in self._open.copy())
+
+    def current(self) -> Channel:
+        if self._closed:
+            raise Unavailable("this client is closed; connect again")
+        owner = self._owner()
+        return self._open.get(owner) or self._open.setdefault(owner, self._connect())
+
+    def _connect(self) -> Channel:
+        for (pid, loop), channel in self._open.copy().items():
+            if pid != _pid:
+                _inherited.append(channel)
+            elif loop is not None and loop.is_closed():
+                self._open.pop((pid, loop), None)
+        # Imported here: gRPC is slow to import, and reads its settings from the environment then.
+        if self._blocking:
+            from hotrows._transport.blocking_channel import BlockingChannel
+
+            return BlockingChannel(self._address)
+        from hotrows._transport.asyncio_channel import AsyncioChannel
+
+        return AsyncioChannel(self._address)
+
+    async def close(self) -> None:
+        self._closed = True
+        if (channel := self._open.pop(self._owner(), None)) is not None:
+            await channel.close()

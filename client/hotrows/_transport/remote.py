@@ -1,0 +1,210 @@
+"""The gRPC transport: when to retry, and what a failure means."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hotrows._arrays import to_host
+from hotrows._dtypes import FLOATS
+from hotrows._errors import Error, InvalidRequest, OutcomeUnknown, Timeout, Unavailable, brief
+from hotrows._plan import Plan
+from hotrows._results import ReadResult
+from hotrows._scan import Scan
+from hotrows._transport import wire
+from hotrows._transport.channel import FRAMING_BYTES, LIMIT_HEADER, CallFailed, Channel, Stream
+from hotrows._transport.channels import Channels
+from hotrows.v1 import hotrows_pb2 as pb
+
+_T = TypeVar("_T")
+
+_MOST_IDLE_STREAMS = 64
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
+# What gRPC makes of a connection that broke, or a server that died.
+_TRANSIENT = frozenset({"UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN", "OK"})
+
+# Each method's reply, and whether it changes anything.
+_METHODS: dict[str, tuple[Any, bool]] = {
+    "CreateTable": (pb.TableInfo, True),
+    "DropTable": (pb.DropTableReply, True),
+    "GetTable": (pb.TableInfo, False),
+    "GetStatus": (pb.Status, False),
+}
+
+
+class Remote:
+    adopt = staticmethod(to_host)
+
+    def __init__(self, address: str, blocking: bool) -> None:
+        if (
+            not isinstance(address, str)
+            or not address
+            or address.startswith(("http://", "https://"))
+        ):
+            raise InvalidRequest(
+                f"the address must be like 'localhost:50051', not {brief(address)}"
+            )
+        self._address = address
+        self._blocking = blocking
+        self._channels = Channels(address, blocking)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Remote, (self._address, self._blocking)
+
+    def __str__(self) -> str:
+        return self._address
+
+    async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
+        reply, version, spans = await self._exchange(plans, False, deadline)
+        return [
+            wire.decode_result(reply, span, version, plan)
+            for span, plan in zip(spans, plans, strict=True)
+        ]
+
+    async def write(self, plans: list[Plan], deadline: float) -> int:
+        return (await self._exchange(plans, True, deadline))[1]
+
+    async def _exchange(
+        self, plans: list[Plan], writes: bool, deadline: float
+    ) -> tuple[bytes, int, list[tuple[int, int]]]:
+        ops = wire.encode_ops(plans, writes)
+
+        async def send(_: Channel, stream: Stream) -> tuple[bytes, int, list[tuple[int, int]]]:
+            # gRPC would end the stream with no word of which limit it was.
+            if (size := sum(map(len, ops))) > stream.max_message_bytes + FRAMING_BYTES:
+                raise InvalidRequest(
+                    f"the request takes {size / 2**20:.4g} MiB, over the limit of "
+                    f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer ids at a time, "
+                    "or raise the server's --max-message-mib"
+                )
+            request = wire.encode_request(ops, max(deadline - time.monotonic(), 1e-9))
+            reply = await stream.exchange(request, deadline)
+            return reply, *wire.decode_reply(reply)
+
+        return await self._attempt(send, writes, deadline, deadline)
+
+    async def call(self, method: str, request: Any, deadline: float) -> Any:
+        reply_type, changes = _METHODS[method]
+
+        async def send(channel: Channel, _: Stream) -> bytes:
+            return await channel.unary(method, request.SerializeToString(), deadline)
+
+        return reply_type.FromString(await self._attempt(send, changes, deadline, deadline))
+
+    async def scan(self, table: str, into: Scan, reach_by: float, deadline: float) -> None:
+        def take(message: bytes) -> None:
+            reply = pb.ScanReply.FromString(message)
+            rows = np.frombuffer(reply.rows.data, FLOATS[reply.rows.dtype])
+            into.add(rows.reshape(tuple(reply.rows.shape)), reply.num_rows)
+
+        async def send(channel: Channel, _: Stream) -> None:
+            into.restart()
+            request = pb.ScanRequest(table=table).SerializeToString()
+            await channel.receive("Scan", request, take, deadline)
+            if not into.whole:
+                raise CallFailed("UNAVAILABLE", "the scan ended early")
+
+        await self._attempt(send, False, reach_by, deadline)
+
+    async def close(self) -> None:
+        await self._channels.close()
+
+    async def _attempt(
+        self,
+        send: Callable[[Channel, Stream], Awaitable[_T]],
+        changes: bool,
+        retry_until: float,
+        deadline: float,
+    ) -> _T:
+        """Run `send`, again if need be, but never where it may have changed something.
+
+        Nothing is sent before a stream is open, so a server that is down is a plain Unavailable.
+        """
+        pause, cause = _FIRST_PAUSE, None
+        while True:
+            channel = self._channels.current()
+            if time.monotonic() >= retry_until:
+                raise self._gave_up(cause, deadline)
+            stream, reusable = None, False
+            try:
+                stream = await self._take_stream(channel, retry_until)
+                result = await send(channel, stream)
+                reusable = True
+                return result
+            except Unavailable as error:
+                cause = str(error)
+            except Error:
+                reusable = True
+                raise
+            except CallFailed as failure:
+                cause = (
+                    self._retryable(failure, changes and stream is not None, retry_until) or cause
+                )
+            finally:
+                if stream is not None:
+                    # Past the deadline, the watchdog may be about to cancel it.
+                    fresh = reusable and time.monotonic() < retry_until
+                    if fresh and len(channel.idle) < _MOST_IDLE_STREAMS:
+                        channel.idle.append(stream)
+                    else:
+                        stream.cancel()
+            await channel.sleep(max(0.0, min(pause, retry_until - time.monotonic())))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _retryable(self, failure: CallFailed, sent_change: bool, deadline: float) -> str | None:
+        """Return why the server is away, or None if time ran out; raise if retrying is wrong."""
+        if isinstance(failure.refusal, Unavailable):
+            return str(failure)
+        if failure.refusal is not None:
+            raise failure.refusal from None
+        expired = failure.status == "DEADLINE_EXCEEDED" or (
+            failure.status == "CANCELLED" and time.monotonic() >= deadline
+        )
+        if sent_change:
+            why = "time ran out" if expired else f"the connection broke ({failure})"
+            raise OutcomeUnknown(
+                f"the change was sent to {self._address}, but {why} before its answer came; it "
+                "applied whole or not at all, so read to see which"
+            ) from None
+        if expired:
+            return None
+        if failure.status not in _TRANSIENT:
+            raise Unavailable(
+                f"{self._address} answered {failure.status} ({failure}); is it a hotrows server?"
+            ) from None
+        return str(failure)
+
+    def _gave_up(self, cause: str | None, deadline: float) -> Error:
+        advice = "is `hotrows serve` running there?"
+        if self._channels.forked:
+            advice = (
+                "this process is a fork of one that had used gRPC, which does not always survive "
+                "that; start workers with the 'spawn' method"
+            )
+        if cause is not None or deadline == math.inf:
+            return Unavailable(f"{self._address} is unavailable ({cause or 'no answer'}); {advice}")
+        advice = advice if self._channels.forked else "allow a longer timeout"
+        return Timeout(f"{self._address} did not answer in time, and nothing changed; {advice}")
+
+    @staticmethod
+    async def _take_stream(channel: Channel, deadline: float) -> Stream:
+        while channel.idle:
+            try:
+                stream = channel.idle.pop()
+            except IndexError:  # Another thread took the last.
+                break
+            if stream.alive():
+                return stream
+            stream.cancel()
+        stream = channel.open_stream()
+        try:
+            limit = dict(tuple(await stream.headers(deadline) or ())).get(LIMIT_HEADER)
+            if limit is None:
+                raise await stream.failure(deadline)
+        except BaseException:
+            stream.cancel()
+            raise
+        stream.max_message_bytes = int(limit)
+        return stream

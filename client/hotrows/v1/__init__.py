@@ -1,0 +1,1 @@
+"""Stubs generated from proto/hotrows/v1 by `make stubs`."""

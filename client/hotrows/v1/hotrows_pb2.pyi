@@ -1,0 +1,358 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DTYPE_UNSPECIFIED: _ClassVar[DType]
+    DTYPE_FLOAT32: _ClassVar[DType]
+    DTYPE_FLOAT16: _ClassVar[DType]
+    DTYPE_BFLOAT16: _ClassVar[DType]
+    DTYPE_INT32: _ClassVar[DType]
+    DTYPE_INT64: _ClassVar[DType]
+    DTYPE_UINT32: _ClassVar[DType]
+    DTYPE_UINT64: _ClassVar[DType]
+
+class Missing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MISSING_INIT: _ClassVar[Missing]
+    MISSING_ERROR: _ClassVar[Missing]
+    MISSING_SKIP: _ClassVar[Missing]
+
+class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MODE_SUM: _ClassVar[Mode]
+    MODE_MEAN: _ClassVar[Mode]
+    MODE_MAX: _ClassVar[Mode]
+DTYPE_UNSPECIFIED: DType
+DTYPE_FLOAT32: DType
+DTYPE_FLOAT16: DType
+DTYPE_BFLOAT16: DType
+DTYPE_INT32: DType
+DTYPE_INT64: DType
+DTYPE_UINT32: DType
+DTYPE_UINT64: DType
+MISSING_INIT: Missing
+MISSING_ERROR: Missing
+MISSING_SKIP: Missing
+MODE_SUM: Mode
+MODE_MEAN: Mode
+MODE_MAX: Mode
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "data", "ints", "floats")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    INTS_FIELD_NUMBER: _ClassVar[int]
+    FLOATS_FIELD_NUMBER: _ClassVar[int]
+    dtype: DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    ints: _containers.RepeatedScalarFieldContainer[int]
+    floats: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., ints: _Optional[_Iterable[int]] = ..., floats: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Bags(_message.Message):
+    __slots__ = ("lengths", "offsets", "mode", "weights", "padding_id")
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_ID_FIELD_NUMBER: _ClassVar[int]
+    lengths: Tensor
+    offsets: Tensor
+    mode: Mode
+    weights: Tensor
+    padding_id: int
+    def __init__(self, lengths: _Optional[_Union[Tensor, _Mapping]] = ..., offsets: _Optional[_Union[Tensor, _Mapping]] = ..., mode: _Optional[_Union[Mode, str]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., padding_id: _Optional[int] = ...) -> None: ...
+
+class Lookup(_message.Message):
+    __slots__ = ("table", "ids", "missing", "dtype")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    ids: Tensor
+    missing: Missing
+    dtype: DType
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., dtype: _Optional[_Union[DType, str]] = ...) -> None: ...
+
+class Pool(_message.Message):
+    __slots__ = ("table", "ids", "missing", "bags")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    ids: Tensor
+    missing: Missing
+    bags: Bags
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ...) -> None: ...
+
+class Put(_message.Message):
+    __slots__ = ("table", "ids", "rows")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    ids: Tensor
+    rows: Tensor
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("table", "ids", "missing", "bags", "gradients", "lr")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    ids: Tensor
+    missing: Missing
+    bags: Bags
+    gradients: Tensor
+    lr: float
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., gradients: _Optional[_Union[Tensor, _Mapping]] = ..., lr: _Optional[float] = ...) -> None: ...
+
+class ReadOp(_message.Message):
+    __slots__ = ("lookup", "pool")
+    LOOKUP_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    lookup: Lookup
+    pool: Pool
+    def __init__(self, lookup: _Optional[_Union[Lookup, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ...) -> None: ...
+
+class WriteOp(_message.Message):
+    __slots__ = ("put", "update")
+    PUT_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    put: Put
+    update: Update
+    def __init__(self, put: _Optional[_Union[Put, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ...) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("ops",)
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    ops: _containers.RepeatedCompositeFieldContainer[ReadOp]
+    def __init__(self, ops: _Optional[_Iterable[_Union[ReadOp, _Mapping]]] = ...) -> None: ...
+
+class ReadResult(_message.Message):
+    __slots__ = ("rows", "found")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    rows: Tensor
+    found: bytes
+    def __init__(self, rows: _Optional[_Union[Tensor, _Mapping]] = ..., found: _Optional[bytes] = ...) -> None: ...
+
+class ReadReply(_message.Message):
+    __slots__ = ("version", "results")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    results: _containers.RepeatedCompositeFieldContainer[ReadResult]
+    def __init__(self, version: _Optional[int] = ..., results: _Optional[_Iterable[_Union[ReadResult, _Mapping]]] = ...) -> None: ...
+
+class WriteRequest(_message.Message):
+    __slots__ = ("ops",)
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    ops: _containers.RepeatedCompositeFieldContainer[WriteOp]
+    def __init__(self, ops: _Optional[_Iterable[_Union[WriteOp, _Mapping]]] = ...) -> None: ...
+
+class WriteReply(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    def __init__(self, version: _Optional[int] = ...) -> None: ...
+
+class StreamRequest(_message.Message):
+    __slots__ = ("id", "timeout", "read", "write")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    timeout: float
+    read: ReadRequest
+    write: WriteRequest
+    def __init__(self, id: _Optional[int] = ..., timeout: _Optional[float] = ..., read: _Optional[_Union[ReadRequest, _Mapping]] = ..., write: _Optional[_Union[WriteRequest, _Mapping]] = ...) -> None: ...
+
+class StreamReply(_message.Message):
+    __slots__ = ("id", "error", "read", "write")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    error: Error
+    read: ReadReply
+    write: WriteReply
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., read: _Optional[_Union[ReadReply, _Mapping]] = ..., write: _Optional[_Union[WriteReply, _Mapping]] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("name", "message", "code")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    message: str
+    code: int
+    def __init__(self, name: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[int] = ...) -> None: ...
+
+class ScanRequest(_message.Message):
+    __slots__ = ("table",)
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    def __init__(self, table: _Optional[str] = ...) -> None: ...
+
+class ScanReply(_message.Message):
+    __slots__ = ("version", "num_rows", "rows")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    num_rows: int
+    rows: Tensor
+    def __init__(self, version: _Optional[int] = ..., num_rows: _Optional[int] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Init(_message.Message):
+    __slots__ = ("zeros", "normal", "uniform")
+    class Zeros(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Normal(_message.Message):
+        __slots__ = ("std", "seed")
+        STD_FIELD_NUMBER: _ClassVar[int]
+        SEED_FIELD_NUMBER: _ClassVar[int]
+        std: float
+        seed: int
+        def __init__(self, std: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+    class Uniform(_message.Message):
+        __slots__ = ("low", "high", "seed")
+        LOW_FIELD_NUMBER: _ClassVar[int]
+        HIGH_FIELD_NUMBER: _ClassVar[int]
+        SEED_FIELD_NUMBER: _ClassVar[int]
+        low: float
+        high: float
+        seed: int
+        def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+    ZEROS_FIELD_NUMBER: _ClassVar[int]
+    NORMAL_FIELD_NUMBER: _ClassVar[int]
+    UNIFORM_FIELD_NUMBER: _ClassVar[int]
+    zeros: Init.Zeros
+    normal: Init.Normal
+    uniform: Init.Uniform
+    def __init__(self, zeros: _Optional[_Union[Init.Zeros, _Mapping]] = ..., normal: _Optional[_Union[Init.Normal, _Mapping]] = ..., uniform: _Optional[_Union[Init.Uniform, _Mapping]] = ...) -> None: ...
+
+class Optimizer(_message.Message):
+    __slots__ = ("sgd", "adagrad")
+    class Sgd(_message.Message):
+        __slots__ = ("lr",)
+        LR_FIELD_NUMBER: _ClassVar[int]
+        lr: float
+        def __init__(self, lr: _Optional[float] = ...) -> None: ...
+    class Adagrad(_message.Message):
+        __slots__ = ("lr", "lr_decay", "initial_accumulator_value", "eps")
+        LR_FIELD_NUMBER: _ClassVar[int]
+        LR_DECAY_FIELD_NUMBER: _ClassVar[int]
+        INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
+        EPS_FIELD_NUMBER: _ClassVar[int]
+        lr: float
+        lr_decay: float
+        initial_accumulator_value: float
+        eps: float
+        def __init__(self, lr: _Optional[float] = ..., lr_decay: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+    SGD_FIELD_NUMBER: _ClassVar[int]
+    ADAGRAD_FIELD_NUMBER: _ClassVar[int]
+    sgd: Optimizer.Sgd
+    adagrad: Optimizer.Adagrad
+    def __init__(self, sgd: _Optional[_Union[Optimizer.Sgd, _Mapping]] = ..., adagrad: _Optional[_Union[Optimizer.Adagrad, _Mapping]] = ...) -> None: ...
+
+class TableSettings(_message.Message):
+    __slots__ = ("dim", "num_rows", "dtype", "init", "optimizer")
+    DIM_FIELD_NUMBER: _ClassVar[int]
+    NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    INIT_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    dim: int
+    num_rows: int
+    dtype: DType
+    init: Init
+    optimizer: Optimizer
+    def __init__(self, dim: _Optional[int] = ..., num_rows: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ...) -> None: ...
+
+class TableInfo(_message.Message):
+    __slots__ = ("name", "settings", "size", "steps", "row_bytes", "state_bytes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    settings: TableSettings
+    size: int
+    steps: int
+    row_bytes: int
+    state_bytes: int
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., size: _Optional[int] = ..., steps: _Optional[int] = ..., row_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...
+
+class CreateTableRequest(_message.Message):
+    __slots__ = ("name", "settings", "exist_ok")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    EXIST_OK_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    settings: TableSettings
+    exist_ok: bool
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., exist_ok: _Optional[bool] = ...) -> None: ...
+
+class DropTableRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class DropTableReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetTableRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("server_version", "device", "device_name", "memory_total_bytes", "memory_free_bytes", "version", "uptime_seconds", "max_message_bytes", "tables")
+    SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    server_version: str
+    device: str
+    device_name: str
+    memory_total_bytes: int
+    memory_free_bytes: int
+    version: int
+    uptime_seconds: float
+    max_message_bytes: int
+    tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
+    def __init__(self, server_version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., memory_total_bytes: _Optional[int] = ..., memory_free_bytes: _Optional[int] = ..., version: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ...) -> None: ...

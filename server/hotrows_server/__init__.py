@@ -1,0 +1,5 @@
+"""The hotrows server, and its engine for use in the caller's own process."""
+
+from hotrows_server._local import open
+
+__all__ = ["open"]

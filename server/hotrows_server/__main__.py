@@ -1,0 +1,3 @@
+from hotrows_server._cli import main
+
+main()

@@ -1,0 +1,62 @@
+"""hotrows status"""
+
+import dataclasses
+import datetime
+import json
+from typing import Any
+
+from rich.table import Column, Table
+
+import hotrows
+from hotrows._results import table_info
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._cli import common
+from hotrows_server._cli.common import bytes_text
+
+
+def _plain(info: hotrows.TableInfo) -> dict[str, Any]:
+    plain = dataclasses.asdict(info)
+    for field in ("init", "optimizer"):
+        plain[field] = {"kind": type(getattr(info, field)).__name__, **plain[field]}
+    return plain
+
+
+def _print(server: str, state: pb.Status, tables: list[hotrows.TableInfo]) -> None:
+    console = common.console()
+    uptime = datetime.timedelta(seconds=round(state.uptime_seconds))
+    console.print(
+        f"hotrows {state.server_version} at {server}, up {uptime}, at version {state.version:,}\n"
+        f"{state.device} ({state.device_name}): {bytes_text(state.memory_free_bytes)} free "
+        f"of {bytes_text(state.memory_total_bytes)}\n"
+    )
+    if not tables:
+        console.print("No tables yet. Make one with hotrows.connect(...).create_table(...).")
+        return
+    numbers = [Column(title, justify="right") for title in ("rows", "dim", "steps", "memory")]
+    grid = Table(Column("table", overflow="fold"), "dtype", "optimizer", *numbers, box=None)
+    grid.pad_edge = False
+    for info in tables:
+        grid.add_row(
+            info.name,
+            info.dtype,
+            f"{type(info.optimizer).__name__}(lr={info.optimizer.lr:g})",
+            *(f"{number:,}" for number in (info.size, info.dim, info.steps)),
+            bytes_text(info.row_bytes + info.state_bytes),
+        )
+    console.print(grid)
+
+
+def status(
+    server: common.Server = common.DEFAULT_ADDRESS,
+    timeout: common.Timeout = common.DEFAULT_TIMEOUT,
+    as_json: common.Json = False,
+) -> None:
+    """Show a server's device, memory and tables."""
+    with hotrows.connect(server, timeout=timeout) as db:
+        state = db._status()
+    tables = [table_info(table) for table in state.tables]
+    if as_json:
+        plain = {field.name: getattr(state, field.name) for field in state.DESCRIPTOR.fields}
+        print(json.dumps(plain | {"tables": [_plain(info) for info in tables]}, indent=2))
+    else:
+        _print(server, state, tables)

@@ -1,0 +1,133 @@
+"""What this machine has of what hotrows can use, and what to do about the rest."""
+
+import ctypes
+import importlib
+import pathlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import hotrows
+import hotrows_server
+from hotrows_server import _native
+
+_OLDEST_DRIVER = {12: 525, 13: 580}  # By CUDA release.
+_COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76  # CUdevice_attribute
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "note", "problem"]
+    found: str
+    advice: str = ""
+
+
+def _load(name: str) -> ctypes.CDLL | None:
+    """Load a library from the system, or from one of NVIDIA's wheels."""
+    wheels = [path for root in sys.path for path in pathlib.Path(root).glob(f"nvidia/*/lib/{name}")]
+    for candidate in (name, *wheels):
+        try:
+            return ctypes.CDLL(str(candidate))
+        except OSError:
+            continue
+    return None
+
+
+def _build(has_driver: bool) -> Finding:
+    if built := _native.cuda_build():
+        return Finding("build", "ok", f"hotrows {hotrows.__version__} with {built}")
+    return Finding(
+        "build",
+        "problem" if has_driver else "note",
+        f"hotrows {hotrows.__version__} without CUDA",
+        "To use a GPU, put nvcc (CUDA 12 or 13) on PATH and install hotrows again.",
+    )
+
+
+def _driver(driver: ctypes.CDLL | None, needed: int) -> Finding:
+    if driver is None:
+        return Finding(
+            "driver",
+            "note",
+            "no NVIDIA driver (libcuda.so.1), so tables will live on the CPU",
+            f"For a GPU, install driver {_OLDEST_DRIVER.get(needed, 580)} or later. In a "
+            "container, pass the GPU through with the NVIDIA Container Toolkit.",
+        )
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    found = f"supports CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+    if version.value // 1000 >= needed:
+        return Finding("driver", "ok", found)
+    advice = (
+        f"Install driver {_OLDEST_DRIVER.get(needed, 580)} or later, or build with an older nvcc."
+    )
+    return Finding("driver", "problem", f"{found}, but hotrows needs {needed}", advice)
+
+
+def _gpus(driver: ctypes.CDLL | None) -> Iterator[Finding]:
+    count = ctypes.c_int()
+    if driver is None:
+        yield Finding(
+            "gpu", "note", "none can be seen without a driver", "Install the driver first."
+        )
+    elif (code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count:
+        advice = "Check that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES does not hide it."
+        yield Finding("gpu", "problem", f"the driver sees none (CUDA error {code})", advice)
+    else:
+        for ordinal in range(count.value):
+            name, major, minor = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
+            driver.cuDeviceGetName(name, len(name), ordinal)
+            driver.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_MAJOR, ordinal)
+            driver.cuDeviceGetAttribute(ctypes.byref(minor), _COMPUTE_MINOR, ordinal)
+            about = f"{name.value.decode(errors='replace')}, sm_{major.value}{minor.value}"
+            yield _try_device("gpu", f"cuda:{ordinal}", about)
+
+
+def _try_device(check: str, device: str, about: str) -> Finding:
+    try:
+        with hotrows_server.open(device=device) as db:
+            table = db.create_table("doctor", dim=2, num_rows=2, optimizer=hotrows.SGD(lr=1))
+            table.update([1, 1], [[1, 2], [3, 4]])
+            right = table[1].tolist() == [-4, -6]
+            free = db._status().memory_free_bytes / 2**30
+    except hotrows.Error as error:
+        return Finding(check, "problem", f"{device} ({about}) does not work", f"Cause: {error}.")
+    if not right:
+        return Finding(
+            check, "problem", f"{device} ({about}) gave a wrong row", "Reinstall hotrows."
+        )
+    return Finding(
+        check, "ok", f"{device} ({about}) ran an update and a lookup; {free:.1f} GiB free"
+    )
+
+
+def _libraries(cuda: int) -> Iterator[Finding]:
+    try:
+        yield Finding("CuPy", "ok", importlib.import_module("cupy").__version__)
+    except ImportError:
+        advice = f"Only for GPU arrays with hotrows_server.open: install the cuda{cuda} extra."
+        yield Finding("CuPy", "note", "not installed, or does not import", advice)
+    cublas = "nvidia-cublas-cu12" if cuda == 12 else "nvidia-cublas"
+    for check, name, wheel in (
+        ("cuBLASLt", f"libcublasLt.so.{cuda}", cublas),
+        ("cuDNN", "libcudnn.so.9", f"nvidia-cudnn-cu{cuda}"),
+    ):
+        if _load(name) is not None:
+            yield Finding(check, "ok", name)
+        else:
+            advice = f"Tables do not need it. It comes with: pip install {wheel}"
+            yield Finding(check, "note", f"{name} not found", advice)
+
+
+def diagnose() -> list[Finding]:
+    driver = _load("libcuda.so.1")
+    built = re.match(r"CUDA (\d+)", _native.cuda_build())
+    cuda = int(built[1]) if built else 12
+    return [
+        _build(driver is not None),
+        _driver(driver, cuda),
+        *_gpus(driver),
+        _try_device("cpu", "cpu", "the fallback"),
+        *_libraries(cuda),
+    ]

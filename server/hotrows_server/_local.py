@@ -1,0 +1,145 @@
+"""The transport of an engine in the caller's own process: arrays go by address, not by message."""
+
+import os
+import time
+import uuid
+import weakref
+from typing import Any
+
+import numpy as np
+
+import hotrows
+from hotrows import InvalidRequest, ReadResult, Timeout, Unavailable
+from hotrows._arrays import Array, to_host
+from hotrows._dtypes import CODES, FLOATS
+from hotrows._plan import LOOKUP, Plan
+from hotrows._scan import Scan
+from hotrows_server import _gpu_arrays
+from hotrows_server._engine import open_engine
+from hotrows_server._store import METHODS, Store
+
+_open: "weakref.WeakValueDictionary[str, Local]" = weakref.WeakValueDictionary()
+_SCAN_PIECE_BYTES = 16 << 20
+
+
+def _address(array: Array) -> int:
+    address: int = array.ctypes.data if type(array) is np.ndarray else array.data.ptr
+    return address
+
+
+def _seconds_until(deadline: float) -> float:
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise Timeout("the call's time ran out before it started; allow a longer timeout")
+    return seconds
+
+
+def _reopen(token: str) -> "Local":
+    if (local := _open.get(token)) is None:
+        raise Unavailable(
+            "this table belongs to an engine that is closed or inside another process; to share "
+            "tables between processes, run `hotrows serve` and use hotrows.connect"
+        )
+    return local
+
+
+class Local:
+    def __init__(self, store: Store) -> None:
+        self._open_store: Store | None = store
+        self._pid = os.getpid()
+        self._device = store.engine.device
+        self._gpu = None if self._device == "cpu" else int(self._device.partition(":")[2])
+        self._token = uuid.uuid4().hex
+        _open[self._token] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._token,)
+
+    def __str__(self) -> str:
+        return f"{self._device} in this process"
+
+    @property
+    def store(self) -> Store:
+        if (store := self._open_store) is None:
+            raise Unavailable("this client is closed, and its tables are gone")
+        if os.getpid() != self._pid:
+            raise Unavailable(
+                "an engine opened in one process does not survive a fork; run `hotrows serve` and "
+                "use hotrows.connect, or open one in each worker started with 'spawn'"
+            )
+        return store
+
+    def adopt(self, value: Any) -> Array:
+        return to_host(value) if self._gpu is None else _gpu_arrays.adopt(value, self._gpu)
+
+    def _describe(self, plans: list[Plan]) -> list[tuple[Any, ...]]:
+        """Return the plans as the engine takes them. They must be kept until it is done."""
+        described, on_gpu = [], False
+        for plan in plans:
+            fields: list[Any] = list(plan)
+            for at in range(2, 7):
+                if (array := fields[at]) is not None:
+                    there = type(array) is not np.ndarray
+                    on_gpu |= there
+                    fields[at] = (
+                        _address(array),
+                        CODES[array.dtype],
+                        array.shape,
+                        array.nbytes,
+                        there,
+                    )
+            described.append(tuple(fields))
+        if on_gpu and self._gpu is not None:
+            _gpu_arrays.wait_for_producers(self._gpu)
+        return described
+
+    async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
+        outputs: list[tuple[Array, Array | None]] = []
+
+        def allocate(shape: list[int], dtype: int, needs_found: bool) -> tuple[int, int]:
+            plan = plans[len(outputs)]
+            ids = plan.ids
+
+            def empty(shape: Any, dtype: Any) -> Array:
+                on_host = type(ids) is np.ndarray
+                return np.empty(shape, dtype) if on_host else _gpu_arrays.empty(shape, dtype, ids)
+
+            single = plan.kind == LOOKUP and ids.ndim == 0
+            rows = empty(shape[1:] if single else shape, FLOATS[dtype])
+            found = empty(ids.shape, np.bool_) if needs_found else None
+            outputs.append((rows, found))
+            return _address(rows), 0 if found is None else _address(found)
+
+        engine = self.store.engine
+        version = engine.run(self._describe(plans), False, _seconds_until(deadline), allocate)
+        return [
+            ReadResult(rows, found, version, plan.ids.shape)
+            for (rows, found), plan in zip(outputs, plans, strict=True)
+        ]
+
+    async def write(self, plans: list[Plan], deadline: float) -> int:
+        return self.store.write(self._describe(plans), _seconds_until(deadline))
+
+    async def call(self, method: str, request: Any, deadline: float) -> Any:
+        _seconds_until(deadline)
+        return METHODS[method].run(self.store, request)
+
+    async def scan(self, table: str, into: Scan, reach_by: float, deadline: float) -> None:
+        _, rows = self.store.entry(table).scan(_seconds_until(deadline))
+        step = max(1, _SCAN_PIECE_BYTES // rows[0].nbytes)
+        for at in range(0, len(rows), step):
+            into.add(rows[at : at + step], len(rows))
+
+    async def close(self) -> None:
+        self._open_store = None
+
+
+def open(data: None = None, *, device: str = "auto") -> hotrows.Client:
+    """Return a client whose engine runs in this process, with its tables in memory.
+
+    `device` is "auto", "cpu", "cuda" or "cuda:N". On a GPU, ids and gradients in CuPy (or DLPack)
+    arrays stay there, and rows read with such ids come back as CuPy arrays.
+    """
+    if data is not None:
+        raise InvalidRequest("tables live in memory alone, so data must be None")
+    # With no network to wait for, a default limit could only cut long work short.
+    return hotrows.Client(Local(Store(open_engine(device))), None)

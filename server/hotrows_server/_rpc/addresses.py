@@ -1,0 +1,59 @@
+"""Addresses to listen on."""
+
+import errno
+import ipaddress
+import re
+import socket
+from typing import NamedTuple
+
+from hotrows import InvalidRequest, Unavailable
+from hotrows._errors import brief
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, option: str, text: str) -> "Address":
+        match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\[\]]+)):([0-9]{1,5})", text)
+        if not match or int(match[3]) > 65535:
+            raise InvalidRequest(
+                f"{option} must be HOST:PORT, like 127.0.0.1:50051, not {brief(text)}"
+            )
+        return cls(match[1] or match[2], int(match[3]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def refusal(self, option: str, error: Exception) -> Unavailable:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            return Unavailable(
+                f"port {self.port} is already in use on {self.host}; stop what listens there, or "
+                f"choose another with {option}"
+            )
+        return Unavailable(f"cannot listen on {self} ({error}); check {option}")
+
+    def require_free(self, option: str) -> None:
+        """gRPC gives no cause, and starts if just one of a name's addresses is free."""
+        errors: list[Exception] = []
+        try:
+            targets = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise self.refusal(option, error) from None
+        for family, kind, _, _, target in targets:
+            try:
+                with socket.socket(family, kind) as probe:
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    probe.bind(target)
+            except OSError as error:
+                errors.append(error)
+                if error.errno == errno.EADDRINUSE or len(errors) == len(targets):
+                    raise self.refusal(option, error) from None

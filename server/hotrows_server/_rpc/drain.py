@@ -1,0 +1,43 @@
+"""Lets requests that have begun finish, while new ones are turned away."""
+
+import asyncio
+from typing import Any
+
+from hotrows import Unavailable
+
+
+def stopping() -> Unavailable:
+    return Unavailable("the server is stopping, and did not run this request")
+
+
+class Drain:
+    """Entered for each request."""
+
+    def __init__(self) -> None:
+        self.begun = False
+        # The handlers of streams that are waiting for a request.
+        self.idle: set[asyncio.Task[Any]] = set()
+        self._active = 0
+        self._finished = asyncio.Event()
+
+    def __enter__(self) -> None:
+        if self.begun:
+            raise stopping()
+        self._active += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._active -= 1
+        if self.begun and not self._active:
+            self._finished.set()
+
+    async def run(self, seconds: float) -> int:
+        """Return how many requests were still unfinished after `seconds`."""
+        self.begun = True
+        for task in self.idle:
+            task.cancel()
+        if self._active:
+            try:
+                await asyncio.wait_for(self._finished.wait(), seconds)
+            except TimeoutError:
+                return self._active
+        return 0

@@ -1,0 +1,53 @@
+"""How errors travel."""
+
+import logging
+from typing import Any, NoReturn
+
+import grpc
+
+from hotrows import Error, OutOfMemory
+from hotrows._transport.channel import ERROR_TRAILER
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._metrics import Metrics
+
+_log = logging.getLogger("hotrows")
+
+# Past gRPC's limit on metadata, the caller would get RESOURCE_EXHAUSTED in place of the status.
+_LONGEST_MESSAGE = 1000
+
+
+async def end_call(context: Any, error: Error) -> NoReturn:
+    """End a call with an error's status, and its name in a trailer."""
+    trailers = ((ERROR_TRAILER, type(error).__name__),)
+    await context.abort(grpc.StatusCode[error._status], str(error)[:_LONGEST_MESSAGE], trailers)
+    raise AssertionError("abort raises")
+
+
+class Failures:
+    """Counts a request's failure, and sends it."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+
+    def _record(self, raised: Exception) -> Error:
+        if isinstance(raised, Error):
+            error = raised
+        elif isinstance(raised, MemoryError):
+            error = OutOfMemory(
+                "the server's host has no memory for this request; try a smaller one"
+            )
+        else:
+            _log.error("a request failed unexpectedly", exc_info=raised)
+            error = Error(f"the server failed with {type(raised).__name__}; its log has the cause")
+        self._metrics.count_error(error)
+        return error
+
+    def reply(self, raised: Exception, tag: int) -> bytes:
+        """Return the StreamReply that fails one request."""
+        error = self._record(raised)
+        code = grpc.StatusCode[error._status].value[0]
+        failure = pb.Error(name=type(error).__name__, message=str(error), code=code)
+        return pb.StreamReply(id=tag, error=failure).SerializeToString()
+
+    async def abort(self, context: Any, raised: Exception) -> NoReturn:
+        await end_call(context, self._record(raised))

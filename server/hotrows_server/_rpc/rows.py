@@ -1,0 +1,86 @@
+"""The handlers of Read, Write and Stream. Their messages stay bytes, which the engine parses."""
+
+import asyncio
+import math
+from typing import Any
+
+import grpc
+
+from hotrows import InvalidRequest
+from hotrows._transport.channel import LIMIT_HEADER
+from hotrows_server._native import open_envelope
+from hotrows_server._rpc.dispatcher import Dispatcher
+from hotrows_server._rpc.drain import Drain, stopping
+from hotrows_server._rpc.failures import Failures, end_call
+
+
+def time_remaining(context: Any) -> float:
+    seconds: float | None = context.time_remaining()
+    return math.inf if seconds is None else seconds
+
+
+class RowHandlers:
+    def __init__(
+        self, dispatcher: Dispatcher, drain: Drain, failures: Failures, max_message_bytes: int
+    ) -> None:
+        self._run = dispatcher.run
+        self._drain = drain
+        self._failures = failures
+        self._headers = ((LIMIT_HEADER, str(max_message_bytes)),)
+
+    def handlers(self) -> dict[str, Any]:
+        return {
+            "Read": grpc.unary_unary_rpc_method_handler(self._read),
+            "Write": grpc.unary_unary_rpc_method_handler(self._write),
+            "Stream": grpc.stream_stream_rpc_method_handler(self._stream),
+        }
+
+    async def _read(self, message: bytes, context: Any) -> bytes:
+        return await self._unary(message, False, context)
+
+    async def _write(self, message: bytes, context: Any) -> bytes:
+        return await self._unary(message, True, context)
+
+    async def _unary(self, message: bytes, writes: bool, context: Any) -> bytes:
+        try:
+            with self._drain:
+                return await self._run(
+                    message, 0, len(message), writes, time_remaining(context), None
+                )
+        except Exception as error:
+            await self._failures.abort(context, error)
+
+    async def _stream(self, _: object, context: Any) -> None:
+        """Answer one request at a time, so a caller that stops reading is sent nothing more."""
+        drain, task = self._drain, asyncio.current_task()
+        assert task is not None
+        if not drain.begun:
+            await context.send_initial_metadata(self._headers)
+        while not drain.begun:
+            drain.idle.add(task)
+            try:
+                message = await context.read()
+            except asyncio.CancelledError:
+                if not drain.begun:
+                    raise
+                task.uncancel()
+                break
+            finally:
+                drain.idle.discard(task)
+            if not isinstance(message, bytes):
+                return
+            with drain:
+                await context.write(await self._answer(message))
+        await end_call(context, stopping())
+
+    async def _answer(self, message: bytes) -> bytes:
+        tag = 0
+        try:
+            tag, timeout, writes, start, size = open_envelope(message)
+            if writes is None:
+                raise InvalidRequest("the stream request holds neither a read nor a write")
+            if not timeout >= 0:
+                raise InvalidRequest(f"timeout must be at least 0 seconds, not {timeout}")
+            return await self._run(message, start, size, writes, timeout or math.inf, tag)
+        except Exception as error:
+            return self._failures.reply(error, tag)

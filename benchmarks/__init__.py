@@ -1,0 +1,1 @@
+"""Each benchmark checks a result, then times it beside its peer. Run: python -m benchmarks"""

@@ -1,0 +1,59 @@
+"""Runs `hotrows serve` as a child process, on free loopback ports."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Self
+
+HOTROWS = (sys.executable, "-m", "hotrows_server")
+
+
+class LocalServer:
+    def __init__(self, *options: str, command: Sequence[str] = HOTROWS) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the server)
+        addresses = {"HOTROWS_LISTEN": "127.0.0.1:0", "HOTROWS_METRICS": "127.0.0.1:0"}
+        self.process = subprocess.Popen(
+            [*command, "serve", "--in-memory", *options],
+            env=os.environ | addresses,
+            stdin=subprocess.PIPE,
+            stderr=self._log,
+        )
+        try:
+            self.address = self.wait_for(r"listening on (\S+);")[1]
+            self.metrics_url = self.wait_for(r"metrics at (\S+)")[1]
+        except BaseException:
+            self.stop()
+            raise
+
+    def log(self) -> str:
+        return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
+
+    def wait_for(self, pattern: str, seconds: float = 120) -> re.Match[str]:
+        """Wait for a line in the server's log."""
+        deadline = time.monotonic() + seconds
+        while True:
+            over = self.process.poll() is not None or time.monotonic() > deadline
+            if match := re.search(pattern, self.log()):
+                return match
+            if over:
+                raise RuntimeError(f"the server did not get as far as {pattern!r}:\n{self.log()}")
+            time.sleep(0.01)
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.communicate(timeout=30)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._log.close()

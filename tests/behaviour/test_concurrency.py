@@ -1,0 +1,109 @@
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from hotrows import SGD, InvalidRequest, Lookup, NotFound, Pool, Update
+from support import make
+
+
+def run_all(*tasks):
+    with ThreadPoolExecutor(len(tasks)) as threads:
+        return [future.result() for future in [threads.submit(task) for task in tasks]]
+
+
+def run_beside(workers, watchers):
+    """Run each watcher over and over until the workers are done. Returns the workers' results."""
+    done = threading.Event()
+
+    def work():
+        try:
+            return run_all(*workers)
+        finally:
+            done.set()
+
+    def watch(watcher):
+        for _ in range(1_000_000):
+            watcher()
+            if done.is_set():
+                return
+
+    return run_all(work, *(lambda w=watcher: watch(w) for watcher in watchers))[0]
+
+
+@pytest.mark.parametrize(("rows", "writes"), [(64, 100), (6000, 15)])
+def test_16_readers_see_whole_writes_and_4_writers_lose_none(db, rows, writes):
+    a = db.create_table("a", dim=64, num_rows=rows, optimizer=SGD(lr=1))
+    b = db.create_table("b", dim=5, num_rows=rows, dtype="float16", optimizer=SGD(lr=1))
+    ids = np.arange(rows)
+    step = [
+        Update("a", ids, -np.ones((rows, 64), "f4")),
+        Update("b", ids, -np.ones((rows, 5), "f4")),
+    ]
+    start = db.write([])
+    acknowledged, seen = [start], set()
+
+    def writer():
+        for _ in range(writes):
+            acknowledged.append(db.write(step))
+
+    def reader():
+        at_least = acknowledged[-1]
+        results = db.read(
+            [Lookup("a", ids), Lookup("b", ids), Pool("a", [[0, rows - 1]], mode="max")]
+        )
+        version = results[0].version
+        assert version >= at_least
+        for result in results:
+            assert (result.rows == version - start).all()
+        seen.add(version)
+
+    def scanner():
+        assert len(np.unique(a.to_numpy()[1])) == 1
+
+    run_beside([writer] * 4, [reader] * 16 + [scanner])
+    assert sorted(acknowledged) == list(range(start, start + 4 * writes + 1))
+    assert (a[ids] == 4 * writes).all() and (b[ids] == 4 * writes).all()
+    assert len(seen) > 2, "reads and writes did not overlap"
+
+
+def test_bad_requests_hurt_no_others(db):
+    table = make(db, optimizer=SGD(lr=1))
+
+    def good():
+        for _ in range(50):
+            table.update([0], [[-1, -1]])
+            assert table[1].tolist() == [3, 4]
+
+    def bad():
+        with pytest.raises(InvalidRequest):
+            table.update([0, 1], [[9, 9], [np.nan, 9]])
+        with pytest.raises(InvalidRequest):
+            table[[1, 4]]
+
+    run_beside([good] * 4, [bad] * 4)
+    assert table[0].tolist() == [201, 202]
+
+
+def test_a_table_can_be_dropped_while_in_use(db):
+    table = make(db, np.ones((2000, 256)))
+    ids, outcomes = np.arange(2000), itertools.count()
+
+    def replace():
+        for _ in range(20):
+            db.drop_table("T")
+            make(db, np.ones((2000, 256)))
+
+    def use():
+        try:
+            assert set(np.unique(table[ids])) in ({0}, {1})
+            table.update(ids, np.zeros((2000, 256), "f4"))
+        except NotFound:
+            pass
+        next(outcomes)
+
+    run_beside([replace], [use] * 3)
+    assert next(outcomes) >= 3
+    assert (table[ids] == 1).all()

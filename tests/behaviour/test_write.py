@@ -1,0 +1,190 @@
+import numpy as np
+import pytest
+
+from hotrows import SGD, Adagrad, InvalidRequest, Lookup, NotFound, Pool, Put, Update
+from support import T, make, rows_of, same_bits
+
+
+def test_the_last_duplicate_of_a_put_wins(db):
+    table = make(db)
+    ids = np.arange(5000) % 3
+    table.put(ids, np.arange(10_000).reshape(-1, 2))
+    assert rows_of(table) == [[9996, 9997], [9998, 9999], [9994, 9995], [7, 8]]
+    db.write([Put("T", [0, 1], [[1, 1], [2, 2]]), Put("T", 0, [3, 3])])
+    assert rows_of(table)[:2] == [[3, 3], [2, 2]]
+
+
+def test_r6_gradients_are_summed_and_then_take_one_step(db):
+    table = make(db, optimizer=Adagrad(lr=0.1))
+    table.update([1, 1], [[1, 2], [3, -2]])
+    np.testing.assert_allclose(table[1], [2.9, 4], atol=1e-6)
+    # The state is [16, 0], and a put keeps it, so this step is 0.1 * [3/5, 3/3].
+    table.put([1], [[0, 0]])
+    table.update([1], [[3, 3]])
+    np.testing.assert_allclose(table[1], [-0.06, -0.1], atol=1e-6)
+
+
+def test_r9_one_id_100_000_times(db):
+    table = make(db, optimizer=SGD(lr=2**-10))
+    table.update(np.full(100_000, 2), np.tile([1, -1], (100_000, 1)))
+    assert rows_of(table) == [[1, 2], [3, 4], [-92.65625, 103.65625], [7, 8]]
+
+
+def test_r10_small_steps_move_a_float16_row(db):
+    table = make(db, [[1]], dtype="float16", optimizer=SGD(lr=1))
+    for _ in range(1000):
+        table.update([0], [[0.0001]])
+    assert table[0][0] == pytest.approx(0.9, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "spacing"),
+    [("float16", 1.5, 2**-10), ("float16", -(2**-20), 2**-24), ("bfloat16", -1.5, 2**-7)],
+)
+def test_rounding_is_unbiased_over_keys_columns_and_steps(db, dtype, start, spacing):
+    table = make(db, np.full((200, 200), start), dtype=dtype, optimizer=SGD(lr=1))
+    ids, moved = np.arange(200), []
+    for _ in range(2):
+        table.put(ids, np.full((200, 200), start))
+        table.update(ids, np.full((200, 200), spacing / 4))
+        moved.append((start - table[ids]) / spacing)
+        assert set(np.unique(moved[-1])) == {0, 1}
+        assert moved[-1].mean() == pytest.approx(0.25, abs=0.01)
+        for axis in (0, 1):
+            assert np.abs(moved[-1].mean(axis) - 0.25).max() < 0.15
+    assert (moved[0] * moved[1]).mean() == pytest.approx(1 / 16, abs=0.01)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e39])
+def test_r11_a_non_finite_value_refuses_the_write(db, bad):
+    table = make(db, optimizer=Adagrad(lr=0.5))
+    with pytest.raises(InvalidRequest, match="non-finite gradient at position 1"):
+        table.update([0, 1], [[1, 1], [bad, 0]])
+    with pytest.raises(InvalidRequest, match="non-finite value at position 1, column 1"):
+        table.put([0, 1], [[1, 1], [0, bad]])
+    with pytest.raises(InvalidRequest, match="non-finite weight at position 1"):
+        db.write([Pool("T", [[0, 1]], weights=[[1, bad]]).backward([[1, 1]])])
+    assert rows_of(table) == T
+    assert (table.info().steps, table.info().state_bytes) == (0, 0)
+    table.update([0], [[1, 1]])  # A whole first step, so the state was untouched.
+    assert table[0].tolist() == [0.5, 1.5]
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 131072), ("bfloat16", 3.4e38)])
+def test_a_value_beyond_the_dtype_refuses_the_write(db, dtype, value):
+    table = make(db, dtype=dtype)
+    with pytest.raises(InvalidRequest, match=f"position 1, column 0 is out of range for {dtype}"):
+        table.put([0, 1], [[0, 0], [-value, 0]])
+    assert rows_of(table) == T
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "optimizer", [Adagrad(lr=0.1), Adagrad(lr=3e38, eps=0), SGD(lr=1e10)], ids=str
+)
+def test_r12_a_table_stays_finite(db, dtype, optimizer):
+    table = make(db, dtype=dtype, optimizer=optimizer)
+    for _ in range(2):
+        table.update([0], [[1e20, 1]])
+    table.update([1] * 128, [[3e38, 0]] * 64 + [[-3e38, 1e-30]] * 64)
+    db.write([Pool("T", [[2, 2]], weights=[[3e38, -3e38]]).backward([[3e38, 0]])])
+    before = table[0]
+    table.update([0], [[-1e20, 0]])  # An infinite state would make this step nothing, or NaN.
+    assert table[0][0] > before[0]
+    assert np.isfinite(rows_of(table)).all()
+
+
+def test_w1_ten_megabytes_each_way_in_one_step(db):
+    table = db.create_table("t", dim=128, num_rows=10_000, optimizer=Adagrad(lr=0.5))
+    ids = np.arange(20_000) % 10_000
+    assert table[ids].nbytes == 10_240_000
+    table.update(ids, np.ones((20_000, 128)))
+    assert (table[ids] == -0.5).all()
+    assert table.info().steps == 1
+
+
+def test_ops_on_one_table_count_as_one(db):
+    table = make(db, optimizer=Adagrad(lr=1))
+    db.write(
+        [
+            Update("T", [0], [[1, 1]]),
+            Lookup("T", [0, 9], missing="skip").backward([[1, -4], [5, 5]], lr=1),
+            Pool("T", [[0, 1]], mode="mean").backward([[2, 6]]),
+        ]
+    )
+    assert rows_of(table) == [[0, 2], [2, 3], [5, 6], [7, 8]]
+    assert table.info().steps == 1
+
+
+def test_versions_count_writes(db):
+    table = make(db, optimizer=SGD(lr=1))
+    first = table.update([0], [[1, 1]], lr=0.5)
+    assert table.update([], []) == first + 1
+    assert table.put([], np.zeros((0, 2))) == first + 2
+    assert table.lookup([0]).version == first + 2
+    assert table[0].tolist() == [0.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("bad", "error", "message"),
+    [
+        (Update("B", [4], [[1, 1]]), InvalidRequest, "op 1, table 'B': id 4 at position 0"),
+        (Update("B", [0], [[1, np.nan]]), InvalidRequest, "non-finite"),
+        (Update("B", [0], [[1, 1, 1]]), InvalidRequest, r"shape \[1, 3\], but need shape \[1, 2\]"),
+        (Update("B", [0, 1], [[1, 1]]), InvalidRequest, "a row of dim 2 for each id"),
+        (Update("B", [0], [[1], [1]]), InvalidRequest, r"need shape \[1, 2\]"),
+        (Update("B", [0, 1], [[1, 1], [1]]), InvalidRequest, "do not form an array"),
+        (Update("B", [0], [["1", "2"]]), InvalidRequest, "must be real numbers"),
+        (Update("B", [0], [[1j, 2]]), InvalidRequest, "must be real numbers"),
+        (Update("B", [0], [[1, 1]], lr=-1), InvalidRequest, "lr must be"),
+        (Update("A", [0], [[1, 1]], lr=0.5), InvalidRequest, "one lr"),
+        (Put("A", [0], [[1, 1]]), InvalidRequest, "one kind"),
+        (Lookup("A", [0]), InvalidRequest, "write takes Put and Update"),
+        (Update("C", [0], [[1, 1]]), NotFound, "no table 'C'"),
+    ],
+)
+def test_a_write_is_whole(db, bad, error, message):
+    a, b = make(db, name="A"), make(db, name="B")
+    version = a.lookup([]).version
+    with pytest.raises(error, match=message):
+        db.write([Update("A", [0], [[1, 1]]), bad])
+    assert (rows_of(a), rows_of(b), a.lookup([]).version) == (T, T, version)
+
+
+def test_values_in_any_layout(db):
+    table = make(db)
+    values = np.arange(8.0).reshape(4, 2)
+    for given in (
+        np.asfortranarray(values, "f4"),
+        values.astype(">f4"),
+        values[::-1][::-1],
+        values,
+    ):
+        table.put(range(4), np.zeros((4, 2)))
+        table.put(range(4), given)
+        assert rows_of(table) == values.tolist()
+
+
+def tree_sum(terms):
+    """The order that docs/numerics.md promises."""
+    leaves = 1
+    while leaves * 32 < len(terms):
+        leaves *= 32
+    total = np.zeros_like(terms[0])
+    for at in range(0, len(terms), leaves):
+        total = total + (terms[at] if leaves == 1 else tree_sum(terms[at : at + leaves]))
+    return total
+
+
+@pytest.mark.parametrize("dim", [3, 8])
+def test_a_sum_depends_on_neither_slots_nor_other_rows(db, dim):
+    rng = np.random.default_rng(0)
+    counts = [1, 2, 31, 32, 33, 34, 64, 65, 33, 1023, 1024, 1025, 1057, 32_768, 32_769, 40_000]
+    owner = rng.permutation(np.repeat(np.arange(len(counts)), counts))
+    grads = rng.normal(size=(len(owner), dim)).astype("f4")
+    expected = -np.array([tree_sum(grads[owner == row]) for row in range(len(counts))])
+    for attempt in range(3):
+        table = db.create_table(f"t{attempt}", dim=dim, num_rows=1000, optimizer=SGD(lr=1))
+        slots = rng.permutation(1000)[: len(counts)]
+        table.update(slots[owner], grads)
+        assert same_bits(table[slots], expected)

@@ -1,0 +1,71 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import hotrows
+import hotrows_server
+from examples.local_server import LocalServer
+from support import HoldableServer, connect, need_gpu
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        need_gpu()
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_server(device):
+    with LocalServer("--device", device) as server:
+        yield server
+        assert server.process.poll() is None, server.log()
+        assert "Traceback" not in server.log(), server.log()
+
+
+@pytest.fixture
+def server(shared_server):
+    """A server with no tables."""
+    yield shared_server
+    with hotrows.connect(shared_server.address) as db:
+        for name in db.tables():
+            db.drop_table(name)
+
+
+@pytest.fixture
+def holdable(device):
+    with HoldableServer("--device", device, "--max-queue", "8", "--max-message-mib", "1") as server:
+        yield server
+        assert "Traceback" not in server.log(), server.log()
+
+
+@pytest.fixture
+def local(device):
+    with hotrows_server.open(device=device) as db:
+        yield db
+
+
+@pytest.fixture
+def remote(server):
+    with hotrows.connect(server.address, timeout=60) as db:
+        yield db
+
+
+@pytest.fixture(params=["local", "grpc", "aio"])
+def db(request, device):
+    """A client with no tables, over each device and transport."""
+    if request.param == "local":
+        yield request.getfixturevalue("local")
+        return
+    client = connect(request.param, request.getfixturevalue("server").address, timeout=60)
+    yield client
+    client.close()
+
+
+@pytest.fixture(params=["grpc", "aio"])
+def kind(request):
+    return request.param

@@ -1,0 +1,139 @@
+"""What the tests share: devices, servers, metrics and data."""
+
+import asyncio
+import functools
+import inspect
+import os
+import sys
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import hotrows
+import hotrows_server
+from examples.local_server import LocalServer
+
+ROOT = Path(__file__).parent.parent
+T = [[1, 2], [3, 4], [5, 6], [7, 8]]
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        hotrows_server.open(device="cuda").close()
+    except hotrows.Unavailable as error:
+        return str(error)
+    return None
+
+
+def need_gpu():
+    if why_no_gpu():
+        # On a machine that is meant to have one, a skip would hide a broken build.
+        (pytest.fail if os.environ.get("HOTROWS_TEST_REQUIRE_GPU") else pytest.skip)(why_no_gpu())
+
+
+def data_file(name):
+    path = Path(os.environ.get("HOTROWS_TEST_DATA", ROOT.parent / "shared" / "data")) / name
+    if not path.exists():
+        pytest.skip(f"no {name}; set HOTROWS_TEST_DATA to the folder that has it")
+    return path
+
+
+def make(db, rows=T, name="T", **settings):
+    rows = np.asarray(rows, np.float32)
+    table = db.create_table(name, dim=rows.shape[1], num_rows=len(rows), **settings)
+    table.put(np.arange(len(rows)), rows)
+    return table
+
+
+def rows_of(table):
+    return table.to_numpy()[1].tolist()
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def scrape(server):
+    with urllib.request.urlopen(server.metrics_url, timeout=30) as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+        return [sample for family in families for sample in family.samples]
+
+
+def metric(server, name, **labels):
+    matches = [s for s in scrape(server) if s.name == name and labels.items() <= s.labels.items()]
+    assert matches, f"no series {name} {labels}"
+    return sum(sample.value for sample in matches)
+
+
+def engine_of(db):
+    return db._body._transport.store.engine
+
+
+class HoldableServer(LocalServer):
+    """A real server whose writes can be kept in its queue, as a long scan would keep them."""
+
+    def __init__(self, *options):
+        super().__init__(*options, command=[sys.executable, str(ROOT / "tests/holdable_server.py")])
+        self._orders = 0
+
+    def _order(self, word):
+        self._orders += 1
+        self.process.stdin.write(f"{word} {self._orders}\n".encode())
+        self.process.stdin.flush()
+        self.wait_for(f"done {word} {self._orders}")
+
+    def hold(self):
+        self._order("hold")
+
+    def release(self):
+        self._order("release")
+
+    def wait_for_queue(self, count):
+        until(lambda: metric(self, "hotrows_queue_requests") == count)
+
+
+@functools.cache
+def _loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+class Awaited:
+    """Lets the behaviour tests drive an asyncio client or table, which runs on a real loop."""
+
+    def __init__(self, inner):
+        self._inner = inner
+
+    def __getattr__(self, name):
+        member = getattr(self._inner, name)
+        if not inspect.iscoroutinefunction(member):
+            return member
+
+        def call(*args, **kwargs):
+            result = asyncio.run_coroutine_threadsafe(member(*args, **kwargs), _loop()).result()
+            return Awaited(result) if isinstance(result, hotrows.aio.Table) else result
+
+        return call
+
+    def __getitem__(self, ids):
+        return self.__getattr__("__getitem__")(ids)
+
+
+def connect(kind, address, **options):
+    if kind == "aio":
+        return Awaited(hotrows.aio.connect(address, **options))
+    return hotrows.connect(address, **options)

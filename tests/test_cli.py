@@ -1,0 +1,91 @@
+import json
+import os
+import subprocess
+
+import pytest
+
+import hotrows
+from examples.local_server import HOTROWS, LocalServer
+from support import make, why_no_gpu
+
+
+def run(*arguments, **environment):
+    command = [*HOTROWS, *arguments]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env=os.environ | environment
+    )
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def test_status(server, remote, device):
+    assert "No tables yet" in run("status", "--server", server.address).stdout
+    make(remote, name="n" * 128, optimizer=hotrows.Adagrad(0.5))
+    text = run("status", HOTROWS_SERVER=server.address).stdout
+    assert text.splitlines()[-1].split() == [
+        "n" * 128,
+        "float32",
+        "Adagrad(lr=0.5)",
+        "4",
+        "2",
+        "0",
+        "32",
+        "bytes",
+    ]
+    status = json.loads(run("status", "--json", "--server", server.address).stdout)
+    assert status["device"].startswith(device)
+    assert status["tables"][0]["optimizer"]["kind"] == "Adagrad"
+
+
+def test_get(server, remote):
+    make(remote, [[0.1, 2], [3, 4]])
+
+    def get(*arguments):
+        return run("get", *arguments, "--server", server.address)
+
+    assert get("T", "1", "0").stdout == "1\t3.0 4.0\n0\t0.1 2.0\n"
+    assert json.loads(get("T", "0", "--json").stdout)["rows"] == [[0.1, 2]]
+    for arguments, message in ((("T", "-1"), "id -1 at position 0"), (("U", "0"), "no table 'U'")):
+        failed = get(*arguments)
+        assert (failed.returncode, failed.stdout) == (1, "")
+        assert message in failed.stderr
+
+
+def test_with_no_server():
+    with LocalServer("--device", "cpu") as server:
+        pass
+    failed = run("status", "--server", server.address, "--timeout", "0.5")
+    assert failed.returncode == 1
+    assert f"{server.address} is unavailable" in failed.stderr
+
+
+def test_doctor():
+    findings = {finding["check"]: finding for finding in json.loads(run("doctor", "--json").stdout)}
+    assert set(findings) == {"build", "driver", "gpu", "cpu", "CuPy", "cuBLASLt", "cuDNN"}
+    assert findings["cpu"]["status"] == "ok"
+    assert (findings["gpu"]["status"] == "ok") == (why_no_gpu() is None)
+    assert all(finding["advice"] for finding in findings.values() if finding["status"] != "ok")
+    assert findings["cpu"]["found"][:20] in run("doctor").stdout
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"HOTROWS_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ""}, "cannot use cuda: "),
+        ({"HOTROWS_DEVICE": "cuda:99"}, "cannot use cuda:99: "),
+        ({"HOTROWS_DEVICE": "tpu"}, "device must be"),
+        ({"HOTROWS_LISTEN": "50051"}, "--listen must be HOST:PORT"),
+    ],
+)
+def test_serve_refuses(environment, message):
+    failed = run(
+        "serve", **{"HOTROWS_LISTEN": "127.0.0.1:0", "HOTROWS_METRICS": "off"} | environment
+    )
+    assert failed.returncode == 1
+    assert message in failed.stderr
+
+
+def test_auto_says_what_it_chose_and_why(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with LocalServer() as server:
+        assert server.wait_for(r"using cpu \(.*\), because .*(driver|GPU|CUDA)")

@@ -11,7 +11,7 @@ import hotrows_server
 from hotrows import Adagrad, Normal, Pool, Put, Update
 from hotrows._arrays import to_host
 from hotrows._plan import plan_reads
-from hotrows._transport import wire
+from hotrows._transport.requests import encode_ops
 from hotrows.v1 import hotrows_pb2 as pb
 from support import engine_of, make, metric, need_gpu, same_bits, until
 
@@ -49,12 +49,11 @@ def read_together(engine, ops):
     """Submit a request for each op at once, as the server does with those that arrive together."""
     jobs = []
     for op in ops:
-        message = b"".join(wire.encode_ops(plan_reads([op], to_host), False)[1:])
-        jobs.append(engine.check(message, 0, len(message), False, 60))
-        jobs[-1].reserve()
+        message = b"".join(encode_ops(plan_reads([op], to_host))[0])
+        jobs.append(engine.check(message, False, 60)[0])
     engine.submit(jobs, 0)
     until(lambda: all(job.done for job in jobs))
-    replies = [pb.ReadReply.FromString(job.reply(None)) for job in jobs]
+    replies = [pb.ReadReply.FromString(job.reply(1 << 20)) for job in jobs]
     return [np.frombuffer(reply.results[0].rows.data, "f4") for reply in replies]
 
 

@@ -9,8 +9,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-import hotrows
-from hotrows._transport import wire
+from hotrows._plan import LOOKUP, Plan
+from hotrows._transport.replies import decode_results
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
 from support import T, make, rows_of
@@ -212,12 +212,8 @@ def test_the_sdk_reads_replies_that_protobuf_wrote():
     }
     reply = pb.StreamReply(id=300, read={"version": 2**40, "results": [{"rows": rows}]})
     message = b"\xf9\x07" + bytes(8) + reply.SerializeToString()  # With a field from the future.
-    version, (span,) = wire.decode_reply(message)
-    plan = hotrows._plan.Plan(hotrows._plan.LOOKUP, "T", np.arange(300))
-    assert version == 2**40
-    assert wire.decode_result(message, span, version, plan).rows.ravel().tolist() == list(
-        range(300)
-    )
+    (result,) = decode_results(message, [Plan(LOOKUP, "T", np.arange(300))])
+    assert (result.version, result.rows.ravel().tolist()) == (2**40, list(range(300)))
 
 
 def test_health_and_reflection(channel):

@@ -51,6 +51,8 @@ def _exact_integers(what: str, value: Any) -> Array:
 
 def integers(what: str, value: Any, adopt: Adopt) -> Array:
     """Return 64-bit integers."""
+    if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
+        return value
     array = _adopt(what, value, adopt)
     kind = array.dtype.kind
     if kind not in "iu":

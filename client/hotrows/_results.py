@@ -34,7 +34,7 @@ class ReadResult:
         """For each id, whether the table has it."""
         if self._found is None:
             # Made on demand, since few callers look, and on the device that the rows are on.
-            self._found = np.ones(self._ids_shape, dtype=np.bool_, like=self.rows)
+            self._found = np.ones_like(self.rows, np.bool_, shape=self._ids_shape)
         return self._found
 
     def __repr__(self) -> str:

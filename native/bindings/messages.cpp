@@ -17,26 +17,18 @@ protobuf::Bytes bytes_of(const py::bytes& message) {
   return std::as_bytes(std::span(static_cast<std::string_view>(message)));
 }
 
+// A request from its message to its reply. Calls from Python cost, so each does all that it can.
 class JobHandle {
  public:
-  JobHandle(std::shared_ptr<Engine> engine, std::unique_ptr<Job> job)
-      : engine_(std::move(engine)), job_(std::move(job)) {}
+  JobHandle(std::shared_ptr<Engine> engine, std::unique_ptr<Job> job,
+            std::optional<uint64_t> stream_id)
+      : engine_(std::move(engine)), job_(std::move(job)), stream_id_(stream_id) {}
   ~JobHandle() { close(); }
 
-  Engine& engine() const { return *engine_; }
-  Job& job() const { return *share(); }
+  bool done() const { return share()->done; }
   Job* for_submission() {
     submitted_ = true;
-    return &job();
-  }
-
-  // What metrics call it: the kind of its ops, or "read" or "write" if they are of several.
-  const char* op() const {
-    const std::vector<Op>& ops = job().ops;
-    const auto like_first = [&](const Op& op) { return op.kind == ops[0].kind; };
-    if (!ops.empty() && std::ranges::all_of(ops, like_first))
-      return kOpNames[static_cast<int>(ops[0].kind)];
-    return job().kind == JobKind::kWrite ? "write" : "read";
+    return share().get();
   }
 
   void reserve() const {
@@ -45,40 +37,42 @@ class JobHandle {
     engine_->reserve(*job);
   }
 
-  size_t reply_bytes() const {
-    protobuf::Writer counter;
-    write_reply(job(), std::nullopt, counter);
-    return counter.size();
-  }
+  // Asks that the engine's finished_fd tell of the job's end. False if it is done already.
+  bool watch() const { return engine_->executor().watch(*share()); }
 
-  py::bytes reply(std::optional<uint64_t> stream_id) const {
+  // None if the job is not done, or if its reply takes more than `most` bytes.
+  py::object reply(size_t most) const {
     const auto job = share();
+    if (!job->done) return py::none();
     engine_->collect(*job);
     protobuf::Writer counter;
-    write_reply(*job, stream_id, counter);
+    write_reply(*job, stream_id_, counter);
+    if (counter.size() > most) return py::none();
     py::bytes reply(nullptr, counter.size());
     protobuf::Writer out(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(reply.ptr())));
     {
       const auto unlocked = unlock_for(counter.size());
-      write_reply(*job, stream_id, out);
+      write_reply(*job, stream_id_, out);
     }
     return reply;
   }
 
-  // Takes the job out of the queue. Returns true if it is running, and is then watched.
-  bool withdraw() const {
-    if (!job_ || !submitted_ || job_->done) return false;
-    engine_->executor().withdraw(*job_);
-    return engine_->executor().watch(*job_);
-  }
-
-  // Gives back its memory and its place in the queue, which a traceback would otherwise hold.
-  void close() {
-    if (withdraw()) engine_->executor().wait(*job_);
+  // Takes the job out of the queue, and gives back its memory, which a traceback would otherwise
+  // hold. If it is running, returns false and watches it instead.
+  bool try_close() {
+    if (job_ && submitted_ && !job_->done) {
+      engine_->executor().withdraw(*job_);
+      if (watch()) return false;
+    }
     job_.reset();
+    return true;
   }
 
  private:
+  void close() {
+    if (!try_close()) engine_->executor().wait(*job_);
+  }
+
   // For work done without the GIL, during which another thread may close the handle.
   std::shared_ptr<Job> share() const {
     if (!job_) throw std::logic_error("the job is closed");
@@ -87,27 +81,48 @@ class JobHandle {
 
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Job> job_;
+  std::optional<uint64_t> stream_id_;
   bool submitted_ = false;
 };
 
-std::unique_ptr<JobHandle> check(std::shared_ptr<Engine> engine, const py::bytes& message,
-                                 size_t start, size_t size, bool writes, double timeout) {
-  const protobuf::Bytes whole = bytes_of(message);
-  if (start > whole.size() || size > whole.size() - start)
-    throw std::out_of_range("past the message");
-  const auto unlocked = unlock_for(size);
-  Request request =
-      parse_request(whole.subspan(start, size), writes, engine->limits().max_message_bytes);
-  auto job = engine->check(std::move(request), timeout);
-  return std::make_unique<JobHandle>(engine, std::move(job));
+// What metrics call a job: the kind of its ops, or "read" or "write" if they are of several.
+const char* op_name(const Job& job) {
+  const auto like_first = [&](const Op& op) { return op.kind == job.ops[0].kind; };
+  if (job.ops.empty() || !std::ranges::all_of(job.ops, like_first)) {
+    return job.kind == JobKind::kWrite ? "write" : "read";
+  }
+  return kOpNames[static_cast<int>(job.ops[0].kind)];
 }
 
-py::tuple open_envelope(const py::bytes& message) {
+// Checks a ReadRequest or a WriteRequest or, if `writes` is None, a StreamRequest. Returns the job,
+// its op's name, whether it writes, and whether it is reserved.
+py::tuple check(std::shared_ptr<Engine> engine, const py::bytes& message,
+                std::optional<bool> writes, double timeout) {
   const protobuf::Bytes whole = bytes_of(message);
-  const Envelope envelope = parse_envelope(whole);
-  if (!envelope.body) return py::make_tuple(envelope.id, envelope.timeout, py::none(), 0, 0);
-  return py::make_tuple(envelope.id, envelope.timeout, envelope.writes,
-                        envelope.body->data() - whole.data(), envelope.body->size());
+  Envelope envelope{0, timeout, writes.value_or(false), whole};
+  std::unique_ptr<Job> job;
+  bool reserved;
+  {
+    const auto unlocked = unlock_for(whole.size());
+    if (!writes) check_envelope(envelope = parse_envelope(whole));
+    job = engine->check(
+        parse_request(*envelope.body, envelope.writes, engine->limits().max_message_bytes),
+        envelope.timeout);
+    reserved = !Engine::slow_to_reserve(*job);
+    if (reserved) engine->reserve(*job);
+  }
+  const char* name = op_name(*job);
+  const auto stream_id = writes ? std::nullopt : std::optional(envelope.id);
+  return py::make_tuple(std::make_unique<JobHandle>(engine, std::move(job), stream_id), name,
+                        envelope.writes, reserved);
+}
+
+// Returns a StreamRequest's id and whether it writes, as far as they can be told.
+std::pair<uint64_t, bool> peek(const py::bytes& message) try {
+  const Envelope envelope = parse_envelope(bytes_of(message));
+  return {envelope.id, envelope.writes};
+} catch (const InvalidRequest&) {
+  return {0, false};
 }
 
 void submit(Engine& engine, const std::vector<JobHandle*>& handles, double patience) {
@@ -122,21 +137,12 @@ void submit(Engine& engine, const std::vector<JobHandle*>& handles, double patie
 
 void bind_messages(py::module_& module, EngineClass& engine) {
   py::class_<JobHandle>(module, "Job")
-      .def_property_readonly("op", &JobHandle::op)
-      .def_property_readonly("done", [](const JobHandle& h) { return h.job().done.load(); })
-      .def("reserve_quickly",
-           [](const JobHandle& h) {
-             if (Engine::slow_to_reserve(h.job())) return false;
-             h.engine().reserve(h.job());
-             return true;
-           })
+      .def_property_readonly("done", &JobHandle::done)
       .def("reserve", &JobHandle::reserve)
-      .def("watch", [](const JobHandle& h) { return h.engine().executor().watch(h.job()); })
-      .def("withdraw", &JobHandle::withdraw)
-      .def_property_readonly("reply_bytes", &JobHandle::reply_bytes)
+      .def("watch", &JobHandle::watch)
       .def("reply", &JobHandle::reply)
-      .def("close", &JobHandle::close);
-  module.def("open_envelope", open_envelope);
+      .def("try_close", &JobHandle::try_close);
+  module.def("peek", peek);
   engine.def("check", check).def("submit", submit);
 }
 

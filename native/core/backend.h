@@ -29,6 +29,7 @@ class Stream {
   // Applies steps of the batch just prepared, wave after wave. Needs no memory and never refuses.
   virtual void apply(std::span<const Wave> waves) = 0;
 
+  // Never waits, but may do a little of the work itself.
   virtual bool done() = 0;
   // The device's time on the last call, once it is done.
   virtual double seconds() = 0;

@@ -109,34 +109,47 @@ class Writer {
 
   void varint(int field, uint64_t value) {
     tag(field, Type::kVarint);
-    raw_varint(value);
+    for (; value > 0x7f; value >>= 7) put(value | 0x80);
+    put(value);
+  }
+  void fixed64(int field, uint64_t value) {
+    tag(field, Type::kFixed64);
+    copy(&value, sizeof value);
   }
   void bytes(int field, const void* data, size_t count) {
-    tag(field, Type::kBytes);
-    raw_varint(count);
-    if (out_ && count) std::memcpy(out_ + size_, data, count);
-    size_ += count;
+    message(field, [&] { copy(data, count); });
   }
+  // Lengths always take five bytes, as the format allows, so they can be filled in afterwards.
   template <class Body>
   void message(int field, Body body) {
-    Writer counter;
-    body(counter);
     tag(field, Type::kBytes);
-    raw_varint(counter.size());
-    if (out_) {
-      body(*this);
-    } else {
-      size_ += counter.size();
+    const size_t start = size_ += kLengthBytes;
+    body();
+    for (size_t i = 0; out_ && i < kLengthBytes; ++i) {
+      const unsigned more = i + 1 < kLengthBytes ? 0x80 : 0;
+      out_[start - kLengthBytes + i] =
+          static_cast<std::byte>(((size_ - start) >> 7 * i & 0x7f) | more);
     }
+  }
+  // Fills an unused field, so that the data of the next `bytes` starts at a multiple of
+  // `alignment`.
+  void pad(int field, size_t alignment) {
+    message(field, [&] {
+      while ((size_ + 1 + kLengthBytes) % alignment) put(0);
+    });
   }
 
  private:
-  void tag(int field, Type type) { raw_varint(field << 3 | static_cast<int>(type)); }
-  void raw_varint(uint64_t value) {
-    do {
-      if (out_) out_[size_] = static_cast<std::byte>((value & 0x7f) | (value > 0x7f ? 0x80 : 0));
-      ++size_;
-    } while (value >>= 7);
+  static constexpr size_t kLengthBytes = 5;
+
+  void tag(int field, Type type) { put(field << 3 | static_cast<int>(type)); }
+  void put(uint64_t byte) {
+    if (out_) out_[size_] = static_cast<std::byte>(byte);
+    ++size_;
+  }
+  void copy(const void* data, size_t count) {
+    if (out_ && count) std::memcpy(out_ + size_, data, count);
+    size_ += count;
   }
 
   std::byte* out_;

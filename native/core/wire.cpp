@@ -131,10 +131,11 @@ class RequestParser {
 };
 
 void write_result(const Op& op, Writer& out) {
-  out.message(1, [&](Writer& tensor) {
-    tensor.varint(1, static_cast<uint64_t>(op.dtype));
-    for (int64_t extent : op.shape) tensor.varint(2, extent);
-    tensor.bytes(3, op.rows, op.bytes());
+  out.message(1, [&] {
+    out.varint(1, static_cast<uint64_t>(op.dtype));
+    for (int64_t extent : op.shape) out.varint(2, extent);
+    out.pad(15, 64);  // So that a client can use the rows where they arrive.
+    out.bytes(3, op.rows, op.bytes());
   });
   if (op.found) out.bytes(2, op.found, op.selection.count);
 }
@@ -147,7 +148,8 @@ Envelope parse_envelope(Bytes message) {
     if (in.field() == 1) {
       envelope.id = in.varint();
     } else if (in.field() == 2) {
-      envelope.timeout = in.fixed_double();
+      const double seconds = in.fixed_double();
+      envelope.timeout = seconds == 0 ? INFINITY : seconds;
     } else if (in.field() == 3 || in.field() == 4) {
       if (envelope.body) protobuf::malformed("it holds more than one request");
       envelope.writes = in.field() == 4;
@@ -157,6 +159,13 @@ Envelope parse_envelope(Bytes message) {
     }
   }
   return envelope;
+}
+
+void check_envelope(const Envelope& envelope) {
+  if (!envelope.body) throw InvalidRequest("the stream request holds neither a read nor a write");
+  if (!(envelope.timeout > 0)) {
+    throw InvalidRequest(text("timeout must be at least 0 seconds, not ", envelope.timeout));
+  }
 }
 
 Request parse_request(Bytes message, bool writes, size_t max_bytes) {
@@ -175,13 +184,12 @@ Request parse_request(Bytes message, bool writes, size_t max_bytes) {
 
 void write_reply(const Job& job, std::optional<uint64_t> stream_id, Writer& out) {
   const bool writes = job.kind == JobKind::kWrite;
-  const auto body = [&](Writer& reply) {
-    reply.varint(1, job.version);
-    if (writes) return;
-    for (const Op& op : job.ops)
-      reply.message(2, [&](Writer& result) { write_result(op, result); });
+  const auto body = [&] {
+    for (size_t i = 0; !writes && i < job.ops.size(); ++i)
+      out.message(2, [&] { write_result(job.ops[i], out); });
+    out.fixed64(1, job.version);  // Last, so that replies of one shape begin with the same bytes.
   };
-  if (!stream_id) return body(out);
+  if (!stream_id) return body();
   out.varint(1, *stream_id);
   out.message(writes ? 4 : 3, body);
 }

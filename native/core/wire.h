@@ -9,12 +9,14 @@ namespace hotrows {
 // A StreamRequest, with its ReadRequest or WriteRequest still to parse.
 struct Envelope {
   uint64_t id = 0;
-  double timeout = 0;
+  double timeout = INFINITY;
   bool writes = false;
   std::optional<protobuf::Bytes> body;
 };
 
 Envelope parse_envelope(protobuf::Bytes message);
+// Apart from parsing, so that a refusal can still carry the id.
+void check_envelope(const Envelope& envelope);
 // The request's tensors point into `message`.
 Request parse_request(protobuf::Bytes message, bool writes, size_t max_bytes);
 

@@ -7,15 +7,17 @@ namespace hotrows::cpu {
 namespace {
 
 template <class T>
-void look_ahead(const RowsView& rows, const Selection& selection, uint32_t position) {
+[[gnu::always_inline]] inline void look_ahead(const RowsView& rows, const Selection& selection,
+                                              uint32_t position) {
   if (position + kAhead >= selection.count) return;
   const int64_t slot = selection.slots[position + kAhead];
   if (rows.has(slot)) prefetch(rows.row<T>(slot), rows.dim * sizeof(T));
 }
 
 template <class T, class Out>
-void gather(const RowsView rows, const Selection selection, Out* __restrict out) {
-  for (uint32_t i = 0; i < selection.count; ++i, out += rows.dim) {
+void gather(const RowsView rows, const Selection selection, uint32_t first, uint32_t last,
+            Out* __restrict out) {
+  for (uint32_t i = first; i < last; ++i, out += rows.dim) {
     look_ahead<T>(rows, selection, i);
     if (!rows.has(selection.slots[i])) {
       std::fill_n(out, rows.dim, Out{});
@@ -31,8 +33,9 @@ void gather(const RowsView rows, const Selection selection, Out* __restrict out)
 }
 
 template <class T>
-void pool(const RowsView rows, const Selection selection, float* __restrict out) {
-  for (uint32_t bag = 0; bag < selection.bags; ++bag, out += rows.dim) {
+void pool(const RowsView rows, const Selection selection, uint32_t first, uint32_t last,
+          float* __restrict out) {
+  for (uint32_t bag = first; bag < last; ++bag, out += rows.dim) {
     std::fill_n(out, rows.dim, 0.0f);
     uint32_t counted = 0;
     for (uint32_t i = selection.begin(bag), end = selection.begin(bag + 1); i < end; ++i) {
@@ -55,21 +58,28 @@ void pool(const RowsView rows, const Selection selection, float* __restrict out)
   }
 }
 
-HOTROWS_VECTORISED void read_rows(const Op& op, const RowsView& rows) {
+HOTROWS_VECTORISED void read_rows(const Op& op, const RowsView& rows, uint32_t first,
+                                  uint32_t last) {
+  const size_t at = size_t{first} * rows.dim;
   with_type(rows.dtype, [&]<class T>(T) {
-    if (op.kind == OpKind::kPool) return pool<T>(rows, op.selection, static_cast<float*>(op.rows));
-    with_type(op.dtype,
-              [&]<class Out>(Out) { gather<T>(rows, op.selection, static_cast<Out*>(op.rows)); });
+    if (op.kind == OpKind::kPool) {
+      return pool<T>(rows, op.selection, first, last, static_cast<float*>(op.rows) + at);
+    }
+    with_type(op.dtype, [&]<class Out>(Out) {
+      gather<T>(rows, op.selection, first, last, static_cast<Out*>(op.rows) + at);
+    });
   });
 }
 
 }  // namespace
 
-void read(const Op& op) {
+void read(const Op& op, uint32_t first, uint32_t last) {
   const RowsView rows = op.table->rows();
-  read_rows(op, rows);
+  read_rows(op, rows, first, last);
   if (!op.found) return;
-  for (uint32_t i = 0; i < op.selection.count; ++i) op.found[i] = rows.has(op.selection.slots[i]);
+  for (uint32_t i = op.selection.begin(first), end = op.selection.begin(last); i < end; ++i) {
+    op.found[i] = rows.has(op.selection.slots[i]);
+  }
 }
 
 }  // namespace hotrows::cpu

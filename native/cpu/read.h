@@ -4,7 +4,7 @@
 
 namespace hotrows::cpu {
 
-// Runs a lookup or a pool.
-void read(const Op& op);
+// Runs bags [first, last) of a pool, or those ids of a lookup.
+void read(const Op& op, uint32_t first, uint32_t last);
 
 }  // namespace hotrows::cpu

@@ -11,86 +11,115 @@ namespace hotrows::cpu {
 namespace {
 
 // Less work than this is over before another thread would wake.
-constexpr size_t kInlineWork = size_t{1} << 20;
+constexpr size_t kLightWork = size_t{1} << 20;
 
-size_t work_of(std::span<Job* const> jobs) {
-  size_t work = 0;
-  for (const Job* job : jobs) work += job->work;
-  return work;
+struct Task {
+  size_t work;
+  std::function<void()> run;
+};
+
+// Cuts an op between bags, into tasks that are light unless one bag is not.
+void add_slices(const Op& op, std::vector<Task>& tasks) {
+  const Selection& selection = op.selection;
+  const RowsView rows = op.table->rows();
+  const auto work = [&](uint32_t first, uint32_t last) {
+    return (selection.begin(last) - selection.begin(first)) * (sizeof(int64_t) + rows.row_bytes()) +
+           size_t{last - first} * rows.dim * size_of(op.dtype);
+  };
+  for (uint32_t first = 0, last; first < selection.bags; first = last) {
+    uint32_t count = selection.bags - first;
+    while (count > 1 && work(first, first + count) > kLightWork / 2) count /= 2;
+    last = first + count;
+    tasks.push_back({work(first, last), [&op, first, last] { read(op, first, last); }});
+  }
 }
 
-// A thread for large batches, so that they overlap with others as they do on a GPU.
+// A batch is tasks that may run in any order. The stream's thread takes any of them, so that large
+// batches overlap as they do on a GPU. Whoever polls `done` takes the light ones: a small batch
+// then needs no other thread, and a large read gets two.
 class CpuStream final : public Stream {
  public:
   void read(std::span<Job* const> jobs) override {
-    start(work_of(jobs), [jobs] {
-      for (const Job* job : jobs) {
-        for (const Op& op : job->ops) cpu::read(op);
-      }
-    });
+    std::vector<Task> tasks;
+    for (const Job* job : jobs) {
+      for (const Op& op : job->ops) add_slices(op, tasks);
+    }
+    start(std::move(tasks));
   }
 
   void prepare(std::span<Job* const> jobs) override {
     prepared_.clear();
+    write_work_ = 0;
     try {
       for (const Job* job : jobs) {
+        write_work_ += job->work;
         for (const Step& step : job->steps) prepared_.push_back(reserve(step));
       }
     } catch (const std::bad_alloc&) {
       prepared_.clear();
       throw OutOfMemory("the host has no memory to sort this write's ids in; send fewer at a time");
     }
-    write_work_ = work_of(jobs);
-    start(write_work_, [this, jobs] {
+    const auto prepare_all = [this, jobs] {
       for (const Job* job : jobs) {
         for (const Step& step : job->steps) cpu::prepare(step, prepared_[step.index]);
       }
-    });
+    };
+    start({{write_work_, prepare_all}});
   }
 
   void apply(std::span<const Wave> waves) override {
-    start(write_work_, [this, waves] {
+    const auto apply_all = [this, waves] {
       for (const Wave& wave : waves) {
         for (const Step* step : wave) cpu::apply(*step, prepared_[step->index]);
       }
       prepared_.clear();
-    });
+    };
+    start({{write_work_, apply_all}});
   }
 
-  bool done() override { return !busy_; }
-  double seconds() override { return seconds_; }
+  bool done() override {
+    std::unique_lock lock(mutex_);
+    for (size_t work = 0; next_ < tasks_.size() && (work += tasks_[next_].work) <= kLightWork;) {
+      run_next(lock);
+    }
+    return unfinished_ == 0;
+  }
+
+  double seconds() override { return std::chrono::duration<double>(finished_ - started_).count(); }
 
  private:
-  void start(size_t work, std::function<void()> task) {
-    task_ = std::move(task);
-    if (work <= kInlineWork) return run_task();
+  void start(std::vector<Task> tasks) {
+    size_t work = 0;
+    for (const Task& task : tasks) work += task.work;
     std::lock_guard lock(mutex_);
-    busy_ = true;
-    wake_.notify_one();
+    tasks_ = std::move(tasks);
+    next_ = 0;
+    unfinished_ = tasks_.size();
+    started_ = finished_ = Clock::now();
+    if (work > kLightWork) wake_.notify_one();
   }
 
-  void run_task() {
-    const auto started = Clock::now();
-    task_();
-    seconds_ = std::chrono::duration<double>(Clock::now() - started).count();
+  void run_next(std::unique_lock<std::mutex>& lock) {
+    const Task& task = tasks_[next_++];
+    lock.unlock();
+    task.run();
+    lock.lock();
+    if (--unfinished_ == 0) finished_ = Clock::now();
   }
 
   void serve(std::stop_token stop) {
-    while (true) {
-      if (std::unique_lock lock(mutex_); !wake_.wait(lock, stop, [&] { return busy_.load(); }))
-        return;
-      run_task();
-      busy_ = false;
-    }
+    std::unique_lock lock(mutex_);
+    while (wake_.wait(lock, stop, [&] { return next_ < tasks_.size(); })) run_next(lock);
   }
 
   std::vector<Prepared> prepared_;
   size_t write_work_ = 0;
-  std::function<void()> task_;
-  double seconds_ = 0;
-  std::atomic<bool> busy_{false};
+
   std::mutex mutex_;
   std::condition_variable_any wake_;
+  std::vector<Task> tasks_;
+  size_t next_ = 0, unfinished_ = 0;
+  Clock::time_point started_, finished_;
   std::jthread thread_{[this](std::stop_token stop) { serve(stop); }};
 };
 

@@ -81,6 +81,8 @@ Device::Scope::Scope(const Device& device) {
   driver().get_context(&previous_);
   switched_ = previous_ != device.context_;
   if (switched_) driver().set_context(device.context_);
+  // A thread with no context would get this one anyway, on its first CUDA call.
+  if (!previous_ && device.ordinal_ == 0) switched_ = false;
 }
 
 Device::Scope::~Scope() {

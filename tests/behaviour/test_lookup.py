@@ -17,6 +17,14 @@ def test_rows_have_the_shape_of_their_ids(db, shape):
     assert result.rows.flags.writeable and result.rows.flags.aligned
 
 
+def test_large_results_are_the_callers_own(db):
+    table = make(db, np.ones((1, 1000)))
+    first, second = (r.rows for r in db.read([Lookup("T", [0] * 300)] * 2))
+    first += 1
+    assert first.flags.aligned
+    assert (first == 2).all() and (second == 1).all() and (table[[0] * 300] == 1).all()
+
+
 def test_ids_of_any_integer_kind(db):
     table = make(db)
     kinds = [np.array([3, 1], dtype) for dtype in ("i1", "u1", "i2", "u4", "i4", "u8", ">i8")]

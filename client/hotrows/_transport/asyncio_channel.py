@@ -43,6 +43,7 @@ async def _until(deadline: float, call: Any, work: Awaitable[_T]) -> _T:
 class _Stream(Stream):
     def __init__(self, call: Any) -> None:
         self._call = call
+        call.add_done_callback(self._ended)
 
     async def headers(self, deadline: float) -> Metadata:
         headers: Metadata = await _until(deadline, self._call, self._call.initial_metadata())
@@ -60,9 +61,6 @@ class _Stream(Stream):
 
     async def failure(self, deadline: float) -> CallFailed:
         return await _until(deadline, self._call, _failure(self._call))
-
-    def alive(self) -> bool:
-        return not self._call.done()
 
     def cancel(self) -> None:
         self._call.cancel()

@@ -38,6 +38,7 @@ class _Stream(Stream):
     def __init__(self, method: Callable[..., Any], watchdog: Watchdog) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._call = _start(method, iter(self._requests.get, None))
+        self._call.add_done_callback(self._ended)
         self._watchdog = watchdog
 
     def _until(self, deadline: float, wait: Callable[[], Any]) -> Any:
@@ -62,9 +63,6 @@ class _Stream(Stream):
     async def failure(self, deadline: float) -> CallFailed:
         self._until(deadline, self._call.code)
         return _failure(self._call)
-
-    def alive(self) -> bool:
-        return not self._call.done()
 
     def cancel(self) -> None:
         self._call.cancel()

@@ -56,6 +56,10 @@ class Stream(ABC):
     """
 
     max_message_bytes = 0
+    alive = True
+
+    def _ended(self, _: object) -> None:
+        self.alive = False
 
     @abstractmethod
     async def headers(self, deadline: float) -> Metadata: ...
@@ -68,9 +72,6 @@ class Stream(ABC):
         """Wait for the call to end, and return why it did."""
 
     @abstractmethod
-    def alive(self) -> bool: ...
-
-    @abstractmethod
     def cancel(self) -> None: ...
 
 
@@ -79,6 +80,16 @@ class Channel(ABC):
 
     def __init__(self) -> None:
         self.idle: list[Stream] = []
+
+    def take_idle(self) -> Stream | None:
+        while True:
+            try:
+                stream = self.idle.pop()
+            except IndexError:
+                return None
+            if stream.alive:
+                return stream
+            stream.cancel()
 
     @abstractmethod
     def open_stream(self) -> Stream: ...

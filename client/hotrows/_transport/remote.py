@@ -13,7 +13,7 @@ from hotrows._errors import Error, InvalidRequest, OutcomeUnknown, Timeout, Unav
 from hotrows._plan import Plan
 from hotrows._results import ReadResult
 from hotrows._scan import Scan
-from hotrows._transport import wire
+from hotrows._transport import replies, requests
 from hotrows._transport.channel import FRAMING_BYTES, LIMIT_HEADER, CallFailed, Channel, Stream
 from hotrows._transport.channels import Channels
 from hotrows.v1 import hotrows_pb2 as pb
@@ -32,6 +32,19 @@ _METHODS: dict[str, tuple[Any, bool]] = {
     "GetTable": (pb.TableInfo, False),
     "GetStatus": (pb.Status, False),
 }
+
+
+def _request(
+    stream: Stream, ops: requests.Parts, size: int, writes: bool, deadline: float
+) -> bytes:
+    # gRPC would end the stream with no word of which limit it was.
+    if size > stream.max_message_bytes + FRAMING_BYTES - 64:
+        raise InvalidRequest(
+            f"the request takes {size / 2**20:.4g} MiB, over the limit of "
+            f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer ids at a time, "
+            "or raise the server's --max-message-mib"
+        )
+    return requests.encode_request(ops, size, writes, max(deadline - time.monotonic(), 1e-9))
 
 
 class Remote:
@@ -57,33 +70,22 @@ class Remote:
         return self._address
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
-        reply, version, spans = await self._exchange(plans, False, deadline)
-        return [
-            wire.decode_result(reply, span, version, plan)
-            for span, plan in zip(spans, plans, strict=True)
-        ]
+        ops, size = requests.encode_ops(plans)
+
+        async def send(_: Channel, stream: Stream) -> list[ReadResult]:
+            request = _request(stream, ops, size, False, deadline)
+            return replies.decode_results(await stream.exchange(request, deadline), plans)
+
+        return await self._attempt(send, False, deadline, deadline)
 
     async def write(self, plans: list[Plan], deadline: float) -> int:
-        return (await self._exchange(plans, True, deadline))[1]
+        ops, size = requests.encode_ops(plans)
 
-    async def _exchange(
-        self, plans: list[Plan], writes: bool, deadline: float
-    ) -> tuple[bytes, int, list[tuple[int, int]]]:
-        ops = wire.encode_ops(plans, writes)
+        async def send(_: Channel, stream: Stream) -> int:
+            request = _request(stream, ops, size, True, deadline)
+            return replies.decode_version(await stream.exchange(request, deadline))
 
-        async def send(_: Channel, stream: Stream) -> tuple[bytes, int, list[tuple[int, int]]]:
-            # gRPC would end the stream with no word of which limit it was.
-            if (size := sum(map(len, ops))) > stream.max_message_bytes + FRAMING_BYTES:
-                raise InvalidRequest(
-                    f"the request takes {size / 2**20:.4g} MiB, over the limit of "
-                    f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer ids at a time, "
-                    "or raise the server's --max-message-mib"
-                )
-            request = wire.encode_request(ops, max(deadline - time.monotonic(), 1e-9))
-            reply = await stream.exchange(request, deadline)
-            return reply, *wire.decode_reply(reply)
-
-        return await self._attempt(send, writes, deadline, deadline)
+        return await self._attempt(send, True, deadline, deadline)
 
     async def call(self, method: str, request: Any, deadline: float) -> Any:
         reply_type, changes = _METHODS[method]
@@ -129,7 +131,7 @@ class Remote:
                 raise self._gave_up(cause, deadline)
             stream, reusable = None, False
             try:
-                stream = await self._take_stream(channel, retry_until)
+                stream = channel.take_idle() or await self._open_stream(channel, retry_until)
                 result = await send(channel, stream)
                 reusable = True
                 return result
@@ -189,15 +191,7 @@ class Remote:
         return Timeout(f"{self._address} did not answer in time, and nothing changed; {advice}")
 
     @staticmethod
-    async def _take_stream(channel: Channel, deadline: float) -> Stream:
-        while channel.idle:
-            try:
-                stream = channel.idle.pop()
-            except IndexError:  # Another thread took the last.
-                break
-            if stream.alive():
-                return stream
-            stream.cancel()
+    async def _open_stream(channel: Channel, deadline: float) -> Stream:
         stream = channel.open_stream()
         try:
             limit = dict(tuple(await stream.headers(deadline) or ())).get(LIMIT_HEADER)

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from hotrows_server._metrics import Metrics
-from hotrows_server._native import Job
+from hotrows_server._native import Job, peek
 from hotrows_server._store import Store
 
 # Seconds that the loop spins for a batch. A small one is done sooner than the loop could be woken.
@@ -19,7 +20,9 @@ _LARGE_BYTES = 4 << 20
 class Dispatcher:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._engine = store.engine
+        self._check = store.engine.check
         self._metrics = metrics
+        self._last_caller: object = None
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(4, "hotrows-copy")
         # Both are indexed by whether a job writes.
@@ -33,37 +36,36 @@ class Dispatcher:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def run(
-        self, message: bytes, start: int, size: int, writes: bool, timeout: float, tag: int | None
+        self, message: bytes, writes: bool | None, timeout: float, caller: object
     ) -> bytes:
-        """Return the reply to the request at `start`, as a StreamReply if there is a `tag`."""
+        """Return the reply to a ReadRequest, a WriteRequest or (`writes` is None) a StreamRequest."""
         began = time.perf_counter()
-        op, job = "write" if writes else "read", None
+        op = job = None
         try:
-            if size < _LARGE_BYTES:
-                job = self._engine.check(message, start, size, writes, timeout)
+            if len(message) < _LARGE_BYTES:
+                job, op, writes, reserved = self._check(message, writes, timeout)
             else:
-                job = await self._loop.run_in_executor(
-                    self._threads, self._engine.check, message, start, size, writes, timeout
+                job, op, writes, reserved = await self._loop.run_in_executor(
+                    self._threads, self._check, message, writes, timeout
                 )
-            op = job.op
-            if not job.reserve_quickly():
+            if not reserved:
                 await self._loop.run_in_executor(self._threads, job.reserve)
-            await self._start(job, writes)
-            if not job.done and job.watch():
-                self._running[job] = finished = self._loop.create_future()
-                await finished
-            if job.reply_bytes < _LARGE_BYTES:
-                return job.reply(tag)
-            return await self._loop.run_in_executor(self._threads, job.reply, tag)
+            if caller is self._last_caller:  # Nobody else is about, so there is no batch to gather.
+                self._submit[writes]([job], _PATIENCE)
+            else:
+                self._last_caller = caller
+                await self._submit_with_others(job, writes)
+            return job.reply(_LARGE_BYTES) or await self._slow_reply(job)
         except asyncio.CancelledError:
             self._metrics.count_cancelled()
             raise
         finally:
-            if job is not None:
-                self._abandon(job)
-            self._metrics.observe[op](time.perf_counter() - began)
+            if op is None:
+                op = "write" if (peek(message)[1] if writes is None else writes) else "read"
+            # After the reply is on its way.
+            self._loop.call_soon(self._finish, job, op, time.perf_counter() - began)
 
-    async def _start(self, job: Job, writes: bool) -> None:
+    async def _submit_with_others(self, job: Job, writes: bool) -> None:
         """Submit the job along with all others that arrived in the same turn of the loop."""
         gathered = self._gathered[writes]
         gathered.append(job)
@@ -78,14 +80,25 @@ class Dispatcher:
             gathered.clear()
             self._submit[writes](jobs, _PATIENCE)
 
-    def _abandon(self, job: Job) -> None:
-        """Close a job now, or if the device is still at it, once it is done."""
-        if job.withdraw():
-            self._running[job] = self._loop.create_future()
-            self._running[job].add_done_callback(lambda _: job.close())
-        else:
+    async def _slow_reply(self, job: Job) -> bytes:
+        if job.watch():
+            self._running[job] = finished = self._loop.create_future()
+            await finished
+        reply = job.reply(_LARGE_BYTES) or await self._loop.run_in_executor(
+            self._threads, job.reply, sys.maxsize
+        )
+        assert reply is not None
+        return reply
+
+    def _finish(self, job: Job | None, op: str, seconds: float) -> None:
+        self._metrics.observe[op](seconds)
+        if job is None:
+            return
+        if job.try_close():
             self._running.pop(job, None)
-            job.close()
+        else:  # Its caller has gone, but the device is still at it.
+            self._running[job] = self._loop.create_future()
+            self._running[job].add_done_callback(lambda _: job.try_close())
 
     def _wake(self) -> None:
         with contextlib.suppress(BlockingIOError):

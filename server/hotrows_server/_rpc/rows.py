@@ -6,9 +6,8 @@ from typing import Any
 
 import grpc
 
-from hotrows import InvalidRequest
 from hotrows._transport.channel import LIMIT_HEADER
-from hotrows_server._native import open_envelope
+from hotrows_server._native import peek
 from hotrows_server._rpc.dispatcher import Dispatcher
 from hotrows_server._rpc.drain import Drain, stopping
 from hotrows_server._rpc.failures import Failures, end_call
@@ -44,15 +43,13 @@ class RowHandlers:
     async def _unary(self, message: bytes, writes: bool, context: Any) -> bytes:
         try:
             with self._drain:
-                return await self._run(
-                    message, 0, len(message), writes, time_remaining(context), None
-                )
+                return await self._run(message, writes, time_remaining(context), object())
         except Exception as error:
             await self._failures.abort(context, error)
 
     async def _stream(self, _: object, context: Any) -> None:
         """Answer one request at a time, so a caller that stops reading is sent nothing more."""
-        drain, task = self._drain, asyncio.current_task()
+        drain, task, caller = self._drain, asyncio.current_task(), object()
         assert task is not None
         if not drain.begun:
             await context.send_initial_metadata(self._headers)
@@ -70,17 +67,10 @@ class RowHandlers:
             if not isinstance(message, bytes):
                 return
             with drain:
-                await context.write(await self._answer(message))
+                try:
+                    reply = await self._run(message, None, math.inf, caller)
+                except Exception as error:
+                    reply = self._failures.reply(error, peek(message)[0])
+                await context.write(reply)
+            del message, reply  # Or an idle stream would keep them, however large.
         await end_call(context, stopping())
-
-    async def _answer(self, message: bytes) -> bytes:
-        tag = 0
-        try:
-            tag, timeout, writes, start, size = open_envelope(message)
-            if writes is None:
-                raise InvalidRequest("the stream request holds neither a read nor a write")
-            if not timeout >= 0:
-                raise InvalidRequest(f"timeout must be at least 0 seconds, not {timeout}")
-            return await self._run(message, start, size, writes, timeout or math.inf, tag)
-        except Exception as error:
-            return self._failures.reply(error, tag)

@@ -1,0 +1,139 @@
+"""Reads the stream's replies, by the field numbers of proto/hotrows/v1/hotrows.proto.
+
+The generated classes would copy all rows twice, and leave them read-only.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._dtypes import FLOATS
+from hotrows._errors import ERRORS, Error
+from hotrows._plan import LOOKUP, Plan
+from hotrows._results import ReadResult
+from hotrows.v1 import hotrows_pb2 as pb
+
+_FIXED64 = struct.Struct("<Q").unpack_from
+_IN_PLACE_FROM = 128 << 10  # Bytes. Fewer are quicker to copy.
+_HEAD_BYTES, _MOST_HEADS = 64, 4096
+
+
+class _Layout(NamedTuple):
+    """Where a result lies in its reply."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    rows_at: int
+    found: slice | None
+
+
+# A reply of one result has all its lengths and shapes in its head, so a head parses only once.
+_known_heads: dict[bytes, tuple[int, list[_Layout]]] = {}
+
+
+def _fields(message: bytes, at: int, end: int) -> list[tuple[int, int, int]]:
+    """Return (field, value, 0) for each number, and (field, start, end) for all else."""
+    fields = []
+    while at < end:
+        tag = message[at]
+        at += 1
+        if tag > 127:
+            tag, at = _long_varint(message, at, tag)
+        kind = tag & 7
+        if kind in (1, 5):
+            value = 8 if kind == 1 else 4
+        else:
+            value = message[at]
+            at += 1
+            if value > 127:
+                value, at = _long_varint(message, at, value)
+        if kind == 0:
+            fields.append((tag >> 3, value, 0))
+        else:
+            fields.append((tag >> 3, at, at + value))
+            at += value
+    return fields
+
+
+def _long_varint(message: bytes, at: int, first: int) -> tuple[int, int]:
+    value, shift = first & 127, 7
+    while True:
+        byte = message[at]
+        at += 1
+        value |= (byte & 127) << shift
+        if byte < 128:
+            return value, at
+        shift += 7
+
+
+def _layout(message: bytes, span: tuple[int, int]) -> _Layout:
+    code, rows_at, found = 0, 0, None
+    shape: list[int] = []
+    for part, at, end in _fields(message, *span):
+        if part == 2 and end > at:
+            found = slice(at, end)
+        for field, value, stop in _fields(message, at, end) if part == 1 else ():
+            if field == 1:
+                code = value
+            elif field == 2 and stop:  # Packed, as a proxy that parses messages would leave it.
+                shape = list(pb.Tensor.FromString(message[at:end]).shape)
+            elif field == 2:
+                shape.append(value)
+            elif field == 3:
+                rows_at = value
+    return _Layout(tuple(shape), FLOATS[code], rows_at, found)
+
+
+def _parse(message: bytes) -> tuple[int | None, list[_Layout]]:
+    """Return where a StreamReply's version and results lie, or raise its error."""
+    for field, at, end in _fields(message, 0, len(message)):
+        if field == 2:
+            error = pb.Error.FromString(message[at:end])
+            raise ERRORS.get(error.name, Error)(error.message)
+        if field in (3, 4):
+            fields = _fields(message, at, end)
+            version_at = next((start for inner, start, _ in fields if inner == 1), None)
+            layouts = [
+                _layout(message, (start, stop)) for inner, start, stop in fields if inner == 2
+            ]
+            if len(layouts) == 1 and version_at == len(message) - 8:
+                if layouts[0].rows_at == _HEAD_BYTES and layouts[0].found is None:
+                    if len(_known_heads) >= _MOST_HEADS:
+                        _known_heads.clear()
+                    _known_heads[message[:_HEAD_BYTES]] = version_at, layouts
+            return version_at, layouts
+    raise Error("the server's reply is empty")
+
+
+class _Writable:
+    """Lets arrays write to a reply's bytes, which nothing else refers to."""
+
+    def __init__(self, message: bytes) -> None:
+        self._message = message
+        self.__array_interface__ = interface = np.frombuffer(message, np.uint8).__array_interface__
+        interface["data"] = interface["data"][0], False
+
+
+def decode_version(message: bytes) -> int:
+    at, _ = _parse(message)
+    return 0 if at is None else _FIXED64(message, at)[0]
+
+
+def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
+    at, layouts = _known_heads.get(message[:_HEAD_BYTES]) or _parse(message)
+    version = 0 if at is None else _FIXED64(message, at)[0]
+    results = []
+    for (shape, dtype, rows_at, found_at), plan in zip(layouts, plans, strict=True):
+        ids_shape = plan.ids.shape
+        if not ids_shape and plan.kind == LOOKUP:  # A single id travels as a list of one.
+            shape = shape[1:]
+        rows: NDArray[Any] = np.ndarray(shape, dtype, message, rows_at)
+        if rows.nbytes < _IN_PLACE_FROM or rows_at % 16:
+            rows = rows.copy()
+        else:
+            rows = np.ndarray(shape, dtype, np.asarray(_Writable(message)), rows_at)
+        found = None if found_at is None else np.frombuffer(message[found_at], np.bool_).copy()
+        results.append(ReadResult(rows, found, version, ids_shape))
+    return results

@@ -1,0 +1,112 @@
+"""Writes the stream's requests, by the field numbers of proto/hotrows/v1/hotrows.proto.
+
+The generated classes would copy each tensor twice more.
+"""
+
+import functools
+import math
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._dtypes import CODES
+from hotrows._plan import LOOKUP, Plan
+
+# A message in parts, which are joined once, at the end.
+Parts = list[bytes | memoryview]
+
+_SMALL = [bytes([value]) for value in range(128)]
+_DOUBLE = struct.Struct("<Bd").pack  # A tag and its value.
+_ENVELOPE = struct.Struct("<BdB").pack
+_COPY_UP_TO = 16_384  # Bytes. Copying fewer is quicker than making a view.
+
+
+def _varint(value: int) -> bytes:
+    if value < 128:
+        return _SMALL[value]
+    if value < 16384:
+        return bytes((value & 127 | 128, value >> 7))
+    return bytes((value & 127 | 128,)) + _varint(value >> 7)
+
+
+def _head(field: int, size: int) -> bytes:
+    return _SMALL[field << 3 | 2] + _varint(size)
+
+
+def _tensor_head(field: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    size = math.prod(shape) * dtype.itemsize
+    axes = b"".join(b"\x10" + _varint(extent) for extent in shape)
+    head = b"\x08" + _SMALL[CODES[dtype]] + axes + _head(3, size)
+    return _head(field, len(head) + size) + head
+
+
+def _data(array: NDArray[Any]) -> bytes | memoryview:
+    small = array.nbytes <= _COPY_UP_TO
+    return array.tobytes() if small else array.reshape(-1).view(np.uint8).data
+
+
+def _tensor(field: int, array: NDArray[Any]) -> Parts:
+    return [_tensor_head(field, array.dtype, array.shape), _data(array)]
+
+
+def _bags_and_values(plan: Plan) -> Parts:
+    parts: Parts = []
+    if plan.mode is not None:
+        parts.append(b"\x18" + _SMALL[plan.mode])
+        for field, array in ((1, plan.lengths), (2, plan.offsets), (4, plan.weights)):
+            if array is not None:
+                parts += _tensor(field, array)
+        if plan.padding_id is not None:
+            parts.append(b"\x28" + _varint(plan.padding_id % 2**64))
+        parts.insert(0, _head(5, sum(map(len, parts))))
+    if plan.values is not None:
+        parts += _tensor(6, plan.values)
+    if plan.lr is not None:
+        parts.append(_DOUBLE(0x39, plan.lr))
+    return parts
+
+
+@functools.lru_cache(maxsize=4096)
+def _op_head(
+    kind: int,
+    table: str,
+    missing: int,
+    dtype: int,
+    ids_dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    after: int,
+) -> bytes:
+    """Return an op up to the data of its ids, which `after` more bytes follow."""
+    name = table.encode()
+    head = _head(1, len(name)) + name
+    if missing:
+        head += b"\x18" + _SMALL[missing]
+    if dtype:
+        head += b"\x20" + _SMALL[dtype]
+    head += _tensor_head(2, ids_dtype, shape)
+    rest = math.prod(shape) * ids_dtype.itemsize + after
+    head = _head(kind % 2 + 1, len(head) + rest) + head
+    return _head(1, len(head) + rest) + head
+
+
+def encode_ops(plans: list[Plan]) -> tuple[Parts, int]:
+    """Return a ReadRequest or a WriteRequest, and its size."""
+    parts: Parts = []
+    size = 0
+    for plan in plans:
+        ids = plan.ids
+        rest = () if plan.kind == LOOKUP else _bags_and_values(plan)
+        after = sum(map(len, rest)) if rest else 0
+        head = _op_head(
+            plan.kind, plan.table, plan.missing, plan.dtype, ids.dtype, ids.shape, after
+        )
+        parts += (head, _data(ids), *rest)
+        size += len(head) + ids.nbytes + after
+    return parts, size
+
+
+def encode_request(ops: Parts, size: int, writes: bool, timeout: float) -> bytes:
+    """Return a StreamRequest. It needs no id, as the SDK has one at a time on a stream."""
+    return b"".join([_ENVELOPE(0x11, timeout, 0x22 if writes else 0x1A), _varint(size), *ops])

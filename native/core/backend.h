@@ -31,8 +31,6 @@ class Stream {
 
   // Never waits, but may do a little of the work itself.
   virtual bool done() = 0;
-  // The device's time on the last call, once it is done.
-  virtual double seconds() = 0;
 };
 
 struct DeviceMemory {
@@ -59,7 +57,7 @@ class Backend {
   virtual void fill(float* values, size_t count, float value) = 0;
   virtual void copy_to_host(void* host, const void* device, size_t bytes) = 0;
 
-  virtual std::unique_ptr<Stream> make_stream(bool urgent) = 0;
+  virtual std::unique_ptr<Stream> make_stream(bool writes) = 0;
 };
 
 std::unique_ptr<Backend> make_cpu_backend();

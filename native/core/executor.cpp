@@ -24,6 +24,8 @@ constexpr auto kLongRead = 500us;
 constexpr auto kSpin = 500us;
 constexpr auto kNap = 50us;
 
+double seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+
 std::exception_ptr timed_out() {
   return std::make_exception_ptr(
       Timeout("the request was still queued at its deadline, and did not run; allow a longer "
@@ -33,8 +35,8 @@ std::exception_ptr timed_out() {
 }  // namespace
 
 Executor::Executor(Backend& backend) {
-  for (Flight& flight : reads_) flight.stream = backend.make_stream(true);
-  write_.stream = backend.make_stream(false);
+  for (Flight& flight : reads_) flight.stream = backend.make_stream(/*writes=*/false);
+  write_.stream = backend.make_stream(/*writes=*/true);
   finished_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   if (finished_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   thread_ = std::thread([this] { run(); });
@@ -148,7 +150,6 @@ bool Executor::land_reads() {
   bool moved = false;
   for (Flight& flight : reads_) {
     if (flight.jobs.empty() || !flight.stream->done()) continue;
-    flight.device_seconds = flight.stream->seconds();
     for (Job* job : flight.jobs) job->version = version_;
     land(flight, read_stats_);
     moved = true;
@@ -241,16 +242,15 @@ bool Executor::prepare_writes() {
 bool Executor::advance_writes() {
   const Phase before = phase_;
   if (phase_ == Phase::kPreparing && write_.stream->done()) {
-    write_.device_seconds = write_.stream->seconds();
     waiting_since_ = Clock::now();
     phase_ = Phase::kWaiting;
   }
   const auto idle = [](const Flight& flight) { return flight.jobs.empty(); };
   if (phase_ == Phase::kWaiting && std::ranges::all_of(reads_, idle)) {
+    write_.started += Clock::now() - waiting_since_;  // The wait was no time on the device.
     phase_ = Phase::kApplying;
     apply_writes();
   } else if (phase_ == Phase::kApplying && write_.stream->done()) {
-    write_.device_seconds += write_.stream->seconds();
     for (Job* job : write_.jobs) {
       if (!*job->fault) job->version = ++version_;
     }
@@ -279,14 +279,14 @@ void Executor::apply_writes() {
 void Executor::board(Flight& flight, Job* job, Stats& stats) {
   if (flight.jobs.empty()) flight.started = Clock::now();
   flight.jobs.push_back(job);
-  stats.queue_seconds.observe(
-      std::chrono::duration<double>(flight.started - job->submitted).count());
+  stats.queue_seconds.observe(seconds(flight.started - job->submitted));
 }
 
 void Executor::land(Flight& flight, Stats& stats) {
   std::lock_guard lock(mutex_);
   stats.batch_requests.observe(flight.jobs.size());
-  stats.device_seconds.observe(flight.device_seconds);
+  // By the host's clock: CUDA events would cost a small read more than its kernel does.
+  stats.device_seconds.observe(seconds(Clock::now() - flight.started));
   for (Job* job : flight.jobs) {
     if (!*job->fault) {
       for (const Op& op : job->ops) op.table->count_rows(op.kind, op.selection.count);

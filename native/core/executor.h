@@ -42,7 +42,6 @@ class Executor {
     std::unique_ptr<Stream> stream;
     std::vector<Job*> jobs;
     Clock::time_point started;
-    double device_seconds = 0;
   };
   enum class Phase { kIdle, kPreparing, kWaiting, kApplying };
   using Queue = std::deque<Job*>;

@@ -85,8 +85,6 @@ class CpuStream final : public Stream {
     return unfinished_ == 0;
   }
 
-  double seconds() override { return std::chrono::duration<double>(finished_ - started_).count(); }
-
  private:
   void start(std::vector<Task> tasks) {
     size_t work = 0;
@@ -95,7 +93,6 @@ class CpuStream final : public Stream {
     tasks_ = std::move(tasks);
     next_ = 0;
     unfinished_ = tasks_.size();
-    started_ = finished_ = Clock::now();
     if (work > kLightWork) wake_.notify_one();
   }
 
@@ -104,7 +101,7 @@ class CpuStream final : public Stream {
     lock.unlock();
     task.run();
     lock.lock();
-    if (--unfinished_ == 0) finished_ = Clock::now();
+    --unfinished_;
   }
 
   void serve(std::stop_token stop) {
@@ -119,7 +116,6 @@ class CpuStream final : public Stream {
   std::condition_variable_any wake_;
   std::vector<Task> tasks_;
   size_t next_ = 0, unfinished_ = 0;
-  Clock::time_point started_, finished_;
   std::jthread thread_{[this](std::stop_token stop) { serve(stop); }};
 };
 

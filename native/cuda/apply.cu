@@ -5,36 +5,49 @@
 namespace hotrows::cuda {
 namespace {
 
-// A thread for each piece of each entry's row. Those at the start of a run do its work.
+constexpr uint64_t kManyPieces = 1 << 20;  // Enough to fill any GPU several times over.
+
+// Threads spread over the pieces of every entry's row. Those at the start of a run do its work.
 struct Target {
+  static constexpr int kThreads = 128, kMostRounds = 4;
   RowsView rows;
   PreparedStep step;
   Pieces pieces;
   uint32_t count;
+  // Pieces for each thread. With hot rows most entries start no run, and a large step would spend
+  // its time on starting blocks that have nothing to do.
+  uint32_t rounds;
 
   // Calls change(zero, width, run, run's start, column).
   template <class Change>
-  __device__ __forceinline__ void visit(uint64_t thread, Change change) const {
-    const Place place = pieces.place(thread);
-    if (place.row >= count) return;
-    const Run run = load_constant<Run>(step.runs + place.row);
-    if (run.length == 0) return;
-    with_type(rows.dtype, [&](auto zero) {
-      with_width<4>(step.width,
-                    [&](auto n) { change(zero, n, run, place.row, place.piece * n()); });
-    });
+  __device__ __forceinline__ void visit(unsigned block, Change change) const {
+    const uint64_t first = uint64_t{block} * rounds * kThreads + threadIdx.x;
+    unsigned starts = 0;
+#pragma unroll
+    for (int round = 0; round < kMostRounds; ++round) {
+      const uint64_t entry = pieces.place(first + round * kThreads).row;
+      if (round < rounds && entry < count)
+        starts |= (__ldg(&step.runs[entry].length) != 0) << round;
+    }
+    for (; starts; starts &= starts - 1) {
+      const Place place = pieces.place(first + (__ffs(starts) - 1) * kThreads);
+      const Run run = load_constant<Run>(step.runs + place.row);
+      with_type(rows.dtype, [&](auto zero) {
+        with_width<4>(step.width,
+                      [&](auto n) { change(zero, n, run, place.row, place.piece * n()); });
+      });
+    }
   }
 };
 
 struct Put {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = Target::kThreads;
   Target target;
 
   __device__ void run(unsigned block) const {
-    target.visit(
-        thread_index<Put>(block), [&](auto zero, auto n, Run run, uint32_t start, uint32_t column) {
-          put<decltype(zero), n()>(run.slot, target.step.entries[start + run.length - 1], column);
-        });
+    target.visit(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t column) {
+      put<decltype(zero), n()>(run.slot, target.step.entries[start + run.length - 1], column);
+    });
   }
 
   template <class T, int N>
@@ -49,16 +62,15 @@ struct Put {
 
 // The root of a row's sum, fused with its step.
 struct Update {
-  static constexpr int kThreads = 128, kDepth = 4;
+  static constexpr int kThreads = Target::kThreads, kDepth = 4;
   Target target;
   float* state;
   StepRule rule;
 
   __device__ void run(unsigned block) const {
-    target.visit(thread_index<Update>(block),
-                 [&](auto zero, auto n, Run run, uint32_t start, uint32_t column) {
-                   update<decltype(zero), n()>(run, start, column);
-                 });
+    target.visit(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t column) {
+      update<decltype(zero), n()>(run, start, column);
+    });
   }
 
   template <class T, int N>
@@ -73,9 +85,10 @@ struct Update {
     const Children children{step.entries,   step.partials, target.rows.dim, column, start, 0,
                             leaves / kFanIn};
     // Most rows have one gradient, and should not pay for loads that are there for the others.
-    Pack<float, N> gradient = sum_terms<N, 1>({}, 0, 1, children);
-    if (run.length > 1)
-      gradient = sum_terms<N, kDepth>(gradient, 1, (run.length - 1) / leaves + 1, children);
+    Pack<float, N> gradient = children.add<N, 1>({}, 0, 1);
+    if (run.length > 1) {
+      gradient = children.add<N, kDepth>(gradient, 1, (run.length - 1) / leaves + 1);
+    }
 
     const RowRandom random(rule.number, std::is_same_v<T, float> ? 0 : step.keys[run.position]);
 #pragma unroll
@@ -95,8 +108,11 @@ void apply(std::span<const Wave> waves, const Prepared& prepared, cudaStream_t s
     for (const Step* step : wave) {
       const RowsView rows = step->table->rows();
       const PreparedStep& ready = prepared.steps[step->index];
-      const Target target{rows, ready, Pieces::of(rows.dim / ready.width), step->count};
-      const uint64_t threads = uint64_t{step->count} * target.pieces.per_row;
+      const Pieces pieces = Pieces::of(rows.dim / ready.width);
+      const uint64_t total = uint64_t{step->count} * pieces.per_row;
+      const uint32_t rounds = total < kManyPieces ? 1 : Target::kMostRounds;
+      const Target target{rows, ready, pieces, step->count, rounds};
+      const uint64_t threads = divide_up(total, rounds);
       if (step->kind == OpKind::kPut) {
         puts.add({target}, threads);
       } else {

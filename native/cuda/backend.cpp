@@ -77,8 +77,8 @@ class CudaBackend final : public Backend {
     });
   }
 
-  std::unique_ptr<Stream> make_stream(bool urgent) override {
-    return cuda::make_stream(device_, urgent);
+  std::unique_ptr<Stream> make_stream(bool writes) override {
+    return cuda::make_stream(device_, writes);
   }
 
  private:
@@ -93,7 +93,7 @@ class CudaBackend final : public Backend {
   template <class Start>
   void blocking(Start start) {
     const Scope scope(device_);
-    const cuda::OwnedStream stream = device_.make_stream(false);
+    const cuda::OwnedStream stream = device_.make_stream(cuda::Priority::kBackground);
     start(stream.get());
     check(cudaStreamSynchronize(stream.get()), "waiting for the GPU");
   }

@@ -22,14 +22,20 @@ struct Tasks {
   Task tasks[kMost];
 };
 
+// Blocks that must fit on a multiprocessor; 0 lets the compiler choose. It would rather save
+// registers than keep loads in flight, so a task that lives on those asks for few.
+template <class Task>
+constexpr int kResidentBlocks = 0;
+
 // The usual case has a kernel of its own, with no search and far fewer parameters to send.
 template <class Task>
-__global__ void __launch_bounds__(Task::kThreads) run_one(const __grid_constant__ Task task) {
+__global__ void __launch_bounds__(Task::kThreads, kResidentBlocks<Task>)
+    run_one(const __grid_constant__ Task task) {
   task.run(blockIdx.x);
 }
 
 template <class Task>
-__global__ void __launch_bounds__(Task::kThreads)
+__global__ void __launch_bounds__(Task::kThreads, kResidentBlocks<Task>)
     run_many(const __grid_constant__ Tasks<Task> all) {
   int low = 0;
   for (int high = all.count; high - low > 1;) {

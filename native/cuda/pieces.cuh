@@ -66,10 +66,23 @@ __device__ __forceinline__ void store_words(void* to, const P& value, Move move)
     move(static_cast<Word<P>*>(to) + i, words[i]);
 }
 
-// For memory that nothing writes while the kernel runs.
+// For memory that nothing writes before it is read, while the kernel runs.
 template <class P>
 __device__ __forceinline__ P load_constant(const void* from) {
   return load_words<P>(from, [](auto* word) { return __ldg(word); });
+}
+// The same, for memory that is not read again soon, and should not push ids out of the L1 cache.
+template <class P>
+__device__ __forceinline__ P load_once(const void* from) {
+  if constexpr (sizeof(P) == sizeof(uint4)) {
+    uint4 w;
+    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
+        : "l"(from));
+    return same_bits<P>(w);
+  } else {
+    return load_constant<P>(from);
+  }
 }
 template <class P>
 __device__ __forceinline__ P load(const void* from) {

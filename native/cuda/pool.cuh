@@ -10,6 +10,7 @@ namespace hotrows::cuda {
 struct Pool {
   static constexpr int kThreads = 128;
   static constexpr int kDepth = 8;  // Rows in flight for each thread.
+  enum Kind { kPlain, kWeighted, kLargest };
   RowsView rows;
   Selection selection;
   float* out;
@@ -23,9 +24,11 @@ struct Pool {
       constexpr int kWidest = 16 / sizeof(T);
       const auto reduce_as = [&](auto n) {
         if (selection.mode == Mode::kMax) {
-          reduce<T, n(), true>(place);
+          reduce<T, n(), kLargest>(place);
+        } else if (selection.weights) {
+          reduce<T, n(), kWeighted>(place);
         } else {
-          reduce<T, n(), false>(place);
+          reduce<T, n(), kPlain>(place);
         }
       };
       // Most dims take the first branch, which spares them the division.
@@ -34,38 +37,48 @@ struct Pool {
     });
   }
 
-  template <class T, int N, bool kMax>
+  template <class T, int N, Kind kKind>
   __device__ __forceinline__ void reduce(Place place) const {
-    const uint32_t end = selection.begin(place.row + 1), column = place.piece * N;
+    constexpr bool kMax = kKind == kLargest;
+    const uint32_t begin = selection.begin(place.row), end = selection.begin(place.row + 1);
+    const uint32_t column = place.piece * N;
     Pack<float, N> result;
 #pragma unroll
     for (int c = 0; c < N; ++c) result[c] = kMax ? -INFINITY : 0.0f;
     uint32_t counted = 0;
-    for (uint32_t at = selection.begin(place.row); at < end; at += kDepth) {
+    for (uint32_t at = begin; at < end; at += kDepth) {
       int64_t slot[kDepth];
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) slot[d] = __ldg(selection.slots + min(at + d, end - 1));
+      // No branches from here to the sums, so that all the loads are in flight together. An id
+      // that does not count reads slot 0 instead.
       Pack<T, N> piece[kDepth];
       bool counts[kDepth];
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) {
-        counts[d] = at + d < end && selection.counts(rows, slot[d]);
-        if (counts[d]) {
-          piece[d] = load_constant<Pack<T, N>>(rows.row<T>(slot[d]) + column);
-        } else if (at + d < end) {
-          selection.leave_out(slot[d]);
-        }
+        counts[d] = (at + d < end) & selection.counts(rows, slot[d]);
+        piece[d] = load_once<Pack<T, N>>(rows.row<T>(counts[d] ? slot[d] : 0) + column);
       }
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) {
-        if (!counts[d]) continue;
-        const float weight = !kMax && selection.weights ? __ldg(selection.weights + at + d) : 1.0f;
+        float weight = 1;
+        if constexpr (kKind == kWeighted) weight = __ldg(selection.weights + min(at + d, end - 1));
+        if (!counts[d]) weight = 0;  // Rows are finite, so this adds nothing.
 #pragma unroll
         for (int c = 0; c < N; ++c) {
           const float value = widen(piece[d][c]);
-          result[c] = kMax ? (result[c] < value ? value : result[c]) : result[c] + weight * value;
+          if constexpr (kMax) {
+            result[c] = counts[d] & (result[c] < value) ? value : result[c];
+          } else {
+            result[c] += weight * value;
+          }
         }
-        ++counted;
+        counted += counts[d];
+      }
+    }
+    if (selection.fault && place.piece == 0 && counted != end - begin) {
+      for (uint32_t i = begin; i < end; ++i) {
+        if (!selection.counts(rows, selection.slots[i])) selection.leave_out(selection.slots[i]);
       }
     }
 #pragma unroll
@@ -79,5 +92,8 @@ struct Pool {
     store_streaming(out + place.row * rows.dim + column, result);
   }
 };
+
+template <>
+inline constexpr int kResidentBlocks<Pool> = 4;
 
 }  // namespace hotrows::cuda

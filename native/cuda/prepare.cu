@@ -14,6 +14,27 @@ bool needs_counting(const Op& op) {
 }
 uint32_t chunk_places(const Step& step) { return 2 * divide_up(step.count, kFanIn); }
 
+// Returns whether there was anything to check.
+bool check_values(std::span<Job* const> jobs, cudaStream_t stream) {
+  Launch<CheckValues> checks(stream);
+  bool any = false;
+  for (const Job* job : jobs) {
+    const auto add = [&](const void* values, uint64_t count, DType dtype, float most) {
+      const uint32_t width = widest(values, count, dtype, 4);
+      checks.add({values, count / width, job->fault, most, width, dtype},
+                 divide_up(count / width, CheckValues::kDepth));
+      any = true;
+    };
+    for (const Op& op : job->ops) {
+      if (op.values_on_device) add(op.values, op.elements(), op.dtype, op.value_limit());
+      if (op.weights_on_device)
+        add(op.selection.weights, op.selection.count, DType::kFloat32, FLT_MAX);
+    }
+  }
+  checks.go();
+  return any;
+}
+
 // A batch of writes, laid out in one block of scratch. Steps follow each other, before the sort
 // and after it.
 class Batch {
@@ -79,7 +100,6 @@ class Batch {
   uint64_t step_bits(const Part& part) const { return uint64_t{part.step->index} << slot_bits_; }
 
   void list() {
-    Launch<CheckValues> checks(stream_);
     Launch<CountBags> counts(stream_);
     std::vector<List> lists;  // Held back, since a full launch would start before its counts.
     for (size_t j = 0; j < jobs_.size(); ++j) {
@@ -94,7 +114,6 @@ class Batch {
           const Selection selection = upload(op.selection);
           const void* values = upload(op.values);
           part.width = widest(values, rows.dim, op.dtype, part.width);
-          add_checks(op, job.fault, checks);
           if (part.counted[i])
             counts.add({rows, selection, part.counted[i]}, uint64_t{selection.bags} * kWarp);
           lists.push_back({rows, selection, upload(op.keys), values, part.counted[i],
@@ -104,7 +123,6 @@ class Batch {
         }
       }
     }
-    checks.go();
     counts.go();
     Launch<List> launch(stream_);
     for (const List& task : lists) launch.add(task, task.selection.count);
@@ -115,17 +133,6 @@ class Batch {
     Carver fault_alone;
     fault_alone.take<uint32_t>(1);
     return job.input_bytes > fault_alone.used();
-  }
-
-  static void add_checks(const Op& op, uint32_t* fault, Launch<CheckValues>& checks) {
-    const auto add = [&](const void* values, uint64_t count, DType dtype, float most) {
-      const uint32_t width = widest(values, count, dtype, 4);
-      checks.add({values, count / width, fault, most, width, dtype},
-                 divide_up(count / width, CheckValues::kDepth));
-    };
-    if (op.values_on_device) add(op.values, op.elements(), op.dtype, op.value_limit());
-    if (op.weights_on_device)
-      add(op.selection.weights, op.selection.count, DType::kFloat32, FLT_MAX);
   }
 
   void find_runs() {
@@ -169,7 +176,8 @@ class Batch {
 
 }  // namespace
 
-Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream) {
+Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream,
+                 const SideStream& aside) {
   Batch batch(jobs, stream);
   const size_t bytes = batch.lay_out(Carver());
   Memory scratch = device.scratch(bytes, stream);
@@ -179,7 +187,10 @@ Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t 
              " that this write needs while it runs; send fewer ids at a time, or drop a table"));
   }
   batch.lay_out(Carver(scratch.get()));
+  // The check is bound by bandwidth and the sort by latency, so they overlap well.
+  const bool checking = check_values(jobs, aside.get());
   auto steps = batch.start();
+  if (checking) aside.join(stream);
   return {std::move(scratch), std::move(steps)};
 }
 

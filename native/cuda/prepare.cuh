@@ -188,9 +188,12 @@ struct SumChunks {
     const Children children{entries,         partials,    dim,   place.piece * width,
                             chunk.run_start, chunk.index, stride};
     with_width<4>(width, [&](auto n) {
-      store(children.partial(chunk.index), sum_terms<n(), kDepth>({}, 0, count, children));
+      store(children.partial(chunk.index), children.add<n(), kDepth>({}, 0, count));
     });
   }
 };
+
+template <>
+inline constexpr int kResidentBlocks<SumChunks> = 4;
 
 }  // namespace hotrows::cuda

@@ -35,7 +35,8 @@ struct Prepared {
 };
 
 // Starts the work for all the jobs: one sort, and one launch for each stage.
-Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream);
+Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream,
+                 const SideStream& aside);
 void load_prepare_kernels();
 
 }  // namespace hotrows::cuda

@@ -89,19 +89,12 @@ Device::Scope::~Scope() {
   if (switched_) driver().set_context(previous_);
 }
 
-OwnedStream Device::make_stream(bool urgent) const {
-  int lowest, highest;
-  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "reading stream priorities");
+OwnedStream Device::make_stream(Priority priority) const {
   cudaStream_t stream;
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? highest : lowest),
+  // CUDA counts down from 0, and clamps to what the GPU has.
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, -static_cast<int>(priority)),
         "making a stream");
   return OwnedStream(stream);
-}
-
-OwnedEvent Device::make_event() const {
-  cudaEvent_t event;
-  check(cudaEventCreate(&event), "making an event");
-  return OwnedEvent(event);
 }
 
 Memory Device::scratch(size_t bytes, cudaStream_t stream) const {
@@ -115,5 +108,16 @@ Memory Device::scratch(size_t bytes, cudaStream_t stream) const {
 }
 
 void Device::trim() const { check(cudaMemPoolTrimTo(pool_.get(), 0), "trimming the pool"); }
+
+SideStream::SideStream(const Device& device) : stream_(device.make_stream(Priority::kBackground)) {
+  cudaEvent_t event;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  finished_.reset(event);
+}
+
+void SideStream::join(cudaStream_t main) const {
+  check(cudaEventRecord(finished_.get(), get()), "marking a stream");
+  check(cudaStreamWaitEvent(main, finished_.get()), "joining streams");
+}
 
 }  // namespace hotrows::cuda

@@ -39,6 +39,9 @@ using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 using OwnedPool = Owned<cudaMemPool_t, cudaMemPoolDestroy>;
 
+// Whose blocks the GPU starts first, from last to first.
+enum class Priority { kBackground, kWrite, kRead };
+
 // One GPU, through its primary context, which CuPy and torch share.
 class Device {
  public:
@@ -59,8 +62,7 @@ class Device {
 
   int ordinal() const { return ordinal_; }
   const cudaDeviceProp& properties() const { return properties_; }
-  OwnedStream make_stream(bool urgent) const;
-  OwnedEvent make_event() const;
+  OwnedStream make_stream(Priority priority) const;
   // Memory for one batch, allocated and freed in stream order, so neither waits for the device.
   // Null if there is no room.
   Memory scratch(size_t bytes, cudaStream_t stream) const;
@@ -72,6 +74,19 @@ class Device {
   CUcontext context_ = nullptr;
   cudaDeviceProp properties_;
   OwnedPool pool_;
+};
+
+// For work that can overlap with another stream's, and needs nothing from it.
+class SideStream {
+ public:
+  explicit SideStream(const Device& device);
+  cudaStream_t get() const { return stream_.get(); }
+  // Makes what is queued on `main` from now on wait for this stream.
+  void join(cudaStream_t main) const;
+
+ private:
+  OwnedStream stream_;
+  OwnedEvent finished_;
 };
 
 }  // namespace hotrows::cuda

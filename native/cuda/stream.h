@@ -5,6 +5,6 @@
 
 namespace hotrows::cuda {
 
-std::unique_ptr<Stream> make_stream(const Device& device, bool urgent);
+std::unique_ptr<Stream> make_stream(const Device& device, bool writes);
 
 }  // namespace hotrows::cuda

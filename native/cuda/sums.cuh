@@ -6,7 +6,7 @@
 
 namespace hotrows::cuda {
 
-// Adds up term(0) to term(count - 1), in order, with kDepth of them in flight.
+// Adds term(from) to term(count - 1) to `sum`, in order, with kDepth of them in flight.
 template <int N, int kDepth, class Term>
 __device__ __forceinline__ Pack<float, N> sum_terms(Pack<float, N> sum, uint32_t from,
                                                     uint32_t count, Term term) {
@@ -16,12 +16,13 @@ __device__ __forceinline__ Pack<float, N> sum_terms(Pack<float, N> sum, uint32_t
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) source[d] = term(min(at + d, count - 1));
 #pragma unroll
-    for (int d = 0; d < kDepth; ++d) piece[d] = load<Pack<float, N>>(source[d].values);
+    for (int d = 0; d < kDepth; ++d) piece[d] = load_once<Pack<float, N>>(source[d].values);
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      if (at + d >= count) break;
+      // Adding zero changes nothing. With a branch, the compiler would move each load down to it.
+      const float scale = at + d < count ? source[d].scale : 0.0f;
 #pragma unroll
-      for (int c = 0; c < N; ++c) sum[c] = accumulate(sum[c], source[d].scale * piece[d][c]);
+      for (int c = 0; c < N; ++c) sum[c] = accumulate(sum[c], scale * piece[d][c]);
     }
   }
   return sum;
@@ -38,11 +39,21 @@ struct Children {
   __device__ float* partial(uint32_t chunk) const {
     return partials + size_t{chunk_place(run_start, chunk)} * dim + column;
   }
-  __device__ __forceinline__ Entry operator()(uint32_t child) const {
-    if (stride) return {partial(first + child * stride), 1.0f, DType::kFloat32};
-    Entry entry = load_constant<Entry>(entries + run_start + first * kFanIn + child);
-    entry.values = static_cast<const float*>(entry.values) + column;
-    return entry;
+
+  // Adds children [from, count) to `sum`.
+  template <int N, int kDepth>
+  __device__ __forceinline__ Pack<float, N> add(Pack<float, N> sum, uint32_t from,
+                                                uint32_t count) const {
+    if (stride) {
+      return sum_terms<N, kDepth>(sum, from, count, [&](uint32_t child) {
+        return Entry{partial(first + child * stride), 1.0f, DType::kFloat32};
+      });
+    }
+    return sum_terms<N, kDepth>(sum, from, count, [&](uint32_t child) {
+      Entry entry = load_constant<Entry>(entries + run_start + first * kFanIn + child);
+      entry.values = static_cast<const float*>(entry.values) + column;
+      return entry;
+    });
   }
 };
 

@@ -14,7 +14,7 @@ SETS = 8  # Of inputs, taken in turn.
 
 
 def kernel_time(call: Call, repeats: int) -> float:
-    """Return the median microseconds that a call's kernels and copies run for, by CUDA's profiler."""
+    """Return the median microseconds of a call's kernels and copies, by CUDA's profiler."""
     for repeat in range(SETS):
         call(repeat)
     torch.cuda.synchronize()

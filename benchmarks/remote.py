@@ -28,9 +28,8 @@ def bytes_stream() -> Iterator[Exchange]:
             f"127.0.0.1:{int(server.stdout.readline())}", OPTIONS
         ) as channel:
             requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-            replies: Iterator[bytes] = channel.stream_stream("/Bytes/Stream")(
-                iter(requests.get, None)
-            )
+            method: Callable[..., Iterator[bytes]] = channel.stream_stream("/Bytes/Stream")
+            replies = method(iter(requests.get, None))
 
             def exchange(request: bytes) -> bytes:
                 requests.put(request)

@@ -37,9 +37,7 @@ def adagrad(db: hotrows.Client, rows: int, name: str, ids: list[Any], target: fl
         table.update(our_ids[i % SETS], our_grads)
 
     def theirs(i: int) -> None:
-        weight.grad = torch.sparse_coo_tensor(
-            ids[i % SETS][None], grads, weight.shape, check_invariants=False
-        )
+        weight.grad = torch.sparse_coo_tensor(ids[i % SETS][None], grads, weight.shape)
         optimizer.step()
         torch.cuda.synchronize()
 
@@ -82,6 +80,7 @@ def one_hot_row(db: hotrows.Client) -> Figure:
 
 def run(device: str) -> Iterator[Figure]:
     use(device)
+    torch.sparse.check_sparse_tensor_invariants.disable()  # As it is by default, less a warning.
     torch.cuda.empty_cache()
     # Both sides' rows and state take 20 GB at 10M rows.
     rows = 10_000_000 if torch.cuda.mem_get_info()[0] > 24e9 else 3_000_000

@@ -34,9 +34,9 @@ def make(users: int = 1000, items: int = 800, count: int = 120_000) -> Ratings:
     taste = rng.normal(0, 0.8, (users, len(genres)))
     user, item = np.divmod(rng.choice(users * items, count, replace=False), items)
     stars = 3.2 + taste[user, genre[item]] + quality[item] + rng.normal(0, 0.4, count)
-    stars = (np.round(2 * stars) / 2).clip(0.5, 5).astype(np.float32)
+    halves = (np.round(2 * stars) / 2).clip(0.5, 5).astype(np.float32)
     titles = [f"{genres[g]} no. {number}" for number, g in enumerate(genre)]
-    return Ratings(user, item, stars, list(range(users)), titles)
+    return Ratings(user, item, halves, list(range(users)), titles)
 
 
 def _text(path: Path) -> str:

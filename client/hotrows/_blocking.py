@@ -17,21 +17,17 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-def _finish(coroutine: Coroutine[Any, Any, _R]) -> _R:
-    try:
-        coroutine.send(None)
-    except StopIteration as finished:
-        result: _R = finished.value
-        return result
-    raise RuntimeError("a blocking transport suspended")
-
-
 def _blocking(
     method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]],
 ) -> Callable[Concatenate[Any, _P], _R]:
     @functools.wraps(method)
     def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return _finish(method(self._body, *args, **kwargs))
+        try:
+            method(self._body, *args, **kwargs).send(None)
+        except StopIteration as finished:
+            result: _R = finished.value
+            return result
+        raise RuntimeError("a blocking transport suspended")
 
     return call
 
@@ -73,9 +69,11 @@ class Table:
 def _blocking_table(
     method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _table.Table]],
 ) -> Callable[Concatenate[Any, _P], Table]:
+    blocking = _blocking(method)
+
     @functools.wraps(method)
     def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Table:
-        return Table(_finish(method(self._body, *args, **kwargs)))
+        return Table(blocking(self, *args, **kwargs))
 
     call.__signature__ = inspect.signature(method).replace(return_annotation=Table)  # type: ignore[attr-defined]
     return call

@@ -23,7 +23,7 @@ CODES: dict[np.dtype[Any], int] = {
     INT64: pb.DTYPE_INT64,
     UINT64: pb.DTYPE_UINT64,
 }
-_FLOAT_CODES = {dtype.name: code for code, dtype in FLOATS.items()}
+FLOAT_CODES: dict[object, int] = {dtype.name: code for code, dtype in FLOATS.items()}
 
 
 def largest(dtype: np.dtype[Any]) -> float:
@@ -33,7 +33,7 @@ def largest(dtype: np.dtype[Any]) -> float:
 def float_code(dtype: DTypeLike) -> int:
     """Return the number of a dtype that rows can have, given by name or as NumPy's."""
     try:
-        return _FLOAT_CODES[dtype if isinstance(dtype, str) else np.dtype(dtype).name]
+        return FLOAT_CODES[dtype if isinstance(dtype, str) else np.dtype(dtype).name]
     except (KeyError, TypeError, ValueError):
         raise InvalidRequest(
             f"dtype must be 'float32', 'float16' or 'bfloat16', not {brief(dtype)}"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from hotrows import _scalars
 from hotrows._arrays import Adopt, Array, flatten, floats, integers, is_nested, to_host
-from hotrows._dtypes import float_code
+from hotrows._dtypes import FLOAT_CODES, float_code
 from hotrows._errors import InvalidRequest
 from hotrows._ops import Backward, Lookup, Pool, Put, ReadOp, Update, WriteOp
 from hotrows.v1 import hotrows_pb2 as pb
@@ -13,7 +13,11 @@ from hotrows.v1 import hotrows_pb2 as pb
 LOOKUP, POOL, PUT, UPDATE = range(4)
 
 _MODES = {"sum": pb.MODE_SUM, "mean": pb.MODE_MEAN, "max": pb.MODE_MAX}
-_MISSING = {"init": pb.MISSING_INIT, "error": pb.MISSING_ERROR, "skip": pb.MISSING_SKIP}
+_MISSING: dict[str, int] = {
+    "init": pb.MISSING_INIT,
+    "error": pb.MISSING_ERROR,
+    "skip": pb.MISSING_SKIP,
+}
 
 
 class Plan(NamedTuple):
@@ -34,13 +38,13 @@ class Plan(NamedTuple):
 
 
 def _lookup(op: Lookup, adopt: Adopt) -> Plan:
-    return Plan(
-        LOOKUP,
-        _scalars.table_name(op.table),
-        integers("ids", op.ids, adopt),
-        missing=_scalars.choice("missing", op.missing, _MISSING),
-        dtype=float_code(op.dtype),
-    )
+    table, missing, dtype = _scalars.table_name(op.table), op.missing, op.dtype
+    ids = integers("ids", op.ids, adopt)
+    try:
+        codes = _MISSING[missing], FLOAT_CODES[dtype]
+    except (KeyError, TypeError):
+        codes = _scalars.choice("missing", missing, _MISSING), float_code(dtype)
+    return Plan(LOOKUP, table, ids, None, None, None, None, None, *codes)
 
 
 def _pool(op: Pool, adopt: Adopt) -> Plan:
@@ -101,13 +105,13 @@ def _write(op: object, adopt: Adopt) -> Plan:
 
 
 def _each(ops: Iterable[object]) -> Iterable[object]:
-    if type(ops) is not list and not isinstance(ops, Iterable):
+    if not isinstance(ops, Iterable):
         raise InvalidRequest(f"ops must be in a list, as in [{type(ops).__name__}(...)]")
     return ops
 
 
 def plan_reads(ops: Iterable[ReadOp], adopt: Adopt) -> list[Plan]:
-    return [_read(op, adopt) for op in _each(ops)]
+    return [_read(op, adopt) for op in (ops if type(ops) is list else _each(ops))]
 
 
 def plan_writes(ops: Iterable[WriteOp], adopt: Adopt) -> list[Plan]:

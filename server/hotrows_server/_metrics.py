@@ -37,7 +37,7 @@ _EXECUTOR_HISTOGRAMS = {
         "Time from a request's submission to its batch.",
     ),
     "batch_requests": ("hotrows_batch_requests", "Requests that ran together."),
-    "device_seconds": ("hotrows_gpu_seconds", "Time on the GPU (or CPU backend) for each batch."),
+    "device_seconds": ("hotrows_gpu_seconds", "Time from a batch's launch to its end."),
 }
 
 

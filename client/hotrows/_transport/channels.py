@@ -28,9 +28,6 @@ class Channels:
         self._open: dict[tuple[int, Any], Channel] = {}  # By process and event loop.
         self._closed = False
 
-    def _owner(self) -> tuple[int, Any]:
-        return _pid, None if self._blocking else asyncio.get_running_loop()
-
     @property
     def forked(self) -> bool:
         """Whether a parent process had connected before it forked this one."""
@@ -39,7 +36,7 @@ class Channels:
     def current(self) -> Channel:
         if self._closed:
             raise Unavailable("this client is closed; connect again")
-        owner = self._owner()
+        owner = _pid, None if self._blocking else asyncio.get_running_loop()
         return self._open.get(owner) or self._open.setdefault(owner, self._connect())
 
     def _connect(self) -> Channel:
@@ -59,5 +56,6 @@ class Channels:
 
     async def close(self) -> None:
         self._closed = True
-        if (channel := self._open.pop(self._owner(), None)) is not None:
+        loop = None if self._blocking else asyncio.get_running_loop()
+        if (channel := self._open.pop((_pid, loop), None)) is not None:
             await channel.close()

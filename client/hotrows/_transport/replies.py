@@ -98,11 +98,11 @@ def _parse(message: bytes) -> tuple[int | None, list[_Layout]]:
             layouts = [
                 _layout(message, (start, stop)) for inner, start, stop in fields if inner == 2
             ]
-            if len(layouts) == 1 and version_at == len(message) - 8:
-                if layouts[0].rows_at == _HEAD_BYTES and layouts[0].found is None:
-                    if len(_known_heads) >= _MOST_HEADS:
-                        _known_heads.clear()
-                    _known_heads[message[:_HEAD_BYTES]] = version_at, layouts
+            plain = [(each.rows_at, each.found) for each in layouts] == [(_HEAD_BYTES, None)]
+            if plain and version_at == len(message) - 8:
+                if len(_known_heads) >= _MOST_HEADS:
+                    _known_heads.clear()
+                _known_heads[message[:_HEAD_BYTES]] = version_at, layouts
             return version_at, layouts
     raise Error("the server's reply is empty")
 

@@ -38,7 +38,7 @@ class Dispatcher:
     async def run(
         self, message: bytes, writes: bool | None, timeout: float, caller: object
     ) -> bytes:
-        """Return the reply to a ReadRequest, a WriteRequest or (`writes` is None) a StreamRequest."""
+        """Answer a ReadRequest, a WriteRequest or, if `writes` is None, a StreamRequest."""
         began = time.perf_counter()
         op = job = None
         try:

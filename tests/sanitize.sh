@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Runs the tests that use the CUDA backend in their own process under compute-sanitizer's tools.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export HOTROWS_TEST_REQUIRE_GPU=1
+
+# The launch test uses CUDA's profiler, which cannot attach beside the sanitizer.
+tests='(cuda-local or test_gpu_arrays or test_batching) and not cpu and not share'
+for tool in ${*:-memcheck initcheck racecheck synccheck}; do
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=hotrows --kernel-name kns=Radix \
+    "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider -m 'not slow' -k "$tests"
+done

@@ -1,0 +1,89 @@
+"""The code in the README and in docs/ runs, and so does the demo."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from examples import ratings
+from support import ROOT, data_file, need_gpu
+
+
+def run(*arguments):
+    done = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, timeout=240, cwd=ROOT
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md"])
+def test_a_pages_code_prints_what_it_says(server, page):
+    code = "\n".join(block for block in code_of(page) if "cupy" not in block)
+    promised = re.findall(r"print\(.*\)  # (.*)", code)
+    assert promised and "localhost:50051" in code
+    assert run("-c", code.replace("localhost:50051", server.address)).splitlines() == promised
+
+
+def test_the_gpu_example():
+    need_gpu()
+    (code,) = (block for block in code_of("docs/sdk.md") if "cupy" in block)
+    assert run("-c", code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_the_demo_learns(real):
+    output = run("-m", "examples.demo", *([data_file("movielens/ratings.csv")] if real else []))
+    ours, guessing = map(
+        float, re.search(r"RMSE\): (\S+) .*would give (\S+)", output, re.DOTALL).groups()
+    )
+    assert ours < 0.87 * guessing
+    films = re.findall(r"^  \d\.\d  (.*)", output, re.MULTILINE)
+    assert len(films) == 10
+    assert all(re.search(r"\(\d{4}\)" if real else r"no\. \d+", film) for film in films)
+    assert re.search(r"p50 \d+, p99 \d+", output)
+
+
+CLEAN = "userId,movieId,rating,timestamp\n" + "".join(
+    f"{i % 3},{50 - i},{i % 5}.5,9\n" for i in range(12)
+)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", ";").replace(".", ",").encode(),
+        ("Ratings, 2026\n\n" + CLEAN + ",,,\n\n").encode(),
+    ],
+    ids=["bom-crlf", "utf16-tabs", "semicolons", "title-and-blanks"],
+)
+def test_ratings_as_people_save_them(tmp_path, data):
+    (tmp_path / "r.csv").write_bytes(data)
+    read = ratings.read(tmp_path / "r.csv")
+    assert read.users.tolist() == [i % 3 for i in range(12)]
+    assert read.items.tolist() == list(range(11, -1, -1))
+    assert read.stars.tolist() == [i % 5 + 0.5 for i in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "1,x,3,9\n", "line 14: movieId 'x'"),
+        (CLEAN + "1,2,nan,9\n", "line 14: rating 'nan'"),
+        (CLEAN + "1,2,3,5,9\n", "line 14: 5 fields, not 4"),
+        ("1::2::3::4\n", "no header"),
+        ("userId,movieId,rating\n", "has 0 ratings"),
+    ],
+    ids=range(5),
+)
+def test_bad_ratings_are_named(tmp_path, text, message):
+    (tmp_path / "r.csv").write_text(text)
+    with pytest.raises(ratings.BadFile, match=message):
+        ratings.read(tmp_path / "r.csv")

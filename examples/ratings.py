@@ -1,6 +1,7 @@
 """Ratings to train on: made up, or read from a MovieLens file."""
 
 import codecs
+import contextlib
 import csv
 import io
 import re
@@ -84,15 +85,20 @@ def _id(path: Path, line: int, column: str, field: str) -> int:
     return int(match[1])
 
 
+def _stars(path: Path, line: int, field: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (stars := float(field.replace(",", "."))) <= 5:
+            return stars
+    raise BadFile(f"{path}, line {line}: rating {field[:40]!r} is not a number from 0 to 5")
+
+
 def read(path: Path) -> Ratings:
     """Read ratings.csv, with titles from the movies.csv beside it if there is one."""
     users, items, stars = [], [], []
     for line, (user, item, rating) in _records(path, "userId", "movieId", "rating"):
         users.append(_id(path, line, "userId", user))
         items.append(_id(path, line, "movieId", item))
-        if not re.fullmatch(r"[0-4]([.,][0-9]+)?|5([.,]0+)?", rating):
-            raise BadFile(f"{path}, line {line}: rating {rating[:40]!r} is not from 0 to 5")
-        stars.append(float(rating.replace(",", ".")))
+        stars.append(_stars(path, line, rating))
     if len(stars) < 10:
         raise BadFile(f"{path} has {len(stars)} ratings; training and testing need at least 10")
     titles = {}

@@ -149,3 +149,14 @@ def test_reads_pass_held_writes_and_expired_writes_are_dropped(local):
     engine.release_writes()
     assert table.put([1], [[0, 0]]) == 2
     assert table[0].tolist() == [1, 2]
+
+
+def test_a_write_that_expires_waiting_for_a_long_read_is_dropped(local):
+    table, engine = local.create_table("t", dim=4096, num_rows=2), engine_of(local)
+    with ThreadPoolExecutor(1) as threads:
+        long_read = threads.submit(table.pool, np.zeros((1, 3_000_000), int))
+        until(lambda: sum(engine.stats(False)["queue_seconds"][1]) == 1)
+        with pytest.raises(hotrows.Timeout):
+            table.put([1], np.ones((1, 4096)), timeout=0.01)
+        assert long_read.result().version == 0
+    assert not table[1].any()

@@ -136,7 +136,9 @@ def test_a_cpu_engine_takes_gpu_arrays(cp):
 def test_optimizer_state_that_does_not_fit(gpu):
     rows = int(gpu._status().memory_free_bytes * 0.4) // 2048
     table = gpu.create_table("t", dim=1024, num_rows=rows, dtype="float16", optimizer=Adagrad())
+    small = make(gpu, optimizer=Adagrad())
     with pytest.raises(hotrows.OutOfMemory, match="optimizer state"):
-        table.update([0], np.ones((1, 1024)))
+        gpu.write([Update("T", [0], [[1, 1]]), Update("t", [0], np.ones((1, 1024)))])
+    assert (rows_of(small), small.info().state_bytes) == (T, 0)
     assert not table[0].any()
-    assert table.put([rows - 1], np.ones((1, 1024))) == 1
+    assert table.put([rows - 1], np.ones((1, 1024))) == 2

@@ -141,7 +141,8 @@ print(dict(os.environ) == before, {"hotrows_server", "torch", "grpc"} & set(sys.
 
 
 FORK = """
-import multiprocessing, sys
+import asyncio, multiprocessing, sys
+from concurrent.futures import ThreadPoolExecutor
 import hotrows, hotrows_server
 
 db = hotrows.connect(sys.argv[1]) if ":" in sys.argv[1] else hotrows_server.open(device=sys.argv[1])
@@ -154,15 +155,34 @@ def work(_):
     except hotrows.Unavailable as error:
         return "fork" in str(error) and "spawn" in str(error)
 
-for _ in range(3):
+def keep_busy():
+    for _ in range(1_000_000):
+        table.put([0], [[1, 1]])
+        if finished:
+            break
+
+finished, threads = False, ThreadPoolExecutor()
+busy = [threads.submit(keep_busy) for _ in range(2 * ("busy" in sys.argv))]
+if "asyncio" in sys.argv:
+    loop, other = asyncio.new_event_loop(), hotrows.aio.connect(sys.argv[1])
+    loop.run_until_complete(other.wait_ready())
+for _ in range(20):
     with multiprocessing.get_context("fork").Pool(2) as workers:
         print(workers.map_async(work, range(2), 1).get(30), work(0))
+finished = True
+for thread in busy:
+    thread.result()
 """
 
 
-def test_w6_forked_workers_look_up_rows(server):
-    assert python(FORK, server.address) == "[[3.0, 4.0], [3.0, 4.0]] [3.0, 4.0]\n" * 3
+@pytest.mark.parametrize("parent", ["idle", "busy"])
+def test_w6_forked_workers_look_up_rows(server, parent):
+    assert python(FORK, server.address, parent) == "[[3.0, 4.0], [3.0, 4.0]] [3.0, 4.0]\n" * 20
+
+
+def test_w6_a_fork_that_grpc_cannot_survive_is_named(server):
+    assert python(FORK, server.address, "asyncio") == "[True, True] [3.0, 4.0]\n" * 20
 
 
 def test_w6_an_engine_in_this_process_refuses_forked_workers(device):
-    assert python(FORK, device) == "[True, True] [3.0, 4.0]\n" * 3
+    assert python(FORK, device) == "[True, True] [3.0, 4.0]\n" * 20

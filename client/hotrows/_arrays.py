@@ -45,8 +45,9 @@ def _exact_integers(what: str, value: Any) -> Array:
             )
         if not -(2**63) <= int(item) < 2**64:
             raise InvalidRequest(f"{what} must fit in 64 bits, but position {position} does not")
-        exact.append(int(item) % 2**64)
-    return np.array(exact, dtype=UINT64).view(INT64).reshape(objects.shape)
+        exact.append(int(item))
+    bits = np.array([item % 2**64 for item in exact], dtype=UINT64).reshape(objects.shape)
+    return bits.view(INT64) if min(exact) < 0 else bits  # So that errors show them as given.
 
 
 def integers(what: str, value: Any, adopt: Adopt) -> Array:

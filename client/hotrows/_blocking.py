@@ -35,7 +35,7 @@ def _blocking(
 class Table:
     """A handle for whichever table has this name. It can be pickled."""
 
-    __iter__ = None
+    __iter__ = __reversed__ = None
 
     def __init__(self, body: _table.Table) -> None:
         self._body = body

@@ -67,7 +67,7 @@ class Timeout(Error):
 
 
 class OutcomeUnknown(Error):
-    """A change was sent but not answered: it may have applied, whole, or not at all."""
+    """A change was sent but not answered: it applies whole or not at all, perhaps only later."""
 
     _status = "UNKNOWN"
 

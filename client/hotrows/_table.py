@@ -20,7 +20,7 @@ class Table:
     """A handle for whichever table has this name. It can be pickled."""
 
     # Or Python would iterate by calling __getitem__ with 0, 1, 2 and so on.
-    __iter__ = None
+    __iter__ = __reversed__ = None
 
     def __init__(self, client: "Client", name: str) -> None:
         self._client = client

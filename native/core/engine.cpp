@@ -14,6 +14,10 @@ constexpr auto kBlockingPatience = 2ms;
 constexpr size_t kQueuedMessages = 4;
 constexpr size_t kLeastQueueBytes = size_t{1} << 30;
 
+bool lacks_state(const Step& step) {
+  return step.kind == OpKind::kUpdate && step.table->lacks_state();
+}
+
 Clock::time_point deadline_after(double seconds) {
   constexpr double kNever = 1e9;  // Much more would overflow the clock.
   if (!(seconds < kNever)) return Clock::time_point::max();
@@ -41,15 +45,21 @@ std::unique_ptr<Job> Engine::check(Request request, double timeout) {
 
 bool Engine::slow_to_reserve(const Job& job) {
   constexpr size_t kLarge = size_t{16} << 20;
-  return job.work > kLarge || std::ranges::any_of(job.steps, [](const Step& step) {
-           return step.kind == OpKind::kUpdate && step.table->lacks_state();
-         });
+  return job.work > kLarge || std::ranges::any_of(job.steps, lacks_state);
+}
+
+void Engine::reserve_state(const Job& job) {
+  std::lock_guard lock(state_mutex_);
+  // All or none, so that a write that is refused leaves nothing behind.
+  std::vector<std::pair<Table*, Memory>> states;
+  for (const Step& step : job.steps) {
+    if (lacks_state(step)) states.emplace_back(step.table, step.table->make_state());
+  }
+  for (auto& [table, state] : states) table->adopt_state(std::move(state));
 }
 
 void Engine::reserve(Job& job, std::span<const Destination> destinations) {
-  for (const Step& step : job.steps) {
-    if (step.kind == OpKind::kUpdate) step.table->reserve_state();
-  }
+  if (std::ranges::any_of(job.steps, lacks_state)) reserve_state(job);
   if (job.kind != JobKind::kRead) return;
   const auto lay_out = [&](Carver block) {
     for (size_t i = 0; i < job.ops.size(); ++i) {

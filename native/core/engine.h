@@ -46,6 +46,9 @@ class Engine {
   uint64_t hold_writes(double timeout);
 
  private:
+  void reserve_state(const Job& job);
+
+  std::mutex state_mutex_;
   const std::unique_ptr<Backend> backend_;
   const Limits limits_;
   Catalog catalog_;

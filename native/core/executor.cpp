@@ -86,6 +86,7 @@ void Executor::wait(Job& job) {
 }
 
 void Executor::withdraw(Job& job) {
+  job.withdrawn = true;
   std::lock_guard lock(mutex_);
   if (std::erase(read_queue_, &job) || std::erase(write_queue_, &job)) fail(job, timed_out());
 }
@@ -175,8 +176,9 @@ bool Executor::launch_reads() {
       std::lock_guard lock(mutex_);
       drop_expired(read_queue_);
       if (read_queue_.empty()) break;
-      // The first stream is kept for small reads, so that large ones cannot shut them out.
-      const bool takes_large = &flight != &reads_[0];
+      // The first stream is kept for small reads, so that large ones cannot shut them out. Nor may
+      // a large one pass a waiting write: small ones would then wait for both.
+      const bool takes_large = &flight != &reads_[0] && phase_ != Phase::kWaiting;
       size_t work = 0;
       for (auto at = read_queue_.begin(); at != read_queue_.end();) {
         if (flight.jobs.size() == kBatchJobs) break;
@@ -252,7 +254,7 @@ bool Executor::advance_writes() {
     apply_writes();
   } else if (phase_ == Phase::kApplying && write_.stream->done()) {
     for (Job* job : write_.jobs) {
-      if (!*job->fault) job->version = ++version_;
+      if (!job->failed()) job->version = ++version_;
     }
     land(write_, write_stats_);
     phase_ = Phase::kIdle;
@@ -263,9 +265,12 @@ bool Executor::advance_writes() {
 void Executor::apply_writes() {
   // A table's nth step of the batch goes in the nth wave: two writes are always two steps.
   waves_.clear();
+  const auto now = Clock::now();
   std::unordered_map<const Table*, size_t> steps_so_far;
   for (Job* job : write_.jobs) {
-    if (*job->fault) continue;
+    // It may have waited long for reads, and its caller may have given up on it.
+    if (job->withdrawn || job->deadline <= now) job->error = timed_out();
+    if (job->failed()) continue;
     for (Step& step : job->steps) {
       if (step.kind == OpKind::kUpdate) step.rule = step.table->next_step(step.lr);
       const size_t wave = steps_so_far[step.table]++;
@@ -288,7 +293,7 @@ void Executor::land(Flight& flight, Stats& stats) {
   // By the host's clock: CUDA events would cost a small read more than its kernel does.
   stats.device_seconds.observe(seconds(Clock::now() - flight.started));
   for (Job* job : flight.jobs) {
-    if (!*job->fault) {
+    if (!job->failed()) {
       for (const Op& op : job->ops) op.table->count_rows(op.kind, op.selection.count);
     }
     finish(*job);
@@ -298,6 +303,15 @@ void Executor::land(Flight& flight, Stats& stats) {
 
 void Executor::break_down(const std::string& cause) {
   const std::string message = "the device has failed (" + cause + "); restart hotrows";
+  // Work that was started may still be using its jobs' memory.
+  const auto settle = [](Flight& flight) {
+    try {
+      while (!flight.stream->done()) std::this_thread::sleep_for(kNap);
+    } catch (const std::exception&) {  // Then the device runs nothing more.
+    }
+  };
+  std::ranges::for_each(reads_, settle);
+  settle(write_);
   std::lock_guard lock(mutex_);
   broken_ = std::make_exception_ptr(Unavailable(message));
   const auto fail_all = [&](auto& jobs, const std::exception_ptr& error) {

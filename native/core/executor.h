@@ -25,7 +25,7 @@ class Executor {
   // Queues the jobs, and works on them for up to `patience` if no other thread is at it.
   void submit(std::span<Job* const> jobs, Clock::duration patience);
   void wait(Job& job);
-  // Fails a job with Timeout if it is still queued.
+  // Fails a job with Timeout if it is still queued, or is a write that has yet to apply.
   void withdraw(Job& job);
   // Asks that `finished_fd` become readable when the job is done. False if it already is.
   bool watch(Job& job);

@@ -70,7 +70,9 @@ struct Job {
   bool watched = false;
   uint64_t version = 0;
   std::exception_ptr error;
-  std::atomic<bool> done{false};
+  std::atomic<bool> withdrawn{false}, done{false};
+
+  bool failed() const { return error || *fault; }
 };
 
 }  // namespace hotrows

@@ -11,7 +11,7 @@ void refuse_op_count() {
 
 void refuse_size(const char* what, double bytes, size_t limit) {
   throw InvalidRequest(text("the ", what, " takes ", bytes_text(bytes), ", over the limit of ",
-                            bytes_text(limit),
+                            bytes_text(limit), " by ", bytes_text(bytes - limit),
                             "; send fewer ids at a time, or raise the server's --max-message-mib"));
 }
 

@@ -37,6 +37,10 @@ size_t settle(Tensor& tensor, const char* what, bool floats) {
   }
   if (tensor.shape.size() > kMaxAxes) refuse(what, " are over the limit of ", kMaxAxes, " axes");
   const size_t width = size_of(tensor.dtype), count = tensor.data.size() / width;
+  if (tensor.shape.empty() && tensor.data.size() % width) {
+    refuse(what, " of dtype ", name_of(tensor.dtype), " take ", width,
+           " bytes each, but the length of their data is ", tensor.data.size());
+  }
   if (tensor.shape.empty()) tensor.shape = {static_cast<int64_t>(count)};
   double declared = 1;  // In floating point, since the product may be past 64 bits.
   for (int64_t extent : tensor.shape) {

@@ -28,14 +28,17 @@ Memory Table::allocate(const char* what, size_t element_bytes, const char* advic
                          bytes_text(room.free), " free of ", bytes_text(room.total), "; ", advice));
 }
 
-void Table::reserve_state() {
-  std::lock_guard lock(state_mutex_);
-  if (!lacks_state()) return;
-  state_memory_ = allocate("optimizer state", sizeof(float),
-                           "drop a table, or train this one with SGD, which keeps no state");
-  auto* values = reinterpret_cast<float*>(state_memory_.get());
-  backend_.fill(values, elements(), settings_.optimizer.initial_state);
-  state_ = values;
+Memory Table::make_state() {
+  Memory state = allocate("optimizer state", sizeof(float),
+                          "drop a table, or train this one with SGD, which keeps no state");
+  backend_.fill(reinterpret_cast<float*>(state.get()), elements(),
+                settings_.optimizer.initial_state);
+  return state;
+}
+
+void Table::adopt_state(Memory state) {
+  state_memory_ = std::move(state);
+  state_ = reinterpret_cast<float*>(state_memory_.get());
 }
 
 StepRule Table::next_step(std::optional<double> lr) {

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <atomic>
-#include <mutex>
 #include <optional>
 #include <string>
 
@@ -31,8 +30,9 @@ class Table {
   float* state() const { return state_.load(); }
 
   bool lacks_state() const { return settings_.optimizer.has_state() && !state(); }
-  // Allocates the optimizer's state if that is still to do, or throws OutOfMemory.
-  void reserve_state();
+  // Returns the optimizer's first state, or throws OutOfMemory. The table has it once adopted.
+  Memory make_state();
+  void adopt_state(Memory state);
   // Counts a step. For the Executor alone.
   StepRule next_step(std::optional<double> lr);
   void count_rows(OpKind kind, uint64_t rows) { rows_by_op_[static_cast<int>(kind)] += rows; }
@@ -51,7 +51,6 @@ class Table {
   const std::string name_;
   const TableSettings settings_;
   Memory rows_, state_memory_;
-  std::mutex state_mutex_;
   std::atomic<float*> state_{nullptr};
   std::atomic<uint64_t> steps_{0};
   std::array<std::atomic<uint64_t>, std::size(kOpNames)> rows_by_op_{};

@@ -37,7 +37,7 @@ def empty(shape: Any, dtype: Any, like: Array) -> Array:
         return cupy.empty(shape, dtype)
 
 
-def wait_for_producers(gpu: int) -> None:
+def wait_for_caller(gpu: int | None) -> None:
     """Wait until arrays made on the caller's stream are ready.
 
     The engine's streams could wait instead, but other callers' requests would wait with them.

@@ -71,8 +71,9 @@ class Local:
     def adopt(self, value: Any) -> Array:
         return to_host(value) if self._gpu is None else _gpu_arrays.adopt(value, self._gpu)
 
-    def _describe(self, plans: list[Plan]) -> list[tuple[Any, ...]]:
-        """Return the plans as the engine takes them. They must be kept until it is done."""
+    @staticmethod
+    def _describe(plans: list[Plan]) -> tuple[list[tuple[Any, ...]], bool]:
+        """Return the plans as the engine takes them, by address, and whether any is on the GPU."""
         described, on_gpu = [], False
         for plan in plans:
             fields: list[Any] = list(plan)
@@ -88,11 +89,10 @@ class Local:
                         there,
                     )
             described.append(tuple(fields))
-        if on_gpu and self._gpu is not None:
-            _gpu_arrays.wait_for_producers(self._gpu)
-        return described
+        return described, on_gpu
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
+        described, on_gpu = self._describe(plans)
         outputs: list[tuple[Array, Array | None]] = []
 
         def allocate(shape: list[int], dtype: int, needs_found: bool) -> tuple[int, int]:
@@ -107,17 +107,23 @@ class Local:
             rows = empty(shape[1:] if single else shape, FLOATS[dtype])
             found = empty(ids.shape, np.bool_) if needs_found else None
             outputs.append((rows, found))
+            # Only now: CuPy may hand out memory that earlier work on its stream is still using.
+            if on_gpu and len(outputs) == len(plans):
+                _gpu_arrays.wait_for_caller(self._gpu)
             return _address(rows), 0 if found is None else _address(found)
 
         engine = self.store.engine
-        version = engine.run(self._describe(plans), False, _seconds_until(deadline), allocate)
+        version = engine.run(described, False, _seconds_until(deadline), allocate)
         return [
             ReadResult(rows, found, version, plan.ids.shape)
             for (rows, found), plan in zip(outputs, plans, strict=True)
         ]
 
     async def write(self, plans: list[Plan], deadline: float) -> int:
-        return self.store.write(self._describe(plans), _seconds_until(deadline))
+        described, on_gpu = self._describe(plans)
+        if on_gpu:
+            _gpu_arrays.wait_for_caller(self._gpu)
+        return self.store.write(described, _seconds_until(deadline))
 
     async def call(self, method: str, request: Any, deadline: float) -> Any:
         _seconds_until(deadline)

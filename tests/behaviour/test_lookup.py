@@ -63,6 +63,7 @@ def test_other_ids_are_refused(db, ids):
         ([2, 0, -1], "id -1 at position 2"),
         ([2**32], "id 4294967296 at position 0"),
         (np.uint64([0, 2**64 - 1]), "id 18446744073709551615 at position 1"),
+        ([2**63, 1], "id 9223372036854775808 at position 0"),
         ([0, 2**64], "64 bits"),
     ],
 )

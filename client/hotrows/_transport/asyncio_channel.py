@@ -1,11 +1,13 @@
 """A Channel over grpc.aio."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import grpc
 
+from hotrows._transport import forks
 from hotrows._transport.channel import (
     OPTIONS,
     SERVICE,
@@ -66,10 +68,35 @@ class _Stream(Stream):
         self._call.cancel()
 
 
+async def _close_with_loop(channel: Any, idle: list[Stream]) -> AsyncGenerator[None, None]:
+    """A loop closes its generators before it stops, and any that is dropped: asyncio's only hook.
+
+    A stream that outlived its loop would have gRPC log a traceback.
+    """
+    try:
+        yield
+    finally:
+        for stream in idle:
+            stream.cancel()
+        await channel.close()
+        await asyncio.sleep(forks.SETTLE)
+
+
 class AsyncioChannel(Channel):
     def __init__(self, address: str) -> None:
         super().__init__()
         self._channel: Any = grpc.aio.insecure_channel(address, OPTIONS)
+        forks.asyncio_channels.add(self)
+        self._loop = asyncio.get_running_loop()
+        self._closer = _close_with_loop(self._channel, self.idle)
+        with contextlib.suppress(StopIteration):
+            self._closer.asend(None).send(None)  # Up to its yield.
+
+    def cancel_idle(self) -> None:
+        if self._loop.is_running() and asyncio._get_running_loop() is not self._loop:
+            self._loop.call_soon_threadsafe(super().cancel_idle)
+        elif not self._loop.is_closed():
+            super().cancel_idle()
 
     def open_stream(self) -> Stream:
         return _Stream(self._channel.stream_stream(SERVICE + "Stream")())
@@ -93,6 +120,4 @@ class AsyncioChannel(Channel):
         await asyncio.sleep(seconds)
 
     async def close(self) -> None:
-        for stream in self.idle:
-            stream.cancel()
-        await self._channel.close()
+        await self._closer.aclose()

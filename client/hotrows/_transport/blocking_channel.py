@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from hotrows._transport import forks
 from hotrows._transport.channel import (
     OPTIONS,
     SERVICE,
@@ -37,9 +38,15 @@ def _start(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 class _Stream(Stream):
     def __init__(self, method: Callable[..., Any], watchdog: Watchdog) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._call = _start(method, iter(self._requests.get, None))
-        self._call.add_done_callback(self._ended)
         self._watchdog = watchdog
+        with forks.gate:
+            self._call = _start(method, iter(self._requests.get, None))
+            forks.streams.add(self)
+        self._call.add_done_callback(self._ended)
+
+    def _ended(self, call: object) -> None:
+        super()._ended(call)
+        forks.streams.discard(self)
 
     def _until(self, deadline: float, wait: Callable[[], Any]) -> Any:
         cancel = self.cancel
@@ -83,6 +90,8 @@ class BlockingChannel(Channel):
         super().__init__()
         self._channel = grpc.insecure_channel(address, OPTIONS)
         self._watchdog = Watchdog()
+        with forks.gate:
+            forks.blocking_channels.add(self)
         # A client that is dropped unclosed, as an unpickled one is, must not leave threads behind.
         self._release = weakref.finalize(
             self, _release, os.getpid(), self._channel, self.idle, self._watchdog

@@ -24,7 +24,7 @@ OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # Notice a host that vanished, and keep idle connections open through NATs.
-    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepusable_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
@@ -56,10 +56,10 @@ class Stream(ABC):
     """
 
     max_message_bytes = 0
-    alive = True
+    usable = True
 
     def _ended(self, _: object) -> None:
-        self.alive = False
+        self.usable = False
 
     @abstractmethod
     async def headers(self, deadline: float) -> Metadata: ...
@@ -87,8 +87,12 @@ class Channel(ABC):
                 stream = self.idle.pop()
             except IndexError:
                 return None
-            if stream.alive:
+            if stream.usable:
                 return stream
+            stream.cancel()
+
+    def cancel_idle(self) -> None:
+        while stream := self.take_idle():
             stream.cancel()
 
     @abstractmethod

@@ -1,24 +1,14 @@
 """A client's channels: gRPC's cannot cross a fork, nor its asyncio ones an event loop."""
 
 import asyncio
-import os
 from typing import Any
 
 from hotrows._errors import Unavailable
+from hotrows._transport import forks
 from hotrows._transport.channel import Channel
 
 # What a forked child inherits is never used or freed: either would disturb the parent's calls.
 _inherited: list[object] = []
-_pid = os.getpid()
-
-
-def _note_fork() -> None:
-    global _pid
-    _pid = os.getpid()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 class Channels:
@@ -28,20 +18,20 @@ class Channels:
         self._open: dict[tuple[int, Any], Channel] = {}  # By process and event loop.
         self._closed = False
 
-    @property
-    def forked(self) -> bool:
-        """Whether a parent process had connected before it forked this one."""
-        return any(pid != _pid for pid, _ in self._open.copy())
-
     def current(self) -> Channel:
         if self._closed:
             raise Unavailable("this client is closed; connect again")
-        owner = _pid, None if self._blocking else asyncio.get_running_loop()
+        owner = forks.pid, None if self._blocking else asyncio.get_running_loop()
         return self._open.get(owner) or self._open.setdefault(owner, self._connect())
 
     def _connect(self) -> Channel:
+        if forks.spoiled:
+            raise Unavailable(
+                "this process is a fork of one that had an asyncio client open or a long call "
+                "running, which gRPC does not survive; start workers with the 'spawn' method"
+            )
         for (pid, loop), channel in self._open.copy().items():
-            if pid != _pid:
+            if pid != forks.pid:
                 _inherited.append(channel)
             elif loop is not None and loop.is_closed():
                 self._open.pop((pid, loop), None)
@@ -57,5 +47,5 @@ class Channels:
     async def close(self) -> None:
         self._closed = True
         loop = None if self._blocking else asyncio.get_running_loop()
-        if (channel := self._open.pop((_pid, loop), None)) is not None:
+        if (channel := self._open.pop((forks.pid, loop), None)) is not None:
             await channel.close()

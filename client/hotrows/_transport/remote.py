@@ -168,7 +168,7 @@ class Remote:
             why = "time ran out" if expired else f"the connection broke ({failure})"
             raise OutcomeUnknown(
                 f"the change was sent to {self._address}, but {why} before its answer came; it "
-                "applied whole or not at all, so read to see which"
+                "may have applied, or may yet, so sending it again could apply it twice"
             ) from None
         if expired:
             return None
@@ -179,16 +179,12 @@ class Remote:
         return str(failure)
 
     def _gave_up(self, cause: str | None, deadline: float) -> Error:
-        advice = "is `hotrows serve` running there?"
-        if self._channels.forked:
-            advice = (
-                "this process is a fork of one that had used gRPC, which does not always survive "
-                "that; start workers with the 'spawn' method"
-            )
         if cause is not None or deadline == math.inf:
-            return Unavailable(f"{self._address} is unavailable ({cause or 'no answer'}); {advice}")
-        advice = advice if self._channels.forked else "allow a longer timeout"
-        return Timeout(f"{self._address} did not answer in time, and nothing changed; {advice}")
+            return Unavailable(
+                f"{self._address} is unavailable ({cause or 'no answer'}); is `hotrows serve` "
+                "running there?"
+            )
+        return Timeout(f"{self._address} did not answer in time, and nothing changed")
 
     @staticmethod
     async def _open_stream(channel: Channel, deadline: float) -> Stream:

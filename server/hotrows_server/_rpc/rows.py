@@ -71,6 +71,9 @@ class RowHandlers:
                     reply = await self._run(message, None, math.inf, caller)
                 except Exception as error:
                     reply = self._failures.reply(error, peek(message)[0])
-                await context.write(reply)
+                try:
+                    await context.write(reply)
+                except grpc.aio.InternalError:  # The caller has gone.
+                    return
             del message, reply  # Or an idle stream would keep them, however large.
         await end_call(context, stopping())

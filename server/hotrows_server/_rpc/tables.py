@@ -64,8 +64,8 @@ class TableHandlers:
         except asyncio.CancelledError:
             self._metrics.count_cancelled()
             raise
-        except grpc.aio.BaseError:
-            raise  # The caller has gone.
+        except grpc.aio.InternalError:  # The caller has gone.
+            self._metrics.count_cancelled()
         except Exception as error:
             await self._failures.abort(context, error)
 

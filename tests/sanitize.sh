@@ -4,9 +4,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export HOTROWS_TEST_REQUIRE_GPU=1
 
-# The launch test uses CUDA's profiler, which cannot attach beside the sanitizer.
+# Left out: a test that uses CUDA's profiler, which cannot attach beside the sanitizer, and two
+# whose long-running kernels would take it many minutes.
 tests='(cuda-local or test_gpu_arrays or test_batching) and not cpu and not share'
+tests+=' and not callers_stream and not long_read'
 for tool in ${*:-memcheck initcheck racecheck synccheck}; do
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=hotrows --kernel-name kns=Radix \
+  compute-sanitizer --tool "$tool" --error-exitcode 1 \
     "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider -m 'not slow' -k "$tests"
 done

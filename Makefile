@@ -5,13 +5,14 @@ BIN := $(VENV)/bin
 export RATINGS
 
 # With a GPU, build for it alone, which is quicker, and bring the CuPy that its driver can run.
-# With none, the CUDA backend is only compiled, so one architecture will do.
+# With none that nvcc knows, build for sm_86, whose PTX also runs on newer ones.
 GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
-          | grep -E '^[0-9]+\.[0-9]+$$' | tr -d . | sort -u | paste -sd';' -)
+          | grep -E '^[0-9]+\.[0-9]+$$' | tr -d . | sort -u)
+KNOWN := $(shell $(or $(CUDACXX),nvcc) --list-gpu-code 2>/dev/null | grep -oE '[7-9][0-9]$$|[0-9]{3}$$')
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
             | head -n1 | cut -d. -f1)
 CUPY := $(if $(GPUS),$(shell [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cuda12))
-export HOTROWS_CUDA_ARCHITECTURES ?= $(or $(GPUS),86)
+export HOTROWS_CUDA_ARCHITECTURES ?= $(or $(shell echo $(filter $(KNOWN),$(GPUS)) | tr ' ' ';'),86)
 
 NATIVE := $(wildcard native/*/*)
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto proto/hotrows/v1/hotrows.proto
@@ -66,7 +67,7 @@ $(VENV)/install.done: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/python
 	@echo "Building hotrows. The first time takes a few minutes."
 	$(BIN)/python -m pip install -q --config-settings=build-dir=build/dev -e .
 	@$(BIN)/python -c 'from hotrows_server._native import cuda_build; \
-	  print("Built with", cuda_build() or "the CPU backend alone: no nvcc, or HOTROWS_CUDA=OFF")'
+	  print("Built with", cuda_build() or "the CPU backend alone: no nvcc 12+, or HOTROWS_CUDA=OFF")'
 	@touch $@
 
 $(VENV)/test.done: pyproject.toml | $(BIN)/python

@@ -4,11 +4,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export HOTROWS_TEST_REQUIRE_GPU=1
 
-# Left out: a test that uses CUDA's profiler, which cannot attach beside the sanitizer, and two
-# whose long-running kernels would take it many minutes.
-tests='(cuda-local or test_gpu_arrays or test_batching) and not cpu and not share'
-tests+=' and not callers_stream and not long_read'
+# Left out: tests that use CUDA's profiler, which cannot attach beside the sanitizer, and those
+# with so many or such long kernels that it would take many minutes.
+tests='(cuda-local or test_gpu_arrays or (test_batching and cuda)) and not share'
+tests+=' and not (test_concurrency or r10 or callers_stream or long_read or past_the_message)'
 for tool in ${*:-memcheck initcheck racecheck synccheck}; do
-  compute-sanitizer --tool "$tool" --error-exitcode 1 \
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --show-backtrace device \
     "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider -m 'not slow' -k "$tests"
 done

@@ -37,9 +37,8 @@ class Plan(NamedTuple):
     lr: float | None = None
 
 
-def _lookup(op: Lookup, adopt: Adopt) -> Plan:
-    table, missing, dtype = _scalars.table_name(op.table), op.missing, op.dtype
-    ids = integers("ids", op.ids, adopt)
+def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, adopt: Adopt) -> Plan:
+    ids = integers("ids", ids, adopt)
     try:
         codes = _MISSING[missing], FLOAT_CODES[dtype]
     except (KeyError, TypeError):
@@ -77,7 +76,7 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
 
 def _read(op: object, adopt: Adopt) -> Plan:
     if isinstance(op, Lookup):
-        return _lookup(op, adopt)
+        return plan_lookup(_scalars.table_name(op.table), op.ids, op.missing, op.dtype, adopt)
     if isinstance(op, Pool):
         return _pool(op, adopt)
     raise InvalidRequest(f"read takes Lookup and Pool ops, not {type(op).__name__}")

@@ -1,13 +1,15 @@
 """The asyncio table handle: each method is a read or a write of one op."""
 
 import math
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hotrows._dtypes import FLOATS, float_code
-from hotrows._ops import Lookup, Missing, Mode, Pool, Put, Update
+from hotrows._ops import Missing, Mode, Pool, Put, Update
+from hotrows._plan import plan_lookup
 from hotrows._results import ReadResult, TableInfo, table_info
 from hotrows._scan import Scan
 from hotrows.v1 import hotrows_pb2 as pb
@@ -42,8 +44,16 @@ class Table:
 
         An id out of range is an InvalidRequest, or with `missing="skip"` a row of zeros.
         """
-        op = Lookup(self._name, ids, missing=missing, dtype=dtype)
-        return (await self._client.read([op], timeout=timeout))[0]
+        return (await self._look_up(ids, missing, dtype, timeout))[0]
+
+    def _look_up(
+        self, ids: ArrayLike, missing: Missing, dtype: DTypeLike, timeout: float | None
+    ) -> Awaitable[list[ReadResult]]:
+        """As `Client.read` of one Lookup, with fewer steps: they show in a small one's latency."""
+        transport, deadline = self._client._transport, self._client._deadline(timeout)
+        return transport.read(
+            [plan_lookup(self._name, ids, missing, dtype, transport.adopt)], deadline
+        )
 
     async def pool(
         self,
@@ -112,7 +122,7 @@ class Table:
 
     async def __getitem__(self, ids: ArrayLike) -> NDArray[Any]:
         """Return the rows of a lookup."""
-        return (await self.lookup(ids, missing="error")).rows
+        return (await self._look_up(ids, "error", "float32", None))[0].rows
 
     def __repr__(self) -> str:
         return f"<hotrows table {self._name!r} of {self._client._transport}>"

@@ -61,6 +61,7 @@ struct alignas(16) Entry {
   const void* values;
   float scale;
   DType dtype;
+  uint8_t padding[3] = {};  // Kernels move an entry whole, so all of it is set.
 };
 
 }  // namespace hotrows

@@ -37,6 +37,48 @@ struct Pool {
     });
   }
 
+  // Takes in the next kDepth ids, and returns how many counted. kAll is the lean way for when all
+  // of them do, and does nothing if they do not.
+  template <class T, int N, Kind kKind, bool kAll>
+  __device__ __forceinline__ uint32_t add(uint32_t at, uint32_t end, uint32_t column,
+                                          Pack<float, N>& result) const {
+    const auto offset = [&](uint32_t d) { return kAll ? d : min(d, end - 1 - at); };
+    int64_t slot[kDepth];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) slot[d] = __ldg(selection.slots + at + offset(d));
+    bool counts[kDepth], all = true;
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d)
+      all &= counts[d] = (offset(d) == d) & selection.counts(rows, slot[d]);
+    if (kAll && !all) return 0;
+
+    // No branches from here on, so that all the loads are in flight together. An id that does not
+    // count reads slot 0 instead.
+    Pack<T, N> piece[kDepth];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      counts[d] |= kAll;
+      piece[d] = load_once<Pack<T, N>>(rows.row<T>(counts[d] ? slot[d] : 0) + column);
+    }
+    uint32_t counted = 0;
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      float weight = kKind == kWeighted ? __ldg(selection.weights + at + offset(d)) : 1.0f;
+      if (!counts[d]) weight = 0;  // Rows are finite, so this adds nothing.
+#pragma unroll
+      for (int c = 0; c < N; ++c) {
+        const float value = widen(piece[d][c]);
+        if constexpr (kKind == kLargest) {
+          result[c] = counts[d] & (result[c] < value) ? value : result[c];
+        } else {
+          result[c] += weight * value;
+        }
+      }
+      counted += counts[d];
+    }
+    return counted;
+  }
+
   template <class T, int N, Kind kKind>
   __device__ __forceinline__ void reduce(Place place) const {
     constexpr bool kMax = kKind == kLargest;
@@ -45,37 +87,10 @@ struct Pool {
     Pack<float, N> result;
 #pragma unroll
     for (int c = 0; c < N; ++c) result[c] = kMax ? -INFINITY : 0.0f;
-    uint32_t counted = 0;
-    for (uint32_t at = begin; at < end; at += kDepth) {
-      int64_t slot[kDepth];
-#pragma unroll
-      for (int d = 0; d < kDepth; ++d) slot[d] = __ldg(selection.slots + min(at + d, end - 1));
-      // No branches from here to the sums, so that all the loads are in flight together. An id
-      // that does not count reads slot 0 instead.
-      Pack<T, N> piece[kDepth];
-      bool counts[kDepth];
-#pragma unroll
-      for (int d = 0; d < kDepth; ++d) {
-        counts[d] = (at + d < end) & selection.counts(rows, slot[d]);
-        piece[d] = load_once<Pack<T, N>>(rows.row<T>(counts[d] ? slot[d] : 0) + column);
-      }
-#pragma unroll
-      for (int d = 0; d < kDepth; ++d) {
-        float weight = 1;
-        if constexpr (kKind == kWeighted) weight = __ldg(selection.weights + min(at + d, end - 1));
-        if (!counts[d]) weight = 0;  // Rows are finite, so this adds nothing.
-#pragma unroll
-        for (int c = 0; c < N; ++c) {
-          const float value = widen(piece[d][c]);
-          if constexpr (kMax) {
-            result[c] = counts[d] & (result[c] < value) ? value : result[c];
-          } else {
-            result[c] += weight * value;
-          }
-        }
-        counted += counts[d];
-      }
-    }
+    uint32_t at = begin;
+    while (end - at >= kDepth && add<T, N, kKind, true>(at, end, column, result)) at += kDepth;
+    uint32_t counted = at - begin;
+    for (; at < end; at += kDepth) counted += add<T, N, kKind, false>(at, end, column, result);
     if (selection.fault && place.piece == 0 && counted != end - begin) {
       for (uint32_t i = begin; i < end; ++i) {
         if (!selection.counts(rows, selection.slots[i])) selection.leave_out(selection.slots[i]);

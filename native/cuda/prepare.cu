@@ -14,16 +14,13 @@ bool needs_counting(const Op& op) {
 }
 uint32_t chunk_places(const Step& step) { return 2 * divide_up(step.count, kFanIn); }
 
-// Returns whether there was anything to check.
-bool check_values(std::span<Job* const> jobs, cudaStream_t stream) {
+void check_values(std::span<Job* const> jobs, cudaStream_t stream) {
   Launch<CheckValues> checks(stream);
-  bool any = false;
   for (const Job* job : jobs) {
     const auto add = [&](const void* values, uint64_t count, DType dtype, float most) {
       const uint32_t width = widest(values, count, dtype, 4);
       checks.add({values, count / width, job->fault, most, width, dtype},
                  divide_up(count / width, CheckValues::kDepth));
-      any = true;
     };
     for (const Op& op : job->ops) {
       if (op.values_on_device) add(op.values, op.elements(), op.dtype, op.value_limit());
@@ -32,7 +29,6 @@ bool check_values(std::span<Job* const> jobs, cudaStream_t stream) {
     }
   }
   checks.go();
-  return any;
 }
 
 // A batch of writes, laid out in one block of scratch. Steps follow each other, before the sort
@@ -176,8 +172,7 @@ class Batch {
 
 }  // namespace
 
-Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream,
-                 const SideStream& aside) {
+Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream) {
   Batch batch(jobs, stream);
   const size_t bytes = batch.lay_out(Carver());
   Memory scratch = device.scratch(bytes, stream);
@@ -187,10 +182,8 @@ Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t 
              " that this write needs while it runs; send fewer ids at a time, or drop a table"));
   }
   batch.lay_out(Carver(scratch.get()));
-  // The check is bound by bandwidth and the sort by latency, so they overlap well.
-  const bool checking = check_values(jobs, aside.get());
+  check_values(jobs, stream);  // First, since it is long enough to hide the launches after it.
   auto steps = batch.start();
-  if (checking) aside.join(stream);
   return {std::move(scratch), std::move(steps)};
 }
 

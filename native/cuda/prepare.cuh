@@ -117,6 +117,7 @@ struct List {
 struct alignas(16) Chunk {
   uint32_t run_start, index;
   uint32_t run_length;  // 0 where there is no chunk.
+  uint32_t padding = 0;
 };
 
 // Finds a step's runs and chunks in its sorted keys.

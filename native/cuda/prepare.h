@@ -35,8 +35,7 @@ struct Prepared {
 };
 
 // Starts the work for all the jobs: one sort, and one launch for each stage.
-Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream,
-                 const SideStream& aside);
+Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream);
 void load_prepare_kernels();
 
 }  // namespace hotrows::cuda

@@ -109,15 +109,4 @@ Memory Device::scratch(size_t bytes, cudaStream_t stream) const {
 
 void Device::trim() const { check(cudaMemPoolTrimTo(pool_.get(), 0), "trimming the pool"); }
 
-SideStream::SideStream(const Device& device) : stream_(device.make_stream(Priority::kBackground)) {
-  cudaEvent_t event;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
-  finished_.reset(event);
-}
-
-void SideStream::join(cudaStream_t main) const {
-  check(cudaEventRecord(finished_.get(), get()), "marking a stream");
-  check(cudaStreamWaitEvent(main, finished_.get()), "joining streams");
-}
-
 }  // namespace hotrows::cuda

@@ -36,7 +36,6 @@ template <class Handle, cudaError_t (*destroy)(Handle)>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, destroy>>;
 
 using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
-using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 using OwnedPool = Owned<cudaMemPool_t, cudaMemPoolDestroy>;
 
 // Whose blocks the GPU starts first, from last to first.
@@ -74,19 +73,6 @@ class Device {
   CUcontext context_ = nullptr;
   cudaDeviceProp properties_;
   OwnedPool pool_;
-};
-
-// For work that can overlap with another stream's, and needs nothing from it.
-class SideStream {
- public:
-  explicit SideStream(const Device& device);
-  cudaStream_t get() const { return stream_.get(); }
-  // Makes what is queued on `main` from now on wait for this stream.
-  void join(cudaStream_t main) const;
-
- private:
-  OwnedStream stream_;
-  OwnedEvent finished_;
 };
 
 }  // namespace hotrows::cuda

@@ -9,9 +9,7 @@ namespace {
 class CudaStream final : public Stream {
  public:
   CudaStream(const Device& device, bool writes)
-      : device_(device), stream_(device.make_stream(writes ? Priority::kWrite : Priority::kRead)) {
-    if (writes) aside_.emplace(device);
-  }
+      : device_(device), stream_(device.make_stream(writes ? Priority::kWrite : Priority::kRead)) {}
 
   void read(std::span<Job* const> jobs) override {
     const Device::Scope scope(device_);
@@ -20,7 +18,7 @@ class CudaStream final : public Stream {
 
   void prepare(std::span<Job* const> jobs) override {
     const Device::Scope scope(device_);
-    prepared_ = cuda::prepare(jobs, device_, stream_.get(), *aside_);
+    prepared_ = cuda::prepare(jobs, device_, stream_.get());
   }
 
   void apply(std::span<const Wave> waves) override {
@@ -40,7 +38,6 @@ class CudaStream final : public Stream {
  private:
   const Device& device_;
   OwnedStream stream_;
-  std::optional<SideStream> aside_;
   Prepared prepared_;
 };
 

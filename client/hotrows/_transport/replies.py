@@ -125,7 +125,8 @@ def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
     at, layouts = _known_heads.get(message[:_HEAD_BYTES]) or _parse(message)
     version = 0 if at is None else _FIXED64(message, at)[0]
     results = []
-    for (shape, dtype, rows_at, found_at), plan in zip(layouts, plans, strict=True):
+    for index, plan in enumerate(plans):
+        shape, dtype, rows_at, found_at = layouts[index]
         ids_shape = plan.ids.shape
         if not ids_shape and plan.kind == LOOKUP:  # A single id travels as a list of one.
             shape = shape[1:]

@@ -109,6 +109,6 @@ struct Pool {
 };
 
 template <>
-inline constexpr int kResidentBlocks<Pool> = 4;
+inline constexpr int kResidentBlocks<Pool> = 6;
 
 }  // namespace hotrows::cuda

@@ -43,7 +43,10 @@ def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, adopt: Adopt) ->
         codes = _MISSING[missing], FLOAT_CODES[dtype]
     except (KeyError, TypeError):
         codes = _scalars.choice("missing", missing, _MISSING), float_code(dtype)
-    return Plan(LOOKUP, table, ids, None, None, None, None, None, *codes)
+    # Plan's own constructor is a Python call, and each shows in a small lookup's latency.
+    return tuple.__new__(
+        Plan, (LOOKUP, table, ids, None, None, None, None, None, *codes, None, None)
+    )
 
 
 def _pool(op: Pool, adopt: Adopt) -> Plan:

@@ -23,11 +23,10 @@ _ENVELOPE = struct.Struct("<BdB").pack
 _COPY_UP_TO = 16_384  # Bytes. Copying fewer is quicker than making a view.
 
 
+@functools.lru_cache(maxsize=4096)
 def _varint(value: int) -> bytes:
     if value < 128:
         return _SMALL[value]
-    if value < 16384:
-        return bytes((value & 127 | 128, value >> 7))
     return bytes((value & 127 | 128,)) + _varint(value >> 7)
 
 

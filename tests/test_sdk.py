@@ -8,12 +8,16 @@ import pickle
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
+from grpc._cython import cygrpc
 
 import hotrows
 import hotrows_server
 from hotrows import InvalidRequest, Unavailable
+from hotrows._transport.channel import OPTIONS
+from hotrows_server._rpc.server import grpc_options
 from support import T, make, rows_of, until
 
 
@@ -113,6 +117,12 @@ def test_dropped_clients_leave_no_threads(server):
 def test_bad_arguments(make_setting):
     with pytest.raises(InvalidRequest):
         make_setting()
+
+
+def test_grpc_knows_every_option():
+    # gRPC ignores a misspelt option without a word. Those that it knows are text in its library.
+    library = Path(cygrpc.__file__).read_bytes()
+    assert [name for name, _ in OPTIONS + grpc_options(1) if name.encode() not in library] == []
 
 
 def test_errors():

@@ -24,7 +24,7 @@ OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # Notice a host that vanished, and keep idle connections open through NATs.
-    ("grpc.keepusable_time_ms", 30_000),
+    ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 

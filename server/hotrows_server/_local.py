@@ -19,7 +19,6 @@ from hotrows_server._engine import open_engine
 from hotrows_server._store import METHODS, Store
 
 _open: "weakref.WeakValueDictionary[str, Local]" = weakref.WeakValueDictionary()
-_SCAN_PIECE_BYTES = 16 << 20
 
 
 def _address(array: Array) -> int:
@@ -130,10 +129,10 @@ class Local:
         return METHODS[method].run(self.store, request)
 
     async def scan(self, table: str, into: Scan, reach_by: float, deadline: float) -> None:
-        _, rows = self.store.entry(table).scan(_seconds_until(deadline))
-        step = max(1, _SCAN_PIECE_BYTES // rows[0].nbytes)
-        for at in range(0, len(rows), step):
-            into.add(rows[at : at + step], len(rows))
+        entry = self.store.entry(table)
+        _, pieces = entry.scan(_seconds_until(deadline))
+        for piece in pieces:
+            into.add(piece, entry.settings.num_rows)
 
     async def close(self) -> None:
         self._open_store = None

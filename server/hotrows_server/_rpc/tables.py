@@ -20,7 +20,6 @@ from hotrows_server._rpc.failures import Failures
 from hotrows_server._rpc.rows import time_remaining
 from hotrows_server._store import METHODS, Method, Store
 
-_SCAN_PIECE_BYTES = 2 << 20  # Under gRPC's default limit, so that any client can take it.
 # Each scan holds a copy of its table. Another starts only while those hold less than this.
 _SCAN_BYTES = 1 << 30
 
@@ -81,7 +80,7 @@ class TableHandlers:
     async def _scan(self, message: bytes, context: Any) -> None:
         async with self._request("scan", context):
             entry = self._store.entry(_parse(pb.ScanRequest, message).table)
-            size = entry.table.row_bytes
+            size, num_rows = entry.table.row_bytes, entry.settings.num_rows
             if self._scan_bytes >= _SCAN_BYTES:
                 raise Overloaded(
                     "other scans hold 1 GiB of copied rows, the limit; try again later"
@@ -92,13 +91,11 @@ class TableHandlers:
             try:
                 # A copy, so that a slow caller holds up no write.
                 loop = asyncio.get_running_loop()
-                version, rows = await loop.run_in_executor(self._scans, entry.scan, seconds)
+                version, pieces = await loop.run_in_executor(self._scans, entry.scan, seconds)
                 del entry  # Nor does it keep a dropped table's memory.
-                step = max(1, _SCAN_PIECE_BYTES // rows[0].nbytes)
-                for at in range(0, len(rows), step):
-                    piece = rows[at : at + step]
-                    reply = pb.ScanReply(version=version, num_rows=len(rows))
-                    reply.rows.dtype = CODES[rows.dtype]  # type: ignore[assignment]
+                for piece in pieces:
+                    reply = pb.ScanReply(version=version, num_rows=num_rows)
+                    reply.rows.dtype = CODES[piece.dtype]  # type: ignore[assignment]
                     reply.rows.shape.extend(piece.shape)
                     reply.rows.data = piece.tobytes()
                     await context.write(reply.SerializeToString())

@@ -17,6 +17,7 @@ from hotrows_server._store.settings import differences, native_init, native_opti
 
 # Table names are metric labels, so there must be a bound on them.
 MAX_TABLES = 4096
+_SCAN_PIECE_BYTES = 2 << 20  # Under gRPC's default limit, so that any client can take it.
 
 
 class Entry(NamedTuple):
@@ -34,11 +35,12 @@ class Entry(NamedTuple):
             state_bytes=self.table.state_bytes,
         )
 
-    def scan(self, timeout: float) -> tuple[int, NDArray[Any]]:
-        """Return a version, and a copy of all rows as of it."""
+    def scan(self, timeout: float) -> tuple[int, list[NDArray[Any]]]:
+        """Return a version, and a copy of all rows as of it, in pieces."""
         version, data = self.table.scan(timeout)
-        dtype = FLOATS[float_code(self.settings.dtype)]
-        return version, data.view(dtype).reshape(-1, self.settings.dim)
+        rows = data.view(FLOATS[float_code(self.settings.dtype)]).reshape(-1, self.settings.dim)
+        step = max(1, _SCAN_PIECE_BYTES // rows[0].nbytes)
+        return version, [rows[at : at + step] for at in range(0, len(rows), step)]
 
 
 class Store:

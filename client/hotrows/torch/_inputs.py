@@ -1,0 +1,107 @@
+"""Reduces torch's call conventions to flat ids and the lengths of their bags."""
+
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hotrows import InvalidRequest
+from hotrows._arrays import flatten, integers, is_nested, to_host
+
+# Flat: an int64 tensor, or for a table with string keys a list of str.
+Ids = Any
+Lengths = NDArray[np.int64]
+
+
+def flat_ids(input: Any, strings: bool) -> tuple[Ids, tuple[int, ...]]:
+    """Return a copy of the ids, since callers refill their buffers before a step, and the shape."""
+    if strings:
+        if isinstance(input, torch.Tensor):
+            raise InvalidRequest("the table's keys are strings: give a list of str, not a tensor")
+        keys = np.asarray(input, dtype=object)
+        return keys.ravel().tolist(), keys.shape
+    if not isinstance(input, torch.Tensor):
+        array = integers("ids", input, to_host)
+        return torch.from_numpy(array.flatten().view(np.int64)), array.shape
+    if input.is_nested:
+        raise InvalidRequest("only an EmbeddingBag takes a nested tensor; pass its values()")
+    if input.is_floating_point() or input.is_complex() or input.dtype == torch.bool:
+        raise InvalidRequest(f"ids must be integers, not {input.dtype}")
+    bits = input.view(torch.int64) if input.dtype == torch.uint64 else input
+    ids = bits.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    return ids.view(-1), tuple(input.shape)
+
+
+def is_key(ids: Ids, key: int | str) -> torch.Tensor:
+    if isinstance(key, str):
+        return torch.from_numpy(np.asarray(ids, dtype=object) == np.asarray(key, dtype=object))
+    return ids == key
+
+
+def select(ids: Ids, wanted: torch.Tensor) -> Ids:
+    return list(compress(ids, wanted.tolist())) if isinstance(ids, list) else ids[wanted]
+
+
+def _lengths(offsets: Any, count: int, include_last_offset: bool) -> Lengths:
+    bounds = integers("offsets", offsets, to_host).astype(np.int64)
+    if bounds.ndim != 1:
+        raise InvalidRequest(f"offsets must be 1-D, not of shape {bounds.shape}")
+    if not include_last_offset:
+        bounds = np.append(bounds, count)
+    elif len(bounds) == 0 or bounds[-1] != count:
+        raise InvalidRequest(
+            f"with include_last_offset, offsets must end with {count}, the number of ids"
+        )
+    if bounds[0] != 0:
+        raise InvalidRequest("offsets must start with 0")
+    if (beyond := np.flatnonzero(bounds > count)).size:
+        at = beyond[0]
+        raise InvalidRequest(f"offset {bounds[at]} at position {at} is past the {count} ids")
+    lengths = np.diff(bounds)
+    if (backwards := np.flatnonzero(lengths < 0)).size:
+        raise InvalidRequest(f"offsets decrease at position {backwards[0] + 1}")
+    return lengths
+
+
+def _flat_weights(weights: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
+    if weights is None:
+        return None
+    weights = torch.as_tensor(weights)
+    if weights.shape != shape:
+        raise InvalidRequest(
+            f"per_sample_weights have shape {tuple(weights.shape)}, but the ids have shape {shape}"
+        )
+    return weights.reshape(-1).to(torch.float32, copy=True)
+
+
+def flat_bags(
+    input: Any, offsets: Any, weights: Any, include_last_offset: bool, strings: bool
+) -> tuple[Ids, Lengths, torch.Tensor | None]:
+    """Return the ids, the length of each bag, and a float32 weight for each id or None."""
+    if offsets is None and getattr(input, "is_nested", False):
+        if input.layout != torch.jagged or input.dim() != 2 or not input.is_contiguous():
+            raise InvalidRequest("a nested input must be 2-D, contiguous and of layout jagged")
+        input, offsets, include_last_offset = input.values(), input.offsets(), True
+        weights = weights.values() if getattr(weights, "is_nested", False) else weights
+    elif offsets is None and is_nested(input):
+        input, sizes = flatten(input)
+        offsets, include_last_offset = np.cumsum([0, *sizes]), True
+        if is_nested(weights) or getattr(weights, "ndim", 0) == 2:
+            if [len(bag) for bag in weights] != sizes:
+                raise InvalidRequest("per_sample_weights must have the same bags as the ids")
+            # Joined as tensors, which keeps their gradients.
+            weights = torch.cat([torch.as_tensor(bag) for bag in weights]) if sizes else None
+
+    ids, shape = flat_ids(input, strings)
+    if len(shape) == 2 and offsets is None:
+        lengths = np.full(shape[0], shape[1], np.int64)
+    elif len(shape) == 1 and offsets is not None:
+        lengths = _lengths(offsets, shape[0], include_last_offset)
+    else:
+        raise InvalidRequest(
+            "give 1-D ids with offsets, or 2-D ids without; "
+            f"these have shape {shape} and {'no ' if offsets is None else ''}offsets"
+        )
+    return ids, lengths, _flat_weights(weights, shape)

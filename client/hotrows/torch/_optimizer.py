@@ -1,0 +1,190 @@
+"""The optimizer of a model's tables."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from hotrows import Error, InvalidRequest, OutcomeUnknown, Table, TableInfo, Zeros, _scalars
+from hotrows.torch._anchor import NO_SCALING
+from hotrows.torch._clients import client_of, is_remote
+from hotrows.torch._gradients import write_ops
+from hotrows.torch._layer import Layer
+from hotrows.torch._ranks import Step, group_of, step_together
+
+# What torch's optimizers read from a group, and a table takes only when it is created.
+_FIXED = ("betas", "eps", "lr_decay", "maximize", "momentum", "weight_decay")
+_SAMPLED_VALUES = 2**18
+
+
+def _learning_rate(lr: object) -> float:
+    return _scalars.number("lr", lr.item() if isinstance(lr, torch.Tensor) else lr)
+
+
+def _is_blank(table: Table, info: TableInfo) -> bool:
+    if not isinstance(info.init, Zeros):
+        return False
+    if info.num_rows is None:
+        return info.size == 0
+    # A dense table is always full, and does not record whether it was ever filled.
+    count = min(info.num_rows, _SAMPLED_VALUES // info.dim)
+    return info.steps == 0 and not table[np.arange(count) * info.num_rows // count].any()
+
+
+def _check_trainable(table: Table, info: TableInfo) -> None:
+    if info.dtype == "int8":
+        raise InvalidRequest(
+            f"table {table.name!r} is int8, which cannot be trained; freeze its layers with "
+            "requires_grad_(False), or train a float table"
+        )
+    if _is_blank(table, info):
+        warnings.warn(
+            f"table {table.name!r} is empty and its rows start as all zeros, so it may never "
+            "learn: rows that are multiplied together get no gradient; create it with "
+            "init=hotrows.Normal(std=...), or put rows in it first",
+            stacklevel=3,
+        )
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Steps the tables of `model`'s hotrows layers, each by the optimizer it was created with.
+
+    The model's own parameters are left to another optimizer. There is a parameter group for each
+    table, whose "lr" starts as `lr`, or else as the table's own.
+
+    Under `torch.distributed`, every rank of `process_group` must call `step`, and the tables take
+    one step on the average of their gradients. None is the group of `model`'s DDP wrapper, or else
+    the default group.
+    """
+
+    # Makes a GradScaler call `step`, which can then say why it refuses.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self, model: torch.nn.Module, lr: float | None = None, process_group: Any = None
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise InvalidRequest(
+                f"hotrows.torch.Optimizer takes the model itself, not a {type(model).__name__}"
+            )
+        lr = None if lr is None else _learning_rate(lr)
+        layers = [module for module in model.modules() if isinstance(module, Layer)]
+        if not layers:
+            raise InvalidRequest("the model has no hotrows.torch.Embedding or EmbeddingBag")
+        self._client = client_of(
+            [layer.table for layer in layers],
+            "a step is one write, so make an Optimizer for the layers of each",
+        )
+        by_table: dict[str, list[Layer]] = {}
+        for layer in layers:
+            by_table.setdefault(layer.table.name, []).append(layer)
+        groups = []
+        for name, sharing in by_table.items():
+            info = sharing[0].table.info()
+            anchors = [layer._anchor for layer in sharing]
+            if any(anchor.requires_grad for anchor in anchors):
+                _check_trainable(sharing[0].table, info)
+            groups.append(
+                {"params": anchors, "table": name, "lr": info.optimizer.lr if lr is None else lr}
+            )
+        super().__init__(groups, {} if lr is None else {"lr": lr})
+        self._model, self._layers, self._tables = model, layers, list(by_table)
+        self._process_group = process_group
+        self._first_version = 0  # Of the ranks' first write.
+        self._shares_server = False
+        for layer in layers:
+            layer._pending.has_optimizer = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = "_client _model _layers _tables _process_group _first_version _shares_server".split()
+        state: dict[str, Any] = super().__getstate__()
+        return state | {name: getattr(self, name) for name in own}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_tables"):
+            raise InvalidRequest(
+                "hotrows.torch.Optimizer has one group for each table of its model, and takes no "
+                "more; give other parameters to a torch optimizer"
+            )
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the groups' settings, by position. The tables hold all other state."""
+        super().load_state_dict(state_dict)
+        for group, name in zip(self.param_groups, self._tables, strict=True):
+            group["table"] = name
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients that no step has applied."""
+        super().zero_grad(set_to_none)
+        self._discard()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Apply all gradients since the last step, in one write, and return the closure's loss.
+
+        If it raises anything but OutcomeUnknown, no table has changed and the gradients are kept.
+        """
+        if vars(self).pop("found_inf", None) is not None:
+            del self.grad_scale  # The scaler removes both only after a step that returns.
+            for layer in self._layers:
+                layer._pending.scaled = bool(layer._pending.gradients)
+            raise InvalidRequest(NO_SCALING)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        group = group_of(self._model, self._process_group)
+        try:
+            if group is None:
+                self._write(self._prepare())
+            else:
+                version = step_together(group, self._prepare_rank, self._write)
+                self._first_version = self._first_version or version
+        except BaseException as error:
+            if isinstance(error, OutcomeUnknown) or not isinstance(error, Error):
+                self._discard()  # The write may have applied, and must not do so twice.
+            raise
+        self._discard()
+        return loss
+
+    def _discard(self) -> None:
+        for layer in self._layers:
+            layer._pending.clear()
+
+    def _prepare(self) -> Step:
+        if any(layer._pending.scaled for layer in self._layers):
+            raise InvalidRequest(NO_SCALING)
+        lrs = {}
+        for name, group in zip(self._tables, self.param_groups, strict=True):
+            for setting in _FIXED:
+                if group.get(setting):
+                    raise InvalidRequest(
+                        f"the group of table {name!r} sets {setting!r}, but only 'lr' can change; "
+                        "the rest is the optimizer that the table was created with"
+                    )
+            lrs[name] = _learning_rate(group["lr"])
+        return Step([each for layer in self._layers for each in layer._pending.gradients], lrs)
+
+    def _prepare_rank(self) -> Step:
+        """As `_prepare`, but refuses if this rank would never read what the first one writes."""
+        table = self._layers[0].table
+        if not is_remote(table):
+            raise InvalidRequest(
+                "ranks cannot share an engine inside one process; run `hotrows serve`, and use "
+                "hotrows.connect on every rank"
+            )
+        # Addresses prove nothing: a server has many, and every machine has a localhost.
+        if self._first_version and not self._shares_server:
+            if table.lookup([]).version < self._first_version:
+                raise InvalidRequest(
+                    f"{table!r} has not seen the ranks' last step; connect them all to one server"
+                )
+            self._shares_server = True
+        return self._prepare()
+
+    def _write(self, step: Step) -> int:
+        ops = write_ops(step.gradients, step.lrs)
+        return self._client.write(ops) if ops else 0

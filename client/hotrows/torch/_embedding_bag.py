@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from hotrows import InvalidRequest, ReadResult, Table
 from hotrows._errors import brief
 from hotrows._ops import Mode
 from hotrows.torch._gradients import Selection
-from hotrows.torch._inputs import Ids, Lengths, flat_bags, is_key, select
+from hotrows.torch._inputs import Bags, flat_bags
 from hotrows.torch._layer import Call, Layer, fetch, tensor_of
 
 
@@ -53,37 +52,36 @@ class EmbeddingBag(Layer):
     def _call(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Call:
         if per_sample_weights is not None and self.mode != "sum":
             raise InvalidRequest(f"per_sample_weights need mode 'sum', not {self.mode!r}")
-        ids, lengths, weights = flat_bags(
+        bags = flat_bags(
             input, offsets, per_sample_weights, self.include_last_offset, self._strings
         )
         # These two gradients depend on the rows themselves, which a pool does not return.
-        if (self.mode == "max" and self._learns) or (weights is not None and weights.requires_grad):
-            return self._pool_here(ids, lengths, weights)
-        selection = Selection(self.table.name, ids, self.padding_idx, lengths, self.mode, weights)
+        if (self.mode == "max" and self._learns) or getattr(bags.weights, "requires_grad", False):
+            return self._pool_here(bags.without(self.padding_idx))
+        padding = self.padding_idx
+        if isinstance(padding, str):  # A pool's padding_id is an integer.
+            bags, padding = bags.without(padding), None
+        selection = Selection(
+            self.table.name, bags.ids, padding, bags.lengths, self.mode, bags.weights
+        )
 
         def finish(result: ReadResult) -> torch.Tensor:
-            rows = tensor_of(result.rows).to(self._device_for(ids), self._anchor.dtype)
+            rows = tensor_of(result.rows).to(self._device_for(bags.ids), self._anchor.dtype)
             return self._tie(selection, rows)
 
         return Call(selection, finish)
 
-    def _pool_here(self, ids: Ids, lengths: Lengths, weights: torch.Tensor | None) -> Call:
-        device = self._device_for(ids)
-        bounds = np.concatenate([[0], np.cumsum(lengths)])
-        if self.padding_idx is not None:
-            wanted = ~is_key(ids, self.padding_idx)
-            ids = select(ids, wanted)
-            weights = None if weights is None else weights[wanted.to(weights.device)]
-            bounds = np.concatenate([[0], np.cumsum(wanted.cpu().numpy())])[bounds]
-        selection = Selection(self.table.name, ids)
+    def _pool_here(self, bags: Bags) -> Call:
+        device = self._device_for(bags.ids)
+        selection = Selection(self.table.name, bags.ids)
 
         def finish(result: ReadResult) -> torch.Tensor:
             pooled = torch.nn.functional.embedding_bag(
-                torch.arange(len(ids), device=device),
+                torch.arange(len(bags.ids), device=device),
                 self._tie(selection, tensor_of(result.rows).to(device)),
-                torch.from_numpy(bounds[:-1]).to(device),
+                torch.from_numpy(bags.lengths.cumsum() - bags.lengths).to(device),
                 mode=self.mode,
-                per_sample_weights=None if weights is None else weights.to(device),
+                per_sample_weights=None if bags.weights is None else bags.weights.to(device),
             )
             return pooled.to(self._anchor.dtype)
 

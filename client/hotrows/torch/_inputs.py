@@ -1,7 +1,7 @@
 """Reduces torch's call conventions to flat ids and the lengths of their bags."""
 
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +44,23 @@ def select(ids: Ids, wanted: torch.Tensor) -> Ids:
     return list(compress(ids, wanted.tolist())) if isinstance(ids, list) else ids[wanted]
 
 
+class Bags(NamedTuple):
+    ids: Ids
+    lengths: Lengths
+    weights: torch.Tensor | None  # A float32 for each id.
+
+    def without(self, key: int | str | None) -> "Bags":
+        if key is None:
+            return self
+        wanted = ~is_key(self.ids, key)
+        kept_before = np.concatenate([[0], wanted.cpu().numpy().cumsum()])
+        return Bags(
+            select(self.ids, wanted),
+            np.diff(kept_before[self.lengths.cumsum()], prepend=0),
+            None if self.weights is None else self.weights[wanted.to(self.weights.device)],
+        )
+
+
 def _lengths(offsets: Any, count: int, include_last_offset: bool) -> Lengths:
     bounds = integers("offsets", offsets, to_host).astype(np.int64)
     if bounds.ndim != 1:
@@ -59,7 +76,7 @@ def _lengths(offsets: Any, count: int, include_last_offset: bool) -> Lengths:
     if (beyond := np.flatnonzero(bounds > count)).size:
         at = beyond[0]
         raise InvalidRequest(f"offset {bounds[at]} at position {at} is past the {count} ids")
-    lengths = np.diff(bounds)
+    lengths: Lengths = np.diff(bounds)
     if (backwards := np.flatnonzero(lengths < 0)).size:
         raise InvalidRequest(f"offsets decrease at position {backwards[0] + 1}")
     return lengths
@@ -78,8 +95,7 @@ def _flat_weights(weights: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
 
 def flat_bags(
     input: Any, offsets: Any, weights: Any, include_last_offset: bool, strings: bool
-) -> tuple[Ids, Lengths, torch.Tensor | None]:
-    """Return the ids, the length of each bag, and a float32 weight for each id or None."""
+) -> Bags:
     if offsets is None and getattr(input, "is_nested", False):
         if input.layout != torch.jagged or input.dim() != 2 or not input.is_contiguous():
             raise InvalidRequest("a nested input must be 2-D, contiguous and of layout jagged")
@@ -104,4 +120,4 @@ def flat_bags(
             "give 1-D ids with offsets, or 2-D ids without; "
             f"these have shape {shape} and {'no ' if offsets is None else ''}offsets"
         )
-    return ids, lengths, _flat_weights(weights, shape)
+    return Bags(ids, lengths, _flat_weights(weights, shape))

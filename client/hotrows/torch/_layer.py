@@ -87,7 +87,6 @@ class Layer(Anchored):
         return f"{self.table.name!r}, dim={self.embedding_dim}{padding}"
 
 
-@torch.compiler.disable
 def fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
     """Return what each `(layer, *arguments)` would, in one round trip and at one version.
 
@@ -95,6 +94,12 @@ def fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
 
     The layers' forward hooks do not run.
     """
+    outputs: list[torch.Tensor] = _fetch(calls)
+    return outputs
+
+
+@torch.compiler.disable
+def _fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
     if torch.jit.is_tracing():
         raise InvalidRequest(
             "a trace would keep these rows as constants; trace the dense part of the model alone"

@@ -16,6 +16,7 @@ from hotrows.torch._ranks import Step, group_of, step_together
 
 # What torch's optimizers read from a group, and a table takes only when it is created.
 _FIXED = ("betas", "eps", "lr_decay", "maximize", "momentum", "weight_decay")
+_ATTRIBUTES = ("_client", "_model", "_layers", "_tables", "_process_group", "_unseen_version")
 _SAMPLED_VALUES = 2**18
 
 
@@ -92,15 +93,15 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(groups, {} if lr is None else {"lr": lr})
         self._model, self._layers, self._tables = model, layers, list(by_table)
         self._process_group = process_group
-        self._first_version = 0  # Of the ranks' first write.
-        self._shares_server = False
+        # The version of the ranks' first write, and None once this rank has seen it.
+        self._unseen_version: int | None = 0
         for layer in layers:
             layer._pending.has_optimizer = True
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "_client _model _layers _tables _process_group _first_version _shares_server".split()
+        # torch's keeps only its own attributes.
         state: dict[str, Any] = super().__getstate__()
-        return state | {name: getattr(self, name) for name in own}
+        return state | {name: getattr(self, name) for name in _ATTRIBUTES}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_tables"):
@@ -126,8 +127,9 @@ class Optimizer(torch.optim.Optimizer):
 
         If it raises anything but OutcomeUnknown, no table has changed and the gradients are kept.
         """
-        if vars(self).pop("found_inf", None) is not None:
-            del self.grad_scale  # The scaler removes both only after a step that returns.
+        if hasattr(self, "found_inf"):
+            # A GradScaler sets these two, and removes them only after a step that returns.
+            del self.found_inf, self.grad_scale
             for layer in self._layers:
                 layer._pending.scaled = bool(layer._pending.gradients)
             raise InvalidRequest(NO_SCALING)
@@ -142,7 +144,8 @@ class Optimizer(torch.optim.Optimizer):
                 self._write(self._prepare())
             else:
                 version = step_together(group, self._prepare_rank, self._write)
-                self._first_version = self._first_version or version
+                if self._unseen_version == 0:
+                    self._unseen_version = version
         except BaseException as error:
             if isinstance(error, OutcomeUnknown) or not isinstance(error, Error):
                 self._discard()  # The write may have applied, and must not do so twice.
@@ -177,12 +180,12 @@ class Optimizer(torch.optim.Optimizer):
                 "hotrows.connect on every rank"
             )
         # Addresses prove nothing: a server has many, and every machine has a localhost.
-        if self._first_version and not self._shares_server:
-            if table.lookup([]).version < self._first_version:
+        if self._unseen_version:
+            if table.lookup([]).version < self._unseen_version:
                 raise InvalidRequest(
                     f"{table!r} has not seen the ranks' last step; connect them all to one server"
                 )
-            self._shares_server = True
+            self._unseen_version = None
         return self._prepare()
 
     def _write(self, step: Step) -> int:

@@ -1,0 +1,89 @@
+"""What the tests of hotrows.torch share."""
+
+import os
+from itertools import islice
+
+import pytest
+import torch
+from torch import nn
+
+from examples import clicks, dlrm
+
+STEPS = 200
+
+
+def need_torch_gpu():
+    if not torch.cuda.is_available():
+        stop = pytest.fail if os.environ.get("HOTROWS_TEST_REQUIRE_GPU") else pytest.skip
+        stop("this torch has no CUDA")
+
+
+def torch_device(device):
+    """Where the tensors go: beside the tables, if this torch can put them there."""
+    return device if torch.cuda.is_available() else "cpu"
+
+
+def version(table):
+    return table.lookup([]).version
+
+
+def assert_close(table, weight, **tolerances):
+    rows = torch.from_numpy(table.to_numpy()[1])
+    torch.testing.assert_close(rows, weight.detach().cpu(), **tolerances)
+
+
+def batches(seed, device="cpu"):
+    return islice(clicks.batches(dlrm.BATCH, seed=seed, device=device), STEPS)
+
+
+def train_dlrm(tables, optimizer, device, seed):
+    """Return the example's losses, and its dense part."""
+    model, optimizers = dlrm.build(tables, optimizer, device)
+    losses = list(dlrm.train(model, optimizers, batches(seed, device)))
+    dense = getattr(model, "module", model).state_dict()
+    return losses, {name: value.cpu().numpy() for name, value in dense.items()}
+
+
+class Twin(dlrm.DLRM):
+    """The example in plain torch, on the CPU, from the tables' present rows."""
+
+    def __init__(self, tables, optimizer):
+        bags = {
+            name: nn.EmbeddingBag.from_pretrained(
+                torch.from_numpy(table.to_numpy()[1]), freeze=False, sparse=True
+            )
+            for name, table in tables.items()
+        }
+        torch.manual_seed(0)
+        super().__init__({feature: bags[table] for feature, (table, *_) in clicks.FEATURES.items()})
+        self.rows = {name: bag.weight for name, bag in bags.items()}
+        kind, lr, table_lr = dlrm.OPTIMIZERS[optimizer]
+        sparse = torch.optim.SparseAdam if kind == "Adam" else getattr(torch.optim, kind)
+        self.optimizers = [
+            getattr(torch.optim, kind)([*self.bottom.parameters(), *self.top.parameters()], lr=lr),
+            sparse(list(self.rows.values()), lr=table_lr),
+        ]
+
+    def embed(self, batch):
+        return [bag(*batch.bags[name]) for name, bag in self.bags.items()]
+
+    def assert_tracked(self, tables, losses, dense):
+        """Train on the mean of the ranks' losses, and compare. Rank r's data has seed r."""
+        first = {name: rows.detach().clone() for name, rows in self.rows.items()}
+        own = []
+        with torch.sparse.check_sparse_tensor_invariants():
+            for shards in zip(*map(batches, range(len(losses))), strict=True):
+                self.zero_grad()
+                each = torch.stack([nn.BCEWithLogitsLoss()(self(b), b.clicked) for b in shards])
+                each.mean().backward()
+                for optimizer in self.optimizers:
+                    optimizer.step()
+                own.append(each.detach())
+        torch.testing.assert_close(torch.tensor(losses).T, torch.stack(own), atol=1e-4, rtol=0)
+        for name, value in dense.items():
+            torch.testing.assert_close(
+                torch.tensor(value), self.state_dict()[name], atol=1e-3, rtol=0
+            )
+        for name, table in tables.items():
+            assert (self.rows[name] - first[name]).abs().max() > 0.05  # Or this would prove little.
+            assert_close(table, self.rows[name], atol=1e-3, rtol=0)

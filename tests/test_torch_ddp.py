@@ -23,7 +23,6 @@ from torch_support import Twin, torch_device, train_dlrm, version
 
 def join(path, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", f"file://{path}", timedelta(seconds=120), world_size=2, rank=rank
     )
@@ -146,13 +145,13 @@ def test_an_error_is_raised_on_all_ranks(ranks, table, lrs, factors, message):
     assert rows_of(table) == [T[0], [2, 3], *T[2:]]
 
 
-def use_own_engines(rank):
-    with hotrows_server.open(device="cpu") as db:
+def use_own_engines(rank, device):
+    with hotrows_server.open(device=device) as db:
         return str(failure_of(Optimizer(Embedding(make(db)))))
 
 
-def test_ranks_cannot_use_engines_of_their_own(ranks):
-    assert all("run `hotrows serve`" in message for message in ranks(use_own_engines))
+def test_ranks_cannot_use_engines_of_their_own(ranks, device):
+    assert all("run `hotrows serve`" in message for message in ranks(use_own_engines, device))
 
 
 def use_own_servers(rank, tables):

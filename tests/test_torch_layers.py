@@ -154,8 +154,9 @@ def test_what_a_layer_cannot_do_is_refused(local, kind):
         kind(hotrows.aio.Table(None, "T"))
     with pytest.raises(AttributeError, match="layer.table"):
         _ = kind(table).weight
-    with pytest.raises(InvalidRequest, match="trace"):
-        torch.jit.trace(kind(table), torch.tensor([[0]]))
+    for capture in torch.jit.trace, torch.export.export:
+        with pytest.raises(InvalidRequest, match="traced or exported"):
+            capture(kind(table), (torch.tensor([[0]]),))
 
 
 def test_an_unknown_mode_is_refused(local):

@@ -227,8 +227,9 @@ def halve(parameters):
         lambda parameters: nn.utils.clip_grad_norm_(parameters, 2, norm_type="inf"),
         lambda parameters: nn.utils.clip_grad_value_(parameters, 2),
         halve,
+        lambda parameters: [parameter.grad.data.clamp_(-2, 2) for parameter in parameters],
     ],
-    ids=["norm", "max-norm", "value", "halve"],
+    ids=["norm", "max-norm", "value", "halve", "data"],
 )
 def test_clipping_says_that_it_misses_the_tables(model, table, device, change):
     model.to(torch_device(device))

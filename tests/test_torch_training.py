@@ -63,16 +63,12 @@ def test_dlrm_tracks_its_local_twin(remote, device, optimizer):
     twin.assert_tracked(tables, [losses], dense)
 
 
-def run(*arguments):
-    done = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, timeout=240, cwd=ROOT
-    )
+def test_the_dlrm_example_learns(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command = [sys.executable, "-m", "examples.dlrm", "--steps", "60"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=ROOT)
     assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_the_dlrm_example_learns():
-    losses = re.findall(r"loss (\S+)", run("-m", "examples.dlrm", "--steps", "60"))
+    losses = re.findall(r"loss (\S+)", done.stdout)
     assert len(losses) == 3 and float(losses[-1]) < 0.9 * float(losses[0])
 
 

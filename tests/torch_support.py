@@ -11,6 +11,9 @@ from examples import clicks, dlrm
 
 STEPS = 200
 
+# torch's threads spin between these tiny ops, and on a busy machine starve the server.
+torch.set_num_threads(1)
+
 
 def need_torch_gpu():
     if not torch.cuda.is_available():

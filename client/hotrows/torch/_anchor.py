@@ -59,6 +59,8 @@ class _Witness(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:  # So that `grad.data.div_(2)` is seen too.
+            return args[0]
         name = getattr(func, "__name__", "")
         if args and (name in _RESCALE or name in (_UNSCALE, "zero_")):
             for target in args[0] if isinstance(args[0], list | tuple) else args[:1]:

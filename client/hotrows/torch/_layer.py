@@ -100,9 +100,9 @@ def fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
 
 @torch.compiler.disable
 def _fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
         raise InvalidRequest(
-            "a trace would keep these rows as constants; trace the dense part of the model alone"
+            "a traced or exported graph cannot read a table; take the dense part of the model alone"
         )
     tables, planned = [], []
     for call in calls:

@@ -6,7 +6,7 @@ export HOTROWS_TEST_REQUIRE_GPU=1
 
 # Left out: tests that use CUDA's profiler, which cannot attach beside the sanitizer, and those
 # with so many or such long kernels that it would take many minutes.
-tests='(cuda-local or test_gpu_arrays or (test_batching and cuda)) and not share'
+tests='((cuda and local) or test_gpu_arrays or (test_batching and cuda)) and not share'
 tests+=' and not (test_concurrency or r10 or callers_stream or long_read or past_the_message)'
 for tool in ${*:-memcheck initcheck racecheck synccheck}; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --show-backtrace device \

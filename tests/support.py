@@ -55,6 +55,11 @@ def rows_of(table):
     return table.to_numpy()[1].tolist()
 
 
+def contents(table):
+    keys, rows = table.to_numpy()
+    return dict(zip(keys.tolist(), rows.tolist(), strict=True))
+
+
 def same_bits(a, b):
     return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
 
@@ -80,6 +85,10 @@ def metric(server, name, **labels):
 
 def engine_of(db):
     return db._body._transport.store.engine
+
+
+def counts_of(db, table):
+    return db._body._transport.store.entry(table.name).table.counts()
 
 
 class HoldableServer(LocalServer):

@@ -116,7 +116,7 @@ def test_the_drain_has_an_end(threads):
     with HoldableServer("--device", "cpu", "--drain-seconds", "0.2") as server:
         table = make(hotrows.connect(server.address, timeout=60))
         server.hold()
-        write = threads.submit(table.put, [0], [[9, 9]])
+        write = threads.submit(table.put, [0], [[9, 9]], timeout=4)
         server.wait_for_queue(1)
         server.process.terminate()
         assert server.process.wait(30) == 0
@@ -132,8 +132,6 @@ def test_a_client_outlives_a_restart(holdable, device, kind, threads):
     holdable.wait_for_queue(1)
     assert table[0].tolist() == [1, 2]  # Leaves an idle stream to go stale.
     holdable.process.kill()
-    with pytest.raises(OutcomeUnknown, match="connection broke"):
-        write.result()
     with pytest.raises(hotrows.Unavailable, match="hotrows serve"):
         table.lookup([0], timeout=0.5)
     with pytest.raises(hotrows.Unavailable):  # Never sent, so its outcome is known.
@@ -141,6 +139,8 @@ def test_a_client_outlives_a_restart(holdable, device, kind, threads):
     read = threads.submit(db.read, [])
     with LocalServer("--device", device, "--listen", holdable.address):
         assert read.result() == []
+        with pytest.raises(OutcomeUnknown, match="restarted"):
+            write.result()
         make(db)
         assert table[1].tolist() == [3, 4]
 

@@ -16,16 +16,19 @@ from hotrows._errors import (
     Timeout,
     Unavailable,
 )
-from hotrows._ops import Lookup, Pool, Put, Update
+from hotrows._ops import Delete, Lookup, Pool, Put, Update
+from hotrows._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from hotrows._results import ReadResult, TableInfo
-from hotrows._settings import SGD, Adagrad, Normal, Uniform, Zeros
+from hotrows._settings import Normal, Uniform, Zeros
 from hotrows._version import __version__
 
 __all__ = [
     "SGD",
     "Adagrad",
+    "Adam",
     "Client",
     "Conflict",
+    "Delete",
     "Denied",
     "Error",
     "InvalidRequest",
@@ -39,6 +42,7 @@ __all__ = [
     "Pool",
     "Put",
     "ReadResult",
+    "RowwiseAdagrad",
     "StorageError",
     "Table",
     "TableInfo",

@@ -7,6 +7,7 @@ import numpy as np
 
 from hotrows._dtypes import FLOAT32, FLOATS, INT64, UINT64
 from hotrows._errors import InvalidRequest, brief
+from hotrows._strings import Strings, starts_with_string, strings
 
 # NumPy's or, where a transport keeps them on the GPU, CuPy's. This module treats both alike.
 Array = Any
@@ -52,8 +53,6 @@ def _exact_integers(what: str, value: Any) -> Array:
 
 def integers(what: str, value: Any, adopt: Adopt) -> Array:
     """Return 64-bit integers."""
-    if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
-        return value
     array = _adopt(what, value, adopt)
     kind = array.dtype.kind
     if kind not in "iu":
@@ -63,6 +62,14 @@ def integers(what: str, value: Any, adopt: Adopt) -> Array:
             return _exact_integers(what, value)
         raise InvalidRequest(f"{what} must be integers, not {array.dtype}")
     return array.astype(UINT64 if kind == "u" else INT64, order="C", copy=False)
+
+
+def keys(value: Any, adopt: Adopt) -> Array | Strings:
+    if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
+        return value
+    if not isinstance(value, list | tuple | range | str | int):
+        value = _adopt("ids", value, adopt)  # Such as a column of a data frame.
+    return strings(value) if starts_with_string(value) else integers("ids", value, adopt)
 
 
 def floats(what: str, value: Any, adopt: Adopt, *, narrow: bool = False) -> Array:

@@ -48,6 +48,7 @@ class Table:
     pool = _blocking(_table.Table.pool)
     put = _blocking(_table.Table.put)
     update = _blocking(_table.Table.update)
+    delete = _blocking(_table.Table.delete)
     info = _blocking(_table.Table.info)
     to_numpy = _blocking(_table.Table.to_numpy)
     __getitem__ = _blocking(_table.Table.__getitem__)
@@ -55,8 +56,9 @@ class Table:
     def __len__(self) -> int:
         return self.info().size
 
-    def __contains__(self, key: int) -> bool:
-        key = _scalars.integer("a key", key, -(2**63), 2**64 - 1)
+    def __contains__(self, key: int | str) -> bool:
+        if not isinstance(key, str):
+            key = _scalars.integer("a key", key, -(2**63), 2**64 - 1)
         return bool(self.lookup(key, missing="skip").found)
 
     def __bool__(self) -> bool:

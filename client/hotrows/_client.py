@@ -9,9 +9,10 @@ from numpy.typing import DTypeLike
 from hotrows import _scalars
 from hotrows._errors import Timeout, Unavailable
 from hotrows._ops import ReadOp, WriteOp
+from hotrows._optimizers import Optimizer
 from hotrows._plan import plan_reads, plan_writes
 from hotrows._results import ReadResult
-from hotrows._settings import Init, Optimizer, Settings
+from hotrows._settings import Init, KeyType, Placement, Settings
 from hotrows._table import Table
 from hotrows._transport import Transport
 from hotrows.v1 import hotrows_pb2 as pb
@@ -37,13 +38,21 @@ class Client:
         deadline = self._deadline(timeout)
         return await self._transport.read(plan_reads(ops, self._transport.adopt), deadline)
 
-    async def write(self, ops: Iterable[WriteOp], *, timeout: float | None = None) -> int:
+    async def write(
+        self, ops: Iterable[WriteOp], *, write_id: str | None = None, timeout: float | None = None
+    ) -> int:
         """Apply all the ops under one new version, which is returned, or none of them.
 
         The ops on one table must be of one kind, with one `lr`, and count as one op.
+
+        A write applies once, however often the SDK has to send it. Name it with a `write_id` to
+        send it again yourself: while the server remembers the id, that returns the first version.
         """
         deadline = self._deadline(timeout)
-        return await self._transport.write(plan_writes(ops, self._transport.adopt), deadline)
+        if write_id is not None:
+            write_id = _scalars.write_id(write_id)
+        plans = plan_writes(ops, self._transport.adopt)
+        return await self._transport.write(plans, write_id, deadline)
 
     async def create_table(
         self,
@@ -51,19 +60,36 @@ class Client:
         *,
         dim: int,
         num_rows: int | None = None,
+        key_type: KeyType = "int64",
         dtype: DTypeLike = "float32",
+        placement: Placement = "device",
+        cache_bytes: int = 0,
         init: Init | None = None,
         optimizer: Optimizer | None = None,
         exist_ok: bool = False,
         timeout: float | None = None,
     ) -> Table:
-        """Create a table with ids 0 to `num_rows` - 1; by default of zeros, trained by SGD.
+        """Create a table; by default of zeros, trained by SGD.
+
+        With `num_rows` it is dense, with ids 0 to `num_rows` - 1. Without, it takes any key of its
+        `key_type`, and grows. `placement="host"` keeps the rows in host memory, and the most read
+        of them on the GPU too, within `cache_bytes`.
 
         Raises Conflict if the name is taken, unless `exist_ok` is set and the settings match.
         """
+        settings = Settings.checked(
+            dim=dim,
+            num_rows=num_rows,
+            key_type=key_type,
+            dtype=dtype,
+            placement=placement,
+            cache_bytes=cache_bytes,
+            init=init,
+            optimizer=optimizer,
+        )
         request = pb.CreateTableRequest(
             name=_scalars.table_name(name),
-            settings=Settings.checked(dim, num_rows, dtype, init, optimizer).to_proto(),
+            settings=settings.to_proto(),
             exist_ok=bool(exist_ok),
         )
         await self._transport.call("CreateTable", request, self._deadline(timeout))

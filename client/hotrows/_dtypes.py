@@ -24,17 +24,28 @@ CODES: dict[np.dtype[Any], int] = {
     UINT64: pb.DTYPE_UINT64,
 }
 FLOAT_CODES: dict[object, int] = {dtype.name: code for code, dtype in FLOATS.items()}
+TABLE_CODES: dict[object, int] = {**FLOAT_CODES, "int8": pb.DTYPE_INT8}
 
 
 def largest(dtype: np.dtype[Any]) -> float:
     return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
 
 
-def float_code(dtype: DTypeLike) -> int:
-    """Return the number of a dtype that rows can have, given by name or as NumPy's."""
+def _code(dtype: DTypeLike, codes: dict[object, int]) -> int:
     try:
-        return FLOAT_CODES[dtype if isinstance(dtype, str) else np.dtype(dtype).name]
+        return codes[dtype if isinstance(dtype, str) else np.dtype(dtype).name]
     except (KeyError, TypeError, ValueError):
+        *others, last = map(repr, codes)
         raise InvalidRequest(
-            f"dtype must be 'float32', 'float16' or 'bfloat16', not {brief(dtype)}"
+            f"dtype must be {', '.join(others)} or {last}, not {brief(dtype)}"
         ) from None
+
+
+def float_code(dtype: DTypeLike) -> int:
+    """Return the number of a dtype that rows can be read in, given by name or as NumPy's."""
+    return _code(dtype, FLOAT_CODES)
+
+
+def table_code(dtype: DTypeLike) -> int:
+    """The same, of one that a table can hold."""
+    return _code(dtype, TABLE_CODES)

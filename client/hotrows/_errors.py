@@ -31,7 +31,7 @@ class KeyNotFound(Error, KeyError):
 
 
 class Conflict(Error):
-    """The name is taken."""
+    """The name, the write id or the hash of a string key is taken."""
 
     _status = "ALREADY_EXISTS"
 
@@ -67,7 +67,7 @@ class Timeout(Error):
 
 
 class OutcomeUnknown(Error):
-    """A change was sent but not answered: it applies whole or not at all, perhaps only later."""
+    """Nothing tells whether a change applied. It does whole or not at all, perhaps only later."""
 
     _status = "UNKNOWN"
 

@@ -37,7 +37,7 @@ class Pool:
     offsets: ArrayLike | None = None
     mode: Mode = "sum"
     weights: ArrayLike | None = None
-    padding_id: int | None = None
+    padding_id: int | str | None = None
     missing: Missing = "init"
 
     def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
@@ -68,6 +68,14 @@ class Update:
 
 
 @dataclass(eq=False, slots=True)
+class Delete:
+    """Remove keys. See `Table.delete`."""
+
+    table: str
+    ids: ArrayLike
+
+
+@dataclass(eq=False, slots=True)
 class Backward:
     """An update of the rows that a read op read. Its `backward` makes one."""
 
@@ -77,4 +85,4 @@ class Backward:
 
 
 ReadOp = Lookup | Pool
-WriteOp = Put | Update | Backward
+WriteOp = Put | Update | Delete | Backward

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from hotrows import _scalars
-from hotrows._arrays import Adopt, Array, flatten, floats, integers, is_nested, to_host
+from hotrows._arrays import Adopt, Array, flatten, floats, integers, is_nested, keys, to_host
 from hotrows._dtypes import FLOAT_CODES, float_code
 from hotrows._errors import InvalidRequest
-from hotrows._ops import Backward, Lookup, Pool, Put, ReadOp, Update, WriteOp
+from hotrows._ops import Backward, Delete, Lookup, Pool, Put, ReadOp, Update, WriteOp
+from hotrows._strings import key_bytes
 from hotrows.v1 import hotrows_pb2 as pb
 
-LOOKUP, POOL, PUT, UPDATE = range(4)
+LOOKUP, POOL, PUT, UPDATE, DELETE = range(5)
 
 _MODES = {"sum": pb.MODE_SUM, "mean": pb.MODE_MEAN, "max": pb.MODE_MAX}
 _MISSING: dict[str, int] = {
@@ -25,7 +26,7 @@ class Plan(NamedTuple):
 
     kind: int
     table: str
-    ids: Array
+    ids: Array  # Or Strings.
     values: Array | None = None
     lengths: Array | None = None
     offsets: Array | None = None
@@ -33,12 +34,12 @@ class Plan(NamedTuple):
     mode: int | None = None  # None if the ids do not form bags.
     missing: int = pb.MISSING_INIT
     dtype: int = pb.DTYPE_UNSPECIFIED
-    padding_id: int | None = None
+    padding_id: int | bytes | None = None
     lr: float | None = None
 
 
 def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, adopt: Adopt) -> Plan:
-    ids = integers("ids", ids, adopt)
+    ids = keys(ids, adopt)
     try:
         codes = _MISSING[missing], FLOAT_CODES[dtype]
     except (KeyError, TypeError):
@@ -59,14 +60,16 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
             weights, weight_lengths = flatten(weights)
             if weight_lengths != lengths:
                 raise InvalidRequest("weights must have the same bags as ids, one for each id")
-    padding_id = op.padding_id
-    if padding_id is not None:
+    padding_id: Any = op.padding_id
+    if isinstance(padding_id, str):
+        padding_id = key_bytes("padding_id", padding_id)
+    elif padding_id is not None:
         padding_id = _scalars.integer("padding_id", padding_id, -(2**63), 2**64 - 1)
         padding_id -= 2**64 * (padding_id >= 2**63)  # Ids compare by bit pattern.
     return Plan(
         POOL,
         _scalars.table_name(op.table),
-        integers("ids", ids, adopt),
+        keys(ids, adopt),
         # Kernels trust where bags end, so the host checks that.
         lengths=None if lengths is None else integers("lengths", lengths, to_host),
         offsets=None if op.offsets is None else integers("offsets", op.offsets, to_host),
@@ -86,14 +89,17 @@ def _read(op: object, adopt: Adopt) -> Plan:
 
 
 def _write(op: object, adopt: Adopt) -> Plan:
+    if isinstance(op, Delete):
+        return Plan(DELETE, _scalars.table_name(op.table), keys(op.ids, adopt))
     if isinstance(op, Backward):
         plan = _read(op.forward, adopt)._replace(kind=UPDATE, dtype=pb.DTYPE_UNSPECIFIED)
     elif isinstance(op, Put | Update):
         kind = PUT if isinstance(op, Put) else UPDATE
-        plan = Plan(kind, _scalars.table_name(op.table), integers("ids", op.ids, adopt))
+        plan = Plan(kind, _scalars.table_name(op.table), keys(op.ids, adopt))
     else:
         raise InvalidRequest(
-            f"write takes Put and Update ops, and a read op's backward(), not {type(op).__name__}"
+            "write takes Put, Update and Delete ops, and a read op's backward(), "
+            f"not {type(op).__name__}"
         )
     lr = None
     if isinstance(op, Put):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._settings import Init, Optimizer, Settings
+from hotrows._optimizers import Optimizer
+from hotrows._settings import Init, KeyType, Placement, Settings
 from hotrows.v1 import hotrows_pb2 as pb
 
 
@@ -47,8 +48,12 @@ class TableInfo:
 
     name: str
     dim: int
-    num_rows: int
+    num_rows: int | None
+    """None in a keyed table."""
+    key_type: KeyType
     dtype: str
+    placement: Placement
+    cache_bytes: int
     init: Init
     optimizer: Optimizer
     size: int
@@ -56,8 +61,11 @@ class TableInfo:
     steps: int
     """Optimizer steps taken."""
     row_bytes: int
+    """With the room that a keyed table has grown for more."""
     state_bytes: int
     """Of the optimizer; 0 until the first update."""
+    index_bytes: int
+    """Of a keyed table, on the device."""
 
 
 def table_info(message: pb.TableInfo) -> TableInfo:
@@ -67,5 +75,6 @@ def table_info(message: pb.TableInfo) -> TableInfo:
         steps=message.steps,
         row_bytes=message.row_bytes,
         state_bytes=message.state_bytes,
+        index_bytes=message.index_bytes,
         **vars(Settings.from_proto(message.settings)),
     )

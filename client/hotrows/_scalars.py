@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from hotrows._errors import InvalidRequest, brief
@@ -50,3 +51,36 @@ def table_name(value: object) -> str:
         raise InvalidRequest(f"a table name must be a string, not {brief(value)}")
     # A lone surrogate has no UTF-8. What stands for it here is refused like any bad character.
     return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def write_id(value: object) -> str:
+    if not isinstance(value, str) or not 0 < len(value.encode(errors="replace")) <= 128:
+        raise InvalidRequest(f"write_id must be a string of 1 to 128 bytes, not {brief(value)}")
+    if value.encode(errors="replace").decode() != value:
+        raise InvalidRequest(f"write_id {brief(value)} is not valid Unicode")
+    return value
+
+
+def _betas(value: Any) -> tuple[float, float]:
+    try:
+        first, second = (number("betas", beta) for beta in value)
+        if first < 1 and second < 1:
+            return first, second
+    except (TypeError, ValueError):
+        pass
+    raise InvalidRequest(f"betas must be two numbers, at least 0 and below 1, not {brief(value)}")
+
+
+class CheckedFields:
+    """Checks the fields of an init or an optimizer, by their names."""
+
+    def __post_init__(self: Any) -> None:
+        for field in fields(self):
+            value: object = getattr(self, field.name)
+            if field.name == "betas":
+                value = _betas(value)
+            elif field.name != "seed":
+                value = number(field.name, value, signed=field.name in ("low", "high"))
+            elif value is not None:
+                value = integer("seed", value, 0, 2**64 - 1)
+            object.__setattr__(self, field.name, value)

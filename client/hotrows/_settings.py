@@ -1,25 +1,24 @@
 """A table's settings. The SDK and the server check them with the same code."""
 
-from dataclasses import KW_ONLY, asdict, dataclass, fields
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, TypeVar
 
 from hotrows import _scalars
-from hotrows._dtypes import FLOATS, float_code, largest
+from hotrows._dtypes import FLOATS, TABLE_CODES, largest, table_code
 from hotrows._errors import InvalidRequest, brief
+from hotrows._optimizers import SGD, Adagrad, Adam, Optimizer, RowwiseAdagrad
+from hotrows._scalars import CheckedFields
 from hotrows.v1 import hotrows_pb2 as pb
 
 MAX_DIM = 16_384
+_LARGEST_INT8_VALUE = 2.0**126
 
+KeyType = Literal["int64", "uint64", "string"]
+Placement = Literal["device", "host"]
 
-class _Checked:
-    def __post_init__(self: Any) -> None:
-        for field in fields(self):
-            value: object = getattr(self, field.name)
-            if field.name != "seed":
-                value = _scalars.number(field.name, value, signed=field.name in ("low", "high"))
-            elif value is not None:
-                value = _scalars.integer("seed", value, 0, 2**64 - 1)
-            object.__setattr__(self, field.name, value)
+KEY_CODES = {"int64": pb.DTYPE_INT64, "uint64": pb.DTYPE_UINT64, "string": pb.DTYPE_STRING}
+_PLACEMENTS = {"device": pb.PLACEMENT_DEVICE, "host": pb.PLACEMENT_HOST}
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Zeros:
 
 
 @dataclass(frozen=True)
-class Normal(_Checked):
+class Normal(CheckedFields):
     """Rows start normally distributed around 0. With no seed, the table's name gives one."""
 
     std: float
@@ -36,7 +35,7 @@ class Normal(_Checked):
 
 
 @dataclass(frozen=True)
-class Uniform(_Checked):
+class Uniform(CheckedFields):
     """Rows start uniformly distributed. With no seed, the table's name gives one."""
 
     low: float
@@ -49,30 +48,16 @@ class Uniform(_Checked):
             raise InvalidRequest(f"low ({self.low}) must not be above high ({self.high})")
 
 
-@dataclass(frozen=True)
-class SGD(_Checked):
-    """Plain gradient descent, which keeps no state."""
-
-    lr: float = 0.01
-
-
-@dataclass(frozen=True)
-class Adagrad(_Checked):
-    """As `torch.optim.Adagrad` on sparse gradients. Keeps a float32 for each value."""
-
-    lr: float = 0.01
-    _: KW_ONLY
-    lr_decay: float = 0.0
-    initial_accumulator_value: float = 0.0
-    eps: float = 1e-10
-
-
 Init = Zeros | Normal | Uniform
-Optimizer = SGD | Adagrad
 
 # By their names in the proto's oneofs. The first of each is the default.
 _INITS: dict[str, type[Init]] = {"zeros": Zeros, "normal": Normal, "uniform": Uniform}
-_OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adagrad": Adagrad}
+_OPTIMIZERS: dict[str, type[Optimizer]] = {
+    "sgd": SGD,
+    "adagrad": Adagrad,
+    "rowwise_adagrad": RowwiseAdagrad,
+    "adam": Adam,
+}
 
 _Kind = TypeVar("_Kind")
 
@@ -96,51 +81,93 @@ def _from_oneof(what: str, message: Any, kinds: dict[str, type[_Kind]]) -> _Kind
         **{
             field.name: getattr(given, field.name)
             for field in given.DESCRIPTOR.fields
-            if not field.has_presence or given.HasField(field.name)
+            if (
+                given.HasField(field.name)
+                if field.has_presence
+                else getattr(given, field.name) != []
+            )
         }
     )
 
 
-@dataclass(frozen=True)
+def _name_of(code: int, codes: Mapping[Any, int]) -> Any:
+    """A code that has no name comes back as it is, to be refused."""
+    return next((name for name, known in codes.items() if known == code), code)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     dim: int
-    num_rows: int
+    num_rows: int | None
+    key_type: KeyType
     dtype: str
+    placement: Placement
+    cache_bytes: int
     init: Init
     optimizer: Optimizer
 
     @classmethod
-    def checked(cls, dim: Any, num_rows: Any, dtype: Any, init: Any, optimizer: Any) -> "Settings":
-        if num_rows is None:
-            raise InvalidRequest("num_rows is required: tables are dense, with ids 0 to num_rows-1")
-        kind = FLOATS[float_code(dtype)]
-        most = largest(kind)
+    def checked(
+        cls,
+        *,
+        dim: Any,
+        num_rows: Any,
+        key_type: Any,
+        dtype: Any,
+        placement: Any,
+        cache_bytes: Any,
+        init: Any,
+        optimizer: Any,
+    ) -> "Settings":
+        _scalars.choice("key_type", key_type, KEY_CODES)
+        if num_rows is not None:
+            num_rows = _scalars.integer("num_rows", num_rows, 1, 2**63 - 1)
+            if key_type != "int64":
+                raise InvalidRequest(
+                    f"key_type={key_type!r} is for a keyed table; leave num_rows out"
+                )
+        _scalars.choice("placement", placement, _PLACEMENTS)
+        cache_bytes = _scalars.integer("cache_bytes", cache_bytes, 0, 2**63 - 1)
+        if cache_bytes and placement != "host":
+            raise InvalidRequest("cache_bytes is for a table with placement='host'")
+        code = table_code(dtype)
+        dtype = _name_of(code, TABLE_CODES)
+        most = largest(FLOATS[code]) if code in FLOATS else _LARGEST_INT8_VALUE
         for name in ("std", "low", "high"):
             if isinstance(init, Normal | Uniform) and abs(getattr(init, name, 0.0)) > most:
-                raise InvalidRequest(f"{name} of {init} is out of range for {kind.name}")
+                raise InvalidRequest(f"{name} of {init} is out of range for {dtype}")
         return cls(
-            _scalars.integer("dim", dim, 1, MAX_DIM),
-            _scalars.integer("num_rows", num_rows, 1, 2**63 - 1),
-            kind.name,
-            Zeros() if init is None else init,
-            SGD() if optimizer is None else optimizer,
+            dim=_scalars.integer("dim", dim, 1, MAX_DIM),
+            num_rows=num_rows,
+            key_type=key_type,
+            dtype=dtype,
+            placement=placement,
+            cache_bytes=cache_bytes,
+            init=Zeros() if init is None else init,
+            optimizer=SGD() if optimizer is None else optimizer,
         )
 
     @classmethod
     def from_proto(cls, message: pb.TableSettings) -> "Settings":
         return cls.checked(
-            message.dim,
-            message.num_rows if message.HasField("num_rows") else None,
-            FLOATS.get(message.dtype or pb.DTYPE_FLOAT32, message.dtype),
-            _from_oneof("init", message.init, _INITS),
-            _from_oneof("optimizer", message.optimizer, _OPTIMIZERS),
+            dim=message.dim,
+            num_rows=message.num_rows if message.HasField("num_rows") else None,
+            key_type=_name_of(message.key_type or pb.DTYPE_INT64, KEY_CODES),
+            dtype=_name_of(message.dtype or pb.DTYPE_FLOAT32, TABLE_CODES),
+            placement=_name_of(message.placement, _PLACEMENTS),
+            cache_bytes=message.cache_bytes,
+            init=_from_oneof("init", message.init, _INITS),
+            optimizer=_from_oneof("optimizer", message.optimizer, _OPTIMIZERS),
         )
 
     def to_proto(self) -> pb.TableSettings:
         return pb.TableSettings(
             dim=self.dim,
             num_rows=self.num_rows,
-            dtype=pb.DType.Name(float_code(self.dtype)),
+            key_type=KEY_CODES[self.key_type],
+            dtype=pb.DType.Name(table_code(self.dtype)),
+            placement=_PLACEMENTS[self.placement],
+            cache_bytes=self.cache_bytes,
             init=_to_oneof("init", self.init, _INITS),
             optimizer=_to_oneof("optimizer", self.optimizer, _OPTIMIZERS),
         )

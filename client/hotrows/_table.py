@@ -4,11 +4,10 @@ import math
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hotrows._dtypes import FLOATS, float_code
-from hotrows._ops import Missing, Mode, Pool, Put, Update
+from hotrows._ops import Delete, Missing, Mode, Pool, Put, Update
 from hotrows._plan import plan_lookup
 from hotrows._results import ReadResult, TableInfo, table_info
 from hotrows._scan import Scan
@@ -42,7 +41,8 @@ class Table:
     ) -> ReadResult:
         """Read rows of shape ids.shape + (dim,).
 
-        An id out of range is an InvalidRequest, or with `missing="skip"` a row of zeros.
+        An absent key reads as its initial row, raises KeyNotFound with `missing="error"`, or is
+        zeros with `"skip"`. In a dense table, an id out of range is an InvalidRequest or skipped.
         """
         return (await self._look_up(ids, missing, dtype, timeout))[0]
 
@@ -63,7 +63,7 @@ class Table:
         offsets: ArrayLike | None = None,
         mode: Mode = "sum",
         weights: ArrayLike | None = None,
-        padding_id: int | None = None,
+        padding_id: int | str | None = None,
         missing: Missing = "init",
         timeout: float | None = None,
     ) -> ReadResult:
@@ -99,6 +99,10 @@ class Table:
         """Sum each row's gradients, take one optimizer step, and return the new version."""
         return await self._client.write([Update(self._name, ids, grads, lr=lr)], timeout=timeout)
 
+    async def delete(self, ids: ArrayLike, *, timeout: float | None = None) -> int:
+        """Remove the keys that are present, with their optimizer state; return the new version."""
+        return await self._client.write([Delete(self._name, ids)], timeout=timeout)
+
     async def info(self, *, timeout: float | None = None) -> TableInfo:
         """Return the table's settings and size."""
         client, request = self._client, pb.GetTableRequest(name=self._name)
@@ -108,8 +112,8 @@ class Table:
 
     async def to_numpy(
         self, *, dtype: DTypeLike = "float32", timeout: float | None = None
-    ) -> tuple[NDArray[np.int64], NDArray[Any]]:
-        """Return all keys and their rows, as of one version, whatever the table's size.
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return all keys, sorted, and their rows, as of one version, whatever the table's size.
 
         The client's own timeout covers only reaching the server.
         """
@@ -118,10 +122,10 @@ class Table:
         await self._client._transport.scan(
             self._name, scan, deadline, math.inf if timeout is None else deadline
         )
-        return np.arange(len(scan.rows), dtype=np.int64), scan.rows
+        return scan.keys, scan.rows
 
     async def __getitem__(self, ids: ArrayLike) -> NDArray[Any]:
-        """Return the rows of a lookup."""
+        """Return the rows of a lookup. An absent key raises."""
         return (await self._look_up(ids, "error", "float32", None))[0].rows
 
     def __repr__(self) -> str:

@@ -1,9 +1,11 @@
 #include "bindings/bindings.h"
+#include "core/wire.h"
 
 namespace hotrows::bindings {
 namespace {
 
 // An array as hotrows_server._local describes it: (address, dtype, shape, bytes, on the GPU).
+// The bytes of strings are a Tensor message.
 using Described = std::tuple<uintptr_t, int, std::vector<int64_t>, size_t, bool>;
 
 std::optional<Tensor> tensor_of(py::handle described) {
@@ -14,6 +16,8 @@ std::optional<Tensor> tensor_of(py::handle described) {
   tensor.shape = std::move(shape);
   tensor.data = {reinterpret_cast<const std::byte*>(address), bytes};
   tensor.on_device = on_device;
+  if (tensor.dtype == DType::kString)
+    tensor.strings = parse_strings(std::exchange(tensor.data, {}));
   return tensor;
 }
 
@@ -31,7 +35,11 @@ OpRequest op_of(const py::tuple& plan) {
   if (op.pooled) op.mode = static_cast<Mode>(plan[7].cast<int>());
   op.missing = static_cast<Missing>(plan[8].cast<int>());
   op.dtype = static_cast<DType>(plan[9].cast<int>());
-  op.padding_id = plan[10].cast<std::optional<int64_t>>();
+  if (py::isinstance<py::bytes>(plan[10])) {
+    op.padding_key = plan[10].cast<std::string>();
+  } else {
+    op.padding_id = plan[10].cast<std::optional<int64_t>>();
+  }
   op.lr = plan[11].cast<std::optional<double>>();
   return op;
 }
@@ -39,8 +47,8 @@ OpRequest op_of(const py::tuple& plan) {
 // `allocate(shape, dtype, needs found)` is called for each read op in turn, and returns the
 // addresses for its rows and its found. Returns the version.
 uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, double timeout,
-             const py::object& allocate) {
-  Request request{writes, {}};
+             const py::object& allocate, std::string write_id) {
+  Request request{writes, {}, std::move(write_id)};
   for (const py::tuple& plan : plans) request.ops.push_back(op_of(plan));
   std::unique_ptr<Job> job;
   {
@@ -50,7 +58,7 @@ uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, d
   std::vector<Destination> destinations;
   for (size_t i = 0; !writes && i < job->ops.size(); ++i) {
     const Op& op = job->ops[i];
-    const auto [rows, found] = allocate(op.shape, static_cast<int>(op.dtype), op.selection.may_skip)
+    const auto [rows, found] = allocate(op.shape, static_cast<int>(op.dtype), op.reports_found())
                                    .cast<std::pair<uintptr_t, uintptr_t>>();
     destinations.push_back({reinterpret_cast<void*>(rows), reinterpret_cast<uint8_t*>(found)});
   }

@@ -7,20 +7,19 @@ namespace {
 
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
-std::shared_ptr<Engine> open(std::optional<int> gpu, size_t max_message_bytes, size_t max_queue) {
+std::shared_ptr<Engine> open(std::optional<int> gpu, size_t max_message_bytes, size_t max_queue,
+                             double write_id_seconds) {
   py::gil_scoped_release unlocked;
   auto* engine = new Engine(gpu ? make_cuda_backend(*gpu) : make_cpu_backend(),
-                            {max_message_bytes, max_queue});
+                            {max_message_bytes, max_queue, write_id_seconds});
   // A forked child has none of the engine's threads, and would wait for them for ever.
   return {engine, [owner = getpid()](Engine* e) {
             if (getpid() == owner) delete e;
           }};
 }
 
-TableHandle create_table(std::shared_ptr<Engine> engine, const std::string& name, uint32_t dim,
-                         uint64_t num_rows, int dtype, const Init& init,
-                         const Optimizer& optimizer) {
-  const TableSettings settings{dim, num_rows, static_cast<DType>(dtype), init, optimizer};
+TableHandle create_table(std::shared_ptr<Engine> engine, const std::string& name,
+                         const TableSettings& settings) {
   auto table = std::make_shared<Table>(engine->backend(), name, settings);
   engine->catalog().add(table);
   return {engine, table};
@@ -42,12 +41,14 @@ py::dict stats(Engine& engine, bool writes) {
 EngineClass bind_engine(py::module_& module) {
   using namespace py::literals;
   return EngineClass(module, "Engine")
-      .def(py::init(&open), "gpu"_a, "max_message_bytes"_a, "max_queue"_a)
+      .def(py::init(&open), "gpu"_a, "max_message_bytes"_a, "max_queue"_a, "write_id_seconds"_a)
       .def_property_readonly("device", [](Engine& e) { return e.backend().device(); })
       .def_property_readonly("device_name", [](Engine& e) { return e.backend().device_name(); })
       .def_property_readonly("max_message_bytes",
                              [](Engine& e) { return e.limits().max_message_bytes; })
       .def_property_readonly("version", [](Engine& e) { return e.executor().version(); })
+      .def_property_readonly("epoch", [](Engine& e) { return e.ledger().epoch(); })
+      .def_property_readonly("repeated_writes", [](Engine& e) { return e.ledger().repeats(); })
       .def_property_readonly("finished_fd", [](Engine& e) { return e.executor().finished_fd(); })
       .def_property_readonly("queued", [](Engine& e) { return e.executor().queued(); })
       .def(

@@ -1,30 +1,75 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/bindings.h"
-#include "core/errors.h"
-#include "core/text.h"
-#include "cpu/memory.h"
 
 namespace hotrows::bindings {
 namespace {
 
-// Returns the version, and the table's bytes at that version.
+// Returns the version; the bytes of each slot; and for a keyed table, its keys and their slots.
 py::tuple scan(const TableHandle& handle, double timeout) {
-  const Table& table = *handle.table;
-  auto copy = std::make_unique<Memory>();
-  uint64_t version;
+  Table& table = *handle.table;
+  auto owned = std::make_unique<TableCopy>();
+  TableCopy& copy = *owned;
   {
     py::gil_scoped_release unlocked;
-    *copy = cpu::allocate_pages(table.row_bytes());
-    if (!*copy) {
-      throw OutOfMemory(text("the host has no room for a copy of table ", quote(table.name()), " (",
-                             bytes_text(table.row_bytes()), "); read it in parts with lookup"));
-    }
-    version = handle.engine->scan(table, copy->get(), timeout);
+    copy = handle.engine->scan(table, timeout);
   }
-  const auto* data = reinterpret_cast<const uint8_t*>((*copy).get());
-  const py::capsule owner(copy.release(), [](void* p) { delete static_cast<Memory*>(p); });
-  return py::make_tuple(version, py::array_t<uint8_t>(table.row_bytes(), data, owner));
+  const py::capsule owner(owned.release(), [](void* p) { delete static_cast<TableCopy*>(p); });
+  const size_t stride = table.shape().row_bytes();
+  const py::array_t<uint8_t> rows({copy.row_bytes / stride, stride},
+                                  reinterpret_cast<const uint8_t*>(copy.rows.get()), owner);
+  if (!table.keyed()) return py::make_tuple(copy.version, rows, py::none(), py::none());
+  const py::array_t<uint32_t> slots(copy.slots.size(), copy.slots.data(), owner);
+  if (!table.settings().string_keys) {
+    const py::array_t<int64_t> keys(copy.keys.size(), copy.keys.data(), owner);
+    return py::make_tuple(copy.version, rows, keys, slots);
+  }
+  py::list texts(copy.texts.size());
+  for (size_t i = 0; i < copy.texts.size(); ++i) texts[i] = py::str(copy.texts[i]);
+  return py::make_tuple(copy.version, rows, texts, slots);
+}
+
+py::dict counts(const TableHandle& handle) {
+  using namespace py::literals;
+  const Table& table = *handle.table;
+  const TableCounts& c = table.counts();
+  return py::dict("size"_a = c.size.load(), "steps"_a = c.steps.load(),
+                  "absent"_a = c.absent.load(), "cache_hits"_a = c.cache_hits.load(),
+                  "cache_misses"_a = c.cache_misses.load(), "row_bytes"_a = c.row_bytes.load(),
+                  "state_bytes"_a = c.state_bytes.load(), "index_bytes"_a = c.index_bytes.load(),
+                  "cache_bytes"_a = table.cache_bytes(), "text_bytes"_a = table.text_bytes());
+}
+
+py::dict rows_by_op(const TableHandle& handle) {
+  py::dict rows;
+  for (size_t i = 0; i < std::size(kOpNames); ++i) {
+    rows[kOpNames[i]] = handle.table->counts().rows_by_op[i].load();
+  }
+  return rows;
+}
+
+Optimizer optimizer(int kind, double lr, float weight_decay, float eps, double lr_decay,
+                    float initial_state, std::pair<double, double> betas) {
+  return {static_cast<OptimizerKind>(kind),
+          lr,
+          lr_decay,
+          betas.first,
+          betas.second,
+          initial_state,
+          eps,
+          weight_decay};
+}
+
+TableSettings settings(uint32_t dim, uint64_t num_rows, bool string_keys, int dtype, bool on_host,
+                       size_t cache_bytes, const Init& init, const Optimizer& optimizer) {
+  return {dim,
+          num_rows,
+          string_keys,
+          static_cast<DType>(dtype),
+          on_host ? Placement::kHost : Placement::kDevice,
+          cache_bytes,
+          init,
+          optimizer};
 }
 
 }  // namespace
@@ -40,23 +85,16 @@ void bind_tables(py::module_& module) {
       });
 
   py::class_<Optimizer>(module, "Optimizer")
-      .def_static("sgd", [](double lr) { return Optimizer{OptimizerKind::kSgd, lr}; })
-      .def_static("adagrad", [](double lr, double lr_decay, float initial_state, float eps) {
-        return Optimizer{OptimizerKind::kAdagrad, lr, lr_decay, initial_state, eps};
-      });
+      .def(py::init(&optimizer), "kind"_a, "lr"_a, "weight_decay"_a, "eps"_a = 0, "lr_decay"_a = 0,
+           "initial_accumulator_value"_a = 0, "betas"_a = std::pair(0.0, 0.0));
+
+  py::class_<TableSettings>(module, "TableSettings")
+      .def(py::init(&settings), "dim"_a, "num_rows"_a, "string_keys"_a, "dtype"_a, "on_host"_a,
+           "cache_bytes"_a, "init"_a, "optimizer"_a);
 
   py::class_<TableHandle>(module, "Table")
-      .def_property_readonly("steps", [](const TableHandle& t) { return t.table->steps(); })
-      .def_property_readonly("row_bytes", [](const TableHandle& t) { return t.table->row_bytes(); })
-      .def_property_readonly("state_bytes",
-                             [](const TableHandle& t) { return t.table->state_bytes(); })
-      .def("rows_by_op",
-           [](const TableHandle& t) {
-             py::dict rows;
-             for (size_t i = 0; i < std::size(kOpNames); ++i)
-               rows[kOpNames[i]] = t.table->rows_by_op(static_cast<OpKind>(i));
-             return rows;
-           })
+      .def("counts", counts)
+      .def("rows_by_op", rows_by_op)
       .def("scan", scan, "timeout"_a);
 }
 

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "core/cache.h"
+#include "core/index.h"
 #include "core/memory.h"
 #include "core/random.h"
 #include "core/views.h"
@@ -13,9 +15,15 @@ namespace hotrows {
 
 struct Job;
 struct Step;
+class Table;
 
 // Steps on distinct tables, which may therefore run at once.
 using Wave = std::vector<const Step*>;
+
+struct Refill {
+  std::shared_ptr<Table> table;
+  bool ages = false;
+};
 
 // Runs one batch at a time, and returns without waiting for it. Arguments stay alive and unchanged
 // until `done`. An OutOfMemory leaves nothing started; any other error means a broken device.
@@ -23,18 +31,19 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
+  // Sets the error of a job that there is no memory for, and runs the others.
   virtual void read(std::span<Job* const> jobs) = 0;
-  // All of a write that does not touch its tables. Raises the fault of a job with bad device data.
+  // All of a write that does not change its tables. Fills its tallies, and raises the fault of
+  // a job with bad device data or with a key that may not be absent.
   virtual void prepare(std::span<Job* const> jobs) = 0;
-  // Applies steps of the batch just prepared, wave after wave. Needs no memory and never refuses.
-  virtual void apply(std::span<const Wave> waves) = 0;
+  // Applies steps of the batch just prepared, wave after wave, and refills caches. Needs no memory
+  // and never refuses.
+  virtual void apply(std::span<const Wave> waves, std::span<const Refill> refills) = 0;
+  // In place of `apply`.
+  virtual void abandon() = 0;
 
   // Never waits, but may do a little of the work itself.
   virtual bool done() = 0;
-};
-
-struct DeviceMemory {
-  size_t free, total;
 };
 
 // Safe to call from any thread. Calls block, so the Executor uses only Streams.
@@ -49,13 +58,19 @@ class Backend {
   virtual bool shares_host_memory() const = 0;
 
   // Both return null if there is no room.
-  virtual Memory allocate(size_t bytes) = 0;
+  virtual Memory allocate(size_t bytes, Placement placement) = 0;
   virtual Memory allocate_staging(size_t bytes) = 0;
+  // Null where memory cannot grow in place.
+  virtual std::unique_ptr<Region> reserve(Placement placement) = 0;
 
   // Gives slot s the initial row of key s.
   virtual void initialise(const RowsView& rows, const Init& init) = 0;
   virtual void fill(float* values, size_t count, float value) = 0;
-  virtual void copy_to_host(void* host, const void* device, size_t bytes) = 0;
+  virtual void clear(void* device, size_t bytes) = 0;
+  // From memory of this placement, to more of the same or to the host.
+  virtual void copy(void* to, const void* from, size_t bytes, Placement placement) = 0;
+  // Places every key of one index in the empty cells of another.
+  virtual void rehash(const IndexView& from, const IndexView& to) = 0;
 
   virtual std::unique_ptr<Stream> make_stream(bool writes) = 0;
 };

@@ -10,14 +10,17 @@
 namespace hotrows {
 namespace {
 
+std::string about(size_t index, size_t ops, const Table& table) {
+  return text(ops > 1 ? text("op ", index, ", ") : "", "table ", quote(table.name()), ": ");
+}
+
 // Runs a check, and says in its refusal which op it is about.
 template <class Check>
 void for_op(size_t index, size_t ops, const Table& table, Check&& run) {
   try {
     run();
   } catch (const InvalidRequest& error) {
-    throw InvalidRequest(text(ops > 1 ? text("op ", index, ", ") : "", "table ",
-                              quote(table.name()), ": ", error.what()));
+    throw InvalidRequest(about(index, ops, table) + error.what());
   }
 }
 
@@ -40,6 +43,27 @@ Inputs carve(Carver& block, const OpRequest& request, const Op& op) {
   return inputs;
 }
 
+// Gives kernels their places to report in, after the inputs.
+void carve_reports(Carver& block, Job& job) {
+  for (Op& op : job.ops) {
+    if (!(op.reads() ? op.indirect() || op.reports_found() : op.table->keyed())) continue;
+    const size_t count = (op.selection.count + Tally::kIds - 1) / Tally::kIds;
+    if (Tally* tallies = block.take<Tally>(count)) {
+      op.tallies = {tallies, count};
+      std::ranges::fill(op.tallies, Tally{});
+    }
+  }
+  for (Step& step : job.steps) {
+    if (step.table->keyed()) step.size_after = block.take<uint32_t>(1);
+  }
+}
+
+void hash_strings(const Tensor& ids, int64_t* keys, Op& op) {
+  for (size_t i = 0; i < ids.strings.size(); ++i) keys[i] = string_key(ids.strings[i], i);
+  if (op.reads() && !op.needs_every_id()) return;
+  for (std::string_view string : ids.strings) op.texts.add(string);
+}
+
 // Returns the copy, or the tensor's own memory if that is on the device.
 const void* place(const Tensor& tensor, void* copy) {
   if (tensor.on_device) return tensor.data.data();
@@ -55,11 +79,12 @@ void stage(const OpRequest& request, const Inputs& inputs, uint32_t* fault, Op& 
   }
   if (op.ids_on_device) {
     op.keys = reinterpret_cast<const int64_t*>(request.ids->data.data());
-    if (!op.skip_missing) selection.fault = fault;
   } else {
     copy_integers(*request.ids, inputs.ids);
+    hash_strings(*request.ids, inputs.ids, op);
     check_ids(op, op.keys = inputs.ids);
   }
+  if (op.needs_every_id() && (op.ids_on_device || op.table->keyed())) selection.fault = fault;
   selection.slots = op.keys;
   if (request.weights) {
     selection.weights = static_cast<const float*>(place(*request.weights, inputs.weights));
@@ -75,11 +100,11 @@ void add_to_step(const Op& op, std::optional<double> lr, std::vector<Step>& step
   auto step = std::ranges::find(steps, op.table.get(), &Step::table);
   if (step == steps.end()) step = steps.insert(step, Step{op.table.get(), op.kind, lr, {}});
   if (step->kind != op.kind) {
-    throw InvalidRequest(
-        "a write's ops on one table must be of one kind; send the put and the "
-        "update as two writes");
+    throw InvalidRequest(text("a write's ops on one table must be of one kind; send the ",
+                              kOpNames[static_cast<int>(step->kind)], " and the ",
+                              kOpNames[static_cast<int>(op.kind)], " as two writes"));
   }
-  const double usual = op.table->default_lr();
+  const double usual = op.table->settings().optimizer.lr;
   if (step->lr.value_or(usual) != lr.value_or(usual)) {
     throw InvalidRequest(
         text("a write's updates of one table are one step, so they need one lr, not ",
@@ -99,15 +124,15 @@ size_t measure(const Request& request, size_t limit, Job& job) {
     carve(block, request.ops[i], op);
     const size_t count = op.selection.count;
     ids += count;
-    job.work += count * (sizeof(int64_t) + op.table->rows().row_bytes()) + op.bytes();
+    job.work += count * (sizeof(int64_t) + op.table->shape().row_bytes()) + op.bytes();
     // What stays on the device is no part of a message.
     if (!op.ids_on_device) sent += count * sizeof(int64_t);
+    for (std::string_view string : request.ops[i].ids->strings) sent += string.size();
     for (const auto* tensor : {&request.ops[i].values, &request.ops[i].weights,
                                &request.ops[i].lengths, &request.ops[i].offsets}) {
       if (*tensor && !(*tensor)->on_device) sent += (*tensor)->data.size();
     }
-    if (!request.writes && !op.ids_on_device)
-      returned += op.bytes() + op.selection.may_skip * count;
+    if (!request.writes && !op.ids_on_device) returned += op.bytes() + op.reports_found() * count;
   }
   if (sent > limit) refuse_size("request", sent, limit);
   if (returned > limit) refuse_size("reply", returned, limit);
@@ -119,8 +144,20 @@ size_t measure(const Request& request, size_t limit, Job& job) {
 template <class T>
 std::vector<T> download(Backend& backend, const void* device, size_t count) {
   std::vector<T> copy(count);
-  backend.copy_to_host(copy.data(), device, count * sizeof(T));
+  backend.copy(copy.data(), device, count * sizeof(T), Placement::kDevice);
   return copy;
+}
+
+std::string absent_text(const Op& op, const Tally& tally, Backend& backend) {
+  const uint32_t at = tally.first_absent;
+  const int64_t key =
+      op.ids_on_device ? download<int64_t>(backend, op.keys + at, 1)[0] : op.keys[at];
+  const std::string shown = op.texts.size()   ? quote(op.texts[at])
+                            : op.unsigned_ids ? text(static_cast<uint64_t>(key))
+                                              : text(key);
+  return text("key ", shown, " at position ", at, " is absent",
+              tally.absent > 1 ? text(" (as are ", tally.absent - 1, " more)") : "",
+              "; put it first, or use missing='init' or missing='skip'");
 }
 
 }  // namespace
@@ -140,7 +177,9 @@ std::unique_ptr<Job> check(Request request, const CheckContext& context) {
   }
 
   job->place = context.admission.enter(measure(request, context.max_message_bytes, *job));
-  job->inputs = context.staging.take(job->input_bytes);
+  Carver reports;
+  carve_reports(reports, *job);
+  job->inputs = context.staging.take(job->input_bytes + reports.used());
   Carver block(job->inputs.get());
   job->fault = block.take<uint32_t>(1);
   *job->fault = 0;
@@ -149,6 +188,7 @@ std::unique_ptr<Job> check(Request request, const CheckContext& context) {
     const Inputs inputs = carve(block, request.ops[i], op);
     for_op(i, ops, *op.table, [&] { stage(request.ops[i], inputs, job->fault, op); });
   }
+  carve_reports(block, *job);
   return job;
 }
 
@@ -165,6 +205,12 @@ void explain_fault(const Job& job, Backend& backend) {
       if (op.values_on_device)
         check_values(op, download<std::byte>(backend, op.values, op.bytes()).data());
     });
+  }
+  for (size_t i = 0; i < job.ops.size(); ++i) {
+    const Op& op = job.ops[i];
+    if (const Tally tally = op.tally(); tally.absent && op.table->keyed() && op.needs_every_id()) {
+      throw KeyNotFound(about(i, job.ops.size(), *op.table) + absent_text(op, tally, backend));
+    }
   }
   throw InvalidRequest("an array on the GPU held a bad id or value, and changed during the call");
 }

@@ -14,10 +14,6 @@ constexpr auto kBlockingPatience = 2ms;
 constexpr size_t kQueuedMessages = 4;
 constexpr size_t kLeastQueueBytes = size_t{1} << 30;
 
-bool lacks_state(const Step& step) {
-  return step.kind == OpKind::kUpdate && step.table->lacks_state();
-}
-
 Clock::time_point deadline_after(double seconds) {
   constexpr double kNever = 1e9;  // Much more would overflow the clock.
   if (!(seconds < kNever)) return Clock::time_point::max();
@@ -33,33 +29,32 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Limits& limits)
       staging_(*backend_),
       admission_(limits.max_queue,
                  std::max(kQueuedMessages * limits.max_message_bytes, kLeastQueueBytes)),
-      executor_(*backend_) {}
+      ledger_(limits.write_id_seconds),
+      executor_(*backend_, ledger_) {}
 
 std::unique_ptr<Job> Engine::check(Request request, double timeout) {
   const auto deadline = deadline_after(timeout);
+  const auto id = WriteId::of(request);
+  // Before any check: a write that applied is not to be refused because its table has gone since.
+  if (const auto version = id ? ledger_.recall(*id) : std::nullopt) {
+    auto repeat = std::make_unique<Job>();
+    repeat->kind = JobKind::kWrite;
+    repeat->repeats = version;
+    return repeat;
+  }
   auto job = hotrows::check(std::move(request),
                             {catalog_, admission_, staging_, limits_.max_message_bytes});
+  job->id = id;
   job->deadline = deadline;
   return job;
 }
 
 bool Engine::slow_to_reserve(const Job& job) {
   constexpr size_t kLarge = size_t{16} << 20;
-  return job.work > kLarge || std::ranges::any_of(job.steps, lacks_state);
-}
-
-void Engine::reserve_state(const Job& job) {
-  std::lock_guard lock(state_mutex_);
-  // All or none, so that a write that is refused leaves nothing behind.
-  std::vector<std::pair<Table*, Memory>> states;
-  for (const Step& step : job.steps) {
-    if (lacks_state(step)) states.emplace_back(step.table, step.table->make_state());
-  }
-  for (auto& [table, state] : states) table->adopt_state(std::move(state));
+  return job.kind == JobKind::kRead && job.work > kLarge;
 }
 
 void Engine::reserve(Job& job, std::span<const Destination> destinations) {
-  if (std::ranges::any_of(job.steps, lacks_state)) reserve_state(job);
   if (job.kind != JobKind::kRead) return;
   const auto lay_out = [&](Carver block) {
     for (size_t i = 0; i < job.ops.size(); ++i) {
@@ -69,7 +64,7 @@ void Engine::reserve(Job& job, std::span<const Destination> destinations) {
         op.found = destinations[i].found;
       } else {
         op.rows = block.take<std::byte>(op.bytes());
-        if (op.selection.may_skip) op.found = block.take<uint8_t>(op.selection.count);
+        if (op.reports_found()) op.found = block.take<uint8_t>(op.selection.count);
       }
     }
     return block.used();
@@ -107,20 +102,14 @@ uint64_t Engine::hold_writes(double timeout) {
   return hold.version;
 }
 
-uint64_t Engine::scan(const Table& table, std::byte* out, double timeout) {
-  // In pieces, so that the deadline is kept and lookups get their share of the bus.
-  constexpr size_t kPiece = size_t{16} << 20;
+TableCopy Engine::scan(Table& table, double timeout) {
   const auto deadline = deadline_after(timeout);
-  const auto* rows = static_cast<const std::byte*>(table.rows().data);
   const uint64_t version = hold_writes(timeout);
   const auto release = [](Executor* executor) { executor->release_writes(); };
   const std::unique_ptr<Executor, decltype(release)> held(&executor_);
-  for (size_t at = 0; at < table.row_bytes(); at += kPiece) {
-    if (Clock::now() > deadline)
-      throw Timeout("the table was not copied in time; allow a longer timeout");
-    backend_->copy_to_host(out + at, rows + at, std::min(kPiece, table.row_bytes() - at));
-  }
-  return version;
+  TableCopy copy = copy_table(table, *backend_, deadline);
+  copy.version = version;
+  return copy;
 }
 
 }  // namespace hotrows

@@ -3,12 +3,14 @@
 
 #include "core/catalog.h"
 #include "core/executor.h"
+#include "core/scan.h"
 
 namespace hotrows {
 
 struct Limits {
   size_t max_message_bytes;
   size_t max_queue;
+  double write_id_seconds;
 };
 
 // A caller's own memory for the result of a read op; on the device if its ids are.
@@ -26,6 +28,7 @@ class Engine {
   Backend& backend() { return *backend_; }
   Catalog& catalog() { return catalog_; }
   Executor& executor() { return executor_; }
+  const Ledger& ledger() const { return ledger_; }
   const Limits& limits() const { return limits_; }
 
   // `timeout` is in seconds, and may be infinite.
@@ -39,21 +42,18 @@ class Engine {
   // Reserves, submits, waits and collects.
   void run(Job& job, std::span<const Destination> destinations = {});
 
-  // Copies all of a table to the host, at the version returned. Writes wait meanwhile; reads do
-  // not.
-  uint64_t scan(const Table& table, std::byte* out, double timeout);
+  // Copies all of a table to the host, at one version. Writes wait meanwhile; reads do not.
+  TableCopy scan(Table& table, double timeout);
   // Returns once earlier writes have applied. Later ones wait for the Executor's `release_writes`.
   uint64_t hold_writes(double timeout);
 
  private:
-  void reserve_state(const Job& job);
-
-  std::mutex state_mutex_;
   const std::unique_ptr<Backend> backend_;
   const Limits limits_;
   Catalog catalog_;
   StagingPool staging_;
   Admission admission_;
+  Ledger ledger_;
   Executor executor_;
 };
 

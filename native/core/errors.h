@@ -22,6 +22,7 @@ class Error : public std::runtime_error {
 
 HOTROWS_DEFINE_ERROR(InvalidRequest);
 HOTROWS_DEFINE_ERROR(NotFound);
+HOTROWS_DEFINE_ERROR(KeyNotFound);
 HOTROWS_DEFINE_ERROR(Conflict);
 HOTROWS_DEFINE_ERROR(OutOfMemory);
 HOTROWS_DEFINE_ERROR(Overloaded);

@@ -6,6 +6,7 @@
 
 #include <system_error>
 #include <unordered_map>
+#include <utility>
 
 #include "core/errors.h"
 
@@ -34,7 +35,7 @@ std::exception_ptr timed_out() {
 
 }  // namespace
 
-Executor::Executor(Backend& backend) {
+Executor::Executor(Backend& backend, Ledger& ledger) : ledger_(ledger) {
   for (Flight& flight : reads_) flight.stream = backend.make_stream(/*writes=*/false);
   write_.stream = backend.make_stream(/*writes=*/true);
   finished_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -59,7 +60,10 @@ void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
   for (Job* job : jobs) {
     job->submitted = now;
     ++unfinished_;
-    if (broken_) {
+    if (job->repeats) {
+      job->version = *job->repeats;
+      finish(*job);
+    } else if (broken_) {
       fail(*job, broken_);
     } else {
       (job->kind == JobKind::kRead ? read_queue_ : write_queue_).push_back(job);
@@ -74,7 +78,7 @@ void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
   } while (!std::ranges::all_of(jobs, done) && Clock::now() - now < patience);
   lock.lock();
   driven_ = false;
-  if (unfinished_) work_.notify_one();
+  if (busy()) work_.notify_one();
 }
 
 void Executor::wait(Job& job) {
@@ -111,11 +115,11 @@ void Executor::run() {
   std::unique_lock lock(mutex_);
   auto moved = Clock::now();
   while (true) {
-    if (!unfinished_ || driven_) {
-      work_.wait(lock, [&] { return stopping_ || (unfinished_ && !driven_); });
+    if (!busy() || driven_) {
+      work_.wait(lock, [&] { return stopping_ || (busy() && !driven_); });
       moved = Clock::now();
     }
-    if (stopping_) return;
+    if (stopping_ && !refills_due_) return;
     driven_ = true;
     lock.unlock();
     do {
@@ -124,12 +128,12 @@ void Executor::run() {
       } else {
         std::this_thread::yield();  // On few cores, the work may be waiting for this one.
       }
-    } while (unfinished_ && Clock::now() - moved < kSpin);
+    } while (busy() && Clock::now() - moved < kSpin);
     lock.lock();
     driven_ = false;
     drop_expired(read_queue_);
     drop_expired(write_queue_);
-    if (unfinished_) work_.wait_for(lock, kNap);
+    if (busy()) work_.wait_for(lock, kNap);
   }
 }
 
@@ -151,11 +155,30 @@ bool Executor::land_reads() {
   bool moved = false;
   for (Flight& flight : reads_) {
     if (flight.jobs.empty() || !flight.stream->done()) continue;
-    for (Job* job : flight.jobs) job->version = version_;
+    for (Job* job : flight.jobs) {
+      job->version = version_;
+      count_reads(*job);
+    }
     land(flight, read_stats_);
     moved = true;
   }
   return moved;
+}
+
+void Executor::count_reads(const Job& job) {
+  for (const Op& op : job.ops) {
+    if (op.tallies.empty() || !op.table->count_read(op.tally())) continue;
+    if (std::ranges::find(refills_, op.table, &Refill::table) != refills_.end()) continue;
+    refills_.push_back({op.table});
+    refills_due_ = true;
+  }
+}
+
+void Executor::end_refills() {
+  if (refills_.empty()) return;
+  // A table that was dropped meanwhile is freed with this last reference.
+  worker_.run([released = std::exchange(refills_, {})]() mutable { released.clear(); });
+  refills_due_ = false;
 }
 
 bool Executor::reads_may_start() const {
@@ -203,7 +226,10 @@ bool Executor::prepare_writes() {
   {
     std::lock_guard lock(mutex_);
     drop_expired(write_queue_);
-    if (held_ || write_queue_.empty()) return false;
+    if (held_ || write_queue_.empty()) {
+      if (refills_due_) start_waiting();
+      return refills_due_;
+    }
     if (Job* first = write_queue_.front(); first->kind == JobKind::kHold) {
       held_ = true;
       first->version = version_;
@@ -211,16 +237,9 @@ bool Executor::prepare_writes() {
       finish(*first);
       return true;
     }
-    const size_t most = lone_writes_ ? 1 : kBatchJobs;
-    if (lone_writes_) --lone_writes_;
-    for (size_t work = 0; !write_queue_.empty() && write_.jobs.size() < most;) {
-      Job* job = write_queue_.front();
-      work += job->work;
-      if (job->kind == JobKind::kHold || (work > kWriteBatchWork && !write_.jobs.empty())) break;
-      board(write_, job, write_stats_);
-      write_queue_.pop_front();
-    }
+    board_writes();
   }
+  if (write_.jobs.empty()) return true;
   size_t index = 0;
   for (Job* job : write_.jobs) {
     for (Step& step : job->steps) step.index = index++;
@@ -229,40 +248,123 @@ bool Executor::prepare_writes() {
     write_.stream->prepare(write_.jobs);
     phase_ = Phase::kPreparing;
   } catch (const OutOfMemory&) {
-    std::lock_guard lock(mutex_);
-    if (write_.jobs.size() == 1) {
-      fail(*write_.jobs[0], std::current_exception());
-    } else {
-      lone_writes_ = write_.jobs.size();
-      write_queue_.insert(write_queue_.begin(), write_.jobs.begin(), write_.jobs.end());
-    }
-    write_.jobs.clear();
+    turn_writes_back(std::current_exception());
   }
   return true;
 }
 
+void Executor::board_writes() {
+  const size_t most = lone_writes_ ? 1 : kBatchJobs;
+  if (lone_writes_) --lone_writes_;
+  std::unordered_map<const Table*, bool> exclusive;  // For each keyed table on board.
+  const auto clashes = [&](const Step& step) {
+    const auto other = exclusive.find(step.table);
+    return other != exclusive.end() && (other->second || step.exclusive());
+  };
+  for (size_t work = 0; !write_queue_.empty() && write_.jobs.size() < most;) {
+    Job* job = write_queue_.front();
+    work += job->work;
+    if (job->kind == JobKind::kHold || (work > kWriteBatchWork && !write_.jobs.empty())) break;
+    // A write's twin waits to learn whether it applied.
+    const auto twin = [&](const Job* other) { return other->id && other->id->same(*job->id); };
+    if (job->id && std::ranges::any_of(write_.jobs, twin)) break;
+    if (std::ranges::any_of(job->steps, clashes)) break;
+    write_queue_.pop_front();
+    if (answer_repeat(*job)) continue;
+    for (const Step& step : job->steps) {
+      if (step.table->keyed()) exclusive[step.table] = step.exclusive();
+    }
+    board(write_, job, write_stats_);
+  }
+}
+
+bool Executor::answer_repeat(Job& job) try {
+  const auto version = job.id ? ledger_.recall(*job.id) : std::nullopt;
+  if (!version) return false;
+  job.version = *version;
+  finish(job);
+  return true;
+} catch (const Error&) {
+  fail(job, std::current_exception());
+  return true;
+}
+
+// A batch that cannot go on is taken again singly, so that only the writes at fault are refused.
+void Executor::turn_writes_back(std::exception_ptr error) {
+  std::lock_guard lock(mutex_);
+  if (write_.jobs.size() == 1) {
+    fail(*write_.jobs[0], std::move(error));
+  } else {
+    for (Job* job : write_.jobs) {
+      *job->fault = 0;
+      for (const Op& op : job->ops) std::ranges::fill(op.tallies, Tally{});
+    }
+    lone_writes_ = write_.jobs.size();
+    write_queue_.insert(write_queue_.begin(), write_.jobs.begin(), write_.jobs.end());
+  }
+  write_.jobs.clear();
+  grows_ = false;
+  phase_ = Phase::kIdle;
+}
+
 bool Executor::advance_writes() {
   const Phase before = phase_;
-  if (phase_ == Phase::kPreparing && write_.stream->done()) {
-    waiting_since_ = Clock::now();
-    phase_ = Phase::kWaiting;
-  }
+  const auto chore_done = [&] { return chore_.wait_for(0s) == std::future_status::ready; };
+  if (phase_ == Phase::kPreparing && write_.stream->done()) grow_tables();
+  if (phase_ == Phase::kGrowing && chore_done()) await_growth();
   const auto idle = [](const Flight& flight) { return flight.jobs.empty(); };
   if (phase_ == Phase::kWaiting && std::ranges::all_of(reads_, idle)) {
     write_.started += Clock::now() - waiting_since_;  // The wait was no time on the device.
     phase_ = Phase::kApplying;
     apply_writes();
   } else if (phase_ == Phase::kApplying && write_.stream->done()) {
-    for (Job* job : write_.jobs) {
-      if (!job->failed()) job->version = ++version_;
-    }
-    land(write_, write_stats_);
+    publish_writes();
+    if (std::exchange(grows_, false)) chore_ = worker_.run([this] { growth_.tidy(); });
+    phase_ = Phase::kTidying;
+  }
+  if (phase_ == Phase::kTidying && (!chore_.valid() || chore_done())) {
+    if (chore_.valid()) chore_.get();
+    if (!write_.jobs.empty()) land(write_, write_stats_);
     phase_ = Phase::kIdle;
   }
   return phase_ != before;
 }
 
+void Executor::grow_tables() {
+  grows_ = growth_.plan(write_.jobs);
+  if (!grows_) return start_waiting();
+  chore_ = worker_.run([this] { growth_.stage(); });
+  phase_ = Phase::kGrowing;
+}
+
+void Executor::await_growth() try {
+  chore_.get();
+  start_waiting();
+} catch (const Error&) {
+  write_.stream->abandon();
+  turn_writes_back(std::current_exception());
+}
+
+void Executor::start_waiting() {
+  waiting_since_ = Clock::now();
+  phase_ = Phase::kWaiting;
+}
+
+void Executor::publish_writes() {
+  for (Job* job : write_.jobs) {
+    if (job->failed()) continue;
+    for (const Step& step : job->steps) {
+      if (step.resizes()) step.table->set_size(*step.size_after);
+    }
+    job->version = ++version_;
+    if (job->id) ledger_.record(*job->id, job->version);
+  }
+  end_refills();
+}
+
 void Executor::apply_writes() {
+  if (grows_) growth_.commit();
+  for (Refill& refill : refills_) refill.ages = refill.table->begin_refill();
   // A table's nth step of the batch goes in the nth wave: two writes are always two steps.
   waves_.clear();
   const auto now = Clock::now();
@@ -278,7 +380,7 @@ void Executor::apply_writes() {
       waves_[wave].push_back(&step);
     }
   }
-  write_.stream->apply(waves_);
+  write_.stream->apply(waves_, refills_);
 }
 
 void Executor::board(Flight& flight, Job* job, Stats& stats) {
@@ -312,6 +414,8 @@ void Executor::break_down(const std::string& cause) {
   };
   std::ranges::for_each(reads_, settle);
   settle(write_);
+  if (chore_.valid()) std::exchange(chore_, {}).wait();
+  end_refills();
   std::lock_guard lock(mutex_);
   broken_ = std::make_exception_ptr(Unavailable(message));
   const auto fail_all = [&](auto& jobs, const std::exception_ptr& error) {
@@ -319,7 +423,7 @@ void Executor::break_down(const std::string& cause) {
     jobs.clear();
   };
   fail_all(write_.jobs,
-           phase_ == Phase::kApplying ? std::make_exception_ptr(OutcomeUnknown(message)) : broken_);
+           phase_ >= Phase::kApplying ? std::make_exception_ptr(OutcomeUnknown(message)) : broken_);
   phase_ = Phase::kIdle;
   for (Flight& flight : reads_) fail_all(flight.jobs, broken_);
   fail_all(read_queue_, broken_);

@@ -5,8 +5,9 @@
 #include <deque>
 #include <thread>
 
-#include "core/job.h"
+#include "core/growth.h"
 #include "core/stats.h"
+#include "core/worker.h"
 
 namespace hotrows {
 
@@ -14,11 +15,12 @@ namespace hotrows {
 // thread or, while that one is idle, the thread that submits: waking another would take longer than
 // a small job does.
 //
-// A write is prepared while reads run. It applies once none is in flight, and none starts until it
-// has finished; so a read sees one version, and every write acknowledged before it was submitted.
+// A write is prepared, and its tables grow, while reads run. It applies once none is in flight, and
+// none starts until it has finished; so a read sees one version, and every write acknowledged
+// before it was submitted. Caches are refilled in the same pause, or in one of their own.
 class Executor {
  public:
-  explicit Executor(Backend& backend);
+  Executor(Backend& backend, Ledger& ledger);
   // Every job must be done.
   ~Executor();
 
@@ -43,22 +45,32 @@ class Executor {
     std::vector<Job*> jobs;
     Clock::time_point started;
   };
-  enum class Phase { kIdle, kPreparing, kWaiting, kApplying };
+  enum class Phase { kIdle, kPreparing, kGrowing, kWaiting, kApplying, kTidying };
   using Queue = std::deque<Job*>;
 
   void run();
+  bool busy() const { return unfinished_ || refills_due_; }
   // Moves every batch as far as it can go now. Returns whether any moved.
   bool advance();
   bool land_reads();
   bool advance_writes();
   bool launch_reads();
   bool prepare_writes();
+  void grow_tables();
+  void await_growth();
+  void start_waiting();
   void apply_writes();
+  void publish_writes();
+  void turn_writes_back(std::exception_ptr error);
+  void count_reads(const Job& job);
+  void end_refills();
   bool reads_may_start() const;
   void land(Flight& flight, Stats& stats);
   void break_down(const std::string& cause);
 
   // These need `mutex_`.
+  void board_writes();
+  bool answer_repeat(Job& job);
   void board(Flight& flight, Job* job, Stats& stats);
   void drop_expired(Queue& queue);
   void finish(Job& job);
@@ -70,6 +82,11 @@ class Executor {
   Phase phase_ = Phase::kIdle;
   Clock::time_point waiting_since_;
   std::vector<Wave> waves_;
+  Growth growth_;
+  bool grows_ = false;
+  std::future<void> chore_;
+  std::vector<Refill> refills_;
+  std::atomic<bool> refills_due_{false};
   size_t lone_writes_ = 0;  // How many writes to take singly, as their batch did not fit.
   std::atomic<uint64_t> version_{0};
 
@@ -81,7 +98,9 @@ class Executor {
   std::exception_ptr broken_;
   Stats read_stats_, write_stats_;
 
+  Ledger& ledger_;
   int finished_fd_;
+  Worker worker_;
   std::thread thread_;
 };
 

@@ -1,10 +1,13 @@
 // A request that has been checked, with its inputs copied to where the device can read them.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <exception>
 
+#include "core/ledger.h"
+#include "core/locate.h"
 #include "core/request.h"
 #include "core/staging.h"
 #include "core/table.h"
@@ -13,25 +16,72 @@ namespace hotrows {
 
 using Clock = std::chrono::steady_clock;
 
+// Strings, end to end.
+class Texts {
+ public:
+  void add(std::string_view text) { ends_.push_back((bytes_ += text).size()); }
+  size_t size() const { return ends_.size(); }
+  std::string_view operator[](size_t i) const {
+    const size_t start = i ? ends_[i - 1] : 0;
+    return std::string_view(bytes_).substr(start, ends_[i] - start);
+  }
+
+ private:
+  std::string bytes_;
+  std::vector<size_t> ends_;
+};
+
 struct Op {
   OpKind kind;
   std::shared_ptr<Table> table;
-  const int64_t* keys = nullptr;  // For a dense table, the same array as the slots.
-  Selection selection;
+  const int64_t* keys = nullptr;
+  Texts texts;          // That the keys are hashes of, if a write or an error needs them.
+  Selection selection;  // Its slots are the keys; a backend replaces those of a keyed table.
   // The rows of a put, the gradients of an update, or what a read returns: a row for each bag.
   DType dtype = DType::kFloat32;
   const void* values = nullptr;
   void* rows = nullptr;
   uint8_t* found = nullptr;  // Null if all are.
   std::vector<int64_t> shape;
-  bool unsigned_ids = false, skip_missing = false;
+  std::span<Tally> tallies;  // In pinned memory. Empty if there is nothing to find out.
+  Missing missing = Missing::kInit;
+  bool unsigned_ids = false;
   // Arrays that the caller keeps on the device are checked there.
   bool ids_on_device = false, values_on_device = false, weights_on_device = false;
 
-  size_t elements() const { return size_t{selection.bags} * table->rows().dim; }
+  bool reads() const { return kind == OpKind::kLookup || kind == OpKind::kPool; }
+  bool adds_keys() const {
+    return table->keyed() && missing == Missing::kInit && !reads() && kind != OpKind::kDelete;
+  }
+  // Whether an id that the table lacks fails the job.
+  bool needs_every_id() const {
+    return table->keyed() ? missing == Missing::kError : missing != Missing::kSkip;
+  }
+  bool reports_found() const { return reads() && (selection.may_skip || !needs_every_id()); }
+  // Whether a read's rows are anywhere but at their ids' places in the device's memory.
+  bool indirect() const { return table->keyed() || table->on_host(); }
+
+  size_t elements() const {
+    return kind == OpKind::kDelete ? 0 : size_t{selection.bags} * table->shape().dim;
+  }
   size_t bytes() const { return elements() * size_of(dtype); }
   // The largest magnitude that `values` may hold.
-  float value_limit() const { return largest(kind == OpKind::kPut ? table->rows().dtype : dtype); }
+  float value_limit() const {
+    const DType held = kind == OpKind::kPut ? table->shape().dtype : dtype;
+    return held == DType::kInt8 ? kLargestInt8Value : largest(held);
+  }
+
+  Tally tally() const {
+    Tally sum;
+    for (const Tally& each : tallies) sum.add(each);
+    return sum;
+  }
+  Locator locator() const {
+    const bool zeros = table->settings().init.kind == InitKind::kZeros;
+    const uintptr_t initial = zeros ? reinterpret_cast<uintptr_t>(table->blank()) : kInitialRow;
+    return {table->rows(), table->index(), table->cache(),
+            table->keyed() && missing == Missing::kInit ? initial : kLeftOut, table->on_host()};
+  }
 };
 
 // All that one write does to one table.
@@ -41,9 +91,21 @@ struct Step {
   std::optional<double> lr;
   std::vector<const Op*> parts;
   uint32_t count = 0;  // Ids, over all parts.
-  // Set by the Executor: the step's place in its batch, and then its rule.
+  // In pinned memory: the table's size after a step that resizes it.
+  uint32_t* size_after = nullptr;
+  // Set by the Executor: the step's place in its batch, the keys that its table lacked then, and
+  // its rule.
   size_t index = 0;
+  uint32_t new_keys = 0;
   StepRule rule{};
+
+  bool resizes() const { return new_keys || kind == OpKind::kDelete; }
+  // A batch is prepared against its tables as they were before it. These steps need that to be
+  // exact, or would make it wrong for others, so they share their table with no other step.
+  bool exclusive() const {
+    const auto adds = [](const Op* op) { return op->adds_keys(); };
+    return table->keyed() && (table->settings().string_keys || !std::ranges::all_of(parts, adds));
+  }
 };
 
 enum class JobKind : uint8_t {
@@ -59,8 +121,10 @@ struct Job {
   Admission::Place place;
   std::vector<Op> ops;
   std::vector<Step> steps;
+  std::optional<WriteId> id;
+  std::optional<uint64_t> repeats;  // The version of the write that this is a repeat of.
   Memory inputs, outputs;
-  size_t input_bytes = 0;
+  size_t input_bytes = 0;     // That kernels read. What they report comes after.
   uint32_t* fault = nullptr;  // In `inputs`. A kernel sets it on finding bad data.
   size_t work = 0;            // Roughly, the bytes that running it moves.
   Clock::time_point deadline = Clock::time_point::max();
@@ -72,7 +136,7 @@ struct Job {
   std::exception_ptr error;
   std::atomic<bool> withdrawn{false}, done{false};
 
-  bool failed() const { return error || *fault; }
+  bool failed() const { return error || (fault && *fault); }
 };
 
 }  // namespace hotrows

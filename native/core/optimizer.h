@@ -5,21 +5,41 @@
 
 namespace hotrows {
 
-enum class OptimizerKind : uint8_t { kSgd, kAdagrad };
-
-struct Optimizer {
-  OptimizerKind kind = OptimizerKind::kSgd;
-  double lr = 0.01, lr_decay = 0;
-  float initial_state = 0, eps = 0;
-
-  bool has_state() const { return kind == OptimizerKind::kAdagrad; }
-};
+enum class OptimizerKind : uint8_t { kSgd, kAdagrad, kRowwiseAdagrad, kAdam };
 
 // One step of one table.
 struct StepRule {
   uint64_t number;  // From 1. Seeds the rounding of 16-bit rows.
-  float lr, eps;
+  float lr, eps, weight_decay;
+  float first_rate, second_rate;  // Adam's: one less each beta.
   OptimizerKind kind;
+};
+
+struct Optimizer {
+  OptimizerKind kind = OptimizerKind::kSgd;
+  double lr = 0.01, lr_decay = 0, beta1 = 0, beta2 = 0;
+  float initial_state = 0, eps = 0, weight_decay = 0;
+
+  // For each row. Adam has all its first moments, then all its second.
+  uint32_t state_floats(uint32_t dim) const {
+    if (kind == OptimizerKind::kSgd) return 0;
+    if (kind == OptimizerKind::kRowwiseAdagrad) return 1;
+    return kind == OptimizerKind::kAdam ? 2 * dim : dim;
+  }
+
+  StepRule rule(uint64_t number, double rate) const {
+    rate /= 1 + (number - 1) * lr_decay;
+    if (kind == OptimizerKind::kAdam) {
+      rate = rate * std::sqrt(1 - std::pow(beta2, number)) / (1 - std::pow(beta1, number));
+    }
+    return {number,
+            static_cast<float>(std::fmin(rate, FLT_MAX)),
+            eps,
+            weight_decay,
+            static_cast<float>(1 - beta1),
+            static_cast<float>(1 - beta2),
+            kind};
+  }
 };
 
 // A row's gradients, in request order, are the leaves of a tree with this many children a node,
@@ -38,17 +58,42 @@ HOTROWS_SHARED uint32_t leaves_per_child(uint32_t count) {
 // Saturates, or two overflows of opposite sign would add up to NaN.
 HOTROWS_SHARED float accumulate(float sum, float term) { return saturate(sum + term); }
 
-// Returns the new value of one element, and moves `state` if the optimizer has any.
+// A step takes each element's summed gradient through `decayed`, then through its optimizer's
+// function, which moves the state and returns a direction, and ends with `descend`.
 template <class T>
-HOTROWS_SHARED T take_step(const StepRule& rule, T value, float& state, float gradient,
-                           const RowRandom& random, uint32_t column) {
-  if (rule.kind == OptimizerKind::kAdagrad) {
-    state = accumulate(state, gradient * gradient);
-    const float scale = sqrtf(state) + rule.eps;
-    const float scaled = gradient / scale;
-    gradient = scale > 0 ? scaled : 0.0f;
-  }
-  const float moved = widen(value) - rule.lr * gradient;
+HOTROWS_SHARED float decayed(const StepRule& rule, float gradient, T value) {
+  return accumulate(gradient, rule.weight_decay * widen(value));
+}
+
+HOTROWS_SHARED float over_root(const StepRule& rule, float numerator, float square) {
+  const float scale = sqrtf(square) + rule.eps;
+  const float scaled = saturate(numerator / scale);
+  return scale > 0 ? scaled : 0.0f;
+}
+
+HOTROWS_SHARED float adagrad(const StepRule& rule, float gradient, float& squares) {
+  squares = accumulate(squares, gradient * gradient);
+  return over_root(rule, gradient, squares);
+}
+
+HOTROWS_SHARED float adam(const StepRule& rule, float gradient, float& first, float& second) {
+  first = accumulate(first, saturate(gradient - first) * rule.first_rate);
+  second = accumulate(second, (saturate(gradient * gradient) - second) * rule.second_rate);
+  return over_root(rule, first, second);
+}
+
+// Row-wise Adagrad adds a row's squares in kSquareLanes sums, which take turns at kSquareRun
+// columns each. Neighbouring sums are then added in pairs, until one is left.
+inline constexpr uint32_t kSquareLanes = 32, kSquareRun = 4;
+
+HOTROWS_SHARED float rowwise_state(float state, float squares, uint32_t dim) {
+  return accumulate(state, squares / static_cast<float>(dim));
+}
+
+template <class T>
+HOTROWS_SHARED T descend(const StepRule& rule, T value, float direction, const RowRandom& random,
+                         uint32_t column) {
+  const float moved = widen(value) - rule.lr * direction;
   return narrow_randomly<T>(moved, static_cast<uint32_t>(random.at(column) >> 32));
 }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "core/errors.h"
 
@@ -46,6 +47,15 @@ class Reader {
   Bytes bytes() {
     expect(Type::kBytes);
     return take(raw_varint());
+  }
+
+  std::string_view string() {
+    const Bytes raw = bytes();
+    return {reinterpret_cast<const char*>(raw.data()), raw.size()};
+  }
+  uint64_t fixed64() {
+    expect(Type::kFixed64);
+    return raw<uint64_t>();
   }
 
   // A repeated number may come packed, or as a field for each value.

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/views.h"
@@ -12,11 +13,12 @@
 namespace hotrows {
 
 inline constexpr size_t kMaxOps = 1024;
+inline constexpr uint32_t kMaxDim = 16384;
 inline constexpr size_t kMaxAxes = 32;
 inline constexpr uint64_t kMaxIds = uint64_t{1} << 30;  // Positions in a request are 32-bit.
 
-enum class OpKind : uint8_t { kLookup, kPool, kPut, kUpdate };
-inline constexpr const char* kOpNames[] = {"lookup", "pool", "put", "update"};
+enum class OpKind : uint8_t { kLookup, kPool, kPut, kUpdate, kDelete };
+inline constexpr const char* kOpNames[] = {"lookup", "pool", "put", "update", "delete"};
 
 // The values are the proto's.
 enum class Missing : uint8_t { kInit, kError, kSkip };
@@ -30,6 +32,7 @@ struct Tensor {
   // Values that came as a list of numbers, in place of `data`.
   std::vector<int64_t> ints;
   std::vector<float> floats;
+  std::vector<std::string_view> strings;  // In the sender's own bytes.
 };
 
 struct OpRequest {
@@ -41,12 +44,21 @@ struct OpRequest {
   Missing missing = Missing::kInit;
   DType dtype = DType::kUnset;
   std::optional<int64_t> padding_id;
+  std::optional<std::string> padding_key;
   std::optional<double> lr;
+};
+
+// Says that a write was sent before, and not answered.
+struct Retry {
+  uint64_t epoch = 0;
+  double age = 0;  // Seconds.
 };
 
 struct Request {
   bool writes = false;
-  std::vector<OpRequest> ops;
+  std::vector<OpRequest> ops = {};
+  std::string write_id = {};
+  std::optional<Retry> retry = {};
 };
 
 // Refusals that the parser and the checker share.

@@ -1,51 +1,154 @@
 #include "core/table.h"
 
 #include "core/errors.h"
+#include "core/pages.h"
 #include "core/text.h"
 
 namespace hotrows {
 
 Table::Table(Backend& backend, std::string name, const TableSettings& settings)
-    : backend_(backend), name_(std::move(name)), settings_(settings) {
-  rows_ = allocate("rows", size_of(settings.dtype),
-                   "use fewer rows, a smaller dim or a 16-bit dtype, or drop a table");
-  backend_.initialise(rows(), settings.init);
-}
-
-RowsView Table::rows() const {
-  return {rows_.get(), settings_.num_rows, settings_.dim, settings_.dtype};
-}
-
-Memory Table::allocate(const char* what, size_t element_bytes, const char* advice) {
-  // In floating point, since the product may be past 64 bits.
-  const double bytes = static_cast<double>(settings_.num_rows) * settings_.dim * element_bytes;
-  if (bytes < 0x1p60) {
-    if (Memory memory = backend_.allocate(elements() * element_bytes)) return memory;
+    : backend_(backend),
+      name_(std::move(name)),
+      settings_(settings),
+      rows_(backend, settings.placement, keyed()),
+      state_(backend, settings.placement, keyed()),
+      index_(backend),
+      cache_(settings.cache_bytes, shape().row_bytes(), keyed() ? kMaxKeys : settings.num_rows) {
+  if (cache_.bytes()) {
+    if (settings.num_rows > kMaxKeys) {
+      throw InvalidRequest(text("a table with a cache has at most ", kMaxKeys, " rows"));
+    }
+    cache_.adopt(zeros(cache_.bytes(), "cache", "use a smaller cache_bytes, or drop a table"));
   }
-  const DeviceMemory room = backend_.memory();
+  if (keyed() || on_host()) blank_ = zeros(shape().row_bytes(), "bookkeeping", "drop a table");
+  if (keyed()) {
+    stage({.new_keys = 1}, /*roomy=*/false);
+    commit();
+    return;
+  }
+  staged_slots_ = settings.num_rows;
+  stage_slab(rows_, staged_slots_, shape().row_bytes(), "rows",
+             "use fewer rows or a smaller dim, " + ways_out());
+  commit();
+  backend_.initialise(rows(), settings.init);
+  set_size(settings.num_rows);
+}
+
+StateView Table::state() const {
+  return {reinterpret_cast<float*>(state_.data()), settings_.optimizer.state_floats(settings_.dim),
+          settings_.optimizer.initial_state};
+}
+
+bool Table::lacks_state(const Demand& demand) const {
+  return demand.state && state().per_slot && !state_.data();
+}
+
+bool Table::lacks(const Demand& demand) const {
+  return lacks_state(demand) ||
+         (keyed() && counts_.size + demand.new_keys > std::min(slots_, index_.room()));
+}
+
+void Table::stage(const Demand& demand, bool roomy) {
+  const size_t row_bytes = shape().row_bytes();
+  staged_slots_ = slots_;
+  if (keyed()) {
+    const uint64_t keys = counts_.size + demand.new_keys;
+    if (keys > kMaxKeys) {
+      throw OutOfMemory(text("table ", quote(name_), " would be over the limit of ", kMaxKeys,
+                             " keys; delete some, or split it"));
+    }
+    if (keys > slots_) {
+      // Moving is dear, so a small slab doubles. Growing in place is not.
+      const uint64_t more = rows_.bytes() <= Slab::kSmallBytes / 2 ? slots_ : slots_ / 8;
+      staged_slots_ = std::max(keys, roomy ? std::min(slots_ + more, kMaxKeys) : 0);
+    }
+    stage_slab(rows_, staged_slots_, row_bytes, "rows", "delete keys, " + ways_out());
+    if (!index_.stage(keys)) {
+      refuse(KeyIndex::bytes_for(keys), "index", Placement::kDevice, "delete keys, " + ways_out());
+    }
+  }
+  const bool first_state = lacks_state(demand);
+  if (!first_state && !state_.data()) return;
+  const StateView kept = state();
+  std::byte* data = stage_slab(
+      state_, staged_slots_, kept.per_slot * sizeof(float), "optimizer state",
+      text("train it with RowwiseAdagrad or SGD, which keep little state or none, ",
+           on_host() ? "" : "keep it in host memory with placement='host', ", "or drop a table"));
+  // Later, a slot's state is set when a key takes it.
+  if (first_state) {
+    backend_.fill(reinterpret_cast<float*>(data), staged_slots_ * kept.per_slot, kept.initial);
+  }
+}
+
+void Table::commit() {
+  rows_.commit();
+  state_.commit();
+  index_.commit();
+  slots_ = staged_slots_;
+  counts_.row_bytes = rows_.bytes();
+  counts_.state_bytes = state_.bytes();
+  counts_.index_bytes = index_.bytes();
+}
+
+void Table::tidy() {
+  rows_.tidy();
+  state_.tidy();
+  index_.tidy();
+  staged_slots_ = slots_;
+}
+
+std::byte* Table::stage_slab(Slab& slab, uint64_t slots, size_t slot_bytes, const char* what,
+                             const std::string& advice) {
+  // In floating point, since the product may be past 64 bits.
+  const double bytes = static_cast<double>(slots) * slot_bytes;
+  std::byte* data = bytes < 0x1p60 ? slab.stage(slots * slot_bytes) : nullptr;
+  if (!data) refuse(bytes - slab.bytes(), what, settings_.placement, advice);
+  return data;
+}
+
+Memory Table::zeros(size_t bytes, const char* what, const char* advice) {
+  Memory memory = backend_.allocate(bytes, Placement::kDevice);
+  if (!memory) refuse(bytes, what, Placement::kDevice, advice);
+  backend_.clear(memory.get(), bytes);
+  return memory;
+}
+
+std::string Table::ways_out() const {
+  const bool could_move = !on_host() && !backend_.shares_host_memory();
+  return text(could_move ? "keep the rows in host memory with placement='host' and the hot ones on "
+                           "the GPU with cache_bytes=, "
+                         : "",
+              settings_.dtype == DType::kFloat32 ? "use a 16-bit dtype, " : "",
+              settings_.dtype != DType::kInt8 ? "serve it with dtype='int8', " : "",
+              "or drop a table");
+}
+
+void Table::refuse(double bytes, const char* what, Placement placement,
+                   const std::string& advice) const {
+  const bool host = placement == Placement::kHost;
+  const DeviceMemory room = host ? host_memory() : backend_.memory();
   throw OutOfMemory(text("table ", quote(name_), " does not fit: it needs ", bytes_text(bytes),
-                         " of memory for its ", what, ", and ", backend_.device(), " has ",
-                         bytes_text(room.free), " free of ", bytes_text(room.total), "; ", advice));
-}
-
-Memory Table::make_state() {
-  Memory state = allocate("optimizer state", sizeof(float),
-                          "drop a table, or train this one with SGD, which keeps no state");
-  backend_.fill(reinterpret_cast<float*>(state.get()), elements(),
-                settings_.optimizer.initial_state);
-  return state;
-}
-
-void Table::adopt_state(Memory state) {
-  state_memory_ = std::move(state);
-  state_ = reinterpret_cast<float*>(state_memory_.get());
+                         keyed() && slots_ ? " more" : "", " of memory for its ", what, ", and ",
+                         host ? "the host" : backend_.device(), " has ", bytes_text(room.free),
+                         " free of ", bytes_text(room.total), ", of which requests keep ",
+                         bytes_text(kHeadroom), "; ", advice));
 }
 
 StepRule Table::next_step(std::optional<double> lr) {
-  const Optimizer& optimizer = settings_.optimizer;
-  const uint64_t number = ++steps_;
-  const double decayed = lr.value_or(optimizer.lr) / (1 + (number - 1) * optimizer.lr_decay);
-  return {number, static_cast<float>(decayed), optimizer.eps, optimizer.kind};
+  return settings_.optimizer.rule(++counts_.steps, lr.value_or(settings_.optimizer.lr));
+}
+
+void Table::set_size(uint64_t size) {
+  counts_.size = size;
+  slots_used_ = std::max(slots_used_, size);
+}
+
+bool Table::count_read(const Tally& tally) {
+  counts_.absent += tally.absent;
+  if (!on_host()) return false;
+  counts_.cache_hits += tally.hits;
+  counts_.cache_misses += tally.misses;
+  return cache_.note_reads(tally);
 }
 
 }  // namespace hotrows

@@ -1,4 +1,5 @@
-// A table: rows in slots, and the optimizer's state for them. In a dense table an id is its slot.
+// A table: rows in slots, the optimizer's state for them, and an index from keys to slots. A dense
+// table has no index: there an id is its slot.
 #pragma once
 
 #include <array>
@@ -6,18 +7,38 @@
 #include <optional>
 #include <string>
 
-#include "core/backend.h"
+#include "core/key_index.h"
+#include "core/key_texts.h"
 #include "core/optimizer.h"
 #include "core/request.h"
+#include "core/row_cache.h"
+#include "core/slab.h"
 
 namespace hotrows {
 
 struct TableSettings {
   uint32_t dim = 0;
-  uint64_t num_rows = 0;
+  uint64_t num_rows = 0;  // 0 in a keyed table.
+  bool string_keys = false;
   DType dtype = DType::kFloat32;
+  Placement placement = Placement::kDevice;  // Of the rows and the optimizer's state.
+  size_t cache_bytes = 0;
   Init init;
   Optimizer optimizer;
+};
+
+// What any thread may read of a table that is in use.
+struct TableCounts {
+  using Count = std::atomic<uint64_t>;
+  Count size, steps, absent, cache_hits, cache_misses;
+  Count row_bytes, state_bytes, index_bytes;
+  std::array<Count, std::size(kOpNames)> rows_by_op;
+};
+
+// What a batch of writes needs a table to have.
+struct Demand {
+  uint64_t new_keys = 0;
+  bool state = false;
 };
 
 class Table {
@@ -26,34 +47,62 @@ class Table {
   Table(Backend& backend, std::string name, const TableSettings& settings);
 
   const std::string& name() const { return name_; }
-  RowsView rows() const;
-  float* state() const { return state_.load(); }
+  const TableSettings& settings() const { return settings_; }
+  bool keyed() const { return settings_.num_rows == 0; }
+  bool on_host() const { return settings_.placement == Placement::kHost; }
+  // The rows without their memory, which may move.
+  RowsView shape() const { return {nullptr, settings_.num_rows, settings_.dim, settings_.dtype}; }
+  const TableCounts& counts() const { return counts_; }
+  size_t cache_bytes() const { return cache_.bytes(); }
+  size_t text_bytes() const { return texts_.bytes(); }
 
-  bool lacks_state() const { return settings_.optimizer.has_state() && !state(); }
-  // Returns the optimizer's first state, or throws OutOfMemory. The table has it once adopted.
-  Memory make_state();
-  void adopt_state(Memory state);
-  // Counts a step. For the Executor alone.
+  // The rest is for the Executor and what it runs, and for whoever holds writes back.
+  RowsView rows() const { return {rows_.data(), slots_, settings_.dim, settings_.dtype}; }
+  StateView state() const;
+  const IndexView& index() const { return index_.view(); }
+  const CacheView& cache() const { return cache_.view(); }
+  // A row of zeros on the device, in a keyed or a host table.
+  const std::byte* blank() const { return blank_.get(); }
+  KeyTexts& texts() { return texts_; }
+  // No slot from here on has ever had a key.
+  uint64_t slots_used() const { return slots_used_; }
+
+  bool lacks(const Demand& demand) const;
+  // These are as a Slab's. With `roomy`, it asks for more than the demand, so as to grow seldom.
+  // Throws OutOfMemory.
+  void stage(const Demand& demand, bool roomy);
+  void commit();
+  void tidy();
+
+  // Counts a step.
   StepRule next_step(std::optional<double> lr);
-  void count_rows(OpKind kind, uint64_t rows) { rows_by_op_[static_cast<int>(kind)] += rows; }
-
-  double default_lr() const { return settings_.optimizer.lr; }
-  uint64_t steps() const { return steps_; }
-  uint64_t rows_by_op(OpKind kind) const { return rows_by_op_[static_cast<int>(kind)]; }
-  size_t row_bytes() const { return settings_.num_rows * rows().row_bytes(); }
-  size_t state_bytes() const { return state() ? elements() * sizeof(float) : 0; }
+  void set_size(uint64_t size);
+  void count_rows(OpKind kind, uint64_t rows) {
+    counts_.rows_by_op[static_cast<int>(kind)] += rows;
+  }
+  // Returns whether the cache is due for a refill.
+  bool count_read(const Tally& tally);
+  bool begin_refill() { return cache_.begin_refill(); }
 
  private:
-  size_t elements() const { return settings_.num_rows * settings_.dim; }
-  Memory allocate(const char* what, size_t element_bytes, const char* advice);
+  bool lacks_state(const Demand& demand) const;
+  std::byte* stage_slab(Slab& slab, uint64_t slots, size_t slot_bytes, const char* what,
+                        const std::string& advice);
+  Memory zeros(size_t bytes, const char* what, const char* advice);
+  std::string ways_out() const;
+  [[noreturn]] void refuse(double bytes, const char* what, Placement placement,
+                           const std::string& advice) const;
 
   Backend& backend_;
   const std::string name_;
   const TableSettings settings_;
-  Memory rows_, state_memory_;
-  std::atomic<float*> state_{nullptr};
-  std::atomic<uint64_t> steps_{0};
-  std::array<std::atomic<uint64_t>, std::size(kOpNames)> rows_by_op_{};
+  Slab rows_, state_;
+  KeyIndex index_;
+  RowCache cache_;
+  Memory blank_;
+  KeyTexts texts_;
+  uint64_t slots_ = 0, staged_slots_ = 0, slots_used_ = 0;
+  TableCounts counts_;
 };
 
 }  // namespace hotrows

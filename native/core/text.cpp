@@ -1,5 +1,6 @@
 #include "core/text.h"
 
+#include <bit>
 #include <cstdio>
 
 namespace hotrows {
@@ -17,6 +18,23 @@ std::string quote(std::string_view raw) {
     }
   }
   return out + (raw.size() > kLongest ? text("...' (", raw.size(), " bytes)") : "'");
+}
+
+bool is_utf8(std::string_view raw) {
+  constexpr uint32_t kLeast[] = {0, 0, 0x80, 0x800, 0x10000};  // By the length of the sequence.
+  for (size_t at = 0; at < raw.size();) {
+    const unsigned char lead = raw[at++];
+    const size_t length = std::countl_one(lead);
+    if (length == 0) continue;
+    if (length == 1 || length > 4 || raw.size() - at < length - 1) return false;
+    uint32_t point = lead & 0x7f >> length;
+    for (size_t i = 1; i < length; ++i, ++at) {
+      if ((raw[at] & 0xc0) != 0x80) return false;
+      point = point << 6 | (raw[at] & 0x3f);
+    }
+    if (point < kLeast[length] || point > 0x10ffff || point >> 11 == 0xd800 >> 11) return false;
+  }
+  return true;
 }
 
 std::string bytes_text(double bytes) {

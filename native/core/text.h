@@ -1,4 +1,4 @@
-// Pieces of error messages.
+// Users' text, and pieces of error messages.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +18,7 @@ std::string text(const Parts&... parts) {
 
 // A user's text, cut short and escaped: it ends up in logs and in gRPC's small metadata.
 std::string quote(std::string_view raw);
+bool is_utf8(std::string_view raw);
 std::string bytes_text(double bytes);
 std::string shape_text(std::span<const int64_t> shape);
 

@@ -5,6 +5,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "core/vectorise.h"
+#include "core/xxh3.h"
 
 namespace hotrows {
 namespace {
@@ -75,6 +76,15 @@ void copy_integers(const Tensor& from, int64_t* to) {
   for (size_t i = 0; i < count; ++i) to[i] = integer_at(from, i);
 }
 
+int64_t string_key(std::string_view string, std::optional<size_t> position) {
+  if (string.size() <= kLongestHashed && is_utf8(string)) return xxh3(string);
+  throw InvalidRequest(text(position ? "key " : "the padding id ", quote(string),
+                            position ? text(" at position ", *position) : "",
+                            string.size() > kLongestHashed
+                                ? text(" is over the limit of ", kLongestHashed, " bytes")
+                                : " is not valid UTF-8"));
+}
+
 void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t* offsets) {
   if (request.lengths) return offsets_from_lengths(*request.lengths, selection, offsets);
   int64_t last = 0;
@@ -95,8 +105,8 @@ void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t
 }
 
 void check_ids(const Op& op, const int64_t* ids) {
-  if (op.skip_missing) return;
-  const RowsView rows = op.table->rows();
+  if (op.table->keyed() || !op.needs_every_id()) return;
+  const RowsView rows = op.table->shape();
   const size_t at = first_absent(ids, op.selection, rows);
   if (at == op.selection.count) return;
   const std::string id = op.unsigned_ids ? text(static_cast<uint64_t>(ids[at])) : text(ids[at]);
@@ -109,7 +119,7 @@ void check_values(const Op& op, const void* values) {
   if (at == op.elements()) return;
   float value = 0;
   with_type(op.dtype, [&]<class T>(T) { value = widen(static_cast<const T*>(values)[at]); });
-  const RowsView rows = op.table->rows();
+  const RowsView rows = op.table->shape();
   const std::string where = text(" at position ", at / rows.dim, ", column ", at % rows.dim);
   if (std::isfinite(value)) {
     throw InvalidRequest(text("value ", value, where, " is out of range for ", name_of(rows.dtype),

@@ -7,9 +7,12 @@ namespace hotrows {
 
 // Widens integers of any dtype.
 void copy_integers(const Tensor& from, int64_t* to);
+// The key of the string at a position among an op's ids or, with none, of its padding.
+int64_t string_key(std::string_view string, std::optional<size_t> position);
 // Writes the offsets of an op that has lengths or offsets.
 void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t* offsets);
 
+// For a dense table.
 void check_ids(const Op& op, const int64_t* ids);
 void check_values(const Op& op, const void* values);
 void check_weights(const Op& op, const float* weights);

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "core/numbers.h"
+#include "core/int8.h"
 
 namespace hotrows {
 
@@ -17,10 +17,42 @@ struct RowsView {
   DType dtype;
 
   HOTROWS_SHARED bool has(int64_t slot) const { return static_cast<uint64_t>(slot) < slots; }
-  HOTROWS_SHARED size_t row_bytes() const { return size_t{dim} * size_of(dtype); }
+  HOTROWS_SHARED size_t row_bytes() const {
+    return dtype == DType::kInt8 ? sizeof(Scale) + padded_codes(dim) : dim * size_of(dtype);
+  }
+  HOTROWS_SHARED std::byte* at(int64_t slot) const {
+    return static_cast<std::byte*>(data) + slot * row_bytes();
+  }
+  // For rows of floats.
   template <class T>
   HOTROWS_SHARED T* row(int64_t slot) const {
     return static_cast<T*>(data) + slot * dim;
+  }
+};
+
+struct StateView {
+  float* data;  // Null until the table's first update, and if its optimizer keeps nothing.
+  uint32_t per_slot;
+  float initial;
+
+  HOTROWS_SHARED float* at(int64_t slot) const { return data + slot * per_slot; }
+};
+
+// What a kernel found out about some of an op's ids.
+struct Tally {
+  static constexpr uint32_t kIds = 512;  // That a GPU puts in one.
+
+  uint32_t absent = 0, first_absent = UINT32_MAX;
+  uint32_t hits = 0, misses = 0;  // Of the cache.
+  // In a read, ids that should be cached. In a write, distinct keys that it adds.
+  uint32_t newcomers = 0;
+
+  void add(const Tally& other) {
+    absent += other.absent;
+    first_absent = first_absent < other.first_absent ? first_absent : other.first_absent;
+    hits += other.hits;
+    misses += other.misses;
+    newcomers += other.newcomers;
   }
 };
 
@@ -45,9 +77,10 @@ struct Selection {
   HOTROWS_SHARED bool counts(const RowsView& rows, int64_t slot) const {
     return rows.has(slot) && slot != padding;
   }
+  HOTROWS_SHARED bool is_padding(int64_t id) const { return has_padding && id == padding; }
   // For a slot that does not count.
   HOTROWS_SHARED void leave_out(int64_t slot) const {
-    if (fault && !(has_padding && slot == padding)) *fault = 1;
+    if (fault && !is_padding(slot)) *fault = 1;
   }
   // What an id's gradient is multiplied by, in a bag where `counted` ids count.
   HOTROWS_SHARED float gradient_scale(uint32_t position, uint32_t counted) const {

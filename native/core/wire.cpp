@@ -9,6 +9,8 @@ using protobuf::Bytes;
 using protobuf::Reader;
 using protobuf::Writer;
 
+constexpr uint64_t kStringsField = 6;
+
 template <class Enum>
 Enum read_enum(Reader& in, Enum last, const char* what) {
   const uint64_t value = in.varint();
@@ -25,7 +27,7 @@ class RequestParser {
   OpRequest op(Bytes message, bool writes) {
     std::optional<OpRequest> op;
     for (Reader in(message); in.next();) {
-      if (in.field() > 2) {
+      if (in.field() > (writes ? 3 : 2)) {
         in.skip();
         continue;
       }
@@ -41,20 +43,19 @@ class RequestParser {
   }
 
  private:
-  // Lookup, Pool, Put and Update share their field numbers.
+  // All kinds of op share their field numbers.
   void fields(Bytes message, OpRequest& op) {
     const bool put = op.kind == OpKind::kPut, update = op.kind == OpKind::kUpdate;
     for (Reader in(message); in.next();) {
       const uint64_t field = in.field();
       if (field == 1) {
-        const Bytes name = in.bytes();
-        op.table.assign(reinterpret_cast<const char*>(name.data()), name.size());
+        op.table = in.string();
       } else if (field == 2) {
         tensor(in.bytes(), op.ids);
-      } else if (field == 3 && !put) {
+      } else if (field == 3 && !put && op.kind != OpKind::kDelete) {
         op.missing = read_enum(in, Missing::kSkip, "value of missing");
       } else if (field == 4 && op.kind == OpKind::kLookup) {
-        op.dtype = read_enum(in, DType::kUInt64, "dtype");
+        op.dtype = read_enum(in, DType::kString, "dtype");
       } else if (field == 5 && (update || op.kind == OpKind::kPool)) {
         bags(in.bytes(), op);
       } else if (field == 6 && (put || update)) {
@@ -86,6 +87,9 @@ class RequestParser {
         case 5:
           op.padding_id = in.varint();
           break;
+        case 6:
+          op.padding_key = in.string();
+          break;
         default:
           in.skip();
       }
@@ -99,14 +103,13 @@ class RequestParser {
       if (t.shape.size() <= kMaxAxes) t.shape.push_back(extent);
     };
     const auto add_int = [&](uint64_t value) {
-      // A byte on the wire can become eight.
-      if ((int_bytes_ += sizeof value) > max_bytes_) refuse_size("request", int_bytes_, max_bytes_);
+      count_id();
       t.ints.push_back(value);
     };
     for (Reader in(message); in.next();) {
       switch (in.field()) {
         case 1:
-          t.dtype = read_enum(in, DType::kUInt64, "dtype");
+          t.dtype = read_enum(in, DType::kString, "dtype");
           break;
         case 2:
           in.each_varint(add_axis);
@@ -120,15 +123,37 @@ class RequestParser {
         case 5:
           in.each_float([&](float value) { t.floats.push_back(value); });
           break;
+        case kStringsField:
+          count_id();
+          t.strings.push_back(in.string());
+          break;
         default:
           in.skip();
       }
     }
   }
 
+  // A byte on the wire can become eight.
+  void count_id() {
+    if ((int_bytes_ += sizeof(int64_t)) > max_bytes_)
+      refuse_size("request", int_bytes_, max_bytes_);
+  }
+
   const size_t max_bytes_;
   size_t int_bytes_ = 0;
 };
+
+void parse_retry(Bytes message, Retry& retry) {
+  for (Reader in(message); in.next();) {
+    if (in.field() == 1) {
+      retry.epoch = in.fixed64();
+    } else if (in.field() == 2) {
+      retry.age = in.fixed_double();
+    } else {
+      in.skip();
+    }
+  }
+}
 
 void write_result(const Op& op, Writer& out) {
   out.message(1, [&] {
@@ -137,7 +162,9 @@ void write_result(const Op& op, Writer& out) {
     out.pad(15, 64);  // So that a client can use the rows where they arrive.
     out.bytes(3, op.rows, op.bytes());
   });
-  if (op.found) out.bytes(2, op.found, op.selection.count);
+  if (op.found && (op.selection.has_padding || op.tally().absent)) {
+    out.bytes(2, op.found, op.selection.count);
+  }
 }
 
 }  // namespace
@@ -172,14 +199,30 @@ Request parse_request(Bytes message, bool writes, size_t max_bytes) {
   Request request{writes, {}};
   RequestParser parser(max_bytes);
   for (Reader in(message); in.next();) {
-    if (in.field() != 1) {
+    if (in.field() == 1) {
+      if (request.ops.size() == kMaxOps) refuse_op_count();
+      request.ops.push_back(parser.op(in.bytes(), writes));
+    } else if (writes && in.field() == 2) {
+      request.write_id = in.string();
+    } else if (writes && in.field() == 3) {
+      parse_retry(in.bytes(), request.retry ? *request.retry : request.retry.emplace());
+    } else {
       in.skip();
-      continue;
     }
-    if (request.ops.size() == kMaxOps) refuse_op_count();
-    request.ops.push_back(parser.op(in.bytes(), writes));
   }
   return request;
+}
+
+std::vector<std::string_view> parse_strings(Bytes message) {
+  std::vector<std::string_view> strings;
+  for (Reader in(message); in.next();) {
+    if (in.field() == kStringsField) {
+      strings.push_back(in.string());
+    } else {
+      in.skip();
+    }
+  }
+  return strings;
 }
 
 void write_reply(const Job& job, std::optional<uint64_t> stream_id, Writer& out) {

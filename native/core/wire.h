@@ -20,6 +20,9 @@ void check_envelope(const Envelope& envelope);
 // The request's tensors point into `message`.
 Request parse_request(protobuf::Bytes message, bool writes, size_t max_bytes);
 
+// The strings of a Tensor, which point into `message`.
+std::vector<std::string_view> parse_strings(protobuf::Bytes message);
+
 // A job's ReadReply or WriteReply, inside a StreamReply if there is an id.
 void write_reply(const Job& job, std::optional<uint64_t> stream_id, protobuf::Writer& out);
 

@@ -1,80 +1,72 @@
 #include "cpu/apply.h"
 
-#include "core/vectorise.h"
 #include "cpu/prefetch.h"
+#include "cpu/step.h"
 
 namespace hotrows::cpu {
 namespace {
 
-HOTROWS_VECTORISED void add(float* __restrict sum, const float* __restrict term, float scale,
-                            uint32_t dim) {
-  for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(sum[c], scale * term[c]);
-}
-
-// Sums gradients into `sum`, in the tree of core/optimizer.h. The rows after `sum` are scratch.
-void sum_gradients(const Item* items, uint32_t count, uint32_t dim, float* sum) {
-  std::fill_n(sum, dim, 0.0f);
-  const uint32_t leaves = leaves_per_child(count);
-  for (uint32_t at = 0; at < count; at += leaves) {
-    if (leaves == 1) {
-      add(sum, static_cast<const float*>(items[at].entry.values), items[at].entry.scale, dim);
-    } else {
-      sum_gradients(items + at, std::min(leaves, count - at), dim, sum + dim);
-      add(sum, sum + dim, 1.0f, dim);
-    }
+// The slot of a key that the table lacked when the batch was prepared.
+int64_t claim(const Step& step, int64_t key) {
+  const Table& table = *step.table;
+  int64_t slot = table.index().find(key);
+  if (slot != kNoSlot) return slot;  // An earlier step of the batch added it.
+  slot = table.index().insert(key);
+  if (step.kind == OpKind::kUpdate) start_row(table.rows(), table.settings().init, slot, key);
+  if (const StateView state = table.state(); state.data) {
+    std::fill_n(state.at(slot), state.per_slot, state.initial);
   }
-}
-
-HOTROWS_VECTORISED void update_row(const RowsView rows, const StepRule rule, const Item& item,
-                                   float* __restrict state, const float* __restrict gradient) {
-  const RowRandom random(rule.number, item.key);
-  with_type(rows.dtype, [&]<class T>(T) {
-    T* __restrict row = rows.row<T>(item.slot);
-    if (state) {
-      for (uint32_t c = 0; c < rows.dim; ++c)
-        row[c] = take_step(rule, row[c], state[c], gradient[c], random, c);
-    } else {
-      for (uint32_t c = 0; c < rows.dim; ++c) {
-        float none = 0;
-        row[c] = take_step(rule, row[c], none, gradient[c], random, c);
-      }
-    }
-  });
-}
-
-HOTROWS_VECTORISED void put_row(const RowsView rows, const Item& item) {
-  with_type(rows.dtype, [&]<class T>(T) {
-    with_type(item.entry.dtype, [&]<class From>(From) {
-      T* __restrict row = rows.row<T>(item.slot);
-      const From* __restrict values = static_cast<const From*>(item.entry.values);
-      for (uint32_t c = 0; c < rows.dim; ++c) row[c] = narrow<T>(widen(values[c]));
-    });
-  });
+  return slot;
 }
 
 }  // namespace
 
 void apply(const Step& step, Prepared& prepared) {
   const RowsView rows = step.table->rows();
-  float* const state = step.kind == OpKind::kUpdate ? step.table->state() : nullptr;
-  const std::vector<Item>& items = prepared.items;
+  const StateView state = step.kind == OpKind::kUpdate ? step.table->state() : StateView{};
+  const IndexView index = step.table->index();
+  const CacheView cache = step.table->cache();
+  const std::span<const Item> items = prepared.items;
+  const auto is_new = [&](const Item& item) { return item.slot >= prepared.first_new; };
   for (size_t begin = 0, end; begin < items.size(); begin = end) {
-    const int64_t slot = items[begin].slot;
-    for (end = begin + 1; end < items.size() && items[end].slot == slot;) ++end;
+    const Item& item = items[begin];
+    for (end = begin + 1; end < items.size() && items[end].slot == item.slot;) ++end;
     if (end + kAhead < items.size()) {
       const Item& next = items[end + kAhead];
-      prefetch(static_cast<std::byte*>(rows.data) + next.slot * rows.row_bytes(), rows.row_bytes());
       prefetch(next.entry.values, rows.dim * size_of(next.entry.dtype));
-      if (state) prefetch(state + next.slot * rows.dim, rows.dim * sizeof(float));
+      if (is_new(next) || step.kind == OpKind::kDelete) {
+        prefetch_cell(index, next.key);
+      } else {
+        prefetch(rows.at(next.slot), rows.row_bytes());
+        if (state.data) prefetch(state.at(next.slot), state.per_slot * sizeof(float));
+      }
     }
+    if (step.kind == OpKind::kDelete) {
+      index.erase(item.key, item.slot);
+      continue;
+    }
+    const int64_t slot = is_new(item) ? claim(step, item.key) : item.slot;
     if (step.kind == OpKind::kPut) {
-      put_row(rows, items[end - 1]);
+      put_row(rows, slot, items[end - 1].entry);
     } else {
-      sum_gradients(&items[begin], end - begin, rows.dim, prepared.sums.data());
-      update_row(rows, step.rule, items[begin], state ? state + slot * rows.dim : nullptr,
+      update_row(rows, step.rule, slot, state.at(slot), items.subspan(begin, end - begin),
                  prepared.sums.data());
     }
+    if (std::byte* line = cache.lines ? cache.find(slot) : nullptr) {
+      memcpy(line, rows.at(slot), cache.row_bytes);
+    }
   }
+  if (step.resizes()) *step.size_after = *index.size;
+}
+
+void refill(const Refill& due) {
+  const CacheView cache = due.table->cache();
+  const RowsView rows = due.table->rows();
+  for (uint32_t place = 0; place < cache.wanted_count; ++place) {
+    const auto [line, slot] = cache.admit(place);
+    if (line) memcpy(line, rows.at(slot), cache.row_bytes);
+  }
+  for (uint32_t set = 0; due.ages && set < cache.set_count; ++set) cache.age(set);
 }
 
 }  // namespace hotrows::cpu

@@ -6,5 +6,6 @@
 namespace hotrows::cpu {
 
 void apply(const Step& step, Prepared& prepared);
+void refill(const Refill& due);
 
 }  // namespace hotrows::cpu

@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "core/pages.h"
 #include "cpu/init.h"
-#include "cpu/memory.h"
 #include "cpu/stream.h"
 
 namespace hotrows {
@@ -21,10 +21,11 @@ class CpuBackend final : public Backend {
     }
     return "CPU";
   }
-  DeviceMemory memory() const override { return cpu::host_memory(); }
+  DeviceMemory memory() const override { return host_memory(); }
   bool shares_host_memory() const override { return true; }
 
-  Memory allocate(size_t bytes) override { return cpu::allocate_pages(bytes); }
+  Memory allocate(size_t bytes, Placement) override { return allocate_pages(bytes); }
+  std::unique_ptr<Region> reserve(Placement) override { return PageRegion::reserve(); }
   Memory allocate_staging(size_t bytes) override {
     return Memory(static_cast<std::byte*>(std::aligned_alloc(128, bytes)),
                   [](std::byte* p) { std::free(p); });
@@ -32,8 +33,14 @@ class CpuBackend final : public Backend {
 
   void initialise(const RowsView& rows, const Init& init) override { cpu::initialise(rows, init); }
   void fill(float* values, size_t count, float value) override { cpu::fill(values, count, value); }
-  void copy_to_host(void* host, const void* device, size_t bytes) override {
-    memcpy(host, device, bytes);
+  void clear(void* device, size_t bytes) override { memset(device, 0, bytes); }
+  void copy(void* to, const void* from, size_t bytes, Placement) override {
+    if (bytes) memcpy(to, from, bytes);
+  }
+  void rehash(const IndexView& from, const IndexView& to) override {
+    for (const Cell& cell : std::span(from.cells, from.cell_count)) {
+      if (cell.tenant) to.place(cell.key, cell.tenant);
+    }
   }
 
   std::unique_ptr<Stream> make_stream(bool) override { return cpu::make_stream(); }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "core/vectorise.h"
+#include "cpu/step.h"
 
 namespace hotrows::cpu {
 namespace {
@@ -22,21 +22,12 @@ void in_parallel(size_t count, size_t bytes, Part part) {
   part(0, share);
 }
 
-HOTROWS_VECTORISED void initialise_part(RowsView rows, Init init, size_t begin, size_t end) {
-  with_type(rows.dtype, [&]<class T>(T) {
-    for (size_t slot = begin; slot < end; ++slot) {
-      const RowRandom random(init.seed, slot);
-      T* row = rows.row<T>(slot);
-      for (uint32_t c = 0; c < rows.dim; ++c) row[c] = initial_value<T>(init, random, c);
-    }
-  });
-}
-
 }  // namespace
 
 void initialise(const RowsView& rows, const Init& init) {
-  in_parallel(rows.slots, rows.slots * rows.row_bytes(),
-              [&](size_t begin, size_t end) { initialise_part(rows, init, begin, end); });
+  in_parallel(rows.slots, rows.slots * rows.row_bytes(), [&](size_t begin, size_t end) {
+    for (size_t slot = begin; slot < end; ++slot) start_row(rows, init, slot, slot);
+  });
 }
 
 void fill(float* values, size_t count, float value) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "core/index.h"
+
 namespace hotrows::cpu {
 
 // How many rows ahead to ask for: enough to cover a trip to memory.
@@ -14,6 +16,10 @@ inline constexpr unsigned kAhead = 12;
   for (size_t at = 0; at < std::min<size_t>(bytes, 512); at += 64) {
     __builtin_prefetch(static_cast<const char*>(row) + at);
   }
+}
+
+[[gnu::always_inline]] inline void prefetch_cell(const IndexView& index, int64_t key) {
+  __builtin_prefetch(index.cells + index.home(key));
 }
 
 }  // namespace hotrows::cpu

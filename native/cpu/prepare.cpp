@@ -4,13 +4,31 @@
 #include <bit>
 #include <numeric>
 
+#include "cpu/prefetch.h"
+
 namespace hotrows::cpu {
 namespace {
 
-void list(const Op& op, const RowsView& rows, std::vector<Item>& items) {
-  const Selection& selection = op.selection;
+Selection group(const Op& op, Prepared& prepared) {
+  const Grouper grouper{op.table->index(), prepared.seen.data(), prepared.seen.size(),
+                        static_cast<uint64_t>(prepared.first_new)};
+  const uint32_t count = op.selection.count;
+  const bool adds = op.adds_keys();
+  Tally tally;
+  for (uint32_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) prefetch_cell(grouper.index, op.keys[i + kAhead]);
+    Outcome outcome;
+    prepared.slots[i] = grouper.group(op.selection, op.keys + i, adds, outcome);
+    count_outcome(outcome, i, tally);
+  }
+  if (count) op.tallies[0] = tally;
+  return with_slots(op.selection, prepared.slots.data());
+}
+
+void list(const Op& op, const Selection& selection, const RowsView& rows,
+          std::vector<Item>& items) {
   const auto counts = [&](int64_t slot) { return selection.counts(rows, slot); };
-  const size_t stride = size_t{rows.dim} * size_of(op.dtype);
+  const size_t stride = op.values ? size_t{rows.dim} * size_of(op.dtype) : 0;
   for (uint32_t bag = 0; bag < selection.bags; ++bag) {
     const uint32_t begin = selection.begin(bag), end = selection.begin(bag + 1);
     const uint32_t counted = std::count_if(selection.slots + begin, selection.slots + end, counts);
@@ -48,13 +66,21 @@ Prepared reserve(const Step& step) {
   Prepared prepared;
   prepared.items.reserve(step.count);
   prepared.spare.reserve(step.count);
-  prepared.sums.resize(levels * step.table->rows().dim);
+  prepared.sums.resize(levels * step.table->shape().dim);
+  if (step.table->keyed()) {
+    prepared.slots.resize(step.count);
+    prepared.seen.resize(Grouper::seen_count_for(step.count));
+  }
   return prepared;
 }
 
 void prepare(const Step& step, Prepared& prepared) {
-  const RowsView rows = step.table->rows();
-  for (const Op* op : step.parts) list(*op, rows, prepared.items);
+  RowsView rows = step.table->rows();
+  prepared.first_new = rows.slots;
+  rows.slots += prepared.seen.size();
+  for (const Op* op : step.parts) {
+    list(*op, step.table->keyed() ? group(*op, prepared) : op->selection, rows, prepared.items);
+  }
   sort_by_slot(prepared.items, prepared.spare, std::bit_width(rows.slots - 1));
 }
 

@@ -14,6 +14,10 @@ struct Prepared {
   std::vector<Item> items;  // By slot, and in request order within a slot.
   std::vector<Item> spare;
   std::vector<float> sums;  // A row for each level of the tree that gradients are summed in.
+  // For a keyed table, as in Grouper.
+  std::vector<int64_t> slots;
+  std::vector<uintptr_t> seen;
+  int64_t first_new;
 };
 
 // Allocates all that `prepare` and `apply` need.

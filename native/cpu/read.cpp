@@ -1,85 +1,90 @@
 #include "cpu/read.h"
 
 #include "core/vectorise.h"
-#include "cpu/prefetch.h"
+#include "cpu/finder.h"
 
 namespace hotrows::cpu {
 namespace {
 
+// A stored row, as float32.
 template <class T>
-[[gnu::always_inline]] inline void look_ahead(const RowsView& rows, const Selection& selection,
-                                              uint32_t position) {
-  if (position + kAhead >= selection.count) return;
-  const int64_t slot = selection.slots[position + kAhead];
-  if (rows.has(slot)) prefetch(rows.row<T>(slot), rows.dim * sizeof(T));
-}
+struct Row {
+  const T* __restrict values;
+
+  explicit Row(const std::byte* row) : values(reinterpret_cast<const T*>(row)) {}
+  float operator[](uint32_t column) const { return widen(values[column]); }
+};
+
+template <>
+struct Row<Int8> {
+  const Scale scale;
+  const uint8_t* __restrict codes;
+
+  explicit Row(const std::byte* row)
+      : scale(*reinterpret_cast<const Scale*>(row)),
+        codes(reinterpret_cast<const uint8_t*>(row + sizeof(Scale))) {}
+  float operator[](uint32_t column) const { return scale.value(codes[column]); }
+};
 
 template <class T, class Out>
-void gather(const RowsView rows, const Selection selection, uint32_t first, uint32_t last,
-            Out* __restrict out) {
-  for (uint32_t i = first; i < last; ++i, out += rows.dim) {
-    look_ahead<T>(rows, selection, i);
-    if (!rows.has(selection.slots[i])) {
-      std::fill_n(out, rows.dim, Out{});
-      continue;
-    }
-    const T* __restrict row = rows.row<T>(selection.slots[i]);
-    if constexpr (std::is_same_v<T, Out>) {
-      memcpy(out, row, rows.dim * sizeof(T));
+void gather(Finder<T>& finder, uint32_t dim, uint32_t first, uint32_t last, Out* __restrict out) {
+  for (uint32_t i = first; i < last; ++i, out += dim) {
+    const std::byte* stored = finder.row(i);
+    if (!stored) {
+      std::fill_n(out, dim, Out{});
+    } else if constexpr (std::is_same_v<T, Out>) {
+      memcpy(out, stored, dim * sizeof(T));
     } else {
-      for (uint32_t c = 0; c < rows.dim; ++c) out[c] = narrow<Out>(widen(row[c]));
+      const Row<T> row(stored);
+      for (uint32_t c = 0; c < dim; ++c) out[c] = narrow<Out>(row[c]);
     }
   }
 }
 
 template <class T>
-void pool(const RowsView rows, const Selection selection, uint32_t first, uint32_t last,
+void pool(Finder<T>& finder, uint32_t dim, const Selection selection, uint32_t first, uint32_t last,
           float* __restrict out) {
-  for (uint32_t bag = first; bag < last; ++bag, out += rows.dim) {
-    std::fill_n(out, rows.dim, 0.0f);
+  for (uint32_t bag = first; bag < last; ++bag, out += dim) {
+    std::fill_n(out, dim, 0.0f);
     uint32_t counted = 0;
     for (uint32_t i = selection.begin(bag), end = selection.begin(bag + 1); i < end; ++i) {
-      look_ahead<T>(rows, selection, i);
-      if (!selection.counts(rows, selection.slots[i])) continue;
-      const T* __restrict row = rows.row<T>(selection.slots[i]);
+      const std::byte* stored = finder.row(i);
+      if (!stored) continue;
+      const Row<T> row(stored);
       if (selection.mode != Mode::kMax) {
         const float weight = selection.weights ? selection.weights[i] : 1.0f;
-        for (uint32_t c = 0; c < rows.dim; ++c) out[c] += weight * widen(row[c]);
+        for (uint32_t c = 0; c < dim; ++c) out[c] += weight * row[c];
       } else if (counted == 0) {
-        for (uint32_t c = 0; c < rows.dim; ++c) out[c] = widen(row[c]);
+        for (uint32_t c = 0; c < dim; ++c) out[c] = row[c];
       } else {
-        for (uint32_t c = 0; c < rows.dim; ++c) out[c] = std::max(out[c], widen(row[c]));
+        for (uint32_t c = 0; c < dim; ++c) out[c] = std::max(out[c], row[c]);
       }
       ++counted;
     }
     if (selection.mode == Mode::kMean && counted) {
-      for (uint32_t c = 0; c < rows.dim; ++c) out[c] /= static_cast<float>(counted);
+      for (uint32_t c = 0; c < dim; ++c) out[c] /= static_cast<float>(counted);
     }
   }
 }
 
-HOTROWS_VECTORISED void read_rows(const Op& op, const RowsView& rows, uint32_t first,
-                                  uint32_t last) {
-  const size_t at = size_t{first} * rows.dim;
-  with_type(rows.dtype, [&]<class T>(T) {
+HOTROWS_VECTORISED void read_rows(const Op& op, uint32_t first, uint32_t last) {
+  const RowsView shape = op.table->shape();
+  const size_t at = size_t{first} * shape.dim;
+  with_row_type(shape.dtype, [&]<class T>(T) {
+    Finder<T> finder(op, op.selection.begin(first), op.selection.begin(last));
     if (op.kind == OpKind::kPool) {
-      return pool<T>(rows, op.selection, first, last, static_cast<float*>(op.rows) + at);
+      pool(finder, shape.dim, op.selection, first, last, static_cast<float*>(op.rows) + at);
+    } else {
+      with_type(op.dtype, [&]<class Out>(Out) {
+        gather(finder, shape.dim, first, last, static_cast<Out*>(op.rows) + at);
+      });
     }
-    with_type(op.dtype, [&]<class Out>(Out) {
-      gather<T>(rows, op.selection, first, last, static_cast<Out*>(op.rows) + at);
-    });
+    finder.report();
   });
 }
 
 }  // namespace
 
-void read(const Op& op, uint32_t first, uint32_t last) {
-  const RowsView rows = op.table->rows();
-  read_rows(op, rows, first, last);
-  if (!op.found) return;
-  for (uint32_t i = op.selection.begin(first), end = op.selection.begin(last); i < end; ++i) {
-    op.found[i] = rows.has(op.selection.slots[i]);
-  }
-}
+void read(const Op& op, uint32_t first, uint32_t last) { read_rows(op, first, last); }
 
 }  // namespace hotrows::cpu

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <thread>
+#include <utility>
 
 #include "core/errors.h"
 #include "cpu/apply.h"
@@ -21,7 +22,7 @@ struct Task {
 // Cuts an op between bags, into tasks that are light unless one bag is not.
 void add_slices(const Op& op, std::vector<Task>& tasks) {
   const Selection& selection = op.selection;
-  const RowsView rows = op.table->rows();
+  const RowsView rows = op.table->shape();
   const auto work = [&](uint32_t first, uint32_t last) {
     return (selection.begin(last) - selection.begin(first)) * (sizeof(int64_t) + rows.row_bytes()) +
            size_t{last - first} * rows.dim * size_of(op.dtype);
@@ -67,15 +68,20 @@ class CpuStream final : public Stream {
     start({{write_work_, prepare_all}});
   }
 
-  void apply(std::span<const Wave> waves) override {
-    const auto apply_all = [this, waves] {
+  void apply(std::span<const Wave> waves, std::span<const Refill> refills) override {
+    size_t work = std::exchange(write_work_, 0);
+    for (const Refill& due : refills) work += due.table->cache_bytes();
+    const auto apply_all = [this, waves, refills] {
       for (const Wave& wave : waves) {
         for (const Step* step : wave) cpu::apply(*step, prepared_[step->index]);
       }
+      std::ranges::for_each(refills, refill);
       prepared_.clear();
     };
-    start({{write_work_, apply_all}});
+    start({{work, apply_all}});
   }
+
+  void abandon() override { prepared_.clear(); }
 
   bool done() override {
     std::unique_lock lock(mutex_);

@@ -1,52 +1,18 @@
 #include "cuda/apply.h"
-#include "cuda/launch.cuh"
-#include "cuda/sums.cuh"
+#include "cuda/cache.h"
+#include "cuda/keys.h"
+#include "cuda/target.cuh"
 
 namespace hotrows::cuda {
 namespace {
-
-constexpr uint64_t kManyPieces = 1 << 20;  // Enough to fill any GPU several times over.
-
-// Threads spread over the pieces of every entry's row. Those at the start of a run do its work.
-struct Target {
-  static constexpr int kThreads = 128, kMostRounds = 4;
-  RowsView rows;
-  PreparedStep step;
-  Pieces pieces;
-  uint32_t count;
-  // Pieces for each thread. With hot rows most entries start no run, and a large step would spend
-  // its time on starting blocks that have nothing to do.
-  uint32_t rounds;
-
-  // Calls change(zero, width, run, run's start, column).
-  template <class Change>
-  __device__ __forceinline__ void visit(unsigned block, Change change) const {
-    const uint64_t first = uint64_t{block} * rounds * kThreads + threadIdx.x;
-    unsigned starts = 0;
-#pragma unroll
-    for (int round = 0; round < kMostRounds; ++round) {
-      const uint64_t entry = pieces.place(first + round * kThreads).row;
-      if (round < rounds && entry < count)
-        starts |= (__ldg(&step.runs[entry].length) != 0) << round;
-    }
-    for (; starts; starts &= starts - 1) {
-      const Place place = pieces.place(first + (__ffs(starts) - 1) * kThreads);
-      const Run run = load_constant<Run>(step.runs + place.row);
-      with_type(rows.dtype, [&](auto zero) {
-        with_width<4>(step.width,
-                      [&](auto n) { change(zero, n, run, place.row, place.piece * n()); });
-      });
-    }
-  }
-};
 
 struct Put {
   static constexpr int kThreads = Target::kThreads;
   Target target;
 
   __device__ void run(unsigned block) const {
-    target.visit(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t column) {
-      put<decltype(zero), n()>(run.slot, target.step.entries[start + run.length - 1], column);
+    target.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t piece) {
+      put<decltype(zero), n()>(run.slot, target.step.entries[start + run.length - 1], piece * n());
     });
   }
 
@@ -60,70 +26,199 @@ struct Put {
   }
 };
 
-// The root of a row's sum, fused with its step.
-struct Update {
-  static constexpr int kThreads = Target::kThreads, kDepth = 4;
+struct PutInt8 {
+  static constexpr int kThreads = Target::kThreads;
   Target target;
-  float* state;
-  StepRule rule;
 
   __device__ void run(unsigned block) const {
-    target.visit(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t column) {
-      update<decltype(zero), n()>(run, start, column);
+    target.visit(block, [&](Run run, uint32_t start, uint32_t member) {
+      const Entry last = target.step.entries[start + run.length - 1];
+      with_type(last.dtype, [&](auto zero) {
+        put(static_cast<const decltype(zero)*>(last.values), target.rows.at(run.slot), member);
+      });
+    });
+  }
+
+  template <class From>
+  __device__ __forceinline__ void put(const From* values, std::byte* row, uint32_t member) const {
+    const uint32_t dim = target.rows.dim, team = target.pieces.per_row;
+    float low = INFINITY, high = -INFINITY;
+    for (uint32_t c = member; c < dim; c += team) {
+      low = fminf(low, widen(values[c]));
+      high = fmaxf(high, widen(values[c]));
+    }
+    low = target.across_team(low, [](float a, float b) { return fminf(a, b); });
+    high = target.across_team(high, [](float a, float b) { return fmaxf(a, b); });
+    const Scale scale = Scale::spanning(low, high);
+    if (member == 0) store(row, scale);
+    for (uint32_t first = 4 * member; first < padded_codes(dim); first += 4 * team) {
+      Pack<uint8_t, 4> codes;
+#pragma unroll
+      for (int c = 0; c < 4; ++c)
+        codes[c] = first + c < dim ? scale.code(widen(values[first + c])) : 0;
+      store(codes_of(row) + first, codes);
+    }
+  }
+};
+
+// What the optimizers' kernels share. Each fuses the root of a row's sum with its step.
+struct Stepper {
+  static constexpr int kDepth = 4;
+  Target target;
+  StateView state;
+  StepRule rule;
+
+  template <class T, int N>
+  __device__ __forceinline__ Pack<float, N> gradient(Run run, uint32_t start, uint32_t column,
+                                                     const Pack<T, N>& values) const {
+    const uint32_t leaves = leaves_per_child(run.length);
+    const Children children{
+        target.step.entries, target.step.partials, target.rows.dim, column, start, 0,
+        leaves / kFanIn};
+    // Most rows have one gradient, and should not pay for loads that are there for the others.
+    Pack<float, N> sum = children.add<N, 1>({}, 0, 1);
+    if (run.length > 1) sum = children.add<N, kDepth>(sum, 1, (run.length - 1) / leaves + 1);
+    if (rule.weight_decay) {
+#pragma unroll
+      for (int c = 0; c < N; ++c) sum[c] = decayed(rule, sum[c], values[c]);
+    }
+    return sum;
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ void move(Run run, uint32_t column, Pack<T, N> values,
+                                       const Pack<float, N>& direction) const {
+    const RowRandom random(rule.number,
+                           std::is_same_v<T, float> ? 0 : target.step.keys[run.position]);
+#pragma unroll
+    for (int c = 0; c < N; ++c)
+      values[c] = descend(rule, values[c], direction[c], random, column + c);
+    store(target.rows.row<T>(run.slot) + column, values);
+  }
+};
+
+// SGD and Adagrad, or Adam, whose second moments would cost the others registers.
+template <bool kAdam>
+struct Update {
+  static constexpr int kThreads = Target::kThreads;
+  Stepper s;
+
+  __device__ void run(unsigned block) const {
+    s.target.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t piece) {
+      update<decltype(zero), n()>(run, start, piece * n());
     });
   }
 
   template <class T, int N>
   __device__ __forceinline__ void update(Run run, uint32_t start, uint32_t column) const {
-    const PreparedStep& step = target.step;
-    const size_t at = run.slot * target.rows.dim + column;
-    T* row = static_cast<T*>(target.rows.data) + at;
-    Pack<T, N> values = load<Pack<T, N>>(row);
-    Pack<float, N> states = state ? load<Pack<float, N>>(state + at) : Pack<float, N>{};
-
-    const uint32_t leaves = leaves_per_child(run.length);
-    const Children children{step.entries,   step.partials, target.rows.dim, column, start, 0,
-                            leaves / kFanIn};
-    // Most rows have one gradient, and should not pay for loads that are there for the others.
-    Pack<float, N> gradient = children.add<N, 1>({}, 0, 1);
-    if (run.length > 1) {
-      gradient = children.add<N, kDepth>(gradient, 1, (run.length - 1) / leaves + 1);
-    }
-
-    const RowRandom random(rule.number, std::is_same_v<T, float> ? 0 : step.keys[run.position]);
+    using Floats = Pack<float, N>;
+    const bool has_state = kAdam || s.state.data;
+    float* const state = s.state.at(run.slot) + column;
+    const auto values = load<Pack<T, N>>(s.target.rows.row<T>(run.slot) + column);
+    Floats first = has_state ? load<Floats>(state) : Floats{};
+    Floats second = kAdam ? load<Floats>(state + s.target.rows.dim) : Floats{};
+    Floats direction = s.gradient(run, start, column, values);
+    if (has_state) {
 #pragma unroll
-    for (int c = 0; c < N; ++c)
-      values[c] = take_step(rule, values[c], states[c], gradient[c], random, column + c);
-    store(row, values);
-    if (state) store(state + at, states);
+      for (int c = 0; c < N; ++c) {
+        direction[c] = kAdam ? adam(s.rule, direction[c], first[c], second[c])
+                             : adagrad(s.rule, direction[c], first[c]);
+      }
+      store(state, first);
+      if (kAdam) store(state + s.target.rows.dim, second);
+    }
+    s.move(run, column, values, direction);
   }
 };
+
+struct UpdateRowwise {
+  static constexpr int kThreads = Target::kThreads;
+  static_assert(kSquareLanes == kWarp, "a team's threads are the lanes of the sum of squares");
+  Stepper s;
+
+  __device__ void run(unsigned block) const {
+    s.target.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t member) {
+      update<decltype(zero), n()>(run, start, member);
+    });
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ void update(Run run, uint32_t start, uint32_t member) const {
+    const uint32_t dim = s.target.rows.dim, first = member * kSquareRun;
+    const auto after = [](uint32_t column) {
+      return column + N + ((column + N) % kSquareRun ? 0 : (kSquareLanes - 1) * kSquareRun);
+    };
+    const auto add = [](float a, float b) { return accumulate(a, b); };
+    Pack<T, N> values;
+    Pack<float, N> gradient;
+    const auto fetch = [&](uint32_t column) {
+      values = load<Pack<T, N>>(s.target.rows.row<T>(run.slot) + column);
+      gradient = s.gradient(run, start, column, values);
+    };
+    // The thread that will write the state is the only one to read it.
+    float state = member == 0 ? *s.state.at(run.slot) : 0.0f, squares = 0;
+    for (uint32_t column = first; column < dim; column = after(column)) {
+      fetch(column);
+#pragma unroll
+      for (int c = 0; c < N; ++c) squares = accumulate(squares, gradient[c] * gradient[c]);
+    }
+    state =
+        rowwise_state(s.target.across_team(state, add), s.target.across_team(squares, add), dim);
+    if (member == 0) *s.state.at(run.slot) = state;
+    for (uint32_t column = first; column < dim; column = after(column)) {
+      if (after(first) < dim) fetch(column);  // A thread with one piece still has it.
+#pragma unroll
+      for (int c = 0; c < N; ++c) gradient[c] = over_root(s.rule, gradient[c], state);
+      s.move(run, column, values, gradient);
+    }
+  }
+};
+
+void change_rows(const Wave& wave, const Prepared& prepared, cudaStream_t stream) {
+  Launch<Put> puts(stream);
+  Launch<PutInt8> int8_puts(stream);
+  Launch<Update<false>> updates(stream);
+  Launch<Update<true>> adam_updates(stream);
+  Launch<UpdateRowwise> rowwise_updates(stream);
+  for (const Step* step : wave) {
+    if (step->kind == OpKind::kDelete) continue;
+    const bool put = step->kind == OpKind::kPut;
+    const bool in_teams = put ? step->table->shape().dtype == DType::kInt8
+                              : step->rule.kind == OptimizerKind::kRowwiseAdagrad;
+    const Target target =
+        (in_teams ? Target::in_teams : Target::in_pieces)(*step, prepared.steps[step->index]);
+    const Stepper stepper{target, step->table->state(), step->rule};
+    if (put) {
+      in_teams ? int8_puts.add({target}, target.threads()) : puts.add({target}, target.threads());
+    } else if (in_teams) {
+      rowwise_updates.add({stepper}, target.threads());
+    } else if (step->rule.kind == OptimizerKind::kAdam) {
+      adam_updates.add({stepper}, target.threads());
+    } else {
+      updates.add({stepper}, target.threads());
+    }
+  }
+  puts.go();
+  int8_puts.go();
+  updates.go();
+  adam_updates.go();
+  rowwise_updates.go();
+}
 
 }  // namespace
 
 void apply(std::span<const Wave> waves, const Prepared& prepared, cudaStream_t stream) {
-  Launch<Put> puts(stream);
-  Launch<Update> updates(stream);
   for (const Wave& wave : waves) {
-    for (const Step* step : wave) {
-      const RowsView rows = step->table->rows();
-      const PreparedStep& ready = prepared.steps[step->index];
-      const Pieces pieces = Pieces::of(rows.dim / ready.width);
-      const uint64_t total = uint64_t{step->count} * pieces.per_row;
-      const uint32_t rounds = total < kManyPieces ? 1 : Target::kMostRounds;
-      const Target target{rows, ready, pieces, step->count, rounds};
-      const uint64_t threads = divide_up(total, rounds);
-      if (step->kind == OpKind::kPut) {
-        puts.add({target}, threads);
-      } else {
-        updates.add({target, step->table->state(), step->rule}, threads);
-      }
-    }
-    puts.go();
-    updates.go();
+    change_keys(wave, &wave == waves.data(), prepared, stream);
+    change_rows(wave, prepared, stream);
+    write_through(wave, prepared, stream);
   }
 }
 
-void load_apply_kernels() { load_kernels<Put, Update>(); }
+void load_apply_kernels() {
+  load_kernels<Put, PutInt8, Update<false>, Update<true>, UpdateRowwise>();
+  load_key_kernels();
+  load_cache_kernels();
+}
 
 }  // namespace hotrows::cuda

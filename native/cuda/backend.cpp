@@ -1,10 +1,13 @@
 #include "core/backend.h"
 
 #include "core/errors.h"
+#include "core/pages.h"
 #include "core/text.h"
 #include "cuda/apply.h"
 #include "cuda/init.h"
+#include "cuda/keys.h"
 #include "cuda/read.h"
+#include "cuda/region.h"
 #include "cuda/sort.h"
 #include "cuda/stream.h"
 
@@ -13,9 +16,6 @@ namespace {
 
 using cuda::check;
 using Scope = cuda::Device::Scope;
-
-// Left for writes to sort in, so that a table that fits can also be trained.
-constexpr size_t kHeadroom = size_t{128} << 20;
 
 class CudaBackend final : public Backend {
  public:
@@ -38,20 +38,17 @@ class CudaBackend final : public Backend {
 
   std::string device() const override { return text("cuda:", device_.ordinal()); }
   std::string device_name() const override { return device_.properties().name; }
-  DeviceMemory memory() const override {
-    const Scope scope(device_);
-    DeviceMemory memory;
-    check(cudaMemGetInfo(&memory.free, &memory.total), "reading the GPU's memory");
-    return memory;
-  }
+  DeviceMemory memory() const override { return device_.memory(); }
   bool shares_host_memory() const override { return false; }
 
-  Memory allocate(size_t bytes) override {
+  Memory allocate(size_t bytes, Placement placement) override {
+    if (placement == Placement::kHost)
+      return host_has_room(bytes) ? allocate_staging(bytes) : nullptr;
     const Scope scope(device_);
-    const auto fits = [&] { return bytes + kHeadroom <= memory().free; };
-    if (!fits()) device_.trim();
     void* block = nullptr;
-    if (!fits() || !cuda::had_room(cudaMalloc(&block, bytes), "allocating a table")) return nullptr;
+    if (!device_.has_room(bytes) ||
+        !cuda::had_room(cudaMalloc(&block, bytes), "allocating a table"))
+      return nullptr;
     return own(block, cudaFree);
   }
 
@@ -63,18 +60,33 @@ class CudaBackend final : public Backend {
     return own(block, cudaFreeHost);
   }
 
+  std::unique_ptr<Region> reserve(Placement placement) override {
+    return cuda::reserve(device_, placement);
+  }
+
   void initialise(const RowsView& rows, const Init& init) override {
     blocking([&](cudaStream_t stream) { cuda::initialise(rows, init, stream); });
   }
   void fill(float* values, size_t count, float value) override {
     blocking([&](cudaStream_t stream) { cuda::fill(values, count, value, stream); });
   }
-  void copy_to_host(void* host, const void* device, size_t bytes) override {
-    if (bytes == 0) return;
+  void clear(void* device, size_t bytes) override {
     blocking([&](cudaStream_t stream) {
-      check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream),
-            "copying to the host");
+      check(cudaMemsetAsync(device, 0, bytes, stream), "clearing memory");
     });
+  }
+  void copy(void* to, const void* from, size_t bytes, Placement placement) override {
+    if (bytes == 0) return;
+    if (placement == Placement::kHost) {
+      memcpy(to, from, bytes);
+      return;
+    }
+    blocking([&](cudaStream_t stream) {
+      check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copying memory");
+    });
+  }
+  void rehash(const IndexView& from, const IndexView& to) override {
+    blocking([&](cudaStream_t stream) { cuda::rehash(from, to, stream); });
   }
 
   std::unique_ptr<Stream> make_stream(bool writes) override {

@@ -1,3 +1,4 @@
+#include "core/initial.h"
 #include "cuda/init.h"
 #include "cuda/launch.cuh"
 #include "cuda/pieces.cuh"
@@ -14,9 +15,8 @@ struct Initialise {
   __device__ void run(unsigned block) const {
     const auto [slot, column] = columns.place(thread_index<Initialise>(block));
     if (slot >= rows.slots) return;
-    with_type(rows.dtype, [&, slot = slot, column = column](auto zero) {
-      using T = decltype(zero);
-      rows.row<T>(slot)[column] = initial_value<T>(init, RowRandom(init.seed, slot), column);
+    with_row_type(rows.dtype, [&, slot = slot, column = column](auto zero) {
+      write_initial<decltype(zero)>(rows.at(slot), rows.dim, init, slot, column, rows.dim);
     });
   }
 };
@@ -31,13 +31,6 @@ struct Fill {
     if (const uint64_t i = thread_index<Fill>(block); i < count) values[i] = value;
   }
 };
-
-template <class Task>
-void launch(const Task& task, uint64_t threads, cudaStream_t stream) {
-  Launch<Task> alone(stream);
-  alone.add(task, threads);
-  alone.go();
-}
 
 }  // namespace
 

@@ -12,6 +12,8 @@ namespace hotrows::cuda {
 
 constexpr size_t kParameterBytes = 4096;  // All that the oldest supported driver takes.
 
+constexpr unsigned kWarp = 32, kAllLanes = ~0u;
+
 constexpr uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
 template <class Task>
@@ -75,6 +77,13 @@ class Launch {
   Tasks<Task> all_;
   unsigned blocks_ = 0;
 };
+
+template <class Task>
+void launch(const Task& task, uint64_t threads, cudaStream_t stream) {
+  Launch<Task> alone(stream);
+  alone.add(task, threads);
+  alone.go();
+}
 
 // CUDA loads a kernel at its first launch, and waits for the whole device to do so.
 template <class... Task>

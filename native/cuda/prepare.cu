@@ -14,6 +14,16 @@ bool needs_counting(const Op& op) {
 }
 uint32_t chunk_places(const Step& step) { return 2 * divide_up(step.count, kFanIn); }
 
+uint64_t seen_count(const Step& step) {
+  return step.table->keyed() ? Grouper::seen_count_for(step.count) : 0;
+}
+// A table's rows as its ids are grouped by them: with slots that stand in for those of new keys.
+RowsView grouped_rows(const Step& step) {
+  RowsView rows = step.table->rows();
+  rows.slots += seen_count(step);
+  return rows;
+}
+
 void check_values(std::span<Job* const> jobs, cudaStream_t stream) {
   Launch<CheckValues> checks(stream);
   for (const Job* job : jobs) {
@@ -38,9 +48,10 @@ class Batch {
   Batch(std::span<Job* const> jobs, cudaStream_t stream) : jobs_(jobs), stream_(stream) {
     for (const Job* job : jobs) {
       for (const Step& step : job->steps) {
-        parts_.push_back({&step, count_});
+        parts_.push_back({&step, count_, seen_count_});
         count_ += step.count;
-        slot_bits_ = std::max<int>(slot_bits_, std::bit_width(step.table->rows().slots));
+        seen_count_ += seen_count(step);
+        slot_bits_ = std::max<int>(slot_bits_, std::bit_width(grouped_rows(step).slots));
       }
     }
   }
@@ -53,6 +64,8 @@ class Batch {
     entries_ = block.take<Entry>(count_);
     runs_ = block.take<Run>(count_);
     keys_ = block.take<int64_t>(count_);
+    seen_ = block.take<uintptr_t>(seen_count_);
+    slots_ = block.take<int64_t>(seen_count_ ? count_ : 0);
     copies_.clear();
     for (const Job* job : jobs_) copies_.push_back(block.take<std::byte>(job->input_bytes));
     for (Part& part : parts_) {
@@ -87,6 +100,7 @@ class Batch {
   struct Part {
     const Step* step;
     uint32_t first;
+    uint64_t first_seen;
     uint32_t width = 4;
     Chunk* chunks = nullptr;
     float* partials = nullptr;
@@ -96,22 +110,33 @@ class Batch {
   uint64_t step_bits(const Part& part) const { return uint64_t{part.step->index} << slot_bits_; }
 
   void list() {
-    Launch<CountBags> counts(stream_);
-    std::vector<List> lists;  // Held back, since a full launch would start before its counts.
+    if (seen_count_) {
+      check(cudaMemsetAsync(seen_, 0, seen_count_ * sizeof *seen_, stream_), "clearing scratch");
+    }
+    Launch<Group> groups(stream_);
+    // Held back, since a full launch would start before what it reads is written.
+    std::vector<CountBags> counts;
+    std::vector<List> lists;
     for (size_t j = 0; j < jobs_.size(); ++j) {
       const Job& job = *jobs_[j];
       const Upload upload(job, has_host_inputs(job) ? copies_[j] : nullptr, stream_);
       for (const Step& step : job.steps) {
         Part& part = parts_[step.index];
-        const RowsView rows = step.table->rows();
+        const RowsView rows = grouped_rows(step);
+        const Grouper grouper{step.table->index(), seen_ + part.first_seen, seen_count(step),
+                              step.table->rows().slots};
         uint32_t first = part.first;
         for (size_t i = 0; i < step.parts.size(); ++i) {
           const Op& op = *step.parts[i];
-          const Selection selection = upload(op.selection);
+          Selection selection = upload(op.selection);
+          if (step.table->keyed()) {
+            groups.add({grouper, selection, slots_ + first, op.tallies.data(), op.adds_keys()},
+                       selection.count);
+            selection = with_slots(selection, slots_ + first);
+          }
           const void* values = upload(op.values);
           part.width = widest(values, rows.dim, op.dtype, part.width);
-          if (part.counted[i])
-            counts.add({rows, selection, part.counted[i]}, uint64_t{selection.bags} * kWarp);
+          if (part.counted[i]) counts.push_back({rows, selection, part.counted[i]});
           lists.push_back({rows, selection, upload(op.keys), values, part.counted[i],
                            step_bits(part), sort_.keys, sort_.values, listed_, keys_, first,
                            op.dtype});
@@ -119,7 +144,10 @@ class Batch {
         }
       }
     }
-    counts.go();
+    groups.go();
+    Launch<CountBags> counting(stream_);
+    for (const CountBags& task : counts) counting.add(task, uint64_t{task.selection.bags} * kWarp);
+    counting.go();
     Launch<List> launch(stream_);
     for (const List& task : lists) launch.add(task, task.selection.count);
     launch.go();
@@ -136,7 +164,7 @@ class Batch {
     for (const Part& part : parts_) {
       launch.add({sort_.sorted_keys + part.first, sort_.sorted_values + part.first, listed_,
                   entries_ + part.first, runs_ + part.first, part.chunks, step_bits(part),
-                  part.step->table->rows().slots, part.step->count},
+                  grouped_rows(*part.step).slots, part.step->table->rows().slots, part.step->count},
                  part.step->count);
     }
     launch.go();
@@ -162,11 +190,13 @@ class Batch {
   cudaStream_t stream_;
   std::vector<Part> parts_;  // One for each step.
   uint32_t count_ = 0;
+  uint64_t seen_count_ = 0;
   int slot_bits_ = 1;
   Sort sort_{};
   Entry *listed_ = nullptr, *entries_ = nullptr;
   Run* runs_ = nullptr;
-  int64_t* keys_ = nullptr;
+  int64_t *keys_ = nullptr, *slots_ = nullptr;
+  uintptr_t* seen_ = nullptr;
   std::vector<std::byte*> copies_;  // Of each job's inputs.
 };
 
@@ -187,6 +217,8 @@ Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t 
   return {std::move(scratch), std::move(steps)};
 }
 
-void load_prepare_kernels() { load_kernels<CheckValues, CountBags, List, FindRuns, SumChunks>(); }
+void load_prepare_kernels() {
+  load_kernels<CheckValues, Group, CountBags, List, FindRuns, SumChunks>();
+}
 
 }  // namespace hotrows::cuda

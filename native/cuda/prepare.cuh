@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cuda/launch.cuh"
+#include "cuda/search.cuh"
 #include "cuda/sums.cuh"
+#include "cuda/tally.cuh"
 
 namespace hotrows::cuda {
-
-constexpr unsigned kWarp = 32, kAllLanes = ~0u;
 
 // Raises the fault if a value that the caller keeps on the GPU is NaN or beyond `most`.
 struct CheckValues {
@@ -39,6 +39,24 @@ struct CheckValues {
   }
 };
 
+// Turns the keys of an op on a keyed table into slots, or what stands in for them.
+struct Group {
+  static constexpr int kThreads = Tally::kIds;
+  Grouper grouper;
+  Selection selection;
+  int64_t* slots;
+  Tally* tallies;
+  bool adds;
+
+  __device__ void run(unsigned block) const {
+    const uint32_t i = thread_index<Group>(block);
+    Outcome outcome;
+    if (i < selection.count)
+      slots[i] = grouper.group(selection, selection.slots + i, adds, outcome);
+    report(outcome, i, tallies + block);
+  }
+};
+
 // How many ids of each bag count, for a mean that leaves some out. A warp takes a bag.
 struct CountBags {
   static constexpr int kThreads = 256;
@@ -60,22 +78,8 @@ struct CountBags {
   }
 };
 
-// The first index in [low, high) that is not `before`.
-template <class Before>
-__device__ uint32_t partition_point(uint32_t low, uint32_t high, Before before) {
-  while (low < high) {
-    const uint32_t middle = low + (high - low) / 2;
-    if (before(middle)) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
-
 // Gives each id of an op its entry, and a sort key of its step and its slot. An id that does not
-// count takes the slot past the table's last.
+// count takes the slot past the last of `rows`.
 struct List {
   static constexpr int kThreads = 256;
   RowsView rows;
@@ -131,6 +135,7 @@ struct FindRuns {
   Run* runs;
   Chunk* chunks;
   uint64_t step_bits, num_slots;
+  uint64_t first_new;  // Slots from here on stand in for those of new keys.
   uint32_t count;
 
   __device__ void run(unsigned block) const {
@@ -150,7 +155,7 @@ struct FindRuns {
     entries[i] = batch_entries[position];
     const bool counts = slot < num_slots, starts_run = i == 0 || sorted_keys[i - 1] != key;
     const uint32_t length = counts && starts_run ? run_end(i, key) - i : 0;
-    runs[i] = {static_cast<int64_t>(slot), length, position};
+    runs[i] = {slot < first_new ? static_cast<int64_t>(slot) : kNoSlot, length, position};
     if (length > kFanIn) return {i, 0, length};
     if (!counts || i < kFanIn || sorted_keys[i - kFanIn] != key) return {};
     const uint32_t start =

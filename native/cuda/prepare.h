@@ -8,7 +8,7 @@ namespace hotrows::cuda {
 
 // The entries of one row, stored at the first of them.
 struct alignas(16) Run {
-  int64_t slot;
+  int64_t slot;       // kNoSlot for a new key, until it is given one.
   uint32_t length;    // 0 at every other entry.
   uint32_t position;  // Of its first id in the batch.
 };
@@ -22,7 +22,7 @@ HOTROWS_SHARED uint32_t chunk_place(uint32_t run_start, uint32_t chunk) {
 
 // One step's share of the batch's arrays.
 struct PreparedStep {
-  const Run* runs;
+  Run* runs;
   const Entry* entries;  // By slot, and in request order within a slot.
   const int64_t* keys;   // By position in the batch.
   float* partials;

@@ -10,17 +10,13 @@ namespace {
 
 constexpr uint64_t kCachedScratchBytes = uint64_t{256} << 20;
 
-// Loaded by hand, so that the module also imports where there is no driver. cudaSetDevice cannot
-// stand in: setting a thread back to device 0 would make a context on a GPU that nobody asked for.
+// cudaSetDevice cannot stand in for these: setting a thread back to device 0 would make a context
+// on a GPU that nobody asked for.
 struct Driver {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW);
-  decltype(&cuCtxGetCurrent) get_context = find<decltype(&cuCtxGetCurrent)>("cuCtxGetCurrent");
-  decltype(&cuCtxSetCurrent) set_context = find<decltype(&cuCtxSetCurrent)>("cuCtxSetCurrent");
-
-  template <class Function>
-  Function find(const char* name) const {
-    return library ? reinterpret_cast<Function>(dlsym(library, name)) : nullptr;
-  }
+  decltype(&cuCtxGetCurrent) get_context =
+      driver_function<decltype(get_context)>("cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set_context =
+      driver_function<decltype(set_context)>("cuCtxSetCurrent");
 };
 
 const Driver& driver() {
@@ -29,7 +25,7 @@ const Driver& driver() {
 }
 
 void require_gpu(int ordinal) {
-  if (!driver().library) {
+  if (!driver().get_context) {
     throw Unavailable(
         "there is no NVIDIA driver (libcuda.so.1 was not found); install one, or in a "
         "container pass the GPU through");
@@ -51,6 +47,11 @@ void require_gpu(int ordinal) {
 }
 
 }  // namespace
+
+void* driver_symbol(const char* name) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  return library ? dlsym(library, name) : nullptr;
+}
 
 Device::Device(int ordinal) : ordinal_(ordinal) {
   require_gpu(ordinal);
@@ -107,6 +108,19 @@ Memory Device::scratch(size_t bytes, cudaStream_t stream) const {
                 [stream](std::byte* p) { cudaFreeAsync(p, stream); });
 }
 
-void Device::trim() const { check(cudaMemPoolTrimTo(pool_.get(), 0), "trimming the pool"); }
+DeviceMemory Device::memory() const {
+  const Scope scope(*this);
+  DeviceMemory memory;
+  check(cudaMemGetInfo(&memory.free, &memory.total), "reading the GPU's memory");
+  return memory;
+}
+
+bool Device::has_room(size_t bytes) const {
+  const Scope scope(*this);
+  const auto fits = [&] { return bytes + kHeadroom <= memory().free; };
+  if (fits()) return true;
+  check(cudaMemPoolTrimTo(pool_.get(), 0), "trimming the pool");
+  return fits();
+}
 
 }  // namespace hotrows::cuda

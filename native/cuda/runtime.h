@@ -28,6 +28,13 @@ inline bool had_room(cudaError_t status, const char* doing) {
   return true;
 }
 
+// The driver is loaded by hand, so that the module also imports where there is none. Null then.
+void* driver_symbol(const char* name);
+template <class Function>
+Function driver_function(const char* name) {
+  return reinterpret_cast<Function>(driver_symbol(name));
+}
+
 template <class Handle, cudaError_t (*destroy)(Handle)>
 struct Destroy {
   void operator()(Handle handle) const { destroy(handle); }
@@ -65,8 +72,9 @@ class Device {
   // Memory for one batch, allocated and freed in stream order, so neither waits for the device.
   // Null if there is no room.
   Memory scratch(size_t bytes, cudaStream_t stream) const;
-  // Gives cached scratch back to the driver.
-  void trim() const;
+  DeviceMemory memory() const;
+  // Whether a table may take this much. Gives cached scratch back to the driver if that helps.
+  bool has_room(size_t bytes) const;
 
  private:
   int ordinal_;

@@ -1,4 +1,4 @@
-// CUB's radix sort, in a file of its own because it is slow to compile.
+// The sort of a write's ids, in a file of its own because CUB is slow to compile.
 #pragma once
 
 #include <cstdint>

@@ -1,19 +1,30 @@
 #include "cuda/stream.h"
 
 #include "cuda/apply.h"
+#include "cuda/cache.h"
 #include "cuda/read.h"
 
 namespace hotrows::cuda {
 namespace {
 
+// Spares a small read of a keyed table an allocation.
+constexpr size_t kSpareAddresses = 1 << 16;
+
 class CudaStream final : public Stream {
  public:
   CudaStream(const Device& device, bool writes)
-      : device_(device), stream_(device.make_stream(writes ? Priority::kWrite : Priority::kRead)) {}
+      : device_(device), stream_(device.make_stream(writes ? Priority::kWrite : Priority::kRead)) {
+    if (!writes) spare_ = device.scratch(kSpareAddresses * sizeof(int64_t), stream_.get());
+  }
+  ~CudaStream() override {
+    const Device::Scope scope(device_);
+    spare_.reset();
+  }
 
   void read(std::span<Job* const> jobs) override {
     const Device::Scope scope(device_);
-    cuda::read(jobs, device_, stream_.get());
+    const std::span spare(reinterpret_cast<int64_t*>(spare_.get()), spare_ ? kSpareAddresses : 0);
+    cuda::read(jobs, spare, device_, stream_.get());
   }
 
   void prepare(std::span<Job* const> jobs) override {
@@ -21,9 +32,15 @@ class CudaStream final : public Stream {
     prepared_ = cuda::prepare(jobs, device_, stream_.get());
   }
 
-  void apply(std::span<const Wave> waves) override {
+  void apply(std::span<const Wave> waves, std::span<const Refill> refills) override {
     const Device::Scope scope(device_);
     cuda::apply(waves, prepared_, stream_.get());
+    cuda::refill(refills, stream_.get());
+    prepared_ = {};
+  }
+
+  void abandon() override {
+    const Device::Scope scope(device_);
     prepared_ = {};
   }
 
@@ -38,6 +55,7 @@ class CudaStream final : public Stream {
  private:
   const Device& device_;
   OwnedStream stream_;
+  Memory spare_;
   Prepared prepared_;
 };
 

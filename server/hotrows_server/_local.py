@@ -14,6 +14,8 @@ from hotrows._arrays import Array, to_host
 from hotrows._dtypes import CODES, FLOATS
 from hotrows._plan import LOOKUP, Plan
 from hotrows._scan import Scan
+from hotrows._strings import Strings
+from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _gpu_arrays
 from hotrows_server._engine import open_engine
 from hotrows_server._store import METHODS, Store
@@ -77,7 +79,10 @@ class Local:
         for plan in plans:
             fields: list[Any] = list(plan)
             for at in range(2, 7):
-                if (array := fields[at]) is not None:
+                if type(array := fields[at]) is Strings:
+                    address = _address(np.frombuffer(array.fields, np.uint8))
+                    fields[at] = address, pb.DTYPE_STRING, array.shape, len(array.fields), False
+                elif array is not None:
                     there = type(array) is not np.ndarray
                     on_gpu |= there
                     fields[at] = (
@@ -99,7 +104,7 @@ class Local:
             ids = plan.ids
 
             def empty(shape: Any, dtype: Any) -> Array:
-                on_host = type(ids) is np.ndarray
+                on_host = type(ids) in (np.ndarray, Strings)
                 return np.empty(shape, dtype) if on_host else _gpu_arrays.empty(shape, dtype, ids)
 
             single = plan.kind == LOOKUP and ids.ndim == 0
@@ -112,27 +117,26 @@ class Local:
             return _address(rows), 0 if found is None else _address(found)
 
         engine = self.store.engine
-        version = engine.run(described, False, _seconds_until(deadline), allocate)
+        version = engine.run(described, False, _seconds_until(deadline), allocate, "")
         return [
             ReadResult(rows, found, version, plan.ids.shape)
             for (rows, found), plan in zip(outputs, plans, strict=True)
         ]
 
-    async def write(self, plans: list[Plan], deadline: float) -> int:
+    async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> int:
         described, on_gpu = self._describe(plans)
         if on_gpu:
             _gpu_arrays.wait_for_caller(self._gpu)
-        return self.store.write(described, _seconds_until(deadline))
+        return self.store.write(described, write_id, _seconds_until(deadline))
 
     async def call(self, method: str, request: Any, deadline: float) -> Any:
         _seconds_until(deadline)
         return METHODS[method].run(self.store, request)
 
     async def scan(self, table: str, into: Scan, reach_by: float, deadline: float) -> None:
-        entry = self.store.entry(table)
-        _, pieces = entry.scan(_seconds_until(deadline))
-        for piece in pieces:
-            into.add(piece, entry.settings.num_rows)
+        copy = self.store.entry(table).scan(_seconds_until(deadline))
+        for piece in copy.pieces():
+            into.add(piece, copy.num_rows)
 
     async def close(self) -> None:
         self._open_store = None

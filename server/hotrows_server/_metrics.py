@@ -25,6 +25,7 @@ _OPS = (
     "pool",
     "put",
     "update",
+    "delete",
     "read",
     "write",
     "scan",
@@ -60,6 +61,9 @@ class _EngineCollector(Collector):
         yield GaugeMetricFamily(
             "hotrows_queue_requests", "Requests queued or running.", engine.queued
         )
+        yield CounterMetricFamily(
+            "hotrows_repeated_writes", "Writes that had already applied.", engine.repeated_writes
+        )
         try:
             free, total = engine.memory()
         except RuntimeError:  # With a failed GPU, the other metrics matter all the more.
@@ -82,15 +86,31 @@ class _EngineCollector(Collector):
         moved = CounterMetricFamily("hotrows_rows", "Ids read or written.", labels=["table", "op"])
         size = GaugeMetricFamily("hotrows_table_rows", "Rows held.", labels=["table"])
         memory = GaugeMetricFamily(
-            "hotrows_table_memory_bytes", "Device memory held.", labels=["table", "part"]
+            "hotrows_table_memory_bytes", "Memory held.", labels=["table", "part", "placement"]
+        )
+        absent = CounterMetricFamily(
+            "hotrows_absent_keys", "Ids read that the table lacked.", labels=["table"]
+        )
+        cached = CounterMetricFamily(
+            "hotrows_cache_reads", "Rows read from a host table.", labels=["table", "result"]
         )
         for name, settings, table in self._store.entries():
+            counts = table.counts()
             for op, rows in table.rows_by_op().items():
                 moved.add_metric([name, op], rows)
-            size.add_metric([name], settings.num_rows)
-            memory.add_metric([name, "rows"], table.row_bytes)
-            memory.add_metric([name, "optimizer"], table.state_bytes)
-        yield from (moved, size, memory)
+            size.add_metric([name], counts["size"])
+            absent.add_metric([name], counts["absent"])
+            memory.add_metric([name, "rows", settings.placement], counts["row_bytes"])
+            memory.add_metric([name, "optimizer", settings.placement], counts["state_bytes"])
+            if settings.num_rows is None:
+                memory.add_metric([name, "index", "device"], counts["index_bytes"])
+            if settings.key_type == "string":
+                memory.add_metric([name, "strings", "host"], counts["text_bytes"])
+            if settings.placement == "host":
+                memory.add_metric([name, "cache", "device"], counts["cache_bytes"])
+                cached.add_metric([name, "hit"], counts["cache_hits"])
+                cached.add_metric([name, "miss"], counts["cache_misses"])
+        yield from (moved, size, memory, absent, cached)
 
 
 class Metrics:

@@ -61,7 +61,12 @@ def fresh(db, rng, num_rows, dim, **options):
 
 @settings(max_examples=150)
 @given(
-    seeds, st.integers(1, 200), dims, dtypes, st.sampled_from(["sum", "mean", "max"]), bag_styles
+    seeds,
+    st.integers(1, 200),
+    dims,
+    dtypes | st.just("int8"),
+    st.sampled_from(["sum", "mean", "max"]),
+    bag_styles,
 )
 def test_reads(db, seed, num_rows, dim, dtype, mode, style):
     rng = np.random.default_rng(seed)

@@ -80,7 +80,7 @@ def test_bad_requests_hurt_no_others(db):
     def bad():
         with pytest.raises(InvalidRequest):
             table.update([0, 1], [[9, 9], [np.nan, 9]])
-        with pytest.raises(InvalidRequest):
+        with pytest.raises((InvalidRequest, KeyError)):
             table[[1, 4]]
 
     run_beside([good] * 4, [bad] * 4)
@@ -98,7 +98,7 @@ def test_a_table_can_be_dropped_while_in_use(db):
 
     def use():
         try:
-            assert set(np.unique(table[ids])) in ({0}, {1})
+            assert set(np.unique(table.lookup(ids).rows)) in ({0}, {1})
             table.update(ids, np.zeros((2000, 256), "f4"))
         except NotFound:
             pass

@@ -51,6 +51,7 @@ def test_ids_of_any_integer_kind(db):
     ],
     ids=repr,
 )
+@pytest.mark.only("dense", "keyed")
 def test_other_ids_are_refused(db, ids):
     with pytest.raises(InvalidRequest, match="ids must be integers"):
         make(db)[ids]
@@ -67,6 +68,7 @@ def test_other_ids_are_refused(db, ids):
         ([0, 2**64], "64 bits"),
     ],
 )
+@pytest.mark.only("dense", "host")
 def test_r3_an_id_out_of_range_is_named(db, ids, message):
     table = make(db)
     ones = np.ones((len(ids), 2))
@@ -145,6 +147,7 @@ def test_a_read_changes_nothing(db):
 
 
 @pytest.mark.slow
+@pytest.mark.only("dense", "keyed", "host")
 def test_r4_rows_past_two_to_the_31_elements(db):
     last = 16_777_216
     table = db.create_table("big", dim=128, num_rows=last + 1, dtype="float16")

@@ -8,6 +8,7 @@ from hotrows import SGD, Adagrad, Conflict, InvalidRequest, Lookup, Normal, NotF
 from support import T, make, rows_of, same_bits
 
 
+@pytest.mark.only("dense")
 def test_create_describe_list_and_drop(db):
     init, optimizer = Uniform(-1, 2, seed=2**64 - 1), Adagrad(0.5, eps=0, lr_decay=0.25)
     table = db.create_table(
@@ -20,13 +21,17 @@ def test_create_describe_list_and_drop(db):
         name="b",
         dim=3,
         num_rows=5,
+        key_type="int64",
         dtype="float16",
+        placement="device",
+        cache_bytes=0,
         init=init,
         optimizer=optimizer,
         size=5,
         steps=1,
         row_bytes=30,
         state_bytes=60,
+        index_bytes=0,
     )
     defaults = db.table("A.1-x_").info()
     assert (defaults.dtype, defaults.init, defaults.optimizer) == (
@@ -52,7 +57,7 @@ def test_exist_ok_needs_the_same_settings(db):
     make(db)
     with pytest.raises(Conflict, match="already exists"):
         db.create_table("T", dim=2, num_rows=4)
-    with pytest.raises(Conflict, match="its dim is 2, not 3; its optimizer is SGD"):
+    with pytest.raises(Conflict, match="its dim is 2, not 3;.* its optimizer is SGD"):
         db.create_table("T", dim=3, num_rows=4, optimizer=SGD(1), exist_ok=True)
     assert rows_of(db.create_table("T", dim=2, num_rows=4, optimizer=SGD(), exist_ok=True)) == T
 
@@ -64,7 +69,12 @@ def test_exist_ok_needs_the_same_settings(db):
         ({"dim": 16_385}, "16,384"),
         ({"dim": 2.0}, "dim must be an integer"),
         ({"num_rows": 0}, "num_rows must be"),
-        ({"num_rows": None}, "num_rows is required"),
+        ({"key_type": "string"}, "for a keyed table; leave num_rows out"),
+        ({"key_type": "int32", "num_rows": None}, "key_type must be one of"),
+        ({"placement": "disk"}, "placement must be one of"),
+        ({"cache_bytes": 1000}, "cache_bytes is for a table with placement='host'"),
+        ({"cache_bytes": -1, "placement": "host"}, "cache_bytes must be an integer"),
+        ({"init": Normal(1e38), "dtype": "int8"}, "out of range for int8"),
         ({"dtype": "float64"}, "dtype must be"),
         ({"dtype": None}, "dtype must be"),
         ({"init": "normal"}, "init must be one of"),
@@ -98,12 +108,13 @@ def test_w4_a_bad_name_gets_a_short_message(db, name):
 
 
 def test_w4_many_bad_ids_get_a_short_message(db):
-    with pytest.raises(InvalidRequest, match="id 4 at position 0") as caught:
+    with pytest.raises((InvalidRequest, KeyError), match="4'? at position 0") as caught:
         make(db)[np.arange(4, 50_004)]
     assert len(str(caught.value)) < 300
 
 
 @pytest.mark.parametrize("num_rows", [10**9, 2**50, 2**63 - 1])
+@pytest.mark.only("dense", "host")
 def test_a_table_that_does_not_fit(db, num_rows):
     table = make(db)
     with pytest.raises(hotrows.OutOfMemory, match="'huge' does not fit.*free of.*fewer rows"):
@@ -117,7 +128,7 @@ def test_requests_past_a_limit(db):
     ids = np.zeros(4200, int)
     with pytest.raises(InvalidRequest, match="reply takes 262.5 MiB, over the limit of 256 MiB"):
         table[ids]
-    with pytest.raises(InvalidRequest, match="request takes 262.5 MiB, over the limit of 256 MiB"):
+    with pytest.raises(InvalidRequest, match="request takes 262.. MiB, over the limit of 256 MiB"):
         table.put(ids, np.ones((4200, 16_384), "f4"))
     with pytest.raises(InvalidRequest, match="limit of 256 MiB"):
         table.pool(np.zeros((2**29, 0), int))
@@ -127,6 +138,7 @@ def test_requests_past_a_limit(db):
     assert not table[0].any()
 
 
+@pytest.mark.only("dense", "keyed", "host", "keyed_host")
 def test_to_numpy_is_past_the_message_limit(db):
     table = db.create_table("t", dim=1000, num_rows=70_001, init=Uniform(-1, 1))
     keys, rows = table.to_numpy()
@@ -163,6 +175,7 @@ def random_bits(seed, rows, dim):
     return mix(state[:, None] + np.arange(1, dim + 1, dtype="u8") * golden)
 
 
+@pytest.mark.only("dense", "keyed", "host", "keyed_host")
 def test_initial_rows_are_the_documented_function(db):
     bits = random_bits(3, 2000, 100)
     normal = db.create_table("n", dim=100, num_rows=2000, init=Normal(2, 3)).to_numpy()[1]

@@ -1,7 +1,19 @@
 import numpy as np
 import pytest
 
-from hotrows import SGD, Adagrad, InvalidRequest, Lookup, NotFound, Pool, Put, Update
+from hotrows import (
+    SGD,
+    Adagrad,
+    Adam,
+    InvalidRequest,
+    KeyNotFound,
+    Lookup,
+    NotFound,
+    Pool,
+    Put,
+    RowwiseAdagrad,
+    Update,
+)
 from support import T, make, rows_of, same_bits
 
 
@@ -22,6 +34,35 @@ def test_r6_gradients_are_summed_and_then_take_one_step(db):
     table.put([1], [[0, 0]])
     table.update([1], [[3, 3]])
     np.testing.assert_allclose(table[1], [-0.06, -0.1], atol=1e-6)
+
+
+def test_r7_rowwise_adagrad_keeps_the_mean_of_the_squares(db):
+    table = make(db, optimizer=RowwiseAdagrad(lr=0.1))
+    table.update([0], [[3, -4]])
+    np.testing.assert_allclose(table[0], [0.915147, 2.113137], atol=1e-6)
+    table.put([0], [[0, 0]])
+    table.update([0], [[5, 0]])  # The state was 12.5, and is now 25.
+    np.testing.assert_allclose(table[0], [-0.1, 0], atol=1e-6)
+
+
+def test_r8_adam_counts_the_tables_steps(db):
+    table = make(db, optimizer=Adam(lr=0.1))
+    table.update([0], [[1, 1]])
+    table.update([1], [[1, 1]])
+    expected = [[0.9, 1.9], [2.925587, 3.925587], *T[2:]]
+    np.testing.assert_allclose(rows_of(table), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", [SGD, Adagrad, RowwiseAdagrad, Adam])
+def test_r12_with_default_settings_and_with_decay(db, optimizer):
+    for name, settings in (("a", {}), ("b", {"weight_decay": 3e38})):
+        table = make(db, name=name, optimizer=optimizer(0.1, **settings))
+        for grad in (1e20, 1e20, -3e38, 3e38):
+            table.update([0], [[grad, 1]])
+            assert np.isfinite(rows_of(table)).all()
+        before = table[0]
+        table.update([0], [[1, 1]], lr=0)  # With a state of inf or NaN, this would give NaN.
+        assert same_bits(table[0], before)
 
 
 def test_r9_one_id_100_000_times(db):
@@ -80,7 +121,16 @@ def test_a_value_beyond_the_dtype_refuses_the_write(db, dtype, value):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(
-    "optimizer", [Adagrad(lr=0.1), Adagrad(lr=3e38, eps=0), SGD(lr=1e10)], ids=str
+    "optimizer",
+    [
+        Adagrad(lr=0.1),
+        Adagrad(lr=3e38, eps=0),
+        SGD(lr=1e10),
+        RowwiseAdagrad(lr=0.1),
+        Adam(lr=0.1, betas=(0, 0.999)),
+        Adam(lr=3e38, betas=(0, 0), eps=0),
+    ],
+    ids=str,
 )
 def test_r12_a_table_stays_finite(db, dtype, optimizer):
     table = make(db, dtype=dtype, optimizer=optimizer)
@@ -128,7 +178,11 @@ def test_versions_count_writes(db):
 @pytest.mark.parametrize(
     ("bad", "error", "message"),
     [
-        (Update("B", [4], [[1, 1]]), InvalidRequest, "op 1, table 'B': id 4 at position 0"),
+        (
+            Lookup("B", [4], missing="error").backward([[1, 1]]),
+            (InvalidRequest, KeyNotFound),
+            "op 1, table 'B': .*4'? at position 0",
+        ),
         (Update("B", [0], [[1, np.nan]]), InvalidRequest, "non-finite"),
         (Update("B", [0], [[1, 1, 1]]), InvalidRequest, r"shape \[1, 3\], but need shape \[1, 2\]"),
         (Update("B", [0, 1], [[1, 1]]), InvalidRequest, "a row of dim 2 for each id"),
@@ -139,7 +193,7 @@ def test_versions_count_writes(db):
         (Update("B", [0], [[1, 1]], lr=-1), InvalidRequest, "lr must be"),
         (Update("A", [0], [[1, 1]], lr=0.5), InvalidRequest, "one lr"),
         (Put("A", [0], [[1, 1]]), InvalidRequest, "one kind"),
-        (Lookup("A", [0]), InvalidRequest, "write takes Put and Update"),
+        (Lookup("A", [0]), InvalidRequest, "write takes Put, Update and Delete"),
         (Update("C", [0], [[1, 1]]), NotFound, "no table 'C'"),
     ],
 )

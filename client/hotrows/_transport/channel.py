@@ -10,6 +10,7 @@ from hotrows._errors import ERRORS, Error
 SERVICE = "/hotrows.v1.Hotrows/"
 ERROR_TRAILER = "hotrows-error"
 LIMIT_HEADER = "hotrows-max-message-bytes"
+EPOCH_HEADER = "hotrows-epoch"
 # Room for names, shapes and tags on top of the limit, which counts arrays alone.
 FRAMING_BYTES = 2 << 20
 
@@ -56,6 +57,7 @@ class Stream(ABC):
     """
 
     max_message_bytes = 0
+    epoch = 0
     usable = True
 
     def _ended(self, _: object) -> None:

@@ -1,27 +1,44 @@
 """The gRPC transport: when to retry, and what a failure means."""
 
 import math
+import os
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from hotrows._arrays import to_host
-from hotrows._dtypes import FLOATS
-from hotrows._errors import Error, InvalidRequest, OutcomeUnknown, Timeout, Unavailable, brief
+from hotrows._errors import (
+    Conflict,
+    Error,
+    InvalidRequest,
+    OutcomeUnknown,
+    Overloaded,
+    Timeout,
+    Unavailable,
+    brief,
+)
 from hotrows._plan import Plan
 from hotrows._results import ReadResult
 from hotrows._scan import Scan
 from hotrows._transport import replies, requests
-from hotrows._transport.channel import FRAMING_BYTES, LIMIT_HEADER, CallFailed, Channel, Stream
+from hotrows._transport.channel import (
+    EPOCH_HEADER,
+    FRAMING_BYTES,
+    LIMIT_HEADER,
+    CallFailed,
+    Channel,
+    Stream,
+)
 from hotrows._transport.channels import Channels
+from hotrows._transport.doubts import Doubt, Doubts
 from hotrows.v1 import hotrows_pb2 as pb
 
 _T = TypeVar("_T")
 
 _MOST_IDLE_STREAMS = 64
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
+# A write of fewer bytes that is unanswered halfway to its deadline is sent again.
+_RESEND_UP_TO = 1 << 20
 # What gRPC makes of a connection that broke, or a server that died.
 _TRANSIENT = frozenset({"UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN", "OK"})
 
@@ -62,6 +79,7 @@ class Remote:
         self._address = address
         self._blocking = blocking
         self._channels = Channels(address, blocking)
+        self._doubts = Doubts()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remote, (self._address, self._blocking)
@@ -78,14 +96,43 @@ class Remote:
 
         return await self._attempt(send, False, deadline, deadline)
 
-    async def write(self, plans: list[Plan], deadline: float) -> int:
+    async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> int:
         ops, size = requests.encode_ops(plans)
+        name = write_id or os.urandom(16).hex()
+        doubt = self._doubts.get(name)
 
         async def send(_: Channel, stream: Stream) -> int:
-            request = _request(stream, ops, size, True, deadline)
-            return replies.decode_version(await stream.exchange(request, deadline))
+            nonlocal doubt
+            identity = requests.encode_identity(name, doubt)
+            request = _request(stream, [*ops, identity], size + len(identity), True, deadline)
+            earlier, now = doubt, time.monotonic()
+            doubt = earlier or Doubt(stream.epoch, now)
+            until = deadline if earlier or size > _RESEND_UP_TO else (now + deadline) / 2
+            try:
+                version = replies.decode_version(await stream.exchange(request, until))
+            except (Error, CallFailed) as failure:
+                refusal = failure.refusal if isinstance(failure, CallFailed) else failure
+                if refusal is not None and not isinstance(refusal, OutcomeUnknown):
+                    doubt = earlier  # A refusal speaks for this sending alone.
+                if earlier and isinstance(refusal, Overloaded):
+                    raise Unavailable(str(refusal)) from None
+                raise
+            doubt = None
+            return version
 
-        return await self._attempt(send, True, deadline, deadline)
+        try:
+            return await self._attempt(send, False, deadline, deadline)
+        except Error as error:
+            # The first two would have refused the unanswered sending as well.
+            if doubt is None or isinstance(error, InvalidRequest | Conflict | OutcomeUnknown):
+                raise
+            why = "time ran out" if isinstance(error, Timeout) else str(error)
+            raise OutcomeUnknown(
+                f"the write was sent to {self._address} but not answered, and may have applied "
+                f"({why}); to apply it just once, pass its ops to write() with write_id={name!r}"
+            ) from None
+        finally:
+            self._doubts.set(name, doubt)
 
     async def call(self, method: str, request: Any, deadline: float) -> Any:
         reply_type, changes = _METHODS[method]
@@ -97,9 +144,7 @@ class Remote:
 
     async def scan(self, table: str, into: Scan, reach_by: float, deadline: float) -> None:
         def take(message: bytes) -> None:
-            reply = pb.ScanReply.FromString(message)
-            rows = np.frombuffer(reply.rows.data, FLOATS[reply.rows.dtype])
-            into.add(rows.reshape(tuple(reply.rows.shape)), reply.num_rows)
+            into.add(*replies.decode_piece(message))
 
         async def send(channel: Channel, _: Stream) -> None:
             into.restart()
@@ -120,7 +165,7 @@ class Remote:
         retry_until: float,
         deadline: float,
     ) -> _T:
-        """Run `send`, again if need be, but never where it may have changed something.
+        """Run `send`, again if need be, but with `changes` never once it may have been sent.
 
         Nothing is sent before a stream is open, so a server that is down is a plain Unavailable.
         """
@@ -190,11 +235,12 @@ class Remote:
     async def _open_stream(channel: Channel, deadline: float) -> Stream:
         stream = channel.open_stream()
         try:
-            limit = dict(tuple(await stream.headers(deadline) or ())).get(LIMIT_HEADER)
-            if limit is None:
+            headers = dict(tuple(await stream.headers(deadline) or ()))
+            if LIMIT_HEADER not in headers:
                 raise await stream.failure(deadline)
         except BaseException:
             stream.cancel()
             raise
-        stream.max_message_bytes = int(limit)
+        stream.max_message_bytes = int(headers[LIMIT_HEADER])
+        stream.epoch = int(headers.get(EPOCH_HEADER, 0))
         return stream

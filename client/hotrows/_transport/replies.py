@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import FLOATS
+from hotrows._dtypes import FLOATS, INT64, UINT64
 from hotrows._errors import ERRORS, Error
 from hotrows._plan import LOOKUP, Plan
 from hotrows._results import ReadResult
+from hotrows._scan import Piece
 from hotrows.v1 import hotrows_pb2 as pb
 
 _FIXED64 = struct.Struct("<Q").unpack_from
@@ -138,3 +139,16 @@ def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
         found = None if found_at is None else np.frombuffer(message[found_at], np.bool_).copy()
         results.append(ReadResult(rows, found, version, ids_shape))
     return results
+
+
+def decode_piece(message: bytes) -> tuple[Piece, int]:
+    """Return the contents of a ScanReply, and the number of rows in the whole scan."""
+    reply = pb.ScanReply.FromString(message)
+    rows = np.frombuffer(reply.rows.data, FLOATS[reply.rows.dtype]).reshape(tuple(reply.rows.shape))
+    keys = None
+    if reply.keys.dtype == pb.DTYPE_STRING:
+        keys = np.array(list(reply.keys.strings), object)
+    elif reply.HasField("keys"):
+        unsigned = reply.keys.dtype == pb.DTYPE_UINT64
+        keys = np.frombuffer(reply.keys.data, UINT64 if unsigned else INT64)
+    return Piece(keys, rows), reply.num_rows

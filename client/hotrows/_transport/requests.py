@@ -6,13 +6,16 @@ The generated classes would copy each tensor twice more.
 import functools
 import math
 import struct
+import time
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._dtypes import CODES
-from hotrows._plan import LOOKUP, Plan
+from hotrows._plan import DELETE, LOOKUP, POOL, PUT, UPDATE, Plan
+from hotrows._strings import Strings
+from hotrows._transport.doubts import Doubt
 
 # A message in parts, which are joined once, at the end.
 Parts = list[bytes | memoryview]
@@ -20,6 +23,8 @@ Parts = list[bytes | memoryview]
 _SMALL = [bytes([value]) for value in range(128)]
 _DOUBLE = struct.Struct("<Bd").pack  # A tag and its value.
 _ENVELOPE = struct.Struct("<BdB").pack
+_RETRY = struct.Struct("<BBBQBd").pack
+_OP_FIELDS = {LOOKUP: 1, POOL: 2, PUT: 1, UPDATE: 2, DELETE: 3}
 _COPY_UP_TO = 16_384  # Bytes. Copying fewer is quicker than making a view.
 
 
@@ -34,10 +39,13 @@ def _head(field: int, size: int) -> bytes:
     return _SMALL[field << 3 | 2] + _varint(size)
 
 
+def _axes(shape: tuple[int, ...]) -> bytes:
+    return b"".join(b"\x10" + _varint(extent) for extent in shape)
+
+
 def _tensor_head(field: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     size = math.prod(shape) * dtype.itemsize
-    axes = b"".join(b"\x10" + _varint(extent) for extent in shape)
-    head = b"\x08" + _SMALL[CODES[dtype]] + axes + _head(3, size)
+    head = b"\x08" + _SMALL[CODES[dtype]] + _axes(shape) + _head(3, size)
     return _head(field, len(head) + size) + head
 
 
@@ -57,7 +65,9 @@ def _bags_and_values(plan: Plan) -> Parts:
         for field, array in ((1, plan.lengths), (2, plan.offsets), (4, plan.weights)):
             if array is not None:
                 parts += _tensor(field, array)
-        if plan.padding_id is not None:
+        if isinstance(plan.padding_id, bytes):
+            parts += (_head(6, len(plan.padding_id)), plan.padding_id)
+        elif plan.padding_id is not None:
             parts.append(b"\x28" + _varint(plan.padding_id % 2**64))
         parts.insert(0, _head(5, sum(map(len, parts))))
     if plan.values is not None:
@@ -73,20 +83,24 @@ def _op_head(
     table: str,
     missing: int,
     dtype: int,
-    ids_dtype: np.dtype[Any],
+    ids_dtype: np.dtype[Any] | None,
     shape: tuple[int, ...],
+    ids_bytes: int,
     after: int,
 ) -> bytes:
-    """Return an op up to the data of its ids, which `after` more bytes follow."""
+    """Return an op up to its ids, which are strings if they have no dtype."""
     name = table.encode()
     head = _head(1, len(name)) + name
     if missing:
         head += b"\x18" + _SMALL[missing]
     if dtype:
         head += b"\x20" + _SMALL[dtype]
-    head += _tensor_head(2, ids_dtype, shape)
-    rest = math.prod(shape) * ids_dtype.itemsize + after
-    head = _head(kind % 2 + 1, len(head) + rest) + head
+    if ids_dtype is None:
+        head += _head(2, len(_axes(shape)) + ids_bytes) + _axes(shape)
+    else:
+        head += _tensor_head(2, ids_dtype, shape)
+    rest = ids_bytes + after
+    head = _head(_OP_FIELDS[kind], len(head) + rest) + head
     return _head(1, len(head) + rest) + head
 
 
@@ -98,12 +112,22 @@ def encode_ops(plans: list[Plan]) -> tuple[Parts, int]:
         ids = plan.ids
         rest = () if plan.kind == LOOKUP else _bags_and_values(plan)
         after = sum(map(len, rest)) if rest else 0
+        dtype, data = (None, ids.fields) if type(ids) is Strings else (ids.dtype, _data(ids))
         head = _op_head(
-            plan.kind, plan.table, plan.missing, plan.dtype, ids.dtype, ids.shape, after
+            plan.kind, plan.table, plan.missing, plan.dtype, dtype, ids.shape, len(data), after
         )
-        parts += (head, _data(ids), *rest)
-        size += len(head) + ids.nbytes + after
+        parts += (head, data, *rest)
+        size += len(head) + len(data) + after
     return parts, size
+
+
+def encode_identity(write_id: str, doubt: Doubt | None) -> bytes:
+    """Return the rest of a WriteRequest."""
+    name = write_id.encode()
+    fields = _head(2, len(name)) + name
+    if doubt is not None:
+        fields += _RETRY(0x1A, 18, 0x09, doubt.epoch, 0x11, time.monotonic() - doubt.since)
+    return fields
 
 
 def encode_request(ops: Parts, size: int, writes: bool, timeout: float) -> bytes:

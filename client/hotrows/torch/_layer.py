@@ -50,7 +50,7 @@ class Layer(Anchored):
         self.table = table
         self.embedding_dim = info.dim
         self.num_embeddings: int | None = info.num_rows
-        self._strings = getattr(info, "key_type", None) == "string"
+        self._strings = info.key_type == "string"
         self.padding_idx = None if padding_idx is None else self._padding_key(padding_idx)
 
     def _padding_key(self, given: int | str) -> int | str:

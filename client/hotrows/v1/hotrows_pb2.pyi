@@ -17,6 +17,8 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_INT64: _ClassVar[DType]
     DTYPE_UINT32: _ClassVar[DType]
     DTYPE_UINT64: _ClassVar[DType]
+    DTYPE_INT8: _ClassVar[DType]
+    DTYPE_STRING: _ClassVar[DType]
 
 class Missing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -29,6 +31,11 @@ class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     MODE_SUM: _ClassVar[Mode]
     MODE_MEAN: _ClassVar[Mode]
     MODE_MAX: _ClassVar[Mode]
+
+class Placement(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PLACEMENT_DEVICE: _ClassVar[Placement]
+    PLACEMENT_HOST: _ClassVar[Placement]
 DTYPE_UNSPECIFIED: DType
 DTYPE_FLOAT32: DType
 DTYPE_FLOAT16: DType
@@ -37,40 +44,48 @@ DTYPE_INT32: DType
 DTYPE_INT64: DType
 DTYPE_UINT32: DType
 DTYPE_UINT64: DType
+DTYPE_INT8: DType
+DTYPE_STRING: DType
 MISSING_INIT: Missing
 MISSING_ERROR: Missing
 MISSING_SKIP: Missing
 MODE_SUM: Mode
 MODE_MEAN: Mode
 MODE_MAX: Mode
+PLACEMENT_DEVICE: Placement
+PLACEMENT_HOST: Placement
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "ints", "floats")
+    __slots__ = ("dtype", "shape", "data", "ints", "floats", "strings")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     INTS_FIELD_NUMBER: _ClassVar[int]
     FLOATS_FIELD_NUMBER: _ClassVar[int]
+    STRINGS_FIELD_NUMBER: _ClassVar[int]
     dtype: DType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     ints: _containers.RepeatedScalarFieldContainer[int]
     floats: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., ints: _Optional[_Iterable[int]] = ..., floats: _Optional[_Iterable[float]] = ...) -> None: ...
+    strings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., ints: _Optional[_Iterable[int]] = ..., floats: _Optional[_Iterable[float]] = ..., strings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Bags(_message.Message):
-    __slots__ = ("lengths", "offsets", "mode", "weights", "padding_id")
+    __slots__ = ("lengths", "offsets", "mode", "weights", "padding_id", "padding_key")
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     PADDING_ID_FIELD_NUMBER: _ClassVar[int]
+    PADDING_KEY_FIELD_NUMBER: _ClassVar[int]
     lengths: Tensor
     offsets: Tensor
     mode: Mode
     weights: Tensor
     padding_id: int
-    def __init__(self, lengths: _Optional[_Union[Tensor, _Mapping]] = ..., offsets: _Optional[_Union[Tensor, _Mapping]] = ..., mode: _Optional[_Union[Mode, str]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., padding_id: _Optional[int] = ...) -> None: ...
+    padding_key: str
+    def __init__(self, lengths: _Optional[_Union[Tensor, _Mapping]] = ..., offsets: _Optional[_Union[Tensor, _Mapping]] = ..., mode: _Optional[_Union[Mode, str]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., padding_id: _Optional[int] = ..., padding_key: _Optional[str] = ...) -> None: ...
 
 class Lookup(_message.Message):
     __slots__ = ("table", "ids", "missing", "dtype")
@@ -122,6 +137,14 @@ class Update(_message.Message):
     lr: float
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., gradients: _Optional[_Union[Tensor, _Mapping]] = ..., lr: _Optional[float] = ...) -> None: ...
 
+class Delete(_message.Message):
+    __slots__ = ("table", "ids")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    ids: Tensor
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
 class ReadOp(_message.Message):
     __slots__ = ("lookup", "pool")
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
@@ -131,12 +154,14 @@ class ReadOp(_message.Message):
     def __init__(self, lookup: _Optional[_Union[Lookup, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ...) -> None: ...
 
 class WriteOp(_message.Message):
-    __slots__ = ("put", "update")
+    __slots__ = ("put", "update", "delete")
     PUT_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
+    DELETE_FIELD_NUMBER: _ClassVar[int]
     put: Put
     update: Update
-    def __init__(self, put: _Optional[_Union[Put, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ...) -> None: ...
+    delete: Delete
+    def __init__(self, put: _Optional[_Union[Put, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., delete: _Optional[_Union[Delete, _Mapping]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("ops",)
@@ -161,10 +186,22 @@ class ReadReply(_message.Message):
     def __init__(self, version: _Optional[int] = ..., results: _Optional[_Iterable[_Union[ReadResult, _Mapping]]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("ops",)
+    __slots__ = ("ops", "write_id", "retry")
     OPS_FIELD_NUMBER: _ClassVar[int]
+    WRITE_ID_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
     ops: _containers.RepeatedCompositeFieldContainer[WriteOp]
-    def __init__(self, ops: _Optional[_Iterable[_Union[WriteOp, _Mapping]]] = ...) -> None: ...
+    write_id: str
+    retry: Retry
+    def __init__(self, ops: _Optional[_Iterable[_Union[WriteOp, _Mapping]]] = ..., write_id: _Optional[str] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ...) -> None: ...
+
+class Retry(_message.Message):
+    __slots__ = ("epoch", "age")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    age: float
+    def __init__(self, epoch: _Optional[int] = ..., age: _Optional[float] = ...) -> None: ...
 
 class WriteReply(_message.Message):
     __slots__ = ("version",)
@@ -213,14 +250,16 @@ class ScanRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ...) -> None: ...
 
 class ScanReply(_message.Message):
-    __slots__ = ("version", "num_rows", "rows")
+    __slots__ = ("version", "num_rows", "rows", "keys")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
     version: int
     num_rows: int
     rows: Tensor
-    def __init__(self, version: _Optional[int] = ..., num_rows: _Optional[int] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    keys: Tensor
+    def __init__(self, version: _Optional[int] = ..., num_rows: _Optional[int] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Init(_message.Message):
     __slots__ = ("zeros", "normal", "uniform")
@@ -252,58 +291,85 @@ class Init(_message.Message):
     def __init__(self, zeros: _Optional[_Union[Init.Zeros, _Mapping]] = ..., normal: _Optional[_Union[Init.Normal, _Mapping]] = ..., uniform: _Optional[_Union[Init.Uniform, _Mapping]] = ...) -> None: ...
 
 class Optimizer(_message.Message):
-    __slots__ = ("sgd", "adagrad")
+    __slots__ = ("sgd", "adagrad", "rowwise_adagrad", "adam")
     class Sgd(_message.Message):
-        __slots__ = ("lr",)
+        __slots__ = ("lr", "weight_decay")
         LR_FIELD_NUMBER: _ClassVar[int]
+        WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
         lr: float
-        def __init__(self, lr: _Optional[float] = ...) -> None: ...
+        weight_decay: float
+        def __init__(self, lr: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
     class Adagrad(_message.Message):
-        __slots__ = ("lr", "lr_decay", "initial_accumulator_value", "eps")
+        __slots__ = ("lr", "lr_decay", "initial_accumulator_value", "eps", "weight_decay")
         LR_FIELD_NUMBER: _ClassVar[int]
         LR_DECAY_FIELD_NUMBER: _ClassVar[int]
         INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
         EPS_FIELD_NUMBER: _ClassVar[int]
+        WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
         lr: float
         lr_decay: float
         initial_accumulator_value: float
         eps: float
-        def __init__(self, lr: _Optional[float] = ..., lr_decay: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+        weight_decay: float
+        def __init__(self, lr: _Optional[float] = ..., lr_decay: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
+    class Adam(_message.Message):
+        __slots__ = ("lr", "betas", "eps", "weight_decay")
+        LR_FIELD_NUMBER: _ClassVar[int]
+        BETAS_FIELD_NUMBER: _ClassVar[int]
+        EPS_FIELD_NUMBER: _ClassVar[int]
+        WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+        lr: float
+        betas: _containers.RepeatedScalarFieldContainer[float]
+        eps: float
+        weight_decay: float
+        def __init__(self, lr: _Optional[float] = ..., betas: _Optional[_Iterable[float]] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
     SGD_FIELD_NUMBER: _ClassVar[int]
     ADAGRAD_FIELD_NUMBER: _ClassVar[int]
+    ROWWISE_ADAGRAD_FIELD_NUMBER: _ClassVar[int]
+    ADAM_FIELD_NUMBER: _ClassVar[int]
     sgd: Optimizer.Sgd
     adagrad: Optimizer.Adagrad
-    def __init__(self, sgd: _Optional[_Union[Optimizer.Sgd, _Mapping]] = ..., adagrad: _Optional[_Union[Optimizer.Adagrad, _Mapping]] = ...) -> None: ...
+    rowwise_adagrad: Optimizer.Adagrad
+    adam: Optimizer.Adam
+    def __init__(self, sgd: _Optional[_Union[Optimizer.Sgd, _Mapping]] = ..., adagrad: _Optional[_Union[Optimizer.Adagrad, _Mapping]] = ..., rowwise_adagrad: _Optional[_Union[Optimizer.Adagrad, _Mapping]] = ..., adam: _Optional[_Union[Optimizer.Adam, _Mapping]] = ...) -> None: ...
 
 class TableSettings(_message.Message):
-    __slots__ = ("dim", "num_rows", "dtype", "init", "optimizer")
+    __slots__ = ("dim", "num_rows", "dtype", "init", "optimizer", "key_type", "placement", "cache_bytes")
     DIM_FIELD_NUMBER: _ClassVar[int]
     NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     INIT_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    KEY_TYPE_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     dim: int
     num_rows: int
     dtype: DType
     init: Init
     optimizer: Optimizer
-    def __init__(self, dim: _Optional[int] = ..., num_rows: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ...) -> None: ...
+    key_type: DType
+    placement: Placement
+    cache_bytes: int
+    def __init__(self, dim: _Optional[int] = ..., num_rows: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., key_type: _Optional[_Union[DType, str]] = ..., placement: _Optional[_Union[Placement, str]] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("name", "settings", "size", "steps", "row_bytes", "state_bytes")
+    __slots__ = ("name", "settings", "size", "steps", "row_bytes", "state_bytes", "index_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    INDEX_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: TableSettings
     size: int
     steps: int
     row_bytes: int
     state_bytes: int
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., size: _Optional[int] = ..., steps: _Optional[int] = ..., row_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...
+    index_bytes: int
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., size: _Optional[int] = ..., steps: _Optional[int] = ..., row_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
     __slots__ = ("name", "settings", "exist_ok")
@@ -336,7 +402,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("server_version", "device", "device_name", "memory_total_bytes", "memory_free_bytes", "version", "uptime_seconds", "max_message_bytes", "tables")
+    __slots__ = ("server_version", "device", "device_name", "memory_total_bytes", "memory_free_bytes", "version", "uptime_seconds", "max_message_bytes", "tables", "epoch")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -346,6 +412,7 @@ class Status(_message.Message):
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     device: str
     device_name: str
@@ -355,4 +422,5 @@ class Status(_message.Message):
     uptime_seconds: float
     max_message_bytes: int
     tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
-    def __init__(self, server_version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., memory_total_bytes: _Optional[int] = ..., memory_free_bytes: _Optional[int] = ..., version: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ...) -> None: ...
+    epoch: int
+    def __init__(self, server_version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., memory_total_bytes: _Optional[int] = ..., memory_free_bytes: _Optional[int] = ..., version: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., epoch: _Optional[int] = ...) -> None: ...

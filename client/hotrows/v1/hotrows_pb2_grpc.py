@@ -97,17 +97,18 @@ class HotrowsServicer:
     def Stream(self, request_iterator, context):
         """Reads and writes over one long-lived call, which costs less than a call for each.
 
-        The server opens with headers, among them `hotrows-max-message-bytes`. Each request gets one
-        reply with its id, and an error fails that request alone. Requests sent without waiting may
-        run in any order: wait for a write's reply before sending what must follow it. A server that is
-        stopping ends the call with Unavailable, and has not run the requests that it left unanswered.
+        The server opens with headers, among them `hotrows-max-message-bytes` and `hotrows-epoch` (as
+        in Status, in decimal). Each request gets one reply with its id, and an error fails that
+        request alone. Requests sent without waiting may run in any order: wait for a write's reply
+        before sending what must follow it. A server that is stopping ends the call with Unavailable,
+        and has not run the requests that it left unanswered.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Scan(self, request, context):
-        """Sends every row of a table, of any size, in order and as of one version.
+        """Sends every row of a table, of any size, in the order of the keys and as of one version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,23 +1,38 @@
 """hotrows get"""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import hotrows
+from hotrows._errors import brief
 from hotrows_server._cli import common
+
+
+def _integer(word: str) -> int:
+    try:
+        return int(word)
+    except ValueError:
+        raise hotrows.InvalidRequest(f"the table's keys are integers, not {brief(word)}") from None
 
 
 def get(
     table: Annotated[str, typer.Argument(help="The table's name.")],
-    keys: Annotated[list[int], typer.Argument(metavar="KEY...", help="The ids to read.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="KEY...", help="The keys to read. Put -- before any that start with -."
+        ),
+    ],
     server: common.Server = common.DEFAULT_ADDRESS,
     timeout: common.Timeout = common.DEFAULT_TIMEOUT,
     as_json: common.Json = False,
 ) -> None:
     """Print rows: a line for each key, with a tab and then its values."""
     with hotrows.connect(server, timeout=timeout) as db:
+        strings = db.table(table).info().key_type == "string"
+        keys: list[Any] = words if strings else [_integer(word) for word in words]
         (result,) = db.read([hotrows.Lookup(table, keys, missing="error")])
     # The shortest digits that give the same float32 back.
     rows = [[str(value) for value in row] for row in result.rows]
@@ -26,4 +41,5 @@ def get(
         print(json.dumps({"table": table, "version": result.version, "keys": keys, "rows": values}))
     else:
         for key, row in zip(keys, rows, strict=True):
-            print(key, " ".join(row), sep="\t")
+            # Quoted if it holds a tab, a line break or a code for the terminal.
+            print(key if str(key).isprintable() else json.dumps(key), " ".join(row), sep="\t")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from hotrows_server._cli.common import DEFAULT_ADDRESS
-from hotrows_server._engine import MAX_MESSAGE_MIB, MAX_QUEUE, open_engine
+from hotrows_server._engine import MAX_MESSAGE_MIB, MAX_QUEUE, WRITE_ID_SECONDS, open_engine
 from hotrows_server._rpc.addresses import Address
 from hotrows_server._rpc.tuning import tune_process
 from hotrows_server._store import Store
@@ -52,6 +52,15 @@ def serve(
             help="Requests queued or running, past which callers get Overloaded.",
         ),
     ] = MAX_QUEUE,
+    write_id_seconds: Annotated[
+        float,
+        typer.Option(
+            envvar="HOTROWS_WRITE_ID_SECONDS",
+            min=0,
+            max=86_400,
+            help="How long the id of a write is remembered, so that a retry applies once.",
+        ),
+    ] = WRITE_ID_SECONDS,
     drain_seconds: Annotated[
         float,
         typer.Option(
@@ -75,5 +84,5 @@ def serve(
 
     from hotrows_server._rpc import server
 
-    store = Store(open_engine(device, max_message_mib, max_queue))
+    store = Store(open_engine(device, max_message_mib, max_queue, write_id_seconds))
     uvloop.run(server.serve(store, server.Options(address, metrics_address, drain_seconds)))

@@ -21,6 +21,13 @@ def _plain(info: hotrows.TableInfo) -> dict[str, Any]:
     return plain
 
 
+def _memory(info: hotrows.TableInfo) -> str:
+    rows = info.row_bytes + info.state_bytes
+    if info.placement == "device":
+        return bytes_text(rows + info.index_bytes)
+    return f"{bytes_text(info.index_bytes + info.cache_bytes)} + {bytes_text(rows)} on the host"
+
+
 def _print(server: str, state: pb.Status, tables: list[hotrows.TableInfo]) -> None:
     console = common.console()
     uptime = datetime.timedelta(seconds=round(state.uptime_seconds))
@@ -33,15 +40,16 @@ def _print(server: str, state: pb.Status, tables: list[hotrows.TableInfo]) -> No
         console.print("No tables yet. Make one with hotrows.connect(...).create_table(...).")
         return
     numbers = [Column(title, justify="right") for title in ("rows", "dim", "steps", "memory")]
-    grid = Table(Column("table", overflow="fold"), "dtype", "optimizer", *numbers, box=None)
+    grid = Table(Column("table", overflow="fold"), "keys", "dtype", "optimizer", *numbers, box=None)
     grid.pad_edge = False
     for info in tables:
         grid.add_row(
             info.name,
+            info.key_type if info.num_rows is None else "dense",
             info.dtype,
             f"{type(info.optimizer).__name__}(lr={info.optimizer.lr:g})",
             *(f"{number:,}" for number in (info.size, info.dim, info.steps)),
-            bytes_text(info.row_bytes + info.state_bytes),
+            _memory(info),
         )
     console.print(grid)
 

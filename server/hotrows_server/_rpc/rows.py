@@ -6,8 +6,8 @@ from typing import Any
 
 import grpc
 
-from hotrows._transport.channel import LIMIT_HEADER
-from hotrows_server._native import peek
+from hotrows._transport.channel import EPOCH_HEADER, LIMIT_HEADER
+from hotrows_server._native import Engine, peek
 from hotrows_server._rpc.dispatcher import Dispatcher
 from hotrows_server._rpc.drain import Drain, stopping
 from hotrows_server._rpc.failures import Failures, end_call
@@ -20,12 +20,15 @@ def time_remaining(context: Any) -> float:
 
 class RowHandlers:
     def __init__(
-        self, dispatcher: Dispatcher, drain: Drain, failures: Failures, max_message_bytes: int
+        self, dispatcher: Dispatcher, drain: Drain, failures: Failures, engine: Engine
     ) -> None:
         self._run = dispatcher.run
         self._drain = drain
         self._failures = failures
-        self._headers = ((LIMIT_HEADER, str(max_message_bytes)),)
+        self._headers = (
+            (LIMIT_HEADER, str(engine.max_message_bytes)),
+            (EPOCH_HEADER, str(engine.epoch)),
+        )
 
     def handlers(self) -> dict[str, Any]:
         return {

@@ -74,14 +74,13 @@ async def serve(store: Store, options: Options) -> None:
     """Serve until SIGTERM or SIGINT."""
     metrics, drain = Metrics(store), Drain()
     failures, dispatcher = Failures(metrics), Dispatcher(store, metrics)
-    limit = store.engine.max_message_bytes
     handlers = {
-        **RowHandlers(dispatcher, drain, failures, limit).handlers(),
+        **RowHandlers(dispatcher, drain, failures, store.engine).handlers(),
         **TableHandlers(store, drain, failures, metrics).handlers(),
     }
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(_SERVICE, handlers)],
-        options=grpc_options(limit),
+        options=grpc_options(store.engine.max_message_bytes),
     )
     checks = health.aio.HealthServicer()
     await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from hotrows import InvalidRequest, Overloaded, Timeout
 from hotrows._dtypes import CODES
+from hotrows._scan import Piece
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._metrics import Metrics
 from hotrows_server._rpc.drain import Drain
@@ -29,6 +30,21 @@ def _parse(message_type: Any, message: bytes) -> Any:
         return message_type.FromString(message)
     except DecodeError:
         raise InvalidRequest(f"malformed message: it is not a {message_type.__name__}") from None
+
+
+def _scan_reply(piece: Piece, version: int, num_rows: int) -> bytes:
+    reply = pb.ScanReply(version=version, num_rows=num_rows)
+    for tensor, array in ((reply.keys, piece.keys), (reply.rows, piece.rows)):
+        if array is None:
+            continue
+        tensor.shape.extend(array.shape)
+        if array.dtype == object:
+            tensor.dtype = pb.DTYPE_STRING
+            tensor.strings.extend(array.tolist())
+        else:
+            tensor.dtype = CODES[array.dtype]  # type: ignore[assignment]
+            tensor.data = array.tobytes()
+    return reply.SerializeToString()
 
 
 class TableHandlers:
@@ -80,7 +96,8 @@ class TableHandlers:
     async def _scan(self, message: bytes, context: Any) -> None:
         async with self._request("scan", context):
             entry = self._store.entry(_parse(pb.ScanRequest, message).table)
-            size, num_rows = entry.table.row_bytes, entry.settings.num_rows
+            counts = entry.table.counts()
+            size = counts["row_bytes"] + counts["index_bytes"] + counts["text_bytes"]
             if self._scan_bytes >= _SCAN_BYTES:
                 raise Overloaded(
                     "other scans hold 1 GiB of copied rows, the limit; try again later"
@@ -91,13 +108,9 @@ class TableHandlers:
             try:
                 # A copy, so that a slow caller holds up no write.
                 loop = asyncio.get_running_loop()
-                version, pieces = await loop.run_in_executor(self._scans, entry.scan, seconds)
+                copy = await loop.run_in_executor(self._scans, entry.scan, seconds)
                 del entry  # Nor does it keep a dropped table's memory.
-                for piece in pieces:
-                    reply = pb.ScanReply(version=version, num_rows=num_rows)
-                    reply.rows.dtype = CODES[piece.dtype]  # type: ignore[assignment]
-                    reply.rows.shape.extend(piece.shape)
-                    reply.rows.data = piece.tobytes()
-                    await context.write(reply.SerializeToString())
+                for piece in copy.pieces():
+                    await context.write(_scan_reply(piece, copy.version, copy.num_rows))
             finally:
                 self._scan_bytes -= size

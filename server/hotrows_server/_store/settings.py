@@ -3,9 +3,12 @@
 import dataclasses
 import hashlib
 
-from hotrows import SGD, Normal, Uniform, Zeros
-from hotrows._settings import Init, Optimizer, Settings
+from hotrows import SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Uniform, Zeros
+from hotrows._dtypes import table_code
+from hotrows._settings import Init, Settings
 from hotrows_server import _native
+
+_OPTIMIZERS = SGD, Adagrad, RowwiseAdagrad, Adam  # In the order of the engine's kinds.
 
 
 def _seed(init: Normal | Uniform, name: str) -> int:
@@ -15,7 +18,7 @@ def _seed(init: Normal | Uniform, name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
 
 
-def native_init(init: Init, name: str) -> _native.Init:
+def _native_init(init: Init, name: str) -> _native.Init:
     if isinstance(init, Zeros):
         return _native.Init.zeros()
     if isinstance(init, Normal):
@@ -23,11 +26,17 @@ def native_init(init: Init, name: str) -> _native.Init:
     return _native.Init.uniform(init.low, init.high, _seed(init, name))
 
 
-def native_optimizer(optimizer: Optimizer) -> _native.Optimizer:
-    if isinstance(optimizer, SGD):
-        return _native.Optimizer.sgd(optimizer.lr)
-    return _native.Optimizer.adagrad(
-        optimizer.lr, optimizer.lr_decay, optimizer.initial_accumulator_value, optimizer.eps
+def native_settings(settings: Settings, name: str) -> _native.TableSettings:
+    optimizer = settings.optimizer
+    return _native.TableSettings(
+        dim=settings.dim,
+        num_rows=settings.num_rows or 0,
+        string_keys=settings.key_type == "string",
+        dtype=table_code(settings.dtype),
+        on_host=settings.placement == "host",
+        cache_bytes=settings.cache_bytes,
+        init=_native_init(settings.init, name),
+        optimizer=_native.Optimizer(_OPTIMIZERS.index(type(optimizer)), **vars(optimizer)),
     )
 
 

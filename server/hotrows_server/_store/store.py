@@ -5,19 +5,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
-
 import hotrows
 from hotrows import Conflict, InvalidRequest
-from hotrows._dtypes import FLOATS, float_code
 from hotrows._settings import Settings
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
-from hotrows_server._store.settings import differences, native_init, native_optimizer
+from hotrows_server._store.scan import TableCopy
+from hotrows_server._store.settings import differences, native_settings
 
 # Table names are metric labels, so there must be a bound on them.
 MAX_TABLES = 4096
-_SCAN_PIECE_BYTES = 2 << 20  # Under gRPC's default limit, so that any client can take it.
 
 
 class Entry(NamedTuple):
@@ -26,21 +23,19 @@ class Entry(NamedTuple):
     table: _native.Table
 
     def info(self) -> pb.TableInfo:
+        counts = self.table.counts()
         return pb.TableInfo(
             name=self.name,
             settings=self.settings.to_proto(),
-            size=self.settings.num_rows,
-            steps=self.table.steps,
-            row_bytes=self.table.row_bytes,
-            state_bytes=self.table.state_bytes,
+            size=counts["size"],
+            steps=counts["steps"],
+            row_bytes=counts["row_bytes"],
+            state_bytes=counts["state_bytes"],
+            index_bytes=counts["index_bytes"],
         )
 
-    def scan(self, timeout: float) -> tuple[int, list[NDArray[Any]]]:
-        """Return a version, and a copy of all rows as of it, in pieces."""
-        version, data = self.table.scan(timeout)
-        rows = data.view(FLOATS[float_code(self.settings.dtype)]).reshape(-1, self.settings.dim)
-        step = max(1, _SCAN_PIECE_BYTES // rows[0].nbytes)
-        return version, [rows[at : at + step] for at in range(0, len(rows), step)]
+    def scan(self, timeout: float) -> TableCopy:
+        return TableCopy(self.table, self.settings, timeout)
 
 
 class Store:
@@ -57,9 +52,9 @@ class Store:
         """Start checked and reserved writes, which apply in this order."""
         self.engine.submit(jobs, patience)
 
-    def write(self, plans: Sequence[tuple[Any, ...]], timeout: float) -> int:
+    def write(self, plans: Sequence[tuple[Any, ...]], write_id: str | None, timeout: float) -> int:
         """Apply a write from this process, and return its version."""
-        return self.engine.run(plans, True, timeout, None)
+        return self.engine.run(plans, True, timeout, None, write_id or "")
 
     def create_table(self, request: pb.CreateTableRequest) -> pb.TableInfo:
         name = request.name
@@ -74,14 +69,7 @@ class Store:
                 return existing.info()
             if len(self._entries) >= MAX_TABLES:
                 raise InvalidRequest(f"there are {MAX_TABLES} tables, which is the limit; drop one")
-            table = self.engine.create_table(
-                name,
-                settings.dim,
-                settings.num_rows,
-                float_code(settings.dtype),
-                native_init(settings.init, name),
-                native_optimizer(settings.optimizer),
-            )
+            table = self.engine.create_table(name, native_settings(settings, name))
             entry = Entry(name, settings, table)
             self._entries = {**self._entries, name: entry}
         return entry.info()
@@ -108,6 +96,7 @@ class Store:
             version=self.engine.version,
             uptime_seconds=time.monotonic() - self._started,
             max_message_bytes=self.engine.max_message_bytes,
+            epoch=self.engine.epoch,
             tables=[entry.info() for entry in self.entries()],
         )
 

@@ -1,4 +1,4 @@
-#include "cpu/memory.h"
+#include "core/pages.h"
 
 #include <sys/mman.h>
 
@@ -7,13 +7,12 @@
 #include <fstream>
 #include <optional>
 
-namespace hotrows::cpu {
+namespace hotrows {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Left for requests and for the rest of the process.
-constexpr size_t kHeadroom = size_t{128} << 20;
+constexpr size_t kPage = 4096, kHugePage = size_t{2} << 20;
 
 // The number that follows `key` in a file, or with no key the one that starts it.
 std::optional<size_t> read_number(const fs::path& path, const std::string& key = "") {
@@ -55,8 +54,10 @@ DeviceMemory host_memory() {
   return memory;
 }
 
+bool host_has_room(size_t bytes) { return bytes + kHeadroom <= host_memory().free; }
+
 Memory allocate_pages(size_t bytes) {
-  if (bytes + kHeadroom > host_memory().free) return nullptr;
+  if (!host_has_room(bytes)) return nullptr;
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) return nullptr;
   // Random rows would otherwise miss the TLB every time.
@@ -64,4 +65,30 @@ Memory allocate_pages(size_t bytes) {
   return Memory(static_cast<std::byte*>(pages), [bytes](std::byte* p) { munmap(p, bytes); });
 }
 
-}  // namespace hotrows::cpu
+std::unique_ptr<PageRegion> PageRegion::reserve() {
+  const size_t limit = host_memory().total / kHugePage * kHugePage;
+  void* mapping = mmap(nullptr, limit + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return nullptr;
+  return std::unique_ptr<PageRegion>(new PageRegion(static_cast<std::byte*>(mapping), limit));
+}
+
+PageRegion::PageRegion(std::byte* mapping, size_t limit)
+    : Region(mapping + -reinterpret_cast<uintptr_t>(mapping) % kHugePage, limit, kHugePage),
+      mapping_(mapping) {}
+
+PageRegion::~PageRegion() { munmap(mapping_, limit + kHugePage); }
+
+bool PageRegion::map(size_t at, size_t bytes) {
+  if (mprotect(start + at, bytes, PROT_READ | PROT_WRITE)) return false;
+  madvise(start + at, bytes, MADV_HUGEPAGE);
+  // So that the memory is really the table's, and a write does not fault it in while reads wait.
+  for (size_t page = 0; page < bytes; page += kPage) start[at + page] = {};
+  return true;
+}
+
+void PageRegion::unmap(size_t at, size_t bytes) {
+  madvise(start + at, bytes, MADV_DONTNEED);
+  mprotect(start + at, bytes, PROT_NONE);
+}
+
+}  // namespace hotrows

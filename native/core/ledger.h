@@ -1,0 +1,70 @@
+// The ids of recent writes, so that one that is sent again does not apply again.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "core/request.h"
+
+namespace hotrows {
+
+struct WriteId {
+  using Time = std::chrono::steady_clock::time_point;
+
+  uint64_t digest;
+  uint32_t more_digest;
+  uint32_t outline;  // Of its ops' kinds, tables and sizes, to tell another write from a repeat.
+  std::optional<Retry> retry;
+  Time arrived;
+
+  // None if the request has no id. Throws InvalidRequest.
+  static std::optional<WriteId> of(const Request& request);
+  bool same(const WriteId& other) const {
+    return digest == other.digest && more_digest == other.more_digest;
+  }
+};
+
+class Ledger {
+ public:
+  static constexpr size_t kMostIds = size_t{1} << 20;
+
+  explicit Ledger(double seconds);
+
+  // Names this ledger, so that a sender can tell when the one that it wrote to has been lost.
+  uint64_t epoch() const { return epoch_; }
+  // The version that the write applied under, or none if it has not applied. Throws OutcomeUnknown
+  // if it may have and is forgotten, and Conflict if the id was another write's.
+  std::optional<uint64_t> recall(const WriteId& id);
+  void record(const WriteId& id, uint64_t version);
+  uint64_t repeats() const { return repeats_; }
+
+ private:
+  struct Record {
+    uint64_t digest, version;
+    uint32_t more_digest, outline;
+    uint32_t older;  // How many records back the previous one of its bucket is, or 0.
+    uint32_t tick;
+  };
+
+  double seconds_at(WriteId::Time time) const;
+  void forget_old(size_t keep);
+
+  const double seconds_, transit_;
+  const uint64_t epoch_;
+  const WriteId::Time opened_ = std::chrono::steady_clock::now();
+  std::atomic<uint64_t> repeats_{0};
+
+  std::mutex mutex_;
+  // Records are numbered from 1, and are chained by bucket. A map would take three times the
+  // memory.
+  std::deque<Record> records_;
+  std::vector<uint64_t> newest_;  // By bucket.
+  uint64_t first_ = 1;
+  double forgotten_until_ = -INFINITY;
+};
+
+}  // namespace hotrows

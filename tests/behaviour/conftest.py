@@ -1,0 +1,91 @@
+"""Runs each test here on every kind of table, by changing what `num_rows=` creates."""
+
+import math
+
+import numpy as np
+import pytest
+
+from hotrows import _client
+from hotrows._strings import strings
+from hotrows.v1 import hotrows_pb2 as pb
+from support import Awaited, connect
+
+# Every transport has a dense table and a keyed one.
+CASES = [
+    ("local", "dense"),
+    ("grpc", "dense"),
+    ("aio", "dense"),
+    ("local", "keyed"),
+    ("local", "host"),
+    ("grpc", "string"),
+    ("aio", "keyed_host"),
+]
+
+
+def spell(key):
+    return f"é{key:012}"
+
+
+class Disguise:
+    """A transport that makes tables of another kind, and fills keyed ones as if they were dense."""
+
+    def __init__(self, inner, layout):
+        self._inner, self._layout = inner, layout
+
+    def __getattr__(self, name):
+        return getattr(self._inner, name)
+
+    def _translate(self, plan):
+        if self._layout != "string":
+            return plan
+        ids = np.array([spell(key) for key in plan.ids.reshape(-1).tolist()], object)
+        padding = None if plan.padding_id is None else spell(plan.padding_id).encode()
+        return plan._replace(ids=strings(ids.reshape(plan.ids.shape)), padding_id=padding)
+
+    async def read(self, plans, deadline):
+        return await self._inner.read([self._translate(plan) for plan in plans], deadline)
+
+    async def write(self, plans, write_id, deadline):
+        return await self._inner.write([self._translate(p) for p in plans], write_id, deadline)
+
+    async def call(self, method, request, deadline):
+        if method != "CreateTable":
+            return await self._inner.call(method, request, deadline)
+        settings, rows = request.settings, request.settings.num_rows
+        if "host" in self._layout:  # With room for about a third of the rows.
+            settings.placement = pb.PLACEMENT_HOST
+            settings.cache_bytes = min(100 + (rows // 3 + 1) * (4 * settings.dim + 20), 1 << 26)
+        if self._layout == "host":
+            return await self._inner.call(method, request, deadline)
+        settings.ClearField("num_rows")
+        if self._layout == "string":
+            settings.key_type = pb.DTYPE_STRING
+        info = await self._inner.call(method, request, deadline)
+        table = await _client.Client(self, None).table(request.name)
+        if not info.size:
+            keys = np.random.default_rng(0).permutation(rows)  # So that no key is its slot.
+            for part in np.array_split(keys, math.ceil(rows * settings.dim / 2**24)):
+                await table.put(part, (await table.lookup(part)).rows)
+        return info
+
+
+def pytest_generate_tests(metafunc):
+    if "db" not in metafunc.fixturenames:
+        return
+    only = metafunc.definition.get_closest_marker("only")
+    cases = [case for case in CASES if only is None or case[1] in only.args]
+    metafunc.parametrize("case", cases, ids="-".join)
+
+
+@pytest.fixture
+def db(request, device, case):
+    transport, layout = case
+    if transport == "local":
+        client = request.getfixturevalue("local")
+    else:
+        client = connect(transport, request.getfixturevalue("server").address, timeout=60)
+    if layout != "dense":
+        body = client._inner if isinstance(client, Awaited) else client._body
+        body._transport = Disguise(body._transport, layout)
+    yield client
+    client.close()

@@ -1,0 +1,55 @@
+"""A gRPC proxy that loses some of a stream's messages."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from hotrows.v1 import hotrows_pb2 as pb
+
+SERVICE = "hotrows.v1.Hotrows"
+
+
+class LossyProxy(contextlib.AbstractContextManager):
+    """Each write takes the next of `fates`, and passes if there is none.
+
+    "reply": it is passed on, and the call then ends with no reply. "request": the call ends at
+    once. "silence": it is passed on, and its reply never comes. `then` runs after each of these.
+    """
+
+    def __init__(self, target):
+        self.fates, self.writes, self.then = [], [], lambda: None
+        self._channels = []
+        self.aim(target)
+        handlers = {"Stream": grpc.stream_stream_rpc_method_handler(self._stream)}
+        self._server = grpc.server(
+            ThreadPoolExecutor(16), [grpc.method_handlers_generic_handler(SERVICE, handlers)]
+        )
+        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+
+    def aim(self, target):
+        self._channels.append(grpc.insecure_channel(target))
+
+    def __exit__(self, *_):
+        self._server.stop(0).wait()
+        for channel in self._channels:
+            channel.close()
+
+    def _stream(self, requests, context):
+        def open_call(*messages):
+            return self._channels[-1].stream_stream(f"/{SERVICE}/Stream")(iter(messages))
+
+        context.send_initial_metadata(open_call().initial_metadata())
+        for message in requests:
+            request, fate = pb.StreamRequest.FromString(message), None
+            if request.HasField("write"):
+                self.writes.append(request.write)
+                fate = self.fates.pop(0) if self.fates else None
+            reply = None if fate == "request" else next(open_call(message))
+            if fate is None:
+                yield reply
+                continue
+            self.then()
+            if fate != "silence":
+                context.abort(grpc.StatusCode.UNAVAILABLE, "the proxy lost it")

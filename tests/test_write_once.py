@@ -1,0 +1,148 @@
+"""Promise 3: a write applies once, however often it is sent."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+
+import hotrows
+from examples.local_server import LocalServer
+from hotrows import SGD, Conflict, InvalidRequest, OutcomeUnknown, Put, Update
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
+from proxy import LossyProxy
+from support import connect, engine_of, make, metric, until
+
+STEP = [Update("T", [0], [[1, 1]])]
+
+
+def fresh_id():
+    return f"test-{time.monotonic_ns()}"
+
+
+@pytest.mark.parametrize(
+    "fates", [["reply"], ["request"], ["reply", "request", "reply"], ["silence"]], ids="-".join
+)
+def test_w3_a_lost_reply(server, remote, kind, fates):
+    table = make(remote, optimizer=SGD(lr=0.5))
+    start, repeats = remote.write([]), metric(server, "hotrows_repeated_writes_total")
+    with LossyProxy(server.address) as proxy:
+        proxy.fates = fates.copy()
+        db = connect(kind, proxy.address, timeout=4)
+        assert db.write(STEP) == start + 1
+        assert table[0].tolist() == [0.5, 1.5]
+        assert len(proxy.writes) == len(fates) + 1
+        assert len({write.write_id for write in proxy.writes}) == 1
+        assert db.write(STEP) == start + 2
+        db.close()
+    repeated = metric(server, "hotrows_repeated_writes_total") - repeats
+    assert repeated == len(fates) - fates.count("request")
+
+
+def test_a_write_that_is_never_answered_can_be_settled_later(server, remote, kind):
+    table = make(remote, optimizer=SGD(lr=0.5))
+    with LossyProxy(server.address) as proxy:
+        proxy.fates = ["reply"] * 1000
+        db = connect(kind, proxy.address, timeout=30)
+        with pytest.raises(OutcomeUnknown, match="may have applied") as caught:
+            db.write(STEP, timeout=1)
+        write_id = proxy.writes[0].write_id
+        assert f"write_id={write_id!r}" in str(caught.value)
+        proxy.fates = []
+        assert db.write(STEP, write_id=write_id) == table.lookup([]).version
+        assert proxy.writes[-1].retry.age > 0.5
+        db.close()
+    assert table[0].tolist() == [0.5, 1.5]
+
+
+def test_a_retry_is_answered_though_its_table_has_gone(server, remote):
+    make(remote)
+    with LossyProxy(server.address) as proxy, hotrows.connect(proxy.address) as db:
+        proxy.fates, proxy.then = ["reply"], lambda: remote.drop_table("T")
+        assert db.write(STEP) == remote.write([]) - 1
+
+
+@pytest.mark.parametrize("fate", ["reply", "request"])
+def test_after_a_restart_the_outcome_is_unknown(server, remote, kind, fate):
+    make(remote)
+    with LocalServer("--device", "cpu") as restarted, LossyProxy(server.address) as proxy:
+        table = make(hotrows.connect(restarted.address))
+        proxy.fates, proxy.then = [fate], lambda: proxy.aim(restarted.address)
+        db = connect(kind, proxy.address)
+        for _ in range(2):  # The caller's own retry is as safe as the SDK's.
+            with pytest.raises(OutcomeUnknown, match="restarted.*not applied again"):
+                db.write(STEP, write_id=f"{kind} {fate}")
+        db.close()
+        assert table[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("fate", "row"), [("reply", [0.5, 1.5]), ("request", [1, 2])])
+def test_once_ids_are_forgotten_the_outcome_is_unknown(fate, row):
+    with (
+        LocalServer("--device", "cpu", "--write-id-seconds", "0.1") as server,
+        LossyProxy(server.address) as proxy,
+        hotrows.connect(proxy.address) as db,
+    ):
+        table = make(hotrows.connect(server.address), optimizer=SGD(lr=0.5))
+        proxy.fates, proxy.then = [fate], lambda: time.sleep(0.5)
+        with pytest.raises(OutcomeUnknown, match="remembered for 0.1 seconds"):
+            db.write(STEP)
+        assert table[0].tolist() == row
+
+
+def test_a_callers_own_id(db):
+    table, name = make(db, optimizer=SGD(lr=0.5)), fresh_id()
+    with pytest.raises(InvalidRequest):  # A refusal does not use the id up.
+        db.write([Update("T", [9], [[1, 1]])], write_id=name)
+    version = db.write(STEP, write_id=name)
+    assert db.write(STEP, write_id=fresh_id()) == version + 1
+    assert db.write(STEP, write_id=name) == version
+    with pytest.raises(Conflict, match="write_id belongs to an earlier write"):
+        db.write([Put("T", [0], [[9, 9]])], write_id=name)
+    assert (table[0].tolist(), table.info().steps) == ([0, 1], 2)
+
+
+@pytest.mark.parametrize("write_id", ["", "é" * 65, 7, b"a", "\ud800"], ids=lambda v: ascii(v)[:9])
+def test_a_bad_id(local, write_id):
+    with pytest.raises(InvalidRequest, match="write_id"):
+        local.write([], write_id=write_id)
+
+
+def test_twins_in_the_queue_apply_once(local):
+    table, engine = make(local, optimizer=SGD(lr=0.5)), engine_of(local)
+    engine.hold_writes(60)
+    with ThreadPoolExecutor(12) as threads:
+        futures = [threads.submit(local.write, STEP, write_id=str(i % 2)) for i in range(12)]
+        until(lambda: engine.queued == 12)
+        engine.release_writes()
+    assert sorted(future.result() for future in futures) == [2] * 6 + [3] * 6
+    assert table[0].tolist() == [0, 1]
+
+
+def test_many_ids_are_all_remembered(local):
+    names = [f"write {n}" for n in range(20_000)]
+    versions = [local.write([], write_id=name) for name in names]
+    assert versions == list(range(1, 20_001))
+    assert [local.write([], write_id=name) for name in names] == versions
+
+
+def test_any_grpc_client_can_retry(server, remote):
+    table = make(remote, optimizer=SGD(lr=0.5))
+    op = {"update": {"table": "T", "ids": {"ints": [0]}, "gradients": {"floats": [1, 1]}}}
+    with grpc.insecure_channel(server.address) as channel:
+        stub, name = HotrowsStub(channel), fresh_id()
+        epoch = stub.GetStatus(pb.GetStatusRequest()).epoch
+        retry = pb.WriteRequest(ops=[op], write_id=name, retry={"epoch": epoch, "age": 1})
+        assert stub.Write(retry) == stub.Write(retry)
+        for fields, code in (
+            ({"write_id": "new", "retry": {"epoch": epoch, "age": 601}}, "UNKNOWN"),
+            ({"write_id": "new", "retry": {"epoch": epoch, "age": np.nan}}, "INVALID_ARGUMENT"),
+            ({"retry": {"epoch": epoch}}, "INVALID_ARGUMENT"),
+            ({"write_id": "x" * 129}, "INVALID_ARGUMENT"),
+        ):
+            with pytest.raises(grpc.RpcError) as caught:
+                stub.Write(pb.WriteRequest(ops=[op], **fields))
+            assert caught.value.code().name == code
+    assert table[0].tolist() == [0.5, 1.5]

@@ -5,8 +5,8 @@ import sys
 import hotrows_server
 from benchmarks.measure import Figure
 
-ON_ANY_DEVICE = ("remote", "cpu", "footprint")
-ON_A_GPU = ("gather", "update")
+ON_ANY_DEVICE = ("remote", "cpu", "footprint", "growth")
+ON_A_GPU = ("gather", "update", "keyed", "int8", "host")
 
 
 def main() -> None:

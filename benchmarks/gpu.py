@@ -40,6 +40,13 @@ def use(device: str) -> None:
     torch.manual_seed(0)
 
 
+def zipf(rows: int, count: int, exponent: float = 1.05) -> Any:
+    """Draw ranks by the inverse of a bounded power law, and scatter them over the table."""
+    share = torch.rand(count, device="cuda", dtype=torch.float64)
+    ranks = (1 + share * (rows ** (1 - exponent) - 1)) ** (1 / (1 - exponent))
+    return (ranks.long() - 1).clamp(0, rows - 1) * 2_654_435_761 % rows
+
+
 def table_of(db: hotrows.Client, weight: Any, **settings: Any) -> hotrows.Table:
     """Return a table with a torch tensor's rows, in place of any earlier one."""
     for name in db.tables():

@@ -1,4 +1,4 @@
-"""Adagrad with gradients on the GPU, against torch's sparse step. Both are timed as whole calls."""
+"""Steps with gradients on the GPU, against torch's sparse ones. Both are timed as whole calls."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,29 +8,33 @@ import torch
 
 import hotrows
 import hotrows_server
-from benchmarks.gpu import SETS, table_of, use
+from benchmarks.gpu import SETS, table_of, use, zipf
 from benchmarks.measure import Figure, call_times, micros
 
 DIM, COUNT = 128, 262_144
 
-
-def uniform(rows: int) -> Any:
-    return torch.randint(rows, (COUNT,), device="cuda")
-
-
-def zipf(rows: int, exponent: float = 1.05) -> Any:
-    """Draw ranks by the inverse of a bounded power law, and scatter them over the table."""
-    share = torch.rand(COUNT, device="cuda", dtype=torch.float64)
-    ranks = (1 + share * (rows ** (1 - exponent) - 1)) ** (1 / (1 - exponent))
-    return (ranks.long() - 1).clamp(0, rows - 1) * 2_654_435_761 % rows
+# Ours, torch's, and their settings. From a state of 0 and with no eps, a step is the gradient's
+# sign, which rounding can flip.
+OPTIMIZERS: dict[str, tuple[Any, Any, dict[str, float]]] = {
+    "Adagrad": (hotrows.Adagrad, torch.optim.Adagrad, {"initial_accumulator_value": 1}),
+    "Adam": (hotrows.Adam, torch.optim.SparseAdam, {"eps": 1e-3}),
+}
 
 
-def adagrad(db: hotrows.Client, rows: int, name: str, ids: list[Any], target: float) -> Figure:
+def uniform(rows: int, count: int) -> Any:
+    return torch.randint(rows, (count,), device="cuda")
+
+
+DRAWS: dict[str, Any] = {"uniform": uniform, "Zipf 1.05": zipf}
+
+
+def step(db: hotrows.Client, rows: int, kind: str, count: int, draw: str, target: float) -> Figure:
+    our_kind, their_kind, settings = OPTIMIZERS[kind]
+    ids = [DRAWS[draw](rows, count) for _ in range(SETS)]
     weight = torch.nn.Parameter(torch.randn(rows, DIM, device="cuda"))
-    # From a state of 0, a step is the gradient's sign, which rounding can flip.
-    table = table_of(db, weight.data, optimizer=hotrows.Adagrad(0.01, initial_accumulator_value=1))
-    optimizer = torch.optim.Adagrad([weight], 0.01, initial_accumulator_value=1)
-    grads = torch.randn(COUNT, DIM, device="cuda")
+    table = table_of(db, weight.data, optimizer=our_kind(0.01, **settings))
+    optimizer = their_kind([weight], 0.01, **settings)
+    grads = torch.randn(count, DIM, device="cuda")
     our_ids, our_grads = [cupy.from_dlpack(each) for each in ids], cupy.from_dlpack(grads)
 
     def ours(i: int) -> None:
@@ -46,7 +50,7 @@ def adagrad(db: hotrows.Client, rows: int, name: str, ids: list[Any], target: fl
         theirs(i)
         assert torch.allclose(torch.from_dlpack(table[our_ids[i]]), weight.data[ids[i]], atol=1e-5)
     time, peer = call_times(ours, theirs, repeats=SETS)
-    work = f"Adagrad, 262,144 {name} ids of {rows / 1e6:g}M, dim 128"
+    work = f"{kind}, {count:,} {draw} ids of {rows / 1e6:g}M, dim 128"
     speed = peer / time
     return Figure(
         work,
@@ -82,10 +86,15 @@ def run(device: str) -> Iterator[Figure]:
     use(device)
     torch.sparse.check_sparse_tensor_invariants.disable()  # As it is by default, less a warning.
     torch.cuda.empty_cache()
-    # Both sides' rows and state take 20 GB at 10M rows.
-    rows = 10_000_000 if torch.cuda.mem_get_info()[0] > 24e9 else 3_000_000
+    # Both sides' rows and Adam's state take 31 GB at 10M rows.
+    rows = 10_000_000 if torch.cuda.mem_get_info()[0] > 36e9 else 2_500_000
     with hotrows_server.open(device=device) as db:
-        for name, draw, target in (("uniform", uniform, 3.5), ("Zipf 1.05", zipf, 15)):
-            yield adagrad(db, rows, name, [draw(rows) for _ in range(SETS)], target)
+        for case in (
+            ("Adagrad", COUNT, "uniform", 3.5),
+            ("Adagrad", COUNT, "Zipf 1.05", 15),
+            ("Adagrad", 8192, "uniform", 5),
+            ("Adam", COUNT, "uniform", 3),
+        ):
+            yield step(db, rows, *case)
             torch.cuda.empty_cache()
         yield one_hot_row(db)

@@ -14,6 +14,14 @@ Table::Table(Backend& backend, std::string name, const TableSettings& settings)
       state_(backend, settings.placement, keyed()),
       index_(backend),
       cache_(settings.cache_bytes, shape().row_bytes(), keyed() ? kMaxKeys : settings.num_rows) {
+  if (keyed()) {
+    stage({.new_keys = 1}, /*roomy=*/false);
+  } else {
+    staged_slots_ = settings.num_rows;
+    stage_slab(rows_, staged_slots_, shape().row_bytes(), "rows",
+               "use fewer rows or a smaller dim, " + ways_out());
+  }
+  commit();
   if (cache_.bytes()) {
     if (settings.num_rows > kMaxKeys) {
       throw InvalidRequest(text("a table with a cache has at most ", kMaxKeys, " rows"));
@@ -21,16 +29,7 @@ Table::Table(Backend& backend, std::string name, const TableSettings& settings)
     cache_.adopt(zeros(cache_.bytes(), "cache", "use a smaller cache_bytes, or drop a table"));
   }
   if (keyed() || on_host()) blank_ = zeros(shape().row_bytes(), "bookkeeping", "drop a table");
-  if (keyed()) {
-    stage({.new_keys = 1}, /*roomy=*/false);
-    commit();
-    return;
-  }
-  staged_slots_ = settings.num_rows;
-  stage_slab(rows_, staged_slots_, shape().row_bytes(), "rows",
-             "use fewer rows or a smaller dim, " + ways_out());
-  commit();
-  backend_.initialise(rows(), settings.init);
+  if (!keyed()) backend_.initialise(rows(), settings.init);
   set_size(settings.num_rows);
 }
 

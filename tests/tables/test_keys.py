@@ -106,7 +106,7 @@ def test_missing_error_names_the_first_absent_key_and_changes_nothing(db):
     assert contents(table) == {key: [1] for key in range(3000)}
     assert table.info().steps == 0
     padded = table.pool([[0, -5]], padding_id=-5, missing="error")
-    assert (padded.rows.tolist(), padded.found.tolist()) == ([[1]], [[True, False]])
+    assert (padded.rows.tolist(), padded.found.tolist()) == ([[1]], [True, False])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8"])

@@ -12,7 +12,7 @@ def test_keys_come_back_as_they_were_given(db):
     table = db.create_table("t", dim=1, key_type="string")
     table.put(ODD_KEYS, np.arange(len(ODD_KEYS))[:, None])
     assert list(contents(table).items()) == sorted((key, [i]) for i, key in enumerate(ODD_KEYS))
-    table.delete(ODD_KEYS[1:] + ["absent"])
+    table.delete([*ODD_KEYS[1:], "absent"])
     assert contents(table) == {"": [0]}
 
 

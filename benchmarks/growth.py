@@ -1,0 +1,59 @@
+"""A keyed table grows from empty to 50M keys, while another thread reads it without a pause."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import hotrows_server
+from benchmarks.measure import Figure
+
+KEYS, EACH, DIM = 50_000_000, 100_000, 32
+
+
+def run(device: str) -> Iterator[Figure]:
+    # An odd multiplier keeps them distinct.
+    keys = (np.arange(KEYS, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)).reshape(-1, EACH)
+    rows, done = np.ones((EACH, DIM), np.float32), threading.Event()
+    with hotrows_server.open(device=device) as db, ThreadPoolExecutor(1) as threads:
+        table = db.create_table("t", dim=DIM)
+
+        def read() -> tuple[int, float]:
+            count, longest = 0, 0.0
+            while not done.is_set():
+                began = time.perf_counter()
+                result = table.lookup(keys[0, :64])
+                count, longest = count + 1, max(longest, time.perf_counter() - began)
+                assert (result.rows == (result.version > 0)).all()
+            return count, longest
+
+        reader, ends = threads.submit(read), []
+        began = time.perf_counter()
+        try:
+            for part in keys:
+                table.put(part, rows)
+                ends.append(time.perf_counter() - began)
+        finally:
+            done.set()
+        reads, longest = reader.result()
+        assert len(table) == KEYS and (table[keys[:, 0]] == 1).all()
+
+    tenth, whole = ends[len(ends) // 10 - 1], ends[-1]
+    yield Figure(
+        "grow to 50M keys, dim 32, 100,000 a write",
+        f"{whole:.2f} s",
+        f"to 5M {tenth:.2f} s",
+        f"{whole / tenth / 10:.2f}x the time a key",
+        "1.5x",
+        whole <= 15 * tenth,
+    )
+    yield Figure(
+        "the slowest read meanwhile",
+        f"{1e3 * longest:.1f} ms",
+        f"of {reads:,} reads",
+        "",
+        "50 ms",
+        longest <= 0.05,
+    )

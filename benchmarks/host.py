@@ -1,0 +1,114 @@
+"""Pools of tables in host memory, with a cache of a tenth of their bytes and with none.
+
+Every call has ids that no earlier one had drawn. Times are the means of whole calls, back to back,
+so they include the cache's refills.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cupy
+import torch
+
+import hotrows
+import hotrows_server
+from benchmarks.gpu import use, zipf
+from benchmarks.measure import Figure, micros
+
+DIM, CALLS = 128, 30
+INIT = hotrows.Uniform(-1, 1, seed=0)
+GB = 1e9
+
+
+class Served(NamedTuple):
+    micros: float
+    hit_rate: float
+    gpu_bytes: int
+
+
+def draw(shapes: list[tuple[int, int]], samples: int) -> list[hotrows.Pool]:
+    return [
+        hotrows.Pool(f"t{i}", cupy.from_dlpack(zipf(rows, samples * bag).view(samples, bag)))
+        for i, (rows, bag) in enumerate(shapes)
+    ]
+
+
+def serve(device: str, shapes: list[tuple[int, int]], samples: int, share: float) -> Served:
+    def free(db: hotrows.Client) -> int:
+        """On the GPU, with the caller's own arrays given back."""
+        cupy.get_default_memory_pool().free_all_blocks()
+        torch.cuda.empty_cache()
+        return db._status().memory_free_bytes
+
+    def reads(db: Any) -> tuple[int, int]:
+        counts = [entry.table.counts() for entry in db._body._transport.store.entries()]
+        return sum(c["cache_hits"] for c in counts), sum(c["cache_misses"] for c in counts)
+
+    draw(shapes, samples)  # Loads torch's kernels, which are no part of the engine's memory.
+    with hotrows_server.open(device=device) as db:
+        before = free(db)
+        for i, (rows, _) in enumerate(shapes):
+            cache = int(share * rows * DIM * 4)
+            db.create_table(
+                f"t{i}", dim=DIM, num_rows=rows, init=INIT, placement="host", cache_bytes=cache
+            )
+        for _ in range(200 if share else 2):
+            db.read(draw(shapes, samples))
+        used = before - free(db)
+
+        batches = [draw(shapes, samples) for _ in range(CALLS + 1)]
+        db.read(batches.pop())
+        hits, misses = reads(db)
+        began = time.perf_counter()
+        for batch in batches:
+            db.read(batch)
+        taken = 1e6 * (time.perf_counter() - began) / CALLS
+        hits, misses = (now - then for now, then in zip(reads(db), (hits, misses), strict=True))
+
+        # An empty keyed table computes the same rows, and has neither cache nor host memory.
+        oracle = db.create_table("oracle", dim=DIM, init=INIT)
+        for op, result in zip(batches[0], db.read(batches[0]), strict=True):
+            assert (result.rows == oracle.pool(op.ids).rows).all()
+    return Served(taken, hits / (hits + misses), used)
+
+
+def compare(work: str, cached: Served, plain: Served) -> Figure:
+    speed = plain.micros / cached.micros
+    return Figure(
+        f"{work}, Zipf 1.05, in host memory",
+        f"10% cache {micros(cached.micros)} ({cached.hit_rate:.1%} hits)",
+        f"no cache {micros(plain.micros)}",
+        f"{speed:.1f}x as fast",
+        "3x",
+        speed >= 3,
+    )
+
+
+def run(device: str) -> Iterator[Figure]:
+    use(device)
+    one = [serve(device, [(10_000_000, 32)], 32_768, share) for share in (0.1, 0)]
+    yield compare("pool 32,768 x 32 of 10M rows, dim 128", *one)
+
+    folder = Path(os.environ.get("HOTROWS_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+    if not (folder / "criteo.json").exists():
+        print(
+            "Skipping Criteo: set HOTROWS_TEST_DATA to the folder with criteo.json", file=sys.stderr
+        )
+        return
+    criteo = json.loads((folder / "criteo.json").read_text())
+    shapes = list(zip(criteo["table_sizes"], criteo["multi_hot_sizes"], strict=True))
+    cached, plain = (serve(device, shapes, 16_384, share) for share in (0.1, 0))
+    yield Figure(
+        "GPU memory of Criteo's 26 tables, dim 128, with a 10% cache",
+        f"{cached.gpu_bytes / GB:.2f} GB",
+        f"their rows {sum(criteo['table_sizes']) * DIM * 4 / GB:.1f} GB",
+        "",
+        "2 GB",
+        cached.gpu_bytes <= 2 * GB,
+    )
+    yield compare("pool 16,384 samples of Criteo's 26 tables", cached, plain)

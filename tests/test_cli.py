@@ -24,6 +24,7 @@ def test_status(server, remote, device):
     text = run("status", HOTROWS_SERVER=server.address).stdout
     assert text.splitlines()[-1].split() == [
         "n" * 128,
+        "dense",
         "float32",
         "Adagrad(lr=0.5)",
         "4",
@@ -49,6 +50,23 @@ def test_get(server, remote):
         failed = get(*arguments)
         assert (failed.returncode, failed.stdout) == (1, "")
         assert message in failed.stderr
+
+
+def test_keyed_and_host_tables(server, remote):
+    words = remote.create_table("w", dim=1, key_type="string", placement="host", cache_bytes=1024)
+    words.put(["ice cap", "7", "a\tb\x1b"], [[1], [2], [3]])
+    remote.create_table("n", dim=1, key_type="uint64").put([2**64 - 1], [[4]])
+
+    def get(*arguments):
+        return run("get", "--server", server.address, *arguments)
+
+    printed = get("w", "ice cap", "7", "a\tb\x1b").stdout
+    assert printed.splitlines() == ["ice cap\t1.0", "7\t2.0", '"a\\tb\\u001b"\t3.0']
+    assert get("n", str(2**64 - 1)).stdout == f"{2**64 - 1}\t4.0\n"
+    assert "key 'sea' at position 0 is absent" in get("w", "sea").stderr
+    assert "keys are integers, not 'sea'" in get("n", "sea").stderr
+    line = run("status", "--server", server.address).stdout.splitlines()[-1]
+    assert line.split()[:2] == ["w", "string"] and line.endswith("12 bytes on the host")
 
 
 def test_with_no_server():

@@ -22,7 +22,7 @@ def code_of(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md", "docs/tables.md"])
 def test_a_pages_code_prints_what_it_says(server, page):
     code = "\n".join(block for block in code_of(page) if "cupy" not in block)
     promised = re.findall(r"print\(.*\)  # (.*)", code)

@@ -43,6 +43,28 @@ def test_metrics_count_what_happened(device):
         for part in ("rows", "optimizer"):
             assert metric(server, "hotrows_table_memory_bytes", table="T", part=part) == 32
 
+        words = db.create_table("w", dim=2, key_type="string", placement="host", cache_bytes=999)
+        words.put(["a", "b"], [[1, 1], [2, 2]])
+        words.delete(["b"])
+        words.pool([["a", "b", "c", "pad"]], padding_id="pad")
+        with pytest.raises(hotrows.KeyNotFound):
+            words["b"]
+        table.lookup([0, 9], missing="skip")
+        for _ in range(200):
+            words["a"]
+        assert metric(server, "hotrows_absent_keys_total", table="w") == 3
+        assert metric(server, "hotrows_absent_keys_total", table="T") == 1
+        assert metric(server, "hotrows_table_rows", table="w") == 1
+        assert metric(server, "hotrows_rows_total", table="w", op="delete") == 1
+        assert metric(server, f"{duration}_count", op="delete") == 1
+        assert metric(server, "hotrows_cache_reads_total", table="w") == 201
+        assert metric(server, "hotrows_cache_reads_total", table="w", result="hit") > 100
+        assert {
+            (s.labels["part"], s.labels["placement"])
+            for s in scrape(server)
+            if s.name == "hotrows_table_memory_bytes" and s.labels["table"] == "w" and s.value
+        } == {("rows", "host"), ("strings", "host"), ("index", "device"), ("cache", "device")}
+
         documented = (ROOT / "docs/metrics.md").read_text()
         for name in {s.name for s in scrape(server) if s.name.startswith("hotrows")}:
             assert (

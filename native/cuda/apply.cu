@@ -174,6 +174,13 @@ struct UpdateRowwise {
   }
 };
 
+}  // namespace
+
+template <>
+inline constexpr int kResidentBlocks<Update<false>> = 10;
+
+namespace {
+
 void change_rows(const Wave& wave, const Prepared& prepared, cudaStream_t stream) {
   Launch<Put> puts(stream);
   Launch<PutInt8> int8_puts(stream);

@@ -80,6 +80,10 @@ __device__ __forceinline__ P load_once(const void* from) {
         : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
         : "l"(from));
     return same_bits<P>(w);
+  } else if constexpr (sizeof(P) == sizeof(uint2)) {
+    uint2 w;
+    asm("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(w.x), "=r"(w.y) : "l"(from));
+    return same_bits<P>(w);
   } else {
     return load_constant<P>(from);
   }

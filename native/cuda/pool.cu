@@ -10,7 +10,8 @@ namespace {
 template <class T>
 constexpr int kWidest = std::is_same_v<T, float> ? 4 : 8;
 
-template <class Source>
+// Int8 has a kernel of its own, since it needs more registers to keep as many rows in flight.
+template <class Source, bool kInt8>
 struct Pool {
   static constexpr int kThreads = 128;
   static constexpr int kDepth = 8;  // Rows in flight for each thread.
@@ -25,7 +26,7 @@ struct Pool {
   __device__ void run(unsigned block) const {
     const Place place = pieces.place(thread_index<Pool>(block));
     if (place.row >= selection.bags) return;
-    with_row_type(dtype, [&](auto zero) {
+    const auto reduce_as = [&](auto zero) {
       using T = decltype(zero);
       with_width<kWidest<T>>(width, [&](auto n) {
         if (selection.mode == Mode::kMax) {
@@ -36,7 +37,12 @@ struct Pool {
           reduce<T, n(), kPlain>(place);
         }
       });
-    });
+    };
+    if constexpr (kInt8) {
+      reduce_as(Int8{});
+    } else {
+      with_type(dtype, reduce_as);
+    }
   }
 
   __device__ bool stored(int64_t slot) const {
@@ -84,8 +90,8 @@ struct Pool {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       counts[d] |= kAll;
-      piece[d] =
-          Stored<T, N>::template at<true>(source.row(counts[d] ? slot[d] : source.any()), column);
+      piece[d] = Stored<T, N>::template at<Source::kPoolsOnce>(
+          source.row(counts[d] ? slot[d] : source.any()), column);
     }
     uint32_t counted = 0;
 #pragma unroll
@@ -109,7 +115,8 @@ struct Pool {
 #pragma unroll
         for (int c = 0; c < N; ++c) piece[c] = source.initial(dtype, at, column + c);
       } else {
-        piece = Stored<T, N>::template at<true>(source.row(slot), column).template as<float>();
+        piece = Stored<T, N>::template at<Source::kPoolsOnce>(source.row(slot), column)
+                    .template as<float>();
       }
       take<kKind>(piece, at, true, result);
       ++counted;
@@ -148,16 +155,19 @@ struct Pool {
 
 }  // namespace
 
-template <class Source>
-inline constexpr int kResidentBlocks<Pool<Source>> = 6;
+template <class Source, bool kInt8>
+inline constexpr int kResidentBlocks<Pool<Source, kInt8>> = kInt8 ? 4 : 6;
 
-void pool(std::span<const Read> reads, cudaStream_t stream) {
-  Launch<Pool<BySlot>> direct(stream);
-  Launch<Pool<ByAddress>> indirect(stream);
+namespace {
+
+template <bool kInt8>
+void start_pools(std::span<const Read> reads, cudaStream_t stream) {
+  Launch<Pool<BySlot, kInt8>> direct(stream);
+  Launch<Pool<ByAddress, kInt8>> indirect(stream);
   for (const Read& read : reads) {
     const Op& op = *read.op;
-    if (op.kind != OpKind::kPool) continue;
     const RowsView shape = op.table->shape();
+    if (op.kind != OpKind::kPool || (shape.dtype == DType::kInt8) != kInt8) continue;
     const uint32_t width = widest(op.rows, shape.dim, op.dtype,
                                   shape.dtype == DType::kFloat32 ? kWidest<float> : kWidest<Int8>);
     const Pieces pieces = Pieces::of(shape.dim / width);
@@ -172,6 +182,16 @@ void pool(std::span<const Read> reads, cudaStream_t stream) {
   indirect.go();
 }
 
-void load_pool_kernels() { load_kernels<Pool<BySlot>, Pool<ByAddress>>(); }
+}  // namespace
+
+void pool(std::span<const Read> reads, cudaStream_t stream) {
+  start_pools<false>(reads, stream);
+  start_pools<true>(reads, stream);
+}
+
+void load_pool_kernels() {
+  load_kernels<Pool<BySlot, false>, Pool<BySlot, true>, Pool<ByAddress, false>,
+               Pool<ByAddress, true>>();
+}
 
 }  // namespace hotrows::cuda

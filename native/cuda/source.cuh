@@ -9,7 +9,7 @@ namespace hotrows::cuda {
 
 // A selection's slots are places in the device's rows.
 struct BySlot {
-  static constexpr bool kHasInitialRows = false;
+  static constexpr bool kHasInitialRows = false, kPoolsOnce = true;
   const std::byte* data;
   uint64_t slots;
   uint32_t row_bytes;
@@ -23,6 +23,8 @@ struct BySlot {
 // A selection's slots are what a Locator returned.
 struct ByAddress {
   static constexpr bool kHasInitialRows = true;
+  // Only the L1 cache keeps host memory, so without it each repeat of a row would cross the bus.
+  static constexpr bool kPoolsOnce = false;
   const std::byte* blank;
   const int64_t* keys;
   Init init;
@@ -40,6 +42,11 @@ struct ByAddress {
   }
 };
 
+template <class P, bool kOnce>
+__device__ __forceinline__ P load_stored(const void* from) {
+  return kOnce ? load_once<P>(from) : load_constant<P>(from);
+}
+
 // N values of a row, as they are stored.
 template <class T, int N>
 struct Stored {
@@ -47,8 +54,7 @@ struct Stored {
 
   template <bool kOnce>
   __device__ __forceinline__ static Stored at(const std::byte* row, uint32_t column) {
-    const T* from = reinterpret_cast<const T*>(row) + column;
-    return {kOnce ? load_once<Pack<T, N>>(from) : load_constant<Pack<T, N>>(from)};
+    return {load_stored<Pack<T, N>, kOnce>(reinterpret_cast<const T*>(row) + column)};
   }
   __device__ __forceinline__ float operator[](int i) const { return widen(values[i]); }
   template <class To>
@@ -62,12 +68,12 @@ struct Stored<Int8, N> {
   Scale scale;
   Pack<uint32_t, (N + 3) / 4> codes;
 
-  template <bool>
+  template <bool kOnce>
   __device__ __forceinline__ static Stored at(const std::byte* row, uint32_t column) {
     const std::byte* from = row + sizeof(Scale) + column;
-    Stored piece{load_constant<Scale>(row), {}};
+    Stored piece{load_stored<Scale, kOnce>(row), {}};
     if constexpr (N >= 4) {
-      piece.codes = load_constant<decltype(codes)>(from);
+      piece.codes = load_stored<decltype(codes), kOnce>(from);
     } else {
       piece.codes[0] =
           __ldg(reinterpret_cast<const std::conditional_t<N == 2, uint16_t, uint8_t>*>(from));

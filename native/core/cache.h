@@ -43,6 +43,11 @@ struct CacheView {
     uint32_t way;  // The slot's own if it has one, and otherwise the one that is read least.
     uint8_t reads;
     bool hit;
+
+    // By a margin, or rows that are about as hot would keep crossing the bus in turns.
+    HOTROWS_SHARED bool yields_to(uint32_t other) const {
+      return other > reads + reads / 4u + (reads > 0);
+    }
   };
   HOTROWS_SHARED Look look(uint32_t set, uint32_t slot) const {
 #ifdef __CUDA_ARCH__
@@ -77,7 +82,7 @@ struct CacheView {
     uint8_t& count = misses[slot % miss_count];
     uint8_t reads = peek(count);
     if (reads < UINT8_MAX) poke(count, ++reads);
-    wants = reads > seen.reads;
+    wants = seen.yields_to(reads);
     if (wants) poke(wanted[set % wanted_count], slot + 1);
     return nullptr;
   }
@@ -93,7 +98,7 @@ struct CacheView {
     wanted[place] = 0;
     const Look seen = look(set, slot);
     const uint8_t reads = misses[slot % miss_count];
-    if (seen.hit || reads <= seen.reads) return {};
+    if (seen.hit || !seen.yields_to(reads)) return {};
     uint32_t& tenant = sets[set].tenants[seen.way];
     misses[slot % miss_count] = 0;
     if (tenant) misses[(tenant - 1) % miss_count] = seen.reads;

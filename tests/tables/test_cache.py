@@ -71,6 +71,20 @@ def test_it_is_written_through(local, dtype, dim, num_rows):
     assert same_bits(cached.to_numpy()[1], plain.to_numpy()[1])
 
 
+@pytest.mark.parametrize(("dtype", "dim"), [("float32", 128), ("float16", 255), ("int8", 500)])
+def test_large_reads_of_a_large_table(local, dtype, dim):
+    settings = {"dim": dim, "dtype": dtype, "init": hotrows.Uniform(-1, 1, seed=0)}
+    table = local.create_table(
+        "t", num_rows=550_000, placement="host", cache_bytes=8 << 20, **settings
+    )
+    oracle = local.create_table("oracle", **settings)  # Empty, so it computes the same rows.
+    rng = np.random.default_rng(0)
+    for ids in (rng.integers(550_000, size=(2, 1100, 31)), rng.zipf(1.2, (2, 1100, 31)) % 550_000):
+        rows, pooled = local.read([hotrows.Lookup("t", ids[0]), hotrows.Pool("t", ids[1])])
+        assert same_bits(rows.rows, oracle.lookup(ids[0]).rows)
+        assert same_bits(pooled.rows, oracle.pool(ids[1]).rows)
+
+
 def test_a_cache_that_does_not_fit(local):
     with pytest.raises(hotrows.OutOfMemory, match="for its cache.*smaller cache_bytes"):
         local.create_table("t", dim=4096, placement="host", cache_bytes=1 << 50)

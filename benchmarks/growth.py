@@ -9,16 +9,17 @@ import numpy as np
 
 import hotrows_server
 from benchmarks.measure import Figure
+from hotrows._settings import Placement
 
 KEYS, EACH, DIM = 50_000_000, 100_000, 32
 
 
-def run(device: str) -> Iterator[Figure]:
+def grow(device: str, placement: Placement) -> Iterator[Figure]:
     # An odd multiplier keeps them distinct.
     keys = (np.arange(KEYS, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)).reshape(-1, EACH)
     rows, done = np.ones((EACH, DIM), np.float32), threading.Event()
     with hotrows_server.open(device=device) as db, ThreadPoolExecutor(1) as threads:
-        table = db.create_table("t", dim=DIM)
+        table = db.create_table("t", dim=DIM, placement=placement)
 
         def read() -> tuple[int, float]:
             count, longest = 0, 0.0
@@ -42,7 +43,7 @@ def run(device: str) -> Iterator[Figure]:
 
     tenth, whole = ends[len(ends) // 10 - 1], ends[-1]
     yield Figure(
-        "grow to 50M keys, dim 32, 100,000 a write",
+        f"grow to 50M keys on the {placement}, dim 32, 100,000 a write",
         f"{whole:.2f} s",
         f"to 5M {tenth:.2f} s",
         f"{whole / tenth / 10:.2f}x the time a key",
@@ -57,3 +58,9 @@ def run(device: str) -> Iterator[Figure]:
         "50 ms",
         longest <= 0.05,
     )
+
+
+def run(device: str) -> Iterator[Figure]:
+    yield from grow(device, "device")
+    if device != "cpu":
+        yield from grow(device, "host")

@@ -37,6 +37,7 @@ def find(db: hotrows.Client, name: str, keys: Any) -> Iterator[Figure]:
         time <= 1.5 * peer,
     )
     each = keyed.info().index_bytes / len(keyed)
+    assert round(each, 1) == 36.8, "the load is not 0.5"  # Two cells, and 0.6 of two spare slots.
     yield Figure(f"index of 8.4M {name}", "", "", f"{each:.1f} bytes a key", "48", each <= 48)
 
 

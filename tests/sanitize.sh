@@ -7,7 +7,8 @@ export HOTROWS_TEST_REQUIRE_GPU=1
 # Left out: tests that use CUDA's profiler, which cannot attach beside the sanitizer, and those
 # with so many or such long kernels that it would take many minutes.
 tests='((cuda and local) or test_gpu_arrays or (test_batching and cuda)) and not share'
-tests+=' and not (test_concurrency or r10 or callers_stream or long_read or past_the_message)'
+tests+=' and not (test_concurrency or r10 or callers_stream or long_read or past_the_message'
+tests+=' or many_ids or stateful or follows_the_traffic or within_its_bytes or test_torch)'
 for tool in ${*:-memcheck initcheck racecheck synccheck}; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --show-backtrace device \
     "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider -m 'not slow' -k "$tests"

@@ -49,12 +49,23 @@ def test_a_write_that_is_never_answered_can_be_settled_later(server, remote, kin
         with pytest.raises(OutcomeUnknown, match="may have applied") as caught:
             db.write(STEP, timeout=1)
         write_id = proxy.writes[0].write_id
-        assert f"write_id={write_id!r}" in str(caught.value)
+        assert f"write_id={write_id!r}" in str(caught.value) and caught.value.write_id == write_id
         proxy.fates = []
         assert db.write(STEP, write_id=write_id) == table.lookup([]).version
         assert proxy.writes[-1].retry.age > 0.5
         db.close()
     assert table[0].tolist() == [0.5, 1.5]
+
+
+def test_silence_is_not_taken_for_a_server_that_is_down(server, remote, kind):
+    make(remote)
+    with LossyProxy(server.address) as proxy:
+        db = connect(kind, proxy.address)
+        db.write(STEP)
+        proxy.fates = ["silence"] * 2
+        with pytest.raises(OutcomeUnknown, match=r"may have applied \(time ran out\)"):
+            db.write(STEP, timeout=1)
+        db.close()
 
 
 def test_a_retry_is_answered_though_its_table_has_gone(server, remote):
@@ -99,8 +110,9 @@ def test_a_callers_own_id(db):
     version = db.write(STEP, write_id=name)
     assert db.write(STEP, write_id=fresh_id()) == version + 1
     assert db.write(STEP, write_id=name) == version
-    with pytest.raises(Conflict, match="write_id belongs to an earlier write"):
-        db.write([Put("T", [0], [[9, 9]])], write_id=name)
+    for other in (Put("T", [0], [[9, 9]]), Update("T", [1], [[1, 1]])):
+        with pytest.raises(Conflict, match="write_id belongs to an earlier write"):
+            db.write([other], write_id=name)
     assert (table[0].tolist(), table.info().steps) == ([0, 1], 2)
 
 
@@ -139,6 +151,7 @@ def test_any_grpc_client_can_retry(server, remote):
         for fields, code in (
             ({"write_id": "new", "retry": {"epoch": epoch, "age": 601}}, "UNKNOWN"),
             ({"write_id": "new", "retry": {"epoch": epoch, "age": np.nan}}, "INVALID_ARGUMENT"),
+            ({"write_id": "new", "retry": {"age": 1}}, "INVALID_ARGUMENT"),
             ({"retry": {"epoch": epoch}}, "INVALID_ARGUMENT"),
             ({"write_id": "x" * 129}, "INVALID_ARGUMENT"),
         ):

@@ -1,6 +1,6 @@
 """Turns what users pass into contiguous arrays, without changing any value in silence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,9 @@ def _exact_integers(what: str, value: Any) -> Array:
     exact = []
     for position, item in enumerate(objects.flat):
         if isinstance(item, bool) or not isinstance(item, int | np.integer):
+            kinds = "integers (or str, in a table of string keys)" if what == "ids" else "integers"
             raise InvalidRequest(
-                f"{what} must be integers, but position {position} is {brief(item)}"
+                f"{what} must be {kinds}, but position {position} is {brief(item)}"
             )
         if not -(2**63) <= int(item) < 2**64:
             raise InvalidRequest(f"{what} must fit in 64 bits, but position {position} does not")
@@ -84,11 +85,23 @@ def floats(what: str, value: Any, adopt: Adopt, *, narrow: bool = False) -> Arra
         return array.astype(FLOAT32, order="C")
 
 
-def is_nested(value: Any) -> bool:
-    """Whether this is a list of bags. An empty list is one, of none."""
-    return isinstance(value, list | tuple) and all(
-        isinstance(bag, list | tuple | range) or getattr(bag, "ndim", 0) > 0 for bag in value
-    )
+def _is_bag(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def as_bags(what: str, value: Any) -> Sequence[Any] | None:
+    """Return a list or a column of bags, or None if it is no such thing. An empty list is one."""
+    if hasattr(value, "to_pylist") or getattr(getattr(value, "dtype", None), "kind", "") == "O":
+        column = np.asarray(value)  # Of pyarrow or pandas.
+        value = list(column) if column.ndim == 1 and column.dtype == object else None
+    if not isinstance(value, list | tuple) or (value and not _is_bag(value[0])):
+        return None
+    for position, bag in enumerate(value):
+        if not _is_bag(bag):
+            raise InvalidRequest(
+                f"{what} must be a list for each bag, but position {position} is {brief(bag)}"
+            )
+    return value
 
 
 def flatten(bags: Any) -> tuple[list[Any], list[int]]:

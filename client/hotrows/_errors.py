@@ -70,6 +70,8 @@ class OutcomeUnknown(Error):
     """Nothing tells whether a change applied. It does whole or not at all, perhaps only later."""
 
     _status = "UNKNOWN"
+    write_id: str | None = None
+    """Of a write that the same client can still settle, by sending it again with this id."""
 
 
 class Denied(Error):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from hotrows import _scalars
-from hotrows._arrays import Adopt, Array, flatten, floats, integers, is_nested, keys, to_host
+from hotrows._arrays import Adopt, Array, as_bags, flatten, floats, integers, keys, to_host
 from hotrows._dtypes import FLOAT_CODES, float_code
 from hotrows._errors import InvalidRequest
 from hotrows._ops import Backward, Delete, Lookup, Pool, Put, ReadOp, Update, WriteOp
@@ -54,10 +54,11 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
     ids: Any = op.ids
     lengths: Any = op.lengths
     weights: Any = op.weights
-    if lengths is None and op.offsets is None and is_nested(ids):
-        ids, lengths = flatten(ids)
-        if weights is not None and (is_nested(weights) or getattr(weights, "ndim", 0) == 2):
-            weights, weight_lengths = flatten(weights)
+    if lengths is None and op.offsets is None and (bags := as_bags("ids", ids)) is not None:
+        ids, lengths = flatten(bags)
+        bags = weights if getattr(weights, "ndim", 0) == 2 else as_bags("weights", weights)
+        if bags is not None:
+            weights, weight_lengths = flatten(bags)
             if weight_lengths != lengths:
                 raise InvalidRequest("weights must have the same bags as ids, one for each id")
     padding_id: Any = op.padding_id

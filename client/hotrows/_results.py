@@ -54,6 +54,7 @@ class TableInfo:
     dtype: str
     placement: Placement
     cache_bytes: int
+    """The most that the cache may take."""
     init: Init
     optimizer: Optimizer
     size: int
@@ -66,6 +67,10 @@ class TableInfo:
     """Of the optimizer; 0 until the first update."""
     index_bytes: int
     """Of a keyed table, on the device."""
+    device_bytes: int
+    """All that the table holds on the device, with its cache."""
+    host_bytes: int
+    """All that it holds on the host, with its strings."""
 
 
 def table_info(message: pb.TableInfo) -> TableInfo:
@@ -76,5 +81,7 @@ def table_info(message: pb.TableInfo) -> TableInfo:
         row_bytes=message.row_bytes,
         state_bytes=message.state_bytes,
         index_bytes=message.index_bytes,
+        device_bytes=message.device_bytes,
+        host_bytes=message.host_bytes,
         **vars(Settings.from_proto(message.settings)),
     )

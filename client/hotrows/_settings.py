@@ -90,9 +90,13 @@ def _from_oneof(what: str, message: Any, kinds: dict[str, type[_Kind]]) -> _Kind
     )
 
 
-def _name_of(code: int, codes: Mapping[Any, int]) -> Any:
-    """A code that has no name comes back as it is, to be refused."""
-    return next((name for name, known in codes.items() if known == code), code)
+def _name_of(what: str, code: int, codes: Mapping[Any, int], enum: Any = pb.DType) -> Any:
+    for name, known in codes.items():
+        if known == code:
+            return name
+    given = enum.Name(code) if code in enum.values() else code
+    known_names = ", ".join(map(enum.Name, codes.values()))
+    raise InvalidRequest(f"{what} must be one of {known_names}, not {given}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +135,7 @@ class Settings:
         if cache_bytes and placement != "host":
             raise InvalidRequest("cache_bytes is for a table with placement='host'")
         code = table_code(dtype)
-        dtype = _name_of(code, TABLE_CODES)
+        dtype = _name_of("dtype", code, TABLE_CODES)
         most = largest(FLOATS[code]) if code in FLOATS else _LARGEST_INT8_VALUE
         for name in ("std", "low", "high"):
             if isinstance(init, Normal | Uniform) and abs(getattr(init, name, 0.0)) > most:
@@ -152,9 +156,9 @@ class Settings:
         return cls.checked(
             dim=message.dim,
             num_rows=message.num_rows if message.HasField("num_rows") else None,
-            key_type=_name_of(message.key_type or pb.DTYPE_INT64, KEY_CODES),
-            dtype=_name_of(message.dtype or pb.DTYPE_FLOAT32, TABLE_CODES),
-            placement=_name_of(message.placement, _PLACEMENTS),
+            key_type=_name_of("key_type", message.key_type or pb.DTYPE_INT64, KEY_CODES),
+            dtype=_name_of("dtype", message.dtype or pb.DTYPE_FLOAT32, TABLE_CODES),
+            placement=_name_of("placement", message.placement, _PLACEMENTS, pb.Placement),
             cache_bytes=message.cache_bytes,
             init=_from_oneof("init", message.init, _INITS),
             optimizer=_from_oneof("optimizer", message.optimizer, _OPTIMIZERS),

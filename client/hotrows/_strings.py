@@ -31,8 +31,8 @@ def starts_with_string(value: Any) -> bool:
         if not isinstance(value, list | tuple) or not value:
             break
         value = value[0]
-    if isinstance(value, np.ndarray) and value.dtype.kind in "OUT" and value.size:
-        value = value.flat[0]
+    if getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U", "T"):
+        value = next(np.asarray(value).flat, None)
     return isinstance(value, str)
 
 

@@ -6,6 +6,8 @@ namespace hotrows::bindings {
 namespace {
 
 // Returns the version; the bytes of each slot; and for a keyed table, its keys and their slots.
+// String keys are sorted, and are their bytes and where each ends: making them all would hold the
+// GIL.
 py::tuple scan(const TableHandle& handle, double timeout) {
   Table& table = *handle.table;
   auto owned = std::make_unique<TableCopy>();
@@ -13,6 +15,7 @@ py::tuple scan(const TableHandle& handle, double timeout) {
   {
     py::gil_scoped_release unlocked;
     copy = handle.engine->scan(table, timeout);
+    if (table.settings().string_keys) sort_texts(copy);
   }
   const py::capsule owner(owned.release(), [](void* p) { delete static_cast<TableCopy*>(p); });
   const size_t stride = table.shape().row_bytes();
@@ -24,8 +27,10 @@ py::tuple scan(const TableHandle& handle, double timeout) {
     const py::array_t<int64_t> keys(copy.keys.size(), copy.keys.data(), owner);
     return py::make_tuple(copy.version, rows, keys, slots);
   }
-  py::list texts(copy.texts.size());
-  for (size_t i = 0; i < copy.texts.size(); ++i) texts[i] = py::str(copy.texts[i]);
+  const std::string& bytes = copy.texts.bytes();
+  const auto texts = py::make_tuple(
+      py::array_t<uint8_t>(bytes.size(), reinterpret_cast<const uint8_t*>(bytes.data()), owner),
+      py::array_t<size_t>(copy.texts.size(), copy.texts.ends().data(), owner));
   return py::make_tuple(copy.version, rows, texts, slots);
 }
 

@@ -11,25 +11,11 @@
 #include "core/request.h"
 #include "core/staging.h"
 #include "core/table.h"
+#include "core/texts.h"
 
 namespace hotrows {
 
 using Clock = std::chrono::steady_clock;
-
-// Strings, end to end.
-class Texts {
- public:
-  void add(std::string_view text) { ends_.push_back((bytes_ += text).size()); }
-  size_t size() const { return ends_.size(); }
-  std::string_view operator[](size_t i) const {
-    const size_t start = i ? ends_[i - 1] : 0;
-    return std::string_view(bytes_).substr(start, ends_[i] - start);
-  }
-
- private:
-  std::string bytes_;
-  std::vector<size_t> ends_;
-};
 
 struct Op {
   OpKind kind;

@@ -5,6 +5,7 @@
 #include "core/errors.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "core/values.h"
 #include "core/xxh3.h"
 
 namespace hotrows {
@@ -28,6 +29,19 @@ size_t count_of(const std::optional<Tensor>& tensor) {
          tensor->floats.size() + tensor->strings.size();
 }
 
+uint64_t hash_of(std::string_view text) { return xxh3(text.substr(0, kLongestHashed)); }
+
+// Of ids that have yet to be checked.
+uint64_t digest_of(const Tensor& ids) {
+  uint64_t sum = 0;
+  for (int64_t id : ids.ints) sum += mix(id + kGolden);
+  for (std::string_view id : ids.strings) sum += hash_of(id);
+  const size_t width = size_of(ids.dtype);
+  if (ids.dtype < DType::kInt32 || ids.dtype > DType::kUInt64) return sum;
+  for (size_t i = 0; i < ids.data.size() / width; ++i) sum += mix(integer_at(ids, i) + kGolden);
+  return sum;
+}
+
 }  // namespace
 
 std::optional<WriteId> WriteId::of(const Request& request) {
@@ -36,19 +50,29 @@ std::optional<WriteId> WriteId::of(const Request& request) {
     throw InvalidRequest(
         text("write_id ", quote(id), " is over the limit of ", kLongestId, " bytes"));
   }
-  if (request.retry && id.empty()) throw InvalidRequest("a retry needs the write's write_id");
+  if (request.retry && (id.empty() || !request.retry->epoch)) {
+    throw InvalidRequest(
+        "a retry needs the write's write_id, and the epoch of the server that it was first sent "
+        "to");
+  }
   if (request.retry && !(request.retry->age >= 0)) {
     throw InvalidRequest(
         text("a retry's age must be at least 0 seconds, not ", request.retry->age));
   }
   if (id.empty()) return std::nullopt;
-  uint64_t outline = 0;
+  uint64_t outline = 0, keys = 0;
+  bool on_device = false;
   for (const OpRequest& op : request.ops) {
-    const uint64_t table = xxh3(std::string_view(op.table).substr(0, kLongestHashed));
-    outline = mix(mix(outline + table + static_cast<int>(op.kind)) + count_of(op.ids));
+    outline = mix(mix(outline + hash_of(op.table) + static_cast<int>(op.kind)) + count_of(op.ids));
+    on_device |= op.ids && op.ids->on_device;
+    if (op.ids && !on_device) keys = mix(keys + digest_of(*op.ids));
   }
-  return WriteId{xxh3(id), static_cast<uint32_t>(xxh3(id + '+')), static_cast<uint32_t>(outline),
-                 request.retry, std::chrono::steady_clock::now()};
+  return WriteId{xxh3(id),
+                 static_cast<uint32_t>(xxh3(id + '+')),
+                 static_cast<uint16_t>(outline),
+                 static_cast<uint16_t>(on_device ? 0 : keys % UINT16_MAX + 1),
+                 request.retry,
+                 std::chrono::steady_clock::now()};
 }
 
 Ledger::Ledger(double seconds)
@@ -76,7 +100,7 @@ std::optional<uint64_t> Ledger::recall(const WriteId& id) {
   for (uint64_t number = newest_[id.digest % kBuckets]; number >= first_;) {
     const Record& record = records_[number - first_];
     if (record.digest == id.digest && record.more_digest == id.more_digest) {
-      if (record.outline != id.outline) {
+      if (record.outline != id.outline || (record.keys && id.keys && record.keys != id.keys)) {
         throw Conflict(
             "this write_id belongs to an earlier write, with other ops, so this one did not apply; "
             "give each write an id of its own");
@@ -90,7 +114,8 @@ std::optional<uint64_t> Ledger::recall(const WriteId& id) {
   if (id.retry->epoch != epoch_) {
     throw OutcomeUnknown(
         "the write was first sent to a server that has since restarted, or to another one, so "
-        "nothing tells whether it applied there; it was not applied again");
+        "nothing tells whether it applied there; it was not applied again, and needs a new "
+        "write_id if you want it here");
   }
   const double first_sent = seconds_at(id.arrived) - id.retry->age - transit_;
   if (id.retry->age > seconds_ || first_sent <= forgotten_until_) {
@@ -109,7 +134,7 @@ void Ledger::record(const WriteId& id, uint64_t version) {
   const uint64_t number = first_ + records_.size();
   uint64_t& newest = newest_[id.digest % kBuckets];
   const double now = seconds_at(std::chrono::steady_clock::now());
-  records_.push_back({id.digest, version, id.more_digest, id.outline,
+  records_.push_back({id.digest, version, id.more_digest, id.outline, id.keys,
                       static_cast<uint32_t>(newest >= first_ ? number - newest : 0),
                       static_cast<uint32_t>(now / kTick) + 1});
   newest = number;

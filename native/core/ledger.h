@@ -17,7 +17,9 @@ struct WriteId {
 
   uint64_t digest;
   uint32_t more_digest;
-  uint32_t outline;  // Of its ops' kinds, tables and sizes, to tell another write from a repeat.
+  // To tell another write from a repeat: digests of its ops' kinds, tables and sizes, and of their
+  // ids. The second is 0 if some are on the device.
+  uint16_t outline, keys;
   std::optional<Retry> retry;
   Time arrived;
 
@@ -45,7 +47,8 @@ class Ledger {
  private:
   struct Record {
     uint64_t digest, version;
-    uint32_t more_digest, outline;
+    uint32_t more_digest;
+    uint16_t outline, keys;
     uint32_t older;  // How many records back the previous one of its bucket is, or 0.
     uint32_t tick;
   };

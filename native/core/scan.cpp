@@ -1,5 +1,7 @@
 #include "core/scan.h"
 
+#include <numeric>
+
 #include "core/errors.h"
 #include "core/pages.h"
 #include "core/text.h"
@@ -27,9 +29,12 @@ void list_keys(Table& table, Backend& backend, Clock::time_point deadline, Table
     backend.copy(cells.data(), index.cells + at, cells.size() * sizeof(Cell), Placement::kDevice);
     for (const Cell& cell : cells) {
       if (!cell.tenant) continue;
-      copy.keys.push_back(cell.key);
       copy.slots.push_back(cell.tenant - 1);
-      if (table.settings().string_keys) copy.texts.add(*table.texts().find(cell.key));
+      if (table.settings().string_keys) {
+        copy.texts.add(*table.texts().find(cell.key));
+      } else {
+        copy.keys.push_back(cell.key);
+      }
     }
   }
 }
@@ -53,6 +58,19 @@ TableCopy copy_table(Table& table, Backend& backend, Clock::time_point deadline)
   }
   if (table.keyed()) list_keys(table, backend, deadline, copy);
   return copy;
+}
+
+void sort_texts(TableCopy& copy) {
+  std::vector<uint32_t> order(copy.texts.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](uint32_t i) { return copy.texts[i]; });
+  Texts sorted;
+  for (uint32_t& i : order) {
+    sorted.add(copy.texts[i]);
+    i = copy.slots[i];
+  }
+  copy.texts = std::move(sorted);
+  copy.slots = std::move(order);
 }
 
 }  // namespace hotrows

@@ -1,8 +1,10 @@
 #include "core/slab.h"
 
+#include <algorithm>
+
 namespace hotrows {
 
-std::byte* Slab::stage(size_t bytes) {
+std::byte* Slab::stage(size_t bytes, size_t kept) {
   if (bytes <= bytes_) return data();
   if (now_.growing) {
     if (!now_.growing->grow(bytes)) return nullptr;
@@ -18,7 +20,7 @@ std::byte* Slab::stage(size_t bytes) {
     other_.block = backend_.allocate(bytes, placement_);
   }
   if (!other_.data()) return nullptr;
-  backend_.copy(other_.data(), data(), bytes_, placement_);
+  backend_.copy(other_.data(), data(), std::min(kept, bytes_), placement_);
   staged_bytes_ = bytes;
   return other_.data();
 }

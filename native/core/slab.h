@@ -17,8 +17,9 @@ class Slab {
   std::byte* data() const { return now_.data(); }
   size_t bytes() const { return bytes_; }
 
-  // Makes room for `bytes` in all, and returns where they will be, or null if there is none.
-  std::byte* stage(size_t bytes);
+  // Makes room for `bytes` in all, and returns where they will be, or null if there is none. The
+  // first `kept` keep their values.
+  std::byte* stage(size_t bytes, size_t kept);
   // Switches to what was staged. Nothing else may be using the slab.
   void commit();
   // Frees what a commit left behind, or what was staged and not committed.

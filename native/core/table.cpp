@@ -63,16 +63,19 @@ void Table::stage(const Demand& demand, bool roomy) {
     }
     stage_slab(rows_, staged_slots_, row_bytes, "rows", "delete keys, " + ways_out());
     if (!index_.stage(keys)) {
-      refuse(KeyIndex::bytes_for(keys), "index", Placement::kDevice, "delete keys, " + ways_out());
+      refuse(KeyIndex::bytes_for(keys), "index", Placement::kDevice,
+             text("delete keys, ", cache_bytes() ? "use a smaller cache_bytes, " : "",
+                  "or drop a table"));
     }
   }
   const bool first_state = lacks_state(demand);
   if (!first_state && !state_.data()) return;
   const StateView kept = state();
-  std::byte* data = stage_slab(
-      state_, staged_slots_, kept.per_slot * sizeof(float), "optimizer state",
-      text("train it with RowwiseAdagrad or SGD, which keep little state or none, ",
-           on_host() ? "" : "keep it in host memory with placement='host', ", "or drop a table"));
+  std::byte* data =
+      stage_slab(state_, staged_slots_, kept.per_slot * sizeof(float), "optimizer state",
+                 text("train it with RowwiseAdagrad or SGD, which keep little state or none, ",
+                      could_move() ? "keep it in host memory with placement='host', " : "",
+                      "or drop a table"));
   // Later, a slot's state is set when a key takes it.
   if (first_state) {
     backend_.fill(reinterpret_cast<float*>(data), staged_slots_ * kept.per_slot, kept.initial);
@@ -100,7 +103,8 @@ std::byte* Table::stage_slab(Slab& slab, uint64_t slots, size_t slot_bytes, cons
                              const std::string& advice) {
   // In floating point, since the product may be past 64 bits.
   const double bytes = static_cast<double>(slots) * slot_bytes;
-  std::byte* data = bytes < 0x1p60 ? slab.stage(slots * slot_bytes) : nullptr;
+  std::byte* data =
+      bytes < 0x1p60 ? slab.stage(slots * slot_bytes, slots_used_ * slot_bytes) : nullptr;
   if (!data) refuse(bytes - slab.bytes(), what, settings_.placement, advice);
   return data;
 }
@@ -113,13 +117,12 @@ Memory Table::zeros(size_t bytes, const char* what, const char* advice) {
 }
 
 std::string Table::ways_out() const {
-  const bool could_move = !on_host() && !backend_.shares_host_memory();
-  return text(could_move ? "keep the rows in host memory with placement='host' and the hot ones on "
-                           "the GPU with cache_bytes=, "
-                         : "",
-              settings_.dtype == DType::kFloat32 ? "use a 16-bit dtype, " : "",
-              settings_.dtype != DType::kInt8 ? "serve it with dtype='int8', " : "",
-              "or drop a table");
+  return text(
+      could_move() ? "keep the rows in host memory with placement='host' and the hot ones on "
+                     "the GPU with cache_bytes=, "
+                   : "",
+      settings_.dtype == DType::kFloat32 ? "use a 16-bit dtype, " : "",
+      settings_.dtype != DType::kInt8 ? "serve it with dtype='int8', " : "", "or drop a table");
 }
 
 void Table::refuse(double bytes, const char* what, Placement placement,

@@ -89,6 +89,7 @@ class Table {
   std::byte* stage_slab(Slab& slab, uint64_t slots, size_t slot_bytes, const char* what,
                         const std::string& advice);
   Memory zeros(size_t bytes, const char* what, const char* advice);
+  bool could_move() const { return !on_host() && !backend_.shares_host_memory(); }
   std::string ways_out() const;
   [[noreturn]] void refuse(double bytes, const char* what, Placement placement,
                            const std::string& advice) const;

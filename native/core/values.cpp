@@ -17,12 +17,6 @@ T load(const std::byte* data, size_t index) {
   return value;
 }
 
-int64_t integer_at(const Tensor& tensor, size_t index) {
-  if (tensor.dtype == DType::kInt32) return load<int32_t>(tensor.data.data(), index);
-  if (tensor.dtype == DType::kUInt32) return load<uint32_t>(tensor.data.data(), index);
-  return load<int64_t>(tensor.data.data(), index);
-}
-
 // Returns `count` if none is bad. The first pass has no early exit, so that it vectorises.
 template <class Bad>
 size_t first_where(size_t count, Bad bad) {
@@ -65,6 +59,12 @@ void offsets_from_lengths(const Tensor& lengths, const Selection& selection, uin
 }
 
 }  // namespace
+
+int64_t integer_at(const Tensor& tensor, size_t index) {
+  if (tensor.dtype == DType::kInt32) return load<int32_t>(tensor.data.data(), index);
+  if (tensor.dtype == DType::kUInt32) return load<uint32_t>(tensor.data.data(), index);
+  return load<int64_t>(tensor.data.data(), index);
+}
 
 void copy_integers(const Tensor& from, int64_t* to) {
   if (from.data.empty()) return;

@@ -5,7 +5,8 @@
 
 namespace hotrows {
 
-// Widens integers of any dtype.
+// Both widen integers of any dtype.
+int64_t integer_at(const Tensor& tensor, size_t index);
 void copy_integers(const Tensor& from, int64_t* to);
 // The key of the string at a position among an op's ids or, with none, of its padding.
 int64_t string_key(std::string_view string, std::optional<size_t> position);

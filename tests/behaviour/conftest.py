@@ -17,6 +17,7 @@ CASES = [
     ("aio", "dense"),
     ("local", "keyed"),
     ("local", "host"),
+    ("local", "int8"),
     ("grpc", "string"),
     ("aio", "keyed_host"),
 ]
@@ -55,7 +56,9 @@ class Disguise:
         if "host" in self._layout:  # With room for about a third of the rows.
             settings.placement = pb.PLACEMENT_HOST
             settings.cache_bytes = min(100 + (rows // 3 + 1) * (4 * settings.dim + 20), 1 << 26)
-        if self._layout == "host":
+        if self._layout == "int8" and settings.dtype == pb.DTYPE_FLOAT32:
+            settings.dtype = pb.DTYPE_INT8
+        if self._layout in ("host", "int8"):
             return await self._inner.call(method, request, deadline)
         settings.ClearField("num_rows")
         if self._layout == "string":
@@ -74,6 +77,8 @@ def pytest_generate_tests(metafunc):
         return
     only = metafunc.definition.get_closest_marker("only")
     cases = [case for case in CASES if only is None or case[1] in only.args]
+    if metafunc.definition.get_closest_marker("floats"):
+        cases = [case for case in cases if case[1] != "int8"]
     metafunc.parametrize("case", cases, ids="-".join)
 
 

@@ -1,6 +1,7 @@
 """Seeded property tests. Hypothesis picks the shape of a case, and a seed fills it."""
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -100,6 +101,7 @@ optimizers = st.one_of(
     st.sampled_from(["sum", "mean"]),
     bag_styles,
 )
+@pytest.mark.floats
 def test_training(db, seed, num_rows, dim, dtype, optimizer, mode, style):
     rng = np.random.default_rng(seed)
     table, weight = fresh(db, rng, num_rows, dim, dtype=dtype, optimizer=optimizer)

@@ -34,6 +34,7 @@ def run_beside(workers, watchers):
 
 
 @pytest.mark.parametrize(("rows", "writes"), [(64, 100), (6000, 15)])
+@pytest.mark.floats
 def test_16_readers_see_whole_writes_and_4_writers_lose_none(db, rows, writes):
     a = db.create_table("a", dim=64, num_rows=rows, optimizer=SGD(lr=1))
     b = db.create_table("b", dim=5, num_rows=rows, dtype="float16", optimizer=SGD(lr=1))
@@ -69,6 +70,7 @@ def test_16_readers_see_whole_writes_and_4_writers_lose_none(db, rows, writes):
     assert len(seen) > 2, "reads and writes did not overlap"
 
 
+@pytest.mark.floats
 def test_bad_requests_hurt_no_others(db):
     table = make(db, optimizer=SGD(lr=1))
 
@@ -87,6 +89,7 @@ def test_bad_requests_hurt_no_others(db):
     assert table[0].tolist() == [201, 202]
 
 
+@pytest.mark.floats
 def test_a_table_can_be_dropped_while_in_use(db):
     table = make(db, np.ones((2000, 256)))
     ids, outcomes = np.arange(2000), itertools.count()

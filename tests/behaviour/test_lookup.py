@@ -92,6 +92,7 @@ def test_skipped_ids_read_as_zeros(db):
 
 @pytest.mark.parametrize("stored", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("dim", [1, 2, 7, 12, 64])
+@pytest.mark.floats
 def test_any_dtype_reads_as_any_other(db, stored, dim):
     rng = np.random.default_rng(dim)
     values = (rng.normal(size=(50, dim)) * 10.0 ** rng.integers(-9, 4, (50, dim))).astype("f4")

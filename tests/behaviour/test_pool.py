@@ -13,6 +13,7 @@ def test_r1_empty_bags_are_zeros(db, mode, middle):
         {"ids": [0, 3], "lengths": [0, 2, 0]},
         {"ids": [[], [0, 3], []]},
         {"ids": [np.int64([]), np.int32([0, 3]), ()]},
+        {"ids": np.array([[], [0, 3], []], object)},
         {"ids": np.array([[-1, -1], [0, 3], [-1, -1]]), "padding_id": -1},
         {"ids": [[9], [0, 9, 3], [1]], "missing": "skip", "padding_id": 1},
     ):
@@ -42,6 +43,7 @@ def test_r1_empty_bags_are_zeros(db, mode, middle):
     ],
     ids=str,
 )
+@pytest.mark.floats
 def test_r2_bad_bags_are_named(db, bags, message):
     table = make(db)
     with pytest.raises(InvalidRequest, match=message):
@@ -54,6 +56,7 @@ def test_r2_bad_bags_are_named(db, bags, message):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(("dim", "last"), [(1, 3), (3, 7), (1027, 2055)])
+@pytest.mark.floats
 def test_r5_any_dim(db, dim, last, dtype):
     table = make(db, np.add.outer(np.arange(4), np.arange(dim)), dtype=dtype)
     (row,) = table.pool([[1, 2]]).rows
@@ -73,6 +76,11 @@ def test_weights_follow_their_bags(db):
     assert table.pool([[0], [1, 2]], weights=[[2], [1, -1]]).rows.tolist() == [[2, 4], [-2, -2]]
     with pytest.raises(InvalidRequest, match="same bags"):
         table.pool([[0], [1, 2]], weights=[[2, 1], [-1]])
+
+
+def test_a_bag_that_is_missing_is_named(db):
+    with pytest.raises(InvalidRequest, match="a list for each bag, but position 1 is None"):
+        make(db).pool([[0], None])
 
 
 def test_found_has_an_entry_for_each_id(db):

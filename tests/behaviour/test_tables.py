@@ -32,6 +32,8 @@ def test_create_describe_list_and_drop(db):
         row_bytes=30,
         state_bytes=60,
         index_bytes=0,
+        device_bytes=90,
+        host_bytes=0,
     )
     defaults = db.table("A.1-x_").info()
     assert (defaults.dtype, defaults.init, defaults.optimizer) == (
@@ -147,6 +149,7 @@ def test_to_numpy_is_past_the_message_limit(db):
     assert same_bits(rows[::70], table[keys[::70]])
 
 
+@pytest.mark.floats
 def test_initial_rows_depend_on_init_key_and_column_alone(db):
     def rows(name, dim=5, num_rows=9, dtype="float32", seed=7):
         init = Normal(0.5, seed)

@@ -26,6 +26,7 @@ def test_the_last_duplicate_of_a_put_wins(db):
     assert rows_of(table)[:2] == [[3, 3], [2, 2]]
 
 
+@pytest.mark.floats
 def test_r6_gradients_are_summed_and_then_take_one_step(db):
     table = make(db, optimizer=Adagrad(lr=0.1))
     table.update([1, 1], [[1, 2], [3, -2]])
@@ -36,6 +37,7 @@ def test_r6_gradients_are_summed_and_then_take_one_step(db):
     np.testing.assert_allclose(table[1], [-0.06, -0.1], atol=1e-6)
 
 
+@pytest.mark.floats
 def test_r7_rowwise_adagrad_keeps_the_mean_of_the_squares(db):
     table = make(db, optimizer=RowwiseAdagrad(lr=0.1))
     table.update([0], [[3, -4]])
@@ -45,6 +47,7 @@ def test_r7_rowwise_adagrad_keeps_the_mean_of_the_squares(db):
     np.testing.assert_allclose(table[0], [-0.1, 0], atol=1e-6)
 
 
+@pytest.mark.floats
 def test_r8_adam_counts_the_tables_steps(db):
     table = make(db, optimizer=Adam(lr=0.1))
     table.update([0], [[1, 1]])
@@ -54,6 +57,7 @@ def test_r8_adam_counts_the_tables_steps(db):
 
 
 @pytest.mark.parametrize("optimizer", [SGD, Adagrad, RowwiseAdagrad, Adam])
+@pytest.mark.floats
 def test_r12_with_default_settings_and_with_decay(db, optimizer):
     for name, settings in (("a", {}), ("b", {"weight_decay": 3e38})):
         table = make(db, name=name, optimizer=optimizer(0.1, **settings))
@@ -65,6 +69,7 @@ def test_r12_with_default_settings_and_with_decay(db, optimizer):
         assert same_bits(table[0], before)
 
 
+@pytest.mark.floats
 def test_r9_one_id_100_000_times(db):
     table = make(db, optimizer=SGD(lr=2**-10))
     table.update(np.full(100_000, 2), np.tile([1, -1], (100_000, 1)))
@@ -97,6 +102,7 @@ def test_rounding_is_unbiased_over_keys_columns_and_steps(db, dtype, start, spac
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e39])
+@pytest.mark.floats
 def test_r11_a_non_finite_value_refuses_the_write(db, bad):
     table = make(db, optimizer=Adagrad(lr=0.5))
     with pytest.raises(InvalidRequest, match="non-finite gradient at position 1"):
@@ -132,6 +138,7 @@ def test_a_value_beyond_the_dtype_refuses_the_write(db, dtype, value):
     ],
     ids=str,
 )
+@pytest.mark.floats
 def test_r12_a_table_stays_finite(db, dtype, optimizer):
     table = make(db, dtype=dtype, optimizer=optimizer)
     for _ in range(2):
@@ -144,6 +151,7 @@ def test_r12_a_table_stays_finite(db, dtype, optimizer):
     assert np.isfinite(rows_of(table)).all()
 
 
+@pytest.mark.floats
 def test_w1_ten_megabytes_each_way_in_one_step(db):
     table = db.create_table("t", dim=128, num_rows=10_000, optimizer=Adagrad(lr=0.5))
     ids = np.arange(20_000) % 10_000
@@ -153,6 +161,7 @@ def test_w1_ten_megabytes_each_way_in_one_step(db):
     assert table.info().steps == 1
 
 
+@pytest.mark.floats
 def test_ops_on_one_table_count_as_one(db):
     table = make(db, optimizer=Adagrad(lr=1))
     db.write(
@@ -166,6 +175,7 @@ def test_ops_on_one_table_count_as_one(db):
     assert table.info().steps == 1
 
 
+@pytest.mark.floats
 def test_versions_count_writes(db):
     table = make(db, optimizer=SGD(lr=1))
     first = table.update([0], [[1, 1]], lr=0.5)
@@ -197,6 +207,7 @@ def test_versions_count_writes(db):
         (Update("C", [0], [[1, 1]]), NotFound, "no table 'C'"),
     ],
 )
+@pytest.mark.floats
 def test_a_write_is_whole(db, bad, error, message):
     a, b = make(db, name="A"), make(db, name="B")
     version = a.lookup([]).version
@@ -231,6 +242,7 @@ def tree_sum(terms):
 
 
 @pytest.mark.parametrize("dim", [3, 8])
+@pytest.mark.floats
 def test_a_sum_depends_on_neither_slots_nor_other_rows(db, dim):
     rng = np.random.default_rng(0)
     counts = [1, 2, 31, 32, 33, 34, 64, 65, 33, 1023, 1024, 1025, 1057, 32_768, 32_769, 40_000]

@@ -38,7 +38,7 @@ def test_a_cache_as_large_as_its_table_holds_it_all(local):
     table = local.create_table("t", dim=DIM, num_rows=1000, placement="host", cache_bytes=1 << 40)
     rates = [hit_rate(local, table, np.arange(1000)) for _ in range(300)]
     assert (rates[0], rates[-1]) == (0, 1)
-    assert counts_of(local, table)["cache_bytes"] < 1.1 * table.info().row_bytes
+    assert table.info().device_bytes < 1.1 * table.info().host_bytes
 
 
 @pytest.mark.parametrize("budget", [0, 1, 300, 400, 1000, 1700, 123_457])
@@ -74,9 +74,7 @@ def test_it_is_written_through(local, dtype, dim, num_rows):
 @pytest.mark.parametrize(("dtype", "dim"), [("float32", 128), ("float16", 255), ("int8", 500)])
 def test_large_reads_of_a_large_table(local, dtype, dim):
     settings = {"dim": dim, "dtype": dtype, "init": hotrows.Uniform(-1, 1, seed=0)}
-    table = local.create_table(
-        "t", num_rows=550_000, placement="host", cache_bytes=8 << 20, **settings
-    )
+    local.create_table("t", num_rows=550_000, placement="host", cache_bytes=8 << 20, **settings)
     oracle = local.create_table("oracle", **settings)  # Empty, so it computes the same rows.
     rng = np.random.default_rng(0)
     for ids in (rng.integers(550_000, size=(2, 1100, 31)), rng.zipf(1.2, (2, 1100, 31)) % 550_000):

@@ -30,6 +30,13 @@ def test_strings_in_any_container(db):
     assert contents(table) == {"a": [-5], "bc": [1], "new": [-3]}
 
 
+def test_a_large_table_comes_back_sorted(db):
+    table = db.create_table("t", dim=1, key_type="string")
+    keys = ["aé🙂\uffff"[n % 4] + str(n) for n in range(7000)]
+    table.put(keys, np.arange(7000)[:, None])
+    assert list(contents(table).items()) == sorted((key, [n]) for n, key in enumerate(keys))
+
+
 def test_a_key_is_its_xxh3_hash(db):
     init = Uniform(0, 1, seed=1)
     words = db.create_table("words", dim=4, key_type="string", init=init)
@@ -48,7 +55,7 @@ def test_a_key_is_its_xxh3_hash(db):
         (["a", 1], "all strings or all integers, but the key at position 1 is 1"),
         (["a", None], "position 1 is None"),
         ([1, 2], "ids must be strings, not numbers"),
-        ([b"a", b"b"], "position 0 is b'a'"),
+        ([b"a", b"b"], "or str, in a table of string keys.*position 0 is b'a'"),
     ],
     ids=lambda value: ascii(value)[:20],
 )

@@ -116,6 +116,8 @@ class Remote:
                     doubt = earlier  # A refusal speaks for this sending alone.
                 if earlier and isinstance(refusal, Overloaded):
                     raise Unavailable(str(refusal)) from None
+                if refusal is None and time.monotonic() >= until:  # We cut it short ourselves.
+                    raise CallFailed("DEADLINE_EXCEEDED") from None
                 raise
             doubt = None
             return version
@@ -127,10 +129,13 @@ class Remote:
             if doubt is None or isinstance(error, InvalidRequest | Conflict | OutcomeUnknown):
                 raise
             why = "time ran out" if isinstance(error, Timeout) else str(error)
-            raise OutcomeUnknown(
+            unknown = OutcomeUnknown(
                 f"the write was sent to {self._address} but not answered, and may have applied "
-                f"({why}); to apply it just once, pass its ops to write() with write_id={name!r}"
-            ) from None
+                f"({why}); to apply it just once, pass its ops to this same client's write() with "
+                f"write_id={name!r}"
+            )
+            unknown.write_id = name
+            raise unknown from None
         finally:
             self._doubts.set(name, doubt)
 
@@ -213,7 +218,8 @@ class Remote:
             why = "time ran out" if expired else f"the connection broke ({failure})"
             raise OutcomeUnknown(
                 f"the change was sent to {self._address}, but {why} before its answer came; it "
-                "may have applied, or may yet, so sending it again could apply it twice"
+                "may have applied, or may yet: see tables(), or create a large table again with "
+                "exist_ok=True and a longer timeout"
             ) from None
         if expired:
             return None

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows._arrays import flatten, integers, is_nested, to_host
+from hotrows._arrays import as_bags, flatten, integers, to_host
 
 # Flat: an int64 tensor, or for a table with string keys a list of str.
 Ids = Any
@@ -101,10 +101,10 @@ def flat_bags(
             raise InvalidRequest("a nested input must be 2-D, contiguous and of layout jagged")
         input, offsets, include_last_offset = input.values(), input.offsets(), True
         weights = weights.values() if getattr(weights, "is_nested", False) else weights
-    elif offsets is None and is_nested(input):
+    elif offsets is None and as_bags("input", input) is not None:
         input, sizes = flatten(input)
         offsets, include_last_offset = np.cumsum([0, *sizes]), True
-        if is_nested(weights) or getattr(weights, "ndim", 0) == 2:
+        if as_bags("per_sample_weights", weights) is not None or getattr(weights, "ndim", 0) == 2:
             if [len(bag) for bag in weights] != sizes:
                 raise InvalidRequest("per_sample_weights must have the same bags as the ids")
             # Joined as tensors, which keeps their gradients.

@@ -354,7 +354,7 @@ class TableSettings(_message.Message):
     def __init__(self, dim: _Optional[int] = ..., num_rows: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., init: _Optional[_Union[Init, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., key_type: _Optional[_Union[DType, str]] = ..., placement: _Optional[_Union[Placement, str]] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("name", "settings", "size", "steps", "row_bytes", "state_bytes", "index_bytes")
+    __slots__ = ("name", "settings", "size", "steps", "row_bytes", "state_bytes", "index_bytes", "device_bytes", "host_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +362,8 @@ class TableInfo(_message.Message):
     ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     INDEX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: TableSettings
     size: int
@@ -369,7 +371,9 @@ class TableInfo(_message.Message):
     row_bytes: int
     state_bytes: int
     index_bytes: int
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., size: _Optional[int] = ..., steps: _Optional[int] = ..., row_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ...) -> None: ...
+    device_bytes: int
+    host_bytes: int
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., size: _Optional[int] = ..., steps: _Optional[int] = ..., row_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., index_bytes: _Optional[int] = ..., device_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
     __slots__ = ("name", "settings", "exist_ok")

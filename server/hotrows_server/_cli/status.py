@@ -22,10 +22,8 @@ def _plain(info: hotrows.TableInfo) -> dict[str, Any]:
 
 
 def _memory(info: hotrows.TableInfo) -> str:
-    rows = info.row_bytes + info.state_bytes
-    if info.placement == "device":
-        return bytes_text(rows + info.index_bytes)
-    return f"{bytes_text(info.index_bytes + info.cache_bytes)} + {bytes_text(rows)} on the host"
+    on_host = f" + {bytes_text(info.host_bytes)} on the host" if info.host_bytes else ""
+    return bytes_text(info.device_bytes) + on_host
 
 
 def _print(server: str, state: pb.Status, tables: list[hotrows.TableInfo]) -> None:

@@ -1,5 +1,6 @@
 """A copy of a table, in the order and the pieces that it is sent in."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,17 +22,12 @@ class TableCopy:
 
     def __init__(self, table: _native.Table, settings: Settings, timeout: float) -> None:
         self._settings = settings
-        self.version, self._stored, keys, self._slots = table.scan(timeout)
-        self._keys = None
-        if isinstance(keys, list):
-            order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.intp)
-            self._keys = np.array(keys, object)[order]
-            self._slots = self._slots[order]
-        elif keys is not None:
-            keys = keys.view(settings.key_type)
+        self.version, self._stored, self._keys, self._slots = table.scan(timeout)
+        if isinstance(self._keys, np.ndarray):
+            keys = self._keys.view(settings.key_type)
             order = keys.argsort()
             self._keys, self._slots = keys[order], self._slots[order]
-        self.num_rows = len(self._stored if self._keys is None else self._keys)
+        self.num_rows = len(self._stored if self._slots is None else self._slots)
 
     def pieces(self) -> Iterator[Piece]:
         """Yield one at least, so that an empty table still has its dim and its type of key."""
@@ -42,7 +38,14 @@ class TableCopy:
             if self._keys is None:
                 yield Piece(None, self._values(self._stored[span]))
             else:
-                yield Piece(self._keys[span], self._values(self._stored[self._slots[span]]))
+                yield Piece(self._keys_in(span), self._values(self._stored[self._slots[span]]))
+
+    def _keys_in(self, span: slice) -> NDArray[Any]:
+        if isinstance(self._keys, np.ndarray):
+            return self._keys[span]
+        data, ends = self._keys
+        bounds = [ends[span.start - 1] if span.start else 0, *ends[span].tolist()]
+        return np.array([str(data[a:b], "utf-8") for a, b in itertools.pairwise(bounds)], object)
 
     def _values(self, stored: NDArray[np.uint8]) -> NDArray[Any]:
         if self._settings.dtype != "int8":

@@ -24,6 +24,11 @@ class Entry(NamedTuple):
 
     def info(self) -> pb.TableInfo:
         counts = self.table.counts()
+        placed = {
+            "device": counts["index_bytes"] + counts["cache_bytes"],
+            "host": counts["text_bytes"],
+        }
+        placed[self.settings.placement] += counts["row_bytes"] + counts["state_bytes"]
         return pb.TableInfo(
             name=self.name,
             settings=self.settings.to_proto(),
@@ -32,6 +37,8 @@ class Entry(NamedTuple):
             row_bytes=counts["row_bytes"],
             state_bytes=counts["state_bytes"],
             index_bytes=counts["index_bytes"],
+            device_bytes=placed["device"],
+            host_bytes=placed["host"],
         )
 
     def scan(self, timeout: float) -> TableCopy:

@@ -18,7 +18,7 @@ from examples.local_server import LocalServer
 from hotrows import SGD, InvalidRequest
 from hotrows.torch import Embedding, EmbeddingBag, Optimizer
 from support import T, make, rows_of
-from torch_support import Twin, torch_device, train_dlrm, version
+from torch_support import Twin, hurried, lossy, torch_device, train_dlrm, version
 
 
 def join(path, rank):
@@ -143,6 +143,41 @@ def test_an_error_is_raised_on_all_ranks(ranks, table, lrs, factors, message):
     for error in ranks(fail_and_recover, table, lrs, factors):
         assert isinstance(error, InvalidRequest) and message in str(error)
     assert rows_of(table) == [T[0], [2, 3], *T[2:]]
+
+
+def scale(rank, table, as_view):
+    model = nn.Sequential(Embedding(table), nn.Linear(2, 1))
+    model = DistributedDataParallel(model, gradient_as_bucket_view=as_view)
+    dense, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+    optimizer = Optimizer(model)
+    scaler.scale(model(torch.tensor([rank]))).backward()
+    scaler.step(dense)
+    return str(failure_of(optimizer))
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+def test_scaled_gradients_are_refused(ranks, table, as_view):
+    assert all("GradScaler" in message for message in ranks(scale, table, as_view))
+    assert rows_of(table) == T
+
+
+def lose_a_step(rank, server):
+    with lossy(server, "T") as (proxy, layer):
+        optimizer = Optimizer(layer)
+        proxy.fates = ["request"] * 1000
+        layer(rank).sum().backward()
+        with hurried(layer):
+            error = failure_of(optimizer)
+        proxy.fates = []
+        layer(2 + rank).sum().backward()
+        optimizer.step()
+    return error
+
+
+def test_the_next_step_settles_an_unanswered_one(ranks, server, table):
+    for error in ranks(lose_a_step, server.address):
+        assert isinstance(error, hotrows.OutcomeUnknown) and "next step()" in str(error)
+    assert rows_of(table) == (torch.tensor(T) - 0.5).tolist()
 
 
 def use_own_engines(rank, device):

@@ -1,5 +1,6 @@
 """A step is one write, of the gradients that torch would have applied."""
 
+import copy
 import warnings
 
 import pytest
@@ -14,7 +15,7 @@ from hotrows.torch import Embedding, EmbeddingBag, Optimizer
 from support import T, make, rows_of
 from torch_support import assert_close, torch_device, version
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:hotrows")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 ONE = torch.tensor([1])
 STEPPED = [T[0], [2, 3], *T[2:]]  # After one step on the sum of row 1.
@@ -50,11 +51,11 @@ def test_layers_that_share_a_table_take_one_step(remote):
     assert other[1].tolist() == pytest.approx([2.99, 3.99])
 
 
-def test_more_passes_than_a_request_has_ops(table):
+def test_more_gradients_than_a_request_has_ops(table):
     layers = nn.ModuleList([Embedding(table), EmbeddingBag(table)])
     optimizer, before = Optimizer(layers, lr=2**-10), version(table)
-    for _ in range(1024):
-        (layers[0](ONE) + layers[1]([[2, 3]])).sum().backward()
+    for _ in range(512):
+        sum(layers[0](ONE) + layers[1]([[2, 3]]) for _ in range(2)).sum().backward()
     optimizer.step()
     assert rows_of(table) == [T[0], [2, 3], [4.5, 5.5], [6.5, 7.5]]
     assert version(table) == before + 1
@@ -95,6 +96,50 @@ def test_the_dense_optimizer_leaves_the_tables_alone(model, table, device, kind,
     optimizer.step()
     assert rows_of(table) == STEPPED
     assert torch.equal(model[1].weight, weight) and (weight < 1).all()
+
+
+def subtract(parameter):
+    parameter -= 0.5 * parameter.grad
+
+
+def to_none(parameter):
+    parameter.grad = None
+
+
+@pytest.mark.parametrize(
+    "clear", [to_none, lambda p: p.grad.zero_(), lambda p: p.grad.data.zero_()]
+)
+@pytest.mark.parametrize(
+    "update",
+    [
+        subtract,
+        lambda p: p.data.add_(other=p.grad.data, alpha=-0.5),
+        lambda p: torch.optim.SGD([p], lr=0.5, foreach=True).step(),
+    ],
+)
+def test_a_hand_written_step_leaves_the_tables_alone(model, table, update, clear):
+    optimizer = Optimizer(model)
+    model(torch.tensor([0])).backward()
+    for parameter in model.parameters():  # With no update, this is zero_grad.
+        clear(parameter)
+    model(ONE).backward()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            update(parameter)
+            clear(parameter)
+    optimizer.step()
+    assert rows_of(table) == STEPPED and model[1].weight.tolist() == [[-0.5, -1]]
+
+
+@pytest.mark.parametrize("whose", ["optimizer", "model"])
+def test_a_step_whose_gradients_were_all_discarded_says_so(model, table, whose):
+    optimizer = Optimizer(model)
+    model(ONE).backward()
+    {"optimizer": optimizer, "model": model}[whose].zero_grad()
+    with pytest.warns(UserWarning, match="discarded before this step") as caught:
+        optimizer.step()
+    optimizer.step()  # With no warning, as no gradient came.
+    assert rows_of(table) == T and caught[0].filename == __file__
 
 
 def test_only_a_backward_pass_leaves_gradients(model, table):
@@ -195,26 +240,6 @@ def test_a_refused_step_can_be_taken_again(local, model, table):
     assert rows_of(table) == STEPPED
 
 
-@pytest.mark.parametrize("first", ["step", "unscale_", "step of the dense part"])
-def test_scaled_gradients_are_refused(model, table, device, first):
-    on = torch_device(device)
-    model.to(on)
-    optimizer, scaler = Optimizer(model), torch.amp.GradScaler(on)
-    dense = torch.optim.SGD(model.parameters())
-    scaler.scale(model(ONE)).backward()
-    with pytest.raises(InvalidRequest, match="GradScaler"):
-        getattr(scaler, first.split()[0])(dense if "dense" in first else optimizer)
-    with pytest.raises(InvalidRequest, match="GradScaler"):
-        optimizer.step()
-    assert rows_of(table) == T
-
-    optimizer.zero_grad()
-    disabled = torch.amp.GradScaler(on, enabled=False)
-    disabled.scale(model(ONE)).backward()
-    disabled.step(optimizer)
-    assert rows_of(table) == STEPPED
-
-
 def halve(parameters):
     for parameter in parameters:
         parameter.grad /= 2
@@ -271,7 +296,24 @@ def test_a_table_of_zeros_is_pointed_out(local):
         Optimizer(Embedding(table))
 
 
-def test_gradients_that_nothing_applies_are_pointed_out(model):
-    with pytest.warns(UserWarning, match="table 'T' are piling up"):
-        for _ in range(100):
-            model(ONE).backward()
+@pytest.mark.parametrize("cleared", [False, True])
+@pytest.mark.parametrize(("forgotten", "passes"), [("Optimizer", 5), ("copy", 5), ("step", 1000)])
+def test_gradients_that_nothing_applies_are_pointed_out(model, forgotten, passes, cleared):
+    if forgotten != "Optimizer":
+        Optimizer(model)
+    if forgotten == "copy":
+        model = copy.deepcopy(model)
+    for _ in range(passes - 1):
+        (model(ONE) + model(ONE)).backward()
+        if cleared:
+            model.zero_grad()
+    with pytest.warns(UserWarning, match=f"{passes} backward passes have reached table 'T'"):
+        model(ONE).backward()
+
+
+def test_an_optimizer_that_is_copied_with_its_model_counts(model, table):
+    model, optimizer = copy.deepcopy((model, Optimizer(model)))
+    for _ in range(8):
+        (model(ONE) / 8).backward()
+    optimizer.step()
+    assert rows_of(table) == STEPPED

@@ -1,13 +1,18 @@
 """What the tests of hotrows.torch share."""
 
+import contextlib
 import os
 from itertools import islice
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+import hotrows
 from examples import clicks, dlrm
+from hotrows.torch import Embedding
+from proxy import LossyProxy
 
 STEPS = 200
 
@@ -28,6 +33,24 @@ def torch_device(device):
 
 def version(table):
     return table.lookup([]).version
+
+
+@contextlib.contextmanager
+def lossy(server, name):
+    """Yield a proxy for the server at this address, and a layer that goes through it."""
+    with (
+        LossyProxy(server) as proxy,
+        hotrows.connect(server) as direct,
+        hotrows.connect(proxy.address) as db,
+    ):
+        # The proxy passes only reads and writes.
+        db._body._transport.call = direct._body._transport.call
+        yield proxy, Embedding(db.table(name))
+
+
+def hurried(layer):
+    """Within this, the layer's client soon stops waiting for an answer."""
+    return mock.patch.object(layer.table._body._client, "_timeout", 0.5)
 
 
 def assert_close(table, weight, **tolerances):

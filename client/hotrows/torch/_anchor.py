@@ -10,62 +10,34 @@ from typing import Any
 
 import torch
 
-from hotrows import InvalidRequest
 from hotrows.torch._gradients import Gradient, Selection
-
-NO_SCALING = (
-    "hotrows tables cannot be trained with a GradScaler: it cannot unscale their gradients, or "
-    "skip their step when one overflows; use autocast with bfloat16, which needs no scaler"
-)
+from hotrows.torch._pending import Pending
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _RESCALE = frozenset(
     {"mul_", "div_", "clamp_", "clip_", "_foreach_mul_", "_foreach_div_", "_foreach_clamp_min_"}
 )
-_PASSES_BEFORE_WARNING = 100
-
-
-class Pending:
-    """A layer's gradients since its last step."""
-
-    def __init__(self, table: str) -> None:
-        self.table = table
-        self.gradients: list[Gradient] = []
-        self.scaled = False
-        self.has_optimizer = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy starts with none, as a parameter's does, or they could be applied twice.
-        return vars(self) | {"gradients": [], "scaled": False}
-
-    def add(self, gradient: Gradient) -> None:
-        self.gradients.append(gradient)
-        if len(self.gradients) == _PASSES_BEFORE_WARNING and not self.has_optimizer:
-            warnings.warn(
-                f"gradients for table {self.table!r} are piling up, and nothing applies them; "
-                "step a hotrows.torch.Optimizer, or freeze the layer with requires_grad_(False)",
-                stacklevel=1,
-            )
-
-    def clear(self) -> None:
-        self.gradients, self.scaled = [], False
+# All that zero_grad does to a gradient. Anything else is a use of its values.
+_CLEARING = frozenset({"__get__", "detach_", "requires_grad_", "zero_"})
 
 
 class _Witness(torch.Tensor):
     """An anchor's `grad`. What is done to it was meant for the table's gradients."""
 
     pending: Pending
-    zeroed = False
+    zeroed = used = False
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__get__:  # So that `grad.data.div_(2)` is seen too.
             return args[0]
         name = getattr(func, "__name__", "")
-        if args and (name in _RESCALE or name in (_UNSCALE, "zero_")):
-            for target in args[0] if isinstance(args[0], list | tuple) else args[:1]:
-                if isinstance(target, cls):
-                    target.notice(name)
+        for position, given in enumerate((*args, *(kwargs or {}).values())):
+            for each in given if isinstance(given, list | tuple) else [given]:
+                if isinstance(each, cls):
+                    each.used |= name not in _CLEARING
+                    if position == 0:
+                        each.notice(name)
         with torch._C.DisableTorchFunctionSubclass():
             if name == "linalg_vector_norm" and args:  # torch has no max norm of no numbers.
                 return args[0].new_zeros(())
@@ -74,10 +46,9 @@ class _Witness(torch.Tensor):
     def notice(self, name: str) -> None:
         if name == "zero_":
             self.zeroed = True
-        elif name == _UNSCALE:
+        elif name == _UNSCALE:  # By a scaler that gc.freeze() may have hidden from the search.
             self.pending.scaled = bool(self.pending.gradients)
-            raise InvalidRequest(NO_SCALING)
-        else:
+        elif name in _RESCALE:
             warnings.warn(
                 "clipping or rescaling the gradients of model.parameters() leaves those of hotrows "
                 "tables as they are; if that is intended, pass only the other parameters",
@@ -95,6 +66,7 @@ class _Tie(torch.autograd.Function):
         return rows.pop()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if _accumulates(ctx.next_functions[0][0]):
             ctx.layer._pending.add(Gradient.taken(ctx.of, rows))
@@ -131,13 +103,15 @@ class Anchored(torch.nn.Module):
         return witness
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
-        # Two things clear an anchor's grad. A model's zero_grad means the tables too. The user's
-        # optimizer, made from model.parameters(), does not, and may run before the tables' step.
-        # Only the first does it in the middle of a walk over the modules.
+        # Three things clear an anchor's grad. A model's zero_grad means the tables too. The user's
+        # optimizer and a hand-written step do not, and may run before the tables' step. Only the
+        # first does it in the middle of a walk over the modules, and without using the gradient.
         witness = self._watch() if self._pending.gradients else None
         yield from super().named_modules(*args, **kwargs)
-        if witness is not None and (witness.zeroed or self._anchor.grad is None):
-            self._pending.clear()
+        if witness is None or witness.used:
+            return
+        if witness.zeroed or self._anchor.grad is None:
+            self._pending.discard()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *args)

@@ -8,15 +8,24 @@ import numpy as np
 import torch
 
 from hotrows import Error, InvalidRequest, OutcomeUnknown, Table, TableInfo, Zeros, _scalars
-from hotrows.torch._anchor import NO_SCALING
 from hotrows.torch._clients import client_of, is_remote
 from hotrows.torch._gradients import write_ops
 from hotrows.torch._layer import Layer
 from hotrows.torch._ranks import Step, group_of, step_together
+from hotrows.torch._scalers import NO_SCALING
+from hotrows.torch._writer import Writer
 
 # What torch's optimizers read from a group, and a table takes only when it is created.
 _FIXED = ("betas", "eps", "lr_decay", "maximize", "momentum", "weight_decay")
-_ATTRIBUTES = ("_client", "_model", "_layers", "_tables", "_process_group", "_unseen_version")
+_ATTRIBUTES = (
+    "_writer",
+    "_model",
+    "_layers",
+    "_pending",
+    "_tables",
+    "_process_group",
+    "_unseen_version",
+)
 _SAMPLED_VALUES = 2**18
 
 
@@ -74,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
         layers = [module for module in model.modules() if isinstance(module, Layer)]
         if not layers:
             raise InvalidRequest("the model has no hotrows.torch.Embedding or EmbeddingBag")
-        self._client = client_of(
+        client = client_of(
             [layer.table for layer in layers],
             "a step is one write, so make an Optimizer for the layers of each",
         )
@@ -92,16 +101,24 @@ class Optimizer(torch.optim.Optimizer):
             )
         super().__init__(groups, {} if lr is None else {"lr": lr})
         self._model, self._layers, self._tables = model, layers, list(by_table)
-        self._process_group = process_group
+        self._writer, self._process_group = Writer(client), process_group
         # The version of the ranks' first write, and None once this rank has seen it.
         self._unseen_version: int | None = 0
-        for layer in layers:
-            layer._pending.has_optimizer = True
+        self._pending = [layer._pending for layer in layers]
+        self._claim()
+
+    def _claim(self) -> None:
+        for pending in self._pending:
+            pending.has_optimizer = True
 
     def __getstate__(self) -> dict[str, Any]:
         # torch's keeps only its own attributes.
         state: dict[str, Any] = super().__getstate__()
         return state | {name: getattr(self, name) for name in _ATTRIBUTES}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._claim()  # A copy of a layer has no optimizer, unless that is copied with it.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_tables"):
@@ -120,18 +137,21 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients that no step has applied."""
         super().zero_grad(set_to_none)
-        self._discard()
+        for pending in self._pending:
+            pending.discard()
 
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply all gradients since the last step, in one write, and return the closure's loss.
 
         If it raises anything but OutcomeUnknown, no table has changed and the gradients are kept.
+        After OutcomeUnknown, the next step first sends this one's write again, to apply just once.
         """
         if hasattr(self, "found_inf"):
             # A GradScaler sets these two, and removes them only after a step that returns.
             del self.found_inf, self.grad_scale
-            for layer in self._layers:
-                layer._pending.scaled = bool(layer._pending.gradients)
+            for pending in self._pending:
+                pending.scaled = bool(pending.gradients)
             raise InvalidRequest(NO_SCALING)
         loss = None
         if closure is not None:
@@ -148,17 +168,25 @@ class Optimizer(torch.optim.Optimizer):
                     self._unseen_version = version
         except BaseException as error:
             if isinstance(error, OutcomeUnknown) or not isinstance(error, Error):
-                self._discard()  # The write may have applied, and must not do so twice.
+                self._use_up()  # The write may have applied, and must not do so twice.
             raise
-        self._discard()
+        arrived = any(pending.passes for pending in self._pending)
+        applied = any(pending.gradients for pending in self._pending)
+        self._use_up()
+        if arrived and not applied:
+            warnings.warn(
+                "all the tables' gradients were discarded before this step, so it applied none of "
+                "them; call step() before you clear the model's gradients",
+                stacklevel=4,
+            )
         return loss
 
-    def _discard(self) -> None:
-        for layer in self._layers:
-            layer._pending.clear()
+    def _use_up(self) -> None:
+        for pending in self._pending:
+            pending.stepped()
 
     def _prepare(self) -> Step:
-        if any(layer._pending.scaled for layer in self._layers):
+        if any(pending.scaled for pending in self._pending):
             raise InvalidRequest(NO_SCALING)
         lrs = {}
         for name, group in zip(self._tables, self.param_groups, strict=True):
@@ -169,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
                         "the rest is the optimizer that the table was created with"
                     )
             lrs[name] = _learning_rate(group["lr"])
-        return Step([each for layer in self._layers for each in layer._pending.gradients], lrs)
+        return Step([each for pending in self._pending for each in pending.gradients], lrs)
 
     def _prepare_rank(self) -> Step:
         """As `_prepare`, but refuses if this rank would never read what the first one writes."""
@@ -189,5 +217,4 @@ class Optimizer(torch.optim.Optimizer):
         return self._prepare()
 
     def _write(self, step: Step) -> int:
-        ops = write_ops(step.gradients, step.lrs)
-        return self._client.write(ops) if ops else 0
+        return self._writer.write(write_ops(step.gradients, step.lrs))

@@ -1,0 +1,56 @@
+"""Finds the GradScalers of this process.
+
+A scaler leaves no mark on the gradients that it scales, and need never be shown anything of ours.
+Autograd has even freed its scale by the time that a gradient reaches a layer.
+"""
+
+import gc
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+NO_SCALING = (
+    "hotrows tables cannot be trained while a GradScaler is in use: it cannot unscale their "
+    "gradients, or skip their step when one overflows; delete the scaler, even one for another "
+    "model, call zero_grad(), and use autocast with bfloat16, which needs none"
+)
+
+
+def _family(kind: type[Any]) -> list[type[Any]]:
+    return [kind, *(each for child in kind.__subclasses__() for each in _family(child))]
+
+
+class _Census:
+    """Searches the heap, which is slow, only when there may be a new scaler in it."""
+
+    def __init__(self) -> None:
+        self._known: list[weakref.ref[Any]] = []
+        self._other_references: int | None = None
+
+    def scalers(self) -> list[Any]:
+        kinds = _family(torch.amp.GradScaler)
+        # Every instance holds a reference to its class, so a new one shows in the count.
+        references = sum(map(sys.getrefcount, kinds))
+        found = [scaler for known in self._known if (scaler := known()) is not None]
+        if references - len(found) != self._other_references:
+            found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+            self._known = [weakref.ref(scaler) for scaler in found]
+            self._other_references = references - len(found)
+        return found
+
+
+_census = _Census()
+
+
+def _any_has_scaled() -> bool:
+    # Only an enabled scaler makes its scale, and only when it is first given a loss.
+    return any(getattr(scaler, "_scale", None) is not None for scaler in _census.scalers())
+
+
+def scaler_in_use() -> bool:
+    if not _any_has_scaled():
+        return False
+    gc.collect()  # One that was deleted may linger in a cycle, such as a traceback's.
+    return _any_has_scaled()

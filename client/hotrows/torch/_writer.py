@@ -1,0 +1,55 @@
+"""Writes steps, and settles one that went unanswered before it writes the next."""
+
+import os
+import warnings
+from typing import Any
+
+from hotrows import Client, Error, OutcomeUnknown
+from hotrows._ops import WriteOp
+
+
+def _cause(error: Error) -> str:
+    """Leave out an OutcomeUnknown's last clause, which is for those who call `write` themselves."""
+    return str(error).rsplit("; ", 1)[0] if isinstance(error, OutcomeUnknown) else str(error)
+
+
+class Writer:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._unsettled: tuple[list[WriteOp], str] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only the client that sent a write knows enough to send it again safely.
+        return Writer, (self._client,)
+
+    def write(self, ops: list[WriteOp]) -> int:
+        """Return the write's version, or 0 if there are no ops."""
+        self._settle()
+        if not ops:
+            return 0
+        write_id = os.urandom(16).hex()
+        try:
+            return self._client.write(ops, write_id=write_id)
+        except OutcomeUnknown as error:
+            self._unsettled = ops, write_id
+            raise OutcomeUnknown(
+                f"this step may or may not have changed the tables: {_cause(error)}; do not repeat "
+                "its batch, but carry on or call step() again: the next step() first makes sure "
+                "that this one applied just once, or warns that it cannot"
+            ) from None
+
+    def _settle(self) -> None:
+        if self._unsettled is None:
+            return
+        # The write has one more try, since a server that has restarted will never settle it. This
+        # raises if the server is still away, so that the try is not wasted.
+        self._client.read([])
+        (ops, write_id), self._unsettled = self._unsettled, None
+        try:
+            self._client.write(ops, write_id=write_id)
+        except Error as error:
+            warnings.warn(
+                "gave up on an earlier step, which applied once or not at all, and carried on: "
+                f"{_cause(error)}",
+                stacklevel=1,
+            )

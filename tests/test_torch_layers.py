@@ -148,8 +148,12 @@ def test_what_a_layer_cannot_do_is_refused(local, kind):
     for option, value in ("max_norm", 1.0), ("scale_grad_by_freq", True), ("padding_idx", 4):
         with pytest.raises(InvalidRequest, match=option):
             kind(table, **{option: value})
-    with pytest.raises(InvalidRequest, match="takes a table"):
-        kind(4)
+    for sizes, named in ([4], {}), ([4, 2], {}), ([], {"num_embeddings": 4, "embedding_dim": 2}):
+        with pytest.raises(InvalidRequest, match="takes a table.*not 4"):
+            kind(*sizes, **named)
+    with pytest.raises(InvalidRequest, match="table.put"):
+        kind.from_pretrained(torch.ones(4, 2), freeze=False)
+    assert kind(table=table).table is table
     with pytest.raises(InvalidRequest, match="asyncio"):
         kind(hotrows.aio.Table(None, "T"))
     with pytest.raises(AttributeError, match="layer.table"):
@@ -165,8 +169,9 @@ def test_an_unknown_mode_is_refused(local):
 
 
 def test_a_padding_row_that_is_not_zeros_is_pointed_out(local):
-    with pytest.warns(UserWarning, match="padding reads as row 1"):
+    with pytest.warns(UserWarning, match="padding reads as row 1") as caught:
         layer = Embedding(make(local), padding_idx=1)
+    assert caught[0].filename == __file__
     assert layer(torch.tensor([1])).tolist() == [T[1]]
 
 
@@ -214,14 +219,51 @@ def test_what_fetch_refuses(local, remote):
         fetch([(there, [0])] * 1025)
 
 
+@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+def test_fetch_refuses_to_skip_a_forward(local, kind):
+    class Plain(kind):
+        def __init__(self, rows):
+            super().__init__(make(local, rows))
+
+    class Forward(kind):
+        def forward(self, input):
+            return super().forward(input) * 10
+
+    class Called(kind):
+        def __call__(self, input):
+            return super().__call__(input) * 10
+
+    plain, ids = Plain(T), torch.tensor([[1]])
+    patched = kind(plain.table)
+    patched.forward = lambda input: kind.forward(patched, input) * 10
+    for layer in Forward(plain.table), Called(plain.table), patched:
+        assert layer(ids).flatten().tolist() == [30, 40]
+        with pytest.raises(InvalidRequest, match=f"skip the forward.*{type(layer).__name__}"):
+            fetch([(plain, ids), (layer, ids)])
+    assert fetch([(plain, ids)])[0].flatten().tolist() == [3, 4]
+
+
 def test_a_state_dict_holds_the_dense_part_alone(local):
     table = make(local)
     saved, loaded = (nn.Sequential(Embedding(table), nn.Linear(2, 1)) for _ in range(2))
     assert list(saved.state_dict()) == ["1.weight", "1.bias"]
     loaded.load_state_dict(saved.state_dict())
     assert torch.equal(loaded(torch.tensor([1])), saved(torch.tensor([1])))
-    with pytest.raises(RuntimeError, match='Unexpected key.*"0.weight"'):
-        loaded.load_state_dict(nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 1)).state_dict())
+
+
+def test_a_checkpoint_of_torchs_layer_points_to_put(local):
+    old = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 1))
+    table, state = make(local), old.state_dict()
+    model = nn.Sequential(Embedding(table), nn.Linear(2, 1))
+    advice = r"pop\('0.weight'\).*table.put"
+    with pytest.warns(UserWarning, match=advice), pytest.raises(RuntimeError, match="Unexpected"):
+        model.load_state_dict(state)
+    with pytest.warns(UserWarning, match=advice):
+        assert model.load_state_dict(state, strict=False).unexpected_keys == ["0.weight"]
+    weight = state.pop("0.weight")
+    table.put(torch.arange(len(weight)), weight)
+    model.load_state_dict(state)
+    assert torch.equal(model(torch.arange(4)), old(torch.arange(4)))
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -244,6 +286,23 @@ def test_a_compiled_model_trains(local):
         model(torch.tensor([[2, 3]])).sum().backward()
         optimizer.step()
     assert rows_of(table) == [*T[:2], [4, 5], [6, 7]] and version(table) == before + 2
+
+
+def test_a_compiled_training_step_trains(local):
+    table = make(local, optimizer=SGD(lr=1))
+    layer = Embedding(table)
+    optimizer = Optimizer(layer)
+
+    @torch.compile(backend="eager")
+    def step(ids):
+        layer.zero_grad()
+        fetch([(layer, ids)])[0].sum().backward()
+        optimizer.step()
+
+    layer([0]).sum().backward()
+    for _ in range(2):
+        step(torch.tensor([1]))
+    assert rows_of(table) == [T[0], [1, 2], *T[2:]]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from hotrows import ReadResult, Table
 from hotrows.torch._gradients import Selection
 from hotrows.torch._inputs import flat_ids, is_key
-from hotrows.torch._layer import Call, Layer, fetch, tensor_of
+from hotrows.torch._layer import Call, Layer, read, takes_table, tensor_of
 
 
 class Embedding(Layer):
@@ -18,6 +18,7 @@ class Embedding(Layer):
     refused.
     """
 
+    @takes_table
     def __init__(
         self,
         table: Table,
@@ -37,12 +38,12 @@ class Embedding(Layer):
                 f"padding reads as row {padding} of table {table.name!r}, which is not zeros as in "
                 f"a new nn.Embedding; for that, call table.put({padding}, [0] * "
                 f"{self.embedding_dim}) first",
-                stacklevel=2,
+                stacklevel=3,
             )
 
     def forward(self, input: Any) -> torch.Tensor:
         """Return a row for each id: a tensor of shape `input.shape + (embedding_dim,)`."""
-        return fetch([(self, input)])[0]
+        return read([(self, input)])[0]
 
     def _call(self, input: Any) -> Call:
         ids, shape = flat_ids(input, self._strings)

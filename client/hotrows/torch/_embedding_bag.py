@@ -9,7 +9,7 @@ from hotrows._errors import brief
 from hotrows._ops import Mode
 from hotrows.torch._gradients import Selection
 from hotrows.torch._inputs import Bags, flat_bags
-from hotrows.torch._layer import Call, Layer, fetch, tensor_of
+from hotrows.torch._layer import Call, Layer, read, takes_table, tensor_of
 
 
 class EmbeddingBag(Layer):
@@ -19,6 +19,7 @@ class EmbeddingBag(Layer):
     refused.
     """
 
+    @takes_table
     def __init__(
         self,
         table: Table,
@@ -47,7 +48,7 @@ class EmbeddingBag(Layer):
         Bags are 1-D ids with the `offsets` at which each starts, 2-D ids, a jagged nested tensor
         or a list of lists.
         """
-        return fetch([(self, input, offsets, per_sample_weights)])[0]
+        return read([(self, input, offsets, per_sample_weights)])[0]
 
     def _call(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Call:
         if per_sample_weights is not None and self.mode != "sum":

@@ -1,7 +1,9 @@
 """What both layers share, and the read that serves any number of them."""
 
+import functools
+import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, ParamSpec
 
 import numpy as np
 import torch
@@ -11,6 +13,8 @@ from hotrows._errors import brief
 from hotrows.torch._anchor import Anchored
 from hotrows.torch._clients import check_handle, client_of
 from hotrows.torch._gradients import Selection
+
+_P = ParamSpec("_P")
 
 
 class Call(NamedTuple):
@@ -25,6 +29,17 @@ def tensor_of(array: Any) -> torch.Tensor:
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
 
 
+def takes_table(init: Callable[_P, None]) -> Callable[_P, None]:
+    """Check a constructor's table first, so that torch's sizes get more than a TypeError."""
+
+    @functools.wraps(init)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        check_handle(args[1] if args[1:] else kwargs.get("table", kwargs.get("num_embeddings")))
+        init(*args, **kwargs)
+
+    return checked
+
+
 class Layer(Anchored):
     def __init__(
         self,
@@ -35,7 +50,6 @@ class Layer(Anchored):
         device: Any,
         dtype: torch.dtype | None,
     ) -> None:
-        check_handle(table)
         if max_norm is not None:
             raise InvalidRequest(
                 "max_norm rewrites the rows that it reads, and a hotrows read changes nothing; "
@@ -52,6 +66,14 @@ class Layer(Anchored):
         self.num_embeddings: int | None = info.num_rows
         self._strings = info.key_type == "string"
         self.padding_idx = None if padding_idx is None else self._padding_key(padding_idx)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: put the rows in a table."""
+        raise InvalidRequest(
+            "a layer takes a table, not a weight; fill one with "
+            "table.put(torch.arange(len(weight)), weight)"
+        )
 
     def _padding_key(self, given: int | str) -> int | str:
         if self._strings:
@@ -70,6 +92,12 @@ class Layer(Anchored):
     def _call(self, input: Any) -> Call:
         raise NotImplementedError
 
+    def _has_stock_forward(self) -> bool:
+        """Whether calling this layer does no more than `_call`."""
+        stock: Any = next(kind for kind in type(self).__mro__ if "_call" in vars(kind))
+        forward = getattr(self.forward, "__func__", None)
+        return forward is stock.forward and type(self).__call__ is stock.__call__
+
     def _device_for(self, ids: Any) -> torch.device:
         own = self._anchor.device
         return ids.device if own.type == "cpu" and isinstance(ids, torch.Tensor) else own
@@ -82,6 +110,17 @@ class Layer(Anchored):
             )
         return super().__getattr__(name)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Not an error, which would also stop strict=False from loading the rest.
+        if (key := prefix + "weight") in state and not hasattr(self, "weight"):
+            warnings.warn(
+                f"{key!r} is not loaded, as that layer's rows are in table {self.table.name!r}; "
+                f"take it out with weight = state_dict.pop({key!r}), and load it with "
+                "table.put(torch.arange(len(weight)), weight)",
+                stacklevel=1,
+            )
+        super()._load_from_state_dict(state, prefix, *args)
+
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx!r}"
         return f"{self.table.name!r}, dim={self.embedding_dim}{padding}"
@@ -92,29 +131,38 @@ def fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
 
         user, history = fetch([(self.users, user_ids), (self.items, item_ids, offsets)])
 
-    The layers' forward hooks do not run.
+    The layers' forward hooks do not run, and a layer with a `forward` of its own is refused.
     """
     outputs: list[torch.Tensor] = _fetch(calls)
     return outputs
 
 
 @torch.compiler.disable
-def _fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
-        raise InvalidRequest(
-            "a traced or exported graph cannot read a table; take the dense part of the model alone"
-        )
-    tables, planned = [], []
-    for call in calls:
+def _fetch(calls: Iterable[tuple[Any, ...]]) -> Any:
+    listed = list(calls)
+    for call in listed:
         if not (isinstance(call, tuple | list) and len(call) > 1 and isinstance(call[0], Layer)):
             raise InvalidRequest(
                 "fetch takes a list of tuples, each a hotrows layer and then its arguments, "
                 f"not {brief(call)}"
             )
-        tables.append(call[0].table)
-        planned.append(call[0]._call(*call[1:]))
-    if not planned:
+        if not call[0]._has_stock_forward():
+            raise InvalidRequest(
+                f"fetch would skip the forward that this {type(call[0]).__name__} overrides; call "
+                "the layer itself, or fetch from a plain layer and do the rest to its output"
+            )
+    return read(listed)
+
+
+@torch.compiler.disable
+def read(calls: list[tuple[Any, ...]]) -> list[torch.Tensor]:
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        raise InvalidRequest(
+            "a traced or exported graph cannot read a table; take the dense part of the model alone"
+        )
+    if not calls:
         return []
-    client = client_of(tables, "fetch from each in turn")
+    planned = [layer._call(*arguments) for layer, *arguments in calls]
+    client = client_of([call[0].table for call in calls], "fetch from each in turn")
     results = client.read([each.selection.op() for each in planned])
     return [each.finish(result) for each, result in zip(planned, results, strict=True)]

@@ -54,7 +54,7 @@ class Table {
   RowsView shape() const { return {nullptr, settings_.num_rows, settings_.dim, settings_.dtype}; }
   const TableCounts& counts() const { return counts_; }
   size_t cache_bytes() const { return cache_.bytes(); }
-  size_t text_bytes() const { return texts_.bytes(); }
+  size_t text_bytes() const { return settings_.string_keys ? texts_.bytes() : 0; }
 
   // The rest is for the Executor and what it runs, and for whoever holds writes back.
   RowsView rows() const { return {rows_.data(), slots_, settings_.dim, settings_.dtype}; }

@@ -142,3 +142,20 @@ def test_optimizer_state_that_does_not_fit(gpu):
     assert (rows_of(small), small.info().state_bytes) == (T, 0)
     assert not table[0].any()
     assert table.put([rows - 1], np.ones((1, 1024))) == 2
+
+
+@pytest.mark.parametrize("placement", ["device", "host"])
+def test_keys_stay_on_the_gpu(cp, gpu, placement):
+    table = gpu.create_table("t", dim=2, optimizer=SGD(lr=1), placement=placement)
+    keys = cp.asarray([2**63 + 1, 7, 2**63 + 1], "uint64")
+    table.update(keys, cp.ones((3, 2), "f4"))
+    table.delete(keys[1:2])
+    result = table.lookup(keys)
+    assert type(result.found) is cp.ndarray
+    assert result.found.tolist() == [True, False, True]
+    assert result.rows.tolist() == [[-2, -2], [0, 0], [-2, -2]]
+    with pytest.raises(hotrows.KeyNotFound, match="key 7 at position 1 is absent"):
+        table[keys]
+    with pytest.raises(InvalidRequest, match="non-finite gradient"):
+        table.update(cp.arange(1000), cp.full((1000, 2), cp.nan, "f4"))
+    assert len(table) == 1

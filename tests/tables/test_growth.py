@@ -113,7 +113,7 @@ def only_free(db, device, room):
 def test_a_full_table_refuses_a_write_whole(local, device):
     table, other = local.create_table("t", dim=1024), local.create_table("other", dim=1)
     words = local.create_table("words", dim=1, key_type="string")
-    each, room = 2000, 400 * MIB
+    each, room = 8000, 395 * MIB  # What is left over is too little for a write, but not for Python.
 
     def add(turn):
         # A bag's keys share one gradient, so the request takes no room to speak of.
@@ -122,7 +122,9 @@ def test_a_full_table_refuses_a_write_whole(local, device):
         return local.write([Put("other", [turn], [[1]]), Put("words", [str(turn)], [[1]]), rows])
 
     add(0)
-    with only_free(local, device, room):
+    threads, started = ThreadPoolExecutor(2), threading.Barrier(2)
+    list(threads.map(started.wait, [60, 60]))  # Now, since their stacks take memory.
+    with threads, only_free(local, device, room):
         with pytest.raises(hotrows.OutOfMemory, match="'t' does not fit.*more of.*delete keys"):
             for turn in range(1, 200):
                 version, before = add(turn), table.info()
@@ -134,10 +136,9 @@ def test_a_full_table_refuses_a_write_whole(local, device):
         # In one batch, the write that does not fit takes no other with it.
         engine = engine_of(local)
         engine.hold_writes(60)
-        with ThreadPoolExecutor(2) as threads:
-            refused, kept = threads.submit(add, turn), threads.submit(other.put, [-1], [[2]])
-            until(lambda: engine.queued == 2)
-            engine.release_writes()
+        refused, kept = threads.submit(add, turn), threads.submit(other.put, [-1], [[2]])
+        until(lambda: engine.queued == 2)
+        engine.release_writes()
         assert isinstance(refused.exception(), hotrows.OutOfMemory)
         assert kept.result() == version + 1
 

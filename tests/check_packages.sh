@@ -7,8 +7,8 @@ work=$(mktemp -d)
 server=
 trap '[ -z "$server" ] || kill "$server"; rm -rf "$work"' EXIT
 cd "$work"
-# The CUDA backend and optimised code take minutes to compile, and are packaged no differently.
-export HOTROWS_CUDA=${HOTROWS_PACKAGES_CUDA:-OFF} CMAKE_ARGS=-DCMAKE_CXX_FLAGS_RELEASE=-O0
+# The CUDA backend takes minutes to compile, and is packaged no differently.
+export HOTROWS_CUDA=${HOTROWS_PACKAGES_CUDA:-OFF}
 
 install() {
   "${PYTHON:-python3}" -m venv "$1"

@@ -13,12 +13,9 @@ import hotrows
 from hotrows import SGD, Adagrad, InvalidRequest
 from hotrows.torch import Embedding, EmbeddingBag, Optimizer
 from support import T, make, rows_of
-from torch_support import assert_close, torch_device, version
+from torch_support import ONE, STEPPED, assert_close, row_summer, torch_device, version
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-ONE = torch.tensor([1])
-STEPPED = [T[0], [2, 3], *T[2:]]  # After one step on the sum of row 1.
 
 
 @pytest.fixture
@@ -28,10 +25,7 @@ def table(local):
 
 @pytest.fixture
 def model(table):
-    """Returns the sum of a row."""
-    dense = nn.Linear(2, 1, bias=False)
-    nn.init.ones_(dense.weight)
-    return nn.Sequential(Embedding(table), dense)
+    return row_summer(table)
 
 
 def test_layers_that_share_a_table_take_one_step(remote):

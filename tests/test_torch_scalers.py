@@ -4,16 +4,12 @@ import gc
 
 import pytest
 import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hotrows import SGD, InvalidRequest
-from hotrows.torch import Embedding, Optimizer
+from hotrows.torch import Optimizer
 from support import T, make, rows_of
-from torch_support import torch_device
-
-ONE = torch.tensor([1])
-STEPPED = [T[0], [2, 3], *T[2:]]  # After one step on the sum of row 1.
+from torch_support import ONE, STEPPED, row_summer, torch_device
 
 
 class Subclass(torch.amp.GradScaler):
@@ -27,10 +23,7 @@ def table(local):
 
 @pytest.fixture
 def model(table):
-    """Returns the sum of a row."""
-    dense = nn.Linear(2, 1, bias=False)
-    nn.init.ones_(dense.weight)
-    return nn.Sequential(Embedding(table), dense)
+    return row_summer(table)
 
 
 def assert_refused(step):

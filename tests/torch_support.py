@@ -13,8 +13,11 @@ import hotrows
 from examples import clicks, dlrm
 from hotrows.torch import Embedding
 from proxy import LossyProxy
+from support import T
 
 STEPS = 200
+ONE = torch.tensor([1])
+STEPPED = [T[0], [2, 3], *T[2:]]  # After one step on the sum of row 1.
 
 # torch's threads spin between these tiny ops, and on a busy machine starve the server.
 torch.set_num_threads(1)
@@ -29,6 +32,13 @@ def need_torch_gpu():
 def torch_device(device):
     """Where the tensors go: beside the tables, if this torch can put them there."""
     return device if torch.cuda.is_available() else "cpu"
+
+
+def row_summer(table):
+    """Return a model whose output is the sum of a row."""
+    dense = nn.Linear(2, 1, bias=False)
+    nn.init.ones_(dense.weight)
+    return nn.Sequential(Embedding(table), dense)
 
 
 def version(table):

@@ -112,6 +112,22 @@ def test_sigterm_drains(holdable, kind, threads):
     assert "cutting off" not in holdable.log()
 
 
+def test_a_refusal_that_meets_the_deadline_keeps_its_reason(holdable, kind, threads):
+    table, db = make(hotrows.connect(holdable.address, timeout=60)), connect(kind, holdable.address)
+    holdable.hold()
+    write = threads.submit(table.put, [0], [[9, 9]])
+    holdable.wait_for_queue(1)
+    db.wait_ready()
+    holdable.process.terminate()
+    holdable.wait_for("draining")
+    # Deadlines fall all over the first retry, so that some end a call as its refusal comes in.
+    for timeout in np.linspace(0.005, 0.008, 400):
+        with pytest.raises((hotrows.Unavailable, hotrows.Timeout), match=r"stopping|in time"):
+            db.write([], timeout=timeout)
+    holdable.release()
+    assert write.result() == 2
+
+
 def test_the_drain_has_an_end(threads):
     with HoldableServer("--device", "cpu", "--drain-seconds", "0.2") as server:
         table = make(hotrows.connect(server.address, timeout=60))

@@ -23,7 +23,12 @@ from hotrows._transport.watchdog import Watchdog
 
 
 def _failure(call: Any) -> CallFailed:
-    return CallFailed(call.code().name, call.details(), call.trailing_metadata())
+    status = call.code().name
+    # A call that we cancel has gRPC's own status and details, yet can still receive the server's
+    # trailers, which would make those details pass for the server's refusal.
+    return CallFailed(
+        status, call.details(), None if call.cancelled() else call.trailing_metadata()
+    )
 
 
 def _start(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

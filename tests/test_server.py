@@ -112,20 +112,23 @@ def test_sigterm_drains(holdable, kind, threads):
     assert "cutting off" not in holdable.log()
 
 
-def test_a_refusal_that_meets_the_deadline_keeps_its_reason(holdable, kind, threads):
-    table, db = make(hotrows.connect(holdable.address, timeout=60)), connect(kind, holdable.address)
-    holdable.hold()
-    write = threads.submit(table.put, [0], [[9, 9]])
-    holdable.wait_for_queue(1)
-    db.wait_ready()
-    holdable.process.terminate()
-    holdable.wait_for("draining")
-    # Deadlines fall all over the first retry, so that some end a call as its refusal comes in.
-    for timeout in np.linspace(0.005, 0.008, 400):
-        with pytest.raises((hotrows.Unavailable, hotrows.Timeout), match=r"stopping|in time"):
-            db.write([], timeout=timeout)
-    holdable.release()
-    assert write.result() == 2
+def test_a_refusal_that_meets_the_deadline_keeps_its_reason(kind, threads):
+    with HoldableServer("--device", "cpu", "--drain-seconds", "60") as server:
+        table, db = make(hotrows.connect(server.address, timeout=60)), connect(kind, server.address)
+        server.hold()
+        write = threads.submit(table.put, [0], [[9, 9]])
+        server.wait_for_queue(1)
+        db.wait_ready()
+        server.process.terminate()
+        server.wait_for("draining")
+        with pytest.raises(hotrows.Unavailable, match="stopping"):
+            db.read([hotrows.Lookup("T", [0])], timeout=2)
+        # Deadlines fall all over the first retry, so some end a call as its refusal comes in.
+        for timeout in np.linspace(0.005, 0.008, 400):
+            with pytest.raises((hotrows.Unavailable, hotrows.Timeout), match=r"stopping|in time"):
+                db.write([], timeout=timeout)
+        server.release()
+        assert write.result() == 2
 
 
 def test_the_drain_has_an_end(threads):
@@ -148,6 +151,7 @@ def test_a_client_outlives_a_restart(holdable, device, kind, threads):
     holdable.wait_for_queue(1)
     assert table[0].tolist() == [1, 2]  # Leaves an idle stream to go stale.
     holdable.process.kill()
+    holdable.process.wait(30)  # Until it has gone, its port is silent rather than closed.
     with pytest.raises(hotrows.Unavailable, match="hotrows serve"):
         table.lookup([0], timeout=0.5)
     with pytest.raises(hotrows.Unavailable):  # Never sent, so its outcome is known.

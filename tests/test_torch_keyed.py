@@ -2,6 +2,7 @@
 
 import warnings
 
+import pyarrow as pa
 import pytest
 import torch
 from torch import nn
@@ -48,6 +49,18 @@ def test_padding_is_zeros_and_never_becomes_a_key(db, key_type, padding, a, b):
     (rows.sum() + pooled.sum()).backward()
     Optimizer(nn.ModuleList([layer, bag])).step()
     assert len(table) == 2 and table[[a, b]].tolist() == [[0.625], [0.875]]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("key_type", "a", "b"), [("int64", 5, 2**40), ("string", "ice", "мир")])
+def test_a_column_of_bags(db, key_type, a, b):
+    table = db.create_table("keyed", dim=2, key_type=key_type)
+    table.put([a, b], T[:2])
+    layer = EmbeddingBag(table, mode="sum")
+    for column in (pa.array, lambda bags: pa.chunked_array([bags[:2], bags[2:]])):
+        ids, weights = column([[a, b], [], [b]]), column([[1.0, 2.0], [], [4.0]])
+        assert layer(ids).tolist() == table.pool(ids).rows.tolist() == [[4, 6], [0, 0], [3, 4]]
+        assert layer(ids, per_sample_weights=weights).tolist() == [[7, 10], [0, 0], [12, 16]]
 
 
 def test_string_keys(db):

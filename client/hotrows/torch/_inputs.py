@@ -101,14 +101,17 @@ def flat_bags(
             raise InvalidRequest("a nested input must be 2-D, contiguous and of layout jagged")
         input, offsets, include_last_offset = input.values(), input.offsets(), True
         weights = weights.values() if getattr(weights, "is_nested", False) else weights
-    elif offsets is None and as_bags("input", input) is not None:
-        input, sizes = flatten(input)
+    elif offsets is None and (bags := as_bags("input", input)) is not None:
+        input, sizes = flatten(bags)
         offsets, include_last_offset = np.cumsum([0, *sizes]), True
-        if as_bags("per_sample_weights", weights) is not None or getattr(weights, "ndim", 0) == 2:
-            if [len(bag) for bag in weights] != sizes:
+        is_grid = getattr(weights, "ndim", 0) == 2
+        if (bags := weights if is_grid else as_bags("per_sample_weights", weights)) is not None:
+            if [len(bag) for bag in bags] != sizes:
                 raise InvalidRequest("per_sample_weights must have the same bags as the ids")
-            # Joined as tensors, which keeps their gradients.
-            weights = torch.cat([torch.as_tensor(bag) for bag in weights]) if sizes else None
+            # Joined as tensors, which keeps their gradients. Arrays are copied, as torch warns of
+            # sharing a read-only one.
+            tensors = [bag if torch.is_tensor(bag) else torch.tensor(bag) for bag in bags]
+            weights = torch.cat(tensors) if sizes else None
 
     ids, shape = flat_ids(input, strings)
     if len(shape) == 2 and offsets is None:

@@ -14,7 +14,8 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-file(GLOB engine_sources CONFIGURE_DEPENDS native/core/*.cpp native/cpu/*.cpp)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS
+  native/core/*.cpp native/dense/*.cpp native/cpu/*.cpp)
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC native)
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -22,6 +23,8 @@ target_link_libraries(engine PUBLIC Threads::Threads)
 # change no result.
 target_compile_options(engine PUBLIC
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+# Matrix products are no part of a table's bits, and would take twice as long.
+set_source_files_properties(native/cpu/dense/matmul.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 string(TOUPPER "${HOTROWS_CUDA}" HOTROWS_CUDA)
 if(HOTROWS_CUDA)
@@ -48,7 +51,7 @@ if(usable_nvcc)
   string(REPLACE ";" " " architectures "${architectures}")
   message(STATUS "hotrows: building the CUDA backend for ${architectures}")
 
-  file(GLOB cuda_sources CONFIGURE_DEPENDS native/cuda/*.cpp native/cuda/*.cu)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS native/cuda/*.cpp native/cuda/*.cu)
   list(FILTER cuda_sources EXCLUDE REGEX "absent\\.cpp$")
   target_sources(engine PRIVATE ${cuda_sources})
   set_target_properties(engine PROPERTIES

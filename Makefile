@@ -14,7 +14,7 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 CUPY := $(if $(GPUS),$(shell [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cuda12))
 export HOTROWS_CUDA_ARCHITECTURES ?= $(or $(shell echo $(filter $(KNOWN),$(GPUS)) | tr ' ' ';'),86)
 
-NATIVE := $(wildcard native/*/*)
+NATIVE := $(shell find native -type f)
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto proto/hotrows/v1/hotrows.proto
 stubs_into = $(PROTOC) --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 

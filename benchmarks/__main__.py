@@ -5,8 +5,8 @@ import sys
 import hotrows_server
 from benchmarks.measure import Figure
 
-ON_ANY_DEVICE = ("remote", "cpu", "footprint", "growth", "overload", "metrics")
-ON_A_GPU = ("gather", "update", "keyed", "int8", "host")
+ON_ANY_DEVICE = ("remote", "cpu", "footprint", "growth", "overload", "metrics", "dense_cpu")
+ON_A_GPU = ("gather", "update", "keyed", "int8", "host", "dense", "dense_networks", "dense_lookups")
 
 
 def main() -> None:

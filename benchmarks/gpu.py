@@ -1,7 +1,9 @@
 """What the GPU benchmarks share. They need CuPy, and a CUDA build of torch."""
 
 import statistics
+import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -9,6 +11,7 @@ import torch
 
 import hotrows
 from benchmarks.measure import Call
+from hotrows_server import dense
 
 SETS = 8  # Of inputs, taken in turn.
 
@@ -51,8 +54,45 @@ def table_of(db: hotrows.Client, weight: Any, **settings: Any) -> hotrows.Table:
     """Return a table with a torch tensor's rows, in place of any earlier one."""
     for name in db.tables():
         db.drop_table(name)
-    dtype = str(weight.dtype).removeprefix("torch.")
+    dtype = name_of(weight.dtype)
     table = db.create_table("t", dim=weight.shape[1], num_rows=len(weight), dtype=dtype, **settings)
     for ids in torch.arange(len(weight), device="cuda").split(1 << 20):
         table.put(ids, weight[ids])
     return table
+
+
+def run_times(*calls: Callable[[], object], seconds: float = 0.03, rounds: int = 7) -> list[float]:
+    """Return each call's median microseconds when it is repeated without a pause.
+
+    The host's part counts wherever the GPU has to wait for it. The calls take turns.
+    """
+
+    def timed(call: Callable[[], object], repeats: int) -> float:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - began) / repeats
+
+    for call in calls:
+        timed(call, 3)
+    counts = [max(round(seconds / timed(call, 3)), 3) for call in calls]
+    turns = [list(map(timed, calls, counts)) for _ in range(rounds)]
+    return [1e6 * statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def twins(*shape: int, dtype: Any) -> tuple[dense.Array, Any]:
+    """Return the same random values as a dense array and as a torch tensor, sharing no memory."""
+    tensor = torch.randn(*shape, device="cuda", dtype=dtype)
+    return dense.array(tensor), tensor
+
+
+def check(ours: dense.Array, theirs: Any, tolerance: float) -> None:
+    """The tolerance is for the error's norm, relative to the result's."""
+    error = (torch.from_dlpack(ours).float() - theirs.float()).norm() / theirs.float().norm()
+    assert ours.shape == theirs.shape and error <= tolerance, f"the result is off by {error:.2g}"
+
+
+def name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

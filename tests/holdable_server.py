@@ -1,6 +1,7 @@
 """`hotrows serve`, with a thread that takes orders from standard input.
 
 hold, release   keep writes in the queue, as a long scan would
+hold-ops, release-ops   keep a dense op running, and log each that runs after it
 fault           have one of hotrows' own kernels read an illegal address
 foreign-fault   have a kernel do so that the engine knows nothing of
 fail, hang      make the probe of the device fail or hang, as no CPU does
@@ -19,6 +20,7 @@ import hotrows
 from hotrows._plan import LOOKUP, Plan
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _cli
+from hotrows_server._compute import Computer
 from hotrows_server._native import Engine
 from hotrows_server._rpc import health
 from hotrows_server._store import Store
@@ -58,6 +60,15 @@ def foreign_fault():
     cupy.RawKernel('extern "C" __global__ void f() { *(int*)8 = 1; }', "f")((1,), (1,), ())
 
 
+may_compute = threading.Event()
+
+
+def held_run(self, work, run=Computer.run):
+    may_compute.wait(60)
+    print("ran", work.op.name, file=sys.stderr, flush=True)
+    return run(self, work)
+
+
 def obey(engine):
     while order := os.read(0, 100).decode().strip():
         match order.split()[0]:
@@ -65,6 +76,10 @@ def obey(engine):
                 engine.hold_writes(60)
             case "release":
                 engine.release_writes()
+            case "hold-ops":
+                Computer.run = held_run
+            case "release-ops":
+                may_compute.set()
             case "fault":
                 fault(engine)
             case "foreign-fault":

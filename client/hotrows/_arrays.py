@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hotrows._dtypes import FLOAT32, FLOATS, INT64, UINT64
+from hotrows._dtypes import DENSE, FLOAT32, FLOAT_CODES, FLOATS, INT32, INT64, UINT64
 from hotrows._errors import InvalidRequest, brief
 from hotrows._strings import Strings, starts_with_string, strings
 
@@ -15,12 +15,16 @@ Array = Any
 Adopt = Callable[[Any], Array]
 
 _ROW_DTYPES = frozenset(FLOATS.values())
+_DENSE_DTYPES = frozenset(DENSE.values())
 
 
 def to_host(value: Any) -> Array:
-    if hasattr(value, "detach"):  # torch, whose bfloat16 NumPy cannot take.
+    if hasattr(value, "is_floating_point"):  # torch, whose bfloat16 NumPy cannot take.
         value = value.detach().cpu()
-        return (value.float() if value.is_floating_point() else value).numpy()
+        if not value.is_floating_point():
+            return value.numpy()
+        code = FLOAT_CODES.get(str(value.dtype).removeprefix("torch."))
+        return value.float().numpy().astype(FLOATS[code] if code else FLOAT32, copy=False)
     if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
         return value.get()
     return np.asarray(value)
@@ -83,6 +87,23 @@ def floats(what: str, value: Any, adopt: Adopt, *, narrow: bool = False) -> Arra
         raise InvalidRequest(f"{what} must be real numbers, not {dtype}")
     with np.errstate(over="ignore"):  # The engine refuses the infinity, and says where it is.
         return array.astype(FLOAT32, order="C")
+
+
+def dense_values(what: str, value: Any, adopt: Adopt) -> Array:
+    """Return a dtype that dense arrays have: other floats as float32, other integers widened."""
+    array = _adopt(what, value, adopt)
+    dtype = array.dtype
+    if dtype in _DENSE_DTYPES:
+        return array
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return array.astype(FLOAT32)
+    if dtype.kind not in "iu":
+        kind = "objects, such as integers past 64 bits" if dtype.kind == "O" else dtype
+        raise InvalidRequest(f"{what} must be real numbers or booleans, not {kind}")
+    if dtype.kind == "u" and array.size and int(array.max()) >= 2**63:
+        raise InvalidRequest(f"{what} must fit in int64, but one is {int(array.max())}")
+    return array.astype(INT32 if np.can_cast(dtype, INT32) else INT64)
 
 
 def _is_bag(value: Any) -> bool:

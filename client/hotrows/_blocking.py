@@ -94,6 +94,7 @@ class Client:
 
     read = _blocking(_client.Client.read)
     write = _blocking(_client.Client.write)
+    compute = _blocking(_client.Client.compute)
     create_table = _blocking_table(_client.Client.create_table)
     table = _blocking_table(_client.Client.table)
     tables = _blocking(_client.Client.tables)

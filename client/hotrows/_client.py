@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 from numpy.typing import DTypeLike
 
 from hotrows import _scalars
+from hotrows._compute import plan_inputs, plan_operator
 from hotrows._errors import Timeout, Unavailable
 from hotrows._ops import ReadOp, WriteOp
 from hotrows._optimizers import Optimizer
@@ -53,6 +54,20 @@ class Client:
             write_id = _scalars.write_id(write_id)
         plans = plan_writes(ops, self._transport.adopt)
         return await self._transport.write(plans, write_id, deadline)
+
+    async def compute(
+        self, op: str, /, *inputs: Any, timeout: float | None = None, **attributes: Any
+    ) -> Any:
+        """Run one dense op on the server, by its ONNX name and with ONNX's attributes.
+
+        An input is an array, None for an optional one, or a `Lookup` or a `Pool`, whose rows stay
+        on the device. Returns an array, or a tuple if the op has several outputs.
+        """
+        deadline = self._deadline(timeout)
+        operator = plan_operator(op, attributes)
+        planned = plan_inputs(inputs, self._transport.adopt)
+        outputs = await self._transport.compute(operator, planned, deadline)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     async def create_table(
         self,

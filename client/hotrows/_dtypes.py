@@ -10,6 +10,8 @@ from hotrows._errors import InvalidRequest, brief
 from hotrows.v1 import hotrows_pb2 as pb
 
 FLOAT32 = np.dtype(np.float32)
+BOOL = np.dtype(np.bool_)
+INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 UINT64 = np.dtype(np.uint64)
 
@@ -18,11 +20,18 @@ FLOATS: dict[int, np.dtype[Any]] = {
     pb.DTYPE_FLOAT16: np.dtype(np.float16),
     pb.DTYPE_BFLOAT16: np.dtype(ml_dtypes.bfloat16),
 }
+# Those of dense arrays.
+DENSE: dict[int, np.dtype[Any]] = {
+    **FLOATS,
+    pb.DTYPE_INT32: INT32,
+    pb.DTYPE_INT64: INT64,
+    pb.DTYPE_BOOL: BOOL,
+}
 CODES: dict[np.dtype[Any], int] = {
-    **{dtype: code for code, dtype in FLOATS.items()},
-    INT64: pb.DTYPE_INT64,
+    **{dtype: code for code, dtype in DENSE.items()},
     UINT64: pb.DTYPE_UINT64,
 }
+DENSE_CODES: dict[object, int] = {dtype.name: code for code, dtype in DENSE.items()}
 FLOAT_CODES: dict[object, int] = {dtype.name: code for code, dtype in FLOATS.items()}
 TABLE_CODES: dict[object, int] = {**FLOAT_CODES, "int8": pb.DTYPE_INT8}
 
@@ -49,3 +58,8 @@ def float_code(dtype: DTypeLike) -> int:
 def table_code(dtype: DTypeLike) -> int:
     """The same, of one that a table can hold."""
     return _code(dtype, TABLE_CODES)
+
+
+def dense_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """Return a dtype that a dense array can have, given by name or as NumPy's."""
+    return DENSE[_code(dtype, DENSE_CODES)]

@@ -81,7 +81,7 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
     )
 
 
-def _read(op: object, adopt: Adopt) -> Plan:
+def plan_read(op: object, adopt: Adopt) -> Plan:
     if isinstance(op, Lookup):
         return plan_lookup(_scalars.table_name(op.table), op.ids, op.missing, op.dtype, adopt)
     if isinstance(op, Pool):
@@ -93,7 +93,7 @@ def _write(op: object, adopt: Adopt) -> Plan:
     if isinstance(op, Delete):
         return Plan(DELETE, _scalars.table_name(op.table), keys(op.ids, adopt))
     if isinstance(op, Backward):
-        plan = _read(op.forward, adopt)._replace(kind=UPDATE, dtype=pb.DTYPE_UNSPECIFIED)
+        plan = plan_read(op.forward, adopt)._replace(kind=UPDATE, dtype=pb.DTYPE_UNSPECIFIED)
     elif isinstance(op, Put | Update):
         kind = PUT if isinstance(op, Put) else UPDATE
         plan = Plan(kind, _scalars.table_name(op.table), keys(op.ids, adopt))
@@ -120,7 +120,7 @@ def _each(ops: Iterable[object]) -> Iterable[object]:
 
 
 def plan_reads(ops: Iterable[ReadOp], adopt: Adopt) -> list[Plan]:
-    return [_read(op, adopt) for op in (ops if type(ops) is list else _each(ops))]
+    return [plan_read(op, adopt) for op in (ops if type(ops) is list else _each(ops))]
 
 
 def plan_writes(ops: Iterable[WriteOp], adopt: Adopt) -> list[Plan]:

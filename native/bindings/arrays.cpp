@@ -48,8 +48,8 @@ OpRequest op_of(const py::tuple& plan) {
 // addresses for its rows and its found. Returns the version.
 uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, double timeout,
              const py::object& allocate, std::string write_id) {
-  Request request{writes, {}, std::move(write_id)};
-  for (const py::tuple& plan : plans) request.ops.push_back(op_of(plan));
+  Request request = request_of(plans, writes);
+  request.write_id = std::move(write_id);
   std::unique_ptr<Job> job;
   {
     py::gil_scoped_release unlocked;
@@ -68,6 +68,12 @@ uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, d
 }
 
 }  // namespace
+
+Request request_of(const std::vector<py::tuple>& plans, bool writes) {
+  Request request{writes};
+  for (const py::tuple& plan : plans) request.ops.push_back(op_of(plan));
+  return request;
+}
 
 void bind_arrays(EngineClass& engine) { engine.def("run", run); }
 

@@ -24,5 +24,24 @@ EngineClass bind_engine(py::module_& module);
 void bind_messages(py::module_& module, EngineClass& engine);
 // Requests as arrays, from the caller's own process.
 void bind_arrays(EngineClass& engine);
+// The engine's part in a dense op: its message, its place in the queue, and its read ops.
+void bind_compute(py::module_& module, EngineClass& engine);
+void bind_dense(py::module_& module);
+void bind_dlpack(py::module_& module);
+
+// Of hotrows._plan.Plans, as hotrows_server._local describes them.
+Request request_of(const std::vector<py::tuple>& plans, bool writes);
+
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+// Less than this is copied sooner than the GIL could be handed over and taken back.
+inline std::optional<py::gil_scoped_release> unlock_for(size_t bytes) {
+  if (bytes < size_t{1} << 20) return std::nullopt;
+  return std::optional<py::gil_scoped_release>(std::in_place);
+}
+
+inline std::span<const std::byte> bytes_of(const py::bytes& message) {
+  return std::as_bytes(std::span(static_cast<std::string_view>(message)));
+}
 
 }  // namespace hotrows::bindings

@@ -5,8 +5,6 @@
 namespace hotrows::bindings {
 namespace {
 
-using Unlocked = py::call_guard<py::gil_scoped_release>;
-
 std::shared_ptr<Engine> open(std::optional<int> gpu, size_t max_message_bytes, size_t max_queue,
                              double write_id_seconds) {
   py::gil_scoped_release unlocked;

@@ -5,18 +5,6 @@
 namespace hotrows::bindings {
 namespace {
 
-// Less than this is copied sooner than the GIL could be handed over and taken back.
-constexpr size_t kUnlockFrom = size_t{1} << 20;
-
-std::optional<py::gil_scoped_release> unlock_for(size_t bytes) {
-  if (bytes < kUnlockFrom) return std::nullopt;
-  return std::optional<py::gil_scoped_release>(std::in_place);
-}
-
-protobuf::Bytes bytes_of(const py::bytes& message) {
-  return std::as_bytes(std::span(static_cast<std::string_view>(message)));
-}
-
 // A request from its message to its reply. Calls from Python cost, so each does all that it can.
 class JobHandle {
  public:

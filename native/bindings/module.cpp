@@ -37,4 +37,7 @@ PYBIND11_MODULE(_native, module) {
   auto engine = hotrows::bindings::bind_engine(module);
   hotrows::bindings::bind_messages(module, engine);
   hotrows::bindings::bind_arrays(engine);
+  hotrows::bindings::bind_compute(module, engine);
+  hotrows::bindings::bind_dense(module);
+  hotrows::bindings::bind_dlpack(module);
 }

@@ -61,6 +61,8 @@ class Backend {
   // Caps the device's memory, of which the process holds `taken` already. Before any table.
   void limit_memory(size_t limit, size_t taken);
   bool memory_limited() const { return budget_.limited(); }
+  // For dense work on the same device.
+  const std::shared_ptr<Budget>& budget() const { return shared_budget_; }
   // Whether kernels can write to any host memory, and not only to `allocate_staging`'s.
   virtual bool shares_host_memory() const = 0;
 
@@ -89,7 +91,8 @@ class Backend {
   // Frees what the backend keeps on the device for later batches.
   virtual void release_cached() {}
 
-  Budget budget_;
+  const std::shared_ptr<Budget> shared_budget_ = std::make_shared<Budget>();
+  Budget& budget_ = *shared_budget_;
 
  private:
   class ChargedRegion;

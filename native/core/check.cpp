@@ -132,7 +132,8 @@ size_t measure(const Request& request, size_t limit, Job& job) {
                                &request.ops[i].lengths, &request.ops[i].offsets}) {
       if (*tensor && !(*tensor)->on_device) sent += (*tensor)->data.size();
     }
-    if (!request.writes && !op.ids_on_device) returned += op.bytes() + op.reports_found() * count;
+    if (!request.writes && !op.ids_on_device && !request.rows_stay)
+      returned += op.bytes() + op.reports_found() * count;
   }
   if (sent > limit) refuse_size("request", sent, limit);
   if (returned > limit) refuse_size("reply", returned, limit);
@@ -168,6 +169,7 @@ std::unique_ptr<Job> check(Request request, const CheckContext& context) {
   const auto tables = context.catalog.find(request);
   auto job = std::make_unique<Job>();
   job->kind = request.writes ? JobKind::kWrite : JobKind::kRead;
+  job->rows_stay = request.rows_stay;
   job->ops.reserve(ops);  // Steps point into it.
   for (size_t i = 0; i < ops; ++i) {
     for_op(i, ops, *tables[i], [&] {

@@ -68,7 +68,8 @@ void Engine::reserve(Job& job, std::span<const Destination> destinations) {
   const auto lay_out = [&](Carver block) {
     for (size_t i = 0; i < job.ops.size(); ++i) {
       Op& op = job.ops[i];
-      if (!destinations.empty() && (op.ids_on_device || backend_->shares_host_memory())) {
+      const bool reachable = op.ids_on_device || job.rows_stay || backend_->shares_host_memory();
+      if (!destinations.empty() && reachable) {
         op.rows = destinations[i].rows;
         op.found = destinations[i].found;
       } else {

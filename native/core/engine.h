@@ -14,7 +14,8 @@ struct Limits {
   double write_id_seconds;
 };
 
-// A caller's own memory for the result of a read op; on the device if its ids are.
+// A caller's own memory for the result of a read op; on the device if its ids are, or its job's
+// rows stay.
 struct Destination {
   void* rows;
   uint8_t* found;
@@ -31,7 +32,7 @@ class Engine {
   Executor& executor() { return executor_; }
   const Ledger& ledger() const { return ledger_; }
   const Limits& limits() const { return limits_; }
-  const Admission& admission() const { return admission_; }
+  Admission& admission() { return admission_; }
 
   // Uses the device, and returns why it no longer works, or nothing.
   std::optional<std::string> failure();

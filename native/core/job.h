@@ -111,6 +111,7 @@ struct Job {
   std::optional<WriteId> id;
   std::optional<uint64_t> repeats;  // The version of the write that this is a repeat of.
   Memory inputs, outputs;
+  bool rows_stay = false;
   size_t input_bytes = 0;     // That kernels read. What they report comes after.
   uint32_t* fault = nullptr;  // In `inputs`. A kernel sets it on finding bad data.
   size_t work = 0;            // Roughly, the bytes that running it moves.

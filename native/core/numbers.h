@@ -32,19 +32,20 @@ enum class DType : uint8_t {
   kUInt64,
   kInt8,    // Of tables alone.
   kString,  // Of ids alone.
+  kBool,    // Of dense arrays alone.
 };
 
 HOTROWS_SHARED bool is_float(DType t) { return t >= DType::kFloat32 && t <= DType::kBFloat16; }
 
 HOTROWS_SHARED int size_of(DType t) {
   if (t == DType::kFloat16 || t == DType::kBFloat16) return 2;
-  if (t == DType::kInt8) return 1;
+  if (t == DType::kInt8 || t == DType::kBool) return 1;
   return t == DType::kInt64 || t == DType::kUInt64 ? 8 : 4;
 }
 
 inline const char* name_of(DType t) {
-  constexpr const char* kNames[] = {"unset", "float32", "float16", "bfloat16", "int32",
-                                    "int64", "uint32",  "uint64",  "int8",     "string"};
+  constexpr const char* kNames[] = {"unset",  "float32", "float16", "bfloat16", "int32", "int64",
+                                    "uint32", "uint64",  "int8",    "string",   "bool"};
   return kNames[static_cast<int>(t)];
 }
 

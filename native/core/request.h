@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "core/views.h"
@@ -25,7 +26,8 @@ enum class Missing : uint8_t { kInit, kError, kSkip };
 
 struct Tensor {
   DType dtype = DType::kUnset;
-  std::vector<int64_t> shape;  // Empty means flat.
+  std::vector<int64_t> shape;  // Empty means flat, unless it is a scalar.
+  bool scalar = false;         // For dense ops alone.
   // The sender's own bytes, at any alignment.
   std::span<const std::byte> data;
   bool on_device = false;
@@ -59,7 +61,17 @@ struct Request {
   std::vector<OpRequest> ops = {};
   std::string write_id = {};
   std::optional<Retry> retry = {};
-  uint64_t client = 0;  // Whose share of the queue it counts against. The transport says.
+  uint64_t client = 0;     // Whose share of the queue it counts against. The transport says.
+  bool rows_stay = false;  // Whether a read's results go to the device's memory, for a dense op.
+};
+
+inline constexpr size_t kMaxInputs = 64;
+
+// A dense op. Each input is left out, or is an array, or the result of the read op at that place.
+struct ComputeRequest {
+  std::string op;  // An Operator message.
+  std::vector<std::variant<std::monostate, Tensor, size_t>> inputs;
+  Request reads;
 };
 
 // Refusals that the parser and the checker share.

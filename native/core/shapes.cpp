@@ -44,19 +44,14 @@ double declared_count(const Tensor& tensor, const char* what) {
   return declared;
 }
 
-// Returns the number of values.
-size_t settle(Tensor& tensor, const char* what, bool floats) {
-  settle_values(tensor, what);
-  if (tensor.dtype == DType::kUnset) tensor.dtype = floats ? DType::kFloat32 : DType::kInt64;
-  if (is_float(tensor.dtype) != floats || tensor.dtype == DType::kString) {
-    refuse(what, " must be ", floats ? "floats" : "integers", ", not ", name_of(tensor.dtype));
-  }
+// Both return the number of values.
+size_t settle_shape(Tensor& tensor, const char* what) {
   const size_t width = size_of(tensor.dtype), count = tensor.data.size() / width;
   if (tensor.shape.empty() && tensor.data.size() % width) {
     refuse(what, " of dtype ", name_of(tensor.dtype), " take ", width,
            " bytes each, but the length of their data is ", tensor.data.size());
   }
-  if (tensor.shape.empty()) tensor.shape = {static_cast<int64_t>(count)};
+  if (tensor.shape.empty() && !tensor.scalar) tensor.shape = {static_cast<int64_t>(count)};
   const double declared = declared_count(tensor, what);
   if (declared * width != static_cast<double>(tensor.data.size())) {
     refuse(what, " of shape ", shape_text(tensor.shape), " and dtype ", name_of(tensor.dtype),
@@ -64,6 +59,15 @@ size_t settle(Tensor& tensor, const char* what, bool floats) {
            tensor.data.size());
   }
   return count;
+}
+
+size_t settle(Tensor& tensor, const char* what, bool floats) {
+  settle_values(tensor, what);
+  if (tensor.dtype == DType::kUnset) tensor.dtype = floats ? DType::kFloat32 : DType::kInt64;
+  if (is_float(tensor.dtype) != floats || tensor.dtype >= DType::kString) {
+    refuse(what, " must be ", floats ? "floats" : "integers", ", not ", name_of(tensor.dtype));
+  }
+  return settle_shape(tensor, what);
 }
 
 // No ids at all suit any table, since an empty list has no type.
@@ -201,6 +205,14 @@ Op check_shapes(OpRequest& request, std::shared_ptr<Table> table) {
     op.dtype = request.dtype;
   }
   return op;
+}
+
+void check_array(Tensor& tensor, const char* what) {
+  settle_values(tensor, what);
+  if (tensor.dtype == DType::kUnset) tensor.dtype = DType::kFloat32;
+  if (tensor.dtype == DType::kString) refuse(what, " must be numbers, not strings");
+  if (tensor.scalar && !tensor.shape.empty()) refuse(what, " cannot be a scalar and have a shape");
+  settle_shape(tensor, what);
 }
 
 }  // namespace hotrows

@@ -9,4 +9,7 @@ namespace hotrows {
 // request has a dtype, a shape, and `data` of the matching size.
 Op check_shapes(OpRequest& request, std::shared_ptr<Table> table);
 
+// Leaves the input of a dense op with a dtype, and with its shape's worth of values in `data`.
+void check_array(Tensor& tensor, const char* what);
+
 }  // namespace hotrows

@@ -9,7 +9,7 @@ using protobuf::Bytes;
 using protobuf::Reader;
 using protobuf::Writer;
 
-constexpr uint64_t kStringsField = 6;
+constexpr uint64_t kStringsField = 6, kScalarField = 7;
 
 template <class Enum>
 Enum read_enum(Reader& in, Enum last, const char* what) {
@@ -22,7 +22,7 @@ Enum read_enum(Reader& in, Enum last, const char* what) {
 
 class RequestParser {
  public:
-  explicit RequestParser(size_t max_bytes) : max_bytes_(max_bytes) {}
+  RequestParser(size_t max_bytes, bool dense) : max_bytes_(max_bytes), dense_(dense) {}
 
   OpRequest op(Bytes message, bool writes) {
     std::optional<OpRequest> op;
@@ -42,6 +42,26 @@ class RequestParser {
     return std::move(*op);
   }
 
+  // An Input is a ReadOp with one more choice.
+  void input(Bytes message, ComputeRequest& request) {
+    std::optional<Tensor> array;
+    bool reads = false;
+    for (Reader in(message); in.next();) {
+      if (in.field() == 3) {
+        tensor(in.bytes(), array, true);
+      } else {
+        reads |= in.field() < 3;
+        in.skip();
+      }
+    }
+    if (array && reads) protobuf::malformed("an input is both an array and a read op");
+    auto& slot = request.inputs.emplace_back();
+    if (array) slot = std::move(*array);
+    if (!reads) return;
+    slot = request.reads.ops.size();
+    request.reads.ops.push_back(op(message, false));
+  }
+
  private:
   // All kinds of op share their field numbers.
   void fields(Bytes message, OpRequest& op) {
@@ -51,7 +71,7 @@ class RequestParser {
       if (field == 1) {
         op.table = in.string();
       } else if (field == 2) {
-        tensor(in.bytes(), op.ids);
+        tensor(in.bytes(), op.ids, dense_ && op.kind == OpKind::kLookup);
       } else if (field == 3 && !put && op.kind != OpKind::kDelete) {
         op.missing = read_enum(in, Missing::kSkip, "value of missing");
       } else if (field == 4 && op.kind == OpKind::kLookup) {
@@ -96,7 +116,7 @@ class RequestParser {
     }
   }
 
-  void tensor(Bytes message, std::optional<Tensor>& slot) {
+  void tensor(Bytes message, std::optional<Tensor>& slot, bool may_be_scalar = false) {
     Tensor& t = slot ? *slot : slot.emplace();
     const auto add_axis = [&](uint64_t extent) {
       // One too many is enough for the checker to refuse it.
@@ -109,7 +129,7 @@ class RequestParser {
     for (Reader in(message); in.next();) {
       switch (in.field()) {
         case 1:
-          t.dtype = read_enum(in, DType::kString, "dtype");
+          t.dtype = read_enum(in, DType::kBool, "dtype");
           break;
         case 2:
           in.each_varint(add_axis);
@@ -127,6 +147,9 @@ class RequestParser {
           count_id();
           t.strings.push_back(in.string());
           break;
+        case kScalarField:
+          t.scalar = in.varint() && may_be_scalar;
+          break;
         default:
           in.skip();
       }
@@ -140,6 +163,7 @@ class RequestParser {
   }
 
   const size_t max_bytes_;
+  const bool dense_;
   size_t int_bytes_ = 0;
 };
 
@@ -155,13 +179,18 @@ void parse_retry(Bytes message, Retry& retry) {
   }
 }
 
-void write_result(const Op& op, Writer& out) {
-  out.message(1, [&] {
-    out.varint(1, static_cast<uint64_t>(op.dtype));
-    for (int64_t extent : op.shape) out.varint(2, extent);
-    out.pad(15, 64);  // So that a client can use the rows where they arrive.
-    out.bytes(3, op.rows, op.bytes());
+void write_tensor(int field, const Output& tensor, Writer& out) {
+  out.message(field, [&] {
+    out.varint(1, static_cast<uint64_t>(tensor.dtype));
+    for (int64_t extent : tensor.shape) out.varint(2, extent);
+    if (tensor.shape.empty()) out.varint(kScalarField, true);
+    out.pad(15, 64);  // So that a client can use the values where they arrive.
+    out.bytes(3, tensor.data, tensor.bytes);
   });
+}
+
+void write_result(const Op& op, Writer& out) {
+  write_tensor(1, {op.dtype, op.shape, op.rows, op.bytes()}, out);
   if (op.found && (op.selection.has_padding || op.tally().absent)) {
     out.bytes(2, op.found, op.selection.count);
   }
@@ -197,7 +226,7 @@ void check_envelope(const Envelope& envelope) {
 
 Request parse_request(Bytes message, bool writes, size_t max_bytes) {
   Request request{writes, {}};
-  RequestParser parser(max_bytes);
+  RequestParser parser(max_bytes, false);
   for (Reader in(message); in.next();) {
     if (in.field() == 1) {
       if (request.ops.size() == kMaxOps) refuse_op_count();
@@ -211,6 +240,34 @@ Request parse_request(Bytes message, bool writes, size_t max_bytes) {
     }
   }
   return request;
+}
+
+ComputeRequest parse_compute(Bytes message, size_t max_bytes) {
+  constexpr size_t kLargestOperator = 64 << 10;
+  ComputeRequest request;
+  RequestParser parser(max_bytes, true);
+  for (Reader in(message); in.next();) {
+    if (in.field() == 1) {
+      const std::string_view more = in.string();  // Messages merge by being joined.
+      if (request.op.size() + more.size() > kLargestOperator) {
+        throw InvalidRequest("the op's name and attributes are over the limit of 64 KiB");
+      }
+      request.op += more;
+    } else if (in.field() == 2) {
+      if (request.inputs.size() == kMaxInputs) {
+        throw InvalidRequest(text("the op's inputs are over the limit of ", kMaxInputs));
+      }
+      parser.input(in.bytes(), request);
+    } else {
+      in.skip();
+    }
+  }
+  return request;
+}
+
+void write_outputs(uint64_t version, std::span<const Output> outputs, Writer& out) {
+  out.fixed64(1, version);
+  for (const Output& output : outputs) write_tensor(2, output, out);
 }
 
 std::vector<std::string_view> parse_strings(Bytes message) {

@@ -20,6 +20,17 @@ void check_envelope(const Envelope& envelope);
 // The request's tensors point into `message`.
 Request parse_request(protobuf::Bytes message, bool writes, size_t max_bytes);
 
+ComputeRequest parse_compute(protobuf::Bytes message, size_t max_bytes);
+
+struct Output {
+  DType dtype;
+  std::span<const int64_t> shape;
+  const void* data;
+  size_t bytes;
+};
+// A ComputeReply.
+void write_outputs(uint64_t version, std::span<const Output> outputs, protobuf::Writer& out);
+
 // The strings of a Tensor, which point into `message`.
 std::vector<std::string_view> parse_strings(protobuf::Bytes message);
 

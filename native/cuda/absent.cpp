@@ -1,13 +1,21 @@
 // Stands in for this folder in a build without nvcc.
 #include "core/backend.h"
 #include "core/errors.h"
+#include "dense/device.h"
 
 namespace hotrows {
+namespace {
 
-std::unique_ptr<Backend> make_cuda_backend(int) {
+[[noreturn]] void refuse() {
   throw Unavailable(
       "hotrows was built without CUDA; put the CUDA toolkit's nvcc on PATH and install it again");
 }
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cuda_backend(int) { refuse(); }
+
+std::unique_ptr<dense::Device> dense::make_cuda_device(int, const Libraries&, Budget*) { refuse(); }
 
 std::string cuda_build() { return ""; }
 

@@ -21,15 +21,7 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int ordinal) : device_(ordinal, budget_) {
     const Scope scope(device_);
-    try {
-      cuda::load_init_kernels();
-    } catch (const std::runtime_error& error) {
-      const int architecture = device_.properties().major * 10 + device_.properties().minor;
-      throw Unavailable(
-          text("this build (", cuda_build(), ") cannot run on ", device_name(), ", which is sm_",
-               architecture, " (", error.what(),
-               "); install hotrows again with HOTROWS_CUDA_ARCHITECTURES=", architecture));
-    }
+    device_.load_first_kernels(cuda::load_init_kernels);
     cuda::load_read_kernels();
     cuda::load_prepare_kernels();
     cuda::load_apply_kernels();

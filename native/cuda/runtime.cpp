@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include "core/backend.h"
 #include "core/errors.h"
 #include "core/text.h"
 #include "cuda/scratch.h"
@@ -79,6 +80,16 @@ Device::Scope::~Scope() {
   if (switched_) driver().set_context(previous_);
 }
 
+void Device::load_first_kernels(void (*load)()) const try {
+  load();
+} catch (const DeviceError& error) {
+  const int architecture = properties_.major * 10 + properties_.minor;
+  throw Unavailable(
+      text("this build (", cuda_build(), ") cannot run on ", properties_.name, ", which is sm_",
+           architecture, " (", error.what(),
+           "); install hotrows again with HOTROWS_CUDA_ARCHITECTURES=", architecture));
+}
+
 OwnedStream Device::make_stream(Priority priority) const {
   cudaStream_t stream;
   // CUDA counts down from 0, and clamps to what the GPU has.
@@ -93,7 +104,7 @@ Memory Device::scratch(size_t bytes, cudaStream_t stream) const {
 
 void Device::release_scratch() const {
   const Scope scope(*this);
-  pool_->trim();
+  ScratchPool::trim_all(ordinal_);
 }
 
 DeviceMemory Device::memory() const {
@@ -108,7 +119,7 @@ bool Device::has_room(size_t bytes) const {
   const Scope scope(*this);
   const auto fits = [&] { return bytes + kHeadroom <= memory().free; };
   if (fits()) return true;
-  pool_->trim();
+  ScratchPool::trim_all(ordinal_);
   return fits();
 }
 

@@ -44,6 +44,7 @@ template <class Handle, cudaError_t (*destroy)(Handle)>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, destroy>>;
 
 using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
+using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 
 class ScratchPool;
 
@@ -70,7 +71,10 @@ class Device {
   };
 
   int ordinal() const { return ordinal_; }
+  CUcontext context() const { return context_; }
   const cudaDeviceProp& properties() const { return properties_; }
+  // Calls a function that loads kernels, and throws Unavailable if they are for other GPUs.
+  void load_first_kernels(void (*load)()) const;
   OwnedStream make_stream(Priority priority) const;
   // From the ScratchPool. Null if there is no room.
   Memory scratch(size_t bytes, cudaStream_t stream) const;

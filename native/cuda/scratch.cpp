@@ -6,9 +6,19 @@ namespace {
 constexpr uint64_t kCachedBytes = uint64_t{256} << 20;
 constexpr size_t kGrain = size_t{32} << 20;  // By which the driver grows a pool.
 
+struct AllPools {
+  std::mutex mutex;
+  std::vector<ScratchPool*> pools;
+};
+
+AllPools& all_pools() {
+  static auto* const all = new AllPools;  // Never freed: a pool may outlive static objects.
+  return *all;
+}
+
 }  // namespace
 
-ScratchPool::ScratchPool(int ordinal, Budget& budget) : budget_(budget) {
+ScratchPool::ScratchPool(int ordinal, Budget& budget) : ordinal_(ordinal), budget_(budget) {
   cudaMemPoolProps wanted{};
   wanted.allocType = cudaMemAllocationTypePinned;
   wanted.location.type = cudaMemLocationTypeDevice;
@@ -16,12 +26,38 @@ ScratchPool::ScratchPool(int ordinal, Budget& budget) : budget_(budget) {
   cudaMemPool_t pool;
   check(cudaMemPoolCreate(&pool, &wanted), "making a memory pool");
   pool_.reset(pool);
-  uint64_t cached = kCachedBytes;
-  check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &cached), "sizing the pool");
+  keep_up_to(kCachedBytes);
   // Waiting for another stream's memory would hold a read up behind a write.
   int never = 0;
   check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &never),
         "setting up the pool");
+  std::lock_guard lock(all_pools().mutex);
+  all_pools().pools.push_back(this);
+}
+
+ScratchPool::~ScratchPool() {
+  std::lock_guard lock(all_pools().mutex);
+  std::erase(all_pools().pools, this);
+  budget_.refund(charged_);
+}
+
+void ScratchPool::trim_all(int ordinal) {
+  std::lock_guard lock(all_pools().mutex);
+  for (ScratchPool* pool : all_pools().pools) {
+    if (pool->ordinal_ == ordinal) pool->trim();
+  }
+}
+
+void ScratchPool::keep_up_to(uint64_t bytes) {
+  check(cudaMemPoolSetAttribute(pool_.get(), cudaMemPoolAttrReleaseThreshold, &bytes),
+        "sizing the pool");
+}
+
+size_t ScratchPool::held() const {
+  uint64_t bytes = 0;
+  check(cudaMemPoolGetAttribute(pool_.get(), cudaMemPoolAttrReservedMemCurrent, &bytes),
+        "measuring the pool");
+  return bytes;
 }
 
 Memory ScratchPool::take(size_t bytes, cudaStream_t stream) {
@@ -29,7 +65,7 @@ Memory ScratchPool::take(size_t bytes, cudaStream_t stream) {
   // Nothing tells whether the cache can serve a block, so assume that the pool will grow.
   const size_t growth = (bytes + kGrain - 1) / kGrain * kGrain;
   if (!budget_.charge(growth, 0)) {
-    trim();
+    trim_all(ordinal_);
     if (!budget_.charge(growth, 0)) return nullptr;
   }
   std::lock_guard lock(mutex_);
@@ -74,11 +110,9 @@ void ScratchPool::settle() {
 }
 
 void ScratchPool::settle_locked() {
-  uint64_t held = 0;
-  check(cudaMemPoolGetAttribute(pool_.get(), cudaMemPoolAttrReservedMemCurrent, &held),
-        "measuring the pool");
-  held > charged_ ? budget_.record(held - charged_) : budget_.refund(charged_ - held);
-  charged_ = held;
+  const size_t now = held();
+  now > charged_ ? budget_.record(now - charged_) : budget_.refund(charged_ - now);
+  charged_ = now;
 }
 
 }  // namespace hotrows::cuda

@@ -13,6 +13,13 @@ namespace hotrows::cuda {
 class ScratchPool {
  public:
   ScratchPool(int ordinal, Budget& budget);
+  ~ScratchPool();
+
+  // Trims every pool that the process has on a GPU, those of dense arrays too.
+  static void trim_all(int ordinal);
+  // Past this size, a pool gives what is free back to the driver.
+  void keep_up_to(uint64_t bytes);
+  size_t held() const;
 
   // Null if there is no room.
   Memory take(size_t bytes, cudaStream_t stream);
@@ -28,6 +35,7 @@ class ScratchPool {
   Memory allocate(size_t bytes, cudaStream_t stream);
   void settle_locked();
 
+  const int ordinal_;
   Budget& budget_;
   Owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
   std::mutex mutex_;

@@ -2,15 +2,13 @@
 
 import ctypes
 import importlib
-import pathlib
-import re
-import sys
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import hotrows
 import hotrows_server
 from hotrows_server import _native
+from hotrows_server.dense._backends.libraries import CUBLASLT, CUDA, CUDNN
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # By CUDA release.
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76  # CUdevice_attribute
@@ -23,15 +21,11 @@ class Finding(NamedTuple):
     advice: str = ""
 
 
-def _load(name: str) -> ctypes.CDLL | None:
-    """Load a library from the system, or from one of NVIDIA's wheels."""
-    wheels = [path for root in sys.path for path in pathlib.Path(root).glob(f"nvidia/*/lib/{name}")]
-    for candidate in (name, *wheels):
-        try:
-            return ctypes.CDLL(str(candidate))
-        except OSError:
-            continue
-    return None
+def _load(file: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(file)
+    except OSError:
+        return None
 
 
 def _build(has_driver: bool) -> Finding:
@@ -102,32 +96,28 @@ def _try_device(check: str, device: str, about: str) -> Finding:
     )
 
 
-def _libraries(cuda: int) -> Iterator[Finding]:
+def _libraries() -> Iterator[Finding]:
     try:
         yield Finding("CuPy", "ok", importlib.import_module("cupy").__version__)
     except ImportError:
-        advice = f"Only for GPU arrays with hotrows_server.open: install the cuda{cuda} extra."
+        advice = f"Only for GPU arrays in your own process: install the cuda{CUDA} extra."
         yield Finding("CuPy", "note", "not installed, or does not import", advice)
-    cublas = "nvidia-cublas-cu12" if cuda == 12 else "nvidia-cublas"
-    for check, name, wheel in (
-        ("cuBLASLt", f"libcublasLt.so.{cuda}", cublas),
-        ("cuDNN", "libcudnn.so.9", f"nvidia-cudnn-cu{cuda}"),
-    ):
-        if _load(name) is not None:
-            yield Finding(check, "ok", name)
+    for library in (CUBLASLT, CUDNN):
+        files = library.files()
+        if loaded := next((file for file in files if _load(file)), None):
+            yield Finding(library.name, "ok", loaded)
         else:
-            advice = f"Tables do not need it. It comes with: pip install {wheel}"
-            yield Finding(check, "note", f"{name} not found", advice)
+            found = f"{files[0]} does not load" if files else library.why_absent()
+            advice = f"Tables do not need it. Without it, {library.without} on a GPU."
+            yield Finding(library.name, "note", found, advice)
 
 
 def diagnose() -> list[Finding]:
     driver = _load("libcuda.so.1")
-    built = re.match(r"CUDA (\d+)", _native.cuda_build())
-    cuda = int(built[1]) if built else 12
     return [
         _build(driver is not None),
-        _driver(driver, cuda),
+        _driver(driver, CUDA),
         *_gpus(driver),
         _try_device("cpu", "cpu", "the fallback"),
-        *_libraries(cuda),
+        *_libraries(),
     ]

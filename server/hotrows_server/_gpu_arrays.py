@@ -37,6 +37,13 @@ def empty(shape: Any, dtype: Any, like: Array) -> Array:
         return cupy.empty(shape, dtype)
 
 
+def share(array: Any, gpu: int | None) -> Array:
+    """Return a CuPy view of a dense array, which the caller's stream waits for."""
+    cupy = sys.modules["cupy"]
+    with cupy.cuda.Device(gpu):
+        return cupy.from_dlpack(array)
+
+
 def wait_for_caller(gpu: int | None) -> None:
     """Wait until arrays made on the caller's stream are ready.
 

@@ -1,5 +1,6 @@
 """The transport of an engine in the caller's own process: arrays go by address, not by message."""
 
+import itertools
 import os
 import time
 import uuid
@@ -11,6 +12,7 @@ import numpy as np
 import hotrows
 from hotrows import InvalidRequest, ReadResult, Timeout, Unavailable
 from hotrows._arrays import Array, to_host
+from hotrows._compute import Input
 from hotrows._dtypes import CODES, FLOATS
 from hotrows._plan import LOOKUP, Plan
 from hotrows._scan import Scan
@@ -19,6 +21,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _gpu_arrays
 from hotrows_server._engine import open_engine
 from hotrows_server._store import METHODS, Store
+from hotrows_server.dense._dlpack import gpu_of
 
 _open: "weakref.WeakValueDictionary[str, Local]" = weakref.WeakValueDictionary()
 
@@ -48,7 +51,7 @@ class Local:
         self._open_store: Store | None = store
         self._pid = os.getpid()
         self._device = store.engine.device
-        self._gpu = None if self._device == "cpu" else int(self._device.partition(":")[2])
+        self._gpu = store.computer.gpu
         self._token = uuid.uuid4().hex
         _open[self._token] = self
 
@@ -128,6 +131,22 @@ class Local:
         if on_gpu:
             _gpu_arrays.wait_for_caller(self._gpu)
         return self.store.write(described, write_id, _seconds_until(deadline))
+
+    async def compute(
+        self, operator: pb.Operator, inputs: list[Input], deadline: float
+    ) -> list[Array]:
+        store = self.store
+        plans = [each for each in inputs if isinstance(each, Plan)]
+        described, on_gpu = self._describe(plans)
+        if on_gpu:
+            _gpu_arrays.wait_for_caller(self._gpu)
+        reads = store.engine.check_reads(described, _seconds_until(deadline)) if plans else None
+        numbers = itertools.count()
+        given = [next(numbers) if isinstance(each, Plan) else each for each in inputs]
+        _, outputs = store.computer.run(store.computer.check(operator, given, reads, deadline))
+        if on_gpu or any(gpu_of(each) is not None for each in given):
+            return [_gpu_arrays.share(each, self._gpu) for each in outputs]
+        return [each.numpy() for each in outputs]
 
     async def call(self, method: str, request: Any, deadline: float) -> Any:
         _seconds_until(deadline)

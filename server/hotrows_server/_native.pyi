@@ -1,7 +1,8 @@
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 HEADROOM_BYTES: int
+MAX_INPUTS: int
 SECONDS_BOUNDS: list[float]
 
 def cuda_build() -> str: ...
@@ -103,3 +104,103 @@ class Engine:
         write_id: str,
         /,
     ) -> int: ...
+    def check_compute(
+        self, message: bytes, timeout: float, /
+    ) -> tuple[bytes, list[tuple[int, list[int], Any] | int | None], Reads | None]: ...
+    def check_reads(self, plans: Sequence[tuple[Any, ...]], timeout: float, /) -> Reads: ...
+    def admit(self, client: int, size: int, /) -> Place: ...
+
+class Reads:
+    def results(self) -> list[tuple[list[int], int, int]]: ...
+    def run(self, addresses: Sequence[tuple[int, int]], /) -> int: ...
+
+class Place:
+    def leave(self) -> None: ...
+
+def compute_reply(
+    version: int, outputs: Sequence[tuple[int, Sequence[int], int, int]], /
+) -> bytes: ...
+
+class MapOp:
+    name: str
+    copy: ClassVar[MapOp]
+    negative: ClassVar[MapOp]
+    absolute: ClassVar[MapOp]
+    relu: ClassVar[MapOp]
+    sqrt: ClassVar[MapOp]
+    exp: ClassVar[MapOp]
+    log: ClassVar[MapOp]
+    tanh: ClassVar[MapOp]
+    sigmoid: ClassVar[MapOp]
+    erf: ClassVar[MapOp]
+    gelu: ClassVar[MapOp]
+    gelu_tanh: ClassVar[MapOp]
+    add: ClassVar[MapOp]
+    subtract: ClassVar[MapOp]
+    multiply: ClassVar[MapOp]
+    divide: ClassVar[MapOp]
+    power: ClassVar[MapOp]
+    maximum: ClassVar[MapOp]
+    minimum: ClassVar[MapOp]
+    equal: ClassVar[MapOp]
+    not_equal: ClassVar[MapOp]
+    less: ClassVar[MapOp]
+    less_equal: ClassVar[MapOp]
+    where: ClassVar[MapOp]
+
+class ReduceOp:
+    name: str
+    sum: ClassVar[ReduceOp]
+    mean: ClassVar[ReduceOp]
+    max: ClassVar[ReduceOp]
+    min: ClassVar[ReduceOp]
+
+class Buffer:
+    @property
+    def address(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def read_only(self) -> bool: ...
+    @property
+    def shared(self) -> bool: ...
+
+# A buffer, an offset, a dtype, a shape and strides; or None, a constant's bits and its dtype.
+_View = tuple[Any, int, int, tuple[int, ...], tuple[int, ...]]
+_Window = tuple[Sequence[int], ...]
+
+class DenseDevice:
+    def __init__(
+        self,
+        gpu: int | None,
+        cublaslt: list[str],
+        cudnn: list[str],
+        direct_convolution: bool,
+        engine: Engine | None,
+        /,
+    ) -> None: ...
+    def allocate(self, size: int, /) -> Buffer: ...
+    def upload(self, to: _View, address: int, /) -> None: ...
+    def download(self, values: _View, address: int, /) -> None: ...
+    def map(self, op: MapOp, out: _View, /, *inputs: _View) -> None: ...
+    def reduce(self, op: ReduceOp, out: _View, values: _View, /) -> None: ...
+    def matmul(
+        self, out: _View, a: _View, b: _View, bias: _View | None, activation: int, tf32: bool, /
+    ) -> None: ...
+    def rows(self, out: _View, values: _View, rows: _View, ends: _View | None, /) -> None: ...
+    def convolve(
+        self, out: _View, x: _View, w: _View, window: _Window, groups: int, tf32: bool, /
+    ) -> bool: ...
+    def pool(self, kind: int, out: _View, x: _View, window: _Window, /) -> bool: ...
+    def normalise(self, arrays: Sequence[_View], epsilon: float, measures: bool, /) -> bool: ...
+    def activate(self, op: MapOp, out: _View, x: _View, /) -> bool: ...
+    @property
+    def stream(self) -> int: ...
+    def follow(self, stream: int, /) -> None: ...
+    def lead(self, stream: int, /) -> None: ...
+    def synchronize(self) -> None: ...
+    def calls(self) -> dict[str, int]: ...
+    def missing(self) -> dict[str, str]: ...
+
+def to_dlpack(view: _View, gpu: int | None, versioned: bool, copied: bool, /) -> Any: ...
+def from_dlpack(device: DenseDevice, capsule: Any, /) -> _View: ...

@@ -3,9 +3,11 @@
 from typing import Any, Protocol
 
 from hotrows._arrays import Array
+from hotrows._compute import Input
 from hotrows._plan import Plan
 from hotrows._results import ReadResult
 from hotrows._scan import Scan
+from hotrows.v1 import hotrows_pb2 as pb
 
 
 class Transport(Protocol):
@@ -17,6 +19,10 @@ class Transport(Protocol):
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]: ...
 
     async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> int: ...
+
+    async def compute(
+        self, operator: pb.Operator, inputs: list[Input], deadline: float
+    ) -> list[Array]: ...
 
     async def call(self, method: str, request: Any, deadline: float) -> Any:
         """Run one of the service's administrative methods."""

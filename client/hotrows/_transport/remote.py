@@ -6,7 +6,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from hotrows._arrays import to_host
+from hotrows._arrays import Array, to_host
+from hotrows._compute import Input
 from hotrows._errors import (
     Conflict,
     Error,
@@ -53,16 +54,20 @@ _METHODS: dict[str, tuple[Any, bool]] = {
 }
 
 
-def _request(
-    stream: Stream, ops: requests.Parts, size: int, writes: bool, deadline: float
-) -> bytes:
-    # gRPC would end the stream with no word of which limit it was.
+def _check_size(stream: Stream, size: int, fewer: str) -> None:
+    # gRPC would end the call with no word of which limit it was.
     if size > stream.max_message_bytes + FRAMING_BYTES - 64:
         raise InvalidRequest(
             f"the request takes {size / 2**20:.4g} MiB, over the limit of "
-            f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer ids at a time, "
+            f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer {fewer} at a time, "
             "or raise the server's --max-message-mib"
         )
+
+
+def _request(
+    stream: Stream, ops: requests.Parts, size: int, writes: bool, deadline: float
+) -> bytes:
+    _check_size(stream, size, "ids")
     return requests.encode_request(ops, size, writes, max(deadline - time.monotonic(), 1e-9))
 
 
@@ -131,6 +136,18 @@ class Remote:
             raise unknown from None
         finally:
             self._doubts.set(name, doubt)
+
+    async def compute(
+        self, operator: pb.Operator, inputs: list[Input], deadline: float
+    ) -> list[Array]:
+        async def send(channel: Channel, stream: Stream) -> bytes:
+            # First by the arrays alone, since a broadcast one could be too large to lay out.
+            _check_size(stream, sum(getattr(each, "nbytes", 0) for each in inputs), "values")
+            parts = requests.encode_compute(operator, inputs)
+            _check_size(stream, sum(map(len, parts)), "values")
+            return await channel.unary("Compute", b"".join(parts), deadline)
+
+        return replies.decode_outputs(await self._attempt(send, False, deadline, deadline))
 
     async def call(self, method: str, request: Any, deadline: float) -> Any:
         reply_type, changes = _METHODS[method]

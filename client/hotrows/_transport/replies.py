@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import FLOATS, INT64, UINT64
+from hotrows._dtypes import DENSE, FLOATS, INT64, UINT64
 from hotrows._errors import ERRORS, Error
 from hotrows._plan import LOOKUP, Plan
 from hotrows._results import ReadResult
@@ -69,22 +69,25 @@ def _long_varint(message: bytes, at: int, first: int) -> tuple[int, int]:
         shift += 7
 
 
-def _layout(message: bytes, span: tuple[int, int]) -> _Layout:
-    code, rows_at, found = 0, 0, None
+def _tensor(message: bytes, at: int, end: int) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    """Return a Tensor's shape and dtype, and where its values start."""
+    code, values_at = 0, 0
     shape: list[int] = []
-    for part, at, end in _fields(message, *span):
-        if part == 2 and end > at:
-            found = slice(at, end)
-        for field, value, stop in _fields(message, at, end) if part == 1 else ():
-            if field == 1:
-                code = value
-            elif field == 2 and stop:  # Packed, as a proxy that parses messages would leave it.
-                shape = list(pb.Tensor.FromString(message[at:end]).shape)
-            elif field == 2:
-                shape.append(value)
-            elif field == 3:
-                rows_at = value
-    return _Layout(tuple(shape), FLOATS[code], rows_at, found)
+    for field, value, stop in _fields(message, at, end):
+        if field == 1:
+            code = value
+        elif field == 2 and stop:  # Packed, as a proxy that parses messages would leave it.
+            shape = list(pb.Tensor.FromString(message[at:end]).shape)
+        elif field == 2:
+            shape.append(value)
+        elif field == 3:
+            values_at = value
+    return tuple(shape), DENSE[code], values_at
+
+
+def _layout(message: bytes, span: tuple[int, int]) -> _Layout:
+    parts = {part: (at, end) for part, at, end in _fields(message, *span) if end > at}
+    return _Layout(*_tensor(message, *parts[1]), slice(*parts[2]) if 2 in parts else None)
 
 
 def _parse(message: bytes) -> tuple[int | None, list[_Layout]]:
@@ -117,6 +120,13 @@ class _Writable:
         interface["data"] = interface["data"][0], False
 
 
+def _values(message: bytes, shape: tuple[int, ...], dtype: np.dtype[Any], at: int) -> NDArray[Any]:
+    values: NDArray[Any] = np.ndarray(shape, dtype, message, at)
+    if values.nbytes < _IN_PLACE_FROM or at % 16:
+        return values.copy()
+    return np.ndarray(shape, dtype, np.asarray(_Writable(message)), at)
+
+
 def decode_version(message: bytes) -> int:
     at, _ = _parse(message)
     return 0 if at is None else _FIXED64(message, at)[0]
@@ -131,14 +141,16 @@ def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
         ids_shape = plan.ids.shape
         if not ids_shape and plan.kind == LOOKUP:  # A single id travels as a list of one.
             shape = shape[1:]
-        rows: NDArray[Any] = np.ndarray(shape, dtype, message, rows_at)
-        if rows.nbytes < _IN_PLACE_FROM or rows_at % 16:
-            rows = rows.copy()
-        else:
-            rows = np.ndarray(shape, dtype, np.asarray(_Writable(message)), rows_at)
+        rows = _values(message, shape, dtype, rows_at)
         found = None if found_at is None else np.frombuffer(message[found_at], np.bool_).copy()
         results.append(ReadResult(rows, found, version, ids_shape))
     return results
+
+
+def decode_outputs(message: bytes) -> list[NDArray[Any]]:
+    """Return those of a ComputeReply."""
+    fields = _fields(message, 0, len(message))
+    return [_values(message, *_tensor(message, at, end)) for field, at, end in fields if field == 2]
 
 
 def decode_piece(message: bytes) -> tuple[Piece, int]:

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrows._compute import Input
 from hotrows._dtypes import CODES
 from hotrows._plan import DELETE, LOOKUP, POOL, PUT, UPDATE, Plan
 from hotrows._strings import Strings
 from hotrows._transport.doubts import Doubt
+from hotrows.v1 import hotrows_pb2 as pb
 
 # A message in parts, which are joined once, at the end.
 Parts = list[bytes | memoryview]
@@ -87,6 +89,7 @@ def _op_head(
     shape: tuple[int, ...],
     ids_bytes: int,
     after: int,
+    field: int,
 ) -> bytes:
     """Return an op up to its ids, which are strings if they have no dtype."""
     name = table.encode()
@@ -101,11 +104,11 @@ def _op_head(
         head += _tensor_head(2, ids_dtype, shape)
     rest = ids_bytes + after
     head = _head(_OP_FIELDS[kind], len(head) + rest) + head
-    return _head(1, len(head) + rest) + head
+    return _head(field, len(head) + rest) + head
 
 
-def encode_ops(plans: list[Plan]) -> tuple[Parts, int]:
-    """Return a ReadRequest or a WriteRequest, and its size."""
+def encode_ops(plans: list[Plan], field: int = 1) -> tuple[Parts, int]:
+    """Return a ReadRequest or a WriteRequest, or ops for another message's field, and the size."""
     parts: Parts = []
     size = 0
     for plan in plans:
@@ -114,11 +117,41 @@ def encode_ops(plans: list[Plan]) -> tuple[Parts, int]:
         after = sum(map(len, rest)) if rest else 0
         dtype, data = (None, ids.fields) if type(ids) is Strings else (ids.dtype, _data(ids))
         head = _op_head(
-            plan.kind, plan.table, plan.missing, plan.dtype, dtype, ids.shape, len(data), after
+            plan.kind,
+            plan.table,
+            plan.missing,
+            plan.dtype,
+            dtype,
+            ids.shape,
+            len(data),
+            after,
+            field,
         )
         parts += (head, data, *rest)
         size += len(head) + len(data) + after
     return parts, size
+
+
+def encode_compute(operator: pb.Operator, inputs: list[Input]) -> Parts:
+    """Return a ComputeRequest."""
+    head = operator.SerializeToString()
+    parts: Parts = [_head(1, len(head)), head]
+    for each in inputs:
+        if each is None:
+            parts.append(_head(2, 0))
+        elif isinstance(each, Plan):
+            encoded = encode_ops([each], 2)[0]
+            if each.kind == LOOKUP and not each.ids.shape:
+                request = pb.ComputeRequest.FromString(b"".join(encoded))
+                request.inputs[0].lookup.ids.scalar = True
+                encoded = [request.SerializeToString()]
+            parts += encoded
+        else:
+            head = _tensor_head(3, each.dtype, each.shape)
+            if not each.shape:  # A field that comes twice is merged.
+                head = _head(3, 2) + b"\x38\x01" + head
+            parts += (_head(2, len(head) + each.nbytes), head, _data(np.ascontiguousarray(each)))
+    return parts
 
 
 def encode_identity(write_id: str, doubt: Doubt | None) -> bytes:

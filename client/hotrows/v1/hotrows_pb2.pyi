@@ -19,6 +19,7 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_UINT64: _ClassVar[DType]
     DTYPE_INT8: _ClassVar[DType]
     DTYPE_STRING: _ClassVar[DType]
+    DTYPE_BOOL: _ClassVar[DType]
 
 class Missing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -46,6 +47,7 @@ DTYPE_UINT32: DType
 DTYPE_UINT64: DType
 DTYPE_INT8: DType
 DTYPE_STRING: DType
+DTYPE_BOOL: DType
 MISSING_INIT: Missing
 MISSING_ERROR: Missing
 MISSING_SKIP: Missing
@@ -56,20 +58,22 @@ PLACEMENT_DEVICE: Placement
 PLACEMENT_HOST: Placement
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "ints", "floats", "strings")
+    __slots__ = ("dtype", "shape", "data", "ints", "floats", "strings", "scalar")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     INTS_FIELD_NUMBER: _ClassVar[int]
     FLOATS_FIELD_NUMBER: _ClassVar[int]
     STRINGS_FIELD_NUMBER: _ClassVar[int]
+    SCALAR_FIELD_NUMBER: _ClassVar[int]
     dtype: DType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     ints: _containers.RepeatedScalarFieldContainer[int]
     floats: _containers.RepeatedScalarFieldContainer[float]
     strings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., ints: _Optional[_Iterable[int]] = ..., floats: _Optional[_Iterable[float]] = ..., strings: _Optional[_Iterable[str]] = ...) -> None: ...
+    scalar: bool
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., ints: _Optional[_Iterable[int]] = ..., floats: _Optional[_Iterable[float]] = ..., strings: _Optional[_Iterable[str]] = ..., scalar: _Optional[bool] = ...) -> None: ...
 
 class Bags(_message.Message):
     __slots__ = ("lengths", "offsets", "mode", "weights", "padding_id", "padding_key")
@@ -243,6 +247,64 @@ class Error(_message.Message):
     code: int
     def __init__(self, name: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[int] = ...) -> None: ...
 
+class Attribute(_message.Message):
+    __slots__ = ("integer", "number", "text", "integers")
+    class Integers(_message.Message):
+        __slots__ = ("values",)
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        values: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, values: _Optional[_Iterable[int]] = ...) -> None: ...
+    INTEGER_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    INTEGERS_FIELD_NUMBER: _ClassVar[int]
+    integer: int
+    number: float
+    text: str
+    integers: Attribute.Integers
+    def __init__(self, integer: _Optional[int] = ..., number: _Optional[float] = ..., text: _Optional[str] = ..., integers: _Optional[_Union[Attribute.Integers, _Mapping]] = ...) -> None: ...
+
+class Operator(_message.Message):
+    __slots__ = ("name", "attributes")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Attribute
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Attribute, _Mapping]] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    attributes: _containers.MessageMap[str, Attribute]
+    def __init__(self, name: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ...) -> None: ...
+
+class Input(_message.Message):
+    __slots__ = ("lookup", "pool", "array")
+    LOOKUP_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    ARRAY_FIELD_NUMBER: _ClassVar[int]
+    lookup: Lookup
+    pool: Pool
+    array: Tensor
+    def __init__(self, lookup: _Optional[_Union[Lookup, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., array: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class ComputeRequest(_message.Message):
+    __slots__ = ("op", "inputs")
+    OP_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    op: Operator
+    inputs: _containers.RepeatedCompositeFieldContainer[Input]
+    def __init__(self, op: _Optional[_Union[Operator, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ...) -> None: ...
+
+class ComputeReply(_message.Message):
+    __slots__ = ("version", "outputs")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, version: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
 class ScanRequest(_message.Message):
     __slots__ = ("table",)
     TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -406,7 +468,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("server_version", "device", "device_name", "memory_total_bytes", "memory_free_bytes", "version", "uptime_seconds", "max_message_bytes", "tables", "epoch")
+    __slots__ = ("server_version", "device", "device_name", "memory_total_bytes", "memory_free_bytes", "version", "uptime_seconds", "max_message_bytes", "tables", "epoch", "matmul", "convolution")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -417,6 +479,8 @@ class Status(_message.Message):
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    MATMUL_FIELD_NUMBER: _ClassVar[int]
+    CONVOLUTION_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     device: str
     device_name: str
@@ -427,7 +491,9 @@ class Status(_message.Message):
     max_message_bytes: int
     tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
     epoch: int
-    def __init__(self, server_version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., memory_total_bytes: _Optional[int] = ..., memory_free_bytes: _Optional[int] = ..., version: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    matmul: str
+    convolution: str
+    def __init__(self, server_version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., memory_total_bytes: _Optional[int] = ..., memory_free_bytes: _Optional[int] = ..., version: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., epoch: _Optional[int] = ..., matmul: _Optional[str] = ..., convolution: _Optional[str] = ...) -> None: ...
 
 class GetMetricsRequest(_message.Message):
     __slots__ = ()

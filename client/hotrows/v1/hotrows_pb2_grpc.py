@@ -49,6 +49,11 @@ class HotrowsStub:
                 request_serializer=hotrows_dot_v1_dot_hotrows__pb2.StreamRequest.SerializeToString,
                 response_deserializer=hotrows_dot_v1_dot_hotrows__pb2.StreamReply.FromString,
                 _registered_method=True)
+        self.Compute = channel.unary_unary(
+                '/hotrows.v1.Hotrows/Compute',
+                request_serializer=hotrows_dot_v1_dot_hotrows__pb2.ComputeRequest.SerializeToString,
+                response_deserializer=hotrows_dot_v1_dot_hotrows__pb2.ComputeReply.FromString,
+                _registered_method=True)
         self.Scan = channel.unary_stream(
                 '/hotrows.v1.Hotrows/Scan',
                 request_serializer=hotrows_dot_v1_dot_hotrows__pb2.ScanRequest.SerializeToString,
@@ -113,6 +118,18 @@ class HotrowsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Compute(self, request, context):
+        """Runs one dense op, which is named and defined as in ONNX (opsets 13 to 29), on arrays and on the
+        results of read ops. Those are read at one version, and their rows stay on the device.
+
+        InvalidRequest for an unknown op or attribute, with the known ones. Before anything runs,
+        shapes, the reply's size and the work are checked against the limits in docs/compute.md.
+        Ops run one at a time, and clients take turns. One that has started runs to its end.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Scan(self, request, context):
         """Sends every row of a table, of any size, in the order of the keys and as of one version.
         """
@@ -171,6 +188,11 @@ def add_HotrowsServicer_to_server(servicer, server):
                     servicer.Stream,
                     request_deserializer=hotrows_dot_v1_dot_hotrows__pb2.StreamRequest.FromString,
                     response_serializer=hotrows_dot_v1_dot_hotrows__pb2.StreamReply.SerializeToString,
+            ),
+            'Compute': grpc.unary_unary_rpc_method_handler(
+                    servicer.Compute,
+                    request_deserializer=hotrows_dot_v1_dot_hotrows__pb2.ComputeRequest.FromString,
+                    response_serializer=hotrows_dot_v1_dot_hotrows__pb2.ComputeReply.SerializeToString,
             ),
             'Scan': grpc.unary_stream_rpc_method_handler(
                     servicer.Scan,
@@ -284,6 +306,33 @@ class Hotrows:
             '/hotrows.v1.Hotrows/Stream',
             hotrows_dot_v1_dot_hotrows__pb2.StreamRequest.SerializeToString,
             hotrows_dot_v1_dot_hotrows__pb2.StreamReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Compute(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hotrows.v1.Hotrows/Compute',
+            hotrows_dot_v1_dot_hotrows__pb2.ComputeRequest.SerializeToString,
+            hotrows_dot_v1_dot_hotrows__pb2.ComputeReply.FromString,
             options,
             channel_credentials,
             insecure,

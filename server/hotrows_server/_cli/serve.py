@@ -158,10 +158,11 @@ def serve(
         from hotrows_server._rpc import server
 
         cap = None if memory is None else MemoryCap(memory)
-        engine = open_engine(device, max_message_mib, max_queue, write_id_seconds)
+        store = Store(open_engine(device, max_message_mib, max_queue, write_id_seconds))
+        store.computer.report_libraries()  # This loads its kernels, which the cap is to count.
         if cap is not None:
-            cap.apply(engine)
+            cap.apply(store.engine)
         options = server.Options(
             listener, metrics_address, max_streams, send_seconds, drain_seconds
         )
-        uvloop.run(server.serve(Store(engine), options))
+        uvloop.run(server.serve(store, options))

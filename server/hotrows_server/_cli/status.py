@@ -35,6 +35,7 @@ def _print(server: str, state: pb.Status, tables: list[hotrows.TableInfo]) -> No
         f"hotrows {state.server_version} at {server}, up {uptime}, at version {state.version:,}\n"
         f"{state.device} ({state.device_name}): {bytes_text(state.memory_free_bytes)} free "
         f"of {bytes_text(state.memory_total_bytes)}\n"
+        f"matmul: {state.matmul}; convolution: {state.convolution}\n"
     )
     if not tables:
         console.print("No tables yet. Make one with hotrows.connect(...).create_table(...).")

@@ -7,14 +7,16 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 
 import hotrows
 from hotrows._errors import ERRORS
+from hotrows_server._metrics.dense import DenseCollector
 from hotrows_server._metrics.engine import EngineCollector
 from hotrows_server._metrics.gpu import GpuCollector
-from hotrows_server._metrics.histograms import TimesByLabel
+from hotrows_server._metrics.histograms import Times, TimesByLabel
 from hotrows_server._store import METHODS, Store
 
 # "read" and "write" are requests with ops of several kinds, or refused before their kind was known.
 _OPS = (
     *("lookup", "pool", "put", "update", "delete", "read", "write", "scan", "get_metrics"),
+    "compute",
     *(method.op for method in METHODS.values()),
 )
 
@@ -27,6 +29,7 @@ class Metrics:
         registry.register(EngineCollector(store))
         if uuid := store.engine.device_uuid:
             registry.register(GpuCollector(uuid))
+            registry.register(DenseCollector(store.computer))
         durations = TimesByLabel(
             "hotrows_request_duration_seconds",
             "Time from a request's arrival until its reply is handed to gRPC.",
@@ -39,8 +42,14 @@ class Metrics:
             "kind",
             ("read", "write"),
         )
-        registry.register(durations)
-        registry.register(sends)
+        self._computes = TimesByLabel(
+            "hotrows_compute_seconds",
+            "Time that a dense op ran, with its reads and its copies to and from the device.",
+            "op",
+            (),
+        )
+        for times in (durations, sends, self._computes):
+            registry.register(times)
         errors = Counter(
             "hotrows_errors", "Requests that failed.", ["status", "error"], registry=registry
         )
@@ -54,6 +63,12 @@ class Metrics:
 
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
         Gauge(name, help, registry=self.registry).set_function(read)
+
+    def observe_compute(self, op: str, seconds: float) -> None:
+        """An op gets its series when first run. Only known ones run, so those are few."""
+        if op not in (times := self._computes.times):
+            self._computes.times = times = {**times, op: Times()}  # A scrape may be reading it.
+        times[op].observe(seconds)
 
     def count_error(self, error: hotrows.Error) -> None:
         self._errors[type(error).__name__].inc()

@@ -14,6 +14,7 @@ from hotrows_server._metrics import Metrics, serve_http
 from hotrows_server._rpc import health, routes
 from hotrows_server._rpc.acceptors import Acceptors
 from hotrows_server._rpc.addresses import Address
+from hotrows_server._rpc.compute import ComputeHandlers
 from hotrows_server._rpc.connections import Connections
 from hotrows_server._rpc.dispatcher import Dispatcher
 from hotrows_server._rpc.drain import Drain
@@ -90,6 +91,7 @@ async def serve(store: Store, options: Options) -> None:
     failures, dispatcher = Failures(metrics), Dispatcher(store, metrics)
     handlers = {
         **RowHandlers(dispatcher, drain, failures, engine).handlers(),
+        **ComputeHandlers(store, drain, metrics).handlers(),
         **TableHandlers(store, drain, metrics).handlers(),
     }
     paths = {

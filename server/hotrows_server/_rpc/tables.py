@@ -1,13 +1,8 @@
 """The handlers of table administration, Scan and GetMetrics."""
 
 import asyncio
-import contextlib
 import functools
-import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-
-import grpc
 
 from hotrows import Overloaded, Timeout
 from hotrows._dtypes import CODES
@@ -18,6 +13,7 @@ from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.drain import Drain
 from hotrows_server._rpc.gate import Handler, parse
 from hotrows_server._rpc.rows import time_remaining
+from hotrows_server._rpc.timed import timed
 from hotrows_server._store import METHODS, Method, Store
 
 # Each scan holds a copy of its table. Another starts only while those hold less than this.
@@ -56,21 +52,9 @@ class TableHandlers:
             **{name: functools.partial(self._call, method) for name, method in METHODS.items()},
         }
 
-    @contextlib.contextmanager
-    def _request(self, op: str) -> Iterator[None]:
-        began = time.perf_counter()
-        try:
-            with self._drain:
-                yield
-        except (asyncio.CancelledError, grpc.aio.InternalError):  # The caller has gone.
-            self._metrics.count_cancelled()
-            raise
-        finally:
-            self._metrics.observe[op](time.perf_counter() - began)
-
     async def _call(self, method: Method, call: Call) -> bytes:
         request = parse(method.request_type, await call.receive())
-        with self._request(method.op):
+        with timed(method.op, self._drain, self._metrics):
             reply = await asyncio.get_running_loop().run_in_executor(
                 self._changes if method.changes else None, method.run, self._store, request
             )
@@ -79,12 +63,12 @@ class TableHandlers:
 
     async def _get_metrics(self, call: Call) -> bytes:
         parse(pb.GetMetricsRequest, await call.receive())
-        with self._request("get_metrics"):
+        with timed("get_metrics", self._drain, self._metrics):
             return pb.Metrics(text=await asyncio.to_thread(self._metrics.text)).SerializeToString()
 
     async def _scan(self, call: Call) -> None:
         request = parse(pb.ScanRequest, await call.receive())
-        with self._request("scan"):
+        with timed("scan", self._drain, self._metrics):
             entry = self._store.entry(request.table)
             counts = entry.table.counts()
             size = counts["row_bytes"] + counts["index_bytes"] + counts["text_bytes"]

@@ -10,8 +10,10 @@ from hotrows import Conflict, InvalidRequest
 from hotrows._settings import Settings
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
+from hotrows_server._compute import Computer
 from hotrows_server._store.scan import TableCopy
 from hotrows_server._store.settings import differences, native_settings
+from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN
 
 # Table names are metric labels, so there must be a bound on them.
 MAX_TABLES = 4096
@@ -46,10 +48,11 @@ class Entry(NamedTuple):
 
 
 class Store:
-    """Safe to call from any thread. Reads go straight to `engine`."""
+    """Safe to call from any thread. Reads go straight to `engine`, and dense ops to `computer`."""
 
     def __init__(self, engine: _native.Engine) -> None:
         self.engine = engine
+        self.computer = Computer(engine)
         self._started = time.monotonic()
         # Replaced, never changed, so that reading it need not wait for a large table to be made.
         self._entries: dict[str, Entry] = {}
@@ -104,6 +107,8 @@ class Store:
             uptime_seconds=time.monotonic() - self._started,
             max_message_bytes=self.engine.max_message_bytes,
             epoch=self.engine.epoch,
+            matmul=self.computer.runs_on(CUBLASLT),
+            convolution=self.computer.runs_on(CUDNN),
             tables=[entry.info() for entry in self.entries()],
         )
 

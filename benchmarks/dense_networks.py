@@ -1,0 +1,116 @@
+"""Products and convolutions beside torch's, at equal precision: no TF32, and sums in float32."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.gpu import check, name_of, run_times, twins, use
+from benchmarks.measure import Figure, micros
+from hotrows_server import dense
+from hotrows_server.dense._array import upload
+from hotrows_server.dense._backends import open_backend
+
+BATCH = 64
+# Of ResNet-18 and -50: channels, filters, the image's side, the filter's, and the stride.
+LAYERS = [
+    (3, 64, 224, 7, 2),
+    (64, 64, 56, 3, 1),
+    (128, 128, 28, 3, 1),
+    (128, 256, 28, 3, 2),
+    (256, 256, 14, 3, 1),
+    (512, 512, 7, 3, 1),
+    (256, 64, 56, 1, 1),
+]
+
+
+def tolerance(dtype: Any) -> float:
+    return 2e-5 if dtype == torch.float32 else 1e-3  # TF32 would be off by 3e-4.
+
+
+def beside_torch(work: str, ours: float, theirs: float) -> Figure:
+    speed = theirs / ours
+    return Figure(
+        work,
+        micros(ours),
+        f"torch {micros(theirs)}",
+        f"{speed:.2f}x as fast",
+        "0.95x",
+        speed >= 0.95,
+    )
+
+
+def products(dtype: Any) -> Iterator[Figure]:
+    (a, left), (b, right) = (twins(4096, 4096, dtype=dtype) for _ in range(2))
+    bare = open_backend(torch.cuda.current_device(), libraries=())
+    c, d = upload(bare, a.numpy()), upload(bare, b.numpy())
+    for product in (a @ b, c @ d):
+        check(product, left @ right, tolerance(dtype))
+    ours, theirs = run_times(lambda: a @ b, lambda: left @ right, rounds=15)
+    yield beside_torch(f"matmul, 4,096 square, {name_of(dtype)}", ours, theirs)
+    (tiled,) = run_times(lambda: c @ d)
+    yield Figure(
+        "the same by the tiled kernel",
+        micros(tiled),
+        f"cuBLASLt {micros(ours)}",
+        f"{ours / tiled:.2f}x as fast",
+        "",
+        True,
+    )
+
+
+def convolution(dtype: Any, last: bool, layer: tuple[int, ...]) -> Figure:
+    channels, filters, side, size, stride = layer
+    pairs = []
+    for n, extent in ((BATCH, side), (filters, size)):
+        if last:
+            pairs.append(
+                [
+                    each.permute(0, 3, 1, 2)
+                    for each in twins(n, extent, extent, channels, dtype=dtype)
+                ]
+            )
+        else:
+            pairs.append(list(twins(n, channels, extent, extent, dtype=dtype)))
+    (x, image), (w, weight) = pairs
+
+    def ours() -> dense.Array:
+        return dense.conv(x, w, stride=stride, padding=size // 2)
+
+    def theirs() -> Any:
+        return F.conv2d(image, weight, None, stride, size // 2)
+
+    check(ours(), theirs(), tolerance(dtype))
+    layout = ", channels last" if last else ""
+    work = f"convolution {size}x{size}/{stride}, {channels} to {filters} at {side}, {name_of(dtype)}{layout}"
+    return beside_torch(work, *run_times(ours, theirs))
+
+
+def one_image() -> Figure:
+    (x, image), (w, weight) = (twins(1, 1, side, side, dtype=torch.float32) for side in (8192, 3))
+    check(dense.conv(x, w), F.conv2d(image, weight), 1e-5)
+    ours, theirs, copy = run_times(
+        lambda: dense.conv(x, w), lambda: F.conv2d(image, weight), image.clone
+    )
+    return Figure(
+        "3x3 filter over one image, 8,192 square, float32",
+        micros(ours),
+        f"a copy {micros(copy)}; torch {micros(theirs)}",
+        f"{ours / copy:.2f}x a copy's time",
+        "1.5x",
+        ours <= 1.5 * copy,
+    )
+
+
+def run(device: str) -> Iterator[Figure]:
+    use(device)
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cudnn.benchmark = True  # It times its plans, as we do.
+    for dtype in (torch.float16, torch.float32):
+        yield from products(dtype)
+    for dtype, last in ((torch.float32, False), (torch.float16, False), (torch.float16, True)):
+        for layer in LAYERS:
+            yield convolution(dtype, last, layer)
+    yield one_image()

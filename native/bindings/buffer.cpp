@@ -1,0 +1,76 @@
+#include "bindings/buffer.h"
+
+#include "core/errors.h"
+
+namespace hotrows::bindings {
+namespace {
+
+int64_t integer(PyObject* value) {
+  const int64_t plain = PyLong_AsLongLong(value);
+  if (plain == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return plain;
+}
+
+// pybind11's own conversions would take longer than a small op.
+int read_axes(PyObject* tuple, dense::Axes& axes) {
+  if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) > dense::kMaxRank) {
+    throw std::logic_error("a view's axes are no tuple, or too many");
+  }
+  const int rank = PyTuple_GET_SIZE(tuple);
+  for (int axis = 0; axis < rank; ++axis) axes[axis] = integer(PyTuple_GET_ITEM(tuple, axis));
+  return rank;
+}
+
+}  // namespace
+
+// Kernels that are still to run, ours or another library's, may use the memory, and whoever gets it
+// back may hand it out again at once.
+Buffer::~Buffer() {
+  if (!shared() || !device->stream()) return;
+  std::optional<py::gil_scoped_release> unlocked;
+  if (Py_IsInitialized() && PyGILState_Check()) unlocked.emplace();
+  try {
+    if (exported) device->follow_all();
+    if (imported) device->synchronize();
+  } catch (const DeviceError&) {  // The next op reports it.
+  }
+}
+
+std::pair<int64_t, int64_t> reach(const dense::View& view) {
+  int64_t lowest = 0, highest = 0;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    (view.strides[axis] < 0 ? lowest : highest) += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  return {lowest, highest};
+}
+
+dense::View Operands::view(py::handle described) {
+  if (!PyTuple_Check(described.ptr()) || PyTuple_GET_SIZE(described.ptr()) != 5) {
+    throw std::logic_error("a view has five fields");
+  }
+  const auto field = [&](int i) { return PyTuple_GET_ITEM(described.ptr(), i); };
+  dense::View view;
+  view.dtype = static_cast<DType>(integer(field(2)));
+  if (field(0) == Py_None) {
+    view.constant = PyLong_AsUnsignedLongLongMask(field(1));
+    return view;
+  }
+  const Buffer& buffer = py::handle(field(0)).cast<const Buffer&>();
+  view.rank = read_axes(field(3), view.shape);
+  if (read_axes(field(4), view.strides) != view.rank || buffer.device.get() != &device_) {
+    throw std::logic_error("a view is malformed, or of another device");
+  }
+  shared_ |= buffer.shared();
+  view.data = buffer.memory.get();
+  if (view.size() == 0) return view;
+  // A kernel that strayed would take the GPU down, and all tables with it.
+  const int64_t offset = integer(field(1)), width = size_of(view.dtype);
+  const auto [lowest, highest] = reach(view);
+  if (offset + lowest < 0 || offset + highest >= static_cast<int64_t>(buffer.bytes) / width) {
+    throw std::logic_error("a view reaches outside its buffer");
+  }
+  view.data += offset * width;
+  return view;
+}
+
+}  // namespace hotrows::bindings

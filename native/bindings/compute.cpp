@@ -1,0 +1,131 @@
+#include "bindings/bindings.h"
+#include "core/shapes.h"
+#include "core/text.h"
+#include "core/wire.h"
+
+namespace hotrows::bindings {
+namespace {
+
+// The read ops of a dense op, checked. Their rows go to memory that the caller has on the device.
+struct Reads {
+  std::shared_ptr<Engine> engine;
+  std::unique_ptr<Job> job;
+
+  static Reads check(std::shared_ptr<Engine> engine, Request request, double timeout) {
+    request.rows_stay = true;
+    py::gil_scoped_release unlocked;
+    // To the engine, a single id is a list of one.
+    std::vector<bool> single;
+    for (OpRequest& op : request.ops)
+      single.push_back(op.ids && std::exchange(op.ids->scalar, false));
+    auto job = engine->check(std::move(request), timeout);
+    for (size_t i = 0; i < single.size(); ++i) {
+      Op& op = job->ops[i];
+      if (single[i] && op.selection.count == 1) op.shape = {op.shape.back()};
+    }
+    return {std::move(engine), std::move(job)};
+  }
+
+  // For each op, its rows' shape and dtype, and the bytes that it needs to say what it found.
+  py::list results() const {
+    py::list all;
+    for (const Op& op : job->ops) {
+      all.append(py::make_tuple(op.shape, static_cast<int>(op.dtype),
+                                op.reports_found() ? op.selection.count : 0));
+    }
+    return all;
+  }
+
+  // Takes each op's two addresses, and returns the version.
+  uint64_t run(const std::vector<std::pair<uintptr_t, uintptr_t>>& addresses) {
+    if (!job || addresses.size() != job->ops.size()) throw std::logic_error("the reads cannot run");
+    std::vector<Destination> destinations;
+    for (const auto& [rows, found] : addresses) {
+      destinations.push_back({reinterpret_cast<void*>(rows), reinterpret_cast<uint8_t*>(found)});
+    }
+    const std::unique_ptr<Job> running = std::move(job);
+    py::gil_scoped_release unlocked;
+    engine->run(*running, destinations);
+    return running->version;
+  }
+};
+
+struct Place {
+  std::shared_ptr<Engine> engine;
+  Admission::Place place;
+};
+
+// Returns a ComputeRequest's Operator message, its inputs, and its Reads if it has any. An input is
+// None, or the number of a read op, or (dtype, shape, values).
+py::tuple check_compute(std::shared_ptr<Engine> engine, const py::bytes& message, double timeout) {
+  const protobuf::Bytes whole = bytes_of(message);
+  const size_t limit = engine->limits().max_message_bytes;
+  ComputeRequest request;
+  {
+    const auto unlocked = unlock_for(whole.size());
+    request = parse_compute(whole, limit);
+  }
+  py::list inputs;
+  size_t sent = 0;
+  for (auto& input : request.inputs) {
+    Tensor* array = std::get_if<Tensor>(&input);
+    if (!array) {
+      inputs.append(input.index() ? py::cast(std::get<size_t>(input)) : py::none());
+      continue;
+    }
+    check_array(*array, text("the values of input ", inputs.size()).c_str());
+    const protobuf::Bytes data = array->data;
+    if ((sent += data.size()) > limit) refuse_size("request", sent, limit);
+    const py::ssize_t start = data.data() - whole.data(), end = start + data.size();
+    const bool in_message = !data.empty() && array->ints.empty() && array->floats.empty();
+    const py::object values =
+        in_message ? py::object(py::memoryview(message)[py::slice(start, end, 1)])
+                   : py::bytes(reinterpret_cast<const char*>(data.data()), data.size());
+    inputs.append(py::make_tuple(static_cast<int>(array->dtype), array->shape, values));
+  }
+  // They count against no client's share, as the op that they are for has its place already.
+  std::optional<Reads> reads;
+  if (!request.reads.ops.empty()) reads = Reads::check(engine, std::move(request.reads), timeout);
+  return py::make_tuple(py::bytes(request.op), inputs, std::move(reads));
+}
+
+// Each output is (dtype, shape, address, bytes).
+py::bytes compute_reply(
+    uint64_t version,
+    const std::vector<std::tuple<int, std::vector<int64_t>, uintptr_t, size_t>>& described) {
+  std::vector<Output> outputs;
+  for (const auto& [dtype, shape, address, bytes] : described) {
+    outputs.push_back({static_cast<DType>(dtype), shape, reinterpret_cast<void*>(address), bytes});
+  }
+  protobuf::Writer counter;
+  write_outputs(version, outputs, counter);
+  py::bytes reply(nullptr, counter.size());
+  protobuf::Writer out(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(reply.ptr())));
+  {
+    const auto unlocked = unlock_for(counter.size());
+    write_outputs(version, outputs, out);
+  }
+  return reply;
+}
+
+}  // namespace
+
+void bind_compute(py::module_& module, EngineClass& engine) {
+  py::class_<Reads>(module, "Reads").def("results", &Reads::results).def("run", &Reads::run);
+  py::class_<Place>(module, "Place").def("leave", [](Place& held) { held.place.reset(); });
+  module.def("compute_reply", compute_reply);
+  module.attr("MAX_INPUTS") = kMaxInputs;
+  engine.def("check_compute", check_compute)
+      .def("check_reads",
+           [](std::shared_ptr<Engine> e, const std::vector<py::tuple>& plans, double timeout) {
+             Request request = request_of(plans, false);
+             for (OpRequest& op : request.ops)
+               op.ids->scalar = op.kind == OpKind::kLookup && op.ids->shape.empty();
+             return Reads::check(std::move(e), std::move(request), timeout);
+           })
+      .def("admit", [](std::shared_ptr<Engine> e, uint64_t client, size_t bytes) {
+        return Place{e, e->admission().enter(client, bytes)};
+      });
+}
+
+}  // namespace hotrows::bindings

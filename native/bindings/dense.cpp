@@ -1,0 +1,204 @@
+#include <unistd.h>
+
+#include "bindings/buffer.h"
+
+namespace hotrows::bindings {
+namespace {
+
+using dense::Device;
+using dense::View;
+using Files = std::vector<std::string>;
+using Numbers = std::vector<int64_t>;
+using DescribedWindow = std::tuple<Numbers, Numbers, Numbers, Numbers, Numbers>;
+
+std::shared_ptr<Device> open(std::optional<int> gpu, Files cublaslt, Files cudnn,
+                             bool direct_convolution, std::shared_ptr<Engine> engine) {
+  py::gil_scoped_release unlocked;
+  if (!gpu) return dense::make_cpu_device();
+  // The budget and not the engine, or a result would keep a closed engine's tables.
+  const std::shared_ptr<Budget> budget = engine ? engine->backend().budget() : nullptr;
+  const dense::Libraries libraries{std::move(cublaslt), std::move(cudnn), direct_convolution};
+  // A forked child cannot use its parent's GPU, even to free it.
+  return {dense::make_cuda_device(*gpu, libraries, budget.get()).release(),
+          [budget, owner = getpid()](Device* device) {
+            if (getpid() == owner) delete device;
+          }};
+}
+
+std::shared_ptr<Buffer> allocate(std::shared_ptr<Device> device, size_t bytes) {
+  auto buffer = std::make_shared<Buffer>();
+  const auto unlocked = unlock_for(bytes);
+  buffer->memory = device->allocate(bytes);
+  buffer->bytes = bytes;
+  buffer->device = std::move(device);
+  return buffer;
+}
+
+// The view is compact, and the host has as many bytes at the address.
+template <bool kUp>
+void transfer(Device& device, py::handle described, uintptr_t address) {
+  Operands operands(device);
+  const View view = operands.view(described);
+  void* const host = reinterpret_cast<void*>(address);
+  operands.run([&] {
+    kUp ? device.upload(view.data, host, view.bytes())
+        : device.download(host, view.data, view.bytes());
+  });
+}
+
+void map(Device& device, dense::MapOp op, py::handle out, const py::args& inputs) {
+  Operands operands(device);
+  const View result = operands.view(out);
+  std::array<View, 3> views;
+  for (size_t i = 0; i < inputs.size(); ++i) views.at(i) = operands.view(inputs[i]);
+  const std::span given(views.data(), inputs.size());
+  operands.run([&] { device.map(op, result, given); });
+}
+
+void reduce(Device& device, dense::ReduceOp op, py::handle out, py::handle in) {
+  Operands operands(device);
+  const View result = operands.view(out), values = operands.view(in);
+  operands.run([&] { device.reduce(op, result, values); });
+}
+
+void matmul(Device& device, py::handle out, py::handle a, py::handle b, py::handle bias,
+            int activation, bool tf32) {
+  Operands operands(device);
+  dense::Product product{operands.view(out),
+                         operands.view(a),
+                         operands.view(b),
+                         std::nullopt,
+                         static_cast<dense::Activation>(activation),
+                         tf32};
+  if (!bias.is_none()) product.bias = operands.view(bias);
+  operands.run([&] { device.matmul(product); });
+}
+
+// Takes rows or, with `ends`, sums them.
+void rows(Device& device, py::handle out, py::handle in, py::handle listed, py::handle ends) {
+  Operands operands(device);
+  const auto indices = [&](py::handle described) {
+    return described.is_none() ? nullptr
+                               : reinterpret_cast<int64_t*>(operands.view(described).data);
+  };
+  const View result = operands.view(out), values = operands.view(in);
+  const int64_t *list = indices(listed), *limits = indices(ends);
+  operands.run([&] {
+    limits ? device.sum_rows(result, values, list, limits) : device.take(result, values, list);
+  });
+}
+
+template <class Op>
+bool attempt(Operands& operands, Op op) {
+  bool done = false;
+  operands.run([&] { done = op(); });
+  return done;
+}
+
+dense::Window window_of(DescribedWindow described) {
+  return std::apply([](auto&... parts) { return dense::Window{std::move(parts)...}; }, described);
+}
+
+bool convolve(Device& device, py::handle out, py::handle x, py::handle w, DescribedWindow window,
+              int64_t groups, bool tf32) {
+  Operands operands(device);
+  const dense::Convolution convolution{
+      operands.view(out),           operands.view(x), operands.view(w),
+      window_of(std::move(window)), groups,           tf32};
+  return attempt(operands, [&] { return device.convolve(convolution); });
+}
+
+bool pool(Device& device, int kind, py::handle out, py::handle x, DescribedWindow described) {
+  Operands operands(device);
+  const View result = operands.view(out), values = operands.view(x);
+  const dense::Window window = window_of(std::move(described));
+  return attempt(operands, [&] {
+    return device.pool(static_cast<dense::Pooling>(kind), result, values, window);
+  });
+}
+
+bool normalise(Device& device, const std::array<py::handle, 6>& arrays, double epsilon,
+               bool measures) {
+  Operands operands(device);
+  const auto view = [&](int i) { return operands.view(arrays[i]); };
+  const dense::Normalisation normalisation{view(0), view(1), view(2), view(3),
+                                           view(4), view(5), epsilon, measures};
+  return attempt(operands, [&] { return device.normalise(normalisation); });
+}
+
+bool activate(Device& device, dense::MapOp op, py::handle out, py::handle x) {
+  Operands operands(device);
+  const View result = operands.view(out), values = operands.view(x);
+  return attempt(operands, [&] { return device.activate(op, result, values); });
+}
+
+void bind_ops(py::module_& module) {
+  using enum dense::MapOp;
+  using enum dense::ReduceOp;
+  py::enum_<dense::MapOp> maps(module, "MapOp");
+  for (const auto& [name, op] :
+       std::initializer_list<std::pair<const char*, dense::MapOp>>{{"copy", kCopy},
+                                                                   {"negative", kNegative},
+                                                                   {"absolute", kAbs},
+                                                                   {"relu", kRelu},
+                                                                   {"sqrt", kSqrt},
+                                                                   {"exp", kExp},
+                                                                   {"log", kLog},
+                                                                   {"tanh", kTanh},
+                                                                   {"sigmoid", kSigmoid},
+                                                                   {"erf", kErf},
+                                                                   {"gelu", kGelu},
+                                                                   {"gelu_tanh", kGeluTanh},
+                                                                   {"add", kAdd},
+                                                                   {"subtract", kSubtract},
+                                                                   {"multiply", kMultiply},
+                                                                   {"divide", kDivide},
+                                                                   {"power", kPower},
+                                                                   {"maximum", kMaximum},
+                                                                   {"minimum", kMinimum},
+                                                                   {"equal", kEqual},
+                                                                   {"not_equal", kNotEqual},
+                                                                   {"less", kLess},
+                                                                   {"less_equal", kLessEqual},
+                                                                   {"where", kWhere}}) {
+    maps.value(name, op);
+  }
+  py::enum_<dense::ReduceOp>(module, "ReduceOp")
+      .value("sum", kSum)
+      .value("mean", kMean)
+      .value("max", kMax)
+      .value("min", kMin);
+}
+
+}  // namespace
+
+void bind_dense(py::module_& module) {
+  bind_ops(module);
+  py::class_<Buffer, std::shared_ptr<Buffer>>(module, "Buffer")
+      .def_property_readonly("address",
+                             [](Buffer& b) { return reinterpret_cast<uintptr_t>(b.memory.get()); })
+      .def_readonly("nbytes", &Buffer::bytes)
+      .def_readonly("read_only", &Buffer::read_only)
+      .def_property_readonly("shared", &Buffer::shared);
+  py::class_<Device, std::shared_ptr<Device>>(module, "DenseDevice")
+      .def(py::init(&open))
+      .def("allocate", allocate)
+      .def("upload", transfer<true>)
+      .def("download", transfer<false>)
+      .def("map", map)
+      .def("reduce", reduce)
+      .def("matmul", matmul)
+      .def("rows", rows)
+      .def("convolve", convolve)
+      .def("pool", pool)
+      .def("normalise", normalise)
+      .def("activate", activate)
+      .def_property_readonly("stream", &Device::stream)
+      .def("follow", &Device::follow, Unlocked())
+      .def("lead", &Device::lead, Unlocked())
+      .def("synchronize", &Device::synchronize, Unlocked())
+      .def("calls", &Device::calls)
+      .def("missing", &Device::missing);
+}
+
+}  // namespace hotrows::bindings

@@ -1,0 +1,150 @@
+// DLPack's capsules, of version 1 and of the form before it.
+#include "bindings/buffer.h"
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace hotrows::bindings {
+namespace {
+
+constexpr int32_t kCpu = 1, kCuda = 2, kPinned = 3;
+constexpr uint64_t kReadOnly = 1, kCopied = 2;
+
+struct Type {
+  uint8_t code, bits;
+  uint16_t lanes;
+  bool operator==(const Type&) const = default;
+};
+
+struct Described {
+  void* data;
+  int32_t device_type, device_id, rank;
+  Type type;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+struct Unversioned {
+  static constexpr const char *kName = "dltensor", *kUsed = "used_dltensor";
+  Described tensor;
+  void* owner;
+  void (*deleter)(Unversioned*);
+};
+
+struct Versioned {
+  static constexpr const char *kName = "dltensor_versioned", *kUsed = "used_dltensor_versioned";
+  uint32_t major = 1, minor = 0;
+  void* owner;
+  void (*deleter)(Versioned*);
+  uint64_t flags;
+  Described tensor;
+};
+
+Type type_of(DType dtype) {
+  const uint8_t code = dtype == DType::kBFloat16 ? 4
+                       : dtype == DType::kBool   ? 6
+                       : is_float(dtype)         ? 2
+                                                 : 0;
+  return {code, static_cast<uint8_t>(8 * size_of(dtype)), 1};
+}
+
+template <class Managed>
+py::capsule lend(std::shared_ptr<Buffer> buffer, const dense::View& view, std::optional<int> gpu,
+                 bool copied) {
+  struct Loan {
+    Managed managed;
+    dense::View view;
+    std::shared_ptr<Buffer> buffer;
+  };
+  buffer->exported = true;
+  auto* loan = new Loan{{}, view, std::move(buffer)};
+  Managed& managed = loan->managed;
+  managed.tensor = {
+      view.data,           gpu ? kCuda : kCpu,      gpu.value_or(0),           view.rank,
+      type_of(view.dtype), loan->view.shape.data(), loan->view.strides.data(), 0};
+  managed.owner = loan;
+  managed.deleter = [](Managed* self) { delete static_cast<Loan*>(self->owner); };
+  if constexpr (std::is_same_v<Managed, Versioned>) {
+    managed.flags = loan->buffer->read_only * kReadOnly | copied * kCopied;
+  }
+  return py::capsule(&managed, Managed::kName, [](PyObject* capsule) {
+    if (!PyCapsule_IsValid(capsule, Managed::kName)) return;  // A consumer has taken it.
+    auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName));
+    unused->deleter(unused);
+  });
+}
+
+py::capsule to_dlpack(const py::tuple& described, std::optional<int> gpu, bool versioned,
+                      bool copied) {
+  const auto buffer = described[0].cast<std::shared_ptr<Buffer>>();
+  const dense::View view = Operands(*buffer->device).view(described);
+  return (versioned ? lend<Versioned> : lend<Unversioned>)(buffer, view, gpu, copied);
+}
+
+dense::View view_of(const Described& tensor, bool on_gpu) {
+  if (on_gpu ? tensor.device_type != kCuda
+             : tensor.device_type != kCpu && tensor.device_type != kPinned) {
+    throw InvalidRequest("the array is not on the device that it says it is on");
+  }
+  const DType* dtype = std::ranges::find(dense::kDTypes, tensor.type, type_of);
+  if (dtype == std::end(dense::kDTypes)) {
+    throw InvalidRequest(
+        "only float32, float16, bfloat16, int32, int64 and bool arrays can be shared; convert this "
+        "one first, or copy it with dense.array");
+  }
+  if (tensor.rank < 0 || tensor.rank > dense::kMaxRank) {
+    throw InvalidRequest(text(tensor.rank, " axes are over the limit of ", dense::kMaxRank));
+  }
+  dense::View view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset, 0, *dtype,
+                   tensor.rank};
+  int64_t compact = 1;
+  for (int axis = view.rank; axis-- > 0; compact *= view.shape[axis]) {
+    view.shape[axis] = tensor.shape[axis];
+    view.strides[axis] = tensor.strides ? tensor.strides[axis] : compact;
+  }
+  if (reinterpret_cast<uintptr_t>(view.data) % size_of(view.dtype)) {
+    throw InvalidRequest("the array's values are not aligned; copy it with dense.array");
+  }
+  return view;
+}
+
+template <class Managed>
+py::tuple borrow(std::shared_ptr<dense::Device> device, py::handle capsule) {
+  auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kName));
+  auto buffer = std::make_shared<Buffer>();
+  if constexpr (std::is_same_v<Managed, Versioned>) {
+    if (managed->major != 1) throw InvalidRequest(text("DLPack ", managed->major, " is not known"));
+    buffer->read_only = managed->flags & kReadOnly;
+  }
+  const dense::View view = view_of(managed->tensor, device->stream());
+  const auto [lowest, highest] = view.size() ? reach(view) : std::pair<int64_t, int64_t>(0, -1);
+  // An empty array may have no address, which would pass for a constant and never be given back.
+  static std::byte nothing alignas(dense::kAlignment);
+  std::byte* const start = view.size() ? view.data + lowest * size_of(view.dtype) : &nothing;
+  PyCapsule_SetName(capsule.ptr(), Managed::kUsed);
+  buffer->memory = Memory(start, [managed](std::byte*) {
+    if (managed->deleter) managed->deleter(managed);
+  });
+  buffer->bytes = (highest - lowest + 1) * size_of(view.dtype);
+  buffer->device = std::move(device);
+  buffer->imported = true;
+  const auto axes = [&](const dense::Axes& all) {
+    return py::tuple(py::cast(std::vector(all.begin(), all.begin() + view.rank)));
+  };
+  return py::make_tuple(buffer, -lowest, static_cast<int>(view.dtype), axes(view.shape),
+                        axes(view.strides));
+}
+
+py::tuple from_dlpack(std::shared_ptr<dense::Device> device, py::handle capsule) {
+  if (PyCapsule_IsValid(capsule.ptr(), Versioned::kName)) return borrow<Versioned>(device, capsule);
+  if (PyCapsule_IsValid(capsule.ptr(), Unversioned::kName))
+    return borrow<Unversioned>(device, capsule);
+  throw InvalidRequest("__dlpack__ did not return an unused DLPack capsule");
+}
+
+}  // namespace
+
+void bind_dlpack(py::module_& module) {
+  module.def("to_dlpack", to_dlpack).def("from_dlpack", from_dlpack);
+}
+
+}  // namespace hotrows::bindings

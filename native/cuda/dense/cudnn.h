@@ -1,0 +1,50 @@
+#pragma once
+
+#include "cuda/dense/library.h"
+#include "dense/device.h"
+
+namespace hotrows::dense::gpu {
+
+namespace abi {
+struct Cudnn {
+  Library library;
+  HOTROWS_CUDNN_FUNCTIONS(HOTROWS_LOAD_FUNCTION)
+};
+}  // namespace abi
+
+// Each op returns false, or throws a Refusal, if cuDNN has no kernel for it.
+class Cudnn {
+ public:
+  static constexpr const char* kName = "cuDNN";
+  // What its kernels and its handle take of the GPU, outside any pool of ours.
+  static constexpr size_t kOwnBytes = size_t{256} << 20;
+
+  // Throws Refusal.
+  Cudnn(const std::string& file, Queue& queue);
+
+  bool convolve(const Convolution& convolution);
+  bool pool(Pooling kind, const View& out, const View& x, const Window& window);
+  bool normalise(const Normalisation& normalisation);
+  bool activate(MapOp op, const View& out, const View& x);
+
+  static int type_of(DType dtype);
+
+ private:
+  class Planner;
+  struct Plan {
+    std::vector<Handle> parts;  // That the executable was made of, which must outlive it.
+    Handle executable;
+    size_t workspace_bytes = 0;
+  };
+
+  bool execute(const Plan& plan, const Convolution& convolution);
+  Handle tensor(const View& view) const;
+  Handle compact_tensor(DType dtype, std::array<int64_t, 4> shape) const;
+
+  const abi::Cudnn api_;
+  Queue& queue_;
+  Handle handle_;
+  PlanCache<Plan> plans_;
+};
+
+}  // namespace hotrows::dense::gpu

@@ -1,0 +1,240 @@
+#include "dense/device.h"
+
+#include <mutex>
+#include <utility>
+
+#include "core/text.h"
+#include "cuda/dense/cublaslt.h"
+#include "cuda/dense/cudnn.h"
+#include "cuda/dense/kernels.h"
+
+namespace hotrows::dense {
+namespace {
+
+using cuda::check;
+using Scope = cuda::Device::Scope;
+
+// Safe to read while an op runs.
+class Record {
+ public:
+  void count(const char* kernel) {
+    std::lock_guard lock(mutex_);
+    ++calls_[kernel];
+  }
+  void miss(const char* library, const std::string& why) {
+    std::lock_guard lock(mutex_);
+    missing_[library] = why;
+    if (why.empty()) missing_.erase(library);
+  }
+  auto calls() const {
+    std::lock_guard lock(mutex_);
+    return calls_;
+  }
+  auto missing() const {
+    std::lock_guard lock(mutex_);
+    return missing_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::map<std::string, uint64_t> calls_{
+      {gpu::CublasLt::kName, 0}, {gpu::Cudnn::kName, 0}, {"tiled", 0}, {"direct", 0}};
+  std::map<std::string, std::string> missing_;
+};
+
+// Loads a library at its first use.
+template <class Library>
+class OnDemand {
+ public:
+  OnDemand(std::vector<std::string> files, gpu::Queue& queue, Budget& budget, Record& record)
+      : files_(std::move(files)), queue_(queue), budget_(budget), record_(record) {}
+
+  // False if the library is missing, or will not do it.
+  template <class Use>
+  bool operator()(Use use) try {
+    if (!library_ && !files_.empty()) load();
+    if (!library_ || !use(*library_)) return false;
+    record_.count(Library::kName);
+    return true;
+  } catch (const gpu::Refusal&) {
+    queue_.check_alive();
+    return false;
+  }
+
+  void unload() { library_.reset(); }
+
+ private:
+  void load() {
+    if (!budget_.charge(Library::kOwnBytes, kHeadroom / 2)) {
+      return record_.miss(Library::kName, text("it needs ", bytes_text(Library::kOwnBytes),
+                                               ", which --memory does not leave"));
+    }
+    std::string why;
+    for (const std::string& file : std::exchange(files_, {})) {
+      try {
+        library_.emplace(file, queue_);
+        return record_.miss(Library::kName, "");
+      } catch (const gpu::Refusal& refusal) {
+        queue_.check_alive();
+        if (why.empty()) why = text(quote(file), " does not load: ", quote(refusal.what()));
+      }
+    }
+    budget_.refund(Library::kOwnBytes);
+    record_.miss(Library::kName, why);
+  }
+
+  std::vector<std::string> files_;  // Yet to be tried.
+  gpu::Queue& queue_;
+  Budget& budget_;
+  Record& record_;
+  std::optional<Library> library_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(int ordinal, const Libraries& libraries, Budget* budget)
+      : budget_(budget ? *budget : no_cap_),
+        device_(ordinal, budget_),
+        queue_(device_, budget_, budget != nullptr),
+        cublaslt_(libraries.cublaslt, queue_, budget_, record_),
+        cudnn_(libraries.cudnn, queue_, budget_, record_),
+        direct_convolution_(libraries.direct_convolution) {
+    const Scope scope(device_);
+    device_.load_first_kernels(gpu::load_rows_kernels);
+    gpu::load_map_kernels();
+    gpu::load_transpose_kernels();
+    gpu::load_reduce_kernels();
+    gpu::load_matmul_kernels();
+    gpu::load_filter_kernels();
+  }
+  ~CudaDevice() override {
+    const Scope scope(device_);
+    cudaStreamSynchronize(queue_.stream());
+    cudnn_.unload();
+    cublaslt_.unload();
+  }
+
+  Memory allocate(size_t bytes) override {
+    const Scope scope(device_);
+    return Memory(queue_.allocate(bytes).release(), [this](std::byte* p) {
+      const Scope scope(device_);
+      cudaFreeAsync(p, queue_.stream());
+    });
+  }
+  void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
+  void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
+
+  void map(MapOp op, const View& out, std::span<const View> inputs) override {
+    run([&] { gpu::map(op, out, inputs, queue_); });
+  }
+  void reduce(ReduceOp op, const View& out, const View& in) override {
+    run([&] { gpu::reduce(op, out, in, queue_); });
+  }
+  void matmul(const Product& product) override {
+    run([&] {
+      if (product.a.size() && cublaslt_([&](auto& library) { return library.matmul(product); }))
+        return;
+      gpu::tiled_matmul(product, queue_);
+      record_.count("tiled");
+    });
+  }
+  void take(const View& out, const View& in, const int64_t* rows) override {
+    run([&] { gpu::take(out, in, rows, queue_); });
+  }
+  void sum_rows(const View& out, const View& in, const int64_t* rows,
+                const int64_t* ends) override {
+    run([&] { gpu::sum_rows(out, in, rows, ends, queue_); });
+  }
+
+  bool convolve(const Convolution& convolution) override {
+    if (!direct_convolution_ || !gpu::can_filter_directly(convolution)) {
+      return by_cudnn([&](gpu::Cudnn& library) { return library.convolve(convolution); });
+    }
+    run([&] { gpu::filter_directly(convolution, queue_); });
+    record_.count("direct");
+    return true;
+  }
+  bool pool(Pooling kind, const View& out, const View& x, const Window& window) override {
+    return by_cudnn([&](gpu::Cudnn& library) { return library.pool(kind, out, x, window); });
+  }
+  bool normalise(const Normalisation& normalisation) override {
+    return by_cudnn([&](gpu::Cudnn& library) { return library.normalise(normalisation); });
+  }
+  bool activate(MapOp op, const View& out, const View& x) override {
+    return by_cudnn([&](gpu::Cudnn& library) { return library.activate(op, out, x); });
+  }
+
+  uintptr_t stream() const override { return reinterpret_cast<uintptr_t>(queue_.stream()); }
+  // DLPack's numbers for the two default streams are CUDA's own handles.
+  void follow(uintptr_t other) override { order(other, stream()); }
+  void lead(uintptr_t other) override { order(stream(), other); }
+  void follow_all() override {
+    // From CUDA 12.5, an event can stand for all streams, with no need to wait here.
+    static const auto record =
+        cuda::driver_function<CUresult (*)(CUcontext, CUevent)>("cuCtxRecordEvent");
+    const Scope scope(device_);
+    const cuda::OwnedEvent event = gpu::make_event();
+    if (record && record(device_.context(), event.get()) == CUDA_SUCCESS) {
+      check(cudaStreamWaitEvent(queue_.stream(), event.get()), "ordering streams");
+    } else {
+      check(cudaDeviceSynchronize(), "waiting for the GPU");
+    }
+  }
+  void synchronize() override {
+    const Scope scope(device_);
+    queue_.synchronize();
+  }
+
+  std::map<std::string, uint64_t> calls() const override { return record_.calls(); }
+  std::map<std::string, std::string> missing() const override { return record_.missing(); }
+
+ private:
+  template <class Op>
+  void run(Op op) {
+    std::lock_guard lock(mutex_);
+    const Scope scope(device_);
+    op();
+    queue_.pace();
+  }
+
+  template <class Use>
+  bool by_cudnn(Use use) {
+    bool done = false;
+    run([&] { done = cudnn_(use); });
+    return done;
+  }
+
+  void copy(void* to, const void* from, size_t bytes) {
+    const Scope scope(device_);
+    queue_.synchronize();  // A copy of pageable memory would wait for it inside the driver.
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.stream()), "copying an array");
+    queue_.synchronize();
+  }
+
+  void order(uintptr_t first, uintptr_t then) {
+    if (first == then) return;
+    const Scope scope(device_);
+    const cuda::OwnedEvent event = gpu::make_event();
+    check(cudaEventRecord(event.get(), reinterpret_cast<cudaStream_t>(first)), "ordering streams");
+    check(cudaStreamWaitEvent(reinterpret_cast<cudaStream_t>(then), event.get()),
+          "ordering streams");
+  }
+
+  Budget no_cap_;
+  Budget& budget_;
+  cuda::Device device_;
+  gpu::Queue queue_;
+  Record record_;
+  std::mutex mutex_;  // For the libraries, and the queue's pace.
+  OnDemand<gpu::CublasLt> cublaslt_;
+  OnDemand<gpu::Cudnn> cudnn_;
+  const bool direct_convolution_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_cuda_device(int ordinal, const Libraries& libraries, Budget* budget) {
+  return std::make_unique<CudaDevice>(ordinal, libraries, budget);
+}
+
+}  // namespace hotrows::dense

@@ -1,0 +1,22 @@
+#include "cuda/dense/library.h"
+
+#include <dlfcn.h>
+
+#include "core/text.h"
+
+namespace hotrows::dense::gpu {
+
+Library::Library(const std::string& file) : handle_(dlopen(file.c_str(), RTLD_NOW)) {
+  if (!handle_) throw Refusal(dlerror());
+}
+
+void* Library::symbol(const char* name) const {
+  if (void* found = dlsym(handle_, name)) return found;
+  throw Refusal(text("it has no ", name));
+}
+
+void Library::refuse(const char* function, int status) {
+  throw Refusal(text(function, " gave status ", status));
+}
+
+}  // namespace hotrows::dense::gpu

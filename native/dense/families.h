@@ -1,0 +1,172 @@
+// Elementwise ops, in families that share their types. A backend has one loop for all of them.
+//
+// A family names its inputs' types A, B and C and its result's, and `with` hands `use` the function
+// of an op. That takes three lifted values, of which it reads the first `kInputs`.
+#pragma once
+
+#include "dense/functions.h"
+
+namespace hotrows::dense {
+
+enum class MapOp : uint8_t {
+  kCopy,  // And convert.
+  kNegative,
+  kAbs,
+  kRelu,
+  kSqrt,
+  kExp,
+  kLog,
+  kTanh,
+  kSigmoid,
+  kErf,
+  kGelu,
+  kGeluTanh,  // Of floats.
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kPower,
+  kMaximum,
+  kMinimum,
+  kEqual,
+  kNotEqual,
+  kLess,
+  kLessEqual,
+  kWhere,
+};
+
+template <int Inputs, class First, class Others, class Result>
+struct Family {
+  static constexpr int kInputs = Inputs;
+  using A = First;
+  using B = Others;
+  using C = Others;
+  using Out = Result;
+};
+
+template <class From, class To>
+struct Convert : Family<1, From, From, To> {
+  HOTROWS_CALLS_EITHER_SIDE
+  template <class Use>
+  HOTROWS_SHARED static void with(MapOp, Use use) {
+    use([](auto x, auto, auto) { return x; });
+  }
+};
+
+template <class T>
+struct Unary : Family<1, T, T, T> {
+  HOTROWS_CALLS_EITHER_SIDE
+  template <class Use>
+  HOTROWS_SHARED static void with(MapOp op, Use use) {
+    switch (op) {
+      case MapOp::kNegative:
+        return use([](float x, float, float) { return -x; });
+      case MapOp::kAbs:
+        return use([](float x, float, float) { return fabsf(x); });
+      case MapOp::kRelu:
+        return use([](float x, float, float) { return math::relu(x); });
+      case MapOp::kSqrt:
+        return use([](float x, float, float) { return sqrtf(x); });
+      case MapOp::kExp:
+        return use([](float x, float, float) { return math::exp(x); });
+      case MapOp::kLog:
+        return use([](float x, float, float) { return math::log(x); });
+      case MapOp::kTanh:
+        return use([](float x, float, float) { return math::tanh(x); });
+      case MapOp::kSigmoid:
+        return use([](float x, float, float) { return math::sigmoid(x); });
+      case MapOp::kErf:
+        return use([](float x, float, float) { return erff(x); });
+      case MapOp::kGelu:
+        return use([](float x, float, float) { return math::gelu(x); });
+      default:
+        return use([](float x, float, float) { return math::gelu_tanh(x); });
+    }
+  }
+};
+
+template <class T>
+struct Arithmetic : Family<2, T, T, T> {
+  HOTROWS_CALLS_EITHER_SIDE
+  template <class Use>
+  HOTROWS_SHARED static void with(MapOp op, Use use) {
+    using L = Lifted<T>;
+    using math::wrapping;
+    if (op == MapOp::kMaximum) return use([](L a, L b, L) { return math::maximum(a, b); });
+    if (op == MapOp::kMinimum) return use([](L a, L b, L) { return math::minimum(a, b); });
+    if constexpr (!std::is_same_v<T, Bool>) {
+      switch (op) {
+        case MapOp::kAdd:
+          return use([](L a, L b, L) { return wrapping(a) + wrapping(b); });
+        case MapOp::kSubtract:
+          return use([](L a, L b, L) { return wrapping(a) - wrapping(b); });
+        case MapOp::kMultiply:
+          return use([](L a, L b, L) { return wrapping(a) * wrapping(b); });
+        case MapOp::kDivide:
+          return use([](L a, L b, L) { return math::divide(a, b); });
+        default:
+          return use([](L a, L b, L) { return math::power(a, b); });
+      }
+    }
+  }
+};
+
+template <class T>
+struct Compare : Family<2, T, T, Bool> {
+  HOTROWS_CALLS_EITHER_SIDE
+  template <class Use>
+  HOTROWS_SHARED static void with(MapOp op, Use use) {
+    using L = Lifted<T>;
+    switch (op) {
+      case MapOp::kEqual:
+        return use([](L a, L b, L) { return a == b; });
+      case MapOp::kNotEqual:
+        return use([](L a, L b, L) { return a != b; });
+      case MapOp::kLess:
+        return use([](L a, L b, L) { return a < b; });
+      default:
+        return use([](L a, L b, L) { return a <= b; });
+    }
+  }
+};
+
+template <class Bits>
+struct Select : Family<3, Bool, Bits, Bits> {
+  HOTROWS_CALLS_EITHER_SIDE
+  template <class Use>
+  HOTROWS_SHARED static void with(MapOp, Use use) {
+    use([](Bool mask, Bits yes, Bits no) { return mask ? yes : no; });
+  }
+};
+
+// Calls f with the family of an op whose first input and result have these dtypes.
+template <class F>
+void with_family(MapOp op, DType in, DType out, F&& f) {
+  if (op == MapOp::kWhere) {
+    with_width(size_of(out), [&]<class Bits>(Bits) { f(Select<Bits>{}); });
+  } else if (op >= MapOp::kEqual) {
+    with_any_type(in, [&]<class T>(T) { f(Compare<T>{}); });
+  } else if (op >= MapOp::kAdd) {
+    with_any_type(in, [&]<class T>(T) { f(Arithmetic<T>{}); });
+  } else if (op != MapOp::kCopy) {
+    with_type(in, [&]<class T>(T) { f(Unary<T>{}); });
+  } else if (in == out) {
+    with_width(size_of(in), [&]<class Bits>(Bits) { f(Convert<Bits, Bits>{}); });
+  } else {
+    with_any_type(in, [&]<class From>(From) {
+      with_any_type(out, [&]<class To>(To) {
+        if constexpr (!std::is_same_v<From, To>) f(Convert<From, To>{});
+      });
+    });
+  }
+}
+
+// Applies a family's function to stored values.
+HOTROWS_CALLS_EITHER_SIDE
+template <class F, class Function>
+HOTROWS_SHARED typename F::Out apply(Function function, typename F::A a, typename F::B b,
+                                     typename F::C c) {
+  return lower<typename F::Out>(function(lift(a), lift(b), lift(c)));
+}
+
+}  // namespace hotrows::dense

@@ -1,0 +1,51 @@
+// The ways to fold values into one.
+#pragma once
+
+#include "dense/functions.h"
+
+namespace hotrows::dense {
+
+enum class ReduceOp : uint8_t { kSum, kMean, kMax, kMin };
+
+// What a T's are folded in.
+template <class T>
+using Total = std::conditional_t<kIsFloat<T>, float, int64_t>;
+
+// Calls `use(identity, combine)`.
+HOTROWS_CALLS_EITHER_SIDE
+template <class S, class Use>
+HOTROWS_SHARED void with_fold(ReduceOp op, Use use) {
+  using Limits = std::numeric_limits<S>;
+  constexpr S kHighest = kIsFloat<S> ? Limits::infinity() : Limits::max();
+  constexpr S kLowest = kIsFloat<S> ? -kHighest : Limits::min();
+  if (op == ReduceOp::kMax) {
+    use(kLowest, [](S a, S b) { return math::maximum(a, b); });
+  } else if (op == ReduceOp::kMin) {
+    use(kHighest, [](S a, S b) { return math::minimum(a, b); });
+  } else {
+    use(S{0}, [](S a, S b) -> S { return math::wrapping(a) + math::wrapping(b); });
+  }
+}
+
+// Where folded values go.
+struct Totals {
+  std::byte* data;
+  DType dtype;
+  float divisor;  // Of floats, before they are rounded: a mean may fit where its sum does not.
+
+  template <class S>
+  HOTROWS_SHARED void set(int64_t at, S total) const {
+    if constexpr (kIsFloat<S>) {
+      with_type(dtype,
+                [&]<class T>(T) { reinterpret_cast<T*>(data)[at] = lower<T>(total / divisor); });
+    } else if (dtype == DType::kInt64) {
+      reinterpret_cast<int64_t*>(data)[at] = total;
+    } else if (dtype == DType::kInt32) {
+      reinterpret_cast<int32_t*>(data)[at] = static_cast<int32_t>(total);
+    } else {
+      reinterpret_cast<Bool*>(data)[at] = total != 0;
+    }
+  }
+};
+
+}  // namespace hotrows::dense

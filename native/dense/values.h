@@ -1,0 +1,99 @@
+// The types that arrays hold, and conversions between them.
+//
+// Unlike a table's, these follow IEEE 754: what overflows is infinite, and NaN stays NaN.
+#pragma once
+
+#include <limits>
+
+#include "core/numbers.h"
+
+// Before a shared template that calls what it is given, which may be for one side alone.
+#ifdef __CUDACC__
+#define HOTROWS_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
+#else
+#define HOTROWS_CALLS_EITHER_SIDE
+#endif
+
+namespace hotrows::dense {
+
+using Bool = uint8_t;  // Another library's may hold more than 0 and 1.
+
+template <class T>
+constexpr bool kIsFloat = !std::is_integral_v<T>;
+
+// What arithmetic on a T is done in.
+template <class T>
+using Lifted = std::conditional_t<kIsFloat<T>, float, T>;
+
+template <class T>
+HOTROWS_SHARED Lifted<T> lift(T x) {
+  if constexpr (kIsFloat<T>) {
+    return widen(x);
+  } else if constexpr (std::is_same_v<T, Bool>) {
+    return x != 0;
+  } else {
+    return x;
+  }
+}
+
+// Floats round to nearest. To an integer they truncate and saturate, and NaN is 0.
+template <class T, class From>
+HOTROWS_SHARED T lower(From value) {
+  if constexpr (std::is_same_v<T, Bool>) {
+    return value != 0;
+  } else if constexpr (std::is_integral_v<T> && std::is_floating_point_v<From>) {
+    constexpr T kLowest = std::numeric_limits<T>::min();
+    if (value >= -static_cast<From>(kLowest)) return std::numeric_limits<T>::max();
+    return value > static_cast<From>(kLowest) ? static_cast<T>(value) : value < 0 ? kLowest : 0;
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    return static_cast<T>(value);
+  } else {
+    const float x = static_cast<float>(value);
+    [[maybe_unused]] const uint32_t bits = same_bits<uint32_t>(x);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return {static_cast<uint16_t>(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+    } else {
+#ifdef __CUDA_ARCH__
+      return {__half_as_ushort(__float2half_rn(x))};
+#else
+      const uint32_t finite = narrow<Float16>(x).bits, magnitude = bits & 0x7fffffff;
+      const uint32_t beyond = (magnitude > 0x7f800000 ? 0x7e00 : 0x7c00) | (bits >> 16 & 0x8000);
+      return {static_cast<uint16_t>(magnitude < 0x477ff000 ? finite : beyond)};  // 65,520
+#endif
+    }
+  }
+}
+
+// Calls f with a value of the C++ type that stores an array's dtype.
+HOTROWS_CALLS_EITHER_SIDE
+template <class F>
+HOTROWS_SHARED void with_any_type(DType t, F&& f) {
+  if (is_float(t)) {
+    with_type(t, f);
+  } else if (t == DType::kInt32) {
+    f(int32_t{});
+  } else if (t == DType::kInt64) {
+    f(int64_t{});
+  } else {
+    f(Bool{});
+  }
+}
+
+// The same, for work that only moves values of this many bytes.
+template <class F>
+void with_width(size_t bytes, F&& f) {
+  if (bytes == 1) {
+    f(uint8_t{});
+  } else if (bytes == 2) {
+    f(uint16_t{});
+  } else if (bytes == 4) {
+    f(uint32_t{});
+  } else {
+    f(uint64_t{});
+  }
+}
+
+inline constexpr DType kDTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
+                                    DType::kInt32,   DType::kInt64,   DType::kBool};
+
+}  // namespace hotrows::dense

@@ -1,0 +1,49 @@
+// A strided array as kernels see it. It owns nothing.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "core/numbers.h"
+
+namespace hotrows::dense {
+
+inline constexpr int kMaxRank = 16;
+inline constexpr size_t kAlignment = 256;
+
+using Axes = std::array<int64_t, kMaxRank>;
+
+struct View {
+  std::byte* data = nullptr;  // Null for a constant.
+  uint64_t constant = 0;      // Its bits, as one value of the dtype.
+  DType dtype = DType::kFloat32;
+  int rank = 0;
+  Axes shape{}, strides{};  // Strides count values, and may be zero or negative.
+
+  std::span<const int64_t> extents() const { return {shape.data(), static_cast<size_t>(rank)}; }
+  int64_t size() const {
+    int64_t product = 1;
+    for (int64_t extent : extents()) product *= extent;
+    return product;
+  }
+  size_t bytes() const { return size() * size_of(dtype); }
+  // Whether it is in row-major order, with no gaps.
+  bool compact() const {
+    int64_t expected = 1;
+    for (int axis = rank; axis-- > 0; expected *= shape[axis]) {
+      if (shape[axis] != 1 && strides[axis] != expected) return false;
+    }
+    return true;
+  }
+};
+
+// The largest power of two, up to `most`, that divides a number or an address.
+inline uint64_t alignment_of(uint64_t value, uint64_t most) {
+  value |= most;
+  return value & -value;
+}
+inline uint64_t alignment_of(const void* address, uint64_t most) {
+  return alignment_of(reinterpret_cast<uintptr_t>(address), most);
+}
+
+}  // namespace hotrows::dense

@@ -1,0 +1,281 @@
+"""The array: a strided view of a buffer on some backend."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from hotrows import InvalidRequest
+from hotrows._arrays import dense_values, to_host
+from hotrows._dtypes import BOOL, CODES, DENSE, dense_dtype
+from hotrows_server._native import MapOp, ReduceOp
+from hotrows_server.dense import _dlpack, _elementwise, _layout, _matmul, _reductions, _rows
+from hotrows_server.dense._backends import Backend, backend_of, open_gpus
+from hotrows_server.dense._backends.reference import View
+from hotrows_server.dense._layout import Axes, Shape
+from hotrows_server.dense._operators import Operators
+
+_SHOWN_UP_TO = 1 << 20  # Values, which repr has to fetch.
+
+
+class Array(Operators):
+    """An n-dimensional array with NumPy's method names. `dense.array` makes one."""
+
+    __slots__ = ("_backend", "_view")
+
+    def __init__(self, backend: Backend, view: View) -> None:
+        self._backend = backend
+        self._view = view
+
+    @property
+    def shape(self) -> Shape:
+        return self._view[3]
+
+    @property
+    def strides(self) -> Shape:
+        """In bytes, as NumPy's."""
+        return tuple(stride * self.dtype.itemsize for stride in self._view[4])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return DENSE[self._view[2]]
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def device(self) -> str:
+        """One of "numpy", "cpu" and "cuda:N"."""
+        return self._backend.name
+
+    def __repr__(self) -> str:
+        about = f"dtype={self.dtype}, device={self.device!r}"
+        if self.size > _SHOWN_UP_TO or not self.size:
+            return f"array(shape={self.shape}, {about})"
+        return f"array({np.array2string(self.numpy(), separator=', ', prefix='array(')}, {about})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.numpy(), self.device)
+
+    def _strided(self, shape: Shape, strides: Shape, offset: int = 0) -> Self:
+        buffer, start, code = self._view[:3]
+        return type(self)(self._backend, (buffer, start + offset, code, shape, strides))
+
+    def _empty(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> "Array":
+        return empty(self._backend, shape, dtype, strides)
+
+    def _beside(self, value: Any) -> "Array":
+        """Return an operand as an array on this one's backend."""
+        if isinstance(value, Array):
+            return value._on(self._backend)
+        return adopt(value, self._backend)
+
+    def _on(self, backend: Backend) -> "Array":
+        return self if backend is self._backend else upload(backend, self.numpy())
+
+    def reshape(self, *shape: Any) -> "Array":
+        """A view if the strides allow one, as they always do in a compact array; else a copy."""
+        to = _layout.completed(_layout.unpacked("a shape", shape), self.shape)
+        if (strides := _layout.reshaped_strides(*self._view[3:], to)) is None:
+            return self.copy()._strided(to, _layout.compact_strides(to))
+        return self._strided(to, strides)
+
+    def permute(self, *axes: Any) -> Self:
+        order = _layout.axes(_layout.unpacked("axes", axes), self.ndim)
+        if len(order) != self.ndim:
+            raise InvalidRequest(f"axes {order} are not all those of shape {self.shape}")
+        shape, strides = self._view[3:]
+        return self._strided(tuple(shape[a] for a in order), tuple(strides[a] for a in order))
+
+    def broadcast_to(self, *shape: Any) -> Self:
+        to = _layout.unpacked("a shape", shape)
+        return self._strided(to, _layout.broadcast_strides(*self._view[3:], to))
+
+    def _slice(self, key: Any) -> Self:
+        offset, shape, strides = _layout.sliced(*self._view[3:], key)
+        return self._strided(shape, strides, offset)
+
+    def __getitem__(self, key: Any) -> "Array":
+        return self.take(key, axis=0) if _rows.lists_rows(key) else self._slice(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _elementwise.assign(self._slice(key), value)
+
+    def fill(self, value: float) -> None:
+        _elementwise.assign(self, value)
+
+    def take(self, indices: Any, axis: int | None = None) -> "Array":
+        """Gather along an axis; with none, from the flattened array."""
+        if axis is None:
+            return _rows.take(self.reshape(-1), indices, 0)
+        return _rows.take(self, indices, _layout.axis(axis, self.ndim))
+
+    def compact(self) -> "Array":
+        """Return the values in row-major order with no gaps: this array, if it has them so."""
+        return self if _layout.is_compact(*self._view[3:]) else self.copy()
+
+    def copy(self) -> "Array":
+        return _elementwise.run(MapOp.copy, self._empty(self.shape, self.dtype), self._view)
+
+    def astype(self, dtype: DTypeLike) -> "Array":
+        """Return a copy. Floats become integers by truncating and saturating, and NaN becomes 0."""
+        return _elementwise.run(MapOp.copy, self._empty(self.shape, dense_dtype(dtype)), self._view)
+
+    def to(self, device: str) -> "Array":
+        """Return a copy on another device, or this array if it is there."""
+        return self._on(backend_of(device))
+
+    def numpy(self) -> NDArray[Any]:
+        """Return a copy on the host, once the ops that make this array have run."""
+        values = self.compact()
+        host = np.empty(self.shape, self.dtype)
+        if host.size:
+            self._backend.kernels.download(values._view, host.ctypes.data)
+        return host
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.device_of(self._backend)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return _dlpack.lend(self, stream, max_version, dl_device, copy)
+
+    def _unary(self, op: MapOp) -> "Array":
+        return _elementwise.unary(op, self)
+
+    def _binary(self, op: MapOp, other: Any, reflected: bool) -> "Array":
+        if isinstance(other, Operators) and not isinstance(other, Array):
+            return NotImplemented  # type: ignore[no-any-return]  # A tensor's method takes over.
+        return _elementwise.binary(op, self, other, reflected)
+
+    def _reduce(self, op: ReduceOp, axis: Axes, keepdims: bool) -> "Array":
+        return _reductions.reduce(op, self, axis, keepdims)
+
+    def maximum(self, other: Any) -> "Array":
+        return _elementwise.binary(MapOp.maximum, self, other)
+
+    def minimum(self, other: Any) -> "Array":
+        return _elementwise.binary(MapOp.minimum, self, other)
+
+    def __matmul__(self, other: Any) -> "Array":
+        if isinstance(other, Operators) and not isinstance(other, Array):
+            return NotImplemented
+        return _matmul.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> "Array":
+        return _matmul.matmul(_elementwise.operand(self, other), self)
+
+    def __iadd__(self, other: Any) -> "Array":
+        return _elementwise.in_place(MapOp.add, self, other)
+
+    def __isub__(self, other: Any) -> "Array":
+        return _elementwise.in_place(MapOp.subtract, self, other)
+
+    def __imul__(self, other: Any) -> "Array":
+        return _elementwise.in_place(MapOp.multiply, self, other)
+
+    def __itruediv__(self, other: Any) -> "Array":
+        return _elementwise.in_place(MapOp.divide, self, other)
+
+    def __and__(self, other: Any) -> "Array":
+        return _elementwise.logical(MapOp.minimum, self, other)
+
+    def __or__(self, other: Any) -> "Array":
+        return _elementwise.logical(MapOp.maximum, self, other)
+
+    def __xor__(self, other: Any) -> "Array":
+        return _elementwise.logical(MapOp.not_equal, self, other)
+
+    def __invert__(self) -> "Array":
+        return _elementwise.logical(MapOp.equal, self, False)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+
+def empty(
+    backend: Backend, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None
+) -> Array:
+    """`strides`, if given, leave no gaps."""
+    strides = strides or _layout.compact_strides(shape)
+    buffer = backend.kernels.allocate(math.prod(shape) * dtype.itemsize)
+    return Array(backend, (buffer, 0, CODES[dtype], shape, strides))
+
+
+def upload(backend: Backend, host: NDArray[Any]) -> Array:
+    out = empty(backend, host.shape, host.dtype)
+    if host.size:
+        host = np.ascontiguousarray(host)
+        backend.kernels.upload(out._view, host.ctypes.data)
+    return out
+
+
+def _restore(host: NDArray[Any], device: str) -> Array:
+    return array(host, device=device)
+
+
+def adopt(data: Any, backend: Backend) -> Array:
+    """Return another library's array on a backend, without a copy if it is on that GPU."""
+    if backend.gpu is not None and _dlpack.can_borrow(data, backend.gpu):
+        return Array(backend, _dlpack.borrow(data, backend))
+    return upload(backend, dense_values("an array's values", data, to_host))
+
+
+def array(data: Any, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
+    """Return a copy of anything array-like, on "numpy", "cpu", "cuda", "cuda:N" or "auto".
+
+    By default an array on a GPU, or one of ours, stays where it is, and any other goes to "auto":
+    the first GPU if there is one. Without a dtype, float64 becomes float32.
+    """
+    data = getattr(data, "data", data) if isinstance(data, Operators) else data
+    if device is not None:
+        backend = backend_of(device)
+    elif isinstance(data, Array):
+        backend = data._backend
+    else:
+        backend = backend_of("auto" if (gpu := _dlpack.gpu_of(data)) is None else f"cuda:{gpu}")
+    to = None if dtype is None else dense_dtype(dtype)
+    if isinstance(data, Array):
+        made = data._on(backend)
+    elif to is None or _dlpack.gpu_of(data) is not None:
+        made = adopt(data, backend)
+    else:
+        made = upload(backend, _elementwise.host_values(data, to))
+    borrowed = made is data or made._view[0].shared
+    return made.astype(to or made.dtype) if borrowed or to not in (None, made.dtype) else made
+
+
+def zeros(shape: Any, dtype: DTypeLike = "float32", *, device: str = "auto") -> Array:
+    out = empty(backend_of(device), _layout.integers("a shape", shape), dense_dtype(dtype))
+    out.fill(False)
+    return out
+
+
+def from_dlpack(data: Any) -> Array:
+    """Return an array that shares its memory with one of CuPy, torch, NumPy or the like."""
+    if isinstance(data, Array):
+        return data[...]
+    gpu = _dlpack.gpu_of(data)
+    backend = backend_of("cpu" if gpu is None else f"cuda:{gpu}")
+    return Array(backend, _dlpack.borrow(data, backend))
+
+
+def where(mask: Array, yes: Any, no: Any) -> Array:
+    """Return `yes` where the mask is true, and `no` elsewhere."""
+    if not isinstance(mask, Array) or mask.dtype != BOOL:
+        kind = mask.dtype if isinstance(mask, Array) else type(mask).__name__
+        raise InvalidRequest(f"the mask must be a dense array of bool, not {kind}")
+    return _elementwise.where(mask, yes, no)
+
+
+def synchronize() -> None:
+    """Wait until the GPUs have run all ops so far. Only timing needs this."""
+    for backend in open_gpus():
+        backend.kernels.synchronize()

@@ -1,0 +1,89 @@
+"""A backend that has no memory and runs nothing.
+
+An op on it gives the shapes, the refusals and the cost that it would have on a real one, so none of
+those is worked out a second time, by code that could disagree.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import DENSE
+from hotrows_server.dense._backends.reference import View
+
+
+class Limits(NamedTuple):
+    held_bytes: int
+    values: int  # Read or written, however often each is.
+    multiply_adds: int
+
+
+class _Buffer:
+    address, read_only, shared = 0, False, False
+
+    def __init__(self, device: "DryDevice", size: int) -> None:
+        self._device, self.nbytes = device, size
+        device.held += size
+
+    def __del__(self) -> None:
+        self._device.held -= self.nbytes
+
+
+def _size(view: View | None) -> int:
+    return 0 if view is None else math.prod(view[3])
+
+
+class DryDevice:
+    """Raises InvalidRequest as soon as a limit is passed."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.held = self._values = self._multiply_adds = 0
+
+    def _spend(self, values: int, multiply_adds: int = 0) -> None:
+        self._values += values
+        self._multiply_adds += multiply_adds
+        for spent, limit, unit in (
+            (self._multiply_adds, self._limits.multiply_adds, "multiply-adds"),
+            (self._values, self._limits.values, "reads and writes of values"),
+        ):
+            if spent > limit:
+                raise InvalidRequest(
+                    f"the work is {spent:,} {unit} or more, over the limit of {limit:,}; "
+                    "split the batch"
+                )
+
+    def allocate(self, size: int) -> _Buffer:
+        if self.held + size > self._limits.held_bytes:
+            raise InvalidRequest(
+                f"its arrays would take {(self.held + size) / 2**20:,.0f} MiB or more, over the "
+                f"limit of {self._limits.held_bytes >> 20:,} MiB; split the batch"
+            )
+        return _Buffer(self, size)
+
+    def map(self, op: object, out: View, *inputs: View) -> None:
+        self._spend(_size(out) * (1 + len(inputs)))
+
+    def reduce(self, op: object, out: View, values: View) -> None:
+        self._spend(_size(out) + _size(values))
+
+    def matmul(self, out: View, a: View, b: View, *_: object) -> None:
+        self._spend(_size(out) + _size(a) + _size(b), _size(out) * a[3][2])
+
+    def rows(self, out: View, values: View, rows: View, ends: View | None) -> None:
+        self._spend(2 * _size(out) + _size(rows))
+
+    def convolve(self, out: View, x: View, w: View, window: Any, groups: int, _: bool) -> bool:
+        """Costs what it does without cuDNN: a padded copy, and a column for each position."""
+        padded = map(sum, zip(x[3][2:], window.before, window.after, strict=True))
+        if any(window.before + window.after):
+            self.allocate(math.prod((*x[3][:2], *padded)) * DENSE[x[2]].itemsize)
+        depth = math.prod(w[3][1:])
+        columns = _size(out) // w[3][0] * groups * depth
+        self._spend(_size(out) + columns, _size(out) * depth)
+        return True
+
+    def _decline(self, *_: object) -> bool:
+        return False
+
+    upload = pool = normalise = activate = _decline

@@ -1,0 +1,67 @@
+"""Finds cuBLASLt and cuDNN without loading them, which waits for their first use."""
+
+import contextlib
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from hotrows_server import _native
+
+_built = re.match(r"CUDA (\d+)", _native.cuda_build())
+CUDA = int(_built[1]) if _built else 12
+
+
+def _listed(soname: str) -> bool:
+    """Return whether the process has a library already, or the system's loader knows it."""
+    for listing in ("/proc/self/maps", "/etc/ld.so.cache"):
+        with contextlib.suppress(OSError):
+            if f"/{soname}".encode() in Path(listing).read_bytes():
+                return True
+    return False
+
+
+class Library(NamedTuple):
+    name: str
+    sonames: tuple[str, ...]  # The preferred first.
+    without: str
+
+    @property
+    def variable(self) -> str:
+        return f"HOTROWS_{self.name.upper()}"
+
+    def files(self) -> list[str]:
+        """Return those to try. Wheels come first: torch needs its own, and a process gets one."""
+        if chosen := os.environ.get(self.variable):
+            return [] if chosen == "off" else [chosen]
+        roots = [Path(root) for root in sys.path]
+        folders = [
+            *os.environ.get("LD_LIBRARY_PATH", "").split(":"),
+            f"{sys.prefix}/lib",
+            "/usr/local/cuda/lib64",
+        ]
+        files: list[str] = []
+        for soname in self.sonames:
+            files += [str(path) for root in roots for path in root.glob(f"nvidia/*/lib/{soname}")]
+            files += [soname] * _listed(soname)
+            files += [f"{at}/{soname}" for at in folders if at and os.path.exists(f"{at}/{soname}")]
+        return list(dict.fromkeys(files))
+
+    def why_absent(self) -> str:
+        if os.environ.get(self.variable) == "off":
+            return f"{self.variable} is off"
+        return f"{self.sonames[0]} was not found; it comes with hotrows's cuda{CUDA} extra"
+
+
+# Their interfaces are the same in CUDA 12 and 13, and streams pass between the two.
+CUBLASLT = Library(
+    "cuBLASLt",
+    tuple(f"libcublasLt.so.{major}" for major in dict.fromkeys((CUDA, 12, 13))),
+    "matmul runs on a tiled kernel, which is slower",
+)
+CUDNN = Library(
+    "cuDNN",
+    ("libcudnn.so.9",),
+    "convolution, pooling and normalisation run on built-in kernels, which are slower",
+)

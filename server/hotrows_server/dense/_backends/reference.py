@@ -1,0 +1,110 @@
+"""The reference backend: NumPy's functions, over memory like the CPU backend's."""
+
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._dtypes import DENSE, FLOAT32, FLOATS
+from hotrows_server._native import DenseDevice, MapOp, ReduceOp
+
+View = tuple[Any, int, int, tuple[int, ...], tuple[int, ...]]
+Values = NDArray[Any]
+
+_erf = np.vectorize(math.erf, otypes=[FLOAT32])
+
+
+def _gelu_tanh(x: Values) -> Any:
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+def _divide(a: Values, b: Values) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _power(a: Values, b: Values) -> Any:
+    if a.dtype.kind == "f":
+        return np.power(a, b)
+    return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, np.where(b < 0, b % 2, b)))
+
+
+# The others have NumPy's names.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": _erf,
+    "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "gelu_tanh": _gelu_tanh,
+    "divide": _divide,
+    "power": _power,
+}
+_ACTIVATIONS = (np.asarray, _FUNCTIONS["relu"], _gelu_tanh)
+
+
+def _stored(view: View) -> Values:
+    buffer, offset, code, shape, strides = view
+    dtype = DENSE[code]
+    if buffer is None:
+        return np.array(offset, f"u{dtype.itemsize}").view(dtype)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    memory = {"data": (buffer.address, False), "shape": (buffer.nbytes,), "typestr": "|u1"}
+    raw = np.asarray(SimpleNamespace(__array_interface__=memory | {"version": 3}))
+    return np.ndarray(
+        shape, dtype, raw, offset * dtype.itemsize, [s * dtype.itemsize for s in strides]
+    )
+
+
+def _lifted(view: View) -> Values:
+    return _stored(view).astype(FLOAT32, copy=False) if view[2] in FLOATS else _stored(view)
+
+
+def _store(out: View, values: Any) -> None:
+    to, values = _stored(out), np.asarray(values)
+    if to.dtype.kind == "i" and values.dtype.kind == "f":  # NumPy leaves these cases open.
+        limits = np.iinfo(to.dtype)
+        fits = np.where(abs(values) < -float(limits.min), values, 0).astype(to.dtype)
+        beyond = [values >= -float(limits.min), values <= float(limits.min)]
+        values = np.select(beyond, [limits.max, limits.min], fits)
+    to[...] = values
+
+
+class NumpyDevice:
+    """Has a DenseDevice's methods. That one's short cuts, on the CPU, all decline."""
+
+    def __init__(self) -> None:
+        self.memory = DenseDevice(None, [], [], False, None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.memory, name)
+
+    @np.errstate(all="ignore")
+    def map(self, op: MapOp, out: View, *inputs: View) -> None:
+        function = _FUNCTIONS.get(op.name) or getattr(np, op.name)
+        _store(out, function(*map(_lifted, inputs)))
+
+    @np.errstate(all="ignore")
+    def reduce(self, op: ReduceOp, out: View, values: View) -> None:
+        axes = tuple(axis for axis, extent in enumerate(values[3]) if extent != out[3][axis])
+        wide = _lifted(values).astype(np.float64 if values[2] in FLOATS else np.int64)
+        _store(out, getattr(np, op.name)(wide, axes, keepdims=True))
+
+    @np.errstate(all="ignore")
+    def matmul(
+        self, out: View, a: View, b: View, bias: View | None, activation: int, tf32: bool
+    ) -> None:
+        product = _lifted(a) @ _lifted(b) + (0 if bias is None else _lifted(bias))
+        _store(out, _ACTIVATIONS[activation](product))
+
+    @np.errstate(all="ignore")
+    def rows(self, out: View, values: View, rows: View, ends: View | None) -> None:
+        picked = _lifted(values)[:, _stored(rows).reshape(-1)]
+        if ends is not None:
+            sums = np.zeros(out[3], FLOAT32)
+            targets = np.repeat(np.arange(out[3][1]), np.diff(_stored(ends)))
+            np.add.at(sums, (slice(None), targets), picked)
+            picked = sums
+        _store(out, picked)

@@ -1,0 +1,127 @@
+"""Convolution: by a backend's own kernel, or else as matrix products."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from hotrows import InvalidRequest
+from hotrows._scalars import integer
+from hotrows_server._native import MapOp
+from hotrows_server.dense import _windows
+from hotrows_server.dense._array import Array
+from hotrows_server.dense._backends.libraries import CUDNN
+from hotrows_server.dense._elementwise import floats, operand, run
+from hotrows_server.dense._layout import Shape
+from hotrows_server.dense._matmul import matmul
+from hotrows_server.dense._windows import Window
+
+# For the columns of one product: a CPU wants them in its cache, and a GPU wants few launches.
+_WORKSPACE_BYTES = {True: 4 << 20, False: 64 << 20}
+
+
+def _pieces(extents: Shape, most: int) -> Iterator[tuple[slice, ...]]:
+    """Cut an index space into boxes of at most `most` positions."""
+    steps = []
+    for extent in reversed(extents):
+        steps.append(step := max(min(extent, most), 1))
+        most = most // extent if step == extent else 1
+    cuts = (
+        [slice(start, start + step) for start in range(0, extent, step)]
+        for extent, step in zip(extents, reversed(steps), strict=True)
+    )
+    return itertools.product(*cuts)
+
+
+def _by_products(out: Array, x: Array, w: Array, window: Window, groups: int, tf32: bool) -> None:
+    """`x` is padded already."""
+    depth = math.prod(w.shape[1:])
+    filters = w.compact().reshape(groups, -1, depth)
+    taps = _windows.unfolded(x, window, out.shape[2:])
+    workspace = _WORKSPACE_BYTES[x._backend.gpu is None] // x.dtype.itemsize
+    most = workspace // max(groups * depth, w.shape[0])
+    for images, *box in _pieces((len(out), *out.shape[2:]), most):
+        part = taps[(images, ..., *box)]
+        # [channels, *taps, images, *positions], so that a group is one product.
+        inner = 2 + len(box)
+        columns = part.permute(*range(1, inner), 0, *range(inner, part.ndim)).compact()
+        product = matmul(filters, columns.reshape(groups, depth, -1), tf32=tf32)
+        to = out[(images, ..., *box)].permute(1, 0, *range(2, out.ndim))
+        to[...] = product.reshape(to.shape)
+
+
+class _Plan(NamedTuple):
+    window: Window
+    groups: int
+    shape: Shape  # Of the result.
+
+
+def _plan(x: Shape, w: Shape, stride: Any, padding: Any, dilation: Any, groups: Any) -> _Plan:
+    rank = _windows.spatial_rank("convolution", x)
+    groups = integer("groups", groups, 1, 2**31 - 1)
+    if len(w) != len(x) or w[1] * groups != x[1] or w[0] % groups or 0 in w:
+        raise InvalidRequest(
+            f"weights of shape {w} do not suit an input of shape {x} in {groups} groups; they are "
+            "[filters, channels / groups, *taps], with as many filters in each group"
+        )
+    window = _windows.window(rank, w[2:], stride, dilation, padding)
+    return _Plan(window, groups, (x[0], w[0], *window.positions(x[2:])))
+
+
+# The checks take as long as a GPU does over one of a ResNet's convolutions.
+_known_plan = functools.lru_cache(maxsize=1024, typed=True)(_plan)
+
+
+def _convolve(x: Array, w: Array, plan: _Plan, tf32: bool) -> Array:
+    window, groups, shape = plan
+    order = _windows.axis_order(x)
+    out = _windows.empty_in_order(x, shape, order)
+    if 0 in shape:
+        return out
+    x, w = _windows.laid_out(x, order), _windows.laid_out(w, order)
+    convolve = x._backend.kernels.convolve
+    if convolve(out._view, x._view, w._view, window, groups, tf32):
+        return out
+    lopsided = window.before != window.after
+    x, window = _windows.padded(x, window.before, window.after, 0, order), window.unpadded()
+    if not (lopsided and convolve(out._view, x._view, w._view, window, groups, tf32)):
+        x._backend.report(CUDNN)
+        _by_products(out, x, w, window, groups, tf32)
+    return out
+
+
+def conv(
+    x: Array,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    tf32: bool = False,
+) -> Array:
+    """Convolve [batch, channels, *1 to 3 axes] with [filters, channels / groups, *taps].
+
+    As in torch, the filter is not flipped. An axis's padding may be a pair, (before, after).
+    `tf32` lets a GPU round float32 inputs to 11 bits, for its tensor cores.
+    """
+    w = operand(floats("convolution", x), weight)
+    try:
+        plan = _known_plan(x.shape, w.shape, stride, padding, dilation, groups)
+    except TypeError:  # Lists cannot be keys.
+        plan = _plan(x.shape, w.shape, stride, padding, dilation, groups)
+    if bias is not None and (bias := operand(x, bias)).shape != w.shape[:1]:
+        raise InvalidRequest(f"the bias must have shape {w.shape[:1]}, not {bias.shape}")
+    if x.ndim == 3:
+        plan = _Plan(
+            plan.window.in_two_dimensions(), plan.groups, (len(x), len(w), 1, plan.shape[2])
+        )
+        out = _convolve(x[:, :, None], w[:, :, None], plan, bool(tf32))[:, :, 0]
+    else:
+        out = _convolve(x, w, plan, bool(tf32))
+    if bias is not None:
+        ones = (1,) * (x.ndim - 2)
+        run(MapOp.add, out, out._view, bias._strided(bias.shape + ones, bias._view[4] + ones)._view)
+    return out

@@ -1,0 +1,73 @@
+"""Shares memory with other libraries, and orders their streams with ours."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import DENSE_CODES
+from hotrows_server import _native
+from hotrows_server.dense._backends import Backend, backend_of
+from hotrows_server.dense._backends.reference import View
+
+if TYPE_CHECKING:
+    from hotrows_server.dense._array import Array
+
+_CPU, _CUDA = 1, 2
+_DEFAULT_STREAM, _NO_STREAM = 1, -1
+
+
+def device_of(backend: Backend) -> tuple[int, int]:
+    return (_CPU, 0) if backend.gpu is None else (_CUDA, backend.gpu)
+
+
+def gpu_of(data: Any) -> int | None:
+    kind, number = data.__dlpack_device__() if hasattr(data, "__dlpack_device__") else (_CPU, 0)
+    return int(number) if kind == _CUDA else None
+
+
+def can_borrow(data: Any, gpu: int) -> bool:
+    return gpu_of(data) == gpu and str(data.dtype).removeprefix("torch.") in DENSE_CODES
+
+
+def borrow(data: Any, backend: Backend) -> View:
+    if not hasattr(data, "__dlpack__"):
+        raise InvalidRequest(f"a {type(data).__name__} cannot be shared; copy it with dense.array")
+    if hasattr(data, "detach"):  # torch lends nothing that it keeps gradients for.
+        data = data.detach()
+    stream = backend.kernels.stream or None  # The producer makes it wait for its own work.
+    try:
+        try:
+            capsule = data.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:  # From before DLPack had versions.
+            capsule = data.__dlpack__(stream=stream)
+    except BufferError as error:
+        raise InvalidRequest(f"the array cannot be shared ({error}); use dense.array") from None
+    return _native.from_dlpack(backend.kernels, capsule)
+
+
+def lend(
+    x: Array,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    device: tuple[int, int] | None,
+    copy: bool | None,
+) -> Any:
+    versioned = max_version is not None and max_version[0] >= 1
+    buffer, _, _, shape, strides = x._view
+    moves = device is not None and tuple(device) != device_of(x._backend)
+    if moves and device != (_CPU, 0):
+        raise BufferError(f"an array on {x.device} can be lent there, or copied to the CPU")
+    # torch ends the process on a negative stride.
+    backwards = any(stride < 0 and n > 1 for n, stride in zip(shape, strides, strict=True))
+    if must_copy := moves or backwards or (buffer.read_only and not versioned):
+        if copy is False:
+            raise BufferError("this array is reversed, read-only or elsewhere, so it needs a copy")
+    if moves:
+        x = x._on(backend_of("cpu"))
+    elif copy or must_copy:
+        x = x.copy()
+    x = x._strided(x.shape, tuple(map(abs, x._view[4])))
+    if x._backend.gpu is not None and stream != _NO_STREAM:
+        x._backend.kernels.lead(stream or _DEFAULT_STREAM)
+    return _native.to_dlpack(x._view, x._backend.gpu, versioned, bool(copy or must_copy))

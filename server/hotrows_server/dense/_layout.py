@@ -1,0 +1,186 @@
+"""Arithmetic on shapes and strides, which count values and not bytes."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hotrows import InvalidRequest
+from hotrows._errors import brief
+
+Shape = tuple[int, ...]
+Axes = int | Sequence[int] | None
+
+MAX_RANK = 16
+_MOST_VALUES = 2**56  # So that no count of bytes can overflow.
+
+
+class BadIndex(InvalidRequest, IndexError):
+    """Both, since code that is written for NumPy expects the second."""
+
+
+def integers(what: str, value: Any) -> Shape:
+    """Check an integer, or a sequence of them."""
+    try:
+        many = isinstance(value, Iterable) and getattr(value, "ndim", 1)
+        return tuple(map(operator.index, value if many else (value,)))
+    except TypeError:
+        raise InvalidRequest(f"{what} must be integers, not {brief(value)}") from None
+
+
+def unpacked(what: str, arguments: tuple[Any, ...]) -> Shape:
+    """Check integers that are given one by one, or as one sequence."""
+    return integers(what, arguments[0] if len(arguments) == 1 else arguments)
+
+
+@functools.lru_cache(maxsize=4096)
+def compact_strides(shape: Shape) -> Shape:
+    """Return the strides of row-major order, or refuse the shape."""
+    if len(shape) > MAX_RANK:
+        raise InvalidRequest(f"{len(shape)} axes are over the limit of {MAX_RANK}")
+    strides, step = [], 1
+    for extent in reversed(shape):
+        if extent < 0:
+            raise InvalidRequest(f"shape {shape} has a negative extent")
+        strides.append(step)
+        step *= extent or 1
+    if step > _MOST_VALUES:
+        raise InvalidRequest(f"shape {shape} is over the limit of 2^56 values")
+    return tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_compact(shape: Shape, strides: Shape, order: Shape | None = None) -> bool:
+    wanted = compact_strides(shape) if order is None else strides_in_order(shape, order)
+    return (
+        strides == wanted
+        or 0 in shape
+        or all(n == 1 or a == b for n, a, b in zip(shape, strides, wanted, strict=True))
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def strides_in_order(shape: Shape, order: Shape) -> Shape:
+    """Return strides with no gaps that nest the axes in this order, the outermost first."""
+    nested = dict(zip(order, compact_strides(tuple(shape[axis] for axis in order)), strict=True))
+    return tuple(nested[axis] for axis in range(len(shape)))
+
+
+def strides_like(shape: Shape, strides: Shape) -> Shape:
+    """Return strides with no gaps that nest the axes as these do."""
+    if strides == (compact := compact_strides(shape)) or 0 in strides:
+        return compact
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    return strides_in_order(shape, tuple(order))
+
+
+def axis(value: Any, rank: int) -> int:
+    (plain,) = axes(integers("an axis", (value,)), rank)
+    return plain
+
+
+def axes(value: Axes, rank: int) -> Shape:
+    """Return distinct axes, counted from 0. None is all of them."""
+    if value is None:
+        return tuple(range(rank))
+    given = integers("axes", value)
+    for each in given:
+        if not -rank <= each < rank:
+            raise BadIndex(f"axis {each} is out of range for an array of {rank} axes")
+    plain = tuple(each % rank for each in given)
+    if len(set(plain)) < len(plain):
+        raise InvalidRequest(f"axes {brief(given)} name an axis twice")
+    return plain
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    common = shapes[0]
+    for shape in shapes[1:]:
+        if shape == common or not shape:
+            continue
+        rank = max(len(shape), len(common))
+        pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (common, shape)), strict=True))
+        if any(a != b and 1 not in (a, b) for a, b in pairs):
+            raise InvalidRequest(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+        common = tuple(b if a == 1 else a for a, b in pairs)
+    return common
+
+
+def broadcast_strides(shape: Shape, strides: Shape, to: Shape) -> Shape:
+    compact_strides(to)
+    added = len(to) - len(shape)
+    if added < 0 or any(a not in (1, b) for a, b in zip(shape, to[added:], strict=True)):
+        raise InvalidRequest(f"shape {shape} does not broadcast to {to}")
+    kept = (s if a == b else 0 for a, b, s in zip(shape, to[added:], strides, strict=True))
+    return (0,) * added + tuple(kept)
+
+
+def completed(wanted: Shape, shape: Shape) -> Shape:
+    """Return the shape of a reshape, with its -1 worked out."""
+    size, to = math.prod(shape), wanted
+    if wanted.count(-1) == 1 and (known := -math.prod(wanted)) > 0:
+        to = tuple(size // known if extent == -1 else extent for extent in wanted)
+    if math.prod(to) != size or min(to, default=0) < 0:
+        raise InvalidRequest(f"shape {shape} cannot be reshaped to {brief(wanted)}")
+    return to
+
+
+def reshaped_strides(shape: Shape, strides: Shape, to: Shape) -> Shape | None:
+    """Return None if no strides give the same values in the new shape."""
+    compact = compact_strides(to)
+    if is_compact(shape, strides):
+        return compact
+    # Runs of evenly spaced values, the innermost last. A new axis must lie within one.
+    runs: list[tuple[int, int]] = []
+    for extent, stride in zip(shape, strides, strict=True):
+        if extent != 1:
+            joins = bool(runs) and runs[-1][1] == extent * stride
+            runs.append((extent * (runs.pop()[0] if joins else 1), stride))
+    result, left, stride = [], 1, 1
+    for extent in reversed(to):
+        if left == 1 and extent != 1:
+            left, stride = runs.pop()
+        if left % extent:
+            return None
+        result.append(stride)
+        left, stride = left // extent, stride * extent
+    return tuple(reversed(result))
+
+
+def sliced(shape: Shape, strides: Shape, key: Any) -> tuple[int, Shape, Shape]:
+    """Return the offset, shape and strides that integers, slices, None and ... pick out."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    dots = [at for at, item in enumerate(items) if item is ...]
+    named = sum(item is not None for item in items) - len(dots)
+    if len(dots) > 1:
+        raise BadIndex("an index can have ... only once")
+    if named > len(shape):
+        raise BadIndex(f"{named} indices are too many for shape {shape}")
+    at = dots[0] if dots else len(items)
+    items[at : at + 1] = [slice(None)] * (len(shape) - named)
+    offset, axis, kept = 0, 0, []
+    for item in items:
+        if item is None:
+            kept.append((1, 1))
+            continue
+        extent, stride = shape[axis], strides[axis]
+        try:
+            if isinstance(item, bool):
+                raise TypeError
+            picked = range(extent)[item]
+        except IndexError:
+            raise BadIndex(f"index {item} is out of range for axis {axis} of {extent}") from None
+        except (TypeError, ValueError):
+            raise BadIndex(
+                f"an index must be an integer, a slice with a step other than 0, None or ..., not "
+                f"{brief(item)}; for lists of rows use take, and for masks dense.where"
+            ) from None
+        if isinstance(picked, range):
+            kept.append((len(picked), stride * picked.step if len(picked) > 1 else stride))
+            picked = picked[0] if picked else 0
+        offset += picked * stride
+        axis += 1
+    result = tuple(extent for extent, _ in kept)
+    compact_strides(result)
+    return offset, result, tuple(stride for _, stride in kept)

@@ -1,0 +1,185 @@
+"""Products, convolution, pooling and normalisation. `tf32` is the one attribute that ONNX lacks."""
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import FLOAT32
+from hotrows._errors import brief
+from hotrows_server.dense import _windows
+from hotrows_server.dense._array import Array
+from hotrows_server.dense._convolution import conv
+from hotrows_server.dense._elementwise import converted, floats, operand
+from hotrows_server.dense._matmul import matmul
+from hotrows_server.dense._normalisation import by_channel, normalise
+from hotrows_server.dense._onnx.table import OFF, Flag, Ints, op
+from hotrows_server.dense._pooling import average_pool, max_pool
+
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+@op("MatMul")
+def _matmul(a: Array, b: Array, *, tf32: Flag = OFF) -> Array:
+    return matmul(a, b, tf32=bool(tf32))
+
+
+@op("Gemm")
+def _gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: Flag = OFF,
+    transB: Flag = OFF,
+    tf32: Flag = OFF,
+) -> Array:
+    if not a.ndim or b.ndim != 2:
+        raise InvalidRequest(f"A needs an axis and B two, not shapes {a.shape} and {b.shape}")
+    if transA and a.ndim > 1:
+        a = a.permute(*range(a.ndim - 2), -1, -2)
+    b = operand(floats("it", a), b.T if transB else b)
+    if c is not None:
+        c = operand(a, c)
+        c.broadcast_to(*a.shape[:-1], b.shape[1])
+        c = c if beta else None
+    by_column = c is None or (beta == 1 and set(c.shape[:-1]) <= {1})
+    if alpha == 1 and by_column:
+        bias = None if c is None else c.reshape(-1).broadcast_to(b.shape[1])
+        return matmul(a, b, bias=bias, tf32=bool(tf32))
+    # In float32, since a product may overflow 16 bits before alpha has scaled it.
+    out = matmul(
+        converted(a, FLOAT32), converted(b, FLOAT32), tf32=bool(tf32) or a.dtype != FLOAT32
+    )
+    out *= alpha
+    if c is not None:
+        out += converted(c, FLOAT32) * beta
+    return converted(out, a.dtype)
+
+
+def _geometry(
+    x: Array,
+    size: Ints,
+    strides: Ints | None,
+    dilations: Ints | None,
+    pads: Ints | None,
+    auto_pad: str,
+) -> dict[str, object]:
+    """Return ONNX's attributes as the keywords of our functions."""
+    rank = _windows.spatial_rank("it", x.shape)
+    if auto_pad not in _AUTO_PADS:
+        raise InvalidRequest(
+            f"auto_pad must be one of {', '.join(_AUTO_PADS)}, not {brief(auto_pad)}"
+        )
+    if pads is not None and len(pads) != 2 * rank:
+        raise InvalidRequest(
+            f"pads must be {2 * rank} integers, all the starts and then all the ends, not {brief(pads)}"
+        )
+    if pads is not None and any(pads) and auto_pad != "NOTSET":
+        raise InvalidRequest("give pads or auto_pad, not both")
+    window = _windows.window(rank, size, strides or 1, dilations or 1, 0)
+    padding = list(zip(pads[:rank], pads[rank:], strict=True)) if pads else [(0, 0)] * rank
+    if auto_pad.startswith("SAME"):
+        for axis, (extent, span, stride) in enumerate(
+            zip(x.shape[2:], window.spans, window.stride, strict=True)
+        ):
+            total = max((extent - 1) // stride * stride + span - extent, 0)
+            less, more = total // 2, total - total // 2
+            padding[axis] = (less, more) if auto_pad == "SAME_UPPER" else (more, less)
+    return {"stride": window.stride, "dilation": window.dilation, "padding": padding}
+
+
+@op("Conv")
+def _conv(
+    x: Array,
+    w: Array,
+    b: Array | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+    tf32: Flag = OFF,
+) -> Array:
+    if w.ndim != x.ndim:
+        raise InvalidRequest(
+            f"X and W must have equally many axes, not shapes {x.shape} and {w.shape}"
+        )
+    if kernel_shape not in (None, w.shape[2:]):
+        raise InvalidRequest(
+            f"kernel_shape {brief(kernel_shape)} is not the weights', {w.shape[2:]}"
+        )
+    geometry = _geometry(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    return conv(x, w, b, groups=group, tf32=bool(tf32), **geometry)
+
+
+@op("MaxPool")
+def _max_pool(
+    x: Array,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: Flag = OFF,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    storage_order: Flag = OFF,
+    strides: Ints | None = None,
+) -> Array:
+    """`storage_order` is for the second output alone, the indices, which we do not give."""
+    geometry = _geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
+    return max_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), **geometry)
+
+
+@op("AveragePool")
+def _average_pool(
+    x: Array,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: Flag = OFF,
+    count_include_pad: Flag = OFF,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    geometry = _geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
+    with_padding = bool(count_include_pad)
+    return average_pool(
+        x, kernel_shape, ceil_mode=bool(ceil_mode), count_include_pad=with_padding, **geometry
+    )
+
+
+@op("GlobalAveragePool")
+def _global_average_pool(x: Array) -> Array:
+    _windows.spatial_rank("it", floats("it", x).shape)
+    return x.mean(range(2, x.ndim), keepdims=True)
+
+
+@op("GlobalMaxPool")
+def _global_max_pool(x: Array) -> Array:
+    _windows.spatial_rank("it", x.shape)
+    return x.max(range(2, x.ndim), keepdims=True)
+
+
+@op("BatchNormalization")
+def _batch_normalization(
+    x: Array,
+    scale: Array,
+    b: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: Flag = OFF,
+) -> Array | tuple[Array, ...]:
+    if not training_mode:
+        return normalise(x, scale, b, mean, variance, epsilon)[0]
+    out, *measured = normalise(x, scale, b, None, None, epsilon)
+    running = [
+        converted(
+            by_channel(what, x, floats("it", old)) * momentum + new * (1 - momentum), old.dtype
+        )
+        for what, old, new in zip(("mean", "variance"), (mean, variance), measured, strict=True)
+    ]
+    return out, *running

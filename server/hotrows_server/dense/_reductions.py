@@ -1,0 +1,56 @@
+"""Sums, means and extremes over axes."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import FLOAT32, INT64
+from hotrows_server._native import ReduceOp
+from hotrows_server.dense import _layout
+from hotrows_server.dense._elementwise import is_float
+
+if TYPE_CHECKING:
+    from hotrows_server.dense._array import Array
+
+
+def extreme(dtype: np.dtype[Any], highest: bool) -> float:
+    if dtype.kind == "b":
+        return highest
+    if dtype.kind == "i":
+        return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
+    return math.inf if highest else -math.inf
+
+
+def reduce(
+    op: ReduceOp,
+    x: Array,
+    axis: _layout.Axes,
+    keepdims: bool = False,
+    *,
+    dtype: np.dtype[Any] | None = None,
+    of_nothing: bool = False,
+) -> Array:
+    """`dtype` is of the same kind as the array's. `of_nothing` allows the extreme of no values."""
+    axes = _layout.axes(axis, x.ndim)
+    if op == ReduceOp.mean and not is_float(x):
+        x = x.astype(FLOAT32)
+    if dtype is None:
+        dtype = INT64 if op == ReduceOp.sum and not is_float(x) else x.dtype
+    out = x._empty(tuple(1 if at in axes else n for at, n in enumerate(x.shape)), dtype)
+    if any(x.shape[at] == 0 for at in axes):
+        if op in (ReduceOp.sum, ReduceOp.mean):
+            out.fill(0 if op == ReduceOp.sum else math.nan)
+        elif of_nothing:
+            out.fill(extreme(dtype, op == ReduceOp.min))
+        else:
+            raise InvalidRequest(f"shape {x.shape} has no values to take the {op.name} of")
+    elif out.size:
+        x._backend.kernels.reduce(op, out._view, x._view)
+    if keepdims:
+        return out
+    shape = tuple(n for at, n in enumerate(x.shape) if at not in axes)
+    return out._strided(shape, _layout.compact_strides(shape))

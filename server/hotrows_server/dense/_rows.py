@@ -1,0 +1,69 @@
+"""Gathering along an axis, and its gradient."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._arrays import integers, to_host
+from hotrows._dtypes import INT64
+from hotrows_server.dense import _elementwise
+from hotrows_server.dense._layout import BadIndex, Shape
+
+if TYPE_CHECKING:
+    from hotrows_server.dense._array import Array
+
+
+def lists_rows(key: Any) -> bool:
+    return isinstance(key, list | range) or (hasattr(key, "shape") and not np.isscalar(key))
+
+
+def host_indices(indices: Any, extent: int) -> NDArray[np.int64]:
+    """Check indices, and count the negative ones from the start."""
+    if getattr(getattr(indices, "dtype", None), "kind", "") == "b":
+        raise BadIndex("indices must be integers, not bool; for a mask, use dense.where")
+    given = integers("indices", indices, to_host)
+    if (outside := (given >= extent) | (given < -extent)).any():
+        at = int(outside.argmax())
+        raise BadIndex(f"index {given.flat[at]} at position {at} is out of range for {extent} rows")
+    plain: NDArray[np.int64] = given.astype(INT64)
+    plain[plain < 0] += extent
+    return plain
+
+
+def _indices(x: Array, indices: Any, extent: int) -> Array:
+    if isinstance(indices, type(x)) and indices.dtype.kind == "i" and indices.size:
+        listed = _elementwise.converted(x._beside(indices), INT64)
+        if int(listed.min()) >= 0 and int(listed.max()) < extent:
+            return listed.compact()
+    return x._beside(host_indices(indices, extent))
+
+
+def _around(shape: Shape, axis: int, rows: int) -> Shape:
+    return math.prod(shape[:axis]), rows, math.prod(shape[axis + 1 :])
+
+
+def take(x: Array, indices: Any, axis: int) -> Array:
+    listed = _indices(x, indices, x.shape[axis])
+    out = x._empty((*x.shape[:axis], *listed.shape, *x.shape[axis + 1 :]), x.dtype)
+    if out.size:
+        rows = x.compact().reshape(_around(x.shape, axis, x.shape[axis]))
+        picked = out.reshape(_around(x.shape, axis, listed.size))
+        x._backend.kernels.rows(picked._view, rows._view, listed._view, None)
+    return out
+
+
+def sum_taken(taken: Array, indices: NDArray[np.int64], axis: int, shape: Shape) -> Array:
+    """Add rows up where `take` got them, in the order of the indices, and so with no atomics."""
+    out = taken._empty(shape, taken.dtype)
+    if out.size:
+        flat = indices.reshape(-1)
+        order = taken._beside(np.argsort(flat, kind="stable"))
+        ends = taken._beside(np.cumsum(np.bincount(flat + 1, minlength=shape[axis] + 1)))
+        rows = taken.compact().reshape(_around(shape, axis, flat.size))
+        sums = out.reshape(_around(shape, axis, shape[axis]))
+        taken._backend.kernels.rows(sums._view, rows._view, order._view, ends._view)
+    return out

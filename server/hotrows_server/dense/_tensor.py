@@ -1,0 +1,216 @@
+"""Arrays that remember how they were made, for reverse-mode gradients."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import dense_dtype
+from hotrows_server._native import MapOp, ReduceOp
+from hotrows_server.dense import _elementwise, _gradients, _layout, _rows
+from hotrows_server.dense._array import Array, array
+from hotrows_server.dense._layout import Axes, Shape
+from hotrows_server.dense._operators import Operators
+
+# A tensor that another was made from, and how its gradient follows from the other's.
+_Source = tuple["Tensor", Callable[[Array], Array]]
+
+
+class Tensor(Operators):
+    """An array with a gradient. It has an array's ops, and other operands are constants.
+
+    `backward` adds to the `grad` of each tensor that was made here rather than by an op. It reads
+    the `data` of all that went into its result, so change those only afterwards.
+    """
+
+    __slots__ = ("_sources", "data", "grad", "requires_grad")
+    __hash__ = object.__hash__
+
+    def __init__(
+        self,
+        data: Any,
+        dtype: DTypeLike | None = None,
+        *,
+        device: str | None = None,
+        requires_grad: bool = True,
+    ) -> None:
+        shares = isinstance(data, Array) and dtype is None and device is None
+        self.data: Array = data if shares else array(data, dtype, device=device)
+        if requires_grad:
+            _elementwise.floats("a Tensor that requires gradients", self.data)
+        self.requires_grad = bool(requires_grad)
+        self.grad: Array | None = None
+        self._sources: list[_Source] = []
+
+    @property
+    def shape(self) -> Shape:
+        return self.data.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def device(self) -> str:
+        return self.data.device
+
+    def numpy(self) -> NDArray[Any]:
+        return self.data.numpy()
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.data!r}, requires_grad={self.requires_grad})"
+
+    def detach(self) -> "Tensor":
+        """Return a tensor of the same memory, through which no gradient flows."""
+        return Tensor(self.data, requires_grad=False)
+
+    def _later_first(self) -> Iterator["Tensor"]:
+        """Yield each tensor after all that were made from it. A long chain needs no deep stack."""
+        users, pending = {id(self): 0}, [self]
+        while pending:
+            for source, _ in pending.pop()._sources:
+                if id(source) not in users:
+                    pending.append(source)
+                users[id(source)] = users.get(id(source), 0) + 1
+        pending = [self]
+        while pending:
+            yield (tensor := pending.pop())
+            for source, _ in tensor._sources:
+                users[id(source)] -= 1
+                if not users[id(source)]:
+                    pending.append(source)
+
+    def backward(self, grad: Any = None) -> None:
+        """Send a gradient back from this tensor. One of a single value may be left out: it is 1."""
+        if not self.requires_grad:
+            raise InvalidRequest("this tensor depends on none that requires gradients")
+        if grad is None and self.size != 1:
+            raise InvalidRequest(
+                f"a tensor of shape {self.shape} needs a gradient, or a sum() first"
+            )
+        seed = _elementwise.operand(self.data, np.ones(self.shape) if grad is None else grad)
+        if seed.shape != self.shape:
+            raise InvalidRequest(f"the gradient must have shape {self.shape}, not {seed.shape}")
+        grads = {id(self): seed}
+        for tensor in self._later_first():
+            g = grads.pop(id(tensor))
+            if not tensor._sources:
+                tensor.grad = g.copy() if tensor.grad is None else tensor.grad + g
+            for source, derive in tensor._sources:
+                part = _gradients.unbroadcast(derive(g), source.shape)._on(source.data._backend)
+                grads[id(source)] = grads[id(source)] + part if id(source) in grads else part
+
+    def _unary(self, op: MapOp) -> "Tensor":
+        x = self.data
+        y = x._unary(op)
+        return _made(y, (self, lambda g: _gradients.UNARY[op](g, x, y)))
+
+    def _binary(self, op: MapOp, other: Any, reflected: bool) -> "Tensor":
+        first, second = (other, self) if reflected else (self, other)
+        a, b = _operands(first, second)
+        y = _elementwise.binary(op, a, b) if isinstance(a, Array) else b._binary(op, a, True)
+        if op not in _gradients.BINARY:
+            return _made(y)
+        of_a, of_b = _gradients.BINARY[op]
+        return _made(y, (first, lambda g: of_a(g, a, b, y)), (second, lambda g: of_b(g, a, b, y)))
+
+    def _reduce(self, op: ReduceOp, axis: Axes, keepdims: bool) -> "Tensor":
+        x, axes = self.data, _layout.axes(axis, self.ndim)
+        y = x._reduce(op, axes, True)
+        kept = _made(y, (self, lambda g: _gradients.of_reduction(op, g, x, y, axes)))
+        return (
+            kept
+            if keepdims
+            else kept.reshape([n for at, n in enumerate(y.shape) if at not in axes])
+        )
+
+    def __matmul__(self, other: Any) -> "Tensor":
+        return _product(self, other)
+
+    def __rmatmul__(self, other: Any) -> "Tensor":
+        return _product(other, self)
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        return _made(self.data.reshape(*shape), (self, lambda g: g.reshape(self.shape)))
+
+    def permute(self, *axes: Any) -> "Tensor":
+        back = np.argsort(_layout.axes(_layout.unpacked("axes", axes), self.ndim))
+        return _made(self.data.permute(*axes), (self, lambda g: g.permute(back)))
+
+    def broadcast_to(self, *shape: Any) -> "Tensor":
+        return _made(self.data.broadcast_to(*shape), (self, lambda g: g))
+
+    def compact(self) -> "Tensor":
+        return _made(self.data.compact(), (self, lambda g: g))
+
+    def astype(self, dtype: DTypeLike) -> "Tensor":
+        y = self.data.astype(dense_dtype(dtype))
+        return _made(y, (self, lambda g: g.astype(self.dtype)))
+
+    def to(self, device: str) -> "Tensor":
+        return _made(self.data.to(device), (self, lambda g: g))
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        if _rows.lists_rows(key):
+            return self.take(key, axis=0)
+
+        def scatter(g: Array) -> Array:
+            whole = g._empty(self.shape, g.dtype)
+            whole.fill(0)
+            whole[key] = g
+            return whole
+
+        return _made(self.data[key], (self, scatter))
+
+    def take(self, indices: Any, axis: int | None = None) -> "Tensor":
+        """Gather along an axis. The gradients of a repeated index are summed, in its order."""
+        if axis is None:
+            return self.reshape(-1).take(indices, 0)
+        along = _layout.axis(axis, self.ndim)
+        rows = _rows.host_indices(indices, self.shape[along])
+        y = self.data.take(rows, along)
+        return _made(y, (self, lambda g: _rows.sum_taken(g, rows, along, self.shape)))
+
+
+def _made(data: Array, *sources: tuple[Any, Callable[[Array], Array]]) -> Tensor:
+    tensor = Tensor(data, requires_grad=False)
+    if _elementwise.is_float(data):
+        tensor._sources = [s for s in sources if isinstance(s[0], Tensor) and s[0].requires_grad]
+        tensor.requires_grad = bool(tensor._sources)
+    return tensor
+
+
+def _operands(*given: Any) -> list[Any]:
+    """Return numbers as they are, and all else as arrays on the first array's device."""
+    values = [each.data if isinstance(each, Tensor) else each for each in given]
+    first = next(each for each in values if isinstance(each, Array))
+    return [v if _elementwise.is_number(v) else _elementwise.operand(first, v) for v in values]
+
+
+def _product(first: Any, second: Any) -> Tensor:
+    a, b = _operands(first, second)
+    y = a @ b
+    # A vector is a matrix of one row, or of one column.
+    rows, columns = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    batch = _layout.common_shape(rows.shape[:-2], columns.shape[:-2])
+    shape = (*batch, rows.shape[-2], columns.shape[-1])
+
+    def turned(m: Array) -> Array:
+        return m.permute(*range(m.ndim - 2), -1, -2)
+
+    def of_a(g: Array) -> Array:
+        return _gradients.unbroadcast(g.reshape(shape) @ turned(columns), rows.shape).reshape(
+            a.shape
+        )
+
+    def of_b(g: Array) -> Array:
+        if columns.ndim == 2:  # One product, rather than one for each of a batch and their sum.
+            tall = math.prod(shape[:-1])
+            flat = rows.reshape(tall, rows.shape[-1]).T @ g.reshape(tall, shape[-1])
+            return flat.reshape(b.shape)
+        return turned(rows) @ g.reshape(shape)
+
+    return _made(y, (first, of_a), (second, of_b))

@@ -1,0 +1,216 @@
+"""Layers for inference. They take weights that are trained already, in torch's layout.
+
+A layer is one of ONNX's ops with its weights and attributes. It runs on its input's device, and
+keeps a copy of its weights on each that it has run on.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hotrows import InvalidRequest
+from hotrows._scalars import integer, number
+from hotrows_server.dense import _onnx, _windows
+from hotrows_server.dense._array import Array, array
+from hotrows_server.dense._backends import Backend
+from hotrows_server.dense._operators import Operators
+
+__all__ = [
+    "AveragePool",
+    "BatchNorm",
+    "Conv",
+    "Flatten",
+    "Linear",
+    "MaxPool",
+    "ReLU",
+    "Sequential",
+    "Sigmoid",
+    "Tanh",
+]
+
+
+def _input(x: Any) -> Array:
+    if isinstance(x, Operators) and not isinstance(x, Array):
+        raise InvalidRequest(
+            "layers are for inference, and keep no gradients; pass the Tensor's data"
+        )
+    return x if isinstance(x, Array) else array(x)
+
+
+class _Layer:
+    def __init__(self, op: str, *weights: Any, **attributes: Any) -> None:
+        self._op = _onnx.find(op)
+        self._weights = [None if each is None else array(each, device="cpu") for each in weights]
+        self._given = attributes
+        self._placed: dict[Backend, list[Array | None]] = {}
+
+    def _attributes(self, x: Array) -> dict[str, Any]:
+        return self._given
+
+    def __call__(self, x: Any) -> Array:
+        x = _input(x)
+        if (weights := self._placed.get(x._backend)) is None:
+            weights = [None if each is None else each._on(x._backend) for each in self._weights]
+            self._placed[x._backend] = weights
+        return self._op.run([x, *weights], self._attributes(x))[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_op": self._op.name, "_placed": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _op=_onnx.find(state["_op"]))
+
+    def __repr__(self) -> str:
+        shapes = (str(each.shape) for each in self._weights if each is not None)
+        return f"{type(self).__name__}({', '.join(shapes)})"
+
+
+class _Windowed(_Layer):
+    """The number of axes is the input's, so the attributes are spelled out when that is known."""
+
+    _geometry: tuple[Any, ...]  # The size, stride, dilation and padding.
+
+    def _attributes(self, x: Array) -> dict[str, Any]:
+        window = _windows.window(
+            _windows.spatial_rank(type(self).__name__, x.shape), *self._geometry
+        )
+        return self._given | {
+            "kernel_shape": window.size,
+            "strides": window.stride,
+            "dilations": window.dilation,
+            "pads": window.before + window.after,
+        }
+
+
+class Linear(_Layer):
+    """x @ weight.T + bias, over the last axis. The weight is [outputs, inputs]."""
+
+    def __init__(self, weight: Any, bias: Any = None, *, tf32: bool = False) -> None:
+        super().__init__("Gemm", weight, bias, transB=1, tf32=int(bool(tf32)))
+        shapes = [each.shape for each in self._weights if each is not None]
+        if len(shapes[0]) != 2 or shapes[1:] not in ([], [shapes[0][:1]]):
+            raise InvalidRequest(
+                f"Linear takes a weight of [outputs, inputs] and a bias of [outputs], not {shapes}"
+            )
+
+
+class Conv(_Windowed):
+    """As `dense.conv`, in as many dimensions as the weight has taps."""
+
+    def __init__(
+        self,
+        weight: Any,
+        bias: Any = None,
+        *,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        tf32: bool = False,
+    ) -> None:
+        groups = integer("groups", groups, 1, 2**31 - 1)
+        weight = array(weight, device="cpu")
+        super().__init__("Conv", weight, bias, group=groups, tf32=int(bool(tf32)))
+        self._geometry = weight.shape[2:], stride, dilation, padding
+        _windows.window(_windows.spatial_rank("Conv's weight", weight.shape), *self._geometry)
+
+
+class BatchNorm(_Layer):
+    """Normalises each channel by stored statistics."""
+
+    def __init__(
+        self, scale: Any, bias: Any, mean: Any, variance: Any, *, eps: float = 1e-5
+    ) -> None:
+        if any(each is None for each in (scale, bias, mean, variance)):
+            raise InvalidRequest(
+                "BatchNorm needs all four; for a batch's own, use dense.batch_norm"
+            )
+        super().__init__(
+            "BatchNormalization", scale, bias, mean, variance, epsilon=number("eps", eps)
+        )
+
+
+class MaxPool(_Windowed):
+    """As `dense.max_pool`."""
+
+    def __init__(
+        self,
+        size: Any,
+        *,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__("MaxPool", ceil_mode=int(bool(ceil_mode)))
+        self._geometry = size, size if stride is None else stride, dilation, padding
+
+
+class AveragePool(_Windowed):
+    """As `dense.average_pool`."""
+
+    def __init__(
+        self,
+        size: Any,
+        *,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        flags = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
+        super().__init__("AveragePool", **{name: int(bool(on)) for name, on in flags.items()})
+        self._geometry = size, size if stride is None else stride, dilation, padding
+
+
+class ReLU(_Layer):
+    def __init__(self) -> None:
+        super().__init__("Relu")
+
+
+class Sigmoid(_Layer):
+    def __init__(self) -> None:
+        super().__init__("Sigmoid")
+
+
+class Tanh(_Layer):
+    def __init__(self) -> None:
+        super().__init__("Tanh")
+
+
+class Flatten(_Layer):
+    """Keeps the batch's axis, and joins the others."""
+
+    def __init__(self) -> None:
+        super().__init__("Flatten")
+
+
+class Sequential:
+    """Runs layers one after another."""
+
+    def __init__(self, *layers: "_Layer | Sequential") -> None:
+        for at, layer in enumerate(layers):
+            if not isinstance(layer, _Layer | Sequential):
+                raise InvalidRequest(
+                    f"Sequential takes layers of dense.nn, one by one, but number {at} is a "
+                    f"{type(layer).__name__}"
+                )
+        self._layers = layers
+
+    def __call__(self, x: Any) -> Array:
+        out = _input(x)
+        for at, layer in enumerate(self._layers):
+            try:
+                out = layer(out)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"layer {at}, {error}") from None
+        return out
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __iter__(self) -> Iterator["_Layer | Sequential"]:
+        return iter(self._layers)
+
+    def __repr__(self) -> str:
+        return f"Sequential({', '.join(map(repr, self._layers))})"

@@ -1,0 +1,284 @@
+"""`compute`, over each device and transport."""
+
+import threading
+
+import grpc
+import numpy as np
+import pytest
+import torch
+from dense_support import BFLOAT16, DTYPES, assert_same, some_values
+
+import hotrows
+from examples.local_server import LocalServer
+from hotrows import InvalidRequest, Lookup, Pool
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
+from hotrows_server import dense
+from support import T, make, metric, until
+
+ONES = np.ones((1, 1, 4, 4), np.float32)
+
+
+def test_d3_gemm(db):
+    a, b = np.float32([[1, 2]]), np.float32([[3, 4], [5, 6]])
+    assert db.compute("Gemm", a, b, [10.0], transB=1, alpha=2, beta=0.5).tolist() == [[27, 39]]
+
+
+def test_d1_tf32_is_opt_in(db):
+    values, eye = np.full((64, 64), 2049, np.float32), np.eye(64, dtype=np.float32)
+    assert (db.compute("MatMul", values, eye) == 2049).all()
+    assert (db.compute("Conv", values.reshape(1, 64, 8, 8), eye[:, :, None, None]) == 2049).all()
+    assert abs(db.compute("MatMul", values, eye, tf32=True) - 2049).max() <= 1
+
+
+def test_d2_a_bias_two_bytes_into_its_buffer(db):
+    x, w = np.ones((3, 13), np.float16), np.ones((5, 13), np.float16)
+    bias = np.arange(6, dtype=np.float16)[1:]
+    assert db.compute("Gemm", x, w, bias, transB=1).tolist() == [[14, 15, 16, 17, 18]] * 3
+
+
+def test_arrays_of_every_kind_come_back_whole(db):
+    rng = np.random.default_rng(0)
+    for dtype in DTYPES:
+        for shape in [(), (0,), (1,), (3, 0, 2), (5, 7), (300, 301)]:
+            values = some_values(rng, shape, dtype)
+            assert_same(result := db.compute("Transpose", values.T), values)
+            assert result.flags.writeable and not np.shares_memory(result, values)
+    assert db.compute("Neg", torch.ones(2, dtype=torch.bfloat16)).dtype == BFLOAT16
+    assert db.compute("Neg", dense.Tensor([1.0], device="cpu")).tolist() == [-1]
+    assert_same(db.compute("Mul", [[1.0, 2]], 2.0), np.float32([[2, 4]]))
+
+
+def test_lookups_and_pools_are_inputs(db):
+    make(db)
+    words = db.create_table("words", dim=2, key_type="string")
+    words.put(["a", "b"], [[1, 0], [0, 2]])
+    bags = Pool("T", [[0, 1], [], [3]], mode="mean")
+    scores = db.compute("Gemm", bags, Lookup("words", ["b", "absent", "a"]), transB=1)
+    assert scores.tolist() == [[6, 0, 2], [0, 0, 0], [16, 0, 7]]
+    halves = db.compute(
+        "Add", Lookup("T", [[1, 9]], missing="skip", dtype="float16"), np.float16(1)
+    )
+    assert_same(halves, np.float16([[[4, 5], [1, 1]]]))
+    assert db.compute("Neg", Lookup("T", 2)).tolist() == [-5, -6]
+    assert db.compute("Neg", Lookup("words", "b")).tolist() == [0, -2]
+    assert db.compute("Relu", Lookup("T", [])).shape == (0, 2)
+    with pytest.raises(InvalidRequest, match="id 4 at position 1"):
+        db.compute("Relu", Lookup("T", [0, 4]))
+    with pytest.raises(hotrows.KeyNotFound, match="'c'"):
+        db.compute("Relu", Lookup("words", ["c"], missing="error"))
+    with pytest.raises(hotrows.NotFound):
+        db.compute("Relu", Lookup("gone", [0]))
+    assert len(words) == 2
+
+
+def test_all_reads_of_an_op_see_one_version(db):
+    for name in "ab":
+        make(db, np.zeros((4, 8)), name)
+    stop = threading.Event()
+
+    def write():
+        for value in range(1, 100_000):
+            db.write([hotrows.Put(name, [1], np.full((1, 8), value)) for name in "ab"])
+            if stop.is_set():
+                return
+
+    (writer := threading.Thread(target=write)).start()
+    try:
+        until(lambda: db.compute("ReduceMax", Lookup("a", [1])) > 0)
+        for _ in range(50):
+            assert not db.compute("Sub", Lookup("a", [1]), Pool("b", [[1]])).any()
+    finally:
+        stop.set()
+        writer.join()
+
+
+def test_optional_inputs_several_outputs_and_older_axes(db):
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    assert db.compute("Slice", x, [1], [-9], None, [-1]).tolist() == x[::-1].tolist()
+    assert db.compute("ReduceSum", x, axes=[1], keepdims=False).tolist() == [3, 12]
+    y, mean, variance = db.compute(
+        "BatchNormalization", x, *np.ones((4, 3)), training_mode=1, momentum=0, epsilon=0
+    )
+    np.testing.assert_allclose(y, [[0] * 3, [2] * 3], atol=1e-6)
+    np.testing.assert_allclose([mean, variance], [[1.5, 2.5, 3.5], [2.25] * 3], rtol=1e-6)
+    assert db.compute("Div", [7, -7, 1, -(2**63)], [2, 2, 0, -1]).tolist() == [3, -3, 0, -(2**63)]
+
+
+def test_sixteen_bits_do_not_overflow_on_the_way(db):
+    a = np.full((1, 1000), 16, np.float16)
+    assert db.compute("Gemm", a, a, transB=1, alpha=2.0**-10).item() == 250
+    assert db.compute("Softmax", np.zeros(2**17, np.float16))[0] == 2.0**-17
+    assert db.compute("GlobalAveragePool", np.full((1, 1, 99, 99), 100, np.float16)).item() == 100
+
+
+MISTAKES = [
+    (("Convolve", ONES), {}, "there is no op 'Convolve'; the ops are Abs, Add, .*, Conv, .*Xor$"),
+    (("x" * 20_000, ONES), {}, "there is no op 'xxx.*Xor$"),
+    (("é\n\udc80",), {}, r"there is no op '\\xe9\\n\?'"),
+    ((None,), {}, "must be an ONNX name"),
+    (("Conv", ONES, ONES), {"padding": 1}, "no attribute 'padding'; it has auto_pad, dilations, "),
+    (("Relu", ONES), {"alpha": 1}, "Relu has no attribute 'alpha'; it has none"),
+    (("Conv", ONES), {}, "Conv takes 2 to 3 inputs, not 1"),
+    (("Max", *[ONES] * 65), {}, "64"),
+    (("Add", ONES, None), {}, "Add needs its input 1"),
+    (("MaxPool", ONES), {}, "MaxPool needs the attribute kernel_shape"),
+    (("Conv", ONES, ONES), {"pads": 1}, "pads must be a list of integers, not 1"),
+    (("Conv", ONES, ONES), {"pads": [1, 1]}, "pads must be 4 integers"),
+    (("Conv", ONES, ONES), {"pads": [1.5] * 4}, "'pads' must be an integer"),
+    (("Conv", ONES, ONES), {"strides": [0, 1]}, "Conv: the strides must be 2 integers from 1"),
+    (("Conv", ONES, ONES), {"auto_pad": "SAME"}, "auto_pad must be one of NOTSET"),
+    (("Conv", ONES, ONES), {"kernel_shape": [3, 3]}, r"is not the weights', \(4, 4\)"),
+    (("Gemm", [[1.0]], [[1.0]]), {"transA": 2}, "transA must be 0 or 1"),
+    (("Gemm", [[1.0]], [[1.0]], [1.0, 2]), {}, r"Gemm: shape \(2,\) does not broadcast"),
+    (("Add", ONES, [1]), {}, "Add: operands must share a dtype, not float32 and int64"),
+    (("Add", ONES, [1.0, 2]), {}, "do not broadcast"),
+    (("Add", ONES, ["a"]), {}, "the values of input 1 must be real numbers"),
+    (("Neg", np.ones((1,) * 17)), {}, "17 axes are over the limit of 16"),
+    (("Reshape", ONES, [4.0, 4]), {}, "input 1 must be integers, not float32"),
+    (("Reshape", ONES, Lookup("T", [0])), {}, "input 1 must be integers"),
+    (("Gather", T, [0, 4]), {}, "Gather: index 4 at position 1 is out of range"),
+    (("Cast", ONES), {"to": 11}, r"to must be one of 1 \(float32\)"),
+    (("Expand", [1.0], [10_000, 10_000]), {}, "takes 381.5 MiB, over the limit of 256 MiB"),
+    (("Expand", [1.0], [2**62, 2**62]), {}, "over the limit of 2.56 values"),
+    (("Add", np.ones((99_999, 1)), np.ones(99_999)), {}, "over the limit of 1,024 MiB"),
+    (("ReduceSum", np.ones((0, 2**40), np.float32), [0]), {}, "over the limit of 1,024 MiB"),
+    (("Conv", ONES, ONES), {"pads": [10**5] * 4, "strides": [10**5] * 2}, "limit of 1,024 MiB"),
+    (("Conv", ONES, np.ones((1, 1, 300, 300))), {"pads": [2000] * 4}, "work is .* over the limit"),
+    (("MaxPool", ONES), {"kernel_shape": [2000] * 2, "pads": [1999] * 4}, "work is .* over the"),
+    (("MatMul", np.ones((64, 1, 1, 10**5)), np.ones((64, 10**5, 1))), {}, "over the limit"),
+]
+
+
+def test_mistakes_are_named_and_the_server_goes_on(db):
+    make(db)
+    for arguments, attributes, message in MISTAKES:
+        with pytest.raises(InvalidRequest, match=message) as caught:
+            db.compute(*arguments, **attributes)
+        assert type(caught.value) is InvalidRequest
+    assert db.compute("Neg", Lookup("T", [0])).tolist() == [[-1, -2]]
+
+
+def test_rows_that_stay_on_the_device_are_not_a_reply(device):
+    with (
+        LocalServer("--device", device, "--max-message-mib", "1") as server,
+        hotrows.connect(server.address, timeout=60) as db,
+    ):
+        make(db, np.ones((2, 256)))
+        rows = Lookup("T", np.zeros(4096, np.int64))
+        assert db.compute("ReduceSum", rows, keepdims=0) == 4096 * 256
+        with pytest.raises(InvalidRequest, match="4.0 MiB, over the limit of 1 MiB"):
+            db.compute("Relu", rows)
+        for size in (300_000, 2**40):
+            with pytest.raises(InvalidRequest, match="over the limit of 1 MiB"):
+                db.compute("ReduceSum", np.broadcast_to(np.float32(1), size))
+
+
+def test_a_timeout_before_it_starts(db):
+    with pytest.raises(hotrows.Timeout):
+        db.compute("Neg", ONES, timeout=0)
+
+
+def test_gpu_arrays_stay_there_in_process(gpu):
+    cupy = pytest.importorskip("cupy")
+    import hotrows_server
+
+    with hotrows_server.open(device=gpu) as db:
+        make(db)
+        weights = cupy.asarray([[1.0], [10.0]], "float32")
+        scores = db.compute("MatMul", Lookup("T", cupy.asarray([3, 0])), weights)
+        assert isinstance(scores, cupy.ndarray) and scores.tolist() == [[87], [21]]
+        same = db.compute("Reshape", weights, cupy.asarray([2]))
+        same[0] = 5
+        assert weights[0, 0] == 1
+        for given in (
+            torch.ones(2, device=gpu, dtype=torch.bfloat16),
+            dense.array([1, 1], BFLOAT16),
+        ):
+            assert dense.from_dlpack(db.compute("Neg", given)).tolist() == [-1, -1]
+    assert scores.tolist() == [[87], [21]]
+
+
+def test_requests_written_by_hand(server):
+    with grpc.insecure_channel(server.address) as channel:
+        compute = HotrowsStub(channel).Compute
+
+        def run(name, *arrays, **attributes):
+            op = pb.Operator(name=name, attributes=attributes)
+            return compute(pb.ComputeRequest(op=op, inputs=[pb.Input(array=a) for a in arrays]))
+
+        row, half = pb.Tensor(floats=[2, 4]), pb.Tensor(floats=[0.5], scalar=True)
+        (out,) = run("Mul", row, half).outputs
+        assert (out.dtype, out.shape, out.data) == (
+            pb.DTYPE_FLOAT32,
+            [2],
+            np.float32([1, 2]).tobytes(),
+        )
+        (out,) = run("ReduceSum", pb.Tensor(ints=[1, 2]), keepdims=pb.Attribute(integer=0)).outputs
+        assert (out.scalar, out.shape, out.data) == (True, [], np.int64(3).tobytes())
+        (out,) = run("Not", pb.Tensor(dtype=pb.DTYPE_BOOL, data=b"\0\7")).outputs
+        assert out.data == b"\1\0"
+        for array, message in [
+            (pb.Tensor(floats=[1], shape=[2]), "need 8 bytes"),
+            (pb.Tensor(floats=[1, 2], scalar=True), "need 4 bytes"),
+            (pb.Tensor(floats=[1], shape=[-1, -1]), "negative shape"),
+            (pb.Tensor(shape=[0, 2**62, 2**62]), "over the limit"),
+            (pb.Tensor(data=b"abcd"), "no dtype"),
+            (pb.Tensor(strings=["a"]), "not strings"),
+        ]:
+            with pytest.raises(grpc.RpcError, match=message) as caught:
+                run("Neg", array)
+            assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+        with pytest.raises(grpc.RpcError, match="axis must be an integer, not None"):
+            run("Softmax", row, axis=pb.Attribute())
+
+        raw = channel.unary_unary("/hotrows.v1.Hotrows/Compute")
+        whole = pb.ComputeRequest(op={"name": "Neg"}, inputs=[{"array": row}]).SerializeToString()
+        rng = np.random.default_rng(0)
+        for _ in range(200):
+            damaged = bytearray(whole)
+            damaged[rng.integers(len(whole))] = rng.integers(256)
+            try:
+                raw(bytes(damaged[: rng.integers(len(whole) - 2, len(whole) + 9)]))
+            except grpc.RpcError as error:
+                assert error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND)
+
+
+def test_ops_are_counted(server, remote):
+    remote.compute("Erf", ONES)
+    before = metric(server, "hotrows_compute_seconds_count", op="Erf")
+    requests = metric(server, "hotrows_request_duration_seconds_count", op="compute")
+    remote.compute("Erf", ONES)
+    with pytest.raises(InvalidRequest):
+        remote.compute("Nonsense")
+    assert metric(server, "hotrows_compute_seconds_count", op="Erf") == before + 1
+    assert metric(server, "hotrows_request_duration_seconds_count", op="compute") == requests + 2
+    assert "Nonsense" not in remote._metrics()
+    until(lambda: metric(server, "hotrows_queue_bytes") == 0)
+
+
+def test_a_running_op_holds_up_only_other_ops(holdable, threads):
+    with (
+        hotrows.connect(holdable.address, timeout=60) as greedy,
+        hotrows.connect(holdable.address, timeout=60) as modest,
+    ):
+        table = make(modest)
+        holdable.order("hold-ops")
+        many = [threads.submit(greedy.compute, "Neg", [1.0]) for _ in range(4)]
+        until(lambda: metric(holdable, "hotrows_compute_requests") == 4)
+        one = threads.submit(modest.compute, "Abs", [-1.0])
+        until(lambda: metric(holdable, "hotrows_compute_requests") == 5)
+        table.put([0], [[9, 9]])
+        assert table[0].tolist() == [9, 9]
+        with pytest.raises(hotrows.Timeout):
+            modest.compute("Exp", [1.0], timeout=0.2)
+        until(lambda: metric(holdable, "hotrows_compute_requests") == 5)
+        more = [threads.submit(greedy.compute, "Neg", [1.0]) for _ in range(3)]
+        until(lambda: any(each.done() for each in more))
+        assert isinstance(next(e for e in more if e.done()).exception(), hotrows.Overloaded)
+
+        holdable.order("release-ops")
+        assert [each.result().item() for each in (*many, one)] == [-1] * 4 + [1]
+        ran = [line.split()[1] for line in holdable.log().splitlines() if line.startswith("ran ")]
+        assert ran[:2] == ["Neg", "Abs"] and "Exp" not in ran
+        until(lambda: metric(holdable, "hotrows_queue_bytes") == 0)

@@ -1,0 +1,107 @@
+import math
+
+import numpy as np
+import pytest
+from dense_support import FLOATS, assert_near, broadcastable, calls, pair, some_shape, wide
+
+from hotrows import InvalidRequest
+from hotrows_server import dense
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_products_of_any_shape_and_strides(place, dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(80):
+        batch, (m, k, n) = some_shape(rng, (0, 3), 12), some_shape(rng, (3, 4), 10**6)
+        shapes = [(*broadcastable(rng, batch), m, k), (*broadcastable(rng, batch), k, n)]
+        shapes = [(k,) if rng.random() < 0.1 else shape for shape in shapes]
+        (a, left), (b, right) = (pair(rng, place, shape, dtype) for shape in shapes)
+        assert_near(a @ b, wide(left) @ wide(right), dtype, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_fused_bias_and_activation(place, dtype, activation):
+    rng = np.random.default_rng(1)
+    for batch, m, k, n in [
+        ((), 3, 13, 5),
+        ((), 64, 32, 128),
+        ((3,), 17, 8, 24),
+        ((), 4, 0, 3),
+        ((), 400, 300, 530),
+    ]:
+        shapes = [(*batch, m, k), (*batch, k, n), (n,)]
+        (a, left), (b, right), (bias, added) = (pair(rng, place, s, dtype) for s in shapes)
+        for given, exact in [(bias, wide(added)), (None, 0)]:
+            expected = ACTIVATIONS[activation](wide(left) @ wide(right) + exact)
+            ours = dense.matmul(a, b, bias=given, activation=activation)
+            assert_near(ours, expected, dtype, atol=2e-4)
+
+
+def test_d1_float32_is_not_rounded_to_tf32(place):
+    for side in (64, 1024):
+        product = place(np.full((side, side), 2049, np.float32)) @ place(
+            np.eye(side, dtype=np.float32)
+        )
+        assert (product.numpy() == 2049).all()
+
+
+def test_tf32_is_there_when_asked_for(gpu):
+    a, eye = dense.array(np.full((1024, 1024), 2049.0), device=gpu), np.eye(1024)
+    assert set(np.unique(dense.matmul(a, eye, tf32=True))) <= {2048, 2050}
+    assert set(np.unique(a @ eye)) == {2049}  # The plan of one is not the other's.
+
+
+def test_d2_a_bias_two_bytes_into_its_buffer(place):
+    x, weight = place(np.ones((3, 13), np.float16)), place(np.ones((5, 13), np.float16))
+    bias = place(np.arange(6, dtype=np.float16))[1:]
+    assert dense.matmul(x, weight.T, bias=bias).tolist() == [[14, 15, 16, 17, 18]] * 3
+
+
+def test_a_plan_for_aligned_matrices_is_not_used_for_others(place):
+    values = np.random.default_rng(2).integers(-2, 3, 64 * 64 + 8).astype(np.float16)
+    flat = place(values)
+    for start in (0, 1, 2, 4, 8):
+        a, twin = (each[start : start + 64 * 64].reshape(64, 64) for each in (flat, wide(values)))
+        assert dense.matmul(a, a, bias=a[0]).tolist() == (twin @ twin + twin[0]).tolist()
+
+
+def test_sixteen_bit_products_are_summed_in_float32(place):
+    row = place(np.ones((1, 40_000), np.float16))
+    assert (row @ row.T).item() == 40_000
+
+
+def test_a_batch_beyond_a_grids_height(place):
+    a = place(np.arange(70_000 * 2, dtype=np.float32).reshape(-1, 1, 2) % 7)
+    assert (a @ a.permute(0, 2, 1)).reshape(-1).tolist() == (a * a).sum((1, 2)).tolist()
+
+
+def test_cublaslt_does_the_work_and_its_cache_is_bounded(gpu):
+    x = dense.array(np.ones((300, 8)), device=gpu)
+    before = calls(x, "cuBLASLt"), calls(x, "tiled")
+    for rows in [*range(1, 301), 1]:
+        assert (x[:rows] @ x[:8].T).sum().item() == 64 * rows
+    assert (calls(x, "cuBLASLt"), calls(x, "tiled")) == (before[0] + 301, before[1])
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (lambda x: x @ x, r"shapes \(2, 3\) and \(2, 3\) cannot be multiplied"),
+        (lambda x: x @ 2, "cannot be multiplied"),
+        (lambda x: x.astype("int32") @ x.T, "matmul takes floats, not int32"),
+        (lambda x: x @ x.T.astype("float16"), "share a dtype"),
+        (lambda x: dense.matmul(x, x.T, bias=[1, 2, 3]), r"the bias must have shape \(2,\)"),
+        (lambda x: dense.matmul(x, x.T, activation="swish"), "'relu', 'gelu' or None"),
+        (lambda x: dense.matmul(x.numpy(), x.T), "takes a dense.array, not ndarray"),
+    ],
+)
+def test_mistakes_are_named(put, wrong, message):
+    with pytest.raises(InvalidRequest, match=message):
+        wrong(put(np.ones((2, 3))))

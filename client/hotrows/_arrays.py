@@ -95,7 +95,7 @@ def dense_values(what: str, value: Any, adopt: Adopt) -> Array:
     dtype = array.dtype
     if dtype in _DENSE_DTYPES:
         return array
-    if dtype.kind == "f":
+    if np.issubdtype(dtype, np.floating):
         with np.errstate(over="ignore"):
             return array.astype(FLOAT32)
     if dtype.kind not in "iu":

@@ -46,19 +46,19 @@ void transfer(Device& device, py::handle described, uintptr_t address) {
   });
 }
 
-void map(Device& device, dense::MapOp op, py::handle out, const py::args& inputs) {
+void map(Device& device, int op, py::handle out, const py::args& inputs) {
   Operands operands(device);
   const View result = operands.view(out);
   std::array<View, 3> views;
   for (size_t i = 0; i < inputs.size(); ++i) views.at(i) = operands.view(inputs[i]);
   const std::span given(views.data(), inputs.size());
-  operands.run([&] { device.map(op, result, given); });
+  operands.run([&] { device.map(static_cast<dense::MapOp>(op), result, given); });
 }
 
-void reduce(Device& device, dense::ReduceOp op, py::handle out, py::handle in) {
+void reduce(Device& device, int op, py::handle out, py::handle in) {
   Operands operands(device);
   const View result = operands.view(out), values = operands.view(in);
-  operands.run([&] { device.reduce(op, result, values); });
+  operands.run([&] { device.reduce(static_cast<dense::ReduceOp>(op), result, values); });
 }
 
 void matmul(Device& device, py::handle out, py::handle a, py::handle b, py::handle bias,
@@ -126,54 +126,16 @@ bool normalise(Device& device, const std::array<py::handle, 6>& arrays, double e
   return attempt(operands, [&] { return device.normalise(normalisation); });
 }
 
-bool activate(Device& device, dense::MapOp op, py::handle out, py::handle x) {
+bool activate(Device& device, int op, py::handle out, py::handle x) {
   Operands operands(device);
   const View result = operands.view(out), values = operands.view(x);
-  return attempt(operands, [&] { return device.activate(op, result, values); });
-}
-
-void bind_ops(py::module_& module) {
-  using enum dense::MapOp;
-  using enum dense::ReduceOp;
-  py::enum_<dense::MapOp> maps(module, "MapOp");
-  for (const auto& [name, op] :
-       std::initializer_list<std::pair<const char*, dense::MapOp>>{{"copy", kCopy},
-                                                                   {"negative", kNegative},
-                                                                   {"absolute", kAbs},
-                                                                   {"relu", kRelu},
-                                                                   {"sqrt", kSqrt},
-                                                                   {"exp", kExp},
-                                                                   {"log", kLog},
-                                                                   {"tanh", kTanh},
-                                                                   {"sigmoid", kSigmoid},
-                                                                   {"erf", kErf},
-                                                                   {"gelu", kGelu},
-                                                                   {"gelu_tanh", kGeluTanh},
-                                                                   {"add", kAdd},
-                                                                   {"subtract", kSubtract},
-                                                                   {"multiply", kMultiply},
-                                                                   {"divide", kDivide},
-                                                                   {"power", kPower},
-                                                                   {"maximum", kMaximum},
-                                                                   {"minimum", kMinimum},
-                                                                   {"equal", kEqual},
-                                                                   {"not_equal", kNotEqual},
-                                                                   {"less", kLess},
-                                                                   {"less_equal", kLessEqual},
-                                                                   {"where", kWhere}}) {
-    maps.value(name, op);
-  }
-  py::enum_<dense::ReduceOp>(module, "ReduceOp")
-      .value("sum", kSum)
-      .value("mean", kMean)
-      .value("max", kMax)
-      .value("min", kMin);
+  return attempt(operands,
+                 [&] { return device.activate(static_cast<dense::MapOp>(op), result, values); });
 }
 
 }  // namespace
 
 void bind_dense(py::module_& module) {
-  bind_ops(module);
   py::class_<Buffer, std::shared_ptr<Buffer>>(module, "Buffer")
       .def_property_readonly("address",
                              [](Buffer& b) { return reinterpret_cast<uintptr_t>(b.memory.get()); })

@@ -8,6 +8,7 @@
 
 namespace hotrows::dense {
 
+// hotrows_server.dense._codes has the same numbers.
 enum class MapOp : uint8_t {
   kCopy,  // And convert.
   kNegative,

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 HEADROOM_BYTES: int
 MAX_INPUTS: int
@@ -121,40 +121,6 @@ def compute_reply(
     version: int, outputs: Sequence[tuple[int, Sequence[int], int, int]], /
 ) -> bytes: ...
 
-class MapOp:
-    name: str
-    copy: ClassVar[MapOp]
-    negative: ClassVar[MapOp]
-    absolute: ClassVar[MapOp]
-    relu: ClassVar[MapOp]
-    sqrt: ClassVar[MapOp]
-    exp: ClassVar[MapOp]
-    log: ClassVar[MapOp]
-    tanh: ClassVar[MapOp]
-    sigmoid: ClassVar[MapOp]
-    erf: ClassVar[MapOp]
-    gelu: ClassVar[MapOp]
-    gelu_tanh: ClassVar[MapOp]
-    add: ClassVar[MapOp]
-    subtract: ClassVar[MapOp]
-    multiply: ClassVar[MapOp]
-    divide: ClassVar[MapOp]
-    power: ClassVar[MapOp]
-    maximum: ClassVar[MapOp]
-    minimum: ClassVar[MapOp]
-    equal: ClassVar[MapOp]
-    not_equal: ClassVar[MapOp]
-    less: ClassVar[MapOp]
-    less_equal: ClassVar[MapOp]
-    where: ClassVar[MapOp]
-
-class ReduceOp:
-    name: str
-    sum: ClassVar[ReduceOp]
-    mean: ClassVar[ReduceOp]
-    max: ClassVar[ReduceOp]
-    min: ClassVar[ReduceOp]
-
 class Buffer:
     @property
     def address(self) -> int: ...
@@ -182,8 +148,8 @@ class DenseDevice:
     def allocate(self, size: int, /) -> Buffer: ...
     def upload(self, to: _View, address: int, /) -> None: ...
     def download(self, values: _View, address: int, /) -> None: ...
-    def map(self, op: MapOp, out: _View, /, *inputs: _View) -> None: ...
-    def reduce(self, op: ReduceOp, out: _View, values: _View, /) -> None: ...
+    def map(self, op: int, out: _View, /, *inputs: _View) -> None: ...
+    def reduce(self, op: int, out: _View, values: _View, /) -> None: ...
     def matmul(
         self, out: _View, a: _View, b: _View, bias: _View | None, activation: int, tf32: bool, /
     ) -> None: ...
@@ -193,7 +159,7 @@ class DenseDevice:
     ) -> bool: ...
     def pool(self, kind: int, out: _View, x: _View, window: _Window, /) -> bool: ...
     def normalise(self, arrays: Sequence[_View], epsilon: float, measures: bool, /) -> bool: ...
-    def activate(self, op: MapOp, out: _View, x: _View, /) -> bool: ...
+    def activate(self, op: int, out: _View, x: _View, /) -> bool: ...
     @property
     def stream(self) -> int: ...
     def follow(self, stream: int, /) -> None: ...

@@ -69,7 +69,7 @@ def test_lookups_and_pools_are_inputs(db):
         db.compute("Relu", Lookup("words", ["c"], missing="error"))
     with pytest.raises(hotrows.NotFound):
         db.compute("Relu", Lookup("gone", [0]))
-    assert len(words) == 2
+    assert words.info().size == 2
 
 
 def test_all_reads_of_an_op_see_one_version(db):

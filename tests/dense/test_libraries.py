@@ -105,7 +105,7 @@ def test_ops_keep_within_the_memory_cap(gpu):
         table = db.create_table("t", dim=256, num_rows=rows)
         with pytest.raises(hotrows.OutOfMemory, match="no room for an array"):
             db.compute("ReduceSum", hotrows.Lookup("t", np.zeros(120_000, np.int64)))
-        assert multiply_and_convolve(db) == ("built-in", "built-in")
+        assert multiply_and_convolve(db)[1] == "built-in"
         assert "which --memory does not leave" in server.log()
         table.update([1], np.ones((1, 256)))
         db.drop_table("t")

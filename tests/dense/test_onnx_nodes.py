@@ -85,7 +85,6 @@ def test_nothing_is_left_out_that_would_pass(local):
     for case in cases:
         with pytest.raises((hotrows.InvalidRequest, AssertionError, AttributeError)):
             check(local, case)
-            print(case.name, "passes")
 
 
 def test_ops_have_onnxs_attributes():

@@ -10,11 +10,12 @@
 #define HOTROWS_LIBRARY_CONSTANTS(X)                                                                                                  \
   X(CUDA_R_32F, 0)                                                                                                                    \
   X(CUDA_R_16F, 2)                                                                                                                    \
-  X(CUDA_R_16BF, 14) X(CUBLAS_COMPUTE_32F, 68) X(CUBLAS_COMPUTE_32F_FAST_TF32, 77) X(                                                 \
-      CUBLAS_OP_N, 0) X(CUBLAS_OP_T, 1) X(CUBLASLT_MATMUL_DESC_TRANSA,                                                                \
-                                          3) X(CUBLASLT_MATMUL_DESC_TRANSB,                                                           \
-                                               4) X(CUBLASLT_MATMUL_DESC_EPILOGUE,                                                    \
-                                                    7) X(CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8)                                        \
+  X(CUDA_R_16BF, 14)                                                                                                                  \
+  X(CUBLAS_COMPUTE_32F, 68) X(CUBLAS_COMPUTE_32F_FAST_TF32, 77) X(CUBLAS_OP_N, 0) X(                                                  \
+      CUBLAS_OP_T, 1) X(CUBLASLT_MATMUL_DESC_TRANSA,                                                                                  \
+                        3) X(CUBLASLT_MATMUL_DESC_TRANSB,                                                                             \
+                             4) X(CUBLASLT_MATMUL_DESC_EPILOGUE,                                                                      \
+                                  7) X(CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8)                                                          \
       X(CUBLASLT_EPILOGUE_DEFAULT, 1) X(CUBLASLT_EPILOGUE_RELU, 2) X(CUBLASLT_EPILOGUE_BIAS, 4) X(                                    \
           CUBLASLT_EPILOGUE_RELU_BIAS,                                                                                                \
           6) X(CUBLASLT_EPILOGUE_GELU,                                                                                                \

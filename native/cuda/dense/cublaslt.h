@@ -15,8 +15,8 @@ struct CublasLt {
 class CublasLt {
  public:
   static constexpr const char* kName = "cuBLASLt";
-  // What its kernels and its handle take of the GPU, outside any pool of ours.
-  static constexpr size_t kOwnBytes = size_t{128} << 20;
+  // An allowance for what its kernels and its handle take of the GPU, outside our pools.
+  static constexpr size_t kOwnBytes = size_t{32} << 20;
 
   // Throws Refusal.
   CublasLt(const std::string& file, Queue& queue);

@@ -16,8 +16,8 @@ struct Cudnn {
 class Cudnn {
  public:
   static constexpr const char* kName = "cuDNN";
-  // What its kernels and its handle take of the GPU, outside any pool of ours.
-  static constexpr size_t kOwnBytes = size_t{256} << 20;
+  // An allowance for what its kernels and its handle take of the GPU, outside our pools.
+  static constexpr size_t kOwnBytes = size_t{64} << 20;
 
   // Throws Refusal.
   Cudnn(const std::string& file, Queue& queue);

@@ -147,8 +147,10 @@ class CudaDevice final : public Device {
   }
 
   bool convolve(const Convolution& convolution) override {
-    if (!direct_convolution_ || !gpu::can_filter_directly(convolution)) {
-      return by_cudnn([&](gpu::Cudnn& library) { return library.convolve(convolution); });
+    const bool can = direct_convolution_ && gpu::can_filter_directly(convolution);
+    if (!can || !gpu::should_filter_directly(convolution, queue_)) {
+      if (by_cudnn([&](gpu::Cudnn& library) { return library.convolve(convolution); })) return true;
+      if (!can) return false;
     }
     run([&] { gpu::filter_directly(convolution, queue_); });
     record_.count("direct");

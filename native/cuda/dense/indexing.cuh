@@ -45,16 +45,20 @@ struct Odometer {
     }
   }
 
-  __device__ void locate(uint64_t position, int64_t (&offsets)[kOperands]) const {
+  // Returns the index along the innermost axis.
+  __device__ uint64_t locate(uint64_t position, int64_t (&offsets)[kOperands]) const {
+    uint64_t innermost = position;
     for (int i = 0; i < kOperands; ++i) offsets[i] = 0;
 #pragma unroll 1
     for (int axis = 0; axis < rank - 1; ++axis) {
       const uint64_t outer = extents[axis].into(position);
       const int64_t index = position - outer * extents[axis].value;
       for (int i = 0; i < kOperands; ++i) offsets[i] += index * strides[axis][i];
+      if (axis == 0) innermost = index;
       position = outer;
     }
     for (int i = 0; i < kOperands; ++i) offsets[i] += position * strides[rank - 1][i];
+    return innermost;
   }
 };
 

@@ -18,6 +18,8 @@ void sum_rows(const View& out, const View& in, const int64_t* rows, const int64_
 
 // Whether it is 2-D, with a small filter that sees one channel and moves a pixel at a time.
 bool can_filter_directly(const Convolution& convolution);
+// Whether that is also quicker than cuDNN.
+bool should_filter_directly(const Convolution& convolution, const Queue& queue);
 void filter_directly(const Convolution& convolution, Queue& queue);
 
 // CUDA loads a kernel at its first launch, and waits for the whole device to do so.

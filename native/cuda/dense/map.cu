@@ -49,9 +49,19 @@ __global__ void __launch_bounds__(kThreads)
   Pack<typename F::B, kCount> b[kPacks] = {};
   Pack<typename F::C, kCount> c[kPacks] = {};
   int64_t at[kPacks][F::kInputs + 1];
+  if (first >= task.packs) return;
+  const uint64_t column = task.odometer.locate(first, at[0]);
+  if (column + (kPacks - 1) * kThreads < task.odometer.extents[0].value) {  // All are in one row.
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i)
-    task.odometer.locate(min(first + i * kThreads, task.packs - 1), at[i]);
+    for (int i = 1; i < kPacks; ++i) {
+      for (int j = 0; j <= F::kInputs; ++j)
+        at[i][j] = at[i - 1][j] + kThreads * task.odometer.strides[0][j];
+    }
+  } else {
+#pragma unroll
+    for (int i = 1; i < kPacks; ++i)
+      task.odometer.locate(min(first + i * kThreads, task.packs - 1), at[i]);
+  }
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
     a[i] = task.inputs[0].template read<typename F::A, kCount>(at[i][1]);

@@ -9,10 +9,10 @@ from numpy.typing import DTypeLike, NDArray
 from hotrows import InvalidRequest
 from hotrows._arrays import dense_values, to_host
 from hotrows._dtypes import BOOL, CODES, DENSE, dense_dtype
-from hotrows_server._native import MapOp, ReduceOp
 from hotrows_server.dense import _dlpack, _elementwise, _layout, _matmul, _reductions, _rows
 from hotrows_server.dense._backends import Backend, backend_of, open_gpus
 from hotrows_server.dense._backends.reference import View
+from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from hotrows import InvalidRequest
 from hotrows._scalars import integer
-from hotrows_server._native import MapOp
 from hotrows_server.dense import _windows
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends.libraries import CUDNN
+from hotrows_server.dense._codes import MapOp
 from hotrows_server.dense._elementwise import floats, operand, run
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._matmul import matmul

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +11,11 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._arrays import dense_values, to_host
-from hotrows._dtypes import BOOL, CODES, FLOAT32, FLOATS, INT64
+from hotrows._dtypes import BOOL, FLOAT32, FLOATS, INT64
 from hotrows._errors import brief
-from hotrows_server._native import MapOp
 from hotrows_server.dense import _layout
 from hotrows_server.dense._backends.reference import View
+from hotrows_server.dense._codes import MapOp
 from hotrows_server.dense._operators import Operators
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def converted(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def is_number(value: Any) -> bool:
+    if (kind := type(value)) in (float, int) or hasattr(kind, "_view"):  # The quick answers.
+        return kind in (float, int)
     return isinstance(value, numbers.Real | np.bool_) or (
         isinstance(value, np.generic) and value.dtype in _FLOATS
     )
@@ -63,19 +66,24 @@ def host_values(data: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         return values.astype(dtype, copy=False)
 
 
-def _constant(value: Any, dtype: np.dtype[Any]) -> View:
-    whole = isinstance(value, numbers.Integral | np.bool_)
-    if dtype in _FLOATS:
-        if whole and abs(int(value)) >= 2**1023:
-            raise InvalidRequest(f"{brief(value)} does not fit in {dtype}")
-        with np.errstate(over="ignore"):
-            stored = np.array(float(value), dtype)
-    else:
+@functools.lru_cache(maxsize=1024)
+def _float_bits(hexadecimal: str, dtype: np.dtype[Any]) -> int:
+    """The number comes as text, since 0.0 and -0.0 would be one key."""
+    with np.errstate(over="ignore"):
+        return int.from_bytes(np.array(float.fromhex(hexadecimal), dtype).tobytes(), "little")
+
+
+def _constant(value: Any, like: Array) -> View:
+    dtype = like.dtype
+    try:
+        if is_float(like):
+            return None, _float_bits(float(value).hex(), dtype), like._view[2], (), ()
         low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not (whole or float(value).is_integer()) or not low <= int(value) <= high:
-            raise InvalidRequest(f"{brief(value)} does not fit in {dtype}")
-        stored = np.array(int(value), dtype)
-    return None, int.from_bytes(stored.tobytes(), "little"), CODES[dtype], (), ()
+        if int(value) == value and low <= int(value) <= high:
+            return None, int(value) % 2 ** (8 * dtype.itemsize), like._view[2], (), ()
+    except (OverflowError, ValueError):
+        pass
+    raise InvalidRequest(f"{brief(value)} does not fit in {dtype}")
 
 
 def operand(first: Array, value: Any) -> Array:
@@ -100,20 +108,18 @@ def operand(first: Array, value: Any) -> Array:
 
 
 def _operand_view(first: Array, value: Any) -> View:
-    if type(value) is type(first) or not is_number(value):
-        return operand(first, value)._view
-    return _constant(value, first.dtype)
+    return _constant(value, first) if is_number(value) else operand(first, value)._view
 
 
 def run(op: MapOp, out: Array, *inputs: View) -> Array:
-    if 0 not in out.shape:
+    if 0 not in out._view[3]:
         out._backend.kernels.map(op, out._view, *inputs)
     return out
 
 
 def _result(like: Array, dtype: np.dtype[Any], *inputs: View) -> Array:
     """Its axes nest as the first operand's do, so that both are walked in order."""
-    shape = _layout.common_shape(*(view[3] for view in inputs))
+    shape = _layout.common_shape(*[view[3] for view in inputs])
     strides = _layout.strides_like(shape, like._view[4]) if shape == like.shape else None
     return like._empty(shape, dtype, strides)
 
@@ -201,7 +207,7 @@ def _source(to: Array, value: Any) -> View:
     if any(stride == 0 and extent > 1 for extent, stride in zip(shape, strides, strict=True)):
         raise InvalidRequest("a broadcast array has one place for many values; write to a copy()")
     if is_number(value):
-        return _constant(value, to.dtype)
+        return _constant(value, to)
     source = operand(to, value)
     while source.ndim > to.ndim and source.shape[0] == 1:
         source = source._slice(0)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hotrows._dtypes import FLOAT32
-from hotrows_server._native import MapOp, ReduceOp
 from hotrows_server.dense._array import Array, where
+from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._elementwise import converted
 from hotrows_server.dense._layout import Shape
 

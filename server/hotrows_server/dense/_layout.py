@@ -67,6 +67,7 @@ def strides_in_order(shape: Shape, order: Shape) -> Shape:
     return tuple(nested[axis] for axis in range(len(shape)))
 
 
+@functools.lru_cache(maxsize=4096)
 def strides_like(shape: Shape, strides: Shape) -> Shape:
     """Return strides with no gaps that nest the axes as these do."""
     if strides == (compact := compact_strides(shape)) or 0 in strides:
@@ -94,6 +95,7 @@ def axes(value: Axes, rank: int) -> Shape:
     return plain
 
 
+@functools.lru_cache(maxsize=4096)
 def common_shape(*shapes: Shape) -> Shape:
     common = shapes[0]
     for shape in shapes[1:]:

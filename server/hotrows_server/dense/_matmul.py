@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,6 +16,15 @@ if TYPE_CHECKING:
     from hotrows_server.dense._array import Array
 
 _ACTIVATIONS = (None, "relu", "gelu")
+
+
+@functools.lru_cache(maxsize=1024)
+def _shapes(a: _layout.Shape, b: _layout.Shape) -> tuple[_layout.Shape, _layout.Shape]:
+    """Return the batch's and the result's."""
+    if not a or not b or a[-1] != b[-min(len(b), 2)]:
+        raise InvalidRequest(f"matrices of shapes {a} and {b} cannot be multiplied")
+    batch = _layout.common_shape(a[:-2], b[:-2])
+    return batch, (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
 def _stack(x: Array, batch: _layout.Shape) -> Array:
@@ -45,10 +55,7 @@ def matmul(
     b = operand(floats("matmul", a), b)
     if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
         raise InvalidRequest(f"activation must be 'relu', 'gelu' or None, not {brief(activation)}")
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise InvalidRequest(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
-    batch = _layout.common_shape(a.shape[:-2], b.shape[:-2])
-    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+    batch, shape = _shapes(a.shape, b.shape)
     if b.ndim == 1:
         b = b._slice((..., None))
     if bias is not None and (bias := operand(a, bias).compact()).shape != b.shape[-1:]:

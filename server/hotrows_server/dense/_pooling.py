@@ -6,9 +6,9 @@ import numpy as np
 
 from hotrows import InvalidRequest
 from hotrows._dtypes import FLOAT32
-from hotrows_server._native import MapOp, ReduceOp
 from hotrows_server.dense import _elementwise, _windows
 from hotrows_server.dense._array import Array
+from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._reductions import extreme, reduce
 from hotrows_server.dense._windows import Window
@@ -36,9 +36,12 @@ def _by_reduction(kind: int, out: Array, x: Array, window: Window, order: Shape)
         max((n - 1) * step + span - pad - extent, 0) for n, step, span, pad, extent in reaches
     )
     blank = extreme(x.dtype, False) if kind == _MAX else 0
-    taps = _windows.unfolded(
-        _windows.padded(x, window.before, after, blank, order), window, positions
-    )
+    x = _windows.padded(x, window.before, after, blank, order)
+    # Where padding alone was too much for cuDNN, it can take over from here.
+    plain = kind == _MAX and any(window.before + after) and _elementwise.is_float(x)
+    if plain and x._backend.kernels.pool(kind, out._view, x._view, window.unpadded()):
+        return out
+    taps = _windows.unfolded(x, window, positions)
     axes = range(2, x.ndim)
     if kind == _MAX:
         return reduce(ReduceOp.max, taps, axes)

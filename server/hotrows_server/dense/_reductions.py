@@ -9,8 +9,8 @@ import numpy as np
 
 from hotrows import InvalidRequest
 from hotrows._dtypes import FLOAT32, INT64
-from hotrows_server._native import ReduceOp
 from hotrows_server.dense import _layout
+from hotrows_server.dense._codes import ReduceOp
 from hotrows_server.dense._elementwise import is_float
 
 if TYPE_CHECKING:

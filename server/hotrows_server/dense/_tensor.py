@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from hotrows import InvalidRequest
 from hotrows._dtypes import dense_dtype
-from hotrows_server._native import MapOp, ReduceOp
 from hotrows_server.dense import _elementwise, _gradients, _layout, _rows
 from hotrows_server.dense._array import Array, array
+from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators
 

@@ -55,7 +55,11 @@ def open_backend(
         return Backend("cpu", DenseDevice(None, [], [], False, None))
     files = {each: each.files() if each in libraries else [] for each in (CUBLASLT, CUDNN)}
     kernels = DenseDevice(gpu, files[CUBLASLT], files[CUDNN], direct_convolution, engine)
-    absent = {each.name: each.why_absent() for each, found in files.items() if not found}
+    absent = {
+        each.name: each.why_absent() if each in libraries else "as asked"
+        for each, found in files.items()
+        if not found
+    }
     return Backend(f"cuda:{gpu}", kernels, gpu, absent)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._dtypes import DENSE, FLOAT32, FLOATS
-from hotrows_server._native import DenseDevice, MapOp, ReduceOp
+from hotrows_server._native import DenseDevice
+from hotrows_server.dense._codes import MapOp, ReduceOp
 
 View = tuple[Any, int, int, tuple[int, ...], tuple[int, ...]]
 Values = NDArray[Any]

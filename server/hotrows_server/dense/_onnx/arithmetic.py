@@ -6,9 +6,9 @@ import math
 from hotrows import InvalidRequest
 from hotrows._dtypes import FLOAT32, dense_dtype
 from hotrows._errors import brief
-from hotrows_server._native import MapOp, ReduceOp
 from hotrows_server.dense import _elementwise, _layout
 from hotrows_server.dense._array import Array, where
+from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._elementwise import converted, floats, is_float, same_type
 from hotrows_server.dense._onnx.table import OFF, ON, Flag, Host, Ints, listed, op
 from hotrows_server.dense._reductions import reduce

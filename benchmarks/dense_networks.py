@@ -83,8 +83,8 @@ def convolution(dtype: Any, last: bool, layer: tuple[int, ...]) -> Figure:
 
     check(ours(), theirs(), tolerance(dtype))
     layout = ", channels last" if last else ""
-    work = f"convolution {size}x{size}/{stride}, {channels} to {filters} at {side}, {name_of(dtype)}{layout}"
-    return beside_torch(work, *run_times(ours, theirs))
+    work = f"convolution {size}x{size}/{stride}, {channels} to {filters} at {side}"
+    return beside_torch(f"{work}, {name_of(dtype)}{layout}", *run_times(ours, theirs))
 
 
 def one_image() -> Figure:

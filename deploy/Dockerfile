@@ -13,7 +13,8 @@ COPY server /src/server
 ARG HOTROWS_CUDA_ARCHITECTURES=
 RUN /src/deploy/build.sh /opt/hotrows
 
-# Plain Ubuntu, since cudart is linked in and the NVIDIA Container Toolkit brings the driver.
+# Plain Ubuntu, since cudart is linked in, cuBLASLt and cuDNN come as wheels, and the NVIDIA Container
+# Toolkit brings the driver.
 # NVIDIA's images would turn away many drivers older than their CUDA (NVIDIA_REQUIRE_CUDA), and
 # their forward-compatibility libraries do not work on GeForce cards.
 FROM ubuntu:noble-20260911

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The image's build steps, apart from the Dockerfile so that they also run without a container
 # engine. Installs hotrows, with its CUDA backend, into a new virtual environment at PREFIX.
+# EXTRAS=plot leaves out NVIDIA's libraries, which are gigabytes.
 set -euo pipefail
 [ $# = 1 ] || { echo "usage: $0 PREFIX" >&2; exit 2; }
 prefix=$1
@@ -12,7 +13,7 @@ done
 "${PYTHON:-python3}" -m venv "$prefix"
 # The architectures are never taken from the GPU at hand: the image runs on another.
 HOTROWS_CUDA=ON "$prefix/bin/pip" install --quiet --constraint "$root/deploy/constraints.txt" \
-  "$root[plot]"
+  "$root[${EXTRAS:-cuda12,plot}]"
 
 module=$("$prefix/bin/python" -I -c 'from hotrows_server import _native; print(_native.__file__)')
 architectures=${HOTROWS_CUDA_ARCHITECTURES:-80;86;89;90}

@@ -10,7 +10,6 @@ lose, regain    make NVML fail as it does in a container that has lost its GPU
 
 import contextlib
 import os
-import sys
 import threading
 import types
 
@@ -65,7 +64,7 @@ may_compute = threading.Event()
 
 def held_run(self, work, run=Computer.run):
     may_compute.wait(60)
-    print("ran", work.op.name, file=sys.stderr, flush=True)
+    os.write(2, f"ran {work.op.name}\n".encode())
     return run(self, work)
 
 
@@ -93,7 +92,7 @@ def obey(engine):
                 vars(pynvml).update(dict.fromkeys(NVML_CALLS, unknown_error))
             case "regain":
                 vars(pynvml).update(working)
-        print("done", order, file=sys.stderr, flush=True)
+        os.write(2, f"done {order}\n".encode())  # At once, since other threads write too.
 
 
 def start_store(self, engine, start=Store.__init__):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from examples import ratings
+from hotrows_server.dense._onnx import OPS
 from support import ROOT, data_file, need_gpu
 
 
@@ -22,7 +23,7 @@ def code_of(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md", "docs/tables.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md", "docs/tables.md", "docs/compute.md"])
 def test_a_pages_code_prints_what_it_says(server, page):
     code = "\n".join(block for block in code_of(page) if "cupy" not in block)
     promised = re.findall(r"print\(.*\)  # (.*)", code)
@@ -34,6 +35,25 @@ def test_the_gpu_example():
     need_gpu()
     (code,) = (block for block in code_of("docs/sdk.md") if "cupy" in block)
     assert run("-c", code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+
+def test_the_dense_page_prints_what_it_says(device):
+    blocks = [
+        block for block in code_of("docs/dense.md") if device == "cuda" or "cupy" not in block
+    ]
+    code = "\n".join(blocks).replace('device="auto"', f"device={device!r}")
+    assert run("-c", code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+
+def test_the_compute_page_lists_the_ops():
+    table = (ROOT / "docs/compute.md").read_text().partition("## Ops")[2].partition("\n\n- ")[0]
+    assert set(re.findall(r"`([A-Z]\w+)`", table)) == set(OPS)
+
+
+def test_two_towers_learn_without_torch(device):
+    barred = "import sys; sys.modules['torch'] = None; from examples.two_towers import *; main()"
+    *_, ours, guessing = map(float, re.findall(r"\d\.\d{3}", run("-c", barred, "--device", device)))
+    assert ours < 0.6 * guessing
 
 
 @pytest.mark.parametrize("real", [False, True])

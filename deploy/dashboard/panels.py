@@ -14,6 +14,7 @@ STAGES = {
 IDLE = "No requests"
 SILENT = "No answer from the server"
 NO_TABLES = "No tables"
+NO_DENSE = "No dense ops"
 NO_GPU = "No GPU, or NVML does not answer"
 
 
@@ -300,6 +301,42 @@ GPU: list[Line] = [
     ],
 ]
 
+DENSE: list[Line] = [
+    [
+        graph(
+            "Dense ops",
+            "Those that compute has run, by their ONNX names.",
+            "ops",
+            {"{{op}}": rate("hotrows_compute_seconds_count", "op") + " > 0"},
+            empty=NO_DENSE,
+        ),
+        graph(
+            "p99 of dense ops",
+            "From an op's start until its result is on the host. Its wait is not in it.",
+            "s",
+            {"{{op}}": quantile(0.99, "hotrows_compute_seconds", "op")},
+            empty=NO_DENSE,
+        ),
+    ],
+    [
+        graph(
+            "Dense ops waiting",
+            "They run one at a time, and the one that is running counts.",
+            "short",
+            {"waiting": "hotrows_compute_requests"},
+            empty=SILENT,
+        ),
+        graph(
+            "Dense kernels",
+            "What ran on the GPU. Tiled is the matmul that stands in for cuBLASLt, and direct the "
+            "convolution of single channels.",
+            "ops",
+            {"{{kernel}}": rate("hotrows_gpu_dense_calls_total", "kernel")},
+            empty="No GPU",
+        ),
+    ],
+]
+
 SECTIONS: dict[str, list[Line]] = {
     "Is it up?": UP,
     "How slow?": [[latency("p50", 0.5), latency("p99", 0.99), latency("p99.9", 0.999)]],
@@ -307,6 +344,7 @@ SECTIONS: dict[str, list[Line]] = {
     "Where the time goes": [TIME],
     "Batch sizes": [BATCHES],
     "Misses": [MISSES],
+    "Dense ops": DENSE,
     "Memory": MEMORY,
     "GPU": GPU,
 }

@@ -99,7 +99,9 @@ dense::View view_of(const Described& tensor, bool on_gpu) {
   int64_t compact = 1;
   for (int axis = view.rank; axis-- > 0; compact *= view.shape[axis]) {
     view.shape[axis] = tensor.shape[axis];
-    view.strides[axis] = tensor.strides ? tensor.strides[axis] : compact;
+    // By way of bytes, since CuPy makes a negative stride by an unsigned division of those.
+    const uint64_t stride = tensor.strides ? tensor.strides[axis] : compact;
+    view.strides[axis] = static_cast<int64_t>(stride * size_of(view.dtype)) / size_of(view.dtype);
   }
   if (reinterpret_cast<uintptr_t>(view.data) % size_of(view.dtype)) {
     throw InvalidRequest("the array's values are not aligned; copy it with dense.array");

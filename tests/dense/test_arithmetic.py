@@ -170,7 +170,7 @@ def test_reductions(put, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
 def test_reductions_that_many_blocks_share(put, dtype):
     rng = np.random.default_rng(8)
-    for shape in [(100_003,), (2, 50_000), (50_000, 3), (3000, 40), (40, 8, 520), (1030, 130)]:
+    for shape in [(100_003,), (2, 50_000), (50_000, 3), (3000, 40), (40, 8, 520), (1030, 131)]:
         x, values = pair(rng, put, shape, dtype)
         for axes in [None, (0,), (-1,), *[(0, 2), (1,)] * (len(shape) == 3)]:
             check_reductions(x, values, axes, False)

@@ -25,7 +25,9 @@ template <class A, class B>
 constexpr bool kAlike = sizeof(A) == sizeof(B) && std::is_pointer_v<A> == std::is_pointer_v<B> &&
                         std::is_floating_point_v<A> == std::is_floating_point_v<B>;
 template <class... Ours, class Status, class... Theirs>
-constexpr bool alike(Status (*)(Theirs...)) { return kAlike<int, Status> && (kAlike<Ours, Theirs> && ...); }
+constexpr bool alike(Status (*)(Theirs...)) {
+  return kAlike<int, Status> && (kAlike<Ours, Theirs> && ...);
+}
 
 #define CONSTANT(name, value) static_assert(name == value, #name);
 #define FUNCTION(name, ...) static_assert(alike<__VA_ARGS__>(name), #name);

@@ -1,5 +1,6 @@
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from dense_support import FLOATS, assert_near, broadcastable, calls, pair, some_shape, wide
@@ -41,7 +42,9 @@ def test_fused_bias_and_activation(place, dtype, activation):
         for given, exact in [(bias, wide(added)), (None, 0)]:
             expected = ACTIVATIONS[activation](wide(left) @ wide(right) + exact)
             ours = dense.matmul(a, b, bias=given, activation=activation)
-            assert_near(ours, expected, dtype, atol=2e-4)
+            # Some of cuBLASLt's kernels round to 16 bits before GELU as well as after.
+            slack = float(ml_dtypes.finfo(dtype).eps) if activation == "gelu" else 0
+            assert_near(ours, expected, dtype, 2 if slack else 1, 2e-4 + slack)
 
 
 def test_d1_float32_is_not_rounded_to_tf32(place):

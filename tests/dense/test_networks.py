@@ -148,6 +148,33 @@ def test_pooling(place, dtype, rank):
         assert_near(dense.average_pool(x, size, **options), mean.numpy(), dtype, atol=1e-6)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_pooling_that_torch_has_not_matches_the_reference(place, batch, channels):
+    rng = np.random.default_rng(0)
+    values = some_values(rng, (batch, channels, 9, 8), "float32")
+    options = {"stride": 2, "padding": [(0, 2), (1, 0)], "dilation": (2, 1), "ceil_mode": True}
+    reference = dense.array(values, device="numpy")
+    for x in (place(values), channels_last(place, values)):
+        assert_same(dense.max_pool(x, 3, **options), dense.max_pool(reference, 3, **options))
+        for counted in (False, True):
+            ours, theirs = (
+                dense.average_pool(each, 3, count_include_pad=counted, **options)
+                for each in (x, reference)
+            )
+            np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+def test_a_large_float16_stem_is_as_exact_as_its_dtype(gpu):
+    rng = np.random.default_rng(0)
+    values, w = (
+        some_values(rng, (4, 3, 224, 224), "float16"),
+        some_values(rng, (64, 3, 7, 7), "float16"),
+    )
+    ours = dense.conv(dense.array(values, device=gpu), w, stride=2, padding=3)
+    assert_near(ours, torch_conv(values, w, padding=[(3, 3)] * 2, stride=2), np.float16, atol=1e-3)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_max_pooling_keeps_nan_and_infinity(place, dtype):
     values = np.float32([1, np.nan, np.nan, 1, -np.inf, -np.inf, np.inf, 1, -3, -2]).astype(dtype)

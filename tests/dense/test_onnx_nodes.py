@@ -18,7 +18,7 @@ from hotrows_server.dense._onnx import OPS
 
 # Each case that is left out, and why. docs/compute.md has the same list.
 LEFT_OUT = {
-    r"cast_.*(FLOAT[468]|INT[24]).*": "floats of under 16 bits and integers of under 8 are not offered",
+    r"cast_.*(FLOAT[468]|INT[24]).*": "types of 8 bits and fewer are not offered",
     r"cast_FLOAT(16)?_to_DOUBLE": "float64 is not offered",
     r"equal_string(_broadcast)?": "strings are not offered",
     r"identity_(sequence|opt)": "inputs are arrays, not sequences or optionals",

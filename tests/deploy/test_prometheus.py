@@ -85,6 +85,7 @@ def load(db, stranger):
         table.delete([-1])
     users.lookup(ids + 32)
     clicks.pool([ids])
+    db.compute("Relu", rows)
     with pytest.raises(hotrows.NotFound):
         db.table("missing")
     with pytest.raises(hotrows.Denied):

@@ -26,7 +26,16 @@ FULL, READ, WRONG = "full-0123456789abcdef", "read-0123456789abcdef", "full-0123
 
 # Any other RPC, or request of the stream, must refuse the read token. Add to these with care.
 OPEN = {"grpc.health.v1.Health"}
-READS = {"Read", "Stream", "Scan", "GetTable", "GetStatus", "GetMetrics", "ServerReflectionInfo"}
+READS = {
+    "Read",
+    "Stream",
+    "Compute",
+    "Scan",
+    "GetTable",
+    "GetStatus",
+    "GetMetrics",
+    "ServerReflectionInfo",
+}
 STREAM_READS = {"read"}
 
 

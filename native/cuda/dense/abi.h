@@ -11,28 +11,26 @@
   X(CUDA_R_32F, 0)                                                                                                                    \
   X(CUDA_R_16F, 2)                                                                                                                    \
   X(CUDA_R_16BF, 14)                                                                                                                  \
-  X(CUBLAS_COMPUTE_32F, 68) X(CUBLAS_COMPUTE_32F_FAST_TF32, 77) X(CUBLAS_OP_N, 0) X(                                                  \
-      CUBLAS_OP_T, 1) X(CUBLASLT_MATMUL_DESC_TRANSA,                                                                                  \
-                        3) X(CUBLASLT_MATMUL_DESC_TRANSB,                                                                             \
-                             4) X(CUBLASLT_MATMUL_DESC_EPILOGUE,                                                                      \
-                                  7) X(CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8)                                                          \
+  X(CUBLAS_COMPUTE_32F, 68)                                                                                                           \
+  X(CUBLAS_COMPUTE_32F_FAST_TF32, 77)                                                                                                 \
+  X(CUBLAS_OP_N, 0) X(CUBLAS_OP_T, 1) X(CUBLASLT_MATMUL_DESC_TRANSA, 3) X(                                                            \
+      CUBLASLT_MATMUL_DESC_TRANSB, 4) X(CUBLASLT_MATMUL_DESC_EPILOGUE,                                                                \
+                                        7) X(CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8)                                                    \
       X(CUBLASLT_EPILOGUE_DEFAULT, 1) X(CUBLASLT_EPILOGUE_RELU, 2) X(CUBLASLT_EPILOGUE_BIAS, 4) X(                                    \
-          CUBLASLT_EPILOGUE_RELU_BIAS,                                                                                                \
-          6) X(CUBLASLT_EPILOGUE_GELU,                                                                                                \
-               32) X(CUBLASLT_EPILOGUE_GELU_BIAS,                                                                                     \
-                     36) X(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,                                                                        \
-                           5) X(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,                                                          \
-                                6) X(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,                                                        \
-                                     1) X(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,                                                 \
-                                          3) X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, 5)                                         \
-          X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, 6) X(                                                                         \
-              CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,                                                                             \
-              7) X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,                                                                        \
-                   8) X(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, 2)                                                                    \
-              X(CUDNN_DATA_FLOAT, 0) X(CUDNN_DATA_HALF, 2) X(CUDNN_DATA_BFLOAT16, 9) X(                                               \
-                  CUDNN_CROSS_CORRELATION,                                                                                            \
-                  1) X(CUDNN_PROPAGATE_NAN,                                                                                           \
-                       1) X(CUDNN_BATCHNORM_SPATIAL, 1)                                                                               \
+          CUBLASLT_EPILOGUE_RELU_BIAS, 6) X(CUBLASLT_EPILOGUE_GELU, 32)                                                               \
+          X(CUBLASLT_EPILOGUE_GELU_BIAS, 36) X(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 5) X(                                              \
+              CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,                                                                            \
+              6) X(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,                                                                          \
+                   1) X(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,                                                                   \
+                        3) X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,                                                              \
+                             5) X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,                                                         \
+                                  6) X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,                                                    \
+                                       7) X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,                                               \
+                                            8) X(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,                                              \
+                                                 2) X(CUDNN_DATA_FLOAT, 0) X(CUDNN_DATA_HALF, 2)                                      \
+              X(CUDNN_DATA_BFLOAT16, 9) X(CUDNN_CROSS_CORRELATION, 1) X(CUDNN_PROPAGATE_NAN, 1) X(                                    \
+                  CUDNN_BATCHNORM_SPATIAL,                                                                                            \
+                  1)                                                                                                                  \
                   X(CUDNN_ACTIVATION_SIGMOID, 0) X(CUDNN_ACTIVATION_RELU, 1) X(                                                       \
                       CUDNN_ACTIVATION_TANH,                                                                                          \
                       2) X(CUDNN_POOLING_MAX,                                                                                         \

@@ -8,7 +8,8 @@ namespace {
 
 constexpr size_t kMostWorkspace = size_t{512} << 20;
 // From this many multiply-adds, cuDNN's first few suggestions are timed, as its first is often not
-// its best. Those may use Winograd's or the Fourier transform, which round even small integers.
+// its best. As torch's may, those may use Winograd's or the Fourier transform, which round even
+// small integers, or keep partial sums in the result's dtype.
 constexpr double kTimedFrom = 1 << 27;
 constexpr size_t kMostTimed = 12;
 constexpr int64_t kIds[] = {'x', 'w', 'y'};
@@ -158,11 +159,11 @@ class Cudnn::Planner {
     const auto has = notes(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE);
     const auto does = notes(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE);
     const bool full_float32 = convolution_.x.dtype == DType::kFloat32 && !convolution_.tf32;
+    const bool rounds_more = has(CUDNN_NUMERICAL_NOTE_WINOGRAD) || has(CUDNN_NUMERICAL_NOTE_FFT) ||
+                             has(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
     return !has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) &&
            !has(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
-           !has(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) &&
-           !(full_float32 && has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) &&
-           (timed_ || !(has(CUDNN_NUMERICAL_NOTE_WINOGRAD) || has(CUDNN_NUMERICAL_NOTE_FFT))) &&
+           !(full_float32 && has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) && (timed_ || !rounds_more) &&
            !does(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);  // Which takes seconds for each shape.
   }
 

@@ -106,6 +106,7 @@ class CudaDevice final : public Device {
     gpu::load_reduce_kernels();
     gpu::load_matmul_kernels();
     gpu::load_filter_kernels();
+    gpu::load_pool_kernels();
   }
   ~CudaDevice() override {
     const Scope scope(device_);
@@ -157,7 +158,11 @@ class CudaDevice final : public Device {
     return true;
   }
   bool pool(Pooling kind, const View& out, const View& x, const Window& window) override {
-    return by_cudnn([&](gpu::Cudnn& library) { return library.pool(kind, out, x, window); });
+    const bool done =
+        by_cudnn([&](gpu::Cudnn& library) { return library.pool(kind, out, x, window); });
+    // cuDNN's largest of values that are all minus infinity is finite.
+    if (!done || kind == Pooling::kMax) run([&] { gpu::pool(kind, out, x, window, done, queue_); });
+    return true;
   }
   bool normalise(const Normalisation& normalisation) override {
     return by_cudnn([&](gpu::Cudnn& library) { return library.normalise(normalisation); });

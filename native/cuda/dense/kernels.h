@@ -16,6 +16,10 @@ void take(const View& out, const View& in, const int64_t* rows, Queue& queue);
 void sum_rows(const View& out, const View& in, const int64_t* rows, const int64_t* ends,
               Queue& queue);
 
+// With `mends`, it does again only the results that are the lowest finite value.
+void pool(Pooling kind, const View& out, const View& x, const Window& window, bool mends,
+          Queue& queue);
+
 // Whether it is 2-D, with a small filter that sees one channel and moves a pixel at a time.
 bool can_filter_directly(const Convolution& convolution);
 // Whether that is also quicker than cuDNN.
@@ -29,5 +33,6 @@ void load_reduce_kernels();
 void load_matmul_kernels();
 void load_rows_kernels();
 void load_filter_kernels();
+void load_pool_kernels();
 
 }  // namespace hotrows::dense::gpu

@@ -60,9 +60,9 @@ def lend(
         raise BufferError(f"an array on {x.device} can be lent there, or copied to the CPU")
     # torch ends the process on a negative stride.
     backwards = any(stride < 0 and n > 1 for n, stride in zip(shape, strides, strict=True))
-    if must_copy := moves or backwards or (buffer.read_only and not versioned):
-        if copy is False:
-            raise BufferError("this array is reversed, read-only or elsewhere, so it needs a copy")
+    must_copy = moves or backwards or (buffer.read_only and not versioned)
+    if must_copy and copy is False:
+        raise BufferError("this array is reversed, read-only or elsewhere, so it needs a copy")
     if moves:
         x = x._on(backend_of("cpu"))
     elif copy or must_copy:

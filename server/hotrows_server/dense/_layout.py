@@ -23,7 +23,7 @@ class BadIndex(InvalidRequest, IndexError):
 def integers(what: str, value: Any) -> Shape:
     """Check an integer, or a sequence of them."""
     try:
-        many = isinstance(value, Iterable) and getattr(value, "ndim", 1)
+        many = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
         return tuple(map(operator.index, value if many else (value,)))
     except TypeError:
         raise InvalidRequest(f"{what} must be integers, not {brief(value)}") from None

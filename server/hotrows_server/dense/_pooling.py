@@ -1,4 +1,4 @@
-"""Max and average pooling: by cuDNN, or else as a reduction over a view of the windows."""
+"""Pooling: by a backend's own kernel, or else as a reduction over a view of the windows."""
 
 from typing import Any
 
@@ -36,12 +36,9 @@ def _by_reduction(kind: int, out: Array, x: Array, window: Window, order: Shape)
         max((n - 1) * step + span - pad - extent, 0) for n, step, span, pad, extent in reaches
     )
     blank = extreme(x.dtype, False) if kind == _MAX else 0
-    x = _windows.padded(x, window.before, after, blank, order)
-    # Where padding alone was too much for cuDNN, it can take over from here.
-    plain = kind == _MAX and any(window.before + after) and _elementwise.is_float(x)
-    if plain and x._backend.kernels.pool(kind, out._view, x._view, window.unpadded()):
-        return out
-    taps = _windows.unfolded(x, window, positions)
+    taps = _windows.unfolded(
+        _windows.padded(x, window.before, after, blank, order), window, positions
+    )
     axes = range(2, x.ndim)
     if kind == _MAX:
         return reduce(ReduceOp.max, taps, axes)

@@ -191,6 +191,8 @@ def _operands(*given: Any) -> list[Any]:
 
 
 def _product(first: Any, second: Any) -> Tensor:
+    a: Array
+    b: Array
     a, b = _operands(first, second)
     y = a @ b
     # A vector is a matrix of one row, or of one column.

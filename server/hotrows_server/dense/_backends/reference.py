@@ -106,6 +106,6 @@ class NumpyDevice:
         if ends is not None:
             sums = np.zeros(out[3], FLOAT32)
             targets = np.repeat(np.arange(out[3][1]), np.diff(_stored(ends)))
-            np.add.at(sums, (slice(None), targets), picked)
+            np.add.at(sums.swapaxes(0, 1), targets, picked.swapaxes(0, 1))
             picked = sums
         _store(out, picked)

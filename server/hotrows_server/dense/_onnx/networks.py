@@ -71,7 +71,7 @@ def _geometry(
         )
     if pads is not None and len(pads) != 2 * rank:
         raise InvalidRequest(
-            f"pads must be {2 * rank} integers, all the starts and then all the ends, not {brief(pads)}"
+            f"pads must be {2 * rank} integers, the starts and then the ends, not {brief(pads)}"
         )
     if pads is not None and any(pads) and auto_pad != "NOTSET":
         raise InvalidRequest("give pads or auto_pad, not both")

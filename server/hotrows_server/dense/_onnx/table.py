@@ -39,6 +39,11 @@ def _plain(annotation: Any) -> Any:
     return options[0] if type(None) in options else annotation
 
 
+def _integers(values: Any) -> bool:
+    """An empty list has no type of its own."""
+    return isinstance(values, np.ndarray) and (values.dtype.kind == "i" or not values.size)
+
+
 class Op:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name = name
@@ -73,12 +78,9 @@ class Op:
 
     def run(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
         try:
-            for at in self.on_host:
-                if at < len(inputs) and (given := inputs[at]) is not None:
-                    if not isinstance(given, np.ndarray) or (
-                        given.size and given.dtype.kind != "i"
-                    ):
-                        raise InvalidRequest(f"input {at} must be integers, not {given.dtype}")
+            for at, given in enumerate(inputs):
+                if at in self.on_host and given is not None and not _integers(given):
+                    raise InvalidRequest(f"input {at} must be integers, not {given.dtype}")
             outputs = self._function(*inputs, **attributes)
         except InvalidRequest as error:
             raise InvalidRequest(f"{self.name}: {error}") from None

@@ -85,19 +85,20 @@ Memory ScratchPool::allocate(size_t bytes, cudaStream_t stream) {
                 [stream](std::byte* p) { cudaFreeAsync(p, stream); });
 }
 
-void ScratchPool::add_stream(cudaStream_t stream) {
+void ScratchPool::add_stream(cudaStream_t stream, std::function<void()> let_go) {
   std::lock_guard lock(streams_mutex_);
-  streams_.push_back(stream);
+  streams_[stream] = std::move(let_go);
 }
 
 void ScratchPool::remove_stream(cudaStream_t stream) {
   std::lock_guard lock(streams_mutex_);
-  std::erase(streams_, stream);
+  streams_.erase(stream);
 }
 
 void ScratchPool::trim() {
   // The driver keeps what a stream has freed until the host has waited for it. Polling is no wait.
-  for (std::lock_guard lock(streams_mutex_); cudaStream_t stream : streams_) {
+  for (std::lock_guard lock(streams_mutex_); const auto& [stream, let_go] : streams_) {
+    if (let_go) let_go();
     check(cudaStreamSynchronize(stream), "waiting for a batch");
   }
   check(cudaMemPoolTrimTo(pool_.get(), 0), "trimming the pool");

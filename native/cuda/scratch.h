@@ -1,8 +1,8 @@
 // Memory for one batch, allocated and freed in stream order, so neither waits for the device.
 #pragma once
 
+#include <map>
 #include <mutex>
-#include <vector>
 
 #include "core/budget.h"
 #include "cuda/runtime.h"
@@ -23,8 +23,9 @@ class ScratchPool {
 
   // Null if there is no room.
   Memory take(size_t bytes, cudaStream_t stream);
-  // A stream that takes scratch is known for as long as it lives.
-  void add_stream(cudaStream_t stream);
+  // A stream that takes scratch is known for as long as it lives. If it keeps blocks for
+  // later, `let_go` frees them.
+  void add_stream(cudaStream_t stream, std::function<void()> let_go = {});
   void remove_stream(cudaStream_t stream);
   // Gives what is cached back to the driver. Waits for the batches that are running.
   void trim();
@@ -41,7 +42,7 @@ class ScratchPool {
   std::mutex mutex_;
   size_t charged_ = 0;
   std::mutex streams_mutex_;
-  std::vector<cudaStream_t> streams_;
+  std::map<cudaStream_t, std::function<void()>> streams_;
 };
 
 }  // namespace hotrows::cuda

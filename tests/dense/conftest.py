@@ -30,7 +30,7 @@ def place(request):
     return lambda values: dense.array(values, device=request.param)
 
 
-@pytest.fixture
-def gpu():
+@pytest.fixture(params=["cuda"])
+def gpu(request):
     need_gpu()
-    return "cuda"
+    return request.param

@@ -58,6 +58,7 @@ def check(db, case):
     attributes = {each.name: onnx.helper.get_attribute_value(each) for each in step.attribute}
     for inputs, outputs in case.data_sets:
         given = {each.name: as_array(v) for each, v in zip(graph.input, inputs, strict=True)}
+        assert all(hasattr(value, "shape") for value in given.values()), case.name
         results = db.compute(step.op_type, *map(given.get, step.input), **attributes)
         results = results if isinstance(results, tuple) else (results,)
         assert len(results) == len(outputs), case.name
@@ -83,7 +84,7 @@ def test_nothing_is_left_out_that_would_pass(local):
     cases = [case for op in OPS for case in cases_of(op) if left_out(case)]
     assert cases
     for case in cases:
-        with pytest.raises((hotrows.InvalidRequest, AssertionError, AttributeError)):
+        with pytest.raises((hotrows.InvalidRequest, AssertionError)):
             check(local, case)
 
 

@@ -35,6 +35,9 @@ class Cudnn {
     std::vector<Handle> parts;  // That the executable was made of, which must outlive it.
     Handle executable;
     size_t workspace_bytes = 0;
+    // The addresses of its last run, which in a loop are those of the next.
+    mutable std::array<void*, 4> addresses{};
+    mutable Handle pack;
   };
 
   bool execute(const Plan& plan, const Convolution& convolution);

@@ -230,14 +230,19 @@ bool Cudnn::execute(const Plan& plan, const Convolution& convolution) {
   const Memory workspace =
       plan.workspace_bytes ? queue_.try_allocate(plan.workspace_bytes) : nullptr;
   if (plan.workspace_bytes && !workspace) return false;
-  const void* const arrays[] = {convolution.x.data, convolution.w.data, convolution.out.data};
-  const Handle pack =
-      Descriptor(api_, abi::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
-          .set(abi::CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, abi::CUDNN_TYPE_VOID_PTR, 3, arrays)
-          .numbers(abi::CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, kIds)
-          .set(abi::CUDNN_ATTR_VARIANT_PACK_WORKSPACE, abi::CUDNN_TYPE_VOID_PTR, workspace.get())
-          .finish();
-  api_.cudnnBackendExecute(handle_.get(), plan.executable.get(), pack.get());
+  const std::array<void*, 4> addresses{convolution.x.data, convolution.w.data, convolution.out.data,
+                                       workspace.get()};
+  if (addresses != plan.addresses) {
+    plan.pack =
+        Descriptor(api_, abi::CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
+            .set(abi::CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, abi::CUDNN_TYPE_VOID_PTR, 3,
+                 addresses.data())
+            .numbers(abi::CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, kIds)
+            .set(abi::CUDNN_ATTR_VARIANT_PACK_WORKSPACE, abi::CUDNN_TYPE_VOID_PTR, addresses[3])
+            .finish();
+    plan.addresses = addresses;
+  }
+  api_.cudnnBackendExecute(handle_.get(), plan.executable.get(), plan.pack.get());
   return true;
 }
 

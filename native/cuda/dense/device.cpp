@@ -113,14 +113,12 @@ class CudaDevice final : public Device {
     cudaStreamSynchronize(queue_.stream());
     cudnn_.unload();
     cublaslt_.unload();
+    queue_.let_go();
   }
 
   Memory allocate(size_t bytes) override {
     const Scope scope(device_);
-    return Memory(queue_.allocate(bytes).release(), [this](std::byte* p) {
-      const Scope scope(device_);
-      cudaFreeAsync(p, queue_.stream());
-    });
+    return queue_.allocate(bytes);
   }
   void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }

@@ -68,6 +68,7 @@ struct PlanKey {
   std::vector<int64_t> numbers;
 
   PlanKey& add(std::span<const int64_t> more) {
+    numbers.reserve(64);
     numbers.insert(numbers.end(), more.begin(), more.end());
     return *this;
   }

@@ -1,5 +1,8 @@
 #include "cuda/dense/queue.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "core/text.h"
 #include "cuda/scratch.h"
 
@@ -7,6 +10,7 @@ namespace hotrows::dense::gpu {
 namespace {
 
 constexpr uint64_t kOpsBetweenMarks = 16;
+constexpr size_t kMostRecent = 8, kLargestRecent = size_t{32} << 20;
 
 }  // namespace
 
@@ -23,14 +27,13 @@ Queue::Queue(const cuda::Device& device, Budget& budget, bool beside_tables)
   for (auto& mark : marks_) mark = make_event(cudaEventDisableTiming | cudaEventBlockingSync);
   // Getting a large array back from the driver takes longer than most ops on it.
   if (!beside_tables) device.scratch_pool().keep_up_to(device.properties().totalGlobalMem / 4);
-  device.scratch_pool().add_stream(stream());
+  device.scratch_pool().add_stream(stream(), [this] { let_go(); });
 }
 
 Queue::~Queue() { device_.scratch_pool().remove_stream(stream()); }
 
-Memory Queue::try_allocate(size_t bytes) {
+std::byte* Queue::from_pool(size_t bytes) {
   cuda::ScratchPool& pool = device_.scratch_pool();
-  bytes = std::max<size_t>(bytes, 1);
   if (bytes > device_.properties().totalGlobalMem) return nullptr;
   const auto take = [&]() -> Memory {
     if (!beside_tables_) return pool.take(bytes, stream());
@@ -41,11 +44,42 @@ Memory Queue::try_allocate(size_t bytes) {
       block.reset();
     return block;
   };
-  if (Memory block = take()) return block;
+  if (Memory block = take()) return block.release();
   cuda::ScratchPool::trim_all(device_.ordinal());
   Memory block = take();
   if (!block) pool.trim();
-  return block;
+  return block.release();
+}
+
+Memory Queue::try_allocate(size_t bytes) {
+  bytes = std::max<size_t>(bytes, 1);
+  std::byte* data = nullptr;
+  {
+    std::lock_guard lock(recent_mutex_);
+    if (const auto same = std::ranges::find(recent_, bytes, &Block::bytes); same != recent_.end()) {
+      data = same->data;
+      recent_.erase(same);
+    }
+  }
+  if (!data && !(data = from_pool(bytes))) return nullptr;
+  return Memory(data, [this, bytes](std::byte* p) { give_back({p, bytes}); });
+}
+
+void Queue::give_back(Block block) {
+  if (!beside_tables_ && block.bytes <= kLargestRecent) {
+    std::lock_guard lock(recent_mutex_);
+    recent_.push_back(block);
+    if (recent_.size() <= kMostRecent) return;
+    block = recent_.front();
+    recent_.erase(recent_.begin());
+  }
+  const cuda::Device::Scope scope(device_);
+  cudaFreeAsync(block.data, stream());
+}
+
+void Queue::let_go() {
+  std::lock_guard lock(recent_mutex_);
+  for (const Block& block : std::exchange(recent_, {})) cudaFreeAsync(block.data, stream());
 }
 
 Memory Queue::allocate(size_t bytes) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <mutex>
 
 #include "cuda/runtime.h"
 
@@ -9,7 +10,7 @@ namespace hotrows::dense::gpu {
 
 using cuda::check;
 
-// The device must be current in every call.
+// The device must be current in every call, though not when memory is dropped.
 class Queue {
  public:
   Queue(const cuda::Device& device, Budget& budget, bool beside_tables);
@@ -21,6 +22,8 @@ class Queue {
   // Null if there is no room.
   Memory try_allocate(size_t bytes);
   Memory allocate(size_t bytes);
+  // Gives the blocks that it keeps back to the pool.
+  void let_go();
   // Call after each op. Waits if the GPU is far behind: in a full queue a launch blocks inside the
   // driver, where it could hold up those of lookups.
   void pace();
@@ -29,12 +32,24 @@ class Queue {
   void check_alive() const;
 
  private:
+  struct Block {
+    std::byte* data;
+    size_t bytes;
+  };
+
+  std::byte* from_pool(size_t bytes);
+  void give_back(Block block);
+
   const cuda::Device& device_;
   Budget& budget_;
   const bool beside_tables_;
   cuda::OwnedStream stream_;
   std::array<cuda::OwnedEvent, 4> marks_;
   uint64_t ops_ = 0;
+  // The blocks dropped last, the oldest first. A loop wants the same sizes again, and the driver
+  // would take a fifth of a small op's time to hand them out.
+  std::mutex recent_mutex_;
+  std::vector<Block> recent_;
 };
 
 cuda::OwnedEvent make_event(unsigned flags = cudaEventDisableTiming);

@@ -12,7 +12,7 @@ from hotrows._dtypes import CODES
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._compute import Work, array_of
 from hotrows_server._metrics import Metrics
-from hotrows_server._native import compute_reply
+from hotrows_server._native import Place, compute_reply
 from hotrows_server._rpc.calls import Call, Connection
 from hotrows_server._rpc.drain import Drain
 from hotrows_server._rpc.gate import Handler, parse
@@ -24,15 +24,14 @@ _DTYPES = {code: dtype for dtype, code in CODES.items()} | {pb.DTYPE_UINT32: np.
 
 
 class ComputeHandlers:
-    """Nothing of an op runs on the event loop: one thread checks, and another computes."""
+    """Nothing of an op runs on the event loop: a thread of their own checks and runs them."""
 
     def __init__(self, store: Store, drain: Drain, metrics: Metrics) -> None:
         self._engine, self._computer = store.engine, store.computer
         self._drain = drain
         self._metrics = metrics
-        self._checks = ThreadPoolExecutor(1, "hotrows-check")
-        self._ops = ThreadPoolExecutor(1, "hotrows-compute")
-        # A client has one op in the threads' queues at a time, so clients take turns.
+        self._thread = ThreadPoolExecutor(1, "hotrows-compute")
+        # A client has one op in the thread's queue at a time, so clients take turns.
         self._turns: weakref.WeakKeyDictionary[Connection, asyncio.Lock] = (
             weakref.WeakKeyDictionary()
         )
@@ -54,18 +53,27 @@ class ComputeHandlers:
             self._waiting += 1
             try:
                 async with self._turns.setdefault(call.connection, asyncio.Lock()):
-                    work = await loop.run_in_executor(self._checks, self._check, message, deadline)
-                    place.leave()
-                    place = self._engine.admit(client, max(len(message), work.reply_bytes))
-                    reply = await loop.run_in_executor(self._ops, self._run, work)
-            except BaseException:
-                place.leave()
-                raise
+                    reply, reply_place = await loop.run_in_executor(
+                        self._thread, self._answer, message, deadline, client, place
+                    )
             finally:
                 self._waiting -= 1
+                place.leave()
         # As any request does, it keeps its place until its reply has left.
-        call.task.add_done_callback(lambda _: place.leave())
+        call.task.add_done_callback(lambda _: reply_place.leave())
         return reply
+
+    def _answer(
+        self, message: bytes, deadline: float, client: int, place: Place
+    ) -> tuple[bytes, Place]:
+        work = self._check(message, deadline)
+        place.leave()  # For one that has room for the reply, whose size is known only now.
+        place = self._engine.admit(client, max(len(message), work.reply_bytes))
+        try:
+            return self._run(work), place
+        except BaseException:
+            place.leave()  # Or the traceback would keep it.
+            raise
 
     def _check(self, message: bytes, deadline: float) -> Work:
         operator, given, reads = self._engine.check_compute(message, deadline - time.monotonic())

@@ -191,12 +191,11 @@ def _operands(*given: Any) -> list[Any]:
 
 
 def _product(first: Any, second: Any) -> Tensor:
-    a: Array
-    b: Array
     a, b = _operands(first, second)
     y = a @ b
     # A vector is a matrix of one row, or of one column.
-    rows, columns = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    rows: Array = a[None] if a.ndim == 1 else a
+    columns: Array = b[:, None] if b.ndim == 1 else b
     batch = _layout.common_shape(rows.shape[:-2], columns.shape[:-2])
     shape = (*batch, rows.shape[-2], columns.shape[-1])
 

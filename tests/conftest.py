@@ -14,9 +14,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Whoever runs the tests may have these set for a server of their own.
+# Whoever runs the tests may have these set for a server of their own. Those about CUDA and its
+# libraries are for this machine, and stay.
 for name in list(os.environ):
-    if name.startswith("HOTROWS_") and not name.startswith(("HOTROWS_TEST_", "HOTROWS_CUDA")):
+    if name.startswith("HOTROWS_") and not name.startswith(("HOTROWS_TEST_", "HOTROWS_CU")):
         del os.environ[name]
 
 

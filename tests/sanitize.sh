@@ -11,9 +11,16 @@ tests+=' and not (test_concurrency or r10 or callers_stream or long_read or past
 tests+=' or many_ids or stateful or follows_the_traffic or within_its_bytes or test_torch)'
 # Dense tests have no transport. Those of sharing keep the GPU busy on purpose.
 dense='cuda and not (grpc or aio or server or nodes or libraries'
-dense+=' or sharing or by_hand or counted or holds_up or not_a_reply or beyond_a_grids)'
+dense+=' or sharing or by_hand or counted or holds_up or not_a_reply or beyond_a_grids or threads)'
 tests="(($tests) and not dense) or (dense and $dense)"
 for tool in ${*:-memcheck initcheck racecheck synccheck}; do
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --show-backtrace device \
-    "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider -m 'not slow' -k "$tests"
+  chosen=$tests libraries=
+  # These two check our kernels alone. initcheck misses what cuBLASLt stores through Hopper's copy
+  # engine, and racecheck takes far too long over NVIDIA's kernels.
+  if [[ $tool = initcheck || $tool = racecheck ]]; then
+    chosen="($tests) and not (bare or does_the_work or tf32_is_there or timed or stem)" libraries=off
+  fi
+  HOTROWS_CUBLASLT=$libraries HOTROWS_CUDNN=$libraries \
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --show-backtrace device \
+    "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider -m 'not slow' -k "$chosen"
 done

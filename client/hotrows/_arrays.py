@@ -20,7 +20,7 @@ _DENSE_DTYPES = frozenset(DENSE.values())
 
 def to_host(value: Any) -> Array:
     if hasattr(value, "is_floating_point"):  # torch, whose bfloat16 NumPy cannot take.
-        value = value.detach().cpu()
+        value = value.detach().cpu().resolve_neg()
         if not value.is_floating_point():
             return value.numpy()
         code = FLOAT_CODES.get(str(value.dtype).removeprefix("torch."))
@@ -95,6 +95,14 @@ def dense_values(what: str, value: Any, adopt: Adopt) -> Array:
     dtype = array.dtype
     if dtype in _DENSE_DTYPES:
         return array
+    try:
+        return _nearest_dense(what, array)
+    except MemoryError:  # A broadcast array can be of any size.
+        raise InvalidRequest(f"{what} are too many to convert, with shape {array.shape}") from None
+
+
+def _nearest_dense(what: str, array: Array) -> Array:
+    dtype = array.dtype
     if np.issubdtype(dtype, np.floating):
         with np.errstate(over="ignore"):
             return array.astype(FLOAT32)

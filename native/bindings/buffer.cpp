@@ -1,5 +1,7 @@
 #include "bindings/buffer.h"
 
+#include <pthread.h>
+
 #include "core/errors.h"
 
 namespace hotrows::bindings {
@@ -23,10 +25,18 @@ int read_axes(PyObject* tuple, dense::Axes& axes) {
 
 }  // namespace
 
+int generation() {
+  static int forks = 0;
+  [[maybe_unused]] static const int status = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
+
 // Kernels that are still to run, ours or another library's, may use the memory, and whoever gets it
 // back may hand it out again at once.
 Buffer::~Buffer() {
-  if (!shared() || !device->stream()) return;
+  if (!memory || !device->stream()) return;
+  if (born != generation()) memory.release();  // A child cannot use its parent's GPU.
+  if (!memory || !shared()) return;
   std::optional<py::gil_scoped_release> unlocked;
   if (Py_IsInitialized() && PyGILState_Check()) unlocked.emplace();
   try {

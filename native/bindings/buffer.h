@@ -8,6 +8,9 @@
 
 namespace hotrows::bindings {
 
+// Counts the forks between the first process and this one.
+int generation();
+
 struct Buffer {
   ~Buffer();
   // Whether another library may be using it too.
@@ -18,6 +21,7 @@ struct Buffer {
   size_t bytes = 0;
   bool imported = false, read_only = false;
   std::atomic<bool> exported = false;
+  const int born = generation();
 };
 
 // The arrays of one op.

@@ -208,7 +208,12 @@ Op check_shapes(OpRequest& request, std::shared_ptr<Table> table) {
 }
 
 void check_array(Tensor& tensor, const char* what) {
+  const DType declared = tensor.dtype;
   settle_values(tensor, what);
+  if (declared != DType::kUnset && declared != tensor.dtype) {
+    refuse(what, " are a list of ", name_of(tensor.dtype), ", not of ", name_of(declared),
+           "; send those as data");
+  }
   if (tensor.dtype == DType::kUnset) tensor.dtype = DType::kFloat32;
   if (tensor.dtype == DType::kString) refuse(what, " must be numbers, not strings");
   if (tensor.scalar && !tensor.shape.empty()) refuse(what, " cannot be a scalar and have a shape");

@@ -1,5 +1,6 @@
 """Checks and runs `compute`'s ops, whichever transport brought them."""
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -147,8 +148,7 @@ def _borrows(x: Array) -> bool:
 def array_of(position: int, dtype: np.dtype[Any], shape: Sequence[int], data: Any) -> Any:
     """Return a view of a message's bytes, which the engine has checked against the shape."""
     what = f"the values of input {position}"
-    try:
-        values = np.frombuffer(data, dtype).reshape(shape)
-    except ValueError:  # It has no values, and extents that NumPy cannot multiply.
-        raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values") from None
+    if math.prod(filter(None, shape)) > 2**56:  # It has no values, yet NumPy could not shape it.
+        raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values")
+    values = np.frombuffer(data, dtype).reshape(shape)
     return dense_values(what, values, to_host)

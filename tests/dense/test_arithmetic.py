@@ -126,6 +126,39 @@ def test_integers(put):
     assert x.sum().item() == 2**31 - 1 and (x.sum().dtype, x.mean().dtype) == ("int64", "float32")
 
 
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integers_are_compared_with_floats_exactly(put, dtype):
+    values = np.array([-3, -2, 0, 1_700_000_000, 1_700_000_001], dtype)
+    for number in (1_700_000_000.5, 1_700_000_001.0, -2.5, 3e10, 1e30, math.nan, -math.inf):
+        for function in COMPARISONS:
+            assert_same(function(put(values), number), function(values, number))
+
+
+def test_numbers_that_float16_cannot_hold(put):
+    x = put([1000, 0], "float16")
+    assert_same(x / 1e5, np.float16([0.01, 0]))
+    assert_same(x / 2**20 * 2**17, np.float16([125, 0]))
+    x *= 1e-7
+    assert_same(x, np.float16([1e-4, 0]))
+    assert (x < 1e-9).tolist() == [False, True]
+
+
+def test_every_operator_in_place_writes_through_a_view(put):
+    def changed(x, mask):
+        view, flags = x[1:], mask[0]
+        view **= 2
+        view @= np.float32([[0, 1], [1, 0]])
+        view /= 2
+        view -= 1
+        flags |= [True, False]
+        flags &= [True, True]
+        flags ^= [False, True]
+        return x.tolist(), mask.tolist()
+
+    values, mask = np.float32([[1, 2], [3, 4]]), np.zeros((2, 2), bool)
+    assert changed(put(values), put(mask)) == changed(values, mask)
+
+
 def test_conversions(put):
     rng = np.random.default_rng(6)
     for source in DTYPES:
@@ -205,7 +238,7 @@ def test_lists_and_numpy_arrays_are_operands(put):
     ("wrong", "message"),
     [
         (lambda x: x + x.astype("float16"), "share a dtype, not float32 and float16"),
-        (lambda x: x * (x > 0), "for a mask use dense.where"),
+        (lambda x: x * (x > 0), "select by a mask with where"),
         (lambda x: x + x.T, r"shapes \(2, 3\) and \(3, 2\) do not broadcast"),
         (lambda x: x + "a", "must be real numbers or booleans"),
         (lambda x: (x > 0) + (x > 0), "add takes numbers, not bool"),

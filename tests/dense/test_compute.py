@@ -1,6 +1,7 @@
 """`compute`, over each device and transport."""
 
 import threading
+import tracemalloc
 
 import grpc
 import numpy as np
@@ -102,6 +103,8 @@ def test_optional_inputs_several_outputs_and_older_axes(db):
     )
     np.testing.assert_allclose(y, [[0] * 3, [2] * 3], atol=1e-6)
     np.testing.assert_allclose([mean, variance], [[1.5, 2.5, 3.5], [2.25] * 3], rtol=1e-6)
+    assert db.compute("Reshape", x[:0], [0, -1]).shape == (0, 3)
+    assert db.compute("Pow", np.int32([2, -1]), [2**32 + 1]).tolist() == [0, -1]
     assert db.compute("Div", [7, -7, 1, -(2**63)], [2, 2, 0, -1]).tolist() == [3, -3, 0, -(2**63)]
 
 
@@ -146,6 +149,12 @@ MISTAKES = [
     (("Conv", ONES, ONES), {"pads": [10**5] * 4, "strides": [10**5] * 2}, "limit of 1,024 MiB"),
     (("Conv", ONES, np.ones((1, 1, 300, 300))), {"pads": [2000] * 4}, "work is .* over the limit"),
     (("MaxPool", ONES), {"kernel_shape": [2000] * 2, "pads": [1999] * 4}, "work is .* over the"),
+    (
+        ("Conv", np.ones((1, 1, 2**20 + 4000), np.float16), np.ones((4, 1, 2**20), np.float16)),
+        {},
+        "reads and writes of values or more, over the limit",
+    ),
+    (("Identity", np.broadcast_to(np.ones(1), 2**42)), {}, "too many to convert"),
     (("MatMul", np.ones((64, 1, 1, 10**5)), np.ones((64, 10**5, 1))), {}, "over the limit"),
 ]
 
@@ -157,6 +166,19 @@ def test_mistakes_are_named_and_the_server_goes_on(db):
             db.compute(*arguments, **attributes)
         assert type(caught.value) is InvalidRequest
     assert db.compute("Neg", Lookup("T", [0])).tolist() == [[-1, -2]]
+
+
+def test_a_check_takes_no_memory_for_a_huge_result(local):
+    far = 56_000_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidRequest, match="over the limit of 1,024 MiB"):
+            local.compute(
+                "AveragePool", ONES[0, :, :1, :1], kernel_shape=[2], dilations=[far], pads=[far] * 2
+            )
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_rows_that_stay_on_the_device_are_not_a_reply(device):
@@ -223,6 +245,8 @@ def test_requests_written_by_hand(server):
             (pb.Tensor(floats=[1, 2], scalar=True), "need 4 bytes"),
             (pb.Tensor(floats=[1], shape=[-1, -1]), "negative shape"),
             (pb.Tensor(shape=[0, 2**62, 2**62]), "over the limit"),
+            (pb.Tensor(dtype=pb.DTYPE_UINT32, shape=[0, 2**60]), "over the limit"),
+            (pb.Tensor(floats=[1], dtype=pb.DTYPE_FLOAT16), "a list of float32, not of float16"),
             (pb.Tensor(data=b"abcd"), "no dtype"),
             (pb.Tensor(strings=["a"]), "not strings"),
         ]:

@@ -1,5 +1,7 @@
 """Each expression is run on tensors of ours and of torch's, and gives the same gradients."""
 
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,10 @@ def least(x, axes):
 
 def take(x, rows, axis):
     return x.take(rows, axis) if isinstance(x, Tensor) else x[(slice(None),) * axis + (rows,)]
+
+
+def where(mask, yes, no):
+    return (dense if isinstance(mask, dense.Array) else torch).where(mask, yes, no)
 
 
 def backwards(x):
@@ -48,6 +54,10 @@ CASES = {
     "slices": (lambda a: backwards(a)[1:, None, ::2] * a[0, 1], [(4, 5)]),
     "rows": (lambda a: a[ROWS] * take(a, ROWS, 1).sum(), [(4, 5)]),
     "rows of a vector": (lambda a: a[ROWS], [(9,)]),
+    "where": (
+        lambda a, b: where((a > -1) & (a < b), a * a, b) + where(a > 0, 2, a),
+        [(4, 5), (5,)],
+    ),
     "detach": (lambda a: a * a.detach(), [(4,)]),
     "empty": (lambda a, b: (a @ b).sum(0) + a[np.int64([])].sum(), [(0, 3), (3, 2)]),
 }
@@ -93,7 +103,12 @@ def test_gradients_accumulate_and_are_the_tensors_own(put):
     loss.backward()
     assert (a.grad.tolist(), b.grad.tolist(), constant.grad) == ([11, 11], [2, 2], None)
     a.data -= a.grad
-    assert a.tolist() == [-10, -9] and not (a > b).requires_grad
+    assert a.tolist() == [-10, -9]
+    a.data = a * 2
+    b.data = [0.5, 1]
+    total = a.data.maximum(b).sum()
+    total += 1
+    assert f"{total:.2f}" == "2.50" and total.requires_grad
 
 
 def test_gradients_return_to_their_device_and_dtype(put):
@@ -122,7 +137,7 @@ def test_a_long_chain_and_a_wide_one():
         (lambda x: Tensor([1, 2]), "takes floats, not int64"),
         (lambda x: x[[2]], "index 2 at position 0 is out of range"),
         (lambda x: dense.matmul(x.data, x), "keeps no gradients"),
-        (lambda x: dense.where(x.data > 0, x, 0), "keeps no gradients"),
+        (lambda x: operator.isub(x, 1), "take a step with `w.data -= ...`"),
     ],
 )
 def test_mistakes_are_named(wrong, message):

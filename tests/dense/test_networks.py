@@ -59,7 +59,7 @@ def test_convolution(place, dtype, rank):
 
 @pytest.mark.parametrize("workspace", [1, 3000, 40_000])
 def test_convolution_in_pieces_of_bounded_workspace(monkeypatch, workspace):
-    monkeypatch.setitem(_convolution._WORKSPACE_BYTES, True, workspace)
+    monkeypatch.setitem(_convolution._WORKSPACE_BYTES, False, workspace)
     rng = np.random.default_rng(4)
     x, w = some_values(rng, (3, 4, 9, 11), "float32"), some_values(rng, (6, 2, 3, 2), "float32")
     ours = dense.conv(dense.array(x, device="cpu"), w, padding=1, groups=2)
@@ -163,6 +163,20 @@ def test_pooling_that_torch_has_not_matches_the_reference(place, batch, channels
                 for each in (x, reference)
             )
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+def test_large_windows_and_many_of_them(place):
+    rng = np.random.default_rng(0)
+    for shape, size in [((1, 2, 50, 60), 40), ((1, 1, 1, 70_000), (1, 3))]:
+        values = some_values(rng, shape, "float32")
+        options = {"stride": 1, "padding": (0, 1)}
+        assert_same(
+            dense.max_pool(place(values), size, **options),
+            F.max_pool2d(torch.tensor(values), size, **options),
+        )
+        ours = dense.average_pool(place(values), size, count_include_pad=False, **options)
+        theirs = F.avg_pool2d(exact(values), size, count_include_pad=False, **options)
+        assert_near(ours, theirs.numpy(), np.float32, atol=1e-6)
 
 
 def test_a_large_float16_stem_is_as_exact_as_its_dtype(gpu):

@@ -75,6 +75,7 @@ def test_what_cannot_be_shared_or_written():
     for data, message in [
         (np.ones(3), "only float32, float16"),
         ([1.0], "a list cannot be shared"),
+        (torch.tensor([1 + 2j]).conj().imag, "cannot be shared"),
         (np.zeros(9, np.uint8)[1:].view(np.float32), "not aligned"),
     ]:
         with pytest.raises(InvalidRequest, match=message):

@@ -1,6 +1,7 @@
 #include "dense/device.h"
 
 #include <mutex>
+#include <numeric>
 #include <utility>
 
 #include "core/text.h"
@@ -156,6 +157,10 @@ class CudaDevice final : public Device {
     return true;
   }
   bool pool(Pooling kind, const View& out, const View& x, const Window& window) override {
+    // A thread walks a window alone, so large ones are quicker as a reduction.
+    constexpr double kMostTaps = 1024;
+    if (std::accumulate(window.size.begin(), window.size.end(), 1.0, std::multiplies()) > kMostTaps)
+      return false;
     const bool done =
         by_cudnn([&](gpu::Cudnn& library) { return library.pool(kind, out, x, window); });
     // cuDNN's largest of values that are all minus infinity is finite.

@@ -101,6 +101,10 @@ class Array(Operators):
         return self.take(key, axis=0) if _rows.lists_rows(key) else self._slice(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if _rows.lists_rows(key):
+            raise _layout.BadIndex(
+                "only slices can be assigned to; for a mask, use a[...] = dense.where(mask, b, a)"
+            )
         _elementwise.assign(self._slice(key), value)
 
     def fill(self, value: float) -> None:
@@ -152,21 +156,21 @@ class Array(Operators):
         return _elementwise.unary(op, self)
 
     def _binary(self, op: MapOp, other: Any, reflected: bool) -> "Array":
-        if isinstance(other, Operators) and not isinstance(other, Array):
+        if _is_tensor(other):
             return NotImplemented  # type: ignore[no-any-return]  # A tensor's method takes over.
         return _elementwise.binary(op, self, other, reflected)
 
     def _reduce(self, op: ReduceOp, axis: Axes, keepdims: bool) -> "Array":
         return _reductions.reduce(op, self, axis, keepdims)
 
-    def maximum(self, other: Any) -> "Array":
-        return _elementwise.binary(MapOp.maximum, self, other)
+    def maximum(self, other: Any) -> Any:
+        return other.maximum(self) if _is_tensor(other) else super().maximum(other)
 
-    def minimum(self, other: Any) -> "Array":
-        return _elementwise.binary(MapOp.minimum, self, other)
+    def minimum(self, other: Any) -> Any:
+        return other.minimum(self) if _is_tensor(other) else super().minimum(other)
 
     def __matmul__(self, other: Any) -> "Array":
-        if isinstance(other, Operators) and not isinstance(other, Array):
+        if _is_tensor(other):
             return NotImplemented
         return _matmul.matmul(self, other)
 
@@ -185,6 +189,29 @@ class Array(Operators):
     def __itruediv__(self, other: Any) -> "Array":
         return _elementwise.in_place(MapOp.divide, self, other)
 
+    def __ipow__(self, other: Any) -> "Array":
+        return _elementwise.in_place(MapOp.power, self, other)
+
+    def _become(self, result: "Array") -> "Array":
+        if not isinstance(result, Array):
+            return result
+        if result.shape != self.shape:
+            raise InvalidRequest(f"a result of shape {result.shape} does not fit in {self.shape}")
+        self[...] = result
+        return self
+
+    def __imatmul__(self, other: Any) -> "Array":
+        return self._become(self.__matmul__(other))
+
+    def __iand__(self, other: Any) -> "Array":
+        return self._become(self & other)
+
+    def __ior__(self, other: Any) -> "Array":
+        return self._become(self | other)
+
+    def __ixor__(self, other: Any) -> "Array":
+        return self._become(self ^ other)
+
     def __and__(self, other: Any) -> "Array":
         return _elementwise.logical(MapOp.minimum, self, other)
 
@@ -198,6 +225,10 @@ class Array(Operators):
         return _elementwise.logical(MapOp.equal, self, False)
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+
+def _is_tensor(value: Any) -> bool:
+    return type(value) is not Array and isinstance(value, Operators)
 
 
 def empty(
@@ -267,8 +298,7 @@ def from_dlpack(data: Any) -> Array:
     return Array(backend, _dlpack.borrow(data, backend))
 
 
-def where(mask: Array, yes: Any, no: Any) -> Array:
-    """Return `yes` where the mask is true, and `no` elsewhere."""
+def select(mask: Array, yes: Any, no: Any) -> Array:
     if not isinstance(mask, Array) or mask.dtype != BOOL:
         kind = mask.dtype if isinstance(mask, Array) else type(mask).__name__
         raise InvalidRequest(f"the mask must be a dense array of bool, not {kind}")

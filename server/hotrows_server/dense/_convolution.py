@@ -18,7 +18,12 @@ from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._windows import Window
 
 # For the columns of one product: a CPU wants them in its cache, and a GPU wants few launches.
-_WORKSPACE_BYTES = {True: 4 << 20, False: 64 << 20}
+_WORKSPACE_BYTES = {False: 4 << 20, True: 64 << 20}
+
+
+def positions_at_once(weights: Shape, groups: int, itemsize: int, on_gpu: bool) -> int:
+    widest = max(groups * math.prod(weights[1:]), weights[0])
+    return max(_WORKSPACE_BYTES[on_gpu] // (widest * itemsize), 1)
 
 
 def _pieces(extents: Shape, most: int) -> Iterator[tuple[slice, ...]]:
@@ -39,8 +44,7 @@ def _by_products(out: Array, x: Array, w: Array, window: Window, groups: int, tf
     depth = math.prod(w.shape[1:])
     filters = w.compact().reshape(groups, -1, depth)
     taps = _windows.unfolded(x, window, out.shape[2:])
-    workspace = _WORKSPACE_BYTES[x._backend.gpu is None] // x.dtype.itemsize
-    most = workspace // max(groups * depth, w.shape[0])
+    most = positions_at_once(w.shape, groups, x.dtype.itemsize, x._backend.gpu is not None)
     for images, *box in _pieces((len(out), *out.shape[2:]), most):
         part = taps[(images, ..., *box)]
         # [channels, *taps, images, *positions], so that a group is one product.

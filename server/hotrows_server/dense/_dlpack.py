@@ -26,12 +26,19 @@ def gpu_of(data: Any) -> int | None:
     return int(number) if kind == _CUDA else None
 
 
+def _lazily_negated(data: Any) -> bool:
+    """torch would lend such a view's memory, which holds the values with the other sign."""
+    return hasattr(data, "is_neg") and bool(data.is_neg())
+
+
 def can_borrow(data: Any, gpu: int) -> bool:
-    return gpu_of(data) == gpu and str(data.dtype).removeprefix("torch.") in DENSE_CODES
+    if gpu_of(data) != gpu or _lazily_negated(data):
+        return False
+    return str(data.dtype).removeprefix("torch.") in DENSE_CODES
 
 
 def borrow(data: Any, backend: Backend) -> View:
-    if not hasattr(data, "__dlpack__"):
+    if not hasattr(data, "__dlpack__") or _lazily_negated(data):
         raise InvalidRequest(f"a {type(data).__name__} cannot be shared; copy it with dense.array")
     if hasattr(data, "detach"):  # torch lends nothing that it keeps gradients for.
         data = data.detach()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._arrays import dense_values, to_host
-from hotrows._dtypes import BOOL, FLOAT32, FLOATS, INT64
+from hotrows._dtypes import BOOL, FLOAT32, FLOAT_CODES, FLOATS, INT64
 from hotrows._errors import brief
 from hotrows_server.dense import _layout
 from hotrows_server.dense._backends.reference import View
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hotrows_server.dense._array import Array
 
 _FLOATS = frozenset(FLOATS.values())
+_FLOAT16 = FLOAT_CODES["float16"]
 _COMPARISONS = frozenset({MapOp.equal, MapOp.not_equal, MapOp.less, MapOp.less_equal})
 _OF_BOOLS = _COMPARISONS | {MapOp.maximum, MapOp.minimum}
 _CUDNNS = frozenset({MapOp.relu, MapOp.sigmoid, MapOp.tanh})
@@ -101,8 +102,8 @@ def operand(first: Array, value: Any) -> Array:
     other = first._beside(value)
     if other.dtype != first.dtype:
         raise InvalidRequest(
-            f"operands must share a dtype, not {first.dtype} and {other.dtype}; convert one with "
-            "astype, or for a mask use dense.where"
+            f"operands must share a dtype, not {first.dtype} and {other.dtype}; convert one (a "
+            "float is 2.0, not 2), or select by a mask with where"
         )
     return other
 
@@ -143,17 +144,40 @@ def activate(op: MapOp, x: Array) -> Array:
     return unary(op, x)
 
 
+def _beyond_float16(x: Array, other: Any) -> bool:
+    """Whether a number would become infinite or lose its digits, though the result may not."""
+    if x._view[2] != _FLOAT16 or not is_number(other):
+        return False
+    return bool(other != 0 and not 2**-14 <= abs(other) <= 65504)
+
+
+def _compare_with_float(op: MapOp, x: Array, number: float, reflected: bool) -> Array:
+    """Compare integers exactly, which as float32 they would not be."""
+    if not abs(number) < 2**63:
+        return same_type(op, x.astype(FLOAT32), number, reflected)
+    x = converted(x, INT64)
+    if number.is_integer():
+        return same_type(op, x, number, reflected)
+    if op in (MapOp.equal, MapOp.not_equal):
+        return same_type(MapOp.not_equal if op == MapOp.equal else MapOp.equal, x, x)
+    return same_type(MapOp.less if reflected else MapOp.less_equal, x, number // 1, reflected)
+
+
 def binary(op: MapOp, x: Array, other: Any, reflected: bool = False) -> Array:
-    """Integers become float32 to be divided, or beside a number with a fraction."""
+    """Integers become float32 to be divided, or in arithmetic with a Python float."""
     if not is_float(x):
-        fraction = is_number(other) and not isinstance(other, numbers.Integral | np.bool_)
-        if fraction and not (op in _COMPARISONS and float(other).is_integer()):
+        if is_number(other) and not isinstance(other, numbers.Integral | np.bool_):
+            if op in _COMPARISONS:
+                return _compare_with_float(op, x, float(other), reflected)
             x = x.astype(FLOAT32)
         elif op == MapOp.divide:
             other = other if is_number(other) else operand(x, other).astype(FLOAT32)
             x = x.astype(FLOAT32)
     elif op == MapOp.power and not reflected and is_number(other) and other in (2, 0.5):
         return binary(MapOp.multiply, x, x) if other == 2 else unary(MapOp.sqrt, x)
+    elif _beyond_float16(x, other):
+        wide = same_type(op, x.astype(FLOAT32), other, reflected)
+        return wide if op in _COMPARISONS else wide.astype(x.dtype)
     return same_type(op, x, other, reflected)
 
 
@@ -176,8 +200,6 @@ def where(mask: Array, yes: Any, no: Any) -> Array:
     if not typed:
         whole = all(isinstance(value, numbers.Integral) for value in (yes, no))
         first = mask._empty((0,), INT64 if whole else FLOAT32)
-    elif isinstance(typed[0], Operators) and not hasattr(typed[0], "_view"):
-        first = operand(mask, typed[0])
     else:
         first = mask._beside(typed[0])
     views = [first._view if typed and v is typed[0] else _operand_view(first, v) for v in (yes, no)]
@@ -222,4 +244,7 @@ def assign(to: Array, value: Any) -> None:
 def in_place(op: MapOp, x: Array, other: Any) -> Array:
     if x.dtype == BOOL or (op == MapOp.divide and not is_float(x)):
         raise InvalidRequest(f"{op.name} cannot leave its result in an array of {x.dtype}")
+    if _beyond_float16(x, other):
+        assign(x, binary(op, x, other))
+        return x
     return run(op, x, x._view, _source(x, other))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hotrows._dtypes import FLOAT32
-from hotrows_server.dense._array import Array, where
+from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._elementwise import converted
 from hotrows_server.dense._layout import Shape
@@ -13,8 +13,8 @@ from hotrows_server.dense._layout import Shape
 # From the gradient g of y = op(x).
 UNARY: dict[MapOp, Callable[[Array, Array, Array], Array]] = {
     MapOp.negative: lambda g, x, y: -g,
-    MapOp.absolute: lambda g, x, y: where(x > 0, g, where(x < 0, -g, 0)),
-    MapOp.relu: lambda g, x, y: where(y <= 0, 0, g),
+    MapOp.absolute: lambda g, x, y: select(x > 0, g, select(x < 0, -g, 0)),
+    MapOp.relu: lambda g, x, y: select(y <= 0, 0, g),
     MapOp.sqrt: lambda g, x, y: g / (2 * y),
     MapOp.exp: lambda g, x, y: g * y,
     MapOp.log: lambda g, x, y: g / x,
@@ -25,19 +25,19 @@ UNARY: dict[MapOp, Callable[[Array, Array, Array], Array]] = {
 
 def _of_base(g: Array, a: Array, b: Any, y: Array) -> Array:
     if isinstance(b, Array):
-        return where(b == 0, 0, g * b * a ** (b - 1))
+        return select(b == 0, 0, g * b * a ** (b - 1))
     return g * 0 if b == 0 else g * b * a ** (b - 1)
 
 
 def _of_exponent(g: Array, a: Any, b: Array, y: Array) -> Array:
     if not isinstance(a, Array):
         a = converted(b._beside(float(a)), b.dtype)
-    return where((a == 0) & (b >= 0), 0, g * y * a.log())
+    return select((a == 0) & (b >= 0), 0, g * y * a.log())
 
 
 def _unless(loses: Array, g: Array, a: Any, b: Any) -> Array:
     """A tie is shared, as in torch."""
-    return where(loses, 0, where(a == b, g / 2, g))
+    return select(loses, 0, select(a == b, g / 2, g))
 
 
 # From the gradient g of y = op(a, b), those of a and of b. The other of the two may be a number.
@@ -65,9 +65,9 @@ def of_reduction(op: ReduceOp, g: Array, x: Array, y: Array, axes: Shape) -> Arr
     if op == ReduceOp.mean:
         share = converted(g, FLOAT32) / max(math.prod(x.shape[axis] for axis in axes), 1)
         return converted(share, g.dtype).broadcast_to(x.shape)
-    hits = x == y
+    hits = (x == y) | (x != x)
     share = converted(g, FLOAT32) / hits.sum(axes, keepdims=True).astype(FLOAT32)
-    return where(hits, converted(share, g.dtype), 0)
+    return select(hits, converted(share, g.dtype), 0)
 
 
 def unbroadcast(g: Array, shape: Shape) -> Array:

@@ -65,8 +65,13 @@ class Operators:
     def __neg__(self) -> Self:
         return self._unary(MapOp.negative)
 
-    def __abs__(self) -> Self:
+    def __pos__(self) -> Self:
+        return self._binary(MapOp.multiply, 1, False)
+
+    def abs(self) -> Self:
         return self._unary(MapOp.absolute)
+
+    __abs__ = abs
 
     def maximum(self, other: Any) -> Self:
         return self._binary(MapOp.maximum, other, False)
@@ -141,6 +146,9 @@ class Operators:
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __len__(self) -> int:
         if not self.shape:

@@ -14,6 +14,7 @@ from hotrows_server.dense._reductions import extreme, reduce
 from hotrows_server.dense._windows import Window
 
 _MAX, _AVERAGE, _AVERAGE_WITH_PADDING = range(3)
+_COUNTED_AT_ONCE = 1 << 16  # Bounds what the host holds.
 
 
 def _counts(x: Array, window: Window, positions: Shape, with_padding: bool) -> Array:
@@ -22,9 +23,12 @@ def _counts(x: Array, window: Window, positions: Shape, with_padding: bool) -> A
     for axis, (size, stride, dilation, before, after) in enumerate(zip(*window, strict=True)):
         extent = x.shape[2 + axis]
         low, high = (-before, extent + after) if with_padding else (0, extent)
-        starts = np.arange(positions[axis]) * stride - before
-        first, end = (np.clip(-((starts - edge) // dilation), 0, size) for edge in (low, high))
-        counts = counts[..., None] * (end - first).astype(FLOAT32)
+        along = x._empty(positions[axis : axis + 1], FLOAT32)
+        for at in range(0, len(along), _COUNTED_AT_ONCE):
+            starts = np.arange(at, min(at + _COUNTED_AT_ONCE, len(along))) * stride - before
+            first, end = (np.clip(-((starts - edge) // dilation), 0, size) for edge in (low, high))
+            along[at : at + len(starts)] = (end - first).astype(FLOAT32)
+        counts = counts[..., None] * along
     return counts
 
 

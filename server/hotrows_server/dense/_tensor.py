@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from hotrows import InvalidRequest
 from hotrows._dtypes import dense_dtype
 from hotrows_server.dense import _elementwise, _gradients, _layout, _rows
-from hotrows_server.dense._array import Array, array
+from hotrows_server.dense._array import Array, array, select
 from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators
@@ -26,7 +26,7 @@ class Tensor(Operators):
     the `data` of all that went into its result, so change those only afterwards.
     """
 
-    __slots__ = ("_sources", "data", "grad", "requires_grad")
+    __slots__ = ("_data", "_sources", "grad", "requires_grad")
     __hash__ = object.__hash__
 
     def __init__(
@@ -38,12 +38,21 @@ class Tensor(Operators):
         requires_grad: bool = True,
     ) -> None:
         shares = isinstance(data, Array) and dtype is None and device is None
-        self.data: Array = data if shares else array(data, dtype, device=device)
+        self._data: Array = data if shares else array(data, dtype, device=device)
         if requires_grad:
             _elementwise.floats("a Tensor that requires gradients", self.data)
         self.requires_grad = bool(requires_grad)
         self.grad: Array | None = None
         self._sources: list[_Source] = []
+
+    @property
+    def data(self) -> Array:
+        return self._data
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        values = values.data if isinstance(values, Tensor) else values
+        self._data = _elementwise.operand(self._data, values)
 
     @property
     def shape(self) -> Shape:
@@ -108,12 +117,12 @@ class Tensor(Operators):
         y = x._unary(op)
         return _made(y, (self, lambda g: _gradients.UNARY[op](g, x, y)))
 
-    def _binary(self, op: MapOp, other: Any, reflected: bool) -> "Tensor":
+    def _binary(self, op: MapOp, other: Any, reflected: bool) -> Any:
         first, second = (other, self) if reflected else (self, other)
         a, b = _operands(first, second)
         y = _elementwise.binary(op, a, b) if isinstance(a, Array) else b._binary(op, a, True)
         if op not in _gradients.BINARY:
-            return _made(y)
+            return y  # A mask, which has no gradient.
         of_a, of_b = _gradients.BINARY[op]
         return _made(y, (first, lambda g: of_a(g, a, b, y)), (second, lambda g: of_b(g, a, b, y)))
 
@@ -126,6 +135,17 @@ class Tensor(Operators):
             if keepdims
             else kept.reshape([n for at, n in enumerate(y.shape) if at not in axes])
         )
+
+    def _in_place(self, other: Any) -> "Tensor":
+        """Python then makes a new tensor, which would leave a parameter as it was."""
+        if self.requires_grad and not self._sources:
+            raise InvalidRequest(
+                "a tensor that gathers gradients cannot be changed in place; take a step with "
+                "`w.data -= ...`, or make a new tensor with `x = x + ...`"
+            )
+        return NotImplemented  # type: ignore[no-any-return]
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _in_place
 
     def __matmul__(self, other: Any) -> "Tensor":
         return _product(self, other)
@@ -181,6 +201,14 @@ def _made(data: Array, *sources: tuple[Any, Callable[[Array], Array]]) -> Tensor
         tensor._sources = [s for s in sources if isinstance(s[0], Tensor) and s[0].requires_grad]
         tensor.requires_grad = bool(tensor._sources)
     return tensor
+
+
+def where(mask: Array, yes: Any, no: Any) -> Any:
+    """Return `yes` where the mask is true, and `no` elsewhere: a Tensor if either is one."""
+    if not isinstance(yes, Tensor) and not isinstance(no, Tensor):
+        return select(mask, yes, no)
+    chosen = select(mask, *(each.data if isinstance(each, Tensor) else each for each in (yes, no)))
+    return _made(chosen, (yes, lambda g: select(mask, g, 0)), (no, lambda g: select(mask, 0, g)))
 
 
 def _operands(*given: Any) -> list[Any]:

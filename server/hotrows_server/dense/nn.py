@@ -4,6 +4,7 @@ A layer is one of ONNX's ops with its weights and attributes. It runs on its inp
 keeps a copy of its weights on each that it has run on.
 """
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -87,7 +88,7 @@ class Linear(_Layer):
     def __init__(self, weight: Any, bias: Any = None, *, tf32: bool = False) -> None:
         super().__init__("Gemm", weight, bias, transB=1, tf32=int(bool(tf32)))
         shapes = [each.shape for each in self._weights if each is not None]
-        if len(shapes[0]) != 2 or shapes[1:] not in ([], [shapes[0][:1]]):
+        if weight is None or len(shapes[0]) != 2 or shapes[1:] not in ([], [shapes[0][:1]]):
             raise InvalidRequest(
                 f"Linear takes a weight of [outputs, inputs] and a bias of [outputs], not {shapes}"
             )
@@ -208,6 +209,9 @@ class Sequential:
 
     def __len__(self) -> int:
         return len(self._layers)
+
+    def __getitem__(self, at: int) -> "_Layer | Sequential":
+        return self._layers[operator.index(at)]
 
     def __iter__(self) -> Iterator["_Layer | Sequential"]:
         return iter(self._layers)

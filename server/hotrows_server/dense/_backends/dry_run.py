@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hotrows import InvalidRequest
 from hotrows._dtypes import DENSE
 from hotrows_server.dense._backends.reference import View
+from hotrows_server.dense._convolution import positions_at_once
 
 
 class Limits(NamedTuple):
@@ -73,17 +74,33 @@ class DryDevice:
     def rows(self, out: View, values: View, rows: View, ends: View | None) -> None:
         self._spend(2 * _size(out) + _size(rows))
 
+    def _padded(self, x: View, window: Any) -> _Buffer:
+        extents = map(sum, zip(x[3][2:], window.before, window.after, strict=True))
+        size = math.prod((*x[3][:2], *extents)) if any(window.before + window.after) else 0
+        buffer = self.allocate(size * DENSE[x[2]].itemsize)
+        self._spend(size)
+        return buffer
+
+    # These two cost what they do when they are made of the ops above.
+
     def convolve(self, out: View, x: View, w: View, window: Any, groups: int, _: bool) -> bool:
-        """Costs what it does without cuDNN: a padded copy, and a column for each position."""
-        padded = map(sum, zip(x[3][2:], window.before, window.after, strict=True))
-        if any(window.before + window.after):
-            self.allocate(math.prod((*x[3][:2], *padded)) * DENSE[x[2]].itemsize)
-        depth = math.prod(w[3][1:])
-        columns = _size(out) // w[3][0] * groups * depth
-        self._spend(_size(out) + columns, _size(out) * depth)
+        self._padded(x, window)
+        filters, depth = w[3][0], math.prod(w[3][1:])
+        positions = _size(out) // filters
+        at_once = positions_at_once(w[3], groups, DENSE[x[2]].itemsize, on_gpu=False)
+        reads = positions * groups * depth + -(-positions // at_once) * _size(w)
+        self._spend(_size(out) + reads, _size(out) * depth)
+        return True
+
+    def pool(self, kind: int, out: View, x: View, window: Any) -> bool:
+        padded = self._padded(x, window)
+        if kind:  # An average has sums and counts in float32.
+            self.allocate(4 * (_size(out) + 2 * math.prod(out[3][2:])))
+        del padded
+        self._spend(_size(out) * (1 + math.prod(window.size)))
         return True
 
     def _decline(self, *_: object) -> bool:
         return False
 
-    upload = pool = normalise = activate = _decline
+    upload = normalise = activate = _decline

@@ -4,10 +4,10 @@ import functools
 import math
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32, dense_dtype
+from hotrows._dtypes import FLOAT32, INT64, dense_dtype
 from hotrows._errors import brief
 from hotrows_server.dense import _elementwise, _layout
-from hotrows_server.dense._array import Array, where
+from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._elementwise import converted, floats, is_float, same_type
 from hotrows_server.dense._onnx.table import OFF, ON, Flag, Host, Ints, listed, op
@@ -101,19 +101,22 @@ def _not(x: Array) -> Array:
 
 @op("Where")
 def _where(condition: Array, x: Array, y: Array) -> Array:
-    return where(condition, x, y)
+    return select(condition, x, y)
 
 
 @op("Pow")
 def _pow(base: Array, exponent: Array) -> Array:
     """The one op whose operands may differ in dtype. The result has the base's."""
-    if base.dtype == exponent.dtype or not (is_float(base) or is_float(exponent)):
-        return same_type(MapOp.power, base, converted(exponent, base.dtype))
+    if base.dtype == exponent.dtype or base.dtype.kind == "b":
+        return same_type(MapOp.power, base, exponent)
+    if not (is_float(base) or is_float(exponent)):
+        power = same_type(MapOp.power, converted(base, INT64), converted(exponent, INT64))
+        return converted(power, base.dtype)
     power = same_type(MapOp.power, converted(base, FLOAT32), converted(exponent, FLOAT32))
     if not is_float(base):  # A whole power is to be exact, whatever float32 makes of it.
         whole = exponent.astype(base.dtype)
         exact = same_type(MapOp.power, base, whole)
-        return where(whole.astype(exponent.dtype) == exponent, exact, power.astype(base.dtype))
+        return select(whole.astype(exponent.dtype) == exponent, exact, power.astype(base.dtype))
     return converted(power, base.dtype)
 
 

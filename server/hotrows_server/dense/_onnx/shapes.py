@@ -19,7 +19,14 @@ def _reshape(x: Array, shape: Host, *, allowzero: Flag = OFF) -> Array:
     if not allowzero:
         if 0 in wanted[x.ndim :]:
             raise InvalidRequest(f"a 0 in {wanted} keeps an extent that shape {x.shape} lacks")
-        wanted = tuple(extent or x.shape[at] for at, extent in enumerate(wanted))
+        # A -1 is worked out from the other extents, since one that is kept may be 0.
+        others = tuple(n for at, n in enumerate(x.shape) if wanted[at : at + 1] != (0,))
+        given = iter(
+            _layout.completed(tuple(filter(None, wanted)), others)
+            if -1 in wanted
+            else filter(None, wanted)
+        )
+        wanted = tuple(next(given) if extent else x.shape[at] for at, extent in enumerate(wanted))
     return x.reshape(wanted)
 
 

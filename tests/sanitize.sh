@@ -9,9 +9,10 @@ export HOTROWS_TEST_REQUIRE_GPU=1
 tests='((cuda and local) or test_gpu_arrays or (test_batching and cuda)) and not share'
 tests+=' and not (test_concurrency or r10 or callers_stream or long_read or past_the_message'
 tests+=' or many_ids or stateful or follows_the_traffic or within_its_bytes or test_torch)'
-# Dense tests have no transport. Those of sharing keep the GPU busy on purpose.
+# Dense tests have no transport. Those of sharing keep the GPU busy on purpose, and racecheck does
+# not finish those with threads.
 dense='cuda and not (grpc or aio or server or nodes or libraries'
-dense+=' or sharing or by_hand or counted or holds_up or not_a_reply or beyond_a_grids or threads)'
+dense+=' or sharing or by_hand or counted or holds_up or not_a_reply or beyond_a_grids or threads or one_version)'
 tests="(($tests) and not dense) or (dense and $dense)"
 for tool in ${*:-memcheck initcheck racecheck synccheck}; do
   chosen=$tests libraries=

@@ -47,6 +47,14 @@ def test_fused_bias_and_activation(place, dtype, activation):
             assert_near(ours, expected, dtype, 2 if slack else 1, 2e-4 + slack)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_fused_relu_keeps_nan(place, dtype):
+    a = np.ones((64, 64), dtype)
+    a[0, 0] = np.nan
+    product = dense.matmul(place(a), np.ones((64, 64)), activation="relu").astype("float32")
+    assert np.isnan(product.numpy()).any(1).tolist() == [True] + [False] * 63
+
+
 def test_d1_float32_is_not_rounded_to_tf32(place):
     for side in (64, 1024):
         product = place(np.full((side, side), 2049, np.float32)) @ place(

@@ -217,6 +217,31 @@ def test_batch_statistics_far_from_zero(place):
     assert_near(dense.batch_norm(place(values), [1, 1], [0, 0]), own, np.float32, atol=2e-3)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
+def test_arrays_that_start_one_value_into_their_buffers(place, dtype, last):
+    def offset(values):
+        order = (0, 2, 3, 1) if last and values.ndim == 4 else tuple(range(values.ndim))
+        stored = values.transpose(order)
+        flat = place(np.concatenate([np.zeros(1, values.dtype), stored.reshape(-1)]))
+        return flat[1:].reshape(stored.shape).permute(np.argsort(order))
+
+    rng = np.random.default_rng(10)
+    x, w = some_values(rng, (2, 16, 16, 16), dtype), some_values(rng, (16, 16, 3, 3), dtype)
+    each = rng.uniform(1, 2, 16).astype(np.float32)
+    for op in [
+        lambda put: dense.conv(put(x), put(w), padding=1),
+        lambda put: dense.conv(put(x), put(w[:, :1]), groups=16, stride=2),
+        lambda put: dense.max_pool(put(x), 2),
+        lambda put: dense.average_pool(put(x), 2),
+        lambda put: dense.batch_norm(put(x), *[put(each)] * 2),
+        lambda put: dense.batch_norm(put(x), *[put(each)] * 4),
+        lambda put: nn.Tanh()(put(x)),
+    ]:
+        reference = op(lambda values: dense.array(wide(values), device="numpy"))
+        assert_near(op(offset), wide(reference.numpy()), dtype, 2, 1e-4)
+
+
 def test_empty_batches(place):
     x, ones = place(np.ones((0, 2, 4, 4), np.float32)), np.ones(2)
     assert dense.conv(x, np.ones((3, 2, 3, 3)), np.ones(3)).shape == (0, 3, 2, 2)

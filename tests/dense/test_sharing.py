@@ -1,6 +1,8 @@
 """DLPack, both ways, and users' own kernels."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -171,6 +173,24 @@ def test_a_users_kernel_on_integers_and_in_order(cupy):
 def test_a_kernel_that_does_not_compile(cupy):
     with pytest.raises(InvalidRequest, match=r'(?s)does not compile with x: .*"y" is undefined'):
         dense.kernel("x + y")(x=dense.zeros(2))
+
+
+def test_a_forked_child_gets_an_error_and_the_parent_goes_on(gpu):
+    code = """
+import os, hotrows
+from hotrows_server import dense
+x = dense.zeros(2**24, device="cuda")
+if os.fork() == 0:
+    try:
+        x + 1
+    except hotrows.Unavailable as error:
+        del x
+        print(error, flush=True)
+    os._exit(0)
+print(os.wait()[1], (x + 1).max().item())
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert "do not survive a fork" in done.stdout and done.stdout.endswith("0 1.0\n"), done.stderr
 
 
 def test_kernels_are_for_the_gpu():

@@ -5,7 +5,6 @@ namespace hotrows::dense::gpu {
 namespace {
 
 constexpr uint64_t kMostWorkspace = uint64_t{32} << 20;  // What NVIDIA advises for Hopper.
-constexpr uint64_t kBestAlignment = 16;
 
 int type_of(DType dtype) {
   if (dtype == DType::kFloat32) return abi::CUDA_R_32F;
@@ -118,14 +117,7 @@ CublasLt::Plan CublasLt::plan(const Product& product) {
 bool CublasLt::matmul(const Product& given) {
   Product product = given;
   // There is no way to tell the heuristic that a bias is not aligned.
-  Memory aligned;
-  if (product.bias && alignment_of(product.bias->data, kBestAlignment) < kBestAlignment) {
-    aligned = queue_.allocate(product.bias->bytes());
-    check(cudaMemcpyAsync(aligned.get(), product.bias->data, product.bias->bytes(),
-                          cudaMemcpyDeviceToDevice, queue_.stream()),
-          "copying a bias");
-    product.bias->data = aligned.get();
-  }
+  const Memory bias = product.bias ? align(*product.bias, queue_) : nullptr;
   PlanKey key{{epilogue_of(product), product.tf32}};
   key.add(product.a).add(product.b).add(product.out);
   Plan* const found = plans_.find(key, queue_, [&] { return plan(product); });

@@ -49,7 +49,8 @@ Handle Cudnn::compact_tensor(DType dtype, std::array<int64_t, 4> shape) const {
   return tensor({nullptr, 0, dtype, 4, {n, c, h, w}, {c * h * w, h * w, w, 1}});
 }
 
-bool Cudnn::activate(MapOp op, const View& out, const View& x) {
+bool Cudnn::activate(MapOp op, const View& out, View x) {
+  const Memory copy = align(x, queue_);
   const int mode = op == MapOp::kRelu   ? abi::CUDNN_ACTIVATION_RELU
                    : op == MapOp::kTanh ? abi::CUDNN_ACTIVATION_TANH
                                         : abi::CUDNN_ACTIVATION_SIGMOID;
@@ -62,7 +63,7 @@ bool Cudnn::activate(MapOp op, const View& out, const View& x) {
   return true;
 }
 
-bool Cudnn::pool(Pooling kind, const View& out, const View& x, const Window& window) {
+bool Cudnn::pool(Pooling kind, const View& out, View x, const Window& window) {
   for (size_t i = 0; i < window.size.size(); ++i) {
     const int64_t size = window.size[i], padding = window.before[i];
     const int64_t extent = (x.shape[2 + i] + 2 * padding - size) / window.stride[i] + 1;
@@ -70,6 +71,7 @@ bool Cudnn::pool(Pooling kind, const View& out, const View& x, const Window& win
                        x.shape[2 + i] + 2 * padding >= size;
     if (!plain || out.shape[2 + i] != extent) return false;
   }
+  const Memory copy = align(x, queue_);
   constexpr int kModes[] = {abi::CUDNN_POOLING_MAX,
                             abi::CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING,
                             abi::CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING};
@@ -83,7 +85,10 @@ bool Cudnn::pool(Pooling kind, const View& out, const View& x, const Window& win
   return true;
 }
 
-bool Cudnn::normalise(const Normalisation& n) {
+bool Cudnn::normalise(Normalisation n) {
+  // Statistics that it is to set are fresh arrays, and so are never copied.
+  const Memory copies[] = {align(n.x, queue_), align(n.scale, queue_), align(n.bias, queue_),
+                           align(n.mean, queue_), align(n.variance, queue_)};
   const Handle data = compact_tensor(n.x.dtype, {n.x.shape[0], n.x.shape[1], n.x.shape[2], 1});
   const Handle channels = compact_tensor(DType::kFloat32, {1, n.x.shape[1], 1, 1});
   if (n.measures) {

@@ -22,10 +22,10 @@ class Cudnn {
   // Throws Refusal.
   Cudnn(const std::string& file, Queue& queue);
 
-  bool convolve(const Convolution& convolution);
-  bool pool(Pooling kind, const View& out, const View& x, const Window& window);
-  bool normalise(const Normalisation& normalisation);
-  bool activate(MapOp op, const View& out, const View& x);
+  bool convolve(Convolution convolution);
+  bool pool(Pooling kind, const View& out, View x, const Window& window);
+  bool normalise(Normalisation normalisation);
+  bool activate(MapOp op, const View& out, View x);
 
   static int type_of(DType dtype);
 

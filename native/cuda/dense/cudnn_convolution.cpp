@@ -85,7 +85,7 @@ class Cudnn::Planner {
   }
 
   void* tensor(const View& view, int64_t id) {
-    const int64_t alignment = alignment_of(view.data, 16);
+    const int64_t alignment = kBestAlignment;
     return keep(
         Descriptor(api_, abi::CUDNN_BACKEND_TENSOR_DESCRIPTOR)
             .set(abi::CUDNN_ATTR_TENSOR_DATA_TYPE, abi::CUDNN_TYPE_DATA_TYPE, type_of(view.dtype))
@@ -246,9 +246,10 @@ bool Cudnn::execute(const Plan& plan, const Convolution& convolution) {
   return true;
 }
 
-bool Cudnn::convolve(const Convolution& convolution) {
+bool Cudnn::convolve(Convolution convolution) {
   const Window& window = convolution.window;
   if (window.before != window.after) return false;  // Few of its engines can.
+  const Memory copies[] = {align(convolution.x, queue_), align(convolution.w, queue_)};
   PlanKey key{{convolution.tf32}};
   key.add(convolution.x).add(convolution.w).add(convolution.out);
   key.add(window.stride).add(window.dilation).add(window.before);

@@ -19,4 +19,14 @@ void Library::refuse(const char* function, int status) {
   throw Refusal(text(function, " gave status ", status));
 }
 
+Memory align(View& input, Queue& queue) {
+  if (alignment_of(input.data, kBestAlignment) == kBestAlignment) return nullptr;
+  Memory copy = queue.allocate(input.bytes());
+  check(cudaMemcpyAsync(copy.get(), input.data, input.bytes(), cudaMemcpyDeviceToDevice,
+                        queue.stream()),
+        "aligning an array");
+  input.data = copy.get();
+  return copy;
+}
+
 }  // namespace hotrows::dense::gpu

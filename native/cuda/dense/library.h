@@ -63,6 +63,12 @@ Handle make_handle(const Create& create, const Library::Function<void*>& destroy
   return Handle(handle, {&destroy});
 }
 
+// What the libraries' kernels take for granted. Some of cuDNN's fault on less, whatever it is told.
+inline constexpr uint64_t kBestAlignment = 16;
+
+// Points an input that has no gaps at an aligned copy, if it needs one. Returns the copy's memory.
+[[nodiscard]] Memory align(View& input, Queue& queue);
+
 // Everything that a plan depends on.
 struct PlanKey {
   std::vector<int64_t> numbers;
@@ -75,7 +81,7 @@ struct PlanKey {
   PlanKey& add(const View& view) {
     numbers.push_back(view.rank);
     numbers.push_back(static_cast<int>(view.dtype));
-    numbers.push_back(alignment_of(view.data, 16));
+    numbers.push_back(alignment_of(view.data, kBestAlignment));
     return add(view.extents()).add({view.strides.data(), view.extents().size()});
   }
 };

@@ -92,13 +92,13 @@ def floats(what: str, value: Any, adopt: Adopt, *, narrow: bool = False) -> Arra
 def dense_values(what: str, value: Any, adopt: Adopt) -> Array:
     """Return a dtype that dense arrays have: other floats as float32, other integers widened."""
     array = _adopt(what, value, adopt)
-    dtype = array.dtype
-    if dtype in _DENSE_DTYPES:
+    if array.dtype in _DENSE_DTYPES:
         return array
-    try:
+    if 0 not in array.strides:
         return _nearest_dense(what, array)
-    except MemoryError:  # A broadcast array can be of any size.
-        raise InvalidRequest(f"{what} are too many to convert, with shape {array.shape}") from None
+    # A broadcast array can be of any size, so it stays one until its size has been checked.
+    distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    return np.broadcast_to(_nearest_dense(what, distinct), array.shape)
 
 
 def _nearest_dense(what: str, array: Array) -> Array:

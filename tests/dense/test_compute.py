@@ -154,7 +154,8 @@ MISTAKES = [
         {},
         "reads and writes of values or more, over the limit",
     ),
-    (("Identity", np.broadcast_to(np.ones(1), 2**42)), {}, "too many to convert"),
+    (("Identity", np.broadcast_to(np.ones(1), 2**42)), {}, "over the .*limit"),
+    (("Identity", np.broadcast_to(np.uint64(1), 2**42)), {}, "over the .*limit"),
     (("MatMul", np.ones((64, 1, 1, 10**5)), np.ones((64, 10**5, 1))), {}, "over the limit"),
 ]
 
@@ -166,6 +167,12 @@ def test_mistakes_are_named_and_the_server_goes_on(db):
             db.compute(*arguments, **attributes)
         assert type(caught.value) is InvalidRequest
     assert db.compute("Neg", Lookup("T", [0])).tolist() == [[-1, -2]]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int8, np.uint64])
+def test_a_broadcast_input_of_another_dtype_keeps_its_values(db, dtype):
+    x = np.broadcast_to(np.arange(6).astype(dtype).reshape(2, 1, 3), (4, 2, 5, 3))
+    assert db.compute("Add", x, x).tolist() == (x + x).tolist()
 
 
 def test_a_check_takes_no_memory_for_a_huge_result(local):

@@ -1,5 +1,6 @@
 """ONNX's own node tests, through `compute`, for every op that it offers."""
 
+import contextlib
 import functools
 import importlib
 import pkgutil
@@ -23,10 +24,11 @@ LEFT_OUT = {
     r"equal_string(_broadcast)?": "strings are not offered",
     r"identity_(sequence|opt)": "inputs are arrays, not sequences or optionals",
     r"maxpool_with_argmax_2d_precomputed_(pads|strides)": "MaxPool gives no indices",
-    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts what a window hangs over the end as padding; torch and onnxruntime do not"
-    ),
 }
+if np.lib.NumpyVersion(onnx.__version__) >= "1.24.0":  # Before that, it expects what we give.
+    LEFT_OUT["averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"] = (
+        "it counts what a window hangs over the end as padding; torch and onnxruntime do not"
+    )
 
 
 @functools.cache
@@ -84,8 +86,9 @@ def test_nothing_is_left_out_that_would_pass(local):
     cases = [case for op in OPS for case in cases_of(op) if left_out(case)]
     assert cases
     for case in cases:
-        with pytest.raises((hotrows.InvalidRequest, AssertionError)):
+        with contextlib.suppress(hotrows.InvalidRequest, AssertionError):
             check(local, case)
+            pytest.fail(f"{case.name} passes")
 
 
 def test_ops_have_onnxs_attributes():

@@ -111,7 +111,10 @@ py::bytes compute_reply(
 }  // namespace
 
 void bind_compute(py::module_& module, EngineClass& engine) {
-  py::class_<Reads>(module, "Reads").def("results", &Reads::results).def("run", &Reads::run);
+  py::class_<Reads>(module, "Reads")
+      .def("results", &Reads::results)
+      .def("run", &Reads::run)
+      .def("close", [](Reads& reads) { reads.job.reset(); });
   py::class_<Place>(module, "Place").def("leave", [](Place& held) { held.place.reset(); });
   module.def("compute_reply", compute_reply);
   module.attr("MAX_INPUTS") = kMaxInputs;

@@ -143,7 +143,11 @@ class Local:
         reads = store.engine.check_reads(described, _seconds_until(deadline)) if plans else None
         numbers = itertools.count()
         given = [next(numbers) if isinstance(each, Plan) else each for each in inputs]
-        _, outputs = store.computer.run(store.computer.check(operator, given, reads, deadline))
+        try:
+            _, outputs = store.computer.run(store.computer.check(operator, given, reads, deadline))
+        finally:
+            if reads is not None:  # Or an error's traceback would keep their place in the queue.
+                reads.close()
         if on_gpu or any(gpu_of(each) is not None for each in given):
             return [_gpu_arrays.share(each, self._gpu) for each in outputs]
         return [each.numpy() for each in outputs]

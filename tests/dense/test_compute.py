@@ -15,7 +15,7 @@ from hotrows import InvalidRequest, Lookup, Pool
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
 from hotrows_server import dense
-from support import T, make, metric, until
+from support import T, engine_of, make, metric, until
 
 ONES = np.ones((1, 1, 4, 4), np.float32)
 
@@ -169,6 +169,26 @@ def test_mistakes_are_named_and_the_server_goes_on(db):
     assert db.compute("Neg", Lookup("T", [0])).tolist() == [[-1, -2]]
 
 
+def refuse_ops_with_lookups(db):
+    make(db)
+    errors = []
+    for op, other in [("Nonsense", [1.0]), ("MatMul", ONES), ("Add", np.ones(3))]:
+        with pytest.raises(InvalidRequest) as caught:
+            db.compute(op, Lookup("T", [0]), other)
+        errors.append(caught.value)
+    return errors
+
+
+def test_a_refused_op_leaves_the_servers_queue(server, remote):
+    refuse_ops_with_lookups(remote)
+    until(lambda: metric(server, "hotrows_queue_bytes") == 0)
+
+
+def test_an_error_that_the_caller_keeps_holds_no_place_in_the_queue(local):
+    errors = refuse_ops_with_lookups(local)
+    assert errors and engine_of(local).queue_load == (0, 0)
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.int8, np.uint64])
 def test_a_broadcast_input_of_another_dtype_keeps_its_values(db, dtype):
     x = np.broadcast_to(np.arange(6).astype(dtype).reshape(2, 1, 3), (4, 2, 5, 3))
@@ -313,3 +333,18 @@ def test_a_running_op_holds_up_only_other_ops(holdable, threads):
         ran = [line.split()[1] for line in holdable.log().splitlines() if line.startswith("ran ")]
         assert ran[:2] == ["Neg", "Abs"] and "Exp" not in ran
         until(lambda: metric(holdable, "hotrows_queue_bytes") == 0)
+
+
+@pytest.mark.parametrize("timeout", [0.5, None])
+def test_an_op_whose_caller_has_gone_leaves_the_queue(holdable, threads, timeout):
+    with hotrows.connect(holdable.address, timeout=60) as db:
+        make(db)
+        holdable.order("hold-ops")
+        answer = threads.submit(db.compute, "Neg", Lookup("T", [0]), timeout=timeout)
+        if timeout:
+            assert isinstance(answer.exception(), hotrows.Timeout)
+        else:
+            until(lambda: metric(holdable, "hotrows_compute_requests") == 1)
+    until(lambda: metric(holdable, "hotrows_compute_requests") == 0)
+    holdable.order("release-ops")
+    until(lambda: metric(holdable, "hotrows_queue_bytes") == 0)

@@ -94,7 +94,9 @@ class Gate:
             raise asyncio.CancelledError from None
         except Exception as raised:
             error = self._failures.record(raised)
-        # Out here, where no traceback keeps the request while the status waits to leave.
+        # Out here, where no traceback keeps the request while the status waits to leave. An
+        # earlier exception has one too, which `raise ... from None` hides but does not drop.
+        error.__context__ = error.__cause__ = None
         if call is not None:
             call.sending(0)
         await end_call(context, error.with_traceback(None))

@@ -15,7 +15,7 @@ struct Type {
   bool operator==(const Type&) const = default;
 };
 
-struct Described {
+struct DlTensor {
   void* data;
   int32_t device_type, device_id, rank;
   Type type;
@@ -25,7 +25,7 @@ struct Described {
 
 struct Unversioned {
   static constexpr const char *kName = "dltensor", *kUsed = "used_dltensor";
-  Described tensor;
+  DlTensor tensor;
   void* owner;
   void (*deleter)(Unversioned*);
 };
@@ -36,7 +36,7 @@ struct Versioned {
   void* owner;
   void (*deleter)(Versioned*);
   uint64_t flags;
-  Described tensor;
+  DlTensor tensor;
 };
 
 Type type_of(DType dtype) {
@@ -80,7 +80,7 @@ py::capsule to_dlpack(const py::tuple& described, std::optional<int> gpu, bool v
   return (versioned ? lend<Versioned> : lend<Unversioned>)(buffer, view, gpu, copied);
 }
 
-dense::View view_of(const Described& tensor, bool on_gpu) {
+dense::View view_of(const DlTensor& tensor, bool on_gpu) {
   if (on_gpu ? tensor.device_type != kCuda
              : tensor.device_type != kCpu && tensor.device_type != kPinned) {
     throw InvalidRequest("the array is not on the device that it says it is on");

@@ -5,8 +5,8 @@
 namespace hotrows::bindings {
 namespace {
 
-std::shared_ptr<Engine> open(std::optional<int> gpu, size_t max_message_bytes, size_t max_queue,
-                             double write_id_seconds) {
+std::shared_ptr<Engine> open_engine(std::optional<int> gpu, size_t max_message_bytes,
+                                    size_t max_queue, double write_id_seconds) {
   py::gil_scoped_release unlocked;
   auto* engine = new Engine(gpu ? make_cuda_backend(*gpu) : make_cpu_backend(),
                             {max_message_bytes, max_queue, write_id_seconds});
@@ -41,7 +41,8 @@ py::dict stats(Engine& engine, bool writes) {
 EngineClass bind_engine(py::module_& module) {
   using namespace py::literals;
   return EngineClass(module, "Engine")
-      .def(py::init(&open), "gpu"_a, "max_message_bytes"_a, "max_queue"_a, "write_id_seconds"_a)
+      .def(py::init(&open_engine), "gpu"_a, "max_message_bytes"_a, "max_queue"_a,
+           "write_id_seconds"_a)
       .def_property_readonly("device", [](Engine& e) { return e.backend().device(); })
       .def_property_readonly("device_name", [](Engine& e) { return e.backend().device_name(); })
       .def_property_readonly("device_uuid", [](Engine& e) { return e.backend().device_uuid(); })

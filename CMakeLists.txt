@@ -68,11 +68,8 @@ else()
   target_sources(engine PRIVATE native/cuda/absent.cpp)
 endif()
 
-file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
-pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+pybind11_add_module(_native NO_EXTRAS native/bindings/all.cpp)
 target_link_libraries(_native PRIVATE engine)
-# As one unit, since most of each file's time goes on compiling pybind11 again.
-set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # Keeps our static cudart apart from the one that CuPy or torch loads.
 target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
 install(TARGETS _native DESTINATION hotrows_server)

@@ -12,9 +12,11 @@ export HOTROWS_CUDA=${HOTROWS_PACKAGES_CUDA:-OFF}
 # So that ccache, if it is in use, knows these copies of the source for the checkout's.
 export TMPDIR=$work CCACHE_BASEDIR=$work SKBUILD_BUILD_DIR=build/packages
 
+# One pip serves every environment, since each copy takes seconds to set up.
+"${PYTHON:-python3}" -m venv tools
 install() {
-  "${PYTHON:-python3}" -m venv "$1"
-  "$1/bin/pip" install -q "$2"
+  "${PYTHON:-python3}" -m venv --without-pip "$1"
+  tools/bin/pip --python "$1/bin/python" install -q "$2"
 }
 
 look_up() {
@@ -31,7 +33,7 @@ EOF
 }
 
 git clone -q "$root" source
-install tools build
+tools/bin/pip install -q build
 tools/bin/python -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
 install wheel dist/hotrows-*.whl
 install git "git+file://$root"

@@ -2,6 +2,7 @@
 
 import threading
 import tracemalloc
+from fractions import Fraction
 
 import grpc
 import numpy as np
@@ -106,6 +107,29 @@ def test_optional_inputs_several_outputs_and_older_axes(db):
     assert db.compute("Reshape", x[:0], [0, -1]).shape == (0, 3)
     assert db.compute("Pow", np.int32([2, -1]), [2**32 + 1]).tolist() == [0, -1]
     assert db.compute("Div", [7, -7, 1, -(2**63)], [2, 2, 0, -1]).tolist() == [3, -3, 0, -(2**63)]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_the_mean_of_integers_is_exact_though_their_sum_does_not_fit(db, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    rng = np.random.default_rng(0)
+    values = rng.choice(np.array([low, low + 1, -8, -3, -1, 0, 1, 3, 8, high], dtype), (2000, 3))
+    means = [int(Fraction(sum(row), 3)) for row in values.tolist()]
+    assert_same(db.compute("ReduceMean", values, axes=[1], keepdims=0), np.array(means, dtype))
+    assert db.compute("ReduceMean", np.full((9, 9), high, dtype)).tolist() == [[high]]
+    assert db.compute("ReduceMean", values[:0], axes=[0]).tolist() == [[0, 0, 0]]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_an_odd_power_keeps_its_sign_however_large(db, dtype):
+    bases = np.float32([-np.inf, -2, -1, -0.5, -0.0, 0, 1, 2, np.nan])[:, None]
+    exponents = np.array([0, 3, 2**24 + 1, 2**24 + 2, -(2**24) - 1, 2**31 - 1, -(2**31)], dtype)
+    with np.errstate(all="ignore"):
+        wanted = (bases.astype(np.float64) ** exponents).astype(np.float32)
+    powers = db.compute("Pow", bases, exponents)
+    np.testing.assert_allclose(powers, wanted, rtol=1e-6)
+    assert (np.signbit(powers[:-1]) == np.signbit(wanted[:-1])).all()
+    assert db.compute("Pow", np.float16(-1), [2**63 - 1, -(2**63)]).tolist() == [-1, 1]
 
 
 def test_sixteen_bits_do_not_overflow_on_the_way(db):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from hotrows import InvalidRequest
 from hotrows._dtypes import FLOAT32, INT64, dense_dtype
@@ -60,8 +61,26 @@ def _reduction(name: str, function: ReduceOp) -> None:
             counts = function == ReduceOp.sum and x.dtype.kind == "b"
             dtype = None if counts else x.dtype
             return reduce(function, x, over, bool(keepdims), dtype=dtype, of_nothing=True)
-        count = math.prod(x.shape[axis] for axis in over)
-        return same_type(MapOp.divide, x.sum(over, keepdims=bool(keepdims)), count).astype(x.dtype)
+        return _whole_mean(x, over, bool(keepdims))
+
+
+def _divide(x: Array, by: int) -> tuple[Array, Array]:
+    """The quotient of integers, truncated, and the remainder, which has the sign of `x`."""
+    quotient = same_type(MapOp.divide, x, by)
+    return quotient, x - quotient * by
+
+
+def _whole_mean(x: Array, over: Sequence[int], keepdims: bool) -> Array:
+    """The exact mean of integers, truncated."""
+    count = math.prod(x.shape[axis] for axis in over)
+    if x.dtype != INT64:
+        return same_type(MapOp.divide, x.sum(over, keepdims=keepdims), count).astype(x.dtype)
+    # Their sum may not fit, but those of their quotients and of their remainders do.
+    quotients, remainders = (part.sum(over, keepdims=keepdims) for part in _divide(x, count))
+    carried, rest = _divide(remainders, count)
+    whole = quotients + carried
+    above, below = (whole > 0) & (rest < 0), (whole < 0) & (rest > 0)
+    return whole - above.astype(INT64) + below.astype(INT64)
 
 
 _unary("Neg", MapOp.negative)
@@ -117,6 +136,10 @@ def _pow(base: Array, exponent: Array) -> Array:
         whole = exponent.astype(base.dtype)
         exact = same_type(MapOp.power, base, whole)
         return select(whole.astype(exponent.dtype) == exponent, exact, power.astype(base.dtype))
+    if exponent.dtype.kind == "i":
+        # float32 makes an odd exponent past 2^24 even, which would lose a negative base's sign.
+        lost = _divide(exponent, 2)[1].astype(FLOAT32) * (abs(exponent) > 2**24).astype(FLOAT32)
+        power = power * same_type(MapOp.power, converted(base, FLOAT32), lost)
     return converted(power, base.dtype)
 
 

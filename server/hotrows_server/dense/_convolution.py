@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from hotrows import InvalidRequest
 from hotrows._scalars import integer
 from hotrows_server.dense import _windows
-from hotrows_server.dense._array import Array
+from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends.libraries import CUDNN
 from hotrows_server.dense._codes import MapOp
 from hotrows_server.dense._elementwise import floats, operand, run
-from hotrows_server.dense._layout import Shape
+from hotrows_server.dense._layout import Shape, strides_in_order
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._windows import Window
 
@@ -56,12 +56,26 @@ def _by_products(out: Array, x: Array, w: Array, window: Window, groups: int, tf
 
 
 class _Plan(NamedTuple):
+    """In two or three dimensions: a convolution in one gets another."""
+
     window: Window
     groups: int
+    order: Shape
+    operand_strides: tuple[Shape, Shape]  # Those that the kernels want.
     shape: Shape  # Of the result.
+    strides: Shape
 
 
-def _plan(x: Shape, w: Shape, stride: Any, padding: Any, dilation: Any, groups: Any) -> _Plan:
+def _plan(
+    x: Shape,
+    x_strides: Shape,
+    w: Shape,
+    on_gpu: bool,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+) -> _Plan:
     rank = _windows.spatial_rank("convolution", x)
     groups = integer("groups", groups, 1, 2**31 - 1)
     if len(w) != len(x) or w[1] * groups != x[1] or w[0] % groups or 0 in w:
@@ -70,20 +84,26 @@ def _plan(x: Shape, w: Shape, stride: Any, padding: Any, dilation: Any, groups: 
             "[filters, channels / groups, *taps], with as many filters in each group"
         )
     window = _windows.window(rank, w[2:], stride, dilation, padding)
-    return _Plan(window, groups, (x[0], w[0], *window.positions(x[2:])))
+    shape = (x[0], w[0], *window.positions(x[2:]))
+    if rank == 1:
+        window = window.in_two_dimensions()
+        x, x_strides, w, shape = ((*each[:2], 1, each[2]) for each in (x, x_strides, w, shape))
+    order = _windows.axis_order(x, x_strides, on_gpu)
+    of_x, of_w, strides = (strides_in_order(each, order) for each in (x, w, shape))
+    return _Plan(window, groups, order, (of_x, of_w), shape, strides)
 
 
-# The checks take as long as a GPU does over one of a ResNet's convolutions.
+# Planning takes as long as a GPU does over one of a ResNet's convolutions.
 _known_plan = functools.lru_cache(maxsize=1024, typed=True)(_plan)
 
 
 def _convolve(x: Array, w: Array, plan: _Plan, tf32: bool) -> Array:
-    window, groups, shape = plan
-    order = _windows.axis_order(x)
-    out = _windows.empty_in_order(x, shape, order)
+    window, groups, order, operand_strides, shape, strides = plan
+    out = empty(x._backend, shape, x.dtype, strides)
     if 0 in shape:
         return out
-    x, w = _windows.laid_out(x, order), _windows.laid_out(w, order)
+    if (x._view[4], w._view[4]) != operand_strides:
+        x, w = _windows.laid_out(x, order), _windows.laid_out(w, order)
     convolve = x._backend.kernels.convolve
     if convolve(out._view, x._view, w._view, window, groups, tf32):
         return out
@@ -112,16 +132,16 @@ def conv(
     `tf32` lets a GPU round float32 inputs to 11 bits, for its tensor cores.
     """
     w = operand(floats("convolution", x), weight)
+    shape, strides = x._view[3:]
+    on_gpu = x._backend.gpu is not None
+    given = shape, strides, w._view[3], on_gpu, stride, padding, dilation, groups
     try:
-        plan = _known_plan(x.shape, w.shape, stride, padding, dilation, groups)
+        plan = _known_plan(*given)
     except TypeError:  # Lists cannot be keys.
-        plan = _plan(x.shape, w.shape, stride, padding, dilation, groups)
+        plan = _plan(*given)
     if bias is not None and (bias := operand(x, bias)).shape != w.shape[:1]:
         raise InvalidRequest(f"the bias must have shape {w.shape[:1]}, not {bias.shape}")
-    if x.ndim == 3:
-        plan = _Plan(
-            plan.window.in_two_dimensions(), plan.groups, (len(x), len(w), 1, plan.shape[2])
-        )
+    if len(shape) == 3:
         out = _convolve(x[:, :, None], w[:, :, None], plan, bool(tf32))[:, :, 0]
     else:
         out = _convolve(x, w, plan, bool(tf32))

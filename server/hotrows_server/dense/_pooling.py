@@ -66,7 +66,7 @@ def _pool(
     positions = window.positions(x.shape[2:], ceil)
     if rank == 1:
         x, window, positions = x[:, :, None], window.in_two_dimensions(), (1, *positions)
-    order = _windows.axis_order(x)
+    order = _windows.axis_order(*x._view[3:], x._backend.gpu is not None)
     out = _windows.empty_in_order(x, (*x.shape[:2], *positions), order)
     if out.size:
         x = _windows.laid_out(x, order)

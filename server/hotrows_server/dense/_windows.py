@@ -86,11 +86,10 @@ def window(rank: int, size: Any, stride: Any, dilation: Any, padding: Any) -> Wi
     )
 
 
-def axis_order(x: Array) -> Shape:
+def axis_order(shape: Shape, strides: Shape, on_gpu: bool) -> Shape:
     """Channels stay last where a GPU has them so, since its tensor cores want that."""
-    shape, strides = x._view[3:]
     order = tuple(range(len(shape)))
-    if x._backend.gpu is None or _layout.is_compact(shape, strides):
+    if not on_gpu or _layout.is_compact(shape, strides):
         return order
     last = (0, *order[2:], 1)
     return last if _layout.is_compact(shape, strides, last) else order

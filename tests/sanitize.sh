@@ -13,15 +13,22 @@ tests+=' or many_ids or stateful or follows_the_traffic or within_its_bytes or t
 # not finish those with threads.
 dense='cuda and not (grpc or aio or server or nodes or libraries'
 dense+=' or sharing or by_hand or counted or holds_up or not_a_reply or beyond_a_grids or threads or one_version)'
-tests="(($tests) and not dense) or (dense and $dense)"
-for tool in ${*:-memcheck initcheck racecheck synccheck}; do
-  chosen=$tests libraries=
+
+# Takes the tool, a choice of tests by keyword, and where they are. The two sets are told apart by
+# folder, as "dense" is also a kind of table.
+check() {
+  local tool=$1 chosen=$2 libraries=
   # These two check our kernels alone. initcheck misses what cuBLASLt stores through Hopper's copy
   # engine, and racecheck takes far too long over NVIDIA's kernels.
   if [[ $tool = initcheck || $tool = racecheck ]]; then
-    chosen="($tests) and not (bare or does_the_work or tf32_is_there or timed or stem)" libraries=off
+    chosen="($chosen) and not (bare or does_the_work or tf32_is_there or timed or stem)" libraries=off
   fi
   HOTROWS_CUBLASLT=$libraries HOTROWS_CUDNN=$libraries \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --show-backtrace device \
-    "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider -m 'not slow' -k "$chosen"
+    "${PYTHON:-python3}" -m pytest -q -p no:cacheprovider -m 'not slow' -k "$chosen" "$3"
+}
+
+for tool in ${*:-memcheck initcheck racecheck synccheck}; do
+  check "$tool" "$tests" --ignore=tests/dense
+  check "$tool" "$dense" tests/dense
 done

@@ -139,7 +139,12 @@ def test_clients_take_turns_at_sending():
 @contextlib.contextmanager
 def streams(server, connections, each, request=None, **options):
     """Open streams that send one request, if any, and never read. Yield those that were let in."""
-    own = {"grpc.use_local_subchannel_pool": 1, "grpc.max_receive_message_length": -1}
+    own = {
+        "grpc.use_local_subchannel_pool": 1,
+        "grpc.max_receive_message_length": -1,
+        # Or gRPC may widen its window until it takes in whole replies that nobody reads.
+        "grpc.http2.bdp_probe": 0,
+    }
     done, opened = threading.Event(), []
 
     def requests():

@@ -131,7 +131,8 @@ def _pow(base: Array, exponent: Array) -> Array:
     if not (is_float(base) or is_float(exponent)):
         power = same_type(MapOp.power, converted(base, INT64), converted(exponent, INT64))
         return converted(power, base.dtype)
-    power = same_type(MapOp.power, converted(base, FLOAT32), converted(exponent, FLOAT32))
+    wide = converted(base, FLOAT32)
+    power = same_type(MapOp.power, wide, converted(exponent, FLOAT32))
     if not is_float(base):  # A whole power is to be exact, whatever float32 makes of it.
         whole = exponent.astype(base.dtype)
         exact = same_type(MapOp.power, base, whole)
@@ -139,7 +140,7 @@ def _pow(base: Array, exponent: Array) -> Array:
     if exponent.dtype.kind == "i":
         # float32 makes an odd exponent past 2^24 even, which would lose a negative base's sign.
         lost = _divide(exponent, 2)[1].astype(FLOAT32) * (abs(exponent) > 2**24).astype(FLOAT32)
-        power = power * same_type(MapOp.power, converted(base, FLOAT32), lost)
+        power = power * same_type(MapOp.power, wide, lost)
     return converted(power, base.dtype)
 
 

@@ -75,13 +75,18 @@ def replay(device: str, writers: ProcessPoolExecutor, data: Path, mode: str) -> 
 
     (log,) = data.glob("*.log")
     os.sync()
-    forget(log)
-    reading = timed(lambda: read_plainly(log))
-    forget(log)
+
+    def turn() -> tuple[float, float, float]:
+        forget(log)
+        reading = timed(lambda: read_plainly(log))
+        forget(log)
+        # With no reboot there is less to read, but the log's unsynced end is written again.
+        return reading, recover(), recover()
+
+    reading, cold, warm = map(statistics.median, zip(*(turn() for _ in range(ROUNDS)), strict=True))
     work = f"recovery after a kill under `{mode}`, from a log of {log.stat().st_size / 1e9:.1f} GB"
-    yield speed(work, recover(), "reading", reading)
-    # With no reboot there is less to read, but the log's unsynced end is written again.
-    yield Figure("with that log in the page cache", f"{recover():.2f} s", "", "", "", True)
+    yield speed(work, cold, "reading", reading)
+    yield Figure("with that log in the page cache", f"{warm:.2f} s", "", "", "", True)
 
 
 def run(device: str) -> Iterator[Figure]:

@@ -30,7 +30,7 @@ from hotrows_server._native import Stale
 from hotrows_server._store import METHODS, Store
 from hotrows_server._store.directory import Directory
 from hotrows_server._store.keeper import Storage
-from hotrows_server._store.page_cache import reading_ahead
+from hotrows_server._store.page_cache import reading_tables_ahead
 from hotrows_server._store.snapshots import Durability
 from hotrows_server.dense._dlpack import gpu_of
 
@@ -236,7 +236,7 @@ def open(
         if data is not None:
             storage = Storage(Directory(data), Durability(durability))
             undo.callback(storage.directory.close)
-        with reading_ahead(storage.directory) if storage else contextlib.nullcontext():
+        with reading_tables_ahead(storage.directory) if storage else contextlib.nullcontext():
             store = Store(open_engine(device), storage)
             store.open()
         undo.pop_all()

@@ -1,4 +1,4 @@
-"""Recovery reads tables ahead, and writes again only what the disk may not have."""
+"""Recovery reads files ahead, and writes again only what the disk may not have."""
 
 import mmap
 import os
@@ -10,8 +10,9 @@ from storage_support import only
 
 import hotrows_server
 from hotrows_server import _native
+from hotrows_server._store import recovery
 from hotrows_server._store.directory import Directory
-from hotrows_server._store.page_cache import reading_ahead
+from hotrows_server._store.page_cache import reading_tables_ahead
 from support import until
 
 MIB = 1 << 20
@@ -86,7 +87,7 @@ def saved(data):
 
 def test_tables_are_read_ahead(saved):
     directory, first, second = saved
-    with reading_ahead(directory):
+    with reading_tables_ahead(directory):
         until(lambda: cached(second).all())
     assert cached(first).all()
 
@@ -94,6 +95,24 @@ def test_tables_are_read_ahead(saved):
 def test_no_more_is_read_ahead_than_memory_can_keep(saved, monkeypatch):
     directory, first, second = saved
     monkeypatch.setattr(_native, "host_free_bytes", lambda: 2 * first.stat().st_size)
-    with reading_ahead(directory):
+    with reading_tables_ahead(directory):
         until(lambda: cached(first).all())
     assert not cached(second).any()
+
+
+def test_the_log_is_read_ahead_of_its_replay(start, disk, monkeypatch):
+    rows = np.random.default_rng(0).random((4096, 256), np.float32)
+    server = start()
+    server.connect().create_table("t", dim=256).put(np.arange(4096), rows)
+    server.kill()
+    log = only(disk.path, "*.log")
+    forget(log)
+    replay = recovery._replay
+
+    def replay_late(*arguments):
+        until(lambda: cached(log).all())
+        return replay(*arguments)
+
+    monkeypatch.setattr(recovery, "_replay", replay_late)
+    with hotrows_server.open(disk.path, device="cpu") as db:
+        assert np.array_equal(db.table("t")[np.arange(4096)], rows)

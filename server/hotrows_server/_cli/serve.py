@@ -17,7 +17,7 @@ from hotrows_server._rpc.tuning import tune_process
 from hotrows_server._store import Store
 from hotrows_server._store.directory import Directory
 from hotrows_server._store.keeper import SNAPSHOT_LOG_MIB, Storage
-from hotrows_server._store.page_cache import reading_ahead
+from hotrows_server._store.page_cache import reading_tables_ahead
 from hotrows_server._store.snapshots import Durability
 
 _DEFAULT_DATA = "./hotrows-data"
@@ -188,7 +188,7 @@ def serve(
             )
         tune_process()
 
-        with reading_ahead(storage.directory) if storage else contextlib.nullcontext():
+        with reading_tables_ahead(storage.directory) if storage else contextlib.nullcontext():
             # Imported here, so that the other commands start sooner.
             import uvloop
 

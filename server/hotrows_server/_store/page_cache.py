@@ -5,7 +5,7 @@ import errno
 import mmap
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hotrows_server import _native
 from hotrows_server._store.directory import Directory
@@ -16,21 +16,24 @@ _PIECE_BYTES = 1 << 20
 _SMALLEST_AHEAD = 8 << 20
 
 
-@contextlib.contextmanager
-def reading_ahead(directory: Directory) -> Iterator[None]:
-    """Bring tables into the cache meanwhile.
+def reading_tables_ahead(directory: Directory) -> contextlib.AbstractContextManager[None]:
+    """The disk would otherwise be idle while the GPU opens."""
+    tables = directory.found.tables.values() if directory.found else ()
+    return reading_ahead(directory, [t.contents for t in tables if isinstance(t.contents, File)])
 
-    The disk would otherwise be idle while the GPU opens, and while each table's memory is mapped.
-    """
-    stop, tables = threading.Event(), directory.found.tables.values() if directory.found else ()
-    files = [each.contents for each in tables if isinstance(each.contents, File)]
+
+@contextlib.contextmanager
+def reading_ahead(directory: Directory, files: Iterable[File]) -> Iterator[None]:
+    """Bring files into the cache meanwhile."""
+    stop = threading.Event()
 
     def read() -> None:
         # With more, the pages could be pushed out before their turn, and be read twice.
         room = _native.host_free_bytes() // 2
         with open(os.devnull, "wb", buffering=0) as nowhere:  # Nothing is copied, so it is cheap.
             for file in files:
-                if (file.size or 0) >= _SMALLEST_AHEAD and room > 0 and not stop.is_set():
+                small = file.size is not None and file.size < _SMALLEST_AHEAD
+                if not small and room > 0 and not stop.is_set():
                     with directory.opened(file.name, os.O_RDONLY) as fd:
                         room -= _send(fd, nowhere.fileno(), room, stop)
 

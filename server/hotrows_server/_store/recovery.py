@@ -16,7 +16,7 @@ from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.directory import RESTORE, Directory, Lease
 from hotrows_server._store.log_reader import LogReader
 from hotrows_server._store.manifest import File
-from hotrows_server._store.page_cache import Suspects
+from hotrows_server._store.page_cache import Suspects, reading_ahead
 from hotrows_server._store.snapshots import Durability, new_log
 
 _log = logging.getLogger("hotrows")
@@ -128,9 +128,11 @@ def recover(catalog: Catalog, directory: Directory, durability: Durability) -> N
         tables = {name: entry.table for name, entry in entries.items()}
         catalog.engine.switch_tables(tables, catalog.manifest.version)
         catalog.entries = entries
-        for log in catalog.manifest.logs:
-            count, tail = _replay(catalog, directory, log)
-            writes += count
+        # Not before the suspects are known, or every page would be one.
+        with reading_ahead(directory, catalog.manifest.logs):
+            for log in catalog.manifest.logs:
+                count, tail = _replay(catalog, directory, log)
+                writes += count
     except OutOfMemory as error:
         why = str(error).partition(";")[0]
         raise OutOfMemory(

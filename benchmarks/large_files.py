@@ -77,5 +77,6 @@ def run(device: str) -> Iterator[Figure]:
             yield Figure(
                 "the client's memory", f"{peak / 1e6:.0f} MB", "", "", "500 MB", peak < 5e8
             )
+            db.drop_table("small")
             db.drop_table("large")
             large.unlink()

@@ -6,6 +6,7 @@ fault           have one of hotrows' own kernels read an illegal address
 foreign-fault   have a kernel do so that the engine knows nothing of
 fail, hang      make the probe of the device fail or hang, as no CPU does
 lose, regain    make NVML fail as it does in a container that has lost its GPU
+unsent, bug     make sending an error fail, as it does when its caller has just gone, or otherwise
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import threading
 import types
 
 import pynvml
+from grpc._cython.cygrpc import ExecuteBatchError
 
 import hotrows
 from hotrows._plan import LOOKUP, Plan
@@ -21,7 +23,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _cli
 from hotrows_server._compute import Computer
 from hotrows_server._native import Engine
-from hotrows_server._rpc import health
+from hotrows_server._rpc import gate, health
 from hotrows_server._store import Store
 
 NVML_CALLS = ("nvmlInit", "nvmlDeviceGetUtilizationRates", "nvmlDeviceGetTemperature")
@@ -68,6 +70,13 @@ def held_run(self, work, run=Computer.run):
     return run(self, work)
 
 
+def failing_with(kind):
+    async def end_call(*_):
+        raise kind("the status was not sent")
+
+    return end_call
+
+
 def obey(engine):
     while order := os.read(0, 100).decode().strip():
         match order.split()[0]:
@@ -92,6 +101,10 @@ def obey(engine):
                 vars(pynvml).update(dict.fromkeys(NVML_CALLS, unknown_error))
             case "regain":
                 vars(pynvml).update(working)
+            case "unsent":
+                gate.end_call = failing_with(ExecuteBatchError)
+            case "bug":
+                gate.end_call = failing_with(RuntimeError)
         os.write(2, f"done {order}\n".encode())  # At once, since other threads write too.
 
 

@@ -12,6 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import hotrows
 from examples.local_server import HOTROWS, LocalServer
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
 from support import HoldableServer, make, metric, need_gpu, scrape, until
 
 SERVING, NOT_SERVING = 1, 2
@@ -98,6 +100,16 @@ def test_an_unknown_service_has_no_health(server):
         assert caught.value.code() == grpc.StatusCode.NOT_FOUND
         reply = next(health.Watch(request, timeout=30))
         assert reply.status == reply.SERVICE_UNKNOWN
+
+
+def test_a_caller_that_has_just_gone_is_no_error_in_the_log():
+    with HoldableServer("--device", "cpu") as server:
+        for order in ("unsent", "bug"):
+            server.order(order)
+            with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError):
+                HotrowsStub(channel).GetTable(pb.GetTableRequest(name="absent"), timeout=1)
+        server.wait_for("RuntimeError: the status was not sent", 30)
+        assert "ExecuteBatchError" not in server.log()
 
 
 def test_json_logs():

@@ -25,6 +25,18 @@ async def end_call(context: Any, error: Error) -> NoReturn:
     raise AssertionError("abort raises")
 
 
+def hush_gone_callers() -> None:
+    """If a caller gives up just as its status leaves, gRPC logs an error with a traceback.
+
+    It sends most statuses after the handler has returned, so this cannot be caught.
+    """
+
+    def matters(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+    logging.getLogger("grpc._cython.cygrpc").addFilter(matters)
+
+
 class Failures:
     """Turns what a request raised into the error to send, and counts it."""
 

@@ -18,7 +18,7 @@ from hotrows_server._rpc.compute import ComputeHandlers
 from hotrows_server._rpc.connections import Connections
 from hotrows_server._rpc.dispatcher import Dispatcher
 from hotrows_server._rpc.drain import Drain, flush
-from hotrows_server._rpc.failures import Failures
+from hotrows_server._rpc.failures import Failures, hush_gone_callers
 from hotrows_server._rpc.gate import Gate
 from hotrows_server._rpc.listener import Listener
 from hotrows_server._rpc.load import LoadHandlers
@@ -103,6 +103,7 @@ async def _die(checks: health.Health, device: str, cause: str) -> NoReturn:
 async def serve(store: Store, options: Options) -> None:
     """Serve until SIGTERM or SIGINT. End the process if the device fails."""
     engine = store.engine
+    hush_gone_callers()
     checks = health.Health(engine, routes.SERVICE.full_name)
     connections, drain = Connections(options.max_streams), Drain()
     metrics = Metrics(store)

@@ -17,6 +17,7 @@ CUPY := $(if $(GPUS),$(shell [ "$(DRIVER)" -ge 580 ] && echo ,cuda13 || echo ,cu
 export HOTROWS_CUDA_ARCHITECTURES ?= $(or $(shell echo $(filter $(KNOWN),$(GPUS)) | tr ' ' ';'),86)
 
 NATIVE := $(shell find native -type f)
+CPP := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h)
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto proto/hotrows/v1/hotrows.proto
 stubs_into = $(PROTOC) --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
@@ -26,7 +27,7 @@ extras = $(BIN)/python -c 'import tomllib; \
   print(*(need for name in "$(1)".split(",") for need in all[name]), sep="\n")' > $@.txt \
   && $(PIP_INSTALL) -q -r $@.txt && touch $@
 
-.PHONY: demo test lint format stubs bench sanitize install clean
+.PHONY: demo test lint format stubs bench peers sanitize sanitize-lanes install clean
 
 demo: install
 	@$(BIN)/python -m examples.demo $(if $(RATINGS),"$$RATINGS")
@@ -37,15 +38,23 @@ test: install $(VENV)/test.done
 bench: install $(VENV)/test.done $(VENV)/bench.done
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Beside Redis and plain gRPC servers. It needs redis-server, and writes to docs/.
+peers: install $(VENV)/test.done
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
 # The tests that run the CUDA backend in their own process.
 sanitize: install $(VENV)/test.done
 	PYTHON=$(BIN)/python tests/sanitize.sh
+
+# The Executor and lanes on the CPU backend, under clang's sanitizers and libFuzzer.
+sanitize-lanes:
+	tests/native/run.sh $(ARGS)
 
 lint: install $(VENV)/lint.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	rm -rf build/stubs && mkdir -p build/stubs && $(call stubs_into,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/hotrows/v1 client/hotrows/v1 \
 	  || { echo "The stubs are out of date: run make stubs"; exit 1; }
@@ -53,7 +62,7 @@ lint: install $(VENV)/lint.done
 format: $(VENV)/lint.done
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(CPP)
 
 stubs: $(VENV)/lint.done
 	$(call stubs_into,client)

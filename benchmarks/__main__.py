@@ -3,10 +3,9 @@ import importlib
 import sys
 
 import hotrows_server
-from benchmarks.measure import Figure
+from benchmarks.measure import HEADING, Figure
 
 ON_ANY_DEVICE = (
-    "remote",
     "cpu",
     "footprint",
     "growth",
@@ -17,6 +16,7 @@ ON_ANY_DEVICE = (
     "snapshot",
     "text_files",
     "large_files",
+    "soak",
 )
 ON_A_GPU = ("gather", "update", "keyed", "int8", "host", "dense", "dense_networks", "dense_lookups")
 
@@ -34,7 +34,7 @@ def main() -> None:
             f"{', '.join(unknown)} cannot run on {status.device}; try {', '.join(available)}"
         )
     print(f"On {status.device} ({status.device_name}). Times are medians.\n")
-    print("| work | hotrows | peer | result | target | |\n|---|---|---|---|---|---|")
+    print(HEADING)
     figures: list[Figure] = []
     for name in options.names or available:
         for figure in importlib.import_module(f"benchmarks.{name}").run(status.device):

@@ -4,12 +4,8 @@ Every call has ids that no earlier one had drawn. Times are the means of whole c
 so they include the cache's refills.
 """
 
-import json
-import os
-import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import cupy
@@ -18,7 +14,7 @@ import torch
 import hotrows
 import hotrows_server
 from benchmarks.gpu import use, zipf
-from benchmarks.measure import Figure, micros
+from benchmarks.measure import Figure, criteo_shapes, micros
 
 DIM, CALLS = 128, 30
 INIT = hotrows.Uniform(-1, 1, seed=0)
@@ -94,19 +90,13 @@ def run(device: str) -> Iterator[Figure]:
     one = [serve(device, [(10_000_000, 32)], 32_768, share) for share in (0.1, 0)]
     yield compare("pool 32,768 x 32 of 10M rows, dim 128", *one)
 
-    folder = Path(os.environ.get("HOTROWS_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
-    if not (folder / "criteo.json").exists():
-        print(
-            "Skipping Criteo: set HOTROWS_TEST_DATA to the folder with criteo.json", file=sys.stderr
-        )
+    if not (shapes := criteo_shapes()):
         return
-    criteo = json.loads((folder / "criteo.json").read_text())
-    shapes = list(zip(criteo["table_sizes"], criteo["multi_hot_sizes"], strict=True))
     cached, plain = (serve(device, shapes, 16_384, share) for share in (0.1, 0))
     yield Figure(
         "GPU memory of Criteo's 26 tables, dim 128, with a 10% cache",
         f"{cached.gpu_bytes / GB:.2f} GB",
-        f"their rows {sum(criteo['table_sizes']) * DIM * 4 / GB:.1f} GB",
+        f"their rows {sum(rows for rows, _ in shapes) * DIM * 4 / GB:.1f} GB",
         "",
         "2 GB",
         cached.gpu_bytes <= 2 * GB,

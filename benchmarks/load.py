@@ -1,4 +1,4 @@
-"""Load from many processes, each an asyncio client that checks what it is answered."""
+"""Load by gRPC from many processes, each an asyncio client that checks what it is answered."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,7 @@ class _Client:
     def __init__(self, work: Work) -> None:
         self.outcomes: Counter[str] = Counter()
         self._ids = np.random.default_rng().integers(ROWS, size=(_SETS, work.ids))
-        self._db = hotrows.aio.connect(work.address, timeout=_TIMEOUT)
+        self._db = hotrows.aio.connect(work.address, timeout=_TIMEOUT, lanes=False)
 
     async def _read(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
         return (await self._db.read([hotrows.Lookup("rows", ids)]))[0].rows

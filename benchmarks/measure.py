@@ -1,12 +1,17 @@
 """Timing, and the figures that come of it."""
 
+import json
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 # Takes the number of the repeat, so that it can rotate through inputs and so miss the caches.
 Call = Callable[[int], object]
+HEADING = "| work | hotrows | peer | result | target | |\n|---|---|---|---|---|---|"
 
 
 class Figure(NamedTuple):
@@ -19,6 +24,18 @@ class Figure(NamedTuple):
 
     def __str__(self) -> str:
         return f"| {' | '.join(self[:5])} | {'' if self.met else 'MISSED'} |"
+
+
+def criteo_shapes() -> list[tuple[int, int]]:
+    """Return each table's rows, and its ids a sample; or none, if the data is not here."""
+    folder = Path(os.environ.get("HOTROWS_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+    if not (folder / "criteo.json").exists():
+        print(
+            "Skipping Criteo: set HOTROWS_TEST_DATA to the folder with criteo.json", file=sys.stderr
+        )
+        return []
+    criteo = json.loads((folder / "criteo.json").read_text())
+    return list(zip(criteo["table_sizes"], criteo["multi_hot_sizes"], strict=True))
 
 
 def micros(value: float) -> str:

@@ -31,7 +31,7 @@ def recovered_at(address: str, usual: float) -> float:
     """Return when a new client came that got 20 lookups at about their usual speed."""
     give_up = time.monotonic() + 60
     while (began := time.monotonic()) < give_up:
-        with hotrows.connect(address, timeout=60) as db:
+        with hotrows.connect(address, timeout=60, lanes=False) as db:
             times = [lookup_seconds(db)]
             while len(times) < 20 and max(times) < 0.05:
                 times.append(lookup_seconds(db))
@@ -43,7 +43,7 @@ def recovered_at(address: str, usual: float) -> float:
 def overload(pool: ProcessPoolExecutor, device: str, count: int, unary: bool) -> Iterator[Figure]:
     with (
         LocalServer("--device", device) as server,
-        hotrows.connect(server.address, timeout=60) as db,
+        hotrows.connect(server.address, timeout=60, lanes=False) as db,
     ):
         load.make_tables(db)
         process = psutil.Process(server.process.pid)

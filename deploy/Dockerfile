@@ -32,6 +32,7 @@ ENV PATH=/opt/hotrows/bin:$PATH
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Beyond the container's own loopback, so the server starts only if it is given a token.
 ENV HOTROWS_LISTEN=0.0.0.0:50051
+ENV HOTROWS_LANE_PORT=50052
 ENV HOTROWS_METRICS=0.0.0.0:9464
 
 USER 10001:10001
@@ -39,7 +40,7 @@ USER 10001:10001
 # links, and HOTROWS_DATA unset, which --in-memory needs. A new volume takes this folder's owner.
 WORKDIR /data
 VOLUME /data
-EXPOSE 50051 9464
+EXPOSE 50051 50052 9464
 # It fails throughout a recovery. The first success ends the start period.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=1800s --retries=3 \
   CMD ["python3", "-I", "/usr/local/bin/healthcheck.py"]

@@ -26,10 +26,13 @@ services:
     environment:
       HOTROWS_TOKEN_FILE: /run/secrets/token
       HOTROWS_READ_TOKEN_FILE: /run/secrets/read_token
+      HOTROWS_LANE_PORT: ${PUBLISH_LANE_PORT:-50052}
     secrets: [token, read_token]
     # The metrics port takes no token, so it is not published.
     ports:
       - ${PUBLISH_GRPC_HOST:-127.0.0.1}:${PUBLISH_GRPC_PORT:-50051}:50051
+      # The server tells clients this port's number, so it is the same inside and out.
+      - ${PUBLISH_GRPC_HOST:-127.0.0.1}:${PUBLISH_LANE_PORT:-50052}:${PUBLISH_LANE_PORT:-50052}
     volumes:
       - data:/data
     # As process 1, the server would ignore a SIGTERM that came while it was starting.

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 import hotrows
 import hotrows_server
 from examples.local_server import LocalServer
-from support import TRANSPORTS, HoldableServer, connect, need_gpu
+from support import REMOTE_TRANSPORTS, TRANSPORTS, HoldableServer, need_gpu, open_client
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -39,21 +39,41 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def shared_server(device):
-    with LocalServer("--device", device) as server:
+def shared(*options):
+    with LocalServer(*options) as server:
         yield server
         assert server.process.poll() is None, server.log()
-        assert "Traceback" not in server.log(), server.log()
+        for trouble in ("Traceback", "starting another"):
+            assert trouble not in server.log(), server.log()
+
+
+def emptied(server):
+    yield server
+    with hotrows.connect(server.address) as db:
+        for name in db.tables():
+            db.drop_table(name)
+
+
+@pytest.fixture(scope="session")
+def shared_server(device):
+    yield from shared("--device", device)
+
+
+@pytest.fixture(scope="session")
+def shared_crewed(device):
+    yield from shared("--device", device, "--workers", "2")
 
 
 @pytest.fixture
 def server(shared_server):
     """A server with no tables."""
-    yield shared_server
-    with hotrows.connect(shared_server.address) as db:
-        for name in db.tables():
-            db.drop_table(name)
+    yield from emptied(shared_server)
+
+
+@pytest.fixture
+def crewed(shared_crewed):
+    """The same, with workers."""
+    yield from emptied(shared_crewed)
 
 
 @pytest.fixture
@@ -81,11 +101,11 @@ def db(request, device):
     if request.param == "local":
         yield request.getfixturevalue("local")
         return
-    client = connect(request.param, request.getfixturevalue("server").address, timeout=60)
+    client = open_client(request, request.param)
     yield client
     client.close()
 
 
-@pytest.fixture(params=["grpc", "aio"])
+@pytest.fixture(params=REMOTE_TRANSPORTS)
 def kind(request):
     return request.param

@@ -21,7 +21,9 @@ from examples.local_server import LocalServer
 
 ROOT = Path(__file__).parent.parent
 T = [[1, 2], [3, 4], [5, 6], [7, 8]]
-TRANSPORTS = ["local", "grpc", "aio"]
+# "grpc" and "aio" read by gRPC, and "workers" does so from a server that has them.
+REMOTE_TRANSPORTS = ["grpc", "aio", "lane", "aio_lane"]
+TRANSPORTS = ["local", "grpc", "aio", "lane", "workers"]
 # For CI: the heaviest tests skip the variants that repeat most, and draw fewer examples.
 QUICK = bool(os.environ.get("HOTROWS_TEST_QUICK"))
 REPEATS = "HOTROWS_TEST_QUICK is set, and this case runs over another transport"
@@ -156,6 +158,21 @@ class Awaited:
 
 
 def connect(kind, address, **options):
-    if kind == "aio":
+    options.setdefault("lanes", kind.endswith("lane"))
+    if kind.startswith("aio"):
         return Awaited(hotrows.aio.connect(address, **options))
     return hotrows.connect(address, **options)
+
+
+def on_lane(db):
+    """Wait until a client has its lane."""
+    db.wait_ready()
+    until(lambda: db.transport == "lane")
+    return db
+
+
+def open_client(request, transport):
+    """Return a client of a shared server with no tables."""
+    server = request.getfixturevalue("crewed" if "workers" in transport else "server")
+    db = connect(transport, server.address, timeout=60)
+    return on_lane(db) if transport.endswith("lane") else db

@@ -17,7 +17,7 @@ import hotrows
 import hotrows_server
 from hotrows import InvalidRequest, Unavailable
 from hotrows._transport.channel import OPTIONS
-from hotrows_server._rpc.server import grpc_options
+from hotrows_server._rpc.front import grpc_options
 from support import T, make, rows_of, until
 
 
@@ -53,7 +53,7 @@ def test_the_two_clients_have_the_same_methods():
     ):
         names = {name for name in vars(asynchronous) if not name.startswith("_")}
         assert names == {name for name in vars(blocking) if not name.startswith("_")}
-        for name in names - {"name"}:
+        for name in names - {"name", "transport"}:
             ours, theirs = (inspect.signature(getattr(c, name)) for c in (blocking, asynchronous))
             assert ours.parameters == theirs.parameters
             assert "timeout" in ours.parameters or name == "close"

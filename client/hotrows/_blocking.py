@@ -117,6 +117,11 @@ class Client:
     def __init__(self, transport: Transport, timeout: float | None) -> None:
         self._body = _client.Client(transport, timeout)
 
+    @property
+    def transport(self) -> str:
+        """How reads travel now: "lane", "grpc: " and why, or "in-process"."""
+        return self._body.transport
+
     read = _blocking(_client.Client.read)
     write = _blocking(_client.Client.write)
     compute = _blocking(_client.Client.compute)
@@ -130,6 +135,7 @@ class Client:
     snapshot = _blocking(_client.Client.snapshot)
     wait_ready = _blocking(_client.Client.wait_ready)
     close = _blocking(_client.Client.close)
+    _reach = _blocking(_client.Client._reach)
     _status = _blocking(_client.Client._status)
     _metrics = _blocking(_client.Client._metrics)
     _load = _blocking(_client.Client._load)
@@ -157,11 +163,12 @@ def connect(
     token: str | None = None,
     tls: TLS | bool | None = None,
     timeout: float | None = 10.0,
+    lanes: bool = True,
 ) -> Client:
     """Return a client for the server at `address`. It connects when first used.
 
     `token` is by default HOTROWS_TOKEN, or what the file HOTROWS_TOKEN_FILE holds. `tls` is True
     to trust the public authorities, or a `TLS`. `timeout` is the seconds that a call may take
-    unless it says otherwise; None is no limit.
+    unless it says otherwise; None is no limit. With `lanes=False`, reads too go by gRPC.
     """
-    return Client(Remote(checked_endpoint(address, token, tls), blocking=True), timeout)
+    return Client(Remote(checked_endpoint(address, token, tls, lanes), blocking=True), timeout)

@@ -33,6 +33,11 @@ class Client:
         self._transport = transport
         self._timeout = _scalars.seconds(timeout)
 
+    @property
+    def transport(self) -> str:
+        """How reads travel now: "lane", "grpc: " and why, or "in-process"."""
+        return self._transport.describe()
+
     def _deadline(self, timeout: float | None) -> float:
         return time.monotonic() + (self._timeout if timeout is None else _scalars.seconds(timeout))
 
@@ -189,10 +194,15 @@ class Client:
 
     async def wait_ready(self, *, timeout: float | None = None) -> None:
         """Return once the server answers, or raise Unavailable."""
+        deadline = self._deadline(timeout)
         try:
             await self._status(timeout=timeout)
         except Timeout:
             raise Unavailable(f"{self._transport} did not become ready in time") from None
+        await self._transport.settle(deadline)
+
+    async def _reach(self) -> None:
+        await self._transport.reach(self._deadline(None))
 
     async def _status(self, *, timeout: float | None = None) -> pb.Status:
         deadline = self._deadline(timeout)

@@ -55,6 +55,8 @@ def plan_operator(op: object, attributes: Mapping[str, Any]) -> pb.Operator:
 def plan_inputs(inputs: Sequence[Any], adopt: Adopt) -> list[Input]:
     def plan(position: int, value: Any) -> Any:
         if isinstance(value, Lookup | Pool):
+            if value.out is not None:
+                raise InvalidRequest(f"input {position} has out=, but its rows stay on the server")
             return plan_read(value, adopt)
         what = f"the values of input {position}"
         return None if value is None else dense_values(what, value, adopt)

@@ -1,9 +1,9 @@
 """The ops that `Client.read` and `Client.write` take. They hold their arrays, and do not copy."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hotrows._errors import InvalidRequest
 
@@ -20,6 +20,7 @@ class Lookup:
     _: KW_ONLY
     missing: Missing = "init"
     dtype: DTypeLike = "float32"
+    out: NDArray[Any] | None = None
 
     def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
         """Return the write op that steps on the gradients of this lookup's rows."""
@@ -39,6 +40,7 @@ class Pool:
     weights: ArrayLike | None = None
     padding_id: int | str | None = None
     missing: Missing = "init"
+    out: NDArray[Any] | None = None
 
     def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
         """Return the write op that steps on the gradients of this pool's rows, one for each bag."""

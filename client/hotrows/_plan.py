@@ -8,6 +8,7 @@ from hotrows._arrays import Adopt, Array, as_bags, flatten, floats, integers, ke
 from hotrows._dtypes import FLOAT_CODES, float_code
 from hotrows._errors import InvalidRequest
 from hotrows._ops import Backward, Delete, Lookup, Pool, Put, ReadOp, Update, WriteOp
+from hotrows._out import checked_out
 from hotrows._strings import key_bytes
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -36,17 +37,29 @@ class Plan(NamedTuple):
     dtype: int = pb.DTYPE_UNSPECIFIED
     padding_id: int | bytes | None = None
     lr: float | None = None
+    out: Array | None = None
 
 
-def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, adopt: Adopt) -> Plan:
+def row_axes(plan: Plan) -> tuple[int, ...]:
+    """Return the shape of a valid read's rows, without their dim."""
+    if plan.kind == LOOKUP:
+        return plan.ids.shape  # type: ignore[no-any-return]
+    if plan.lengths is not None:
+        return (plan.lengths.size,)
+    return (plan.ids.shape[0] if plan.offsets is None else plan.offsets.size - 1,)
+
+
+def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, out: Any, adopt: Adopt) -> Plan:
     ids = keys(ids, adopt)
     try:
         codes = _MISSING[missing], FLOAT_CODES[dtype]
     except (KeyError, TypeError):
         codes = _scalars.choice("missing", missing, _MISSING), float_code(dtype)
+    if out is not None:
+        out = checked_out(out, ids, codes[1])
     # Plan's own constructor is a Python call, and each shows in a small lookup's latency.
     return tuple.__new__(
-        Plan, (LOOKUP, table, ids, None, None, None, None, None, *codes, None, None)
+        Plan, (LOOKUP, table, ids, None, None, None, None, None, *codes, None, None, out)
     )
 
 
@@ -67,10 +80,11 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
     elif padding_id is not None:
         padding_id = _scalars.integer("padding_id", padding_id, -(2**63), 2**64 - 1)
         padding_id -= 2**64 * (padding_id >= 2**63)  # Ids compare by bit pattern.
+    ids = keys(ids, adopt)
     return Plan(
         POOL,
         _scalars.table_name(op.table),
-        keys(ids, adopt),
+        ids,
         # Kernels trust where bags end, so the host checks that.
         lengths=None if lengths is None else integers("lengths", lengths, to_host),
         offsets=None if op.offsets is None else integers("offsets", op.offsets, to_host),
@@ -78,12 +92,14 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
         mode=_scalars.choice("mode", op.mode, _MODES),
         missing=_scalars.choice("missing", op.missing, _MISSING),
         padding_id=padding_id,
+        out=None if op.out is None else checked_out(op.out, ids, pb.DTYPE_FLOAT32),
     )
 
 
 def plan_read(op: object, adopt: Adopt) -> Plan:
     if isinstance(op, Lookup):
-        return plan_lookup(_scalars.table_name(op.table), op.ids, op.missing, op.dtype, adopt)
+        name = _scalars.table_name(op.table)
+        return plan_lookup(name, op.ids, op.missing, op.dtype, op.out, adopt)
     if isinstance(op, Pool):
         return _pool(op, adopt)
     raise InvalidRequest(f"read takes Lookup and Pool ops, not {type(op).__name__}")
@@ -93,7 +109,8 @@ def _write(op: object, adopt: Adopt) -> Plan:
     if isinstance(op, Delete):
         return Plan(DELETE, _scalars.table_name(op.table), keys(op.ids, adopt))
     if isinstance(op, Backward):
-        plan = plan_read(op.forward, adopt)._replace(kind=UPDATE, dtype=pb.DTYPE_UNSPECIFIED)
+        plan = plan_read(op.forward, adopt)
+        plan = plan._replace(kind=UPDATE, dtype=pb.DTYPE_UNSPECIFIED, out=None)
     elif isinstance(op, Put | Update):
         kind = PUT if isinstance(op, Put) else UPDATE
         plan = Plan(kind, _scalars.table_name(op.table), keys(op.ids, adopt))

@@ -38,22 +38,25 @@ class Table:
         *,
         missing: Missing = "init",
         dtype: DTypeLike = "float32",
+        out: NDArray[Any] | None = None,
         timeout: float | None = None,
     ) -> ReadResult:
         """Read rows of shape ids.shape + (dim,).
 
         An absent key reads as its initial row, raises KeyNotFound with `missing="error"`, or is
         zeros with `"skip"`. In a dense table, an id out of range is an InvalidRequest or skipped.
+
+        `out` is an array of that shape and dtype to put the rows in.
         """
-        return (await self._look_up(ids, missing, dtype, timeout))[0]
+        return (await self._look_up(ids, missing, dtype, out, timeout))[0]
 
     def _look_up(
-        self, ids: ArrayLike, missing: Missing, dtype: DTypeLike, timeout: float | None
+        self, ids: ArrayLike, missing: Missing, dtype: DTypeLike, out: Any, timeout: float | None
     ) -> Awaitable[list[ReadResult]]:
         """As `Client.read` of one Lookup, with fewer steps: they show in a small one's latency."""
         transport, deadline = self._client._transport, self._client._deadline(timeout)
         return transport.read(
-            [plan_lookup(self._name, ids, missing, dtype, transport.adopt)], deadline
+            [plan_lookup(self._name, ids, missing, dtype, out, transport.adopt)], deadline
         )
 
     async def pool(
@@ -66,12 +69,14 @@ class Table:
         weights: ArrayLike | None = None,
         padding_id: int | str | None = None,
         missing: Missing = "init",
+        out: NDArray[Any] | None = None,
         timeout: float | None = None,
     ) -> ReadResult:
         """Read a float32 row for each bag of ids, as `torch.nn.functional.embedding_bag` would.
 
         Give bags by `lengths`, by `offsets` (one more than there are bags), as 2-D ids or as a list
-        of lists. An empty bag is zeros. `weights`, one for each id, need `mode="sum"`.
+        of lists. An empty bag is zeros. `weights`, one for each id, need `mode="sum"`. `out` is a
+        float32 array of shape (bags, dim) to put the rows in.
         """
         op = Pool(
             self._name,
@@ -82,6 +87,7 @@ class Table:
             weights=weights,
             padding_id=padding_id,
             missing=missing,
+            out=out,
         )
         return (await self._client.read([op], timeout=timeout))[0]
 
@@ -157,7 +163,7 @@ class Table:
 
     async def __getitem__(self, ids: ArrayLike) -> NDArray[Any]:
         """Return the rows of a lookup. An absent key raises."""
-        return (await self._look_up(ids, "error", "float32", None))[0].rows
+        return (await self._look_up(ids, "error", "float32", None, None))[0].rows
 
     def __repr__(self) -> str:
         return f"<hotrows table {self._name!r} of {self._client._transport}>"

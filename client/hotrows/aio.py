@@ -16,11 +16,12 @@ def connect(
     token: str | None = None,
     tls: TLS | bool | None = None,
     timeout: float | None = 10.0,
+    lanes: bool = True,
 ) -> Client:
     """Return a client for the server at `address`. It connects when first used.
 
     `token` is by default HOTROWS_TOKEN, or what the file HOTROWS_TOKEN_FILE holds. `tls` is True
     to trust the public authorities, or a `TLS`. `timeout` is the seconds that a call may take
-    unless it says otherwise; None is no limit.
+    unless it says otherwise; None is no limit. With `lanes=False`, reads too go by gRPC.
     """
-    return Client(Remote(checked_endpoint(address, token, tls), blocking=False), timeout)
+    return Client(Remote(checked_endpoint(address, token, tls, lanes), blocking=False), timeout)

@@ -6,6 +6,8 @@ from .storage_panels import DISK, LOADS
 
 JOB = '{job="hotrows"}'
 OPS = {"read": "lookup|pool|read", "write": "put|update|delete|write"}
+READS = f'{DURATION}_count{{op=~"{OPS["read"]}"}}'
+LANE_READS = rate('hotrows_lane_reads_total{result="answered"}')
 STAGES = {
     "queue": "hotrows_queue_wait_seconds",
     "GPU": "hotrows_gpu_seconds",
@@ -22,7 +24,7 @@ NO_GPU = "No GPU, or NVML does not answer"
 def latency(name: str, q: float) -> Json:
     return graph(
         f"{name} by op",
-        "From a request's arrival until its reply is handed to gRPC. The network is not in it. "
+        "From a request's arrival until its reply is ready to send. The network is not in it. "
         "Loads, snapshots and rollbacks have a panel of their own.",
         "s",
         {"{{op}}": quantile(q, DURATION, "op", f'{{op!~"{LONG_OPS}"}}')},
@@ -146,12 +148,43 @@ BUSY: list[Line] = [
         ),
         graph(
             "CPU",
-            "The server's process. 100% is one core.",
+            "The server's process, without its workers. 100% is one core.",
             "percentunit",
             {"server": rate(f"process_cpu_seconds_total{JOB}")},
             empty=SILENT,
         ),
     ],
+]
+
+WAYS: Line = [
+    graph(
+        "Reads by lane and by gRPC",
+        "A lane is the SDK's short cut. If its reads come by gRPC, db.transport says why.",
+        "reqps",
+        {
+            "lane": LANE_READS,
+            "gRPC": f"clamp_min({rate(READS)} - {LANE_READS}, 0)",
+            "too large for a lane": rate('hotrows_lane_reads_total{result="too_large"}'),
+        },
+        empty=SILENT,
+    ),
+    graph(
+        "Lanes",
+        "Those that clients have open: one for each caller that reads at the same time.",
+        "short",
+        {"open": "hotrows_lanes"},
+        empty=SILENT,
+    ),
+    graph(
+        "Workers",
+        "The processes that take gRPC calls. One that dies is replaced, and the log says why.",
+        "short",
+        {
+            "up": "hotrows_workers",
+            "died in the last hour": "increase(hotrows_worker_deaths_total[1h])",
+        },
+        empty=SILENT,
+    ),
 ]
 
 TIME: Line = [
@@ -336,6 +369,7 @@ SECTIONS: dict[str, list[Line]] = {
     "Is it up?": UP,
     "How slow?": [[latency("p50", 0.5), latency("p99", 0.99), latency("p99.9", 0.999)]],
     "How busy?": BUSY,
+    "Lanes and workers": [WAYS],
     "Where the time goes": [TIME],
     "Batch sizes": [BATCHES],
     "Misses": [MISSES],

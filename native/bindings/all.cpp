@@ -6,6 +6,7 @@
 #include "bindings/dense.cpp"
 #include "bindings/dlpack.cpp"
 #include "bindings/engine.cpp"
+#include "bindings/lanes.cpp"
 #include "bindings/messages.cpp"
 #include "bindings/module.cpp"
 #include "bindings/storage.cpp"

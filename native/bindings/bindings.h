@@ -28,6 +28,8 @@ TableClass bind_tables(py::module_& module);
 EngineClass bind_engine(py::module_& module);
 // Requests as serialised messages, from a server.
 void bind_messages(py::module_& module, EngineClass& engine);
+// Requests over sockets, which Python only sets up.
+void bind_lanes(py::module_& module);
 // Requests as arrays, from the caller's own process.
 void bind_arrays(EngineClass& engine);
 // What the Store needs to save tables and writes, and to bring them back.

@@ -59,7 +59,7 @@ EngineClass bind_engine(py::module_& module) {
       .def_property_readonly("version", [](Engine& e) { return e.executor().version(); })
       .def_property_readonly("epoch", [](Engine& e) { return e.ledger().epoch(); })
       .def_property_readonly("repeated_writes", [](Engine& e) { return e.ledger().repeats(); })
-      .def_property_readonly("finished_fd", [](Engine& e) { return e.executor().finished_fd(); })
+      .def_property_readonly("finished_fd", &Engine::finished_fd)
       .def_property_readonly("queued", [](Engine& e) { return e.executor().queued(); })
       .def(
           "memory",

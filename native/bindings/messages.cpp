@@ -31,7 +31,7 @@ class JobHandle {
   }
 
   // Asks that the engine's finished_fd tell of the job's end. False if it is done already.
-  bool watch() const { return engine_->executor().watch(*share()); }
+  bool watch() const { return engine_->executor().watch(*share(), engine_->finished_fd()); }
 
   // None if the job is not done, or if its reply takes more than `most` bytes.
   py::object reply(size_t most) const {
@@ -89,15 +89,6 @@ class JobHandle {
   bool submitted_ = false;
 };
 
-// What metrics call a job: the kind of its ops, or "read" or "write" if they are of several.
-const char* op_name(const Job& job) {
-  const auto like_first = [&](const Op& op) { return op.kind == job.ops[0].kind; };
-  if (job.ops.empty() || !std::ranges::all_of(job.ops, like_first)) {
-    return job.kind == JobKind::kWrite ? "write" : "read";
-  }
-  return kOpNames[static_cast<int>(job.ops[0].kind)];
-}
-
 // Checks a ReadRequest or a WriteRequest or, if `writes` is None, a StreamRequest. Returns the job,
 // its op's name, whether it writes, and whether it is reserved.
 py::tuple check(std::shared_ptr<Engine> engine, const py::bytes& message,
@@ -117,7 +108,7 @@ py::tuple check(std::shared_ptr<Engine> engine, const py::bytes& message,
     reserved = !Engine::slow_to_reserve(*job);
     if (reserved) engine->reserve(*job);
   }
-  const char* name = op_name(*job);
+  const char* name = kOpLabels[op_label(job->op_kind(), envelope.writes)];
   const auto stream_id = writes ? std::nullopt : std::optional(envelope.id);
   return py::make_tuple(std::make_unique<JobHandle>(engine, std::move(job), stream_id, message),
                         name, envelope.writes, reserved);

@@ -18,8 +18,7 @@ void raise_twin(std::exception_ptr thrown) {
     py::set_error(py::module_::import("hotrows").attr("Unavailable"),
                   hotrows::device_failed(error.what()).c_str());
   } catch (const std::bad_alloc&) {
-    py::set_error(py::module_::import("hotrows").attr("OutOfMemory"),
-                  "the host has no memory for this request; send fewer ids at a time");
+    py::set_error(py::module_::import("hotrows").attr("OutOfMemory"), hotrows::kNoHostMemory);
   }
 }
 
@@ -37,6 +36,7 @@ PYBIND11_MODULE(_native, module) {
   auto table = hotrows::bindings::bind_tables(module);
   auto engine = hotrows::bindings::bind_engine(module);
   hotrows::bindings::bind_messages(module, engine);
+  hotrows::bindings::bind_lanes(module);
   hotrows::bindings::bind_arrays(engine);
   hotrows::bindings::bind_storage(module, engine, table);
   hotrows::bindings::bind_compute(module, engine);

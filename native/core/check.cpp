@@ -32,9 +32,17 @@ struct Inputs {
   std::byte* values = nullptr;
 };
 
+// A pool's ids are copied all the same, to the block that a GPU fetches in one piece.
+bool usable_in_place(const OpRequest& request) {
+  const Tensor& ids = *request.ids;
+  return request.kind == OpKind::kLookup && !ids.data.empty() && ids.ints.empty() &&
+         size_of(ids.dtype) == sizeof(int64_t) &&
+         reinterpret_cast<uintptr_t>(ids.data.data()) % alignof(int64_t) == 0;
+}
+
 Inputs carve(Carver& block, const OpRequest& request, const Op& op) {
   Inputs inputs;
-  if (!op.ids_on_device) inputs.ids = block.take<int64_t>(op.selection.count);
+  if (!op.keys) inputs.ids = block.take<int64_t>(op.selection.count);
   if (request.lengths || request.offsets)
     inputs.offsets = block.take<uint32_t>(op.selection.bags + 1);
   if (request.weights && !op.weights_on_device)
@@ -77,13 +85,12 @@ void stage(const OpRequest& request, const Inputs& inputs, uint32_t* fault, Op& 
     copy_offsets(request, selection, inputs.offsets);
     selection.offsets = inputs.offsets;
   }
-  if (op.ids_on_device) {
-    op.keys = reinterpret_cast<const int64_t*>(request.ids->data.data());
-  } else {
+  if (inputs.ids) {
     copy_integers(*request.ids, inputs.ids);
     hash_strings(*request.ids, inputs.ids, op);
-    check_ids(op, op.keys = inputs.ids);
+    op.keys = inputs.ids;
   }
+  if (!op.ids_on_device) check_ids(op, op.keys);
   if (op.needs_every_id() && (op.ids_on_device || op.table->keyed())) selection.fault = fault;
   selection.slots = op.keys;
   if (request.weights) {
@@ -172,8 +179,11 @@ std::unique_ptr<Job> check(Request request, const CheckContext& context) {
   job->ops.reserve(ops);  // Steps point into it.
   for (size_t i = 0; i < ops; ++i) {
     for_op(i, ops, *tables[i], [&] {
-      job->ops.push_back(check_shapes(request.ops[i], tables[i]));
-      if (request.writes) add_to_step(job->ops[i], request.ops[i].lr, job->steps);
+      Op& op = job->ops.emplace_back(check_shapes(request.ops[i], tables[i]));
+      if (op.ids_on_device || (request.staged && usable_in_place(request.ops[i]))) {
+        op.keys = reinterpret_cast<const int64_t*>(request.ops[i].ids->data.data());
+      }
+      if (request.writes) add_to_step(op, request.ops[i].lr, job->steps);
     });
   }
 

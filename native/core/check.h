@@ -13,7 +13,8 @@ struct CheckContext {
 };
 
 // Checks shapes and limits before it allocates, then copies the inputs and checks the copies, which
-// the sender can no longer change. The job refers to no host memory of the request's.
+// the sender can no longer change. The job refers to no host memory of the request's, unless that
+// is `staged`.
 std::unique_ptr<Job> check(Request request, const CheckContext& context);
 
 // Throws the error of a job whose fault a kernel raised. Kernels say only that something is wrong;

@@ -35,6 +35,9 @@ class Engine {
   Log& log() { return log_; }
   const Limits& limits() const { return limits_; }
   Admission& admission() { return admission_; }
+  StagingPool& staging() { return staging_; }
+  // The bell of the jobs that Python waits for.
+  int finished_fd() const { return finished_fd_; }
 
   // Uses the device, and returns why it no longer works, or nothing.
   std::optional<std::string> failure();
@@ -69,6 +72,7 @@ class Engine {
   Log log_;
   Probe probe_;
   Executor executor_;
+  const int finished_fd_ = executor_.make_bell();
 };
 
 }  // namespace hotrows

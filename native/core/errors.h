@@ -44,6 +44,9 @@ struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+inline constexpr const char* kNoHostMemory =
+    "the host has no memory for this request; send fewer ids at a time";
+
 inline std::string device_failed(const std::string& cause) {
   return "the device has failed (" + cause + "); hotrows must be restarted";
 }

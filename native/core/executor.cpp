@@ -2,9 +2,7 @@
 
 #include <pthread.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
-#include <system_error>
 #include <utility>
 
 #include "core/errors.h"
@@ -35,8 +33,6 @@ std::exception_ptr Executor::timed_out() {
 Executor::Executor(Backend& backend, Ledger& ledger, Log& log) : ledger_(ledger), log_(log) {
   for (Flight& flight : reads_) flight.stream = backend.make_stream(/*writes=*/false);
   write_.stream = backend.make_stream(/*writes=*/true);
-  finished_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  if (finished_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   thread_ = std::thread([this] { run(); });
   pthread_setname_np(thread_.native_handle(), "hotrows-exec");
 }
@@ -48,7 +44,6 @@ Executor::~Executor() {
   }
   work_.notify_one();
   thread_.join();
-  close(finished_fd_);
 }
 
 void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
@@ -66,13 +61,24 @@ void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
       (job->kind == JobKind::kRead ? read_queue_ : write_queue_).push_back(job);
     }
   }
+  take_turn(lock, jobs, now + patience);
+}
+
+void Executor::step() {
+  if (driven_) return;
+  std::unique_lock lock(mutex_);
+  take_turn(lock, {}, {});
+}
+
+void Executor::take_turn(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
+                         Clock::time_point until) {
   if (driven_) return;
   driven_ = true;
   lock.unlock();
   const auto done = [](const Job* job) { return job->done.load(); };
   do {
     advance();
-  } while (!std::ranges::all_of(jobs, done) && Clock::now() - now < patience);
+  } while (!std::ranges::all_of(jobs, done) && Clock::now() < until);
   lock.lock();
   driven_ = false;
   if (busy()) work_.notify_one();
@@ -92,9 +98,15 @@ void Executor::withdraw(Job& job) {
   if (std::erase(read_queue_, &job) || std::erase(write_queue_, &job)) fail(job, timed_out());
 }
 
-bool Executor::watch(Job& job) {
+int Executor::make_bell() {
   std::lock_guard lock(mutex_);
-  return job.watched = !job.done;
+  return bells_.emplace_back(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd").get();
+}
+
+bool Executor::watch(Job& job, int bell) {
+  std::lock_guard lock(mutex_);
+  job.bell = bell;
+  return !job.done;
 }
 
 void Executor::release_writes() {
@@ -301,11 +313,11 @@ void Executor::fail(Job& job, std::exception_ptr error) {
 }
 
 void Executor::finish(Job& job) {
-  const bool watched = job.watched;
+  const int bell = job.bell;
   --unfinished_;
   job.done = true;  // Its owner may destroy it from here on.
   finished_.notify_all();
-  if (watched) eventfd_write(finished_fd_, 1);
+  if (bell >= 0) eventfd_write(bell, 1);
 }
 
 }  // namespace hotrows

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "core/catalog.h"
+#include "core/descriptor.h"
 #include "core/growth.h"
 #include "core/log.h"
 #include "core/stats.h"
@@ -29,13 +30,16 @@ class Executor {
 
   // Queues the jobs, and works on them for up to `patience` if no other thread is at it.
   void submit(std::span<Job* const> jobs, Clock::duration patience);
+  // Moves what is queued on once, if no other thread is at it.
+  void step();
   void wait(Job& job);
   // Fails a job with Timeout if it is still queued, or is a write that is neither logged nor
   // applied.
   void withdraw(Job& job);
-  // Asks that `finished_fd` become readable when the job is done. False if it already is.
-  bool watch(Job& job);
-  int finished_fd() const { return finished_fd_; }
+  // Returns a new eventfd, which stays open as long as the Executor might write to it.
+  int make_bell();
+  // Asks that the bell become readable when the job is done. False if it already is.
+  bool watch(Job& job, int bell);
   // Ends the hold that a job of kind kHold began.
   void release_writes();
   // Switches tables at one moment for all jobs: those checked before it, and still queued, fail as
@@ -60,6 +64,8 @@ class Executor {
 
   static std::exception_ptr timed_out();
   void run();
+  void take_turn(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
+                 Clock::time_point until);
   bool busy() const { return unfinished_ || refills_due_; }
   // Moves every batch as far as it can go now. Returns whether any moved.
   bool advance();
@@ -109,14 +115,15 @@ class Executor {
   std::condition_variable work_, finished_;
   Queue read_queue_, write_queue_;
   std::atomic<size_t> unfinished_{0};
-  bool driven_ = false, held_ = false, stopping_ = false;
+  std::atomic<bool> driven_{false};  // Also read without the mutex, to spare it.
+  bool held_ = false, stopping_ = false;
+  std::vector<Descriptor> bells_;
   std::exception_ptr broken_;
   std::optional<std::string> failure_;
   Stats read_stats_, write_stats_;
 
   Ledger& ledger_;
   Log& log_;
-  int finished_fd_;
   Worker worker_{"hotrows-grow"}, logger_{"hotrows-log"};
   std::thread thread_;
 };

@@ -71,6 +71,8 @@ struct Op {
     for (const Tally& each : tallies) sum.add(each);
     return sum;
   }
+  // Of a read that is done: whether a reply needs its `found`.
+  bool lacks_some() const { return found && (selection.has_padding || tally().absent); }
   Locator locator() const {
     const bool zeros = table->settings().init.kind == InitKind::kZeros;
     const uintptr_t initial = zeros ? reinterpret_cast<uintptr_t>(table->blank()) : kInitialRow;
@@ -132,11 +134,17 @@ struct Job {
 
   // The Executor's, until `done`.
   Clock::time_point submitted;
-  bool watched = false;
+  int bell = -1;  // Rung when it is done.
   uint64_t version = 0;
   std::exception_ptr error;
   std::atomic<bool> withdrawn{false}, done{false};
 
+  // The kind of its ops, unless they are of several.
+  std::optional<OpKind> op_kind() const {
+    const auto like_first = [&](const Op& op) { return op.kind == ops[0].kind; };
+    if (ops.empty() || !std::ranges::all_of(ops, like_first)) return std::nullopt;
+    return ops[0].kind;
+  }
   bool failed() const { return error || (fault && *fault); }
   bool stale() const {
     return std::ranges::any_of(ops, [](const Op& op) { return op.table->retired.load(); });

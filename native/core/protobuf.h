@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/errors.h"
 
@@ -111,11 +112,21 @@ class Reader {
   Type type_ = Type::kVarint;
 };
 
+// Bytes that a Writer left where they are. They belong after the first `at` that it wrote.
+struct Loan {
+  size_t at;
+  Bytes bytes;
+};
+
 // Writes fields. Run once with nowhere to write to learn the size.
 class Writer {
  public:
-  explicit Writer(std::byte* out = nullptr) : out_(out) {}
+  // With `loans`, large values are listed there, and not copied.
+  explicit Writer(std::byte* out = nullptr, std::vector<Loan>* loans = nullptr)
+      : out_(out), loans_(loans) {}
   size_t size() const { return size_; }
+  // The size without the loans.
+  size_t written() const { return size_ - lent_; }
 
   void varint(int field, uint64_t value) {
     tag(field, Type::kVarint);
@@ -133,12 +144,11 @@ class Writer {
   template <class Body>
   void message(int field, Body body) {
     tag(field, Type::kBytes);
-    const size_t start = size_ += kLengthBytes;
+    const size_t at = written(), start = size_ += kLengthBytes;
     body();
     for (size_t i = 0; out_ && i < kLengthBytes; ++i) {
       const unsigned more = i + 1 < kLengthBytes ? 0x80 : 0;
-      out_[start - kLengthBytes + i] =
-          static_cast<std::byte>(((size_ - start) >> 7 * i & 0x7f) | more);
+      out_[at + i] = static_cast<std::byte>(((size_ - start) >> 7 * i & 0x7f) | more);
     }
   }
   // Fills an unused field, so that the data of the next `bytes` starts at a multiple of
@@ -150,20 +160,26 @@ class Writer {
   }
 
  private:
-  static constexpr size_t kLengthBytes = 5;
+  static constexpr size_t kLengthBytes = 5, kLentFrom = 1024;
 
   void tag(int field, Type type) { put(field << 3 | static_cast<int>(type)); }
   void put(uint64_t byte) {
-    if (out_) out_[size_] = static_cast<std::byte>(byte);
+    if (out_) out_[written()] = static_cast<std::byte>(byte);
     ++size_;
   }
   void copy(const void* data, size_t count) {
-    if (out_ && count) std::memcpy(out_ + size_, data, count);
+    if (loans_ && count >= kLentFrom) {
+      if (out_) loans_->push_back({written(), {static_cast<const std::byte*>(data), count}});
+      lent_ += count;
+    } else if (out_ && count) {
+      std::memcpy(out_ + written(), data, count);
+    }
     size_ += count;
   }
 
   std::byte* out_;
-  size_t size_ = 0;
+  std::vector<Loan>* loans_;
+  size_t size_ = 0, lent_ = 0;
 };
 
 }  // namespace hotrows::protobuf

@@ -1,6 +1,7 @@
 // A request as its sender put it. It knows no transport, and nothing in it is trusted.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -20,6 +21,13 @@ inline constexpr uint64_t kMaxIds = uint64_t{1} << 30;  // Positions in a reques
 
 enum class OpKind : uint8_t { kLookup, kPool, kPut, kUpdate, kDelete };
 inline constexpr const char* kOpNames[] = {"lookup", "pool", "put", "update", "delete"};
+
+// What metrics call a request: the kind of its ops, or else whether it writes.
+inline constexpr std::array kOpLabels = {kOpNames[0], kOpNames[1], kOpNames[2], kOpNames[3],
+                                         kOpNames[4], "read",      "write"};
+constexpr size_t op_label(std::optional<OpKind> kind, bool writes) {
+  return kind ? static_cast<size_t>(*kind) : std::size(kOpNames) + writes;
+}
 
 // The values are the proto's.
 enum class Missing : uint8_t { kInit, kError, kSkip };
@@ -65,6 +73,8 @@ struct Request {
   bool rows_stay = false;  // Whether a read's results go to the device's memory, for a dense op.
   // Of a write, the WriteRequest that it was parsed from, which must outlive its job.
   std::span<const std::byte> message = {};
+  // Whether its tensors' bytes are in staging memory that outlives its job, and do not change.
+  bool staged = false;
   bool unbounded = false;  // Whether it is free of the limits on messages and on the queue.
 };
 

@@ -191,9 +191,7 @@ void write_tensor(int field, const Output& tensor, Writer& out) {
 
 void write_result(const Op& op, Writer& out) {
   write_tensor(1, {op.dtype, op.shape, op.rows, op.bytes()}, out);
-  if (op.found && (op.selection.has_padding || op.tally().absent)) {
-    out.bytes(2, op.found, op.selection.count);
-  }
+  if (op.lacks_some()) out.bytes(2, op.found, op.selection.count);
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ from hotrows._arrays import Array, to_host
 from hotrows._compute import Input
 from hotrows._dtypes import FLOATS
 from hotrows._loading.rows import Rows
-from hotrows._plan import LOOKUP, Plan
+from hotrows._out import check_out_shape
+from hotrows._plan import Plan, row_axes
 from hotrows._scan import Scan
 from hotrows._strings import Strings
 from hotrows._transport import ThreadLock, requests
@@ -118,6 +119,15 @@ class Local:
     def adopt(self, value: Any) -> Array:
         return to_host(value) if self._gpu is None else _gpu_arrays.adopt(value, self._gpu)
 
+    def describe(self) -> str:
+        return "in-process"
+
+    async def settle(self, deadline: float) -> None:
+        pass
+
+    async def reach(self, deadline: float) -> None:
+        await self.read([], deadline)
+
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
         described, on_gpu = describe(plans)
         outputs: list[tuple[Array, Array | None]] = []
@@ -130,8 +140,11 @@ class Local:
                 on_host = type(ids) in (np.ndarray, Strings)
                 return np.empty(shape, dtype) if on_host else _gpu_arrays.empty(shape, dtype, ids)
 
-            single = plan.kind == LOOKUP and ids.ndim == 0
-            rows = empty(shape[1:] if single else shape, FLOATS[dtype])
+            axes = *row_axes(plan), shape[-1]
+            if (rows := plan.out) is None:
+                rows = empty(axes, FLOATS[dtype])
+            else:
+                check_out_shape(rows, axes)
             found = empty(ids.shape, np.bool_) if needs_found else None
             outputs.append((rows, found))
             # Only now: CuPy may hand out memory that earlier work on its stream is still using.

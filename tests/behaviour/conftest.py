@@ -8,19 +8,29 @@ import pytest
 from hotrows import _client
 from hotrows._strings import strings
 from hotrows.v1 import hotrows_pb2 as pb
-from support import QUICK, REPEATS, Awaited, connect
+from support import QUICK, REPEATS, Awaited, open_client
 
 # Every transport has a dense table and a keyed one.
 CASES = [
     ("local", "dense"),
     ("grpc", "dense"),
     ("aio", "dense"),
+    ("lane", "dense"),
+    ("aio_lane", "dense"),
+    ("workers", "dense"),
     ("local", "keyed"),
     ("local", "host"),
     ("local", "int8"),
     ("grpc", "string"),
     ("aio", "keyed_host"),
+    ("lane", "string"),
+    ("aio_lane", "keyed"),
+    ("workers", "keyed"),
 ]
+
+
+def repeats(transport, layout):
+    return transport != "local" and layout in ("dense", "keyed")
 
 
 def spell(key):
@@ -81,10 +91,7 @@ def pytest_generate_tests(metafunc):
         cases = [case for case in cases if case[1] != "int8"]
     if QUICK and metafunc.definition.get_closest_marker("heavy"):
         repeat = pytest.mark.skip(REPEATS)
-        cases = [
-            pytest.param(case, marks=repeat) if case[0] != "local" and case[1] == "dense" else case
-            for case in cases
-        ]
+        cases = [pytest.param(case, marks=repeat) if repeats(*case) else case for case in cases]
     metafunc.parametrize("case", cases, ids="-".join)
 
 
@@ -94,7 +101,7 @@ def db(request, device, case):
     if transport == "local":
         client = request.getfixturevalue("local")
     else:
-        client = connect(transport, request.getfixturevalue("server").address, timeout=60)
+        client = open_client(request, transport)
     if layout != "dense":
         body = client._inner if isinstance(client, Awaited) else client._body
         body._transport = Disguise(body._transport, layout)

@@ -38,6 +38,7 @@ def test_each_combination_is_closed_and_unprivileged(deploy, backend, tls):
     services = compose_config(deploy, *backend, *tls)["services"]
     assert published(services) == {
         ("hotrows", "127.0.0.1", 50051),
+        ("hotrows", "127.0.0.1", 50052),
         ("grafana", "127.0.0.1", 3000),
         ("prometheus", "127.0.0.1", 9090),
     }
@@ -79,10 +80,19 @@ def test_settings_come_from_the_env_file(deploy):
 
 
 @pytest.mark.parametrize(("port", "service"), [("GRPC", "hotrows"), ("GRAFANA", "grafana")])
-def test_a_variable_opens_one_port(deploy, port, service):
+def test_a_variable_opens_one_service(deploy, port, service):
     (deploy / ".env").write_text(f"PUBLISH_{port}_HOST=0.0.0.0\n")
     ports = published(compose_config(deploy)["services"])
-    assert [name for name, host, _ in ports if host != "127.0.0.1"] == [service]
+    assert {name for name, host, _ in ports if host != "127.0.0.1"} == {service}
+
+
+@pytest.mark.parametrize("port", [None, 6000])
+def test_the_lane_is_published_under_the_number_that_clients_are_told(deploy, port):
+    (deploy / ".env").write_text(f"PUBLISH_LANE_PORT={port}\n" if port else "")
+    server = compose_config(deploy)["services"]["hotrows"]
+    told, lane = server["environment"]["HOTROWS_LANE_PORT"], server["ports"][1]
+    assert int(told) == lane["target"] == int(lane["published"]) == (port or 50052)
+    assert port or told == image_environment()["HOTROWS_LANE_PORT"]
 
 
 def test_the_manuals_overrides_are_accepted(deploy):

@@ -46,6 +46,7 @@ def container(deploy, *overrides):
         {key: files.get(value, value) for key, value in service["environment"].items()}
     )
     env |= {"HOTROWS_LISTEN": "127.0.0.1:0", "HOTROWS_METRICS": "127.0.0.1:0"}
+    env |= {"HOTROWS_LANE_PORT": "0"}
     return [*json.loads(image("ENTRYPOINT")[0]), *service["command"]], env
 
 

@@ -251,7 +251,7 @@ def test_beyond_loopback_it_needs_a_token_or_insecure(caplog):
     # The check alone, so that no test listens where others could connect.
     def check(host, token, insecure):
         caplog.clear()
-        Listener(Address(host, 0), None, Access(None, token, False)).check(insecure)
+        Listener(Address(host, 0), None, Access(None, token, False), 0).check(insecure)
         return caplog.text
 
     for host in ("::", "0", "192.0.2.1"):

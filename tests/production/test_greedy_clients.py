@@ -244,11 +244,7 @@ def test_an_abandoned_scan_leaves_a_clean_log(server, remote):
 @pytest.mark.parametrize(("heap", "texts", "ended"), [(100, 0, 0), (1500, 1400, 0), (1500, 0, 16)])
 def test_a_backlog_that_is_not_there_is_written_off(monkeypatch, heap, texts, ended):
     """Refused and cancelled uploads look like one, and add up on a connection that lasts."""
-    table = types.SimpleNamespace(counts=lambda: {"text_bytes": texts * MIB})
-    store = types.SimpleNamespace(
-        engine=types.SimpleNamespace(queue_limit=(1024, 1024 * MIB)),
-        entries=lambda: [types.SimpleNamespace(table=table)],
-    )
+    engine_queue = warden.Queue((1024, 1024 * MIB), lambda: (0, 0), lambda: texts * MIB)
     growing = itertools.count(0, 64 * MIB)
     monkeypatch.setattr(warden.heap, "resident_bytes", lambda: next(growing))
     monkeypatch.setattr(warden.heap, "allocated_bytes", lambda: heap * MIB)
@@ -261,7 +257,7 @@ def test_a_backlog_that_is_not_there_is_written_off(monkeypatch, heap, texts, en
     client.calls = [types.SimpleNamespace(waiting=True, end=refusals.append)] * 2
 
     async def watch():
-        guard = warden.Warden(connections, store, None, 0, 30)
+        guard = warden.Warden(connections, engine_queue, None, 0, 30)
         for _ in range(50):
             await guard._bound_requests()
         await guard._reckon()

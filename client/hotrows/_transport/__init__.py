@@ -45,6 +45,15 @@ class Transport(Protocol):
     def adopt(self, value: Any) -> Array:
         """Turn anything array-like into an array that this transport can carry."""
 
+    def describe(self) -> str:
+        """Say how reads travel."""
+
+    async def settle(self, deadline: float) -> None:
+        """Give that a moment to be decided."""
+
+    async def reach(self, deadline: float) -> None:
+        """Raise unless the way that writes take is open."""
+
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]: ...
 
     async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> int: ...

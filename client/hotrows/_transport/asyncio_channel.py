@@ -18,6 +18,7 @@ from hotrows._transport.channel import (
     time_left,
 )
 from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.lanes.pool import AsyncioPool, Pool
 
 _T = TypeVar("_T")
 
@@ -91,7 +92,9 @@ class _Stream(Stream):
         self._call.cancel()
 
 
-async def _close_with_loop(channel: Any, idle: list[Stream]) -> AsyncGenerator[None, None]:
+async def _close_with_loop(
+    channel: Any, idle: list[Stream], lanes: Pool
+) -> AsyncGenerator[None, None]:
     """A loop closes its generators before it stops, and any that is dropped: asyncio's only hook.
 
     A stream that outlived its loop would have gRPC log a traceback.
@@ -99,6 +102,7 @@ async def _close_with_loop(channel: Any, idle: list[Stream]) -> AsyncGenerator[N
     try:
         yield
     finally:
+        lanes.close()
         for stream in idle:
             stream.cancel()
         await channel.close()
@@ -107,13 +111,13 @@ async def _close_with_loop(channel: Any, idle: list[Stream]) -> AsyncGenerator[N
 
 class AsyncioChannel(Channel):
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__()
+        super().__init__(AsyncioPool(endpoint))
         self._channel: Any = endpoint.dial(grpc.aio)
         self._metadata = endpoint.metadata
         forks.asyncio_channels.add(self)
         self._loop = asyncio.get_running_loop()
         self._openings = asyncio.Semaphore(_OPENINGS)
-        self._closer = _close_with_loop(self._channel, self.idle)
+        self._closer = _close_with_loop(self._channel, self.idle, self.lanes)
         with contextlib.suppress(StopIteration):
             self._closer.asend(None).send(None)  # Up to its yield.
 

@@ -20,6 +20,7 @@ from hotrows._transport.channel import (
     time_left,
 )
 from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.lanes.pool import BlockingPool, Pool
 from hotrows._transport.watchdog import Watchdog
 
 
@@ -89,18 +90,21 @@ class _Stream(Stream):
         self._requests.put(None)  # Ends gRPC's thread that waits for requests.
 
 
-def _release(pid: int, channel: grpc.Channel, idle: list[Stream], watchdog: Watchdog) -> None:
+def _release(
+    pid: int, channel: grpc.Channel, idle: list[Stream], lanes: Pool, watchdog: Watchdog
+) -> None:
     if pid != os.getpid():
         return  # A forked child's copies are the parent's connection, and have no threads.
     for stream in idle.copy():
         stream.cancel()
+    lanes.close()
     watchdog.stop()
     channel.close()
 
 
 class BlockingChannel(Channel):
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__()
+        super().__init__(BlockingPool(endpoint))
         self._channel: grpc.Channel = endpoint.dial(grpc)
         self._metadata = endpoint.metadata
         self._watchdog = Watchdog()
@@ -108,7 +112,7 @@ class BlockingChannel(Channel):
             forks.blocking_channels.add(self)
         # A client that is dropped unclosed, as an unpickled one is, must not leave threads behind.
         self._release = weakref.finalize(
-            self, _release, os.getpid(), self._channel, self.idle, self._watchdog
+            self, _release, os.getpid(), self._channel, self.idle, self.lanes, self._watchdog
         )
 
     def open_stream(self, method: str) -> Stream:

@@ -4,15 +4,19 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hotrows._errors import ERRORS, Error
 from hotrows._transport.backoff import Backoff
+
+if TYPE_CHECKING:
+    from hotrows._transport.lanes.pool import Pool
 
 SERVICE = "/hotrows.v1.Hotrows/"
 ERROR_TRAILER = "hotrows-error"
 LIMIT_HEADER = "hotrows-max-message-bytes"
 EPOCH_HEADER = "hotrows-epoch"
+LANE_HEADER = "hotrows-lane"
 # Room for names, shapes and tags on top of the limit, which counts arrays alone.
 FRAMING_BYTES = 2 << 20
 
@@ -63,9 +67,12 @@ class Stream(ABC):
     epoch = 0
     usable = True
     ended = False
+    vouches_for: "Pool | None" = None
 
     def _ended(self, _: object) -> None:
         self.usable, self.ended = False, True
+        if self.vouches_for is not None:
+            self.vouches_for.vouched = False
 
     @abstractmethod
     async def headers(self, deadline: float) -> Metadata: ...
@@ -91,7 +98,8 @@ class Stream(ABC):
 class Channel(ABC):
     """A connection, for one process and one event loop. Its calls raise CallFailed."""
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: "Pool") -> None:
+        self.lanes = lanes
         self.idle: list[Stream] = []
         self.backoff = Backoff()
 

@@ -7,6 +7,7 @@ from hotrows._errors import Unavailable
 from hotrows._transport import forks
 from hotrows._transport.channel import Channel
 from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.lanes.pool import CLOSED, BlockingPool
 
 # What a forked child inherits is never used or freed: either would disturb the parent's calls.
 _inherited: list[object] = []
@@ -24,6 +25,14 @@ class Channels:
             raise Unavailable("this client is closed; connect again")
         owner = forks.pid, None if self._blocking else asyncio.get_running_loop()
         return self._open.get(owner) or self._open.setdefault(owner, self._connect())
+
+    def why_no_lane(self) -> str | None:
+        """Outside an event loop, an asyncio client speaks of the last one that it was used in."""
+        own = {loop: each for (pid, loop), each in self._open.copy().items() if pid == forks.pid}
+        channel = own.get(asyncio._get_running_loop()) or next(reversed(own.values()), None)
+        if self._closed or channel is None:
+            return CLOSED if self._closed else BlockingPool(self._endpoint).why_not
+        return channel.lanes.why_not
 
     def _connect(self) -> Channel:
         if forks.spoiled:

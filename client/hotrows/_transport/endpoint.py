@@ -14,9 +14,11 @@ from hotrows._transport.channel import OPTIONS
 _known: "weakref.WeakValueDictionary[bytes, Endpoint]" = weakref.WeakValueDictionary()
 
 
-def checked_endpoint(address: str, token: str | None, tls: TLS | bool | None) -> "Endpoint":
+def checked_endpoint(
+    address: str, token: str | None, tls: TLS | bool | None, lanes: bool
+) -> "Endpoint":
     """Also read its files, so that `connect` raises. Unpickling must not need them."""
-    endpoint = Endpoint(address, token, tls)
+    endpoint = Endpoint(address, token, tls, lanes)
     endpoint.pems()
     return endpoint
 
@@ -27,7 +29,9 @@ class Endpoint:
     A model's checkpoint holds its table handles, and must not hold a token.
     """
 
-    def __init__(self, address: str, token: str | None, tls: TLS | bool | None) -> None:
+    def __init__(
+        self, address: str, token: str | None, tls: TLS | bool | None, lanes: bool
+    ) -> None:
         if (
             not isinstance(address, str)
             or not address
@@ -38,7 +42,10 @@ class Endpoint:
             )
         if not (tls is None or isinstance(tls, TLS | bool)):
             raise InvalidRequest(f"tls must be True or a hotrows.TLS, not {type(tls).__name__}")
+        if not isinstance(lanes, bool):
+            raise InvalidRequest(f"lanes must be True or False, not {brief(lanes)}")
         self.address = address
+        self.lanes = lanes
         self.tls = TLS() if tls is True else tls or None
         if token is None:
             self._token = environment_token("HOTROWS_TOKEN", may_be_empty=True)
@@ -81,13 +88,13 @@ class Endpoint:
         tls = self.tls
         if tls is not None and isinstance(tls.key, bytes):
             tls = dataclasses.replace(tls, cert=None, key=None)
-        return _find, (self._name, self.address, tls)
+        return _find, (self._name, self.address, tls, self.lanes)
 
 
-def _find(name: bytes, address: str, tls: TLS | None) -> Endpoint:
-    return _known.get(name) or Endpoint(address, None, tls)
+def _find(name: bytes, address: str, tls: TLS | None, lanes: bool = True) -> Endpoint:
+    return _known.get(name) or Endpoint(address, None, tls, lanes)
 
 
 ForkingPickler.register(
-    Endpoint, lambda self: (Endpoint, (self.address, self._token or "", self.tls))
+    Endpoint, lambda self: (Endpoint, (self.address, self._token or "", self.tls, self.lanes))
 )

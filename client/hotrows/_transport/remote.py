@@ -1,4 +1,4 @@
-"""The gRPC transport: when to retry, and what a failure means."""
+"""The transport to a server: when to retry, and what a failure means."""
 
 import asyncio
 import math
@@ -26,6 +26,7 @@ from hotrows._transport.backoff import HeldBack
 from hotrows._transport.channel import (
     EPOCH_HEADER,
     FRAMING_BYTES,
+    LANE_HEADER,
     LIMIT_HEADER,
     CallFailed,
     Channel,
@@ -40,6 +41,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 _T = TypeVar("_T")
 
 _MOST_IDLE_STREAMS = 1024
+_SETTLE = 0.25  # Seconds that `wait_ready` gives a lane to open.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 # A write of fewer bytes that is unanswered halfway to its deadline is sent again.
 _RESEND_UP_TO = 1 << 20
@@ -93,9 +95,26 @@ class Remote:
     def __str__(self) -> str:
         return self._address
 
+    def describe(self) -> str:
+        why = self._channels.why_no_lane()
+        return "lane" if why is None else f"grpc: {why}"
+
+    async def reach(self, deadline: float) -> None:
+        await self._read_by_grpc([], 0, [], deadline)
+
+    async def settle(self, deadline: float) -> None:
+        channel, until = self._channels.current(), min(deadline, time.monotonic() + _SETTLE)
+        while channel.lanes.opening and time.monotonic() < until:
+            await channel.sleep(0.001)
+
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
         ops, size = requests.encode_ops(plans)
+        results = await self._channels.current().lanes.read(ops, size, plans, deadline)
+        return await self._read_by_grpc(ops, size, plans, deadline) if results is None else results
 
+    async def _read_by_grpc(
+        self, ops: requests.Parts, size: int, plans: list[Plan], deadline: float
+    ) -> list[ReadResult]:
         async def send(_: Channel, stream: Stream) -> list[ReadResult]:
             request = _request(stream, ops, size, False, deadline)
             return replies.decode_results(await stream.exchange(request, deadline), plans)
@@ -236,7 +255,7 @@ class Remote:
                 stream = channel.take_idle() or await self._wait_turn(channel, send, retry_until)
                 backoff.under_way.add(send)
                 result = await send(channel, stream)
-                reusable = True
+                reusable = channel.lanes.vouched = True
                 return result
             except HeldBack as held:
                 refusal = str(held)
@@ -245,7 +264,7 @@ class Remote:
             except Overloaded as error:
                 reusable, refusal = True, backoff.refused(error)
             except Error:
-                reusable = True
+                reusable = channel.lanes.vouched = True
                 raise
             except CallFailed as failure:
                 if isinstance(failure.refusal, Overloaded):
@@ -322,4 +341,7 @@ class Remote:
             raise
         stream.max_message_bytes = int(headers[LIMIT_HEADER])
         stream.epoch = int(headers.get(EPOCH_HEADER, 0))
+        if method == "Stream":
+            stream.vouches_for = channel.lanes
+            channel.lanes.hear(headers.get(LANE_HEADER))
         return stream

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from hotrows._dtypes import DENSE, FLOATS, INT64, UINT64
 from hotrows._errors import ERRORS, Error
 from hotrows._formats.source import Chunk
-from hotrows._plan import LOOKUP, Plan
+from hotrows._out import check_out_shape
+from hotrows._plan import LOOKUP, Plan, row_axes
 from hotrows._results import ReadResult
 from hotrows._scan import Head
 from hotrows._settings import Settings
@@ -139,11 +140,17 @@ def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
     version = 0 if at is None else _FIXED64(message, at)[0]
     results = []
     for index, plan in enumerate(plans):
+        if plan.out is not None:  # All of them, before any is written to.
+            check_out_shape(plan.out, (*row_axes(plan), layouts[index].shape[-1]))
+    for index, plan in enumerate(plans):
         shape, dtype, rows_at, found_at = layouts[index]
         ids_shape = plan.ids.shape
         if not ids_shape and plan.kind == LOOKUP:  # A single id travels as a list of one.
             shape = shape[1:]
-        rows = _values(message, shape, dtype, rows_at)
+        if (rows := plan.out) is None:
+            rows = _values(message, shape, dtype, rows_at)
+        else:
+            rows[...] = np.ndarray(shape, dtype, message, rows_at)
         found = None if found_at is None else np.frombuffer(message[found_at], np.bool_).copy()
         results.append(ReadResult(rows, found, version, ids_shape))
     return results

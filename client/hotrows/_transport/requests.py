@@ -45,9 +45,10 @@ def _axes(shape: tuple[int, ...]) -> bytes:
     return b"".join(b"\x10" + _varint(extent) for extent in shape)
 
 
-def _tensor_head(field: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def _tensor_head(field: int, dtype: np.dtype[Any], shape: tuple[int, ...], pad: int = 0) -> bytes:
     size = math.prod(shape) * dtype.itemsize
-    head = b"\x08" + _SMALL[CODES[dtype]] + _axes(shape) + _head(3, size)
+    padding = _head(15, pad) + bytes(pad) if pad else b""
+    head = b"\x08" + _SMALL[CODES[dtype]] + _axes(shape) + padding + _head(3, size)
     return _head(field, len(head) + size) + head
 
 
@@ -90,6 +91,7 @@ def _op_head(
     ids_bytes: int,
     after: int,
     field: int,
+    pad: int = 0,
 ) -> bytes:
     """Return an op up to its ids, which are strings if they have no dtype."""
     name = table.encode()
@@ -101,10 +103,14 @@ def _op_head(
     if ids_dtype is None:
         head += _head(2, len(_axes(shape)) + ids_bytes) + _axes(shape)
     else:
-        head += _tensor_head(2, ids_dtype, shape)
+        head += _tensor_head(2, ids_dtype, shape, pad)
     rest = ids_bytes + after
     head = _head(_OP_FIELDS[kind], len(head) + rest) + head
-    return _head(field, len(head) + rest) + head
+    head = _head(field, len(head) + rest) + head
+    # Ids that arrive on a lane aligned are looked up where they are.
+    if kind == LOOKUP and ids_dtype is not None and len(head) % 8:
+        return _op_head(kind, table, missing, dtype, ids_dtype, shape, ids_bytes, 0, field, pad + 1)
+    return head
 
 
 def encode_ops(plans: list[Plan], field: int = 1) -> tuple[Parts, int]:

@@ -43,7 +43,7 @@ class Writer:
             return
         # The write has one more try, since a server that has restarted will never settle it. This
         # raises if the server is still away, so that the try is not wasted.
-        self._client.read([])
+        self._client._reach()
         (ops, write_id), self._unsettled = self._unsettled, None
         try:
             self._client.write(ops, write_id=write_id)

@@ -2,17 +2,20 @@
 
 import contextlib
 import math
+import re
 from typing import Annotated
 
 import typer
 
 from hotrows import InvalidRequest
+from hotrows._errors import brief
 from hotrows_server._cli.common import DEFAULT_ADDRESS, file_option
 from hotrows_server._engine import MAX_MESSAGE_MIB, MAX_QUEUE, WRITE_ID_SECONDS, open_engine
 from hotrows_server._logs import LogFormat, logging_as
 from hotrows_server._rpc.access import Access
 from hotrows_server._rpc.addresses import Address
 from hotrows_server._rpc.listener import Listener, ServerTLS
+from hotrows_server._rpc.options import Options
 from hotrows_server._rpc.tuning import tune_process
 from hotrows_server._store import Store
 from hotrows_server._store.directory import Directory
@@ -29,6 +32,14 @@ def _a_number(value: float) -> float:
     return value
 
 
+def _lane_port(text: str) -> int | None:
+    if text == "off":
+        return None
+    if not re.fullmatch("[0-9]{1,5}", text) or int(text) > 65535:
+        raise InvalidRequest(f"--lane-port must be a port, 0 for any, or off, not {brief(text)}")
+    return int(text)
+
+
 def serve(
     listen: Annotated[
         str,
@@ -36,6 +47,20 @@ def serve(
             envvar="HOTROWS_LISTEN", metavar="HOST:PORT", help="For gRPC. Port 0 is any free one."
         ),
     ] = DEFAULT_ADDRESS,
+    lane_port: Annotated[
+        str,
+        typer.Option(
+            envvar="HOTROWS_LANE_PORT",
+            metavar="N|off",
+            help="For the SDK's reads, on the host of --listen. 0 is any free one.",
+        ),
+    ] = "0",
+    workers: Annotated[
+        int,
+        typer.Option(
+            envvar="HOTROWS_WORKERS", min=1, max=64, help="Processes that take gRPC calls."
+        ),
+    ] = 1,
     metrics: Annotated[
         str,
         typer.Option(envvar="HOTROWS_METRICS", metavar="HOST:PORT|off", help="For Prometheus."),
@@ -130,7 +155,10 @@ def serve(
     max_streams: Annotated[
         int,
         typer.Option(
-            envvar="HOTROWS_MAX_STREAMS", min=4, max=1_000_000, help="gRPC calls open at once."
+            envvar="HOTROWS_MAX_STREAMS",
+            min=4,
+            max=1_000_000,
+            help="gRPC calls open at once, in each worker.",
         ),
     ] = 4096,
     send_seconds: Annotated[
@@ -175,6 +203,7 @@ def serve(
             Address.parse("--listen", listen),
             ServerTLS.read(tls_cert, tls_key, tls_client_ca),
             Access.from_environment(read_only),
+            _lane_port(lane_port),
         )
         metrics_address = None if metrics == "off" else Address.parse("--metrics", metrics)
         listener.check(insecure)
@@ -202,7 +231,13 @@ def serve(
             store.computer.report_libraries()  # This loads its kernels, which the cap is to count.
             if cap is not None:
                 cap.apply(store.engine)
-            options = server.Options(
-                listener, metrics_address, max_streams, send_seconds, drain_seconds
+            options = Options(
+                listener,
+                metrics_address,
+                workers,
+                max_streams,
+                send_seconds,
+                drain_seconds,
+                log_format,
             )
             uvloop.run(server.serve(store, options))

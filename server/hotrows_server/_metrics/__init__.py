@@ -2,5 +2,6 @@
 
 from hotrows_server._metrics.http import serve_http
 from hotrows_server._metrics.registry import Metrics
+from hotrows_server._metrics.tally import Tally
 
-__all__ = ["Metrics", "serve_http"]
+__all__ = ["Metrics", "Tally", "serve_http"]

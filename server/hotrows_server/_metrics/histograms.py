@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -11,7 +11,8 @@ from prometheus_client.utils import floatToGoString
 from hotrows_server._native import SECONDS_BOUNDS
 
 # The upper bounds, a count for each and for what is past them, and the sum.
-Counts = tuple[Sequence[float], Sequence[int], float]
+Counts = tuple[Sequence[float], Sequence[float], float]
+TIMES_CELLS = len(SECONDS_BOUNDS) + 2
 
 
 def histogram_family(name: str, help: str, label: str, series: Mapping[str, Counts]) -> Metric:
@@ -24,28 +25,34 @@ def histogram_family(name: str, help: str, label: str, series: Mapping[str, Coun
     return family
 
 
+def summed(parts: Sequence[Counts]) -> Counts:
+    bounds, counts, totals = zip(*parts, strict=True)
+    return bounds[0], list(map(sum, zip(*counts, strict=True))), sum(totals)
+
+
 class Times:
     """For one thread to fill. prometheus_client's own takes locks, and ten times as long."""
 
-    __slots__ = ("counts", "total")
+    __slots__ = ("_cells",)
 
-    def __init__(self) -> None:
-        self.counts = [0] * (len(SECONDS_BOUNDS) + 1)
-        self.total = 0.0
+    def __init__(self, cells: MutableSequence[float] | None = None) -> None:
+        self._cells = [0.0] * TIMES_CELLS if cells is None else cells  # The last is the sum.
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(SECONDS_BOUNDS, seconds)] += 1
-        self.total += seconds
+        cells = self._cells
+        cells[bisect_left(SECONDS_BOUNDS, seconds)] += 1
+        cells[-1] += seconds
+
+    def counts(self) -> Counts:
+        *counts, total = self._cells
+        return SECONDS_BOUNDS, counts, total
 
 
 class TimesByLabel(Collector):
-    def __init__(self, name: str, help: str, label: str, values: Iterable[str]) -> None:
+    def __init__(self, name: str, help: str, label: str) -> None:
         self._about = name, help, label
-        self.times = {value: Times() for value in values}
+        self.times: dict[str, Times] = {}
 
     def collect(self) -> Iterator[Metric]:
-        series = {
-            value: (SECONDS_BOUNDS, times.counts.copy(), times.total)
-            for value, times in self.times.items()
-        }
+        series = {value: times.counts() for value, times in self.times.items()}
         yield histogram_family(*self._about, series)

@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import re
 import socket
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hotrows import InvalidRequest, Unavailable
 from hotrows._errors import brief
@@ -47,19 +47,29 @@ class Address(NamedTuple):
             )
         return Unavailable(f"cannot listen on {self} ({error}); check {option}")
 
-    def require_free(self, option: str) -> None:
-        """gRPC gives no cause, and starts if just one of a name's addresses is free."""
-        errors: list[Exception] = []
+    def targets(self, option: str) -> list[tuple[socket.AddressFamily, Any]]:
         try:
-            targets = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
             raise self.refusal(option, error) from None
-        for family, kind, _, _, target in targets:
+        return list(dict.fromkeys((family, target) for family, _, _, _, target in found))
+
+    def require_free(self, option: str) -> tuple[socket.AddressFamily, Any]:
+        """gRPC gives no cause, and starts if just one of a name's addresses is free.
+
+        Returns the first that can be listened on.
+        """
+        usable, failure = [], OSError("it has no address")
+        for family, target in self.targets(option):
             try:
-                with socket.socket(family, kind) as probe:
+                with socket.socket(family) as probe:
                     probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                     probe.bind(target)
+                usable.append((family, target))
             except OSError as error:
-                errors.append(error)
-                if error.errno == errno.EADDRINUSE or len(errors) == len(targets):
+                if error.errno == errno.EADDRINUSE:
                     raise self.refusal(option, error) from None
+                failure = error
+        if not usable:
+            raise self.refusal(option, failure)
+        return usable[0]

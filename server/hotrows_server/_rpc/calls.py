@@ -1,25 +1,24 @@
 """A gRPC call, and the connection that it came by."""
 
 import asyncio
-import itertools
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any
 
 from hotrows import Error
-from hotrows_server._native import Job
 from hotrows_server._rpc.sockets import socket_name
 
 _FRAMING_BYTES = 64  # About what HTTP/2 and TLS add to a small message.
-_numbers = itertools.count(1)
 
 
 class Connection:
     """What the server takes for one client: each gets a fair share of the queue and the streams."""
 
-    def __init__(self, peer: str) -> None:
+    def __init__(self, peer: str, number: int | None = None) -> None:
         self.name = socket_name(peer)
-        self.number = next(_numbers)
+        # Its lanes name it by this, so another client must not be able to guess it.
+        self.number = number or 1 + secrets.randbits(63)
         self.calls: dict[Call, None] = {}  # The oldest first.
         self.delivered = 0  # Of the bytes that came by it, those that gRPC no longer holds.
         self.places = 0  # In the Window.
@@ -50,8 +49,8 @@ class Call:
         self.sending_since = 0.0  # On `time.perf_counter`, while a reply has yet to leave.
         self.reply_bytes = 0
         self.ending: Error | None = None
-        # The job of the next reply, whether it writes, and whom to tell once that has left.
-        self.unsent: tuple[Job, bool, Callable[[Call, Job, bool], None]] | None = None
+        # What holds the next reply's place, whether it writes, and whom to tell once it has left.
+        self.unsent: tuple[Any, bool, Callable[[Call, Any, bool], None]] | None = None
         task = asyncio.current_task()
         assert task is not None
         self.task = task
@@ -79,8 +78,8 @@ class Call:
 
     def sent(self) -> None:
         if self.unsent is not None:
-            (job, writes, tell), self.unsent = self.unsent, None
-            tell(self, job, writes)
+            (holder, writes, tell), self.unsent = self.unsent, None
+            tell(self, holder, writes)
         self.sending_since = 0.0
 
     def end(self, error: Error) -> None:

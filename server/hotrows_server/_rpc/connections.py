@@ -1,10 +1,12 @@
 """The open calls, by connection, and the bound on their number."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from hotrows import Overloaded, Unavailable
 from hotrows_server._rpc.calls import Call, Connection
+
+CLIENT_HEADER = "hotrows-client"
 
 _SHARE = 3  # A client may hold this many times what it leaves free, as in the engine's queue.
 
@@ -14,8 +16,10 @@ def _displaced() -> Unavailable:
 
 
 class Connections:
-    def __init__(self, max_streams: int) -> None:
+    def __init__(self, max_streams: int, report: Callable[[int], None] = lambda _: None) -> None:
+        """`report` is told the number of calls whenever that changes."""
         self.max_streams = max_streams
+        self._report = report
         # A connection outlives its calls, and gRPC does not say when it has closed.
         self.by_peer: dict[str, Connection] = {}
         self.calls: dict[Call, None] = {}
@@ -50,10 +54,12 @@ class Connections:
 
     def _add(self, pool: dict[Call, None], call: Call) -> Call:
         pool[call] = call.connection.calls[call] = None
+        self._report(len(self.calls))
 
         def close(_: object) -> None:
             call.sent()
             pool.pop(call, None)
+            self._report(len(self.calls))
             del call.connection.calls[call]
 
         # The task outlives its handler, until the last reply and the status have left.
@@ -79,3 +85,15 @@ class Connections:
             f"shares --max-streams {self.max_streams:,} among all; try again later, or send fewer "
             "at once"
         )
+
+
+class ForwardedConnections(Connections):
+    """Of an owner, whose workers say which client each call is for."""
+
+    def _connection(self, context: Any) -> Connection:
+        number = dict(context.invocation_metadata()).get(CLIENT_HEADER, "")
+        if (known := self.by_peer.get(number)) is None:
+            # A health check needs no key, and so may not be a worker's.
+            given = int(number) if number.isdecimal() and len(number) < 20 else None
+            known = self.by_peer[number] = Connection("a worker", given)
+        return known

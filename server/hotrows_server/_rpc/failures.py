@@ -9,7 +9,7 @@ import grpc
 from hotrows import Error, OutOfMemory, StorageError
 from hotrows._transport.channel import ERROR_TRAILER
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._metrics import Metrics
+from hotrows_server._metrics import Tally
 
 _log = logging.getLogger("hotrows")
 
@@ -40,8 +40,8 @@ def hush_gone_callers() -> None:
 class Failures:
     """Turns what a request raised into the error to send, and counts it."""
 
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
         self._denials, self._logged_at = 0, -_LOG_EVERY
         self._storage_logged_at = -_LOG_EVERY
 
@@ -70,7 +70,7 @@ class Failures:
         else:
             _log.error("a request failed unexpectedly", exc_info=raised)
             error = Error(f"the server failed with {type(raised).__name__}; its log has the cause")
-        self._metrics.count_error(error)
+        self._tally.count_error(error)
         return error
 
     def describe(self, raised: Exception) -> pb.Error:

@@ -51,11 +51,12 @@ class Gate:
         access: Access,
         connections: Connections,
         failures: Failures,
+        ready: Callable[[], bool],
     ) -> None:
         self._access = access
         self._connections = connections
         self._failures = failures
-        self.recovering = False
+        self._ready = ready
 
     def handler(self, route: Route) -> Any:
         # Alike on the wire, but gRPC would take in all of a unary request before asking us.
@@ -74,7 +75,7 @@ class Gate:
         except Denied as denied:
             self._failures.log_denial(socket_name(context.peer()), str(denied))
             raise
-        if self.recovering:
+        if not self._ready():
             raise Unavailable("the server is recovering its tables from disk; try again shortly")
         return self._connections.open(context, why_no_writes)
 

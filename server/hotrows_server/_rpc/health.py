@@ -13,6 +13,7 @@ from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.gate import Needs, Route, parse
 
 SERVICE_NAME: str = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+CHECK, WATCH = f"/{SERVICE_NAME}/Check", f"/{SERVICE_NAME}/Watch"
 
 _INTERVAL = 1.0  # Seconds between probes.
 _PATIENCE = 60  # Intervals that one may take. A GPU that is only busy takes turns far sooner.
@@ -57,8 +58,8 @@ class Health:
 
     def routes(self) -> dict[str, Route]:
         return {
-            f"/{SERVICE_NAME}/Check": Route(self._check, Needs.NOTHING, False),
-            f"/{SERVICE_NAME}/Watch": Route(self._watch, Needs.NOTHING, True),
+            CHECK: Route(self._check, Needs.NOTHING, False),
+            WATCH: Route(self._watch, Needs.NOTHING, True),
         }
 
     def _status(self, service: str) -> bytes:

@@ -37,6 +37,7 @@ class Listener:
     address: Address
     tls: ServerTLS | None
     access: Access
+    lane_port: int | None
 
     def check(self, insecure: bool) -> None:
         """Refuse to expose the tables by accident, or to take a port that is in use."""
@@ -52,6 +53,10 @@ class Listener:
             elif self.tls is None:
                 _log.warning("there is no TLS: tokens and rows cross the network in the clear")
         self.address.require_free("--listen")
+        if self.lane_port and self.tls is None:
+            if self.lane_port == self.address.port:
+                raise InvalidRequest(f"--lane-port {self.lane_port} is the port of --listen too")
+            self.address._replace(port=self.lane_port).require_free("--lane-port")
 
     def bind(self, server: Any) -> Address:
         """Return the address with the port that it got."""

@@ -83,7 +83,9 @@ class LoadHandlers:
         thread = ThreadPoolExecutor(1, "hotrows-load")
         try:
             if not self._drain.begun:
-                await call.context.send_initial_metadata(stream_headers(self._store.engine))
+                engine = self._store.engine
+                headers = stream_headers(engine.max_message_bytes, engine.epoch)
+                await call.context.send_initial_metadata(headers)
             while not draft.over:
                 if self._drain.begun:
                     raise stopping()

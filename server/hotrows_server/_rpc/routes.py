@@ -7,25 +7,34 @@ from google.protobuf.descriptor_pb2 import MethodOptions
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._rpc import health
 from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.gate import Handler, Needs, Route, parse
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Hotrows"]
 
 
-def service_routes(handlers: Mapping[str, Handler]) -> dict[str, Route]:
+def path_of(method: Any) -> str:
+    return f"/{SERVICE.full_name}/{method.name}"
+
+
+def all_routes(handlers: Mapping[str, Handler], checks: Mapping[str, Route]) -> dict[str, Route]:
+    services = [SERVICE.full_name, health.SERVICE_NAME]
+    return {**_service_routes(handlers), **_reflection_routes(services), **checks}
+
+
+def _service_routes(handlers: Mapping[str, Handler]) -> dict[str, Route]:
     """An RPC needs the right to write unless the contract says that it changes nothing."""
     routes = {}
     for method in SERVICE.methods:
         reads = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
         # A stream's handler looks at each of its requests.
         needs = Needs.READ if reads or method.name == "Stream" else Needs.WRITE
-        path = f"/{SERVICE.full_name}/{method.name}"
-        routes[path] = Route(handlers[method.name], needs, method.server_streaming)
+        routes[path_of(method)] = Route(handlers[method.name], needs, method.server_streaming)
     return routes
 
 
-def reflection_routes(services: Sequence[str]) -> dict[str, Route]:
+def _reflection_routes(services: Sequence[str]) -> dict[str, Route]:
     servicer = reflection.aio.ReflectionServicer([*services, reflection.SERVICE_NAME])
 
     async def requests(call: Call) -> AsyncIterator[Any]:

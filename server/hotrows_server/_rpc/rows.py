@@ -1,15 +1,22 @@
 """The handlers of Read, Write and Stream. Their messages stay bytes, which the engine parses."""
 
+import asyncio
 import math
+from collections.abc import Awaitable, Callable
 
 from hotrows import Denied, InvalidRequest
-from hotrows._transport.channel import EPOCH_HEADER, LIMIT_HEADER
-from hotrows_server._native import Engine, peek
+from hotrows._transport.channel import EPOCH_HEADER, LANE_HEADER, LIMIT_HEADER
+from hotrows._transport.lanes.frames import Offer
+from hotrows_server._native import peek
 from hotrows_server._rpc.calls import Call
-from hotrows_server._rpc.dispatcher import Dispatcher
 from hotrows_server._rpc.drain import Drain, stopping
 from hotrows_server._rpc.failures import Failures, end_call
 from hotrows_server._rpc.gate import Handler
+from hotrows_server._rpc.pipeline import Pipeline
+
+Headers = tuple[tuple[str, str], ...]
+# Answers a ReadRequest, a WriteRequest or, if `writes` is None, a StreamRequest, within a timeout.
+Run = Callable[[bytes, bool | None, float, Call], Awaitable[bytes]]
 
 
 def time_remaining(call: Call) -> float:
@@ -17,18 +24,25 @@ def time_remaining(call: Call) -> float:
     return math.inf if seconds is None else seconds
 
 
-def stream_headers(engine: Engine) -> tuple[tuple[str, str], ...]:
-    return (LIMIT_HEADER, str(engine.max_message_bytes)), (EPOCH_HEADER, str(engine.epoch))
+def stream_headers(max_message_bytes: int, epoch: int) -> Headers:
+    return (LIMIT_HEADER, str(max_message_bytes)), (EPOCH_HEADER, str(epoch))
 
 
 class RowHandlers:
     def __init__(
-        self, dispatcher: Dispatcher, drain: Drain, failures: Failures, engine: Engine
+        self,
+        run: Run,
+        drain: Drain,
+        failures: Failures,
+        headers: Callable[[], Headers],
+        lane: Offer | str,
     ) -> None:
-        self._run = dispatcher.run
+        """`lane` is what to offer, or why there is none."""
+        self._run = run
         self._drain = drain
         self._failures = failures
-        self._engine = engine
+        self._headers = headers
+        self._lane = lane
 
     def handlers(self) -> dict[str, Handler]:
         return {"Read": self._read, "Write": self._write, "Stream": self._stream}
@@ -46,23 +60,52 @@ class RowHandlers:
             return await self._run(message, writes, time_remaining(call), call)
 
     async def _stream(self, call: Call) -> None:
-        """Answer one request at a time."""
+        if not self._drain.begun:
+            lane, client = self._lane, call.connection.number
+            offer = Offer.refusal(lane) if isinstance(lane, str) else lane.header(client)
+            await call.context.send_initial_metadata((*self._headers(), (LANE_HEADER, offer)))
+            if not await self._one_at_a_time(call):
+                return
+        call.sending(0)
+        await end_call(call.context, stopping())
+
+    async def _one_at_a_time(self, call: Call) -> bool:
+        """Until a request has an id. Return whether the caller may have more to send."""
         drain = self._drain
-        if not drain.begun:
-            await call.context.send_initial_metadata(stream_headers(self._engine))
         while not drain.begun:
             if (message := await call.receive()) is None:
-                return
+                return False
+            if peek(message)[0]:
+                (pipeline := Pipeline(call, drain, self._answer)).start(message)
+                del message
+                return await self._many_at_a_time(call, pipeline)
             with drain:
-                try:
-                    if call.why_no_writes and peek(message)[1]:
-                        self._failures.log_denial(call.connection.name, call.why_no_writes)
-                        raise Denied(call.why_no_writes)
-                    reply = await self._run(message, None, math.inf, call)
-                except Exception as error:
-                    reply = self._failures.reply(error, peek(message)[0])
+                reply = await self._answer(message, call)
                 del message  # Or a stalled or an idle stream would keep them, however large.
                 await call.send(reply)
                 del reply
-        call.sending(0)
-        await end_call(call.context, stopping())
+        return True
+
+    async def _many_at_a_time(self, call: Call, pipeline: Pipeline) -> bool:
+        try:
+            while not self._drain.begun and (message := await call.receive()) is not None:
+                pipeline.start(message)
+                del message
+                await pipeline.wait_for_room()
+            await pipeline.finish()
+        except asyncio.CancelledError:
+            if call.ending is not None:  # Its error says that what it left unanswered did not run.
+                await pipeline.finish()
+            raise
+        finally:
+            pipeline.cancel()
+        return self._drain.begun
+
+    async def _answer(self, message: bytes, call: Call) -> bytes:
+        try:
+            if call.why_no_writes and peek(message)[1]:
+                self._failures.log_denial(call.connection.name, call.why_no_writes)
+                raise Denied(call.why_no_writes)
+            return await self._run(message, None, math.inf, call)
+        except Exception as error:
+            return self._failures.reply(error, peek(message)[0])

@@ -1,65 +1,30 @@
 """The server's life: listen, serve, and stop when told to or when its device fails."""
 
 import asyncio
+import contextlib
 import logging
 import os
-import signal
-from dataclasses import dataclass
-from typing import Any, NoReturn
+import time
+from typing import NoReturn
 
-import grpc
-
-from hotrows._transport.channel import FRAMING_BYTES
+from hotrows._transport.lanes.frames import Offer
 from hotrows_server._metrics import Metrics, serve_http
 from hotrows_server._rpc import health, routes
-from hotrows_server._rpc.acceptors import Acceptors
 from hotrows_server._rpc.addresses import Address
 from hotrows_server._rpc.compute import ComputeHandlers
-from hotrows_server._rpc.connections import Connections
+from hotrows_server._rpc.connections import Connections, ForwardedConnections
 from hotrows_server._rpc.dispatcher import Dispatcher
-from hotrows_server._rpc.drain import Drain, flush
-from hotrows_server._rpc.failures import Failures, hush_gone_callers
-from hotrows_server._rpc.gate import Gate
-from hotrows_server._rpc.listener import Listener
+from hotrows_server._rpc.front import FLUSH_SECONDS, Front, grpc_options, stop_on_signals
+from hotrows_server._rpc.lanes import Lanes
 from hotrows_server._rpc.load import LoadHandlers
-from hotrows_server._rpc.rows import RowHandlers
+from hotrows_server._rpc.options import Options
+from hotrows_server._rpc.rows import RowHandlers, stream_headers
 from hotrows_server._rpc.tables import TableHandlers
-from hotrows_server._rpc.warden import Warden
+from hotrows_server._rpc.warden import Queue, Warden
 from hotrows_server._store import Store
+from hotrows_server._workers.crew import Crew
 
 _log = logging.getLogger("hotrows")
-
-# For the last replies to leave.
-_FLUSH_SECONDS = 2.0
-_MOST_CONNECTIONS = 16_384
-
-
-@dataclass(frozen=True)
-class Options:
-    listener: Listener
-    metrics: Address | None
-    max_streams: int
-    send_seconds: float
-    drain_seconds: float
-
-
-def grpc_options(max_message_bytes: int) -> list[tuple[str, int]]:
-    return [
-        ("grpc.max_receive_message_length", max_message_bytes + FRAMING_BYTES),
-        ("grpc.max_send_message_length", -1),
-        # Or a second server would share the port, and get half the calls, without a word.
-        ("grpc.so_reuseport", 0),
-        # Clients may ping as they like, rather than be cut off in the middle of a long call.
-        ("grpc.keepalive_permit_without_calls", 1),
-        ("grpc.http2.max_ping_strikes", 0),
-        ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-        # Frees the streams of a client whose host has vanished.
-        ("grpc.keepalive_time_ms", 120_000),
-        ("grpc.max_allowed_incoming_connections", _MOST_CONNECTIONS),
-        # Calls of a method that Python has yet to see. Many more would take long to work off.
-        ("grpc.server.max_pending_requests", 768),
-        ("grpc.server.max_pending_requests_hard_limit", 1024),
-    ]
 
 
 def _serve_metrics(metrics: Metrics, checks: health.Health, address: Address) -> None:
@@ -70,6 +35,21 @@ def _serve_metrics(metrics: Metrics, checks: health.Health, address: Address) ->
     _log.info("metrics at http://%s/metrics", address._replace(port=port))
 
 
+def _open_lane(lanes: Lanes, options: Options) -> Offer | str:
+    """Return what to offer clients, or why there is nothing."""
+    listener = options.listener
+    if listener.lane_port is None:
+        why = "the server has --lane-port off"
+    elif listener.tls is not None:
+        why = "the server has TLS, and a lane is not encrypted"
+    else:
+        offer = lanes.open_to_clients(listener.address._replace(port=listener.lane_port))
+        _log.info("lanes at %s", listener.address._replace(port=offer.port))
+        return offer
+    _log.info("no lanes: %s", why)
+    return why
+
+
 def _keeping(store: Store) -> str:
     if store.keeper is None:
         return "tables are in memory, and are lost when the server stops"
@@ -77,91 +57,141 @@ def _keeping(store: Store) -> str:
     return f"tables are kept in {storage.directory}, with --durability {storage.durability}"
 
 
-async def _recover(store: Store, gate: Gate, checks: health.Health, stop: asyncio.Event) -> None:
-    try:
-        await asyncio.to_thread(store.open)
-    except Exception:
-        if not stop.is_set():  # Otherwise that is what cut it short.
-            stop.set()
-            raise
-    else:
-        gate.recovering = False
-        checks.start()
-        _log.info("ready")
+def _queue(store: Store) -> Queue:
+    def text_bytes() -> int:
+        return sum(each.table.counts()["text_bytes"] for each in store.entries())
+
+    return Queue(store.engine.queue_limit, lambda: store.engine.queue_load, text_bytes)
 
 
 async def _die(checks: health.Health, device: str, cause: str) -> NoReturn:
     checks.stop()
     _log.critical("%s has failed (%s); exiting, to be restarted", device, cause)
     # Meanwhile health checks get their answer, and requests get the cause.
-    await asyncio.sleep(_FLUSH_SECONDS)
+    await asyncio.sleep(FLUSH_SECONDS)
     logging.shutdown()
     # Freeing a failed device's memory, or joining a thread that waits for it, can hang.
     os._exit(1)
 
 
+class _Server:
+    """The process that owns the device. With workers, it takes gRPC calls from them alone."""
+
+    def __init__(self, store: Store, options: Options) -> None:
+        engine = store.engine
+        self._store, self._options = store, options
+        self._stop = stop_on_signals()
+        self._checks = health.Health(engine, routes.SERVICE.full_name)
+        self._metrics = metrics = Metrics(store)
+        self._dispatcher = Dispatcher(store, metrics)
+        self.lanes = Lanes(engine, options.send_seconds)
+        metrics.requests.lanes = self.lanes.native
+        self._crew = crew = Crew(engine, options, metrics) if options.workers > 1 else None
+        streams = options.max_streams * options.workers
+        self._front = Front(
+            crew.access if crew else options.listener.access,
+            ForwardedConnections(streams) if crew else Connections(streams, metrics.set_streams),
+            metrics,
+            lambda: store.ready,
+            grpc_options(engine.max_message_bytes),
+        )
+        serving = self._checks.serving
+        metrics.gauge("hotrows_healthy", "1 once recovered, while the device works.", serving)
+        metrics.gauge("hotrows_streams_limit", "The most gRPC calls.", lambda: streams)
+        metrics.gauge(
+            "hotrows_workers", "Processes that take gRPC calls.", lambda: crew.up if crew else 1
+        )
+
+    async def start(self) -> Address:
+        options, front, crew = self._options, self._front, self._crew
+        store, metrics, engine = self._store, self._metrics, self._store.engine
+        address = crew.bind(front.server) if crew else options.listener.bind(front.server)
+        if options.metrics is not None:
+            _serve_metrics(metrics, self._checks, options.metrics)
+        lane = _open_lane(self.lanes, options)  # Last, or any free port might be one of those.
+        rows = RowHandlers(
+            self._dispatcher.run,
+            front.drain,
+            front.failures,
+            lambda: stream_headers(engine.max_message_bytes, engine.epoch),
+            lane,
+        )
+        handlers = {
+            **rows.handlers(),
+            **ComputeHandlers(store, front.drain, metrics).handlers(),
+            **LoadHandlers(store, front.drain, front.failures, metrics).handlers(),
+            **TableHandlers(store, front.drain, metrics).handlers(),
+        }
+        await front.start(routes.all_routes(handlers, self._checks.routes()))
+        if store.ready:
+            self._open()
+        if crew:
+            await crew.start(self.lanes, lane)
+        _log.info("listening on %s; %s; %s", address, options.listener, _keeping(store))
+        return address
+
+    def _open(self) -> None:
+        if self._crew:
+            self._crew.open()
+        self._checks.start()
+
+    async def recover(self) -> None:
+        try:
+            await asyncio.to_thread(self._store.open)
+        except Exception:
+            if not self._stop.is_set():  # Otherwise that is what cut it short.
+                self._stop.set()
+                raise
+        else:
+            self._open()
+            _log.info("ready")
+
+    async def run(self, port: int) -> None:
+        """Until told to stop."""
+        warden = Warden(
+            self._front.connections,
+            _queue(self._store),
+            self._metrics,
+            port,
+            self._options.send_seconds,
+        )
+        failure = asyncio.create_task(self._checks.wait_for_failure())
+        chores = [warden.run(), self.lanes.log_disconnects(), self._stop.wait()]
+        if self._crew:
+            chores.append(self._crew.run())
+        tasks = [failure, *map(asyncio.create_task, chores)]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if failure in done:
+            await _die(self._checks, self._store.engine.device, failure.result())
+        for task in tasks:
+            task.result() if task in done else task.cancel()
+
+    async def drain(self) -> None:
+        seconds = self._options.drain_seconds
+        _log.info("draining, for up to %g seconds", seconds)
+        self._checks.stop()
+        if not self._store.ready:
+            self._store.catalog.stopping.set()
+        await asyncio.gather(self.lanes.drain(seconds), self._drain_calls(seconds))
+        self._dispatcher.close()
+
+    async def _drain_calls(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        if self._crew:
+            await self._crew.stop(seconds)
+        await self._front.stop(max(0.0, until - time.monotonic()))
+
+
 async def serve(store: Store, options: Options) -> None:
     """Serve until SIGTERM or SIGINT. End the process if the device fails."""
-    engine = store.engine
-    hush_gone_callers()
-    checks = health.Health(engine, routes.SERVICE.full_name)
-    connections, drain = Connections(options.max_streams), Drain()
-    metrics = Metrics(store)
-    metrics.gauge("hotrows_healthy", "1 once recovered, while the device works.", checks.serving)
-    metrics.gauge("hotrows_streams", "gRPC calls open.", lambda: len(connections.calls))
-    metrics.gauge("hotrows_streams_limit", "The most gRPC calls.", lambda: options.max_streams)
-    failures, dispatcher = Failures(metrics), Dispatcher(store, metrics)
-    handlers = {
-        **RowHandlers(dispatcher, drain, failures, engine).handlers(),
-        **ComputeHandlers(store, drain, metrics).handlers(),
-        **LoadHandlers(store, drain, failures, metrics).handlers(),
-        **TableHandlers(store, drain, metrics).handlers(),
-    }
-    paths = {
-        **routes.service_routes(handlers),
-        **routes.reflection_routes([routes.SERVICE.full_name, health.SERVICE_NAME]),
-        **checks.routes(),
-    }
-    gate = Gate(options.listener.access, connections, failures)
-    server: Any = grpc.aio.server(options=grpc_options(engine.max_message_bytes))
-    acceptors = Acceptors(server, {path: gate.handler(route) for path, route in paths.items()})
-
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    address = options.listener.bind(server)
-    if options.metrics is not None:
-        _serve_metrics(metrics, checks, options.metrics)
-    gate.recovering = not store.ready
-    await server.start()
-    acceptors.start()
-    if store.ready:
-        checks.start()
-    _log.info("listening on %s; %s; %s", address, options.listener, _keeping(store))
-    opening = asyncio.create_task(_recover(store, gate, checks, stop))
-
-    warden = Warden(connections, store, metrics, address.port, options.send_seconds)
-    failure = asyncio.create_task(checks.wait_for_failure())
-    tasks = [failure, asyncio.create_task(warden.run()), asyncio.create_task(stop.wait())]
-    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    if failure in done:
-        await _die(checks, engine.device, failure.result())
-    for task in tasks:
-        task.result() if task in done else task.cancel()
-
-    _log.info("draining, for up to %g seconds", options.drain_seconds)
-    checks.stop()
-    if not store.ready:
-        store.catalog.stopping.set()
-    if unfinished := await drain.run(connections.calls, options.drain_seconds):
-        _log.warning("cutting off %d unfinished requests", unfinished)
-    else:
-        await flush(connections.calls, _FLUSH_SECONDS)
-    acceptors.stop()
-    await server.stop(0 if unfinished else _FLUSH_SECONDS)
-    dispatcher.close()
+    server = _Server(store, options)
+    with contextlib.closing(server.lanes.native):
+        address = await server.start()
+        recovering = asyncio.create_task(server.recover())
+        await server.run(address.port)
+        await server.drain()
     try:
-        await opening
+        await recovering
     finally:
         await asyncio.to_thread(store.close)
     _log.info("stopped")

@@ -16,7 +16,11 @@ def tune_process() -> None:
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
     # Each open call is dozens of objects, and looking through thousands of calls takes 0.1 s.
     gc.set_threshold(20_000, 20, 20)
-    # The usual soft limit, 1,024, would let one client's connections shut all others out.
+    allow_many_files()
+
+
+def allow_many_files() -> None:
+    """The usual soft limit, 1,024, would let one client's connections shut all others out."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))

@@ -5,14 +5,14 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from hotrows import Overloaded
-from hotrows_server._metrics import Metrics
+from hotrows_server._metrics import Tally
 from hotrows_server._rpc import heap, sockets
 from hotrows_server._rpc.calls import Connection
 from hotrows_server._rpc.connections import Connections
-from hotrows_server._store import Store
 
 _log = logging.getLogger("hotrows")
 
@@ -24,21 +24,29 @@ _PROGRESS_BYTES = 4096  # More than pings make between two sweeps.
 _GROWTH_BYTES = 32 << 20  # Of the process, before what it holds is measured again.
 
 
+class Queue(NamedTuple):
+    """The engine's queue, in requests and bytes, and what else is on this process's heap."""
+
+    limit: tuple[int, int]
+    load: Callable[[], tuple[int, int]]
+    kept_bytes: Callable[[], int]
+
+
 class Warden:
     def __init__(
         self,
         connections: Connections,
-        store: Store,
-        metrics: Metrics,
+        queue: Queue,
+        tally: Tally,
         port: int,
         send_seconds: float,
     ) -> None:
         self._connections = connections
-        self._store = store
-        self._metrics = metrics
+        self._queue = queue
+        self._tally = tally
         self._port = port
         self._send_seconds = send_seconds
-        self._most_requests, self._most_bytes = store.engine.queue_limit
+        self._most_requests, self._most_bytes = queue.limit
         self._late: dict[Connection, int] = {}  # With the bytes that each had been sent.
         self._measured_at = heap.resident_bytes()
         self._rounds = 0  # Of refusals, in a row.
@@ -65,7 +73,7 @@ class Warden:
         if not clients:
             return
         await asyncio.to_thread(sockets.disconnect, self._port, {each.name for each in clients})
-        self._metrics.count_disconnects[reason](len(clients))
+        self._tally.count_disconnects(reason, len(clients))
         others = f" and {len(clients) - 1} more" if len(clients) > 1 else ""
         _log.warning("disconnected %s%s: %s", clients[0].name, others, why)
 
@@ -80,7 +88,7 @@ class Warden:
         before, self._late = self._late, {}
         if not waited:
             return
-        requests, queue_bytes = self._store.engine.queue_load
+        requests, queue_bytes = self._queue.load()
         crowded = (
             2 * max(queue_bytes, late_bytes) > self._most_bytes
             or 2 * requests > self._most_requests
@@ -103,8 +111,7 @@ class Warden:
 
     def _loose_bytes(self) -> int:
         """Return the most that gRPC can be holding."""
-        tables = self._store.entries()
-        return heap.allocated_bytes() - sum(each.table.counts()["text_bytes"] for each in tables)
+        return heap.allocated_bytes() - self._queue.kept_bytes()
 
     async def _backlog(self) -> Counter[Connection]:
         """Return what each client has sent that has not come out of gRPC as a whole message."""

@@ -1,0 +1,1 @@
+"""hotrows beside Redis and plain gRPC servers, over loopback: `python -m benchmarks.peers`."""

@@ -1,0 +1,88 @@
+"""A client of each contender. It is given ids, and returns an array."""
+
+import contextlib
+import queue
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import grpc
+import numpy as np
+
+import hotrows
+from benchmarks.peers.rows import DIM, Ids, Rows, truth
+from benchmarks.peers.servers import redis_client, redis_keys
+from hotrows._transport.channel import OPTIONS
+
+Fetch = Callable[[Ids], Rows]
+_METHOD = "/Peer/Stream"
+
+
+class Contender(NamedTuple):
+    name: str
+    kind: Literal["lane", "grpc", "redis", "torch", "bytes"]
+    address: str
+    # For several workers, each process has this many asyncio callers, with a connection each.
+    callers: int | None = None
+
+    def check(self, ids: Ids, rows: Rows) -> None:
+        assert rows.shape == (len(ids), DIM), f"{self.name} returned {rows.shape}"
+        assert self.kind == "bytes" or np.array_equal(rows, truth(ids)), f"{self.name} is wrong"
+
+
+def as_rows(data: bytes) -> Rows:
+    return np.frombuffer(data, np.float32).reshape(-1, DIM)
+
+
+@contextlib.contextmanager
+def sdk(address: str, lanes: bool) -> Iterator[hotrows.Client]:
+    with hotrows.connect(address, timeout=120, lanes=lanes) as db:
+        db.wait_ready()
+        for _ in range(200 if lanes else 0):
+            if db.transport == "lane":
+                break
+            time.sleep(0.01)
+        assert (db.transport == "lane") == lanes, db.transport
+        yield db
+        assert (db.transport == "lane") == lanes, db.transport
+
+
+@contextlib.contextmanager
+def blocking(contender: Contender) -> Iterator[Fetch]:
+    _, kind, address, _ = contender
+    if kind in ("lane", "grpc"):
+        with sdk(address, kind == "lane") as db:
+            yield db.table("t").__getitem__
+    elif kind == "redis":
+        with contextlib.closing(redis_client(address)) as client:
+            yield lambda ids: as_rows(b"".join(client.mget(redis_keys(ids))))
+    else:
+        with grpc.insecure_channel(address, OPTIONS) as channel:
+            requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+            method: Callable[..., Iterator[bytes]] = channel.stream_stream(_METHOD)
+            replies = method(iter(requests.get, None), wait_for_ready=True)
+
+            def fetch(ids: Ids) -> Rows:
+                requests.put(ids.tobytes())
+                return as_rows(next(replies))
+
+            yield fetch
+            requests.put(None)
+
+
+@contextlib.asynccontextmanager
+async def awaited(contender: Contender) -> AsyncIterator[Callable[[Ids], Awaitable[Rows]]]:
+    if contender.kind == "grpc":
+        async with hotrows.aio.connect(contender.address, timeout=120, lanes=False) as db:
+            yield (await db.table("t")).__getitem__
+        return
+    async with grpc.aio.insecure_channel(contender.address, OPTIONS) as channel:
+        call: Any = channel.stream_stream(_METHOD)(wait_for_ready=True)
+
+        async def fetch(ids: Ids) -> Rows:
+            await call.write(ids.tobytes())
+            return as_rows(await call.read())
+
+        yield fetch
+        await call.done_writing()
+        await call.code()

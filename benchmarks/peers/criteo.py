@@ -1,0 +1,123 @@
+"""A batch of 128 samples over Criteo's 26 tables."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import hotrows
+from benchmarks.measure import Figure, criteo_shapes, micros
+from benchmarks.peers.clients import as_rows, sdk
+from benchmarks.peers.rows import DIM, Ids, Rows, fill, truth
+from benchmarks.peers.servers import fill_redis, redis_client, redis_keys
+from benchmarks.peers.setting import Setting, at_least
+from benchmarks.peers.timing import Timed, in_turns, timed
+from examples.local_server import LocalServer
+from hotrows import Lookup, Pool
+
+SAMPLES, BATCHES = 128, 32
+Batch = list[Ids]  # For each table, a bag for each sample.
+
+
+class _Tables:
+    """In Redis, and for `truth`, the tables' rows are numbered in one run."""
+
+    def __init__(self, sizes: list[int], bags: list[int]) -> None:
+        rng = np.random.default_rng(0)
+        self.sizes, self.names = sizes, [f"c{number}" for number in range(len(sizes))]
+        self.firsts = np.cumsum([0, *sizes[:-1]]).tolist()
+        self.multi_hot = [
+            [rng.integers(size, size=(SAMPLES, bag)) for size, bag in zip(sizes, bags, strict=True)]
+            for _ in range(BATCHES)
+        ]
+        self.one_hot = [[ids[:, 0].copy() for ids in batch] for batch in self.multi_hot]
+        self.read = [np.unique(each) for each in zip(*self.multi_hot, strict=True)]
+
+    def keys(self, batch: Batch) -> list[Ids]:
+        return [ids + first for ids, first in zip(batch, self.firsts, strict=True)]
+
+    def looked_up(self, batch: Batch) -> list[Rows]:
+        return [truth(keys) for keys in self.keys(batch)]
+
+    def pooled(self, batch: Batch) -> list[Rows]:
+        return [rows.sum(1) for rows in self.looked_up(batch)]
+
+    def pool_from_redis(self, client: Any, batch: Batch) -> list[Rows]:
+        keys = self.keys(batch)
+        distinct, places = np.unique(np.concatenate(keys, axis=None), return_inverse=True)
+        rows = as_rows(b"".join(client.mget(redis_keys(distinct))))
+        parts = np.split(places, np.cumsum([ids.size for ids in batch])[:-1])
+        return [rows.take(part.reshape(SAMPLES, -1), 0).sum(1) for part in parts]
+
+
+def _checked(
+    call: Callable[[Any], Any], inputs: list[Any], right: Callable[[Any], Any], seconds: float
+) -> Timed:
+    call(inputs[-1])
+    result, given, rows = timed(call, inputs, seconds)
+    assert np.array_equal(rows, right(given))
+    return result
+
+
+def _ways(db: hotrows.Client, tables: _Tables, seconds: float) -> list[Callable[[], Timed]]:
+    def read(op: type[Lookup | Pool], batch: Batch) -> list[Rows]:
+        ops = [op(name, ids) for name, ids in zip(tables.names, batch, strict=True)]
+        return [result.rows for result in db.read(ops)]
+
+    largest = int(np.argmax(tables.sizes))
+    count = SAMPLES * len(tables.sizes)
+    sets = list(np.random.default_rng(1).choice(tables.read[largest], (BATCHES, count)))
+    one, first = db.table(tables.names[largest]), tables.firsts[largest]
+    return [
+        functools.partial(_checked, call, inputs, right, seconds)
+        for call, inputs, right in (
+            (functools.partial(read, Lookup), tables.one_hot, tables.looked_up),
+            (one.__getitem__, sets, lambda ids: truth(ids + first)),
+            (functools.partial(read, Pool), tables.multi_hot, tables.pooled),
+        )
+    ]
+
+
+def figures(setting: Setting) -> Iterator[Figure]:
+    if not (shapes := criteo_shapes()):
+        return
+    sizes = [min(size, 2 * setting.rows) for size, _ in shapes]  # Whole, unless --rows is small.
+    tables = _Tables(sizes, [bag for _, bag in shapes])
+    fill_redis(setting.redis.address, np.concatenate(tables.keys(tables.read)))
+    with (
+        LocalServer("--device", setting.device) as server,
+        sdk(server.address, True) as by_lane,
+        sdk(server.address, False) as by_grpc,
+        contextlib.closing(redis_client(setting.redis.address)) as redis,
+    ):
+        for name, size, ids, first in zip(
+            tables.names, sizes, tables.read, tables.firsts, strict=True
+        ):
+            fill(by_grpc.create_table(name, dim=DIM, num_rows=size), ids, first)
+        ways = {
+            f"{work} {way}": time
+            for way, db in (("lane", by_lane), ("gRPC", by_grpc))
+            for work, time in zip(
+                ("many", "one", "pooled"), _ways(db, tables, setting.turn), strict=True
+            )
+        }
+        from_redis = functools.partial(tables.pool_from_redis, redis)
+        ways["Redis"] = lambda: _checked(from_redis, tables.multi_hot, tables.pooled, setting.turn)
+        p50 = {name: each.p50 for name, each in in_turns(ways, setting.rounds).items()}
+    for way in ("lane", "gRPC"):
+        many, one = p50[f"many {way}"], p50[f"one {way}"]
+        yield Figure(
+            f"Criteo's 26 tables, batch {SAMPLES}, by {way}",
+            micros(many),
+            f"one table {micros(one)}",
+            f"{many / one:.2f}x the time",
+            "2x",
+            many <= 2 * one,
+        )
+    for way in ("lane", "gRPC"):
+        ours, peer = p50[f"pooled {way}"], p50["Redis"]
+        work = f"with its multi-hot sizes, pooled, by {way}"
+        figure = at_least(work, micros(ours), f"Redis {micros(peer)}", peer / ours, 40)
+        yield figure if way == "lane" else figure._replace(target="", met=True)

@@ -1,0 +1,93 @@
+"""Lookups of one table: latency with one client, and throughput with many."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from benchmarks.measure import Figure, micros
+from benchmarks.peers.clients import Contender
+from benchmarks.peers.rows import id_sets
+from benchmarks.peers.servers import fill_redis, grpc_peer
+from benchmarks.peers.setting import COUNTS, Setting, at_least, by_grpc, by_lane
+from benchmarks.peers.timing import MOST_PROCESSES, Timed, in_turns, lookups, together
+
+WORKERS, CALLERS, BATCH = 6, 4, 1024
+_PROCESSES = 1, 2, 4, MOST_PROCESSES
+
+
+class Results(NamedTuple):
+    """By the contender's name."""
+
+    latency: dict[int, dict[str, Timed]]  # For each number of ids.
+    load: dict[int, dict[str, Timed]]  # For each number of client processes.
+
+
+def rows_a_second(timed: Timed) -> str:
+    return f"{timed.rate * BATCH / 1e6:.3g} M"
+
+
+def measure(setting: Setting) -> Results:
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        fill_redis(setting.redis.address, setting.ids_read())
+        server, crewed = enter(setting.serve()), enter(setting.serve("--workers", str(WORKERS)))
+        torch = enter(grpc_peer(setting.device, str(setting.rows)))
+        single = [
+            by_lane(server),
+            by_grpc(server),
+            setting.redis,
+            Contender("grpc.aio over torch", "torch", torch),
+            Contender("gRPC, bytes alone", "bytes", enter(grpc_peer())),
+        ]
+        bytes_crew = enter(grpc_peer(processes=WORKERS))
+        crews = [
+            Contender(f"hotrows, gRPC, {WORKERS} workers", "grpc", crewed.address, CALLERS),
+            Contender(f"bytes alone, {WORKERS} workers", "bytes", bytes_crew, CALLERS),
+        ]
+        results = Results({}, {})
+        for count in COUNTS:
+            sets = id_sets(setting.rows, count)
+            ways = {
+                each.name: functools.partial(lookups, each, sets, setting.turn) for each in single
+            }
+            results.latency[count] = in_turns(ways, setting.rounds)
+        for busy in _PROCESSES:
+            load = functools.partial(together, setting.pool, busy)
+            ways = {
+                each.name: functools.partial(load, each, setting.rows, BATCH, 3 * setting.turn)
+                for each in single + crews
+            }
+            results.load[busy] = in_turns(ways, setting.rounds if busy == MOST_PROCESSES else 1)
+    return results
+
+
+def figures(results: Results) -> Iterator[Figure]:
+    targets = {"lane": {64: 2.5, 1024: 15, 16_384: 20}, "gRPC": {1024: 2.5, 16_384: 4}}
+    for way, by_count in targets.items():
+        for count, target in by_count.items():
+            ours, redis = (
+                results.latency[count][name].p50 for name in (f"hotrows, {way}", "Redis")
+            )
+            work = f"{count:,} ids by {way}"
+            yield at_least(work, micros(ours), f"Redis {micros(redis)}", redis / ours, target)
+
+    for count in COUNTS[:2]:
+        _, grpc, _, _, bare = (each.p50 for each in results.latency[count].values())
+        work, peer = f"{count:,} ids by gRPC", f"bytes alone {micros(bare)}"
+        yield Figure(
+            work, micros(grpc), peer, f"{grpc / bare:.2f}x the time", "1.3x", grpc <= 1.3 * bare
+        )
+
+    lane, _, redis_load, _, _, crewed, bytes_crew = results.load[MOST_PROCESSES].values()
+    for work, load, target in (("lane", lane, 40), (f"gRPC, {WORKERS} workers", crewed, 10)):
+        peer, ratio = f"Redis {rows_a_second(redis_load)}", load.rate / redis_load.rate
+        yield at_least(f"rows a second by {work}", rows_a_second(load), peer, ratio, target)
+    yield Figure(
+        "the same",
+        rows_a_second(crewed),
+        f"bytes alone {rows_a_second(bytes_crew)}",
+        f"{(share := crewed.rate / bytes_crew.rate):.0%}",
+        "65%",
+        share >= 0.65,
+    )

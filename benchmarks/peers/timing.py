@@ -1,0 +1,141 @@
+"""Times calls, in one process or in many at once. Each caller waits for its reply."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import uvloop
+from numpy.typing import NDArray
+
+from benchmarks.peers import clients
+from benchmarks.peers.clients import Contender
+from benchmarks.peers.rows import Ids, id_sets
+
+MOST_PROCESSES = 8
+_WARM_UP = 8  # Calls, whose replies are checked in full, as is the last that is timed.
+_barrier: Any = None
+
+
+class Timed(NamedTuple):
+    micros: NDArray[np.float64]
+    seconds: float
+
+    @property
+    def p50(self) -> float:
+        return float(np.median(self.micros))
+
+    @property
+    def p99(self) -> float:
+        return float(np.percentile(self.micros, 99))
+
+    @property
+    def rate(self) -> float:
+        return len(self.micros) / self.seconds
+
+
+def joined(parts: list[Timed], at_once: bool = False) -> Timed:
+    seconds = [part.seconds for part in parts]
+    micros = np.concatenate([part.micros for part in parts])
+    return Timed(micros, max(seconds) if at_once else sum(seconds))
+
+
+def timed(call: Callable[[Any], Any], inputs: list[Any], seconds: float) -> tuple[Timed, Any, Any]:
+    """Also return the last input and its result."""
+    times: list[float] = []
+    began = before = time.perf_counter()
+    while before < began + seconds or len(times) < 3:
+        result = call(given := inputs[len(times) % len(inputs)])
+        times.append((now := time.perf_counter()) - before)
+        before = now
+    return Timed(1e6 * np.array(times), before - began), given, result
+
+
+def in_turns(ways: Mapping[str, Callable[[], Timed]], rounds: int) -> dict[str, Timed]:
+    """So that drift hits all alike."""
+    turns = [{name: way() for name, way in ways.items()} for _ in range(rounds)]
+    return {name: joined([turn[name] for turn in turns]) for name in ways}
+
+
+def lookups(
+    contender: Contender, sets: list[Ids], seconds: float, ready: Callable[[], object] = bool
+) -> Timed:
+    with clients.blocking(contender) as fetch:
+        for ids in sets[-_WARM_UP:]:
+            contender.check(ids, fetch(ids))
+        ready()
+        result, ids, rows = timed(fetch, sets, seconds)
+        contender.check(ids, rows)
+    return result
+
+
+async def _awaited_lookups(contender: Contender, sets: list[Ids], seconds: float) -> Timed:
+    times: list[float] = []
+
+    async def caller(fetch: Any) -> None:
+        while (before := time.perf_counter()) < began + seconds:
+            rows = await fetch(ids := sets[len(times) % len(sets)])
+            times.append(time.perf_counter() - before)
+        ended.append(time.perf_counter())
+        last.append((ids, rows))
+
+    async with contextlib.AsyncExitStack() as stack:
+        fetches = [
+            await stack.enter_async_context(clients.awaited(contender))
+            for _ in range(contender.callers or 1)
+        ]
+        for fetch in fetches:
+            for ids in sets[-_WARM_UP:]:
+                contender.check(ids, await fetch(ids))
+        _barrier.wait()
+        ended: list[float] = []
+        last: list[tuple[Ids, Any]] = []
+        began = time.perf_counter()
+        await asyncio.gather(*map(caller, fetches))
+    for ids, rows in last:
+        contender.check(ids, rows)
+    return Timed(1e6 * np.array(times), max(ended) - began)
+
+
+def _one_of_many(job: tuple[Contender, int, int, float] | None, place: int) -> Timed | None:
+    if job is None:
+        _barrier.wait()
+        return None
+    contender, rows, count, seconds = job
+    sets = id_sets(rows, count)
+    sets = sets[(first := place * len(sets) // MOST_PROCESSES) :] + sets[:first]
+    if contender.callers is None:
+        return lookups(contender, sets, seconds, _barrier.wait)
+    return uvloop.run(_awaited_lookups(contender, sets, seconds))
+
+
+def _join(barrier: Any) -> None:
+    global _barrier
+    _barrier = barrier
+
+
+@contextlib.contextmanager
+def processes() -> Iterator[ProcessPoolExecutor]:
+    context = multiprocessing.get_context("spawn")
+    barrier = context.Barrier(MOST_PROCESSES, timeout=120)
+    with ProcessPoolExecutor(MOST_PROCESSES, context, _join, (barrier,)) as pool:
+        list(pool.map(_one_of_many, [None] * MOST_PROCESSES, range(MOST_PROCESSES)))
+        yield pool
+
+
+def together(
+    pool: ProcessPoolExecutor,
+    busy: int,
+    contender: Contender,
+    rows: int,
+    count: int,
+    seconds: float,
+) -> Timed:
+    """Look up from `busy` processes at once."""
+    jobs = [(contender, rows, count, seconds)] * busy + [None] * (MOST_PROCESSES - busy)
+    parts = pool.map(_one_of_many, jobs, range(MOST_PROCESSES))
+    return joined([part for part in parts if part is not None], at_once=True)

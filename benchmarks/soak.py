@@ -1,0 +1,182 @@
+"""Five minutes of reads and writes, by lane and by gRPC, while clients and workers are killed.
+
+Each client adds 1 to its own row of two tables, again and again. One that is killed is followed by
+another, which sends its last write again. So at every moment a row must hold the number of its
+client's writes, and the two tables must agree.
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+import hotrows
+from benchmarks.measure import Figure
+from benchmarks.peers.rows import DIM, fill, truth
+from examples.local_server import LocalServer
+from hotrows import Lookup, Pool, Update
+
+SECONDS = 300
+ROWS, CLIENTS, WORKERS = 100_000, 6, 3
+HANG = 20.0  # Seconds without an answer.
+# What each client keeps, in memory that outlives it.
+WRITES, READS, LANE_READS, TIMEOUTS, WRONG, MISCOUNTED, FAILED, LONGEST = range(8)
+
+
+class _Client:
+    def __init__(self, db: Any, number: int, counts: Any) -> None:
+        self._db, self._number, self._counts = db, number, counts
+        self._rng = np.random.default_rng()
+
+    async def _call(self, method: str, *args: Any, **options: Any) -> Any:
+        began = time.monotonic()
+        try:
+            result = getattr(self._db, method)(*args, **options)
+            return await result if asyncio.iscoroutine(result) else result
+        finally:
+            self._counts[LONGEST] = max(self._counts[LONGEST], time.monotonic() - began)
+
+    async def write(self) -> None:
+        number, count = self._number, int(self._counts[WRITES]) + 1
+        ops = [Update(name, [number], [[-1]]) for name in "ab"]
+        await self._call("write", ops, write_id=f"{number}-{count}")
+        self._counts[WRITES] = count
+        a, b = await self._call("read", [Lookup(name, range(CLIENTS)) for name in "ab"])
+        self._counts[MISCOUNTED] += a.rows[number, 0] != count or (a.rows != b.rows).any()
+
+    async def read(self) -> None:
+        rng = self._rng
+        ids = rng.integers(ROWS, size=(int(2 ** rng.uniform(0, 12)), 4))
+        # Some give up as their replies arrive, which must then reach nobody.
+        timeout = rng.uniform(0, 0.002) if rng.random() < 0.1 else None
+        try:
+            ops = [Lookup("t", ids), Pool("t", ids[:64])]
+            rows, pooled = await self._call("read", ops, timeout=timeout)
+        except (hotrows.Timeout, hotrows.Unavailable):
+            if timeout is None:
+                raise
+            self._counts[TIMEOUTS] += 1
+            return
+        right = truth(ids)
+        same = np.array_equal(rows.rows, right) and np.array_equal(pooled.rows, right[:64].sum(1))
+        self._counts[WRONG] += not same
+        self._counts[READS] += 1
+        self._counts[LANE_READS] += self._db.transport == "lane"
+
+    async def run(self, readers: int, end: float) -> None:
+        while time.monotonic() < end:
+            try:
+                await asyncio.gather(self.write(), *(self.read() for _ in range(readers)))
+            except hotrows.Error as error:
+                print(f"client {self._number}: {error!r}", flush=True)
+                self._counts[FAILED] += 1
+
+
+def _work(address: str, number: int, shared: Any, end: float) -> None:
+    connect = hotrows.aio.connect if number % 2 else hotrows.connect
+    db = connect(address, timeout=2 * HANG, lanes=number < CLIENTS * 2 // 3)
+    asyncio.run(_Client(db, number, _counts(shared)[number]).run(4, end))
+
+
+def _counts(shared: Any) -> Any:
+    return np.frombuffer(shared).reshape(CLIENTS, -1)
+
+
+class Outcome(NamedTuple):
+    counts: Any  # For each client.
+    killed_clients: int
+    killed_workers: int
+    hung: int
+    memory: list[float]  # The median of each third, in MB.
+    files: list[float]
+
+
+def _by_thirds(samples: list[float]) -> list[float]:
+    return [statistics.median(third) for third in np.array_split(np.array(samples), 3)]
+
+
+def soak(server: LocalServer, seconds: float) -> Outcome:
+    context, owner = multiprocessing.get_context("spawn"), psutil.Process(server.process.pid)
+    shared, rng = context.RawArray("d", CLIENTS * 8), random.Random(0)
+    with hotrows.connect(server.address, timeout=60) as db:
+        fill(db.create_table("t", dim=DIM, num_rows=ROWS), np.arange(ROWS))
+        for name in "ab":
+            db.create_table(name, dim=1, num_rows=CLIENTS, optimizer=hotrows.SGD(lr=1))
+        end = time.monotonic() + seconds
+
+        def start(number: int, until: float = end) -> Any:
+            arguments = server.address, number, shared, until
+            (client := context.Process(target=_work, args=arguments, daemon=True)).start()
+            return client
+
+        clients = [start(number) for number in range(CLIENTS)]
+        killed_clients = killed_workers = crashed = 0
+        memory: list[float] = []
+        files: list[float] = []
+        while time.monotonic() < end:
+            time.sleep(rng.uniform(0.2, 1))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                workers = owner.children()
+                memory.append(sum(each.memory_info().rss for each in (owner, *workers)) / 1e6)
+                files.append(owner.num_fds())
+                if rng.random() < 0.25 and len(workers) > 1:
+                    rng.choice(workers).kill()
+                    killed_workers += 1
+                    continue
+            (victim := clients[number := rng.randrange(CLIENTS)]).kill()
+            victim.join()
+            crashed += victim.exitcode > 0
+            clients[number] = start(number)
+            killed_clients += 1
+        for client in clients:
+            client.join(HANG)
+        hung = sum(client.is_alive() for client in clients)
+        for client in clients:
+            client.kill()
+            client.join()
+
+        counts = _counts(shared)
+        for number in range(CLIENTS):  # Settles a write whose sender was killed last.
+            asyncio.run(_Client(db, number, counts[number]).write())
+        counts[0, FAILED] += crashed + sum(client.exitcode > 0 for client in clients)
+    hung += int((counts[:, LONGEST] > HANG).sum())
+    return Outcome(counts, killed_clients, killed_workers, hung, *map(_by_thirds, (memory, files)))
+
+
+def run(device: str) -> Iterator[Figure]:
+    options = "--device", device, "--workers", str(WORKERS), "--write-id-seconds", "60"
+    with tempfile.TemporaryDirectory() as data, LocalServer(*options, "--data", data) as server:
+        counts, clients, workers, hung, memory, files = soak(server, SECONDS)
+        assert "Traceback" not in server.log(), server.log()
+    total = counts.sum(0).astype(int)
+    faults = {
+        "wrong reads": total[WRONG],
+        "lost or doubled writes": total[MISCOUNTED],
+        "other errors": total[FAILED],
+        "hangs": hung,
+    }
+    yield Figure(
+        f"{SECONDS} s, with {clients} clients and {workers} workers killed",
+        f"{total[READS]:,} reads ({total[LANE_READS]:,} by lane), {total[TIMEOUTS]:,} given up, "
+        f"{total[WRITES]:,} writes; the slowest {counts[:, LONGEST].max():.2f} s",
+        "",
+        ", ".join(f"{count} {name}" for name, count in faults.items()),
+        "0",
+        not any(faults.values()),
+    )
+    yield Figure(
+        "the memory of all its processes, by thirds",
+        f"{', '.join(f'{each:,.0f}' for each in memory)} MB",
+        f"the owner's files {', '.join(f'{each:.0f}' for each in files)}",
+        f"{memory[2] / max(memory[:2]):.2f}x",
+        "1.05x",
+        memory[2] <= 1.05 * max(memory[:2]),
+    )

@@ -1,0 +1,1 @@
+"""The short cut for reads: plain sockets, which the server answers with no Python."""

@@ -1,0 +1,69 @@
+"""Opens a lane, and makes sure that it leads to the server that offered it."""
+
+import contextlib
+import re
+import select
+import socket
+
+from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.lanes.frames import NoLane, Offer, greeting, key_frame
+
+_SECONDS = 2.0
+_TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": 30,  # Seconds, as for gRPC's connection.
+    # Milliseconds. A lane that a firewall has forgotten then gives way to gRPC.
+    "TCP_USER_TIMEOUT": 3000,
+}
+
+
+def lane_host(endpoint: Endpoint) -> str:
+    """Raises NoLane if this client is to use none."""
+    if not endpoint.lanes:
+        raise NoLane("the client was made with lanes=False")
+    if endpoint.tls is not None:  # Whatever the server offers: a proxy may have ended the TLS.
+        raise NoLane("TLS is on, and a lane is not encrypted")
+    if not hasattr(select, "poll"):
+        raise NoLane("lanes need poll(), which this system lacks")
+    form = r"(?:dns:///|dns:(?=.+:)|ipv[46]:)?(?:\[([^\]]+)\]|([^:/,]+))(?::[0-9]+)?"
+    if not (match := re.fullmatch(form, endpoint.address)):
+        raise NoLane("the address is not one host and port")
+    return match[1] or match[2]
+
+
+def _greet(lane: socket.socket, offer: Offer) -> None:
+    expected = greeting(offer.server)
+    with lane.makefile("rb") as file:
+        heard = file.readline(len(expected))
+    if not heard:
+        raise OSError("it hung up")
+    if heard != expected:
+        raise OSError("something other than this server answers there")
+    lane.sendall(key_frame(offer.key))
+    lane.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _TCP_OPTIONS.items():
+        with contextlib.suppress(AttributeError, OSError):
+            lane.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    lane.setblocking(False)
+
+
+def dial(host: str, offer: Offer) -> socket.socket:
+    """Blocks, and raises NoLane."""
+    cause: Exception | None = None
+    try:
+        targets = socket.getaddrinfo(host, offer.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError, OverflowError) as error:
+        targets, cause = [], error
+    for family, kind, _, _, target in targets:
+        try:
+            with contextlib.ExitStack() as undo:
+                lane = undo.enter_context(socket.socket(family, kind))
+                lane.settimeout(_SECONDS)
+                lane.connect(target)
+                _greet(lane, offer)
+                undo.pop_all()
+                return lane
+        except OSError as error:
+            cause = error
+    why = getattr(cause, "strerror", None) or cause
+    raise NoLane(f"the server's lane, port {offer.port} of {host}, cannot be reached ({why})")

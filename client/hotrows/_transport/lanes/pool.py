@@ -1,0 +1,265 @@
+"""A client's lanes. They are opened in the background, so that no read waits for one that fails."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+
+from hotrows._errors import Error, Unavailable
+from hotrows._plan import Plan
+from hotrows._results import ReadResult
+from hotrows._transport.channel import time_left
+from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.lanes import rows
+from hotrows._transport.lanes.dialling import dial, lane_host
+from hotrows._transport.lanes.frames import ROWS, NoLane, Offer, request_head
+from hotrows._transport.lanes.lane import AsyncioLane, BlockingLane, Expired, Lane
+from hotrows._transport.requests import Parts
+
+CLOSED = "its connection is closed"
+_OPENING = "a lane is being opened"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # Seconds before a lane that failed is tried again.
+
+
+class Pool(ABC):
+    """Each caller has a lane to itself, so a large reply holds up no other."""
+
+    _MOST: int
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._host: str | None = None
+        self._why_not: str | None = "no call has reached the server yet"
+        self.vouched = True
+        """False from the end of a stream until gRPC answers again: the address may have moved."""
+        try:
+            self._host = lane_host(endpoint)
+        except NoLane as why:
+            self._why_not = str(why)
+        self._changing = threading.RLock()  # A finaliser may close the pool at any moment.
+        self._offer: Offer | None = None
+        self._client = 0
+        self._lanes: set[Lane] = set()  # Those of this offer.
+        self._idle: list[Lane] = []
+        self._dialling = False
+        self._dial_at, self._pause = 0.0, _FIRST_PAUSE
+
+    @property
+    def why_not(self) -> str | None:
+        """Why reads go by gRPC, if they do."""
+        return self._why_not or (None if self.vouched else "the connection is being checked")
+
+    @property
+    def opening(self) -> bool:
+        return self._why_not is _OPENING
+
+    def hear(self, header: str | None) -> None:
+        """Take note of what a new stream offers. It may be to another server than the last."""
+        with self._changing:
+            if self._host is None:
+                return
+            try:
+                offer, self._client = Offer.parse(header)
+            except NoLane as why:
+                return self._start_over(None, str(why))
+            if offer != self._offer:
+                self._dial_at, self._pause = 0.0, _FIRST_PAUSE
+                self._start_over(offer, _OPENING)
+                self._open_another()
+
+    async def read(
+        self, ops: Parts, size: int, plans: list[Plan], deadline: float
+    ) -> list[ReadResult] | None:
+        """Return None if the read is to go by gRPC."""
+        if (offer := self._offer) is None or not self.vouched:
+            return None
+        if size > offer.largest_request:
+            self._pass_over("request")
+            return None
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            if (freed := await self._await_lane(deadline)) is None:
+                return None
+            lane = freed
+        head = request_head(size, ROWS, self._client, deadline - time.monotonic())
+        try:
+            outcome = await lane.run(
+                rows.read(lane.socket, b"".join([head, *ops]), plans), deadline
+            )
+        except OSError as error:
+            # If it broke, the others are likely to have too.
+            self._discard(lane, everything=not isinstance(error, Expired))
+            return None
+        except BaseException:
+            self._discard(lane, everything=False)
+            raise
+        self._give_back(lane)
+        if outcome is None:
+            self._pass_over("reply")
+            return None
+        if not isinstance(outcome, Error):
+            return outcome
+        if isinstance(outcome, Unavailable):  # Which gRPC's way tries again.
+            return None
+        raise outcome
+
+    def close(self) -> None:
+        with self._changing:
+            self._host = None
+            self._start_over(None, CLOSED)
+
+    def _pass_over(self, what: str) -> None:
+        if self._lanes:
+            self._why_not = f"the last {what} was too large for a lane"
+
+    def _give_back(self, lane: Lane) -> None:
+        with self._changing:
+            if lane not in self._lanes:
+                return lane.close()
+            self._why_not = None
+            self._idle.append(lane)
+
+    def _discard(self, lane: Lane, everything: bool) -> None:
+        with self._changing:
+            lane.close()
+            if lane not in self._lanes:
+                return
+            self._lanes.remove(lane)
+            if everything or not self._lanes:
+                self._start_over(self._offer, _OPENING)
+            self._open_another()
+
+    def _start_over(self, offer: Offer | None, why: str) -> None:
+        self._offer, self._why_not = offer, why
+        old, self._lanes = self._lanes, set()
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+        if offer is None:
+            for lane in old:
+                lane.interrupt()
+
+    def _open_another(self) -> None:
+        with self._changing:
+            host, offer = self._host, self._offer
+            wanted = len(self._lanes) < self._MOST and time.monotonic() >= self._dial_at
+            if host is None or offer is None or self._dialling or not wanted:
+                return
+            thread = threading.Thread(
+                target=self._dial, args=(host, offer), name="hotrows-dial", daemon=True
+            )
+            with contextlib.suppress(RuntimeError):  # There are no threads to be had.
+                thread.start()
+                self._dialling = True
+
+    def _dial(self, host: str, offer: Offer) -> None:
+        outcome: socket.socket | str
+        try:
+            outcome = dial(host, offer)
+        except NoLane as why:
+            outcome = str(why)
+        try:
+            self._call_soon(lambda: self._dialled(offer, outcome))
+        except RuntimeError:  # Its event loop has closed.
+            if not isinstance(outcome, str):
+                outcome.close()
+
+    def _dialled(self, offer: Offer, outcome: socket.socket | str) -> None:
+        with self._changing:
+            self._dialling = False
+            if offer != self._offer:
+                if not isinstance(outcome, str):
+                    outcome.close()
+                self._open_another()
+            elif isinstance(outcome, str):
+                self._dial_at = time.monotonic() + self._pause
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+                if not self._lanes:
+                    self._why_not = outcome
+            else:
+                self._pause = _FIRST_PAUSE
+                self._lanes.add(lane := self._make_lane(outcome))
+                self._give_back(lane)
+
+    @abstractmethod
+    async def _await_lane(self, deadline: float) -> Lane | None:
+        """Called when none is idle."""
+
+    @abstractmethod
+    def _make_lane(self, connected: socket.socket) -> Lane: ...
+
+    @abstractmethod
+    def _call_soon(self, work: Callable[[], None]) -> None:
+        """Called from the thread that dials."""
+
+
+class BlockingPool(Pool):
+    _MOST = 256
+
+    async def _await_lane(self, deadline: float) -> None:
+        self._open_another()
+
+    def _make_lane(self, connected: socket.socket) -> Lane:
+        return BlockingLane(connected)
+
+    def _call_soon(self, work: Callable[[], None]) -> None:
+        work()
+
+
+class AsyncioPool(Pool):
+    """Tasks come in thousands. They take turns at the lanes, which is quicker than gRPC."""
+
+    _MOST = 64
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._loop = asyncio.get_running_loop()
+        self._line: deque[asyncio.Future[Lane | None]] = deque()
+
+    async def _await_lane(self, deadline: float) -> Lane | None:
+        self._open_another()
+        if not self._lanes or time.monotonic() < self._dial_at:
+            return None
+        turn: asyncio.Future[Lane | None] = self._loop.create_future()
+        self._line.append(turn)
+        try:
+            async with asyncio.timeout(time_left(deadline)):
+                return await turn
+        except BaseException as error:
+            if turn.done() and not turn.cancelled() and (lane := turn.result()) is not None:
+                self._give_back(lane)
+            if isinstance(error, TimeoutError):
+                return None
+            raise
+
+    def _give_back(self, lane: Lane) -> None:
+        super()._give_back(lane)
+        while self._line and self._idle:
+            if not (turn := self._line.popleft()).done():
+                turn.set_result(self._idle.pop())
+
+    def _dialled(self, offer: Offer, outcome: socket.socket | str) -> None:
+        super()._dialled(offer, outcome)
+        if isinstance(outcome, str):
+            self._dismiss_line()
+        elif self._line:
+            self._open_another()
+
+    def _start_over(self, offer: Offer | None, why: str) -> None:
+        super()._start_over(offer, why)
+        self._dismiss_line()
+
+    def _dismiss_line(self) -> None:
+        while self._line:
+            if not (turn := self._line.popleft()).done():
+                turn.set_result(None)
+
+    def _make_lane(self, connected: socket.socket) -> Lane:
+        return AsyncioLane(connected)
+
+    def _call_soon(self, work: Callable[[], None]) -> None:
+        self._loop.call_soon_threadsafe(work)

@@ -1,0 +1,34 @@
+// A file descriptor with an owner.
+#pragma once
+
+#include <unistd.h>
+
+#include <system_error>
+#include <utility>
+
+namespace hotrows {
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  // Takes the result of `call`, and throws if that failed.
+  Descriptor(int fd, const char* call) : fd_(fd) {
+    if (fd < 0) throw std::system_error(errno, std::generic_category(), call);
+  }
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (fd_ >= 0) close(fd_);
+  }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace hotrows

@@ -1,0 +1,66 @@
+"""Requests, as one set of series, whichever process or lane they came by."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hotrows_server._metrics.histograms import histogram_family, summed
+from hotrows_server._metrics.tally import DISCONNECTS, KINDS, OPS, STATUSES, Tally
+from hotrows_server._native import Lanes
+
+
+class RequestCollector(Collector):
+    def __init__(self, own: Tally) -> None:
+        self.tallies = [own]
+        self.lanes: Lanes | None = None
+
+    def collect(self) -> Iterator[Metric]:
+        durations = {op: [each.durations[op].counts() for each in self.tallies] for op in OPS}
+        sends = {kind: [each.sends[kind].counts() for each in self.tallies] for kind in KINDS}
+        counts = {
+            name: sum(each.count(name) for each in self.tallies)
+            for name in (*STATUSES, *DISCONNECTS, "streams")
+        }
+        lane_reads = too_large = 0
+        for thread in self.lanes.counts() if self.lanes else ():
+            for op, histogram in thread["durations"].items():
+                durations[op].append(histogram)
+                lane_reads += sum(histogram[1])
+            sends["read"].append(thread["sends"])
+            for name, count in thread["errors"].items():
+                counts[name] += count
+            for reason, (count, _) in thread["cuts"].items():
+                counts[reason] += count
+            too_large += thread["too_large"]
+
+        yield histogram_family(
+            "hotrows_request_duration_seconds",
+            "Time from a request's arrival until its reply is ready to send.",
+            "op",
+            {op: summed(parts) for op, parts in durations.items()},
+        )
+        yield histogram_family(
+            "hotrows_send_seconds",
+            "Time from a reply being ready until it has left.",
+            "kind",
+            {kind: summed(parts) for kind, parts in sends.items()},
+        )
+        errors = CounterMetricFamily(
+            "hotrows_errors", "Requests that failed.", labels=["status", "error"]
+        )
+        for name, status in STATUSES.items():
+            errors.add_metric([status, name], counts[name])
+        cut = CounterMetricFamily("hotrows_disconnects", "Clients cut off.", labels=["reason"])
+        for reason in DISCONNECTS:
+            cut.add_metric([reason], counts[reason])
+        by_lane = CounterMetricFamily(
+            "hotrows_lane_reads", "Reads that came by lane.", labels=["result"]
+        )
+        by_lane.add_metric(["answered"], lane_reads)
+        by_lane.add_metric(["too_large"], too_large)
+        yield from (errors, cut, by_lane)
+        yield GaugeMetricFamily("hotrows_streams", "gRPC calls open.", counts["streams"])
+        yield GaugeMetricFamily(
+            "hotrows_lanes", "Clients' lanes open.", self.lanes.client_lanes if self.lanes else 0
+        )

@@ -1,0 +1,76 @@
+"""What the owner and its workers share: a little memory, and how each worker is to start."""
+
+import mmap
+import os
+from dataclasses import dataclass, field
+
+from hotrows._transport.lanes.frames import Offer
+from hotrows_server._metrics.tally import TALLY_BYTES, Tally
+from hotrows_server._rpc.options import Options
+
+LISTENING = b"listening\n"  # All that a worker says, unless it says why it cannot start.
+
+_NOTICES_BYTES = 64
+_READY, _EPOCH, _QUEUED, _QUEUED_BYTES = range(4)
+
+
+class Board:
+    """The owner's notices, and a tally for each worker. It is no file, so it needs no /dev/shm."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._memory = memoryview(mmap.mmap(fd, 0))
+        self._notices = self._memory[:_NOTICES_BYTES].cast("Q")
+
+    @classmethod
+    def make(cls, workers: int) -> "Board":
+        fd = os.memfd_create("hotrows-board")
+        os.ftruncate(fd, _NOTICES_BYTES + workers * TALLY_BYTES)
+        return cls(fd)
+
+    def tally(self, worker: int) -> Tally:
+        return Tally(self._memory[_NOTICES_BYTES + worker * TALLY_BYTES :][:TALLY_BYTES])
+
+    def open(self, epoch: int) -> None:
+        self._notices[_EPOCH] = epoch
+        self._notices[_READY] = True
+
+    def ready(self) -> bool:
+        return bool(self._notices[_READY])
+
+    def epoch(self) -> int:
+        return self._notices[_EPOCH]
+
+    def post_queue_load(self, load: tuple[int, int]) -> None:
+        self._notices[_QUEUED], self._notices[_QUEUED_BYTES] = load
+
+    def queue_load(self) -> tuple[int, int]:
+        return self._notices[_QUEUED], self._notices[_QUEUED_BYTES]
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Its sockets are abstract Unix ones, which leave nothing behind, and need the key."""
+
+    pid: int
+    name: str
+    key: str = field(repr=False)
+
+    @property
+    def grpc_address(self) -> str:
+        return f"unix-abstract:{self.name}-grpc"
+
+    @property
+    def lane_address(self) -> str:
+        return f"\0{self.name}-lanes"
+
+
+@dataclass(frozen=True)
+class Brief:
+    number: int
+    options: Options
+    owner: Owner
+    board_fd: int
+    lane: Offer | str = field(repr=False)
+    max_message_bytes: int
+    queue_limit: tuple[int, int]

@@ -1,0 +1,162 @@
+"""The owner's side of its workers: it starts them, replaces those that die, and stops them."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import os
+import pickle
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from typing import Any, NoReturn
+
+from hotrows import Unavailable
+from hotrows._transport.lanes.frames import Offer
+from hotrows_server._metrics import Metrics
+from hotrows_server._native import Engine
+from hotrows_server._rpc.access import Access
+from hotrows_server._rpc.addresses import Address
+from hotrows_server._rpc.front import FLUSH_SECONDS
+from hotrows_server._rpc.lanes import Lanes
+from hotrows_server._rpc.options import Options
+from hotrows_server._workers.board import LISTENING, Board, Brief, Owner
+from hotrows_server._workers.port import SharedPort
+
+_log = logging.getLogger("hotrows")
+
+_START_SECONDS = 120.0
+_LEAST_LIFE = 1.0  # Seconds between starts, for one that dies at once.
+_POST_EVERY = 0.5  # Seconds, as often as a warden looks.
+
+
+def _ending(status: int) -> str:
+    return f"was ended by {signal.strsignal(-status)!r}" if status < 0 else f"exited with {status}"
+
+
+class _Worker:
+    def __init__(self, brief: Brief) -> None:
+        self.started = time.monotonic()
+        self.listening = False
+        self._brief = brief
+        self._line, theirs = socket.socketpair()
+        self._line.setblocking(False)
+        with theirs:
+            # Not by the event loop, which would fork a process that has a GPU and gRPC's threads.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "hotrows_server._workers.worker"],
+                stdin=theirs.fileno(),
+                pass_fds=[brief.board_fd],
+                env=os.environ | {"OMP_NUM_THREADS": "1"},  # NumPy's threads would only idle.
+                start_new_session=True,  # Ctrl-C is for the owner, which stops them in turn.
+            )
+
+    async def await_listening(self) -> None:
+        """Raises Unavailable."""
+        loop, said = asyncio.get_running_loop(), b""
+        with contextlib.suppress(OSError):  # Such as a timeout.
+            async with asyncio.timeout(_START_SECONDS):
+                await loop.sock_sendall(self._line, pickle.dumps(self._brief))
+                said = await loop.sock_recv(self._line, 4096)
+        if said != LISTENING:
+            self.process.kill()
+            why = said.decode(errors="replace") or f"it {await self.await_end()}"
+            raise Unavailable(f"a worker could not start: {why}")
+        self.listening = True
+
+    async def await_end(self) -> str:
+        with contextlib.suppress(OSError):
+            while await asyncio.get_running_loop().sock_recv(self._line, 4096):
+                pass
+        self.listening = False
+        while (status := self.process.poll()) is None:
+            await asyncio.sleep(0.005)
+        self._line.close()
+        return _ending(status)
+
+
+class Crew:
+    def __init__(self, engine: Engine, options: Options, metrics: Metrics) -> None:
+        self._engine, self._options, self._metrics = engine, options, metrics
+        self._owner = Owner(os.getpid(), f"hotrows-{secrets.token_hex(8)}", secrets.token_hex(16))
+        self._board = Board.make(options.workers)
+        self._tallies = [self._board.tally(number) for number in range(options.workers)]
+        metrics.requests.tallies += self._tallies
+        self._briefs: list[Brief] = []
+        self._workers: list[_Worker] = []
+        self.access = Access(self._owner.key, None, options.listener.access.read_only)
+        """For the owner's own gate. Workers have checked their callers' tokens."""
+
+    @property
+    def up(self) -> int:
+        return sum(worker.listening for worker in self._workers)
+
+    def bind(self, server: Any) -> Address:
+        """Have the owner's gRPC server listen for workers, and return where they will."""
+        self._port = SharedPort(self._options.listener.address)
+        server.add_insecure_port(self._owner.grpc_address)
+        return self._port.address
+
+    async def start(self, lanes: Lanes, lane: Offer | str) -> None:
+        """Return once all are listening."""
+        engine, options, owner = self._engine, self._options, self._owner
+        lanes.open_to_workers(owner.lane_address, owner.key)
+        listener = dataclasses.replace(options.listener, address=self._port.address)
+        options = dataclasses.replace(options, listener=listener)
+        limits = engine.max_message_bytes, engine.queue_limit
+        self._briefs = [
+            Brief(number, options, owner, self._board.fd, lane, *limits)
+            for number in range(options.workers)
+        ]
+        self._workers = [_Worker(brief) for brief in self._briefs]
+        await asyncio.gather(*(worker.await_listening() for worker in self._workers))
+        pids = ", ".join(str(worker.process.pid) for worker in self._workers)
+        _log.info("%d workers take gRPC calls: processes %s", options.workers, pids)
+
+    def open(self) -> None:
+        """Once the tables have been recovered."""
+        self._board.open(self._engine.epoch)
+
+    async def run(self) -> NoReturn:
+        async with asyncio.TaskGroup() as keepers:
+            for number in range(len(self._workers)):
+                keepers.create_task(self._keep(number))
+            while True:
+                self._board.post_queue_load(self._engine.queue_load)
+                await asyncio.sleep(_POST_EVERY)
+
+    async def _keep(self, number: int) -> NoReturn:
+        while True:
+            worker = self._workers[number]
+            ending = await worker.await_end()
+            self._tallies[number].set_streams(0)
+            self._metrics.count_worker_death()
+            _log.error("worker %d %s; starting another", worker.process.pid, ending)
+            await self._replace(number, worker.started)
+
+    async def _replace(self, number: int, last_start: float) -> None:
+        while True:
+            await asyncio.sleep(last_start + _LEAST_LIFE - time.monotonic())
+            last_start = time.monotonic()
+            try:
+                self._workers[number] = worker = _Worker(self._briefs[number])
+                await worker.await_listening()
+            except (OSError, Unavailable) as error:
+                _log.error("%s; trying again", error)
+            else:
+                return _log.info("worker %d is listening", worker.process.pid)
+
+    async def stop(self, seconds: float) -> None:
+        """Once `run` is cancelled. Each drains its own calls, while the owner still answers."""
+        for worker in self._workers:
+            worker.process.terminate()
+        until = time.monotonic() + seconds + 3 * FLUSH_SECONDS
+        for worker in self._workers:
+            while worker.process.poll() is None:
+                if time.monotonic() > until:
+                    worker.process.kill()
+                await asyncio.sleep(0.005)
+            worker.listening = False

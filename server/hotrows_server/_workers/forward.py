@@ -1,0 +1,121 @@
+"""Passes every call but reads and writes to the owner, over gRPC. The owner counts them."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from hotrows import InvalidRequest
+from hotrows._transport.channel import ERROR_TRAILER, OPTIONS
+from hotrows_server._rpc import health, routes
+from hotrows_server._rpc.calls import Call
+from hotrows_server._rpc.connections import CLIENT_HEADER
+from hotrows_server._rpc.drain import Drain, stopping
+from hotrows_server._rpc.gate import Handler, Needs, Route
+from hotrows_server._workers.board import Owner
+
+
+async def _request(call: Call) -> bytes:
+    if (message := await call.receive()) is None:
+        raise InvalidRequest("the call ended without a request")
+    return message
+
+
+class Forwarder:
+    def __init__(self, owner: Owner, drain: Drain) -> None:
+        options = [*OPTIONS, ("grpc.enable_http_proxy", 0)]
+        self._channel: Any = grpc.aio.insecure_channel(owner.grpc_address, options)
+        self._token = "authorization", f"Bearer {owner.key}"
+        self._drain = drain
+
+    def handlers(self) -> dict[str, Handler]:
+        handlers: dict[str, Handler] = {}
+        for method in routes.SERVICE.methods:
+            if method.client_streaming:
+                way: Any = self._in_turns
+            else:
+                way = self._replies if method.server_streaming else self._reply
+            handlers[method.name] = functools.partial(way, routes.path_of(method), self._drain)
+        return handlers
+
+    def health_routes(self) -> dict[str, Route]:
+        always = contextlib.nullcontext()  # They are answered during a drain too.
+        return {
+            path: Route(functools.partial(way, path, always), Needs.NOTHING, way == self._replies)
+            for path, way in ((health.CHECK, self._reply), (health.WATCH, self._replies))
+        }
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    @contextlib.asynccontextmanager
+    async def _calling(self, method: Any, call: Call, *request: bytes) -> AsyncIterator[Any]:
+        """End the caller's call as the owner ends ours, and ours if the caller's ends."""
+        metadata = self._token, (CLIENT_HEADER, str(call.connection.number))
+        upstream = method(*request, timeout=call.context.time_remaining(), metadata=metadata)
+        del request
+        try:
+            yield upstream
+        except grpc.aio.AioRpcError as error:
+            name = (error.trailing_metadata() or {}).get(ERROR_TRAILER)
+            call.sending(0)
+            trailers = () if name is None else ((ERROR_TRAILER, name),)
+            await call.context.abort(error.code(), error.details() or "", trailers)
+        finally:
+            upstream.cancel()
+
+    async def _reply(self, path: str, drain: Any, call: Call) -> bytes:
+        calling = self._calling(self._channel.unary_unary(path), call, await _request(call))
+        with drain:
+            async with calling as upstream:
+                reply: bytes = await upstream
+        return reply
+
+    async def _replies(self, path: str, drain: Any, call: Call) -> None:
+        calling = self._calling(self._channel.unary_stream(path), call, await _request(call))
+        with drain:
+            async with calling as upstream:
+                while isinstance(reply := await upstream.read(), bytes):
+                    await call.send(reply)
+
+    async def _in_turns(self, path: str, drain: Drain, call: Call) -> None:
+        """A call is ended only while it waits for a request, so none may be at the owner then."""
+        call.holds_work = True
+        if drain.begun:
+            raise stopping()
+        async with self._calling(self._channel.stream_stream(path), call) as upstream:
+            # A refusal comes with none.
+            if headers := tuple(await upstream.initial_metadata() or ()):
+                await call.context.send_initial_metadata(headers)
+            while True:
+                reply = asyncio.ensure_future(upstream.read())
+                try:
+                    if not await self._take_turn(call, upstream, reply):
+                        return
+                finally:
+                    reply.cancel()
+
+    async def _take_turn(self, call: Call, upstream: Any, reply: asyncio.Future[Any]) -> bool:
+        """Pass on a request and its reply. Return False if either side has ended instead."""
+        if self._drain.begun:
+            raise stopping()
+        request = asyncio.ensure_future(call.receive())
+        try:
+            await asyncio.wait([request, reply], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            request.cancel()
+        if reply.done():
+            reply.result()  # Which raises the owner's error, if it gave one.
+            return False
+        if (message := request.result()) is None:
+            return False
+        with self._drain:
+            with contextlib.suppress(asyncio.InvalidStateError):  # The read will say why.
+                await upstream.write(message)
+            del message, request
+            if more := isinstance(answer := await reply, bytes):
+                await call.send(answer)
+        return more

@@ -1,0 +1,132 @@
+"""Runs a worker's reads and writes on the owner, over lanes. The owner makes the replies."""
+
+import asyncio
+import logging
+import math
+import os
+import socket
+import time
+from typing import NoReturn
+
+from hotrows import Overloaded
+from hotrows._transport.lanes import frames
+from hotrows._transport.lanes.lane import AsyncioLane, Steps, fill, send
+from hotrows_server._metrics import Tally
+from hotrows_server._native import OP_LABELS, peek, unfilled_bytes
+from hotrows_server._rpc.calls import Call
+from hotrows_server._rpc.window import Window
+from hotrows_server._workers.board import Owner
+
+_log = logging.getLogger("hotrows")
+
+_ASKS = {False: frames.READ, True: frames.WRITE, None: frames.STREAM}
+_RELEASE = frames.request_head(0, frames.RELEASE, 1, 0)
+# A lane's next request releases its last one's place. Under load, that comes sooner than this.
+_RELEASE_AFTER = 0.005
+_MOST_IDLE = 256
+_BUFFER_BYTES = 4 << 20
+
+
+def _exchange(
+    lane: socket.socket, head: bytes, message: bytes
+) -> Steps[tuple[int, int, bool, bytes]]:
+    yield from send(lane, [head, message])
+    yield False
+    yield from fill(lane, [start := bytearray(frames.REPLY_HEAD.size)])
+    size, answer, op, writes, _ = frames.REPLY_HEAD.unpack(start)
+    reply, room = unfilled_bytes(size)
+    yield from fill(lane, [room])
+    return answer, op, writes, reply
+
+
+def _lost(error: OSError) -> NoReturn:
+    """A write may have applied. Callers know what a broken connection means; no error says it."""
+    _log.critical("a worker lost its lane to the owner (%r), and is exiting", error)
+    os._exit(1)
+
+
+class Relay:
+    """Each request has a lane to itself, so closing that withdraws it, and none waits for another.
+
+    A request keeps its place in the owner's queue until its reply has left this process.
+    """
+
+    def __init__(self, owner: Owner, tally: Tally) -> None:
+        self._owner = owner
+        self._tally = tally
+        self._window = Window()
+        self._loop = asyncio.get_running_loop()
+        self._idle: list[AsyncioLane] = []
+        self._holding: set[AsyncioLane] = set()  # Idle, with a place.
+        self._release_due = False
+
+    async def run(self, message: bytes, writes: bool | None, timeout: float, call: Call) -> bytes:
+        began = time.perf_counter()
+        op = lane = None
+        head = frames.request_head(len(message), _ASKS[writes], call.connection.number, timeout)
+        try:
+            lane = self._idle.pop() if self._idle else self._open()
+            self._holding.discard(lane)
+            steps = _exchange(lane.socket, head, message)
+            answer, code, writes, reply = await lane.run(steps, math.inf)
+            op = OP_LABELS[code]
+            if answer != frames.DONE:
+                self._rest(lane, holds_place=False)
+                lane = None
+                raise frames.error_of(reply)
+            if not self._window.try_enter(call):
+                await self._window.enter(call)
+            self._window.enlarge(call, len(reply))
+            call.unsent, lane = (lane, writes, self._sent), None
+            return reply
+        except OSError as error:
+            _lost(error)
+        except asyncio.CancelledError:
+            self._tally.count_cancelled()
+            raise
+        finally:
+            if op is None:
+                op = "write" if (peek(message)[1] if writes is None else writes) else "read"
+            self._tally.observe[op](time.perf_counter() - began)
+            if lane is not None:
+                self._window.leave(call)
+                lane.close()
+
+    def _open(self) -> AsyncioLane:
+        connected = None
+        try:
+            connected = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            connected.connect(self._owner.lane_address)
+            connected.send(frames.key_frame(self._owner.key))
+        except OSError as error:
+            if connected is not None:
+                connected.close()
+            raise Overloaded(
+                f"the server has no socket to spare for this request ({error.strerror}); try again "
+                "later, or send fewer at once"
+            ) from None
+        return AsyncioLane(connected)
+
+    def _sent(self, call: Call, lane: AsyncioLane, writes: bool) -> None:
+        self._tally.observe_send[writes](time.perf_counter() - call.sending_since)
+        self._window.leave(call)
+        self._rest(lane, holds_place=True)
+
+    def _rest(self, lane: AsyncioLane, holds_place: bool) -> None:
+        if len(self._idle) >= _MOST_IDLE:
+            return lane.close()
+        self._idle.append(lane)
+        if holds_place:
+            self._holding.add(lane)
+            if not self._release_due:
+                self._release_due = True
+                self._loop.call_later(_RELEASE_AFTER, self._release)
+
+    def _release(self) -> None:
+        self._release_due = False
+        try:
+            while self._holding:
+                self._holding.pop().socket.send(_RELEASE)
+        except OSError as error:
+            _lost(error)

@@ -1,0 +1,80 @@
+"""A worker's life. Its standard input is a socket to the owner, which sends it a Brief."""
+
+import asyncio
+import ctypes
+import os
+import pickle
+import signal
+import sys
+
+import uvloop
+
+from hotrows import Error
+from hotrows_server._logs import logging_as
+from hotrows_server._rpc import routes
+from hotrows_server._rpc.connections import Connections
+from hotrows_server._rpc.front import Front, grpc_options, stop_on_signals
+from hotrows_server._rpc.rows import RowHandlers, stream_headers
+from hotrows_server._rpc.tuning import tune_process
+from hotrows_server._rpc.warden import Queue, Warden
+from hotrows_server._workers.board import LISTENING, Board, Brief
+from hotrows_server._workers.forward import Forwarder
+from hotrows_server._workers.relay import Relay
+
+_PR_SET_PDEATHSIG = 1
+_OWNER = 0
+
+
+async def _serve(brief: Brief) -> None:
+    options, board = brief.options, Board(brief.board_fd)
+    tally, stop = board.tally(brief.number), stop_on_signals()
+    front = Front(
+        options.listener.access,
+        Connections(options.max_streams, tally.set_streams),
+        tally,
+        board.ready,
+        grpc_options(brief.max_message_bytes, shares_port=True),
+    )
+    try:
+        address = options.listener.bind(front.server)
+    except Error as error:
+        os.write(_OWNER, str(error).encode(errors="replace"))
+        return
+    forwarder = Forwarder(brief.owner, front.drain)
+    rows = RowHandlers(
+        Relay(brief.owner, tally).run,
+        front.drain,
+        front.failures,
+        lambda: stream_headers(brief.max_message_bytes, board.epoch()),
+        brief.lane,
+    )
+    handlers = forwarder.handlers() | rows.handlers()
+    await front.start(routes.all_routes(handlers, forwarder.health_routes()))
+    os.write(_OWNER, LISTENING)
+
+    queue = Queue(brief.queue_limit, board.queue_load, lambda: 0)
+    warden = Warden(front.connections, queue, tally, address.port, options.send_seconds)
+    async with asyncio.TaskGroup() as chores:
+        watching = chores.create_task(warden.run())
+        await stop.wait()
+        watching.cancel()
+    await front.stop(options.drain_seconds)
+    await forwarder.close()
+
+
+def _main() -> None:
+    # The kernel's doing, so it holds for a worker that is stuck, and an owner that was killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    try:
+        brief: Brief = pickle.load(sys.stdin.buffer)
+    except (EOFError, OSError, pickle.UnpicklingError):
+        return
+    if os.getppid() != brief.owner.pid:  # It went before the kernel was asked.
+        return
+    with logging_as(brief.options.log_format):
+        tune_process()
+        uvloop.run(_serve(brief))
+
+
+if __name__ == "__main__":
+    _main()

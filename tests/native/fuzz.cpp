@@ -1,0 +1,99 @@
+// Takes any bytes as what follows the key on a lane, and runs each request that they make.
+// With HOTROWS_FUZZ_SEEDS naming a folder, first writes some valid inputs there.
+#include <fstream>
+
+#include "core/lanes/exchange.h"
+#include "support.h"
+
+namespace {
+
+using namespace hotrows;
+using namespace hotrows::testing;
+using lanes::Ask;
+
+constexpr size_t kLimit = 1 << 18;
+
+// Writes change them, so each input gets its own.
+void make_tables(Engine& engine) {
+  const Init init{.kind = InitKind::kUniform, .low = -1, .high = 1};
+  const Optimizer adam{.kind = OptimizerKind::kAdam, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-8};
+  list_table(engine, "d", {3, 8, false, DType::kFloat32, Placement::kDevice, 0, init, adam});
+  list_table(engine, "q", {3, 8, false, DType::kInt8, Placement::kDevice, 0, init, {}});
+  list_table(engine, "k", {3, 0, false, DType::kFloat16, Placement::kDevice, 0, init, {}});
+  list_table(engine, "s", {3, 0, true, DType::kFloat32, Placement::kDevice, 0, init, {}});
+}
+
+void write_seeds(const std::string& folder) {
+  const auto wrapped = [](int field, const std::string& inner) {
+    return message([&](protobuf::Writer& out) { out.bytes(field, inner.data(), inner.size()); });
+  };
+  const std::string ids = wrapped(2, wrapped(4, "\1\2\3")), words = wrapped(2, wrapped(6, "key"));
+  const std::string bags = wrapped(5, wrapped(1, wrapped(4, "\2\1")) + "\x28\x02");
+  const std::vector<float> row = {1, 2, 3};
+  const std::string seeds[] = {
+      frame(Ask::kRows, request(1, "d", {0, 7}) + request(1, "k", {9})),
+      frame(Ask::kRows, wrapped(1, wrapped(2, wrapped(1, "q") + ids + bags))),
+      frame(Ask::kRead, wrapped(1, wrapped(1, wrapped(1, "s") + words))),
+      frame(Ask::kWrite, request(1, "k", {5}, row) + wrapped(2, "id")),
+      frame(Ask::kWrite, request(2, "d", {5}, row)) + frame(Ask::kWrite, request(3, "k", {5})),
+      frame(Ask::kStream, "\x08\x01" + wrapped(3, request(1, "d", {1}))),
+  };
+  for (size_t i = 0; i < std::size(seeds); ++i) {
+    std::ofstream(folder + "/seed-" + std::to_string(i), std::ios::binary) << seeds[i];
+  }
+}
+
+void run(Engine& engine, lanes::Frame frame) {
+  lanes::Exchange exchange(engine, std::move(frame));
+  exchange.check();
+  exchange.reserve();
+  if (Job* job = exchange.job()) {
+    engine.executor().submit(std::span(&job, 1), std::chrono::seconds(1));
+    engine.executor().wait(*job);
+  }
+  require(exchange.answer(), "no table was switched");
+  require(!exchange.error() || exchange.error() != std::string("Error"), "an error has no name");
+  std::string reply;  // Copied, so that the sanitizer sees every byte that would be sent.
+  for (const iovec& piece : exchange.unsent()) {
+    reply.append(static_cast<const char*>(piece.iov_base), piece.iov_len);
+  }
+  require(reply.size() == sizeof(lanes::ReplyHead) + exchange.head().size,
+          "a reply's size is wrong");
+}
+
+void feed(Engine& engine, std::string_view bytes) try {
+  static const lanes::Door door{"", "key", true, kLimit};
+  lanes::FrameReader reader(door, engine.staging());
+  while (!bytes.empty()) {
+    const std::span room = reader.room();
+    const size_t count = std::min({room.size(), bytes.size(), 1 + bytes.size() % 97});
+    memcpy(room.data(), bytes.data(), count);
+    bytes.remove_prefix(count);
+    if (auto whole = reader.filled(count); whole && whole->head.ask != Ask::kRelease) {
+      run(engine, std::move(*whole));
+    }
+  }
+} catch (const lanes::Malformed&) {
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerInitialize(int*, char***) {
+  if (const char* folder = getenv("HOTROWS_FUZZ_SEEDS")) write_seeds(folder);
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  static Engine engine(make_cpu_backend(), {kLimit, 16, 0.01});
+  static uint64_t version = UINT64_MAX;
+  if (std::exchange(version, engine.executor().version()) != version) make_tables(engine);
+  const std::string bytes(reinterpret_cast<const char*>(data), size), key = frame(Ask::kKey, "key");
+  feed(engine, key + bytes);
+  // Again under a true head, or most changes of length would end at the frame.
+  if (size > sizeof(lanes::RequestHead)) {
+    const auto ask = static_cast<Ask>(data[offsetof(lanes::RequestHead, ask)]);
+    feed(engine, key + frame(ask, bytes.substr(sizeof(lanes::RequestHead))));
+  }
+  require(engine.admission().load().jobs == 0, "a request kept its place");
+  return 0;
+}

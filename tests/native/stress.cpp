@@ -1,0 +1,198 @@
+// Readers, writers and hostile clients on real lanes, while tables are switched and writes held.
+// Its argument is the seconds to run for.
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <random>
+
+#include "core/lanes/lanes.h"
+#include "support.h"
+
+namespace {
+
+using namespace hotrows;
+using namespace hotrows::testing;
+using lanes::Answer;
+using lanes::Ask;
+using Random = std::mt19937_64;
+
+constexpr uint32_t kDim = 16, kRows = 4096;
+constexpr int kLookup = 1, kPut = 1, kUpdate = 2, kDelete = 3;
+const std::string kKey = "the key", kGreeting = "hello\n";
+const TableSettings kDense{.dim = kDim, .num_rows = kRows, .init = {}, .optimizer = {.lr = 1}};
+
+// An abstract name, for clients or for workers.
+sockaddr_un address(bool for_workers) {
+  sockaddr_un named{AF_UNIX, {}};
+  snprintf(named.sun_path + 1, sizeof named.sun_path - 1, "hotrows-%d-%d", getpid(), for_workers);
+  return named;
+}
+
+class Client {
+ public:
+  explicit Client(bool worker) {
+    const sockaddr_un to = address(worker);
+    if (connect(socket_.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to)) return;
+    if (!worker) receive(kGreeting.size());
+    send(frame(Ask::kKey, kKey));
+  }
+
+  void send(const std::string& bytes) {
+    ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  }
+  std::string receive(size_t size) {
+    std::string bytes(size, 0);
+    bytes.resize(size ? std::max<ssize_t>(recv(socket_.get(), bytes.data(), size, MSG_WAITALL), 0)
+                      : 0);
+    return bytes;
+  }
+  // Nothing, if the lane has ended.
+  std::optional<std::pair<lanes::ReplyHead, std::string>> ask(const std::string& bytes) {
+    send(bytes);
+    lanes::ReplyHead head;
+    const std::string start = receive(sizeof head);
+    if (start.size() < sizeof head) return std::nullopt;
+    memcpy(&head, start.data(), sizeof head);
+    std::string body = receive(head.size);
+    if (body.size() < head.size) return std::nullopt;
+    return std::pair(head, std::move(body));
+  }
+
+ private:
+  Descriptor socket_{socket(AF_UNIX, SOCK_STREAM, 0), "socket"};
+};
+
+// Some are many enough to be checked on another thread, and sent in many turns.
+std::vector<int64_t> draw_ids(Random& random) {
+  std::vector<int64_t> ids(random() % 100 ? 1 + random() % 200 : 150'000);
+  for (int64_t& id : ids) id = random() % kRows;
+  return ids;
+}
+
+std::atomic<bool> stopping{false}, draining{false};
+std::atomic<uint64_t> reads{0}, steps{0}, strays{0};
+
+// Each step adds 1 to all of "counts", so a read of it must find one value, and no old one.
+void read_counts(Random& random, uint64_t client) {
+  for (Client lane(false); !stopping; ++reads) {
+    const uint64_t least = steps;
+    const auto ids = draw_ids(random);
+    const auto reply = lane.ask(
+        frame(Ask::kRows, request(kLookup, "counts", ids, {}, random() % 2 ? 8 : 3), client));
+    if (!reply) return require(draining, "a reader's lane was ended");
+    require(reply->first.answer == Answer::kDone, reply->second.c_str());
+    std::vector<float> rows(ids.size() * kDim);
+    require(reply->second.size() == 4 + 4 * rows.size(), "a reply has the wrong size");
+    memcpy(rows.data(), reply->second.data() + 4, 4 * rows.size());
+    require(rows[0] >= least, "a read missed a write that was acknowledged");
+    require(std::ranges::count(rows, rows[0]) == std::ssize(rows), "a read saw half of a write");
+  }
+}
+
+void step_counts(Random&, uint64_t client) {
+  std::vector<int64_t> ids(kRows);
+  for (uint32_t id = 0; id < kRows; ++id) ids[id] = id;
+  const auto step = request(kUpdate, "counts", ids, std::vector<float>(kRows * kDim, -1));
+  for (Client lane(true); !stopping; ++steps) {
+    const auto reply = lane.ask(frame(Ask::kWrite, step, client));
+    require(reply && reply->first.answer == Answer::kDone, "a write failed");
+    lane.send(frame(Ask::kRelease, ""));
+  }
+}
+
+// Grows, shrinks and reads tables that are being replaced.
+void churn(Random& random, uint64_t client) {
+  for (Client lane(true); !stopping;) {
+    auto ids = draw_ids(random);
+    const std::string frames[] = {
+        frame(Ask::kWrite, request(kPut, "keyed", ids, std::vector<float>(ids.size() * kDim, 1)),
+              client),
+        frame(Ask::kWrite, request(kDelete, "keyed", ids), client),
+        frame(Ask::kRead, request(kLookup, "keyed", ids), client),
+        frame(Ask::kRows, request(kLookup, "cached", ids), client),
+    };
+    const auto reply = lane.ask(frames[random() % 4]);
+    require(reply && reply->first.answer == Answer::kDone, "a request on a switched table failed");
+  }
+}
+
+void misbehave(Random& random, uint64_t client) {
+  std::deque<Client> lingering;
+  for (; !stopping; ++strays) {
+    const bool worker = random() % 2;
+    const auto ids = draw_ids(random);
+    std::string bytes =
+        worker ? frame(Ask::kWrite, request(kDelete, "keyed", ids), client)
+               : frame(Ask::kRows, request(kLookup, "cached", ids), client, random() % 2 * 60.0);
+    if (random() % 4 == 0) bytes.resize(random() % bytes.size());
+    if (random() % 4 == 0 && !bytes.empty())
+      bytes[random() % std::min<size_t>(bytes.size(), 8)] ^= 1;
+    if (random() % 8 == 0) bytes += "more";
+    lingering.emplace_back(worker).send(bytes);
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 2000));
+    if (random() % 2) lingering.pop_back();
+    if (lingering.size() > 20) lingering.pop_front();
+  }
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  const auto end = Clock::now() + std::chrono::seconds(atoi(arguments[1]));
+  Engine engine(make_cpu_backend(), {size_t{256} << 20, 1024, 600});
+  const auto replace_tables = [&] {
+    TableSettings keyed = kDense, cached = kDense;
+    keyed.num_rows = 0;
+    cached.placement = Placement::kHost;
+    cached.cache_bytes = 32 << 10;
+    list_table(engine, "keyed", keyed);
+    list_table(engine, "cached", cached);
+  };
+  list_table(engine, "counts", kDense);
+  replace_tables();
+
+  std::optional<lanes::Lanes> open(std::in_place, engine, lanes::Options{3, 1000, 60});
+  for (const bool for_workers : {false, true}) {
+    Descriptor listener(socket(AF_UNIX, SOCK_STREAM, 0), "socket");
+    const sockaddr_un at = address(for_workers);
+    require(!bind(listener.get(), reinterpret_cast<const sockaddr*>(&at), sizeof at) &&
+                !listen(listener.get(), 128),
+            "cannot listen");
+    open->listen(std::move(listener), {for_workers ? "" : kGreeting, kKey, for_workers,
+                                       for_workers ? size_t{64} << 20 : lanes::kLargestRequest});
+  }
+  std::vector<std::jthread> threads;
+  for (auto* work :
+       {read_counts, read_counts, read_counts, step_counts, churn, churn, misbehave, misbehave}) {
+    threads.emplace_back([work, number = threads.size() + 1] {
+      Random random(number);
+      work(random, number);
+    });
+  }
+  while (Clock::now() < end) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    engine.hold_writes(60);
+    replace_tables();
+    engine.executor().release_writes();
+    open->counts();
+  }
+  draining = true;
+  open->drain();
+  for (int wait = 0; open->client_lanes() && wait < 100; ++wait) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  stopping = true;
+  threads.clear();
+
+  // One last write is still queued when the lanes close.
+  engine.hold_writes(60);
+  Client late(true);
+  late.send(frame(Ask::kWrite, request(kDelete, "keyed", {1})));
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  open.reset();
+  engine.executor().release_writes();
+  require(engine.admission().load().jobs == 0, "a request kept its place");
+  require(reads && steps && strays, "some clients never ran");
+  printf("%lu reads, %lu steps, %lu hostile connections\n", reads.load(), steps.load(),
+         strays.load());
+}

@@ -1,0 +1,61 @@
+// An engine on the CPU backend, and messages for it.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "core/engine.h"
+#include "core/lanes/frames.h"
+
+namespace hotrows::testing {
+
+inline void require(bool holds, const char* what) {
+  if (holds) return;
+  fprintf(stderr, "FAILED: %s\n", what);
+  abort();
+}
+
+inline void list_table(Engine& engine, const std::string& name, const TableSettings& settings) {
+  TableChanges changes{{name, std::make_shared<Table>(engine.backend(), name, settings)}};
+  engine.executor().switch_tables(engine.catalog(), changes, 0);
+}
+
+// Returns what `write` writes.
+template <class Write>
+std::string message(Write write) {
+  protobuf::Writer counter;
+  write(counter);
+  std::string bytes(counter.size(), 0);
+  protobuf::Writer out(reinterpret_cast<std::byte*>(bytes.data()));
+  write(out);
+  return bytes;
+}
+
+// A ReadRequest or a WriteRequest of one op, which is that field of a ReadOp or a WriteOp.
+inline std::string request(int op, const std::string& table, const std::vector<int64_t>& ids,
+                           const std::vector<float>& values = {}, size_t alignment = 8) {
+  return message([&](protobuf::Writer& out) {
+    const auto tensor = [&](int field, DType dtype, const auto& data) {
+      out.message(field, [&] {
+        out.varint(1, static_cast<int>(dtype));
+        out.pad(15, alignment);
+        out.bytes(3, data.data(), data.size() * sizeof data[0]);
+      });
+    };
+    out.message(1, [&] {
+      out.message(op, [&] {
+        out.bytes(1, table.data(), table.size());
+        tensor(2, DType::kInt64, ids);
+        if (!values.empty()) tensor(6, DType::kFloat32, values);
+      });
+    });
+  });
+}
+
+inline std::string frame(lanes::Ask ask, const std::string& body, uint64_t client = 1,
+                         double timeout = 60) {
+  const lanes::RequestHead head{static_cast<uint32_t>(body.size()), ask, {}, client, timeout};
+  return std::string(reinterpret_cast<const char*>(&head), sizeof head) + body;
+}
+
+}  // namespace hotrows::testing

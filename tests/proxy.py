@@ -31,6 +31,9 @@ class LossyProxy(contextlib.AbstractContextManager):
     def aim(self, target):
         self._channels.append(grpc.insecure_channel(target))
 
+    def headers(self, given):
+        return given
+
     def __exit__(self, *_):
         self._server.stop(0).wait()
         for channel in self._channels:
@@ -40,7 +43,7 @@ class LossyProxy(contextlib.AbstractContextManager):
         def open_call(*messages):
             return self._channels[-1].stream_stream(f"/{SERVICE}/Stream")(iter(messages))
 
-        context.send_initial_metadata(open_call().initial_metadata())
+        context.send_initial_metadata(self.headers(open_call().initial_metadata()))
         for message in requests:
             request, fate = pb.StreamRequest.FromString(message), None
             if request.HasField("write"):

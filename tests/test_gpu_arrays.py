@@ -159,3 +159,13 @@ def test_keys_stay_on_the_gpu(cp, gpu, placement):
     with pytest.raises(InvalidRequest, match="non-finite gradient"):
         table.update(cp.arange(1000), cp.full((1000, 2), cp.nan, "f4"))
     assert len(table) == 1
+
+
+def test_out_is_where_the_ids_are(cp, gpu):
+    table, out = make(gpu), cp.zeros((3, 2), "float32")
+    assert table.lookup(cp.array([3, 0]), out=out[1:]).rows.data.ptr == out[1:].data.ptr
+    assert out.tolist() == [[0, 0], T[3], T[0]]
+    with pytest.raises(InvalidRequest, match="out must be a CuPy array, since the ids are on"):
+        table.lookup(cp.array([3]), out=np.zeros((1, 2), "float32"))
+    with pytest.raises(InvalidRequest, match="out must be a NumPy array, not cupy.ndarray"):
+        table.lookup([3], out=out[:1])

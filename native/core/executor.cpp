@@ -31,6 +31,10 @@ std::exception_ptr Executor::timed_out() {
 }
 
 Executor::Executor(Backend& backend, Ledger& ledger, Log& log) : ledger_(ledger), log_(log) {
+#ifdef PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP
+  // It is held for moments, and a thread that slept for it would wake later than a read ends.
+  *mutex_.native_handle() = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
+#endif
   for (Flight& flight : reads_) flight.stream = backend.make_stream(/*writes=*/false);
   write_.stream = backend.make_stream(/*writes=*/true);
   thread_ = std::thread([this] { run(); });
@@ -59,15 +63,23 @@ void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
       fail(*job, broken_);
     } else if (!fail_if_stale(*job)) {
       (job->kind == JobKind::kRead ? read_queue_ : write_queue_).push_back(job);
+      (job->kind == JobKind::kRead ? reads_queued_ : writes_queued_) = true;
     }
   }
-  take_turn(lock, jobs, now + patience);
+  const auto reads = [](const Job* job) { return job->kind == JobKind::kRead; };
+  if (!attendants_ || std::ranges::any_of(jobs, reads)) take_turn(lock, jobs, now + patience);
 }
 
 void Executor::step() {
-  if (driven_) return;
+  if (driven_ || !busy()) return;
   std::unique_lock lock(mutex_);
   take_turn(lock, {}, {});
+}
+
+void Executor::attend(bool attending) {
+  std::lock_guard lock(mutex_);
+  attendants_ += attending ? 1 : -1;
+  if (!attendants_ && busy()) work_.notify_one();
 }
 
 void Executor::take_turn(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
@@ -81,7 +93,8 @@ void Executor::take_turn(std::unique_lock<std::mutex>& lock, std::span<Job* cons
   } while (!std::ranges::all_of(jobs, done) && Clock::now() < until);
   lock.lock();
   driven_ = false;
-  if (busy()) work_.notify_one();
+  drop_expired(write_queue_);
+  if (!attendants_ && busy()) work_.notify_one();
 }
 
 void Executor::wait(Job& job) {
@@ -211,14 +224,14 @@ bool Executor::reads_may_start() const {
 }
 
 bool Executor::launch_reads() {
-  if (!reads_may_start()) return false;
+  if (!reads_queued_ || !reads_may_start()) return false;
   bool moved = false;
   for (Flight& flight : reads_) {
     if (!flight.jobs.empty()) continue;
     {
       std::lock_guard lock(mutex_);
       drop_expired(read_queue_);
-      if (read_queue_.empty()) break;
+      if (!(reads_queued_ = !read_queue_.empty())) break;
       // The first stream is kept for small reads, so that large ones cannot shut them out. Nor may
       // a large one pass a waiting write: small ones would then wait for both.
       const bool takes_large = &flight != &reads_[0] && phase_ != Phase::kWaiting;
@@ -236,6 +249,7 @@ bool Executor::launch_reads() {
       }
     }
     if (flight.jobs.empty()) continue;
+    last_read_ = flight.started;
     flight.stream->read(flight.jobs);
     moved = true;
   }
@@ -271,9 +285,9 @@ void Executor::break_down(const std::string& cause) {
     } catch (const std::exception&) {  // Then the device runs nothing more.
     }
   };
+  if (chore_.valid()) std::exchange(chore_, {}).wait();
   std::ranges::for_each(reads_, settle);
   settle(write_);
-  if (chore_.valid()) std::exchange(chore_, {}).wait();
   end_refills();
   std::lock_guard lock(mutex_);
   broken_ = std::make_exception_ptr(Unavailable(message));

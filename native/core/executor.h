@@ -32,6 +32,10 @@ class Executor {
   void submit(std::span<Job* const> jobs, Clock::duration patience);
   // Moves what is queued on once, if no other thread is at it.
   void step();
+  // From `true` until `false`, the caller keeps calling `step`. The Executor's own thread then
+  // stays asleep, and writes are left to the caller: a thread that was just woken is slow to
+  // launch, and reads would wait for it.
+  void attend(bool attending);
   void wait(Job& job);
   // Fails a job with Timeout if it is still queued, or is a write that is neither logged nor
   // applied.
@@ -58,7 +62,16 @@ class Executor {
     std::vector<Job*> jobs;
     Clock::time_point started;
   };
-  enum class Phase { kIdle, kPreparing, kGrowing, kLogging, kWaiting, kApplying, kTidying };
+  enum class Phase {
+    kIdle,
+    kLaunching,
+    kPreparing,
+    kGrowing,
+    kLogging,
+    kWaiting,
+    kApplying,
+    kTidying
+  };
   using Queue = std::deque<Job*>;
   static constexpr size_t kBatchJobs = 256;
 
@@ -73,6 +86,8 @@ class Executor {
   bool advance_writes();
   bool launch_reads();
   bool prepare_writes();
+  template <class Launch>
+  void start_preparing(Launch launch);
   void grow_tables();
   void await_growth();
   void log_writes();
@@ -101,7 +116,7 @@ class Executor {
   std::array<Flight, 3> reads_;
   Flight write_;
   Phase phase_ = Phase::kIdle;
-  Clock::time_point waiting_since_;
+  Clock::time_point waiting_since_, last_read_;
   std::vector<Wave> waves_;
   Growth growth_;
   bool grows_ = false, logged_ = false;
@@ -115,8 +130,10 @@ class Executor {
   std::condition_variable work_, finished_;
   Queue read_queue_, write_queue_;
   std::atomic<size_t> unfinished_{0};
-  std::atomic<bool> driven_{false};  // Also read without the mutex, to spare it.
+  // These are also read without the mutex, so that a thread that spins does not keep taking it.
+  std::atomic<bool> driven_{false}, reads_queued_{false}, writes_queued_{false};
   bool held_ = false, stopping_ = false;
+  int attendants_ = 0;
   std::vector<Descriptor> bells_;
   std::exception_ptr broken_;
   std::optional<std::string> failure_;
@@ -124,7 +141,7 @@ class Executor {
 
   Ledger& ledger_;
   Log& log_;
-  Worker worker_{"hotrows-grow"}, logger_{"hotrows-log"};
+  Worker worker_{"hotrows-grow"}, scribe_{"hotrows-write"};
   std::thread thread_;
 };
 

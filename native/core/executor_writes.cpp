@@ -9,14 +9,25 @@ namespace hotrows {
 namespace {
 
 constexpr size_t kWriteBatchWork = size_t{64} << 20;
+// If a read started this recently, more are likely to come during a write.
+constexpr std::chrono::milliseconds kReadsAbout(2);
 
 }  // namespace
 
+template <class Launch>
+void Executor::start_preparing(Launch launch) try {
+  launch();
+  phase_ = Phase::kPreparing;
+} catch (const OutOfMemory&) {
+  turn_writes_back(std::current_exception());
+}
+
 bool Executor::prepare_writes() {
-  if (phase_ != Phase::kIdle) return false;
+  if (phase_ != Phase::kIdle || !(writes_queued_ || refills_due_)) return false;
   {
     std::lock_guard lock(mutex_);
     drop_expired(write_queue_);
+    writes_queued_ = !write_queue_.empty();
     const auto next =
         held_ ? write_queue_.end() : std::ranges::find_if_not(write_queue_, &Job::frozen);
     if (next == write_queue_.end()) {
@@ -37,11 +48,13 @@ bool Executor::prepare_writes() {
   for (Job* job : write_.jobs) {
     for (Step& step : job->steps) step.index = index++;
   }
-  try {
-    write_.stream->prepare(write_.jobs);
-    phase_ = Phase::kPreparing;
-  } catch (const OutOfMemory&) {
-    turn_writes_back(std::current_exception());
+  const auto launch = [this] { write_.stream->prepare(write_.jobs); };
+  if (write_.started - last_read_ < kReadsAbout) {
+    // Its many launches take as long as several reads, which would have to wait for the driver.
+    chore_ = scribe_.run(launch);
+    phase_ = Phase::kLaunching;
+  } else {
+    start_preparing(launch);
   }
   return true;
 }
@@ -99,6 +112,7 @@ void Executor::turn_writes_back(std::exception_ptr error) {
     }
     lone_writes_ = write_.jobs.size();
     write_queue_.insert(write_queue_.begin(), write_.jobs.begin(), write_.jobs.end());
+    writes_queued_ = true;
   }
   write_.jobs.clear();
   grows_ = logged_ = false;
@@ -110,6 +124,7 @@ bool Executor::advance_writes() {
   const auto chore_done = [&] {
     return chore_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   };
+  if (phase_ == Phase::kLaunching && chore_done()) start_preparing([&] { chore_.get(); });
   if (phase_ == Phase::kPreparing && write_.stream->done()) grow_tables();
   if (phase_ == Phase::kGrowing && chore_done()) await_growth();
   if (phase_ == Phase::kLogging && chore_done()) await_log();
@@ -165,7 +180,7 @@ void Executor::log_writes() {
   std::erase_if(jobs, [](const Job* job) { return job->failed() || job->drafts; });
   if (jobs.empty()) return start_waiting();
   waiting_since_ = Clock::now();
-  chore_ = logger_.run([this, jobs = std::move(jobs), grows = grows_] {
+  chore_ = scribe_.run([this, jobs = std::move(jobs), grows = grows_] {
     try {
       log_.append(jobs);
     } catch (const Error&) {

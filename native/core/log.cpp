@@ -40,7 +40,7 @@ uint32_t count_blank(std::span<const std::byte> request, uint64_t offset) {
 // Returns errno, or 0.
 int write_all(int fd, std::span<iovec> parts, uint64_t offset) {
   while (!parts.empty()) {
-    ssize_t written = pwritev(fd, parts.data(), std::min<size_t>(parts.size(), IOV_MAX), offset);
+    ssize_t written = pwritev(fd, parts.data(), std::min<size_t>(parts.size(), UIO_MAXIOV), offset);
     if (written < 0 && errno == EINTR) continue;
     if (written <= 0) return written ? errno : EIO;
     offset += written;

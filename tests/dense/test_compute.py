@@ -74,6 +74,11 @@ def test_lookups_and_pools_are_inputs(db):
     assert words.info().size == 2
 
 
+def test_an_input_has_no_out(db):
+    with pytest.raises(InvalidRequest, match="input 0 has out=, but its rows stay on the server"):
+        db.compute("Neg", Lookup("T", [0], out=np.zeros((1, 2), np.float32)))
+
+
 def test_all_reads_of_an_op_see_one_version(db):
     for name in "ab":
         make(db, np.zeros((4, 8)), name)

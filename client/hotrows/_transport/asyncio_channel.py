@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 import grpc
 
-from hotrows._transport import forks
+from hotrows._transport import batches, forks
 from hotrows._transport.channel import (
     SERVICE,
     CallFailed,
     Channel,
+    DuplexStream,
     Metadata,
     Stream,
     Take,
@@ -48,7 +49,7 @@ async def _until(deadline: float, call: Any, work: Awaitable[_T]) -> _T:
         raise CallFailed("CANCELLED") from None
 
 
-class _Stream(Stream):
+class _Stream(DuplexStream):
     def __init__(self, call: Any) -> None:
         self._call = call
         # If the server has just ended the call, `write` puts a status of its own over the server's,
@@ -56,6 +57,8 @@ class _Stream(Stream):
         inner = getattr(call, "_cython_call", None)
         self._write = getattr(inner, "send_serialized_message", call.write)
         call.add_done_callback(self._ended)
+        self._loop = asyncio.get_running_loop()
+        self._inner = inner if batches.ON_A_LOOP else None
 
     async def headers(self, deadline: float) -> Metadata:
         headers: Metadata = await _until(deadline, self._call, self._call.initial_metadata())
@@ -63,6 +66,21 @@ class _Stream(Stream):
 
     async def exchange(self, request: bytes, deadline: float) -> bytes:
         return await _until(deadline, self._call, self._exchange(request))
+
+    async def fetch(self, request: bytes, deadline: float) -> bytes:
+        if self._inner is None:
+            return await self.exchange(request, deadline)
+        # Not for writes: if a batch fails, a reply that had come is lost with it.
+        batch = batches.round_trip(request)
+        try:
+            work = batches.core.execute_batch(self._inner, batch, self._loop)
+            await _until(deadline, self._call, work)
+        except grpc.aio.InternalError:
+            pass  # The call has ended, and its status says why.
+        reply: bytes | None = batch[1].message()
+        if reply is None:
+            raise await self.failure(deadline)
+        return reply
 
     async def _exchange(self, request: bytes) -> bytes:
         await self._send(request)
@@ -139,7 +157,7 @@ class AsyncioChannel(Channel):
         finally:
             self._openings.release()
 
-    def open_stream(self, method: str) -> Stream:
+    def open_duplex(self, method: str) -> DuplexStream:
         return _Stream(self._channel.stream_stream(SERVICE + method)(metadata=self._metadata))
 
     async def unary(self, method: str, request: bytes, deadline: float) -> bytes:

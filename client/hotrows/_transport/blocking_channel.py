@@ -9,16 +9,18 @@ from typing import Any
 
 import grpc
 
-from hotrows._transport import forks
+from hotrows._transport import batches, forks
 from hotrows._transport.channel import (
     SERVICE,
     CallFailed,
     Channel,
+    DuplexStream,
     Metadata,
     Stream,
     Take,
     time_left,
 )
+from hotrows._transport.direct_stream import DirectStream
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.lanes.pool import BlockingPool, Pool
 from hotrows._transport.watchdog import Watchdog
@@ -42,7 +44,7 @@ def _start(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         raise CallFailed("CANCELLED", str(error)) from None
 
 
-class _Stream(Stream):
+class _Stream(DuplexStream):
     def __init__(self, method: Callable[..., Any], metadata: Metadata, watchdog: Watchdog) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._watchdog = watchdog
@@ -115,7 +117,12 @@ class BlockingChannel(Channel):
             self, _release, os.getpid(), self._channel, self.idle, self.lanes, self._watchdog
         )
 
-    def open_stream(self, method: str) -> Stream:
+    def open_stream(self) -> Stream:
+        if batches.ON_A_THREAD and hasattr(self._channel, "_channel"):
+            return DirectStream(self._channel, self._metadata, self._watchdog)
+        return super().open_stream()
+
+    def open_duplex(self, method: str) -> DuplexStream:
         call = _start(self._channel.stream_stream, SERVICE + method)
         return _Stream(call, self._metadata, self._watchdog)
 

@@ -19,6 +19,7 @@ EPOCH_HEADER = "hotrows-epoch"
 LANE_HEADER = "hotrows-lane"
 # Room for names, shapes and tags on top of the limit, which counts arrays alone.
 FRAMING_BYTES = 2 << 20
+_LOOK_EVERY = 0.25  # Seconds.
 
 OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # The server has the limits.
@@ -74,18 +75,18 @@ class Stream(ABC):
         if self.vouches_for is not None:
             self.vouches_for.vouched = False
 
+    def look(self) -> None:  # noqa: B027 (most are told)
+        """Bring `usable` up to date, while it is idle."""
+
     @abstractmethod
     async def headers(self, deadline: float) -> Metadata: ...
 
     @abstractmethod
     async def exchange(self, request: bytes, deadline: float) -> bytes: ...
 
-    @abstractmethod
-    async def send(self, request: bytes, deadline: float) -> None:
-        """With `receive`, for a caller that does not wait for each reply."""
-
-    @abstractmethod
-    async def receive(self, deadline: float) -> bytes: ...
+    def fetch(self, request: bytes, deadline: float) -> Awaitable[bytes]:
+        """As `exchange`, for a request that is safe to repeat whatever became of it."""
+        return self.exchange(request, deadline)
 
     @abstractmethod
     async def failure(self, deadline: float) -> CallFailed:
@@ -95,6 +96,16 @@ class Stream(ABC):
     def cancel(self) -> None: ...
 
 
+class DuplexStream(Stream):
+    """For a caller that does not wait for each reply."""
+
+    @abstractmethod
+    async def send(self, request: bytes, deadline: float) -> None: ...
+
+    @abstractmethod
+    async def receive(self, deadline: float) -> bytes: ...
+
+
 class Channel(ABC):
     """A connection, for one process and one event loop. Its calls raise CallFailed."""
 
@@ -102,6 +113,13 @@ class Channel(ABC):
         self.lanes = lanes
         self.idle: list[Stream] = []
         self.backoff = Backoff()
+        self.look_at = 0.0
+
+    def look(self) -> None:
+        """Notice an idle stream's end, for a client whose reads all go by lane."""
+        self.look_at = time.monotonic() + _LOOK_EVERY
+        if stream := self.take_idle():
+            self.idle.append(stream)
 
     def take_idle(self) -> Stream | None:
         while True:
@@ -109,6 +127,7 @@ class Channel(ABC):
                 stream = self.idle.pop()
             except IndexError:
                 return None
+            stream.look()
             if stream.usable:
                 return stream
             stream.cancel()
@@ -121,8 +140,11 @@ class Channel(ABC):
         """Entered to open a stream."""
         return nullcontext()
 
+    def open_stream(self) -> Stream:
+        return self.open_duplex("Stream")
+
     @abstractmethod
-    def open_stream(self, method: str) -> Stream: ...
+    def open_duplex(self, method: str) -> DuplexStream: ...
 
     @abstractmethod
     async def unary(self, method: str, request: bytes, deadline: float) -> bytes: ...

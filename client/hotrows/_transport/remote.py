@@ -30,6 +30,7 @@ from hotrows._transport.channel import (
     LIMIT_HEADER,
     CallFailed,
     Channel,
+    DuplexStream,
     Stream,
 )
 from hotrows._transport.channels import Channels
@@ -109,17 +110,22 @@ class Remote:
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
         ops, size = requests.encode_ops(plans)
-        results = await self._channels.current().lanes.read(ops, size, plans, deadline)
-        return await self._read_by_grpc(ops, size, plans, deadline) if results is None else results
+        if self._endpoint.lanes:
+            channel = self._channels.current()
+            if time.monotonic() > channel.look_at:
+                channel.look()
+            if (results := await channel.lanes.read(ops, size, plans, deadline)) is not None:
+                return results
+        return await self._read_by_grpc(ops, size, plans, deadline)
 
-    async def _read_by_grpc(
+    def _read_by_grpc(
         self, ops: requests.Parts, size: int, plans: list[Plan], deadline: float
-    ) -> list[ReadResult]:
+    ) -> Awaitable[list[ReadResult]]:
         async def send(_: Channel, stream: Stream) -> list[ReadResult]:
             request = _request(stream, ops, size, False, deadline)
-            return replies.decode_results(await stream.exchange(request, deadline), plans)
+            return replies.decode_results(await stream.fetch(request, deadline), plans)
 
-        return await self._attempt(send, None, deadline, deadline)
+        return self._attempt(send, None, deadline, deadline)
 
     async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> int:
         ops, size = requests.encode_ops(plans)
@@ -209,8 +215,9 @@ class Remote:
         await self._attempt(send, None, reach_by, deadline)
 
     async def load(self, reach_by: float) -> RemoteLoad:
-        async def send(channel: Channel, _: Stream) -> Stream:
-            return await self._open_stream(channel, reach_by, "Load")
+        async def send(channel: Channel, _: Stream) -> DuplexStream:
+            await self._open(stream := channel.open_duplex("Load"), reach_by)
+            return stream
 
         return RemoteLoad(await self._attempt(send, None, reach_by, reach_by), self._address)
 
@@ -327,11 +334,15 @@ class Remote:
         async with channel.turn_to_open(deadline):
             channel.backoff.check()
             channel.backoff.under_way.add(call)
-            return channel.take_idle() or await self._open_stream(channel, deadline)
+            if (stream := channel.take_idle()) is None:
+                headers = await self._open(stream := channel.open_stream(), deadline)
+                stream.vouches_for = channel.lanes
+                channel.lanes.hear(headers.get(LANE_HEADER))
+            return stream
 
     @staticmethod
-    async def _open_stream(channel: Channel, deadline: float, method: str = "Stream") -> Stream:
-        stream = channel.open_stream(method)
+    async def _open(stream: Stream, deadline: float) -> dict[str, Any]:
+        """Return its headers."""
         try:
             headers = dict(tuple(await stream.headers(deadline) or ()))
             if LIMIT_HEADER not in headers:
@@ -341,7 +352,4 @@ class Remote:
             raise
         stream.max_message_bytes = int(headers[LIMIT_HEADER])
         stream.epoch = int(headers.get(EPOCH_HEADER, 0))
-        if method == "Stream":
-            stream.vouches_for = channel.lanes
-            channel.lanes.hear(headers.get(LANE_HEADER))
-        return stream
+        return headers

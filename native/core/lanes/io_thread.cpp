@@ -84,6 +84,7 @@ void IoThread::run() {
     const auto now = Clock::now();
     const bool spins =
         running_.empty() ? lingers_ && now - answered_ < kLinger : now - moved < kJobSpin;
+    attend(spins);
     if (turn(spins ? 0 : time_to_sleep())) {
       moved = Clock::now();
     } else if (spins) {
@@ -94,6 +95,11 @@ void IoThread::run() {
     for (Connection* lane : closed_) lanes_.erase(lane);
     closed_.clear();
   }
+  attend(false);
+}
+
+void IoThread::attend(bool attending) {
+  if (std::exchange(attending_, attending) != attending) engine_.executor().attend(attending);
 }
 
 int IoThread::time_to_sleep() {
@@ -114,8 +120,9 @@ bool IoThread::turn(int milliseconds) {
     }
   }
   if (!batch_.empty()) {
+    attend(true);
     engine_.executor().submit(batch_, kPatience);
-  } else if (!running_.empty()) {
+  } else if (attending_) {
     engine_.executor().step();
   }
   batch_.clear();

@@ -1,0 +1,122 @@
+"""A lane's two ends, made by hand."""
+
+import contextlib
+import socket
+import threading
+
+import grpc
+import numpy as np
+
+import hotrows
+from hotrows._arrays import to_host
+from hotrows._plan import plan_reads
+from hotrows._transport.channel import LANE_HEADER
+from hotrows._transport.lanes import frames
+from hotrows._transport.lanes.dialling import dial
+from hotrows._transport.requests import encode_ops
+from proxy import LossyProxy
+from support import metric
+
+MIB = 1 << 20
+
+
+def lane_header(server, **options):
+    with grpc.insecure_channel(server.address) as channel:
+        call = channel.stream_stream("/hotrows.v1.Hotrows/Stream")(iter(()), **options)
+        return dict(call.initial_metadata()).get(LANE_HEADER)
+
+
+def offer_of(server):
+    return frames.Offer.parse(lane_header(server))[0]
+
+
+def raw_lane(offer):
+    lane = dial("127.0.0.1", offer)
+    lane.settimeout(60)
+    return lane
+
+
+def frame(ids, table="T", client=7, timeout=60, ask=frames.ROWS):
+    body = b"".join(encode_ops(plan_reads([hotrows.Lookup(table, ids)], to_host))[0])
+    return frames.request_head(len(body), ask, client, timeout) + body
+
+
+def reply_on(lane):
+    """Return its answer and its body."""
+    with lane.makefile("rb") as file:
+        size, answer, *_ = frames.REPLY_HEAD.unpack(file.read(frames.REPLY_HEAD.size))
+        return answer, file.read(size)
+
+
+def rows_on(lane):
+    answer, body = reply_on(lane)
+    assert answer == frames.DONE, body
+    return np.frombuffer(body[4:], np.float32).tolist()
+
+
+def ends(lane):
+    """Whether the server closes it, whatever it sends before."""
+    with contextlib.suppress(ConnectionError):
+        while lane.recv(MIB):
+            pass
+    return True
+
+
+def lane_reads(server, result="answered"):
+    return metric(server, "hotrows_lane_reads_total", result=result)
+
+
+class OfferingProxy(LossyProxy):
+    """Passes a stream on, with a lane header of the test's choosing, or none."""
+
+    def __init__(self, target, header):
+        self.header = header
+        super().__init__(target)
+
+    def headers(self, given):
+        others = [pair for pair in given if pair[0] != LANE_HEADER]
+        return others + ([] if self.header is None else [(LANE_HEADER, self.header)])
+
+
+class Tunnel(contextlib.AbstractContextManager):
+    """Relays connections to a port. Replies wait while `flowing` is clear, and go in `piece`s."""
+
+    def __init__(self, port, piece=MIB):
+        self._target, self._piece = ("127.0.0.1", port), piece
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.flowing, self.received, self._sockets = threading.Event(), bytearray(), []
+        self.flowing.set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            for _ in range(10_000):
+                near, _ = self._listener.accept()
+                near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._sockets += [near, far := socket.create_connection(self._target)]
+                for way in ((near, far, False), (far, near, True)):
+                    threading.Thread(target=self._relay, args=way, daemon=True).start()
+
+    def _relay(self, source, sink, replies):
+        with contextlib.suppress(OSError):
+            while data := source.recv(self._piece if replies else MIB):
+                if replies:
+                    self.flowing.wait(60)
+                else:
+                    self.received += data
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def cut(self):
+        for each in self._sockets.copy():
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+    def __exit__(self, *_):
+        self.flowing.set()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self.cut()
+        for each in (self._listener, *self._sockets):
+            each.close()

@@ -1,0 +1,202 @@
+"""Whatever comes down a lane hurts that lane alone."""
+
+import contextlib
+import os
+import socket
+import struct
+
+import numpy as np
+import psutil
+import pytest
+from lane_support import MIB, ends, frame, offer_of, raw_lane, reply_on, rows_on
+
+import hotrows
+from examples.local_server import LocalServer
+from hotrows._transport.lanes import frames
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._rpc.tuning import allow_many_files
+from support import HoldableServer, T, make, metric, on_lane, rows_of, until
+
+PUT = pb.WriteRequest(
+    ops=[{"put": {"table": "T", "ids": {"ints": [0]}, "rows": {"floats": [9, 9]}}}]
+)
+
+
+@pytest.fixture
+def table(remote):
+    """Read by a lane that must come through unharmed."""
+    table = make(on_lane(remote))
+    yield table
+    assert table[1].tolist() == [3, 4] and remote.transport == "lane" and rows_of(table) == T
+
+
+def cut(server, reason="malformed"):
+    return metric(server, "hotrows_disconnects_total", reason=reason)
+
+
+def whole(ask, body):
+    return frames.request_head(len(body), ask, 7, 60) + body
+
+
+def wide_table(server):
+    db = on_lane(hotrows.connect(server.address, timeout=60))
+    return db.create_table("wide", dim=16_384, num_rows=1, init=hotrows.Uniform(1, 2))
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        frames.request_head(2**32 - 1, frames.ROWS, 7, 60),
+        frames.request_head(4 * MIB + 1, frames.ROWS, 7, 60),
+        frame([0], ask=99),
+        frame([0], client=0),
+        frames.key_frame("0" * 32),
+        whole(frames.WRITE, PUT.SerializeToString()),
+        whole(frames.STREAM, pb.StreamRequest(write=PUT).SerializeToString()),
+        b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    ],
+    ids=["huge", "too-long", "unknown", "client-0", "key-again", "write", "stream", "http"],
+)
+def test_a_bad_frame_ends_its_lane(server, table, sent):
+    before = cut(server)
+    with raw_lane(offer_of(server)) as lane:
+        lane.sendall(sent)
+        assert ends(lane) and cut(server) == before + 1
+
+
+@pytest.mark.parametrize("key", [None, "", "0" * 32, "0" * 33])
+def test_without_the_key_nothing_is_read(server, table, key):
+    offer, denied = offer_of(server), metric(server, "hotrows_errors_total", error="Denied")
+    with socket.create_connection(("127.0.0.1", offer.port), 60) as lane:
+        lane.sendall((b"" if key is None else frames.key_frame(key)) + frame([0]))
+        heard = b""
+        with contextlib.suppress(ConnectionError):
+            while more := lane.recv(4096):
+                heard += more
+    assert frames.greeting(offer.server).startswith(heard)
+    if key == "0" * 32:
+        assert metric(server, "hotrows_errors_total", error="Denied") == denied + 1
+        server.wait_for("disconnected the lane of ")
+
+
+def test_a_bad_request_in_a_good_frame_is_refused_and_its_lane_goes_on(server, table):
+    body = frame([0])[24:]
+    with raw_lane(offer_of(server)) as lane:
+        for sent, error in {
+            whole(frames.ROWS, body[:-3]): b"InvalidRequest malformed message",
+            whole(frames.ROWS, b"\xff" * 100): b"InvalidRequest malformed message",
+            frame([0], timeout=-1): b"Timeout ",
+            frame([0], "a\n\udc80".encode(errors="replace").decode()): b"InvalidRequest bad table",
+        }.items():
+            lane.sendall(sent)
+            answer, text = reply_on(lane)
+            assert answer == frames.ERROR and text.startswith(error)
+        lane.sendall(frame([2], timeout=float("nan")))
+        assert rows_on(lane) == [5, 6]
+
+
+def test_a_frame_may_come_a_byte_at_a_time(server, table):
+    with raw_lane(offer_of(server)) as lane:
+        for byte in frame([3, 0]):
+            lane.sendall(bytes([byte]))
+            assert table[0].tolist() == [1, 2]
+        assert rows_on(lane) == [7, 8, 1, 2]
+
+
+def test_clients_that_die_at_any_point_leave_nothing(server, remote, table):
+    remote.create_table("wide", dim=16_384, num_rows=1)
+    offer, lanes = offer_of(server), metric(server, "hotrows_lanes")
+    sent = frame([0] * 128, "wide")
+    for size in [*range(0, len(sent), 97), *[len(sent)] * 30]:
+        with raw_lane(offer) as lane:
+            lane.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", size % 2, 0))
+            lane.sendall(sent[:size])
+            if size == len(sent) and os.urandom(1)[0] % 2:
+                lane.recv(100)
+    until(lambda: metric(server, "hotrows_lanes") <= lanes)
+    until(lambda: metric(server, "hotrows_queue_bytes") == 0)
+
+
+def test_half_a_frame_and_an_unread_reply_have_their_time(device):
+    with LocalServer("--device", device, "--send-seconds", "2") as server:
+        wide, offer = wide_table(server), offer_of(server)
+        with raw_lane(offer) as idle, raw_lane(offer) as half, raw_lane(offer) as deaf:
+            half.sendall(frame([0], "wide")[:-1])
+            deaf.sendall(frame([0] * 512, "wide"))
+            until(lambda: metric(server, "hotrows_queue_bytes") >= 32 * MIB)
+            assert wide[0].all()
+            until(lambda: cut(server, "slow") == 2)
+            assert ends(half) and metric(server, "hotrows_queue_bytes") == 0
+            server.wait_for("the lane of 127.0.0.1:.* after --send-seconds 2")
+            idle.sendall(frame([0], "wide"))
+            assert rows_on(idle) == wide[0].tolist()
+
+
+def test_clients_that_never_read_are_bounded_and_make_way(device):
+    with (
+        LocalServer("--device", device, "--send-seconds", "3600") as server,
+        contextlib.ExitStack() as stack,
+    ):
+        wide, offer = wide_table(server), offer_of(server)
+        for client in range(36):  # They ask for 1.7 GiB.
+            stack.enter_context(raw_lane(offer)).sendall(frame([0] * 768, "wide", 1 + client % 6))
+        until(lambda: metric(server, "hotrows_errors_total", error="Overloaded"))
+        assert metric(server, "hotrows_queue_bytes") <= metric(server, "hotrows_queue_limit_bytes")
+        assert wide[0].all()
+        until(lambda: cut(server, "stalled") and metric(server, "hotrows_queue_bytes") <= 512 * MIB)
+        assert wide[[0] * 1024].all()
+
+
+def test_requests_that_never_finish_arriving_are_bounded(server, table):
+    offer, before = offer_of(server), cut(server, "stalled")
+    with contextlib.ExitStack() as stack:
+        for _ in range(200):
+            head = frames.request_head(4 * MIB, frames.ROWS, 7, 60)
+            stack.enter_context(raw_lane(offer)).sendall(head + bytes(100))
+        until(lambda: cut(server, "stalled") >= before + 200 - 256 // 4)
+        assert table.pool(np.ones((1, 400_000), int), mode="mean").rows.tolist() == [[3, 4]]
+
+
+def test_thousands_of_idle_lanes_need_no_threads(server, table):
+    allow_many_files()
+    offer, process = offer_of(server), psutil.Process(server.process.pid)
+    threads = process.num_threads()
+    with contextlib.ExitStack() as stack:
+        lanes = [stack.enter_context(raw_lane(offer)) for _ in range(2000)]
+        assert metric(server, "hotrows_lanes") >= 2000 and process.num_threads() < threads + 20
+        for key, lane in enumerate(lanes):
+            lane.sendall(frame([key % 4], client=1 + key))
+            assert rows_on(lane) == T[key % 4]
+
+
+def test_reads_on_lanes_pass_switches_of_their_table(server, remote, threads):
+    table, stop = make(on_lane(remote), np.zeros((4, 2))), []
+
+    def read():
+        seen = 0
+        for _ in range(100_000):
+            rows = table[[0, 3] * 20_000]
+            assert (rows == rows[0, 0]).all() and rows[0, 0] >= seen
+            seen = rows[0, 0]
+            if stop:
+                return
+
+    readers = [threads.submit(read) for _ in range(6)]
+    for number in range(30):
+        remote.load("T", np.full((4, 2), number, np.float32), replace=True)
+    stop.append(True)
+    assert [reader.result() for reader in readers] == [None] * 6
+
+
+def test_a_drain_finishes_the_reads_that_have_begun():
+    with HoldableServer("--device", "cpu") as server:
+        row, offer = wide_table(server)[0], offer_of(server)
+        with raw_lane(offer) as idle, raw_lane(offer) as busy:
+            busy.sendall(frame([0] * 512, "wide"))
+            until(lambda: metric(server, "hotrows_queue_bytes"))
+            server.process.terminate()
+            assert ends(idle)
+            with pytest.raises(frames.NoLane, match="refused"):
+                raw_lane(offer)
+            assert rows_on(busy) == row.tolist() * 512 and ends(busy)
+        assert server.process.wait(30) == 0

@@ -1,0 +1,34 @@
+"""The comparison with peers runs, and checks what it is answered. Its figures are not tested."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks.peers.clients import Contender
+from benchmarks.peers.rows import truth
+from support import ROOT, need_tool
+
+
+def test_a_wrong_row_stops_it():
+    ids, peer = np.array([3, 9]), Contender("a peer", "redis", "")
+    peer.check(ids, truth(ids))
+    with pytest.raises(AssertionError, match="a peer is wrong"):
+        peer.check(ids, truth(ids[::-1]))
+
+
+@pytest.mark.slow
+def test_it_writes_its_table_and_its_plot(tmp_path):
+    need_tool("redis-server")
+    page = tmp_path / "performance.md"
+    page.write_text("a\n<!-- written by `make peers` -->\nold\n<!-- end of `make peers` -->\nz\n")
+    command = [sys.executable, "-m", "benchmarks.peers", "--device", "cpu", "--docs", tmp_path]
+    command += ["--rows", "100000", "--turn", "0.02", "--rounds", "1"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    assert "Traceback" not in done.stderr, done.stderr
+    lines = page.read_text().splitlines()
+    assert (lines[0], lines[-1]) == ("a", "z") and "old" not in lines
+    names = {line.split(" | ")[0] for line in lines}
+    assert {"| hotrows, lane", "| hotrows, gRPC", "| Redis", "| grpc.aio over torch"} < names
+    assert (tmp_path / "peers.png").read_bytes().startswith(b"\x89PNG")

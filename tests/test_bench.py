@@ -54,6 +54,14 @@ def held(shared_holdable):
     return shared_holdable
 
 
+@pytest.mark.parametrize("option", ["", "--no-lanes"])
+def test_it_reads_by_lane_unless_told_not_to(bench, server, option):
+    before = metric(server, "hotrows_lane_reads_total")
+    status, printed, _ = bench(server, f"--duration 0.3 --json {option}")
+    assert not status and (json.loads(printed)["transport"] == "lane") == (not option)
+    assert (metric(server, "hotrows_lane_reads_total") > before) == (not option)
+
+
 def requests(server, op):
     return metric(server, "hotrows_request_duration_seconds_count", op=op)
 

@@ -35,6 +35,8 @@ def test_status(server, remote, device):
     ]
     status = json.loads(run("status", "--json", "--server", server.address).stdout)
     assert status["device"].startswith(device)
+    assert "reads from here go by " in text
+    assert status["transport"] in ("lane", "grpc: a lane is being opened")
     assert status["tables"][0]["optimizer"]["kind"] == "Adagrad"
 
 

@@ -9,6 +9,7 @@ import subprocess
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import hotrows
@@ -67,6 +68,21 @@ def refusal(kind, server, tls):
             db.tables(timeout=timeout)
         if caught.type is hotrows.Unavailable:
             return str(caught.value)
+
+
+def test_with_tls_there_is_no_lane(secure, ours):
+    with hotrows.connect(secure.address, token=TOKEN, tls=TLS(ca=ours / "ca.crt")) as db:
+        assert db.table("T")[1].tolist() == [3, 4] and db.transport.startswith("grpc: TLS is on")
+    sockets = psutil.Process(secure.process.pid).net_connections("tcp")
+    ports = {str(each.laddr.port) for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert ports == {re.search(r":(\d+)", at)[1] for at in (secure.address, secure.metrics_url)}
+
+
+def test_workers_take_tls(ours):
+    for server in serve("cpu", ours, "--workers", "2", "--tls-client-ca", str(ours / "ca.crt")):
+        db = hotrows.connect(server.address, token=TOKEN, tls=identity(ours, ours), timeout=60)
+        assert db.table("T")[1].tolist() == [3, 4]
+        assert "client certificate" in refusal("grpc", server, TLS(ca=ours / "ca.crt"))
 
 
 def test_tls(secure, ours, theirs, kind):

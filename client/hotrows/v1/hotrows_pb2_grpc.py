@@ -130,9 +130,11 @@ class HotrowsServicer:
         The server opens with headers, among them `hotrows-max-message-bytes` and `hotrows-epoch` (as
         in Status, in decimal). Each request gets one reply with its id, and an error fails that
         request alone. Requests sent without waiting may run in any order: wait for a write's reply
-        before sending what must follow it. A server that is stopping, or that needs an idle stream's
-        place for another client, ends the call with Unavailable. Whenever it ends one with a named
-        error, it has not run the requests that it left unanswered.
+        before sending what must follow it. Once a request has had an id other than 0, up to 256 run at
+        a time, and small replies go before large ones that have yet to start. A server that is
+        stopping, or that needs an idle stream's place for another client, ends the call with
+        Unavailable. Whenever it ends one with a named error, it has not run the requests that it left
+        unanswered.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,5 +1,6 @@
 """hotrows bench"""
 
+import dataclasses
 import enum
 import math
 import os
@@ -64,6 +65,9 @@ def bench(
     warmup: Annotated[float, _option("warmup", "SECONDS", "How long to send before that.")] = 2.0,
     rows: Annotated[int, _option("rows", "N", "Rows in the table.")] = 1_000_000,
     dim: Annotated[int, _option("dim", "N", "Values in a row.")] = 64,
+    lanes: Annotated[
+        bool, typer.Option(envvar="HOTROWS_BENCH_LANES", help="Read by lane where there is one.")
+    ] = True,
     plot: Annotated[
         Path | None, _option("plot", "FILE", "Draw the latencies in a .png, .svg or .pdf.")
     ] = None,
@@ -95,4 +99,4 @@ def bench(
     # Imported here, so that the other commands start sooner.
     from hotrows_server._cli.bench_run import run
 
-    run(target, load, plot, as_json)
+    run(dataclasses.replace(target, lanes=lanes), load, plot, as_json)

@@ -83,20 +83,28 @@ def run(target: common.Target, load: Load, plot_path: Path | None, as_json: bool
     with target.connect() as db:
         state = db._status(timeout=load.setup_seconds)
         _check_size(load, state.max_message_bytes)
+        db.wait_ready(timeout=load.setup_seconds)
         try:
             tally = _measure(db, target, load, leftovers.append)
         finally:
             for message in leftovers:
                 print(f"error: {message}", file=sys.stderr)
+        transport = db.transport
 
     summary = summarise(load, tally)
     device = f"{state.device} ({state.device_name})"
     title = f"hotrows {state.server_version} on {device}"
     if as_json:
         about = {name: getattr(state, name) for name in ("server_version", "device", "device_name")}
-        print(json.dumps({"server": target.address} | about | summary, indent=2), flush=True)
+        print(
+            json.dumps(
+                {"server": target.address, "transport": transport} | about | summary, indent=2
+            ),
+            flush=True,
+        )
     else:
-        bench_report.print_figures(f"{title}, at {target.address}", load, tally, summary)
+        heading = f"{title}, at {target.address}; reads by {transport}"
+        bench_report.print_figures(heading, load, tally, summary)
     if warning := bench_report.warning(load, summary["generator"]):
         print(f"warning: {warning}", file=sys.stderr)
     if not tally.answered:

@@ -23,12 +23,15 @@ class Target:
     address: str
     timeout: float
     tls: hotrows.TLS | None
+    lanes: bool = True
 
     def connect(self) -> hotrows.Client:
-        return hotrows.connect(self.address, tls=self.tls, timeout=self.timeout)
+        return hotrows.connect(self.address, tls=self.tls, timeout=self.timeout, lanes=self.lanes)
 
     def connect_aio(self) -> hotrows.aio.Client:
-        return hotrows.aio.connect(self.address, tls=self.tls, timeout=self.timeout)
+        return hotrows.aio.connect(
+            self.address, tls=self.tls, timeout=self.timeout, lanes=self.lanes
+        )
 
 
 def file_option(variable: str, help: str) -> Any:

@@ -40,7 +40,7 @@ def _storage(state: pb.Status) -> str:
     )
 
 
-def _print(server: str, state: pb.Status, tables: list[hotrows.TableInfo]) -> None:
+def _print(server: str, transport: str, state: pb.Status, tables: list[hotrows.TableInfo]) -> None:
     console = common.console()
     uptime = datetime.timedelta(seconds=round(state.uptime_seconds))
     console.print(
@@ -49,6 +49,7 @@ def _print(server: str, state: pb.Status, tables: list[hotrows.TableInfo]) -> No
         f"of {bytes_text(state.memory_total_bytes)}\n"
         f"matmul: {state.matmul}; convolution: {state.convolution}\n"
         f"{_storage(state)}\n"
+        f"reads from here go by {transport}\n"
     )
     if not tables:
         console.print("No tables yet. Make one with hotrows.connect(...).create_table(...).")
@@ -107,9 +108,12 @@ def status(
         return
     with target.connect() as db:
         state = db._status()
+        db.wait_ready()
+        transport = db.transport
     tables = [table_info(table) for table in state.tables]
     if as_json:
         plain = {field.name: getattr(state, field.name) for field in state.DESCRIPTOR.fields}
+        plain["transport"] = transport
         print(json.dumps(plain | {"tables": [plain_info(info) for info in tables]}, indent=2))
     else:
-        _print(target.address, state, tables)
+        _print(target.address, transport, state, tables)

@@ -17,7 +17,9 @@ from hotrows_server._rpc.connections import Connections
 _log = logging.getLogger("hotrows")
 
 _TICK = 0.1  # Seconds. Loopback can bring in a few hundred MB in one.
-_TICKS_A_SWEEP, _TICKS_A_RECKONING = 5, 50
+_TICKS_A_SWEEP = 5
+# Seconds between reckonings, and how many times what the last took: it looks at every socket.
+_RECKON_EVERY, _RECKON_REST = 5.0, 500
 _MOST_ROUNDS = 16  # Each ends half of a client's calls, so by then none of the first is left.
 _LATE = 1.0  # Seconds that a reply has waited before its client is looked at.
 _PROGRESS_BYTES = 4096  # More than pings make between two sweeps.
@@ -52,14 +54,17 @@ class Warden:
         self._rounds = 0  # Of refusals, in a row.
 
     async def run(self) -> None:
+        reckon_at = 0.0
         for tick in itertools.count():
             await asyncio.sleep(_TICK)
             try:
                 await self._bound_requests()
                 if tick % _TICKS_A_SWEEP == 0:
                     await self._bound_replies()
-                if tick % _TICKS_A_RECKONING == 0 and self._connections.by_peer:
+                if (began := time.monotonic()) >= reckon_at and self._connections.by_peer:
                     await self._reckon()
+                    taken = time.monotonic() - began
+                    reckon_at = began + min(max(_RECKON_EVERY, _RECKON_REST * taken), 60)
             except OSError as error:  # With no file to spare, say. The next tick may have one.
                 _log.debug("cannot look at the connections: %s", error)
 

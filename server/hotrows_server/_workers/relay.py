@@ -57,7 +57,9 @@ class Relay:
         self._window = Window()
         self._loop = asyncio.get_running_loop()
         self._idle: list[AsyncioLane] = []
-        self._holding: set[AsyncioLane] = set()  # Idle, with a place.
+        # Those that are idle with a place: since the last release, and since before it.
+        self._holding: set[AsyncioLane] = set()
+        self._overdue: set[AsyncioLane] = set()
         self._release_due = False
 
     async def run(self, message: bytes, writes: bool | None, timeout: float, call: Call) -> bytes:
@@ -67,6 +69,7 @@ class Relay:
         try:
             lane = self._idle.pop() if self._idle else self._open()
             self._holding.discard(lane)
+            self._overdue.discard(lane)
             steps = _exchange(lane.socket, head, message)
             answer, code, writes, reply = await lane.run(steps, math.inf)
             op = OP_LABELS[code]
@@ -124,9 +127,12 @@ class Relay:
                 self._loop.call_later(_RELEASE_AFTER, self._release)
 
     def _release(self) -> None:
-        self._release_due = False
         try:
-            while self._holding:
-                self._holding.pop().socket.send(_RELEASE)
+            for lane in self._overdue:
+                lane.socket.send(_RELEASE)
         except OSError as error:
             _lost(error)
+        self._overdue, self._holding = self._holding, set()
+        self._release_due = bool(self._overdue)
+        if self._release_due:
+            self._loop.call_later(_RELEASE_AFTER, self._release)

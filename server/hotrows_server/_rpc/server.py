@@ -126,7 +126,11 @@ class _Server:
         if store.ready:
             self._open()
         if crew:
-            await crew.start(self.lanes, lane)
+            try:
+                await crew.start(self.lanes, lane)
+            except BaseException:
+                await self._drain_calls(0)
+                raise
         _log.info("listening on %s; %s; %s", address, options.listener, _keeping(store))
         return address
 

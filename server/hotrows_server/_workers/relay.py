@@ -15,7 +15,7 @@ from hotrows_server._metrics import Tally
 from hotrows_server._native import OP_LABELS, peek, unfilled_bytes
 from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.window import Window
-from hotrows_server._workers.board import Owner
+from hotrows_server._workers.board import Brief
 
 _log = logging.getLogger("hotrows")
 
@@ -23,6 +23,8 @@ _ASKS = {False: frames.READ, True: frames.WRITE, None: frames.STREAM}
 _RELEASE = frames.request_head(0, frames.RELEASE, 1, 0)
 # A lane's next request releases its last one's place. Under load, that comes sooner than this.
 _RELEASE_AFTER = 0.005
+# Places that are kept so may be one part in this many of the queue, over all workers.
+_KEPT_PARTS = 16
 _MOST_IDLE = 256
 _BUFFER_BYTES = 4 << 20
 
@@ -45,14 +47,24 @@ def _lost(error: OSError) -> NoReturn:
     os._exit(1)
 
 
+def _release(lane: AsyncioLane) -> None:
+    try:
+        lane.socket.send(_RELEASE)
+    except OSError as error:
+        _lost(error)
+
+
 class Relay:
     """Each request has a lane to itself, so closing that withdraws it, and none waits for another.
 
     A request keeps its place in the owner's queue until its reply has left this process.
     """
 
-    def __init__(self, owner: Owner, tally: Tally) -> None:
-        self._owner = owner
+    def __init__(self, brief: Brief, tally: Tally) -> None:
+        self._owner = brief.owner
+        requests, size = brief.queue_limit
+        self._most_kept = requests // (_KEPT_PARTS * brief.options.workers)
+        self._largest_kept = size // requests
         self._tally = tally
         self._window = Window()
         self._loop = asyncio.get_running_loop()
@@ -74,7 +86,7 @@ class Relay:
             answer, code, writes, reply = await lane.run(steps, math.inf)
             op = OP_LABELS[code]
             if answer != frames.DONE:
-                self._rest(lane, holds_place=False)
+                self._rest(lane)
                 lane = None
                 raise frames.error_of(reply)
             if not self._window.try_enter(call):
@@ -114,25 +126,28 @@ class Relay:
     def _sent(self, call: Call, lane: AsyncioLane, writes: bool) -> None:
         self._tally.observe_send[writes](time.perf_counter() - call.sending_since)
         self._window.leave(call)
-        self._rest(lane, holds_place=True)
+        if not self._rest(lane):
+            return
+        kept = len(self._holding) + len(self._overdue)
+        if kept >= self._most_kept or call.reply_bytes > self._largest_kept:
+            return _release(lane)
+        self._holding.add(lane)
+        if not self._release_due:
+            self._release_due = True
+            self._loop.call_later(_RELEASE_AFTER, self._release_overdue)
 
-    def _rest(self, lane: AsyncioLane, holds_place: bool) -> None:
+    def _rest(self, lane: AsyncioLane) -> bool:
+        """Return whether it stays open."""
         if len(self._idle) >= _MOST_IDLE:
-            return lane.close()
+            lane.close()
+            return False
         self._idle.append(lane)
-        if holds_place:
-            self._holding.add(lane)
-            if not self._release_due:
-                self._release_due = True
-                self._loop.call_later(_RELEASE_AFTER, self._release)
+        return True
 
-    def _release(self) -> None:
-        try:
-            for lane in self._overdue:
-                lane.socket.send(_RELEASE)
-        except OSError as error:
-            _lost(error)
+    def _release_overdue(self) -> None:
+        for lane in self._overdue:
+            _release(lane)
         self._overdue, self._holding = self._holding, set()
         self._release_due = bool(self._overdue)
         if self._release_due:
-            self._loop.call_later(_RELEASE_AFTER, self._release)
+            self._loop.call_later(_RELEASE_AFTER, self._release_overdue)

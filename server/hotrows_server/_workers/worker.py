@@ -42,7 +42,7 @@ async def _serve(brief: Brief) -> None:
         return
     forwarder = Forwarder(brief.owner, front.drain)
     rows = RowHandlers(
-        Relay(brief.owner, tally).run,
+        Relay(brief, tally).run,
         front.drain,
         front.failures,
         lambda: stream_headers(brief.max_message_bytes, board.epoch()),

@@ -5,6 +5,7 @@ hold-ops, release-ops   keep a dense op running, and log each that runs after it
 fault           have one of hotrows' own kernels read an illegal address
 foreign-fault   have a kernel do so that the engine knows nothing of
 fail, hang      make the probe of the device fail or hang, as no CPU does
+impatient       take a worker for stuck after a few seconds
 lose, regain    make NVML fail as it does in a container that has lost its GPU
 unsent, bug     make sending an error fail, as it does when its caller has just gone, or otherwise
 """
@@ -25,6 +26,7 @@ from hotrows_server._compute import Computer
 from hotrows_server._native import Engine
 from hotrows_server._rpc import gate, health
 from hotrows_server._store import Store
+from hotrows_server._workers import crew
 
 NVML_CALLS = ("nvmlInit", "nvmlDeviceGetUtilizationRates", "nvmlDeviceGetTemperature")
 
@@ -97,6 +99,8 @@ def obey(engine):
             case "hang":
                 health._PATIENCE = 2
                 Engine.failure = lambda _: threading.Event().wait()
+            case "impatient":
+                crew._PATIENCE = 6
             case "lose":
                 vars(pynvml).update(dict.fromkeys(NVML_CALLS, unknown_error))
             case "regain":

@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from grpc._cython import cygrpc
 import hotrows
 import hotrows_server
 from hotrows import InvalidRequest, Unavailable
+from hotrows._transport import forks
 from hotrows._transport.channel import OPTIONS
 from hotrows_server._rpc.front import grpc_options
 from support import T, make, rows_of, until
@@ -190,6 +192,25 @@ for thread in busy:
 @pytest.mark.parametrize("parent", ["idle", "busy"])
 def test_w6_forked_workers_look_up_rows(server, parent):
     assert python(FORK, server.address, parent) == "[[3.0, 4.0], [3.0, 4.0]] [3.0, 4.0]\n" * 20
+
+
+@pytest.mark.parametrize("lanes", [False, True])
+def test_w6_a_client_closed_under_its_callers_spoils_no_fork(server, remote, threads, lanes):
+    def use(table):
+        with pytest.raises(hotrows.Error):
+            for _ in range(1_000_000):
+                table.put([], [])
+                table[0]
+
+    make(remote)
+    before = forks.streams.copy()
+    for _ in range(30):
+        with hotrows.connect(server.address, lanes=lanes) as db:
+            users = [threads.submit(use, db.table("T")) for _ in range(4)]
+            time.sleep(0.01)
+        for user in users:
+            user.result()
+    until(lambda: forks.streams <= before)
 
 
 def test_w6_a_fork_that_grpc_cannot_survive_is_named(server):

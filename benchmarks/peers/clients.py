@@ -1,7 +1,7 @@
 """A client of each contender. It is given ids, and returns an array."""
 
+import asyncio
 import contextlib
-import queue
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 import hotrows
 from benchmarks.peers.rows import DIM, Ids, Rows, truth
 from benchmarks.peers.servers import redis_client, redis_keys
+from hotrows._transport.batches import core, round_trip
 from hotrows._transport.channel import OPTIONS
 
 Fetch = Callable[[Ids], Rows]
@@ -58,16 +59,25 @@ def blocking(contender: Contender) -> Iterator[Fetch]:
             yield lambda ids: as_rows(b"".join(client.mget(redis_keys(ids))))
     else:
         with grpc.insecure_channel(address, OPTIONS) as channel:
-            requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-            method: Callable[..., Iterator[bytes]] = channel.stream_stream(_METHOD)
-            replies = method(iter(requests.get, None), wait_for_ready=True)
+            yield from _stream(channel)
 
-            def fetch(ids: Ids) -> Rows:
-                requests.put(ids.tobytes())
-                return as_rows(next(replies))
 
-            yield fetch
-            requests.put(None)
+def _stream(channel: Any) -> Iterator[Fetch]:
+    """A request and its reply are one batch of gRPC's core, as they are in the SDK."""
+    opening = core.SendInitialMetadataOperation((), 0), core.ReceiveInitialMetadataOperation(0)
+    batches = [(opening, None), ((core.ReceiveStatusOnClientOperation(0),), None)]
+    flags = core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS
+    call = channel._channel.segregated_call(flags, _METHOD.encode(), None, None, (), None, batches)
+    call.next_event()
+
+    def fetch(ids: Ids) -> Rows:
+        call.operate(batch := round_trip(ids.tobytes()), None)
+        call.next_event()
+        return as_rows(batch[1].message())
+
+    yield fetch
+    call.cancel(grpc.StatusCode.CANCELLED.value[0], "")
+    call.next_event()
 
 
 @contextlib.asynccontextmanager
@@ -77,11 +87,13 @@ async def awaited(contender: Contender) -> AsyncIterator[Callable[[Ids], Awaitab
             yield (await db.table("t")).__getitem__
         return
     async with grpc.aio.insecure_channel(contender.address, OPTIONS) as channel:
-        call: Any = channel.stream_stream(_METHOD)(wait_for_ready=True)
+        call: Any = channel.stream_stream(_METHOD)()
+        await call.initial_metadata()
+        loop = asyncio.get_running_loop()
 
         async def fetch(ids: Ids) -> Rows:
-            await call.write(ids.tobytes())
-            return as_rows(await call.read())
+            await core.execute_batch(call._cython_call, batch := round_trip(ids.tobytes()), loop)
+            return as_rows(batch[1].message())
 
         yield fetch
         await call.done_writing()

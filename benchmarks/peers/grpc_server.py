@@ -43,6 +43,7 @@ async def _serve(port: str, answer: Callable[[bytes], bytes]) -> None:
     from hotrows_server._rpc.front import grpc_options
 
     async def stream(_: object, context: Any) -> None:
+        await context.send_initial_metadata(())
         while isinstance(request := await context.read(), bytes):
             await context.write(answer(request))
 
@@ -51,8 +52,9 @@ async def _serve(port: str, answer: Callable[[bytes], bytes]) -> None:
         handlers=[grpc.method_handlers_generic_handler("Peer", handlers)],
         options=grpc_options(256 << 20, shares_port=True),
     )
-    print(server.add_insecure_port(f"127.0.0.1:{port}"), flush=True)
+    bound = server.add_insecure_port(f"127.0.0.1:{port}")
     await server.start()
+    print(bound, flush=True)
     await asyncio.to_thread(sys.stdin.read)  # Until the benchmark is done.
     await server.stop(0)
 

@@ -77,9 +77,12 @@ async def _awaited_lookups(contender: Contender, sets: list[Ids], seconds: float
     times: list[float] = []
 
     async def caller(fetch: Any) -> None:
-        while (before := time.perf_counter()) < began + seconds:
+        while True:
+            before = time.perf_counter()
             rows = await fetch(ids := sets[len(times) % len(sets)])
-            times.append(time.perf_counter() - before)
+            times.append((now := time.perf_counter()) - before)
+            if now > began + seconds:
+                break
         ended.append(time.perf_counter())
         last.append((ids, rows))
 

@@ -335,6 +335,17 @@ def test_a_client_with_tls_takes_no_lane_whatever_it_is_offered():
         lane_host(Endpoint("localhost:1", "", True, True))
 
 
+@pytest.mark.parametrize(("listen", "dialled"), [("localhost", "[::1]"), ("[::1]", "localhost")])
+def test_localhost_is_both_loopbacks_as_it_is_to_grpc(listen, dialled):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("no IPv6")
+    with LocalServer("--device", "cpu", "--listen", f"{listen}:0") as server:
+        db = on_lane(hotrows.connect(server.address.replace(listen, dialled)))
+        assert make(db)[1].tolist() == [3, 4] and lane_reads(server) == 1
+
+
 def test_the_port_can_be_chosen():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

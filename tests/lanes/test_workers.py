@@ -109,8 +109,34 @@ def test_w5_a_second_server_cannot_join_the_port(first, second):
 
 def test_w5_nor_while_no_worker_listens():
     held = SharedPort(Address("127.0.0.1", 0))
-    with pytest.raises(hotrows.Unavailable, match=f"port {held.address.port} is already in use"):
-        SharedPort(held.address)
+    for take in (SharedPort, lambda address: address.require_free("--listen")):
+        for address in (held.address, held.address._replace(host="localhost")):
+            with pytest.raises(hotrows.Unavailable, match=f"port {address.port} is already in use"):
+                take(address)
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_server_takes_the_port_of_one_that_was_just_killed(workers):
+    with LocalServer("--device", "cpu", "--workers", workers) as first:
+        (db := by_grpc(first)).wait_ready()
+        family = workers_of(first)
+        first.process.kill()
+        until(lambda: first.process.poll() is not None and all(map(gone, family)))
+    with LocalServer("--device", "cpu", "--workers", "2", "--listen", first.address):
+        assert db.tables() == []
+
+
+def test_a_stuck_worker_is_replaced_and_with_none_health_fails():
+    with HoldableServer("--device", "cpu", "--workers", "2") as server:
+        server.order("impatient")
+        (stuck := workers_of(server)[0]).suspend()
+        server.wait_for(f"worker {stuck.pid} has stopped answering")
+        until(lambda: gone(stuck) and metric(server, "hotrows_workers") == 2)
+        assert metric(server, "hotrows_healthy") == 1
+        for worker in workers_of(server):
+            worker.kill()
+        until(lambda: metric(server, "hotrows_healthy") == 0)
+        until(lambda: metric(server, "hotrows_healthy") == 1)
 
 
 def test_o2_nothing_is_kept_in_dev_shm(crewed):

@@ -7,6 +7,7 @@ import queue
 import socket
 import struct
 import threading
+import time
 import types
 from collections import Counter
 
@@ -212,6 +213,19 @@ def test_an_unread_reply_keeps_its_place_until_its_time_is_up(device):
             assert stalled.code() == grpc.StatusCode.UNAVAILABLE
         assert metric(server, "hotrows_disconnects_total", reason="slow") == 1
         assert "Traceback" not in server.log()
+
+
+def test_replies_that_wait_behind_others_on_a_stream_have_the_same_time():
+    with (
+        LocalServer("--device", "cpu", "--send-seconds", "2") as server,
+        grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel,
+    ):
+        wide_table(server)
+        request = pb.StreamRequest(id=1).SerializeToString() + wide_lookup(2)
+        with pytest.raises(grpc.RpcError):
+            for _ in channel.stream_stream(STREAM)(iter([request] * 100)):
+                time.sleep(0.3)
+        assert metric(server, "hotrows_disconnects_total", reason="slow") == 1
 
 
 def test_clients_that_stop_reading_make_way(device):

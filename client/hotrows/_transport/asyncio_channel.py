@@ -13,8 +13,8 @@ from hotrows._transport.channel import (
     CallFailed,
     Channel,
     DuplexStream,
+    IdleStreams,
     Metadata,
-    Stream,
     Take,
     time_left,
 )
@@ -111,7 +111,7 @@ class _Stream(DuplexStream):
 
 
 async def _close_with_loop(
-    channel: Any, idle: list[Stream], lanes: Pool
+    channel: Any, idle: IdleStreams, lanes: Pool
 ) -> AsyncGenerator[None, None]:
     """A loop closes its generators before it stops, and any that is dropped: asyncio's only hook.
 
@@ -121,8 +121,7 @@ async def _close_with_loop(
         yield
     finally:
         lanes.close()
-        for stream in idle:
-            stream.cancel()
+        idle.close()
         await channel.close()
         await asyncio.sleep(forks.SETTLE)
 

@@ -15,6 +15,7 @@ from hotrows._transport.channel import (
     CallFailed,
     Channel,
     DuplexStream,
+    IdleStreams,
     Metadata,
     Stream,
     Take,
@@ -93,12 +94,11 @@ class _Stream(DuplexStream):
 
 
 def _release(
-    pid: int, channel: grpc.Channel, idle: list[Stream], lanes: Pool, watchdog: Watchdog
+    pid: int, channel: grpc.Channel, idle: IdleStreams, lanes: Pool, watchdog: Watchdog
 ) -> None:
     if pid != os.getpid():
         return  # A forked child's copies are the parent's connection, and have no threads.
-    for stream in idle.copy():
-        stream.cancel()
+    idle.close()
     lanes.close()
     watchdog.stop()
     channel.close()

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from hotrows._errors import ERRORS, Error
@@ -19,6 +19,7 @@ EPOCH_HEADER = "hotrows-epoch"
 LANE_HEADER = "hotrows-lane"
 # Room for names, shapes and tags on top of the limit, which counts arrays alone.
 FRAMING_BYTES = 2 << 20
+_MOST_IDLE_STREAMS = 1024
 _LOOK_EVERY = 0.25  # Seconds.
 
 OPTIONS = [
@@ -106,35 +107,62 @@ class DuplexStream(Stream):
     async def receive(self, deadline: float) -> bytes: ...
 
 
+class IdleStreams:
+    """Threads share it without a lock: a stream belongs to whoever has popped it."""
+
+    def __init__(self) -> None:
+        self._streams: list[Stream] = []
+        self._closed = False
+
+    def take(self) -> Stream | None:
+        while True:
+            try:
+                stream = self._streams.pop()
+            except IndexError:
+                return None
+            try:
+                stream.look()
+            except BaseException:
+                stream.cancel()
+                raise
+            if stream.usable:
+                return stream
+            stream.cancel()
+
+    def put(self, stream: Stream) -> None:
+        if len(self._streams) >= _MOST_IDLE_STREAMS:
+            return stream.cancel()
+        self._streams.append(stream)
+        if self._closed:  # While it was in use.
+            self.cancel()
+
+    def cancel(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._streams.pop().cancel()
+
+    def close(self) -> None:
+        self._closed = True
+        self.cancel()
+
+
 class Channel(ABC):
     """A connection, for one process and one event loop. Its calls raise CallFailed."""
 
     def __init__(self, lanes: "Pool") -> None:
         self.lanes = lanes
-        self.idle: list[Stream] = []
+        self.idle = IdleStreams()
         self.backoff = Backoff()
         self.look_at = 0.0
 
     def look(self) -> None:
         """Notice an idle stream's end, for a client whose reads all go by lane."""
         self.look_at = time.monotonic() + _LOOK_EVERY
-        if stream := self.take_idle():
-            self.idle.append(stream)
-
-    def take_idle(self) -> Stream | None:
-        while True:
-            try:
-                stream = self.idle.pop()
-            except IndexError:
-                return None
-            stream.look()
-            if stream.usable:
-                return stream
-            stream.cancel()
+        if stream := self.idle.take():
+            self.idle.put(stream)
 
     def cancel_idle(self) -> None:
-        while stream := self.take_idle():
-            stream.cancel()
+        self.idle.cancel()
 
     def turn_to_open(self, deadline: float) -> AbstractAsyncContextManager[None]:
         """Entered to open a stream."""

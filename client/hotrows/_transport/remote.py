@@ -41,7 +41,6 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 _T = TypeVar("_T")
 
-_MOST_IDLE_STREAMS = 1024
 _SETTLE = 0.25  # Seconds that `wait_ready` gives a lane to open.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 # A write of fewer bytes that is unanswered halfway to its deadline is sent again.
@@ -259,7 +258,7 @@ class Remote:
             stream, refusal, reusable, backoff = None, None, False, channel.backoff
             try:
                 backoff.check()
-                stream = channel.take_idle() or await self._wait_turn(channel, send, retry_until)
+                stream = channel.idle.take() or await self._wait_turn(channel, send, retry_until)
                 backoff.under_way.add(send)
                 result = await send(channel, stream)
                 reusable = channel.lanes.vouched = True
@@ -286,9 +285,8 @@ class Remote:
                 backoff.under_way.discard(send)
                 if stream is not None:
                     # Past the deadline, the watchdog may be about to cancel it.
-                    fresh = reusable and time.monotonic() < retry_until
-                    if fresh and len(channel.idle) < _MOST_IDLE_STREAMS:
-                        channel.idle.append(stream)
+                    if reusable and time.monotonic() < retry_until:
+                        channel.idle.put(stream)
                     else:
                         stream.cancel()
             if refusal is not None:
@@ -334,7 +332,7 @@ class Remote:
         async with channel.turn_to_open(deadline):
             channel.backoff.check()
             channel.backoff.under_way.add(call)
-            if (stream := channel.take_idle()) is None:
+            if (stream := channel.idle.take()) is None:
                 headers = await self._open(stream := channel.open_stream(), deadline)
                 stream.vouches_for = channel.lanes
                 channel.lanes.hear(headers.get(LANE_HEADER))

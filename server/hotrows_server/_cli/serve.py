@@ -15,7 +15,7 @@ from hotrows_server._logs import LogFormat, logging_as
 from hotrows_server._rpc.access import Access
 from hotrows_server._rpc.addresses import Address
 from hotrows_server._rpc.listener import Listener, ServerTLS
-from hotrows_server._rpc.options import Options
+from hotrows_server._rpc.options import MOST_WORKERS, Options
 from hotrows_server._rpc.tuning import tune_process
 from hotrows_server._store import Store
 from hotrows_server._store.directory import Directory
@@ -58,7 +58,10 @@ def serve(
     workers: Annotated[
         int,
         typer.Option(
-            envvar="HOTROWS_WORKERS", min=1, max=64, help="Processes that take gRPC calls."
+            envvar="HOTROWS_WORKERS",
+            min=1,
+            max=MOST_WORKERS,
+            help="Processes that take gRPC calls.",
         ),
     ] = 1,
     metrics: Annotated[

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from hotrows import InvalidRequest, Unavailable
 from hotrows._errors import brief
+from hotrows._transport.lanes.dialling import resolve
 
 
 def plain_ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
@@ -49,10 +50,9 @@ class Address(NamedTuple):
 
     def targets(self, option: str) -> list[tuple[socket.AddressFamily, Any]]:
         try:
-            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+            return resolve(self.host, self.port)
         except (OSError, UnicodeError) as error:
             raise self.refusal(option, error) from None
-        return list(dict.fromkeys((family, target) for family, _, _, _, target in found))
 
     def require_free(self, option: str) -> tuple[socket.AddressFamily, Any]:
         """gRPC gives no cause, and starts if just one of a name's addresses is free.

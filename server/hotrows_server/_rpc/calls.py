@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from hotrows import Error
@@ -33,6 +33,7 @@ class Call:
         "ending",
         "holds_work",
         "reply_bytes",
+        "replying",
         "sending_since",
         "task",
         "unsent",
@@ -46,6 +47,7 @@ class Call:
         self.why_no_writes = why_no_writes
         self.waiting = False  # For a request, of which a part may have come.
         self.holds_work = False  # Whether ending it while it waits would lose something.
+        self.replying: Collection[Call] = ()  # If it has many requests, those with a reply to send.
         self.sending_since = 0.0  # On `time.perf_counter`, while a reply has yet to leave.
         self.reply_bytes = 0
         self.ending: Error | None = None

@@ -22,6 +22,13 @@ _LARGE_BYTES = 4 << 20
 _SHRINK_BYTES = 1 << 20
 
 
+def too_much_arriving() -> Overloaded:
+    return Overloaded(
+        "large requests are arriving faster than the server can take them in; try again later, or "
+        "send fewer at once"
+    )
+
+
 class Dispatcher:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._engine = store.engine
@@ -92,10 +99,7 @@ class Dispatcher:
     ) -> tuple[Job, str, bool, bool]:
         # These wait for a thread before they have a place in the queue.
         if self._unchecked_bytes + len(message) > self._engine.queue_limit[1]:
-            raise Overloaded(
-                "large requests are arriving faster than the server can take them in; try again "
-                "later, or send fewer at once"
-            )
+            raise too_much_arriving()
         self._unchecked_bytes += len(message)
         try:
             return await self._loop.run_in_executor(

@@ -31,6 +31,8 @@ def io_threads() -> int:
 
 def _listen_on(address: Address) -> list[socket.socket]:
     """Listen on one port of all of a host's addresses, as gRPC does."""
+    if address.host == "0.0.0.0" and socket.has_dualstack_ipv6():
+        address = address._replace(host="::")
     port, listeners, failure = address.port, [], None
     with contextlib.ExitStack() as undo:
         for family, target in address.targets("--lane-port"):

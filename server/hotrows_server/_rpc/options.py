@@ -6,6 +6,8 @@ from hotrows_server._logs import LogFormat
 from hotrows_server._rpc.addresses import Address
 from hotrows_server._rpc.listener import Listener
 
+MOST_WORKERS = 64
+
 
 @dataclass(frozen=True)
 class Options:

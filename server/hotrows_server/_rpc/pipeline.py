@@ -28,6 +28,8 @@ class Pipeline:
         self._drain = drain
         self._answer = answer
         self._tasks: set[asyncio.Task[None]] = set()
+        self._replying: set[Call] = set()
+        call.replying = self._replying
         self._room = asyncio.Event()
         self._line: list[tuple[float, int, asyncio.Future[None]]] = []
         self._numbers = itertools.count()
@@ -64,9 +66,11 @@ class Pipeline:
             reply = await self._answer(message, request)
             del message
             request.sending(len(reply))
+            self._replying.add(request)
             try:
                 await self._send(reply)
             finally:
+                self._replying.remove(request)
                 request.sent()
 
     async def _send(self, reply: bytes) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from hotrows._transport.lanes.frames import Offer
@@ -27,9 +28,9 @@ from hotrows_server._workers.crew import Crew
 _log = logging.getLogger("hotrows")
 
 
-def _serve_metrics(metrics: Metrics, checks: health.Health, address: Address) -> None:
+def _serve_metrics(metrics: Metrics, healthy: Callable[[], bool], address: Address) -> None:
     try:
-        port = serve_http(address.host, address.port, metrics.registry, checks.serving)
+        port = serve_http(address.host, address.port, metrics.registry, healthy)
     except (OSError, UnicodeError) as error:
         raise address.refusal("--metrics", error) from None
     _log.info("metrics at http://%s/metrics", address._replace(port=port))
@@ -95,19 +96,21 @@ class _Server:
             lambda: store.ready,
             grpc_options(engine.max_message_bytes),
         )
-        serving = self._checks.serving
-        metrics.gauge("hotrows_healthy", "1 once recovered, while the device works.", serving)
+        metrics.gauge("hotrows_healthy", "1 once recovered, while it can serve.", self._healthy)
         metrics.gauge("hotrows_streams_limit", "The most gRPC calls.", lambda: streams)
         metrics.gauge(
             "hotrows_workers", "Processes that take gRPC calls.", lambda: crew.up if crew else 1
         )
+
+    def _healthy(self) -> bool:
+        return self._checks.serving() and (self._crew is None or self._crew.up > 0)
 
     async def start(self) -> Address:
         options, front, crew = self._options, self._front, self._crew
         store, metrics, engine = self._store, self._metrics, self._store.engine
         address = crew.bind(front.server) if crew else options.listener.bind(front.server)
         if options.metrics is not None:
-            _serve_metrics(metrics, self._checks, options.metrics)
+            _serve_metrics(metrics, self._healthy, options.metrics)
         lane = _open_lane(self.lanes, options)  # Last, or any free port might be one of those.
         rows = RowHandlers(
             self._dispatcher.run,

@@ -86,7 +86,8 @@ class Warden:
         now = time.perf_counter()
         waited: dict[Connection, float] = {}
         late_bytes = 0
-        for call in self._connections:
+        senders = (each.replying or [each] for each in self._connections)
+        for call in itertools.chain.from_iterable(senders):
             if call.sending_since and (age := now - call.sending_since) > _LATE:
                 waited[call.connection] = max(age, waited.get(call.connection, 0))
                 late_bytes += call.reply_bytes

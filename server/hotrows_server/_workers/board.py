@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from hotrows._transport.lanes.frames import Offer
 from hotrows_server._metrics.tally import TALLY_BYTES, Tally
-from hotrows_server._rpc.options import Options
+from hotrows_server._rpc.options import MOST_WORKERS, Options
 
 LISTENING = b"listening\n"  # All that a worker says, unless it says why it cannot start.
 
-_NOTICES_BYTES = 64
-_READY, _EPOCH, _QUEUED, _QUEUED_BYTES = range(4)
+_READY, _EPOCH, _QUEUED, _QUEUED_BYTES, _BEATS = range(5)
+_NOTICES_BYTES = 8 * (_BEATS + MOST_WORKERS)
 
 
 class Board:
-    """The owner's notices, and a tally for each worker. It is no file, so it needs no /dev/shm."""
+    """The owner's notices, and each worker's pulse and tally. It is no file in /dev/shm."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -40,6 +40,12 @@ class Board:
 
     def epoch(self) -> int:
         return self._notices[_EPOCH]
+
+    def beat(self, worker: int) -> None:
+        self._notices[_BEATS + worker] += 1
+
+    def beats(self, worker: int) -> int:
+        return self._notices[_BEATS + worker]
 
     def post_queue_load(self, load: tuple[int, int]) -> None:
         self._notices[_QUEUED], self._notices[_QUEUED_BYTES] = load

@@ -31,6 +31,8 @@ _log = logging.getLogger("hotrows")
 _START_SECONDS = 120.0
 _LEAST_LIFE = 1.0  # Seconds between starts, for one that dies at once.
 _POST_EVERY = 0.5  # Seconds, as often as a warden looks.
+# Posts that a worker's pulse may miss. Counted, so that a suspended server kills none.
+_PATIENCE = 120
 
 
 def _ending(status: int) -> str:
@@ -41,6 +43,7 @@ class _Worker:
     def __init__(self, brief: Brief) -> None:
         self.started = time.monotonic()
         self.listening = False
+        self._beats = self._missed = 0
         self._brief = brief
         self._line, theirs = socket.socketpair()
         self._line.setblocking(False)
@@ -66,6 +69,14 @@ class _Worker:
             why = said.decode(errors="replace") or f"it {await self.await_end()}"
             raise Unavailable(f"a worker could not start: {why}")
         self.listening = True
+
+    def take_pulse(self, beats: int) -> None:
+        """End it if it is stuck, since it would go on getting its share of new connections."""
+        self._missed = self._missed + 1 if self.listening and beats == self._beats else 0
+        self._beats = beats
+        if self._missed == _PATIENCE:
+            _log.error("worker %d has stopped answering", self.process.pid)
+            self.process.kill()
 
     async def await_end(self) -> str:
         with contextlib.suppress(OSError):
@@ -126,6 +137,8 @@ class Crew:
                 keepers.create_task(self._keep(number))
             while True:
                 self._board.post_queue_load(self._engine.queue_load)
+                for number, worker in enumerate(self._workers):
+                    worker.take_pulse(self._board.beats(number))
                 await asyncio.sleep(_POST_EVERY)
 
     async def _keep(self, number: int) -> NoReturn:

@@ -5,23 +5,30 @@ import socket
 from hotrows_server._rpc.addresses import Address
 
 
-class SharedPort:
-    """Workers listen with SO_REUSEPORT, so a second server's could join them without a word.
+def _sharing(family: socket.AddressFamily) -> socket.socket:
+    shared = socket.socket(family)
+    for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+        shared.setsockopt(socket.SOL_SOCKET, option, 1)
+    return shared
 
-    While any listens, that server finds the port in use. This covers the moments when none does.
+
+class SharedPort:
+    """A socket that is bound, and takes no calls. With it, the port is in use between workers too.
+
+    Only a socket with SO_REUSEPORT can join it, and every server first tries one without.
     """
 
     def __init__(self, address: Address) -> None:
         family, target = address.require_free("--listen")
-        self._claim = socket.socket(socket.AF_UNIX)
-        # Never listening, it takes no calls, but the port is not handed out as a free one.
-        self._holder = socket.socket(family)
+        self._holder = _sharing(family)
         try:
-            for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
-                self._holder.setsockopt(socket.SOL_SOCKET, option, 1)
+            # SO_REUSEADDR gets it past an earlier server's last connections, but would let others
+            # past it. Linux goes on thinking that it is set until some socket has listened.
             self._holder.bind(target)
-            host, port = self._holder.getsockname()[:2]
-            self._claim.bind(f"\0hotrows-port-{host}-{port}")
+            self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            with _sharing(family) as passing:
+                passing.bind(self._holder.getsockname())
+                passing.listen()
         except OSError as error:
             raise address.refusal("--listen", error) from None
-        self.address = address._replace(port=port)
+        self.address = address._replace(port=self._holder.getsockname()[1])

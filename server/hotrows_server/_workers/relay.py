@@ -14,6 +14,7 @@ from hotrows._transport.lanes.lane import AsyncioLane, Steps, fill, send
 from hotrows_server._metrics import Tally
 from hotrows_server._native import OP_LABELS, peek, unfilled_bytes
 from hotrows_server._rpc.calls import Call
+from hotrows_server._rpc.dispatcher import too_much_arriving
 from hotrows_server._rpc.window import Window
 from hotrows_server._workers.board import Brief
 
@@ -65,6 +66,9 @@ class Relay:
         requests, size = brief.queue_limit
         self._most_kept = requests // (_KEPT_PARTS * brief.options.workers)
         self._largest_kept = size // requests
+        self._room = (
+            size  # For requests that are with the owner, which holds them before it checks.
+        )
         self._tally = tally
         self._window = Window()
         self._loop = asyncio.get_running_loop()
@@ -78,7 +82,10 @@ class Relay:
         began = time.perf_counter()
         op = lane = None
         head = frames.request_head(len(message), _ASKS[writes], call.connection.number, timeout)
+        self._room -= len(message)
         try:
+            if self._room < 0:
+                raise too_much_arriving()
             lane = self._idle.pop() if self._idle else self._open()
             self._holding.discard(lane)
             self._overdue.discard(lane)
@@ -100,6 +107,7 @@ class Relay:
             self._tally.count_cancelled()
             raise
         finally:
+            self._room += len(message)
             if op is None:
                 op = "write" if (peek(message)[1] if writes is None else writes) else "read"
             self._tally.observe[op](time.perf_counter() - began)

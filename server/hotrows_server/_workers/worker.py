@@ -25,6 +25,12 @@ _PR_SET_PDEATHSIG = 1
 _OWNER = 0
 
 
+async def _beat(board: Board, worker: int) -> None:
+    while True:
+        board.beat(worker)
+        await asyncio.sleep(1)
+
+
 async def _serve(brief: Brief) -> None:
     options, board = brief.options, Board(brief.board_fd)
     tally, stop = board.tally(brief.number), stop_on_signals()
@@ -55,9 +61,10 @@ async def _serve(brief: Brief) -> None:
     queue = Queue(brief.queue_limit, board.queue_load, lambda: 0)
     warden = Warden(front.connections, queue, tally, address.port, options.send_seconds)
     async with asyncio.TaskGroup() as chores:
-        watching = chores.create_task(warden.run())
+        tasks = [chores.create_task(each) for each in (warden.run(), _beat(board, brief.number))]
         await stop.wait()
-        watching.cancel()
+        for task in tasks:
+            task.cancel()
     await front.stop(options.drain_seconds)
     await forwarder.close()
 

@@ -4,6 +4,7 @@ import contextlib
 import re
 import select
 import socket
+from typing import Any
 
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.lanes.frames import NoLane, Offer, greeting, key_frame
@@ -47,23 +48,30 @@ def _greet(lane: socket.socket, offer: Offer) -> None:
     lane.setblocking(False)
 
 
+def resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
+    """As gRPC does, for which localhost is both loopbacks whatever the host's files say."""
+    names = ("127.0.0.1", "::1") if host.lower() == "localhost" else (host,)
+    found = [socket.getaddrinfo(name, port, type=socket.SOCK_STREAM) for name in names]
+    return list(dict.fromkeys((each[0], each[4]) for some in found for each in some))
+
+
 def dial(host: str, offer: Offer) -> socket.socket:
     """Blocks, and raises NoLane."""
     cause: Exception | None = None
     try:
-        targets = socket.getaddrinfo(host, offer.port, type=socket.SOCK_STREAM)
+        targets = resolve(host, offer.port)
     except (OSError, UnicodeError, OverflowError) as error:
         targets, cause = [], error
-    for family, kind, _, _, target in targets:
+    for family, target in targets:
         try:
             with contextlib.ExitStack() as undo:
-                lane = undo.enter_context(socket.socket(family, kind))
+                lane = undo.enter_context(socket.socket(family))
                 lane.settimeout(_SECONDS)
                 lane.connect(target)
                 _greet(lane, offer)
                 undo.pop_all()
                 return lane
         except OSError as error:
-            cause = error
+            cause = cause or error
     why = getattr(cause, "strerror", None) or cause
     raise NoLane(f"the server's lane, port {offer.port} of {host}, cannot be reached ({why})")

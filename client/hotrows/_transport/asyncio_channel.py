@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import grpc
 
 from hotrows._transport import batches, forks
+from hotrows._transport.alarm import Alarm
 from hotrows._transport.channel import (
     SERVICE,
     CallFailed,
@@ -58,6 +59,7 @@ class _Stream(DuplexStream):
         self._write = getattr(inner, "send_serialized_message", call.write)
         call.add_done_callback(self._ended)
         self._loop = asyncio.get_running_loop()
+        self._alarm = Alarm(self._loop)
         self._inner = inner if batches.ON_A_LOOP else None
 
     async def headers(self, deadline: float) -> Metadata:
@@ -71,12 +73,21 @@ class _Stream(DuplexStream):
         if self._inner is None:
             return await self.exchange(request, deadline)
         # Not for writes: if a batch fails, a reply that had come is lost with it.
-        batch = batches.round_trip(request)
+        batch, task = batches.round_trip(request), asyncio.current_task(self._loop)
+        assert task is not None
+        # As asyncio.timeout does. Cancelling the call would not end a batch that is stuck sending.
+        cancels = task.cancelling()
+        self._alarm.set(deadline, task.cancel)
         try:
-            work = batches.core.execute_batch(self._inner, batch, self._loop)
-            await _until(deadline, self._call, work)
+            await batches.core.execute_batch(self._inner, batch, self._loop)
         except grpc.aio.InternalError:
             pass  # The call has ended, and its status says why.
+        except asyncio.CancelledError:
+            if self._alarm.clear() and task.uncancel() <= cancels:
+                raise CallFailed("DEADLINE_EXCEEDED") from None
+            raise
+        finally:
+            self._alarm.clear()
         reply: bytes | None = batch[1].message()
         if reply is None:
             raise await self.failure(deadline)
@@ -107,6 +118,7 @@ class _Stream(DuplexStream):
         return await _until(deadline, self._call, _failure(self._call))
 
     def cancel(self) -> None:
+        self._alarm.stop()
         self._call.cancel()
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from hotrows import Overloaded
 from hotrows._transport.lanes import frames
-from hotrows._transport.lanes.lane import AsyncioLane, Steps, fill, send
+from hotrows._transport.lanes.lane import AsyncioLane, Steps, ask, fill, receive_now, send
 from hotrows_server._metrics import Tally
 from hotrows_server._native import OP_LABELS, peek, unfilled_bytes
 from hotrows_server._rpc.calls import Call
@@ -27,18 +27,22 @@ _RELEASE_AFTER = 0.005
 # Places that are kept so may be one part in this many of the queue, over all workers.
 _KEPT_PARTS = 16
 _MOST_IDLE = 256
+_HEAD_BYTES = frames.REPLY_HEAD.size
+_JOINED_UP_TO = 64 << 10  # Bytes. A smaller message is quicker to copy than to send apart.
 _BUFFER_BYTES = 4 << 20
 
 
 def _exchange(
     lane: socket.socket, head: bytes, message: bytes
 ) -> Steps[tuple[int, int, bool, bytes]]:
-    yield from send(lane, [head, message])
-    yield False
-    yield from fill(lane, [start := bytearray(frames.REPLY_HEAD.size)])
+    if len(message) > _JOINED_UP_TO:
+        yield from send(lane, [head, message])
+        head = message = b""
+    start = yield from ask(lane, head + message, _HEAD_BYTES, _HEAD_BYTES)
     size, answer, op, writes, _ = frames.REPLY_HEAD.unpack(start)
     reply, room = unfilled_bytes(size)
-    yield from fill(lane, [room])
+    if (count := receive_now(lane, room)) < size:
+        yield from fill(lane, [room[count:]])
     return answer, op, writes, reply
 
 

@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-from hotrows._transport.channel import time_left
+from hotrows._transport.alarm import Alarm
 
 _T = TypeVar("_T")
 # Yields True to wait for room to send, and False to wait for more to arrive.
@@ -63,9 +63,17 @@ def fill(lane: socket.socket, pieces: list[Any]) -> Steps[None]:
             yield False
 
 
+def receive_now(lane: socket.socket, into: Any) -> int:
+    """Return how many bytes were there. The usual reply is whole, and then needs no `fill`."""
+    try:
+        return lane.recv_into(into)
+    except BlockingIOError:
+        return 0
+
+
 def ask(lane: socket.socket, request: bytes, least: int, most: int) -> Steps[bytes]:
-    """Send a request, and return the first bytes of its reply."""
-    if (sent := lane.send(request, _NO_SIGNAL)) < len(request):
+    """Send what is left of a request, and return the first bytes of its reply."""
+    if request and (sent := lane.send(request, _NO_SIGNAL)) < len(request):
         yield from send(lane, [memoryview(request)[sent:]])
     start = b""
     while len(start) < least:
@@ -123,28 +131,24 @@ class AsyncioLane(Lane):
         super().__init__(connected)
         self._loop = asyncio.get_running_loop()
         self._fd = connected.fileno()
+        self._alarm = Alarm(self._loop)
         self._work: tuple[Steps[Any], asyncio.Future[Any]] | None = None
         self._reading = self._writing = False
 
     async def run(self, steps: Steps[_T], deadline: float) -> _T:
         outcome: asyncio.Future[_T] = self._loop.create_future()
         self._work = steps, outcome
-        left = time_left(deadline)
-        timer = None if left is None else self._loop.call_later(left, self._expire, outcome)
+        self._alarm.set(deadline, self._expire)
         try:
-            # It stays on between requests, since each change is a system call.
-            self._watch(True, False)
             self._step()
             return await outcome
         finally:
             self._work = None
-            if timer is not None:
-                timer.cancel()
+            self._alarm.clear()
 
-    @staticmethod
-    def _expire(outcome: asyncio.Future[Any]) -> None:
-        if not outcome.done():
-            outcome.set_exception(Expired())
+    def _expire(self) -> None:
+        if self._work is not None and not self._work[1].done():
+            self._work[1].set_exception(Expired())
 
     def _step(self) -> None:
         if self._work is None or self._work[1].done():
@@ -157,7 +161,9 @@ class AsyncioLane(Lane):
             outcome.set_result(finished.value)
         except Exception as error:
             outcome.set_exception(error)
-        self._watch(True, writing)
+        # Reading stays on between requests, since each change is a system call.
+        if not self._reading or writing != self._writing:
+            self._watch(True, writing)
 
     def _watch(self, reading: bool, writing: bool) -> None:
         loop, fd = self._loop, self._fd
@@ -170,4 +176,5 @@ class AsyncioLane(Lane):
     def close(self) -> None:
         if not self._loop.is_closed():
             self._watch(False, False)
+            self._alarm.stop()
         super().close()

@@ -14,7 +14,7 @@ from hotrows._out import check_out_shape
 from hotrows._plan import Plan, row_axes
 from hotrows._results import ReadResult
 from hotrows._transport.lanes.frames import DONE, ERROR, HAS_FOUND, REPLY_HEAD, error_of
-from hotrows._transport.lanes.lane import Steps, ask, fill
+from hotrows._transport.lanes.lane import Steps, ask, fill, receive_now
 
 _HEAD_BYTES = REPLY_HEAD.size
 _ONE_DIM = struct.Struct("<I").unpack_from
@@ -72,13 +72,9 @@ def read(
     if len(plans) == 1 and (dim := _ONE_DIM(start, _HEAD_BYTES)[0]) < HAS_FOUND:
         plan = plans[0]
         if plan.out is None and FLOATS.get(plan.dtype, FLOAT32) is FLOAT32:
-            rows: Any = np.empty((*row_axes(plan), dim), FLOAT32)
+            rows = np.empty((*row_axes(plan), dim), FLOAT32)
             if rows.nbytes == end - dims_end:
-                try:
-                    count = lane.recv_into(rows) if rows.size else 0
-                except BlockingIOError:
-                    count = 0
-                if count < rows.nbytes:
+                if rows.size and (count := receive_now(lane, rows)) < rows.nbytes:
                     yield from fill(lane, [_flat_bytes(rows)[count:]])
                 return [ReadResult(rows, None, version, plan.ids.shape)]
 

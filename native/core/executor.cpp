@@ -66,20 +66,13 @@ void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
       (job->kind == JobKind::kRead ? reads_queued_ : writes_queued_) = true;
     }
   }
-  const auto reads = [](const Job* job) { return job->kind == JobKind::kRead; };
-  if (!attendants_ || std::ranges::any_of(jobs, reads)) take_turn(lock, jobs, now + patience);
+  take_turn(lock, jobs, now + patience);
 }
 
 void Executor::step() {
-  if (driven_ || !busy()) return;
+  if (driven_) return;
   std::unique_lock lock(mutex_);
   take_turn(lock, {}, {});
-}
-
-void Executor::attend(bool attending) {
-  std::lock_guard lock(mutex_);
-  attendants_ += attending ? 1 : -1;
-  if (!attendants_ && busy()) work_.notify_one();
 }
 
 void Executor::take_turn(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
@@ -93,8 +86,7 @@ void Executor::take_turn(std::unique_lock<std::mutex>& lock, std::span<Job* cons
   } while (!std::ranges::all_of(jobs, done) && Clock::now() < until);
   lock.lock();
   driven_ = false;
-  drop_expired(write_queue_);
-  if (!attendants_ && busy()) work_.notify_one();
+  if (busy()) work_.notify_one();
 }
 
 void Executor::wait(Job& job) {

@@ -32,10 +32,6 @@ class Executor {
   void submit(std::span<Job* const> jobs, Clock::duration patience);
   // Moves what is queued on once, if no other thread is at it.
   void step();
-  // From `true` until `false`, the caller keeps calling `step`. The Executor's own thread then
-  // stays asleep, and writes are left to the caller: a thread that was just woken is slow to
-  // launch, and reads would wait for it.
-  void attend(bool attending);
   void wait(Job& job);
   // Fails a job with Timeout if it is still queued, or is a write that is neither logged nor
   // applied.
@@ -133,7 +129,6 @@ class Executor {
   // These are also read without the mutex, so that a thread that spins does not keep taking it.
   std::atomic<bool> driven_{false}, reads_queued_{false}, writes_queued_{false};
   bool held_ = false, stopping_ = false;
-  int attendants_ = 0;
   std::vector<Descriptor> bells_;
   std::exception_ptr broken_;
   std::optional<std::string> failure_;

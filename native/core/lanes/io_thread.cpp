@@ -84,7 +84,6 @@ void IoThread::run() {
     const auto now = Clock::now();
     const bool spins =
         running_.empty() ? lingers_ && now - answered_ < kLinger : now - moved < kJobSpin;
-    attend(spins);
     if (turn(spins ? 0 : time_to_sleep())) {
       moved = Clock::now();
     } else if (spins) {
@@ -95,11 +94,6 @@ void IoThread::run() {
     for (Connection* lane : closed_) lanes_.erase(lane);
     closed_.clear();
   }
-  attend(false);
-}
-
-void IoThread::attend(bool attending) {
-  if (std::exchange(attending_, attending) != attending) engine_.executor().attend(attending);
 }
 
 int IoThread::time_to_sleep() {
@@ -120,9 +114,8 @@ bool IoThread::turn(int milliseconds) {
     }
   }
   if (!batch_.empty()) {
-    attend(true);
     engine_.executor().submit(batch_, kPatience);
-  } else if (attending_) {
+  } else if (!running_.empty()) {
     engine_.executor().step();
   }
   batch_.clear();

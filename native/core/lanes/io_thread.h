@@ -29,7 +29,6 @@ class IoThread {
   using State = Connection::State;
 
   void run();
-  void attend(bool attending);
   bool turn(int milliseconds);
   int time_to_sleep();
   void read_mail();
@@ -62,7 +61,7 @@ class IoThread {
   std::unordered_set<Connection*>
       awaited_;  // Clients that are to send or read the rest of something.
   std::vector<Job*> batch_;
-  bool draining_ = false, lingers_ = false, attending_ = false;
+  bool draining_ = false, lingers_ = false;
   Clock::time_point swept_, answered_;
 
   mutable std::mutex mutex_;

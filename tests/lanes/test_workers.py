@@ -1,6 +1,7 @@
 """Several processes on one port behave as one server."""
 
 import os
+import queue
 import re
 import signal
 import subprocess
@@ -181,14 +182,13 @@ def test_a_load_ends_with_its_commit(crewed):
         {"end": {}},
         {"commit": {}},
     ]
+    requests = queue.SimpleQueue()
+    for step in steps:
+        requests.put(pb.LoadRequest(**step))
     with grpc.insecure_channel(crewed.address) as channel:
-
-        def requests():
-            yield from (pb.LoadRequest(**step) for step in steps)
-            until(lambda: call.done())
-
-        call = HotrowsStub(channel).Load(requests(), timeout=60)
+        call = HotrowsStub(channel).Load(iter(requests.get, None), timeout=60)
         assert [bool(reply.version) for reply in call] == [False, False, True]
+        requests.put(None)
 
 
 def test_tokens_and_the_queue_hold_through_workers(threads):
@@ -216,7 +216,9 @@ def test_tokens_and_the_queue_hold_through_workers(threads):
                 refused()
         assert reader.table("T")[0].tolist() == [1, 2]
         server.release()
-        assert len({each.result() for each in queued}) == 6 and table[0].tolist() == [-5, -4]
+        assert len({each.result() for each in queued}) == 6
+        until(lambda: metric(server, "hotrows_queue_bytes") == 0)
+        assert table[0].tolist() == [-5, -4]
 
         name = re.search(r"@(hotrows-\w+-grpc)", " ".join(unix_paths(server)))[1]
         with pytest.raises(hotrows.Denied):  # The owner's own socket is for workers alone.

@@ -47,6 +47,8 @@ def test_a_client_gets_its_share_of_the_queue_and_no_more(holdable, kind, thread
         fourth.write(step)
     holdable.release()
     assert len({future.result() for future in queued}) == 8
+    # A place is given back once the server has seen its reply leave, and a lane can outrun that.
+    until(lambda: metric(holdable, "hotrows_queue_bytes") == 0)
     assert table[0].tolist() == [-7, -6]
     assert metric(holdable, "hotrows_errors_total", error="Overloaded") == 3
     assert metric(holdable, "hotrows_errors_total", status="RESOURCE_EXHAUSTED") == 3

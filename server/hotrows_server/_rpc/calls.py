@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from hotrows import Error
+from hotrows import Error, InvalidRequest
 from hotrows_server._rpc.sockets import socket_name
 
 _FRAMING_BYTES = 64  # About what HTTP/2 and TLS add to a small message.
@@ -67,6 +67,12 @@ class Call:
         if not isinstance(message, bytes):
             return None
         self.connection.delivered += len(message) + _FRAMING_BYTES
+        return message
+
+    async def request(self) -> bytes:
+        """As `receive`, for a call that must have one."""
+        if (message := await self.receive()) is None:
+            raise InvalidRequest("the call ended without a request")
         return message
 
     async def send(self, reply: bytes) -> None:

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from hotrows import InvalidRequest
 from hotrows._dtypes import CODES
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._compute import Work, array_of
@@ -45,8 +44,7 @@ class ComputeHandlers:
         return {"Compute": self._compute}
 
     async def _compute(self, call: Call) -> bytes:
-        if (message := await call.receive()) is None:
-            raise InvalidRequest("the call ended without a request")
+        message = await call.request()
         client, loop = call.connection.number, asyncio.get_running_loop()
         deadline = time.monotonic() + time_remaining(call)
         with timed("compute", self._drain, self._metrics):

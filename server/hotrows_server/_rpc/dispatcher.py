@@ -29,6 +29,11 @@ def too_much_arriving() -> Overloaded:
     )
 
 
+def unchecked_op(message: bytes, writes: bool | None) -> str:
+    """Return what metrics call a request whose ops are not known."""
+    return "write" if (peek(message)[1] if writes is None else writes) else "read"
+
+
 class Dispatcher:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._engine = store.engine
@@ -87,9 +92,7 @@ class Dispatcher:
             self._metrics.count_cancelled()
             raise
         finally:
-            if op is None:
-                op = "write" if (peek(message)[1] if writes is None else writes) else "read"
-            self._metrics.observe[op](time.perf_counter() - began)
+            self._metrics.observe[op or unchecked_op(message, writes)](time.perf_counter() - began)
             if job is not None:
                 self._window.leave(call)
                 self._abandon(job)

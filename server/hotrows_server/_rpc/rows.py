@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 
-from hotrows import Denied, InvalidRequest
+from hotrows import Denied
 from hotrows._transport.channel import EPOCH_HEADER, LANE_HEADER, LIMIT_HEADER
 from hotrows._transport.lanes.frames import Offer
 from hotrows_server._native import peek
@@ -54,8 +54,7 @@ class RowHandlers:
         return await self._unary(call, True)
 
     async def _unary(self, call: Call, writes: bool) -> bytes:
-        if (message := await call.receive()) is None:
-            raise InvalidRequest("the call ended without a request")
+        message = await call.request()
         with self._drain:
             return await self._run(message, writes, time_remaining(call), call)
 

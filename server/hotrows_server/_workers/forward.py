@@ -8,7 +8,6 @@ from typing import Any
 
 import grpc
 
-from hotrows import InvalidRequest
 from hotrows._transport.channel import ERROR_TRAILER, OPTIONS
 from hotrows_server._rpc import health, routes
 from hotrows_server._rpc.calls import Call
@@ -16,12 +15,6 @@ from hotrows_server._rpc.connections import CLIENT_HEADER
 from hotrows_server._rpc.drain import Drain, stopping
 from hotrows_server._rpc.gate import Handler, Needs, Route
 from hotrows_server._workers.board import Owner
-
-
-async def _request(call: Call) -> bytes:
-    if (message := await call.receive()) is None:
-        raise InvalidRequest("the call ended without a request")
-    return message
 
 
 class Forwarder:
@@ -68,14 +61,14 @@ class Forwarder:
             upstream.cancel()
 
     async def _reply(self, path: str, drain: Any, call: Call) -> bytes:
-        calling = self._calling(self._channel.unary_unary(path), call, await _request(call))
+        calling = self._calling(self._channel.unary_unary(path), call, await call.request())
         with drain:
             async with calling as upstream:
                 reply: bytes = await upstream
         return reply
 
     async def _replies(self, path: str, drain: Any, call: Call) -> None:
-        calling = self._calling(self._channel.unary_stream(path), call, await _request(call))
+        calling = self._calling(self._channel.unary_stream(path), call, await call.request())
         with drain:
             async with calling as upstream:
                 while isinstance(reply := await upstream.read(), bytes):

@@ -12,9 +12,9 @@ from hotrows import Overloaded
 from hotrows._transport.lanes import frames
 from hotrows._transport.lanes.lane import AsyncioLane, Steps, ask, fill, receive_now, send
 from hotrows_server._metrics import Tally
-from hotrows_server._native import OP_LABELS, peek, unfilled_bytes
+from hotrows_server._native import OP_LABELS, unfilled_bytes
 from hotrows_server._rpc.calls import Call
-from hotrows_server._rpc.dispatcher import too_much_arriving
+from hotrows_server._rpc.dispatcher import too_much_arriving, unchecked_op
 from hotrows_server._rpc.window import Window
 from hotrows_server._workers.board import Brief
 
@@ -70,9 +70,8 @@ class Relay:
         requests, size = brief.queue_limit
         self._most_kept = requests // (_KEPT_PARTS * brief.options.workers)
         self._largest_kept = size // requests
-        self._room = (
-            size  # For requests that are with the owner, which holds them before it checks.
-        )
+        # For requests that are with the owner, which holds them before it checks.
+        self._room = size
         self._tally = tally
         self._window = Window()
         self._loop = asyncio.get_running_loop()
@@ -112,9 +111,7 @@ class Relay:
             raise
         finally:
             self._room += len(message)
-            if op is None:
-                op = "write" if (peek(message)[1] if writes is None else writes) else "read"
-            self._tally.observe[op](time.perf_counter() - began)
+            self._tally.observe[op or unchecked_op(message, writes)](time.perf_counter() - began)
             if lane is not None:
                 self._window.leave(call)
                 lane.close()

@@ -16,7 +16,7 @@ from examples.local_server import HOTROWS, LocalServer
 from hotrows import OutcomeUnknown
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
-from support import HoldableServer, T, connect, make, rows_of, until
+from support import HoldableServer, T, connect, make, metric, rows_of, until
 from wiretap import END_STREAM, GOAWAY, HEADERS, Wiretap
 
 PUT = pb.WriteRequest(
@@ -137,6 +137,7 @@ def test_a_refusal_that_meets_the_deadline_keeps_its_reason(kind, threads):
         db.wait_ready()
         server.process.terminate()
         server.wait_for("draining")
+        until(lambda: metric(server, "hotrows_lanes") == 0)  # Other threads close those.
         with pytest.raises(hotrows.Unavailable, match="stopping"):
             db.read([hotrows.Lookup("T", [0])], timeout=2)
         # Deadlines fall all over the first retry, so some end a call as its refusal comes in.

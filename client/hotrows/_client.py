@@ -13,6 +13,7 @@ from hotrows._errors import Timeout, Unavailable
 from hotrows._formats.source import Source
 from hotrows._loading.draft import Draft
 from hotrows._loading.options import LoadOptions
+from hotrows._model import Model
 from hotrows._ops import ReadOp, WriteOp
 from hotrows._optimizers import Optimizer
 from hotrows._plan import plan_reads, plan_writes
@@ -160,8 +161,44 @@ class Client:
         async with Draft(self, None, timeout) as draft:
             return await draft._load(name, source, bool(replace), None, options)
 
+    async def load_model(
+        self,
+        name: str,
+        source: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        replace: bool = False,
+        timeout: float | None = None,
+    ) -> Model:
+        """Put a model on the server, under a new version. It is switched in once it can run.
+
+        `source` is an ONNX file's path or bytes, a ModelProto, torch's ONNXProgram or a
+        `dense.nn.Sequential`. With `dtype="float16"`, the model is kept and run in that.
+        Raises Conflict if the name is taken, unless `replace` is set.
+
+        The client's own timeout covers only reaching the server.
+        """
+        async with Draft(self, None, timeout) as draft:
+            await draft._load_model(name, source, dtype, bool(replace), None)
+        return Model(self, name)
+
+    async def model(self, name: str, *, timeout: float | None = None) -> Model:
+        """Return a handle for a model, or raise NotFound."""
+        model = Model(self, _scalars.table_name(name, "model"))
+        await model.info(timeout=timeout)
+        return model
+
+    async def models(self, *, timeout: float | None = None) -> list[str]:
+        """Return the names of all models, sorted."""
+        return [model.name for model in (await self._status(timeout=timeout)).models]
+
+    async def drop_model(self, name: str, *, timeout: float | None = None) -> None:
+        """Remove a model and free its memory, or raise NotFound."""
+        request = pb.DropModelRequest(name=_scalars.table_name(name, "model"))
+        await self._transport.call("DropModel", request, self._deadline(timeout))
+
     def publish(self, name: str, *, timeout: float | None = None) -> Draft:
-        """Return a draft for a `with` block, at whose end all its tables switch in at one version.
+        """Return a draft for a `with` block, at whose end its tables and models switch together.
 
         The client's own timeout covers only reaching the server.
         """
@@ -176,8 +213,8 @@ class Client:
     async def rollback(self, name: str, *, timeout: float | None = None) -> int:
         """Undo the newest release, and return the version at which that happened.
 
-        The tables that it replaced are again as they were just before it, and those that it added
-        are dropped: later writes to them are discarded. Rolling it back again does nothing.
+        The tables and models that it replaced are again as they were just before it, and those that
+        it added are dropped: later writes to them are discarded. Rolling back again does nothing.
         """
         request = pb.RollbackRequest(release=_scalars.table_name(name, "release"))
         return await self._long_call("Rollback", request, timeout)

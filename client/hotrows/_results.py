@@ -76,12 +76,13 @@ class TableInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Release:
-    """A set of tables that were switched in together."""
+    """A set of tables and models that were switched in together."""
 
     name: str
     version: int
     time: datetime
     tables: tuple[str, ...]
+    models: tuple[str, ...]
     rolled_back: bool
 
 
@@ -91,6 +92,7 @@ def release(message: pb.Release) -> Release:
         version=message.version,
         time=datetime.fromtimestamp(message.time, UTC),
         tables=tuple(message.tables),
+        models=tuple(message.models),
         rolled_back=bool(message.rolled_back_at),
     )
 

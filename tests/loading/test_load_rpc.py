@@ -30,6 +30,10 @@ def rows(values, keys=None, state=None):
     return {"rows": {"rows": tensor(values), "keys": keys, "state": state and tensor(state)}}
 
 
+def begin_model(size, **fields):
+    return {"begin_model": {"model": "m", "size": size, **fields}}
+
+
 class Load:
     def __init__(self, channel):
         self.requests = queue.SimpleQueue()
@@ -94,6 +98,14 @@ ADAGRAD = {"state": True, "optimizer": {"adagrad": {}}}
         ([begin(2, **ADAGRAD), rows(T[:2], [7, 7], T[:2]), END], "key 7 comes twice"),
         ([begin(1), {"release": "late"}], "named first"),
         ([begin(1), {}], "a step is empty"),
+        ([{"model_data": b"x"}], "no model is being sent"),
+        ([begin_model(2**30 + 1)], "over the limit of 1 GiB"),
+        ([begin_model(1, dtype=pb.DTYPE_INT8)], "a model's dtype"),
+        ([begin_model(1), {"model_data": b"xy"}], "more bytes came than the 1"),
+        ([begin_model(3), {"model_data": b"xy"}, END], "2 bytes came, of 3"),
+        ([begin_model(2), {"model_data": b"xy"}, END], "ONNX"),
+        ([begin_model(1), rows(T)], "no table is being filled"),
+        ([begin(1), begin_model(1)], "name a release first"),
     ],
 )
 def test_a_bad_step_is_refused_and_nothing_can_be_committed(remote, load, steps, message):

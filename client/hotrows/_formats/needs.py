@@ -5,7 +5,11 @@ from typing import Any
 
 from hotrows._errors import InvalidRequest
 
-_PURPOSES = {"pyarrow": "this kind of file", "torch": "a torch checkpoint"}
+_PURPOSES = {
+    "onnx": "loading a model",
+    "pyarrow": "this kind of file",
+    "torch": "a torch checkpoint",
+}
 
 
 def needs(module: str) -> Any:

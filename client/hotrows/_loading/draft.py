@@ -1,13 +1,18 @@
 """The asyncio draft: the client's side of the Load RPC."""
 
+import contextlib
 import logging
 import time
 import warnings
 import weakref
 from collections import deque
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from numpy.typing import DTypeLike
+
 from hotrows import _scalars
+from hotrows._dtypes import float_code
 from hotrows._errors import ERRORS, Error, InvalidRequest, NotFound, OutcomeUnknown, Timeout
 from hotrows._formats.source import Source
 from hotrows._loading import rows
@@ -36,7 +41,7 @@ def _deadline(timeout: float | None) -> float:
 
 
 class Draft:
-    """Tables that switch in together when the `with` block ends, or not at all if it raises."""
+    """Tables and models that switch in together when the `with` block ends, unless it raises."""
 
     def __init__(self, client: "Client", release: str | None, timeout: float | None) -> None:
         self._client, self._transport = client, client._transport
@@ -45,13 +50,14 @@ class Draft:
         self._call: LoadCall | None = None
         self._entered = self._open = False
         self._turn = self._transport.lock()
-        self._unfinished: set[str] = set()
+        self._unfinished: set[str] = set()  # As messages name them.
+        self._look_at = ""  # What would show whether a load that is no release has applied.
         self._unanswered: deque[range] = deque()  # The rows of each such request.
         self._version: int | None = None
 
     @property
     def version(self) -> int | None:
-        """Under which the tables were switched in, once they have been."""
+        """Under which it was switched in, once it has been."""
         return self._version
 
     async def __aenter__(self) -> Self:
@@ -86,14 +92,14 @@ class Draft:
         self._open = False
         if self._unfinished:
             raise InvalidRequest(
-                f"nothing was published, since table {min(self._unfinished)!r} was not loaded whole"
+                f"nothing was published, since {min(self._unfinished)} was not loaded whole"
             )
         if time.monotonic() >= self._deadline:
-            raise Timeout("time ran out before the tables were switched in, and nothing changed")
+            raise Timeout("time ran out before the switch, and nothing changed")
         try:
             reply = await self._ask(pb.LoadRequest(commit={}), self._deadline)
         except OutcomeUnknown as error:
-            look = "the table" if self._release is None else "releases()"
+            look = self._look_at if self._release is None else "releases()"
             raise OutcomeUnknown(f"{error}; look at {look} to learn whether it has") from None
         self._version = reply.version
 
@@ -111,10 +117,48 @@ class Draft:
         """
         await self._load(name, source, True, timeout, options)
 
+    async def load_model(
+        self,
+        name: str,
+        source: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Send the model that is to have this name, from a source of the client's `load_model`.
+
+        It takes its turn, and holds the draft up if it raises, as a table's load does.
+        """
+        await self._load_model(name, source, dtype, True, timeout)
+
     async def _load(
         self, name: str, source: Any, replace: bool, timeout: float | None, options: LoadOptions
     ) -> Source:
-        self._unfinished.add(name := _scalars.table_name(name))
+        name = _scalars.table_name(name)
+        async with self._loading("table", name, timeout) as deadline:
+            return await self._fill(name, source, replace, given(options), deadline)
+
+    async def _load_model(
+        self, name: str, source: Any, dtype: DTypeLike | None, replace: bool, timeout: float | None
+    ) -> None:
+        from hotrows._formats.onnx_file import read_model  # So that `import hotrows` is quick.
+
+        name = _scalars.table_name(name, "model")
+        async with self._loading("model", name, timeout) as deadline:
+            code: Any = None if dtype is None else float_code(dtype)
+            data = await self._transport.offload(read_model, source)
+            begin = pb.LoadRequest.BeginModel(
+                model=name, size=len(data), dtype=code, replace=replace
+            )
+            await self._ask(pb.LoadRequest(begin_model=begin), deadline)
+            await self._upload(data, deadline)
+            await self._ask(pb.LoadRequest(end={}), deadline)
+
+    @contextlib.asynccontextmanager
+    async def _loading(self, kind: str, name: str, timeout: float | None) -> AsyncIterator[float]:
+        """Wait for a turn, and yield the deadline. Only a block that ends well counts as a load."""
+        self._unfinished.add(what := f"{kind} {name!r}")
+        self._look_at = f"the {kind}"
         deadline = min(self._deadline, _deadline(timeout))
         async with self._turn:
             if not self._open:
@@ -122,20 +166,19 @@ class Draft:
                     "this draft is not open: use it inside `with db.publish(...) as draft`, and "
                     "start again once a connection has broken or time has run out"
                 )
-            self._unfinished.add(name)  # A load of the same name may have ended meanwhile.
+            self._unfinished.add(what)  # A load of the same name may have ended meanwhile.
             try:
-                opened = await self._fill(name, source, replace, given(options), deadline)
+                yield deadline
             except Exception:
                 await self._give_up(deadline)
                 raise
             except BaseException:
                 self._abandon()
                 raise
-            self._unfinished.remove(name)
-        return opened
+            self._unfinished.remove(what)
 
     async def _give_up(self, deadline: float) -> None:
-        """Free the table that was being filled, and keep the draft if the call still works."""
+        """Free what was being loaded, and keep the draft if the call still works."""
         try:
             await self._send(pb.LoadRequest(discard={}), range(0), deadline)
             while self._unanswered:
@@ -208,6 +251,16 @@ class Draft:
             progress.advance(len(span))
         if repeats:
             warnings.warn(f"{first}; {repeats:,} rows gave way to later ones", stacklevel=2)
+
+    async def _upload(self, data: bytes, deadline: float) -> None:
+        assert self._call is not None
+        size = min(self._call.max_message_bytes, rows.MESSAGE_BYTES)
+        for at in range(0, len(data), size):
+            if len(self._unanswered) == _WINDOW:
+                _checked(await self._receive(deadline))
+            await self._send(pb.LoadRequest(model_data=data[at : at + size]), range(0), deadline)
+        while self._unanswered:
+            _checked(await self._receive(deadline))
 
     async def _send(self, step: pb.LoadRequest | rows.Rows, span: range, deadline: float) -> None:
         assert self._call is not None

@@ -13,7 +13,7 @@ from hotrows._formats.source import Source
 from hotrows._loading.options import Wanted
 from hotrows._strings import Strings, strings
 
-_MESSAGE_BYTES = 2 << 20  # Larger ones would keep a server's reads waiting for its GIL.
+MESSAGE_BYTES = 2 << 20  # Larger ones would keep a server's reads waiting for its GIL.
 _POSITION = re.compile(r"(.*) at position (\d+)(.*)", re.DOTALL)
 
 
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
 
 
 def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[Rows]:
-    limit = min(limit, _MESSAGE_BYTES)
+    limit = min(limit, MESSAGE_BYTES)
     for keys, rows, state in source.chunks():
         if not wanted.state:
             state = None

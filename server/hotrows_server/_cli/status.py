@@ -11,6 +11,7 @@ import typer
 from rich.table import Column, Table
 
 import hotrows
+from hotrows._model import ModelInfo, Port, model_info
 from hotrows._results import table_info
 from hotrows._sizes import bytes_text
 from hotrows.v1 import hotrows_pb2 as pb
@@ -22,6 +23,35 @@ def plain_info(info: hotrows.TableInfo) -> dict[str, Any]:
     for field in ("init", "optimizer"):
         plain[field] = {"kind": type(getattr(info, field)).__name__, **plain[field]}
     return plain
+
+
+def _plain_model(info: ModelInfo) -> dict[str, Any]:
+    plain = dataclasses.asdict(info)
+    for field in ("inputs", "outputs"):
+        plain[field] = {name: port._asdict() for name, port in plain[field].items()}
+    return plain
+
+
+def _ports(ports: dict[str, Port]) -> str:
+    """The names are the model's own, so they may have a terminal's control codes."""
+
+    def spelled(name: str, port: Port) -> str:
+        name = name if name.isprintable() else ascii(name)
+        if port.shape is None:
+            return name
+        axes = ("?" if axis is None or not str(axis).isprintable() else axis for axis in port.shape)
+        return f"{name}[{', '.join(map(str, axes))}]"
+
+    return "\n".join(spelled(*each) for each in ports.items())
+
+
+def _print_models(models: list[ModelInfo]) -> None:
+    names = [Column(title, overflow="fold") for title in ("model", "inputs", "outputs")]
+    grid = Table(*names, "dtype", Column("memory", justify="right"), box=None, pad_edge=False)
+    for info in models:
+        ports = _ports(info.inputs), _ports(info.outputs)
+        grid.add_row(info.name, *ports, info.dtype or "as written", bytes_text(info.device_bytes))
+    common.console().print("", grid)
 
 
 def _memory(info: hotrows.TableInfo) -> str:
@@ -97,7 +127,7 @@ def status(
     ] = None,
     as_json: common.Json = False,
 ) -> None:
-    """Show a server's device, memory and tables."""
+    """Show a server's device, memory, tables and models."""
     if interval is not None:
         _check_interval(interval, watch)
     if watch:
@@ -111,9 +141,13 @@ def status(
         db.wait_ready()
         transport = db.transport
     tables = [table_info(table) for table in state.tables]
+    models = [model_info(model) for model in state.models]
     if as_json:
         plain = {field.name: getattr(state, field.name) for field in state.DESCRIPTOR.fields}
         plain["transport"] = transport
+        plain["models"] = [_plain_model(info) for info in models]
         print(json.dumps(plain | {"tables": [plain_info(info) for info in tables]}, indent=2))
     else:
         _print(target.address, transport, state, tables)
+        if models:
+            _print_models(models)

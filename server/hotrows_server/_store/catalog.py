@@ -1,43 +1,94 @@
-"""The live tables and the manifest that describes them, which change together."""
+"""The live tables and models, and the manifest that describes them, which change together."""
 
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
-from hotrows import InvalidRequest
+from hotrows import InvalidRequest, NotFound
 from hotrows_server import _native
+from hotrows_server._compute import Computer
 from hotrows_server._store.directory import Directory
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, writes_held
-from hotrows_server._store.manifest import File, Manifest, Saved
+from hotrows_server._store.manifest import File, Manifest, Saved, SavedModel
+from hotrows_server._store.names import check_name
 from hotrows_server._store.table_files import read_table
+from hotrows_server._store.whole_files import read_whole
+from hotrows_server.models import Model
 
-# Table names are metric labels, so there must be a bound on them.
-MAX_TABLES = 4096
+_T = TypeVar("_T")
+
+# Names are metric labels, so there must be a bound on them.
+MAX_TABLES, MAX_MODELS = 4096, 256
 
 # A table, and the file that has its contents. Without one it is as created, or in memory alone.
 Filled = tuple[Entry, File | None]
 
 
+class Built(NamedTuple):
+    """A model, with what it was made from."""
+
+    model: Model
+    onnx: bytes
+    saved: SavedModel
+
+
+def _changed(
+    old: Mapping[str, _T], changes: Mapping[str, Any], part: Callable[[Any], _T]
+) -> dict[str, _T]:
+    """Return a copy that has a part of each change, and lacks the names that change to None."""
+    kept = {name: each for name, each in old.items() if name not in changes}
+    return kept | {name: part(each) for name, each in changes.items() if each is not None}
+
+
+def _check_count(kind: str, present: Collection[str], names: Iterable[str], limit: int) -> None:
+    if len(present) + len({name for name in names if name not in present}) > limit:
+        raise InvalidRequest(f"there would be over {limit} {kind}, the limit; drop one")
+
+
 class Catalog:
     """Changes need `changing`, which comes before any hold on writes."""
 
-    def __init__(self, engine: _native.Engine, directory: Directory | None) -> None:
-        self.engine, self.directory = engine, directory
+    def __init__(
+        self, engine: _native.Engine, computer: Computer, directory: Directory | None
+    ) -> None:
+        self.engine, self.computer, self.directory = engine, computer, directory
         self.changing = threading.RLock()
         self.stopping = threading.Event()
         self._guarding = threading.Lock()
         self._refusal: str | None = None
-        # Both are replaced, never changed, so that reading them need not wait.
+        self._switching = threading.Lock()
+        self.on_models_retired: Callable[[], None] = lambda: None
+        # These are replaced, never changed, so that reading them need not wait.
         self.entries: Mapping[str, Entry] = {}
+        self.models: Mapping[str, Model] = {}
+        # A model cannot give its bytes back, and a snapshot needs them if their file is lost.
+        self.onnx: Mapping[str, bytes] = {}
         self.manifest = (directory and directory.found) or Manifest(engine.epoch)
 
     def entry(self, name: str) -> Entry:
         if (entry := self.entries.get(name)) is None:
             _native.refuse_table(name)
         return entry
+
+    def model(self, name: str) -> Model:
+        """Whoever has read a release's tables gets its models from then on."""
+        with self._switching:
+            if (model := self.models.get(name)) is not None:
+                return model
+            saved = name in self.onnx
+        check_name(name, "model")
+        if saved:
+            raise NotFound(
+                f"model '{name}' is saved, but this server could not load it, and logged why when "
+                "it started; replace it, or drop it"
+            )
+        raise NotFound(
+            f"there is no model '{name}'; load it with load_model(), or see `hotrows status` for "
+            "those that exist"
+        )
 
     def is_unsaved(self, entry: Entry) -> bool:
         if (saved := self.manifest.tables.get(entry.name)) is None:
@@ -49,6 +100,14 @@ class Catalog:
     def unsaved(self) -> list[Entry]:
         """Return the tables that have had writes since their files were made, or have lost them."""
         return [entry for entry in self.entries.values() if self.is_unsaved(entry)]
+
+    def lost_models(self) -> dict[str, SavedModel]:
+        lost = self.directory.lost if self.directory else ()
+        return {
+            name: saved
+            for name, saved in self.manifest.models.items()
+            if isinstance(saved.contents, File) and saved.contents.name in lost
+        }
 
     def lost_file(self) -> str | None:
         """Return one that a start would need. A snapshot makes up for it."""
@@ -77,11 +136,10 @@ class Catalog:
         return sum(self.engine.log_size if size is None else size for size in sizes)
 
     def check_room(self, *names: str) -> None:
-        if (
-            len(self.entries) + len({name for name in names if name not in self.entries})
-            > MAX_TABLES
-        ):
-            raise InvalidRequest(f"there would be over {MAX_TABLES} tables, the limit; drop one")
+        _check_count("tables", self.entries, names, MAX_TABLES)
+
+    def check_room_for_models(self, *names: str) -> None:
+        _check_count("models", self.manifest.models, names, MAX_MODELS)
 
     def restore(self, name: str, saved: Saved) -> Entry:
         """Return a table that is not listed yet."""
@@ -92,6 +150,12 @@ class Catalog:
         assert self.directory is not None
         file, settings = saved.contents, saved.settings
         return read_table(self.engine, self.directory, file, name, settings, self.stopping)
+
+    def read_model(self, saved: SavedModel) -> bytes:
+        if isinstance(saved.contents, bytes):
+            return saved.contents
+        assert self.directory is not None
+        return read_whole(self.directory, saved.contents)
 
     def commit(self, **changes: Any) -> None:
         """Change the manifest."""
@@ -115,31 +179,40 @@ class Catalog:
     def switch(
         self,
         tables: Mapping[str, Filled | None],
+        models: Mapping[str, Built | None],
         *,
         new_version: bool,
         amend: Callable[[int], dict[str, Any]] = lambda _: {},
     ) -> int:
-        """Add, replace and drop tables at one moment, and return the version from then on.
+        """Add, replace and drop tables and models at one moment; return the version from then on.
 
         `amend` takes that version, and returns what else changes in the manifest.
         """
         engine = self.engine
         self.check_room(*(name for name, filled in tables.items() if filled))
+        self.check_room_for_models(*(name for name, built in models.items() if built))
+        retires = bool(models.keys() & self.models.keys())
         # The log names tables, so no write to an old one may be logged after this version.
         holds = new_version or (self.directory and tables.keys() & self.entries.keys())
         with writes_held(engine) if holds else contextlib.nullcontext(engine.version) as version:
             version += new_version
             engine.sync_log()  # Or a power cut could keep this change, and lose earlier ones.
-            saved, entries = dict(self.manifest.tables), dict(self.entries)
-            for name, filled in tables.items():
-                if filled is None:
-                    saved.pop(name, None)
-                    entries.pop(name, None)
-                else:
-                    entries[name], file = filled
-                    saved[name] = Saved(entries[name].settings, version, file)
-            self.commit(version=version, tables=saved, **amend(version))
-            engine.switch_tables({k: each and each[0].table for k, each in tables.items()}, version)
-            old, self.entries = self.entries, entries
+            self.commit(
+                version=version,
+                tables=_changed(
+                    self.manifest.tables, tables, lambda t: Saved(t[0].settings, version, t[1])
+                ),
+                models=_changed(self.manifest.models, models, lambda built: built.saved),
+                **amend(version),
+            )
+            old = self.entries, self.models, self.onnx
+            handles = {name: each and each[0].table for name, each in tables.items()}
+            with self._switching:
+                engine.switch_tables(handles, version)
+                self.models = _changed(self.models, models, lambda built: built.model)
+                self.onnx = _changed(self.onnx, models, lambda built: built.onnx)
+            self.entries = _changed(self.entries, tables, lambda filled: filled[0])
         del old  # Only now, as freeing their memory can take a while.
+        if retires:
+            self.on_models_retired()
         return version

@@ -1,4 +1,4 @@
-"""Tables that are filled beside the live ones, and then switched in together."""
+"""Tables and models that are made beside the live ones, and then switched in together."""
 
 import contextlib
 import dataclasses
@@ -11,33 +11,47 @@ from hotrows import Conflict, InvalidRequest, OutOfMemory
 from hotrows._settings import Settings
 from hotrows._sizes import bytes_text
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server import _native
-from hotrows_server._store.catalog import Catalog, Filled
+from hotrows_server._store.catalog import Built, Catalog, Filled
 from hotrows_server._store.directory import Lease
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.filling import Filling, FillingWithState, Keys
 from hotrows_server._store.image import Image, take
+from hotrows_server._store.manifest import SavedModel
+from hotrows_server._store.names import check_name
 from hotrows_server._store.releases import Releases
 from hotrows_server._store.table_files import write_table
+from hotrows_server._store.uploads import Allowance, Upload
+from hotrows_server._store.whole_files import write_model
+from hotrows_server.models import Model
 
 
 class Draft:
     """Takes the steps of the Load RPC, one at a time. It must be closed."""
 
-    def __init__(self, catalog: Catalog, releases: Releases) -> None:
-        self._catalog, self._releases = catalog, releases
+    def __init__(self, catalog: Catalog, releases: Releases, allowance: Allowance) -> None:
+        self._catalog, self._releases, self._allowance = catalog, releases, allowance
+        self._share = object()  # Its key in the allowance, which is not to keep the draft alive.
         self._lease = Lease(catalog.directory) if catalog.directory else None
         self._release: str | None = None
         self._filling: Filling | None = None
         self._filled: dict[str, Filled] = {}
-        self._unfinished: set[str] = set()
+        self._upload: Upload | None = None
+        self._built: dict[str, Built] = {}
+        self._begun: set[tuple[str, str]] = set()  # The kind and the name of each.
+        self._unfinished: set[tuple[str, str]] = set()
         self._replaces = self._started = False
         self.over = False
 
     def nbytes(self) -> int:
         filling = self._filling
         entries = [entry for entry, _ in self._filled.copy().values()]
-        return sum(entry.nbytes() for entry in entries + ([filling.entry] if filling else []))
+        tables = sum(entry.nbytes() for entry in entries + ([filling.entry] if filling else []))
+        placed = sum(built.model.nbytes for built in self._built.copy().values())
+        return tables + placed + self._onnx_bytes()
+
+    def _onnx_bytes(self) -> int:
+        upload, built = self._upload, self._built.copy().values()
+        return sum(len(each.onnx) for each in built) + (upload.size if upload else 0)
 
     def step(self, request: pb.LoadRequest) -> pb.LoadReply:
         """Any but `rows`."""
@@ -47,6 +61,12 @@ class Draft:
                 self._name_release(request.release)
             elif kind == "begin":
                 self._begin(request.begin)
+            elif kind == "begin_model":
+                self._begin_model(request.begin_model)
+            elif kind == "model_data":
+                self._current_upload().add(request.model_data)
+            elif kind == "end" and self._upload is not None:
+                return pb.LoadReply(model=self._end_model())
             elif kind == "end":
                 return pb.LoadReply(table=self._end())
             elif kind == "commit":
@@ -72,12 +92,18 @@ class Draft:
             raise
 
     def discard(self) -> None:
-        self._filling = None
+        self._filling = self._upload = None
+        self._allowance.lower(self._share, self._onnx_bytes())
 
     def _current(self) -> Filling:
         if self._filling is None:
             raise InvalidRequest("no table is being filled: it has not begun, or has failed")
         return self._filling
+
+    def _current_upload(self) -> Upload:
+        if self._upload is None:
+            raise InvalidRequest("no model is being sent: it has not begun, or has failed")
+        return self._upload
 
     def _name_release(self, name: str) -> None:
         if self._started:
@@ -86,21 +112,32 @@ class Draft:
         self._releases.check_new(name)
         self._release, self.over = name, False
 
-    def _check_name(self, name: str) -> None:
-        self._catalog.check_room(name, *self._filled)
-        if name in self._catalog.entries and not self._replaces:
-            raise Conflict(f"table '{name}' already exists; pass replace=True, or drop it")
+    def _check_name(self, kind: str, name: str) -> None:
+        catalog = self._catalog
+        if kind == "table":
+            catalog.check_room(name, *self._filled)
+        else:
+            catalog.check_room_for_models(name, *self._built)
+        taken = catalog.entries if kind == "table" else catalog.manifest.models
+        if name in taken and not self._replaces:
+            raise Conflict(f"{kind} '{name}' already exists; pass replace=True, or drop it")
+
+    def _start(self, kind: str, name: str, replace: bool) -> None:
+        self._started = True
+        check_name(name, kind)
+        if self._release is None and self._begun - {(kind, name)}:
+            raise InvalidRequest(
+                "to switch several tables or models in together, name a release first"
+            )
+        (self._filled if kind == "table" else self._built).pop(name, None)
+        self.discard()
+        self._begun.add((kind, name))
+        self._unfinished.add((kind, name))
+        self._replaces = replace or self._release is not None
+        self._check_name(kind, name)
 
     def _begin(self, begin: pb.LoadRequest.Begin) -> None:
-        name, self._started = begin.table, True
-        _native.check_table_name(name)
-        if self._release is None and {*self._filled, *self._unfinished} - {name}:
-            raise InvalidRequest("to switch several tables in together, name a release first")
-        self._filling = None
-        self._filled.pop(name, None)
-        self._unfinished.add(name)
-        self._replaces = begin.replace or self._release is not None
-        self._check_name(name)
+        self._start("table", name := begin.table, begin.replace)
         settings = Settings.from_proto(begin.settings)
         if live := self._catalog.entries.get(name):
             kept = [field for field in ("init", "optimizer") if not begin.settings.HasField(field)]
@@ -135,24 +172,44 @@ class Draft:
             take(self._catalog.engine, [image])
             file = write_table(self._lease, image)
         self._filled[entry.name], self._filling = (entry, file), None
-        self._unfinished.remove(entry.name)
+        self._unfinished.remove(("table", entry.name))
         return entry.info()
+
+    def _begin_model(self, begin: pb.LoadRequest.BeginModel) -> None:
+        self._start("model", begin.model, begin.replace)
+        upload = Upload(begin)
+        self._allowance.claim(self._share, self._onnx_bytes() + upload.size)
+        self._upload = upload
+
+    def _end_model(self) -> pb.ModelInfo:
+        upload = self._current_upload()
+        name, onnx = upload.name, upload.finish()
+        model = Model(name, onnx, upload.dtype, self._catalog.computer)
+        contents = onnx if self._lease is None else write_model(self._lease, name, onnx)
+        self._built[name] = Built(model, onnx, SavedModel(upload.dtype, contents))
+        self._upload = None
+        self._unfinished.remove(("model", name))
+        return model.info()
 
     def _commit(self) -> int:
         self.over = True
         if self._unfinished:
+            kind, name = min(self._unfinished)
             raise InvalidRequest(
-                f"table '{min(self._unfinished)}' was not loaded whole, so nothing was switched in"
+                f"{kind} '{name}' was not loaded whole, so nothing was switched in"
             )
-        if not self._filled:
-            raise InvalidRequest("the draft has no tables, so there is nothing to switch in")
+        if not self._begun:
+            raise InvalidRequest(
+                "the draft has no tables or models, so there is nothing to switch in"
+            )
         if self._release is not None:
-            return self._releases.publish(self._release, self._filled)
+            return self._releases.publish(self._release, self._filled, self._built)
         with self._catalog.changing:
-            self._check_name(*self._filled)
-            return self._catalog.switch(self._filled, new_version=True)
+            self._check_name(*min(self._begun))
+            return self._catalog.switch(self._filled, self._built, new_version=True)
 
     def close(self) -> None:
-        self.over, self._filling, self._filled = True, None, {}
+        self.over, self._filled, self._built = True, {}, {}
+        self.discard()
         if self._lease is not None:
             self._lease.close()

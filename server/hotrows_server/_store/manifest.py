@@ -14,7 +14,7 @@ from hotrows_server._store.image import Image
 
 FORMAT = 1
 # The server removes no file whose name is not like these.
-FILE_NAME = re.compile(r"([0-9]{12})(\.log|\.ids|-[A-Za-z0-9_.-]+\.safetensors)")
+FILE_NAME = re.compile(r"([0-9]{12})(\.log|\.ids|-[A-Za-z0-9_.-]+\.(?:safetensors|onnx))")
 
 
 class NewerFormat(ValueError):
@@ -55,12 +55,37 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class SavedModel:
+    dtype: str | None  # As was asked for when it was loaded.
+    contents: File | bytes = field(repr=False)  # The bytes are on no disk.
+
+    @property
+    def json(self) -> dict[str, Any]:
+        assert isinstance(self.contents, File)
+        return {"dtype": self.dtype, "file": vars(self.contents)}
+
+    @classmethod
+    def from_json(cls, fields: Any) -> Self:
+        return cls(fields["dtype"], File.from_json(fields["file"]))
+
+
+# The manifest's fields that list things by name.
+_LISTS: dict[str, type[Saved | SavedModel]] = {
+    "tables": Saved,
+    "previous": Saved,
+    "models": SavedModel,
+    "previous_models": SavedModel,
+}
+
+
+@dataclass(frozen=True)
 class Release:
     name: str
     version: int
     time: float
     tables: list[str]
     rolled_back_at: int = 0
+    models: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -75,9 +100,12 @@ class Manifest:
     releases: tuple[Release, ...] = ()  # The newest first.
     # What rolling the newest back restores: None for a table that it added.
     previous: Mapping[str, Saved | None] = field(default_factory=dict)
+    models: Mapping[str, SavedModel] = field(default_factory=dict)
+    previous_models: Mapping[str, SavedModel | None] = field(default_factory=dict)
 
     def files(self, *, previous: bool = True) -> Iterator[File]:
-        for saved in (*self.tables.values(), *(self.previous.values() if previous else ())):
+        replaced = (*self.previous.values(), *self.previous_models.values()) if previous else ()
+        for saved in (*self.tables.values(), *self.models.values(), *replaced):
             if saved is not None and isinstance(saved.contents, File):
                 yield saved.contents
         yield from self.logs
@@ -88,12 +116,12 @@ class Manifest:
         fields = {
             "format": FORMAT,
             **vars(self),
-            "tables": {name: saved.json for name, saved in self.tables.items()},
             "logs": [vars(log) for log in self.logs],
             "write_ids": self.write_ids and vars(self.write_ids),
             "releases": [vars(release) for release in self.releases],
-            "previous": {name: saved and saved.json for name, saved in self.previous.items()},
         }
+        for key in _LISTS:
+            fields[key] = {name: saved and saved.json for name, saved in vars(self)[key].items()}
         body = json.dumps(fields).encode()[:-1]
         return b'%b, "checksum": %d}\n' % (body, _native.crc32c(body))
 
@@ -106,13 +134,13 @@ class Manifest:
                 raise NewerFormat(f"is of format {version}, and this hotrows reads up to {FORMAT}")
             if fields.pop("checksum") != _native.crc32c(data.rpartition(b', "checksum": ')[0]):
                 raise ValueError("its checksum is wrong")
-            previous = fields["previous"].items()
+            for key, kind in _LISTS.items():
+                if key in fields:
+                    fields[key] = {k: v and kind.from_json(v) for k, v in fields[key].items()}
             fields |= {
-                "tables": {name: Saved.from_json(each) for name, each in fields["tables"].items()},
                 "logs": tuple(map(File.from_json, fields["logs"])),
                 "write_ids": fields["write_ids"] and File.from_json(fields["write_ids"]),
                 "releases": tuple(Release(**each) for each in fields["releases"]),
-                "previous": {name: each and Saved.from_json(each) for name, each in previous},
             }
             return cls(**fields)
         except (KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Brings back a data directory's tables: each from its file, and then the logs' writes."""
+"""Brings back a data directory: each table and model from its file, and then the logs' writes."""
 
 import dataclasses
 import logging
@@ -9,15 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from hotrows import OutOfMemory, Unavailable
+from hotrows import InvalidRequest, OutOfMemory, Unavailable
 from hotrows._sizes import bytes_text
-from hotrows_server._native import crc32c
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.directory import RESTORE, Directory, Lease
 from hotrows_server._store.log_reader import LogReader
 from hotrows_server._store.manifest import File
 from hotrows_server._store.page_cache import Suspects, reading_ahead
 from hotrows_server._store.snapshots import Durability, new_log
+from hotrows_server._store.whole_files import read_whole
+from hotrows_server.models import Model
 
 _log = logging.getLogger("hotrows")
 
@@ -69,14 +70,24 @@ def _replay(catalog: Catalog, directory: Directory, log: File) -> tuple[int, ran
 
 
 def _restore_write_ids(catalog: Catalog, directory: Directory) -> None:
-    manifest, ids = catalog.manifest, b""
-    if (file := manifest.write_ids) is not None:
-        with directory.doing(f"read {file.name}"):
-            ids = directory.read(file.name)
-        if crc32c(ids) != file.checksums["ids"]:
-            raise directory.damaged(file.name, "its checksum is wrong")
+    manifest = catalog.manifest
+    ids = b"" if manifest.write_ids is None else read_whole(directory, manifest.write_ids)
     records = np.frombuffer(ids, np.uint8)
     catalog.engine.restore_ledger(manifest.epoch, records, manifest.forgotten_age)
+
+
+def _restore_models(catalog: Catalog) -> None:
+    models, onnx = {}, {}
+    for name, saved in catalog.manifest.models.items():
+        if catalog.stopping.is_set():
+            raise Unavailable("the server is stopping")
+        onnx[name] = catalog.read_model(saved)
+        try:
+            models[name] = Model(name, onnx[name], saved.dtype, catalog.computer)
+        except InvalidRequest as error:
+            # Limits differ between devices, and only a running server can drop a model.
+            _log.error("model '%s' stays saved, but cannot run here: %s", name, error)
+    catalog.models, catalog.onnx = models, onnx
 
 
 def _suspects(catalog: Catalog, directory: Directory) -> Suspects | None:
@@ -128,6 +139,7 @@ def recover(catalog: Catalog, directory: Directory, durability: Durability) -> N
         tables = {name: entry.table for name, entry in entries.items()}
         catalog.engine.switch_tables(tables, catalog.manifest.version)
         catalog.entries = entries
+        _restore_models(catalog)
         # Not before the suspects are known, or every page would be one.
         with reading_ahead(directory, catalog.manifest.logs):
             for log in catalog.manifest.logs:

@@ -1,4 +1,4 @@
-"""Switches sets of tables in, and back out."""
+"""Switches sets of tables and models in, and back out."""
 
 import contextlib
 import dataclasses
@@ -7,26 +7,32 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hotrows import Conflict, InvalidRequest, NotFound, OutOfMemory
-from hotrows_server import _native
-from hotrows_server._store.catalog import Catalog, Filled
+from hotrows import Conflict, NotFound, OutOfMemory
+from hotrows_server._store.catalog import Built, Catalog, Filled
 from hotrows_server._store.directory import Lease
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, take, writes_held
-from hotrows_server._store.manifest import File, Release, Saved
+from hotrows_server._store.manifest import File, Release, Saved, SavedModel
+from hotrows_server._store.names import check_name
 from hotrows_server._store.snapshots import Snapshots
 from hotrows_server._store.table_files import write_table
+from hotrows_server._store.whole_files import write_model
+from hotrows_server.models import Model
 
 _log = logging.getLogger("hotrows")
 
 _MOST_LISTED = 1000
 
 
-def _check_name(name: str) -> None:
+@contextlib.contextmanager
+def _needing_room(kind: str) -> Iterator[None]:
     try:
-        _native.check_table_name(name)
-    except InvalidRequest as error:
-        raise InvalidRequest(str(error).replace("table", "release", 1)) from None
+        yield
+    except OutOfMemory as error:
+        raise OutOfMemory(
+            f"{str(error).partition(';')[0]}. The {kind}s to restore must fit beside the live "
+            f"ones until they are switched in; drop a {kind}, perhaps one of this release"
+        ) from None
 
 
 class Releases:
@@ -38,7 +44,7 @@ class Releases:
         return next((r for r in self._catalog.manifest.releases if not r.rolled_back_at), None)
 
     def _find(self, name: str) -> Release | None:
-        _check_name(name)
+        check_name(name, "release")
         return next((r for r in self._catalog.manifest.releases if r.name == name), None)
 
     def check_new(self, name: str) -> None:
@@ -83,12 +89,18 @@ class Releases:
         image.list_keys()
         return Saved(entry.settings, version, image)
 
-    def publish(self, name: str, tables: Mapping[str, Filled]) -> int:
+    def _save_model(self, name: str, lease: Lease | None) -> SavedModel | None:
+        catalog = self._catalog
+        if lease is not None and (lost := catalog.lost_models().get(name)):
+            return SavedModel(lost.dtype, write_model(lease, name, catalog.onnx[name]))
+        return catalog.manifest.models.get(name)
+
+    def publish(self, name: str, tables: Mapping[str, Filled], models: Mapping[str, Built]) -> int:
         catalog = self._catalog
         with self._turn() as lease:
             self.check_new(name)
             if lease is not None:
-                catalog.check_files()  # The tables that it replaces will have nothing else.
+                catalog.check_files()  # What it replaces will have nothing else.
             replaced = [catalog.entries[table] for table in tables if table in catalog.entries]
             with self._frozen(replaced) as frozen_at:
                 # With no log, a crash and a rollback could otherwise leave half of a write.
@@ -96,13 +108,20 @@ class Releases:
                     self._snapshots.take()
                 previous: dict[str, Saved | None] = dict.fromkeys(tables)
                 previous |= {entry.name: self._save(entry, frozen_at, lease) for entry in replaced}
+                previous_models = {model: self._save_model(model, lease) for model in models}
 
                 def amend(version: int) -> dict[str, Any]:
-                    release = Release(name, version, time.time(), sorted(tables))
+                    release = Release(
+                        name, version, time.time(), sorted(tables), models=sorted(models)
+                    )
                     releases = release, *catalog.manifest.releases
-                    return {"releases": releases[:_MOST_LISTED], "previous": previous}
+                    return {
+                        "releases": releases[:_MOST_LISTED],
+                        "previous": previous,
+                        "previous_models": previous_models,
+                    }
 
-                version = catalog.switch(tables, new_version=True, amend=amend)
+                version = catalog.switch(tables, models, new_version=True, amend=amend)
             self.published += 1
         _log.info("published '%s' at version %d", name, version)
         return version
@@ -126,21 +145,25 @@ class Releases:
 
             def amend(version: int) -> dict[str, Any]:
                 undone = dataclasses.replace(newest, rolled_back_at=version)
-                return {"releases": (undone, *older), "previous": {}}
+                return {"releases": (undone, *older), "previous": {}, "previous_models": {}}
 
             previous = catalog.manifest.previous.items()
             tables = {k: self._restore(k, saved) if saved else None for k, saved in previous}
-            version = catalog.switch(tables, new_version=True, amend=amend)
+            models = {
+                k: self._restore_model(k, saved) if saved else None
+                for k, saved in catalog.manifest.previous_models.items()
+            }
+            version = catalog.switch(tables, models, new_version=True, amend=amend)
             self.rolled_back += 1
         _log.info("rolled '%s' back at version %d", name, version)
         return version
 
     def _restore(self, name: str, saved: Saved) -> Filled:
-        try:
+        with _needing_room("table"):
             entry = self._catalog.restore(name, saved)
-        except OutOfMemory as error:
-            raise OutOfMemory(
-                f"{str(error).partition(';')[0]}. The tables to restore must fit beside the live "
-                "ones until they are switched in; drop a table, perhaps one of this release"
-            ) from None
         return entry, saved.contents if isinstance(saved.contents, File) else None
+
+    def _restore_model(self, name: str, saved: SavedModel) -> Built:
+        onnx = self._catalog.read_model(saved)
+        with _needing_room("model"):
+            return Built(Model(name, onnx, saved.dtype, self._catalog.computer), onnx, saved)

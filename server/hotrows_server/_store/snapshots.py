@@ -15,9 +15,10 @@ from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.directory import Directory, Lease
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, take, writes_held
-from hotrows_server._store.manifest import File, Saved
+from hotrows_server._store.manifest import File, Saved, SavedModel
 from hotrows_server._store.table_files import write_at, write_table
 from hotrows_server._store.threads import Threads, later
+from hotrows_server._store.whole_files import write_model
 
 _log = logging.getLogger("hotrows")
 
@@ -54,6 +55,7 @@ class Snapshots:
         began = time.monotonic()
         self._catalog.check_files()
         with self.turn, Lease(self._directory) as lease, self._next_log(lease) as log:
+            self._save_lost_models(lease)
             version, size = self._save(lease, log)
             self.count, self.seconds = self.count + 1, time.monotonic() - began
         _log.info(
@@ -71,6 +73,17 @@ class Snapshots:
         directory = self._directory
         with directory.doing("take a snapshot"), directory.opened(file.name, os.O_WRONLY) as fd:
             yield _NextLog(file, fd)
+
+    def _save_lost_models(self, lease: Lease) -> None:
+        catalog = self._catalog
+        if not catalog.lost_models():
+            return
+        with catalog.changing:
+            again = {
+                name: SavedModel(saved.dtype, write_model(lease, name, catalog.onnx[name]))
+                for name, saved in catalog.lost_models().items()
+            }
+            catalog.commit(models={**catalog.manifest.models, **again})
 
     def _save(self, lease: Lease, log: _NextLog | None) -> tuple[int, int]:
         catalog, engine = self._catalog, self._engine

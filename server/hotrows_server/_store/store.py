@@ -3,7 +3,7 @@
 import contextlib
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import hotrows
@@ -19,25 +19,47 @@ from hotrows_server._store.keeper import Keeper, Storage
 from hotrows_server._store.releases import Releases
 from hotrows_server._store.scan import TableCopy
 from hotrows_server._store.settings import differences
+from hotrows_server._store.uploads import Allowance
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN
+from hotrows_server.models import Runner
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """A cycle would keep a closed engine's memory until the garbage collector came by."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    return call
+
+
+def _once_dropped(previous: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """If the newest release added it, a rollback is not to drop a later one of its name."""
+    return {key: saved for key, saved in previous.items() if key != name or saved is not None}
 
 
 class Store:
     """Safe to call from any thread, once it is `ready`.
 
-    Reads and writes go straight to `engine`, which logs the writes, and dense ops to `computer`.
+    Reads and writes go straight to `engine`, which logs the writes, dense ops to `computer`, and
+    runs of models to `runner`.
     """
 
     def __init__(self, engine: _native.Engine, storage: Storage | None = None) -> None:
         self.engine = engine
         self.computer = Computer(engine)
-        self.catalog = Catalog(engine, storage.directory if storage else None)
+        self.catalog = Catalog(engine, self.computer, storage.directory if storage else None)
+        self.runner = Runner(self.computer, self.catalog.model)
+        self.catalog.on_models_retired = _weakly(self.runner.forget)
         self.keeper = Keeper(self.catalog, storage) if storage else None
         self.releases = Releases(self.catalog, self.keeper.snapshots if self.keeper else None)
         self.entry = self.catalog.entry
         self.ready = storage is None
         self._started = time.monotonic()
         self._drafts: list[weakref.ref[Draft]] = []
+        self._allowance = Allowance()
 
     def open(self) -> None:
         """Recover what is on disk."""
@@ -47,8 +69,11 @@ class Store:
 
     def close(self) -> None:
         """Take a last snapshot, and let go of the directory."""
-        if self.keeper is not None:
-            self.keeper.close()
+        try:
+            if self.keeper is not None:
+                self.keeper.close()
+        finally:
+            self.runner.forget()
 
     def create_table(self, request: pb.CreateTableRequest) -> pb.TableInfo:
         name, catalog = request.name, self.catalog
@@ -63,22 +88,35 @@ class Store:
                 return existing.info()
             catalog.check_room(name)
             entry = Entry.make(self.engine, name, settings)
-            catalog.switch({name: (entry, None)}, new_version=False)
+            catalog.switch({name: (entry, None)}, {}, new_version=False)
         return entry.info()
 
     def drop_table(self, request: pb.DropTableRequest) -> pb.DropTableReply:
         with self.catalog.changing:
             self.entry(request.name)
-            # If the newest release added it, a rollback is not to drop a later table of its name.
-            previous = dict(self.catalog.manifest.previous)
-            if previous.get(request.name) is None:
-                previous.pop(request.name, None)
+            amended = {"previous": _once_dropped(self.catalog.manifest.previous, request.name)}
             self.catalog.switch(
-                {request.name: None}, new_version=False, amend=lambda _: {"previous": previous}
+                {request.name: None}, {}, new_version=False, amend=lambda _: amended
             )
+        self._sweep()
+        return pb.DropTableReply()
+
+    def drop_model(self, request: pb.DropModelRequest) -> pb.DropModelReply:
+        name, catalog = request.name, self.catalog
+        with catalog.changing:
+            if name not in catalog.manifest.models:  # One that could not be loaded can be dropped.
+                catalog.model(name)
+            amended = {"previous_models": _once_dropped(catalog.manifest.previous_models, name)}
+            catalog.switch({}, {name: None}, new_version=False, amend=lambda _: amended)
+        self._sweep()
+        return pb.DropModelReply()
+
+    def _sweep(self) -> None:
         if self.catalog.directory is not None:
             self.catalog.directory.sweep()
-        return pb.DropTableReply()
+
+    def get_model(self, request: pb.GetModelRequest) -> pb.ModelInfo:
+        return self.catalog.model(request.name).info()
 
     def get_table(self, request: pb.GetTableRequest) -> pb.TableInfo:
         return self.entry(request.name).info()
@@ -89,7 +127,7 @@ class Store:
                 return TableCopy(self.catalog, name, state, deadline)
 
     def draft(self) -> Draft:
-        draft = Draft(self.catalog, self.releases)
+        draft = Draft(self.catalog, self.releases, self._allowance)
         self._drafts.append(weakref.ref(draft, self._drafts.remove))
         return draft
 
@@ -126,6 +164,7 @@ class Store:
             matmul=self.computer.runs_on(CUBLASLT),
             convolution=self.computer.runs_on(CUDNN),
             tables=[entry.info() for entry in self.entries()],
+            models=[model.info() for _, model in sorted(self.catalog.models.items())],
             durability=self.keeper.storage.durability if self.keeper else "none",
             snapshot_time=self.catalog.manifest.snapshot_time,
             log_bytes=self.catalog.log_bytes(),
@@ -148,9 +187,11 @@ class Method(NamedTuple):
 METHODS = {
     "CreateTable": Method("create_table", pb.CreateTableRequest, Store.create_table, "tables"),
     "DropTable": Method("drop_table", pb.DropTableRequest, Store.drop_table, "tables"),
+    "DropModel": Method("drop_model", pb.DropModelRequest, Store.drop_model, "tables"),
     "Rollback": Method("rollback", pb.RollbackRequest, Store.rollback, "tables"),
     "Snapshot": Method("snapshot", pb.SnapshotRequest, Store.snapshot, "snapshot"),
     "GetTable": Method("get_table", pb.GetTableRequest, Store.get_table),
+    "GetModel": Method("get_model", pb.GetModelRequest, Store.get_model),
     "GetStatus": Method("get_status", pb.GetStatusRequest, Store.get_status),
     "ListReleases": Method("list_releases", pb.ListReleasesRequest, Store.list_releases),
 }

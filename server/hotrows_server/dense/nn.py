@@ -6,13 +6,18 @@ keeps a copy of its weights on each that it has run on.
 
 import operator
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
 from hotrows import InvalidRequest
+from hotrows._dtypes import FLOAT32
 from hotrows._scalars import integer, number
 from hotrows_server.dense import _onnx, _windows
 from hotrows_server.dense._array import Array, array
 from hotrows_server.dense._backends import Backend
+from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._operators import Operators
 
 __all__ = [
@@ -44,7 +49,7 @@ class _Layer:
         self._given = attributes
         self._placed: dict[Backend, list[Array | None]] = {}
 
-    def _attributes(self, x: Array) -> dict[str, Any]:
+    def _attributes(self, shape: Shape) -> dict[str, Any]:
         return self._given
 
     def __call__(self, x: Any) -> Array:
@@ -52,7 +57,7 @@ class _Layer:
         if (weights := self._placed.get(x._backend)) is None:
             weights = [None if each is None else each._on(x._backend) for each in self._weights]
             self._placed[x._backend] = weights
-        return self._op.run([x, *weights], self._attributes(x))[0]
+        return self._op.run([x, *weights], self._attributes(x.shape))[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_op": self._op.name, "_placed": {}}
@@ -70,10 +75,13 @@ class _Windowed(_Layer):
 
     _geometry: tuple[Any, ...]  # The size, stride, dilation and padding.
 
-    def _attributes(self, x: Array) -> dict[str, Any]:
-        window = _windows.window(
-            _windows.spatial_rank(type(self).__name__, x.shape), *self._geometry
-        )
+    def _rank(self) -> int | None:
+        """Return its input's number of axes, if anything was given for each of them."""
+        lengths = (len(each) for each in self._geometry if np.iterable(each))
+        return next((2 + length for length in lengths), None)
+
+    def _attributes(self, shape: Shape) -> dict[str, Any]:
+        window = _windows.window(_windows.spatial_rank(type(self).__name__, shape), *self._geometry)
         return self._given | {
             "kernel_shape": window.size,
             "strides": window.stride,
@@ -186,6 +194,24 @@ class Flatten(_Layer):
         super().__init__("Flatten")
 
 
+def _input_shape(layers: list[_Layer]) -> list[int | str | None] | None:
+    """Return what the layers need of their input, or None if it may have any number of axes."""
+    early = list(takewhile(lambda layer: not isinstance(layer, Flatten), layers))
+    windowed = [layer for layer in early if isinstance(layer, _Windowed)]
+    if not windowed:
+        return None
+    if (rank := next(filter(None, (layer._rank() for layer in windowed)), None)) is None:
+        raise InvalidRequest(
+            f"a model must know how many axes its {type(windowed[0]).__name__} moves over; give "
+            "its size for each, as in (2, 2)"
+        )
+    shape: list[int | str | None] = ["batch", *[None] * (rank - 1)]
+    if conv := next((layer for layer in windowed if isinstance(layer, Conv)), None):
+        assert conv._weights[0] is not None
+        shape[1] = conv._weights[0].shape[1] * conv._given["group"]
+    return shape
+
+
 class Sequential:
     """Runs layers one after another."""
 
@@ -206,6 +232,28 @@ class Sequential:
             except InvalidRequest as error:
                 raise InvalidRequest(f"layer {at}, {error}") from None
         return out
+
+    def _leaves(self) -> Iterator[_Layer]:
+        for layer in self._layers:
+            yield from layer._leaves() if isinstance(layer, Sequential) else [layer]
+
+    def _to_onnx(self) -> bytes:
+        """For `load_model`, which knows a Sequential by this method."""
+        from hotrows_server.dense import _export  # Here, since onnx is slow to import.
+
+        layers, steps = list(self._leaves()), []
+        shape = _input_shape(layers)
+        axes: Shape = (1,) * len(shape or ())  # Attributes depend only on how many there are.
+        for at, layer in enumerate(layers):
+            try:
+                attributes = layer._attributes(axes)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"layer {at}, {error}") from None
+            weights = [each.numpy() for each in layer._weights if each is not None]
+            steps.append(_export.Step(layer._op.name, weights, attributes))
+            axes = (1, 1) if isinstance(layer, Flatten) else axes
+        dtypes = (step.weights[0].dtype for step in steps if step.op in ("Gemm", "Conv"))
+        return _export.chain(steps, next(dtypes, FLOAT32), shape)
 
     def __len__(self) -> int:
         return len(self._layers)

@@ -1,0 +1,74 @@
+"""A model's bytes on their way in, and the bound on how many all drafts hold."""
+
+import io
+import threading
+
+from hotrows import InvalidRequest, OutOfMemory, Overloaded
+from hotrows._dtypes import FLOATS
+from hotrows._formats.onnx_file import check_size
+from hotrows._sizes import bytes_text
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server import _native
+
+MAX_DRAFT_BYTES = 4 << 30
+# While a model is read, the host has its bytes, their parsed form, and the weights as arrays.
+_COPIES = 3
+
+
+class Allowance:
+    """The bytes of models that each open draft holds, or has announced."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._held: dict[object, int] = {}
+
+    def claim(self, draft: object, size: int) -> None:
+        """Make a draft's share larger, or raise."""
+        limit = bytes_text(MAX_DRAFT_BYTES)
+        if size > MAX_DRAFT_BYTES:
+            raise InvalidRequest(
+                f"the models of this release would take {bytes_text(size)}, over the limit of "
+                f"{limit}; publish them in several"
+            )
+        with self._lock:
+            others = sum(held for key, held in self._held.copy().items() if key is not draft)
+            if others + size > MAX_DRAFT_BYTES:
+                raise Overloaded(
+                    f"other loads hold {bytes_text(others)} of models, and the limit for all is "
+                    f"{limit}; try again later"
+                )
+            self._held[draft] = size
+
+    def lower(self, draft: object, size: int) -> None:
+        # With no lock, since the garbage collector may close a draft in the middle of a claim.
+        if size:
+            self._held[draft] = size
+        else:
+            self._held.pop(draft, None)
+
+
+class Upload:
+    def __init__(self, begin: pb.LoadRequest.BeginModel) -> None:
+        self.name, self.size = begin.model, begin.size
+        check_size(f"model '{self.name}'", self.size)
+        if begin.dtype and begin.dtype not in FLOATS:
+            raise InvalidRequest("a model's dtype must be one of floats, or be left out")
+        self.dtype = FLOATS[begin.dtype].name if begin.dtype else None
+        if _COPIES * self.size > (free := _native.host_free_bytes()):
+            raise OutOfMemory(
+                f"reading model '{self.name}' takes {bytes_text(_COPIES * self.size)} of host "
+                f"memory, and {bytes_text(free)} are free; drop a model, or give the server more"
+            )
+        self._data = io.BytesIO()
+
+    def add(self, piece: bytes) -> None:
+        if self._data.tell() + len(piece) > self.size:
+            raise InvalidRequest(
+                f"model '{self.name}': more bytes came than the {self.size:,} announced"
+            )
+        self._data.write(piece)
+
+    def finish(self) -> bytes:
+        if (came := self._data.tell()) != self.size:
+            raise InvalidRequest(f"model '{self.name}': {came:,} bytes came, of {self.size:,}")
+        return self._data.getvalue()

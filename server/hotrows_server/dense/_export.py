@@ -1,0 +1,45 @@
+"""Writes a chain of layers as an ONNX model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+_OPSET = 19  # The first in which AveragePool has dilations.
+
+
+class Step(NamedTuple):
+    op: str
+    weights: Sequence[NDArray[Any]]
+    attributes: dict[str, Any]
+
+
+def chain(
+    steps: Sequence[Step], dtype: np.dtype[Any], shape: Sequence[int | str | None] | None
+) -> bytes:
+    """Each step takes the result of the last. `shape` is the input's, if its rank is known."""
+    steps = steps or [Step("Identity", [], {})]
+    values = ["input", *(f"{at}.output" for at in range(len(steps) - 1)), "output"]
+    nodes, tensors = [], []
+    for at, step in enumerate(steps):
+        names = [f"{at}.weight{number}" for number in range(len(step.weights))]
+        tensors += map(numpy_helper.from_array, step.weights, names)
+        # ONNX has no `tf32`, so a model that does not ask for it runs anywhere.
+        attributes = {k: v for k, v in step.attributes.items() if v or k != "tf32"}
+        inputs = [values[at], *names]
+        nodes.append(
+            helper.make_node(step.op, inputs, [values[at + 1]], f"layer {at}", **attributes)
+        )
+    code = helper.np_dtype_to_tensor_dtype(dtype)
+    graph = helper.make_graph(
+        nodes,
+        "Sequential",
+        [helper.make_tensor_value_info("input", code, shape)],
+        [helper.make_tensor_value_info("output", code, None)],
+        tensors,
+    )
+    opsets = [helper.make_opsetid("", _OPSET)]
+    model = helper.make_model_gen_version(graph, opset_imports=opsets, producer_name="hotrows")
+    return bytes(model.SerializeToString())

@@ -47,12 +47,16 @@ def _around(shape: Shape, axis: int, rows: int) -> Shape:
 
 
 def take(x: Array, indices: Any, axis: int) -> Array:
-    listed = _indices(x, indices, x.shape[axis])
+    return take_checked(x, _indices(x, indices, x.shape[axis]), axis)
+
+
+def take_checked(x: Array, listed: Array, axis: int) -> Array:
+    """The indices are int64, beside the array, and known to be in range."""
     out = x._empty((*x.shape[:axis], *listed.shape, *x.shape[axis + 1 :]), x.dtype)
     if out.size:
         rows = x.compact().reshape(_around(x.shape, axis, x.shape[axis]))
         picked = out.reshape(_around(x.shape, axis, listed.size))
-        x._backend.kernels.rows(picked._view, rows._view, listed._view, None)
+        x._backend.kernels.rows(picked._view, rows._view, listed.compact()._view, None)
     return out
 
 

@@ -1,21 +1,19 @@
-"""Elementwise ops and reductions."""
+"""Elementwise arithmetic, comparisons and casts."""
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32, INT64, dense_dtype
-from hotrows._errors import brief
-from hotrows_server.dense import _elementwise, _layout
+from hotrows._dtypes import FLOAT32, INT32, INT64, dense_dtype
+from hotrows_server.dense import _elementwise
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._codes import MapOp, ReduceOp
-from hotrows_server.dense._elementwise import converted, floats, is_float, same_type
-from hotrows_server.dense._onnx.table import OFF, ON, Flag, Host, Ints, listed, op
-from hotrows_server.dense._reductions import reduce
+from hotrows_server.dense._codes import MapOp
+from hotrows_server.dense._elementwise import converted, floats, is_float, operand, same_type
+from hotrows_server.dense._onnx.table import OFF, ON, Flag, op
 
 # By their numbers in ONNX's TensorProto.
-_CAST_TO = {1: "float32", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 16: "bfloat16"}
+CAST_TO = {1: "float32", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 16: "bfloat16"}
 
 
 def _unary(name: str, function: MapOp) -> None:
@@ -42,45 +40,10 @@ def _variadic(name: str, function: MapOp) -> None:
         return functools.reduce(functools.partial(same_type, function), others, first)
 
 
-def _reduction(name: str, function: ReduceOp) -> None:
-    @op(name)
-    def run(
-        x: Array,
-        axes_input: Host | None = None,
-        *,
-        axes: Ints | None = None,  # As before opset 18.
-        keepdims: Flag = ON,
-        noop_with_empty_axes: Flag = OFF,
-    ) -> Array:
-        if axes_input is not None:
-            if axes is not None:
-                raise InvalidRequest("give the axes as an input or as an attribute, not both")
-            axes = listed("the axes", axes_input)
-        over = _layout.axes(axes or (() if noop_with_empty_axes else None), x.ndim)
-        if function != ReduceOp.mean or is_float(x):
-            counts = function == ReduceOp.sum and x.dtype.kind == "b"
-            dtype = None if counts else x.dtype
-            return reduce(function, x, over, bool(keepdims), dtype=dtype, of_nothing=True)
-        return _whole_mean(x, over, bool(keepdims))
-
-
-def _divide(x: Array, by: int) -> tuple[Array, Array]:
+def divide(x: Array, by: Array | int) -> tuple[Array, Array]:
     """The quotient of integers, truncated, and the remainder, which has the sign of `x`."""
     quotient = same_type(MapOp.divide, x, by)
     return quotient, x - quotient * by
-
-
-def _whole_mean(x: Array, over: Sequence[int], keepdims: bool) -> Array:
-    """The exact mean of integers, truncated."""
-    count = math.prod(x.shape[axis] for axis in over)
-    if x.dtype != INT64:
-        return same_type(MapOp.divide, x.sum(over, keepdims=keepdims), count).astype(x.dtype)
-    # Their sum may not fit, but those of their quotients and of their remainders do.
-    quotients, remainders = (part.sum(over, keepdims=keepdims) for part in _divide(x, count))
-    carried, rest = _divide(remainders, count)
-    whole = quotients + carried
-    above, below = (whole > 0) & (rest < 0), (whole < 0) & (rest > 0)
-    return whole - above.astype(INT64) + below.astype(INT64)
 
 
 _unary("Neg", MapOp.negative)
@@ -107,10 +70,6 @@ _logical("Xor", MapOp.not_equal)
 _variadic("Max", MapOp.maximum)
 _variadic("Min", MapOp.minimum)
 _variadic("Sum", MapOp.add)
-_reduction("ReduceSum", ReduceOp.sum)
-_reduction("ReduceMean", ReduceOp.mean)
-_reduction("ReduceMax", ReduceOp.max)
-_reduction("ReduceMin", ReduceOp.min)
 
 
 @op("Not")
@@ -139,33 +98,82 @@ def _pow(base: Array, exponent: Array) -> Array:
         return select(whole.astype(exponent.dtype) == exponent, exact, power.astype(base.dtype))
     if exponent.dtype.kind == "i":
         # float32 makes an odd exponent past 2^24 even, which would lose a negative base's sign.
-        lost = _divide(exponent, 2)[1].astype(FLOAT32) * (abs(exponent) > 2**24).astype(FLOAT32)
+        lost = divide(exponent, 2)[1].astype(FLOAT32) * (abs(exponent) > 2**24).astype(FLOAT32)
         power = power * same_type(MapOp.power, wide, lost)
     return converted(power, base.dtype)
-
-
-@op("Gelu")
-def _gelu(x: Array, *, approximate: str = "none") -> Array:
-    if approximate not in ("none", "tanh"):
-        raise InvalidRequest(f"approximate must be 'none' or 'tanh', not {brief(approximate)}")
-    return _elementwise.unary(MapOp.gelu if approximate == "none" else MapOp.gelu_tanh, x)
 
 
 @op("Cast")
 def _cast(x: Array, *, to: int, saturate: Flag = ON, round_mode: str = "up") -> Array:
     """The last two attributes are for 8-bit floats alone."""
-    if to not in _CAST_TO:
-        known = ", ".join(f"{number} ({name})" for number, name in _CAST_TO.items())
+    if to not in CAST_TO:
+        known = ", ".join(f"{number} ({name})" for number, name in CAST_TO.items())
         raise InvalidRequest(f"to must be one of {known}, not {to}")
-    return converted(x, dense_dtype(_CAST_TO[to]))
+    return converted(x, dense_dtype(CAST_TO[to]))
 
 
-@op("Softmax")
-def _softmax(x: Array, *, axis: int = -1) -> Array:
-    along = _layout.axis(axis, floats("it", x).ndim)
-    if not x.size:
-        return x
-    wide = converted(x, FLOAT32)
-    powers = (wide - wide.max(along, keepdims=True)).exp()
-    powers /= powers.sum(along, keepdims=True)
-    return converted(powers, x.dtype)
+@op("CastLike")
+def _cast_like(x: Array, like: Array, *, saturate: Flag = ON, round_mode: str = "up") -> Array:
+    return converted(x, like.dtype)
+
+
+@op("Mean")
+def _mean(first: Array, *others: Array) -> Array:
+    wide = (converted(operand(floats("it", first), each), FLOAT32) for each in (first, *others))
+    return converted(functools.reduce(operator.add, wide) / (1 + len(others)), first.dtype)
+
+
+@op("Reciprocal")
+def _reciprocal(x: Array) -> Array:
+    return 1 / floats("it", x)
+
+
+@op("Mod")
+def _mod(a: Array, b: Array, *, fmod: Flag = OFF) -> Array:
+    if a.dtype.kind != "i":
+        raise InvalidRequest(f"it takes integers, not {a.dtype}")
+    rest = divide(a, b)[1]
+    return rest if fmod else select((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+@op("Sign")
+def _sign(x: Array) -> Array:
+    return select(x > 0, 1, select(x < 0, -1, x))
+
+
+@op("Floor")
+def _floor(x: Array) -> Array:
+    wide = converted(floats("it", x), FLOAT32)
+    whole = wide.astype(INT32).astype(FLOAT32)
+    # From 2^23 on every float32 is whole, and may not fit in an integer.
+    floor = select(abs(wide) < 2**23, whole - (whole > wide).astype(FLOAT32), wide)
+    return converted(floor, x.dtype)
+
+
+@op("Ceil")
+def _ceil(x: Array) -> Array:
+    return -_floor(-floats("it", x))
+
+
+@op("Clip")
+def _clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    for function, bound in ((MapOp.maximum, low), (MapOp.minimum, high)):
+        if bound is not None:
+            if bound.size != 1:
+                raise InvalidRequest(f"a bound must be one number, not of shape {bound.shape}")
+            x = same_type(function, x, bound.reshape(()))
+    return x
+
+
+@op("IsNaN")
+def _is_nan(x: Array) -> Array:
+    return same_type(MapOp.not_equal, floats("it", x), x)
+
+
+@op("IsInf")
+def _is_inf(x: Array, *, detect_negative: Flag = ON, detect_positive: Flag = ON) -> Array:
+    floats("it", x)
+    if detect_negative and detect_positive:
+        return same_type(MapOp.equal, abs(x), math.inf)
+    sought = math.inf if detect_positive else -math.inf if detect_negative else math.nan
+    return same_type(MapOp.equal, x, sought)

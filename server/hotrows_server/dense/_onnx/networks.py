@@ -161,7 +161,7 @@ def _global_max_pool(x: Array) -> Array:
     return x.max(range(2, x.ndim), keepdims=True)
 
 
-@op("BatchNormalization")
+@op("BatchNormalization", outputs=3)
 def _batch_normalization(
     x: Array,
     scale: Array,

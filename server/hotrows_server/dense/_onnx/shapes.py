@@ -1,11 +1,19 @@
 """Ops that move values and change none."""
 
+import itertools
 import math
 
 from hotrows import InvalidRequest
+from hotrows._errors import brief
 from hotrows_server.dense import _layout
-from hotrows_server.dense._array import Array
-from hotrows_server.dense._onnx.table import OFF, Flag, Host, Ints, listed, op
+from hotrows_server.dense._array import Array, select
+from hotrows_server.dense._onnx.arithmetic import divide
+from hotrows_server.dense._onnx.gathers import gathered
+from hotrows_server.dense._onnx.sources import counting
+from hotrows_server.dense._onnx.table import OFF, ON, Flag, Host, Ints, listed, op, single
+
+_MOST_PARTS = 1024
+_PAD_MODES = ("constant", "edge", "reflect", "wrap")
 
 
 @op("Identity")
@@ -65,13 +73,8 @@ def _slice(
     return x[tuple(key)]
 
 
-@op("Gather")
-def _gather(x: Array, indices: Host, *, axis: int = 0) -> Array:
-    return x.take(indices, axis)
-
-
 @op("Concat")
-def _concat(first: Array, *others: Array, axis: int) -> Array:
+def concat(first: Array, *others: Array, axis: int) -> Array:
     along, parts = _layout.axis(axis, first.ndim), (first, *others)
     before, after = first.shape[:along], first.shape[along + 1 :]
     for part in others:
@@ -84,3 +87,112 @@ def _concat(first: Array, *others: Array, axis: int) -> Array:
     for part in parts:
         out[(*(slice(None),) * along, slice(start, start := start + part.shape[along]))] = part
     return out
+
+
+@op("Unsqueeze")
+def _unsqueeze(x: Array, axes: Host) -> Array:
+    given = listed("the axes", axes)
+    added = _layout.axes(given, rank := x.ndim + len(given))
+    return x._slice(tuple(None if axis in added else slice(None) for axis in range(rank)))
+
+
+@op("Squeeze")
+def _squeeze(x: Array, axes: Host | None = None) -> Array:
+    ones = tuple(axis for axis, extent in enumerate(x.shape) if extent == 1)
+    dropped = ones if axes is None else _layout.axes(listed("the axes", axes), x.ndim)
+    if not set(dropped) <= set(ones):
+        raise InvalidRequest(f"axes {dropped} of shape {x.shape} do not all have an extent of 1")
+    return x._slice(tuple(0 if axis in dropped else slice(None) for axis in range(x.ndim)))
+
+
+@op("Split", outputs=_MOST_PARTS)
+def _split(
+    x: Array, split: Host | None = None, *, axis: int = 0, num_outputs: int | None = None
+) -> tuple[Array, ...]:
+    along = _layout.axis(axis, x.ndim)
+    extent = x.shape[along]
+    if split is not None:
+        sizes = listed("the sizes", split, _MOST_PARTS)
+    elif num_outputs is not None:
+        each = -(-extent // num_outputs)
+        sizes = (*[each] * (num_outputs - 1), extent - each * (num_outputs - 1))
+    else:
+        raise InvalidRequest("give the sizes as an input, or the attribute num_outputs")
+    if min(sizes, default=-1) < 0 or sum(sizes) != extent or num_outputs not in (None, len(sizes)):
+        raise InvalidRequest(
+            f"an axis of {extent} cannot be cut into {num_outputs or len(sizes)} parts of sizes "
+            f"{brief(sizes)}"
+        )
+    cuts = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return tuple(x[(*[slice(None)] * along, slice(*cut))] for cut in cuts)
+
+
+@op("Tile")
+def _tile(x: Array, repeats: Host) -> Array:
+    counts = listed("the repeats", repeats)
+    if len(counts) != x.ndim or min(counts, default=0) < 0:
+        raise InvalidRequest(f"shape {x.shape} needs a count for each axis, not {counts}")
+    # A repeat is a broadcast axis outside the one that it repeats.
+    spread = [
+        pair
+        for count, extent, stride in zip(counts, *x._view[3:], strict=True)
+        for pair in ((count, 0), (extent, stride))
+        if pair[0] != 1
+    ]
+    copies = x._strided(tuple(n for n, _ in spread), tuple(stride for _, stride in spread))
+    return copies.reshape([count * extent for count, extent in zip(counts, x.shape, strict=True)])
+
+
+def _extended(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
+    if not (extent := x.shape[axis]):
+        raise InvalidRequest(f"axis {axis} has no values to pad with")
+    places = counting(x, before + extent + after, -before)
+    if mode == "edge" or extent == 1:
+        return gathered(x, places.maximum(0).minimum(extent - 1), axis)
+    period = extent if mode == "wrap" else 2 * (extent - 1)
+    places = divide(places + before * period, period)[1]
+    return gathered(x, places if mode == "wrap" else places.minimum(period - places), axis)
+
+
+@op("Pad")
+def _pad(
+    x: Array,
+    pads: Host,
+    value: Array | None = None,
+    axes: Host | None = None,
+    *,
+    mode: str = "constant",
+) -> Array:
+    if mode not in _PAD_MODES:
+        raise InvalidRequest(f"mode must be one of {', '.join(_PAD_MODES)}, not {brief(mode)}")
+    along = _layout.axes(None if axes is None else listed("the axes", axes), x.ndim)
+    if len(amounts := listed("the pads", pads, 2 * _layout.MAX_RANK)) != 2 * len(along):
+        raise InvalidRequest(
+            f"pads must be {2 * len(along)} integers, the starts and then the ends, not {amounts}"
+        )
+    margins = [(0, 0)] * x.ndim
+    for axis, before, after in zip(along, amounts, amounts[len(along) :], strict=False):
+        start, end = max(-before, 0), x.shape[axis] + min(after, 0)  # A negative pad crops.
+        if start > end:
+            raise InvalidRequest(f"pads {amounts} crop more than there is of shape {x.shape}")
+        x = x[(*[slice(None)] * axis, slice(start, end))]
+        margins[axis] = max(before, 0), max(after, 0)
+    if mode != "constant" or not any(map(any, margins)):
+        for axis, margin in enumerate(margins):
+            x = _extended(x, axis, *margin, mode) if any(margin) else x
+        return x
+    pairs = list(zip(x.shape, margins, strict=True))
+    out = x._empty(tuple(extent + sum(margin) for extent, margin in pairs), x.dtype)
+    out[...] = False if value is None else value.reshape(())
+    out[tuple(slice(before, before + extent) for extent, (before, _) in pairs)] = x
+    return out
+
+
+@op("Trilu")
+def _triangle(x: Array, k: Host | None = None, *, upper: Flag = ON) -> Array:
+    if x.ndim < 2:
+        raise InvalidRequest(f"it takes matrices, not shape {x.shape}")
+    rows, columns = x.shape[-2:]
+    diagonal = 0 if k is None else min(max(single("k", k), -rows), columns)
+    edge, across = counting(x, rows, diagonal)[:, None], counting(x, columns)
+    return select(across >= edge if upper else across <= edge, x, False)

@@ -1,13 +1,14 @@
 """What an op takes, which is read off its function's signature.
 
-Positional parameters are its inputs: an `Array`, or `Host` for integers that decide a shape or are
-checked, and so stay on the host. Keyword-only ones are its attributes.
+Positional parameters are its inputs: an `Array`; `Host` for integers that decide a shape, and so
+stay on the host; `Known` for other values that do; or `Indices`, which may be on either side.
+Keyword-only ones are its attributes. An op with optional outputs gives `num_outputs` of them.
 """
 
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NewType, TypeVar
+from typing import Any, NamedTuple, NewType, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +20,22 @@ from hotrows_server.dense._array import Array
 from hotrows_server.dense._layout import MAX_RANK
 
 Host = NewType("Host", NDArray[np.int64])
+Known = NewType("Known", NDArray[Any])
 Flag = NewType("Flag", int)
 OFF, ON = Flag(0), Flag(1)
 Ints = tuple[int, ...]
+Scalar = float | NDArray[Any]  # Only a model's file can give an array, and so a dtype.
+
+
+class Unseen(NamedTuple):
+    """Indices on the device, which the host must not wait for."""
+
+    values: Array
+    # The op adds a bool that will be true if any is out of range, and what to say then.
+    checks: list[tuple[Array, str]]
+
+
+Indices = Host | Unseen
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _KINDS: dict[Any, tuple[str, Callable[[Any], bool]]] = {
@@ -30,6 +44,7 @@ _KINDS: dict[Any, tuple[str, Callable[[Any], bool]]] = {
     float: ("a number", lambda value: isinstance(value, int | float)),
     str: ("a string", lambda value: isinstance(value, str)),
     Ints: ("a list of integers", lambda value: isinstance(value, tuple)),
+    Scalar: ("one number", lambda value: np.size(value) == 1 and not isinstance(value, str | None)),
 }
 
 
@@ -41,12 +56,15 @@ def _plain(annotation: Any) -> Any:
 
 def _integers(values: Any) -> bool:
     """An empty list has no type of its own."""
+    if isinstance(values, Unseen):
+        return values.values.dtype.kind == "i"
     return isinstance(values, np.ndarray) and (values.dtype.kind == "i" or not values.size)
 
 
 class Op:
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], outputs: int = 1) -> None:
         self.name = name
+        self.most_outputs = outputs
         self._function = function
         parameters = inspect.signature(function).parameters.values()
         inputs = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
@@ -54,12 +72,18 @@ class Op:
         self._least = sum(each.default is each.empty for each in named)
         self._most = len(named) if named == inputs else MAX_INPUTS
         self._variadic = named != inputs
-        self.on_host = {at for at, each in enumerate(named) if _plain(each.annotation) is Host}
+        kinds = dict(enumerate(_plain(each.annotation) for each in named))
+        self.indices = {at for at, kind in kinds.items() if kind == Indices}
+        self._known = {at for at, kind in kinds.items() if kind is Known}
+        self.on_host = {at for at, kind in kinds.items() if kind is not Array}
         self.attributes = {each.name: each for each in parameters if each not in inputs}
 
-    def check(self, inputs: Sequence[object], attributes: Mapping[str, Any]) -> None:
+    def check(
+        self, inputs: Sequence[object], attributes: Mapping[str, Any], any_number: bool = False
+    ) -> None:
         """Check what needs no shapes. An input that is left out is None."""
-        if not self._least <= len(inputs) <= self._most:
+        most = len(inputs) if any_number and self._variadic else self._most
+        if not self._least <= len(inputs) <= most:
             count = f"{self._least} to {self._most}" if self._most > self._least else self._least
             raise InvalidRequest(f"{self.name} takes {count} inputs, not {len(inputs)}")
         for at, value in enumerate(inputs):
@@ -69,18 +93,27 @@ class Op:
             if name not in self.attributes:
                 known = ", ".join(sorted(self.attributes)) or "none"
                 raise InvalidRequest(f"{self.name} has no attribute {brief(name)}; it has {known}")
-            wanted, suits = _KINDS[_plain(self.attributes[name].annotation)]
+            kind, suits = _KINDS[_plain(self.attributes[name].annotation)]
             if not suits(value):
-                raise InvalidRequest(f"{self.name}: {name} must be {wanted}, not {brief(value)}")
+                raise InvalidRequest(f"{self.name}: {name} must be {kind}, not {brief(value)}")
         for name, each in self.attributes.items():
             if each.default is each.empty and name not in attributes:
                 raise InvalidRequest(f"{self.name} needs the attribute {name}")
+        if not 1 <= (wanted := attributes.get("num_outputs", 1)) <= self.most_outputs:
+            raise InvalidRequest(
+                f"{self.name} gives 1 to {self.most_outputs} outputs, not {wanted}"
+            )
 
     def run(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
         try:
             for at, given in enumerate(inputs):
-                if at in self.on_host and given is not None and not _integers(given):
-                    raise InvalidRequest(f"input {at} must be integers, not {given.dtype}")
+                if at not in self.on_host or given is None:
+                    continue
+                if at in self._known and not isinstance(given, np.ndarray):
+                    raise InvalidRequest(f"input {at} must be an array, not rows of a table")
+                if at not in self._known and not _integers(given):
+                    dtype = (given.values if isinstance(given, Unseen) else given).dtype
+                    raise InvalidRequest(f"input {at} must be integers, not {dtype}")
             outputs = self._function(*inputs, **attributes)
         except InvalidRequest as error:
             raise InvalidRequest(f"{self.name}: {error}") from None
@@ -90,9 +123,9 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
-def op(name: str) -> Callable[[_F], _F]:
+def op(name: str, outputs: int = 1) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
-        OPS[name] = Op(name, function)
+        OPS[name] = Op(name, function, outputs)
         return function
 
     return register
@@ -104,10 +137,17 @@ def find(name: str) -> Op:
     return OPS[name]
 
 
-def listed(what: str, values: Host) -> Ints:
+def listed(what: str, values: Host, most: int = MAX_RANK) -> Ints:
     """Return an input that has a number for each axis."""
-    if values.ndim > 1 or values.size > MAX_RANK:
+    if values.ndim > 1 or values.size > most:
         raise InvalidRequest(
-            f"{what} must be a list of up to {MAX_RANK} integers, not of shape {values.shape}"
+            f"{what} must be a list of up to {most} integers, not of shape {values.shape}"
         )
     return tuple(map(int, values.reshape(-1)))
+
+
+def single(what: str, values: NDArray[Any]) -> Any:
+    """Return an input that is one number."""
+    if values.size != 1:
+        raise InvalidRequest(f"{what} must be one number, not of shape {values.shape}")
+    return values.item()

@@ -1,0 +1,100 @@
+"""Activations that are more than one kernel's name. Those of several steps work in float32."""
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import BOOL, FLOAT32
+from hotrows._errors import brief
+from hotrows_server.dense import _elementwise, _layout
+from hotrows_server.dense._array import Array, select
+from hotrows_server.dense._codes import MapOp
+from hotrows_server.dense._elementwise import converted, floats, operand
+from hotrows_server.dense._onnx.table import Known, op, single
+
+
+def widened(x: Array) -> Array:
+    return converted(floats("it", x), FLOAT32)
+
+
+@op("Gelu")
+def _gelu(x: Array, *, approximate: str = "none") -> Array:
+    if approximate not in ("none", "tanh"):
+        raise InvalidRequest(f"approximate must be 'none' or 'tanh', not {brief(approximate)}")
+    return _elementwise.unary(MapOp.gelu if approximate == "none" else MapOp.gelu_tanh, x)
+
+
+@op("Softmax")
+def _softmax(x: Array, *, axis: int = -1) -> Array:
+    along, wide = _layout.axis(axis, x.ndim), widened(x)
+    if not x.size:
+        return x
+    powers = (wide - wide.max(along, keepdims=True)).exp()
+    powers /= powers.sum(along, keepdims=True)
+    return converted(powers, x.dtype)
+
+
+@op("LogSoftmax")
+def _log_softmax(x: Array, *, axis: int = -1) -> Array:
+    along, wide = _layout.axis(axis, x.ndim), widened(x)
+    if not x.size:
+        return x
+    shifted = wide - wide.max(along, keepdims=True)
+    shifted -= shifted.exp().sum(along, keepdims=True).log()
+    return converted(shifted, x.dtype)
+
+
+@op("LeakyRelu")
+def _leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
+    scaled = floats("it", x) * alpha
+    return x.maximum(scaled) if 0 < alpha <= 1 else select(x < 0, scaled, x)
+
+
+@op("PRelu")
+def _parametric_relu(x: Array, slope: Array) -> Array:
+    return select(x < 0, x * operand(x, slope).broadcast_to(x.shape), x)
+
+
+@op("Elu")
+def _elu(x: Array, *, alpha: float = 1.0) -> Array:
+    wide = widened(x)
+    return converted(select(wide < 0, (wide.exp() - 1) * alpha, wide), x.dtype)
+
+
+@op("Softplus")
+def _softplus(x: Array) -> Array:
+    wide = widened(x)
+    small = (-abs(wide)).exp()
+    # Adding 1 would lose the digits of a small value, whose logarithm is then nearly itself.
+    return converted(wide.relu() + select(small < 2**-12, small, (small + 1).log()), x.dtype)
+
+
+@op("HardSigmoid")
+def _hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return converted((widened(x) * alpha + beta).relu().minimum(1), x.dtype)
+
+
+@op("HardSwish")
+def _hard_swish(x: Array) -> Array:
+    return x * _hard_sigmoid(x, alpha=1 / 6)
+
+
+@op("Swish")
+def _swish(x: Array, *, alpha: float = 1.0) -> Array:
+    return x * (x if alpha == 1 else floats("it", x) * alpha).sigmoid()
+
+
+@op("Dropout", outputs=2)
+def _dropout(
+    x: Array,
+    ratio: Known | None = None,
+    training_mode: Known | None = None,
+    *,
+    seed: int = 0,
+    num_outputs: int = 1,
+) -> tuple[Array, ...]:
+    training = training_mode is not None and single("training_mode", training_mode)
+    if training and (ratio is None or single("the ratio", ratio)):
+        raise InvalidRequest("it drops nothing at random; export the model after calling eval()")
+    if num_outputs == 1:
+        return (x,)
+    kept = x._empty((), BOOL)
+    kept.fill(True)
+    return x, kept.broadcast_to(x.shape)

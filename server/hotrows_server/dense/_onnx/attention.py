@@ -1,0 +1,113 @@
+"""Scaled dot-product attention, in float32 whatever `softmax_precision` asks for."""
+
+import math
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import BOOL, FLOAT32, INT64
+from hotrows_server.dense._array import Array, select
+from hotrows_server.dense._elementwise import converted, operand
+from hotrows_server.dense._matmul import matmul
+from hotrows_server.dense._onnx.activations import widened
+from hotrows_server.dense._onnx.shapes import concat
+from hotrows_server.dense._onnx.sources import counting
+from hotrows_server.dense._onnx.table import OFF, Flag, op
+
+
+def _by_head(x: Array, heads: int | None) -> Array:
+    """Return [batch, heads, length, size]."""
+    if x.ndim == 4 and heads in (None, x.shape[1]):
+        return x
+    if x.ndim != 3 or heads is None or heads < 1 or x.shape[2] % heads:
+        raise InvalidRequest(f"shape {x.shape} is not one of {heads or 'a given number of'} heads")
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).permute(0, 2, 1, 3)
+
+
+def _product(a: Array, b: Array) -> Array:
+    """Each of b's heads serves a group of a's."""
+    batch, heads, length, size = a.shape
+    grouped = a.reshape(batch, b.shape[1], heads // b.shape[1] * length, size)
+    product = matmul(grouped, widened(b), tf32=b.dtype != FLOAT32)
+    return product.reshape(batch, heads, length, b.shape[3])
+
+
+def _masked(scores: Array, mask: Array) -> Array:
+    """Keys past the mask's end are hidden."""
+    if mask.ndim and (short := scores.shape[-1] - mask.shape[-1]) > 0:
+        rest = mask._empty((*mask.shape[:-1], short), mask.dtype)
+        rest.fill(False if mask.dtype == BOOL else -math.inf)
+        mask = concat(mask, rest, axis=-1)
+    if mask.dtype == BOOL:
+        return select(mask.broadcast_to(scores.shape), scores, -math.inf)
+    return scores + widened(mask).broadcast_to(scores.shape)
+
+
+def _in_reach(scores: Array, past: int, lengths: Array | None, back: int, ahead: int) -> Array:
+    """Hide the keys too far from each query, where a reach is not -1, and those of padding."""
+    if lengths is None and back == ahead == -1:
+        return scores
+    batch, _, count, width = scores.shape
+    keys, places = counting(scores, width), counting(scores, count, past)[:, None]
+    if lengths is not None:
+        lengths = converted(lengths, INT64).reshape(batch, 1, 1, 1)
+        places = places + (lengths - count)
+        scores = select(keys < lengths, scores, -math.inf)
+    if back >= 0:
+        scores = select(places - keys <= back, scores, -math.inf)
+    return scores if ahead < 0 else select(keys - places <= ahead, scores, -math.inf)
+
+
+@op("Attention", outputs=4)
+def _attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    lengths: Array | None = None,
+    *,
+    is_causal: Flag = OFF,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+    num_outputs: int = 1,
+) -> tuple[Array, ...]:
+    if qk_matmul_output_mode not in range(4) or min(left_window_size, right_window_size) < -1:
+        raise InvalidRequest("qk_matmul_output_mode must be 0 to 3, and windows' sizes -1 or more")
+    queries = _by_head(q, q_num_heads)
+    k, v, past = _by_head(operand(q, k), kv_num_heads), _by_head(v, kv_num_heads), 0
+    if past_key is not None and past_value is not None and lengths is None:
+        k, v = concat(past_key, k, axis=2), concat(past_value, v, axis=2)
+        past = past_key.shape[2]
+    elif past_key is not None or past_value is not None:
+        raise InvalidRequest("past keys and values come together, and without nonpad_kv_seqlen")
+    batch, heads, length, size = queries.shape
+    suited = k.shape[:3] == v.shape[:3] and (k.shape[0], k.shape[3]) == (batch, size)
+    if not suited or 0 in k.shape[1:] or heads % k.shape[1]:
+        raise InvalidRequest(
+            f"by head, queries {queries.shape}, keys {k.shape} and values {v.shape} do not agree"
+        )
+
+    scaled = widened(queries) * (size**-0.5 if scale is None else scale)
+    stages = [scores := _product(scaled, k.permute(0, 1, 3, 2))]
+    stages.append(scores := (scores / softcap).tanh() * softcap if softcap > 0 else scores)
+    scores = scores if mask is None else _masked(scores, mask)
+    ahead = 0 if is_causal else right_window_size
+    stages.append(scores := _in_reach(scores, past, lengths, left_window_size, ahead))
+    # A query that sees no key gets zeros. For any other the sum is 1 or more.
+    highest = scores.max(-1, keepdims=True)
+    weights = (scores - select(highest == -math.inf, 0, highest)).exp()
+    weights /= weights.sum(-1, keepdims=True).maximum(1)
+    stages.append(weights)
+
+    out = converted(_product(weights, v), q.dtype)
+    if q.ndim == 3:
+        out = out.permute(0, 2, 1, 3).reshape(batch, length, heads * v.shape[3])
+    if num_outputs < 4:
+        return (out, k, v)[:num_outputs]
+    return out, k, v, converted(stages[qk_matmul_output_mode], q.dtype)

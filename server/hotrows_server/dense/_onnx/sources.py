@@ -1,0 +1,86 @@
+"""Ops whose results come from shapes and from values on the host.
+
+Those with no input on a device leave their results on the CPU.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import FLOAT32, INT64
+from hotrows_server.dense._array import Array, upload
+from hotrows_server.dense._backends import backend_of
+from hotrows_server.dense._onnx.table import Host, Known, Scalar, listed, op, single
+
+_MOST_VALUES = 1 << 22
+
+
+def counting(like: Array, count: int, start: int = 0) -> Array:
+    """Return consecutive integers beside an array."""
+    out = like._empty((count,), INT64)  # First, so that a dry run refuses what is too large.
+    if count:
+        host = np.arange(start, start + count, dtype=INT64)
+        like._backend.kernels.upload(out._view, host.ctypes.data)
+    return out
+
+
+def _on_cpu(values: NDArray[Any]) -> Array:
+    return upload(backend_of("cpu"), values)
+
+
+def _bound(count: float) -> None:
+    if count > _MOST_VALUES:
+        raise InvalidRequest(f"{count:,.0f} values are over its limit of {_MOST_VALUES:,}")
+
+
+def shape_of(shape: tuple[int, ...], start: int = 0, end: int | None = None) -> NDArray[np.int64]:
+    return np.array(shape[start:end], INT64)
+
+
+def size_of(shape: tuple[int, ...]) -> NDArray[np.int64]:
+    return np.array(math.prod(shape), INT64)
+
+
+@op("Shape")
+def _shape(x: Array, *, start: int = 0, end: int | None = None) -> Array:
+    return upload(x._backend, shape_of(x.shape, start, end))
+
+
+@op("Size")
+def _size(x: Array) -> Array:
+    return upload(x._backend, size_of(x.shape))
+
+
+def filler(value: Scalar = 0.0) -> NDArray[Any]:
+    """Return ConstantOfShape's attribute as an array with no axes."""
+    with np.errstate(over="ignore"):
+        return np.asarray(value, FLOAT32 if isinstance(value, float) else None).reshape(())
+
+
+@op("ConstantOfShape")
+def _constant_of_shape(shape: Host, *, value: Scalar = 0.0) -> Array:
+    return _on_cpu(filler(value)).broadcast_to(listed("the shape", shape))
+
+
+@op("Range")
+def _range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> Array:
+    """Floats are worked out in float64, whatever `stash_type` asks for."""
+    if not start.dtype == limit.dtype == delta.dtype or start.dtype.kind == "b":
+        raise InvalidRequest(
+            f"it takes numbers of one dtype, not {start.dtype}, {limit.dtype} and {delta.dtype}"
+        )
+    first, end, step = (single("each input", each) for each in (start, limit, delta))
+    if not step or not all(map(math.isfinite, (first, end, step))):
+        raise InvalidRequest(f"there is no range from {first} to {end} in steps of {step}")
+    count = -((first - end) // step) if start.dtype.kind == "i" else math.ceil((end - first) / step)
+    _bound(count)
+    return _on_cpu((first + step * np.arange(max(count, 0))).astype(start.dtype))
+
+
+@op("NonZero")
+def _non_zero(x: Known) -> Array:
+    _bound(x.size * x.ndim)
+    return _on_cpu(np.argwhere(x).T.astype(INT64))

@@ -1,0 +1,89 @@
+"""A model's graph, free of ONNX's messages. Values are numbers; names are only for messages."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows import InvalidRequest
+from hotrows_server.dense._onnx import Op
+
+
+class Port(NamedTuple):
+    """An input or an output. An axis is an extent, the name of a dynamic one, or None."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...] | None  # None if even the rank is unknown.
+
+
+@dataclass(eq=False)
+class Node:
+    op: Op
+    inputs: list[int | None]
+    outputs: list[int]
+    attributes: dict[str, Any]
+    label: str  # As messages name it.
+
+    @property
+    def reads(self) -> list[int]:
+        return [value for value in self.inputs if value is not None]
+
+    def input(self, at: int) -> int | None:
+        return self.inputs[at] if at < len(self.inputs) else None
+
+
+@contextlib.contextmanager
+def blaming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{label}, {error}") from None
+
+
+@dataclass
+class Graph:
+    """Each node comes after those that make its inputs."""
+
+    nodes: list[Node] = field(default_factory=list)
+    inputs: dict[int, Port] = field(default_factory=dict)
+    outputs: list[tuple[int, Port]] = field(default_factory=list)
+    constants: dict[int, NDArray[Any]] = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)  # Of each value, quoted.
+    dtypes: list[np.dtype[Any]] = field(default_factory=list)
+
+    def value(self, label: str, dtype: np.dtype[Any]) -> int:
+        self.labels.append(label)
+        self.dtypes.append(dtype)
+        return len(self.labels) - 1
+
+    def constant(self, label: str, values: NDArray[Any]) -> int:
+        self.constants[value := self.value(label, values.dtype)] = values
+        return value
+
+    def known(self, value: int | None) -> NDArray[Any] | None:
+        return None if value is None else self.constants.get(value)
+
+    def readers(self) -> defaultdict[int, list[Node | None]]:
+        """Return who reads each value, once for each time. None stands for an output."""
+        found: defaultdict[int, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.reads:
+                found[value].append(node)
+        for value, _ in self.outputs:
+            found[value].append(None)
+        return found
+
+    def prune(self) -> None:
+        """Drop the nodes and constants that no output needs."""
+        needed, kept = {value for value, _ in self.outputs}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.reads)
+                kept.append(node)
+        self.nodes = kept[::-1]
+        self.constants = {key: each for key, each in self.constants.items() if key in needed}

@@ -1,0 +1,69 @@
+"""What a graph knows of ops beyond the table: the ones that it rewrites them to, and dtypes."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import BOOL, FLOAT32, INT64, dense_dtype
+from hotrows_server.dense._array import Array
+from hotrows_server.dense._matmul import matmul
+from hotrows_server.dense._onnx import OPS, Op
+from hotrows_server.dense._onnx.arithmetic import CAST_TO
+from hotrows_server.dense._onnx.sources import filler, shape_of, size_of
+from hotrows_server.dense._onnx.table import OFF, Flag, Host, Known, single
+
+# These read their input's shape, and none of its values.
+MEASURES: dict[str, Any] = {"Shape": shape_of, "Size": size_of}
+CAST_CODES = {dense_dtype(name): code for code, name in CAST_TO.items()}
+COMPARISONS = frozenset(
+    {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
+)
+_COUNTS = frozenset({"Shape", "Size", "NonZero", "ArgMax", "ArgMin"})
+
+
+def _linear(name: str, activation: Literal["relu", "gelu"] | None) -> Op:
+    def run(
+        a: Array, b: Array, bias: Array | None = None, *, transB: Flag = OFF, tf32: Flag = OFF
+    ) -> Array:
+        return matmul(a, b.T if transB else b, bias=bias, activation=activation, tf32=bool(tf32))
+
+    return Op(name, run)
+
+
+def _squeeze_if(x: Array, axes: Host, condition: Known) -> Array:
+    return OPS["Squeeze"].run([x, axes], {})[0] if single("the condition", condition) else x
+
+
+LINEAR = _linear("MatMul+Add", None)
+LINEAR_RELU = _linear("MatMul+Add+Relu", "relu")
+LINEAR_GELU = _linear("MatMul+Add+Gelu", "gelu")
+SQUEEZE_IF = Op("If", _squeeze_if)
+
+
+def output_dtypes(
+    op: Op, inputs: Sequence[np.dtype[Any] | None], attributes: dict[str, Any], count: int
+) -> list[np.dtype[Any]]:
+    """The op has passed its check, so the inputs that it needs are there."""
+    dtypes: list[Any] = [inputs[0]] * count
+    if op.name in COMPARISONS:
+        dtypes[0] = BOOL
+    elif op.name in _COUNTS or (op.name == "ReduceSum" and inputs[0] == BOOL):
+        dtypes[0] = INT64
+    elif op.name in ("Where", "CastLike"):
+        dtypes[0] = inputs[1]
+    elif op.name == "ConstantOfShape":
+        dtypes[0] = filler(**attributes).dtype
+    elif op.name == "Cast":
+        if attributes["to"] not in CAST_TO:
+            known = ", ".join(f"{code} ({name})" for code, name in CAST_TO.items())
+            raise InvalidRequest(f"Cast: to must be one of {known}, not {attributes['to']}")
+        dtypes[0] = dense_dtype(CAST_TO[attributes["to"]])
+    elif op.name in ("Dropout", "LayerNormalization"):
+        dtypes[1:] = [BOOL if op.name == "Dropout" else FLOAT32] * (count - 1)
+    elif op.name == "BatchNormalization":
+        dtypes[1:] = inputs[3:]
+    elif op.name == "Attention":
+        dtypes[1:3] = inputs[1:3]
+    return dtypes[:count]

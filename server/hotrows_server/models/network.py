@@ -1,0 +1,96 @@
+"""An ONNX model, read, checked and optimised, and ready to be placed on a backend."""
+
+from typing import Any
+
+import numpy as np
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import FLOAT32, FLOATS, float_code
+from hotrows_server.dense._array import Array
+from hotrows_server.dense._backends import Backend
+from hotrows_server.dense._backends.dry_run import DryDevice, Limits
+from hotrows_server.models import optimiser, placement, precision
+from hotrows_server.models.evaluator import Evaluation, Placed, filter_order
+from hotrows_server.models.graph import Port
+from hotrows_server.models.host import distinct, send, stand_in
+
+__all__ = ["Evaluation", "Network", "Placed", "Port"]
+
+_TRIAL_LIMITS = Limits(1 << 30, 1 << 62, 1 << 62)
+_TRIAL_EXTENTS = (2, 1, 840)
+
+
+class _Trial(DryDevice):
+    """Notes that a run was refused for its size, which a real one's limits may allow."""
+
+    too_large = False
+
+    def allocate(self, size: int) -> Any:
+        self.too_large |= self.held + size > _TRIAL_LIMITS.held_bytes
+        return super().allocate(size)
+
+
+class Network:
+    """Raises InvalidRequest for a model that cannot run. It takes host memory alone."""
+
+    def __init__(self, data: bytes, dtype: str | None = None) -> None:
+        from hotrows_server.models import reader  # It imports onnx, which is slow.
+
+        narrow = FLOAT32 if dtype is None else FLOATS[float_code(dtype)]
+        graph = self._graph = reader.read(data)
+        optimiser.optimise(graph)
+        if narrow != FLOAT32:
+            precision.narrow(graph, narrow, placement.place(graph).static)
+        self._placement = placement.place(graph)
+        self.inputs: tuple[Port, ...] = tuple(graph.inputs.values())
+        self.outputs: tuple[Port, ...] = tuple(port for _, port in graph.outputs)
+        # Those whose values decide shapes.
+        self.host_inputs = frozenset(
+            graph.inputs[each].name for each in self._placement.host_inputs
+        )
+        self.ops = [node.op.name for node in graph.nodes]
+        self.nbytes = sum(
+            distinct(graph.constants[each]).nbytes for each in self._placement.on_device
+        )
+        self._try_out()
+
+    def _refusal(self, extent: int) -> str | None:
+        """Return why a run fails if each dynamic axis has this extent."""
+        dry = Backend("dry", device := _Trial(_TRIAL_LIMITS))
+        constants = self._graph.constants
+        weights = {
+            value: stand_in(dry, constants[value].shape, constants[value].dtype)
+            for value in self._placement.on_device
+        }
+        try:
+            inputs = {
+                name: stand_in(
+                    dry, tuple(n if isinstance(n, int) else extent for n in shape or ()), dtype
+                )
+                for name, dtype, shape in self.inputs
+            }
+            Placed(self._graph, self._placement, dry, weights).evaluate(inputs)
+        except InvalidRequest as error:
+            return None if device.too_large else str(error)
+        return None
+
+    def _try_out(self) -> None:
+        """Refuse a model that fails in the same words whatever its dynamic axes are."""
+        if self.host_inputs or any(port.shape is None for port in self.inputs):
+            return
+        first, *others = _TRIAL_EXTENTS
+        if (why := self._refusal(first)) and all(self._refusal(each) == why for each in others):
+            raise InvalidRequest(why)
+
+    def place(self, backend: Backend) -> Placed:
+        """Upload the weights. The host keeps its copies only if the backend is a dry one."""
+        graph = self._graph
+        filters = {node.inputs[1] for node in graph.nodes if node.op.name == "Conv"}
+        weights: dict[int, Array] = {}
+        for value in sorted(self._placement.on_device):
+            values = graph.constants[value]
+            order = filter_order(backend, values) if value in filters else range(values.ndim)
+            weights[value] = send(backend, values.transpose(order)).permute(np.argsort(order))
+        if not isinstance(backend.kernels, DryDevice):
+            graph.constants = {value: graph.constants[value] for value in self._placement.on_host}
+        return Placed(graph, self._placement, backend, weights)

@@ -1,0 +1,148 @@
+"""Moves a graph to 16 bits, but for the parts that 16 bits would ruin.
+
+Products and convolutions are narrow, and so is what follows them, until it meets a float32 value:
+an input, a sum or a power, or a constant such as a mask's -1e9 or a norm's 1e-12.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import FLOAT32, FLOATS, largest
+from hotrows_server.dense._onnx import OPS
+from hotrows_server.models.graph import Graph, Node
+from hotrows_server.models.graph_ops import (
+    CAST_CODES,
+    LINEAR,
+    LINEAR_GELU,
+    LINEAR_RELU,
+    MEASURES,
+    output_dtypes,
+)
+from hotrows_server.models.host import distinct
+
+_FLOATS = frozenset(FLOATS.values())
+_PRODUCTS = frozenset(
+    {"MatMul", "Gemm", "Conv", "Einsum", LINEAR.name, LINEAR_RELU.name, LINEAR_GELU.name}
+)
+# Their results may leave the range of 16 bits, or are the parts of a norm.
+_WIDE = frozenset(
+    {"Exp", "Log", "Pow", "Reciprocal", "CumSum", "LogSoftmax"}
+    | {f"Reduce{kind}" for kind in ("Sum", "Mean", "L1", "L2", "SumSquare", "Prod")}
+)
+# They work in float32 inside, and take each operand after the first as it comes.
+_NORMS = frozenset({"BatchNormalization", "LayerNormalization", "RMSNormalization"})
+_MOVES = frozenset(
+    {"Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Split", "Pad"}
+)
+# A constant whose largest value is outside this is taken for an epsilon or a mask.
+_ORDINARY = 2.0**-13, 2.0**10
+
+
+class _Narrower:
+    def __init__(self, graph: Graph, narrow: np.dtype[Any]) -> None:
+        self._graph, self._narrow = graph, narrow
+        self._readers = graph.readers()
+        self._nodes: list[Node] = []
+        self._casts: dict[tuple[int, np.dtype[Any]], int] = {}
+        self._peaks: dict[int, float] = {}
+        # What only moves values on their way to products may as well move 16 bits.
+        self._narrowed: set[Node | None] = set()
+        for node in reversed(graph.nodes):
+            readers = (
+                each
+                for value in node.outputs
+                for each in self._readers[value]
+                if each is None or each.op.name not in MEASURES
+            )
+            moves = node.op.name in _MOVES and self._narrowed.issuperset(readers)
+            if moves or node.op.name in _PRODUCTS:
+                self._narrowed.add(node)
+
+    def _peak(self, value: int) -> float:
+        """Return a constant's largest finite magnitude."""
+        if value not in self._peaks:
+            sizes = np.abs(distinct(self._graph.constants[value]), dtype=FLOAT32)
+            self._peaks[value] = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
+        return self._peaks[value]
+
+    def _ordinary(self, value: int) -> bool:
+        return not (peak := self._peak(value)) or _ORDINARY[0] <= peak <= _ORDINARY[1]
+
+    def _cast(self, value: int, dtype: np.dtype[Any], label: str) -> int:
+        graph = self._graph
+        if graph.dtypes[value] == dtype:
+            return value
+        if (value, dtype) not in self._casts:
+            if (values := graph.known(value)) is None:
+                made = graph.value(graph.labels[value], dtype)
+                self._nodes.append(
+                    Node(OPS["Cast"], [value], [made], {"to": CAST_CODES[dtype]}, label)
+                )
+            elif self._peak(value) > largest(dtype):
+                raise InvalidRequest(
+                    f"{label}: the weight {graph.labels[value]} reaches {self._peak(value):g}, "
+                    f"which does not fit in {dtype}; load the model in a wider dtype"
+                )
+            else:
+                with np.errstate(all="ignore"):
+                    cast = np.broadcast_to(distinct(values).astype(dtype), values.shape)
+                made = graph.constant(graph.labels[value], cast)
+            self._casts[value, dtype] = made
+        return self._casts[value, dtype]
+
+    def _squares(self, node: Node) -> bool:
+        """Whether it is the product inside a norm or a dot product."""
+        readers = self._readers[node.outputs[0]]
+        summed = any(each is not None and each.op.name in _WIDE for each in readers)
+        return node.op.name == "Mul" and (summed or node.inputs[0] == node.inputs[1])
+
+    def _dtype(self, node: Node, operands: list[int]) -> np.dtype[Any]:
+        graph = self._graph
+        constants = [each for each in operands if each in graph.constants]
+        table = node.op.name == "Gather" and constants
+        if table or node in self._narrowed:
+            return self._narrow
+        if node.op.name in _WIDE or self._squares(node) or not all(map(self._ordinary, constants)):
+            return FLOAT32
+        dtypes = {graph.dtypes[each] for each in operands if each not in graph.constants}
+        return FLOAT32 if len(dtypes) > 1 else dtypes.pop() if dtypes else self._narrow
+
+    def _convert(self, node: Node) -> None:
+        graph = self._graph
+        places = {
+            at: value
+            for at, value in enumerate(node.inputs)
+            if value is not None and at not in node.op.on_host and graph.dtypes[value] in _FLOATS
+        }
+        if not places or node.op.name in ("Cast", *MEASURES):
+            return
+        if node.op.name in _NORMS:
+            dtype, places = FLOAT32, {at: value for at, value in places.items() if at}
+        else:
+            dtype = self._dtype(node, list(places.values()))
+        for at, value in places.items():
+            node.inputs[at] = self._cast(value, dtype, node.label)
+
+    def run(self, static: frozenset[Node]) -> None:
+        graph = self._graph
+        for node in graph.nodes:
+            if node not in static:
+                self._convert(node)
+            dtypes = [None if each is None else graph.dtypes[each] for each in node.inputs]
+            made = output_dtypes(node.op, dtypes, node.attributes, len(node.outputs))
+            for value, dtype in zip(node.outputs, made, strict=True):
+                graph.dtypes[value] = dtype
+            self._nodes.append(node)
+        graph.outputs = [
+            (self._cast(value, port.dtype, f"output {graph.labels[value]}"), port)
+            for value, port in graph.outputs
+        ]
+        graph.nodes = self._nodes
+        graph.prune()
+
+
+def narrow(graph: Graph, dtype: np.dtype[Any], static: frozenset[Node]) -> None:
+    """The static nodes, which work on shapes, keep their dtypes."""
+    _Narrower(graph, dtype).run(static)

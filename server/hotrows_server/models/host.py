@@ -52,7 +52,7 @@ def _once(strides: Shape) -> tuple[Any, ...]:
 
 def distinct(values: NDArray[Any]) -> NDArray[Any]:
     """Return what a broadcast array repeats."""
-    return values[_once(values.strides)]
+    return np.asarray(values[_once(values.strides)])
 
 
 def send(backend: Backend, values: NDArray[Any]) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32, FLOATS, float_code
+from hotrows._dtypes import FLOATS, float_code
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.dry_run import DryDevice, Limits
@@ -36,10 +36,10 @@ class Network:
     def __init__(self, data: bytes, dtype: str | None = None) -> None:
         from hotrows_server.models import reader  # It imports onnx, which is slow.
 
-        narrow = FLOAT32 if dtype is None else FLOATS[float_code(dtype)]
+        narrow = None if dtype is None else FLOATS[float_code(dtype)]
         graph = self._graph = reader.read(data)
         optimiser.optimise(graph)
-        if narrow != FLOAT32:
+        if narrow is not None:
             precision.narrow(graph, narrow, placement.place(graph).static)
         self._placement = placement.place(graph)
         self.inputs: tuple[Port, ...] = tuple(graph.inputs.values())

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hotrows._dtypes import FLOAT32, FLOATS
 from hotrows_server.dense._onnx import OPS
+from hotrows_server.dense._onnx.sources import filler
 from hotrows_server.models import gelu
 from hotrows_server.models.graph import Graph, Node, blaming
 from hotrows_server.models.graph_ops import (
@@ -41,6 +42,9 @@ def _fold_constants(graph: Graph, budget: Budget) -> None:
         if node.op.name == "CastLike":
             node.op, node.inputs = OPS["Cast"], node.inputs[:1]
             node.attributes = {"to": CAST_CODES[graph.dtypes[node.outputs[0]]]}
+        elif node.op.name == "ConstantOfShape":  # As a view, it can be of any size on a device.
+            value = graph.constant(graph.labels[node.outputs[0]], filler(**node.attributes))
+            node.op, node.inputs, node.attributes = OPS["Expand"], [value, *node.inputs], {}
         if _changes_nothing(graph, node):
             same[node.outputs[0]] = node.reads[0]
             continue

@@ -46,16 +46,17 @@ def _deciders(graph: Graph) -> tuple[dict[int, Node], set[Node]]:
 def place(graph: Graph) -> Placement:
     deciding, required = _deciders(graph)
     host_inputs = deciding.keys() & graph.inputs.keys()
-    for value in sorted(host_inputs):
-        if not _may_decide_shapes(graph.inputs[value]):
-            node = deciding[value]
+    for each in sorted(host_inputs):
+        if not _may_decide_shapes(graph.inputs[each]):
+            node = deciding[each]
             raise InvalidRequest(
                 f"{node.label}, {node.op.name}: the shape of its result depends on the values of "
-                f"input {graph.labels[value]}; only shapes, constants, single numbers and inputs "
+                f"input {graph.labels[each]}; only shapes, constants, single numbers and inputs "
                 f"of a fixed size of up to {_HOST_INPUT_VALUES} integers may decide one"
             )
     known = {*graph.constants, *host_inputs}
-    static, on_host, on_device = set(), set(), {value for value, _ in graph.outputs}
+    static, on_device = set(), {value for value, _ in graph.outputs}
+    on_host: set[int] = set()
     for node in graph.nodes:
         if node.op.name in MEASURES or known.issuperset(node.reads):
             static.add(node)

@@ -14,6 +14,11 @@ def widened(x: Array) -> Array:
     return converted(floats("it", x), FLOAT32)
 
 
+def _log1p(x: Array) -> Array:
+    """Adding 1 would lose the digits of a small value, for which two terms of the series do."""
+    return select(x < 2**-8, x * (1 - x / 2), (x + 1).log())
+
+
 @op("Gelu")
 def _gelu(x: Array, *, approximate: str = "none") -> Array:
     if approximate not in ("none", "tanh"):
@@ -37,7 +42,10 @@ def _log_softmax(x: Array, *, axis: int = -1) -> Array:
     if not x.size:
         return x
     shifted = wide - wide.max(along, keepdims=True)
-    shifted -= shifted.exp().sum(along, keepdims=True).log()
+    # The highest value's own 1 stays out of the sum, so that a near certainty keeps its digits.
+    highest = shifted == 0
+    others = select(highest, 0, shifted.exp()).sum(along, keepdims=True)
+    shifted -= _log1p(others + (highest.sum(along, keepdims=True) - 1).astype(FLOAT32))
     return converted(shifted, x.dtype)
 
 
@@ -61,9 +69,7 @@ def _elu(x: Array, *, alpha: float = 1.0) -> Array:
 @op("Softplus")
 def _softplus(x: Array) -> Array:
     wide = widened(x)
-    small = (-abs(wide)).exp()
-    # Adding 1 would lose the digits of a small value, whose logarithm is then nearly itself.
-    return converted(wide.relu() + select(small < 2**-12, small, (small + 1).log()), x.dtype)
+    return converted(wide.relu() + _log1p((-abs(wide)).exp()), x.dtype)
 
 
 @op("HardSigmoid")

@@ -3,7 +3,7 @@
 import math
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import BOOL, FLOAT32, INT64
+from hotrows._dtypes import BOOL, INT64
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._elementwise import converted, operand
 from hotrows_server.dense._matmul import matmul
@@ -26,7 +26,7 @@ def _product(a: Array, b: Array) -> Array:
     """Each of b's heads serves a group of a's."""
     batch, heads, length, size = a.shape
     grouped = a.reshape(batch, b.shape[1], heads // b.shape[1] * length, size)
-    product = matmul(grouped, widened(b), tf32=b.dtype != FLOAT32)
+    product = matmul(grouped, widened(b))
     return product.reshape(batch, heads, length, b.shape[3])
 
 

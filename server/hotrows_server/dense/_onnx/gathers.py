@@ -23,7 +23,7 @@ def _checked(x: Array, indices: Indices, extent: int) -> Array:
     if not extent:
         raise InvalidRequest("there are indices, but no rows to pick from")
     plain = select(given < 0, given + extent, given)
-    clamped = plain.maximum(0).minimum(extent - 1)
+    clamped: Array = plain.maximum(0).minimum(extent - 1)
     indices.checks.append(((clamped != plain).max(), f"an index is out of range for {extent} rows"))
     return clamped
 

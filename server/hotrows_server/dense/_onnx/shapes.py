@@ -172,11 +172,12 @@ def _pad(
         )
     margins = [(0, 0)] * x.ndim
     for axis, before, after in zip(along, amounts, amounts[len(along) :], strict=False):
-        start, end = max(-before, 0), x.shape[axis] + min(after, 0)  # A negative pad crops.
-        if start > end:
+        if (extent := before + x.shape[axis] + after) < 0:
             raise InvalidRequest(f"pads {amounts} crop more than there is of shape {x.shape}")
-        x = x[(*[slice(None)] * axis, slice(start, end))]
-        margins[axis] = max(before, 0), max(after, 0)
+        kept = slice(max(-before, 0), max(x.shape[axis] + after, 0))  # A negative pad crops.
+        x = x[(*[slice(None)] * axis, kept)]
+        before = min(max(before, 0), extent)
+        margins[axis] = before, extent - before - x.shape[axis]
     if mode != "constant" or not any(map(any, margins)):
         for axis, margin in enumerate(margins):
             x = _extended(x, axis, *margin, mode) if any(margin) else x

@@ -13,6 +13,7 @@ from hotrows import InvalidRequest
 from hotrows._dtypes import FLOAT32, INT64
 from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import backend_of
+from hotrows_server.dense._backends.dry_run import DryDevice
 from hotrows_server.dense._onnx.table import Host, Known, Scalar, listed, op, single
 
 _MOST_VALUES = 1 << 22
@@ -20,8 +21,8 @@ _MOST_VALUES = 1 << 22
 
 def counting(like: Array, count: int, start: int = 0) -> Array:
     """Return consecutive integers beside an array."""
-    out = like._empty((count,), INT64)  # First, so that a dry run refuses what is too large.
-    if count:
+    out = like._empty((count,), INT64)
+    if count and not isinstance(like._backend.kernels, DryDevice):
         host = np.arange(start, start + count, dtype=INT64)
         like._backend.kernels.upload(out._view, host.ctypes.data)
     return out

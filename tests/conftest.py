@@ -52,6 +52,8 @@ def emptied(server):
     with hotrows.connect(server.address) as db:
         for name in db.tables():
             db.drop_table(name)
+        for name in db.models():
+            db.drop_model(name)
 
 
 @pytest.fixture(scope="session")

@@ -149,7 +149,8 @@ class Awaited:
 
         def call(*args, **kwargs):
             result = asyncio.run_coroutine_threadsafe(member(*args, **kwargs), _loop()).result()
-            return Awaited(result) if isinstance(result, hotrows.aio.Table) else result
+            handle = isinstance(result, hotrows.aio.Table | hotrows.aio.Model)
+            return Awaited(result) if handle else result
 
         return call
 

@@ -1,7 +1,7 @@
 """The hotrows SDK: embedding tables on a GPU, read and trained over gRPC."""
 
 from hotrows import aio
-from hotrows._blocking import Client, Draft, Table, connect
+from hotrows._blocking import Client, Draft, Model, Table, connect
 from hotrows._errors import (
     Conflict,
     Denied,
@@ -16,7 +16,8 @@ from hotrows._errors import (
     Timeout,
     Unavailable,
 )
-from hotrows._ops import Delete, Lookup, Pool, Put, Update
+from hotrows._model import ModelInfo, RunResult
+from hotrows._ops import Delete, Lookup, Pool, Put, Stack, Update
 from hotrows._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from hotrows._results import ReadResult, Release, TableInfo
 from hotrows._settings import Normal, Uniform, Zeros
@@ -37,6 +38,8 @@ __all__ = [
     "InvalidRequest",
     "KeyNotFound",
     "Lookup",
+    "Model",
+    "ModelInfo",
     "Normal",
     "NotFound",
     "OutOfMemory",
@@ -47,6 +50,8 @@ __all__ = [
     "ReadResult",
     "Release",
     "RowwiseAdagrad",
+    "RunResult",
+    "Stack",
     "StorageError",
     "Table",
     "TableInfo",

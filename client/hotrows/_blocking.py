@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from hotrows import _client, _scalars, _table
+from hotrows import _client, _model, _scalars, _table
 from hotrows._loading import draft
 from hotrows._tls import TLS
 from hotrows._transport import Transport
@@ -18,6 +18,7 @@ from hotrows._transport.remote import Remote
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_H = TypeVar("_H")
 
 
 def _blocking(
@@ -72,31 +73,49 @@ class Table:
         return repr(self._body)
 
 
-def _blocking_table(
-    method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _table.Table]],
-) -> Callable[Concatenate[Any, _P], Table]:
+class Model:
+    """A handle for whichever model has this name. It can be pickled."""
+
+    def __init__(self, body: _model.Model) -> None:
+        self._body = body
+
+    @property
+    def name(self) -> str:
+        return self._body.name
+
+    run = _blocking(_model.Model.run)
+    info = _blocking(_model.Model.info)
+
+    def __repr__(self) -> str:
+        return repr(self._body)
+
+
+def _blocking_handle(
+    handle: Callable[[_R], _H], method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]]
+) -> Callable[Concatenate[Any, _P], _H]:
     blocking = _blocking(method)
 
     @functools.wraps(method)
-    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Table:
-        return Table(blocking(self, *args, **kwargs))
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _H:
+        return handle(blocking(self, *args, **kwargs))
 
-    call.__signature__ = inspect.signature(method).replace(return_annotation=Table)  # type: ignore[attr-defined]
+    call.__signature__ = inspect.signature(method).replace(return_annotation=handle)  # type: ignore[attr-defined]
     return call
 
 
 class Draft:
-    """Tables that switch in together when the `with` block ends, or not at all if it raises."""
+    """Tables and models that switch in together when the `with` block ends, unless it raises."""
 
     def __init__(self, body: draft.Draft) -> None:
         self._body = body
 
     @property
     def version(self) -> int | None:
-        """Under which the tables were switched in, once they have been."""
+        """Under which they were switched in, once they have been."""
         return self._body.version
 
     load = _blocking(draft.Draft.load)
+    load_model = _blocking(draft.Draft.load_model)
     _open = _blocking(draft.Draft.__aenter__)
     __exit__ = _blocking(draft.Draft.__aexit__)
 
@@ -125,11 +144,15 @@ class Client:
     read = _blocking(_client.Client.read)
     write = _blocking(_client.Client.write)
     compute = _blocking(_client.Client.compute)
-    create_table = _blocking_table(_client.Client.create_table)
-    table = _blocking_table(_client.Client.table)
+    create_table = _blocking_handle(Table, _client.Client.create_table)
+    table = _blocking_handle(Table, _client.Client.table)
     tables = _blocking(_client.Client.tables)
     drop_table = _blocking(_client.Client.drop_table)
-    load = _blocking_table(_client.Client.load)
+    load = _blocking_handle(Table, _client.Client.load)
+    load_model = _blocking_handle(Model, _client.Client.load_model)
+    model = _blocking_handle(Model, _client.Client.model)
+    models = _blocking(_client.Client.models)
+    drop_model = _blocking(_client.Client.drop_model)
     releases = _blocking(_client.Client.releases)
     rollback = _blocking(_client.Client.rollback)
     snapshot = _blocking(_client.Client.snapshot)
@@ -141,7 +164,7 @@ class Client:
     _load = _blocking(_client.Client._load)
 
     def publish(self, name: str, *, timeout: float | None = None) -> Draft:
-        """Return a draft for a `with` block, at whose end all its tables switch in at one version.
+        """Return a draft for a `with` block, at whose end all of it switches in at one version.
 
         The client's own timeout covers only reaching the server.
         """

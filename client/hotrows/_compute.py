@@ -1,7 +1,7 @@
-"""Reduces a dense op to what travels. The server knows the ops, and checks the rest."""
+"""Reduces a dense op and its inputs to what travels. The server checks the rest."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from hotrows import _scalars
 from hotrows._arrays import Adopt, dense_values
 from hotrows._errors import InvalidRequest, brief
-from hotrows._ops import Lookup, Pool
+from hotrows._ops import Lookup, Pool, Stack
 from hotrows._plan import Plan, plan_read
 from hotrows.v1 import hotrows_pb2 as pb
 
-Input = NDArray[Any] | Plan | None
+Input = NDArray[Any] | Plan | list[Plan] | None  # A list is a Stack.
 
 
 def _text(value: str) -> str:
@@ -52,13 +52,47 @@ def plan_operator(op: object, attributes: Mapping[str, Any]) -> pb.Operator:
     return pb.Operator(name=_text(op), attributes=given)
 
 
-def plan_inputs(inputs: Sequence[Any], adopt: Adopt) -> list[Input]:
-    def plan(position: int, value: Any) -> Any:
-        if isinstance(value, Lookup | Pool):
-            if value.out is not None:
-                raise InvalidRequest(f"input {position} has out=, but its rows stay on the server")
-            return plan_read(value, adopt)
-        what = f"the values of input {position}"
-        return None if value is None else dense_values(what, value, adopt)
+def _staying(label: object, op: Lookup | Pool, adopt: Adopt) -> Plan:
+    if op.out is not None:
+        raise InvalidRequest(f"input {brief(label)} has out=, but its rows stay on the server")
+    return plan_read(op, adopt)
 
-    return [plan(position, value) for position, value in enumerate(inputs)]
+
+def _stack(label: object, ops: object, adopt: Adopt) -> list[Plan]:
+    if not isinstance(ops, list | tuple):
+        raise InvalidRequest(
+            f"input {brief(label)}: Stack takes a list of Lookup and Pool ops, not "
+            f"{type(ops).__name__}"
+        )
+    for op in ops:
+        if type(op) is not Lookup and not isinstance(op, Lookup | Pool):
+            raise InvalidRequest(
+                f"input {brief(label)}: Stack takes Lookup and Pool ops, not {type(op).__name__}"
+            )
+    return [_staying(label, op, adopt) for op in ops]
+
+
+def _input(label: object, value: Any, adopt: Adopt) -> Input:
+    if isinstance(value, Lookup | Pool):
+        return _staying(label, value, adopt)
+    if isinstance(value, Stack):
+        return _stack(label, value.ops, adopt)
+    if value is None:
+        return None
+    array: NDArray[Any] = dense_values(f"the values of input {brief(label)}", value, adopt)
+    return array
+
+
+def plan_inputs(inputs: Iterable[Any], adopt: Adopt) -> list[Input]:
+    return [_input(position, value, adopt) for position, value in enumerate(inputs)]
+
+
+def plan_named_inputs(inputs: object, adopt: Adopt) -> dict[str, Input]:
+    if not isinstance(inputs, Mapping):
+        raise InvalidRequest(
+            f"run takes a dict of the model's inputs by name, not {type(inputs).__name__}"
+        )
+    for name in inputs:
+        if not isinstance(name, str):
+            raise InvalidRequest(f"an input's name must be a string, not {brief(name)}")
+    return {_text(name): _input(name, value, adopt) for name, value in inputs.items()}

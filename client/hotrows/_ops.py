@@ -1,5 +1,6 @@
 """The ops that `Client.read` and `Client.write` take. They hold their arrays, and do not copy."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -47,6 +48,16 @@ class Pool:
         if self.mode == "max":
             raise InvalidRequest("mode 'max' has no backward pass; train with 'sum' or 'mean'")
         return Backward(self, grads, lr)
+
+
+@dataclass(eq=False, slots=True)
+class Stack:
+    """The rows of several reads as one array of [batch, ops, dim], for a model or a dense op.
+
+    Each gives [batch, dim]. One that gives a single row is repeated down the others' batch.
+    """
+
+    ops: Sequence[Lookup | Pool]
 
 
 @dataclass(eq=False, slots=True)

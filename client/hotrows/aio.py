@@ -2,12 +2,13 @@
 
 from hotrows._client import Client
 from hotrows._loading.draft import Draft
+from hotrows._model import Model
 from hotrows._table import Table
 from hotrows._tls import TLS
 from hotrows._transport.endpoint import checked_endpoint
 from hotrows._transport.remote import Remote
 
-__all__ = ["Client", "Draft", "Table", "connect"]
+__all__ = ["Client", "Draft", "Model", "Table", "connect"]
 
 
 def connect(

@@ -1,6 +1,7 @@
 """What the dashboard shows, from the top."""
 
 from .grafana import Json, Line, graph, stat
+from .model_panels import MODELS
 from .promql import DURATION, LONG_OPS, defined, mean, quantile, rate
 from .storage_panels import DISK, LOADS
 
@@ -349,7 +350,7 @@ DENSE: list[Line] = [
     [
         graph(
             "Dense ops waiting",
-            "They run one at a time, and the one that is running counts.",
+            "They and models' runs go one at a time, and the one that is running counts.",
             "short",
             {"waiting": "hotrows_compute_requests"},
             empty=SILENT,
@@ -376,6 +377,7 @@ SECTIONS: dict[str, list[Line]] = {
     "Disk": DISK,
     "Loads and releases": LOADS,
     "Dense ops": DENSE,
+    "Models and search": MODELS,
     "Memory": MEMORY,
     "GPU": GPU,
 }

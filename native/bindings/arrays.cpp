@@ -1,3 +1,5 @@
+#include <pybind11/numpy.h>
+
 #include "bindings/bindings.h"
 #include "core/wire.h"
 
@@ -21,12 +23,22 @@ std::optional<Tensor> tensor_of(py::handle described) {
   return tensor;
 }
 
+// NumPy's own, contiguous and of 64 bits, since to describe them takes longer than to look them up.
+Tensor ids_of(const py::array& array) {
+  Tensor tensor;
+  tensor.dtype = array.dtype().kind() == 'u' ? DType::kUInt64 : DType::kInt64;
+  tensor.shape.assign(array.shape(), array.shape() + array.ndim());
+  tensor.data = {static_cast<const std::byte*>(array.data()), static_cast<size_t>(array.nbytes())};
+  return tensor;
+}
+
 // In the order of the fields of hotrows._plan.Plan.
 OpRequest op_of(const py::tuple& plan) {
   OpRequest op;
+  const py::handle ids = plan[2];
   op.kind = static_cast<OpKind>(plan[0].cast<int>());
   op.table = plan[1].cast<std::string>();
-  op.ids = tensor_of(plan[2]);
+  op.ids = PyTuple_Check(ids.ptr()) ? tensor_of(ids) : ids_of(ids.cast<py::array>());
   op.values = tensor_of(plan[3]);
   op.lengths = tensor_of(plan[4]);
   op.offsets = tensor_of(plan[5]);
@@ -71,6 +83,7 @@ uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, d
 
 Request request_of(const std::vector<py::tuple>& plans, bool writes) {
   Request request{writes};
+  request.ops.reserve(plans.size());
   for (const py::tuple& plan : plans) request.ops.push_back(op_of(plan));
   return request;
 }

@@ -36,6 +36,17 @@ struct Reads {
     return all;
   }
 
+  // All that `results` has, as a key that is quick to make and to compare.
+  py::bytes signature() const {
+    std::vector<int64_t> numbers;
+    for (const Op& op : job->ops) {
+      numbers.insert(numbers.end(), {static_cast<int64_t>(op.shape.size()), int64_t(op.dtype),
+                                     op.reports_found() ? int64_t{op.selection.count} : 0});
+      numbers.insert(numbers.end(), op.shape.begin(), op.shape.end());
+    }
+    return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
+  }
+
   // Takes each op's two addresses, and returns the version.
   uint64_t run(const std::vector<std::pair<uintptr_t, uintptr_t>>& addresses) {
     if (!job || addresses.size() != job->ops.size()) throw std::logic_error("the reads cannot run");
@@ -55,25 +66,27 @@ struct Place {
   Admission::Place place;
 };
 
-// Returns a ComputeRequest's Operator message, its inputs, and its Reads if it has any. An input is
-// None, or the number of a read op, or (dtype, shape, values).
-py::tuple check_compute(std::shared_ptr<Engine> engine, const py::bytes& message, double timeout) {
+// Returns a request's inputs, and its Reads if it has any. An input is None, or the number of a
+// read op, or a range of them, or (dtype, shape, values). `label` takes an input's place.
+template <class Parsed, class Label>
+py::tuple check_inputs(std::shared_ptr<Engine> engine, const py::bytes& message, Parsed& request,
+                       double timeout, Label label) {
   const protobuf::Bytes whole = bytes_of(message);
   const size_t limit = engine->limits().max_message_bytes;
-  ComputeRequest request;
-  {
-    const auto unlocked = unlock_for(whole.size());
-    request = parse_compute(whole, limit);
-  }
   py::list inputs;
   size_t sent = 0;
-  for (auto& input : request.inputs) {
+  for (Input& input : request.inputs) {
+    if (const Stacked* ops = std::get_if<Stacked>(&input)) {
+      const py::handle range(reinterpret_cast<PyObject*>(&PyRange_Type));
+      inputs.append(range(ops->first, ops->first + ops->count));
+      continue;
+    }
     Tensor* array = std::get_if<Tensor>(&input);
     if (!array) {
       inputs.append(input.index() ? py::cast(std::get<size_t>(input)) : py::none());
       continue;
     }
-    check_array(*array, text("the values of input ", inputs.size()).c_str());
+    check_array(*array, text("the values of input ", label(inputs.size())).c_str());
     const protobuf::Bytes data = array->data;
     if ((sent += data.size()) > limit) refuse_size("request", sent, limit);
     const py::ssize_t start = data.data() - whole.data(), end = start + data.size();
@@ -83,10 +96,34 @@ py::tuple check_compute(std::shared_ptr<Engine> engine, const py::bytes& message
                    : py::bytes(reinterpret_cast<const char*>(data.data()), data.size());
     inputs.append(py::make_tuple(static_cast<int>(array->dtype), array->shape, values));
   }
-  // They count against no client's share, as the op that they are for has its place already.
+  // They count against no client's share, as the work that they are for has its place already.
   std::optional<Reads> reads;
   if (!request.reads.ops.empty()) reads = Reads::check(engine, std::move(request.reads), timeout);
-  return py::make_tuple(py::bytes(request.op), inputs, std::move(reads));
+  return py::make_tuple(inputs, std::move(reads));
+}
+
+template <class Parse>
+auto parse_with(Parse parse, const Engine& engine, const py::bytes& message) {
+  const protobuf::Bytes whole = bytes_of(message);
+  const auto unlocked = unlock_for(whole.size());
+  return parse(whole, engine.limits().max_message_bytes);
+}
+
+// Returns a ComputeRequest's Operator message, and then as `check_inputs`.
+py::tuple check_compute(std::shared_ptr<Engine> engine, const py::bytes& message, double timeout) {
+  ComputeRequest request = parse_with(parse_compute, *engine, message);
+  const py::tuple checked = check_inputs(engine, message, request, timeout, std::identity());
+  return py::make_tuple(py::bytes(request.op), checked[0], checked[1]);
+}
+
+// Returns a RunModelRequest's model and its inputs' names, and then as `check_inputs`.
+py::tuple check_run(std::shared_ptr<Engine> engine, const py::bytes& message, double timeout) {
+  RunRequest request = parse_with(parse_run, *engine, message);
+  const auto label = [&](size_t at) { return quote(request.names[at]); };
+  const py::tuple checked = check_inputs(engine, message, request, timeout, label);
+  py::list names;
+  for (std::string_view name : request.names) names.append(py::bytes(name));
+  return py::make_tuple(py::bytes(request.model), names, checked[0], checked[1]);
 }
 
 // Each output is (dtype, shape, address, bytes).
@@ -113,12 +150,15 @@ py::bytes compute_reply(
 void bind_compute(py::module_& module, EngineClass& engine) {
   py::class_<Reads>(module, "Reads")
       .def("results", &Reads::results)
+      .def("signature", &Reads::signature)
+      .def("stale", [](Reads& reads) { return reads.job && reads.job->stale(); })
       .def("run", &Reads::run)
       .def("close", [](Reads& reads) { reads.job.reset(); });
   py::class_<Place>(module, "Place").def("leave", [](Place& held) { held.place.reset(); });
   module.def("compute_reply", compute_reply);
   module.attr("MAX_INPUTS") = kMaxInputs;
   engine.def("check_compute", check_compute)
+      .def("check_run", check_run)
       .def("check_reads",
            [](std::shared_ptr<Engine> e, const std::vector<py::tuple>& plans, double timeout) {
              Request request = request_of(plans, false);

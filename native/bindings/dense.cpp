@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include "bindings/buffer.h"
+#include "core/errors.h"
 
 namespace hotrows::bindings {
 namespace {
@@ -32,6 +33,46 @@ std::shared_ptr<Buffer> allocate(std::shared_ptr<Device> device, size_t bytes) {
   buffer->bytes = bytes;
   buffer->device = std::move(device);
   return buffer;
+}
+
+// In host memory that the device reads and writes directly.
+std::shared_ptr<Buffer> allocate_staging(std::shared_ptr<Device> device,
+                                         std::shared_ptr<Engine> engine, size_t bytes) {
+  auto buffer = std::make_shared<Buffer>();
+  Memory block = unlocked([&] { return engine->staging().take(bytes); });
+  buffer->memory = Memory(block.release(),
+                          [engine, free = block.get_deleter()](std::byte* data) { free(data); });
+  buffer->bytes = bytes;
+  buffer->device = std::move(device);
+  return buffer;
+}
+
+struct GraphHandle {
+  std::shared_ptr<Device> device;
+  std::unique_ptr<dense::Graph> graph;
+  const int born = generation();
+
+  ~GraphHandle() {
+    if (born != generation()) graph.release();  // A child cannot use its parent's GPU.
+  }
+};
+
+std::unique_ptr<GraphHandle> capture(std::shared_ptr<Device> device, const py::function& work) {
+  auto handle = std::make_unique<GraphHandle>();
+  handle->device = device;
+  handle->graph = unlocked([&] {
+    return device->capture([&] {
+      py::gil_scoped_acquire locked;
+      try {
+        work();
+      } catch (const py::error_already_set& error) {
+        // A DeviceError has this name by now, and may be the capture's alone.
+        if (!error.matches(py::module_::import("hotrows").attr("Unavailable"))) throw;
+        throw DeviceError("an op could not be captured");
+      }
+    });
+  });
+  return handle->graph ? std::move(handle) : nullptr;
 }
 
 // The view is compact, and the host has as many bytes at the address.
@@ -142,9 +183,15 @@ void bind_dense(py::module_& module) {
       .def_readonly("nbytes", &Buffer::bytes)
       .def_readonly("read_only", &Buffer::read_only)
       .def_property_readonly("shared", &Buffer::shared);
+  py::class_<GraphHandle>(module, "Graph")
+      .def(
+          "run", [](GraphHandle& handle) { handle.graph->run(); }, Unlocked())
+      .def_property_readonly("nbytes", [](GraphHandle& handle) { return handle.graph->bytes(); });
   py::class_<Device, std::shared_ptr<Device>>(module, "DenseDevice")
       .def(py::init(&open))
       .def("allocate", allocate)
+      .def("allocate_staging", allocate_staging)
+      .def("capture", capture)
       .def("upload", transfer<true>)
       .def("download", transfer<false>)
       .def("map", map)

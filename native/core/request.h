@@ -80,10 +80,23 @@ struct Request {
 
 inline constexpr size_t kMaxInputs = 64;
 
-// A dense op. Each input is left out, or is an array, or the result of the read op at that place.
+// Consecutive read ops, whose rows form one array.
+struct Stacked {
+  size_t first, count;
+};
+// It is left out, or is an array, or the result of the read op at that place, or of several.
+using Input = std::variant<std::monostate, Tensor, size_t, Stacked>;
+
 struct ComputeRequest {
   std::string op;  // An Operator message.
-  std::vector<std::variant<std::monostate, Tensor, size_t>> inputs;
+  std::vector<Input> inputs;
+  Request reads;
+};
+
+struct RunRequest {
+  std::string_view model;
+  std::vector<std::string_view> names;  // Of the inputs.
+  std::vector<Input> inputs;
   Request reads;
 };
 

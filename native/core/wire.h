@@ -21,6 +21,7 @@ void check_envelope(const Envelope& envelope);
 Request parse_request(protobuf::Bytes message, bool writes, size_t max_bytes);
 
 ComputeRequest parse_compute(protobuf::Bytes message, size_t max_bytes);
+RunRequest parse_run(protobuf::Bytes message, size_t max_bytes);
 
 struct Output {
   DType dtype;

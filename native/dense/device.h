@@ -51,6 +51,16 @@ struct Normalisation {
   bool measures;  // Whether to set the mean and the unbiased variance, from zeros, to the batch's.
 };
 
+// Ops that were captured once, with their addresses. It must not outlive its device.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+  // Returns once they have run.
+  virtual void run() = 0;
+  // Of the device's memory, which it holds for the libraries to work in.
+  virtual size_t bytes() const = 0;
+};
+
 // Runs ops in the order of the calls, from any thread, and may return before they have run.
 // Callers have checked shapes and dtypes, and pass no result that is empty.
 class Device {
@@ -77,6 +87,10 @@ class Device {
   virtual bool pool(Pooling, const View&, const View&, const Window&) { return false; }
   virtual bool normalise(const Normalisation&) { return false; }
   virtual bool activate(MapOp, const View&, const View&) { return false; }
+
+  // Returns the ops that this thread calls in `work`, which do not run now, and must have run
+  // before. Null if the device cannot capture them.
+  virtual std::unique_ptr<Graph> capture(const std::function<void()>&) { return nullptr; }
 
   // For sharing memory with other libraries. Streams are numbered as in DLPack.
   virtual uintptr_t stream() const { return 0; }

@@ -10,9 +10,10 @@ import numpy as np
 
 from hotrows import InvalidRequest, Timeout
 from hotrows._arrays import dense_values, to_host
-from hotrows._dtypes import BOOL, FLOATS
+from hotrows._errors import brief
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._native import Engine, Reads
+from hotrows_server._read_rows import ReadRows, addresses
 from hotrows_server.dense import _onnx
 from hotrows_server.dense._array import Array, adopt, empty
 from hotrows_server.dense._backends import Backend, open_backend
@@ -30,7 +31,7 @@ class Work(NamedTuple):
 
     op: _onnx.Op
     attributes: dict[str, Any]
-    inputs: Sequence[Any]  # Each is an array, None, or the number of a read op.
+    inputs: Sequence[Any]  # Each is an array, None, or the number of a read op, or a range.
     reads: Reads | None
     deadline: float
     reply_bytes: int
@@ -49,10 +50,10 @@ class Computer:
     """An engine's dense work, on a stream of its own. Safe to call from any thread."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self.engine = engine
         self.gpu = None if engine.device == "cpu" else int(engine.device.partition(":")[2])
         held = max(_HELD_MESSAGES * engine.max_message_bytes, _LEAST_HELD_BYTES)
-        self._limits = Limits(held, *(_CPU_WORK if self.gpu is None else _GPU_WORK))
+        self.limits = Limits(held, *(_CPU_WORK if self.gpu is None else _GPU_WORK))
         self._backend: Backend | None = None
         self._opening = threading.Lock()
 
@@ -61,7 +62,7 @@ class Computer:
         """Opened at its first use, which loads kernels, and so stalls the whole GPU a moment."""
         with self._opening:
             if self._backend is None:
-                self._backend = open_backend(self.gpu, self._engine)
+                self._backend = open_backend(self.gpu, self.engine)
             return self._backend
 
     def runs_on(self, library: Library) -> str:
@@ -84,26 +85,19 @@ class Computer:
             to_host(each) if at in op.on_host and hasattr(each, "shape") else each
             for at, each in enumerate(inputs)
         ]
-        dry = Backend("dry", DryDevice(self._limits))
-        results = [] if reads is None else reads.results()
+        dry = Backend("dry", DryDevice(self.limits))
+        rows = ReadRows(dry, [] if reads is None else reads.results())
         stand_ins = []
         for at, each in enumerate(inputs):
             try:
-                if type(each) is int:
-                    each = empty(dry, tuple(results[each][0]), FLOATS[results[each][1]])
+                if type(each) in (int, range):
+                    each = rows.take(each)
                 elif each is not None and at not in op.on_host:
                     each = empty(dry, each.shape, each.dtype)
             except InvalidRequest as error:
                 raise InvalidRequest(f"{op.name}: with input {at}, {error}") from None
             stand_ins.append(each)
-        outputs = op.run(stand_ins, attributes)
-        size, limit = sum(each.nbytes for each in outputs), self._engine.max_message_bytes
-        if size > limit:
-            raise InvalidRequest(
-                f"{op.name}: the result of shape {outputs[0].shape} takes {size / 2**20:,.1f} MiB, "
-                f"over the limit of {limit >> 20:,} MiB; split the batch, or raise the server's "
-                "--max-message-mib"
-            )
+        size = self.check_reply(op.name, op.run(stand_ins, attributes))
         return Work(op, attributes, inputs, reads, deadline, size)
 
     def run(self, work: Work) -> tuple[int, tuple[Array, ...]]:
@@ -111,33 +105,41 @@ class Computer:
         if time.monotonic() >= work.deadline:
             raise Timeout("the op's time ran out before it started; allow a longer timeout")
         backend = self.backend
-        version, rows = self._read(work.reads)
+        version, given = self._read(work)
         inputs = [
-            rows[each]
-            if type(each) is int
-            else each
-            if each is None or at in work.op.on_host
-            else adopt(each, backend)
-            for at, each in enumerate(work.inputs)
+            each if each is None or at in work.op.on_host else _on(backend, each)
+            for at, each in enumerate(given)
         ]
         outputs = work.op.run(inputs, work.attributes)
         # The caller's own memory is not to come back as a result, nor a view of a larger array.
         return version, tuple(each.copy() if _borrows(each) else each.compact() for each in outputs)
 
-    def _read(self, reads: Reads | None) -> tuple[int, list[Array]]:
-        if reads is None:
-            return self._engine.version, []
-        backend = self.backend
-        arrays = [
-            (empty(backend, tuple(shape), FLOATS[dtype]), empty(backend, (ids,), BOOL))
-            for shape, dtype, ids in reads.results()
-        ]
-        backend.kernels.synchronize()  # Earlier ops may still be using that memory.
-        addresses = [
-            (rows._view[0].address, found._view[0].address if found.size else 0)
-            for rows, found in arrays
-        ]
-        return reads.run(addresses), [rows for rows, _ in arrays]
+    def _read(self, work: Work) -> tuple[int, Sequence[Any]]:
+        """Return the version, and the inputs with arrays in place of read ops."""
+        if work.reads is None:
+            return self.engine.version, work.inputs
+        rows = ReadRows(self.backend, work.reads.results())
+        inputs = [rows.take(each) if type(each) in (int, range) else each for each in work.inputs]
+        self.backend.kernels.synchronize()  # Earlier ops may still be using that memory.
+        version = work.reads.run(addresses(rows.targets()))
+        rows.finish()
+        return version, inputs
+
+    def check_reply(self, what: str, outputs: Sequence[Array]) -> int:
+        """Return the size of the results."""
+        size, limit = sum(each.nbytes for each in outputs), self.engine.max_message_bytes
+        if size > limit:
+            raise InvalidRequest(
+                f"{what}: the result of shape {max(outputs, key=lambda x: x.nbytes).shape} takes "
+                f"{size / 2**20:,.1f} MiB, over the limit of {limit >> 20:,} MiB; split the batch, "
+                "or raise the server's --max-message-mib"
+            )
+        return size
+
+
+def _on(backend: Backend, values: Any) -> Array:
+    read = isinstance(values, Array) and values._backend is backend
+    return values if read else adopt(values, backend)  # type: ignore[no-any-return]
 
 
 def _borrows(x: Array) -> bool:
@@ -145,9 +147,9 @@ def _borrows(x: Array) -> bool:
     return bool(buffer.shared or buffer.nbytes > x.nbytes)
 
 
-def array_of(position: int, dtype: np.dtype[Any], shape: Sequence[int], data: Any) -> Any:
+def array_of(label: object, dtype: np.dtype[Any], shape: Sequence[int], data: Any) -> Any:
     """Return a view of a message's bytes, which the engine has checked against the shape."""
-    what = f"the values of input {position}"
+    what = f"the values of input {brief(label)}"
     if math.prod(filter(None, shape)) > 2**56:  # It has no values, yet NumPy could not shape it.
         raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values")
     values = np.frombuffer(data, dtype).reshape(shape)

@@ -6,7 +6,7 @@ import numpy as np
 
 from hotrows._arrays import Array
 from hotrows._dtypes import CODES
-from hotrows._plan import Plan
+from hotrows._plan import LOOKUP, Plan
 from hotrows._strings import Strings
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -18,8 +18,12 @@ def address_of(array: Array) -> int:
 
 def describe(plans: list[Plan]) -> tuple[list[tuple[Any, ...]], bool]:
     """Return them, and whether any array is on the GPU. The caller keeps the arrays alive."""
-    described, on_gpu = [], False
+    described: list[tuple[Any, ...]] = []
+    on_gpu = False
     for plan in plans:
+        if plan.kind == LOOKUP and type(plan.ids) is np.ndarray:  # The engine takes it as it is.
+            described.append(plan)
+            continue
         fields: list[Any] = list(plan)
         for at in range(2, 7):
             if type(array := fields[at]) is Strings:

@@ -1,13 +1,12 @@
 """The transport of an engine in the caller's own process: arrays go by address, not by message."""
 
 import contextlib
-import itertools
 import os
 import time
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,7 +26,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _gpu_arrays
 from hotrows_server._described import address_of, describe
 from hotrows_server._engine import open_engine
-from hotrows_server._native import Stale
+from hotrows_server._native import Reads, Stale
 from hotrows_server._store import METHODS, Store
 from hotrows_server._store.directory import Directory
 from hotrows_server._store.keeper import Storage
@@ -185,23 +184,57 @@ class Local:
             with contextlib.suppress(Stale):
                 return self._compute(operator, inputs, deadline)
 
-    def _compute(self, operator: pb.Operator, inputs: list[Input], deadline: float) -> list[Array]:
-        store = self.store
-        plans = [each for each in inputs if isinstance(each, Plan)]
+    def _checked(
+        self, inputs: Iterable[Input], deadline: float
+    ) -> tuple[list[Any], Reads | None, bool]:
+        """Return inputs as the engine gives a message's, their reads, and if any is on the GPU."""
+        plans: list[Plan] = []
+        given: list[Any] = []
+        arrays_on_gpu = False
+        for each in inputs:
+            if isinstance(each, Plan):
+                given.append(len(plans))
+                plans.append(each)
+            elif isinstance(each, list):
+                given.append(range(len(plans), len(plans) + len(each)))
+                plans += each
+            else:
+                given.append(each)
+                arrays_on_gpu |= each is not None and type(each) is not np.ndarray
         described, on_gpu = describe(plans)
         if on_gpu:
             _gpu_arrays.wait_for_caller(self._gpu)
-        reads = store.engine.check_reads(described, _seconds_until(deadline)) if plans else None
-        numbers = itertools.count()
-        given = [next(numbers) if isinstance(each, Plan) else each for each in inputs]
+        engine = self.store.engine
+        reads = engine.check_reads(described, _seconds_until(deadline)) if plans else None
+        return given, reads, on_gpu or arrays_on_gpu
+
+    def _compute(self, operator: pb.Operator, inputs: list[Input], deadline: float) -> list[Array]:
+        computer = self.store.computer
+        given, reads, on_gpu = self._checked(inputs, deadline)
         try:
-            _, outputs = store.computer.run(store.computer.check(operator, given, reads, deadline))
+            _, outputs = computer.run(computer.check(operator, given, reads, deadline))
         finally:
             if reads is not None:  # Or an error's traceback would keep their place in the queue.
                 reads.close()
-        if on_gpu or any(gpu_of(each) is not None for each in given):
-            return [_gpu_arrays.share(each, self._gpu) for each in outputs]
-        return [each.numpy() for each in outputs]
+        return [_gpu_arrays.share(each, self._gpu) if on_gpu else each.numpy() for each in outputs]
+
+    async def run_model(
+        self, name: str, inputs: dict[str, Input], deadline: float
+    ) -> tuple[dict[str, Array], int]:
+        while True:
+            given, reads, on_gpu = self._checked(inputs.values(), deadline)
+            try:
+                outputs, version = self.store.runner.run(
+                    name, dict(zip(inputs, given, strict=True)), reads, deadline, on_gpu
+                )
+            except Stale:
+                continue
+            finally:
+                if reads is not None:
+                    reads.close()
+            if on_gpu:
+                outputs = {key: _gpu_arrays.share(each, self._gpu) for key, each in outputs.items()}
+            return outputs, version
 
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None

@@ -18,6 +18,7 @@ from deploy_support import DEPLOY, alerts, panel_queries, read_yaml
 
 import hotrows
 from examples.local_server import LocalServer
+from hotrows_server.dense import nn
 from support import need_tool, scrape, until
 
 TOKEN = "c3" * 32
@@ -89,6 +90,10 @@ def load(db, stranger):
     users.lookup(ids + 32)
     clicks.pool([ids])
     db.compute("Relu", rows)
+    if not db.models():
+        db.load_model("ctr", nn.Sequential(nn.Linear(rows)))
+    db.model("ctr").run({"input": rows})
+    users.search(rows[:1], k=3)
     db.snapshot()
     with pytest.raises(hotrows.NotFound):
         db.table("missing")

@@ -62,6 +62,11 @@ class Transport(Protocol):
         self, operator: pb.Operator, inputs: list[Input], deadline: float
     ) -> list[Array]: ...
 
+    async def run_model(
+        self, name: str, inputs: dict[str, Input], deadline: float
+    ) -> tuple[dict[str, Array], int]:
+        """Return the outputs and the version."""
+
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None
     ) -> Any:

@@ -1,10 +1,11 @@
 """The transport to a server: when to retry, and what a failure means."""
 
 import asyncio
+import functools
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from hotrows._arrays import Array, to_host
@@ -53,9 +54,11 @@ _SEE_TABLES = "see tables(), or create a large table again with exist_ok=True an
 _METHODS: dict[str, tuple[Any, str | None]] = {
     "CreateTable": (pb.TableInfo, _SEE_TABLES),
     "DropTable": (pb.DropTableReply, _SEE_TABLES),
+    "DropModel": (pb.DropModelReply, "see models()"),
     "Rollback": (pb.RollbackReply, "roll back again, which is safe"),
     "Snapshot": (pb.SnapshotReply, None),
     "GetTable": (pb.TableInfo, None),
+    "GetModel": (pb.ModelInfo, None),
     "GetStatus": (pb.Status, None),
     "GetMetrics": (pb.Metrics, None),
     "ListReleases": (pb.Releases, None),
@@ -170,14 +173,32 @@ class Remote:
     async def compute(
         self, operator: pb.Operator, inputs: list[Input], deadline: float
     ) -> list[Array]:
+        encode = functools.partial(requests.encode_compute, operator, inputs)
+        return replies.decode_outputs(await self._dense("Compute", inputs, encode, deadline))
+
+    async def run_model(
+        self, name: str, inputs: dict[str, Input], deadline: float
+    ) -> tuple[dict[str, Array], int]:
+        encode = functools.partial(requests.encode_run, name, inputs)
+        return replies.decode_run(await self._dense("RunModel", inputs.values(), encode, deadline))
+
+    def _dense(
+        self,
+        method: str,
+        inputs: Iterable[Input],
+        encode: Callable[[], requests.Parts],
+        deadline: float,
+    ) -> Awaitable[bytes]:
+        """Make a call that takes Inputs and changes nothing."""
+
         async def send(channel: Channel, stream: Stream) -> bytes:
             # First by the arrays alone, since a broadcast one could be too large to lay out.
             _check_size(stream, sum(getattr(each, "nbytes", 0) for each in inputs), "values")
-            parts = requests.encode_compute(operator, inputs)
+            parts = encode()
             _check_size(stream, sum(map(len, parts)), "values")
-            return await channel.unary("Compute", b"".join(parts), deadline)
+            return await channel.unary(method, b"".join(parts), deadline)
 
-        return replies.decode_outputs(await self._attempt(send, None, deadline, deadline))
+        return self._attempt(send, None, deadline, deadline)
 
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None

@@ -162,6 +162,19 @@ def decode_outputs(message: bytes) -> list[NDArray[Any]]:
     return [_values(message, *_tensor(message, at, end)) for field, at, end in fields if field == 2]
 
 
+def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
+    """Return the outputs and the version of a RunModelReply."""
+    version, names, outputs = 0, [], []
+    for field, at, end in _fields(message, 0, len(message)):
+        if field == 1:
+            version = _FIXED64(message, at)[0]
+        elif field == 2:
+            outputs.append(_values(message, *_tensor(message, at, end)))
+        elif field == 3:
+            names.append(message[at:end].decode())
+    return dict(zip(names, outputs, strict=True)), version
+
+
 def _rows(tensor: pb.Tensor) -> NDArray[Any]:
     return np.frombuffer(tensor.data, FLOATS[tensor.dtype]).reshape(tuple(tensor.shape))
 

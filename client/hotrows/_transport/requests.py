@@ -138,25 +138,44 @@ def encode_ops(plans: list[Plan], field: int = 1) -> tuple[Parts, int]:
     return parts, size
 
 
+def _read_input(plan: Plan) -> Parts:
+    """Return an Input, as field 2."""
+    encoded = encode_ops([plan], 2)[0]
+    if plan.kind != LOOKUP or plan.ids.shape:
+        return encoded
+    request = pb.ComputeRequest.FromString(b"".join(encoded))
+    request.inputs[0].lookup.ids.scalar = True
+    return [request.SerializeToString()]
+
+
+def encode_input(value: Input) -> Parts:
+    """Return an Input, as field 2 of whichever message has it."""
+    if value is None:
+        return [_head(2, 0)]
+    if isinstance(value, Plan):
+        return _read_input(value)
+    if isinstance(value, list):
+        ops, size = encode_ops(value)
+        head = _head(4, size)
+        return [_head(2, len(head) + size), head, *ops]
+    head = _tensor_head(3, value.dtype, value.shape)
+    if not value.shape:  # A field that comes twice is merged.
+        head = _head(3, 2) + b"\x38\x01" + head
+    return [_head(2, len(head) + value.nbytes), head, _data(np.ascontiguousarray(value))]
+
+
 def encode_compute(operator: pb.Operator, inputs: list[Input]) -> Parts:
     """Return a ComputeRequest."""
     head = operator.SerializeToString()
-    parts: Parts = [_head(1, len(head)), head]
-    for each in inputs:
-        if each is None:
-            parts.append(_head(2, 0))
-        elif isinstance(each, Plan):
-            encoded = encode_ops([each], 2)[0]
-            if each.kind == LOOKUP and not each.ids.shape:
-                request = pb.ComputeRequest.FromString(b"".join(encoded))
-                request.inputs[0].lookup.ids.scalar = True
-                encoded = [request.SerializeToString()]
-            parts += encoded
-        else:
-            head = _tensor_head(3, each.dtype, each.shape)
-            if not each.shape:  # A field that comes twice is merged.
-                head = _head(3, 2) + b"\x38\x01" + head
-            parts += (_head(2, len(head) + each.nbytes), head, _data(np.ascontiguousarray(each)))
+    return [_head(1, len(head)), head, *(part for each in inputs for part in encode_input(each))]
+
+
+def encode_run(model: str, inputs: dict[str, Input]) -> Parts:
+    """Return a RunModelRequest."""
+    parts: Parts = [_head(1, len(name := model.encode())), name]
+    for key, value in inputs.items():
+        entry = [_head(1, len(name := key.encode())), name, *encode_input(value)]
+        parts += (_head(2, sum(map(len, entry))), *entry)
     return parts
 
 

@@ -33,6 +33,12 @@ class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     MODE_MEAN: _ClassVar[Mode]
     MODE_MAX: _ClassVar[Mode]
 
+class Metric(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    METRIC_DOT: _ClassVar[Metric]
+    METRIC_COSINE: _ClassVar[Metric]
+    METRIC_L2: _ClassVar[Metric]
+
 class Placement(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     PLACEMENT_DEVICE: _ClassVar[Placement]
@@ -54,6 +60,9 @@ MISSING_SKIP: Missing
 MODE_SUM: Mode
 MODE_MEAN: Mode
 MODE_MAX: Mode
+METRIC_DOT: Metric
+METRIC_COSINE: Metric
+METRIC_L2: Metric
 PLACEMENT_DEVICE: Placement
 PLACEMENT_HOST: Placement
 
@@ -279,15 +288,23 @@ class Operator(_message.Message):
     attributes: _containers.MessageMap[str, Attribute]
     def __init__(self, name: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ...) -> None: ...
 
+class Stack(_message.Message):
+    __slots__ = ("ops",)
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    ops: _containers.RepeatedCompositeFieldContainer[ReadOp]
+    def __init__(self, ops: _Optional[_Iterable[_Union[ReadOp, _Mapping]]] = ...) -> None: ...
+
 class Input(_message.Message):
-    __slots__ = ("lookup", "pool", "array")
+    __slots__ = ("lookup", "pool", "array", "stack")
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     ARRAY_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
     lookup: Lookup
     pool: Pool
     array: Tensor
-    def __init__(self, lookup: _Optional[_Union[Lookup, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., array: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    stack: Stack
+    def __init__(self, lookup: _Optional[_Union[Lookup, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., array: _Optional[_Union[Tensor, _Mapping]] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ...) -> None: ...
 
 class ComputeRequest(_message.Message):
     __slots__ = ("op", "inputs")
@@ -304,6 +321,59 @@ class ComputeReply(_message.Message):
     version: int
     outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
     def __init__(self, version: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class RunModelRequest(_message.Message):
+    __slots__ = ("model", "inputs")
+    class InputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Input
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Input, _Mapping]] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    inputs: _containers.MessageMap[str, Input]
+    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Input]] = ...) -> None: ...
+
+class RunModelReply(_message.Message):
+    __slots__ = ("version", "outputs", "names")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    outputs: _containers.RepeatedCompositeFieldContainer[Tensor]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SearchRequest(_message.Message):
+    __slots__ = ("table", "queries", "k", "metric", "exclude", "exclude_lengths")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    METRIC_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    queries: Input
+    k: int
+    metric: Metric
+    exclude: Tensor
+    exclude_lengths: Tensor
+    def __init__(self, table: _Optional[str] = ..., queries: _Optional[_Union[Input, _Mapping]] = ..., k: _Optional[int] = ..., metric: _Optional[_Union[Metric, str]] = ..., exclude: _Optional[_Union[Tensor, _Mapping]] = ..., exclude_lengths: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class SearchReply(_message.Message):
+    __slots__ = ("version", "keys", "scores", "counts")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    keys: Tensor
+    scores: Tensor
+    counts: Tensor
+    def __init__(self, version: _Optional[int] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., counts: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("table", "state")
@@ -332,7 +402,7 @@ class ScanReply(_message.Message):
     def __init__(self, version: _Optional[int] = ..., num_rows: _Optional[int] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., state: _Optional[_Union[Tensor, _Mapping]] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("release", "begin", "rows", "end", "discard", "commit")
+    __slots__ = ("release", "begin", "rows", "end", "discard", "commit", "begin_model", "model_data")
     class Begin(_message.Message):
         __slots__ = ("table", "settings", "size", "replace", "steps", "state")
         TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -357,6 +427,17 @@ class LoadRequest(_message.Message):
         rows: Tensor
         state: Tensor
         def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., state: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    class BeginModel(_message.Message):
+        __slots__ = ("model", "size", "dtype", "replace")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        DTYPE_FIELD_NUMBER: _ClassVar[int]
+        REPLACE_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        size: int
+        dtype: DType
+        replace: bool
+        def __init__(self, model: _Optional[str] = ..., size: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., replace: _Optional[bool] = ...) -> None: ...
     class End(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
@@ -372,39 +453,47 @@ class LoadRequest(_message.Message):
     END_FIELD_NUMBER: _ClassVar[int]
     DISCARD_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_DATA_FIELD_NUMBER: _ClassVar[int]
     release: str
     begin: LoadRequest.Begin
     rows: LoadRequest.Rows
     end: LoadRequest.End
     discard: LoadRequest.Discard
     commit: LoadRequest.Commit
-    def __init__(self, release: _Optional[str] = ..., begin: _Optional[_Union[LoadRequest.Begin, _Mapping]] = ..., rows: _Optional[_Union[LoadRequest.Rows, _Mapping]] = ..., end: _Optional[_Union[LoadRequest.End, _Mapping]] = ..., discard: _Optional[_Union[LoadRequest.Discard, _Mapping]] = ..., commit: _Optional[_Union[LoadRequest.Commit, _Mapping]] = ...) -> None: ...
+    begin_model: LoadRequest.BeginModel
+    model_data: bytes
+    def __init__(self, release: _Optional[str] = ..., begin: _Optional[_Union[LoadRequest.Begin, _Mapping]] = ..., rows: _Optional[_Union[LoadRequest.Rows, _Mapping]] = ..., end: _Optional[_Union[LoadRequest.End, _Mapping]] = ..., discard: _Optional[_Union[LoadRequest.Discard, _Mapping]] = ..., commit: _Optional[_Union[LoadRequest.Commit, _Mapping]] = ..., begin_model: _Optional[_Union[LoadRequest.BeginModel, _Mapping]] = ..., model_data: _Optional[bytes] = ...) -> None: ...
 
 class LoadReply(_message.Message):
-    __slots__ = ("error", "repeats", "table", "version")
+    __slots__ = ("error", "repeats", "table", "model", "version")
     ERROR_FIELD_NUMBER: _ClassVar[int]
     REPEATS_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     error: Error
     repeats: int
     table: TableInfo
+    model: ModelInfo
     version: int
-    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., repeats: _Optional[int] = ..., table: _Optional[_Union[TableInfo, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
+    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., repeats: _Optional[int] = ..., table: _Optional[_Union[TableInfo, _Mapping]] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("name", "version", "time", "tables", "rolled_back_at")
+    __slots__ = ("name", "version", "time", "tables", "models", "rolled_back_at")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
     ROLLED_BACK_AT_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     time: float
     tables: _containers.RepeatedScalarFieldContainer[str]
+    models: _containers.RepeatedScalarFieldContainer[str]
     rolled_back_at: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., time: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., rolled_back_at: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., time: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., models: _Optional[_Iterable[str]] = ..., rolled_back_at: _Optional[int] = ...) -> None: ...
 
 class ListReleasesRequest(_message.Message):
     __slots__ = ()
@@ -578,12 +667,69 @@ class GetTableRequest(_message.Message):
     name: str
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
+class ModelInfo(_message.Message):
+    __slots__ = ("name", "inputs", "outputs", "dtype", "ops", "device_bytes")
+    class Axis(_message.Message):
+        __slots__ = ("extent", "name")
+        EXTENT_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        extent: int
+        name: str
+        def __init__(self, extent: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
+    class Port(_message.Message):
+        __slots__ = ("name", "dtype", "shape", "any_shape")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        DTYPE_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        ANY_SHAPE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        dtype: DType
+        shape: _containers.RepeatedCompositeFieldContainer[ModelInfo.Axis]
+        any_shape: bool
+        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[_Union[ModelInfo.Axis, _Mapping]]] = ..., any_shape: _Optional[bool] = ...) -> None: ...
+    class OpsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    inputs: _containers.RepeatedCompositeFieldContainer[ModelInfo.Port]
+    outputs: _containers.RepeatedCompositeFieldContainer[ModelInfo.Port]
+    dtype: DType
+    ops: _containers.ScalarMap[str, int]
+    device_bytes: int
+    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[ModelInfo.Port, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ModelInfo.Port, _Mapping]]] = ..., dtype: _Optional[_Union[DType, str]] = ..., ops: _Optional[_Mapping[str, int]] = ..., device_bytes: _Optional[int] = ...) -> None: ...
+
+class DropModelRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class DropModelReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetModelRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
 class GetStatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("server_version", "device", "device_name", "memory_total_bytes", "memory_free_bytes", "version", "uptime_seconds", "max_message_bytes", "tables", "epoch", "matmul", "convolution", "durability", "snapshot_time", "log_bytes", "release")
+    __slots__ = ("server_version", "device", "device_name", "memory_total_bytes", "memory_free_bytes", "version", "uptime_seconds", "max_message_bytes", "tables", "epoch", "matmul", "convolution", "durability", "snapshot_time", "log_bytes", "release", "models")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -600,6 +746,7 @@ class Status(_message.Message):
     SNAPSHOT_TIME_FIELD_NUMBER: _ClassVar[int]
     LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     device: str
     device_name: str
@@ -616,7 +763,8 @@ class Status(_message.Message):
     snapshot_time: float
     log_bytes: int
     release: str
-    def __init__(self, server_version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., memory_total_bytes: _Optional[int] = ..., memory_free_bytes: _Optional[int] = ..., version: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., epoch: _Optional[int] = ..., matmul: _Optional[str] = ..., convolution: _Optional[str] = ..., durability: _Optional[str] = ..., snapshot_time: _Optional[float] = ..., log_bytes: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
+    models: _containers.RepeatedCompositeFieldContainer[ModelInfo]
+    def __init__(self, server_version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., memory_total_bytes: _Optional[int] = ..., memory_free_bytes: _Optional[int] = ..., version: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., epoch: _Optional[int] = ..., matmul: _Optional[str] = ..., convolution: _Optional[str] = ..., durability: _Optional[str] = ..., snapshot_time: _Optional[float] = ..., log_bytes: _Optional[int] = ..., release: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ...) -> None: ...
 
 class GetMetricsRequest(_message.Message):
     __slots__ = ()

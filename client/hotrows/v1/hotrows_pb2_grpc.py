@@ -54,6 +54,16 @@ class HotrowsStub:
                 request_serializer=hotrows_dot_v1_dot_hotrows__pb2.ComputeRequest.SerializeToString,
                 response_deserializer=hotrows_dot_v1_dot_hotrows__pb2.ComputeReply.FromString,
                 _registered_method=True)
+        self.RunModel = channel.unary_unary(
+                '/hotrows.v1.Hotrows/RunModel',
+                request_serializer=hotrows_dot_v1_dot_hotrows__pb2.RunModelRequest.SerializeToString,
+                response_deserializer=hotrows_dot_v1_dot_hotrows__pb2.RunModelReply.FromString,
+                _registered_method=True)
+        self.Search = channel.unary_unary(
+                '/hotrows.v1.Hotrows/Search',
+                request_serializer=hotrows_dot_v1_dot_hotrows__pb2.SearchRequest.SerializeToString,
+                response_deserializer=hotrows_dot_v1_dot_hotrows__pb2.SearchReply.FromString,
+                _registered_method=True)
         self.Scan = channel.unary_stream(
                 '/hotrows.v1.Hotrows/Scan',
                 request_serializer=hotrows_dot_v1_dot_hotrows__pb2.ScanRequest.SerializeToString,
@@ -93,6 +103,16 @@ class HotrowsStub:
                 '/hotrows.v1.Hotrows/GetTable',
                 request_serializer=hotrows_dot_v1_dot_hotrows__pb2.GetTableRequest.SerializeToString,
                 response_deserializer=hotrows_dot_v1_dot_hotrows__pb2.TableInfo.FromString,
+                _registered_method=True)
+        self.DropModel = channel.unary_unary(
+                '/hotrows.v1.Hotrows/DropModel',
+                request_serializer=hotrows_dot_v1_dot_hotrows__pb2.DropModelRequest.SerializeToString,
+                response_deserializer=hotrows_dot_v1_dot_hotrows__pb2.DropModelReply.FromString,
+                _registered_method=True)
+        self.GetModel = channel.unary_unary(
+                '/hotrows.v1.Hotrows/GetModel',
+                request_serializer=hotrows_dot_v1_dot_hotrows__pb2.GetModelRequest.SerializeToString,
+                response_deserializer=hotrows_dot_v1_dot_hotrows__pb2.ModelInfo.FromString,
                 _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/hotrows.v1.Hotrows/GetStatus',
@@ -152,6 +172,22 @@ class HotrowsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RunModel(self, request, context):
+        """Runs a model on arrays and on the results of read ops, whose rows stay on the device. The model
+        and all rows are of one version. NotFound for an unknown model. The limits and the turns are
+        Compute's; see docs/models.md.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Search(self, request, context):
+        """Finds each query's k best rows of a table, exactly, at one version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Scan(self, request, context):
         """Sends every row of a table, of any size, in the order of the keys and as of one version.
         """
@@ -160,13 +196,15 @@ class HotrowsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request_iterator, context):
-        """Fills new tables beside the live ones, and then switches them all in under one new version.
+        """Makes new tables and models beside the live ones, and then switches them all in under one new
+        version.
 
-        Send `release`, unless there is just one table and no need to roll it back; then for each table
-        `begin`, any number of `rows`, and `end`; and last `commit`. Nothing changes until `commit`: a
-        call that ends without one frees all that it held. The server opens with a Stream's headers, and
-        answers each request in order. An error in a reply discards the table being filled, if any, and
-        leaves the call open; `commit` is then refused until that table has been sent again.
+        Send `release`, unless there is just one table or model and no need to roll it back; then for
+        each table `begin`, any number of `rows`, and `end`, and for each model `begin_model`, any
+        number of `model_data`, and `end`; and last `commit`. Nothing changes until `commit`: a call
+        that ends without one frees all that it held. The server opens with a Stream's headers, and
+        answers each request in order. An error in a reply discards the table or model being sent, if
+        any, and leaves the call open; `commit` is then refused until that one has been sent again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -180,9 +218,10 @@ class HotrowsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Rollback(self, request, context):
-        """Undoes the newest release under one new version: the tables that it replaced are again as they
-        were just before it, and those that it added are dropped. Does nothing to a release that has
-        been rolled back, so it is safe to retry. NotFound for an unknown one, Conflict for an older one.
+        """Undoes the newest release under one new version: the tables and models that it replaced are
+        again as they were just before it, and those that it added are dropped. Does nothing to a release
+        that has been rolled back, so it is safe to retry. NotFound for an unknown one, Conflict for an
+        older one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -216,8 +255,20 @@ class HotrowsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DropModel(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModel(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
-        """The server, its device and all its tables.
+        """The server, its device, and all its tables and models.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -252,6 +303,16 @@ def add_HotrowsServicer_to_server(servicer, server):
                     servicer.Compute,
                     request_deserializer=hotrows_dot_v1_dot_hotrows__pb2.ComputeRequest.FromString,
                     response_serializer=hotrows_dot_v1_dot_hotrows__pb2.ComputeReply.SerializeToString,
+            ),
+            'RunModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RunModel,
+                    request_deserializer=hotrows_dot_v1_dot_hotrows__pb2.RunModelRequest.FromString,
+                    response_serializer=hotrows_dot_v1_dot_hotrows__pb2.RunModelReply.SerializeToString,
+            ),
+            'Search': grpc.unary_unary_rpc_method_handler(
+                    servicer.Search,
+                    request_deserializer=hotrows_dot_v1_dot_hotrows__pb2.SearchRequest.FromString,
+                    response_serializer=hotrows_dot_v1_dot_hotrows__pb2.SearchReply.SerializeToString,
             ),
             'Scan': grpc.unary_stream_rpc_method_handler(
                     servicer.Scan,
@@ -292,6 +353,16 @@ def add_HotrowsServicer_to_server(servicer, server):
                     servicer.GetTable,
                     request_deserializer=hotrows_dot_v1_dot_hotrows__pb2.GetTableRequest.FromString,
                     response_serializer=hotrows_dot_v1_dot_hotrows__pb2.TableInfo.SerializeToString,
+            ),
+            'DropModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropModel,
+                    request_deserializer=hotrows_dot_v1_dot_hotrows__pb2.DropModelRequest.FromString,
+                    response_serializer=hotrows_dot_v1_dot_hotrows__pb2.DropModelReply.SerializeToString,
+            ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=hotrows_dot_v1_dot_hotrows__pb2.GetModelRequest.FromString,
+                    response_serializer=hotrows_dot_v1_dot_hotrows__pb2.ModelInfo.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -412,6 +483,60 @@ class Hotrows:
             '/hotrows.v1.Hotrows/Compute',
             hotrows_dot_v1_dot_hotrows__pb2.ComputeRequest.SerializeToString,
             hotrows_dot_v1_dot_hotrows__pb2.ComputeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hotrows.v1.Hotrows/RunModel',
+            hotrows_dot_v1_dot_hotrows__pb2.RunModelRequest.SerializeToString,
+            hotrows_dot_v1_dot_hotrows__pb2.RunModelReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Search(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hotrows.v1.Hotrows/Search',
+            hotrows_dot_v1_dot_hotrows__pb2.SearchRequest.SerializeToString,
+            hotrows_dot_v1_dot_hotrows__pb2.SearchReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -628,6 +753,60 @@ class Hotrows:
             '/hotrows.v1.Hotrows/GetTable',
             hotrows_dot_v1_dot_hotrows__pb2.GetTableRequest.SerializeToString,
             hotrows_dot_v1_dot_hotrows__pb2.TableInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hotrows.v1.Hotrows/DropModel',
+            hotrows_dot_v1_dot_hotrows__pb2.DropModelRequest.SerializeToString,
+            hotrows_dot_v1_dot_hotrows__pb2.DropModelReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hotrows.v1.Hotrows/GetModel',
+            hotrows_dot_v1_dot_hotrows__pb2.GetModelRequest.SerializeToString,
+            hotrows_dot_v1_dot_hotrows__pb2.ModelInfo.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,8 +26,12 @@ Library with_its_parts(const std::string& file) {
 Cudnn::Cudnn(const std::string& file, Queue& queue)
     : api_{with_its_parts(file)},
       queue_(queue),
-      handle_(make_handle(api_.cudnnCreate, api_.cudnnDestroy)) {
-  api_.cudnnSetStream(handle_.get(), queue.stream());
+      handle_(make_handle(api_.cudnnCreate, api_.cudnnDestroy)) {}
+
+void Cudnn::follow_queue() {
+  if (stream_ == queue_.stream()) return;
+  api_.cudnnSetStream(handle_.get(), queue_.stream());
+  stream_ = queue_.stream();
 }
 
 int Cudnn::type_of(DType dtype) {

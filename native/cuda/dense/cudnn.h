@@ -22,6 +22,8 @@ class Cudnn {
   // Throws Refusal.
   Cudnn(const std::string& file, Queue& queue);
 
+  // Call before each op, since a capture has a stream of its own.
+  void follow_queue();
   bool convolve(Convolution convolution);
   bool pool(Pooling kind, const View& out, View x, const Window& window);
   bool normalise(Normalisation normalisation);
@@ -47,6 +49,7 @@ class Cudnn {
   const abi::Cudnn api_;
   Queue& queue_;
   Handle handle_;
+  cudaStream_t stream_ = nullptr;
   PlanCache<Plan> plans_;
 };
 

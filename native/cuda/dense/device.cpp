@@ -111,7 +111,7 @@ class CudaDevice final : public Device {
   }
   ~CudaDevice() override {
     const Scope scope(device_);
-    cudaStreamSynchronize(queue_.stream());
+    cudaStreamSynchronize(queue_.own_stream());
     cudnn_.unload();
     cublaslt_.unload();
     queue_.let_go();
@@ -174,7 +174,21 @@ class CudaDevice final : public Device {
     return by_cudnn([&](gpu::Cudnn& library) { return library.activate(op, out, x); });
   }
 
-  uintptr_t stream() const override { return reinterpret_cast<uintptr_t>(queue_.stream()); }
+  std::unique_ptr<Graph> capture(const std::function<void()>& work) override {
+    std::lock_guard lock(capturing_);
+    const Scope scope(device_);
+    if (!capture_stream_) capture_stream_ = device_.make_stream(cuda::Priority::kBackground);
+    try {
+      gpu::Capture capture(device_, queue_, capture_stream_.get());
+      work();
+      return capture.finish();
+    } catch (const DeviceError&) {  // As when another library waits for the whole device meanwhile.
+      queue_.check_alive();
+      return nullptr;
+    }
+  }
+
+  uintptr_t stream() const override { return reinterpret_cast<uintptr_t>(queue_.own_stream()); }
   // DLPack's numbers for the two default streams are CUDA's own handles.
   void follow(uintptr_t other) override { order(other, stream()); }
   void lead(uintptr_t other) override { order(stream(), other); }
@@ -185,7 +199,7 @@ class CudaDevice final : public Device {
     const Scope scope(device_);
     const cuda::OwnedEvent event = gpu::make_event();
     if (record && record(device_.context(), event.get()) == CUDA_SUCCESS) {
-      check(cudaStreamWaitEvent(queue_.stream(), event.get()), "ordering streams");
+      check(cudaStreamWaitEvent(queue_.own_stream(), event.get()), "ordering streams");
     } else {
       check(cudaDeviceSynchronize(), "waiting for the GPU");
     }
@@ -210,14 +224,20 @@ class CudaDevice final : public Device {
   template <class Use>
   bool by_cudnn(Use use) {
     bool done = false;
-    run([&] { done = cudnn_(use); });
+    run([&] {
+      done = cudnn_([&](gpu::Cudnn& library) {
+        library.follow_queue();
+        return use(library);
+      });
+    });
     return done;
   }
 
   void copy(void* to, const void* from, size_t bytes) {
     const Scope scope(device_);
     queue_.synchronize();  // A copy of pageable memory would wait for it inside the driver.
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.stream()), "copying an array");
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.own_stream()),
+          "copying an array");
     queue_.synchronize();
   }
 
@@ -234,6 +254,8 @@ class CudaDevice final : public Device {
   Budget& budget_;
   cuda::Device device_;
   gpu::Queue queue_;
+  std::mutex capturing_;
+  cuda::OwnedStream capture_stream_;
   Record record_;
   std::mutex mutex_;  // For the libraries, and the queue's pace.
   OnDemand<gpu::CublasLt> cublaslt_;

@@ -96,9 +96,11 @@ class PlanCache {
     if (const auto known = index_.find(key.numbers); known != index_.end()) {
       entries_.splice(entries_.begin(), entries_, known->second);
     } else {
-      std::optional<Plan> plan;
+      // Making one may run kernels, and time them.
+      if (Capture::of(queue)) throw DeviceError("an op has no plan to capture");
+      std::shared_ptr<Plan> plan;
       try {
-        plan.emplace(make());
+        plan = std::make_shared<Plan>(make());
       } catch (const Refusal&) {
         queue.check_alive();
       }
@@ -109,13 +111,14 @@ class PlanCache {
       }
       index_[key.numbers] = entries_.emplace(entries_.begin(), key.numbers, std::move(plan));
     }
-    auto& plan = entries_.front().second;
-    return plan ? &*plan : nullptr;
+    const auto& plan = entries_.front().second;
+    if (Capture* capture = Capture::of(queue)) capture->keep(plan);
+    return plan.get();
   }
 
  private:
   static constexpr size_t kMostPlans = 256;
-  using Entries = std::list<std::pair<std::vector<int64_t>, std::optional<Plan>>>;
+  using Entries = std::list<std::pair<std::vector<int64_t>, std::shared_ptr<Plan>>>;
 
   Entries entries_;  // The latest first.
   std::map<std::vector<int64_t>, typename Entries::iterator> index_;

@@ -27,31 +27,36 @@ Queue::Queue(const cuda::Device& device, Budget& budget, bool beside_tables)
   for (auto& mark : marks_) mark = make_event(cudaEventDisableTiming | cudaEventBlockingSync);
   // Getting a large array back from the driver takes longer than most ops on it.
   if (!beside_tables) device.scratch_pool().keep_up_to(device.properties().totalGlobalMem / 4);
-  device.scratch_pool().add_stream(stream(), [this] { let_go(); });
+  device.scratch_pool().add_stream(own_stream(), [this] { let_go(); });
 }
 
-Queue::~Queue() { device_.scratch_pool().remove_stream(stream()); }
+Queue::~Queue() { device_.scratch_pool().remove_stream(own_stream()); }
 
 std::byte* Queue::from_pool(size_t bytes) {
   cuda::ScratchPool& pool = device_.scratch_pool();
   if (bytes > device_.properties().totalGlobalMem) return nullptr;
-  const auto take = [&]() -> Memory {
-    if (!beside_tables_) return pool.take(bytes, stream());
+  const auto attempt = [&]() -> Memory {
+    if (!beside_tables_) return pool.take(bytes, own_stream());
     // Half of the room that tables leave stays free, or a large op would make lookups fail.
     const size_t before = pool.held();
-    Memory block = pool.take(bytes, stream());
+    Memory block = pool.take(bytes, own_stream());
     if (pool.held() > before && budget_.within(device_.memory()).free < kHeadroom / 2)
       block.reset();
     return block;
   };
-  if (Memory block = take()) return block.release();
+  if (Memory block = attempt()) return block.release();
   cuda::ScratchPool::trim_all(device_.ordinal());
-  Memory block = take();
+  Memory block = attempt();
   if (!block) pool.trim();
   return block.release();
 }
 
 Memory Queue::try_allocate(size_t bytes) {
+  Capture* const capture = Capture::of(*this);
+  return capture ? capture->lend(bytes) : take(bytes);
+}
+
+Memory Queue::take(size_t bytes) {
   bytes = std::max<size_t>(bytes, 1);
   std::byte* data = nullptr;
   {
@@ -74,12 +79,12 @@ void Queue::give_back(Block block) {
     recent_.erase(recent_.begin());
   }
   const cuda::Device::Scope scope(device_);
-  cudaFreeAsync(block.data, stream());
+  cudaFreeAsync(block.data, own_stream());
 }
 
 void Queue::let_go() {
   std::lock_guard lock(recent_mutex_);
-  for (const Block& block : std::exchange(recent_, {})) cudaFreeAsync(block.data, stream());
+  for (const Block& block : std::exchange(recent_, {})) cudaFreeAsync(block.data, own_stream());
 }
 
 Memory Queue::allocate(size_t bytes) {
@@ -91,16 +96,16 @@ Memory Queue::allocate(size_t bytes) {
 }
 
 void Queue::pace() {
-  if (++ops_ % kOpsBetweenMarks) return;
+  if (Capture::of(*this) || ++ops_ % kOpsBetweenMarks) return;
   cudaEvent_t oldest = marks_[ops_ / kOpsBetweenMarks % marks_.size()].get();
   check(cudaEventSynchronize(oldest), "running dense ops");
-  check(cudaEventRecord(oldest, stream()), "running dense ops");
+  check(cudaEventRecord(oldest, own_stream()), "running dense ops");
 }
 
-void Queue::synchronize() const { check(cudaStreamSynchronize(stream()), "running dense ops"); }
+void Queue::synchronize() const { check(cudaStreamSynchronize(own_stream()), "running dense ops"); }
 
 void Queue::check_alive() const {
-  const cudaError_t status = cudaStreamQuery(stream());
+  const cudaError_t status = cudaStreamQuery(own_stream());
   if (status != cudaErrorNotReady) check(status, "running dense ops");
   cudaGetLastError();
 }

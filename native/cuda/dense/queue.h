@@ -4,6 +4,7 @@
 #include <array>
 #include <mutex>
 
+#include "cuda/dense/capture.h"
 #include "cuda/runtime.h"
 
 namespace hotrows::dense::gpu {
@@ -16,12 +17,19 @@ class Queue {
   Queue(const cuda::Device& device, Budget& budget, bool beside_tables);
   ~Queue();
 
-  cudaStream_t stream() const { return stream_.get(); }
+  cudaStream_t own_stream() const { return stream_.get(); }
+  // Where this thread's ops go.
+  cudaStream_t stream() const {
+    const Capture* capture = Capture::of(*this);
+    return capture ? capture->stream() : own_stream();
+  }
   int multiprocessors() const { return device_.properties().multiProcessorCount; }
 
   // Null if there is no room.
   Memory try_allocate(size_t bytes);
   Memory allocate(size_t bytes);
+  // As `try_allocate`, but never from a capture.
+  Memory take(size_t bytes);
   // Gives the blocks that it keeps back to the pool.
   void let_go();
   // Call after each op. Waits if the GPU is far behind: in a full queue a launch blocks inside the

@@ -9,6 +9,7 @@ from hotrows_server._metrics.dense import DenseCollector
 from hotrows_server._metrics.engine import EngineCollector
 from hotrows_server._metrics.gpu import GpuCollector
 from hotrows_server._metrics.histograms import Times, TimesByLabel
+from hotrows_server._metrics.models import ModelCollector
 from hotrows_server._metrics.requests import RequestCollector
 from hotrows_server._metrics.storage import StorageCollector
 from hotrows_server._metrics.tally import Tally
@@ -34,7 +35,9 @@ class Metrics(Tally):
             "Time that a dense op ran, with its reads and its copies to and from the device.",
             "op",
         )
+        self.models = ModelCollector(store)
         registry.register(self.requests)
+        registry.register(self.models)
         registry.register(self._computes)
         self.count_worker_death = Counter(
             "hotrows_worker_deaths", "Workers that ended unasked.", registry=registry

@@ -11,7 +11,8 @@ from hotrows_server._native import OP_LABELS
 from hotrows_server._store import METHODS
 
 # "read" and "write" are requests with ops of several kinds, or refused before their kind was known.
-OPS = (*OP_LABELS, "scan", "get_metrics", "compute", "load", *(m.op for m in METHODS.values()))
+_OTHERS = "scan", "get_metrics", "compute", "run_model", "search", "load"
+OPS = (*OP_LABELS, *_OTHERS, *(method.op for method in METHODS.values()))
 KINDS = ("read", "write")
 STATUSES = {name: cls._status for name, cls in ERRORS.items()} | {"Cancelled": "CANCELLED"}
 DISCONNECTS = ("slow", "stalled", "malformed")

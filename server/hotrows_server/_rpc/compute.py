@@ -1,16 +1,21 @@
-"""The handler of Compute."""
+"""The handlers of Compute and RunModel."""
 
 import asyncio
 import contextlib
+import functools
 import time
 import weakref
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from hotrows import InvalidRequest
 from hotrows._dtypes import CODES
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._compute import Work, array_of
+from hotrows_server._compute import array_of
 from hotrows_server._metrics import Metrics
 from hotrows_server._native import Place, Stale, compute_reply
 from hotrows_server._rpc.calls import Call, Connection
@@ -21,6 +26,17 @@ from hotrows_server._rpc.timed import timed
 from hotrows_server._store import Store
 
 _DTYPES = {code: dtype for dtype, code in CODES.items()} | {pb.DTYPE_UINT32: np.dtype(np.uint32)}
+# Takes a request, its deadline, and what to tell the size of its reply. Returns that reply.
+_Attempt = Callable[[bytes, float, Callable[[int], None]], bytes]
+
+
+def _input(label: object, given: Any) -> Any:
+    return array_of(label, _DTYPES[given[0]], *given[1:]) if isinstance(given, tuple) else given
+
+
+def _reply(version: int, arrays: Iterable[NDArray[Any]]) -> bytes:
+    described = [(CODES[a.dtype], a.shape, a.ctypes.data, a.nbytes) for a in arrays]
+    return compute_reply(version, described)
 
 
 class ComputeHandlers:
@@ -28,6 +44,7 @@ class ComputeHandlers:
 
     def __init__(self, store: Store, drain: Drain, metrics: Metrics) -> None:
         self._engine, self._computer = store.engine, store.computer
+        self._runner = store.runner
         self._drain = drain
         self._metrics = metrics
         self._thread = ThreadPoolExecutor(1, "hotrows-compute")
@@ -37,23 +54,28 @@ class ComputeHandlers:
         )
         self._waiting = 0
         metrics.gauge(
-            "hotrows_compute_requests", "Dense ops waiting or running.", lambda: self._waiting
+            "hotrows_compute_requests",
+            "Dense ops and model runs waiting or running.",
+            lambda: self._waiting,
         )
 
     def handlers(self) -> dict[str, Handler]:
-        return {"Compute": self._compute}
+        return {
+            "Compute": functools.partial(self._handle, "compute", self._compute),
+            "RunModel": functools.partial(self._handle, "run_model", self._run_model),
+        }
 
-    async def _compute(self, call: Call) -> bytes:
+    async def _handle(self, op: str, attempt: _Attempt, call: Call) -> bytes:
         message = await call.request()
         client, loop = call.connection.number, asyncio.get_running_loop()
         deadline = time.monotonic() + time_remaining(call)
-        with timed("compute", self._drain, self._metrics):
+        with timed(op, self._drain, self._metrics):
             place = self._engine.admit(client, len(message))
             self._waiting += 1
             try:
                 async with self._turns.setdefault(call.connection, asyncio.Lock()):
                     reply, reply_place = await loop.run_in_executor(
-                        self._thread, self._answer, message, deadline, client, place
+                        self._thread, self._answer, attempt, message, deadline, client, place
                     )
             finally:
                 self._waiting -= 1
@@ -63,32 +85,53 @@ class ComputeHandlers:
         return reply
 
     def _answer(
-        self, message: bytes, deadline: float, client: int, place: Place
+        self, attempt: _Attempt, message: bytes, deadline: float, client: int, place: Place
     ) -> tuple[bytes, Place]:
+        def make_room(reply_bytes: int) -> None:
+            nonlocal place
+            place.leave()  # For one that has room for the reply, whose size is known only now.
+            place = self._engine.admit(client, max(len(message), reply_bytes))
+
         try:
             while True:
-                work = self._check(message, deadline)
-                place.leave()  # For one that has room for the reply, whose size is known only now.
-                place = self._engine.admit(client, max(len(message), work.reply_bytes))
                 with contextlib.suppress(Stale):
-                    return self._run(work), place
+                    reply = attempt(message, deadline, make_room)
+                    self._computer.report_libraries()
+                    return reply, place
         except BaseException:
             place.leave()  # Or the traceback would keep it.
             raise
 
-    def _check(self, message: bytes, deadline: float) -> Work:
+    def _compute(self, message: bytes, deadline: float, make_room: Callable[[int], None]) -> bytes:
         operator, given, reads = self._engine.check_compute(message, deadline - time.monotonic())
-        inputs = [
-            array_of(at, _DTYPES[each[0]], *each[1:]) if isinstance(each, tuple) else each
-            for at, each in enumerate(given)
-        ]
-        return self._computer.check(parse(pb.Operator, operator), inputs, reads, deadline)
-
-    def _run(self, work: Work) -> bytes:
+        inputs = [_input(at, each) for at, each in enumerate(given)]
+        work = self._computer.check(parse(pb.Operator, operator), inputs, reads, deadline)
+        make_room(work.reply_bytes)
         began = time.perf_counter()
         version, outputs = self._computer.run(work)
         arrays = [each.numpy() for each in outputs]
         self._metrics.observe_compute(work.op.name, time.perf_counter() - began)
-        self._computer.report_libraries()
-        described = [(CODES[a.dtype], a.shape, a.ctypes.data, a.nbytes) for a in arrays]
-        return compute_reply(version, described)
+        return _reply(version, arrays)
+
+    def _run_model(
+        self, message: bytes, deadline: float, make_room: Callable[[int], None]
+    ) -> bytes:
+        model, names, given, reads = self._engine.check_run(message, deadline - time.monotonic())
+        try:
+            name, keys = model.decode(errors="replace"), [each.decode() for each in names]
+            inputs = {key: _input(key, each) for key, each in zip(keys, given, strict=True)}
+            if len(inputs) < len(keys):
+                raise InvalidRequest("malformed message: it names an input twice")
+            began = time.perf_counter()
+            outputs, version = self._runner.run(name, inputs, reads, deadline)
+        except UnicodeDecodeError:
+            raise InvalidRequest("malformed message: an input's name is not UTF-8") from None
+        finally:
+            if reads is not None:  # Or an error's traceback would keep their place in the queue.
+                reads.close()
+        self._metrics.models.observe(name, time.perf_counter() - began)
+        make_room(sum(each.nbytes for each in outputs.values()))
+        # Messages merge by being joined, and this one begins as a ComputeReply does.
+        return (
+            _reply(version, outputs.values()) + pb.RunModelReply(names=outputs).SerializeToString()
+        )

@@ -20,6 +20,7 @@ from hotrows_server._rpc.lanes import Lanes
 from hotrows_server._rpc.load import LoadHandlers
 from hotrows_server._rpc.options import Options
 from hotrows_server._rpc.rows import RowHandlers, stream_headers
+from hotrows_server._rpc.search import SearchHandlers
 from hotrows_server._rpc.tables import TableHandlers
 from hotrows_server._rpc.warden import Queue, Warden
 from hotrows_server._store import Store
@@ -122,6 +123,7 @@ class _Server:
         handlers = {
             **rows.handlers(),
             **ComputeHandlers(store, front.drain, metrics).handlers(),
+            **SearchHandlers(store, front.drain, metrics).handlers(),
             **LoadHandlers(store, front.drain, front.failures, metrics).handlers(),
             **TableHandlers(store, front.drain, metrics).handlers(),
         }

@@ -1,0 +1,183 @@
+"""A DLRM on 26 tables, from ids on the host to scores on the host, beside torch on the same GPU."""
+
+import functools
+import itertools
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+import hotrows
+import hotrows_server
+from benchmarks.gpu import SETS, use
+from benchmarks.measure import Figure, call_times, micros
+from examples.local_server import LocalServer
+from hotrows import Lookup, Stack
+
+NAMES, ROWS, DIM, FEATURES = [f"t{i}" for i in range(26)], 1_000_000, 64, 13
+BATCHES, REMOTE_BATCH = (32, 512, 4096), 512
+
+
+def mlp(*sizes: int) -> Any:
+    layers = [(nn.Linear(a, b), nn.ReLU()) for a, b in itertools.pairwise(sizes)]
+    return nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
+
+
+class Dlrm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        pairs = torch.tril_indices(len(NAMES) + 1, len(NAMES) + 1, -1)
+        self.register_buffer("left", pairs[0].clone())
+        self.register_buffer("right", pairs[1].clone())
+        self.bottom = nn.Sequential(mlp(FEATURES, 512, 256, DIM), nn.ReLU())
+        self.top = mlp(DIM + pairs.shape[1], 512, 256, 1)
+
+    def forward(self, dense: Any, sparse: Any) -> Any:
+        x = self.bottom(dense)
+        return self.score(x, torch.cat([x[:, None], sparse], 1))
+
+    def with_tables(self, tables: list[Any], dense: Any, ids: Any) -> Any:
+        """As torch is quickest: the rows are copied once, not stacked and then joined."""
+        x = self.bottom(dense)
+        rows = (nn.functional.embedding(i, table) for i, table in zip(ids, tables, strict=True))
+        return self.score(x, torch.stack([x, *rows], 1))
+
+    def score(self, x: Any, z: Any) -> Any:
+        products = torch.bmm(z, z.transpose(1, 2))[:, self.left, self.right]
+        return torch.sigmoid(self.top(torch.cat([x, products], 1)))
+
+
+def export(model: Dlrm, path: Path) -> None:
+    batch = torch.export.Dim("batch")
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            (torch.zeros(2, FEATURES), torch.zeros(2, len(NAMES), DIM)),
+            path,
+            input_names=["dense", "sparse"],
+            output_names=["score"],
+            dynamic_shapes=({0: batch}, {0: batch}),
+            dynamo=True,
+            verbose=False,
+        )
+
+
+def serve(db: hotrows.Client, path: Path) -> hotrows.Model:
+    for name in NAMES:
+        db.create_table(name, dim=DIM, num_rows=ROWS, init=hotrows.Normal(std=0.3))
+    return db.load_model("dlrm", path)
+
+
+class Inputs:
+    """Torch's are in pinned memory already. Ours are in plain arrays."""
+
+    def __init__(self, batch: int) -> None:
+        random = np.random.default_rng(batch)
+        self.dense = random.standard_normal((SETS, batch, FEATURES), np.float32)
+        self.ids = random.integers(ROWS, size=(SETS, len(NAMES), batch))
+        self.pinned = [
+            (torch.from_numpy(dense).pin_memory(), torch.from_numpy(ids).pin_memory())
+            for dense, ids in zip(self.dense, self.ids, strict=True)
+        ]
+
+    def lookups(self, turn: int) -> list[Lookup]:
+        return [Lookup(name, ids) for name, ids in zip(NAMES, self.ids[turn % SETS], strict=True)]
+
+    def run(self, model: hotrows.Model, turn: int) -> NDArray[Any]:
+        inputs = {"dense": self.dense[turn % SETS], "sparse": Stack(self.lookups(turn))}
+        return model.run(inputs)["score"]
+
+
+def graphed(function: Any, *examples: Any) -> Any:
+    """Return the function as a CUDA graph, from tensors on the host to one on the host."""
+    places, graph = [each.cuda() for each in examples], torch.cuda.CUDAGraph()
+    function(*places)
+    with torch.cuda.graph(graph):
+        out = function(*places)
+
+    def replay(*inputs: Any) -> Any:
+        for place, each in zip(places, inputs, strict=True):
+            place.copy_(each, non_blocking=True)
+        graph.replay()
+        return out.cpu()
+
+    return replay
+
+
+def at_batch(ours: hotrows.Model, theirs: Any, batch: int) -> Iterator[Figure]:
+    inputs = Inputs(batch)
+    replay = graphed(theirs, *inputs.pinned[0])
+    calls = (
+        functools.partial(inputs.run, ours),
+        lambda turn: theirs(*(x.cuda(non_blocking=True) for x in inputs.pinned[turn % SETS])).cpu(),
+        lambda turn: replay(*inputs.pinned[turn % SETS]),
+    )
+    for call in calls[1:]:
+        np.testing.assert_allclose(calls[0](1), call(1).numpy(), atol=1e-4)
+    run, eager, graph = call_times(*calls, repeats=200)
+    work = f"DLRM in process, batch {batch:,}"
+    faster = eager / run
+    yield Figure(
+        work, micros(run), f"eager torch {micros(eager)}", f"{faster:.2f}x", "2x", faster >= 2
+    )
+    peer, more = f"torch's CUDA graph {micros(graph)}", run - graph
+    yield Figure(work, micros(run), peer, f"{more:+,.0f} µs", "+150 µs", more <= 150)
+
+
+def in_process(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
+    with hotrows_server.open(device=device) as db:
+        ours, every = serve(db, path), torch.arange(ROWS, device="cuda")
+        tables = [torch.from_dlpack(db.table(name)[every]) for name in NAMES]
+        for batch in BATCHES:
+            yield from at_batch(ours, functools.partial(model.with_tables, tables), batch)
+
+
+def over_grpc(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
+    inputs = Inputs(REMOTE_BATCH)
+    # The peer reads straight into pinned memory, and replays a CUDA graph.
+    rows = torch.empty(len(NAMES), REMOTE_BATCH, DIM).pin_memory()
+    replay = graphed(lambda x, z: model(x, z.transpose(0, 1)), inputs.pinned[0][0], rows)
+
+    def fetch_and_score(db: hotrows.Client, turn: int) -> Any:
+        lookups = inputs.lookups(turn)
+        for lookup, out in zip(lookups, rows.numpy(), strict=True):
+            lookup.out = out
+        db.read(lookups)
+        return replay(inputs.pinned[turn % SETS][0], rows)
+
+    with (
+        LocalServer("--device", device) as server,
+        hotrows.connect(server.address, lanes=False, timeout=120) as db,
+        hotrows.connect(server.address) as by_lane,
+    ):
+        ours = serve(db, path)
+        by_lane.wait_ready()
+        np.testing.assert_allclose(inputs.run(ours, 1), fetch_and_score(db, 1).numpy(), atol=1e-4)
+        run, fetched, laned = call_times(
+            functools.partial(inputs.run, ours),
+            functools.partial(fetch_and_score, db),
+            functools.partial(fetch_and_score, by_lane),
+            repeats=100,
+        )
+        assert by_lane.transport == "lane", by_lane.transport
+    work, faster = f"DLRM over gRPC, batch {REMOTE_BATCH}", fetched / run
+    peer = f"rows by gRPC, then torch {micros(fetched)}"
+    yield Figure(work, micros(run), peer, f"{faster:.2f}x", "4x", faster >= 4)
+    peer = f"rows by lane, then torch {micros(laned)}"
+    yield Figure(work, micros(run), peer, f"{laned / run:.2f}x", "", True)
+
+
+def run(device: str) -> Iterator[Figure]:
+    use(device)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    model = Dlrm().eval().requires_grad_(False)
+    with tempfile.TemporaryDirectory() as folder:
+        export(model, path := Path(folder) / "dlrm.onnx")
+        yield from in_process(device, model.cuda(), path)
+        yield from over_grpc(device, model, path)

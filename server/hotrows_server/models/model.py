@@ -1,0 +1,54 @@
+"""A model that is ready to run."""
+
+from collections import Counter
+
+from hotrows import OutOfMemory
+from hotrows._dtypes import CODES, DENSE_CODES
+from hotrows._sizes import bytes_text
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._compute import Computer
+from hotrows_server._native import HEADROOM_BYTES
+from hotrows_server.models.network import Network, Port
+
+
+def _port(port: Port) -> pb.ModelInfo.Port:
+    message = pb.ModelInfo.Port(name=port.name, any_shape=port.shape is None)
+    message.dtype = CODES[port.dtype]  # type: ignore[assignment]
+    for axis in port.shape or ():
+        if isinstance(axis, str):
+            message.shape.add(name=axis)
+        else:
+            message.shape.add(extent=axis)
+    return message
+
+
+class Model:
+    """Raises InvalidRequest if it cannot run, and OutOfMemory if its weights do not fit."""
+
+    def __init__(self, name: str, data: bytes, dtype: str | None, computer: Computer) -> None:
+        self.name, self.dtype = name, dtype
+        network = Network(data, dtype)
+        self.inputs, self.outputs = network.inputs, network.outputs
+        self.host_inputs, self.nbytes = network.host_inputs, network.nbytes
+        self._ops = Counter(network.ops)
+        backend = computer.backend
+        free = computer.engine.memory()[0]
+        if self.nbytes > free - HEADROOM_BYTES // 2:
+            raise OutOfMemory(
+                f"model '{name}' does not fit: its weights need {bytes_text(self.nbytes)}, and "
+                f"{backend.name} has {bytes_text(free)} free, of which requests keep "
+                f"{bytes_text(HEADROOM_BYTES // 2)}; load it with dtype='float16', or drop a table "
+                "or a model"
+            )
+        self.placed = network.place(backend)
+
+    def info(self) -> pb.ModelInfo:
+        info = pb.ModelInfo(
+            name=self.name,
+            inputs=map(_port, self.inputs),
+            outputs=map(_port, self.outputs),
+            ops=self._ops,
+            device_bytes=self.nbytes,
+        )
+        info.dtype = DENSE_CODES.get(self.dtype, pb.DTYPE_UNSPECIFIED)  # type: ignore[assignment]
+        return info

@@ -1,0 +1,161 @@
+"""A model at one set of shapes: its kernels and their addresses, as a CUDA graph on a GPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows import InvalidRequest, OutOfMemory
+from hotrows._arrays import to_host
+from hotrows._dtypes import BOOL
+from hotrows_server._compute import Computer
+from hotrows_server._native import Buffer, Reads
+from hotrows_server._read_rows import ReadRows, Results, addresses
+from hotrows_server.dense._array import Array, adopt, empty
+from hotrows_server.dense._backends import Backend
+from hotrows_server.dense._backends.dry_run import DryDevice
+from hotrows_server.dense._backends.reference import View, _stored
+from hotrows_server.dense._codes import MapOp
+from hotrows_server.dense._elementwise import converted, run
+from hotrows_server.models.feeds import Feed, check_fits, describe, fit
+from hotrows_server.models.model import Model
+from hotrows_server.models.recording import Recording, placed
+
+# Takes the bytes that a program needs on the device and on the host, and returns memory for both.
+Memory = Callable[[int, int], tuple[Buffer, Buffer]]
+
+
+class _Trace(NamedTuple):
+    rows: ReadRows
+    arrays: dict[str, Array]  # For the caller's to be copied into.
+    outputs: list[Array]
+    flags: Array  # One for each refusal.
+    refusals: list[str]
+
+
+def _trace(model: Model, backend: Backend, feeds: Sequence[Feed], results: Results) -> _Trace:
+    rows, arrays = ReadRows(backend, results), {}
+    inputs: dict[str, Any] = {}
+    for port, source, _ in feeds:
+        if port.name in model.host_inputs:
+            if isinstance(source, int | range):
+                raise InvalidRequest("an input that decides a shape must be an array")
+            inputs[port.name] = to_host(source).astype(port.dtype)
+        elif isinstance(source, int | range):
+            inputs[port.name] = rows.take(source)
+        else:
+            arrays[port.name] = staged = empty(backend, source.shape, port.dtype)
+            # In one pass over the bus, however often the model reads it.
+            inputs[port.name] = staged.copy() if type(source) is np.ndarray else staged
+    rows.finish()
+    for port, _, shape in feeds:
+        if port.name not in model.host_inputs:
+            inputs[port.name] = converted(inputs[port.name], port.dtype).broadcast_to(shape)
+    outputs, checks = model.placed.on(backend).evaluate(inputs)
+    flags = empty(backend, (len(checks),), BOOL)
+    for at, (flag, _) in enumerate(checks):
+        flags[at] = flag.reshape(())
+    return _Trace(rows, arrays, [each.copy() for each in outputs], flags, [t for _, t in checks])
+
+
+def _checked_feeds(
+    model: Model, given: Mapping[str, Any], results: Results, computer: Computer
+) -> Sequence[Feed]:
+    """Run the model on arrays that have no memory, to learn all that could refuse it."""
+    refusals = []
+    for feeds in fit(model.inputs, given, results):
+        try:
+            dry = _trace(model, Backend("dry", DryDevice(computer.limits)), feeds, results)
+        except InvalidRequest as error:
+            refusals.append(f"with {describe(feeds)}: {error}")
+            continue
+        computer.check_reply(f"with {describe(feeds)}", dry.outputs)
+        return feeds
+    raise InvalidRequest(refusals[0])
+
+
+class Program:
+    """One runs at a time, since all share their memory. `to_gpu` leaves the outputs there."""
+
+    def __init__(
+        self,
+        model: Model,
+        given: Mapping[str, Any],
+        results: Results,
+        to_gpu: bool,
+        computer: Computer,
+        memory: Memory,
+    ) -> None:
+        feeds = _checked_feeds(model, given, results, computer)
+        self._backend = backend = computer.backend
+        self._engine, self._to_gpu = computer.engine, to_gpu
+        recording = Recording(backend)
+        trace = _trace(model, recording.backend(backend), feeds, results)
+        targets = [
+            [view and recording.given(view) for view in pair] for pair in trace.rows.targets()
+        ]
+        arrays = {
+            name: recording.given(array._view, on_host=type(given[name]) is np.ndarray)
+            for name, array in trace.arrays.items()
+        }
+        outputs = [recording.wanted(each._view, on_host=not to_gpu) for each in trace.outputs]
+        flags, self._refusals = recording.wanted(trace.flags._view, on_host=True), trace.refusals
+        del trace  # Its memory, before more is asked for.
+
+        self._buffers = buffers = memory(*recording.lay_out())
+        self._addresses = addresses(placed(targets, *buffers))
+        self._arrays = {name: self._reachable(view) for name, view in arrays.items()}
+        self._outputs = {
+            port.name: self._reachable(view)
+            for port, view in zip(model.outputs, outputs, strict=True)
+        }
+        self._flags = _stored(placed(flags, *buffers))
+        self._calls = [
+            (getattr(backend.kernels, kernel), placed(list(arguments), *buffers))
+            for kernel, arguments in recording.calls
+        ]
+        self.graph = backend.kernels.capture(self._call_kernels)
+        self.nbytes = recording.constant_bytes + (self.graph.nbytes if self.graph else 0)
+        self.kernels = len(self._calls)
+        backend.kernels.synchronize()  # Reads are about to use memory that was the recording's.
+
+    def _reachable(self, view: View) -> Array | NDArray[Any]:
+        at = placed(view, *self._buffers)
+        return _stored(at) if view[0].on_host else Array(self._backend, at)
+
+    def _call_kernels(self) -> None:
+        for kernel, arguments in self._calls:
+            if kernel(*arguments) is False:
+                raise OutOfMemory(
+                    f"{self._backend.name} has no room for cuDNN to work in; use a smaller batch, "
+                    "or drop a table or a model"
+                )
+
+    def run(self, given: Mapping[str, Any], reads: Reads | None) -> tuple[dict[str, Any], int]:
+        """Return the outputs, and the version that was read."""
+        kernels = self._backend.kernels
+        try:
+            for name, to in self._arrays.items():
+                values = given[name]
+                if values.dtype != to.dtype:
+                    check_fits(name, values, to.dtype)
+                if isinstance(to, Array):
+                    run(MapOp.copy, to, adopt(values, self._backend)._view)
+                else:
+                    to[...] = values
+            version = self._engine.version if reads is None else reads.run(self._addresses)
+            if self.graph is not None:
+                self.graph.run()
+            else:
+                self._call_kernels()
+                kernels.synchronize()
+            if self._refusals and self._flags.any():
+                raise InvalidRequest(self._refusals[self._flags.argmax()])
+            outputs = {name: each.copy() for name, each in self._outputs.items()}
+            if self._to_gpu:
+                kernels.synchronize()  # The next run's reads do not wait for this stream.
+        except BaseException:
+            kernels.synchronize()
+            raise
+        return outputs, version

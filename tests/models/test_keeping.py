@@ -1,8 +1,10 @@
 """Models are listed, replaced, dropped, published and rolled back as tables are."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -112,6 +114,27 @@ def test_a_failed_model_holds_its_release_up_until_it_is_loaded(remote):
         draft.load_model("t", times(2))
     assert factors(remote) == {"t": 2}
     remote.rollback("held")
+
+
+def test_a_model_that_has_run_is_freed_as_soon_as_it_goes(kept):
+    def after_a_run():
+        assert factors(kept) == {"m": 2}
+        return weakref.ref(kept._body._transport.store.catalog.model("m"))
+
+    def publish():
+        with kept.publish("r") as draft:
+            draft.load_model("m", times(2))
+
+    gc.disable()
+    try:
+        for end in (publish, lambda: kept.rollback("r"), lambda: kept.drop_model("m"), kept.close):
+            if not kept.models():
+                kept.load_model("m", times(2))
+            model = after_a_run()
+            end()
+            assert model() is None
+    finally:
+        gc.enable()
 
 
 def test_the_number_of_models_is_bounded(local, monkeypatch):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 _OPSET = 19  # The first in which AveragePool has dilations.
 
@@ -22,7 +22,8 @@ def chain(
     """Each step takes the result of the last. `shape` is the input's, if its rank is known."""
     steps = steps or [Step("Identity", [], {})]
     values = ["input", *(f"{at}.output" for at in range(len(steps) - 1)), "output"]
-    nodes, tensors = [], []
+    nodes: list[NodeProto] = []
+    tensors: list[TensorProto] = []
     for at, step in enumerate(steps):
         names = [f"{at}.weight{number}" for number in range(len(step.weights))]
         tensors += map(numpy_helper.from_array, step.weights, names)

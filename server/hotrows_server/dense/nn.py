@@ -77,7 +77,7 @@ class _Windowed(_Layer):
 
     def _rank(self) -> int | None:
         """Return its input's number of axes, if anything was given for each of them."""
-        lengths = (len(each) for each in self._geometry if np.iterable(each))
+        lengths = (len(list(each)) for each in self._geometry if np.iterable(each))
         return next((2 + length for length in lengths), None)
 
     def _attributes(self, shape: Shape) -> dict[str, Any]:

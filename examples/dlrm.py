@@ -30,24 +30,39 @@ OPTIMIZERS = {
 }
 
 
+class Dense(nn.Module):
+    """All of the model but its tables."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.bottom = nn.Sequential(nn.Linear(clicks.NUMBERS, 32), nn.SiLU(), nn.Linear(32, DIM))
+        pairs = torch.triu_indices(features + 1, features + 1, offset=1)
+        self.register_buffer("pairs", pairs, persistent=False)
+        self.top = nn.Sequential(nn.Linear(DIM + pairs.shape[1], 32), nn.SiLU(), nn.Linear(32, 1))
+
+    def logits(self, numbers: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
+        """`sparse` is [batch, features, DIM]."""
+        dense = self.bottom(numbers)
+        vectors = torch.cat([dense[:, None], sparse], dim=1)
+        products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
+        return self.top(torch.cat([dense, products], dim=1)).squeeze(1)
+
+    def forward(self, numbers: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
+        return self.logits(numbers, sparse).sigmoid()
+
+
 class DLRM(nn.Module):
     def __init__(self, bags: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.bags = nn.ModuleDict(bags)
-        self.bottom = nn.Sequential(nn.Linear(clicks.NUMBERS, 32), nn.SiLU(), nn.Linear(32, DIM))
-        pairs = torch.triu_indices(len(bags) + 1, len(bags) + 1, offset=1)
-        self.register_buffer("pairs", pairs, persistent=False)
-        self.top = nn.Sequential(nn.Linear(DIM + pairs.shape[1], 32), nn.SiLU(), nn.Linear(32, 1))
+        self.dense = Dense(len(bags))
 
     def embed(self, batch: clicks.Batch) -> list[torch.Tensor]:
         # Calling each layer in turn gives the same, in a round trip each.
         return hotrows.torch.fetch([(bag, *batch.bags[name]) for name, bag in self.bags.items()])
 
     def forward(self, batch: clicks.Batch) -> torch.Tensor:
-        dense = self.bottom(batch.numbers)
-        vectors = torch.stack([dense, *self.embed(batch)], dim=1)
-        products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
-        return self.top(torch.cat([dense, products], dim=1)).squeeze(1)
+        return self.dense.logits(batch.numbers, torch.stack(self.embed(batch), dim=1))
 
 
 def create_tables(db: hotrows.Client, optimizer: str) -> dict[str, hotrows.Table]:

@@ -96,7 +96,7 @@ class Twin(dlrm.DLRM):
         kind, lr, table_lr = dlrm.OPTIMIZERS[optimizer]
         sparse = torch.optim.SparseAdam if kind == "Adam" else getattr(torch.optim, kind)
         self.optimizers = [
-            getattr(torch.optim, kind)([*self.bottom.parameters(), *self.top.parameters()], lr=lr),
+            getattr(torch.optim, kind)(self.dense.parameters(), lr=lr),
             sparse(list(self.rows.values()), lr=table_lr),
         ]
 

@@ -1,4 +1,4 @@
-"""ONNX's own node tests, through `compute`, for every op that it offers."""
+"""ONNX's own node tests, for every op that is offered: through `compute`, and as models."""
 
 import contextlib
 import functools
@@ -10,20 +10,24 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from dense_support import wide
+from dense_support import BFLOAT16, wide
 from onnx.backend.test.case import node
 
 import hotrows
 from hotrows._arrays import dense_values, to_host
 from hotrows_server.dense._onnx import OPS
+from hotrows_server.dense._onnx.arithmetic import CAST_TO
 
 # Each case that is left out, and why. docs/compute.md has the same list.
 LEFT_OUT = {
-    r"cast_.*(FLOAT[468]|INT[24]).*": "types of 8 bits and fewer are not offered",
+    r"cast(like)?_.*(FLOAT[468]|INT[24]).*": "types of 8 bits and fewer are not offered",
     r"cast_FLOAT(16)?_to_DOUBLE": "float64 is not offered",
     r"equal_string(_broadcast)?": "strings are not offered",
     r"identity_(sequence|opt)": "inputs are arrays, not sequences or optionals",
     r"maxpool_with_argmax_2d_precomputed_(pads|strides)": "MaxPool gives no indices",
+    r"dropout_random_old": "it is of opset 11",
+    r"mod_.*float.*": "Mod takes integers",
+    r"training_dropout(_default)?(_mask)?": "nothing is dropped at random",
 }
 if np.lib.NumpyVersion(onnx.__version__) >= "1.24.0":  # Before that, it expects what we give.
     LEFT_OUT["averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"] = (
@@ -34,16 +38,20 @@ if np.lib.NumpyVersion(onnx.__version__) >= "1.24.0":  # Before that, it expects
 @functools.cache
 def all_cases():
     """Importing an op's module makes its cases, and all modules would take several seconds."""
-    wanted = {name.lower() for name in OPS}
+    wanted = {name.lower() for name in OPS} | {"constant", "rangeop"}
     with warnings.catch_warnings(action="ignore"):
         for module in pkgutil.iter_modules(node.__path__):
             if module.name.replace("_", "") in wanted:
                 importlib.import_module(f"{node.__name__}.{module.name}")
-    return [case for case in node._NodeTestCases if not case.name.endswith("_expanded")]
+    cases = {}
+    for case in node._NodeTestCases:
+        if "_expanded" not in case.name:
+            cases.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    return cases
 
 
 def cases_of(op):
-    return [c for c in all_cases() if [each.op_type for each in c.model.graph.node] == [op]]
+    return [case for case in all_cases()[op] if len(case.model.graph.node) == 1]
 
 
 def left_out(case):
@@ -54,23 +62,38 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def check(db, case):
-    graph = case.model.graph
-    (step,) = graph.node
-    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in step.attribute}
+def data_of(case):
     for inputs, outputs in case.data_sets:
-        given = {each.name: as_array(v) for each, v in zip(graph.input, inputs, strict=True)}
+        names = [each.name for each in case.model.graph.input]
+        yield dict(zip(names, map(as_array, inputs), strict=True)), list(map(as_array, outputs))
+
+
+def compare(case, results, outputs):
+    assert len(results) == len(outputs), case.name
+    for ours, theirs in zip(results, outputs, strict=True):
+        # Narrow and unsigned integers come back widened, and float64 as float32.
+        expected = dense_values("outputs", np.asarray(theirs), to_host)
+        assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype), case.name
+        rtol = max(case.rtol, 2**-6) if ours.dtype == BFLOAT16 else case.rtol  # As ONNX's runner.
+        np.testing.assert_allclose(wide(ours), wide(expected), rtol, case.atol, err_msg=case.name)
+
+
+def check(db, case):
+    (step,) = case.model.graph.node
+    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in step.attribute}
+    if "num_outputs" in OPS[step.op_type].attributes:
+        attributes["num_outputs"] = len(step.output)
+    for given, outputs in data_of(case):
         assert all(hasattr(value, "shape") for value in given.values()), case.name
+        if "value" in attributes:  # An attribute travels as a number, and an integer is int64.
+            attributes["value"] = as_array(attributes["value"]).item()
+            outputs = [
+                each.astype(np.int64) if each.dtype.kind == "i" else each for each in outputs
+            ]
         results = db.compute(step.op_type, *map(given.get, step.input), **attributes)
         results = results if isinstance(results, tuple) else (results,)
-        assert len(results) == len(outputs), case.name
-        for ours, theirs in zip(results, map(as_array, outputs), strict=True):
-            # Narrow and unsigned integers come back widened, and float64 as float32.
-            expected = dense_values("outputs", np.asarray(theirs), to_host)
-            assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype), case.name
-            np.testing.assert_allclose(
-                wide(ours), wide(expected), case.rtol, case.atol, err_msg=case.name
-            )
+        assert len(results) == len(step.output), case.name
+        compare(case, [r for r, name in zip(results, step.output, strict=True) if name], outputs)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -80,6 +103,28 @@ def test_every_case_passes(remote, local, op):
     for case in cases:
         check(remote, case)
         check(local, case)
+
+
+def model_cases(op):
+    """A model's inputs and outputs are in our own dtypes, and its opset is not an old one."""
+    for case in cases_of(op):
+        if case.name == "test_dropout_default_old":
+            continue
+        ports = [*case.model.graph.input, *case.model.graph.output]
+        if not left_out(case) and all(p.type.tensor_type.elem_type in CAST_TO for p in ports):
+            yield case
+
+
+@pytest.mark.parametrize("op", [*OPS, "Constant"])
+def test_every_case_passes_as_a_model(local, op, tmp_path):
+    cases = list(model_cases(op))
+    assert cases
+    for case in cases:
+        onnx.save(case.model, path := tmp_path / f"{case.name}.onnx")
+        model = local.load_model(case.name, path)
+        for given, outputs in data_of(case):
+            results = model.run(given)
+            compare(case, [results[each.name] for each in case.model.graph.output], outputs)
 
 
 def test_nothing_is_left_out_that_would_pass(local):
@@ -94,4 +139,4 @@ def test_nothing_is_left_out_that_would_pass(local):
 def test_ops_have_onnxs_attributes():
     for name, op in OPS.items():
         theirs = set(onnx.defs.get_schema(name).attributes)
-        assert theirs <= set(op.attributes) <= theirs | {"tf32", "axes"}, name
+        assert theirs <= set(op.attributes) <= theirs | {"tf32", "axes", "num_outputs"}, name

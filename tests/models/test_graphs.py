@@ -304,6 +304,14 @@ def test_values_are_dropped_after_their_last_use_and_weights_cost_a_dry_run_noth
     assert dry.kernels.held == outputs[0].nbytes
 
 
+def test_what_a_run_uploads_stays_counted():
+    steps = "".join(f" v{at + 1} = Trilu(v{at})" for at in range(20))
+    loaded = network(model(f"(float[N, 0] v0) => (float[N, 0] v20) {{ {steps} }}"))
+    dry = Backend("dry", DryDevice(Limits(10 << 20, 1 << 30, 0)))
+    with pytest.raises(InvalidRequest, match="node 10, Trilu: .* over the limit of 10 MiB"):
+        loaded.place(dry).evaluate({"v0": empty(dry, (1 << 17, 0), W.dtype)})
+
+
 def test_onnx_is_imported_only_to_read_a_model():
     program = "import sys, hotrows_server.models.network; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

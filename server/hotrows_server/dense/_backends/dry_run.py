@@ -62,6 +62,9 @@ class DryDevice:
             )
         return _Buffer(self, size)
 
+    def upload(self, to: View, address: int) -> None:
+        to[0].nbytes = 0  # It stays held, since a model's recording keeps what it uploads.
+
     def map(self, op: object, out: View, *inputs: View) -> None:
         self._spend(_size(out) * (1 + len(inputs)))
 
@@ -103,4 +106,4 @@ class DryDevice:
     def _decline(self, *_: object) -> bool:
         return False
 
-    upload = normalise = activate = _decline
+    normalise = activate = _decline

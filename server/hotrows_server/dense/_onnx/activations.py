@@ -72,6 +72,11 @@ def _softplus(x: Array) -> Array:
     return converted(wide.relu() + _log1p((-abs(wide)).exp()), x.dtype)
 
 
+@op("Mish")
+def _mish(x: Array) -> Array:
+    return x * _softplus(x).tanh()
+
+
 @op("HardSigmoid")
 def _hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return converted((widened(x) * alpha + beta).relu().minimum(1), x.dtype)

@@ -63,6 +63,8 @@ def _spread(x: Array, labels: str, extents: dict[str, int]) -> tuple[Array, str]
 
 @op("Einsum")
 def _einsum(first: Array, *others: Array, equation: str) -> Array:
+    if first.dtype.kind == "b":
+        raise InvalidRequest("it takes numbers, not bool")
     arrays = (first, *(operand(first, each) for each in others))
     inputs, output = _parsed(equation, arrays)
     extents: dict[str, int] = {}

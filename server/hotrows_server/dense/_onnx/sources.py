@@ -22,9 +22,10 @@ _MOST_VALUES = 1 << 22
 def counting(like: Array, count: int, start: int = 0) -> Array:
     """Return consecutive integers beside an array."""
     out = like._empty((count,), INT64)
-    if count and not isinstance(like._backend.kernels, DryDevice):
-        host = np.arange(start, start + count, dtype=INT64)
-        like._backend.kernels.upload(out._view, host.ctypes.data)
+    if count:
+        dry = isinstance(kernels := like._backend.kernels, DryDevice)  # It reads none of them.
+        host = np.arange(start, start + (0 if dry else count), dtype=INT64)
+        kernels.upload(out._view, host.ctypes.data)
     return out
 
 

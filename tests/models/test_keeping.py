@@ -52,6 +52,16 @@ def test_a_model_that_cannot_run_leaves_the_old_one(remote):
     assert factors(remote) == {"m": 2}
 
 
+def test_an_unexpected_failure_reaches_the_caller_as_it_is(local, monkeypatch):
+    def fail(_):
+        raise MemoryError
+
+    monkeypatch.setattr(uploads.Upload, "finish", fail)
+    with pytest.raises(MemoryError):
+        local.load_model("m", times(2))
+    assert local.models() == []
+
+
 def test_a_release_and_its_rollback(kept):
     kept.load("t", [[1]])
     kept.load_model("old", times(2), dtype="float16")

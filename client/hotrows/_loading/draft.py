@@ -266,8 +266,8 @@ class Draft:
         assert self._call is not None
         if time.monotonic() >= deadline:
             raise Timeout("the load's time ran out, and nothing changed; allow a longer timeout")
-        self._unanswered.append(span)
         await self._call.send(step, deadline)
+        self._unanswered.append(span)  # Not before, since a step that raises gets no reply.
 
     async def _receive(self, deadline: float) -> pb.LoadReply:
         assert self._call is not None

@@ -18,7 +18,18 @@ ON_ANY_DEVICE = (
     "large_files",
     "soak",
 )
-ON_A_GPU = ("gather", "update", "keyed", "int8", "host", "dense", "dense_networks", "dense_lookups")
+ON_A_GPU = (
+    "gather",
+    "update",
+    "keyed",
+    "int8",
+    "host",
+    "dense",
+    "dense_networks",
+    "dense_lookups",
+    "models",
+    "search",
+)
 
 
 def main() -> None:

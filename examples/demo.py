@@ -1,4 +1,4 @@
-"""Starts a server, and trains a matrix-factorisation recommender through the SDK."""
+"""Starts a server, trains a matrix-factorisation recommender on it, and retrieves films."""
 
 import argparse
 import sys
@@ -44,15 +44,16 @@ def report_error(db: hotrows.Client, data: Ratings, sample: Indices, mean: float
     print(f"Always guessing the mean would give {plain:.3f}")
 
 
-def recommend(db: hotrows.Client, data: Ratings, user: int, mean: float) -> None:
-    _, items = db.table("items").to_numpy()
-    scores = mean + items @ db.table("users")[user]
-    seen = data.items[data.users == user]
-    print(f"\nFor user {data.user_ids[user]}, who has rated {len(seen)} films:")
-    unseen = np.setdiff1d(np.arange(len(items)), seen)
-    for item in unseen[np.argsort(-scores[unseen])[:5]]:
-        title = "".join(c if c.isprintable() else " " for c in data.titles[item])
-        print(f"  {min(scores[item], 5):.1f}  {title}")
+def recommend(db: hotrows.Client, data: Ratings, mean: float) -> None:
+    users = range(min(2, len(data.user_ids)))
+    seen = [data.items[data.users == user] for user in users]
+    # The users' rows never leave the server, and only the best films come back.
+    hits = db.table("items").search(Lookup("users", users), k=5, metric="dot", exclude=seen)
+    for user, count in enumerate(hits.counts):
+        print(f"\nFor user {data.user_ids[user]}, who has rated {len(seen[user])} films:")
+        for item, score in zip(hits.keys[user, :count], hits.scores[user, :count], strict=True):
+            title = "".join(c if c.isprintable() else " " for c in data.titles[item])
+            print(f"  {min(mean + score, 5):.1f}  {title}")
 
 
 def report_latency(db: hotrows.Client) -> None:
@@ -94,9 +95,8 @@ def main() -> None:
             )
         train(db, data, learn, mean)
         report_error(db, data, held_out, mean)
-        for user in range(min(2, len(data.user_ids))):
-            recommend(db, data, user, mean)
         report_latency(db)
+        recommend(db, data, mean)
 
 
 if __name__ == "__main__":

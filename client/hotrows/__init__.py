@@ -20,6 +20,7 @@ from hotrows._model import ModelInfo, RunResult
 from hotrows._ops import Delete, Lookup, Pool, Put, Stack, Update
 from hotrows._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from hotrows._results import ReadResult, Release, TableInfo
+from hotrows._search import SearchResult
 from hotrows._settings import Normal, Uniform, Zeros
 from hotrows._tls import TLS
 from hotrows._version import __version__
@@ -51,6 +52,7 @@ __all__ = [
     "Release",
     "RowwiseAdagrad",
     "RunResult",
+    "SearchResult",
     "Stack",
     "StorageError",
     "Table",

@@ -50,6 +50,7 @@ class Table:
 
     lookup = _blocking(_table.Table.lookup)
     pool = _blocking(_table.Table.pool)
+    search = _blocking(_table.Table.search)
     put = _blocking(_table.Table.put)
     update = _blocking(_table.Table.update)
     delete = _blocking(_table.Table.delete)

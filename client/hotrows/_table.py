@@ -1,17 +1,18 @@
-"""The asyncio table handle: each method is a read or a write of one op."""
+"""The asyncio table handle: most methods are a read or a write of one op."""
 
 import math
 import os
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hotrows._dtypes import FLOATS, float_code
-from hotrows._ops import Delete, Missing, Mode, Pool, Put, Update
+from hotrows._ops import Delete, Lookup, Missing, Mode, Pool, Put, Update
 from hotrows._plan import plan_lookup
 from hotrows._results import ReadResult, TableInfo, table_info
 from hotrows._scan import IntoArrays, IntoFile, Scan
+from hotrows._search import Metric, SearchResult, plan_search
 from hotrows.v1 import hotrows_pb2 as pb
 
 if TYPE_CHECKING:
@@ -90,6 +91,25 @@ class Table:
             out=out,
         )
         return (await self._client.read([op], timeout=timeout))[0]
+
+    async def search(
+        self,
+        queries: ArrayLike | Lookup | Pool,
+        *,
+        k: int = 10,
+        metric: Metric = "dot",
+        exclude: ArrayLike | Collection[Any] | None = None,
+        timeout: float | None = None,
+    ) -> SearchResult:
+        """Find each query's k best rows, exactly. Ties break by key, the lowest first.
+
+        `queries` has shape (queries, dim), or (dim,) for one. A Lookup or a Pool is read at the
+        search's own version. The highest "dot" or "cosine" is best, and the lowest "l2", which is
+        the squared distance. `exclude` has a list of keys to leave out for each query.
+        """
+        transport, deadline = self._client._transport, self._client._deadline(timeout)
+        plan = plan_search(self._name, queries, k, metric, exclude, transport.adopt)
+        return await transport.search(plan, deadline)
 
     async def put(self, ids: ArrayLike, rows: ArrayLike, *, timeout: float | None = None) -> int:
         """Set rows, and return the new version. The last of duplicate ids wins."""

@@ -9,5 +9,6 @@
 #include "bindings/lanes.cpp"
 #include "bindings/messages.cpp"
 #include "bindings/module.cpp"
+#include "bindings/search.cpp"
 #include "bindings/storage.cpp"
 #include "bindings/tables.cpp"

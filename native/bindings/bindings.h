@@ -36,6 +36,7 @@ void bind_arrays(EngineClass& engine);
 void bind_storage(py::module_& module, EngineClass& engine, TableClass& table);
 // The engine's part in a dense op: its message, its place in the queue, and its read ops.
 void bind_compute(py::module_& module, EngineClass& engine);
+void bind_search(py::module_& module, EngineClass& engine);
 void bind_dense(py::module_& module);
 void bind_dlpack(py::module_& module);
 

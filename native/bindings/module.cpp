@@ -40,6 +40,7 @@ PYBIND11_MODULE(_native, module) {
   hotrows::bindings::bind_arrays(engine);
   hotrows::bindings::bind_storage(module, engine, table);
   hotrows::bindings::bind_compute(module, engine);
+  hotrows::bindings::bind_search(module, engine);
   hotrows::bindings::bind_dense(module);
   hotrows::bindings::bind_dlpack(module);
 }

@@ -36,7 +36,8 @@ Optimizer optimizer(int kind, double lr, float weight_decay, float eps, double l
 }
 
 TableSettings settings(uint32_t dim, uint64_t num_rows, bool string_keys, int dtype, bool on_host,
-                       size_t cache_bytes, const Init& init, const Optimizer& optimizer) {
+                       size_t cache_bytes, const Init& init, const Optimizer& optimizer,
+                       bool unsigned_keys) {
   return {dim,
           num_rows,
           string_keys,
@@ -44,7 +45,8 @@ TableSettings settings(uint32_t dim, uint64_t num_rows, bool string_keys, int dt
           on_host ? Placement::kHost : Placement::kDevice,
           cache_bytes,
           init,
-          optimizer};
+          optimizer,
+          unsigned_keys};
 }
 
 }  // namespace
@@ -65,7 +67,7 @@ TableClass bind_tables(py::module_& module) {
 
   py::class_<TableSettings>(module, "TableSettings")
       .def(py::init(&settings), "dim"_a, "num_rows"_a, "string_keys"_a, "dtype"_a, "on_host"_a,
-           "cache_bytes"_a, "init"_a, "optimizer"_a);
+           "cache_bytes"_a, "init"_a, "optimizer"_a, "unsigned_keys"_a = false);
 
   return TableClass(module, "Table")
       .def("counts", counts)

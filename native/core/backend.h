@@ -10,6 +10,7 @@
 #include "core/index.h"
 #include "core/memory.h"
 #include "core/random.h"
+#include "core/searcher.h"
 #include "core/views.h"
 
 namespace hotrows {
@@ -82,6 +83,7 @@ class Backend {
   virtual void rehash(const IndexView& from, const IndexView& to) = 0;
 
   virtual std::unique_ptr<Stream> make_stream(bool writes) = 0;
+  virtual std::unique_ptr<Searcher> make_searcher() = 0;
 
  protected:
   // As `memory`, `allocate` and `reserve`, which add the cap.

@@ -36,6 +36,9 @@ class Engine {
   const Limits& limits() const { return limits_; }
   Admission& admission() { return admission_; }
   StagingPool& staging() { return staging_; }
+  // For whoever has the turn. Two searches at once would only share the memory's bandwidth.
+  Searcher& searcher() { return *searcher_; }
+  std::timed_mutex& search_turn() { return search_turn_; }
   // The bell of the jobs that Python waits for.
   int finished_fd() const { return finished_fd_; }
 
@@ -71,6 +74,8 @@ class Engine {
   Ledger ledger_;
   Log log_;
   Probe probe_;
+  const std::unique_ptr<Searcher> searcher_ = backend_->make_searcher();
+  std::timed_mutex search_turn_;
   Executor executor_;
   const int finished_fd_ = executor_.make_bell();
 };

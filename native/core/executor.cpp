@@ -120,6 +120,12 @@ void Executor::release_writes() {
   work_.notify_one();
 }
 
+void Executor::unpin(Job& job) {
+  if (!std::exchange(job.pinned, false)) return;
+  --pins_;
+  if (busy()) work_.notify_one();  // If that is missed, the thread's nap soon ends.
+}
+
 void Executor::switch_tables(Catalog& catalog, TableChanges& changes, uint64_t version) {
   std::lock_guard lock(mutex_);
   catalog.exchange(changes);
@@ -208,8 +214,9 @@ void Executor::end_refills() {
 
 bool Executor::reads_may_start() const {
   if (phase_ != Phase::kWaiting) return phase_ != Phase::kApplying;
-  // Only reads from before the wait count, so the write's turn does come.
-  const auto latest = std::min(waiting_since_, Clock::now() - kLongRead);
+  if (pins_) return true;
+  // Only reads from before the wait or its pin's end count, so the write's turn does come.
+  const auto latest = std::min(std::max(waiting_since_, passed_pin_), Clock::now() - kLongRead);
   return std::ranges::any_of(reads_, [&](const Flight& flight) {
     return !flight.jobs.empty() && flight.started < latest;
   });
@@ -225,20 +232,28 @@ bool Executor::launch_reads() {
       drop_expired(read_queue_);
       if (!(reads_queued_ = !read_queue_.empty())) break;
       // The first stream is kept for small reads, so that large ones cannot shut them out. Nor may
-      // a large one pass a waiting write: small ones would then wait for both.
-      const bool takes_large = &flight != &reads_[0] && phase_ != Phase::kWaiting;
+      // a large one pass a waiting write: small ones would then wait for both. The exception is
+      // a write that waits long for a pin, which may last seconds.
+      const bool waiting = phase_ == Phase::kWaiting;
+      const bool takes_large = &flight != &reads_[0] &&
+                               (!waiting || (pins_ && Clock::now() - waiting_since_ > kLongRead));
       size_t work = 0;
       for (auto at = read_queue_.begin(); at != read_queue_.end();) {
         if (flight.jobs.size() == kBatchJobs) break;
-        if (work + (*at)->work > kReadBatchWork && !(takes_large && flight.jobs.empty())) {
+        Job& job = **at;
+        const bool fits = work + job.work <= kReadBatchWork || (takes_large && flight.jobs.empty());
+        if (!fits || (waiting && job.searched)) {
           ++at;
           continue;
         }
-        work += (*at)->work;
-        (*at)->version = version_;
-        board(flight, *at, read_stats_);
+        work += job.work;
+        job.version = version_;
+        job.pinned = job.searched != nullptr;
+        pins_ += job.pinned;
+        board(flight, &job, read_stats_);
         at = read_queue_.erase(at);
       }
+      if (waiting && work > kReadBatchWork) passed_pin_ = Clock::now();
     }
     if (flight.jobs.empty()) continue;
     last_read_ = flight.started;

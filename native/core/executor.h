@@ -42,6 +42,9 @@ class Executor {
   bool watch(Job& job, int bell);
   // Ends the hold that a job of kind kHold began.
   void release_writes();
+  // Ends the pin of a job that is done, if it has one. Other reads go on during a pin, and pass the
+  // writes that wait for it.
+  void unpin(Job& job);
   // Switches tables at one moment for all jobs: those checked before it, and still queued, fail as
   // Stale. A `version` above the present one needs writes held back.
   void switch_tables(Catalog& catalog, TableChanges& changes, uint64_t version);
@@ -113,6 +116,7 @@ class Executor {
   Flight write_;
   Phase phase_ = Phase::kIdle;
   Clock::time_point waiting_since_, last_read_;
+  Clock::time_point passed_pin_;  // When a large read last passed a write that waits for a pin.
   std::vector<Wave> waves_;
   Growth growth_;
   bool grows_ = false, logged_ = false;
@@ -121,6 +125,7 @@ class Executor {
   std::atomic<bool> refills_due_{false};
   size_t lone_writes_ = 0;  // How many writes to take singly, as their batch did not fit.
   std::atomic<uint64_t> version_{0};
+  std::atomic<size_t> pins_{0};  // Any thread may end one.
 
   mutable std::mutex mutex_;
   std::condition_variable work_, finished_;

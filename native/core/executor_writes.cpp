@@ -129,7 +129,7 @@ bool Executor::advance_writes() {
   if (phase_ == Phase::kGrowing && chore_done()) await_growth();
   if (phase_ == Phase::kLogging && chore_done()) await_log();
   const auto idle = [](const Flight& flight) { return flight.jobs.empty(); };
-  if (phase_ == Phase::kWaiting && std::ranges::all_of(reads_, idle)) {
+  if (phase_ == Phase::kWaiting && !pins_ && std::ranges::all_of(reads_, idle)) {
     write_.started += Clock::now() - waiting_since_;  // The wait was no time on the device.
     phase_ = Phase::kApplying;
     apply_writes();

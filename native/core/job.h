@@ -127,6 +127,8 @@ struct Job {
   bool drafts = false;  // Whether it fills a table that is not listed yet, and so has no version.
   Memory inputs, outputs;
   bool rows_stay = false;
+  // If set, this read pins its version: no write applies from its start to the Executor's `unpin`.
+  std::shared_ptr<Table> searched;
   size_t input_bytes = 0;     // That kernels read. What they report comes after.
   uint32_t* fault = nullptr;  // In `inputs`. A kernel sets it on finding bad data.
   size_t work = 0;            // Roughly, the bytes that running it moves.
@@ -136,6 +138,7 @@ struct Job {
   Clock::time_point submitted;
   int bell = -1;  // Rung when it is done.
   uint64_t version = 0;
+  bool pinned = false;
   std::exception_ptr error;
   std::atomic<bool> withdrawn{false}, done{false};
 
@@ -147,6 +150,7 @@ struct Job {
   }
   bool failed() const { return error || (fault && *fault); }
   bool stale() const {
+    if (searched && searched->retired) return true;
     return std::ranges::any_of(ops, [](const Op& op) { return op.table->retired.load(); });
   }
   bool frozen() const {

@@ -71,6 +71,46 @@ class RequestParser {
     return reads.ops.size() - 1;
   }
 
+  void tensor(Bytes message, std::optional<Tensor>& slot, bool may_be_scalar = false) {
+    Tensor& t = slot ? *slot : slot.emplace();
+    const auto add_axis = [&](uint64_t extent) {
+      // One too many is enough for the checker to refuse it.
+      if (t.shape.size() <= kMaxAxes) t.shape.push_back(extent);
+    };
+    const auto add_int = [&](uint64_t value) {
+      count_id();
+      t.ints.push_back(value);
+    };
+    for (Reader in(message); in.next();) {
+      switch (in.field()) {
+        case 1:
+          t.dtype = read_enum(in, DType::kBool, "dtype");
+          break;
+        case 2:
+          in.each_varint(add_axis);
+          break;
+        case 3:
+          t.data = in.bytes();
+          break;
+        case 4:
+          in.each_varint(add_int);
+          break;
+        case 5:
+          in.each_float([&](float value) { t.floats.push_back(value); });
+          break;
+        case kStringsField:
+          count_id();
+          t.strings.push_back(in.string());
+          break;
+        case kScalarField:
+          t.scalar = in.varint() && may_be_scalar;
+          break;
+        default:
+          in.skip();
+      }
+    }
+  }
+
  private:
   void add_read(Bytes message, Request& reads) {
     if (reads.ops.size() == kMaxOps) refuse_op_count();
@@ -129,46 +169,6 @@ class RequestParser {
           break;
         case 6:
           op.padding_key = in.string();
-          break;
-        default:
-          in.skip();
-      }
-    }
-  }
-
-  void tensor(Bytes message, std::optional<Tensor>& slot, bool may_be_scalar = false) {
-    Tensor& t = slot ? *slot : slot.emplace();
-    const auto add_axis = [&](uint64_t extent) {
-      // One too many is enough for the checker to refuse it.
-      if (t.shape.size() <= kMaxAxes) t.shape.push_back(extent);
-    };
-    const auto add_int = [&](uint64_t value) {
-      count_id();
-      t.ints.push_back(value);
-    };
-    for (Reader in(message); in.next();) {
-      switch (in.field()) {
-        case 1:
-          t.dtype = read_enum(in, DType::kBool, "dtype");
-          break;
-        case 2:
-          in.each_varint(add_axis);
-          break;
-        case 3:
-          t.data = in.bytes();
-          break;
-        case 4:
-          in.each_varint(add_int);
-          break;
-        case 5:
-          in.each_float([&](float value) { t.floats.push_back(value); });
-          break;
-        case kStringsField:
-          count_id();
-          t.strings.push_back(in.string());
-          break;
-        case kScalarField:
-          t.scalar = in.varint() && may_be_scalar;
           break;
         default:
           in.skip();

@@ -25,6 +25,7 @@ struct TableSettings {
   size_t cache_bytes = 0;
   Init init;
   Optimizer optimizer;
+  bool unsigned_keys = false;  // Only their order depends on it.
 };
 
 // What any thread may read of a table that is in use.

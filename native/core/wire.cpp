@@ -22,16 +22,6 @@ void parse_retry(Bytes message, Retry& retry) {
   }
 }
 
-void write_tensor(int field, const Output& tensor, Writer& out) {
-  out.message(field, [&] {
-    out.varint(1, static_cast<uint64_t>(tensor.dtype));
-    for (int64_t extent : tensor.shape) out.varint(2, extent);
-    if (tensor.shape.empty()) out.varint(kScalarField, true);
-    out.pad(15, 64);  // So that a client can use the values where they arrive.
-    out.bytes(3, tensor.data, tensor.bytes);
-  });
-}
-
 void write_result(const Op& op, Writer& out) {
   write_tensor(1, {op.dtype, op.shape, op.rows, op.bytes()}, out);
   if (op.lacks_some()) out.bytes(2, op.found, op.selection.count);
@@ -133,6 +123,16 @@ RunRequest parse_run(Bytes message, size_t max_bytes) {
     }
   }
   return request;
+}
+
+void write_tensor(int field, const Output& tensor, Writer& out) {
+  out.message(field, [&] {
+    out.varint(1, static_cast<uint64_t>(tensor.dtype));
+    for (int64_t extent : tensor.shape) out.varint(2, extent);
+    if (tensor.shape.empty()) out.varint(kScalarField, true);
+    out.pad(15, 64);  // So that a client can use the values where they arrive.
+    out.bytes(3, tensor.data, tensor.bytes);
+  });
 }
 
 void write_outputs(uint64_t version, std::span<const Output> outputs, Writer& out) {

@@ -29,6 +29,7 @@ struct Output {
   const void* data;
   size_t bytes;
 };
+void write_tensor(int field, const Output& tensor, protobuf::Writer& out);
 // A ComputeReply.
 void write_outputs(uint64_t version, std::span<const Output> outputs, protobuf::Writer& out);
 

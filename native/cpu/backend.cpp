@@ -5,6 +5,7 @@
 
 #include "core/pages.h"
 #include "cpu/init.h"
+#include "cpu/searcher.h"
 #include "cpu/stream.h"
 
 namespace hotrows {
@@ -44,6 +45,7 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Stream> make_stream(bool) override { return cpu::make_stream(); }
+  std::unique_ptr<Searcher> make_searcher() override { return cpu::make_searcher(); }
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "cuda/keys.h"
 #include "cuda/read.h"
 #include "cuda/region.h"
+#include "cuda/searcher.h"
 #include "cuda/sort.h"
 #include "cuda/stream.h"
 
@@ -94,6 +95,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Stream> make_stream(bool writes) override {
     return cuda::make_stream(device_, writes);
   }
+  std::unique_ptr<Searcher> make_searcher() override { return cuda::make_searcher(device_); }
 
  private:
   Memory own(void* block, cudaError_t (*free)(void*)) {

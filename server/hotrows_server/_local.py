@@ -20,6 +20,7 @@ from hotrows._loading.rows import Rows
 from hotrows._out import check_out_shape
 from hotrows._plan import Plan, row_axes
 from hotrows._scan import Scan
+from hotrows._search import SearchPlan, SearchResult
 from hotrows._strings import Strings
 from hotrows._transport import ThreadLock, requests
 from hotrows.v1 import hotrows_pb2 as pb
@@ -27,6 +28,7 @@ from hotrows_server import _gpu_arrays
 from hotrows_server._described import address_of, describe
 from hotrows_server._engine import open_engine
 from hotrows_server._native import Reads, Stale
+from hotrows_server._search import search
 from hotrows_server._store import METHODS, Store
 from hotrows_server._store.directory import Directory
 from hotrows_server._store.keeper import Storage
@@ -235,6 +237,9 @@ class Local:
             if on_gpu:
                 outputs = {key: _gpu_arrays.share(each, self._gpu) for key, each in outputs.items()}
             return outputs, version
+
+    async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
+        return search(self.store.engine, self._gpu, plan, _seconds_until(deadline))
 
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None

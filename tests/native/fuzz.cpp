@@ -1,4 +1,5 @@
 // Takes any bytes as what follows the key on a lane, and runs each request that they make.
+// It also takes them as a SearchRequest.
 // With HOTROWS_FUZZ_SEEDS naming a folder, first writes some valid inputs there.
 #include <fstream>
 
@@ -37,6 +38,10 @@ void write_seeds(const std::string& folder) {
       frame(Ask::kWrite, request(1, "k", {5}, row) + wrapped(2, "id")),
       frame(Ask::kWrite, request(2, "d", {5}, row)) + frame(Ask::kWrite, request(3, "k", {5})),
       frame(Ask::kStream, "\x08\x01" + wrapped(3, request(1, "d", {1}))),
+      search_request("q", {1, 2}, 3, Metric::kL2) + wrapped(5, wrapped(4, "\1\2\3")) +
+          wrapped(6, wrapped(4, "\2\1")),
+      wrapped(1, "s") + wrapped(2, wrapped(3, wrapped(5, std::string(12, 1)))) + "\x18\x02" +
+          wrapped(5, wrapped(6, "key")),
   };
   for (size_t i = 0; i < std::size(seeds); ++i) {
     std::ofstream(folder + "/seed-" + std::to_string(i), std::ios::binary) << seeds[i];
@@ -93,6 +98,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (size > sizeof(lanes::RequestHead)) {
     const auto ask = static_cast<Ask>(data[offsetof(lanes::RequestHead, ask)]);
     feed(engine, key + frame(ask, bytes.substr(sizeof(lanes::RequestHead))));
+  }
+  try {
+    const Neighbours found = search(engine, bytes);
+    message([&](protobuf::Writer& out) { write_neighbours(found, out); });
+  } catch (const Error&) {
   }
   require(engine.admission().load().jobs == 0, "a request kept its place");
   return 0;

@@ -1,4 +1,5 @@
-// Readers, writers and hostile clients on real lanes, while tables are switched and writes held.
+// Readers, writers and hostile clients on real lanes, beside searches, while tables are switched
+// and writes held.
 // Its argument is the seconds to run for.
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -70,7 +71,7 @@ std::vector<int64_t> draw_ids(Random& random) {
 }
 
 std::atomic<bool> stopping{false}, draining{false};
-std::atomic<uint64_t> reads{0}, steps{0}, strays{0};
+std::atomic<uint64_t> reads{0}, steps{0}, strays{0}, searches{0};
 
 // Each step adds 1 to all of "counts", so a read of it must find one value, and no old one.
 void read_counts(Random& random, uint64_t client) {
@@ -113,6 +114,16 @@ void churn(Random& random, uint64_t client) {
     };
     const auto reply = lane.ask(frames[random() % 4]);
     require(reply && reply->first.answer == Answer::kDone, "a request on a switched table failed");
+  }
+}
+
+// All rows of "counts" are equal in any one version.
+void search_tables(Engine& engine) {
+  for (Random random(0); !stopping; ++searches) {
+    const Neighbours found = search(engine, search_request("counts", {0, 9}, 1024, Metric::kL2));
+    require(std::ranges::count(found.scores, 0.0f) == 2048, "a search saw two versions");
+    search(engine, search_request(random() % 2 ? "keyed" : "cached", {1}, 5, Metric::kCosine));
+    std::this_thread::sleep_for(std::chrono::milliseconds(random() % 20));
   }
 }
 
@@ -169,6 +180,7 @@ int main(int, char** arguments) {
       work(random, number);
     });
   }
+  for (int i = 0; i < 2; ++i) threads.emplace_back(search_tables, std::ref(engine));
   while (Clock::now() < end) {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     engine.hold_writes(60);
@@ -192,7 +204,7 @@ int main(int, char** arguments) {
   open.reset();
   engine.executor().release_writes();
   require(engine.admission().load().jobs == 0, "a request kept its place");
-  require(reads && steps && strays, "some clients never ran");
+  require(reads && steps && strays && searches, "some clients never ran");
   printf("%lu reads, %lu steps, %lu hostile connections\n", reads.load(), steps.load(),
          strays.load());
 }

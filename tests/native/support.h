@@ -6,6 +6,7 @@
 
 #include "core/engine.h"
 #include "core/lanes/frames.h"
+#include "core/search_wire.h"
 
 namespace hotrows::testing {
 
@@ -50,6 +51,24 @@ inline std::string request(int op, const std::string& table, const std::vector<i
       });
     });
   });
+}
+
+// A SearchRequest whose queries are a lookup in the table itself.
+inline std::string search_request(const std::string& table, const std::vector<int64_t>& ids, int k,
+                                  Metric metric) {
+  std::string queries = request(1, table, ids);
+  queries[0] = 2 << 3 | 2;  // An Input has a ReadOp's fields.
+  return queries + message([&](protobuf::Writer& out) {
+           out.bytes(1, table.data(), table.size());
+           out.varint(3, k);
+           out.varint(4, static_cast<int>(metric));
+         });
+}
+
+inline Neighbours search(Engine& engine, const std::string& message) {
+  const size_t limit = engine.limits().max_message_bytes;
+  return search(engine, parse_search(std::as_bytes(std::span(message)), limit),
+                Clock::time_point::max(), false);
 }
 
 inline std::string frame(lanes::Ask ask, const std::string& body, uint64_t client = 1,

@@ -11,6 +11,7 @@ from hotrows._loading.rows import Rows
 from hotrows._plan import Plan
 from hotrows._results import ReadResult
 from hotrows._scan import Scan
+from hotrows._search import SearchPlan, SearchResult
 from hotrows.v1 import hotrows_pb2 as pb
 
 _T = TypeVar("_T")
@@ -66,6 +67,8 @@ class Transport(Protocol):
         self, name: str, inputs: dict[str, Input], deadline: float
     ) -> tuple[dict[str, Array], int]:
         """Return the outputs and the version."""
+
+    async def search(self, plan: SearchPlan, deadline: float) -> SearchResult: ...
 
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None

@@ -22,6 +22,7 @@ from hotrows._errors import (
 from hotrows._plan import Plan
 from hotrows._results import ReadResult
 from hotrows._scan import Scan
+from hotrows._search import SearchPlan, SearchResult
 from hotrows._transport import ThreadLock, replies, requests
 from hotrows._transport.backoff import HeldBack
 from hotrows._transport.channel import (
@@ -38,6 +39,7 @@ from hotrows._transport.channels import Channels
 from hotrows._transport.doubts import Doubt, Doubts
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.load_call import RemoteLoad
+from hotrows._transport.searches import decode_search, encode_search
 from hotrows.v1 import hotrows_pb2 as pb
 
 _T = TypeVar("_T")
@@ -181,6 +183,10 @@ class Remote:
     ) -> tuple[dict[str, Array], int]:
         encode = functools.partial(requests.encode_run, name, inputs)
         return replies.decode_run(await self._dense("RunModel", inputs.values(), encode, deadline))
+
+    async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
+        encode = functools.partial(encode_search, plan)
+        return decode_search(await self._dense("Search", [plan.queries], encode, deadline))
 
     def _dense(
         self,

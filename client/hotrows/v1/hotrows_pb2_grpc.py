@@ -182,7 +182,9 @@ class HotrowsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Search(self, request, context):
-        """Finds each query's k best rows of a table, exactly, at one version.
+        """Finds each query's k best rows of a table, exactly. The rows, and any that are read as queries,
+        are of one version. Searches take turns. Reads go on beside one, and writes wait for it; it
+        stops at the call's deadline, or when the call is cancelled. See docs/search.md.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

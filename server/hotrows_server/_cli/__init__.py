@@ -10,6 +10,7 @@ from hotrows_server._cli.bench import bench
 from hotrows_server._cli.doctor import doctor
 from hotrows_server._cli.files import export, load
 from hotrows_server._cli.get import get
+from hotrows_server._cli.search import search
 from hotrows_server._cli.serve import serve
 from hotrows_server._cli.status import status
 from hotrows_server._cli.storage import rollback, snapshot
@@ -18,7 +19,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(serve)
 app.command()(status)
 # So that a negative key is a key, not an option.
-app.command(context_settings={"ignore_unknown_options": True})(get)
+for reader in (get, search):
+    app.command(context_settings={"ignore_unknown_options": True})(reader)
 for command in (load, export, snapshot, rollback):
     app.command()(command)
 app.command()(bench)

@@ -1,20 +1,13 @@
 """hotrows get"""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import hotrows
-from hotrows._errors import brief
 from hotrows_server._cli import common
-
-
-def _integer(word: str) -> int:
-    try:
-        return int(word)
-    except ValueError:
-        raise hotrows.InvalidRequest(f"the table's keys are integers, not {brief(word)}") from None
+from hotrows_server._cli.keys import parse_keys, shown
 
 
 @common.asks_server
@@ -31,8 +24,7 @@ def get(
 ) -> None:
     """Print rows: a line for each key, with a tab and then its values."""
     with target.connect() as db:
-        strings = db.table(table).info().key_type == "string"
-        keys: list[Any] = words if strings else [_integer(word) for word in words]
+        keys = parse_keys(db.table(table), words)
         (result,) = db.read([hotrows.Lookup(table, keys, missing="error")])
     # The shortest digits that give the same float32 back.
     rows = [[str(value) for value in row] for row in result.rows]
@@ -41,5 +33,4 @@ def get(
         print(json.dumps({"table": table, "version": result.version, "keys": keys, "rows": values}))
     else:
         for key, row in zip(keys, rows, strict=True):
-            # Quoted if it holds a tab, a line break or a code for the terminal.
-            print(key if str(key).isprintable() else json.dumps(key), " ".join(row), sep="\t")
+            print(shown(key), " ".join(row), sep="\t")

@@ -25,6 +25,7 @@ def native_settings(settings: Settings, name: str) -> _native.TableSettings:
         dim=settings.dim,
         num_rows=settings.num_rows or 0,
         string_keys=settings.key_type == "string",
+        unsigned_keys=settings.key_type == "uint64",
         dtype=table_code(settings.dtype),
         on_host=settings.placement == "host",
         cache_bytes=settings.cache_bytes,

@@ -1,0 +1,128 @@
+"""Exact search, against torch's matmul and topk on the same rows, and lookups beside it."""
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+import hotrows
+import hotrows_server
+from benchmarks.gpu import SETS, table_of, use
+from benchmarks.measure import Figure, call_times, micros
+
+ROWS, DIM, K = 10_000_000, 64, 100
+TARGETS = {1: 1.25, 64: 3}  # By the number of queries.
+IDS, LOOKUPS, ROUNDS = 64, 2000, 5
+
+
+def gains(weight: Any, queries: Any, metric: str) -> Any:
+    if metric == "dot":
+        return queries @ weight.T
+    if metric == "cosine":
+        return (queries / queries.norm(dim=1, keepdim=True)) @ weight.T / weight.norm(dim=1)
+    return 2 * queries @ weight.T - (weight**2).sum(dim=1) - (queries**2).sum(dim=1, keepdim=True)
+
+
+def check(table: hotrows.Table, weight: Any, queries: Any, metric: str = "dot") -> None:
+    hits = table.search(queries.float().cpu().numpy(), k=K, metric=metric)  # type: ignore[arg-type]
+    exact = gains(weight.float(), queries.float(), metric)
+    ours = torch.from_numpy(-hits.scores if metric == "l2" else hits.scores).cuda()
+    for expected in (exact.topk(K).values, exact.gather(1, torch.from_numpy(hits.keys).cuda())):
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+def against_torch(
+    table: hotrows.Table, weight: Any, count: int, kind: str, target: float | None
+) -> Figure:
+    """Ours is from the host to the host. torch's queries and results stay on the GPU."""
+    there = torch.randn(SETS, count, DIM, device="cuda", dtype=weight.dtype)
+    here = there.float().cpu().numpy()
+    check(table, weight, there[0])
+
+    def peer(repeat: int) -> None:
+        (there[repeat % SETS] @ weight.T).topk(K)
+        torch.cuda.synchronize()
+
+    ours, theirs = call_times(lambda i: table.search(here[i % SETS], k=K), peer, repeats=2 * SETS)
+    return Figure(
+        f"top {K} of 10M {kind} rows, dim {DIM}, {count} {'query' if count == 1 else 'queries'}",
+        micros(ours),
+        f"torch {micros(theirs)}",
+        f"{theirs / ours:.2f}x as fast",
+        f"{target}x" if target else "",
+        theirs >= (target or 0) * ours,
+    )
+
+
+def by_metric(table: hotrows.Table, weight: Any, metric: Any) -> Figure:
+    there = torch.randn(64, DIM, device="cuda", dtype=weight.dtype)
+    here = there.float().cpu().numpy()
+    check(table, weight, there, metric)
+    one, many = call_times(
+        lambda i: table.search(here[i % 64], k=K, metric=metric),
+        lambda _: table.search(here, k=K, metric=metric),
+        repeats=SETS,
+    )
+    work = f"the same by {metric}, 1 and 64 queries"
+    return Figure(work, f"{micros(one)} and {micros(many)}", "", "", "", True)
+
+
+def latencies(table: hotrows.Table) -> list[float]:
+    times = []
+    for ids in np.random.default_rng(0).integers(ROWS, size=(LOOKUPS, IDS)):
+        began = time.perf_counter()
+        table.lookup(ids)
+        times.append(1e6 * (time.perf_counter() - began))
+    return times
+
+
+def lookups_beside(table: hotrows.Table, count: int) -> Figure:
+    queries = np.random.default_rng(1).standard_normal((count, DIM), np.float32)
+    quiet, busy = [], []
+
+    def keep_searching(stop: threading.Event) -> None:
+        while not stop.is_set():
+            table.search(queries, k=K)
+
+    for _ in range(ROUNDS):
+        quiet += latencies(table)
+        thread = threading.Thread(target=keep_searching, args=(stop := threading.Event(),))
+        thread.start()
+        busy += latencies(table)
+        stop.set()
+        thread.join()
+    before, during = (np.percentile(times, [50, 99]) for times in (quiet, busy))
+    return Figure(
+        f"p50 and p99 of a lookup of {IDS} ids, beside searches of {count:,}",
+        " and ".join(map(micros, during)),
+        "alone " + " and ".join(map(micros, before)),
+        f"p99 {during[1] - before[1]:+,.0f} µs",
+        "+200 µs",
+        bool(during[1] - before[1] < 200),
+    )
+
+
+def run(device: str) -> Iterator[Figure]:
+    use(device)
+    weight = torch.randn(ROWS, DIM, device="cuda", dtype=torch.float16)
+    with hotrows_server.open(device=device) as db:
+        table = table_of(db, weight)
+        for count, target in TARGETS.items():
+            yield against_torch(table, weight, count, "float16", target)
+        for metric in ("cosine", "l2"):
+            yield by_metric(table, weight, metric)
+        for count in (1, 1024):
+            yield lookups_beside(table, count)
+
+        keyed = db.create_table("keyed", dim=DIM, dtype="float16")
+        for ids in torch.arange(ROWS, device="cuda").split(1 << 20):
+            keyed.put(ids, weight[ids])
+        for count in TARGETS:
+            yield against_torch(keyed, weight, count, "keyed float16", None)
+        weight = weight.float()
+        table = table_of(db, weight)
+        for count in TARGETS:
+            yield against_torch(table, weight, count, "float32", None)

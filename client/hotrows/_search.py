@@ -1,0 +1,102 @@
+"""Reduces a search to what travels, and holds its result. The server checks the rest."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows import _scalars
+from hotrows._arrays import Adopt, Array, as_bags, flatten, floats, keys, to_host
+from hotrows._dtypes import INT64
+from hotrows._errors import InvalidRequest
+from hotrows._ops import Lookup, Pool, Stack
+from hotrows._plan import Plan, plan_read
+from hotrows.v1 import hotrows_pb2 as pb
+
+Metric = Literal["dot", "cosine", "l2"]
+
+MAX_K = 1024
+_METRICS = {"dot": pb.METRIC_DOT, "cosine": pb.METRIC_COSINE, "l2": pb.METRIC_L2}
+_NO_KEYS = np.empty(0, INT64)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SearchResult:
+    """The best rows for each query. Its arrays are the caller's own."""
+
+    keys: NDArray[Any]
+    """Of shape (queries, k), the best first. Past a query's count: -1, 2**64 - 1 or ""."""
+    scores: NDArray[np.float32]
+    """Of the same shape. Past a query's count: -inf, or inf under "l2"."""
+    counts: NDArray[np.int64]
+    """For each query, how many of its k are real."""
+    version: int
+    """Of the rows that were searched, and of any that were read as queries."""
+
+
+class SearchPlan(NamedTuple):
+    table: str
+    queries: Array | Plan
+    k: int
+    metric: int
+    exclude: Array  # Or Strings. Without lengths, a row for each query, or flat for one.
+    lengths: Array | None
+
+
+def _queries(queries: object, adopt: Adopt) -> Array | Plan:
+    if isinstance(queries, Lookup | Pool):
+        if queries.out is not None:
+            raise InvalidRequest("the queries have out=, but their rows stay on the server")
+        return plan_read(queries, adopt)
+    if isinstance(queries, Stack):
+        raise InvalidRequest(
+            "queries cannot be a Stack, whose shape is (batch, ops, dim); give an array, a Lookup "
+            "or a Pool"
+        )
+    array = floats("queries", queries, adopt)
+    if array.ndim == 0:
+        raise InvalidRequest(
+            "queries must be rows, not one number; for the neighbours of a key, give "
+            "Lookup(table, key)"
+        )
+    return array
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, Set) else value
+
+
+def _exclusions(exclude: Any) -> tuple[Array, Array | None]:
+    if exclude is None:
+        return _NO_KEYS, None
+    exclude = _listed(exclude)
+    if isinstance(exclude, list | tuple):
+        exclude = [_listed(each) for each in exclude]
+    # An empty list may be a single query's, and leaves nothing out for any number of them.
+    if not (bags := as_bags("ids", exclude)):
+        return keys(exclude, to_host), None
+    bags = [_listed(bag) for bag in bags]
+    if all(type(bag) is np.ndarray and bag.dtype == INT64 and bag.ndim == 1 for bag in bags):
+        flat, lengths = np.concatenate(bags), [len(bag) for bag in bags]
+        return flat, np.array(lengths, INT64)
+    items, lengths = flatten(bags)
+    return keys(items, to_host), np.array(lengths, INT64)
+
+
+def plan_search(
+    table: str, queries: object, k: object, metric: object, exclude: object, adopt: Adopt
+) -> SearchPlan:
+    try:
+        excluded, lengths = _exclusions(exclude)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"in exclude, {error}") from None
+    return SearchPlan(
+        table,
+        _queries(queries, adopt),
+        _scalars.integer("k", k, 1, MAX_K),
+        _scalars.choice("metric", metric, _METRICS),
+        excluded,
+        lengths,
+    )

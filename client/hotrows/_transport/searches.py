@@ -1,0 +1,45 @@
+"""The messages of Search."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._dtypes import CODES
+from hotrows._search import SearchPlan, SearchResult
+from hotrows._strings import Strings
+from hotrows._transport.requests import Parts, encode_input
+from hotrows.v1 import hotrows_pb2 as pb
+
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
+
+
+def _fill(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:
+    tensor.shape.extend(values.shape)
+    if isinstance(values, Strings):
+        tensor.MergeFromString(values.fields)
+    else:
+        tensor.dtype, tensor.data = CODES[values.dtype], values.tobytes()
+
+
+def encode_search(plan: SearchPlan) -> Parts:
+    request = pb.SearchRequest(table=plan.table, k=plan.k, metric=plan.metric)
+    _fill(request.exclude, plan.exclude)
+    if plan.lengths is not None:
+        _fill(request.exclude_lengths, plan.lengths)
+    return [request.SerializeToString(), *encode_input(plan.queries)]
+
+
+def _array(tensor: pb.Tensor) -> NDArray[Any]:
+    if tensor.dtype == pb.DTYPE_STRING:
+        flat = np.array(list(tensor.strings), object)
+    else:
+        flat = np.frombuffer(tensor.data, _DTYPES[tensor.dtype]).copy()
+    return flat.reshape(tuple(tensor.shape))
+
+
+def decode_search(message: bytes) -> SearchResult:
+    reply = pb.SearchReply.FromString(message)
+    return SearchResult(
+        _array(reply.keys), _array(reply.scores), _array(reply.counts), reply.version
+    )

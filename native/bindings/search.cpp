@@ -1,0 +1,101 @@
+#include <pybind11/numpy.h>
+
+#include "bindings/bindings.h"
+#include "core/search_wire.h"
+
+namespace hotrows::bindings {
+namespace {
+
+// A SearchRequest from its arrival to its reply. It has a place in the queue until it is closed.
+class SearchCall {
+ public:
+  SearchCall(std::shared_ptr<Engine> engine, py::bytes message, double timeout, uint64_t client)
+      : engine_(std::move(engine)),
+        message_(std::move(message)),
+        deadline_(deadline_after(timeout)),
+        client_(client),
+        place_(engine_->admission().enter(client, bytes_of(message_).size())) {}
+
+  // Blocks, and returns a SearchReply.
+  py::bytes answer() {
+    const py::bytes message = std::exchange(message_, {});
+    const protobuf::Bytes whole = bytes_of(message);
+    Admission::Place place = std::move(place_);
+    protobuf::Writer counter;
+    Neighbours found = unlocked([&] {
+      SearchRequest request = parse_search(whole, engine_->limits().max_message_bytes);
+      request.reads.client = client_;
+      place.reset();  // For one that has room for the reply.
+      Neighbours found = search(*engine_, request, deadline_, closed_);
+      write_neighbours(found, counter);
+      return found;
+    });
+    py::bytes reply(nullptr, counter.size());
+    protobuf::Writer out(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(reply.ptr())));
+    {
+      const auto unlocked = unlock_for(counter.size());
+      write_neighbours(found, out);
+    }
+    if (!closed_) place_ = std::move(found.place);
+    return reply;
+  }
+
+  // Also stops an answer that another thread is at.
+  void close() {
+    closed_ = true;
+    place_.reset();
+  }
+
+ private:
+  const std::shared_ptr<Engine> engine_;
+  py::bytes message_;
+  const Clock::time_point deadline_;
+  const uint64_t client_;
+  Admission::Place place_;  // The GIL guards it.
+  std::atomic<bool> closed_{false};
+};
+
+py::object keys_of(const Neighbours& found) {
+  const std::array shape = {found.queries, found.k};
+  if (found.key_dtype == DType::kInt64) return py::array_t<int64_t>(shape, found.keys.data());
+  if (found.key_dtype == DType::kUInt64) {
+    return py::array_t<uint64_t>(shape, reinterpret_cast<const uint64_t*>(found.keys.data()));
+  }
+  py::list strings;
+  for (size_t i = 0; i < found.texts.size(); ++i) strings.append(py::str(found.texts[i]));
+  return strings;
+}
+
+// The first plan carries the arrays: the keys to leave out as its bags of ids, and any queries as
+// its values. A second is the read op that gives the queries. Returns the keys (a flat list, if
+// they are strings), the scores, the counts and the version.
+py::tuple search_arrays(Engine& engine, const std::vector<py::tuple>& plans, int64_t k, int metric,
+                        double timeout) {
+  Request reads = request_of(plans, false);
+  OpRequest carrier = std::move(reads.ops.at(0));
+  reads.ops.erase(reads.ops.begin());
+  const SearchRequest request{.table = std::move(carrier.table),
+                              .queries = std::move(carrier.values),
+                              .reads = std::move(reads),
+                              .k = k,
+                              .metric = static_cast<Metric>(metric),
+                              .exclude = std::move(carrier.ids),
+                              .exclude_lengths = std::move(carrier.lengths)};
+  const Neighbours found =
+      unlocked([&] { return search(engine, request, deadline_after(timeout), false); });
+  return py::make_tuple(keys_of(found),
+                        py::array_t<float>(std::array{found.queries, found.k}, found.scores.data()),
+                        py::array_t<int64_t>(found.queries, found.counts.data()), found.version);
+}
+
+}  // namespace
+
+void bind_search(py::module_& module, EngineClass& engine) {
+  py::class_<SearchCall>(module, "SearchCall")
+      .def(py::init<std::shared_ptr<Engine>, py::bytes, double, uint64_t>())
+      .def("answer", &SearchCall::answer)
+      .def("close", &SearchCall::close);
+  engine.def("search", search_arrays);
+}
+
+}  // namespace hotrows::bindings

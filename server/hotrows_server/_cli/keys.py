@@ -1,0 +1,23 @@
+"""Keys as commands take and print them."""
+
+import json
+from typing import Any
+
+import hotrows
+from hotrows._errors import brief
+
+
+def _integer(word: str) -> int:
+    try:
+        return int(word)
+    except ValueError:
+        raise hotrows.InvalidRequest(f"the table's keys are integers, not {brief(word)}") from None
+
+
+def parse_keys(table: hotrows.Table, words: list[str]) -> list[Any]:
+    return words if table.info().key_type == "string" else [_integer(word) for word in words]
+
+
+def shown(key: int | str) -> str:
+    """Quote a key that holds a tab, a line break or a code for the terminal."""
+    return str(key) if str(key).isprintable() else json.dumps(key)

@@ -139,6 +139,26 @@ __device__ Hit bound_of_best(const Hit* hits, uint32_t count, uint32_t k) {
   return {static_cast<uint64_t>(bound >> 32), static_cast<uint32_t>(bound >> 96)};
 }
 
+// A bitonic sort, the best first. Each exchange puts the better hit first, so the places up to a
+// power of two need no filling.
+__device__ void sort_hits(uint4* hits, uint32_t count) {
+  static_assert(Sweep::kMostHits <= 2 * kCutThreads);
+  for (uint32_t run = 1; run < count; run *= 2) {
+    for (uint32_t apart = run; apart; apart /= 2) {
+      const uint32_t low = threadIdx.x + (threadIdx.x & -apart);
+      const uint32_t high = low ^ (apart == run ? 2 * run - 1 : apart);
+      if (high < count) {
+        const uint4 first = hits[low], second = hits[high];
+        if (better(same_bits<Hit>(second), same_bits<Hit>(first))) {
+          hits[low] = second;
+          hits[high] = first;
+        }
+      }
+      __syncthreads();
+    }
+  }
+}
+
 __global__ void __launch_bounds__(kCutThreads)
     cut_lists(const __grid_constant__ Contest contest, Hit* hits, uint32_t* counts) {
   __shared__ uint4 kept[Sweep::kMostHits];
@@ -147,6 +167,7 @@ __global__ void __launch_bounds__(kCutThreads)
   Hit* const list = contest.lists + size_t{query} * contest.capacity;
   const unsigned long long offered = contest.lengths[query].offered;
   const uint32_t count = offered < contest.capacity ? offered : contest.capacity;
+  const Hit old_bound = contest.bounds[query];  // Early, so that the trips to memory overlap.
   if (threadIdx.x == 0) kept_count = 0;
   __syncthreads();
   const Hit bound = count >= contest.k ? bound_of_best(list, count, contest.k) : Hit{};
@@ -157,24 +178,14 @@ __global__ void __launch_bounds__(kCutThreads)
   }
   __syncthreads();
   const uint32_t left = kept_count;
-  for (uint32_t i = threadIdx.x; i < left; i += kCutThreads) {
-    const Hit hit = same_bits<Hit>(kept[i]);
-    if (!hits) {
-      list[i] = hit;
-      continue;
-    }
-    uint32_t place = 0;
-#pragma unroll 8
-    for (uint32_t other = 0; other < left; ++other) {
-      place += standing_of(same_bits<Hit>(kept[other])) > standing_of(hit);
-    }
-    hits[query * contest.k + place] = hit;
-  }
+  if (hits) sort_hits(kept, left);
+  Hit* const out = hits ? hits + query * contest.k : list;
+  for (uint32_t i = threadIdx.x; i < left; i += kCutThreads) out[i] = same_bits<Hit>(kept[i]);
   if (threadIdx.x) return;
   if (offered > count) contest.report->overflowed = 1;
   if (hits) counts[query] = left;
   contest.lengths[query].offered = hits ? 0 : left;
-  if (better(bound, contest.bounds[query])) {
+  if (better(bound, old_bound)) {
     contest.bounds[query] = bound;
     contest.gates[query].floor = contest.ranking.floor(bound.merit);
   }
@@ -183,8 +194,7 @@ __global__ void __launch_bounds__(kCutThreads)
 }  // namespace
 
 void open_contest(const Contest& contest, const void* queries, DType dtype, cudaStream_t stream) {
-  const unsigned blocks = divide_up(contest.count, kTileQueries) * kTileQueries;
-  open_lists<<<blocks, kOpenThreads, 0, stream>>>(contest, queries, dtype);
+  open_lists<<<contest.padded_count, kOpenThreads, 0, stream>>>(contest, queries, dtype);
   check(cudaGetLastError(), "launching a kernel");
 }
 

@@ -11,7 +11,9 @@ namespace hotrows::cuda {
 
 // A warp scores this many places at once, for this many queries.
 inline constexpr uint32_t kTilePlaces = 32, kTileQueries = 8;
-// Queries are padded with zeros to a multiple of this.
+// Tiles of queries that a warp works on side by side, if it has more than one.
+inline constexpr int kBatchTiles = 4;
+// A query is padded with zeros to a multiple of this.
 inline constexpr uint32_t kQueryColumns = 64;
 
 // All that a scan needs to know of a query to turn most rows away.
@@ -35,8 +37,9 @@ struct Contest {
   Ranking ranking;
   Exclusions exclusions;
   uint32_t count, k;
-  uint32_t columns;   // Of a query, with its padding.
-  uint32_t capacity;  // Of a list.
+  uint32_t padded_count;  // Queries of zeros fill the last tile, or batch of tiles.
+  uint32_t columns;       // Of a query, with its padding.
+  uint32_t capacity;      // Of a list.
   bool tensor_cores;
   // Floats, query after query. For tensor cores, 16-bit values in the order that lanes read them.
   void* queries;

@@ -13,6 +13,8 @@ namespace {
 
 // With 64 queries the lists take 32 MiB, whatever the table's size.
 constexpr uint32_t kListCapacity = 32768;
+// Spares a search of one query an allocation.
+constexpr size_t kSpareBytes = size_t{640} << 10;
 // In bytes of rows, between two looks at the clock. The bus is that much slower than the GPU.
 constexpr uint64_t kScanBetweenChecks = uint64_t{4} << 30, kBusCost = 32;
 
@@ -48,11 +50,13 @@ class CudaSearcher final : public Searcher {
     void* report = nullptr;
     check(cudaHostAlloc(&report, sizeof(ContestReport), cudaHostAllocMapped), "pinning memory");
     report_ = static_cast<ContestReport*>(report);
+    spare_ = device.scratch(kSpareBytes, stream_.get());
     device.scratch_pool().add_stream(stream_.get());
   }
   ~CudaSearcher() override {
     const Device::Scope scope(device_);
     device_.scratch_pool().remove_stream(stream_.get());
+    spare_.reset();
     cudaFreeHost(report_);
   }
 
@@ -115,6 +119,8 @@ class CudaSearcher final : public Searcher {
     contest.places = sweep.places;
     contest.ranking = sweep.ranking;
     contest.count = sweep.count;
+    const uint32_t together = kTileQueries * (sweep.count > kTileQueries ? kBatchTiles : 1);
+    contest.padded_count = (sweep.count + together - 1) / together * together;
     contest.k = sweep.k;
     contest.columns = (rows.dim + kQueryColumns - 1) / kQueryColumns * kQueryColumns;
     contest.capacity = std::min<uint64_t>(kListCapacity, sweep.places.last - sweep.places.first);
@@ -126,7 +132,7 @@ class CudaSearcher final : public Searcher {
   }
 
   Memory lay_out(const Sweep& sweep, Contest& contest) {
-    const size_t padded = (sweep.count + kTileQueries - 1) / kTileQueries * kTileQueries;
+    const size_t padded = contest.padded_count;
     const Exclusions& given = sweep.exclusions;
     const size_t excluded = given.offsets ? given.offsets[sweep.count] : 0;
     int64_t* keys = nullptr;
@@ -141,8 +147,9 @@ class CudaSearcher final : public Searcher {
       keys = block.take<int64_t>(excluded);
       return block.used();
     };
-    Memory scratch = take(carve(Carver()));
-    carve(Carver(scratch.get()));
+    const size_t bytes = carve(Carver());
+    Memory scratch = spare_ && bytes <= kSpareBytes ? nullptr : take(bytes);
+    carve(Carver(scratch ? scratch.get() : spare_.get()));
     if (excluded) {
       upload(offsets, given.offsets, sweep.count + 1);
       upload(keys, given.keys, excluded);
@@ -186,6 +193,7 @@ class CudaSearcher final : public Searcher {
 
   const Device& device_;
   OwnedStream stream_;
+  Memory spare_;
   ContestReport* report_;
   uint64_t unchecked_ = 0;
 };

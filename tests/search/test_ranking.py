@@ -67,6 +67,7 @@ def test_a_large_table_and_many_queries(local, layout, dtype):
     table, _ = fill(local, layout, rng.integers(-9, 10, (40_000, 8)), rng, dtype=dtype)
     queries, contents = rng.integers(-9, 10, (70, 8)), table.to_numpy()
     check(table, queries, 100, "dot", exact=True, contents=contents)
+    check(table, queries[:11], 5, "cosine", contents=contents)
     for k in (1, 1024):
         check(table, queries[:3], k, "l2", exact=True, contents=contents)
         check(table, queries[:3], k, "cosine", contents=contents)

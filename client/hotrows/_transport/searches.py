@@ -1,6 +1,6 @@
 """The messages of Search."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +19,11 @@ def _fill(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:
     if isinstance(values, Strings):
         tensor.MergeFromString(values.fields)
     else:
-        tensor.dtype, tensor.data = CODES[values.dtype], values.tobytes()
+        tensor.dtype, tensor.data = cast("pb.DType", CODES[values.dtype]), values.tobytes()
 
 
 def encode_search(plan: SearchPlan) -> Parts:
-    request = pb.SearchRequest(table=plan.table, k=plan.k, metric=plan.metric)
+    request = pb.SearchRequest(table=plan.table, k=plan.k, metric=cast("pb.Metric", plan.metric))
     _fill(request.exclude, plan.exclude)
     if plan.lengths is not None:
         _fill(request.exclude_lengths, plan.lengths)

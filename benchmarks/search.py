@@ -46,7 +46,13 @@ def against_torch(
         (there[repeat % SETS] @ weight.T).topk(K)
         torch.cuda.synchronize()
 
-    ours, theirs = call_times(lambda i: table.search(here[i % SETS], k=K), peer, repeats=2 * SETS)
+    # About a second in all: five rounds of one query would be over within one hiccup of the host.
+    ours, theirs = call_times(
+        lambda i: table.search(here[i % SETS], k=K),
+        peer,
+        repeats=2 * SETS,
+        rounds=60 if count == 1 else 10,
+    )
     return Figure(
         f"top {K} of 10M {kind} rows, dim {DIM}, {count} {'query' if count == 1 else 'queries'}",
         micros(ours),

@@ -24,7 +24,16 @@ def code_of(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/sdk.md", "docs/tables.md", "docs/compute.md", "docs/loading.md"]
+    "page",
+    [
+        "README.md",
+        "docs/models.md",
+        "docs/search.md",
+        "docs/sdk.md",
+        "docs/tables.md",
+        "docs/compute.md",
+        "docs/loading.md",
+    ],
 )
 def test_a_pages_code_prints_what_it_says(server, page):
     code = "\n".join(block for block in code_of(page) if "cupy" not in block)

@@ -66,12 +66,18 @@ struct Place {
   Admission::Place place;
 };
 
+// Of bytes, or of a view of some.
+protobuf::Bytes contents(const py::buffer& message) {
+  const py::buffer_info info = message.request();
+  return {static_cast<const std::byte*>(info.ptr), static_cast<size_t>(info.size)};
+}
+
 // Returns a request's inputs, and its Reads if it has any. An input is None, or the number of a
 // read op, or a range of them, or (dtype, shape, values). `label` takes an input's place.
 template <class Parsed, class Label>
-py::tuple check_inputs(std::shared_ptr<Engine> engine, const py::bytes& message, Parsed& request,
+py::tuple check_inputs(std::shared_ptr<Engine> engine, const py::buffer& message, Parsed& request,
                        double timeout, Label label) {
-  const protobuf::Bytes whole = bytes_of(message);
+  const protobuf::Bytes whole = contents(message);
   const size_t limit = engine->limits().max_message_bytes;
   py::list inputs;
   size_t sent = 0;
@@ -92,7 +98,7 @@ py::tuple check_inputs(std::shared_ptr<Engine> engine, const py::bytes& message,
     const py::ssize_t start = data.data() - whole.data(), end = start + data.size();
     const bool in_message = !data.empty() && array->ints.empty() && array->floats.empty();
     const py::object values =
-        in_message ? py::object(py::memoryview(message)[py::slice(start, end, 1)])
+        in_message ? py::object(py::memoryview(py::object(message))[py::slice(start, end, 1)])
                    : py::bytes(reinterpret_cast<const char*>(data.data()), data.size());
     inputs.append(py::make_tuple(static_cast<int>(array->dtype), array->shape, values));
   }
@@ -103,21 +109,21 @@ py::tuple check_inputs(std::shared_ptr<Engine> engine, const py::bytes& message,
 }
 
 template <class Parse>
-auto parse_with(Parse parse, const Engine& engine, const py::bytes& message) {
-  const protobuf::Bytes whole = bytes_of(message);
+auto parse_with(Parse parse, const Engine& engine, const py::buffer& message) {
+  const protobuf::Bytes whole = contents(message);
   const auto unlocked = unlock_for(whole.size());
   return parse(whole, engine.limits().max_message_bytes);
 }
 
 // Returns a ComputeRequest's Operator message, and then as `check_inputs`.
-py::tuple check_compute(std::shared_ptr<Engine> engine, const py::bytes& message, double timeout) {
+py::tuple check_compute(std::shared_ptr<Engine> engine, const py::buffer& message, double timeout) {
   ComputeRequest request = parse_with(parse_compute, *engine, message);
   const py::tuple checked = check_inputs(engine, message, request, timeout, std::identity());
   return py::make_tuple(py::bytes(request.op), checked[0], checked[1]);
 }
 
 // Returns a RunModelRequest's model and its inputs' names, and then as `check_inputs`.
-py::tuple check_run(std::shared_ptr<Engine> engine, const py::bytes& message, double timeout) {
+py::tuple check_run(std::shared_ptr<Engine> engine, const py::buffer& message, double timeout) {
   RunRequest request = parse_with(parse_run, *engine, message);
   const auto label = [&](size_t at) { return quote(request.names[at]); };
   const py::tuple checked = check_inputs(engine, message, request, timeout, label);

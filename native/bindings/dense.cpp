@@ -184,14 +184,13 @@ void bind_dense(py::module_& module) {
       .def_readonly("read_only", &Buffer::read_only)
       .def_property_readonly("shared", &Buffer::shared);
   py::class_<GraphHandle>(module, "Graph")
-      .def(
-          "run", [](GraphHandle& handle) { handle.graph->run(); }, Unlocked())
-      .def_property_readonly("nbytes", [](GraphHandle& handle) { return handle.graph->bytes(); });
+      .def("launch", [](GraphHandle& handle) { handle.graph->launch(); }, Unlocked());
   py::class_<Device, std::shared_ptr<Device>>(module, "DenseDevice")
       .def(py::init(&open))
       .def("allocate", allocate)
       .def("allocate_staging", allocate_staging)
       .def("capture", capture)
+      .def("graph_bytes", &Device::graph_bytes, Unlocked())
       .def("upload", transfer<true>)
       .def("download", transfer<false>)
       .def("map", map)

@@ -122,6 +122,18 @@ std::pair<uint64_t, bool> peek(const py::bytes& message) try {
   return {0, false};
 }
 
+// If a StreamRequest holds a RunModelRequest, returns its id, its timeout, and a view of that.
+py::object peek_run(const py::bytes& message) try {
+  const protobuf::Bytes whole = bytes_of(message);
+  const Envelope envelope = parse_envelope(whole);
+  if (!envelope.run) return py::none();
+  const py::ssize_t start = envelope.run->data() - whole.data(), end = start + envelope.run->size();
+  return py::make_tuple(envelope.id, envelope.timeout,
+                        py::memoryview(message)[py::slice(start, end, 1)]);
+} catch (const InvalidRequest&) {
+  return py::none();
+}
+
 // Applies a WriteRequest from the caller's own process, and returns its version.
 uint64_t write(Engine& engine, const py::bytes& message, double timeout, bool unbounded) {
   const protobuf::Bytes whole = bytes_of(message);
@@ -162,6 +174,7 @@ void bind_messages(py::module_& module, EngineClass& engine) {
       .def("shrink", &JobHandle::shrink)
       .def("try_close", &JobHandle::try_close);
   module.def("peek", peek);
+  module.def("peek_run", peek_run);
   engine.def("check", check).def("submit", submit).def("write", write).def("replay", replay);
 }
 

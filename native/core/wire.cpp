@@ -37,10 +37,10 @@ Envelope parse_envelope(Bytes message) {
     } else if (in.field() == 2) {
       const double seconds = in.fixed_double();
       envelope.timeout = seconds == 0 ? INFINITY : seconds;
-    } else if (in.field() == 3 || in.field() == 4) {
-      if (envelope.body) protobuf::malformed("it holds more than one request");
+    } else if (in.field() >= 3 && in.field() <= 5) {
+      if (envelope.body || envelope.run) protobuf::malformed("it holds more than one request");
       envelope.writes = in.field() == 4;
-      envelope.body = in.bytes();
+      (in.field() == 5 ? envelope.run : envelope.body) = in.bytes();
     } else {
       in.skip();
     }

@@ -55,10 +55,8 @@ struct Normalisation {
 class Graph {
  public:
   virtual ~Graph() = default;
-  // Returns once they have run.
-  virtual void run() = 0;
-  // Of the device's memory, which it holds for the libraries to work in.
-  virtual size_t bytes() const = 0;
+  // They take their turn among the device's other ops.
+  virtual void launch() = 0;
 };
 
 // Runs ops in the order of the calls, from any thread, and may return before they have run.
@@ -91,6 +89,8 @@ class Device {
   // Returns the ops that this thread calls in `work`, which do not run now, and must have run
   // before. Null if the device cannot capture them.
   virtual std::unique_ptr<Graph> capture(const std::function<void()>&) { return nullptr; }
+  // The memory that all graphs share for the libraries to work in.
+  virtual size_t graph_bytes() { return 0; }
 
   // For sharing memory with other libraries. Streams are numbered as in DLPack.
   virtual uintptr_t stream() const { return 0; }

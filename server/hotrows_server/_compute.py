@@ -110,7 +110,8 @@ class Computer:
             each if each is None or at in work.op.on_host else _on(backend, each)
             for at, each in enumerate(given)
         ]
-        outputs = work.op.run(inputs, work.attributes)
+        # An op whose inputs are all on the host may leave its result there.
+        outputs = [each._on(backend) for each in work.op.run(inputs, work.attributes)]
         # The caller's own memory is not to come back as a result, nor a view of a larger array.
         return version, tuple(each.copy() if _borrows(each) else each.compact() for each in outputs)
 

@@ -227,7 +227,7 @@ class Local:
             given, reads, on_gpu = self._checked(inputs.values(), deadline)
             try:
                 outputs, version = self.store.runner.run(
-                    name, dict(zip(inputs, given, strict=True)), reads, deadline, on_gpu
+                    name, dict(zip(inputs, given, strict=True)), reads, deadline, to_gpu=on_gpu
                 )
             except Stale:
                 continue

@@ -1,6 +1,7 @@
 """`model.run`: its inputs, its refusals, its cache, and the one version that it sees."""
 
 import gc
+import math
 import pickle
 import threading
 import weakref
@@ -346,3 +347,56 @@ def test_arrays_on_the_gpu_stay_there():
     assert all(isinstance(y, cupy.ndarray) for y in [*outputs, mixed])
     assert [y.tolist() for y in outputs] == [[[i, i, *T[i]], [i, i, 7, 8]] for i in range(3)]
     assert mixed.tolist() == [[0, 0, 1, 2], [0, 0, 5, 6]]
+
+
+@pytest.mark.parametrize("which", ["server", "crewed"])
+def test_runs_share_a_stream_with_reads_and_a_refusal_is_counted_once(request, device, which):
+    server = request.getfixturevalue(which)
+    good = {"model": "m", "inputs": {"x": {"lookup": {"table": "T", "ids": {"ints": [1]}}}}}
+    requests = [
+        pb.StreamRequest(id=1, run_model=good),
+        pb.StreamRequest(id=2, run_model={"model": "gone"}),
+        pb.StreamRequest(id=3, run_model=good, timeout=-1),
+        pb.StreamRequest(id=4, read={}),
+        pb.StreamRequest(id=2**64 - 1, run_model=good, timeout=30),
+    ]
+    with hotrows.connect(server.address) as db, grpc.insecure_channel(server.address) as channel:
+        make(db)
+        db.load_model("m", DOUBLER)
+        before = metric(server, "hotrows_errors_total", error="NotFound")
+        replies = {r.id: r for r in HotrowsStub(channel).Stream(iter(requests), timeout=30)}
+    for number in (1, 2**64 - 1):
+        assert np.frombuffer(replies[number].run_model.outputs[0].data, "f").tolist() == [6, 8]
+    assert [replies[n].error.name for n in (2, 3, 4)] == ["NotFound", "InvalidRequest", ""]
+    assert metric(server, "hotrows_errors_total", error="NotFound") == before + 1
+
+
+def test_a_quick_run_never_waits_or_compiles(local):
+    local.load_model("m", DOUBLER)
+    cache, given = runner_of(local), {"x": np.float32(T)}
+
+    def quickly():
+        return cache.run("m", given, None, math.inf, if_quick=True)[0]["y"]
+
+    pytest.raises(runner.Slow, quickly)
+    cache.run("m", given, None, math.inf)
+    (program,) = cache._programs.values()
+    program.seconds = 1
+    pytest.raises(runner.Slow, quickly)
+    program.seconds = 0
+    with cache._turn:
+        pytest.raises(runner.Slow, quickly)
+        with pytest.raises(hotrows.Timeout):
+            local.model("m").run(given, timeout=0.01)
+    assert same_bits(quickly(), 2 * given["x"])
+
+
+def test_kernels_that_overlap_the_reads_give_the_same_result(local):
+    text = """(float[n, 2] x, float[n, 2] rows) => (float[n, 2] y)
+        { a = Neg(x)  b = Abs(a)  c = Mul(b, b)  d = Add(c, a)  y = Sub(d, rows) }"""
+    table = local.create_table("T", dim=2, init=hotrows.Normal(std=1))
+    model = local.load_model("m", parsed(text))
+    for turn in range(4):
+        ids, x = RANDOM.integers(99, size=50_000), RANDOM.integers(-9, 9, (50_000, 2))
+        y = model.run({"x": x, "rows": Lookup("T", ids, missing="skip" if turn else "init")})["y"]
+        assert same_bits(y, np.float32(x * x - x) - (0 if turn else table.lookup(ids).rows))

@@ -77,11 +77,25 @@ def _check_size(stream: Stream, size: int, fewer: str) -> None:
         )
 
 
+def _seconds_left(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 1e-9)
+
+
+def _dense_parts(
+    stream: Stream, inputs: Iterable[Input], encode: Callable[[], requests.Parts]
+) -> tuple[requests.Parts, int]:
+    # First by the arrays alone, since a broadcast one could be too large to lay out.
+    _check_size(stream, sum(getattr(each, "nbytes", 0) for each in inputs), "values")
+    parts = encode()
+    _check_size(stream, size := sum(map(len, parts)), "values")
+    return parts, size
+
+
 def _request(
     stream: Stream, ops: requests.Parts, size: int, writes: bool, deadline: float
 ) -> bytes:
     _check_size(stream, size, "ids")
-    return requests.encode_request(ops, size, writes, max(deadline - time.monotonic(), 1e-9))
+    return requests.encode_request(ops, size, writes, _seconds_left(deadline))
 
 
 class Remote:
@@ -182,7 +196,13 @@ class Remote:
         self, name: str, inputs: dict[str, Input], deadline: float
     ) -> tuple[dict[str, Array], int]:
         encode = functools.partial(requests.encode_run, name, inputs)
-        return replies.decode_run(await self._dense("RunModel", inputs.values(), encode, deadline))
+
+        async def send(_: Channel, stream: Stream) -> tuple[dict[str, Array], int]:
+            parts, size = _dense_parts(stream, inputs.values(), encode)
+            request = requests.encode_run_request(parts, size, _seconds_left(deadline))
+            return replies.decode_run(await stream.fetch(request, deadline))
+
+        return await self._attempt(send, None, deadline, deadline)
 
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
         encode = functools.partial(encode_search, plan)
@@ -198,10 +218,7 @@ class Remote:
         """Make a call that takes Inputs and changes nothing."""
 
         async def send(channel: Channel, stream: Stream) -> bytes:
-            # First by the arrays alone, since a broadcast one could be too large to lay out.
-            _check_size(stream, sum(getattr(each, "nbytes", 0) for each in inputs), "values")
-            parts = encode()
-            _check_size(stream, sum(map(len, parts)), "values")
+            parts, _ = _dense_parts(stream, inputs, encode)
             return await channel.unary(method, b"".join(parts), deadline)
 
         return self._attempt(send, None, deadline, deadline)

@@ -93,12 +93,16 @@ def _layout(message: bytes, span: tuple[int, int]) -> _Layout:
     return _Layout(*_tensor(message, *parts[1]), slice(*parts[2]) if 2 in parts else None)
 
 
+def _error(message: bytes) -> Error:
+    error = pb.Error.FromString(message)
+    return ERRORS.get(error.name, Error)(error.message)
+
+
 def _parse(message: bytes) -> tuple[int | None, list[_Layout]]:
     """Return where a StreamReply's version and results lie, or raise its error."""
     for field, at, end in _fields(message, 0, len(message)):
         if field == 2:
-            error = pb.Error.FromString(message[at:end])
-            raise ERRORS.get(error.name, Error)(error.message)
+            raise _error(message[at:end])
         if field in (3, 4):
             fields = _fields(message, at, end)
             version_at = next((start for inner, start, _ in fields if inner == 1), None)
@@ -163,9 +167,12 @@ def decode_outputs(message: bytes) -> list[NDArray[Any]]:
 
 
 def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
-    """Return the outputs and the version of a RunModelReply."""
+    """Return the outputs and the version in a StreamReply, or raise its error."""
+    parts = {field: (at, end) for field, at, end in _fields(message, 0, len(message))}
+    if 5 not in parts:
+        raise _error(message[slice(*parts[2])]) if 2 in parts else Error("the reply is empty")
     version, names, outputs = 0, [], []
-    for field, at, end in _fields(message, 0, len(message)):
+    for field, at, end in _fields(message, *parts[5]):
         if field == 1:
             version = _FIXED64(message, at)[0]
         elif field == 2:

@@ -203,3 +203,13 @@ def encode_identity(write_id: str, doubt: Doubt | None) -> bytes:
 def encode_request(ops: Parts, size: int, writes: bool, timeout: float) -> bytes:
     """Return a StreamRequest. It needs no id, as the SDK has one at a time on a stream."""
     return b"".join([_ENVELOPE(0x11, timeout, 0x22 if writes else 0x1A), _varint(size), *ops])
+
+
+def encode_run_request(run: Parts, size: int, timeout: float) -> bytes:
+    """The same, of a RunModelRequest."""
+    return b"".join([_ENVELOPE(0x11, timeout, 0x2A), _varint(size), *run])
+
+
+def encode_run_reply(number: int, reply: bytes) -> bytes:
+    """Return a StreamReply, for the server."""
+    return b"".join([b"\x08", _varint(number), _head(5, len(reply)), reply])

@@ -223,28 +223,32 @@ class WriteReply(_message.Message):
     def __init__(self, version: _Optional[int] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("id", "timeout", "read", "write")
+    __slots__ = ("id", "timeout", "read", "write", "run_model")
     ID_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
+    RUN_MODEL_FIELD_NUMBER: _ClassVar[int]
     id: int
     timeout: float
     read: ReadRequest
     write: WriteRequest
-    def __init__(self, id: _Optional[int] = ..., timeout: _Optional[float] = ..., read: _Optional[_Union[ReadRequest, _Mapping]] = ..., write: _Optional[_Union[WriteRequest, _Mapping]] = ...) -> None: ...
+    run_model: RunModelRequest
+    def __init__(self, id: _Optional[int] = ..., timeout: _Optional[float] = ..., read: _Optional[_Union[ReadRequest, _Mapping]] = ..., write: _Optional[_Union[WriteRequest, _Mapping]] = ..., run_model: _Optional[_Union[RunModelRequest, _Mapping]] = ...) -> None: ...
 
 class StreamReply(_message.Message):
-    __slots__ = ("id", "error", "read", "write")
+    __slots__ = ("id", "error", "read", "write", "run_model")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
+    RUN_MODEL_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: Error
     read: ReadReply
     write: WriteReply
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., read: _Optional[_Union[ReadReply, _Mapping]] = ..., write: _Optional[_Union[WriteReply, _Mapping]] = ...) -> None: ...
+    run_model: RunModelReply
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., read: _Optional[_Union[ReadReply, _Mapping]] = ..., write: _Optional[_Union[WriteReply, _Mapping]] = ..., run_model: _Optional[_Union[RunModelReply, _Mapping]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("name", "message", "code")

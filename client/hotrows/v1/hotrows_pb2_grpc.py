@@ -145,7 +145,7 @@ class HotrowsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Stream(self, request_iterator, context):
-        """Reads and writes over one long-lived call, which costs less than a call for each.
+        """Reads, writes and models' runs over one long-lived call, which costs less than a call for each.
 
         The server opens with headers, among them `hotrows-max-message-bytes` and `hotrows-epoch` (as
         in Status, in decimal). Each request gets one reply with its id, and an error fails that

@@ -1,5 +1,7 @@
 #include "cuda/dense/capture.h"
 
+#include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "cuda/dense/queue.h"
@@ -14,6 +16,34 @@ thread_local Capture* this_threads_capture = nullptr;
 
 }  // namespace
 
+auto Workspace::find(size_t bytes, const std::vector<Block*>& busy, Queue& queue)
+    -> std::shared_ptr<Block> {
+  std::lock_guard lock(mutex_);
+  std::erase_if(blocks_, [](const auto& block) { return block.expired(); });
+  for (const auto& each : blocks_) {
+    const auto block = each.lock();
+    if (block && block->bytes >= bytes && !std::ranges::count(busy, block.get())) return block;
+  }
+  // Sizes that creep up would otherwise each get a block.
+  for (const size_t size : {std::bit_ceil(bytes), bytes}) {
+    if (Memory memory = queue.take(size)) {
+      const auto block = std::make_shared<Block>(Block{std::move(memory), size});
+      blocks_.push_back(block);
+      return block;
+    }
+  }
+  return nullptr;
+}
+
+size_t Workspace::bytes() {
+  std::lock_guard lock(mutex_);
+  size_t sum = 0;
+  for (const auto& each : blocks_) {
+    if (const auto block = each.lock()) sum += block->bytes;
+  }
+  return sum;
+}
+
 class Capture::Captured final : public Graph {
  public:
   Captured(const cuda::Device& device, Queue& queue, OwnedExecutable executable, Kept kept)
@@ -27,15 +57,9 @@ class Capture::Captured final : public Graph {
     kept_ = {};
   }
 
-  void run() override {
+  void launch() override {
     const cuda::Device::Scope scope(device_);
     check(cudaGraphLaunch(executable_.get(), queue_.own_stream()), "launching a model");
-    queue_.synchronize();
-  }
-  size_t bytes() const override {
-    size_t sum = 0;
-    for (const Block& block : kept_.blocks) sum += block.bytes;
-    return sum;
   }
 
  private:
@@ -45,8 +69,9 @@ class Capture::Captured final : public Graph {
   Kept kept_;
 };
 
-Capture::Capture(const cuda::Device& device, Queue& queue, cudaStream_t stream)
-    : device_(device), queue_(queue), stream_(stream) {
+Capture::Capture(const cuda::Device& device, Queue& queue, cudaStream_t stream,
+                 Workspace& workspace)
+    : device_(device), queue_(queue), stream_(stream), workspace_(workspace) {
   // Any other mode would make other threads' allocations fail meanwhile.
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a model");
   open_ = true;
@@ -67,16 +92,11 @@ Capture* Capture::of(const Queue& queue) {
 }
 
 Memory Capture::lend(size_t bytes) {
-  std::vector<Block>& blocks = kept_.blocks;
-  size_t at = 0;
-  while (at < blocks.size() && (blocks[at].lent || blocks[at].bytes < bytes)) ++at;
-  if (at == blocks.size()) {
-    Memory memory = queue_.take(bytes);
-    if (!memory) return nullptr;
-    blocks.push_back({std::move(memory), bytes, false});
-  }
-  blocks[at].lent = true;
-  return Memory(blocks[at].memory.get(), [this, at](std::byte*) { kept_.blocks[at].lent = false; });
+  const auto block = workspace_.find(bytes, lent_, queue_);
+  if (!block) return nullptr;
+  keep(block);
+  lent_.push_back(block.get());
+  return Memory(block->memory.get(), [this, block](std::byte*) { std::erase(lent_, block.get()); });
 }
 
 std::unique_ptr<Graph> Capture::finish() {

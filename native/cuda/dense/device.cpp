@@ -179,7 +179,7 @@ class CudaDevice final : public Device {
     const Scope scope(device_);
     if (!capture_stream_) capture_stream_ = device_.make_stream(cuda::Priority::kBackground);
     try {
-      gpu::Capture capture(device_, queue_, capture_stream_.get());
+      gpu::Capture capture(device_, queue_, capture_stream_.get(), workspace_);
       work();
       return capture.finish();
     } catch (const DeviceError&) {  // As when another library waits for the whole device meanwhile.
@@ -187,6 +187,8 @@ class CudaDevice final : public Device {
       return nullptr;
     }
   }
+
+  size_t graph_bytes() override { return workspace_.bytes(); }
 
   uintptr_t stream() const override { return reinterpret_cast<uintptr_t>(queue_.own_stream()); }
   // DLPack's numbers for the two default streams are CUDA's own handles.
@@ -256,6 +258,7 @@ class CudaDevice final : public Device {
   gpu::Queue queue_;
   std::mutex capturing_;
   cuda::OwnedStream capture_stream_;
+  gpu::Workspace workspace_;
   Record record_;
   std::mutex mutex_;  // For the libraries, and the queue's pace.
   OnDemand<gpu::CublasLt> cublaslt_;

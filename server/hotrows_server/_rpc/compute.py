@@ -24,10 +24,13 @@ from hotrows_server._rpc.gate import Handler, parse
 from hotrows_server._rpc.rows import time_remaining
 from hotrows_server._rpc.timed import timed
 from hotrows_server._store import Store
+from hotrows_server.models import Slow
 
 _DTYPES = {code: dtype for dtype, code in CODES.items()} | {pb.DTYPE_UINT32: np.dtype(np.uint32)}
+_LARGEST_INLINE = 1 << 20
+_Message = bytes | memoryview
 # Takes a request, its deadline, and what to tell the size of its reply. Returns that reply.
-_Attempt = Callable[[bytes, float, Callable[[int], None]], bytes]
+_Attempt = Callable[[_Message, float, Callable[[int], None]], bytes]
 
 
 def _input(label: object, given: Any) -> Any:
@@ -39,8 +42,14 @@ def _reply(version: int, arrays: Iterable[NDArray[Any]]) -> bytes:
     return compute_reply(version, described)
 
 
+def _hold(call: Call, reply: bytes, place: Place) -> bytes:
+    """As any request does, it keeps its place until its reply has left."""
+    call.unsent = place, False, lambda *_: place.leave()
+    return reply
+
+
 class ComputeHandlers:
-    """Nothing of an op runs on the event loop: a thread of their own checks and runs them."""
+    """A thread of their own checks and runs ops and models, but for a quick run on an idle server."""
 
     def __init__(self, store: Store, drain: Drain, metrics: Metrics) -> None:
         self._engine, self._computer = store.engine, store.computer
@@ -53,6 +62,8 @@ class ComputeHandlers:
             weakref.WeakKeyDictionary()
         )
         self._waiting = 0
+        self._running = False  # Also for an op whose caller has gone.
+        self._run_model_if_quick = functools.partial(self._run_model, if_quick=True)
         metrics.gauge(
             "hotrows_compute_requests",
             "Dense ops and model runs waiting or running.",
@@ -60,38 +71,55 @@ class ComputeHandlers:
         )
 
     def handlers(self) -> dict[str, Handler]:
-        return {
-            "Compute": functools.partial(self._handle, "compute", self._compute),
-            "RunModel": functools.partial(self._handle, "run_model", self._run_model),
-        }
+        return {"Compute": self._compute_call, "RunModel": self._run_call}
 
-    async def _handle(self, op: str, attempt: _Attempt, call: Call) -> bytes:
+    async def _compute_call(self, call: Call) -> bytes:
         message = await call.request()
+        with timed("compute", self._drain, self._metrics):
+            return await self._in_turn(
+                self._compute, message, time.monotonic() + time_remaining(call), call
+            )
+
+    async def _run_call(self, call: Call) -> bytes:
+        return await self.run_model(await call.request(), time_remaining(call), call)
+
+    async def run_model(self, message: _Message, timeout: float, call: Call) -> bytes:
+        deadline = time.monotonic() + timeout
+        with timed("run_model", self._drain, self._metrics):
+            idle = not (self._waiting or self._running or self._engine.queued)
+            if idle and len(message) <= _LARGEST_INLINE:
+                # A quick run is over sooner than the thread could be woken, and could wake us.
+                with contextlib.suppress(Slow):
+                    client, quickly = call.connection.number, self._run_model_if_quick
+                    place = self._engine.admit(client, len(message))
+                    return _hold(call, *self._answer(quickly, message, deadline, client, place))
+            return await self._in_turn(self._run_model, message, deadline, call)
+
+    async def _in_turn(
+        self, attempt: _Attempt, message: _Message, deadline: float, call: Call
+    ) -> bytes:
         client, loop = call.connection.number, asyncio.get_running_loop()
-        deadline = time.monotonic() + time_remaining(call)
-        with timed(op, self._drain, self._metrics):
-            place = self._engine.admit(client, len(message))
-            self._waiting += 1
-            try:
-                async with self._turns.setdefault(call.connection, asyncio.Lock()):
-                    reply, reply_place = await loop.run_in_executor(
-                        self._thread, self._answer, attempt, message, deadline, client, place
-                    )
-            finally:
-                self._waiting -= 1
-                place.leave()
-        # As any request does, it keeps its place until its reply has left.
-        call.task.add_done_callback(lambda _: reply_place.leave())
-        return reply
+        place = self._engine.admit(client, len(message))
+        self._waiting += 1
+        try:
+            async with self._turns.setdefault(call.connection, asyncio.Lock()):
+                reply, reply_place = await loop.run_in_executor(
+                    self._thread, self._answer, attempt, message, deadline, client, place
+                )
+        finally:
+            self._waiting -= 1
+            place.leave()
+        return _hold(call, reply, reply_place)
 
     def _answer(
-        self, attempt: _Attempt, message: bytes, deadline: float, client: int, place: Place
+        self, attempt: _Attempt, message: _Message, deadline: float, client: int, place: Place
     ) -> tuple[bytes, Place]:
         def make_room(reply_bytes: int) -> None:
             nonlocal place
             place.leave()  # For one that has room for the reply, whose size is known only now.
             place = self._engine.admit(client, max(len(message), reply_bytes))
 
+        self._running = True
         try:
             while True:
                 with contextlib.suppress(Stale):
@@ -101,8 +129,12 @@ class ComputeHandlers:
         except BaseException:
             place.leave()  # Or the traceback would keep it.
             raise
+        finally:
+            self._running = False
 
-    def _compute(self, message: bytes, deadline: float, make_room: Callable[[int], None]) -> bytes:
+    def _compute(
+        self, message: _Message, deadline: float, make_room: Callable[[int], None]
+    ) -> bytes:
         operator, given, reads = self._engine.check_compute(message, deadline - time.monotonic())
         inputs = [_input(at, each) for at, each in enumerate(given)]
         work = self._computer.check(parse(pb.Operator, operator), inputs, reads, deadline)
@@ -114,7 +146,11 @@ class ComputeHandlers:
         return _reply(version, arrays)
 
     def _run_model(
-        self, message: bytes, deadline: float, make_room: Callable[[int], None]
+        self,
+        message: _Message,
+        deadline: float,
+        make_room: Callable[[int], None],
+        if_quick: bool = False,
     ) -> bytes:
         model, names, given, reads = self._engine.check_run(message, deadline - time.monotonic())
         try:
@@ -123,7 +159,7 @@ class ComputeHandlers:
             if len(inputs) < len(keys):
                 raise InvalidRequest("malformed message: it names an input twice")
             began = time.perf_counter()
-            outputs, version = self._runner.run(name, inputs, reads, deadline)
+            outputs, version = self._runner.run(name, inputs, reads, deadline, if_quick=if_quick)
         except UnicodeDecodeError:
             raise InvalidRequest("malformed message: an input's name is not UTF-8") from None
         finally:

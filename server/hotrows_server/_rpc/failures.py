@@ -37,6 +37,13 @@ def hush_gone_callers() -> None:
     logging.getLogger("grpc._cython.cygrpc").addFilter(matters)
 
 
+class Counted(Exception):
+    """An error that the owner has counted, for a worker to pass on."""
+
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+
 class Failures:
     """Turns what a request raised into the error to send, and counts it."""
 
@@ -59,6 +66,8 @@ class Failures:
             self._storage_logged_at = now
 
     def record(self, raised: Exception) -> Error:
+        if isinstance(raised, Counted):
+            return raised.error
         if isinstance(raised, Error):
             error = raised
             if isinstance(error, StorageError):

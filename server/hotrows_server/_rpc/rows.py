@@ -4,10 +4,11 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 
-from hotrows import Denied
+from hotrows import Denied, InvalidRequest
 from hotrows._transport.channel import EPOCH_HEADER, LANE_HEADER, LIMIT_HEADER
 from hotrows._transport.lanes.frames import Offer
-from hotrows_server._native import peek
+from hotrows._transport.requests import encode_run_reply
+from hotrows_server._native import peek, peek_run
 from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.drain import Drain, stopping
 from hotrows_server._rpc.failures import Failures, end_call
@@ -17,6 +18,8 @@ from hotrows_server._rpc.pipeline import Pipeline
 Headers = tuple[tuple[str, str], ...]
 # Answers a ReadRequest, a WriteRequest or, if `writes` is None, a StreamRequest, within a timeout.
 Run = Callable[[bytes, bool | None, float, Call], Awaitable[bytes]]
+# Answers a RunModelRequest, within a timeout.
+RunModel = Callable[[memoryview, float, Call], Awaitable[bytes]]
 
 
 def time_remaining(call: Call) -> float:
@@ -32,6 +35,7 @@ class RowHandlers:
     def __init__(
         self,
         run: Run,
+        run_model: RunModel,
         drain: Drain,
         failures: Failures,
         headers: Callable[[], Headers],
@@ -39,6 +43,7 @@ class RowHandlers:
     ) -> None:
         """`lane` is what to offer, or why there is none."""
         self._run = run
+        self._run_model = run_model
         self._drain = drain
         self._failures = failures
         self._headers = headers
@@ -105,6 +110,11 @@ class RowHandlers:
             if call.why_no_writes and peek(message)[1]:
                 self._failures.log_denial(call.connection.name, call.why_no_writes)
                 raise Denied(call.why_no_writes)
-            return await self._run(message, None, math.inf, call)
+            if (run := peek_run(message)) is None:
+                return await self._run(message, None, math.inf, call)
+            number, timeout, request = run
+            if not timeout > 0:
+                raise InvalidRequest(f"timeout must be at least 0 seconds, not {timeout}")
+            return encode_run_reply(number, await self._run_model(request, timeout, call))
         except Exception as error:
             return self._failures.reply(error, peek(message)[0])

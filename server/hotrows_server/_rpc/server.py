@@ -113,8 +113,10 @@ class _Server:
         if options.metrics is not None:
             _serve_metrics(metrics, self._healthy, options.metrics)
         lane = _open_lane(self.lanes, options)  # Last, or any free port might be one of those.
+        dense = ComputeHandlers(store, front.drain, metrics)
         rows = RowHandlers(
             self._dispatcher.run,
+            dense.run_model,
             front.drain,
             front.failures,
             lambda: stream_headers(engine.max_message_bytes, engine.epoch),
@@ -122,7 +124,7 @@ class _Server:
         )
         handlers = {
             **rows.handlers(),
-            **ComputeHandlers(store, front.drain, metrics).handlers(),
+            **dense.handlers(),
             **SearchHandlers(store, front.drain, metrics).handlers(),
             **LoadHandlers(store, front.drain, front.failures, metrics).handlers(),
             **TableHandlers(store, front.drain, metrics).handlers(),

@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
-from hotrows._transport.channel import ERROR_TRAILER, OPTIONS
+from hotrows import Timeout, Unavailable
+from hotrows._transport.channel import ERROR_TRAILER, OPTIONS, SERVICE, CallFailed, time_left
 from hotrows_server._rpc import health, routes
 from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.connections import CLIENT_HEADER
 from hotrows_server._rpc.drain import Drain, stopping
+from hotrows_server._rpc.failures import Counted
 from hotrows_server._rpc.gate import Handler, Needs, Route
 from hotrows_server._workers.board import Owner
 
@@ -41,13 +44,29 @@ class Forwarder:
             for path, way in ((health.CHECK, self._reply), (health.WATCH, self._replies))
         }
 
+    async def run_model(self, request: memoryview, timeout: float, call: Call) -> bytes:
+        """Pass on one that came by a Stream, which outlives a refusal."""
+        method = self._channel.unary_unary(f"{SERVICE}RunModel")
+        left = time_left(time.monotonic() + timeout)
+        try:
+            reply: bytes = await method(bytes(request), timeout=left, metadata=self._metadata(call))
+        except grpc.aio.AioRpcError as error:
+            failure = CallFailed(error.code().name, error.details(), error.trailing_metadata())
+            late = failure.status == "DEADLINE_EXCEEDED"
+            unnamed = Timeout("the run's time ran out") if late else Unavailable(str(failure))
+            raise Counted(failure.refusal or unnamed) from None
+        return reply
+
+    def _metadata(self, call: Call) -> tuple[tuple[str, str], ...]:
+        return self._token, (CLIENT_HEADER, str(call.connection.number))
+
     async def close(self) -> None:
         await self._channel.close()
 
     @contextlib.asynccontextmanager
     async def _calling(self, method: Any, call: Call, *request: bytes) -> AsyncIterator[Any]:
         """End the caller's call as the owner ends ours, and ours if the caller's ends."""
-        metadata = self._token, (CLIENT_HEADER, str(call.connection.number))
+        metadata = self._metadata(call)
         upstream = method(*request, timeout=call.context.time_remaining(), metadata=metadata)
         del request
         try:

@@ -49,6 +49,7 @@ async def _serve(brief: Brief) -> None:
     forwarder = Forwarder(brief.owner, front.drain)
     rows = RowHandlers(
         Relay(brief, tally).run,
+        forwarder.run_model,
         front.drain,
         front.failures,
         lambda: stream_headers(brief.max_message_bytes, board.epoch()),

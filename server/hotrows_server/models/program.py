@@ -1,5 +1,6 @@
 """A model at one set of shapes: its kernels and their addresses, as a CUDA graph on a GPU."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,10 +21,11 @@ from hotrows_server.dense._codes import MapOp
 from hotrows_server.dense._elementwise import converted, run
 from hotrows_server.models.feeds import Feed, check_fits, describe, fit
 from hotrows_server.models.model import Model
-from hotrows_server.models.recording import Recording, placed
+from hotrows_server.models.recording import Call, Recording, placed
 
 # Takes the bytes that a program needs on the device and on the host, and returns memory for both.
 Memory = Callable[[int, int], tuple[Buffer, Buffer]]
+_LEAST_EARLY = 3  # Kernels that are worth a launch of their own.
 
 
 class _Trace(NamedTuple):
@@ -75,6 +77,30 @@ def _checked_feeds(
     raise InvalidRequest(refusals[0])
 
 
+class _Stage:
+    """Kernels that are launched together."""
+
+    def __init__(self, calls: Sequence[Call], backend: Backend, buffers: Sequence[Buffer]) -> None:
+        # They keep the constants that a graph has the addresses of.
+        self._calls = [
+            (getattr(backend.kernels, kernel), placed(list(arguments), *buffers))
+            for kernel, arguments in calls
+        ]
+        self._graph = backend.kernels.capture(self._call_kernels) if calls else None
+        self.captured = self._graph is not None
+
+    def _call_kernels(self) -> None:
+        for kernel, arguments in self._calls:
+            if kernel(*arguments) is False:
+                raise OutOfMemory(
+                    "the GPU has no room for cuDNN to work in; use a smaller batch, or drop a "
+                    "table or a model"
+                )
+
+    def launch(self) -> None:
+        self._call_kernels() if self._graph is None else self._graph.launch()
+
+
 class Program:
     """One runs at a time, since all share their memory. `to_gpu` leaves the outputs there."""
 
@@ -111,30 +137,23 @@ class Program:
             for port, view in zip(model.outputs, outputs, strict=True)
         }
         self._flags = _stored(placed(flags, *buffers))
-        self._calls = [
-            (getattr(backend.kernels, kernel), placed(list(arguments), *buffers))
-            for kernel, arguments in recording.calls
-        ]
-        self.graph = backend.kernels.capture(self._call_kernels)
-        self.nbytes = recording.constant_bytes + (self.graph.nbytes if self.graph else 0)
-        self.kernels = len(self._calls)
+        # A GPU runs the kernels that need no rows while the rows are read.
+        early = min((rows[0].first_call for rows, _ in targets if rows), default=0)
+        early = early if early >= _LEAST_EARLY and backend.gpu is not None else 0
+        self._early = _Stage(recording.calls[:early], backend, buffers)
+        self._late = _Stage(recording.calls[early:], backend, buffers)
+        self.captured, self.kernels = self._late.captured, len(recording.calls)
+        self.nbytes = recording.constant_bytes
+        self.seconds = 0.0  # That its last run took.
         backend.kernels.synchronize()  # Reads are about to use memory that was the recording's.
 
     def _reachable(self, view: View) -> Array | NDArray[Any]:
         at = placed(view, *self._buffers)
         return _stored(at) if view[0].on_host else Array(self._backend, at)
 
-    def _call_kernels(self) -> None:
-        for kernel, arguments in self._calls:
-            if kernel(*arguments) is False:
-                raise OutOfMemory(
-                    f"{self._backend.name} has no room for cuDNN to work in; use a smaller batch, "
-                    "or drop a table or a model"
-                )
-
     def run(self, given: Mapping[str, Any], reads: Reads | None) -> tuple[dict[str, Any], int]:
         """Return the outputs, and the version that was read."""
-        kernels = self._backend.kernels
+        kernels, began = self._backend.kernels, time.perf_counter()
         try:
             for name, to in self._arrays.items():
                 values = given[name]
@@ -144,12 +163,10 @@ class Program:
                     run(MapOp.copy, to, adopt(values, self._backend)._view)
                 else:
                     to[...] = values
+            self._early.launch()
             version = self._engine.version if reads is None else reads.run(self._addresses)
-            if self.graph is not None:
-                self.graph.run()
-            else:
-                self._call_kernels()
-                kernels.synchronize()
+            self._late.launch()
+            kernels.synchronize()
             if self._refusals and self._flags.any():
                 raise InvalidRequest(self._refusals[self._flags.argmax()])
             outputs = {name: each.copy() for name, each in self._outputs.items()}
@@ -158,4 +175,6 @@ class Program:
         except BaseException:
             kernels.synchronize()
             raise
+        finally:
+            self.seconds = time.perf_counter() - began
         return outputs, version

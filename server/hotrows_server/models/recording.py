@@ -23,6 +23,7 @@ class Slot:
     first: int
     last: int
     on_host: bool = False
+    first_call: int | None = None  # To use it.
     offset: int = 0
 
 
@@ -105,6 +106,8 @@ class Recording:
         if (slot := self._slot_of.get(id(view[0]))) is None:
             return view
         slot.last = max(slot.last, len(self.calls))
+        if slot.first_call is None:
+            slot.first_call = len(self.calls)
         return slot, *view[1:]
 
     def given(self, view: View, *, on_host: bool = False) -> View:

@@ -21,6 +21,11 @@ from hotrows_server.models.program import Program
 _MOST_PROGRAMS, _MOST_KERNELS, _MOST_BYTES = 512, 100_000, 256 << 20
 _LEAST_MEMORY = 1 << 20
 _LARGEST_HOST_INPUT = 1 << 16  # Values.
+_QUICK_SECONDS = 500e-6
+
+
+class Slow(Exception):
+    """Nothing has run."""
 
 
 def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool) -> Hashable:
@@ -64,16 +69,23 @@ class Runner:
         given: Mapping[str, Any],
         reads: Reads | None,
         deadline: float,
+        *,
         to_gpu: bool = False,
+        if_quick: bool = False,
     ) -> tuple[dict[str, Any], int]:
-        """Return the outputs and the version. Raises Stale if it must be checked and run again."""
-        seconds = deadline - time.monotonic()
-        if seconds <= 0 or not self._turn.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+        """Return the outputs and the version. Raises Stale if it must be checked and run again.
+
+        With `if_quick`, it raises Slow rather than wait, compile, or run what was slow last time.
+        """
+        seconds = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+        if seconds <= 0 or not self._turn.acquire(timeout=0 if if_quick else seconds):
+            if if_quick:
+                raise Slow
             raise Timeout("the run's time ran out before it started; allow a longer timeout")
         try:
             model = self._find(name)
             try:
-                result = self._program(model, given, reads, to_gpu).run(given, reads)
+                result = self._program(model, given, reads, to_gpu, if_quick).run(given, reads)
             except Error as error:
                 self._check_current(model, reads)
                 if type(error) is InvalidRequest:
@@ -90,12 +102,19 @@ class Runner:
             raise Stale
 
     def _program(
-        self, model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool
+        self,
+        model: Model,
+        given: Mapping[str, Any],
+        reads: Reads | None,
+        to_gpu: bool,
+        if_quick: bool,
     ) -> Program:
-        key = _key(model, given, reads, to_gpu)
-        if (program := self._programs.get(key)) is not None:
+        program = self._programs.get(key := _key(model, given, reads, to_gpu))
+        if if_quick and (program is None or program.seconds > _QUICK_SECONDS):
+            raise Slow
+        if program is not None:
             self._programs.move_to_end(key)
-            self.runs["kernels" if program.graph is None else "graph"] += 1
+            self.runs["graph" if program.captured else "kernels"] += 1
             return program
         results = [] if reads is None else reads.results()
         while True:
@@ -138,7 +157,9 @@ class Runner:
             _, oldest = programs.popitem(last=False)
             nbytes, kernels = nbytes - oldest.nbytes, kernels - oldest.kernels
         self.programs = len(programs)
-        self.nbytes = nbytes + (self._buffers[0].nbytes if self._buffers else 0)
+        if self._buffers is not None:
+            nbytes += self._buffers[0].nbytes + self._computer.backend.kernels.graph_bytes()
+        self.nbytes = nbytes
 
     def _clear(self) -> None:
         self._programs.clear()

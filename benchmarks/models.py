@@ -136,6 +136,10 @@ def in_process(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
         tables = [torch.from_dlpack(db.table(name)[every]) for name in NAMES]
         for batch in BATCHES:
             yield from at_batch(ours, functools.partial(model.with_tables, tables), batch)
+        inputs, half = Inputs(BATCHES[-1]), db.load_model("half", path, dtype="float16")
+        np.testing.assert_allclose(inputs.run(half, 1), inputs.run(ours, 1), atol=1e-2)
+        (run,) = call_times(functools.partial(inputs.run, half), repeats=200)
+        yield Figure(f"DLRM in float16, batch {BATCHES[-1]:,}", micros(run), "", "", "", True)
 
 
 def over_grpc(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:

@@ -79,19 +79,29 @@ const void* place(const Tensor& tensor, void* copy) {
   return copy;
 }
 
-void stage(const OpRequest& request, const Inputs& inputs, uint32_t* fault, Op& op) {
+// Only kernels read the ids of a large job whose rows stay on the device.
+bool streams_ids(const Job& job) {
+  constexpr size_t kStreamedFrom = size_t{64} << 10;
+  return job.rows_stay && job.input_bytes >= kStreamedFrom;
+}
+
+void stage(const OpRequest& request, const Inputs& inputs, const Job& job, Op& op) {
   Selection& selection = op.selection;
   if (inputs.offsets) {
     copy_offsets(request, selection, inputs.offsets);
     selection.offsets = inputs.offsets;
   }
-  if (inputs.ids) {
+  bool in_range = false;
+  if (inputs.ids && streams_ids(job) && !op.table->keyed() && size_of(request.ids->dtype) == 8) {
+    in_range = stream_ids(*request.ids, inputs.ids, op.table->shape().slots);
+    op.keys = inputs.ids;
+  } else if (inputs.ids) {
     copy_integers(*request.ids, inputs.ids);
     hash_strings(*request.ids, inputs.ids, op);
     op.keys = inputs.ids;
   }
-  if (!op.ids_on_device) check_ids(op, op.keys);
-  if (op.needs_every_id() && (op.ids_on_device || op.table->keyed())) selection.fault = fault;
+  if (!op.ids_on_device && !in_range) check_ids(op, op.keys);
+  if (op.needs_every_id() && (op.ids_on_device || op.table->keyed())) selection.fault = job.fault;
   selection.slots = op.keys;
   if (request.weights) {
     selection.weights = static_cast<const float*>(place(*request.weights, inputs.weights));
@@ -198,7 +208,7 @@ std::unique_ptr<Job> check(Request request, const CheckContext& context) {
   for (size_t i = 0; i < ops; ++i) {
     Op& op = job->ops[i];
     const Inputs inputs = carve(block, request.ops[i], op);
-    for_op(i, ops, *op.table, [&] { stage(request.ops[i], inputs, job->fault, op); });
+    for_op(i, ops, *op.table, [&] { stage(request.ops[i], inputs, *job, op); });
   }
   carve_reports(block, *job);
   return job;

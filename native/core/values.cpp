@@ -1,6 +1,9 @@
 #include "core/values.h"
 
 #include <iomanip>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "core/errors.h"
 #include "core/text.h"
@@ -74,6 +77,26 @@ void copy_integers(const Tensor& from, int64_t* to) {
   }
   const size_t count = from.data.size() / size_of(from.dtype);
   for (size_t i = 0; i < count; ++i) to[i] = integer_at(from, i);
+}
+
+bool stream_ids(const Tensor& from, int64_t* to, uint64_t rows) {
+  const size_t count = from.data.size() / sizeof *to;
+  size_t at = 0;
+  bool within = true;
+#ifdef __SSE2__
+  const __m128i last = _mm_set1_epi64x(rows - 1);
+  __m128i signs = _mm_setzero_si128();
+  for (; at + 2 <= count; at += 2) {
+    const __m128i ids =
+        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from.data.data()) + at / 2);
+    signs = _mm_or_si128(signs, _mm_or_si128(ids, _mm_sub_epi64(last, ids)));
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), ids);
+  }
+  _mm_sfence();
+  within = !_mm_movemask_pd(_mm_castsi128_pd(signs));
+#endif
+  for (; at < count; ++at) within &= uint64_t(to[at] = load<int64_t>(from.data.data(), at)) < rows;
+  return within;
 }
 
 int64_t string_key(std::string_view string, std::optional<size_t> position) {

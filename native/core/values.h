@@ -8,6 +8,9 @@ namespace hotrows {
 // Both widen integers of any dtype.
 int64_t integer_at(const Tensor& tensor, size_t index);
 void copy_integers(const Tensor& from, int64_t* to);
+// As `copy_integers`, of 64-bit ids and past the processor's caches, which a GPU is slow to read
+// from. `to` is aligned. Returns whether all are below `rows`.
+bool stream_ids(const Tensor& from, int64_t* to, uint64_t rows);
 // The key of the string at a position among an op's ids or, with none, of its padding.
 int64_t string_key(std::string_view string, std::optional<size_t> position);
 // Writes the offsets of an op that has lengths or offsets.

@@ -378,14 +378,17 @@ def test_a_quick_run_never_waits_or_compiles(local):
     def quickly():
         return cache.run("m", given, None, math.inf, if_quick=True)[0]["y"]
 
-    pytest.raises(runner.Slow, quickly)
+    with pytest.raises(runner.Slow):
+        quickly()
     cache.run("m", given, None, math.inf)
     (program,) = cache._programs.values()
     program.seconds = 1
-    pytest.raises(runner.Slow, quickly)
+    with pytest.raises(runner.Slow):
+        quickly()
     program.seconds = 0
     with cache._turn:
-        pytest.raises(runner.Slow, quickly)
+        with pytest.raises(runner.Slow):
+            quickly()
         with pytest.raises(hotrows.Timeout):
             local.model("m").run(given, timeout=0.01)
     assert same_bits(quickly(), 2 * given["x"])
@@ -400,3 +403,15 @@ def test_kernels_that_overlap_the_reads_give_the_same_result(local):
         ids, x = RANDOM.integers(99, size=50_000), RANDOM.integers(-9, 9, (50_000, 2))
         y = model.run({"x": x, "rows": Lookup("T", ids, missing="skip" if turn else "init")})["y"]
         assert same_bits(y, np.float32(x * x - x) - (0 if turn else table.lookup(ids).rows))
+
+
+@pytest.mark.parametrize("at", [0, 5001, 20_000])
+def test_a_large_read_names_an_id_out_of_range(local, at):
+    make(local)
+    model, ids = local.load_model("m", DOUBLER), np.arange(20_001) % 4
+    assert (model.run({"x": Lookup("T", ids)})["y"] == 2 * np.float32(T)[ids]).all()
+    for wrong in (4, -1, -(2**63), 2**63 - 1):
+        ids[at] = wrong
+        with pytest.raises(InvalidRequest, match=f"id {wrong} at position {at} "):
+            model.run({"x": Lookup("T", ids)})
+        assert not model.run({"x": Lookup("T", ids, missing="skip")})["y"][at].any()

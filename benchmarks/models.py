@@ -4,7 +4,7 @@ import functools
 import itertools
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -113,7 +113,7 @@ def graphed(function: Any, *examples: Any) -> Any:
 def at_batch(ours: hotrows.Model, theirs: Any, batch: int) -> Iterator[Figure]:
     inputs = Inputs(batch)
     replay = graphed(theirs, *inputs.pinned[0])
-    calls = (
+    calls: tuple[Callable[[int], Any], ...] = (
         functools.partial(inputs.run, ours),
         lambda turn: theirs(*(x.cuda(non_blocking=True) for x in inputs.pinned[turn % SETS])).cpu(),
         lambda turn: replay(*inputs.pinned[turn % SETS]),

@@ -12,6 +12,7 @@ from hotrows._arrays import Adopt, dense_values
 from hotrows._errors import InvalidRequest, brief
 from hotrows._ops import Lookup, Pool, Stack
 from hotrows._plan import Plan, plan_read
+from hotrows._results import ReadResult
 from hotrows.v1 import hotrows_pb2 as pb
 
 Input = NDArray[Any] | Plan | list[Plan] | None  # A list is a Stack.
@@ -72,6 +73,18 @@ def _stack(label: object, ops: object, adopt: Adopt) -> list[Plan]:
     return [_staying(label, op, adopt) for op in ops]
 
 
+def _refuse_mistakes(label: object, value: Any) -> None:
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    if isinstance(first, Lookup | Pool):
+        raise InvalidRequest(f"input {brief(label)} is a list of read ops; put it in Stack([...])")
+    if isinstance(first, ReadResult):
+        raise InvalidRequest(
+            f"input {brief(label)} is the result of a read; pass its .rows, or the Lookup or Pool"
+        )
+    if hasattr(first, "lookup"):
+        raise InvalidRequest(f"input {brief(label)} is a table; pass Lookup(table.name, ids)")
+
+
 def _input(label: object, value: Any, adopt: Adopt) -> Input:
     if isinstance(value, Lookup | Pool):
         return _staying(label, value, adopt)
@@ -79,6 +92,8 @@ def _input(label: object, value: Any, adopt: Adopt) -> Input:
         return _stack(label, value.ops, adopt)
     if value is None:
         return None
+    if type(value) is not np.ndarray:
+        _refuse_mistakes(label, value)
     array: NDArray[Any] = dense_values(f"the values of input {brief(label)}", value, adopt)
     return array
 

@@ -26,13 +26,10 @@ struct Reads {
     return {std::move(engine), std::move(job)};
   }
 
-  // For each op, its rows' shape and dtype, and the bytes that it needs to say what it found.
+  // For each op, its rows' shape and dtype.
   py::list results() const {
     py::list all;
-    for (const Op& op : job->ops) {
-      all.append(py::make_tuple(op.shape, static_cast<int>(op.dtype),
-                                op.reports_found() ? op.selection.count : 0));
-    }
+    for (const Op& op : job->ops) all.append(py::make_tuple(op.shape, static_cast<int>(op.dtype)));
     return all;
   }
 
@@ -40,20 +37,18 @@ struct Reads {
   py::bytes signature() const {
     std::vector<int64_t> numbers;
     for (const Op& op : job->ops) {
-      numbers.insert(numbers.end(), {static_cast<int64_t>(op.shape.size()), int64_t(op.dtype),
-                                     op.reports_found() ? int64_t{op.selection.count} : 0});
+      numbers.insert(numbers.end(), {static_cast<int64_t>(op.shape.size()), int64_t(op.dtype)});
       numbers.insert(numbers.end(), op.shape.begin(), op.shape.end());
     }
     return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
   }
 
-  // Takes each op's two addresses, and returns the version.
-  uint64_t run(const std::vector<std::pair<uintptr_t, uintptr_t>>& addresses) {
+  // Takes the address for each op's rows, and returns the version. Nobody asks what was found.
+  uint64_t run(const std::vector<uintptr_t>& addresses) {
     if (!job || addresses.size() != job->ops.size()) throw std::logic_error("the reads cannot run");
     std::vector<Destination> destinations;
-    for (const auto& [rows, found] : addresses) {
-      destinations.push_back({reinterpret_cast<void*>(rows), reinterpret_cast<uint8_t*>(found)});
-    }
+    for (uintptr_t rows : addresses)
+      destinations.push_back({reinterpret_cast<void*>(rows), nullptr});
     const std::unique_ptr<Job> running = std::move(job);
     py::gil_scoped_release unlocked;
     engine->run(*running, destinations);
@@ -157,6 +152,7 @@ void bind_compute(py::module_& module, EngineClass& engine) {
   py::class_<Reads>(module, "Reads")
       .def("results", &Reads::results)
       .def("signature", &Reads::signature)
+      .def("work", [](Reads& reads) { return reads.job->work; })
       .def("stale", [](Reads& reads) { return reads.job && reads.job->stale(); })
       .def("run", &Reads::run)
       .def("close", [](Reads& reads) { reads.job.reset(); });

@@ -140,7 +140,7 @@ class Computer:
 
 def _on(backend: Backend, values: Any) -> Array:
     read = isinstance(values, Array) and values._backend is backend
-    return values if read else adopt(values, backend)  # type: ignore[no-any-return]
+    return values if read else adopt(values, backend)
 
 
 def _borrows(x: Array) -> bool:

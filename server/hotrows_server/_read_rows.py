@@ -4,27 +4,22 @@ import itertools
 from collections.abc import Sequence
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import BOOL, DENSE, FLOATS
+from hotrows._dtypes import FLOATS
 from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.reference import View
 
-# As `Reads.results` gives them: the rows' shape and dtype, and the bytes of their `found`.
-Results = Sequence[tuple[list[int], int, int]]
-
-
-def _address(view: View | None) -> int:
-    address: int = 0 if view is None else view[0].address + view[1] * DENSE[view[2]].itemsize
-    return address
+# As `Reads.results` gives them: the rows' shape and dtype.
+Results = Sequence[tuple[list[int], int]]
 
 
 def stacked_shape(results: Results, numbers: range) -> tuple[int, int, int]:
     """Check the ops of a Stack, and return [batch, ops, dim]."""
     if not numbers:
         raise InvalidRequest("a Stack needs at least one op")
-    first, dtype, _ = results[numbers[0]]
+    first, dtype = results[numbers[0]]
     batch = 1
-    for at, (shape, code, _) in enumerate(results[number] for number in numbers):
+    for at, (shape, code) in enumerate(results[number] for number in numbers):
         if len(shape) > 2:
             raise InvalidRequest(
                 f"op {at} of the Stack gives shape {tuple(shape)}, not [batch, dim]; use flat ids, "
@@ -54,12 +49,11 @@ class ReadRows:
     def __init__(self, backend: Backend, results: Results) -> None:
         self._backend, self._results = backend, results
         self._rows: dict[int, Array] = {}
-        self._found = [empty(backend, (ids,), BOOL) if ids else None for _, _, ids in results]
         self._repeats: list[tuple[Array, Array]] = []
 
     def take(self, source: int | range) -> Array:
         if isinstance(source, int):
-            shape, dtype, _ = self._results[source]
+            shape, dtype = self._results[source]
             self._rows[source] = rows = empty(self._backend, tuple(shape), FLOATS[dtype])
             return rows
         batch, ops, dim = stacked_shape(self._results, source)
@@ -77,18 +71,15 @@ class ReadRows:
             self._rows |= {number: part[at] for at, number in enumerate(numbers)}
         return stack.permute(1, 0, 2)
 
-    def targets(self) -> list[tuple[View, View | None]]:
-        """Return each op's places for its rows and its `found`."""
-        return [
-            (self._rows[number]._view, None if found is None else found._view)
-            for number, found in enumerate(self._found)
-        ]
+    def targets(self) -> list[View]:
+        """Return the place for each op's rows."""
+        return [self._rows[number]._view for number in range(len(self._results))]
 
     def finish(self) -> None:
         for to, row in self._repeats:
             to[...] = row
 
 
-def addresses(targets: Sequence[tuple[View, View | None]]) -> list[tuple[int, int]]:
+def addresses(targets: Sequence[View]) -> list[int]:
     """As `Reads.run` takes them."""
-    return [(_address(rows), _address(found)) for rows, found in targets]
+    return [buffer.address + at * FLOATS[code].itemsize for buffer, at, code, _, _ in targets]

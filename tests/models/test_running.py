@@ -14,6 +14,7 @@ import pytest
 import hotrows
 import hotrows_server
 from hotrows import InvalidRequest, KeyNotFound, Lookup, NotFound, Pool, Stack
+from hotrows._plan import plan_read
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
 from hotrows_server.dense import nn
@@ -127,6 +128,7 @@ REFUSALS = [
     ({"dense": T, "sparse": Stack([Lookup("T", 0)] * 1025)}, "limit of 1,?024 ops"),
     ({"dense": T, "sparse": Stack([Lookup("T", [4])])}, "table 'T': id 4"),
     ({"dense": Lookup("T", [0], out=np.empty((1, 2), "f")), "sparse": [T]}, "rows stay"),
+    ({"dense": T, "sparse": [Lookup("T", 0)]}, "list of read ops; put it in Stack"),
     ({0: T}, "name must be a string"),
     ([T, [T]], "a dict of the model's inputs by name, not list"),
 ]
@@ -139,6 +141,9 @@ def test_bad_inputs_are_refused_by_name_and_hurt_no_later_run(db):
     for inputs, message in REFUSALS:
         with pytest.raises(InvalidRequest, match=message):
             model.run(inputs)
+    for mistake, hint in (db.table("T"), "Lookup"), (db.table("T").lookup([0]), ".rows"):
+        with pytest.raises(InvalidRequest, match=f"pass .*{hint}"):
+            model.run({"dense": mistake, "sparse": [T]})
     with pytest.raises(NotFound, match="no table 'gone'"):
         model.run({"dense": Lookup("gone", [0]), "sparse": [T]})
     with pytest.raises(KeyNotFound, match="key 5"):
@@ -382,10 +387,10 @@ def test_a_quick_run_never_waits_or_compiles(local):
         quickly()
     cache.run("m", given, None, math.inf)
     (program,) = cache._programs.values()
-    program.seconds = 1
+    program._last_seconds = 1
     with pytest.raises(runner.Slow):
         quickly()
-    program.seconds = 0
+    program._last_seconds = 0
     with cache._turn:
         with pytest.raises(runner.Slow):
             quickly()
@@ -415,3 +420,34 @@ def test_a_large_read_names_an_id_out_of_range(local, at):
         with pytest.raises(InvalidRequest, match=f"id {wrong} at position {at} "):
             model.run({"x": Lookup("T", ids)})
         assert not model.run({"x": Lookup("T", ids, missing="skip")})["y"][at].any()
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_rows": 4}, {"num_rows": 4, "placement": "host"}])
+def test_ragged_bags_are_one_shape_but_many_ids_are_no_quick_run(local, settings):
+    local.create_table("T", dim=2, **settings).put([1], [[1, 2]])
+    model, cache = local.load_model("m", DOUBLER), runner_of(local)
+    for n in range(1, 9):
+        pool = Pool("T", [[1] * n + [0, 9]], padding_id=0, missing="skip")
+        assert model.run({"x": pool})["y"].tolist() == [[2 * n, 4 * n]]
+    assert cache.runs["compiled"] == 1
+    (program,) = cache._programs.values()
+    program._last_seconds = 1e-4
+    many = plan_read(Pool("T", [[1] * 1000]), np.asarray)
+    _, reads, _ = local._body._transport._checked([many], math.inf)
+    with pytest.raises(runner.Slow):
+        cache.run("m", {"x": 0}, reads, math.inf, if_quick=True)
+
+
+def test_dropping_a_model_does_not_wait_for_a_run(local):
+    model, cache = local.load_model("m", DOUBLER), runner_of(local)
+    local.load_model("other", DOUBLER).run({"x": T})
+    find = cache._find
+
+    def drop_meanwhile(name):
+        if "other" in local.models():
+            local.drop_model("other")
+        return find(name)
+
+    cache._find = drop_meanwhile
+    assert model.run({"x": [[1]]})["y"].item() == 2
+    assert cache.programs == 0

@@ -49,7 +49,7 @@ def _hold(call: Call, reply: bytes, place: Place) -> bytes:
 
 
 class ComputeHandlers:
-    """A thread of their own checks and runs ops and models, but for a quick run on an idle server."""
+    """Ops and models run on a thread of their own, but for a quick run on an idle server."""
 
     def __init__(self, store: Store, drain: Drain, metrics: Metrics) -> None:
         self._engine, self._computer = store.engine, store.computer

@@ -118,9 +118,7 @@ class Program:
         self._engine, self._to_gpu = computer.engine, to_gpu
         recording = Recording(backend)
         trace = _trace(model, recording.backend(backend), feeds, results)
-        targets = [
-            [view and recording.given(view) for view in pair] for pair in trace.rows.targets()
-        ]
+        targets = [recording.given(view) for view in trace.rows.targets()]
         arrays = {
             name: recording.given(array._view, on_host=type(given[name]) is np.ndarray)
             for name, array in trace.arrays.items()
@@ -138,22 +136,27 @@ class Program:
         }
         self._flags = _stored(placed(flags, *buffers))
         # A GPU runs the kernels that need no rows while the rows are read.
-        early = min((rows[0].first_call for rows, _ in targets if rows), default=0)
+        early = min((rows[0].first_call for rows in targets), default=0)
         early = early if early >= _LEAST_EARLY and backend.gpu is not None else 0
         self._early = _Stage(recording.calls[:early], backend, buffers)
         self._late = _Stage(recording.calls[early:], backend, buffers)
         self.captured, self.kernels = self._late.captured, len(recording.calls)
         self.nbytes = recording.constant_bytes
-        self.seconds = 0.0  # That its last run took.
+        self._last_seconds, self._last_work = 0.0, 1
         backend.kernels.synchronize()  # Reads are about to use memory that was the recording's.
 
     def _reachable(self, view: View) -> Array | NDArray[Any]:
         at = placed(view, *self._buffers)
         return _stored(at) if view[0].on_host else Array(self._backend, at)
 
+    def likely_seconds(self, reads: Reads | None) -> float:
+        """By its last run. Pools of one shape may have any number of ids."""
+        return self._last_seconds * max(reads.work() / self._last_work if reads else 1, 1)
+
     def run(self, given: Mapping[str, Any], reads: Reads | None) -> tuple[dict[str, Any], int]:
         """Return the outputs, and the version that was read."""
         kernels, began = self._backend.kernels, time.perf_counter()
+        self._last_work = max(reads.work() if reads else 0, 1)
         try:
             for name, to in self._arrays.items():
                 values = given[name]
@@ -176,5 +179,5 @@ class Program:
             kernels.synchronize()
             raise
         finally:
-            self.seconds = time.perf_counter() - began
+            self._last_seconds = time.perf_counter() - began
         return outputs, version

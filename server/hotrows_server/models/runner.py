@@ -59,6 +59,7 @@ class Runner:
         self._turn = threading.Lock()
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # The latest last.
         self._buffers: tuple[Buffer, Buffer] | None = None
+        self._forgets = False
         # For metrics, which read them at any time.
         self.runs = {"compiled": 0, "graph": 0, "kernels": 0}
         self.programs = self.nbytes = 0
@@ -95,6 +96,8 @@ class Runner:
             return result
         finally:
             self._turn.release()
+            if self._forgets:
+                self.forget()
 
     def _check_current(self, model: Model, reads: Reads | None) -> None:
         """The rows may be of a later release than the model, and their shapes of an earlier one."""
@@ -110,7 +113,7 @@ class Runner:
         if_quick: bool,
     ) -> Program:
         program = self._programs.get(key := _key(model, given, reads, to_gpu))
-        if if_quick and (program is None or program.seconds > _QUICK_SECONDS):
+        if if_quick and (program is None or program.likely_seconds(reads) > _QUICK_SECONDS):
             raise Slow
         if program is not None:
             self._programs.move_to_end(key)
@@ -167,6 +170,14 @@ class Runner:
         self._evict()
 
     def forget(self) -> None:
-        """Free all programs, and with them any model that has been dropped or replaced."""
-        with self._turn:
-            self._clear()
+        """Free all programs, and with them any model that has been dropped or replaced.
+
+        It does not wait for a run, which then does this as it ends.
+        """
+        self._forgets = True
+        while self._forgets and self._turn.acquire(blocking=False):
+            try:
+                self._forgets = False
+                self._clear()
+            finally:
+                self._turn.release()

@@ -9,8 +9,10 @@ The weights (47 MB) and the classes' names come from Hugging Face, unless files 
 import argparse
 import contextlib
 import json
+import logging
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +128,9 @@ def _classes(path: str | None) -> list[str]:
 
 def main() -> None:
     options = _options()
+    # At every export, torch would speak of its own insides.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
     image, classes = pixels(options.image), _classes(options.classes)
     weights = options.weights or hf_hub_download(*WEIGHTS)
     try:

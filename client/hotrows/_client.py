@@ -172,8 +172,9 @@ class Client:
     ) -> Model:
         """Put a model on the server, under a new version. It is switched in once it can run.
 
-        `source` is an ONNX file's path or bytes, a ModelProto, torch's ONNXProgram or a
-        `dense.nn.Sequential`. With `dtype="float16"`, the model is kept and run in that.
+        `source` is an ONNX file (its path, its bytes, or a binary file object such as a BytesIO), a
+        ModelProto, torch's ONNXProgram or a `dense.nn.Sequential`. With `dtype="float16"`, its
+        products are kept and run in that.
         Raises Conflict if the name is taken, unless `replace` is set.
 
         The client's own timeout covers only reaching the server.

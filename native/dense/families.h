@@ -21,7 +21,9 @@ enum class MapOp : uint8_t {
   kSigmoid,
   kErf,
   kGelu,
-  kGeluTanh,  // Of floats.
+  kGeluTanh,
+  kSin,
+  kCos,  // Of floats.
   kAdd,
   kSubtract,
   kMultiply,
@@ -83,6 +85,18 @@ struct Unary : Family<1, T, T, T> {
       default:
         return use([](float x, float, float) { return math::gelu_tanh(x); });
     }
+  }
+};
+
+// Not in Unary, since reducing a large angle exactly takes much code on a GPU, which every op that
+// shared its kernel would carry.
+template <class T>
+struct Periodic : Family<1, T, T, T> {
+  HOTROWS_CALLS_EITHER_SIDE
+  template <class Use>
+  HOTROWS_SHARED static void with(MapOp op, Use use) {
+    if (op == MapOp::kSin) return use([](float x, float, float) { return sinf(x); });
+    use([](float x, float, float) { return cosf(x); });
   }
 };
 
@@ -149,6 +163,8 @@ void with_family(MapOp op, DType in, DType out, F&& f) {
     with_any_type(in, [&]<class T>(T) { f(Compare<T>{}); });
   } else if (op >= MapOp::kAdd) {
     with_any_type(in, [&]<class T>(T) { f(Arithmetic<T>{}); });
+  } else if (op >= MapOp::kSin) {
+    with_type(in, [&]<class T>(T) { f(Periodic<T>{}); });
   } else if (op != MapOp::kCopy) {
     with_type(in, [&]<class T>(T) { f(Unary<T>{}); });
   } else if (in == out) {

@@ -19,6 +19,7 @@ from dense_support import (
 
 from hotrows import InvalidRequest
 from hotrows_server import dense
+from hotrows_server.dense._onnx import OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -265,3 +266,14 @@ def test_threads_share_a_device(put, threads):
         return x.mean().item()
 
     assert list(threads.map(work, range(8))) == [seed + 40 for seed in range(8)]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("name", "exact"), [("Sin", np.sin), ("Cos", np.cos)])
+def test_sines_and_cosines_of_angles_of_any_size(put, name, exact, dtype):
+    bits = np.random.default_rng(1).integers(2**32, size=20_000, dtype=np.uint32)
+    near_zeros = np.arange(5000) * (np.pi / 2)
+    values = np.concatenate([bits.view(np.float32), near_zeros, SPECIAL]).astype(np.float32)
+    values = values.astype(dtype)
+    (ours,) = OPS[name].run([put(values)], {})
+    assert_near(ours, exact(wide(values)), dtype, 3 if dtype == "float32" else 1)

@@ -17,6 +17,8 @@ import hotrows
 from hotrows._arrays import dense_values, to_host
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.dense._onnx.arithmetic import CAST_TO
+from hotrows_server.models import reader
+from hotrows_server.models.outlines import Outlines
 
 # Each case that is left out, and why. docs/compute.md has the same list.
 LEFT_OUT = {
@@ -140,3 +142,29 @@ def test_ops_have_onnxs_attributes():
     for name, op in OPS.items():
         theirs = set(onnx.defs.get_schema(name).attributes)
         assert theirs <= set(op.attributes) <= theirs | {"tf32", "axes", "num_outputs"}, name
+
+
+def test_outlines_claim_nothing_that_a_case_contradicts():
+    rng, claimed = np.random.default_rng(0), 0
+    for case in (case for op in OPS for case in model_cases(op)):
+        graph = reader.read(case.model.SerializeToString())
+        ports = dict(graph.inputs)
+        given, outputs = next(data_of(case))
+        for _ in range(6):
+            graph.inputs = {}
+            for value, port in ports.items():  # Each is a constant, or less is declared of it.
+                values, chance = np.asarray(given[port.name]), rng.random()
+                graph.constants[value] = values
+                if chance < 0.6:
+                    shape = tuple(n if rng.random() < 0.6 else None for n in values.shape)
+                    graph.inputs[value] = port._replace(shape=shape if chance < 0.45 else None)
+                    del graph.constants[value]
+            outlines = Outlines(graph)
+            assert outlines.misfit is None, case.name
+            for (value, _), output in zip(graph.outputs, outputs, strict=True):
+                outline, shape = outlines[value], np.shape(output)
+                assert outline.rank in (None, len(shape)), case.name
+                for at in range(-len(outline.axes), 0):
+                    assert outline.axes[at] in (None, shape[at]), case.name
+                claimed += outline.whole
+    assert claimed > 1000

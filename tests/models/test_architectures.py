@@ -1,6 +1,7 @@
 """Models from both of torch's exporters, against onnxruntime."""
 
 import functools
+import io
 import os
 import subprocess
 import sys
@@ -161,4 +162,27 @@ def test_the_example_names_what_is_in_a_picture(server, weights, portrait, tmp_p
     command = [sys.executable, "-m", "examples.resnet", portrait, *options]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr
+    assert not done.stderr
     assert done.stdout.splitlines()[-5].endswith(f"%  class {BOW_TIE}")
+
+
+class Positions(torch.nn.Module):
+    def forward(self, x):
+        angles = torch.arange(x.shape[1])[:, None] * torch.exp(torch.arange(0, 8, 2) * -1.1)
+        table = torch.zeros(x.shape[1], 8)
+        table[:, 0::2], table[:, 1::2] = angles.sin(), angles.cos()
+        y = torch.selu(x + table)
+        y[:, 0] = x[:, -1]
+        return y
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_positions_and_slices_that_are_assigned_in_forward(local):
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 1: "length"}}}
+    file = io.BytesIO()
+    torch.onnx.export(Positions(), (torch.zeros(2, 3, 8),), file, dynamo=False, **options)
+    for dtype in (None, "float16"):
+        model = local.load_model(str(dtype), file, dtype=dtype)
+        for shape in ((1, 1, 8), (3, 50, 8)):
+            x = np.random.default_rng(0).standard_normal(shape, np.float32)
+            assert error(model, {"x": x}, [Positions()(torch.from_numpy(x)).numpy()]) < 1e-4

@@ -53,12 +53,12 @@ def test_d4_softmax_at_opsets_11_and_13(device):
 
 
 def test_every_unsupported_op_is_named_once():
-    body = """a = Sin(x)  b = Sin(a)  c = com.acme.Fused(b)  d = Gelu(c)  e = local.F(d)
-        y = If(e) <then_branch = t () => (float[] o) { o = Cos(x) },
+    body = """a = Sinh(x)  b = Sinh(a)  c = com.acme.Fused(b)  d = Gelu(c)  e = local.F(d)
+        y = If(e) <then_branch = t () => (float[] o) { o = Cosh(x) },
                    else_branch = f () => (float[] o) { o = Relu(x) }>"""
     functions = f"{FUNCTION} F (a) => (b) {{ b = Det(a) }} {FUNCTION} G (a) => (b) {{ b = Tan(a) }}"
     message = refusal(simple(body, 17, functions))
-    assert "run: Cos, Det, Fused (domain 'com.acme'), Gelu (opset 17), If, Sin;" in message
+    assert "run: Cosh, Det, Fused (domain 'com.acme'), Gelu (opset 17), If, Sinh;" in message
     assert "Relu (opset 99)" in refusal(simple("y = Relu(x)", 99))
 
 
@@ -130,6 +130,13 @@ MISTAKES = {
     "after calling eval()": lambda: simple("y = Dropout(x, r, t)", r=np.float32(0.5), t=True),
     "'i' is read, but 'MaxPool' gives only 1": lambda: model(POOL),
     "input 'x', its dtype is UINT8": lambda: model("(uint8[2] x) => (uint8[2] x) {}"),
+    "call .float() on the model": lambda: model("(double[2] x) => (double[2] x) {}"),
+    "ScatterND: reduction must be one of none, add": lambda: simple(
+        'y = ScatterND<reduction = "or">(x, i, w)', i=[0], w=W
+    ),
+    "ScatterND: where it writes depends on the values of input 'i'": lambda: model(
+        "(float[N] x, int64[N, 1] i) => (float[N] y) { y = ScatterND(x, i, x) }"
+    ),
     "input 'x', it is not declared as a": lambda: model("(seq(float) x) => (float y) {}"),
     "tensor 'w', its dtype is STRING": lambda: with_weight(data_type=8),
     "tensor 'w', its dtype is 999": lambda: with_weight(data_type=999),
@@ -315,3 +322,43 @@ def test_what_a_run_uploads_stays_counted():
 def test_onnx_is_imported_only_to_read_a_model():
     program = "import sys, hotrows_server.models.network; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+NEVER = {
+    "MatMul: it cannot take shapes [?, 2] and [3, 2]": ("N, 2", "y = MatMul(x, w)"),
+    "Add: it cannot take shapes [?, 3] and [3, 2]": ("N, 3", "r = Relu(x)  y = Add(r, w)"),
+    "Gemm: it cannot take shapes [..., 2] and [3, 2]": ("", "p = Gemm(x, w)  y = Gemm(p, w)"),
+    "Concat: it cannot take shapes [?, 3] and [3, 2]": ("N, 3", "y = Concat<axis = 0>(x, w)"),
+    "MatMul: it cannot take shapes [?, 6] and": ("N, 2, 3", "f = Flatten(x)  y = MatMul(f, w)"),
+    "Conv: it cannot take shapes [?, 4, ?] and [3, 2, 1]": (
+        "N, 4, T",
+        "u = Unsqueeze(w, last)  y = Conv(x, u)",
+    ),
+}
+
+
+@pytest.mark.parametrize("message", NEVER)
+def test_shapes_that_fit_at_no_size_are_refused_at_load(message):
+    shape, body = NEVER[message]
+    text = f"(float[{shape}] x) => (float[] y) {{ {body} }}"
+    assert message in refusal(model(text, w=np.ones((3, 2), "f4"), last=[-1]))
+
+
+@pytest.mark.parametrize("body", ["y = MatMul(x, w)", "t = Transpose(w)  y = Add(t, x)"])
+def test_shapes_that_fit_at_one_size_are_not(device, body):
+    proto = model(f"(float[N, M] x) => (float[] y) {{ {body} }}", w=np.ones((7, 5), "f4"))
+    x = np.ones((5, 7), "f4")
+    np.testing.assert_array_equal(run(network(proto), device, x=x), reference(proto, {"x": x}))
+
+
+def test_nor_is_a_model_whose_slice_is_empty_at_small_sizes(device):
+    text = "(float[N] x) => (float y) { s = Slice(x, start, end)  y = Gather(s, first) }"
+    loaded = network(model(text, start=[1000], end=[2000], first=0))
+    assert run(loaded, device, x=np.arange(1001, dtype="f4"))[0] == 1000
+
+
+def test_a_loop_or_a_sequence_suggests_an_embedding_bag():
+    for body in ("y = Loop(x)", "s = SequenceEmpty()  y = ConcatFromSequence<axis = 0>(s)"):
+        message = refusal(simple(body))
+        assert "nn.EmbeddingBag" in message and "read it with Pool" in message
+    assert "EmbeddingBag" not in refusal(simple("y = Tan(x)"))

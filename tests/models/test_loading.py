@@ -1,6 +1,7 @@
 """What `load_model` takes, and how it refuses the rest."""
 
 import gzip
+import io
 import os
 import subprocess
 import sys
@@ -173,6 +174,8 @@ def test_what_is_no_model(local, tmp_path):
     assert "No such file" in refusal(local, path)
     assert "it is a folder" in refusal(local, tmp_path)
     assert "not a numpy.ndarray" in refusal(local, W)
+    assert "not None; with dynamo=False" in refusal(local, None)
+    assert refusal(local, 3).endswith("not an int")
     for contents, message in {
         b"": "it is empty",
         data[:-30]: "it is not an ONNX model, or is damaged or cut short",
@@ -253,3 +256,41 @@ def test_a_sequential_that_cannot_be_a_model(local):
     assert "its MaxPool moves over; give its size" in refusal(local, nn.Sequential(nn.MaxPool(2)))
     flat = nn.Sequential(nn.MaxPool((2,)), nn.Flatten(), nn.MaxPool((2,)))
     assert "layer 2, MaxPool takes [batch, channels]" in refusal(local, flat)
+
+
+def test_a_batch_norm_after_a_linear_is_by_the_second_axis_at_any_rank(local):
+    norm = nn.BatchNorm([1.0, 10], [0.0, 0], [0.0, 0], [1.0, 1], eps=0)
+    model = local.load_model("m", nn.Sequential(nn.Linear(np.eye(2)), norm))
+    assert model.run({"input": np.ones((1, 2, 2))})["output"].tolist() == [[[1, 1], [10, 10]]]
+    assert model.run({"input": np.ones((1, 2))})["output"].tolist() == [[1, 10]]
+
+
+def test_a_sequential_whose_layers_do_not_fit_together(local):
+    first, second = nn.Linear(np.ones((3, 4))), nn.Linear(np.ones((3, 5)))
+    message = refusal(local, nn.Sequential(first, second))
+    assert "'layer 1', Gemm: it cannot take shapes [..., 3] and [3, 5]" in message
+    assert "'layer 2', Gemm" in refusal(local, nn.Sequential(first, nn.ReLU(), second))
+    conv = nn.Conv(random(3, 2, 1))
+    assert "'layer 1', Conv" in refusal(local, nn.Sequential(conv, conv))
+
+
+def test_a_file_object_is_read_whole_wherever_it_stands(local, tmp_path):
+    data, written = affine().SerializeToString(), io.BytesIO()
+    written.write(data)
+    (path := tmp_path / "m.onnx").write_bytes(data)
+    reading, writing = os.pipe()
+    os.write(writing, data)
+    os.close(writing)
+    with open(path, "rb") as file, open(reading, "rb") as pipe:
+        for source in (written, written, io.BytesIO(data), file, pipe):
+            assert is_affine(local.load_model("m", source, replace=True))
+
+
+def test_a_file_object_that_cannot_be_a_model(local, tmp_path, monkeypatch):
+    for mode in ("wb", "r"):
+        with open(tmp_path / "m.onnx", mode) as file:
+            assert "open it with mode 'rb'" in refusal(local, file)
+    assert "it is closed" in refusal(local, file)
+    assert "it is empty" in refusal(local, io.BytesIO())
+    monkeypatch.setattr(onnx_file, "MAX_MODEL_BYTES", 10)
+    assert "11 bytes or more, over the limit" in refusal(local, io.BytesIO(bytes(11)))

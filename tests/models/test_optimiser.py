@@ -1,10 +1,13 @@
 """What loading does to a graph, and that the results stay the same."""
 
+import itertools
+
 import numpy as np
 import pytest
 from graph_support import launches, model, network, reference, run
 
 from hotrows import InvalidRequest
+from hotrows_server.models import optimiser
 
 HALVES = ["float16", "bfloat16"]
 
@@ -165,3 +168,81 @@ def test_a_file_in_sixteen_bits_runs_in_any_dtype(device, dtype):
     proto = model(text, w=normal(3, 4).astype(np.float16))
     loaded = check(device, proto, None, dtype, 0.02, x=normal(2, 3).astype(np.float16))
     assert loaded.nbytes == (48 if dtype == "float32" else 24)
+
+
+AFTER_A_PRODUCT = [
+    f"y = {NORM}",
+    f"q = {NORM}  y = Relu(q)",
+    "y = Add(p, row)",
+    "y = Add(p, deep)",
+    "y = Add(column, p)",
+    "q = Add(p, b)  y = Relu(q)",
+    f"q = Add(p, b)  r = {NORM}  y = Sub(q, r)",
+    f"q = {NORM}  r = Gemm(x, w, b)  y = Sub(q, r)",  # The weights are shared.
+]
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 4), (1, 4, 4), (2, 4, 4, 4)], ids=str)
+@pytest.mark.parametrize("product", ["Gemm(x, w)", "Gemm<transB = 1>(x, w, b)", "MatMul(x, w)"])
+def test_rewrites_give_what_the_graph_as_written_does_at_any_rank(monkeypatch, product, shape):
+    weights = {"w": normal(4, 4), "b": normal(4), "row": normal(1, 4), "column": normal(4, 1)}
+    weights |= {"deep": normal(1, 1, 4), **statistics(4)}
+    ports = itertools.product([list(shape), []], ["float[] y", "float[] y, float[] p"])
+    for (declared, outputs), rest in itertools.product(ports, AFTER_A_PRODUCT):
+        if len(shape) == 1 and NORM in rest:
+            continue
+        text = f"(float{declared} x) => ({outputs}) {{ p = {product}  {rest} }}"
+        optimised = run(network(model(text, **weights)), "cpu", x=normal(*shape))
+        with monkeypatch.context() as patch:
+            patch.setattr(optimiser, "optimise", lambda graph: None)
+            written = run(network(model(text, **weights)), "cpu", x=normal(*shape))
+        for ours, theirs in zip(optimised, written, strict=True):
+            assert ours.shape == theirs.shape, text
+            np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, err_msg=text)
+
+
+def test_a_batch_norm_is_folded_after_a_reshape_to_a_computed_matrix(device):
+    text = f"""(float[N, 3, 1] x) => (float[N, 4] y) {{
+        s = Shape(x)  n = Gather(s, first)  u = Unsqueeze(n, axes)  to = Concat<axis = 0>(u, rest)
+        r = Reshape(x, to)  p = Gemm(r, w)  y = {NORM}
+    }}"""
+    proto = model(text, first=0, axes=[0], rest=[-1], w=normal(3, 4), **statistics(4))
+    assert check(device, proto, None, x=normal(2, 3, 1)).ops[-1] == "Gemm"
+
+
+PICKED = {
+    "ids": ("g = Gather(ids, i)  c = Cast<to = 7>(g)  y = Cast<to = 1>(c)", 0),
+    "elements": ("y = GatherElements(fine, i)", 0),
+    "a choice": ("c = Cast<to = 9>(i)  y = Where(c, fine, mask)", 0),
+    "small values": ("g = Gather(fine, i)  y = Mul(g, fine)", 0),
+    "a mask": ("g = Gather(mask, i)  s = Softmax(g)  y = MatMul(s, eye)", 0.01),
+    "a large table that is an output": ("y = Gather(large, i)", 0),
+    "one that is also compared": (
+        "g = Gather(large, i)  p = MatMul(g, eye)  e = Equal(g, fine)  y = Where(e, g, p)",
+        0,
+    ),
+    "angles": ("g = Gather(ids, i)  p = MatMul(g, eye)  q = Add(p, p)  y = Sin(q)", 1e-5),
+}
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("case", PICKED)
+def test_sixteen_bits_spare_what_is_picked_from_constants(device, dtype, case):
+    body, tolerance = PICKED[case]
+    tables = {"ids": [2049, 4097, 50001], "fine": [257, 0.1, 1000.25], "mask": [0, -1e9, 0]}
+    tables |= {"large": np.resize(tables["fine"], 1 << 16), "eye": np.eye(3)}
+    tables = {name: np.float32(values) for name, values in tables.items()}
+    proto = model(f"(int64[3] i) => (float[3] y) {{ {body} }}", **tables)
+    check(device, proto, None, dtype, tolerance, i=np.arange(3))
+
+
+@pytest.mark.parametrize(("rows", "scale", "width"), [(8192, 1, 2), (10, 1, 4), (8192, 1e5, 4)])
+def test_a_large_table_that_fits_and_leads_to_a_product_is_narrowed(device, rows, scale, width):
+    text = """(int64[N, 2] ids) => (float[N, 8] y) {
+        e = Gather(table, ids)  s = ReduceSum<keepdims = 0>(e, axes)
+        n = LayerNormalization(s, ones)  y = MatMul(n, w)
+    }"""
+    weights = {"table": normal(rows, 8) * scale, "ones": np.ones(8, "f4"), "w": normal(8, 8)}
+    proto = model(text, axes=[1], **weights)
+    loaded = check(device, proto, None, "float16", 0.02, ids=np.array([[0, 9], [3, 4]]))
+    assert loaded.nbytes == rows * 8 * width + 8 * 4 + 64 * 2

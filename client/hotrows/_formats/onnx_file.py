@@ -1,5 +1,6 @@
 """Makes one self-contained ONNX message of a model, since the server opens no path."""
 
+import io
 import math
 import os
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from hotrows._formats.refusals import refusing
 from hotrows._sizes import bytes_text
 
 MAX_MODEL_BYTES = 1 << 30
+_READ_BYTES = 16 << 20
 
 _LOOKALIKES = {
     b"PK\x03\x04": "it is a zip archive, as torch.save writes; use torch.onnx.export",
@@ -64,6 +66,9 @@ def _serialised(source: Any) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         check_size("the model", memoryview(source).nbytes)
         return bytes(source)
+    if callable(getattr(source, "read", None)):
+        with refusing("the model's file"):
+            return _contents(source)
     try:
         if hasattr(source, "_to_onnx"):  # A Sequential, whose package this one cannot import.
             return bytes(source._to_onnx())
@@ -73,11 +78,34 @@ def _serialised(source: Any) -> bytes:
     except EncodeError:
         raise _too_large("the model", "more than protobuf can hold") from None
     kind = type(source)
+    name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
+    given = "None" if source is None else f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
     advice = "; export it with torch.onnx.export" if hasattr(source, "state_dict") else ""
+    if source is None:
+        advice = "; with dynamo=False, torch.onnx.export returns nothing, so pass what it wrote to"
     raise InvalidRequest(
-        "a model is an ONNX file's path or bytes, a ModelProto, an ONNXProgram or a "
-        f"dense.nn.Sequential, not a {kind.__module__}.{kind.__name__}{advice}"
+        "a model is an ONNX file (its path, its bytes or the open file), a ModelProto, an "
+        f"ONNXProgram or a dense.nn.Sequential, not {given}{advice}"
     )
+
+
+def _contents(file: Any) -> bytes:
+    """Read from the start, since an export leaves its target at the end."""
+    if getattr(file, "closed", False):
+        raise InvalidRequest("it is closed")
+    readable = not hasattr(file, "readable") or file.readable()
+    if not readable or not isinstance(file.read(0), bytes):
+        raise InvalidRequest("it is not open for reading bytes; open it with mode 'rb'")
+    if hasattr(file, "seekable") and file.seekable():
+        file.seek(0)
+    data = io.BytesIO()
+    while part := file.read(_READ_BYTES):
+        if data.tell() + len(part) > MAX_MODEL_BYTES:
+            raise _too_large("it", f"{data.tell() + len(part):,} bytes or more")
+        data.write(part)
+    if not data.tell():
+        raise InvalidRequest("it is empty")
+    return data.getvalue()
 
 
 def _parsed(data: bytes) -> Any:

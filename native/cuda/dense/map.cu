@@ -146,7 +146,8 @@ void map(MapOp op, const View& out, std::span<const View> inputs, Queue& queue) 
 }
 
 void load_map_kernels() {
-  for (MapOp op : {MapOp::kCopy, MapOp::kExp, MapOp::kAdd, MapOp::kEqual, MapOp::kWhere}) {
+  for (MapOp op :
+       {MapOp::kCopy, MapOp::kExp, MapOp::kSin, MapOp::kAdd, MapOp::kEqual, MapOp::kWhere}) {
     for (DType in : kDTypes) {
       for (DType out : kDTypes) {
         with_family(op, in, out,

@@ -16,18 +16,20 @@ class MapOp(IntEnum):
     erf = 9
     gelu = 10
     gelu_tanh = 11
-    add = 12
-    subtract = 13
-    multiply = 14
-    divide = 15
-    power = 16
-    maximum = 17
-    minimum = 18
-    equal = 19
-    not_equal = 20
-    less = 21
-    less_equal = 22
-    where = 23
+    sin = 12
+    cos = 13
+    add = 14
+    subtract = 15
+    multiply = 16
+    divide = 17
+    power = 18
+    maximum = 19
+    minimum = 20
+    equal = 21
+    not_equal = 22
+    less = 23
+    less_equal = 24
+    where = 25
 
 
 class ReduceOp(IntEnum):

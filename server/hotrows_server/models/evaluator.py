@@ -1,7 +1,7 @@
 """Runs a graph on a backend, without ever waiting for it."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -48,6 +48,9 @@ class _Run:
         if value not in self.device:
             self.device[value] = send(self._backend, self.host[value])
         return self.device[value]
+
+    def is_empty(self, value: int) -> bool:
+        return not (self.host[value] if value in self.host else self.device[value]).size
 
     def _host_step(self, node: Node) -> list[NDArray[Any]] | None:
         if measure := MEASURES.get(node.op.name):
@@ -111,8 +114,13 @@ class Placed:
         }
         return Placed(self._graph, self._placement, backend, weights)
 
-    def evaluate(self, inputs: Mapping[str, Array | NDArray[Any]]) -> Evaluation:
-        """The inputs have their declared dtypes. Those that decide shapes are NumPy's."""
+    def evaluate(
+        self, inputs: Mapping[str, Array | NDArray[Any]], on_empty: Callable[[], None] | None = None
+    ) -> Evaluation:
+        """The inputs have their declared dtypes. Those that decide shapes are NumPy's.
+
+        `on_empty` is called for each result that has no values.
+        """
         graph, run = self._graph, _Run(self._backend, self._placement, self._weights)
         run.host.update((value, graph.constants[value]) for value in self._placement.on_host)
         for value, port in graph.inputs.items():
@@ -131,6 +139,8 @@ class Placed:
                         f"{node.op.name}: the model's work on shapes and indices is over the limit "
                         f"of {_REQUIRED[0]:,} values or {_REQUIRED[1] >> 20} MiB"
                     ) from None
+            if on_empty and any(run.is_empty(value) for value in node.outputs):
+                on_empty()
             for value in (*node.reads, *node.outputs):
                 if last_uses[value] is node and value not in kept:
                     run.host.pop(value, None)

@@ -13,6 +13,7 @@ from hotrows_server.models import optimiser, placement, precision
 from hotrows_server.models.evaluator import Evaluation, Placed, filter_order
 from hotrows_server.models.graph import Port
 from hotrows_server.models.host import distinct, send, stand_in
+from hotrows_server.models.outlines import Outlines
 
 __all__ = ["Evaluation", "Network", "Placed", "Port"]
 
@@ -38,7 +39,11 @@ class Network:
 
         narrow = None if dtype is None else FLOATS[float_code(dtype)]
         graph = self._graph = reader.read(data)
+        graph.prune()
+        # Before and after: one has the file's own ops, and the other knows more constants.
+        misfit = Outlines(graph).misfit
         optimiser.optimise(graph)
+        misfit = misfit or Outlines(graph).misfit
         if narrow is not None:
             precision.narrow(graph, narrow, placement.place(graph).static)
         self._placement = placement.place(graph)
@@ -52,7 +57,7 @@ class Network:
         self.nbytes = sum(
             distinct(graph.constants[each]).nbytes for each in self._placement.on_device
         )
-        self._try_out()
+        self._try_out(misfit)
 
     def _refusal(self, extent: int) -> str | None:
         """Return why a run fails if each dynamic axis has this extent."""
@@ -62,6 +67,7 @@ class Network:
             value: stand_in(dry, constants[value].shape, constants[value].dtype)
             for value in self._placement.on_device
         }
+        empties: list[bool] = []
         try:
             inputs = {
                 name: stand_in(
@@ -69,18 +75,30 @@ class Network:
                 )
                 for name, dtype, shape in self.inputs
             }
-            Placed(self._graph, self._placement, dry, weights).evaluate(inputs)
+            Placed(self._graph, self._placement, dry, weights).evaluate(
+                inputs, lambda: empties.append(True)
+            )
         except InvalidRequest as error:
-            return None if device.too_large else str(error)
+            if device.too_large:
+                return None
+            # A slice that is empty at every size tried fails alike at all, yet may not at others.
+            varies = any(not isinstance(n, int) for port in self.inputs for n in port.shape or ())
+            return f"at size {extent}, {error}" if empties and varies else str(error)
         return None
 
-    def _try_out(self) -> None:
-        """Refuse a model that fails in the same words whatever its dynamic axes are."""
-        if self.host_inputs or any(port.shape is None for port in self.inputs):
-            return
-        first, *others = _TRIAL_EXTENTS
-        if (why := self._refusal(first)) and all(self._refusal(each) == why for each in others):
-            raise InvalidRequest(why)
+    def _try_out(self, misfit: str | None) -> None:
+        """Refuse a model that fails in the same words at each trial size, or that has a misfit.
+
+        Failing in different words proves nothing, since it may need a size that was not tried.
+        """
+        if not self.host_inputs and all(port.shape is not None for port in self.inputs):
+            first, *others = _TRIAL_EXTENTS
+            if (why := self._refusal(first)) is None:
+                return
+            if all(self._refusal(each) == why for each in others):
+                raise InvalidRequest(why)
+        if misfit:
+            raise InvalidRequest(misfit)
 
     def place(self, backend: Backend) -> Placed:
         """Upload the weights. The host keeps its copies only if the backend is a dry one."""

@@ -19,6 +19,7 @@ from hotrows_server.models.graph_ops import (
     MEASURES,
 )
 from hotrows_server.models.host import Budget, TooCostly
+from hotrows_server.models.outlines import Outlines
 
 # For folding, beyond what transposing and scaling every weight takes.
 _SPARE_WORK, _SPARE_BYTES = 1 << 27, 64 << 20
@@ -63,7 +64,7 @@ def _fold_constants(graph: Graph, budget: Budget) -> None:
 
 
 def _by_column(values: NDArray[Any] | None, columns: int, rank: int) -> NDArray[Any] | None:
-    """Return a constant as a product's bias, if adding it to a result of that rank is the same."""
+    """Return a constant as a product's bias, if that is the same for a result of `rank` or more."""
     if values is None or values.ndim > rank or values.shape[-1:] not in ((), (1,), (columns,)):
         return None
     return np.resize(values, columns) if set(values.shape[:-1]) <= {1} else None
@@ -74,7 +75,7 @@ class _Fuser:
 
     def __init__(self, graph: Graph, budget: Budget) -> None:
         self._graph, self._budget = graph, budget
-        self._readers = graph.readers()
+        self._readers, self._outlines = graph.readers(), Outlines(graph)
         self._absorbed: set[Node] = set()
 
     def run(self) -> None:
@@ -139,8 +140,9 @@ class _Fuser:
         return True
 
     def _product(self, node: Node) -> None:
-        # A Gemm's result is a matrix. Of a MatMul's, only that it has an axis is known.
-        attributes, rank = node.attributes, 2 if node.op.name == "Gemm" else 1
+        # Unlike ONNX's, our Gemm takes any rank. A product with a matrix has at least one axis.
+        attributes, result = node.attributes, self._outlines[node.outputs[0]]
+        rank = max(len(result.axes), 1)
         if node.op.name == "Gemm":
             weights, bias = self._graph.known(node.input(1)), node.input(2)
             scaled = attributes.get("alpha", 1) != 1 or attributes.get("beta", 1) != 1
@@ -148,7 +150,8 @@ class _Fuser:
                 return
             if bias is not None and not self._set_bias(node, bias, rank):
                 return
-            self._batch_norm(node, 0 if attributes.get("transB") else 1)
+            if result.rank == 2:  # Only a matrix has its channels in its columns.
+                self._batch_norm(node, 0 if attributes.get("transB") else 1)
 
         def become(op: Any, following: Node) -> None:
             node.op = op

@@ -109,11 +109,19 @@ def parse(data: bytes) -> onnx.ModelProto:
     return model
 
 
+_REMEDIES: dict[int, str] = {
+    TensorProto.DOUBLE: "call .float() on the model and on its example inputs, and export it again",
+    TensorProto.STRING: "turn strings into integer ids outside the model",
+}
+
+
 def dtype_of(code: int) -> np.dtype[Any]:
     if code not in CAST_TO:
         name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+        remedy = _REMEDIES.get(code, "export the model with one of those in its place")
         raise InvalidRequest(
-            f"its dtype is {name}, and a model's are {', '.join(sorted(CAST_TO.values()))}"
+            f"its dtype is {name}, but must be one of {', '.join(sorted(CAST_TO.values()))}; "
+            f"{remedy}"
         )
     return dense_dtype(CAST_TO[code])
 

@@ -49,10 +49,11 @@ def place(graph: Graph) -> Placement:
     for each in sorted(host_inputs):
         if not _may_decide_shapes(graph.inputs[each]):
             node = deciding[each]
+            what = "where it writes" if node.op.name == "ScatterND" else "the shape of its result"
             raise InvalidRequest(
-                f"{node.label}, {node.op.name}: the shape of its result depends on the values of "
-                f"input {graph.labels[each]}; only shapes, constants, single numbers and inputs "
-                f"of a fixed size of up to {_HOST_INPUT_VALUES} integers may decide one"
+                f"{node.label}, {node.op.name}: {what} depends on the values of input "
+                f"{graph.labels[each]}; only shapes, constants, single numbers and inputs of a "
+                f"fixed size of up to {_HOST_INPUT_VALUES} integers may decide that"
             )
     known = {*graph.constants, *host_inputs}
     static, on_device = set(), {value for value, _ in graph.outputs}

@@ -1,7 +1,8 @@
 """Moves a graph to 16 bits, but for the parts that 16 bits would ruin.
 
 Products and convolutions are narrow, and so is what follows them, until it meets a float32 value:
-an input, a sum or a power, or a constant such as a mask's -1e9 or a norm's 1e-12.
+an input, a sum or a power, or a constant such as a mask's -1e9 or a norm's 1e-12. What is picked
+from constants, such as a table's rows, is narrow only if products would round it anyway.
 """
 
 from typing import Any
@@ -36,6 +37,16 @@ _NORMS = frozenset({"BatchNormalization", "LayerNormalization", "RMSNormalizatio
 _MOVES = frozenset(
     {"Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Split", "Pad"}
 )
+# A small error in their operands stays small, unlike in a comparison or a cast to integers.
+_SMOOTH = (
+    _MOVES
+    | _NORMS
+    | {"Gather", "Slice", "Expand", "Tile", "Where", "Add", "Sub", "Mul", "Div", "Sum", "Mean"}
+    | {"Pow", "Sqrt", "ReduceSum", "ReduceMean", "ReduceMax", "Softmax", "Attention"}
+    | {"Relu", "Gelu", "Sigmoid", "Tanh"}
+)
+_PERIODIC = frozenset({"Sin", "Cos"})
+_LARGE_TABLE = 1 << 16  # Values. Rounding a smaller one would save too little.
 # A constant whose largest value is outside this is taken for an epsilon or a mask.
 _ORDINARY = 2.0**-13, 2.0**10
 
@@ -49,16 +60,25 @@ class _Narrower:
         self._peaks: dict[int, float] = {}
         # What only moves values on their way to products may as well move 16 bits.
         self._narrowed: set[Node | None] = set()
+        self._feeding: set[Node | None] = set()  # Their results matter only by way of products.
+        self._angles: set[Node | None] = set()  # Rounding a large one loses its phase.
         for node in reversed(graph.nodes):
-            readers = (
-                each
-                for value in node.outputs
-                for each in self._readers[value]
-                if each is None or each.op.name not in MEASURES
-            )
-            moves = node.op.name in _MOVES and self._narrowed.issuperset(readers)
-            if moves or node.op.name in _PRODUCTS:
+            name = node.op.name
+            readers = self._users(node)
+            angle = not self._angles.isdisjoint(readers)
+            if name in _PERIODIC or (angle and name in (*_MOVES, "Add", "Mul")):
+                self._angles.add(node)
+            if angle:
+                continue
+            if name in _PRODUCTS or (name in _MOVES and readers <= self._narrowed):
                 self._narrowed.add(node)
+            if name in _PRODUCTS or (name in _SMOOTH and readers <= self._feeding):
+                self._feeding.add(node)
+
+    def _users(self, node: Node) -> set[Node | None]:
+        """Return the readers of a node's values, and not of its shapes alone."""
+        readers = (each for value in node.outputs for each in self._readers[value])
+        return {each for each in readers if each is None or each.op.name not in MEASURES}
 
     def _peak(self, value: int) -> float:
         """Return a constant's largest finite magnitude."""
@@ -98,16 +118,35 @@ class _Narrower:
         summed = any(each is not None and each.op.name in _WIDE for each in readers)
         return node.op.name == "Mul" and (summed or node.inputs[0] == node.inputs[1])
 
+    def _worth_narrowing(self, value: int) -> bool:
+        values = distinct(self._graph.constants[value])
+        return values.size >= _LARGE_TABLE or np.array_equal(values.astype(self._narrow), values)
+
+    def _may_round(self, node: Node, tables: list[int]) -> bool:
+        """Whether the constants that are all of a node's floats may be kept in 16 bits."""
+        readers = self._users(node)
+        if readers <= self._narrowed:
+            return all(self._peak(each) <= largest(self._narrow) for each in tables)
+        return readers <= self._feeding and all(
+            self._ordinary(each) and self._worth_narrowing(each) for each in tables
+        )
+
     def _dtype(self, node: Node, operands: list[int]) -> np.dtype[Any]:
         graph = self._graph
         constants = [each for each in operands if each in graph.constants]
-        table = node.op.name == "Gather" and constants
-        if table or node in self._narrowed:
+        if node in self._narrowed:
             return self._narrow
-        if node.op.name in _WIDE or self._squares(node) or not all(map(self._ordinary, constants)):
+        sums = node.op.name == "ScatterND" and node.attributes.get("reduction", "none") != "none"
+        if node.op.name in _WIDE or sums or self._squares(node):
+            return FLOAT32
+        if constants == operands:
+            return self._narrow if self._may_round(node, constants) else graph.dtypes[operands[0]]
+        if not all(map(self._ordinary, constants)):
+            return FLOAT32
+        if not self._angles.isdisjoint(self._users(node)):
             return FLOAT32
         dtypes = {graph.dtypes[each] for each in operands if each not in graph.constants}
-        return FLOAT32 if len(dtypes) > 1 else dtypes.pop() if dtypes else self._narrow
+        return FLOAT32 if len(dtypes) > 1 else dtypes.pop()
 
     def _convert(self, node: Node) -> None:
         graph = self._graph

@@ -13,6 +13,10 @@ OLDEST_OPSET, NEWEST_OPSET = 13, 29
 _STANDARD = ("", "ai.onnx")
 _MOST_NAMED = 256  # More than ONNX has.
 _MOST_CHARACTERS = 3000  # A refusal has to fit in a gRPC trailer.
+_BAG_HINT = (
+    ". torch's nn.EmbeddingBag exports as a loop or a sequence; if the model has one, keep its "
+    "table on the server, read it with Pool, and make the pooled rows an input"
+)
 
 Functions = Mapping[tuple[str, str, str], FunctionProto]
 
@@ -95,10 +99,12 @@ def check_ops(model: ModelProto, functions: Functions) -> None:
     if not (named := sorted(filter(None, faults))):
         return
     count = len(named)
+    loops = any(each == "Loop" or "Sequence" in each for each in named)
     while len(listed := ", ".join(named[:_MOST_NAMED])) > _MOST_CHARACTERS:
         named = named[: min(len(named), _MOST_NAMED) - 1]
     more = count - min(len(named), _MOST_NAMED)
     raise InvalidRequest(
         f"the model has ops that cannot run: {listed}{f' and {more:,} more' if more else ''}; "
         f"docs/compute.md lists those that can, as of opsets {OLDEST_OPSET} to {NEWEST_OPSET}"
+        + (_BAG_HINT if loops else "")
     )

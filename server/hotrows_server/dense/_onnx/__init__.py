@@ -9,6 +9,7 @@ from hotrows_server.dense._onnx import (  # noqa: F401 (they fill it)
     networks,
     norms,
     reductions,
+    scatters,
     shapes,
     sources,
 )

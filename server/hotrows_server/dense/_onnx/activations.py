@@ -66,6 +66,13 @@ def _elu(x: Array, *, alpha: float = 1.0) -> Array:
     return converted(select(wide < 0, (wide.exp() - 1) * alpha, wide), x.dtype)
 
 
+@op("Selu")
+def _selu(
+    x: Array, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Array:
+    return converted(_elu(widened(x), alpha=alpha) * gamma, x.dtype)
+
+
 @op("Softplus")
 def _softplus(x: Array) -> Array:
     wide = widened(x)

@@ -1,14 +1,15 @@
 """What an op takes, which is read off its function's signature.
 
-Positional parameters are its inputs: an `Array`; `Host` for integers that decide a shape, and so
-stay on the host; `Known` for other values that do; or `Indices`, which may be on either side.
-Keyword-only ones are its attributes. An op with optional outputs gives `num_outputs` of them.
+Positional parameters are its inputs: an `Array`; `Host` for integers that decide a shape or
+where values go, and so stay on the host; `Known` for other values that do; or `Indices`, which may
+be on either side. Keyword-only ones are its attributes. An op with optional outputs gives
+`num_outputs` of them.
 """
 
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NewType, TypeVar
+from typing import Any, Literal, NamedTuple, NewType, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +55,13 @@ def _plain(annotation: Any) -> Any:
     return options[0] if type(None) in options else annotation
 
 
+def _kind(annotation: Any) -> tuple[str, Callable[[Any], bool]]:
+    if typing.get_origin(annotation) is not Literal:
+        return _KINDS[_plain(annotation)]
+    names = typing.get_args(annotation)
+    return f"one of {', '.join(names)}", lambda value: isinstance(value, str) and value in names
+
+
 def _integers(values: Any) -> bool:
     """An empty list has no type of its own."""
     if isinstance(values, Unseen):
@@ -93,7 +101,7 @@ class Op:
             if name not in self.attributes:
                 known = ", ".join(sorted(self.attributes)) or "none"
                 raise InvalidRequest(f"{self.name} has no attribute {brief(name)}; it has {known}")
-            kind, suits = _KINDS[_plain(self.attributes[name].annotation)]
+            kind, suits = _kind(self.attributes[name].annotation)
             if not suits(value):
                 raise InvalidRequest(f"{self.name}: {name} must be {kind}, not {brief(value)}")
         for name, each in self.attributes.items():

@@ -1,0 +1,101 @@
+"""Ops that write values at indices. No kernel does, so the host turns each into a gather."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows import InvalidRequest
+from hotrows._dtypes import FLOAT32, INT64
+from hotrows_server.dense import _rows
+from hotrows_server.dense._array import Array, select
+from hotrows_server.dense._backends.dry_run import DryDevice
+from hotrows_server.dense._codes import MapOp
+from hotrows_server.dense._elementwise import converted, is_float, operand, same_type
+from hotrows_server.dense._onnx.arithmetic import divide
+from hotrows_server.dense._onnx.shapes import concat
+from hotrows_server.dense._onnx.table import Host, op
+
+_Targets = NDArray[np.int64]
+_REDUCTIONS = {"add": MapOp.add, "mul": MapOp.multiply, "max": MapOp.maximum, "min": MapOp.minimum}
+
+
+def _by_target(function: MapOp, targets: _Targets, values: Array) -> Array:
+    """Reduce each run of rows that share a target to one row. `values` is overwritten."""
+    # Each pass doubles how far back a row has taken in the others of its run.
+    reach = 1
+    while (shared := targets[reach:] == targets[:-reach]).any():
+        both = same_type(function, values[:-reach], values[reach:])
+        values[reach:] = select(values._beside(shared[:, None]), both, values[reach:])
+        reach *= 2
+    return values.take(np.flatnonzero(np.diff(targets, append=-1)), 0)
+
+
+def _means(targets: _Targets, values: Array, counts: _Targets) -> Array:
+    """Those of integers are rounded down."""
+    sizes = converted(values._beside(counts[:, None]), values.dtype)
+    if values.dtype.kind != "i":
+        return same_type(MapOp.divide, _by_target(MapOp.add, targets, values), sizes)
+    # Their sum may not fit, but those of their quotients and of their remainders do.
+    parts = divide(converted(values, INT64), values._beside(np.repeat(counts, counts)[:, None]))
+    quotients, remainders = (_by_target(MapOp.add, targets, each) for each in parts)
+    carried, rest = divide(remainders, converted(sizes, INT64))
+    means: Array = quotients + carried - (rest < 0).astype(INT64)
+    return means
+
+
+def _reduced(
+    reduction: str, rows: Array, targets: _Targets, updates: Array
+) -> tuple[_Targets, Array]:
+    """Return each target once, and what its row and its updates come to."""
+    distinct, counts = np.unique(targets, return_counts=True)
+    targets = np.concatenate([distinct, targets])
+    order = np.argsort(targets, kind="stable")
+    values = concat(rows.take(distinct, 0), updates, axis=0).take(order, 0)
+    values = converted(values, FLOAT32) if is_float(values) else values
+    if reduction == "mean":
+        values = _means(targets[order], values, counts + 1)
+    else:
+        values = _by_target(_REDUCTIONS[reduction], targets[order], values)
+    return distinct, converted(values, rows.dtype)
+
+
+def _replaced(rows: Array, targets: _Targets, updates: Array) -> Array:
+    """Of several updates for one target, the last wins."""
+    sources, kernels = rows._empty((len(rows),), INT64), rows._backend.kernels
+    host = np.empty(0, INT64)
+    if not isinstance(kernels, DryDevice):  # It reads none, and may stand for very many.
+        host = np.arange(len(rows), dtype=INT64)
+        np.maximum.at(host, targets, np.arange(len(rows), len(rows) + len(targets)))
+    kernels.upload(sources._view, host.ctypes.data)
+    return _rows.take_checked(concat(rows, updates, axis=0), sources, 0)
+
+
+@op("ScatterND")
+def _scatter_nd(
+    x: Array,
+    indices: Host,
+    updates: Array,
+    *,
+    reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none",
+) -> Array:
+    if not indices.ndim or (depth := indices.shape[-1]) > x.ndim:
+        raise InvalidRequest(f"indices of shape {indices.shape} do not suit shape {x.shape}")
+    if updates.shape != (wanted := indices.shape[:-1] + x.shape[depth:]):
+        raise InvalidRequest(f"the updates must have shape {wanted}, not {updates.shape}")
+    updates = operand(x, updates)
+    if not (updates.size or indices.size):
+        return x
+    # Indices of no columns take no room however many they are, so a dry run must count these.
+    count = len(x._empty((math.prod(indices.shape[:-1]),), INT64))
+    targets = np.zeros(count, INT64)
+    for at, extent in enumerate(x.shape[:depth]):
+        targets = targets * extent + _rows.host_indices(indices[..., at].reshape(-1), extent)
+    if not x.size:
+        return x
+    width = math.prod(x.shape[depth:])
+    rows, updates = x.reshape(-1, width), updates.reshape(-1, width)
+    if reduction != "none":
+        targets, updates = _reduced(reduction, rows, targets, updates)
+    return _replaced(rows, targets, updates).reshape(x.shape)

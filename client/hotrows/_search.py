@@ -1,6 +1,6 @@
 """Reduces a search to what travels, and holds its result. The server checks the rest."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +13,7 @@ from hotrows._dtypes import INT64
 from hotrows._errors import InvalidRequest
 from hotrows._ops import Lookup, Pool, Stack
 from hotrows._plan import Plan, plan_read
+from hotrows._strings import starts_with_string
 from hotrows.v1 import hotrows_pb2 as pb
 
 Metric = Literal["dot", "cosine", "l2"]
@@ -20,6 +21,7 @@ Metric = Literal["dot", "cosine", "l2"]
 MAX_K = 1024
 _METRICS = {"dot": pb.METRIC_DOT, "cosine": pb.METRIC_COSINE, "l2": pb.METRIC_L2}
 _NO_KEYS = np.empty(0, INT64)
+_BY_KEY = "for the neighbours of a key, give Lookup(table, key)"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -45,6 +47,22 @@ class SearchPlan(NamedTuple):
     lengths: Array | None
 
 
+def _refuse_other_than_rows(queries: object) -> None:
+    """Name the likely mistakes, of which NumPy could only say that they are not numbers."""
+    listed = isinstance(queries, list | tuple)
+    first = queries[0] if isinstance(queries, list | tuple) and queries else queries
+    given = f"a {'list of ' if listed else ''}{type(first).__name__}"
+    if starts_with_string(queries):
+        raise InvalidRequest(f"queries must be rows, not strings; {_BY_KEY}")
+    if isinstance(first, Lookup | Pool):
+        raise InvalidRequest(f"queries cannot be {given}; give one Lookup or Pool with all the ids")
+    if hasattr(first, "rows"):
+        raise InvalidRequest(
+            f"queries cannot be {given}; give its .rows, or one Lookup(table, keys), which is read "
+            "on the server"
+        )
+
+
 def _queries(queries: object, adopt: Adopt) -> Array | Plan:
     if isinstance(queries, Lookup | Pool):
         if queries.out is not None:
@@ -55,34 +73,50 @@ def _queries(queries: object, adopt: Adopt) -> Array | Plan:
             "queries cannot be a Stack, whose shape is (batch, ops, dim); give an array, a Lookup "
             "or a Pool"
         )
+    if type(queries) is not np.ndarray or queries.dtype.kind != "f":
+        _refuse_other_than_rows(queries)
     array = floats("queries", queries, adopt)
     if array.ndim == 0:
-        raise InvalidRequest(
-            "queries must be rows, not one number; for the neighbours of a key, give "
-            "Lookup(table, key)"
-        )
+        raise InvalidRequest(f"queries must be rows, not one number; {_BY_KEY}")
     return array
 
 
 def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, Set) else value
+    """Return a set, a view of a dict or a generator as a list, and anything else as it is."""
+    if isinstance(value, list | tuple | range | np.ndarray | str | bytes | Mapping):
+        return value
+    is_array = hasattr(value, "dtype") or hasattr(value, "__array__")
+    return list(value) if isinstance(value, Iterable) and not is_array else value
+
+
+def _keys_within(value: Any, most_axes: int) -> Array:
+    found = keys(value, to_host)
+    if found.ndim > most_axes:
+        raise InvalidRequest(
+            "the keys are nested too deep; give a flat list of keys for each query, or a 2-D array"
+        )
+    return found
 
 
 def _exclusions(exclude: Any) -> tuple[Array, Array | None]:
     if exclude is None:
         return _NO_KEYS, None
     exclude = _listed(exclude)
+    if hasattr(exclude, "to_pylist") or getattr(getattr(exclude, "dtype", None), "kind", "") == "O":
+        exclude = np.asarray(exclude).tolist()  # A column, whose cells may be sets or None.
     if isinstance(exclude, list | tuple):
         exclude = [_listed(each) for each in exclude]
+        # Among one query's flat keys, None is a mistake.
+        if not np.isscalar(next((each for each in exclude if each is not None), None)):
+            exclude = [_NO_KEYS if each is None else each for each in exclude]
     # An empty list may be a single query's, and leaves nothing out for any number of them.
     if not (bags := as_bags("ids", exclude)):
-        return keys(exclude, to_host), None
-    bags = [_listed(bag) for bag in bags]
+        return _keys_within(exclude, 2), None
     if all(type(bag) is np.ndarray and bag.dtype == INT64 and bag.ndim == 1 for bag in bags):
         flat, lengths = np.concatenate(bags), [len(bag) for bag in bags]
         return flat, np.array(lengths, INT64)
     items, lengths = flatten(bags)
-    return keys(items, to_host), np.array(lengths, INT64)
+    return _keys_within(items, 1), np.array(lengths, INT64)
 
 
 def plan_search(

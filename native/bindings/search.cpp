@@ -1,6 +1,9 @@
 #include <pybind11/numpy.h>
 
+#include <csignal>
+
 #include "bindings/bindings.h"
+#include "core/errors.h"
 #include "core/search_wire.h"
 
 namespace hotrows::bindings {
@@ -26,7 +29,7 @@ class SearchCall {
       SearchRequest request = parse_search(whole, engine_->limits().max_message_bytes);
       request.reads.client = client_;
       place.reset();  // For one that has room for the reply.
-      Neighbours found = search(*engine_, request, deadline_, closed_);
+      Neighbours found = search(*engine_, request, deadline_, [this] { return closed_.load(); });
       write_neighbours(found, counter);
       return found;
     });
@@ -66,6 +69,38 @@ py::object keys_of(const Neighbours& found) {
   return strings;
 }
 
+bool on_main_thread() {
+  const py::object main = py::module_::import("threading").attr("main_thread")();
+  return main.attr("ident").cast<unsigned long>() == PyThread_get_thread_ident();
+}
+
+// For the main thread. Python's handler of Ctrl-C runs only once the search has stopped, since it
+// may write, or drop the table, and would then wait for the search that it has interrupted.
+Neighbours search_until_interrupted(Engine& engine, const SearchRequest& request,
+                                    Clock::time_point deadline) {
+  // Each look takes the GIL, which a busy thread keeps for 5 ms.
+  constexpr std::chrono::milliseconds kBetweenLooks(100);
+  while (true) {
+    bool interrupted = false;
+    auto looked = Clock::now();
+    const Cancelled cancelled = [&] {
+      if (interrupted || Clock::now() - looked < kBetweenLooks) return interrupted;
+      const py::gil_scoped_acquire locked;
+      looked = Clock::now();
+      return interrupted = PyOS_InterruptOccurred();
+    };
+    try {
+      return unlocked([&] { return search(engine, request, deadline, cancelled); });
+    } catch (const Timeout&) {
+      if (!interrupted) throw;
+    }
+    // Called directly, as raising the signal again would tell an event loop of it twice. If the
+    // handler does not raise, the search starts over.
+    const py::object handler = py::module_::import("signal").attr("getsignal")(SIGINT);
+    handler(SIGINT, py::module_::import("inspect").attr("currentframe")());
+  }
+}
+
 // The first plan carries the arrays: the keys to leave out as its bags of ids, and any queries as
 // its values. A second is the read op that gives the queries. Returns the keys (a flat list, if
 // they are strings), the scores, the counts and the version.
@@ -81,8 +116,11 @@ py::tuple search_arrays(Engine& engine, const std::vector<py::tuple>& plans, int
                               .metric = static_cast<Metric>(metric),
                               .exclude = std::move(carrier.ids),
                               .exclude_lengths = std::move(carrier.lengths)};
+  const auto deadline = deadline_after(timeout);
   const Neighbours found =
-      unlocked([&] { return search(engine, request, deadline_after(timeout), false); });
+      on_main_thread()
+          ? search_until_interrupted(engine, request, deadline)
+          : unlocked([&] { return search(engine, request, deadline, [] { return false; }); });
   return py::make_tuple(keys_of(found),
                         py::array_t<float>(std::array{found.queries, found.k}, found.scores.data()),
                         py::array_t<int64_t>(found.queries, found.counts.data()), found.version);

@@ -126,13 +126,34 @@ void Executor::unpin(Job& job) {
   if (busy()) work_.notify_one();  // If that is missed, the thread's nap soon ends.
 }
 
-void Executor::switch_tables(Catalog& catalog, TableChanges& changes, uint64_t version) {
+std::vector<std::shared_ptr<Table>> Executor::borrow(const Catalog& catalog, const Request& request,
+                                                     std::vector<Loan>& loans) {
+  const auto end_loan = [this](const Table* table) {
+    std::lock_guard lock(mutex_);
+    lent_.erase(std::ranges::find(lent_, table));
+    returned_.notify_all();
+  };
+  loans.reserve(loans.size() + request.ops.size());
   std::lock_guard lock(mutex_);
+  auto tables = catalog.find(request);
+  for (const auto& table : tables) {
+    lent_.push_back(table.get());
+    loans.emplace_back(table.get(), end_loan);
+  }
+  return tables;
+}
+
+void Executor::switch_tables(Catalog& catalog, TableChanges& changes, uint64_t version) {
+  std::unique_lock lock(mutex_);
   catalog.exchange(changes);
   if (version > version_) version_ = version;
   for (Queue* queue : {&read_queue_, &write_queue_}) {
     std::erase_if(*queue, [&](Job* job) { return fail_if_stale(*job); });
   }
+  const auto lent = [&](const auto& old) {
+    return std::ranges::count(lent_, old.second.get()) > 0;
+  };
+  returned_.wait(lock, [&] { return std::ranges::none_of(changes, lent); });
 }
 
 Stats Executor::stats(JobKind kind) const {
@@ -214,12 +235,16 @@ void Executor::end_refills() {
 
 bool Executor::reads_may_start() const {
   if (phase_ != Phase::kWaiting) return phase_ != Phase::kApplying;
-  if (pins_) return true;
-  // Only reads from before the wait or its pin's end count, so the write's turn does come.
-  const auto latest = std::min(std::max(waiting_since_, passed_pin_), Clock::now() - kLongRead);
+  // Only reads from before the wait count, so the write's turn does come.
+  const auto latest = std::min(waiting_since_, Clock::now() - kLongRead);
   return std::ranges::any_of(reads_, [&](const Flight& flight) {
     return !flight.jobs.empty() && flight.started < latest;
   });
+}
+
+// A batch that has left the queue may be logged, and then cannot time out, so it never meets a pin.
+bool Executor::searches_may_start() const {
+  return !writes_next_ && (phase_ == Phase::kIdle || phase_ == Phase::kTidying);
 }
 
 bool Executor::launch_reads() {
@@ -232,17 +257,14 @@ bool Executor::launch_reads() {
       drop_expired(read_queue_);
       if (!(reads_queued_ = !read_queue_.empty())) break;
       // The first stream is kept for small reads, so that large ones cannot shut them out. Nor may
-      // a large one pass a waiting write: small ones would then wait for both. The exception is
-      // a write that waits long for a pin, which may last seconds.
-      const bool waiting = phase_ == Phase::kWaiting;
-      const bool takes_large = &flight != &reads_[0] &&
-                               (!waiting || (pins_ && Clock::now() - waiting_since_ > kLongRead));
+      // a large one pass a waiting write: small ones would then wait for both.
+      const bool takes_large = &flight != &reads_[0] && phase_ != Phase::kWaiting;
       size_t work = 0;
       for (auto at = read_queue_.begin(); at != read_queue_.end();) {
         if (flight.jobs.size() == kBatchJobs) break;
         Job& job = **at;
         const bool fits = work + job.work <= kReadBatchWork || (takes_large && flight.jobs.empty());
-        if (!fits || (waiting && job.searched)) {
+        if (!fits || (job.searched && !searches_may_start())) {
           ++at;
           continue;
         }
@@ -253,7 +275,6 @@ bool Executor::launch_reads() {
         board(flight, &job, read_stats_);
         at = read_queue_.erase(at);
       }
-      if (waiting && work > kReadBatchWork) passed_pin_ = Clock::now();
     }
     if (flight.jobs.empty()) continue;
     last_read_ = flight.started;

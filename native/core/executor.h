@@ -3,6 +3,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <thread>
 
 #include "core/catalog.h"
@@ -22,8 +23,15 @@ namespace hotrows {
 // in flight, and none starts until it has finished; so a read sees one version, and every write
 // acknowledged before it was submitted. Caches are refilled in the same pause, or in one of their
 // own.
+//
+// While a search pins the version, writes stay in the queue, where they can still time out or be
+// withdrawn. Drafts and refills go on, as they change nothing that a search reads. Searches and
+// batches of writes take turns, so neither starves the other.
 class Executor {
  public:
+  // Says that a search has a table. It must be ended soon after that table is retired.
+  using Loan = std::unique_ptr<const Table, std::function<void(const Table*)>>;
+
   Executor(Backend& backend, Ledger& ledger, Log& log);
   // Every job must be done.
   ~Executor();
@@ -42,11 +50,14 @@ class Executor {
   bool watch(Job& job, int bell);
   // Ends the hold that a job of kind kHold began.
   void release_writes();
-  // Ends the pin of a job that is done, if it has one. Other reads go on during a pin, and pass the
-  // writes that wait for it.
+  // Ends the pin of a job that is done, if it has one.
   void unpin(Job& job);
+  // As the catalog's `find`, and adds a loan for each table.
+  std::vector<std::shared_ptr<Table>> borrow(const Catalog& catalog, const Request& request,
+                                             std::vector<Loan>& loans);
   // Switches tables at one moment for all jobs: those checked before it, and still queued, fail as
-  // Stale. A `version` above the present one needs writes held back.
+  // Stale. A `version` above the present one needs writes held back. Returns once the old tables'
+  // loans have ended, so that the caller can free their memory.
   void switch_tables(Catalog& catalog, TableChanges& changes, uint64_t version);
 
   uint64_t version() const { return version_; }
@@ -99,11 +110,12 @@ class Executor {
   void count_reads(const Job& job);
   void end_refills();
   bool reads_may_start() const;
+  bool searches_may_start() const;
   void land(Flight& flight, Stats& stats);
   void break_down(const std::string& cause);
 
   // These need `mutex_`.
-  void board_writes();
+  void board_writes(bool only_drafts);
   bool answer_repeat(Job& job);
   void board(Flight& flight, Job* job, Stats& stats);
   void drop_expired(Queue& queue);
@@ -116,7 +128,8 @@ class Executor {
   Flight write_;
   Phase phase_ = Phase::kIdle;
   Clock::time_point waiting_since_, last_read_;
-  Clock::time_point passed_pin_;  // When a large read last passed a write that waits for a pin.
+  bool writes_next_ = false;  // Whether a write has had to wait for a pin, and is still queued.
+  Clock::time_point writes_seen_;  // When the queue was last looked at during a pin.
   std::vector<Wave> waves_;
   Growth growth_;
   bool grows_ = false, logged_ = false;
@@ -128,13 +141,14 @@ class Executor {
   std::atomic<size_t> pins_{0};  // Any thread may end one.
 
   mutable std::mutex mutex_;
-  std::condition_variable work_, finished_;
+  std::condition_variable work_, finished_, returned_;
   Queue read_queue_, write_queue_;
   std::atomic<size_t> unfinished_{0};
   // These are also read without the mutex, so that a thread that spins does not keep taking it.
   std::atomic<bool> driven_{false}, reads_queued_{false}, writes_queued_{false};
   bool held_ = false, stopping_ = false;
   std::vector<Descriptor> bells_;
+  std::vector<const Table*> lent_;  // Only to compare: a table may be freed before its loan ends.
   std::exception_ptr broken_;
   std::optional<std::string> failure_;
   Stats read_stats_, write_stats_;

@@ -11,6 +11,8 @@ namespace {
 constexpr size_t kWriteBatchWork = size_t{64} << 20;
 // If a read started this recently, more are likely to come during a write.
 constexpr std::chrono::milliseconds kReadsAbout(2);
+// Writes may wait seconds for a pin. Looking at them on every spin would keep reads from the mutex.
+constexpr std::chrono::microseconds kBetweenLooks(200);
 
 }  // namespace
 
@@ -24,12 +26,28 @@ void Executor::start_preparing(Launch launch) try {
 
 bool Executor::prepare_writes() {
   if (phase_ != Phase::kIdle || !(writes_queued_ || refills_due_)) return false;
+  const bool pinned = pins_;  // Only the driver starts a pin, so if there is none, none comes.
+  if (pinned && writes_next_) {
+    const auto now = Clock::now();
+    if (now - writes_seen_ < kBetweenLooks) return false;
+    writes_seen_ = now;
+  }
   {
     std::lock_guard lock(mutex_);
     drop_expired(write_queue_);
     writes_queued_ = !write_queue_.empty();
-    const auto next =
-        held_ ? write_queue_.end() : std::ranges::find_if_not(write_queue_, &Job::frozen);
+    writes_next_ = false;
+    auto next = write_queue_.end();
+    for (auto at = write_queue_.begin(); !held_ && at != write_queue_.end(); ++at) {
+      const Job& job = **at;
+      if (job.frozen()) continue;
+      if (pinned && job.kind == JobKind::kWrite && !job.drafts) {
+        writes_next_ = true;
+        continue;
+      }
+      if (job.kind != JobKind::kHold || !writes_next_) next = at;  // A hold passes no write.
+      break;
+    }
     if (next == write_queue_.end()) {
       if (refills_due_) start_waiting();
       return refills_due_;
@@ -41,7 +59,7 @@ bool Executor::prepare_writes() {
       finish(*first);
       return true;
     }
-    board_writes();
+    board_writes(pinned);
   }
   if (write_.jobs.empty()) return true;
   size_t index = 0;
@@ -59,7 +77,7 @@ bool Executor::prepare_writes() {
   return true;
 }
 
-void Executor::board_writes() {
+void Executor::board_writes(bool only_drafts) {
   const size_t most = lone_writes_ ? 1 : kBatchJobs;
   if (lone_writes_) --lone_writes_;
   std::unordered_map<const Table*, bool> exclusive;  // For each keyed table on board.
@@ -70,7 +88,8 @@ void Executor::board_writes() {
   size_t work = 0;
   for (auto at = write_queue_.begin(); at != write_queue_.end() && write_.jobs.size() < most;) {
     Job* job = *at;
-    if (job->frozen()) {
+    if (job->frozen() || (only_drafts && job->kind == JobKind::kWrite && !job->drafts)) {
+      writes_next_ |= !job->frozen();
       ++at;
       continue;
     }
@@ -129,7 +148,7 @@ bool Executor::advance_writes() {
   if (phase_ == Phase::kGrowing && chore_done()) await_growth();
   if (phase_ == Phase::kLogging && chore_done()) await_log();
   const auto idle = [](const Flight& flight) { return flight.jobs.empty(); };
-  if (phase_ == Phase::kWaiting && !pins_ && std::ranges::all_of(reads_, idle)) {
+  if (phase_ == Phase::kWaiting && std::ranges::all_of(reads_, idle)) {
     write_.started += Clock::now() - waiting_since_;  // The wait was no time on the device.
     phase_ = Phase::kApplying;
     apply_writes();

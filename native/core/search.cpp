@@ -6,6 +6,11 @@
 namespace hotrows {
 namespace {
 
+// A sweep of string keys asks for this many more hits, to see the end of a tie for the last place.
+constexpr uint32_t kSpareHits = 16;
+// The most ties whose outcome a search remembers, and the most strings in them.
+constexpr size_t kMostSettled = 256, kMostSettledStrings = size_t{1} << 20;
+
 // Lets writes go on, however a search ends.
 struct Unpin {
   Executor& executor;
@@ -17,7 +22,7 @@ struct Unpin {
 }  // namespace
 
 Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_point deadline,
-                  const std::atomic<bool>& cancelled) {
+                  const Cancelled& cancelled) {
   while (true) {
     try {
       return Search(engine, request, deadline, cancelled).run();
@@ -40,31 +45,35 @@ Neighbours Search::run() {
 
   // The turn comes first, so that a write waits for one search, and not for all that are queued.
   const auto turn = await_turn();
+  has_turn_ = true;
   const Unpin unpin{engine_.executor(), *job_};
   const Memory rows = read_queries();
   found.version = job_->version;
-  const uint32_t k = found.k + settings.string_keys;
+  // The queries' table may now be dropped without disturbing the search.
+  job_->ops.clear();
+  loans_.erase(loans_.begin(), loans_.end() - 1);
   for (size_t first = 0; first < count_; first += Sweep::kMostQueries) {
     const uint32_t count = std::min<size_t>(count_ - first, Sweep::kMostQueries);
-    sweep(first, count, k, all_places());
-    if (!settings.string_keys) {
-      for (size_t i = 0; i < count; ++i) add_hits({hits_ + i * k, counts_[i]}, found);
+    if (settings.string_keys) {
+      search_strings(first, count, found);
       continue;
     }
-    // Settling a tie takes more sweeps.
-    const std::vector<Hit> hits(hits_, hits_ + count * k);
-    const std::vector<uint32_t> counts(counts_, counts_ + count);
-    for (size_t i = 0; i < count; ++i) add_strings(first + i, {&hits[i * k], counts[i]}, found);
+    sweep(first, count, found.k, all_places());
+    for (size_t i = 0; i < count; ++i) add_hits({hits_ + i * found.k, counts_[i]}, found);
   }
   found.place = std::move(job_->place);
   return found;
 }
 
 void Search::check_time() const {
-  if (!cancelled_ && Clock::now() < job_->deadline) return;
-  throw Timeout(text("the search of table ", quote(table_->name()),
-                     " was stopped at its deadline; allow a longer timeout, or send fewer queries "
-                     "at a time"));
+  if (cancelled_() || Clock::now() >= job_->deadline) {
+    throw Timeout(text("the search of table ", quote(table_->name()),
+                       has_turn_ ? " was stopped at its deadline; allow a longer timeout, or send "
+                                   "fewer queries at a time"
+                                 : " was still waiting for its turn at its deadline, as searches "
+                                   "run one at a time; allow a longer timeout"));
+  }
+  if (job_->stale()) throw Stale();
 }
 
 std::unique_lock<std::timed_mutex> Search::await_turn() const {
@@ -106,10 +115,11 @@ Places Search::all_places() const {
   return {rows, index.cells, 0, table_->counts().size ? index.cell_count : 0};
 }
 
-void Search::sweep(size_t first, uint32_t count, uint32_t k, const Places& places) {
+void Search::sweep(size_t first, uint32_t count, uint32_t k, const Places& places, bool excludes) {
   check_time();
   const size_t query_bytes = size_t{places.rows.dim} * size_of(dtype_);
-  const size_t excluded = offsets_.empty() ? 0 : offsets_[first + count] - offsets_[first];
+  const size_t excluded =
+      !excludes || offsets_.empty() ? 0 : offsets_[first + count] - offsets_[first];
   Sweep sweep{places, table_->on_host(), ranking_, queries_ + first * query_bytes, dtype_, count, k,
               {},     nullptr,           nullptr,  [this] { check_time(); }};
   std::byte* queries = nullptr;
@@ -155,18 +165,44 @@ void Search::add_hits(std::span<const Hit> hits, Neighbours& found) const {
 }
 
 // The device has only the strings' hashes, so here the host puts ties in the order of their text.
-void Search::add_strings(size_t query, std::span<const Hit> hits, Neighbours& found) {
-  const size_t k = found.k;
-  Named named;
-  if (hits.size() > k && hits[k].merit == hits[k - 1].merit) {
-    const uint32_t last = hits[k].merit;
-    hits = hits.first(std::ranges::find(hits, last, &Hit::merit) - hits.begin());
-    named = first_tied(query, last, k - hits.size());
+void Search::search_strings(size_t first, uint32_t count, Neighbours& found) {
+  const uint32_t k = found.k;
+  std::vector<std::vector<Hit>> lists(count);
+  std::vector<uint32_t>
+      open;  // The queries whose last place may have ties that they have not seen.
+  const auto ask = [&](uint32_t from, uint32_t to, uint32_t most) {
+    sweep(first + from, to - from, most, all_places());
+    open.clear();
+    for (uint32_t i = from; i < to; ++i) {
+      const std::span hits(hits_ + (i - from) * most, counts_[i - from]);
+      lists[i].assign(hits.begin(), hits.end());
+      if (hits.size() == most && hits.back().merit == hits[k - 1].merit) open.push_back(i);
+    }
+  };
+  const uint32_t most = std::min(k + kSpareHits, Sweep::kMostHits);
+  ask(0, count, most);
+  if (!open.empty() && most < Sweep::kMostHits) ask(open[0], open.back() + 1, Sweep::kMostHits);
+
+  for (uint32_t i = 0; i < count; ++i) {
+    const std::vector<Hit>& hits = lists[i];
+    Named named;
+    if (!hits.empty()) {
+      const uint32_t last = hits[std::min<size_t>(k, hits.size()) - 1].merit;
+      const auto tied = std::ranges::equal_range(hits, last, std::greater(), &Hit::merit);
+      const bool unseen = std::ranges::binary_search(open, i);
+      name_hits({hits.begin(), unseen ? tied.begin() : tied.end()}, named);
+      if (unseen) add_first_tied(first + i, last, named);
+    }
+    add_strings(std::move(named), found);
   }
-  name_hits(hits.first(std::min(hits.size(), k)), named);
+}
+
+void Search::add_strings(Named named, Neighbours& found) {
+  const size_t k = found.k;
   std::ranges::sort(named, [](const auto& a, const auto& b) {
     return a.second.merit != b.second.merit ? a.second.merit > b.second.merit : a.first < b.first;
   });
+  if (named.size() > k) named.resize(k);
   std::vector<Hit> ordered;
   for (const auto& [name, hit] : named) {
     found.texts.add(name);
@@ -185,29 +221,63 @@ void Search::add_strings(size_t query, std::span<const Hit> hits, Neighbours& fo
   }
 }
 
-// Of all the rows that have this merit, those whose text comes first. Fewer than k rows are better,
-// so a sweep of few enough places holds all of its ties.
+// Fills `named` up to k. Equal queries, such as the zeros of unknown keys, share the work even if
+// they leave different keys out.
+void Search::add_first_tied(size_t query, uint32_t merit, Named& named) {
+  const size_t k = request_.k, wanted = k + most_excluded_;
+  const std::pair tie(merit, bytes_of_query(query));
+  if (!settled_.contains(tie)) {
+    if (settled_.size() >= std::min(kMostSettled, kMostSettledStrings / wanted)) settled_.clear();
+    settled_.emplace(tie, first_tied(query, merit, wanted));
+  }
+  const Exclusions exclusions{excluded_.data(), offsets_.empty() ? nullptr : offsets_.data()};
+  for (const auto& each : settled_.at(tie)) {
+    if (named.size() == k) break;
+    if (!exclusions.has(query, ranking_.key(each.second.tie))) named.push_back(each);
+  }
+}
+
+std::string Search::bytes_of_query(size_t query) const {
+  std::string bytes(size_t{table_->shape().dim} * size_of(dtype_), 0);
+  const std::byte* from = queries_ + query * bytes.size();
+  if (queries_on_device_) {
+    engine_.backend().copy(bytes.data(), from, bytes.size(), Placement::kDevice);
+  } else {
+    memcpy(bytes.data(), from, bytes.size());
+  }
+  return bytes;
+}
+
+// Of all the rows that have this merit, left out or not, those whose text comes first, in its
+// order. A sweep of few enough places holds all of their ties.
 Search::Named Search::first_tied(size_t query, uint32_t merit, size_t wanted) {
   Named first;
+  const auto cut = [&] {
+    if (first.size() <= wanted) return;
+    std::ranges::nth_element(first, first.begin() + wanted, {}, &Named::value_type::first);
+    first.resize(wanted);
+  };
+  const auto narrower = [](uint64_t width) {
+    return std::max<uint64_t>(width / 8, Sweep::kMostHits);
+  };
   Places places = all_places();
   const uint64_t end = places.last;
-  for (uint64_t width = end; places.first < end;) {
+  for (uint64_t width = narrower(end); places.first < end;) {
     places.last = std::min(places.first + width, end);
-    sweep(query, 1, Sweep::kMostHits, places);
+    sweep(query, 1, Sweep::kMostHits, places, /*excludes=*/false);
     const std::span<const Hit> hits(hits_, *counts_);
     const auto tied = std::ranges::equal_range(hits, merit, std::greater(), &Hit::merit);
     if (tied.end() == hits.end() && hits.size() == Sweep::kMostHits && width > Sweep::kMostHits) {
-      width = std::max<uint64_t>(width / 8, Sweep::kMostHits);
+      width = narrower(width);
       continue;
     }
     name_hits(tied, first);
-    if (first.size() > wanted) {
-      std::ranges::nth_element(first, first.begin() + wanted, {}, &Named::value_type::first);
-      first.resize(wanted);
-    }
+    if (first.size() > 2 * wanted) cut();
     if (tied.size() < Sweep::kMostHits / 3) width = std::min(width * 2, end);
     places.first = places.last;
   }
+  cut();
+  std::ranges::sort(first, {}, &Named::value_type::first);
   return first;
 }
 

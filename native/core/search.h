@@ -1,6 +1,8 @@
 // A search for nearest neighbours, from its request to its result.
 #pragma once
 
+#include <map>
+
 #include "core/engine.h"
 #include "core/searcher.h"
 
@@ -28,10 +30,12 @@ struct Neighbours {
   Admission::Place place;  // In the queue, to keep until the reply has left.
 };
 
-// Blocks, and starts again if a table is replaced meanwhile. Any thread may set `cancelled`, which
-// soon ends it as the deadline would.
+// Asked every few milliseconds, on the search's thread. True ends it as the deadline would.
+using Cancelled = std::function<bool()>;
+
+// Blocks, and starts again if a table is replaced meanwhile.
 Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_point deadline,
-                  const std::atomic<bool>& cancelled);
+                  const Cancelled& cancelled);
 
 // One try at a search. It runs on its caller's thread, so that the Executor's is free for lookups.
 // The Executor reads its queries, and then keeps writes back until it ends.
@@ -39,7 +43,7 @@ class Search {
  public:
   // Checks the request, and takes a place in the queue. The queries' memory must outlive the run.
   Search(Engine& engine, SearchRequest request, Clock::time_point deadline,
-         const std::atomic<bool>& cancelled);
+         const Cancelled& cancelled);
 
   // Once only. Throws Stale as a job does.
   Neighbours run();
@@ -54,16 +58,20 @@ class Search {
   std::unique_lock<std::timed_mutex> await_turn() const;
   Memory read_queries();
   // The hits stay until the next sweep.
-  void sweep(size_t first, uint32_t count, uint32_t k, const Places& places);
+  void sweep(size_t first, uint32_t count, uint32_t k, const Places& places, bool excludes = true);
   void add_hits(std::span<const Hit> hits, Neighbours& found) const;
-  void add_strings(size_t query, std::span<const Hit> hits, Neighbours& found);
+  void search_strings(size_t first, uint32_t count, Neighbours& found);
+  void add_strings(Named named, Neighbours& found);
+  void add_first_tied(size_t query, uint32_t merit, Named& named);
   Named first_tied(size_t query, uint32_t merit, size_t wanted);
+  std::string bytes_of_query(size_t query) const;
   void name_hits(std::span<const Hit> hits, Named& named) const;
   Places all_places() const;
 
   Engine& engine_;
   SearchRequest request_;
-  const std::atomic<bool>& cancelled_;
+  const Cancelled& cancelled_;
+  std::vector<Executor::Loan> loans_;  // They outlast what holds the tables. The searched is last.
   std::shared_ptr<Table> table_;
   std::unique_ptr<Job> job_;
   Ranking ranking_;
@@ -73,6 +81,10 @@ class Search {
   bool queries_on_device_ = false;
   std::vector<int64_t> excluded_;
   std::vector<uint32_t> offsets_;  // Empty if no query leaves a key out.
+  size_t most_excluded_ = 0;       // By one query.
+  bool has_turn_ = false;
+  // What `first_tied` gave, by the merit and the query's bytes.
+  std::map<std::pair<uint32_t, std::string>, Named> settled_;
   Memory staging_;
   const Hit* hits_ = nullptr;
   const uint32_t* counts_ = nullptr;

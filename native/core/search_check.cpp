@@ -29,14 +29,14 @@ size_t bytes_sent(const std::optional<Tensor>& tensor) {
 }  // namespace
 
 Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline,
-               const std::atomic<bool>& cancelled)
+               const Cancelled& cancelled)
     : engine_(engine), request_(std::move(request)), cancelled_(cancelled) {
   const size_t limit = engine.limits().max_message_bytes;
   Request& reads = request_.reads;
   const uint64_t client = reads.client;
   // The searched table is found as if by one more op, and so at the same moment as the queries'.
   reads.ops.emplace_back().table = request_.table;
-  auto tables = engine.catalog().find(reads);
+  auto tables = engine.executor().borrow(engine.catalog(), reads, loans_);
   reads.ops.pop_back();
   table_ = std::move(tables.back());
   tables.pop_back();
@@ -101,6 +101,10 @@ size_t Search::check_exclusions() {
   auto& keys = request_.exclude;
   auto& lengths = request_.exclude_lengths;
   if (!keys && !lengths) return 0;
+  if (keys && keys->shape.size() > 2) {
+    throw InvalidRequest(text("in exclude, the keys have shape ", shape_text(keys->shape),
+                              "; give a flat list of keys for each query, or a 2-D array"));
+  }
   // They are bags of ids, one for each query, and are checked as a pool's are.
   OpRequest bags;
   bags.kind = OpKind::kPool;
@@ -139,6 +143,7 @@ void Search::sort_exclusions() {
   }
   for (size_t i = 0; i < count_; ++i) {
     std::sort(excluded_.begin() + offsets_[i], excluded_.begin() + offsets_[i + 1]);
+    most_excluded_ = std::max<size_t>(most_excluded_, offsets_[i + 1] - offsets_[i]);
   }
 }
 

@@ -68,7 +68,7 @@ inline std::string search_request(const std::string& table, const std::vector<in
 inline Neighbours search(Engine& engine, const std::string& message) {
   const size_t limit = engine.limits().max_message_bytes;
   return search(engine, parse_search(std::as_bytes(std::span(message)), limit),
-                Clock::time_point::max(), false);
+                Clock::time_point::max(), [] { return false; });
 }
 
 inline std::string frame(lanes::Ask ask, const std::string& body, uint64_t client = 1,

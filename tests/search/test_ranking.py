@@ -83,6 +83,28 @@ def test_ties_break_by_key(local, layout):
     check(table, queries, 30, "l2", [contents[0][:40:2]] * 3, exact=True, contents=contents)
 
 
+@pytest.mark.parametrize("copies", [2, 16, 17, 100, 1024, 1025])
+def test_strings_that_tie_in_runs_of_any_length(local, copies):
+    rng = np.random.default_rng(copies)
+    table, _ = fill(local, "string", np.arange(2200)[:, None] // copies, rng)
+    contents = table.to_numpy()
+    for k in (1, 9, 1023):
+        check(table, [[1], [-1], [0], [1]], k, "dot", exact=True, contents=contents)
+
+
+def test_equal_queries_that_tie_leave_different_keys_out(local):
+    rng = np.random.default_rng(7)
+    table, _ = fill(local, "string", rng.integers(2, size=(2400, 1)), rng)
+    keys, rows = contents = table.to_numpy()
+    # Leaving out all of the best rows moves the tie to the next score.
+    exclude = [[], keys[:3], keys[1:50:2]] * 22 + [keys[rows[:, 0] == 1]] * 2 + [keys[5:]] * 2
+    queries = np.array([[0], [1]] * 35)
+    hits = check(table, queries, 5, "dot", exclude, exact=True, contents=contents)
+    make(local, [[0], [1]], "users")
+    looked_up = table.search(hotrows.Lookup("users", queries[:, 0]), k=5, exclude=exclude)
+    assert looked_up.keys.tolist() == hits.keys.tolist()
+
+
 @pytest.mark.parametrize("metric", METRICS)
 def test_a_fresh_table_gives_its_first_keys(local, metric):
     table = local.create_table("t", dim=8, num_rows=300_000, dtype="float16")

@@ -40,6 +40,20 @@ def test_ways_to_leave_keys_out(db):
         assert table.search([[1], [-1]], k=1, exclude=exclude).keys.tolist() == [[1], [2]]
     for exclude in (None, [], [[], []]):
         assert table.search([[1], [-1]], k=1, exclude=exclude).keys.tolist() == [[0], [3]]
+    seen = {"ann": None, "bob": {3}}
+    for exclude in (
+        [None, [3]],
+        seen.values(),
+        (each for each in seen.values()),
+        [iter([]), {"x": 3}.values()],
+        np.array([None, {3}], object),
+    ):
+        assert table.search([[1], [-1]], k=1, exclude=exclude).keys.tolist() == [[0], [2]]
+    assert table.search([1], k=1, exclude=(key for key in (0, 1))).keys.tolist() == [[2]]
+    words = db.create_table("words", dim=1, key_type="string")
+    words.put(["a", "b"], [[2], [1]])
+    assert words.search([[1], [1]], k=1, exclude=[None, ["a"]]).keys.tolist() == [["a"], ["b"]]
+    assert words.search([[1], [1]], k=1, exclude=[None, None]).keys.tolist() == [["a"], ["a"]]
 
 
 def test_what_lies_past_the_counts(db):
@@ -78,7 +92,15 @@ def test_refusals(db):
         (Lookup("T", [0], out=np.empty((1, 2), np.float32)), {}, "out="),
         (Stack([Lookup("T", [0])]), {}, "cannot be a Stack"),
         (3, {}, r"Lookup\(table, key\)"),
-        (["a", "b"], {}, "queries must be real numbers"),
+        ("king", {}, r"not strings; .* Lookup\(table, key\)"),
+        (["a", "b"], {}, r"not strings; .* Lookup\(table, key\)"),
+        (np.array(["a"]), {}, r"not strings; .* Lookup\(table, key\)"),
+        ([1j, 0], {}, "queries must be real numbers"),
+        (table.lookup([1]), {}, r"cannot be a \w*Result; give its \.rows, or one Lookup"),
+        ([Lookup("T", [0])] * 2, {}, "cannot be a list of Lookup; give one Lookup"),
+        (two, {"exclude": np.ones((2, 1, 1), int)}, "in exclude, the keys are nested too deep"),
+        (two, {"exclude": [[[1]], [[2]]]}, "in exclude, the keys are nested too deep"),
+        ([1, 1], {"exclude": [1, None]}, "in exclude, .* position 1 is None"),
         (two, {"k": 0}, "k must be"),
         (two, {"k": 1025}, "k must be"),
         (two, {"k": 2.5}, "k must be"),
@@ -121,7 +143,7 @@ def test_plain_grpc(server, remote):
             ({"queries": {"array": {"ints": [1, 0]}}}, "must be floats"),
             ({"queries": {"lookup": {"table": "T"}}}, "ids are required"),
             ({"exclude_lengths": {"ints": [2]}}, "lengths add up to 2, but there are 0"),
-            ({"exclude": {"ints": [1], "shape": [1, 1, 1]}}, "in exclude"),
+            ({"exclude": {"ints": [1], "shape": [1, 1, 1]}}, "in exclude, the keys have shape"),
         ):
             with pytest.raises(grpc.RpcError, match=message) as refusal:
                 search(pb.SearchRequest(**{"table": "T", "queries": query, "k": 1} | fields))

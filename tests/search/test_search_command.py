@@ -44,7 +44,7 @@ def test_keys_stay_as_they_are(search, remote):
 def test_refusals(search, remote):
     remote.create_table("t", dim=1)
     for arguments, error, message in (
-        (("t", "5"), hotrows.KeyNotFound, "key 5"),
+        (("t", "5"), hotrows.KeyNotFound, "key 5 .*is absent; put it first$"),
         (("t", "five"), hotrows.InvalidRequest, "keys are integers, not 'five'"),
         (("u", "5"), hotrows.NotFound, "no table 'u'"),
     ):

@@ -1,14 +1,19 @@
 """A search beside other requests."""
 
 import asyncio
+import contextlib
+import signal
 import threading
 
 import numpy as np
 import pytest
 
 import hotrows
+import hotrows_server
+from examples.local_server import LocalServer
 from hotrows import Lookup, Put
-from support import engine_of, make, metric, until
+from hotrows_server._memory_cap import HEADROOM_BYTES
+from support import counts_of, engine_of, make, metric, until
 
 ROWS = 4_000_000
 DURATIONS, QUEUED = "hotrows_request_duration_seconds_count", "hotrows_queue_requests"
@@ -17,6 +22,24 @@ DURATIONS, QUEUED = "hotrows_request_duration_seconds_count", "hotrows_queue_req
 def endless(table, **options):
     """Far more work than any device does while a test runs."""
     return table.search(np.ones((1_500_000, 1), np.float32), k=1, metric="l2", **options)
+
+
+def reads_of(db):
+    return sum(engine_of(db).stats(writes=False)["batch_requests"][1])
+
+
+@contextlib.contextmanager
+def searching(db, threads, search=endless):
+    """Yield a table whose search has pinned the version. Dropping the table ends that search."""
+    table, before = db.create_table("searched", dim=1, num_rows=ROWS), reads_of(db)
+    running = threads.submit(search, table, timeout=60)
+    until(lambda: reads_of(db) > before)
+    try:
+        yield table
+        assert not running.done()
+    finally:
+        db.drop_table("searched")
+    assert isinstance(running.exception(), hotrows.NotFound)
 
 
 def test_lookups_pass_a_search_and_the_write_that_waits_for_it(server):
@@ -49,6 +72,132 @@ def test_a_search_stops_at_its_deadline(local):
     table.put([7], [[1]], timeout=30)
     assert table.search([1], k=1).keys.tolist() == [[7]]
     assert engine_of(local).queue_load == (0, 0)
+
+
+def test_a_search_says_when_it_never_had_its_turn(local, threads):
+    with searching(local, threads) as table, pytest.raises(hotrows.Timeout, match="its turn"):
+        table.search([1], timeout=0.05)
+
+
+def test_loads_pass_a_search(local, threads):
+    rows = np.arange(6000, dtype=np.float32).reshape(-1, 2)
+    with searching(local, threads):
+        assert (local.load("dense", rows).lookup([2999]).rows == rows[-1]).all()
+        with local.publish("release") as draft:
+            draft.load("keyed", rows, keys=[f"k{n}" for n in range(3000)])
+        assert (local.table("keyed").lookup(["k7"]).rows == rows[7]).all()
+
+
+def test_a_cache_fills_during_a_search(local, threads):
+    cached = local.create_table("c", dim=4, num_rows=1000, placement="host", cache_bytes=1 << 16)
+
+    def hit():
+        cached.lookup(np.tile(np.arange(50), 200))
+        return counts_of(local, cached)["cache_hits"] > 0
+
+    with searching(local, threads):
+        until(hit)
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_a_write_behind_a_search_times_out_and_changes_nothing(device, threads, tmp_path, logged):
+    data = tmp_path if logged else None
+    with hotrows_server.open(data, device=device) as db:
+        small = db.create_table("small", dim=1)
+        with searching(db, threads), pytest.raises(hotrows.Timeout):
+            small.put([1], [[1]], timeout=0.05)
+        small.put([2], [[2]])
+        assert small.to_numpy()[0].tolist() == [2]
+    if logged:
+        with hotrows_server.open(data, device=device) as db:
+            assert db.table("small").to_numpy()[0].tolist() == [2]
+
+
+def test_a_waiting_write_goes_before_the_next_search(local, threads):
+    small, engine = make(local, [[0]], "small"), engine_of(local)
+    with searching(local, threads):
+        search = threads.submit(small.search, [1], k=1)
+        until(lambda: engine.queue_load[0] == 2)
+        write = threads.submit(small.put, [0], [[5]])
+        until(lambda: engine.queue_load[0] == 3)
+        with pytest.raises(hotrows.Timeout):  # By when the first write has surely been queued.
+            small.put([0], [[9]], timeout=0.1)
+    assert (search.result().version, search.result().scores) == (write.result(), [[5]])
+
+
+def test_a_dropped_table_is_freed_though_it_was_being_searched(local, threads):
+    # Room for one such table, and not for two.
+    engine_of(local).limit_memory(HEADROOM_BYTES + (110 << 20), 0)
+    shape = {"dim": 1, "num_rows": 4 * ROWS}
+    table = local.create_table("t", **shape)
+    for _ in range(3):
+        before = reads_of(local)
+        search = threads.submit(table.search, np.ones((100_000, 1)), k=1, timeout=60)
+        until(lambda before=before: reads_of(local) > before)
+        with pytest.raises(hotrows.OutOfMemory):
+            local.create_table("second", **shape)
+        local.drop_table("t")
+        local.create_table("second", **shape)
+        assert isinstance(search.exception(), hotrows.NotFound)
+        local.drop_table("second")
+        table = local.create_table("t", **shape)
+
+
+def test_a_search_outlives_the_table_of_its_queries(local, threads):
+    def of_users(table, **options):
+        return table.search(Lookup("users", np.zeros(1_500_000, np.int64)), k=1, **options)
+
+    make(local, [[1]], "users")
+    with searching(local, threads, of_users) as table:
+        local.drop_table("users")
+        with pytest.raises(hotrows.Timeout, match="its turn"):
+            table.search([1], timeout=0.05)
+
+
+def test_a_running_search_starts_over_on_a_new_table(local, threads):
+    table, before = local.create_table("t", dim=1, num_rows=ROWS), reads_of(local)
+    search = threads.submit(endless, table, timeout=60)
+    until(lambda: reads_of(local) > before)
+    local.load("t", np.array([[5], [1]], np.float32), replace=True)
+    assert (search.result().keys == 1).all()
+
+
+def test_ctrl_c_stops_a_search_before_its_handler_runs(local, threads):
+    table, versions = local.create_table("t", dim=1, num_rows=ROWS), []
+
+    def handler(*_):
+        versions.append(table.put([0], [[1]], timeout=10))
+        if len(versions) == 2:  # The first time, the search starts over.
+            raise KeyboardInterrupt
+
+    def press_twice(before):
+        for tries in (1, 2):
+            until(lambda tries=tries: reads_of(local) >= before + tries)
+            signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        threads.submit(press_twice, reads_of(local))
+        with pytest.raises(KeyboardInterrupt):
+            endless(table, timeout=60)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert engine_of(local).queue_load == (0, 0)
+
+
+def test_workers_cut_a_search_off_without_an_error_in_the_log(device):
+    async def scenario(server):
+        async with hotrows.aio.connect(server.address, timeout=60) as db:
+            table = await db.create_table("t", dim=1, num_rows=ROWS)
+            search = asyncio.ensure_future(endless(table))
+            await asyncio.to_thread(until, lambda: metric(server, "hotrows_queue_bytes") > 0)
+            await asyncio.to_thread(server.stop)
+            search.cancel()
+
+    with LocalServer("--device", device, "--workers", "2", "--drain-seconds", "0.1") as server:
+        asyncio.run(scenario(server))
+        log = server.log()
+    assert "cutting off 1 unfinished" in log and "ERROR" not in log and "Traceback" not in log
 
 
 def test_queries_and_rows_are_of_one_version(local, threads):

@@ -1,6 +1,8 @@
 """Keys as commands take and print them."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import hotrows
@@ -16,6 +18,15 @@ def _integer(word: str) -> int:
 
 def parse_keys(table: hotrows.Table, words: list[str]) -> list[Any]:
     return words if table.info().key_type == "string" else [_integer(word) for word in words]
+
+
+@contextlib.contextmanager
+def keys_must_exist() -> Iterator[None]:
+    """Cut the SDK's advice from the error for an absent key: a command has no `missing=`."""
+    try:
+        yield
+    except hotrows.KeyNotFound as error:
+        raise hotrows.KeyNotFound(str(error).rsplit(", or use missing=", 1)[0]) from None
 
 
 def shown(key: int | str) -> str:

@@ -9,7 +9,7 @@ import typer
 import hotrows
 from hotrows._search import MAX_K
 from hotrows_server._cli import common
-from hotrows_server._cli.keys import parse_keys, shown
+from hotrows_server._cli.keys import keys_must_exist, parse_keys, shown
 
 
 class Metric(enum.StrEnum):
@@ -37,7 +37,7 @@ def search(
     as_json: common.Json = False,
 ) -> None:
     """Print a key's nearest neighbours, the best first: each key, a tab and its score."""
-    with target.connect() as db:
+    with target.connect() as db, keys_must_exist():
         handle = db.table(table)
         keys = parse_keys(handle, [word])
         query = hotrows.Lookup(table, keys, missing="error")

@@ -13,7 +13,8 @@ from hotrows import Error
 from hotrows_server._logs import logging_as
 from hotrows_server._rpc import routes
 from hotrows_server._rpc.connections import Connections
-from hotrows_server._rpc.front import Front, grpc_options, stop_on_signals
+from hotrows_server._rpc.drain import flush
+from hotrows_server._rpc.front import FLUSH_SECONDS, Front, grpc_options, stop_on_signals
 from hotrows_server._rpc.rows import RowHandlers, stream_headers
 from hotrows_server._rpc.tuning import tune_process
 from hotrows_server._rpc.warden import Queue, Warden
@@ -67,6 +68,8 @@ async def _serve(brief: Brief) -> None:
         for task in tasks:
             task.cancel()
     await front.stop(options.drain_seconds)
+    # Calls that were cut off end a moment later. gRPC logs an error for any that outlives the loop.
+    await flush(front.connections.calls, FLUSH_SECONDS)
     await forwarder.close()
 
 

@@ -12,6 +12,7 @@ ON_ANY_DEVICE = (
     "overload",
     "metrics",
     "dense_cpu",
+    "search_cpu",
     "log",
     "snapshot",
     "text_files",

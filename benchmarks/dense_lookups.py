@@ -9,20 +9,11 @@ import numpy as np
 
 import hotrows
 import hotrows_server
-from benchmarks.measure import Figure, micros
+from benchmarks.measure import Figure, latencies, micros
 from hotrows_server import dense
 
 ROWS, IDS, SIDE = 1_000_000, 64, 1024
 LOOKUPS, ROUNDS = 4000, 5
-
-
-def latencies(table: hotrows.Table) -> list[float]:
-    times = []
-    for ids in np.random.default_rng(0).integers(ROWS, size=(LOOKUPS, IDS)):
-        began = time.perf_counter()
-        table.lookup(ids)
-        times.append(1e6 * (time.perf_counter() - began))
-    return times
 
 
 def beside(table: hotrows.Table, name: str, work: Callable[[], object]) -> Figure:
@@ -35,11 +26,11 @@ def beside(table: hotrows.Table, name: str, work: Callable[[], object]) -> Figur
             products += 1
 
     for _ in range(ROUNDS):
-        quiet += latencies(table)
+        quiet += latencies(table, ROWS, lookups=LOOKUPS, ids=IDS)
         thread = threading.Thread(target=keep_running, args=(stop := threading.Event(),))
         began = time.perf_counter()
         thread.start()
-        busy += latencies(table)
+        busy += latencies(table, ROWS, lookups=LOOKUPS, ids=IDS)
         stop.set()
         thread.join()
         dense.synchronize()

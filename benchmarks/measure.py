@@ -9,6 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+import hotrows
+
 # Takes the number of the repeat, so that it can rotate through inputs and so miss the caches.
 Call = Callable[[int], object]
 HEADING = "| work | hotrows | peer | result | target | |\n|---|---|---|---|---|---|"
@@ -40,6 +44,16 @@ def criteo_shapes() -> list[tuple[int, int]]:
 
 def micros(value: float) -> str:
     return f"{value:,.2f} µs" if value < 20 else f"{value:,.0f} µs"
+
+
+def latencies(table: hotrows.Table, rows: int, *, lookups: int, ids: int) -> list[float]:
+    """Return the microseconds of each lookup of random ids."""
+    times = []
+    for batch in np.random.default_rng(0).integers(rows, size=(lookups, ids)):
+        began = time.perf_counter()
+        table.lookup(batch)
+        times.append(1e6 * (time.perf_counter() - began))
+    return times
 
 
 def call_times(*calls: Call, repeats: int, rounds: int = 5) -> list[float]:

@@ -1,7 +1,6 @@
 """Exact search, against torch's matmul and topk on the same rows, and lookups beside it."""
 
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 import hotrows
 import hotrows_server
 from benchmarks.gpu import SETS, table_of, use
-from benchmarks.measure import Figure, call_times, micros
+from benchmarks.measure import Figure, call_times, latencies, micros
 
 ROWS, DIM, K = 10_000_000, 64, 100
 TARGETS = {1: 1.25, 64: 3}  # By the number of queries.
@@ -76,15 +75,6 @@ def by_metric(table: hotrows.Table, weight: Any, metric: Any) -> Figure:
     return Figure(work, f"{micros(one)} and {micros(many)}", "", "", "", True)
 
 
-def latencies(table: hotrows.Table) -> list[float]:
-    times = []
-    for ids in np.random.default_rng(0).integers(ROWS, size=(LOOKUPS, IDS)):
-        began = time.perf_counter()
-        table.lookup(ids)
-        times.append(1e6 * (time.perf_counter() - began))
-    return times
-
-
 def lookups_beside(table: hotrows.Table, count: int) -> Figure:
     queries = np.random.default_rng(1).standard_normal((count, DIM), np.float32)
     quiet, busy = [], []
@@ -94,10 +84,10 @@ def lookups_beside(table: hotrows.Table, count: int) -> Figure:
             table.search(queries, k=K)
 
     for _ in range(ROUNDS):
-        quiet += latencies(table)
+        quiet += latencies(table, ROWS, lookups=LOOKUPS, ids=IDS)
         thread = threading.Thread(target=keep_searching, args=(stop := threading.Event(),))
         thread.start()
-        busy += latencies(table)
+        busy += latencies(table, ROWS, lookups=LOOKUPS, ids=IDS)
         stop.set()
         thread.join()
     before, during = (np.percentile(times, [50, 99]) for times in (quiet, busy))

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -98,7 +98,7 @@ class Table:
         *,
         k: int = 10,
         metric: Metric = "dot",
-        exclude: ArrayLike | Collection[Any] | None = None,
+        exclude: ArrayLike | Iterable[Any] | None = None,
         timeout: float | None = None,
     ) -> SearchResult:
         """Find each query's k best rows, exactly. Ties break by key, the lowest first.

@@ -7,7 +7,7 @@ import typer
 
 import hotrows
 from hotrows_server._cli import common
-from hotrows_server._cli.keys import parse_keys, shown
+from hotrows_server._cli.keys import keys_must_exist, parse_keys, shown
 
 
 @common.asks_server
@@ -23,7 +23,7 @@ def get(
     as_json: common.Json = False,
 ) -> None:
     """Print rows: a line for each key, with a tab and then its values."""
-    with target.connect() as db:
+    with target.connect() as db, keys_must_exist():
         keys = parse_keys(db.table(table), words)
         (result,) = db.read([hotrows.Lookup(table, keys, missing="error")])
     # The shortest digits that give the same float32 back.

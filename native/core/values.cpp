@@ -86,11 +86,16 @@ bool stream_ids(const Tensor& from, int64_t* to, uint64_t rows) {
 #ifdef __SSE2__
   const __m128i last = _mm_set1_epi64x(rows - 1);
   __m128i signs = _mm_setzero_si128();
-  for (; at + 2 <= count; at += 2) {
-    const __m128i ids =
-        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from.data.data()) + at / 2);
-    signs = _mm_or_si128(signs, _mm_or_si128(ids, _mm_sub_epi64(last, ids)));
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), ids);
+  // The processor's own prefetching stops at each page's end.
+  constexpr size_t kLine = 8, kAhead = 128;
+  const auto* const source = reinterpret_cast<const __m128i*>(from.data.data());
+  for (; at + kLine <= count; at += kLine) {
+    __builtin_prefetch(source + std::min(at + kAhead, count) / 2, 0, 2);
+    for (size_t pair = at / 2; pair < (at + kLine) / 2; ++pair) {
+      const __m128i ids = _mm_loadu_si128(source + pair);
+      signs = _mm_or_si128(signs, _mm_or_si128(ids, _mm_sub_epi64(last, ids)));
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to) + pair, ids);
+    }
   }
   _mm_sfence();
   within = !_mm_movemask_pd(_mm_castsi128_pd(signs));

@@ -40,7 +40,7 @@ READS = {
     "ListReleases",
     "ServerReflectionInfo",
 }
-STREAM_READS = {"read"}
+STREAM_READS = {"read", "run_model"}
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from hotrows import _scalars
 from hotrows._arrays import Adopt, dense_values
 from hotrows._errors import InvalidRequest, brief
 from hotrows._ops import Lookup, Pool, Stack
-from hotrows._plan import Plan, plan_read
+from hotrows._plan import Plan, plan_lookup, plan_read
 from hotrows._results import ReadResult
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -65,12 +65,18 @@ def _stack(label: object, ops: object, adopt: Adopt) -> list[Plan]:
             f"input {brief(label)}: Stack takes a list of Lookup and Pool ops, not "
             f"{type(ops).__name__}"
         )
+    plans = []
     for op in ops:
-        if type(op) is not Lookup and not isinstance(op, Lookup | Pool):
+        # A model has dozens of these, so the calls that this saves show in its latency.
+        if type(op) is Lookup and op.out is None and type(op.table) is str and op.table.isascii():
+            plans.append(plan_lookup(op.table, op.ids, op.missing, op.dtype, None, adopt))
+        elif isinstance(op, Lookup | Pool):
+            plans.append(_staying(label, op, adopt))
+        else:
             raise InvalidRequest(
                 f"input {brief(label)}: Stack takes Lookup and Pool ops, not {type(op).__name__}"
             )
-    return [_staying(label, op, adopt) for op in ops]
+    return plans
 
 
 def _refuse_mistakes(label: object, value: Any) -> None:

@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "core/input_reads.h"
 #include "core/shapes.h"
 #include "core/text.h"
 #include "core/wire.h"
@@ -6,55 +7,29 @@
 namespace hotrows::bindings {
 namespace {
 
-// The read ops of a dense op, checked. Their rows go to memory that the caller has on the device.
-struct Reads {
-  std::shared_ptr<Engine> engine;
-  std::unique_ptr<Job> job;
+InputReads check_reads(std::shared_ptr<Engine> engine, Request request, double timeout,
+                       bool may_defer) {
+  py::gil_scoped_release unlocked;
+  return {std::move(engine), std::move(request), timeout, may_defer};
+}
 
-  static Reads check(std::shared_ptr<Engine> engine, Request request, double timeout) {
-    request.rows_stay = true;
-    py::gil_scoped_release unlocked;
-    // To the engine, a single id is a list of one.
-    std::vector<bool> single;
-    for (OpRequest& op : request.ops)
-      single.push_back(op.ids && std::exchange(op.ids->scalar, false));
-    auto job = engine->check(std::move(request), timeout);
-    for (size_t i = 0; i < single.size(); ++i) {
-      Op& op = job->ops[i];
-      if (single[i] && op.selection.count == 1) op.shape = {op.shape.back()};
-    }
-    return {std::move(engine), std::move(job)};
-  }
+// For each op, its rows' shape and dtype.
+py::list results_of(const InputReads& reads) {
+  py::list all;
+  for (const auto& op : reads.results())
+    all.append(py::make_tuple(op.shape, static_cast<int>(op.dtype)));
+  return all;
+}
 
-  // For each op, its rows' shape and dtype.
-  py::list results() const {
-    py::list all;
-    for (const Op& op : job->ops) all.append(py::make_tuple(op.shape, static_cast<int>(op.dtype)));
-    return all;
+// The same, as a key that is quick to make and to compare.
+py::bytes signature_of(const InputReads& reads) {
+  std::vector<int64_t> numbers;
+  for (const auto& op : reads.results()) {
+    numbers.insert(numbers.end(), {static_cast<int64_t>(op.shape.size()), int64_t(op.dtype)});
+    numbers.insert(numbers.end(), op.shape.begin(), op.shape.end());
   }
-
-  // All that `results` has, as a key that is quick to make and to compare.
-  py::bytes signature() const {
-    std::vector<int64_t> numbers;
-    for (const Op& op : job->ops) {
-      numbers.insert(numbers.end(), {static_cast<int64_t>(op.shape.size()), int64_t(op.dtype)});
-      numbers.insert(numbers.end(), op.shape.begin(), op.shape.end());
-    }
-    return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
-  }
-
-  // Takes the address for each op's rows, and returns the version. Nobody asks what was found.
-  uint64_t run(const std::vector<uintptr_t>& addresses) {
-    if (!job || addresses.size() != job->ops.size()) throw std::logic_error("the reads cannot run");
-    std::vector<Destination> destinations;
-    for (uintptr_t rows : addresses)
-      destinations.push_back({reinterpret_cast<void*>(rows), nullptr});
-    const std::unique_ptr<Job> running = std::move(job);
-    py::gil_scoped_release unlocked;
-    engine->run(*running, destinations);
-    return running->version;
-  }
-};
+  return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
+}
 
 struct Place {
   std::shared_ptr<Engine> engine;
@@ -98,8 +73,10 @@ py::tuple check_inputs(std::shared_ptr<Engine> engine, const py::buffer& message
     inputs.append(py::make_tuple(static_cast<int>(array->dtype), array->shape, values));
   }
   // They count against no client's share, as the work that they are for has its place already.
-  std::optional<Reads> reads;
-  if (!request.reads.ops.empty()) reads = Reads::check(engine, std::move(request.reads), timeout);
+  std::optional<InputReads> reads;
+  if (!request.reads.ops.empty())
+    reads =
+        check_reads(engine, std::move(request.reads), timeout, std::is_same_v<Parsed, RunRequest>);
   return py::make_tuple(inputs, std::move(reads));
 }
 
@@ -149,24 +126,30 @@ py::bytes compute_reply(
 }  // namespace
 
 void bind_compute(py::module_& module, EngineClass& engine) {
-  py::class_<Reads>(module, "Reads")
-      .def("results", &Reads::results)
-      .def("signature", &Reads::signature)
-      .def("work", [](Reads& reads) { return reads.job->work; })
-      .def("stale", [](Reads& reads) { return reads.job && reads.job->stale(); })
-      .def("run", &Reads::run)
-      .def("close", [](Reads& reads) { reads.job.reset(); });
+  py::class_<InputReads>(module, "Reads")
+      .def("results", results_of)
+      .def("signature", signature_of)
+      .def("work", &InputReads::work)
+      .def("stale", &InputReads::stale)
+      .def(
+          "run",
+          [](InputReads& reads, const std::vector<uintptr_t>& addresses) {
+            return reads.run(addresses);
+          },
+          Unlocked())
+      .def("close", &InputReads::close);
   py::class_<Place>(module, "Place").def("leave", [](Place& held) { held.place.reset(); });
   module.def("compute_reply", compute_reply);
   module.attr("MAX_INPUTS") = kMaxInputs;
   engine.def("check_compute", check_compute)
       .def("check_run", check_run)
       .def("check_reads",
-           [](std::shared_ptr<Engine> e, const std::vector<py::tuple>& plans, double timeout) {
+           [](std::shared_ptr<Engine> e, const std::vector<py::tuple>& plans, double timeout,
+              bool may_defer) {
              Request request = request_of(plans, false);
              for (OpRequest& op : request.ops)
                op.ids->scalar = op.kind == OpKind::kLookup && op.ids->shape.empty();
-             return Reads::check(std::move(e), std::move(request), timeout);
+             return check_reads(std::move(e), std::move(request), timeout, may_defer);
            })
       .def("admit", [](std::shared_ptr<Engine> e, uint64_t client, size_t bytes) {
         return Place{e, e->admission().enter(client, bytes)};

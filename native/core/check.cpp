@@ -141,7 +141,7 @@ size_t measure(const Request& request, size_t limit, Job& job) {
     carve(block, request.ops[i], op);
     const size_t count = op.selection.count;
     ids += count;
-    job.work += count * (sizeof(int64_t) + op.table->shape().row_bytes()) + op.bytes();
+    job.work += op.work();
     // What stays on the device is no part of a message.
     if (!op.ids_on_device) sent += count * sizeof(int64_t);
     for (std::string_view string : request.ops[i].ids->strings) sent += string.size();

@@ -60,6 +60,10 @@ struct Op {
     return kind == OpKind::kDelete ? 0 : size_t{selection.bags} * table->shape().dim;
   }
   size_t bytes() const { return elements() * size_of(dtype); }
+  // Roughly, the bytes that running it moves.
+  size_t work() const {
+    return selection.count * (sizeof(int64_t) + table->shape().row_bytes()) + bytes();
+  }
   // The largest magnitude that `values` may hold.
   float value_limit() const {
     const DType held = kind == OpKind::kPut ? table->shape().dtype : dtype;

@@ -187,7 +187,7 @@ class Local:
                 return self._compute(operator, inputs, deadline)
 
     def _checked(
-        self, inputs: Iterable[Input], deadline: float
+        self, inputs: Iterable[Input], deadline: float, may_defer: bool = False
     ) -> tuple[list[Any], Reads | None, bool]:
         """Return inputs as the engine gives a message's, their reads, and if any is on the GPU."""
         plans: list[Plan] = []
@@ -207,7 +207,9 @@ class Local:
         if on_gpu:
             _gpu_arrays.wait_for_caller(self._gpu)
         engine = self.store.engine
-        reads = engine.check_reads(described, _seconds_until(deadline)) if plans else None
+        reads = (
+            engine.check_reads(described, _seconds_until(deadline), may_defer) if plans else None
+        )
         return given, reads, on_gpu or arrays_on_gpu
 
     def _compute(self, operator: pb.Operator, inputs: list[Input], deadline: float) -> list[Array]:
@@ -224,7 +226,7 @@ class Local:
         self, name: str, inputs: dict[str, Input], deadline: float
     ) -> tuple[dict[str, Array], int]:
         while True:
-            given, reads, on_gpu = self._checked(inputs.values(), deadline)
+            given, reads, on_gpu = self._checked(inputs.values(), deadline, may_defer=True)
             try:
                 outputs, version = self.store.runner.run(
                     name, dict(zip(inputs, given, strict=True)), reads, deadline, to_gpu=on_gpu

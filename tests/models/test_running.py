@@ -410,10 +410,10 @@ def test_kernels_that_overlap_the_reads_give_the_same_result(local):
         assert same_bits(y, np.float32(x * x - x) - (0 if turn else table.lookup(ids).rows))
 
 
-@pytest.mark.parametrize("at", [0, 5001, 20_000])
+@pytest.mark.parametrize("at", [0, 5001, 40_000])
 def test_a_large_read_names_an_id_out_of_range(local, at):
     make(local)
-    model, ids = local.load_model("m", DOUBLER), np.arange(20_001) % 4
+    model, ids = local.load_model("m", DOUBLER), np.arange(40_001) % 4
     assert (model.run({"x": Lookup("T", ids)})["y"] == 2 * np.float32(T)[ids]).all()
     for wrong in (4, -1, -(2**63), 2**63 - 1):
         ids[at] = wrong
@@ -451,3 +451,23 @@ def test_dropping_a_model_does_not_wait_for_a_run(local):
     cache._find = drop_meanwhile
     assert model.run({"x": [[1]]})["y"].item() == 2
     assert cache.programs == 0
+
+
+@pytest.mark.parametrize("ids", [4, 40_000])
+def test_reads_never_fill_arrays_that_were_made_for_a_table_since_replaced(local, ids):
+    make(local)
+    model, cache = local.load_model("m", DOUBLER), runner_of(local)
+    find, wider = cache._find, [np.ones((4, 64), np.float32)]
+
+    def replace_meanwhile(name):
+        if wider:
+            local.load("T", wider.pop(), replace=True)
+        return find(name)
+
+    cache._find = replace_meanwhile
+    y = model.run({"x": Lookup("T", np.arange(ids) % 4)})["y"]
+    assert y.shape == (ids, 64) and (y == 2).all()
+    with pytest.raises(InvalidRequest, match="table 'T': lengths add up to 1,"):
+        model.run({"x": Pool("T", np.zeros(ids, int), lengths=[1])})
+    with pytest.raises(InvalidRequest, match="table 'T': ids of shape"):
+        model.run({"x": Pool("T", np.zeros(ids, int))})

@@ -18,7 +18,7 @@ from hotrows._plan import plan_read
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
 from hotrows_server.dense import nn
-from hotrows_server.models import runner
+from hotrows_server.models import program, runner
 from support import T, make, metric, need_gpu, same_bits, scrape
 
 RANDOM = np.random.default_rng(0)
@@ -386,11 +386,11 @@ def test_a_quick_run_never_waits_or_compiles(local):
     with pytest.raises(runner.Slow):
         quickly()
     cache.run("m", given, None, math.inf)
-    (program,) = cache._programs.values()
-    program._last_seconds = 1
+    (compiled,) = cache._programs.values()
+    compiled._last_seconds = 1
     with pytest.raises(runner.Slow):
         quickly()
-    program._last_seconds = 0
+    compiled._last_seconds = 0
     with cache._turn:
         with pytest.raises(runner.Slow):
             quickly()
@@ -430,8 +430,8 @@ def test_ragged_bags_are_one_shape_but_many_ids_are_no_quick_run(local, settings
         pool = Pool("T", [[1] * n + [0, 9]], padding_id=0, missing="skip")
         assert model.run({"x": pool})["y"].tolist() == [[2 * n, 4 * n]]
     assert cache.runs["compiled"] == 1
-    (program,) = cache._programs.values()
-    program._last_seconds = 1e-4
+    (compiled,) = cache._programs.values()
+    compiled._last_seconds = 1e-4
     many = plan_read(Pool("T", [[1] * 1000]), np.asarray)
     _, reads, _ = local._body._transport._checked([many], math.inf)
     with pytest.raises(runner.Slow):
@@ -471,3 +471,28 @@ def test_reads_never_fill_arrays_that_were_made_for_a_table_since_replaced(local
         model.run({"x": Pool("T", np.zeros(ids, int), lengths=[1])})
     with pytest.raises(InvalidRequest, match="table 'T': ids of shape"):
         model.run({"x": Pool("T", np.zeros(ids, int))})
+
+
+@pytest.mark.parametrize("kernel", ["Linear", "Conv", "Tanh"])
+def test_a_capture_that_another_library_spoils_leaves_the_kernels_to_run(
+    monkeypatch, threads, kernel
+):
+    need_gpu()
+    runtime = pytest.importorskip("cupy").cuda.runtime
+    call_kernels, spoilt = program._Stage._call_kernels, []
+
+    def spoil_once(stage):
+        if not spoilt:
+            spoilt.append(threads.submit(runtime.deviceSynchronize).exception())
+        call_kernels(stage)
+
+    monkeypatch.setattr(program._Stage, "_call_kernels", spoil_once)
+    weights = {"Linear": [(4, 4)], "Conv": [(4, 4, 3, 3)], "Tanh": []}[kernel]
+    layers = nn.Sequential(getattr(nn, kernel)(*(np.ones(each, np.float32) for each in weights)))
+    with hotrows_server.open(device="cuda") as db:
+        model = db.load_model("m", layers)
+        for batch in (1, 1, 2, 2):
+            x = RANDOM.standard_normal((batch, 4, 4, 4), np.float32)
+            y = model.run({"input": x})["output"]
+            np.testing.assert_allclose(y, layers(x).numpy(), atol=1e-5)
+        assert spoilt[0] and runner_of(db).runs == {"compiled": 2, "kernels": 1, "graph": 1}

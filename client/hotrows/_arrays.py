@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hotrows._dtypes import DENSE, FLOAT32, FLOAT_CODES, FLOATS, INT32, INT64, UINT64
+from hotrows._dtypes import DENSE, FLOAT32, FLOAT_CODES, FLOAT_DTYPES, FLOATS, INT32, INT64, UINT64
 from hotrows._errors import InvalidRequest, brief
 from hotrows._strings import Strings, starts_with_string, strings
 
@@ -14,7 +14,6 @@ Array = Any
 # Turns another library's array into one of those.
 Adopt = Callable[[Any], Array]
 
-_ROW_DTYPES = frozenset(FLOATS.values())
 _DENSE_DTYPES = frozenset(DENSE.values())
 
 
@@ -81,9 +80,9 @@ def floats(what: str, value: Any, adopt: Adopt, *, narrow: bool = False) -> Arra
     """Return float32, or with `narrow` any dtype that rows can have."""
     array = _adopt(what, value, adopt)
     dtype = array.dtype
-    if dtype == FLOAT32 or (narrow and dtype in _ROW_DTYPES):
+    if dtype == FLOAT32 or (narrow and dtype in FLOAT_DTYPES):
         return array.astype(dtype, order="C", copy=False)
-    if dtype.kind not in "fiub" and dtype not in _ROW_DTYPES:
+    if dtype.kind not in "fiub" and dtype not in FLOAT_DTYPES:
         raise InvalidRequest(f"{what} must be real numbers, not {dtype}")
     with np.errstate(over="ignore"):  # The engine refuses the infinity, and says where it is.
         return array.astype(FLOAT32, order="C")

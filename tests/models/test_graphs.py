@@ -11,6 +11,7 @@ from graph_support import evaluate, launches, model, network, reference, run
 from onnx import TensorProto, helper
 
 from hotrows import InvalidRequest
+from hotrows._formats import onnx_file
 from hotrows_server.dense._array import empty
 from hotrows_server.dense._backends import Backend, backend_of
 from hotrows_server.dense._backends.dry_run import DryDevice, Limits
@@ -168,7 +169,7 @@ def test_a_files_size_and_fields_are_bounded_before_it_is_parsed(monkeypatch):
     proto = simple("y = Relu(x)")
     proto.graph.value_info.extend([onnx.ValueInfoProto()] * 1000)
     assert "over the limit of 1,000 fields" in refusal(proto)
-    monkeypatch.setattr(parsing, "MAX_BYTES", 1000)
+    monkeypatch.setattr(onnx_file, "MAX_MODEL_BYTES", 1000)
     assert "bytes, over the limit" in refusal(proto)
 
 

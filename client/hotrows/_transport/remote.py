@@ -95,7 +95,8 @@ def _request(
     stream: Stream, ops: requests.Parts, size: int, writes: bool, deadline: float
 ) -> bytes:
     _check_size(stream, size, "ids")
-    return requests.encode_request(ops, size, writes, _seconds_left(deadline))
+    field = requests.WRITE if writes else requests.READ
+    return requests.encode_request(field, ops, size, _seconds_left(deadline))
 
 
 class Remote:
@@ -199,7 +200,9 @@ class Remote:
 
         async def send(_: Channel, stream: Stream) -> tuple[dict[str, Array], int]:
             parts, size = _dense_parts(stream, inputs.values(), encode)
-            request = requests.encode_run_request(parts, size, _seconds_left(deadline))
+            request = requests.encode_request(
+                requests.RUN_MODEL, parts, size, _seconds_left(deadline)
+            )
             return replies.decode_run(await stream.fetch(request, deadline))
 
         return await self._attempt(send, None, deadline, deadline)

@@ -22,6 +22,8 @@ from hotrows.v1 import hotrows_pb2 as pb
 # A message in parts, which are joined once, at the end.
 Parts = list[bytes | memoryview]
 
+READ, WRITE, RUN_MODEL = 3, 4, 5  # The fields of a StreamRequest.
+
 _SMALL = [bytes([value]) for value in range(128)]
 _DOUBLE = struct.Struct("<Bd").pack  # A tag and its value.
 _ENVELOPE = struct.Struct("<BdB").pack
@@ -200,14 +202,9 @@ def encode_identity(write_id: str, doubt: Doubt | None) -> bytes:
     return fields
 
 
-def encode_request(ops: Parts, size: int, writes: bool, timeout: float) -> bytes:
+def encode_request(field: int, body: Parts, size: int, timeout: float) -> bytes:
     """Return a StreamRequest. It needs no id, as the SDK has one at a time on a stream."""
-    return b"".join([_ENVELOPE(0x11, timeout, 0x22 if writes else 0x1A), _varint(size), *ops])
-
-
-def encode_run_request(run: Parts, size: int, timeout: float) -> bytes:
-    """The same, of a RunModelRequest."""
-    return b"".join([_ENVELOPE(0x11, timeout, 0x2A), _varint(size), *run])
+    return b"".join([_ENVELOPE(0x11, timeout, field << 3 | 2), _varint(size), *body])
 
 
 def encode_run_reply(number: int, reply: bytes) -> bytes:

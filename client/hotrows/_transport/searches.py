@@ -5,13 +5,11 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import CODES
+from hotrows._dtypes import CODES, DTYPES
 from hotrows._search import SearchPlan, SearchResult
 from hotrows._strings import Strings
 from hotrows._transport.requests import Parts, encode_input
 from hotrows.v1 import hotrows_pb2 as pb
-
-_DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 
 def _fill(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:
@@ -34,7 +32,7 @@ def _array(tensor: pb.Tensor) -> NDArray[Any]:
     if tensor.dtype == pb.DTYPE_STRING:
         flat = np.array(list(tensor.strings), object)
     else:
-        flat = np.frombuffer(tensor.data, _DTYPES[tensor.dtype]).copy()
+        flat = np.frombuffer(tensor.data, DTYPES[tensor.dtype]).copy()
     return flat.reshape(tuple(tensor.shape))
 
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,20 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import CODES
+from hotrows._dtypes import CODES, DTYPES
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._compute import array_of
 from hotrows_server._metrics import Metrics
 from hotrows_server._native import Place, Stale, compute_reply
-from hotrows_server._rpc.calls import Call, Connection
+from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.drain import Drain
 from hotrows_server._rpc.gate import Handler, parse
 from hotrows_server._rpc.rows import time_remaining
 from hotrows_server._rpc.timed import timed
+from hotrows_server._rpc.turns import Turns
 from hotrows_server._store import Store
 from hotrows_server.models import Slow
 
-_DTYPES = {code: dtype for dtype, code in CODES.items()} | {pb.DTYPE_UINT32: np.dtype(np.uint32)}
+_DTYPES = DTYPES | {pb.DTYPE_UINT32: np.dtype(np.uint32)}
 _LARGEST_INLINE = 1 << 20
 _Message = bytes | memoryview
 # Takes a request, its deadline, and what to tell the size of its reply. Returns that reply.
@@ -57,10 +57,7 @@ class ComputeHandlers:
         self._drain = drain
         self._metrics = metrics
         self._thread = ThreadPoolExecutor(1, "hotrows-compute")
-        # A client has one op in the thread's queue at a time, so clients take turns.
-        self._turns: weakref.WeakKeyDictionary[Connection, asyncio.Lock] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._turns = Turns()
         self._waiting = 0
         self._running = False  # Also for an op whose caller has gone.
         self._run_model_if_quick = functools.partial(self._run_model, if_quick=True)
@@ -102,7 +99,7 @@ class ComputeHandlers:
         place = self._engine.admit(client, len(message))
         self._waiting += 1
         try:
-            async with self._turns.setdefault(call.connection, asyncio.Lock()):
+            async with self._turns.take(call):
                 reply, reply_place = await loop.run_in_executor(
                     self._thread, self._answer, attempt, message, deadline, client, place
                 )

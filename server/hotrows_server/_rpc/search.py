@@ -1,16 +1,16 @@
 """The handler of Search."""
 
 import asyncio
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 from hotrows_server._metrics import Metrics
 from hotrows_server._native import SearchCall
-from hotrows_server._rpc.calls import Call, Connection
+from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.drain import Drain
 from hotrows_server._rpc.gate import Handler
 from hotrows_server._rpc.rows import time_remaining
 from hotrows_server._rpc.timed import timed
+from hotrows_server._rpc.turns import Turns
 from hotrows_server._store import Store
 
 
@@ -21,10 +21,7 @@ class SearchHandlers:
         self._engine, self._drain, self._metrics = store.engine, drain, metrics
         # The engine runs one search at a time. A second thread readies the next meanwhile.
         self._threads = ThreadPoolExecutor(2, "hotrows-search")
-        # A client has one search in the threads' queue at a time, so clients take turns.
-        self._turns: weakref.WeakKeyDictionary[Connection, asyncio.Lock] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._turns = Turns()
 
     def handlers(self) -> dict[str, Handler]:
         return {"Search": self._search}
@@ -34,7 +31,7 @@ class SearchHandlers:
         with timed("search", self._drain, self._metrics):
             search = SearchCall(self._engine, message, time_remaining(call), call.connection.number)
             try:
-                async with self._turns.setdefault(call.connection, asyncio.Lock()):
+                async with self._turns.take(call):
                     loop = asyncio.get_running_loop()
                     reply = await loop.run_in_executor(self._threads, search.answer)
             except BaseException:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._arrays import dense_values, to_host
-from hotrows._dtypes import BOOL, FLOAT32, FLOAT_CODES, FLOATS, INT64
+from hotrows._dtypes import BOOL, FLOAT32, FLOAT_CODES, FLOAT_DTYPES, FLOATS, INT64
 from hotrows._errors import brief
 from hotrows_server.dense import _layout
 from hotrows_server.dense._backends.reference import View
@@ -21,7 +21,6 @@ from hotrows_server.dense._operators import Operators
 if TYPE_CHECKING:
     from hotrows_server.dense._array import Array
 
-_FLOATS = frozenset(FLOATS.values())
 _FLOAT16 = FLOAT_CODES["float16"]
 _COMPARISONS = frozenset({MapOp.equal, MapOp.not_equal, MapOp.less, MapOp.less_equal})
 _OF_BOOLS = _COMPARISONS | {MapOp.maximum, MapOp.minimum}
@@ -50,7 +49,7 @@ def is_number(value: Any) -> bool:
     if (kind := type(value)) in (float, int) or hasattr(kind, "_view"):  # The quick answers.
         return kind in (float, int)
     return isinstance(value, numbers.Real | np.bool_) or (
-        isinstance(value, np.generic) and value.dtype in _FLOATS
+        isinstance(value, np.generic) and value.dtype in FLOAT_DTYPES
     )
 
 

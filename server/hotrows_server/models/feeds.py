@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOATS
+from hotrows._dtypes import FLOAT_DTYPES, FLOATS
 from hotrows._errors import brief
 from hotrows_server._read_rows import Results, stacked_shape
 from hotrows_server.dense._layout import Shape
 from hotrows_server.models.network import Port
 
 _MOST_NAMED = 20
-_FLOATS = frozenset(FLOATS.values())
 
 
 class Feed(NamedTuple):
@@ -54,13 +53,11 @@ def _feed(port: Port, source: Any, results: Results) -> Feed:
         dtype = FLOATS[results[source[0]][1]]
     elif isinstance(source, int):
         shape, dtype = tuple(results[source][0]), FLOATS[results[source][1]]
-        if (
-            len(shape) == 1 and port.shape is not None and len(port.shape) == 2
-        ):  # A single id's row.
-            shape = (1, *shape)
+        if len(shape) == 1 and port.shape is not None and len(port.shape) == 2:
+            shape = (1, *shape)  # A single id's row.
     else:
         shape, dtype = source.shape, source.dtype
-    floats = port.dtype in _FLOATS
+    floats = port.dtype in FLOAT_DTYPES
     suits = floats or dtype.kind == port.dtype.kind or (dtype.kind, port.dtype.kind) == ("b", "i")
     # An empty list has no type of its own.
     if not suits and (0 not in shape or isinstance(source, int | range)):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from hotrows._dtypes import FLOATS
+from hotrows._dtypes import FLOAT_DTYPES
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.models.graph import Graph, Node
 
@@ -55,7 +55,7 @@ def recognise(graph: Graph) -> None:
         return
     makers = {node.outputs[0]: node for node in graph.nodes}
     for node in graph.nodes:
-        if node.op.name == "Mul" and graph.dtypes[node.outputs[0]] in FLOATS.values():
+        if node.op.name == "Mul" and graph.dtypes[node.outputs[0]] in FLOAT_DTYPES:
             for approximate, form in _FORMS:
                 if (
                     x := next(_matches(graph, makers, form, node.outputs[0], None), None)

@@ -5,12 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hotrows import InvalidRequest
 from hotrows._dtypes import BOOL, FLOAT32, INT64, dense_dtype
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx import OPS, Op
-from hotrows_server.dense._onnx.arithmetic import CAST_TO
+from hotrows_server.dense._onnx.arithmetic import CAST_TO, cast_dtype
 from hotrows_server.dense._onnx.sources import filler, shape_of, size_of
 from hotrows_server.dense._onnx.table import OFF, Flag, Host, Known, single
 
@@ -56,10 +55,7 @@ def output_dtypes(
     elif op.name == "ConstantOfShape":
         dtypes[0] = filler(**attributes).dtype
     elif op.name == "Cast":
-        if attributes["to"] not in CAST_TO:
-            known = ", ".join(f"{code} ({name})" for code, name in CAST_TO.items())
-            raise InvalidRequest(f"Cast: to must be one of {known}, not {attributes['to']}")
-        dtypes[0] = dense_dtype(CAST_TO[attributes["to"]])
+        dtypes[0] = cast_dtype("Cast: to", attributes["to"])
     elif op.name in ("Dropout", "LayerNormalization"):
         dtypes[1:] = [BOOL if op.name == "Dropout" else FLOAT32] * (count - 1)
     elif op.name == "BatchNormalization":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import FLOAT32, FLOATS
+from hotrows._dtypes import FLOAT32, FLOAT_DTYPES
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.dense._onnx.sources import filler
 from hotrows_server.models import gelu
@@ -103,7 +103,7 @@ class _Fuser:
         if norm is None or norm.attributes.get("training_mode") or weights is None:
             return
         given = [graph.known(each) for each in (*norm.inputs[1:], *node.reads[2:])]
-        if weights.ndim < 2 or weights.dtype not in FLOATS.values():
+        if weights.ndim < 2 or weights.dtype not in FLOAT_DTYPES:
             return
         channels = [
             each for each in given if each is not None and each.shape == (weights.shape[axis],)
@@ -169,7 +169,7 @@ class _Fuser:
 
 
 def optimise(graph: Graph) -> None:
-    graph.prune()
+    """The graph has been pruned."""
     size = sum(each.nbytes for each in graph.constants.values())
     budget = Budget(_SPARE_WORK + 4 * size, _SPARE_BYTES + 2 * size)
     _fold_constants(graph, budget)

@@ -14,11 +14,11 @@ from onnx import TensorProto
 from hotrows import InvalidRequest
 from hotrows._dtypes import BOOL, FLOAT32, dense_dtype
 from hotrows._errors import brief
+from hotrows._formats.onnx_file import check_size
 from hotrows_server.dense._layout import compact_strides
 from hotrows_server.dense._onnx.arithmetic import CAST_TO
 from hotrows_server.models.graph import blaming
 
-MAX_BYTES = 1 << 30
 _MAX_FIELDS = 1_000_000
 _MAX_LISTED_BYTES = 1 << 25  # Of packed integers, each of which may take eight times that parsed.
 _PLAIN = (FieldDescriptor.TYPE_BYTES, FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_DOUBLE)
@@ -86,11 +86,7 @@ def _tensors(message: Message) -> Iterator[TensorProto]:
 
 
 def parse(data: bytes) -> onnx.ModelProto:
-    if len(data) > MAX_BYTES:
-        raise InvalidRequest(
-            f"the model takes {len(data):,} bytes, over the limit of {MAX_BYTES >> 30} GiB; keep "
-            "embeddings in tables, outside it"
-        )
+    check_size("the model", len(data))
     try:
         _weigh(data)
         model = onnx.ModelProto.FromString(data)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32, FLOATS, largest
+from hotrows._dtypes import FLOAT32, FLOAT_DTYPES, largest
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.models.graph import Graph, Node
 from hotrows_server.models.graph_ops import (
@@ -23,7 +23,6 @@ from hotrows_server.models.graph_ops import (
 )
 from hotrows_server.models.host import distinct
 
-_FLOATS = frozenset(FLOATS.values())
 _PRODUCTS = frozenset(
     {"MatMul", "Gemm", "Conv", "Einsum", LINEAR.name, LINEAR_RELU.name, LINEAR_GELU.name}
 )
@@ -153,7 +152,9 @@ class _Narrower:
         places = {
             at: value
             for at, value in enumerate(node.inputs)
-            if value is not None and at not in node.op.on_host and graph.dtypes[value] in _FLOATS
+            if value is not None
+            and at not in node.op.on_host
+            and graph.dtypes[value] in FLOAT_DTYPES
         }
         if not places or node.op.name in ("Cast", *MEASURES):
             return

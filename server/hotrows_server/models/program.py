@@ -117,7 +117,7 @@ class Program:
         self._backend = backend = computer.backend
         self._engine, self._to_gpu = computer.engine, to_gpu
         recording = Recording(backend)
-        trace = _trace(model, recording.backend(backend), feeds, results)
+        trace = _trace(model, recording.backend(), feeds, results)
         targets = [recording.given(view) for view in trace.rows.targets()]
         arrays = {
             name: recording.given(array._view, on_host=type(given[name]) is np.ndarray)

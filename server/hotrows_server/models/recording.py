@@ -63,14 +63,14 @@ class Recording:
     """
 
     def __init__(self, real: Backend) -> None:
-        self._real, self._runs = real.kernels, real.gpu is not None
+        self._backend, self._real, self._runs = real, real.kernels, real.gpu is not None
         self.calls: list[Call] = []
         self.constant_bytes = 0  # Of the uploads, which happen once, and which the calls keep.
         self._slots: list[Slot] = []
         self._slot_of: dict[int, Slot] = {}  # By the buffer's id, so that it can be freed.
 
-    def backend(self, real: Backend) -> Backend:
-        stand_in = copy.copy(real)
+    def backend(self) -> Backend:
+        stand_in = copy.copy(self._backend)
         stand_in.kernels = self  # type: ignore[assignment]
         return stand_in
 

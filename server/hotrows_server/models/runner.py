@@ -62,7 +62,11 @@ class Runner:
         self._forgets = False
         # For metrics, which read them at any time.
         self.runs = {"compiled": 0, "graph": 0, "kernels": 0}
-        self.programs = self.nbytes = 0
+        self.nbytes = 0
+
+    @property
+    def programs(self) -> int:
+        return len(self._programs)
 
     def run(
         self,
@@ -159,7 +163,6 @@ class Runner:
         ):
             _, oldest = programs.popitem(last=False)
             nbytes, kernels = nbytes - oldest.nbytes, kernels - oldest.kernels
-        self.programs = len(programs)
         if self._buffers is not None:
             nbytes += self._buffers[0].nbytes + self._computer.backend.kernels.graph_bytes()
         self.nbytes = nbytes

@@ -3,6 +3,9 @@
 import functools
 import math
 import operator
+from typing import Any
+
+import numpy as np
 
 from hotrows import InvalidRequest
 from hotrows._dtypes import FLOAT32, INT32, INT64, dense_dtype
@@ -105,13 +108,17 @@ def _pow(base: Array, exponent: Array) -> Array:
     return converted(power, base.dtype)
 
 
+def cast_dtype(what: str, to: int) -> np.dtype[Any]:
+    if to not in CAST_TO:
+        known = ", ".join(f"{number} ({name})" for number, name in CAST_TO.items())
+        raise InvalidRequest(f"{what} must be one of {known}, not {to}")
+    return dense_dtype(CAST_TO[to])
+
+
 @op("Cast")
 def _cast(x: Array, *, to: int, saturate: Flag = ON, round_mode: str = "up") -> Array:
     """The last two attributes are for 8-bit floats alone."""
-    if to not in CAST_TO:
-        known = ", ".join(f"{number} ({name})" for number, name in CAST_TO.items())
-        raise InvalidRequest(f"to must be one of {known}, not {to}")
-    return converted(x, dense_dtype(CAST_TO[to]))
+    return converted(x, cast_dtype("to", to))
 
 
 @op("CastLike")

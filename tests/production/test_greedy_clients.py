@@ -118,6 +118,31 @@ def test_a_refused_client_holds_back_for_a_moment(monkeypatch):
     assert backoff.refusal() is None
 
 
+def test_calls_that_wait_for_a_stream_count_against_a_refused_client(server, monkeypatch):
+    backoff = Backoff()
+    monkeypatch.setattr("hotrows._transport.channel.Backoff", lambda: backoff)
+    monkeypatch.setattr("hotrows._transport.backoff._SECONDS", 600)
+    monkeypatch.setattr("hotrows._transport.asyncio_channel._OPENINGS", 0)  # No turn ever comes.
+    lookup = [hotrows.Lookup("T", [0])]
+
+    async def pile_up():
+        async with hotrows.aio.connect(server.address, timeout=30, lanes=False) as db:
+            with pytest.raises(hotrows.Timeout):
+                await db.read(lookup, timeout=0.05)
+            assert not backoff.waiting
+            calls = [asyncio.create_task(db.read(lookup)) for _ in range(8)]
+            await asyncio.to_thread(until, lambda: len(backoff.waiting) == 8)
+            backoff.refused(hotrows.Overloaded("the queue is full"))
+            with pytest.raises(hotrows.Overloaded, match="the queue is full"):
+                await db.read(lookup)
+            for call in calls:
+                call.cancel()
+            await asyncio.wait(calls)
+            assert backoff.refusal() is None and not backoff.waiting
+
+    asyncio.run(pile_up())
+
+
 def test_clients_take_turns_at_sending():
     async def pile_up():
         window, order = Window(), []

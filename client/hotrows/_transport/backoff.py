@@ -16,10 +16,13 @@ class Backoff:
     """Refusing a small request costs a server as much as answering it.
 
     So for a moment after a refusal, a client with many calls under way keeps to as many as that.
+    Calls that wait for a stream count towards it, or they would be a queue without a limit, which
+    goes on loading the server long after its callers have stopped.
     """
 
     def __init__(self) -> None:
         self.under_way: set[object] = set()
+        self.waiting: set[object] = set()
         self._most, self._until, self._refusal = 0, 0.0, ""
 
     def refused(self, refusal: Overloaded) -> str:
@@ -30,9 +33,9 @@ class Backoff:
 
     def refusal(self) -> str | None:
         """Return why another call is not to be sent, if it is not."""
-        if self._most and len(self.under_way) >= self._most and time.monotonic() < self._until:
-            return self._refusal
-        return None
+        if not self._most or len(self.under_way) + len(self.waiting) < self._most:
+            return None
+        return self._refusal if time.monotonic() < self._until else None
 
     def check(self) -> None:
         if (refusal := self.refusal()) is not None:

@@ -323,6 +323,7 @@ class Remote(Waiting, Transport):
                         or cause
                     )
             finally:
+                backoff.waiting.discard(send)
                 backoff.under_way.discard(send)
                 if stream is not None:
                     # Past the deadline, the watchdog may be about to cancel it.
@@ -374,9 +375,12 @@ class Remote(Waiting, Transport):
 
     async def _wait_turn(self, channel: Channel, call: object, deadline: float) -> Stream:
         """Return a stream, when none was idle. A call is under way once its turn has come."""
+        backoff = channel.backoff
+        backoff.waiting.add(call)
         async with channel.turn_to_open(deadline):
-            channel.backoff.check()
-            channel.backoff.under_way.add(call)
+            backoff.waiting.discard(call)
+            backoff.check()
+            backoff.under_way.add(call)
             if (stream := channel.idle.take()) is None:
                 headers = await self._open(stream := channel.open_stream(), deadline)
                 stream.vouches_for = channel.lanes

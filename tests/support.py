@@ -44,6 +44,11 @@ def need_gpu():
         (pytest.fail if os.environ.get("HOTROWS_TEST_REQUIRE_GPU") else pytest.skip)(why_no_gpu())
 
 
+def need_whole_gpu():
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        pytest.skip("it fills the GPU, which tests in parallel need; run it without -n")
+
+
 def need_tool(name):
     if (path := shutil.which(name)) is None:
         required = os.environ.get("HOTROWS_TEST_REQUIRE_TOOLS")

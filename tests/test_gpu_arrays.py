@@ -9,7 +9,7 @@ import torch
 import hotrows
 import hotrows_server
 from hotrows import SGD, Adagrad, InvalidRequest, Normal, Pool, Update
-from support import T, engine_of, make, need_gpu, rows_of, same_bits, until
+from support import T, engine_of, make, need_gpu, need_whole_gpu, rows_of, same_bits, until
 
 
 @pytest.fixture
@@ -134,6 +134,7 @@ def test_a_cpu_engine_takes_gpu_arrays(cp):
 
 @pytest.mark.slow
 def test_optimizer_state_that_does_not_fit(gpu):
+    need_whole_gpu()
     rows = int(gpu._status().memory_free_bytes * 0.4) // 2048
     table = gpu.create_table("t", dim=1024, num_rows=rows, dtype="float16", optimizer=Adagrad())
     small = make(gpu, optimizer=Adagrad())

@@ -11,7 +11,7 @@ import pytest
 
 import hotrows
 from hotrows import Adagrad, Adam, Delete, Lookup, Normal, Pool, Put, Update
-from support import contents, engine_of, same_bits, until
+from support import contents, engine_of, need_whole_gpu, same_bits, until
 
 MIB = 1 << 20
 
@@ -94,6 +94,7 @@ def test_queued_writes_give_the_same_bits_as_apart(local, key_type):
 def only_free(db, device, room):
     """Leave about this many bytes for tables."""
     if device == "cuda":
+        need_whole_gpu()
         free = db._status().memory_free_bytes
         db.create_table("ballast", dim=256, num_rows=(free - room - 128 * MIB) // 1024)
         yield

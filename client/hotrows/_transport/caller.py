@@ -1,0 +1,169 @@
+"""Gets a call through to a server: its stream, when to retry, and what a failure means."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from hotrows._errors import (
+    Error,
+    OutcomeUnknown,
+    Overloaded,
+    Timeout,
+    Unavailable,
+)
+from hotrows._transport.backoff import HeldBack
+from hotrows._transport.channel import (
+    EPOCH_HEADER,
+    LANE_HEADER,
+    LIMIT_HEADER,
+    CallFailed,
+    Channel,
+    Stream,
+)
+from hotrows._transport.channels import Channels
+from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.waiting import Waiting
+
+_T = TypeVar("_T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
+# What gRPC makes of a connection that broke, or a server that died.
+_TRANSIENT = frozenset({"UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN", "OK"})
+
+
+class Caller(Waiting):
+    def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
+        self._endpoint = endpoint
+        self._address = endpoint.address
+        self._blocking = blocking
+        self._channels = Channels(endpoint, blocking)
+
+    async def close(self) -> None:
+        await self._channels.close()
+
+    async def _attempt(
+        self,
+        send: Callable[[Channel, Stream], Awaitable[_T]],
+        if_unknown: str | None,
+        retry_until: float,
+        deadline: float,
+        in_doubt: Callable[[], bool] = lambda: False,
+    ) -> _T:
+        """Run `send`, again if need be, but with `if_unknown` never once it may have been sent.
+
+        Nothing is sent before a stream is open, so a server that is down is a plain Unavailable.
+        Overloaded is final, except for a write that is `in_doubt`.
+        """
+        pause, cause = _FIRST_PAUSE, None
+        while True:
+            channel = self._channels.current()
+            if time.monotonic() >= retry_until:
+                raise self._gave_up(cause, deadline)
+            stream, refusal, reusable, backoff = None, None, False, channel.backoff
+            try:
+                backoff.check()
+                stream = channel.idle.take() or await self._wait_turn(channel, send, retry_until)
+                backoff.under_way.add(send)
+                result = await send(channel, stream)
+                reusable = channel.lanes.vouched = True
+                return result
+            except HeldBack as held:
+                refusal = str(held)
+            except Unavailable as error:
+                cause = str(error)
+            except Overloaded as error:
+                reusable, refusal = True, backoff.refused(error)
+            except Error:
+                reusable = channel.lanes.vouched = True
+                raise
+            except CallFailed as failure:
+                if isinstance(failure.refusal, Overloaded):
+                    refusal = backoff.refused(failure.refusal)
+                else:
+                    advice = None if stream is None else if_unknown
+                    cause = (
+                        self._retryable(failure, advice, deadline if stream else retry_until)
+                        or cause
+                    )
+            finally:
+                backoff.waiting.discard(send)
+                backoff.under_way.discard(send)
+                if stream is not None:
+                    # Past the deadline, the watchdog may be about to cancel it.
+                    if reusable and time.monotonic() < retry_until:
+                        channel.idle.put(stream)
+                    else:
+                        stream.cancel()
+            if refusal is not None:
+                if not in_doubt():
+                    raise Overloaded(refusal)
+                cause = refusal
+            await self._pause(pause, cause, retry_until)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _pause(self, seconds: float, cause: str | None, deadline: float) -> None:
+        """Between two tries."""
+        await self.sleep(max(0.0, min(seconds, deadline - time.monotonic())))
+
+    def _retryable(self, failure: CallFailed, advice: str | None, deadline: float) -> str | None:
+        """Return why the server is away, or None if time ran out; raise if retrying is wrong."""
+        if isinstance(failure.refusal, Unavailable):
+            return str(failure)
+        if failure.refusal is not None:
+            raise failure.refusal from None
+        expired = failure.status == "DEADLINE_EXCEEDED" or (
+            failure.status == "CANCELLED" and time.monotonic() >= deadline
+        )
+        if advice is not None:
+            why = "time ran out" if expired else f"the connection broke ({failure})"
+            raise OutcomeUnknown(
+                f"the change was sent to {self._address}, but {why} before its answer came; it "
+                f"may have applied, or may yet: {advice}"
+            ) from None
+        if expired:
+            return None
+        if failure.status not in _TRANSIENT:
+            raise Unavailable(
+                f"{self._address} answered {failure.status} ({failure}); is it a hotrows server?"
+            ) from None
+        return str(failure)
+
+    def _gave_up(self, cause: str | None, deadline: float) -> Error:
+        if cause is not None or deadline == math.inf:
+            return Unavailable(
+                f"{self._address} is unavailable ({cause or 'no answer'}); is `hotrows serve` "
+                f"running there{self._endpoint.tls_hint(cause or '')}?"
+            )
+        return Timeout(f"{self._address} did not answer in time, and nothing changed")
+
+    async def _wait_turn(self, channel: Channel, call: object, deadline: float) -> Stream:
+        """Return a stream, when none was idle. A call is under way once its turn has come."""
+        backoff = channel.backoff
+        backoff.waiting.add(call)
+        async with channel.turn_to_open(deadline):
+            backoff.waiting.discard(call)
+            backoff.check()
+            backoff.under_way.add(call)
+            if (stream := channel.idle.take()) is None:
+                headers = await self._open(stream := channel.open_stream(), deadline)
+                stream.vouches_for = channel.lanes
+                channel.lanes.hear(headers.get(LANE_HEADER))
+            return stream
+
+    async def _open(self, stream: Stream, deadline: float) -> dict[str, Any]:
+        """Return its headers."""
+        try:
+            headers = dict(tuple(await stream.headers(deadline) or ()))
+            if LIMIT_HEADER not in headers:
+                raise await stream.failure(deadline)
+            self._accept(headers)
+        except BaseException:
+            stream.cancel()
+            raise
+        stream.max_message_bytes = int(headers[LIMIT_HEADER])
+        stream.epoch = int(headers.get(EPOCH_HEADER, 0))
+        return headers
+
+    def _accept(self, headers: dict[str, Any]) -> None:
+        """Raise if a new stream leads to a server that is not to be used."""

@@ -33,9 +33,8 @@ async def settle(members: list[Member], reach_by: float, deadline: float) -> Non
         left = (await follow(member, first, reach_by, deadline)).staged
         if dead := staged[member].intersection(left).difference(first.staged):
             request = pb.DropSwitchesRequest(ids=dead)
-            with contextlib.suppress(
-                Denied
-            ):  # What a reader leaves does no harm but for its memory.
+            # What a reader leaves does no harm but for its memory.
+            with contextlib.suppress(Denied):
                 await member.call("DropSwitches", request, deadline, reach_by)
 
     results_of(list(staged), await leader.at_once(map(settle_one, staged)))

@@ -34,6 +34,7 @@ _Failures = dict[Member, Error]
 class _Progress:
     """Of one write. A shard that may have it must be sent the very same part again."""
 
+    name: str
     members: list[Member]
     versions: dict[int, int] = field(default_factory=dict)  # Of the shards that have it.
     unsure: _Failures = field(default_factory=dict)  # Those that may have it.
@@ -91,16 +92,16 @@ def _parts(plans: list[Plan], progress: _Progress) -> list[list[Plan]]:
     return [[each.part(member.index) for each in splits] for member in progress.members]
 
 
-def _unknown(name: str, progress: _Progress, failures: _Failures) -> OutcomeUnknown:
+def _unknown(progress: _Progress, failures: _Failures) -> OutcomeUnknown:
     advice = (
         "to have each shard apply it just once, pass its ops to this same client's write() "
-        f"with write_id={name!r}"
+        f"with write_id={progress.name!r}"
     )
     # A shard's own OutcomeUnknown has no id: it may have forgotten the write.
     if any(isinstance(each, OutcomeUnknown) and not each.write_id for each in failures.values()):
         advice = "sending it again may not settle it, since a shard cannot tell whether it has it"
     error = partly_made("the write", progress.versions, failures | progress.unsure, advice)
-    error.write_id = name
+    error.write_id = progress.name
     return error
 
 
@@ -115,7 +116,7 @@ class Writes:
         self, plans: list[Plan], write_id: str | None, deadline: float
     ) -> tuple[int, ...]:
         name = write_id or os.urandom(16).hex()
-        progress = self._unsettled.get(name) or _Progress(self._members)
+        progress = self._unsettled.get(name) or _Progress(name, self._members)
         if progress.members is not self._members:
             raise past_settling(name)
         if progress.begun and progress.outline != _outline(plans):
@@ -126,51 +127,41 @@ class Writes:
         if not progress.begun:
             await self._prepare(plans, progress, deadline)
         return await self._changes.run(
-            self._finish(plans, _parts(plans, progress), name, progress, deadline)
+            self._finish(plans, _parts(plans, progress), progress, deadline)
         )
 
     async def _finish(
-        self,
-        plans: list[Plan],
-        parts: list[list[Plan]],
-        name: str,
-        progress: _Progress,
-        deadline: float,
+        self, plans: list[Plan], parts: list[list[Plan]], progress: _Progress, deadline: float
     ) -> tuple[int, ...]:
         try:
-            failures = await self._drive(plans, parts, name, progress, deadline)
+            failures = await self._drive(plans, parts, progress, deadline)
         except Error as error:
             if not progress.begun:
                 raise
             failures = dict.fromkeys(progress.pending, error)
         finally:
-            self._remember(name, progress, plans)
+            self._remember(progress, plans)
         if not failures:
             return tuple(progress.versions[member.index] for member in self._members)
         if not progress.begun:
             raise named(failures, len(self._members), _NONE_APPLIED)
-        raise _unknown(name, progress, failures)
+        raise _unknown(progress, failures)
 
-    def _remember(self, name: str, progress: _Progress, plans: list[Plan]) -> None:
-        self._unsettled.pop(name, None)
+    def _remember(self, progress: _Progress, plans: list[Plan]) -> None:
+        self._unsettled.pop(progress.name, None)
         if progress.begun and progress.pending:
             progress.outline = progress.outline or _outline(plans)
-            self._unsettled[name] = progress
+            self._unsettled[progress.name] = progress
             if len(self._unsettled) > _MOST_UNSETTLED:
                 self._unsettled.pop(next(iter(self._unsettled.copy())), None)
 
     async def _drive(
-        self,
-        plans: list[Plan],
-        parts: list[list[Plan]],
-        name: str,
-        progress: _Progress,
-        deadline: float,
+        self, plans: list[Plan], parts: list[list[Plan]], progress: _Progress, deadline: float
     ) -> _Failures:
         """Send until each shard has the write, or return why some do not."""
         is_retry = progress.begun
         while True:
-            if not (failures := await self._send(parts, name, progress, deadline)):
+            if not (failures := await self._send(parts, progress, deadline)):
                 return {}
             if not is_retry and all(_ID_TAKEN in str(each) for each in failures.values()):
                 progress.versions.clear()  # The others took their parts for the earlier write's.
@@ -229,20 +220,20 @@ class Writes:
                 raise named(failures, len(members), _NONE_APPLIED)
 
     async def _send(
-        self, parts: list[list[Plan]], name: str, progress: _Progress, deadline: float
+        self, parts: list[list[Plan]], progress: _Progress, deadline: float
     ) -> _Failures:
         async def send(member: Member) -> None:
             left_out = progress.left_out.get(member.index, ())
             ops = [op for op in parts[member.index] if op.table not in left_out]
             try:
-                version = await member.write(ops, name, deadline)
+                version = await member.write(ops, progress.name, deadline)
             except OutcomeUnknown as error:
                 # Its advice is for a write to one server.
                 progress.unsure[member] = OutcomeUnknown(str(error).partition("; to apply it")[0])
                 raise
             except Error as error:
                 if is_stale(error):  # A shard looks for the id first, so it has not applied it.
-                    member.drop_doubt(name)
+                    member.drop_doubt(progress.name)
                     progress.unsure.pop(member, None)
                 raise
             assert isinstance(version, int)

@@ -87,7 +87,6 @@ class Caller(Waiting):
                         or cause
                     )
             finally:
-                backoff.waiting.discard(send)
                 backoff.under_way.discard(send)
                 if stream is not None:
                     # Past the deadline, the watchdog may be about to cancel it.
@@ -141,15 +140,18 @@ class Caller(Waiting):
         """Return a stream, when none was idle. A call is under way once its turn has come."""
         backoff = channel.backoff
         backoff.waiting.add(call)
-        async with channel.turn_to_open(deadline):
-            backoff.waiting.discard(call)
-            backoff.check()
-            backoff.under_way.add(call)
-            if (stream := channel.idle.take()) is None:
-                headers = await self._open(stream := channel.open_stream(), deadline)
-                stream.vouches_for = channel.lanes
-                channel.lanes.hear(headers.get(LANE_HEADER))
-            return stream
+        try:
+            async with channel.turn_to_open(deadline):
+                backoff.waiting.discard(call)
+                backoff.check()
+                backoff.under_way.add(call)
+                if (stream := channel.idle.take()) is None:
+                    headers = await self._open(stream := channel.open_stream(), deadline)
+                    stream.vouches_for = channel.lanes
+                    channel.lanes.hear(headers.get(LANE_HEADER))
+                return stream
+        finally:
+            backoff.waiting.discard(call)  # If its turn never came.
 
     async def _open(self, stream: Stream, deadline: float) -> dict[str, Any]:
         """Return its headers."""

@@ -81,7 +81,7 @@ std::unique_lock<std::timed_mutex> Search::await_turn() const {
   while (!turn) {
     check_time();
     // By the system's clock, since ThreadSanitizer does not know the wait that uses the steady one.
-    turn.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(5));
+    if (turn.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(5))) break;
   }
   return turn;
 }

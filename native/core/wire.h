@@ -12,7 +12,7 @@ struct Envelope {
   double timeout = INFINITY;
   bool writes = false;
   std::optional<protobuf::Bytes> body;
-  std::optional<protobuf::Bytes> run;  // A RunModelRequest, in place of the body.
+  std::optional<protobuf::Bytes> run = {};  // A RunModelRequest, in place of the body.
 };
 
 Envelope parse_envelope(protobuf::Bytes message);

@@ -50,7 +50,7 @@ HOTROWS_SHARED float log(float x) {
   const float series = z * (2 / 3.0f + z * (2 / 5.0f + z * (2 / 7.0f + z * (2 / 9.0f))));
   const float finite = n * kLn2High + (f - (s * (f - series) - n * kLn2Low));
   const float special = x == 0 ? -INFINITY : x < 0 ? NAN : x;
-  return (x > 0) & (x < INFINITY) ? finite : special;
+  return ((x > 0) & (x < INFINITY)) ? finite : special;
 }
 #endif
 
@@ -97,11 +97,11 @@ HOTROWS_SHARED T power(T base, T exponent) {
 // Both give NaN if either is.
 template <class T>
 HOTROWS_SHARED T maximum(T a, T b) {
-  return (a > b) | (a != a) ? a : b;
+  return ((a > b) | (a != a)) ? a : b;
 }
 template <class T>
 HOTROWS_SHARED T minimum(T a, T b) {
-  return (a < b) | (a != a) ? a : b;
+  return ((a < b) | (a != a)) ? a : b;
 }
 
 }  // namespace hotrows::dense::math

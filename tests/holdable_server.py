@@ -28,7 +28,13 @@ from hotrows_server._rpc import gate, health
 from hotrows_server._store import Store
 from hotrows_server._workers import crew
 
-NVML_CALLS = ("nvmlInit", "nvmlDeviceGetUtilizationRates", "nvmlDeviceGetTemperature")
+NVML_CALLS = (
+    "nvmlInit",
+    "nvmlDeviceGetUtilizationRates",
+    "nvmlDeviceGetTemperature",
+    "nvmlDeviceGetPowerUsage",
+    "nvmlDeviceGetMemoryInfo",
+)
 
 if os.environ.get("FAKE_NVML"):  # So that the CPU backend has a GPU to lose.
     Engine.device_uuid = "GPU-fake"

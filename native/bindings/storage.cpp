@@ -174,7 +174,9 @@ void bind_storage(py::module_& module, EngineClass& engine, TableClass& table) {
   bind_transfers(module, engine, table);
   bind_log(engine);
   module.def("cached_pages", cached_pages);
-  module.def("host_free_bytes", [] { return host_memory().free; });
+  module.def(
+      "host_free_bytes", [](const std::string& root) { return host_memory(root).free; },
+      py::arg("root") = "/");
   module.def("join_crc32c", join_crc32c);
   module.def("crc32c", [](const py::buffer& buffer) {
     const py::buffer_info info = buffer.request();

@@ -3,14 +3,21 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/errors.h"
+#include "core/pages.h"
+#include "core/text.h"
+
 namespace hotrows {
 namespace {
 
+constexpr size_t kDriverPage = size_t{2} << 20;
+
 // Drivers give large blocks in whole pages, and cut small ones from a page by size.
 size_t footprint(size_t bytes) {
-  constexpr size_t kPage = size_t{2} << 20, kSmallest = 512;
-  if (bytes < kPage) return std::bit_ceil(std::max(bytes, kSmallest));
-  return std::max(bytes, (bytes + kPage - 1) / kPage * kPage);  // The sum may wrap.
+  constexpr size_t kSmallest = 512;
+  if (bytes < kDriverPage) return std::bit_ceil(std::max(bytes, kSmallest));
+  return std::max(bytes,
+                  (bytes + kDriverPage - 1) / kDriverPage * kDriverPage);  // The sum may wrap.
 }
 
 }  // namespace
@@ -72,6 +79,24 @@ Memory Backend::allocate(size_t bytes, Placement placement) {
     free(p);
     budget_.refund(charged);
   });
+}
+
+Memory Backend::require_staging(size_t bytes, const char* purpose, const char* advice) {
+  if (Memory block = allocate_staging(bytes)) return block;
+  throw OutOfMemory(text(purpose, " needs ", bytes_text(bytes), " of the host's memory, which has ",
+                         bytes_text(host_memory().free), " free",
+                         driver_refusal(bytes, Placement::kHost), "; ", advice));
+}
+
+std::string Backend::driver_refusal(double bytes, Placement placement) const {
+  const bool host = placement == Placement::kHost;
+  // Allocations are rounded up to whole pages, so one that nearly fits was not refused.
+  const double needed = bytes + kHeadroom + kDriverPage;
+  if (shares_host_memory() || needed > (host ? host_memory() : memory()).free) return "";
+  return host ? ", but NVIDIA's driver refused to pin it (WSL2 limits pinned memory to a part of "
+                "the host's)"
+              : ", but NVIDIA's driver refused it (under WSL2, Windows keeps back some of the "
+                "memory that the card reports as free)";
 }
 
 std::unique_ptr<Region> Backend::reserve(Placement placement) {

@@ -70,6 +70,11 @@ class Backend {
   // Both return null if there is no room.
   Memory allocate(size_t bytes, Placement placement);
   virtual Memory allocate_staging(size_t bytes) = 0;
+  // As `allocate_staging`, but throws OutOfMemory, saying what the memory was for and what to do.
+  Memory require_staging(size_t bytes, const char* purpose, const char* advice);
+  // For a message about an allocation that failed: the cause, if that is not a lack of free memory,
+  // as a clause that starts with a comma. Otherwise it is empty.
+  std::string driver_refusal(double bytes, Placement placement) const;
   // Null where memory cannot grow in place.
   std::unique_ptr<Region> reserve(Placement placement);
 

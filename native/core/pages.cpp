@@ -13,6 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kPage = 4096, kHugePage = size_t{2} << 20;
+constexpr size_t kUnknown = size_t{1} << 50;
 
 // The number that follows `key` in a file, or with no key the one that starts it.
 std::optional<size_t> read_number(const fs::path& path, const std::string& key = "") {
@@ -23,34 +24,55 @@ std::optional<size_t> read_number(const fs::path& path, const std::string& key =
   return in >> value ? std::optional(value) : std::nullopt;
 }
 
-void apply_cgroup(const fs::path& group, const char* limit_file, const char* usage_file,
-                  const char* cache_key, DeviceMemory& memory) {
-  const auto limit = read_number(group / limit_file);
-  if (!limit || *limit >= memory.total) return;
-  size_t used = read_number(group / usage_file).value_or(0);
-  used -= std::min(used, read_number(group / "memory.stat", cache_key).value_or(0));
-  memory = {std::min(memory.free, *limit - std::min(used, *limit)), *limit};
+// Where one version of cgroups keeps a group's memory limit and its use of memory.
+struct CgroupFiles {
+  const char *folder, *limit, *usage;
+  // The keys in memory.stat of what Linux frees rather than refuse an allocation. That includes the
+  // active page cache, where a file goes once it has been read twice, as recovery reads tables.
+  std::vector<const char*> reclaimable;
+};
+
+void apply_cgroup(const fs::path& group, const CgroupFiles& files, DeviceMemory& memory) {
+  const auto limit = read_number(group / files.limit);
+  // Version 1 writes a huge number for no limit.
+  if (!limit || *limit >= kUnknown) return;
+  size_t used = read_number(group / files.usage).value_or(0);
+  for (const char* key : files.reclaimable) {
+    used -= std::min(used, read_number(group / "memory.stat", key).value_or(0));
+  }
+  memory = {std::min(memory.free, *limit - std::min(used, *limit)), std::min(memory.total, *limit)};
+}
+
+// Takes a line of /proc/self/cgroup, which is "number:controllers:path".
+void apply_cgroups(const fs::path& root, const std::string& line, DeviceMemory& memory) {
+  static const CgroupFiles version_1{"sys/fs/cgroup/memory",
+                                     "memory.limit_in_bytes",
+                                     "memory.usage_in_bytes",
+                                     {"total_inactive_file", "total_active_file"}};
+  static const CgroupFiles version_2{"sys/fs/cgroup",
+                                     "memory.max",
+                                     "memory.current",
+                                     {"inactive_file", "active_file", "slab_reclaimable"}};
+  const size_t start = line.find(':') + 1, end = line.find(':', start);
+  const std::string controllers = line.substr(start, end - start);
+  if (!controllers.empty() && controllers != "memory") return;
+  const CgroupFiles& files = controllers.empty() ? version_2 : version_1;
+  // Any ancestor may hold the limit. The path starts with "/", which stands for the top group.
+  fs::path group = root / files.folder;
+  for (const fs::path& part : fs::path(line.substr(end + 1))) {
+    group /= part.relative_path();
+    apply_cgroup(group, files, memory);
+  }
 }
 
 }  // namespace
 
-DeviceMemory host_memory() {
-  constexpr size_t kUnknown = size_t{1} << 50;
-  DeviceMemory memory{read_number("/proc/meminfo", "MemAvailable:").value_or(kUnknown) * 1024,
-                      read_number("/proc/meminfo", "MemTotal:").value_or(kUnknown) * 1024};
-  const fs::path root = "/sys/fs/cgroup";
-  apply_cgroup(root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
-               "total_inactive_file", memory);
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    if (!line.starts_with("0::")) continue;
-    // Any ancestor may hold the limit. The path starts with "/", which stands for the root.
-    fs::path group = root;
-    for (const fs::path& part : fs::path(line.substr(3))) {
-      group /= part.relative_path();
-      apply_cgroup(group, "memory.max", "memory.current", "inactive_file", memory);
-    }
-  }
+DeviceMemory host_memory(const std::string& root) {
+  const fs::path meminfo = fs::path(root) / "proc/meminfo";
+  DeviceMemory memory{read_number(meminfo, "MemAvailable:").value_or(kUnknown) * 1024,
+                      read_number(meminfo, "MemTotal:").value_or(kUnknown) * 1024};
+  std::ifstream groups(fs::path(root) / "proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) apply_cgroups(root, line, memory);
   return memory;
 }
 

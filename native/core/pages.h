@@ -1,12 +1,15 @@
 // Host memory for tables.
 #pragma once
 
+#include <string>
+
 #include "core/memory.h"
 
 namespace hotrows {
 
-// The smaller of the machine's room and the container's.
-DeviceMemory host_memory();
+// The smaller of the machine's room and the container's. Tests give a `root` that has files of
+// their own in place of /proc and /sys.
+DeviceMemory host_memory(const std::string& root = "/");
 // Linux would grant more than it has, and kill the process on first use.
 bool host_has_room(size_t bytes);
 // Null if it would not fit.

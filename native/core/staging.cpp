@@ -1,9 +1,7 @@
 #include "core/staging.h"
 
+#include <algorithm>
 #include <bit>
-
-#include "core/errors.h"
-#include "core/text.h"
 
 namespace hotrows {
 namespace {
@@ -22,11 +20,7 @@ Memory StagingPool::take(size_t bytes) {
     idle_[size_class].pop_back();
     idle_bytes_ -= size;
   }
-  if (!block) block = backend_.allocate_staging(size);
-  if (!block) {
-    throw OutOfMemory(text("the host has no ", bytes_text(size),
-                           " of memory for this request; send fewer ids at a time"));
-  }
+  if (!block) block = backend_.require_staging(size, "this request", "send fewer ids at a time");
   std::byte* data = block.release();
   return Memory(data, [this, size_class, free = block.get_deleter()](std::byte* returned) {
     give_back(size_class, Memory(returned, free));

@@ -135,7 +135,8 @@ void Table::refuse(double bytes, const char* what, Placement placement,
                          host ? "the host" : backend_.device(), " has ", bytes_text(room.free),
                          " free of ", bytes_text(room.total),
                          !host && backend_.memory_limited() ? " (the server's --memory)" : "",
-                         ", of which requests keep ", bytes_text(kHeadroom), "; ", advice));
+                         ", of which requests keep ", bytes_text(kHeadroom),
+                         backend_.driver_refusal(bytes, placement), "; ", advice));
 }
 
 StepRule Table::next_step(std::optional<double> lr) {

@@ -146,8 +146,9 @@ void place_keys(Backend& backend, Table& table, std::span<const int64_t> keys) {
   if (keys.empty()) return;
   // To `rehash`, any list of cells is an index.
   const size_t most = std::min(keys.size(), kPiece / sizeof(Cell));
-  const Memory block = backend.allocate_staging((most * sizeof(Cell) + 127) / 128 * 128);
-  if (!block) throw std::bad_alloc();
+  const Memory block =
+      backend.require_staging((most * sizeof(Cell) + 127) / 128 * 128, "placing a table's keys",
+                              "drop a table that is in host memory");
   IndexView listed{.cells = reinterpret_cast<Cell*>(block.get())};
   for (size_t at = 0; at < keys.size(); at += most) {
     listed.cell_count = std::min(most, keys.size() - at);

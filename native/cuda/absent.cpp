@@ -1,4 +1,4 @@
-// Stands in for this folder in a build without nvcc.
+// Stands in for this folder in a build without CUDA.
 #include "core/backend.h"
 #include "core/errors.h"
 #include "dense/device.h"
@@ -8,7 +8,7 @@ namespace {
 
 [[noreturn]] void refuse() {
   throw Unavailable(
-      "hotrows was built without CUDA; put the CUDA toolkit's nvcc on PATH and install it again");
+      "hotrows was built without CUDA; to use a GPU, install it again where nvidia-smi lists one");
 }
 
 }  // namespace

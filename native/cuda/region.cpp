@@ -27,7 +27,9 @@ const Mapping& calls() {
 }
 
 bool had_room(CUresult status) {
-  if (status == CUDA_SUCCESS || status == CUDA_ERROR_OUT_OF_MEMORY) return status == CUDA_SUCCESS;
+  if (status == CUDA_SUCCESS) return true;
+  // Under WSL2 the driver says "not ready" when Windows will not give it the memory.
+  if (status == CUDA_ERROR_OUT_OF_MEMORY || status == CUDA_ERROR_NOT_READY) return false;
   throw DeviceError(text("mapping a table's memory: driver error ", status));
 }
 

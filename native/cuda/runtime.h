@@ -19,9 +19,10 @@ inline void check(cudaError_t status, const char* doing) {
                     cudaGetErrorName(status));
 }
 
-// As `check`, but returns false if there was no room.
+// As `check`, for an allocation, but returns false if there was no room. Under WSL2 the driver says
+// "not ready" when Windows will not give it the memory.
 inline bool had_room(cudaError_t status, const char* doing) {
-  if (status == cudaErrorMemoryAllocation) {
+  if (status == cudaErrorMemoryAllocation || status == cudaErrorNotReady) {
     cudaGetLastError();
     return false;
   }

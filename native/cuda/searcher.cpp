@@ -48,7 +48,10 @@ class CudaSearcher final : public Searcher {
     load_scan_kernels();
     load_contest_kernels();
     void* report = nullptr;
-    check(cudaHostAlloc(&report, sizeof(ContestReport), cudaHostAllocMapped), "pinning memory");
+    if (!had_room(cudaHostAlloc(&report, sizeof(ContestReport), cudaHostAllocMapped),
+                  "pinning memory")) {
+      throw OutOfMemory("NVIDIA's driver refused to pin the host memory that searches need");
+    }
     report_ = static_cast<ContestReport*>(report);
     spare_ = device.scratch(kSpareBytes, stream_.get());
     device.scratch_pool().add_stream(stream_.get());

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import platform
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -35,7 +36,7 @@ def _build(has_driver: bool) -> Finding:
         "build",
         "problem" if has_driver else "note",
         f"hotrows {hotrows.__version__} without CUDA",
-        "To use a GPU, put nvcc (CUDA 12 or 13) on PATH and install hotrows again.",
+        "To use a GPU, install hotrows again once nvidia-smi lists it, without HOTROWS_CUDA=OFF.",
     )
 
 
@@ -112,11 +113,28 @@ def _libraries() -> Iterator[Finding]:
             yield Finding(library.name, "note", found, advice)
 
 
+def _wsl(has_driver: bool) -> Iterator[Finding]:
+    if "microsoft" not in platform.release().lower():
+        return
+    if not has_driver:
+        advice = "Install NVIDIA's driver on Windows, and never a Linux driver inside WSL2."
+        yield Finding("WSL2", "note", "it takes the GPU's driver from Windows", advice)
+        return
+    yield Finding(
+        "WSL2",
+        "note",
+        "it limits pinned memory, and Windows keeps back some of the GPU's free memory",
+        "Tables with placement='host' are pinned, so expect OutOfMemory before the host is full. "
+        "The same goes for the card: set --memory to leave Windows a margin.",
+    )
+
+
 def diagnose() -> list[Finding]:
     driver = _load("libcuda.so.1")
     return [
         _build(driver is not None),
         _driver(driver, CUDA),
+        *_wsl(driver is not None),
         *_gpus(driver),
         _try_device("cpu", "cpu", "the fallback"),
         *_libraries(),

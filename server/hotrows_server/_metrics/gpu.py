@@ -14,6 +14,8 @@ from prometheus_client.registry import Collector
 _log = logging.getLogger("hotrows")
 
 _INTERVAL, _STALE = 2.0, 20.0  # Seconds.
+# Cards differ in what they measure, and both the driver and pynvml drop deprecated functions.
+_UNAVAILABLE = pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound, AttributeError
 
 _GAUGES: dict[str, tuple[str, Callable[[Any], float]]] = {
     "hotrows_gpu_utilization_ratio": (
@@ -55,10 +57,17 @@ class GpuCollector(Collector):
         if self._gpu is None:
             pynvml.nvmlInit()
             self._gpu = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
-        values = {}
+        values, failure = {}, None
         for name, (_, read) in _GAUGES.items():
-            with contextlib.suppress(pynvml.NVMLError_NotSupported):  # Cards differ.
+            try:
                 values[name] = read(self._gpu)
+            except _UNAVAILABLE:
+                pass
+            except pynvml.NVMLError as error:
+                failure = error
+        # One gauge that fails leaves the others. If they all do, NVML has lost the GPU.
+        if failure and not values:
+            raise failure
         return values
 
     def _sample(self) -> None:

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -43,11 +45,18 @@ def folders(root, count):
 
 
 def files_in(root):
-    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+    files = (path for path in root.rglob("*") if path.is_file() and path.name != "lock")
+    return {path: path.read_bytes() for path in files}
 
 
 def copy(sources, targets, cluster=None):
     return reshard(list(map(str, sources)), list(map(str, targets)), cluster, print)
+
+
+def assert_not_served(paths):
+    for path in paths:
+        with pytest.raises(StorageError, match="a reshard that did not finish; run it again"):
+            hotrows_server.open(path, device="cpu")
 
 
 @pytest.fixture(scope="module")
@@ -136,13 +145,42 @@ def test_a_failure_leaves_nothing_and_can_be_tried_again(root, monkeypatch):
         patch.setattr(copying, "_write", fail_at_the_second)
         copy(folders(root, 3), folders(root, 2))
     assert not files_in(root / "2")
+    assert_not_served(folders(root, 2))
     assert sum(copy(folders(root, 3), folders(root, 2)).rows["dense"]) == 101
 
 
-def test_what_a_killed_reshard_leaves_is_not_served(tmp_path):
-    (tmp_path / "reshard-scratch").mkdir()
-    with pytest.raises(StorageError, match="a reshard that was killed"):
-        hotrows_server.open(tmp_path, device="cpu")
+@pytest.mark.parametrize("step", ["_write", "write_receipts", "open_to_servers"])
+def test_a_reshard_that_is_killed_is_not_served_and_can_be_run_again(original, root, step):
+    program = f"""
+import os
+from hotrows_server._reshard import copying
+copying.{step} = lambda *_: os._exit(9)
+copying.reshard({folders(root, 3)}, {folders(root, 2)}, None, print)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 9
+    assert_not_served(folders(root, 2))
+    copy(folders(root, 3), folders(root, 2))
+    copy(folders(root, 2), [root / "whole"])
+    with hotrows_server.open(root / "whole", device="cpu") as db:
+        assert everything(db, root) == original[1]
+
+
+def test_a_finished_reshard_may_be_run_again_and_keeps_later_writes(root):
+    first = copy(folders(root, 3), [root / "whole"])
+    with hotrows_server.open(root / "whole", device="cpu") as db:
+        db.table("tiny").put([0], [[7]])
+    before = files_in(root)
+    assert copy(folders(root, 3), [root / "whole"]) == first
+    assert files_in(root) == before
+
+
+def test_a_reshard_is_not_taken_for_finished_once_its_sources_have_changed(root):
+    with hotrows_server.open(folders(root, 1)[0], device="cpu") as db:
+        db.table("tiny").put([0], [[7]])
+    before = files_in(root)
+    with pytest.raises(Conflict, match="the old shards have been served since"):
+        copy(folders(root, 1), folders(root, 3))
+    assert files_in(root) == before
 
 
 def test_a_damaged_source_is_named(root):

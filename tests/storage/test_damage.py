@@ -131,7 +131,7 @@ def test_a_file_that_is_removed_under_a_server_is_made_up_for(data, device, patt
         until(lambda: path.name not in (data / "manifest.json").read_text())
         until(takes_a_write)
         assert f"{path.name}' is missing" in caplog.text
-        until(lambda: len(list(data.iterdir())) == 5)  # The old files are gone.
+        until(lambda: len(list(data.glob("*.*"))) == 5)  # The old files are gone.
         killed, held = copy_of(data), dump(db)
     assert not differences(dump_of(killed, device), held)
     assert keys_in(killed, device) == [A, B, C]

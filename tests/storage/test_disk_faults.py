@@ -186,7 +186,8 @@ def test_any_one_call_of_any_change_may_fail(start, disk, device):
     assert not differences(dump_of(disk.after_cut(), device), dump(db))
     db.snapshot()
     suffixes = sorted(file.suffix for file in disk.path.iterdir())
-    assert suffixes == [".ids", ".json", ".log", ".safetensors"], "failures left files behind"
+    # The lock file has no suffix.
+    assert suffixes == ["", ".ids", ".json", ".log", ".safetensors"], "failures left files behind"
 
 
 def test_files_that_cannot_be_removed_go_later(start, disk):

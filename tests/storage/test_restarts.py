@@ -1,7 +1,11 @@
 """What outlasts a restart, and how a server behaves while it starts."""
 
+import contextlib
+import fcntl
 import itertools
+import os
 import signal
+import stat
 import subprocess
 import sys
 
@@ -25,6 +29,7 @@ from storage_support import (
 import hotrows
 import hotrows_server
 from hotrows import SGD, Conflict, Update
+from hotrows_server._store.directory import Directory
 from support import HoldableServer, contents, make, need_gpu, rows_of, until
 
 SERVING, NOT_SERVING = 1, 2
@@ -152,6 +157,33 @@ def test_a_directory_has_one_user_at_a_time(start, disk, device):
         assert db.table("T")[0].tolist() == [9, 9]
 
 
+def test_a_second_host_is_refused_on_nfs(tmp_path, monkeypatch):
+    def flock(fd, operation, real=fcntl.flock):
+        """As on NFS, no other host sees a directory's lock, and a file's needs the right mode."""
+        if stat.S_ISREG(os.fstat(fd).st_mode):
+            writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+            assert writable or not operation & fcntl.LOCK_EX
+            real(fd, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with hotrows_server.open(tmp_path, device="cpu") as db:
+        make(db)
+        for read_only in (False, True):
+            with pytest.raises(Conflict, match="in use by another hotrows"):
+                Directory(tmp_path, read_only=read_only)
+    with contextlib.closing(Directory(tmp_path, read_only=True)), pytest.raises(Conflict):
+        hotrows_server.open(tmp_path, device="cpu")
+    with hotrows_server.open(tmp_path, device="cpu") as db:
+        assert db.tables() == ["T"]
+
+
+def test_removing_the_lock_file_lets_no_second_server_in(tmp_path):
+    with hotrows_server.open(tmp_path, device="cpu"):
+        (tmp_path / "lock").unlink()
+        with pytest.raises(Conflict, match="in use by another hotrows"):
+            hotrows_server.open(tmp_path, device="cpu")
+
+
 def test_nothing_is_served_until_recovery_ends(start, disk, killed):
     disk.rule(Action.HOLD, Call.OPEN, "*.log")
     server = start()
@@ -202,7 +234,7 @@ def test_a_server_that_cannot_recover_exits_and_names_the_file(start, disk, kill
     disk.rule(Action.FAIL, Call.OPEN, name := only(disk.path, "*-half.safetensors").name)
     server = start()
     assert server.wait() == 1 and f"cannot read {name}: input/output error" in server.log()
-    assert not list(disk.records())
+    assert [record.name for record in disk.records()] == ["lock"]
 
 
 def test_read_only_writes_nothing(start, disk, killed):

@@ -75,8 +75,8 @@ def test_a_snapshot_rewrites_only_the_tables_that_changed(data, device):
         busy.update([0], [[1, 1]])
         db.snapshot()
         after = set(data.iterdir())
-    assert before & after == {data / "manifest.json", only(data, "*-still.safetensors")}
-    assert len(before) == len(after) == 5
+    assert before & after == {data / "lock", data / "manifest.json", only(data, "*-still.*")}
+    assert len(before) == len(after) == 6
 
 
 def test_a_clean_stop_leaves_no_log_to_replay(start, disk):

@@ -34,4 +34,4 @@ def reshard(
     for index, path in enumerate(to):
         option = f"with --shard {index}/{len(to)}" if len(to) > 1 else "without --shard"
         rows = sum(counts[index] for counts in outcome.rows.values())
-        print(f"{path!a} has {rows:,} rows; serve it {option}")
+        print(f"{path!a} was given {rows:,} rows; serve it {option}")

@@ -3,18 +3,24 @@
 import contextlib
 import dataclasses
 import os
-import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from hotrows import Conflict, InvalidRequest, StorageError
+from hotrows import InvalidRequest, StorageError
 from hotrows._shards.owners import MAX_SHARDS
 from hotrows._shards.survey import AUTOMATIC
 from hotrows_server._engine import open_engine
 from hotrows_server._reshard.sources import in_order, manifest_of
 from hotrows_server._reshard.spill import Spill, deal
+from hotrows_server._reshard.targets import (
+    Outcome,
+    fingerprint,
+    finished,
+    new_directory,
+    open_to_servers,
+    write_receipts,
+)
 from hotrows_server._store import Store
 from hotrows_server._store.directory import RESHARD_SCRATCH, Directory, Lease
 from hotrows_server._store.entry import Entry
@@ -28,12 +34,6 @@ from hotrows_server._store.table_files import write_table
 Say = Callable[[str], None]
 
 
-class Outcome(NamedTuple):
-    cluster: str | None
-    rows: dict[str, list[int]]
-    """For each table, on each new shard."""
-
-
 @dataclasses.dataclass
 class _Moving:
     """A live table, or one that is kept for a rollback."""
@@ -43,30 +43,6 @@ class _Moving:
     saved: Saved
     spills: list[Spill]
     steps: set[int] = dataclasses.field(default_factory=set)
-
-
-def _clear(path: Path) -> None:
-    for each in path.iterdir():
-        if each.name == RESHARD_SCRATCH:
-            shutil.rmtree(each, ignore_errors=True)
-        elif each.name != "lost+found":
-            each.unlink()
-
-
-@contextlib.contextmanager
-def _new_directory(path: str) -> Iterator[Directory]:
-    """Yield an empty one, which is empty again after a failure."""
-    with contextlib.suppress(OSError, ValueError):  # Which opening it will name.
-        if set(os.listdir(os.path.expanduser(path))) - {"lost+found"}:
-            raise Conflict(f"{path!a} is not empty; give a new directory for each new shard")
-    with contextlib.closing(Directory(path)) as directory:
-        try:
-            (directory.path / RESHARD_SCRATCH).mkdir()
-            yield directory
-        except BaseException:
-            with contextlib.suppress(OSError):
-                _clear(directory.path)
-            raise
 
 
 def _read(source: Directory, tables: list[_Moving]) -> int:
@@ -106,7 +82,6 @@ def _write(lease: Lease, place: Place, tables: list[_Moving], model: Manifest) -
         else:
             previous[table.name] = saved
         del entry, image
-    shutil.rmtree(lease.directory.path / RESHARD_SCRATCH)
     return Manifest(
         engine.epoch,
         model.version,
@@ -152,9 +127,7 @@ def _new_name(old: Place | None, asked: str | None) -> str:
     return asked or kept or f"{AUTOMATIC}{os.urandom(6).hex()}"
 
 
-def _copy(
-    sources: list[Directory], targets: list[Directory], cluster: str, say: Say
-) -> list[_Moving]:
+def _copy(sources: list[Directory], targets: list[Directory], cluster: str, say: Say) -> Outcome:
     model, versions = manifest_of(sources[0]), []
     tables = _listing(model, targets)
     for source in sources:
@@ -173,10 +146,10 @@ def _copy(
             say(f"writing {target}")
             lease = leases.enter_context(Lease(target))
             manifests.append(_write(lease, Place(index, len(targets), cluster), tables, model))
-        # Last, since a server refuses files that have no manifest.
         for target, manifest in zip(targets, manifests, strict=True):
             target.commit(manifest)
-    return tables
+    rows = {each.name: [spill.count for spill in each.spills] for each in tables if each.live}
+    return Outcome(cluster if len(targets) > 1 else None, rows)
 
 
 def reshard(
@@ -198,14 +171,19 @@ def reshard(
             )
         if any(model.previous_models.values()):
             say("warning: a rollback will not bring back the models that the last release replaced")
-        name = _new_name(model.shard, cluster)
+        identity = fingerprint(old, len(targets), cluster)
         try:
-            new = [stack.enter_context(_new_directory(path)) for path in targets]
-            tables = _copy(old, new, name, say)
+            if outcome := finished(targets, identity):
+                say("this reshard has finished before, so the new directories stay as they are")
+            else:
+                with contextlib.ExitStack() as opened:
+                    new = [opened.enter_context(new_directory(path)) for path in targets]
+                    outcome = _copy(old, new, _new_name(model.shard, cluster), say)
+                    write_receipts(new, identity, outcome)
+            open_to_servers(targets)
         except OSError as error:
             where = f"{error.filename!a}" if error.filename else "the new directories"
             raise StorageError(
                 f"cannot write {where}: {error.strerror or error}; the old ones are as they were"
             ) from None
-    rows = {each.name: [spill.count for spill in each.spills] for each in tables if each.live}
-    return Outcome(name if len(targets) > 1 else None, rows)
+    return outcome

@@ -1,6 +1,7 @@
 """A data directory: its lock, its manifest, and which of its files are still needed."""
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import logging
@@ -21,7 +22,9 @@ from hotrows_server._store.threads import later
 
 _log = logging.getLogger("hotrows")
 
-_MANIFEST, _NEXT_MANIFEST = "manifest.json", "manifest.json.new"
+MANIFEST, _NEXT_MANIFEST = "manifest.json", "manifest.json.new"
+LOCK = "lock"
+# A directory has this folder from the start of a reshard into it until all its shards are whole.
 RESHARD_SCRATCH = "reshard-scratch"
 RESTORE = "restore the directory from a backup (see docs/storage.md)"
 
@@ -42,6 +45,11 @@ def _cause(error: OSError) -> str:
     return text[:1].lower() + text[1:]
 
 
+def _close_all(descriptors: list[int]) -> None:
+    for fd in descriptors:
+        os.close(fd)
+
+
 def _make(path: Path) -> None:
     if not path.exists():
         _make(path.parent)
@@ -56,7 +64,9 @@ class Directory:
     directory, such as a backup that is being restored.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, read_only: bool = False, reshard_target: bool = False
+    ) -> None:
         if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path):
             raise InvalidRequest(f"the data directory must be a path, not {brief(path)}")
         self.path = Path(os.path.expanduser(path)).absolute()
@@ -76,12 +86,13 @@ class Directory:
             self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise StorageError(f"cannot open data directory {self}: {_cause(error)}") from None
-        self._close = weakref.finalize(self, os.close, self._fd)
+        self._locked = [self._fd]
+        self._close = weakref.finalize(self, _close_all, self._locked)
         self._close.atexit = False  # A last snapshot may need it.
         try:
             with self.doing("open it"):
                 self._take_lock()
-                self.found = self._read_manifest()
+                self.found = None if reshard_target else self._read_manifest()
                 numbers = [int(FILE_NAME.split(name)[1]) for name in self._files()]
         except BaseException:
             self.close()
@@ -93,13 +104,28 @@ class Directory:
         return ascii(str(self.path))
 
     def _take_lock(self) -> None:
+        """Lock both the directory and a file in it.
+
+        NFS shares only the locks of regular files between hosts. The directory's own lock covers
+        a lock file that is deleted, or that cannot be created.
+        """
+        flags, kind = os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX
+        if self.read_only:  # NFS gives an exclusive lock only on a file that is open for writing.
+            flags, kind = os.O_RDONLY, fcntl.LOCK_SH
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._locked.append(os.open(LOCK, flags, 0o666, dir_fd=self._fd))
+            fcntl.flock(self._locked[-1], kind | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Conflict(
                 f"data directory {self} is in use by another hotrows; stop that one, or give each "
                 "a directory of its own"
             ) from None
+        except OSError as error:
+            # Nobody holds a file that does not exist. A read-only server creates none, and on a
+            # full disk a server must still start, so that tables can be dropped.
+            if error.errno not in (errno.ENOENT, errno.ENOSPC, errno.EDQUOT):
+                raise
 
     def _files(self) -> list[str]:
         with self.opened(".", os.O_RDONLY) as fd:  # Threads cannot share a place in the listing.
@@ -123,7 +149,7 @@ class Directory:
                 return
             # Another change within the same tick of a coarse clock would leave the time as it is.
             settled = abs(time.time() - mtime) > 2
-            if self._size(_MANIFEST) is None:
+            if self._size(MANIFEST) is None:
                 self.removed, self.errors = True, self.errors + 1
                 self._check_usable()
             faults = {name: self._fault(name, size) for name, size in self._listed.items()}
@@ -152,19 +178,18 @@ class Directory:
             )
 
     def _read_manifest(self) -> Manifest | None:
+        if self._size(RESHARD_SCRATCH) is not None:
+            raise StorageError(f"{self} is from a reshard that did not finish; run it again")
         try:
-            manifest = Manifest.decode(self.read(_MANIFEST))
+            manifest = Manifest.decode(self.read(MANIFEST))
         except FileNotFoundError:
-            if self._size(RESHARD_SCRATCH) is not None:
-                advice = "empty the new directories, and run it again"
-                raise StorageError(f"{self} is from a reshard that was killed; {advice}") from None
             if self._files():
-                raise StorageError(f"{self} has data but no {_MANIFEST}; {RESTORE}") from None
+                raise StorageError(f"{self} has data but no {MANIFEST}; {RESTORE}") from None
             return None
         except NewerFormat as newer:
             raise StorageError(f"data directory {self} {newer}; upgrade hotrows") from None
         except ValueError as error:
-            raise self.damaged(_MANIFEST, str(error)) from None
+            raise self.damaged(MANIFEST, str(error)) from None
         # To lose what only a rollback needs is no reason to serve nothing.
         for file in manifest.files(live_only=True):
             if fault := self._fault(file.name, file.size):
@@ -228,7 +253,7 @@ class Directory:
                 file.write(manifest.encode())
                 file.flush()
                 os.fsync(fd)
-            os.replace(_NEXT_MANIFEST, _MANIFEST, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+            os.replace(_NEXT_MANIFEST, MANIFEST, src_dir_fd=self._fd, dst_dir_fd=self._fd)
         try:
             self.sync()
         except OSError as error:
@@ -261,7 +286,8 @@ class Directory:
 
     def close(self) -> None:
         if self._close.alive:
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
+            for fd in self._locked:
+                fcntl.flock(fd, fcntl.LOCK_UN)
             self._close()
 
 

@@ -1,0 +1,96 @@
+"""The new directories of a reshard.
+
+No server opens one until all are whole, and a receipt in each lets a finished reshard be run again.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hotrows import Conflict
+from hotrows._formats.paths import sync_folder
+from hotrows_server._reshard.sources import manifest_of
+from hotrows_server._store.directory import LOCK, MANIFEST, RESHARD_SCRATCH, Directory
+from hotrows_server._store.manifest import FILE_NAME
+
+_RECEIPT = "resharded.json"
+
+
+class Outcome(NamedTuple):
+    cluster: str | None
+    rows: dict[str, list[int]]
+    """For each table, on each new shard."""
+
+
+def fingerprint(sources: Sequence[Directory], count: int, cluster: str | None) -> str:
+    """Identify a reshard by its arguments and by the state of its sources."""
+    digest = hashlib.sha256(json.dumps([count, cluster]).encode())
+    for source in sources:
+        digest.update(source.read(MANIFEST))
+        # A write is the one change that leaves the manifest as it is.
+        for log in manifest_of(source).logs:
+            digest.update(b"%d," % (source.path / log.name).stat().st_size)
+    return digest.hexdigest()
+
+
+def _clear(path: Path) -> None:
+    """Remove what a reshard wrote, apart from the empty scratch folder that keeps servers out."""
+    for each in path.iterdir():
+        if each.name in (MANIFEST, _RECEIPT) or FILE_NAME.fullmatch(each.name):
+            each.unlink()
+    for each in (path / RESHARD_SCRATCH).iterdir():
+        each.unlink()
+
+
+@contextlib.contextmanager
+def new_directory(path: str) -> Iterator[Directory]:
+    """Yield an empty directory. An unfinished reshard's files were never served, and so go."""
+    with contextlib.suppress(OSError, ValueError):  # Opening it will name the cause.
+        names = set(os.listdir(os.path.expanduser(path))) - {"lost+found", LOCK}
+        if names and RESHARD_SCRATCH not in names:
+            why = "is not empty"
+            if _RECEIPT in names:
+                why += ": it is from another reshard, or the old shards have been served since"
+            raise Conflict(f"{path!a} {why}; give a new directory for each new shard")
+    with contextlib.closing(Directory(path, reshard_target=True)) as directory:
+        (directory.path / RESHARD_SCRATCH).mkdir(exist_ok=True)
+        _clear(directory.path)
+        try:
+            yield directory
+        except BaseException:
+            with contextlib.suppress(OSError):
+                _clear(directory.path)
+            raise
+
+
+def write_receipts(targets: Sequence[Directory], reshard: str, outcome: Outcome) -> None:
+    """Call it once every directory has its manifest."""
+    for index, target in enumerate(targets):
+        receipt = {"reshard": reshard, "index": index, "outcome": outcome._asdict()}
+        with target.creating(_RECEIPT) as fd, open(fd, "w", closefd=False) as file:
+            json.dump(receipt, file)
+
+
+def finished(paths: Sequence[str], reshard: str) -> Outcome | None:
+    """Return the outcome if this very reshard has filled these directories."""
+    try:
+        for index, path in enumerate(Path(os.path.expanduser(each)) for each in paths):
+            receipt = json.loads((path / _RECEIPT).read_bytes())
+            same = (receipt["reshard"], receipt["index"]) == (reshard, index)
+            if not same or not (path / MANIFEST).exists():
+                return None
+    except (OSError, ValueError):
+        return None
+    return Outcome(**receipt["outcome"])
+
+
+def open_to_servers(paths: Sequence[str]) -> None:
+    for path in (Path(os.path.expanduser(each)) for each in paths):
+        if (path / RESHARD_SCRATCH).exists():
+            shutil.rmtree(path / RESHARD_SCRATCH)
+            sync_folder(path)

@@ -24,8 +24,11 @@ target_link_libraries(engine PUBLIC Threads::Threads)
 # change no result.
 target_compile_options(engine PUBLIC
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+# Parsing these headers would otherwise be half of most files' time.
+target_precompile_headers(engine PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/native/standard.h>")
 # Matrix products are no part of a table's bits, and would take twice as long.
-set_source_files_properties(native/cpu/dense/matmul.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(native/cpu/dense/matmul.cpp PROPERTIES
+  COMPILE_OPTIONS -ffp-contract=fast SKIP_PRECOMPILE_HEADERS ON)
 
 string(TOUPPER "${HOTROWS_CUDA}" HOTROWS_CUDA)
 if(HOTROWS_CUDA)
@@ -46,7 +49,6 @@ if(usable_nvcc)
     set(CMAKE_CUDA_ARCHITECTURES ${HOTROWS_CUDA_ARCHITECTURES})
   endif()
   enable_language(CUDA)
-  find_package(CUDAToolkit 12 REQUIRED)
   string(REGEX REPLACE "-(real|virtual)" "" architectures "${CMAKE_CUDA_ARCHITECTURES}")
   string(REGEX REPLACE "([0-9]+)" "sm_\\1" architectures "${architectures}")
   string(REPLACE ";" " " architectures "${architectures}")
@@ -57,11 +59,14 @@ if(usable_nvcc)
   target_sources(engine PRIVATE ${cuda_sources})
   set_target_properties(engine PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
-  set_source_files_properties(native/cuda/backend.cpp PROPERTIES
+  set_source_files_properties(native/cuda/backend.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
     COMPILE_DEFINITIONS "HOTROWS_CUDA_ARCHITECTURES=\"${architectures}\"")
   target_compile_options(engine PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;--threads=0>")
-  target_link_libraries(engine PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
+  # CMake links the static cudart by itself. FindCUDAToolkit would also insist on libcudart.so,
+  # which the compiler from PyPI lacks.
+  target_include_directories(engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(engine PUBLIC ${CMAKE_DL_LIBS})
 elseif(HOTROWS_CUDA AND NOT HOTROWS_CUDA STREQUAL "AUTO")
   message(FATAL_ERROR "HOTROWS_CUDA is ON, but there is no working nvcc 12 or later. Put one on PATH, or set CUDACXX.")
 else()
@@ -76,23 +81,19 @@ target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
 install(TARGETS _native DESTINATION hotrows_server)
 
 if(HOTROWS_QUICK_BUILD)
-  # Most of a file's time goes on the standard headers, which nvcc reads three times over. So the
-  # first file of each folder includes the others in its language. (CMake's own unity build defeats
-  # ccache.) These stay apart, for their own flags or for a private name that a neighbour also has.
-  set(apart cpu/dense/matmul.cpp cuda/backend.cpp cuda/read.cu cuda/dense/cudnn_convolution.cpp
-    cuda/dense/map.cu cuda/dense/transpose.cu)
+  # Most of a file's time goes on the standard headers, which nvcc reads three times over. So each
+  # folder is compiled as one unit. These files stay apart, for a private name that a neighbour also
+  # has. CMake itself keeps apart those with flags of their own.
+  set(apart cuda/read.cu cuda/dense/cudnn_convolution.cpp cuda/dense/map.cu cuda/dense/transpose.cu)
+  set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   get_target_property(sources engine SOURCES)
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source)
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR}/native OUTPUT_VARIABLE name)
-    string(REGEX REPLACE "[^/]+\\." "" unit ${name})
-    if(name IN_LIST apart)
-      continue()
-    elseif(DEFINED first_${unit})
-      set_property(SOURCE ${first_${unit}} APPEND PROPERTY COMPILE_OPTIONS -include ${name})
-      set_property(SOURCE ${source} PROPERTY HEADER_FILE_ONLY ON)
-    else()
-      set(first_${unit} ${source})
+    if(NOT name IN_LIST apart)
+      cmake_path(GET name PARENT_PATH folder)
+      string(MAKE_C_IDENTIFIER ${folder} group)
+      set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${group})
     endif()
   endforeach()
   # The engine's C++ stays optimised: the tests are of the code that the vectoriser makes.

@@ -1,5 +1,4 @@
 // The bindings are one unit, since most of each file's time would go on compiling pybind11 again.
-// CMake's own unity build names files by absolute path, which defeats ccache.
 #include "bindings/arrays.cpp"
 #include "bindings/buffer.cpp"
 #include "bindings/compute.cpp"

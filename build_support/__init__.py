@@ -1,0 +1,1 @@
+"""Chooses a CUDA compiler and builds hotrows. It runs before any dependency is installed."""

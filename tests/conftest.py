@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,8 +7,10 @@ from hypothesis import HealthCheck, settings
 
 import hotrows
 import hotrows_server
+import quick_suite
 from examples.local_server import LocalServer, LocalShards
 from support import (
+    QUICK,
     REMOTE_TRANSPORTS,
     TRANSPORTS,
     HoldableServer,
@@ -28,8 +31,19 @@ for name in list(os.environ):
 
 
 @pytest.hookimpl(trylast=True)  # After pytest has grouped the tests by device.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if QUICK:
+        repeated = quick_suite.repeated(items)
+        config.hook.pytest_deselected(items=list(repeated))
+        items[:] = [item for item in items if item not in repeated]
     items.sort(key=lambda item: not item.get_closest_marker("sleeps"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """List the skips by reason. With -rs, a missing GPU would take hundreds of lines."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count:>5} {reason}")
 
 
 @pytest.fixture

@@ -24,9 +24,8 @@ T = [[1, 2], [3, 4], [5, 6], [7, 8]]
 # "grpc" and "aio" read by gRPC, and "workers" does so from a server that has them.
 REMOTE_TRANSPORTS = ["grpc", "aio", "lane", "aio_lane"]
 TRANSPORTS = ["local", "grpc", "aio", "lane", "workers"]
-# For CI: the heaviest tests skip the variants that repeat most, and draw fewer examples.
+# `make test` sets it. It leaves out repeated combinations, and draws fewer examples.
 QUICK = bool(os.environ.get("HOTROWS_TEST_QUICK"))
-REPEATS = "HOTROWS_TEST_QUICK is set, and this case runs over another transport"
 
 
 @functools.cache
@@ -46,7 +45,7 @@ def need_gpu():
 
 def need_whole_gpu():
     if os.environ.get("PYTEST_XDIST_WORKER"):
-        pytest.skip("it fills the GPU, which tests in parallel need; run it without -n")
+        pytest.skip("it fills the GPU, which tests in parallel need; `make test-all` runs it")
 
 
 def need_tool(name):

@@ -133,6 +133,7 @@ def test_a_cpu_engine_takes_gpu_arrays(cp):
 
 
 @pytest.mark.slow
+@pytest.mark.whole_gpu
 def test_optimizer_state_that_does_not_fit(gpu):
     need_whole_gpu()
     rows = int(gpu._status().memory_free_bytes * 0.4) // 2048

@@ -9,7 +9,7 @@ from hotrows import _client
 from hotrows._shards.owners import owners_of
 from hotrows._strings import strings
 from hotrows.v1 import hotrows_pb2 as pb
-from support import QUICK, REPEATS, Awaited, open_client
+from support import QUICK, Awaited, open_client
 
 # Every transport has a dense table and a keyed one.
 CASES = [
@@ -33,10 +33,6 @@ CASES = [
 ]
 if not QUICK:
     CASES += [("aio_shards", "dense"), ("shards_lane", "keyed_host"), ("shards_lane", "int8")]
-
-
-def repeats(transport, layout):
-    return transport != "local" and layout in ("dense", "keyed")
 
 
 def spell(key):
@@ -95,9 +91,6 @@ def pytest_generate_tests(metafunc):
     cases = [case for case in CASES if only is None or case[1] in only.args]
     if metafunc.definition.get_closest_marker("floats"):
         cases = [case for case in cases if case[1] != "int8"]
-    if QUICK and metafunc.definition.get_closest_marker("heavy"):
-        repeat = pytest.mark.skip(REPEATS)
-        cases = [pytest.param(case, marks=repeat) if repeats(*case) else case for case in cases]
     metafunc.parametrize("case", cases, ids="-".join)
 
 

@@ -140,6 +140,7 @@ def test_requests_past_a_limit(db):
     assert not table[0].any()
 
 
+@pytest.mark.heavy
 @pytest.mark.only("dense", "keyed", "host", "keyed_host")
 def test_to_numpy_is_past_the_message_limit(db):
     table = db.create_table("t", dim=1000, num_rows=70_001, init=Uniform(-1, 1))

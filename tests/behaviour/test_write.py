@@ -76,6 +76,7 @@ def test_r9_one_id_100_000_times(db):
     assert rows_of(table) == [[1, 2], [3, 4], [-92.65625, 103.65625], [7, 8]]
 
 
+@pytest.mark.heavy
 def test_r10_small_steps_move_a_float16_row(db):
     table = make(db, [[1]], dtype="float16", optimizer=SGD(lr=1))
     for _ in range(1000):

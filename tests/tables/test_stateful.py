@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 
 from hotrows import SGD, Adagrad, Adam, Lookup, Normal, Pool
-from support import QUICK, REPEATS, TRANSPORTS
 
 DIM, KEYS = 6, 6000
 
@@ -50,11 +49,7 @@ class Model:
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_a_table_agrees_with_a_dict_and_torch(request, db, layout, optimizer):
-    # Each transport still meets each layout and each optimizer.
-    turn = list(LAYOUTS).index(layout) + list(OPTIMIZERS).index(optimizer)
-    if QUICK and request.node.callspec.params["db"] != TRANSPORTS[turn % len(TRANSPORTS)]:
-        pytest.skip(REPEATS)
+def test_a_table_agrees_with_a_dict_and_torch(db, layout, optimizer):
     rng = np.random.default_rng([len(layout), len(optimizer)])
     keys = rng.integers(-(2**63), 2**63, KEYS)
     keys[:5] = 0, -1, 1 << 32, -(2**63), 2**63 - 1

@@ -28,8 +28,20 @@ tokens:
   readKey: read_token  # Empty for no read token.
 
 tls:
-  secret: ""  # Holds tls.crt and tls.key, and turns TLS on.
+  enabled: true
+  secret: ""  # Holds tls.crt and tls.key. Empty makes one, with an authority of its own.
   clientCASecret: ""  # Holds ca.crt, and turns mutual TLS on.
+
+# Each list is the `from` of a NetworkPolicy's rule.
+networkPolicy:
+  enabled: true
+  clients:
+    - podSelector: {}
+  scrapers:
+    - podSelector: {}
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
 
 # The server's other options, such as HOTROWS_DURABILITY: async.
 env: {}

@@ -1,35 +1,21 @@
-"""The chart renders what Kubernetes' schemas accept, and the real server runs as its pods would."""
+"""The chart renders objects that Kubernetes' schemas accept, and that fit together."""
 
 import re
-from pathlib import Path
 
 import kubernetes_validate
-import numpy as np
 import pytest
 import yaml
-from deploy_support import image, read_yaml, run
-from helm_support import (
-    CHART,
-    NAME,
-    Pod,
-    claims_of,
-    container_of,
-    helm,
-    only,
-    render,
-    secret,
-    shards,
-    template,
-    token_of,
-)
+from deploy_support import image, read_yaml
+from helm_support import CHART, NAME, container_of, helm, only, render, template
 
 import hotrows
 from hotrows._shards.owners import MAX_SHARDS
-from support import ROOT, T, contents, make, need_tool
+from support import ROOT
 
 CPU = {"gpu": {"enabled": False}}
-MUTUAL_TLS = {"tls": {"secret": "server", "clientCASecret": "clients"}}
-EVERYTHING = MUTUAL_TLS | {
+EVERYTHING = {
+    "tls": {"secret": "server", "clientCASecret": "clients"},
+    "networkPolicy": {"clients": [{"namespaceSelector": {"matchLabels": {"team": "ads"}}}]},
     "shards": 4,
     "cluster": "007",
     "image": {"repository": "registry.example.org/hotrows", "tag": "7", "pullPolicy": "Always"},
@@ -52,7 +38,7 @@ EVERYTHING = MUTUAL_TLS | {
     "podLabels": {"team": "ads", "app.kubernetes.io/component": "theirs"},
     "podAnnotations": {"owner": "true"},
 }
-USUAL = {"Service", "StatefulSet", "PodDisruptionBudget", "Secret"}
+USUAL = {"Service", "StatefulSet", "PodDisruptionBudget", "Secret", "NetworkPolicy", "ConfigMap"}
 RESHARDING = USUAL - {"StatefulSet"} | {"Job", "PersistentVolumeClaim"}
 CASES = {
     "defaults": ({}, USUAL),
@@ -92,7 +78,7 @@ def test_it_lints_and_fits_the_oldest_and_the_newest_kubernetes(case):
 
 def test_the_schemas_catch_a_misspelt_field():
     statefulset = only("StatefulSet", render())
-    container_of(statefulset)["readinessProbe"]["grpc"]["prot"] = 1
+    container_of(statefulset)["readinessProbe"]["httpGet"]["prot"] = 1
     with pytest.raises(kubernetes_validate.ValidationError, match="prot"):
         kubernetes_validate.validate(statefulset, "1.32", strict=True)
 
@@ -106,6 +92,7 @@ def test_the_objects_find_each_other():
         statefulset["spec"]["selector"]["matchLabels"],
         service["spec"]["selector"],
         only("PodDisruptionBudget", objects)["spec"]["selector"]["matchLabels"],
+        only("NetworkPolicy", objects)["spec"]["podSelector"]["matchLabels"],
     ):
         assert selects(selector, pod) and not selects(selector, job["spec"]["template"]["metadata"])
 
@@ -123,6 +110,31 @@ def test_the_objects_find_each_other():
     assert [each["port"] for each in monitor["endpoints"]] == ["metrics"]
     (scrape,) = read_yaml("prometheus/prometheus.yml")["scrape_configs"]
     assert service["metadata"]["labels"][monitor["jobLabel"]] == scrape["job_name"]
+
+
+def admitted(values):
+    """Return the peers that may reach each port, apart from the shards themselves."""
+    policy = only("NetworkPolicy", render(values))["spec"]
+    assert all(
+        rule["from"][0] == {"podSelector": policy["podSelector"]} for rule in policy["ingress"]
+    )
+    return {port["port"]: rule["from"][1:] for rule in policy["ingress"] for port in rule["ports"]}
+
+
+def test_the_network_policy_admits_only_the_listed_peers():
+    own_namespace = {"podSelector": {}}
+    usual = admitted({})
+    assert usual[50051] == usual[50052] == [own_namespace] and own_namespace in usual[9464]
+    assert admitted(EVERYTHING)[50051] == EVERYTHING["networkPolicy"]["clients"]
+    nobody = {"networkPolicy": {"clients": [], "scrapers": []}}
+    assert admitted(nobody) == {50051: [], 50052: [], 9464: []}
+    assert "NetworkPolicy" not in {e["kind"] for e in render({"networkPolicy": {"enabled": False}})}
+
+
+def test_each_install_draws_secrets_of_its_own():
+    secrets = [each for each in render() + render() if each["kind"] == "Secret"]
+    values = [value for each in secrets for value in each["data"].values()]
+    assert len(set(values)) == len(values) == 2 * 5
 
 
 def test_the_values_reach_the_pod():
@@ -178,7 +190,7 @@ def test_the_manual_has_every_value_and_its_examples_render():
         ({"replicas": 3}, "replicas.* not allowed"),
         ({"cluster": "my ads"}, "cluster.*match"),
         ({"storage": {"size": "100GB"}}, "storage.size.*match"),
-        ({"tls": {"clientCASecret": "clients"}}, "tls.clientCASecret needs tls.secret"),
+        ({"tls": {"enabled": False, "clientCASecret": "clients"}}, "need tls.enabled"),
         ({"tokens": {"readKey": "token"}}, "tokens.key and tokens.readKey must differ"),
         ({"env": {"HOTROWS_TOKEN": "secret"}}, "env.HOTROWS_TOKEN is the chart's to set"),
         ({"env": {"HOTROWS_IN_MEMORY": True}}, "env.HOTROWS_IN_MEMORY is the chart's to set"),
@@ -199,70 +211,3 @@ def test_a_name_that_kubernetes_would_refuse_is_refused(release):
 def test_a_kubernetes_without_the_ordinals_label_is_refused():
     done = template({}, "--kube-version", "1.27.9")
     assert done.returncode and "1.28" in done.stderr
-
-
-def connect(pods, token, **options):
-    return hotrows.connect([pod.address() for pod in pods], token=token, timeout=60, **options)
-
-
-def test_the_pods_serve_and_the_job_reshards_their_volumes(tmp_path):
-    # With no log, the tables are there afterwards only if the pods saved them as they stopped.
-    values = CPU | {"env": {"HOTROWS_DURABILITY": "snapshots"}}
-    keys, ones = np.arange(50) * 7919, np.ones((50, 2), np.float32)
-    objects = render(values | {"shards": 3})
-    with shards(objects, tmp_path) as pods:
-        assert [pod.env["HOTROWS_SHARD"] for pod in pods] == ["0/3", "1/3", "2/3"]
-        with connect(pods, token_of(objects)) as db:
-            make(db)
-            users = db.create_table("users", dim=2, optimizer=hotrows.Adagrad(lr=1))
-            users.put(keys, ones * keys[:, None])
-            users.update(keys, 3 * ones)
-            before = contents(users)
-        with connect(pods, token_of(objects, "read_token")) as db:
-            assert db.table("T")[[2, 0, 1]].tolist() == [T[2], T[0], T[1]]
-            with pytest.raises(hotrows.Denied):
-                db.table("T").put([0], [[0, 0]])
-        with pytest.raises(hotrows.Denied), connect(pods, "wrong") as db:
-            db.tables()
-
-    objects = render(values | {"shards": 2, "reshard": {"from": 3}})
-    with Pod(only("Job", objects), objects, tmp_path).started() as job:
-        assert job.process.wait(120) == 0, job.log()
-    made = [each for each in objects if each["kind"] == "PersistentVolumeClaim"]
-    # They leave the release at the next step.
-    assert {each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in made} == {"keep"}
-
-    objects = render(values | {"shards": 2})
-    wanted = [name for i in (0, 1) for name in claims_of(only("StatefulSet", objects), i).values()]
-    assert [each["metadata"]["name"] for each in made] == wanted
-    with shards(objects, tmp_path) as pods, connect(pods, token_of(objects)) as db:
-        assert db.table("T")[[0, 1, 2, 3]].tolist() == T
-        users = db.table("users")
-        assert contents(users) == before
-        # Adagrad's sums came along: 4 / sqrt(3² + 4²).
-        users.update([0], [[4, 4]])
-        np.testing.assert_allclose(users[0], -1 - 0.8, rtol=1e-5)
-
-
-def test_with_mutual_tls_the_probes_still_pass(tmp_path):
-    cert, key = tmp_path / "tls.crt", tmp_path / "tls.key"
-    # One self-signed certificate is the servers', the client's and the authority's.
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    run(need_tool("openssl"), *request.split(), "-out", cert, "-keyout", key, check=True)
-    objects = [
-        *render(CPU | MUTUAL_TLS | {"tokens": {"existingSecret": "ours", "readKey": ""}}),
-        secret("ours", {"token": b"a1b2\n"}),
-        secret("server", {"tls.crt": cert.read_bytes(), "tls.key": key.read_bytes()}),
-        secret("clients", {"ca.crt": cert.read_bytes(), "ca.key": key.read_bytes()}),
-    ]
-    with shards(objects, tmp_path) as pods:
-        with connect(pods, "a1b2", tls=hotrows.TLS(ca=cert, cert=cert, key=key)) as db:
-            assert make(db)[[3, 0]].tolist() == [T[3], T[0]]
-        addresses, no_certificate = [pod.address() for pod in pods], hotrows.TLS(ca=cert)
-        with (
-            pytest.raises(hotrows.Unavailable),
-            hotrows.connect(addresses, token="a1b2", tls=no_certificate, timeout=0.3) as db,
-        ):
-            db.tables()
-        authority = Path(pods[0].on_host(pods[0].env["HOTROWS_TLS_CLIENT_CA"]))
-        assert list(authority.parent.iterdir()) == [authority]

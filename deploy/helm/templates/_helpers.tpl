@@ -15,6 +15,10 @@
 {{ .Values.tokens.existingSecret | default (printf "%s-tokens" (include "hotrows.name" .)) }}
 {{- end }}
 
+{{- define "hotrows.tlsSecret" -}}
+{{ .Values.tls.secret | default (printf "%s-tls" (include "hotrows.name" .)) }}
+{{- end }}
+
 {{- define "hotrows.releaseLabels" -}}
 app.kubernetes.io/name: hotrows
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -100,7 +104,7 @@ securityContext:
 
 {{/* The kubelet's gRPC probe has no client certificate, and before 1.37 no TLS. /healthz needs neither. */}}
 {{- define "hotrows.probe" -}}
-{{- if .Values.tls.secret -}}
+{{- if .Values.tls.enabled -}}
 httpGet:
   path: /healthz
   port: metrics

@@ -28,6 +28,7 @@ metadata:
   labels:
     {{- include "hotrows.labels" . | nindent 4 }}
   annotations:
+    hotrows/from: {{ quote $from }}
     hotrows/shards: {{ quote $shards }}
 spec:
   # What stopped it would stop a second try, whose log would hide the cause.

@@ -43,6 +43,12 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
+            # The kubelet starts no pod without this key, so a rollback cannot serve stale volumes.
+            - name: VOLUME_IS_LIVE
+              valueFrom:
+                configMapKeyRef:
+                  name: {{ include "hotrows.name" . }}-volumes
+                  key: {{ include "hotrows.volume" $shards }}-is-live
             - name: HOTROWS_SHARD
               value: $(POD_INDEX)/{{ $shards }}
             - name: HOTROWS_CLUSTER
@@ -66,11 +72,15 @@ spec:
             - name: HOTROWS_READ_TOKEN_FILE
               value: /etc/hotrows/tokens/{{ . }}
             {{- end }}
-            {{- if .Values.tls.secret }}
+            {{- if .Values.tls.enabled }}
             - name: HOTROWS_TLS_CERT
               value: /etc/hotrows/tls/tls.crt
             - name: HOTROWS_TLS_KEY
               value: /etc/hotrows/tls/tls.key
+            {{- if not (or .Values.tls.secret (hasKey .Values.env "HOTROWS_TLS_CA")) }}
+            - name: HOTROWS_TLS_CA
+              value: /etc/hotrows/tls/ca.crt
+            {{- end }}
             {{- end }}
             {{- if .Values.tls.clientCASecret }}
             - name: HOTROWS_TLS_CLIENT_CA
@@ -109,7 +119,7 @@ spec:
             - {name: {{ include "hotrows.volume" $shards }}, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
             - {name: tokens, mountPath: /etc/hotrows/tokens, readOnly: true}
-            {{- if .Values.tls.secret }}
+            {{- if .Values.tls.enabled }}
             - {name: tls, mountPath: /etc/hotrows/tls, readOnly: true}
             {{- end }}
             {{- if .Values.tls.clientCASecret }}
@@ -121,10 +131,10 @@ spec:
         - name: tokens
           secret:
             secretName: {{ include "hotrows.tokenSecret" . | quote }}
-        {{- with .Values.tls.secret }}
+        {{- if .Values.tls.enabled }}
         - name: tls
           secret:
-            secretName: {{ quote . }}
+            secretName: {{ include "hotrows.tlsSecret" . | quote }}
         {{- end }}
         {{- with .Values.tls.clientCASecret }}
         - name: client-ca

@@ -1,0 +1,79 @@
+{{- /*
+A reshard leaves two sets of volumes, one for each count of shards. This file records which set is
+live, and refuses an upgrade that would start the shards on another. Under `helm template` every
+lookup is empty, and so nothing is refused.
+*/}}
+{{- $name := include "hotrows.name" . }}
+{{- $namespace := .Release.Namespace }}
+{{- $shards := int .Values.shards }}
+{{- $from := int .Values.reshard.from }}
+{{- $kubectl := printf "kubectl -n %s" $namespace }}
+{{- $stop := printf "%s delete statefulset %s --cascade=foreground" $kubectl $name }}
+{{- $manual := "See Resharding in docs/kubernetes.md." }}
+
+{{- $counts := list }}
+{{- range (lookup "v1" "PersistentVolumeClaim" $namespace "").items }}
+  {{- if regexMatch (printf "^data-of-[0-9]+-%s-[0-9]+$" $name) .metadata.name }}
+    {{- $counts = append $counts (regexFind "[0-9]+" .metadata.name | int) | uniq }}
+  {{- end }}
+{{- end }}
+{{- $statefulSet := lookup "apps/v1" "StatefulSet" $namespace $name }}
+{{- $running := dig "metadata" "annotations" "hotrows/shards" 0 $statefulSet | int }}
+{{- $recorded := lookup "v1" "ConfigMap" $namespace (printf "%s-volumes" $name) | dig "data" "shards" 0 | int }}
+
+{{- $live := $running | default $from | default $shards }}
+{{- if and $counts $recorded }}
+  {{- $live = $recorded }}
+{{- else if and (eq (len $counts) 1) (not $running) }}
+  {{- $live = first $counts }}
+{{- else if and $counts (not $running) }}
+  {{- fail (printf "There are volumes of %s shards, and no record of which are live. Say which count served last: %s create configmap %s-volumes --from-literal=shards=COUNT" (join " and " $counts) $kubectl $name) }}
+{{- end }}
+
+{{- if $from }}
+  {{- if or $statefulSet (lookup "v1" "Pod" $namespace (printf "%s-0" $name)) }}
+    {{- fail (printf "Stop the shards first: %s" $stop) }}
+  {{- end }}
+  {{- /* With the live count in `shards`, a finished reshard is run again, which changes nothing. */}}
+  {{- if and $counts (not (and (has $from $counts) (has $live (list $from $shards)))) }}
+    {{- fail (printf "reshard.from is %d, but the live volumes are those of %d shards. %s" $from $live $manual) }}
+  {{- end }}
+  {{- /* A StatefulSet made the claims that have no such annotation, and Helm will not adopt them. */}}
+  {{- with lookup "v1" "PersistentVolumeClaim" $namespace (include "hotrows.claim" (list $ $shards 0)) }}
+    {{- if and (ne $shards $live) (not (dig "metadata" "annotations" "helm.sh/resource-policy" "" .)) }}
+      {{- fail (printf "The volumes of %d shards are left from an earlier reshard, and those of %d are live. Delete the former first: %s delete pvc -l app.kubernetes.io/instance=%s,hotrows/shards=%d" $shards $live $kubectl $.Release.Name $shards) }}
+    {{- end }}
+  {{- end }}
+{{- else }}
+  {{- $job := lookup "batch/v1" "Job" $namespace (printf "%s-reshard" $name) }}
+  {{- $copy := printf "%v to %v" (dig "metadata" "annotations" "hotrows/from" 0 $job) (dig "metadata" "annotations" "hotrows/shards" 0 $job) }}
+  {{- if and (dig "status" "succeeded" 0 $job) (eq $copy (printf "%d to %d" $live $shards)) }}
+    {{- $live = $shards }}
+  {{- end }}
+  {{- if ne $live $shards }}
+    {{- fail (printf "The live volumes are those of %d shards, and no Job has succeeded in resharding them to %d, so %d shards would start on empty or stale volumes. %s" $live $shards $shards $manual) }}
+  {{- end }}
+  {{- if and $counts (not (has $shards $counts)) }}
+    {{- fail (printf "The live volumes, those of %d shards, are gone, so the shards would start empty. %s" $shards $manual) }}
+  {{- end }}
+  {{- if and $running (ne $running $shards) }}
+    {{- fail (printf "A rollback has left %d shards on volumes that are not live. Remove them first: %s" $running $stop) }}
+  {{- end }}
+  {{- $cluster := dig "metadata" "annotations" "hotrows/cluster" "" $statefulSet }}
+  {{- if and $cluster (gt $shards 1) (ne $cluster (include "hotrows.cluster" .)) }}
+    {{- fail (printf "The volumes of %s belong to the cluster %s, and would be refused under another name." $name $cluster) }}
+  {{- end }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}-volumes
+  namespace: {{ $namespace | quote }}
+  labels:
+    {{- include "hotrows.labels" . | nindent 4 }}
+  annotations:
+    # As a hook, it is left alone by `helm rollback` and `helm uninstall`, like the volumes.
+    helm.sh/hook: pre-install,pre-upgrade
+data:
+  shards: {{ quote $live }}
+  {{ include "hotrows.volume" $live }}-is-live: "true"

@@ -1,23 +1,33 @@
 # From the repository's root: docker build -f deploy/Dockerfile .
+# It uses nothing that needs BuildKit, which Ubuntu's and Debian's Docker packages lack.
 
-FROM nvidia/cuda:12.9.1-devel-ubuntu24.04 AS build
+# Debian 12, since the headers of CUDA 12 conflict with the C library of Debian 13.
+# NVIDIA's own images would turn away many drivers older than their CUDA (NVIDIA_REQUIRE_CUDA), and
+# their forward-compatibility libraries do not work on GeForce cards.
+ARG BASE_IMAGE=debian:bookworm-slim
+
+FROM ${BASE_IMAGE} AS build
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-      g++ python3-dev python3-venv
+      ca-certificates g++ python3-dev python3-venv
+WORKDIR /src
+COPY build_support /src/build_support
+RUN python3 -m venv /opt/tools && /opt/tools/bin/python -m build_support.cuda_compiler 12 /opt/cuda
+ENV PATH=/opt/cuda/bin:$PATH
 COPY CMakeLists.txt README.md pyproject.toml /src/
-COPY deploy/build.sh deploy/constraints.txt /src/deploy/
+COPY deploy/build.sh deploy/constraints.txt deploy/healthcheck.py /src/deploy/
 COPY native /src/native
 COPY client /src/client
 COPY server /src/server
 # Empty means those of a release: sm_80, sm_86, sm_89, sm_90 and PTX.
 ARG HOTROWS_CUDA_ARCHITECTURES=
-RUN /src/deploy/build.sh /opt/hotrows
+ARG EXTRAS=cuda12,plot
+ARG CMAKE_ARGS=
+RUN bash deploy/build.sh /opt/hotrows
 
-# Plain Ubuntu, since cudart is linked in, cuBLASLt and cuDNN come as wheels, and the NVIDIA Container
-# Toolkit brings the driver.
-# NVIDIA's images would turn away many drivers older than their CUDA (NVIDIA_REQUIRE_CUDA), and
-# their forward-compatibility libraries do not work on GeForce cards.
-FROM ubuntu:noble-20260911
+# This stage needs no CUDA of its own: cudart is linked in, cuBLASLt and cuDNN come as wheels, and
+# the host brings the driver.
+FROM ${BASE_IMAGE}
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3 \
  && rm -rf /var/lib/apt/lists/* \
@@ -25,9 +35,10 @@ RUN apt-get update \
  && useradd --uid 10001 --gid 10001 --home-dir /data --shell /usr/sbin/nologin hotrows \
  && install -d -o hotrows -g hotrows /data
 COPY --from=build /opt/hotrows /opt/hotrows
-COPY --chmod=555 deploy/healthcheck.py /usr/local/bin/healthcheck.py
 
-ENV PATH=/opt/hotrows/bin:$PATH
+# GKE mounts the driver at /usr/local/nvidia, and does not tell the loader about it.
+ENV PATH=/opt/hotrows/bin:$PATH:/usr/local/nvidia/bin
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 # "utility" is NVML, which gives the GPU's use and temperature.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Beyond the container's own loopback, so the server starts only if it is given a token.
@@ -43,6 +54,6 @@ VOLUME /data
 EXPOSE 50051 50052 9464
 # It fails throughout a recovery. The first success ends the start period.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=1800s --retries=3 \
-  CMD ["python3", "-I", "/usr/local/bin/healthcheck.py"]
+  CMD ["python3", "-I", "/opt/hotrows/bin/healthcheck.py"]
 ENTRYPOINT ["hotrows"]
 CMD ["serve"]

@@ -1,19 +1,16 @@
 #!/usr/bin/env bash
-# The image's build steps, apart from the Dockerfile so that they also run without a container
-# engine. Installs hotrows, with its CUDA backend, into a new virtual environment at PREFIX.
-# EXTRAS=plot leaves out NVIDIA's libraries, which are gigabytes.
+# The image's build step. It installs hotrows with the extras in $EXTRAS into a new virtual
+# environment at PREFIX, and checks that the result has code for each GPU architecture.
 set -euo pipefail
-[ $# = 1 ] || { echo "usage: $0 PREFIX" >&2; exit 2; }
-prefix=$1
+prefix=${1:?usage: build.sh PREFIX}
 root=$(cd "$(dirname "$0")/.." && pwd)
-for tool in nvcc cuobjdump; do
-  command -v $tool >/dev/null || { echo "$tool, of the CUDA toolkit, is not on PATH" >&2; exit 1; }
-done
 
-"${PYTHON:-python3}" -m venv "$prefix"
-# The architectures are never taken from the GPU at hand: the image runs on another.
-HOTROWS_CUDA=ON "$prefix/bin/pip" install --quiet --constraint "$root/deploy/constraints.txt" \
-  "$root[${EXTRAS:-cuda12,plot}]"
+python3 -m venv "$prefix"
+echo "Compiling hotrows, which takes several minutes."
+HOTROWS_CUDA=ON "$prefix/bin/pip" install --quiet --no-cache-dir \
+  --constraint "$root/deploy/constraints.txt" "$root[$EXTRAS]"
+# The mode is set here, since a clone made under a strict umask is closed to the server's user.
+install -m 444 "$root/deploy/healthcheck.py" "$prefix/bin/"
 
 module=$("$prefix/bin/python" -I -c 'from hotrows_server import _native; print(_native.__file__)')
 architectures=${HOTROWS_CUDA_ARCHITECTURES:-80;86;89;90}

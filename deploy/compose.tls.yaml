@@ -1,4 +1,5 @@
-# TLS on the gRPC port. compose.sh adds this file once either of the two below is there.
+# TLS on the gRPC port. compose.sh adds this file once either of the two files below is there, or
+# the port is published beyond loopback.
 services:
   hotrows:
     environment:

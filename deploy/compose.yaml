@@ -1,6 +1,15 @@
 # `make up` writes the secrets and starts this. Settings go in .env: see .env.example.
 name: hotrows
 
+# compose.sh adds the files that turn TLS on. Plain `docker compose` would publish the ports without
+# them, so it is refused once one of these hosts is set.
+x-publish:
+  grpc: "${PUBLISH_GRPC_HOST:+${RUN_BY_COMPOSE_SH:?PUBLISH_GRPC_HOST is set, so use make up or deploy/compose.sh, which turn TLS on}}"
+  grafana: "${PUBLISH_GRAFANA_HOST:+${RUN_BY_COMPOSE_SH:?PUBLISH_GRAFANA_HOST is set, so use make up or deploy/compose.sh, which turn TLS on}}"
+  # The scripts read these two from `docker compose config`, which has applied .env.
+  publish-tls: ${PUBLISH_TLS:-auto}
+  publish-names: ${PUBLISH_NAMES:-localhost}
+
 x-service: &service
   restart: unless-stopped
   read_only: true
@@ -103,6 +112,9 @@ secrets:
   grafana_password: {file: secrets/grafana_password}
 
 volumes:
+  # `make up` creates it. As it is external, `docker compose down --volumes` leaves the tables.
   data:
+    external: true
+    name: ${COMPOSE_PROJECT_NAME:-hotrows}_data
   prometheus:
   grafana:

@@ -8,7 +8,12 @@ fail() {
   exit 1
 }
 
-./compose.sh version >/dev/null
+# A link whose target is missing is not absent: writing would go through it.
+is_absent() {
+  [ ! -e "$1" ] && [ ! -L "$1" ]
+}
+
+config=$(./compose.sh config)
 docker info >/dev/null || fail "Docker is not running, or this user may not use it."
 
 # The folder keeps the host's other users out. Each file is mounted by itself into a container
@@ -16,18 +21,55 @@ docker info >/dev/null || fail "Docker is not running, or this user may not use 
 [ -d secrets ] || mkdir -m 700 secrets
 chmod 700 secrets
 for name in token read_token grafana_password; do
-  if [ ! -e "secrets/$name" ] && [ ! -L "secrets/$name" ]; then
+  if is_absent "secrets/$name"; then
     od -An -v -N32 -tx1 /dev/urandom | tr -d ' \n' >"secrets/$name"
     echo "Wrote a new $PWD/secrets/$name"
   fi
 done
+
+# Takes a key, and prints each value that it has in the configuration.
+values_of() {
+  printf '%s\n' "$config" | sed -n "s/^ *$1: //p" | tr -d "\"'"
+}
+
+# The certificate signs itself, so clients trust this very file. It names each way to reach this host.
+make_certificate() {
+  command -v openssl >/dev/null || fail "A published port gets TLS, whose certificate needs openssl."
+  names=DNS:localhost,DNS:hotrows,IP:127.0.0.1
+  for name in $({
+    values_of publish-names | tr ', ' '\n\n'
+    values_of host_ip
+    uname -n
+    hostname --fqdn 2>/dev/null || true
+    hostname --all-ip-addresses 2>/dev/null | tr ' ' '\n'
+  } | sort -u); do
+    case $name in
+      localhost | 127.0.0.1 | 0.0.0.0 | ::) ;;
+      *:*) names=$names,IP:$name ;;
+      *[!0-9.]*) names=$names,DNS:$name ;;
+      *) names=$names,IP:$name ;;
+    esac
+  done
+  if ! said=$(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
+    -subj /CN=hotrows -addext "subjectAltName=$names" \
+    -keyout secrets/server.key -out secrets/server.crt 2>&1); then
+    rm -f secrets/server.key secrets/server.crt
+    fail "openssl could not make a certificate for $names. Check PUBLISH_NAMES. It said: $said"
+  fi
+  echo "Wrote a new $PWD/secrets/server.crt, for $names"
+}
+tls=$(values_of HOTROWS_TLS_CERT)
+if [ -n "$tls" ] && is_absent secrets/server.crt && is_absent secrets/server.key; then
+  make_certificate
+fi
+
 for file in secrets/*; do
   # Through a link, chmod would open a file that the folder does not guard.
   [ ! -L "$file" ] || fail "$PWD/$file is a link. Put a copy there instead."
   { [ -f "$file" ] && [ -s "$file" ]; } || fail "$PWD/$file is empty, or not a file. Remove it."
   chmod 444 "$file"
 done
-if [ -e secrets/server.crt ] || [ -e secrets/server.key ] || [ -e secrets/client-ca.crt ]; then
+if [ -n "$tls" ]; then
   for name in server.crt server.key; do
     [ -e "secrets/$name" ] || fail "TLS needs $PWD/secrets/$name too."
   done
@@ -38,28 +80,28 @@ chmod -R a+rX prometheus grafana
 # Attestations differ from build to build, so an unchanged image could pass for a new one, and the
 # server be restarted for nothing.
 export BUILDX_NO_DEFAULT_ATTESTATIONS=1
+./compose.sh build || fail "The image did not build. The cause is above."
+
+# This changes nothing if the volume exists.
+docker volume create "$(values_of name | sed -n '/_data$/p')" >/dev/null
+if ! said=$(./compose.sh up --detach 2>&1); then
+  printf '%s\n' "$said" >&2
+  case $said in
+    *nvidia*) echo "A GPU needs the NVIDIA Container Toolkit. To run without one: make up GPU=0" >&2 ;;
+  esac
+  fail "The containers did not start. See above, and docs/deploying.md."
+fi
 # The wait outlasts the start period of the image's health check, which allows for a long recovery.
-if ! ./compose.sh up --build --detach --wait --wait-timeout 1860; then
+if ! ./compose.sh up --detach --wait --wait-timeout 1860; then
   ./compose.sh logs --tail 20 >&2 || true
-  [ "${GPU:-1}" = 0 ] ||
-    echo "A GPU needs the NVIDIA Container Toolkit. To run without one: make up GPU=0" >&2
-  fail "It did not come up. See above, and docs/deploying.md."
+  fail "It did not become healthy. See above, and docs/deploying.md."
 fi
 
-grpc=$(./compose.sh port hotrows 50051)
-grafana=$(./compose.sh port grafana 3000)
-prometheus=$(./compose.sh port prometheus 9090)
+scheme=$(values_of GF_SERVER_PROTOCOL)
 cat <<END
 
-Dashboard  http://$grafana as admin, with the password in $PWD/secrets/grafana_password
-Alerts     http://$prometheus/alerts
-gRPC       $grpc, with the token in $PWD/secrets/token or $PWD/secrets/read_token
+Dashboard  ${scheme:-http}://$(./compose.sh port grafana 3000) as admin, with the password in $PWD/secrets/grafana_password
+Alerts     http://$(./compose.sh port prometheus 9090)/alerts
+gRPC       $(./compose.sh port hotrows 50051), with the token in $PWD/secrets/token or $PWD/secrets/read_token
 END
-
-on_loopback() {
-  case $1 in 127.* | '[::1]:'* | ::1:*) ;; *) return 1 ;; esac
-}
-on_loopback "$grpc" || [ -e secrets/server.crt ] ||
-  echo "Warning: gRPC is open to the network without TLS, so tokens and rows can be overheard." >&2
-on_loopback "$grafana" ||
-  echo "Warning: Grafana is open to the network over HTTP, so its password can be overheard." >&2
+[ -z "$tls" ] || echo "TLS        Clients must trust $PWD/secrets/server.crt, or the authority that signed it."

@@ -29,16 +29,20 @@ def fresh_clone(folder):
 @functools.cache
 def compose_command():
     if shutil.which("docker") and run("docker", "compose", "version").returncode == 0:
-        return ["docker", "compose"]
+        return [shutil.which("docker"), "compose"]
     return [need_tool("docker-compose")]
 
 
-def compose_config(deploy, *overrides):
-    files = ["compose.yaml", *(f"compose.{name}.yaml" for name in overrides)]
+def plain_compose(deploy, *arguments, **variables):
     # Without our own environment, whose variables would stand in for the defaults.
     env = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
-    env["COMPOSE_FILE"] = ":".join(files)
-    done = run(*compose_command(), "config", "--format", "json", cwd=deploy, env=env)
+    return run(*compose_command(), *arguments, cwd=deploy, env=env | variables)
+
+
+def compose_config(deploy, *overrides):
+    files = ":".join(["compose.yaml", *(f"compose.{name}.yaml" for name in overrides)])
+    variables = {"COMPOSE_FILE": files, "RUN_BY_COMPOSE_SH": "true"}
+    done = plain_compose(deploy, "config", "--format", "json", **variables)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)
 
@@ -51,7 +55,8 @@ def stages():
             word, rest = line.split(maxsplit=1)
             if word == "FROM":
                 found.append([])
-            found[-1].append((word, rest))
+            if found:  # Only an ARG comes before the first stage.
+                found[-1].append((word, rest))
     return found
 
 

@@ -11,6 +11,7 @@ from deploy_support import (
     fresh_clone,
     image,
     image_environment,
+    plain_compose,
     read_yaml,
     run,
     stages,
@@ -86,6 +87,17 @@ def test_a_variable_opens_one_service(deploy, port, service):
     assert {name for name, host, _ in ports if host != "127.0.0.1"} == {service}
 
 
+@pytest.mark.parametrize("variable", ["PUBLISH_GRPC_HOST", "PUBLISH_GRAFANA_HOST"])
+def test_plain_docker_compose_refuses_to_publish_a_port(deploy, variable):
+    (deploy / ".env").write_text(f"{variable}=0.0.0.0\n")
+    done = plain_compose(deploy, "config")
+    assert done.returncode and f"{variable} is set, so use make up" in done.stderr
+
+
+def test_the_tables_volume_is_not_composes_to_delete(deploy):
+    assert compose_config(deploy)["volumes"]["data"] == {"name": "hotrows_data", "external": True}
+
+
 @pytest.mark.parametrize("port", [None, 6000])
 def test_the_lane_is_published_under_the_number_that_clients_are_told(deploy, port):
     (deploy / ".env").write_text(f"PUBLISH_LANE_PORT={port}\n" if port else "")
@@ -137,13 +149,24 @@ def test_grafana_starts_only_with_a_password(deploy, password):
 def test_every_image_is_pinned():
     services = read_yaml("compose.yaml")["services"].values()
     images = [service["image"] for service in services if "build" not in service]
-    images += [stage[0][1].split()[0] for stage in stages()]
-    assert len(images) == 4
-    assert [name for name in images if not re.search(r":(v?\d+\.\d+\.\d+|\w+-\d{8})", name)] == []
+    assert len(images) == 2
+    assert [name for name in images if not re.search(r":v?\d+\.\d+\.\d+", name)] == []
+
+
+def test_both_stages_start_from_one_release_of_debian():
+    assert [stage[0][1].split()[0] for stage in stages()] == ["${BASE_IMAGE}"] * 2
+    assert "\nARG BASE_IMAGE=debian:bookworm-slim\n" in (DEPLOY / "Dockerfile").read_text()
+
+
+def test_the_dockerfile_needs_no_buildkit():
+    """buildah accepts BuildKit's additions, so building the image does not show this."""
+    for word, rest in (instruction for stage in stages() for instruction in stage):
+        options = re.findall(r"--[\w-]+", re.match(r"(--\S+\s+)*", rest)[0])
+        assert word == "HEALTHCHECK" or set(options) <= {"--from", "--chown"}, rest
+        assert "<<" not in rest
 
 
 def test_the_final_stage_has_no_compiler_and_no_root():
-    assert image("FROM")[0].startswith("ubuntu:")
     (packages,) = re.findall(r"install -y --no-install-recommends ([^&]*)", " ".join(image("RUN")))
     assert packages.split() == ["python3"]
     assert int(image("USER")[-1].split(":")[0]) > 0

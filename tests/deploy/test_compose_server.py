@@ -75,10 +75,8 @@ def running(deploy, *overrides):
 
 def health_check(port):
     command = json.loads(image("HEALTHCHECK")[0].partition(" CMD ")[2])
-    copies = [rest.split()[-2:] for rest in image("COPY")]
-    sources = {target: str(DEPLOY.parent / source) for source, target in copies}
     env = environment({"HOTROWS_METRICS": f"0.0.0.0:{port}"})
-    return run(*(sources.get(word, word) for word in command), env=env)
+    return run(*command[:-1], DEPLOY / Path(command[-1]).name, env=env)
 
 
 def test_it_serves_each_token_is_healthy_and_saves_its_tables_as_it_stops(deploy, device):
@@ -129,7 +127,7 @@ def test_mutual_tls_with_the_example_settings(deploy):
 
 def test_without_a_gpu_it_exits_and_says_so(deploy):
     command, env = container(deploy)
-    done = run(*command, env=env | {"CUDA_VISIBLE_DEVICES": ""})
+    done = run(*command, cwd=deploy, env=env | {"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode > 0
     assert re.search("CUDA|GPU|driver", done.stderr) and "Traceback" not in done.stderr
 
@@ -138,7 +136,7 @@ def test_without_its_secrets_it_does_not_start(deploy):
     command, env = container(deploy, "cpu")
     for file in (deploy / "secrets").iterdir():
         file.unlink()
-    done = run(*command, env=env)
+    done = run(*command, cwd=deploy, env=env)
     assert done.returncode > 0
     assert "TOKEN_FILE" in done.stderr and "Traceback" not in done.stderr
 

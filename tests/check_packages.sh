@@ -1,31 +1,51 @@
 #!/usr/bin/env bash
-# Installs what is committed in each way that a user can, and serves a lookup from outside the
-# checkout. It needs a package index, so it is no part of `make test`.
+# Installs what is committed as a user would, and serves a lookup from outside the checkout. It needs
+# a package index, so it is no part of `make test`. PYTHON, CXX and HOTROWS_CUDA steer the build.
+#
+#   tests/check_packages.sh wheel   from a wheel that is built from the source archive
+#   tests/check_packages.sh git     straight from the repository
 set -euo pipefail
+way=${1:?usage: check_packages.sh wheel|git}
 root=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 work=$(mktemp -d)
 server=
 trap '[ -z "$server" ] || kill "$server"; rm -rf "$work"' EXIT
 cd "$work"
-# The CUDA backend takes minutes to compile, and is packaged no differently.
-export HOTROWS_CUDA=${HOTROWS_PACKAGES_CUDA:-OFF}
-# So that ccache, if it is in use, knows these copies of the source for the checkout's.
-export TMPDIR=$work CCACHE_BASEDIR=$work SKBUILD_BUILD_DIR=build/packages
 
 # One pip serves every environment, since each copy takes seconds to set up.
-# HOTROWS_PACKAGES_TOOLS is the absolute path of an environment that has pip and build already.
-tools=${HOTROWS_PACKAGES_TOOLS:-$work/tools}
-if [ ! -d "$tools" ]; then
-  "${PYTHON:-python3}" -m venv "$tools"
-  "$tools/bin/pip" install -q build
-fi
+"${PYTHON:-python3}" -m venv tools
 install() {
   "${PYTHON:-python3}" -m venv --without-pip "$1"
-  "$tools/bin/pip" --python "$1/bin/python" install -q "$2"
+  tools/bin/pip --python "$1/bin/python" install --quiet --no-compile "$2"
 }
 
-look_up() {
-  "$1/bin/python" - "$address" "$1" <<'EOF'
+if [ "$way" = wheel ]; then
+  git clone -q "$root" source
+  tools/bin/pip install --quiet build
+  tools/bin/python -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
+  install server dist/hotrows-*.whl
+else
+  install server "git+file://$root"
+fi
+server/bin/python -c 'import sys; from hotrows_server._native import cuda_build
+print("Python", sys.version.split()[0], "has hotrows with", cuda_build() or "no CUDA")'
+
+CC=false CXX=false install client "git+file://$root#subdirectory=client"
+if client/bin/python -c 'import hotrows_server' 2>/dev/null; then
+  echo "hotrows-client holds the server too"
+  exit 1
+fi
+
+server/bin/hotrows serve --in-memory --listen 127.0.0.1:0 --metrics off 2>server.log &
+server=$!
+for _ in $(seq 1200); do
+  address=$(sed -n 's/.*listening on \([^;]*\);.*/\1/p' server.log)
+  [ -z "$address" ] || break
+  sleep 0.1
+done
+[ -n "$address" ] || { cat server.log; exit 1; }
+for from in server client; do
+  "$from/bin/python" - "$address" "$from" <<'EOF'
 import sys
 import hotrows
 
@@ -35,30 +55,7 @@ with hotrows.connect(sys.argv[1]) as db:
     assert table[[1, 0]].tolist() == [[3, 4], [0, 0]]
 print(sys.argv[2], "looked up a row with", hotrows.__file__)
 EOF
-}
-
-git clone -q "$root" source
-"$tools/bin/python" -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
-install wheel dist/hotrows-*.whl
-install git "git+file://$root"
-CC=false CXX=false install client "git+file://$root#subdirectory=client"
-if client/bin/python -c 'import hotrows_server' 2>/dev/null; then
-  echo "hotrows-client holds the server too"
-  exit 1
-fi
-
-for from in wheel git; do
-  "$from/bin/hotrows" serve --in-memory --listen 127.0.0.1:0 --metrics off 2>"$from.log" &
-  server=$!
-  for _ in $(seq 1200); do
-    address=$(sed -n 's/.*listening on \([^;]*\);.*/\1/p' "$from.log")
-    [ -z "$address" ] || break
-    sleep 0.1
-  done
-  [ -n "$address" ] || { cat "$from.log"; exit 1; }
-  look_up "$from"
-  look_up client
-  kill "$server"
-  wait "$server"
-  server=
 done
+kill "$server"
+wait "$server"
+server=

@@ -26,7 +26,7 @@ const Mapping& calls() {
   return loaded;
 }
 
-bool had_room(CUresult status) {
+bool was_granted(CUresult status) {
   if (status == CUDA_SUCCESS) return true;
   // Under WSL2 the driver says "not ready" when Windows will not give it the memory.
   if (status == CUDA_ERROR_OUT_OF_MEMORY || status == CUDA_ERROR_NOT_READY) return false;
@@ -58,14 +58,14 @@ class DeviceRegion final : public Region {
     const Device::Scope scope(device_);
     const CUmemAllocationProp properties = memory_of(device_);
     CUmemGenericAllocationHandle handle;
-    if (!had_room(calls().cuMemCreate(&handle, bytes, &properties, 0))) return false;
+    if (!was_granted(calls().cuMemCreate(&handle, bytes, &properties, 0))) return false;
     CUresult status = calls().cuMemMap(address_ + at, bytes, 0, handle, 0);
     calls().cuMemRelease(handle);  // The mapping keeps the memory.
-    if (!had_room(status)) return false;
+    if (!was_granted(status)) return false;
     const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     status = calls().cuMemSetAccess(address_ + at, bytes, &access, 1);
     if (status != CUDA_SUCCESS) unmap(at, bytes);
-    return had_room(status);
+    return was_granted(status);
   }
 
   void unmap(size_t at, size_t bytes) override {

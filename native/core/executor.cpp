@@ -255,7 +255,8 @@ bool Executor::launch_reads() {
     {
       std::lock_guard lock(mutex_);
       drop_expired(read_queue_);
-      if (!(reads_queued_ = !read_queue_.empty())) break;
+      reads_queued_ = !read_queue_.empty();
+      if (read_queue_.empty()) break;
       // The first stream is kept for small reads, so that large ones cannot shut them out. Nor may
       // a large one pass a waiting write: small ones would then wait for both.
       const bool takes_large = &flight != &reads_[0] && phase_ != Phase::kWaiting;

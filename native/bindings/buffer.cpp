@@ -65,7 +65,8 @@ dense::View Operands::view(py::handle described) {
     view.constant = PyLong_AsUnsignedLongLongMask(field(1));
     return view;
   }
-  const Buffer& buffer = py::handle(field(0)).cast<const Buffer&>();
+  const py::handle owner = field(0);
+  const Buffer& buffer = owner.cast<const Buffer&>();
   view.rank = read_axes(field(3), view.shape);
   if (read_axes(field(4), view.strides) != view.rank || buffer.device.get() != &device_) {
     throw std::logic_error("a view is malformed, or of another device");

@@ -80,6 +80,9 @@ class Engine(Protocol):
     def command_in_container(self) -> list[str]:
         """Return the words that run a command beside the server."""
 
+    def stop(self) -> None:
+        """Send the server SIGTERM."""
+
     def clean_up(self) -> None: ...
 
 
@@ -96,6 +99,9 @@ class Docker:
 
     def command_in_container(self) -> list[str]:
         return ["docker", "exec", NAME]
+
+    def stop(self) -> None:
+        succeeds("docker", "kill", "--signal=TERM", NAME)
 
     def clean_up(self) -> None:
         for kind in ("container", "volume", "image"):
@@ -142,10 +148,15 @@ class Buildah:
             run("cp", "-a", f"{output_of(*self._buildah, 'mount', container)}/data", volume)
         self._run = [*self._buildah, "run", "--isolation=chroot", f"--volume={volume}:/data"]
         self._run += [*options, container, "--"]
-        return subprocess.Popen([*self._run, *command], stdin=subprocess.DEVNULL)
+        # buildah turns a signal into SIGKILL, so `stop` needs the id of the server's own process.
+        noting_id = "sh", "-c", 'echo $$ >/tmp/server.pid && exec "$@"', "sh"
+        return subprocess.Popen([*self._run, *noting_id, *command], stdin=subprocess.DEVNULL)
 
     def command_in_container(self) -> list[str]:
         return self._run
+
+    def stop(self) -> None:
+        succeeds(*self._run, "sh", "-c", "kill $(cat /tmp/server.pid)")
 
     def clean_up(self) -> None:
         """There is nothing outside the folder."""
@@ -210,7 +221,8 @@ def healthy_server(
         print("ok: the health check passes", flush=True)
         yield
     finally:
-        server.terminate()
+        if server.poll() is None:
+            engine.stop()
         status = server.wait(120)
     require(status == 0, f"the server stopped with status {status}")
 

@@ -218,7 +218,7 @@ def test_no_rollback_across_a_reshard_loses_a_write_or_serves_stale_volumes(rele
     release.roll_back(1)
     release.wait(lambda: len(release.kubelet.waiting) == 2)
     assert set(release.kubelet.waiting.values()) == {"data-of-2-is-live"}
-    assert "A rollback has left 2 shards" in release.refusal({"shards": 1})
+    assert "has 2 shards, as after a rollback" in release.refusal({"shards": 1})
     release.stop()
 
     delete_old_claims(release)
@@ -242,6 +242,7 @@ def test_shards_do_not_start_on_the_volumes_of_a_reshard_that_failed(release):
     assert "empty or stale" in release.refusal({"shards": 1})
     # No shard has run, so the old volumes hold nothing that the Job could read.
     assert not release.wait_for_job()
+    assert "give up the reshard to 1 first" in release.refusal({"shards": 2})
     assert "empty or stale" in release.refusal({"shards": 1})
     release.delete("job", f"{NAME}-reshard")
     assert "empty or stale" in release.refusal({"shards": 1})
@@ -256,6 +257,34 @@ def test_shards_do_not_start_on_the_volumes_of_a_reshard_that_failed(release):
     release.upgrade({"shards": 2})
     delete_old_claims(release)
     assert release.claims() == [f"data-of-2-{NAME}-{ordinal}" for ordinal in (0, 1)]
+
+
+def test_a_jobs_success_outlasts_neither_its_sources_nor_its_claims(release):
+    release.upgrade({"shards": 2})
+    with release.connect() as db:
+        make(db)
+    release.stop()
+    release.upgrade(RESHARD)
+    assert release.wait_for_job()
+    # Writes to the old volumes would make the Job's copy stale.
+    assert "give up the reshard to 1 first" in release.refusal({"shards": 2})
+
+    # One step too early, this deletes the new claim, which the Job's pod still holds.
+    delete_old_claims(release)
+    assert "has been deleted since the Job filled it" in release.refusal({"shards": 1})
+    release.shell("kubectl -n rec delete pods --all --wait=false")
+    claim = f"persistentvolumeclaims/data-of-1-{NAME}-0"
+    release.wait(lambda: release.kubelet.get(claim) is None)
+    time.sleep(1)  # Kubernetes keeps times to the second.
+    release.upgrade(RESHARD)
+    assert "has been deleted since the Job filled it" in release.refusal({"shards": 1})
+
+    release.delete("job", f"{NAME}-reshard")
+    release.upgrade(RESHARD)
+    assert release.wait_for_job()
+    release.upgrade({"shards": 1})
+    with release.connect() as db:
+        assert db.table("T")[[0, 1, 2, 3]].tolist() == T
 
 
 def test_a_reshard_back_to_an_earlier_count_needs_new_volumes(release):

@@ -11,9 +11,12 @@ lookup is empty, and so nothing is refused.
 {{- $stop := printf "%s delete statefulset %s --cascade=foreground" $kubectl $name }}
 {{- $manual := "See Resharding in docs/kubernetes.md." }}
 
+{{- /* A claim that is being deleted lasts only as long as a pod holds it, and so does not count. */}}
+{{- $claims := dict }}
 {{- $counts := list }}
 {{- range (lookup "v1" "PersistentVolumeClaim" $namespace "").items }}
-  {{- if regexMatch (printf "^data-of-[0-9]+-%s-[0-9]+$" $name) .metadata.name }}
+  {{- if and (regexMatch (printf "^data-of-[0-9]+-%s-[0-9]+$" $name) .metadata.name) (not .metadata.deletionTimestamp) }}
+    {{- $_ := set $claims .metadata.name .metadata }}
     {{- $counts = append $counts (regexFind "[0-9]+" .metadata.name | int) | uniq }}
   {{- end }}
 {{- end }}
@@ -39,15 +42,29 @@ lookup is empty, and so nothing is refused.
     {{- fail (printf "reshard.from is %d, but the live volumes are those of %d shards. %s" $from $live $manual) }}
   {{- end }}
   {{- /* A StatefulSet made the claims that have no such annotation, and Helm will not adopt them. */}}
-  {{- with lookup "v1" "PersistentVolumeClaim" $namespace (include "hotrows.claim" (list $ $shards 0)) }}
-    {{- if and (ne $shards $live) (not (dig "metadata" "annotations" "helm.sh/resource-policy" "" .)) }}
+  {{- with get $claims (include "hotrows.claim" (list $ $shards 0)) }}
+    {{- if and (ne $shards $live) (not (dig "annotations" "helm.sh/resource-policy" "" .)) }}
       {{- fail (printf "The volumes of %d shards are left from an earlier reshard, and those of %d are live. Delete the former first: %s delete pvc -l app.kubernetes.io/instance=%s,hotrows/shards=%d" $shards $live $kubectl $.Release.Name $shards) }}
     {{- end }}
   {{- end }}
 {{- else }}
   {{- $job := lookup "batch/v1" "Job" $namespace (printf "%s-reshard" $name) }}
-  {{- $copy := printf "%v to %v" (dig "metadata" "annotations" "hotrows/from" 0 $job) (dig "metadata" "annotations" "hotrows/shards" 0 $job) }}
-  {{- if and (dig "status" "succeeded" 0 $job) (eq $copy (printf "%d to %d" $live $shards)) }}
+  {{- $jobFrom := dig "metadata" "annotations" "hotrows/from" 0 $job | int }}
+  {{- $jobTo := dig "metadata" "annotations" "hotrows/shards" 0 $job | int }}
+  {{- $deleteJob := printf "%s delete job %s-reshard" $kubectl $name }}
+  {{- /* Helm leaves the Job of an upgrade that failed. Its success must not outlast later writes. */}}
+  {{- if and $job (eq $shards $live) (ne $jobTo $live) }}
+    {{- fail (printf "To go on with the volumes of %d shards, give up the reshard to %d first: %s" $live $jobTo $deleteJob) }}
+  {{- end }}
+  {{- $finished := dig "status" "completionTime" "" $job }}
+  {{- if and $finished (not $running) (eq $jobFrom $live) (eq $jobTo $shards) }}
+    {{- range until $shards }}
+      {{- $claim := include "hotrows.claim" (list $ $shards .) }}
+      {{- $made := dig $claim "creationTimestamp" "" $claims }}
+      {{- if or (not $made) (gt $made $finished) }}
+        {{- fail (printf "The claim %s has been deleted since the Job filled it. Run `%s`, and reshard again." $claim $deleteJob) }}
+      {{- end }}
+    {{- end }}
     {{- $live = $shards }}
   {{- end }}
   {{- if ne $live $shards }}
@@ -57,7 +74,7 @@ lookup is empty, and so nothing is refused.
     {{- fail (printf "The live volumes, those of %d shards, are gone, so the shards would start empty. %s" $shards $manual) }}
   {{- end }}
   {{- if and $running (ne $running $shards) }}
-    {{- fail (printf "A rollback has left %d shards on volumes that are not live. Remove them first: %s" $running $stop) }}
+    {{- fail (printf "The StatefulSet has %d shards, as after a rollback, but the live volumes are those of %d. Remove it first: %s" $running $live $stop) }}
   {{- end }}
   {{- $cluster := dig "metadata" "annotations" "hotrows/cluster" "" $statefulSet }}
   {{- if and $cluster (gt $shards 1) (ne $cluster (include "hotrows.cluster" .)) }}

@@ -104,6 +104,8 @@ def test_what_is_refused(root):
     (root / "empty").mkdir()
     copy(three, again := [root / f"again-{index}" for index in range(3)], "same")
     copy(again, twice := [root / f"twice-{index}" for index in range(3)])
+    (root / "linked").mkdir()
+    (root / "linked/reshard-scratch").symlink_to(again[0])
     before = files_in(root)
     for error, message, sources, targets in (
         (InvalidRequest, "lack shard 1", three[::2], new),
@@ -117,13 +119,21 @@ def test_what_is_refused(root):
         (InvalidRequest, "whole tables already", folders(root, 1), new[:1]),
         (StorageError, "cannot open data directory", [root / "none"], new),
         (Conflict, "is not empty", three, [new[0], folders(root, 2)[0]]),
+        (Conflict, "is not empty", three, [root / "linked"]),
     ):
         with pytest.raises(error, match=message):
             copy(sources, targets)
     running = hotrows_server.open(folders(root, 1)[0], device="cpu")
     with running, pytest.raises(Conflict, match="in use"):
         copy(folders(root, 1), new)
-    assert files_in(root).keys() == before.keys()
+    assert files_in(root).keys() == before.keys() and not new[0].exists()
+
+
+def test_the_directories_of_two_runs_are_not_taken_for_one(root):
+    copy(folders(root, 3), [root / "a0", root / "a1"], "named")
+    copy(folders(root, 3), [root / "b0", root / "b1"], "named")
+    with pytest.raises(Conflict, match="from another reshard"):
+        copy(folders(root, 3), [root / "a0", root / "b1"], "named")
 
 
 def test_models_are_not_left_behind_in_silence(root):

@@ -19,6 +19,7 @@ from hotrows_server._reshard.targets import (
     finished,
     new_directory,
     open_to_servers,
+    require_unused,
     write_receipts,
 )
 from hotrows_server._store import Store
@@ -176,6 +177,8 @@ def reshard(
             if outcome := finished(targets, identity):
                 say("this reshard has finished before, so the new directories stay as they are")
             else:
+                for path in targets:
+                    require_unused(path)
                 with contextlib.ExitStack() as opened:
                     new = [opened.enter_context(new_directory(path)) for path in targets]
                     outcome = _copy(old, new, _new_name(model.shard, cluster), say)

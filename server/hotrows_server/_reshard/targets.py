@@ -47,16 +47,21 @@ def _clear(path: Path) -> None:
         each.unlink()
 
 
-@contextlib.contextmanager
-def new_directory(path: str) -> Iterator[Directory]:
-    """Yield an empty directory. An unfinished reshard's files were never served, and so go."""
+def require_unused(path: str) -> None:
+    """Accept an empty directory, or one that an unfinished reshard has kept servers out of."""
+    folder = Path(os.path.expanduser(path))
     with contextlib.suppress(OSError, ValueError):  # Opening it will name the cause.
-        names = set(os.listdir(os.path.expanduser(path))) - {"lost+found", LOCK}
-        if names and RESHARD_SCRATCH not in names:
+        names = set(os.listdir(folder)) - {"lost+found", LOCK}
+        if names and (RESHARD_SCRATCH not in names or (folder / RESHARD_SCRATCH).is_symlink()):
             why = "is not empty"
             if _RECEIPT in names:
                 why += ": it is from another reshard, or the old shards have been served since"
             raise Conflict(f"{path!a} {why}; give a new directory for each new shard")
+
+
+@contextlib.contextmanager
+def new_directory(path: str) -> Iterator[Directory]:
+    """Empty and yield a directory that `require_unused` has accepted."""
     with contextlib.closing(Directory(path, reshard_target=True)) as directory:
         (directory.path / RESHARD_SCRATCH).mkdir(exist_ok=True)
         _clear(directory.path)
@@ -70,23 +75,24 @@ def new_directory(path: str) -> Iterator[Directory]:
 
 def write_receipts(targets: Sequence[Directory], reshard: str, outcome: Outcome) -> None:
     """Call it once every directory has its manifest."""
+    # Two runs of one reshard give their tables different stamps, and so must not be mixed.
+    receipt = {"reshard": reshard, "run": os.urandom(8).hex(), "outcome": outcome._asdict()}
     for index, target in enumerate(targets):
-        receipt = {"reshard": reshard, "index": index, "outcome": outcome._asdict()}
         with target.creating(_RECEIPT) as fd, open(fd, "w", closefd=False) as file:
-            json.dump(receipt, file)
+            json.dump(receipt | {"index": index}, file)
 
 
 def finished(paths: Sequence[str], reshard: str) -> Outcome | None:
-    """Return the outcome if this very reshard has filled these directories."""
+    """Return the outcome if one run of this very reshard has filled these directories."""
+    folders = [Path(os.path.expanduser(path)) for path in paths]
     try:
-        for index, path in enumerate(Path(os.path.expanduser(each)) for each in paths):
-            receipt = json.loads((path / _RECEIPT).read_bytes())
-            same = (receipt["reshard"], receipt["index"]) == (reshard, index)
-            if not same or not (path / MANIFEST).exists():
-                return None
+        receipts = [json.loads((folder / _RECEIPT).read_bytes()) for folder in folders]
     except (OSError, ValueError):
         return None
-    return Outcome(**receipt["outcome"])
+    wanted = [receipts[0] | {"reshard": reshard, "index": index} for index in range(len(paths))]
+    if receipts != wanted or not all((folder / MANIFEST).exists() for folder in folders):
+        return None
+    return Outcome(**receipts[0]["outcome"])
 
 
 def open_to_servers(paths: Sequence[str]) -> None:

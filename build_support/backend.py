@@ -14,11 +14,15 @@ from build_support import cuda_compiler, machine
 
 
 def _gpus_without_compiler() -> machine.Gpus | None:
-    if machine.cuda_setting() == "OFF" or os.environ.get("CUDACXX"):
+    if machine.cuda_setting() == "OFF":
         return None
     try:
         gpus = machine.find_gpus()
     except machine.NoUsableGpu:
+        return None
+    if chosen := os.environ.get("CUDACXX"):
+        # CMake would pass over a compiler that does not work, and build for the CPU alone.
+        cuda_compiler.checked(chosen, gpus)
         return None
     nvcc = machine.find_nvcc()
     return None if nvcc and not machine.why_unsuitable(nvcc, gpus) else gpus

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,9 +32,12 @@ class Gpus:
 
 
 def _run(*command: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-    )
+    try:
+        return subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
+    except OSError as error:
+        return subprocess.CompletedProcess(command, 1, str(error))
 
 
 def cuda_setting() -> str:
@@ -54,7 +58,10 @@ def find_gpus() -> Gpus:
     ).stdout
     cards = re.findall(r"(?m)^(.+), (\d+)\.(\d), (\d+)", output)
     if not cards:
-        raise NoUsableGpu(f"nvidia-smi lists no GPU: {' '.join(output.split())}")
+        raise NoUsableGpu(
+            f"nvidia-smi lists no GPU with driver {OLDEST_DRIVER[12]} or later; it says: "
+            + " ".join(output.split())
+        )
     found = {int(major + minor): name for name, major, minor, _ in cards}
     if (newest := max(found)) < OLDEST_ARCHITECTURE:
         raise NoUsableGpu(
@@ -97,7 +104,10 @@ def why_unsuitable(nvcc: str, gpus: Gpus | None) -> str | None:
 
 def architectures_for(gpus: Gpus | None) -> list[int]:
     """Return those that HOTROWS_CUDA_ARCHITECTURES names, or else the GPUs', or the RTX 3060's."""
-    asked = re.findall(r"\d+", os.environ.get("HOTROWS_CUDA_ARCHITECTURES", ""))
+    setting = os.environ.get("HOTROWS_CUDA_ARCHITECTURES", "")
+    if re.search(r"[.,_ ]", setting):
+        sys.exit(f"HOTROWS_CUDA_ARCHITECTURES must be like 86 or 86;90, not {setting!r}.")
+    asked = re.findall(r"\d+", setting)
     return list(map(int, asked or (gpus.architectures if gpus else [86])))
 
 

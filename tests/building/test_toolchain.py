@@ -57,7 +57,7 @@ def host(tmp_path, monkeypatch):
     ("listed", "reason"),
     [
         (None, "this machine has no NVIDIA driver"),
-        ("No devices were found", "nvidia-smi lists no GPU: No devices were found"),
+        ("No devices were found", "it says: No devices were found"),
         ("Failed to initialize NVML: Driver/library version mismatch", "version mismatch"),
         (
             "NVIDIA GeForce GTX 1080, 6.1, 580.65.06",
@@ -140,9 +140,17 @@ def test_where_no_compiler_works_it_stops_and_says_what_to_install(host):
 def test_a_compiler_that_the_user_names_is_not_replaced(host, monkeypatch):
     host.driver(OLD_DRIVER)
     monkeypatch.setenv("CUDACXX", host.nvcc("13.0"))
-    with pytest.raises(SystemExit, match="is from CUDA 13, which driver 550 cannot run"):
-        install.install_hotrows()
+    for build in (install.install_hotrows, backend._with_requirement(list)):
+        with pytest.raises(SystemExit, match="is from CUDA 13, which driver 550 cannot run"):
+            build()
     assert host.fetched == []
+
+
+def test_a_misspelt_architecture_is_not_blamed_on_the_compiler(host, monkeypatch):
+    host.driver(RTX_3060)
+    monkeypatch.setenv("HOTROWS_CUDA_ARCHITECTURES", "8.6")
+    with pytest.raises(SystemExit, match="must be like 86 or 86;90, not '8.6'"):
+        install.install_hotrows()
 
 
 def test_a_missing_compiler_is_named_before_anything_is_installed(host):

@@ -15,6 +15,15 @@ docker compose version >/dev/null 2>&1 ||
 # From outside, a closed folder looks like one with no certificates.
 [ ! -d secrets ] || [ -x secrets ] || fail "$PWD/secrets is another user's. Run this as that user."
 
+# These options of Compose itself would change the ports behind the choice of TLS below.
+case ${1:-} in -*)
+  for word; do
+    case $word in -f* | --file* | --env-file* | --project-directory*)
+      fail "compose.sh does not take $word. Put settings in deploy/.env and deploy/compose.override.yaml." ;;
+    esac
+  done ;;
+esac
+
 files=compose.yaml
 case ${GPU:-1} in
   0) files=$files:compose.cpu.yaml ;;
@@ -25,28 +34,33 @@ override=
 if [ -e compose.override.yaml ]; then override=:compose.override.yaml; fi
 
 # Compose itself says where the ports go, since .env, the shell and the override can all move them.
-export RUN_BY_COMPOSE_SH=true
+export REFUSAL=  # compose.yaml refuses to publish on another host unless this is set.
 config=$(COMPOSE_FILE=$files$override docker compose config)
 tls=$(printf '%s\n' "$config" | awk '$1 == "publish-tls:" { print $2 }' | tr -d "\"'")
 case ${tls:-auto} in
   auto | off) ;;
   *) fail "PUBLISH_TLS is auto or off, not '$tls'." ;;
 esac
-# Takes a container's port, and succeeds if it is published beyond loopback and TLS is not off.
+# Takes a service and its port. Succeeds if other hosts can reach that port, unless TLS is off, or
+# the operator has given the server a certificate at a path of their own.
 needs_tls() {
-  [ "$tls" != off ] && printf '%s\n' "$config" | awk -v port="$1" '
+  [ "$tls" != off ] && printf '%s\n' "$config" | tr -d "\"'" | awk -v name="$1:" -v port="$2" '
+    /^  [^ ]/ { service = $1 }
+    service != name { next }
     $1 == "-" { host = "0.0.0.0" }
     $1 == "host_ip:" { host = $2 }
-    $1 == "target:" && $2 == port && host !~ /^(127\.|[^:0-9a-f]?::1[^:0-9a-f]?$)/ { public = 1 }
-    END { exit !public }'
+    $1 == "target:" && $2 == port && host !~ /^(127\.|::1$)/ { public = 1 }
+    $1 == "network_mode:" && $2 == "host" { public = 1 }
+    $1 == "HOTROWS_TLS_CERT:" && $2 != "" && $2 != "/run/secrets/tls_cert" { own = 1 }
+    END { exit !(public && !own) }'
 }
 
 # Certificates turn TLS on wherever the port is. If one of the files is missing, the start fails.
-if needs_tls 50051 ||
+if needs_tls hotrows 50051 ||
   [ -e secrets/server.crt ] || [ -e secrets/server.key ] || [ -e secrets/client-ca.crt ]; then
   files=$files:compose.tls.yaml
 fi
 if [ -e secrets/client-ca.crt ]; then files=$files:compose.mtls.yaml; fi
-if needs_tls 3000; then files=$files:compose.https.yaml; fi
+if needs_tls grafana 3000; then files=$files:compose.https.yaml; fi
 
 COMPOSE_FILE=$files$override exec docker compose "$@"

@@ -1,12 +1,8 @@
 # `make up` writes the secrets and starts this. Settings go in .env: see .env.example.
 name: hotrows
 
-# compose.sh adds the files that turn TLS on. Plain `docker compose` would publish the ports without
-# them, so it is refused once one of these hosts is set.
+# The scripts read these from `docker compose config`, which has applied .env.
 x-publish:
-  grpc: "${PUBLISH_GRPC_HOST:+${RUN_BY_COMPOSE_SH:?PUBLISH_GRPC_HOST is set, so use make up or deploy/compose.sh, which turn TLS on}}"
-  grafana: "${PUBLISH_GRAFANA_HOST:+${RUN_BY_COMPOSE_SH:?PUBLISH_GRAFANA_HOST is set, so use make up or deploy/compose.sh, which turn TLS on}}"
-  # The scripts read these two from `docker compose config`, which has applied .env.
   publish-tls: ${PUBLISH_TLS:-auto}
   publish-names: ${PUBLISH_NAMES:-localhost}
 
@@ -32,6 +28,12 @@ services:
     command: [serve, --device, cuda]
     env_file:
       - {path: .env, required: false}
+      # `make up` writes it while TLS is on, so that the server does not start without its certificate.
+      - {path: secrets/tls.env, required: false}
+      # Plain `docker compose` would publish on that host without TLS, so it is sent to a missing file
+      # whose name says what to do. compose.sh sets REFUSAL to nothing. The clearer form with ":?"
+      # will not do, since Compose 2 evaluates it even when no host is set.
+      - ${PUBLISH_GRPC_HOST:+${REFUSAL-/PUBLISH_GRPC_HOST is set, so use make up or compose.sh for TLS}}/dev/null
     environment:
       HOTROWS_TOKEN_FILE: /run/secrets/token
       HOTROWS_READ_TOKEN_FILE: /run/secrets/read_token
@@ -75,6 +77,9 @@ services:
   grafana:
     <<: *service
     image: grafana/grafana:12.4.11
+    env_file:
+      # This refuses plain `docker compose`, as for the server.
+      - ${PUBLISH_GRAFANA_HOST:+${REFUSAL-/PUBLISH_GRAFANA_HOST is set, so use make up or compose.sh for TLS}}/dev/null
     # Grafana takes an empty or unreadable file to mean its default password.
     entrypoint:
       - /bin/sh

@@ -58,10 +58,12 @@ make_certificate() {
   fi
   echo "Wrote a new $PWD/secrets/server.crt, for $names"
 }
-tls=$(values_of HOTROWS_TLS_CERT)
+tls=$(values_of file | sed -n '/secrets\/server\.crt$/p')
 if [ -n "$tls" ] && is_absent secrets/server.crt && is_absent secrets/server.key; then
   make_certificate
 fi
+rm -f secrets/tls.env
+[ -z "$tls" ] || echo HOTROWS_TLS_CERT=/run/secrets/tls_cert >secrets/tls.env
 
 for file in secrets/*; do
   # Through a link, chmod would open a file that the folder does not guard.
@@ -82,8 +84,13 @@ chmod -R a+rX prometheus grafana
 export BUILDX_NO_DEFAULT_ATTESTATIONS=1
 ./compose.sh build || fail "The image did not build. The cause is above."
 
-# This changes nothing if the volume exists.
-docker volume create "$(values_of name | sed -n '/_data$/p')" >/dev/null
+# Compose does not create an external volume. This changes nothing if it exists.
+volume=$(printf '%s\n' "$config" | awk '
+  /^[^ ]/ { section = $1 }
+  /^  [^ ]/ { entry = $1 }
+  section == "volumes:" && entry == "data:" { found[$1] = $2 }
+  END { if (found["external:"] == "true") print found["name:"] }')
+[ -z "$volume" ] || docker volume create "$volume" >/dev/null
 if ! said=$(./compose.sh up --detach 2>&1); then
   printf '%s\n' "$said" >&2
   case $said in
@@ -105,3 +112,5 @@ Alerts     http://$(./compose.sh port prometheus 9090)/alerts
 gRPC       $(./compose.sh port hotrows 50051), with the token in $PWD/secrets/token or $PWD/secrets/read_token
 END
 [ -z "$tls" ] || echo "TLS        Clients must trust $PWD/secrets/server.crt, or the authority that signed it."
+[ -z "$tls" ] || [ "$(values_of publish-tls)" != off ] ||
+  echo "           PUBLISH_TLS is off, but TLS stays on until you delete server.crt and server.key."

@@ -41,7 +41,7 @@ def plain_compose(deploy, *arguments, **variables):
 
 def compose_config(deploy, *overrides):
     files = ":".join(["compose.yaml", *(f"compose.{name}.yaml" for name in overrides)])
-    variables = {"COMPOSE_FILE": files, "RUN_BY_COMPOSE_SH": "true"}
+    variables = {"COMPOSE_FILE": files, "REFUSAL": ""}
     done = plain_compose(deploy, "config", "--format", "json", **variables)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)

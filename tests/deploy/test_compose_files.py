@@ -89,6 +89,7 @@ def test_a_variable_opens_one_service(deploy, port, service):
 
 @pytest.mark.parametrize("variable", ["PUBLISH_GRPC_HOST", "PUBLISH_GRAFANA_HOST"])
 def test_plain_docker_compose_refuses_to_publish_a_port(deploy, variable):
+    assert plain_compose(deploy, "config").returncode == 0
     (deploy / ".env").write_text(f"{variable}=0.0.0.0\n")
     done = plain_compose(deploy, "config")
     assert done.returncode and f"{variable} is set, so use make up" in done.stderr

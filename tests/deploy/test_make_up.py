@@ -6,7 +6,7 @@ import shlex
 import stat
 
 import pytest
-from deploy_support import compose_command, fresh_clone, run
+from deploy_support import compose_command, compose_config, fresh_clone, run
 
 import hotrows
 from examples.local_server import LocalServer
@@ -38,9 +38,12 @@ class Host:
         (self.bin / "docker").chmod(0o755)
         self._calls = folder / "calls"
 
+    def environment(self):
+        return {"PATH": self.bin, "CALLS": self._calls}
+
     def make(self, *arguments, **env):
         self._calls.write_text("")
-        env |= {"PATH": self.bin, "CALLS": self._calls}
+        env |= self.environment()
         return run(need_tool("make"), *arguments, cwd=self.deploy.parent, env=env)
 
     def calls(self):
@@ -161,10 +164,48 @@ def test_tls_is_on_beyond_loopback_unless_it_is_turned_off(host, address, lines,
 def test_a_port_that_the_override_or_the_shell_publishes_gets_tls_too(host):
     assert host.make("down", PUBLISH_GRPC_HOST="0.0.0.0").returncode == 0
     assert host.files_given_to("down") == [compose_files(["tls"])]
-    override = "services: {hotrows: {ports: ['6000:50051']}}"
+    for service in ("{ports: ['6000:50051']}", "{network_mode: host, ports: !reset []}"):
+        (host.deploy / "compose.override.yaml").write_text(f"services: {{hotrows: {service}}}")
+        assert host.make("down").returncode == 0
+        assert host.files_given_to("down") == [compose_files(["tls", "override"])]
+    done = run(host.deploy / "compose.sh", "--env-file=other", "up", env=host.environment())
+    assert done.returncode and "does not take --env-file" in done.stderr
+
+
+def test_plain_docker_compose_cannot_start_a_server_without_the_tls_that_it_had(host):
+    def certificate_that_plain_compose_asks_for():
+        assert host.make("up").returncode == 0
+        server = compose_config(host.deploy)["services"]["hotrows"]
+        return server["environment"].get("HOTROWS_TLS_CERT")
+
+    host.add("server.crt", "server.key")
+    assert certificate_that_plain_compose_asks_for() == "/run/secrets/tls_cert"
+    for name in ("server.crt", "server.key"):
+        (host.secrets / name).unlink()
+    assert certificate_that_plain_compose_asks_for() is None
+
+
+def test_a_certificate_at_the_operators_own_path_is_not_replaced(host):
+    published_on(host, "0.0.0.0", "HOTROWS_TLS_CERT=/mine/crt", "HOTROWS_TLS_KEY=/mine/key")
+    assert host.make("up").returncode == 0
+    assert set(host.files_given_to("up")) == {"compose.yaml"} and sorted(host.values()) == SECRETS
+
+
+@pytest.mark.parametrize(
+    ("override", "created"),
+    [
+        ("volumes: {data: {name: tables}}", ["tables"]),
+        ("volumes: {data: {external: false, driver_opts: {o: bind, device: /mnt}}}", []),
+        (
+            "volumes: {my_data: {}}\nservices: {hotrows: {volumes: ['my_data:/in']}}",
+            ["hotrows_data"],
+        ),
+    ],
+)
+def test_it_creates_the_volume_that_an_override_names(host, override, created):
     (host.deploy / "compose.override.yaml").write_text(override)
-    assert host.make("down").returncode == 0
-    assert host.files_given_to("down") == [compose_files(["tls", "override"])]
+    assert host.make("up").returncode == 0
+    assert re.findall(r"volume create (.*)", host.calls()) == created
 
 
 def test_bad_tls_settings_are_named(host):

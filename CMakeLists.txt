@@ -66,6 +66,8 @@ if(usable_nvcc)
   # CMake links the static cudart by itself. FindCUDAToolkit would also insist on libcudart.so,
   # which the compiler from PyPI lacks.
   target_include_directories(engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  # CMake's other list of these folders is cut short if the compiler's path has a space.
+  target_link_directories(engine PUBLIC ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
   target_link_libraries(engine PUBLIC ${CMAKE_DL_LIBS})
 elseif(HOTROWS_CUDA AND NOT HOTROWS_CUDA STREQUAL "AUTO")
   message(FATAL_ERROR "HOTROWS_CUDA is ON, but there is no working nvcc 12 or later. Put one on PATH, or set CUDACXX.")

@@ -103,7 +103,7 @@ def _compile(variables: dict[str, str]) -> None:
                 _say(line.rstrip())
     if pip.returncode:
         lines = _LOG.read_text(encoding="utf-8").splitlines()
-        errors = [line for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)]
+        errors = [line for line in lines if re.search(r"\berror\b|\bld: ", line, re.IGNORECASE)]
         sys.exit("\n".join([*errors[:20], f"The build failed. Its whole output is in {_LOG}."]))
 
 

@@ -10,8 +10,7 @@ CPP = $(shell find native -type f) $(wildcard tests/native/*.cpp tests/native/*.
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto proto/hotrows/v1/hotrows.proto
 stubs_into = $(PROTOC) --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 # The tests take every core, and BLAS's idle threads would spin in each process that imports NumPy.
-PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 12 \
-  --dist worksteal
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist worksteal
 
 .PHONY: demo test test-all lint format stubs bench peers sanitize sanitize-lanes install clean
 

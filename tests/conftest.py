@@ -30,6 +30,11 @@ for name in list(os.environ):
         del os.environ[name]
 
 
+def pytest_xdist_auto_num_workers():
+    """The extra worker uses a core while another waits. More than 12 would crowd a GPU."""
+    return min(len(os.sched_getaffinity(0)) + 1, 12)
+
+
 @pytest.hookimpl(trylast=True)  # After pytest has grouped the tests by device.
 def pytest_collection_modifyitems(config, items):
     if QUICK:

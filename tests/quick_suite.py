@@ -3,17 +3,26 @@
 Many tests run each of their own cases on each setup: a transport, and often a kind of table. The
 quick suite runs all the cases in process, and deals them out among the remote setups, so that each
 case still meets several of those and each setup meets every test.
+
+A test of the four remote transports alone runs on two, which between them are blocking and asyncio,
+and gRPC and a lane. Which two differs from test to test.
 """
 
+import zlib
 from collections import defaultdict
 
 # One in this many of the pairs of a case and a remote setup is run.
 SHARE = 4
+PAIRS = ("grpc", "aio_lane"), ("aio", "lane")
+
+
+def _params(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def _setup(item):
     """Return the transport and the kind of table, or None if the test has no such parameter."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
+    params = _params(item)
     return params.get("case") or (params.get("db") and (params["db"], "dense"))
 
 
@@ -31,10 +40,15 @@ def _left_out(items):
         yield from (item for number, item in enumerate(cases) if (number + turn) % period)
 
 
+def _has_other_pair(item):
+    return _params(item).get("kind") in PAIRS[zlib.crc32(item.originalname.encode()) % 2]
+
+
 def repeated(items):
     """Return the set of items that the quick suite does not run."""
     remote = defaultdict(list)
     for item in items:
         if (setup := _setup(item)) and setup[0] != "local":
-            remote[item.path, item.originalname, item.callspec.params.get("device")].append(item)
-    return {item for group in remote.values() for item in _left_out(group)}
+            remote[item.path, item.originalname, _params(item).get("device")].append(item)
+    dealt_out = {item for group in remote.values() for item in _left_out(group)}
+    return dealt_out | set(filter(_has_other_pair, items))

@@ -91,6 +91,7 @@ optimizers = st.one_of(
 )
 
 
+@pytest.mark.heavy
 @settings(max_examples=30 if QUICK else 120)
 @given(
     seeds,

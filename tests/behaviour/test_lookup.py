@@ -5,7 +5,7 @@ import torch
 
 import hotrows
 from hotrows import InvalidRequest, Lookup, Pool
-from support import T, make, rows_of, same_bits
+from support import QUICK, T, make, rows_of, same_bits
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 3), (2, 0, 3), (1, 2, 2)])
@@ -149,7 +149,7 @@ def test_a_read_changes_nothing(db):
 
 @pytest.mark.slow
 @pytest.mark.heavy
-@pytest.mark.only("dense", "keyed", "host")
+@pytest.mark.only(*(["dense"] if QUICK else ["dense", "keyed", "host"]))
 def test_r4_rows_past_two_to_the_31_elements(db):
     last = 16_777_216
     table = db.create_table("big", dim=128, num_rows=last + 1, dtype="float16")

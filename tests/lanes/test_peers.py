@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.peers.clients import Contender
 from benchmarks.peers.rows import truth
-from support import ROOT, need_tool
+from support import QUICK, ROOT, need_tool
 
 
 def test_a_wrong_row_stops_it():
@@ -19,6 +19,7 @@ def test_a_wrong_row_stops_it():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(QUICK, reason="HOTROWS_TEST_QUICK is set, and this runs a whole benchmark")
 def test_it_writes_its_table_and_its_plot(tmp_path):
     need_tool("redis-server")
     page = tmp_path / "performance.md"

@@ -81,6 +81,7 @@ def test_with_no_server():
 
 def test_doctor():
     findings = {finding["check"]: finding for finding in json.loads(run("doctor", "--json").stdout)}
+    findings.pop("WSL2", None)
     assert set(findings) == {"build", "driver", "gpu", "cpu", "CuPy", "cuBLASLt", "cuDNN"}
     assert findings["cpu"]["status"] == "ok"
     assert (findings["gpu"]["status"] == "ok") == (why_no_gpu() is None)

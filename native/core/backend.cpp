@@ -16,8 +16,8 @@ constexpr size_t kDriverPage = size_t{2} << 20;
 size_t footprint(size_t bytes) {
   constexpr size_t kSmallest = 512;
   if (bytes < kDriverPage) return std::bit_ceil(std::max(bytes, kSmallest));
-  return std::max(bytes,
-                  (bytes + kDriverPage - 1) / kDriverPage * kDriverPage);  // The sum may wrap.
+  // The sum may wrap.
+  return std::max(bytes, (bytes + kDriverPage - 1) / kDriverPage * kDriverPage);
 }
 
 }  // namespace

@@ -45,14 +45,14 @@ void apply_cgroup(const fs::path& group, const CgroupFiles& files, DeviceMemory&
 
 // Takes a line of /proc/self/cgroup, which is "number:controllers:path".
 void apply_cgroups(const fs::path& root, const std::string& line, DeviceMemory& memory) {
-  static const CgroupFiles version_1{"sys/fs/cgroup/memory",
-                                     "memory.limit_in_bytes",
-                                     "memory.usage_in_bytes",
-                                     {"total_inactive_file", "total_active_file"}};
-  static const CgroupFiles version_2{"sys/fs/cgroup",
-                                     "memory.max",
-                                     "memory.current",
-                                     {"inactive_file", "active_file", "slab_reclaimable"}};
+  const CgroupFiles version_1{"sys/fs/cgroup/memory",
+                              "memory.limit_in_bytes",
+                              "memory.usage_in_bytes",
+                              {"total_inactive_file", "total_active_file"}};
+  const CgroupFiles version_2{"sys/fs/cgroup",
+                              "memory.max",
+                              "memory.current",
+                              {"inactive_file", "active_file", "slab_reclaimable"}};
   const size_t start = line.find(':') + 1, end = line.find(':', start);
   const std::string controllers = line.substr(start, end - start);
   if (!controllers.empty() && controllers != "memory") return;

@@ -40,7 +40,8 @@ sanitize: install extra-test
 sanitize-lanes:
 	tests/native/run.sh $(ARGS)
 
-lint: install extra-lint
+# mypy reads the types of packages that the examples and benchmarks share with the tests.
+lint: install extra-test extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -50,9 +50,14 @@ def install(cuda: int, folder: Path) -> str:
     return unpack(cuda, folder)
 
 
+def release_for(gpus: Gpus | None) -> int:
+    """Return the CUDA release to install: the newest that the driver runs, if there is a driver."""
+    return gpus.cuda if gpus else max(OLDEST_DRIVER)
+
+
 def what_to_install(problem: str, gpus: Gpus | None) -> str:
     """Return the message for a machine on which no CUDA compiler could be made to work."""
-    cuda = gpus.cuda if gpus else max(OLDEST_DRIVER)
+    cuda = release_for(gpus)
     ways = [
         f"Install a CUDA {cuda} toolkit that suits this system's C++ compiler, and put its nvcc on "
         "PATH or name it in CUDACXX."

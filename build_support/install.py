@@ -66,7 +66,7 @@ def _provide_nvcc(gpus: machine.Gpus | None) -> str:
     problem = machine.why_unsuitable(found, gpus) if found else "there is no nvcc on PATH"
     if found and not problem:
         return found
-    cuda = gpus.cuda if gpus else max(machine.OLDEST_DRIVER)
+    cuda = cuda_compiler.release_for(gpus)
     folder = Path(sys.prefix, f"cuda{cuda}")
     _say(f"Setting up the CUDA {cuda} compiler in {folder}, because {problem}.")
     try:

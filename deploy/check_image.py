@@ -182,16 +182,19 @@ def compose_service(folder: Path) -> dict[str, Any]:
     return dict(json.loads(config)["services"]["hotrows"])
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    """Return ports that differ, since each is held until all are found."""
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]
 
 
 def container_options(service: dict[str, Any], folder: Path) -> list[str]:
     # The container shares the host's network, where a deployed server may have the usual ports.
+    grpc_port, metrics_port = free_ports(2)
     variables = service["environment"] | {
-        "HOTROWS_LISTEN": f"127.0.0.1:{free_port()}",
-        "HOTROWS_METRICS": f"127.0.0.1:{free_port()}",
+        "HOTROWS_LISTEN": f"127.0.0.1:{grpc_port}",
+        "HOTROWS_METRICS": f"127.0.0.1:{metrics_port}",
         "HOTROWS_LANE_PORT": "0",
     }
     options = [f"--env={name}={value}" for name, value in variables.items()]

@@ -3,26 +3,18 @@
 import contextlib
 import json
 import secrets
-import socket
 import ssl
 import subprocess
 import urllib.error
 import urllib.request
 
-from deploy_support import run
+from deploy_support import sign_own_certificate
 
+from deploy.check_image import free_ports
 from support import need_tool, until
 
 # Those for nodes are left out, since there is none and they would evict every pod.
 CONTROLLERS = "statefulset,job,garbagecollector,pvc-protection,serviceaccount"
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
 
 
 class ControlPlane(contextlib.ExitStack):
@@ -36,9 +28,7 @@ class ControlPlane(contextlib.ExitStack):
         etcd, peers, api = free_ports(3)
         self._url = f"https://127.0.0.1:{api}"
         cert, key = folder / "api.crt", folder / "api.key"
-        request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=api"
-        request += " -addext subjectAltName=IP:127.0.0.1"
-        run(need_tool("openssl"), *request.split(), "-out", cert, "-keyout", key, check=True)
+        sign_own_certificate(cert, key)
         self._opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}),
             urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=cert)),

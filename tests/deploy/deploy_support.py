@@ -20,6 +20,12 @@ def run(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
+def sign_own_certificate(cert, key):
+    """Write one for 127.0.0.1, which can be a server's, a client's and their authority's."""
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    run(need_tool("openssl"), *request.split(), "-out", cert, "-keyout", key, check=True)
+
+
 def fresh_clone(folder):
     """Copy deploy/ and the Makefile into a folder, and return its deploy/."""
     shutil.copy(ROOT / "Makefile", folder)

@@ -12,11 +12,19 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from deploy_support import DEPLOY, compose_config, fresh_clone, image, image_environment, run
+from deploy_support import (
+    DEPLOY,
+    compose_config,
+    fresh_clone,
+    image,
+    image_environment,
+    run,
+    sign_own_certificate,
+)
 
 import hotrows
 import hotrows_server
-from support import T, make, need_tool, until
+from support import T, make, until
 
 TOKEN, READ_TOKEN = "a1" * 32, "b2" * 32
 
@@ -101,9 +109,7 @@ def test_it_serves_each_token_is_healthy_and_saves_its_tables_as_it_stops(deploy
 def test_mutual_tls_with_the_example_settings(deploy):
     secrets = deploy / "secrets"
     cert, key = secrets / "server.crt", secrets / "server.key"
-    # One self-signed certificate is the server's, the client's and the authority's.
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    run(need_tool("openssl"), *request.split(), "-out", cert, "-keyout", key, check=True)
+    sign_own_certificate(cert, key)
     (secrets / "client-ca.crt").write_bytes(cert.read_bytes())
     (deploy / ".env").write_text(re.sub(r"(?m)^#(?=\w)", "", (deploy / ".env.example").read_text()))
     (deploy / "hotrows-data").mkdir()  # A read-only server makes none.

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from control_plane import ControlPlane
-from deploy_support import run
+from deploy_support import run, sign_own_certificate
 from helm_support import CHART, NAME, RELEASE, helm
 from kubelet import Kubelet
 
@@ -316,9 +316,7 @@ def test_a_reshard_back_to_an_earlier_count_needs_new_volumes(release):
 
 def test_the_probes_pass_with_the_operators_own_secrets_and_mutual_tls(release, tmp_path):
     cert, key = tmp_path / "tls.crt", tmp_path / "tls.key"
-    # One self-signed certificate is the servers', the client's and the authority's.
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    run(need_tool("openssl"), *request.split(), "-out", cert, "-keyout", key, check=True)
+    sign_own_certificate(cert, key)
     create = "kubectl -n rec create secret"
     release.shell(f"""
         {create} generic ours --from-literal=token=a1b2

@@ -66,7 +66,7 @@ if(usable_nvcc)
   # CMake links the static cudart by itself. FindCUDAToolkit would also insist on libcudart.so,
   # which the compiler from PyPI lacks.
   target_include_directories(engine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  # CMake's other list of these folders is cut short if the compiler's path has a space.
+  # By itself CMake would look for cudart in a path that it has cut short at the first space.
   target_link_directories(engine PUBLIC ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
   target_link_libraries(engine PUBLIC ${CMAKE_DL_LIBS})
 elseif(HOTROWS_CUDA AND NOT HOTROWS_CUDA STREQUAL "AUTO")
@@ -98,7 +98,7 @@ if(HOTROWS_QUICK_BUILD)
       set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${group})
     endif()
   endforeach()
-  # The engine's C++ stays optimised: the tests are of the code that the vectoriser makes.
+  # The engine's C++ stays optimised, since GCC gives some warnings only when it optimises.
   target_compile_options(_native PRIVATE -Og)
   # No kernel runs without a GPU, and nor does the code that launches it.
   target_compile_options(engine PRIVATE

@@ -1,12 +1,72 @@
 """One error hierarchy, the same on every transport."""
 
-from typing import ClassVar
+import re
+from enum import StrEnum
+from typing import Any, ClassVar, Self
+
+
+class Reason(StrEnum):
+    """The causes that a program may want to tell apart. docs/errors.md describes each.
+
+    An error that has none of these has its class's name as its reason, as in `OUT_OF_MEMORY`.
+    """
+
+    MISSING_VALUE = "MISSING_VALUE"
+    ID_OUT_OF_RANGE = "ID_OUT_OF_RANGE"
+    VALUE_OUT_OF_RANGE = "VALUE_OUT_OF_RANGE"
+    DIVISION_BY_ZERO = "DIVISION_BY_ZERO"
+    TABLE_NOT_FOUND = "TABLE_NOT_FOUND"
+    TABLE_REPLACED = "TABLE_REPLACED"
+    WRITE_ID_REUSED = "WRITE_ID_REUSED"
+    WRITE_UNANSWERED = "WRITE_UNANSWERED"
+    WRITE_FORGOTTEN = "WRITE_FORGOTTEN"
+    REPLACED_SINCE_RELEASE = "REPLACED_SINCE_RELEASE"
+    SHARDS_MISSING = "SHARDS_MISSING"
+    SERVERS_ALTERNATE = "SERVERS_ALTERNATE"
 
 
 class Error(Exception):
-    """The base of every hotrows error. Raised as it is, it means a fault in the server."""
+    """The base of every hotrows error. Raised as it is, it means a fault in the server.
+
+    Its message is for people, and may change. Programs decide by its class and its fields.
+    """
 
     _status: ClassVar[str] = "INTERNAL"  # The name of its gRPC status.
+
+    def __init__(
+        self,
+        problem: str = "",
+        *,
+        advice: str = "",
+        reason: str | None = None,
+        table: str | None = None,
+        op: int | None = None,
+        position: int | None = None,
+        count: int | None = None,
+        version: int | tuple[int, ...] | None = None,
+    ) -> None:
+        super().__init__(f"{problem}; {advice}" if advice else problem)
+        # A layer that knows better advice than the one below it keeps the problem alone.
+        self._problem, self._advice = problem, advice
+        self.reason = str(reason or re.sub(r"\B([A-Z])", r"_\1", type(self).__name__).upper())
+        """A name for the cause, which is the same on every transport and in every release."""
+        self.table = table
+        self.op = op
+        """The index of the op in its request."""
+        self.position = position
+        """The flat index of the bad id in its op. For a bad value, it is that of its row."""
+        self.count = count
+        """How many of the op's keys are absent, in a `KeyNotFound`."""
+        self.version = version
+        """The version of the earlier write, when a write id has been used again."""
+
+    def _with(self, problem: str | None = None, **changes: Any) -> Self:
+        """Return a copy of this error with another wording, other advice or other fields."""
+        names = "reason", "table", "op", "position", "count", "version"
+        fields = {"advice": self._advice} | {name: getattr(self, name) for name in names}
+        copy = type(self)(self._problem if problem is None else problem, **fields | changes)
+        vars(copy).update(vars(self) | vars(copy))  # A subclass may have more fields.
+        return copy
 
 
 class InvalidRequest(Error, ValueError):
@@ -31,7 +91,7 @@ class KeyNotFound(Error, KeyError):
 
 
 class Conflict(Error):
-    """A name, a write id, a key's hash or a data directory is taken, or a release is too old."""
+    """A name, a write id or a data directory is taken, or a release cannot be rolled back."""
 
     _status = "ALREADY_EXISTS"
 

@@ -261,14 +261,28 @@ class StreamReply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., read: _Optional[_Union[ReadReply, _Mapping]] = ..., write: _Optional[_Union[WriteReply, _Mapping]] = ..., run_model: _Optional[_Union[RunModelReply, _Mapping]] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("name", "message", "code")
+    __slots__ = ("name", "message", "code", "reason", "table", "op", "position", "count", "version", "advice")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
     name: str
     message: str
     code: int
-    def __init__(self, name: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[int] = ...) -> None: ...
+    reason: str
+    table: str
+    op: int
+    position: int
+    count: int
+    version: int
+    advice: str
+    def __init__(self, name: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[int] = ..., reason: _Optional[str] = ..., table: _Optional[str] = ..., op: _Optional[int] = ..., position: _Optional[int] = ..., count: _Optional[int] = ..., version: _Optional[int] = ..., advice: _Optional[str] = ...) -> None: ...
 
 class Attribute(_message.Message):
     __slots__ = ("integer", "number", "text", "integers")
@@ -420,7 +434,7 @@ class ScanReply(_message.Message):
     def __init__(self, version: _Optional[int] = ..., num_rows: _Optional[int] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., state: _Optional[_Union[Tensor, _Mapping]] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., steps: _Optional[int] = ..., stamp: _Optional[int] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("release", "begin", "rows", "end", "discard", "commit", "begin_model", "model_data", "switch_id", "rollback")
+    __slots__ = ("release", "begin", "rows", "end", "discard", "commit", "begin_model", "model_data", "switch_id", "rollback", "force")
     class Begin(_message.Message):
         __slots__ = ("table", "settings", "size", "replace", "steps", "state")
         TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -479,6 +493,7 @@ class LoadRequest(_message.Message):
     MODEL_DATA_FIELD_NUMBER: _ClassVar[int]
     SWITCH_ID_FIELD_NUMBER: _ClassVar[int]
     ROLLBACK_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     release: str
     begin: LoadRequest.Begin
     rows: LoadRequest.Rows
@@ -489,7 +504,8 @@ class LoadRequest(_message.Message):
     model_data: bytes
     switch_id: int
     rollback: str
-    def __init__(self, release: _Optional[str] = ..., begin: _Optional[_Union[LoadRequest.Begin, _Mapping]] = ..., rows: _Optional[_Union[LoadRequest.Rows, _Mapping]] = ..., end: _Optional[_Union[LoadRequest.End, _Mapping]] = ..., discard: _Optional[_Union[LoadRequest.Discard, _Mapping]] = ..., commit: _Optional[_Union[LoadRequest.Commit, _Mapping]] = ..., begin_model: _Optional[_Union[LoadRequest.BeginModel, _Mapping]] = ..., model_data: _Optional[bytes] = ..., switch_id: _Optional[int] = ..., rollback: _Optional[str] = ...) -> None: ...
+    force: bool
+    def __init__(self, release: _Optional[str] = ..., begin: _Optional[_Union[LoadRequest.Begin, _Mapping]] = ..., rows: _Optional[_Union[LoadRequest.Rows, _Mapping]] = ..., end: _Optional[_Union[LoadRequest.End, _Mapping]] = ..., discard: _Optional[_Union[LoadRequest.Discard, _Mapping]] = ..., commit: _Optional[_Union[LoadRequest.Commit, _Mapping]] = ..., begin_model: _Optional[_Union[LoadRequest.BeginModel, _Mapping]] = ..., model_data: _Optional[bytes] = ..., switch_id: _Optional[int] = ..., rollback: _Optional[str] = ..., force: _Optional[bool] = ...) -> None: ...
 
 class LoadReply(_message.Message):
     __slots__ = ("error", "repeats", "table", "model", "version")
@@ -532,10 +548,12 @@ class Releases(_message.Message):
     def __init__(self, releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ...) -> None: ...
 
 class RollbackRequest(_message.Message):
-    __slots__ = ("release",)
+    __slots__ = ("release", "force")
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     release: str
-    def __init__(self, release: _Optional[str] = ...) -> None: ...
+    force: bool
+    def __init__(self, release: _Optional[str] = ..., force: _Optional[bool] = ...) -> None: ...
 
 class RollbackReply(_message.Message):
     __slots__ = ("version",)

@@ -247,8 +247,9 @@ class HotrowsServicer:
     def Rollback(self, request, context):
         """Undoes the newest release under one new version: the tables and models that it replaced are
         again as they were just before it, and those that it added are dropped. Does nothing to a release
-        that has been rolled back, so it is safe to retry. NotFound for an unknown one, Conflict for an
-        older one.
+        that has been rolled back, so it is safe to retry. NotFound for an unknown one, and Conflict
+        for an older one. It is also a Conflict, unless `force` is set, if one of its tables or models
+        has since been replaced, or dropped and made again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

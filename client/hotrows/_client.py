@@ -57,7 +57,8 @@ class Client:
         The ops on one table must be of one kind, with one `lr`, and count as one op.
 
         A write applies once, however often the SDK has to send it. Name it with a `write_id` to
-        send it again yourself: while the server remembers the id, that returns the first version.
+        send it again yourself: the same write then returns its first version, and any other write
+        under that id is a Conflict.
         """
         deadline = self._deadline(timeout)
         if write_id is not None:

@@ -16,12 +16,15 @@ class Reason(StrEnum):
     VALUE_OUT_OF_RANGE = "VALUE_OUT_OF_RANGE"
     DIVISION_BY_ZERO = "DIVISION_BY_ZERO"
     TABLE_NOT_FOUND = "TABLE_NOT_FOUND"
+    COLUMN_NOT_FOUND = "COLUMN_NOT_FOUND"
     TABLE_REPLACED = "TABLE_REPLACED"
     WRITE_ID_REUSED = "WRITE_ID_REUSED"
     WRITE_UNANSWERED = "WRITE_UNANSWERED"
     WRITE_FORGOTTEN = "WRITE_FORGOTTEN"
+    PARTLY_APPLIED = "PARTLY_APPLIED"
     REPLACED_SINCE_RELEASE = "REPLACED_SINCE_RELEASE"
     SHARDS_MISSING = "SHARDS_MISSING"
+    ANOTHER_SERVER = "ANOTHER_SERVER"
     SERVERS_ALTERNATE = "SERVERS_ALTERNATE"
 
 
@@ -44,6 +47,7 @@ class Error(Exception):
         position: int | None = None,
         count: int | None = None,
         version: int | tuple[int, ...] | None = None,
+        server: str | None = None,
     ) -> None:
         super().__init__(f"{problem}; {advice}" if advice else problem)
         # A layer that knows better advice than the one below it keeps the problem alone.
@@ -59,14 +63,22 @@ class Error(Exception):
         """How many of the op's keys are absent, in a `KeyNotFound`."""
         self.version = version
         """The version of the earlier write, when a write id has been used again."""
+        self.server = server
+        """The server that the SDK could not reach, or got no answer from."""
 
     def _with(self, problem: str | None = None, **changes: Any) -> Self:
         """Return a copy of this error with another wording, other advice or other fields."""
-        names = "reason", "table", "op", "position", "count", "version"
+        names = "reason", "table", "op", "position", "count", "version", "server"
         fields = {"advice": self._advice} | {name: getattr(self, name) for name in names}
         copy = type(self)(self._problem if problem is None else problem, **fields | changes)
         vars(copy).update(vars(self) | vars(copy))  # A subclass may have more fields.
         return copy
+
+    def _at(self, position: int) -> Self:
+        """Return a copy of an error about a part of an op, with the position in the whole op."""
+        before, mark, after = self._problem.rpartition(f" at position {self.position}")
+        problem = f"{before} at position {position}{after}" if mark else None
+        return self._with(problem, position=position)
 
 
 class InvalidRequest(Error, ValueError):

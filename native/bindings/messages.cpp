@@ -115,7 +115,7 @@ py::tuple check(std::shared_ptr<Engine> engine, const py::bytes& message,
 }
 
 // Of a StreamRequest.
-void check_unsplit(Engine& engine, const py::bytes& message, uint64_t client) {
+uint64_t check_unsplit(Engine& engine, const py::bytes& message, uint64_t client) {
   const protobuf::Bytes whole = bytes_of(message);
   py::gil_scoped_release unlocked;
   const Envelope envelope = parse_envelope(whole);
@@ -123,7 +123,7 @@ void check_unsplit(Engine& engine, const py::bytes& message, uint64_t client) {
   Request request =
       parse_request(*envelope.body, envelope.writes, engine.limits().max_message_bytes);
   request.client = client;
-  engine.check_unsplit(std::move(request));
+  return engine.check_unsplit(std::move(request));
 }
 
 // Returns a StreamRequest's id and whether it writes, as far as they can be told.

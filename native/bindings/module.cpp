@@ -4,21 +4,28 @@
 #include "core/catalog.h"
 #include "core/errors.h"
 #include "core/stats.h"
+#include "core/wire.h"
 
 namespace py = pybind11;
 
 namespace {
 
+void raise_in_python(const hotrows::Error& error) {
+  const auto message = hotrows::encode_error(error);
+  const py::bytes encoded(reinterpret_cast<const char*>(message.data()), message.size());
+  const py::object twin = py::module_::import("hotrows._error_codec").attr("parse_error")(encoded);
+  py::set_error(py::type::of(twin), twin);
+}
+
 void raise_twin(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const hotrows::Error& error) {
-    py::set_error(py::module_::import("hotrows").attr(error.name()), error.what());
+    raise_in_python(error);
   } catch (const hotrows::DeviceError& error) {
-    py::set_error(py::module_::import("hotrows").attr("Unavailable"),
-                  hotrows::device_failed(error.what()).c_str());
+    raise_in_python(hotrows::Unavailable(hotrows::device_failed(error.what())));
   } catch (const std::bad_alloc&) {
-    py::set_error(py::module_::import("hotrows").attr("OutOfMemory"), hotrows::kNoHostMemory);
+    raise_in_python(hotrows::OutOfMemory(hotrows::kNoHostMemory));
   }
 }
 
@@ -29,8 +36,8 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(raise_twin);
   py::register_local_exception<hotrows::Stale>(module, "Stale");
   module.def("cuda_build", hotrows::cuda_build);
-  module.def("check_table_name", hotrows::check_table_name);
-  module.def("refuse_table", hotrows::refuse_table);
+  module.def("check_name", hotrows::check_name);
+  module.def("refuse_table", [](const std::string& name) { hotrows::refuse_table(name); });
   module.attr("HEADROOM_BYTES") = hotrows::kHeadroom;
   module.attr("SECONDS_BOUNDS") = hotrows::kSecondsBounds;
   auto table = hotrows::bindings::bind_tables(module);

@@ -70,9 +70,13 @@ py::tuple keys_in(const Flat<uint8_t>& index, size_t slots_used) {
 
 // Returns their bytes, where each ends and, if they are sorted, where each was. Making strings of
 // them all would hold the GIL.
-py::tuple texts_of(const TableHandle& handle, const Flat<int64_t>& keys, bool sorted) {
+py::tuple texts_of(const TableHandle&, const Flat<int64_t>& keys, bool sorted) {
   const auto wanted = span_of(keys);
-  Texts texts = unlocked([&] { return handle.table->texts().recall(wanted); });
+  Texts texts = unlocked([&] {
+    Texts all;
+    for (int64_t key : wanted) all.add(KeyDictionary::text_of(key));
+    return all;
+  });
   auto order = unlocked([&] { return sorted ? sort_texts(texts) : std::vector<uint32_t>(); });
   auto [bytes, ends] = std::move(texts).release();
   return py::make_tuple(array_of<uint8_t>(std::move(bytes)), array_of<int64_t>(std::move(ends)),
@@ -117,7 +121,9 @@ void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table)
   engine.def("host_array", host_array).def("download", download_all);
   table.def("extent", extent)
       .def("texts_of", texts_of)
-      .def("keep_texts", [](TableHandle& t, bool keep) { t.table->texts().keep_erased(keep); })
+      .def(
+          "keep_texts", [](TableHandle& t, bool keep) { t.table->dictionary().keep_erased(keep); },
+          Unlocked())
       .def("make_room", make_room, Unlocked())
       .def("set_steps", [](TableHandle& t, uint64_t steps) { t.table->set_steps(steps); })
       .def("upload",
@@ -160,11 +166,11 @@ void bind_log(EngineClass& engine) {
            [](Engine& e, uint64_t version) {
              auto saved = unlocked([&] { return e.ledger().save(version); });
              return py::make_tuple(array_of<uint8_t>(std::move(saved.records)),
-                                   saved.forgotten_age);
+                                   saved.forgotten_ages);
            })
       .def("restore_ledger", [](Engine& e, uint64_t epoch, const Flat<uint8_t>& records,
-                                std::optional<double> forgotten_age) {
-        e.ledger().restore(epoch, std::as_bytes(span_of(records)), forgotten_age);
+                                Ledger::ForgottenAges forgotten_ages) {
+        e.ledger().restore(epoch, std::as_bytes(span_of(records)), forgotten_ages);
       });
 }
 

@@ -8,11 +8,11 @@ py::dict counts(const TableHandle& handle) {
   const Table& table = *handle.table;
   const TableCounts& c = table.counts();
   return py::dict("size"_a = c.size.load(), "steps"_a = c.steps.load(),
-                  "absent"_a = c.absent.load(), "cache_hits"_a = c.cache_hits.load(),
-                  "cache_misses"_a = c.cache_misses.load(), "row_bytes"_a = c.row_bytes.load(),
-                  "state_bytes"_a = c.state_bytes.load(), "index_bytes"_a = c.index_bytes.load(),
-                  "cache_bytes"_a = table.cache_bytes(), "text_bytes"_a = table.text_bytes(),
-                  "changed_at"_a = c.changed_at.load());
+                  "saturated_steps"_a = c.saturated_steps.load(), "absent"_a = c.absent.load(),
+                  "cache_hits"_a = c.cache_hits.load(), "cache_misses"_a = c.cache_misses.load(),
+                  "row_bytes"_a = c.row_bytes.load(), "state_bytes"_a = c.state_bytes.load(),
+                  "index_bytes"_a = c.index_bytes.load(), "cache_bytes"_a = table.cache_bytes(),
+                  "text_bytes"_a = table.text_bytes(), "changed_at"_a = c.changed_at.load());
 }
 
 py::dict rows_by_op(const TableHandle& handle) {
@@ -73,6 +73,9 @@ TableClass bind_tables(py::module_& module) {
       .def_property(
           "stamp", [](TableHandle& handle) { return handle.table->stamp; },
           [](TableHandle& handle, uint64_t stamp) { handle.table->stamp = stamp; })
+      .def_property(
+          "made_at", [](TableHandle& handle) { return handle.table->made_at; },
+          [](TableHandle& handle, uint64_t version) { handle.table->made_at = version; })
       .def("counts", counts)
       .def("use_slots", [](TableHandle& handle, uint64_t count) { handle.table->use_slots(count); })
       .def("rows_by_op", rows_by_op)

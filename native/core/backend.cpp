@@ -83,9 +83,10 @@ Memory Backend::allocate(size_t bytes, Placement placement) {
 
 Memory Backend::require_staging(size_t bytes, const char* purpose, const char* advice) {
   if (Memory block = allocate_staging(bytes)) return block;
-  throw OutOfMemory(text(purpose, " needs ", bytes_text(bytes), " of the host's memory, which has ",
-                         bytes_text(host_memory().free), " free",
-                         driver_refusal(bytes, Placement::kHost), "; ", advice));
+  throw OutOfMemory(
+      text(purpose, " needs ", bytes_text(bytes), " of the host's memory, which has ",
+           bytes_text(host_memory().free), " free", driver_refusal(bytes, Placement::kHost)),
+      {.advice = advice});
 }
 
 std::string Backend::driver_refusal(double bytes, Placement placement) const {

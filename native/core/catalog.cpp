@@ -7,22 +7,25 @@
 
 namespace hotrows {
 
-void check_table_name(const std::string& name) {
+void check_name(const std::string& name, const std::string& of) {
   constexpr size_t kLongest = 128;
   const auto allowed = [](char c) {
     return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' ||
            c == '.' || c == '-';
   };
   if (name.empty() || name.size() > kLongest || !std::ranges::all_of(name, allowed)) {
-    throw InvalidRequest(text("bad table name ", quote(name), ": use 1 to ", kLongest,
+    throw InvalidRequest(text("bad ", of, " name ", quote(name), ": use 1 to ", kLongest,
                               " characters from A-Z a-z 0-9 _ . -"));
   }
 }
 
-void refuse_table(const std::string& name) {
-  check_table_name(name);
-  throw NotFound(text("there is no table ", quote(name),
-                      "; create it first, or see `hotrows status` for those that exist"));
+void refuse_table(const std::string& name, std::optional<uint64_t> op) {
+  check_name(name, "table");
+  throw NotFound(text("there is no table ", quote(name)),
+                 {.reason = "TABLE_NOT_FOUND",
+                  .advice = "create it first, or see `hotrows status` for those that exist",
+                  .table = name,
+                  .op = op});
 }
 
 void Catalog::exchange(TableChanges& changes) {
@@ -39,13 +42,22 @@ std::vector<std::shared_ptr<Table>> Catalog::find(const Request& request) const 
   std::vector<std::shared_ptr<Table>> tables;
   tables.reserve(request.ops.size());
   std::lock_guard lock(mutex_);
-  for (const OpRequest& op : request.ops) tables.push_back(at(op.table));
+  for (const OpRequest& op : request.ops) {
+    const auto found = tables_.find(op.table);
+    if (found == tables_.end()) refuse_table(op.table, tables.size());
+    tables.push_back(found->second);
+  }
   return tables;
 }
 
-const std::shared_ptr<Table>& Catalog::at(const std::string& name) const {
-  if (const auto found = tables_.find(name); found != tables_.end()) return found->second;
-  refuse_table(name);
+uint64_t Catalog::newest_made_at(const Request& request) const {
+  uint64_t newest = 0;
+  std::lock_guard lock(mutex_);
+  for (const OpRequest& op : request.ops) {
+    const auto found = tables_.find(op.table);
+    if (found != tables_.end()) newest = std::max(newest, found->second->made_at);
+  }
+  return newest;
 }
 
 }  // namespace hotrows

@@ -10,10 +10,11 @@
 
 namespace hotrows {
 
-// Throws InvalidRequest for a name that no table may have.
-void check_table_name(const std::string& name);
+// Throws InvalidRequest for a name that breaks the rules for tables, which other things share.
+// `of` says what it is the name of: a table, a model, a release or a cluster.
+void check_name(const std::string& name, const std::string& of);
 // Throws the error for a name that no table has.
-[[noreturn]] void refuse_table(const std::string& name);
+[[noreturn]] void refuse_table(const std::string& name, std::optional<uint64_t> op = {});
 
 // For each name, its new table, or null for none.
 using TableChanges = std::map<std::string, std::shared_ptr<Table>>;
@@ -25,10 +26,10 @@ class Catalog {
   void exchange(TableChanges& changes);
   // The table of each op, all as of one moment.
   std::vector<std::shared_ptr<Table>> find(const Request& request) const;
+  // Returns the greatest `made_at` among those of the request's tables that exist.
+  uint64_t newest_made_at(const Request& request) const;
 
  private:
-  const std::shared_ptr<Table>& at(const std::string& name) const;
-
   mutable std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Table>> tables_;
 };

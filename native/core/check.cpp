@@ -5,29 +5,31 @@
 #include "core/errors.h"
 #include "core/ownership.h"
 #include "core/shapes.h"
+#include "core/string_keys.h"
 #include "core/text.h"
 #include "core/values.h"
 
 namespace hotrows {
 namespace {
 
-std::string about(size_t index, size_t ops, const Table& table) {
-  return text(ops > 1 ? text("op ", index, ", ") : "", "table ", quote(table.name()), ": ");
-}
-
 // Runs a check, and says in its refusal which op it is about.
 template <class Check>
 void for_op(size_t index, size_t ops, const Table& table, Check&& run) {
   try {
     run();
-  } catch (const InvalidRequest& error) {
-    throw InvalidRequest(about(index, ops, table) + error.what());
+  } catch (Error& error) {
+    error.prefix(
+        text(ops > 1 ? text("op ", index, ", ") : "", "table ", quote(table.name()), ": "));
+    error.fields.table = table.name();
+    error.fields.op = index;
+    throw;
   }
 }
 
 // Where an op's host arrays are copied to.
 struct Inputs {
   int64_t* ids = nullptr;
+  int64_t* hashes = nullptr;
   uint32_t* offsets = nullptr;
   float* weights = nullptr;
   std::byte* values = nullptr;
@@ -44,6 +46,7 @@ bool usable_in_place(const OpRequest& request, const Table& table) {
 Inputs carve(Carver& block, const OpRequest& request, const Op& op) {
   Inputs inputs;
   if (!op.keys) inputs.ids = block.take<int64_t>(op.selection.count);
+  if (op.table->settings().string_keys) inputs.hashes = block.take<int64_t>(op.selection.count);
   if (request.lengths || request.offsets)
     inputs.offsets = block.take<uint32_t>(op.selection.bags + 1);
   if (request.weights && !op.weights_on_device)
@@ -64,13 +67,20 @@ void carve_reports(Carver& block, Job& job) {
   }
   for (Step& step : job.steps) {
     if (step.table->keyed()) step.size_after = block.take<uint32_t>(1);
+    if (step.kind != OpKind::kUpdate) continue;
+    if ((step.saturated = block.take<uint32_t>(1))) *step.saturated = 0;
   }
 }
 
-void hash_strings(const Tensor& ids, int64_t* keys, Op& op) {
-  for (size_t i = 0; i < ids.strings.size(); ++i) keys[i] = string_key(ids.strings[i], i);
-  if (op.reads() && !op.needs_every_id()) return;
-  for (std::string_view string : ids.strings) op.texts.add(string);
+void copy_strings(const OpRequest& request, const Inputs& inputs, Op& op) {
+  Op::Strings& strings = op.strings.emplace(
+      Op::Strings{{}, request.padding_key, inputs.hashes, inputs.ids, /*revision=*/{}});
+  strings.texts.add_all(request.ids->strings);
+  for (uint32_t i = 0; i < op.selection.count; ++i)
+    strings.hashes[i] = hash_of_key(strings.texts[i], i);
+  // A write's strings get their keys when its turn comes. A read does that work here, on its
+  // caller's thread, and seldom has to do it again.
+  if (op.reads()) find_string_keys(op);
 }
 
 // Returns the copy, or the tensor's own memory if that is on the device.
@@ -98,11 +108,12 @@ void stage(const OpRequest& request, const Inputs& inputs, const Job& job, Op& o
     op.keys = inputs.ids;
   } else if (inputs.ids) {
     copy_integers(*request.ids, inputs.ids);
-    hash_strings(*request.ids, inputs.ids, op);
+    if (inputs.hashes) copy_strings(request, inputs, op);
     op.keys = inputs.ids;
   }
   if (!op.ids_on_device && !in_range) check_ids(op, op.keys);
   if (op.needs_every_id() && (op.ids_on_device || op.table->keyed())) selection.fault = job.fault;
+  if (op.kind == OpKind::kLookup) op.overflow = job.fault;
   selection.slots = op.keys;
   if (request.weights) {
     selection.weights = static_cast<const float*>(place(*request.weights, inputs.weights));
@@ -167,16 +178,46 @@ std::vector<T> download(Backend& backend, const void* device, size_t count) {
   return copy;
 }
 
-std::string absent_text(const Op& op, const Tally& tally, Backend& backend) {
-  const uint32_t at = tally.first_absent;
+std::string key_text(const Op& op, uint32_t position, Backend& backend) {
+  if (op.strings) return quote(op.strings->texts[position]);
+  const int64_t* at = op.keys + position;
   const int64_t key =
-      op.ids_on_device ? download<int64_t>(backend, op.keys + at, 1)[0] : op.keys[at];
-  const std::string shown = op.texts.size()   ? quote(op.texts[at])
-                            : op.unsigned_ids ? text(static_cast<uint64_t>(key))
-                                              : text(key);
-  return text("key ", shown, " at position ", at, " is absent",
-              tally.absent > 1 ? text(" (as are ", tally.absent - 1, " more)") : "",
-              "; put it first, or use missing='init' or missing='skip'");
+      op.table->spread().id_at(op.ids_on_device ? download<int64_t>(backend, at, 1)[0] : *at);
+  return op.unsigned_ids ? text(static_cast<uint64_t>(key)) : text(key);
+}
+
+void check_device_inputs(const Op& op, Backend& backend) {
+  const Selection& selection = op.selection;
+  if (op.ids_on_device) check_ids(op, download<int64_t>(backend, op.keys, selection.count).data());
+  if (op.weights_on_device && op.kind == OpKind::kUpdate) {
+    check_weights(op, download<float>(backend, selection.weights, selection.count).data());
+  }
+  if (op.values_on_device)
+    check_values(op, download<std::byte>(backend, op.values, op.bytes()).data());
+}
+
+void check_keys_were_found(const Op& op, Backend& backend) {
+  const Tally tally = op.tally();
+  if (!tally.absent || !op.table->keyed() || !op.needs_every_id()) return;
+  throw KeyNotFound(
+      text("key ", key_text(op, tally.first_absent, backend), " at position ", tally.first_absent,
+           " is absent", tally.absent > 1 ? text(" (as are ", tally.absent - 1, " more)") : ""),
+      {.advice = "put it first, or use missing='init' or missing='skip'",
+       .position = tally.first_absent,
+       .count = tally.absent});
+}
+
+void check_rows_fitted(const Op& op, Backend& backend) {
+  if (op.kind != OpKind::kLookup || op.dtype == DType::kFloat32) return;
+  const auto rows = download<std::byte>(backend, op.rows, op.bytes());
+  const size_t at = first_infinite(rows.data(), op.dtype, op.elements());
+  if (at == op.elements()) return;
+  const uint32_t dim = op.table->shape().dim, position = at / dim;
+  throw InvalidRequest(
+      text("key ", key_text(op, position, backend), " at position ", position,
+           " has a value, in column ", at % dim, ", that is out of range for ", name_of(op.dtype),
+           ", which ends at ", largest(op.dtype)),
+      {.reason = "VALUE_OUT_OF_RANGE", .advice = "read it as float32", .position = position});
 }
 
 }  // namespace
@@ -210,32 +251,20 @@ std::unique_ptr<Job> check(Request request, const CheckContext& context) {
   for (size_t i = 0; i < ops; ++i) {
     Op& op = job->ops[i];
     const Inputs inputs = carve(block, request.ops[i], op);
-    for_op(i, ops, *op.table, [&] { stage(request.ops[i], inputs, *job, op); });
-    if (request.unsplit || !op.table->settings().shard.is_one_of_several()) continue;
-    op.table->keyed() ? check_keys_are_own(op) : turn_ids_into_slots(op, inputs.ids);
+    for_op(i, ops, *op.table, [&] {
+      stage(request.ops[i], inputs, *job, op);
+      if (request.unsplit || !op.table->settings().shard.is_one_of_several()) return;
+      op.table->keyed() ? check_keys_are_own(op) : turn_ids_into_slots(op, inputs.ids);
+    });
   }
   carve_reports(block, *job);
   return job;
 }
 
 void explain_fault(const Job& job, Backend& backend) {
-  for (size_t i = 0; i < job.ops.size(); ++i) {
-    const Op& op = job.ops[i];
-    const Selection& selection = op.selection;
-    for_op(i, job.ops.size(), *op.table, [&] {
-      if (op.ids_on_device)
-        check_ids(op, download<int64_t>(backend, op.keys, selection.count).data());
-      if (op.weights_on_device && op.kind == OpKind::kUpdate) {
-        check_weights(op, download<float>(backend, selection.weights, selection.count).data());
-      }
-      if (op.values_on_device)
-        check_values(op, download<std::byte>(backend, op.values, op.bytes()).data());
-    });
-  }
-  for (size_t i = 0; i < job.ops.size(); ++i) {
-    const Op& op = job.ops[i];
-    if (const Tally tally = op.tally(); tally.absent && op.table->keyed() && op.needs_every_id()) {
-      throw KeyNotFound(about(i, job.ops.size(), *op.table) + absent_text(op, tally, backend));
+  for (const auto check_op : {check_device_inputs, check_keys_were_found, check_rows_fitted}) {
+    for (size_t i = 0; i < job.ops.size(); ++i) {
+      for_op(i, job.ops.size(), *job.ops[i].table, [&] { check_op(job.ops[i], backend); });
     }
   }
   throw InvalidRequest("an array on the GPU held a bad id or value, and changed during the call");

@@ -41,7 +41,10 @@ std::unique_ptr<Job> Engine::check(Request request, double timeout) try {
   const auto deadline = deadline_after(timeout);
   const auto id = WriteId::of(request);
   // Before any check: a write that applied is not to be refused because its table has gone since.
-  if (const auto version = id ? ledger_.recall(*id) : std::nullopt) {
+  // But a new call that names an old write must not be told that a table made since then has it.
+  const bool named_anew = id && id->kind == WriteIdKind::kNamed && !id->retry;
+  const uint64_t made_at = named_anew ? catalog_.newest_made_at(request) : 0;
+  if (const auto version = id ? ledger_.recall(*id, made_at) : std::nullopt) {
     auto repeat = std::make_unique<Job>();
     repeat->kind = JobKind::kWrite;
     repeat->repeats = version;
@@ -66,11 +69,13 @@ std::unique_ptr<Job> Engine::check(Request request, double timeout) try {
   throw;
 }
 
-void Engine::check_unsplit(Request request) {
+uint64_t Engine::check_unsplit(Request request) {
   request.unsplit = true;
+  const uint64_t digest = request.writes ? digest_of_contents(request) : 0;
   const CheckContext context{catalog_.find(request), &admission_, staging_,
                              limits_.max_message_bytes};
   hotrows::check(std::move(request), context);
+  return digest;
 }
 
 bool Engine::slow_to_reserve(const Job& job) {

@@ -1,23 +1,44 @@
 // Errors that reach users. Each has a Python twin of the same name in hotrows.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
 namespace hotrows {
 
-class Error : public std::runtime_error {
+// As in the proto's Error, and in client/hotrows/_errors.py, which lists the reasons.
+struct ErrorFields {
+  const char* reason = "";  // If it is empty, the SDK takes it from the error's name.
+  std::string advice = {};
+  std::optional<std::string> table = {};
+  std::optional<uint64_t> op = {}, position = {}, count = {}, version = {};
+};
+
+class Error : public std::exception {
  public:
-  Error(const char* name, const std::string& message) : std::runtime_error(message), name_(name) {}
+  Error(const char* name, const std::string& problem, ErrorFields details = {})
+      : fields(std::move(details)),
+        name_(name),
+        message_(fields.advice.empty() ? problem : problem + "; " + fields.advice) {}
+
   const char* name() const { return name_; }
+  const char* what() const noexcept override { return message_.c_str(); }
+  // For a caller that knows where the problem is.
+  void prefix(const std::string& context) { message_.insert(0, context); }
+
+  ErrorFields fields;
 
  private:
   const char* name_;
+  std::string message_;
 };
 
-#define HOTROWS_DEFINE_ERROR(Name)                                       \
-  struct Name : Error {                                                  \
-    explicit Name(const std::string& message) : Error(#Name, message) {} \
+#define HOTROWS_DEFINE_ERROR(Name)                                      \
+  struct Name : Error {                                                 \
+    explicit Name(const std::string& problem, ErrorFields details = {}) \
+        : Error(#Name, problem, std::move(details)) {}                  \
   }
 
 HOTROWS_DEFINE_ERROR(InvalidRequest);

@@ -279,6 +279,11 @@ bool Executor::launch_reads() {
     }
     if (flight.jobs.empty()) continue;
     last_read_ = flight.started;
+    for (Job* job : flight.jobs) {
+      for (Op& op : job->ops) {
+        if (op.strings) refresh_string_keys(op);
+      }
+    }
     flight.stream->read(flight.jobs);
     moved = true;
   }

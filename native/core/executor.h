@@ -11,6 +11,7 @@
 #include "core/growth.h"
 #include "core/log.h"
 #include "core/stats.h"
+#include "core/string_keys.h"
 #include "core/worker.h"
 
 namespace hotrows {
@@ -98,6 +99,9 @@ class Executor {
   bool prepare_writes();
   template <class Launch>
   void start_preparing(Launch launch);
+  // Starts a chore for the batch of writes. If the chore refuses, the new strings are taken back.
+  template <class Chore>
+  void start_chore(Worker& worker, Chore chore);
   void grow_tables();
   void await_growth();
   void log_writes();
@@ -132,6 +136,7 @@ class Executor {
   Clock::time_point writes_seen_;  // When the queue was last looked at during a pin.
   std::vector<Wave> waves_;
   Growth growth_;
+  StringChanges strings_;
   bool grows_ = false, logged_ = false;
   std::future<void> chore_;
   std::vector<Refill> refills_;

@@ -24,6 +24,18 @@ void Executor::start_preparing(Launch launch) try {
   turn_writes_back(std::current_exception());
 }
 
+template <class Chore>
+void Executor::start_chore(Worker& worker, Chore chore) {
+  chore_ = worker.run([this, chore = std::move(chore)] {
+    try {
+      chore();
+    } catch (const Error&) {
+      strings_.undo();
+      throw;
+    }
+  });
+}
+
 bool Executor::prepare_writes() {
   if (phase_ != Phase::kIdle || !(writes_queued_ || refills_due_)) return false;
   const bool pinned = pins_;  // Only the driver starts a pin, so if there is none, none comes.
@@ -49,6 +61,7 @@ bool Executor::prepare_writes() {
       break;
     }
     if (next == write_queue_.end()) {
+      strings_.plan({});
       if (refills_due_) start_waiting();
       return refills_due_;
     }
@@ -66,10 +79,13 @@ bool Executor::prepare_writes() {
   for (Job* job : write_.jobs) {
     for (Step& step : job->steps) step.index = index++;
   }
-  const auto launch = [this] { write_.stream->prepare(write_.jobs); };
-  if (write_.started - last_read_ < kReadsAbout) {
-    // Its many launches take as long as several reads, which would have to wait for the driver.
-    chore_ = scribe_.run(launch);
+  const auto launch = [this] {
+    strings_.add();
+    write_.stream->prepare(write_.jobs);
+  };
+  if (strings_.plan(write_.jobs) || write_.started - last_read_ < kReadsAbout) {
+    // Adding strings may take long, and so may the many launches, for which reads would wait.
+    start_chore(scribe_, launch);
     phase_ = Phase::kLaunching;
   } else {
     start_preparing(launch);
@@ -154,7 +170,12 @@ bool Executor::advance_writes() {
     apply_writes();
   } else if (phase_ == Phase::kApplying && write_.stream->done()) {
     publish_writes();
-    if (std::exchange(grows_, false)) chore_ = worker_.run([this] { growth_.tidy(); });
+    if (const bool grew = std::exchange(grows_, false); grew || strings_.has_erasures()) {
+      chore_ = worker_.run([this, grew] {
+        if (grew) growth_.tidy();
+        strings_.erase();
+      });
+    }
     phase_ = Phase::kTidying;
   }
   if (phase_ == Phase::kTidying && (!chore_.valid() || chore_done())) {
@@ -168,7 +189,7 @@ bool Executor::advance_writes() {
 void Executor::grow_tables() {
   grows_ = growth_.plan(write_.jobs);
   if (!grows_) return log_writes();
-  chore_ = worker_.run([this] { growth_.stage(); });
+  start_chore(worker_, [this] { growth_.stage(); });
   phase_ = Phase::kGrowing;
 }
 
@@ -199,11 +220,11 @@ void Executor::log_writes() {
   std::erase_if(jobs, [](const Job* job) { return job->failed() || job->drafts; });
   if (jobs.empty()) return start_waiting();
   waiting_since_ = Clock::now();
-  chore_ = scribe_.run([this, jobs = std::move(jobs), grows = grows_] {
+  start_chore(scribe_, [this, jobs = std::move(jobs), grows = grows_] {
     try {
       log_.append(jobs);
     } catch (const Error&) {
-      if (grows) growth_.undo();
+      if (grows) growth_.tidy();
       throw;
     }
   });
@@ -238,6 +259,8 @@ void Executor::publish_writes() {
     if (job->failed()) continue;
     for (const Step& step : job->steps) {
       if (step.resizes()) step.table->set_size(*step.size_after);
+      // A step that is replayed from the log was counted when it was first taken.
+      if (step.saturated && *step.saturated && !job->logged_as) step.table->count_saturated_step();
     }
     if (job->drafts) continue;
     for (const Step& step : job->steps) step.table->mark_changed(job->version);

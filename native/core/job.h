@@ -27,10 +27,18 @@ inline Clock::time_point deadline_after(double seconds) {
 }
 
 struct Op {
+  // The ids of an op on a table with string keys. core/string_keys.h gives them their keys.
+  struct Strings {
+    Texts texts;
+    std::optional<std::string> padding;
+    int64_t *hashes, *keys;            // Both are among the job's inputs.
+    KeyDictionary::Revision revision;  // As of which the keys were found.
+  };
+
   OpKind kind;
   std::shared_ptr<Table> table;
   const int64_t* keys = nullptr;
-  Texts texts;          // That the keys are hashes of, if a write or an error needs them.
+  std::optional<Strings> strings;
   Selection selection;  // Its slots are the keys; a backend replaces those of a keyed table.
   // The rows of a put, the gradients of an update, or what a read returns: a row for each bag.
   DType dtype = DType::kFloat32;
@@ -39,11 +47,19 @@ struct Op {
   uint8_t* found = nullptr;  // Null if all are.
   std::vector<int64_t> shape;
   std::span<Tally> tallies;  // In pinned memory. Empty if there is nothing to find out.
+  // Where a kernel reports a value that `dtype` cannot hold. It writes an infinity in its place.
+  uint32_t* overflow = nullptr;
   Missing missing = Missing::kInit;
   bool unsigned_ids = false;
   // Arrays that the caller keeps on the device are checked there.
   bool ids_on_device = false, values_on_device = false, weights_on_device = false;
 
+  // What initial rows, stochastic rounding and the choice of a shard depend on, for each id.
+  const int64_t* seeds() const { return strings ? strings->hashes : keys; }
+  bool is_padding_at(uint32_t position) const {
+    return strings ? strings->padding == strings->texts[position]
+                   : selection.is_padding(keys[position]);
+  }
   bool reads() const { return kind == OpKind::kLookup || kind == OpKind::kPool; }
   bool adds_keys() const {
     return table->keyed() && missing == Missing::kInit && !reads() && kind != OpKind::kDelete;
@@ -94,6 +110,8 @@ struct Step {
   uint32_t count = 0;  // Ids, over all parts.
   // In pinned memory: the table's size after a step that resizes it.
   uint32_t* size_after = nullptr;
+  // In pinned memory: a kernel sets it if an update saturates.
+  uint32_t* saturated = nullptr;
   // Set by the Executor: the step's place in its batch, the keys that its table lacked then, and
   // its rule.
   size_t index = 0;

@@ -4,16 +4,11 @@
 #include <thread>
 
 #include "core/errors.h"
-#include "core/random.h"
 #include "core/text.h"
-#include "core/values.h"
-#include "core/xxh3.h"
 
 namespace hotrows {
 namespace {
 
-constexpr size_t kLongestId = 128;
-constexpr size_t kBuckets = Ledger::kMostIds / 4;
 constexpr double kTick = 0.125;  // Seconds. 32 bits of them last 17 years.
 // A retry's age is as of its sending, so ids outlive their time by what its journey may take.
 constexpr double kLongestTransit = 10;
@@ -24,165 +19,183 @@ uint64_t random_epoch() {
   return (uint64_t{device()} << 32 | device()) | 1;
 }
 
-// However they are encoded.
-size_t count_of(const std::optional<Tensor>& tensor) {
-  if (!tensor) return 0;
-  return tensor->data.size() / size_of(tensor->dtype) + tensor->ints.size() +
-         tensor->floats.size() + tensor->strings.size();
+[[noreturn]] void refuse_reused_id(uint64_t version, const char* difference) {
+  throw Conflict(text("this write_id belongs to an earlier write, at version ", version, ", ",
+                      difference, ", so this one did not apply"),
+                 {.reason = "WRITE_ID_REUSED",
+                  .advice = "give each write an id of its own",
+                  .version = version});
 }
 
-uint64_t hash_of(std::string_view text) { return xxh3(text.substr(0, kLongestHashed)); }
-
-// Of ids that have yet to be checked.
-uint64_t digest_of(const Tensor& ids) {
-  uint64_t sum = 0;
-  for (int64_t id : ids.ints) sum += mix(id + kGolden);
-  for (std::string_view id : ids.strings) sum += hash_of(id);
-  const size_t width = size_of(ids.dtype);
-  if (ids.dtype < DType::kInt32 || ids.dtype > DType::kUInt64) return sum;
-  for (size_t i = 0; i < ids.data.size() / width; ++i) sum += mix(integer_at(ids, i) + kGolden);
-  return sum;
+[[noreturn]] void refuse_forgotten_id(const std::string& problem, const char* advice) {
+  throw OutcomeUnknown(problem, {.reason = "WRITE_FORGOTTEN", .advice = advice});
 }
 
 }  // namespace
 
-std::optional<WriteId> WriteId::of(const Request& request) {
-  const std::string& id = request.write_id;
-  if (id.size() > kLongestId) {
-    throw InvalidRequest(
-        text("write_id ", quote(id), " is over the limit of ", kLongestId, " bytes"));
+Ledger::Record Ledger::Record::of(const WriteId& id, WriteIdKind kind) {
+  const uint64_t digest =
+      kind == WriteIdKind::kNamed ? id.contents : uint32_t{id.keys} << 16 | id.outline;
+  Record record{id.hash, 0, id.more_hash, static_cast<uint32_t>(digest), 0, 0, 0};
+  record.digest_high = digest >> 32 & 0x3fffffff;
+  record.kind = static_cast<uint32_t>(kind) & 3;
+  return record;
+}
+
+bool Ledger::Record::is_repeated_by(const WriteId& id) const {
+  const Record other = of(id, WriteIdKind(kind));
+  if (WriteIdKind(kind) == WriteIdKind::kNamed) {
+    return digest_low == other.digest_low && digest_high == other.digest_high;
   }
-  if (request.retry && (id.empty() || !request.retry->epoch)) {
-    throw InvalidRequest(
-        "a retry needs the write's write_id, and the epoch of the server that it was first sent "
-        "to");
+  const uint16_t outline = digest_low, keys = digest_low >> 16;
+  return outline == id.outline && (!keys || !id.keys || keys == id.keys);
+}
+
+const Ledger::Record* Ledger::History::find(const WriteId& id) const {
+  for (uint64_t number = newest[id.hash % newest.size()]; number >= first;) {
+    const Record& record = records[number - first];
+    if (record.hash == id.hash && record.more_hash == id.more_hash) return &record;
+    const uint32_t back = older[number - first];
+    number = back ? number - back : 0;
   }
-  if (request.retry && !(request.retry->age >= 0)) {
-    throw InvalidRequest(
-        text("a retry's age must be at least 0 seconds, not ", request.retry->age));
-  }
-  if (id.empty()) return std::nullopt;
-  uint64_t outline = 0, keys = 0;
-  bool on_device = false;
-  for (const OpRequest& op : request.ops) {
-    outline = mix(mix(outline + hash_of(op.table) + static_cast<int>(op.kind)) + count_of(op.ids));
-    on_device |= op.ids && op.ids->on_device;
-    if (op.ids && !on_device) keys = mix(keys + digest_of(*op.ids));
-  }
-  return WriteId{xxh3(id),
-                 static_cast<uint32_t>(xxh3(id + '+')),
-                 static_cast<uint16_t>(outline),
-                 static_cast<uint16_t>(on_device ? 0 : keys % UINT16_MAX + 1),
-                 request.retry,
-                 std::chrono::steady_clock::now()};
+  return nullptr;
+}
+
+void Ledger::History::add(const Record& record) {
+  if (records.size() == kMostIds) forget_oldest();
+  const uint64_t number = first + records.size();
+  uint64_t& previous = newest[record.hash % newest.size()];
+  older.push_back(previous >= first ? number - previous : 0);
+  records.push_back(record);
+  previous = number;
+}
+
+void Ledger::History::forget_oldest() {
+  forgotten_until = records.front().tick * kTick;
+  records.pop_front();
+  older.pop_front();
+  ++first;
 }
 
 Ledger::Ledger(double seconds)
-    : seconds_(seconds),
-      transit_(std::min(seconds, kLongestTransit)),
-      epoch_(random_epoch()),
-      newest_(kBuckets) {}
+    : seconds_(seconds), transit_(std::min(seconds, kLongestTransit)), epoch_(random_epoch()) {}
 
 double Ledger::seconds_at(WriteId::Time time) const {
   return std::chrono::duration<double>(time - opened_).count();
-}
-
-void Ledger::forget_old(size_t keep) {
-  const double oldest = seconds_at(std::chrono::steady_clock::now()) - seconds_ - transit_;
-  while (!records_.empty() && (records_.size() > keep || records_.front().tick * kTick < oldest)) {
-    forgotten_until_ = records_.front().tick * kTick;
-    records_.pop_front();
-    ++first_;
-  }
-}
-
-std::optional<uint64_t> Ledger::recall(const WriteId& id) {
-  std::lock_guard lock(mutex_);
-  forget_old(kMostIds);
-  for (uint64_t number = newest_[id.digest % kBuckets]; number >= first_;) {
-    const Record& record = records_[number - first_];
-    if (record.digest == id.digest && record.more_digest == id.more_digest) {
-      if (record.outline != id.outline || (record.keys && id.keys && record.keys != id.keys)) {
-        throw Conflict(
-            "this write_id belongs to an earlier write, with other ops, so this one did not apply; "
-            "give each write an id of its own");
-      }
-      ++repeats_;
-      return record.version;
-    }
-    number = record.older ? number - record.older : 0;
-  }
-  if (!id.retry) return std::nullopt;
-  if (id.retry->epoch != epoch_) {
-    throw OutcomeUnknown(
-        "the write was first sent to a server that has since restarted without its data, or to "
-        "another one, so nothing tells whether it applied there; it was not applied again, and "
-        "needs a new write_id if you want it here");
-  }
-  const double first_sent = seconds_at(id.arrived) - id.retry->age - transit_;
-  if (id.retry->age > seconds_ || first_sent <= forgotten_until_) {
-    throw OutcomeUnknown(text("the write was first sent ", id.retry->age,
-                              " seconds ago, and ids are remembered for ", seconds_, " seconds or ",
-                              kMostIds,
-                              " writes, so nothing tells whether it applied; it was not "
-                              "applied again"));
-  }
-  return std::nullopt;
 }
 
 uint32_t Ledger::tick_now() const {
   return static_cast<uint32_t>(seconds_at(std::chrono::steady_clock::now()) / kTick) + 1;
 }
 
-void Ledger::add(Record record) {
-  const uint64_t number = first_ + records_.size();
-  uint64_t& newest = newest_[record.digest % kBuckets];
-  record.older = newest >= first_ ? number - newest : 0;
-  records_.push_back(record);
-  newest = number;
+void Ledger::forget_expired() {
+  const double oldest = seconds_at(std::chrono::steady_clock::now()) - seconds_ - transit_;
+  History& generated = history_of(WriteIdKind::kGenerated);
+  while (!generated.records.empty() && generated.records.front().tick * kTick < oldest) {
+    generated.forget_oldest();
+  }
+}
+
+std::optional<uint64_t> Ledger::recall(const WriteId& id, uint64_t tables_made_at) {
+  std::lock_guard lock(mutex_);
+  forget_expired();
+  const Record* earlier = history_of(id.kind).find(id);
+  if (!earlier) {
+    if (id.retry) check_retry(id);
+    return std::nullopt;
+  }
+  if (WriteIdKind(earlier->kind) == WriteIdKind::kUncertain) {
+    refuse_forgotten_id(
+        "this write_id was used before a reshard, which could not confirm that write, so nothing "
+        "tells whether it is this one, or applied whole",
+        "it was not applied again");
+  }
+  if (!earlier->is_repeated_by(id)) refuse_reused_id(earlier->version, "with other ops or values");
+  if (earlier->version <= tables_made_at) {
+    refuse_reused_id(earlier->version, "to a table that has since been replaced or made again");
+  }
+  ++repeats_;
+  return earlier->version;
+}
+
+// Throws unless the write would be here if it had applied.
+void Ledger::check_retry(const WriteId& id) {
+  const Retry& retry = *id.retry;
+  if (retry.epoch != epoch_) {
+    refuse_forgotten_id(
+        "the write was first sent to a server that has since restarted without its data, or to "
+        "another one, so nothing tells whether it applied there",
+        "it was not applied again, and needs a new write_id if you want it here");
+  }
+  const History& history = history_of(id.kind);
+  const bool expires = id.kind == WriteIdKind::kGenerated;
+  // A retry's age counts the time for which no server ran, and so makes a write seem older beside
+  // the ids than it is. The version that its sender had seen has no such error.
+  const double first_sent = seconds_at(id.arrived) - retry.age - transit_;
+  const bool after_the_forgotten =
+      first_sent > history.forgotten_until ||
+      (retry.version && !history.records.empty() && history.records[0].version <= retry.version);
+  if (after_the_forgotten && !(expires && retry.age > seconds_)) return;
+  refuse_forgotten_id(
+      text("the write was first sent ", retry.age, " seconds ago, and such ids are remembered for ",
+           expires ? text(seconds_, " seconds or ") : "", kMostIds,
+           " writes, so nothing tells whether it applied"),
+      "it was not applied again");
 }
 
 void Ledger::record(const WriteId& id, uint64_t version) {
+  Record record = Record::of(id, id.kind);
+  record.version = version;
   std::lock_guard lock(mutex_);
-  forget_old(kMostIds - 1);
-  add({id.digest, version, id.more_digest, id.outline, id.keys, 0, tick_now()});
+  record.tick = tick_now();
+  history_of(id.kind).add(record);
 }
 
 Ledger::Saved Ledger::save(uint64_t version) {
+  Saved saved;
+  saved.records.reserve(histories_.size() * kMostIds * sizeof(Record));
+  for (size_t i = 0; i < histories_.size(); ++i) {
+    saved.forgotten_ages[i] = save(histories_[i], version, saved.records);
+  }
+  return saved;
+}
+
+std::optional<double> Ledger::save(const History& history, uint64_t version,
+                                   std::vector<std::byte>& to) {
   constexpr size_t kAtOnce = 1024;  // The Executor waits for the lock, and so do its reads.
   const uint32_t now = tick_now();
-  Saved saved;
-  saved.records.reserve(kMostIds * sizeof(Record));
   for (uint64_t number = 0;; std::this_thread::yield()) {
     std::lock_guard lock(mutex_);
-    forget_old(kMostIds);
-    number = std::max(number, first_);
+    forget_expired();
+    number = std::max(number, history.first);
     for (size_t i = 0; i < kAtOnce; ++i, ++number) {
-      if (number == first_ + records_.size() || records_[number - first_].version > version) {
-        if (std::isfinite(forgotten_until_)) saved.forgotten_age = now * kTick - forgotten_until_;
-        return saved;
+      const size_t at = number - history.first;
+      if (at == history.records.size() || history.records[at].version > version) {
+        if (!std::isfinite(history.forgotten_until)) return std::nullopt;
+        return now * kTick - history.forgotten_until;
       }
-      Record record = records_[number - first_];
-      record.older = 0;
+      Record record = history.records[at];
       record.tick = now - record.tick;
       const auto bytes = std::as_bytes(std::span(&record, 1));
-      saved.records.insert(saved.records.end(), bytes.begin(), bytes.end());
+      to.insert(to.end(), bytes.begin(), bytes.end());
     }
   }
 }
 
 void Ledger::restore(uint64_t epoch, std::span<const std::byte> records,
-                     std::optional<double> forgotten_age) {
+                     ForgottenAges forgotten_ages) {
   std::lock_guard lock(mutex_);
   epoch_ = epoch;
-  opened_ -= kOldest;  // So that every saved id has a tick.
+  opened_ -= kOldest;  // An id that is older still counts as this old, which errs on the safe side.
   const uint32_t now = tick_now();
-  if (forgotten_age) forgotten_until_ = now * kTick - *forgotten_age;
+  for (size_t i = 0; i < histories_.size(); ++i) {
+    if (forgotten_ages[i]) histories_[i].forgotten_until = now * kTick - *forgotten_ages[i];
+  }
   for (size_t at = 0; at + sizeof(Record) <= records.size(); at += sizeof(Record)) {
     Record record;
     memcpy(&record, &records[at], sizeof record);
     record.tick = now - std::min(now, record.tick);
-    add(record);
+    history_of(WriteIdKind(record.kind)).add(record);
   }
 }
 

@@ -2,73 +2,79 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
+#include <cmath>
 #include <deque>
 #include <mutex>
-#include <optional>
 #include <vector>
 
-#include "core/request.h"
+#include "core/write_id.h"
 
 namespace hotrows {
 
-struct WriteId {
-  using Time = std::chrono::steady_clock::time_point;
-
-  uint64_t digest;
-  uint32_t more_digest;
-  // To tell another write from a repeat: digests of its ops' kinds, tables and sizes, and of their
-  // ids. The second is 0 if some are on the device.
-  uint16_t outline, keys;
-  std::optional<Retry> retry;
-  Time arrived;
-
-  // None if the request has no id. Throws InvalidRequest.
-  static std::optional<WriteId> of(const Request& request);
-  bool same(const WriteId& other) const {
-    return digest == other.digest && more_digest == other.more_digest;
-  }
-};
-
+// Keeps the last kMostIds generated ids, for a limited time, and apart from those the last kMostIds
+// of the other kinds, for any time. So a trainer's steps never push a caller's own ids out.
 class Ledger {
  public:
   static constexpr size_t kMostIds = size_t{1} << 20;
 
+  // `seconds` is how long generated ids are kept.
   explicit Ledger(double seconds);
 
   // Names this ledger, so that a sender can tell when the one that it wrote to has been lost.
   uint64_t epoch() const { return epoch_; }
-  // The version that the write applied under, or none if it has not applied. Throws OutcomeUnknown
-  // if it may have and is forgotten, and Conflict if the id was another write's.
-  std::optional<uint64_t> recall(const WriteId& id);
+  // Returns the version that the write applied under, or none if it has not applied. Throws
+  // OutcomeUnknown if that cannot be told, and Conflict if the id was another write's. That
+  // includes a write up to version `tables_made_at`, which went to tables that these have replaced.
+  std::optional<uint64_t> recall(const WriteId& id, uint64_t tables_made_at = 0);
   void record(const WriteId& id, uint64_t version);
   uint64_t repeats() const { return repeats_; }
 
-  // Ids do not age while no server runs, so no clock has to be trusted across a restart.
+  // Ids do not age while no server runs, so no clock has to be trusted across a restart. These are
+  // the ages in seconds of the newest generated id, and the newest other id, that were forgotten.
+  using ForgottenAges = std::array<std::optional<double>, 2>;
   struct Saved {
-    std::vector<std::byte> records;       // docs/storage.md has their layout.
-    std::optional<double> forgotten_age;  // Of the newest id that was forgotten, in seconds.
+    std::vector<std::byte> records;  // docs/storage.md has their layout.
+    ForgottenAges forgotten_ages;
   };
-  // The ids of writes up to this version.
+  // Returns the ids of writes up to this version.
   Saved save(uint64_t version);
-  // Before any other call.
-  void restore(uint64_t epoch, std::span<const std::byte> records,
-               std::optional<double> forgotten_age);
+  // Comes before any other call.
+  void restore(uint64_t epoch, std::span<const std::byte> records, ForgottenAges forgotten_ages);
 
  private:
   struct Record {
-    uint64_t digest, version;
-    uint32_t more_digest;
-    uint16_t outline, keys;
-    uint32_t older;  // How many records back the previous one of its bucket is, or 0.
-    uint32_t tick;
-  };
-  static_assert(sizeof(Record) == 32);  // Saved with no `older`, and its age for its `tick`.
+    uint64_t hash, version;
+    uint32_t more_hash;
+    // The low 62 bits of a named write's digest, or else the `outline` and `keys` of its WriteId.
+    uint32_t digest_low, digest_high : 30;
+    uint32_t kind : 2;
+    uint32_t tick;  // A saved record has its age here.
 
+    static Record of(const WriteId& id, WriteIdKind kind);
+    bool is_repeated_by(const WriteId& id) const;
+  };
+  static_assert(sizeof(Record) == 32);
+
+  // Records are numbered from 1, and are chained by bucket. A map would take three times the
+  // memory.
+  struct History {
+    std::deque<Record> records;
+    std::deque<uint32_t> older;  // How many records back the previous one of its bucket is, or 0.
+    std::vector<uint64_t> newest = std::vector<uint64_t>(kMostIds / 4);  // By bucket.
+    uint64_t first = 1;
+    double forgotten_until = -INFINITY;
+
+    const Record* find(const WriteId& id) const;
+    void add(const Record& record);
+    void forget_oldest();
+  };
+
+  History& history_of(WriteIdKind kind) { return histories_[kind != WriteIdKind::kGenerated]; }
+  void check_retry(const WriteId& id);
+  void forget_expired();
+  std::optional<double> save(const History& history, uint64_t version, std::vector<std::byte>& to);
   double seconds_at(WriteId::Time time) const;
   uint32_t tick_now() const;
-  void forget_old(size_t keep);
-  void add(Record record);
 
   const double seconds_, transit_;
   std::atomic<uint64_t> epoch_;
@@ -76,12 +82,7 @@ class Ledger {
   std::atomic<uint64_t> repeats_{0};
 
   std::mutex mutex_;
-  // Records are numbered from 1, and are chained by bucket. A map would take three times the
-  // memory.
-  std::deque<Record> records_;
-  std::vector<uint64_t> newest_;  // By bucket.
-  uint64_t first_ = 1;
-  double forgotten_until_ = -INFINITY;
+  std::array<History, 2> histories_;  // In the order of ForgottenAges.
 };
 
 }  // namespace hotrows

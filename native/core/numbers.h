@@ -164,4 +164,26 @@ HOTROWS_SHARED bool within(T x, float most) {
   return fabsf(widen(x)) <= most;
 }
 
+// As `saturate`, and sets `saturated` if that changes x.
+template <class T = float>
+HOTROWS_SHARED float saturate(float x, unsigned& saturated) {
+  saturated |= !within(x, largest(T{}));
+  return saturate<T>(x);
+}
+
+// As `narrow`, for the rows that a lookup returns. A value beyond T's range becomes an infinity,
+// which no table holds, and sets `overflowed`.
+template <class T>
+HOTROWS_SHARED T narrow_for_lookup(float x, [[maybe_unused]] unsigned& overflowed) {
+  if constexpr (std::is_same_v<T, float>) {
+    return x;
+  } else {
+    constexpr uint16_t kInfinity = std::is_same_v<T, Float16> ? 0x7c00 : 0x7f80;
+    const bool fits = within(x, largest(T{}));
+    const uint16_t bits = narrow<T>(x).bits;
+    overflowed |= !fits;
+    return {fits ? bits : kInfinity};
+  }
+}
+
 }  // namespace hotrows

@@ -57,45 +57,54 @@ HOTROWS_SHARED uint32_t leaves_per_child(uint32_t count) {
   return leaves;
 }
 
-// Saturates, or two overflows of opposite sign would add up to NaN.
-HOTROWS_SHARED float accumulate(float sum, float term) { return saturate(sum + term); }
+// Saturates, or two overflows of opposite sign would add up to NaN. Here and below, `saturated` is
+// set if a number had to be held at the largest finite one.
+HOTROWS_SHARED float accumulate(float sum, float term, unsigned& saturated) {
+  return saturate(sum + term, saturated);
+}
 
 // A step takes each element's summed gradient through `decayed`, then through its optimizer's
 // function, which moves the state and returns a direction, and ends with `descend`.
 template <class T>
-HOTROWS_SHARED float decayed(const StepRule& rule, float gradient, T value) {
-  return accumulate(gradient, rule.weight_decay * widen(value));
+HOTROWS_SHARED float decayed(const StepRule& rule, float gradient, T value, unsigned& saturated) {
+  return accumulate(gradient, rule.weight_decay * widen(value), saturated);
 }
 
-HOTROWS_SHARED float over_root(const StepRule& rule, float numerator, float square) {
+HOTROWS_SHARED float over_root(const StepRule& rule, float numerator, float square,
+                               unsigned& saturated) {
   const float scale = sqrtf(square) + rule.eps;
-  const float scaled = saturate(numerator / scale);
-  return scale > 0 ? scaled : 0.0f;
+  const float scaled = numerator / scale;
+  return saturate(scale > 0 ? scaled : 0.0f, saturated);
 }
 
-HOTROWS_SHARED float adagrad(const StepRule& rule, float gradient, float& squares) {
-  squares = accumulate(squares, gradient * gradient);
-  return over_root(rule, gradient, squares);
+HOTROWS_SHARED float adagrad(const StepRule& rule, float gradient, float& squares,
+                             unsigned& saturated) {
+  squares = accumulate(squares, gradient * gradient, saturated);
+  return over_root(rule, gradient, squares, saturated);
 }
 
-HOTROWS_SHARED float adam(const StepRule& rule, float gradient, float& first, float& second) {
-  first = accumulate(first, saturate(gradient - first) * rule.first_rate);
-  second = accumulate(second, (saturate(gradient * gradient) - second) * rule.second_rate);
-  return over_root(rule, first, second);
+HOTROWS_SHARED float adam(const StepRule& rule, float gradient, float& first, float& second,
+                          unsigned& saturated) {
+  const float change = saturate(gradient - first, saturated);
+  const float square = saturate(gradient * gradient, saturated);
+  first = accumulate(first, change * rule.first_rate, saturated);
+  second = accumulate(second, (square - second) * rule.second_rate, saturated);
+  return over_root(rule, first, second, saturated);
 }
 
 // Row-wise Adagrad adds a row's squares in kSquareLanes sums, which take turns at kSquareRun
 // columns each. Neighbouring sums are then added in pairs, until one is left.
 inline constexpr uint32_t kSquareLanes = 32, kSquareRun = 4;
 
-HOTROWS_SHARED float rowwise_state(float state, float squares, uint32_t dim) {
-  return accumulate(state, squares / static_cast<float>(dim));
+HOTROWS_SHARED float rowwise_state(float state, float squares, uint32_t dim, unsigned& saturated) {
+  return accumulate(state, squares / static_cast<float>(dim), saturated);
 }
 
 template <class T>
 HOTROWS_SHARED T descend(const StepRule& rule, T value, float direction, const RowRandom& random,
-                         uint32_t column) {
+                         uint32_t column, unsigned& saturated) {
   const float moved = widen(value) - rule.lr * direction;
+  saturated |= !within(moved, largest(T{}));
   return narrow_randomly<T>(moved, static_cast<uint32_t>(random.at(column) >> 32));
 }
 

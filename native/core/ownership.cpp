@@ -7,24 +7,27 @@ namespace {
 
 [[noreturn]] void refuse_key(const Op& op, uint32_t position, uint32_t owner) {
   const Shard shard = op.table->settings().shard;
-  throw Misrouted(text("table ", quote(op.table->name()), ": the key at position ", position,
-                       " belongs to shard ", owner, ", and this is shard ", shard.index, " of ",
-                       shard.count, "; give hotrows.connect the addresses of all the shards"));
+  throw Misrouted(
+      text("the key at position ", position, " belongs to shard ", owner, ", and this is shard ",
+           shard.index, " of ", shard.count),
+      {.advice = "give hotrows.connect the addresses of all the shards", .position = position});
 }
 
 }  // namespace
 
 void check_stamp(const Table& table, uint64_t stamp) {
   if (!stamp || stamp == table.stamp) return;
-  throw Conflict(text("table ", quote(table.name()),
-                      " has another stamp than the request's; see GetTable, and send it again"));
+  throw Conflict(text("table ", quote(table.name()), " has another stamp than the request's"),
+                 {.reason = "TABLE_REPLACED",
+                  .advice = "see GetTable, and send it again",
+                  .table = table.name()});
 }
 
 void check_keys_are_own(const Op& op) {
   const Shard shard = op.table->settings().shard;
   for (uint32_t i = 0; i < op.selection.count; ++i) {
-    const uint32_t owner = shard.owner_of_key(op.keys[i]);
-    if (owner != shard.index && !op.selection.is_padding(op.keys[i])) refuse_key(op, i, owner);
+    const uint32_t owner = shard.owner_of_key(op.seeds()[i]);
+    if (owner != shard.index && !op.is_padding_at(i)) refuse_key(op, i, owner);
   }
 }
 

@@ -29,14 +29,16 @@ struct Ranking {
   HOTROWS_SHARED uint64_t tie(int64_t key) const { return key ^ tie_mask(); }
   HOTROWS_SHARED int64_t key(uint64_t tie) const { return tie ^ tie_mask(); }
 
-  // A sum that overflows saturates. One that overflowed both ways is NaN, and ranks last.
+  // A gain that has overflowed is NaN. Its row might truly be the best, so it ranks first, and the
+  // search is refused when the host meets it. Only under l2 is such a row sure to be the worst.
   HOTROWS_SHARED uint32_t merit(float gain) const {
     const float most = most_gain();
-    if (gain != gain) gain = metric == Metric::kCosine ? 0 : -most;
     gain = gain > most ? most : gain < -most ? -most : gain;
+    if (gain != gain) gain = metric == Metric::kL2 ? -FLT_MAX : FLT_MAX;
     const uint32_t bits = same_bits<uint32_t>(gain + 0.0f);  // So that both zeros are level.
     return bits >> 31 ? ~bits : bits | 1u << 31;
   }
+  static bool overflowed(uint32_t merit) { return fabsf(gain(merit)) == FLT_MAX; }
   HOTROWS_SHARED float score(uint32_t merit) const {
     return metric == Metric::kL2 ? 0.0f - gain(merit) : gain(merit);
   }
@@ -45,8 +47,9 @@ struct Ranking {
     return least <= merit(-most_gain()) ? -INFINITY : gain(least);
   }
 
-  // A row whose squared length float32 cannot hold is taken for zeros, whose cosine is 0.
+  // A row whose squared length underflows is taken for zeros, whose cosine is 0.
   HOTROWS_SHARED static float row_factor(float squares) {
+    if (squares > FLT_MAX) return NAN;
     return squares >= FLT_MIN ? 1.0f / sqrtf(squares) : 0.0f;
   }
   // The power of two that brings a query's largest magnitude to just under 2^`top`.

@@ -62,7 +62,8 @@ struct OpRequest {
 // Says that a write was sent before, and not answered.
 struct Retry {
   uint64_t epoch = 0;
-  double age = 0;  // Seconds.
+  double age = 0;        // Seconds.
+  uint64_t version = 0;  // That the server had reached before, or 0.
 };
 
 struct Request {
@@ -70,6 +71,7 @@ struct Request {
   std::vector<OpRequest> ops = {};
   std::string write_id = {};
   std::optional<Retry> retry = {};
+  uint64_t digest = 0;     // Of the whole write, if this is one shard's part of it.
   uint64_t client = 0;     // Whose share of the queue it counts against. The transport says.
   bool rows_stay = false;  // Whether a read's results go to the device's memory, for a dense op.
   // Of a write, the WriteRequest that it was parsed from, which must outlive its job.

@@ -49,6 +49,8 @@ Neighbours Search::run() {
   const Unpin unpin{engine_.executor(), *job_};
   const Memory rows = read_queries();
   found.version = job_->version;
+  if (!offsets_.empty())
+    sort_exclusions();  // Only now is it certain which strings have which keys.
   // The queries' table may now be dropped without disturbing the search.
   job_->ops.clear();
   loans_.erase(loans_.begin(), loans_.end() - 1);
@@ -71,7 +73,8 @@ void Search::check_time() const {
                        has_turn_ ? " was stopped at its deadline; allow a longer timeout, or send "
                                    "fewer queries at a time"
                                  : " was still waiting for its turn at its deadline, as searches "
-                                   "run one at a time; allow a longer timeout"));
+                                   "run one at a time; allow a longer timeout"),
+                  {.table = table_->name()});
   }
   if (job_->stale()) throw Stale();
 }
@@ -143,9 +146,11 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const Places& place
     sweep.exclusions = {keys, offsets};
   }
   if (const auto bad = engine_.searcher().sweep(sweep)) {
-    throw InvalidRequest(text("table ", quote(table_->name()), ": query ", first + *bad,
-                              " is not finite: it holds NaN, inf or a value out of range for "
-                              "float32"));
+    throw InvalidRequest(
+        text("table ", quote(table_->name()), ": query ", first + *bad,
+             " is not finite: it holds NaN, inf or a value out of range for "
+             "float32"),
+        {.reason = "VALUE_OUT_OF_RANGE", .table = table_->name(), .position = first + *bad});
   }
   hits_ = sweep.hits;
   counts_ = sweep.counts;
@@ -154,6 +159,7 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const Places& place
 void Search::add_hits(std::span<const Hit> hits, Neighbours& found) const {
   const bool strings = found.key_dtype == DType::kString;
   for (const Hit& hit : hits) {
+    if (ranking_.overflowed(hit.merit)) refuse_overflow(found.counts.size(), hit);
     found.scores.push_back(ranking_.score(hit.merit));
     if (!strings) found.keys.push_back(table_->spread().id_at(ranking_.key(hit.tie)));
   }
@@ -164,7 +170,21 @@ void Search::add_hits(std::span<const Hit> hits, Neighbours& found) const {
   found.counts.push_back(hits.size());
 }
 
-// The device has only the strings' hashes, so here the host puts ties in the order of their text.
+void Search::refuse_overflow(size_t query, const Hit& hit) const {
+  const TableSettings& settings = table_->settings();
+  const int64_t key = table_->spread().id_at(ranking_.key(hit.tie));
+  const std::string shown = settings.string_keys     ? quote(KeyDictionary::text_of(key))
+                            : settings.unsigned_keys ? text(static_cast<uint64_t>(key))
+                                                     : text(key);
+  throw InvalidRequest(text("table ", quote(table_->name()), ": the score of key ", shown,
+                            " for query ", query, " overflows float32"),
+                       {.reason = "VALUE_OUT_OF_RANGE",
+                        .advice = "scale that row or the query down, or exclude the key",
+                        .table = table_->name(),
+                        .position = query});
+}
+
+// The device does not have the strings, so here the host puts ties in the order of their text.
 void Search::search_strings(size_t first, uint32_t count, Neighbours& found) {
   const uint32_t k = found.k;
   std::vector<std::vector<Hit>> lists(count);
@@ -213,11 +233,12 @@ void Search::add_strings(Named named, Neighbours& found) {
   add_hits(ordered, found);
   if (const size_t limit = engine_.limits().max_message_bytes;
       text_bytes_ + found.scores.size() * (sizeof(int64_t) + sizeof(float)) > limit) {
-    throw InvalidRequest(text("table ", quote(table_->name()),
-                              ": with its strings, the reply is over the limit of ",
-                              bytes_text(limit),
-                              "; send fewer queries at a time, or raise the server's "
-                              "--max-message-mib"));
+    throw InvalidRequest(
+        text("table ", quote(table_->name()), ": with its strings, the reply is over the limit of ",
+             bytes_text(limit),
+             "; send fewer queries at a time, or raise the server's "
+             "--max-message-mib"),
+        {.table = table_->name()});
   }
 }
 
@@ -282,10 +303,8 @@ Search::Named Search::first_tied(size_t query, uint32_t merit, size_t wanted) {
 }
 
 void Search::name_hits(std::span<const Hit> hits, Named& named) const {
-  std::vector<int64_t> keys;
-  for (const Hit& hit : hits) keys.push_back(ranking_.key(hit.tie));
-  const Texts texts = table_->texts().recall(keys);
-  for (size_t i = 0; i < hits.size(); ++i) named.emplace_back(texts[i], hits[i]);
+  for (const Hit& hit : hits)
+    named.emplace_back(KeyDictionary::text_of(ranking_.key(hit.tie)), hit);
 }
 
 }  // namespace hotrows

@@ -54,6 +54,7 @@ class Search {
 
   void check_queries();
   size_t check_exclusions();
+  void copy_exclusions();
   void sort_exclusions();
   void check_time() const;
   std::unique_lock<std::timed_mutex> await_turn() const;
@@ -61,6 +62,7 @@ class Search {
   // The hits stay until the next sweep.
   void sweep(size_t first, uint32_t count, uint32_t k, const Places& places, bool excludes = true);
   void add_hits(std::span<const Hit> hits, Neighbours& found) const;
+  [[noreturn]] void refuse_overflow(size_t query, const Hit& hit) const;
   void search_strings(size_t first, uint32_t count, Neighbours& found);
   void add_strings(Named named, Neighbours& found);
   void add_first_tied(size_t query, uint32_t merit, Named& named);
@@ -80,7 +82,7 @@ class Search {
   DType dtype_ = DType::kFloat32;
   const std::byte* queries_ = nullptr;
   bool queries_on_device_ = false;
-  std::vector<int64_t> excluded_;
+  std::vector<int64_t> excluded_;  // For strings, their hashes until `sort_exclusions`.
   std::vector<uint32_t> offsets_;  // Empty if no query leaves a key out.
   size_t most_excluded_ = 0;       // By one query.
   bool has_turn_ = false;

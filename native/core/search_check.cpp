@@ -1,4 +1,6 @@
 // The check of a search's request.
+#include <utility>
+
 #include "core/check.h"
 #include "core/errors.h"
 #include "core/ownership.h"
@@ -37,7 +39,13 @@ Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline
   const uint64_t client = reads.client;
   // The searched table is found as if by one more op, and so at the same moment as the queries'.
   reads.ops.emplace_back().table = request_.table;
-  auto tables = engine.executor().borrow(engine.catalog(), reads, loans_);
+  std::vector<std::shared_ptr<Table>> tables;
+  try {
+    tables = engine.executor().borrow(engine.catalog(), reads, loans_);
+  } catch (NotFound& error) {
+    if (error.fields.op == reads.ops.size() - 1) error.fields.op.reset();
+    throw;
+  }
   reads.ops.pop_back();
   table_ = std::move(tables.back());
   tables.pop_back();
@@ -67,9 +75,11 @@ Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline
       refuse_search_size("queries take", job_->ops[0].bytes(), limit);
     }
     job_->place = engine.admission().enter(client, sent + returned);
-    if (excluded) sort_exclusions();
-  } catch (const InvalidRequest& error) {
-    throw InvalidRequest(text("table ", quote(table_->name()), ": ", error.what()));
+    if (excluded) copy_exclusions();
+  } catch (InvalidRequest& error) {
+    error.prefix(text("table ", quote(table_->name()), ": "));
+    error.fields.table = table_->name();
+    throw;
   }
 }
 
@@ -129,22 +139,32 @@ size_t Search::check_exclusions() {
     if (!selection.count) offsets_.clear();
     keys = std::move(bags.ids);
     return selection.count;
-  } catch (const InvalidRequest& error) {
-    throw InvalidRequest(text("in exclude, ", error.what()));
+  } catch (InvalidRequest& error) {
+    error.prefix("in exclude, ");
+    throw;
   }
 }
 
-void Search::sort_exclusions() {
+void Search::copy_exclusions() {
   const Tensor& keys = *request_.exclude;
   const size_t strings = keys.strings.size();
   excluded_.resize(strings ? strings : keys.data.size() / size_of(keys.dtype));
   copy_integers(keys, excluded_.data());
-  for (size_t i = 0; i < strings; ++i) excluded_[i] = string_key(keys.strings[i], i);
+  for (size_t i = 0; i < strings; ++i) excluded_[i] = hash_of_key(keys.strings[i], i);
   if (const Shard spread = table_->spread(); spread.is_one_of_several()) {
     for (int64_t& id : excluded_) id = spread.slot_of(id);
   }
   if (offsets_.empty()) {
     for (size_t i = 0; i <= count_; ++i) offsets_.push_back(i * (excluded_.size() / count_));
+  }
+}
+
+void Search::sort_exclusions() {
+  if (table_->settings().string_keys) {
+    Texts texts;
+    texts.add_all(request_.exclude->strings);
+    const auto hashes = std::exchange(excluded_, std::vector(texts.size(), KeyDictionary::kAbsent));
+    table_->dictionary().find(texts, hashes.data(), excluded_.data());
   }
   for (size_t i = 0; i < count_; ++i) {
     std::sort(excluded_.begin() + offsets_[i], excluded_.begin() + offsets_[i + 1]);

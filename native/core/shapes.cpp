@@ -100,8 +100,8 @@ void check_padding(const OpRequest& request, bool string_keys, Selection& select
     refuse("the padding id must be ", string_keys ? "a string" : "an integer", ", as its keys are");
   }
   selection.has_padding = request.padding_id || request.padding_key;
-  selection.padding = request.padding_key ? string_key(*request.padding_key, std::nullopt)
-                                          : request.padding_id.value_or(-1);
+  selection.padding = request.padding_id.value_or(-1);
+  if (request.padding_key) hash_of_key(*request.padding_key, std::nullopt);
 }
 
 void check_bags(OpRequest& request, Selection& selection) {

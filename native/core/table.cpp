@@ -53,8 +53,9 @@ void Table::stage(const Demand& demand, bool roomy) {
   if (keyed()) {
     const uint64_t keys = counts_.size + demand.new_keys;
     if (keys > kMaxKeys) {
-      throw OutOfMemory(text("table ", quote(name_), " would be over the limit of ", kMaxKeys,
-                             " keys; delete some, or split it"));
+      throw OutOfMemory(
+          text("table ", quote(name_), " would be over the limit of ", kMaxKeys, " keys"),
+          {.advice = "delete some, or split it", .table = name_});
     }
     if (keys > slots_) {
       // Moving is dear, so a small slab doubles. Growing in place is not.
@@ -136,7 +137,8 @@ void Table::refuse(double bytes, const char* what, Placement placement,
                          " free of ", bytes_text(room.total),
                          !host && backend_.memory_limited() ? " (the server's --memory)" : "",
                          ", of which requests keep ", bytes_text(kHeadroom),
-                         backend_.driver_refusal(bytes, placement), "; ", advice));
+                         backend_.driver_refusal(bytes, placement)),
+                    {.advice = advice, .table = name_});
 }
 
 StepRule Table::next_step(std::optional<double> lr) {

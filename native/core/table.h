@@ -7,8 +7,8 @@
 #include <optional>
 #include <string>
 
+#include "core/key_dictionary.h"
 #include "core/key_index.h"
-#include "core/key_texts.h"
 #include "core/optimizer.h"
 #include "core/request.h"
 #include "core/row_cache.h"
@@ -32,7 +32,7 @@ struct TableSettings {
 // What any thread may read of a table that is in use.
 struct TableCounts {
   using Count = std::atomic<uint64_t>;
-  Count size, steps, absent, cache_hits, cache_misses;
+  Count size, steps, saturated_steps, absent, cache_hits, cache_misses;
   Count changed_at;  // The version of its last write.
   Count row_bytes, state_bytes, index_bytes;
   std::array<Count, std::size(kOpNames)> rows_by_op;
@@ -59,10 +59,13 @@ class Table {
   Shard spread() const { return keyed() ? Shard{} : settings_.shard; }
   const TableCounts& counts() const { return counts_; }
   size_t cache_bytes() const { return cache_.bytes(); }
-  size_t text_bytes() const { return settings_.string_keys ? texts_.bytes() : 0; }
+  size_t text_bytes() const { return settings_.string_keys ? dictionary_.bytes() : 0; }
+  KeyDictionary& dictionary() { return dictionary_; }
 
   // The same on every shard for the parts of one table. Set before it is listed.
   uint64_t stamp = 0;
+  // No write up to this version went to it. Set before it is listed.
+  uint64_t made_at = 0;
   // Set once another table, or none, has its name.
   std::atomic<bool> retired{false};
   // While this is set, its writes stay in the queue, and others pass them.
@@ -75,7 +78,6 @@ class Table {
   const CacheView& cache() const { return cache_.view(); }
   // A row of zeros on the device, in a keyed or a host table.
   const std::byte* blank() const { return blank_.get(); }
-  KeyTexts& texts() { return texts_; }
   // No slot from here on has ever had a key.
   uint64_t slots_used() const { return slots_used_; }
 
@@ -92,6 +94,7 @@ class Table {
   // So that growing keeps what was uploaded to them before they had keys.
   void use_slots(uint64_t count) { slots_used_ = std::max(slots_used_, count); }
   void set_steps(uint64_t steps) { counts_.steps = steps; }
+  void count_saturated_step() { ++counts_.saturated_steps; }
   void mark_changed(uint64_t version) { counts_.changed_at = version; }
   void count_rows(OpKind kind, uint64_t rows) {
     counts_.rows_by_op[static_cast<int>(kind)] += rows;
@@ -118,7 +121,7 @@ class Table {
   KeyIndex index_;
   RowCache cache_;
   Memory blank_;
-  KeyTexts texts_;
+  KeyDictionary dictionary_;
   uint64_t slots_ = 0, staged_slots_ = 0, slots_used_ = 0;
   TableCounts counts_;
 };

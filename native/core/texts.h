@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,10 +11,18 @@ namespace hotrows {
 class Texts {
  public:
   void add(std::string_view text) { ends_.push_back((bytes_ += text).size()); }
+  void add_all(std::span<const std::string_view> texts) {
+    size_t end = bytes_.size(), total = end;
+    for (std::string_view text : texts) total += text.size();
+    bytes_.resize(total);
+    ends_.reserve(ends_.size() + texts.size());
+    for (std::string_view text : texts)
+      ends_.push_back(end += text.copy(&bytes_[end], text.size()));
+  }
   size_t size() const { return ends_.size(); }
   std::string_view operator[](size_t i) const {
     const size_t start = i ? ends_[i - 1] : 0;
-    return std::string_view(bytes_).substr(start, ends_[i] - start);
+    return {bytes_.data() + start, ends_[i] - start};
   }
   // The bytes, and where each string ends.
   std::pair<std::string, std::vector<size_t>> release() && {

@@ -164,18 +164,24 @@ void place_keys(Backend& backend, Table& table, std::span<const int64_t> keys) {
 
 void place_texts(Backend& backend, Table& table, std::string_view bytes,
                  std::span<const int64_t> ends) {
-  std::vector<int64_t> keys;
-  keys.reserve(ends.size());
-  for (size_t start = 0; const int64_t end : ends) {
-    const std::string_view given = bytes.substr(start, end - start);
-    const int64_t key = string_key(given, keys.size());
-    if (const auto* held = table.texts().find(key)) {
-      throw Conflict(text("table ", quote(table.name()), ": key ", quote(given), " at position ",
-                          keys.size(), " has the same 64-bit hash as key ", quote(*held)));
+  constexpr size_t kAtOnce = 1 << 16;
+  std::vector<int64_t> keys(ends.size(), KeyDictionary::kAbsent);
+  for (size_t first = 0; first < ends.size(); first += kAtOnce) {
+    Texts texts;
+    std::vector<int64_t> hashes;
+    for (size_t i = first; i < std::min(first + kAtOnce, ends.size()); ++i) {
+      const size_t start = i ? ends[i - 1] : 0;
+      texts.add(bytes.substr(start, ends[i] - start));
+      hashes.push_back(hash_of_key(texts[i - first], i));
     }
-    table.texts().add(key, given);
-    keys.push_back(key);
-    start = end;
+    std::vector<uint32_t> added;
+    table.dictionary().add(texts, hashes.data(), &keys[first], added);
+    if (added.size() == texts.size()) continue;
+    size_t repeat = 0;
+    while (repeat < added.size() && added[repeat] == repeat) ++repeat;
+    throw InvalidRequest(
+        text("key ", quote(texts[repeat]), " at position ", first + repeat, " comes twice"),
+        {.table = table.name(), .position = first + repeat});
   }
   place_keys(backend, table, keys);
 }

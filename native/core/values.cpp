@@ -46,12 +46,17 @@ HOTROWS_VECTORISED size_t first_beyond(const void* values, DType dtype, size_t c
   return at;
 }
 
+ErrorFields out_of_range_at(size_t position) {
+  return {.reason = "VALUE_OUT_OF_RANGE", .advice = "nothing was written", .position = position};
+}
+
 void offsets_from_lengths(const Tensor& lengths, const Selection& selection, uint32_t* offsets) {
   double sum = offsets[0] = 0;  // In floating point, since it may be past 64 bits.
   for (uint32_t bag = 0; bag < selection.bags; ++bag) {
     const int64_t length = integer_at(lengths, bag);
     if (length < 0)
-      throw InvalidRequest(text("length ", length, " at position ", bag, " is negative"));
+      throw InvalidRequest(text("length ", length, " at position ", bag, " is negative"),
+                           {.position = bag});
     sum += length;
     offsets[bag + 1] = offsets[bag] + static_cast<uint32_t>(length);
   }
@@ -104,13 +109,14 @@ bool stream_ids(const Tensor& from, int64_t* to, uint64_t rows) {
   return within;
 }
 
-int64_t string_key(std::string_view string, std::optional<size_t> position) {
+int64_t hash_of_key(std::string_view string, std::optional<size_t> position) {
   if (string.size() <= kLongestHashed && is_utf8(string)) return xxh3(string);
-  throw InvalidRequest(text(position ? "key " : "the padding id ", quote(string),
-                            position ? text(" at position ", *position) : "",
-                            string.size() > kLongestHashed
-                                ? text(" is over the limit of ", kLongestHashed, " bytes")
-                                : " is not valid UTF-8"));
+  throw InvalidRequest(
+      text(position ? "key " : "the padding id ", quote(string),
+           position ? text(" at position ", *position) : "",
+           string.size() > kLongestHashed ? text(" is over the limit of ", kLongestHashed, " bytes")
+                                          : " is not valid UTF-8"),
+      {.position = position});
 }
 
 void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t* offsets) {
@@ -122,7 +128,8 @@ void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t
       throw InvalidRequest(text("the first offset is ", offset, ", not 0"));
     if (offset < last) {
       throw InvalidRequest(
-          text("offsets decrease at position ", i, ", from ", last, " to ", offset));
+          text("offsets decrease at position ", i, ", from ", last, " to ", offset),
+          {.position = i});
     }
     offsets[i] = last = offset;
   }
@@ -140,7 +147,8 @@ void check_ids(const Op& op, const int64_t* ids) {
   if (at == op.selection.count) return;
   const std::string id = op.unsigned_ids ? text(static_cast<uint64_t>(ids[at])) : text(ids[at]);
   throw InvalidRequest(
-      text("id ", id, " at position ", at, " is out of range: ids are 0 to ", rows.slots - 1));
+      text("id ", id, " at position ", at, " is out of range: ids are 0 to ", rows.slots - 1),
+      {.reason = "ID_OUT_OF_RANGE", .position = at});
 }
 
 void check_values(const Op& op, const void* values) {
@@ -150,19 +158,25 @@ void check_values(const Op& op, const void* values) {
   with_type(op.dtype, [&]<class T>(T) { value = widen(static_cast<const T*>(values)[at]); });
   const RowsView rows = op.table->shape();
   const std::string where = text(" at position ", at / rows.dim, ", column ", at % rows.dim);
+  const ErrorFields fields = out_of_range_at(at / rows.dim);
   if (std::isfinite(value)) {
     throw InvalidRequest(text("value ", value, where, " is out of range for ", name_of(rows.dtype),
-                              ", which ends at ", op.value_limit()));
+                              ", which ends at ", op.value_limit()),
+                         fields);
   }
   throw InvalidRequest(text("non-finite ", op.kind == OpKind::kPut ? "value" : "gradient", where,
-                            std::isnan(value) ? " (NaN)" : " (inf, or out of range for float32)",
-                            "; nothing was written"));
+                            std::isnan(value) ? " (NaN)" : " (inf, or out of range for float32)"),
+                       fields);
+}
+
+size_t first_infinite(const void* values, DType dtype, size_t count) {
+  return first_beyond(values, dtype, count, FLT_MAX);
 }
 
 void check_weights(const Op& op, const float* weights) {
   const size_t at = first_beyond(weights, DType::kFloat32, op.selection.count, FLT_MAX);
   if (at == op.selection.count) return;
-  throw InvalidRequest(text("non-finite weight at position ", at, "; nothing was written"));
+  throw InvalidRequest(text("non-finite weight at position ", at), out_of_range_at(at));
 }
 
 }  // namespace hotrows

@@ -16,6 +16,8 @@ void parse_retry(Bytes message, Retry& retry) {
       retry.epoch = in.fixed64();
     } else if (in.field() == 2) {
       retry.age = in.fixed_double();
+    } else if (in.field() == 3) {
+      retry.version = in.fixed64();
     } else {
       in.skip();
     }
@@ -66,6 +68,8 @@ Request parse_request(Bytes message, bool writes, size_t max_bytes) {
       request.write_id = in.string();
     } else if (writes && in.field() == 3) {
       parse_retry(in.bytes(), request.retry ? *request.retry : request.retry.emplace());
+    } else if (writes && in.field() == 4) {
+      request.digest = in.fixed64();
     } else {
       in.skip();
     }
@@ -150,6 +154,28 @@ std::vector<std::string_view> parse_strings(Bytes message) {
     }
   }
   return strings;
+}
+
+std::vector<std::byte> encode_error(const Error& error) {
+  const ErrorFields& fields = error.fields;
+  const auto write = [&](Writer out) {
+    const auto string = [&](int field, std::string_view value) {
+      out.bytes(field, value.data(), value.size());
+    };
+    string(1, error.name());
+    string(2, error.what());
+    string(4, fields.reason);
+    if (fields.table) string(5, *fields.table);
+    if (fields.op) out.varint(6, *fields.op);
+    if (fields.position) out.varint(7, *fields.position);
+    if (fields.count) out.varint(8, *fields.count);
+    if (fields.version) out.varint(9, *fields.version);
+    string(10, fields.advice);
+    return out.size();
+  };
+  std::vector<std::byte> message(write(Writer()));
+  write(Writer(message.data()));
+  return message;
 }
 
 void write_reply(const Job& job, std::optional<uint64_t> stream_id, Writer& out) {

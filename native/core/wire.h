@@ -1,6 +1,7 @@
 // The hot messages of proto/hotrows/v1/hotrows.proto, whose field numbers this follows.
 #pragma once
 
+#include "core/errors.h"
 #include "core/job.h"
 #include "core/protobuf.h"
 
@@ -36,6 +37,9 @@ void write_outputs(uint64_t version, std::span<const Output> outputs, protobuf::
 
 // The strings of a Tensor, which point into `message`.
 std::vector<std::string_view> parse_strings(protobuf::Bytes message);
+
+// An Error message, without its `code`.
+std::vector<std::byte> encode_error(const Error& error);
 
 // A job's ReadReply or WriteReply, inside a StreamReply if there is an id.
 void write_reply(const Job& job, std::optional<uint64_t> stream_id, protobuf::Writer& out);

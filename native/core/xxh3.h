@@ -1,5 +1,6 @@
-// XXH3, 64 bits, with no seed: the hash that turns a string into a key, and so part of the format.
-// Written from its specification for inputs of one block, which spares every build a dependency.
+// XXH3, 64 bits, with no seed: it gives a string its initial row and its shard, so it is part of
+// the format. Written from its specification for inputs of one block, which spares every build a
+// dependency.
 #pragma once
 
 #include <cstdint>

@@ -7,12 +7,12 @@ namespace hotrows::cpu {
 namespace {
 
 // The slot of a key that the table lacked when the batch was prepared.
-int64_t claim(const Step& step, int64_t key) {
+int64_t claim(const Step& step, const Item& item) {
   const Table& table = *step.table;
-  int64_t slot = table.index().find(key);
+  int64_t slot = table.index().find(item.key);
   if (slot != kNoSlot) return slot;  // An earlier step of the batch added it.
-  slot = table.index().insert(key);
-  if (step.kind == OpKind::kUpdate) start_row(table.rows(), table.settings().init, slot, key);
+  slot = table.index().insert(item.key);
+  if (step.kind == OpKind::kUpdate) start_row(table.rows(), table.settings().init, slot, item.seed);
   if (const StateView state = table.state(); state.data) {
     std::fill_n(state.at(slot), state.per_slot, state.initial);
   }
@@ -45,12 +45,12 @@ void apply(const Step& step, Prepared& prepared) {
       index.erase(item.key, item.slot);
       continue;
     }
-    const int64_t slot = is_new(item) ? claim(step, item.key) : item.slot;
+    const int64_t slot = is_new(item) ? claim(step, item) : item.slot;
     if (step.kind == OpKind::kPut) {
       put_row(rows, slot, items[end - 1].entry);
     } else {
-      update_row(rows, step.rule, slot, state.at(slot), items.subspan(begin, end - begin),
-                 prepared.sums.data());
+      *step.saturated |= update_row(rows, step.rule, slot, state.at(slot),
+                                    items.subspan(begin, end - begin), prepared.sums.data());
     }
     if (std::byte* line = cache.lines ? cache.find(slot) : nullptr) {
       memcpy(line, rows.at(slot), cache.row_bytes);

@@ -25,7 +25,8 @@ class Finder {
     if (position + kAhead < last_) look_ahead(position + kAhead);
     const uintptr_t address = addresses_[position - first_];
     if (address != kInitialRow) return reinterpret_cast<const std::byte*>(address);
-    write_initial<T>(initial_, locator_.rows.dim, op_.table->settings().init, op_.keys[position]);
+    write_initial<T>(initial_, locator_.rows.dim, op_.table->settings().init,
+                     op_.seeds()[position]);
     return initial_;
   }
 

@@ -28,6 +28,7 @@ Selection group(const Op& op, Prepared& prepared) {
 void list(const Op& op, const Selection& selection, const RowsView& rows,
           std::vector<Item>& items) {
   const auto counts = [&](int64_t slot) { return selection.counts(rows, slot); };
+  const int64_t* const seeds = op.seeds();
   const size_t stride = op.values ? size_t{rows.dim} * size_of(op.dtype) : 0;
   for (uint32_t bag = 0; bag < selection.bags; ++bag) {
     const uint32_t begin = selection.begin(bag), end = selection.begin(bag + 1);
@@ -37,6 +38,7 @@ void list(const Op& op, const Selection& selection, const RowsView& rows,
       if (!counts(selection.slots[i])) continue;
       items.push_back({selection.slots[i],
                        op.keys[i],
+                       seeds[i],
                        {values, selection.gradient_scale(i, counted), op.dtype}});
     }
   }

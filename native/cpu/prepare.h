@@ -7,6 +7,7 @@ namespace hotrows::cpu {
 
 struct Item {
   int64_t slot, key;
+  int64_t seed;  // As in Op::seeds.
   Entry entry;
 };
 

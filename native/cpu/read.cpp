@@ -7,8 +7,10 @@
 namespace hotrows::cpu {
 namespace {
 
+// Returns whether some value did not fit in Out.
 template <class T, class Out>
-void gather(Finder<T>& finder, uint32_t dim, uint32_t first, uint32_t last, Out* __restrict out) {
+bool gather(Finder<T>& finder, uint32_t dim, uint32_t first, uint32_t last, Out* __restrict out) {
+  unsigned overflowed = 0;
   for (uint32_t i = first; i < last; ++i, out += dim) {
     const std::byte* stored = finder.row(i);
     if (!stored) {
@@ -17,9 +19,10 @@ void gather(Finder<T>& finder, uint32_t dim, uint32_t first, uint32_t last, Out*
       memcpy(out, stored, dim * sizeof(T));
     } else {
       const Row<T> row(stored);
-      for (uint32_t c = 0; c < dim; ++c) out[c] = narrow<Out>(row[c]);
+      for (uint32_t c = 0; c < dim; ++c) out[c] = narrow_for_lookup<Out>(row[c], overflowed);
     }
   }
+  return overflowed;
 }
 
 template <class T>
@@ -57,7 +60,9 @@ HOTROWS_VECTORISED void read_rows(const Op& op, uint32_t first, uint32_t last) {
       pool(finder, shape.dim, op.selection, first, last, static_cast<float*>(op.rows) + at);
     } else {
       with_type(op.dtype, [&]<class Out>(Out) {
-        gather(finder, shape.dim, first, last, static_cast<Out*>(op.rows) + at);
+        if (gather(finder, shape.dim, first, last, static_cast<Out*>(op.rows) + at)) {
+          poke(*op.overflow, 1);
+        }
       });
     }
     finder.report();

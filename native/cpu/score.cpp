@@ -87,6 +87,7 @@ HOTROWS_VECTORISED uint64_t score_tile(Tile& tile) {
       });
     }
     gains = gains * tile.factors[q] * row_factors;
+    gains += gains * 0.0f;  // This turns an infinity into NaN, as Ranking wants.
     *reinterpret_cast<Octet*>(tile.gains[q]) = gains;
     const auto below = gains < tile.floors[q];
     uint64_t words[4];

@@ -6,61 +6,79 @@
 namespace hotrows::cpu {
 namespace {
 
-HOTROWS_VECTORISED void add(float* __restrict sum, const float* __restrict term, float scale,
-                            uint32_t dim) {
-  for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(sum[c], scale * term[c]);
+// The functions of a step return whether they saturated.
+HOTROWS_VECTORISED unsigned add(float* __restrict sum, const float* __restrict term, float scale,
+                                uint32_t dim) {
+  unsigned saturated = 0;
+  for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(sum[c], scale * term[c], saturated);
+  return saturated;
 }
 
 // Sums gradients into `sum`, in the tree of core/optimizer.h. The rows after `sum` are scratch.
-void sum_gradients(const Item* items, uint32_t count, uint32_t dim, float* sum) {
+unsigned sum_gradients(const Item* items, uint32_t count, uint32_t dim, float* sum) {
   std::fill_n(sum, dim, 0.0f);
   const uint32_t leaves = leaves_per_child(count);
+  unsigned saturated = 0;
   for (uint32_t at = 0; at < count; at += leaves) {
     if (leaves == 1) {
-      add(sum, static_cast<const float*>(items[at].entry.values), items[at].entry.scale, dim);
+      const Entry& entry = items[at].entry;
+      saturated |= add(sum, static_cast<const float*>(entry.values), entry.scale, dim);
     } else {
-      sum_gradients(items + at, std::min(leaves, count - at), dim, sum + dim);
-      add(sum, sum + dim, 1.0f, dim);
+      saturated |= sum_gradients(items + at, std::min(leaves, count - at), dim, sum + dim);
+      saturated |= add(sum, sum + dim, 1.0f, dim);
     }
   }
+  return saturated;
 }
 
-float sum_squares(const float* gradient, uint32_t dim) {
+float sum_squares(const float* gradient, uint32_t dim, unsigned& saturated) {
   float lanes[kSquareLanes] = {};
   for (uint32_t c = 0; c < dim; ++c) {
     float& lane = lanes[c / kSquareRun % kSquareLanes];
-    lane = accumulate(lane, gradient[c] * gradient[c]);
+    lane = accumulate(lane, gradient[c] * gradient[c], saturated);
   }
   for (uint32_t left = kSquareLanes / 2; left; left /= 2) {
-    for (uint32_t i = 0; i < left; ++i) lanes[i] = accumulate(lanes[2 * i], lanes[2 * i + 1]);
+    for (uint32_t i = 0; i < left; ++i)
+      lanes[i] = accumulate(lanes[2 * i], lanes[2 * i + 1], saturated);
   }
   return lanes[0];
 }
 
 // Turns a gradient into the direction of its step.
-void steer(const StepRule rule, uint32_t dim, float* __restrict state, float* __restrict gradient) {
+unsigned steer(const StepRule rule, uint32_t dim, float* __restrict state,
+               float* __restrict gradient) {
+  unsigned saturated = 0;
   if (rule.kind == OptimizerKind::kAdagrad) {
-    for (uint32_t c = 0; c < dim; ++c) gradient[c] = adagrad(rule, gradient[c], state[c]);
+    for (uint32_t c = 0; c < dim; ++c)
+      gradient[c] = adagrad(rule, gradient[c], state[c], saturated);
   } else if (rule.kind == OptimizerKind::kAdam) {
     float* second = state + dim;
-    for (uint32_t c = 0; c < dim; ++c) gradient[c] = adam(rule, gradient[c], state[c], second[c]);
+    for (uint32_t c = 0; c < dim; ++c)
+      gradient[c] = adam(rule, gradient[c], state[c], second[c], saturated);
   } else if (rule.kind == OptimizerKind::kRowwiseAdagrad) {
-    const float squares = *state = rowwise_state(*state, sum_squares(gradient, dim), dim);
-    for (uint32_t c = 0; c < dim; ++c) gradient[c] = over_root(rule, gradient[c], squares);
+    const float row_squares = sum_squares(gradient, dim, saturated);
+    const float squares = *state = rowwise_state(*state, row_squares, dim, saturated);
+    for (uint32_t c = 0; c < dim; ++c)
+      gradient[c] = over_root(rule, gradient[c], squares, saturated);
   }
+  return saturated;
 }
 
-HOTROWS_VECTORISED void take_step(const RowsView rows, const StepRule rule, int64_t slot,
-                                  int64_t key, float* state, float* __restrict gradient) {
-  const RowRandom random(rule.number, rule.spread.id_at(key));
+HOTROWS_VECTORISED unsigned take_step(const RowsView rows, const StepRule rule, int64_t slot,
+                                      int64_t seed, float* state, float* __restrict gradient) {
+  const RowRandom random(rule.number, rule.spread.id_at(seed));
+  unsigned saturated = 0;
   with_type(rows.dtype, [&]<class T>(T) {
     T* __restrict row = rows.row<T>(slot);
     if (rule.weight_decay) {
-      for (uint32_t c = 0; c < rows.dim; ++c) gradient[c] = decayed(rule, gradient[c], row[c]);
+      for (uint32_t c = 0; c < rows.dim; ++c)
+        gradient[c] = decayed(rule, gradient[c], row[c], saturated);
     }
-    steer(rule, rows.dim, state, gradient);
-    for (uint32_t c = 0; c < rows.dim; ++c) row[c] = descend(rule, row[c], gradient[c], random, c);
+    saturated |= steer(rule, rows.dim, state, gradient);
+    for (uint32_t c = 0; c < rows.dim; ++c)
+      row[c] = descend(rule, row[c], gradient[c], random, c, saturated);
   });
+  return saturated;
 }
 
 template <class From>
@@ -90,23 +108,23 @@ HOTROWS_VECTORISED void store(const RowsView rows, int64_t slot, const Entry ent
   });
 }
 
-HOTROWS_VECTORISED void start(const RowsView rows, const Init init, int64_t slot, int64_t key) {
+HOTROWS_VECTORISED void start(const RowsView rows, const Init init, int64_t slot, int64_t seed) {
   with_row_type(rows.dtype,
-                [&]<class T>(T) { write_initial<T>(rows.at(slot), rows.dim, init, key); });
+                [&]<class T>(T) { write_initial<T>(rows.at(slot), rows.dim, init, seed); });
 }
 
 }  // namespace
 
-void start_row(const RowsView& rows, const Init& init, int64_t slot, int64_t key) {
-  start(rows, init, slot, key);
+void start_row(const RowsView& rows, const Init& init, int64_t slot, int64_t seed) {
+  start(rows, init, slot, seed);
 }
 
 void put_row(const RowsView& rows, int64_t slot, const Entry& entry) { store(rows, slot, entry); }
 
-void update_row(const RowsView& rows, const StepRule& rule, int64_t slot, float* state,
+bool update_row(const RowsView& rows, const StepRule& rule, int64_t slot, float* state,
                 std::span<const Item> items, float* sums) {
-  sum_gradients(items.data(), items.size(), rows.dim, sums);
-  take_step(rows, rule, slot, items[0].key, state, sums);
+  const unsigned saturated = sum_gradients(items.data(), items.size(), rows.dim, sums);
+  return saturated | take_step(rows, rule, slot, items[0].seed, state, sums);
 }
 
 }  // namespace hotrows::cpu

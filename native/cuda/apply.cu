@@ -67,34 +67,39 @@ struct Stepper {
   Target target;
   StateView state;
   StepRule rule;
+  uint32_t* saturation_flag;
 
   template <class T, int N>
   __device__ __forceinline__ Pack<float, N> gradient(Run run, uint32_t start, uint32_t column,
-                                                     const Pack<T, N>& values) const {
+                                                     const Pack<T, N>& values,
+                                                     unsigned& saturated) const {
     const uint32_t leaves = leaves_per_child(run.length);
     const Children children{
         target.step.entries, target.step.partials, target.rows.dim, column, start, 0,
         leaves / kFanIn};
     // Most rows have one gradient, and should not pay for loads that are there for the others.
-    Pack<float, N> sum = children.add<N, 1>({}, 0, 1);
-    if (run.length > 1) sum = children.add<N, kDepth>(sum, 1, (run.length - 1) / leaves + 1);
+    Pack<float, N> sum = children.add<N, 1>({}, 0, 1, saturated);
+    if (run.length > 1)
+      sum = children.add<N, kDepth>(sum, 1, (run.length - 1) / leaves + 1, saturated);
     if (rule.weight_decay) {
 #pragma unroll
-      for (int c = 0; c < N; ++c) sum[c] = decayed(rule, sum[c], values[c]);
+      for (int c = 0; c < N; ++c) sum[c] = decayed(rule, sum[c], values[c], saturated);
     }
     return sum;
   }
 
+  // Ends the thread's work on a piece, and reports whether any of that saturated.
   template <class T, int N>
   __device__ __forceinline__ void move(Run run, uint32_t column, Pack<T, N> values,
-                                       const Pack<float, N>& direction) const {
+                                       const Pack<float, N>& direction, unsigned saturated) const {
     const RowRandom random(rule.number, std::is_same_v<T, float>
                                             ? 0
-                                            : rule.spread.id_at(target.step.keys[run.position]));
+                                            : rule.spread.id_at(target.step.seeds[run.position]));
 #pragma unroll
     for (int c = 0; c < N; ++c)
-      values[c] = descend(rule, values[c], direction[c], random, column + c);
+      values[c] = descend(rule, values[c], direction[c], random, column + c, saturated);
     store(target.rows.row<T>(run.slot) + column, values);
+    if (saturated) *saturation_flag = 1;
   }
 };
 
@@ -118,17 +123,18 @@ struct Update {
     const auto values = load<Pack<T, N>>(s.target.rows.row<T>(run.slot) + column);
     Floats first = has_state ? load<Floats>(state) : Floats{};
     Floats second = kAdam ? load<Floats>(state + s.target.rows.dim) : Floats{};
-    Floats direction = s.gradient(run, start, column, values);
+    unsigned saturated = 0;
+    Floats direction = s.gradient(run, start, column, values, saturated);
     if (has_state) {
 #pragma unroll
       for (int c = 0; c < N; ++c) {
-        direction[c] = kAdam ? adam(s.rule, direction[c], first[c], second[c])
-                             : adagrad(s.rule, direction[c], first[c]);
+        direction[c] = kAdam ? adam(s.rule, direction[c], first[c], second[c], saturated)
+                             : adagrad(s.rule, direction[c], first[c], saturated);
       }
       store(state, first);
       if (kAdam) store(state + s.target.rows.dim, second);
     }
-    s.move(run, column, values, direction);
+    s.move(run, column, values, direction, saturated);
   }
 };
 
@@ -149,28 +155,30 @@ struct UpdateRowwise {
     const auto after = [](uint32_t column) {
       return column + N + ((column + N) % kSquareRun ? 0 : (kSquareLanes - 1) * kSquareRun);
     };
-    const auto add = [](float a, float b) { return accumulate(a, b); };
+    unsigned saturated = 0;
+    const auto add = [&](float a, float b) { return accumulate(a, b, saturated); };
     Pack<T, N> values;
     Pack<float, N> gradient;
     const auto fetch = [&](uint32_t column) {
       values = load<Pack<T, N>>(s.target.rows.row<T>(run.slot) + column);
-      gradient = s.gradient(run, start, column, values);
+      gradient = s.gradient(run, start, column, values, saturated);
     };
     // The thread that will write the state is the only one to read it.
     float state = member == 0 ? *s.state.at(run.slot) : 0.0f, squares = 0;
     for (uint32_t column = first; column < dim; column = after(column)) {
       fetch(column);
 #pragma unroll
-      for (int c = 0; c < N; ++c) squares = accumulate(squares, gradient[c] * gradient[c]);
+      for (int c = 0; c < N; ++c) squares = add(squares, gradient[c] * gradient[c]);
     }
-    state =
-        rowwise_state(s.target.across_team(state, add), s.target.across_team(squares, add), dim);
+    state = s.target.across_team(state, add);
+    squares = s.target.across_team(squares, add);
+    state = rowwise_state(state, squares, dim, saturated);
     if (member == 0) *s.state.at(run.slot) = state;
     for (uint32_t column = first; column < dim; column = after(column)) {
       if (after(first) < dim) fetch(column);  // A thread with one piece still has it.
 #pragma unroll
-      for (int c = 0; c < N; ++c) gradient[c] = over_root(s.rule, gradient[c], state);
-      s.move(run, column, values, gradient);
+      for (int c = 0; c < N; ++c) gradient[c] = over_root(s.rule, gradient[c], state, saturated);
+      s.move(run, column, values, gradient, saturated);
     }
   }
 };
@@ -195,7 +203,7 @@ void change_rows(const Wave& wave, const Prepared& prepared, cudaStream_t stream
                               : step->rule.kind == OptimizerKind::kRowwiseAdagrad;
     const Target target =
         (in_teams ? Target::in_teams : Target::in_pieces)(*step, prepared.steps[step->index]);
-    const Stepper stepper{target, step->table->state(), step->rule};
+    const Stepper stepper{target, step->table->state(), step->rule, step->saturated};
     if (put) {
       in_teams ? int8_puts.add({target}, target.threads()) : puts.add({target}, target.threads());
     } else if (in_teams) {

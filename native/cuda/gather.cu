@@ -10,7 +10,7 @@ struct Mover {
   static constexpr int kThreads = 256, kDepth = 4;
   Source source;
   const int64_t* slots;
-  uint32_t* fault;
+  uint32_t *fault, *overflow;
   void* out;
   uint64_t total;  // Pieces.
   Pieces pieces;
@@ -41,15 +41,30 @@ struct Mover {
         absent = true;
       }
     }
+    unsigned overflowed = 0;
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       const uint64_t i = first + d * kThreads;
       if (i < total)
-        store_streaming(static_cast<Pack<To, N>*>(out) + i, value[d].template as<To>());
+        store_streaming(static_cast<Pack<To, N>*>(out) + i, output<To>(value[d], overflowed));
     }
+    if (overflowed) *overflow = 1;
     if (!absent) return;
     if (fault) *fault = 1;
     if constexpr (Source::kHasInitialRows) write_initial_rows<To, N>(first);
+  }
+
+  template <class To, class From, int N>
+  __device__ __forceinline__ static Pack<To, N> output(const Stored<From, N>& stored,
+                                                       unsigned& overflowed) {
+    if constexpr (std::is_same_v<To, From> || std::is_same_v<To, float>) {
+      return stored.template as<To>();
+    } else {
+      Pack<To, N> piece;
+#pragma unroll
+      for (int c = 0; c < N; ++c) piece[c] = narrow_for_lookup<To>(stored[c], overflowed);
+      return piece;
+    }
   }
 
   // Over the zeros that `move` wrote.
@@ -60,9 +75,13 @@ struct Mover {
       const Place place = pieces.place(i);
       if (__ldg(slots + place.row) != kInitialRow) continue;
       Pack<To, N> piece;
+      unsigned overflowed = 0;
 #pragma unroll
-      for (int c = 0; c < N; ++c)
-        piece[c] = narrow<To>(source.initial(from, place.row, place.piece * N + c));
+      for (int c = 0; c < N; ++c) {
+        const float value = source.initial(from, place.row, place.piece * N + c);
+        piece[c] = narrow_for_lookup<To>(value, overflowed);
+      }
+      if (overflowed) *overflow = 1;
       store_streaming(static_cast<Pack<To, N>*>(out) + i, piece);
     }
   }
@@ -114,8 +133,8 @@ void gather(std::span<const Read> reads, cudaStream_t stream) {
     const Pieces pieces = Pieces::of(shape.dim / width);
     const uint64_t total = uint64_t{read.selection.count} * pieces.per_row;
     const auto add = [&](auto& launch, auto source, uint32_t units) {
-      launch.add({{source, read.selection.slots, read.selection.fault, op.rows, total, pieces,
-                   units, shape.dtype, op.dtype}},
+      launch.add({{source, read.selection.slots, read.selection.fault, op.overflow, op.rows, total,
+                   pieces, units, shape.dtype, op.dtype}},
                  divide_up(total, Mover<BySlot>::kDepth));
     };
     if (op.indirect()) {

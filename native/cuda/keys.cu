@@ -36,6 +36,7 @@ struct FindAgain {
 struct Claim {
   static constexpr int kThreads = Keys::kThreads;
   Keys step;
+  const int64_t* seeds;
   RowsView rows;
   StateView state;
   Init init;
@@ -43,23 +44,23 @@ struct Claim {
 
   __device__ void run(unsigned block) const {
     Run* run = step.run(block);
-    int64_t key = 0, slot = kNoSlot;
+    int64_t seed = 0, slot = kNoSlot;
     if (run && run->slot == kNoSlot) {
-      key = step.keys[run->position];
-      run->slot = slot = step.index.insert(key);
+      seed = seeds[run->position];
+      run->slot = slot = step.index.insert(step.keys[run->position]);
     }
     if (!starts_rows && !state.data) return;
     for (unsigned left = __ballot_sync(kAllLanes, slot != kNoSlot); left; left &= left - 1) {
       const int lane = __ffs(left) - 1;
-      set_up(__shfl_sync(kAllLanes, slot, lane), __shfl_sync(kAllLanes, key, lane));
+      set_up(__shfl_sync(kAllLanes, slot, lane), __shfl_sync(kAllLanes, seed, lane));
     }
   }
 
-  __device__ void set_up(int64_t slot, int64_t key) const {
+  __device__ void set_up(int64_t slot, int64_t seed) const {
     const uint32_t lane = threadIdx.x % kWarp;
     if (starts_rows) {
       with_type(rows.dtype, [&](auto zero) {
-        write_initial<decltype(zero)>(rows.at(slot), rows.dim, init, key, lane, kWarp);
+        write_initial<decltype(zero)>(rows.at(slot), rows.dim, init, seed, lane, kWarp);
       });
     }
     for (uint32_t i = lane; state.data && i < state.per_slot; i += kWarp) {
@@ -115,9 +116,9 @@ void change_keys(const Wave& wave, bool first_wave, const Prepared& prepared, cu
   each(Launch<Claim>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
     const Table& table = *step.table;
     if (!step.new_keys) return;
-    launch.add(
-        {keys, table.rows(), table.state(), table.settings().init, step.kind == OpKind::kUpdate},
-        step.count);
+    launch.add({keys, prepared.steps[step.index].seeds, table.rows(), table.state(),
+                table.settings().init, step.kind == OpKind::kUpdate},
+               step.count);
   });
   each(Launch<Erase>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
     if (step.kind == OpKind::kDelete) launch.add({keys}, step.count);

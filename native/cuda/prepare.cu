@@ -64,6 +64,10 @@ class Batch {
     entries_ = block.take<Entry>(count_);
     runs_ = block.take<Run>(count_);
     keys_ = block.take<int64_t>(count_);
+    const auto has_strings = [](const Part& part) {
+      return part.step->table->settings().string_keys;
+    };
+    hashes_ = block.take<int64_t>(std::ranges::any_of(parts_, has_strings) ? count_ : 0);
     seen_ = block.take<uintptr_t>(seen_count_);
     slots_ = block.take<int64_t>(seen_count_ ? count_ : 0);
     copies_.clear();
@@ -90,8 +94,8 @@ class Batch {
     sum_chunks();
     std::vector<PreparedStep> steps;
     for (const Part& part : parts_) {
-      steps.push_back(
-          {runs_ + part.first, entries_ + part.first, keys_, part.partials, part.width});
+      steps.push_back({runs_ + part.first, entries_ + part.first, keys_, seeds_of(*part.step),
+                       part.partials, part.width});
     }
     return steps;
   }
@@ -107,6 +111,9 @@ class Batch {
     std::vector<uint32_t*> counted = {};  // For each op.
   };
 
+  int64_t* seeds_of(const Step& step) const {
+    return step.table->settings().string_keys ? hashes_ : keys_;
+  }
   uint64_t step_bits(const Part& part) const { return uint64_t{part.step->index} << slot_bits_; }
 
   void list() {
@@ -137,9 +144,9 @@ class Batch {
           const void* values = upload(op.values);
           part.width = widest(values, rows.dim, op.dtype, part.width);
           if (part.counted[i]) counts.push_back({rows, selection, part.counted[i]});
-          lists.push_back({rows, selection, upload(op.keys), values, part.counted[i],
-                           step_bits(part), sort_.keys, sort_.values, listed_, keys_, first,
-                           op.dtype});
+          lists.push_back({rows, selection, upload(op.keys), upload(op.seeds()), values,
+                           part.counted[i], step_bits(part), sort_.keys, sort_.values, listed_,
+                           keys_, seeds_of(step), first, op.dtype});
           first += selection.count;
         }
       }
@@ -178,8 +185,8 @@ class Batch {
         if (step.kind != OpKind::kUpdate || leaves >= leaves_per_child(step.count)) continue;
         const uint32_t dim = step.table->rows().dim, places = chunk_places(step);
         const Pieces pieces = Pieces::of(dim / part.width);
-        launch.add({part.chunks, entries_ + part.first, part.partials, pieces, places, dim,
-                    part.width, leaves / kFanIn},
+        launch.add({part.chunks, entries_ + part.first, part.partials, step.saturated, pieces,
+                    places, dim, part.width, leaves / kFanIn},
                    uint64_t{places} * pieces.per_row);
       }
       launch.go();
@@ -195,7 +202,7 @@ class Batch {
   Sort sort_{};
   Entry *listed_ = nullptr, *entries_ = nullptr;
   Run* runs_ = nullptr;
-  int64_t *keys_ = nullptr, *slots_ = nullptr;
+  int64_t *keys_ = nullptr, *hashes_ = nullptr, *slots_ = nullptr;
   uintptr_t* seen_ = nullptr;
   std::vector<std::byte*> copies_;  // Of each job's inputs.
 };

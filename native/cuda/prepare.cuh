@@ -84,7 +84,7 @@ struct List {
   static constexpr int kThreads = 256;
   RowsView rows;
   Selection selection;
-  const int64_t* op_keys;
+  const int64_t *op_keys, *op_seeds;
   const void* values;
   const uint32_t* counted;  // Null if every id counts.
   uint64_t step_bits;
@@ -92,7 +92,7 @@ struct List {
   uint64_t* sort_keys;
   uint32_t* positions;
   Entry* entries;
-  int64_t* keys;
+  int64_t *keys, *seeds;  // They are one array unless the op has strings.
   uint32_t first;
   DType dtype;
 
@@ -113,6 +113,7 @@ struct List {
     sort_keys[at] = step_bits | (counts ? slot : rows.slots);
     positions[at] = at;
     keys[at] = op_keys[i];
+    if (seeds != keys) seeds[at] = op_seeds[i];
     entries[at] = {static_cast<const std::byte*>(values) + size_t{bag} * rows.dim * size_of(dtype),
                    selection.gradient_scale(i, in_bag), dtype};
   }
@@ -180,6 +181,7 @@ struct SumChunks {
   const Chunk* chunks;
   const Entry* entries;
   float* partials;
+  uint32_t* saturated;
   Pieces pieces;
   uint32_t places, dim, width;
   uint32_t stride;  // Chunks under each child, or 0 if the children are entries.
@@ -193,9 +195,11 @@ struct SumChunks {
     const uint32_t count = min(kFanIn, (chunk.run_length - chunk.index * kFanIn - 1) / leaves + 1);
     const Children children{entries,         partials,    dim,   place.piece * width,
                             chunk.run_start, chunk.index, stride};
+    unsigned overflowed = 0;
     with_width<4>(width, [&](auto n) {
-      store(children.partial(chunk.index), children.add<n(), kDepth>({}, 0, count));
+      store(children.partial(chunk.index), children.add<n(), kDepth>({}, 0, count, overflowed));
     });
+    if (overflowed) *saturated = 1;
   }
 };
 

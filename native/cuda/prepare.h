@@ -23,8 +23,8 @@ HOTROWS_SHARED uint32_t chunk_place(uint32_t run_start, uint32_t chunk) {
 // One step's share of the batch's arrays.
 struct PreparedStep {
   Run* runs;
-  const Entry* entries;  // By slot, and in request order within a slot.
-  const int64_t* keys;   // By position in the batch.
+  const Entry* entries;         // By slot, and in request order within a slot.
+  const int64_t *keys, *seeds;  // By position in the batch. Seeds are as in Op::seeds.
   float* partials;
   uint32_t width;  // Values that a thread can move at once.
 };

@@ -68,7 +68,7 @@ class Batch {
     // On a full GPU there is no copy, and the read still works.
     const Upload upload(job, worth_uploading(job) ? borrow(job.input_bytes) : nullptr, stream_);
     for (const Op& op : job.ops) {
-      Read& read = reads_.emplace_back(Read{&op, upload(op.selection), upload(op.keys)});
+      Read& read = reads_.emplace_back(Read{&op, upload(op.selection), upload(op.seeds())});
       if (op.tallies.empty()) continue;
       locates_.add({op.locator(), read.selection, op.indirect() ? addresses : nullptr, op.found,
                     op.tallies.data(), bins_for(op)},

@@ -10,13 +10,13 @@ namespace hotrows::cuda {
 struct Read {
   const Op* op;
   Selection selection;  // Where the device should read it, with addresses if the op is indirect.
-  const int64_t* keys;
+  const int64_t* seeds;
 
   BySlot by_slot() const {
     const RowsView rows = op->table->rows();
     return {rows.at(0), rows.slots, static_cast<uint32_t>(rows.row_bytes())};
   }
-  ByAddress by_address() const { return {op->table->blank(), keys, op->table->settings().init}; }
+  ByAddress by_address() const { return {op->table->blank(), seeds, op->table->settings().init}; }
 };
 
 // Each starts the reads of its own kind.

@@ -65,7 +65,8 @@ __device__ void judge(const Contest& contest, const QuadSums<kTiles>& sums, cons
     }
   }
   const auto gain = [&](int tile, int r, int q, const Gate& gate) {
-    return sums.of[tile][r][q] * gate.factor * factors[r];
+    const float product = sums.of[tile][r][q] * gate.factor * factors[r];
+    return fmaf(product, 0.0f, product);  // This turns an infinity into NaN, as Ranking wants.
   };
   constexpr int kAtOnce = std::min(kTiles, kBatchTiles);
 #pragma unroll

@@ -26,7 +26,7 @@ struct ByAddress {
   // Only the L1 cache keeps host memory, so without it each repeat of a row would cross the bus.
   static constexpr bool kPoolsOnce = false;
   const std::byte* blank;
-  const int64_t* keys;
+  const int64_t* seeds;
   Init init;
 
   __device__ bool stored(int64_t address) const {
@@ -38,7 +38,7 @@ struct ByAddress {
   __device__ int64_t any() const { return reinterpret_cast<int64_t>(blank); }
   // One copy of this serves every dtype and width, and keeps it out of the lean loops.
   __device__ __noinline__ float initial(DType dtype, uint32_t position, uint32_t column) const {
-    return read_initial(dtype, init, __ldg(keys + position), column);
+    return read_initial(dtype, init, __ldg(seeds + position), column);
   }
 };
 

@@ -9,7 +9,8 @@ namespace hotrows::cuda {
 // Adds term(from) to term(count - 1) to `sum`, in order, with kDepth of them in flight.
 template <int N, int kDepth, class Term>
 __device__ __forceinline__ Pack<float, N> sum_terms(Pack<float, N> sum, uint32_t from,
-                                                    uint32_t count, Term term) {
+                                                    uint32_t count, unsigned& saturated,
+                                                    Term term) {
   for (uint32_t at = from; at < count; at += kDepth) {
     Entry source[kDepth];
     Pack<float, N> piece[kDepth];
@@ -22,7 +23,7 @@ __device__ __forceinline__ Pack<float, N> sum_terms(Pack<float, N> sum, uint32_t
       // Adding zero changes nothing. With a branch, the compiler would move each load down to it.
       const float scale = at + d < count ? source[d].scale : 0.0f;
 #pragma unroll
-      for (int c = 0; c < N; ++c) sum[c] = accumulate(sum[c], scale * piece[d][c]);
+      for (int c = 0; c < N; ++c) sum[c] = accumulate(sum[c], scale * piece[d][c], saturated);
     }
   }
   return sum;
@@ -42,14 +43,14 @@ struct Children {
 
   // Adds children [from, count) to `sum`.
   template <int N, int kDepth>
-  __device__ __forceinline__ Pack<float, N> add(Pack<float, N> sum, uint32_t from,
-                                                uint32_t count) const {
+  __device__ __forceinline__ Pack<float, N> add(Pack<float, N> sum, uint32_t from, uint32_t count,
+                                                unsigned& saturated) const {
     if (stride) {
-      return sum_terms<N, kDepth>(sum, from, count, [&](uint32_t child) {
+      return sum_terms<N, kDepth>(sum, from, count, saturated, [&](uint32_t child) {
         return Entry{partial(first + child * stride), 1.0f, DType::kFloat32};
       });
     }
-    return sum_terms<N, kDepth>(sum, from, count, [&](uint32_t child) {
+    return sum_terms<N, kDepth>(sum, from, count, saturated, [&](uint32_t child) {
       Entry entry = load_constant<Entry>(entries + run_start + first * kFanIn + child);
       entry.values = static_cast<const float*>(entry.values) + column;
       return entry;

@@ -9,7 +9,7 @@ from hotrows_server._native import Engine
 
 MAX_MESSAGE_MIB = 256
 MAX_QUEUE = 1024
-WRITE_ID_SECONDS = 600.0
+WRITE_ID_SECONDS = 86_400.0
 
 _log = logging.getLogger("hotrows")
 

@@ -16,6 +16,7 @@ from hotrows import Error, ReadResult, Timeout, Unavailable, _scalars
 from hotrows._arrays import Array, to_host
 from hotrows._compute import Input
 from hotrows._dtypes import FLOATS
+from hotrows._error_codec import error_to_proto
 from hotrows._loading.rows import Rows
 from hotrows._out import check_out_shape
 from hotrows._plan import Plan, row_axes
@@ -23,6 +24,7 @@ from hotrows._scan import Scan
 from hotrows._search import SearchPlan, SearchResult
 from hotrows._strings import Strings
 from hotrows._transport import LoadCall, ThreadLock, Transport, requests
+from hotrows._write_ids import is_named
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _gpu_arrays
 from hotrows_server._described import address_of, describe
@@ -82,7 +84,7 @@ class _Load(LoadCall):
         try:
             reply = self._draft.add(*step) if isinstance(step, Rows) else self._draft.step(step)
         except Error as error:
-            reply = pb.LoadReply(error={"name": type(error).__name__, "message": str(error)})
+            reply = pb.LoadReply(error=error_to_proto(error))
         self._replies.append(reply)
 
     async def receive(self, deadline: float) -> pb.LoadReply:
@@ -172,7 +174,9 @@ class Local(Transport):
         if on_gpu:
             _gpu_arrays.wait_for_caller(self._gpu)
         engine = self.store.engine
-        message = _write_request(plans, write_id) if engine.logging else None
+        # The values of a named write are compared with those of any repeat, on the host.
+        on_host = engine.logging or (on_gpu and is_named(write_id))
+        message = _write_request(plans, write_id) if on_host else None
         while True:
             try:
                 if message is not None:

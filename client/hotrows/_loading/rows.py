@@ -1,6 +1,5 @@
 """Cuts a source into messages, and finds the place in it that a refusal is about."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ from hotrows._loading.options import Wanted
 from hotrows._strings import Strings, strings
 
 MESSAGE_BYTES = 2 << 20  # Larger ones would keep a server's reads waiting for its GIL.
-POSITION = re.compile(r"(.*) at position (\d+)(.*)", re.DOTALL)
 
 
 class Rows(NamedTuple):
@@ -50,10 +48,13 @@ def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[Rows]:
 
 def located(error: InvalidRequest, source: Source, start: int) -> InvalidRequest:
     """Return the server's refusal of rows from `start` on, in the source's terms."""
-    cause = re.sub(r"^table '[^']*': |; nothing was written$", "", str(error))
-    if match := POSITION.fullmatch(cause):
-        cause = f"{source.where(start + int(match[2]))}: {match[1]}{match[3]}"
-    return InvalidRequest(f"{source.name}: {cause}")
+    cause = error._problem.removeprefix(f"table '{error.table}': ")
+    if error.position is None:
+        return error._with(f"{source.name}: {cause}", op=None)
+    row = start + error.position
+    before, _, after = cause.rpartition(f" at position {error.position}")
+    problem = f"{source.name}: {source.where(row)}: {before}{after}"
+    return error._with(problem, advice="", op=None, position=row)
 
 
 def _keys(source: Source, stop: int) -> Iterator[tuple[int, NDArray[Any]]]:

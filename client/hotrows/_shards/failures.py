@@ -3,7 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from hotrows._errors import Conflict, Denied, Error, InvalidRequest, NotFound, OutcomeUnknown
+from hotrows._errors import (
+    Conflict,
+    Denied,
+    Error,
+    InvalidRequest,
+    NotFound,
+    OutcomeUnknown,
+    Reason,
+)
 from hotrows._shards.member import Member
 from hotrows._shards.regrouping import Regrouped
 
@@ -19,11 +27,9 @@ def listed(indexes: Iterable[int]) -> str:
     return f"shards {', '.join(most)} and {last}" if most else f"shard {last}"
 
 
-def is_stale(error: object) -> bool:
+def is_stale(error: Error) -> bool:
     """Whether a shard no longer has the table that a request was made for."""
-    return isinstance(error, NotFound) or (
-        isinstance(error, Conflict) and "has another stamp than the request's" in str(error)
-    )
+    return isinstance(error, NotFound) or error.reason == Reason.TABLE_REPLACED
 
 
 def failures_in(members: Sequence[Member], outcomes: Sequence[object]) -> dict[Member, Error]:
@@ -33,8 +39,7 @@ def failures_in(members: Sequence[Member], outcomes: Sequence[object]) -> dict[M
 
 def _described(failures: Mapping[Member, Error]) -> str:
     causes = [
-        str(error) if str(member) in str(error) else f"{member}: {error}"
-        for member, error in failures.items()
+        str(error) if error.server else f"{member}: {error}" for member, error in failures.items()
     ]
     more = [member.index for member in failures][_MOST_NAMED:]
     return "; ".join(causes[:_MOST_NAMED] + ([f"{listed(more)} failed too"] if more else []))
@@ -46,10 +51,12 @@ def named(failures: Mapping[Member, Error], asked: int, note: str = "") -> Error
     for error in failures.values():
         if isinstance(error, Regrouped):
             return error
-    alike = len(failures) == asked and len({str(error) for error in failures.values()}) == 1
+    causes = {(type(e), e.reason, e.table, e.op, e.position) for e in failures.values()}
+    alike = len(failures) == asked and len(causes) == 1
     if alike and isinstance(first, InvalidRequest | NotFound | Conflict | Denied):
         return first
-    return type(first)(_described(failures) + note)
+    # A position would be in one shard's part of the op, and a version would be one shard's.
+    return first._with(_described(failures) + note, advice="", position=None, version=None)
 
 
 def results_of(members: Sequence[Member], outcomes: Sequence[_T | Error]) -> list[_T]:
@@ -67,6 +74,9 @@ def partly_made(
     states = [f"{listed(applied)} applied {change}" if applied else f"{change} is not settled"]
     states += [f"{listed(refused)} did not"] * bool(refused and applied)
     states += [f"{listed(unsure)} may have applied it"] * bool(unsure)
-    error = OutcomeUnknown(f"{', and '.join(states)} ({_described(failures)}); {advice}")
+    problem = f"{', and '.join(states)} ({_described(failures)})"
+    error = OutcomeUnknown(
+        problem, advice=advice, reason=Reason.PARTLY_APPLIED if applied else None
+    )
     error.applied_shards = applied
     return error

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._arrays import integers
+from hotrows._error_codec import error_to_proto
 from hotrows._errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
-from hotrows._loading.rows import POSITION, Rows
+from hotrows._loading.rows import Rows
 from hotrows._shards import WHY_NO_MODELS, switching
 from hotrows._shards.failures import failures_in, named, partly_made, results_of
 from hotrows._shards.member import Member
@@ -113,7 +114,7 @@ class ShardedLoad(LoadCall):
         if not refusals:
             return pb.LoadReply(repeats=repeats)
         refusal = _first_bad_row(refusals, sent) or named(refusals, len(sent))
-        return pb.LoadReply(error={"name": type(refusal).__name__, "message": str(refusal)})
+        return pb.LoadReply(error=error_to_proto(refusal))
 
     async def commit(self, deadline: float) -> tuple[int, ...]:
         leader, *others = self._members
@@ -194,12 +195,9 @@ class ShardedLoad(LoadCall):
 
 def _first_bad_row(refusals: dict[Member, Error], sent: _Sent) -> Error | None:
     """Return the refusal that one server would have made, if any is of a row."""
-    rows = []
-    for member, error in refusals.items():
-        match, at = POSITION.fullmatch(str(error)), sent[member]
-        if isinstance(error, InvalidRequest) and match and at is not None:
-            rows.append((at[int(match[2])], match[1], match[3]))
-    if not rows:
-        return None
-    position, before, after = min(rows)
-    return InvalidRequest(f"{before} at position {position}{after}")
+    bad_rows = [
+        error._at(int(rows[error.position]))
+        for member, error in refusals.items()
+        if error.position is not None and (rows := sent[member]) is not None
+    ]
+    return min(bad_rows, key=lambda error: error.position or 0, default=None)

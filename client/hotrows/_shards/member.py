@@ -62,14 +62,18 @@ class Member(Remote):
 
         await self._attempt(send, None, deadline, deadline)
 
-    async def check(self, plans: list[Plan], writes: bool, deadline: float) -> None:
-        """Raise what one server with all the rows would, short of KeyNotFound."""
+    async def check(self, plans: list[Plan], writes: bool, deadline: float) -> int:
+        """Raise what one server with all the rows would, short of KeyNotFound.
+
+        Return the digest of a write.
+        """
         ops, size = requests.encode_ops(plans)
 
-        async def send(channel: Channel, stream: Stream) -> None:
-            await channel.unary("Check", request_for(stream, ops, size, writes, deadline), deadline)
+        async def send(channel: Channel, stream: Stream) -> bytes:
+            request = request_for(stream, ops, size, writes, deadline)
+            return await channel.unary("Check", request, deadline)
 
-        await self._attempt(send, None, deadline, deadline)
+        return pb.CheckReply.FromString(await self._attempt(send, None, deadline, deadline)).digest
 
     def drop_doubt(self, write_id: str) -> None:
         self._doubts.set(write_id, None)
@@ -113,5 +117,5 @@ class Member(Remote):
 
     def _gave_up(self, cause: str | None, deadline: float) -> Error:
         if self.stranger is not None:
-            return Unavailable(f"{self} is unavailable: {self.stranger}")
+            return Unavailable(f"{self} is unavailable: {self.stranger}", server=str(self))
         return super()._gave_up(cause, deadline)

@@ -1,6 +1,5 @@
 """A read over shards."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,18 +14,14 @@ from hotrows._shards.split import Split, split
 from hotrows._shards.suspects import are_sound
 from hotrows._transport.requests import encode_ops
 
-_ABSENT = re.compile(
-    r"((?:op (\d+), )?table .*) at position (\d+) is absent(?: \(as are (\d+) more\))?(;.*)",
-    re.DOTALL,
-)
-
 
 async def check(
     member: Member, plans: list[Plan], layouts: Mapping[str, Layout], writes: bool, deadline: float
-) -> None:
+) -> int:
+    """Have a shard check the whole request. Return the digest of a write."""
     stamped = [plan._replace(stamp=layouts[plan.table].stamp) for plan in plans]
     try:
-        await member.check(stamped, writes, deadline)
+        return await member.check(stamped, writes, deadline)
     except Error as error:
         raise Stale if is_stale(error) else named({member: error}, 1) from None
 
@@ -58,19 +53,22 @@ async def _exchange(members: list[Member], parts: list[list[Plan]], deadline: fl
     return outcomes
 
 
-def _absent(failures: Mapping[Member, Error], splits: list[Split]) -> KeyNotFound | None:
-    """Return what one server would have raised, if each shard only missed keys."""
-    missed = []
+def _as_from_one_server(failures: Mapping[Member, Error], splits: list[Split]) -> Error | None:
+    """Return what one server would have raised, if each shard only objected to some of its ids."""
+    errors = []
     for member, error in failures.items():
-        if not isinstance(error, KeyNotFound) or not (match := _ABSENT.fullmatch(str(error))):
+        if error.op is None or error.position is None:
             return None
-        op = int(match[2] or 0)
-        position = splits[op].dealt.positions(member.index)[int(match[3])]
-        missed.append((op, position, 1 + int(match[4] or 0), match[1], match[5]))
-    op, position, _, key, advice = min(missed)
-    more = sum(each[2] for each in missed if each[0] == op) - 1
-    others = f" (as are {more} more)" if more else ""
-    return KeyNotFound(f"{key} at position {position} is absent{others}{advice}")
+        errors.append(
+            error._at(int(splits[error.op].dealt.positions(member.index)[error.position]))
+        )
+    first = min(errors, key=lambda e: (not isinstance(e, KeyNotFound), e.op, e.position))
+    if not isinstance(first, KeyNotFound):
+        return first
+    count = sum(each.count or 0 for each in errors if each.op == first.op)
+    key = first._problem.rpartition(" at position ")[0]
+    others = f" (as are {count - 1} more)" if count > 1 else ""
+    return first._with(f"{key} at position {first.position} is absent{others}", count=count)
 
 
 async def read(
@@ -92,7 +90,7 @@ async def read(
         for member, error in failures.items():
             if isinstance(error, InvalidRequest):
                 await check(member, plans, layouts, False, deadline)
-        raise _absent(failures, splits) or named(failures, len(asked))
+        raise _as_from_one_server(failures, splits) or named(failures, len(asked))
     if not plans:
         return []
 

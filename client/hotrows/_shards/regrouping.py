@@ -1,6 +1,6 @@
 """What a client meets when other servers take the place of those that it knew."""
 
-from hotrows._errors import Error, OutcomeUnknown
+from hotrows._errors import Error, OutcomeUnknown, Reason
 
 
 class Regrouped(Error):
@@ -14,7 +14,9 @@ class NoShards(Regrouped):
 def past_settling(write_id: str) -> OutcomeUnknown:
     error = OutcomeUnknown(
         "this write was sent to servers that others have since taken the place of, as after a "
-        "reshard, so nothing tells what became of it; it was not sent again"
+        "reshard, so nothing tells what became of it",
+        advice="it was not sent again",
+        reason=Reason.WRITE_FORGOTTEN,
     )
     error.write_id = write_id
     return error

@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 
-from hotrows._errors import Denied, Error, InvalidRequest, Timeout, Unavailable
+from hotrows._errors import Denied, Error, InvalidRequest, Reason, Timeout, Unavailable
 from hotrows._shards import survey
 from hotrows._shards.member import Member
 from hotrows._shards.regrouping import NoShards
@@ -61,6 +61,8 @@ class Roster(Waiting):
     def _gave_up(self) -> Error:
         if self._trouble is None:
             return Timeout(f"{self} did not answer in time, and nothing changed")
+        if isinstance(self._trouble, Unavailable):
+            return self._trouble._with()
         return Unavailable(str(self._trouble))
 
     async def _ask_all(self, deadline: float) -> tuple[list[Found], list[Error], bool]:
@@ -87,12 +89,12 @@ class Roster(Waiting):
         try:
             shards = survey.whole_set(found, str(self))
         except InvalidRequest as error:
-            if not survey.is_incomplete(error) or not (failures or by_dns):
+            if error.reason != Reason.SHARDS_MISSING or not (failures or by_dns):
                 raise
             # DNS lists pods as they come, and may go on listing one that has gone.
             if failures:
-                raise Unavailable(f"{str(error).partition(';')[0]}: {away}") from None
-            raise Unavailable(str(error)) from None
+                raise Unavailable(f"{error._problem}: {away}", reason=error.reason) from None
+            raise Unavailable(str(error), reason=error.reason) from None
         if by_dns or len(self._endpoints) == 1:
             return shards
         if failures:

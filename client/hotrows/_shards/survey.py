@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hotrows._errors import Error, InvalidRequest, Unavailable
+from hotrows._errors import Error, InvalidRequest, Reason, Unavailable
 from hotrows._shards.failures import listed
 from hotrows._transport.endpoint import Endpoint, host_and_port
 from hotrows._transport.lanes.dialling import resolve
@@ -16,13 +16,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 _ASK_SECONDS = 2.0
 
 AUTOMATIC = "auto-"  # Starts the name of a cluster that its operator did not name.
-_GIVE_ALL = "give a list of all their addresses, or a name that resolves to all"
 NAME_THEM = "start every shard of a cluster with the same --cluster NAME"
-
-
-def is_incomplete(error: InvalidRequest) -> bool:
-    """Whether shards are missing, and nothing else is wrong."""
-    return str(error).endswith(_GIVE_ALL)
 
 
 class Found(NamedTuple):
@@ -106,8 +100,9 @@ def whole_set(found: Sequence[Found], given: str) -> list[Found]:
             raise _mixed(rival, each, "; to split tables, start each with its own --shard I/N")
     if missing := set(range(count)) - set(by_index):
         raise InvalidRequest(
-            f"{given} leads to {listed(by_index)} of {count}, and not to {listed(missing)}; "
-            f"{_GIVE_ALL}"
+            f"{given} leads to {listed(by_index)} of {count}, and not to {listed(missing)}",
+            advice="give a list of all their addresses, or a name that resolves to all",
+            reason=Reason.SHARDS_MISSING,
         )
     shards = [by_index[index] for index in range(count)]
     blank = next((each for each in shards if not each.shard.cluster), None)

@@ -1,7 +1,6 @@
 """A write over shards. Each gets its part, even an empty one, so that all count the same steps."""
 
 import hashlib
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._errors import Conflict, Error, OutcomeUnknown, Overloaded
+from hotrows._errors import Conflict, Error, OutcomeUnknown, Overloaded, Reason
 from hotrows._plan import LOOKUP, POOL, UPDATE, Plan
 from hotrows._shards import reads
 from hotrows._shards.changes import Changes
@@ -20,12 +19,12 @@ from hotrows._shards.regrouping import past_settling
 from hotrows._shards.split import SplitBags, split
 from hotrows._shards.suspects import are_sound
 from hotrows._transport.requests import encode_ops
+from hotrows._write_ids import is_named, new_write_id
 from hotrows.v1 import hotrows_pb2 as pb
 
 _MOST_UNSETTLED = 4096
 _OVERLOADED_PAUSE = 0.02
 _NONE_APPLIED = "; no shard applied the write"
-_ID_TAKEN = "this write_id belongs to an earlier write"
 
 _Failures = dict[Member, Error]
 
@@ -42,6 +41,7 @@ class _Progress:
     found: list[NDArray[np.bool_] | None] = field(default_factory=list)  # For each op.
     left_out: dict[int, set[str]] = field(default_factory=dict)  # Tables, by shard.
     outline: bytes = b""
+    digest: int = 0  # Of the whole write, if the caller named it.
 
     @property
     def begun(self) -> bool:
@@ -56,10 +56,11 @@ class _Progress:
 Unsettled = dict[str, _Progress]
 
 
-def _outline(plans: list[Plan]) -> bytes:
-    """Return a digest of all but the values, which a server does not compare either."""
+def _outline(plans: list[Plan], write_id: str) -> bytes:
+    """Return a digest of what a server compares, which under a generated id leaves out values."""
+    compared = plans if is_named(write_id) else [plan._replace(values=None) for plan in plans]
     digest = hashlib.sha256(repr([getattr(plan.values, "shape", ()) for plan in plans]).encode())
-    for part in encode_ops([plan._replace(values=None) for plan in plans])[0]:
+    for part in encode_ops(compared)[0]:
         digest.update(part)
     return digest.digest()
 
@@ -97,12 +98,19 @@ def _unknown(progress: _Progress, failures: _Failures) -> OutcomeUnknown:
         "to have each shard apply it just once, pass its ops to this same client's write() "
         f"with write_id={progress.name!r}"
     )
-    # A shard's own OutcomeUnknown has no id: it may have forgotten the write.
-    if any(isinstance(each, OutcomeUnknown) and not each.write_id for each in failures.values()):
+    # Any other OutcomeUnknown is the shard's own answer.
+    doubts = [each for each in failures.values() if isinstance(each, OutcomeUnknown)]
+    if any(each.reason != Reason.WRITE_UNANSWERED for each in doubts):
         advice = "sending it again may not settle it, since a shard cannot tell whether it has it"
     error = partly_made("the write", progress.versions, failures | progress.unsure, advice)
     error.write_id = progress.name
     return error
+
+
+def _reused(failures: _Failures, members: list[Member]) -> Error:
+    versions = tuple(error.version for error in failures.values())
+    first = next(iter(failures.values()))
+    return first._with(version=versions if len(versions) == len(members) else None)
 
 
 class Writes:
@@ -115,14 +123,16 @@ class Writes:
     async def write(
         self, plans: list[Plan], write_id: str | None, deadline: float
     ) -> tuple[int, ...]:
-        name = write_id or os.urandom(16).hex()
+        name = write_id or new_write_id()
         progress = self._unsettled.get(name) or _Progress(name, self._members)
         if progress.members is not self._members:
             raise past_settling(name)
-        if progress.begun and progress.outline != _outline(plans):
+        if progress.begun and progress.outline != _outline(plans, name):
             raise Conflict(
-                f"{_ID_TAKEN}, with other ops, which is not settled yet; send those, or give this "
-                "one an id of its own"
+                "this write_id belongs to an earlier write, with other ops or values, which is not "
+                "settled yet",
+                advice="send those, or give this one an id of its own",
+                reason=Reason.WRITE_ID_REUSED,
             )
         if not progress.begun:
             await self._prepare(plans, progress, deadline)
@@ -150,7 +160,7 @@ class Writes:
     def _remember(self, progress: _Progress, plans: list[Plan]) -> None:
         self._unsettled.pop(progress.name, None)
         if progress.begun and progress.pending:
-            progress.outline = progress.outline or _outline(plans)
+            progress.outline = progress.outline or _outline(plans, progress.name)
             self._unsettled[progress.name] = progress
             if len(self._unsettled) > _MOST_UNSETTLED:
                 self._unsettled.pop(next(iter(self._unsettled.copy())), None)
@@ -163,9 +173,12 @@ class Writes:
         while True:
             if not (failures := await self._send(parts, progress, deadline)):
                 return {}
-            if not is_retry and all(_ID_TAKEN in str(each) for each in failures.values()):
-                progress.versions.clear()  # The others took their parts for the earlier write's.
-                raise next(iter(failures.values()))
+            if not is_retry and all(e.reason == Reason.WRITE_ID_REUSED for e in failures.values()):
+                if not is_named(progress.name):
+                    # Parts are compared then, so the others took theirs for the earlier write's.
+                    progress.versions.clear()
+                if not progress.versions:
+                    raise _reused(failures, self._members)
             if stale := [member for member, error in failures.items() if is_stale(error)]:
                 self._layouts.forget(progress.layouts)
                 if not progress.begun:
@@ -204,7 +217,9 @@ class Writes:
             layouts = progress.layouts = await self._layouts.of(tables, deadline)
             progress.found = [None] * len(plans)
             try:
-                if not are_sound(plans, layouts, members[0].max_message_bytes):
+                if is_named(progress.name):
+                    progress.digest = await reads.check(members[0], plans, layouts, True, deadline)
+                elif not are_sound(plans, layouts, members[0].max_message_bytes):
                     await reads.check(members[0], plans, layouts, True, deadline)
                 if needy := [i for i, p in enumerate(plans) if _needs_found(p, layouts[p.table])]:
                     forwards = [_forward(plan, layouts[plan.table]) for plan in plans]
@@ -226,10 +241,10 @@ class Writes:
             left_out = progress.left_out.get(member.index, ())
             ops = [op for op in parts[member.index] if op.table not in left_out]
             try:
-                version = await member.write(ops, progress.name, deadline)
+                version = await member.write(ops, progress.name, deadline, progress.digest)
             except OutcomeUnknown as error:
                 # Its advice is for a write to one server.
-                progress.unsure[member] = OutcomeUnknown(str(error).partition("; to apply it")[0])
+                progress.unsure[member] = error._with(advice="")
                 raise
             except Error as error:
                 if is_stale(error):  # A shard looks for the id first, so it has not applied it.

@@ -7,7 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 from hotrows._arrays import Array
 from hotrows._compute import Input
-from hotrows._errors import ERRORS, Error, NotFound
+from hotrows._error_codec import error_from_proto
+from hotrows._errors import NotFound
 from hotrows._loading.rows import Rows
 from hotrows._plan import Plan
 from hotrows._results import ReadResult, Release, Version, release
@@ -32,7 +33,7 @@ class ThreadLock:
 
 def checked(reply: pb.LoadReply) -> pb.LoadReply:
     if reply.HasField("error"):
-        raise ERRORS.get(reply.error.name, Error)(reply.error.message)
+        raise error_from_proto(reply.error)
     return reply
 
 

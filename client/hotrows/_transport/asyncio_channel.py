@@ -140,9 +140,8 @@ async def _close_with_loop(
 
 class AsyncioChannel(Channel):
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(AsyncioPool(endpoint))
+        super().__init__(AsyncioPool(endpoint), endpoint.metadata)
         self._channel: Any = endpoint.dial(grpc.aio)
-        self._metadata = endpoint.metadata
         forks.asyncio_channels.add(self)
         self._loop = asyncio.get_running_loop()
         self._openings = asyncio.Semaphore(_OPENINGS)
@@ -169,18 +168,20 @@ class AsyncioChannel(Channel):
             self._openings.release()
 
     def open_duplex(self, method: str) -> DuplexStream:
-        return _Stream(self._channel.stream_stream(SERVICE + method)(metadata=self._metadata))
+        return _Stream(
+            self._channel.stream_stream(SERVICE + method)(metadata=self._metadata(method))
+        )
 
     async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
         call = self._channel.unary_unary(SERVICE + method)(
-            request, timeout=time_left(deadline), metadata=self._metadata
+            request, timeout=time_left(deadline), metadata=self._metadata(method)
         )
         reply: bytes = await _until(deadline, call, call)
         return reply
 
     async def receive(self, method: str, request: bytes, take: Take, deadline: float) -> None:
         call = self._channel.unary_stream(SERVICE + method)(
-            request, timeout=time_left(deadline), metadata=self._metadata
+            request, timeout=time_left(deadline), metadata=self._metadata(method)
         )
         try:
             while isinstance(reply := await _until(deadline, call, call.read()), bytes):

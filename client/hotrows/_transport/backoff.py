@@ -9,7 +9,10 @@ _FEW_CALLS = 8
 
 
 class HeldBack(Exception):
-    """A call was not sent. Its text is the server's last refusal."""
+    """A call was not sent, because of the server's last refusal."""
+
+    def __init__(self, refusal: Overloaded) -> None:
+        self.refusal = refusal
 
 
 class Backoff:
@@ -23,15 +26,17 @@ class Backoff:
     def __init__(self) -> None:
         self.under_way: set[object] = set()
         self.waiting: set[object] = set()
-        self._most, self._until, self._refusal = 0, 0.0, ""
+        self._most, self._until = 0, 0.0
+        self._refusal: Overloaded | None = None
 
-    def refused(self, refusal: Overloaded) -> str:
+    def refused(self, refusal: Overloaded) -> Overloaded:
         """Note that the server refused one of those under way, and return what it said."""
         self._most = max(_FEW_CALLS, len(self.under_way) - 1)
-        self._until, self._refusal = time.monotonic() + _SECONDS, str(refusal)
+        # A copy has no traceback, which would keep the call's arrays.
+        self._until, self._refusal = time.monotonic() + _SECONDS, refusal._with()
         return self._refusal
 
-    def refusal(self) -> str | None:
+    def refusal(self) -> Overloaded | None:
         """Return why another call is not to be sent, if it is not."""
         if not self._most or len(self.under_way) + len(self.waiting) < self._most:
             return None

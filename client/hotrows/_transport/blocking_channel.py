@@ -105,9 +105,8 @@ def _release(
 
 class BlockingChannel(Channel):
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(BlockingPool(endpoint))
+        super().__init__(BlockingPool(endpoint), endpoint.metadata)
         self._channel: grpc.Channel = endpoint.dial(grpc)
-        self._metadata = endpoint.metadata
         self._watchdog = Watchdog()
         with forks.gate:
             forks.blocking_channels.add(self)
@@ -118,21 +117,25 @@ class BlockingChannel(Channel):
 
     def open_stream(self) -> Stream:
         if batches.ON_A_THREAD and hasattr(self._channel, "_channel"):
-            return DirectStream(self._channel, self._metadata, self._watchdog)
+            return DirectStream(self._channel, self._credentials, self._watchdog)
         return super().open_stream()
 
     def open_duplex(self, method: str) -> DuplexStream:
         call = _start(self._channel.stream_stream, SERVICE + method)
-        return _Stream(call, self._metadata, self._watchdog)
+        return _Stream(call, self._metadata(method), self._watchdog)
 
     async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
         call = _start(self._channel.unary_unary, SERVICE + method)
-        reply: bytes = _start(call, request, timeout=time_left(deadline), metadata=self._metadata)
+        reply: bytes = _start(
+            call, request, timeout=time_left(deadline), metadata=self._metadata(method)
+        )
         return reply
 
     async def receive(self, method: str, request: bytes, take: Take, deadline: float) -> None:
         call = _start(self._channel.unary_stream, SERVICE + method)
-        replies = _start(call, request, timeout=time_left(deadline), metadata=self._metadata)
+        replies = _start(
+            call, request, timeout=time_left(deadline), metadata=self._metadata(method)
+        )
         try:
             for reply in replies:
                 await take(reply)

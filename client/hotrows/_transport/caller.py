@@ -9,12 +9,15 @@ from hotrows._errors import (
     Error,
     OutcomeUnknown,
     Overloaded,
+    Reason,
     Timeout,
     Unavailable,
 )
+from hotrows._transport import replies, requests
 from hotrows._transport.backoff import HeldBack
 from hotrows._transport.channel import (
     EPOCH_HEADER,
+    INSTANCE_HEADER,
     LANE_HEADER,
     LIMIT_HEADER,
     CallFailed,
@@ -23,6 +26,7 @@ from hotrows._transport.channel import (
 )
 from hotrows._transport.channels import Channels
 from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.lanes.frames import Offer
 from hotrows._transport.waiting import Waiting
 
 _T = TypeVar("_T")
@@ -30,6 +34,9 @@ _T = TypeVar("_T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 # What gRPC makes of a connection that broke, or a server that died.
 _TRANSIENT = frozenset({"UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN", "OK"})
+_PROBE_SECONDS = 1.0  # For a server that another seems to have replaced to show that it runs.
+# An address that has led to several servers is trusted again once this many streams agree.
+_AGREEING_STREAMS = 16
 
 
 class Caller(Waiting):
@@ -65,12 +72,16 @@ class Caller(Waiting):
                 backoff.check()
                 stream = channel.idle.take() or await self._wait_turn(channel, send, retry_until)
                 backoff.under_way.add(send)
+                if stream.instance != channel.servers.current:
+                    await self._check_server(channel, stream, retry_until)
                 result = await send(channel, stream)
                 reusable = channel.lanes.vouched = True
                 return result
             except HeldBack as held:
-                refusal = str(held)
+                refusal = held.refusal
             except Unavailable as error:
+                if error.reason == Reason.SERVERS_ALTERNATE:
+                    raise
                 cause = str(error)
             except Overloaded as error:
                 reusable, refusal = True, backoff.refused(error)
@@ -80,6 +91,10 @@ class Caller(Waiting):
             except CallFailed as failure:
                 if isinstance(failure.refusal, Overloaded):
                     refusal = backoff.refused(failure.refusal)
+                elif stream and failure.refusal and failure.refusal.reason == Reason.ANOTHER_SERVER:
+                    # The next try finds out whether this stream's server still runs.
+                    channel.servers.supersede(stream.instance)
+                    reusable, cause = True, str(failure)
                 else:
                     advice = None if stream is None else if_unknown
                     cause = (
@@ -96,10 +111,43 @@ class Caller(Waiting):
                         stream.cancel()
             if refusal is not None:
                 if not in_doubt():
-                    raise Overloaded(refusal)
-                cause = refusal
+                    raise refusal._with()
+                cause = str(refusal)
             await self._pause(pause, cause, retry_until)
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _check_server(self, channel: Channel, stream: Stream, deadline: float) -> None:
+        """Raise Unavailable unless this stream leads to the only server at the address."""
+        if channel.servers.adopt(stream.instance):
+            return
+        try:
+            if not channel.servers.alternating:
+                probe = requests.encode_request(requests.READ, [], 0, _PROBE_SECONDS)
+                until = min(deadline, time.monotonic() + _PROBE_SECONDS)
+                replies.decode_results(await stream.fetch(probe, until), [])
+            elif await self._streams_agree(channel, stream.instance, deadline):
+                channel.servers.end_alternation(stream.instance)
+                channel.cancel_idle()
+                raise Unavailable("its address has only just stopped leading to several servers")
+        except CallFailed as failure:
+            raise Unavailable(str(failure)) from None
+        channel.servers.note_alternation()
+        channel.lanes.hear(Offer.refusal("the address leads to several servers"))
+        raise Unavailable(
+            f"{self._address} leads to more than one server in turn, so writes would be split "
+            "among them, and earlier ones may have been",
+            advice="send all calls to one server, or run the servers as shards with --shard I/N",
+            reason=Reason.SERVERS_ALTERNATE,
+            server=self._address,
+        )
+
+    async def _streams_agree(self, channel: Channel, instance: str, deadline: float) -> bool:
+        for _ in range(_AGREEING_STREAMS):
+            await self._open(stream := channel.open_stream(), deadline)
+            stream.cancel()
+            if stream.instance != instance:
+                return False
+        return True
 
     async def _pause(self, seconds: float, cause: str | None, deadline: float) -> None:
         """Between two tries."""
@@ -118,23 +166,28 @@ class Caller(Waiting):
             why = "time ran out" if expired else f"the connection broke ({failure})"
             raise OutcomeUnknown(
                 f"the change was sent to {self._address}, but {why} before its answer came; it "
-                f"may have applied, or may yet: {advice}"
+                f"may have applied, or may yet: {advice}",
+                server=self._address,
             ) from None
         if expired:
             return None
         if failure.status not in _TRANSIENT:
             raise Unavailable(
-                f"{self._address} answered {failure.status} ({failure}); is it a hotrows server?"
+                f"{self._address} answered {failure.status} ({failure}); is it a hotrows server?",
+                server=self._address,
             ) from None
         return str(failure)
 
     def _gave_up(self, cause: str | None, deadline: float) -> Error:
         if cause is not None or deadline == math.inf:
             return Unavailable(
-                f"{self._address} is unavailable ({cause or 'no answer'}); is `hotrows serve` "
-                f"running there{self._endpoint.tls_hint(cause or '')}?"
+                f"{self._address} is unavailable ({cause or 'no answer'})",
+                advice=f"is `hotrows serve` running there, {self._endpoint.tls_question()}?",
+                server=self._address,
             )
-        return Timeout(f"{self._address} did not answer in time, and nothing changed")
+        return Timeout(
+            f"{self._address} did not answer in time, and nothing changed", server=self._address
+        )
 
     async def _wait_turn(self, channel: Channel, call: object, deadline: float) -> Stream:
         """Return a stream, when none was idle. A call is under way once its turn has come."""
@@ -148,7 +201,8 @@ class Caller(Waiting):
                 if (stream := channel.idle.take()) is None:
                     headers = await self._open(stream := channel.open_stream(), deadline)
                     stream.vouches_for = channel.lanes
-                    channel.lanes.hear(headers.get(LANE_HEADER))
+                    if not channel.servers.alternating:
+                        channel.lanes.hear(headers.get(LANE_HEADER))
                 return stream
         finally:
             backoff.waiting.discard(call)  # If its turn never came.
@@ -165,6 +219,7 @@ class Caller(Waiting):
             raise
         stream.max_message_bytes = int(headers[LIMIT_HEADER])
         stream.epoch = int(headers.get(EPOCH_HEADER, 0))
+        stream.instance = headers.get(INSTANCE_HEADER, "")
         return headers
 
     def _accept(self, headers: dict[str, Any]) -> None:

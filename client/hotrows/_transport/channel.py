@@ -6,16 +6,21 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
-from hotrows._errors import ERRORS, Error
+from hotrows._error_codec import error_from_proto
+from hotrows._errors import Error
 from hotrows._transport.backoff import Backoff
+from hotrows._transport.known_servers import KnownServers
+from hotrows.v1 import hotrows_pb2 as pb
 
 if TYPE_CHECKING:
     from hotrows._transport.lanes.pool import Pool
 
 SERVICE = "/hotrows.v1.Hotrows/"
 ERROR_TRAILER = "hotrows-error"
+ERROR_FIELDS_TRAILER = "hotrows-error-bin"
 LIMIT_HEADER = "hotrows-max-message-bytes"
 EPOCH_HEADER = "hotrows-epoch"
+INSTANCE_HEADER = "hotrows-instance"
 LANE_HEADER = "hotrows-lane"
 SHARDS_HEADER = "hotrows-shards"
 # Room for names, shapes and tags on top of the limit, which counts arrays alone.
@@ -48,9 +53,13 @@ class CallFailed(Exception):
     def __init__(self, status: str, details: str | None = None, trailers: Metadata = None) -> None:
         super().__init__(details or status)
         self.status = status
-        name = dict(tuple(trailers or ())).get(ERROR_TRAILER)
-        # Set if the server itself refused, and so nothing changed.
-        self.refusal: Error | None = None if name is None else ERRORS.get(name, Error)(details)
+        self.refusal: Error | None = None
+        """Is set if the server itself refused, and so nothing changed."""
+        by_name = dict(tuple(trailers or ()))
+        if ERROR_TRAILER in by_name:
+            message = pb.Error.FromString(by_name.get(ERROR_FIELDS_TRAILER, b""))
+            message.name, message.message = by_name[ERROR_TRAILER], details or ""
+            self.refusal = error_from_proto(message)
 
 
 def time_left(deadline: float) -> float | None:
@@ -68,6 +77,8 @@ class Stream(ABC):
 
     max_message_bytes = 0
     epoch = 0
+    instance = ""
+    version = 0  # Of the last write that it acknowledged.
     usable = True
     ended = False
     vouches_for: "Pool | None" = None
@@ -150,8 +161,10 @@ class IdleStreams:
 class Channel(ABC):
     """A connection, for one process and one event loop. Its calls raise CallFailed."""
 
-    def __init__(self, lanes: "Pool") -> None:
+    def __init__(self, lanes: "Pool", credentials: tuple[tuple[str, str], ...]) -> None:
         self.lanes = lanes
+        self.servers = KnownServers()
+        self._credentials = credentials
         self.idle = IdleStreams()
         self.backoff = Backoff()
         self.look_at = 0.0
@@ -162,6 +175,12 @@ class Channel(ABC):
         if stream := self.idle.take():
             self.idle.put(stream)
         return stream is not None
+
+    def _metadata(self, method: str) -> tuple[tuple[str, str], ...]:
+        """A proxy may send any call elsewhere, so each names the server that streams lead to."""
+        if method == "Stream" or not (instance := self.servers.current):
+            return self._credentials
+        return *self._credentials, (INSTANCE_HEADER, instance)
 
     def cancel_idle(self) -> None:
         self.idle.cancel()

@@ -11,6 +11,7 @@ class Doubt(NamedTuple):
 
     epoch: int  # Of the server that it was first sent to.
     since: float  # On `time.monotonic`.
+    version: int  # That the server had reached before, or 0.
 
 
 class Doubts:

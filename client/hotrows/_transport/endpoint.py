@@ -83,6 +83,9 @@ class Endpoint:
     def dial(self, api: Any) -> Any:
         """Return a channel of `grpc` or of `grpc.aio`."""
         options: list[tuple[str, object]] = [*OPTIONS]
+        # gRPC would also obey https_proxy and http_proxy, which are set for the web, and so would
+        # show tokens and rows to a proxy that was never meant to see them.
+        options.append(("grpc.enable_http_proxy", int(bool(os.environ.get("grpc_proxy")))))  # noqa: SIM112 (gRPC's name)
         if self.authority is not None:
             options.append(("grpc.default_authority", self.authority))
         if self.tls is None:
@@ -92,17 +95,16 @@ class Endpoint:
         credentials = ssl_channel_credentials(*self.pems())
         return api.secure_channel(self.address, credentials, options)
 
-    def tls_hint(self, cause: str) -> str:
-        """A server that refuses a handshake only hangs up, so guess what it wanted."""
-        if "connect to all addresses" not in cause or "Connection refused" in cause:
-            return ""
+    def tls_question(self) -> str:
+        """A server that refuses a handshake only hangs up, so list what it may have wanted."""
         if self.tls is None:
-            return ", and does it want TLS"
-        if "Hostname Verification" in cause or "not in peer certificate" in cause:
-            return ", and does its certificate name that host"
-        if self.tls.cert is None and "CERTIFICATE_VERIFY_FAILED" not in cause:
-            return ", with TLS, and does it want a client certificate"
-        return ", with TLS, and do the certificates match"
+            return "and does it want TLS"
+        wanted = (
+            "does it want a client certificate"
+            if self.tls.cert is None
+            else "do the certificates match"
+        )
+        return f"with TLS and a certificate that names that host, and {wanted}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         tls = self.tls

@@ -41,10 +41,12 @@ class RemoteLoad(LoadCall):
         if self._committing:
             return OutcomeUnknown(
                 f"the switch was sent to {self._address}, but {why} before its answer came, so it "
-                "may have applied"
+                "may have applied",
+                server=self._address,
             )
         return (Timeout if expired else Unavailable)(
-            f"{why} during a load into {self._address}; nothing changed, so start it again"
+            f"{why} during a load into {self._address}; nothing changed, so start it again",
+            server=self._address,
         )
 
     def close(self) -> None:

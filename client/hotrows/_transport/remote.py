@@ -1,7 +1,6 @@
 """The transport to a server: what each kind of request sends, and makes of its reply."""
 
 import functools
-import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -13,6 +12,7 @@ from hotrows._errors import (
     Error,
     InvalidRequest,
     OutcomeUnknown,
+    Reason,
     Timeout,
 )
 from hotrows._plan import Plan
@@ -33,6 +33,7 @@ from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.lanes.pool import Pool
 from hotrows._transport.load_call import RemoteLoad
 from hotrows._transport.searches import decode_search, encode_search
+from hotrows._write_ids import new_write_id
 from hotrows.v1 import hotrows_pb2 as pb
 
 _SETTLE = 0.25  # Seconds that `wait_ready` gives a lane to open.
@@ -138,17 +139,20 @@ class Remote(Caller, Transport):
 
         return self._attempt(send, None, deadline, deadline)
 
-    async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> Version:
+    async def write(
+        self, plans: list[Plan], write_id: str | None, deadline: float, digest: int = 0
+    ) -> Version:
+        """`digest` is that of the whole write, if this is a shard's part of a named one."""
         ops, size = requests.encode_ops(plans)
-        name = write_id or os.urandom(16).hex()
+        name = write_id or new_write_id()
         doubt = self._doubts.get(name)
 
         async def send(_: Channel, stream: Stream) -> int:
             nonlocal doubt
-            identity = requests.encode_identity(name, doubt)
+            identity = requests.encode_identity(name, doubt, digest)
             request = request_for(stream, [*ops, identity], size + len(identity), True, deadline)
             earlier, now = doubt, time.monotonic()
-            doubt = earlier or Doubt(stream.epoch, now)
+            doubt = earlier or Doubt(stream.epoch, now, stream.version)
             until = deadline if earlier or size > _RESEND_UP_TO else (now + deadline) / 2
             try:
                 version = replies.decode_version(await stream.exchange(request, until))
@@ -159,7 +163,7 @@ class Remote(Caller, Transport):
                 if refusal is None and time.monotonic() >= until:  # We cut it short ourselves.
                     raise CallFailed("DEADLINE_EXCEEDED") from None
                 raise
-            doubt = None
+            doubt, stream.version = None, version
             return version
 
         try:
@@ -171,8 +175,11 @@ class Remote(Caller, Transport):
             why = "time ran out" if isinstance(error, Timeout) else str(error)
             unknown = OutcomeUnknown(
                 f"the write was sent to {self._address} but not answered, and may have applied "
-                f"({why}); to apply it just once, pass its ops to this same client's write() with "
-                f"write_id={name!r}"
+                f"({why})",
+                advice="to apply it just once, pass its ops to this same client's write() with "
+                f"write_id={name!r}",
+                reason=Reason.WRITE_UNANSWERED,
+                server=self._address,
             )
             unknown.write_id = name
             raise unknown from None

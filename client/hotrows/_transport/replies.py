@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._dtypes import DENSE, FLOATS, INT64, UINT64
-from hotrows._errors import ERRORS, Error
+from hotrows._error_codec import parse_error
+from hotrows._errors import Error
 from hotrows._formats.source import Chunk
 from hotrows._out import check_out_shape
 from hotrows._plan import LOOKUP, Plan, row_axes
@@ -93,16 +94,11 @@ def _layout(message: bytes, span: tuple[int, int]) -> _Layout:
     return _Layout(*_tensor(message, *parts[1]), slice(*parts[2]) if 2 in parts else None)
 
 
-def _error(message: bytes) -> Error:
-    error = pb.Error.FromString(message)
-    return ERRORS.get(error.name, Error)(error.message)
-
-
 def _parse(message: bytes) -> tuple[int | None, list[_Layout]]:
     """Return where a StreamReply's version and results lie, or raise its error."""
     for field, at, end in _fields(message, 0, len(message)):
         if field == 2:
-            raise _error(message[at:end])
+            raise parse_error(message[at:end])
         if field in (3, 4):
             fields = _fields(message, at, end)
             version_at = next((start for inner, start, _ in fields if inner == 1), None)
@@ -170,7 +166,7 @@ def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
     """Return the outputs and the version in a StreamReply, or raise its error."""
     parts = {field: (at, end) for field, at, end in _fields(message, 0, len(message))}
     if 5 not in parts:
-        raise _error(message[slice(*parts[2])]) if 2 in parts else Error("the reply is empty")
+        raise parse_error(message[slice(*parts[2])]) if 2 in parts else Error("the reply is empty")
     version, names, outputs = 0, [], []
     for field, at, end in _fields(message, *parts[5]):
         if field == 1:

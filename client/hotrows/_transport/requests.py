@@ -27,7 +27,8 @@ READ, WRITE, RUN_MODEL = 3, 4, 5  # The fields of a StreamRequest.
 _SMALL = [bytes([value]) for value in range(128)]
 _DOUBLE = struct.Struct("<Bd").pack  # A tag and its value.
 _ENVELOPE = struct.Struct("<BdB").pack
-_RETRY = struct.Struct("<BBBQBd").pack
+_RETRY = struct.Struct("<BBBQBdBQ").pack
+_DIGEST = struct.Struct("<BQ").pack
 _OP_FIELDS = {LOOKUP: 1, POOL: 2, PUT: 1, UPDATE: 2, DELETE: 3}
 _COPY_UP_TO = 16_384  # Bytes. Copying fewer is quicker than making a view.
 
@@ -199,13 +200,14 @@ def encode_rows(
     return b"".join([_head(3, sum(map(len, parts))), *parts])
 
 
-def encode_identity(write_id: str, doubt: Doubt | None) -> bytes:
+def encode_identity(write_id: str, doubt: Doubt | None, digest: int = 0) -> bytes:
     """Return the rest of a WriteRequest."""
     name = write_id.encode()
     fields = _head(2, len(name)) + name
     if doubt is not None:
-        fields += _RETRY(0x1A, 18, 0x09, doubt.epoch, 0x11, time.monotonic() - doubt.since)
-    return fields
+        age = time.monotonic() - doubt.since
+        fields += _RETRY(0x1A, 27, 0x09, doubt.epoch, 0x11, age, 0x19, doubt.version)
+    return fields + _DIGEST(0x21, digest) if digest else fields
 
 
 def encode_request(field: int, body: Parts, size: int, timeout: float) -> bytes:

@@ -1,17 +1,17 @@
 """Writes steps, and settles one that went unanswered before it writes the next."""
 
-import os
 import warnings
 from typing import Any
 
 from hotrows import Client, Error, OutcomeUnknown
 from hotrows._ops import WriteOp
 from hotrows._results import Version
+from hotrows._write_ids import new_write_id
 
 
 def _cause(error: Error) -> str:
-    """Leave out an OutcomeUnknown's last clause, which is for those who call `write` themselves."""
-    return str(error).rsplit("; ", 1)[0] if isinstance(error, OutcomeUnknown) else str(error)
+    """Leave out an OutcomeUnknown's advice, which is for those who call `write` themselves."""
+    return error._problem if isinstance(error, OutcomeUnknown) else str(error)
 
 
 class Writer:
@@ -28,15 +28,16 @@ class Writer:
         self._settle()
         if not ops:
             return 0
-        write_id = os.urandom(16).hex()
+        write_id = new_write_id()
         try:
             return self._client.write(ops, write_id=write_id)
         except OutcomeUnknown as error:
             self._unsettled = ops, write_id
             raise OutcomeUnknown(
-                f"this step may or may not have changed the tables: {_cause(error)}; do not repeat "
-                "its batch, but carry on or call step() again: the next step() first makes sure "
-                "that this one applied just once, or warns that it cannot"
+                f"this step may or may not have changed the tables: {_cause(error)}",
+                advice="do not repeat its batch, but carry on or call step() again: the next "
+                "step() first makes sure that this one applied just once, or warns that it cannot",
+                reason=error.reason,
             ) from None
 
     def _settle(self) -> None:

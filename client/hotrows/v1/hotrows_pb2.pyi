@@ -209,22 +209,26 @@ class ReadReply(_message.Message):
     def __init__(self, version: _Optional[int] = ..., results: _Optional[_Iterable[_Union[ReadResult, _Mapping]]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("ops", "write_id", "retry")
+    __slots__ = ("ops", "write_id", "retry", "digest")
     OPS_FIELD_NUMBER: _ClassVar[int]
     WRITE_ID_FIELD_NUMBER: _ClassVar[int]
     RETRY_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     ops: _containers.RepeatedCompositeFieldContainer[WriteOp]
     write_id: str
     retry: Retry
-    def __init__(self, ops: _Optional[_Iterable[_Union[WriteOp, _Mapping]]] = ..., write_id: _Optional[str] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ...) -> None: ...
+    digest: int
+    def __init__(self, ops: _Optional[_Iterable[_Union[WriteOp, _Mapping]]] = ..., write_id: _Optional[str] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ..., digest: _Optional[int] = ...) -> None: ...
 
 class Retry(_message.Message):
-    __slots__ = ("epoch", "age")
+    __slots__ = ("epoch", "age", "version")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     AGE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     age: float
-    def __init__(self, epoch: _Optional[int] = ..., age: _Optional[float] = ...) -> None: ...
+    version: int
+    def __init__(self, epoch: _Optional[int] = ..., age: _Optional[float] = ..., version: _Optional[int] = ...) -> None: ...
 
 class WriteReply(_message.Message):
     __slots__ = ("version",)
@@ -862,8 +866,10 @@ class NameClusterRequest(_message.Message):
     def __init__(self, cluster: _Optional[str] = ...) -> None: ...
 
 class CheckReply(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("digest",)
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    digest: int
+    def __init__(self, digest: _Optional[int] = ...) -> None: ...
 
 class FinishSwitchesRequest(_message.Message):
     __slots__ = ("tickets",)

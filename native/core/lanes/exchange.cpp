@@ -23,22 +23,20 @@ void Exchange::attempt(Work work) try {
 } catch (const Stale&) {
   throw;
 } catch (const Error& error) {
-  refuse(error.name(), error.what());
+  refuse(error);
 } catch (const DeviceError& error) {
-  refuse("Unavailable", device_failed(error.what()));
+  refuse(Unavailable(device_failed(error.what())));
 } catch (const std::bad_alloc&) {
-  refuse("OutOfMemory", kNoHostMemory);
+  refuse(OutOfMemory(kNoHostMemory));
 } catch (const std::exception& error) {
-  refuse("Error", text("the server failed with ", quote(error.what())));
+  refuse(Error("Error", text("the server failed with ", quote(error.what()))));
 }
 
-void Exchange::refuse(const char* name, const std::string& message) {
-  job_.reset();
-  error_ = name;
+void Exchange::refuse(const Error& error) {
+  error_ = error.name();
   head_.answer = Answer::kError;
-  const std::string words = text(name, " ", message);
-  const Bytes bytes = std::as_bytes(std::span(words));
-  words_.assign(bytes.begin(), bytes.end());
+  words_ = encode_error(error);
+  job_.reset();
 }
 
 bool Exchange::slow_to_check() const { return frame_.head.size >= kSlowToCheck; }

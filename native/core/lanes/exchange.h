@@ -4,6 +4,7 @@
 #include <sys/uio.h>
 
 #include "core/engine.h"
+#include "core/errors.h"
 #include "core/lanes/frames.h"
 
 namespace hotrows::lanes {
@@ -38,7 +39,7 @@ class Exchange {
  private:
   template <class Work>
   void attempt(Work work);
-  void refuse(const char* name, const std::string& message);
+  void refuse(const Error& error);
   void lay_out_rows();
   void lay_out_message();
   void add(const void* data, size_t size);

@@ -17,7 +17,7 @@ namespace hotrows::lanes {
 using protobuf::Bytes;
 
 // Rises with any change to this file's messages, and makes SDKs of other formats use gRPC.
-inline constexpr uint32_t kFormat = 1;
+inline constexpr uint32_t kFormat = 2;
 // Of a client's lane. A request is pinned on its head's word, and a reply until it has been read.
 inline constexpr size_t kLargestRequest = size_t{4} << 20, kLargestReply = size_t{64} << 20;
 
@@ -46,7 +46,7 @@ static_assert(sizeof(RequestHead) == 24);
 
 enum class Answer : uint8_t {
   kDone,
-  kError,     // Its name, a space, and its message.
+  kError,     // The proto's Error.
   kTooLarge,  // For a lane. It did not run.
 };
 

@@ -26,7 +26,7 @@ def keys_must_exist() -> Iterator[None]:
     try:
         yield
     except hotrows.KeyNotFound as error:
-        raise hotrows.KeyNotFound(str(error).rsplit(", or use missing=", 1)[0]) from None
+        raise error._with(advice="put it first") from None
 
 
 def shown(key: int | str) -> str:

@@ -72,6 +72,11 @@ class EngineCollector(Collector):
         absent = CounterMetricFamily(
             "hotrows_absent_keys", "Ids read that the table lacked.", labels=["table"]
         )
+        saturated = CounterMetricFamily(
+            "hotrows_saturated_steps",
+            "Optimizer steps in which a number overflowed, and was held at the largest finite one.",
+            labels=["table"],
+        )
         cached = CounterMetricFamily(
             "hotrows_cache_reads", "Rows read from a host table.", labels=["table", "result"]
         )
@@ -81,6 +86,7 @@ class EngineCollector(Collector):
                 moved.add_metric([name, op], rows)
             size.add_metric([name], counts["size"])
             absent.add_metric([name], counts["absent"])
+            saturated.add_metric([name], counts["saturated_steps"])
             memory.add_metric([name, "rows", settings.placement], counts["row_bytes"])
             memory.add_metric([name, "optimizer", settings.placement], counts["state_bytes"])
             if settings.num_rows is None:
@@ -91,4 +97,4 @@ class EngineCollector(Collector):
                 memory.add_metric([name, "cache", "device"], counts["cache_bytes"])
                 cached.add_metric([name, "hit"], counts["cache_hits"])
                 cached.add_metric([name, "miss"], counts["cache_misses"])
-        yield from (moved, size, memory, absent, cached)
+        yield from (moved, size, memory, absent, saturated, cached)

@@ -11,6 +11,7 @@ from hotrows import InvalidRequest, StorageError
 from hotrows._shards.owners import MAX_SHARDS
 from hotrows._shards.survey import AUTOMATIC
 from hotrows_server._engine import open_engine
+from hotrows_server._native import check_name
 from hotrows_server._reshard.sources import in_order, manifest_of
 from hotrows_server._reshard.spill import Spill, deal
 from hotrows_server._reshard.targets import (
@@ -28,7 +29,6 @@ from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, take
 from hotrows_server._store.keeper import Storage
 from hotrows_server._store.manifest import Manifest, Saved
-from hotrows_server._store.names import check_name
 from hotrows_server._store.place import Place
 from hotrows_server._store.table_files import write_table
 

@@ -31,7 +31,7 @@ class Access:
         self._full = b"" if token is None else _digest(token)
         self._read = b"" if read_token is None else _digest(read_token)
         self._why_read_only = (
-            "this server is --read-only, and changes nothing" if read_only else None
+            Denied("this server is --read-only, and changes nothing") if read_only else None
         )
 
     @classmethod
@@ -42,15 +42,16 @@ class Access:
                 _log.warning("%s is short enough to guess; use `openssl rand -hex 32`", name)
         return cls(tokens["HOTROWS_TOKEN"], tokens["HOTROWS_READ_TOKEN"], read_only)
 
-    def check(self, metadata: Iterable[tuple[str, Any]]) -> str | None:
-        """Raise Denied unless a call may read. Return why it may not write, if it may not."""
+    def check(self, metadata: Iterable[tuple[str, Any]]) -> Denied | None:
+        """Raise Denied unless a call may read. Return the refusal of its writes, if any."""
         if not self.needs_token:
             return self._why_read_only
         values = [value for key, value in metadata if key == "authorization"]
         if not values:
             raise Denied(
-                "this server needs a token, and none was sent; set HOTROWS_TOKEN, pass token= to "
-                "connect, or send the header `authorization: Bearer TOKEN`"
+                "this server needs a token, and none was sent",
+                advice="set HOTROWS_TOKEN, pass token= to connect, or send the header "
+                "`authorization: Bearer TOKEN`",
             )
         scheme, _, token = values[0].partition(" ")
         if len(values) > 1 or scheme.lower() != "bearer":
@@ -59,7 +60,11 @@ class Access:
         full = hmac.compare_digest(offered, self._full)
         read = hmac.compare_digest(offered, self._read)
         if not (full or read):
-            raise Denied("the token is wrong; ask the server's operator for the current one")
+            raise Denied(
+                "the token is wrong", advice="ask the server's operator for the current one"
+            )
         if full or self._why_read_only:
             return self._why_read_only
-        return "this is the read token, which changes nothing; use the server's HOTROWS_TOKEN"
+        return Denied(
+            "this is the read token, which changes nothing", advice="use the server's HOTROWS_TOKEN"
+        )

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from hotrows import Error, InvalidRequest
+from hotrows import Denied, Error, InvalidRequest
 from hotrows_server._rpc.sockets import socket_name
 
 _FRAMING_BYTES = 64  # About what HTTP/2 and TLS add to a small message.
@@ -41,7 +41,7 @@ class Call:
         "why_no_writes",
     )
 
-    def __init__(self, context: Any, connection: Connection, why_no_writes: str | None) -> None:
+    def __init__(self, context: Any, connection: Connection, why_no_writes: Denied | None) -> None:
         self.context = context
         self.connection = connection
         self.why_no_writes = why_no_writes

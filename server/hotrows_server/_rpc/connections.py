@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from hotrows import Overloaded, Unavailable
+from hotrows import Denied, Overloaded, Unavailable
 from hotrows_server._rpc.calls import Call, Connection
 
 CLIENT_HEADER = "hotrows-client"
@@ -30,7 +30,7 @@ class Connections:
         yield from self.calls
         yield from self._guests
 
-    def open(self, context: Any, why_no_writes: str | None) -> Call:
+    def open(self, context: Any, why_no_writes: Denied | None) -> Call:
         """Raises Overloaded."""
         connection = self._connection(context)
         if len(connection.calls) > _SHARE * (self.max_streams - len(self.calls) - 1):

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 import grpc
 
-from hotrows import Error, OutOfMemory, StorageError
-from hotrows._transport.channel import ERROR_TRAILER
+from hotrows import Denied, Error, OutOfMemory, StorageError
+from hotrows._error_codec import error_to_proto
+from hotrows._transport.channel import ERROR_FIELDS_TRAILER, ERROR_TRAILER
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._metrics import Tally
 
@@ -19,8 +20,10 @@ _LOG_EVERY = 10.0  # Seconds, for refusals that come in floods.
 
 
 async def end_call(context: Any, error: Error) -> NoReturn:
-    """End a call with an error's status, and its name in a trailer."""
-    trailers = ((ERROR_TRAILER, type(error).__name__),)
+    """End a call with an error's status, and with its name and its fields in trailers."""
+    fields = error_to_proto(error)
+    fields.ClearField("message")  # The status has it.
+    trailers = (ERROR_TRAILER, fields.name), (ERROR_FIELDS_TRAILER, fields.SerializeToString())
     await context.abort(grpc.StatusCode[error._status], str(error)[:_LONGEST_MESSAGE], trailers)
     raise AssertionError("abort raises")
 
@@ -52,12 +55,10 @@ class Failures:
         self._denials, self._logged_at = 0, -_LOG_EVERY
         self._storage_logged_at = -_LOG_EVERY
 
-    def log_denial(self, peer: str, why: str) -> None:
+    def log_denial(self, peer: str, denial: Denied) -> None:
         self._denials += 1
         if (now := time.monotonic()) - self._logged_at >= _LOG_EVERY:
-            _log.warning(
-                "denied %s: %s (%d denied so far)", peer, why.partition(";")[0], self._denials
-            )
+            _log.warning("denied %s: %s (%d denied so far)", peer, denial._problem, self._denials)
             self._logged_at = now
 
     def _log_storage_error(self, error: StorageError) -> None:
@@ -84,8 +85,9 @@ class Failures:
 
     def describe(self, raised: Exception) -> pb.Error:
         error = self.record(raised)
-        code = grpc.StatusCode[error._status].value[0]
-        return pb.Error(name=type(error).__name__, message=str(error), code=code)
+        message = error_to_proto(error)
+        message.code = grpc.StatusCode[error._status].value[0]
+        return message
 
     def reply(self, raised: Exception, tag: int) -> bytes:
         """Return the StreamReply that fails one request."""

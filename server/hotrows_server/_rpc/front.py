@@ -56,14 +56,16 @@ class Front:
         connections: Connections,
         tally: Tally,
         ready: Callable[[], bool],
+        instance: Callable[[], str],
         options: list[tuple[str, int]],
     ) -> None:
         hush_gone_callers()
         self.connections = connections
+        self.instance = instance
         self.drain = Drain()
         self.failures = Failures(tally)
         self.server: Any = grpc.aio.server(options=options)
-        self._gate = Gate(access, connections, self.failures, ready)
+        self._gate = Gate(access, connections, self.failures, ready, instance)
 
     async def start(self, routes: Mapping[str, Route]) -> None:
         """Once `server` has a port."""

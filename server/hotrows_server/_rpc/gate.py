@@ -10,6 +10,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from hotrows import Denied, InvalidRequest, Unavailable
+from hotrows._errors import Reason
+from hotrows._transport.channel import INSTANCE_HEADER
 from hotrows_server._rpc.access import Access
 from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.connections import Connections
@@ -52,11 +54,13 @@ class Gate:
         connections: Connections,
         failures: Failures,
         ready: Callable[[], bool],
+        instance: Callable[[], str],
     ) -> None:
         self._access = access
         self._connections = connections
         self._failures = failures
         self._ready = ready
+        self._instance = instance
 
     def handler(self, route: Route) -> Any:
         # Alike on the wire, but gRPC would take in all of a unary request before asking us.
@@ -68,15 +72,21 @@ class Gate:
     def _admit(self, needs: Needs, context: Any) -> Call:
         if needs is Needs.NOTHING:
             return self._connections.open_guest(context)
+        metadata = context.invocation_metadata()
         try:
-            why_no_writes = self._access.check(context.invocation_metadata())
+            why_no_writes = self._access.check(metadata)
             if needs is Needs.WRITE and why_no_writes:
-                raise Denied(why_no_writes)
+                raise why_no_writes._with()
         except Denied as denied:
-            self._failures.log_denial(socket_name(context.peer()), str(denied))
+            self._failures.log_denial(socket_name(context.peer()), denied)
             raise
         if not self._ready():
             raise Unavailable("the server is recovering its tables from disk; try again shortly")
+        if any(key == INSTANCE_HEADER and value != self._instance() for key, value in metadata):
+            raise Unavailable(
+                "the call reached another server than the one that it was meant for",
+                reason=Reason.ANOTHER_SERVER,
+            )
         return self._connections.open(context, why_no_writes)
 
     async def _serve(self, route: Route, _: object, context: Any) -> bytes | None:

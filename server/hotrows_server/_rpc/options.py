@@ -1,6 +1,7 @@
 """How a server was asked to serve."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 
 from hotrows_server._logs import LogFormat
 from hotrows_server._rpc.addresses import Address
@@ -18,3 +19,11 @@ class Options:
     send_seconds: float
     drain_seconds: float
     log_format: LogFormat
+    run_name: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def instance(self, epoch: int) -> str:
+        """Return the name by which clients tell this server from another at the same address.
+
+        Read-only copies of one directory share a name, since any of them may answer a call.
+        """
+        return str(epoch) if self.listener.access.read_only else self.run_name

@@ -4,8 +4,14 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 
-from hotrows import Denied, InvalidRequest
-from hotrows._transport.channel import EPOCH_HEADER, LANE_HEADER, LIMIT_HEADER, SHARDS_HEADER
+from hotrows import InvalidRequest
+from hotrows._transport.channel import (
+    EPOCH_HEADER,
+    INSTANCE_HEADER,
+    LANE_HEADER,
+    LIMIT_HEADER,
+    SHARDS_HEADER,
+)
 from hotrows._transport.lanes.frames import Offer
 from hotrows._transport.requests import encode_run_reply
 from hotrows_server._native import peek, peek_run
@@ -40,6 +46,7 @@ class RowHandlers:
         drain: Drain,
         failures: Failures,
         headers: Callable[[], Headers],
+        instance: Callable[[], str],
         lane: Offer | str,
     ) -> None:
         """`lane` is what to offer, or why there is none."""
@@ -48,6 +55,7 @@ class RowHandlers:
         self._drain = drain
         self._failures = failures
         self._headers = headers
+        self._instance = instance
         self._lane = lane
 
     def handlers(self) -> dict[str, Handler]:
@@ -68,7 +76,8 @@ class RowHandlers:
         if not self._drain.begun:
             lane, client = self._lane, call.connection.number
             offer = Offer.refusal(lane) if isinstance(lane, str) else lane.header(client)
-            await call.context.send_initial_metadata((*self._headers(), (LANE_HEADER, offer)))
+            own = (INSTANCE_HEADER, self._instance()), (LANE_HEADER, offer)
+            await call.context.send_initial_metadata((*self._headers(), *own))
             if not await self._one_at_a_time(call):
                 return
         call.sending(0)
@@ -110,7 +119,7 @@ class RowHandlers:
         try:
             if call.why_no_writes and peek(message)[1]:
                 self._failures.log_denial(call.connection.name, call.why_no_writes)
-                raise Denied(call.why_no_writes)
+                raise call.why_no_writes._with()
             if (run := peek_run(message)) is None:
                 return await self._run(message, None, math.inf, call)
             number, timeout, request = run

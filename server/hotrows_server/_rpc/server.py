@@ -95,6 +95,7 @@ class _Server:
             ForwardedConnections(streams) if crew else Connections(streams, metrics.set_streams),
             metrics,
             lambda: store.ready,
+            lambda: options.instance(engine.epoch),
             grpc_options(engine.max_message_bytes),
         )
         metrics.gauge("hotrows_healthy", "1 once recovered, while it can serve.", self._healthy)
@@ -120,6 +121,7 @@ class _Server:
             front.drain,
             front.failures,
             lambda: stream_headers(engine.max_message_bytes, engine.epoch, engine.shard[1]),
+            front.instance,
             lane,
         )
         handlers = {

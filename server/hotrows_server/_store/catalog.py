@@ -10,11 +10,11 @@ from hotrows import InvalidRequest, NotFound
 from hotrows_server import _native
 from hotrows_server._compute import Computer
 from hotrows_server._models import Model
+from hotrows_server._native import check_name
 from hotrows_server._store.directory import Directory
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, writes_held
 from hotrows_server._store.manifest import File, Manifest, Saved, SavedModel
-from hotrows_server._store.names import check_name
 from hotrows_server._store.place import Place, resumed
 from hotrows_server._store.table_files import read_table
 from hotrows_server._store.whole_files import read_whole

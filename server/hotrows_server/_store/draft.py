@@ -13,13 +13,13 @@ from hotrows._shards import WHY_NO_MODELS
 from hotrows._sizes import bytes_text
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models import Model
+from hotrows_server._native import check_name
 from hotrows_server._store.catalog import Amend, Built, Catalog, Filled
 from hotrows_server._store.directory import Lease
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.filling import Filling, FillingWithState, Keys
 from hotrows_server._store.image import Image, take
 from hotrows_server._store.manifest import SavedModel
-from hotrows_server._store.names import check_name
 from hotrows_server._store.releases import Releases
 from hotrows_server._store.switches import Switches
 from hotrows_server._store.table_files import write_table
@@ -186,11 +186,10 @@ class Draft:
             raise self._does_not_fit(error) from None
 
     def _does_not_fit(self, error: OutOfMemory) -> OutOfMemory:
-        cause, _, advice = str(error).partition("; ")
         live = sum(entry.nbytes() for entry in self._catalog.entries.values())
-        return OutOfMemory(
-            f"{cause}. It must fit beside the live tables ({bytes_text(live)}) and the rest of "
-            f"this draft ({bytes_text(self.nbytes())}) until it is switched in; {advice}"
+        return error._with(
+            f"{error._problem}. It must fit beside the live tables ({bytes_text(live)}) and the "
+            f"rest of this draft ({bytes_text(self.nbytes())}) until it is switched in"
         )
 
     def _end(self, end: pb.LoadRequest.End) -> pb.TableInfo:

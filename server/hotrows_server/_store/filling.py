@@ -84,7 +84,8 @@ def _state_floats(settings: Settings) -> int:
 
 def _refuse_where(bad: NDArray[np.bool_], what: str) -> None:
     if bad.any():
-        raise InvalidRequest(f"{what} at position {bad.any(axis=1).argmax()}")
+        position = int(bad.any(axis=1).argmax())
+        raise InvalidRequest(f"{what} at position {position}", position=position)
 
 
 class FillingWithState(Filling):

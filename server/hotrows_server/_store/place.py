@@ -8,7 +8,7 @@ from typing import Self
 from hotrows import Conflict, InvalidRequest
 from hotrows._errors import brief
 from hotrows._shards.owners import MAX_SHARDS
-from hotrows_server._store.names import check_name
+from hotrows_server._native import check_name
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class Store:
 
     def create_table(self, request: pb.CreateTableRequest) -> pb.TableInfo:
         name, catalog = request.name, self.catalog
-        _native.check_table_name(name)
+        _native.check_name(name, "table")
         settings = Settings.from_proto(request.settings)
         with catalog.changing:
             if (existing := catalog.entries.get(name)) is not None:

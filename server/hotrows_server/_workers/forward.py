@@ -10,7 +10,14 @@ from typing import Any
 import grpc
 
 from hotrows import Timeout, Unavailable
-from hotrows._transport.channel import ERROR_TRAILER, OPTIONS, SERVICE, CallFailed, time_left
+from hotrows._transport.channel import (
+    ERROR_FIELDS_TRAILER,
+    ERROR_TRAILER,
+    OPTIONS,
+    SERVICE,
+    CallFailed,
+    time_left,
+)
 from hotrows_server._rpc import health, routes
 from hotrows_server._rpc.calls import Call
 from hotrows_server._rpc.connections import CLIENT_HEADER
@@ -72,9 +79,9 @@ class Forwarder:
         try:
             yield upstream
         except grpc.aio.AioRpcError as error:
-            name = (error.trailing_metadata() or {}).get(ERROR_TRAILER)
+            ours = ERROR_TRAILER, ERROR_FIELDS_TRAILER
+            trailers = tuple(each for each in error.trailing_metadata() or () if each[0] in ours)
             call.sending(0)
-            trailers = () if name is None else ((ERROR_TRAILER, name),)
             await call.context.abort(error.code(), error.details() or "", trailers)
         finally:
             upstream.cancel()

@@ -9,6 +9,7 @@ import time
 from typing import NoReturn
 
 from hotrows import Overloaded
+from hotrows._error_codec import parse_error
 from hotrows._transport.lanes import frames
 from hotrows._transport.lanes.lane import AsyncioLane, Steps, ask, fill, receive_now, send
 from hotrows_server._metrics import Tally
@@ -98,7 +99,7 @@ class Relay:
             if answer != frames.DONE:
                 self._rest(lane)
                 lane = None
-                raise frames.error_of(reply)
+                raise parse_error(reply)
             if not self._window.try_enter(call):
                 await self._window.enter(call)
             self._window.enlarge(call, len(reply))

@@ -40,6 +40,7 @@ async def _serve(brief: Brief) -> None:
         Connections(options.max_streams, tally.set_streams),
         tally,
         board.ready,
+        lambda: options.instance(board.epoch()),
         grpc_options(brief.max_message_bytes, shares_port=True),
     )
     try:
@@ -54,6 +55,7 @@ async def _serve(brief: Brief) -> None:
         front.drain,
         front.failures,
         lambda: stream_headers(brief.max_message_bytes, board.epoch(), brief.shards),
+        front.instance,
         brief.lane,
     )
     handlers = forwarder.handlers() | rows.handlers()

@@ -3,9 +3,7 @@
 import struct
 from typing import NamedTuple, Self
 
-from hotrows._errors import ERRORS, Error
-
-FORMAT = 1
+FORMAT = 2
 
 KEY, ROWS, READ, WRITE, STREAM, RELEASE = range(6)
 # Its size, what it asks, the client, and the timeout.
@@ -23,11 +21,6 @@ def key_frame(key: str) -> bytes:
 
 def greeting(server: str) -> bytes:
     return f"hotrows lane {FORMAT} {server}\n".encode()
-
-
-def error_of(body: bytes | bytearray) -> Error:
-    name, _, message = body.decode(errors="replace").partition(" ")
-    return ERRORS.get(name, Error)(message)
 
 
 class NoLane(Exception):

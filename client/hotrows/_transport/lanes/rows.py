@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._dtypes import FLOAT32, FLOATS
+from hotrows._error_codec import parse_error
 from hotrows._errors import Error
 from hotrows._out import check_out_shape
 from hotrows._plan import Plan, row_axes
 from hotrows._results import ReadResult
-from hotrows._transport.lanes.frames import DONE, ERROR, HAS_FOUND, REPLY_HEAD, error_of
+from hotrows._transport.lanes.frames import DONE, ERROR, HAS_FOUND, REPLY_HEAD
 from hotrows._transport.lanes.lane import Steps, ask, fill, receive_now
 
 _HEAD_BYTES = REPLY_HEAD.size
@@ -66,7 +67,7 @@ def read(
         yield from fill(lane, [rest := bytearray(short)])
         start += rest
     if answer != DONE:
-        return error_of(start[_HEAD_BYTES:]) if answer == ERROR else None
+        return parse_error(bytes(start[_HEAD_BYTES:])) if answer == ERROR else None
 
     # The usual read has fewer steps of its own: they show in a small one's latency.
     if len(plans) == 1 and (dim := _ONE_DIM(start, _HEAD_BYTES)[0]) < HAS_FOUND:

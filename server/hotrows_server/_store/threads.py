@@ -1,5 +1,6 @@
 """Threads for work on files."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -13,10 +14,16 @@ class Threads(ThreadPoolExecutor):
     """
 
     def submit(self, work: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+        # A submit that fails may still have queued the work, which must not run twice.
+        claim = threading.Lock()
+
+        def run_unless_claimed() -> Any:
+            return work(*args, **kwargs) if claim.acquire(blocking=False) else None
+
         try:
-            return super().submit(work, *args, **kwargs)
-        except RuntimeError as error:
-            if "shutdown" not in str(error):
+            return super().submit(run_unless_claimed)
+        except RuntimeError:
+            if not claim.acquire(blocking=False):
                 raise
         done: Future[_T] = Future()
         done.set_result(work(*args, **kwargs))

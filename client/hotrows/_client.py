@@ -209,13 +209,20 @@ class Client:
         """Return what has been published, the newest first."""
         return await self._transport.releases(self._deadline(timeout))
 
-    async def rollback(self, name: str, *, timeout: float | None = None) -> Version:
+    async def rollback(
+        self, name: str, *, force: bool = False, timeout: float | None = None
+    ) -> Version:
         """Undo the newest release, and return the version at which that happened.
 
         The tables and models that it replaced are again as they were just before it, and those that
         it added are dropped: later writes to them are discarded. Rolling back again does nothing.
+
+        If one of them has since been replaced, or dropped and made again, this raises Conflict,
+        unless `force` allows the later one to be destroyed.
         """
-        request = pb.RollbackRequest(release=_scalars.table_name(name, "release"))
+        request = pb.RollbackRequest(
+            release=_scalars.table_name(name, "release"), force=bool(force)
+        )
         return await self._long_call("Rollback", request, timeout)
 
     async def snapshot(self, *, timeout: float | None = None) -> Version:

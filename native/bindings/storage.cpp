@@ -1,6 +1,7 @@
 #include <fcntl.h>
 #include <pybind11/numpy.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "bindings/bindings.h"
@@ -112,6 +113,28 @@ Flat<uint8_t> cached_pages(int fd, size_t bytes) {
   return array_of<uint8_t>(std::move(cached));
 }
 
+// For each file, its inode, its size and the nanosecond of its last change, or nothing if it does
+// not exist. It is one call, since a directory may have thousands and the GIL may be busy.
+auto file_states(int directory, const std::vector<std::string>& names) {
+  std::vector<std::optional<std::tuple<uint64_t, uint64_t, int64_t>>> states(names.size());
+  const int error = unlocked([&] {
+    for (size_t i = 0; i < names.size(); ++i) {
+      struct stat found;
+      if (!fstatat(directory, names[i].c_str(), &found, 0)) {
+        const int64_t changed = found.st_mtim.tv_sec * 1'000'000'000 + found.st_mtim.tv_nsec;
+        states[i].emplace(found.st_ino, found.st_size, changed);
+      } else if (errno != ENOENT) {
+        return errno;
+      }
+    }
+    return 0;
+  });
+  if (!error) return states;
+  errno = error;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw py::error_already_set();
+}
+
 void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table) {
   module.def("keys_in", keys_in);
   engine.def("host_array", host_array).def("download", download_all);
@@ -139,8 +162,17 @@ void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table)
 }
 
 void bind_log(EngineClass& engine) {
-  engine.def(
-            "open_log", [](Engine& e, int fd, bool eager) { e.log().open(fd, eager); }, Unlocked())
+  engine
+      .def(
+          "open_log",
+          [](Engine& e, int directory, std::string name, int fd, bool eager) {
+            e.log().open(directory, std::move(name), fd, eager);
+          },
+          Unlocked())
+      .def(
+          "record_synced_length", [](Engine& e) { e.log().record_synced_length(); }, Unlocked())
+      .def(
+          "find_damaged_log", [](Engine& e) { return e.log().find_damage(); }, Unlocked())
       .def(
           "sync_log", [](Engine& e) { e.log().sync(); }, Unlocked())
       .def(
@@ -174,6 +206,7 @@ void bind_storage(py::module_& module, EngineClass& engine, TableClass& table) {
   bind_transfers(module, engine, table);
   bind_log(engine);
   module.def("cached_pages", cached_pages);
+  module.def("file_states", file_states);
   module.def(
       "host_free_bytes", [](const std::string& root) { return host_memory(root).free; },
       py::arg("root") = "/");

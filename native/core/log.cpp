@@ -1,9 +1,11 @@
 #include "core/log.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <system_error>
 
@@ -13,6 +15,22 @@
 
 namespace hotrows {
 namespace {
+
+struct SyncedLength {
+  uint64_t bytes;
+  uint32_t checksum, zeros;
+};
+
+SyncedLength checksummed(uint64_t bytes) {
+  return {bytes, crc32c(std::as_bytes(std::span(&bytes, 1))), 0};
+}
+
+struct FileHeader {
+  char identity[16];
+  // One is rewritten at a time, so a crash or a concurrent copy always finds the other whole.
+  SyncedLength synced[2];
+};
+static_assert(sizeof(FileHeader) == 48);
 
 struct Header {
   char magic[4] = {'H', 'R', 'W', '1'};
@@ -53,14 +71,35 @@ int write_all(int fd, std::span<iovec> parts, uint64_t offset) {
   return 0;
 }
 
+// Returns fewer bytes if the file is shorter, or cannot be read.
+std::string read_at(int fd, uint64_t offset, size_t size) {
+  std::string bytes(size, '\0');
+  ssize_t count;
+  do count = pread(fd, bytes.data(), size, offset);
+  while (count < 0 && errno == EINTR);
+  bytes.resize(std::max<ssize_t>(count, 0));
+  return bytes;
+}
+
+// Unlike stat, this asks for no times, for which NFS would first write the file out.
+std::optional<struct statx> look_up(int directory, const std::string& name) {
+  struct statx found;
+  if (statx(directory, name.c_str(), 0, STATX_INO | STATX_SIZE, &found)) return std::nullopt;
+  return found;
+}
+
 }  // namespace
 
 Log::~Log() {
+  if (directory_ >= 0) close(directory_);
   if (fd_ >= 0) close(fd_);
 }
 
-void Log::open(int fd, bool eager) {
+void Log::open(int directory, std::string name, int fd, bool eager) {
   std::scoped_lock lock(appending_, flushing_);
+  // A duplicate would share the caller's lock on the directory, and keep it in a forked child.
+  if (directory_ < 0) directory_ = openat(directory, ".", O_PATH | O_CLOEXEC);
+  if (directory_ < 0) throw StorageError(count_error("open", errno));
   // A change of file is in the manifest by now, so it must not need a spare descriptor.
   const int own = fd_ < 0 ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : dup3(fd, fd_, O_CLOEXEC);
   if (own < 0) throw StorageError(count_error("open", errno));
@@ -68,14 +107,76 @@ void Log::open(int fd, bool eager) {
   eager_ = eager;
   size_ = synced_ = lseek(fd_, 0, SEEK_END);
   ragged_ = lost_ = false;
+  // Each append reads the file, which need not cost an update of its inode. This may be refused.
+  fcntl(fd_, F_SETFL, O_NOATIME);
+  name_ = std::move(name);
+  const auto found = look_up(directory_, name_);
+  inode_ = found ? found->stx_ino : 0;
+  FileHeader header{};
+  damaged_ = pread(fd_, &header, sizeof header, 0) != ssize_t{sizeof header};
+  identity_ = {0, std::string(header.identity, sizeof header.identity)};
+  tail_ = sample_tail(size_);
+  for (size_t i = 0; i < recorded_.size(); ++i) {
+    const SyncedLength& length = header.synced[i];
+    recorded_[i] = length.checksum == checksummed(length.bytes).checksum ? length.bytes : 0;
+  }
   on_ = true;
+}
+
+// Returns the last block of records that is not all zeros. A file that is cut and then grows again,
+// as it does by our own next append, has zeros or other bytes there.
+Log::Sample Log::sample_tail(uint64_t size) const {
+  constexpr uint64_t kBlock = 4096;
+  static constexpr char kZeros[kBlock] = {};
+  for (uint64_t end = size; end > sizeof(FileHeader);) {
+    const uint64_t start = end - std::min<uint64_t>(kBlock, end - sizeof(FileHeader));
+    std::string bytes = read_at(fd_, start, end - start);
+    if (memcmp(bytes.data(), kZeros, bytes.size())) return {start, std::move(bytes)};
+    end = start;
+  }
+  return {};
+}
+
+bool Log::is_intact(uint64_t size) const {
+  const auto holds = [&](const Sample& sample) {
+    return read_at(fd_, sample.offset, sample.bytes.size()) == sample.bytes;
+  };
+  const auto found = look_up(directory_, name_);
+  if (!found || found->stx_ino != inode_) return false;
+  if (ragged_ ? found->stx_size < size : found->stx_size != size) return false;
+  return holds(identity_) && holds(tail_);
+}
+
+std::optional<std::string> Log::find_damage() {
+  std::lock_guard lock(appending_);
+  if (on_ && !damaged_) damaged_ = !is_intact(size_);
+  return damaged_ ? std::optional(name_) : std::nullopt;
+}
+
+void Log::record_synced_length() {
+  std::lock_guard lock(appending_);
+  const size_t older = recorded_[1] < recorded_[0];
+  SyncedLength length = checksummed(synced_);
+  if (!on_ || length.bytes <= recorded_[older]) return;
+  iovec part{&length, sizeof length};
+  const uint64_t offset = offsetof(FileHeader, synced) + older * sizeof length;
+  const int error = write_all(fd_, {&part, 1}, offset);
+  recorded_[older] = error ? 0 : length.bytes;
+  if (error) throw StorageError(count_error("write the header of", error));
 }
 
 void Log::append(std::span<Job* const> jobs) {
   constexpr const char* kRefused =
       "; nothing was written. Reads go on, and writes will once the disk has room and works";
+  constexpr const char* kUndecided =
+      "; it applies if the server is restarted before the disk works again, and otherwise does not";
+  const auto damage = [&] {
+    return text("the server has lost its file ", name_,
+                ", and takes no writes until a snapshot ends");
+  };
   std::lock_guard lock(appending_);
   if (refusal_) throw StorageError(*refusal_ + "; nothing was written");
+  if (damaged_) throw StorageError(damage() + "; nothing was written");
   if (lost_) throw StorageError(text("the server's disk failed to sync its log", kRefused));
   if (const int error = ragged_ ? cut_back() : 0) {
     throw StorageError(count_error("repair", error) + kRefused);
@@ -99,14 +200,20 @@ void Log::append(std::span<Job* const> jobs) {
     end += sizeof header + job->record.size();
   }
   int error = write_all(fd_, parts, size_);
+  Sample tail = error ? Sample() : sample_tail(end);
   if (!error && eager_) error = flush();
   if (error) {
     const std::string cause = count_error("write", error);
     if (!cut_back()) throw StorageError(cause + kRefused);
-    throw OutcomeUnknown(cause +
-                         ", nor take the write back; it applies if the server is restarted "
-                         "before the disk works again, and otherwise does not");
+    throw OutcomeUnknown(cause + ", nor take the write back" + kUndecided);
   }
+  // This check comes last, so that it covers all the time until the writes are acknowledged.
+  if (!is_intact(end)) {
+    damaged_ = true;
+    if (!cut_back()) throw StorageError(damage() + "; nothing was written");
+    throw OutcomeUnknown(damage() + ", and it cannot take the write back" + kUndecided);
+  }
+  tail_ = std::move(tail);
   if (eager_) synced_ = end;
   const uint64_t before = size_.exchange(end);
   std::lock_guard counting(counting_);

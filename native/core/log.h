@@ -2,6 +2,7 @@
 // docs/storage.md has the format.
 #pragma once
 
+#include <array>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -21,9 +22,10 @@ class Log {
  public:
   ~Log();
 
-  // Goes on at the end of this file, all of which must be synced. The caller keeps its descriptor.
+  // Goes on at the end of the file `name` in `directory`, which is open for reading and writing as
+  // `fd`. It must have its header, and all of it must be synced. The caller keeps its descriptors.
   // With `eager`, each append is synced. No write may be under way.
-  void open(int fd, bool eager);
+  void open(int directory, std::string name, int fd, bool eager);
   bool on() const { return on_; }
 
   // One record for each job, under its version, and one sync for all. Throws StorageError if none
@@ -31,6 +33,13 @@ class Log {
   void append(std::span<Job* const> jobs);
   // Throws StorageError.
   void sync();
+  // Writes the synced length into the file's header, so that a reader can tell a log that was cut
+  // from one that a crash tore. The header is not synced for it: an older length is still true.
+  // Throws StorageError.
+  void record_synced_length();
+  // Returns the file's name if something else has removed, replaced, cut or extended it. Such a
+  // file takes no more appends.
+  std::optional<std::string> find_damage();
   // Appends fail with this cause, until it is lifted.
   void refuse(std::optional<std::string> cause);
 
@@ -41,13 +50,26 @@ class Log {
   LogStats stats() const;
 
  private:
+  // A copy of some bytes of the file, to compare with what it holds later.
+  struct Sample {
+    uint64_t offset = 0;
+    std::string bytes;
+  };
+
+  Sample sample_tail(uint64_t size) const;
+  bool is_intact(uint64_t size) const;
   // These return errno, or 0.
   int flush();
   int cut_back();
   std::string count_error(const char* doing, int error);
 
   std::mutex appending_, flushing_;  // In this order. The descriptor changes under both.
-  int fd_ = -1;
+  int directory_ = -1, fd_ = -1;
+  std::string name_;
+  uint64_t inode_ = 0;
+  Sample identity_, tail_;
+  bool damaged_ = false;
+  std::array<uint64_t, 2> recorded_{};  // The header's two synced lengths; 0 for an invalid one.
   bool eager_ = true;
   bool ragged_ = false;  // Whether a failed append has left bytes past `size_`.
   std::optional<std::string> refusal_;

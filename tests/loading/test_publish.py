@@ -7,12 +7,16 @@ import uuid
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import hotrows
 import hotrows_server
 from examples.local_server import LocalServer
 from hotrows import Conflict, InvalidRequest, Lookup, NotFound, Put
+from hotrows_server._cli import app
+from hotrows_server._reshard import reshard
 from support import T, contents, engine_of, make, metric, rows_of, same_bits, until
+from tiny_models import factors, times
 
 pytestmark = pytest.mark.filterwarnings("ignore:table .* but what replaces it")
 
@@ -254,9 +258,76 @@ def test_a_release_waits_for_loads_that_were_not_awaited(server, name):
     asyncio.run(main())
 
 
-def test_rollback_spares_a_table_that_only_has_the_name_of_one_it_added(db, name):
-    publish(db, name, T=[[1]])
-    db.drop_table("T")
-    table = make(db)
+@pytest.mark.parametrize("added", [False, True], ids=["replaced by it", "added by it"])
+def test_a_rollback_destroys_no_later_table_or_model_unless_forced(db, name, added):
+    def create_again():
+        db.drop_table("t")
+        db.create_table("t", dim=1, num_rows=1).put([0], [[3]])
+
+    def load_model_again():
+        db.drop_model("m")
+        db.load_model("m", times(3))
+
+    changes = [
+        ("table 't'", lambda: db.load("t", [[3]], replace=True)),
+        ("table 't'", create_again),
+        ("model 'm'", lambda: db.load_model("m", times(3), replace=True)),
+        ("model 'm'", load_model_again),
+    ]
+    if not added:
+        db.load("t", [[1]])
+        db.load_model("m", times(1))
+    for what, change in changes:
+        with db.publish(name) as draft:
+            draft.load("t", [[2]])
+            draft.load_model("m", times(2))
+        change()
+        version = db._status().version
+        with pytest.raises(Conflict, match=f"would destroy {what}, .*force=True"):
+            db.rollback(name)
+        assert db.rollback(name, force=True) == version + 1 == db.rollback(name)
+        assert factors(db) == ({} if added else {"m": 1})
+        assert [rows_of(db.table(each)) for each in db.tables()] == ([] if added else [[[1]]])
+
+
+def test_a_rollback_needs_no_force_where_it_destroys_nothing_later(db, name):
+    db.load("t", [[1]])
+    publish(db, f"{name}.older", t=[[2]], other=[[2]])
+    db.load("t", [[3]], replace=True)
+    publish(db, name, t=[[4]], added=[[4]])
+    db.load("other", [[5]], replace=True)
+    db.load("added", [[5]], replace=True)
+    db.drop_table("added")
     db.rollback(name)
-    assert rows_of(table) == T
+    assert {each: rows_of(db.table(each)) for each in db.tables()} == {"other": [[5]], "t": [[3]]}
+
+
+def test_a_later_table_is_remembered_across_restarts_snapshots_and_reshards(device, tmp_path):
+    data, *shards, whole = (str(tmp_path / each) for each in ("data", "0", "1", "whole"))
+    with hotrows_server.open(data, device=device) as db:
+        publish(db, "r", t=[[1]])
+        db.load("t", [[2]], replace=True).put([0], [[3]])
+    reshard([data], shards, None, print)
+    reshard(shards, [whole], None, print)
+    for each in (data, whole):
+        with hotrows_server.open(each, device=device) as db, pytest.raises(Conflict) as caught:
+            db.rollback("r")
+        assert (caught.value.reason, caught.value.table) == ("REPLACED_SINCE_RELEASE", "t")
+
+
+def test_asyncio_and_the_command_can_force_a_rollback(server, remote, name):
+    async def roll_back(**options):
+        async with hotrows.aio.connect(server.address) as db:
+            await db.rollback(name, **options)
+
+    def run_command(force=False):
+        arguments = ["rollback", name, "--server", server.address, *["--force"] * force]
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+    for attempt in (lambda **options: asyncio.run(roll_back(**options)), run_command):
+        publish(remote, name, t=[[1]])
+        remote.load("t", [[2]], replace=True)
+        with pytest.raises(Conflict, match="would destroy table 't'"):
+            attempt()
+        attempt(force=True)
+        assert remote.tables() == []

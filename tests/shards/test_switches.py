@@ -63,6 +63,17 @@ def test_a_release_and_its_rollback(split):
     assert split.tables() == ["a", "b"] and split.releases()[0].rolled_back
 
 
+def test_no_shard_rolls_back_over_a_later_table_unless_forced(shards, split):
+    publish(split, 1)
+    name, _ = publish(split, 2)
+    split.load("a", np.full((6, 1), 3, "f4"), replace=True)
+    with pytest.raises(hotrows.Conflict, match="would destroy table 'a'"):
+        split.rollback(name)
+    assert values(split) == {2, 3} and staged(shards) == [0, 0]
+    split.rollback(name, force=True)
+    assert values(split) == {1}
+
+
 def test_no_read_mixes_two_sets(shards, split, threads):
     publish(split, 0)
     done, draw = threading.Event(), np.random.default_rng(0)

@@ -5,10 +5,11 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
-from storage_support import KINDS, keys_for, random_op
+from storage_support import KINDS, keys_for, last_log, random_op
 
 import hotrows
 from hotrows import Normal
+from hotrows_server._store.log_files import FILE_HEADER_BYTES
 
 WRITERS = 3
 CHANGES = ("create", "drop", "load", "publish", "rollback")
@@ -60,7 +61,7 @@ class Change:
                         self._load(draft, str(name))
                 return draft.version
             case "rollback":
-                return db.rollback(self.name)
+                return db.rollback(self.name, force=True)
         return None
 
     def shows_in(self, db):
@@ -85,6 +86,17 @@ class Workload:
         self.writes, self.changes = [], []
         self.saved = 0  # The version of the last snapshot that was acknowledged.
         self.favoured = None  # The kind of change that the kill is waiting for.
+        self._log_was_cut = False
+
+    def cut_log(self, disk, rng):
+        """Truncate the active log under the server, and return its path if it had any writes."""
+        self._log_was_cut = True
+        with disk.between_calls():
+            log = disk.path / last_log(disk.path)
+            if (size := log.stat().st_size) <= FILE_HEADER_BYTES:
+                return None
+            disk.truncate(log.name, rng.choice([0, rng.randrange(size), size - 1]))
+        return log
 
     def start(self, db, threads):
         return [threads.submit(self._repeat, each, db, i) for i, each in enumerate(self._clients)]
@@ -100,7 +112,16 @@ class Workload:
         write = Write(rng.bytes(8).hex(), [random_op(rng, str(name)) for name in names])
         self.writes.append(write)
         with contextlib.suppress(hotrows.NotFound):  # It is sent again after the restart.
-            write.version = write.apply(db)
+            write.version = self._outlasting_a_cut(lambda: write.apply(db))
+
+    def _outlasting_a_cut(self, send):
+        while True:
+            try:
+                return send()
+            except hotrows.StorageError:
+                if not self._log_was_cut:
+                    raise
+                time.sleep(0.01)
 
     def _snapshot(self, db, rng):
         time.sleep(rng.uniform(0, 0.08))

@@ -184,6 +184,13 @@ class Disk:
             name, start = journal[middle - name_bytes : middle].decode(), middle + data_bytes
             yield Record(Call(call), outcome, name, at, journal[middle:start])
 
+    def truncate(self, name, size):
+        """Cut a file as another program would, and durably. Call it `between_calls`."""
+        os.truncate(self.path / name, size)
+        with self.journal_path.open("ab") as journal:
+            for call, at in ((Call.TRUNCATE, size), (Call.SYNC, 0)):
+                journal.write(_RECORD.pack(call, _DONE, at, len(name), 0) + name.encode())
+
     def last_kill(self):
         """Return the server's activity, the call and the file."""
         *_, record = self.records()

@@ -14,6 +14,8 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pytest
+from simulated_disk import files_in
 
 import hotrows
 import hotrows_server
@@ -180,6 +182,12 @@ def copy_of(data):
     return Path(shutil.copytree(data, tempfile.mkdtemp(dir=data.parent), dirs_exist_ok=True))
 
 
+def last_log(data):
+    """Return the name of the log that is being written, if there is one."""
+    logs = json.loads((data / "manifest.json").read_text())["logs"]
+    return logs[-1]["name"] if logs and logs[-1]["size"] is None else None
+
+
 def only(data, pattern):
     (path,) = data.glob(pattern)
     return path
@@ -191,6 +199,25 @@ def restored(path):
     saved = path.read_bytes()
     yield saved
     path.write_bytes(saved)
+
+
+def refusal(data, device):
+    """Return why the directory does not open, having seen that trying leaves it as it was."""
+    before = files_in(data)
+    with pytest.raises(hotrows.StorageError) as caught:
+        hotrows_server.open(data, device=device)
+    assert not differences(files_in(data), before)
+    return str(caught.value)
+
+
+def follow_advice(message):
+    """Run the command that a refusal gives for discarding the damage."""
+    subprocess.run(re.search("`(.+)`", message)[1], shell=True, check=True)
+
+
+def zero(path, start, stop):
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes(stop - start), start)
 
 
 def flip(path, at):

@@ -2,20 +2,23 @@
 
     HOTROWS_TEST_CRASH_ROUNDS=200 HOTROWS_TEST_CRASH_SEED=0 pytest tests/storage/test_crashes.py
 
-A seed fixes a round's requests, its kills and its power cuts, but not how its threads interleave.
+A seed fixes a round's requests, its kills, its power cuts and the logs that it truncates, but not
+how its threads interleave.
 """
 
 import itertools
 import os
 import random
 import signal
+import struct
 
 import pytest
 from crash_workload import CHANGES, Workload
 from simulated_disk import Action, Call
-from storage_support import create_all, differences, dump, version_of
+from storage_support import copy_of, create_all, differences, dump, last_log, refusal, version_of
 
 import hotrows
+from hotrows_server._store.log_files import FILE_HEADER_BYTES
 from support import until
 
 FIRST = int(os.environ.get("HOTROWS_TEST_CRASH_SEED", 0))
@@ -101,8 +104,19 @@ def check(db, reference, life, since, durability, cut, note):
     return recovered, [write for _, write in late]
 
 
+def check_that_a_cut_log_is_refused(data, device, rng):
+    """Cut a copy of a stopped server's log anywhere in what its header says was synced."""
+    log = (copy := copy_of(data)) / last_log(data)
+    # The lesser length, since a kill may have torn the other.
+    synced = min(struct.unpack_from("<16xQ8xQ", log.read_bytes()))
+    os.truncate(log, rng.choice([0, rng.randrange(FILE_HEADER_BYTES), rng.randrange(synced)]))
+    assert f"{log.name}' is damaged" in refusal(copy, device)
+
+
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ROUNDS))
-def test_a_crash_loses_nothing_acknowledged(seed, start, disk, local, threads, record_property):
+def test_a_crash_loses_nothing_acknowledged(
+    seed, start, disk, local, device, threads, record_property
+):
     rng = random.Random(seed)
 
     def note(group, what):
@@ -165,6 +179,11 @@ def test_a_crash_loses_nothing_acknowledged(seed, start, disk, local, threads, r
         clients = life.start(db, threads)
         busy = len(late) + rng.randrange(60)
         until(lambda: len(life.writes) >= busy or any(c.done() for c in clients))  # noqa: B023
+        cuts_log = durability != "snapshots" and not plain and rng.random() < 0.3
+        if cuts_log and (log := life.cut_log(disk, rng)):
+            # Until the server has made up for it, a crash leaves a directory that is refused.
+            until(lambda: not log.exists())
+            note("logs cut", "under a running server")
         life.favoured = target if target in CHANGES else None
         disk.rule(rng.choice(KILLS), during=target, skip=rng.randrange(calls))
         if target == "stop" and server.stop() == 0:  # It had less to do than that.
@@ -178,3 +197,6 @@ def test_a_crash_loses_nothing_acknowledged(seed, start, disk, local, threads, r
             was, cut = durability, bury(server, plain)
         for client in clients:
             client.result()
+        if last_log(disk.path) and rng.random() < 0.5:
+            check_that_a_cut_log_is_refused(disk.path, device, rng)
+            note("logs cut", "of a stopped server")

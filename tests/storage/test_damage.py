@@ -8,17 +8,36 @@ import shutil
 
 import numpy as np
 import pytest
-from simulated_disk import SECTOR, files_in
-from storage_support import copy_of, differences, dump, dump_of, flip, keys_in, only, restored
+from simulated_disk import SECTOR
+from storage_support import (
+    copy_of,
+    differences,
+    dump,
+    dump_of,
+    flip,
+    follow_advice,
+    keys_in,
+    only,
+    refusal,
+    restored,
+    zero,
+)
 
 import hotrows_server
 from hotrows import Adam, Put, StorageError
 from hotrows_server._native import crc32c, join_crc32c
+from hotrows_server._store import keeper
 from hotrows_server._store.directory import Directory
 from support import contents, until
 
 A, B, C = 1, 2, 3
 DIM = 300  # So that a record spans sectors.
+
+
+@pytest.fixture(autouse=True)
+def killed_at_once(monkeypatch):
+    """A log's header then knows of no write, so the records alone tell a tear from damage."""
+    monkeypatch.setattr(keeper, "_FLUSH_SECONDS", 3600)
 
 
 def put(db, key):
@@ -37,20 +56,6 @@ def logged(data, device, keys, durability="sync"):
     return killed, only(killed, "*.log"), starts
 
 
-def refusal(data, device):
-    """Return why the directory does not open, having seen that trying leaves it as it was."""
-    before = files_in(data)
-    with pytest.raises(StorageError) as caught:
-        hotrows_server.open(data, device=device)
-    assert not differences(files_in(data), before)
-    return str(caught.value)
-
-
-def zero(path, start, stop):
-    with open(path, "r+b") as file:
-        os.pwrite(file.fileno(), bytes(stop - start), start)
-
-
 @pytest.mark.parametrize("cut", [3, 600, 4 * DIM + 50])
 def test_s3_a_torn_write_is_left_out(data, device, cut, caplog):
     killed, log, _ = logged(data, device, [A, B])
@@ -67,8 +72,7 @@ def test_s4_damage_inside_the_log_is_refused(data, device):
             flip(log, at)
             assert re.search(rf"{log.name}' is damaged.* offset {b} ", refusal(killed, device))
     flip(log, b + 600)
-    advice = re.search(r"`truncate -s (\d+)`", refusal(killed, device))
-    os.truncate(log, int(advice[1]))
+    follow_advice(refusal(killed, device))
     assert keys_in(killed, device) == [A]
 
 
@@ -85,7 +89,7 @@ def test_a_writes_own_zeros_are_not_taken_for_a_tear(data, device):
         db.create_table("t", dim=512).put([1], np.eye(1, 512))
         killed = copy_of(data)
     flip(log := only(killed, "*.log"), log.stat().st_size - 30)
-    assert "offset 0 " in refusal(killed, device)
+    assert "offset 48 " in refusal(killed, device)
 
 
 def test_a_server_leaves_alone_what_is_put_in_its_directorys_place(data, device):
@@ -108,8 +112,8 @@ def test_a_server_whose_directory_is_removed_stops_taking_changes(data, device):
     db = hotrows_server.open(data, device=device)
     table = db.load("t", [[1]], keys=[A])
     table.put([A], [[1]])
-    (data / "manifest.json").unlink()  # First, or the server might replace what goes before it.
-    shutil.rmtree(data)
+    while data.exists():  # The server may replace a file before the last one has gone.
+        shutil.rmtree(data, ignore_errors=True)
     until(is_refused)
     assert contents(table) == {A: [1]}
     with pytest.raises(StorageError, match="have been removed"):
@@ -216,11 +220,11 @@ def test_a_missing_or_damaged_file_is_refused_by_name(used, device, pattern):
         assert path.name in refusal(data, device)
     size = path.stat().st_size
     # In a table's file, the header is followed by 16 bytes of keys, the state and the rows.
-    for at in {0, 7, 20, min(4096, size - 9), size * 2 // 3, size - 3}:
+    for at in {0, 7, 12, min(4096, size - 9), size * 2 // 3, size - 3}:
         with restored(path):
             flip(path, at)
             assert f"{path.name}' is damaged" in refusal(data, device)
-    for length in [] if pattern == "*.log" else [0, size // 2, size + 1]:
+    for length in [0] if pattern == "*.log" else [0, size // 2, size + 1]:
         with restored(path):
             os.truncate(path, length)
             assert f"{path.name}' is damaged" in refusal(data, device)
@@ -229,8 +233,8 @@ def test_a_missing_or_damaged_file_is_refused_by_name(used, device, pattern):
 
 def test_a_newer_format_is_refused(used, device):
     data, _ = used
-    (data / "manifest.json").write_text(json.dumps({"format": 2, "anything": "else"}))
-    assert re.search("is of format 2, .* up to 1; upgrade hotrows", refusal(data, device))
+    (data / "manifest.json").write_text(json.dumps({"format": 3, "anything": "else"}))
+    assert re.search("is of format 3, .* up to 2; upgrade hotrows", refusal(data, device))
 
 
 def test_leftovers_are_removed_and_foreign_files_are_not(used, device):

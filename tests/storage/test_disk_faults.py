@@ -163,7 +163,7 @@ def outline_of(data, device):
 
 def test_any_one_call_of_any_change_may_fail(start, disk, device):
     """The change then applies or says that it did not, and the disk agrees with the server."""
-    _, db = serving(start)
+    _, db = serving(start, changes=["hurried", "never_flushing"])  # The calls are all the change's.
     db.create_table("spare", dim=1)
     numbers = itertools.count(10)
     for kind, change in CHANGES.items():

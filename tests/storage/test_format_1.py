@@ -4,19 +4,27 @@ never written again.
 It has a snapshot at version 10, the release "winter" at 11, and a log of writes 12 and 13.
 """
 
+import itertools
+import json
+import os
 import shutil
+import time
 
 import pytest
-from storage_support import HERE, version_of
+from simulated_disk import Action, files_in
+from storage_support import HERE, copy_of, differences, dump, dump_of, only, version_of
 
 import hotrows_server
-from hotrows import SGD, Adagrad, Adam, Delete, Put, RowwiseAdagrad, Update
-from support import contents
+from hotrows import SGD, Adagrad, Adam, Conflict, Delete, Put, RowwiseAdagrad, Update
+from hotrows_server._native import crc32c
+from support import contents, until
+from tiny_models import times
 
 
 @pytest.fixture
-def old(data, device):
-    with hotrows_server.open(shutil.copytree(HERE / "format-1", data), device=device) as db:
+def old(tmp_path, device):
+    data = shutil.copytree(HERE / "format-1", tmp_path / "old")
+    with hotrows_server.open(data, device=device) as db:
         yield db
 
 
@@ -80,3 +88,84 @@ def test_its_release_can_be_rolled_back(old):
     assert (release.name, release.version, release.tables) == ("winter", 11, ("items",))
     assert old.rollback("winter") == 14
     assert contents(old.table("items")) == {0: [1, 1], 1: [2, 2]}
+
+
+def manifest_in(data):
+    return json.loads((data / "manifest.json").read_text())
+
+
+def test_it_is_served_read_only_with_its_log(start, disk, old):
+    shutil.copytree(HERE / "format-1", disk.path, dirs_exist_ok=True)
+    assert not differences(dump(start("--read-only").connect()), dump(old))
+    assert files_in(disk.path) == files_in(HERE / "format-1")
+
+
+def test_new_writes_go_to_a_new_log_under_format_2(old, tmp_path, device):
+    old.table("keyed").put([5], [[1, 2]])
+    killed = copy_of(tmp_path / "old")
+    manifest = manifest_in(killed)
+    first, second = ((killed / log["name"]).read_bytes() for log in manifest["logs"])
+    assert (manifest["format"], second[:4]) == (2, b"HRL2")
+    assert first == only(HERE / "format-1", "*.log").read_bytes()
+    assert not differences(dump_of(killed, device), dump(old))
+
+
+def test_a_crash_at_any_point_of_the_upgrade_loses_nothing(start, disk, old, device):
+    def rows(db):
+        return version_of(db), {name: contents(db.table(name)) for name in db.tables()}
+
+    shutil.copytree(HERE / "format-1", disk.path, dirs_exist_ok=True)
+    disk.settle()
+    disk.rule(Action.HOLD, during="recovery")
+    server, seen = start(changes=["never_flushing"]), []
+    for call in itertools.count():
+        until(lambda: disk.hits() > 1 or " ready\n" in server.log())
+        with disk.between_calls():
+            killed = copy_of(disk.path)
+        for left in (killed, disk.after_cut(call)):
+            if (files := files_in(left)) not in seen:
+                seen.append(files)
+                manifest = manifest_in(left)
+                assert manifest["format"] == len(manifest["logs"])
+                with hotrows_server.open(left, device=device) as db:
+                    assert rows(db) == rows(old)
+        if " ready\n" in server.log():
+            break
+        disk.rule(Action.HOLD, during="recovery", skip=1)  # This lets one more call through.
+    assert call > 8
+
+
+def as_format_1(data):
+    """Rewrite the manifest of a directory without logs as format 1 would have had it."""
+    fields = manifest_in(data) | {"format": 1}
+    del fields["checksum"], fields["replaced_tables"], fields["replaced_models"]
+    body = json.dumps(fields).encode()[:-1]
+    (data / "manifest.json").write_bytes(b'%b, "checksum": %d}\n' % (body, crc32c(body)))
+
+
+@pytest.mark.parametrize("since", ["written", "loaded", "created", "model loaded"])
+def test_what_replaced_a_release_is_worked_out_from_its_files(data, device, since):
+    def opened():
+        return hotrows_server.open(data, device=device, durability="snapshots")
+
+    with opened() as db:
+        with db.publish("r") as draft:
+            draft.load("t", [[1]])
+            draft.load_model("m", times(2))
+        db.table("t").put([0], [[2]])
+        db.snapshot()
+        if since == "loaded":
+            db.load("t", [[3]], replace=True)
+        elif since == "created":
+            db.drop_table("t")
+            db.create_table("t", dim=1)
+        elif since == "model loaded":
+            db.load_model("m", times(3), replace=True)
+            os.utime(only(data, "*.onnx"), (time.time(),) * 2)  # Files have a coarser clock.
+    as_format_1(data)
+    with opened() as db:
+        if since != "written":
+            with pytest.raises(Conflict, match="would destroy (table 't'|model 'm'), which"):
+                db.rollback("r")
+        db.rollback("r", force=since != "written")
+        assert db.tables() == db.models() == []

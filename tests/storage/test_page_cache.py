@@ -51,7 +51,7 @@ def test_an_unsynced_log_is_written_again_where_it_was_cached(start, disk, kept)
     before = cached(log)
     assert before.any() == (kept != "none")
 
-    table = start().connect().table("t")
+    table = start(changes=["never_flushing"]).connect().table("t")
     assert np.array_equal(table[np.arange(8 * 1024)], rows.reshape(-1, 256))
     records = [record for record in disk.records() if record.name == log.name]
     written = np.zeros_like(before)

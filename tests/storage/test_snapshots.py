@@ -20,6 +20,7 @@ from storage_support import (
 
 import hotrows_server
 from hotrows import Adam, Delete, Put
+from hotrows_server._store.log_files import FILE_HEADER_BYTES
 from support import contents, make, until
 
 
@@ -30,7 +31,7 @@ def test_s1_a_snapshot_keeps_the_step_count(data, device):
             table.update([0], [[1, 1]])
         assert db.snapshot() == 3
         killed = copy_of(data)
-    assert only(killed, "*.log").stat().st_size == 0
+    assert only(killed, "*.log").stat().st_size == FILE_HEADER_BYTES
     with hotrows_server.open(killed, device=device) as db:
         assert db.table("T").update([0], [[-1, 2]]) == 4
         assert db.table("T")[0] == pytest.approx([0.773801, 1.703221], abs=1e-6)
@@ -87,7 +88,7 @@ def test_a_clean_stop_leaves_no_log_to_replay(start, disk):
     held = dump(db)
     db.close()
     assert server.stop() == 0
-    assert only(disk.path, "*.log").stat().st_size == 0
+    assert only(disk.path, "*.log").stat().st_size == FILE_HEADER_BYTES
     disk.cut_power()
     server = start()
     assert not differences(dump(server.connect()), held)

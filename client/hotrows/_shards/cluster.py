@@ -155,7 +155,8 @@ class Cluster(Waiting, Transport):
                 return await self._changes.run(tables.drop(members, layouts, request, deadline))
             if method == "Rollback":
                 with contextlib.closing(await ShardedLoad.open(members, reach)) as draft:
-                    await draft.send(pb.LoadRequest(rollback=request.release), deadline)
+                    step = pb.LoadRequest(rollback=request.release, force=request.force)
+                    await draft.send(step, deadline)
                     checked(await draft.receive(deadline))
                     return _Versioned(await draft.commit(deadline))
             if method == "GetMetrics":

@@ -24,11 +24,15 @@ def snapshot(target: common.Target, as_json: common.Json = False) -> None:
 def rollback(
     target: common.Target,
     release: Annotated[str, typer.Argument(help="The newest release's name.")],
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Destroy tables and models that have replaced the release's."),
+    ] = False,
     as_json: common.Json = False,
 ) -> None:
     """Undo a release. Writes made to its tables since then are discarded."""
     with target.connect() as db:
-        version = db.rollback(release)
+        version = db.rollback(release, force=force)
     if as_json:
         print(json.dumps({"release": release, "version": version}))
     else:

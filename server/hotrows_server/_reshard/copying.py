@@ -90,6 +90,7 @@ def _write(lease: Lease, place: Place, tables: list[_Moving], model: Manifest) -
         snapshot_time=time.time(),
         releases=model.releases,
         previous=previous,
+        replaced_tables=model.replaced_tables,
         shard=place if place.count > 1 else None,
     )
 
@@ -140,7 +141,8 @@ def _copy(sources: list[Directory], targets: list[Directory], cluster: str, say:
                 f"warning: the shards have taken from {min(table.steps):,} to {max(table.steps):,} "
                 f"steps of table '{table.name}', as after a write that only some applied"
             )
-    model = dataclasses.replace(model, version=max(versions))
+    replaced = {name for source in sources for name in manifest_of(source).replaced_tables}
+    model = dataclasses.replace(model, version=max(versions), replaced_tables=sorted(replaced))
     with contextlib.ExitStack() as leases:
         manifests = []
         for index, target in enumerate(targets):

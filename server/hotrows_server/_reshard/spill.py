@@ -12,6 +12,7 @@ from hotrows._shards.owners import hashes, owners_of
 from hotrows_server import _native
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import PIECE_BYTES, Image, Part, Texts, flat_bytes, place
+from hotrows_server._store.permissions import open_private
 
 
 class Spill:
@@ -24,14 +25,14 @@ class Spill:
         return self._stem.with_suffix(f".{what}")
 
     def _append(self, what: str, data: NDArray[Any] | bytes) -> None:
-        with self._path(what).open("ab") as file:
+        with open(self._path(what), "ab", opener=open_private) as file:
             file.write(data if isinstance(data, bytes) else flat_bytes(data).data)
 
     def add(self, keys: NDArray[Any] | list[bytes], parts: dict[Part, NDArray[np.uint8]]) -> None:
         for part, rows in parts.items():
             self._strides[part] = rows.shape[1]
             # Rows from a shard that had no state get zeros, which is the same.
-            with self._path(part.name).open("ab") as file:
+            with open(self._path(part.name), "ab", opener=open_private) as file:
                 file.truncate(self.count * rows.shape[1])
             self._append(part.name, rows)
         if isinstance(keys, list):

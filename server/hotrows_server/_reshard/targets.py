@@ -15,10 +15,15 @@ from typing import NamedTuple
 from hotrows import Conflict
 from hotrows._formats.paths import sync_folder
 from hotrows_server._reshard.sources import manifest_of
-from hotrows_server._store.directory import LOCK, MANIFEST, RESHARD_SCRATCH, Directory
+from hotrows_server._store.directory import (
+    LOCK,
+    MANIFEST,
+    RESHARD_RECEIPT,
+    RESHARD_SCRATCH,
+    Directory,
+)
 from hotrows_server._store.manifest import FILE_NAME
-
-_RECEIPT = "resharded.json"
+from hotrows_server._store.permissions import make_private_directory
 
 
 class Outcome(NamedTuple):
@@ -41,7 +46,7 @@ def fingerprint(sources: Sequence[Directory], count: int, cluster: str | None) -
 def _clear(path: Path) -> None:
     """Remove what a reshard wrote, apart from the empty scratch folder that keeps servers out."""
     for each in path.iterdir():
-        if each.name in (MANIFEST, _RECEIPT) or FILE_NAME.fullmatch(each.name):
+        if each.name in (MANIFEST, RESHARD_RECEIPT) or FILE_NAME.fullmatch(each.name):
             each.unlink()
     for each in (path / RESHARD_SCRATCH).iterdir():
         each.unlink()
@@ -54,7 +59,7 @@ def require_unused(path: str) -> None:
         names = set(os.listdir(folder)) - {"lost+found", LOCK}
         if names and (RESHARD_SCRATCH not in names or (folder / RESHARD_SCRATCH).is_symlink()):
             why = "is not empty"
-            if _RECEIPT in names:
+            if RESHARD_RECEIPT in names:
                 why += ": it is from another reshard, or the old shards have been served since"
             raise Conflict(f"{path!a} {why}; give a new directory for each new shard")
 
@@ -63,7 +68,8 @@ def require_unused(path: str) -> None:
 def new_directory(path: str) -> Iterator[Directory]:
     """Empty and yield a directory that `require_unused` has accepted."""
     with contextlib.closing(Directory(path, reshard_target=True)) as directory:
-        (directory.path / RESHARD_SCRATCH).mkdir(exist_ok=True)
+        directory.make_private()
+        make_private_directory(directory.path / RESHARD_SCRATCH)
         _clear(directory.path)
         try:
             yield directory
@@ -78,7 +84,7 @@ def write_receipts(targets: Sequence[Directory], reshard: str, outcome: Outcome)
     # Two runs of one reshard give their tables different stamps, and so must not be mixed.
     receipt = {"reshard": reshard, "run": os.urandom(8).hex(), "outcome": outcome._asdict()}
     for index, target in enumerate(targets):
-        with target.creating(_RECEIPT) as fd, open(fd, "w", closefd=False) as file:
+        with target.creating(RESHARD_RECEIPT) as fd, open(fd, "w", closefd=False) as file:
             json.dump(receipt | {"index": index}, file)
 
 
@@ -86,7 +92,7 @@ def finished(paths: Sequence[str], reshard: str) -> Outcome | None:
     """Return the outcome if one run of this very reshard has filled these directories."""
     folders = [Path(os.path.expanduser(path)) for path in paths]
     try:
-        receipts = [json.loads((folder / _RECEIPT).read_bytes()) for folder in folders]
+        receipts = [json.loads((folder / RESHARD_RECEIPT).read_bytes()) for folder in folders]
     except (OSError, ValueError):
         return None
     wanted = [receipts[0] | {"reshard": reshard, "index": index} for index in range(len(paths))]

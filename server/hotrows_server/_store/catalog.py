@@ -10,9 +10,10 @@ from hotrows import InvalidRequest, NotFound
 from hotrows_server import _native
 from hotrows_server._compute import Computer
 from hotrows_server._models import Model
-from hotrows_server._store.directory import Directory
+from hotrows_server._store.directory import MANIFEST, Directory
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, writes_held
+from hotrows_server._store.log_files import first_record_offset
 from hotrows_server._store.manifest import File, Manifest, Saved, SavedModel
 from hotrows_server._store.names import check_name
 from hotrows_server._store.place import Place, resumed
@@ -44,6 +45,13 @@ def _changed(
     """Return a copy that has a part of each change, and lacks the names that change to None."""
     kept = {name: each for name, each in old.items() if name not in changes}
     return kept | {name: part(each) for name, each in changes.items() if each is not None}
+
+
+def _replaced(
+    known: Iterable[str], released: Collection[str], changes: Mapping[str, object]
+) -> list[str]:
+    """Add the names of the newest release that these changes give to new tables or models."""
+    return sorted({*known, *(name for name, new in changes.items() if new and name in released)})
 
 
 def _check_count(kind: str, present: Collection[str], names: Iterable[str], limit: int) -> None:
@@ -138,13 +146,19 @@ class Catalog:
             return "the server's data directory has been removed, so export the tables and restart"
         if directory.unsettled:  # A restart could replay them onto either manifest's tables.
             return "the server cannot sync its data directory, and takes no writes until it can"
+        if MANIFEST in directory.lost:
+            return f"the server has lost its {MANIFEST}, and takes no writes until it is rewritten"
         if name := self.lost_file():
             return f"the server has lost its file {name}, and takes no writes until a snapshot ends"
         return None
 
     def log_bytes(self) -> int:
-        sizes = [log.size for log in self.manifest.logs]
-        return sum(self.engine.log_size if size is None else size for size in sizes)
+        """Count the bytes of the logs' records, without the files' headers."""
+        active = self.engine.log_size  # It is 0 until a log is open.
+        return sum(
+            max(0, (active if log.size is None else log.size) - first_record_offset(log))
+            for log in self.manifest.logs
+        )
 
     def check_room(self, *names: str) -> None:
         _check_count("tables", self.entries, names, MAX_TABLES)
@@ -183,10 +197,10 @@ class Catalog:
         finally:
             self._guard_writes(directory)
 
-    def check_files(self, *, if_changed: bool = False) -> None:
+    def check_files(self) -> None:
         assert self.directory is not None
         try:
-            self.directory.check_files(if_changed=if_changed)
+            self.directory.check_files(self.engine.find_damaged_log())
         finally:
             self._guard_writes(self.directory)
 
@@ -208,14 +222,15 @@ class Catalog:
         with writes_held(engine) if holds else contextlib.nullcontext(engine.version) as version:
             version += new_version
             engine.sync_log()  # Or a power cut could keep this change, and lose earlier ones.
-            self.commit(
-                version=version,
-                tables=_changed(
-                    self.manifest.tables, tables, lambda t: Saved.of(t[0], version, t[1])
-                ),
-                models=_changed(self.manifest.models, models, lambda built: built.saved),
-                **amend(version),
-            )
+            was = self.manifest
+            changes = {
+                "version": version,
+                "tables": _changed(was.tables, tables, lambda t: Saved.of(t[0], version, t[1])),
+                "models": _changed(was.models, models, lambda built: built.saved),
+                "replaced_tables": _replaced(was.replaced_tables, was.previous, tables),
+                "replaced_models": _replaced(was.replaced_models, was.previous_models, models),
+            }
+            self.commit(**changes | amend(version))
             old = self.entries, self.models, self.onnx
             handles = {name: each and each[0].table for name, each in tables.items()}
             with self._switching:
@@ -223,7 +238,7 @@ class Catalog:
                 self.models = _changed(self.models, models, lambda built: built.model)
                 self.onnx = _changed(self.onnx, models, lambda built: built.onnx)
             self.entries = _changed(self.entries, tables, lambda filled: filled[0])
-        del old  # Only now, as freeing their memory can take a while.
+        del old, was  # Only now, as freeing their memory can take a while.
         if retires:
             self.on_models_retired()
         return version

@@ -6,8 +6,8 @@ import fcntl
 import itertools
 import logging
 import os
+import stat
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +17,16 @@ from hotrows import Conflict, InvalidRequest, OutcomeUnknown, StorageError, Unav
 from hotrows._errors import brief
 from hotrows._formats.paths import sync_folder
 from hotrows._sizes import bytes_text
-from hotrows_server._store.manifest import FILE_NAME, Manifest, NewerFormat
+from hotrows_server._store.file_watch import FileWatch
+from hotrows_server._store.format_1 import with_replacements
+from hotrows_server._store.manifest import FILE_NAME, Manifest, NewerFormat, file_number
+from hotrows_server._store.permissions import (
+    DIRECTORY_MODE,
+    FILE_MODE,
+    make_private_directory,
+    open_private,
+    set_mode,
+)
 from hotrows_server._store.threads import later
 
 _log = logging.getLogger("hotrows")
@@ -26,6 +35,7 @@ MANIFEST, _NEXT_MANIFEST = "manifest.json", "manifest.json.new"
 LOCK = "lock"
 # A directory has this folder from the start of a reshard into it until all its shards are whole.
 RESHARD_SCRATCH = "reshard-scratch"
+RESHARD_RECEIPT = "resharded.json"
 RESTORE = "restore the directory from a backup (see docs/storage.md)"
 
 _open: "weakref.WeakSet[Directory]" = weakref.WeakSet()
@@ -53,8 +63,12 @@ def _close_all(descriptors: list[int]) -> None:
 def _make(path: Path) -> None:
     if not path.exists():
         _make(path.parent)
-        path.mkdir(exist_ok=True)
+        make_private_directory(path)
         sync_folder(path.parent)
+
+
+def _sizes(manifest: Manifest, manifest_bytes: int) -> dict[str, int | None]:
+    return {MANIFEST: manifest_bytes} | {file.name: file.size for file in manifest.files()}
 
 
 class Directory:
@@ -75,10 +89,7 @@ class Directory:
         # Whether the disk may hold a manifest that `commit` did not return from.
         self.unsettled = False
         self.removed = False
-        self.lost: frozenset[str] = frozenset()  # Files that went while the manifest listed them.
-        self._checked_mtime: float | None = None
         self._lock = threading.Lock()
-        self._listed: dict[str, int | None] = {}  # With their sizes.
         self._leased: set[str] = set()
         try:
             if not read_only:
@@ -86,6 +97,7 @@ class Directory:
             self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise StorageError(f"cannot open data directory {self}: {_cause(error)}") from None
+        self._watch = FileWatch(self.path, self._fd)
         self._locked = [self._fd]
         self._close = weakref.finalize(self, _close_all, self._locked)
         self._close.atexit = False  # A last snapshot may need it.
@@ -93,7 +105,7 @@ class Directory:
             with self.doing("open it"):
                 self._take_lock()
                 self.found = None if reshard_target else self._read_manifest()
-                numbers = [int(FILE_NAME.split(name)[1]) for name in self._files()]
+                numbers = [file_number(name) for name in self._files()]
         except BaseException:
             self.close()
             raise
@@ -102,6 +114,14 @@ class Directory:
 
     def __str__(self) -> str:
         return ascii(str(self.path))
+
+    def fileno(self) -> int:
+        return self._fd
+
+    @property
+    def lost(self) -> frozenset[str]:
+        """The manifest and its files, where something else has removed or changed them."""
+        return self._watch.lost
 
     def _take_lock(self) -> None:
         """Lock both the directory and a file in it.
@@ -114,7 +134,7 @@ class Directory:
             flags, kind = os.O_RDONLY, fcntl.LOCK_SH
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._locked.append(os.open(LOCK, flags, 0o666, dir_fd=self._fd))
+            self._locked.append(open_private(LOCK, flags, dir_fd=self._fd))
             fcntl.flock(self._locked[-1], kind | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Conflict(
@@ -127,46 +147,38 @@ class Directory:
             if error.errno not in (errno.ENOENT, errno.ENOSPC, errno.EDQUOT):
                 raise
 
-    def _files(self) -> list[str]:
+    def _names(self) -> list[str]:
         with self.opened(".", os.O_RDONLY) as fd:  # Threads cannot share a place in the listing.
-            return [name for name in os.listdir(fd) if FILE_NAME.fullmatch(name)]
+            return os.listdir(fd)
 
-    def _size(self, name: str) -> int | None:
-        try:
-            return os.stat(name, dir_fd=self._fd).st_size
-        except FileNotFoundError:
-            return None
+    def _files(self) -> list[str]:
+        return [name for name in self._names() if FILE_NAME.fullmatch(name)]
+
+    def has(self, name: str) -> bool:
+        return self._watch.fault(name, None) is None
+
+    def make_private(self) -> None:
+        """Close to other users what an earlier release, a copy or `mkdir` has left open."""
+        fixed = MANIFEST, _NEXT_MANIFEST, LOCK, RESHARD_RECEIPT
+        names = set(self._names()) - {"lost+found", RESHARD_SCRATCH}
+        own = {name for name in names if name in fixed or FILE_NAME.fullmatch(name)}
+        for name in own:
+            set_mode(name, FILE_MODE, dir_fd=self._fd)
+        # A directory with other files may have other users. These bits also mark a shared one,
+        # such as /tmp or a volume with a Kubernetes fsGroup.
+        if own == names and not os.fstat(self._fd).st_mode & (stat.S_ISVTX | stat.S_ISGID):
+            set_mode(self._fd, DIRECTORY_MODE)
 
     def read(self, name: str) -> bytes:
         with self.opened(name, os.O_RDONLY) as fd, open(fd, "rb", closefd=False) as file:
             return file.read()
 
-    def check_files(self, *, if_changed: bool = False) -> None:
-        """Find those that are `lost`, as no append would. Raise StorageError if the manifest is."""
+    def check_files(self, damaged_log: str | None = None) -> None:
+        """Find the files that are `lost`. Raise StorageError if the directory itself is."""
         with self.doing("look at it"):
-            mtime = os.fstat(self._fd).st_mtime
-            if if_changed and mtime == self._checked_mtime:
-                return
-            # Another change within the same tick of a coarse clock would leave the time as it is.
-            settled = abs(time.time() - mtime) > 2
-            if self._size(MANIFEST) is None:
-                self.removed, self.errors = True, self.errors + 1
-                self._check_usable()
-            faults = {name: self._fault(name, size) for name, size in self._listed.items()}
-        with self._lock:
-            self._checked_mtime = mtime if settled else None
-            for name, fault in faults.items():
-                if fault and name in self._listed and name not in self.lost:
-                    self.lost, self.errors = self.lost | {name}, self.errors + 1
-                    _log.error("%s", fault)
-
-    def _fault(self, name: str, size: int | None) -> str | None:
-        path = str(self.path / name)
-        if (found := self._size(name)) is None:
-            return f"{path!a} is missing"
-        if size not in (None, found):
-            return f"{path!a} is damaged: it has {found:,} bytes, not {size:,}"
-        return None
+            self.errors += self._watch.check(damaged_log)
+            self.removed = MANIFEST in self.lost and not os.fstat(self._fd).st_nlink
+        self._check_usable()
 
     def _check_usable(self) -> None:
         if not self._close.alive:  # It may be another server's by now.
@@ -178,10 +190,10 @@ class Directory:
             )
 
     def _read_manifest(self) -> Manifest | None:
-        if self._size(RESHARD_SCRATCH) is not None:
+        if self.has(RESHARD_SCRATCH):
             raise StorageError(f"{self} is from a reshard that did not finish; run it again")
         try:
-            manifest = Manifest.decode(self.read(MANIFEST))
+            manifest, found_format = Manifest.decode(encoded := self.read(MANIFEST))
         except FileNotFoundError:
             if self._files():
                 raise StorageError(f"{self} has data but no {MANIFEST}; {RESTORE}") from None
@@ -192,14 +204,18 @@ class Directory:
             raise self.damaged(MANIFEST, str(error)) from None
         # To lose what only a rollback needs is no reason to serve nothing.
         for file in manifest.files(live_only=True):
-            if fault := self._fault(file.name, file.size):
-                raise StorageError(f"{fault}; {RESTORE}")
-        self._listed = {file.name: file.size for file in manifest.files()}
+            # Replay checks the size of a log, since it can offer to keep the log's start.
+            size = None if file in manifest.logs else file.size
+            if fault := self._watch.fault(file.name, size):
+                raise StorageError(fault, advice=RESTORE)
+        self._watch.watch(_sizes(manifest, len(encoded)))
+        if found_format == 1:
+            return with_replacements(manifest, lambda name: os.stat(name, dir_fd=self._fd).st_mtime)
         return manifest
 
     def damaged(self, name: str, how: str, advice: str = RESTORE) -> StorageError:
         self.errors += 1
-        return StorageError(f"{str(self.path / name)!a} is damaged: {how}; {advice}")
+        return StorageError(f"{str(self.path / name)!a} is damaged: {how}", advice=advice)
 
     @contextlib.contextmanager
     def doing(self, what: str) -> Iterator[None]:
@@ -214,7 +230,7 @@ class Directory:
 
     @contextlib.contextmanager
     def opened(self, name: str, flags: int) -> Iterator[int]:
-        fd = os.open(name, flags, 0o666, dir_fd=self._fd)
+        fd = open_private(name, flags, dir_fd=self._fd)
         try:
             yield fd
         finally:
@@ -226,6 +242,7 @@ class Directory:
         with self.opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             yield fd
             os.fsync(fd)
+        self._watch.remember(name)
         self.sync()
 
     def sync(self) -> None:
@@ -247,13 +264,16 @@ class Directory:
 
     def commit(self, manifest: Manifest) -> None:
         """Raises StorageError, or OutcomeUnknown if that leaves the directory `unsettled`."""
+        encoded = manifest.encode()
         with self.doing("write its manifest"):
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
             with self.opened(_NEXT_MANIFEST, flags) as fd, open(fd, "wb", closefd=False) as file:
-                file.write(manifest.encode())
+                file.write(encoded)
                 file.flush()
                 os.fsync(fd)
-            os.replace(_NEXT_MANIFEST, MANIFEST, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+            with self._watch.lock:
+                os.replace(_NEXT_MANIFEST, MANIFEST, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+                self._watch.rewritten(MANIFEST, len(encoded))
         try:
             self.sync()
         except OSError as error:
@@ -263,16 +283,17 @@ class Directory:
                 "the server is restarted before the disk works again, and otherwise does not"
             ) from None
         with self._lock:
-            self._listed = {file.name: file.size for file in manifest.files()}
-            self.lost, self.unsettled = self.lost.intersection(self._listed), False
+            self._watch.watch(_sizes(manifest, len(encoded)))
+            self.unsettled = False
 
     def sweep(self) -> None:
         """Remove the files that neither the manifest nor a lease has."""
         try:
             present = self._files() if self._close.alive else []
             with self._lock:
-                spare = [] if self.unsettled else present - self._listed.keys() - self._leased
+                spare = [] if self.unsettled else present - self._watch.sizes.keys() - self._leased
             for name in spare:
+                self._watch.forget(name)
                 with contextlib.suppress(FileNotFoundError):
                     # Its blocks are freed when it is closed, and that is what takes time.
                     fd = os.open(name, os.O_PATH, dir_fd=self._fd)

@@ -37,6 +37,7 @@ class Draft:
         self._switches, self._place = switches, catalog.manifest.shard
         self._switch_id = 0  # On a shard.
         self._rollback: str | None = None
+        self._force = False  # Of the rollback.
         self._share = object()  # Its key in the allowance, which is not to keep the draft alive.
         self._lease = Lease(catalog.directory) if catalog.directory else None
         self._release: str | None = None
@@ -72,7 +73,7 @@ class Draft:
                     "hotrows.connect the addresses of all of them"
                 )
             elif kind == "rollback":
-                self._name_rollback(request.rollback)
+                self._name_rollback(request.rollback, request.force)
             elif kind == "release":
                 self._name_release(request.release)
             elif kind == "begin":
@@ -127,11 +128,11 @@ class Draft:
         self._switches.open(switch_id)
         self._switch_id = switch_id
 
-    def _name_rollback(self, name: str) -> None:
+    def _name_rollback(self, name: str, force: bool) -> None:
         if self._place is None or self._started:
             raise InvalidRequest("a rollback is a step for a shard, in a draft of its own")
-        self._releases.to_roll_back(name)
-        self._rollback, self._started = name, True
+        self._releases.to_roll_back(name, force=force)
+        self._rollback, self._force, self._started = name, force, True
 
     def _name_release(self, name: str) -> None:
         if self._started:
@@ -238,12 +239,14 @@ class Draft:
             return self._switch(lambda _: {})
         if self._place.index == 0:
             return self._switches.decide(self._switch_id, ticket, self._switch)
-        self._switches.stage(self._switch_id, self._release, self._rollback, self._filled)
+        self._switches.stage(
+            self._switch_id, self._release, self._rollback, self._filled, force=self._force
+        )
         return 0
 
     def _switch(self, also: Amend) -> int:
         if self._rollback is not None:
-            return self._releases.roll_back(self._rollback, also)
+            return self._releases.roll_back(self._rollback, also, force=self._force)
         if self._release is not None:
             return self._releases.publish(self._release, self._filled, self._built, also)
         with self._catalog.changing:

@@ -1,14 +1,15 @@
 """A data directory's life: its recovery, the work that it needs after, and its last snapshot."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hotrows import Error
+from hotrows import Error, StorageError
 from hotrows_server._store.catalog import Catalog
-from hotrows_server._store.directory import Directory
+from hotrows_server._store.directory import MANIFEST, Directory
 from hotrows_server._store.recovery import recover
 from hotrows_server._store.snapshots import Durability, Snapshots
 
@@ -16,6 +17,7 @@ _log = logging.getLogger("hotrows")
 
 SNAPSHOT_LOG_MIB = 256
 _FLUSH_SECONDS, _TEND_SECONDS = 1.0, 0.2
+_HEADER_UPDATES_PER_FLUSH = 5  # Under `sync`, where they cost no sync of their own.
 _RETRY_SECONDS = 30.0  # At the most. A snapshot that fails has still made writes wait.
 
 
@@ -41,9 +43,18 @@ class Keeper:
             return
         self._repeat("hotrows-keep", self._tend, _TEND_SECONDS, _RETRY_SECONDS)
         if self.storage.durability is Durability.ASYNC:
-            self._repeat(
-                "hotrows-flush", self._catalog.engine.sync_log, _FLUSH_SECONDS, _FLUSH_SECONDS
-            )
+            self._repeat("hotrows-flush", self._flush, _FLUSH_SECONDS, _FLUSH_SECONDS)
+        elif self.storage.durability is Durability.SYNC:
+            seconds = _FLUSH_SECONDS / _HEADER_UPDATES_PER_FLUSH
+            self._repeat("hotrows-header", self._record_synced_length, seconds, _FLUSH_SECONDS)
+
+    def _flush(self) -> None:
+        self._catalog.engine.sync_log()
+        self._record_synced_length()
+
+    def _record_synced_length(self) -> None:
+        with self.snapshots.rotating:
+            self._catalog.engine.record_synced_length()
 
     def _repeat(self, name: str, chore: Callable[[], None], seconds: float, slowest: float) -> None:
         """Run a chore every so many seconds, and ever more seldom while it fails."""
@@ -64,15 +75,18 @@ class Keeper:
 
     def _tend(self) -> None:
         catalog = self._catalog
-        directory = self.storage.directory
-        catalog.check_files(if_changed=True)
-        if directory.unsettled:
-            with catalog.changing:
-                catalog.commit()
+        catalog.check_files()
+        self._restore_manifest()
         if self._snapshot_is_due():
             with self.snapshots.turn:
                 if self._snapshot_is_due():
                     self.snapshots.take()
+
+    def _restore_manifest(self) -> None:
+        directory = self.storage.directory
+        if directory.unsettled or MANIFEST in directory.lost:
+            with self._catalog.changing:
+                self._catalog.commit()
 
     def _snapshot_is_due(self) -> bool:
         catalog = self._catalog
@@ -96,10 +110,13 @@ class Keeper:
             if self._threads:
                 try:
                     catalog.check_files()
+                    self._restore_manifest()
                     if catalog.log_bytes() or catalog.unsaved() or catalog.lost_file():
                         self.snapshots.take()
                 finally:
                     catalog.engine.sync_log()
+                    with contextlib.suppress(StorageError):  # It must not hide a snapshot's error.
+                        self._record_synced_length()
         finally:
             with self.snapshots.turn, catalog.changing:
                 catalog.engine.refuse_writes("the data directory is closed")

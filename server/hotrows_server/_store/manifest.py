@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -14,9 +14,15 @@ from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image
 from hotrows_server._store.place import Place
 
-FORMAT = 1
+FORMAT = 2
 # The server removes no file whose name is not like these.
-FILE_NAME = re.compile(r"([0-9]{12})(\.log|\.ids|-[A-Za-z0-9_.-]+\.(?:safetensors|onnx))")
+FILE_NAME = re.compile(
+    r"([0-9]{12})(\.log|\.discard-from-[0-9]+|\.ids|-[A-Za-z0-9_.-]+\.(?:safetensors|onnx))"
+)
+
+
+def file_number(name: str) -> int:
+    return int(FILE_NAME.split(name)[1])
 
 
 class NewerFormat(ValueError):
@@ -139,6 +145,9 @@ class Manifest:
     previous: Mapping[str, Saved | None] = field(default_factory=dict)
     models: Mapping[str, SavedModel] = field(default_factory=dict)
     previous_models: Mapping[str, SavedModel | None] = field(default_factory=dict)
+    # The newest release's tables and models whose names have since been given to others.
+    replaced_tables: Sequence[str] = ()
+    replaced_models: Sequence[str] = ()
     # These three are on a shard's disk alone.
     shard: Place | None = None
     staged: Mapping[str, Staged] = field(default_factory=dict)  # By id, in decimal.
@@ -175,8 +184,8 @@ class Manifest:
         return b'%b, "checksum": %d}\n' % (body, _native.crc32c(body))
 
     @classmethod
-    def decode(cls, data: bytes) -> Self:
-        """Raises ValueError."""
+    def decode(cls, data: bytes) -> tuple[Self, int]:
+        """Return the manifest and its format, or raise ValueError."""
         try:
             fields = json.loads(data)
             if (version := fields.pop("format")) > FORMAT:
@@ -194,6 +203,6 @@ class Manifest:
             if "shard" in fields:
                 fields["shard"] = Place(**fields["shard"])
                 fields["switched"] = tuple(map(Switched._make, fields["switched"]))
-            return cls(**fields)
+            return cls(**fields), version
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"it is no manifest of hotrows: {error!r:.80}") from None

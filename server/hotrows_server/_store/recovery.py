@@ -3,9 +3,11 @@
 import dataclasses
 import logging
 import os
+import shlex
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +16,24 @@ from hotrows._sizes import bytes_text
 from hotrows_server._models import Model
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.directory import RESTORE, Directory, Lease
-from hotrows_server._store.log_reader import LogReader
+from hotrows_server._store.log_files import LogReader, first_record_offset, log_format, new_log
 from hotrows_server._store.manifest import File
 from hotrows_server._store.page_cache import Suspects, reading_ahead
-from hotrows_server._store.snapshots import Durability, new_log
+from hotrows_server._store.snapshots import Durability, open_log
 from hotrows_server._store.whole_files import read_whole
 
 _log = logging.getLogger("hotrows")
 
 _BATCH_BYTES, _BATCH_WRITES = 32 << 20, 1024
+
+
+class _Replayed(NamedTuple):
+    log: File
+    writes: int
+    # The last bytes of its whole records, which may never have been synced.
+    tail: range
+    # Whether damage follows, and the user has chosen to give up all writes from there on.
+    discards_rest: bool
 
 
 def _batches(reader: LogReader) -> Iterator[list[tuple[int, bytes]]]:
@@ -36,8 +47,17 @@ def _batches(reader: LogReader) -> Iterator[list[tuple[int, bytes]]]:
         yield batch
 
 
-def _replay(catalog: Catalog, directory: Directory, log: File) -> tuple[int, range]:
-    """Return the number of writes, and the last bytes of them, which may never have been synced."""
+def _require_consent_to_discard(directory: Directory, log: File, offset: int, how: str) -> None:
+    """The user consents with a marker file, since cutting the log would only be more damage."""
+    marker = f"{log.name.removesuffix('.log')}.discard-from-{offset}"
+    if not directory.has(marker):
+        command = f"touch {shlex.quote(str(directory.path / marker))}"
+        discard = f"give up all writes from offset {offset} on with `{command}`, and start again"
+        raise directory.damaged(log.name, how, f"{RESTORE}, or {discard}")
+    _log.warning("discarding all writes from offset %d of %s on, as asked", offset, log.name)
+
+
+def _replay(catalog: Catalog, directory: Directory, log: File) -> _Replayed:
     since = {name: saved.version for name, saved in catalog.manifest.tables.items()}
     count = 0
     with (
@@ -45,7 +65,7 @@ def _replay(catalog: Catalog, directory: Directory, log: File) -> tuple[int, ran
         directory.opened(log.name, os.O_RDONLY) as fd,
         ThreadPoolExecutor(1, "hotrows-replay") as thread,
     ):
-        reader = LogReader(fd)
+        reader = LogReader(fd, log)
         batches = _batches(reader)
         batch = next(batches, None)
         while batch is not None:
@@ -54,19 +74,25 @@ def _replay(catalog: Catalog, directory: Directory, log: File) -> tuple[int, ran
             replayed = thread.submit(catalog.engine.replay, batch, since)
             count, batch = count + len(batch), next(batches, None)
             replayed.result()
-        if reader.end < reader.size:
-            how = f"the record at offset {reader.end} fails its checksum"
-            if log.size is not None:
-                raise directory.damaged(log.name, how)
-            if not reader.is_torn():
-                cut = f"give up that write and all later ones with `truncate -s {reader.end}` on it"
-                raise directory.damaged(log.name, how, f"{RESTORE}, or {cut}")
+        if how := reader.damage():
+            _require_consent_to_discard(directory, log, reader.end, how)
+        elif reader.end < reader.size:
             _log.warning(
                 "%s ends in %s of writes that were cut short; leaving them out",
                 log.name,
                 bytes_text(reader.size - reader.end),
             )
-    return count, range(reader.synced, reader.end)
+    return _Replayed(log, count, range(reader.synced, reader.end), how is not None)
+
+
+def _replay_logs(catalog: Catalog, directory: Directory) -> list[_Replayed]:
+    replayed = []
+    with reading_ahead(directory, catalog.manifest.logs):
+        for log in catalog.manifest.logs:
+            replayed.append(_replay(catalog, directory, log))
+            if replayed[-1].discards_rest:
+                break
+    return replayed
 
 
 def _restore_write_ids(catalog: Catalog, directory: Directory) -> None:
@@ -100,59 +126,67 @@ def _suspects(catalog: Catalog, directory: Directory) -> Suspects | None:
         return Suspects(fd)
 
 
+def _sync_whole_records(directory: Directory, last: _Replayed, suspects: Suspects | None) -> None:
+    """A killed server may not have synced its last writes, and reads are about to see them."""
+    with directory.opened(last.log.name, os.O_RDWR) as fd:
+        os.ftruncate(fd, last.tail.stop)
+        if suspects is not None:
+            suspects.write_again(fd, last.tail)
+        os.fsync(fd)
+
+
 def _go_on(
     catalog: Catalog,
     directory: Directory,
     durability: Durability,
-    tail: range,
+    replayed: list[_Replayed],
     suspects: Suspects | None,
 ) -> None:
-    """Make ready for writes. `tail` ends where the last log's whole records do."""
-    logs = catalog.manifest.logs
+    """Make ready for writes."""
+    logs, logging_on = [each.log for each in replayed], durability is not Durability.SNAPSHOTS
     if directory.found is None:
         catalog.commit()  # First, since files with no manifest are taken for a damaged directory.
     # A killed server may not have synced its manifest, and a lease removes the older one's files.
     with directory.doing("sync it"):
         directory.sync()
+        directory.make_private()
     with Lease(directory) as lease, directory.doing("open its log"):
-        if suspects is not None:
-            # Nor its last writes, and reads are about to see them.
+        if replayed and ((last := replayed[-1]).log.size is None or last.discards_rest):
+            _sync_whole_records(directory, last, suspects)
+            if last.discards_rest or log_format(last.log) == 1 or not logging_on:
+                logs.pop()
+                if last.tail.stop > first_record_offset(last.log):
+                    logs.append(dataclasses.replace(last.log, size=last.tail.stop))
+        if logging_on and (not logs or logs[-1].size is not None):
+            logs.append(new_log(lease))
+        if tuple(logs) != catalog.manifest.logs:
+            catalog.commit(logs=tuple(logs))
+        if logging_on:
             with directory.opened(logs[-1].name, os.O_RDWR) as fd:
-                os.ftruncate(fd, tail.stop)
-                suspects.write_again(fd, tail)
-                os.fsync(fd)
-            if durability is Durability.SNAPSHOTS:
-                catalog.commit(logs=(*logs[:-1], dataclasses.replace(logs[-1], size=tail.stop)))
-        elif durability is not Durability.SNAPSHOTS:
-            catalog.commit(logs=(*logs, new_log(lease)))
-        if durability is not Durability.SNAPSHOTS:
-            with directory.opened(catalog.manifest.logs[-1].name, os.O_WRONLY) as fd:
-                catalog.engine.open_log(fd, durability is Durability.SYNC)
+                open_log(catalog, logs[-1], fd, durability)
 
 
 def recover(catalog: Catalog, directory: Directory, durability: Durability) -> None:
     began = time.monotonic()
     _restore_write_ids(catalog, directory)
-    writes, tail, suspects = 0, range(0), _suspects(catalog, directory)
+    suspects = _suspects(catalog, directory)
     try:
         entries = {k: catalog.restore(k, saved) for k, saved in catalog.manifest.tables.items()}
         tables = {name: entry.table for name, entry in entries.items()}
         catalog.engine.switch_tables(tables, catalog.manifest.version)
         catalog.entries = entries
         _restore_models(catalog)
-        # Not before the suspects are known, or every page would be one.
-        with reading_ahead(directory, catalog.manifest.logs):
-            for log in catalog.manifest.logs:
-                count, tail = _replay(catalog, directory, log)
-                writes += count
+        # This reads ahead, so the suspects must be known by now, or every page would be one.
+        replayed = _replay_logs(catalog, directory)
     except OutOfMemory as error:
-        why = str(error).partition(";")[0]
-        raise OutOfMemory(
-            f"cannot open data directory {directory} here: {why}; to export or drop tables, open "
-            "it where there is more memory, as with --device cpu and no --memory"
+        raise error._with(
+            f"cannot open data directory {directory} here: {error._problem}",
+            advice="to export or drop tables, open it where there is more memory, as with "
+            "--device cpu and no --memory",
         ) from None
     if not directory.read_only:
-        _go_on(catalog, directory, durability, tail, suspects)
+        _go_on(catalog, directory, durability, replayed, suspects)
+    writes = sum(each.writes for each in replayed)
     _log.info(
         "recovered %d tables and %d logged writes from %s in %.2f seconds, at version %d",
         *(len(entries), writes, directory, time.monotonic() - began, catalog.engine.version),

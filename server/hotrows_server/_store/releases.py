@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hotrows import Conflict, NotFound, OutOfMemory
+from hotrows._errors import Reason
 from hotrows_server._models import Model
 from hotrows_server._store.catalog import Amend, Built, Catalog, Filled
 from hotrows_server._store.directory import Lease
@@ -22,6 +23,7 @@ from hotrows_server._store.whole_files import write_model
 _log = logging.getLogger("hotrows")
 
 _MOST_LISTED = 1000
+_NOTHING_REPLACED: dict[str, Any] = {"replaced_tables": (), "replaced_models": ()}
 
 
 @contextlib.contextmanager
@@ -29,9 +31,10 @@ def _needing_room(kind: str) -> Iterator[None]:
     try:
         yield
     except OutOfMemory as error:
-        raise OutOfMemory(
-            f"{str(error).partition(';')[0]}. The {kind}s to restore must fit beside the live "
-            f"ones until they are switched in; drop a {kind}, perhaps one of this release"
+        raise error._with(
+            f"{error._problem}. The {kind}s to restore must fit beside the live ones until they "
+            "are switched in",
+            advice=f"drop a {kind}, perhaps one of this release",
         ) from None
 
 
@@ -129,6 +132,7 @@ class Releases:
                         "releases": releases[:_MOST_LISTED],
                         "previous": previous,
                         "previous_models": previous_models,
+                        **_NOTHING_REPLACED,
                         **also(version),
                     }
 
@@ -137,7 +141,7 @@ class Releases:
         _log.info("published '%s' at version %d", name, version)
         return version
 
-    def to_roll_back(self, name: str) -> Release:
+    def to_roll_back(self, name: str, *, force: bool) -> Release:
         """Return the newest release, or one that has been rolled back. Refuse any other."""
         known = self._catalog.manifest.releases
         if (release := self._find(name)) is None:
@@ -149,22 +153,44 @@ class Releases:
                 f"kept only until the next, and the newest is '{known[0].name}'; publish them "
                 "again from their files"
             )
+        if not release.rolled_back_at and not force:
+            self._refuse_if_replaced(name)
         return release
 
-    def restore_for(self, name: str) -> Restored:
+    def _refuse_if_replaced(self, release: str) -> None:
+        manifest = self._catalog.manifest
+        # What has been dropped again has nothing to lose.
+        tables = [name for name in manifest.replaced_tables if name in manifest.tables]
+        models = [name for name in manifest.replaced_models if name in manifest.models]
+        if later := [f"table '{t}'" for t in tables] + [f"model '{m}'" for m in models]:
+            others = f" and {len(later) - 1:,} more" if later[1:] else ""
+            raise Conflict(
+                f"a rollback of release '{release}' would destroy {later[0]}{others}, which "
+                f"{'were' if others else 'was'} loaded or created after the release",
+                advice="to roll back anyway, pass force=True, or --force to the command",
+                reason=Reason.REPLACED_SINCE_RELEASE,
+                table=tables[0] if tables else None,
+            )
+
+    def restore_for(self, name: str, *, force: bool) -> Restored:
         """Do the part of a rollback that can fail for want of room, or for a damaged file."""
         with self._turn():
-            if self.to_roll_back(name).rolled_back_at:
+            if self.to_roll_back(name, force=force).rolled_back_at:
                 return {}
             previous = self._catalog.manifest.previous.items()
             return {k: (saved, self._restore(k, saved)) for k, saved in previous if saved}
 
     def roll_back(
-        self, name: str, also: Amend = lambda _: {}, restored: Restored | None = None
+        self,
+        name: str,
+        also: Amend = lambda _: {},
+        restored: Restored | None = None,
+        *,
+        force: bool,
     ) -> int:
         catalog = self._catalog
         with self._turn():
-            if version := self.to_roll_back(name).rolled_back_at:
+            if version := self.to_roll_back(name, force=force).rolled_back_at:
                 if changes := also(version):
                     catalog.commit(**changes)
                 return version
@@ -172,7 +198,7 @@ class Releases:
 
             def amend(version: int) -> dict[str, Any]:
                 undone = dataclasses.replace(newest, rolled_back_at=version)
-                cleared: dict[str, Any] = {"previous": {}, "previous_models": {}}
+                cleared = {"previous": {}, "previous_models": {}, **_NOTHING_REPLACED}
                 return {"releases": (undone, *older), **cleared, **also(version)}
 
             def table(name: str, saved: Saved) -> Filled:
@@ -180,7 +206,11 @@ class Releases:
                 return ready[1] if ready and ready[0] is saved else self._restore(name, saved)
 
             previous = catalog.manifest.previous.items()
-            tables = {k: table(k, saved) if saved else None for k, saved in previous}
+            tables = {
+                k: table(k, saved) if saved else None
+                for k, saved in previous
+                if saved or k in catalog.entries
+            }
             models = {
                 k: self._restore_model(k, saved) if saved else None
                 for k, saved in catalog.manifest.previous_models.items()

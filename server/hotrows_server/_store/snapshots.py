@@ -15,6 +15,7 @@ from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.directory import Directory, Lease
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, take, writes_held
+from hotrows_server._store.log_files import FILE_HEADER_BYTES, new_log
 from hotrows_server._store.manifest import File, Saved, SavedModel
 from hotrows_server._store.table_files import write_at, write_table
 from hotrows_server._store.threads import Threads, later
@@ -34,10 +35,9 @@ class _NextLog(NamedTuple):
     fd: int
 
 
-def new_log(lease: Lease) -> File:
-    name = lease.name(".log")
-    with lease.directory.doing("start a log"), lease.directory.creating(name):
-        return File(name)
+def open_log(catalog: Catalog, log: File, fd: int, durability: Durability) -> None:
+    assert catalog.directory is not None
+    catalog.engine.open_log(catalog.directory.fileno(), log.name, fd, durability is Durability.SYNC)
 
 
 class Snapshots:
@@ -47,6 +47,8 @@ class Snapshots:
         self._catalog, self._engine = catalog, catalog.engine
         self._directory, self._durability = directory, durability
         self.turn = threading.RLock()
+        # A log's header must not change once the manifest has its size.
+        self.rotating = threading.Lock()
         self.count = 0
         self.seconds = self.pause_seconds = 0.0  # Of the last one.
 
@@ -71,7 +73,7 @@ class Snapshots:
             return
         file = new_log(lease)
         directory = self._directory
-        with directory.doing("take a snapshot"), directory.opened(file.name, os.O_WRONLY) as fd:
+        with directory.doing("take a snapshot"), directory.opened(file.name, os.O_RDWR) as fd:
             yield _NextLog(file, fd)
 
     def _save_lost_models(self, lease: Lease) -> None:
@@ -107,17 +109,21 @@ class Snapshots:
         later(images.clear)
         self._commit(lease, version, files, log)
         if log and not rotates:
-            self._engine.open_log(log.fd, self._durability is Durability.SYNC)
+            open_log(catalog, log.file, log.fd, self._durability)
         return version, sum(file.size or 0 for file in files.values())
 
     def _rotate(self, log: _NextLog) -> None:
         """A manifest that lists a later log thus vouches that the earlier one is complete."""
+        catalog = self._catalog
         self._engine.sync_log()
-        *older, last = self._catalog.manifest.logs
-        last = dataclasses.replace(last, size=self._engine.log_size)
+        catalog.check_files()  # The engine forgets the damage of a log that it has left.
+        *older, last = catalog.manifest.logs
         # An empty one is left out, or snapshots that keep failing would pile them up.
-        self._catalog.commit(logs=(*older, *([last] if last.size else []), log.file))
-        self._engine.open_log(log.fd, self._durability is Durability.SYNC)
+        if (size := self._engine.log_size) > FILE_HEADER_BYTES:
+            older.append(dataclasses.replace(last, size=size))
+        with self.rotating:
+            catalog.commit(logs=(*older, log.file))
+            open_log(catalog, log.file, log.fd, self._durability)
 
     def _commit(
         self, lease: Lease, version: int, files: dict[Entry, File], log: _NextLog | None

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import hotrows
@@ -35,11 +35,6 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
             alive()
 
     return call
-
-
-def _once_dropped(previous: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """If the newest release added it, a rollback is not to drop a later one of its name."""
-    return {key: saved for key, saved in previous.items() if key != name or saved is not None}
 
 
 class Store:
@@ -102,10 +97,7 @@ class Store:
         with self.catalog.changing:
             if request.stamp not in (0, self.entry(request.name).table.stamp):
                 raise Conflict(f"table '{request.name}' has another stamp than the request's")
-            amended = {"previous": _once_dropped(self.catalog.manifest.previous, request.name)}
-            self.catalog.switch(
-                {request.name: None}, {}, new_version=False, amend=lambda _: amended
-            )
+            self.catalog.switch({request.name: None}, {}, new_version=False)
         self._sweep()
         return pb.DropTableReply()
 
@@ -114,8 +106,7 @@ class Store:
         with catalog.changing:
             if name not in catalog.manifest.models:  # One that could not be loaded can be dropped.
                 catalog.model(name)
-            amended = {"previous_models": _once_dropped(catalog.manifest.previous_models, name)}
-            catalog.switch({}, {name: None}, new_version=False, amend=lambda _: amended)
+            catalog.switch({}, {name: None}, new_version=False)
         self._sweep()
         return pb.DropModelReply()
 
@@ -156,7 +147,8 @@ class Store:
                 "shards roll back together, by the `rollback` step of Load; give hotrows.connect "
                 "the addresses of all of them"
             )
-        return pb.RollbackReply(version=self.releases.roll_back(request.release))
+        version = self.releases.roll_back(request.release, force=request.force)
+        return pb.RollbackReply(version=version)
 
     def snapshot(self, _: pb.SnapshotRequest) -> pb.SnapshotReply:
         if self.keeper is None:

@@ -76,11 +76,17 @@ class Switches:
         self._open.discard(number)
 
     def stage(
-        self, number: int, release: str | None, rollback: str | None, tables: Mapping[str, Filled]
+        self,
+        number: int,
+        release: str | None,
+        rollback: str | None,
+        tables: Mapping[str, Filled],
+        *,
+        force: bool,
     ) -> None:
         catalog = self._catalog
         saved = {name: Saved.of(entry, 0, file) for name, (entry, file) in tables.items()}
-        restored = {} if rollback is None else self._releases.restore_for(rollback)
+        restored = {} if rollback is None else self._releases.restore_for(rollback, force=force)
         with self._turn, catalog.changing:
             if len(catalog.manifest.staged) >= _MOST_STAGED:
                 raise Overloaded(f"{_MOST_STAGED} switches are staged, the limit; try again later")
@@ -132,7 +138,8 @@ class Switches:
         def switch(also: Amend) -> int:
             if staged.rollback is not None:
                 restored = self._restored.get(switch_id(ticket))
-                return releases.roll_back(staged.rollback, also, restored)
+                # It was checked when it was staged, and now shard 0 has made it.
+                return releases.roll_back(staged.rollback, also, restored, force=True)
             if staged.release is not None:
                 return releases.publish(staged.release, tables, {}, also)
             with catalog.changing:

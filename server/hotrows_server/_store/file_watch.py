@@ -1,0 +1,97 @@
+"""Notices files of a data directory that something other than the server removes or changes."""
+
+import logging
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from hotrows_server import _native
+
+_log = logging.getLogger("hotrows")
+
+
+class _State(NamedTuple):
+    inode: int
+    size: int
+    modified: int  # Not the inode's change time, which a backup's hard links would move.
+
+
+def _fault(state: _State | None, size: int | None) -> str | None:
+    if state is None:
+        return "is missing"
+    if size not in (None, state.size):
+        return f"is damaged: it has {state.size:,} bytes, not {size:,}"
+    return None
+
+
+class FileWatch:
+    """Compares files with how they were when the server wrote them, or first saw them.
+
+    It is safe to call from any thread. Whoever replaces a watched file holds `lock` until it has
+    called `rewritten`.
+    """
+
+    def __init__(self, path: Path, fd: int) -> None:
+        self._path, self._fd = path, fd
+        self.lock = threading.RLock()
+        # The size of each watched file. It is None for the active log, which keeps changing.
+        self.sizes: Mapping[str, int | None] = {}
+        self.lost: frozenset[str] = frozenset()
+        self._expected: dict[str, _State | None] = {}
+
+    def _states(self, names: Iterable[str]) -> dict[str, _State | None]:
+        listed = list(names)
+        states = _native.file_states(self._fd, listed)
+        return {name: each and _State(*each) for name, each in zip(listed, states, strict=True)}
+
+    def _describe(self, name: str, fault: str) -> str:
+        return f"{str(self._path / name)!a} {fault}"
+
+    def fault(self, name: str, size: int | None) -> str | None:
+        """Describe a file that is missing, or has another size."""
+        fault = _fault(self._states([name])[name], size)
+        return fault and self._describe(name, fault)
+
+    def remember(self, name: str) -> None:
+        """Take a file to be sound as it is now."""
+        with self.lock:
+            try:
+                self._expected |= self._states([name])
+            except OSError:  # The next check records it instead, or reports the error.
+                self._expected.pop(name, None)
+
+    def rewritten(self, name: str, size: int) -> None:
+        """Note that the server has put a new file in the place of a watched one."""
+        with self.lock:
+            self.remember(name)
+            self.sizes, self.lost = {**self.sizes, name: size}, self.lost - {name}
+
+    def forget(self, name: str) -> None:
+        with self.lock:
+            self._expected.pop(name, None)
+
+    def watch(self, sizes: Mapping[str, int | None]) -> None:
+        """Watch these files from now on, and no others."""
+        with self.lock:
+            for name, size in sizes.items():
+                # A log gets its size once the server has made its last change to it.
+                resized = size != self.sizes.get(name, size)
+                if size is not None and (resized or name not in self._expected):
+                    self.remember(name)
+            self.sizes, self.lost = sizes, self.lost.intersection(sizes)
+
+    def check(self, damaged_log: str | None = None) -> int:
+        """Return how many more files are `lost`. The engine checks the active log's contents."""
+        with self.lock:
+            before = len(self.lost)
+            for name, state in self._states(self.sizes.keys() - self.lost).items():
+                size = self.sizes[name]
+                changed = size is not None and state != self._expected.setdefault(name, state)
+                fault = _fault(state, size)
+                if fault is None and (changed or name == damaged_log):
+                    fault = "is damaged: something other than this server has changed it"
+                if fault is not None:
+                    self.lost |= {name}
+                    _log.error("%s", self._describe(name, fault))
+            return len(self.lost) - before

@@ -159,11 +159,11 @@ uint64_t write(Engine& engine, const py::bytes& message, double timeout, bool un
 }
 
 void replay(Engine& engine, const std::vector<std::pair<uint64_t, py::bytes>>& records,
-            const std::unordered_map<std::string, uint64_t>& since) {
+            const std::unordered_map<std::string, uint64_t>& since, int log_format) {
   std::vector<std::pair<uint64_t, protobuf::Bytes>> spans;
   for (const auto& [version, message] : records) spans.emplace_back(version, bytes_of(message));
   py::gil_scoped_release unlocked;
-  engine.replay(spans, since);
+  engine.replay(spans, since, log_format);
 }
 
 void submit(Engine& engine, const std::vector<JobHandle*>& handles, double patience) {

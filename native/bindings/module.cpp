@@ -39,6 +39,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("check_name", hotrows::check_name);
   module.def("refuse_table", [](const std::string& name) { hotrows::refuse_table(name); });
   module.attr("HEADROOM_BYTES") = hotrows::kHeadroom;
+  module.attr("MOST_WRITE_IDS") = hotrows::Ledger::kMostIds;
   module.attr("SECONDS_BOUNDS") = hotrows::kSecondsBounds;
   auto table = hotrows::bindings::bind_tables(module);
   auto engine = hotrows::bindings::bind_engine(module);

@@ -140,13 +140,14 @@ void Engine::draft(Request request, std::shared_ptr<Table> table) {
 }
 
 void Engine::replay(std::span<const std::pair<uint64_t, std::span<const std::byte>>> records,
-                    const std::unordered_map<std::string, uint64_t>& since) {
+                    const std::unordered_map<std::string, uint64_t>& since, int log_format) {
   std::vector<std::unique_ptr<Job>> owned;
   std::vector<Job*> jobs;
   for (const auto& [version, message] : records) {
     Request request = parse_request(message, /*writes=*/true, SIZE_MAX);
     request.retry.reset();
-    const auto id = WriteId::of(request);
+    auto id = WriteId::of(request);
+    if (id && log_format == 1) id->kind = WriteIdKind::kFormat1;
     std::erase_if(request.ops, [&, version = version](const OpRequest& op) {
       const auto restored = since.find(op.table);
       return restored == since.end() || restored->second >= version;

@@ -68,7 +68,7 @@ class Engine {
   // Applies logged writes, each under its version. `since` has the version at which each table was
   // restored: its earlier ops are left out, as are those on a table that is gone.
   void replay(std::span<const std::pair<uint64_t, std::span<const std::byte>>> records,
-              const std::unordered_map<std::string, uint64_t>& since);
+              const std::unordered_map<std::string, uint64_t>& since, int log_format);
   // Returns once earlier writes have applied. Later ones wait for the Executor's `release_writes`.
   uint64_t hold_writes(double timeout);
 

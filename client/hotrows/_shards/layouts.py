@@ -56,11 +56,15 @@ def disagreement(name: str, parts: Parts) -> Error:
             advice = (
                 "restore the data there from a backup, load the table with replace=True, or drop it"
             )
-        return NotFound(f"table '{name}' is missing on {listed(missing)}; {advice}")
+        return NotFound(
+            f"table '{name}' is missing on {listed(missing)}", advice=advice, table=name
+        )
     odd = [index for index, stamp in enumerate(stamps) if stamp != stamps[0]]
     return Conflict(
         f"table '{name}' on {listed(odd)} is not the one on shard 0, as when one is restored from "
-        "an older backup; load it again with replace=True, or drop it"
+        "an older backup",
+        advice="load it again with replace=True, or drop it",
+        table=name,
     )
 
 

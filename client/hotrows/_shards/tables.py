@@ -44,7 +44,7 @@ async def create(
     if lacking and not is_gone(parts):
         # To make empty rows in the place of lost ones would hide the loss.
         if not (is_unwritten(parts) and request.exist_ok):
-            raise Conflict(str(disagreement(name, parts)))
+            raise Conflict(str(disagreement(name, parts)), table=name)
         leader = next(member for member in members if member not in lacking)
     # One shard decides between clients that race, and checks the settings against what is there.
     try:

@@ -23,6 +23,7 @@ from hotrows_server._reshard.targets import (
     require_unused,
     write_receipts,
 )
+from hotrows_server._reshard.write_ids import NamedIds
 from hotrows_server._store import Store
 from hotrows_server._store.directory import RESHARD_SCRATCH, Directory, Lease
 from hotrows_server._store.entry import Entry
@@ -31,6 +32,7 @@ from hotrows_server._store.keeper import Storage
 from hotrows_server._store.manifest import Manifest, Saved
 from hotrows_server._store.place import Place
 from hotrows_server._store.table_files import write_table
+from hotrows_server._store.whole_files import write_ids
 
 Say = Callable[[str], None]
 
@@ -46,7 +48,7 @@ class _Moving:
     steps: set[int] = dataclasses.field(default_factory=set)
 
 
-def _read(source: Directory, tables: list[_Moving]) -> int:
+def _read(source: Directory, tables: list[_Moving], ids: NamedIds) -> int:
     """Return its version."""
     engine = open_engine("cpu")
     with contextlib.closing(Store(engine, Storage(source), manifest_of(source).shard)) as store:
@@ -64,10 +66,13 @@ def _read(source: Directory, tables: list[_Moving]) -> int:
                 move(table, store.entry(table.name))
             elif before := store.catalog.manifest.previous[table.name]:
                 move(table, store.catalog.restore(table.name, before))
+        ids.add_shard(engine.save_ledger(engine.version)[0])
         return int(engine.version)
 
 
-def _write(lease: Lease, place: Place, tables: list[_Moving], model: Manifest) -> Manifest:
+def _write(
+    lease: Lease, place: Place, tables: list[_Moving], ids: NamedIds, model: Manifest
+) -> Manifest:
     engine = open_engine("cpu")
     engine.shard = place.index, place.count
     live, previous = {}, dict(model.previous)
@@ -88,8 +93,10 @@ def _write(lease: Lease, place: Place, tables: list[_Moving], model: Manifest) -
         model.version,
         live,
         snapshot_time=time.time(),
+        write_ids=write_ids(lease, ids.saved()),
         releases=model.releases,
         previous=previous,
+        replaced_tables=model.replaced_tables,
         shard=place if place.count > 1 else None,
     )
 
@@ -130,23 +137,24 @@ def _new_name(old: Place | None, asked: str | None) -> str:
 
 def _copy(sources: list[Directory], targets: list[Directory], cluster: str, say: Say) -> Outcome:
     model, versions = manifest_of(sources[0]), []
-    tables = _listing(model, targets)
+    tables, ids = _listing(model, targets), NamedIds()
     for source in sources:
         say(f"reading {source}")
-        versions.append(_read(source, tables))
+        versions.append(_read(source, tables, ids))
     for table in tables:
         if len(table.steps) > 1:
             say(
                 f"warning: the shards have taken from {min(table.steps):,} to {max(table.steps):,} "
                 f"steps of table '{table.name}', as after a write that only some applied"
             )
-    model = dataclasses.replace(model, version=max(versions))
+    replaced = {name for source in sources for name in manifest_of(source).replaced_tables}
+    model = dataclasses.replace(model, version=max(versions), replaced_tables=sorted(replaced))
     with contextlib.ExitStack() as leases:
         manifests = []
         for index, target in enumerate(targets):
             say(f"writing {target}")
             lease = leases.enter_context(Lease(target))
-            manifests.append(_write(lease, Place(index, len(targets), cluster), tables, model))
+            manifests.append(_write(lease, Place(index, len(targets), cluster), tables, ids, model))
         for target, manifest in zip(targets, manifests, strict=True):
             target.commit(manifest)
     rows = {each.name: [spill.count for spill in each.spills] for each in tables if each.live}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -14,9 +14,15 @@ from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image
 from hotrows_server._store.place import Place
 
-FORMAT = 1
+FORMAT = 2
 # The server removes no file whose name is not like these.
-FILE_NAME = re.compile(r"([0-9]{12})(\.log|\.ids|-[A-Za-z0-9_.-]+\.(?:safetensors|onnx))")
+FILE_NAME = re.compile(
+    r"([0-9]{12})(\.log|\.discard-from-[0-9]+|\.ids|-[A-Za-z0-9_.-]+\.(?:safetensors|onnx))"
+)
+
+
+def file_number(name: str) -> int:
+    return int(FILE_NAME.split(name)[1])
 
 
 class NewerFormat(ValueError):
@@ -44,10 +50,11 @@ class Saved:
     version: int
     contents: File | Image | None  # None if it is as it was created. An Image is on no disk.
     stamp: int = 0
+    made_at: int = 0  # The version at which it was created, loaded or restored by a rollback.
 
     @classmethod
     def of(cls, entry: Entry, version: int, contents: File | Image | None) -> Self:
-        return cls(entry.settings, version, contents, entry.table.stamp)
+        return cls(entry.settings, version, contents, entry.table.stamp, entry.table.made_at)
 
     @cached_property  # Every change lists all tables again.
     def json(self) -> dict[str, Any]:
@@ -56,6 +63,7 @@ class Saved:
         fields = {
             "settings": settings_to_json(self.settings),
             "version": self.version,
+            "made_at": self.made_at,
             "file": file,
         }
         return fields | ({"stamp": self.stamp} if self.stamp else {})
@@ -64,7 +72,9 @@ class Saved:
     def from_json(cls, fields: Any) -> Self:
         file = fields["file"] and File.from_json(fields["file"])
         settings = settings_from_json(fields["settings"])
-        return cls(settings, fields["version"], file, fields.get("stamp", 0))
+        return cls(
+            settings, fields["version"], file, fields.get("stamp", 0), fields.get("made_at", 0)
+        )
 
 
 @dataclass(frozen=True)
@@ -134,11 +144,15 @@ class Manifest:
     snapshot_time: float = 0.0
     write_ids: File | None = None
     forgotten_age: float | None = None
+    forgotten_named_age: float | None = None
     releases: tuple[Release, ...] = ()  # The newest first.
     # What rolling the newest back restores: None for a table that it added.
     previous: Mapping[str, Saved | None] = field(default_factory=dict)
     models: Mapping[str, SavedModel] = field(default_factory=dict)
     previous_models: Mapping[str, SavedModel | None] = field(default_factory=dict)
+    # The newest release's tables and models whose names have since been given to others.
+    replaced_tables: Sequence[str] = ()
+    replaced_models: Sequence[str] = ()
     # These three are on a shard's disk alone.
     shard: Place | None = None
     staged: Mapping[str, Staged] = field(default_factory=dict)  # By id, in decimal.
@@ -175,8 +189,8 @@ class Manifest:
         return b'%b, "checksum": %d}\n' % (body, _native.crc32c(body))
 
     @classmethod
-    def decode(cls, data: bytes) -> Self:
-        """Raises ValueError."""
+    def decode(cls, data: bytes) -> tuple[Self, int]:
+        """Return the manifest and its format, or raise ValueError."""
         try:
             fields = json.loads(data)
             if (version := fields.pop("format")) > FORMAT:
@@ -194,6 +208,6 @@ class Manifest:
             if "shard" in fields:
                 fields["shard"] = Place(**fields["shard"])
                 fields["switched"] = tuple(map(Switched._make, fields["switched"]))
-            return cls(**fields)
+            return cls(**fields), version
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"it is no manifest of hotrows: {error!r:.80}") from None

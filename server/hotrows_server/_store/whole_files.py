@@ -1,6 +1,7 @@
 """Files that are written and read in one go, under one checksum."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hotrows_server._native import crc32c
 from hotrows_server._store.directory import Directory, Lease
@@ -15,6 +16,13 @@ def write_model(lease: Lease, name: str, onnx: bytes) -> File:
         with directory.creating(file) as fd:
             checksum, size = write_at(fd, 0, np.frombuffer(onnx, np.uint8))
     return File(file, size, {"onnx": checksum})
+
+
+def write_ids(lease: Lease, records: NDArray[np.uint8]) -> File:
+    directory, file = lease.directory, lease.name(".ids")
+    with directory.doing("save the ids of writes"), directory.creating(file) as fd:
+        checksum, size = write_at(fd, 0, records)
+    return File(file, size, {"ids": checksum})
 
 
 def read_whole(directory: Directory, file: File) -> bytes:

@@ -175,3 +175,24 @@ def test_the_number_of_tables_is_bounded(local, monkeypatch):
         local.create_table(f"t{i}", dim=1, num_rows=1)
     with pytest.raises(hotrows.InvalidRequest, match="4 tables, the limit"):
         local.create_table("more", dim=1, num_rows=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gradients"),
+    [
+        ({"optimizer": hotrows.SGD(lr=1), "dtype": "float16"}, [1e5]),
+        ({"optimizer": hotrows.SGD(lr=1e-9)}, [3e38, 3e38, -3e38]),  # Only a partial sum overflows.
+        ({"optimizer": hotrows.SGD(lr=1e-9)}, [3e38, 3e38, -3e38] + [0] * 99),
+        ({"optimizer": hotrows.Adagrad()}, [1e20]),
+        ({"optimizer": hotrows.RowwiseAdagrad()}, [1e20]),
+        ({"optimizer": hotrows.Adam(eps=0)}, [1e20]),
+    ],
+    ids=["row", "sum", "long sum", "adagrad", "rowwise", "adam"],
+)
+def test_a_step_that_saturates_is_counted(server, remote, settings, gradients):
+    table = remote.create_table("T", dim=2, num_rows=2, **settings)
+    table.update([0, 1], [[0, 1e4], [0, 0]])
+    assert metric(server, "hotrows_saturated_steps_total", table="T") == 0
+    table.update([1] * len(gradients), [[0, gradient] for gradient in gradients])
+    table.update([0], [[1, 1]])
+    assert metric(server, "hotrows_saturated_steps_total", table="T") == 1

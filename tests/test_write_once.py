@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import hotrows
+import hotrows_server
 from examples.local_server import LocalServer
-from hotrows import SGD, Conflict, InvalidRequest, OutcomeUnknown, Put, Update
+from hotrows import SGD, Conflict, InvalidRequest, Lookup, OutcomeUnknown, Pool, Put, Update
+from hotrows._write_ids import new_write_id
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
+from hotrows_server._native import MOST_WRITE_IDS
 from proxy import LossyProxy
 from support import connect, engine_of, make, metric, until
 
@@ -116,6 +119,133 @@ def test_a_callers_own_id(db):
     assert (table[0].tolist(), table.info().steps) == ([0, 1], 2)
 
 
+def test_a_named_write_is_repeated_only_by_the_same_ops_order_and_values(db):
+    table, name = make(db), fresh_id()
+    make(db, name="U")
+
+    def ops(ids=(0, 1), rows=((100, 1), (2, 3)), lr=None, lengths=(1, 1), weights=(1, 1), **pool):
+        bags = Pool("U", [0, 1], lengths=lengths, weights=weights, **pool)
+        return [Put("T", ids, rows), bags.backward(np.ones((2, 2)), lr=lr)]
+
+    version = db.write(ops(), write_id=name)
+    for other in (
+        ops(rows=((200, 1), (2, 3))),
+        ops(ids=(1, 0)),
+        ops()[::-1],
+        ops(lr=0.5),
+        ops(lengths=(2, 0)),
+        ops(weights=(1, 2)),
+        ops(padding_id=1),
+        ops(missing="skip"),
+    ):
+        with pytest.raises(Conflict, match=f"at version {version}, with other ops") as caught:
+            db.write(other, write_id=name)
+        assert (caught.value.reason, caught.value.version) == ("WRITE_ID_REUSED", version)
+    same = ops(ids=np.int32([0, 1]), rows=np.float16([[100, 1], [2, 3]]))
+    assert db.write(same, write_id=name) == version == db.read([Lookup("T", [])])[0].version
+    assert table[0].tolist() == [100, 1]
+
+
+def test_every_value_of_a_large_named_write_counts(local):
+    local.create_table("T", dim=64)
+    ids, rows = np.arange(1000), np.ones((1000, 64), np.float16)
+    version = local.write([Put("T", ids, rows)], write_id="large")
+    assert local.write([Put("T", ids, rows.astype(np.float32))], write_id="large") == version
+    for at in np.random.default_rng(0).integers(rows.size, size=30):
+        changed = rows.copy()
+        changed.flat[at] = 2
+        with pytest.raises(Conflict):
+            local.write([Put("T", ids, changed)], write_id="large")
+
+
+def test_a_named_write_is_not_acknowledged_for_a_table_that_never_had_it(db):
+    for remake in (
+        lambda: (db.drop_table("T"), db.create_table("T", dim=2, num_rows=4)),
+        lambda: db.load("T", np.zeros((4, 2)), replace=True),
+    ):
+        table, name = db.create_table("T", dim=2, num_rows=4, exist_ok=True), fresh_id()
+        version = db.write([Put("T", [0], [[5, 5]])], write_id=name)
+        remake()
+        with pytest.raises(Conflict, match="has since been replaced or made again") as caught:
+            db.write([Put("T", [0], [[5, 5]])], write_id=name)
+        assert caught.value.version == version and table[0].tolist() == [0, 0]
+
+
+def test_a_restart_keeps_what_named_ids_are_compared_by(tmp_path):
+    put = [Put("T", [0], [[5, 5]])]
+    with hotrows_server.open(tmp_path, device="cpu") as db:
+        make(db)
+        db.write(put, write_id="to the old table")
+        db.drop_table("T")
+        make(db)
+        version = db.write(put, write_id="to the new table")
+    with hotrows_server.open(tmp_path, device="cpu") as db:
+        assert db.write(put, write_id="to the new table") == version
+        for ops, name in (
+            (put, "to the old table"),
+            ([Put("T", [0], [[5, 6]])], "to the new table"),
+        ):
+            with pytest.raises(Conflict):
+                db.write(ops, write_id=name)
+
+
+def test_a_named_id_outlasts_the_time_of_generated_ones():
+    with (
+        LocalServer("--device", "cpu", "--write-id-seconds", "0.1") as server,
+        hotrows.connect(server.address) as db,
+    ):
+        table = make(db, optimizer=SGD(lr=0.5))
+        version = db.write(STEP, write_id="named")
+        time.sleep(0.5)
+        assert db.write(STEP, write_id="named") == version
+        assert table[0].tolist() == [0.5, 1.5]
+
+
+def with_full_ledger(db, kind):
+    """Give an engine as many ids of a kind as it keeps, of versions from 1, and one forgotten."""
+    records = np.zeros((MOST_WRITE_IDS, 4), np.uint64)
+    records[:, 0] = records[:, 1] = np.arange(1, MOST_WRITE_IDS + 1)
+    records[:, 3] = {"generated": 1, "named": 2}[kind] << 30
+    engine_of(db).restore_ledger(7, records.view(np.uint8).ravel(), [0.0, 0.0])
+
+
+def test_each_kind_of_id_has_a_count_of_its_own(local):
+    with_full_ledger(local, "generated")
+    version = local.write([], write_id="named")
+    for _ in range(3):
+        local.write([], write_id=new_write_id())
+    saved = engine_of(local).save_ledger(2**62)[0].view(np.uint64).reshape(-1, 4)
+    assert np.bincount((saved[:, 3] >> 30 & 3).astype(int)).tolist() == [0, MOST_WRITE_IDS, 1]
+    assert local.write([], write_id="named") == version
+
+
+def test_a_retry_applies_after_a_restart_of_hours(local):
+    with_full_ledger(local, "generated")  # As on a busy server, which has just forgotten one.
+
+    def retry(age, version):
+        fields = {"epoch": 7, "age": age, "version": version}
+        request = pb.WriteRequest(write_id=new_write_id(), retry=fields)
+        return engine_of(local).write(request.SerializeToString(), 10, False)
+
+    assert retry(age=23 * 3600, version=1000) == 1
+    for age, version in ((25 * 3600, 1000), (3600, 0), (3600, 1)):
+        with pytest.raises(OutcomeUnknown) as caught:
+            retry(age, version)
+        assert caught.value.reason == "WRITE_FORGOTTEN"
+
+
+def test_the_sdk_marks_its_own_ids_and_says_which_version_it_had_seen(server, remote, kind):
+    make(remote)
+    with LossyProxy(server.address) as proxy:
+        db = connect(kind, proxy.address)
+        version = db.write(STEP)
+        proxy.fates = ["request"]
+        db.write(STEP)
+        db.close()
+    assert all(write.write_id.startswith("hotrows-auto-") for write in proxy.writes)
+    assert proxy.writes[-1].retry.version == version
+
+
 @pytest.mark.parametrize("write_id", ["", "é" * 65, 7, b"a", "\ud800"], ids=lambda v: ascii(v)[:9])
 def test_a_bad_id(local, write_id):
     with pytest.raises(InvalidRequest, match="write_id"):
@@ -149,7 +279,7 @@ def test_any_grpc_client_can_retry(server, remote):
         retry = pb.WriteRequest(ops=[op], write_id=name, retry={"epoch": epoch, "age": 1})
         assert stub.Write(retry) == stub.Write(retry)
         for fields, code in (
-            ({"write_id": "new", "retry": {"epoch": epoch, "age": 601}}, "UNKNOWN"),
+            ({"write_id": "hotrows-auto-1", "retry": {"epoch": epoch, "age": 86_401}}, "UNKNOWN"),
             ({"write_id": "new", "retry": {"epoch": epoch, "age": np.nan}}, "INVALID_ARGUMENT"),
             ({"write_id": "new", "retry": {"age": 1}}, "INVALID_ARGUMENT"),
             ({"retry": {"epoch": epoch}}, "INVALID_ARGUMENT"),

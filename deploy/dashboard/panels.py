@@ -250,6 +250,13 @@ MISSES: Line = [
         },
         empty="No reads of a host table",
     ),
+    graph(
+        "Saturated steps",
+        "Optimizer steps in which a number overflowed, as when training diverges.",
+        "ops",
+        {"{{table}}": rate("hotrows_saturated_steps_total", "table")},
+        empty="No tables",
+    ),
 ]
 
 MEMORY: list[Line] = [

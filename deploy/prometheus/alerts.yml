@@ -118,6 +118,16 @@ groups:
           summary: "{{ $labels.table }} lacks {{ $value | humanizePercentage }} of the keys read."
           action: Check whether callers changed how they make keys, or the table's writer stopped.
 
+      # increase() misses the steps that come before a table's first scrape.
+      - alert: HotrowsStepsSaturate
+        expr: |
+          increase(hotrows_saturated_steps_total[15m]) > 0
+          or hotrows_saturated_steps_total > 0 unless hotrows_saturated_steps_total offset 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "An optimizer step overflowed in table {{ $labels.table }}."
+          action: Training may have diverged. Lower the learning rate, or check the gradients' scale.
+
       - alert: HotrowsGpuTelemetryLost
         expr: hotrows_gpu_telemetry_up == 0
         for: 2m

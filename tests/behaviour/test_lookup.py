@@ -159,3 +159,29 @@ def test_r4_rows_past_two_to_the_31_elements(db):
     table.update([last], np.ones((1, 128)), lr=1)
     assert (table.lookup([last], dtype="float16").rows == 2).all()
     assert not table[[0, last - 1]].any()
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", -100_000), ("bfloat16", 3.4e38)])
+def test_a_row_beyond_the_dtype_asked_for_is_refused(db, case, dtype, value):
+    if case[1] == "int8" and dtype == "bfloat16":
+        value, dtype = 100_000, "float16"  # An int8 table holds nothing that bfloat16 cannot.
+    table = make(db, [[1, 2], [3, 4], [5, value], [value, 8]])
+    message = (
+        f"key '?.*3'? at position 2 has a value, in column 0, that is out of range for {dtype}"
+    )
+    with pytest.raises(InvalidRequest, match=message) as caught:
+        table.lookup([0, 1, 3, 2], dtype=dtype)
+    error = caught.value
+    assert (error.reason, error.table, error.position) == ("VALUE_OUT_OF_RANGE", "T", 2)
+    assert table.lookup([1], dtype=dtype).rows.tolist() == [[3, 4]]
+
+
+@pytest.mark.only("dense")
+def test_other_rows_that_float16_cannot_hold_are_refused(db):
+    make(db, [[65_504, -65_504]], name="largest")
+    assert db.table("largest").lookup([0], dtype="float16").rows.tolist() == [[65_504, -65_504]]
+    wide = make(db, [[65_536, 0]], dtype="bfloat16")
+    initial = db.create_table("initial", dim=2, init=hotrows.Uniform(1e5, 2e5))
+    for table in (wide, initial):
+        with pytest.raises(InvalidRequest, match="key 0 at position 0 .* range for float16"):
+            table.lookup([0], dtype="float16")

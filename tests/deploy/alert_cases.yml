@@ -421,6 +421,32 @@ tests:
               summary: The log is 3 times the size at which a snapshot is due.
               action: Snapshots fail, or cannot keep up. The server's log says why, or how long they take.
 
+  - name: A step saturates in an old table, and later one does before a new table's first scrape
+    interval: 1m
+    input_series:
+      - series: hotrows_saturated_steps_total{instance="a",table="old"}
+        values: 0x19 1x80
+      - series: hotrows_saturated_steps_total{instance="a",table="new"}
+        values: _x60 1x40
+    alert_rule_test:
+      - {alertname: HotrowsStepsSaturate, eval_time: 10m}
+      - alertname: HotrowsStepsSaturate
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {instance: a, table: old, severity: warning}
+            exp_annotations:
+              summary: An optimizer step overflowed in table old.
+              action: Training may have diverged. Lower the learning rate, or check the gradients' scale.
+      - {alertname: HotrowsStepsSaturate, eval_time: 45m}
+      - alertname: HotrowsStepsSaturate
+        eval_time: 62m
+        exp_alerts:
+          - exp_labels: {instance: a, table: new, severity: warning}
+            exp_annotations:
+              summary: An optimizer step overflowed in table new.
+              action: Training may have diverged. Lower the learning rate, or check the gradients' scale.
+      - {alertname: HotrowsStepsSaturate, eval_time: 90m}
+
   - name: One disk error, and after each of two restarts another before the first scrape
     interval: 1m
     input_series:

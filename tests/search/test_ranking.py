@@ -178,11 +178,18 @@ def test_queries_of_any_magnitude(local, dtype, scale):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_scores_that_overflow_saturate(local, dtype):
-    most, big = np.finfo(np.float32).max, 2.0**100
-    table = make(local, np.eye(8)[[0] * 4] * [[-big], [big], [0], [2 * big]], dtype=dtype)
-    query = np.eye(8)[0] * big
-    hits = table.search(query, k=4)
-    assert (hits.keys.tolist(), hits.scores.tolist()) == ([[1, 3, 2, 0]], [[most, most, 0, -most]])
-    hits = table.search(query, k=4, metric="l2")
-    assert (hits.keys.tolist(), hits.scores.tolist()) == ([[1, 0, 2, 3]], [[0, most, most, most]])
+def test_a_score_that_overflows_is_refused(local, dtype):
+    big = 2.0**100
+    rows = np.eye(8)[[0] * 40] * np.arange(40)[:, None]
+    rows[33] = [-big, -big, big, big, big, 0, 0, 0]
+    table = make(local, rows, dtype=dtype)
+    # Under the first query it is the best row, though its sum overflows downwards at first.
+    for query, metric in ((np.full(8, big), "dot"), (-rows[33], "dot"), (np.ones(8), "cosine")):
+        with pytest.raises(hotrows.InvalidRequest, match="key 33 for query 0 overflows") as caught:
+            table.search(query, k=1, metric=metric)
+        assert caught.value.reason == "VALUE_OUT_OF_RANGE"
+        assert table.search(query, k=1, metric=metric, exclude=[33]).counts.tolist() == [1]
+    # A distance that overflows is sure to be the worst, so it matters only if it is returned.
+    assert 33 not in table.search(np.ones(8), k=39, metric="l2").keys
+    with pytest.raises(hotrows.InvalidRequest, match="key 33 for query 0 overflows"):
+        table.search(np.ones(8), k=40, metric="l2")

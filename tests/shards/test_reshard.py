@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
-from shard_support import command, everything, keys_for
+from shard_support import alone, command, everything, keys_for
 
 import hotrows
 import hotrows_server
@@ -206,3 +206,29 @@ def test_a_shards_files_are_not_taken_for_whole_tables(root, local):
         local.load("t", next((root / "3/1").glob("*-dense.safetensors")))
     with pytest.raises(Conflict, match="holds shard 1/3, not whole tables"):
         hotrows_server.open(root / "3/1", device="cpu")
+
+
+def test_a_named_write_applies_once_across_reshards(tmp_path):
+    step = [hotrows.Update("T", np.arange(6), np.ones((6, 1)))]
+    other = [hotrows.Update("T", np.arange(6), np.eye(6)[:, :1])]
+    with hotrows_server.open(tmp_path / "whole", device="cpu") as db:
+        db.create_table("T", dim=1, num_rows=6, optimizer=hotrows.SGD(lr=1))
+        first = db.write(step, write_id="before")
+    copy([tmp_path / "whole"], folders(tmp_path, 2))
+    with (
+        LocalShards(2, "--device", "cpu", data=tmp_path / "2") as shards,
+        hotrows.connect(shards.address) as db,
+    ):
+        assert db.write(step, write_id="before") == (first, first)
+        with pytest.raises(Conflict) as caught:
+            db.write(other, write_id="before")
+        assert caught.value.version == (first, first)
+        second, _ = db.write(step, write_id="between")
+        with alone(shards.servers[1].address) as one:
+            one.write([hotrows.Update("T", [1], [[0]])], write_id="on one shard")
+    copy(folders(tmp_path, 2), [tmp_path / "joined"])
+    with hotrows_server.open(tmp_path / "joined", device="cpu") as db:
+        assert [db.write(step, write_id=name) for name in ("before", "between")] == [first, second]
+        with pytest.raises(hotrows.OutcomeUnknown, match="used before a reshard"):
+            db.write(step, write_id="on one shard")
+        assert db.table("T")[np.arange(6)].tolist() == [[-2]] * 6

@@ -83,6 +83,26 @@ def test_its_write_ids(old):
     assert version_of(old) == 13
 
 
+def test_its_write_ids_compare_as_they_did(old, tmp_path, device):
+    """Format 1 did not compare values, whether the id is in its file of ids or in its log."""
+    saved = [Update("keyed", [-1], [[9, 9]])]
+    logged = [
+        Update("dense", [0], [[9, 9]]),
+        Put("int8", [2], [[9] * 3]),
+        Delete("string", ["gone"]),
+    ]
+    old.snapshot()
+    with hotrows_server.open(copy_of(tmp_path / "old"), device=device) as upgraded:
+        for db in (old, upgraded):
+            assert (db.write(saved, write_id="saved"), db.write(logged, write_id="logged")) == (
+                4,
+                12,
+            )
+            with pytest.raises(Conflict) as caught:
+                db.write([Update("keyed", [5], [[3, -3]])], write_id="saved")
+            assert (caught.value.version, version_of(db)) == (4, 13)
+
+
 def test_its_release_can_be_rolled_back(old):
     (release,) = old.releases()
     assert (release.name, release.version, release.tables) == ("winter", 11, ("items",))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from hotrows import SGD, Conflict, InvalidRequest, KeyNotFound, Pool, Put, Uniform, Update
+from hotrows import SGD, InvalidRequest, KeyNotFound, Pool, Uniform
 from support import contents, same_bits
 
 ODD_KEYS = ["", " ", "a", "a\0", "A", "ice cap", "a\nb", "é", "e\u0301", "🙂", "1", "x" * 1024]
@@ -37,7 +37,7 @@ def test_a_large_table_comes_back_sorted(db):
     assert list(contents(table).items()) == sorted((key, [n]) for n, key in enumerate(keys))
 
 
-def test_a_key_is_its_xxh3_hash(db):
+def test_a_string_has_the_initial_row_of_its_xxh3_hash(db):
     init = Uniform(0, 1, seed=1)
     words = db.create_table("words", dim=4, key_type="string", init=init)
     numbers = db.create_table("numbers", dim=4, init=init)
@@ -78,19 +78,3 @@ def test_padding_is_of_the_tables_key_type(db):
 def test_an_absent_key_is_quoted(db):
     with pytest.raises(KeyNotFound, match=r"key 'a\\x0ab' at position 0 is absent"):
         db.create_table("t", dim=1, key_type="string")["a\nb"]
-
-
-def test_a_collision_refuses_the_write(db):
-    first, second = "user-0001825", "z=??O89P"  # The hash of 8 bytes can be run backwards.
-    assert xxhash.xxh3_64_digest(first.encode()) == xxhash.xxh3_64_digest(second.encode())
-    table = db.create_table("t", dim=1, key_type="string")
-    with pytest.raises(Conflict, match="same 64-bit hash"):
-        table.put(["other", first, second], [[1], [2], [3]])
-    assert contents(table) == {}
-    table.put([second], [[3]])
-    for op in (Put("t", ["other", first], [[1], [2]]), Update("t", [first], [[1]])):
-        with pytest.raises(Conflict, match="same 64-bit hash"):
-            db.write([op])
-    with pytest.raises(Conflict, match="same 64-bit hash"):
-        table.delete([first])
-    assert contents(table) == {second: [3]}

@@ -198,7 +198,7 @@ def serve(
             min=0,
             max=86_400,
             callback=_a_number,
-            help="How long the id of a write is remembered, so that a retry applies once.",
+            help="How long the SDK's own write ids are remembered, so that a retry applies once.",
         ),
     ] = WRITE_ID_SECONDS,
     drain_seconds: Annotated[

@@ -143,3 +143,55 @@ def test_a_long_chain_and_a_wide_one():
 def test_mistakes_are_named(wrong, message):
     with pytest.raises(InvalidRequest, match=message):
         wrong(Tensor([1.0, 2], device="cpu"))
+
+
+def assert_refused_as_changed(loss, *tensors):
+    with pytest.raises(InvalidRequest, match="changed in place"):
+        loss.backward()
+    assert all(tensor.grad is None for tensor in tensors)
+
+
+CHANGES = {
+    "a step": lambda a: a.__isub__(1),
+    "a fill": lambda a: a.fill(7),
+    "a view": lambda a: a.T[0].__setitem__(1, 9),
+    "another array of the same memory": lambda a: dense.from_dlpack(a).fill(7),
+    "another library": lambda a: torch.from_dlpack(a).fill_(7),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_backward_refuses_an_array_that_was_changed_in_place(put, change):
+    for used in (operator.mul, operator.matmul, operator.truediv, lambda w, x: w.maximum(x)):
+        w, bias, x = Tensor(put([[1.0, 2], [3, 4]])), Tensor(put(1.0)), put([[5.0, 6], [7, 8]])
+        loss = used(w, x).sum() + bias
+        CHANGES[change](x)
+        assert_refused_as_changed(loss, w, bias)
+
+
+def test_backward_refuses_a_changed_parameter_result_or_mask(put):
+    w, mask = Tensor(put([1.0, 2])), put([True, False])
+    result = w.exp()
+    losses = (w * w).sum(), w.max(), result.sum(), dense.where(mask, w, 0).sum()
+    w.data -= 1
+    result.data[0] = 0
+    mask ^= True
+    for loss in losses:
+        assert_refused_as_changed(loss, w)
+
+
+def test_backward_refuses_borrowed_memory_that_its_owner_changed():
+    w, owner = Tensor([1.0, 2], device="cpu"), np.float32([3, 4])
+    loss = (w * dense.from_dlpack(owner)).sum()
+    owner[0] = 0
+    assert_refused_as_changed(loss, w)
+
+
+def test_changes_to_what_backward_does_not_read_leave_its_gradient_right(put):
+    w, batches = Tensor(put([1.0, 2])), put([[3.0, 4], [5, 6]])
+    rows, start = np.array([0, 0]), np.array(1)
+    loss = (w * batches[0]).sum() + (w + batches[1]).sum() + w[rows].sum() + w[start:].sum()
+    batches[1], rows[:], start[...] = 0, 1, 0
+    w.data -= 1
+    loss.backward()
+    assert w.grad.tolist() == [3 + 1 + 2, 4 + 1 + 1]

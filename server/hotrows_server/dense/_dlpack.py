@@ -8,6 +8,7 @@ from hotrows import InvalidRequest
 from hotrows._dtypes import DENSE_CODES
 from hotrows_server import _native
 from hotrows_server.dense._backends import Backend, backend_of
+from hotrows_server.dense._saved import before_write
 from hotrows_server.dense._view import View
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def lend(
         x = x._on(backend_of("cpu"))
     elif copy or must_copy:
         x = x.copy()
+    before_write(x._view[0])
     x = x._strided(x.shape, tuple(map(abs, x._view[4])))
     if x._backend.gpu is not None and stream != _NO_STREAM:
         x._backend.kernels.lead(stream or DEFAULT_STREAM)

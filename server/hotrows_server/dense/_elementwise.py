@@ -20,6 +20,7 @@ from hotrows_server.dense._operands import (
     operand,
     operand_view,
 )
+from hotrows_server.dense._saved import before_write
 from hotrows_server.dense._view import View
 
 if TYPE_CHECKING:
@@ -157,7 +158,9 @@ def _source(to: Array, value: Any) -> View:
 
 
 def assign(to: Array, value: Any) -> None:
-    run(MapOp.copy, to, _source(to, value))
+    source = _source(to, value)
+    before_write(to._view[0])
+    run(MapOp.copy, to, source)
 
 
 def in_place(op: MapOp, x: Array, other: Any) -> Array:
@@ -166,4 +169,6 @@ def in_place(op: MapOp, x: Array, other: Any) -> Array:
     if _beyond_float16(x, other):
         assign(x, binary(op, x, other))
         return x
-    return run(op, x, x._view, _source(x, other))
+    source = _source(x, other)
+    before_write(x._view[0])
+    return run(op, x, x._view, source)

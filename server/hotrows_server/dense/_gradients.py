@@ -1,4 +1,8 @@
-"""The derivative of each elementwise op and reduction."""
+"""The derivative of each elementwise op and reduction.
+
+A rule takes the gradient `g` of a result, and by name only the arrays whose values it reads. Those
+must not change before the backward pass.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,20 +14,22 @@ from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._operands import converted
 
+Rule = Callable[..., Array]
+
 # From the gradient g of y = op(x).
-UNARY: dict[MapOp, Callable[[Array, Array, Array], Array]] = {
-    MapOp.negative: lambda g, x, y: -g,
-    MapOp.absolute: lambda g, x, y: select(x > 0, g, select(x < 0, -g, 0)),
-    MapOp.relu: lambda g, x, y: select(y <= 0, 0, g),
-    MapOp.sqrt: lambda g, x, y: g / (2 * y),
-    MapOp.exp: lambda g, x, y: g * y,
-    MapOp.log: lambda g, x, y: g / x,
-    MapOp.tanh: lambda g, x, y: g * (1 - y * y),
-    MapOp.sigmoid: lambda g, x, y: g * y * (1 - y),
+UNARY: dict[MapOp, Rule] = {
+    MapOp.negative: lambda g: -g,
+    MapOp.absolute: lambda g, x: select(x > 0, g, select(x < 0, -g, 0)),
+    MapOp.relu: lambda g, y: select(y <= 0, 0, g),
+    MapOp.sqrt: lambda g, y: g / (2 * y),
+    MapOp.exp: lambda g, y: g * y,
+    MapOp.log: lambda g, x: g / x,
+    MapOp.tanh: lambda g, y: g * (1 - y * y),
+    MapOp.sigmoid: lambda g, y: g * y * (1 - y),
 }
 
 
-def _of_base(g: Array, a: Array, b: Any, y: Array) -> Array:
+def _of_base(g: Array, a: Array, b: Any) -> Array:
     if isinstance(b, Array):
         return select(b == 0, 0, g * b * a ** (b - 1))
     return g * 0 if b == 0 else g * b * a ** (b - 1)
@@ -41,33 +47,42 @@ def _unless(loses: Array, g: Array, a: Any, b: Any) -> Array:
 
 
 # From the gradient g of y = op(a, b), those of a and of b. The other of the two may be a number.
-BINARY: dict[MapOp, tuple[Callable[[Array, Any, Any, Array], Array], ...]] = {
-    MapOp.add: (lambda g, a, b, y: g, lambda g, a, b, y: g),
-    MapOp.subtract: (lambda g, a, b, y: g, lambda g, a, b, y: -g),
-    MapOp.multiply: (lambda g, a, b, y: g * b, lambda g, a, b, y: g * a),
-    MapOp.divide: (lambda g, a, b, y: g / b, lambda g, a, b, y: -g * (y / b)),
+BINARY: dict[MapOp, tuple[Rule, Rule]] = {
+    MapOp.add: (lambda g: g, lambda g: g),
+    MapOp.subtract: (lambda g: g, lambda g: -g),
+    MapOp.multiply: (lambda g, b: g * b, lambda g, a: g * a),
+    MapOp.divide: (lambda g, b: g / b, lambda g, b, y: -g * (y / b)),
     MapOp.power: (_of_base, _of_exponent),
     MapOp.maximum: (
-        lambda g, a, b, y: _unless(a < b, g, a, b),
-        lambda g, a, b, y: _unless(b < a, g, a, b),
+        lambda g, a, b: _unless(a < b, g, a, b),
+        lambda g, a, b: _unless(b < a, g, a, b),
     ),
     MapOp.minimum: (
-        lambda g, a, b, y: _unless(a > b, g, a, b),
-        lambda g, a, b, y: _unless(b > a, g, a, b),
+        lambda g, a, b: _unless(a > b, g, a, b),
+        lambda g, a, b: _unless(b > a, g, a, b),
     ),
 }
 
 
-def of_reduction(op: ReduceOp, g: Array, x: Array, y: Array, axes: Shape) -> Array:
-    """`g` and `y` have kept their axes. Counts are float32, since 16 bits cannot hold them."""
-    if op == ReduceOp.sum:
-        return g.broadcast_to(x.shape)
-    if op == ReduceOp.mean:
-        share = converted(g, FLOAT32) / max(math.prod(x.shape[axis] for axis in axes), 1)
-        return converted(share, g.dtype).broadcast_to(x.shape)
+def _of_mean(g: Array, shape: Shape, axes: Shape) -> Array:
+    share = converted(g, FLOAT32) / max(math.prod(shape[axis] for axis in axes), 1)
+    return converted(share, g.dtype).broadcast_to(shape)
+
+
+def _of_extreme(g: Array, x: Array, y: Array, axes: Shape) -> Array:
     hits = (x == y) | (x != x)
     share = converted(g, FLOAT32) / hits.sum(axes, keepdims=True).astype(FLOAT32)
     return select(hits, converted(share, g.dtype), 0)
+
+
+# From the gradient g of y = op(x, axes), where x has `shape`, and g and y have kept their axes.
+# Counts are float32, since 16 bits cannot hold them.
+REDUCTIONS: dict[ReduceOp, Rule] = {
+    ReduceOp.sum: lambda g, shape: g.broadcast_to(shape),
+    ReduceOp.mean: _of_mean,
+    ReduceOp.max: _of_extreme,
+    ReduceOp.min: _of_extreme,
+}
 
 
 def unbroadcast(g: Array, shape: Shape) -> Array:

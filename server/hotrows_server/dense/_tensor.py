@@ -1,7 +1,7 @@
 """Arrays that remember how they were made, for reverse-mode gradients."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,40 @@ from hotrows._dtypes import dense_dtype
 from hotrows_server.dense import _elementwise, _gradients, _layout, _operands, _rows
 from hotrows_server.dense._array import Array, array, select
 from hotrows_server.dense._codes import MapOp, ReduceOp
+from hotrows_server.dense._gradients import Rule
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators
+from hotrows_server.dense._saved import SavedArray
 
-# A tensor that another was made from, and how its gradient follows from the other's.
-_Source = tuple["Tensor", Callable[[Array], Array]]
+
+class _Source:
+    """A tensor that another was made from, and how its gradient follows from the other's."""
+
+    def __init__(self, tensor: "Tensor", rule: Rule, offered: dict[str, Any]) -> None:
+        self.tensor, self._shape, self._rule = tensor, tensor.shape, rule
+        names = rule.__code__.co_varnames[1 : rule.__code__.co_argcount]
+        self._arguments = [offered[name] for name in names]
+        self._saved = [SavedArray(each) for each in self._arguments if isinstance(each, Array)]
+
+    def check_unchanged(self) -> None:
+        changed = [each.array.shape for each in self._saved if each.has_changed()]
+        if changed or self.tensor.shape != self._shape:
+            raise InvalidRequest(
+                f"backward needs an array of shape {changed[0] if changed else self._shape} that "
+                "has been changed in place since it was used",
+                advice="change it after backward, or change a copy()",
+            )
+
+    def gradient(self, g: Array) -> Array:
+        part = _gradients.unbroadcast(self._rule(g, *self._arguments), self._shape)
+        return part._on(self.tensor.data._backend)
 
 
 class Tensor(Operators):
     """An array with a gradient. It has an array's ops, and other operands are constants.
 
-    `backward` adds to the `grad` of each tensor that was made here rather than by an op. It reads
-    the `data` of all that went into its result, so change those only afterwards.
+    `backward` adds to the `grad` of each tensor that was made here rather than by an op. It
+    refuses to run if an array that it needs has been changed since the op that used it.
     """
 
     __slots__ = ("_data", "_sources", "grad", "requires_grad")
@@ -80,14 +102,14 @@ class Tensor(Operators):
         """Yield each tensor after all that were made from it. A long chain needs no deep stack."""
         users, pending = {id(self): 0}, [self]
         while pending:
-            for source, _ in pending.pop()._sources:
+            for source in (each.tensor for each in pending.pop()._sources):
                 if id(source) not in users:
                     pending.append(source)
                 users[id(source)] = users.get(id(source), 0) + 1
         pending = [self]
         while pending:
             yield (tensor := pending.pop())
-            for source, _ in tensor._sources:
+            for source in (each.tensor for each in tensor._sources):
                 users[id(source)] -= 1
                 if not users[id(source)]:
                     pending.append(source)
@@ -103,19 +125,23 @@ class Tensor(Operators):
         seed = _operands.operand(self.data, np.ones(self.shape) if grad is None else grad)
         if seed.shape != self.shape:
             raise InvalidRequest(f"the gradient must have shape {self.shape}, not {seed.shape}")
+        tensors = list(self._later_first())
+        for tensor in tensors:  # First, so that a refusal leaves every gradient as it was.
+            for source in tensor._sources:
+                source.check_unchanged()
         grads = {id(self): seed}
-        for tensor in self._later_first():
+        for tensor in tensors:
             g = grads.pop(id(tensor))
             if not tensor._sources:
                 tensor.grad = g.copy() if tensor.grad is None else tensor.grad + g
-            for source, derive in tensor._sources:
-                part = _gradients.unbroadcast(derive(g), source.shape)._on(source.data._backend)
-                grads[id(source)] = grads[id(source)] + part if id(source) in grads else part
+            for source in tensor._sources:
+                key, part = id(source.tensor), source.gradient(g)
+                grads[key] = grads[key] + part if key in grads else part
 
     def _unary(self, op: MapOp) -> "Tensor":
         x = self.data
         y = x._unary(op)
-        return _made(y, (self, lambda g: _gradients.UNARY[op](g, x, y)))
+        return _made(y, (self, _gradients.UNARY[op]), x=x, y=y)
 
     def _binary(self, op: MapOp, other: Any, reflected: bool) -> Any:
         first, second = (other, self) if reflected else (self, other)
@@ -124,12 +150,12 @@ class Tensor(Operators):
         if op not in _gradients.BINARY:
             return y  # A mask, which has no gradient.
         of_a, of_b = _gradients.BINARY[op]
-        return _made(y, (first, lambda g: of_a(g, a, b, y)), (second, lambda g: of_b(g, a, b, y)))
+        return _made(y, (first, of_a), (second, of_b), a=a, b=b, y=y)
 
     def _reduce(self, op: ReduceOp, axis: Axes, keepdims: bool) -> "Tensor":
         x, axes = self.data, _layout.axes(axis, self.ndim)
         y = x._reduce(op, axes, True)
-        kept = _made(y, (self, lambda g: _gradients.of_reduction(op, g, x, y, axes)))
+        kept = _made(y, (self, _gradients.REDUCTIONS[op]), x=x, y=y, shape=x.shape, axes=axes)
         return (
             kept
             if keepdims
@@ -176,11 +202,15 @@ class Tensor(Operators):
     def __getitem__(self, key: Any) -> "Tensor":
         if _rows.lists_rows(key):
             return self.take(key, axis=0)
+        # This is worked out now, since the key may hold arrays that change later.
+        offset, shape, strides = _layout.sliced(
+            self.shape, _layout.compact_strides(self.shape), key
+        )
 
         def scatter(g: Array) -> Array:
             whole = g._empty(self.shape, g.dtype)
             whole.fill(0)
-            whole[key] = g
+            whole._strided(shape, strides, offset)[...] = g
             return whole
 
         return _made(self.data[key], (self, scatter))
@@ -195,10 +225,15 @@ class Tensor(Operators):
         return _made(y, (self, lambda g: _rows.sum_taken(g, rows, along, self.shape)))
 
 
-def _made(data: Array, *sources: tuple[Any, Callable[[Array], Array]]) -> Tensor:
+def _made(data: Array, *sources: tuple[Any, Rule], **offered: Any) -> Tensor:
+    """Each source's rule is given those of the `offered` values that its parameters name."""
     tensor = Tensor(data, requires_grad=False)
     if _operands.is_float(data):
-        tensor._sources = [s for s in sources if isinstance(s[0], Tensor) and s[0].requires_grad]
+        tensor._sources = [
+            _Source(source, rule, offered)
+            for source, rule in sources
+            if isinstance(source, Tensor) and source.requires_grad
+        ]
         tensor.requires_grad = bool(tensor._sources)
     return tensor
 
@@ -208,7 +243,12 @@ def where(mask: Array, yes: Any, no: Any) -> Any:
     if not isinstance(yes, Tensor) and not isinstance(no, Tensor):
         return select(mask, yes, no)
     chosen = select(mask, *(each.data if isinstance(each, Tensor) else each for each in (yes, no)))
-    return _made(chosen, (yes, lambda g: select(mask, g, 0)), (no, lambda g: select(mask, 0, g)))
+    return _made(
+        chosen,
+        (yes, lambda g, mask: select(mask, g, 0)),
+        (no, lambda g, mask: select(mask, 0, g)),
+        mask=mask,
+    )
 
 
 def _alike(*given: Any) -> list[Any]:
@@ -230,16 +270,16 @@ def _product(first: Any, second: Any) -> Tensor:
     def turned(m: Array) -> Array:
         return m.permute(*range(m.ndim - 2), -1, -2)
 
-    def of_a(g: Array) -> Array:
+    def of_a(g: Array, columns: Array) -> Array:
         return _gradients.unbroadcast(g.reshape(shape) @ turned(columns), rows.shape).reshape(
             a.shape
         )
 
-    def of_b(g: Array) -> Array:
+    def of_b(g: Array, rows: Array) -> Array:
         if columns.ndim == 2:  # One product, rather than one for each of a batch and their sum.
             tall = math.prod(shape[:-1])
             flat = rows.reshape(tall, rows.shape[-1]).T @ g.reshape(tall, shape[-1])
             return flat.reshape(b.shape)
         return turned(rows) @ g.reshape(shape)
 
-    return _made(y, (first, of_a), (second, of_b))
+    return _made(y, (first, of_a), (second, of_b), rows=rows, columns=columns)

@@ -1,0 +1,50 @@
+"""Detects changes to the arrays that a backward pass will read.
+
+An array is copied just before its buffer could change, and is compared with that copy later. A
+count of writes would miss those of other libraries, and would refuse harmless ones to other parts
+of the buffer.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet, WeakValueDictionary
+
+if TYPE_CHECKING:
+    from hotrows_server.dense._array import Array
+
+# The saved arrays that have no copy yet, by the id of their buffer, which they keep alive.
+_uncopied: WeakValueDictionary[int, WeakSet[SavedArray]] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class SavedArray:
+    """An array that must keep its values for as long as this object lives."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self._original: Array | None = None
+        buffer = array._view[0]
+        if buffer.shared:  # Another library may write to it at any time.
+            self._original = array.copy()
+            return
+        with _lock:
+            self._group = _uncopied.setdefault(id(buffer), WeakSet())
+            self._group.add(self)
+
+    def has_changed(self) -> bool:
+        now, original = self.array, self._original
+        if original is None or not now.size:
+            return False
+        both_nan = (now != now) & (original != original)
+        return not ((now == original) | both_nan).min()
+
+
+def before_write(buffer: Any) -> None:
+    """Call this before a buffer is written to, or is lent to another library."""
+    if id(buffer) in _uncopied:
+        with _lock:
+            for saved in _uncopied.get(id(buffer), ()):
+                saved._original = saved.array.copy()
+            _uncopied.pop(id(buffer), None)

@@ -19,6 +19,8 @@ from hotrows_server.dense._array import Array, adopt, empty
 from hotrows_server.dense._backends import Backend, open_backend
 from hotrows_server.dense._backends.dry_run import DryDevice, Limits
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
+from hotrows_server.dense._checks import prefixed
+from hotrows_server.dense._onnx.overflow import run_checked
 
 # An op cannot be stopped once it has started, so these keep each to a few seconds on a small
 # device: values read and written, and multiply-adds.
@@ -78,7 +80,7 @@ class Computer:
     def check(
         self, operator: pb.Operator, inputs: Sequence[Any], reads: Reads | None, deadline: float
     ) -> Work:
-        """Run the op on arrays that have no memory, to learn all that could refuse it."""
+        """Run the op on arrays that have no memory, to learn whether its shapes are refused."""
         op, attributes = _onnx.find(operator.name), _attributes(operator)
         op.check(inputs, attributes)
         inputs = [
@@ -95,7 +97,7 @@ class Computer:
                 elif each is not None and at not in op.on_host:
                     each = empty(dry, each.shape, each.dtype)
             except InvalidRequest as error:
-                raise InvalidRequest(f"{op.name}: with input {at}, {error}") from None
+                raise prefixed(f"{op.name}: with input {at}, ", error) from None
             stand_ins.append(each)
         size = self.check_reply(op.name, op.run(stand_ins, attributes))
         return Work(op, attributes, inputs, reads, deadline, size)
@@ -111,7 +113,7 @@ class Computer:
             for at, each in enumerate(given)
         ]
         # An op whose inputs are all on the host may leave its result there.
-        outputs = [each._on(backend) for each in work.op.run(inputs, work.attributes)]
+        outputs = [each._on(backend) for each in run_checked(work.op, inputs, work.attributes)]
         # The caller's own memory is not to come back as a result, nor a view of a larger array.
         return version, tuple(each.copy() if _borrows(each) else each.compact() for each in outputs)
 

@@ -5,7 +5,6 @@ import onnx
 import onnx.parser
 import onnxruntime
 
-from hotrows import InvalidRequest
 from hotrows_server._models.network import Network
 from hotrows_server.dense._array import upload
 from hotrows_server.dense._backends import Backend, backend_of
@@ -31,10 +30,12 @@ def evaluate(loaded, placed, backend, inputs):
         else upload(backend, np.asarray(values))
         for name, values in inputs.items()
     }
-    outputs, checks = placed.evaluate(given)
-    for flag, message in checks:
-        if flag:
-            raise InvalidRequest(message)
+    outputs, checks, sums = placed.evaluate(given)
+    if not np.isfinite(sums.numpy()).all():
+        placed.check_overflow(given)
+    for failed, error in checks:
+        if failed:
+            raise error
     return [each.numpy() for each in outputs]
 
 

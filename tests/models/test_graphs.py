@@ -309,7 +309,7 @@ def test_values_are_dropped_after_their_last_use_and_weights_cost_a_dry_run_noth
     text = f"(float[N, 1024] v0) => (float[N, 1024] v20) {{ {steps} }}"
     placed = network(model(text, w=np.ones((256, 1024), np.float32))).place(backend_of("cpu"))
     dry = Backend("dry", DryDevice(Limits(3 << 20, 1 << 30, 0)))
-    outputs, _ = placed.on(dry).evaluate({"v0": empty(dry, (256, 1024), W.dtype)})
+    outputs, *_ = placed.on(dry).evaluate({"v0": empty(dry, (256, 1024), W.dtype)})
     assert dry.kernels.held == outputs[0].nbytes
 
 

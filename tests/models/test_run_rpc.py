@@ -5,7 +5,7 @@ import pickle
 import grpc
 import numpy as np
 import pytest
-from run_support import DOUBLER, SCORER
+from run_support import DOUBLER, SCORER, parsed
 
 import hotrows
 from hotrows.v1 import hotrows_pb2 as pb
@@ -75,3 +75,16 @@ def test_runs_share_a_stream_with_reads_and_a_refusal_is_counted_once(request, d
         assert np.frombuffer(replies[number].run_model.outputs[0].data, "f").tolist() == [6, 8]
     assert [replies[n].error.name for n in (2, 3, 4)] == ["NotFound", "InvalidRequest", ""]
     assert metric(server, "hotrows_errors_total", error="NotFound") == before + 1
+
+
+def test_ints_of_0_and_1_suit_an_input_of_bool(server, remote):
+    remote.load_model("m", parsed("(bool[n] x) => (bool[n] y) { y = Not(x) }"))
+
+    def request(*ints):
+        return pb.RunModelRequest(model="m", inputs={"x": {"array": {"ints": ints}}})
+
+    with grpc.insecure_channel(server.address) as channel:
+        run = HotrowsStub(channel).RunModel
+        assert run(request(0, 1), timeout=30).outputs[0].data == bytes([1, 0])
+        with pytest.raises(grpc.RpcError, match="takes bool, which cannot hold 2"):
+            run(request(0, 2), timeout=30)

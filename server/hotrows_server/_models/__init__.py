@@ -1,6 +1,7 @@
 """ONNX models that run beside the tables. The SDK's `load_model` is the way in."""
 
 from hotrows_server._models.model import Model
-from hotrows_server._models.runner import Runner, Slow
+from hotrows_server._models.program import Slow
+from hotrows_server._models.runner import Runner
 
 __all__ = ["Model", "Runner", "Slow"]

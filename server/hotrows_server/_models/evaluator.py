@@ -1,4 +1,8 @@
-"""Runs a graph on a backend, without ever waiting for it."""
+"""Runs a graph on a backend.
+
+An evaluation never waits for the device, so it can be recorded. It finds out only whether a 16-bit
+result is infinite or NaN. If one is, a slower second pass tells whether that is an overflow.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -7,26 +11,38 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows_server._models.graph import Graph, Node, blaming
-from hotrows_server._models.graph_ops import MEASURES
-from hotrows_server._models.host import Budget, TooCostly, send, stand_in
+from hotrows._dtypes import FLOAT32
+from hotrows._errors import brief
+from hotrows_server._models.graph import Graph, Node, Port, blaming
+from hotrows_server._models.graph_ops import LINEAR, MEASURES
+from hotrows_server._models.host import Budget, TooCostly, send, stand_in, unbroadcast
 from hotrows_server._models.placement import Placement
 from hotrows_server.dense import _windows
-from hotrows_server.dense._array import Array
+from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.dry_run import DryDevice
+from hotrows_server.dense._checks import Check, deferred_checks, prefixed
+from hotrows_server.dense._codes import ReduceOp
 from hotrows_server.dense._layout import Shape
-from hotrows_server.dense._onnx.table import Unseen
+from hotrows_server.dense._onnx.overflow import may_overflow, refuse_overflow, run_checked
 
 # The host's work, in values, and its bytes, for one set of shapes: for what must be done there,
 # and for what is done there only to save a run some kernels.
 _REQUIRED, _OPTIONAL = (1 << 26, 64 << 20), (1 << 23, 4 << 20)
+# If a value that these ops use is infinite or NaN, then so is one of their results.
+_KEEP_INFINITIES = frozenset(
+    {"Add", "Sub", "Mul", "Sum", "MatMul", "Gemm", "Conv", LINEAR.name}
+    | {"LayerNormalization", "RMSNormalization"}
+)
+
+Inputs = Mapping[str, Array | NDArray[Any]]
 
 
 class Evaluation(NamedTuple):
     outputs: list[Array]
-    # Each is one bool, which is true if the run must be refused with that message.
-    checks: list[tuple[Array, str]]
+    checks: list[Check]
+    # The float32 sums of 16-bit results. If one is not finite, call `Placed.check_overflow`.
+    sums: Array
 
 
 def filter_order(backend: Backend, weights: Array | NDArray[Any]) -> Shape:
@@ -36,13 +52,51 @@ def filter_order(backend: Backend, weights: Array | NDArray[Any]) -> Shape:
     return (0, *order[2:], 1) if last else order
 
 
+def _summed_values(graph: Graph) -> set[int]:
+    """Return the values that may overflow, but for those where a later sum would show it."""
+    readers = graph.readers()
+
+    def shows_overflow(reader: Node | None) -> bool:
+        if reader is None or reader.op.name not in _KEEP_INFINITIES:
+            return False
+        return may_overflow(reader.op.name, graph.dtypes[reader.outputs[0]])
+
+    return {
+        value
+        for node in graph.nodes
+        for value in node.outputs
+        if may_overflow(node.op.name, graph.dtypes[value])
+        and not all(map(shows_overflow, readers[value]))
+    }
+
+
 class _Run:
+    """One pass over a graph, which waits for the device to make each check as it comes."""
+
     def __init__(self, backend: Backend, placement: Placement, weights: dict[int, Array]) -> None:
         self._backend, self._placement, self._weights = backend, placement, weights
         self._required, self._optional = Budget(*_REQUIRED), Budget(*_OPTIONAL)
         self.host: dict[int, NDArray[Any]] = {}
         self.device = dict(weights)
-        self.checks: list[tuple[Array, str]] = []
+
+    def _check_input(self, converted: Array, given: Array) -> None:
+        refuse_overflow(converted, given)
+
+    def _run_op(self, node: Node, inputs: list[Any]) -> tuple[Array, ...]:
+        return run_checked(node.op, inputs, node.attributes)
+
+    def set_input(self, value: int, port: Port, given: Array | NDArray[Any]) -> None:
+        if not isinstance(given, Array):
+            self.host[value] = given
+        elif given.dtype == port.dtype:
+            self.device[value] = given
+        else:
+            distinct = unbroadcast(given)
+            converted = distinct.astype(port.dtype)
+            if may_overflow("Cast", port.dtype):
+                with blaming(f"input {brief(port.name)}"):
+                    self._check_input(converted, distinct)
+            self.device[value] = converted.broadcast_to(given.shape)
 
     def on_device(self, value: int) -> Array:
         if value not in self.device:
@@ -67,7 +121,6 @@ class _Run:
         return None
 
     def _device_step(self, node: Node) -> tuple[Array, ...]:
-        checks: list[tuple[Array, str]] = []
         inputs: list[Any] = []
         for at, value in enumerate(node.inputs):
             if value is None:
@@ -78,20 +131,56 @@ class _Run:
                 self._required.spend(self.host[value].size)
                 inputs.append(self.host[value])
             else:
-                inputs.append(Unseen(self.device[value], checks))
+                inputs.append(self.device[value])
         if node.op.name == "Conv" and node.inputs[1] in self._weights:
             x, weights = inputs[:2]
             if x.ndim == weights.ndim:  # Or the convolution would lay the weights out as x is.
                 inputs[0] = _windows.laid_out(x, filter_order(self._backend, weights))
-        outputs = node.op.run(inputs, node.attributes)
-        self.checks += [(flag, f"{node.label}, {node.op.name}: {why}") for flag, why in checks]
-        return outputs
+        return self._run_op(node, inputs)
 
     def step(self, node: Node) -> None:
         if (results := self._host_step(node)) is not None:
             self.host.update(zip(node.outputs, results, strict=False))
         else:
             self.device.update(zip(node.outputs, self._device_step(node), strict=False))
+
+
+class _DeferredRun(_Run):
+    """A pass that never waits. It leaves checks and sums for its caller to read afterwards."""
+
+    def __init__(
+        self, graph: Graph, backend: Backend, placement: Placement, weights: dict[int, Array]
+    ) -> None:
+        super().__init__(backend, placement, weights)
+        self.checks: list[Check] = []
+        self._summed = _summed_values(graph)
+        narrow_inputs = sum(may_overflow("Cast", port.dtype) for port in graph.inputs.values())
+        self._sums = empty(backend, (len(self._summed) + narrow_inputs,), FLOAT32)
+        self._count = 0
+
+    @property
+    def sums(self) -> Array:
+        return self._sums[: self._count]
+
+    def _add_sum(self, x: Array) -> None:
+        """A sum takes one kernel, and is finite only if every value is."""
+        if x.size:
+            total = self._sums[self._count].reshape((1,) * x.ndim)
+            self._backend.kernels.reduce(ReduceOp.sum, total._view, x._view)
+            self._count += 1
+
+    def _check_input(self, converted: Array, given: Array) -> None:
+        self._add_sum(converted)
+
+    def _run_op(self, node: Node, inputs: list[Any]) -> tuple[Array, ...]:
+        with deferred_checks() as checks:
+            outputs = node.op.run(inputs, node.attributes)
+        prefix = f"{node.label}, {node.op.name}: "
+        self.checks += [Check(failed, prefixed(prefix, error)) for failed, error in checks]
+        for value, output in zip(node.outputs, outputs, strict=False):
+            if value in self._summed:
+                self._add_sum(output)
+        return outputs
 
 
 class Placed:
@@ -114,20 +203,23 @@ class Placed:
         }
         return Placed(self._graph, self._placement, backend, weights)
 
-    def evaluate(
-        self, inputs: Mapping[str, Array | NDArray[Any]], on_empty: Callable[[], None] | None = None
-    ) -> Evaluation:
-        """The inputs have their declared dtypes. Those that decide shapes are NumPy's.
+    def evaluate(self, inputs: Inputs, on_empty: Callable[[], None] | None = None) -> Evaluation:
+        """Inputs that decide shapes are NumPy's. Only floats may differ from the declared dtype.
 
         `on_empty` is called for each result that has no values.
         """
-        graph, run = self._graph, _Run(self._backend, self._placement, self._weights)
+        run = _DeferredRun(self._graph, self._backend, self._placement, self._weights)
+        return Evaluation(self._walk(run, inputs, on_empty), run.checks, run.sums)
+
+    def check_overflow(self, inputs: Inputs) -> None:
+        """Run the graph again, a node at a time, and refuse the first value that overflows."""
+        self._walk(_Run(self._backend, self._placement, self._weights), inputs, None)
+
+    def _walk(self, run: _Run, inputs: Inputs, on_empty: Callable[[], None] | None) -> list[Array]:
+        graph = self._graph
         run.host.update((value, graph.constants[value]) for value in self._placement.on_host)
         for value, port in graph.inputs.items():
-            if isinstance(given := inputs[port.name], Array):
-                run.device[value] = given
-            else:
-                run.host[value] = given
+            run.set_input(value, port, inputs[port.name])
         last_uses = {value: node for node in graph.nodes for value in (*node.reads, *node.outputs)}
         kept = {value for value, _ in graph.outputs}
         for node in graph.nodes:
@@ -145,4 +237,4 @@ class Placed:
                 if last_uses[value] is node and value not in kept:
                     run.host.pop(value, None)
                     run.device.pop(value, None)
-        return Evaluation([run.on_device(value) for value, _ in graph.outputs], run.checks)
+        return [run.on_device(value) for value, _ in graph.outputs]

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT_DTYPES, FLOATS
-from hotrows._errors import brief
+from hotrows._dtypes import FLOAT32, FLOAT_DTYPES, FLOATS, largest
+from hotrows._errors import Reason, brief
 from hotrows_server._models.graph import Port
 from hotrows_server._read_rows import Results, stacked_shape
+from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._layout import Shape
+from hotrows_server.dense._ranges import inexact_integers, overflowing_values
 
 _MOST_NAMED = 20
 
@@ -57,8 +59,7 @@ def _feed(port: Port, source: Any, results: Results) -> Feed:
             shape = (1, *shape)  # A single id's row.
     else:
         shape, dtype = source.shape, source.dtype
-    floats = port.dtype in FLOAT_DTYPES
-    suits = floats or dtype.kind == port.dtype.kind or (dtype.kind, port.dtype.kind) == ("b", "i")
+    suits = port.dtype in FLOAT_DTYPES or dtype not in FLOAT_DTYPES
     # An empty list has no type of its own.
     if not suits and (0 not in shape or isinstance(source, int | range)):
         raise InvalidRequest(f"it takes {port.dtype}, not {dtype}")
@@ -122,7 +123,7 @@ def fit(ports: Sequence[Port], given: Mapping[str, Any], results: Results) -> li
         try:
             feeds.append(_feed(port, given[port.name], results))
         except InvalidRequest as error:
-            raise InvalidRequest(f"input {brief(port.name)}: {error}") from None
+            raise prefixed(f"input {brief(port.name)}: ", error) from None
     feeds = _broadcast(feeds)
     for feed in feeds:
         _check_shape(feed)
@@ -139,15 +140,17 @@ def fit(ports: Sequence[Port], given: Mapping[str, Any], results: Results) -> li
 
 
 def check_fits(name: str, values: Any, dtype: np.dtype[Any]) -> None:
-    """Refuse values that would wrap, or become infinite, in an input's narrower dtype."""
-    if not values.size or values.dtype == dtype or values.dtype.kind == "b":
-        return
-    if dtype.kind == "i":
-        most = np.iinfo(dtype).max
-        beyond = values[(values > most) | (values < -most - 1)]
-    elif dtype == np.float16:
-        beyond = values[(abs(values) >= 65520) & (abs(values) < np.inf)]
+    """Refuse integers that an input's dtype would change, and floats that would overflow it."""
+    if values.dtype.kind == "i":
+        beyond = inexact_integers(values, dtype)
+    elif values.dtype.kind != "b" and dtype in FLOAT_DTYPES - {FLOAT32, values.dtype}:
+        beyond = overflowing_values(values, dtype)
+        if dtype != np.float16:  # A float32 mask's lowest value may round to minus infinity.
+            beyond = beyond[beyond != -largest(FLOAT32)]
     else:
         return
     if beyond.size:
-        raise InvalidRequest(f"input {brief(name)} takes {dtype}, which cannot hold {beyond[0]}")
+        raise InvalidRequest(
+            f"input {brief(name)} takes {dtype}, which cannot hold {beyond[0]}",
+            reason=Reason.VALUE_OUT_OF_RANGE,
+        )

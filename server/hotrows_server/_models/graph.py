@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
+from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._onnx import Op
 
 
@@ -42,7 +43,7 @@ def blaming(label: str) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        raise InvalidRequest(f"{label}, {error}") from None
+        raise prefixed(f"{label}, ", error) from None
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Runs ops on the host, for constants and shapes, within a budget that a model cannot overrun."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import Backend, backend_of
 from hotrows_server.dense._backends.dry_run import DryDevice, Limits
 from hotrows_server.dense._layout import Shape, compact_strides
+from hotrows_server.dense._onnx.overflow import run_checked
 
 _MULTIPLY_ADDS_PER_VALUE = 16
 
@@ -62,8 +63,13 @@ def send(backend: Backend, values: NDArray[Any]) -> Array:
     return sent if once.shape == values.shape else sent.broadcast_to(values.shape)
 
 
+def unbroadcast(x: Array) -> Array:
+    """As `distinct`, for an array on a backend."""
+    return x._slice(_once(x.strides))
+
+
 def _fetch(x: Array) -> NDArray[Any]:
-    once = x._slice(_once(x.strides)).numpy()
+    once = unbroadcast(x).numpy()
     return once if once.shape == x.shape else np.broadcast_to(once, x.shape)
 
 
@@ -80,18 +86,19 @@ class Budget:
         self._room -= room
 
     def run(self, node: Node, inputs: Sequence[NDArray[Any] | None]) -> list[NDArray[Any]]:
-        def run_on(place: Any) -> tuple[Array, ...]:
-            given = [
+        def operands(place: Callable[[NDArray[Any]], Array]) -> list[Any]:
+            return [
                 each if each is None or at in node.op.on_host else place(each)
                 for at, each in enumerate(inputs)
             ]
-            return node.op.run(given, node.attributes)
 
         self.spend(sum(each.size for each in inputs if each is not None))
         meter = _Meter(Limits(self._room, self._work, self._work * _MULTIPLY_ADDS_PER_VALUE))
         dry, cpu = Backend("dry", meter), backend_of("cpu")
-        outputs = run_on(lambda each: stand_in(dry, each.shape, each.dtype))
+        outputs = node.op.run(
+            operands(lambda each: stand_in(dry, each.shape, each.dtype)), node.attributes
+        )
         self.spend(meter.work, sum(each.nbytes for each in outputs))
         if outputs[0]._backend is dry:
-            outputs = run_on(lambda each: send(cpu, each))
+            outputs = run_checked(node.op, operands(lambda each: send(cpu, each)), node.attributes)
         return [_fetch(each) for each in outputs]

@@ -6,7 +6,8 @@ import numpy as np
 
 from hotrows import InvalidRequest
 from hotrows._dtypes import FLOATS, float_code
-from hotrows_server._models import optimiser, placement, precision
+from hotrows._errors import Reason
+from hotrows_server._models import discards, masks, optimiser, placement, precision
 from hotrows_server._models.evaluator import Placed, filter_order
 from hotrows_server._models.graph import Port
 from hotrows_server._models.host import distinct, send, stand_in
@@ -14,6 +15,7 @@ from hotrows_server._models.outlines import Outlines
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.dry_run import DryDevice, Limits
+from hotrows_server.dense._checks import prefixed
 
 _TRIAL_LIMITS = Limits(1 << 30, 1 << 62, 1 << 62)
 _TRIAL_EXTENTS = (2, 1, 840)
@@ -40,10 +42,12 @@ class Network:
         graph.prune()
         # Before and after: one has the file's own ops, and the other knows more constants.
         misfit = Outlines(graph).misfit
+        discards.check_only_kept_values(graph)
         optimiser.optimise(graph)
         misfit = misfit or Outlines(graph).misfit
         if narrow is not None:
             precision.narrow(graph, narrow, placement.place(graph).static)
+        masks.widen_masking(graph)
         self._placement = placement.place(graph)
         self.inputs: tuple[Port, ...] = tuple(graph.inputs.values())
         self.outputs: tuple[Port, ...] = tuple(port for _, port in graph.outputs)
@@ -57,7 +61,7 @@ class Network:
         )
         self._try_out(misfit)
 
-    def _refusal(self, extent: int) -> str | None:
+    def _refusal(self, extent: int) -> InvalidRequest | None:
         """Return why a run fails if each dynamic axis has this extent."""
         dry = Backend("dry", device := _Trial(_TRIAL_LIMITS))
         constants = self._graph.constants
@@ -79,9 +83,12 @@ class Network:
         except InvalidRequest as error:
             if device.too_large:
                 return None
-            # A slice that is empty at every size tried fails alike at all, yet may not at others.
             varies = any(not isinstance(n, int) for port in self.inputs for n in port.shape or ())
-            return f"at size {extent}, {error}" if empties and varies else str(error)
+            # An empty slice or a bad value fails alike at every size tried, yet may not at others.
+            bad_value = error.reason in (Reason.DIVISION_BY_ZERO, Reason.VALUE_OUT_OF_RANGE)
+            if varies and (empties or bad_value):
+                return prefixed(f"at size {extent}, ", error)
+            return error
         return None
 
     def _try_out(self, misfit: str | None) -> None:
@@ -93,8 +100,8 @@ class Network:
             first, *others = _TRIAL_EXTENTS
             if (why := self._refusal(first)) is None:
                 return
-            if all(self._refusal(each) == why for each in others):
-                raise InvalidRequest(why)
+            if all(str(self._refusal(each)) == str(why) for each in others):
+                raise why
         if misfit:
             raise InvalidRequest(misfit)
 

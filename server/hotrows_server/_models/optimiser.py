@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hotrows import InvalidRequest
 from hotrows._dtypes import FLOAT32, FLOAT_DTYPES
+from hotrows._errors import Reason
 from hotrows_server._models import gelu
 from hotrows_server._models.graph import Graph, Node, blaming
 from hotrows_server._models.graph_ops import (
@@ -34,8 +36,24 @@ def _changes_nothing(graph: Graph, node: Node) -> bool:
     return node.op.name == "Identity"
 
 
+def _folded(graph: Graph, node: Node, budget: Budget) -> list[NDArray[Any]] | None:
+    """Return the results of a node that reads only constants, or None to leave it in the graph."""
+    inputs: list[Any] = [graph.known(each) for each in node.inputs]
+    try:
+        with blaming(node.label):
+            if measure := MEASURES.get(node.op.name):
+                return [measure(inputs[0].shape, **node.attributes)]
+            return budget.run(node, inputs)
+    except TooCostly:  # A run's own limits will apply to it.
+        return None
+    except InvalidRequest as error:
+        floats = graph.dtypes[node.outputs[0]] in FLOAT_DTYPES
+        if floats and error.reason == Reason.VALUE_OUT_OF_RANGE:
+            return None  # It overflows 16 bits, but may yet be moved to float32.
+        raise
+
+
 def _fold_constants(graph: Graph, budget: Budget) -> None:
-    """What would cost too much stays in the graph, where a run's own limits apply to it."""
     same: dict[Any, int] = {}
     kept = []
     for node in graph.nodes:
@@ -49,16 +67,12 @@ def _fold_constants(graph: Graph, budget: Budget) -> None:
         if _changes_nothing(graph, node):
             same[node.outputs[0]] = node.reads[0]
             continue
-        if all(each in graph.constants for each in node.reads):
-            inputs: list[Any] = [graph.known(each) for each in node.inputs]
-            with contextlib.suppress(TooCostly), blaming(node.label):
-                if measure := MEASURES.get(node.op.name):
-                    results = [measure(inputs[0].shape, **node.attributes)]
-                else:
-                    results = budget.run(node, inputs)
-                graph.constants.update(zip(node.outputs, results, strict=False))
-                continue
-        kept.append(node)
+        if all(each in graph.constants for each in node.reads) and (
+            results := _folded(graph, node, budget)
+        ):
+            graph.constants.update(zip(node.outputs, results, strict=False))
+        else:
+            kept.append(node)
     graph.nodes = kept
     graph.outputs = [(same.get(value, value), port) for value, port in graph.outputs]
 

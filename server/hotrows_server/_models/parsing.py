@@ -13,11 +13,12 @@ from onnx import TensorProto
 
 from hotrows import InvalidRequest
 from hotrows._dtypes import BOOL, FLOAT32, dense_dtype
-from hotrows._errors import brief
+from hotrows._errors import Reason, brief
 from hotrows._formats.onnx_file import check_size
 from hotrows_server._models.graph import blaming
 from hotrows_server.dense._layout import compact_strides
 from hotrows_server.dense._onnx.arithmetic import CAST_TO
+from hotrows_server.dense._ranges import overflowing_values
 
 _MAX_FIELDS = 1_000_000
 _MAX_LISTED_BYTES = 1 << 25  # Of packed integers, each of which may take eight times that parsed.
@@ -122,6 +123,16 @@ def dtype_of(code: int) -> np.dtype[Any]:
     return dense_dtype(CAST_TO[code])
 
 
+def _check_fits_float32(values: NDArray[Any]) -> None:
+    beyond = overflowing_values(values, FLOAT32)
+    # Masks and bounds use the extremes of float64 to mean infinity.
+    if (beyond := beyond[abs(beyond) != np.finfo(np.float64).max]).size:
+        raise InvalidRequest(
+            f"float64 is read as float32, which cannot hold {beyond[0]}",
+            reason=Reason.VALUE_OUT_OF_RANGE,
+        )
+
+
 def array_of(tensor: TensorProto, label: str) -> NDArray[Any]:
     """A constant in float64, as torch writes some Python numbers, is read as float32."""
     with blaming(f"tensor {label}"):
@@ -143,6 +154,8 @@ def array_of(tensor: TensorProto, label: str) -> NDArray[Any]:
             raise InvalidRequest(f"shape {shape} has {count:,} values, not {len(listed):,}")
         else:
             values = onnx.numpy_helper.to_array(tensor)
+        if double:
+            _check_fits_float32(values)
     if dtype == BOOL:  # The kernels count on 0 and 1.
         return np.asarray(values.view(np.uint8) != 0)
     with np.errstate(over="ignore"):

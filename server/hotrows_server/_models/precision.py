@@ -11,6 +11,7 @@ import numpy as np
 
 from hotrows import InvalidRequest
 from hotrows._dtypes import FLOAT32, FLOAT_DTYPES, largest
+from hotrows._errors import Reason
 from hotrows_server._models.graph import Graph, Node
 from hotrows_server._models.graph_ops import CAST_CODES, LINEAR_NAMES, MEASURES, output_dtypes
 from hotrows_server._models.host import distinct
@@ -93,7 +94,9 @@ class _Narrower:
             elif self._peak(value) > largest(dtype):
                 raise InvalidRequest(
                     f"{label}: the weight {graph.labels[value]} reaches {self._peak(value):g}, "
-                    f"which does not fit in {dtype}; load the model in a wider dtype"
+                    f"which does not fit in {dtype}",
+                    advice="load the model in a wider dtype",
+                    reason=Reason.VALUE_OUT_OF_RANGE,
                 )
             else:
                 with np.errstate(all="ignore"):

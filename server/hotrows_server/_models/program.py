@@ -19,9 +19,9 @@ from hotrows_server._read_rows import ReadRows, Results, addresses
 from hotrows_server.dense._array import Array, adopt, empty
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.dry_run import DryDevice
+from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._codes import MapOp
 from hotrows_server.dense._elementwise import run
-from hotrows_server.dense._operands import converted
 from hotrows_server.dense._view import View, as_numpy
 
 # Takes the bytes that a program needs on the device and on the host, and returns memory for both.
@@ -29,12 +29,18 @@ Memory = Callable[[int, int], tuple[Buffer, Buffer]]
 _LEAST_EARLY = 3  # Kernels that are worth a launch of their own.
 
 
+class Slow(Exception):
+    """The run was to be quick but would not be, and must be made again on another thread."""
+
+
 class _Trace(NamedTuple):
     rows: ReadRows
     arrays: dict[str, Array]  # For the caller's to be copied into.
+    inputs: dict[str, Any]  # As the model gets them.
     outputs: list[Array]
     flags: Array  # One for each refusal.
-    refusals: list[str]
+    refusals: list[InvalidRequest]
+    sums: Array  # See `Evaluation`.
 
 
 def _trace(model: Model, backend: Backend, feeds: Sequence[Feed], results: Results) -> _Trace:
@@ -54,28 +60,29 @@ def _trace(model: Model, backend: Backend, feeds: Sequence[Feed], results: Resul
     rows.finish()
     for port, _, shape in feeds:
         if port.name not in model.host_inputs:
-            inputs[port.name] = converted(inputs[port.name], port.dtype).broadcast_to(shape)
-    outputs, checks = model.placed.on(backend).evaluate(inputs)
+            inputs[port.name] = inputs[port.name].broadcast_to(shape)
+    outputs, checks, sums = model.placed.on(backend).evaluate(inputs)
     flags = empty(backend, (len(checks),), BOOL)
-    for at, (flag, _) in enumerate(checks):
-        flags[at] = flag.reshape(())
-    return _Trace(rows, arrays, [each.copy() for each in outputs], flags, [t for _, t in checks])
+    for at, check in enumerate(checks):
+        flags[at] = check.failed
+    copies = [each.copy() for each in outputs]
+    return _Trace(rows, arrays, inputs, copies, flags, [check.error for check in checks], sums)
 
 
 def _checked_feeds(
     model: Model, given: Mapping[str, Any], results: Results, computer: Computer
 ) -> Sequence[Feed]:
-    """Run the model on arrays that have no memory, to learn all that could refuse it."""
+    """Run the model on arrays that have no memory, to learn whether its shapes are refused."""
     refusals = []
     for feeds in fit(model.inputs, given, results):
         try:
             dry = _trace(model, Backend("dry", DryDevice(computer.limits)), feeds, results)
         except InvalidRequest as error:
-            refusals.append(f"with {describe(feeds)}: {error}")
+            refusals.append(prefixed(f"with {describe(feeds)}: ", error))
             continue
         computer.check_reply(f"with {describe(feeds)}", dry.outputs)
         return feeds
-    raise InvalidRequest(refusals[0])
+    raise refusals[0]
 
 
 class _Stage:
@@ -126,6 +133,14 @@ class Program:
         }
         outputs = [recording.wanted(each._view, on_host=not to_gpu) for each in trace.outputs]
         flags, self._refusals = recording.wanted(trace.flags._view, on_host=True), trace.refusals
+        sums = recording.wanted(trace.sums._view, on_host=True)
+        # A search for an overflow starts from the inputs, so their memory must not be reused.
+        kept = {
+            name: recording.wanted(each._view, on_host=False)
+            for name, each in trace.inputs.items()
+            if isinstance(each, Array) and trace.sums.size
+        }
+        host_inputs = {name: trace.inputs[name] for name in model.host_inputs}
         del trace  # Its memory, before more is asked for.
 
         self._buffers = buffers = memory(*recording.lay_out())
@@ -135,7 +150,9 @@ class Program:
             port.name: self._reachable(view)
             for port, view in zip(model.outputs, outputs, strict=True)
         }
-        self._flags = as_numpy(placed(flags, *buffers))
+        self._flags, self._sums = (as_numpy(placed(view, *buffers)) for view in (flags, sums))
+        self._placed = model.placed
+        self._inputs = host_inputs | {name: self._reachable(view) for name, view in kept.items()}
         # A GPU runs the kernels that need no rows while the rows are read.
         early = min((rows[0].first_call for rows in targets), default=0)
         early = early if early >= _LEAST_EARLY and backend.gpu is not None else 0
@@ -154,7 +171,9 @@ class Program:
         """By its last run. Pools of one shape may have any number of ids."""
         return self._last_seconds * max(reads.work() / self._last_work if reads else 1, 1)
 
-    def run(self, given: Mapping[str, Any], reads: Reads | None) -> tuple[dict[str, Any], int]:
+    def run(
+        self, given: Mapping[str, Any], reads: Reads | None, if_quick: bool
+    ) -> tuple[dict[str, Any], int]:
         """Return the outputs, and the version that was read."""
         kernels, began = self._backend.kernels, time.perf_counter()
         self._last_work = max(reads.work() if reads else 0, 1)
@@ -171,8 +190,13 @@ class Program:
             version = self._engine.version if reads is None else reads.run(self._addresses)
             self._late.launch()
             kernels.synchronize()
+            if self._sums.size and not np.isfinite(self._sums).all():
+                if if_quick:
+                    raise Slow
+                self._placed.check_overflow(self._inputs)
             if self._refusals and self._flags.any():
-                raise InvalidRequest(self._refusals[self._flags.argmax()])
+                # It is a copy, since an error that has been raised keeps its traceback.
+                raise self._refusals[self._flags.argmax()]._with()
             outputs = {name: each.copy() for name, each in self._outputs.items()}
             if self._to_gpu:
                 kernels.synchronize()  # The next run's reads do not wait for this stream.

@@ -102,9 +102,9 @@ def _find(scope: _Scope, name: str) -> int | None:
 
 
 class _Reader:
-    def __init__(self, functions: support.Functions) -> None:
+    def __init__(self, functions: support.Functions, opset: int | None) -> None:
         self.graph = Graph()
-        self._functions = functions
+        self._functions, self._model_opset = functions, opset
         self._nodes = self._edges = self._inlined = 0
 
     def _count(self, nodes: int, edges: int, inlined: int) -> None:
@@ -122,7 +122,12 @@ class _Reader:
                 )
 
     def read(
-        self, nodes: Iterable[NodeProto], scope: _Scope, given: _Attributes, depth: int
+        self,
+        nodes: Iterable[NodeProto],
+        scope: _Scope,
+        given: _Attributes,
+        depth: int,
+        opset: int | None,
     ) -> None:
         """`given` are the attributes of the function that the nodes are in."""
         for node in nodes:
@@ -142,7 +147,7 @@ class _Reader:
                 outputs = self._call(function, inputs, attributes, depth + 1)
             else:
                 with blaming(label):
-                    outputs = self._node(node, label, scope, inputs, attributes)
+                    outputs = self._node(node, label, scope, inputs, attributes, opset)
             with blaming(label):
                 absent = f"{brief(node.op_type)} gives only {len(outputs)} of its outputs here"
                 for at, name in enumerate(node.output):
@@ -164,7 +169,9 @@ class _Reader:
         with blaming(label):
             for at, name in enumerate(function.input):
                 _define(scope, name, inputs[at] if at < len(inputs) else None)
-        self.read(function.node, scope, {**{each.name: each for each in defaults}, **given}, depth)
+        attributes = {**{each.name: each for each in defaults}, **given}
+        opset = support.opset_of(function) or self._model_opset
+        self.read(function.node, scope, attributes, depth, opset)
         with blaming(label):
             return [_find(scope, name) for name in function.output]
 
@@ -175,6 +182,7 @@ class _Reader:
         scope: _Scope,
         inputs: list[int | None],
         given: _Attributes,
+        opset: int | None,
     ) -> list[int | None]:
         graph, names = self.graph, list(node.output)
         while names and not names[-1]:
@@ -206,6 +214,8 @@ class _Reader:
                 "calling eval()"
             )
         op.check(inputs, attributes, any_number=True)
+        if op.takes_opset:
+            attributes["opset"] = opset
         dtypes = [None if each is None else graph.dtypes[each] for each in inputs]
         made = output_dtypes(op, dtypes, attributes, count)
         outputs = [
@@ -222,7 +232,7 @@ def read(data: bytes) -> Graph:
     if source.sparse_initializer:
         name = brief(source.sparse_initializer[0].values.name)
         raise InvalidRequest(f"tensor {name} is sparse, and only dense ones are read")
-    reader = _Reader(functions)
+    reader = _Reader(functions, opset := support.opset_of(model))
     graph = reader.graph
     scope: _Scope = {}
     for tensor in source.initializer:
@@ -241,7 +251,7 @@ def read(data: bytes) -> Graph:
                 raise InvalidRequest("it has no name")
             graph.inputs[value := graph.value(brief(port.name), port.dtype)] = port
             _define(scope, port.name, value)
-    reader.read(source.node, scope, {}, 0)
+    reader.read(source.node, scope, {}, 0, opset)
     listed: _Scope = {}
     for info in source.output:
         with blaming(f"output {brief(info.name)}"):

@@ -14,18 +14,15 @@ from hotrows._errors import brief
 from hotrows_server._compute import Computer
 from hotrows_server._models.feeds import check_fits
 from hotrows_server._models.model import Model
-from hotrows_server._models.program import Program
+from hotrows_server._models.program import Program, Slow
 from hotrows_server._native import Buffer, Reads, Stale
+from hotrows_server.dense._checks import prefixed
 
 # Clients choose the shapes. The bytes are those that programs hold apart from what they share.
 _MOST_PROGRAMS, _MOST_KERNELS, _MOST_BYTES = 512, 100_000, 256 << 20
 _LEAST_MEMORY = 1 << 20
 _LARGEST_HOST_INPUT = 1 << 16  # Values.
 _QUICK_SECONDS = 500e-6
-
-
-class Slow(Exception):
-    """Nothing has run."""
 
 
 def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool) -> Hashable:
@@ -90,11 +87,12 @@ class Runner:
         try:
             model = self._find(name)
             try:
-                result = self._program(model, given, reads, to_gpu, if_quick).run(given, reads)
+                program = self._program(model, given, reads, to_gpu, if_quick)
+                result = program.run(given, reads, if_quick)
             except Error as error:
                 self._check_current(model, reads)
                 if type(error) is InvalidRequest:
-                    raise InvalidRequest(f"model '{name}': {error}") from None
+                    raise prefixed(f"model '{name}': ", error) from None
                 raise
             self._check_current(model, reads)
             return result

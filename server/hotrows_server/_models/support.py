@@ -51,7 +51,7 @@ def squeeze_in(node: NodeProto) -> tuple[NodeProto, NodeProto] | None:
     return (axes, squeeze) if wired and len(then.node) == 2 and len(node.input) == 1 else None
 
 
-def _opset(scope: ModelProto | FunctionProto) -> int | None:
+def opset_of(scope: ModelProto | FunctionProto) -> int | None:
     return next((each.version for each in scope.opset_import if each.domain in _STANDARD), None)
 
 
@@ -86,7 +86,7 @@ def _within(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 def check_ops(model: ModelProto, functions: Functions) -> None:
     """Refuse a model that has ops which cannot run, and name them all."""
-    faults, called, opset = set(), set(), _opset(model)
+    faults, called, opset = set(), set(), opset_of(model)
     pending = [(model.graph.node, opset)]
     while pending:
         nodes, version = pending.pop()
@@ -95,7 +95,7 @@ def check_ops(model: ModelProto, functions: Functions) -> None:
                 faults.add(_fault(node, version))
             elif id(function) not in called:
                 called.add(id(function))
-                pending.append((function.node, _opset(function) or opset))
+                pending.append((function.node, opset_of(function) or opset))
     if not (named := sorted(filter(None, faults))):
         return
     count = len(named)

@@ -129,11 +129,11 @@ class Array(Operators):
         return self if _layout.is_compact(*self._view[3:]) else self.copy()
 
     def copy(self) -> "Array":
-        return _elementwise.run(MapOp.copy, self._empty(self.shape, self.dtype), self._view)
+        return _elementwise.cast(self, self.dtype)
 
     def astype(self, dtype: DTypeLike) -> "Array":
-        """Return a copy. Floats become integers by truncating and saturating, and NaN becomes 0."""
-        return _elementwise.run(MapOp.copy, self._empty(self.shape, dense_dtype(dtype)), self._view)
+        """Return a copy. Floats are truncated to integers, and refused if they do not fit."""
+        return _elementwise.checked_cast(self, dense_dtype(dtype))
 
     def to(self, device: str) -> "Array":
         """Return a copy on another device, or this array if it is there."""

@@ -9,8 +9,10 @@ import numpy as np
 
 from hotrows import InvalidRequest
 from hotrows._dtypes import BOOL, FLOAT32, FLOAT_CODES, INT64
+from hotrows._errors import Reason
 from hotrows_server.dense import _layout
-from hotrows_server.dense._codes import MapOp
+from hotrows_server.dense._checks import refuse_if_any
+from hotrows_server.dense._codes import MapOp, ReduceOp
 from hotrows_server.dense._operands import (
     constant,
     converted,
@@ -20,8 +22,9 @@ from hotrows_server.dense._operands import (
     operand,
     operand_view,
 )
+from hotrows_server.dense._reductions import reduce
 from hotrows_server.dense._saved import before_write
-from hotrows_server.dense._view import View
+from hotrows_server.dense._view import View, as_numpy
 
 if TYPE_CHECKING:
     from hotrows_server.dense._array import Array
@@ -43,6 +46,41 @@ def _result(like: Array, dtype: np.dtype[Any], *inputs: View) -> Array:
     shape = _layout.common_shape(*[view[3] for view in inputs])
     strides = _layout.strides_like(shape, like._view[4]) if shape == like.shape else None
     return like._empty(shape, dtype, strides)
+
+
+def cast(x: Array, dtype: np.dtype[Any]) -> Array:
+    """Convert without a check. To an integer, floats truncate and saturate, and NaN becomes 0."""
+    return run(MapOp.copy, x._empty(x.shape, dtype), x._view)
+
+
+def checked_cast(x: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind == "i" and is_float(x) and x.size:
+        low, high = (reduce(op, x, None, dtype=FLOAT32) for op in (ReduceOp.min, ReduceOp.max))
+        limit = -float(np.iinfo(dtype).min)
+        error = InvalidRequest(
+            f"a value is NaN, infinite or out of range, so it cannot become {dtype}",
+            advice="replace or clip such values first",
+            reason=Reason.VALUE_OUT_OF_RANGE,
+        )
+        refuse_if_any(~((low >= -limit) & (high < limit)), error)
+    return cast(x, dtype)
+
+
+def _refuse_division_by_zero(op: MapOp, out: Array, first: View, second: View) -> None:
+    """Integers have no infinity to give for it."""
+    if op not in (MapOp.divide, MapOp.power) or is_float(out) or not out.size:
+        return
+    a, b = (type(out)(out._backend, view) for view in (first, second))
+    if second[0] is None:  # Most numbers are seen to be harmless without waiting for the device.
+        number = as_numpy(second).item()
+        if (number != 0) if op == MapOp.divide else (number >= 0):
+            return
+    if op == MapOp.divide:
+        zero, problem = b == 0, "an integer is divided by zero"
+    else:
+        zero, problem = (a == 0) & (b < 0), "the integer zero is raised to a negative power"
+    advice = "replace the zeros first, or use floats"
+    refuse_if_any(zero, InvalidRequest(problem, advice=advice, reason=Reason.DIVISION_BY_ZERO))
 
 
 def unary(op: MapOp, x: Array) -> Array:
@@ -106,7 +144,9 @@ def same_type(op: MapOp, x: Array, other: Any, reflected: bool = False) -> Array
         raise InvalidRequest(f"{op.name} takes numbers, not bool; convert them with astype")
     views = x._view, operand_view(x, other)
     views = views[::-1] if reflected else views
-    return run(op, _result(x, BOOL if op in _COMPARISONS else x.dtype, *views), *views)
+    out = _result(x, BOOL if op in _COMPARISONS else x.dtype, *views)
+    _refuse_division_by_zero(op, out, *views)
+    return run(op, out, *views)
 
 
 def logical(op: MapOp, x: Array, other: Any) -> Array:
@@ -170,5 +210,6 @@ def in_place(op: MapOp, x: Array, other: Any) -> Array:
         assign(x, binary(op, x, other))
         return x
     source = _source(x, other)
+    _refuse_division_by_zero(op, x, x._view, source)
     before_write(x._view[0])
     return run(op, x, x._view, source)

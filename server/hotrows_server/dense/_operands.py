@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from hotrows import InvalidRequest
 from hotrows._arrays import dense_values, to_host
 from hotrows._dtypes import BOOL, FLOAT32, FLOAT_DTYPES, FLOATS
-from hotrows._errors import brief
+from hotrows._errors import Reason, brief
 from hotrows_server.dense._operators import Operators
+from hotrows_server.dense._ranges import overflowing_values
 from hotrows_server.dense._view import View
 
 if TYPE_CHECKING:
@@ -46,15 +47,24 @@ def is_number(value: Any) -> bool:
     )
 
 
+def _out_of_range(value: Any, dtype: np.dtype[Any]) -> InvalidRequest:
+    return InvalidRequest(
+        f"{brief(value)} does not fit in {dtype}", reason=Reason.VALUE_OUT_OF_RANGE
+    )
+
+
 def host_values(data: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Return data on its way to a dtype, without rounding twice and without wrapping."""
+    """Return data on its way to a dtype, without rounding twice, wrapping or overflowing."""
     values: NDArray[Any] = dense_values("an array's values", data, to_host)
     if values.dtype == FLOAT32 and getattr(data, "dtype", np.float64) == np.float64:
         values = np.asarray(data, np.float64)
     if dtype.kind == "i" and values.dtype.kind in "if" and values.size:
         limits, low, high = np.iinfo(dtype), values.min().item(), values.max().item()
         if not limits.min <= low <= high <= limits.max:
-            raise InvalidRequest(f"{high if limits.min <= low else low} does not fit in {dtype}")
+            raise _out_of_range(high if limits.min <= low else low, dtype)
+    narrowed = dtype in FLOAT_DTYPES and values.dtype not in (dtype, BOOL)
+    if narrowed and (beyond := overflowing_values(values, dtype)).size:
+        raise _out_of_range(beyond[0].item(), dtype)
     with np.errstate(all="ignore"):
         return values.astype(dtype, copy=False)
 
@@ -76,7 +86,7 @@ def constant(value: Any, like: Array) -> View:
             return None, int(value) % 2 ** (8 * dtype.itemsize), like._view[2], (), ()
     except (OverflowError, ValueError):
         pass
-    raise InvalidRequest(f"{brief(value)} does not fit in {dtype}")
+    raise _out_of_range(value, dtype)
 
 
 def operand(first: Array, value: Any) -> Array:

@@ -17,6 +17,7 @@ from hotrows._scalars import integer, number
 from hotrows_server.dense import _onnx, _windows
 from hotrows_server.dense._array import Array, array
 from hotrows_server.dense._backends import Backend
+from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._operators import Operators
 
@@ -230,7 +231,7 @@ class Sequential:
             try:
                 out = layer(out)
             except InvalidRequest as error:
-                raise InvalidRequest(f"layer {at}, {error}") from None
+                raise prefixed(f"layer {at}, ", error) from None
         return out
 
     def _leaves(self) -> Iterator[_Layer]:
@@ -248,7 +249,7 @@ class Sequential:
             try:
                 attributes = layer._attributes(axes)
             except InvalidRequest as error:
-                raise InvalidRequest(f"layer {at}, {error}") from None
+                raise prefixed(f"layer {at}, ", error) from None
             weights = [each.numpy() for each in layer._weights if each is not None]
             steps.append(_export.Step(layer._op.name, weights, attributes))
             axes = (1, 1) if isinstance(layer, Flatten) else axes

@@ -31,6 +31,11 @@ class Backend:
         self._absent = absent or {}
         self._reported: set[str] = set()
 
+    @property
+    def is_dry(self) -> bool:
+        """Whether its arrays have shapes but no values."""
+        return self.name == "dry"
+
     def why_not(self, library: Library) -> str | None:
         """Return why a GPU cannot use a library, as far as is known before its first use."""
         if self.gpu is None:

@@ -103,9 +103,10 @@ def _pow(base: Array, exponent: Array) -> Array:
     wide = converted(base, FLOAT32)
     power = same_type(MapOp.power, wide, converted(exponent, FLOAT32))
     if not is_float(base):  # A whole power is to be exact, whatever float32 makes of it.
-        whole = exponent.astype(base.dtype)
-        exact = same_type(MapOp.power, base, whole)
-        return select(whole.astype(exponent.dtype) == exponent, exact, power.astype(base.dtype))
+        whole = _elementwise.cast(exponent, base.dtype)
+        is_whole = whole.astype(exponent.dtype) == exponent
+        exact = same_type(MapOp.power, base, select(is_whole, whole, 1))
+        return select(is_whole, exact, select(is_whole, 0, power).astype(base.dtype))
     if exponent.dtype.kind == "i":
         # float32 makes an odd exponent past 2^24 even, which would lose a negative base's sign.
         lost = divide(exponent, 2)[1].astype(FLOAT32) * (abs(exponent) > 2**24).astype(FLOAT32)
@@ -158,7 +159,7 @@ def _sign(x: Array) -> Array:
 @op("Floor")
 def _floor(x: Array) -> Array:
     wide = widened(x)
-    whole = wide.astype(INT32).astype(FLOAT32)
+    whole = _elementwise.cast(wide, INT32).astype(FLOAT32)
     # From 2^23 on every float32 is whole, and may not fit in an integer.
     floor = select(abs(wide) < 2**23, whole - (whole > wide).astype(FLOAT32), wide)
     return converted(floor, x.dtype)

@@ -30,9 +30,17 @@ def _product(a: Array, b: Array) -> Array:
     return product.reshape(batch, heads, length, b.shape[3])
 
 
-def _masked(scores: Array, mask: Array) -> Array:
-    """Keys past the mask's end are hidden."""
-    if mask.ndim and (short := scores.shape[-1] - mask.shape[-1]) > 0:
+def _is_padded(mask_length: int, opset: int | None) -> bool:
+    """Whether a mask that is shorter than the keys hides the rest of them, or must broadcast.
+
+    Opset 23 only broadcasts, and opset 24 defines padding for any length. `compute` has no opset.
+    """
+    return mask_length != 1 if opset is None else opset >= 24
+
+
+def _masked(scores: Array, mask: Array, opset: int | None) -> Array:
+    short = scores.shape[-1] - mask.shape[-1] if mask.ndim else 0
+    if short > 0 and _is_padded(mask.shape[-1], opset):
         rest = mask._empty((*mask.shape[:-1], short), mask.dtype)
         rest.fill(False if mask.dtype == BOOL else -math.inf)
         mask = concat(mask, rest, axis=-1)
@@ -76,6 +84,7 @@ def _attention(
     softcap: float = 0.0,
     softmax_precision: int = 1,
     num_outputs: int = 1,
+    opset: int | None = None,
 ) -> tuple[Array, ...]:
     if qk_matmul_output_mode not in range(4) or min(left_window_size, right_window_size) < -1:
         raise InvalidRequest("qk_matmul_output_mode must be 0 to 3, and windows' sizes -1 or more")
@@ -96,7 +105,7 @@ def _attention(
     scaled = widened(queries) * (size**-0.5 if scale is None else scale)
     stages = [scores := _product(scaled, k.permute(0, 1, 3, 2))]
     stages.append(scores := (scores / softcap).tanh() * softcap if softcap > 0 else scores)
-    scores = scores if mask is None else _masked(scores, mask)
+    scores = scores if mask is None else _masked(scores, mask, opset)
     ahead = 0 if is_causal else right_window_size
     stages.append(scores := _in_reach(scores, past, lengths, left_window_size, ahead))
     # A query that sees no key gets zeros. For any other the sum is 1 or more.

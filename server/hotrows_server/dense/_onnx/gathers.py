@@ -8,28 +8,25 @@ from hotrows import InvalidRequest
 from hotrows._dtypes import INT64
 from hotrows_server.dense import _layout, _rows
 from hotrows_server.dense._array import Array, select
+from hotrows_server.dense._checks import refuse_if_any
 from hotrows_server.dense._onnx.sources import counting
-from hotrows_server.dense._onnx.table import Indices, Unseen, op
+from hotrows_server.dense._onnx.table import Indices, op
 from hotrows_server.dense._operands import converted
 
 
 def _checked(x: Array, indices: Indices, extent: int) -> Array:
     """Return indices beside an array, counted from the start, and safe for a kernel to follow."""
-    if not isinstance(indices, Unseen):
+    if not isinstance(indices, Array):
         return x._beside(_rows.host_indices(indices, extent))
-    given = converted(indices.values, INT64)
+    given = converted(indices, INT64)
     if not given.size:
         return given
     if not extent:
         raise InvalidRequest("there are indices, but no rows to pick from")
     plain = select(given < 0, given + extent, given)
     clamped: Array = plain.maximum(0).minimum(extent - 1)
-    indices.checks.append(((clamped != plain).max(), f"an index is out of range for {extent} rows"))
+    refuse_if_any(clamped != plain, InvalidRequest(f"an index is out of range for {extent} rows"))
     return clamped
-
-
-def _shape(indices: Indices) -> _layout.Shape:
-    return (indices.values if isinstance(indices, Unseen) else indices).shape
 
 
 def gathered(x: Array, indices: Array, axis: int) -> Array:
@@ -47,7 +44,7 @@ def gathered(x: Array, indices: Array, axis: int) -> Array:
 @op("Gather")
 def _gather(x: Array, indices: Indices, *, axis: int = 0) -> Array:
     along = _layout.axis(axis, x.ndim)
-    if not isinstance(indices, Unseen) and indices.size == 1:
+    if not isinstance(indices, Array) and indices.size == 1:
         index = _rows.host_indices(indices, x.shape[along]).item()
         return x._slice((*[slice(None)] * along, index, *[None] * indices.ndim))
     return gathered(x, _checked(x, indices, x.shape[along]), along)
@@ -55,7 +52,7 @@ def _gather(x: Array, indices: Indices, *, axis: int = 0) -> Array:
 
 @op("GatherElements")
 def _gather_elements(x: Array, indices: Indices, *, axis: int = 0) -> Array:
-    along, shape = _layout.axis(axis, x.ndim), _shape(indices)
+    along, shape = _layout.axis(axis, x.ndim), indices.shape
     if len(shape) != x.ndim or any(n > x.shape[at] for at, n in enumerate(shape) if at != along):
         raise InvalidRequest(f"indices of shape {shape} do not fit in shape {x.shape}")
     strides = _layout.compact_strides(x.shape)
@@ -68,7 +65,7 @@ def _gather_elements(x: Array, indices: Indices, *, axis: int = 0) -> Array:
 
 @op("GatherND")
 def _gather_nd(x: Array, indices: Indices, *, batch_dims: int = 0) -> Array:
-    shape, batch = _shape(indices), x.shape[:batch_dims]
+    shape, batch = indices.shape, x.shape[:batch_dims]
     if not (
         0 <= batch_dims < len(shape)
         and shape[:batch_dims] == batch
@@ -80,10 +77,9 @@ def _gather_nd(x: Array, indices: Indices, *, batch_dims: int = 0) -> Array:
     end = batch_dims + shape[-1]
     extents = x.shape[batch_dims:end]
     axes = list(enumerate(zip(extents, _layout.compact_strides(extents), strict=True)))
-    if isinstance(indices, Unseen):
+    if isinstance(indices, Array):
         first, *others = (
-            _checked(x, indices._replace(values=indices.values[..., at]), extent) * stride
-            for at, (extent, stride) in axes
+            _checked(x, indices[..., at], extent) * stride for at, (extent, stride) in axes
         )
         flat = sum(others, first)
     else:

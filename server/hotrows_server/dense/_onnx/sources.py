@@ -15,6 +15,7 @@ from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import backend_of
 from hotrows_server.dense._backends.dry_run import DryDevice
 from hotrows_server.dense._onnx.table import Host, Known, Scalar, listed, op, single
+from hotrows_server.dense._operands import host_values
 
 _MOST_VALUES = 1 << 22
 
@@ -58,8 +59,8 @@ def _size(x: Array) -> Array:
 
 def filler(value: Scalar = 0.0) -> NDArray[Any]:
     """Return ConstantOfShape's attribute as an array with no axes."""
-    with np.errstate(over="ignore"):
-        return np.asarray(value, FLOAT32 if isinstance(value, float) else None).reshape(())
+    values = host_values(value, FLOAT32) if isinstance(value, float) else np.asarray(value)
+    return values.reshape(())
 
 
 @op("ConstantOfShape")

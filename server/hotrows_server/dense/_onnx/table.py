@@ -3,13 +3,14 @@
 Positional parameters are its inputs: an `Array`; `Host` for integers that decide a shape or
 where values go, and so stay on the host; `Known` for other values that do; or `Indices`, which may
 be on either side. Keyword-only ones are its attributes. An op with optional outputs gives
-`num_outputs` of them.
+`num_outputs` of them. `opset` is not an attribute: it is the opset of the model that has the op.
 """
 
+import copy
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, NewType, TypeVar
+from typing import Any, Literal, NewType, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from hotrows import InvalidRequest
 from hotrows._errors import brief
 from hotrows_server._native import MAX_INPUTS
 from hotrows_server.dense._array import Array
+from hotrows_server.dense._checks import deferred_checks, prefixed
 from hotrows_server.dense._layout import MAX_RANK
 
 Host = NewType("Host", NDArray[np.int64])
@@ -26,17 +28,7 @@ Flag = NewType("Flag", int)
 OFF, ON = Flag(0), Flag(1)
 Ints = tuple[int, ...]
 Scalar = float | NDArray[Any]  # Only a model's file can give an array, and so a dtype.
-
-
-class Unseen(NamedTuple):
-    """Indices on the device, which the host must not wait for."""
-
-    values: Array
-    # The op adds a bool that will be true if any is out of range, and what to say then.
-    checks: list[tuple[Array, str]]
-
-
-Indices = Host | Unseen
+Indices = Host | Array  # The host must not wait for those that are on the device.
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _KINDS: dict[Any, tuple[str, Callable[[Any], bool]]] = {
@@ -64,8 +56,8 @@ def _kind(annotation: Any) -> tuple[str, Callable[[Any], bool]]:
 
 def _integers(values: Any) -> bool:
     """An empty list has no type of its own."""
-    if isinstance(values, Unseen):
-        return values.values.dtype.kind == "i"
+    if isinstance(values, Array):
+        return values.dtype.kind == "i"
     return isinstance(values, np.ndarray) and (values.dtype.kind == "i" or not values.size)
 
 
@@ -85,6 +77,13 @@ class Op:
         self._known = {at for at, kind in kinds.items() if kind is Known}
         self.on_host = {at for at, kind in kinds.items() if kind is not Array}
         self.attributes = {each.name: each for each in parameters if each not in inputs}
+        self.takes_opset = self.attributes.pop("opset", None) is not None
+
+    def unchecked(self) -> "Op":
+        """Return this op without the refusals that depend on its inputs' values."""
+        variant = copy.copy(self)
+        variant._function = deferred_checks()(self._function)  # Nothing reads what this collects.
+        return variant
 
     def check(
         self, inputs: Sequence[object], attributes: Mapping[str, Any], any_number: bool = False
@@ -120,11 +119,10 @@ class Op:
                 if at in self._known and not isinstance(given, np.ndarray):
                     raise InvalidRequest(f"input {at} must be an array, not rows of a table")
                 if at not in self._known and not _integers(given):
-                    dtype = (given.values if isinstance(given, Unseen) else given).dtype
-                    raise InvalidRequest(f"input {at} must be integers, not {dtype}")
+                    raise InvalidRequest(f"input {at} must be integers, not {given.dtype}")
             outputs = self._function(*inputs, **attributes)
         except InvalidRequest as error:
-            raise InvalidRequest(f"{self.name}: {error}") from None
+            raise prefixed(f"{self.name}: ", error) from None
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
 

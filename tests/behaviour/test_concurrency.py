@@ -1,4 +1,3 @@
-import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +5,7 @@ import numpy as np
 import pytest
 
 from hotrows import SGD, InvalidRequest, Lookup, NotFound, Pool, Update
-from support import make
+from support import make, until
 
 pytestmark = pytest.mark.heavy
 
@@ -98,24 +97,33 @@ def test_bad_requests_hurt_no_others(db):
 @pytest.mark.floats
 def test_a_table_can_be_dropped_while_in_use(db, owners):
     table = make(db, np.ones((2000, 256)))
-    ids, outcomes = np.arange(2000), itertools.count()
-    owner = owners(ids)
+    ids = np.arange(2000)
+    owner, served, refused = owners(ids), [], []
+
+    def wait_for_another(outcomes):
+        so_far = len(outcomes)
+        until(lambda: len(outcomes) > so_far)
 
     def replace():
-        for _ in range(20):
+        for turn in range(8):
+            # The waits make the users meet both states, however the threads are scheduled.
+            wait_for_another(served)
             db.drop_table("T")
+            if turn % 2:  # In the other turns, a request may outlast the gap between two tables.
+                wait_for_another(refused)
             make(db, np.ones((2000, 256)))
 
     def use():
         try:
             rows = table.lookup(ids).rows
-            for shard in set(owner):
+            for shard in set(owner):  # A new table is zeros until it has been filled.
                 assert set(np.unique(rows[owner == shard])) in ({0}, {1})
             table.update(ids, np.zeros((2000, 256), "f4"))
         except NotFound:
-            pass
-        next(outcomes)
+            refused.append(True)
+        else:
+            if rows.all():
+                served.append(True)
 
     run_beside([replace], [use] * 3)
-    assert next(outcomes) >= 3
     assert (table[ids] == 1).all()

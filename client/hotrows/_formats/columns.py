@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from hotrows._errors import InvalidRequest, brief
+from hotrows._errors import InvalidRequest, Reason, brief
 from hotrows._formats.key_choice import (
     Candidate,
     Claim,
@@ -65,6 +65,7 @@ def choose_columns(columns: Sequence[Column], options: ReadOptions, peek: Peek) 
     if not values:
         rest = [column for column in columns if column != key]
         values = _find_numbers(rest, options)
+        _refuse_null_values(rest, values)
         unread = [c for c in rest if c.kind in ("string", "other") and not c.is_index]
         if unread and not values[1:]:
             raise InvalidRequest(
@@ -199,6 +200,24 @@ def _find_key(columns: Sequence[Column], values: list[Column], peek: Peek) -> Co
             claim = "key or value"
         candidates.append(Candidate(column, claim, brief(column.name), repeats(sample)))
     return pick_key(candidates) or (counters[0] if counters else None)
+
+
+def _series_of(column: Column) -> tuple[str, ...] | None:
+    """Return what surrounds the number in a name such as e12, or None if it has none."""
+    match = _NUMBERED.fullmatch(column.name)
+    return (match[1], match[3]) if match else None
+
+
+def _refuse_null_values(columns: Sequence[Column], values: list[Column]) -> None:
+    """A column of nulls alone may have no type, and would then be left out of the rows."""
+    series = set(map(_series_of, values))
+    for column in columns:
+        if column.type == "null" and not column.is_index and _series_of(column) in series:
+            raise InvalidRequest(
+                f"column {brief(column.name)} may be part of the rows, but it is null throughout",
+                advice="fill it in, or list the columns of the rows with vector_column=",
+                reason=Reason.MISSING_VALUE,
+            )
 
 
 def _find_numbers(columns: Sequence[Column], options: ReadOptions) -> list[Column]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._errors import InvalidRequest, brief
+from hotrows._errors import InvalidRequest, Reason, brief
 from hotrows._formats import part_order
 from hotrows._formats.columns import choose_columns
 from hotrows._formats.keys import key_type_of, to_keys
@@ -66,6 +66,10 @@ def _numbers(column: Any) -> NDArray[Any]:
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.float64())
     return np.asarray(column.to_numpy(zero_copy_only=False))
+
+
+def _null_error(problem: str) -> InvalidRequest:
+    return InvalidRequest(problem, reason=Reason.MISSING_VALUE)
 
 
 def _first_null(column: Any) -> int:
@@ -161,7 +165,7 @@ class ParquetSource(Source):
                 with open_part(part.path) as file:
                     for batch in file.iter_batches(1, columns=[name], use_threads=False):
                         if (first := batch[name][0].as_py()) is None:
-                            raise InvalidRequest(f"{_in_part(0)} is null in column {brief(name)}")
+                            raise _null_error(f"{_in_part(0)} is null in column {brief(name)}")
                         if not first:
                             raise InvalidRequest(f"{_in_part(0)} has length 0")
                         return len(first)
@@ -248,7 +252,7 @@ class ParquetSource(Source):
     def _keys(self, column: Any, where: Where) -> NDArray[Any]:
         pa = needs("pyarrow")
         if column.null_count:
-            raise InvalidRequest(f"the key of {where(_first_null(column))} is null")
+            raise _null_error(f"the key of {where(_first_null(column))} is null")
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
         if pa.types.is_decimal(column.type):
@@ -264,9 +268,7 @@ class ParquetSource(Source):
         for name, place in zip(names, stored, strict=True):
             column = batch[name]
             if column.null_count:
-                raise InvalidRequest(
-                    f"{where(_first_null(column))} is null in column {brief(name)}"
-                )
+                raise _null_error(f"{where(_first_null(column))} is null in column {brief(name)}")
             place[:] = _numbers(column)
         return to_rows(stored.T, where)
 
@@ -274,12 +276,12 @@ class ParquetSource(Source):
         dim = self.found.dim
         if column.null_count:
             row = _first_null(column)
-            raise InvalidRequest(f"{where(row)} is null in column {brief(self._values[0])}")
+            raise _null_error(f"{where(row)} is null in column {brief(self._values[0])}")
         lengths = column.value_lengths().to_numpy()
         for row in np.flatnonzero(lengths != dim)[:1].tolist():
             raise InvalidRequest(f"{where(row)} has length {lengths[row]}, not {dim}")
         values = column.flatten()
         if values.null_count:
             row, position = divmod(_first_null(values), dim)
-            raise InvalidRequest(f"{where(row)} has a null at position {position}")
+            raise _null_error(f"{where(row)} has a null at position {position}")
         return _numbers(values).reshape(-1, dim).copy()  # Arrow's memory is read-only.

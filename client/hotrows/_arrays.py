@@ -1,13 +1,18 @@
 """Turns what users pass into contiguous arrays, without changing any value in silence."""
 
+import struct
 from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import countOf
 from typing import Any
 
 import numpy as np
 
 from hotrows._dtypes import DENSE, FLOAT32, FLOAT_CODES, FLOAT_DTYPES, FLOATS, INT32, INT64, UINT64
-from hotrows._errors import InvalidRequest, brief
-from hotrows._strings import Strings, starts_with_string, strings
+from hotrows._errors import InvalidRequest, Reason, brief
+from hotrows._missing import INTEGERS, KEYS, NUMBERS, Expected, complete, no_array
+from hotrows._strings import Strings, flat_strings, starts_with_string, strings
+from hotrows._unwrap import fault_in, library_of
 
 # NumPy's or, where a transport keeps them on the GPU, CuPy's. This module treats both alike.
 Array = Any
@@ -20,7 +25,8 @@ _DENSE_DTYPES = frozenset(DENSE.values())
 def to_host(value: Any) -> Array:
     if hasattr(value, "is_floating_point"):  # torch, whose bfloat16 NumPy cannot take.
         value = value.detach().cpu().resolve_neg()
-        if not value.is_floating_point():
+        # A float64 is not rounded here, since that would hide an overflow from the caller.
+        if not value.is_floating_point() or value.element_size() == 8:
             return value.numpy()
         code = FLOAT_CODES.get(str(value.dtype).removeprefix("torch."))
         return value.float().numpy().astype(FLOATS[code] if code else FLOAT32, copy=False)
@@ -35,7 +41,7 @@ def _adopt(what: str, value: Any, adopt: Adopt) -> Array:
     try:
         return adopt(value)
     except (TypeError, ValueError, OverflowError) as error:
-        raise InvalidRequest(f"{what} do not form an array: {str(error)[:200]}") from None
+        raise no_array(what, error) from None
 
 
 def _exact_integers(what: str, value: Any) -> Array:
@@ -46,17 +52,56 @@ def _exact_integers(what: str, value: Any) -> Array:
         if isinstance(item, bool) or not isinstance(item, int | np.integer):
             kinds = "integers (or str, in a table of string keys)" if what == "ids" else "integers"
             raise InvalidRequest(
-                f"{what} must be {kinds}, but position {position} is {brief(item)}"
+                f"{what} must be {kinds}, but position {position} is {brief(item)}",
+                position=position,
             )
         if not -(2**63) <= int(item) < 2**64:
-            raise InvalidRequest(f"{what} must fit in 64 bits, but position {position} does not")
+            raise InvalidRequest(
+                f"{what} must fit in 64 bits, but position {position} does not", position=position
+            )
         exact.append(int(item))
     bits = np.array([item % 2**64 for item in exact], dtype=UINT64).reshape(objects.shape)
     return bits.view(INT64) if min(exact) < 0 else bits  # So that errors show them as given.
 
 
+def _from_plain_list(value: Any, allowed: tuple[type, ...]) -> Array | Strings | None:
+    """Convert a list, or lists of one length, whose items all have the same type among `allowed`.
+
+    Such a list has no bool and nothing missing, and this is quicker than NumPy is without a check.
+    For anything else, the result is None.
+    """
+    if type(value) is not list and type(value) is not tuple:
+        return None
+    shape = None
+    if value and type(value[0]) is list:
+        if countOf(map(type, value), list) != len(value) or len(set(map(len, value))) != 1:
+            return None
+        shape, value = (len(value), len(value[0])), list(chain.from_iterable(value))
+    if not value or (kind := type(value[0])) not in allowed:
+        return None
+    if kind is str:
+        encoded = flat_strings(value)
+        return Strings(shape, encoded.fields) if encoded and shape else encoded
+    if countOf(map(type, value), kind) != len(value):
+        return None
+    code, dtype = ("q", INT64) if kind is int else ("d", np.dtype(np.float64))
+    try:
+        array = np.frombuffer(struct.pack(f"{len(value)}{code}", *value), dtype)
+    except struct.error:  # Some integers are beyond int64.
+        return None
+    return array.reshape(shape) if shape else array
+
+
 def integers(what: str, value: Any, adopt: Adopt) -> Array:
     """Return 64-bit integers."""
+    if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
+        return value
+    if (plain := _from_plain_list(value, (int,))) is not None:
+        return plain
+    return _integers(what, complete(what, value, INTEGERS), adopt)
+
+
+def _integers(what: str, value: Any, adopt: Adopt) -> Array:
     array = _adopt(what, value, adopt)
     kind = array.dtype.kind
     if kind not in "iu":
@@ -71,14 +116,29 @@ def integers(what: str, value: Any, adopt: Adopt) -> Array:
 def keys(value: Any, adopt: Adopt) -> Array | Strings:
     if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
         return value
-    if not isinstance(value, list | tuple | range | str | int):
-        value = _adopt("ids", value, adopt)  # Such as a column of a data frame.
-    return strings(value) if starts_with_string(value) else integers("ids", value, adopt)
+    if (plain := _from_plain_list(value, (int, str))) is not None:
+        return plain
+    value = complete("ids", value, KEYS)
+    if not isinstance(value, (list, tuple, range, str, int)):
+        value = _adopt("ids", value, adopt)
+        if value.dtype.kind == "i":  # Each further step would show in a small lookup's latency.
+            return value.astype(INT64, order="C", copy=False)
+    return strings(value) if starts_with_string(value) else _integers("ids", value, adopt)
 
 
-def floats(what: str, value: Any, adopt: Adopt, *, narrow: bool = False) -> Array:
+def _numbers(what: str, value: Any, adopt: Adopt, expected: Expected) -> Array:
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value
+    if (plain := _from_plain_list(value, (int, float))) is not None:
+        return plain
+    return _adopt(what, complete(what, value, expected), adopt)
+
+
+def floats(
+    what: str, value: Any, adopt: Adopt, expected: Expected, *, narrow: bool = False
+) -> Array:
     """Return float32, or with `narrow` any dtype that rows can have."""
-    array = _adopt(what, value, adopt)
+    array = _numbers(what, value, adopt, expected)
     dtype = array.dtype
     if dtype == FLOAT32 or (narrow and dtype in FLOAT_DTYPES):
         return array.astype(dtype, order="C", copy=False)
@@ -90,46 +150,83 @@ def floats(what: str, value: Any, adopt: Adopt, *, narrow: bool = False) -> Arra
 
 def dense_values(what: str, value: Any, adopt: Adopt) -> Array:
     """Return a dtype that dense arrays have: other floats as float32, other integers widened."""
-    array = _adopt(what, value, adopt)
+    array = _numbers(what, value, adopt, NUMBERS)
     if array.dtype in _DENSE_DTYPES:
         return array
     if 0 not in array.strides:
-        return _nearest_dense(what, array)
+        return _nearest_dense(what, array, array.shape)
     # A broadcast array can be of any size, so it stays one until its size has been checked.
     distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    return np.broadcast_to(_nearest_dense(what, distinct), array.shape)
+    return np.broadcast_to(_nearest_dense(what, distinct, array.shape), array.shape)
 
 
-def _nearest_dense(what: str, array: Array) -> Array:
+def _rounded_to_float32(what: str, array: Array, shape: tuple[int, ...]) -> Array:
+    """Positions count in `shape`, to which the array will be broadcast."""
+    with np.errstate(over="ignore"):
+        rounded = array.astype(FLOAT32)
+    infinite = np.isinf(rounded)
+    if infinite.any() and (overflowed := infinite & np.isfinite(array)).any():
+        index = np.unravel_index(int(overflowed.argmax()), array.shape)
+        position = int(np.ravel_multi_index(index, shape))
+        raise InvalidRequest(
+            f"{what} must fit in float32, but position {position} is {array[index]!s}",
+            reason=Reason.VALUE_OUT_OF_RANGE,
+            position=position,
+        )
+    return rounded
+
+
+def _nearest_dense(what: str, array: Array, shape: tuple[int, ...]) -> Array:
     dtype = array.dtype
     if np.issubdtype(dtype, np.floating):
-        with np.errstate(over="ignore"):
-            return array.astype(FLOAT32)
+        return _rounded_to_float32(what, array, shape)
     if dtype.kind not in "iu":
         kind = "objects, such as integers past 64 bits" if dtype.kind == "O" else dtype
         raise InvalidRequest(f"{what} must be real numbers or booleans, not {kind}")
     if dtype.kind == "u" and array.size and int(array.max()) >= 2**63:
-        raise InvalidRequest(f"{what} must fit in int64, but one is {int(array.max())}")
+        index = np.unravel_index(int(array.argmax()), array.shape)
+        raise InvalidRequest(
+            f"{what} must fit in int64, but one is {int(array.max())}",
+            reason=Reason.VALUE_OUT_OF_RANGE,
+            position=int(np.ravel_multi_index(index, shape)),
+        )
     return array.astype(INT32 if np.can_cast(dtype, INT32) else INT64)
 
 
 def _is_bag(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
+        return True
+    is_column = library_of(value) is not None and hasattr(value, "__len__")
+    return is_column and getattr(value, "is_valid", True) is not False  # Arrow has null lists.
 
 
-def as_bags(what: str, value: Any) -> Sequence[Any] | None:
-    """Return a list or a column of bags, or None if it is no such thing. An empty list is one."""
-    if hasattr(value, "to_pylist") or getattr(getattr(value, "dtype", None), "kind", "") == "O":
-        column = np.asarray(value)  # Of pyarrow or pandas.
-        value = list(column) if column.ndim == 1 and column.dtype == object else None
-    if not isinstance(value, list | tuple) or (value and not _is_bag(value[0])):
+def as_bags(what: str, value: Any, expected: Expected) -> Sequence[Any] | None:
+    """Return a list or a column of bags, or None if it is no such thing. An empty list is one.
+
+    The values in bags that are plain lists have yet to be checked.
+    """
+    if not isinstance(value, list | tuple):
+        has_objects = getattr(getattr(value, "dtype", None), "kind", "") == "O"
+        if not (has_objects or library_of(value)) or len(getattr(value, "shape", [0])) != 1:
+            return None
+        column = complete(what, value, expected)
+        if isinstance(column, np.ndarray):
+            return [] if column.dtype == object and not column.size else None
+        return as_bags(what, column, expected) if isinstance(column, list) else None
+    if set(map(type, value)) <= {list, tuple}:
+        return value
+    if not _is_bag(value[0]):
         return None
-    for position, bag in enumerate(value):
+    for at, bag in enumerate(value):
         if not _is_bag(bag):
+            fault = fault_in(bag, integers=True)
             raise InvalidRequest(
-                f"{what} must be a list for each bag, but position {position} is {brief(bag)}"
+                f"{what} must be a list for each bag, but position {at} is {brief(bag)}",
+                reason=Reason.MISSING_VALUE if fault and fault.missing else None,
+                position=sum(map(len, value[:at])),
             )
-    return value
+    bags: Sequence[Any] = complete(what, value, expected)
+    return bags
 
 
 def flatten(bags: Any) -> tuple[list[Any], list[int]]:

@@ -11,7 +11,7 @@ from hotrows import _scalars
 from hotrows._arrays import Adopt, dense_values
 from hotrows._errors import InvalidRequest, brief
 from hotrows._ops import Lookup, Pool, Stack
-from hotrows._plan import Plan, plan_lookup, plan_read
+from hotrows._plan import Plan, in_op, plan_lookup, plan_read
 from hotrows._results import ReadResult
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -53,30 +53,33 @@ def plan_operator(op: object, attributes: Mapping[str, Any]) -> pb.Operator:
     return pb.Operator(name=_text(op), attributes=given)
 
 
-def _staying(label: object, op: Lookup | Pool, adopt: Adopt) -> Plan:
-    if op.out is not None:
-        raise InvalidRequest(f"input {brief(label)} has out=, but its rows stay on the server")
-    return plan_read(op, adopt)
-
-
-def _stack(label: object, ops: object, adopt: Adopt) -> list[Plan]:
-    if not isinstance(ops, list | tuple):
-        raise InvalidRequest(
-            f"input {brief(label)}: Stack takes a list of Lookup and Pool ops, not "
-            f"{type(ops).__name__}"
-        )
-    plans = []
-    for op in ops:
-        # A model has dozens of these, so the calls that this saves show in its latency.
-        if type(op) is Lookup and op.out is None and type(op.table) is str and op.table.isascii():
-            plans.append(plan_lookup(op.table, op.ids, op.missing, op.dtype, None, adopt))
-        elif isinstance(op, Lookup | Pool):
-            plans.append(_staying(label, op, adopt))
-        else:
-            raise InvalidRequest(
-                f"input {brief(label)}: Stack takes Lookup and Pool ops, not {type(op).__name__}"
-            )
-    return plans
+def _staying(label: object, ops: Sequence[Any], reads: list[Plan], adopt: Adopt) -> list[Plan]:
+    """Plan the read ops of an input, and add them to `reads`, which has those of the request."""
+    first = len(reads)
+    try:
+        for op in ops:
+            # A model has dozens of these, so the calls that this saves show in its latency.
+            if (
+                type(op) is Lookup
+                and op.out is None
+                and type(op.table) is str
+                and op.table.isascii()
+            ):
+                reads.append(plan_lookup(op.table, op.ids, op.missing, op.dtype, None, adopt))
+            elif not isinstance(op, Lookup | Pool):
+                raise InvalidRequest(
+                    f"input {brief(label)}: Stack takes Lookup and Pool ops, "
+                    f"not {type(op).__name__}"
+                )
+            elif op.out is not None:
+                raise InvalidRequest(
+                    f"input {brief(label)} has out=, but its rows stay on the server"
+                )
+            else:
+                reads.append(plan_read(op, adopt))
+    except InvalidRequest as error:
+        raise in_op(error, op, len(reads)) from None
+    return reads[first:]
 
 
 def _refuse_mistakes(label: object, value: Any) -> None:
@@ -91,11 +94,16 @@ def _refuse_mistakes(label: object, value: Any) -> None:
         raise InvalidRequest(f"input {brief(label)} is a table; pass Lookup(table.name, ids)")
 
 
-def _input(label: object, value: Any, adopt: Adopt) -> Input:
+def _input(label: object, value: Any, reads: list[Plan], adopt: Adopt) -> Input:
     if isinstance(value, Lookup | Pool):
-        return _staying(label, value, adopt)
+        return _staying(label, [value], reads, adopt)[0]
     if isinstance(value, Stack):
-        return _stack(label, value.ops, adopt)
+        if not isinstance(value.ops, list | tuple):
+            raise InvalidRequest(
+                f"input {brief(label)}: Stack takes a list of Lookup and Pool ops, not "
+                f"{type(value.ops).__name__}"
+            )
+        return _staying(label, value.ops, reads, adopt)
     if value is None:
         return None
     if type(value) is not np.ndarray:
@@ -105,7 +113,8 @@ def _input(label: object, value: Any, adopt: Adopt) -> Input:
 
 
 def plan_inputs(inputs: Iterable[Any], adopt: Adopt) -> list[Input]:
-    return [_input(position, value, adopt) for position, value in enumerate(inputs)]
+    reads: list[Plan] = []
+    return [_input(position, value, reads, adopt) for position, value in enumerate(inputs)]
 
 
 def plan_named_inputs(inputs: object, adopt: Adopt) -> dict[str, Input]:
@@ -116,4 +125,5 @@ def plan_named_inputs(inputs: object, adopt: Adopt) -> dict[str, Input]:
     for name in inputs:
         if not isinstance(name, str):
             raise InvalidRequest(f"an input's name must be a string, not {brief(name)}")
-    return {_text(name): _input(name, value, adopt) for name, value in inputs.items()}
+    reads: list[Plan] = []
+    return {_text(name): _input(name, value, reads, adopt) for name, value in inputs.items()}

@@ -23,6 +23,8 @@ def checked_out(out: Any, ids: Any, dtype: int) -> Array:
         raise InvalidRequest("out must be contiguous, in row-major order")
     if not on_gpu and not (out.flags.writeable and out.flags.aligned):
         raise InvalidRequest("out must be writable, and aligned to its dtype")
+    if type(out) is not np.ndarray and not on_gpu and np.ma.is_masked(out):
+        raise InvalidRequest("out has a mask, which would hide some of the rows that are read")
     return out if on_gpu else np.asarray(out)
 
 

@@ -1,12 +1,13 @@
 """Reduces ops to arrays and numbers, which is all that a transport needs to know of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from hotrows import _scalars
 from hotrows._arrays import Adopt, Array, as_bags, flatten, floats, integers, keys, to_host
 from hotrows._dtypes import FLOAT_CODES, float_code
 from hotrows._errors import InvalidRequest
+from hotrows._missing import KEYS, NUMBERS, ROWS, complete
 from hotrows._ops import Backward, Delete, Lookup, Pool, Put, ReadOp, Update, WriteOp
 from hotrows._out import checked_out
 from hotrows._strings import key_bytes
@@ -50,14 +51,23 @@ def row_axes(plan: Plan) -> tuple[int, ...]:
     return (plan.ids.shape[0] if plan.offsets is None else plan.offsets.size - 1,)
 
 
+def in_op(error: InvalidRequest, op: object, index: int) -> InvalidRequest:
+    """Return a copy of a refusal that names the op's table and its index in the request."""
+    table = getattr(op.forward if isinstance(op, Backward) else op, "table", None)
+    return error._with(table=table if isinstance(table, str) else None, op=index)
+
+
 def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, out: Any, adopt: Adopt) -> Plan:
-    ids = keys(ids, adopt)
     try:
-        codes = _MISSING[missing], FLOAT_CODES[dtype]
-    except (KeyError, TypeError):
-        codes = _scalars.choice("missing", missing, _MISSING), float_code(dtype)
-    if out is not None:
-        out = checked_out(out, ids, codes[1])
+        ids = keys(ids, adopt)
+        try:
+            codes = _MISSING[missing], FLOAT_CODES[dtype]
+        except (KeyError, TypeError):
+            codes = _scalars.choice("missing", missing, _MISSING), float_code(dtype)
+        if out is not None:
+            out = checked_out(out, ids, codes[1])
+    except InvalidRequest as error:
+        raise error._with(table=table, op=0) from None
     # Plan's own constructor is a Python call, and each shows in a small lookup's latency.
     return tuple.__new__(
         Plan, (LOOKUP, table, ids, None, None, None, None, None, *codes, None, None, out, 0)
@@ -68,9 +78,12 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
     ids: Any = op.ids
     lengths: Any = op.lengths
     weights: Any = op.weights
-    if lengths is None and op.offsets is None and (bags := as_bags("ids", ids)) is not None:
+    has_bounds = lengths is not None or op.offsets is not None
+    if not has_bounds and (bags := as_bags("ids", ids, KEYS)) is not None:
         ids, lengths = flatten(bags)
-        bags = weights if getattr(weights, "ndim", 0) == 2 else as_bags("weights", weights)
+        if not isinstance(weights, list | tuple | None):
+            weights = complete("weights", weights, NUMBERS)
+        bags = weights if getattr(weights, "ndim", 0) == 2 else as_bags("weights", weights, NUMBERS)
         if bags is not None:
             weights, weight_lengths = flatten(bags)
             if weight_lengths != lengths:
@@ -89,7 +102,7 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
         # Kernels trust where bags end, so the host checks that.
         lengths=None if lengths is None else integers("lengths", lengths, to_host),
         offsets=None if op.offsets is None else integers("offsets", op.offsets, to_host),
-        weights=None if weights is None else floats("weights", weights, adopt),
+        weights=None if weights is None else floats("weights", weights, adopt, NUMBERS),
         mode=_scalars.choice("mode", op.mode, _MODES),
         missing=_scalars.choice("missing", op.missing, _MISSING),
         padding_id=padding_id,
@@ -122,24 +135,32 @@ def _write(op: object, adopt: Adopt) -> Plan:
         )
     lr = None
     if isinstance(op, Put):
-        values = floats("rows", op.rows, adopt, narrow=True)
+        values = floats("rows", op.rows, adopt, ROWS, narrow=True)
     else:
-        values = floats("gradients", op.grads, adopt)
+        values = floats("gradients", op.grads, adopt, ROWS)
         lr = None if op.lr is None else _scalars.number("lr", op.lr)
     if plan.ids.ndim == 0 and values.ndim == 1:  # A single id travels as a list of one.
         values = values[None]
     return plan._replace(values=values, lr=lr)
 
 
-def _each(ops: Iterable[object]) -> Iterable[object]:
-    if not isinstance(ops, Iterable):
+def _plan_each(
+    plan: Callable[[object, Adopt], Plan], ops: Iterable[object], adopt: Adopt
+) -> list[Plan]:
+    if type(ops) is not list and not isinstance(ops, Iterable):
         raise InvalidRequest(f"ops must be in a list, as in [{type(ops).__name__}(...)]")
-    return ops
+    plans: list[Plan] = []
+    for op in ops:
+        try:
+            plans.append(plan(op, adopt))
+        except InvalidRequest as error:
+            raise in_op(error, op, len(plans)) from None
+    return plans
 
 
 def plan_reads(ops: Iterable[ReadOp], adopt: Adopt) -> list[Plan]:
-    return [plan_read(op, adopt) for op in (ops if type(ops) is list else _each(ops))]
+    return _plan_each(plan_read, ops, adopt)
 
 
 def plan_writes(ops: Iterable[WriteOp], adopt: Adopt) -> list[Plan]:
-    return [_write(op, adopt) for op in _each(ops)]
+    return _plan_each(_write, ops, adopt)

@@ -8,13 +8,15 @@ from dataclasses import fields
 from typing import Any
 
 from hotrows._errors import InvalidRequest, brief
+from hotrows._unwrap import fault_in
 
 FLOAT32_MAX = 3.4028234663852886e38
 
 
 def integer(what: str, value: Any, low: int, high: int) -> int:
     try:
-        if not isinstance(value, bool) and low <= (plain := operator.index(value)) <= high:
+        plain = operator.index(value)  # It takes a bool or a masked integer too.
+        if low <= plain <= high and (type(value) is int or not fault_in(value, integers=True)):
             return plain
     except TypeError:
         pass

@@ -11,10 +11,12 @@ from hotrows import _scalars
 from hotrows._arrays import Adopt, Array, as_bags, flatten, floats, keys, to_host
 from hotrows._dtypes import INT64
 from hotrows._errors import InvalidRequest
+from hotrows._missing import KEYS, ROWS, complete
 from hotrows._ops import Lookup, Pool, Stack
-from hotrows._plan import Plan, plan_read
+from hotrows._plan import Plan, in_op, plan_read
 from hotrows._results import Version
 from hotrows._strings import starts_with_string
+from hotrows._unwrap import cells_of, fault_in, library_of
 from hotrows.v1 import hotrows_pb2 as pb
 
 Metric = Literal["dot", "cosine", "l2"]
@@ -58,7 +60,7 @@ def _refuse_other_than_rows(queries: object) -> None:
         raise InvalidRequest(f"queries must be rows, not strings; {_BY_KEY}")
     if isinstance(first, Lookup | Pool):
         raise InvalidRequest(f"queries cannot be {given}; give one Lookup or Pool with all the ids")
-    if hasattr(first, "rows"):
+    if hasattr(first, "rows") and not library_of(first):  # A polars frame has rows too.
         raise InvalidRequest(
             f"queries cannot be {given}; give its .rows, or one Lookup(table, keys), which is read "
             "on the server"
@@ -67,9 +69,12 @@ def _refuse_other_than_rows(queries: object) -> None:
 
 def _queries(queries: object, adopt: Adopt) -> Array | Plan:
     if isinstance(queries, Lookup | Pool):
-        if queries.out is not None:
-            raise InvalidRequest("the queries have out=, but their rows stay on the server")
-        return plan_read(queries, adopt)
+        try:
+            if queries.out is not None:
+                raise InvalidRequest("the queries have out=, but their rows stay on the server")
+            return plan_read(queries, adopt)
+        except InvalidRequest as error:
+            raise in_op(error, queries, 0) from None
     if isinstance(queries, Stack):
         raise InvalidRequest(
             "queries cannot be a Stack, whose shape is (batch, ops, dim); give an array, a Lookup "
@@ -77,7 +82,7 @@ def _queries(queries: object, adopt: Adopt) -> Array | Plan:
         )
     if type(queries) is not np.ndarray or queries.dtype.kind != "f":
         _refuse_other_than_rows(queries)
-    array = floats("queries", queries, adopt)
+    array = floats("queries", queries, adopt, ROWS)
     if array.ndim == 0:
         raise InvalidRequest(f"queries must be rows, not one number; {_BY_KEY}")
     return array
@@ -87,7 +92,7 @@ def _listed(value: Any) -> Any:
     """Return a set, a view of a dict or a generator as a list, and anything else as it is."""
     if isinstance(value, list | tuple | range | np.ndarray | str | bytes | Mapping):
         return value
-    is_array = hasattr(value, "dtype") or hasattr(value, "__array__")
+    is_array = hasattr(value, "dtype") or hasattr(value, "__array__") or library_of(value)
     return list(value) if isinstance(value, Iterable) and not is_array else value
 
 
@@ -104,15 +109,17 @@ def _exclusions(exclude: Any) -> tuple[Array, Array | None]:
     if exclude is None:
         return _NO_KEYS, None
     exclude = _listed(exclude)
-    if hasattr(exclude, "to_pylist") or getattr(getattr(exclude, "dtype", None), "kind", "") == "O":
-        exclude = np.asarray(exclude).tolist()  # A column, whose cells may be sets or None.
+    if not isinstance(exclude, list | tuple):
+        # In a column of lists, a null in place of a whole list leaves nothing out, as None does.
+        cells = cells_of(exclude) if fault_in(exclude, integers=True) else None
+        exclude = complete("ids", exclude, KEYS) if cells is None else cells
     if isinstance(exclude, list | tuple):
         exclude = [_listed(each) for each in exclude]
         # Among one query's flat keys, None is a mistake.
         if not np.isscalar(next((each for each in exclude if each is not None), None)):
             exclude = [_NO_KEYS if each is None else each for each in exclude]
     # An empty list may be a single query's, and leaves nothing out for any number of them.
-    if not (bags := as_bags("ids", exclude)):
+    if not (bags := as_bags("ids", exclude, KEYS)):
         return _keys_within(exclude, 2), None
     if all(type(bag) is np.ndarray and bag.dtype == INT64 and bag.ndim == 1 for bag in bags):
         flat, lengths = np.concatenate(bags), [len(bag) for bag in bags]
@@ -127,12 +134,16 @@ def plan_search(
     try:
         excluded, lengths = _exclusions(exclude)
     except InvalidRequest as error:
-        raise InvalidRequest(f"in exclude, {error}") from None
-    return SearchPlan(
-        table,
-        _queries(queries, adopt),
-        _scalars.integer("k", k, 1, MAX_K),
-        _scalars.choice("metric", metric, _METRICS),
-        excluded,
-        lengths,
-    )
+        raise error._with(f"in exclude, {error._problem}", table=table, op=0) from None
+    try:
+        return SearchPlan(
+            table,
+            _queries(queries, adopt),
+            _scalars.integer("k", k, 1, MAX_K),
+            _scalars.choice("metric", metric, _METRICS),
+            excluded,
+            lengths,
+        )
+    except InvalidRequest as error:
+        # A read op that gives the queries has already named its own table.
+        raise error._with(table=error.table or table, op=0) from None

@@ -10,14 +10,13 @@ from hotrows._errors import InvalidRequest
 from hotrows._formats.records import open_lone
 from hotrows._formats.source import ReadOptions, Source
 from hotrows._formats.tensors import Tensor, in_memory
+from hotrows._missing import KEYS, ROWS, complete
 
 NAME = "the array"
 
 
 def _is_array(value: Any) -> bool:
     """Tell whether it is NumPy's, torch's or CuPy's, which can be read a slice at a time."""
-    if np.ma.is_masked(value):
-        raise InvalidRequest("some values are masked; fill them first")
     is_cupy = hasattr(value, "get") and hasattr(value, "__cuda_array_interface__")
     return isinstance(value, np.ndarray) or hasattr(value, "is_floating_point") or is_cupy
 
@@ -39,10 +38,9 @@ def open_array(value: Any, options: ReadOptions) -> Source:
             "a data frame does not say which columns are the rows; "
             "pass frame[columns].to_numpy(), and the keys as keys="
         )
+    rows: Any = value if value is None else complete("the rows", value, ROWS)
     try:
-        array = value if _is_array(value) else np.asarray(value)
-        if array.ndim and str(array.dtype) == "object":  # Such as a column of lists.
-            array = np.asarray(array.tolist())
+        array = rows if _is_array(rows) else np.asarray(rows)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidRequest(f"the rows do not form an array: {str(error)[:200]}") from None
     if not array.ndim:
@@ -56,13 +54,17 @@ def open_array(value: Any, options: ReadOptions) -> Source:
 
 
 def key_tensor(keys: Any, options: ReadOptions) -> Tensor:
+    try:
+        keys = complete("keys", list(keys) if isinstance(keys, KeysView) else keys, KEYS)
+    except InvalidRequest as error:
+        if error.position is None:
+            raise
+        raise error._with(f"row {error.position} (from 0) has no key: {error._problem}") from None
     if _is_array(keys) and str(keys.dtype) != "object":
         return in_memory(keys)
-    if getattr(getattr(keys, "dtype", None), "kind", "O") != "O":  # A column of a data frame.
-        keys = np.asarray(keys)
-        if keys.dtype != object:
-            return in_memory(keys)
-    if isinstance(keys, range | KeysView):
+    if getattr(getattr(keys, "dtype", None), "kind", "O") != "O":  # Another library's array.
+        return in_memory(np.asarray(keys))
+    if isinstance(keys, range):
         keys = list(keys)
     try:
         objects = np.asarray(keys, dtype=object)

@@ -56,17 +56,11 @@ class _InMemory(Tensor):
     def __init__(self, array: Any) -> None:
         self._array = array
         self.shape = tuple(array.shape)
-        self.dtype = _on_host(array[:0] if self.shape else array).dtype
+        self.dtype = to_host(array[:0] if self.shape else array).dtype
 
     @contextmanager
     def open(self) -> Iterator[Read]:
-        yield lambda start, stop: np.array(_on_host(self._array[start:stop]), order="C")
-
-
-def _on_host(array: Any) -> NDArray[Any]:
-    if str(array.dtype) == "torch.float64":  # to_host would round it, and hide an overflow.
-        return np.asarray(array.detach().cpu().resolve_neg())
-    return np.asarray(to_host(array))
+        yield lambda start, stop: np.array(to_host(self._array[start:stop]), order="C")
 
 
 def in_memory(array: Any) -> Tensor:

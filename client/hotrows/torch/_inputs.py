@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._arrays import as_bags, flatten, integers, to_host
+from hotrows._missing import INTEGERS, KEYS, NUMBERS, complete
 
 # Flat: an int64 tensor, or for a table with string keys a list of str.
 Ids = Any
@@ -20,14 +21,15 @@ def flat_ids(input: Any, strings: bool) -> tuple[Ids, tuple[int, ...]]:
     if strings:
         if isinstance(input, torch.Tensor):
             raise InvalidRequest("the table's keys are strings: give a list of str, not a tensor")
-        keys = np.asarray(input, dtype=object)
+        keys = np.asarray(complete("ids", input, KEYS), dtype=object)
         return keys.ravel().tolist(), keys.shape
     if not isinstance(input, torch.Tensor):
         array = integers("ids", input, to_host)
         return torch.from_numpy(array.flatten().view(np.int64)), array.shape
     if input.is_nested:
         raise InvalidRequest("only an EmbeddingBag takes a nested tensor; pass its values()")
-    if input.is_floating_point() or input.is_complex() or input.dtype == torch.bool:
+    input = complete("ids", input, INTEGERS)
+    if input.is_floating_point() or input.is_complex():
         raise InvalidRequest(f"ids must be integers, not {input.dtype}")
     bits = input.view(torch.int64) if input.dtype == torch.uint64 else input
     ids = bits.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
@@ -74,18 +76,30 @@ def _lengths(offsets: Any, count: int, include_last_offset: bool) -> Lengths:
     if bounds[0] != 0:
         raise InvalidRequest("offsets must start with 0")
     if (beyond := np.flatnonzero(bounds > count)).size:
-        at = beyond[0]
-        raise InvalidRequest(f"offset {bounds[at]} at position {at} is past the {count} ids")
+        at = int(beyond[0])
+        raise InvalidRequest(
+            f"offset {bounds[at]} at position {at} is past the {count} ids", position=at
+        )
     lengths: Lengths = np.diff(bounds)
     if (backwards := np.flatnonzero(lengths < 0)).size:
-        raise InvalidRequest(f"offsets decrease at position {backwards[0] + 1}")
+        at = int(backwards[0]) + 1
+        raise InvalidRequest(f"offsets decrease at position {at}", position=at)
     return lengths
+
+
+def _as_tensor(values: Any) -> torch.Tensor:
+    if torch.is_tensor(values) or hasattr(values, "__cuda_array_interface__"):
+        return torch.as_tensor(values)
+    # The values are copied, since torch warns of sharing a read-only array. It also warns of a list
+    # of arrays, which is what a column of lists has become.
+    is_column = isinstance(values, list) and values and isinstance(values[0], np.ndarray)
+    return torch.tensor(np.asarray(values) if is_column else values)
 
 
 def _flat_weights(weights: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
     if weights is None:
         return None
-    weights = torch.as_tensor(weights)
+    weights = _as_tensor(weights)
     if weights.shape != shape:
         raise InvalidRequest(
             f"per_sample_weights have shape {tuple(weights.shape)}, but the ids have shape {shape}"
@@ -96,22 +110,23 @@ def _flat_weights(weights: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
 def flat_bags(
     input: Any, offsets: Any, weights: Any, include_last_offset: bool, strings: bool
 ) -> Bags:
+    if weights is not None:
+        weights = complete("per_sample_weights", weights, NUMBERS)
     if offsets is None and getattr(input, "is_nested", False):
         if input.layout != torch.jagged or input.dim() != 2 or not input.is_contiguous():
             raise InvalidRequest("a nested input must be 2-D, contiguous and of layout jagged")
         input, offsets, include_last_offset = input.values(), input.offsets(), True
         weights = weights.values() if getattr(weights, "is_nested", False) else weights
-    elif offsets is None and (bags := as_bags("input", input)) is not None:
+    elif offsets is None and (bags := as_bags("input", input, KEYS)) is not None:
         input, sizes = flatten(bags)
         offsets, include_last_offset = np.cumsum([0, *sizes]), True
         is_grid = getattr(weights, "ndim", 0) == 2
-        if (bags := weights if is_grid else as_bags("per_sample_weights", weights)) is not None:
+        bags = weights if is_grid else as_bags("per_sample_weights", weights, NUMBERS)
+        if bags is not None:
             if [len(bag) for bag in bags] != sizes:
                 raise InvalidRequest("per_sample_weights must have the same bags as the ids")
-            # Joined as tensors, which keeps their gradients. Arrays are copied, as torch warns of
-            # sharing a read-only one.
-            tensors = [bag if torch.is_tensor(bag) else torch.tensor(bag) for bag in bags]
-            weights = torch.cat(tensors) if sizes else None
+            # They are joined as tensors, which keeps their gradients.
+            weights = torch.cat([_as_tensor(bag) for bag in bags]) if sizes else None
 
     ids, shape = flat_ids(input, strings)
     if len(shape) == 2 and offsets is None:

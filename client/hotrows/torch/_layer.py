@@ -162,7 +162,12 @@ def read(calls: list[tuple[Any, ...]]) -> list[torch.Tensor]:
         )
     if not calls:
         return []
-    planned = [layer._call(*arguments) for layer, *arguments in calls]
+    planned: list[Call] = []
+    for layer, *arguments in calls:
+        try:
+            planned.append(layer._call(*arguments))
+        except InvalidRequest as error:
+            raise error._with(table=layer.table.name, op=len(planned)) from None
     client = client_of([call[0].table for call in calls], "fetch from each in turn")
     results = client.read([each.selection.op() for each in planned])
     return [each.finish(result) for each, result in zip(planned, results, strict=True)]

@@ -1,0 +1,275 @@
+"""Takes values out of the containers that can mark one as missing, and notices any such mark.
+
+`np.asarray` cannot be trusted with these containers. It drops a mask, turns integers into floats to
+make room for NaN, and can read a null of an Arrow dictionary as another entry.
+
+A library is recognised by the type of the value, so none is imported that the caller has not used.
+"""
+
+import array
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+
+class Unusable(Exception):
+    """Some value is missing or, where integers are wanted, is a bool."""
+
+    def __init__(self, shown: str, *, missing: bool = True) -> None:
+        self.shown, self.missing = shown, missing
+
+
+def unwrap(value: Any, integers: bool) -> Any:
+    """Return the same values in lists and in arrays that have no marks, or raise Unusable.
+
+    `integers` is for ids, lengths and offsets, among which a NaN is missing and a bool is refused.
+    Arrays of torch and CuPy stay on their device.
+    """
+    kind: type = type(value)
+    return _unwrapper(kind)(value, integers)
+
+
+def fault_in(value: Any, integers: bool) -> Unusable | None:
+    """Return what `unwrap` would raise, if anything."""
+    try:
+        unwrap(value, integers)
+    except Unusable as fault:
+        return fault
+    return None
+
+
+def library_of(value: Any) -> str | None:
+    """Return which library of columns a value's class, or one of its bases, comes from."""
+    kind: type = type(value)
+    return _library(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _library(kind: type) -> str | None:
+    packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
+    return next((name for name in packages if name in ("pandas", "polars", "pyarrow")), None)
+
+
+@functools.lru_cache(maxsize=256)
+def _unwrapper(kind: type) -> Callable[[Any, bool], Any]:
+    if library := _library(kind):
+        return {"pandas": _pandas, "polars": _polars, "pyarrow": _arrow}[library]
+    if issubclass(kind, np.ndarray):
+        return _numpy if kind is np.ndarray or not issubclass(kind, np.ma.MaskedArray) else _masked
+    if hasattr(kind, "is_floating_point"):
+        return _masked_tensor if hasattr(kind, "get_mask") else _tensor
+    flat = str, bytes, bytearray, memoryview, range, array.array
+    return _sequence if issubclass(kind, Sequence) and not issubclass(kind, flat) else _other
+
+
+def _other(value: Any, integers: bool) -> Any:
+    if value is None:
+        raise Unusable("None")
+    if isinstance(value, np.datetime64 | np.timedelta64) and np.isnat(value):
+        raise Unusable("NaT")
+    if integers:
+        if isinstance(value, float | np.floating) and np.isnan(value):
+            raise Unusable("NaN")
+        if isinstance(value, bool) or getattr(getattr(value, "dtype", None), "kind", "") == "b":
+            raise Unusable("a bool", missing=False)
+    return value
+
+
+_NUMPY_INTEGERS = {np.dtype(code).type for code in np.typecodes["AllInteger"]}
+# The types whose values need no look, with and without `integers`.
+_SAFE_AS_INTEGERS = frozenset({int, str, bytes, np.str_, *_NUMPY_INTEGERS})
+_SAFE = _SAFE_AS_INTEGERS | {float, bool, np.float16, np.float32, np.float64, np.bool_}
+
+
+def _sequence(items: Any, integers: bool) -> Any:
+    items = items if isinstance(items, (list, tuple)) else list(items)
+    # The usual lists are judged by the types in them, which takes no Python step for each item.
+    safe = _SAFE_AS_INTEGERS if integers else _SAFE
+    types = set(map(type, items))
+    if types <= {list, tuple}:
+        types = set(map(type, chain.from_iterable(items)))
+    elif types == {np.ndarray}:
+        types = {dtype.type for dtype in set(map(attrgetter("dtype"), items))}
+        safe -= {str}  # It is the type of StringDType, which can have nulls.
+    return items if types <= safe else [unwrap(item, integers) for item in items]
+
+
+def _numpy(values: Any, integers: bool) -> Any:
+    kind = values.dtype.kind
+    if kind in "iu" or not values.size:
+        return values
+    if kind == "O":
+        if set(map(type, values.flat)) == {str}:
+            return values
+        return unwrap(values.tolist(), integers)  # As a list, its cells can form one array.
+    if hasattr(values.dtype, "na_object"):
+        # Whatever stands for a null in a StringDType, this cast makes it one that isnan finds.
+        if np.isnan(values.astype(type(values.dtype)(na_object=np.nan))).any():
+            raise Unusable("null")
+    elif kind in "mM" and np.isnat(values).any():
+        raise Unusable("NaT")
+    elif integers and kind == "f" and np.isnan(values).any():
+        raise Unusable("NaN")
+    elif integers and kind == "b":
+        raise Unusable("a bool", missing=False)
+    return values
+
+
+def _masked(values: Any, integers: bool) -> Any:
+    # The view is for a structured array, whose mask has a bool for each field.
+    if np.ascontiguousarray(np.ma.getmask(values)).view(bool).any():
+        raise Unusable("masked")
+    return _numpy(np.asarray(values), integers)
+
+
+def _tensor(tensor: Any, integers: bool) -> Any:
+    if integers:
+        if tensor.dtype is sys.modules["torch"].bool and tensor.numel():
+            raise Unusable("a bool", missing=False)
+        if tensor.is_floating_point() and tensor.isnan().any():
+            raise Unusable("NaN")
+    return tensor
+
+
+def _masked_tensor(tensor: Any, integers: bool) -> Any:
+    if not tensor.get_mask().to_dense().all():  # In torch, the mask is true where a value is.
+        raise Unusable("masked")
+    return _tensor(tensor.get_data().to_dense(), integers)
+
+
+def columns_of(value: Any) -> list[Any] | None:
+    """Return the columns of a data frame or an Arrow table, or None if it is no such thing."""
+    library = library_of(value)
+    if library is None or not hasattr(type(value), "columns"):
+        return None
+    if library == "pandas":
+        return [column for _, column in value.items()]
+    return list(value.columns if library == "pyarrow" else value.get_columns())
+
+
+def _frame(frame: Any, integers: bool) -> Any:
+    columns = [unwrap(column, integers) for column in columns_of(frame) or []]
+    if not columns:
+        return np.empty((len(frame), 0))
+    if not all(isinstance(column, np.ndarray) for column in columns):
+        return list(zip(*columns, strict=True))
+    stacked = np.stack(columns, axis=1)
+    if stacked.dtype.kind == "f" and all(column.dtype.kind != "f" for column in columns):
+        # NumPy makes floats of int64 beside uint64, which merges large integers.
+        return np.stack(columns, axis=1, dtype=object).tolist()
+    return stacked
+
+
+def _arrow_behind(column: Any) -> Any:
+    """Return the Arrow array of a pandas column with an ArrowDtype, or else None."""
+    if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
+        return getattr(column, "array", column).__arrow_array__()
+    return None
+
+
+def _pandas(value: Any, integers: bool) -> Any:
+    pd = sys.modules["pandas"]
+    if value is pd.NA or value is pd.NaT:
+        raise Unusable(str(value))
+    if isinstance(value, pd.DataFrame):
+        dtypes = set(value.dtypes)
+        if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind != "O":
+            return _numpy(np.asarray(value), integers)  # This is much quicker for a wide frame.
+        return _frame(value, integers)
+    if not hasattr(value, "dtype"):
+        return value
+    if (behind := _arrow_behind(value)) is not None:
+        return _arrow(behind, integers)
+    values = np.asarray(value)
+    # A column of NumPy's floats has no mark of its own, so its NaN is a value as it is in NumPy.
+    is_numpy = isinstance(value.dtype, np.dtype) or type(value).__name__ == "NumpyExtensionArray"
+    if not (is_numpy and values.dtype.kind != "O") and pd.isna(values if is_numpy else value).any():
+        raise Unusable("null")
+    return _numpy(values, integers)
+
+
+def _polars(value: Any, integers: bool) -> Any:
+    pl = sys.modules["polars"]
+    if isinstance(value, pl.DataFrame):
+        return _frame(value, integers)
+    if not isinstance(value, pl.Series):
+        return value
+    inner = value
+    while not inner.null_count() and inner.dtype in (pl.List, pl.Array):
+        lengths = inner.list.len() if inner.dtype == pl.List else inner.arr.len()
+        inner = inner.filter(lengths > 0).explode()  # An empty list would explode into a null.
+    if inner.null_count():
+        raise Unusable("null")
+    if inner.dtype == pl.Struct:
+        fields = _frame(inner.struct.unnest(), integers)
+        if inner is value:
+            return fields
+    # np.asarray would pad every string to the longest, and drop final NULs.
+    return _numpy(value.to_numpy(), integers)
+
+
+def _decoded(chunk: Any) -> Any:
+    """Return an Arrow array without its encoding, which can hide nulls from `null_count`."""
+    pa = sys.modules["pyarrow"]
+    if isinstance(chunk, pa.DictionaryArray):
+        entries = _decoded(chunk.dictionary)
+        if entries.type == "string_view":  # polars exports these, which `take` cannot handle.
+            entries = entries.cast(pa.large_string())
+        return entries.take(chunk.indices)
+    if isinstance(chunk, pa.RunEndEncodedArray):
+        return _decoded(importlib.import_module("pyarrow.compute").run_end_decode(chunk))
+    return chunk
+
+
+def _has_arrow_null(chunk: Any) -> bool:
+    chunk = _decoded(chunk)
+    if hasattr(chunk, "storage"):  # It is of an extension type.
+        return _has_arrow_null(chunk.storage)
+    is_list = hasattr(chunk, "value_lengths") and not hasattr(chunk, "keys")
+    return bool(chunk.null_count) or (is_list and _has_arrow_null(chunk.flatten()))
+
+
+def _arrow(value: Any, integers: bool) -> Any:
+    pa = sys.modules["pyarrow"]
+    if isinstance(value, pa.Table | pa.RecordBatch):
+        return _frame(value, integers)
+    if isinstance(value, pa.Scalar):
+        if (item := value.as_py()) is None:
+            raise Unusable("null")
+        return unwrap(item, integers)
+    if not isinstance(value, pa.Array | pa.ChunkedArray):
+        return value
+    chunks = [_decoded(chunk) for chunk in getattr(value, "chunks", [value])]
+    if any(map(_has_arrow_null, chunks)):
+        raise Unusable("null")
+    if not chunks:
+        return _numpy(np.asarray(value), integers)
+    # Without its own method, each tensor of a column of tensors would come out flat.
+    has_tensors = len(getattr(value.type, "shape", ())) > 1
+    parts = [each.to_numpy_ndarray() if has_tensors else np.asarray(each) for each in chunks]
+    return _numpy(parts[0] if len(parts) == 1 else np.concatenate(parts), integers)
+
+
+def cells_of(column: Any) -> list[Any] | None:
+    """Return the cells of a column of lists or objects, with None for each null in it.
+
+    The result is None for anything else.
+    """
+    if (behind := _arrow_behind(column)) is not None:
+        column = behind
+    cells: list[Any] | None = None
+    if hasattr(column, "to_pylist") and hasattr(column, "type"):
+        if column.type.num_fields == 1 or column.type == "null":
+            cells = column.to_pylist()
+    elif library_of(column) == "polars" and hasattr(column, "dtype"):
+        if column.dtype.is_nested():
+            cells = column.to_list()
+    elif isinstance(dtype := getattr(column, "dtype", None), np.dtype) and dtype.kind == "O":
+        cells = None if np.ma.is_masked(column) else np.asarray(column).tolist()
+    return cells

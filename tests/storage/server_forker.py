@@ -75,7 +75,8 @@ def never_flushing():
 
 
 def small_logs():
-    Keeper._snapshot_is_due = lambda self: self._catalog.log_bytes() > 48 << 10
+    is_due = Keeper._snapshot_is_due
+    Keeper._snapshot_is_due = lambda self: is_due(self) or self._catalog.log_bytes() > 48 << 10
 
 
 def no_room_for_copies():

@@ -20,7 +20,7 @@ def error_to_proto(error: Error) -> pb.Error:
 def error_from_proto(message: pb.Error) -> Error:
     advice = message.advice
     problem = message.message.removesuffix(f"; {advice}") if advice else message.message
-    fields = {name: getattr(message, name) for name in _OPTIONAL_FIELDS if message.HasField(name)}  # type: ignore[arg-type]
+    fields = {name: getattr(message, name) for name in _OPTIONAL_FIELDS if message.HasField(name)}
     return ERRORS.get(message.name, Error)(problem, advice=advice, reason=message.reason, **fields)
 
 

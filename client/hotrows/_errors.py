@@ -48,6 +48,7 @@ class Error(Exception):
         count: int | None = None,
         version: int | tuple[int, ...] | None = None,
         server: str | None = None,
+        source: str | None = None,
     ) -> None:
         super().__init__(f"{problem}; {advice}" if advice else problem)
         # A layer that knows better advice than the one below it keeps the problem alone.
@@ -65,11 +66,14 @@ class Error(Exception):
         """The version of the earlier write, when a write id has been used again."""
         self.server = server
         """The server that the SDK could not reach, or got no answer from."""
+        self.source = source
+        """The file or other source that a load could not read."""
 
     def _with(self, problem: str | None = None, **changes: Any) -> Self:
         """Return a copy of this error with another wording, other advice or other fields."""
-        names = "reason", "table", "op", "position", "count", "version", "server"
-        fields = {"advice": self._advice} | {name: getattr(self, name) for name in names}
+        names = "reason", "table", "op", "position", "count", "version", "server", "source"
+        fields: dict[str, Any] = {name: getattr(self, name) for name in names}
+        fields["advice"] = self._advice
         copy = type(self)(self._problem if problem is None else problem, **fields | changes)
         vars(copy).update(vars(self) | vars(copy))  # A subclass may have more fields.
         return copy

@@ -46,7 +46,9 @@ class Pool:
     def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
         """Return the write op that steps on the gradients of this pool's rows, one for each bag."""
         if self.mode == "max":
-            raise InvalidRequest("mode 'max' has no backward pass; train with 'sum' or 'mean'")
+            raise InvalidRequest(
+                "mode 'max' has no backward pass; train with 'sum' or 'mean'", table=self.table
+            )
         return Backward(self, grads, lr)
 
 

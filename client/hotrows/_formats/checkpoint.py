@@ -1,7 +1,6 @@
 """Reads torch checkpoints: their weights only, never code."""
 
 import pickle
-import re
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -31,6 +30,14 @@ def open_checkpoint(path: str, options: ReadOptions) -> Source:
     return open_named(path, "torch", _by_dotted_name(torch, content), options)
 
 
+def _disallowed(torch: Any, path: str) -> list[str]:
+    """Return the classes and functions that a checkpoint names, and that torch will not load."""
+    try:
+        return list(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except Exception:  # A damaged pickle fails in any way at all.
+        return []
+
+
 def _load(torch: Any, path: str) -> Any:
     if torch.__version__ < (2, 6):
         raise InvalidRequest(
@@ -43,14 +50,19 @@ def _load(torch: Any, path: str) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     except Exception as error:  # A damaged pickle fails in any way at all.
-        culprit = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and culprit:
+        if (
+            isinstance(error, pickle.UnpicklingError)
+            and zipped
+            and (names := _disallowed(torch, path))
+        ):
             raise InvalidRequest(
-                f"it holds a disallowed pickled object, {brief(culprit[1])}, and loading that "
-                "could run code; save the tensors alone: torch.save(model.state_dict(), path)"
+                f"it holds a disallowed pickled object, {brief(min(names))}, and loading that "
+                "could run code",
+                advice="save the tensors alone: torch.save(model.state_dict(), path)",
             ) from None
-        # torch's own text advises loading without the guard.
-        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        # torch wraps the unpickler's own error in advice to load without the guard.
+        inner = error.__context__ if isinstance(error, pickle.UnpicklingError) else None
+        cause = str(inner or error).strip().partition("\n")[0]
         raise InvalidRequest(
             "it is damaged, cut short, or not a checkpoint of weights alone: "
             f"{type(error).__name__} {brief(cause)}"

@@ -12,7 +12,7 @@ from hotrows._formats.guarded import Guarded
 from hotrows._formats.options import checked
 from hotrows._formats.parquet import ParquetSource
 from hotrows._formats.paths import extension, is_path, to_path
-from hotrows._formats.refusals import refusing
+from hotrows._formats.refusals import refusal, refusing
 from hotrows._formats.safetensors import is_safetensors, open_safetensors
 from hotrows._formats.source import ReadOptions, Source
 from hotrows._formats.text.file import File
@@ -70,7 +70,7 @@ def open_source(source: Any, options: ReadOptions) -> Source:
 def _name(source: Any) -> str:
     path = to_path(source)
     if "://" in path and not os.path.exists(path):
-        raise InvalidRequest(f"{path}: only local files are read; download it first")
+        raise refusal(path, "only local files are read; download it first")
     return str(Path(path))
 
 

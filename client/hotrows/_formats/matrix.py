@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hotrows._errors import InvalidRequest, brief
+from hotrows._errors import InvalidRequest, Reason, brief
 from hotrows._formats.columns import SAMPLE_ROWS
 from hotrows._formats.key_choice import key_or_value, look_like_ids
 from hotrows._formats.source import ReadOptions
@@ -34,7 +34,8 @@ def open_matrix(
     width = matrix.shape[1]
     if not isinstance(column, int) or not 0 <= column < width:
         raise InvalidRequest(
-            f"key_column={brief(column)} is not one of the columns, 0 to {width - 1}"
+            f"key_column={brief(column)} is not one of the columns, 0 to {width - 1}",
+            reason=Reason.COLUMN_NOT_FOUND,
         )
     if matrix.dtype.kind == "f":  # Beside fractions they had to be floats. Each is checked.
         options = replace(options, key_type=options.key_type or "int64")

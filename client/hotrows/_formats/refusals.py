@@ -7,15 +7,19 @@ from contextlib import contextmanager
 from hotrows._errors import InvalidRequest
 
 
+def refusal(name: str, cause: str) -> InvalidRequest:
+    return InvalidRequest(f"{name}: {cause}", source=name)
+
+
 @contextmanager
 def refusing(name: str) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
         folder = name.rstrip(os.sep) + os.sep
-        if str(error).startswith((f"{name}:", f"{name},", f"{name} ", folder)):
+        if error.source is not None and (error.source == name or error.source.startswith(folder)):
             raise
-        raise InvalidRequest(f"{name}: {error}") from None
+        raise error._with(f"{name}: {error._problem}", source=name) from None
     except OSError as error:
         what = error.filename if error.filename not in (None, name) else "it"
-        raise InvalidRequest(f"{name}: cannot read {what}: {error.strerror or error}") from None
+        raise refusal(name, f"cannot read {what}: {error.strerror or error}") from None

@@ -4,7 +4,7 @@ import os
 import stat
 
 from hotrows._errors import InvalidRequest
-from hotrows._formats.refusals import refusing
+from hotrows._formats.refusals import refusal, refusing
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -29,4 +29,4 @@ class Watch:
     def check(self) -> None:
         for path, stamp in self.stamps.items():
             if not os.path.exists(path) or _stamp(os.stat(path)) != stamp:
-                raise InvalidRequest(f"{path}: it changed while it was being loaded; load it again")
+                raise refusal(path, "it changed while it was being loaded; load it again")

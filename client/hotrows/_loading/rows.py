@@ -50,11 +50,11 @@ def located(error: InvalidRequest, source: Source, start: int) -> InvalidRequest
     """Return the server's refusal of rows from `start` on, in the source's terms."""
     cause = error._problem.removeprefix(f"table '{error.table}': ")
     if error.position is None:
-        return error._with(f"{source.name}: {cause}", op=None)
+        return error._with(f"{source.name}: {cause}", op=None, source=source.name)
     row = start + error.position
     before, _, after = cause.rpartition(f" at position {error.position}")
     problem = f"{source.name}: {source.where(row)}: {before}{after}"
-    return error._with(problem, advice="", op=None, position=row)
+    return error._with(problem, advice="", op=None, position=row, source=source.name)
 
 
 def _keys(source: Source, stop: int) -> Iterator[tuple[int, NDArray[Any]]]:

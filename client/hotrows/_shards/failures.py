@@ -27,9 +27,11 @@ def listed(indexes: Iterable[int]) -> str:
     return f"shards {', '.join(most)} and {last}" if most else f"shard {last}"
 
 
-def is_stale(error: Error) -> bool:
+def is_stale(outcome: object) -> bool:
     """Whether a shard no longer has the table that a request was made for."""
-    return isinstance(error, NotFound) or error.reason == Reason.TABLE_REPLACED
+    return isinstance(outcome, NotFound) or (
+        isinstance(outcome, Conflict) and outcome.reason == Reason.TABLE_REPLACED
+    )
 
 
 def failures_in(members: Sequence[Member], outcomes: Sequence[object]) -> dict[Member, Error]:

@@ -241,7 +241,7 @@ class Writes:
             left_out = progress.left_out.get(member.index, ())
             ops = [op for op in parts[member.index] if op.table not in left_out]
             try:
-                version = await member.write(ops, progress.name, deadline, progress.digest)
+                version = await member.write_part(ops, progress.name, progress.digest, deadline)
             except OutcomeUnknown as error:
                 # Its advice is for a write to one server.
                 progress.unsure[member] = error._with(advice="")
@@ -251,7 +251,6 @@ class Writes:
                     member.drop_doubt(progress.name)
                     progress.unsure.pop(member, None)
                 raise
-            assert isinstance(version, int)
             progress.unsure.pop(member, None)
             progress.versions[member.index] = version
             member.saw(version)

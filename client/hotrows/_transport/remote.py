@@ -139,9 +139,12 @@ class Remote(Caller, Transport):
 
         return self._attempt(send, None, deadline, deadline)
 
-    async def write(
-        self, plans: list[Plan], write_id: str | None, deadline: float, digest: int = 0
-    ) -> Version:
+    async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> Version:
+        return await self.write_part(plans, write_id, 0, deadline)
+
+    async def write_part(
+        self, plans: list[Plan], write_id: str | None, digest: int, deadline: float
+    ) -> int:
         """`digest` is that of the whole write, if this is a shard's part of a named one."""
         ops, size = requests.encode_ops(plans)
         name = write_id or new_write_id()

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import hotrows
-from hotrows._errors import brief
+from hotrows._errors import Reason, brief
 from hotrows._loading.options import LoadOptions, given, read_options, summary, wanted
 from hotrows._settings import INITS, OPTIMIZERS
 from hotrows_server._cli import common
@@ -20,6 +20,7 @@ from hotrows_server._cli.status import plain_info
 _Table = Annotated[str, typer.Argument(help="The table's name.")]
 _OPTIMIZERS = {name.replace("_", "-"): kind for name, kind in OPTIMIZERS.items()}
 _OPTION = re.compile(rf"\b({'|'.join(LoadOptions.__annotations__)}|replace|state)=('[^']*'|\w*)")
+_LAST_CLAUSE = re.compile(r"; (?!.*; ).*", re.DOTALL)
 
 
 def _option(name: str, help: str, metavar: str | None = None) -> Any:
@@ -66,12 +67,11 @@ def _in_flags() -> Iterator[None]:
     try:
         yield
     except hotrows.Error as error:
-        cause, mark, advice = str(error).rpartition("; ")
-        if re.search(r"_column='\d+' is not", cause or advice):
-            raise type(error)(f"{error}; give a column's place as '#0'") from None
-        if not mark:
-            raise
-        raise type(error)(cause + mark + _OPTION.sub(_as_flag, advice)) from None
+        if error.reason == Reason.COLUMN_NOT_FOUND:
+            raise error._with(advice="give a column's name, or its place as '#0'") from None
+        raise type(error)(
+            _LAST_CLAUSE.sub(lambda clause: _OPTION.sub(_as_flag, clause[0]), str(error))
+        ) from None
 
 
 @common.asks_server

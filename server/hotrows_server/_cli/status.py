@@ -11,10 +11,10 @@ import typer
 from rich.table import Column, Table
 
 import hotrows
+from hotrows._errors import Reason
 from hotrows._model import ModelInfo, Port, model_info
 from hotrows._results import table_info
 from hotrows._shards.failures import listed
-from hotrows._shards.survey import is_incomplete
 from hotrows._sizes import bytes_text
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._cli import common
@@ -199,7 +199,7 @@ def status(
         state, shards, transport = _ask(target.connect())
         server = target.address
     except hotrows.InvalidRequest as error:
-        if len(target.addresses) > 1 or not is_incomplete(error):
+        if len(target.addresses) > 1 or error.reason != Reason.SHARDS_MISSING:
             raise
         state, shards, transport = _ask(target.connect_alone())
         server = f"{target.address} (one shard alone)"

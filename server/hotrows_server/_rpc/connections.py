@@ -40,7 +40,7 @@ class Connections:
     def open_guest(self, context: Any) -> Call:
         if len(self._guests) >= self.max_streams:
             self._displace(next(iter(self._guests)))
-        call = Call(context, self._connection(context), "a health check changes nothing")
+        call = Call(context, self._connection(context), Denied("a health check changes nothing"))
         return self._add(self._guests, call)
 
     def forget_all_but(self, connected: Collection[Connection]) -> None:

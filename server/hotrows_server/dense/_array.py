@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 from hotrows import InvalidRequest
 from hotrows._arrays import dense_values, to_host
 from hotrows._dtypes import BOOL, CODES, DENSE, dense_dtype
+from hotrows._missing import NUMBERS, complete
 from hotrows_server.dense import (
     _dlpack,
     _elementwise,
@@ -263,7 +264,7 @@ def _restore(host: NDArray[Any], device: str) -> Array:
 def adopt(data: Any, backend: Backend) -> Array:
     """Return another library's array on a backend, without a copy if it is on that GPU."""
     if backend.gpu is not None and _dlpack.can_borrow(data, backend.gpu):
-        return Array(backend, _dlpack.borrow(data, backend))
+        return Array(backend, _dlpack.borrow(complete("an array's values", data, NUMBERS), backend))
     return upload(backend, dense_values("an array's values", data, to_host))
 
 
@@ -301,6 +302,7 @@ def from_dlpack(data: Any) -> Array:
     """Return an array that shares its memory with one of CuPy, torch, NumPy or the like."""
     if isinstance(data, Array):
         return data[...]
+    complete("an array's values", data, NUMBERS)  # DLPack would drop a mask.
     gpu = _dlpack.gpu_of(data)
     backend = backend_of("cpu" if gpu is None else f"cuda:{gpu}")
     return Array(backend, _dlpack.borrow(data, backend))

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from hotrows._errors import InvalidRequest, brief
+from hotrows._errors import InvalidRequest, Reason, brief
 from hotrows._formats.key_choice import (
     Candidate,
     Claim,
@@ -157,7 +157,8 @@ class Chooser:
         known = f"0 to {len(self._all) - 1}"
         if self._named:
             known = brief([column.name for column in self._all])
-        raise self._refusal(f"{option}={brief(given)} is not one of the columns, {known}")
+        error = self._refusal(f"{option}={brief(given)} is not one of the columns, {known}")
+        raise error._with(reason=Reason.COLUMN_NOT_FOUND)
 
     def _given_values(self) -> list[Column]:
         given = self._options.vector_column

@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from hotrows._errors import InvalidRequest, brief
+from hotrows._formats.refusals import refusal
 from hotrows._formats.source import CHUNK_BYTES
 
 BLOCK_BYTES = CHUNK_BYTES
@@ -85,7 +86,7 @@ class File:
         return "\0" not in self.start and bool(_LAST_NUMBER.search(self.start + "\n"))
 
     def refusal(self, cause: str, line: int | None = None) -> InvalidRequest:
-        return InvalidRequest(f"{self.name}: {f'line {line}: ' if line else ''}{cause}")
+        return refusal(self.name, f"line {line}: {cause}" if line else cause)
 
     def read(self, size: int | None = None) -> Generator[bytes, None, None]:
         try:

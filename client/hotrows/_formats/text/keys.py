@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hotrows._errors import InvalidRequest, brief
+from hotrows._errors import brief
+from hotrows._formats.refusals import refusal
 from hotrows._formats.text.lines import Block, Texts, first, flags, lengths, matches
 from hotrows._formats.text.values import MISSING
 from hotrows._settings import KeyType
@@ -98,7 +99,7 @@ class Census:
     def key_type(self, name: str, usual: KeyType | None) -> KeyType:
         expected = self._words and usual == "string"
         if not expected and (doubt := self.doubt()):
-            raise InvalidRequest(f"{name}: {doubt[0]}: {doubt[1]}; key_type= settles it")
+            raise refusal(name, f"{doubt[0]}: {doubt[1]}; key_type= settles it")
         if "text" in self._firsts or usual == "string":
             return "string"
         unsigned = usual == "uint64" and "negative" not in self._firsts

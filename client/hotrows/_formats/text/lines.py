@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hotrows._errors import InvalidRequest
+from hotrows._formats.refusals import refusal
 from hotrows._formats.text.file import BadLine, File
 
 Texts = Any  # A pyarrow.StringArray.
@@ -34,7 +35,7 @@ class Block:
         return f"{self.unit} {self.numbers[index]}"
 
     def refusal(self, index: int, cause: str) -> InvalidRequest:
-        return InvalidRequest(f"{self.name}: {self.place(index)}: {cause}")
+        return refusal(self.name, f"{self.place(index)}: {cause}")
 
     def only(self, kept: NDArray[np.bool_]) -> Self:
         if kept.all():

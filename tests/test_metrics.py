@@ -13,6 +13,7 @@ from hotrows_server._metrics import Metrics
 from hotrows_server._store import Store, catalog
 from hotrows_server._store.directory import Directory
 from hotrows_server._store.keeper import Storage
+from hotrows_server._store.log_files import FILE_HEADER_BYTES
 from support import ROOT, make, metric, scrape
 
 
@@ -107,7 +108,7 @@ def test_storage_metrics_count_what_happened(device, tmp_path):
             table.put([i], [[1, 2]])
         now, logged = reading(server), sum(file.stat().st_size for file in data.glob("*.log"))
         assert now["storage_info sync"] == 1 and now["recovery_seconds"] > 0
-        assert now["logged_bytes_total"] == now["log_size_bytes"] == logged > 0
+        assert now["logged_bytes_total"] == now["log_size_bytes"] == logged - FILE_HEADER_BYTES > 0
         assert now["logged_writes_total"] == now["log_flush_seconds_count sync"] == 3
         assert backlog(now) == (1, 2 << 20, 2 << 20)
         assert 0 < now["disk_free_bytes"] < now["disk_total_bytes"] == shutil.disk_usage(data).total

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import largest
+from hotrows._dtypes import FLOAT32, largest
+from hotrows._errors import InvalidRequest, Reason, brief
 from hotrows._formats.source import Chunk
 from hotrows._formats.table_file import About
 from hotrows._results import Version
@@ -33,7 +34,8 @@ class Scan(Protocol):
 
 
 class IntoArrays:
-    def __init__(self, dtype: np.dtype[Any]) -> None:
+    def __init__(self, name: str, dtype: np.dtype[Any]) -> None:
+        self._name = name
         self.keys: NDArray[Any] = np.empty(0, np.int64)
         self.rows: NDArray[Any] = np.empty((0, 0), dtype)
         self._filled = 0
@@ -49,15 +51,26 @@ class IntoArrays:
 
     def add(self, piece: Chunk) -> None:
         keys, rows, _ = piece
-        dtype = self.rows.dtype
-        if dtype != rows.dtype and dtype.itemsize < 4:  # Saturate, as a lookup does.
-            most = largest(dtype)
-            rows = rows.astype(np.float32).clip(-most, most)
         span = slice(self._filled, self._filled + len(rows))
-        self.rows[span] = rows
         if keys is not None:
             self.keys[span] = keys
+        if self.rows.dtype not in (rows.dtype, FLOAT32):
+            self._check_range(rows := rows.astype(FLOAT32, copy=False))
+        self.rows[span] = rows
         self._filled = span.stop
+
+    def _check_range(self, rows: NDArray[np.float32]) -> None:
+        most = largest(self.rows.dtype)
+        if (beyond := np.abs(rows) > most).any():
+            row, column = np.argwhere(beyond)[0].tolist()
+            raise InvalidRequest(
+                f"table '{self._name}': key {brief(self.keys.item(self._filled + row))} has a "
+                f"value, in column {column}, that is out of range for {self.rows.dtype}, which "
+                f"ends at {most:g}",
+                advice="read it as float32",
+                reason=Reason.VALUE_OUT_OF_RANGE,
+                table=self._name,
+            )
 
 
 class IntoFile:

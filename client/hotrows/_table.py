@@ -146,7 +146,7 @@ class Table:
 
         The client's own timeout covers only reaching the server.
         """
-        arrays = IntoArrays(FLOATS[float_code(dtype)])
+        arrays = IntoArrays(self.name, FLOATS[float_code(dtype)])
         await self._scan(False, arrays, timeout)
         return arrays.keys, arrays.rows
 

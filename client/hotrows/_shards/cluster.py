@@ -1,7 +1,7 @@
 """The transport to a cluster of shards."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from hotrows._arrays import Array, to_host
@@ -89,14 +89,15 @@ class Cluster(Waiting, Transport):
 
     def _on_tables(
         self,
-        names: Iterable[str],
+        names: Sequence[str],
+        ops: int,
         work: Callable[[list[Member], Any, Mapping[str, Layout], float], Awaitable[_T]],
         what: object,
         deadline: float,
     ) -> Awaitable[_T]:
         async def consistently(shards: _Shards) -> _T:
             while True:
-                layouts = await shards.layouts.of(names, deadline)
+                layouts = await shards.layouts.of(names, ops, deadline)
                 try:
                     return await work(shards.members, what, layouts, deadline)
                 except Stale:
@@ -117,14 +118,17 @@ class Cluster(Waiting, Transport):
         await self._on_each(lambda member: member.reach(deadline), deadline)
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
-        return await self._on_tables([plan.table for plan in plans], reads.read, plans, deadline)
+        names = [plan.table for plan in plans]
+        return await self._on_tables(names, len(plans), reads.read, plans, deadline)
 
     async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> Version:
         return await self._on_shards(lambda s: s.writes.write(plans, write_id, deadline), deadline)
 
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
-        names = [plan.table, *([plan.queries.table] if isinstance(plan.queries, Plan) else [])]
-        return await self._on_tables(names, searches.search, plan, deadline)
+        read = [plan.queries.table] if isinstance(plan.queries, Plan) else []
+        return await self._on_tables(
+            [*read, plan.table], len(read), searches.search, plan, deadline
+        )
 
     async def _refuse_models(self, deadline: float) -> Error:
         await self._find(deadline)  # The address may lead to whole tables by now.

@@ -5,7 +5,7 @@ tables of an answer were all live together on each of those shards, and are neve
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hotrows._errors import Conflict, Error, NotFound
@@ -108,11 +108,15 @@ class Layouts:
     async def infos(self, name: str, reach_by: float, deadline: float) -> list[pb.TableInfo]:
         return whole(name, await self.parts(name, reach_by, deadline))
 
-    async def of(self, names: Iterable[str], deadline: float) -> dict[str, Layout]:
+    async def of(self, names: Sequence[str], ops: int, deadline: float) -> dict[str, Layout]:
+        """The first `ops` of the names are the tables of a request's ops."""
         layouts = {}
-        for name in names:
+        for index, name in enumerate(names):
             if (layout := self._known.get(name)) is None:
-                layout = Layout.of((await self.infos(name, deadline, deadline))[0])
+                try:
+                    layout = Layout.of((await self.infos(name, deadline, deadline))[0])
+                except NotFound as error:
+                    raise error._with(op=index if index < ops else None) from None
             layouts[name] = layout
         return layouts
 

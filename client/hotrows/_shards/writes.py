@@ -214,7 +214,7 @@ class Writes:
         """Raise whatever can be foreseen, while no shard has changed."""
         members, tables = self._members, [plan.table for plan in plans]
         while True:
-            layouts = progress.layouts = await self._layouts.of(tables, deadline)
+            layouts = progress.layouts = await self._layouts.of(tables, len(plans), deadline)
             progress.found = [None] * len(plans)
             try:
                 if is_named(progress.name):

@@ -115,7 +115,12 @@ void Log::open(int directory, std::string name, int fd, bool eager) {
   FileHeader header{};
   damaged_ = pread(fd_, &header, sizeof header, 0) != ssize_t{sizeof header};
   identity_ = {0, std::string(header.identity, sizeof header.identity)};
-  tail_ = sample_tail(size_);
+  tail_ = {};
+  for (uint64_t end = size_, start; end > sizeof header; end = start) {
+    start = end - std::min<uint64_t>(end - sizeof header, 1 << 16);
+    const std::string bytes = read_at(fd_, start, end - start);
+    if (sample_tail(std::as_bytes(std::span(bytes)), start)) break;
+  }
   for (size_t i = 0; i < recorded_.size(); ++i) {
     const SyncedLength& length = header.synced[i];
     recorded_[i] = length.checksum == checksummed(length.bytes).checksum ? length.bytes : 0;
@@ -123,18 +128,20 @@ void Log::open(int directory, std::string name, int fd, bool eager) {
   on_ = true;
 }
 
-// Returns the last block of records that is not all zeros. A file that is cut and then grows again,
-// as it does by our own next append, has zeros or other bytes there.
-Log::Sample Log::sample_tail(uint64_t size) const {
-  constexpr uint64_t kBlock = 4096;
-  static constexpr char kZeros[kBlock] = {};
-  for (uint64_t end = size; end > sizeof(FileHeader);) {
-    const uint64_t start = end - std::min<uint64_t>(kBlock, end - sizeof(FileHeader));
-    std::string bytes = read_at(fd_, start, end - start);
-    if (memcmp(bytes.data(), kZeros, bytes.size())) return {start, std::move(bytes)};
-    end = start;
+// Keeps the last block of these bytes that is not all zeros, and returns whether there is one. A
+// file that is cut and then grows again, as it does by our own next append, no longer has it.
+bool Log::sample_tail(std::span<const std::byte> bytes, uint64_t offset) {
+  constexpr size_t kBlock = 256;
+  static constexpr std::byte kZeros[kBlock] = {};
+  for (size_t end = bytes.size(), size; end > 0; end -= size) {
+    size = std::min(kBlock, end);
+    const std::byte* block = &bytes[end - size];
+    if (!memcmp(block, kZeros, size)) continue;
+    tail_.offset = offset + end - size;
+    tail_.bytes.assign(reinterpret_cast<const char*>(block), size);
+    return true;
   }
-  return {};
+  return false;
 }
 
 bool Log::is_intact(uint64_t size) const {
@@ -200,7 +207,6 @@ void Log::append(std::span<Job* const> jobs) {
     end += sizeof header + job->record.size();
   }
   int error = write_all(fd_, parts, size_);
-  Sample tail = error ? Sample() : sample_tail(end);
   if (!error && eager_) error = flush();
   if (error) {
     const std::string cause = count_error("write", error);
@@ -213,7 +219,7 @@ void Log::append(std::span<Job* const> jobs) {
     if (!cut_back()) throw StorageError(damage() + "; nothing was written");
     throw OutcomeUnknown(damage() + ", and it cannot take the write back" + kUndecided);
   }
-  tail_ = std::move(tail);
+  sample_tail(jobs.back()->record, end - jobs.back()->record.size());
   if (eager_) synced_ = end;
   const uint64_t before = size_.exchange(end);
   std::lock_guard counting(counting_);

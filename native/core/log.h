@@ -56,7 +56,7 @@ class Log {
     std::string bytes;
   };
 
-  Sample sample_tail(uint64_t size) const;
+  bool sample_tail(std::span<const std::byte> bytes, uint64_t offset);
   bool is_intact(uint64_t size) const;
   // These return errno, or 0.
   int flush();

@@ -107,8 +107,9 @@ def test_storage_metrics_count_what_happened(device, tmp_path):
         for i in range(3):
             table.put([i], [[1, 2]])
         now, logged = reading(server), sum(file.stat().st_size for file in data.glob("*.log"))
+        logged -= FILE_HEADER_BYTES
         assert now["storage_info sync"] == 1 and now["recovery_seconds"] > 0
-        assert now["logged_bytes_total"] == now["log_size_bytes"] == logged - FILE_HEADER_BYTES > 0
+        assert now["logged_bytes_total"] == now["log_size_bytes"] == logged > 0
         assert now["logged_writes_total"] == now["log_flush_seconds_count sync"] == 3
         assert backlog(now) == (1, 2 << 20, 2 << 20)
         assert 0 < now["disk_free_bytes"] < now["disk_total_bytes"] == shutil.disk_usage(data).total

@@ -118,11 +118,13 @@ groups:
           summary: "{{ $labels.table }} lacks {{ $value | humanizePercentage }} of the keys read."
           action: Check whether callers changed how they make keys, or the table's writer stopped.
 
-      # increase() misses the steps that come before a table's first scrape.
+      # increase() misses steps from before a table's first scrape, so the rest is for new tables.
       - alert: HotrowsStepsSaturate
         expr: |
           increase(hotrows_saturated_steps_total[15m]) > 0
-          or hotrows_saturated_steps_total > 0 unless hotrows_saturated_steps_total offset 15m
+          or hotrows_saturated_steps_total > 0
+          and count_over_time(hotrows_saturated_steps_total[15m])
+          == count_over_time(hotrows_saturated_steps_total[30m])
         labels: {severity: warning}
         annotations:
           summary: "An optimizer step overflowed in table {{ $labels.table }}."

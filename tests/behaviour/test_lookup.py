@@ -120,7 +120,7 @@ def test_to_numpy_refuses_a_row_beyond_the_dtype_asked_for(db):
     table = make(db, [[1, 2], [3, -1e6]])
     with pytest.raises(InvalidRequest, match="key '?.*1'? has a value, in column 1, .* float16"):
         table.to_numpy(dtype="float16")
-    assert table.to_numpy(dtype="bfloat16")[1][1, 1] == pytest.approx(-1e6, rel=0.01)
+    assert float(table.to_numpy(dtype="bfloat16")[1][1, 1]) == pytest.approx(-1e6, rel=0.01)
 
 
 def test_one_read_over_many_tables_has_one_version(db):

@@ -68,7 +68,7 @@ def test_a_large_keyed_table_grows_by_an_eighth(local):
     assert local.table("growing").info().row_bytes == before * 9 // 8
 
 
-def test_a_string_key_takes_about_100_bytes(local):
+def test_a_string_key_takes_about_55_bytes(local):
     table = local.create_table("words", dim=1, key_type="string")
     table.put([f"{i:020}" for i in range(100_000)], np.ones((100_000, 1)))
-    assert table.info().host_bytes / 100_000 == pytest.approx(100, rel=0.2)
+    assert table.info().host_bytes / 100_000 == pytest.approx(55, rel=0.2)

@@ -12,6 +12,7 @@ from lane_support import MIB, ends, frame, offer_of, raw_lane, reply_on, rows_on
 
 import hotrows
 from examples.local_server import LocalServer
+from hotrows._error_codec import parse_error
 from hotrows._transport.lanes import frames
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._rpc.tuning import allow_many_files
@@ -83,14 +84,14 @@ def test_a_bad_request_in_a_good_frame_is_refused_and_its_lane_goes_on(server, t
     body = frame([0])[24:]
     with raw_lane(offer_of(server)) as lane:
         for sent, error in {
-            whole(frames.ROWS, body[:-3]): b"InvalidRequest malformed message",
-            whole(frames.ROWS, b"\xff" * 100): b"InvalidRequest malformed message",
-            frame([0], timeout=-1): b"Timeout ",
-            frame([0], "a\n\udc80".encode(errors="replace").decode()): b"InvalidRequest bad table",
+            whole(frames.ROWS, body[:-3]): "InvalidRequest('malformed message",
+            whole(frames.ROWS, b"\xff" * 100): "InvalidRequest('malformed message",
+            frame([0], timeout=-1): "Timeout(",
+            frame([0], "a\n\udc80".encode(errors="replace").decode()): 'InvalidRequest("bad table',
         }.items():
             lane.sendall(sent)
             answer, text = reply_on(lane)
-            assert answer == frames.ERROR and text.startswith(error)
+            assert answer == frames.ERROR and repr(parse_error(text)).startswith(error)
         lane.sendall(frame([2], timeout=float("nan")))
         assert rows_on(lane) == [5, 6]
 

@@ -270,11 +270,10 @@ def test_a_rollback_destroys_no_later_table_or_model_unless_forced(db, name, add
 
     changes = [
         ("table 't'", lambda: db.load("t", [[3]], replace=True)),
-        ("table 't'", create_again),
         ("model 'm'", lambda: db.load_model("m", times(3), replace=True)),
-        ("model 'm'", load_model_again),
     ]
     if not added:
+        changes += [("table 't'", create_again), ("model 'm'", load_model_again)]
         db.load("t", [[1]])
         db.load_model("m", times(1))
     for what, change in changes:
@@ -288,6 +287,15 @@ def test_a_rollback_destroys_no_later_table_or_model_unless_forced(db, name, add
         assert db.rollback(name, force=True) == version + 1 == db.rollback(name)
         assert factors(db) == ({} if added else {"m": 1})
         assert [rows_of(db.table(each)) for each in db.tables()] == ([] if added else [[[1]]])
+
+
+def test_rollback_spares_a_table_that_only_has_the_name_of_one_it_added(db, name):
+    publish(db, name, T=[[1]])
+    db.load("T", [[2]], replace=True)
+    db.drop_table("T")
+    table = make(db)
+    db.rollback(name)
+    assert rows_of(table) == T
 
 
 def test_a_rollback_needs_no_force_where_it_destroys_nothing_later(db, name):

@@ -135,7 +135,7 @@ def test_a_refused_client_holds_back_for_a_moment(monkeypatch):
     backoff.under_way -= {98, 99}
     assert backoff.refusal() is None
     backoff.under_way.add(98)
-    assert backoff.refusal() == "the queue is full"
+    assert str(backoff.refusal()) == "the queue is full"
     now += 0.3
     assert backoff.refusal() is None
 

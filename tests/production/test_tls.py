@@ -98,7 +98,9 @@ def test_mutual_tls(mutual, ours, theirs, kind):
 def test_a_name_that_the_certificate_lacks(ours):
     files = "--tls-cert", str(ours / "server.crt"), "--tls-key", str(ours / "server.key")
     with LocalServer("--device", "cpu", "--listen", "127.0.0.2:0", *files) as server:
-        assert "certificate name that host" in refusal("grpc", server, TLS(ca=ours / "ca.crt"))
+        assert "certificate that names that host" in refusal(
+            "grpc", server, TLS(ca=ours / "ca.crt")
+        )
 
 
 def test_tls_never_falls_back_to_the_clear(server, ours):

@@ -100,7 +100,7 @@ def test_a_write_that_one_shard_lacks_is_named_and_can_be_finished(kept, db):
     kept.servers[2].release()
     assert no.value.applied_shards == (0, 1) and kept.address[2] in str(no.value)
     assert rows_of(db.table("T"))[:2] == STEPPED[:2]
-    with pytest.raises(hotrows.Conflict, match="other ops, which is not settled"):
+    with pytest.raises(hotrows.Conflict, match="other ops or values, which is not settled"):
         db.write([Update("T", [0, 1, 3], np.ones((3, 2)))], write_id=no.value.write_id)
     db.write(STEP, write_id=no.value.write_id)
     assert rows_of(db.table("T")) == STEPPED and db.table("T").info().steps == 1

@@ -50,6 +50,9 @@ def send_again(db, writes, recovered):
             version = write.apply(db)
         except hotrows.NotFound:
             continue
+        except hotrows.Conflict as error:  # It applied, to a table that has been replaced since.
+            assert "has since been replaced" in str(error)
+            version = error.version
         if version > recovered:
             late.append((version, write))
         else:

@@ -159,6 +159,7 @@ def as_format_1(data):
     """Rewrite the manifest of a directory without logs as format 1 would have had it."""
     fields = manifest_in(data) | {"format": 1}
     del fields["checksum"], fields["replaced_tables"], fields["replaced_models"]
+    del fields["forgotten_named_age"]
     body = json.dumps(fields).encode()[:-1]
     (data / "manifest.json").write_bytes(b'%b, "checksum": %d}\n' % (body, crc32c(body)))
 
@@ -169,6 +170,7 @@ def test_what_replaced_a_release_is_worked_out_from_its_files(data, device, sinc
         return hotrows_server.open(data, device=device, durability="snapshots")
 
     with opened() as db:
+        db.load("t", [[0]])
         with db.publish("r") as draft:
             draft.load("t", [[1]])
             draft.load_model("m", times(2))
@@ -188,4 +190,4 @@ def test_what_replaced_a_release_is_worked_out_from_its_files(data, device, sinc
             with pytest.raises(Conflict, match="would destroy (table 't'|model 'm'), which"):
                 db.rollback("r")
         db.rollback("r", force=since != "written")
-        assert db.tables() == db.models() == []
+        assert (contents(db.table("t")), db.models()) == ({0: [0]}, [])

@@ -64,7 +64,7 @@ def _load(torch: Any, path: str) -> Any:
         inner = error.__context__ if isinstance(error, pickle.UnpicklingError) else None
         cause = str(inner or error).strip().partition("\n")[0]
         raise InvalidRequest(
-            "it is damaged, cut short, or not a checkpoint of weights alone: "
+            "it is damaged, cut short, or has a disallowed pickled object beside its weights: "
             f"{type(error).__name__} {brief(cause)}"
         ) from None
 

@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf import json_format
 from numpy.typing import NDArray
 
-from hotrows._errors import InvalidRequest
+from hotrows._formats.refusals import refusal
 from hotrows._settings import Settings
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -83,7 +83,7 @@ class About:
                 raise ValueError("its name or its count of steps is damaged")
             return cls(name, settings_from_json(fields["settings"]), steps, fields.get("shard"))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InvalidRequest(f"{file}: cannot read its hotrows metadata: {error}") from None
+            raise refusal(file, f"cannot read its hotrows metadata: {error}") from None
 
 
 class Span(NamedTuple):

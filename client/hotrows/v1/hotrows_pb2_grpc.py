@@ -191,6 +191,8 @@ class HotrowsServicer:
 
         InvalidRequest for an unknown op or attribute, with the known ones. Before anything runs,
         shapes, the reply's size and the work are checked against the limits in docs/compute.md.
+        It is also InvalidRequest to divide an integer by zero, to cast a float to an integer that cannot
+        hold it, or to overflow float16.
         Ops run one at a time, and clients take turns. One that has started runs to its end.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -248,8 +250,8 @@ class HotrowsServicer:
         """Undoes the newest release under one new version: the tables and models that it replaced are
         again as they were just before it, and those that it added are dropped. Does nothing to a release
         that has been rolled back, so it is safe to retry. NotFound for an unknown one, and Conflict
-        for an older one. It is also a Conflict, unless `force` is set, if one of its tables or models
-        has since been replaced, or dropped and made again.
+        for an older one. It is also a Conflict, unless `force` is set, if it would destroy a table or a
+        model that was made after the release.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -44,21 +44,16 @@ def _with_replacements(manifest: Manifest, modified_at: Callable[[str], float]) 
         assert isinstance(file, File)
         return manifest.version > release.version and modified_at(file.name) > release.time
 
-    # Format 1 took a name out of the previous set when what the release had added was dropped.
     return dataclasses.replace(
         manifest,
-        previous=dict.fromkeys(release.tables) | dict(manifest.previous),
-        previous_models=dict.fromkeys(release.models) | dict(manifest.previous_models),
         replaced_tables=[
             name
             for name, saved in manifest.tables.items()
-            if name in release.tables
-            and (name not in manifest.previous or _table_was_replaced(saved, release, manifest))
+            if name in manifest.previous and _table_was_replaced(saved, release, manifest)
         ],
         replaced_models=[
             name
             for name, saved in manifest.models.items()
-            if name in release.models
-            and (name not in manifest.previous_models or model_was_replaced(saved.contents))
+            if name in manifest.previous_models and model_was_replaced(saved.contents)
         ],
     )

@@ -159,9 +159,11 @@ class Releases:
 
     def _refuse_if_replaced(self, release: str) -> None:
         manifest = self._catalog.manifest
-        # What has been dropped again has nothing to lose.
-        tables = [name for name in manifest.replaced_tables if name in manifest.tables]
-        models = [name for name in manifest.replaced_models if name in manifest.models]
+        # What has been dropped has nothing to lose, and nor has what a rollback no longer touches.
+        tables = sorted(manifest.tables.keys() & manifest.previous & set(manifest.replaced_tables))
+        models = sorted(
+            manifest.models.keys() & manifest.previous_models & set(manifest.replaced_models)
+        )
         if later := [f"table '{t}'" for t in tables] + [f"model '{m}'" for m in models]:
             others = f" and {len(later) - 1:,} more" if later[1:] else ""
             raise Conflict(
@@ -206,11 +208,7 @@ class Releases:
                 return ready[1] if ready and ready[0] is saved else self._restore(name, saved)
 
             previous = catalog.manifest.previous.items()
-            tables = {
-                k: table(k, saved) if saved else None
-                for k, saved in previous
-                if saved or k in catalog.entries
-            }
+            tables = {k: table(k, saved) if saved else None for k, saved in previous}
             models = {
                 k: self._restore_model(k, saved) if saved else None
                 for k, saved in catalog.manifest.previous_models.items()

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import hotrows
@@ -36,6 +36,11 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
             alive()
 
     return call
+
+
+def _once_dropped(previous: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """If the newest release added it, a rollback is not to drop a later one of its name."""
+    return {key: saved for key, saved in previous.items() if key != name or saved is not None}
 
 
 class Store:
@@ -108,7 +113,10 @@ class Store:
                     reason=Reason.TABLE_REPLACED,
                     table=request.name,
                 )
-            self.catalog.switch({request.name: None}, {}, new_version=False)
+            amended = {"previous": _once_dropped(self.catalog.manifest.previous, request.name)}
+            self.catalog.switch(
+                {request.name: None}, {}, new_version=False, amend=lambda _: amended
+            )
         self._sweep()
         return pb.DropTableReply()
 
@@ -117,7 +125,8 @@ class Store:
         with catalog.changing:
             if name not in catalog.manifest.models:  # One that could not be loaded can be dropped.
                 catalog.model(name)
-            catalog.switch({}, {name: None}, new_version=False)
+            amended = {"previous_models": _once_dropped(catalog.manifest.previous_models, name)}
+            catalog.switch({}, {name: None}, new_version=False, amend=lambda _: amended)
         self._sweep()
         return pb.DropModelReply()
 

@@ -138,11 +138,10 @@ HOTROWS_SHARED T narrow(float x) {
   }
 }
 
-// Rounds to one of the two nearest Ts, the nearer the likelier, and saturates. Rounding to nearest
-// would lose every update smaller than half a 16-bit step.
+// Rounds x, which is within T's range, to one of the two nearest Ts, the nearer the likelier.
+// Rounding to nearest would lose every update smaller than half a 16-bit step.
 template <class T>
 HOTROWS_SHARED T narrow_randomly(float x, [[maybe_unused]] uint32_t random) {
-  x = saturate<T>(x);
   [[maybe_unused]] const uint32_t bits = same_bits<uint32_t>(x);
   if constexpr (std::is_same_v<T, float>) {
     return x;
@@ -164,11 +163,16 @@ HOTROWS_SHARED bool within(T x, float most) {
   return fabsf(widen(x)) <= most;
 }
 
-// As `saturate`, and sets `saturated` if that changes x.
+// As `saturate`, and makes `saturated` nonzero if that changes x. The exception is a float32 on the
+// host, where this would slow a step by a quarter, and the caller reads FE_OVERFLOW instead.
 template <class T = float>
-HOTROWS_SHARED float saturate(float x, unsigned& saturated) {
-  saturated |= !within(x, largest(T{}));
-  return saturate<T>(x);
+HOTROWS_SHARED float saturate(float x, [[maybe_unused]] unsigned& saturated) {
+  const float held = saturate<T>(x);
+#ifndef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>) return held;
+#endif
+  saturated |= same_bits<uint32_t>(x) ^ same_bits<uint32_t>(held);
+  return held;
 }
 
 // As `narrow`, for the rows that a lookup returns. A value beyond T's range becomes an infinity,

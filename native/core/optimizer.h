@@ -103,8 +103,7 @@ HOTROWS_SHARED float rowwise_state(float state, float squares, uint32_t dim, uns
 template <class T>
 HOTROWS_SHARED T descend(const StepRule& rule, T value, float direction, const RowRandom& random,
                          uint32_t column, unsigned& saturated) {
-  const float moved = widen(value) - rule.lr * direction;
-  saturated |= !within(moved, largest(T{}));
+  const float moved = saturate<T>(widen(value) - rule.lr * direction, saturated);
   return narrow_randomly<T>(moved, static_cast<uint32_t>(random.at(column) >> 32));
 }
 

@@ -1,5 +1,7 @@
 #include "cpu/apply.h"
 
+#include <cfenv>
+
 #include "cpu/prefetch.h"
 #include "cpu/step.h"
 
@@ -28,6 +30,8 @@ void apply(const Step& step, Prepared& prepared) {
   const CacheView cache = step.table->cache();
   const std::span<const Item> items = prepared.items;
   const auto is_new = [&](const Item& item) { return item.slot >= prepared.first_new; };
+  bool saturated = false;
+  std::feclearexcept(FE_OVERFLOW);
   for (size_t begin = 0, end; begin < items.size(); begin = end) {
     const Item& item = items[begin];
     for (end = begin + 1; end < items.size() && items[end].slot == item.slot;) ++end;
@@ -49,13 +53,14 @@ void apply(const Step& step, Prepared& prepared) {
     if (step.kind == OpKind::kPut) {
       put_row(rows, slot, items[end - 1].entry);
     } else {
-      *step.saturated |= update_row(rows, step.rule, slot, state.at(slot),
-                                    items.subspan(begin, end - begin), prepared.sums.data());
+      saturated |= update_row(rows, step.rule, slot, state.at(slot),
+                              items.subspan(begin, end - begin), prepared.sums.data());
     }
     if (std::byte* line = cache.lines ? cache.find(slot) : nullptr) {
       memcpy(line, rows.at(slot), cache.row_bytes);
     }
   }
+  if (step.saturated) *step.saturated = saturated || std::fetestexcept(FE_OVERFLOW);
   if (step.resizes()) *step.size_after = *index.size;
 }
 

@@ -6,29 +6,24 @@
 namespace hotrows::cpu {
 namespace {
 
-// The functions of a step return whether they saturated.
-HOTROWS_VECTORISED unsigned add(float* __restrict sum, const float* __restrict term, float scale,
-                                uint32_t dim) {
-  unsigned saturated = 0;
-  for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(sum[c], scale * term[c], saturated);
-  return saturated;
+HOTROWS_VECTORISED void add(float* __restrict sum, const float* __restrict term, float scale,
+                            uint32_t dim) {
+  unsigned unused = 0;  // A float32 that saturates raises FE_OVERFLOW instead.
+  for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(sum[c], scale * term[c], unused);
 }
 
 // Sums gradients into `sum`, in the tree of core/optimizer.h. The rows after `sum` are scratch.
-unsigned sum_gradients(const Item* items, uint32_t count, uint32_t dim, float* sum) {
+void sum_gradients(const Item* items, uint32_t count, uint32_t dim, float* sum) {
   std::fill_n(sum, dim, 0.0f);
   const uint32_t leaves = leaves_per_child(count);
-  unsigned saturated = 0;
   for (uint32_t at = 0; at < count; at += leaves) {
     if (leaves == 1) {
-      const Entry& entry = items[at].entry;
-      saturated |= add(sum, static_cast<const float*>(entry.values), entry.scale, dim);
+      add(sum, static_cast<const float*>(items[at].entry.values), items[at].entry.scale, dim);
     } else {
-      saturated |= sum_gradients(items + at, std::min(leaves, count - at), dim, sum + dim);
-      saturated |= add(sum, sum + dim, 1.0f, dim);
+      sum_gradients(items + at, std::min(leaves, count - at), dim, sum + dim);
+      add(sum, sum + dim, 1.0f, dim);
     }
   }
-  return saturated;
 }
 
 float sum_squares(const float* gradient, uint32_t dim, unsigned& saturated) {
@@ -45,9 +40,8 @@ float sum_squares(const float* gradient, uint32_t dim, unsigned& saturated) {
 }
 
 // Turns a gradient into the direction of its step.
-unsigned steer(const StepRule rule, uint32_t dim, float* __restrict state,
-               float* __restrict gradient) {
-  unsigned saturated = 0;
+void steer(const StepRule rule, uint32_t dim, float* __restrict state, float* __restrict gradient,
+           unsigned& saturated) {
   if (rule.kind == OptimizerKind::kAdagrad) {
     for (uint32_t c = 0; c < dim; ++c)
       gradient[c] = adagrad(rule, gradient[c], state[c], saturated);
@@ -61,11 +55,10 @@ unsigned steer(const StepRule rule, uint32_t dim, float* __restrict state,
     for (uint32_t c = 0; c < dim; ++c)
       gradient[c] = over_root(rule, gradient[c], squares, saturated);
   }
-  return saturated;
 }
 
-HOTROWS_VECTORISED unsigned take_step(const RowsView rows, const StepRule rule, int64_t slot,
-                                      int64_t seed, float* state, float* __restrict gradient) {
+HOTROWS_VECTORISED bool take_step(const RowsView rows, const StepRule rule, int64_t slot,
+                                  int64_t seed, float* state, float* __restrict gradient) {
   const RowRandom random(rule.number, rule.spread.id_at(seed));
   unsigned saturated = 0;
   with_type(rows.dtype, [&]<class T>(T) {
@@ -74,7 +67,7 @@ HOTROWS_VECTORISED unsigned take_step(const RowsView rows, const StepRule rule, 
       for (uint32_t c = 0; c < rows.dim; ++c)
         gradient[c] = decayed(rule, gradient[c], row[c], saturated);
     }
-    saturated |= steer(rule, rows.dim, state, gradient);
+    steer(rule, rows.dim, state, gradient, saturated);
     for (uint32_t c = 0; c < rows.dim; ++c)
       row[c] = descend(rule, row[c], gradient[c], random, c, saturated);
   });
@@ -123,8 +116,8 @@ void put_row(const RowsView& rows, int64_t slot, const Entry& entry) { store(row
 
 bool update_row(const RowsView& rows, const StepRule& rule, int64_t slot, float* state,
                 std::span<const Item> items, float* sums) {
-  const unsigned saturated = sum_gradients(items.data(), items.size(), rows.dim, sums);
-  return saturated | take_step(rows, rule, slot, items[0].seed, state, sums);
+  sum_gradients(items.data(), items.size(), rows.dim, sums);
+  return take_step(rows, rule, slot, items[0].seed, state, sums);
 }
 
 }  // namespace hotrows::cpu

@@ -8,6 +8,7 @@ Each build runs in a process of its own, with its own servers, and the two take 
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -43,6 +44,7 @@ def _cycling(call: Callable[[Any], object], batches: list[Any]) -> Work:
 def _fill(db: hotrows.Client, strings: np.ndarray) -> None:
     optimizer, init = hotrows.Adagrad(), hotrows.Normal(0.1)
     db.create_table("dense", dim=DIM, num_rows=ROWS, init=init, optimizer=optimizer)
+    db.create_table("half", dim=DIM, num_rows=ROWS, init=init, optimizer=optimizer, dtype="float16")
     db.load("strings", np.ones((ROWS, DIM), np.float32), keys=strings)
 
 
@@ -73,9 +75,15 @@ def _workloads(stack: contextlib.ExitStack, device: str) -> tuple[dict[str, Work
         work[f"lookup of 1,024 strings, {way}"] = _cycling(words.lookup, strings[ids].tolist())
         if way != "by lane":
             work[f"update of 1,024 rows, {way}"] = _cycling(
-                lambda batch, table=dense: table.update(batch, gradients),  # type: ignore[misc]
-                list(ids),
+                functools.partial(dense.update, grads=gradients), list(ids)
             )
+    dense, half = local.table("dense"), local.table("half")
+    work["lookup of 1,024 integers as float16, in process"] = _cycling(
+        functools.partial(dense.lookup, dtype="float16"), list(ids)
+    )
+    work["update of 1,024 float16 rows, in process"] = _cycling(
+        functools.partial(half.update, grads=gradients), list(ids)
+    )
     assert clients["by lane"].transport == "lane"
     info = local.table("strings").info()
     return work, (info.host_bytes + info.device_bytes - info.row_bytes) / ROWS

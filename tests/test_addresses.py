@@ -1,5 +1,6 @@
 """A client talks to the server that it was given, and to no proxy or second server unawares."""
 
+import asyncio
 import contextlib
 import itertools
 import os
@@ -126,6 +127,36 @@ def test_a_call_beside_a_stream_does_not_go_to_another_server(unrelated, kind):
         assert caught.value.reason == "SERVERS_ALTERNATE"
         db.close()
     assert keys_at(unrelated[0]) == keys_at(unrelated[1]) == set()
+
+
+def test_the_refusal_lasts_while_connections_are_shared_out(unrelated):
+    async def relay(reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def connected(reader, writer):
+        writers.append(writer)
+        from_server, to_server = await asyncio.open_connection(*next(turns).address.split(":"))
+        await asyncio.gather(relay(reader, to_server), relay(from_server, writer))
+
+    async def put_on_new_connections():
+        balancer, outcomes = await asyncio.start_server(connected, "127.0.0.1", 0), []
+        port = balancer.sockets[0].getsockname()[1]
+        async with balancer, hotrows.aio.connect(f"127.0.0.1:{port}", lanes=False) as db:
+            for key in range(6):
+                try:
+                    await db.read([])  # A write that met the cut would be OutcomeUnknown.
+                    outcomes.append(bool(await db.write([hotrows.Put("T", [key], [[1]])])))
+                except hotrows.Unavailable as error:
+                    outcomes.append(error.reason)
+                if key < 2:
+                    for writer in writers:
+                        writer.close()
+        return outcomes
+
+    turns, writers = itertools.cycle(unrelated), []
+    assert asyncio.run(put_on_new_connections()) == [True] * 2 + ["SERVERS_ALTERNATE"] * 4
 
 
 def test_read_only_copies_of_one_directory_may_share_an_address(tmp_path):

@@ -253,8 +253,6 @@ def test_a_null_among_bools_for_compute(local):
         list,
         np.array,
         np.ma.array,
-        lambda values: pandas().Series(values),
-        lambda values: pandas().Series(values).array,
         lambda values: polars().Series(values),
         lambda values: arrow().array(values),
     ],
@@ -262,6 +260,14 @@ def test_a_null_among_bools_for_compute(local):
 def test_a_nan_among_floats_is_a_value_for_compute_and_missing_among_ids(local, wrap):
     assert local.compute("IsNaN", wrap([1.0, np.nan])).tolist() == [False, True]
     refused(make(local).lookup, wrap([1.0, np.nan]), at=1)
+
+
+def test_the_nan_that_pandas_makes_of_none_is_missing_everywhere(local):
+    column, table = pandas().Series([1, None, 2]), make(local)
+    for weights in (column, column.array):
+        refused(lambda given: table.pool([0, 1, 2], lengths=[3], weights=given), weights, at=1)
+    for values in (column, column.to_frame()):
+        refused(lambda given: local.compute("Neg", given), values, at=1)
 
 
 @of_both_key_types(COLUMNS)

@@ -146,6 +146,14 @@ def test_a_named_write_is_repeated_only_by_the_same_ops_order_and_values(db):
     assert table[0].tolist() == [100, 1]
 
 
+def test_names_with_equal_hashes_make_different_writes(local):
+    for name in ("user49688", "r0VQkTEx"):
+        local.create_table(name, dim=1)
+    local.write([Put("user49688", [0], [[1]])], write_id="named")
+    with pytest.raises(Conflict):
+        local.write([Put("r0VQkTEx", [0], [[1]])], write_id="named")
+
+
 def test_every_value_of_a_large_named_write_counts(local):
     local.create_table("T", dim=64)
     ids, rows = np.arange(1000), np.ones((1000, 64), np.float16)

@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from hotrows import _client, _model, _scalars, _table
 from hotrows._loading import draft
+from hotrows._missing import KEYS, complete
 from hotrows._results import Version
 from hotrows._shards.connecting import transport_to
 from hotrows._tls import TLS
@@ -64,7 +65,7 @@ class Table:
 
     def __contains__(self, key: int | str) -> bool:
         if not isinstance(key, str):
-            key = _scalars.integer("a key", key, -(2**63), 2**64 - 1)
+            key = _scalars.integer("a key", complete("a key", key, KEYS), -(2**63), 2**64 - 1)
         return bool(self.lookup(key, missing="skip").found)
 
     def __bool__(self) -> bool:

@@ -180,16 +180,23 @@ def _pandas(value: Any, integers: bool) -> Any:
     if isinstance(value, pd.DataFrame):
         dtypes = set(value.dtypes)
         if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind != "O":
-            return _numpy(np.asarray(value), integers)  # This is much quicker for a wide frame.
+            return _from_pandas(
+                np.asarray(value), integers
+            )  # This is much quicker for a wide frame.
         return _frame(value, integers)
     if not hasattr(value, "dtype"):
         return value
     if (behind := _arrow_behind(value)) is not None:
         return _arrow(behind, integers)
     values = np.asarray(value)
-    # A column of NumPy's floats has no mark of its own, so its NaN is a value as it is in NumPy.
-    is_numpy = isinstance(value.dtype, np.dtype) or type(value).__name__ == "NumpyExtensionArray"
-    if not (is_numpy and values.dtype.kind != "O") and pd.isna(values if is_numpy else value).any():
+    if not isinstance(value.dtype, np.dtype) and pd.isna(value).any():
+        raise Unusable("null")
+    return _from_pandas(values, integers)
+
+
+def _from_pandas(values: Any, integers: bool) -> Any:
+    """Unlike NumPy, pandas means a missing value by NaN, and turns None into it."""
+    if values.dtype.kind in "fO" and sys.modules["pandas"].isna(values).any():
         raise Unusable("null")
     return _numpy(values, integers)
 

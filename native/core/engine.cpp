@@ -71,6 +71,9 @@ std::unique_ptr<Job> Engine::check(Request request, double timeout) try {
 
 uint64_t Engine::check_unsplit(Request request) {
   request.unsplit = true;
+  if (const auto id = WriteId::of(request)) {
+    ledger_.refuse_if_reused(*id, catalog_.newest_made_at(request));
+  }
   const uint64_t digest = request.writes ? digest_of_contents(request) : 0;
   const CheckContext context{catalog_.find(request), &admission_, staging_,
                              limits_.max_message_bytes};

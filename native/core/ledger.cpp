@@ -42,13 +42,26 @@ Ledger::Record Ledger::Record::of(const WriteId& id, WriteIdKind kind) {
   return record;
 }
 
-bool Ledger::Record::is_repeated_by(const WriteId& id) const {
+bool Ledger::Record::has_digest_of(const WriteId& id) const {
   const Record other = of(id, WriteIdKind(kind));
   if (WriteIdKind(kind) == WriteIdKind::kNamed) {
     return digest_low == other.digest_low && digest_high == other.digest_high;
   }
   const uint16_t outline = digest_low, keys = digest_low >> 16;
   return outline == id.outline && (!keys || !id.keys || keys == id.keys);
+}
+
+void Ledger::Record::require_repeated_by(const WriteId& id, uint64_t tables_made_at) const {
+  if (WriteIdKind(kind) == WriteIdKind::kUncertain) {
+    refuse_forgotten_id(
+        "this write_id was used before a reshard, which could not confirm that write, so nothing "
+        "tells whether it is this one, or applied whole",
+        "it was not applied again");
+  }
+  if (!has_digest_of(id)) refuse_reused_id(version, "with other ops or values");
+  if (version <= tables_made_at) {
+    refuse_reused_id(version, "to a table that has since been replaced or made again");
+  }
 }
 
 const Ledger::Record* Ledger::History::find(const WriteId& id) const {
@@ -100,22 +113,26 @@ std::optional<uint64_t> Ledger::recall(const WriteId& id, uint64_t tables_made_a
   std::lock_guard lock(mutex_);
   forget_expired();
   const Record* earlier = history_of(id.kind).find(id);
+  // A server of format 1 did not know the SDK's mark, so it may have stored a generated id too.
+  if (!earlier && id.kind == WriteIdKind::kGenerated) {
+    earlier = history_of(WriteIdKind::kFormat1).find(id);
+  }
   if (!earlier) {
     if (id.retry) check_retry(id);
     return std::nullopt;
   }
-  if (WriteIdKind(earlier->kind) == WriteIdKind::kUncertain) {
-    refuse_forgotten_id(
-        "this write_id was used before a reshard, which could not confirm that write, so nothing "
-        "tells whether it is this one, or applied whole",
-        "it was not applied again");
-  }
-  if (!earlier->is_repeated_by(id)) refuse_reused_id(earlier->version, "with other ops or values");
-  if (earlier->version <= tables_made_at) {
-    refuse_reused_id(earlier->version, "to a table that has since been replaced or made again");
-  }
+  earlier->require_repeated_by(id, tables_made_at);
   ++repeats_;
   return earlier->version;
+}
+
+void Ledger::refuse_if_reused(const WriteId& id, uint64_t tables_made_at) {
+  std::lock_guard lock(mutex_);
+  const Record* earlier = history_of(id.kind).find(id);
+  // The other kinds are compared with this shard's part of the write, which is not known yet.
+  if (earlier && WriteIdKind(earlier->kind) == WriteIdKind::kNamed) {
+    earlier->require_repeated_by(id, tables_made_at);
+  }
 }
 
 // Throws unless the write would be here if it had applied.

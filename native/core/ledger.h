@@ -26,6 +26,8 @@ class Ledger {
   // OutcomeUnknown if that cannot be told, and Conflict if the id was another write's. That
   // includes a write up to version `tables_made_at`, which went to tables that these have replaced.
   std::optional<uint64_t> recall(const WriteId& id, uint64_t tables_made_at = 0);
+  // Throws the Conflict that `recall` would for a named id, before any shard is sent the write.
+  void refuse_if_reused(const WriteId& id, uint64_t tables_made_at);
   void record(const WriteId& id, uint64_t version);
   uint64_t repeats() const { return repeats_; }
 
@@ -51,7 +53,8 @@ class Ledger {
     uint32_t tick;  // A saved record has its age here.
 
     static Record of(const WriteId& id, WriteIdKind kind);
-    bool is_repeated_by(const WriteId& id) const;
+    bool has_digest_of(const WriteId& id) const;
+    void require_repeated_by(const WriteId& id, uint64_t tables_made_at) const;
   };
   static_assert(sizeof(Record) == 32);
 

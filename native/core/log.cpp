@@ -125,6 +125,7 @@ void Log::open(int directory, std::string name, int fd, bool eager) {
     const SyncedLength& length = header.synced[i];
     recorded_[i] = length.checksum == checksummed(length.bytes).checksum ? length.bytes : 0;
   }
+  recorded_at_ = {};
   on_ = true;
 }
 
@@ -162,14 +163,21 @@ std::optional<std::string> Log::find_damage() {
 
 void Log::record_synced_length() {
   std::lock_guard lock(appending_);
+  if (const int error = write_synced_length()) {
+    throw StorageError(count_error("write the header of", error));
+  }
+}
+
+int Log::write_synced_length() {
   const size_t older = recorded_[1] < recorded_[0];
   SyncedLength length = checksummed(synced_);
-  if (!on_ || length.bytes <= recorded_[older]) return;
+  if (!on_ || length.bytes <= recorded_[older]) return 0;
   iovec part{&length, sizeof length};
   const uint64_t offset = offsetof(FileHeader, synced) + older * sizeof length;
   const int error = write_all(fd_, {&part, 1}, offset);
   recorded_[older] = error ? 0 : length.bytes;
-  if (error) throw StorageError(count_error("write the header of", error));
+  recorded_at_ = Clock::now();
+  return error;
 }
 
 void Log::append(std::span<Job* const> jobs) {
@@ -221,6 +229,10 @@ void Log::append(std::span<Job* const> jobs) {
   }
   sample_tail(jobs.back()->record, end - jobs.back()->record.size());
   if (eager_) synced_ = end;
+  // Doing this for every append would give each sync a second page to write. If it fails, the
+  // writes are still safe, and the next `record_synced_length` reports that.
+  constexpr std::chrono::milliseconds kBetweenRecords(20);
+  if (eager_ && Clock::now() - recorded_at_ > kBetweenRecords) write_synced_length();
   const uint64_t before = size_.exchange(end);
   std::lock_guard counting(counting_);
   stats_.bytes += end - before;

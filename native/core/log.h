@@ -61,6 +61,7 @@ class Log {
   // These return errno, or 0.
   int flush();
   int cut_back();
+  int write_synced_length();
   std::string count_error(const char* doing, int error);
 
   std::mutex appending_, flushing_;  // In this order. The descriptor changes under both.
@@ -70,6 +71,7 @@ class Log {
   Sample identity_, tail_;
   bool damaged_ = false;
   std::array<uint64_t, 2> recorded_{};  // The header's two synced lengths; 0 for an invalid one.
+  Clock::time_point recorded_at_;
   bool eager_ = true;
   bool ragged_ = false;  // Whether a failed append has left bytes past `size_`.
   std::optional<std::string> refusal_;

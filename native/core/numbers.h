@@ -115,10 +115,9 @@ HOTROWS_SHARED float widen(Float16 x) {
 #endif
 }
 
-// Rounds to the nearest T, ties to even, and saturates.
+// Rounds x, which is within T's range, to the nearest T, with ties to even.
 template <class T>
-HOTROWS_SHARED T narrow(float x) {
-  x = saturate<T>(x);
+HOTROWS_SHARED T round_to(float x) {
   [[maybe_unused]] const uint32_t bits = same_bits<uint32_t>(x);
   if constexpr (std::is_same_v<T, float>) {
     return x;
@@ -136,6 +135,12 @@ HOTROWS_SHARED T narrow(float x) {
         static_cast<uint16_t>((magnitude < 113u << 23 ? small : normal) | (bits >> 16 & 0x8000))};
 #endif
   }
+}
+
+// The same for any x, which it saturates.
+template <class T>
+HOTROWS_SHARED T narrow(float x) {
+  return round_to<T>(saturate<T>(x));
 }
 
 // Rounds x, which is within T's range, to one of the two nearest Ts, the nearer the likelier.
@@ -184,7 +189,7 @@ HOTROWS_SHARED T narrow_for_lookup(float x, [[maybe_unused]] unsigned& overflowe
   } else {
     constexpr uint16_t kInfinity = std::is_same_v<T, Float16> ? 0x7c00 : 0x7f80;
     const bool fits = within(x, largest(T{}));
-    const uint16_t bits = narrow<T>(x).bits;
+    const uint16_t bits = round_to<T>(x).bits;
     overflowed |= !fits;
     return {fits ? bits : kInfinity};
   }

@@ -41,7 +41,7 @@ class ContentDigest {
   void add(uint64_t number) { state_ = mix(state_ + kGolden) ^ number; }
 
   void add_op(const OpRequest& op) {
-    add(hash_of(op.table));
+    add_string(op.table);
     add(static_cast<uint64_t>(op.kind));
     add(static_cast<uint64_t>(op.missing));
     add(op.pooled ? 1 + static_cast<uint64_t>(op.mode) : 0);
@@ -49,7 +49,8 @@ class ContentDigest {
     const bool shaped = op.pooled && op.ids && op.ids->shape.size() == 2;
     add(shaped ? op.ids->shape[0] : 0);
     add(op.padding_id.has_value() + 2 * op.padding_key.has_value() + 4 * op.lr.has_value());
-    add(op.padding_key ? hash_of(*op.padding_key) : op.padding_id.value_or(0));
+    add(op.padding_id.value_or(0));
+    add_string(op.padding_key.value_or(""));
     add(same_bits<uint64_t>(op.lr.value_or(0)));
     for (const auto* tensor : {&op.ids, &op.lengths, &op.offsets, &op.weights, &op.values}) {
       add(count_of(*tensor));
@@ -60,15 +61,7 @@ class ContentDigest {
  private:
   void add_tensor(const Tensor& tensor) {
     if (tensor.on_device) throw std::logic_error("a named write has an array on the device");
-    // Strings are taken a word at a time, since two keys may have been chosen for equal hashes.
-    for (std::string_view string : tensor.strings) {
-      add(string.size());
-      for (size_t at = 0; at < string.size(); at += sizeof(uint64_t)) {
-        uint64_t word = 0;
-        memcpy(&word, &string[at], std::min(sizeof word, string.size() - at));
-        add(word);
-      }
-    }
+    for (std::string_view string : tensor.strings) add_string(string);
     add_bytes(std::as_bytes(std::span(tensor.ints)));
     add_bytes(std::as_bytes(std::span(tensor.floats)));
     const size_t count = tensor.data.size() / size_of(tensor.dtype);
@@ -83,6 +76,16 @@ class ContentDigest {
       });
     } else {
       add_bytes(tensor.data);
+    }
+  }
+
+  // This takes a word at a time, since two strings may have been chosen for equal XXH3 hashes.
+  void add_string(std::string_view string) {
+    add(string.size());
+    for (size_t at = 0; at < string.size(); at += sizeof(uint64_t)) {
+      uint64_t word = 0;
+      memcpy(&word, &string[at], std::min(sizeof word, string.size() - at));
+      add(word);
     }
   }
 

@@ -19,6 +19,13 @@ bool gather(Finder<T>& finder, uint32_t dim, uint32_t first, uint32_t last, Out*
       memcpy(out, stored, dim * sizeof(T));
     } else {
       const Row<T> row(stored);
+      // Finding the largest magnitude costs less than dealing with each value's overflow.
+      int32_t peak = 0;
+      for (uint32_t c = 0; c < dim; ++c) {
+        peak = std::max(peak, same_bits<int32_t>(row[c]) & INT32_MAX);
+        out[c] = round_to<Out>(row[c]);
+      }
+      if (std::is_same_v<Out, float> || same_bits<float>(peak) <= largest(Out{})) continue;
       for (uint32_t c = 0; c < dim; ++c) out[c] = narrow_for_lookup<Out>(row[c], overflowed);
     }
   }

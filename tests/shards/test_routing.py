@@ -215,3 +215,14 @@ def test_the_commands_take_a_list(shards, split, tmp_path):
 def test_a_bad_place_is_refused(shard):
     with pytest.raises(InvalidRequest, match="--shard must be I/N"):
         Place.parse(shard, None)
+
+
+@pytest.mark.parametrize("reached", [0, 2])
+def test_a_reused_id_changes_no_shard_even_if_some_missed_its_first_write(shards, split, reached):
+    table, name = split.create_table("T", dim=1, num_rows=3), f"reached shard {reached}"
+    with alone(shards.address[reached]) as one:
+        version = one.write([hotrows.Put("T", [reached], [[100]])], write_id=name)
+    with pytest.raises(hotrows.Conflict) as caught:
+        split.write([hotrows.Put("T", [0, 1, 2], [[200]] * 3)], write_id=name)
+    assert caught.value.version == tuple(version * (shard == reached) for shard in range(3))
+    assert table[[0, 1, 2]].sum() == 100

@@ -217,3 +217,12 @@ def test_the_header_costs_no_sync(start, disk):
     fill(db)
     until(lambda: header_has_caught_up(only(disk.path, "*.log")), 5)
     assert disk.hits() == len(KEYS)
+
+
+def test_a_log_that_is_cut_right_after_its_first_writes_is_refused(data, device, monkeypatch):
+    monkeypatch.setattr(keeper, "_TEND_SECONDS", 60)  # So the writes themselves must note a length.
+    with hotrows_server.open(data, device=device) as db:
+        db.create_table("t", dim=1).put([1], [[1]])
+        killed = copy_of(data)
+    os.truncate(log := only(killed, "*.log"), HEADER)
+    assert log.name in refusal(killed, device)

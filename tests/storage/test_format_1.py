@@ -17,7 +17,7 @@ from storage_support import HERE, copy_of, differences, dump, dump_of, only, ver
 import hotrows_server
 from hotrows import SGD, Adagrad, Adam, Conflict, Delete, Put, RowwiseAdagrad, Update
 from hotrows_server._native import crc32c
-from support import contents, until
+from support import contents, engine_of, until
 from tiny_models import times
 
 
@@ -103,6 +103,19 @@ def test_its_write_ids_compare_as_they_did(old, tmp_path, device):
             assert (caught.value.version, version_of(db)) == (4, 13)
 
 
+def test_a_generated_id_that_format_1_stored_is_found(data, device):
+    step = [Update("t", [0], [[1]])]
+    with hotrows_server.open(data, device=device) as db:
+        db.create_table("t", dim=1, optimizer=SGD(lr=1))
+        version = db.write(step, write_id="hotrows-auto-1")
+        records = engine_of(db).save_ledger(version)[0].copy()
+    records[24:28] = 0  # Format 1 had zeros where an id's kind now is.
+    with hotrows_server.open(device=device) as db:
+        engine_of(db).restore_ledger(1, records, [None, None])
+        table = db.create_table("t", dim=1)
+        assert db.write(step, write_id="hotrows-auto-1") == version and len(table) == 0
+
+
 def test_its_release_can_be_rolled_back(old):
     (release,) = old.releases()
     assert (release.name, release.version, release.tables) == ("winter", 11, ("items",))
@@ -164,7 +177,7 @@ def as_format_1(data):
     (data / "manifest.json").write_bytes(b'%b, "checksum": %d}\n' % (body, crc32c(body)))
 
 
-@pytest.mark.parametrize("since", ["written", "loaded", "created", "model loaded"])
+@pytest.mark.parametrize("since", ["nothing", "written", "loaded", "created", "model loaded"])
 def test_what_replaced_a_release_is_worked_out_from_its_files(data, device, since):
     def opened():
         return hotrows_server.open(data, device=device, durability="snapshots")
@@ -174,7 +187,8 @@ def test_what_replaced_a_release_is_worked_out_from_its_files(data, device, sinc
         with db.publish("r") as draft:
             draft.load("t", [[1]])
             draft.load_model("m", times(2))
-        db.table("t").put([0], [[2]])
+        if since == "written":  # The file that a snapshot makes of it could also be a load's.
+            db.table("t").put([0], [[2]])
         db.snapshot()
         if since == "loaded":
             db.load("t", [[3]], replace=True)
@@ -186,8 +200,8 @@ def test_what_replaced_a_release_is_worked_out_from_its_files(data, device, sinc
             os.utime(only(data, "*.onnx"), (time.time(),) * 2)  # Files have a coarser clock.
     as_format_1(data)
     with opened() as db:
-        if since != "written":
+        if since != "nothing":
             with pytest.raises(Conflict, match="would destroy (table 't'|model 'm'), which"):
                 db.rollback("r")
-        db.rollback("r", force=since != "written")
+        db.rollback("r", force=since != "nothing")
         assert (contents(db.table("t")), db.models()) == ({0: [0]}, [])

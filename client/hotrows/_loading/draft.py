@@ -230,10 +230,13 @@ class Draft:
             except InvalidRequest as error:
                 raise await offload(rows.located, error, source, span.start) from None
             if reply.repeats and not repeats:
-                first = await offload(rows.duplicate, source, span.start, span.stop)
+                first, row = await offload(rows.duplicate, source, span.start, span.stop)
                 if policy != "last":
                     raise InvalidRequest(
-                        f"{first}; pass duplicates='last' to keep the last of each"
+                        first,
+                        advice="pass duplicates='last' to keep the last of each",
+                        position=row,
+                        source=source.name,
                     )
             repeats += reply.repeats
             progress.advance(len(span))

@@ -66,8 +66,8 @@ def _keys(source: Source, stop: int) -> Iterator[tuple[int, NDArray[Any]]]:
         at += len(chunk.keys)
 
 
-def duplicate(source: Source, start: int, stop: int) -> str:
-    """Describe the first key from `start` to `stop` that had come before.
+def duplicate(source: Source, start: int, stop: int) -> tuple[str, int | None]:
+    """Describe the first key from `start` to `stop` that had come before, and give its row.
 
     The server counts repeats as it goes, so only a source that has one is read for them.
     """
@@ -82,5 +82,5 @@ def duplicate(source: Source, start: int, stop: int) -> str:
         for row, key in zip((at + hits).tolist(), keys[hits].tolist(), strict=True):
             if (first := seen.setdefault(key, row)) != row:
                 places = f"{source.where(first)} and {source.where(row)}"
-                return f"{source.name}: duplicate key {brief(key)}, in {places}"
-    return f"{source.name}: duplicate keys"
+                return f"{source.name}: duplicate key {brief(key)}, in {places}", row
+    return f"{source.name}: duplicate keys", None

@@ -57,8 +57,9 @@ def named(failures: Mapping[Member, Error], asked: int, note: str = "") -> Error
     alike = len(failures) == asked and len(causes) == 1
     if alike and isinstance(first, InvalidRequest | NotFound | Conflict | Denied):
         return first
-    # A position would be in one shard's part of the op, and a version would be one shard's.
-    return first._with(_described(failures) + note, advice="", position=None, version=None)
+    # A position in an op would be in one shard's part of it, and a version would be one shard's.
+    position = first.position if first.op is None else None
+    return first._with(_described(failures) + note, advice="", position=position, version=None)
 
 
 def results_of(members: Sequence[Member], outcomes: Sequence[_T | Error]) -> list[_T]:

@@ -1,11 +1,13 @@
 """The transport to one shard, which follows the shard if it moves."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from hotrows._errors import Error, Unavailable
-from hotrows._plan import Plan
+from hotrows._plan import PUT, Plan
 from hotrows._shards.regrouping import Regrouped
 from hotrows._transport import requests
 from hotrows._transport.channel import EPOCH_HEADER, CallFailed, Channel, DuplexStream, Stream
@@ -67,10 +69,20 @@ class Member(Remote):
 
         Return the digest of a write.
         """
-        ops, size = requests.encode_ops(plans)
+        return await self._check(*requests.encode_ops(plans), writes, deadline)
 
+    async def check_write_id(
+        self, tables: Iterable[str], write_id: str, digest: int, deadline: float
+    ) -> None:
+        """Raise Conflict if this shard has had another write under a named id."""
+        nothing = np.empty(0, np.int64), np.empty(0, np.float32)
+        parts, size = requests.encode_ops([Plan(PUT, table, *nothing) for table in tables])
+        identity = requests.encode_identity(write_id, None, digest)
+        await self._check([*parts, identity], size + len(identity), True, deadline)
+
+    async def _check(self, parts: requests.Parts, size: int, writes: bool, deadline: float) -> int:
         async def send(channel: Channel, stream: Stream) -> bytes:
-            request = request_for(stream, ops, size, writes, deadline)
+            request = request_for(stream, parts, size, writes, deadline)
             return await channel.unary("Check", request, deadline)
 
         return pb.CheckReply.FromString(await self._attempt(send, None, deadline, deadline)).digest

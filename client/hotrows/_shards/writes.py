@@ -108,9 +108,9 @@ def _unknown(progress: _Progress, failures: _Failures) -> OutcomeUnknown:
 
 
 def _reused(failures: _Failures, members: list[Member]) -> Error:
-    versions = tuple(error.version for error in failures.values())
-    first = next(iter(failures.values()))
-    return first._with(version=versions if len(versions) == len(members) else None)
+    """Return one Conflict for all. Its version is 0 for each shard that lacks the earlier write."""
+    versions = tuple(failures[each].version if each in failures else 0 for each in members)
+    return next(iter(failures.values()))._with(version=versions)
 
 
 class Writes:
@@ -219,6 +219,7 @@ class Writes:
             try:
                 if is_named(progress.name):
                     progress.digest = await reads.check(members[0], plans, layouts, True, deadline)
+                    await self._check_write_id(progress, deadline)
                 elif not are_sound(plans, layouts, members[0].max_message_bytes):
                     await reads.check(members[0], plans, layouts, True, deadline)
                 if needy := [i for i, p in enumerate(plans) if _needs_found(p, layouts[p.table])]:
@@ -233,6 +234,20 @@ class Writes:
             outcomes = await members[0].at_once(member.connect(deadline) for member in away)
             if failures := failures_in(away, outcomes):
                 raise named(failures, len(members), _NONE_APPLIED)
+
+    async def _check_write_id(self, progress: _Progress, deadline: float) -> None:
+        """An earlier write under this id may have reached only some shards, so all are asked."""
+        members = self._members
+        outcomes = await members[0].at_once(
+            member.check_write_id(progress.layouts, progress.name, progress.digest, deadline)
+            for member in members
+        )
+        if failures := failures_in(members, outcomes):
+            if any(map(is_stale, failures.values())):
+                raise Stale
+            if all(error.reason == Reason.WRITE_ID_REUSED for error in failures.values()):
+                raise _reused(failures, members)
+            raise named(failures, len(members), _NONE_APPLIED)
 
     async def _send(
         self, parts: list[list[Plan]], progress: _Progress, deadline: float

@@ -125,7 +125,7 @@ class Caller(Waiting):
                 probe = requests.encode_request(requests.READ, [], 0, _PROBE_SECONDS)
                 until = min(deadline, time.monotonic() + _PROBE_SECONDS)
                 replies.decode_results(await stream.fetch(probe, until), [])
-            elif await self._streams_agree(channel, stream.instance, deadline):
+            elif await self._streams_agree(stream.instance, deadline):
                 channel.servers.end_alternation(stream.instance)
                 channel.cancel_idle()
                 raise Unavailable("its address has only just stopped leading to several servers")
@@ -141,10 +141,15 @@ class Caller(Waiting):
             server=self._address,
         )
 
-    async def _streams_agree(self, channel: Channel, instance: str, deadline: float) -> bool:
+    async def _streams_agree(self, instance: str, deadline: float) -> bool:
         for _ in range(_AGREEING_STREAMS):
-            await self._open(stream := channel.open_stream(), deadline)
-            stream.cancel()
+            # Each has a connection of its own, since a balancer may share out those, and not calls.
+            channels = Channels(self._endpoint, self._blocking)
+            try:
+                await self._open(stream := channels.current().open_stream(), deadline)
+                stream.cancel()
+            finally:
+                await channels.close()
             if stream.instance != instance:
                 return False
         return True

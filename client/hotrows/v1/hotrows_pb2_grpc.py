@@ -330,6 +330,8 @@ class HotrowsServicer:
     def Check(self, request, context):
         """Refuses a read or a write as one server with all the rows would, short of KeyNotFound, and
         otherwise does nothing. So a bad write can be refused before any shard has applied its part.
+        With a named `write_id`, it also gives the Conflict for an id that another write has used. With
+        a `digest` too, the ops need only name the write's tables.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -69,9 +69,8 @@ def _in_flags() -> Iterator[None]:
     except hotrows.Error as error:
         if error.reason == Reason.COLUMN_NOT_FOUND:
             raise error._with(advice="give a column's name, or its place as '#0'") from None
-        raise type(error)(
-            _LAST_CLAUSE.sub(lambda clause: _OPTION.sub(_as_flag, clause[0]), str(error))
-        ) from None
+        message = _LAST_CLAUSE.sub(lambda clause: _OPTION.sub(_as_flag, clause[0]), str(error))
+        raise error._with(message, advice="") from None
 
 
 @common.asks_server

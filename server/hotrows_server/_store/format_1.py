@@ -4,16 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from hotrows._shards.tickets import switch_id
-from hotrows_server._store.manifest import File, Manifest, Release, Saved, file_number
-
-
-def _is_from_last_snapshot(file: File, manifest: Manifest) -> bool:
-    """A snapshot names its log first, if it has one, then its tables, and then its ids."""
-    if manifest.write_ids is None:  # The last snapshot was a reshard, which writes neither.
-        return True
-    end = file_number(manifest.write_ids.name)
-    logs = (file_number(log.name) for log in manifest.logs)
-    return max((log for log in logs if log < end), default=0) < file_number(file.name) < end
+from hotrows_server._store.manifest import File, Manifest, Release, Saved
 
 
 def _table_was_replaced(saved: Saved, release: Release, manifest: Manifest) -> bool:
@@ -22,11 +13,8 @@ def _table_was_replaced(saved: Saved, release: Release, manifest: Manifest) -> b
     for ticket, version in manifest.switched:
         if version == release.version:
             return saved.stamp != switch_id(bytes.fromhex(ticket))
-    if saved.version == release.version:
-        return False
-    # Its file is from a later load or a later snapshot. Only the last snapshot can be recognised.
-    snapshot_since = manifest.snapshot_time > release.time
-    return not (snapshot_since and _is_from_last_snapshot(saved.contents, manifest))
+    # A later file is from a load or from a snapshot. It counts as a load's, which loses nothing.
+    return saved.version != release.version
 
 
 def upgraded(manifest: Manifest, modified_at: Callable[[str], float]) -> Manifest:

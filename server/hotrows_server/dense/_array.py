@@ -275,6 +275,8 @@ def array(data: Any, dtype: DTypeLike | None = None, *, device: str | None = Non
     the first GPU if there is one. Without a dtype, float64 becomes float32.
     """
     data = getattr(data, "data", data) if isinstance(data, Operators) else data
+    if not isinstance(data, Array):
+        data = complete("an array's values", data, NUMBERS)
     if device is not None:
         backend = backend_of(device)
     elif isinstance(data, Array):

@@ -194,6 +194,8 @@ def test_the_number_of_tables_is_bounded(local, monkeypatch):
 def test_a_step_that_saturates_is_counted(server, remote, settings, gradients):
     table = remote.create_table("T", dim=2, num_rows=2, **settings)
     table.update([0, 1], [[0, 1e4], [0, 0]])
+    table.put([0], [[65_504, 0]])
+    table.update([0], [[0, 0]])  # A value may stay at its dtype's largest.
     assert metric(server, "hotrows_saturated_steps_total", table="T") == 0
     table.update([1] * len(gradients), [[0, gradient] for gradient in gradients])
     table.update([0], [[1, 1]])

@@ -168,15 +168,14 @@ HOTROWS_SHARED bool within(T x, float most) {
   return fabsf(widen(x)) <= most;
 }
 
-// As `saturate`, and makes `saturated` nonzero if that changes x. The exception is a float32 on the
-// host, where this would slow a step by a quarter, and the caller reads FE_OVERFLOW instead.
+// As `saturate`. On a GPU it makes `saturated` nonzero if that changes x. On the host, that would
+// slow a step by a quarter or more, so the CPU backend reads the processor's FE_OVERFLOW instead.
 template <class T = float>
 HOTROWS_SHARED float saturate(float x, [[maybe_unused]] unsigned& saturated) {
   const float held = saturate<T>(x);
-#ifndef __CUDA_ARCH__
-  if constexpr (std::is_same_v<T, float>) return held;
-#endif
+#ifdef __CUDA_ARCH__
   saturated |= same_bits<uint32_t>(x) ^ same_bits<uint32_t>(held);
+#endif
   return held;
 }
 

@@ -58,13 +58,14 @@ HOTROWS_SHARED uint32_t leaves_per_child(uint32_t count) {
 }
 
 // Saturates, or two overflows of opposite sign would add up to NaN. Here and below, `saturated` is
-// set if a number had to be held at the largest finite one.
+// as in `saturate`.
 HOTROWS_SHARED float accumulate(float sum, float term, unsigned& saturated) {
   return saturate(sum + term, saturated);
 }
 
 // A step takes each element's summed gradient through `decayed`, then through its optimizer's
-// function, which moves the state and returns a direction, and ends with `descend`.
+// function, which moves the state and returns a direction, and ends with `descended` and
+// `stored_value`.
 template <class T>
 HOTROWS_SHARED float decayed(const StepRule& rule, float gradient, T value, unsigned& saturated) {
   return accumulate(gradient, rule.weight_decay * widen(value), saturated);
@@ -101,10 +102,16 @@ HOTROWS_SHARED float rowwise_state(float state, float squares, uint32_t dim, uns
 }
 
 template <class T>
-HOTROWS_SHARED T descend(const StepRule& rule, T value, float direction, const RowRandom& random,
-                         uint32_t column, unsigned& saturated) {
-  const float moved = saturate<T>(widen(value) - rule.lr * direction, saturated);
-  return narrow_randomly<T>(moved, static_cast<uint32_t>(random.at(column) >> 32));
+HOTROWS_SHARED float descended(const StepRule& rule, T value, float direction) {
+  return widen(value) - rule.lr * direction;
+}
+
+// Returns what a row stores for a value that has descended.
+template <class T>
+HOTROWS_SHARED T stored_value(float value, const RowRandom& random, uint32_t column,
+                              unsigned& saturated) {
+  const auto bits = static_cast<uint32_t>(random.at(column) >> 32);
+  return narrow_randomly<T>(saturate<T>(value, saturated), bits);
 }
 
 }  // namespace hotrows

@@ -8,13 +8,22 @@
 namespace hotrows::cpu {
 namespace {
 
+int64_t key_of(const Step& step, const Item& item) {
+  return step.parts[item.part]->keys[item.position];
+}
+
+int64_t seed_of(const Step& step, const Item& item) {
+  return step.parts[item.part]->seeds()[item.position];
+}
+
 // The slot of a key that the table lacked when the batch was prepared.
 int64_t claim(const Step& step, const Item& item) {
   const Table& table = *step.table;
-  int64_t slot = table.index().find(item.key);
+  int64_t slot = table.index().find(key_of(step, item));
   if (slot != kNoSlot) return slot;  // An earlier step of the batch added it.
-  slot = table.index().insert(item.key);
-  if (step.kind == OpKind::kUpdate) start_row(table.rows(), table.settings().init, slot, item.seed);
+  slot = table.index().insert(key_of(step, item));
+  if (step.kind == OpKind::kUpdate)
+    start_row(table.rows(), table.settings().init, slot, seed_of(step, item));
   if (const StateView state = table.state(); state.data) {
     std::fill_n(state.at(slot), state.per_slot, state.initial);
   }
@@ -30,7 +39,6 @@ void apply(const Step& step, Prepared& prepared) {
   const CacheView cache = step.table->cache();
   const std::span<const Item> items = prepared.items;
   const auto is_new = [&](const Item& item) { return item.slot >= prepared.first_new; };
-  bool saturated = false;
   std::feclearexcept(FE_OVERFLOW);
   for (size_t begin = 0, end; begin < items.size(); begin = end) {
     const Item& item = items[begin];
@@ -39,28 +47,28 @@ void apply(const Step& step, Prepared& prepared) {
       const Item& next = items[end + kAhead];
       prefetch(next.entry.values, rows.dim * size_of(next.entry.dtype));
       if (is_new(next) || step.kind == OpKind::kDelete) {
-        prefetch_cell(index, next.key);
+        prefetch_cell(index, key_of(step, next));
       } else {
         prefetch(rows.at(next.slot), rows.row_bytes());
         if (state.data) prefetch(state.at(next.slot), state.per_slot * sizeof(float));
       }
     }
     if (step.kind == OpKind::kDelete) {
-      index.erase(item.key, item.slot);
+      index.erase(key_of(step, item), item.slot);
       continue;
     }
     const int64_t slot = is_new(item) ? claim(step, item) : item.slot;
     if (step.kind == OpKind::kPut) {
       put_row(rows, slot, items[end - 1].entry);
     } else {
-      saturated |= update_row(rows, step.rule, slot, state.at(slot),
-                              items.subspan(begin, end - begin), prepared.sums.data());
+      update_row(rows, step.rule, slot, seed_of(step, item), state.at(slot),
+                 items.subspan(begin, end - begin), prepared.sums.data());
     }
     if (std::byte* line = cache.lines ? cache.find(slot) : nullptr) {
       memcpy(line, rows.at(slot), cache.row_bytes);
     }
   }
-  if (step.saturated) *step.saturated = saturated || std::fetestexcept(FE_OVERFLOW);
+  if (step.saturated) *step.saturated = std::fetestexcept(FE_OVERFLOW) != 0;
   if (step.resizes()) *step.size_after = *index.size;
 }
 

@@ -25,10 +25,9 @@ Selection group(const Op& op, Prepared& prepared) {
   return with_slots(op.selection, prepared.slots.data());
 }
 
-void list(const Op& op, const Selection& selection, const RowsView& rows,
+void list(const Op& op, uint32_t part, const Selection& selection, const RowsView& rows,
           std::vector<Item>& items) {
   const auto counts = [&](int64_t slot) { return selection.counts(rows, slot); };
-  const int64_t* const seeds = op.seeds();
   const size_t stride = op.values ? size_t{rows.dim} * size_of(op.dtype) : 0;
   for (uint32_t bag = 0; bag < selection.bags; ++bag) {
     const uint32_t begin = selection.begin(bag), end = selection.begin(bag + 1);
@@ -36,10 +35,8 @@ void list(const Op& op, const Selection& selection, const RowsView& rows,
     const std::byte* values = static_cast<const std::byte*>(op.values) + bag * stride;
     for (uint32_t i = begin; i < end; ++i) {
       if (!counts(selection.slots[i])) continue;
-      items.push_back({selection.slots[i],
-                       op.keys[i],
-                       seeds[i],
-                       {values, selection.gradient_scale(i, counted), op.dtype}});
+      items.push_back(
+          {selection.slots[i], part, i, {values, selection.gradient_scale(i, counted), op.dtype}});
     }
   }
 }
@@ -80,8 +77,9 @@ void prepare(const Step& step, Prepared& prepared) {
   RowsView rows = step.table->rows();
   prepared.first_new = rows.slots;
   rows.slots += prepared.seen.size();
-  for (const Op* op : step.parts) {
-    list(*op, step.table->keyed() ? group(*op, prepared) : op->selection, rows, prepared.items);
+  for (uint32_t part = 0; const Op* op : step.parts) {
+    list(*op, part++, step.table->keyed() ? group(*op, prepared) : op->selection, rows,
+         prepared.items);
   }
   sort_by_slot(prepared.items, prepared.spare, std::bit_width(rows.slots - 1));
 }

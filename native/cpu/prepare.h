@@ -6,8 +6,8 @@
 namespace hotrows::cpu {
 
 struct Item {
-  int64_t slot, key;
-  int64_t seed;  // As in Op::seeds.
+  int64_t slot;
+  uint32_t part, position;  // Which of its step's ops it is from, and where in that.
   Entry entry;
 };
 

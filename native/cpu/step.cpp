@@ -6,72 +6,83 @@
 namespace hotrows::cpu {
 namespace {
 
+// The arithmetic that both backends share takes a flag for saturation, which the host never
+// touches.
+unsigned gpu_flag;
+// It is just under FLT_MAX, so that a rounding error cannot make a value within range overflow.
+constexpr float kNearlyLargest = 0x1.fffffcp127f;
+
+// The first term is added to zeros, which spares a pass to clear the sum.
 HOTROWS_VECTORISED void add(float* __restrict sum, const float* __restrict term, float scale,
-                            uint32_t dim) {
-  unsigned unused = 0;  // A float32 that saturates raises FE_OVERFLOW instead.
-  for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(sum[c], scale * term[c], unused);
+                            uint32_t dim, bool first) {
+  if (first) {
+    for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(0.0f, scale * term[c], gpu_flag);
+  } else {
+    for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(sum[c], scale * term[c], gpu_flag);
+  }
 }
 
 // Sums gradients into `sum`, in the tree of core/optimizer.h. The rows after `sum` are scratch.
 void sum_gradients(const Item* items, uint32_t count, uint32_t dim, float* sum) {
-  std::fill_n(sum, dim, 0.0f);
   const uint32_t leaves = leaves_per_child(count);
   for (uint32_t at = 0; at < count; at += leaves) {
     if (leaves == 1) {
-      add(sum, static_cast<const float*>(items[at].entry.values), items[at].entry.scale, dim);
+      const Entry& entry = items[at].entry;
+      add(sum, static_cast<const float*>(entry.values), entry.scale, dim, at == 0);
     } else {
       sum_gradients(items + at, std::min(leaves, count - at), dim, sum + dim);
-      add(sum, sum + dim, 1.0f, dim);
+      add(sum, sum + dim, 1.0f, dim, at == 0);
     }
   }
 }
 
-float sum_squares(const float* gradient, uint32_t dim, unsigned& saturated) {
+float sum_squares(const float* gradient, uint32_t dim) {
   float lanes[kSquareLanes] = {};
   for (uint32_t c = 0; c < dim; ++c) {
     float& lane = lanes[c / kSquareRun % kSquareLanes];
-    lane = accumulate(lane, gradient[c] * gradient[c], saturated);
+    lane = accumulate(lane, gradient[c] * gradient[c], gpu_flag);
   }
   for (uint32_t left = kSquareLanes / 2; left; left /= 2) {
     for (uint32_t i = 0; i < left; ++i)
-      lanes[i] = accumulate(lanes[2 * i], lanes[2 * i + 1], saturated);
+      lanes[i] = accumulate(lanes[2 * i], lanes[2 * i + 1], gpu_flag);
   }
   return lanes[0];
 }
 
 // Turns a gradient into the direction of its step.
-void steer(const StepRule rule, uint32_t dim, float* __restrict state, float* __restrict gradient,
-           unsigned& saturated) {
+void steer(const StepRule rule, uint32_t dim, float* __restrict state, float* __restrict gradient) {
   if (rule.kind == OptimizerKind::kAdagrad) {
-    for (uint32_t c = 0; c < dim; ++c)
-      gradient[c] = adagrad(rule, gradient[c], state[c], saturated);
+    for (uint32_t c = 0; c < dim; ++c) gradient[c] = adagrad(rule, gradient[c], state[c], gpu_flag);
   } else if (rule.kind == OptimizerKind::kAdam) {
     float* second = state + dim;
     for (uint32_t c = 0; c < dim; ++c)
-      gradient[c] = adam(rule, gradient[c], state[c], second[c], saturated);
+      gradient[c] = adam(rule, gradient[c], state[c], second[c], gpu_flag);
   } else if (rule.kind == OptimizerKind::kRowwiseAdagrad) {
-    const float row_squares = sum_squares(gradient, dim, saturated);
-    const float squares = *state = rowwise_state(*state, row_squares, dim, saturated);
+    const float row_squares = sum_squares(gradient, dim);
+    const float squares = *state = rowwise_state(*state, row_squares, dim, gpu_flag);
     for (uint32_t c = 0; c < dim; ++c)
-      gradient[c] = over_root(rule, gradient[c], squares, saturated);
+      gradient[c] = over_root(rule, gradient[c], squares, gpu_flag);
   }
 }
 
-HOTROWS_VECTORISED bool take_step(const RowsView rows, const StepRule rule, int64_t slot,
+HOTROWS_VECTORISED void take_step(const RowsView rows, const StepRule rule, int64_t slot,
                                   int64_t seed, float* state, float* __restrict gradient) {
   const RowRandom random(rule.number, rule.spread.id_at(seed));
-  unsigned saturated = 0;
   with_type(rows.dtype, [&]<class T>(T) {
     T* __restrict row = rows.row<T>(slot);
     if (rule.weight_decay) {
       for (uint32_t c = 0; c < rows.dim; ++c)
-        gradient[c] = decayed(rule, gradient[c], row[c], saturated);
+        gradient[c] = decayed(rule, gradient[c], row[c], gpu_flag);
     }
-    steer(rule, rows.dim, state, gradient, saturated);
-    for (uint32_t c = 0; c < rows.dim; ++c)
-      row[c] = descend(rule, row[c], gradient[c], random, c, saturated);
+    steer(rule, rows.dim, state, gradient);
+    for (uint32_t c = 0; c < rows.dim; ++c) {
+      const float value = descended(rule, row[c], gradient[c]);
+      row[c] = stored_value<T>(value, random, c, gpu_flag);
+      // This product overflows if the value is beyond T's range. Storing it keeps it in the code.
+      if constexpr (!std::is_same_v<T, float>)
+        gradient[c] = value * (kNearlyLargest / largest(T{}));
+    }
   });
-  return saturated;
 }
 
 template <class From>
@@ -114,10 +125,10 @@ void start_row(const RowsView& rows, const Init& init, int64_t slot, int64_t see
 
 void put_row(const RowsView& rows, int64_t slot, const Entry& entry) { store(rows, slot, entry); }
 
-bool update_row(const RowsView& rows, const StepRule& rule, int64_t slot, float* state,
-                std::span<const Item> items, float* sums) {
+void update_row(const RowsView& rows, const StepRule& rule, int64_t slot, int64_t seed,
+                float* state, std::span<const Item> items, float* sums) {
   sum_gradients(items.data(), items.size(), rows.dim, sums);
-  return take_step(rows, rule, slot, items[0].seed, state, sums);
+  take_step(rows, rule, slot, seed, state, sums);
 }
 
 }  // namespace hotrows::cpu

@@ -97,7 +97,8 @@ struct Stepper {
                                             : rule.spread.id_at(target.step.seeds[run.position]));
 #pragma unroll
     for (int c = 0; c < N; ++c)
-      values[c] = descend(rule, values[c], direction[c], random, column + c, saturated);
+      values[c] =
+          stored_value<T>(descended(rule, values[c], direction[c]), random, column + c, saturated);
     store(target.rows.row<T>(run.slot) + column, values);
     if (saturated) *saturation_flag = 1;
   }

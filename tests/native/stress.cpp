@@ -117,6 +117,30 @@ void churn(Random& random, uint64_t client) {
   }
 }
 
+// Adds, deletes and reads strings. Each row of "words" is either absent or its string's number.
+void churn_strings(Random& random, uint64_t client) {
+  for (Client lane(true); !stopping;) {
+    std::vector<std::string> words(1 + random() % 300);
+    std::vector<float> numbers;
+    for (std::string& word : words) {
+      word = std::to_string(static_cast<int>(numbers.emplace_back(1 + random() % 1000)));
+    }
+    const auto write =
+        random() % 2 ? request(kPut, "words", words, numbers) : request(kDelete, "words", words);
+    auto reply =
+        lane.ask(random() % 2 ? frame(Ask::kWrite, write, client)
+                              : frame(Ask::kRead, request(kLookup, "words", words), client));
+    require(reply && reply->first.answer == Answer::kDone, "a request with strings failed");
+    reply = lane.ask(frame(Ask::kRows, request(kLookup, "words", words), client));
+    require(reply && reply->first.answer == Answer::kDone, "a read of strings failed");
+    for (size_t i = 0; i < words.size(); ++i) {
+      float row;
+      memcpy(&row, reply->second.data() + 4 + 4 * i, sizeof row);
+      require(row == 0 || row == numbers[i], "a string read another's row");
+    }
+  }
+}
+
 // All rows of "counts" are equal in any one version.
 void search_tables(Engine& engine) {
   for (Random random(0); !stopping; ++searches) {
@@ -160,6 +184,7 @@ int main(int, char** arguments) {
     list_table(engine, "cached", cached);
   };
   list_table(engine, "counts", kDense);
+  list_table(engine, "words", {.dim = 1, .string_keys = true, .init = {}, .optimizer = {}});
   replace_tables();
 
   std::optional<lanes::Lanes> open(std::in_place, engine, lanes::Options{3, 1000, 60});
@@ -173,8 +198,8 @@ int main(int, char** arguments) {
                                        for_workers ? size_t{64} << 20 : lanes::kLargestRequest});
   }
   std::vector<std::jthread> threads;
-  for (auto* work :
-       {read_counts, read_counts, read_counts, step_counts, churn, churn, misbehave, misbehave}) {
+  for (auto* work : {read_counts, read_counts, read_counts, step_counts, churn, churn,
+                     churn_strings, churn_strings, misbehave, misbehave}) {
     threads.emplace_back([work, number = threads.size() + 1] {
       Random random(number);
       work(random, number);

@@ -33,8 +33,9 @@ std::string message(Write write) {
 }
 
 // A ReadRequest or a WriteRequest of one op, which is that field of a ReadOp or a WriteOp.
-inline std::string request(int op, const std::string& table, const std::vector<int64_t>& ids,
-                           const std::vector<float>& values = {}, size_t alignment = 8) {
+template <class Ids = std::vector<int64_t>>
+std::string request(int op, const std::string& table, const Ids& ids,
+                    const std::vector<float>& values = {}, size_t alignment = 8) {
   return message([&](protobuf::Writer& out) {
     const auto tensor = [&](int field, DType dtype, const auto& data) {
       out.message(field, [&] {
@@ -46,7 +47,13 @@ inline std::string request(int op, const std::string& table, const std::vector<i
     out.message(1, [&] {
       out.message(op, [&] {
         out.bytes(1, table.data(), table.size());
-        tensor(2, DType::kInt64, ids);
+        if constexpr (std::is_same_v<Ids, std::vector<std::string>>) {
+          out.message(2, [&] {
+            for (const std::string& id : ids) out.bytes(6, id.data(), id.size());
+          });
+        } else {
+          tensor(2, DType::kInt64, ids);
+        }
         if (!values.empty()) tensor(6, DType::kFloat32, values);
       });
     });

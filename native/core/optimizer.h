@@ -75,7 +75,12 @@ HOTROWS_SHARED float over_root(const StepRule& rule, float numerator, float squa
                                unsigned& saturated) {
   const float scale = sqrtf(square) + rule.eps;
   const float scaled = numerator / scale;
-  return saturate(scale > 0 ? scaled : 0.0f, saturated);
+#ifdef __CUDA_ARCH__
+  return saturate(scale > 0 ? scaled : 0.0f, saturated);  // A division by 0 must not set the flag.
+#else
+  const float held = saturate(scaled, saturated);  // The host's vector code is quicker this way.
+  return scale > 0 ? held : 0.0f;
+#endif
 }
 
 HOTROWS_SHARED float adagrad(const StepRule& rule, float gradient, float& squares,

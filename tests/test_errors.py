@@ -70,6 +70,11 @@ def test_other_calls_name_their_table(client):
     )  # fmt: skip
 
 
+def test_a_load_names_the_row_of_a_duplicate_key(local):
+    fields = fields_of(InvalidRequest, local.load, "T", np.ones((3, 1)), keys=[5, 6, 5])
+    assert fields == ("INVALID_REQUEST", "T", None, 2)
+
+
 def test_a_key_that_reads_like_part_of_a_message_stays_text(client):
     table = client.create_table("words", dim=1, key_type="string")
     known = [f"key {number}" for number in range(9)]

@@ -35,6 +35,7 @@ class Error(Exception):
     """
 
     _status: ClassVar[str] = "INTERNAL"  # The name of its gRPC status.
+    _usual_reason: ClassVar[str]
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class Error(Exception):
         super().__init__(f"{problem}; {advice}" if advice else problem)
         # A layer that knows better advice than the one below it keeps the problem alone.
         self._problem, self._advice = problem, advice
-        self.reason = str(reason or re.sub(r"\B([A-Z])", r"_\1", type(self).__name__).upper())
+        self.reason = str(reason or self._usual_reason)
         """A name for the cause, which is the same on every transport and in every release."""
         self.table = table
         self.op = op
@@ -160,9 +161,9 @@ class Denied(Error):
 
 ERRORS = {"Error": Error} | {cls.__name__: cls for cls in Error.__subclasses__()}
 
-# Tracebacks and pickles should name them as users do.
-for _cls in ERRORS.values():
-    _cls.__module__ = "hotrows"
+for _name, _cls in ERRORS.items():
+    _cls._usual_reason = re.sub(r"\B([A-Z])", r"_\1", _name).upper()
+    _cls.__module__ = "hotrows"  # Tracebacks and pickles should name them as users do.
 
 
 def brief(value: object) -> str:

@@ -205,12 +205,18 @@ class Draft:
         )
         await self._ask(pb.LoadRequest(begin=begin), deadline)
         with Progress(described, total, chosen.get("progress")) as progress:
-            await self._stream(source, table, chosen.get("duplicates"), progress, deadline)
+            await self._stream(name, source, table, chosen.get("duplicates"), progress, deadline)
             await self._ask(pb.LoadRequest(end={}), deadline)
         return source
 
     async def _stream(
-        self, source: Source, table: Wanted, policy: str | None, progress: Progress, deadline: float
+        self,
+        name: str,
+        source: Source,
+        table: Wanted,
+        policy: str | None,
+        progress: Progress,
+        deadline: float,
     ) -> None:
         assert self._call is not None
         offload = self._transport.offload
@@ -235,6 +241,7 @@ class Draft:
                     raise InvalidRequest(
                         first,
                         advice="pass duplicates='last' to keep the last of each",
+                        table=name,
                         position=row,
                         source=source.name,
                     )

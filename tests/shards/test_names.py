@@ -66,8 +66,8 @@ def test_clients_follow_pods_as_they_come_move_and_are_resharded(service, tmp_pa
 
     service.pods[4].process.send_signal(signal.SIGSTOP)
     os.waitpid(service.pods[4].process.pid, os.WUNTRACED)
-    with pytest.raises(hotrows.OutcomeUnknown):
-        db.write(ops := [hotrows.Put("T", [0], [T[0]])], write_id="unsettled", timeout=0.5)
+    with pytest.raises(hotrows.OutcomeUnknown) as unsettled:
+        db.write(ops := [hotrows.Put("T", [0], [T[0]])], timeout=0.5)
     service.pods[4].process.send_signal(signal.SIGCONT)
 
     for old, count in ((3, 2), (2, 1)):
@@ -80,7 +80,7 @@ def test_clients_follow_pods_as_they_come_move_and_are_resharded(service, tmp_pa
             version = table.put([1], [T[1]])
             assert rows_of(table) == T and (isinstance(version, int) or len(version) == count)
         with pytest.raises(hotrows.OutcomeUnknown, match="as after a reshard"):
-            db.write(ops, write_id="unsettled")
+            db.write(ops, write_id=unsettled.value.write_id)
     assert db.compute("Neg", [1.0]).tolist() == [-1]
     db.close()
     other.close()

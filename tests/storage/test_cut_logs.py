@@ -184,7 +184,7 @@ def test_the_advice_discards_the_damage_and_goes_on(tmp_path, device, records):
 
 
 def test_a_kill_before_the_damage_is_made_up_for_is_not_silent(data, device, monkeypatch):
-    monkeypatch.setattr(keeper, "_FLUSH_SECONDS", 3600)  # So the header knows of no write.
+    monkeypatch.setattr(keeper, "_FLUSH_SECONDS", 3600)  # So the header lags behind.
     with hotrows_server.open(data, device=device) as db:
         fill(db)
         with monkeypatch.context() as patch:
@@ -220,7 +220,7 @@ def test_the_header_costs_no_sync(start, disk):
 
 
 def test_a_log_that_is_cut_right_after_its_first_writes_is_refused(data, device, monkeypatch):
-    monkeypatch.setattr(keeper, "_TEND_SECONDS", 60)  # So the writes themselves must note a length.
+    monkeypatch.setattr(keeper, "_FLUSH_SECONDS", 3600)  # So the write itself must note a length.
     with hotrows_server.open(data, device=device) as db:
         db.create_table("t", dim=1).put([1], [[1]])
         killed = copy_of(data)

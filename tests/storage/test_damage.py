@@ -28,6 +28,7 @@ from hotrows import Adam, Put, StorageError
 from hotrows_server._native import crc32c, join_crc32c
 from hotrows_server._store import keeper
 from hotrows_server._store.directory import Directory
+from hotrows_server._store.log_files import FILE_HEADER_BYTES
 from support import contents, until
 
 A, B, C = 1, 2, 3
@@ -35,8 +36,7 @@ DIM = 300  # So that a record spans sectors.
 
 
 @pytest.fixture(autouse=True)
-def killed_at_once(monkeypatch):
-    """A log's header then knows of no write, so the records alone tell a tear from damage."""
+def never_flushing(monkeypatch):
     monkeypatch.setattr(keeper, "_FLUSH_SECONDS", 3600)
 
 
@@ -45,15 +45,20 @@ def put(db, key):
 
 
 def logged(data, device, keys, durability="sync"):
-    """Return what a kill leaves after these writes, its log, and where each record starts."""
+    """Return what a power cut can leave after these writes, its log, and where each record starts.
+
+    The log's header knows of none of the writes, so the records alone tell a tear from damage.
+    """
     with hotrows_server.open(data, device=device, durability=durability) as db:
         db.create_table("t", dim=DIM, exist_ok=True)
-        starts = []
+        starts, header = [], only(data, "*.log").read_bytes()[:FILE_HEADER_BYTES]
         for key in keys:
             starts.append(only(data, "*.log").stat().st_size)
             put(db, key)
         killed = copy_of(data)
-    return killed, only(killed, "*.log"), starts
+    with (log := only(killed, "*.log")).open("r+b") as file:
+        file.write(header)
+    return killed, log, starts
 
 
 @pytest.mark.parametrize("cut", [3, 600, 4 * DIM + 50])

@@ -50,6 +50,13 @@ def header_has_caught_up(log):
     return struct.unpack_from("<16xQ8xQ", log.read_bytes()) == (log.stat().st_size,) * 2
 
 
+def has_made_up_for(damaged):
+    """Return whether a snapshot has ended, and has removed every file that it made needless."""
+    manifest = (damaged.parent / "manifest.json").read_text()
+    files = set(os.listdir(damaged.parent)) - {"manifest.json", "lock"}
+    return damaged.name not in files and all(name in manifest for name in files)
+
+
 def cut_and_append(path):
     size = path.stat().st_size
     os.truncate(path, size // 2)
@@ -85,7 +92,7 @@ def test_an_idle_server_makes_up_for_damage_to_its_log(data, device, harm, caplo
     with hotrows_server.open(data, device=device) as db:
         fill(db)
         HARMS[harm](log := only(data, "*.log"))
-        until(lambda: not log.exists(), 5)
+        until(lambda: has_made_up_for(log))
         assert f"{log.name}' is damaged" in caplog.text
         assert keys_in(copy_of(data), device) == KEYS
 
@@ -117,11 +124,11 @@ def test_an_idle_server_makes_up_for_damage_to_any_other_file(data, device, harm
     with hotrows_server.open(data, device=device, durability="snapshots") as db:
         for pattern in ("*.log", "*-saved.safetensors", "*.ids", "*.onnx"):
             HARMS[harm](path := only(data, pattern))
-            until(lambda: not path.exists(), 5)
+            until(lambda: has_made_up_for(path))
         manifest = (data / "manifest.json").read_bytes()
         for damage in (HARMS[harm], os.unlink):
             damage(path := data / "manifest.json")
-            until(lambda: path.exists() and path.read_bytes() == manifest, 5)
+            until(lambda: path.exists() and path.read_bytes() == manifest)
         with hotrows_server.open(copy_of(data), device=device) as restarted:
             assert not differences(dump(restarted), dump(db)) and factors(restarted) == {"m": 2}
 
@@ -137,7 +144,7 @@ def test_a_backups_links_are_not_taken_for_damage(data, device, tmp_path, caplog
 def killed_when_idle(data, device, durability="sync"):
     with hotrows_server.open(data, device=device, durability=durability) as db:
         fill(db)
-        until(lambda: header_has_caught_up(only(data, "*.log")), 5)
+        until(lambda: header_has_caught_up(only(data, "*.log")))
         killed = copy_of(data)
     return killed, only(killed, "*.log")
 
@@ -215,7 +222,7 @@ def test_the_header_costs_no_sync(start, disk):
     db = start(changes=["hurried"]).connect()
     disk.rule(Action.PASS, Call.SYNC, "*.log")
     fill(db)
-    until(lambda: header_has_caught_up(only(disk.path, "*.log")), 5)
+    until(lambda: header_has_caught_up(only(disk.path, "*.log")))
     assert disk.hits() == len(KEYS)
 
 

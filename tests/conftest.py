@@ -14,8 +14,8 @@ from support import (
     REMOTE_TRANSPORTS,
     TRANSPORTS,
     HoldableServer,
+    client_fixture,
     need_gpu,
-    open_client,
 )
 
 settings.register_profile(
@@ -139,12 +139,7 @@ def remote(server):
 @pytest.fixture(params=TRANSPORTS)
 def db(request, device):
     """A client with no tables, over each device and transport."""
-    if request.param == "local":
-        yield request.getfixturevalue("local")
-        return
-    client = open_client(request, request.param)
-    yield client
-    client.close()
+    yield from client_fixture(request)
 
 
 @pytest.fixture(params=REMOTE_TRANSPORTS)

@@ -182,3 +182,13 @@ def open_client(request, transport):
     server = request.getfixturevalue("shards" if "shards" in transport else fixture)
     db = connect(transport, server.address, timeout=60)
     return on_lane(db) if transport.endswith("lane") else db
+
+
+def client_fixture(request):
+    """Yield a client with no tables, over the transport that is the fixture's parameter."""
+    if request.param == "local":
+        yield request.getfixturevalue("local")
+        return
+    client = open_client(request, request.param)
+    yield client
+    client.close()

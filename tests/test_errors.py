@@ -12,17 +12,12 @@ from hotrows import Conflict, InvalidRequest, KeyNotFound, Lookup, NotFound, Poo
 from hotrows._errors import ERRORS, Reason
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
-from support import ROOT, TRANSPORTS, make, open_client
+from support import ROOT, TRANSPORTS, client_fixture, make
 
 
 @pytest.fixture(params=[*TRANSPORTS, "aio_lane", "shards_lane", "aio_shards"])
 def client(request, device):
-    if request.param == "local":
-        yield request.getfixturevalue("local")
-        return
-    db = open_client(request, request.param)
-    yield db
-    db.close()
+    yield from client_fixture(request)
 
 
 def fields_of(kind, call, *arguments, **options):

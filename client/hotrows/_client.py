@@ -218,8 +218,8 @@ class Client:
         The tables and models that it replaced are again as they were just before it, and those that
         it added are dropped: later writes to them are discarded. Rolling back again does nothing.
 
-        If one of them has since been replaced, or dropped and made again, this raises Conflict,
-        unless `force` allows the later one to be destroyed.
+        If that would destroy a table or a model that was made after the release, this raises
+        Conflict and changes nothing, unless `force` is true.
         """
         request = pb.RollbackRequest(
             release=_scalars.table_name(name, "release"), force=bool(force)

@@ -10,7 +10,7 @@ from hotrows._errors import InvalidRequest
 from hotrows._formats.records import open_lone
 from hotrows._formats.source import ReadOptions, Source
 from hotrows._formats.tensors import Tensor, in_memory
-from hotrows._missing import KEYS, ROWS, complete
+from hotrows._missing import KEYS, ROWS, complete, no_array
 
 NAME = "the array"
 
@@ -42,7 +42,7 @@ def open_array(value: Any, options: ReadOptions) -> Source:
     try:
         array = rows if _is_array(rows) else np.asarray(rows)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidRequest(f"the rows do not form an array: {str(error)[:200]}") from None
+        raise no_array("the rows", error) from None
     if not array.ndim:
         raise InvalidRequest(
             f"a source must be a path or an array [rows, dim], not {type(value).__name__}"
@@ -69,7 +69,7 @@ def key_tensor(keys: Any, options: ReadOptions) -> Tensor:
     try:
         objects = np.asarray(keys, dtype=object)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidRequest(f"keys do not form an array: {str(error)[:200]}") from None
+        raise no_array("keys", error) from None
     if not objects.ndim:
         raise InvalidRequest(
             f"keys must be a list, an array or the path of a .npy, not {type(keys).__name__}"

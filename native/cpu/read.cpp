@@ -7,9 +7,12 @@
 namespace hotrows::cpu {
 namespace {
 
-// Returns whether some value did not fit in Out.
+// Each pair of types is vectorised as a function of its own. When all of them are inlined into one
+// function, the compiler runs out of registers and keeps the loops' counters on the stack.
 template <class T, class Out>
-bool gather(Finder<T>& finder, uint32_t dim, uint32_t first, uint32_t last, Out* __restrict out) {
+HOTROWS_VECTORISED void gather(const Op& op, uint32_t first, uint32_t last, Out* __restrict out) {
+  const uint32_t dim = op.table->shape().dim;
+  Finder<T> finder(op, first, last);
   unsigned overflowed = 0;
   for (uint32_t i = first; i < last; ++i, out += dim) {
     const std::byte* stored = finder.row(i);
@@ -29,12 +32,15 @@ bool gather(Finder<T>& finder, uint32_t dim, uint32_t first, uint32_t last, Out*
       for (uint32_t c = 0; c < dim; ++c) out[c] = narrow_for_lookup<Out>(row[c], overflowed);
     }
   }
-  return overflowed;
+  if (overflowed) poke(*op.overflow, 1);
+  finder.report();
 }
 
 template <class T>
-void pool(Finder<T>& finder, uint32_t dim, const Selection selection, uint32_t first, uint32_t last,
-          float* __restrict out) {
+HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float* __restrict out) {
+  const uint32_t dim = op.table->shape().dim;
+  const Selection selection = op.selection;
+  Finder<T> finder(op, selection.begin(first), selection.begin(last));
   for (uint32_t bag = first; bag < last; ++bag, out += dim) {
     std::fill_n(out, dim, 0.0f);
     uint32_t counted = 0;
@@ -56,28 +62,23 @@ void pool(Finder<T>& finder, uint32_t dim, const Selection selection, uint32_t f
       for (uint32_t c = 0; c < dim; ++c) out[c] /= static_cast<float>(counted);
     }
   }
-}
-
-HOTROWS_VECTORISED void read_rows(const Op& op, uint32_t first, uint32_t last) {
-  const RowsView shape = op.table->shape();
-  const size_t at = size_t{first} * shape.dim;
-  with_row_type(shape.dtype, [&]<class T>(T) {
-    Finder<T> finder(op, op.selection.begin(first), op.selection.begin(last));
-    if (op.kind == OpKind::kPool) {
-      pool(finder, shape.dim, op.selection, first, last, static_cast<float*>(op.rows) + at);
-    } else {
-      with_type(op.dtype, [&]<class Out>(Out) {
-        if (gather(finder, shape.dim, first, last, static_cast<Out*>(op.rows) + at)) {
-          poke(*op.overflow, 1);
-        }
-      });
-    }
-    finder.report();
-  });
+  finder.report();
 }
 
 }  // namespace
 
-void read(const Op& op, uint32_t first, uint32_t last) { read_rows(op, first, last); }
+void read(const Op& op, uint32_t first, uint32_t last) {
+  const RowsView shape = op.table->shape();
+  const size_t at = size_t{first} * shape.dim;
+  with_row_type(shape.dtype, [&]<class T>(T) {
+    if (op.kind == OpKind::kPool) {
+      pool<T>(op, first, last, static_cast<float*>(op.rows) + at);
+    } else {
+      with_type(op.dtype, [&]<class Out>(Out) {
+        gather<T>(op, first, last, static_cast<Out*>(op.rows) + at);
+      });
+    }
+  });
+}
 
 }  // namespace hotrows::cpu

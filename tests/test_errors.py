@@ -65,6 +65,19 @@ def test_other_calls_name_their_table(client):
     )  # fmt: skip
 
 
+def test_a_search_names_an_op_only_when_a_read_gives_its_queries(client):
+    search = make(client).search
+    client.create_table("users", dim=2, num_rows=4)
+    assert fields_of(InvalidRequest, search, [[1, 1], [1, None]]) == ("MISSING_VALUE", "T", None, 1)
+    assert fields_of(InvalidRequest, search, [1, 1], k=0) == ("INVALID_REQUEST", "T", None, None)
+    assert fields_of(InvalidRequest, search, [1, 1], exclude=[0, None]) == (
+        "MISSING_VALUE", "T", None, 1,
+    )  # fmt: skip
+    for bad, reason in ((None, "MISSING_VALUE"), (7, "ID_OUT_OF_RANGE")):
+        queries = Lookup("users", [0, bad])
+        assert fields_of(InvalidRequest, search, queries) == (reason, "users", 0, 1)
+
+
 def test_a_load_names_the_row_of_a_duplicate_key(local):
     fields = fields_of(InvalidRequest, local.load, "T", np.ones((3, 1)), keys=[5, 6, 5])
     assert fields == ("INVALID_REQUEST", "T", None, 2)

@@ -134,7 +134,7 @@ def plan_search(
     try:
         excluded, lengths = _exclusions(exclude)
     except InvalidRequest as error:
-        raise error._with(f"in exclude, {error._problem}", table=table, op=0) from None
+        raise error._with(f"in exclude, {error._problem}", table=table) from None
     try:
         return SearchPlan(
             table,
@@ -145,5 +145,5 @@ def plan_search(
             lengths,
         )
     except InvalidRequest as error:
-        # A read op that gives the queries has already named its own table.
-        raise error._with(table=error.table or table, op=0) from None
+        # A read op that gives the queries has already named its own table and its index.
+        raise error._with(table=error.table or table) from None

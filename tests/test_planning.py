@@ -52,8 +52,8 @@ def test_other_refusals_have_the_fields_that_apply(db):
     assert fields(db.read, [GOOD, "T"]) == (None, 1, None)
     assert fields(db.read, [Lookup(5, [0])]) == (None, 0, None)
     assert fields(db.read, GOOD) == (None, None, None)
-    assert fields(table.search, [1, 1], k=0) == ("T", 0, None)
-    assert fields(table.search, [1, 1], exclude=[1, 0.5]) == ("T", 0, 1)
+    assert fields(table.search, [1, 1], k=0) == ("T", None, None)
+    assert fields(table.search, [1, 1], exclude=[1, 0.5]) == ("T", None, 1)
 
 
 def test_a_refused_torch_layer_names_its_table_and_its_index(local):

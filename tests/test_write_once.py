@@ -10,7 +10,7 @@ import pytest
 import hotrows
 import hotrows_server
 from examples.local_server import LocalServer
-from hotrows import SGD, Conflict, InvalidRequest, Lookup, OutcomeUnknown, Pool, Put, Update
+from hotrows import SGD, Conflict, Delete, InvalidRequest, Lookup, OutcomeUnknown, Pool, Put, Update
 from hotrows._write_ids import new_write_id
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
@@ -152,6 +152,20 @@ def test_names_with_equal_hashes_make_different_writes(local):
     local.write([Put("user49688", [0], [[1]])], write_id="named")
     with pytest.raises(Conflict):
         local.write([Put("r0VQkTEx", [0], [[1]])], write_id="named")
+
+
+def test_no_id_or_value_hides_the_next_from_the_comparison(local):
+    # XXH3 ignores the 8 bytes that follow these, which are the start of its secret.
+    hiding = np.array([-4734510112055689544, 100, 3, 4])
+    local.create_table("T", dim=8)
+
+    def writes(words):
+        return Delete("T", words), Put("T", [1], [words.view(np.float32)])
+
+    for first, second in zip(writes(hiding), writes(hiding * [1, 2, 1, 1]), strict=True):
+        local.write([first], write_id=(name := fresh_id()))
+        with pytest.raises(Conflict):
+            local.write([second], write_id=name)
 
 
 def test_every_value_of_a_large_named_write_counts(local):

@@ -19,12 +19,10 @@ uint64_t random_epoch() {
   return (uint64_t{device()} << 32 | device()) | 1;
 }
 
-[[noreturn]] void refuse_reused_id(uint64_t version, const char* difference) {
+[[noreturn]] void refuse_reused_id(uint64_t version, const char* difference, const char* advice) {
   throw Conflict(text("this write_id belongs to an earlier write, at version ", version, ", ",
                       difference, ", so this one did not apply"),
-                 {.reason = "WRITE_ID_REUSED",
-                  .advice = "give each write an id of its own",
-                  .version = version});
+                 {.reason = "WRITE_ID_REUSED", .advice = advice, .version = version});
 }
 
 [[noreturn]] void refuse_forgotten_id(const std::string& problem, const char* advice) {
@@ -58,9 +56,14 @@ void Ledger::Record::require_repeated_by(const WriteId& id, uint64_t tables_made
         "tells whether it is this one, or applied whole",
         "it was not applied again");
   }
-  if (!has_digest_of(id)) refuse_reused_id(version, "with other ops or values");
+  if (!has_digest_of(id)) {
+    refuse_reused_id(version, "with other ops or values", "give each write an id of its own");
+  }
   if (version <= tables_made_at) {
-    refuse_reused_id(version, "to a table that has since been replaced or made again");
+    // A rollback or a load may have brought that write back, and a new id would then apply it
+    // twice.
+    refuse_reused_id(version, "to a table that has since been replaced or made again",
+                     "send it under a new id only if today's table lacks it");
   }
 }
 

@@ -34,11 +34,13 @@ uint64_t unordered_digest_of(const Tensor& ids) {
   return sum;
 }
 
+// A sum over 64-bit words, each mixed with its place, so a change to any one word changes it. XXH3
+// would not do here: there are values of one word for which it ignores the next.
 class ContentDigest {
  public:
-  uint64_t value() const { return state_ ? state_ : 1; }
+  uint64_t value() const { return sum_ ? sum_ : 1; }
 
-  void add(uint64_t number) { state_ = mix(state_ + kGolden) ^ number; }
+  void add(uint64_t number) { sum_ += mix(number + (place_ += kGolden)); }
 
   void add_op(const OpRequest& op) {
     add_string(op.table);
@@ -79,25 +81,29 @@ class ContentDigest {
     }
   }
 
-  // This takes a word at a time, since two strings may have been chosen for equal XXH3 hashes.
   void add_string(std::string_view string) {
     add(string.size());
-    for (size_t at = 0; at < string.size(); at += sizeof(uint64_t)) {
-      uint64_t word = 0;
-      memcpy(&word, &string[at], std::min(sizeof word, string.size() - at));
-      add(word);
-    }
+    add_bytes(std::as_bytes(std::span(string)));
   }
 
   void add_bytes(std::span<const std::byte> bytes) {
-    const std::string_view all(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-    for (size_t at = 0; at < all.size(); at += kLongestHashed) add(hash_of(all.substr(at)));
+    // `bytes` could alias the members, so only a local copy of them can stay in registers.
+    ContentDigest digest = *this;
+    for (uint64_t word; bytes.size() >= sizeof word; bytes = bytes.subspan(sizeof word)) {
+      memcpy(&word, bytes.data(), sizeof word);
+      digest.add(word);
+    }
+    if (uint64_t rest = 0; !bytes.empty()) {
+      memcpy(&rest, bytes.data(), bytes.size());
+      digest.add(rest);
+    }
+    *this = digest;
   }
 
   // Has the effect of `add_bytes` on an array of the wider type.
   template <class Wide, class Read>
   void add_widened(size_t count, Read read) {
-    Wide block[kLongestHashed / sizeof(Wide)];
+    Wide block[256];
     for (size_t first = 0; first < count; first += std::size(block)) {
       const size_t size = std::min(std::size(block), count - first);
       for (size_t i = 0; i < size; ++i) block[i] = read(first + i);
@@ -105,7 +111,7 @@ class ContentDigest {
     }
   }
 
-  uint64_t state_ = 0;
+  uint64_t sum_ = 0, place_ = 0;
 };
 
 void check_identity(const Request& request) {
@@ -130,7 +136,6 @@ void check_identity(const Request& request) {
 uint64_t digest_of_contents(const Request& request) {
   ContentDigest digest;
   for (const OpRequest& op : request.ops) digest.add_op(op);
-  digest.add(0);  // This mixes the last number in.
   return digest.value();
 }
 

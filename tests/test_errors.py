@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hotrows
+from column_support import arrow
 from hotrows import Conflict, InvalidRequest, KeyNotFound, Lookup, NotFound, Pool, Put, Update
 from hotrows._errors import ERRORS, Reason
 from hotrows.v1 import hotrows_pb2 as pb
@@ -81,6 +82,50 @@ def test_a_search_names_an_op_only_when_a_read_gives_its_queries(client):
 def test_a_load_names_the_row_of_a_duplicate_key(local):
     fields = fields_of(InvalidRequest, local.load, "T", np.ones((3, 1)), keys=[5, 6, 5])
     assert fields == ("INVALID_REQUEST", "T", None, 2)
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (",1.5,2.5", "MISSING_VALUE"),
+        ("bad,,2.5", "MISSING_VALUE"),
+        ("bad,1.5,NA", "MISSING_VALUE"),
+        ("bad,nan,2.5", "VALUE_OUT_OF_RANGE"),
+        ("bad,1.5,2.5x", "INVALID_REQUEST"),
+    ],
+)
+def test_a_load_of_text_names_the_row(local, tmp_path, line, reason):
+    lines = [f"key{row},1.5,2.5" for row in range(300_000)]  # More than one block.
+    lines[-2] = line
+    (path := tmp_path / "f.csv").write_text("\n".join(["id,e0,e1", *lines]))
+    assert fields_of(InvalidRequest, local.load, "T", path) == (reason, "T", None, len(lines) - 2)
+
+
+@pytest.mark.parametrize(
+    ("key", "vector", "reason"),
+    [
+        (None, [1.0], "MISSING_VALUE"),
+        ("d", None, "MISSING_VALUE"),
+        ("d", [None], "MISSING_VALUE"),
+        ("d", [1e300], "VALUE_OUT_OF_RANGE"),
+        ("d" * 2000, [1.0], "INVALID_REQUEST"),
+    ],
+    ids=["key", "vector", "value", "too large", "too long"],
+)
+def test_a_load_of_parquet_counts_the_rows_of_all_parts(local, tmp_path, key, vector, reason):
+    pa, pq = arrow(), pytest.importorskip("pyarrow.parquet")
+    rows = pa.table({"id": ["a", "b", "c", key], "vector": [[1.0]] * 3 + [vector]})
+    for start in 0, 2:
+        pq.write_table(rows[start : start + 2], tmp_path / f"{start}.parquet", row_group_size=1)
+    with pytest.raises(InvalidRequest, match=r"2\.parquet: .*row 1 ") as caught:
+        local.load("T", tmp_path)
+    assert (caught.value.reason, caught.value.table, caught.value.position) == (reason, "T", 3)
+
+
+def test_a_load_names_the_row_of_a_bad_key(local):
+    for bad, reason in (None, "MISSING_VALUE"), ("b" * 2000, "INVALID_REQUEST"):
+        fields = fields_of(InvalidRequest, local.load, "T", np.ones((2, 1)), keys=["a", bad])
+        assert fields == (reason, "T", None, 1)
 
 
 def test_a_key_that_reads_like_part_of_a_message_stays_text(client):

@@ -39,7 +39,7 @@ def to_keys(stored: NDArray[Any], key_type: KeyType, where: Where) -> NDArray[An
         return np.array(texts, dtype=object)
     for row, text in enumerate(texts):
         if not _INTEGER.fullmatch(text):
-            raise InvalidRequest(f"the key of {where(row)}, {brief(text)}, is not an integer")
+            raise where.refusal(row, f"the key of {{}}, {brief(text)}, is not an integer")
     return _fitted(np.array(list(map(int, texts)), dtype=object), key_type, where)
 
 
@@ -47,9 +47,10 @@ def _whole(floats: NDArray[Any], where: Where) -> NDArray[np.int64]:
     # From this size on, neighbouring integers share a float.
     limit = 2.0 ** min(np.finfo(floats.dtype).nmant + 1, 63)
     for row in np.flatnonzero(~(np.abs(floats) < limit) | (floats != np.trunc(floats)))[:1]:
-        raise InvalidRequest(
-            f"the key of {where(int(row))}, {floats[row]}, is not an integer that "
-            f"{floats.dtype.name} tells from the next"
+        raise where.refusal(
+            int(row),
+            f"the key of {{}}, {floats[row]}, is not an integer that {floats.dtype.name} tells "
+            "from the next",
         )
     return floats.astype(np.int64)
 
@@ -59,8 +60,8 @@ def _fitted(numbers: NDArray[Any], key_type: KeyType, where: Where) -> NDArray[A
     if len(numbers) and not np.can_cast(numbers.dtype, key_type):
         for row in (int(numbers.argmin()), int(numbers.argmax())):
             if not limits.min <= int(numbers[row]) <= limits.max:
-                raise InvalidRequest(
-                    f"the key of {where(row)}, {numbers[row]}, does not fit key_type={key_type!r}"
+                raise where.refusal(
+                    row, f"the key of {{}}, {numbers[row]}, does not fit key_type={key_type!r}"
                 )
     return numbers.astype(key_type, order="C", copy=False)
 
@@ -69,7 +70,7 @@ def _texts(stored: NDArray[Any], where: Where) -> list[str]:
     if stored.dtype.kind == "U" and stored.size:  # NumPy trusts a file's code points.
         points = np.ascontiguousarray(stored).view(f"{stored.dtype.byteorder}u4")
         for row in np.flatnonzero(points.reshape(len(stored), -1).max(1) > 0x10FFFF)[:1]:
-            raise InvalidRequest(f"the key of {where(int(row))} is not valid Unicode")
+            raise where.refusal(int(row), "the key of {} is not valid Unicode")
     keys = stored.tolist()
     try:
         texts = list(map(bytes.decode, keys)) if keys and isinstance(keys[0], bytes) else keys
@@ -85,7 +86,7 @@ def _text(key: Any, row: int, where: Where) -> str:
         text: str = key.decode() if isinstance(key, bytes) else key
         key_bytes("its key", text)
     except UnicodeDecodeError:
-        raise InvalidRequest(f"the key of {where(row)}, {brief(key)}, is invalid UTF-8") from None
+        raise where.refusal(row, f"the key of {{}}, {brief(key)}, is invalid UTF-8") from None
     except InvalidRequest as error:
-        raise InvalidRequest(f"{where(row)}: {error}") from None
+        raise where.refusal(row, f"{{}}: {error}") from None
     return text

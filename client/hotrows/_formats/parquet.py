@@ -31,7 +31,6 @@ from hotrows._formats.tensors import Stored
 from hotrows._formats.values import (
     Where,
     check_dim,
-    counted_from,
     describe_values,
     row_dtype,
     rows_a_chunk,
@@ -53,6 +52,11 @@ def _in_part(row: int) -> str:
     return f"row {row} (from 0)"
 
 
+def _part_at(start: int) -> Where:
+    """A message counts the rows of one part, but an error's position counts those of all."""
+    return Where(start, lambda row: _in_part(row - start))
+
+
 def _numpy_dtype(type: Any) -> np.dtype[Any]:
     """Return the dtype that _numbers gives for a column of numbers."""
     pa = needs("pyarrow")
@@ -68,12 +72,13 @@ def _numbers(column: Any) -> NDArray[Any]:
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
-def _null_error(problem: str) -> InvalidRequest:
-    return InvalidRequest(problem, reason=Reason.MISSING_VALUE)
-
-
 def _first_null(column: Any) -> int:
     return int(np.argmax(column.is_null().to_numpy(zero_copy_only=False)))
+
+
+def _refuse_nulls(column: Any, where: Where, problem: str) -> None:
+    if column.null_count:
+        raise where.refusal(_first_null(column), problem, Reason.MISSING_VALUE)
 
 
 class ParquetSource(Source):
@@ -164,10 +169,10 @@ class ParquetSource(Source):
             if part.num_rows:
                 with open_part(part.path) as file:
                     for batch in file.iter_batches(1, columns=[name], use_threads=False):
-                        if (first := batch[name][0].as_py()) is None:
-                            raise _null_error(f"{_in_part(0)} is null in column {brief(name)}")
-                        if not first:
-                            raise InvalidRequest(f"{_in_part(0)} has length 0")
+                        where = _part_at(0)
+                        _refuse_nulls(batch[name], where, f"{{}} is null in column {brief(name)}")
+                        if not (first := batch[name][0].as_py()):
+                            raise where.refusal(0, "{} has length 0")
                         return len(first)
         length: int | None = getattr(self._types[name], "list_size", otherwise)
         if length is None:
@@ -184,12 +189,14 @@ class ParquetSource(Source):
         return _in_part(row)
 
     def chunks(self) -> Iterator[Chunk]:
+        passed = 0
         for part in self._parts:
             with open_part(part.path) as file:
-                start = 0
+                start, where = 0, _part_at(passed)
+                passed += part.num_rows
                 for group in range(file.num_row_groups):
                     stop = start + file.metadata.row_group(group).num_rows
-                    with closing(self._group(part, file, group, start)) as chunks:
+                    with closing(self._group(part, where, file, group, start)) as chunks:
                         for chunk in chunks:
                             start += len(chunk.rows)
                             if start > stop:
@@ -200,11 +207,13 @@ class ParquetSource(Source):
                             f"row group {group} is damaged: it ends at row {start:,}, not {stop:,}"
                         )
 
-    def _group(self, part: Part, file: Any, group: int, start: int) -> Generator[Chunk, None, None]:
+    def _group(
+        self, part: Part, part_start: Where, file: Any, group: int, start: int
+    ) -> Generator[Chunk, None, None]:
         def batches(names: list[str], size: int) -> Iterator[tuple[Any, Where]]:
             first = start
             for batch in file.iter_batches(size, [group], names, use_threads=False):
-                yield batch, counted_from(first, _in_part)
+                yield batch, part_start.after(first)
                 first += batch.num_rows
 
         step = rows_a_chunk(self.found.dim * max(4, self._stored.itemsize))
@@ -219,11 +228,11 @@ class ParquetSource(Source):
         key_batches = batches([key], step) if key and key in self._types else None
         done = start
         for rows in blocks:
-            keys, where = None, counted_from(done, _in_part)
+            keys, where = None, part_start.after(done)
             if key_type and key_batches:
                 batch, _ = next(key_batches, (None, None))
                 if batch is None or batch.num_rows != len(rows):
-                    raise InvalidRequest(f"its columns differ in length, near {where(0)}")
+                    raise where.refusal(0, "its columns differ in length, near {}")
                 keys = to_keys(self._keys(batch[key], where), key_type, where)
             elif key_type and part.labels is not None:
                 labels = np.fromiter(part.labels[done : done + len(rows)], np.int64)
@@ -251,8 +260,7 @@ class ParquetSource(Source):
 
     def _keys(self, column: Any, where: Where) -> NDArray[Any]:
         pa = needs("pyarrow")
-        if column.null_count:
-            raise _null_error(f"the key of {where(_first_null(column))} is null")
+        _refuse_nulls(column, where, "the key of {} is null")
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
         if pa.types.is_decimal(column.type):
@@ -267,21 +275,19 @@ class ParquetSource(Source):
         stored = np.empty((len(names), batch.num_rows), self._stored)
         for name, place in zip(names, stored, strict=True):
             column = batch[name]
-            if column.null_count:
-                raise _null_error(f"{where(_first_null(column))} is null in column {brief(name)}")
+            _refuse_nulls(column, where, f"{{}} is null in column {brief(name)}")
             place[:] = _numbers(column)
         return to_rows(stored.T, where)
 
     def _lists(self, column: Any, where: Where) -> NDArray[Any]:
         dim = self.found.dim
-        if column.null_count:
-            row = _first_null(column)
-            raise _null_error(f"{where(row)} is null in column {brief(self._values[0])}")
+        _refuse_nulls(column, where, f"{{}} is null in column {brief(self._values[0])}")
         lengths = column.value_lengths().to_numpy()
         for row in np.flatnonzero(lengths != dim)[:1].tolist():
-            raise InvalidRequest(f"{where(row)} has length {lengths[row]}, not {dim}")
+            raise where.refusal(row, f"{{}} has length {lengths[row]}, not {dim}")
         values = column.flatten()
         if values.null_count:
             row, position = divmod(_first_null(values), dim)
-            raise _null_error(f"{where(row)} has a null at position {position}")
+            problem = f"{{}} has a null at position {position}"
+            raise where.refusal(row, problem, Reason.MISSING_VALUE)
         return _numbers(values).reshape(-1, dim).copy()  # Arrow's memory is read-only.

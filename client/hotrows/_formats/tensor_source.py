@@ -10,8 +10,8 @@ from hotrows._formats.source import Chunk, Found, ReadOptions, Source
 from hotrows._formats.table_file import About
 from hotrows._formats.tensors import Tensor
 from hotrows._formats.values import (
+    Where,
     check_dim,
-    counted_from,
     describe_values,
     row_dtype,
     rows_a_chunk,
@@ -78,7 +78,7 @@ class TensorSource(Source):
             read_state = stack.enter_context(self._state.open()) if self._state else None
             for start in range(0, num_rows, step):
                 run = start, min(start + step, num_rows)
-                where = counted_from(start, self.where)
+                where = Where(start, self.where)
                 yield Chunk(
                     to_keys(read_keys(*run), key_type, where) if read_keys and key_type else None,
                     to_rows(read_rows(*run), where),

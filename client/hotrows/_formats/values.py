@@ -1,24 +1,34 @@
 """Turns stored numbers into the rows of a Chunk."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._dtypes import FLOAT32, FLOATS
-from hotrows._errors import InvalidRequest
+from hotrows._errors import InvalidRequest, Reason
 from hotrows._formats.source import CHUNK_BYTES
 from hotrows._settings import MAX_DIM
-
-# Names the place of a row, given its position in the array at hand.
-Where = Callable[[int], str]
 
 _KEY_BYTES = 64  # What a key is reckoned at, which bounds the count of strings in a chunk.
 
 
-def counted_from(start: int, where: Where) -> Where:
-    return lambda row: where(start + row)
+class Where(NamedTuple):
+    """The place in its source of an array of rows. Its methods take the array's own indexes."""
+
+    start: int
+    describe: Callable[[int], str]
+    """Names a row of the source, as a person would look for it."""
+
+    def after(self, rows: int) -> "Where":
+        return Where(self.start + rows, self.describe)
+
+    def refusal(self, row: int, problem: str, reason: Reason | None = None) -> InvalidRequest:
+        """Return an error about a row, whose description replaces the first {} in `problem`."""
+        position = self.start + row
+        message = problem.replace("{}", self.describe(position), 1)
+        return InvalidRequest(message, reason=reason, position=position)
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -51,8 +61,9 @@ def to_rows(stored: NDArray[Any], where: Where) -> NDArray[Any]:
         rows = stored.astype(row_dtype(stored.dtype), order="C", copy=False)
     if stored.dtype.itemsize > 4 and np.isinf(rows).any():
         for row, column in np.argwhere(np.isinf(rows) & np.isfinite(stored))[:1]:
-            raise InvalidRequest(
-                f"{where(int(row))} has the value {stored[row, column]!s}, "
-                "which is out of range for float32"
+            raise where.refusal(
+                int(row),
+                f"{{}} has the value {stored[row, column]!s}, which is out of range for float32",
+                Reason.VALUE_OUT_OF_RANGE,
             )
     return rows

@@ -8,7 +8,7 @@ from hotrows._formats.keys import to_keys
 from hotrows._formats.source import Chunk, ReadOptions, Source
 from hotrows._formats.tensor_source import checked_key_type
 from hotrows._formats.tensors import Tensor
-from hotrows._formats.values import counted_from
+from hotrows._formats.values import Where
 
 
 class WithKeys(Source):
@@ -30,7 +30,7 @@ class WithKeys(Source):
         with self._keys.open() as read:
             for chunk in self._source.chunks():
                 stop = start + len(chunk.rows)
-                where = counted_from(start, super().where)
+                where = Where(start, super().where)
                 yield chunk._replace(keys=to_keys(read(start, stop), self._key_type, where))
                 start = stop
 

@@ -132,7 +132,11 @@ class Draft:
     ) -> Source:
         name = _scalars.table_name(name)
         async with self._loading("table", name, timeout) as deadline:
-            return await self._fill(name, source, replace, given(options), deadline)
+            try:
+                return await self._fill(name, source, replace, given(options), deadline)
+            except InvalidRequest as error:
+                error.table = name  # A reader knows only its source.
+                raise
 
     async def _load_model(
         self, name: str, source: Any, dtype: DTypeLike | None, replace: bool, timeout: float | None
@@ -241,7 +245,6 @@ class Draft:
                     raise InvalidRequest(
                         first,
                         advice="pass duplicates='last' to keep the last of each",
-                        table=name,
                         position=row,
                         source=source.name,
                     )

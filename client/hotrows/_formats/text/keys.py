@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hotrows._errors import brief
+from hotrows._errors import Reason, brief
 from hotrows._formats.refusals import refusal
 from hotrows._formats.text.lines import Block, Texts, first, flags, lengths, matches
 from hotrows._formats.text.values import MISSING
@@ -115,7 +115,7 @@ class Census:
 
 def refuse_blank(keys: Texts, block: Block) -> None:
     if (bad := first(lengths(keys) == 0)) is not None:
-        raise block.refusal(bad, "the key is blank")
+        raise block.refusal(bad, "the key is blank", Reason.MISSING_VALUE)
 
 
 def refuse_altered(keys: Texts, block: Block) -> None:

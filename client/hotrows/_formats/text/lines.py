@@ -1,7 +1,7 @@
 """A file's lines in blocks, each line with its number."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hotrows._errors import InvalidRequest
+from hotrows._errors import InvalidRequest, Reason
 from hotrows._formats.refusals import refusal
 from hotrows._formats.text.file import BadLine, File
 
@@ -27,6 +27,8 @@ class Block:
     texts: Texts
     numbers: NDArray[np.int64]
     unit: str = "line"
+    first_row: int | None = field(default=None, kw_only=True)
+    """How many rows come before it, once its lines are known to be rows."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -34,8 +36,10 @@ class Block:
     def place(self, index: int) -> str:
         return f"{self.unit} {self.numbers[index]}"
 
-    def refusal(self, index: int, cause: str) -> InvalidRequest:
-        return refusal(self.name, f"{self.place(index)}: {cause}")
+    def refusal(self, index: int, cause: str, reason: Reason | None = None) -> InvalidRequest:
+        position = None if self.first_row is None else self.first_row + index
+        error = refusal(self.name, f"{self.place(index)}: {cause}")
+        return error._with(reason=reason, position=position)
 
     def only(self, kept: NDArray[np.bool_]) -> Self:
         if kept.all():

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -38,6 +39,13 @@ class Reader(Source, Generic[AnyBlock]):
     @abstractmethod
     def _parse(self, block: AnyBlock) -> tuple[Texts | None, NDArray[np.float32]]: ...
 
+    def _counted_blocks(self) -> Iterator[AnyBlock]:
+        """Yield the same blocks, each with the number of its first row for an error's position."""
+        count = 0
+        for block in self._blocks():
+            yield replace(block, first_row=count)
+            count += len(block)
+
     def _check_dim(self, dim: int, line: int) -> None:
         if not 1 <= dim <= MAX_DIM:
             raise self._file.refusal(f"dim must be from 1 to {MAX_DIM:,}, not {dim:,}", line)
@@ -51,7 +59,7 @@ class Reader(Source, Generic[AnyBlock]):
         if declared is None:  # word2vec's tools put words such as </s> among ids.
             self._census = Census(FEW_WORDS)
         count = 0
-        for block in self._blocks():
+        for block in self._counted_blocks():
             if census and not self._census.settled:
                 self._census.add(self._keys(block), block)
             elif declared and trusted and 0 < count < declared:
@@ -86,7 +94,7 @@ class Reader(Source, Generic[AnyBlock]):
 
     def chunks(self) -> Iterator[Chunk]:
         count, key_type = 0, self.found.key_type
-        for block in self._blocks():
+        for block in self._counted_blocks():
             count += len(block)
             if count <= self.found.num_rows:  # The rest are only counted, for the message.
                 keys, rows = self._parse(block)

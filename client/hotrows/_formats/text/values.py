@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hotrows._errors import brief
+from hotrows._errors import Reason, brief
 from hotrows._formats.text.lines import Block, Texts, first, flags, matches
 
 _MINUS = "\N{MINUS SIGN}"
@@ -74,10 +74,11 @@ def floats(
     """Return a row for each of the block's lines, from cells in row order or in column order."""
     count = len(block)
 
-    def refuse(cell: int, cause: str) -> Exception:
+    def refuse(cell: int, cause: str, reason: Reason | None = None) -> Exception:
         index = cell % count if by_column else cell // (len(cells) // count)
-        text = cells[cell].as_py().strip()
-        return block.refusal(index, f"{brief(text)} {cause}" if text else "a value is blank")
+        if not (text := cells[cell].as_py().strip()):
+            return block.refusal(index, "a value is blank", Reason.MISSING_VALUE)
+        return block.refusal(index, f"{brief(text)} {cause}", reason)
 
     texts = cells
     if decimal == ",":
@@ -91,13 +92,15 @@ def floats(
     if wide is None:
         bad = _first_unparsed(texts)
         hint = "; for decimal commas pass decimal=','" if is_number(cells[bad].as_py()) else ""
-        raise refuse(bad, f"is not a number{hint}")
+        missing = _is_missing(cells[bad].as_py().strip())
+        raise refuse(bad, f"is not a number{hint}", Reason.MISSING_VALUE if missing else None)
     # By way of float64, as NumPy and so gensim do: rounding once can differ in the last bit.
     with np.errstate(over="ignore"):
         values = wide.astype(np.float32)
     if (bad := first(~np.isfinite(values))) is not None:
         beyond = is_number(cells[bad].as_py())
-        raise refuse(bad, "is beyond the range of float32" if beyond else "is not a finite number")
+        cause = "is beyond the range of float32" if beyond else "is not a finite number"
+        raise refuse(bad, cause, Reason.VALUE_OUT_OF_RANGE)
     if by_column:
         return np.ascontiguousarray(values.reshape(-1, count).T)
     return values.reshape(count, -1)

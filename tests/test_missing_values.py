@@ -174,6 +174,42 @@ def test_a_grid_of_weights(local, build):
     check_weights(local, build, (4, 3))
 
 
+@pytest.mark.parametrize("cell", [list, np.array])
+def test_a_nan_inside_a_cell_of_pandas(local, cell):
+    table = keyed(local)
+    for rng in map(np.random.default_rng, SEEDS):
+        ids, values = draw_keys(rng, "i", (4, DIM)), draw_floats(rng, (4, DIM))
+        mask = draw_mask(rng, values.shape)
+        bad, good = (
+            pandas().Series(map(cell, each)) for each in (np.where(mask, np.nan, values), values)
+        )
+        refused(table.pool, ids, weights=bad, at=mask.argmax())
+        refused(local.compute, "Abs", bad, at=mask.argmax())
+        refused(table.put, ids[:, 0], bad, at=mask.any(axis=1).argmax())
+        assert same_bits(table.pool(ids, weights=good).rows, table.pool(ids, weights=values).rows)
+
+
+def test_a_null_weight_that_arrow_has_handed_to_pandas(local):
+    column = arrow().table({"w": [[1.0], [None, 1.0, 1.0]]}).to_pandas()["w"]
+    refused(make(local).pool, [[0], [1, 2, 3]], weights=column, at=1)
+
+
+def test_ids_of_128_bits_in_polars(local):
+    table, pl = keyed(local), polars()
+    ids = KEYS["i"][:3].tolist()
+    assert same_bits(table[pl.Series(ids, dtype=pl.Int128)], table[ids])
+    refused(table.lookup, pl.Series([*ids, None], dtype=pl.Int128), at=3)
+
+
+def test_a_nested_tensor_is_refused_with_advice(local):
+    torch = pytest.importorskip("torch")
+    ids = torch.nested.nested_tensor([[0], [1, 2]], layout=torch.jagged)
+    table = make(local)
+    for call in table.lookup, table.pool:
+        with pytest.raises(InvalidRequest, match=r"give its values\(\)"):
+            call(ids)
+
+
 @pytest.mark.parametrize("build", kinds(COLUMNS, "i"))
 def test_lengths_and_offsets(local, build):
     table = keyed(local)

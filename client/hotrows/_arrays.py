@@ -12,7 +12,7 @@ from hotrows._dtypes import DENSE, FLOAT32, FLOAT_CODES, FLOAT_DTYPES, FLOATS, I
 from hotrows._errors import InvalidRequest, Reason, brief
 from hotrows._missing import INTEGERS, KEYS, NUMBERS, Expected, complete, no_array
 from hotrows._strings import Strings, flat_strings, starts_with_string, strings
-from hotrows._unwrap import fault_in, library_of
+from hotrows._unwrap import columns_of, fault_in, library_of
 
 # NumPy's or, where a transport keeps them on the GPU, CuPy's. This module treats both alike.
 Array = Any
@@ -20,6 +20,7 @@ Array = Any
 Adopt = Callable[[Any], Array]
 
 _DENSE_DTYPES = frozenset(DENSE.values())
+_FLOAT32_HOLDS_INTEGERS_TO = 2**24
 
 
 def to_host(value: Any) -> Array:
@@ -193,6 +194,37 @@ def _nearest_dense(what: str, array: Array, shape: tuple[int, ...]) -> Array:
     return array.astype(INT32 if np.can_cast(dtype, INT32) else INT64)
 
 
+def _has_objects(value: Any) -> bool:
+    return getattr(getattr(value, "dtype", None), "kind", "") == "O"
+
+
+def refuse_rounded_integers(what: str, value: Any, rounded: Array) -> None:
+    """Refuse an integer that `dense_values` has rounded, since it stood among floats.
+
+    The server checks an array of integers itself, but these reach it as floats.
+    """
+    columns = columns_of(value)
+    may_mix = columns or isinstance(value, list | tuple) or _has_objects(value)
+    if not may_mix or rounded.dtype != FLOAT32:
+        return
+    if not (suspects := np.flatnonzero(abs(rounded) >= _FLOAT32_HOLDS_INTEGERS_TO)).size:
+        return
+    if columns:
+        items = np.stack([complete(what, each, NUMBERS) for each in columns], 1, dtype=object)
+    else:
+        items = np.array(complete(what, value, NUMBERS), object)
+    for position in suspects.tolist():
+        item = items.flat[position]
+        if isinstance(item, int | np.integer) and int(item) != float(rounded.flat[position]):
+            raise InvalidRequest(
+                f"{what} travel as float32, which cannot hold the integer {item} at position "
+                f"{position}",
+                advice="convert it to a float to have it rounded",
+                reason=Reason.VALUE_OUT_OF_RANGE,
+                position=position,
+            )
+
+
 def _is_bag(value: Any) -> bool:
     if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
         return True
@@ -206,8 +238,7 @@ def as_bags(what: str, value: Any, expected: Expected) -> Sequence[Any] | None:
     The values in bags that are plain lists have yet to be checked.
     """
     if not isinstance(value, list | tuple):
-        has_objects = getattr(getattr(value, "dtype", None), "kind", "") == "O"
-        if not (has_objects or library_of(value)) or len(getattr(value, "shape", [0])) != 1:
+        if not (_has_objects(value) or library_of(value)) or len(getattr(value, "shape", [0])) != 1:
             return None
         column = complete(what, value, expected)
         if isinstance(column, np.ndarray):

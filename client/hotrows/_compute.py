@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import _scalars
-from hotrows._arrays import Adopt, dense_values
+from hotrows._arrays import Adopt, dense_values, refuse_rounded_integers
 from hotrows._errors import InvalidRequest, brief
 from hotrows._ops import Lookup, Pool, Stack
 from hotrows._plan import Plan, in_op, plan_lookup, plan_read
@@ -108,7 +108,10 @@ def _input(label: object, value: Any, reads: list[Plan], adopt: Adopt) -> Input:
         return None
     if type(value) is not np.ndarray:
         _refuse_mistakes(label, value)
-    array: NDArray[Any] = dense_values(f"the values of input {brief(label)}", value, adopt)
+    what = f"the values of input {brief(label)}"
+    array: NDArray[Any] = dense_values(what, value, adopt)
+    if type(value) is not np.ndarray or value.dtype.hasobject:
+        refuse_rounded_integers(what, value, array)
     return array
 
 

@@ -1,6 +1,7 @@
 """Refuses an input that has a missing value, or a bool among ids, and says where that is."""
 
 import math
+import sys
 from collections import deque
 from collections.abc import Mapping, Set, Sized
 from typing import Any, NamedTuple
@@ -81,7 +82,10 @@ def _locate(value: Any, expected: Expected, found: Unusable) -> tuple[int, list[
             return position + (0 if expected.rows else at), [start, at], found
     if getattr(getattr(value, "dtype", None), "names", None):  # Each record is a row.
         return start, [start], found
-    inner, index, found = _locate(getattr(value, "iloc", value)[start], expected, found)
+    cell = getattr(value, "iloc", value)[start]
+    if hasattr(value, "iloc") and _has_cells(cell) and not fault_in(cell, expected.integers):
+        cell = sys.modules["pandas"].Series(list(cell))  # Outside pandas, its NaN is a number.
+    inner, index, found = _locate(cell, expected, found)
     return position + inner, [start, *index], found
 
 

@@ -129,6 +129,8 @@ def _masked(values: Any, integers: bool) -> Any:
 
 
 def _tensor(tensor: Any, integers: bool) -> Any:
+    if tensor.is_nested:
+        raise TypeError("a nested tensor has no one shape; give its values() and its offsets()")
     if integers:
         if tensor.dtype is sys.modules["torch"].bool and tensor.numel():
             raise Unusable("a bool", missing=False)
@@ -180,9 +182,8 @@ def _pandas(value: Any, integers: bool) -> Any:
     if isinstance(value, pd.DataFrame):
         dtypes = set(value.dtypes)
         if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind != "O":
-            return _from_pandas(
-                np.asarray(value), integers
-            )  # This is much quicker for a wide frame.
+            # This is much quicker for a wide frame.
+            return _from_pandas(np.asarray(value), integers)
         return _frame(value, integers)
     if not hasattr(value, "dtype"):
         return value
@@ -196,9 +197,14 @@ def _pandas(value: Any, integers: bool) -> Any:
 
 def _from_pandas(values: Any, integers: bool) -> Any:
     """Unlike NumPy, pandas means a missing value by NaN, and turns None into it."""
-    if values.dtype.kind in "fO" and sys.modules["pandas"].isna(values).any():
+    isna = sys.modules["pandas"].isna
+    if values.dtype.kind in "fO" and isna(values).any():
         raise Unusable("null")
-    return _numpy(values, integers)
+    cells = _numpy(values, integers)
+    # The cells may be lists or arrays, which `isna` does not look into.
+    if not integers and isinstance(cells, list) and isna(np.concatenate(cells, axis=None)).any():
+        raise Unusable("null")
+    return cells
 
 
 def _polars(value: Any, integers: bool) -> Any:
@@ -217,6 +223,8 @@ def _polars(value: Any, integers: bool) -> Any:
         fields = _frame(inner.struct.unnest(), integers)
         if inner is value:
             return fields
+    if str(inner.dtype) in ("Int128", "UInt128"):  # NumPy has no such dtypes.
+        return value.to_list()
     # np.asarray would pad every string to the longest, and drop final NULs.
     return _numpy(value.to_numpy(), integers)
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from graph_support import launches, model, network, run
 
+from column_support import arrow, pandas, polars
 from hotrows import InvalidRequest, Lookup, Pool, Stack
 from hotrows._errors import Reason
 
@@ -62,6 +63,33 @@ def test_any_arithmetic_that_overflows_is_refused(device, step):
     loaded = network(model(text, tiny=np.float16(0.01), big=np.float16(300)))
     x = np.float16([40000, 40000] if "Exp" not in step else [12])
     refused(Reason.VALUE_OUT_OF_RANGE, "overflows float16", run, loaded, device, x=x)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda a, b: [list(row) for row in zip(a, b, strict=True)],
+        lambda a, b: np.array([a, b], object).T,
+        lambda a, b: pandas().DataFrame({"a": a, "b": b}),
+        lambda a, b: polars().DataFrame({"a": a, "b": b}),
+        lambda a, b: arrow().table({"a": a, "b": b}),
+    ],
+    ids=["lists", "objects", "pandas", "polars", "arrow"],
+)
+def test_an_integer_beside_floats_is_not_rounded(local, build):
+    copy, floats = local.load_model("m", identity("float")), [0.5, 2.0**24 + 1]
+    for integer in 2**24 + 1, -(2**60) - 1:
+        with pytest.raises(InvalidRequest, match=f"cannot hold the integer {integer}") as caught:
+            copy.run({"x": build(floats, [1, integer])})
+        assert (caught.value.reason, caught.value.position) == (Reason.VALUE_OUT_OF_RANGE, 3)
+    assert copy.run({"x": build(floats, [1, 2**40])})["y"].tolist() == [[0.5, 1], [2**24, 2**40]]
+
+
+def test_a_value_that_an_input_cannot_hold_has_a_position(local):
+    for kind, values in ("float", [[1, 2], [2**24 + 1, 3]]), ("float16", [[1, 2], [1e5, 3]]):
+        with pytest.raises(InvalidRequest, match="cannot hold") as caught:
+            local.load_model(kind, identity(kind)).run({"x": values})
+        assert caught.value.position == 2
 
 
 def test_rows_that_overflow_an_input_are_refused(local):

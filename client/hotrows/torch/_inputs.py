@@ -110,14 +110,14 @@ def _flat_weights(weights: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
 def flat_bags(
     input: Any, offsets: Any, weights: Any, include_last_offset: bool, strings: bool
 ) -> Bags:
-    if weights is not None:
-        weights = complete("per_sample_weights", weights, NUMBERS)
     if offsets is None and getattr(input, "is_nested", False):
         if input.layout != torch.jagged or input.dim() != 2 or not input.is_contiguous():
             raise InvalidRequest("a nested input must be 2-D, contiguous and of layout jagged")
         input, offsets, include_last_offset = input.values(), input.offsets(), True
         weights = weights.values() if getattr(weights, "is_nested", False) else weights
-    elif offsets is None and (bags := as_bags("input", input, KEYS)) is not None:
+    if weights is not None:
+        weights = complete("per_sample_weights", weights, NUMBERS)
+    if offsets is None and (bags := as_bags("input", input, KEYS)) is not None:
         input, sizes = flatten(bags)
         offsets, include_last_offset = np.cumsum([0, *sizes]), True
         is_grid = getattr(weights, "ndim", 0) == 2

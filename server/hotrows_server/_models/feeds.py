@@ -153,4 +153,5 @@ def check_fits(name: str, values: Any, dtype: np.dtype[Any]) -> None:
         raise InvalidRequest(
             f"input {brief(name)} takes {dtype}, which cannot hold {beyond[0]}",
             reason=Reason.VALUE_OUT_OF_RANGE,
+            position=int((values == beyond[0]).argmax()),
         )

@@ -168,6 +168,14 @@ def test_no_id_or_value_hides_the_next_from_the_comparison(local):
             local.write([second], write_id=name)
 
 
+def test_ids_from_fibonacci_hashing_make_different_writes(local):
+    local.create_table("T", dim=1)
+    golden = np.uint64(0x9E3779B97F4A7C15)
+    local.write([Delete("T", np.uint64([5, 7]) * golden)], write_id="named")
+    with pytest.raises(Conflict):
+        local.write([Delete("T", np.uint64([8, 4]) * golden)], write_id="named")
+
+
 def test_every_value_of_a_large_named_write_counts(local):
     local.create_table("T", dim=64)
     ids, rows = np.arange(1000), np.ones((1000, 64), np.float16)

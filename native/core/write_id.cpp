@@ -40,7 +40,7 @@ class ContentDigest {
  public:
   uint64_t value() const { return sum_ ? sum_ : 1; }
 
-  void add(uint64_t number) { sum_ += mix(number + (place_ += kGolden)); }
+  void add(uint64_t number) { sum_ += mix(number + (place_ += kStep)); }
 
   void add_op(const OpRequest& op) {
     add_string(op.table);
@@ -111,6 +111,8 @@ class ContentDigest {
     }
   }
 
+  // It is an arbitrary odd number. The usual one, kGolden, is also a factor of many hashed ids.
+  static constexpr uint64_t kStep = 0xa6e465cd8207c913;
   uint64_t sum_ = 0, place_ = 0;
 };
 

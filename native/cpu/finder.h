@@ -53,7 +53,12 @@ class Finder {
   }
 
   void find_next() {
-    const Locator locator = locator_;
+    if (op_.indirect()) return find_next_with(locator_);
+    // This table has no index and no cache. Saying so lets the compiler drop them from the loop.
+    find_next_with({locator_.rows, IndexView{}, CacheView{}, locator_.absent_row, false});
+  }
+
+  [[gnu::always_inline]] void find_next_with(const Locator locator) {
     const Selection selection = op_.selection;
     const int64_t* const keys = op_.keys;
     uint8_t* const found = op_.found;

@@ -49,7 +49,9 @@ def test_16_readers_see_whole_writes_and_4_writers_lose_none(db, owners, rows, w
     acknowledged, seen = [start], set()
 
     def writer():
-        for _ in range(writes):
+        for turn in range(writes):
+            # Without a wait in each third, the writers could end before any reader had started.
+            until(lambda turn=turn: len(seen) > 3 * turn // writes)
             acknowledged.append(np.atleast_1d(db.write(step)))
 
     def reader():

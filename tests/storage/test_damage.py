@@ -70,6 +70,35 @@ def test_s3_a_torn_write_is_left_out(data, device, cut, caplog):
     assert keys_in(killed, device) == [A, C]
 
 
+@pytest.mark.parametrize("before_boundary", [0, 1, 3, 4, 5, 8, 9, 43, 44, 47, 48, 49])
+def test_any_lost_sector_of_a_write_is_a_tear_wherever_it_starts(data, device, before_boundary):
+    with hotrows_server.open(data, device=device) as db:
+        db.create_table("t", dim=DIM)
+        padding = db.create_table("padding", dim=1, key_type="string")
+        log = only(data, "*.log")
+        header = log.read_bytes()[:FILE_HEADER_BYTES]
+        put(db, A)
+        # A write with a key of the right length moves the next record to where it is wanted.
+        first = log.stat().st_size
+        padding.put(["k" * 200], [[1]])
+        second = log.stat().st_size
+        more = -(second + (second - first) + before_boundary) % SECTOR
+        padding.put(["k" * (200 + more)], [[1]])
+        start = log.stat().st_size
+        assert -start % SECTOR == before_boundary
+        put(db, B)
+        killed = copy_of(data)
+    written = header + only(killed, "*.log").read_bytes()[FILE_HEADER_BYTES:]
+    for sector in range(start - start % SECTOR, len(written), SECTOR):
+        torn, lost = bytearray(written), slice(max(start, sector), sector + SECTOR)
+        torn[lost] = bytes(len(torn[lost]))
+        only(copy := copy_of(killed), "*.log").write_bytes(torn)
+        assert keys_in(copy, device) == [A]
+    (log := only(killed, "*.log")).write_bytes(written)
+    flip(log, start)
+    assert f"offset {start} " in refusal(killed, device)
+
+
 def test_s4_damage_inside_the_log_is_refused(data, device):
     killed, log, (_, b, c) = logged(data, device, [A, B, C])
     for at in [*range(b, b + 48, 4), b + 600, c - 1]:  # Each field of the header, and the request.

@@ -151,6 +151,9 @@ class LogReader:
                 return True
             if header is None:  # Its last field may be zero anyway, so this looks past it.
                 return _count_blank(data, self.end, min(stop + -stop % _SECTOR, self.size)) > 0
+            # No checksum covers the magic, so a header stays whole if a lost sector held only that.
+            if _count_blank(data, self.end, self.end + -self.end % _SECTOR):
+                return True
             return _count_blank(data, self.end + _HEADER.size, stop) > header.blank_sectors
 
     def _headers_after(self, data: mmap.mmap) -> Iterator[_Header]:

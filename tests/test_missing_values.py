@@ -441,24 +441,6 @@ def test_a_mask_on_out_would_hide_rows(local):
         make(local).lookup([0], out=np.ma.masked_all((1, 2), np.float32))
 
 
-@pytest.mark.parametrize("wrap", [list, np.array, lambda values: tensor(np.array(values))])
-def test_a_float64_beyond_float32_does_not_become_infinite(db, wrap):
-    with pytest.raises(
-        InvalidRequest, match=r"fit in float32, but position 2 is -1e\+39"
-    ) as caught:
-        db.compute("Abs", wrap([np.inf, 1.0, -1e39]))
-    assert (caught.value.reason, caught.value.position) == (Reason.VALUE_OUT_OF_RANGE, 2)
-    largest = float(np.finfo(np.float32).max)
-    assert db.compute("Abs", wrap([-np.inf, largest + 1e30])).tolist() == [np.inf, largest]
-
-
-def test_an_overflow_in_a_broadcast_array_has_its_position_in_the_whole(local):
-    with pytest.raises(InvalidRequest, match="position 4 is 1e"):
-        local.compute("Abs", np.broadcast_to([[1.0], [1e39]], (2, 4)))
-    with pytest.raises(InvalidRequest, match="position 0 is 1e"):
-        local.compute("Abs", 1e39)
-
-
 WITHOUT_LIBRARIES = """
 import sys
 import numpy as np

@@ -62,3 +62,23 @@ def test_data_that_overflows_its_dtype_is_refused(put):
         with pytest.raises(InvalidRequest, match="does not fit in float16"):
             put(values, "float16")
     assert put([65519.0, -np.inf], "float16").tolist() == [65504, -np.inf]
+
+
+@pytest.mark.parametrize(
+    "wrap", [list, np.array, lambda values: pytest.importorskip("torch").tensor(np.array(values))]
+)
+def test_a_float64_beyond_float32_does_not_become_infinite(db, wrap):
+    with pytest.raises(
+        InvalidRequest, match=r"fit in float32, but position 2 is -1e\+39"
+    ) as caught:
+        db.compute("Abs", wrap([np.inf, 1.0, -1e39]))
+    assert (caught.value.reason, caught.value.position) == (Reason.VALUE_OUT_OF_RANGE, 2)
+    largest = float(np.finfo(np.float32).max)
+    assert db.compute("Abs", wrap([-np.inf, largest + 1e30])).tolist() == [np.inf, largest]
+
+
+def test_an_overflow_in_a_broadcast_array_has_its_position_in_the_whole(local):
+    with pytest.raises(InvalidRequest, match="position 4 is 1e"):
+        local.compute("Abs", np.broadcast_to([[1.0], [1e39]], (2, 4)))
+    with pytest.raises(InvalidRequest, match="position 0 is 1e"):
+        local.compute("Abs", 1e39)

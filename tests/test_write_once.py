@@ -198,7 +198,24 @@ def test_a_named_write_is_not_acknowledged_for_a_table_that_never_had_it(db):
         remake()
         with pytest.raises(Conflict, match="has since been replaced or made again") as caught:
             db.write([Put("T", [0], [[5, 5]])], write_id=name)
-        assert caught.value.version == version and table[0].tolist() == [0, 0]
+        assert (caught.value.version, caught.value.table, caught.value.op) == (version, "T", 0)
+        assert table[0].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("fate", ["request", "reply"])
+def test_a_resend_is_not_acknowledged_for_a_table_that_never_had_it(server, remote, kind, fate):
+    make(remote)
+    version = remote.write(STEP, write_id=(name := fresh_id()))
+    remote.drop_table("T")
+    table = make(remote)
+    with LossyProxy(server.address) as proxy:
+        proxy.fates = [fate]
+        db = connect(kind, proxy.address)
+        with pytest.raises(Conflict, match="has since been replaced or made again") as caught:
+            db.write(STEP, write_id=name)
+        db.close()
+        assert len(proxy.writes) == 2
+    assert caught.value.version == version and table[0].tolist() == [1, 2]
 
 
 def test_a_restart_keeps_what_named_ids_are_compared_by(tmp_path):

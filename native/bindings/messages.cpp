@@ -115,7 +115,7 @@ py::tuple check(std::shared_ptr<Engine> engine, const py::bytes& message,
 }
 
 // Of a StreamRequest.
-uint64_t check_unsplit(Engine& engine, const py::bytes& message, uint64_t client) {
+std::pair<uint64_t, bool> check_unsplit(Engine& engine, const py::bytes& message, uint64_t client) {
   const protobuf::Bytes whole = bytes_of(message);
   py::gil_scoped_release unlocked;
   const Envelope envelope = parse_envelope(whole);

@@ -50,12 +50,15 @@ std::vector<std::shared_ptr<Table>> Catalog::find(const Request& request) const 
   return tables;
 }
 
-uint64_t Catalog::newest_made_at(const Request& request) const {
-  uint64_t newest = 0;
+NewestTable Catalog::newest_table(const Request& request) const {
+  NewestTable newest;
   std::lock_guard lock(mutex_);
-  for (const OpRequest& op : request.ops) {
-    const auto found = tables_.find(op.table);
-    if (found != tables_.end()) newest = std::max(newest, found->second->made_at);
+  for (size_t op = 0; op < request.ops.size(); ++op) {
+    const std::string& name = request.ops[op].table;
+    const auto found = tables_.find(name);
+    if (found != tables_.end() && found->second->made_at > newest.made_at) {
+      newest = {found->second->made_at, op, name};
+    }
   }
   return newest;
 }

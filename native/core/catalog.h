@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/table.h"
+#include "core/write_id.h"
 
 namespace hotrows {
 
@@ -26,8 +27,8 @@ class Catalog {
   void exchange(TableChanges& changes);
   // The table of each op, all as of one moment.
   std::vector<std::shared_ptr<Table>> find(const Request& request) const;
-  // Returns the greatest `made_at` among those of the request's tables that exist.
-  uint64_t newest_made_at(const Request& request) const;
+  // Returns the one that was made last among those of the request's tables that exist.
+  NewestTable newest_table(const Request& request) const;
 
  private:
   mutable std::mutex mutex_;

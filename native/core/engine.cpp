@@ -41,10 +41,12 @@ std::unique_ptr<Job> Engine::check(Request request, double timeout) try {
   const auto deadline = deadline_after(timeout);
   const auto id = WriteId::of(request);
   // Before any check: a write that applied is not to be refused because its table has gone since.
-  // But a new call that names an old write must not be told that a table made since then has it.
-  const bool named_anew = id && id->kind == WriteIdKind::kNamed && !id->retry;
-  const uint64_t made_at = named_anew ? catalog_.newest_made_at(request) : 0;
-  if (const auto version = id ? ledger_.recall(*id, made_at) : std::nullopt) {
+  // But a call that names an old write must not be told that a table made since then has it. That
+  // holds for a retry too, whose first sending may have been lost. Only the retry of a shard's part
+  // is exempt, since `check_unsplit` saw its id before it was first sent.
+  const bool may_be_old = id && id->kind == WriteIdKind::kNamed && !(id->retry && request.digest);
+  const auto newest = may_be_old ? catalog_.newest_table(request) : NewestTable{};
+  if (const auto version = id ? ledger_.recall(*id, newest) : std::nullopt) {
     auto repeat = std::make_unique<Job>();
     repeat->kind = JobKind::kWrite;
     repeat->repeats = version;
@@ -69,16 +71,15 @@ std::unique_ptr<Job> Engine::check(Request request, double timeout) try {
   throw;
 }
 
-uint64_t Engine::check_unsplit(Request request) {
+std::pair<uint64_t, bool> Engine::check_unsplit(Request request) {
   request.unsplit = true;
-  if (const auto id = WriteId::of(request)) {
-    ledger_.refuse_if_reused(*id, catalog_.newest_made_at(request));
-  }
+  const auto id = WriteId::of(request);
+  const bool applied = id && ledger_.has_named(*id, catalog_.newest_table(request));
   const uint64_t digest = request.writes ? digest_of_contents(request) : 0;
   const CheckContext context{catalog_.find(request), &admission_, staging_,
                              limits_.max_message_bytes};
   hotrows::check(std::move(request), context);
-  return digest;
+  return {digest, applied};
 }
 
 bool Engine::slow_to_reserve(const Job& job) {

@@ -50,8 +50,8 @@ class Engine {
   // `timeout` is in seconds, and may be infinite.
   std::unique_ptr<Job> check(Request request, double timeout);
   // Throws what one server with all the rows would, short of KeyNotFound, and runs nothing.
-  // Returns the digest of a write's contents.
-  uint64_t check_unsplit(Request request);
+  // Returns the digest of a write's contents, and whether it has applied here under a named id.
+  std::pair<uint64_t, bool> check_unsplit(Request request);
   // Requests that were refused for a key of another shard.
   uint64_t misrouted() const { return misrouted_; }
   // Whether `reserve` may take long, and so should not run on an event loop.

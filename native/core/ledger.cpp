@@ -19,12 +19,6 @@ uint64_t random_epoch() {
   return (uint64_t{device()} << 32 | device()) | 1;
 }
 
-[[noreturn]] void refuse_reused_id(uint64_t version, const char* difference, const char* advice) {
-  throw Conflict(text("this write_id belongs to an earlier write, at version ", version, ", ",
-                      difference, ", so this one did not apply"),
-                 {.reason = "WRITE_ID_REUSED", .advice = advice, .version = version});
-}
-
 [[noreturn]] void refuse_forgotten_id(const std::string& problem, const char* advice) {
   throw OutcomeUnknown(problem, {.reason = "WRITE_FORGOTTEN", .advice = advice});
 }
@@ -49,7 +43,7 @@ bool Ledger::Record::has_digest_of(const WriteId& id) const {
   return outline == id.outline && (!keys || !id.keys || keys == id.keys);
 }
 
-void Ledger::Record::require_repeated_by(const WriteId& id, uint64_t tables_made_at) const {
+void Ledger::Record::require_repeated_by(const WriteId& id, const NewestTable& newest) const {
   if (WriteIdKind(kind) == WriteIdKind::kUncertain) {
     refuse_forgotten_id(
         "this write_id was used before a reshard, which could not confirm that write, so nothing "
@@ -57,13 +51,24 @@ void Ledger::Record::require_repeated_by(const WriteId& id, uint64_t tables_made
         "it was not applied again");
   }
   if (!has_digest_of(id)) {
-    refuse_reused_id(version, "with other ops or values", "give each write an id of its own");
+    throw Conflict(text("this write_id belongs to an earlier write, at version ", version,
+                        ", with other ops or values, so this one did not apply"),
+                   {.reason = "WRITE_ID_REUSED",
+                    .advice = "give each write an id of its own",
+                    .version = version});
   }
-  if (version <= tables_made_at) {
+  if (version <= newest.made_at) {
     // A rollback or a load may have brought that write back, and a new id would then apply it
     // twice.
-    refuse_reused_id(version, "to a table that has since been replaced or made again",
-                     "send it under a new id only if today's table lacks it");
+    throw Conflict(
+        text("the write with this write_id applied at version ", version, ", but table '",
+             newest.name,
+             "' has since been replaced or made again, and the write was not applied again"),
+        {.reason = "WRITE_ID_REUSED",
+         .advice = "send it under a new id only if today's table lacks it",
+         .table = std::string(newest.name),
+         .op = newest.op,
+         .version = version});
   }
 }
 
@@ -112,7 +117,7 @@ void Ledger::forget_expired() {
   }
 }
 
-std::optional<uint64_t> Ledger::recall(const WriteId& id, uint64_t tables_made_at) {
+std::optional<uint64_t> Ledger::recall(const WriteId& id, const NewestTable& newest) {
   std::lock_guard lock(mutex_);
   forget_expired();
   const Record* earlier = history_of(id.kind).find(id);
@@ -124,18 +129,18 @@ std::optional<uint64_t> Ledger::recall(const WriteId& id, uint64_t tables_made_a
     if (id.retry) check_retry(id);
     return std::nullopt;
   }
-  earlier->require_repeated_by(id, tables_made_at);
+  earlier->require_repeated_by(id, newest);
   ++repeats_;
   return earlier->version;
 }
 
-void Ledger::refuse_if_reused(const WriteId& id, uint64_t tables_made_at) {
+bool Ledger::has_named(const WriteId& id, const NewestTable& newest) {
   std::lock_guard lock(mutex_);
   const Record* earlier = history_of(id.kind).find(id);
   // The other kinds are compared with this shard's part of the write, which is not known yet.
-  if (earlier && WriteIdKind(earlier->kind) == WriteIdKind::kNamed) {
-    earlier->require_repeated_by(id, tables_made_at);
-  }
+  if (!earlier || WriteIdKind(earlier->kind) != WriteIdKind::kNamed) return false;
+  earlier->require_repeated_by(id, newest);
+  return true;
 }
 
 // Throws unless the write would be here if it had applied.

@@ -24,10 +24,11 @@ class Ledger {
   uint64_t epoch() const { return epoch_; }
   // Returns the version that the write applied under, or none if it has not applied. Throws
   // OutcomeUnknown if that cannot be told, and Conflict if the id was another write's. That
-  // includes a write up to version `tables_made_at`, which went to tables that these have replaced.
-  std::optional<uint64_t> recall(const WriteId& id, uint64_t tables_made_at = 0);
-  // Throws the Conflict that `recall` would for a named id, before any shard is sent the write.
-  void refuse_if_reused(const WriteId& id, uint64_t tables_made_at);
+  // includes a write that went to a table that `newest` has replaced.
+  std::optional<uint64_t> recall(const WriteId& id, const NewestTable& newest = {});
+  // Returns whether a write has applied under this named id, before any shard is sent it. Throws
+  // the Conflict that `recall` would.
+  bool has_named(const WriteId& id, const NewestTable& newest);
   void record(const WriteId& id, uint64_t version);
   uint64_t repeats() const { return repeats_; }
 
@@ -54,7 +55,7 @@ class Ledger {
 
     static Record of(const WriteId& id, WriteIdKind kind);
     bool has_digest_of(const WriteId& id) const;
-    void require_repeated_by(const WriteId& id, uint64_t tables_made_at) const;
+    void require_repeated_by(const WriteId& id, const NewestTable& newest) const;
   };
   static_assert(sizeof(Record) == 32);
 

@@ -38,6 +38,13 @@ struct WriteId {
   }
 };
 
+// Of a write's tables, the one that was made last. It lacks any write up to version `made_at`.
+struct NewestTable {
+  uint64_t made_at = 0;
+  size_t op = 0;
+  std::string_view name;  // It points into the request.
+};
+
 // Returns a digest of a write's ops, in order, with all their ids, values and options. It does not
 // depend on how the numbers are encoded. It is part of the format, and is never 0.
 uint64_t digest_of_contents(const Request& request);

@@ -159,6 +159,28 @@ def test_a_write_id_applies_once_from_any_client(shards, split):
     assert table[[0, 1]].tolist() == [[0, 1], [2, 3]]
 
 
+def test_a_repeat_is_answered_though_its_keys_have_gone(split, local):
+    step = [Lookup("T", [1, 2, 3], missing="error").backward(np.ones((3, 1)))]
+    for db in split, local:
+        table, name = db.create_table("T", dim=1), rng.bytes(8).hex()
+        table.put([1, 2, 3], np.ones((3, 1)))
+        version = db.write(step, write_id=name)
+        table.delete([2])
+        assert db.write(step, write_id=name) == version
+
+
+def test_a_conflict_names_the_table_that_was_made_again(split):
+    ops, name = [Put(each, [0], [[1]]) for each in "AAB"], rng.bytes(8).hex()
+    for each in "AB":
+        split.create_table(each, dim=1)
+    version = split.write(ops, write_id=name)
+    split.drop_table("B")
+    split.create_table("B", dim=1)
+    with pytest.raises(hotrows.Conflict) as caught:
+        split.write(ops, write_id=name)
+    assert (caught.value.table, caught.value.op, caught.value.version) == ("B", 2, version)
+
+
 def test_a_client_follows_a_table_that_changes_kind(shards, split):
     table = make(split)
     assert table[3].tolist() == [7, 8]

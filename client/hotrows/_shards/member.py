@@ -69,23 +69,26 @@ class Member(Remote):
 
         Return the digest of a write.
         """
-        return await self._check(*requests.encode_ops(plans), writes, deadline)
+        return (await self._check(*requests.encode_ops(plans), writes, deadline)).digest
 
     async def check_write_id(
         self, tables: Iterable[str], write_id: str, digest: int, deadline: float
-    ) -> None:
-        """Raise Conflict if this shard has had another write under a named id."""
+    ) -> bool:
+        """Return whether this shard has a named write, or raise Conflict if the id is another's."""
         nothing = np.empty(0, np.int64), np.empty(0, np.float32)
         parts, size = requests.encode_ops([Plan(PUT, table, *nothing) for table in tables])
         identity = requests.encode_identity(write_id, None, digest)
-        await self._check([*parts, identity], size + len(identity), True, deadline)
+        reply = await self._check([*parts, identity], size + len(identity), True, deadline)
+        return reply.applied
 
-    async def _check(self, parts: requests.Parts, size: int, writes: bool, deadline: float) -> int:
+    async def _check(
+        self, parts: requests.Parts, size: int, writes: bool, deadline: float
+    ) -> pb.CheckReply:
         async def send(channel: Channel, stream: Stream) -> bytes:
             request = request_for(stream, parts, size, writes, deadline)
             return await channel.unary("Check", request, deadline)
 
-        return pb.CheckReply.FromString(await self._attempt(send, None, deadline, deadline)).digest
+        return pb.CheckReply.FromString(await self._attempt(send, None, deadline, deadline))
 
     def drop_doubt(self, write_id: str) -> None:
         self._doubts.set(write_id, None)

@@ -219,7 +219,8 @@ class Writes:
             try:
                 if is_named(progress.name):
                     progress.digest = await reads.check(members[0], plans, layouts, True, deadline)
-                    await self._check_write_id(progress, deadline)
+                    if await self._check_write_id(plans, progress, deadline):
+                        break  # The shards answer a repeat by its id, whatever keys they have now.
                 elif not are_sound(plans, layouts, members[0].max_message_bytes):
                     await reads.check(members[0], plans, layouts, True, deadline)
                 if needy := [i for i, p in enumerate(plans) if _needs_found(p, layouts[p.table])]:
@@ -235,11 +236,16 @@ class Writes:
             if failures := failures_in(away, outcomes):
                 raise named(failures, len(members), _NONE_APPLIED)
 
-    async def _check_write_id(self, progress: _Progress, deadline: float) -> None:
-        """An earlier write under this id may have reached only some shards, so all are asked."""
-        members = self._members
+    async def _check_write_id(
+        self, plans: list[Plan], progress: _Progress, deadline: float
+    ) -> bool:
+        """Return whether every shard has the write.
+
+        An earlier write under this id may have reached only some shards, so all are asked.
+        """
+        members, tables = self._members, [plan.table for plan in plans]
         outcomes = await members[0].at_once(
-            member.check_write_id(progress.layouts, progress.name, progress.digest, deadline)
+            member.check_write_id(tables, progress.name, progress.digest, deadline)
             for member in members
         )
         if failures := failures_in(members, outcomes):
@@ -248,6 +254,7 @@ class Writes:
             if all(error.reason == Reason.WRITE_ID_REUSED for error in failures.values()):
                 raise _reused(failures, members)
             raise named(failures, len(members), _NONE_APPLIED)
+        return all(outcomes)
 
     async def _send(
         self, parts: list[list[Plan]], progress: _Progress, deadline: float

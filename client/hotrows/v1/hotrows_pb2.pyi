@@ -866,10 +866,12 @@ class NameClusterRequest(_message.Message):
     def __init__(self, cluster: _Optional[str] = ...) -> None: ...
 
 class CheckReply(_message.Message):
-    __slots__ = ("digest",)
+    __slots__ = ("digest", "applied")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
     digest: int
-    def __init__(self, digest: _Optional[int] = ...) -> None: ...
+    applied: bool
+    def __init__(self, digest: _Optional[int] = ..., applied: _Optional[bool] = ...) -> None: ...
 
 class FinishSwitchesRequest(_message.Message):
     __slots__ = ("tickets",)

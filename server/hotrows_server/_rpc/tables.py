@@ -75,8 +75,8 @@ class TableHandlers:
     async def _check(self, call: Call) -> bytes:
         message, check = await call.request(), self._store.engine.check_unsplit
         with timed("check", self._drain, self._metrics):
-            digest = await asyncio.to_thread(check, message, call.connection.number)
-        return pb.CheckReply(digest=digest).SerializeToString()
+            digest, applied = await asyncio.to_thread(check, message, call.connection.number)
+        return pb.CheckReply(digest=digest, applied=applied).SerializeToString()
 
     async def _get_metrics(self, call: Call) -> bytes:
         parse(pb.GetMetricsRequest, await call.receive())

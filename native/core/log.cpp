@@ -157,8 +157,21 @@ bool Log::is_intact(uint64_t size) const {
 
 std::optional<std::string> Log::find_damage() {
   std::lock_guard lock(appending_);
-  if (on_ && !damaged_) damaged_ = !is_intact(size_);
+  if (on_ && (damaged_ || !is_intact(size_))) mark_damaged();
   return damaged_ ? std::optional(name_) : std::nullopt;
+}
+
+// An older copy of the log is sound in itself, and a start would take it for the whole. So whatever
+// file has the log's name is given the true length, until the manifest has it. This may well fail,
+// as when the file is gone, and a snapshot makes up for the damage in any case.
+void Log::mark_damaged() {
+  damaged_ = true;
+  const int fd = openat(directory_, name_.c_str(), O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+  if (fd < 0) return;
+  SyncedLength lengths[] = {checksummed(size_), checksummed(size_)};
+  iovec part{lengths, sizeof lengths};
+  if (!write_all(fd, {&part, 1}, offsetof(FileHeader, synced))) fdatasync(fd);
+  close(fd);
 }
 
 void Log::record_synced_length() {
@@ -171,7 +184,7 @@ void Log::record_synced_length() {
 int Log::write_synced_length() {
   const size_t older = recorded_[1] < recorded_[0];
   SyncedLength length = checksummed(synced_);
-  if (!on_ || length.bytes <= recorded_[older]) return 0;
+  if (!on_ || damaged_ || length.bytes <= recorded_[older]) return 0;
   iovec part{&length, sizeof length};
   const uint64_t offset = offsetof(FileHeader, synced) + older * sizeof length;
   const int error = write_all(fd_, {&part, 1}, offset);
@@ -223,7 +236,7 @@ void Log::append(std::span<Job* const> jobs) {
   }
   // This check comes last, so that it covers all the time until the writes are acknowledged.
   if (!is_intact(end)) {
-    damaged_ = true;
+    mark_damaged();
     if (!cut_back()) throw StorageError(damage() + "; nothing was written");
     throw OutcomeUnknown(damage() + ", and it cannot take the write back" + kUndecided);
   }

@@ -58,6 +58,7 @@ class Log {
 
   bool sample_tail(std::span<const std::byte> bytes, uint64_t offset);
   bool is_intact(uint64_t size) const;
+  void mark_damaged();
   // These return errno, or 0.
   int flush();
   int cut_back();

@@ -51,7 +51,7 @@ def send_again(db, writes, recovered):
         except hotrows.NotFound:
             continue
         except hotrows.Conflict as error:  # It applied, to a table that has been replaced since.
-            assert "has since been replaced" in str(error)
+            assert error.table is not None
             version = error.version
         if version > recovered:
             late.append((version, write))

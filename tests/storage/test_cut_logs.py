@@ -208,6 +208,25 @@ def test_a_kill_before_the_damage_is_made_up_for_is_not_silent(data, device, mon
     assert keys_in(killed, device) == []
 
 
+@pytest.mark.parametrize("put_back", [shutil.copy, os.replace], ids=["overwritten", "replaced"])
+@pytest.mark.parametrize("noticed_by", ["a write", "a check"])
+def test_an_older_copy_does_not_pass_for_the_log(data, device, monkeypatch, put_back, noticed_by):
+    monkeypatch.setattr(keeper, "_TEND_SECONDS", 3600)
+    with hotrows_server.open(data, device=device) as db:
+        db.create_table("other", dim=1).put([1], [[1]])
+        older = shutil.copy(log := only(data, "*.log"), data.with_name("older"))
+        table = fill(db)
+        until(lambda: header_has_caught_up(log))
+        put_back(older, log)
+        if noticed_by == "a write":
+            with pytest.raises(StorageError):
+                table.put([100], np.ones((1, 100)))
+        else:
+            db._body._transport.store.catalog.check_files()
+        killed = copy_of(data)
+    assert f"{log.name}' is damaged" in refusal(killed, device)
+
+
 def test_a_stop_that_cannot_take_a_snapshot_records_the_synced_length(start, disk, device):
     server = start("--durability", "async", changes=["never_flushing"])
     with server.connect() as db:

@@ -7,13 +7,14 @@ from typing import Any, Literal, TypeVar
 
 from hotrows import _scalars
 from hotrows._dtypes import FLOATS, TABLE_CODES, largest, table_code
-from hotrows._errors import InvalidRequest, brief
+from hotrows._errors import InvalidRequest, Reason, brief
 from hotrows._optimizers import SGD, Adagrad, Adam, Optimizer, RowwiseAdagrad
 from hotrows._scalars import CheckedFields
 from hotrows.v1 import hotrows_pb2 as pb
 
 MAX_DIM = 16_384
 _LARGEST_INT8_VALUE = 2.0**126
+_MOST_DEVIATIONS = 5.77  # No value of `Normal` is further from 0; see docs/numerics.md.
 
 KeyType = Literal["int64", "uint64", "string"]
 Placement = Literal["device", "host"]
@@ -165,6 +166,17 @@ class Settings:
             init=Zeros() if init is None else init,
             optimizer=SGD() if optimizer is None else optimizer,
         )
+
+    def check_initial_rows_fit(self, table: str) -> None:
+        """This is apart from `checked`, since stored tables must open whatever their init is."""
+        most = largest_value(self.dtype) / _MOST_DEVIATIONS
+        if isinstance(self.init, Normal) and self.init.std > most:
+            raise InvalidRequest(
+                f"{self.init} gives values that are out of range for {self.dtype}",
+                advice=f"use a std below {most:.5g}",
+                reason=Reason.VALUE_OUT_OF_RANGE,
+                table=table,
+            )
 
     @classmethod
     def from_proto(cls, message: pb.TableSettings) -> "Settings":

@@ -77,6 +77,8 @@ def test_exist_ok_needs_the_same_settings(db):
         ({"cache_bytes": 1000}, "cache_bytes is for a table with placement='host'"),
         ({"cache_bytes": -1, "placement": "host"}, "cache_bytes must be an integer"),
         ({"init": Normal(1e38), "dtype": "int8"}, "out of range for int8"),
+        ({"init": Normal(11_400), "dtype": "float16"}, "out of range for float16"),
+        ({"init": Normal(1e38)}, "out of range for"),
         ({"dtype": "float64"}, "dtype must be"),
         ({"dtype": None}, "dtype must be"),
         ({"init": "normal"}, "init must be one of"),
@@ -89,6 +91,13 @@ def test_bad_settings(db, settings, message):
     with pytest.raises(InvalidRequest, match=message):
         db.create_table("t", **{"dim": 2, "num_rows": 2} | settings)
     assert db.tables() == []
+
+
+def test_a_load_refuses_an_init_that_would_overflow(local):
+    with pytest.raises(InvalidRequest, match="out of range for float16"):
+        local.load("t", [[1]], keys=[1], dtype="float16", init=Normal(11_400))
+    table = local.load("t", [[1]], keys=[1], dtype="float16", init=Normal(11_300))
+    assert 40_000 < abs(table.lookup(range(100_000)).rows).max() < 65_504
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,8 @@ def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | N
         fields["cache_bytes"] = 0
     fields |= {key: value for key, value in chosen.items() if key in fields}
     settings = Settings.checked(**fields | _shape(source, chosen, live))
+    if chosen.keys() & {"init", "dtype"}:
+        settings.check_initial_rows_fit(name)
     if live and _kind(live) != _kind(settings) and not chosen.keys() & {"num_rows", "key_type"}:
         warnings.warn(
             f"table {name!r} {_kind(live)}, but what replaces it from {source.name} "

@@ -99,6 +99,7 @@ class Store:
                         f"table '{name}' already exists, but {'; '.join(different)}", table=name
                     )
                 return existing.info()
+            settings.check_initial_rows_fit(name)
             catalog.check_room(name)
             entry = Entry.make(self.engine, name, settings)
             entry.table.stamp = stamp_of(settings) if self.is_shard else 0

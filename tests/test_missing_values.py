@@ -298,6 +298,22 @@ def test_a_nan_among_floats_is_a_value_for_compute_and_missing_among_ids(local, 
     refused(make(local).lookup, wrap([1.0, np.nan]), at=1)
 
 
+def test_a_nan_in_a_pandas_column_that_arrow_backs_is_missing(local):
+    for values in [1.0, np.nan], [[1.0], [np.nan]]:
+        column = pandas().Series(pandas().arrays.ArrowExtensionArray(arrow().array(values)))
+        refused(local.compute, "Neg", column, at=1)
+        assert local.compute("Neg", column[:1]).ravel().tolist() == [-1]
+
+
+def test_cells_that_require_gradients_are_refused_with_the_cause(local):
+    table, row = keyed(local), pytest.importorskip("torch").ones(DIM, requires_grad=True)
+    objects = np.empty(1, object)
+    objects[0] = row
+    for cells in [row], objects, pandas().Series(objects):
+        with pytest.raises(InvalidRequest, match="requires grad"):
+            table.put([0], cells)
+
+
 def test_the_nan_that_pandas_makes_of_none_is_missing_everywhere(local):
     column, table = pandas().Series([1, None, 2]), make(local)
     for weights in (column, column.array):

@@ -104,6 +104,13 @@ def test_a_frozen_bag_still_gives_its_weights_a_gradient(local):
     assert weights.grad.tolist() == [[3, 15]] and rows_of(table) == T
 
 
+def test_weights_in_a_tensor_for_each_bag_get_their_gradients(local):
+    bag = EmbeddingBag(make(local), mode="sum")
+    weights = [torch.ones(size, requires_grad=True) for size in (2, 1)]
+    bag([[0, 1], [3]], per_sample_weights=weights).sum().backward()
+    assert [each.grad.tolist() for each in weights] == [[3, 7], [15]]
+
+
 def test_bags_as_lists_and_as_jagged_tensors(local):
     bag = EmbeddingBag(make(local), mode="sum")
     ids, weights = [[0, 1], [], [3]], [[2.0, 1.0], [], [0.5]]

@@ -12,7 +12,7 @@ from hotrows._dtypes import DENSE, FLOAT32, FLOAT_CODES, FLOAT_DTYPES, FLOATS, I
 from hotrows._errors import InvalidRequest, Reason, brief
 from hotrows._missing import INTEGERS, KEYS, NUMBERS, Expected, complete, no_array
 from hotrows._strings import Strings, flat_strings, starts_with_string, strings
-from hotrows._unwrap import columns_of, fault_in, library_of
+from hotrows._unwrap import columns_of, fault_in, is_list_like, library_of
 
 # NumPy's or, where a transport keeps them on the GPU, CuPy's. This module treats both alike.
 Array = Any
@@ -33,7 +33,10 @@ def to_host(value: Any) -> Array:
         return value.float().numpy().astype(FLOATS[code] if code else FLOAT32, copy=False)
     if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
         return value.get()
-    return np.asarray(value)
+    try:
+        return np.asarray(value)
+    except RuntimeError as error:  # torch raises this for an item that requires a gradient.
+        raise ValueError(error) from None
 
 
 def _adopt(what: str, value: Any, adopt: Adopt) -> Array:
@@ -198,21 +201,32 @@ def _has_objects(value: Any) -> bool:
     return getattr(getattr(value, "dtype", None), "kind", "") == "O"
 
 
+def _may_mix_types(value: Any) -> bool:
+    return is_list_like(type(value)) or _has_objects(value) or bool(columns_of(value))
+
+
+def _as_objects(what: str, value: Any) -> Array:
+    """Return an array of objects in which each integer is still one, whatever stands beside it."""
+    if not _may_mix_types(value):
+        return to_host(complete(what, value, NUMBERS)).astype(object)
+    if columns := columns_of(value):
+        return np.stack([_as_objects(what, column) for column in columns], axis=1)
+    items = np.asarray(value).tolist() if _has_objects(value) else list(value)
+    if all(issubclass(kind, int | float | np.number) for kind in set(map(type, items))):
+        return np.array(items, object)
+    return np.stack([_as_objects(what, item) for item in items])
+
+
 def refuse_rounded_integers(what: str, value: Any, rounded: Array) -> None:
     """Refuse an integer that `dense_values` has rounded, since it stood among floats.
 
     The server checks an array of integers itself, but these reach it as floats.
     """
-    columns = columns_of(value)
-    may_mix = columns or isinstance(value, list | tuple) or _has_objects(value)
-    if not may_mix or rounded.dtype != FLOAT32:
+    if not _may_mix_types(value) or rounded.dtype != FLOAT32:
         return
     if not (suspects := np.flatnonzero(abs(rounded) >= _FLOAT32_HOLDS_INTEGERS_TO)).size:
         return
-    if columns:
-        items = np.stack([complete(what, each, NUMBERS) for each in columns], 1, dtype=object)
-    else:
-        items = np.array(complete(what, value, NUMBERS), object)
+    items = _as_objects(what, value)
     for position in suspects.tolist():
         item = items.flat[position]
         if isinstance(item, int | np.integer) and int(item) != float(rounded.flat[position]):

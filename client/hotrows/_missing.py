@@ -32,7 +32,7 @@ def complete(what: str, value: Any, expected: Expected) -> Any:
         return unwrap(value, expected.integers)
     except Unusable as found:
         raise _refusal(what, value, expected, found) from None
-    except (TypeError, ValueError, NotImplementedError, RecursionError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise no_array(what, error) from None
 
 

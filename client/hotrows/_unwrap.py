@@ -64,8 +64,13 @@ def _unwrapper(kind: type) -> Callable[[Any, bool], Any]:
         return _numpy if kind is np.ndarray or not issubclass(kind, np.ma.MaskedArray) else _masked
     if hasattr(kind, "is_floating_point"):
         return _masked_tensor if hasattr(kind, "get_mask") else _tensor
+    return _sequence if is_list_like(kind) else _other
+
+
+def is_list_like(kind: type) -> bool:
+    """Return whether a class is a sequence whose items can be of any types."""
     flat = str, bytes, bytearray, memoryview, range, array.array
-    return _sequence if issubclass(kind, Sequence) and not issubclass(kind, flat) else _other
+    return issubclass(kind, Sequence) and not issubclass(kind, flat)
 
 
 def _other(value: Any, integers: bool) -> Any:
@@ -146,8 +151,10 @@ def _masked_tensor(tensor: Any, integers: bool) -> Any:
 
 
 def columns_of(value: Any) -> list[Any] | None:
-    """Return the columns of a data frame or an Arrow table, or None if it is no such thing."""
+    """Return the columns of a data frame, an Arrow table or a polars struct, or else None."""
     library = library_of(value)
+    if library == "polars" and getattr(value, "dtype", None) == sys.modules["polars"].Struct:
+        value = value.struct.unnest()
     if library is None or not hasattr(type(value), "columns"):
         return None
     if library == "pandas":
@@ -188,7 +195,7 @@ def _pandas(value: Any, integers: bool) -> Any:
     if not hasattr(value, "dtype"):
         return value
     if (behind := _arrow_behind(value)) is not None:
-        return _arrow(behind, integers)
+        return _refuse_nan(_arrow(behind, integers), integers)
     values = np.asarray(value)
     if not isinstance(value.dtype, np.dtype) and pd.isna(value).any():
         raise Unusable("null")
@@ -196,14 +203,19 @@ def _pandas(value: Any, integers: bool) -> Any:
 
 
 def _from_pandas(values: Any, integers: bool) -> Any:
-    """Unlike NumPy, pandas means a missing value by NaN, and turns None into it."""
-    isna = sys.modules["pandas"].isna
-    if values.dtype.kind in "fO" and isna(values).any():
+    if values.dtype.kind in "fO" and sys.modules["pandas"].isna(values).any():
         raise Unusable("null")
     cells = _numpy(values, integers)
     # The cells may be lists or arrays, which `isna` does not look into.
-    if not integers and isinstance(cells, list) and isna(np.concatenate(cells, axis=None)).any():
-        raise Unusable("null")
+    return _refuse_nan(cells, integers) if isinstance(cells, list) else cells
+
+
+def _refuse_nan(cells: Any, integers: bool) -> Any:
+    """Unlike NumPy, pandas means a missing value by NaN, and turns None into it."""
+    if not integers:  # Among integers, any NaN has been refused already.
+        values = np.concatenate(cells, axis=None) if isinstance(cells, list) else cells
+        if sys.modules["pandas"].isna(values).any():
+            raise Unusable("null")
     return cells
 
 
@@ -220,7 +232,7 @@ def _polars(value: Any, integers: bool) -> Any:
     if inner.null_count():
         raise Unusable("null")
     if inner.dtype == pl.Struct:
-        fields = _frame(inner.struct.unnest(), integers)
+        fields = _frame(inner, integers)
         if inner is value:
             return fields
     if str(inner.dtype) in ("Int128", "UInt128"):  # NumPy has no such dtypes.

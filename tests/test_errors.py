@@ -59,11 +59,20 @@ def test_other_calls_name_their_table(client):
     assert fields_of(InvalidRequest, table.search, [[1, 1], [1, np.nan]]) == (
         "VALUE_OUT_OF_RANGE", "T", None, 1,
     )  # fmt: skip
+    assert fields_of(InvalidRequest, client.create_table, "new", dim=0)[1] == "new"
     rows = np.ones((9, 2), np.float32)
     rows[7] = 1e6
     assert fields_of(InvalidRequest, client.load, "half", rows, dtype="float16") == (
         "VALUE_OUT_OF_RANGE", "half", None, 7,
     )  # fmt: skip
+
+
+def test_a_missing_key_before_in_names_its_table(local):
+    assert fields_of(InvalidRequest, make(local).__contains__, None)[:2] == ("MISSING_VALUE", "T")
+
+
+def test_a_bad_index_of_a_dense_op_has_a_position(db):
+    assert fields_of(InvalidRequest, db.compute, "Gather", np.ones(3), [0, 1, 7])[3] == 2
 
 
 def test_a_search_names_an_op_only_when_a_read_gives_its_queries(client):

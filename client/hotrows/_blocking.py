@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from hotrows import _client, _model, _scalars, _table
+from hotrows._errors import InvalidRequest
 from hotrows._loading import draft
 from hotrows._missing import KEYS, complete
 from hotrows._results import Version
@@ -65,7 +66,10 @@ class Table:
 
     def __contains__(self, key: int | str) -> bool:
         if not isinstance(key, str):
-            key = _scalars.integer("a key", complete("a key", key, KEYS), -(2**63), 2**64 - 1)
+            try:
+                key = _scalars.integer("a key", complete("a key", key, KEYS), -(2**63), 2**64 - 1)
+            except InvalidRequest as error:
+                raise error._with(table=self.name, op=0) from None
         return bool(self.lookup(key, missing="skip").found)
 
     def __bool__(self) -> bool:

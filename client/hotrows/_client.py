@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from hotrows import _scalars
 from hotrows._compute import plan_inputs, plan_operator
-from hotrows._errors import Timeout, Unavailable
+from hotrows._errors import InvalidRequest, Timeout, Unavailable
 from hotrows._formats.source import Source
 from hotrows._loading.draft import Draft
 from hotrows._loading.options import LoadOptions
@@ -103,21 +103,22 @@ class Client:
 
         Raises Conflict if the name is taken, unless `exist_ok` is set and the settings match.
         """
-        settings = Settings.checked(
-            dim=dim,
-            num_rows=num_rows,
-            key_type=key_type,
-            dtype=dtype,
-            placement=placement,
-            cache_bytes=cache_bytes,
-            init=init,
-            optimizer=optimizer,
-        )
-        request = pb.CreateTableRequest(
-            name=_scalars.table_name(name),
-            settings=settings.to_proto(),
-            exist_ok=bool(exist_ok),
-        )
+        name = _scalars.table_name(name)
+        try:
+            settings = Settings.checked(
+                dim=dim,
+                num_rows=num_rows,
+                key_type=key_type,
+                dtype=dtype,
+                placement=placement,
+                cache_bytes=cache_bytes,
+                init=init,
+                optimizer=optimizer,
+            )
+            message = settings.to_proto()
+        except InvalidRequest as error:
+            raise error._with(table=name) from None
+        request = pb.CreateTableRequest(name=name, settings=message, exist_ok=bool(exist_ok))
         await self._transport.call("CreateTable", request, self._deadline(timeout))
         return Table(self, name)
 

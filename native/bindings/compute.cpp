@@ -129,6 +129,7 @@ void bind_compute(py::module_& module, EngineClass& engine) {
   py::class_<InputReads>(module, "Reads")
       .def("results", results_of)
       .def("signature", signature_of)
+      .def("table_name", &InputReads::table_name)
       .def("work", &InputReads::work)
       .def("stale", &InputReads::stale)
       .def(

@@ -16,6 +16,7 @@ InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double t
   std::vector<bool> single;
   size_t id_bytes = 0;
   for (OpRequest& op : request_.ops) {
+    table_names_.push_back(op.table);
     single.push_back(op.ids && std::exchange(op.ids->scalar, false));
     id_bytes += op.ids && !op.ids->on_device ? op.ids->data.size() : 0;
   }

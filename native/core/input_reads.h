@@ -20,6 +20,8 @@ class InputReads {
   InputReads(std::shared_ptr<Engine> engine, Request request, double timeout, bool may_defer);
 
   const std::vector<Result>& results() const { return results_; }
+  // For errors. Unlike the results, which would keep their tables alive, these outlast `run`.
+  const std::string& table_name(size_t op) const { return table_names_.at(op); }
   // Roughly, the bytes that it moves.
   size_t work() const { return work_; }
   // Whether a table has been switched out, and it has not run.
@@ -37,6 +39,7 @@ class InputReads {
   Clock::time_point deadline_;
   std::unique_ptr<Job> job_;  // Null while it is deferred.
   std::vector<Result> results_;
+  std::vector<std::string> table_names_;
   size_t work_ = 0;
 };
 

@@ -1,5 +1,7 @@
 """A run is refused where it would give a wrong value, and only there."""
 
+from collections import deque
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -17,10 +19,15 @@ def identity(dtype):
     return model(f"({dtype}[] x) => ({dtype}[] y) {{ y = Identity(x) }}")
 
 
+def scalar_tensor(value):
+    return pytest.importorskip("torch").tensor(value)
+
+
 def refused(reason, message, function, *arguments, **keywords):
     with pytest.raises(InvalidRequest, match=message) as caught:
         function(*arguments, **keywords)
     assert caught.value.reason == reason
+    return caught.value
 
 
 def test_an_overflow_of_float16_is_refused_and_hurts_no_later_run(db):
@@ -73,8 +80,24 @@ def test_any_arithmetic_that_overflows_is_refused(device, step):
         lambda a, b: pandas().DataFrame({"a": a, "b": b}),
         lambda a, b: polars().DataFrame({"a": a, "b": b}),
         lambda a, b: arrow().table({"a": a, "b": b}),
+        lambda a, b: deque(map(deque, zip(a, b, strict=True))),
+        lambda a, b: [list(map(np.array, row)) for row in zip(a, b, strict=True)],
+        lambda a, b: [list(map(scalar_tensor, row)) for row in zip(a, b, strict=True)],
+        lambda a, b: polars().DataFrame({"a": a, "b": b}).to_struct(),
+        lambda a, b: pandas().Series(map(list, zip(a, b, strict=True))),
     ],
-    ids=["lists", "objects", "pandas", "polars", "arrow"],
+    ids=[
+        "lists",
+        "objects",
+        "pandas",
+        "polars",
+        "arrow",
+        "deques",
+        "0-d arrays",
+        "0-d tensors",
+        "struct",
+        "cells",
+    ],
 )
 def test_an_integer_beside_floats_is_not_rounded(local, build):
     copy, floats = local.load_model("m", identity("float")), [0.5, 2.0**24 + 1]
@@ -83,6 +106,11 @@ def test_an_integer_beside_floats_is_not_rounded(local, build):
             copy.run({"x": build(floats, [1, integer])})
         assert (caught.value.reason, caught.value.position) == (Reason.VALUE_OUT_OF_RANGE, 3)
     assert copy.run({"x": build(floats, [1, 2**40])})["y"].tolist() == [[0.5, 1], [2**24, 2**40]]
+
+
+def test_an_integer_in_a_list_of_frames_is_not_rounded(local):
+    frames = [pandas().DataFrame({"a": [0.5], "b": [integer]}) for integer in (1, 2**24 + 1)]
+    refused(Reason.VALUE_OUT_OF_RANGE, "16777217 at position 3", local.compute, "Abs", frames)
 
 
 def test_a_value_that_an_input_cannot_hold_has_a_position(local):
@@ -95,8 +123,14 @@ def test_a_value_that_an_input_cannot_hold_has_a_position(local):
 def test_rows_that_overflow_an_input_are_refused(local):
     local.load("T", [[1e5, 1], [4e4, 1], [3.4e38, 1]])
     half = local.load_model("h", identity("float16"))
-    for rows in Lookup("T", [0]), Pool("T", [[1, 1]]), Stack([Lookup("T", [1, 1]), Lookup("T", 0)]):
-        refused(Reason.VALUE_OUT_OF_RANGE, "input 'x', .* float16", half.run, {"x": rows})
+    for rows, op, position in (
+        (Lookup("T", [1, 1, 0]), 0, 2),
+        (Pool("T", [[1], [1, 1]]), 0, 1),
+        (Stack([Lookup("T", [1, 1]), Lookup("T", 0)]), 1, 0),
+        (Stack([Lookup("T", [1, 1, 0]), Lookup("T", 1)]), 0, 2),
+    ):
+        error = refused(Reason.VALUE_OUT_OF_RANGE, "input 'x'.* float16", half.run, {"x": rows})
+        assert (error.table, error.op, error.position) == ("T", op, position)
     assert half.run({"x": Lookup("T", [1])})["y"].tolist() == [[40000, 1]]
     brain = local.load_model("b", identity("bfloat16"))
     for x in Lookup("T", [2]), [3.4e38]:

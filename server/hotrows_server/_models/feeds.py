@@ -9,7 +9,9 @@ from hotrows import InvalidRequest
 from hotrows._dtypes import FLOAT32, FLOAT_DTYPES, FLOATS, largest
 from hotrows._errors import Reason, brief
 from hotrows_server._models.graph import Port
+from hotrows_server._native import Reads
 from hotrows_server._read_rows import Results, stacked_shape
+from hotrows_server.dense._array import Array
 from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._ranges import inexact_integers, overflowing_values
@@ -155,3 +157,17 @@ def check_fits(name: str, values: Any, dtype: np.dtype[Any]) -> None:
             reason=Reason.VALUE_OUT_OF_RANGE,
             position=int((values == beyond[0]).argmax()),
         )
+
+
+def check_rows_fit(feed: Feed, rows: Array, reads: Reads) -> None:
+    """Refuse read rows that overflow an input's dtype, and name the op and the row that do."""
+    if rows.dtype == feed.port.dtype:
+        return
+    try:
+        check_fits(feed.port.name, rows.numpy(), feed.port.dtype)
+    except InvalidRequest as error:
+        assert error.position is not None
+        ops = feed.source if isinstance(feed.source, range) else [feed.source]
+        position, stacked = divmod(error.position // rows.shape[-1], len(ops))
+        op = ops[stacked]
+        raise error._with(table=reads.table_name(op), op=op, position=position) from None

@@ -11,7 +11,7 @@ from hotrows import InvalidRequest, OutOfMemory
 from hotrows._arrays import to_host
 from hotrows._dtypes import BOOL
 from hotrows_server._compute import Computer
-from hotrows_server._models.feeds import Feed, check_fits, describe, fit
+from hotrows_server._models.feeds import Feed, check_fits, check_rows_fit, describe, fit
 from hotrows_server._models.model import Model
 from hotrows_server._models.recording import Call, Recording, placed
 from hotrows_server._native import Buffer, Reads
@@ -152,6 +152,7 @@ class Program:
         }
         self._flags, self._sums = (as_numpy(placed(view, *buffers)) for view in (flags, sums))
         self._placed = model.placed
+        self._read_feeds = [feed for feed in feeds if isinstance(feed.source, int | range)]
         self._inputs = host_inputs | {name: self._reachable(view) for name, view in kept.items()}
         # A GPU runs the kernels that need no rows while the rows are read.
         early = min((rows[0].first_call for rows in targets), default=0)
@@ -193,6 +194,10 @@ class Program:
             if self._sums.size and not np.isfinite(self._sums).all():
                 if if_quick:
                     raise Slow
+                for feed in self._read_feeds:
+                    rows = self._inputs[feed.port.name]
+                    assert reads is not None and isinstance(rows, Array)
+                    check_rows_fit(feed, rows, reads)
                 self._placed.check_overflow(self._inputs)
             if self._refusals and self._flags.any():
                 # It is a copy, since an error that has been raised keeps its traceback.

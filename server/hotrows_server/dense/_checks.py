@@ -46,6 +46,6 @@ def refuse_if_any(mask: Array, error: InvalidRequest) -> None:
 
 def prefixed(prefix: str, error: InvalidRequest) -> InvalidRequest:
     """Return the error with its fields, and with a prefix that says where it arose."""
-    if type(error) is not InvalidRequest:  # Clients do not know the subclasses.
-        return InvalidRequest(f"{prefix}{error}")
-    return error._with(f"{prefix}{error._problem}")
+    plain = InvalidRequest()  # Clients do not know the subclasses.
+    vars(plain).update(vars(error))
+    return plain._with(f"{prefix}{error._problem}")

@@ -28,7 +28,10 @@ def host_indices(indices: Any, extent: int) -> NDArray[np.int64]:
     given = integers("indices", indices, to_host)
     if (outside := (given >= extent) | (given < -extent)).any():
         at = int(outside.argmax())
-        raise BadIndex(f"index {given.flat[at]} at position {at} is out of range for {extent} rows")
+        raise BadIndex(
+            f"index {given.flat[at]} at position {at} is out of range for {extent} rows",
+            position=at,
+        )
     plain: NDArray[np.int64] = given.astype(INT64)
     plain[plain < 0] += extent
     return plain

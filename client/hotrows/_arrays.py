@@ -207,10 +207,10 @@ def _may_mix_types(value: Any) -> bool:
 
 def _as_objects(what: str, value: Any) -> Array:
     """Return an array of objects in which each integer is still one, whatever stands beside it."""
-    if not _may_mix_types(value):
-        return to_host(complete(what, value, NUMBERS)).astype(object)
     if columns := columns_of(value):
         return np.stack([_as_objects(what, column) for column in columns], axis=1)
+    if not _may_mix_types(value):
+        return to_host(complete(what, value, NUMBERS)).astype(object)
     items = np.asarray(value).tolist() if _has_objects(value) else list(value)
     if all(issubclass(kind, int | float | np.number) for kind in set(map(type, items))):
         return np.array(items, object)
@@ -222,7 +222,7 @@ def refuse_rounded_integers(what: str, value: Any, rounded: Array) -> None:
 
     The server checks an array of integers itself, but these reach it as floats.
     """
-    if not _may_mix_types(value) or rounded.dtype != FLOAT32:
+    if rounded.dtype != FLOAT32 or not _may_mix_types(value):
         return
     if not (suspects := np.flatnonzero(abs(rounded) >= _FLOAT32_HOLDS_INTEGERS_TO)).size:
         return

@@ -168,7 +168,10 @@ class Settings:
         )
 
     def check_initial_rows_fit(self, table: str) -> None:
-        """This is apart from `checked`, since stored tables must open whatever their init is."""
+        """Refuse an init that can overflow the dtype.
+
+        Only new tables are checked, since a stored table must open whatever its init is.
+        """
         most = largest_value(self.dtype) / _MOST_DEVIATIONS
         if isinstance(self.init, Normal) and self.init.std > most:
             raise InvalidRequest(

@@ -84,7 +84,8 @@ std::string read_at(int fd, uint64_t offset, size_t size) {
 // Unlike stat, this asks for no times, for which NFS would first write the file out.
 std::optional<struct statx> look_up(int directory, const std::string& name) {
   struct statx found;
-  if (statx(directory, name.c_str(), 0, STATX_INO | STATX_SIZE, &found)) return std::nullopt;
+  if (statx(directory, name.c_str(), 0, STATX_INO | STATX_NLINK | STATX_SIZE, &found))
+    return std::nullopt;
   return found;
 }
 
@@ -166,8 +167,17 @@ std::optional<std::string> Log::find_damage() {
 // as when the file is gone, and a snapshot makes up for the damage in any case.
 void Log::mark_damaged() {
   damaged_ = true;
-  const int fd = openat(directory_, name_.c_str(), O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
-  if (fd < 0) return;
+  const auto found = look_up(directory_, name_);
+  if (!found) return;
+  const bool hard_link = found->stx_ino != inode_ && found->stx_nlink > 1;
+  constexpr int kFlags = O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC;
+  const int fd = hard_link ? -1 : openat(directory_, name_.c_str(), kFlags);
+  if (fd < 0) {
+    // A link may lead to a backup, which must not change. A start refuses a missing log as well.
+    const bool is_link = hard_link || errno == ELOOP;
+    if (is_link && found->stx_size < size_) unlinkat(directory_, name_.c_str(), 0);
+    return;
+  }
   SyncedLength lengths[] = {checksummed(size_), checksummed(size_)};
   iovec part{lengths, sizeof lengths};
   if (!write_all(fd, {&part, 1}, offsetof(FileHeader, synced))) fdatasync(fd);

@@ -227,6 +227,23 @@ def test_an_older_copy_does_not_pass_for_the_log(data, device, monkeypatch, put_
     assert f"{log.name}' is damaged" in refusal(killed, device)
 
 
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_backup_that_is_linked_over_the_log_is_left_as_it_is(data, device, monkeypatch, link):
+    monkeypatch.setattr(keeper, "_TEND_SECONDS", 3600)
+    with hotrows_server.open(data, device=device) as db:
+        db.create_table("other", dim=1).put([1], [[1]])
+        backup = shutil.copy(log := only(data, "*.log"), data.with_name("backup"))
+        before = backup.read_bytes()
+        fill(db)
+        log.unlink()
+        link(backup, log)
+        db._body._transport.store.catalog.check_files()
+        killed = copy_of(data)
+    assert backup.read_bytes() == before
+    assert log.name in refusal(killed, device)
+    assert keys_in(data, device) == KEYS
+
+
 def test_a_stop_that_cannot_take_a_snapshot_records_the_synced_length(start, disk, device):
     server = start("--durability", "async", changes=["never_flushing"])
     with server.connect() as db:

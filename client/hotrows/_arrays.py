@@ -202,6 +202,8 @@ def _has_objects(value: Any) -> bool:
 
 
 def _may_mix_types(value: Any) -> bool:
+    if library_of(value) == "polars" and hasattr(value, "dtype"):
+        return bool(value.dtype.is_nested() or value.dtype.is_object())
     return is_list_like(type(value)) or _has_objects(value) or bool(columns_of(value))
 
 
@@ -212,6 +214,8 @@ def _as_objects(what: str, value: Any) -> Array:
     if not _may_mix_types(value):
         return to_host(complete(what, value, NUMBERS)).astype(object)
     items = np.asarray(value).tolist() if _has_objects(value) else list(value)
+    if not isinstance(items, list):  # The array has no axes.
+        return _as_objects(what, items)
     if all(issubclass(kind, int | float | np.number) for kind in set(map(type, items))):
         return np.array(items, object)
     return np.stack([_as_objects(what, item) for item in items])

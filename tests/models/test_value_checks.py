@@ -113,6 +113,19 @@ def test_an_integer_in_a_list_of_frames_is_not_rounded(local):
     refused(Reason.VALUE_OUT_OF_RANGE, "16777217 at position 3", local.compute, "Abs", frames)
 
 
+def test_an_integer_in_a_polars_column_of_mixed_cells_is_not_rounded(local):
+    pl, record = polars(), {"a": 0.5, "b": 2**24 + 1}
+    records = pl.Series([[record]])
+    objects = pl.Series(list(record.values()), dtype=pl.Object)
+    for column in objects, records, records.list.to_array(1):
+        refused(Reason.VALUE_OUT_OF_RANGE, "16777217 at position 1", local.compute, "Abs", column)
+    assert local.compute("Abs", pl.Series([[0.5, -(2.0**25)]])).tolist() == [[0.5, 2**25]]
+
+
+def test_a_large_float_in_an_array_of_objects_without_axes_is_kept(local):
+    assert local.compute("Abs", np.array(-(2.0**25), object)).tolist() == 2**25
+
+
 def test_a_value_that_an_input_cannot_hold_has_a_position(local):
     for kind, values in ("float", [[1, 2], [2**24 + 1, 3]]), ("float16", [[1, 2], [1e5, 3]]):
         with pytest.raises(InvalidRequest, match="cannot hold") as caught:

@@ -211,11 +211,40 @@ def test_a_resend_is_not_acknowledged_for_a_table_that_never_had_it(server, remo
     with LossyProxy(server.address) as proxy:
         proxy.fates = [fate]
         db = connect(kind, proxy.address)
-        with pytest.raises(Conflict, match="has since been replaced or made again") as caught:
+        with pytest.raises(OutcomeUnknown, match="has since been replaced or made again") as caught:
             db.write(STEP, write_id=name)
         db.close()
         assert len(proxy.writes) == 2
     assert caught.value.version == version and table[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("settled_later", [False, True])
+def test_only_a_call_that_changed_nothing_gets_a_conflict(server, remote, kind, settled_later):
+    table, name = make(remote, optimizer=SGD(lr=0.5)), fresh_id()
+    make(remote, name="U")
+    ops, version = [*STEP, Put("U", [0], [[5, 5]])], remote.write([]) + 1
+
+    def replace():
+        remote.load("U", np.zeros((4, 2)), replace=True)
+
+    def fields(kind_of_error, **options):
+        with pytest.raises(kind_of_error) as caught:
+            db.write(ops, write_id=name, **options)
+        return caught.value.reason, caught.value.table, caught.value.op, caught.value.version
+
+    with LossyProxy(server.address) as proxy:
+        db = connect(kind, proxy.address)
+        if settled_later:
+            proxy.fates = ["reply"] * 1000
+            assert fields(OutcomeUnknown, timeout=1)[0] == "WRITE_UNANSWERED"
+            proxy.fates = []
+            replace()
+        else:
+            proxy.fates, proxy.then = ["reply"], replace
+            assert fields(OutcomeUnknown) == ("WRITE_ID_REUSED", "U", 1, version)
+        assert fields(Conflict) == ("WRITE_ID_REUSED", "U", 1, version)
+        db.close()
+    assert table[0].tolist() == [0.5, 1.5]
 
 
 def test_a_restart_keeps_what_named_ids_are_compared_by(tmp_path):

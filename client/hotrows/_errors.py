@@ -72,12 +72,17 @@ class Error(Exception):
 
     def _with(self, problem: str | None = None, **changes: Any) -> Self:
         """Return a copy of this error with another wording, other advice or other fields."""
-        names = "reason", "table", "op", "position", "count", "version", "server", "source"
-        fields: dict[str, Any] = {name: getattr(self, name) for name in names}
-        fields["advice"] = self._advice
-        copy = type(self)(self._problem if problem is None else problem, **fields | changes)
+        copy = type(self)(self._problem if problem is None else problem, **self._fields() | changes)
         vars(copy).update(vars(self) | vars(copy))  # A subclass may have more fields.
         return copy
+
+    def _as(self, kind: type["Error"]) -> "Error":
+        """Return an error of another class, with this one's wording and fields."""
+        return kind(self._problem, **self._fields())
+
+    def _fields(self) -> dict[str, Any]:
+        names = "reason", "table", "op", "position", "count", "version", "server", "source"
+        return {name: getattr(self, name) for name in names} | {"advice": self._advice}
 
     def _at(self, position: int) -> Self:
         """Return a copy of an error about a part of an op, with the position in the whole op."""

@@ -57,19 +57,20 @@ void Ledger::Record::require_repeated_by(const WriteId& id, const NewestTable& n
                     .advice = "give each write an id of its own",
                     .version = version});
   }
-  if (version <= newest.made_at) {
-    // A rollback or a load may have brought that write back, and a new id would then apply it
-    // twice.
-    throw Conflict(
-        text("the write with this write_id applied at version ", version, ", but table '",
-             newest.name,
-             "' has since been replaced or made again, and the write was not applied again"),
-        {.reason = "WRITE_ID_REUSED",
-         .advice = "send it under a new id only if today's table lacks it",
-         .table = std::string(newest.name),
-         .op = newest.op,
-         .version = version});
-  }
+  if (version > newest.made_at) return;
+  const auto problem = text(
+      "the write with this write_id applied at version ", version, ", but table '", newest.name,
+      "' has since been replaced or made again, and the write was not applied again");
+  // A rollback or a load may have brought that write back, and a new id would then apply it twice.
+  const ErrorFields fields{
+      .reason = "WRITE_ID_REUSED",
+      .advice = "send that table's ops under a new id only if today's table lacks them",
+      .table = std::string(newest.name),
+      .op = newest.op,
+      .version = version};
+  // A Conflict says that the call changed nothing, but a retry's first sending may be that write.
+  if (id.retry) throw OutcomeUnknown(problem, fields);
+  throw Conflict(problem, fields);
 }
 
 const Ledger::Record* Ledger::History::find(const WriteId& id) const {

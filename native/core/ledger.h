@@ -24,7 +24,8 @@ class Ledger {
   uint64_t epoch() const { return epoch_; }
   // Returns the version that the write applied under, or none if it has not applied. Throws
   // OutcomeUnknown if that cannot be told, and Conflict if the id was another write's. That
-  // includes a write that went to a table that `newest` has replaced.
+  // includes a write that went to a table that `newest` has replaced, for which a retry gets
+  // OutcomeUnknown.
   std::optional<uint64_t> recall(const WriteId& id, const NewestTable& newest = {});
   // Returns whether a write has applied under this named id, before any shard is sent it. Throws
   // the Conflict that `recall` would.

@@ -124,6 +124,49 @@ def test_a_retry_after_a_release_applies_once_to_the_tables_that_are_left(kept, 
     assert rows_of(other) == STEPPED and rows_of(db.table("T")) == T
 
 
+@pytest.mark.parametrize("write_id", [None, "named"])
+@pytest.mark.parametrize("remade_by", ["create_table", "load"])
+def test_the_rest_of_a_write_stays_out_of_a_table_that_was_made_again(
+    kept, db, remade_by, write_id
+):
+    other = make(db, name="other", optimizer=SGD(lr=1))
+    ops = [Update("other", [0, 1, 2], np.ones((3, 2))), *STEP]
+    write_id = write_id and os.urandom(8).hex()
+    kept.servers[2].hold()
+    with pytest.raises(OutcomeUnknown) as caught:
+        db.write(ops, write_id=write_id, timeout=0.6)
+    kept.kill(2)  # Its part was only queued, and so is lost.
+    kept.restart(2)
+    with hotrows.connect(kept.address, timeout=60) as admin:
+        if remade_by == "load":
+            admin.load("T", np.array(T, "f4"), replace=True)
+        else:
+            admin.drop_table("T")
+            make(admin, optimizer=SGD(lr=1))
+    if write_id is None:
+        db.write(ops, write_id=caught.value.write_id)
+    for _ in range(2 if write_id else 0):  # The first call settles it, and the second repeats it.
+        with pytest.raises(hotrows.Conflict, match="replaced or made again") as refused:
+            db.write(ops, write_id=write_id)
+        error = refused.value
+        assert (error.reason, error.table, error.op) == ("WRITE_ID_REUSED", "T", 1)
+    assert rows_of(other) == STEPPED and rows_of(db.table("T")) == T
+
+
+def test_an_older_table_of_the_same_settings_does_not_pass_for_a_part(kept, db, tmp_path):
+    kept.kill(2)
+    shutil.copytree(kept.data / "2", tmp_path / "backup")
+    kept.restart(2)
+    db.drop_table("T")
+    table = make(db, optimizer=SGD(lr=1))
+    kept.kill(2)
+    shutil.rmtree(kept.data / "2")
+    shutil.move(tmp_path / "backup", kept.data / "2")
+    kept.restart(2)
+    with pytest.raises(hotrows.Conflict, match="on shard 2 is not the one on shard 0"):
+        table[[0, 2]]
+
+
 def test_a_cancelled_write_reaches_all_shards_or_none(shards, split):
     async def cancel_at_each_turn():
         async with hotrows.aio.connect(shards.address, timeout=60) as db:

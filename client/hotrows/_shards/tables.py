@@ -1,5 +1,6 @@
 """Creates, drops and describes tables on all shards."""
 
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 
 from hotrows._errors import Conflict, Error, NotFound, OutcomeUnknown
@@ -47,11 +48,14 @@ async def create(
             raise Conflict(str(disagreement(name, parts)), table=name)
         leader = next(member for member in members if member not in lacking)
     # One shard decides between clients that race, and checks the settings against what is there.
+    request.stamp = secrets.randbits(64)
     try:
         made = {leader: await leader.call("CreateTable", request, deadline)}
     except Error as error:
         raise named({leader: error}, 1) from None
-    again = pb.CreateTableRequest(name=name, settings=request.settings, exist_ok=True)
+    again = pb.CreateTableRequest(
+        name=name, settings=request.settings, exist_ok=True, stamp=made[leader].stamp
+    )
     others = [member for member in members if member is not leader]
     outcomes = await leader.at_once(m.call("CreateTable", again, deadline) for m in others)
     made |= {

@@ -1,5 +1,6 @@
 """A write over shards. Each gets its part, even an empty one, so that all count the same steps."""
 
+import contextlib
 import hashlib
 import time
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._errors import Conflict, Error, OutcomeUnknown, Overloaded, Reason
+from hotrows._errors import Conflict, Error, NotFound, OutcomeUnknown, Overloaded, Reason
 from hotrows._plan import LOOKUP, POOL, UPDATE, Plan
 from hotrows._shards import reads
 from hotrows._shards.changes import Changes
@@ -113,6 +114,31 @@ def _reused(failures: _Failures, members: list[Member]) -> Error:
     return next(iter(failures.values()))._with(version=versions)
 
 
+async def _first_replaced(progress: _Progress, deadline: float) -> str | None:
+    """Return a table of an unsettled write that another of its name has replaced, if any."""
+    for table, layout in progress.layouts.items():
+        with contextlib.suppress(NotFound):
+            request = pb.GetTableRequest(name=table)
+            if (
+                await progress.pending[0].call("GetTable", request, deadline)
+            ).stamp != layout.stamp:
+                return table
+    return None
+
+
+def _replaced_since(versions: tuple[int, ...], table: str, plans: list[Plan]) -> Conflict:
+    """A new call that names an earlier write must not be told that a newer table has it."""
+    return Conflict(
+        f"the write with this write_id is settled at version {versions}, but table '{table}' has "
+        "been replaced or made again since it was first sent, and was not given its ops",
+        advice="send that table's ops under a new id only if today's table lacks them",
+        reason=Reason.WRITE_ID_REUSED,
+        table=table,
+        op=[plan.table for plan in plans].index(table),
+        version=versions,
+    )
+
+
 class Writes:
     def __init__(
         self, members: list[Member], layouts: Layouts, unsettled: Unsettled, changes: Changes
@@ -143,7 +169,10 @@ class Writes:
     async def _finish(
         self, plans: list[Plan], parts: list[list[Plan]], progress: _Progress, deadline: float
     ) -> tuple[int, ...]:
+        layouts, replaced = progress.layouts, None
         try:
+            if progress.begun and is_named(progress.name):
+                replaced = await _first_replaced(progress, deadline)
             failures = await self._drive(plans, parts, progress, deadline)
         except Error as error:
             if not progress.begun:
@@ -152,7 +181,11 @@ class Writes:
         finally:
             self._remember(progress, plans)
         if not failures:
-            return tuple(progress.versions[member.index] for member in self._members)
+            versions = tuple(progress.versions[member.index] for member in self._members)
+            # With new layouts, no shard had the write, and all have applied it to today's tables.
+            if replaced is not None and progress.layouts is layouts:
+                raise _replaced_since(versions, replaced, plans)
+            return versions
         if not progress.begun:
             raise named(failures, len(self._members), _NONE_APPLIED)
         raise _unknown(progress, failures)

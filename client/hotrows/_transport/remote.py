@@ -148,10 +148,11 @@ class Remote(Caller, Transport):
         """`digest` is that of the whole write, if this is a shard's part of a named one."""
         ops, size = requests.encode_ops(plans)
         name = write_id or new_write_id()
-        doubt = self._doubts.get(name)
+        doubt, sendings = self._doubts.get(name), 0
 
         async def send(_: Channel, stream: Stream) -> int:
-            nonlocal doubt
+            nonlocal doubt, sendings
+            sendings += 1
             identity = requests.encode_identity(name, doubt, digest)
             request = request_for(stream, [*ops, identity], size + len(identity), True, deadline)
             earlier, now = doubt, time.monotonic()
@@ -172,6 +173,10 @@ class Remote(Caller, Transport):
         try:
             return await self._attempt(send, None, deadline, deadline, lambda: doubt is not None)
         except Error as error:
+            if isinstance(error, OutcomeUnknown) and error.reason == Reason.WRITE_ID_REUSED:
+                doubt = None  # The write has applied, to a table that has been replaced since.
+                if sendings == 1:  # An earlier call applied it, which the server cannot tell.
+                    raise error._as(Conflict) from None
             # The first two would have refused the unanswered sending as well.
             if doubt is None or isinstance(error, InvalidRequest | Conflict | OutcomeUnknown):
                 raise

@@ -43,7 +43,12 @@ def differences(existing: Settings, wanted: Settings) -> list[str]:
     ]
 
 
-def stamp_of(settings: Settings) -> int:
-    """Return that of a table as it is created, which every shard works out for itself."""
+def stamp_of(settings: Settings, proposed: int) -> int:
+    """Return the stamp of a table that is created on a shard.
+
+    Its upper half is that of the proposed stamp, if there is one, and tells the table from earlier
+    ones of its name. The rest is a digest of the settings, which tells it from a loaded table.
+    """
     digest = hashlib.sha256(settings.to_proto().SerializeToString(deterministic=True)).digest()
-    return int.from_bytes(digest[:8], "little") | 1
+    stamp = int.from_bytes(digest[:8], "little") | 1
+    return (proposed or stamp) >> 32 << 32 | stamp % 2**32

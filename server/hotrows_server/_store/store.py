@@ -102,7 +102,7 @@ class Store:
             settings.check_initial_rows_fit(name)
             catalog.check_room(name)
             entry = Entry.make(self.engine, name, settings)
-            entry.table.stamp = stamp_of(settings) if self.is_shard else 0
+            entry.table.stamp = stamp_of(settings, request.stamp) if self.is_shard else 0
             catalog.switch({name: (entry, None)}, {}, new_version=False)
         return entry.info()
 
@@ -142,7 +142,7 @@ class Store:
         entry = self.entry(request.name)
         info, saved = entry.info(), self.catalog.manifest.tables.get(entry.name)
         if self.is_shard and saved is not None and saved.contents is None:
-            created = entry.table.stamp == stamp_of(entry.settings)
+            created = entry.table.stamp == stamp_of(entry.settings, entry.table.stamp)
             info.unwritten = created and not entry.table.counts()["changed_at"]
         return info
 

@@ -14,6 +14,7 @@ import hotrows
 from examples.local_server import LocalShards
 from hotrows import SGD, NotFound, OutcomeUnknown, Unavailable, Update
 from hotrows._shards import scans
+from hotrows._shards.layouts import Layouts
 from hotrows._transport.channel import CallFailed
 from support import HoldableServer, T, connect, make, metric, rows_of, until
 
@@ -226,6 +227,21 @@ def test_a_part_of_another_table_is_named_and_a_load_mends_it(shards, split):
     with pytest.raises(hotrows.Conflict, match="on shard 1 is not the one on shard 0"):
         table[[0, 1]]
     assert rows_of(split.load("T", np.array(T, "f4"), replace=True)) == T
+
+
+def test_a_create_that_meets_the_parts_of_a_dropped_table_replaces_them(shards, split, monkeypatch):
+    async def drop_on_shard_0_after_the_first_look(*arguments, look=Layouts.parts):
+        parts = await look(*arguments)
+        monkeypatch.undo()
+        with alone(shards.address[0]) as first:
+            first.drop_table("T")
+        return parts
+
+    split.create_table("T", dim=2, num_rows=4)
+    monkeypatch.setattr(Layouts, "parts", drop_on_shard_0_after_the_first_look)
+    table = split.create_table("T", dim=2, num_rows=4, exist_ok=True)
+    table.put(range(4), T)
+    assert rows_of(table) == T
 
 
 def test_a_scan_that_breaks_starts_over(split, monkeypatch):

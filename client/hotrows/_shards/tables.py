@@ -3,9 +3,9 @@
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 
-from hotrows._errors import Conflict, Error, NotFound, OutcomeUnknown
+from hotrows._errors import Conflict, Error, OutcomeUnknown
 from hotrows._shards.failures import failures_in, is_stale, named, partly_made
-from hotrows._shards.layouts import Layouts, disagreement, is_gone, is_unwritten, whole
+from hotrows._shards.layouts import Layouts, disagreement, is_unwritten, whole
 from hotrows._shards.member import Member
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -39,20 +39,41 @@ def total_status(statuses: Iterable[pb.Status]) -> pb.Status:
 async def create(
     members: list[Member], layouts: Layouts, request: pb.CreateTableRequest, deadline: float
 ) -> pb.TableInfo:
-    name, leader = request.name, members[0]
+    made = await _create_parts(members, layouts, request, deadline)
+    # If a drop was under way, some shards may have answered with their parts of the older table.
+    while len({part.stamp for part in made}) > 1:
+        request.exist_ok = True
+        try:
+            made = await _create_parts(members, layouts, request, deadline)
+        except Error as error:
+            raise OutcomeUnknown(
+                f"table '{request.name}' was dropped or replaced while it was being created, and "
+                f"may be on only some shards ({error})",
+                table=request.name,
+            ) from None
+    return total(made)
+
+
+async def _create_parts(
+    members: list[Member], layouts: Layouts, request: pb.CreateTableRequest, deadline: float
+) -> list[pb.TableInfo]:
+    name = request.name
     parts = await layouts.parts(name, deadline, deadline)
-    lacking = [m for m, part in zip(members, parts, strict=True) if isinstance(part, NotFound)]
-    if lacking and not is_gone(parts):
-        # To make empty rows in the place of lost ones would hide the loss.
-        if not (is_unwritten(parts) and request.exist_ok):
-            raise Conflict(str(disagreement(name, parts)), table=name)
-        leader = next(member for member in members if member not in lacking)
+    present = {m: p for m, p in zip(members, parts, strict=True) if isinstance(p, pb.TableInfo)}
+    leader = next(iter(present), members[0])
+    strays = {m: part for m, part in present.items() if part.stamp != present[leader].stamp}
+    lacking = [member for member in members if member not in present or member in strays]
+    # To make empty rows in the place of lost ones would hide the loss.
+    if present and lacking and not (is_unwritten(parts) and request.exist_ok):
+        raise Conflict(str(disagreement(name, parts)), table=name)
     # One shard decides between clients that race, and checks the settings against what is there.
     request.stamp = secrets.randbits(64)
     try:
         made = {leader: await leader.call("CreateTable", request, deadline)}
     except Error as error:
         raise named({leader: error}, 1) from None
+    if failures := await _drop_parts(strays, deadline):
+        raise named(failures, len(members))
     again = pb.CreateTableRequest(
         name=name, settings=request.settings, exist_ok=True, stamp=made[leader].stamp
     )
@@ -62,7 +83,7 @@ async def create(
         m: each for m, each in zip(others, outcomes, strict=True) if not isinstance(each, Error)
     }
     if not (failures := failures_in(others, outcomes)):
-        return total(list(made.values()))
+        return list(made.values())
     if not any(isinstance(error, OutcomeUnknown) for error in failures.values()):
         new = [member for member in made if member in lacking]
         if not (left := await _drop_parts({m: made[m] for m in new}, deadline)):

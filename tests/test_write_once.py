@@ -101,8 +101,11 @@ def test_once_ids_are_forgotten_the_outcome_is_unknown(fate, row):
     ):
         table = make(hotrows.connect(server.address), optimizer=SGD(lr=0.5))
         proxy.fates, proxy.then = [fate], lambda: time.sleep(0.5)
-        with pytest.raises(OutcomeUnknown, match="remembered for 0.1 seconds"):
-            db.write(STEP)
+        write_id = None
+        for _ in range(2):  # The second call follows the manual's way to settle a write.
+            with pytest.raises(OutcomeUnknown, match="remembered for 0.1 seconds") as caught:
+                db.write(STEP, write_id=write_id)
+            write_id = caught.value.write_id
         assert table[0].tolist() == row
 
 
@@ -215,7 +218,8 @@ def test_a_resend_is_not_acknowledged_for_a_table_that_never_had_it(server, remo
             db.write(STEP, write_id=name)
         db.close()
         assert len(proxy.writes) == 2
-    assert caught.value.version == version and table[0].tolist() == [1, 2]
+    assert (caught.value.version, caught.value.write_id) == (version, name)
+    assert table[0].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("settled_later", [False, True])

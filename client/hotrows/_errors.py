@@ -153,7 +153,7 @@ class OutcomeUnknown(Error):
 
     _status = "UNKNOWN"
     write_id: str | None = None
-    """Of a write that the same client can still settle, by sending it again with this id."""
+    """Of a write. The same client can send it again with this id, and it never applies twice."""
     applied_shards: tuple[int, ...] = ()
     """Of a change to several shards, those that are known to have made it."""
 

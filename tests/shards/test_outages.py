@@ -144,14 +144,29 @@ def test_the_rest_of_a_write_stays_out_of_a_table_that_was_made_again(
         else:
             admin.drop_table("T")
             make(admin, optimizer=SGD(lr=1))
+    error = caught.value
     if write_id is None:
-        db.write(ops, write_id=caught.value.write_id)
-    for _ in range(2 if write_id else 0):  # The first call settles it, and the second repeats it.
-        with pytest.raises(hotrows.Conflict, match="replaced or made again") as refused:
-            db.write(ops, write_id=write_id)
+        db.write(ops, write_id=error.write_id)
+    # The first call changes the other table as it settles the write. The second changes nothing.
+    for kind_of_error in (OutcomeUnknown, hotrows.Conflict) if write_id else ():
+        with pytest.raises(kind_of_error, match="replaced or made again") as refused:
+            db.write(ops, write_id=error.write_id)
         error = refused.value
         assert (error.reason, error.table, error.op) == ("WRITE_ID_REUSED", "T", 1)
     assert rows_of(other) == STEPPED and rows_of(db.table("T")) == T
+
+
+def test_settling_a_named_write_whose_only_table_was_made_again_is_a_conflict(kept, db):
+    kept.servers[2].hold()
+    with pytest.raises(OutcomeUnknown) as caught:
+        db.write(STEP, write_id=os.urandom(8).hex(), timeout=0.6)
+    kept.kill(2)
+    kept.restart(2)
+    db.drop_table("T")
+    table = make(db, optimizer=SGD(lr=1))
+    with pytest.raises(hotrows.Conflict, match="replaced or made again"):
+        db.write(STEP, write_id=caught.value.write_id)
+    assert rows_of(table) == T
 
 
 def test_an_older_table_of_the_same_settings_does_not_pass_for_a_part(kept, db, tmp_path):
@@ -164,8 +179,9 @@ def test_an_older_table_of_the_same_settings_does_not_pass_for_a_part(kept, db, 
     shutil.rmtree(kept.data / "2")
     shutil.move(tmp_path / "backup", kept.data / "2")
     kept.restart(2)
-    with pytest.raises(hotrows.Conflict, match="on shard 2 is not the one on shard 0"):
-        table[[0, 2]]
+    for call in lambda: table[[0, 2]], lambda: db.create_table("T", dim=2, exist_ok=True):
+        with pytest.raises(hotrows.Conflict, match="on shard 2 is not the one on shard 0"):
+            call()
 
 
 def test_a_cancelled_write_reaches_all_shards_or_none(shards, split):
@@ -229,19 +245,39 @@ def test_a_part_of_another_table_is_named_and_a_load_mends_it(shards, split):
     assert rows_of(split.load("T", np.array(T, "f4"), replace=True)) == T
 
 
-def test_a_create_that_meets_the_parts_of_a_dropped_table_replaces_them(shards, split, monkeypatch):
-    async def drop_on_shard_0_after_the_first_look(*arguments, look=Layouts.parts):
-        parts = await look(*arguments)
-        monkeypatch.undo()
-        with alone(shards.address[0]) as first:
-            first.drop_table("T")
-        return parts
+@pytest.mark.parametrize("dropped_first", [[0], [1, 2]])
+def test_a_create_that_races_a_drop_leaves_a_whole_table_or_none(
+    shards, split, monkeypatch, dropped_first
+):
+    def drop_on(indexes):
+        for index in indexes:
+            with alone(shards.address[index]) as one:
+                one.drop_table("T")
 
+    async def look_during_the_drop(*arguments, look=Layouts.parts):
+        if looks:
+            finish_the_drop()
+        looks.append(await look(*arguments))
+        if len(looks) == 1:
+            drop_on(dropped_first)
+        return looks[-1]
+
+    def finish_the_drop():
+        monkeypatch.undo()
+        drop_on(list(remaining))
+        remaining.clear()
+
+    looks, remaining = [], {0, 1, 2} - set(dropped_first)
     split.create_table("T", dim=2, num_rows=4)
-    monkeypatch.setattr(Layouts, "parts", drop_on_shard_0_after_the_first_look)
+    monkeypatch.setattr(Layouts, "parts", look_during_the_drop)
     table = split.create_table("T", dim=2, num_rows=4, exist_ok=True)
-    table.put(range(4), T)
-    assert rows_of(table) == T
+    finish_the_drop()
+    counts = [len(status.tables) for status in split._shard_statuses().values()]
+    if dropped_first == [0]:  # The drop was decided before the create.
+        table.put(range(4), T)
+        assert rows_of(table) == T
+    else:
+        assert counts == [0, 0, 0]
 
 
 def test_a_scan_that_breaks_starts_over(split, monkeypatch):

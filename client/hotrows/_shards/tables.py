@@ -61,10 +61,11 @@ async def _create_parts(
     parts = await layouts.parts(name, deadline, deadline)
     present = {m: p for m, p in zip(members, parts, strict=True) if isinstance(p, pb.TableInfo)}
     leader = next(iter(present), members[0])
-    strays = {m: part for m, part in present.items() if part.stamp != present[leader].stamp}
-    lacking = [member for member in members if member not in present or member in strays]
+    lacking = [member for member in members if member not in present]
+    stamps = {part.stamp for part in present.values()}
     # To make empty rows in the place of lost ones would hide the loss.
-    if present and lacking and not (is_unwritten(parts) and request.exist_ok):
+    can_complete = request.exist_ok and is_unwritten(parts)
+    if len(stamps) > 1 or (present and lacking and not can_complete):
         raise Conflict(str(disagreement(name, parts)), table=name)
     # One shard decides between clients that race, and checks the settings against what is there.
     request.stamp = secrets.randbits(64)
@@ -72,8 +73,9 @@ async def _create_parts(
         made = {leader: await leader.call("CreateTable", request, deadline)}
     except Error as error:
         raise named({leader: error}, 1) from None
-    if failures := await _drop_parts(strays, deadline):
-        raise named(failures, len(members))
+    if not lacking and made[leader].stamp in stamps:
+        # If the other shards were asked too, they could bring back parts that a drop has removed.
+        return list(present.values())
     again = pb.CreateTableRequest(
         name=name, settings=request.settings, exist_ok=True, stamp=made[leader].stamp
     )

@@ -114,29 +114,35 @@ def _reused(failures: _Failures, members: list[Member]) -> Error:
     return next(iter(failures.values()))._with(version=versions)
 
 
-async def _first_replaced(progress: _Progress, deadline: float) -> str | None:
-    """Return a table of an unsettled write that another of its name has replaced, if any."""
+async def _replaced_tables(progress: _Progress, deadline: float) -> set[str]:
+    """Return the tables of an unsettled write that others of their names have replaced."""
+    replaced, member = set(), progress.pending[0]
     for table, layout in progress.layouts.items():
         with contextlib.suppress(NotFound):
-            request = pb.GetTableRequest(name=table)
-            if (
-                await progress.pending[0].call("GetTable", request, deadline)
-            ).stamp != layout.stamp:
-                return table
-    return None
+            part = await member.call("GetTable", pb.GetTableRequest(name=table), deadline)
+            if part.stamp != layout.stamp:
+                replaced.add(table)
+    return replaced
 
 
-def _replaced_since(versions: tuple[int, ...], table: str, plans: list[Plan]) -> Conflict:
+def _replaced_since(
+    write_id: str, versions: tuple[int, ...], replaced: set[str], plans: list[Plan]
+) -> Error:
     """A new call that names an earlier write must not be told that a newer table has it."""
-    return Conflict(
-        f"the write with this write_id is settled at version {versions}, but table '{table}' has "
-        "been replaced or made again since it was first sent, and was not given its ops",
+    op = next(op for op, plan in enumerate(plans) if plan.table in replaced)
+    error = OutcomeUnknown(
+        f"the write with this write_id is settled at version {versions}, but table "
+        f"'{plans[op].table}' has been replaced or made again since it was first sent, and was not "
+        "given its ops",
         advice="send that table's ops under a new id only if today's table lacks them",
         reason=Reason.WRITE_ID_REUSED,
-        table=table,
-        op=[plan.table for plan in plans].index(table),
+        table=plans[op].table,
+        op=op,
         version=versions,
     )
+    error.write_id = write_id
+    # A Conflict says that the call changed nothing.
+    return error._as(Conflict) if all(plan.table in replaced for plan in plans) else error
 
 
 class Writes:
@@ -169,10 +175,10 @@ class Writes:
     async def _finish(
         self, plans: list[Plan], parts: list[list[Plan]], progress: _Progress, deadline: float
     ) -> tuple[int, ...]:
-        layouts, replaced = progress.layouts, None
+        layouts, replaced = progress.layouts, set[str]()
         try:
             if progress.begun and is_named(progress.name):
-                replaced = await _first_replaced(progress, deadline)
+                replaced = await _replaced_tables(progress, deadline)
             failures = await self._drive(plans, parts, progress, deadline)
         except Error as error:
             if not progress.begun:
@@ -183,8 +189,8 @@ class Writes:
         if not failures:
             versions = tuple(progress.versions[member.index] for member in self._members)
             # With new layouts, no shard had the write, and all have applied it to today's tables.
-            if replaced is not None and progress.layouts is layouts:
-                raise _replaced_since(versions, replaced, plans)
+            if replaced and progress.layouts is layouts:
+                raise _replaced_since(progress.name, versions, replaced, plans)
             return versions
         if not progress.begun:
             raise named(failures, len(self._members), _NONE_APPLIED)

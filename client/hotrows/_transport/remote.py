@@ -172,13 +172,16 @@ class Remote(Caller, Transport):
 
         try:
             return await self._attempt(send, None, deadline, deadline, lambda: doubt is not None)
-        except Error as error:
-            if isinstance(error, OutcomeUnknown) and error.reason == Reason.WRITE_ID_REUSED:
+        except OutcomeUnknown as error:
+            error.write_id = name  # A caller who sent it again under None would apply it twice.
+            if error.reason == Reason.WRITE_ID_REUSED:
                 doubt = None  # The write has applied, to a table that has been replaced since.
                 if sendings == 1:  # An earlier call applied it, which the server cannot tell.
                     raise error._as(Conflict) from None
-            # The first two would have refused the unanswered sending as well.
-            if doubt is None or isinstance(error, InvalidRequest | Conflict | OutcomeUnknown):
+            raise
+        except Error as error:
+            # These classes would have refused the unanswered sending as well.
+            if doubt is None or isinstance(error, InvalidRequest | Conflict):
                 raise
             why = "time ran out" if isinstance(error, Timeout) else str(error)
             unknown = OutcomeUnknown(

@@ -203,7 +203,10 @@ def _has_objects(value: Any) -> bool:
 
 def _may_mix_types(value: Any) -> bool:
     if library_of(value) == "polars" and hasattr(value, "dtype"):
-        return bool(value.dtype.is_nested() or value.dtype.is_object())
+        dtype = value.dtype
+        while hasattr(dtype, "inner"):  # Lists of plain numbers have one type, however deep.
+            dtype = dtype.inner
+        return bool(dtype.is_nested() or dtype.is_object())
     return is_list_like(type(value)) or _has_objects(value) or bool(columns_of(value))
 
 

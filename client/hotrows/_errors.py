@@ -2,7 +2,9 @@
 
 import re
 from enum import StrEnum
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
+
+_E = TypeVar("_E", bound="Error")
 
 
 class Reason(StrEnum):
@@ -76,7 +78,7 @@ class Error(Exception):
         vars(copy).update(vars(self) | vars(copy))  # A subclass may have more fields.
         return copy
 
-    def _as(self, kind: type["Error"]) -> "Error":
+    def _as(self, kind: type[_E]) -> _E:
         """Return an error of another class, with this one's wording and fields."""
         return kind(self._problem, **self._fields())
 
@@ -153,7 +155,7 @@ class OutcomeUnknown(Error):
 
     _status = "UNKNOWN"
     write_id: str | None = None
-    """Of a write. The same client can send it again with this id, and it never applies twice."""
+    """The write's id. If the same client sends the write again under it, it cannot apply twice."""
     applied_shards: tuple[int, ...] = ()
     """Of a change to several shards, those that are known to have made it."""
 

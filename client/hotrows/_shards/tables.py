@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from hotrows._errors import Conflict, Error, OutcomeUnknown
 from hotrows._shards.failures import failures_in, is_stale, named, partly_made
-from hotrows._shards.layouts import Layouts, disagreement, is_unwritten, whole
+from hotrows._shards.layouts import Layouts, Parts, disagreement, is_unwritten, whole
 from hotrows._shards.member import Member
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -36,6 +36,10 @@ def total_status(statuses: Iterable[pb.Status]) -> pb.Status:
     return joined
 
 
+def _existing_parts(members: list[Member], parts: Parts) -> dict[Member, pb.TableInfo]:
+    return {m: p for m, p in zip(members, parts, strict=True) if isinstance(p, pb.TableInfo)}
+
+
 async def create(
     members: list[Member], layouts: Layouts, request: pb.CreateTableRequest, deadline: float
 ) -> pb.TableInfo:
@@ -59,7 +63,7 @@ async def _create_parts(
 ) -> list[pb.TableInfo]:
     name = request.name
     parts = await layouts.parts(name, deadline, deadline)
-    present = {m: p for m, p in zip(members, parts, strict=True) if isinstance(p, pb.TableInfo)}
+    present = _existing_parts(members, parts)
     leader = next(iter(present), members[0])
     lacking = [member for member in members if member not in present]
     stamps = {part.stamp for part in present.values()}
@@ -110,7 +114,7 @@ async def drop(
 ) -> pb.DropTableReply:
     while True:
         found = await layouts.parts(request.name, deadline, deadline)
-        parts = {m: p for m, p in zip(members, found, strict=True) if isinstance(p, pb.TableInfo)}
+        parts = _existing_parts(members, found)
         if not parts:
             whole(request.name, found)
         # Shard 0 first, where it takes its turn among the switches.

@@ -115,7 +115,7 @@ def _reused(failures: _Failures, members: list[Member]) -> Error:
 
 
 async def _replaced_tables(progress: _Progress, deadline: float) -> set[str]:
-    """Return the tables of an unsettled write that others of their names have replaced."""
+    """Return the tables that have been replaced since an unsettled write was first sent."""
     replaced, member = set(), progress.pending[0]
     for table, layout in progress.layouts.items():
         with contextlib.suppress(NotFound):
@@ -128,7 +128,10 @@ async def _replaced_tables(progress: _Progress, deadline: float) -> set[str]:
 def _replaced_since(
     write_id: str, versions: tuple[int, ...], replaced: set[str], plans: list[Plan]
 ) -> Error:
-    """A new call that names an earlier write must not be told that a newer table has it."""
+    """Return the error for a named write that was settled without its replaced tables.
+
+    To acknowledge it would tell the caller that today's tables have the write.
+    """
     op = next(op for op, plan in enumerate(plans) if plan.table in replaced)
     error = OutcomeUnknown(
         f"the write with this write_id is settled at version {versions}, but table "

@@ -176,7 +176,9 @@ class Remote(Caller, Transport):
             error.write_id = name  # A caller who sent it again under None would apply it twice.
             if error.reason == Reason.WRITE_ID_REUSED:
                 doubt = None  # The write has applied, to a table that has been replaced since.
-                if sendings == 1:  # An earlier call applied it, which the server cannot tell.
+                # The server cannot know whether this call or an earlier one applied it. If this
+                # call sent it only once, it was an earlier one, and this call changed nothing.
+                if sendings == 1:
                     raise error._as(Conflict) from None
             raise
         except Error as error:

@@ -46,6 +46,5 @@ def refuse_if_any(mask: Array, error: InvalidRequest) -> None:
 
 def prefixed(prefix: str, error: InvalidRequest) -> InvalidRequest:
     """Return the error with its fields, and with a prefix that says where it arose."""
-    plain = InvalidRequest()  # Clients do not know the subclasses.
-    vars(plain).update(vars(error))
+    plain = error._as(InvalidRequest)  # Clients do not know the subclasses.
     return plain._with(f"{prefix}{error._problem}")

@@ -8,8 +8,8 @@ import hotrows_server
 from benchmarks.measure import HEADING, Figure
 from benchmarks.peers import criteo, neighbours, one_table, report
 from benchmarks.peers.clients import Contender
+from benchmarks.peers.config import Setting
 from benchmarks.peers.servers import redis_client, redis_server
-from benchmarks.peers.setting import Setting
 from benchmarks.peers.timing import processes
 from hotrows_server._rpc.lanes import io_threads
 

@@ -10,9 +10,9 @@ import numpy as np
 import hotrows
 from benchmarks.measure import Figure, criteo_shapes, micros
 from benchmarks.peers.clients import as_rows, sdk
+from benchmarks.peers.config import Setting, at_least
 from benchmarks.peers.rows import DIM, Ids, Rows, fill, truth
 from benchmarks.peers.servers import fill_redis, redis_client, redis_keys
-from benchmarks.peers.setting import Setting, at_least
 from benchmarks.peers.timing import Timed, in_turns, timed
 from examples.local_server import LocalServer
 from hotrows import Lookup, Pool

@@ -13,8 +13,8 @@ import psutil
 import hotrows
 from benchmarks.measure import Figure, micros
 from benchmarks.peers.clients import sdk
+from benchmarks.peers.config import COUNTS, Setting, by_grpc, by_lane
 from benchmarks.peers.rows import DIM, Ids, id_sets
-from benchmarks.peers.setting import COUNTS, Setting, by_grpc, by_lane
 from benchmarks.peers.timing import Timed, in_turns, lookups
 from examples.local_server import LocalServer
 from hotrows._transport.lanes.dialling import dial

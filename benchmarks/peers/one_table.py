@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from benchmarks.measure import Figure, micros
 from benchmarks.peers.clients import Contender
+from benchmarks.peers.config import COUNTS, Setting, at_least, by_grpc, by_lane
 from benchmarks.peers.rows import id_sets
 from benchmarks.peers.servers import fill_redis, grpc_peer
-from benchmarks.peers.setting import COUNTS, Setting, at_least, by_grpc, by_lane
 from benchmarks.peers.timing import MOST_PROCESSES, Timed, in_turns, lookups, together
 
 WORKERS, CALLERS, BATCH = 6, 4, 1024

@@ -106,7 +106,7 @@ def _serve_timings(device: str) -> None:
             print(_median_micros(work[line.strip()]), flush=True)
 
 
-class _Timer(contextlib.AbstractContextManager["_Timer"]):
+class _BuildProcess(contextlib.AbstractContextManager["_BuildProcess"]):
     def __init__(self, device: str, path: str | None) -> None:
         paths = filter(None, [path and os.path.abspath(path), os.environ.get("PYTHONPATH")])
         self._process = subprocess.Popen(
@@ -133,7 +133,7 @@ def _measure(device: str, before: str) -> dict[str, list[tuple[float, float]]]:
     """Return each workload's figures, as pairs of this build's and the other's."""
     pairs = defaultdict(list)
     for _ in range(STARTS):
-        with _Timer(device, None) as ours, _Timer(device, before) as theirs:
+        with _BuildProcess(device, None) as ours, _BuildProcess(device, before) as theirs:
             (our_file, names, our_bytes), (their_file, _, their_bytes) = (
                 ours.answer(),
                 theirs.answer(),

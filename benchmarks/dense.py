@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import check, name_of, run_times, twins, use
+from benchmarks.gpu import assert_close, dtype_name, random_pair, run_times, use_device
 from benchmarks.measure import Figure, micros
 from hotrows_server import dense
 
@@ -30,17 +30,17 @@ OPS: dict[str, tuple[Callable[[Any, Any], Any], int, float]] = {
 
 
 def bandwidths(dtype: Any) -> Iterator[Figure]:
-    (a, left), (b, right) = (twins(SIDE, SIDE, dtype=dtype) for _ in range(2))
+    (a, left), (b, right) = (random_pair(SIDE, SIDE, dtype=dtype) for _ in range(2))
     spare = torch.empty_like(left)
 
     def figure(name: str, op: Callable[[Any, Any], Any], arrays: int, target: float) -> Figure:
-        check(op(a, b), op(left, right), 1e-4 if dtype == torch.float32 else 1e-3)
+        assert_close(op(a, b), op(left, right), 1e-4 if dtype == torch.float32 else 1e-3)
         ours, theirs, copy = run_times(
             lambda: op(a, b), lambda: op(left, right), lambda: spare.copy_(left)
         )
         share = arrays / ours / (2 / copy)
         return Figure(
-            f"{name}, {SIDE:,} square, {name_of(dtype)}",
+            f"{name}, {SIDE:,} square, {dtype_name(dtype)}",
             micros(ours),
             f"torch {micros(theirs)}",
             f"{share:.0%} of a copy's {2 * a.nbytes / copy / 1e3:,.0f} GB/s",
@@ -52,6 +52,6 @@ def bandwidths(dtype: Any) -> Iterator[Figure]:
 
 
 def run(device: str) -> Iterator[Figure]:
-    use(device)
+    use_device(device)
     for dtype in (torch.float32, torch.float16):
         yield from bandwidths(dtype)

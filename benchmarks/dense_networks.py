@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks.gpu import check, name_of, run_times, twins, use
+from benchmarks.gpu import assert_close, dtype_name, random_pair, run_times, use_device
 from benchmarks.measure import Figure, micros
 from hotrows_server import dense
 from hotrows_server.dense._array import upload
@@ -42,13 +42,13 @@ def beside_torch(work: str, ours: float, theirs: float) -> Figure:
 
 
 def products(dtype: Any) -> Iterator[Figure]:
-    (a, left), (b, right) = (twins(4096, 4096, dtype=dtype) for _ in range(2))
-    bare = open_backend(torch.cuda.current_device(), libraries=())
-    c, d = upload(bare, a.numpy()), upload(bare, b.numpy())
+    (a, left), (b, right) = (random_pair(4096, 4096, dtype=dtype) for _ in range(2))
+    without_libraries = open_backend(torch.cuda.current_device(), libraries=())
+    c, d = upload(without_libraries, a.numpy()), upload(without_libraries, b.numpy())
     for product in (a @ b, c @ d):
-        check(product, left @ right, tolerance(dtype))
+        assert_close(product, left @ right, tolerance(dtype))
     ours, theirs = run_times(lambda: a @ b, lambda: left @ right, rounds=15)
-    yield beside_torch(f"matmul, 4,096 square, {name_of(dtype)}", ours, theirs)
+    yield beside_torch(f"matmul, 4,096 square, {dtype_name(dtype)}", ours, theirs)
     (tiled,) = run_times(lambda: c @ d)
     yield Figure(
         "the same by the tiled kernel",
@@ -60,19 +60,19 @@ def products(dtype: Any) -> Iterator[Figure]:
     )
 
 
-def convolution(dtype: Any, last: bool, layer: tuple[int, ...]) -> Figure:
+def convolution(dtype: Any, channels_last: bool, layer: tuple[int, ...]) -> Figure:
     channels, filters, side, size, stride = layer
     pairs = []
     for n, extent in ((BATCH, side), (filters, size)):
-        if last:
+        if channels_last:
             pairs.append(
                 [
                     each.permute(0, 3, 1, 2)
-                    for each in twins(n, extent, extent, channels, dtype=dtype)
+                    for each in random_pair(n, extent, extent, channels, dtype=dtype)
                 ]
             )
         else:
-            pairs.append(list(twins(n, channels, extent, extent, dtype=dtype)))
+            pairs.append(list(random_pair(n, channels, extent, extent, dtype=dtype)))
     (x, image), (w, weight) = pairs
 
     def ours() -> dense.Array:
@@ -81,15 +81,17 @@ def convolution(dtype: Any, last: bool, layer: tuple[int, ...]) -> Figure:
     def theirs() -> Any:
         return F.conv2d(image, weight, None, stride, size // 2)
 
-    check(ours(), theirs(), tolerance(dtype))
-    layout = ", channels last" if last else ""
+    assert_close(ours(), theirs(), tolerance(dtype))
+    layout = ", channels last" if channels_last else ""
     work = f"convolution {size}x{size}/{stride}, {channels} to {filters} at {side}"
-    return beside_torch(f"{work}, {name_of(dtype)}{layout}", *run_times(ours, theirs))
+    return beside_torch(f"{work}, {dtype_name(dtype)}{layout}", *run_times(ours, theirs))
 
 
 def one_image() -> Figure:
-    (x, image), (w, weight) = (twins(1, 1, side, side, dtype=torch.float32) for side in (8192, 3))
-    check(dense.conv(x, w), F.conv2d(image, weight), 1e-5)
+    (x, image), (w, weight) = (
+        random_pair(1, 1, side, side, dtype=torch.float32) for side in (8192, 3)
+    )
+    assert_close(dense.conv(x, w), F.conv2d(image, weight), 1e-5)
     ours, theirs, copy = run_times(
         lambda: dense.conv(x, w), lambda: F.conv2d(image, weight), image.clone
     )
@@ -104,13 +106,17 @@ def one_image() -> Figure:
 
 
 def run(device: str) -> Iterator[Figure]:
-    use(device)
+    use_device(device)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cudnn.benchmark = True  # It times its plans, as we do.
     for dtype in (torch.float16, torch.float32):
         yield from products(dtype)
-    for dtype, last in ((torch.float32, False), (torch.float16, False), (torch.float16, True)):
+    for dtype, channels_last in (
+        (torch.float32, False),
+        (torch.float16, False),
+        (torch.float16, True),
+    ):
         for layer in LAYERS:
-            yield convolution(dtype, last, layer)
+            yield convolution(dtype, channels_last, layer)
     yield one_image()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import hotrows
 import hotrows_server
-from benchmarks.gpu import SETS, kernel_time, table_of, use
+from benchmarks.gpu import SETS, kernel_time, table_of, use_device
 from benchmarks.measure import Call, Figure, call_times, micros
 
 ROWS, BAGS, BAG = 10_000_000, 32_768, 32
@@ -84,7 +84,7 @@ def small(db: hotrows.Client, rows: int, count: int, dim: int, dtype: str) -> Fi
 
 
 def run(device: str) -> Iterator[Figure]:
-    use(device)
+    use_device(device)
     copy = copy_bandwidth()
     with hotrows_server.open(device=device) as db:
         for dim in (16, 64, 128):

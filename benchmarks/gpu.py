@@ -37,9 +37,9 @@ def kernel_time(call: Call, repeats: int) -> float:
     return float(statistics.median(sum(times[at : at + each]) for at in range(0, len(times), each)))
 
 
-def use(device: str) -> None:
+def use_device(device: str) -> None:
     torch.cuda.set_device(device)
-    cupy.cuda.Device(torch.cuda.current_device()).use()
+    cupy.cuda.Device(torch.cuda.current_device()).use_device()
     torch.manual_seed(0)
 
 
@@ -54,7 +54,7 @@ def table_of(db: hotrows.Client, weight: Any, **settings: Any) -> hotrows.Table:
     """Return a table with a torch tensor's rows, in place of any earlier one."""
     for name in db.tables():
         db.drop_table(name)
-    dtype = name_of(weight.dtype)
+    dtype = dtype_name(weight.dtype)
     table = db.create_table("t", dim=weight.shape[1], num_rows=len(weight), dtype=dtype, **settings)
     for ids in torch.arange(len(weight), device="cuda").split(1 << 20):
         table.put(ids, weight[ids])
@@ -82,17 +82,17 @@ def run_times(*calls: Callable[[], object], seconds: float = 0.03, rounds: int =
     return [1e6 * statistics.median(times) for times in zip(*turns, strict=True)]
 
 
-def twins(*shape: int, dtype: Any) -> tuple[dense.Array, Any]:
+def random_pair(*shape: int, dtype: Any) -> tuple[dense.Array, Any]:
     """Return the same random values as a dense array and as a torch tensor, sharing no memory."""
     tensor = torch.randn(*shape, device="cuda", dtype=dtype)
     return dense.array(tensor), tensor
 
 
-def check(ours: dense.Array, theirs: Any, tolerance: float) -> None:
+def assert_close(ours: dense.Array, theirs: Any, tolerance: float) -> None:
     """The tolerance is for the error's norm, relative to the result's."""
     error = (torch.from_dlpack(ours).float() - theirs.float()).norm() / theirs.float().norm()
     assert ours.shape == theirs.shape and error <= tolerance, f"the result is off by {error:.2g}"
 
 
-def name_of(dtype: Any) -> str:
+def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")

@@ -11,13 +11,15 @@ import hotrows_server
 from benchmarks.measure import Figure
 from hotrows._settings import Placement
 
-KEYS, EACH, DIM = 50_000_000, 100_000, 32
+KEYS, KEYS_PER_WRITE, DIM = 50_000_000, 100_000, 32
 
 
 def grow(device: str, placement: Placement) -> Iterator[Figure]:
     # An odd multiplier keeps them distinct.
-    keys = (np.arange(KEYS, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)).reshape(-1, EACH)
-    rows, done = np.ones((EACH, DIM), np.float32), threading.Event()
+    keys = (np.arange(KEYS, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)).reshape(
+        -1, KEYS_PER_WRITE
+    )
+    rows, done = np.ones((KEYS_PER_WRITE, DIM), np.float32), threading.Event()
     with hotrows_server.open(device=device) as db, ThreadPoolExecutor(1) as threads:
         table = db.create_table("t", dim=DIM, placement=placement)
 

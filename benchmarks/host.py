@@ -13,7 +13,7 @@ import torch
 
 import hotrows
 import hotrows_server
-from benchmarks.gpu import use, zipf
+from benchmarks.gpu import use_device, zipf
 from benchmarks.measure import Figure, criteo_shapes, micros
 
 DIM, CALLS = 128, 30
@@ -21,7 +21,7 @@ INIT = hotrows.Uniform(-1, 1, seed=0)
 GB = 1e9
 
 
-class Served(NamedTuple):
+class Measurement(NamedTuple):
     micros: float
     hit_rate: float
     gpu_bytes: int
@@ -34,7 +34,7 @@ def draw(shapes: list[tuple[int, int]], samples: int) -> list[hotrows.Pool]:
     ]
 
 
-def serve(device: str, shapes: list[tuple[int, int]], samples: int, share: float) -> Served:
+def measure(device: str, shapes: list[tuple[int, int]], samples: int, share: float) -> Measurement:
     def free(db: hotrows.Client) -> int:
         """On the GPU, with the caller's own arrays given back."""
         cupy.get_default_memory_pool().free_all_blocks()
@@ -70,10 +70,10 @@ def serve(device: str, shapes: list[tuple[int, int]], samples: int, share: float
         oracle = db.create_table("oracle", dim=DIM, init=INIT)
         for op, result in zip(batches[0], db.read(batches[0]), strict=True):
             assert (result.rows == oracle.pool(op.ids).rows).all()
-    return Served(taken, hits / (hits + misses), used)
+    return Measurement(taken, hits / (hits + misses), used)
 
 
-def compare(work: str, cached: Served, plain: Served) -> Figure:
+def compare(work: str, cached: Measurement, plain: Measurement) -> Figure:
     speed = plain.micros / cached.micros
     return Figure(
         f"{work}, Zipf 1.05, in host memory",
@@ -86,13 +86,13 @@ def compare(work: str, cached: Served, plain: Served) -> Figure:
 
 
 def run(device: str) -> Iterator[Figure]:
-    use(device)
-    one = [serve(device, [(10_000_000, 32)], 32_768, share) for share in (0.1, 0)]
+    use_device(device)
+    one = [measure(device, [(10_000_000, 32)], 32_768, share) for share in (0.1, 0)]
     yield compare("pool 32,768 x 32 of 10M rows, dim 128", *one)
 
     if not (shapes := criteo_shapes()):
         return
-    cached, plain = (serve(device, shapes, 16_384, share) for share in (0.1, 0))
+    cached, plain = (measure(device, shapes, 16_384, share) for share in (0.1, 0))
     yield Figure(
         "GPU memory of Criteo's 26 tables, dim 128, with a 10% cache",
         f"{cached.gpu_bytes / GB:.2f} GB",

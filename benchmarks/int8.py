@@ -7,14 +7,14 @@ import torch
 
 import hotrows
 import hotrows_server
-from benchmarks.gpu import SETS, kernel_time, use
+from benchmarks.gpu import SETS, kernel_time, use_device
 from benchmarks.measure import Figure, call_times, micros
 
 ROWS, DIM, BAGS, BAG = 10_000_000, 128, 32_768, 32
 
 
 def run(device: str) -> Iterator[Figure]:
-    use(device)
+    use_device(device)
     with hotrows_server.open(device=device) as db:
         floats = db.create_table("floats", dim=DIM, num_rows=ROWS, init=hotrows.Uniform(-1, 1))
         codes = db.create_table("codes", dim=DIM, num_rows=ROWS, dtype="int8")

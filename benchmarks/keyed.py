@@ -8,7 +8,7 @@ import torch
 
 import hotrows
 import hotrows_server
-from benchmarks.gpu import SETS, kernel_time, table_of, use
+from benchmarks.gpu import SETS, kernel_time, table_of, use_device
 from benchmarks.measure import Figure, call_times, micros
 
 ROWS, DIM, COUNT = 1 << 23, 64, 1 << 20  # That many keys fill half of an index's 2^24 cells.
@@ -42,7 +42,7 @@ def find(db: hotrows.Client, name: str, keys: Any) -> Iterator[Figure]:
 
 
 def run(device: str) -> Iterator[Figure]:
-    use(device)
+    use_device(device)
     with hotrows_server.open(device=device) as db:
         yield from find(
             db, "random keys", torch.randint(-(2**63), 2**63 - 1, (ROWS,), device="cuda")

@@ -17,7 +17,7 @@ from benchmarks.measure import Figure
 from examples.local_server import LocalServer
 
 ROWS, DIM = 16_000_000, 64
-SPREAD = 0x9E3779B1  # Makes keys of ids.
+KEY_MULTIPLIER = 0x9E3779B1  # Makes keys of ids.
 
 
 def write(path: Path, rows: NDArray[np.float32]) -> None:
@@ -32,7 +32,7 @@ def write(path: Path, rows: NDArray[np.float32]) -> None:
         import pyarrow.parquet
 
         vectors = pyarrow.FixedSizeListArray.from_arrays(rows.reshape(-1), DIM)
-        columns = {"id": np.arange(len(rows)) * SPREAD, "vector": vectors}
+        columns = {"id": np.arange(len(rows)) * KEY_MULTIPLIER, "vector": vectors}
         pyarrow.parquet.write_table(pyarrow.table(columns), path)
 
 
@@ -63,7 +63,7 @@ def run(device: str) -> Iterator[Figure]:
             os.sync()
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
                 times, peak = client.submit(load, server.address, [small, small, large]).result()
-            keys = ids * SPREAD if format == "parquet" else ids
+            keys = ids * KEY_MULTIPLIER if format == "parquet" else ids
             assert np.array_equal(db.table("large")[keys], rows[ids])
             work, (_, tenth, whole) = f"load {rows.nbytes / 1e9:.1f} GB of {format}", times
             yield Figure(

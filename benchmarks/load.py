@@ -36,14 +36,14 @@ def make_tables(db: hotrows.Client) -> None:
     db.create_table("count", dim=1, num_rows=1, optimizer=hotrows.SGD(lr=1))
 
 
-class Work(NamedTuple):
+class Workload(NamedTuple):
     address: str
     ids: int
     unary: bool = False  # Through generated stubs, as from another language, and not the SDK.
 
 
 class _Client:
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Workload) -> None:
         self.outcomes: Counter[str] = Counter()
         self._ids = np.random.default_rng().integers(ROWS, size=(_SETS, work.ids))
         self._db = hotrows.aio.connect(work.address, timeout=_TIMEOUT, lanes=False)
@@ -78,7 +78,7 @@ class _Client:
 
 
 class _UnaryClient(_Client):
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Workload) -> None:
         super().__init__(work)
         self._channel = grpc.aio.insecure_channel(work.address, OPTIONS)
         self._stub: Any = HotrowsStub(self._channel)  # type: ignore[no-untyped-call]
@@ -99,14 +99,14 @@ class _UnaryClient(_Client):
 
 
 @contextlib.asynccontextmanager
-async def _started(work: Work, start: float) -> AsyncIterator[_Client]:
+async def _started(work: Workload, start: float) -> AsyncIterator[_Client]:
     client = (_UnaryClient if work.unary else _Client)(work)
     await client.wait_until(start)
     yield client
     await client.close()
 
 
-def flat_out(work: Work, callers: int, start: float, end: float) -> Counter[str]:
+def closed_loop(work: Workload, callers: int, start: float, end: float) -> Counter[str]:
     """Each caller sends its next request once it has a reply."""
 
     async def run() -> Counter[str]:
@@ -121,7 +121,7 @@ def flat_out(work: Work, callers: int, start: float, end: float) -> Counter[str]
     return uvloop.run(run())
 
 
-def at_rate(work: Work, rate: float, start: float, end: float) -> Counter[str]:
+def open_loop(work: Workload, rate: float, start: float, end: float) -> Counter[str]:
     """Send on schedule, whatever is unanswered."""
 
     async def run() -> Counter[str]:
@@ -149,12 +149,14 @@ def processes() -> Iterator[ProcessPoolExecutor]:
         yield pool
 
 
-def carried(
-    pool: ProcessPoolExecutor, work: Work, callers: int, seconds: float
+def measure_capacity(
+    pool: ProcessPoolExecutor, work: Workload, callers: int, seconds: float
 ) -> tuple[float, Counter[str]]:
     """Return the requests a second that the server answers, with their outcomes."""
     start = time.monotonic() + 0.3
-    runs = [pool.submit(flat_out, work, callers, start, start + seconds) for _ in range(PROCESSES)]
+    runs = [
+        pool.submit(closed_loop, work, callers, start, start + seconds) for _ in range(PROCESSES)
+    ]
     outcomes: Counter[str] = sum((run.result() for run in runs), Counter())
     assert outcomes["read"] + outcomes["written"] == outcomes["sent"], outcomes
     return outcomes["sent"] / seconds, outcomes

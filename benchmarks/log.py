@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import hotrows
-from benchmarks.disk import forget, read_plainly, speed, timed
+from benchmarks.disk import drop_from_page_cache, read_sequentially, speed_figure, timed
 from benchmarks.measure import Figure
 from examples.local_server import LocalServer
 
@@ -77,15 +77,15 @@ def replay(device: str, writers: ProcessPoolExecutor, data: Path, mode: str) -> 
     os.sync()
 
     def turn() -> tuple[float, float, float]:
-        forget(log)
-        reading = timed(lambda: read_plainly(log))
-        forget(log)
+        drop_from_page_cache(log)
+        reading = timed(lambda: read_sequentially(log))
+        drop_from_page_cache(log)
         # With no reboot there is less to read, but the log's unsynced end is written again.
         return reading, recover(), recover()
 
     reading, cold, warm = map(statistics.median, zip(*(turn() for _ in range(ROUNDS)), strict=True))
     work = f"recovery after a kill under `{mode}`, from a log of {log.stat().st_size / 1e9:.1f} GB"
-    yield speed(work, cold, "reading", reading)
+    yield speed_figure(work, cold, "reading", reading)
     yield Figure("with that log in the page cache", f"{warm:.2f} s", "", "", "", True)
 
 

@@ -34,7 +34,9 @@ def run(device: str) -> Iterator[Figure]:
         with hotrows.connect(server.address, timeout=60) as db:
             load.make_tables(db)
         seconds = 2 * (PAIRS * TURN + WARM_UP)
-        work = threads.submit(load.carried, pool, load.Work(server.address, 64), 4, seconds)
+        work = threads.submit(
+            load.measure_capacity, pool, load.Workload(server.address, 64), 4, seconds
+        )
         began, scrapes = time.monotonic() + WARM_UP, []
         for turn in range(2 * PAIRS + 1):  # The even ones are without.
             time.sleep(max(0, began + turn * TURN - time.monotonic()))

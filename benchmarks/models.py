@@ -15,7 +15,7 @@ from torch import nn
 
 import hotrows
 import hotrows_server
-from benchmarks.gpu import SETS, use
+from benchmarks.gpu import SETS, use_device
 from benchmarks.measure import Figure, call_times, micros
 from examples.local_server import LocalServer
 from hotrows import Lookup, Stack
@@ -94,16 +94,16 @@ class Inputs:
         return model.run(inputs)["score"]
 
 
-def graphed(function: Any, *examples: Any) -> Any:
+def capture_graph(function: Any, *examples: Any) -> Any:
     """Return the function as a CUDA graph, from tensors on the host to one on the host."""
-    places, graph = [each.cuda() for each in examples], torch.cuda.CUDAGraph()
-    function(*places)
+    static_inputs, graph = [each.cuda() for each in examples], torch.cuda.CUDAGraph()
+    function(*static_inputs)
     with torch.cuda.graph(graph):
-        out = function(*places)
+        out = function(*static_inputs)
 
     def replay(*inputs: Any) -> Any:
-        for place, each in zip(places, inputs, strict=True):
-            place.copy_(each, non_blocking=True)
+        for static_input, each in zip(static_inputs, inputs, strict=True):
+            static_input.copy_(each, non_blocking=True)
         graph.replay()
         return out.cpu()
 
@@ -112,7 +112,7 @@ def graphed(function: Any, *examples: Any) -> Any:
 
 def at_batch(ours: hotrows.Model, theirs: Any, batch: int) -> Iterator[Figure]:
     inputs = Inputs(batch)
-    replay = graphed(theirs, *inputs.pinned[0])
+    replay = capture_graph(theirs, *inputs.pinned[0])
     calls: tuple[Callable[[int], Any], ...] = (
         functools.partial(inputs.run, ours),
         lambda turn: theirs(*(x.cuda(non_blocking=True) for x in inputs.pinned[turn % SETS])).cpu(),
@@ -146,7 +146,7 @@ def over_grpc(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
     inputs = Inputs(REMOTE_BATCH)
     # The peer reads straight into pinned memory, and replays a CUDA graph.
     rows = torch.empty(len(NAMES), REMOTE_BATCH, DIM).pin_memory()
-    replay = graphed(lambda x, z: model(x, z.transpose(0, 1)), inputs.pinned[0][0], rows)
+    replay = capture_graph(lambda x, z: model(x, z.transpose(0, 1)), inputs.pinned[0][0], rows)
 
     def fetch_and_score(db: hotrows.Client, turn: int) -> Any:
         lookups = inputs.lookups(turn)
@@ -163,7 +163,7 @@ def over_grpc(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
         ours = serve(db, path)
         by_lane.wait_ready()
         np.testing.assert_allclose(inputs.run(ours, 1), fetch_and_score(db, 1).numpy(), atol=1e-4)
-        run, fetched, laned = call_times(
+        run, fetched, fetched_by_lane = call_times(
             functools.partial(inputs.run, ours),
             functools.partial(fetch_and_score, db),
             functools.partial(fetch_and_score, by_lane),
@@ -173,12 +173,12 @@ def over_grpc(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
     work, faster = f"DLRM over gRPC, batch {REMOTE_BATCH}", fetched / run
     peer = f"rows by gRPC, then torch {micros(fetched)}"
     yield Figure(work, micros(run), peer, f"{faster:.2f}x", "4x", faster >= 4)
-    peer = f"rows by lane, then torch {micros(laned)}"
-    yield Figure(work, micros(run), peer, f"{laned / run:.2f}x", "", True)
+    peer = f"rows by lane, then torch {micros(fetched_by_lane)}"
+    yield Figure(work, micros(run), peer, f"{fetched_by_lane / run:.2f}x", "", True)
 
 
 def run(device: str) -> Iterator[Figure]:
-    use(device)
+    use_device(device)
     torch.backends.cuda.matmul.allow_tf32 = False
     model = Dlrm().eval().requires_grad_(False)
     with tempfile.TemporaryDirectory() as folder:

@@ -15,7 +15,7 @@ from benchmarks import load
 from benchmarks.measure import Figure
 from examples.local_server import LocalServer
 
-SECONDS, TIMES = 12, 5
+SECONDS, LOAD_FACTOR = 12, 5
 
 
 def lookup_seconds(db: hotrows.Client) -> float:
@@ -48,13 +48,13 @@ def overload(pool: ProcessPoolExecutor, device: str, count: int, unary: bool) ->
         load.make_tables(db)
         process = psutil.Process(server.process.pid)
         usual = statistics.median(lookup_seconds(db) for _ in range(200))
-        work = load.Work(server.address, count, unary)
-        trials = [load.carried(pool, work, callers, 1.5) for callers in (8, 1, 2, 8)]
+        work = load.Workload(server.address, count, unary)
+        trials = [load.measure_capacity(pool, work, callers, 1.5) for callers in (8, 1, 2, 8)]
         capacity = max(rate for rate, _ in trials)
 
         start = time.monotonic() + 0.3
-        share, end = TIMES * capacity / load.PROCESSES, start + SECONDS
-        runs = [pool.submit(load.at_rate, work, share, start, end) for _ in range(load.PROCESSES)]
+        share, end = LOAD_FACTOR * capacity / load.PROCESSES, start + SECONDS
+        runs = [pool.submit(load.open_loop, work, share, start, end) for _ in range(load.PROCESSES)]
         peaks, others_times = [0.0, 0.0, 0.0], []
         while (now := time.monotonic()) < end:
             third = max(0, int(3 * (now - start) / SECONDS))
@@ -74,8 +74,8 @@ def overload(pool: ProcessPoolExecutor, device: str, count: int, unary: bool) ->
         f"{offered:,.0f} a second sent, {answered / SECONDS:,.0f} answered",
         f"it carries {capacity:,.0f}",
         f"{offered / capacity:.1f}x the load",
-        f"{TIMES}x",
-        offered >= 0.98 * TIMES * capacity,
+        f"{LOAD_FACTOR}x",
+        offered >= 0.98 * LOAD_FACTOR * capacity,
     )
     yield Figure(
         "its answers",

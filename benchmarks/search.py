@@ -9,7 +9,7 @@ import torch
 
 import hotrows
 import hotrows_server
-from benchmarks.gpu import SETS, table_of, use
+from benchmarks.gpu import SETS, table_of, use_device
 from benchmarks.measure import Figure, call_times, latencies, micros
 
 ROWS, DIM, K = 10_000_000, 64, 100
@@ -17,7 +17,7 @@ TARGETS = {1: 1.25, 64: 3}  # By the number of queries.
 IDS, LOOKUPS, ROUNDS = 64, 2000, 5
 
 
-def gains(weight: Any, queries: Any, metric: str) -> Any:
+def similarities(weight: Any, queries: Any, metric: str) -> Any:
     if metric == "dot":
         return queries @ weight.T
     if metric == "cosine":
@@ -27,7 +27,7 @@ def gains(weight: Any, queries: Any, metric: str) -> Any:
 
 def check(table: hotrows.Table, weight: Any, queries: Any, metric: str = "dot") -> None:
     hits = table.search(queries.float().cpu().numpy(), k=K, metric=metric)  # type: ignore[arg-type]
-    exact = gains(weight.float(), queries.float(), metric)
+    exact = similarities(weight.float(), queries.float(), metric)
     ours = torch.from_numpy(-hits.scores if metric == "l2" else hits.scores).cuda()
     for expected in (exact.topk(K).values, exact.gather(1, torch.from_numpy(hits.keys).cuda())):
         torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
@@ -37,17 +37,17 @@ def against_torch(
     table: hotrows.Table, weight: Any, count: int, kind: str, target: float | None
 ) -> Figure:
     """Ours is from the host to the host. torch's queries and results stay on the GPU."""
-    there = torch.randn(SETS, count, DIM, device="cuda", dtype=weight.dtype)
-    here = there.float().cpu().numpy()
-    check(table, weight, there[0])
+    on_gpu = torch.randn(SETS, count, DIM, device="cuda", dtype=weight.dtype)
+    on_host = on_gpu.float().cpu().numpy()
+    check(table, weight, on_gpu[0])
 
     def peer(repeat: int) -> None:
-        (there[repeat % SETS] @ weight.T).topk(K)
+        (on_gpu[repeat % SETS] @ weight.T).topk(K)
         torch.cuda.synchronize()
 
     # About a second in all: five rounds of one query would be over within one hiccup of the host.
     ours, theirs = call_times(
-        lambda i: table.search(here[i % SETS], k=K),
+        lambda i: table.search(on_host[i % SETS], k=K),
         peer,
         repeats=2 * SETS,
         rounds=60 if count == 1 else 10,
@@ -63,12 +63,12 @@ def against_torch(
 
 
 def by_metric(table: hotrows.Table, weight: Any, metric: Any) -> Figure:
-    there = torch.randn(64, DIM, device="cuda", dtype=weight.dtype)
-    here = there.float().cpu().numpy()
-    check(table, weight, there, metric)
+    on_gpu = torch.randn(64, DIM, device="cuda", dtype=weight.dtype)
+    on_host = on_gpu.float().cpu().numpy()
+    check(table, weight, on_gpu, metric)
     one, many = call_times(
-        lambda i: table.search(here[i % 64], k=K, metric=metric),
-        lambda _: table.search(here, k=K, metric=metric),
+        lambda i: table.search(on_host[i % 64], k=K, metric=metric),
+        lambda _: table.search(on_host, k=K, metric=metric),
         repeats=SETS,
     )
     work = f"the same by {metric}, 1 and 64 queries"
@@ -102,7 +102,7 @@ def lookups_beside(table: hotrows.Table, count: int) -> Figure:
 
 
 def run(device: str) -> Iterator[Figure]:
-    use(device)
+    use_device(device)
     weight = torch.randn(ROWS, DIM, device="cuda", dtype=torch.float16)
     with hotrows_server.open(device=device) as db:
         table = table_of(db, weight)

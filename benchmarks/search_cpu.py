@@ -20,13 +20,13 @@ Floats = NDArray[np.float32]
 
 def best_scores(rows: Floats, queries: Floats, metric: Metric, squares: Floats) -> Any:
     """`squares` are the rows' squared lengths, which a user would work out once."""
-    gains = queries @ rows.T
+    similarities = queries @ rows.T
     if metric == "cosine":
-        gains /= np.sqrt(squares)
+        similarities /= np.sqrt(squares)
     elif metric == "l2":
-        gains -= squares / 2
-    places = np.argpartition(gains, -K, axis=1)[:, -K:]
-    best = -np.sort(-np.take_along_axis(gains, places, axis=1), axis=1)
+        similarities -= squares / 2
+    positions = np.argpartition(similarities, -K, axis=1)[:, -K:]
+    best = -np.sort(-np.take_along_axis(similarities, positions, axis=1), axis=1)
     own = (queries**2).sum(axis=1, keepdims=True)
     return {"dot": best, "cosine": best / np.sqrt(own), "l2": own - 2 * best}[metric]
 

@@ -27,7 +27,7 @@ INIT = hotrows.Uniform(-1, 1, seed=1)
 Address = str | list[str]
 
 
-def filled(address: Address, **options: Any) -> hotrows.Client:
+def connect_with_table(address: Address, **options: Any) -> hotrows.Client:
     db = hotrows.connect(address, timeout=120, **options)
     db.create_table("t", dim=DIM, num_rows=ROWS, init=INIT, exist_ok=True)
     db.wait_ready()
@@ -63,14 +63,17 @@ def latency(device: str) -> Iterator[Figure]:
     ids, grads = draw(512, 1024), np.ones((1024, DIM), np.float32)
     with LocalServer("--device", device) as one, LocalShards(SHARDS, "--device", device) as many:
         for way, lanes in (("lane", True), ("gRPC", False)):
-            with filled(many.address, lanes=lanes) as a, filled(one.address, lanes=lanes) as b:
+            with (
+                connect_with_table(many.address, lanes=lanes) as a,
+                connect_with_table(one.address, lanes=lanes) as b,
+            ):
                 split, whole = a.table("t"), b.table("t")
                 assert (split[ids[0]] == whole[ids[0]]).all()
                 assert a.transport.lower().startswith(way.lower())
                 calls = [lambda i, t=t: t.lookup(ids[i % 512]) for t in (split, whole)]
                 work = f"lookup of 1,024 ids by {way}, {SHARDS} shards on {where}"
                 yield compared(work, call_times(*calls, repeats=300 if lanes else 60), 2.5)
-        with filled(many.address) as a, filled(one.address) as b:
+        with connect_with_table(many.address) as a, connect_with_table(one.address) as b:
             tables = a.table("t"), b.table("t")
             if device != "cpu":
                 yield switching_cost(tables[0], ids)
@@ -82,7 +85,7 @@ def latency(device: str) -> Iterator[Figure]:
 def pools_a_second(address: Address, size: int, cores: set[int], start: float) -> float:
     os.sched_setaffinity(0, cores)
     ids, done = draw(128, BAGS, size), 0
-    with filled(address) as db:
+    with connect_with_table(address) as db:
         table = db.table("t")
         assert np.allclose(table.pool(ids[0]).rows, table[ids[0]].sum(1), atol=1e-4)
         while time.monotonic() < start:
@@ -100,7 +103,7 @@ def pin(server: LocalServer, cores: Sequence[int]) -> None:
             os.sched_setaffinity(int(thread), cores)
 
 
-def share_out(cores: set[int]) -> tuple[list[int], set[int]]:
+def assign_cores(cores: set[int]) -> tuple[list[int], set[int]]:
     """Return a core for each shard, and the clients'. None is another's hyperthread."""
     left, own = set(cores), []
     for _ in range(SHARDS):
@@ -115,7 +118,7 @@ def throughput() -> Iterator[Figure]:
     if len(os.sched_getaffinity(0)) < 4 * SHARDS:
         print(f"Skipping the shards' throughput: it needs {4 * SHARDS} cores", file=sys.stderr)
         return
-    (cores, theirs), clients = share_out(os.sched_getaffinity(0)), 4 * SHARDS
+    (cores, theirs), clients = assign_cores(os.sched_getaffinity(0)), 4 * SHARDS
     with (
         LocalServer("--device", "cpu") as one,
         LocalShards(SHARDS, "--device", "cpu") as many,
@@ -123,7 +126,7 @@ def throughput() -> Iterator[Figure]:
     ):
         addresses: list[Address] = [many.address, one.address]
         for address in addresses:
-            filled(address).close()
+            connect_with_table(address).close()
         for server, core in zip((one, *many.servers), (cores[0], *cores), strict=False):
             pin(server, [core])
 
@@ -151,7 +154,7 @@ def footprint_and_reshard(device: str) -> Iterator[Figure]:
         old, new = ([f"{folder}/{n}/{i}" for i in range(n)] for n in (SHARDS, SHARDS - 1))
         with (
             LocalShards(SHARDS, "--device", device, data=f"{folder}/{SHARDS}") as many,
-            filled(many.address) as db,
+            connect_with_table(many.address) as db,
         ):
             db.table("t").put([0], np.ones((1, DIM)))
             most = max(each.tables[0].device_bytes for each in db._shard_statuses().values())

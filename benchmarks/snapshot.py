@@ -13,12 +13,18 @@ import numpy as np
 
 import hotrows
 import hotrows_server
-from benchmarks.disk import forget, read_plainly, speed, timed, write_plainly
+from benchmarks.disk import (
+    drop_from_page_cache,
+    read_sequentially,
+    speed_figure,
+    timed,
+    write_sequentially,
+)
 from benchmarks.measure import Figure
 from examples.local_server import LocalServer
 
 ROWS, DIM, ROUNDS = 16_000_000, 64, 3
-SPREAD = 0x9E3779B1  # Makes keys of ids.
+KEY_MULTIPLIER = 0x9E3779B1  # Makes keys of ids.
 
 
 def copy_seconds(device: str, size: int) -> float:
@@ -55,7 +61,7 @@ def snapshot(db: hotrows.Client) -> tuple[float, float, float]:
 
 def fill(folder: Path, device: str, keyed: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return some keys, and their rows."""
-    keys = np.arange(ROWS) * (SPREAD if keyed else 1)
+    keys = np.arange(ROWS) * (KEY_MULTIPLIER if keyed else 1)
     with hotrows_server.open(folder, device=device, durability="snapshots") as db:
         init = hotrows.Uniform(-1, 1)
         table = db.create_table("t", dim=DIM, num_rows=None if keyed else ROWS, init=init)
@@ -72,7 +78,7 @@ def measure(device: str, keyed: bool) -> dict[str, float]:
         keys, rows = fill(data, device, keyed)
         size = sum(path.stat().st_size for path in data.glob("*.safetensors"))
         for _ in range(ROUNDS):
-            forget(*data.iterdir())
+            drop_from_page_cache(*data.iterdir())
             began = time.perf_counter()
             with (
                 LocalServer("--device", device, "--data", str(data)) as server,
@@ -83,9 +89,9 @@ def measure(device: str, keyed: bool) -> dict[str, float]:
                 for name, seconds in zip(("snapshot", "put", "lookup"), snapshot(db), strict=True):
                     times[name].append(seconds)
                 server.process.kill()
-            times["writing"].append(timed(lambda: write_plainly(plain, size)))
-            forget(plain)
-            times["reading"].append(timed(lambda: read_plainly(plain)))
+            times["writing"].append(timed(lambda: write_sequentially(plain, size)))
+            drop_from_page_cache(plain)
+            times["reading"].append(timed(lambda: read_sequentially(plain)))
             plain.unlink()
     return {name: statistics.median(each) for name, each in times.items()} | {
         "size": size,
@@ -97,7 +103,7 @@ def run(device: str) -> Iterator[Figure]:
     for kind in ("dense", "keyed"):
         took = measure(device, kind == "keyed")
         work = f"snapshot of a {kind} table, {took['size'] / 1e9:.1f} GB"
-        yield speed(work, took["snapshot"], "writing", took["writing"])
+        yield speed_figure(work, took["snapshot"], "writing", took["writing"])
         yield Figure(
             "the slowest write meanwhile",
             f"{took['put'] * 1e3:,.0f} ms",
@@ -107,4 +113,6 @@ def run(device: str) -> Iterator[Figure]:
             took["put"] <= 2 * took["copy"],
         )
         yield Figure("the slowest read", f"{took['lookup'] * 1e3:,.0f} ms", "", "", "", True)
-        yield speed("restart, from a new process", took["restart"], "reading", took["reading"])
+        yield speed_figure(
+            "restart, from a new process", took["restart"], "reading", took["reading"]
+        )

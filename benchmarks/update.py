@@ -8,7 +8,7 @@ import torch
 
 import hotrows
 import hotrows_server
-from benchmarks.gpu import SETS, table_of, use, zipf
+from benchmarks.gpu import SETS, table_of, use_device, zipf
 from benchmarks.measure import Figure, call_times, micros
 
 DIM, COUNT = 128, 262_144
@@ -83,7 +83,7 @@ def one_hot_row(db: hotrows.Client) -> Figure:
 
 
 def run(device: str) -> Iterator[Figure]:
-    use(device)
+    use_device(device)
     torch.sparse.check_sparse_tensor_invariants.disable()  # As it is by default, less a warning.
     torch.cuda.empty_cache()
     # Both sides' rows and Adam's state take 31 GB at 10M rows.

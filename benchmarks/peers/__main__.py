@@ -8,7 +8,7 @@ import hotrows_server
 from benchmarks.measure import HEADING, Figure
 from benchmarks.peers import criteo, neighbours, one_table, report
 from benchmarks.peers.clients import Contender
-from benchmarks.peers.config import Setting
+from benchmarks.peers.config import Config
 from benchmarks.peers.servers import redis_client, redis_server
 from benchmarks.peers.timing import processes
 from hotrows_server._rpc.lanes import io_threads
@@ -51,14 +51,14 @@ def main() -> None:
         )
         print(about, flush=True)
         redis = Contender("Redis", "redis", address)
-        setting = Setting(status.device, options.rows, options.turn, options.rounds, pool, redis)
+        config = Config(status.device, options.rows, options.turn, options.rounds, pool, redis)
         if not options.parts or "one_table" in options.parts:
-            results = one_table.measure(setting)
+            results = one_table.measure(config)
             figures += one_table.figures(results)
             print("", table := report.side_by_side(results), "", sep="\n")
         print(HEADING, *figures, sep="\n", flush=True)
         for name, part in PARTS.items():
-            for figure in part(setting) if not options.parts or name in options.parts else ():
+            for figure in part(config) if not options.parts or name in options.parts else ():
                 print(figure, flush=True)
                 figures.append(figure)
     if not options.parts:

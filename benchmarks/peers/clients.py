@@ -49,7 +49,7 @@ def sdk(address: str, lanes: bool) -> Iterator[hotrows.Client]:
 
 
 @contextlib.contextmanager
-def blocking(contender: Contender) -> Iterator[Fetch]:
+def blocking_client(contender: Contender) -> Iterator[Fetch]:
     _, kind, address, _ = contender
     if kind in ("lane", "grpc"):
         with sdk(address, kind == "lane") as db:
@@ -81,7 +81,7 @@ def _stream(channel: Any) -> Iterator[Fetch]:
 
 
 @contextlib.asynccontextmanager
-async def awaited(contender: Contender) -> AsyncIterator[Callable[[Ids], Awaitable[Rows]]]:
+async def async_client(contender: Contender) -> AsyncIterator[Callable[[Ids], Awaitable[Rows]]]:
     if contender.kind == "grpc":
         async with hotrows.aio.connect(contender.address, timeout=120, lanes=False) as db:
             yield (await db.table("t")).__getitem__

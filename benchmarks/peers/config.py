@@ -14,7 +14,7 @@ from examples.local_server import LocalServer
 COUNTS = 64, 1024, 16_384
 
 
-class Setting(NamedTuple):
+class Config(NamedTuple):
     device: str
     rows: int
     turn: float  # Seconds that a contender is timed for at a time.

@@ -10,10 +10,10 @@ import numpy as np
 import hotrows
 from benchmarks.measure import Figure, criteo_shapes, micros
 from benchmarks.peers.clients import as_rows, sdk
-from benchmarks.peers.config import Setting, at_least
+from benchmarks.peers.config import Config, at_least
 from benchmarks.peers.rows import DIM, Ids, Rows, fill, truth
 from benchmarks.peers.servers import fill_redis, redis_client, redis_keys
-from benchmarks.peers.timing import Timed, in_turns, timed
+from benchmarks.peers.timing import Timings, interleave, timed
 from examples.local_server import LocalServer
 from hotrows import Lookup, Pool
 
@@ -27,7 +27,7 @@ class _Tables:
     def __init__(self, sizes: list[int], bags: list[int]) -> None:
         rng = np.random.default_rng(0)
         self.sizes, self.names = sizes, [f"c{number}" for number in range(len(sizes))]
-        self.firsts = np.cumsum([0, *sizes[:-1]]).tolist()
+        self.first_keys = np.cumsum([0, *sizes[:-1]]).tolist()
         self.multi_hot = [
             [rng.integers(size, size=(SAMPLES, bag)) for size, bag in zip(sizes, bags, strict=True)]
             for _ in range(BATCHES)
@@ -36,7 +36,7 @@ class _Tables:
         self.read = [np.unique(each) for each in zip(*self.multi_hot, strict=True)]
 
     def keys(self, batch: Batch) -> list[Ids]:
-        return [ids + first for ids, first in zip(batch, self.firsts, strict=True)]
+        return [ids + first for ids, first in zip(batch, self.first_keys, strict=True)]
 
     def looked_up(self, batch: Batch) -> list[Rows]:
         return [truth(keys) for keys in self.keys(batch)]
@@ -46,22 +46,22 @@ class _Tables:
 
     def pool_from_redis(self, client: Any, batch: Batch) -> list[Rows]:
         keys = self.keys(batch)
-        distinct, places = np.unique(np.concatenate(keys, axis=None), return_inverse=True)
+        distinct, positions = np.unique(np.concatenate(keys, axis=None), return_inverse=True)
         rows = as_rows(b"".join(client.mget(redis_keys(distinct))))
-        parts = np.split(places, np.cumsum([ids.size for ids in batch])[:-1])
+        parts = np.split(positions, np.cumsum([ids.size for ids in batch])[:-1])
         return [rows.take(part.reshape(SAMPLES, -1), 0).sum(1) for part in parts]
 
 
 def _checked(
     call: Callable[[Any], Any], inputs: list[Any], right: Callable[[Any], Any], seconds: float
-) -> Timed:
+) -> Timings:
     call(inputs[-1])
     result, given, rows = timed(call, inputs, seconds)
     assert np.array_equal(rows, right(given))
     return result
 
 
-def _ways(db: hotrows.Client, tables: _Tables, seconds: float) -> list[Callable[[], Timed]]:
+def _ways(db: hotrows.Client, tables: _Tables, seconds: float) -> list[Callable[[], Timings]]:
     def read(op: type[Lookup | Pool], batch: Batch) -> list[Rows]:
         ops = [op(name, ids) for name, ids in zip(tables.names, batch, strict=True)]
         return [result.rows for result in db.read(ops)]
@@ -69,7 +69,7 @@ def _ways(db: hotrows.Client, tables: _Tables, seconds: float) -> list[Callable[
     largest = int(np.argmax(tables.sizes))
     count = SAMPLES * len(tables.sizes)
     sets = list(np.random.default_rng(1).choice(tables.read[largest], (BATCHES, count)))
-    one, first = db.table(tables.names[largest]), tables.firsts[largest]
+    one, first = db.table(tables.names[largest]), tables.first_keys[largest]
     return [
         functools.partial(_checked, call, inputs, right, seconds)
         for call, inputs, right in (
@@ -80,32 +80,32 @@ def _ways(db: hotrows.Client, tables: _Tables, seconds: float) -> list[Callable[
     ]
 
 
-def figures(setting: Setting) -> Iterator[Figure]:
+def figures(config: Config) -> Iterator[Figure]:
     if not (shapes := criteo_shapes()):
         return
-    sizes = [min(size, 2 * setting.rows) for size, _ in shapes]  # Whole, unless --rows is small.
+    sizes = [min(size, 2 * config.rows) for size, _ in shapes]  # Whole, unless --rows is small.
     tables = _Tables(sizes, [bag for _, bag in shapes])
-    fill_redis(setting.redis.address, np.concatenate(tables.keys(tables.read)))
+    fill_redis(config.redis.address, np.concatenate(tables.keys(tables.read)))
     with (
-        LocalServer("--device", setting.device) as server,
+        LocalServer("--device", config.device) as server,
         sdk(server.address, True) as by_lane,
         sdk(server.address, False) as by_grpc,
-        contextlib.closing(redis_client(setting.redis.address)) as redis,
+        contextlib.closing(redis_client(config.redis.address)) as redis,
     ):
         for name, size, ids, first in zip(
-            tables.names, sizes, tables.read, tables.firsts, strict=True
+            tables.names, sizes, tables.read, tables.first_keys, strict=True
         ):
             fill(by_grpc.create_table(name, dim=DIM, num_rows=size), ids, first)
         ways = {
             f"{work} {way}": time
             for way, db in (("lane", by_lane), ("gRPC", by_grpc))
             for work, time in zip(
-                ("many", "one", "pooled"), _ways(db, tables, setting.turn), strict=True
+                ("many", "one", "pooled"), _ways(db, tables, config.turn), strict=True
             )
         }
         from_redis = functools.partial(tables.pool_from_redis, redis)
-        ways["Redis"] = lambda: _checked(from_redis, tables.multi_hot, tables.pooled, setting.turn)
-        p50 = {name: each.p50 for name, each in in_turns(ways, setting.rounds).items()}
+        ways["Redis"] = lambda: _checked(from_redis, tables.multi_hot, tables.pooled, config.turn)
+        p50 = {name: each.p50 for name, each in interleave(ways, config.rounds).items()}
     for way in ("lane", "gRPC"):
         many, one = p50[f"many {way}"], p50[f"one {way}"]
         yield Figure(

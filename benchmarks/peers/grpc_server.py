@@ -17,7 +17,7 @@ from hotrows_server._rpc.tuning import tune_process
 
 
 @functools.cache
-def _made(request_bytes: int) -> bytes:
+def _prepared_reply(request_bytes: int) -> bytes:
     return os.urandom(request_bytes // 8 * ROW_BYTES)
 
 
@@ -63,7 +63,9 @@ def _main(port: str, device: str | None = None, rows: str = "") -> None:
     tune_process()
     import uvloop
 
-    answer = _over_torch(device, int(rows)) if device else lambda request: _made(len(request))
+    answer = (
+        _over_torch(device, int(rows)) if device else lambda request: _prepared_reply(len(request))
+    )
     uvloop.run(_serve(port, answer))
 
 

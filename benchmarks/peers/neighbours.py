@@ -13,15 +13,15 @@ import psutil
 import hotrows
 from benchmarks.measure import Figure, micros
 from benchmarks.peers.clients import sdk
-from benchmarks.peers.config import COUNTS, Setting, by_grpc, by_lane
+from benchmarks.peers.config import COUNTS, Config, by_grpc, by_lane
 from benchmarks.peers.rows import DIM, Ids, id_sets
-from benchmarks.peers.timing import Timed, in_turns, lookups
+from benchmarks.peers.timing import Timings, interleave, lookups
 from examples.local_server import LocalServer
 from hotrows._transport.lanes.dialling import dial
 from hotrows_server._rpc.tuning import allow_many_files
 
 UPDATE_IDS, TRAINERS, IDLE = 8192, 4, 2000
-_LEAD = 0.7  # Seconds for trainers to connect.
+_CONNECT_SECONDS = 0.7  # Seconds for trainers to connect.
 # HTTP/2's preface, empty settings, and the acknowledgement of the server's.
 _HTTP2_HELLO = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0\0\0\0\4\1\0\0\0\0"
 
@@ -39,28 +39,26 @@ def _train(address: str, sets: Ids, start: float, end: float, interval: float) -
     return sent
 
 
-def _beside_a_trainer(setting: Setting, server: LocalServer) -> Iterator[Figure]:
+def _beside_a_trainer(config: Config, server: LocalServer) -> Iterator[Figure]:
     # Of the table that is read, but other rows, so that the reads can be checked.
-    drawn = np.random.default_rng(0).integers(setting.rows, size=64 * UPDATE_IDS)
-    sets = np.resize(drawn[~np.isin(drawn, setting.ids_read())], (32, UPDATE_IDS))
-    seconds, rates = 3 * setting.turn, []
+    drawn = np.random.default_rng(0).integers(config.rows, size=64 * UPDATE_IDS)
+    sets = np.resize(drawn[~np.isin(drawn, config.ids_read())], (32, UPDATE_IDS))
+    seconds, rates = 3 * config.turn, []
 
-    def train(rate: float, count: int | None) -> Timed:
-        start = time.monotonic() + _LEAD
+    def train(rate: float, count: int | None) -> Timings:
+        start = time.monotonic() + _CONNECT_SECONDS
         end = start + seconds + 0.2
         runs = [
-            setting.pool.submit(
-                _train, server.address, sets, start + n / rate, end, TRAINERS / rate
-            )
+            config.pool.submit(_train, server.address, sets, start + n / rate, end, TRAINERS / rate)
             for n in range(TRAINERS)
         ]
-        time.sleep(_LEAD)
-        reads = read(count) if count else Timed(np.empty(0), 0)
+        time.sleep(_CONNECT_SECONDS)
+        reads = read(count) if count else Timings(np.empty(0), 0)
         rates.append(sum(run.result() for run in runs) / (end - start))
         return reads
 
-    def read(count: int) -> Timed:
-        return lookups(by_lane(server), id_sets(setting.rows, count), seconds)
+    def read(count: int) -> Timings:
+        return lookups(by_lane(server), id_sets(config.rows, count), seconds)
 
     for _ in range(2):
         train(np.inf, None)
@@ -71,7 +69,7 @@ def _beside_a_trainer(setting: Setting, server: LocalServer) -> Iterator[Figure]
             "alone": functools.partial(read, count),
             "beside": functools.partial(train, most / 2, count),
         }
-        alone, beside = (each.p99 for each in in_turns(ways, setting.rounds).values())
+        alone, beside = (each.p99 for each in interleave(ways, config.rounds).values())
         yield Figure(
             f"p99 of {count:,} ids by lane, beside {np.mean(rates):,.0f} updates a second "
             f"(it can take {most:,.0f})",
@@ -107,18 +105,18 @@ def _idle_share(server: LocalServer, seconds: float, work: str) -> Figure:
     return Figure(work, "", "", f"{used:.1f}% of a core", "2%", used < 2)
 
 
-def _beside_idle_connections(setting: Setting, server: LocalServer) -> Iterator[Figure]:
-    sets, quiet = id_sets(setting.rows, 64), 25 * setting.turn
+def _beside_idle_connections(config: Config, server: LocalServer) -> Iterator[Figure]:
+    sets, quiet = id_sets(config.rows, 64), 25 * config.turn
     with sdk(server.address, True):
         yield _idle_share(server, quiet, "idle, with a lane open")
     contenders = by_lane(server), by_grpc(server)
-    ways = {each.name: functools.partial(lookups, each, sets, setting.turn) for each in contenders}
-    before = in_turns(ways, setting.rounds)
+    ways = {each.name: functools.partial(lookups, each, sets, config.turn) for each in contenders}
+    before = interleave(ways, config.rounds)
     with _idle_connections(server):
-        beside = in_turns(ways, 2 * setting.rounds)
-        crowd = f"{IDLE:,} idle lanes and {IDLE:,} idle gRPC connections"
-        yield _idle_share(server, quiet, f"idle, with {crowd}")
-    after = in_turns(ways, setting.rounds)
+        beside = interleave(ways, 2 * config.rounds)
+        connections = f"{IDLE:,} idle lanes and {IDLE:,} idle gRPC connections"
+        yield _idle_share(server, quiet, f"idle, with {connections}")
+    after = interleave(ways, config.rounds)
     for name, way in zip(ways, ("lane", "gRPC"), strict=True):
         ours, without = beside[name].p50, (before[name].p50 + after[name].p50) / 2
         yield Figure(
@@ -131,13 +129,13 @@ def _beside_idle_connections(setting: Setting, server: LocalServer) -> Iterator[
         )
 
 
-def figures(setting: Setting) -> Iterator[Figure]:
-    with setting.serve() as server:
-        yield from _beside_a_trainer(setting, server)
-        yield from _beside_idle_connections(setting, server)
+def figures(config: Config) -> Iterator[Figure]:
+    with config.serve() as server:
+        yield from _beside_a_trainer(config, server)
+        yield from _beside_idle_connections(config, server)
 
 
-def on_two_cores(setting: Setting) -> Iterator[Figure]:
+def on_two_cores(config: Config) -> Iterator[Figure]:
     def confine(cores: set[int]) -> None:
         for thread in psutil.Process().threads():
             with contextlib.suppress(ProcessLookupError):
@@ -146,14 +144,14 @@ def on_two_cores(setting: Setting) -> Iterator[Figure]:
     every = os.sched_getaffinity(0)
     confine(set(sorted(every)[:2]))  # The server inherits them.
     try:
-        with setting.serve() as server:
+        with config.serve() as server:
             for count in COUNTS:
-                sets = id_sets(setting.rows, count)
+                sets = id_sets(config.rows, count)
                 ways = {
-                    each.name: functools.partial(lookups, each, sets, setting.turn)
+                    each.name: functools.partial(lookups, each, sets, config.turn)
                     for each in (by_lane(server), by_grpc(server))
                 }
-                lane, grpc = (each.p50 for each in in_turns(ways, setting.rounds).values())
+                lane, grpc = (each.p50 for each in interleave(ways, config.rounds).values())
                 yield Figure(
                     f"{count:,} ids by lane, with client and server on two cores",
                     micros(lane),

@@ -7,58 +7,58 @@ from typing import NamedTuple
 
 from benchmarks.measure import Figure, micros
 from benchmarks.peers.clients import Contender
-from benchmarks.peers.config import COUNTS, Setting, at_least, by_grpc, by_lane
+from benchmarks.peers.config import COUNTS, Config, at_least, by_grpc, by_lane
 from benchmarks.peers.rows import id_sets
 from benchmarks.peers.servers import fill_redis, grpc_peer
-from benchmarks.peers.timing import MOST_PROCESSES, Timed, in_turns, lookups, together
+from benchmarks.peers.timing import MAX_PROCESSES, Timings, concurrent_lookups, interleave, lookups
 
 WORKERS, CALLERS, BATCH = 6, 4, 1024
-_PROCESSES = 1, 2, 4, MOST_PROCESSES
+_PROCESSES = 1, 2, 4, MAX_PROCESSES
 
 
 class Results(NamedTuple):
     """By the contender's name."""
 
-    latency: dict[int, dict[str, Timed]]  # For each number of ids.
-    load: dict[int, dict[str, Timed]]  # For each number of client processes.
+    latency: dict[int, dict[str, Timings]]  # For each number of ids.
+    load: dict[int, dict[str, Timings]]  # For each number of client processes.
 
 
-def rows_a_second(timed: Timed) -> str:
+def rows_a_second(timed: Timings) -> str:
     return f"{timed.rate * BATCH / 1e6:.3g} M"
 
 
-def measure(setting: Setting) -> Results:
+def measure(config: Config) -> Results:
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        fill_redis(setting.redis.address, setting.ids_read())
-        server, crewed = enter(setting.serve()), enter(setting.serve("--workers", str(WORKERS)))
-        torch = enter(grpc_peer(setting.device, str(setting.rows)))
+        fill_redis(config.redis.address, config.ids_read())
+        server, with_workers = enter(config.serve()), enter(config.serve("--workers", str(WORKERS)))
+        torch = enter(grpc_peer(config.device, str(config.rows)))
         single = [
             by_lane(server),
             by_grpc(server),
-            setting.redis,
+            config.redis,
             Contender("grpc.aio over torch", "torch", torch),
             Contender("gRPC, bytes alone", "bytes", enter(grpc_peer())),
         ]
-        bytes_crew = enter(grpc_peer(processes=WORKERS))
-        crews = [
-            Contender(f"hotrows, gRPC, {WORKERS} workers", "grpc", crewed.address, CALLERS),
-            Contender(f"bytes alone, {WORKERS} workers", "bytes", bytes_crew, CALLERS),
+        bytes_workers = enter(grpc_peer(processes=WORKERS))
+        multiprocess = [
+            Contender(f"hotrows, gRPC, {WORKERS} workers", "grpc", with_workers.address, CALLERS),
+            Contender(f"bytes alone, {WORKERS} workers", "bytes", bytes_workers, CALLERS),
         ]
         results = Results({}, {})
         for count in COUNTS:
-            sets = id_sets(setting.rows, count)
+            sets = id_sets(config.rows, count)
             ways = {
-                each.name: functools.partial(lookups, each, sets, setting.turn) for each in single
+                each.name: functools.partial(lookups, each, sets, config.turn) for each in single
             }
-            results.latency[count] = in_turns(ways, setting.rounds)
+            results.latency[count] = interleave(ways, config.rounds)
         for busy in _PROCESSES:
-            load = functools.partial(together, setting.pool, busy)
+            load = functools.partial(concurrent_lookups, config.pool, busy)
             ways = {
-                each.name: functools.partial(load, each, setting.rows, BATCH, 3 * setting.turn)
-                for each in single + crews
+                each.name: functools.partial(load, each, config.rows, BATCH, 3 * config.turn)
+                for each in single + multiprocess
             }
-            results.load[busy] = in_turns(ways, setting.rounds if busy == MOST_PROCESSES else 1)
+            results.load[busy] = interleave(ways, config.rounds if busy == MAX_PROCESSES else 1)
     return results
 
 
@@ -79,15 +79,15 @@ def figures(results: Results) -> Iterator[Figure]:
             work, micros(grpc), peer, f"{grpc / bare:.2f}x the time", "1.3x", grpc <= 1.3 * bare
         )
 
-    lane, _, redis_load, _, _, crewed, bytes_crew = results.load[MOST_PROCESSES].values()
-    for work, load, target in (("lane", lane, 40), (f"gRPC, {WORKERS} workers", crewed, 10)):
+    lane, _, redis_load, _, _, with_workers, bytes_workers = results.load[MAX_PROCESSES].values()
+    for work, load, target in (("lane", lane, 40), (f"gRPC, {WORKERS} workers", with_workers, 10)):
         peer, ratio = f"Redis {rows_a_second(redis_load)}", load.rate / redis_load.rate
         yield at_least(f"rows a second by {work}", rows_a_second(load), peer, ratio, target)
     yield Figure(
         "the same",
-        rows_a_second(crewed),
-        f"bytes alone {rows_a_second(bytes_crew)}",
-        f"{(share := crewed.rate / bytes_crew.rate):.0%}",
+        rows_a_second(with_workers),
+        f"bytes alone {rows_a_second(bytes_workers)}",
+        f"{(share := with_workers.rate / bytes_workers.rate):.0%}",
         "65%",
         share >= 0.65,
     )

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from benchmarks.peers.one_table import BATCH, Results, rows_a_second
-from benchmarks.peers.timing import MOST_PROCESSES
+from benchmarks.peers.timing import MAX_PROCESSES
 
 PLOT = "peers.png"
 _BEGIN, _END = "<!-- written by `make peers` -->", "<!-- end of `make peers` -->"
@@ -16,7 +16,7 @@ def side_by_side(results: Results) -> str:
         f"| | {' | '.join(columns)} | rows a second |",
         "|---" * (len(columns) + 2) + "|",
     ]
-    for name, load in results.load[MOST_PROCESSES].items():
+    for name, load in results.load[MAX_PROCESSES].items():
         cells = [
             f"{each[name].p50:,.0f} ({each[name].p99:,.0f})" if name in each else ""
             for each in results.latency.values()
@@ -31,7 +31,7 @@ def draw(results: Results, title: str, path: Path) -> None:
 
     figure = Figure(figsize=(9, 5), dpi=110, layout="constrained")
     axes = figure.subplots()
-    for name in results.load[MOST_PROCESSES]:
+    for name in results.load[MAX_PROCESSES]:
         points = {busy: each[name] for busy, each in results.load.items()}
         x = [each.rate * BATCH / 1e6 for each in points.values()]
         y = [each.p50 for each in points.values()]

@@ -16,12 +16,12 @@ from benchmarks.peers import clients
 from benchmarks.peers.clients import Contender
 from benchmarks.peers.rows import Ids, id_sets
 
-MOST_PROCESSES = 8
+MAX_PROCESSES = 8
 _WARM_UP = 8  # Calls, whose replies are checked in full, as is the last that is timed.
 _barrier: Any = None
 
 
-class Timed(NamedTuple):
+class Timings(NamedTuple):
     micros: NDArray[np.float64]
     seconds: float
 
@@ -38,13 +38,15 @@ class Timed(NamedTuple):
         return len(self.micros) / self.seconds
 
 
-def joined(parts: list[Timed], at_once: bool = False) -> Timed:
+def merge_timings(parts: list[Timings], at_once: bool = False) -> Timings:
     seconds = [part.seconds for part in parts]
     micros = np.concatenate([part.micros for part in parts])
-    return Timed(micros, max(seconds) if at_once else sum(seconds))
+    return Timings(micros, max(seconds) if at_once else sum(seconds))
 
 
-def timed(call: Callable[[Any], Any], inputs: list[Any], seconds: float) -> tuple[Timed, Any, Any]:
+def timed(
+    call: Callable[[Any], Any], inputs: list[Any], seconds: float
+) -> tuple[Timings, Any, Any]:
     """Also return the last input and its result."""
     times: list[float] = []
     began = before = time.perf_counter()
@@ -52,19 +54,19 @@ def timed(call: Callable[[Any], Any], inputs: list[Any], seconds: float) -> tupl
         result = call(given := inputs[len(times) % len(inputs)])
         times.append((now := time.perf_counter()) - before)
         before = now
-    return Timed(1e6 * np.array(times), before - began), given, result
+    return Timings(1e6 * np.array(times), before - began), given, result
 
 
-def in_turns(ways: Mapping[str, Callable[[], Timed]], rounds: int) -> dict[str, Timed]:
+def interleave(ways: Mapping[str, Callable[[], Timings]], rounds: int) -> dict[str, Timings]:
     """So that drift hits all alike."""
     turns = [{name: way() for name, way in ways.items()} for _ in range(rounds)]
-    return {name: joined([turn[name] for turn in turns]) for name in ways}
+    return {name: merge_timings([turn[name] for turn in turns]) for name in ways}
 
 
 def lookups(
     contender: Contender, sets: list[Ids], seconds: float, ready: Callable[[], object] = bool
-) -> Timed:
-    with clients.blocking(contender) as fetch:
+) -> Timings:
+    with clients.blocking_client(contender) as fetch:
         for ids in sets[-_WARM_UP:]:
             contender.check(ids, fetch(ids))
         ready()
@@ -73,7 +75,7 @@ def lookups(
     return result
 
 
-async def _awaited_lookups(contender: Contender, sets: list[Ids], seconds: float) -> Timed:
+async def _async_lookups(contender: Contender, sets: list[Ids], seconds: float) -> Timings:
     times: list[float] = []
 
     async def caller(fetch: Any) -> None:
@@ -88,7 +90,7 @@ async def _awaited_lookups(contender: Contender, sets: list[Ids], seconds: float
 
     async with contextlib.AsyncExitStack() as stack:
         fetches = [
-            await stack.enter_async_context(clients.awaited(contender))
+            await stack.enter_async_context(clients.async_client(contender))
             for _ in range(contender.callers or 1)
         ]
         for fetch in fetches:
@@ -101,22 +103,22 @@ async def _awaited_lookups(contender: Contender, sets: list[Ids], seconds: float
         await asyncio.gather(*map(caller, fetches))
     for ids, rows in last:
         contender.check(ids, rows)
-    return Timed(1e6 * np.array(times), max(ended) - began)
+    return Timings(1e6 * np.array(times), max(ended) - began)
 
 
-def _one_of_many(job: tuple[Contender, int, int, float] | None, place: int) -> Timed | None:
+def _run_client(job: tuple[Contender, int, int, float] | None, index: int) -> Timings | None:
     if job is None:
         _barrier.wait()
         return None
     contender, rows, count, seconds = job
     sets = id_sets(rows, count)
-    sets = sets[(first := place * len(sets) // MOST_PROCESSES) :] + sets[:first]
+    sets = sets[(first := index * len(sets) // MAX_PROCESSES) :] + sets[:first]
     if contender.callers is None:
         return lookups(contender, sets, seconds, _barrier.wait)
-    return uvloop.run(_awaited_lookups(contender, sets, seconds))
+    return uvloop.run(_async_lookups(contender, sets, seconds))
 
 
-def _join(barrier: Any) -> None:
+def _set_barrier(barrier: Any) -> None:
     global _barrier
     _barrier = barrier
 
@@ -124,21 +126,21 @@ def _join(barrier: Any) -> None:
 @contextlib.contextmanager
 def processes() -> Iterator[ProcessPoolExecutor]:
     context = multiprocessing.get_context("spawn")
-    barrier = context.Barrier(MOST_PROCESSES, timeout=120)
-    with ProcessPoolExecutor(MOST_PROCESSES, context, _join, (barrier,)) as pool:
-        list(pool.map(_one_of_many, [None] * MOST_PROCESSES, range(MOST_PROCESSES)))
+    barrier = context.Barrier(MAX_PROCESSES, timeout=120)
+    with ProcessPoolExecutor(MAX_PROCESSES, context, _set_barrier, (barrier,)) as pool:
+        list(pool.map(_run_client, [None] * MAX_PROCESSES, range(MAX_PROCESSES)))
         yield pool
 
 
-def together(
+def concurrent_lookups(
     pool: ProcessPoolExecutor,
     busy: int,
     contender: Contender,
     rows: int,
     count: int,
     seconds: float,
-) -> Timed:
+) -> Timings:
     """Look up from `busy` processes at once."""
-    jobs = [(contender, rows, count, seconds)] * busy + [None] * (MOST_PROCESSES - busy)
-    parts = pool.map(_one_of_many, jobs, range(MOST_PROCESSES))
-    return joined([part for part in parts if part is not None], at_once=True)
+    jobs = [(contender, rows, count, seconds)] * busy + [None] * (MAX_PROCESSES - busy)
+    parts = pool.map(_run_client, jobs, range(MAX_PROCESSES))
+    return merge_timings([part for part in parts if part is not None], at_once=True)

@@ -1,1 +1,1 @@
-"""Each benchmark checks a result, then times it beside its peer. Run: python -m benchmarks"""
+"""This package holds the benchmarks. README.md in this folder explains how to run them."""

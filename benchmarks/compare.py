@@ -1,9 +1,11 @@
-"""Times this build against another on one machine, to show what a change costs.
+"""This command times this build against another on one machine, to show what a change costs.
 
     pip install --no-deps --target before OTHER_CHECKOUT
     python -m benchmarks.compare before
 
-Each build runs in a process of its own, with its own servers, and the two take turns.
+Each build runs in its own process, with its own servers and tables of a million rows. The builds
+alternate in turns of 25 ms, and both are started five times. The result is the median of the turns'
+ratios.
 """
 
 import argparse
@@ -29,7 +31,7 @@ from benchmarks.measure import HEADING, Figure, micros
 from examples.local_server import LocalServer
 
 ROWS, DIM, BATCHES = 1 << 20, 64, 64
-# Processes differ by a few percent with where their threads and pages land, so several are timed.
+# The placement of threads and pages moves a process's times by a few percent, so several are timed.
 STARTS, TURNS, TURN_SECONDS = 5, 8, 0.025
 STRING_BYTES = "bytes a string key"
 
@@ -107,6 +109,8 @@ def _serve_timings(device: str) -> None:
 
 
 class _BuildProcess(contextlib.AbstractContextManager["_BuildProcess"]):
+    """A `_BuildProcess` is a child process that imports one build and times its workloads."""
+
     def __init__(self, device: str, path: str | None) -> None:
         paths = filter(None, [path and os.path.abspath(path), os.environ.get("PYTHONPATH")])
         self._process = subprocess.Popen(
@@ -144,7 +148,7 @@ def _measure(device: str, before: str) -> dict[str, list[tuple[float, float]]]:
             for turn, name in itertools.product(range(TURNS + 1), names):
                 order = (ours, theirs) if turn % 2 else (theirs, ours)
                 times = {timer: timer.time(name) for timer in order}
-                if turn:  # The first warms up.
+                if turn:  # The first turn is a warm-up.
                     pairs[name].append((times[ours], times[theirs]))
     return pairs
 

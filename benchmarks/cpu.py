@@ -1,4 +1,4 @@
-"""A lookup on the CPU backend, in this process, against numpy.take."""
+"""This benchmark times an in-process lookup on the CPU backend against `numpy.take`."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ def run(_: str) -> Iterator[Figure]:
     with hotrows_server.open(device="cpu") as db:
         table = db.create_table("t", dim=DIM, num_rows=ROWS, init=hotrows.Uniform(-1, 1))
         weight = table.to_numpy()[1]
-        # Fresh ids for each call, or the rows would be in the cache.
+        # Each call gets fresh ids, because otherwise the rows would be in the CPU's cache.
         ids = np.random.default_rng(0).integers(ROWS, size=(6 * REPEATS, COUNT))
         assert np.array_equal(table[ids[0]], weight.take(ids[0], axis=0))
         time, peer = call_times(

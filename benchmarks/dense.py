@@ -1,4 +1,18 @@
-"""Dense ops that memory bounds, beside a copy."""
+"""This benchmark times memory-bound dense ops against a device copy and against torch.
+
+Whole calls run back to back for 30 ms by the host's clock, and the result is the median of seven
+rounds. Bandwidth counts each array that is read or written once.
+
+`tanh` and the transpose in float16 reach 96% and 80% of an H100's copy, but fall behind an H200's,
+which is 40% faster. `tanh` gains 2% to 5% from fewer values or registers per thread, and loses from
+more values; torch's kernel shows that it could be faster. The transpose moves 128 bytes of a row at
+a time. It is slower with tiles of 32 or 128 in place of 64, and about as fast with wider loads or
+another order of tiles.
+
+Rows that are not aligned to 16 bytes are processed one value at a time, except in sums along rows.
+At 16,383 x 16,385, adding a row runs at 90% of a copy in float32 and 54% in float16, and a
+transpose at 71% and 60%.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +25,8 @@ from hotrows_server import dense
 
 SIDE = 16_384
 
-# The op, the arrays' worth of bytes that it moves, and its target as a share of a copy's bandwidth.
+# Each entry has the op, the number of whole arrays that it reads or writes, and its target as a
+# share of a copy's bandwidth.
 OPS: dict[str, tuple[Callable[[Any, Any], Any], int, float]] = {
     "a + b": (lambda a, b: a + b, 3, 0.85),
     "a * 2.5": (lambda a, b: a * 2.5, 2, 0.85),

@@ -1,4 +1,8 @@
-"""The CPU backend's dense ops, beside torch's on one thread, which is what ours use."""
+"""This benchmark times the CPU backend's dense ops against torch's, with one thread each.
+
+The CPU backend's matmul uses AVX2 at most, and its convolution first copies out each window of the
+image.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,4 +1,8 @@
-"""What dense work on another thread does to the latency of lookups, in one process."""
+"""This benchmark measures how a matmul on another thread affects the latency of lookups.
+
+It runs in process, with ids on the host and a table of a million rows. It times 20,000 lookups
+alone, and 20,000 while a Python thread calls `matmul` without a pause.
+"""
 
 import functools
 import threading

@@ -1,4 +1,15 @@
-"""Products and convolutions beside torch's, at equal precision: no TF32, and sums in float32."""
+"""This benchmark times matrix products and convolutions against torch's, at equal precision.
+
+torch has TF32 and 16-bit sums in matmul turned off, and `cudnn.benchmark` turned on. Whole calls
+run back to back for 30 ms by the host's clock, and the result is the median of seven or more
+rounds. A convolution has a batch of 64, and its label reads "filter size/stride, channels to
+filters at the image's side". The tiled kernel is the matmul that hotrows uses without cuBLASLt.
+
+A small dense op costs the host 13 to 23 µs, or more on a slow host, and much of that is Python.
+That cost bounds the quickest convolution, whose kernel takes 17 µs. The host bounds torch's too, so
+their ratio varies between hosts. cuDNN's activations take 1.2 times as long as hotrows' own kernels
+in float32, and 1.7 times in float16.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +24,7 @@ from hotrows_server.dense._array import upload
 from hotrows_server.dense._backends import open_backend
 
 BATCH = 64
-# Of ResNet-18 and -50: channels, filters, the image's side, the filter's, and the stride.
+# These layers of ResNet-18 and ResNet-50 are (channels, filters, image side, filter side, stride).
 LAYERS = [
     (3, 64, 224, 7, 2),
     (64, 64, 56, 3, 1),
@@ -109,7 +120,7 @@ def run(device: str) -> Iterator[Figure]:
     use_device(device)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    torch.backends.cudnn.benchmark = True  # It times its plans, as we do.
+    torch.backends.cudnn.benchmark = True  # torch then times cuDNN's plans, as hotrows does.
     for dtype in (torch.float16, torch.float32):
         yield from products(dtype)
     for dtype, channels_last in (

@@ -1,4 +1,4 @@
-"""What the disk does unaided, for the benchmarks of storage to compare with."""
+"""This module measures the disk's own speed, as the baseline of the storage benchmarks."""
 
 import os
 import time
@@ -32,7 +32,7 @@ def read_sequentially(path: Path) -> None:
 
 
 def drop_from_page_cache(*paths: Path) -> None:
-    """Take files out of the page cache, as a reboot would."""
+    """Drop files from the page cache, as a reboot would."""
     for path in paths:
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

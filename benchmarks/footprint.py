@@ -1,4 +1,8 @@
-"""A server's memory, with a large table and under load, and its use of the CPU when idle."""
+"""This benchmark measures a server's memory with a large table and under load, and its idle CPU.
+
+Memory is the server's resident memory plus all memory in use on its GPU. The mixed requests are
+lookups, pools, updates, puts and invalid lookups, and 10,000 of them warm the server up first.
+"""
 
 import multiprocessing
 import os
@@ -19,7 +23,7 @@ MB = 1e6
 
 
 def send(table: hotrows.Table, requests: int) -> None:
-    """Send a mix of reads, writes and refused requests."""
+    """Send a mix of reads, writes and invalid requests."""
     rng = np.random.default_rng(requests)
     for _ in range(-(-requests // 5)):
         ids = rng.integers(ROWS, size=(rng.integers(1, 32), 4))
@@ -43,7 +47,7 @@ def run(device: str) -> Iterator[Figure]:
         process = psutil.Process(server.process.pid)
 
         def used() -> int:
-            """The process's resident memory, and all that is in use on its GPU."""
+            """Return the server's resident memory plus all memory in use on its GPU."""
             status = db._status()
             on_gpu = 0 if device == "cpu" else status.memory_total_bytes - status.memory_free_bytes
             return int(process.memory_info().rss) + on_gpu

@@ -1,4 +1,15 @@
-"""Lookups and pools with ids and rows on the GPU, against a device copy and against torch."""
+"""This benchmark times the lookup and pool kernels against a device copy and against torch.
+
+Ids and rows are on the GPU. CUDA's profiler gives the kernel time of both sides, over eight sets of
+uniform ids. Bandwidth counts the ids, the rows read and the rows written; the baseline copy reads
+and writes 1 GiB. The "whole call" is `table[ids]` or `table.pool(ids)` in process, with CuPy
+arrays.
+
+Rows of 64 bytes (dim 16) are bound by the rate of random accesses rather than by bandwidth, so they
+reach a larger share of an H100's copy than of an H200's faster one. Gathers of 8 MB or more that
+fit in the L2 cache are bound by that cache, so hotrows and torch are within a few percent of each
+other on several of them.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -23,7 +34,7 @@ def draw(rows: int, *shape: int) -> tuple[list[Any], list[Any]]:
 
 
 def copy_bandwidth() -> float:
-    """Return bytes read and written a microsecond."""
+    """Return the bytes that a device copy reads and writes per microsecond."""
     source = torch.randn(1 << 28, device="cuda")
     target = torch.empty_like(source)
     return float(2 * source.nbytes / kernel_time(lambda _: target.copy_(source), 20))

@@ -1,4 +1,4 @@
-"""What the GPU benchmarks share. They need CuPy, and a CUDA build of torch."""
+"""This module holds the helpers of the GPU benchmarks. It needs CuPy and a CUDA build of torch."""
 
 import statistics
 import time
@@ -13,7 +13,7 @@ import hotrows
 from benchmarks.measure import Call
 from hotrows_server import dense
 
-SETS = 8  # Of inputs, taken in turn.
+SETS = 8  # Calls rotate through this many sets of inputs.
 
 
 def kernel_time(call: Call, repeats: int) -> float:
@@ -51,7 +51,7 @@ def zipf(rows: int, count: int, exponent: float = 1.05) -> Any:
 
 
 def table_of(db: hotrows.Client, weight: Any, **settings: Any) -> hotrows.Table:
-    """Return a table with a torch tensor's rows, in place of any earlier one."""
+    """Drop every table, and return a new table with a torch tensor's rows."""
     for name in db.tables():
         db.drop_table(name)
     dtype = dtype_name(weight.dtype)
@@ -64,7 +64,7 @@ def table_of(db: hotrows.Client, weight: Any, **settings: Any) -> hotrows.Table:
 def run_times(*calls: Callable[[], object], seconds: float = 0.03, rounds: int = 7) -> list[float]:
     """Return each call's median microseconds when it is repeated without a pause.
 
-    The host's part counts wherever the GPU has to wait for it. The calls take turns.
+    Host time counts only where the GPU has to wait for the host. The calls alternate.
     """
 
     def timed(call: Callable[[], object], repeats: int) -> float:
@@ -89,7 +89,7 @@ def random_pair(*shape: int, dtype: Any) -> tuple[dense.Array, Any]:
 
 
 def assert_close(ours: dense.Array, theirs: Any, tolerance: float) -> None:
-    """The tolerance is for the error's norm, relative to the result's."""
+    """Assert that the norm of the error, relative to that of `theirs`, is within tolerance."""
     error = (torch.from_dlpack(ours).float() - theirs.float()).norm() / theirs.float().norm()
     assert ours.shape == theirs.shape and error <= tolerance, f"the result is off by {error:.2g}"
 

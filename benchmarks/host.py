@@ -1,7 +1,14 @@
-"""Pools of tables in host memory, with a cache of a tenth of their bytes and with none.
+"""This benchmark times pools of tables in host memory, with a GPU cache and without one.
 
-Every call has ids that no earlier one had drawn. Times are the means of whole calls, back to back,
-so they include the cache's refills.
+Every table's cache holds a tenth of the table's bytes, and 200 calls warm it. A time is the mean of
+30 whole calls, back to back, so it includes the cache's refills. Each call has fresh ids on the
+GPU. "Criteo" is one read of 26 tables, with the Kaggle set's table sizes and MLPerf's bag sizes
+(214 ids a sample). GPU memory is all that the tables and their reads add to an open engine.
+
+Host tables are bound by the bus: 19 GB/s for rows in random order, and 44 GB/s in the order of
+their addresses. A large read fetches its cache misses in address order, which gives nearly half of
+the cache's gain on the single table. Criteo gains less (2.8x to 4.0x, depending on the host),
+because a tenth of a tiny table holds almost nothing.
 """
 
 import time
@@ -22,6 +29,8 @@ GB = 1e9
 
 
 class Measurement(NamedTuple):
+    """A `Measurement` holds the mean time, cache hit rate and GPU memory of one configuration."""
+
     micros: float
     hit_rate: float
     gpu_bytes: int
@@ -36,7 +45,7 @@ def draw(shapes: list[tuple[int, int]], samples: int) -> list[hotrows.Pool]:
 
 def measure(device: str, shapes: list[tuple[int, int]], samples: int, share: float) -> Measurement:
     def free(db: hotrows.Client) -> int:
-        """On the GPU, with the caller's own arrays given back."""
+        """Return the GPU's free bytes, after CuPy and torch release their cached blocks."""
         cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()
         return db._status().memory_free_bytes
@@ -45,7 +54,7 @@ def measure(device: str, shapes: list[tuple[int, int]], samples: int, share: flo
         counts = [entry.table.counts() for entry in db._body._transport.store.entries()]
         return sum(c["cache_hits"] for c in counts), sum(c["cache_misses"] for c in counts)
 
-    draw(shapes, samples)  # Loads torch's kernels, which are no part of the engine's memory.
+    draw(shapes, samples)  # This loads torch's kernels, which must not count as engine memory.
     with hotrows_server.open(device=device) as db:
         before = free(db)
         for i, (rows, _) in enumerate(shapes):

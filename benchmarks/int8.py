@@ -1,4 +1,7 @@
-"""Pooling an int8 table, against a float32 one with the same rows. All is on the GPU."""
+"""This benchmark times pools of an int8 table against a float32 table with the same rows.
+
+Ids and rows are on the GPU. The result compares kernel times, measured as in `gather`.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,8 @@
-"""Finding and gathering keys, against a dense gather of the same rows. All is on the GPU."""
+"""This benchmark times lookups in a keyed table against a dense table with the same rows.
+
+Keys and rows are on the GPU. The result compares kernel times, measured as in `gather`. The 2^23
+keys fill half of the index's cells, which is a load factor of 0.5.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -37,7 +41,8 @@ def find(db: hotrows.Client, name: str, keys: Any) -> Iterator[Figure]:
         time <= 1.5 * peer,
     )
     each = keyed.info().index_bytes / len(keyed)
-    assert round(each, 1) == 36.8, "the load is not 0.5"  # Two cells, and 0.6 of two spare slots.
+    # At this load, a key has two 16-byte cells, plus 4.8 bytes for the list of spare slots.
+    assert round(each, 1) == 36.8, "the load is not 0.5"
     yield Figure(f"index of 8.4M {name}", "", "", f"{each:.1f} bytes a key", "48", each <= 48)
 
 

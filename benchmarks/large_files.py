@@ -1,4 +1,9 @@
-"""Loading 4 GB files: the client's peak memory, and the time against a tenth of the rows."""
+"""This benchmark loads 4 GB files, and compares the time with that for a tenth of the rows.
+
+It times `db.load` over loopback, until the table is on the server's disk and live. Each format's
+own library writes the file with its defaults, and the Parquet file has keys and a list column. The
+client's memory is the peak resident size of a new process. "About 10x" allows up to 12x.
+"""
 
 import multiprocessing
 import os
@@ -17,11 +22,11 @@ from benchmarks.measure import Figure
 from examples.local_server import LocalServer
 
 ROWS, DIM = 16_000_000, 64
-KEY_MULTIPLIER = 0x9E3779B1  # Makes keys of ids.
+KEY_MULTIPLIER = 0x9E3779B1  # Multiplying by this turns consecutive ids into sparse keys.
 
 
 def write(path: Path, rows: NDArray[np.float32]) -> None:
-    """With each format's own library, and its defaults."""
+    """Write the rows with the format's own library and its defaults."""
     if path.suffix == ".npy":
         np.save(path, rows)
     elif path.suffix == ".safetensors":
@@ -37,7 +42,7 @@ def write(path: Path, rows: NDArray[np.float32]) -> None:
 
 
 def load(address: str, paths: list[Path]) -> tuple[list[float], int]:
-    """Return the seconds that each took, and this process's peak memory."""
+    """Return the seconds that each load took, and this process's peak memory."""
     times = []
     with hotrows.connect(address) as db:
         for path in paths:

@@ -1,4 +1,4 @@
-"""Load by gRPC from many processes, each an asyncio client that checks what it is answered."""
+"""This module generates gRPC load from many asyncio client processes, which check every reply."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _TIMEOUT = 30
 
 
 def make_tables(db: hotrows.Client) -> None:
-    """In `rows`, row i holds i. Each write adds 1 to the one cell of `count`."""
+    """Create `rows`, whose row i holds i, and `count`, to whose only value each write adds 1."""
     table = db.create_table("rows", dim=DIM, num_rows=ROWS)
     for ids in np.array_split(np.arange(ROWS), 10):
         table.put(ids, np.repeat(ids.astype(np.float32)[:, None], DIM, 1))
@@ -37,12 +37,16 @@ def make_tables(db: hotrows.Client) -> None:
 
 
 class Workload(NamedTuple):
+    """A `Workload` says which server to call, with how many ids a lookup, and through which API."""
+
     address: str
     ids: int
-    unary: bool = False  # Through generated stubs, as from another language, and not the SDK.
+    unary: bool = False  # If true, use the generated stubs, as another language would.
 
 
 class _Client:
+    """A `_Client` sends lookups and updates through the SDK, and counts their outcomes."""
+
     def __init__(self, work: Workload) -> None:
         self.outcomes: Counter[str] = Counter()
         self._ids = np.random.default_rng().integers(ROWS, size=(_SETS, work.ids))
@@ -78,6 +82,8 @@ class _Client:
 
 
 class _UnaryClient(_Client):
+    """A `_UnaryClient` sends the same requests as unary calls through the generated stubs."""
+
     def __init__(self, work: Workload) -> None:
         super().__init__(work)
         self._channel = grpc.aio.insecure_channel(work.address, OPTIONS)
@@ -107,7 +113,7 @@ async def _started(work: Workload, start: float) -> AsyncIterator[_Client]:
 
 
 def closed_loop(work: Workload, callers: int, start: float, end: float) -> Counter[str]:
-    """Each caller sends its next request once it has a reply."""
+    """Run callers that each send their next request as soon as they have a reply."""
 
     async def run() -> Counter[str]:
         async def caller() -> None:
@@ -122,13 +128,13 @@ def closed_loop(work: Workload, callers: int, start: float, end: float) -> Count
 
 
 def open_loop(work: Workload, rate: float, start: float, end: float) -> Counter[str]:
-    """Send on schedule, whatever is unanswered."""
+    """Send requests at a fixed rate, however many are unanswered."""
 
     async def run() -> Counter[str]:
         started = 0
         async with _started(work, start) as client, asyncio.TaskGroup() as requests:
             while (now := time.monotonic()) < end:
-                # A few at a time, so that a client that is behind still takes in its replies.
+                # Bursts are limited, so that a client that is behind still reads its replies.
                 for _ in range(min(int((now - start) * rate) - started, 64)):
                     requests.create_task(client.request())
                     started += 1

@@ -1,4 +1,14 @@
-"""Updates from 16 writers under each durability, and what the disk can sync."""
+"""This benchmark measures the rate of updates in each durability mode, and recovery from the log.
+
+Sixteen processes each send an SGD update and wait for its reply, for three turns of 2 s in each
+mode. The disk's rate is that of appending all sixteen writers' bytes and syncing, with no other
+work. `sync` has to meet only one of its two targets. Recovery is timed by the server itself, three
+times, and alternates with a plain read of the log. The log is out of the page cache unless the row
+says otherwise.
+
+After a kill under `async`, a second or more of writes at full rate can still be in the page cache.
+Recovery writes them again and syncs them, so it can take longer than after a reboot.
+"""
 
 import contextlib
 import multiprocessing
@@ -24,7 +34,7 @@ UPDATE_BYTES = IDS * (8 + 4 * DIM)
 
 
 def write(address: str, start: float) -> tuple[int, int]:
-    """Return the updates that were acknowledged in time, and in all."""
+    """Return how many updates were acknowledged in the timed interval, and how many in all."""
     rng = np.random.default_rng(os.getpid())
     ids, grads = rng.integers(ROWS, size=(64, IDS)), rng.normal(size=(IDS, DIM)).astype(np.float32)
     in_time = count = 0
@@ -47,7 +57,7 @@ def update_rate(writers: ProcessPoolExecutor, address: str) -> float:
 
 
 def disk_rate(folder: str) -> float:
-    """Return updates a second, if all the writers' shared each sync and nothing else took time."""
+    """Return the updates a second that the disk allows if one sync covers every writer's update."""
     group, count = os.urandom(WRITERS * UPDATE_BYTES), 0
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
         began = time.monotonic()
@@ -80,7 +90,7 @@ def replay(device: str, writers: ProcessPoolExecutor, data: Path, mode: str) -> 
         drop_from_page_cache(log)
         reading = timed(lambda: read_sequentially(log))
         drop_from_page_cache(log)
-        # With no reboot there is less to read, but the log's unsynced end is written again.
+        # The first recovery reads the log from the disk, and the second finds it in the page cache.
         return reading, recover(), recover()
 
     reading, cold, warm = map(statistics.median, zip(*(turn() for _ in range(ROUNDS)), strict=True))
@@ -95,19 +105,20 @@ def run(device: str) -> Iterator[Figure]:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         spawn = multiprocessing.get_context("spawn")
         writers = stack.enter_context(ProcessPoolExecutor(WRITERS, spawn))
-        list(writers.map(time.sleep, [1.0] * WRITERS))  # Starts them all.
+        list(writers.map(time.sleep, [1.0] * WRITERS))  # This starts every process.
         addresses = {}
         for mode in ("snapshots", "sync", "async"):
             options = "--data", f"{folder}/{mode}", "--durability", mode
             server = stack.enter_context(LocalServer("--device", device, *options))
-            stack.callback(server.process.kill)  # A last snapshot would only take time.
+            stack.callback(server.process.kill)  # A kill skips the slow final snapshot.
             addresses[mode] = server.address
             with hotrows.connect(server.address, timeout=120) as db:
                 db.create_table("t", dim=DIM, num_rows=ROWS)
         for _ in range(ROUNDS):
             for mode, address in addresses.items():
                 rates[mode].append(update_rate(writers, address))
-                if mode != "snapshots":  # Or one would start by itself in another's turn.
+                # Without this snapshot, an automatic one would start during another mode's turn.
+                if mode != "snapshots":
                     with hotrows.connect(address) as db:
                         db.snapshot()
             rates["disk"].append(disk_rate(folder))

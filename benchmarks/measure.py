@@ -1,4 +1,4 @@
-"""Timing, and the figures that come of it."""
+"""This module holds the timing helpers and the result row that all benchmarks share."""
 
 import json
 import os
@@ -13,12 +13,14 @@ import numpy as np
 
 import hotrows
 
-# Takes the number of the repeat, so that it can rotate through inputs and so miss the caches.
+# A call gets the number of its repeat, so that it can rotate through inputs and miss the caches.
 Call = Callable[[int], object]
 HEADING = "| work | hotrows | peer | result | target | |\n|---|---|---|---|---|---|"
 
 
 class Figure(NamedTuple):
+    """A `Figure` is one row of a results table: a measurement, its peer's, and their target."""
+
     work: str
     ours: str
     peer: str
@@ -31,7 +33,7 @@ class Figure(NamedTuple):
 
 
 def criteo_shapes() -> list[tuple[int, int]]:
-    """Return each table's rows, and its ids a sample; or none, if the data is not here."""
+    """Return each Criteo table's row count and bag size, or nothing without criteo.json."""
     folder = Path(os.environ.get("HOTROWS_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
     if not (folder / "criteo.json").exists():
         print(
@@ -57,13 +59,13 @@ def latencies(table: hotrows.Table, rows: int, *, lookups: int, ids: int) -> lis
 
 
 def call_times(*calls: Call, repeats: int, rounds: int = 5) -> list[float]:
-    """Return each call's median microseconds. They take turns, so that drift hits all alike."""
+    """Return each call's median microseconds. Calls alternate, so drift affects them equally."""
     times: list[list[float]] = [[] for _ in calls]
     for turn in range(rounds + 1):
         for call, taken in zip(calls, times, strict=True):
             for repeat in range(turn * repeats, (turn + 1) * repeats):
                 began = time.perf_counter()
                 call(repeat)
-                if turn:  # The first warms up.
+                if turn:  # The first turn is a warm-up.
                     taken.append(1e6 * (time.perf_counter() - began))
     return [statistics.median(taken) for taken in times]

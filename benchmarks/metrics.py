@@ -1,4 +1,10 @@
-"""Throughput with metrics, scraped every second, against the same process without them."""
+"""This benchmark measures the throughput that one server loses to its metrics.
+
+Up to 48 callers keep the server under constant load, while its timing of requests and its reading
+of NVML are turned off and on every 0.1 s, 250 times. The metrics are scraped once for each second
+that they are on. The engine's own counters, which are plain additions, stay on. The figure after ±
+is the standard error.
+"""
 
 import re
 import signal
@@ -15,7 +21,7 @@ from benchmarks import load
 from benchmarks.measure import Figure
 from examples.local_server import LocalServer
 
-# Short turns under one unbroken load, since throughput drifts by more than metrics cost.
+# Turns are short and the load is continuous, because throughput drifts by more than metrics cost.
 PAIRS, TURN, WARM_UP = 250, 0.1, 2.0
 
 
@@ -38,7 +44,7 @@ def run(device: str) -> Iterator[Figure]:
             load.measure_capacity, pool, load.Workload(server.address, 64), 4, seconds
         )
         began, scrapes = time.monotonic() + WARM_UP, []
-        for turn in range(2 * PAIRS + 1):  # The even ones are without.
+        for turn in range(2 * PAIRS + 1):  # Metrics are off in the even turns.
             time.sleep(max(0, began + turn * TURN - time.monotonic()))
             server.process.send_signal(signal.SIGUSR1)
             if turn % round(2 / TURN) == 1:

@@ -1,4 +1,20 @@
-"""A DLRM on 26 tables, from ids on the host to scores on the host, beside torch on the same GPU."""
+"""This benchmark times a DLRM with 26 tables against torch on the same GPU.
+
+Each table has a million float32 rows. A time is a whole call, from inputs on the host to scores on
+the host, over eight sets of uniform ids. The layers are 13-512-256-64 and 415-512-256-1, with TF32
+off. torch's inputs are already in pinned memory; hotrows gets plain arrays, and each call builds
+its 26 `Lookup`s. Over gRPC, the peer reads rows straight into pinned memory and replays a CUDA
+graph.
+
+At batch 4,096, hotrows spends about 240 µs on the GPU, 160 µs of it in float32 products that torch
+computes too. The rest is host time: Python, and validating 0.85 MB of ids as they are copied to
+pinned memory, which the peers skip. Depending on the host, hotrows is 1.5 to 2.2 times as fast as
+eager torch, and 35 to 366 µs slower than torch's CUDA graph.
+
+A run over gRPC spends most of its time in gRPC: where a run took 1,240 µs, a pool with an equally
+large request took 900 µs. Depending on the host, it is 3.6 to 5.6 times as fast as fetching the
+rows by gRPC.
+"""
 
 import functools
 import itertools
@@ -30,6 +46,8 @@ def mlp(*sizes: int) -> Any:
 
 
 class Dlrm(nn.Module):
+    """A `Dlrm` is the dense part of a DLRM: two MLPs and the pairwise products between them."""
+
     def __init__(self) -> None:
         super().__init__()
         pairs = torch.tril_indices(len(NAMES) + 1, len(NAMES) + 1, -1)
@@ -43,7 +61,7 @@ class Dlrm(nn.Module):
         return self.score(x, torch.cat([x[:, None], sparse], 1))
 
     def with_tables(self, tables: list[Any], dense: Any, ids: Any) -> Any:
-        """As torch is quickest: the rows are copied once, not stacked and then joined."""
+        """Look rows up and score them in torch's fastest way, which joins the rows in one copy."""
         x = self.bottom(dense)
         rows = (nn.functional.embedding(i, table) for i, table in zip(ids, tables, strict=True))
         return self.score(x, torch.stack([x, *rows], 1))
@@ -75,7 +93,7 @@ def serve(db: hotrows.Client, path: Path) -> hotrows.Model:
 
 
 class Inputs:
-    """Torch's are in pinned memory already. Ours are in plain arrays."""
+    """`Inputs` holds batches as plain arrays for hotrows, and in pinned memory for torch."""
 
     def __init__(self, batch: int) -> None:
         random = np.random.default_rng(batch)

@@ -1,4 +1,22 @@
-"""Five times the load that the server can carry, and what it is like afterwards."""
+"""This benchmark sends a server five times the load that it can serve, and times its recovery.
+
+Up to twelve asyncio processes on the server's host measure its capacity by gRPC. They then send
+five times that rate on schedule for 12 s, however many requests are unanswered. One request in ten
+is a small update. Every lookup is checked, and the updates applied must equal those acknowledged.
+The other requests get `Overloaded`, mostly from the SDK itself. Recovery ends when a new client
+gets 20 lookups at about their usual speed.
+
+About a quarter fewer requests are answered than the server could serve, because rejections use the
+server's time and the flood uses the host's.
+
+gRPC itself drops a few percent of a flood of unary calls. Python must accept each new call even to
+reject it, so about a thousand calls wait inside gRPC, and a lower limit would drop ordinary bursts.
+Streams do not have this cost.
+
+Recovery from a flood of 16,384-id lookups has not been profiled. The queue holds about 220 such
+lookups, which take 0.6 to 0.8 s to answer, or about half of the recovery on the H200's host. On a
+faster host with an H100, recovery took under 0.9 s both by the SDK and by unary calls.
+"""
 
 import math
 import statistics
@@ -28,7 +46,7 @@ def lookup_seconds(db: hotrows.Client) -> float:
 
 
 def recovered_at(address: str, usual: float) -> float:
-    """Return when a new client came that got 20 lookups at about their usual speed."""
+    """Return the start time of the first new client to get 20 lookups at about the usual speed."""
     give_up = time.monotonic() + 60
     while (began := time.monotonic()) < give_up:
         with hotrows.connect(address, timeout=60, lanes=False) as db:

@@ -1,4 +1,12 @@
-"""Exact search, against torch's matmul and topk on the same rows, and lookups beside it."""
+"""This benchmark times exact search against torch's matmul and `topk`, and lookups beside it.
+
+Times are whole calls in process, on normally distributed rows. Those of hotrows run from the host
+to the host, while torch's queries and results stay on the GPU.
+
+A search for one query is bound by memory: its scan takes about 285 µs, and only reading the rows
+takes 282 µs. A keyed table also reads its index. `l2` subtracts before it squares, to avoid
+cancellation, and so it cannot use tensor cores.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -13,7 +21,7 @@ from benchmarks.gpu import SETS, table_of, use_device
 from benchmarks.measure import Figure, call_times, latencies, micros
 
 ROWS, DIM, K = 10_000_000, 64, 100
-TARGETS = {1: 1.25, 64: 3}  # By the number of queries.
+TARGETS = {1: 1.25, 64: 3}  # The key is the number of queries.
 IDS, LOOKUPS, ROUNDS = 64, 2000, 5
 
 
@@ -36,7 +44,7 @@ def check(table: hotrows.Table, weight: Any, queries: Any, metric: str = "dot") 
 def against_torch(
     table: hotrows.Table, weight: Any, count: int, kind: str, target: float | None
 ) -> Figure:
-    """Ours is from the host to the host. torch's queries and results stay on the GPU."""
+    """Time a search from host to host against torch, whose queries and results stay on the GPU."""
     on_gpu = torch.randn(SETS, count, DIM, device="cuda", dtype=weight.dtype)
     on_host = on_gpu.float().cpu().numpy()
     check(table, weight, on_gpu[0])
@@ -45,7 +53,7 @@ def against_torch(
         (on_gpu[repeat % SETS] @ weight.T).topk(K)
         torch.cuda.synchronize()
 
-    # About a second in all: five rounds of one query would be over within one hiccup of the host.
+    # The rounds last about a second in all, so that one stall of the host cannot move the median.
     ours, theirs = call_times(
         lambda i: table.search(on_host[i % SETS], k=K),
         peer,

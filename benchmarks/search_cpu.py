@@ -1,6 +1,6 @@
-"""The CPU backend's search, beside NumPy's matmul and argpartition on the same rows.
+"""This benchmark times the CPU backend's search against NumPy's matmul and `argpartition`.
 
-Ours uses half of the cores. NumPy uses as many as its BLAS is allowed.
+hotrows uses half of the cores. NumPy uses as many as its BLAS is allowed.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ Floats = NDArray[np.float32]
 
 
 def best_scores(rows: Floats, queries: Floats, metric: Metric, squares: Floats) -> Any:
-    """`squares` are the rows' squared lengths, which a user would work out once."""
+    """Return the top K scores by NumPy. `squares` are the rows' precomputed squared lengths."""
     similarities = queries @ rows.T
     if metric == "cosine":
         similarities /= np.sqrt(squares)
@@ -56,7 +56,7 @@ def against_numpy(table: hotrows.Table, rows: Floats, count: int, metric: Metric
 
 
 def ties(table: hotrows.Table) -> Iterator[Figure]:
-    """Every row is there twice, so an odd k always splits a tie, and an even one never does."""
+    """Time searches with ties. Every row is stored twice, so only an odd k splits a tied pair."""
     queries = np.random.default_rng(2).standard_normal((64, DIM), np.float32)
     untied, *tied = call_times(
         lambda _: table.search(queries, k=10),

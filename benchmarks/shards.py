@@ -1,4 +1,20 @@
-"""Four shards on this host beside one server: a call's time, and the pooled lookups they carry."""
+"""This benchmark compares four shards on one host with a single server.
+
+Calls use the blocking SDK over loopback and `--in-memory` servers, and the shards' rows must match
+the single server's. For throughput, every server is pinned to one core, and 16 client processes
+share the other cores for three turns of 0.8 s; that part needs 16 cores. The reshard is timed in
+process, with its sources in the page cache.
+
+Four shards on one GPU are four processes, which the driver runs in turn. Each change of process
+costs 0.2 to 0.4 ms whatever the work, and a lookup needs all four. Host placement and
+`CUDA_DEVICE_MAX_CONNECTIONS=1` change little. Shards with a GPU each would not take turns; neither
+they nor NVIDIA's MPS have been measured.
+
+Pools of short bags scale less well, because each shard reads a quarter of the rows but returns a
+whole row for every bag. Sending those 64 KB takes about a fifth of a shard's time, nearly all of it
+in Linux's TCP. Depending on the host, four shards gave 2.4x to 2.8x with bags of 32, and just under
+3x to 3.4x with bags of 100.
+"""
 
 import contextlib
 import multiprocessing
@@ -47,7 +63,7 @@ def compared(work: str, times: list[float], target: float | None = None) -> Figu
 
 
 def switching_cost(table: hotrows.Table, ids: NDArray[np.int64]) -> Figure:
-    """Processes take turns at a GPU. This is what it costs to go from one to the next."""
+    """Measure what it costs the GPU to change from one shard's process to another's."""
     own = [ids // SHARDS * SHARDS + shard for shard in range(SHARDS)]
     in_turn, same = call_times(
         lambda i: table.lookup(own[i % SHARDS][i % 512]),
@@ -104,7 +120,7 @@ def pin(server: LocalServer, cores: Sequence[int]) -> None:
 
 
 def assign_cores(cores: set[int]) -> tuple[list[int], set[int]]:
-    """Return a core for each shard, and the clients'. None is another's hyperthread."""
+    """Return a core for each shard and the cores for clients. No shard shares a physical core."""
     left, own = set(cores), []
     for _ in range(SHARDS):
         own.append(core := min(left))
@@ -135,7 +151,7 @@ def throughput() -> Iterator[Figure]:
             runs = [pool.submit(pools_a_second, *work) for _ in range(clients)]
             return BAGS * size * sum(run.result() for run in runs)
 
-        rate(one.address, 1, 1.5)  # The processes start.
+        rate(one.address, 1, 1.5)  # This warm-up starts the client processes.
         for size in (32, 100):
             turns = [[rate(address, size) for address in addresses] for _ in range(TURNS)]
             ours, alone = map(statistics.median, zip(*turns, strict=True))

@@ -1,4 +1,14 @@
-"""A snapshot and a restart, against writing and reading as many bytes, and the pause in writes."""
+"""This benchmark times a snapshot and a restart against writing and reading as many bytes.
+
+Three rounds alternate with the peer, which writes 16 MiB at a time and syncs, or reads 16 MiB at a
+time. Files are first dropped from the page cache. A restart lasts from starting the process until
+it is ready. During a snapshot, one thread puts a row and another reads a row every 2 ms. The
+slowest write is compared with one copy of the table into pinned memory that has been used before.
+
+A restart is bound by the disk. Read-ahead begins after Python's first imports (0.25 s), and runs
+while the GPU opens. With 4 GB already in the page cache, a restart still takes 1.2 s, so it would
+not keep up with a much faster disk. Neither direct I/O nor more read-ahead threads made it faster.
+"""
 
 import statistics
 import tempfile
@@ -24,11 +34,11 @@ from benchmarks.measure import Figure
 from examples.local_server import LocalServer
 
 ROWS, DIM, ROUNDS = 16_000_000, 64, 3
-KEY_MULTIPLIER = 0x9E3779B1  # Makes keys of ids.
+KEY_MULTIPLIER = 0x9E3779B1  # Multiplying by this turns consecutive ids into sparse keys.
 
 
 def copy_seconds(device: str, size: int) -> float:
-    """Of one copy to the host, into memory that is pinned and has been used."""
+    """Return the time of one copy to the host, into pinned memory that has been used before."""
     if device == "cpu":
         source, to = np.ones(size, np.uint8), np.ones(size, np.uint8)
         return min(timed(lambda: np.copyto(to, source)) for _ in range(3))
@@ -47,7 +57,7 @@ def slowest(call: Callable[[], object], stop: threading.Event) -> float:
 
 
 def snapshot(db: hotrows.Client) -> tuple[float, float, float]:
-    """Return how long it took, and the slowest write and read meanwhile."""
+    """Return the seconds of a snapshot, and of the slowest write and read during it."""
     table, stop = db.table("t"), threading.Event()
     row = table[[0]]
     table.put([0], row)
@@ -60,12 +70,13 @@ def snapshot(db: hotrows.Client) -> tuple[float, float, float]:
 
 
 def fill(folder: Path, device: str, keyed: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return some keys, and their rows."""
+    """Save a table in the folder, and return a sample of its keys with their rows."""
     keys = np.arange(ROWS) * (KEY_MULTIPLIER if keyed else 1)
     with hotrows_server.open(folder, device=device, durability="snapshots") as db:
         init = hotrows.Uniform(-1, 1)
         table = db.create_table("t", dim=DIM, num_rows=None if keyed else ROWS, init=init)
-        for part in np.array_split(keys, 32) if keyed else ():  # Adds them with their initial rows.
+        # A zero gradient adds the keys with their initial rows.
+        for part in np.array_split(keys, 32) if keyed else ():
             table.update(part, np.zeros((len(part), DIM), np.float32))
         table.put([0], table[[0]])  # A table that has never been written to has no file.
         return keys[::9973], table[keys[::9973]]

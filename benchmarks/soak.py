@@ -1,8 +1,12 @@
-"""Five minutes of reads and writes, by lane and by gRPC, while clients and workers are killed.
+"""This benchmark checks five minutes of reads and writes while clients and workers are killed.
 
-Each client adds 1 to its own row of two tables, again and again. One that is killed is followed by
-another, which sends its last write again. So at every moment a row must hold the number of its
-client's writes, and the two tables must agree.
+Six client processes, blocking and asyncio, use a server with three workers and a synced log. Four
+of the clients read by lane. About every 0.6 s, a client or a worker gets SIGKILL. Every read, of up
+to 16,384 ids, is checked, and a tenth of the reads have timeouts of under 2 ms.
+
+Each client repeatedly adds 1 to its own row of two tables. A killed client is replaced by another,
+which sends the last write again. So at every moment a row must hold the number of its client's
+writes, and the two tables must agree.
 """
 
 import asyncio
@@ -26,12 +30,14 @@ from hotrows import Lookup, Pool, Update
 
 SECONDS = 300
 ROWS, CLIENTS, WORKERS = 100_000, 6, 3
-HANG = 20.0  # Seconds without an answer.
-# What each client keeps, in memory that outlives it.
+HANG = 20.0  # A call that takes more seconds than this counts as hung.
+# These index a client's counters, which are in shared memory so that they survive a kill.
 WRITES, READS, LANE_READS, TIMEOUTS, WRONG, MISCOUNTED, FAILED, LONGEST = range(8)
 
 
 class _Client:
+    """A `_Client` reads and writes through the blocking or asyncio SDK, and counts outcomes."""
+
     def __init__(self, db: Any, number: int, counts: Any) -> None:
         self._db, self._number, self._counts = db, number, counts
         self._rng = np.random.default_rng()
@@ -55,7 +61,7 @@ class _Client:
     async def read(self) -> None:
         rng = self._rng
         ids = rng.integers(ROWS, size=(int(2 ** rng.uniform(0, 12)), 4))
-        # Some give up as their replies arrive, which must then reach nobody.
+        # Some reads time out just as their replies arrive. No later call may get such a reply.
         timeout = rng.uniform(0, 0.002) if rng.random() < 0.1 else None
         try:
             ops = [Lookup("t", ids), Pool("t", ids[:64])]
@@ -91,7 +97,9 @@ def _counts(shared: Any) -> Any:
 
 
 class Outcome(NamedTuple):
-    counts: Any  # For each client.
+    """An `Outcome` holds the counters and the resource use of one soak run."""
+
+    counts: Any  # One row of counters for each client.
     killed_clients: int
     killed_workers: int
     hung: int
@@ -144,7 +152,7 @@ def soak(server: LocalServer, seconds: float) -> Outcome:
             client.join()
 
         counts = _counts(shared)
-        for number in range(CLIENTS):  # Settles a write whose sender was killed last.
+        for number in range(CLIENTS):  # Retry any write that a kill left unacknowledged.
             asyncio.run(_Client(db, number, counts[number]).write())
         counts[0, FAILED] += crashed + sum(client.exitcode > 0 for client in clients)
     hung += int((counts[:, LONGEST] > HANG).sum())

@@ -1,4 +1,8 @@
-"""Loading text files into a server that keeps them on disk, against gensim's reading of them."""
+"""This benchmark times loading text files into a server against reading them with gensim.
+
+It times `db.load` over loopback, until the table is on the server's disk and live. gensim only
+reads the file.
+"""
 
 import tempfile
 from collections.abc import Iterator
@@ -67,5 +71,5 @@ def run(device: str) -> Iterator[Figure]:
     ):
         files = write_files(Path(folder))
         for name, path in files.items():
-            # gensim reads no CSV, so that is set against the same table as word2vec.
+            # gensim cannot read CSV, so it reads the same table in word2vec format.
             yield compare(db, name, path, files["word2vec"] if name == "CSV" else path)

@@ -1,4 +1,7 @@
-"""`hotrows serve`, whose timing of requests and reading of NVML SIGUSR1 turns off and on again."""
+"""This module runs `hotrows serve` with metrics that SIGUSR1 turns off and on again.
+
+The signal toggles the timing of requests and the reading of NVML. The `metrics` benchmark sends it.
+"""
 
 import signal
 import sys
@@ -15,13 +18,13 @@ _start = Metrics.__init__
 
 def start(self: Metrics, store: Store) -> None:
     _start(self, store)
-    nothing = type  # As cheap as a call can be.
+    nothing = type  # Calling `type` is the cheapest available no-op.
     other: list[Any] = [dict.fromkeys(self.observe, nothing), [nothing] * 2, lambda _: None]
 
     def switch(*_: object) -> None:
         now = [self.observe, self.observe_send, GpuCollector._sample]
         self.observe, self.observe_send = other[:2]
-        setattr(GpuCollector, "_sample", other[2])  # noqa: B010 (mypy refuses the plain form)
+        setattr(GpuCollector, "_sample", other[2])  # noqa: B010 (mypy rejects the plain form)
         other[:] = now
         requests = sum(store.engine.stats(writes)["batch_requests"][2] for writes in (False, True))
         print("switched", time.monotonic(), requests, file=sys.stderr, flush=True)

@@ -1,4 +1,9 @@
-"""Steps with gradients on the GPU, against torch's sparse ones. Both are timed as whole calls."""
+"""This benchmark times optimizer steps against torch's sparse optimizers.
+
+Both sides are whole calls by the host's clock, with ids and gradients on the GPU. The time of
+hotrows includes validating every id and gradient. torch runs `Adagrad.step` or `SparseAdam.step` on
+a sparse gradient.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +18,8 @@ from benchmarks.measure import Figure, call_times, micros
 
 DIM, COUNT = 128, 262_144
 
-# Ours, torch's, and their settings. From a state of 0 and with no eps, a step is the gradient's
-# sign, which rounding can flip.
+# Each entry has hotrows' optimizer, torch's, and the settings of both. With a state of 0 and a tiny
+# eps, a step would be the gradient's sign, which rounding can flip, so the settings avoid that.
 OPTIMIZERS: dict[str, tuple[Any, Any, dict[str, float]]] = {
     "Adagrad": (hotrows.Adagrad, torch.optim.Adagrad, {"initial_accumulator_value": 1}),
     "Adam": (hotrows.Adam, torch.optim.SparseAdam, {"eps": 1e-3}),
@@ -84,7 +89,8 @@ def one_hot_row(db: hotrows.Client) -> Figure:
 
 def run(device: str) -> Iterator[Figure]:
     use_device(device)
-    torch.sparse.check_sparse_tensor_invariants.disable()  # As it is by default, less a warning.
+    # The checks are off by default, but torch warns unless they are turned off explicitly.
+    torch.sparse.check_sparse_tensor_invariants.disable()
     torch.cuda.empty_cache()
     # Both sides' rows and Adam's state take 31 GB at 10M rows.
     rows = 10_000_000 if torch.cuda.mem_get_info()[0] > 36e9 else 2_500_000

@@ -1,1 +1,1 @@
-"""hotrows beside Redis and plain gRPC servers, over loopback: `python -m benchmarks.peers`."""
+"""This package compares hotrows with Redis and with plain gRPC servers, over loopback."""

@@ -1,4 +1,4 @@
-"""A client of each contender. It is given ids, and returns an array."""
+"""This module provides a client for each contender, as a function from ids to an array of rows."""
 
 import asyncio
 import contextlib
@@ -20,10 +20,12 @@ _METHOD = "/Peer/Stream"
 
 
 class Contender(NamedTuple):
+    """A `Contender` is one server in the comparison, with the kind of client that reads from it."""
+
     name: str
     kind: Literal["lane", "grpc", "redis", "torch", "bytes"]
     address: str
-    # For several workers, each process has this many asyncio callers, with a connection each.
+    # If set, each client process has this many asyncio callers, with a connection each.
     callers: int | None = None
 
     def check(self, ids: Ids, rows: Rows) -> None:
@@ -63,7 +65,7 @@ def blocking_client(contender: Contender) -> Iterator[Fetch]:
 
 
 def _stream(channel: Any) -> Iterator[Fetch]:
-    """A request and its reply are one batch of gRPC's core, as they are in the SDK."""
+    """Yield a function that gives gRPC a request and its reply as one batch, as the SDK does."""
     opening = core.SendInitialMetadataOperation((), 0), core.ReceiveInitialMetadataOperation(0)
     batches = [(opening, None), ((core.ReceiveStatusOnClientOperation(0),), None)]
     flags = core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS

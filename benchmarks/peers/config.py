@@ -1,4 +1,4 @@
-"""What the parts of the comparison share."""
+"""This module holds the configuration and the helpers that the parts of the comparison share."""
 
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
@@ -15,9 +15,11 @@ COUNTS = 64, 1024, 16_384
 
 
 class Config(NamedTuple):
+    """A `Config` holds the options, the client processes and the Redis server of one run."""
+
     device: str
     rows: int
-    turn: float  # Seconds that a contender is timed for at a time.
+    turn: float  # A contender is timed for this many seconds in each round.
     rounds: int
     pool: ProcessPoolExecutor
     redis: Contender
@@ -26,7 +28,7 @@ class Config(NamedTuple):
         return np.unique(np.concatenate([np.ravel(id_sets(self.rows, count)) for count in COUNTS]))
 
     def serve(self, *options: str) -> LocalServer:
-        """Return a server with the table."""
+        """Start a hotrows server, and fill the table that the comparison reads."""
         server = LocalServer("--device", self.device, *options)
         try:
             with hotrows.connect(server.address, timeout=120) as db:

@@ -1,4 +1,12 @@
-"""A batch of 128 samples over Criteo's 26 tables."""
+"""This benchmark times one read of 128 samples from each of Criteo's 26 tables.
+
+Lookups are compared with as many ids from one table, and pools are compared with Redis. The Redis
+client removes repeated ids, and pools with NumPy.
+
+The read has 26 ops, and each op costs the client about 5 µs of Python (on an AMD EPYC) to validate,
+encode and unpack. Depending on the host, the read by lane takes 1.8 to 2.1 times as long as that of
+one table.
+"""
 
 import contextlib
 import functools
@@ -18,11 +26,14 @@ from examples.local_server import LocalServer
 from hotrows import Lookup, Pool
 
 SAMPLES, BATCHES = 128, 32
-Batch = list[Ids]  # For each table, a bag for each sample.
+Batch = list[Ids]  # One array for each table, with a bag for each sample.
 
 
 class _Tables:
-    """In Redis, and for `truth`, the tables' rows are numbered in one run."""
+    """`_Tables` holds the sizes of Criteo's tables and the batches of ids to read from them.
+
+    For Redis and for `truth`, the rows of all the tables are numbered consecutively.
+    """
 
     def __init__(self, sizes: list[int], bags: list[int]) -> None:
         rng = np.random.default_rng(0)
@@ -83,7 +94,7 @@ def _ways(db: hotrows.Client, tables: _Tables, seconds: float) -> list[Callable[
 def figures(config: Config) -> Iterator[Figure]:
     if not (shapes := criteo_shapes()):
         return
-    sizes = [min(size, 2 * config.rows) for size, _ in shapes]  # Whole, unless --rows is small.
+    sizes = [min(size, 2 * config.rows) for size, _ in shapes]  # A small --rows shrinks them.
     tables = _Tables(sizes, [bag for _, bag in shapes])
     fill_redis(config.redis.address, np.concatenate(tables.keys(tables.read)))
     with (

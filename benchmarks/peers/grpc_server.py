@@ -1,7 +1,7 @@
-"""The peers that are plain grpc.aio streams, set up as hotrows is. A request is an array of ids.
+"""This module runs a plain grpc.aio stream server, with the same options and tuning as hotrows.
 
-Its arguments are a port, and then a device and a number of rows for the one over torch. Without
-those it only returns bytes that it made beforehand.
+A request is an array of ids. The arguments are a port, and optionally a device and a number of
+rows. With a device, the server looks rows up with torch. Without one, it returns prepared bytes.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ async def _serve(port: str, answer: Callable[[bytes], bytes]) -> None:
     bound = server.add_insecure_port(f"127.0.0.1:{port}")
     await server.start()
     print(bound, flush=True)
-    await asyncio.to_thread(sys.stdin.read)  # Until the benchmark is done.
+    await asyncio.to_thread(sys.stdin.read)  # The benchmark closes stdin when it is done.
     await server.stop(0)
 
 

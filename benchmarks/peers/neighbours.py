@@ -1,4 +1,9 @@
-"""Lookups by lane beside a trainer, beside idle connections, and on two cores."""
+"""This module times lookups beside a trainer, beside idle connections, and on two cores.
+
+The trainer is four processes that send Adagrad updates of 8,192 ids to the table that is read. They
+first send as fast as they can, to find the server's capacity, and then at half of that rate. One
+client reads without a pause.
+"""
 
 import contextlib
 import functools
@@ -21,13 +26,13 @@ from hotrows._transport.lanes.dialling import dial
 from hotrows_server._rpc.tuning import allow_many_files
 
 UPDATE_IDS, TRAINERS, IDLE = 8192, 4, 2000
-_CONNECT_SECONDS = 0.7  # Seconds for trainers to connect.
-# HTTP/2's preface, empty settings, and the acknowledgement of the server's.
+_CONNECT_SECONDS = 0.7  # The trainers get this long to connect.
+# These bytes are HTTP/2's preface, an empty SETTINGS frame, and an ACK of the server's settings.
 _HTTP2_HELLO = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0\0\0\0\4\1\0\0\0\0"
 
 
 def _train(address: str, sets: Ids, start: float, end: float, interval: float) -> int:
-    """Send an update every `interval` seconds, or once the last is answered. Return how many."""
+    """Send updates one at a time, on a schedule of `interval` seconds, and return their number."""
     grads, sent = np.random.default_rng(0).normal(size=(UPDATE_IDS, DIM)).astype(np.float32), 0
     with hotrows.connect(address, timeout=120) as db:
         table = db.table("t")
@@ -40,7 +45,7 @@ def _train(address: str, sets: Ids, start: float, end: float, interval: float) -
 
 
 def _beside_a_trainer(config: Config, server: LocalServer) -> Iterator[Figure]:
-    # Of the table that is read, but other rows, so that the reads can be checked.
+    # The updates avoid the rows that are read, so that the reads can still be checked.
     drawn = np.random.default_rng(0).integers(config.rows, size=64 * UPDATE_IDS)
     sets = np.resize(drawn[~np.isin(drawn, config.ids_read())], (32, UPDATE_IDS))
     seconds, rates = 3 * config.turn, []
@@ -142,7 +147,7 @@ def on_two_cores(config: Config) -> Iterator[Figure]:
                 os.sched_setaffinity(thread.id, cores)
 
     every = os.sched_getaffinity(0)
-    confine(set(sorted(every)[:2]))  # The server inherits them.
+    confine(set(sorted(every)[:2]))  # The server inherits this affinity.
     try:
         with config.serve() as server:
             for count in COUNTS:

@@ -1,4 +1,28 @@
-"""Lookups of one table: latency with one client, and throughput with many."""
+"""This benchmark measures lookups of one table: one client's latency, and many clients' throughput.
+
+Lookups use uniform ids, the blocking SDK and an `--in-memory` server. By default, each contender
+takes four turns, of 0.3 s for latency and 0.9 s for throughput. The replies before a turn and its
+last reply are compared with the expected rows; for "bytes alone", only their size is checked. With
+six workers, each client process has four asyncio callers with a connection each. Otherwise it has
+one caller.
+
+Redis is Debian's build, with as many I/O threads as the lanes have. redis-py with hiredis sends
+`MGET` on one connection, and joins the values into an array. Redis holds only the rows that are
+read. The clients of the gRPC peers give gRPC a request and its reply as one batch, as the SDK does.
+
+A lookup by lane spends most of its time in Linux's TCP. Of 57 µs for 64 ids on an H100's host,
+14 µs passed in the server between request and reply, 13 µs of them in the launch and on the GPU.
+Sending took 11 µs, and the rest was the client's wake-up and its Python.
+
+A lookup by gRPC spends most of its time in hand-offs between threads. Compared with "bytes alone",
+hotrows adds a launch, a copy of the rows, and Python at both ends, which runs on caches that each
+hand-off leaves cold. A spinning event loop would save only 6%.
+
+Workers are bound by CPU time. A lookup of 1,024 ids takes 430 µs of it, against 175 µs for "bytes
+alone": 200 against 100 in the worker, which must receive the rows before it can send them, 145
+against 75 in the client, and 75 in the owner. The peer sends one buffer that never leaves the CPU's
+cache. Keeping the rows in memory shared with the workers would save one copy.
+"""
 
 import contextlib
 import functools
@@ -17,10 +41,10 @@ _PROCESSES = 1, 2, 4, MAX_PROCESSES
 
 
 class Results(NamedTuple):
-    """By the contender's name."""
+    """`Results` holds the timings of every contender, with its name as the inner key."""
 
-    latency: dict[int, dict[str, Timings]]  # For each number of ids.
-    load: dict[int, dict[str, Timings]]  # For each number of client processes.
+    latency: dict[int, dict[str, Timings]]  # The outer key is the number of ids.
+    load: dict[int, dict[str, Timings]]  # The outer key is the number of client processes.
 
 
 def rows_a_second(timed: Timings) -> str:

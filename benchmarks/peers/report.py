@@ -1,4 +1,4 @@
-"""The comparison's tables and plot, and their place in docs/performance.md."""
+"""This module formats the one-table comparison as a table, and draws its plot."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What every contender holds, and the ids that clients ask for."""
+"""This module defines the rows that every contender holds, and the ids that clients read."""
 
 import functools
 from typing import Any
@@ -15,18 +15,19 @@ Rows = NDArray[np.float32]
 
 
 def values_of(keys: Any, columns: Any) -> Any:
-    """For NumPy and torch alike. They are small whole numbers, so sums of them are exact."""
+    """Return the keys' values, in NumPy or torch. They are small integers, so sums are exact."""
     return (keys[..., None] * 7919 + columns * 104_729) % 65_521 - 32_760
 
 
 def truth(keys: Ids) -> Rows:
+    """Return the rows that every contender must hold for these keys."""
     rows: Rows = values_of(keys, np.arange(DIM)).astype(np.float32)
     return rows
 
 
 @functools.cache
 def id_sets(rows: int, count: int) -> list[Ids]:
-    """The same in every process. Together they are more rows than a GPU's cache holds."""
+    """Return the same sets of ids in every process. Their rows together exceed a GPU's cache."""
     sets = max(4, min(rows // 32, 1 << 18) // count)
     return list(np.random.default_rng(count).integers(rows, size=(sets, count)))
 

@@ -1,4 +1,4 @@
-"""Starts the peers, on free loopback ports."""
+"""This module starts Redis and the gRPC peers on free loopback ports, and fills Redis."""
 
 import contextlib
 import shutil
@@ -16,7 +16,7 @@ from benchmarks.peers.rows import Ids, truth
 
 @contextlib.contextmanager
 def grpc_peer(*arguments: str, processes: int = 1) -> Iterator[str]:
-    """Yield its address."""
+    """Start `grpc_server` in processes that share one port, and yield its address."""
     with contextlib.ExitStack() as stack:
 
         def start(port: int) -> subprocess.Popen[bytes]:
@@ -45,13 +45,13 @@ def redis_client(address: str) -> Any:
 
 
 def redis_keys(keys: Ids) -> list[bytes]:
-    """Four bytes each. They were quicker than decimal ones, and than the fields of a hash."""
+    """Return 4-byte keys, which Redis reads faster than decimal keys or the fields of a hash."""
     packed: list[bytes] = keys.astype("<u4").view("S4").tolist()
     return packed
 
 
 def fill_redis(address: str, keys: Ids) -> None:
-    """A key for each row, whose value is its bytes."""
+    """Replace Redis's contents with one key for each row, whose value is the row's bytes."""
     with contextlib.closing(redis_client(address)) as client:
         client.flushall()
         for part in np.array_split(keys, len(keys) // 10_000 + 1):

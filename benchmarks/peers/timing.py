@@ -1,4 +1,4 @@
-"""Times calls, in one process or in many at once. Each caller waits for its reply."""
+"""This module times calls in one process or in many at once. Each caller waits for its reply."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,13 @@ from benchmarks.peers.clients import Contender
 from benchmarks.peers.rows import Ids, id_sets
 
 MAX_PROCESSES = 8
-_WARM_UP = 8  # Calls, whose replies are checked in full, as is the last that is timed.
+_WARM_UP = 8  # The replies to these untimed calls are checked, and so is the last timed reply.
 _barrier: Any = None
 
 
 class Timings(NamedTuple):
+    """`Timings` holds the latency of each call, and the seconds that the calls took together."""
+
     micros: NDArray[np.float64]
     seconds: float
 
@@ -47,7 +49,7 @@ def merge_timings(parts: list[Timings], at_once: bool = False) -> Timings:
 def timed(
     call: Callable[[Any], Any], inputs: list[Any], seconds: float
 ) -> tuple[Timings, Any, Any]:
-    """Also return the last input and its result."""
+    """Repeat a call for `seconds`, and return its timings, its last input and that result."""
     times: list[float] = []
     began = before = time.perf_counter()
     while before < began + seconds or len(times) < 3:
@@ -58,7 +60,7 @@ def timed(
 
 
 def interleave(ways: Mapping[str, Callable[[], Timings]], rounds: int) -> dict[str, Timings]:
-    """So that drift hits all alike."""
+    """Run the measurements in alternation, so that drift affects them equally."""
     turns = [{name: way() for name, way in ways.items()} for _ in range(rounds)]
     return {name: merge_timings([turn[name] for turn in turns]) for name in ways}
 

@@ -1,18 +1,20 @@
+"""This command runs the named benchmarks, or all of them, and writes their tables to RESULTS.md."""
+
 import argparse
 import importlib
 import sys
 
-import hotrows_server
-from benchmarks.measure import HEADING, Figure
+from benchmarks import results
+from benchmarks.measure import print_table
 
+# These use the CPU backend whatever --device says, so their sections describe the CPU.
+ON_THE_CPU = "cpu", "dense_cpu", "search_cpu"
 ON_ANY_DEVICE = (
-    "cpu",
+    *ON_THE_CPU,
     "footprint",
     "growth",
     "overload",
     "metrics",
-    "dense_cpu",
-    "search_cpu",
     "log",
     "snapshot",
     "text_files",
@@ -38,22 +40,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(ON_ANY_DEVICE + ON_A_GPU)}")
     parser.add_argument("--device", default="auto")
+    results.add_output_option(parser)
     options = parser.parse_args()
-    with hotrows_server.open(device=options.device) as db:
-        status = db._status()
-    available = ON_ANY_DEVICE + (() if status.device == "cpu" else ON_A_GPU)
+    machine = results.describe_machine(options.device)
+    available = ON_ANY_DEVICE + (() if machine.kind == "cpu" else ON_A_GPU)
     if unknown := set(options.names) - set(available):
         parser.error(
-            f"{', '.join(unknown)} cannot run on {status.device}; try {', '.join(available)}"
+            f"{', '.join(unknown)} cannot run on {machine.device}; try {', '.join(available)}"
         )
-    print(f"On {status.device} ({status.device_name}). Times are medians.\n")
-    print(HEADING)
-    figures: list[Figure] = []
+    all_met = True
     for name in options.names or available:
-        for figure in importlib.import_module(f"benchmarks.{name}").run(status.device):
-            print(figure, flush=True)
-            figures.append(figure)
-    if not all(figure.met for figure in figures):
+        module = importlib.import_module(f"benchmarks.{name}")
+        used = results.describe_machine("cpu") if name in ON_THE_CPU else machine
+        print(f"\n{name} on {used.device} ({used.hardware})\n")
+        table, figures = print_table(module.run(used.device))
+        command = f"python -m benchmarks {name} --device {used.kind}"
+        body = f"{results.summary_of(module)}\n\n{table}"
+        results.write_section(options.output, name, used, command, body)
+        all_met &= all(figure.met for figure in figures)
+    if not all_met:
         sys.exit("\nSome targets were missed.")
 
 

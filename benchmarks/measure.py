@@ -5,7 +5,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +30,16 @@ class Figure(NamedTuple):
 
     def __str__(self) -> str:
         return f"| {' | '.join(self[:5])} | {'' if self.met else 'MISSED'} |"
+
+
+def print_table(figures: Iterable[Figure]) -> tuple[str, list[Figure]]:
+    """Print each figure as soon as it is measured, and return the whole table and the figures."""
+    print(HEADING, flush=True)
+    measured = []
+    for figure in figures:
+        print(figure, flush=True)
+        measured.append(figure)
+    return "\n".join([HEADING, *map(str, measured)]), measured
 
 
 def criteo_shapes() -> list[tuple[int, int]]:

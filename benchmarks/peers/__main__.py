@@ -1,11 +1,12 @@
+"""This command runs the comparison with Redis and plain gRPC, and writes it to RESULTS.md."""
+
 import argparse
 import importlib.metadata
 import os
 import sys
-from pathlib import Path
 
-import hotrows_server
-from benchmarks.measure import HEADING, Figure
+from benchmarks import results
+from benchmarks.measure import print_table
 from benchmarks.peers import criteo, neighbours, one_table, report
 from benchmarks.peers.clients import Contender
 from benchmarks.peers.config import Config
@@ -13,60 +14,73 @@ from benchmarks.peers.servers import redis_client, redis_server
 from benchmarks.peers.timing import processes
 from hotrows_server._rpc.lanes import io_threads
 
-PARTS = {
-    "criteo": criteo.figures,
-    "neighbours": neighbours.figures,
-    "two_cores": neighbours.on_two_cores,
+# Each part is one section of the results. `one_table` is handled apart, because it has a plot.
+OTHER_PARTS = {
+    "criteo": (criteo, criteo.figures),
+    "neighbours": (neighbours, neighbours.figures),
+    "two_cores": (neighbours, neighbours.on_two_cores),
 }
+PARTS = ["one_table", *OTHER_PARTS]
+DEFAULTS = {"rows": 10_000_000, "turn": 0.3, "rounds": 4}
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers")
-    names = ["one_table", *PARTS]
-    parser.add_argument("parts", nargs="*", help=f"to only print some of {', '.join(names)}")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--docs", type=Path, default=Path("docs"), help="the folder to write to")
-    parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--turn", type=float, default=0.3, help="seconds that each is timed for")
-    parser.add_argument("--rounds", type=int, default=4, help="of such turns")
+    results.add_output_option(parser)
+    parser.add_argument(
+        "--plot",
+        type=results.writable_path,
+        help="the plot's file (default: peers-cuda.png or peers-cpu.png beside the results)",
+    )
+    parser.add_argument("--rows", type=int, help="the number of rows in the table")
+    parser.add_argument("--turn", type=float, help="the seconds of one contender's turn")
+    parser.add_argument("--rounds", type=int, help="the number of turns for each contender")
+    parser.set_defaults(**DEFAULTS)
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(names):
-        parser.error(f"there is no part {', '.join(sorted(unknown))}; try {', '.join(names)}")
-    if not options.docs.is_dir():
-        parser.error(f"--docs {options.docs} is not a folder")
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {', '.join(sorted(unknown))}; try {', '.join(PARTS)}")
     return options
 
 
 def main() -> None:
     options = _options()
-    with hotrows_server.open(device=options.device) as db:
-        status = db._status()
-    figures: list[Figure] = []
+    machine = results.describe_machine(options.device)
+    plot = options.plot or options.output.with_name(f"peers-{machine.kind}.png")
+    flags = f"--device {machine.kind}" + "".join(
+        f" --{name} {value}"
+        for name, default in DEFAULTS.items()
+        if (value := getattr(options, name)) != default
+    )
+    all_met = True
     with redis_server(io_threads()) as address, processes() as pool:
-        versions = {name: importlib.metadata.version(name) for name in ("redis", "grpcio")}
-        machine = f"{status.device_name}, {len(os.sched_getaffinity(0))} cores"
-        about = (
-            f"On {machine}; Redis {redis_client(address).info()['redis_version']}, "
-            f"redis-py {versions['redis']}, grpcio {versions['grpcio']}."
+        machine = machine._replace(
+            software=f"{machine.software}, Redis {redis_client(address).info()['redis_version']}, "
+            f"redis-py {importlib.metadata.version('redis')}"
         )
-        print(about, flush=True)
         redis = Contender("Redis", "redis", address)
-        config = Config(status.device, options.rows, options.turn, options.rounds, pool, redis)
-        if not options.parts or "one_table" in options.parts:
-            results = one_table.measure(config)
-            figures += one_table.figures(results)
-            print("", table := report.side_by_side(results), "", sep="\n")
-        print(HEADING, *figures, sep="\n", flush=True)
-        for name, part in PARTS.items():
-            for figure in part(config) if not options.parts or name in options.parts else ():
-                print(figure, flush=True)
-                figures.append(figure)
-    if not options.parts:
-        report.draw(results, machine, options.docs / report.PLOT)
-        plot = f"![Latency against throughput]({report.PLOT})"
-        targets = "\n".join([HEADING, *map(str, figures)])
-        report.write(options.docs / "performance.md", "\n\n".join([about, table, plot, targets]))
-    if not all(figure.met for figure in figures):
+        config = Config(machine.device, options.rows, options.turn, options.rounds, pool, redis)
+        for name in (part for part in PARTS if part in (options.parts or PARTS)):
+            print(f"\n{name} on {machine.device} ({machine.hardware})\n", flush=True)
+            if name == "one_table":
+                measured = one_table.measure(config)
+                print(overview := report.side_by_side(measured), end="\n\n")
+                table, figures = print_table(one_table.figures(measured))
+                report.draw(measured, machine.hardware, plot)
+                link = os.path.relpath(plot, options.output.parent)
+                image = f"![Latency against throughput]({link})"
+                body = [results.summary_of(one_table), overview, image, table]
+            else:
+                module, measure = OTHER_PARTS[name]
+                table, figures = print_table(measure(config))
+                body = [results.summary_of(module), table]
+            if figures:  # A part that is skipped for lack of data keeps its earlier section.
+                command = f"python -m benchmarks.peers {name} {flags}"
+                text = "\n\n".join(body)
+                results.write_section(options.output, f"peers {name}", machine, command, text)
+            all_met &= all(figure.met for figure in figures)
+    if not all_met:
         sys.exit("\nSome targets were missed.")
 
 

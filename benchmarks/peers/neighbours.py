@@ -1,4 +1,4 @@
-"""This module times lookups beside a trainer, beside idle connections, and on two cores.
+"""These benchmarks time lookups beside a trainer, beside idle connections, and on two cores.
 
 The trainer is four processes that send Adagrad updates of 8,192 ids to the table that is read. They
 first send as fast as they can, to find the server's capacity, and then at half of that rate. One

@@ -1,18 +1,21 @@
 """This module formats the one-table comparison as a table, and draws its plot."""
 
-import re
 from pathlib import Path
 
 from benchmarks.peers.one_table import BATCH, Results, rows_a_second
 from benchmarks.peers.timing import MAX_PROCESSES
 
-PLOT = "peers.png"
-_BEGIN, _END = "<!-- written by `make peers` -->", "<!-- end of `make peers` -->"
+_LEGEND = (
+    "The first table gives one client's median microseconds, with p99 in brackets, and the rows a\n"
+    f"second that {MAX_PROCESSES} client processes get at {BATCH:,} ids."
+)
 
 
 def side_by_side(results: Results) -> str:
     columns = [f"{count:,} ids" for count in results.latency]
     lines = [
+        _LEGEND,
+        "",
         f"| | {' | '.join(columns)} | rows a second |",
         "|---" * (len(columns) + 2) + "|",
     ]
@@ -54,11 +57,3 @@ def draw(results: Results, title: str, path: Path) -> None:
         parse_math=False,
     )
     figure.savefig(path)
-
-
-def write(page: Path, section: str) -> None:
-    """Replace what was written last time, or add it."""
-    text = page.read_text() if page.exists() else ""
-    marked = f"{_BEGIN}\n{section}\n{_END}"
-    earlier = re.compile(f"{re.escape(_BEGIN)}.*{re.escape(_END)}", re.DOTALL)
-    page.write_text(earlier.sub(lambda _: marked, text) if _BEGIN in text else f"{text}{marked}\n")

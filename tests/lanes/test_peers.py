@@ -1,4 +1,4 @@
-"""The comparison with peers runs, and checks what it is answered. Its figures are not tested."""
+"""These tests check that the comparison with peers runs and verifies replies, but not its speed."""
 
 import subprocess
 import sys
@@ -22,9 +22,12 @@ def test_a_wrong_row_stops_it():
 @pytest.mark.skipif(QUICK, reason="HOTROWS_TEST_QUICK is set, and this runs a whole benchmark")
 def test_it_writes_its_table_and_its_plot(tmp_path):
     need_tool("redis-server")
-    page = tmp_path / "performance.md"
-    page.write_text("a\n<!-- written by `make peers` -->\nold\n<!-- end of `make peers` -->\nz\n")
-    command = [sys.executable, "-m", "benchmarks.peers", "--device", "cpu", "--docs", tmp_path]
+    page = tmp_path / "RESULTS.md"
+    sections = ["peers one_table (cpu)\nold", "peers criteo (cpu)", "peers neighbours (cpu)"]
+    sections += ["peers two_cores (cpu)\nold", "gather (cuda)\nz"]
+    page.write_text("a\n" + "".join(f"## {section}\n" for section in sections))
+    command = [sys.executable, "-m", "benchmarks.peers", "--device", "cpu", "--output", page]
+    command += ["--plot", tmp_path / "peers.png"]
     command += ["--rows", "100000", "--turn", "0.02", "--rounds", "1"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
     assert "Traceback" not in done.stderr, done.stderr

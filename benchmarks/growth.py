@@ -16,7 +16,7 @@ import numpy as np
 
 import hotrows_server
 from benchmarks.measure import Figure
-from hotrows._settings import Placement
+from hotrows._common.settings import Placement
 
 KEYS, KEYS_PER_WRITE, DIM = 50_000_000, 100_000, 32
 

@@ -16,8 +16,9 @@ import uvloop
 from numpy.typing import NDArray
 
 import hotrows
-from hotrows._transport.channel import ERROR_TRAILER, OPTIONS
-from hotrows._transport.forks import SETTLE
+from hotrows._transport.grpc.forks import SETTLE
+from hotrows._wire.grpc_calls import OPTIONS
+from hotrows._wire.protocol import ERROR_TRAILER
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 import hotrows
 import hotrows_server
 from benchmarks.measure import Figure, call_times, micros
-from hotrows._search import Metric
+from hotrows._common.planning.search import Metric
 
 ROWS, STRING_ROWS, DIM, K = 1_000_000, 300_000, 64, 100
 Floats = NDArray[np.float32]

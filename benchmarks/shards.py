@@ -35,7 +35,7 @@ from numpy.typing import NDArray
 import hotrows
 from benchmarks.measure import Figure, call_times, micros
 from examples.local_server import LocalServer, LocalShards
-from hotrows_server._reshard import reshard
+from hotrows_server._cli.reshard.copying import reshard
 
 SHARDS, ROWS, DIM = 4, 10_000_000, 64
 BAGS, TURNS, SECONDS = 256, 3, 0.8

@@ -8,7 +8,7 @@ import sys
 import time
 from typing import Any
 
-from hotrows_server import _cli
+from hotrows_server._cli import main as cli
 from hotrows_server._metrics import Metrics
 from hotrows_server._metrics.gpu import GpuCollector
 from hotrows_server._store import Store
@@ -34,4 +34,4 @@ def start(self: Metrics, store: Store) -> None:
 
 if __name__ == "__main__":
     setattr(Metrics, "__init__", start)  # noqa: B010
-    _cli.main()
+    cli.main()

@@ -113,7 +113,7 @@ class HoldableServer(LocalServer):
     """A real server that takes the orders in holdable_server.py."""
 
     def __init__(self, *options, **variables):
-        command = [sys.executable, str(ROOT / "tests/holdable_server.py")]
+        command = [sys.executable, str(ROOT / "tests/helpers/holdable_server.py")]
         super().__init__(*options, command=command, **variables)
         self._orders = 0
 

@@ -12,7 +12,7 @@ from benchmarks.peers.clients import Contender
 from benchmarks.peers.config import Config
 from benchmarks.peers.servers import redis_client, redis_server
 from benchmarks.peers.timing import processes
-from hotrows_server._rpc.lanes import io_threads
+from hotrows_server._grpc.lanes import io_threads
 
 # Each part is one section of the results. `one_table` is handled apart, because it has a plot.
 OTHER_PARTS = {

@@ -12,8 +12,8 @@ import numpy as np
 import hotrows
 from benchmarks.peers.rows import DIM, Ids, Rows, truth
 from benchmarks.peers.servers import redis_client, redis_keys
-from hotrows._transport.batches import core, round_trip
-from hotrows._transport.channel import OPTIONS
+from hotrows._transport.grpc.batches import core, round_trip
+from hotrows._wire.grpc_calls import OPTIONS
 
 Fetch = Callable[[Ids], Rows]
 _METHOD = "/Peer/Stream"

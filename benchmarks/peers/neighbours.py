@@ -23,7 +23,7 @@ from benchmarks.peers.rows import DIM, Ids, id_sets
 from benchmarks.peers.timing import Timings, interleave, lookups
 from examples.local_server import LocalServer
 from hotrows._transport.lanes.dialling import dial
-from hotrows_server._rpc.tuning import allow_many_files
+from hotrows_server._grpc.tuning import allow_many_files
 
 UPDATE_IDS, TRAINERS, IDLE = 8192, 4, 2000
 _CONNECT_SECONDS = 0.7  # The trainers get this long to connect.

@@ -2,7 +2,7 @@
 
 from hotrows import aio
 from hotrows._blocking import Client, Draft, Model, Table, connect
-from hotrows._errors import (
+from hotrows._common.errors import (
     Conflict,
     Denied,
     Error,
@@ -16,12 +16,11 @@ from hotrows._errors import (
     Timeout,
     Unavailable,
 )
-from hotrows._model import ModelInfo, RunResult
-from hotrows._ops import Delete, Lookup, Pool, Put, Stack, Update
-from hotrows._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
-from hotrows._results import ReadResult, Release, TableInfo
-from hotrows._search import SearchResult
-from hotrows._settings import Normal, Uniform, Zeros
+from hotrows._common.ops import Delete, Lookup, Pool, Put, Stack, Update
+from hotrows._common.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
+from hotrows._common.planning.search import SearchResult
+from hotrows._common.results import ModelInfo, ReadResult, Release, RunResult, TableInfo
+from hotrows._common.settings import Normal, Uniform, Zeros
 from hotrows._tls import TLS
 from hotrows._version import __version__
 

@@ -9,11 +9,11 @@ import inspect
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from hotrows import _client, _model, _scalars, _table
-from hotrows._errors import InvalidRequest
-from hotrows._loading import draft
-from hotrows._missing import KEYS, complete
-from hotrows._results import Version
+from hotrows import _client, _draft, _model, _table
+from hotrows._common import scalars
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.missing import KEYS, complete
+from hotrows._common.results import Version
 from hotrows._shards.connecting import transport_to
 from hotrows._tls import TLS
 from hotrows._transport import Transport
@@ -67,7 +67,7 @@ class Table:
     def __contains__(self, key: int | str) -> bool:
         if not isinstance(key, str):
             try:
-                key = _scalars.integer("a key", complete("a key", key, KEYS), -(2**63), 2**64 - 1)
+                key = scalars.integer("a key", complete("a key", key, KEYS), -(2**63), 2**64 - 1)
             except InvalidRequest as error:
                 raise error._with(table=self.name, op=0) from None
         return bool(self.lookup(key, missing="skip").found)
@@ -112,7 +112,7 @@ def _blocking_handle(
 class Draft:
     """Tables and models that switch in together when the `with` block ends, unless it raises."""
 
-    def __init__(self, body: draft.Draft) -> None:
+    def __init__(self, body: _draft.Draft) -> None:
         self._body = body
 
     @property
@@ -120,10 +120,10 @@ class Draft:
         """Under which they were switched in, once they have been."""
         return self._body.version
 
-    load = _blocking(draft.Draft.load)
-    load_model = _blocking(draft.Draft.load_model)
-    _open = _blocking(draft.Draft.__aenter__)
-    __exit__ = _blocking(draft.Draft.__aexit__)
+    load = _blocking(_draft.Draft.load)
+    load_model = _blocking(_draft.Draft.load_model)
+    _open = _blocking(_draft.Draft.__aenter__)
+    __exit__ = _blocking(_draft.Draft.__aexit__)
 
     def __enter__(self) -> Self:
         self._open()

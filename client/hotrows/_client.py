@@ -7,18 +7,18 @@ from typing import Any, Self, Unpack
 
 from numpy.typing import DTypeLike
 
-from hotrows import _scalars
-from hotrows._compute import plan_inputs, plan_operator
-from hotrows._errors import InvalidRequest, Timeout, Unavailable
-from hotrows._formats.source import Source
-from hotrows._loading.draft import Draft
-from hotrows._loading.options import LoadOptions
+from hotrows._common import scalars
+from hotrows._common.errors import InvalidRequest, Timeout, Unavailable
+from hotrows._common.ops import ReadOp, WriteOp
+from hotrows._common.optimizers import Optimizer
+from hotrows._common.planning.compute import plan_inputs, plan_operator
+from hotrows._common.planning.plan import plan_reads, plan_writes
+from hotrows._common.results import ReadResult, Release, Version
+from hotrows._common.settings import Init, KeyType, Placement, Settings
+from hotrows._draft import Draft
+from hotrows._files.load_options import LoadOptions
+from hotrows._files.source import Source
 from hotrows._model import Model
-from hotrows._ops import ReadOp, WriteOp
-from hotrows._optimizers import Optimizer
-from hotrows._plan import plan_reads, plan_writes
-from hotrows._results import ReadResult, Release, Version
-from hotrows._settings import Init, KeyType, Placement, Settings
 from hotrows._table import Table
 from hotrows._transport import Transport
 from hotrows.v1 import hotrows_pb2 as pb
@@ -32,7 +32,7 @@ class Client:
 
     def __init__(self, transport: Transport, timeout: float | None) -> None:
         self._transport = transport
-        self._timeout = _scalars.seconds(timeout)
+        self._timeout = scalars.seconds(timeout)
 
     @property
     def transport(self) -> str:
@@ -40,7 +40,7 @@ class Client:
         return self._transport.describe()
 
     def _deadline(self, timeout: float | None) -> float:
-        return time.monotonic() + (self._timeout if timeout is None else _scalars.seconds(timeout))
+        return time.monotonic() + (self._timeout if timeout is None else scalars.seconds(timeout))
 
     async def read(
         self, ops: Iterable[ReadOp], *, timeout: float | None = None
@@ -62,7 +62,7 @@ class Client:
         """
         deadline = self._deadline(timeout)
         if write_id is not None:
-            write_id = _scalars.write_id(write_id)
+            write_id = scalars.write_id(write_id)
         plans = plan_writes(ops, self._transport.adopt)
         return await self._transport.write(plans, write_id, deadline)
 
@@ -103,7 +103,7 @@ class Client:
 
         Raises Conflict if the name is taken, unless `exist_ok` is set and the settings match.
         """
-        name = _scalars.table_name(name)
+        name = scalars.table_name(name)
         try:
             settings = Settings.checked(
                 dim=dim,
@@ -124,7 +124,7 @@ class Client:
 
     async def table(self, name: str, *, timeout: float | None = None) -> Table:
         """Return a handle for a table, or raise NotFound."""
-        table = Table(self, _scalars.table_name(name))
+        table = Table(self, scalars.table_name(name))
         await table.info(timeout=timeout)
         return table
 
@@ -134,7 +134,7 @@ class Client:
 
     async def drop_table(self, name: str, *, timeout: float | None = None) -> None:
         """Remove a table and free its memory, or raise NotFound."""
-        request = pb.DropTableRequest(name=_scalars.table_name(name))
+        request = pb.DropTableRequest(name=scalars.table_name(name))
         await self._transport.call("DropTable", request, self._deadline(timeout))
 
     async def load(
@@ -187,7 +187,7 @@ class Client:
 
     async def model(self, name: str, *, timeout: float | None = None) -> Model:
         """Return a handle for a model, or raise NotFound."""
-        model = Model(self, _scalars.table_name(name, "model"))
+        model = Model(self, scalars.table_name(name, "model"))
         await model.info(timeout=timeout)
         return model
 
@@ -197,7 +197,7 @@ class Client:
 
     async def drop_model(self, name: str, *, timeout: float | None = None) -> None:
         """Remove a model and free its memory, or raise NotFound."""
-        request = pb.DropModelRequest(name=_scalars.table_name(name, "model"))
+        request = pb.DropModelRequest(name=scalars.table_name(name, "model"))
         await self._transport.call("DropModel", request, self._deadline(timeout))
 
     def publish(self, name: str, *, timeout: float | None = None) -> Draft:
@@ -205,7 +205,7 @@ class Client:
 
         The client's own timeout covers only reaching the server.
         """
-        return Draft(self, _scalars.table_name(name, "release"), timeout)
+        return Draft(self, scalars.table_name(name, "release"), timeout)
 
     async def releases(self, *, timeout: float | None = None) -> list[Release]:
         """Return what has been published, the newest first."""
@@ -222,9 +222,7 @@ class Client:
         If that would destroy a table or a model that was made after the release, this raises
         Conflict and changes nothing, unless `force` is true.
         """
-        request = pb.RollbackRequest(
-            release=_scalars.table_name(name, "release"), force=bool(force)
-        )
+        request = pb.RollbackRequest(release=scalars.table_name(name, "release"), force=bool(force))
         return await self._long_call("Rollback", request, timeout)
 
     async def snapshot(self, *, timeout: float | None = None) -> Version:

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from hotrows._dtypes import FLOATS, float_code
-from hotrows._ops import Delete, Lookup, Missing, Mode, Pool, Put, Update
-from hotrows._plan import plan_lookup
-from hotrows._results import ReadResult, TableInfo, Version, table_info
-from hotrows._scan import IntoArrays, IntoFile, Scan
-from hotrows._search import Metric, SearchResult, plan_search
+from hotrows._common.chunks import Scan
+from hotrows._common.dtypes import FLOATS, float_code
+from hotrows._common.ops import Delete, Lookup, Missing, Mode, Pool, Put, Update
+from hotrows._common.planning.plan import plan_lookup
+from hotrows._common.planning.search import Metric, SearchResult, plan_search
+from hotrows._common.results import ReadResult, TableInfo, Version, table_info
+from hotrows._files.scan_consumers import IntoArrays, IntoFile
 from hotrows.v1 import hotrows_pb2 as pb
 
 if TYPE_CHECKING:
@@ -165,7 +166,7 @@ class Table:
 
         The client's own timeout covers only reaching the server.
         """
-        from hotrows._formats.target import Target  # Here, so that `import hotrows` is quick.
+        from hotrows._files.target import Target  # Here, so that `import hotrows` is quick.
 
         offload = self._client._transport.offload
         target = await offload(Target, path, format, bool(state))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hotrows._client import Client
-from hotrows._loading.draft import Draft
+from hotrows._draft import Draft
 from hotrows._model import Model
 from hotrows._shards.connecting import transport_to
 from hotrows._table import Table

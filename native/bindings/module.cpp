@@ -13,7 +13,8 @@ namespace {
 void raise_in_python(const hotrows::Error& error) {
   const auto message = hotrows::encode_error(error);
   const py::bytes encoded(reinterpret_cast<const char*>(message.data()), message.size());
-  const py::object twin = py::module_::import("hotrows._error_codec").attr("parse_error")(encoded);
+  const py::object twin =
+      py::module_::import("hotrows._wire.error_codec").attr("parse_error")(encoded);
   py::set_error(py::type::of(twin), twin);
 }
 

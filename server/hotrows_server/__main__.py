@@ -1,3 +1,3 @@
-from hotrows_server._cli import main
+from hotrows_server._cli.main import main
 
 main()

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from hotrows import _client
-from hotrows._shards.owners import owners_of
-from hotrows._strings import strings
+from hotrows._common.shard_rules import owners_of
+from hotrows._common.strings import strings
 from hotrows.v1 import hotrows_pb2 as pb
 from support import QUICK, Awaited, open_client
 

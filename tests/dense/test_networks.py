@@ -10,7 +10,8 @@ from dense_support import FLOATS, assert_near, assert_same, calls, pair, some_va
 
 from hotrows import InvalidRequest
 from hotrows_server import dense
-from hotrows_server.dense import _convolution, nn
+from hotrows_server.dense import nn
+from hotrows_server.dense._networks import convolution
 
 
 def exact(values):
@@ -59,7 +60,7 @@ def test_convolution(place, dtype, rank):
 
 @pytest.mark.parametrize("workspace", [1, 3000, 40_000])
 def test_convolution_in_pieces_of_bounded_workspace(monkeypatch, workspace):
-    monkeypatch.setitem(_convolution._WORKSPACE_BYTES, False, workspace)
+    monkeypatch.setitem(convolution._WORKSPACE_BYTES, False, workspace)
     rng = np.random.default_rng(4)
     x, w = some_values(rng, (3, 4, 9, 11), "float32"), some_values(rng, (6, 2, 3, 2), "float32")
     ours = dense.conv(dense.array(x, device="cpu"), w, padding=1, groups=2)

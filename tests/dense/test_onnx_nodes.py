@@ -14,9 +14,9 @@ from dense_support import BFLOAT16, wide
 from onnx.backend.test.case import node
 
 import hotrows
-from hotrows._arrays import dense_values, to_host
-from hotrows_server._models import reader
-from hotrows_server._models.outlines import Outlines
+from hotrows._common.arrays import dense_values, to_host
+from hotrows_server._models.load import reader
+from hotrows_server._models.load.outlines import Outlines
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.dense._onnx.arithmetic import CAST_TO
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hotrows import InvalidRequest
-from hotrows._errors import Reason
+from hotrows._common.errors import Reason
 
 BIG = np.float16([[300]])
 REFUSED = [

@@ -9,7 +9,7 @@ from deploy_support import image, read_yaml
 from helm_support import CHART, NAME, container_of, helm, only, render, template
 
 import hotrows
-from hotrows._shards.owners import MAX_SHARDS
+from hotrows._common.shard_rules import MAX_SHARDS
 from support import ROOT
 
 CPU = {"gpu": {"enabled": False}}

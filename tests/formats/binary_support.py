@@ -9,12 +9,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from hotrows import InvalidRequest
-from hotrows._formats import values
-from hotrows._formats.detect import open_source
-from hotrows._formats.source import Chunk, Found, ReadOptions
-from hotrows._formats.table_file import About
-from hotrows._formats.target import Target
-from hotrows._settings import Settings
+from hotrows._common.chunks import Chunk
+from hotrows._common.settings import Settings
+from hotrows._common.table_file import About
+from hotrows._files import values
+from hotrows._files.detect import open_source
+from hotrows._files.source import Found, ReadOptions
+from hotrows._files.target import Target
 
 ROWS = np.array([[1, 2], [3, 4], [5, 6]], np.float32)
 

@@ -12,9 +12,9 @@ from binary_support import ROWS, about, chunks_of, pairs, read, refused, seeded,
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotrows._formats import parquet
-from hotrows._formats.detect import open_source
-from hotrows._formats.source import ReadOptions
+from hotrows._files.detect import open_source
+from hotrows._files.parquet import reader
+from hotrows._files.source import ReadOptions
 
 LISTS = ROWS.tolist()
 X, Y = ROWS.T
@@ -76,7 +76,7 @@ def test_any_split_into_parts_groups_and_chunks_reads_alike(
         part = table.slice(sum(sizes[:index]), size)
         pq.write_table(part, folder / f"part-{9 + index}.parquet", row_group_size=group)
     widest = 0 if form == "bands" else 1 << 30
-    with chunks_of(chunk), mock.patch.multiple(parquet, _WIDEST_AT_ONCE=widest, _COLUMNS_AT_ONCE=2):
+    with chunks_of(chunk), mock.patch.multiple(reader, _WIDEST_AT_ONCE=widest, _COLUMNS_AT_ONCE=2):
         assert pairs(folder, dim=dim) == (keys.tolist(), rows.astype(np.float32).tolist())
 
 

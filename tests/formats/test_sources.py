@@ -11,8 +11,8 @@ import pytest
 from binary_support import ROWS, about, chunks_of, pairs, read, refused, write
 
 from hotrows import InvalidRequest
-from hotrows._formats.detect import open_source
-from hotrows._formats.source import ReadOptions
+from hotrows._files.detect import open_source
+from hotrows._files.source import ReadOptions
 
 KEYS = ["a", "bb", "é"]
 
@@ -196,7 +196,7 @@ def test_only_parquet_and_checkpoints_need_libraries(tmp_path):
         import sys
         sys.modules.update(pyarrow=None, torch=None, safetensors=None)
         from hotrows import InvalidRequest
-        from hotrows._formats import detect, source, target
+        from hotrows._files import detect, source, target
         for path in sys.argv[1:]:
             try:
                 print(next(detect.open_source(path, source.ReadOptions()).chunks()).rows.sum())

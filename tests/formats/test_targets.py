@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotrows import Adam, Error, InvalidRequest, StorageError
-from hotrows._formats.source import Chunk
-from hotrows._formats.target import Target
+from hotrows._common.chunks import Chunk
+from hotrows._files.target import Target
 
 FORMATS = ["safetensors", "npy", "parquet"]
 KEYS = {

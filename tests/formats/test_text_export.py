@@ -9,7 +9,7 @@ import pytest
 from text_support import exported, load
 
 from hotrows import InvalidRequest
-from hotrows._formats.text import SINKS
+from hotrows._files.text import SINKS
 
 ONES = np.ones((2, 2), "f4")
 

@@ -10,7 +10,7 @@ import pytest
 from text_support import blocks_of, exported, load
 
 from hotrows import InvalidRequest
-from hotrows._formats.text import SINKS
+from hotrows._files.text import SINKS
 
 LETTERS = "ab01.-'\",;|#=[]é\xa0\x85\u2028\ufeff\U0001f600"
 ROUNDS = 25

@@ -12,8 +12,8 @@ import pytest
 from text_support import blocks_of, load, read, refusal
 
 from hotrows import InvalidRequest
-from hotrows._formats.source import ReadOptions
-from hotrows._formats.text import open_text
+from hotrows._files.source import ReadOptions
+from hotrows._files.text import open_text
 from support import data_file
 
 SEA = ("string", ["sea", "ice"], [[1.5, 2], [3, -4]])
@@ -211,7 +211,7 @@ def test_where(tmp_path):
 def test_pyarrow_is_imported_only_for_a_file():
     program = (
         "import sys; sys.modules['pyarrow'] = None\n"
-        "from hotrows._formats import text; text.open_text('t', None)"
+        "from hotrows._files import text; text.open_text('t', None)"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "InvalidRequest" in done.stderr and "pip install pyarrow" in done.stderr

@@ -10,9 +10,10 @@ import pytest
 from binary_support import about
 
 from hotrows import InvalidRequest
-from hotrows._formats import text
-from hotrows._formats.source import Chunk, ReadOptions
-from hotrows._formats.text import file
+from hotrows._common.chunks import Chunk
+from hotrows._files import text
+from hotrows._files.source import ReadOptions
+from hotrows._files.text import file
 
 
 class Loaded(NamedTuple):

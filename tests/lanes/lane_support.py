@@ -8,12 +8,12 @@ import grpc
 import numpy as np
 
 import hotrows
-from hotrows._arrays import to_host
-from hotrows._plan import plan_reads
-from hotrows._transport.channel import LANE_HEADER
-from hotrows._transport.lanes import frames
+from hotrows._common.arrays import to_host
+from hotrows._common.planning.plan import plan_reads
 from hotrows._transport.lanes.dialling import dial
-from hotrows._transport.requests import encode_ops
+from hotrows._wire import frames
+from hotrows._wire.protocol import LANE_HEADER
+from hotrows._wire.requests import encode_ops
 from proxy import LossyProxy
 from support import metric
 

@@ -17,8 +17,8 @@ import hotrows
 from examples.local_server import HOTROWS, LocalServer
 from hotrows import Lookup, Pool
 from hotrows._transport.endpoint import Endpoint
-from hotrows._transport.lanes import frames
 from hotrows._transport.lanes.dialling import lane_host
+from hotrows._wire import frames
 from hotrows_server import _native
 from support import T, connect, make, metric, on_lane, until
 

@@ -12,10 +12,10 @@ from lane_support import MIB, ends, frame, offer_of, raw_lane, reply_on, rows_on
 
 import hotrows
 from examples.local_server import LocalServer
-from hotrows._error_codec import parse_error
-from hotrows._transport.lanes import frames
+from hotrows._wire import frames
+from hotrows._wire.error_codec import parse_error
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._rpc.tuning import allow_many_files
+from hotrows_server._grpc.tuning import allow_many_files
 from support import HoldableServer, T, make, metric, on_lane, rows_of, until
 
 PUT = pb.WriteRequest(

@@ -17,10 +17,10 @@ import hotrows
 from benchmarks import soak
 from examples.local_server import HOTROWS, LocalServer
 from hotrows import SGD, Lookup, Update
-from hotrows._transport.channel import OPTIONS
+from hotrows._wire.grpc_calls import OPTIONS
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
-from hotrows_server._rpc.addresses import Address
+from hotrows_server._grpc.addresses import Address
 from hotrows_server._workers.port import SharedPort
 from support import HoldableServer, T, make, metric, on_lane, rows_of, scrape, until
 

@@ -16,7 +16,7 @@ import hotrows
 import hotrows_server
 from examples.local_server import LocalServer
 from hotrows import Update
-from hotrows_server._cli import app
+from hotrows_server._cli.main import app
 from support import ROOT, T, contents, make, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:table .* but what replaces it")

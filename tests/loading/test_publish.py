@@ -13,8 +13,8 @@ import hotrows
 import hotrows_server
 from examples.local_server import LocalServer
 from hotrows import Conflict, InvalidRequest, Lookup, NotFound, Put
-from hotrows_server._cli import app
-from hotrows_server._reshard import reshard
+from hotrows_server._cli.main import app
+from hotrows_server._cli.reshard.copying import reshard
 from support import T, contents, engine_of, make, metric, rows_of, same_bits, until
 from tiny_models import factors, times
 

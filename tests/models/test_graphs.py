@@ -11,13 +11,13 @@ from graph_support import evaluate, launches, model, network, reference, run
 from onnx import TensorProto, helper
 
 from hotrows import InvalidRequest
-from hotrows._formats import onnx_file
-from hotrows_server._models import parsing
+from hotrows._files import onnx_file
 from hotrows_server._models.graph import Port
-from hotrows_server._models.network import Network
+from hotrows_server._models.load import parsing
+from hotrows_server._models.load.network import Network
 from hotrows_server.dense._array import empty
 from hotrows_server.dense._backends import Backend, backend_of
-from hotrows_server.dense._backends.dry_run import DryDevice, Limits
+from hotrows_server.dense._dry_run import DryDevice, Limits
 from support import QUICK
 
 X_TO_Y = "(float[N, 2] x) => (float[N, 2] y)"
@@ -322,7 +322,7 @@ def test_what_a_run_uploads_stays_counted():
 
 
 def test_onnx_is_imported_only_to_read_a_model():
-    program = "import sys, hotrows_server._models.network; sys.exit('onnx' in sys.modules)"
+    program = "import sys, hotrows_server._models.load.network; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 

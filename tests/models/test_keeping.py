@@ -11,7 +11,7 @@ import pytest
 
 import hotrows_server
 from hotrows import Conflict, InvalidRequest, Lookup, NotFound, Overloaded
-from hotrows._formats.onnx_file import read_model
+from hotrows._files.onnx_file import read_model
 from hotrows_server._store import catalog, uploads
 from hotrows_server.dense import nn
 from support import rows_of

@@ -14,7 +14,7 @@ from run_support import refusal
 
 import hotrows
 from hotrows import InvalidRequest
-from hotrows._formats import onnx_file
+from hotrows._files import onnx_file
 
 X = np.array([[1, 2, 3], [4, 5, 6]], np.float32)
 W = np.arange(6, dtype=np.float32).reshape(3, 2)
@@ -184,7 +184,7 @@ def test_what_is_no_model(local, tmp_path):
 def test_only_loading_a_model_needs_onnx():
     code = (
         "import sys; sys.modules['onnx'] = None; import hotrows;"
-        "from hotrows._formats.onnx_file import read_model; read_model(b'model')"
+        "from hotrows._files.onnx_file import read_model; read_model(b'model')"
     )
     errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "InvalidRequest: the model: loading a model needs onnx" in errors

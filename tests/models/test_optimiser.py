@@ -7,7 +7,7 @@ import pytest
 from graph_support import launches, model, network, reference, run
 
 from hotrows import InvalidRequest
-from hotrows_server._models import optimiser
+from hotrows_server._models.load import optimiser
 
 HALVES = ["float16", "bfloat16"]
 

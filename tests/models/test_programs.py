@@ -11,8 +11,8 @@ from run_support import DOUBLER, RANDOM, parsed, runner_of
 import hotrows
 import hotrows_server
 from hotrows import Lookup, Pool
-from hotrows._plan import plan_read
-from hotrows_server._models import program, runner
+from hotrows._common.planning.plan import plan_read
+from hotrows_server._models.run import program, runner
 from hotrows_server.dense import nn
 from support import T, make, need_gpu, same_bits
 

@@ -9,7 +9,7 @@ from graph_support import launches, model, network, run
 
 from column_support import arrow, pandas, polars
 from hotrows import InvalidRequest, Lookup, Pool, Stack
-from hotrows._errors import Reason
+from hotrows._common.errors import Reason
 
 LOWEST = np.finfo(np.float16).min
 LOWEST_FLOAT32 = np.finfo(np.float32).min

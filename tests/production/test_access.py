@@ -17,9 +17,9 @@ from grpc_reflection.v1alpha import reflection_pb2
 import hotrows
 from examples.local_server import HOTROWS, LocalServer
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._rpc.access import Access
-from hotrows_server._rpc.addresses import Address
-from hotrows_server._rpc.listener import Listener
+from hotrows_server._grpc.access import Access
+from hotrows_server._grpc.addresses import Address
+from hotrows_server._grpc.listener import Listener
 from support import T, connect, make, metric, rows_of
 
 FULL, READ, WRONG = "full-0123456789abcdef", "read-0123456789abcdef", "full-0123456789abcdeF"

@@ -12,8 +12,8 @@ from examples.local_server import LocalServer
 from hotrows import SGD
 from hotrows._transport.backoff import Backoff
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._rpc.calls import Call, Connection
-from hotrows_server._rpc.window import Window
+from hotrows_server._grpc.calls import Call, Connection
+from hotrows_server._grpc.overload.window import Window
 from support import connect, engine_of, make, metric, until
 
 
@@ -89,7 +89,7 @@ UNKNOWN_GRPC_WARNING = "with this release of grpcio, calls wait rather than get 
 # `hotrows serve`, as if a release of grpcio had changed the signature of a private function.
 SERVE_WITH_CHANGED_GRPC = """
 from grpc._cython import cygrpc
-from hotrows_server._cli import main
+from hotrows_server._cli.main import main
 
 handle_rpc = cygrpc._handle_rpc
 cygrpc._handle_rpc = lambda *arguments: handle_rpc(*arguments)
@@ -128,9 +128,11 @@ def test_a_refused_client_holds_back_for_a_moment(monkeypatch):
 
 def test_calls_that_wait_for_a_stream_count_against_a_refused_client(server, monkeypatch):
     backoff = Backoff()
-    monkeypatch.setattr("hotrows._transport.channel.Backoff", lambda: backoff)
+    monkeypatch.setattr("hotrows._transport.grpc.channel.Backoff", lambda: backoff)
     monkeypatch.setattr("hotrows._transport.backoff._SECONDS", 600)
-    monkeypatch.setattr("hotrows._transport.asyncio_channel._OPENINGS", 0)  # No turn ever comes.
+    monkeypatch.setattr(
+        "hotrows._transport.grpc.asyncio_channel._OPENINGS", 0
+    )  # No turn ever comes.
     lookup = [hotrows.Lookup("T", [0])]
 
     async def pile_up():

@@ -10,7 +10,8 @@ import pytest
 
 import hotrows
 from examples.local_server import LocalServer
-from hotrows_server import _diagnosis, _native
+from hotrows_server import _native
+from hotrows_server._cli import diagnosis
 from hotrows_server._metrics.gpu import GpuCollector
 from support import T, make, need_gpu, need_tool
 
@@ -74,11 +75,11 @@ def test_one_gauge_that_nvml_lacks_leaves_the_others(monkeypatch, code):
 @pytest.mark.parametrize(("driver", "advice"), [(True, "pinned"), (False, "driver on Windows")])
 def test_doctor_names_the_limits_of_wsl2(monkeypatch, driver, advice):
     monkeypatch.setattr(platform, "release", lambda: "6.8.0-51-generic")
-    assert not list(_diagnosis._wsl(driver))
+    assert not list(diagnosis._wsl(driver))
     monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
-    (finding,) = _diagnosis._wsl(driver)
+    (finding,) = diagnosis._wsl(driver)
     assert advice in finding.advice
-    assert "WSL2" in {finding.check for finding in _diagnosis.diagnose()}
+    assert "WSL2" in {finding.check for finding in diagnosis.diagnose()}
 
 
 @pytest.fixture(scope="module")

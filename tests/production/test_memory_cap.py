@@ -6,8 +6,8 @@ import pytest
 
 import hotrows
 from examples.local_server import LocalServer
-from hotrows_server._engine import open_engine
-from hotrows_server._memory_cap import MemoryCap
+from hotrows_server._engine.memory_cap import MemoryCap
+from hotrows_server._engine.opening import open_engine
 from support import metric
 
 MIB = 1 << 20

@@ -18,10 +18,10 @@ import hotrows
 from examples.local_server import LocalServer
 from hotrows import SGD
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._rpc import warden
-from hotrows_server._rpc.calls import Connection
-from hotrows_server._rpc.connections import Connections
-from hotrows_server._rpc.sockets import Traffic
+from hotrows_server._grpc.calls import Connection
+from hotrows_server._grpc.connections import Connections
+from hotrows_server._grpc.overload import warden
+from hotrows_server._grpc.sockets import Traffic
 from support import connect, make, metric, until
 
 MIB = 1 << 20

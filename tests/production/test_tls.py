@@ -15,7 +15,7 @@ import pytest
 import hotrows
 from examples.local_server import HOTROWS, LocalServer
 from hotrows import TLS
-from hotrows_server._rpc.listener import ServerTLS
+from hotrows_server._grpc.listener import ServerTLS
 from support import ROOT, T, connect, make, need_tool, rows_of
 from tls_support import make_certificates
 

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 import hotrows
-from hotrows_server._cli import app
+from hotrows_server._cli.main import app
 from support import make
 
 

@@ -12,7 +12,7 @@ import hotrows
 import hotrows_server
 from examples.local_server import LocalServer
 from hotrows import Lookup, Put
-from hotrows_server._memory_cap import HEADROOM_BYTES
+from hotrows_server._engine.memory_cap import HEADROOM_BYTES
 from support import counts_of, engine_of, make, metric, until
 
 ROWS = 4_000_000

@@ -10,7 +10,7 @@ import pytest
 import hotrows
 from examples.local_server import LocalServer
 from hotrows._shards import survey
-from hotrows_server._reshard import reshard
+from hotrows_server._cli.reshard.copying import reshard
 from support import T, connect, make, rows_of
 from tls_support import make_certificates
 

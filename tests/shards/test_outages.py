@@ -15,7 +15,7 @@ from examples.local_server import LocalShards
 from hotrows import SGD, NotFound, OutcomeUnknown, Unavailable, Update
 from hotrows._shards import scans
 from hotrows._shards.layouts import Layouts
-from hotrows._transport.channel import CallFailed
+from hotrows._wire.grpc_calls import CallFailed
 from support import HoldableServer, T, connect, make, metric, rows_of, until
 
 STEP = [Update("T", [0, 1, 2], np.ones((3, 2)))]

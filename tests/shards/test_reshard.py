@@ -12,7 +12,8 @@ import hotrows
 import hotrows_server
 from examples.local_server import LocalShards
 from hotrows import Adagrad, Adam, Conflict, InvalidRequest, Normal, RowwiseAdagrad, StorageError
-from hotrows_server._reshard import copying, reshard
+from hotrows_server._cli.reshard import copying
+from hotrows_server._cli.reshard.copying import reshard
 
 TABLES = {
     "dense": ("dense", {"optimizer": Adam(), "dtype": "float16"}),
@@ -163,7 +164,7 @@ def test_a_failure_leaves_nothing_and_can_be_tried_again(root, monkeypatch):
 def test_a_reshard_that_is_killed_is_not_served_and_can_be_run_again(original, root, step):
     program = f"""
 import os
-from hotrows_server._reshard import copying
+from hotrows_server._cli.reshard import copying
 copying.{step} = lambda *_: os._exit(9)
 copying.reshard({folders(root, 3)}, {folders(root, 2)}, None, print)
 """

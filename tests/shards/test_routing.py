@@ -17,8 +17,8 @@ from shard_support import alone, command, keys_for, state_of
 import hotrows
 from examples.local_server import LocalShards
 from hotrows import InvalidRequest, Lookup
-from hotrows._shards.owners import owners_of
-from hotrows._strings import strings
+from hotrows._common.shard_rules import owners_of
+from hotrows._common.strings import strings
 from hotrows_server._store.place import Place
 from support import ROOT, T, make, metric, rows_of
 

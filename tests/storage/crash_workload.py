@@ -9,7 +9,7 @@ from storage_support import KINDS, keys_for, last_log, random_op
 
 import hotrows
 from hotrows import Normal
-from hotrows_server._store.log_files import FILE_HEADER_BYTES
+from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
 
 WRITERS = 3
 CHANGES = ("create", "drop", "load", "publish", "rollback")

@@ -16,7 +16,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from hotrows_server import _cli
+from hotrows_server._cli import main as cli
 from hotrows_server._native import Engine
 from hotrows_server._store import METHODS, keeper
 from hotrows_server._store.catalog import Catalog
@@ -99,7 +99,7 @@ def import_all():
     """Have a start refused as late as can be, since much is imported only on the way there."""
     sys.argv[1:] = "serve", "--in-memory", "--device", "none"
     with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(SystemExit):
-        _cli.main()
+        cli.main()
     logging.root.handlers.clear()
 
 
@@ -134,7 +134,7 @@ def serve(order):
     for change in order["changes"]:
         globals()[change]()
     sys.argv[1:] = order["arguments"]
-    _cli.main()
+    cli.main()
 
 
 import_all()

@@ -18,7 +18,7 @@ from simulated_disk import Action, Call
 from storage_support import copy_of, create_all, differences, dump, last_log, refusal, version_of
 
 import hotrows
-from hotrows_server._store.log_files import FILE_HEADER_BYTES
+from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
 from support import until
 
 FIRST = int(os.environ.get("HOTROWS_TEST_CRASH_SEED", 0))

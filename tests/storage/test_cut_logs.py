@@ -24,7 +24,7 @@ from storage_support import (
 import hotrows_server
 from hotrows import StorageError
 from hotrows_server._store import keeper
-from hotrows_server._store.directory import Directory
+from hotrows_server._store.disk.directory import Directory
 from support import until
 from tiny_models import factors, times
 

@@ -27,8 +27,8 @@ import hotrows_server
 from hotrows import Adam, Put, StorageError
 from hotrows_server._native import crc32c, join_crc32c
 from hotrows_server._store import keeper
-from hotrows_server._store.directory import Directory
-from hotrows_server._store.log_files import FILE_HEADER_BYTES
+from hotrows_server._store.disk.directory import Directory
+from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
 from support import contents, until
 
 A, B, C = 1, 2, 3

@@ -11,8 +11,8 @@ from storage_support import only
 import hotrows_server
 from hotrows_server import _native
 from hotrows_server._store import recovery
-from hotrows_server._store.directory import Directory
-from hotrows_server._store.page_cache import reading_tables_ahead
+from hotrows_server._store.disk.directory import Directory
+from hotrows_server._store.disk.page_cache import reading_tables_ahead
 from support import until
 
 MIB = 1 << 20

@@ -8,7 +8,7 @@ import pytest
 from storage_support import HERE
 
 import hotrows_server
-from hotrows_server._reshard import reshard
+from hotrows_server._cli.reshard.copying import reshard
 from tiny_models import times
 
 

@@ -29,7 +29,7 @@ from storage_support import (
 import hotrows
 import hotrows_server
 from hotrows import SGD, Conflict, Update
-from hotrows_server._store.directory import Directory
+from hotrows_server._store.disk.directory import Directory
 from support import HoldableServer, contents, make, need_gpu, rows_of, until
 
 SERVING, NOT_SERVING = 1, 2

@@ -20,7 +20,7 @@ from storage_support import (
 
 import hotrows_server
 from hotrows import Adam, Delete, Put
-from hotrows_server._store.log_files import FILE_HEADER_BYTES
+from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
 from support import contents, make, until
 
 

@@ -6,7 +6,7 @@ import xxhash
 
 import hotrows_server
 from hotrows import SGD, Adagrad, Delete, KeyNotFound, Lookup, Normal, Pool, Put
-from hotrows_server._reshard import reshard
+from hotrows_server._cli.reshard.copying import reshard
 from support import contents, same_bits
 
 FIRST, SECOND = "user49688", "r0VQkTEx"

@@ -4,15 +4,16 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from hotrows._arrays import Array, to_host
-from hotrows._compute import Input
-from hotrows._errors import Error, InvalidRequest
-from hotrows._plan import Plan
-from hotrows._results import ReadResult, Release, Version, release
-from hotrows._scan import Scan
-from hotrows._search import SearchPlan, SearchResult
-from hotrows._settings import Settings
-from hotrows._shards import WHY_NO_MODELS, reads, scans, searches, switching, tables
+from hotrows._common.arrays import Array, to_host
+from hotrows._common.chunks import Scan
+from hotrows._common.errors import Error, InvalidRequest
+from hotrows._common.planning.compute import Input
+from hotrows._common.planning.plan import Plan
+from hotrows._common.planning.search import SearchPlan, SearchResult
+from hotrows._common.results import ReadResult, Release, Version, release
+from hotrows._common.settings import Settings
+from hotrows._common.shard_rules import WHY_NO_MODELS
+from hotrows._shards import reads, scans, searches, switching, tables
 from hotrows._shards.changes import Changes
 from hotrows._shards.failures import results_of
 from hotrows._shards.layouts import Layout, Layouts, Stale

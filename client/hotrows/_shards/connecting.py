@@ -3,16 +3,17 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hotrows._errors import Error, InvalidRequest, brief
-from hotrows._plan import Plan
-from hotrows._results import Release, Version
-from hotrows._shards.owners import MAX_SHARDS
+from hotrows._common.errors import Error, InvalidRequest
+from hotrows._common.formatting import brief
+from hotrows._common.planning.plan import Plan
+from hotrows._common.results import Release, Version
+from hotrows._common.shard_rules import MAX_SHARDS
 from hotrows._shards.regrouping import NoShards, past_settling
 from hotrows._tls import TLS
 from hotrows._transport import Transport
-from hotrows._transport.channel import SHARDS_HEADER
 from hotrows._transport.endpoint import Endpoint, checked_endpoint
 from hotrows._transport.remote import Remote
+from hotrows._wire.protocol import SHARDS_HEADER
 
 if TYPE_CHECKING:
     from hotrows._shards.cluster import Cluster

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from hotrows._errors import (
+from hotrows._common.errors import (
     Conflict,
     Denied,
     Error,
@@ -12,19 +12,13 @@ from hotrows._errors import (
     OutcomeUnknown,
     Reason,
 )
+from hotrows._common.shard_rules import listed
 from hotrows._shards.member import Member
 from hotrows._shards.regrouping import Regrouped
 
 _T = TypeVar("_T")
 
 _MOST_NAMED = 3
-
-
-def listed(indexes: Iterable[int]) -> str:
-    *most, last = [str(index) for index in sorted(indexes)] or [""]
-    if not last:
-        return "no shard"
-    return f"shards {', '.join(most)} and {last}" if most else f"shard {last}"
 
 
 def is_stale(outcome: object) -> bool:

@@ -8,10 +8,11 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hotrows._errors import Conflict, Error, NotFound
-from hotrows._settings import Settings
+from hotrows._common.errors import Conflict, Error, NotFound
+from hotrows._common.settings import Settings
+from hotrows._common.shard_rules import listed
 from hotrows._shards import switching
-from hotrows._shards.failures import listed, results_of
+from hotrows._shards.failures import results_of
 from hotrows._shards.member import Member
 from hotrows.v1 import hotrows_pb2 as pb
 

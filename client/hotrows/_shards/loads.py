@@ -9,17 +9,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._arrays import integers
-from hotrows._error_codec import error_to_proto
-from hotrows._errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
-from hotrows._loading.rows import Rows
-from hotrows._shards import WHY_NO_MODELS, switching
+from hotrows._common.arrays import integers
+from hotrows._common.chunks import Rows
+from hotrows._common.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
+from hotrows._common.shard_rules import WHY_NO_MODELS, new_ticket, switch_id
+from hotrows._common.strings import Strings
+from hotrows._shards import switching
 from hotrows._shards.failures import failures_in, named, partly_made, results_of
 from hotrows._shards.member import Member
 from hotrows._shards.split import Dealt
-from hotrows._shards.tickets import new_ticket, switch_id
-from hotrows._strings import Strings
 from hotrows._transport import LoadCall, checked
+from hotrows._wire.error_codec import error_to_proto
 from hotrows.v1 import hotrows_pb2 as pb
 
 _POLL_SECONDS = 0.05

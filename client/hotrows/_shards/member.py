@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from hotrows._errors import Error, Unavailable
-from hotrows._plan import PUT, Plan
+from hotrows._common.errors import Error, Unavailable
+from hotrows._common.planning.plan import PUT, Plan
 from hotrows._shards.regrouping import Regrouped
-from hotrows._transport import requests
-from hotrows._transport.channel import EPOCH_HEADER, CallFailed, Channel, DuplexStream, Stream
-from hotrows._transport.channels import Channels
 from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.grpc.channel import Channel, DuplexStream, Stream
+from hotrows._transport.grpc.channels import Channels
 from hotrows._transport.remote import Remote, request_for
+from hotrows._wire import requests
+from hotrows._wire.grpc_calls import CallFailed
+from hotrows._wire.protocol import EPOCH_HEADER
 from hotrows.v1 import hotrows_pb2 as pb
 
 # A pod that has gone may leave its address silent. After this long it is looked for elsewhere.

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hotrows._errors import Error, InvalidRequest, KeyNotFound
-from hotrows._out import check_out_shape
-from hotrows._plan import Plan
-from hotrows._results import ReadResult
+from hotrows._common.errors import Error, InvalidRequest, KeyNotFound
+from hotrows._common.planning.out import check_out_shape
+from hotrows._common.planning.plan import Plan
+from hotrows._common.results import ReadResult
 from hotrows._shards.failures import failures_in, is_stale, named
 from hotrows._shards.layouts import Layout, Stale
 from hotrows._shards.member import Member
 from hotrows._shards.split import Split, split
 from hotrows._shards.suspects import are_sound
-from hotrows._transport.requests import encode_ops
+from hotrows._wire.requests import encode_ops
 
 
 async def check(

@@ -1,6 +1,6 @@
 """What a client meets when other servers take the place of those that it knew."""
 
-from hotrows._errors import Error, OutcomeUnknown, Reason
+from hotrows._common.errors import Error, OutcomeUnknown, Reason
 
 
 class Regrouped(Error):

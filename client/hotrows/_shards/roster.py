@@ -5,13 +5,13 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 
-from hotrows._errors import Denied, Error, InvalidRequest, Reason, Timeout, Unavailable
+from hotrows._common.errors import Denied, Error, InvalidRequest, Reason, Timeout, Unavailable
 from hotrows._shards import survey
 from hotrows._shards.member import Member
 from hotrows._shards.regrouping import NoShards
 from hotrows._shards.survey import Found
-from hotrows._transport import forks
 from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.grpc import forks
 from hotrows._transport.waiting import Waiting
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5

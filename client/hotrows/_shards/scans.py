@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._errors import Error, Timeout, Unavailable
-from hotrows._formats.source import Chunk
-from hotrows._scan import Head, Scan
+from hotrows._common.chunks import Chunk, Head, Scan
+from hotrows._common.errors import Error, Timeout, Unavailable
 from hotrows._shards.failures import is_stale, named, results_of
 from hotrows._shards.layouts import Stale
 from hotrows._shards.member import Member
-from hotrows._transport.channel import CallFailed, DuplexStream
-from hotrows._transport.replies import decode_piece
+from hotrows._transport.grpc.channel import DuplexStream
+from hotrows._wire.grpc_calls import CallFailed
+from hotrows._wire.replies import decode_piece
 from hotrows.v1 import hotrows_pb2 as pb
 
 

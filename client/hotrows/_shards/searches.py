@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hotrows._plan import LOOKUP, Plan
-from hotrows._search import SearchPlan, SearchResult
+from hotrows._common.planning.plan import LOOKUP, Plan
+from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._shards import reads
 from hotrows._shards.failures import is_stale, results_of
 from hotrows._shards.layouts import Layout, Stale

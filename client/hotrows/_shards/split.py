@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import FLOAT32, FLOATS, INT64
-from hotrows._plan import LOOKUP, Plan, row_axes
-from hotrows._results import ReadResult
+from hotrows._common.dtypes import FLOAT32, FLOATS, INT64
+from hotrows._common.planning.plan import LOOKUP, Plan, row_axes
+from hotrows._common.results import ReadResult
+from hotrows._common.shard_rules import hashes, owners_of
+from hotrows._common.strings import Strings
 from hotrows._shards.layouts import Layout
-from hotrows._shards.owners import hashes, owners_of
-from hotrows._strings import Strings
 from hotrows.v1 import hotrows_pb2 as pb
 
 Positions = NDArray[np.intp]

@@ -6,16 +6,15 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hotrows._errors import Error, InvalidRequest, Reason, Unavailable
-from hotrows._shards.failures import listed
+from hotrows._common.errors import Error, InvalidRequest, Reason, Unavailable
+from hotrows._common.shard_rules import AUTOMATIC, listed
 from hotrows._transport.endpoint import Endpoint, host_and_port
-from hotrows._transport.lanes.dialling import resolve
 from hotrows._transport.remote import Remote
+from hotrows._wire.grpc_calls import resolve
 from hotrows.v1 import hotrows_pb2 as pb
 
 _ASK_SECONDS = 2.0
 
-AUTOMATIC = "auto-"  # Starts the name of a cluster that its operator did not name.
 NAME_THEM = "start every shard of a cluster with the same --cluster NAME"
 
 

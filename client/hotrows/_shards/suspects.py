@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import FLOAT32, UINT64
-from hotrows._plan import PUT, UPDATE, Plan, row_axes
-from hotrows._settings import Settings, largest_value
+from hotrows._common.dtypes import FLOAT32, UINT64
+from hotrows._common.planning.plan import PUT, UPDATE, Plan, row_axes
+from hotrows._common.settings import Settings, largest_value
+from hotrows._common.strings import Strings
 from hotrows._shards.layouts import Layout
-from hotrows._strings import Strings
 from hotrows.v1 import hotrows_pb2 as pb
 
 _MOST_AXES = 31

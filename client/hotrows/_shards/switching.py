@@ -2,7 +2,7 @@
 
 import contextlib
 
-from hotrows._errors import Denied
+from hotrows._common.errors import Denied
 from hotrows._shards.failures import results_of
 from hotrows._shards.member import Member
 from hotrows.v1 import hotrows_pb2 as pb

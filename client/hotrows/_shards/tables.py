@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 
-from hotrows._errors import Conflict, Error, OutcomeUnknown
+from hotrows._common.errors import Conflict, Error, OutcomeUnknown
 from hotrows._shards.failures import failures_in, is_stale, named, partly_made
 from hotrows._shards.layouts import Layouts, Parts, disagreement, is_unwritten, whole
 from hotrows._shards.member import Member

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._errors import Conflict, Error, NotFound, OutcomeUnknown, Overloaded, Reason
-from hotrows._plan import LOOKUP, POOL, UPDATE, Plan
+from hotrows._common.errors import Conflict, Error, NotFound, OutcomeUnknown, Overloaded, Reason
+from hotrows._common.planning.plan import LOOKUP, POOL, UPDATE, Plan
 from hotrows._shards import reads
 from hotrows._shards.changes import Changes
 from hotrows._shards.failures import failures_in, is_stale, named, partly_made
@@ -19,8 +19,8 @@ from hotrows._shards.member import Member
 from hotrows._shards.regrouping import past_settling
 from hotrows._shards.split import SplitBags, split
 from hotrows._shards.suspects import are_sound
-from hotrows._transport.requests import encode_ops
-from hotrows._write_ids import is_named, new_write_id
+from hotrows._wire.protocol import is_named, new_write_id
+from hotrows._wire.requests import encode_ops
 from hotrows.v1 import hotrows_pb2 as pb
 
 _MOST_UNSETTLED = 4096

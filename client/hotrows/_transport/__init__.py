@@ -5,16 +5,15 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
-from hotrows._arrays import Array
-from hotrows._compute import Input
-from hotrows._error_codec import error_from_proto
-from hotrows._errors import NotFound
-from hotrows._loading.rows import Rows
-from hotrows._plan import Plan
-from hotrows._results import ReadResult, Release, Version, release
-from hotrows._scan import Scan
-from hotrows._search import SearchPlan, SearchResult
-from hotrows._settings import Settings
+from hotrows._common.arrays import Array
+from hotrows._common.chunks import Rows, Scan
+from hotrows._common.errors import NotFound
+from hotrows._common.planning.compute import Input
+from hotrows._common.planning.plan import Plan
+from hotrows._common.planning.search import SearchPlan, SearchResult
+from hotrows._common.results import ReadResult, Release, Version, release
+from hotrows._common.settings import Settings
+from hotrows._wire.error_codec import error_from_proto
 from hotrows.v1 import hotrows_pb2 as pb
 
 _T = TypeVar("_T")

@@ -2,7 +2,7 @@
 
 import time
 
-from hotrows._errors import Overloaded
+from hotrows._common.errors import Overloaded
 
 _SECONDS = 0.25
 _FEW_CALLS = 8

@@ -5,29 +5,16 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from hotrows._errors import (
-    Error,
-    OutcomeUnknown,
-    Overloaded,
-    Reason,
-    Timeout,
-    Unavailable,
-)
-from hotrows._transport import replies, requests
+from hotrows._common.errors import Error, OutcomeUnknown, Overloaded, Reason, Timeout, Unavailable
 from hotrows._transport.backoff import HeldBack
-from hotrows._transport.channel import (
-    EPOCH_HEADER,
-    INSTANCE_HEADER,
-    LANE_HEADER,
-    LIMIT_HEADER,
-    CallFailed,
-    Channel,
-    Stream,
-)
-from hotrows._transport.channels import Channels
 from hotrows._transport.endpoint import Endpoint
-from hotrows._transport.lanes.frames import Offer
+from hotrows._transport.grpc.channel import Channel, Stream
+from hotrows._transport.grpc.channels import Channels
 from hotrows._transport.waiting import Waiting
+from hotrows._wire import replies, requests
+from hotrows._wire.frames import Offer
+from hotrows._wire.grpc_calls import CallFailed
+from hotrows._wire.protocol import EPOCH_HEADER, INSTANCE_HEADER, LANE_HEADER, LIMIT_HEADER
 
 _T = TypeVar("_T")
 

@@ -1,17 +1,10 @@
 """Writes that were sent and not answered, and so may have applied."""
 
 import threading
-from typing import NamedTuple
+
+from hotrows._wire.requests import Doubt
 
 _MOST = 4096
-
-
-class Doubt(NamedTuple):
-    """What a server needs to tell whether it would remember the write."""
-
-    epoch: int  # Of the server that it was first sent to.
-    since: float  # On `time.monotonic`.
-    version: int  # That the server had reached before, or 0.
 
 
 class Doubts:

@@ -7,10 +7,12 @@ import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from hotrows._errors import InvalidRequest, brief
-from hotrows._tls import TLS, read_certificates, read_key
-from hotrows._tokens import checked_token, environment_token
-from hotrows._transport.channel import OPTIONS
+from hotrows._common.certificates import read_certificates, read_key
+from hotrows._common.credentials import checked_token, environment_token
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import brief
+from hotrows._tls import TLS
+from hotrows._wire.grpc_calls import OPTIONS
 
 _known: "weakref.WeakValueDictionary[bytes, Endpoint]" = weakref.WeakValueDictionary()
 

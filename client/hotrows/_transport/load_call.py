@@ -2,10 +2,12 @@
 
 import time
 
-from hotrows._errors import Error, OutcomeUnknown, Timeout, Unavailable
-from hotrows._loading.rows import Rows
-from hotrows._transport import LoadCall, requests
-from hotrows._transport.channel import CallFailed, DuplexStream
+from hotrows._common.chunks import Rows
+from hotrows._common.errors import Error, OutcomeUnknown, Timeout, Unavailable
+from hotrows._transport import LoadCall
+from hotrows._transport.grpc.channel import DuplexStream
+from hotrows._wire import requests
+from hotrows._wire.grpc_calls import CallFailed
 from hotrows.v1 import hotrows_pb2 as pb
 
 

@@ -5,35 +5,25 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from hotrows._arrays import Array, to_host
-from hotrows._compute import Input
-from hotrows._errors import (
-    Conflict,
-    Error,
-    InvalidRequest,
-    OutcomeUnknown,
-    Reason,
-    Timeout,
-)
-from hotrows._plan import Plan
-from hotrows._results import ReadResult, Version
-from hotrows._scan import Scan
-from hotrows._search import SearchPlan, SearchResult
-from hotrows._transport import LoadCall, Transport, replies, requests
+from hotrows._common.arrays import Array, to_host
+from hotrows._common.chunks import Scan
+from hotrows._common.errors import Conflict, Error, InvalidRequest, OutcomeUnknown, Reason, Timeout
+from hotrows._common.planning.compute import Input
+from hotrows._common.planning.plan import Plan
+from hotrows._common.planning.search import SearchPlan, SearchResult
+from hotrows._common.results import ReadResult, Version
+from hotrows._transport import LoadCall, Transport
 from hotrows._transport.caller import Caller
-from hotrows._transport.channel import (
-    FRAMING_BYTES,
-    CallFailed,
-    Channel,
-    DuplexStream,
-    Stream,
-)
-from hotrows._transport.doubts import Doubt, Doubts
+from hotrows._transport.doubts import Doubts
 from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.grpc.channel import Channel, DuplexStream, Stream
 from hotrows._transport.lanes.pool import Pool
 from hotrows._transport.load_call import RemoteLoad
-from hotrows._transport.searches import decode_search, encode_search
-from hotrows._write_ids import new_write_id
+from hotrows._wire import replies, requests
+from hotrows._wire.grpc_calls import CallFailed
+from hotrows._wire.protocol import FRAMING_BYTES, new_write_id
+from hotrows._wire.requests import Doubt
+from hotrows._wire.searches import decode_search, encode_search
 from hotrows.v1 import hotrows_pb2 as pb
 
 _SETTLE = 0.25  # Seconds that `wait_ready` gives a lane to open.

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from hotrows._errors import Error
-from hotrows._transport import ThreadLock, forks
+from hotrows._common.errors import Error
+from hotrows._transport import ThreadLock
+from hotrows._transport.grpc import forks
 
 _T = TypeVar("_T")
 _Call = Coroutine[Any, Any, _T]

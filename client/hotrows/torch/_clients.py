@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hotrows import Client, InvalidRequest, Table, aio
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 from hotrows._shards.cluster import Cluster
 from hotrows._transport.remote import Remote
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from hotrows import InvalidRequest, ReadResult, Table
-from hotrows._errors import brief
-from hotrows._ops import Mode
+from hotrows._common.formatting import brief
+from hotrows._common.ops import Mode
 from hotrows.torch._gradients import Selection
 from hotrows.torch._inputs import Bags, flat_bags
 from hotrows.torch._layer import Call, Layer, read, takes_table, tensor_of

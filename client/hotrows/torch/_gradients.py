@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hotrows import Lookup, Pool
-from hotrows._ops import Mode, WriteOp
+from hotrows._common.ops import Mode, WriteOp
 from hotrows.torch._inputs import Ids, Lengths, is_key, select
 
 

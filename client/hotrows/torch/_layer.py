@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, NoReturn, ParamSpec
 import numpy as np
 import torch
 
-from hotrows import InvalidRequest, ReadResult, Table, _scalars
-from hotrows._errors import brief
+from hotrows import InvalidRequest, ReadResult, Table
+from hotrows._common import scalars
+from hotrows._common.formatting import brief
 from hotrows.torch._anchor import Anchored
 from hotrows.torch._clients import check_handle, client_of
 from hotrows.torch._gradients import Selection
@@ -84,9 +85,9 @@ class Layer(Anchored):
                 )
             return given
         if (rows := self.num_embeddings) is not None:
-            return _scalars.integer("padding_idx", given, -rows, rows - 1) % rows
+            return scalars.integer("padding_idx", given, -rows, rows - 1) % rows
         # A keyed table has no end to count from. Tensors hold its keys as signed integers.
-        key = _scalars.integer("padding_idx", given, -(2**63), 2**64 - 1)
+        key = scalars.integer("padding_idx", given, -(2**63), 2**64 - 1)
         return key - 2**64 * (key >= 2**63)
 
     def _call(self, input: Any) -> Call:

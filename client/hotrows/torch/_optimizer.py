@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hotrows import Error, InvalidRequest, OutcomeUnknown, Table, TableInfo, Zeros, _scalars
-from hotrows._results import Version
+from hotrows import Error, InvalidRequest, OutcomeUnknown, Table, TableInfo, Zeros
+from hotrows._common import scalars
+from hotrows._common.results import Version
 from hotrows.torch._clients import client_of, is_remote
 from hotrows.torch._gradients import write_ops
 from hotrows.torch._layer import Layer
@@ -31,7 +32,7 @@ _SAMPLED_VALUES = 2**18
 
 
 def _learning_rate(lr: object) -> float:
-    return _scalars.number("lr", lr.item() if isinstance(lr, torch.Tensor) else lr)
+    return scalars.number("lr", lr.item() if isinstance(lr, torch.Tensor) else lr)
 
 
 def _is_blank(table: Table, info: TableInfo) -> bool:

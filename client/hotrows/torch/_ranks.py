@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from hotrows import Error, InvalidRequest
-from hotrows._results import Version
+from hotrows._common.results import Version
 from hotrows.torch._gradients import Gradient
 
 

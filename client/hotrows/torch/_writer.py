@@ -4,9 +4,9 @@ import warnings
 from typing import Any
 
 from hotrows import Client, Error, OutcomeUnknown
-from hotrows._ops import WriteOp
-from hotrows._results import Version
-from hotrows._write_ids import new_write_id
+from hotrows._common.ops import WriteOp
+from hotrows._common.results import Version
+from hotrows._wire.protocol import new_write_id
 
 
 def _cause(error: Error) -> str:

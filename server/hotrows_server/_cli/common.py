@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 import hotrows
-from hotrows._results import Version
+from hotrows._common.results import Version
 from hotrows._shards.connecting import listed_in
 from hotrows._transport.endpoint import checked_endpoint
 from hotrows._transport.remote import Remote

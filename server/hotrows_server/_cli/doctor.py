@@ -5,7 +5,7 @@ import json
 import typer
 
 from hotrows_server._cli import common
-from hotrows_server._diagnosis import diagnose
+from hotrows_server._cli.diagnosis import diagnose
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "red"}
 

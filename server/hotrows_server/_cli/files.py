@@ -11,9 +11,10 @@ from typing import Annotated, Any
 import typer
 
 import hotrows
-from hotrows._errors import Reason, brief
-from hotrows._loading.options import LoadOptions, given, read_options, summary, wanted
-from hotrows._settings import INITS, OPTIMIZERS
+from hotrows._common.errors import Reason
+from hotrows._common.formatting import brief
+from hotrows._common.settings import INITS, OPTIMIZERS
+from hotrows._files.load_options import LoadOptions, given, read_options, summary, wanted
 from hotrows_server._cli import common
 from hotrows_server._cli.status import plain_info
 
@@ -118,7 +119,7 @@ def load(
     as_json: common.Json = False,
 ) -> None:
     """Load a table from a file. It appears, or is replaced, only once it is whole."""
-    from hotrows._formats.detect import open_source
+    from hotrows._files.detect import open_source
 
     if no_keys and key_column is not None:
         raise hotrows.InvalidRequest("--no-keys cannot go with --key-column")

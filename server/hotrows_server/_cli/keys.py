@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import hotrows
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 
 
 def _integer(word: str) -> int:

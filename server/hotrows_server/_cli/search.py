@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import hotrows
-from hotrows._search import MAX_K
+from hotrows._common.planning.search import MAX_K
 from hotrows_server._cli import common
 from hotrows_server._cli.keys import keys_must_exist, parse_keys, shown
 

@@ -8,19 +8,19 @@ from typing import Annotated
 import typer
 
 from hotrows import InvalidRequest
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 from hotrows_server._cli.common import DEFAULT_ADDRESS, file_option
-from hotrows_server._engine import MAX_MESSAGE_MIB, MAX_QUEUE, WRITE_ID_SECONDS, open_engine
+from hotrows_server._engine.opening import MAX_MESSAGE_MIB, MAX_QUEUE, WRITE_ID_SECONDS, open_engine
+from hotrows_server._grpc.access import Access
+from hotrows_server._grpc.addresses import Address
+from hotrows_server._grpc.listener import Listener, ServerTLS
+from hotrows_server._grpc.options import MOST_WORKERS, Options
+from hotrows_server._grpc.tuning import tune_process
 from hotrows_server._logs import LogFormat, logging_as
-from hotrows_server._rpc.access import Access
-from hotrows_server._rpc.addresses import Address
-from hotrows_server._rpc.listener import Listener, ServerTLS
-from hotrows_server._rpc.options import MOST_WORKERS, Options
-from hotrows_server._rpc.tuning import tune_process
 from hotrows_server._store import Store
-from hotrows_server._store.directory import Directory
+from hotrows_server._store.disk.directory import Directory
+from hotrows_server._store.disk.page_cache import reading_tables_ahead
 from hotrows_server._store.keeper import SNAPSHOT_LOG_MIB, Storage
-from hotrows_server._store.page_cache import reading_tables_ahead
 from hotrows_server._store.place import Place
 from hotrows_server._store.snapshots import Durability
 
@@ -241,8 +241,8 @@ def serve(
             # Imported here, so that the other commands start sooner.
             import uvloop
 
-            from hotrows_server._memory_cap import MemoryCap
-            from hotrows_server._rpc import server
+            from hotrows_server._app import serve
+            from hotrows_server._engine.memory_cap import MemoryCap
 
             cap = None if memory is None else MemoryCap(memory)
             store = Store(
@@ -260,4 +260,4 @@ def serve(
                 drain_seconds,
                 log_format,
             )
-            uvloop.run(server.serve(store, options))
+            uvloop.run(serve.serve(store, options))

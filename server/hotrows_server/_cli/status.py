@@ -11,11 +11,10 @@ import typer
 from rich.table import Column, Table
 
 import hotrows
-from hotrows._errors import Reason
-from hotrows._model import ModelInfo, Port, model_info
-from hotrows._results import table_info
-from hotrows._shards.failures import listed
-from hotrows._sizes import bytes_text
+from hotrows._common.errors import Reason
+from hotrows._common.formatting import bytes_text
+from hotrows._common.results import ModelInfo, Port, model_info, table_info
+from hotrows._common.shard_rules import listed
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._cli import common
 
@@ -191,7 +190,7 @@ def status(
         )
     if watch:
         # Imported here, so that the other commands start sooner.
-        from hotrows_server._cli.watch import watch_server
+        from hotrows_server._cli.watch.command import watch_server
 
         watch_server(target, interval or 1.0, as_json)
         return

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hotrows_server._compute import Computer
+from hotrows_server._models.compute import Computer
 
 
 class DenseCollector(Collector):

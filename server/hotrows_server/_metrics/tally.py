@@ -5,7 +5,7 @@ from collections.abc import Callable, MutableSequence
 from typing import Any
 
 import hotrows
-from hotrows._errors import ERRORS
+from hotrows._common.errors import ERRORS
 from hotrows_server._metrics.histograms import TIMES_CELLS, Times
 from hotrows_server._native import OP_LABELS
 from hotrows_server._store import METHODS

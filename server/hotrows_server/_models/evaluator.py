@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32
-from hotrows._errors import brief
+from hotrows._common.dtypes import FLOAT32
+from hotrows._common.formatting import brief
 from hotrows_server._models.graph import Graph, Node, Port, blaming
 from hotrows_server._models.graph_ops import LINEAR, MEASURES
 from hotrows_server._models.host import Budget, TooCostly, send, stand_in, unbroadcast
@@ -20,9 +20,9 @@ from hotrows_server._models.placement import Placement
 from hotrows_server.dense import _windows
 from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
-from hotrows_server.dense._backends.dry_run import DryDevice
+from hotrows_server.dense._backends.codes import ReduceOp
 from hotrows_server.dense._checks import Check, deferred_checks, prefixed
-from hotrows_server.dense._codes import ReduceOp
+from hotrows_server.dense._dry_run import DryDevice
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._onnx.overflow import may_overflow, refuse_overflow, run_checked
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hotrows._dtypes import BOOL, FLOAT32, INT64, dense_dtype
+from hotrows._common.dtypes import BOOL, FLOAT32, INT64, dense_dtype
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx import OPS, Op

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import CODES
+from hotrows._common.dtypes import CODES
 from hotrows_server._models.graph import Node
 from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import Backend, backend_of
-from hotrows_server.dense._backends.dry_run import DryDevice, Limits
+from hotrows_server.dense._dry_run import DryDevice, Limits
 from hotrows_server.dense._layout import Shape, compact_strides
 from hotrows_server.dense._onnx.overflow import run_checked
 

@@ -3,12 +3,12 @@
 from collections import Counter
 
 from hotrows import OutOfMemory
-from hotrows._dtypes import CODES, DENSE_CODES
-from hotrows._sizes import bytes_text
+from hotrows._common.dtypes import CODES, DENSE_CODES
+from hotrows._common.formatting import bytes_text
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._compute import Computer
+from hotrows_server._models.compute import Computer
 from hotrows_server._models.graph import Port
-from hotrows_server._models.network import Network
+from hotrows_server._models.load.network import Network
 from hotrows_server._native import HEADROOM_BYTES
 
 

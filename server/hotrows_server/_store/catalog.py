@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, TypeVar
 
 from hotrows import InvalidRequest, NotFound
 from hotrows_server import _native
-from hotrows_server._compute import Computer
 from hotrows_server._models import Model
+from hotrows_server._models.compute import Computer
 from hotrows_server._native import check_name
-from hotrows_server._store.directory import MANIFEST, Directory
+from hotrows_server._store.disk.directory import MANIFEST, Directory
+from hotrows_server._store.disk.log_files import first_record_offset
+from hotrows_server._store.disk.manifest import File, Manifest, Saved, SavedModel
+from hotrows_server._store.disk.table_files import read_table
+from hotrows_server._store.disk.whole_files import read_whole
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, writes_held
-from hotrows_server._store.log_files import first_record_offset
-from hotrows_server._store.manifest import File, Manifest, Saved, SavedModel
 from hotrows_server._store.place import Place, resumed
-from hotrows_server._store.table_files import read_table
-from hotrows_server._store.whole_files import read_whole
 
 _T = TypeVar("_T")
 

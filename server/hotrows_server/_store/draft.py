@@ -8,23 +8,23 @@ from typing import Any
 from numpy.typing import NDArray
 
 from hotrows import Conflict, InvalidRequest, OutOfMemory
-from hotrows._settings import Settings
-from hotrows._shards import WHY_NO_MODELS
-from hotrows._sizes import bytes_text
+from hotrows._common.formatting import bytes_text
+from hotrows._common.settings import Settings
+from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
 from hotrows_server._store.catalog import Amend, Built, Catalog, Filled
-from hotrows_server._store.directory import Lease
+from hotrows_server._store.disk.directory import Lease
+from hotrows_server._store.disk.manifest import SavedModel
+from hotrows_server._store.disk.table_files import write_table
+from hotrows_server._store.disk.whole_files import write_model
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.filling import Filling, FillingWithState, Keys
 from hotrows_server._store.image import Image, take
-from hotrows_server._store.manifest import SavedModel
 from hotrows_server._store.releases import Releases
 from hotrows_server._store.switches import Switches
-from hotrows_server._store.table_files import write_table
 from hotrows_server._store.uploads import Allowance, Upload
-from hotrows_server._store.whole_files import write_model
 
 
 class Draft:

@@ -1,13 +1,14 @@
 """A table, with what the engine does not know of it."""
 
 import dataclasses
+import hashlib
 from typing import NamedTuple, Self
 
-from hotrows import Zeros
-from hotrows._settings import Settings
+from hotrows import SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Zeros
+from hotrows._common.dtypes import table_code
+from hotrows._common.settings import Init, Settings, with_seed
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
-from hotrows_server._store.settings import native_settings
 
 
 class Entry(NamedTuple):
@@ -48,3 +49,49 @@ class Entry(NamedTuple):
     def nbytes(self) -> int:
         counts = self.table.counts()
         return sum(counts[f"{part}_bytes"] for part in ("row", "state", "index", "text"))
+
+
+_OPTIMIZERS = SGD, Adagrad, RowwiseAdagrad, Adam  # In the order of the engine's kinds.
+
+
+def _native_init(init: Init) -> _native.Init:
+    if isinstance(init, Zeros):
+        return _native.Init.zeros()
+    assert init.seed is not None
+    if isinstance(init, Normal):
+        return _native.Init.normal(init.std, init.seed)
+    return _native.Init.uniform(init.low, init.high, init.seed)
+
+
+def native_settings(settings: Settings, name: str) -> _native.TableSettings:
+    optimizer = settings.optimizer
+    return _native.TableSettings(
+        dim=settings.dim,
+        num_rows=settings.num_rows or 0,
+        string_keys=settings.key_type == "string",
+        unsigned_keys=settings.key_type == "uint64",
+        dtype=table_code(settings.dtype),
+        on_host=settings.placement == "host",
+        cache_bytes=settings.cache_bytes,
+        init=_native_init(with_seed(settings.init, name)),
+        optimizer=_native.Optimizer(_OPTIMIZERS.index(type(optimizer)), **vars(optimizer)),
+    )
+
+
+def differences(existing: Settings, wanted: Settings) -> list[str]:
+    return [
+        f"its {field.name} is {have}, not {want}"
+        for field in dataclasses.fields(Settings)
+        if (have := getattr(existing, field.name)) != (want := getattr(wanted, field.name))
+    ]
+
+
+def stamp_of(settings: Settings, proposed: int) -> int:
+    """Return the stamp of a table that is created on a shard.
+
+    Its upper half is that of the proposed stamp, if there is one, and tells the table from earlier
+    ones of its name. The rest is a digest of the settings, which tells it from a loaded table.
+    """
+    digest = hashlib.sha256(settings.to_proto().SerializeToString(deterministic=True)).digest()
+    stamp = int.from_bytes(digest[:8], "little") | 1
+    return (proposed or stamp) >> 32 << 32 | stamp % 2**32

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import Adam, InvalidRequest, RowwiseAdagrad
-from hotrows._dtypes import FLOAT32, INT64
-from hotrows._optimizers import SGD
-from hotrows._plan import PUT, Plan
-from hotrows._settings import Settings
-from hotrows._shards.owners import owners_of
-from hotrows._strings import Strings
-from hotrows_server._described import describe
+from hotrows._common.dtypes import FLOAT32, INT64
+from hotrows._common.optimizers import SGD
+from hotrows._common.planning.plan import PUT, Plan
+from hotrows._common.settings import Settings
+from hotrows._common.shard_rules import owners_of
+from hotrows._common.strings import Strings
+from hotrows_server._engine.described import describe
 from hotrows_server._native import Engine
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Part, Texts, flat_bytes, place

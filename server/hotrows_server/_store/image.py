@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import OutOfMemory
-from hotrows._sizes import bytes_text
+from hotrows._common.formatting import bytes_text
 from hotrows_server import _native
 from hotrows_server._store.entry import Entry
 

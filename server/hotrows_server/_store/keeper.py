@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from hotrows import Error, StorageError
 from hotrows_server._store.catalog import Catalog
-from hotrows_server._store.directory import MANIFEST, Directory
+from hotrows_server._store.disk.directory import MANIFEST, Directory
 from hotrows_server._store.recovery import recover
 from hotrows_server._store.snapshots import Durability, Snapshots
 

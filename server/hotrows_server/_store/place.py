@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from hotrows import Conflict, InvalidRequest
-from hotrows._errors import brief
-from hotrows._shards.owners import MAX_SHARDS
+from hotrows._common.formatting import brief
+from hotrows._common.shard_rules import MAX_SHARDS
 from hotrows_server._native import check_name
 
 

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hotrows import Conflict, NotFound, OutOfMemory
-from hotrows._errors import Reason
+from hotrows._common.errors import Reason
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
 from hotrows_server._store.catalog import Amend, Built, Catalog, Filled
-from hotrows_server._store.directory import Lease
+from hotrows_server._store.disk.directory import Lease
+from hotrows_server._store.disk.manifest import File, Release, Saved, SavedModel
+from hotrows_server._store.disk.table_files import write_table
+from hotrows_server._store.disk.whole_files import write_model
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, take, writes_held
-from hotrows_server._store.manifest import File, Release, Saved, SavedModel
 from hotrows_server._store.snapshots import Snapshots
-from hotrows_server._store.table_files import write_table
-from hotrows_server._store.whole_files import write_model
 
 _log = logging.getLogger("hotrows")
 

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import FLOATS, float_code
-from hotrows._formats.source import Chunk
-from hotrows._formats.table_file import int8_values
-from hotrows._scan import Head
-from hotrows._strings import MAX_KEY_BYTES
+from hotrows._common.chunks import Chunk, Head
+from hotrows._common.dtypes import FLOATS, float_code
+from hotrows._common.strings import MAX_KEY_BYTES
+from hotrows._common.table_file import int8_values
 from hotrows_server._native import Stale
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.image import Image, Part, Texts, take, writes_held

@@ -10,16 +10,16 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hotrows._sizes import bytes_text
+from hotrows._common.formatting import bytes_text
 from hotrows_server._store.catalog import Catalog
-from hotrows_server._store.directory import Directory, Lease
+from hotrows_server._store.disk.directory import Directory, Lease
+from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES, new_log
+from hotrows_server._store.disk.manifest import File, Saved, SavedModel
+from hotrows_server._store.disk.table_files import write_table
+from hotrows_server._store.disk.threads import Threads, later
+from hotrows_server._store.disk.whole_files import write_ids, write_model
 from hotrows_server._store.entry import Entry
 from hotrows_server._store.image import Image, take, writes_held
-from hotrows_server._store.log_files import FILE_HEADER_BYTES, new_log
-from hotrows_server._store.manifest import File, Saved, SavedModel
-from hotrows_server._store.table_files import write_table
-from hotrows_server._store.threads import Threads, later
-from hotrows_server._store.whole_files import write_ids, write_model
 
 _log = logging.getLogger("hotrows")
 

@@ -8,20 +8,19 @@ from typing import Any, NamedTuple
 
 import hotrows
 from hotrows import Conflict, Denied, InvalidRequest
-from hotrows._errors import Reason
-from hotrows._settings import Settings
+from hotrows._common.errors import Reason
+from hotrows._common.settings import Settings
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
-from hotrows_server._compute import Computer
 from hotrows_server._models import Runner
+from hotrows_server._models.compute import Computer
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.draft import Draft
-from hotrows_server._store.entry import Entry
+from hotrows_server._store.entry import Entry, differences, stamp_of
 from hotrows_server._store.keeper import Keeper, Storage
 from hotrows_server._store.place import Place
 from hotrows_server._store.releases import Releases
 from hotrows_server._store.scan import TableCopy
-from hotrows_server._store.settings import differences, stamp_of
 from hotrows_server._store.switches import Switches
 from hotrows_server._store.uploads import Allowance
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from hotrows import Conflict, InvalidRequest, Overloaded, Unavailable
-from hotrows._shards.tickets import switch_id
+from hotrows._common.shard_rules import switch_id
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._native import check_name
 from hotrows_server._store.catalog import Amend, Catalog, Filled
-from hotrows_server._store.manifest import File, Saved, Staged, Switched
+from hotrows_server._store.disk.manifest import File, Saved, Staged, Switched
 from hotrows_server._store.releases import Releases, Restored
 
 _log = logging.getLogger("hotrows")

@@ -4,9 +4,9 @@ import io
 import threading
 
 from hotrows import InvalidRequest, OutOfMemory, Overloaded
-from hotrows._dtypes import FLOATS
-from hotrows._formats.onnx_file import check_size
-from hotrows._sizes import bytes_text
+from hotrows._common.dtypes import FLOATS
+from hotrows._common.formatting import bytes_text
+from hotrows._wire.protocol import check_size
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
 

@@ -4,9 +4,9 @@ import mmap
 import os
 from dataclasses import dataclass, field
 
-from hotrows._transport.lanes.frames import Offer
+from hotrows._wire.frames import Offer
+from hotrows_server._grpc.options import MOST_WORKERS, Options
 from hotrows_server._metrics.tally import TALLY_BYTES, Tally
-from hotrows_server._rpc.options import MOST_WORKERS, Options
 
 LISTENING = b"listening\n"  # All that a worker says, unless it says why it cannot start.
 

@@ -15,14 +15,14 @@ import time
 from typing import Any, NoReturn
 
 from hotrows import Unavailable
-from hotrows._transport.lanes.frames import Offer
+from hotrows._wire.frames import Offer
+from hotrows_server._grpc.access import Access
+from hotrows_server._grpc.addresses import Address
+from hotrows_server._grpc.front import FLUSH_SECONDS
+from hotrows_server._grpc.lanes import Lanes
+from hotrows_server._grpc.options import Options
 from hotrows_server._metrics import Metrics
 from hotrows_server._native import Engine
-from hotrows_server._rpc.access import Access
-from hotrows_server._rpc.addresses import Address
-from hotrows_server._rpc.front import FLUSH_SECONDS
-from hotrows_server._rpc.lanes import Lanes
-from hotrows_server._rpc.options import Options
 from hotrows_server._workers.board import LISTENING, Board, Brief, Owner
 from hotrows_server._workers.port import SharedPort
 

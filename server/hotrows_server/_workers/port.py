@@ -2,7 +2,7 @@
 
 import socket
 
-from hotrows_server._rpc.addresses import Address
+from hotrows_server._grpc.addresses import Address
 
 
 def _sharing(family: socket.AddressFamily) -> socket.socket:

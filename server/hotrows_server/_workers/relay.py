@@ -9,14 +9,14 @@ import time
 from typing import NoReturn
 
 from hotrows import Overloaded
-from hotrows._error_codec import parse_error
-from hotrows._transport.lanes import frames
-from hotrows._transport.lanes.lane import AsyncioLane, Steps, ask, fill, receive_now, send
+from hotrows._wire import frames
+from hotrows._wire.error_codec import parse_error
+from hotrows._wire.lane import AsyncioLane, Steps, ask, fill, receive_now, send
+from hotrows_server._grpc.calls import Call
+from hotrows_server._grpc.dispatcher import too_much_arriving, unchecked_op
+from hotrows_server._grpc.overload.window import Window
 from hotrows_server._metrics import Tally
 from hotrows_server._native import OP_LABELS, unfilled_bytes
-from hotrows_server._rpc.calls import Call
-from hotrows_server._rpc.dispatcher import too_much_arriving, unchecked_op
-from hotrows_server._rpc.window import Window
 from hotrows_server._workers.board import Brief
 
 _log = logging.getLogger("hotrows")

@@ -10,14 +10,14 @@ import sys
 import uvloop
 
 from hotrows import Error
+from hotrows_server._grpc import routes
+from hotrows_server._grpc.connections import Connections
+from hotrows_server._grpc.drain import flush
+from hotrows_server._grpc.front import FLUSH_SECONDS, Front, grpc_options, stop_on_signals
+from hotrows_server._grpc.handlers.rows import RowHandlers, stream_headers
+from hotrows_server._grpc.overload.warden import Queue, Warden
+from hotrows_server._grpc.tuning import tune_process
 from hotrows_server._logs import logging_as
-from hotrows_server._rpc import routes
-from hotrows_server._rpc.connections import Connections
-from hotrows_server._rpc.drain import flush
-from hotrows_server._rpc.front import FLUSH_SECONDS, Front, grpc_options, stop_on_signals
-from hotrows_server._rpc.rows import RowHandlers, stream_headers
-from hotrows_server._rpc.tuning import tune_process
-from hotrows_server._rpc.warden import Queue, Warden
 from hotrows_server._workers.board import LISTENING, Board, Brief
 from hotrows_server._workers.forward import Forwarder
 from hotrows_server._workers.relay import Relay

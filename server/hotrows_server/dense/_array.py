@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hotrows import InvalidRequest
-from hotrows._arrays import dense_values, to_host
-from hotrows._dtypes import BOOL, CODES, DENSE, dense_dtype
-from hotrows._missing import NUMBERS, complete
+from hotrows._common.arrays import dense_values, to_host
+from hotrows._common.dtypes import BOOL, CODES, DENSE, dense_dtype
+from hotrows._common.missing import NUMBERS, complete
 from hotrows_server.dense import (
     _dlpack,
     _elementwise,
@@ -20,10 +20,10 @@ from hotrows_server.dense import (
     _rows,
 )
 from hotrows_server.dense._backends import Backend, backend_of, open_gpus
-from hotrows_server.dense._codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.view import View
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators
-from hotrows_server.dense._view import View
 
 _SHOWN_UP_TO = 1 << 20  # Values, which repr has to fetch.
 

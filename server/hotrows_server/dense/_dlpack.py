@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import DENSE_CODES
+from hotrows._common.dtypes import DENSE_CODES
 from hotrows_server import _native
 from hotrows_server.dense._backends import Backend, backend_of
+from hotrows_server.dense._backends.view import View
 from hotrows_server.dense._saved import before_write
-from hotrows_server.dense._view import View
 
 if TYPE_CHECKING:
     from hotrows_server.dense._array import Array

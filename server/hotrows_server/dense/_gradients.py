@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from hotrows._dtypes import FLOAT32
+from hotrows._common.dtypes import FLOAT32
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.codes import MapOp, ReduceOp
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._operands import converted
 

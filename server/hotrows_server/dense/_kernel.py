@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from hotrows import InvalidRequest, Unavailable
-from hotrows._dtypes import FLOAT32
-from hotrows._errors import brief
+from hotrows._common.dtypes import FLOAT32
+from hotrows._common.formatting import brief
 from hotrows_server.dense import _layout, _operands
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._dlpack import DEFAULT_STREAM

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hotrows import InvalidRequest
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 
 Shape = tuple[int, ...]
 Axes = int | Sequence[int] | None

@@ -7,7 +7,7 @@ import math
 from typing import TYPE_CHECKING, Any, Literal
 
 from hotrows import InvalidRequest
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 from hotrows_server.dense import _layout
 from hotrows_server.dense._backends.libraries import CUBLASLT
 from hotrows_server.dense._operands import floats, operand

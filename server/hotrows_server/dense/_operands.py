@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows._arrays import dense_values, to_host
-from hotrows._dtypes import BOOL, FLOAT32, FLOAT_DTYPES, FLOATS
-from hotrows._errors import Reason, brief
+from hotrows._common.arrays import dense_values, to_host
+from hotrows._common.dtypes import BOOL, FLOAT32, FLOAT_DTYPES, FLOATS
+from hotrows._common.errors import Reason
+from hotrows._common.formatting import brief
+from hotrows_server.dense._backends.view import View
 from hotrows_server.dense._operators import Operators
 from hotrows_server.dense._ranges import overflowing_values
-from hotrows_server.dense._view import View
 
 if TYPE_CHECKING:
     from hotrows_server.dense._array import Array

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._arrays import to_host
-from hotrows._dtypes import BOOL
+from hotrows._common.arrays import to_host
+from hotrows._common.dtypes import BOOL
 
 
 def overflowing_values(values: Any, dtype: np.dtype[Any]) -> Any:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._arrays import integers, to_host
-from hotrows._dtypes import INT64
+from hotrows._common.arrays import integers, to_host
+from hotrows._common.dtypes import INT64
 from hotrows_server.dense import _operands
 from hotrows_server.dense._layout import BadIndex, Shape
 

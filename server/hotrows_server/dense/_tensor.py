@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import dense_dtype
+from hotrows._common.dtypes import dense_dtype
 from hotrows_server.dense import _elementwise, _gradients, _layout, _operands, _rows
 from hotrows_server.dense._array import Array, array, select
-from hotrows_server.dense._codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.codes import MapOp, ReduceOp
 from hotrows_server.dense._gradients import Rule
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators

@@ -4,10 +4,10 @@ import math
 from typing import Any, NamedTuple
 
 from hotrows import InvalidRequest
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 from hotrows_server.dense import _elementwise, _layout
 from hotrows_server.dense._array import Array
-from hotrows_server.dense._codes import MapOp
+from hotrows_server.dense._backends.codes import MapOp
 from hotrows_server.dense._layout import Shape
 
 _LARGEST = 2**31 - 1

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32
-from hotrows._scalars import integer, number
+from hotrows._common.dtypes import FLOAT32
+from hotrows._common.scalars import integer, number
 from hotrows_server.dense import _onnx, _windows
 from hotrows_server.dense._array import Array, array
 from hotrows_server.dense._backends import Backend

@@ -3,10 +3,10 @@
 import contextlib
 import select
 import socket
-from typing import Any
 
 from hotrows._transport.endpoint import Endpoint, host_and_port
-from hotrows._transport.lanes.frames import NoLane, Offer, greeting, key_frame
+from hotrows._wire.frames import NoLane, Offer, greeting, key_frame
+from hotrows._wire.grpc_calls import resolve
 
 _SECONDS = 2.0
 _TCP_OPTIONS = {
@@ -44,13 +44,6 @@ def _greet(lane: socket.socket, offer: Offer) -> None:
         with contextlib.suppress(AttributeError, OSError):
             lane.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     lane.setblocking(False)
-
-
-def resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
-    """As gRPC does, for which localhost is both loopbacks whatever the host's files say."""
-    names = ("127.0.0.1", "::1") if host.lower() == "localhost" else (host,)
-    found = [socket.getaddrinfo(name, port, type=socket.SOCK_STREAM) for name in names]
-    return list(dict.fromkeys((each[0], each[4]) for some in found for each in some))
 
 
 def dial(host: str, offer: Offer) -> socket.socket:

@@ -9,16 +9,16 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 
-from hotrows._errors import Error, Unavailable
-from hotrows._plan import Plan
-from hotrows._results import ReadResult
-from hotrows._transport.channel import time_left
+from hotrows._common.errors import Error, Unavailable
+from hotrows._common.planning.plan import Plan
+from hotrows._common.results import ReadResult
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.lanes import rows
 from hotrows._transport.lanes.dialling import dial, lane_host
-from hotrows._transport.lanes.frames import ROWS, NoLane, Offer, request_head
-from hotrows._transport.lanes.lane import AsyncioLane, BlockingLane, Expired, Lane, Steps
-from hotrows._transport.requests import Parts
+from hotrows._wire.frames import ROWS, NoLane, Offer, request_head
+from hotrows._wire.grpc_calls import time_left
+from hotrows._wire.lane import AsyncioLane, BlockingLane, Expired, Lane, Steps
+from hotrows._wire.requests import Parts
 
 CLOSED = "its connection is closed"
 _OPENING = "a lane is being opened"

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import FLOAT32, FLOATS
-from hotrows._error_codec import parse_error
-from hotrows._errors import Error
-from hotrows._out import check_out_shape
-from hotrows._plan import Plan, row_axes
-from hotrows._results import ReadResult
-from hotrows._transport.lanes.frames import DONE, ERROR, HAS_FOUND, REPLY_HEAD
-from hotrows._transport.lanes.lane import Steps, ask, fill, receive_now
+from hotrows._common.dtypes import FLOAT32, FLOATS
+from hotrows._common.errors import Error
+from hotrows._common.planning.out import check_out_shape
+from hotrows._common.planning.plan import Plan, row_axes
+from hotrows._common.results import ReadResult
+from hotrows._wire.error_codec import parse_error
+from hotrows._wire.frames import DONE, ERROR, HAS_FOUND, REPLY_HEAD
+from hotrows._wire.lane import Steps, ask, fill, receive_now
 
 _HEAD_BYTES = REPLY_HEAD.size
 _ONE_DIM = struct.Struct("<I").unpack_from

@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from hotrows import InvalidRequest, Unavailable
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 from hotrows_server._native import DenseDevice, Engine
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
 from hotrows_server.dense._backends.reference import NumpyDevice

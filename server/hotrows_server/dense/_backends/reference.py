@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._dtypes import FLOAT32, FLOATS
+from hotrows._common.dtypes import FLOAT32, FLOATS
 from hotrows_server._native import DenseDevice
-from hotrows_server.dense._codes import MapOp, ReduceOp
-from hotrows_server.dense._view import View, as_numpy
+from hotrows_server.dense._backends.codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.view import View, as_numpy
 
 Values = NDArray[Any]
 

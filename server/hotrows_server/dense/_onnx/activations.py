@@ -1,11 +1,11 @@
 """Activations that are more than one kernel's name. Those of several steps work in float32."""
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import BOOL, FLOAT32
-from hotrows._errors import brief
+from hotrows._common.dtypes import BOOL, FLOAT32
+from hotrows._common.formatting import brief
 from hotrows_server.dense import _elementwise, _layout
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._codes import MapOp
+from hotrows_server.dense._backends.codes import MapOp
 from hotrows_server.dense._onnx.arithmetic import widened
 from hotrows_server.dense._onnx.table import Known, op, single
 from hotrows_server.dense._operands import converted, floats, operand

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32, INT32, INT64, dense_dtype
+from hotrows._common.dtypes import FLOAT32, INT32, INT64, dense_dtype
 from hotrows_server.dense import _elementwise
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._codes import MapOp
+from hotrows_server.dense._backends.codes import MapOp
 from hotrows_server.dense._elementwise import same_type
 from hotrows_server.dense._onnx.table import OFF, ON, Flag, op
 from hotrows_server.dense._operands import converted, floats, is_float, operand

@@ -3,7 +3,7 @@
 import math
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import BOOL, INT64
+from hotrows._common.dtypes import BOOL, INT64
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx.arithmetic import widened

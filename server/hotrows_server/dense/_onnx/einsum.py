@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from hotrows import InvalidRequest
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._layout import MAX_RANK
 from hotrows_server.dense._matmul import matmul

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import INT64
+from hotrows._common.dtypes import INT64
 from hotrows_server.dense import _layout, _rows
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._checks import refuse_if_any

@@ -1,16 +1,16 @@
 """Products, convolution, pooling and normalisation. `tf32` is the one attribute that ONNX lacks."""
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32
-from hotrows._errors import brief
+from hotrows._common.dtypes import FLOAT32
+from hotrows._common.formatting import brief
 from hotrows_server.dense import _windows
 from hotrows_server.dense._array import Array
-from hotrows_server.dense._convolution import conv
 from hotrows_server.dense._matmul import matmul
-from hotrows_server.dense._normalisation import by_channel, normalise
+from hotrows_server.dense._networks.convolution import conv
+from hotrows_server.dense._networks.normalisation import by_channel, normalise
+from hotrows_server.dense._networks.pooling import average_pool, max_pool
 from hotrows_server.dense._onnx.table import OFF, Flag, Ints, op
 from hotrows_server.dense._operands import converted, floats, operand
-from hotrows_server.dense._pooling import average_pool, max_pool
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32, FLOAT_DTYPES, largest
-from hotrows._errors import Reason
+from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, largest
+from hotrows._common.errors import Reason
 from hotrows_server.dense._array import Array
+from hotrows_server.dense._backends.codes import ReduceOp
 from hotrows_server.dense._checks import prefixed, refuse_if_any
-from hotrows_server.dense._codes import ReduceOp
 from hotrows_server.dense._onnx.table import Op
 from hotrows_server.dense._operands import converted, is_float
 from hotrows_server.dense._reductions import reduce

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32, INT64
+from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense import _layout
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.codes import MapOp, ReduceOp
 from hotrows_server.dense._elementwise import same_type
 from hotrows_server.dense._onnx.arithmetic import divide, widened
 from hotrows_server.dense._onnx.sources import counting

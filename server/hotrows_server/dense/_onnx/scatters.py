@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows._dtypes import FLOAT32, INT64
+from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense import _rows
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._backends.dry_run import DryDevice
-from hotrows_server.dense._codes import MapOp
+from hotrows_server.dense._backends.codes import MapOp
+from hotrows_server.dense._dry_run import DryDevice
 from hotrows_server.dense._elementwise import same_type
 from hotrows_server.dense._onnx.arithmetic import divide
 from hotrows_server.dense._onnx.shapes import concat

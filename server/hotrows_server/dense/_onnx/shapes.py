@@ -4,7 +4,7 @@ import itertools
 import math
 
 from hotrows import InvalidRequest
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 from hotrows_server.dense import _layout
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._onnx.arithmetic import divide

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows._errors import brief
+from hotrows._common.formatting import brief
 from hotrows_server._native import MAX_INPUTS
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._checks import deferred_checks, prefixed

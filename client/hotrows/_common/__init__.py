@@ -1,0 +1,1 @@
+"""This package has the types and rules that the SDK and the server share."""

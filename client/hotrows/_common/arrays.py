@@ -1,0 +1,299 @@
+"""Turns what users pass into contiguous arrays, without changing any value in silence."""
+
+import struct
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import countOf
+from typing import Any
+
+import numpy as np
+
+from hotrows._common.dtypes import (
+    DENSE,
+    FLOAT32,
+    FLOAT_CODES,
+    FLOAT_DTYPES,
+    FLOATS,
+    INT32,
+    INT64,
+    UINT64,
+)
+from hotrows._common.errors import InvalidRequest, Reason
+from hotrows._common.formatting import brief
+from hotrows._common.missing import INTEGERS, KEYS, NUMBERS, Expected, complete, no_array
+from hotrows._common.strings import Strings, flat_strings, starts_with_string, strings
+from hotrows._common.unwrap import columns_of, fault_in, is_list_like, library_of
+
+# NumPy's or, where a transport keeps them on the GPU, CuPy's. This module treats both alike.
+Array = Any
+# Turns another library's array into one of those.
+Adopt = Callable[[Any], Array]
+
+_DENSE_DTYPES = frozenset(DENSE.values())
+_FLOAT32_HOLDS_INTEGERS_TO = 2**24
+
+
+def to_host(value: Any) -> Array:
+    if hasattr(value, "is_floating_point"):  # torch, whose bfloat16 NumPy cannot take.
+        value = value.detach().cpu().resolve_neg()
+        # A float64 is not rounded here, since that would hide an overflow from the caller.
+        if not value.is_floating_point() or value.element_size() == 8:
+            return value.numpy()
+        code = FLOAT_CODES.get(str(value.dtype).removeprefix("torch."))
+        return value.float().numpy().astype(FLOATS[code] if code else FLOAT32, copy=False)
+    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+        return value.get()
+    try:
+        return np.asarray(value)
+    except RuntimeError as error:  # torch raises this for an item that requires a gradient.
+        raise ValueError(error) from None
+
+
+def _adopt(what: str, value: Any, adopt: Adopt) -> Array:
+    if type(value) is np.ndarray:
+        return value
+    try:
+        return adopt(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise no_array(what, error) from None
+
+
+def _exact_integers(what: str, value: Any) -> Array:
+    """NumPy makes floats of [-1, 2**63], which merges ids that are near each other."""
+    objects = np.asarray(value, dtype=object)
+    exact = []
+    for position, item in enumerate(objects.flat):
+        if isinstance(item, bool) or not isinstance(item, int | np.integer):
+            kinds = "integers (or str, in a table of string keys)" if what == "ids" else "integers"
+            raise InvalidRequest(
+                f"{what} must be {kinds}, but position {position} is {brief(item)}",
+                position=position,
+            )
+        if not -(2**63) <= int(item) < 2**64:
+            raise InvalidRequest(
+                f"{what} must fit in 64 bits, but position {position} does not", position=position
+            )
+        exact.append(int(item))
+    bits = np.array([item % 2**64 for item in exact], dtype=UINT64).reshape(objects.shape)
+    return bits.view(INT64) if min(exact) < 0 else bits  # So that errors show them as given.
+
+
+def _from_plain_list(value: Any, allowed: tuple[type, ...]) -> Array | Strings | None:
+    """Convert a list, or lists of one length, whose items all have the same type among `allowed`.
+
+    Such a list has no bool and nothing missing, and this is quicker than NumPy is without a check.
+    For anything else, the result is None.
+    """
+    if type(value) is not list and type(value) is not tuple:
+        return None
+    shape = None
+    if value and type(value[0]) is list:
+        if countOf(map(type, value), list) != len(value) or len(set(map(len, value))) != 1:
+            return None
+        shape, value = (len(value), len(value[0])), list(chain.from_iterable(value))
+    if not value or (kind := type(value[0])) not in allowed:
+        return None
+    if kind is str:
+        encoded = flat_strings(value)
+        return Strings(shape, encoded.fields) if encoded and shape else encoded
+    if countOf(map(type, value), kind) != len(value):
+        return None
+    code, dtype = ("q", INT64) if kind is int else ("d", np.dtype(np.float64))
+    try:
+        array = np.frombuffer(struct.pack(f"{len(value)}{code}", *value), dtype)
+    except struct.error:  # Some integers are beyond int64.
+        return None
+    return array.reshape(shape) if shape else array
+
+
+def integers(what: str, value: Any, adopt: Adopt) -> Array:
+    """Return 64-bit integers."""
+    if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
+        return value
+    if (plain := _from_plain_list(value, (int,))) is not None:
+        return plain
+    return _integers(what, complete(what, value, INTEGERS), adopt)
+
+
+def _integers(what: str, value: Any, adopt: Adopt) -> Array:
+    array = _adopt(what, value, adopt)
+    kind = array.dtype.kind
+    if kind not in "iu":
+        if array.size == 0:  # An empty list has no type of its own.
+            return np.empty(array.shape, INT64)
+        if kind == "O" or not hasattr(value, "dtype"):
+            return _exact_integers(what, value)
+        raise InvalidRequest(f"{what} must be integers, not {array.dtype}")
+    return array.astype(UINT64 if kind == "u" else INT64, order="C", copy=False)
+
+
+def keys(value: Any, adopt: Adopt) -> Array | Strings:
+    if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
+        return value
+    if (plain := _from_plain_list(value, (int, str))) is not None:
+        return plain
+    value = complete("ids", value, KEYS)
+    if not isinstance(value, (list, tuple, range, str, int)):
+        value = _adopt("ids", value, adopt)
+        if value.dtype.kind == "i":  # Each further step would show in a small lookup's latency.
+            return value.astype(INT64, order="C", copy=False)
+    return strings(value) if starts_with_string(value) else _integers("ids", value, adopt)
+
+
+def _numbers(what: str, value: Any, adopt: Adopt, expected: Expected) -> Array:
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value
+    if (plain := _from_plain_list(value, (int, float))) is not None:
+        return plain
+    return _adopt(what, complete(what, value, expected), adopt)
+
+
+def floats(
+    what: str, value: Any, adopt: Adopt, expected: Expected, *, narrow: bool = False
+) -> Array:
+    """Return float32, or with `narrow` any dtype that rows can have."""
+    array = _numbers(what, value, adopt, expected)
+    dtype = array.dtype
+    if dtype == FLOAT32 or (narrow and dtype in FLOAT_DTYPES):
+        return array.astype(dtype, order="C", copy=False)
+    if dtype.kind not in "fiub" and dtype not in FLOAT_DTYPES:
+        raise InvalidRequest(f"{what} must be real numbers, not {dtype}")
+    with np.errstate(over="ignore"):  # The engine refuses the infinity, and says where it is.
+        return array.astype(FLOAT32, order="C")
+
+
+def dense_values(what: str, value: Any, adopt: Adopt) -> Array:
+    """Return a dtype that dense arrays have: other floats as float32, other integers widened."""
+    array = _numbers(what, value, adopt, NUMBERS)
+    if array.dtype in _DENSE_DTYPES:
+        return array
+    if 0 not in array.strides:
+        return _nearest_dense(what, array, array.shape)
+    # A broadcast array can be of any size, so it stays one until its size has been checked.
+    distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    return np.broadcast_to(_nearest_dense(what, distinct, array.shape), array.shape)
+
+
+def _rounded_to_float32(what: str, array: Array, shape: tuple[int, ...]) -> Array:
+    """Positions count in `shape`, to which the array will be broadcast."""
+    with np.errstate(over="ignore"):
+        rounded = array.astype(FLOAT32)
+    infinite = np.isinf(rounded)
+    if infinite.any() and (overflowed := infinite & np.isfinite(array)).any():
+        index = np.unravel_index(int(overflowed.argmax()), array.shape)
+        position = int(np.ravel_multi_index(index, shape))
+        raise InvalidRequest(
+            f"{what} must fit in float32, but position {position} is {array[index]!s}",
+            reason=Reason.VALUE_OUT_OF_RANGE,
+            position=position,
+        )
+    return rounded
+
+
+def _nearest_dense(what: str, array: Array, shape: tuple[int, ...]) -> Array:
+    dtype = array.dtype
+    if np.issubdtype(dtype, np.floating):
+        return _rounded_to_float32(what, array, shape)
+    if dtype.kind not in "iu":
+        kind = "objects, such as integers past 64 bits" if dtype.kind == "O" else dtype
+        raise InvalidRequest(f"{what} must be real numbers or booleans, not {kind}")
+    if dtype.kind == "u" and array.size and int(array.max()) >= 2**63:
+        index = np.unravel_index(int(array.argmax()), array.shape)
+        raise InvalidRequest(
+            f"{what} must fit in int64, but one is {int(array.max())}",
+            reason=Reason.VALUE_OUT_OF_RANGE,
+            position=int(np.ravel_multi_index(index, shape)),
+        )
+    return array.astype(INT32 if np.can_cast(dtype, INT32) else INT64)
+
+
+def _has_objects(value: Any) -> bool:
+    return getattr(getattr(value, "dtype", None), "kind", "") == "O"
+
+
+def _may_mix_types(value: Any) -> bool:
+    if library_of(value) == "polars" and hasattr(value, "dtype"):
+        dtype = value.dtype
+        while hasattr(dtype, "inner"):  # Lists of plain numbers have one type, however deep.
+            dtype = dtype.inner
+        return bool(dtype.is_nested() or dtype.is_object())
+    return is_list_like(type(value)) or _has_objects(value) or bool(columns_of(value))
+
+
+def _as_objects(what: str, value: Any) -> Array:
+    """Return an array of objects in which each integer is still one, whatever stands beside it."""
+    if columns := columns_of(value):
+        return np.stack([_as_objects(what, column) for column in columns], axis=1)
+    if not _may_mix_types(value):
+        return to_host(complete(what, value, NUMBERS)).astype(object)
+    items = np.asarray(value).tolist() if _has_objects(value) else list(value)
+    if not isinstance(items, list):  # The array has no axes.
+        return _as_objects(what, items)
+    if all(issubclass(kind, int | float | np.number) for kind in set(map(type, items))):
+        return np.array(items, object)
+    return np.stack([_as_objects(what, item) for item in items])
+
+
+def refuse_rounded_integers(what: str, value: Any, rounded: Array) -> None:
+    """Refuse an integer that `dense_values` has rounded, since it stood among floats.
+
+    The server checks an array of integers itself, but these reach it as floats.
+    """
+    if rounded.dtype != FLOAT32 or not _may_mix_types(value):
+        return
+    if not (suspects := np.flatnonzero(abs(rounded) >= _FLOAT32_HOLDS_INTEGERS_TO)).size:
+        return
+    items = _as_objects(what, value)
+    for position in suspects.tolist():
+        item = items.flat[position]
+        if isinstance(item, int | np.integer) and int(item) != float(rounded.flat[position]):
+            raise InvalidRequest(
+                f"{what} travel as float32, which cannot hold the integer {item} at position "
+                f"{position}",
+                advice="convert it to a float to have it rounded",
+                reason=Reason.VALUE_OUT_OF_RANGE,
+                position=position,
+            )
+
+
+def _is_bag(value: Any) -> bool:
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
+        return True
+    is_column = library_of(value) is not None and hasattr(value, "__len__")
+    return is_column and getattr(value, "is_valid", True) is not False  # Arrow has null lists.
+
+
+def as_bags(what: str, value: Any, expected: Expected) -> Sequence[Any] | None:
+    """Return a list or a column of bags, or None if it is no such thing. An empty list is one.
+
+    The values in bags that are plain lists have yet to be checked.
+    """
+    if not isinstance(value, list | tuple):
+        if not (_has_objects(value) or library_of(value)) or len(getattr(value, "shape", [0])) != 1:
+            return None
+        column = complete(what, value, expected)
+        if isinstance(column, np.ndarray):
+            return [] if column.dtype == object and not column.size else None
+        return as_bags(what, column, expected) if isinstance(column, list) else None
+    if set(map(type, value)) <= {list, tuple}:
+        return value
+    if not _is_bag(value[0]):
+        return None
+    for at, bag in enumerate(value):
+        if not _is_bag(bag):
+            fault = fault_in(bag, integers=True)
+            raise InvalidRequest(
+                f"{what} must be a list for each bag, but position {at} is {brief(bag)}",
+                reason=Reason.MISSING_VALUE if fault and fault.missing else None,
+                position=sum(map(len, value[:at])),
+            )
+    bags: Sequence[Any] = complete(what, value, expected)
+    return bags
+
+
+def flatten(bags: Any) -> tuple[list[Any], list[int]]:
+    """Return the items of a list of bags, and the length of each bag."""
+    items: list[Any] = []
+    for bag in bags:
+        items += bag.tolist() if hasattr(bag, "tolist") else bag
+    return items, [len(bag) for bag in bags]

@@ -1,0 +1,91 @@
+"""This module reads and checks TLS certificates and keys.
+
+Left to itself, gRPC would only report that a handshake failed.
+"""
+
+import base64
+import os
+import re
+import ssl
+from typing import TypeAlias
+
+from hotrows._common.credentials import decode_text
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import brief
+
+Pem: TypeAlias = str | os.PathLike[str] | bytes
+_LARGEST_FILE = 16 << 20
+_OUT_OF_DATE = 9, 10  # OpenSSL's codes for too early and too late.
+_EDWARDS_KEY = re.compile(rb"\x30\x05\x06\x03\x2b\x65(\x70\x03\x21|\x71\x03\x3a)")  # In DER.
+
+
+def _read(what: str, source: Pem) -> bytes:
+    if not isinstance(source, bytes):
+        try:
+            with open(source, "rb") as file:
+                source = file.read(_LARGEST_FILE)
+        except OSError as error:
+            raise InvalidRequest(
+                f"cannot read {what}, {brief(os.fspath(source))}: {error.strerror}"
+            ) from None
+    lines = (line.strip() for line in decode_text(source).splitlines())
+    return "".join(f"{line}\n" for line in lines if line).encode("ascii", errors="replace")
+
+
+def read_certificates(what: str, source: Pem) -> bytes:
+    pem = _read(what, source)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem.decode())
+    except (ssl.SSLError, ValueError):
+        raise InvalidRequest(
+            f"{what} is not a certificate in PEM form (-----BEGIN CERTIFICATE-----)"
+        ) from None
+    return pem
+
+
+def _check_handshake(what: str, holder: ssl.SSLContext, certificates: bytes) -> None:
+    """Refuse a key with which every handshake would fail, by trying one in memory."""
+    first = certificates[certificates.index(b"-----BEGIN CERTIFICATE") :].partition(b"-----END")[0]
+    if _EDWARDS_KEY.search(base64.b64decode(first.partition(b"\n")[2])):
+        raise InvalidRequest(f"{what} is an EdDSA key, which gRPC cannot use; use ECDSA or RSA")
+    peer = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    peer.check_hostname = False
+    peer.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    peer.load_verify_locations(cadata=certificates.decode())
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client, server = peer.wrap_bio(back, there), holder.wrap_bio(there, back, server_side=True)
+    for end in (client, server, client):
+        try:
+            end.do_handshake()
+        except ssl.SSLCertVerificationError as error:
+            if error.verify_code in _OUT_OF_DATE:
+                raise InvalidRequest(
+                    f"the certificate of {what} is out of date ({error.verify_message}); renew it"
+                ) from None
+        except ssl.SSLError:  # Mostly, that it waits for the other end.
+            pass
+
+
+def read_key(what: str, source: Pem, certificates: bytes) -> bytes:
+    pem = _read(what, source)
+
+    def refuse_password() -> bytes:
+        raise InvalidRequest(f"{what} is encrypted; remove its password with `openssl pkey`")
+
+    if not hasattr(os, "memfd_create") or not os.path.isdir("/proc/self/fd"):
+        return pem
+    try:
+        # The ssl module reads keys only from files. This one is not on a disk.
+        with open(os.memfd_create("key"), "wb", buffering=0) as file:
+            file.write(certificates + pem)
+            holder = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            holder.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password=refuse_password)
+    except ssl.SSLError as error:
+        if b"PRIVATE KEY-----" in pem and error.reason:
+            raise InvalidRequest(
+                f"{what} does not go with the certificate ({error.reason}), which must come "
+                "before any others in its file"
+            ) from None
+        raise InvalidRequest(f"{what} is not a private key in PEM form") from None
+    _check_handshake(what, holder, certificates)
+    return pem

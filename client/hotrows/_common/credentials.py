@@ -1,0 +1,56 @@
+"""Tokens: where they come from, and what they may hold. No message here shows one."""
+
+import codecs
+import os
+import re
+
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import brief
+
+_LONGEST = 1024
+
+
+def checked_token(what: str, token: object) -> str:
+    if not isinstance(token, str):
+        raise InvalidRequest(f"{what} must be a str, not {type(token).__name__}")
+    if not (token := token.strip()):
+        raise InvalidRequest(f"{what} is empty; make a token with `openssl rand -hex 32`")
+    if len(token) > _LONGEST or not re.fullmatch(r"[!-~]+", token):
+        raise InvalidRequest(
+            f"{what} must be one word of up to {_LONGEST:,} printable ASCII characters"
+        )
+    return token
+
+
+def _read(variable: str, path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(4 * _LONGEST)
+    except OSError as error:
+        # Not its value, in case that is the token itself, set in the wrong variable.
+        shown = brief(path) if os.sep in path else "the file"
+        raise InvalidRequest(
+            f"cannot read {shown} that {variable} names: {error.strerror}"
+        ) from None
+    return decode_text(data)
+
+
+def environment_token(variable: str, *, may_be_empty: bool = False) -> str | None:
+    """Return the token in a variable, or in the file that its _FILE twin names."""
+    twin = f"{variable}_FILE"
+    value, path = os.environ.get(variable), os.environ.get(twin)
+    if value and path:
+        raise InvalidRequest(f"{variable} and {twin} are both set; unset one")
+    if path:
+        return checked_token(f"the file that {twin} names", _read(twin, path))
+    if may_be_empty and not value:
+        return None
+    if value is None and path is not None:
+        raise InvalidRequest(f"{twin} is empty; name a file, or unset it")
+    return None if value is None else checked_token(variable, value)
+
+
+def decode_text(data: bytes) -> str:
+    """Take UTF-8, and also the forms in which PowerShell and Notepad save a file."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")

@@ -1,0 +1,103 @@
+"""The ops that `Client.read` and `Client.write` take. They hold their arrays, and do not copy."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from hotrows._common.errors import InvalidRequest
+
+Missing = Literal["init", "error", "skip"]
+Mode = Literal["sum", "mean", "max"]
+
+
+@dataclass(eq=False, slots=True)
+class Lookup:
+    """Read a row for each id. See `Table.lookup`."""
+
+    table: str
+    ids: ArrayLike
+    _: KW_ONLY
+    missing: Missing = "init"
+    dtype: DTypeLike = "float32"
+    out: NDArray[Any] | None = None
+
+    def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
+        """Return the write op that steps on the gradients of this lookup's rows."""
+        return Backward(self, grads, lr)
+
+
+@dataclass(eq=False, slots=True)
+class Pool:
+    """Read a pooled row for each bag of ids. See `Table.pool`."""
+
+    table: str
+    ids: ArrayLike
+    _: KW_ONLY
+    lengths: ArrayLike | None = None
+    offsets: ArrayLike | None = None
+    mode: Mode = "sum"
+    weights: ArrayLike | None = None
+    padding_id: int | str | None = None
+    missing: Missing = "init"
+    out: NDArray[Any] | None = None
+
+    def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
+        """Return the write op that steps on the gradients of this pool's rows, one for each bag."""
+        if self.mode == "max":
+            raise InvalidRequest(
+                "mode 'max' has no backward pass; train with 'sum' or 'mean'", table=self.table
+            )
+        return Backward(self, grads, lr)
+
+
+@dataclass(eq=False, slots=True)
+class Stack:
+    """The rows of several reads as one array of [batch, ops, dim], for a model or a dense op.
+
+    Each gives [batch, dim]. One that gives a single row is repeated down the others' batch.
+    """
+
+    ops: Sequence[Lookup | Pool]
+
+
+@dataclass(eq=False, slots=True)
+class Put:
+    """Set a row for each id. See `Table.put`."""
+
+    table: str
+    ids: ArrayLike
+    rows: ArrayLike
+
+
+@dataclass(eq=False, slots=True)
+class Update:
+    """Take one optimizer step. See `Table.update`."""
+
+    table: str
+    ids: ArrayLike
+    grads: ArrayLike
+    _: KW_ONLY
+    lr: float | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Delete:
+    """Remove keys. See `Table.delete`."""
+
+    table: str
+    ids: ArrayLike
+
+
+@dataclass(eq=False, slots=True)
+class Backward:
+    """An update of the rows that a read op read. Its `backward` makes one."""
+
+    forward: Lookup | Pool
+    grads: ArrayLike
+    lr: float | None
+
+
+ReadOp = Lookup | Pool
+WriteOp = Put | Update | Delete | Backward

@@ -1,0 +1,1 @@
+"""This package reduces ops to plans: the arrays and numbers that a transport sends."""

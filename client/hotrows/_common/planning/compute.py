@@ -1,0 +1,133 @@
+"""Reduces a dense op and its inputs to what travels. The server checks the rest."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._common import scalars
+from hotrows._common.arrays import Adopt, dense_values, refuse_rounded_integers
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import brief
+from hotrows._common.ops import Lookup, Pool, Stack
+from hotrows._common.planning.plan import Plan, in_op, plan_lookup, plan_read
+from hotrows._common.results import ReadResult
+from hotrows.v1 import hotrows_pb2 as pb
+
+Input = NDArray[Any] | Plan | list[Plan] | None  # A list is a Stack.
+
+
+def _text(value: str) -> str:
+    """A lone surrogate has no UTF-8. What stands for it is refused like any unknown name."""
+    return value.encode(errors="replace").decode()
+
+
+def _attribute(name: str, value: Any) -> pb.Attribute:
+    def integer(item: Any) -> int:
+        plain = int(item) if isinstance(item, bool) else item
+        return scalars.integer(f"attribute {brief(name)}", plain, -(2**63), 2**63 - 1)
+
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, bytes):  # As the onnx package has its strings.
+        value = value.decode(errors="replace")
+    if isinstance(value, str):
+        return pb.Attribute(text=_text(value))
+    if isinstance(value, numbers.Integral):
+        return pb.Attribute(integer=integer(value))
+    if isinstance(value, numbers.Real):
+        return pb.Attribute(number=float(value))
+    if isinstance(value, Sequence):
+        return pb.Attribute(integers=pb.Attribute.Integers(values=map(integer, value)))
+    raise InvalidRequest(
+        f"attribute {brief(name)} must be a number, a string or a list of integers, "
+        f"not {brief(value)}"
+    )
+
+
+def plan_operator(op: object, attributes: Mapping[str, Any]) -> pb.Operator:
+    if not isinstance(op, str):
+        raise InvalidRequest(f"the op must be an ONNX name, such as 'MatMul', not {brief(op)}")
+    given = {_text(k): _attribute(k, v) for k, v in attributes.items() if v is not None}
+    return pb.Operator(name=_text(op), attributes=given)
+
+
+def _staying(label: object, ops: Sequence[Any], reads: list[Plan], adopt: Adopt) -> list[Plan]:
+    """Plan the read ops of an input, and add them to `reads`, which has those of the request."""
+    first = len(reads)
+    try:
+        for op in ops:
+            # A model has dozens of these, so the calls that this saves show in its latency.
+            if (
+                type(op) is Lookup
+                and op.out is None
+                and type(op.table) is str
+                and op.table.isascii()
+            ):
+                reads.append(plan_lookup(op.table, op.ids, op.missing, op.dtype, None, adopt))
+            elif not isinstance(op, Lookup | Pool):
+                raise InvalidRequest(
+                    f"input {brief(label)}: Stack takes Lookup and Pool ops, "
+                    f"not {type(op).__name__}"
+                )
+            elif op.out is not None:
+                raise InvalidRequest(
+                    f"input {brief(label)} has out=, but its rows stay on the server"
+                )
+            else:
+                reads.append(plan_read(op, adopt))
+    except InvalidRequest as error:
+        raise in_op(error, op, len(reads)) from None
+    return reads[first:]
+
+
+def _refuse_mistakes(label: object, value: Any) -> None:
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    if isinstance(first, Lookup | Pool):
+        raise InvalidRequest(f"input {brief(label)} is a list of read ops; put it in Stack([...])")
+    if isinstance(first, ReadResult):
+        raise InvalidRequest(
+            f"input {brief(label)} is the result of a read; pass its .rows, or the Lookup or Pool"
+        )
+    if hasattr(first, "lookup"):
+        raise InvalidRequest(f"input {brief(label)} is a table; pass Lookup(table.name, ids)")
+
+
+def _input(label: object, value: Any, reads: list[Plan], adopt: Adopt) -> Input:
+    if isinstance(value, Lookup | Pool):
+        return _staying(label, [value], reads, adopt)[0]
+    if isinstance(value, Stack):
+        if not isinstance(value.ops, list | tuple):
+            raise InvalidRequest(
+                f"input {brief(label)}: Stack takes a list of Lookup and Pool ops, not "
+                f"{type(value.ops).__name__}"
+            )
+        return _staying(label, value.ops, reads, adopt)
+    if value is None:
+        return None
+    if type(value) is not np.ndarray:
+        _refuse_mistakes(label, value)
+    what = f"the values of input {brief(label)}"
+    array: NDArray[Any] = dense_values(what, value, adopt)
+    if type(value) is not np.ndarray or value.dtype.hasobject:
+        refuse_rounded_integers(what, value, array)
+    return array
+
+
+def plan_inputs(inputs: Iterable[Any], adopt: Adopt) -> list[Input]:
+    reads: list[Plan] = []
+    return [_input(position, value, reads, adopt) for position, value in enumerate(inputs)]
+
+
+def plan_named_inputs(inputs: object, adopt: Adopt) -> dict[str, Input]:
+    if not isinstance(inputs, Mapping):
+        raise InvalidRequest(
+            f"run takes a dict of the model's inputs by name, not {type(inputs).__name__}"
+        )
+    for name in inputs:
+        if not isinstance(name, str):
+            raise InvalidRequest(f"an input's name must be a string, not {brief(name)}")
+    reads: list[Plan] = []
+    return {_text(name): _input(name, value, reads, adopt) for name, value in inputs.items()}

@@ -1,0 +1,166 @@
+"""Reduces ops to arrays and numbers, which is all that a transport needs to know of them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from hotrows._common import scalars
+from hotrows._common.arrays import Adopt, Array, as_bags, flatten, floats, integers, keys, to_host
+from hotrows._common.dtypes import FLOAT_CODES, float_code
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.missing import KEYS, NUMBERS, ROWS, complete
+from hotrows._common.ops import Backward, Delete, Lookup, Pool, Put, ReadOp, Update, WriteOp
+from hotrows._common.planning.out import checked_out
+from hotrows._common.strings import key_bytes
+from hotrows.v1 import hotrows_pb2 as pb
+
+LOOKUP, POOL, PUT, UPDATE, DELETE = range(5)
+
+_MODES = {"sum": pb.MODE_SUM, "mean": pb.MODE_MEAN, "max": pb.MODE_MAX}
+_MISSING: dict[str, int] = {
+    "init": pb.MISSING_INIT,
+    "error": pb.MISSING_ERROR,
+    "skip": pb.MISSING_SKIP,
+}
+
+
+class Plan(NamedTuple):
+    """One op. Numbers are the proto's; native/bindings/arrays.cpp relies on the fields' order."""
+
+    kind: int
+    table: str
+    ids: Array  # Or Strings.
+    values: Array | None = None
+    lengths: Array | None = None
+    offsets: Array | None = None
+    weights: Array | None = None
+    mode: int | None = None  # None if the ids do not form bags.
+    missing: int = pb.MISSING_INIT
+    dtype: int = pb.DTYPE_UNSPECIFIED
+    padding_id: int | bytes | None = None
+    lr: float | None = None
+    out: Array | None = None
+    stamp: int = 0  # For a shard.
+
+
+def row_axes(plan: Plan) -> tuple[int, ...]:
+    """Return the shape of a valid op's rows, without their dim."""
+    if plan.mode is None:
+        return plan.ids.shape  # type: ignore[no-any-return]
+    if plan.lengths is not None:
+        return (plan.lengths.size,)
+    return (plan.ids.shape[0] if plan.offsets is None else plan.offsets.size - 1,)
+
+
+def in_op(error: InvalidRequest, op: object, index: int) -> InvalidRequest:
+    """Return a copy of a refusal that names the op's table and its index in the request."""
+    table = getattr(op.forward if isinstance(op, Backward) else op, "table", None)
+    return error._with(table=table if isinstance(table, str) else None, op=index)
+
+
+def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, out: Any, adopt: Adopt) -> Plan:
+    try:
+        ids = keys(ids, adopt)
+        try:
+            codes = _MISSING[missing], FLOAT_CODES[dtype]
+        except (KeyError, TypeError):
+            codes = scalars.choice("missing", missing, _MISSING), float_code(dtype)
+        if out is not None:
+            out = checked_out(out, ids, codes[1])
+    except InvalidRequest as error:
+        raise error._with(table=table, op=0) from None
+    # Plan's own constructor is a Python call, and each shows in a small lookup's latency.
+    return tuple.__new__(
+        Plan, (LOOKUP, table, ids, None, None, None, None, None, *codes, None, None, out, 0)
+    )
+
+
+def _pool(op: Pool, adopt: Adopt) -> Plan:
+    ids: Any = op.ids
+    lengths: Any = op.lengths
+    weights: Any = op.weights
+    has_bounds = lengths is not None or op.offsets is not None
+    if not has_bounds and (bags := as_bags("ids", ids, KEYS)) is not None:
+        ids, lengths = flatten(bags)
+        if not isinstance(weights, list | tuple | None):
+            weights = complete("weights", weights, NUMBERS)
+        bags = weights if getattr(weights, "ndim", 0) == 2 else as_bags("weights", weights, NUMBERS)
+        if bags is not None:
+            weights, weight_lengths = flatten(bags)
+            if weight_lengths != lengths:
+                raise InvalidRequest("weights must have the same bags as ids, one for each id")
+    padding_id: Any = op.padding_id
+    if isinstance(padding_id, str):
+        padding_id = key_bytes("padding_id", padding_id)
+    elif padding_id is not None:
+        padding_id = scalars.integer("padding_id", padding_id, -(2**63), 2**64 - 1)
+        padding_id -= 2**64 * (padding_id >= 2**63)  # Ids compare by bit pattern.
+    ids = keys(ids, adopt)
+    return Plan(
+        POOL,
+        scalars.table_name(op.table),
+        ids,
+        # Kernels trust where bags end, so the host checks that.
+        lengths=None if lengths is None else integers("lengths", lengths, to_host),
+        offsets=None if op.offsets is None else integers("offsets", op.offsets, to_host),
+        weights=None if weights is None else floats("weights", weights, adopt, NUMBERS),
+        mode=scalars.choice("mode", op.mode, _MODES),
+        missing=scalars.choice("missing", op.missing, _MISSING),
+        padding_id=padding_id,
+        out=None if op.out is None else checked_out(op.out, ids, pb.DTYPE_FLOAT32),
+    )
+
+
+def plan_read(op: object, adopt: Adopt) -> Plan:
+    if isinstance(op, Lookup):
+        name = scalars.table_name(op.table)
+        return plan_lookup(name, op.ids, op.missing, op.dtype, op.out, adopt)
+    if isinstance(op, Pool):
+        return _pool(op, adopt)
+    raise InvalidRequest(f"read takes Lookup and Pool ops, not {type(op).__name__}")
+
+
+def _write(op: object, adopt: Adopt) -> Plan:
+    if isinstance(op, Delete):
+        return Plan(DELETE, scalars.table_name(op.table), keys(op.ids, adopt))
+    if isinstance(op, Backward):
+        plan = plan_read(op.forward, adopt)
+        plan = plan._replace(kind=UPDATE, dtype=pb.DTYPE_UNSPECIFIED, out=None)
+    elif isinstance(op, Put | Update):
+        kind = PUT if isinstance(op, Put) else UPDATE
+        plan = Plan(kind, scalars.table_name(op.table), keys(op.ids, adopt))
+    else:
+        raise InvalidRequest(
+            "write takes Put, Update and Delete ops, and a read op's backward(), "
+            f"not {type(op).__name__}"
+        )
+    lr = None
+    if isinstance(op, Put):
+        values = floats("rows", op.rows, adopt, ROWS, narrow=True)
+    else:
+        values = floats("gradients", op.grads, adopt, ROWS)
+        lr = None if op.lr is None else scalars.number("lr", op.lr)
+    if plan.ids.ndim == 0 and values.ndim == 1:  # A single id travels as a list of one.
+        values = values[None]
+    return plan._replace(values=values, lr=lr)
+
+
+def _plan_each(
+    plan: Callable[[object, Adopt], Plan], ops: Iterable[object], adopt: Adopt
+) -> list[Plan]:
+    if type(ops) is not list and not isinstance(ops, Iterable):
+        raise InvalidRequest(f"ops must be in a list, as in [{type(ops).__name__}(...)]")
+    plans: list[Plan] = []
+    for op in ops:
+        try:
+            plans.append(plan(op, adopt))
+        except InvalidRequest as error:
+            raise in_op(error, op, len(plans)) from None
+    return plans
+
+
+def plan_reads(ops: Iterable[ReadOp], adopt: Adopt) -> list[Plan]:
+    return _plan_each(plan_read, ops, adopt)
+
+
+def plan_writes(ops: Iterable[WriteOp], adopt: Adopt) -> list[Plan]:
+    return _plan_each(_write, ops, adopt)

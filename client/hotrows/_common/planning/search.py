@@ -1,0 +1,149 @@
+"""Reduces a search to what travels, and holds its result. The server checks the rest."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._common import scalars
+from hotrows._common.arrays import Adopt, Array, as_bags, flatten, floats, keys, to_host
+from hotrows._common.dtypes import INT64
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.missing import KEYS, ROWS, complete
+from hotrows._common.ops import Lookup, Pool, Stack
+from hotrows._common.planning.plan import Plan, in_op, plan_read
+from hotrows._common.results import Version
+from hotrows._common.strings import starts_with_string
+from hotrows._common.unwrap import cells_of, fault_in, library_of
+from hotrows.v1 import hotrows_pb2 as pb
+
+Metric = Literal["dot", "cosine", "l2"]
+
+MAX_K = 1024
+_METRICS = {"dot": pb.METRIC_DOT, "cosine": pb.METRIC_COSINE, "l2": pb.METRIC_L2}
+_NO_KEYS = np.empty(0, INT64)
+_BY_KEY = "for the neighbours of a key, give Lookup(table, key)"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SearchResult:
+    """The best rows for each query. Its arrays are the caller's own."""
+
+    keys: NDArray[Any]
+    """Of shape (queries, k), the best first. Past a query's count: -1, 2**64 - 1 or ""."""
+    scores: NDArray[np.float32]
+    """Of the same shape. Past a query's count: -inf, or inf under "l2"."""
+    counts: NDArray[np.int64]
+    """For each query, how many of its k are real."""
+    version: Version
+    """Of the rows that were searched, and of any that were read as queries."""
+
+
+class SearchPlan(NamedTuple):
+    table: str
+    queries: Array | Plan
+    k: int
+    metric: int
+    exclude: Array  # Or Strings. Without lengths, a row for each query, or flat for one.
+    lengths: Array | None
+    stamp: int = 0
+
+
+def _refuse_other_than_rows(queries: object) -> None:
+    """Name the likely mistakes, of which NumPy could only say that they are not numbers."""
+    listed = isinstance(queries, list | tuple)
+    first = queries[0] if isinstance(queries, list | tuple) and queries else queries
+    given = f"a {'list of ' if listed else ''}{type(first).__name__}"
+    if starts_with_string(queries):
+        raise InvalidRequest(f"queries must be rows, not strings; {_BY_KEY}")
+    if isinstance(first, Lookup | Pool):
+        raise InvalidRequest(f"queries cannot be {given}; give one Lookup or Pool with all the ids")
+    if hasattr(first, "rows") and not library_of(first):  # A polars frame has rows too.
+        raise InvalidRequest(
+            f"queries cannot be {given}; give its .rows, or one Lookup(table, keys), which is read "
+            "on the server"
+        )
+
+
+def _queries(queries: object, adopt: Adopt) -> Array | Plan:
+    if isinstance(queries, Lookup | Pool):
+        try:
+            if queries.out is not None:
+                raise InvalidRequest("the queries have out=, but their rows stay on the server")
+            return plan_read(queries, adopt)
+        except InvalidRequest as error:
+            raise in_op(error, queries, 0) from None
+    if isinstance(queries, Stack):
+        raise InvalidRequest(
+            "queries cannot be a Stack, whose shape is (batch, ops, dim); give an array, a Lookup "
+            "or a Pool"
+        )
+    if type(queries) is not np.ndarray or queries.dtype.kind != "f":
+        _refuse_other_than_rows(queries)
+    array = floats("queries", queries, adopt, ROWS)
+    if array.ndim == 0:
+        raise InvalidRequest(f"queries must be rows, not one number; {_BY_KEY}")
+    return array
+
+
+def _listed(value: Any) -> Any:
+    """Return a set, a view of a dict or a generator as a list, and anything else as it is."""
+    if isinstance(value, list | tuple | range | np.ndarray | str | bytes | Mapping):
+        return value
+    is_array = hasattr(value, "dtype") or hasattr(value, "__array__") or library_of(value)
+    return list(value) if isinstance(value, Iterable) and not is_array else value
+
+
+def _keys_within(value: Any, most_axes: int) -> Array:
+    found = keys(value, to_host)
+    if found.ndim > most_axes:
+        raise InvalidRequest(
+            "the keys are nested too deep; give a flat list of keys for each query, or a 2-D array"
+        )
+    return found
+
+
+def _exclusions(exclude: Any) -> tuple[Array, Array | None]:
+    if exclude is None:
+        return _NO_KEYS, None
+    exclude = _listed(exclude)
+    if not isinstance(exclude, list | tuple):
+        # In a column of lists, a null in place of a whole list leaves nothing out, as None does.
+        cells = cells_of(exclude) if fault_in(exclude, integers=True) else None
+        exclude = complete("ids", exclude, KEYS) if cells is None else cells
+    if isinstance(exclude, list | tuple):
+        exclude = [_listed(each) for each in exclude]
+        # Among one query's flat keys, None is a mistake.
+        if not np.isscalar(next((each for each in exclude if each is not None), None)):
+            exclude = [_NO_KEYS if each is None else each for each in exclude]
+    # An empty list may be a single query's, and leaves nothing out for any number of them.
+    if not (bags := as_bags("ids", exclude, KEYS)):
+        return _keys_within(exclude, 2), None
+    if all(type(bag) is np.ndarray and bag.dtype == INT64 and bag.ndim == 1 for bag in bags):
+        flat, lengths = np.concatenate(bags), [len(bag) for bag in bags]
+        return flat, np.array(lengths, INT64)
+    items, lengths = flatten(bags)
+    return _keys_within(items, 1), np.array(lengths, INT64)
+
+
+def plan_search(
+    table: str, queries: object, k: object, metric: object, exclude: object, adopt: Adopt
+) -> SearchPlan:
+    try:
+        excluded, lengths = _exclusions(exclude)
+    except InvalidRequest as error:
+        raise error._with(f"in exclude, {error._problem}", table=table) from None
+    try:
+        return SearchPlan(
+            table,
+            _queries(queries, adopt),
+            scalars.integer("k", k, 1, MAX_K),
+            scalars.choice("metric", metric, _METRICS),
+            excluded,
+            lengths,
+        )
+    except InvalidRequest as error:
+        # A read op that gives the queries has already named its own table and its index.
+        raise error._with(table=error.table or table) from None

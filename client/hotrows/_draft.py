@@ -1,0 +1,284 @@
+"""The asyncio draft: the client's side of the Load RPC."""
+
+import contextlib
+import logging
+import time
+import warnings
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from numpy.typing import DTypeLike
+
+from hotrows._common import scalars
+from hotrows._common.chunks import Rows
+from hotrows._common.dtypes import float_code
+from hotrows._common.errors import Error, InvalidRequest, OutcomeUnknown, Timeout
+from hotrows._common.results import Version
+from hotrows._files import load_messages
+from hotrows._files.load_options import LoadOptions, Wanted, given, read_options, summary, wanted
+from hotrows._files.progress import Progress
+from hotrows._files.source import Source
+from hotrows._transport import LoadCall, checked
+from hotrows.v1 import hotrows_pb2 as pb
+
+if TYPE_CHECKING:
+    from hotrows._client import Client
+
+_log = logging.getLogger("hotrows")
+
+_WINDOW = 4  # Messages sent and not yet answered, so that reading, sending and filling overlap.
+
+
+def _deadline(timeout: float | None) -> float:
+    return time.monotonic() + scalars.seconds(timeout)
+
+
+class Draft:
+    """Tables and models that switch in together when the `with` block ends, unless it raises."""
+
+    def __init__(self, client: "Client", release: str | None, timeout: float | None) -> None:
+        self._client, self._transport = client, client._transport
+        self._release, self._timeout = release, timeout
+        self._deadline = _deadline(timeout)
+        self._call: LoadCall | None = None
+        self._entered = self._open = False
+        self._turn = self._transport.lock()
+        self._unfinished: set[str] = set()  # As messages name them.
+        self._look_at = ""  # What would show whether a load that is no release has applied.
+        self._unanswered: deque[range] = deque()  # The rows of each such request.
+        self._version: Version | None = None
+
+    @property
+    def version(self) -> Version | None:
+        """Under which it was switched in, once it has been."""
+        return self._version
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise InvalidRequest("a draft is for one `with` block; call publish() again")
+        self._entered, self._deadline = True, _deadline(self._timeout)
+        self._call = await self._transport.load(self._client._deadline(self._timeout))
+        self._end = weakref.finalize(self, self._call.close)
+        try:
+            if self._release is not None:
+                await self._ask(pb.LoadRequest(release=self._release), self._deadline)
+        except BaseException:
+            self._end()
+            raise
+        self._open = True
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                await self._transport.offload(bool)  # Lets loads that were made into tasks start.
+                async with self._turn:
+                    await self._commit()
+        finally:
+            self._abandon()
+
+    def _abandon(self) -> None:
+        self._open = False
+        self._end()
+
+    async def _commit(self) -> None:
+        self._open = False
+        if self._unfinished:
+            raise InvalidRequest(
+                f"nothing was published, since {min(self._unfinished)} was not loaded whole"
+            )
+        if time.monotonic() >= self._deadline:
+            raise Timeout("time ran out before the switch, and nothing changed")
+        assert self._call is not None
+        try:
+            self._version = await self._call.commit(self._deadline)
+        except OutcomeUnknown as error:
+            if error.applied_shards:
+                raise
+            look = self._look_at if self._release is None else "releases()"
+            raise OutcomeUnknown(f"{error}; look at {look} to learn whether it has") from None
+
+    async def load(
+        self,
+        name: str,
+        source: Any,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[LoadOptions],
+    ) -> None:
+        """Fill the table that is to have this name, with the options of the client's `load`.
+
+        Loads take turns. If one raises, the draft cannot be published until that name is loaded.
+        """
+        await self._load(name, source, True, timeout, options)
+
+    async def load_model(
+        self,
+        name: str,
+        source: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Send the model that is to have this name, from a source of the client's `load_model`.
+
+        It takes its turn, and holds the draft up if it raises, as a table's load does.
+        """
+        await self._load_model(name, source, dtype, True, timeout)
+
+    async def _load(
+        self, name: str, source: Any, replace: bool, timeout: float | None, options: LoadOptions
+    ) -> Source:
+        name = scalars.table_name(name)
+        async with self._loading("table", name, timeout) as deadline:
+            try:
+                return await self._fill(name, source, replace, given(options), deadline)
+            except InvalidRequest as error:
+                error.table = name  # A reader knows only its source.
+                raise
+
+    async def _load_model(
+        self, name: str, source: Any, dtype: DTypeLike | None, replace: bool, timeout: float | None
+    ) -> None:
+        from hotrows._files.onnx_file import read_model  # So that `import hotrows` is quick.
+
+        name = scalars.table_name(name, "model")
+        async with self._loading("model", name, timeout) as deadline:
+            code: Any = None if dtype is None else float_code(dtype)
+            data = await self._transport.offload(read_model, source)
+            begin = pb.LoadRequest.BeginModel(
+                model=name, size=len(data), dtype=code, replace=replace
+            )
+            await self._ask(pb.LoadRequest(begin_model=begin), deadline)
+            await self._upload(data, deadline)
+            await self._ask(pb.LoadRequest(end={}), deadline)
+
+    @contextlib.asynccontextmanager
+    async def _loading(self, kind: str, name: str, timeout: float | None) -> AsyncIterator[float]:
+        """Wait for a turn, and yield the deadline. Only a block that ends well counts as a load."""
+        self._unfinished.add(what := f"{kind} {name!r}")
+        self._look_at = f"the {kind}"
+        deadline = min(self._deadline, _deadline(timeout))
+        async with self._turn:
+            if not self._open:
+                raise InvalidRequest(
+                    "this draft is not open: use it inside `with db.publish(...) as draft`, and "
+                    "start again once a connection has broken or time has run out"
+                )
+            self._unfinished.add(what)  # A load of the same name may have ended meanwhile.
+            try:
+                yield deadline
+            except Exception:
+                await self._give_up(deadline)
+                raise
+            except BaseException:
+                self._abandon()
+                raise
+            self._unfinished.remove(what)
+
+    async def _give_up(self, deadline: float) -> None:
+        """Free what was being loaded, and keep the draft if the call still works."""
+        try:
+            await self._send(pb.LoadRequest(discard={}), range(0), deadline)
+            while self._unanswered:
+                await self._receive(deadline)
+        except BaseException as error:
+            self._abandon()
+            if not isinstance(error, Error):
+                raise
+
+    async def _fill(
+        self, name: str, given: Any, replace: bool, chosen: dict[str, Any], deadline: float
+    ) -> Source:
+        from hotrows._files.detect import open_source  # Here, so that `import hotrows` is quick.
+
+        reach_by = min(deadline, self._client._deadline(None))
+        live = await self._transport.settings_of(name, deadline, reach_by) if replace else None
+        source = await self._transport.offload(open_source, given, read_options(chosen, live))
+        table, total = wanted(name, source, chosen, live), source.found.num_rows
+        described = summary(source)
+        _log.info("loading table %r from %s", name, described)
+        begin = pb.LoadRequest.Begin(
+            table=name,
+            settings=table.settings.to_proto(),
+            size=total,
+            replace=replace,
+            steps=table.steps,
+            state=table.state,
+        )
+        await self._ask(pb.LoadRequest(begin=begin), deadline)
+        with Progress(described, total, chosen.get("progress")) as progress:
+            await self._stream(name, source, table, chosen.get("duplicates"), progress, deadline)
+            await self._ask(pb.LoadRequest(end={}), deadline)
+        return source
+
+    async def _stream(
+        self,
+        name: str,
+        source: Source,
+        table: Wanted,
+        policy: str | None,
+        progress: Progress,
+        deadline: float,
+    ) -> None:
+        assert self._call is not None
+        offload = self._transport.offload
+        messages = load_messages.messages(source, table, self._call.max_message_bytes)
+        sent, more, repeats, first = 0, True, 0, ""
+        while more or self._unanswered:
+            if more and len(self._unanswered) < _WINDOW:
+                if message := await offload(next, messages, None):
+                    await self._send(
+                        message, range(sent, sent := sent + len(message.rows)), deadline
+                    )
+                more = message is not None
+                continue
+            span = self._unanswered[0]
+            try:
+                reply = checked(await self._receive(deadline))
+            except InvalidRequest as error:
+                raise await offload(load_messages.located, error, source, span.start) from None
+            if reply.repeats and not repeats:
+                first, row = await offload(load_messages.duplicate, source, span.start, span.stop)
+                if policy != "last":
+                    raise InvalidRequest(
+                        first,
+                        advice="pass duplicates='last' to keep the last of each",
+                        position=row,
+                        source=source.name,
+                    )
+            repeats += reply.repeats
+            progress.advance(len(span))
+        if repeats:
+            warnings.warn(f"{first}; {repeats:,} rows gave way to later ones", stacklevel=2)
+
+    async def _upload(self, data: bytes, deadline: float) -> None:
+        assert self._call is not None
+        size = min(self._call.max_message_bytes, load_messages.MESSAGE_BYTES)
+        for at in range(0, len(data), size):
+            if len(self._unanswered) == _WINDOW:
+                checked(await self._receive(deadline))
+            await self._send(pb.LoadRequest(model_data=data[at : at + size]), range(0), deadline)
+        while self._unanswered:
+            checked(await self._receive(deadline))
+
+    async def _send(self, step: pb.LoadRequest | Rows, span: range, deadline: float) -> None:
+        assert self._call is not None
+        if time.monotonic() >= deadline:
+            raise Timeout("the load's time ran out, and nothing changed; allow a longer timeout")
+        await self._call.send(step, deadline)
+        self._unanswered.append(span)  # Not before, since a step that raises gets no reply.
+
+    async def _receive(self, deadline: float) -> pb.LoadReply:
+        assert self._call is not None
+        self._unanswered.popleft()
+        return await self._call.receive(deadline)
+
+    async def _ask(self, step: pb.LoadRequest, deadline: float) -> pb.LoadReply:
+        await self._send(step, range(0), deadline)
+        return checked(await self._receive(deadline))
+
+    def __repr__(self) -> str:
+        return f"<hotrows draft of release {self._release!r} of {self._transport}>"

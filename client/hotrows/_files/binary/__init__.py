@@ -1,0 +1,1 @@
+"""This package reads and writes the binary formats that store whole tensors."""

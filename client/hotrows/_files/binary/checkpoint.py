@@ -1,0 +1,142 @@
+"""Reads torch checkpoints: their weights only, never code."""
+
+import pickle
+import warnings
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import brief
+from hotrows._files.binary.npy import open_zip
+from hotrows._files.in_memory import key_tensor
+from hotrows._files.infer.matrix import open_matrix
+from hotrows._files.infer.named_tensors import open_named
+from hotrows._files.needs import needs
+from hotrows._files.options import allow_only
+from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source
+from hotrows._files.tensors import Tensor, Unreadable, in_memory
+
+# The pickled number that a checkpoint starts with, if it is from before they were zip archives.
+LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+def open_checkpoint(path: str, options: ReadOptions) -> Source:
+    allow_only(options, "a torch checkpoint", "tensor", "key_column")
+    torch = needs("torch")
+    content = _load(torch, path)
+    if isinstance(content, torch.Tensor):
+        allow_only(options, "a checkpoint of one unnamed tensor", "key_column")
+        return open_matrix(path, "torch", in_memory(content), options, asks=True)
+    return open_named(path, "torch", _by_dotted_name(torch, content), options)
+
+
+def _disallowed(torch: Any, path: str) -> list[str]:
+    """Return the classes and functions that a checkpoint names, and that torch will not load."""
+    try:
+        return list(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except Exception:  # A damaged pickle fails in any way at all.
+        return []
+
+
+def _load(torch: Any, path: str) -> Any:
+    if torch.__version__ < (2, 6):
+        raise InvalidRequest(
+            f"torch {torch.__version__} can be made to run a checkpoint's code; upgrade it"
+        )
+    with open(path, "rb") as file:
+        zipped = file.read(2) == b"PK"
+    mappable = zipped and _check_archive(path)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except Exception as error:  # A damaged pickle fails in any way at all.
+        if (
+            isinstance(error, pickle.UnpicklingError)
+            and zipped
+            and (names := _disallowed(torch, path))
+        ):
+            raise InvalidRequest(
+                f"it holds a disallowed pickled object, {brief(min(names))}, and loading that "
+                "could run code",
+                advice="save the tensors alone: torch.save(model.state_dict(), path)",
+            ) from None
+        # torch wraps the unpickler's own error in advice to load without the guard.
+        inner = error.__context__ if isinstance(error, pickle.UnpicklingError) else None
+        cause = str(inner or error).strip().partition("\n")[0]
+        raise InvalidRequest(
+            "it is damaged, cut short, or has a disallowed pickled object beside its weights: "
+            f"{type(error).__name__} {brief(cause)}"
+        ) from None
+
+
+def _check_archive(path: str) -> bool:
+    """Verify the checksums, which torch does not, and tell whether it can be mapped."""
+    with open_zip(path) as archive:
+        members = archive.infolist()
+        if any(member.filename.endswith("/constants.pkl") for member in members):
+            raise InvalidRequest("it is a TorchScript program; save its state_dict() instead")
+        for member in members:
+            if member.CRC:  # torch.save can be told to leave them out.
+                with archive.open(member) as file:
+                    while file.read(CHUNK_BYTES):
+                        pass
+    # torch would map compressed bytes as if they were values.
+    return all(member.compress_type == zipfile.ZIP_STORED for member in members)
+
+
+def _by_dotted_name(torch: Any, content: Any) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    seen = set()  # A pickled container can hold itself.
+    left = [("", content)]
+    while left:
+        name, value = left.pop()
+        is_list = isinstance(value, list | tuple)
+        is_keys = is_list and value and all(isinstance(v, int | str | bytes | None) for v in value)
+        tensor = None
+        if is_keys:
+            tensor = _key_list(value)
+        elif isinstance(value, torch.Tensor):
+            tensor = in_memory(value)
+        elif isinstance(value, Mapping):
+            tensor = _vocabulary(value)
+        if tensor:
+            if name in tensors:
+                raise InvalidRequest(f"two of its tensors are named {brief(name)}")
+            tensors[name] = tensor
+        elif (is_list or isinstance(value, Mapping)) and id(value) not in seen:
+            seen.add(id(value))
+            items = list(enumerate(value) if is_list else value.items())
+            left += [(f"{name}.{key}" if name else str(key), item) for key, item in items[::-1]]
+    return tensors
+
+
+def _key_list(items: Any) -> Tensor:
+    """A tensor cannot hold strings, so a vocabulary is saved as a list."""
+    try:
+        return key_tensor(items, ReadOptions())
+    except InvalidRequest as error:
+        return Unreadable("a list", (len(items),), str(error))
+
+
+def _vocabulary(mapping: Mapping[Any, Any]) -> Tensor | None:
+    """Return the keys of {key: row} or {row: key} in row order, or None for any other mapping."""
+    sides = list(mapping), list(mapping.values())
+    types = [set(map(type, side)) for side in sides]
+    if {int} not in types or not all(kinds in ({int}, {str}, {bytes}) for kinds in types):
+        return None
+    count = len(mapping)
+    orders = []
+    for rows, keys, kinds in zip(sides, sides[::-1], types, strict=True):
+        if kinds == {int} and min(rows) == 0 and max(rows) == count - 1:
+            by_row = dict(zip(rows, keys, strict=True))
+            if len(by_row) == count:
+                orders.append([by_row[row] for row in range(count)])
+    if orders and orders[0] == orders[-1]:
+        return _key_list(orders[0])
+    return Unreadable(
+        "a dict",
+        (count,),
+        "it does not plainly give one key to each row from 0; pass key_column=False, and the keys "
+        "in the order of the rows as keys=",
+    )

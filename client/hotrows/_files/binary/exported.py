@@ -1,0 +1,115 @@
+"""Reads the safetensors files that hotrows wrote: exports and snapshots."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import brief
+from hotrows._common.strings import MAX_KEY_BYTES
+from hotrows._common.table_file import (
+    KEY_BYTES,
+    KEY_ENDS,
+    KEYS,
+    ROWS,
+    STATE,
+    About,
+    int8_row_bytes,
+    int8_values,
+)
+from hotrows._files.source import ReadOptions, Source
+from hotrows._files.tensor_source import TensorSource
+from hotrows._files.tensors import Read, Tensor
+
+
+def open_exported(
+    path: str, tensors: Mapping[str, Tensor], about: About, options: ReadOptions
+) -> Source:
+    def expect(name: str, dtype: str, *shape: int | None) -> Tensor:
+        tensor = tensors.get(name)
+        if (
+            tensor
+            and tensor.dtype.name == dtype
+            and len(tensor.shape) == len(shape)
+            and all(want in (None, size) for want, size in zip(shape, tensor.shape, strict=True))
+        ):
+            return tensor
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise InvalidRequest(
+            f"by its hotrows metadata, tensor {name!r} should be {dtype} [{wanted}], "
+            f"but it is {tensor.describe() if tensor else 'missing'}"
+        )
+
+    settings = about.settings
+    details = {"exported from": f"table {brief(about.name)}"}
+    rows: Tensor
+    if settings.dtype == "int8" and ROWS in tensors and tensors[ROWS].dtype == np.uint8:
+        row_bytes = int8_row_bytes(settings.dim)
+        rows = _Int8Rows(expect(ROWS, "uint8", settings.num_rows, row_bytes), settings.dim)
+        details["values"] = "int8, read as float32"
+    else:
+        dtype = "float32" if settings.dtype == "int8" else settings.dtype
+        rows = expect(ROWS, dtype, settings.num_rows, settings.dim)
+    count = rows.shape[0]
+
+    keys: Tensor | None = None
+    if options.key_column not in (None, KEYS) and options.key_column is not False:
+        raise InvalidRequest("it was written by hotrows, so key_column= can only be False")
+    if options.key_column is not False and (settings.num_rows is None or options.key_column):
+        details["keys"] = "the table's"
+        if settings.key_type == "string":
+            keys = _Strings(expect(KEY_ENDS, "int64", count), expect(KEY_BYTES, "uint8", None))
+        else:
+            keys = expect(KEYS, settings.key_type, count)
+
+    state = expect(STATE, "float32", count, None) if STATE in tensors else None
+    if about.steps is not None:
+        details["training"] = f"resumes after step {about.steps:,}"
+    source = TensorSource(path, "safetensors", options, rows, keys, details=details)
+    source.exported_from(about, state)
+    return source
+
+
+class _Int8Rows(Tensor):
+    def __init__(self, packed: Tensor, dim: int) -> None:
+        self._packed = packed
+        self.dtype, self.shape = np.dtype(np.float32), (packed.shape[0], dim)
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        def read(start: int, stop: int) -> NDArray[Any]:
+            packed = read_packed(start, stop)
+            with np.errstate(all="ignore"):  # The server refuses what is not finite.
+                return int8_values(packed, self.shape[1])
+
+        with self._packed.open() as read_packed:
+            yield read
+
+
+class _Strings(Tensor):
+    def __init__(self, ends: Tensor, data: Tensor) -> None:
+        self._ends, self._data = ends, data
+        self.dtype, self.shape = np.dtype(object), ends.shape
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        (size,) = self._data.shape
+
+        def read(start: int, stop: int) -> NDArray[Any]:
+            edges = read_ends(start - 1, stop) if start else np.append(0, read_ends(0, stop))
+            lengths = np.diff(edges)
+            bad = (lengths < 0) | (lengths > MAX_KEY_BYTES) | (edges[1:] > size)
+            bad[-1] |= stop == self.shape[0] and edges[-1] != size
+            if bad.any():
+                row = start + int(bad.argmax())
+                raise InvalidRequest(f"tensor {KEY_ENDS!r} is damaged at row {row} (from 0)")
+            data = read_data(int(edges[0]), int(edges[-1])).tobytes()
+            places = pairwise((edges - edges[0]).tolist())
+            return np.array([data[first:last] for first, last in places], dtype=object)
+
+        with self._ends.open() as read_ends, self._data.open() as read_data:
+            yield read

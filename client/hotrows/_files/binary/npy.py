@@ -1,0 +1,126 @@
+"""Reads NumPy's .npy and .npz. Nothing in them is ever unpickled."""
+
+import lzma
+import os
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO
+
+from numpy.lib import format as npy_format
+
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import brief
+from hotrows._common.table_file import Span
+from hotrows._files.infer.named_tensors import open_named
+from hotrows._files.infer.records import open_lone
+from hotrows._files.options import allow_only
+from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source
+from hotrows._files.tensors import Stored, Tensor, Unreadable, check_size
+
+MAGIC = b"\x93NUMPY"
+# Where an exported matrix starts; NumPy's start at 128. The format has no room for metadata, and
+# this tells the reader not to ask whether a column of whole numbers is of keys.
+EXPORT_START = 448
+_MAX_HEADER_BYTES = 1 << 20  # NumPy's own limit is too low for a field a dimension.
+
+
+def _header(what: str, file: IO[bytes], size: int) -> tuple[Span, bool]:
+    """Return the array, and whether it is in Fortran order."""
+    try:
+        major, _ = npy_format.read_magic(file)
+        if major not in (1, 2, 3):
+            raise ValueError(f"its version is {major}")
+        read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+        shape, fortran, dtype = read(file, max_header_size=_MAX_HEADER_BYTES)
+        if min(shape, default=0) < 0 or dtype.shape or not dtype.itemsize:
+            raise ValueError(f"it describes {dtype} {list(shape)}")
+    except Exception as error:  # NumPy parses it as Python, which fails in many ways.
+        raise InvalidRequest(f"{what} has no valid .npy header: {brief(str(error))}") from None
+    span = Span(dtype, shape, file.tell())
+    if not dtype.hasobject:
+        check_size(what, span.start + span.nbytes, size)
+    return span, fortran
+
+
+def _pickled(span: Span) -> Tensor:
+    advice = "pickles can run code, so save it as numbers or strings, as with astype(str)"
+    return Unreadable("pickled objects", span.shape, advice)
+
+
+def npy_tensor(path: str) -> Tensor:
+    with open(path, "rb") as file:
+        span, fortran = _header("it", file, os.fstat(file.fileno()).st_size)
+    return _pickled(span) if span.dtype.hasobject else Stored.at(path, span, fortran=fortran)
+
+
+def open_npy(path: str, options: ReadOptions) -> Source:
+    array = npy_tensor(path)
+    exported = isinstance(array, Stored) and array.start == EXPORT_START
+    return open_lone(path, "npy", array, options, asks=not exported)
+
+
+@contextmanager
+def open_zip(path: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+        EOFError,
+        RuntimeError,  # An unknown compression, or a password.
+        UnicodeDecodeError,
+    ) as error:
+        cause = str(error)[:200] or "it ends early"
+        raise InvalidRequest(f"the zip archive is damaged or cut short: {cause}") from None
+
+
+@contextmanager
+def _open_member(path: str, member: str, fortran: bool) -> Iterator[IO[bytes]]:
+    with open_zip(path) as archive, archive.open(member) as file:
+        if not fortran:
+            yield _Forward(file)  # type: ignore[misc]
+            return
+        # A row is spread over the whole member, and a zip can only be read from its start.
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy, CHUNK_BYTES)
+            yield copy
+
+
+class _Forward:
+    """Skips by reading, as zipfile stops checking a member's CRC after a seek."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.tell = file.tell
+        self.readinto = file.readinto  # type: ignore[attr-defined]
+
+    def seek(self, position: int) -> None:
+        self._file.read(position - self._file.tell())
+
+
+def open_npz(path: str, options: ReadOptions) -> Source:
+    tensors: dict[str, Tensor] = {}
+    with open_zip(path) as archive:
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
+            if name.startswith("__MACOSX/") or member.is_dir():
+                continue
+            with archive.open(member) as file:
+                if name == member.filename and file.read(len(MAGIC)) != MAGIC:
+                    continue
+                file.seek(0)
+                span, fortran = _header(f"array {brief(name)}", file, member.file_size)
+            if name in tensors:
+                raise InvalidRequest(f"two of its arrays are named {brief(name)}")
+            opener = partial(_open_member, path, member.filename, fortran)
+            stored = Stored(opener, span, fortran=fortran)
+            tensors[name] = _pickled(span) if span.dtype.hasobject else stored
+    allow_only(options, "a .npz", "tensor", "key_column")
+    return open_named(path, "npz", tensors, options)

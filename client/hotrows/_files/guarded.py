@@ -1,0 +1,83 @@
+"""What holds for every source, whatever its format."""
+
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hotrows._common.chunks import Chunk
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.files import refusal, refusing
+from hotrows._files.source import Found, ReadOptions, Source
+
+_FEW_FILES = 4  # So many can be looked at again for every chunk.
+
+
+def _about_as_read(found: Found) -> Found:
+    """Keep `about` true of the table that is read, whose keys may have been overruled."""
+    if found.about is None:
+        return found
+    settings = replace(
+        found.about.settings,
+        key_type=found.key_type or "int64",
+        num_rows=None if found.key_type else found.num_rows,
+    )
+    return replace(found, about=replace(found.about, settings=settings))
+
+
+class Watch:
+    """The files of a source, as they were before anything was read from them."""
+
+    def __init__(self) -> None:
+        self.stamps: dict[str, tuple[int, ...]] = {}
+
+    def add(self, path: str, *, may_be_empty: bool = False) -> None:
+        with refusing(path):
+            status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode):  # Opening a pipe could wait for ever.
+                raise InvalidRequest("it is not a regular file; save what it gives to one first")
+            if not status.st_size and not may_be_empty:
+                raise InvalidRequest("it is empty")
+        self.stamps[path] = _stamp(status)
+
+    def check(self) -> None:
+        for path, stamp in self.stamps.items():
+            if not os.path.exists(path) or _stamp(os.stat(path)) != stamp:
+                raise refusal(path, "it changed while it was being loaded; load it again")
+
+
+class Guarded(Source):
+    def __init__(self, source: Source, watch: Watch, options: ReadOptions) -> None:
+        found = source.found
+        if options.dim not in (None, found.dim):
+            raise InvalidRequest(f"its rows have {found.dim} values, but dim={options.dim}")
+        # A dense table's ids are int64, so that much is true of one.
+        if found.key_type is None and options.key_type not in (None, "int64"):
+            raise InvalidRequest(
+                f"key_type={options.key_type!r} is for keys, and it has none; give them with keys="
+            )
+        self._source, self._watch = source, watch
+        self.name, self.found = source.name, _about_as_read(found)
+
+    def chunks(self) -> Iterator[Chunk]:
+        left = self.found.num_rows
+        with refusing(self.name):
+            self._watch.check()
+            try:
+                for chunk in self._source.chunks():
+                    left -= len(chunk.rows)
+                    # Before the last chunk, since a consumer need not ask for what follows it.
+                    if left <= 0 or len(self._watch.stamps) <= _FEW_FILES:
+                        self._watch.check()
+                    yield chunk
+            except (InvalidRequest, OSError):
+                self._watch.check()  # A file that is being rewritten looks damaged.
+                raise
+
+    def where(self, row: int) -> str:
+        with refusing(self.name):
+            return self._source.where(row)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,86 @@
+"""Reads rows and keys that are in memory."""
+
+from collections.abc import KeysView
+from typing import Any
+
+import numpy as np
+
+from hotrows._common import arrays
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.missing import KEYS, ROWS, complete, no_array
+from hotrows._files.infer.records import open_lone
+from hotrows._files.source import ReadOptions, Source
+from hotrows._files.tensors import Tensor, in_memory
+
+NAME = "the array"
+
+
+def _is_array(value: Any) -> bool:
+    """Tell whether it is NumPy's, torch's or CuPy's, which can be read a slice at a time."""
+    is_cupy = hasattr(value, "get") and hasattr(value, "__cuda_array_interface__")
+    return isinstance(value, np.ndarray) or hasattr(value, "is_floating_point") or is_cupy
+
+
+def refuse_labelled(value: Any) -> None:
+    """Refuse a pandas Series whose index says more than the order of its rows does."""
+    if hasattr(value, "iloc") and not hasattr(value, "columns"):
+        index = value.index
+        if index.name is not None or not np.array_equal(index, np.arange(len(index))):
+            raise InvalidRequest(
+                "the index of a Series may be its keys or old row numbers; pass "
+                "keys=series.index, or load series.to_numpy() for a dense table"
+            )
+
+
+def open_array(value: Any, options: ReadOptions) -> Source:
+    if hasattr(value, "columns"):  # As one array, its ids would become values.
+        raise InvalidRequest(
+            "a data frame does not say which columns are the rows; "
+            "pass frame[columns].to_numpy(), and the keys as keys="
+        )
+    rows: Any = value if value is None else complete("the rows", value, ROWS)
+    try:
+        array = rows if _is_array(rows) else np.asarray(rows)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise no_array("the rows", error) from None
+    if not array.ndim:
+        raise InvalidRequest(
+            f"a source must be a path or an array [rows, dim], not {type(value).__name__}"
+        )
+    if array.shape == (0,) and options.dim and not getattr(array.dtype, "names", None):
+        array = array.reshape(0, options.dim)
+    # The caller made this array to be the rows, whereas a file is as someone else left it.
+    return open_lone(NAME, "array", in_memory(array), options, asks=False)
+
+
+def key_tensor(keys: Any, options: ReadOptions) -> Tensor:
+    try:
+        keys = complete("keys", list(keys) if isinstance(keys, KeysView) else keys, KEYS)
+    except InvalidRequest as error:
+        if error.position is None:
+            raise
+        raise error._with(f"row {error.position} (from 0) has no key: {error._problem}") from None
+    if _is_array(keys) and str(keys.dtype) != "object":
+        return in_memory(keys)
+    if getattr(getattr(keys, "dtype", None), "kind", "O") != "O":  # Another library's array.
+        return in_memory(np.asarray(keys))
+    if isinstance(keys, range):
+        keys = list(keys)
+    try:
+        objects = np.asarray(keys, dtype=object)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise no_array("keys", error) from None
+    if not objects.ndim:
+        raise InvalidRequest(
+            f"keys must be a list, an array or the path of a .npy, not {type(keys).__name__}"
+        )
+    if not objects.size:
+        usual = options.usual_key_type or "int64"
+        return in_memory(objects if usual == "string" else objects.astype(usual))
+    if isinstance(objects.flat[0], str | bytes):
+        return in_memory(objects)
+    numbers = arrays.integers("keys", objects.tolist(), np.asarray)
+    if options.key_type and objects.min() < 0 and objects.max() >= 2**63:
+        # From their digits, since 64 bits cannot tell -1 from 2**64 - 1.
+        return in_memory(objects.astype(str))
+    return in_memory(numbers.view(np.int64) if int(numbers.max()) < 2**63 else numbers)

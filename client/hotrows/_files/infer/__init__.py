@@ -1,0 +1,1 @@
+"""This package works out which parts of a file are its keys and which are its values."""

@@ -1,0 +1,266 @@
+"""Picks the key and the values from typed columns: Parquet's, or a structured array's."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from hotrows._common.errors import InvalidRequest, Reason
+from hotrows._common.formatting import brief
+from hotrows._files.infer.key_choice import (
+    Candidate,
+    Claim,
+    are_whole,
+    look_like_ids,
+    pick_key,
+    repeats,
+)
+from hotrows._files.infer.names import is_key_name, listing
+from hotrows._files.source import ReadOptions
+
+Kind = Literal["integer", "float", "string", "vector", "other"]
+
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|index|level_0")  # pandas' names.
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})(\D*)")
+_PACKED_NAME = re.compile(r"(?i)(?:.*[_ .-])?(?:emb(?:ed(?:ding)?)?|vec(?:tor)?|feature)s?")
+_PACKED_TYPE = re.compile(r"float|double|binary")  # Within a struct or a list, or of a fixed size.
+# Numbers in brackets or in a row, or bytes that no text has.
+_PACKED_CELL = re.compile(
+    rb"\s*(?:[\w.]*[\[{(]+\s*-?[0-9]+[.,\s]|(?:-?[0-9]*\.[0-9][-+0-9eE]*[,;\s]+){2})"
+    rb"|(?s:.*)[\x00-\x08\xf8-\xff]"
+)
+
+SAMPLE_ROWS = 100
+_AT_EACH_END = 8  # Ids are put before or after the values, and to look at a column takes time.
+
+
+class Column(NamedTuple):
+    name: str
+    kind: Kind
+    type: str  # For people.
+    is_index: bool = False  # Of a pandas frame.
+
+
+class Choice(NamedTuple):
+    key: Column | None
+    values: list[Column]  # One vector, or numbers.
+    details: dict[str, str]
+
+
+# Returns some of each column's first values, without nulls, and strings as bytes.
+Peek = Callable[[Sequence[Column]], dict[Column, list[Any]]]
+
+
+def choose_columns(columns: Sequence[Column], options: ReadOptions, peek: Peek) -> Choice:
+    if len({column.name for column in columns}) < len(columns):
+        raise InvalidRequest(f"two of its columns have one name: {_listed(columns)}")
+    key = None
+    if options.key_column is not None and options.key_column is not False:
+        key = _named(columns, "key_column", options.key_column)
+    values = _given_values(columns, key, options) or _the_vector(columns)
+    if not values:
+        _refuse_packed([column for column in columns if column != key], peek)
+    if options.key_column is None:
+        key = _find_key([column for column in columns if column not in values], values, peek)
+    if key and key.kind not in ("integer", "string"):
+        _check_converts(key, options)
+    if not values:
+        rest = [column for column in columns if column != key]
+        values = _find_numbers(rest, options)
+        _refuse_null_values(rest, values)
+        unread = [c for c in rest if c.kind in ("string", "other") and not c.is_index]
+        if unread and not values[1:]:
+            raise InvalidRequest(
+                f"the only numbers are in {_listed(values)}, beside {_listed(unread)}; if they are "
+                f"the rows, pass vector_column={brief(values[0].name)}"
+            )
+
+    first, last = brief(values[0].name), brief(values[-1].name)
+    details = {"rows": f"columns {first} to {last}" if values[1:] else f"column {first}"}
+    if key:
+        details["keys"] = f"column {brief(key.name)}" + (", pandas' index" * key.is_index)
+    used = {key, *values}
+    if others := [brief(column.name) for column in columns if column not in used]:
+        details["left out"] = listing(others, 5)
+    return Choice(key, values, details)
+
+
+def _listed(columns: Iterable[Column]) -> str:
+    return listing([f"{brief(column.name)} ({column.type})" for column in columns])
+
+
+def _named(columns: Sequence[Column], option: str, wanted: str | int) -> Column:
+    if isinstance(wanted, int) and 0 <= wanted < len(columns):
+        return columns[wanted]
+    for column in columns:
+        if column.name == wanted:
+            return column
+    raise InvalidRequest(f"{option}={brief(wanted)} names no column; it has {_listed(columns)}")
+
+
+def _given_values(
+    columns: Sequence[Column], key: Column | None, options: ReadOptions
+) -> list[Column]:
+    wanted = options.vector_column
+    if wanted is None:
+        return []
+    names = wanted if isinstance(wanted, list) else [wanted]
+    values = [_named(columns, "vector_column", name) for name in names]
+    if key in values or len(set(values)) < len(values):
+        raise InvalidRequest("key_column= and vector_column= name a column twice")
+    wrong = [column for column in values if column.kind not in ("integer", "float")]
+    if wrong and [column.kind for column in values] != ["vector"]:
+        raise InvalidRequest(
+            "vector_column= must name one column of lists, or columns of numbers, "
+            f"not {_listed(wrong)}"
+        )
+    return values
+
+
+def _the_vector(columns: Sequence[Column]) -> list[Column]:
+    vectors = [column for column in columns if column.kind == "vector"]
+    if len(vectors) > 1:
+        raise InvalidRequest(
+            f"several columns could be the rows; pick one with vector_column=: {_listed(vectors)}"
+        )
+    return vectors
+
+
+def _is_row_number(column: Column) -> bool:
+    return column.kind == "integer" and bool(_UNNAMED_INDEX.fullmatch(column.name))
+
+
+def _check_converts(key: Column, options: ReadOptions) -> None:
+    if key.kind != "float" or not options.key_type:
+        convert = "if they are whole, pass key_type='int64'; else " * (key.kind == "float")
+        raise InvalidRequest(
+            f"keys must be integers or strings, but column {brief(key.name)} holds {key.type}; "
+            f"{convert}name another with key_column=, or pass key_column=False if there is none"
+        )
+
+
+def _refuse_packed(columns: Sequence[Column], peek: Peek) -> None:
+    """Refuse vectors that are not lists, or a score beside them would be taken for the rows."""
+    numbers = [column for column in columns if column.kind in ("integer", "float")]
+    if sum(bool(_NUMBERED.fullmatch(column.name)) for column in numbers) > 1:
+        return
+    others = [c for c in columns if c.kind in ("string", "other") and not _is_named(c)]
+    samples = peek([column for column in others if column.kind == "string"])
+    for column in others:
+        if column.kind == "string":
+            cells = samples[column]
+            packed = 2 * sum(bool(_PACKED_CELL.match(cell[:256])) for cell in cells) > len(cells)
+        else:
+            packed = bool(_PACKED_TYPE.search(column.type))
+        if packed or _PACKED_NAME.fullmatch(column.name):
+            raise InvalidRequest(
+                f"column {_listed([column])} seems to hold vectors, but not as lists of numbers; "
+                "save them so, or name the columns of the rows with vector_column="
+            )
+
+
+def _is_named(column: Column) -> bool:
+    is_named_index = column.is_index and not _UNNAMED_INDEX.fullmatch(column.name)
+    return is_named_index or is_key_name(column.name)
+
+
+def _ends(columns: list[Column]) -> list[Column]:
+    return columns[:_AT_EACH_END] + columns[_AT_EACH_END:][-_AT_EACH_END:]
+
+
+def _find_key(columns: Sequence[Column], values: list[Column], peek: Peek) -> Column | None:
+    columns = [column for column in columns if column.kind != "vector"]
+    named = [column for column in columns if _is_named(column)]
+    if named and all(column in named or column.kind == "float" for column in columns):
+        samples = {}  # Nothing in them could change the choice.
+    elif named:
+        telling = [column for column in named if column.kind in ("integer", "string")]
+        samples = peek(telling + list(filter(_is_row_number, columns)))
+    else:
+        floats = _ends([column for column in columns if column.kind == "float"])
+        samples = peek(floats + _ends([column for column in columns if column.kind == "integer"]))
+    numbers = {c: list(map(float, cells)) for c, cells in samples.items() if c.kind == "float"}
+    has_fractions = any(cells and not are_whole(cells) for cells in numbers.values())
+
+    candidates, counters = [], []
+    for column in columns:
+        sample = samples.get(column, [])
+        claim: Claim = "no value"
+        if column in named:
+            claim = "name"
+        elif _is_row_number(column):
+            if sample == list(range(len(sample))):
+                counters.append(column)
+                continue
+        elif column.is_index:
+            claim = "labels"
+        elif column.kind == "float":
+            if not ((values or has_fractions) and sample[1:] and look_like_ids(numbers[column])):
+                continue
+            claim = "key or value"
+        elif column.kind == "integer" and (not values or repeats(sample)):
+            claim = "key or value"
+        candidates.append(Candidate(column, claim, brief(column.name), repeats(sample)))
+    return pick_key(candidates) or (counters[0] if counters else None)
+
+
+def _series_of(column: Column) -> tuple[str, ...] | None:
+    """Return what surrounds the number in a name such as e12, or None if it has none."""
+    match = _NUMBERED.fullmatch(column.name)
+    return (match[1], match[3]) if match else None
+
+
+def _refuse_null_values(columns: Sequence[Column], values: list[Column]) -> None:
+    """A column of nulls alone may have no type, and would then be left out of the rows."""
+    series = set(map(_series_of, values))
+    for column in columns:
+        if column.type == "null" and not column.is_index and _series_of(column) in series:
+            raise InvalidRequest(
+                f"column {brief(column.name)} may be part of the rows, but it is null throughout",
+                advice="fill it in, or list the columns of the rows with vector_column=",
+                reason=Reason.MISSING_VALUE,
+            )
+
+
+def _find_numbers(columns: Sequence[Column], options: ReadOptions) -> list[Column]:
+    numbers = [
+        column
+        for column in columns
+        if column.kind in ("integer", "float")
+        and not column.is_index
+        and not _is_row_number(column)
+    ]
+    if not numbers:
+        raise InvalidRequest(
+            f"no column holds numbers, or lists of them, for the rows; it has {_listed(columns)}"
+        )
+    series: dict[tuple[str, ...], list[Column]] = {}
+    counts = []
+    for column in numbers:
+        if match := _NUMBERED.fullmatch(column.name):
+            series.setdefault((match[1], match[3]), []).append(column)
+            counts.append(int(match[2]))
+    longest = max(series.values(), key=len, default=[])
+    if len(longest) == len(numbers):
+        for position, count in enumerate(counts):
+            if count != counts[0] + position:  # Tools that sort by name put e10 before e2.
+                raise InvalidRequest(
+                    f"column {brief(numbers[position].name)} follows "
+                    f"{brief(numbers[position - 1].name)}, so one is missing or out of order; "
+                    "list them in vector_column="
+                )
+        return numbers
+    mixed = len({column.kind for column in numbers}) > 1 and options.key_column is not False
+    in_series = set(longest if longest[1:] else numbers)
+    doubtful = [
+        column
+        for column in numbers
+        if column not in in_series
+        or is_key_name(column.name)
+        or (mixed and column.kind == "integer")
+    ]
+    if doubtful:
+        raise InvalidRequest(
+            f"{_listed(doubtful)} may or may not be part of the rows; list the columns that are "
+            "with vector_column="
+        )
+    return numbers

@@ -1,0 +1,70 @@
+"""Reads a matrix that has no keys beside it, but may have them in a column: np.c_[ids, rows]."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from hotrows._common.errors import InvalidRequest, Reason
+from hotrows._common.formatting import brief
+from hotrows._files.infer.columns import SAMPLE_ROWS
+from hotrows._files.infer.key_choice import key_or_value, look_like_ids
+from hotrows._files.source import ReadOptions
+from hotrows._files.tensor_source import TensorSource
+from hotrows._files.tensors import Read, Tensor
+
+
+def open_matrix(
+    name: str,
+    format: str,
+    matrix: Tensor,
+    options: ReadOptions,
+    *,
+    asks: bool,
+    details: dict[str, str] | None = None,
+) -> TensorSource:
+    column = options.key_column
+    if column is None or column is False or len(matrix.shape) != 2:
+        source = TensorSource(name, format, options, matrix, details=details)
+        if asks and column is None and options.dim != source.found.dim:
+            _refuse_ids(matrix)
+        return source
+    details = details or {}
+    matrix.check(details.get("rows", "it"))
+    width = matrix.shape[1]
+    if not isinstance(column, int) or not 0 <= column < width:
+        raise InvalidRequest(
+            f"key_column={brief(column)} is not one of the columns, 0 to {width - 1}",
+            reason=Reason.COLUMN_NOT_FOUND,
+        )
+    if matrix.dtype.kind == "f":  # Beside fractions they had to be floats. Each is checked.
+        options = replace(options, key_type=options.key_type or "int64")
+    rows = _Columns(matrix, [index for index in range(width) if index != column])
+    details = details | {"keys": f"column {column}"}
+    return TensorSource(name, format, options, rows, _Columns(matrix, [column]), details=details)
+
+
+def _refuse_ids(matrix: Tensor) -> None:
+    # Floats of 16 bits hold too few integers for ids, and are all whole when large.
+    if matrix.dtype.kind != "f" or matrix.dtype.itemsize < 4 or matrix.shape[0] < 2:
+        return
+    with matrix.open() as read:
+        sample = read(0, min(matrix.shape[0], SAMPLE_ROWS))
+    with np.errstate(invalid="ignore"):
+        has_fractions = (np.isfinite(sample) & (sample != np.trunc(sample))).any(axis=0)
+    if has_fractions.any():
+        for column in np.flatnonzero(~has_fractions):
+            if look_like_ids(sample[:, column].astype(float).tolist()):
+                raise InvalidRequest(key_or_value(str(column)))
+
+
+class _Columns(Tensor):
+    def __init__(self, matrix: Tensor, columns: list[int]) -> None:
+        self._matrix, self._columns = matrix, columns
+        self.dtype, self.shape = matrix.dtype, (matrix.shape[0], len(columns))
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        with self._matrix.open() as read:
+            yield lambda start, stop: read(start, stop).take(self._columns, axis=1)

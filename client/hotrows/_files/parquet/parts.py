@@ -1,0 +1,218 @@
+"""Finds the parts of a Parquet folder, and what their footers say."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.files import refusing
+from hotrows._common.formatting import brief
+from hotrows._common.table_file import METADATA_KEY
+from hotrows._files.infer.columns import Column, Kind
+from hotrows._files.infer.names import listing, natural_order
+from hotrows._files.infer.part_order import check_complete
+from hotrows._files.needs import needs
+
+MAGIC = b"PAR1"
+_BUFFER_BYTES = 64 << 10  # For each column. With none, pyarrow reads a row group's at once.
+
+
+class Part(NamedTuple):
+    path: str
+    num_rows: int
+    labels: range | None  # pandas keeps an evenly spaced index in the footer, not as a column.
+
+
+class LostIndex(NamedTuple):
+    """One that pandas' metadata describes, but that cannot be matched to the rows."""
+
+    name: str | None
+    counts: bool  # It was 0, 1, 2...
+
+
+class Layout(NamedTuple):
+    parts: list[Part]
+    columns: list[Column]
+    types: dict[str, Any]  # Arrow's, by name. An index that is a range has none.
+    about: bytes | None
+    lost: LostIndex | None
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def find_parts(folder: str) -> list[str]:
+    """Spark, Hive and Dask start the names of their own files with _ or a dot."""
+    parts: list[str] = []
+    others: list[str] = []
+    seen = set()
+    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            raise InvalidRequest(f"a link leads to {parent} twice")
+        seen.add(real)
+        if "_delta_log" in folders or ".hoodie" in folders:
+            raise InvalidRequest(
+                "it is a Delta or Hudi table, which keeps deleted rows in its parts; "
+                "write it out as plain Parquet"
+            )
+        if "_temporary" in folders and "_SUCCESS" not in files:
+            raise InvalidRequest("it has _temporary and no _SUCCESS: its job has not finished")
+        folders[:] = [name for name in folders if not name.startswith(("_", "."))]
+        for name in files:
+            if not name.startswith(("_", ".")) and not name.lower().endswith(".crc"):
+                path = os.path.join(parent, name)
+                (parts if _is_part(path) else others).append(path)
+    if not parts:
+        names = sorted(brief(os.path.relpath(path, folder)) for path in others)
+        raise InvalidRequest(
+            "a folder must hold Parquet parts, or HugeCTR's 'key' and 'emb_vector'; for any other "
+            f"format, name a file. Its files: {listing(names, 5)}"
+        )
+    check_complete([os.path.relpath(path, folder) for path in parts])
+    return sorted(parts, key=lambda path: (natural_order(path), path))
+
+
+def _is_part(path: str) -> bool:
+    """Go by the name too, so that a damaged part is refused and not passed over."""
+    stem, extension = os.path.splitext(os.path.basename(path).lower())
+    if extension in (".parquet", ".pq", ".parq"):
+        return True
+    if not extension and (stem.startswith("part") or stem[:1].isdigit()):
+        return True
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+@contextmanager
+def open_part(path: str) -> Iterator[Any]:
+    pa, pq = needs("pyarrow"), needs("pyarrow.parquet")
+    # Opened here, since pyarrow would take some paths for addresses of remote stores.
+    with refusing(path), open(path, "rb", buffering=0) as file:
+        try:
+            yield pq.ParquetFile(
+                file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            if getattr(error, "errno", None):
+                raise
+            cause = ascii(str(error).strip()[:200])
+            raise InvalidRequest(f"it is damaged, cut short or not Parquet: {cause}") from None
+
+
+def read_layout(paths: list[str]) -> Layout:
+    parts: list[Part] = []
+    types: dict[str, Any] = {}
+    abouts, range_names = set(), set()
+    lost = None
+    for path in paths:
+        with open_part(path) as file:
+            schema, footer = file.schema_arrow, file.metadata
+            metadata = schema.metadata or {}
+            indexes, range_name, index = _pandas_index(metadata)
+            # Each partition repeats the range of the whole frame, as does a filtered copy.
+            if index is not None and len(index) != footer.num_rows:
+                if range_name not in schema.names:
+                    lost = lost or LostIndex(range_name, (index.start, index.step) == (0, 1))
+                range_name = index = None
+            for level in indexes:
+                if level not in schema.names and not level.startswith("__index_level_"):
+                    lost = LostIndex(level, counts=False)
+            grouped = sum(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
+            if not 0 <= grouped == footer.num_rows:
+                raise InvalidRequest(
+                    f"its footer is damaged: it counts {footer.num_rows:,} and {grouped:,} rows"
+                )
+            if not parts:
+                types = {field.name: field.type for field in schema}
+                columns = [
+                    Column(field.name, _kind(field.type), str(field.type), field.name in indexes)
+                    for field in schema
+                ]
+            else:
+                _check_agrees(schema, types, paths[0])
+        parts.append(Part(path, footer.num_rows, index))
+        abouts.add(metadata.get(METADATA_KEY.encode()))
+        range_names.add(range_name)
+    name = range_names.pop() if len(range_names) == 1 else None
+    if all(part.labels is not None for part in parts) and (name or not _only_counts(parts)):
+        name = name or "__index_level_0__"
+        if name not in types:
+            columns.append(Column(name, "integer", "int64", is_index=True))
+    return Layout(parts, columns, types, abouts.pop() if len(abouts) == 1 else None, lost)
+
+
+def _places(parts: list[Part]) -> Iterator[tuple[Part, range]]:
+    """Yield each part with the numbers that its rows have in the whole."""
+    start = 0
+    for part in parts:
+        yield part, range(start, start + part.num_rows)
+        start += part.num_rows
+
+
+def _only_counts(parts: list[Part]) -> bool:
+    """Tell whether the index numbers the rows, of each part or of the whole."""
+    return all(part.labels in (range(part.num_rows), place) for part, place in _places(parts))
+
+
+def are_numbered_through(parts: list[Part]) -> bool:
+    """Tell whether the index runs on from part to part, which shows their order."""
+    return len(parts) > 1 and all(part.labels == place for part, place in _places(parts))
+
+
+def _pandas_index(metadata: dict[bytes, bytes]) -> tuple[list[str], str | None, range | None]:
+    """Return the names of the index columns, and the name and values of an index in the footer."""
+    try:
+        entries = json.loads(metadata[b"pandas"])["index_columns"] if b"pandas" in metadata else []
+        if len(entries) == 1 and isinstance(entry := entries[0], dict):
+            index = range(entry["start"], entry["stop"], entry["step"])
+            if not all(-(2**63) <= n < 2**63 for n in (index.start, index.stop, len(index))):
+                raise ValueError(index)
+            return [], None if entry["name"] is None else str(entry["name"]), index
+        return [entry for entry in entries if isinstance(entry, str)], None, None
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise InvalidRequest(f"its pandas metadata is damaged: {brief(str(error))}") from None
+
+
+def is_list(type: Any) -> bool:
+    types = needs("pyarrow").types
+    return bool(types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type))
+
+
+def _kind(type: Any) -> Kind:
+    types = needs("pyarrow").types
+    if types.is_dictionary(type):
+        return _kind(type.value_type)
+    if is_list(type):
+        numbers = types.is_floating(type.value_type) or types.is_integer(type.value_type)
+        return "vector" if numbers else "other"
+    if types.is_integer(type) or (types.is_decimal(type) and type.scale == 0):
+        return "integer"
+    if types.is_floating(type) or types.is_decimal(type):
+        return "float"
+    is_text = str(type).removeprefix("large_").removesuffix("_view") in ("string", "binary")
+    return "string" if is_text else "other"
+
+
+def _essence(type: Any) -> str:
+    """Leave out what writers differ in while the values do not."""
+    if is_list(type):
+        return f"a list of {_essence(type.value_type)}"
+    if needs("pyarrow").types.is_dictionary(type):
+        return _essence(type.value_type)
+    return str(type).removeprefix("large_").removesuffix("_view")
+
+
+def _check_agrees(schema: Any, types: dict[str, Any], first: str) -> None:
+    ours = {field.name: _essence(field.type) for field in schema}
+    theirs = {name: _essence(type) for name, type in types.items()}
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise InvalidRequest(
+                f"the parts disagree: column {brief(name)} is {ours.get(name, 'missing')} here, "
+                f"but {theirs.get(name, 'missing')} in {first}"
+            )

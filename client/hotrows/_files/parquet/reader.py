@@ -1,0 +1,296 @@
+"""Reads Parquet: a file or a folder of parts, with a column of lists or a column a dimension."""
+
+import os
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._common.chunks import Chunk
+from hotrows._common.errors import InvalidRequest, Reason
+from hotrows._common.formatting import brief
+from hotrows._common.settings import KeyType
+from hotrows._common.table_file import About, Span
+from hotrows._files.infer import part_order
+from hotrows._files.infer.columns import choose_columns
+from hotrows._files.infer.names import is_key_name
+from hotrows._files.needs import needs
+from hotrows._files.options import allow_only
+from hotrows._files.parquet.parts import (
+    LostIndex,
+    Part,
+    are_numbered_through,
+    open_part,
+    read_layout,
+)
+from hotrows._files.parquet.sample import peek
+from hotrows._files.source import Found, ReadOptions, Source
+from hotrows._files.tensors import Stored
+from hotrows._files.values import (
+    Where,
+    check_dim,
+    describe_values,
+    key_type_of,
+    row_dtype,
+    rows_a_chunk,
+    to_keys,
+    to_rows,
+)
+
+# pyarrow holds a page and a dictionary of each column that it is reading.
+_BYTES_A_COLUMN = 3 << 20
+_OVERHEAD_A_COLUMN = 64 << 10
+_COLUMNS_AT_ONCE = 64
+_WIDEST_AT_ONCE = 200 << 20  # In bytes, by that reckoning.
+
+# Yields Arrow's batches of some columns of a row group, each with the places of its rows.
+_Batches = Callable[[list[str], int], Iterator[tuple[Any, Where]]]
+
+
+def _in_part(row: int) -> str:
+    return f"row {row} (from 0)"
+
+
+def _part_at(start: int) -> Where:
+    """A message counts the rows of one part, but an error's position counts those of all."""
+    return Where(start, lambda row: _in_part(row - start))
+
+
+def _numpy_dtype(type: Any) -> np.dtype[Any]:
+    """Return the dtype that _numbers gives for a column of numbers."""
+    pa = needs("pyarrow")
+    return _numbers(pa.nulls(0, type)).dtype
+
+
+def _numbers(column: Any) -> NDArray[Any]:
+    pa = needs("pyarrow")
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.float64())
+    return np.asarray(column.to_numpy(zero_copy_only=False))
+
+
+def _first_null(column: Any) -> int:
+    return int(np.argmax(column.is_null().to_numpy(zero_copy_only=False)))
+
+
+def _refuse_nulls(column: Any, where: Where, problem: str) -> None:
+    if column.null_count:
+        raise where.refusal(_first_null(column), problem, Reason.MISSING_VALUE)
+
+
+class ParquetSource(Source):
+    def __init__(self, name: str, paths: list[str], options: ReadOptions) -> None:
+        allow_only(options, "Parquet", "key_column", "vector_column")
+        self.name = name
+        layout = read_layout(paths)
+        self._parts, columns, self._types, about_json, lost = layout
+        key, values, details = choose_columns(columns, options, partial(peek, layout))
+        self._key = key.name if key else None
+        self._values = [column.name for column in values]
+        self._is_list = values[0].kind == "vector"
+        if any(name not in self._types for name in self._values):
+            raise InvalidRequest("vector_column= names pandas' index")
+        if paths != [name]:
+            details["parts"] = f"{len(paths):,}, in the order of their names"
+        if options.key_column is None:
+            self._check_no_key_is_lost(lost)
+            if not key and paths != [name]:
+                self._check_order_is_known()
+
+        about = About.from_json(about_json, name) if about_json else None
+        if self._is_list:
+            stored = _numpy_dtype(self._types[self._values[0]].value_type)
+            dim = self._list_length(options.dim or (about.settings.dim if about else None))
+        else:
+            stored = np.result_type(*{_numpy_dtype(self._types[name]) for name in self._values})
+            dim = len(values)
+        check_dim(dim)
+        self._stored, dtype = stored, row_dtype(stored).name
+        # Other tools keep the metadata while they change the columns.
+        if about and about.settings.dim == dim and stored == np.float32:
+            details["exported from"] = f"table {brief(about.name)}"
+            dtype = "float32" if about.settings.dtype == "int8" else about.settings.dtype
+        else:
+            about = None
+        self.found = Found(
+            format="parquet",
+            num_rows=sum(part.num_rows for part in self._parts),
+            dim=dim,
+            key_type=(options.key_type or self._key_type(key.name, key.kind)) if key else None,
+            dtype=dtype,
+            details=details | {"values": describe_values(stored)},
+            about=about,
+        )
+
+    def _key_type(self, name: str, kind: str) -> KeyType:
+        if kind == "string":
+            return "string"
+        stored = _numpy_dtype(self._types[name]) if name in self._types else np.dtype(np.int64)
+        return key_type_of(name, stored) if stored.kind in "iu" else "int64"  # Or else decimal.
+
+    def _check_no_key_is_lost(self, index: LostIndex | None) -> None:
+        folders = os.path.relpath(self._parts[0].path, self.name).split(os.sep)[:-1]
+        partitions = [folder.partition("=")[0] for folder in folders if "=" in folder]
+        advice = (
+            "write the keys as a column, as reset_index() does in pandas, or pass key_column=: "
+            "a column that has them, or False if there are none"
+        )
+        key_is_named = is_key_name(self._key or "")
+        for column in partitions:
+            if is_key_name(column) and not key_is_named:
+                raise InvalidRequest(
+                    f"it is partitioned by {brief(column)}, so its parts lack that column; {advice}"
+                )
+        if not index:
+            return
+        # Row numbers are missed only by a dense table whose rows the partitions have reordered.
+        if index.name or (partitions and not self._key if index.counts else not key_is_named):
+            which = f" {brief(index.name)}" if index.name else ""
+            raise InvalidRequest(
+                f"pandas' index{which} was lost when the rows were partitioned or filtered, so "
+                f"nothing says which row is which; {advice}"
+            )
+
+    def _check_order_is_known(self) -> None:
+        doubt = part_order.doubt([os.path.relpath(part.path, self.name) for part in self._parts])
+        if doubt and not are_numbered_through(self._parts):
+            raise InvalidRequest(
+                f"it has no column of keys, so a row's place is its id, but {doubt}; write the "
+                "keys as a column that it is not partitioned by, or pass key_column=False to "
+                "number the rows in the order of the parts' names"
+            )
+
+    def _list_length(self, otherwise: int | None) -> int:
+        (name,) = self._values
+        for part in self._parts:
+            if part.num_rows:
+                with open_part(part.path) as file:
+                    for batch in file.iter_batches(1, columns=[name], use_threads=False):
+                        where = _part_at(0)
+                        _refuse_nulls(batch[name], where, f"{{}} is null in column {brief(name)}")
+                        if not (first := batch[name][0].as_py()):
+                            raise where.refusal(0, "{} has length 0")
+                        return len(first)
+        length: int | None = getattr(self._types[name], "list_size", otherwise)
+        if length is None:
+            raise InvalidRequest("it has no rows to tell their length; pass dim=")
+        return length
+
+    def where(self, row: int) -> str:
+        for part in self._parts:
+            if row < part.num_rows and part.path != self.name:
+                return f"{_in_part(row)} of {os.path.relpath(part.path, self.name)}"
+            if row < part.num_rows:
+                break
+            row -= part.num_rows
+        return _in_part(row)
+
+    def chunks(self) -> Iterator[Chunk]:
+        passed = 0
+        for part in self._parts:
+            with open_part(part.path) as file:
+                start, where = 0, _part_at(passed)
+                passed += part.num_rows
+                for group in range(file.num_row_groups):
+                    stop = start + file.metadata.row_group(group).num_rows
+                    with closing(self._group(part, where, file, group, start)) as chunks:
+                        for chunk in chunks:
+                            start += len(chunk.rows)
+                            if start > stop:
+                                break
+                            yield chunk
+                    if start != stop:
+                        raise InvalidRequest(
+                            f"row group {group} is damaged: it ends at row {start:,}, not {stop:,}"
+                        )
+
+    def _group(
+        self, part: Part, part_start: Where, file: Any, group: int, start: int
+    ) -> Generator[Chunk, None, None]:
+        def batches(names: list[str], size: int) -> Iterator[tuple[Any, Where]]:
+            first = start
+            for batch in file.iter_batches(size, [group], names, use_threads=False):
+                yield batch, part_start.after(first)
+                first += batch.num_rows
+
+        step = rows_a_chunk(self.found.dim * max(4, self._stored.itemsize))
+        length = file.metadata.row_group(group).num_rows
+        # A page is seldom over a megabyte, but a short column takes no more than its values.
+        column_bytes = min(_BYTES_A_COLUMN, 3 * length * self._stored.itemsize)
+        if len(self._values) * (column_bytes + _OVERHEAD_A_COLUMN) <= _WIDEST_AT_ONCE:
+            blocks = (self._rows(b, self._values, at) for b, at in batches(self._values, step))
+        else:
+            blocks = self._in_bands(batches, length, step)
+        key, key_type = self._key, self.found.key_type
+        key_batches = batches([key], step) if key and key in self._types else None
+        done = start
+        for rows in blocks:
+            keys, where = None, part_start.after(done)
+            if key_type and key_batches:
+                batch, _ = next(key_batches, (None, None))
+                if batch is None or batch.num_rows != len(rows):
+                    raise where.refusal(0, "its columns differ in length, near {}")
+                keys = to_keys(self._keys(batch[key], where), key_type, where)
+            elif key_type and part.labels is not None:
+                labels = np.fromiter(part.labels[done : done + len(rows)], np.int64)
+                keys = to_keys(labels, key_type, where)
+            done += len(rows)
+            yield Chunk(keys, rows)
+
+    def _in_bands(
+        self, batches: _Batches, length: int, step: int
+    ) -> Generator[NDArray[Any], None, None]:
+        """Read a long, wide row group a band of columns at a time, by way of a temporary file."""
+        names, dtype = self._values, row_dtype(self._stored)
+        bands = [names[i : i + _COLUMNS_AT_ONCE] for i in range(0, len(names), _COLUMNS_AT_ONCE)]
+        with tempfile.TemporaryFile() as spill, ExitStack() as stack:
+            reads = []
+            for band in bands:
+                span = Span(dtype, (length, len(band)), spill.tell())
+                for batch, where in batches(band, rows_a_chunk(len(band) * dtype.itemsize)):
+                    spill.write(self._rows(batch, band, where).data)
+                if spill.tell() != span.start + span.nbytes:
+                    raise InvalidRequest(f"column {brief(band[0])} is damaged: it lacks rows")
+                reads.append(stack.enter_context(Stored(lambda: nullcontext(spill), span).open()))
+            for first in range(0, length, step):
+                yield np.hstack([read(first, min(first + step, length)) for read in reads])
+
+    def _keys(self, column: Any, where: Where) -> NDArray[Any]:
+        pa = needs("pyarrow")
+        _refuse_nulls(column, where, "the key of {} is null")
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary_decode()
+        if pa.types.is_decimal(column.type):
+            column = column.cast(pa.string())
+        if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+            column = column.cast(pa.large_binary())  # So that bad UTF-8 is given its row.
+        return np.array(column.to_numpy(zero_copy_only=False))
+
+    def _rows(self, batch: Any, names: list[str], where: Where) -> NDArray[Any]:
+        if self._is_list:
+            return to_rows(self._lists(batch[names[0]], where), where)
+        stored = np.empty((len(names), batch.num_rows), self._stored)
+        for name, place in zip(names, stored, strict=True):
+            column = batch[name]
+            _refuse_nulls(column, where, f"{{}} is null in column {brief(name)}")
+            place[:] = _numbers(column)
+        return to_rows(stored.T, where)
+
+    def _lists(self, column: Any, where: Where) -> NDArray[Any]:
+        dim = self.found.dim
+        _refuse_nulls(column, where, f"{{}} is null in column {brief(self._values[0])}")
+        lengths = column.value_lengths().to_numpy()
+        for row in np.flatnonzero(lengths != dim)[:1].tolist():
+            raise where.refusal(row, f"{{}} has length {lengths[row]}, not {dim}")
+        values = column.flatten()
+        if values.null_count:
+            row, position = divmod(_first_null(values), dim)
+            problem = f"{{}} has a null at position {position}"
+            raise where.refusal(row, problem, Reason.MISSING_VALUE)
+        return _numbers(values).reshape(-1, dim).copy()  # Arrow's memory is read-only.

@@ -1,0 +1,47 @@
+"""Writes a table as Parquet: a column `key` if it is keyed, and a column `row` of lists."""
+
+from typing import BinaryIO
+
+import numpy as np
+
+from hotrows._common.chunks import Chunk
+from hotrows._common.table_file import METADATA_KEY, About
+from hotrows._files.needs import needs
+from hotrows._files.sink import Sink
+
+
+class ParquetSink(Sink):
+    def __init__(self, file: BinaryIO, about: About, num_rows: int) -> None:
+        super().__init__(file, about, num_rows)
+        pa, settings = needs("pyarrow"), about.settings
+        # float32 holds the narrower dtypes exactly, and is the one that every reader knows.
+        fields = [("row", pa.list_(pa.float32(), settings.dim))]
+        if settings.num_rows is None:
+            fields.insert(0, ("key", pa.type_for_alias(settings.key_type)))
+        self._schema = pa.schema(fields, metadata={METADATA_KEY: about.to_json()})
+        self._writer = needs("pyarrow.parquet").ParquetWriter(
+            file,
+            self._schema,
+            use_dictionary=False,
+            write_statistics=["key"],
+            write_page_checksum=True,
+        )
+
+    def add(self, chunk: Chunk) -> None:
+        pa = needs("pyarrow")
+        values = pa.array(np.ascontiguousarray(chunk.rows, np.float32).reshape(-1))
+        columns = [pa.FixedSizeListArray.from_arrays(values, self._about.settings.dim)]
+        if "key" in self._schema.names:
+            columns.insert(0, pa.array(chunk.keys, self._schema.field("key").type))
+        if len(chunk.rows):
+            self._writer.write_batch(pa.record_batch(columns, schema=self._schema))
+
+    def finish(self) -> None:
+        self._writer.close()
+
+    def close(self) -> None:
+        """Or pyarrow would write the footer when it is collected, to a file that is closed."""
+        try:
+            self._writer.close()
+        finally:
+            self._writer.is_open = False

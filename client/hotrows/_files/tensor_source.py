@@ -1,0 +1,115 @@
+"""A source whose rows, keys and optimizer state are tensors of one length."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from hotrows._common.chunks import Chunk
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.settings import KeyType
+from hotrows._common.table_file import About
+from hotrows._files.source import Found, ReadOptions, Source
+from hotrows._files.tensors import Tensor
+from hotrows._files.values import (
+    Where,
+    check_dim,
+    describe_values,
+    key_type_of,
+    row_dtype,
+    rows_a_chunk,
+    to_keys,
+    to_rows,
+)
+
+
+def checked_key_type(what: str, keys: Tensor, num_rows: int, options: ReadOptions) -> KeyType:
+    keys.check(what)
+    if keys.shape not in ((num_rows,), (num_rows, 1)):
+        raise InvalidRequest(
+            f"there are {num_rows:,} rows, so the keys must have the shape [{num_rows}], "
+            f"but {what} has {list(keys.shape)}"
+        )
+    return key_type_of(what, keys.dtype, options.key_type)
+
+
+class TensorSource(Source):
+    def __init__(
+        self,
+        name: str,
+        format: str,
+        options: ReadOptions,
+        rows: Tensor,
+        keys: Tensor | None = None,
+        *,
+        details: dict[str, str] | None = None,
+    ) -> None:
+        details = details or {}
+        what = details.get("rows", "it")
+        rows.check(what)
+        if len(rows.shape) != 2:
+            raise InvalidRequest(
+                f"rows must have the shape [rows, dim], but {what} has {list(rows.shape)}"
+            )
+        num_rows, dim = rows.shape
+        check_dim(dim)
+        self.name = name
+        self.found = Found(
+            format=format,
+            num_rows=num_rows,
+            dim=dim,
+            key_type=checked_key_type(details["keys"], keys, num_rows, options) if keys else None,
+            dtype=row_dtype(rows.dtype).name,
+            details={"values": describe_values(rows.dtype)} | details,
+        )
+        self._rows, self._keys = rows, keys
+        self._state: Tensor | None = None
+
+    def exported_from(self, about: About, state: Tensor | None) -> None:
+        self._state = state
+        self.found = replace(self.found, about=about, has_state=state is not None)
+
+    def chunks(self) -> Iterator[Chunk]:
+        num_rows, key_type = self.found.num_rows, self.found.key_type
+        row_bytes = self.found.dim * max(4, self._rows.dtype.itemsize)
+        row_bytes += self._keys.dtype.itemsize if self._keys else 0
+        row_bytes += self._state.shape[1] * 4 if self._state else 0
+        step = rows_a_chunk(row_bytes)
+        with ExitStack() as stack:
+            read_rows = stack.enter_context(self._rows.open())
+            read_keys = stack.enter_context(self._keys.open()) if self._keys else None
+            read_state = stack.enter_context(self._state.open()) if self._state else None
+            for start in range(0, num_rows, step):
+                run = start, min(start + step, num_rows)
+                where = Where(start, self.where)
+                yield Chunk(
+                    to_keys(read_keys(*run), key_type, where) if read_keys and key_type else None,
+                    to_rows(read_rows(*run), where),
+                    read_state(*run) if read_state else None,
+                )
+
+
+class WithKeys(Source):
+    """A source of rows alone, with the keys of `keys=`."""
+
+    def __init__(self, source: Source, keys: Tensor, what: str, options: ReadOptions) -> None:
+        found = source.found
+        if found.key_type is not None:
+            raise InvalidRequest(
+                "it has keys of its own; leave keys= out, or pass key_column=False to replace them"
+            )
+        self._source, self._keys = source, keys
+        self._key_type = checked_key_type(what, keys, found.num_rows, options)
+        self.name = source.name
+        self.found = replace(found, key_type=self._key_type, details=found.details | {"keys": what})
+
+    def chunks(self) -> Iterator[Chunk]:
+        start = 0
+        with self._keys.open() as read:
+            for chunk in self._source.chunks():
+                stop = start + len(chunk.rows)
+                where = Where(start, super().where)
+                yield chunk._replace(keys=to_keys(read(start, stop), self._key_type, where))
+                start = stop
+
+    def where(self, row: int) -> str:
+        return self._source.where(row)

@@ -1,0 +1,123 @@
+"""Arrays that are read a run of rows at a time, from memory or from a file."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._common.arrays import to_host
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.table_file import Span
+
+# Returns the rows from the first number up to the second, as a new array. Calls go in order.
+Read = Callable[[int, int], NDArray[Any]]
+Opener = Callable[[], AbstractContextManager[Any]]
+
+
+class Tensor(ABC):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def open(self) -> AbstractContextManager[Read]: ...
+
+    def check(self, what: str) -> None:  # noqa: B027 (most tensors can be read)
+        """Refuse a tensor that is known by its shape alone."""
+
+    def describe(self) -> str:
+        return f"{self.dtype.name} {list(self.shape)}"
+
+
+class Unreadable(Tensor):
+    """One that stops a load only if it is wanted, since a file may hold many others."""
+
+    def __init__(self, kind: str, shape: tuple[int, ...], advice: str) -> None:
+        self.dtype, self.shape = np.dtype(object), shape
+        self._kind, self._advice = kind, advice
+
+    def check(self, what: str) -> None:
+        raise InvalidRequest(f"{what} is {self.describe()}, which cannot be loaded; {self._advice}")
+
+    def open(self) -> AbstractContextManager[Read]:
+        raise AssertionError("check() refuses it first")
+
+    def describe(self) -> str:
+        return f"{self._kind} {list(self.shape)}"
+
+
+class _InMemory(Tensor):
+    """An array of NumPy, torch or CuPy. Only the rows being read are copied to the host."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.shape = tuple(array.shape)
+        self.dtype = to_host(array[:0] if self.shape else array).dtype
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        yield lambda start, stop: np.array(to_host(self._array[start:stop]), order="C")
+
+
+def in_memory(array: Any) -> Tensor:
+    if hasattr(array, "is_floating_point"):  # torch
+        kind = str(array.dtype).removeprefix("torch.")
+        if array.is_nested:
+            return Unreadable(f"nested {kind}", (), "its rows must have one length")
+        shape = tuple(array.shape)
+        if array.is_quantized or kind.startswith(("float8", "float4", "complex", "bits")):
+            return Unreadable(kind, shape, "convert it to float32 first")
+        if str(array.layout) != "torch.strided":
+            return Unreadable(f"sparse {kind}", shape, "call to_dense() first")
+        if array.is_meta:
+            return Unreadable(f"meta {kind}", shape, "it has no values")
+    return _InMemory(array)
+
+
+class Stored(Tensor):
+    """Raw values in a file. They are read, not mapped: mapped pages count as the process's
+    memory, and touching one of a file that has shrunk kills it.
+    """
+
+    def __init__(self, opener: Opener, span: Span, *, fortran: bool = False) -> None:
+        self._opener, self.start = opener, span.start
+        self.dtype, self.shape = span.dtype, span.shape
+        self._fortran = fortran and len(span.shape) == 2
+
+    @classmethod
+    def at(cls, path: str, span: Span, *, fortran: bool = False) -> "Stored":
+        return cls(partial(open, path, "rb", buffering=0), span, fortran=fortran)
+
+    @contextmanager
+    def open(self) -> Iterator[Read]:
+        with self._opener() as file:
+            yield partial(self._read, file)
+
+    def _read(self, file: Any, start: int, stop: int) -> NDArray[Any]:
+        if not self._fortran:
+            rows = np.empty((stop - start, *self.shape[1:]), self.dtype)
+            self._fill(file, start * math.prod(self.shape[1:]), rows)
+            return rows
+        columns = np.empty((self.shape[1], stop - start), self.dtype)
+        for index, column in enumerate(columns):
+            self._fill(file, index * self.shape[0] + start, column)
+        return columns.T
+
+    def _fill(self, file: Any, first_item: int, array: NDArray[Any]) -> None:
+        file.seek(self.start + first_item * self.dtype.itemsize)
+        left = array.reshape(-1).view(np.uint8).data
+        while left:
+            count = file.readinto(left)
+            if not count:
+                raise InvalidRequest(f"it is cut short at byte {file.tell():,}")
+            left = left[count:]
+
+
+def check_size(what: str, declared: int, actual: int) -> None:
+    if declared != actual:
+        fault = "is cut short" if actual < declared else "has more than its header describes"
+        raise InvalidRequest(f"{what} {fault}: it should take {declared:,} bytes, not {actual:,}")

@@ -1,0 +1,28 @@
+"""Tables as text, and word2vec's files. docs/text-files.md has the rules.
+
+Most modules here import pyarrow, which is optional and slow to import, so they load at first use.
+"""
+
+from pathlib import Path
+
+from hotrows._files.needs import needs
+from hotrows._files.sink import Sink
+from hotrows._files.source import ReadOptions, Source
+from hotrows._files.text.sinks import CsvSink, TsvSink, Word2vecBinarySink, Word2vecSink
+
+FORMATS = ("csv", "tsv", "word2vec", "word2vec-binary", "glove", "fasttext")
+
+SINKS: dict[str, type[Sink]] = {
+    "csv": CsvSink,
+    "tsv": TsvSink,
+    "word2vec": Word2vecSink,
+    "word2vec-binary": Word2vecBinarySink,
+}
+
+
+def open_text(path: Path, options: ReadOptions) -> Source:
+    """Work out which of FORMATS a file is in, gzipped or not, and what it holds."""
+    needs("pyarrow")
+    from hotrows._files.text.sniff import sniff
+
+    return sniff(path, options)

@@ -1,0 +1,90 @@
+"""word2vec's binary form: a count line, then each key, a space and its float32 values."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from hotrows._common.formatting import brief
+from hotrows._common.strings import MAX_KEY_BYTES
+from hotrows._files.source import ReadOptions
+from hotrows._files.text.file import File, undecodable
+from hotrows._files.text.joins import SECOND_COUNT_LINE
+from hotrows._files.text.keys import refuse_blank
+from hotrows._files.text.lines import Block, Texts, first, matches
+from hotrows._files.text.reader import Reader
+
+COUNT_LINE = re.compile(rb"([0-9]{1,30}) +([0-9]{1,30}) *\r?\n")
+
+
+@dataclass(frozen=True)
+class Records(Block):
+    vectors: list[bytes] = field(default_factory=list)
+
+
+class BinaryReader(Reader[Records]):
+    def __init__(self, file: File, options: ReadOptions) -> None:
+        super().__init__(file, options)
+        header = COUNT_LINE.match(file.head)
+        if not header:
+            raise file.refusal("word2vec starts with the count of rows and the dim", 1)
+        self._declared, self._dim = int(header[1]), int(header[2])
+        self._check_dim(self._dim, 1)
+        self.found = self._describe("word2vec-binary", self._dim, {})
+
+    def _blocks(self) -> Iterator[Records]:
+        size = 4 * self._dim
+        count, data, at = 0, b"", -1
+        for piece in self._file.read():
+            data = data[max(at, 0) :] + piece
+            at = 0 if at >= 0 else data.find(b"\n") + 1 or -1  # Past the count line.
+            keys, vectors = [], []
+            while at >= 0 and 0 <= (space := data.find(b" ", at)) < len(data) - size:
+                keys.append(data[at:space])
+                at = space + 1 + size
+                vectors.append(data[space + 1 : at])
+            extra = (self._declared or 0) - count  # The first record that is one too many.
+            if 0 <= extra < len(keys) and COUNT_LINE.match(
+                keys[extra].lstrip(b"\n") + b" " + vectors[extra]
+            ):
+                raise self._file.refusal(f"record {count + extra + 1}: {SECOND_COUNT_LINE}")
+            if keys:
+                numbers = count + 1 + np.arange(len(keys))
+                yield Records(self.name, self._decoded(keys, count), numbers, "record", vectors)
+                count += len(keys)
+            if len(data) - at > size + 4 * MAX_KEY_BYTES:
+                raise self._file.refusal(f"record {count + 1}: no space ends its key")
+        if data[at:].strip(b"\r\n"):
+            raise self._file.refusal(
+                f"record {count + 1} is cut short; the header declares {self._declared} rows, "
+                f"but the file has {count}"
+            )
+
+    def _decoded(self, keys: list[bytes], passed: int) -> Texts:
+        encoding = self._file.encoding
+        words: list[str] = []
+        try:
+            for key in keys:
+                # word2vec itself ends each record with a line feed, and old gensim did not.
+                words.append(key.lstrip(b"\n").decode(encoding))
+        except UnicodeDecodeError as error:
+            place = f" in record {passed + len(words) + 1}"
+            raise self._file.refusal(undecodable(error, encoding, place)) from None
+        return pa.array(words, pa.string())
+
+    def _keys(self, block: Records) -> Texts:
+        refuse_blank(block.texts, block)
+        if (bad := first(matches(block.texts, r".*[\x00\n].*"))) is not None:
+            cause = "has a NUL or a line feed; the file is damaged, or its dim is wrong"
+            raise block.refusal(bad, f"the key {brief(block.texts[bad].as_py())} {cause}")
+        return block.texts
+
+    def _parse(self, block: Records) -> tuple[Texts, NDArray[np.float32]]:
+        keys = self._keys(block)
+        values = np.frombuffer(bytearray().join(block.vectors), "<f4")
+        if (bad := first(~np.isfinite(values))) is not None:
+            raise block.refusal(bad // self._dim, f"{values[bad]} is not a finite number")
+        return keys, values.reshape(-1, self._dim)

@@ -1,0 +1,291 @@
+"""Works out which column of a table holds its keys, and which its values, or asks."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from hotrows._common.errors import InvalidRequest, Reason
+from hotrows._common.formatting import brief
+from hotrows._files.infer.key_choice import (
+    Candidate,
+    Claim,
+    key_or_value,
+    look_like_ids,
+    pick_key,
+    repeats,
+)
+from hotrows._files.infer.names import is_key_name
+from hotrows._files.source import ReadOptions
+from hotrows._files.text import spreadsheet
+from hotrows._files.text.file import File
+from hotrows._files.text.header import Layout, Row
+from hotrows._files.text.values import is_integer, is_number, is_value, is_vector, number
+
+_INDEX_NAME = re.compile(r"|Unnamed: 0(\.[0-9]+)?|index|level_0")  # pandas' names for its index.
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})\]?")
+_ENOUGH_ROWS = 5  # In fewer, as typed by hand, a dimension may well have whole numbers alone.
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's first cells, without the blank ones."""
+
+    index: int
+    name: str | None
+    cells: list[str]
+    is_index: bool = False  # pandas', or an empty column with no name.
+
+    def __str__(self) -> str:
+        return f"column {self.shown}"
+
+    @property
+    def shown(self) -> str:
+        return brief(self.name) if self.name else str(self.index)
+
+    @cached_property
+    def numbers(self) -> list[float]:
+        return [number(cell) for cell in self.cells if is_number(cell)]
+
+    @cached_property
+    def is_vector(self) -> bool:
+        return not self.is_numeric and 2 * sum(map(is_vector, self.cells)) > len(self.cells)
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        # By majority, so that a damaged value is refused with its line, and does not make a key.
+        fractions = sum(not value.is_integer() for value in self.numbers)
+        return all(map(is_value, self.cells)) or 2 * fractions >= len(self.cells)
+
+    @cached_property
+    def is_whole(self) -> bool:
+        return bool(self.numbers) and all(value.is_integer() for value in self.numbers)
+
+    @property
+    def is_integers(self) -> bool:
+        return self.is_whole and any(map(is_integer, self.cells))
+
+    @property
+    def counts_up(self) -> bool:
+        return self.cells == [str(row) for row in range(len(self.cells))]
+
+
+class Choice(NamedTuple):
+    key: Column | None
+    values: list[Column]
+    unused: list[Column]
+
+
+def _columns(rows: list[Row], width: int, names: list[str] | None = None) -> list[Column]:
+    columns = []
+    leading = True
+    for index in range(width):
+        name = names[index].strip() if names else None
+        cells = [cell for _, row in rows if index < len(row) and (cell := row[index].strip())]
+        leading = leading and name is not None and bool(_INDEX_NAME.fullmatch(name))
+        columns.append(Column(index, name, cells, leading or (name == "" and not cells)))
+    return columns
+
+
+def _beside_fractions(column: Column, others: list[Column]) -> bool:
+    return any(other.numbers and not other.is_whole for other in others if other is not column)
+
+
+def _stands_out(column: Column, others: list[Column]) -> bool:
+    """Whether it has distinct whole numbers beside fractions, as ids in a float array do."""
+    return column.is_whole and look_like_ids(column.numbers) and _beside_fractions(column, others)
+
+
+def starts_with_key(file: File, rows: list[Row], names: list[str]) -> bool:
+    """For lines of words, in which only the first can be a key. `names` may be any remark."""
+    line, cells = rows[0]
+    head, *others = nearby = _columns(rows, min(len(cells), 8))
+    if not head.is_numeric or not head.numbers:
+        return True
+    if others and (head.is_integers or _stands_out(head, others)):
+        raise file.refusal(key_or_value(head.shown), line)
+    for index, cell in enumerate(cells):
+        if is_number(cell) and number(cell).is_integer():
+            column = Column(index, None, [row[index] for _, row in rows if index < len(row)])
+            named = len(names) == len(cells) and is_key_name(names[index]) and column.is_whole
+            if named or (rows[1:] and _stands_out(column, nearby)):
+                also = "delimiter=' ' and " if index else ""
+                raise file.refusal(key_or_value(column.shown, also), line)
+    return False
+
+
+class Chooser:
+    def __init__(self, file: File, options: ReadOptions, layout: Layout) -> None:
+        self._file = file
+        self._options = options
+        self._named = layout.header is not None
+        self._line = (layout.header or layout.rows[0]).line
+        names = layout.header.cells if layout.header else None
+        self._all = _columns(layout.rows, layout.width, names)
+
+    def choose(self) -> Choice:
+        options = self._options
+        key = None
+        if options.key_column is not None and options.key_column is not False:
+            key = self._find("key_column", options.key_column)
+        values = self._given_values()
+        taken = {column.index for column in values} | ({key.index} if key else set())
+        if key and len(taken) == len(values):
+            raise self._refusal(f"{key} is both key_column= and vector_column=")
+        free = [column for column in self._all if column.index not in taken]
+        if options.key_column is None:
+            key = self._key(free, values)
+        if not values:
+            values = self._values([column for column in free if column is not key], key)
+        used = {column.index for column in values}
+        unused = [column for column in free if column is not key and column.index not in used]
+        return Choice(key, values, unused)
+
+    def _refusal(self, cause: str) -> InvalidRequest:
+        return self._file.refusal(cause, self._line)
+
+    def _find(self, option: str, given: object) -> Column:
+        if isinstance(given, str):
+            named = [column for column in self._all if column.name == given.strip()]
+            if len(named) > 1:
+                raise self._refusal(f"several columns are {option}={brief(given)}; give an index")
+            if named:
+                return named[0]
+        elif type(given) is int and 0 <= given < len(self._all):
+            return self._all[given]
+        known = f"0 to {len(self._all) - 1}"
+        if self._named:
+            known = brief([column.name for column in self._all])
+        error = self._refusal(f"{option}={brief(given)} is not one of the columns, {known}")
+        raise error._with(reason=Reason.COLUMN_NOT_FOUND)
+
+    def _given_values(self) -> list[Column]:
+        given = self._options.vector_column
+        if given is None:
+            return []
+        several = given if isinstance(given, list) else [given]
+        values = [self._find("vector_column", one) for one in several]
+        if not values or len({column.index for column in values}) < len(values):
+            raise self._refusal("vector_column= must name some columns, each once")
+        return values
+
+    def _key(self, free: list[Column], values: list[Column]) -> Column | None:
+        claims: dict[int, Claim] = {c.index: "name" for c in free if is_key_name(c.name or "")}
+        rest = [column for column in free if column.index not in claims]
+        series = _series(rest)
+        # Words in a numbered column are damage, unless it is the first of them.
+        later = {column.index for column in series[1:]}
+        for column in rest:
+            if not (column.is_numeric or column.is_vector or column.index in later):
+                claims[column.index] = "labels" if column.is_index else "no value"
+        numbers = [c for c in rest if c.index not in claims and not (c.is_index or c.is_vector)]
+        beside_vectors = any(column.is_vector for column in free + values)
+        for column in self._maybe_ids(numbers, values, beside_vectors, has_rival=bool(claims)):
+            sure = beside_vectors and column.is_integers and not repeats(column.cells)
+            claims[column.index] = "no value" if sure else "key or value"
+        indexes = [column for column in rest if column.is_index and column.cells]
+        for column in indexes:
+            if not column.counts_up:  # Ids, or the row numbers from before a filter.
+                claims.setdefault(column.index, "no value")
+        candidates = [
+            Candidate(column, claims[column.index], column.shown, repeats(column.cells))
+            for column in free
+            if column.index in claims
+        ]
+        try:
+            return pick_key(candidates) or (indexes[-1] if indexes else None)
+        except InvalidRequest as error:
+            raise self._refusal(str(error)) from None
+
+    def _maybe_ids(
+        self, numbers: list[Column], values: list[Column], beside_vectors: bool, has_rival: bool
+    ) -> list[Column]:
+        """Return the columns of numbers that could be keys. Beside a likelier one, fewer could."""
+        if has_rival and not self._named and numbers and numbers[0] is self._all[0]:
+            numbers = numbers[numbers[0].counts_up :]  # pandas' index, with header=False.
+        if beside_vectors:
+            return [c for c in numbers if c.is_integers or look_like_ids(c.numbers)]
+        if [column.name for column in numbers] == spreadsheet.value_names(len(numbers)):
+            return []
+        if len(numbers) + len(values) < 2:
+            return []
+        series = {column.index for column in _series(numbers)}
+        others = numbers[:9] + values[:8]
+
+        def could_be(column: Column) -> bool:
+            first = column is numbers[0]
+            on_its_own = self._named and column.index not in series
+            if not has_rival:
+                if column.is_integers and (on_its_own or (first and not self._named)):
+                    return True
+                return (first or len(column.cells) > 1) and _stands_out(column, others)
+            if on_its_own and column.is_integers and (series or values):
+                return True
+            enough = 2 if on_its_own else _ENOUGH_ROWS
+            return len(column.cells) >= enough and _stands_out(column, others)
+
+        return list(filter(could_be, numbers))
+
+    def _values(self, free: list[Column], key: Column | None) -> list[Column]:
+        free = [column for column in free if not column.is_index]
+        if key and not self._named and free and free[0].index < key.index and free[0].counts_up:
+            free = free[1:]  # pandas' index, with header=False.
+        if not free:
+            raise self._refusal("there is no column of values")
+        vectors = [column for column in free if column.is_vector]
+        if len(vectors) > 1:
+            raise self._refusal(f"{vectors[0]} and {vectors[1]} have vectors; pass vector_column=")
+        if vectors and len(free) > 1 and not self._named:
+            raise self._refusal(f"{vectors[0]} has vectors, beside others; pass vector_column=")
+        if vectors:
+            return vectors
+        series = _series(free)
+        numbered = {column.index for column in series}
+        lettered = all(len(column.name or "") <= 1 for column in free)  # Such as x, y and z.
+        for column in free:
+            if column.index in numbered:
+                continue
+            if series and column.is_numeric and column.cells:
+                raise self._refusal(
+                    f"{column} may or may not belong with {series[0]} and the like; "
+                    "pass vector_column="
+                )
+            named = is_key_name(column.name or "") and self._options.key_column is not False
+            before = key and column.index < key.index and column.is_integers
+            # Such as a year or a count, beside x and y.
+            stray = (
+                key
+                and (len(column.cells) >= _ENOUGH_ROWS or not lettered)
+                and column.is_integers
+                and _beside_fractions(column, free[:9])
+            )
+            odd = self._named and (stray or not column.is_numeric)
+            if not series and (named or before or odd):
+                if any(map(is_number, column.cells)) and not column.is_whole:
+                    continue  # A damaged value, which is refused with its line.
+                raise self._refusal(f"{column} does not look like values; pass vector_column=")
+        series.sort(key=_number_of)  # Sorted as text, v10 comes before v2.
+        for one, next_one in pairwise(series):
+            if _number_of(next_one) != _number_of(one) + 1:
+                raise self._refusal(
+                    f"{one} is followed by {next_one}; list the columns in vector_column="
+                )
+        return series or free
+
+
+def _number_of(column: Column) -> int:
+    found = _NUMBERED.fullmatch(column.name or "")
+    assert found
+    return int(found[2])
+
+
+def _series(columns: list[Column]) -> list[Column]:
+    """Return the largest group of columns that are named like v0, v1, v2."""
+    groups = defaultdict(list)
+    for column in columns:
+        if not column.is_index and (found := _NUMBERED.fullmatch(column.name or "")):
+            groups[found[1].lower()].append(column)
+    largest = max(groups.values(), key=len, default=[])
+    return largest if len(largest) > 1 else []

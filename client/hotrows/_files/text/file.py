@@ -1,0 +1,150 @@
+"""A file's bytes: out of gzip, and as UTF-8 in blocks of whole lines."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.files import refusal
+from hotrows._common.formatting import brief
+from hotrows._files.source import CHUNK_BYTES
+
+BLOCK_BYTES = CHUNK_BYTES
+MAX_LINE_BYTES = 4 << 20  # The largest dim, at 256 bytes a value.
+_HEAD_BYTES = 1 << 16
+
+# UTF-32's first mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_MARKS_BEFORE_LINES = re.compile(rb"(?m)^(?:\xef\xbb\xbf)+")
+# A count line, the header of an export, or a line that ends with a number.
+_COUNT_OR_EXPORT = re.compile(r"[0-9]+ +[0-9]+ *\r?\n|hotrows_\w+_key")
+_LAST_NUMBER = re.compile(r"""(?<![^\s,;|"])[-+]?[0-9][-+.0-9eE]{0,40}[\]})" \t,;]{0,9}[\r\n]""")
+
+
+class File:
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path = path
+        self.name = str(path)
+        try:
+            self.size = path.stat().st_size
+            if not path.is_file():
+                raise self.refusal("not a regular file; text is read twice, so it cannot be piped")
+            with path.open("rb") as file:
+                self.gzipped = file.read(2) == b"\x1f\x8b"
+        except OSError as error:
+            raise self.refusal(f"cannot be read: {error.strerror}") from None
+        with closing(self.read(_HEAD_BYTES)) as pieces:
+            head = next(pieces, b"")
+        self._mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
+        self.head = head[len(self._mark) :]
+        self.encoding = self._encoding(encoding)
+        # Files that each had a mark leave one at the start of a line when they are joined.
+        self.drops_marks = bool(self._mark) or (
+            encoding is not None and codecs.lookup(encoding).name == "utf-8-sig"
+        )
+        self.start = self.head.decode(self.encoding, "replace")
+        # Excel for the Mac long ended lines with CR alone.
+        self._only_cr = "\r" in self.start[:-1] and "\n" not in self.start
+
+    def _encoding(self, given: str | None) -> str:
+        marked = _MARKS.get(self._mark)
+        if given is None:
+            return marked or "utf-8"
+        try:
+            b"1 2 ".decode(given, "replace")
+        except (LookupError, TypeError, ValueError):
+            raise self.refusal(f"encoding={brief(given)} is not a text encoding") from None
+        name = codecs.lookup(given).name.removesuffix("-sig")
+        if marked and not marked.startswith(name):
+            raise self.refusal(f"its byte order mark says {marked}, not encoding={brief(given)}")
+        if not marked and name in ("utf-16", "utf-32"):
+            raise self.refusal(f"it has no byte order mark; pass encoding='{name}-le' or '-be'")
+        return marked or name
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"encoding": self.encoding} | ({"compression": "gzip"} if self.gzipped else {})
+
+    @property
+    def seems_a_table(self) -> bool:
+        """Tell text under another format's name from a damaged file of that format."""
+        if _COUNT_OR_EXPORT.match(self.start):
+            return True
+        return "\0" not in self.start and bool(_LAST_NUMBER.search(self.start + "\n"))
+
+    def refusal(self, cause: str, line: int | None = None) -> InvalidRequest:
+        return refusal(self.name, f"line {line}: {cause}" if line else cause)
+
+    def read(self, size: int | None = None) -> Generator[bytes, None, None]:
+        try:
+            with gzip.open(self.path) if self.gzipped else self.path.open("rb") as file:
+                while piece := file.read(size or BLOCK_BYTES):
+                    yield piece
+        except EOFError:
+            raise self.refusal("the gzip data is truncated") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise self.refusal(f"the gzip data is damaged: {error}") from None
+        except OSError as error:
+            raise self.refusal(f"cannot be read: {error.strerror}") from None
+
+    def blocks(self) -> Iterator[bytes]:
+        """Yield valid UTF-8 that ends with a line feed. Raises BadLine."""
+        rest = b""
+        for piece in self._utf8():
+            if self._only_cr:
+                piece = piece.replace(b"\r", b"\n")
+            if end := piece.rfind(b"\n") + 1:
+                yield self._unmarked(b"".join((rest, memoryview(piece)[:end])))
+                rest = b""
+            rest += piece[end:]
+            if len(rest) > MAX_LINE_BYTES:
+                raise BadLine(f"longer than {MAX_LINE_BYTES:,} bytes")
+        if rest:
+            yield self._unmarked(rest + b"\n")
+
+    def _unmarked(self, lines: bytes) -> bytes:
+        # One byte is far quicker to look for than three.
+        if self.drops_marks and codecs.BOM_UTF8[0] in lines:
+            return _MARKS_BEFORE_LINES.sub(b"", lines)
+        return lines
+
+    def _utf8(self) -> Iterator[bytes]:
+        decoder = codecs.getincrementaldecoder(self.encoding)()
+        skip = len(self._mark)
+        try:
+            for piece in self.read():
+                piece, skip = piece[skip:], max(0, skip - len(piece))
+                plain = self.encoding == "utf-8" and piece.isascii() and not decoder.getstate()[0]
+                yield piece if plain else decoder.decode(piece).encode()
+            yield decoder.decode(b"", final=True).encode()
+        except UnicodeDecodeError as error:
+            # The lines before it are passed on, so that the reader's count reaches the bad one.
+            yield error.object[: error.start].decode(self.encoding, "replace").encode()
+            raise BadLine(undecodable(error, self.encoding)) from None
+        except UnicodeError as error:
+            raise BadLine(f"invalid {self.encoding}: {error}; check encoding=") from None
+
+
+class BadLine(Exception):
+    """What is wrong with the line after the last one yielded."""
+
+
+def undecodable(error: UnicodeDecodeError, encoding: str, place: str = "") -> str:
+    return (
+        f"invalid {encoding.upper()}{place} (byte 0x{error.object[error.start]:02X}); "
+        "if the file is in another encoding, such as cp1252, pass encoding="
+    )

@@ -1,0 +1,65 @@
+"""Refuses what files leave among the rows when they are appended, or joined end to end."""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow.compute as pc
+
+from hotrows._common.formatting import brief
+from hotrows._files.source import ReadOptions
+from hotrows._files.text.header import Row
+from hotrows._files.text.lines import Block, first, flags, matches
+from hotrows._files.text.values import is_number
+
+_MARK = "\ufeff"
+SECOND_COUNT_LINE = (
+    "the header repeats, as if files were joined; "
+    "keep only the first count line, with the count of all the rows"
+)
+
+
+class Joins:
+    """For a file with no count line. `text` is that of the header, as it is written."""
+
+    def __init__(
+        self, options: ReadOptions, delimiter: str, header: Row | None = None, text: str = ""
+    ) -> None:
+        self._keeps_marks = options.key_type == "string"
+        self._header = header
+        self._spellings: set[str] = set()
+        if header:
+            quoted = (f'"{cell}"' for cell in header.cells)
+            texts = text, delimiter.join(header.cells), delimiter.join(quoted)
+            self._spellings = {mark + text for text in texts for mark in ("", _MARK)}
+
+    def check(self, block: Block) -> None:
+        """The block is of lines under the header."""
+        found = (first(flags(pc.equal(block.texts, text))) for text in self._spellings)
+        if self._header and (repeats := [index for index in found if index is not None]):
+            cause = f"the header of line {self._header.line} repeats, as if files were joined"
+            cause += "; remove this line"
+            if is_number(self._header.cells[-1]):
+                cause += ", or if it is a row, give the columns other names"
+            raise block.refusal(min(repeats), cause)
+        if self._keeps_marks:
+            return
+        # A vocabulary may have a word with the mark of the text that it came from.
+        if (bad := first(flags(pc.starts_with(block.texts, _MARK)))) is not None:
+            raise block.refusal(
+                bad,
+                f"{brief(block.texts[bad].as_py()[:16])} starts with a byte order mark; if files "
+                "were joined, pass encoding='utf-8-sig'; if it is the key's, key_type='string'",
+            )
+
+    def checked(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        for block in blocks:
+            self.check(block)
+            yield block
+
+
+def without_count_lines(blocks: Iterable[Block], dim: int) -> Iterator[Block]:
+    """At dim 1 a count line looks like any row, and it is the count that refuses the file."""
+    count_line = rf"{_MARK}?[0-9]+[ \t]+{dim}"
+    for block in blocks:
+        if dim > 1 and (bad := first(matches(block.texts, count_line))) is not None:
+            raise block.refusal(bad, SECOND_COUNT_LINE)
+        yield block

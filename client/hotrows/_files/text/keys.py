@@ -1,0 +1,170 @@
+"""Works out the type of a file's keys, and converts them. No key passes through a float."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from hotrows._common.errors import Reason
+from hotrows._common.files import refusal
+from hotrows._common.formatting import brief
+from hotrows._common.settings import KeyType
+from hotrows._common.strings import MAX_KEY_BYTES
+from hotrows._files.text.lines import Block, Texts, first, flags, lengths, matches
+from hotrows._files.text.values import MISSING
+
+_CANONICAL = r"0|-?[1-9][0-9]*"
+_INTEGER = r"[-+]?[0-9]+"
+_FLOAT = (
+    r"[-+]?(?:[0-9]+[.,][0-9]*(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+][0-9]+"
+    r"|[0-9]{1,3}(?:[.,'\x{a0}\x{202f} ][0-9]{3})+)"
+)
+# What a spreadsheet makes of a long run of digits. It is suspect even among words.
+_ROUNDED = r"-?[0-9](?:[.,][0-9]+)?E\+[0-9]{2,3}"
+_DECIMAL = r"^[-+]?[0-9]+[.,](?P<fraction>[0-9]*)(?:[eE]\+?(?P<exponent>[0-9]{1,3}))?$"
+FEW_WORDS = 100  # Up to so many among integers may be typos, or rows of totals.
+_RANGES = {"int64": (-(2**63), 2**63 - 1), "uint64": (0, 2**64 - 1)}
+_AS_WRITTEN = "to take the keys as they are written, pass key_type='string'"
+
+
+def _within(integers: Texts, low: int, high: int) -> NDArray[np.bool_]:
+    """Compare canonical integers as text, as they may fit no type."""
+    sizes = lengths(integers)
+
+    def up_to(limit: str) -> NDArray[np.bool_]:
+        earlier = flags(pc.less_equal(integers, limit))
+        return np.asarray((sizes < len(limit)) | ((sizes == len(limit)) & earlier))
+
+    return np.where(flags(pc.starts_with(integers, "-")), up_to(str(low)), up_to(str(high)))
+
+
+class Census:
+    """Sees every key of a file, or enough of them to be `settled`."""
+
+    def __init__(self, few_words: int = 0) -> None:
+        self.settled = False  # There are more than a few words: strings, whatever follows.
+        self._few_words = few_words
+        self._words = self._numbers = 0
+        self.counts_up = True  # They are 0, 1, 2...
+        self._seen = 0
+        self._firsts: dict[str, tuple[str, str]] = {}  # The place and text of a key of each kind.
+
+    def add(self, keys: Texts, block: Block) -> None:
+        def note(kind: str, found: NDArray[np.bool_]) -> None:
+            if kind not in self._firsts and (index := first(found)) is not None:
+                self._firsts[kind] = block.place(index), keys[index].as_py()
+
+        keys = pc.ascii_trim_whitespace(keys)
+        integers = matches(keys, _CANONICAL) & _within(keys, -(2**63), 2**64 - 1)
+        note("text", ~integers)
+        note("negative", integers & flags(pc.starts_with(keys, "-")))
+        note("high", integers & ~_within(keys, *_RANGES["int64"]))
+        numbers = integers
+        self._numbers += int(integers.sum())
+        if not integers.all():
+            floats, missing = matches(keys, _FLOAT), matches(keys, MISSING)
+            numbers = floats | matches(keys, _INTEGER)
+            note("float", floats)
+            note("missing", missing)
+            note("word", words := ~(numbers | missing))
+            self._words += int(words.sum())
+            self._numbers += int(floats.sum())
+            self.settled = self._words > self._few_words
+        note("number", numbers)
+        if self.counts_up:
+            count = pa.array(np.arange(self._seen, self._seen + len(keys)))
+            self.counts_up = keys.equals(pc.cast(count, pa.string()))
+        self._seen += len(keys)
+
+    def doubt(self) -> tuple[str, str] | None:
+        """Return the place of a key that leaves their type in doubt, and why it does."""
+        firsts = self._firsts
+        if self._words:
+            if self.settled or self._numbers < 3 * self._words:
+                return None
+            place, key = firsts["word"]
+            return place, f"the key {brief(key)} is no number, though {self._numbers:,} others are"
+        if "float" in firsts:
+            place, key = firsts["float"]
+            return place, f"the key {brief(key)} looks like an integer that was saved as a float"
+        if "missing" in firsts and "number" in firsts:
+            place, key = firsts["missing"]
+            return place, f"the key {brief(key)} looks like a missing one, among numbers"
+        if "negative" in firsts and "high" in firsts and "text" not in firsts:
+            place, key = firsts["negative"]
+            return place, f"no integer type holds both the key {key} and {firsts['high'][1]}"
+        return None
+
+    def key_type(self, name: str, usual: KeyType | None) -> KeyType:
+        expected = self._words and usual == "string"
+        if not expected and (doubt := self.doubt()):
+            raise refusal(name, f"{doubt[0]}: {doubt[1]}; key_type= settles it")
+        if "text" in self._firsts or usual == "string":
+            return "string"
+        unsigned = usual == "uint64" and "negative" not in self._firsts
+        return "uint64" if unsigned or "high" in self._firsts else "int64"
+
+    @property
+    def details(self) -> dict[str, str]:
+        if "text" not in self._firsts:
+            return {}
+        place, key = self._firsts["text"]
+        return {"keys": f"strings, as {brief(key)} ({place}) is not a plain 64-bit integer"}
+
+
+def refuse_blank(keys: Texts, block: Block) -> None:
+    if (bad := first(lengths(keys) == 0)) is not None:
+        raise block.refusal(bad, "the key is blank", Reason.MISSING_VALUE)
+
+
+def refuse_altered(keys: Texts, block: Block) -> None:
+    """Refuse strings that a spreadsheet, or a writer that pads its cells, may have changed."""
+    for pattern, cause in (
+        (_ROUNDED, "looks like digits that a spreadsheet has rounded"),
+        (r"[ \t].*|.*[ \t]", "starts or ends with a space"),
+    ):
+        if (bad := first(matches(keys, pattern))) is not None:
+            raise block.refusal(bad, f"the key {brief(keys[bad].as_py())} {cause}; {_AS_WRITTEN}")
+
+
+def _without_fractions(keys: Texts, decimal: str) -> Texts:
+    """Rewrite as integers the floats that are whole, and that cannot have lost a digit."""
+    parts = pc.extract_regex(keys, _DECIMAL)
+    floats = flags(parts.is_valid())
+    if not floats.any():
+        return keys
+    texts, parts = keys.filter(floats), parts.filter(floats)
+    fraction = parts.field("fraction")
+    exponent = np.asarray(pc.cast(pc.ascii_lpad(parts.field("exponent"), 1, "0"), pa.int32()))
+    values = np.asarray(pc.cast(pc.replace_substring(texts, ",", "."), pa.float64()))
+    thousands = "," if decimal == "." else r"\."
+    exact = (
+        (lengths(pc.ascii_rtrim(fraction, "0")) <= exponent)
+        & (exponent <= lengths(fraction))  # It is written out as far as the units.
+        & (np.abs(values) < 2**53)
+        & ~matches(texts, rf"[-+]?[0-9]{{1,3}}{thousands}000")
+    )
+    floats = floats.copy()
+    floats[floats] = exact
+    digits = pc.cast(pa.array(values[exact].astype(np.int64)), pa.string())
+    return pc.replace_with_mask(keys, floats, digits)
+
+
+def converted(keys: Texts, block: Block, key_type: KeyType, decimal: str) -> NDArray[Any]:
+    if key_type == "string":
+        if (bad := first(lengths(keys) > MAX_KEY_BYTES)) is not None:
+            cause = f"is over the limit of {MAX_KEY_BYTES:,} bytes"
+            raise block.refusal(bad, f"the key {brief(keys[bad].as_py())} {cause}")
+        return np.array(keys.to_numpy(zero_copy_only=False), object)
+    digits = pc.ascii_trim_whitespace(keys)
+    plain = matches(digits, _CANONICAL)
+    if not plain.all():
+        digits = _without_fractions(digits, decimal)  # Only with key_type=.
+        digits = pc.replace_substring_regex(digits, r"^(?:\+|(-))?0*([0-9]+)$", r"\1\2")
+        plain = matches(digits, _CANONICAL)
+    if (bad := first(~(plain & _within(digits, *_RANGES[key_type])))) is not None:
+        cause = f"the key {brief(keys[bad].as_py())} is not an integer that {key_type} holds"
+        raise block.refusal(bad, f"{cause} exactly (key_type=)")
+    return np.array(pc.cast(digits, key_type))

@@ -1,0 +1,117 @@
+"""A file's lines in blocks, each line with its number."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from hotrows._common.errors import InvalidRequest, Reason
+from hotrows._common.files import refusal
+from hotrows._files.text.file import BadLine, File
+
+Texts = Any  # A pyarrow.StringArray.
+
+# How much of a file its layout is worked out from.
+_SAMPLE_LINES, _SAMPLE_BYTES, _FEWEST_SAMPLE_LINES = 100, 1 << 16, 12
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive lines of a file, or its records."""
+
+    name: str
+    texts: Texts
+    numbers: NDArray[np.int64]
+    unit: str = "line"
+    first_row: int | None = field(default=None, kw_only=True)
+    """How many rows come before it, once its lines are known to be rows."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def place(self, index: int) -> str:
+        return f"{self.unit} {self.numbers[index]}"
+
+    def refusal(self, index: int, cause: str, reason: Reason | None = None) -> InvalidRequest:
+        position = None if self.first_row is None else self.first_row + index
+        error = refusal(self.name, f"{self.place(index)}: {cause}")
+        return error._with(reason=reason, position=position)
+
+    def only(self, kept: NDArray[np.bool_]) -> Self:
+        if kept.all():
+            return self
+        return replace(self, texts=self.texts.filter(kept), numbers=self.numbers[kept])
+
+
+def flags(array: Any) -> NDArray[np.bool_]:
+    return np.asarray(array.to_numpy(zero_copy_only=False), bool)
+
+
+def matches(texts: Texts, pattern: str) -> NDArray[np.bool_]:
+    """Say which texts are wholly of this pattern."""
+    return flags(pc.match_substring_regex(texts, f"(?s)^(?:{pattern})$"))
+
+
+def lengths(texts: Texts) -> NDArray[np.int32]:
+    return np.asarray(pc.binary_length(texts))
+
+
+def first(found: NDArray[np.bool_]) -> int | None:
+    return int(found.argmax()) if found.any() else None
+
+
+def _line_starts(data: bytes) -> NDArray[np.int32]:
+    """Return where each line starts, and where the last ends."""
+    feeds = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+    return np.concatenate(([0], feeds + 1)).astype(np.int32)
+
+
+def cut(data: bytes, starts: NDArray[np.int32]) -> Texts:
+    return pa.StringArray.from_buffers(len(starts) - 1, pa.py_buffer(starts), pa.py_buffer(data))
+
+
+def numbered(file: File) -> Iterator[tuple[bytes, NDArray[np.int32], int]]:
+    """Yield blocks of text, each with its lines' starts and its first line's number."""
+    number = 1
+    try:
+        for data in file.blocks():
+            starts = _line_starts(data)
+            yield data, starts, number
+            number += len(starts) - 1
+    except BadLine as error:
+        raise file.refusal(str(error), number) from None
+
+
+def lines(file: File) -> Iterator[Block]:
+    """Yield the lines that are not blank, without the white space around them."""
+    for data, starts, number in numbered(file):
+        texts = pc.ascii_trim_whitespace(cut(data, starts))
+        yield Block(file.name, texts, number + np.arange(len(texts))).only(lengths(texts) > 0)
+
+
+def after(line: int, blocks: Iterable[Block]) -> Iterator[Block]:
+    for block in blocks:
+        if len(block := block.only(block.numbers > line)):
+            yield block
+
+
+def as_block(file: File, numbered_texts: Iterable[tuple[int, str]]) -> Block:
+    texts = dict(numbered_texts)
+    return Block(file.name, pa.array(texts.values(), pa.string()), np.array(list(texts), np.int64))
+
+
+def sample(blocks: Iterable[Block]) -> list[tuple[int, str]]:
+    """Return the first lines with their numbers: the same ones whatever the size of a block."""
+    taken: list[tuple[int, str]] = []
+    size = 0
+    for block in blocks:
+        for number, text in zip(block.numbers, block.texts, strict=True):
+            taken.append((int(number), text.as_py()))
+            size += len(taken[-1][1])
+            if len(taken) >= (_SAMPLE_LINES if size < _SAMPLE_BYTES else _FEWEST_SAMPLE_LINES):
+                return taken
+    return taken

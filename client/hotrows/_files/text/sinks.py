@@ -1,0 +1,67 @@
+"""Writers of CSV, TSV and word2vec. None of them seeks, as the file may be a gzip stream."""
+
+from typing import BinaryIO
+
+import numpy as np
+
+from hotrows._common.chunks import Chunk
+from hotrows._common.table_file import About
+from hotrows._files.needs import needs
+from hotrows._files.sink import Sink
+
+
+class CsvSink(Sink):
+    _delimiter = ","
+
+    def __init__(self, file: BinaryIO, about: About, num_rows: int) -> None:
+        super().__init__(file, about, num_rows)
+        needs("pyarrow")
+        from hotrows._files.text import spreadsheet
+
+        settings = about.settings
+        self._keyed = settings.num_rows is None
+        names = spreadsheet.value_names(settings.dim)
+        if self._keyed:
+            names.insert(0, spreadsheet.KEY_NAMES[settings.key_type])
+        file.write(f"{self._delimiter.join(names)}\n".encode())
+
+    def add(self, chunk: Chunk) -> None:
+        from hotrows._files.text import spreadsheet, writing
+
+        keys = None
+        if self._keyed and chunk.keys is not None:
+            keys = spreadsheet.key_cells(writing.as_text(chunk.keys), self._about.settings.key_type)
+        self._file.write(writing.lines(keys, chunk.rows, self._delimiter))
+
+    def finish(self) -> None:
+        """The last row is the end."""
+
+
+class TsvSink(CsvSink):
+    _delimiter = "\t"
+
+
+class Word2vecSink(Sink):
+    def __init__(self, file: BinaryIO, about: About, num_rows: int) -> None:
+        super().__init__(file, about, num_rows)
+        needs("pyarrow")
+        from hotrows._files.text import writing
+
+        self._words = writing.Words()
+        file.write(f"{num_rows} {about.settings.dim}\n".encode())
+
+    def add(self, chunk: Chunk) -> None:
+        from hotrows._files.text import writing
+
+        self._file.write(writing.lines(self._words.of(chunk), chunk.rows, " "))
+
+    def finish(self) -> None:
+        self._words.check()
+
+
+class Word2vecBinarySink(Word2vecSink):
+    def add(self, chunk: Chunk) -> None:
+        from hotrows._files.text import writing
+
+        rows = np.ascontiguousarray(chunk.rows, "<f4")
+        self._file.write(writing.binary_records(self._words.of(chunk), rows))

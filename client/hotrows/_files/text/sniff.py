@@ -1,0 +1,171 @@
+"""Tells the text formats apart by their content, and checks the options against the one found."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+
+from hotrows._common.formatting import brief
+from hotrows._files.source import ReadOptions, Source
+from hotrows._files.text import binary, records, spaced, spreadsheet
+from hotrows._files.text.delimited import DelimitedReader
+from hotrows._files.text.file import File
+from hotrows._files.text.lines import lines, sample
+from hotrows._files.text.values import is_value, is_vector
+
+_DELIMITERS = "\t;,|"  # The first wins a tie: in "a;1,5" the comma is a decimal one.
+_SEP_LINE = re.compile(r'"?sep=(.?)"?[,;]*', re.IGNORECASE)  # Excel's.
+_DECIMAL_COMMAS = re.compile(r" -?[0-9]+,[0-9]+ -?[0-9]+,[0-9]+")
+_QUOTED_NAMES = re.compile(r'"[^"]*"(?: "[^"]*")+')  # The header of R's write.table.
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_JSON = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:|\s*\[\s*(?:\[\s*[-0-9"]|"[^"\n]*"\s*,)')
+_COMPRESSED = {
+    "bzip2": rb"BZh[1-9](?:1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\0",
+    "lzma": rb"\]\0\0..\0\xff{8}",
+    "Zstandard": rb"\(\xb5/\xfd",
+    "LZ4": rb'\x04"M\x18',
+    "7-Zip": rb"7z\xbc\xaf",
+}
+
+_FOR_ALL = {"format", "encoding", "dim", "key_type", "usual_key_type"}
+_FOR_SPACED = _FOR_ALL | {"header", "decimal"}
+_FOR_DELIMITED = _FOR_SPACED | {"delimiter", "key_column", "vector_column"}
+
+
+def sniff(path: Path, options: ReadOptions) -> Source:
+    file = File(path, options.encoding)
+    _check_values(file, options)
+    _check_is_unpacked(file)
+    format = options.format
+    if format == "word2vec-binary" or (format is None and _is_binary(file)):
+        _check_applies(file, options, "binary word2vec", _FOR_ALL)
+        return binary.BinaryReader(file, options)
+    _check_is_text(file)
+    if format is None and _JSON.match(file.start):
+        raise file.refusal("it is JSON, which is not read; save it as Parquet or CSV")
+    first = sample(lines(file))
+    if not first:
+        raise file.refusal("it is empty")
+    delimiter, sep_line = options.delimiter, 0
+    if format in (None, "csv", "tsv"):
+        if sep := _SEP_LINE.fullmatch(first[0][1]):
+            delimiter, sep_line = delimiter or sep[1] or "\t", first[0][0]
+        delimiter = delimiter or ("\t" if format == "tsv" else _delimiter(file, options, first))
+        if delimiter:
+            if not _is_delimiter(delimiter):
+                raise file.refusal(f"{brief(delimiter)} cannot be a delimiter", sep_line)
+            _check_applies(file, options, "CSV or TSV", _FOR_DELIMITED)
+            return DelimitedReader(file, options, delimiter, sep_line)
+    allowed = _FOR_SPACED | ({"key_column"} if options.key_column in (0, False) else set())
+    _check_applies(file, options, "word2vec or GloVe text", allowed)
+    if options.key_column is False and options.key_type:
+        raise file.refusal("key_type= does not apply with key_column=False")
+    return spaced.SpacedReader(file, options, first)
+
+
+def _is_delimiter(given: object) -> bool:
+    return isinstance(given, str) and bool(
+        re.fullmatch(r'[^\w"\r\n.+\-\x00\x80-\U0010ffff]', given)
+    )
+
+
+def _check_values(file: File, options: ReadOptions) -> None:
+    """Those of the options that only text has. `open_source` has checked the rest."""
+    for option, valid, wanted in (
+        ("delimiter", _is_delimiter(options.delimiter), "one ASCII mark, a tab or a space"),
+        ("decimal", options.decimal in (".", ","), "'.' or ','"),
+    ):
+        if (given := getattr(options, option)) is not None and not valid:
+            raise file.refusal(f"{option}= must be {wanted}, not {brief(given)}")
+
+
+def _check_applies(file: File, options: ReadOptions, kind: str, allowed: set[str]) -> None:
+    for field in fields(options):
+        if field.name not in allowed and getattr(options, field.name) is not None:
+            raise file.refusal(f"{field.name}= does not apply to {kind}")
+
+
+def _check_is_unpacked(file: File) -> None:
+    for name, magic in _COMPRESSED.items():
+        if re.match(magic, file.head, re.DOTALL):
+            raise file.refusal(f"it is compressed with {name}; unpack it first, or use gzip")
+    if file.head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in file.head[:257]:
+        raise file.refusal("it is a tar archive; unpack it first")
+
+
+def _is_binary(file: File) -> bool:
+    """Whether float32 follows a count line.
+
+    That the sizes fit shows nothing: "0.1 0.x" and its line feed are as long as two floats.
+    """
+    counts = binary.COUNT_LINE.match(file.head)
+    if not counts:
+        return False
+    body = file.head[counts.end() :]
+    rows = [words for line in body.split(b"\n", 20)[:20] if (words := line.split())]
+    as_text = sum(any(is_value(word.decode("latin-1")) for word in row[1:][-2:]) for row in rows)
+    if 2 * as_text > len(rows):
+        return False
+    text = body.decode(file.encoding, "replace")
+    return file.suffix == ".bin" or "\ufffd" in text or bool(_CONTROL.search(text))
+
+
+def _check_is_text(file: File) -> None:
+    if file.start.startswith(tuple(spreadsheet.KEY_NAMES.values())) or spaced.COUNT_LINE.match(
+        file.start
+    ):
+        return  # Its keys may have any characters.
+    start = file.start[:4096]
+    if len(_CONTROL.findall(start)) * 50 > len(start) or "\0" in start[:64]:
+        cause = "not text, nor another format that hotrows reads"
+        for order, high, low in (("le", start[1::2], start[::2]), ("be", start[::2], start[1::2])):
+            if 2 * high.count("\0") > len(high) > 4 * low.count("\0"):
+                cause += f"; for UTF-16 with no byte order mark, pass encoding='utf-16-{order}'"
+        raise file.refusal(cause)
+
+
+def _delimiter(file: File, options: ReadOptions, first: list[tuple[int, str]]) -> str | None:
+    """Return the one that leaves least that is not numbers, or None for white space."""
+    texts = [text for _, text in first[:24]]
+    for mark in ",\t;":
+        if any(texts[0].startswith(name + mark) for name in spreadsheet.KEY_NAMES.values()):
+            return mark
+    if options.format is None and spaced.COUNT_LINE.fullmatch(texts[0]) and "\t" not in texts[0]:
+        return None
+    if _QUOTED_NAMES.fullmatch(texts[0]) and any('" ' in text for text in texts[1:]):
+        return " "
+    text = "\n".join(texts)
+    left: dict[str | None, int] = {}
+    for mark in _DELIMITERS:
+        rows = records.split(text, mark)
+        split = 2 * sum(len(row) > 1 for row in rows) >= len(rows)
+        if split or (mark == "," and _is_one_column(rows)):
+            cells = (cell for row in rows for cell in row)
+            others = (cell for cell in cells if not (is_value(cell) or is_vector(cell)))
+            left[mark] = sum(len(cell.replace(" ", "")) for cell in others)
+    if options.decimal == "," and (len(left) > 1 or '"' not in text):
+        left.pop(",", None)
+    if options.format is None and (words := _left_by_spaces(texts, options.decimal)) is not None:
+        left[None] = words
+    return min(left, key=left.__getitem__, default=";" if options.decimal == "," else ",")
+
+
+def _left_by_spaces(texts: list[str], decimal: str | None) -> int | None:
+    """Return None unless most lines are words that end with a number, and have no tab."""
+    commas = decimal == "," or any(map(_DECIMAL_COMMAS.search, texts))
+
+    def is_plain(word: str) -> bool:
+        return is_value(word) and (commas or "," not in word)
+
+    rows = [spaced.words(text) for text in texts]
+    fitting = sum(len(row) > 1 and any(map(is_plain, row[1:][-2:])) for row in rows)
+    if 2 * fitting < len(rows) or 2 * sum("\t" in text for text in texts) > len(texts):
+        return None
+    return sum(len(word) for row in rows for word in row if not is_plain(word))
+
+
+def _is_one_column(rows: list[list[str]]) -> bool:
+    """Whether most rows are one number, or one vector in brackets."""
+    cells = [row[0] for row in rows if len(row) == 1]
+    lone = sum(is_value(cell) or (cell[:1] in "[{(" and is_vector(cell)) for cell in cells)
+    return 2 * lone >= len(rows)

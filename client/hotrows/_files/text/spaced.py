@@ -1,0 +1,166 @@
+"""Lines of a key and its values between spaces: word2vec and fastText, and GloVe, which has no
+count line.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import takewhile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from hotrows._common.formatting import brief
+from hotrows._files.source import ReadOptions
+from hotrows._files.text import columns, header
+from hotrows._files.text.file import File
+from hotrows._files.text.joins import Joins, without_count_lines
+from hotrows._files.text.lines import Block, Texts, after, as_block, lines
+from hotrows._files.text.reader import Reader
+from hotrows._files.text.values import floats, is_number, is_value
+
+COUNT_LINE = re.compile(r"([0-9]{1,30})[ \t]+([0-9]{1,30})")
+_QUOTED = "the key is in quotes; pass delimiter=' ' to remove them, or format='glove' to keep them"
+
+
+def words(line: str) -> list[str]:
+    """Split at ASCII white space alone: a no-break space is part of a key."""
+    return [word.decode() for word in line.encode().split()]
+
+
+def _is_a_pair_like_the_rest(counts: re.Match[str], rest: list[tuple[int, str]]) -> bool:
+    """Whether two integers are a row of dim 2, as the lines below are not what they declare."""
+    if int(counts[1]) and int(counts[2]) == 1:
+        return False
+    rows = (words(text) for _, text in rest)
+    return bool(rest) and all(len(row) == 2 and all(map(is_value, row)) for row in rows)
+
+
+class SpacedReader(Reader[Block]):
+    def __init__(self, file: File, options: ReadOptions, sample: list[tuple[int, str]]) -> None:
+        super().__init__(file, options)
+        self._decimal = options.decimal or "."
+        self._skipped = 0
+        line, text = sample[0]
+        counts = COUNT_LINE.fullmatch(text)
+        counted = options.header
+        if counted is None:
+            counted = options.format != "glove" and options.key_column is not False
+            if counts and not options.format and _is_a_pair_like_the_rest(counts, sample[1:]):
+                counted = False
+        if counts and counted:
+            self._declared, self._dim, self._skipped = int(counts[1]), int(counts[2]), line
+            self._check_dim(self._dim, line)
+            if options.key_column is False:
+                raise file.refusal("word2vec has keys, so key_column=False does not apply")
+            self._keyed = True
+            file.drops_marks = False  # The count shows that the file is one, so they are in keys.
+            fasttext = options.format == "fasttext" or (
+                not options.format and file.suffix == ".vec"
+            )
+            details = {"header": f"line {line}"}
+            self.found = self._describe("fasttext" if fasttext else "word2vec", self._dim, details)
+        elif options.format in ("word2vec", "fasttext") and options.header is not False:
+            cause = "not the count of rows and the dim; if there is none, pass format='glove'"
+            raise file.refusal(cause, line)
+        else:
+            self._without_counts(sample)
+
+    def _without_counts(self, sample: list[tuple[int, str]]) -> None:
+        file, options = self._file, self._options
+        rows = [header.Row(line, words(text)) for line, text in sample]
+        names: list[str] = []
+        while rows[1:] and rows[0].cells[0] == "#" and not all(map(is_value, rows[0].cells[1:])):
+            names = rows[0].cells[1:]
+            self._skipped, rows = rows[0].line, rows[1:]  # What np.savetxt makes of a header.
+        header.check_some_numbers(file, rows)
+        if header.is_header(file, options.header, rows, spaced=True):
+            names = rows[0].cells
+            self._skipped, rows = rows[0].line, rows[1:]
+        if not rows:
+            raise file.refusal("it has no rows")
+        top = dict(sample).get(self._skipped, "")
+        self._joins = Joins(
+            options, " ", header.Row(self._skipped, words(top)) if top else None, top
+        )
+        self._joins.check(as_block(file, sample[-len(rows) :]))
+        if not options.format and all(re.fullmatch('".+"', row.cells[0]) for row in rows):
+            raise file.refusal(_QUOTED, rows[0].line)
+        details = {"skipped": f"up to line {self._skipped}"} if self._skipped else {}
+        if options.key_column is not None:
+            self._keyed = options.key_column is not False
+        else:
+            self._keyed = bool(options.format or options.key_type) or columns.starts_with_key(
+                file, rows, names
+            )
+        counts = Counter(
+            sum(1 for _ in takewhile(is_value, reversed(row.cells[self._keyed :]))) for row in rows
+        )
+        usual = counts.most_common(1)[0][0]
+        self._dim = options.dim if options.dim and options.dim in counts else usual
+        if not self._dim:
+            raise file.refusal("there are no numbers after the key", rows[0].line)
+        self._check_dim(self._dim, rows[0].line)
+        if self._keyed:
+            self.found = self._describe("glove", self._dim, details)
+        else:
+            count = self._count(self._dim, census=False)
+            self.found = self._found("glove", count, self._dim, None, details)
+
+    def _blocks(self) -> Iterator[Block]:
+        blocks = after(self._skipped, lines(self._file))
+        if self._declared is None:
+            return self._joins.checked(blocks)
+        return without_count_lines(blocks, self._dim)
+
+    def _keys(self, block: Block) -> Texts:
+        keys = pc.list_element(pc.ascii_split_whitespace(block.texts, max_splits=1), 0)
+        # "7 up" is no integer. Only a line whose second word is no number can have such a key.
+        odd = pc.match_substring_regex(block.texts, r"^\S+\s+\S*[^-+.,0-9eE\s]")
+        if self._options.dim or odd.true_count:
+            return self._split(block)[0]
+        return keys
+
+    def _parse(self, block: Block) -> tuple[Texts | None, NDArray[np.float32]]:
+        keys, cells = self._split(block)
+        return keys, floats(cells, block, self._decimal)
+
+    def _split(self, block: Block) -> tuple[Texts, Texts]:
+        split = pc.ascii_split_whitespace(block.texts)
+        cells, offsets = split.values, np.asarray(split.offsets)
+        starts, counts = offsets[:-1], np.diff(offsets)
+        keys = cells.take(starts)
+        odd = counts != self._dim + self._keyed
+        if odd.any():
+            spaced = [self._spaced_key(block, int(index)) for index in np.flatnonzero(odd)]
+            keys = pc.replace_with_mask(keys, odd, pa.array(spaced, pa.string()))
+        if self._keyed:
+            kept = np.ones(len(cells), bool)
+            kept[starts] = False
+            for start, count in zip(starts[odd], counts[odd], strict=True):
+                kept[start : start + count - self._dim] = False
+            cells = cells.filter(kept)
+        return keys, cells
+
+    def _spaced_key(self, block: Block, index: int) -> str:
+        """Return the key of a line with too many words, or refuse it or one with too few."""
+        line: str = block.texts[index].as_py()
+        parts = line.encode().rsplit(None, self._dim)
+        key = parts[0].decode()
+        if len(parts) <= self._dim or not self._keyed:
+            count = len(words(line)) - self._keyed
+            hint = ""
+            if self._declared is not None and not count - 1:
+                hint = "; if the first line is a row, pass format='glove'"
+            raise block.refusal(index, f"{brief(line)} has {count} values, not {self._dim}{hint}")
+        if key[0] == key[-1] == '"' and not self._options.format and self._declared is None:
+            raise block.refusal(index, _QUOTED)
+        if self._options.dim is None and any(map(is_number, words(key)[1:])):
+            raise block.refusal(
+                index,
+                f"more than {self._dim} values, unless the key is {brief(key)}; "
+                f"if it is, pass dim={self._dim}",
+            )
+        return key

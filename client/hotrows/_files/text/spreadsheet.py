@@ -1,0 +1,32 @@
+"""How exported CSV and TSV name their columns, and keep a spreadsheet from changing their keys."""
+
+import pyarrow.compute as pc
+
+from hotrows._common.settings import KEY_CODES
+from hotrows._files.text.lines import Texts, matches
+
+# They carry the type, and tell the reader that a leading apostrophe is not part of the key.
+KEY_NAMES = {key_type: f"hotrows_{key_type}_key" for key_type in KEY_CODES}
+
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|ene|fév|mär|abr|avr|mai|jui|ago|okt|dez"
+_STRINGS_AT_RISK = rf"|\PL.*|(?i:(?:true|false)\s*|(?:{_MONTHS})\pL*[\s,./-]*[0-9].*)"
+# From 12 digits a spreadsheet shows a number as 1.23457E+11, and saves what it shows.
+_INTEGERS_AT_RISK = r"-?[0-9]{12,}"
+
+
+def value_names(dim: int) -> list[str]:
+    return [f"v{column}" for column in range(dim)]
+
+
+def key_cells(keys: Texts, key_type: str) -> Texts:
+    strings = key_type == "string"
+    at_risk = matches(keys, _STRINGS_AT_RISK if strings else _INTEGERS_AT_RISK)
+    keys = pc.if_else(at_risk, pc.binary_join_element_wise("'", keys, ""), keys)
+    if not strings:
+        return keys
+    # All are quoted, as a spreadsheet may split at another delimiter than the file's.
+    return pc.binary_join_element_wise('"', pc.replace_substring(keys, '"', '""'), '"', "")
+
+
+def unprotected(cells: Texts) -> Texts:
+    return pc.replace_substring_regex(cells, r"(?s)^'(.*)$", r"\1")

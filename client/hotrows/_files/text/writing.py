@@ -1,0 +1,73 @@
+"""Turns chunks into the bytes of text and word2vec files."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from hotrows._common.chunks import Chunk
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import brief
+from hotrows._files.text.keys import Census
+from hotrows._files.text.lines import Block, Texts, first, matches
+
+# The one float32 whose shortest digits give its neighbour when they are read by way of float64.
+_ROUNDS_TWICE = np.uint32(0x15AE43FD).view(np.float32)
+
+
+def as_text(keys: NDArray[Any]) -> Texts:
+    return pc.cast(pa.array(keys), pa.string())
+
+
+def _joined(parts: Any) -> bytes:
+    whole = pa.ListArray.from_arrays([0, len(parts)], pc.cast(parts, pa.binary()))
+    return bytes(pc.binary_join(whole, b"")[0].as_py())
+
+
+def lines(keys: Texts | None, rows: NDArray[Any], delimiter: str) -> bytes:
+    values = rows.astype(np.float32, copy=False).reshape(-1)
+    cells = pc.cast(pa.array(values), pa.string())
+    if (odd := np.abs(values) == _ROUNDS_TWICE).any():
+        cells = pc.if_else(odd, pc.cast(pa.array(values.astype(np.float64)), pa.string()), cells)
+    starts = np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1]
+    vectors = pc.binary_join(pa.ListArray.from_arrays(starts, cells), delimiter)
+    before = () if keys is None else (keys, delimiter)
+    return _joined(pc.binary_join_element_wise(*before, vectors, "\n", ""))
+
+
+def binary_records(keys: Texts, rows: NDArray[np.float32]) -> bytes:
+    size = rows.shape[1] * rows.itemsize
+    vectors = pa.Array.from_buffers(pa.binary(size), len(rows), [None, pa.py_buffer(rows)])
+    keys, vectors = pc.cast(keys, pa.binary()), pc.cast(vectors, pa.binary())
+    return _joined(pc.binary_join_element_wise(keys, b" ", vectors, b"\n", b""))
+
+
+class Words:
+    """The keys of a word2vec file, which has no way to escape them or to state their type."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._census = Census()
+
+    def of(self, chunk: Chunk) -> Texts:
+        rows = np.arange(self._count, self._count + len(chunk.rows))
+        self._count += len(rows)
+        keys = rows if chunk.keys is None else chunk.keys
+        words = as_text(keys)
+        if keys.dtype.kind not in "iu":
+            if (bad := first(matches(words, r"|.*[\x00-\x20].*"))) is not None:
+                cause = "is empty, or has a space or a control character"
+                raise _refusal(f"the key {brief(keys[bad])} {cause}")
+            if not self._census.settled:
+                self._census.add(words, Block("", words, rows))
+        return words
+
+    def check(self) -> None:
+        if doubt := self._census.doubt():
+            raise _refusal(doubt[1])
+
+
+def _refusal(cause: str) -> InvalidRequest:
+    return InvalidRequest(f"word2vec would not load back: {cause}; export to CSV or safetensors")

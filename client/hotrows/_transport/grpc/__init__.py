@@ -1,0 +1,1 @@
+"""This package wraps the blocking and the asyncio API of gRPC in one interface."""

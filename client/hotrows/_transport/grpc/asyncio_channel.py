@@ -1,0 +1,186 @@
+"""A Channel over grpc.aio."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from typing import Any, TypeVar
+
+import grpc
+
+from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.grpc import batches, forks
+from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, Take
+from hotrows._transport.lanes.pool import AsyncioPool, Pool
+from hotrows._wire.alarm import Alarm
+from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
+from hotrows._wire.protocol import SERVICE
+
+_T = TypeVar("_T")
+
+# Streams being opened at once. That costs both ends more than a lookup does, and a task that waits
+# its turn mostly finds that another has finished with one.
+_OPENINGS = 16
+
+
+async def _failure(call: Any) -> CallFailed:
+    return CallFailed(
+        (await call.code()).name, await call.details(), await call.trailing_metadata()
+    )
+
+
+async def _until(deadline: float, call: Any, work: Awaitable[_T]) -> _T:
+    try:
+        async with asyncio.timeout(time_left(deadline)):
+            return await work
+    except TimeoutError:
+        raise CallFailed("DEADLINE_EXCEEDED") from None
+    except (grpc.RpcError, asyncio.InvalidStateError):
+        raise await _failure(call) from None
+    except asyncio.CancelledError:
+        # grpc.aio also raises this in a task that nobody cancelled, when its channel is closed.
+        if (task := asyncio.current_task()) is not None and task.cancelling():
+            raise
+        raise CallFailed("CANCELLED") from None
+
+
+class _Stream(DuplexStream):
+    def __init__(self, call: Any) -> None:
+        self._call = call
+        # If the server has just ended the call, `write` puts a status of its own over the server's,
+        # which would have told that the request did not run.
+        inner = getattr(call, "_cython_call", None)
+        self._write = getattr(inner, "send_serialized_message", call.write)
+        call.add_done_callback(self._ended)
+        self._loop = asyncio.get_running_loop()
+        self._alarm = Alarm(self._loop)
+        self._inner = inner if batches.ON_A_LOOP else None
+
+    async def headers(self, deadline: float) -> Metadata:
+        headers: Metadata = await _until(deadline, self._call, self._call.initial_metadata())
+        return headers
+
+    async def exchange(self, request: bytes, deadline: float) -> bytes:
+        return await _until(deadline, self._call, self._exchange(request))
+
+    async def fetch(self, request: bytes, deadline: float) -> bytes:
+        if self._inner is None:
+            return await self.exchange(request, deadline)
+        # Not for writes: if a batch fails, a reply that had come is lost with it.
+        batch, task = batches.round_trip(request), asyncio.current_task(self._loop)
+        assert task is not None
+        # As asyncio.timeout does. Cancelling the call would not end a batch that is stuck sending.
+        cancels = task.cancelling()
+        self._alarm.set(deadline, task.cancel)
+        try:
+            await batches.core.execute_batch(self._inner, batch, self._loop)
+        except grpc.aio.InternalError:
+            pass  # The call has ended, and its status says why.
+        except asyncio.CancelledError:
+            if self._alarm.clear() and task.uncancel() <= cancels:
+                raise CallFailed("DEADLINE_EXCEEDED") from None
+            raise
+        finally:
+            self._alarm.clear()
+        reply: bytes | None = batch[1].message()
+        if reply is None:
+            raise await self.failure(deadline)
+        return reply
+
+    async def _exchange(self, request: bytes) -> bytes:
+        await self._send(request)
+        return await self._receive()
+
+    async def send(self, request: bytes, deadline: float) -> None:
+        if not self._call.done():
+            await _until(deadline, self._call, self._send(request))
+
+    async def receive(self, deadline: float) -> bytes:
+        return await _until(deadline, self._call, self._receive())
+
+    async def _send(self, request: bytes) -> None:
+        with contextlib.suppress(grpc.aio.InternalError):  # The read will say why.
+            await self._write(request)
+
+    async def _receive(self) -> bytes:
+        reply = await self._call.read()
+        if not isinstance(reply, bytes):
+            raise await _failure(self._call)
+        return reply
+
+    async def failure(self, deadline: float) -> CallFailed:
+        return await _until(deadline, self._call, _failure(self._call))
+
+    def cancel(self) -> None:
+        self._alarm.stop()
+        self._call.cancel()
+
+
+async def _close_with_loop(
+    channel: Any, idle: IdleStreams, lanes: Pool
+) -> AsyncGenerator[None, None]:
+    """A loop closes its generators before it stops, and any that is dropped: asyncio's only hook.
+
+    A stream that outlived its loop would have gRPC log a traceback.
+    """
+    try:
+        yield
+    finally:
+        lanes.close()
+        idle.close()
+        await channel.close()
+        await asyncio.sleep(forks.SETTLE)
+
+
+class AsyncioChannel(Channel):
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(AsyncioPool(endpoint), endpoint.metadata)
+        self._channel: Any = endpoint.dial(grpc.aio)
+        forks.asyncio_channels.add(self)
+        self._loop = asyncio.get_running_loop()
+        self._openings = asyncio.Semaphore(_OPENINGS)
+        self._closer = _close_with_loop(self._channel, self.idle, self.lanes)
+        with contextlib.suppress(StopIteration):
+            self._closer.asend(None).send(None)  # Up to its yield.
+
+    def cancel_idle(self) -> None:
+        if self._loop.is_running() and asyncio._get_running_loop() is not self._loop:
+            self._loop.call_soon_threadsafe(super().cancel_idle)
+        elif not self._loop.is_closed():
+            super().cancel_idle()
+
+    @contextlib.asynccontextmanager
+    async def turn_to_open(self, deadline: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(time_left(deadline)):
+                await self._openings.acquire()
+        except TimeoutError:
+            raise CallFailed("DEADLINE_EXCEEDED") from None
+        try:
+            yield
+        finally:
+            self._openings.release()
+
+    def open_duplex(self, method: str) -> DuplexStream:
+        return _Stream(
+            self._channel.stream_stream(SERVICE + method)(metadata=self._metadata(method))
+        )
+
+    async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
+        call = self._channel.unary_unary(SERVICE + method)(
+            request, timeout=time_left(deadline), metadata=self._metadata(method)
+        )
+        reply: bytes = await _until(deadline, call, call)
+        return reply
+
+    async def receive(self, method: str, request: bytes, take: Take, deadline: float) -> None:
+        call = self._channel.unary_stream(SERVICE + method)(
+            request, timeout=time_left(deadline), metadata=self._metadata(method)
+        )
+        try:
+            while isinstance(reply := await _until(deadline, call, call.read()), bytes):
+                await take(reply)
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._closer.aclose()

@@ -1,0 +1,140 @@
+"""A Channel over gRPC's blocking API. None of its coroutines suspends."""
+
+import os
+import queue
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.grpc import batches, forks
+from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, Stream, Take
+from hotrows._transport.grpc.direct_stream import DirectStream
+from hotrows._transport.grpc.watchdog import Watchdog
+from hotrows._transport.lanes.pool import BlockingPool, Pool
+from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
+from hotrows._wire.protocol import SERVICE
+
+
+def _failure(call: Any) -> CallFailed:
+    status = call.code().name
+    # A call that we cancel has gRPC's own status and details, yet can still receive the server's
+    # trailers, which would make those details pass for the server's refusal.
+    return CallFailed(
+        status, call.details(), None if call.cancelled() else call.trailing_metadata()
+    )
+
+
+def _start(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return method(*args, **kwargs)
+    except grpc.RpcError as error:
+        raise _failure(error) from None
+    except ValueError as error:  # Another thread closed the channel.
+        raise CallFailed("CANCELLED", str(error)) from None
+
+
+class _Stream(DuplexStream):
+    def __init__(self, method: Callable[..., Any], metadata: Metadata, watchdog: Watchdog) -> None:
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._watchdog = watchdog
+        with forks.gate:
+            self._call = _start(method, iter(self._requests.get, None), metadata=metadata)
+            forks.streams.add(self)
+        self._call.add_done_callback(self._ended)
+
+    def _ended(self, call: object) -> None:
+        super()._ended(call)
+        forks.streams.discard(self)
+
+    def _until(self, deadline: float, wait: Callable[[], Any]) -> Any:
+        cancel = self.cancel
+        self._watchdog.watch(cancel, deadline)
+        try:
+            return wait()
+        except (grpc.RpcError, StopIteration):
+            raise _failure(self._call) from None
+        finally:
+            self._watchdog.forget(cancel)
+
+    async def headers(self, deadline: float) -> Metadata:
+        headers: Metadata = self._until(deadline, self._call.initial_metadata)
+        return headers
+
+    async def exchange(self, request: bytes, deadline: float) -> bytes:
+        self._requests.put(request)
+        reply: bytes = self._until(deadline, self._call.__next__)
+        return reply
+
+    async def send(self, request: bytes, deadline: float) -> None:
+        self._requests.put(request)
+
+    async def receive(self, deadline: float) -> bytes:
+        reply: bytes = self._until(deadline, self._call.__next__)
+        return reply
+
+    async def failure(self, deadline: float) -> CallFailed:
+        self._until(deadline, self._call.code)
+        return _failure(self._call)
+
+    def cancel(self) -> None:
+        self._call.cancel()
+        self._requests.put(None)  # Ends gRPC's thread that waits for requests.
+
+
+def _release(
+    pid: int, channel: grpc.Channel, idle: IdleStreams, lanes: Pool, watchdog: Watchdog
+) -> None:
+    if pid != os.getpid():
+        return  # A forked child's copies are the parent's connection, and have no threads.
+    idle.close()
+    lanes.close()
+    watchdog.stop()
+    channel.close()
+
+
+class BlockingChannel(Channel):
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(BlockingPool(endpoint), endpoint.metadata)
+        self._channel: grpc.Channel = endpoint.dial(grpc)
+        self._watchdog = Watchdog()
+        with forks.gate:
+            forks.blocking_channels.add(self)
+        # A client that is dropped unclosed, as an unpickled one is, must not leave threads behind.
+        self._release = weakref.finalize(
+            self, _release, os.getpid(), self._channel, self.idle, self.lanes, self._watchdog
+        )
+
+    def open_stream(self) -> Stream:
+        if batches.ON_A_THREAD and hasattr(self._channel, "_channel"):
+            return DirectStream(self._channel, self._credentials, self._watchdog)
+        return super().open_stream()
+
+    def open_duplex(self, method: str) -> DuplexStream:
+        call = _start(self._channel.stream_stream, SERVICE + method)
+        return _Stream(call, self._metadata(method), self._watchdog)
+
+    async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
+        call = _start(self._channel.unary_unary, SERVICE + method)
+        reply: bytes = _start(
+            call, request, timeout=time_left(deadline), metadata=self._metadata(method)
+        )
+        return reply
+
+    async def receive(self, method: str, request: bytes, take: Take, deadline: float) -> None:
+        call = _start(self._channel.unary_stream, SERVICE + method)
+        replies = _start(
+            call, request, timeout=time_left(deadline), metadata=self._metadata(method)
+        )
+        try:
+            for reply in replies:
+                await take(reply)
+        except grpc.RpcError as error:
+            raise _failure(error) from None
+        finally:
+            replies.cancel()
+
+    async def close(self) -> None:
+        self._release()

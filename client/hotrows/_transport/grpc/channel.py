@@ -1,0 +1,161 @@
+"""What `Remote` needs of gRPC, whose blocking and asyncio APIs differ."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from typing import TYPE_CHECKING
+
+from hotrows._transport.backoff import Backoff
+from hotrows._transport.grpc.known_servers import KnownServers
+from hotrows._wire.grpc_calls import CallFailed, Metadata
+from hotrows._wire.protocol import (
+    INSTANCE_HEADER,
+)
+
+if TYPE_CHECKING:
+    from hotrows._transport.lanes.pool import Pool
+
+_MOST_IDLE_STREAMS = 1024
+_LOOK_EVERY = 0.25  # Seconds.
+
+
+Take = Callable[[bytes], Awaitable[None]]
+
+
+class Stream(ABC):
+    """A long-lived call, which carries one request at a time.
+
+    Each caller has one to itself, so a large reply holds up no other, a timed-out reply reaches no
+    one, and no thread is needed to sort replies out.
+    """
+
+    max_message_bytes = 0
+    epoch = 0
+    instance = ""
+    version = 0  # Of the last write that it acknowledged.
+    usable = True
+    ended = False
+    vouches_for: "Pool | None" = None
+
+    def _ended(self, _: object) -> None:
+        self.usable, self.ended = False, True
+        if self.vouches_for is not None:
+            self.vouches_for.vouched = False
+
+    def look(self) -> None:  # noqa: B027 (most are told)
+        """Bring `usable` up to date, while it is idle."""
+
+    @abstractmethod
+    async def headers(self, deadline: float) -> Metadata: ...
+
+    @abstractmethod
+    async def exchange(self, request: bytes, deadline: float) -> bytes: ...
+
+    def fetch(self, request: bytes, deadline: float) -> Awaitable[bytes]:
+        """As `exchange`, for a request that is safe to repeat whatever became of it."""
+        return self.exchange(request, deadline)
+
+    @abstractmethod
+    async def failure(self, deadline: float) -> CallFailed:
+        """Wait for the call to end, and return why it did."""
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+
+class DuplexStream(Stream):
+    """For a caller that does not wait for each reply."""
+
+    @abstractmethod
+    async def send(self, request: bytes, deadline: float) -> None: ...
+
+    @abstractmethod
+    async def receive(self, deadline: float) -> bytes: ...
+
+
+class IdleStreams:
+    """Threads share it without a lock: a stream belongs to whoever has popped it."""
+
+    def __init__(self) -> None:
+        self._streams: list[Stream] = []
+        self._closed = False
+
+    def take(self) -> Stream | None:
+        while True:
+            try:
+                stream = self._streams.pop()
+            except IndexError:
+                return None
+            try:
+                stream.look()
+            except BaseException:
+                stream.cancel()
+                raise
+            if stream.usable:
+                return stream
+            stream.cancel()
+
+    def put(self, stream: Stream) -> None:
+        if len(self._streams) >= _MOST_IDLE_STREAMS:
+            return stream.cancel()
+        self._streams.append(stream)
+        if self._closed:  # While it was in use.
+            self.cancel()
+
+    def cancel(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._streams.pop().cancel()
+
+    def close(self) -> None:
+        self._closed = True
+        self.cancel()
+
+
+class Channel(ABC):
+    """A connection, for one process and one event loop. Its calls raise CallFailed."""
+
+    def __init__(self, lanes: "Pool", credentials: tuple[tuple[str, str], ...]) -> None:
+        self.lanes = lanes
+        self.servers = KnownServers()
+        self._credentials = credentials
+        self.idle = IdleStreams()
+        self.backoff = Backoff()
+        self.look_at = 0.0
+
+    def look(self) -> bool:
+        """Notice an idle stream's end, as a read by lane would not. Return whether one is left."""
+        self.look_at = time.monotonic() + _LOOK_EVERY
+        if stream := self.idle.take():
+            self.idle.put(stream)
+        return stream is not None
+
+    def _metadata(self, method: str) -> tuple[tuple[str, str], ...]:
+        """A proxy may send any call elsewhere, so each names the server that streams lead to."""
+        if method == "Stream" or not (instance := self.servers.current):
+            return self._credentials
+        return *self._credentials, (INSTANCE_HEADER, instance)
+
+    def cancel_idle(self) -> None:
+        self.idle.cancel()
+
+    def turn_to_open(self, deadline: float) -> AbstractAsyncContextManager[None]:
+        """Entered to open a stream."""
+        return nullcontext()
+
+    def open_stream(self) -> Stream:
+        return self.open_duplex("Stream")
+
+    @abstractmethod
+    def open_duplex(self, method: str) -> DuplexStream: ...
+
+    @abstractmethod
+    async def unary(self, method: str, request: bytes, deadline: float) -> bytes: ...
+
+    @abstractmethod
+    async def receive(self, method: str, request: bytes, take: Take, deadline: float) -> None:
+        """Call a method that streams its replies."""
+
+    @abstractmethod
+    async def close(self) -> None: ...

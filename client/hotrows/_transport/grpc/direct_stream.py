@@ -1,0 +1,134 @@
+"""A blocking stream whose caller takes gRPC's events itself, with no thread in between."""
+
+import contextlib
+import threading
+import time
+from typing import Any
+
+import grpc
+
+from hotrows._transport.grpc import forks
+from hotrows._transport.grpc.batches import core, round_trip
+from hotrows._transport.grpc.channel import Stream
+from hotrows._transport.grpc.watchdog import Watchdog
+from hotrows._wire.grpc_calls import CallFailed, Metadata
+from hotrows._wire.protocol import SERVICE
+
+_STATUSES = {status.value[0]: status.name for status in grpc.StatusCode}
+_FRESH = 0.005  # Seconds after a reply for which the stream is taken to be open, without a look.
+
+
+class _Batch:
+    """Operations that end in one event. With none, that comes at once, after those before it."""
+
+    __slots__ = ("operations",)
+
+    def __init__(self, *operations: Any) -> None:
+        self.operations = operations
+
+
+class DirectStream(Stream):
+    """Only whoever is using it takes its events, so its end is noticed only when they look."""
+
+    def __init__(self, channel: Any, metadata: Metadata, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+        self._headers = _Batch(
+            core.SendInitialMetadataOperation(metadata, 0), core.ReceiveInitialMetadataOperation(0)
+        )
+        self._status = _Batch(core.ReceiveStatusOnClientOperation(0))
+        # gRPC frees the call with its last event, so this must never hold one that is not to come.
+        self._due = {self._headers, self._status}
+        self._starting = threading.Lock()
+        self._cancelled = self._released = False
+        self._fresh_until = 0.0
+        flags = core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS
+        path, opening = f"{SERVICE}Stream".encode(), (self._headers, self._status)
+        with forks.gate:
+            try:
+                self._call = channel._channel.segregated_call(
+                    flags, path, None, None, metadata, None, [(b.operations, b) for b in opening]
+                )
+            except ValueError as error:  # Another thread closed the channel.
+                raise CallFailed("CANCELLED", str(error)) from None
+            forks.streams.add(self)
+
+    def _start(self, batch: _Batch) -> _Batch:
+        with self._starting:
+            if self._due and self._call.operate(batch.operations, batch):
+                self._due.add(batch)
+        return batch
+
+    def _take_event(self) -> None:
+        try:
+            batch = self._call.next_event().tag
+            with self._starting:
+                self._due.discard(batch)  # An interrupt may have kept it from being added.
+        except BaseException:  # From a signal's handler. gRPC may or may not have freed the call.
+            self._interrupt()
+            with self._starting:
+                self._due.clear()
+            raise
+        if batch is self._status:
+            self._ended(None)
+
+    def _wait(self, batch: _Batch, deadline: float) -> bool:
+        """Return whether the batch is done."""
+        self._watchdog.watch(interrupt := self._interrupt, deadline)
+        try:
+            while batch in self._due and not self._cancelled:
+                self._take_event()
+        finally:
+            self._watchdog.forget(interrupt)
+        return batch not in self._due
+
+    def _interrupt(self) -> None:
+        """From any thread. A batch that sends does not end while its connection is stuck."""
+        self.usable, self._cancelled = False, True
+        self._call.cancel(grpc.StatusCode.CANCELLED.value[0], "Locally cancelled")
+        self._start(_Batch())
+
+    def look(self) -> None:
+        if self.usable and time.monotonic() > self._fresh_until:
+            mark = self._start(_Batch())
+            while mark in self._due:
+                self._take_event()
+
+    async def headers(self, deadline: float) -> Metadata:
+        if not self._wait(self._headers, deadline):
+            raise CallFailed("CANCELLED")
+        headers: Metadata = self._headers.operations[1].initial_metadata()
+        return headers
+
+    async def exchange(self, request: bytes, deadline: float) -> bytes:
+        batch = self._start(_Batch(*round_trip(request)))
+        reply: bytes | None = batch.operations[1].message() if self._wait(batch, deadline) else None
+        if reply is None:
+            raise await self.failure(deadline)
+        self._fresh_until = time.monotonic() + _FRESH
+        return reply
+
+    async def failure(self, deadline: float) -> CallFailed:
+        # Once we have cancelled it, its status is our own, though its trailers may be the server's.
+        if not self._wait(self._status, deadline) or self._cancelled:
+            return CallFailed("CANCELLED")
+        (status,) = self._status.operations
+        name = _STATUSES.get(status.code(), "UNKNOWN")
+        return CallFailed(name, status.details(), status.trailing_metadata())
+
+    def cancel(self) -> None:
+        if self._released:
+            return
+        self._released = True
+        self._interrupt()
+        self._ended(None)
+        if all(len(batch.operations) < 2 for batch in self._due.copy()):  # None of them sends.
+            return self._release()
+        with contextlib.suppress(RuntimeError):  # Python is exiting.
+            threading.Thread(target=self._release, name="hotrows-cancel", daemon=True).start()
+
+    def _release(self) -> None:
+        try:
+            while self._due:
+                self._take_event()
+        finally:
+            forks.streams.discard(self)

@@ -1,0 +1,51 @@
+"""Makes a fork safe for gRPC, or knows that it was not.
+
+A thread that is polling for gRPC at the moment of a fork leaves state behind that can abort the
+child, and every open stream keeps such a thread. So streams are ended before a fork.
+"""
+
+import os
+import threading
+import time
+import weakref
+
+from hotrows._transport.grpc.channel import Channel, Stream
+
+_LONGEST_WAIT = 1.0  # Seconds that a fork waits for other threads' calls.
+SETTLE = 0.02  # Seconds for gRPC to finish with cancelled asyncio streams; it does not say when.
+
+pid = os.getpid()
+spoiled = False  # Whether this process was forked while gRPC was polling.
+
+gate = threading.RLock()  # Held to open a blocking stream, and throughout a fork.
+streams: set[Stream] = set()  # Blocking streams that gRPC has not finished with.
+blocking_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+asyncio_channels: weakref.WeakSet[Channel] = weakref.WeakSet()  # Their poller cannot be stopped.
+
+
+def _before() -> None:
+    gate.acquire()
+    if spoiled:
+        return
+    for stream in streams.copy():
+        stream.usable = False
+    for channel in asyncio_channels:
+        channel.cancel_idle()
+        time.sleep(SETTLE)
+    give_up = time.monotonic() + _LONGEST_WAIT
+    while streams and time.monotonic() < give_up:
+        for channel in blocking_channels:
+            channel.cancel_idle()
+        time.sleep(0.001)
+
+
+def _in_child() -> None:
+    global pid, spoiled, gate
+    pid, gate = os.getpid(), threading.RLock()
+    spoiled = spoiled or bool(streams or asyncio_channels)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before, after_in_parent=lambda: gate.release(), after_in_child=_in_child
+    )

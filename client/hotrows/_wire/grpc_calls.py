@@ -1,0 +1,58 @@
+"""This module has what every gRPC client of a server needs, whether it is the SDK or a worker."""
+
+import socket
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from hotrows._common.errors import Error
+from hotrows._wire.error_codec import error_from_proto
+from hotrows._wire.protocol import (
+    ERROR_FIELDS_TRAILER,
+    ERROR_TRAILER,
+)
+from hotrows.v1 import hotrows_pb2 as pb
+
+OPTIONS = [
+    ("grpc.max_receive_message_length", -1),  # The server has the limits.
+    ("grpc.max_send_message_length", -1),
+    # A shared connection would also be shared with a forked child.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    # Find a restarted server soon; gRPC's own pauses grow to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Notice a host that vanished, and keep idle connections open through NATs.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+Metadata = Iterable[tuple[str, Any]] | None
+
+
+class CallFailed(Exception):
+    """A gRPC call ended, or was ended, without an answer."""
+
+    def __init__(self, status: str, details: str | None = None, trailers: Metadata = None) -> None:
+        super().__init__(details or status)
+        self.status = status
+        self.refusal: Error | None = None
+        """Is set if the server itself refused, and so nothing changed."""
+        by_name = dict(tuple(trailers or ()))
+        if ERROR_TRAILER in by_name:
+            message = pb.Error.FromString(by_name.get(ERROR_FIELDS_TRAILER, b""))
+            message.name, message.message = by_name[ERROR_TRAILER], details or ""
+            self.refusal = error_from_proto(message)
+
+
+def time_left(deadline: float) -> float | None:
+    """Return the timeout to give gRPC or a lock, neither of which takes a huge one."""
+    left = deadline - time.monotonic()
+    return max(left, 0.0) if left < 1e8 else None
+
+
+def resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
+    """As gRPC does, for which localhost is both loopbacks whatever the host's files say."""
+    names = ("127.0.0.1", "::1") if host.lower() == "localhost" else (host,)
+    found = [socket.getaddrinfo(name, port, type=socket.SOCK_STREAM) for name in names]
+    return list(dict.fromkeys((each[0], each[4]) for some in found for each in some))

@@ -1,0 +1,44 @@
+"""Write ids are of two kinds: those that the SDK generates, and those that a caller names."""
+
+import os
+
+from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import bytes_text
+
+# A server knows the SDK's ids by this, as the proto's WriteRequest says.
+_GENERATED_PREFIX = "hotrows-auto-"
+
+
+def new_write_id() -> str:
+    return _GENERATED_PREFIX + os.urandom(16).hex()
+
+
+def is_named(write_id: str | None) -> bool:
+    return write_id is not None and not write_id.startswith(_GENERATED_PREFIX)
+
+
+SERVICE = "/hotrows.v1.Hotrows/"
+ERROR_TRAILER = "hotrows-error"
+ERROR_FIELDS_TRAILER = "hotrows-error-bin"
+LIMIT_HEADER = "hotrows-max-message-bytes"
+EPOCH_HEADER = "hotrows-epoch"
+INSTANCE_HEADER = "hotrows-instance"
+LANE_HEADER = "hotrows-lane"
+SHARDS_HEADER = "hotrows-shards"
+# Room for names, shapes and tags on top of the limit, which counts arrays alone.
+FRAMING_BYTES = 2 << 20
+
+
+MAX_MODEL_BYTES = 1 << 30
+
+
+def _too_large(what: str, size: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{what} takes {size}, over the limit of {bytes_text(MAX_MODEL_BYTES)} for a model; keep "
+        "its embeddings in tables, and pass their rows as inputs"
+    )
+
+
+def check_size(what: str, size: int) -> None:
+    if size > MAX_MODEL_BYTES:
+        raise _too_large(what, f"{size:,} bytes")

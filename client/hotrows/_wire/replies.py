@@ -1,0 +1,197 @@
+"""Reads the stream's replies, by the field numbers of proto/hotrows/v1/hotrows.proto.
+
+The generated classes would copy all rows twice, and leave them read-only.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._common.chunks import Chunk, Head
+from hotrows._common.dtypes import DENSE, FLOATS, INT64, UINT64
+from hotrows._common.errors import Error
+from hotrows._common.planning.out import check_out_shape
+from hotrows._common.planning.plan import LOOKUP, Plan, row_axes
+from hotrows._common.results import ReadResult
+from hotrows._common.settings import Settings
+from hotrows._wire.error_codec import parse_error
+from hotrows.v1 import hotrows_pb2 as pb
+
+_FIXED64 = struct.Struct("<Q").unpack_from
+_IN_PLACE_FROM = 128 << 10  # Bytes. Fewer are quicker to copy.
+_HEAD_BYTES, _MOST_HEADS = 64, 4096
+
+
+class _Layout(NamedTuple):
+    """Where a result lies in its reply."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    rows_at: int
+    found: slice | None
+
+
+# A reply of one result has all its lengths and shapes in its head, so a head parses only once.
+_known_heads: dict[bytes, tuple[int, list[_Layout]]] = {}
+
+
+def _fields(message: bytes, at: int, end: int) -> list[tuple[int, int, int]]:
+    """Return (field, value, 0) for each number, and (field, start, end) for all else."""
+    fields = []
+    while at < end:
+        tag = message[at]
+        at += 1
+        if tag > 127:
+            tag, at = _long_varint(message, at, tag)
+        kind = tag & 7
+        if kind in (1, 5):
+            value = 8 if kind == 1 else 4
+        else:
+            value = message[at]
+            at += 1
+            if value > 127:
+                value, at = _long_varint(message, at, value)
+        if kind == 0:
+            fields.append((tag >> 3, value, 0))
+        else:
+            fields.append((tag >> 3, at, at + value))
+            at += value
+    return fields
+
+
+def _long_varint(message: bytes, at: int, first: int) -> tuple[int, int]:
+    value, shift = first & 127, 7
+    while True:
+        byte = message[at]
+        at += 1
+        value |= (byte & 127) << shift
+        if byte < 128:
+            return value, at
+        shift += 7
+
+
+def _tensor(message: bytes, at: int, end: int) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    """Return a Tensor's shape and dtype, and where its values start."""
+    code, values_at = 0, 0
+    shape: list[int] = []
+    for field, value, stop in _fields(message, at, end):
+        if field == 1:
+            code = value
+        elif field == 2 and stop:  # Packed, as a proxy that parses messages would leave it.
+            shape = list(pb.Tensor.FromString(message[at:end]).shape)
+        elif field == 2:
+            shape.append(value)
+        elif field == 3:
+            values_at = value
+    return tuple(shape), DENSE[code], values_at
+
+
+def _layout(message: bytes, span: tuple[int, int]) -> _Layout:
+    parts = {part: (at, end) for part, at, end in _fields(message, *span) if end > at}
+    return _Layout(*_tensor(message, *parts[1]), slice(*parts[2]) if 2 in parts else None)
+
+
+def _parse(message: bytes) -> tuple[int | None, list[_Layout]]:
+    """Return where a StreamReply's version and results lie, or raise its error."""
+    for field, at, end in _fields(message, 0, len(message)):
+        if field == 2:
+            raise parse_error(message[at:end])
+        if field in (3, 4):
+            fields = _fields(message, at, end)
+            version_at = next((start for inner, start, _ in fields if inner == 1), None)
+            layouts = [
+                _layout(message, (start, stop)) for inner, start, stop in fields if inner == 2
+            ]
+            plain = [(each.rows_at, each.found) for each in layouts] == [(_HEAD_BYTES, None)]
+            if plain and version_at == len(message) - 8:
+                if len(_known_heads) >= _MOST_HEADS:
+                    _known_heads.clear()
+                _known_heads[message[:_HEAD_BYTES]] = version_at, layouts
+            return version_at, layouts
+    raise Error("the server's reply is empty")
+
+
+class _Writable:
+    """Lets arrays write to a reply's bytes, which nothing else refers to."""
+
+    def __init__(self, message: bytes) -> None:
+        self._message = message
+        self.__array_interface__ = interface = np.frombuffer(message, np.uint8).__array_interface__
+        interface["data"] = interface["data"][0], False
+
+
+def _values(message: bytes, shape: tuple[int, ...], dtype: np.dtype[Any], at: int) -> NDArray[Any]:
+    values: NDArray[Any] = np.ndarray(shape, dtype, message, at)
+    if values.nbytes < _IN_PLACE_FROM or at % 16:
+        return values.copy()
+    return np.ndarray(shape, dtype, np.asarray(_Writable(message)), at)
+
+
+def decode_version(message: bytes) -> int:
+    at, _ = _parse(message)
+    return 0 if at is None else _FIXED64(message, at)[0]
+
+
+def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
+    at, layouts = _known_heads.get(message[:_HEAD_BYTES]) or _parse(message)
+    version = 0 if at is None else _FIXED64(message, at)[0]
+    results = []
+    for index, plan in enumerate(plans):
+        if plan.out is not None:  # All of them, before any is written to.
+            check_out_shape(plan.out, (*row_axes(plan), layouts[index].shape[-1]))
+    for index, plan in enumerate(plans):
+        shape, dtype, rows_at, found_at = layouts[index]
+        ids_shape = plan.ids.shape
+        if not ids_shape and plan.kind == LOOKUP:  # A single id travels as a list of one.
+            shape = shape[1:]
+        if (rows := plan.out) is None:
+            rows = _values(message, shape, dtype, rows_at)
+        else:
+            rows[...] = np.ndarray(shape, dtype, message, rows_at)
+        found = None if found_at is None else np.frombuffer(message[found_at], np.bool_).copy()
+        results.append(ReadResult(rows, found, version, ids_shape))
+    return results
+
+
+def decode_outputs(message: bytes) -> list[NDArray[Any]]:
+    """Return those of a ComputeReply."""
+    fields = _fields(message, 0, len(message))
+    return [_values(message, *_tensor(message, at, end)) for field, at, end in fields if field == 2]
+
+
+def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
+    """Return the outputs and the version in a StreamReply, or raise its error."""
+    parts = {field: (at, end) for field, at, end in _fields(message, 0, len(message))}
+    if 5 not in parts:
+        raise parse_error(message[slice(*parts[2])]) if 2 in parts else Error("the reply is empty")
+    version, names, outputs = 0, [], []
+    for field, at, end in _fields(message, *parts[5]):
+        if field == 1:
+            version = _FIXED64(message, at)[0]
+        elif field == 2:
+            outputs.append(_values(message, *_tensor(message, at, end)))
+        elif field == 3:
+            names.append(message[at:end].decode())
+    return dict(zip(names, outputs, strict=True)), version
+
+
+def _rows(tensor: pb.Tensor) -> NDArray[Any]:
+    return np.frombuffer(tensor.data, FLOATS[tensor.dtype]).reshape(tuple(tensor.shape))
+
+
+def decode_piece(message: bytes) -> tuple[Head | None, Chunk]:
+    """Return the contents of a ScanReply. Only the first has a head."""
+    reply = pb.ScanReply.FromString(message)
+    head = keys = None
+    if reply.HasField("settings"):
+        settings = Settings.from_proto(reply.settings)
+        head = Head(reply.version, reply.num_rows, settings, reply.steps, reply.stamp)
+    if reply.keys.dtype == pb.DTYPE_STRING:
+        keys = np.array(list(reply.keys.strings), object)
+    elif reply.HasField("keys"):
+        unsigned = reply.keys.dtype == pb.DTYPE_UINT64
+        keys = np.frombuffer(reply.keys.data, UINT64 if unsigned else INT64)
+    state = _rows(reply.state) if reply.HasField("state") else None
+    return head, Chunk(keys, _rows(reply.rows), state)

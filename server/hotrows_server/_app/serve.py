@@ -1,0 +1,213 @@
+"""The server's life: listen, serve, and stop when told to or when its device fails."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from hotrows._wire.frames import Offer
+from hotrows_server._grpc import health, routes
+from hotrows_server._grpc.addresses import Address
+from hotrows_server._grpc.connections import Connections, ForwardedConnections
+from hotrows_server._grpc.dispatcher import Dispatcher
+from hotrows_server._grpc.front import FLUSH_SECONDS, Front, grpc_options, stop_on_signals
+from hotrows_server._grpc.handlers.compute import ComputeHandlers
+from hotrows_server._grpc.handlers.load import LoadHandlers
+from hotrows_server._grpc.handlers.rows import RowHandlers, stream_headers
+from hotrows_server._grpc.handlers.search import SearchHandlers
+from hotrows_server._grpc.handlers.tables import TableHandlers
+from hotrows_server._grpc.lanes import Lanes
+from hotrows_server._grpc.options import Options
+from hotrows_server._grpc.overload.warden import Queue, Warden
+from hotrows_server._metrics import Metrics, serve_http
+from hotrows_server._store import Store
+from hotrows_server._workers.crew import Crew
+
+_log = logging.getLogger("hotrows")
+
+
+def _serve_metrics(metrics: Metrics, healthy: Callable[[], bool], address: Address) -> None:
+    try:
+        port = serve_http(address.host, address.port, metrics.registry, healthy)
+    except (OSError, UnicodeError) as error:
+        raise address.refusal("--metrics", error) from None
+    _log.info("metrics at http://%s/metrics", address._replace(port=port))
+
+
+def _open_lane(lanes: Lanes, options: Options) -> Offer | str:
+    """Return what to offer clients, or why there is nothing."""
+    listener = options.listener
+    if listener.lane_port is None:
+        why = "the server has --lane-port off"
+    elif listener.tls is not None:
+        why = "the server has TLS, and a lane is not encrypted"
+    else:
+        offer = lanes.open_to_clients(listener.address._replace(port=listener.lane_port))
+        _log.info("lanes at %s", listener.address._replace(port=offer.port))
+        return offer
+    _log.info("no lanes: %s", why)
+    return why
+
+
+def _keeping(store: Store) -> str:
+    if store.keeper is None:
+        return "tables are in memory, and are lost when the server stops"
+    storage = store.keeper.storage
+    return f"tables are kept in {storage.directory}, with --durability {storage.durability}"
+
+
+def _queue(store: Store) -> Queue:
+    def text_bytes() -> int:
+        return sum(each.table.counts()["text_bytes"] for each in store.entries())
+
+    return Queue(store.engine.queue_limit, lambda: store.engine.queue_load, text_bytes)
+
+
+async def _die(checks: health.Health, device: str, cause: str) -> NoReturn:
+    checks.stop()
+    _log.critical("%s has failed (%s); exiting, to be restarted", device, cause)
+    # Meanwhile health checks get their answer, and requests get the cause.
+    await asyncio.sleep(FLUSH_SECONDS)
+    logging.shutdown()
+    # Freeing a failed device's memory, or joining a thread that waits for it, can hang.
+    os._exit(1)
+
+
+class _Server:
+    """The process that owns the device. With workers, it takes gRPC calls from them alone."""
+
+    def __init__(self, store: Store, options: Options) -> None:
+        engine = store.engine
+        self._store, self._options = store, options
+        self._stop = stop_on_signals()
+        self._checks = health.Health(engine, routes.SERVICE.full_name)
+        self._metrics = metrics = Metrics(store)
+        self._dispatcher = Dispatcher(store, metrics)
+        self.lanes = Lanes(engine, options.send_seconds)
+        metrics.requests.lanes = self.lanes.native
+        self._crew = crew = Crew(engine, options, metrics) if options.workers > 1 else None
+        streams = options.max_streams * options.workers
+        self._front = Front(
+            crew.access if crew else options.listener.access,
+            ForwardedConnections(streams) if crew else Connections(streams, metrics.set_streams),
+            metrics,
+            lambda: store.ready,
+            lambda: options.instance(engine.epoch),
+            grpc_options(engine.max_message_bytes),
+        )
+        metrics.gauge("hotrows_healthy", "1 once recovered, while it can serve.", self._healthy)
+        metrics.gauge("hotrows_streams_limit", "The most gRPC calls.", lambda: streams)
+        metrics.gauge(
+            "hotrows_workers", "Processes that take gRPC calls.", lambda: crew.up if crew else 1
+        )
+
+    def _healthy(self) -> bool:
+        return self._checks.serving() and (self._crew is None or self._crew.up > 0)
+
+    async def start(self) -> Address:
+        options, front, crew = self._options, self._front, self._crew
+        store, metrics, engine = self._store, self._metrics, self._store.engine
+        address = crew.bind(front.server) if crew else options.listener.bind(front.server)
+        if options.metrics is not None:
+            _serve_metrics(metrics, self._healthy, options.metrics)
+        lane = _open_lane(self.lanes, options)  # Last, or any free port might be one of those.
+        dense = ComputeHandlers(store, front.drain, metrics)
+        rows = RowHandlers(
+            self._dispatcher.run,
+            dense.run_model,
+            front.drain,
+            front.failures,
+            lambda: stream_headers(engine.max_message_bytes, engine.epoch, engine.shard[1]),
+            front.instance,
+            lane,
+        )
+        handlers = {
+            **rows.handlers(),
+            **dense.handlers(),
+            **SearchHandlers(store, front.drain, metrics).handlers(),
+            **LoadHandlers(store, front.drain, front.failures, metrics).handlers(),
+            **TableHandlers(store, front.drain, metrics).handlers(),
+        }
+        await front.start(routes.all_routes(handlers, self._checks.routes()))
+        if store.ready:
+            self._open()
+        if crew:
+            try:
+                await crew.start(self.lanes, lane)
+            except BaseException:
+                await self._drain_calls(0)
+                raise
+        if (place := store.catalog.manifest.shard) is not None:
+            named = f"cluster '{place.cluster}'" if place.cluster else "a cluster with no name yet"
+            _log.info("this is %s of %s", place, named)
+        _log.info("listening on %s; %s; %s", address, options.listener, _keeping(store))
+        return address
+
+    def _open(self) -> None:
+        if self._crew:
+            self._crew.open()
+        self._checks.start()
+
+    async def recover(self) -> None:
+        try:
+            await asyncio.to_thread(self._store.open)
+        except Exception:
+            if not self._stop.is_set():  # Otherwise that is what cut it short.
+                self._stop.set()
+                raise
+        else:
+            self._open()
+            _log.info("ready")
+
+    async def run(self, port: int) -> None:
+        """Until told to stop."""
+        warden = Warden(
+            self._front.connections,
+            _queue(self._store),
+            self._metrics,
+            port,
+            self._options.send_seconds,
+        )
+        failure = asyncio.create_task(self._checks.wait_for_failure())
+        chores = [warden.run(), self.lanes.log_disconnects(), self._stop.wait()]
+        if self._crew:
+            chores.append(self._crew.run())
+        tasks = [failure, *map(asyncio.create_task, chores)]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if failure in done:
+            await _die(self._checks, self._store.engine.device, failure.result())
+        for task in tasks:
+            task.result() if task in done else task.cancel()
+
+    async def drain(self) -> None:
+        seconds = self._options.drain_seconds
+        _log.info("draining, for up to %g seconds", seconds)
+        self._checks.stop()
+        if not self._store.ready:
+            self._store.catalog.stopping.set()
+        await asyncio.gather(self.lanes.drain(seconds), self._drain_calls(seconds))
+        self._dispatcher.close()
+
+    async def _drain_calls(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        if self._crew:
+            await self._crew.stop(seconds)
+        await self._front.stop(max(0.0, until - time.monotonic()))
+
+
+async def serve(store: Store, options: Options) -> None:
+    """Serve until SIGTERM or SIGINT. End the process if the device fails."""
+    server = _Server(store, options)
+    with contextlib.closing(server.lanes.native):
+        address = await server.start()
+        recovering = asyncio.create_task(server.recover())
+        await server.run(address.port)
+        await server.drain()
+    try:
+        await recovering
+    finally:
+        await asyncio.to_thread(store.close)
+    _log.info("stopped")

@@ -1,0 +1,117 @@
+"""What `hotrows bench` shows: its progress, and its figures in words."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from hotrows_server._cli import common
+from hotrows_server._cli.bench.load import Load
+from hotrows_server._cli.bench.summary import PERCENTILES
+from hotrows_server._cli.bench.tally import LATE_SECONDS, UNSENT, Tally
+from hotrows_server._cli.figures import count_text, seconds_text
+
+# Past this share of a core, requests wait for the process that sends them.
+_BUSY = 0.8
+
+
+@contextlib.contextmanager
+def progress_bar(load: Load) -> Iterator[Callable[..., None]]:
+    """Yield a function that takes the seconds gone, if any, and the counts so far."""
+    total = load.warmup_seconds + load.seconds
+    bar = progress.Progress(
+        progress.TextColumn("{task.description:<11}"),
+        progress.BarColumn(bar_width=24),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[counts]}"),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    )
+    task = bar.add_task("preparing", total=total, counts="")
+
+    def show(seconds: float | None, answered: int, failed: int) -> None:
+        if seconds is None or seconds < 0:
+            return
+        if seconds < load.warmup_seconds:
+            bar.update(task, completed=seconds, description="warming up")
+            return
+        stage = "measuring" if seconds < total else "finishing"
+        counts = f"{answered:,} answered, {failed:,} failed"
+        bar.update(task, completed=min(seconds, total), description=stage, counts=counts)
+
+    with bar:
+        yield show
+
+
+def _many(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"
+
+
+def describe(load: Load) -> str:
+    ids = "uniform" if load.zipf_exponent is None else f"Zipf {load.zipf_exponent:g}"
+    if load.clients is None:
+        pace = f"{load.rate:,.10g} requests a second from"
+    else:
+        pace = f"{_many(load.clients, 'client', 'clients')} in"
+    return (
+        f"{_many(load.ids, 'id', 'ids')} a request ({ids}), {100 * load.update_share:g}% updates, "
+        f"on {_many(load.rows, 'row', 'rows')} of dim {load.dim:,}\n"
+        f"{pace} {_many(load.processes, 'process', 'processes')}, for {load.seconds:g} s "
+        f"after {load.warmup_seconds:g} s of warm-up"
+    )
+
+
+def warning(load: Load, generator: dict[str, Any]) -> str | None:
+    """Say so if the figures are the generator's as much as the server's."""
+    busy = generator["busy_share"] > _BUSY
+    advice = "raise --processes if cores are free, or run it on another host"
+    cause = f"A sending process was {generator['busy_share']:.0%} busy: {advice}."
+    if generator.get("kept_rate", True):
+        return f"the generator may have limited these figures. {cause}" if busy else None
+    if not busy and generator["waited_for_answers"]:
+        cause = (
+            "The server fell behind, and the generator stops sending at "
+            f"{load.most_unanswered * load.processes:,} unanswered requests."
+        )
+    elif not busy:
+        cause = "It was not given a core in time: run it on a host with more to spare."
+    return (
+        f"the generator did not keep the rate. Of {generator['sent'] + generator['unsent']:,} "
+        f"requests, {generator['late']:,} were sent over {seconds_text(LATE_SECONDS)} late, which "
+        f"counts as latency, and {generator['unsent']:,} never. {cause}"
+    )
+
+
+def print_figures(title: str, load: Load, tally: Tally, summary: dict[str, Any]) -> None:
+    console = common.console()
+    console.print(f"{title}\n{describe(load)}\n", soft_wrap=True)
+    titles = ("requests/s", "rows/s", *PERCENTILES)
+    columns = [Column(title, justify="right", overflow="fold") for title in titles]
+    grid = Table(Column("op", overflow="fold"), *columns, box=None, pad_edge=False)
+    for op, figures in summary["ops"].items():
+        rates = [count_text(figures[f"{what}_per_second"]) for what in ("requests", "rows")]
+        times = [
+            "failed" if seconds is None and figures["failed"] else seconds_text(seconds)
+            for seconds in figures["latency_seconds"].values()
+        ]
+        grid.add_row(op, *rates, *times)
+        if figures["failed"] and figures["answered"]:
+            answered = map(seconds_text, figures["answered_latency_seconds"].values())
+            grid.add_row(" answered", "", "", *answered, style="dim")
+    console.print(grid)
+    console.print(f"\n{tally.answered:,} answered, {tally.errors.total():,} failed")
+    examples = tally.examples | {UNSENT: "not sent within --timeout of when it was due"}
+    for name, count in tally.errors.most_common():
+        console.print(f"  {count:,} {name}: {examples[name]}", soft_wrap=True)
+    if delay := summary["generator"].get("send_delay_seconds"):
+        console.print(
+            "Latency is from when a request was due. Sending was late by "
+            f"{seconds_text(delay['p50'])} at p50 and {seconds_text(delay['p99'])} at p99."
+        )

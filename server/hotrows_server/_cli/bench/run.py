@@ -1,0 +1,118 @@
+"""A run of `hotrows bench`, from the first look at the server to the exit status."""
+
+import contextlib
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import typer
+
+import hotrows
+from hotrows._common.formatting import bytes_text
+from hotrows_server._cli import common
+from hotrows_server._cli.bench import crew, plot, report
+from hotrows_server._cli.bench.load import Load
+from hotrows_server._cli.bench.scratch import scratch_table
+from hotrows_server._cli.bench.summary import summarise
+from hotrows_server._cli.bench.tally import Tally
+
+
+@contextlib.contextmanager
+def _signals_put_off() -> Iterator[Callable[[], None]]:
+    """Yield a function that exits if a signal has come.
+
+    An exception at any point could come between making a table or a process and noting that it
+    must be removed, and a second Ctrl-C would cut the removal short.
+    """
+    caught: list[int] = []
+
+    def check() -> None:
+        if caught:
+            raise typer.Exit(128 + caught[0])
+
+    before = {
+        number: signal.signal(number, lambda number, _: caught.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # For nohup.
+    }
+    try:
+        yield check
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    check()
+
+
+def _check_size(load: Load, limit: int) -> None:
+    if load.message_bytes > limit:
+        raise hotrows.InvalidRequest(
+            f"--ids {load.ids:,} at --dim {load.dim:,} makes messages of "
+            f"{bytes_text(load.message_bytes)}, over the server's limit of "
+            f"{bytes_text(limit)}; lower either, or raise the server's --max-message-mib"
+        )
+
+
+def _measure(
+    db: hotrows.Client, target: common.Target, load: Load, left_behind: Callable[[str], None]
+) -> Tally:
+    with (
+        _signals_put_off() as check_signals,
+        report.progress_bar(load) as show,
+        scratch_table(db, load, left_behind) as table,
+    ):
+
+        def tick(seconds: float | None, done: crew.Progress) -> None:
+            check_signals()
+            show(seconds, *done)
+
+        try:
+            return crew.run(target.connect_aio, table, load, tick)
+        except hotrows.NotFound:
+            raise hotrows.NotFound(
+                f"table '{table}' went away during the run: the server restarted, or someone "
+                "dropped it"
+            ) from None
+
+
+def run(target: common.Target, load: Load, plot_path: Path | None, as_json: bool) -> None:
+    if plot_path is not None:
+        plot.check(plot_path)
+    leftovers: list[str] = []
+    with target.connect() as db:
+        state = db._status(timeout=load.setup_seconds)
+        _check_size(load, state.max_message_bytes)
+        db.wait_ready(timeout=load.setup_seconds)
+        try:
+            tally = _measure(db, target, load, leftovers.append)
+        finally:
+            for message in leftovers:
+                print(f"error: {message}", file=sys.stderr)
+        transport = db.transport
+
+    summary = summarise(load, tally)
+    device = f"{state.device} ({state.device_name})"
+    title = f"hotrows {state.server_version} on {device}"
+    if as_json:
+        about = {name: getattr(state, name) for name in ("server_version", "device", "device_name")}
+        print(
+            json.dumps(
+                {"server": target.address, "transport": transport} | about | summary, indent=2
+            ),
+            flush=True,
+        )
+    else:
+        heading = f"{title}, at {target.address}; reads by {transport}"
+        report.print_figures(heading, load, tally, summary)
+    if warning := report.warning(load, summary["generator"]):
+        print(f"warning: {warning}", file=sys.stderr)
+    if not tally.answered:
+        raise hotrows.Error("no request was answered")
+    if plot_path is not None:
+        caption = report.describe(load)
+        if warning:  # A picture travels without what was printed beside it.
+            caption += f"\nWarning: {warning.partition('.')[0]}"
+        plot.draw(plot_path, tally, title, caption)
+    if leftovers:
+        raise typer.Exit(1)

@@ -1,0 +1,83 @@
+"""Ids to ask for, and what their rows must hold. All is worked out before the clock starts."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hotrows
+from hotrows_server._cli.bench.load import Load
+
+_SEED = 1
+_GOLDEN = 0x9E3779B97F4A7C15
+# Even at one cache line a row, this many uniform ids reach 128 MiB: more than a GPU's cache.
+_MOST_IDS = 1 << 21
+
+INIT = hotrows.Uniform(0, 1, seed=_SEED)
+"""The table's rows are a known function of id and column, so they need no loading."""
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _initial_values(ids: NDArray[np.int64], columns: NDArray[np.uint16]) -> NDArray[np.float32]:
+    """As docs/numerics.md has it, and not by the server's code, which is what is being checked."""
+    golden = np.uint64(_GOLDEN)
+    rows = _mix(_mix(np.array([_SEED + _GOLDEN], np.uint64)) + ids.view(np.uint64) * golden)
+    bits = _mix(rows + (columns.astype(np.uint64) + np.uint64(1)) * golden)
+    return (bits >> np.uint64(40)).astype(np.float32) / np.float32(2**24)
+
+
+def _zipf(rng: np.random.Generator, rows: int, exponent: float, count: int) -> NDArray[np.int64]:
+    # NumPy's Zipf has no upper bound and needs an exponent above 1, and a weight for every row
+    # would take gigabytes. So ranks go in narrow bands, of one rank each where the ids are hot.
+    edges = np.unique(np.geomspace(1, rows + 1, 1 << 15).round().astype(np.int64))
+    first, widths = edges[:-1], np.diff(edges)
+    weights = widths * (first + (widths - 1) / 2) ** -exponent
+    bands = np.repeat(np.arange(len(first)), rng.multinomial(count, weights / weights.sum()))
+    ranks = rng.permutation(first[bands] + rng.integers(widths[bands]))
+    # Hot rows are scattered, as in a real table. Side by side they would share pages.
+    stride = next(n for n in itertools.count(2_654_435_761) if math.gcd(n, rows) == 1)
+    return (ranks.view(np.uint64) * np.uint64(stride) % np.uint64(rows)).view(np.int64)
+
+
+class Samples:
+    """A long run of ids, of which each request takes a window at a random place."""
+
+    def __init__(self, load: Load, seed: int) -> None:
+        rng = np.random.default_rng(seed)
+        self._windows = min(_MOST_IDS, max(1 << 16, 64 * load.rows))
+        count = self._windows + load.ids
+        if load.zipf_exponent is None:
+            self.ids = rng.integers(load.rows, size=count)
+        else:
+            self.ids = _zipf(rng, load.rows, load.zipf_exponent, count)
+        # One value of each row tells it from any other row. All of them would take longer to
+        # work out than the server takes to send them.
+        self._columns = rng.integers(load.dim, size=count, dtype=np.uint16)
+        self._expected = _initial_values(self.ids, self._columns)
+        self._positions = np.arange(load.ids)
+        self._shape = (load.ids, load.dim)
+        self._random = random.Random(seed)
+
+    def window(self) -> slice:
+        start = self._random.randrange(self._windows)
+        return slice(start, start + self._shape[0])
+
+    def check(self, window: slice, rows: NDArray[np.float32]) -> None:
+        if rows.shape != self._shape:
+            raise hotrows.Error(f"a lookup gave rows of shape {rows.shape}, not {self._shape}")
+        columns, expected = self._columns[window], self._expected[window]
+        got = rows[self._positions, columns]
+        if (wrong := got != expected).any():
+            at = wrong.argmax()
+            raise hotrows.Error(
+                f"a lookup gave a wrong row: id {self.ids[window][at]} has {got[at]} in column "
+                f"{columns[at]}, not {expected[at]}; unless something else wrote to the bench's "
+                "table, the server or its device is at fault"
+            )

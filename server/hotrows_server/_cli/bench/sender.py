@@ -1,0 +1,125 @@
+"""One process's share of the load: when each request is sent, and how it is timed."""
+
+import asyncio
+import itertools
+import math
+import time
+
+import numpy as np
+
+import hotrows
+import hotrows.aio
+from hotrows_server._cli.bench.load import Load
+from hotrows_server._cli.bench.samples import Samples
+from hotrows_server._cli.bench.tally import LATE_SECONDS, UNSENT, OpTally, Tally
+
+# Every later request would fail in the same way, so these are not results.
+_FATAL = (hotrows.Denied, hotrows.InvalidRequest, hotrows.NotFound)
+
+
+class Sender:
+    def __init__(self, table: hotrows.aio.Table, load: Load, index: int) -> None:
+        self.tally = Tally({op: OpTally() for op in load.ops})
+        self._table = table
+        self._load = load
+        self._index = index
+        self._samples = Samples(load, seed=index)
+        # Zeros cost a server what any gradients do, and leave rows that can still be checked.
+        self._grads = np.zeros((load.ids if load.update_share else 0, load.dim), np.float32)
+        self._start = self._end = math.inf
+
+    async def run(self, begin: float) -> None:
+        """Warm up from `begin`, a time on the monotonic clock, which all processes share."""
+        load = self._load
+        self._start = begin + load.warmup_seconds
+        self._end = self._start + load.seconds
+        await asyncio.sleep(begin - time.monotonic())
+        used = time.thread_time()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                if load.rate is not None:
+                    await self._keep_rate(tasks, load.rate)
+                else:
+                    numbers = itertools.count()
+                    for _ in range(self._index, load.clients or 0, load.processes):
+                        tasks.create_task(self._be_a_client(numbers))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        elapsed = max(time.monotonic(), self._end) - begin
+        self.tally.busy_share = (time.thread_time() - used) / elapsed
+
+    async def _be_a_client(self, numbers: "itertools.count[int]") -> None:
+        while time.monotonic() < self._end:
+            await self._send(self._load.op_of(next(numbers)), None)
+
+    async def _keep_rate(self, tasks: asyncio.TaskGroup, rate: float) -> None:
+        """Send each request when it is due, or as soon after as can be.
+
+        Those that wait to be sent are only a range of numbers, so a backlog takes no memory.
+        """
+        load = self._load
+        # Processes take turns, so that requests are evenly spaced over all of them.
+        gap, first = load.processes / rate, self._index / rate - load.warmup_seconds
+
+        def due_before(seconds: float) -> int:
+            return max(0, math.ceil(round((seconds - first) / gap, 6)))
+
+        measured, count = due_before(0), due_before(load.seconds)
+        room = asyncio.Semaphore(load.most_unanswered)
+        number = 0
+        while number < count:
+            # Even when behind this yields, or no answer would be read.
+            await asyncio.sleep(self._start + first + number * gap - time.monotonic())
+            self.tally.held_back |= room.locked()
+            await room.acquire()
+            # Giving up on what is a timeout late is what bounds the run's length.
+            expired = min(due_before(time.monotonic() - self._start - load.timeout_seconds), count)
+            if expired > number:
+                self._give_up(max(number, measured), max(expired, measured))
+                number = expired
+            if number < count:
+                due = self._start + first + number * gap
+                task = tasks.create_task(self._send(load.op_of(number), due, number >= measured))
+                task.add_done_callback(lambda _: room.release())
+                number += 1
+
+    def _give_up(self, first: int, end: int) -> None:
+        updates = self._load.updates_before(end) - self._load.updates_before(first)
+        for op, count in (("update", updates), ("lookup", end - first - updates)):
+            if count:
+                self.tally.ops[op].errors[UNSENT] += count
+
+    async def _send(self, op: str, due: float | None, measured: bool = True) -> None:
+        window = self._samples.window()
+        ids, rows, failure = self._samples.ids[window], None, None
+        sent = time.monotonic()
+        try:
+            if op == "lookup":
+                rows = (await self._table.lookup(ids)).rows
+            else:
+                await self._table.update(ids, self._grads)
+        except _FATAL:
+            raise
+        except hotrows.Error as error:
+            failure = type(error).__name__
+            self.tally.examples.setdefault(failure, str(error))
+        ended = time.monotonic()
+
+        tally = self.tally.ops[op]
+        if failure is None and self._start <= ended < self._end:
+            tally.answered_in_time += 1
+        if due is None:
+            # By its end, or a stall that began in the warm-up would go unseen.
+            measured, due = ended >= self._start, sent
+        elif measured:
+            self.tally.send_delay.add(sent - due)
+            self.tally.late += sent - due > LATE_SECONDS
+        if measured and failure is None:
+            tally.latency.add(ended - due)
+        elif measured and failure is not None:
+            tally.errors[failure] += 1
+
+        if rows is not None:
+            self._samples.check(window, rows)
+        elif failure is not None:
+            await asyncio.sleep(0)  # A call can fail without ever yielding.

@@ -1,0 +1,53 @@
+"""The `hotrows` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import hotrows
+from hotrows_server._cli.bench.command import bench
+from hotrows_server._cli.doctor import doctor
+from hotrows_server._cli.files import export, load
+from hotrows_server._cli.get import get
+from hotrows_server._cli.reshard.command import reshard
+from hotrows_server._cli.search import search
+from hotrows_server._cli.serve import serve
+from hotrows_server._cli.status import status
+from hotrows_server._cli.storage import rollback, snapshot
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(status)
+# So that a negative key is a key, not an option.
+for reader in (get, search):
+    app.command(context_settings={"ignore_unknown_options": True})(reader)
+for command in (load, export, snapshot, rollback, reshard):
+    app.command()(command)
+app.command()(bench)
+app.command()(doctor)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hotrows {hotrows.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the release.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Embedding tables on a GPU, served and trained over gRPC."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="hotrows")
+    except hotrows.Error as error:
+        sys.exit(f"error: {error}")

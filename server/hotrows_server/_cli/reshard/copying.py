@@ -1,0 +1,199 @@
+"""Reads one old shard at a time, and then writes one table of one new shard at a time."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from hotrows import InvalidRequest, StorageError
+from hotrows._common.shard_rules import AUTOMATIC, MAX_SHARDS
+from hotrows_server._cli.reshard.sources import in_order, manifest_of
+from hotrows_server._cli.reshard.spill import Spill, deal
+from hotrows_server._cli.reshard.targets import (
+    Outcome,
+    fingerprint,
+    finished,
+    new_directory,
+    open_to_servers,
+    require_unused,
+    write_receipts,
+)
+from hotrows_server._cli.reshard.write_ids import NamedIds
+from hotrows_server._engine.opening import open_engine
+from hotrows_server._native import check_name
+from hotrows_server._store import Store
+from hotrows_server._store.disk.directory import RESHARD_SCRATCH, Directory, Lease
+from hotrows_server._store.disk.manifest import Manifest, Saved
+from hotrows_server._store.disk.table_files import write_table
+from hotrows_server._store.disk.whole_files import write_ids
+from hotrows_server._store.entry import Entry
+from hotrows_server._store.image import Image, take
+from hotrows_server._store.keeper import Storage
+from hotrows_server._store.place import Place
+
+Say = Callable[[str], None]
+
+
+@dataclasses.dataclass
+class _Moving:
+    """A live table, or one that is kept for a rollback."""
+
+    name: str
+    live: bool
+    saved: Saved
+    spills: list[Spill]
+    steps: set[int] = dataclasses.field(default_factory=set)
+
+
+def _read(source: Directory, tables: list[_Moving], ids: NamedIds) -> int:
+    """Return its version."""
+    engine = open_engine("cpu")
+    with contextlib.closing(Store(engine, Storage(source), manifest_of(source).shard)) as store:
+        store.open()
+
+        def move(table: _Moving, entry: Entry) -> None:
+            image = Image(engine, entry, copy=False)
+            take(engine, [image])
+            image.list_keys()
+            deal(image, engine.shard, table.spills)
+            table.steps.add(image.steps)
+
+        for table in tables:
+            if table.live:
+                move(table, store.entry(table.name))
+            elif before := store.catalog.manifest.previous[table.name]:
+                move(table, store.catalog.restore(table.name, before))
+        ids.add_shard(engine.save_ledger(engine.version)[0])
+        return int(engine.version)
+
+
+def _write(
+    lease: Lease, place: Place, tables: list[_Moving], ids: NamedIds, model: Manifest
+) -> Manifest:
+    engine = open_engine("cpu")
+    engine.shard = place.index, place.count
+    live, previous = {}, dict(model.previous)
+    for table in tables:
+        entry = table.spills[place.index].build(engine, table.name, table.saved.settings)
+        entry.table.set_steps(max(table.steps))
+        image = Image(engine, entry, copy=False)
+        take(engine, [image])
+        file = write_table(lease, image)
+        saved = dataclasses.replace(table.saved, version=model.version, contents=file)
+        if table.live:
+            live[table.name] = saved
+        else:
+            previous[table.name] = saved
+        del entry, image
+    return Manifest(
+        engine.epoch,
+        model.version,
+        live,
+        snapshot_time=time.time(),
+        write_ids=write_ids(lease, ids.saved()),
+        releases=model.releases,
+        previous=previous,
+        replaced_tables=model.replaced_tables,
+        shard=place if place.count > 1 else None,
+    )
+
+
+def _listing(model: Manifest, targets: list[Directory]) -> list[_Moving]:
+    tables: list[_Moving] = []
+    for live, listed in ((True, model.tables), (False, model.previous)):
+        for name, saved in listed.items():
+            if saved is None:
+                continue
+            # A new one, so that no directory from before a reshard passes for one of these.
+            stamp = int.from_bytes(os.urandom(8), "little") | 1
+            saved = dataclasses.replace(saved, stamp=stamp if len(targets) > 1 else 0)
+            spills = [Spill(each.path / RESHARD_SCRATCH / str(len(tables))) for each in targets]
+            tables.append(_Moving(name, live, saved, spills))
+    return tables
+
+
+def _check_arguments(sources: Sequence[str], targets: Sequence[str], cluster: str | None) -> None:
+    if not 0 < len(targets) <= MAX_SHARDS:
+        raise InvalidRequest(f"give --to from 1 to {MAX_SHARDS} times, not {len(targets)}")
+    if cluster is not None:
+        check_name(cluster, "cluster")
+    seen: dict[str, str] = {}
+    for path in (*sources, *targets):
+        if (real := os.path.realpath(os.path.expanduser(path))) in seen:
+            raise InvalidRequest(f"{seen[real]!a} and {path!a} are the same directory")
+        for other, given in seen.items():
+            if Path(real).is_relative_to(other) or Path(other).is_relative_to(real):
+                raise InvalidRequest(f"one of {given!a} and {path!a} is inside the other")
+        seen[real] = path
+
+
+def _new_name(old: Place | None, asked: str | None) -> str:
+    kept = "" if old is None or old.cluster.startswith(AUTOMATIC) else old.cluster
+    return asked or kept or f"{AUTOMATIC}{os.urandom(6).hex()}"
+
+
+def _copy(sources: list[Directory], targets: list[Directory], cluster: str, say: Say) -> Outcome:
+    model, versions = manifest_of(sources[0]), []
+    tables, ids = _listing(model, targets), NamedIds()
+    for source in sources:
+        say(f"reading {source}")
+        versions.append(_read(source, tables, ids))
+    for table in tables:
+        if len(table.steps) > 1:
+            say(
+                f"warning: the shards have taken from {min(table.steps):,} to {max(table.steps):,} "
+                f"steps of table '{table.name}', as after a write that only some applied"
+            )
+    replaced = {name for source in sources for name in manifest_of(source).replaced_tables}
+    model = dataclasses.replace(model, version=max(versions), replaced_tables=sorted(replaced))
+    with contextlib.ExitStack() as leases:
+        manifests = []
+        for index, target in enumerate(targets):
+            say(f"writing {target}")
+            lease = leases.enter_context(Lease(target))
+            manifests.append(_write(lease, Place(index, len(targets), cluster), tables, ids, model))
+        for target, manifest in zip(targets, manifests, strict=True):
+            target.commit(manifest)
+    rows = {each.name: [spill.count for spill in each.spills] for each in tables if each.live}
+    return Outcome(cluster if len(targets) > 1 else None, rows)
+
+
+def reshard(
+    sources: Sequence[str], targets: Sequence[str], cluster: str | None, say: Say
+) -> Outcome:
+    """The sources are only read."""
+    _check_arguments(sources, targets, cluster)
+    with contextlib.ExitStack() as stack:
+        old = in_order(
+            [stack.enter_context(contextlib.closing(Directory(p, read_only=True))) for p in sources]
+        )
+        model = manifest_of(old[0])
+        if len(old) == len(targets) == 1:
+            raise InvalidRequest(f"{old[0]} holds whole tables already; give --to for each shard")
+        if model.models:
+            raise InvalidRequest(
+                f"{old[0]} holds models ({', '.join(sorted(model.models))}), which shards cannot "
+                "run; move them to a server of their own, and drop them here"
+            )
+        if any(model.previous_models.values()):
+            say("warning: a rollback will not bring back the models that the last release replaced")
+        identity = fingerprint(old, len(targets), cluster)
+        try:
+            if outcome := finished(targets, identity):
+                say("this reshard has finished before, so the new directories stay as they are")
+            else:
+                for path in targets:
+                    require_unused(path)
+                with contextlib.ExitStack() as opened:
+                    new = [opened.enter_context(new_directory(path)) for path in targets]
+                    outcome = _copy(old, new, _new_name(model.shard, cluster), say)
+                    write_receipts(new, identity, outcome)
+            open_to_servers(targets)
+        except OSError as error:
+            where = f"{error.filename!a}" if error.filename else "the new directories"
+            raise StorageError(
+                f"cannot write {where}: {error.strerror or error}; the old ones are as they were"
+            ) from None
+    return outcome

@@ -1,0 +1,63 @@
+"""Checks that data directories are those of one whole cluster."""
+
+from collections.abc import Sequence
+
+from hotrows import Conflict, InvalidRequest
+from hotrows._common.shard_rules import listed, switch_id
+from hotrows_server._store.disk.directory import Directory
+from hotrows_server._store.disk.manifest import Manifest
+from hotrows_server._store.place import Place
+
+_WHOLE = Place(0, 1)
+
+
+def manifest_of(directory: Directory) -> Manifest:
+    if directory.found is None:
+        raise InvalidRequest(f"{directory} is no data directory of hotrows: it has no manifest")
+    return directory.found
+
+
+def _place(directory: Directory) -> Place:
+    return manifest_of(directory).shard or _WHOLE
+
+
+def _holds(directory: Directory) -> str:
+    if (place := _place(directory)) is _WHOLE:
+        return f"{directory} holds whole tables"
+    return f"{directory} holds {place} of cluster '{place.cluster}'"
+
+
+def _contents(manifest: Manifest) -> dict[str, int | None]:
+    stamps: dict[str, int | None] = {
+        f"table '{name}'": saved.stamp for name, saved in manifest.tables.items()
+    }
+    for name, before in manifest.previous.items():
+        stamps[f"what a rollback would make of table '{name}'"] = before.stamp if before else None
+    return stamps
+
+
+def in_order(directories: Sequence[Directory]) -> list[Directory]:
+    first, *others = ordered = sorted(directories, key=lambda each: _place(each).index)
+    model = _place(first)
+    for before, each in zip(ordered, others, strict=False):
+        place = _place(each)
+        if (place.count, place.cluster) != (model.count, model.cluster) or place == _place(before):
+            raise InvalidRequest(f"these are not one cluster: {_holds(before)}, and {_holds(each)}")
+    if missing := set(range(model.count)) - {_place(each).index for each in ordered}:
+        raise InvalidRequest(
+            f"the cluster has {model.count} shards, and the directories lack {listed(missing)}"
+        )
+    made = {str(switch_id(bytes.fromhex(each.ticket))) for each in manifest_of(first).switched}
+    expected = _contents(manifest_of(first))
+    for each in others:
+        if made & manifest_of(each).staged.keys():
+            raise Conflict(
+                f"{each} has yet to finish a switch that shard 0 has made; start the shards, run "
+                "`hotrows status` on them, and stop them again"
+            )
+        if odd := expected.items() ^ _contents(manifest_of(each)).items():
+            raise Conflict(
+                f"{first} and {each} differ in {min(what for what, _ in odd)}; start the shards, "
+                "and load or drop it"
+            )
+    return ordered

@@ -1,0 +1,92 @@
+"""A table's rows on their way to one new shard. They wait on its disk, not in memory."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows._common.dtypes import INT64
+from hotrows._common.settings import Settings
+from hotrows._common.shard_rules import hashes, owners_of
+from hotrows_server import _native
+from hotrows_server._store.disk.permissions import open_private
+from hotrows_server._store.entry import Entry
+from hotrows_server._store.image import PIECE_BYTES, Image, Part, Texts, flat_bytes, place
+
+
+class Spill:
+    def __init__(self, stem: Path) -> None:
+        self._stem = stem
+        self.count = 0
+        self._strides: dict[Part, int] = {}
+
+    def _path(self, what: str) -> Path:
+        return self._stem.with_suffix(f".{what}")
+
+    def _append(self, what: str, data: NDArray[Any] | bytes) -> None:
+        with open(self._path(what), "ab", opener=open_private) as file:
+            file.write(data if isinstance(data, bytes) else flat_bytes(data).data)
+
+    def add(self, keys: NDArray[Any] | list[bytes], parts: dict[Part, NDArray[np.uint8]]) -> None:
+        for part, rows in parts.items():
+            self._strides[part] = rows.shape[1]
+            # Rows from a shard that had no state get zeros, which is the same.
+            with open(self._path(part.name), "ab", opener=open_private) as file:
+                file.truncate(self.count * rows.shape[1])
+            self._append(part.name, rows)
+        if isinstance(keys, list):
+            self._append("text", b"".join(keys))
+            keys = np.array([len(key) for key in keys], INT64)
+        self._append("keys", keys)
+        self.count += len(keys)
+
+    def build(self, engine: _native.Engine, name: str, settings: Settings) -> Entry:
+        entry = Entry.make(engine, name, settings, to_fill=True)
+        entry.table.make_room(self.count, Part.STATE in self._strides)
+        if not self.count:
+            return entry
+        keys = np.fromfile(self._path("keys"), INT64)
+        for part, stride in self._strides.items():
+            rows = np.zeros((self.count, stride), np.uint8)
+            step = max(1, PIECE_BYTES // stride)
+            with self._path(part.name).open("rb") as file:
+                for at in range(0, self.count, step):
+                    piece = np.frombuffer(file.read(step * stride), np.uint8).reshape(-1, stride)
+                    span = slice(at, at + len(piece))
+                    rows[span if settings.num_rows is None else keys[span] // engine.shard[1]] = (
+                        piece
+                    )
+            entry.table.upload(part, 0, flat_bytes(rows))
+            del rows
+            self._path(part.name).unlink()
+        if settings.key_type == "string":
+            place(entry, Texts(np.fromfile(self._path("text"), np.uint8), keys.cumsum()))
+        elif settings.num_rows is None:
+            place(entry, keys)
+        return entry
+
+
+def _keys(image: Image, span: slice, shard: tuple[int, int]) -> NDArray[Any] | list[bytes]:
+    if image.keys is None:
+        index, count = shard
+        ids: NDArray[Any] = np.arange(span.start, span.stop, dtype=INT64) * count + index
+        return ids
+    if not isinstance(image.keys, Texts):
+        return image.keys[span]
+    data, ends = image.keys.data.data, image.keys.ends[span].tolist()
+    starts = [int(image.keys.ends[span.start - 1]) if span.start else 0, *ends]
+    return [bytes(data[start:end]) for start, end in zip(starts, ends, strict=False)]
+
+
+def deal(image: Image, shard: tuple[int, int], spills: list[Spill]) -> None:
+    """Send each row of an old shard's table to its new one."""
+    for span in image.spans(Part.ROWS):
+        keys = _keys(image, span, shard)
+        parts = {part: image.read(part, span) for part in image.strides}
+        bits = hashes(keys) if isinstance(keys, list) else keys
+        owners = owners_of(bits, len(spills), dense=image.keys is None)
+        for index, spill in enumerate(spills):
+            at = np.flatnonzero(owners == index)
+            own = [keys[each] for each in at.tolist()] if isinstance(keys, list) else keys[at]
+            spill.add(own, {part: rows[at] for part, rows in parts.items()})

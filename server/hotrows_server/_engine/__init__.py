@@ -1,0 +1,1 @@
+"""This package opens the native engine, and passes arrays to it by address."""

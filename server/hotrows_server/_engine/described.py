@@ -1,0 +1,37 @@
+"""Plans as the engine takes them from this process: by address."""
+
+from typing import Any
+
+import numpy as np
+
+from hotrows._common.arrays import Array
+from hotrows._common.dtypes import CODES
+from hotrows._common.planning.plan import LOOKUP, Plan
+from hotrows._common.strings import Strings
+from hotrows.v1 import hotrows_pb2 as pb
+
+
+def address_of(array: Array) -> int:
+    address: int = array.ctypes.data if type(array) is np.ndarray else array.data.ptr
+    return address
+
+
+def describe(plans: list[Plan]) -> tuple[list[tuple[Any, ...]], bool]:
+    """Return them, and whether any array is on the GPU. The caller keeps the arrays alive."""
+    described: list[tuple[Any, ...]] = []
+    on_gpu = False
+    for plan in plans:
+        if plan.kind == LOOKUP and type(plan.ids) is np.ndarray:  # The engine takes it as it is.
+            described.append(plan)
+            continue
+        fields: list[Any] = list(plan)
+        for at in range(2, 7):
+            if type(array := fields[at]) is Strings:
+                address = address_of(np.frombuffer(array.fields, np.uint8))
+                fields[at] = address, pb.DTYPE_STRING, array.shape, len(array.fields), False
+            elif array is not None:
+                there = type(array) is not np.ndarray
+                on_gpu |= there
+                fields[at] = address_of(array), CODES[array.dtype], array.shape, array.nbytes, there
+        described.append(tuple(fields))
+    return described, on_gpu

@@ -1,0 +1,159 @@
+"""Runs serialised reads and writes on the engine, without blocking the event loop."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from hotrows import Overloaded
+from hotrows_server._grpc.calls import Call
+from hotrows_server._grpc.overload.window import Window
+from hotrows_server._metrics import Metrics
+from hotrows_server._native import Job, Stale, peek
+from hotrows_server._store import Store
+
+# Seconds that the loop spins for a batch. A small one is done sooner than the loop could be woken.
+_PATIENCE = 100e-6
+# Messages from this size are copied on another thread, so that small ones do not wait behind them.
+_LARGE_BYTES = 4 << 20
+# Past this size, a job's own memory is freed before its reply is sent, rather than after.
+_SHRINK_BYTES = 1 << 20
+
+
+def too_much_arriving() -> Overloaded:
+    return Overloaded(
+        "large requests are arriving faster than the server can take them in; try again later, or "
+        "send fewer at once"
+    )
+
+
+def unchecked_op(message: bytes, writes: bool | None) -> str:
+    """Return what metrics call a request whose ops are not known."""
+    return "write" if (peek(message)[1] if writes is None else writes) else "read"
+
+
+class Dispatcher:
+    def __init__(self, store: Store, metrics: Metrics) -> None:
+        self._engine = store.engine
+        self._check = store.engine.check
+        self._metrics = metrics
+        self._last_caller: Call | None = None
+        self._unchecked_bytes = 0
+        self._window = Window()
+        self._loop = asyncio.get_running_loop()
+        self._threads = ThreadPoolExecutor(4, "hotrows-copy")
+        self._submit = store.engine.submit
+        self._gathered: tuple[list[Job], list[Job]] = ([], [])  # By whether they write.
+        self._running: dict[Job, asyncio.Future[None]] = {}
+        self._loop.add_reader(self._engine.finished_fd, self._wake)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._engine.finished_fd)
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def run(self, message: bytes, writes: bool | None, timeout: float, call: Call) -> bytes:
+        """Answer a ReadRequest, a WriteRequest or, if `writes` is None, a StreamRequest."""
+        began = time.perf_counter()
+        op = job = None
+        client, given, left = call.connection.number, writes, timeout
+        try:
+            while True:
+                if len(message) < _LARGE_BYTES:
+                    job, op, writes, reserved = self._check(message, given, left, client)
+                else:
+                    job, op, writes, reserved = await self._check_large(
+                        message, given, left, client
+                    )
+                if not reserved:
+                    await self._loop.run_in_executor(self._threads, job.reserve)
+                if call is self._last_caller:  # Nobody else is about: there is no batch to gather.
+                    self._submit([job], _PATIENCE)
+                else:
+                    self._last_caller = call
+                    await self._submit_with_others(job, writes)
+                if not job.done and job.watch():
+                    self._running[job] = finished = self._loop.create_future()
+                    await finished
+                if not self._window.try_enter(call):
+                    await self._window.enter(call)
+                try:
+                    reply = job.reply(_SHRINK_BYTES) or await self._large_reply(job, call)
+                except Stale:
+                    left = job.seconds_left
+                    self._window.leave(call)
+                    job.try_close()
+                    continue
+                call.unsent = job, writes, self._sent
+                job = None
+                return reply
+        except asyncio.CancelledError:
+            self._metrics.count_cancelled()
+            raise
+        finally:
+            self._metrics.observe[op or unchecked_op(message, writes)](time.perf_counter() - began)
+            if job is not None:
+                self._window.leave(call)
+                self._abandon(job)
+
+    async def _check_large(
+        self, message: bytes, writes: bool | None, timeout: float, client: int
+    ) -> tuple[Job, str, bool, bool]:
+        # These wait for a thread before they have a place in the queue.
+        if self._unchecked_bytes + len(message) > self._engine.queue_limit[1]:
+            raise too_much_arriving()
+        self._unchecked_bytes += len(message)
+        try:
+            return await self._loop.run_in_executor(
+                self._threads, self._check, message, writes, timeout, client
+            )
+        finally:
+            self._unchecked_bytes -= len(message)
+
+    async def _submit_with_others(self, job: Job, writes: bool) -> None:
+        """Submit the job along with all others that arrived in the same turn of the loop."""
+        gathered = self._gathered[writes]
+        gathered.append(job)
+        try:
+            await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            with contextlib.suppress(ValueError):
+                gathered.remove(job)
+            raise
+        if job in gathered:
+            jobs = gathered.copy()
+            gathered.clear()
+            self._submit(jobs, _PATIENCE)
+
+    async def _large_reply(self, job: Job, call: Call) -> bytes:
+        if (reply := job.reply(_LARGE_BYTES)) is None:
+            self._window.enlarge(call, _LARGE_BYTES)
+            reply = await self._loop.run_in_executor(self._threads, job.reply, sys.maxsize)
+            assert reply is not None
+            self._window.enlarge(call, len(reply) - _LARGE_BYTES)
+        else:
+            self._window.enlarge(call, len(reply))
+        job.shrink()
+        return reply
+
+    def _sent(self, call: Call, job: Job, writes: bool) -> None:
+        """Only now does a job give up its place in the queue."""
+        self._metrics.observe_send[writes](time.perf_counter() - call.sending_since)
+        self._window.leave(call)
+        job.try_close()
+
+    def _abandon(self, job: Job) -> None:
+        if job.try_close():
+            self._running.pop(job, None)
+        else:  # Its caller has gone, but the device is still at it.
+            self._running[job] = self._loop.create_future()
+            self._running[job].add_done_callback(lambda _: job.try_close())
+
+    def _wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._engine.finished_fd)
+        for job in [job for job in self._running if job.done]:
+            finished = self._running.pop(job)
+            if not finished.done():
+                finished.set_result(None)

@@ -1,0 +1,54 @@
+"""Lets requests that have begun finish, while new ones are turned away."""
+
+import asyncio
+from collections.abc import Iterable
+
+from hotrows import Unavailable
+from hotrows_server._grpc.calls import Call
+
+
+def stopping() -> Unavailable:
+    return Unavailable("the server is stopping, and did not run this request")
+
+
+class Drain:
+    """Entered for each request."""
+
+    def __init__(self) -> None:
+        self.begun = False
+        self._active = 0
+        self._finished = asyncio.Event()
+
+    def __enter__(self) -> None:
+        if self.begun:
+            raise stopping()
+        self._active += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._active -= 1
+        if self.begun and not self._active:
+            self._finished.set()
+
+    async def run(self, calls: Iterable[Call], seconds: float) -> int:
+        """Return how many requests were still unfinished after `seconds`."""
+        self.begun = True
+        for call in calls:
+            if call.waiting:
+                call.end(stopping())
+        if self._active:
+            try:
+                await asyncio.wait_for(self._finished.wait(), seconds)
+            except TimeoutError:
+                return self._active
+        return 0
+
+
+async def flush(calls: Iterable[Call], seconds: float) -> None:
+    """Wait for the last replies and refusals to leave, before gRPC is told to stop.
+
+    gRPC then pings each client, and closes the socket once it has answered. If that client is still
+    sending, the socket is reset, and it can lose what came after the ping: a writer would never
+    learn that its request did not run.
+    """
+    if tasks := [call.task for call in calls]:
+        await asyncio.wait(tasks, timeout=seconds)

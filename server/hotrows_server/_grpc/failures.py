@@ -1,0 +1,94 @@
+"""How errors travel."""
+
+import logging
+import time
+from typing import Any, NoReturn
+
+import grpc
+
+from hotrows import Denied, Error, OutOfMemory, StorageError
+from hotrows._wire.error_codec import error_to_proto
+from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._metrics import Tally
+
+_log = logging.getLogger("hotrows")
+
+# Past gRPC's limit on metadata, the caller would get RESOURCE_EXHAUSTED in place of the status.
+_LONGEST_MESSAGE = 1000
+_LOG_EVERY = 10.0  # Seconds, for refusals that come in floods.
+
+
+async def end_call(context: Any, error: Error) -> NoReturn:
+    """End a call with an error's status, and with its name and its fields in trailers."""
+    fields = error_to_proto(error)
+    fields.ClearField("message")  # The status has it.
+    trailers = (ERROR_TRAILER, fields.name), (ERROR_FIELDS_TRAILER, fields.SerializeToString())
+    await context.abort(grpc.StatusCode[error._status], str(error)[:_LONGEST_MESSAGE], trailers)
+    raise AssertionError("abort raises")
+
+
+def hush_gone_callers() -> None:
+    """If a caller gives up just as its status leaves, gRPC logs an error with a traceback.
+
+    It sends most statuses after the handler has returned, so this cannot be caught.
+    """
+
+    def matters(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+    logging.getLogger("grpc._cython.cygrpc").addFilter(matters)
+
+
+class Counted(Exception):
+    """An error that the owner has counted, for a worker to pass on."""
+
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+
+class Failures:
+    """Turns what a request raised into the error to send, and counts it."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._denials, self._logged_at = 0, -_LOG_EVERY
+        self._storage_logged_at = -_LOG_EVERY
+
+    def log_denial(self, peer: str, denial: Denied) -> None:
+        self._denials += 1
+        if (now := time.monotonic()) - self._logged_at >= _LOG_EVERY:
+            _log.warning("denied %s: %s (%d denied so far)", peer, denial._problem, self._denials)
+            self._logged_at = now
+
+    def _log_storage_error(self, error: StorageError) -> None:
+        if (now := time.monotonic()) - self._storage_logged_at >= _LOG_EVERY:
+            _log.error("%s", error)
+            self._storage_logged_at = now
+
+    def record(self, raised: Exception) -> Error:
+        if isinstance(raised, Counted):
+            return raised.error
+        if isinstance(raised, Error):
+            error = raised
+            if isinstance(error, StorageError):
+                self._log_storage_error(error)
+        elif isinstance(raised, MemoryError):
+            error = OutOfMemory(
+                "the server's host has no memory for this request; try a smaller one"
+            )
+        else:
+            _log.error("a request failed unexpectedly", exc_info=raised)
+            error = Error(f"the server failed with {type(raised).__name__}; its log has the cause")
+        self._tally.count_error(error)
+        return error
+
+    def describe(self, raised: Exception) -> pb.Error:
+        error = self.record(raised)
+        message = error_to_proto(error)
+        message.code = grpc.StatusCode[error._status].value[0]
+        return message
+
+    def reply(self, raised: Exception, tag: int) -> bytes:
+        """Return the StreamReply that fails one request."""
+        return pb.StreamReply(id=tag, error=self.describe(raised)).SerializeToString()

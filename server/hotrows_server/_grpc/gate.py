@@ -1,0 +1,116 @@
+"""The one way in for every call: its token is checked before a byte of its request is read."""
+
+import asyncio
+import enum
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from hotrows import Denied, InvalidRequest, Unavailable
+from hotrows._common.errors import Reason
+from hotrows._wire.protocol import INSTANCE_HEADER
+from hotrows_server._grpc.access import Access
+from hotrows_server._grpc.calls import Call
+from hotrows_server._grpc.connections import Connections
+from hotrows_server._grpc.failures import Failures, end_call
+from hotrows_server._grpc.sockets import socket_name
+
+_LARGEST_PARSED = 4 << 20  # Of a request that Python parses, on the event loop.
+
+# Returns the one reply, or sends a stream of them and returns None.
+Handler = Callable[[Call], Awaitable[bytes | None]]
+
+
+class Needs(enum.Enum):
+    NOTHING = enum.auto()
+    READ = enum.auto()
+    WRITE = enum.auto()
+
+
+class Route(NamedTuple):
+    handler: Handler
+    needs: Needs
+    streams: bool  # Its replies.
+
+
+def parse(message_type: Any, message: bytes | None) -> Any:
+    if message is None:
+        raise InvalidRequest(f"the call ended without a {message_type.__name__}")
+    if len(message) > _LARGEST_PARSED:
+        raise InvalidRequest(f"the {message_type.__name__} is over the limit of 4 MiB")
+    try:
+        return message_type.FromString(message)
+    except DecodeError:
+        raise InvalidRequest(f"malformed message: it is not a {message_type.__name__}") from None
+
+
+class Gate:
+    def __init__(
+        self,
+        access: Access,
+        connections: Connections,
+        failures: Failures,
+        ready: Callable[[], bool],
+        instance: Callable[[], str],
+    ) -> None:
+        self._access = access
+        self._connections = connections
+        self._failures = failures
+        self._ready = ready
+        self._instance = instance
+
+    def handler(self, route: Route) -> Any:
+        # Alike on the wire, but gRPC would take in all of a unary request before asking us.
+        serve: Any = functools.partial(self._serve, route)
+        if route.streams:
+            return grpc.stream_stream_rpc_method_handler(serve)
+        return grpc.stream_unary_rpc_method_handler(serve)
+
+    def _admit(self, needs: Needs, context: Any) -> Call:
+        if needs is Needs.NOTHING:
+            return self._connections.open_guest(context)
+        metadata = context.invocation_metadata()
+        try:
+            why_no_writes = self._access.check(metadata)
+            if needs is Needs.WRITE and why_no_writes:
+                raise why_no_writes._with()
+        except Denied as denied:
+            self._failures.log_denial(socket_name(context.peer()), denied)
+            raise
+        if not self._ready():
+            raise Unavailable("the server is recovering its tables from disk; try again shortly")
+        if any(key == INSTANCE_HEADER and value != self._instance() for key, value in metadata):
+            raise Unavailable(
+                "the call reached another server than the one that it was meant for",
+                reason=Reason.ANOTHER_SERVER,
+            )
+        return self._connections.open(context, why_no_writes)
+
+    async def _serve(self, route: Route, _: object, context: Any) -> bytes | None:
+        call = None
+        try:
+            call = self._admit(route.needs, context)
+            reply = await route.handler(call)
+            call.sending(len(reply or b""))
+            return reply
+        except asyncio.CancelledError:
+            if call is None or call.ending is None:
+                raise
+            error = call.ending
+            if not isinstance(error, Unavailable):  # Which an idle call gets, and is no failure.
+                self._failures.record(error)
+        except grpc.aio.AbortError:  # The handler has ended the call.
+            raise
+        except grpc.aio.InternalError:  # The caller has gone, so gRPC is to send nothing more.
+            raise asyncio.CancelledError from None
+        except Exception as raised:
+            error = self._failures.record(raised)
+        # Out here, where no traceback keeps the request while the status waits to leave. An
+        # earlier exception has one too, which `raise ... from None` hides but does not drop.
+        error.__context__ = error.__cause__ = None
+        if call is not None:
+            call.sending(0)
+        await end_call(context, error.with_traceback(None))

@@ -1,0 +1,130 @@
+"""The handlers of Read, Write and Stream. Their messages stay bytes, which the engine parses."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+
+from hotrows import InvalidRequest
+from hotrows._wire.frames import Offer
+from hotrows._wire.protocol import (
+    EPOCH_HEADER,
+    INSTANCE_HEADER,
+    LANE_HEADER,
+    LIMIT_HEADER,
+    SHARDS_HEADER,
+)
+from hotrows._wire.requests import encode_run_reply
+from hotrows_server._grpc.calls import Call
+from hotrows_server._grpc.drain import Drain, stopping
+from hotrows_server._grpc.failures import Failures, end_call
+from hotrows_server._grpc.gate import Handler
+from hotrows_server._grpc.handlers.pipeline import Pipeline
+from hotrows_server._native import peek, peek_run
+
+Headers = tuple[tuple[str, str], ...]
+# Answers a ReadRequest, a WriteRequest or, if `writes` is None, a StreamRequest, within a timeout.
+Run = Callable[[bytes, bool | None, float, Call], Awaitable[bytes]]
+# Answers a RunModelRequest, within a timeout.
+RunModel = Callable[[memoryview, float, Call], Awaitable[bytes]]
+
+
+def time_remaining(call: Call) -> float:
+    seconds: float | None = call.context.time_remaining()
+    return math.inf if seconds is None else seconds
+
+
+def stream_headers(max_message_bytes: int, epoch: int, shards: int) -> Headers:
+    values = {LIMIT_HEADER: max_message_bytes, EPOCH_HEADER: epoch, SHARDS_HEADER: shards}
+    return tuple((name, str(value)) for name, value in values.items())
+
+
+class RowHandlers:
+    def __init__(
+        self,
+        run: Run,
+        run_model: RunModel,
+        drain: Drain,
+        failures: Failures,
+        headers: Callable[[], Headers],
+        instance: Callable[[], str],
+        lane: Offer | str,
+    ) -> None:
+        """`lane` is what to offer, or why there is none."""
+        self._run = run
+        self._run_model = run_model
+        self._drain = drain
+        self._failures = failures
+        self._headers = headers
+        self._instance = instance
+        self._lane = lane
+
+    def handlers(self) -> dict[str, Handler]:
+        return {"Read": self._read, "Write": self._write, "Stream": self._stream}
+
+    async def _read(self, call: Call) -> bytes:
+        return await self._unary(call, False)
+
+    async def _write(self, call: Call) -> bytes:
+        return await self._unary(call, True)
+
+    async def _unary(self, call: Call, writes: bool) -> bytes:
+        message = await call.request()
+        with self._drain:
+            return await self._run(message, writes, time_remaining(call), call)
+
+    async def _stream(self, call: Call) -> None:
+        if not self._drain.begun:
+            lane, client = self._lane, call.connection.number
+            offer = Offer.refusal(lane) if isinstance(lane, str) else lane.header(client)
+            own = (INSTANCE_HEADER, self._instance()), (LANE_HEADER, offer)
+            await call.context.send_initial_metadata((*self._headers(), *own))
+            if not await self._one_at_a_time(call):
+                return
+        call.sending(0)
+        await end_call(call.context, stopping())
+
+    async def _one_at_a_time(self, call: Call) -> bool:
+        """Until a request has an id. Return whether the caller may have more to send."""
+        drain = self._drain
+        while not drain.begun:
+            if (message := await call.receive()) is None:
+                return False
+            if peek(message)[0]:
+                (pipeline := Pipeline(call, drain, self._answer)).start(message)
+                del message
+                return await self._many_at_a_time(call, pipeline)
+            with drain:
+                reply = await self._answer(message, call)
+                del message  # Or a stalled or an idle stream would keep them, however large.
+                await call.send(reply)
+                del reply
+        return True
+
+    async def _many_at_a_time(self, call: Call, pipeline: Pipeline) -> bool:
+        try:
+            while not self._drain.begun and (message := await call.receive()) is not None:
+                pipeline.start(message)
+                del message
+                await pipeline.wait_for_room()
+            await pipeline.finish()
+        except asyncio.CancelledError:
+            if call.ending is not None:  # Its error says that what it left unanswered did not run.
+                await pipeline.finish()
+            raise
+        finally:
+            pipeline.cancel()
+        return self._drain.begun
+
+    async def _answer(self, message: bytes, call: Call) -> bytes:
+        try:
+            if call.why_no_writes and peek(message)[1]:
+                self._failures.log_denial(call.connection.name, call.why_no_writes)
+                raise call.why_no_writes._with()
+            if (run := peek_run(message)) is None:
+                return await self._run(message, None, math.inf, call)
+            number, timeout, request = run
+            if not timeout > 0:
+                raise InvalidRequest(f"timeout must be at least 0 seconds, not {timeout}")
+            return encode_run_reply(number, await self._run_model(request, timeout, call))
+        except Exception as error:
+            return self._failures.reply(error, peek(message)[0])

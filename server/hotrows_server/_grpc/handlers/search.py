@@ -1,0 +1,42 @@
+"""The handler of Search."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from hotrows_server._grpc.calls import Call
+from hotrows_server._grpc.drain import Drain
+from hotrows_server._grpc.gate import Handler
+from hotrows_server._grpc.handlers.rows import time_remaining
+from hotrows_server._grpc.handlers.timed import timed
+from hotrows_server._grpc.overload.turns import Turns
+from hotrows_server._metrics import Metrics
+from hotrows_server._native import SearchCall
+from hotrows_server._store import Store
+
+
+class SearchHandlers:
+    """Nothing of a search runs on the event loop."""
+
+    def __init__(self, store: Store, drain: Drain, metrics: Metrics) -> None:
+        self._engine, self._drain, self._metrics = store.engine, drain, metrics
+        # The engine runs one search at a time. A second thread readies the next meanwhile.
+        self._threads = ThreadPoolExecutor(2, "hotrows-search")
+        self._turns = Turns()
+
+    def handlers(self) -> dict[str, Handler]:
+        return {"Search": self._search}
+
+    async def _search(self, call: Call) -> bytes:
+        message = await call.request()
+        with timed("search", self._drain, self._metrics):
+            search = SearchCall(self._engine, message, time_remaining(call), call.connection.number)
+            try:
+                async with self._turns.take(call):
+                    loop = asyncio.get_running_loop()
+                    reply = await loop.run_in_executor(self._threads, search.answer)
+            except BaseException:
+                search.close()  # Which also stops it, if its caller has gone.
+                raise
+        # As any request does, it keeps its place until its reply has left.
+        call.task.add_done_callback(lambda _: search.close())
+        return reply

@@ -1,0 +1,86 @@
+"""Whether the server can do its work, which follows a real operation on its device."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from grpc_health.v1 import health_pb2
+
+from hotrows import NotFound
+from hotrows._common.formatting import brief
+from hotrows_server._grpc.calls import Call
+from hotrows_server._grpc.gate import Needs, Route, parse
+from hotrows_server._native import Engine
+
+SERVICE_NAME: str = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+CHECK, WATCH = f"/{SERVICE_NAME}/Check", f"/{SERVICE_NAME}/Watch"
+
+_INTERVAL = 1.0  # Seconds between probes.
+_PATIENCE = 60  # Intervals that one may take. A GPU that is only busy takes turns far sooner.
+
+
+class Health:
+    """The library's servicer would let a watcher that does not read hold up a change of status."""
+
+    def __init__(self, engine: Engine, service: str) -> None:
+        self._engine = engine
+        self._services = "", service
+        self._started, self._stopped = asyncio.Event(), asyncio.Event()
+        self._passed_at = time.monotonic()
+
+    def serving(self) -> bool:
+        """Safe to call from any thread, and false too if the event loop is stuck."""
+        recent = time.monotonic() - self._passed_at < _PATIENCE * _INTERVAL
+        return recent and self._started.is_set() and not self._stopped.is_set()
+
+    def start(self) -> None:
+        self._started.set()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._started.set()
+
+    async def wait_for_failure(self) -> str:
+        """Return its cause."""
+        thread = ThreadPoolExecutor(1, "hotrows-probe")
+        while True:
+            probe = asyncio.get_running_loop().run_in_executor(thread, self._engine.failure)
+            # Counted rather than timed, so that a process that was suspended does not fail.
+            for _ in range(_PATIENCE):
+                if (await asyncio.wait([probe], timeout=_INTERVAL))[0]:
+                    break
+            else:
+                return f"a tiny kernel did not finish in {_PATIENCE * _INTERVAL:g} seconds"
+            if (cause := probe.result()) is not None:
+                return cause
+            self._passed_at = time.monotonic()
+            await asyncio.sleep(_INTERVAL)
+
+    def routes(self) -> dict[str, Route]:
+        return {
+            CHECK: Route(self._check, Needs.NOTHING, False),
+            WATCH: Route(self._watch, Needs.NOTHING, True),
+        }
+
+    def _status(self, service: str) -> bytes:
+        replies = health_pb2.HealthCheckResponse
+        status = replies.SERVING if self.serving() else replies.NOT_SERVING
+        known = service in self._services
+        reply: bytes = replies(
+            status=status if known else replies.SERVICE_UNKNOWN
+        ).SerializeToString()
+        return reply
+
+    async def _check(self, call: Call) -> bytes:
+        service = parse(health_pb2.HealthCheckRequest, await call.receive()).service
+        if service not in self._services:
+            raise NotFound(f"there is no service {brief(service)}")
+        return self._status(service)
+
+    async def _watch(self, call: Call) -> None:
+        service = parse(health_pb2.HealthCheckRequest, await call.receive()).service
+        await call.send(sent := self._status(service))
+        for change in (self._started, self._stopped):
+            await change.wait()
+            if (status := self._status(service)) != sent:
+                await call.send(sent := status)

@@ -1,0 +1,29 @@
+"""How a server was asked to serve."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from hotrows_server._grpc.addresses import Address
+from hotrows_server._grpc.listener import Listener
+from hotrows_server._logs import LogFormat
+
+MOST_WORKERS = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    listener: Listener
+    metrics: Address | None
+    workers: int
+    max_streams: int  # Of each worker.
+    send_seconds: float
+    drain_seconds: float
+    log_format: LogFormat
+    run_name: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def instance(self, epoch: int) -> str:
+        """Return the name by which clients tell this server from another at the same address.
+
+        Read-only copies of one directory share a name, since any of them may answer a call.
+        """
+        return str(epoch) if self.listener.access.read_only else self.run_name

@@ -1,0 +1,1 @@
+"""This package keeps slow or greedy clients from using up the server."""

@@ -1,0 +1,159 @@
+"""Checks and runs `compute`'s ops, whichever transport brought them."""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotrows import InvalidRequest, Timeout
+from hotrows._common.arrays import dense_values, to_host
+from hotrows._common.formatting import brief
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._models.read_rows import ReadRows, addresses
+from hotrows_server._native import Engine, Reads
+from hotrows_server.dense import _onnx
+from hotrows_server.dense._array import Array, adopt, empty
+from hotrows_server.dense._backends import Backend, open_backend
+from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
+from hotrows_server.dense._checks import prefixed
+from hotrows_server.dense._dry_run import DryDevice, Limits
+from hotrows_server.dense._onnx.overflow import run_checked
+
+# An op cannot be stopped once it has started, so these keep each to a few seconds on a small
+# device: values read and written, and multiply-adds.
+_GPU_WORK, _CPU_WORK = (2**33, 2**40), (2**31, 2**37)
+_HELD_MESSAGES, _LEAST_HELD_BYTES = 4, 1 << 30
+
+
+class Work(NamedTuple):
+    """An op that has passed its checks."""
+
+    op: _onnx.Op
+    attributes: dict[str, Any]
+    inputs: Sequence[Any]  # Each is an array, None, or the number of a read op, or a range.
+    reads: Reads | None
+    deadline: float
+    reply_bytes: int
+
+
+def _attributes(operator: pb.Operator) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for name, attribute in operator.attributes.items():
+        kind = attribute.WhichOneof("value")
+        value = None if kind is None else getattr(attribute, kind)
+        plain[name] = tuple(attribute.integers.values) if kind == "integers" else value
+    return plain
+
+
+class Computer:
+    """An engine's dense work, on a stream of its own. Safe to call from any thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.gpu = None if engine.device == "cpu" else int(engine.device.partition(":")[2])
+        held = max(_HELD_MESSAGES * engine.max_message_bytes, _LEAST_HELD_BYTES)
+        self.limits = Limits(held, *(_CPU_WORK if self.gpu is None else _GPU_WORK))
+        self._backend: Backend | None = None
+        self._opening = threading.Lock()
+
+    @property
+    def backend(self) -> Backend:
+        """Opened at its first use, which loads kernels, and so stalls the whole GPU a moment."""
+        with self._opening:
+            if self._backend is None:
+                self._backend = open_backend(self.gpu, self.engine)
+            return self._backend
+
+    def runs_on(self, library: Library) -> str:
+        if self.gpu is None:
+            return "built-in"
+        absent = not library.files() if self._backend is None else self._backend.why_not(library)
+        return "built-in" if absent else library.name
+
+    def report_libraries(self) -> None:
+        self.backend.report(CUBLASLT)
+        self.backend.report(CUDNN)
+
+    def check(
+        self, operator: pb.Operator, inputs: Sequence[Any], reads: Reads | None, deadline: float
+    ) -> Work:
+        """Run the op on arrays that have no memory, to learn whether its shapes are refused."""
+        op, attributes = _onnx.find(operator.name), _attributes(operator)
+        op.check(inputs, attributes)
+        inputs = [
+            to_host(each) if at in op.on_host and hasattr(each, "shape") else each
+            for at, each in enumerate(inputs)
+        ]
+        dry = Backend("dry", DryDevice(self.limits))
+        rows = ReadRows(dry, [] if reads is None else reads.results())
+        stand_ins = []
+        for at, each in enumerate(inputs):
+            try:
+                if type(each) in (int, range):
+                    each = rows.take(each)
+                elif each is not None and at not in op.on_host:
+                    each = empty(dry, each.shape, each.dtype)
+            except InvalidRequest as error:
+                raise prefixed(f"{op.name}: with input {at}, ", error) from None
+            stand_ins.append(each)
+        size = self.check_reply(op.name, op.run(stand_ins, attributes))
+        return Work(op, attributes, inputs, reads, deadline, size)
+
+    def run(self, work: Work) -> tuple[int, tuple[Array, ...]]:
+        """Return the version that was read, and the outputs, which may still be in the making."""
+        if time.monotonic() >= work.deadline:
+            raise Timeout("the op's time ran out before it started; allow a longer timeout")
+        backend = self.backend
+        version, given = self._read(work)
+        inputs = [
+            each if each is None or at in work.op.on_host else _on(backend, each)
+            for at, each in enumerate(given)
+        ]
+        # An op whose inputs are all on the host may leave its result there.
+        outputs = [each._on(backend) for each in run_checked(work.op, inputs, work.attributes)]
+        # The caller's own memory is not to come back as a result, nor a view of a larger array.
+        return version, tuple(each.copy() if _borrows(each) else each.compact() for each in outputs)
+
+    def _read(self, work: Work) -> tuple[int, Sequence[Any]]:
+        """Return the version, and the inputs with arrays in place of read ops."""
+        if work.reads is None:
+            return self.engine.version, work.inputs
+        rows = ReadRows(self.backend, work.reads.results())
+        inputs = [rows.take(each) if type(each) in (int, range) else each for each in work.inputs]
+        self.backend.kernels.synchronize()  # Earlier ops may still be using that memory.
+        version = work.reads.run(addresses(rows.targets()))
+        rows.finish()
+        return version, inputs
+
+    def check_reply(self, what: str, outputs: Sequence[Array]) -> int:
+        """Return the size of the results."""
+        size, limit = sum(each.nbytes for each in outputs), self.engine.max_message_bytes
+        if size > limit:
+            raise InvalidRequest(
+                f"{what}: the result of shape {max(outputs, key=lambda x: x.nbytes).shape} takes "
+                f"{size / 2**20:,.1f} MiB, over the limit of {limit >> 20:,} MiB; split the batch, "
+                "or raise the server's --max-message-mib"
+            )
+        return size
+
+
+def _on(backend: Backend, values: Any) -> Array:
+    read = isinstance(values, Array) and values._backend is backend
+    return values if read else adopt(values, backend)
+
+
+def _borrows(x: Array) -> bool:
+    buffer = x._view[0]
+    return bool(buffer.shared or buffer.nbytes > x.nbytes)
+
+
+def array_of(label: object, dtype: np.dtype[Any], shape: Sequence[int], data: Any) -> Any:
+    """Return a view of a message's bytes, which the engine has checked against the shape."""
+    what = f"the values of input {brief(label)}"
+    if math.prod(filter(None, shape)) > 2**56:  # It has no values, yet NumPy could not shape it.
+        raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values")
+    values = np.frombuffer(data, dtype).reshape(shape)
+    return dense_values(what, values, to_host)

@@ -1,0 +1,1 @@
+"""This package reads an ONNX model, checks it and optimises its graph."""

@@ -1,0 +1,77 @@
+"""Moves the arithmetic just before a softmax to float32, where adding a mask cannot overflow.
+
+A softmax converts its input to float32 anyway, so this costs little. It also spares these nodes the
+search for an overflow, which a mask's infinities would set off in every run.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES
+from hotrows_server._models.graph import Graph, Node
+from hotrows_server._models.graph_ops import CAST_CODES, MEASURES
+from hotrows_server.dense._onnx import OPS
+from hotrows_server.dense._onnx.overflow import may_overflow
+
+# The ops that models build masks with, and apply them with.
+_MASKING = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Sum", "Cast", "Where", "Max", "Min", "Clip", "Trilu", "Pad"}
+    | {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice"}
+    | {"Concat"}
+)
+
+
+def _nodes_before_softmax(graph: Graph) -> set[Node]:
+    """Return the masking nodes whose values are used only by softmaxes, or by each other."""
+    readers, found = graph.readers(), set[Node]()
+
+    def accepts_float32(reader: Node | None, value: int) -> bool:
+        if reader is None:
+            return False
+        if reader.op.name == "Attention":
+            return reader.input(3) == value and reader.reads.count(value) == 1
+        return reader in found or reader.op.name in ("Softmax", *MEASURES)
+
+    for node in reversed(graph.nodes):
+        value = node.outputs[0]
+        masking = node.op.name in _MASKING and graph.dtypes[value] in FLOAT_DTYPES
+        if masking and all(accepts_float32(reader, value) for reader in readers[value]):
+            found.add(node)
+    return found
+
+
+def _cast(source: int, result: int, dtype: np.dtype[Any], label: str) -> Node:
+    return Node(OPS["Cast"], [source], [result], {"to": CAST_CODES[dtype]}, label)
+
+
+def widen_masking(graph: Graph) -> None:
+    before_softmax = _nodes_before_softmax(graph)
+    nodes: list[Node] = []
+    wide: dict[int, int] = {}  # For a value that was in 16 bits, the one that has it in float32.
+    changed: set[int] = set()  # The values that have themselves become float32.
+
+    def widened(value: int | None, label: str) -> int | None:
+        if value is None or graph.dtypes[value] not in FLOAT_DTYPES - {FLOAT32}:
+            return value
+        if value not in wide:
+            wide[value] = graph.value(graph.labels[value], FLOAT32)
+            nodes.append(_cast(value, wide[value], FLOAT32, label))
+        return wide[value]
+
+    for node in graph.nodes:
+        result, name = node.outputs[0], node.op.name
+        dtype, reads_changed = graph.dtypes[result], not changed.isdisjoint(node.reads)
+        if node in before_softmax and (reads_changed or may_overflow(name, dtype)):
+            if name == "Cast":
+                node.attributes = {"to": CAST_CODES[FLOAT32]}
+            else:
+                node.inputs = [widened(value, node.label) for value in node.inputs]
+            if dtype != FLOAT32:
+                graph.dtypes[result] = FLOAT32
+                changed.add(result)
+        nodes.append(node)
+        if name == "Softmax" and reads_changed:
+            node.outputs = [graph.value(graph.labels[result], FLOAT32)]
+            nodes.append(_cast(node.outputs[0], result, dtype, node.label))
+    graph.nodes = nodes

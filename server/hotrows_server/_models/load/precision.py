@@ -1,0 +1,182 @@
+"""Moves a graph to 16 bits, but for the parts that 16 bits would ruin.
+
+Products and convolutions are narrow, and so is what follows them, until it meets a float32 value:
+an input, a sum or a power, or a constant such as a mask's -1e9 or a norm's 1e-12. What is picked
+from constants, such as a table's rows, is narrow only if products would round it anyway.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hotrows import InvalidRequest
+from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, largest
+from hotrows._common.errors import Reason
+from hotrows_server._models.graph import Graph, Node
+from hotrows_server._models.graph_ops import CAST_CODES, LINEAR_NAMES, MEASURES, output_dtypes
+from hotrows_server._models.host import distinct
+from hotrows_server.dense._onnx import OPS
+
+_PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "Einsum", *LINEAR_NAMES})
+# Their results may leave the range of 16 bits, or are the parts of a norm.
+_WIDE = frozenset(
+    {"Exp", "Log", "Pow", "Reciprocal", "CumSum", "LogSoftmax"}
+    | {f"Reduce{kind}" for kind in ("Sum", "Mean", "L1", "L2", "SumSquare", "Prod")}
+)
+# They work in float32 inside, and take each operand after the first as it comes.
+_NORMS = frozenset({"BatchNormalization", "LayerNormalization", "RMSNormalization"})
+_MOVES = frozenset(
+    {"Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Split", "Pad"}
+)
+# A small error in their operands stays small, unlike in a comparison or a cast to integers.
+_SMOOTH = (
+    _MOVES
+    | _NORMS
+    | {"Gather", "Slice", "Expand", "Tile", "Where", "Add", "Sub", "Mul", "Div", "Sum", "Mean"}
+    | {"Pow", "Sqrt", "ReduceSum", "ReduceMean", "ReduceMax", "Softmax", "Attention"}
+    | {"Relu", "Gelu", "Sigmoid", "Tanh"}
+)
+_PERIODIC = frozenset({"Sin", "Cos"})
+_LARGE_TABLE = 1 << 16  # Values. Rounding a smaller one would save too little.
+# A constant whose largest value is outside this is taken for an epsilon or a mask.
+_ORDINARY = 2.0**-13, 2.0**10
+
+
+class _Narrower:
+    def __init__(self, graph: Graph, narrow: np.dtype[Any]) -> None:
+        self._graph, self._narrow = graph, narrow
+        self._readers = graph.readers()
+        self._nodes: list[Node] = []
+        self._casts: dict[tuple[int, np.dtype[Any]], int] = {}
+        self._peaks: dict[int, float] = {}
+        # What only moves values on their way to products may as well move 16 bits.
+        self._narrowed: set[Node | None] = set()
+        self._feeding: set[Node | None] = set()  # Their results matter only by way of products.
+        self._angles: set[Node | None] = set()  # Rounding a large one loses its phase.
+        for node in reversed(graph.nodes):
+            name = node.op.name
+            readers = self._users(node)
+            angle = not self._angles.isdisjoint(readers)
+            if name in _PERIODIC or (angle and name in (*_MOVES, "Add", "Mul")):
+                self._angles.add(node)
+            if angle:
+                continue
+            if name in _PRODUCTS or (name in _MOVES and readers <= self._narrowed):
+                self._narrowed.add(node)
+            if name in _PRODUCTS or (name in _SMOOTH and readers <= self._feeding):
+                self._feeding.add(node)
+
+    def _users(self, node: Node) -> set[Node | None]:
+        """Return the readers of a node's values, and not of its shapes alone."""
+        readers = (each for value in node.outputs for each in self._readers[value])
+        return {each for each in readers if each is None or each.op.name not in MEASURES}
+
+    def _peak(self, value: int) -> float:
+        """Return a constant's largest finite magnitude."""
+        if value not in self._peaks:
+            sizes = np.abs(distinct(self._graph.constants[value]), dtype=FLOAT32)
+            self._peaks[value] = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
+        return self._peaks[value]
+
+    def _ordinary(self, value: int) -> bool:
+        return not (peak := self._peak(value)) or _ORDINARY[0] <= peak <= _ORDINARY[1]
+
+    def _cast(self, value: int, dtype: np.dtype[Any], label: str) -> int:
+        graph = self._graph
+        if graph.dtypes[value] == dtype:
+            return value
+        if (value, dtype) not in self._casts:
+            if (values := graph.known(value)) is None:
+                made = graph.value(graph.labels[value], dtype)
+                self._nodes.append(
+                    Node(OPS["Cast"], [value], [made], {"to": CAST_CODES[dtype]}, label)
+                )
+            elif self._peak(value) > largest(dtype):
+                raise InvalidRequest(
+                    f"{label}: the weight {graph.labels[value]} reaches {self._peak(value):g}, "
+                    f"which does not fit in {dtype}",
+                    advice="load the model in a wider dtype",
+                    reason=Reason.VALUE_OUT_OF_RANGE,
+                )
+            else:
+                with np.errstate(all="ignore"):
+                    cast = np.broadcast_to(distinct(values).astype(dtype), values.shape)
+                made = graph.constant(graph.labels[value], cast)
+            self._casts[value, dtype] = made
+        return self._casts[value, dtype]
+
+    def _squares(self, node: Node) -> bool:
+        """Whether it is the product inside a norm or a dot product."""
+        readers = self._readers[node.outputs[0]]
+        summed = any(each is not None and each.op.name in _WIDE for each in readers)
+        return node.op.name == "Mul" and (summed or node.inputs[0] == node.inputs[1])
+
+    def _worth_narrowing(self, value: int) -> bool:
+        values = distinct(self._graph.constants[value])
+        return values.size >= _LARGE_TABLE or np.array_equal(values.astype(self._narrow), values)
+
+    def _may_round(self, node: Node, tables: list[int]) -> bool:
+        """Whether the constants that are all of a node's floats may be kept in 16 bits."""
+        readers = self._users(node)
+        if readers <= self._narrowed:
+            return all(self._peak(each) <= largest(self._narrow) for each in tables)
+        return readers <= self._feeding and all(
+            self._ordinary(each) and self._worth_narrowing(each) for each in tables
+        )
+
+    def _dtype(self, node: Node, operands: list[int]) -> np.dtype[Any]:
+        graph = self._graph
+        constants = [each for each in operands if each in graph.constants]
+        if node in self._narrowed:
+            return self._narrow
+        sums = node.op.name == "ScatterND" and node.attributes.get("reduction", "none") != "none"
+        if node.op.name in _WIDE or sums or self._squares(node):
+            return FLOAT32
+        if constants == operands:
+            return self._narrow if self._may_round(node, constants) else graph.dtypes[operands[0]]
+        if not all(map(self._ordinary, constants)):
+            return FLOAT32
+        if not self._angles.isdisjoint(self._users(node)):
+            return FLOAT32
+        dtypes = {graph.dtypes[each] for each in operands if each not in graph.constants}
+        return FLOAT32 if len(dtypes) > 1 else dtypes.pop()
+
+    def _convert(self, node: Node) -> None:
+        graph = self._graph
+        places = {
+            at: value
+            for at, value in enumerate(node.inputs)
+            if value is not None
+            and at not in node.op.on_host
+            and graph.dtypes[value] in FLOAT_DTYPES
+        }
+        if not places or node.op.name in ("Cast", *MEASURES):
+            return
+        if node.op.name in _NORMS:
+            dtype, places = FLOAT32, {at: value for at, value in places.items() if at}
+        else:
+            dtype = self._dtype(node, list(places.values()))
+        for at, value in places.items():
+            node.inputs[at] = self._cast(value, dtype, node.label)
+
+    def run(self, static: frozenset[Node]) -> None:
+        graph = self._graph
+        for node in graph.nodes:
+            if node not in static:
+                self._convert(node)
+            dtypes = [None if each is None else graph.dtypes[each] for each in node.inputs]
+            made = output_dtypes(node.op, dtypes, node.attributes, len(node.outputs))
+            for value, dtype in zip(node.outputs, made, strict=True):
+                graph.dtypes[value] = dtype
+            self._nodes.append(node)
+        graph.outputs = [
+            (self._cast(value, port.dtype, f"output {graph.labels[value]}"), port)
+            for value, port in graph.outputs
+        ]
+        graph.nodes = self._nodes
+        graph.prune()
+
+
+def narrow(graph: Graph, dtype: np.dtype[Any], static: frozenset[Node]) -> None:
+    """The static nodes, which work on shapes, keep their dtypes."""
+    _Narrower(graph, dtype).run(static)

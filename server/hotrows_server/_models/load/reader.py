@@ -1,0 +1,265 @@
+"""From an ONNX file to a Graph, with its functions inlined and every name resolved."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import AttributeProto, FunctionProto, NodeProto, ValueInfoProto
+
+from hotrows import InvalidRequest
+from hotrows._common.dtypes import FLOAT32, INT64
+from hotrows._common.formatting import brief
+from hotrows_server._models.graph import Graph, Node, Port, blaming
+from hotrows_server._models.graph_ops import SQUEEZE_IF, output_dtypes
+from hotrows_server._models.load import parsing, support
+from hotrows_server.dense._layout import compact_strides
+from hotrows_server.dense._onnx import OPS, Op
+
+_MAX_NODES = 20_000
+_MAX_EDGES = 200_000
+_MAX_PORTS = 1024
+_MAX_NAME = 256  # Of an input, an output or an axis, which travel with requests.
+_MAX_DEPTH = 32
+_MAX_INLINED_BYTES = 64 << 20
+_MAX_LISTED = 64  # Integers in an attribute.
+
+# A name's value; None for a function's input that was left out; or why it cannot be read.
+_Scope = dict[str, int | str | None]
+_Attributes = Mapping[str, AttributeProto]
+
+
+def _port(info: ValueInfoProto) -> Port:
+    if info.type.WhichOneof("value") != "tensor_type":
+        raise InvalidRequest("it is not declared as a tensor")
+    kind = info.type.tensor_type
+    shape = tuple(
+        each.dim_value
+        if each.HasField("dim_value") and each.dim_value >= 0
+        else each.dim_param or None
+        for each in kind.shape.dim[:64]
+    )
+    compact_strides(tuple(each if isinstance(each, int) else 1 for each in shape))
+    if any(isinstance(each, str) and len(each) > _MAX_NAME for each in (info.name, *shape)):
+        raise InvalidRequest(f"its name, or an axis's, is over the limit of {_MAX_NAME} characters")
+    return Port(
+        info.name, parsing.dtype_of(kind.elem_type), shape if kind.HasField("shape") else None
+    )
+
+
+def _plain(attribute: AttributeProto) -> Any:
+    match attribute.type:
+        case AttributeProto.INT:
+            return attribute.i
+        case AttributeProto.FLOAT:
+            return attribute.f
+        case AttributeProto.STRING:
+            return attribute.s.decode(errors="replace")
+        case AttributeProto.INTS if len(attribute.ints) <= _MAX_LISTED:
+            return tuple(attribute.ints)
+        case AttributeProto.TENSOR:
+            return parsing.array_of(attribute.t, brief(attribute.name))
+    raise InvalidRequest(
+        f"attribute {brief(attribute.name)} is not a number, a string, a tensor or a list of up to "
+        f"{_MAX_LISTED} integers"
+    )
+
+
+def _constant(attributes: _Attributes, label: str) -> NDArray[Any]:
+    match [(name, each.type, each) for name, each in attributes.items()]:
+        case [("value", AttributeProto.TENSOR, given)]:
+            return parsing.array_of(given.t, label)
+        case [("value_int", AttributeProto.INT, given)]:
+            return np.array(given.i, INT64)
+        case [("value_ints", AttributeProto.INTS, given)]:
+            return np.fromiter(given.ints, INT64)
+        case [("value_float", AttributeProto.FLOAT, given)]:
+            return np.array(given.f, FLOAT32)
+        case [("value_floats", AttributeProto.FLOATS, given)]:
+            return np.fromiter(given.floats, FLOAT32)
+    raise InvalidRequest(
+        "Constant needs one attribute, a tensor or numbers, and not sparse ones; it has "
+        f"{brief(list(attributes))}"
+    )
+
+
+def _define(scope: _Scope, name: str, value: int | str | None) -> None:
+    if name in scope:
+        raise InvalidRequest(f"the name {brief(name)} is given to two values")
+    if name:
+        scope[name] = value
+
+
+def _find(scope: _Scope, name: str) -> int | None:
+    if name and name not in scope:
+        raise InvalidRequest(
+            f"{brief(name)} is read before anything makes it: it is undefined, or the nodes are "
+            "out of order or in a cycle"
+        )
+    if isinstance(value := scope.get(name), str):
+        raise InvalidRequest(f"{brief(name)} is read, but {value}")
+    return value
+
+
+class _Reader:
+    def __init__(self, functions: support.Functions, opset: int | None) -> None:
+        self.graph = Graph()
+        self._functions, self._model_opset = functions, opset
+        self._nodes = self._edges = self._inlined = 0
+
+    def _count(self, nodes: int, edges: int, inlined: int) -> None:
+        self._nodes += nodes
+        self._edges += edges
+        self._inlined += inlined
+        for count, limit, what in (
+            (self._nodes, _MAX_NODES, "nodes"),
+            (self._edges, _MAX_EDGES, "inputs, outputs and attributes of nodes"),
+            (self._inlined, _MAX_INLINED_BYTES, "bytes in calls of functions"),
+        ):
+            if count > limit:
+                raise InvalidRequest(
+                    f"the model, with its functions inlined, is over the limit of {limit:,} {what}"
+                )
+
+    def read(
+        self,
+        nodes: Iterable[NodeProto],
+        scope: _Scope,
+        given: _Attributes,
+        depth: int,
+        opset: int | None,
+    ) -> None:
+        """`given` are the attributes of the function that the nodes are in."""
+        for node in nodes:
+            edges = len(node.input) + len(node.output) + len(node.attribute)
+            self._count(1, edges, node.ByteSize() if depth else 0)
+            attributes = {}
+            for each in node.attribute:
+                if not each.ref_attr_name:
+                    attributes[each.name] = each
+                elif each.ref_attr_name in given:
+                    attributes[each.name] = given[each.ref_attr_name]
+                    self._count(0, 0, attributes[each.name].ByteSize())
+            label = f"node {brief(node.name)}" if node.name else f"node {self._nodes - 1}"
+            with blaming(label):
+                inputs = [_find(scope, name) for name in node.input]
+            if (function := support.callee(node, self._functions)) is not None:
+                outputs = self._call(function, inputs, attributes, depth + 1)
+            else:
+                with blaming(label):
+                    outputs = self._node(node, label, scope, inputs, attributes, opset)
+            with blaming(label):
+                absent = f"{brief(node.op_type)} gives only {len(outputs)} of its outputs here"
+                for at, name in enumerate(node.output):
+                    _define(scope, name, outputs[at] if at < len(outputs) else absent)
+
+    def _call(
+        self, function: FunctionProto, inputs: list[int | None], given: _Attributes, depth: int
+    ) -> list[int | None]:
+        label = f"function {brief(function.name)}"
+        if depth > _MAX_DEPTH:
+            raise InvalidRequest(f"{label} calls itself, or calls nest over {_MAX_DEPTH} deep")
+        if len(inputs) > len(function.input):
+            raise InvalidRequest(f"{label} takes {len(function.input)} inputs, not {len(inputs)}")
+        names = [*function.input, *function.output]
+        defaults = function.attribute_proto
+        size = sum(map(len, names)) + sum(each.ByteSize() for each in defaults)
+        self._count(0, len(names) + len(defaults), size)
+        scope: _Scope = {}
+        with blaming(label):
+            for at, name in enumerate(function.input):
+                _define(scope, name, inputs[at] if at < len(inputs) else None)
+        attributes = {**{each.name: each for each in defaults}, **given}
+        opset = support.opset_of(function) or self._model_opset
+        self.read(function.node, scope, attributes, depth, opset)
+        with blaming(label):
+            return [_find(scope, name) for name in function.output]
+
+    def _node(
+        self,
+        node: NodeProto,
+        label: str,
+        scope: _Scope,
+        inputs: list[int | None],
+        given: _Attributes,
+        opset: int | None,
+    ) -> list[int | None]:
+        graph, names = self.graph, list(node.output)
+        while names and not names[-1]:
+            names.pop()
+        if not names:
+            raise InvalidRequest(f"{node.op_type} has no output")
+        if node.op_type == "Constant":
+            return [graph.constant(brief(names[0]), _constant(given, brief(names[0])))]
+        op: Op
+        if squeezing := support.squeeze_in(node):
+            constant, squeeze = squeezing
+            axes = _constant({each.name: each for each in constant.attribute}, "of the axes")
+            inputs = [_find(scope, squeeze.input[0]), graph.constant(label, axes), *inputs]
+            op, attributes = SQUEEZE_IF, {}
+        else:
+            op, attributes = OPS[node.op_type], {name: _plain(each) for name, each in given.items()}
+        count = min(len(names), op.most_outputs)
+        if "num_outputs" in op.attributes:
+            count = len(names) if op.name == "Split" else count
+            if attributes.setdefault("num_outputs", count) != count:
+                raise InvalidRequest(f"{op.name} has {count} outputs, but num_outputs disagrees")
+        if (
+            op.name == "BatchNormalization"
+            and len(names) > 1
+            and not attributes.get("training_mode")
+        ):
+            raise InvalidRequest(
+                "BatchNormalization gives one output without training_mode; export the model after "
+                "calling eval()"
+            )
+        op.check(inputs, attributes, any_number=True)
+        if op.takes_opset:
+            attributes["opset"] = opset
+        dtypes = [None if each is None else graph.dtypes[each] for each in inputs]
+        made = output_dtypes(op, dtypes, attributes, count)
+        outputs = [
+            graph.value(brief(name), dtype) for name, dtype in zip(names, made, strict=False)
+        ]
+        graph.nodes.append(Node(op, inputs, outputs, attributes, label))
+        return list(outputs)
+
+
+def read(data: bytes) -> Graph:
+    model = parsing.parse(data)
+    functions, source = support.functions_of(model), model.graph
+    support.check_ops(model, functions)
+    if source.sparse_initializer:
+        name = brief(source.sparse_initializer[0].values.name)
+        raise InvalidRequest(f"tensor {name} is sparse, and only dense ones are read")
+    reader = _Reader(functions, opset := support.opset_of(model))
+    graph = reader.graph
+    scope: _Scope = {}
+    for tensor in source.initializer:
+        label = brief(tensor.name)
+        _define(scope, tensor.name, graph.constant(label, parsing.array_of(tensor, label)))
+    # Older files list their weights among the inputs too.
+    inputs = [each for each in source.input if each.name not in scope]
+    if not source.output or max(len(inputs), len(source.output)) > _MAX_PORTS:
+        raise InvalidRequest(
+            f"a model has up to {_MAX_PORTS:,} inputs and 1 to {_MAX_PORTS:,} outputs, not "
+            f"{len(inputs):,} and {len(source.output):,}"
+        )
+    for info in inputs:
+        with blaming(f"input {brief(info.name)}"):
+            if not (port := _port(info)).name:
+                raise InvalidRequest("it has no name")
+            graph.inputs[value := graph.value(brief(port.name), port.dtype)] = port
+            _define(scope, port.name, value)
+    reader.read(source.node, scope, {}, 0, opset)
+    listed: _Scope = {}
+    for info in source.output:
+        with blaming(f"output {brief(info.name)}"):
+            port = _port(info)
+            _define(listed, port.name, None)
+            if (found := _find(scope, port.name)) is None:
+                raise InvalidRequest("it has no value")
+            if graph.dtypes[found] != port.dtype:
+                raise InvalidRequest(f"it is declared {port.dtype}, but is {graph.dtypes[found]}")
+            graph.outputs.append((found, port))
+    return graph

@@ -1,0 +1,85 @@
+"""The arrays on the device that read ops fill, for a dense op or a model."""
+
+import itertools
+from collections.abc import Sequence
+
+from hotrows import InvalidRequest
+from hotrows._common.dtypes import FLOATS
+from hotrows_server.dense._array import Array, empty
+from hotrows_server.dense._backends import Backend
+from hotrows_server.dense._backends.view import View
+
+# As `Reads.results` gives them: the rows' shape and dtype.
+Results = Sequence[tuple[list[int], int]]
+
+
+def stacked_shape(results: Results, numbers: range) -> tuple[int, int, int]:
+    """Check the ops of a Stack, and return [batch, ops, dim]."""
+    if not numbers:
+        raise InvalidRequest("a Stack needs at least one op")
+    first, dtype = results[numbers[0]]
+    batch = 1
+    for at, (shape, code) in enumerate(results[number] for number in numbers):
+        if len(shape) > 2:
+            raise InvalidRequest(
+                f"op {at} of the Stack gives shape {tuple(shape)}, not [batch, dim]; use flat ids, "
+                "or a Pool"
+            )
+        if shape[-1] != first[-1] or code != dtype:
+            raise InvalidRequest(
+                f"op {at} of the Stack gives {FLOATS[code]} rows of dim {shape[-1]}, but op 0 "
+                f"gives {FLOATS[dtype]} of dim {first[-1]}; they must be alike"
+            )
+        if (rows := _batch(shape)) != 1 and batch not in (1, rows):
+            raise InvalidRequest(
+                f"op {at} of the Stack gives {rows:,} rows, but an earlier one gives {batch:,}; "
+                "each must give as many, or one"
+            )
+        batch = batch if rows == 1 else rows
+    return batch, len(numbers), first[-1]
+
+
+def _batch(shape: list[int]) -> int:
+    return shape[0] if len(shape) == 2 else 1
+
+
+class ReadRows:
+    """Take every op's array, run the reads into the `targets`, and then call `finish`."""
+
+    def __init__(self, backend: Backend, results: Results) -> None:
+        self._backend, self._results = backend, results
+        self._rows: dict[int, Array] = {}
+        self._repeats: list[tuple[Array, Array]] = []
+
+    def take(self, source: int | range) -> Array:
+        if isinstance(source, int):
+            shape, dtype = self._results[source]
+            self._rows[source] = rows = empty(self._backend, tuple(shape), FLOATS[dtype])
+            return rows
+        batch, ops, dim = stacked_shape(self._results, source)
+        floats = FLOATS[self._results[source[0]][1]]
+        # Op after op, since a read's rows have no gaps between them.
+        stack = empty(self._backend, (ops, batch, dim), floats)
+        for whole, group in itertools.groupby(
+            source, lambda number: _batch(self._results[number][0]) == batch
+        ):
+            numbers = list(group)
+            part = stack[numbers[0] - source.start : numbers[-1] + 1 - source.start]
+            if not whole:
+                self._repeats.append((part, empty(self._backend, (len(numbers), 1, dim), floats)))
+                part = self._repeats[-1][1]
+            self._rows |= {number: part[at] for at, number in enumerate(numbers)}
+        return stack.permute(1, 0, 2)
+
+    def targets(self) -> list[View]:
+        """Return the place for each op's rows."""
+        return [self._rows[number]._view for number in range(len(self._results))]
+
+    def finish(self) -> None:
+        for to, row in self._repeats:
+            to[...] = row
+
+
+def addresses(targets: Sequence[View]) -> list[int]:
+    """As `Reads.run` takes them."""
+    return [buffer.address + at * FLOATS[code].itemsize for buffer, at, code, _, _ in targets]

@@ -1,0 +1,1 @@
+"""This package runs loaded models, from a cache of recorded programs."""

@@ -1,0 +1,174 @@
+"""Fits what a caller gives to a model's inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotrows import InvalidRequest
+from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, FLOATS, largest
+from hotrows._common.errors import Reason
+from hotrows._common.formatting import brief
+from hotrows_server._models.graph import Port
+from hotrows_server._models.read_rows import Results, stacked_shape
+from hotrows_server._native import Reads
+from hotrows_server.dense._array import Array
+from hotrows_server.dense._checks import prefixed
+from hotrows_server.dense._layout import Shape
+from hotrows_server.dense._ranges import inexact_integers, overflowing_values
+
+_MOST_NAMED = 20
+
+
+class Feed(NamedTuple):
+    port: Port
+    source: Any  # An array, or the number of a read op, or a range of them.
+    shape: Shape  # As the model gets it: broadcast, where it was a batch of one.
+
+
+def _names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(brief, names[:_MOST_NAMED])) + more if names else "none"
+
+
+def _shape_text(shape: Sequence[int | str | None]) -> str:
+    axes = ("?" if axis is None else brief(axis).strip("'") for axis in shape)
+    return f"[{', '.join(axes)}]"
+
+
+def describe(feeds: Sequence[Feed]) -> str:
+    shown = (
+        f"{brief(feed.port.name)} of {_shape_text(feed.shape)}" for feed in feeds[:_MOST_NAMED]
+    )
+    return ", ".join(shown) or "no inputs"
+
+
+def _check_names(ports: Sequence[Port], given: Mapping[str, Any]) -> None:
+    names = [port.name for port in ports]
+    known = set(names)
+    if unknown := [name for name in given if name not in known]:
+        raise InvalidRequest(f"it has no input {_names(unknown)}; its inputs are {_names(names)}")
+    if missing := [name for name in names if given.get(name) is None]:
+        raise InvalidRequest(f"input {_names(missing)} is missing; its inputs are {_names(names)}")
+
+
+def _feed(port: Port, source: Any, results: Results) -> Feed:
+    if isinstance(source, range):
+        shape: Shape = stacked_shape(results, source)
+        dtype = FLOATS[results[source[0]][1]]
+    elif isinstance(source, int):
+        shape, dtype = tuple(results[source][0]), FLOATS[results[source][1]]
+        if len(shape) == 1 and port.shape is not None and len(port.shape) == 2:
+            shape = (1, *shape)  # A single id's row.
+    else:
+        shape, dtype = source.shape, source.dtype
+    suits = port.dtype in FLOAT_DTYPES or dtype not in FLOAT_DTYPES
+    # An empty list has no type of its own.
+    if not suits and (0 not in shape or isinstance(source, int | range)):
+        raise InvalidRequest(f"it takes {port.dtype}, not {dtype}")
+    return Feed(port, source, shape)
+
+
+def _with_batch(feed: Feed, batch: int) -> Feed:
+    return feed._replace(shape=(batch, *feed.shape[1:])) if feed.shape[:1] == (1,) else feed
+
+
+def _first_axis(feed: Feed) -> int | str | None:
+    """Return what the inputs of one batch have in common."""
+    declared = feed.port.shape
+    if not declared or len(declared) != len(feed.shape) or declared[0] in (1, "?"):
+        return None
+    return declared[0]
+
+
+def _broadcast(feeds: list[Feed]) -> list[Feed]:
+    batches: dict[int | str, Feed] = {}
+    for feed in feeds:
+        if (axis := _first_axis(feed)) is None or feed.shape[0] == 1:
+            continue
+        first = batches.setdefault(axis, feed)
+        if isinstance(axis, str) and first.shape[0] != feed.shape[0]:
+            raise InvalidRequest(
+                f"input {brief(feed.port.name)} has a batch of {feed.shape[0]:,}, but input "
+                f"{brief(first.port.name)} of {first.shape[0]:,}; each must have as many, or one"
+            )
+    return [
+        feed
+        if (axis := _first_axis(feed)) is None or axis not in batches
+        else _with_batch(feed, batches[axis].shape[0])
+        for feed in feeds
+    ]
+
+
+def _check_shape(feed: Feed) -> None:
+    if (declared := feed.port.shape) is None:
+        return
+    pairs = list(zip(declared, feed.shape, strict=False))
+    wrong = [at for at, (wanted, n) in enumerate(pairs) if isinstance(wanted, int) and wanted != n]
+    if len(declared) != len(feed.shape) or wrong:
+        fixed = wrong == [0] and len(declared) == len(feed.shape)
+        raise InvalidRequest(
+            f"input {brief(feed.port.name)} has shape {_shape_text(feed.shape)}, but must have "
+            f"{_shape_text(declared)}"
+            + ("; export it with a dynamic batch size to allow others" if fixed else "")
+        )
+
+
+def fit(ports: Sequence[Port], given: Mapping[str, Any], results: Results) -> list[list[Feed]]:
+    """Return the ways to feed a model, to try in turn.
+
+    Inputs that name one first axis share a batch. Where they name several, the model may want them
+    apart, as for users times items; only if it cannot run so are they taken for one batch.
+    """
+    _check_names(ports, given)
+    feeds = []
+    for port in ports:
+        try:
+            feeds.append(_feed(port, given[port.name], results))
+        except InvalidRequest as error:
+            raise prefixed(f"input {brief(port.name)}: ", error) from None
+    feeds = _broadcast(feeds)
+    for feed in feeds:
+        _check_shape(feed)
+
+    def dynamic(feed: Feed) -> bool:
+        declared = feed.port.shape
+        return bool(feed.shape) and (declared is None or not isinstance(declared[0], int))
+
+    batches = {feed.shape[0] for feed in feeds if dynamic(feed)}
+    if len(batches) != 2 or 1 not in batches:
+        return [feeds]
+    (batch,) = batches - {1}
+    return [feeds, [_with_batch(feed, batch) if dynamic(feed) else feed for feed in feeds]]
+
+
+def check_fits(name: str, values: Any, dtype: np.dtype[Any]) -> None:
+    """Refuse integers that an input's dtype would change, and floats that would overflow it."""
+    if values.dtype.kind == "i":
+        beyond = inexact_integers(values, dtype)
+    elif values.dtype.kind != "b" and dtype in FLOAT_DTYPES - {FLOAT32, values.dtype}:
+        beyond = overflowing_values(values, dtype)
+        if dtype != np.float16:  # A float32 mask's lowest value may round to minus infinity.
+            beyond = beyond[beyond != -largest(FLOAT32)]
+    else:
+        return
+    if beyond.size:
+        raise InvalidRequest(
+            f"input {brief(name)} takes {dtype}, which cannot hold {beyond[0]}",
+            reason=Reason.VALUE_OUT_OF_RANGE,
+            position=int((values == beyond[0]).argmax()),
+        )
+
+
+def check_rows_fit(feed: Feed, rows: Array, reads: Reads) -> None:
+    """Refuse read rows that overflow an input's dtype, and name the op and the row that do."""
+    if rows.dtype == feed.port.dtype:
+        return
+    try:
+        check_fits(feed.port.name, rows.numpy(), feed.port.dtype)
+    except InvalidRequest as error:
+        assert error.position is not None
+        ops = feed.source if isinstance(feed.source, range) else [feed.source]
+        position, stacked = divmod(error.position // rows.shape[-1], len(ops))
+        op = ops[stacked]
+        raise error._with(table=reads.table_name(op), op=op, position=position) from None

@@ -1,0 +1,213 @@
+"""A model at one set of shapes: its kernels and their addresses, as a CUDA graph on a GPU."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows import InvalidRequest, OutOfMemory
+from hotrows._common.arrays import to_host
+from hotrows._common.dtypes import BOOL
+from hotrows_server._models.compute import Computer
+from hotrows_server._models.model import Model
+from hotrows_server._models.read_rows import ReadRows, Results, addresses
+from hotrows_server._models.run.feeds import Feed, check_fits, check_rows_fit, describe, fit
+from hotrows_server._models.run.recording import Call, Recording, placed
+from hotrows_server._native import Buffer, Reads
+from hotrows_server.dense._array import Array, adopt, empty
+from hotrows_server.dense._backends import Backend
+from hotrows_server.dense._backends.codes import MapOp
+from hotrows_server.dense._backends.view import View, as_numpy
+from hotrows_server.dense._checks import prefixed
+from hotrows_server.dense._dry_run import DryDevice
+from hotrows_server.dense._elementwise import run
+
+# Takes the bytes that a program needs on the device and on the host, and returns memory for both.
+Memory = Callable[[int, int], tuple[Buffer, Buffer]]
+_LEAST_EARLY = 3  # Kernels that are worth a launch of their own.
+
+
+class Slow(Exception):
+    """The run was to be quick but would not be, and must be made again on another thread."""
+
+
+class _Trace(NamedTuple):
+    rows: ReadRows
+    arrays: dict[str, Array]  # For the caller's to be copied into.
+    inputs: dict[str, Any]  # As the model gets them.
+    outputs: list[Array]
+    flags: Array  # One for each refusal.
+    refusals: list[InvalidRequest]
+    sums: Array  # See `Evaluation`.
+
+
+def _trace(model: Model, backend: Backend, feeds: Sequence[Feed], results: Results) -> _Trace:
+    rows, arrays = ReadRows(backend, results), {}
+    inputs: dict[str, Any] = {}
+    for port, source, _ in feeds:
+        if port.name in model.host_inputs:
+            if isinstance(source, int | range):
+                raise InvalidRequest("an input that decides a shape must be an array")
+            inputs[port.name] = to_host(source).astype(port.dtype)
+        elif isinstance(source, int | range):
+            inputs[port.name] = rows.take(source)
+        else:
+            arrays[port.name] = staged = empty(backend, source.shape, port.dtype)
+            # In one pass over the bus, however often the model reads it.
+            inputs[port.name] = staged.copy() if type(source) is np.ndarray else staged
+    rows.finish()
+    for port, _, shape in feeds:
+        if port.name not in model.host_inputs:
+            inputs[port.name] = inputs[port.name].broadcast_to(shape)
+    outputs, checks, sums = model.placed.on(backend).evaluate(inputs)
+    flags = empty(backend, (len(checks),), BOOL)
+    for at, check in enumerate(checks):
+        flags[at] = check.failed
+    copies = [each.copy() for each in outputs]
+    return _Trace(rows, arrays, inputs, copies, flags, [check.error for check in checks], sums)
+
+
+def _checked_feeds(
+    model: Model, given: Mapping[str, Any], results: Results, computer: Computer
+) -> Sequence[Feed]:
+    """Run the model on arrays that have no memory, to learn whether its shapes are refused."""
+    refusals = []
+    for feeds in fit(model.inputs, given, results):
+        try:
+            dry = _trace(model, Backend("dry", DryDevice(computer.limits)), feeds, results)
+        except InvalidRequest as error:
+            refusals.append(prefixed(f"with {describe(feeds)}: ", error))
+            continue
+        computer.check_reply(f"with {describe(feeds)}", dry.outputs)
+        return feeds
+    raise refusals[0]
+
+
+class _Stage:
+    """Kernels that are launched together."""
+
+    def __init__(self, calls: Sequence[Call], backend: Backend, buffers: Sequence[Buffer]) -> None:
+        # They keep the constants that a graph has the addresses of.
+        self._calls = [
+            (getattr(backend.kernels, kernel), placed(list(arguments), *buffers))
+            for kernel, arguments in calls
+        ]
+        self._graph = backend.kernels.capture(self._call_kernels) if calls else None
+        self.captured = self._graph is not None
+
+    def _call_kernels(self) -> None:
+        for kernel, arguments in self._calls:
+            if kernel(*arguments) is False:
+                raise OutOfMemory(
+                    "the GPU has no room for cuDNN to work in; use a smaller batch, or drop a "
+                    "table or a model"
+                )
+
+    def launch(self) -> None:
+        self._call_kernels() if self._graph is None else self._graph.launch()
+
+
+class Program:
+    """One runs at a time, since all share their memory. `to_gpu` leaves the outputs there."""
+
+    def __init__(
+        self,
+        model: Model,
+        given: Mapping[str, Any],
+        results: Results,
+        to_gpu: bool,
+        computer: Computer,
+        memory: Memory,
+    ) -> None:
+        feeds = _checked_feeds(model, given, results, computer)
+        self._backend = backend = computer.backend
+        self._engine, self._to_gpu = computer.engine, to_gpu
+        recording = Recording(backend)
+        trace = _trace(model, recording.backend(), feeds, results)
+        targets = [recording.given(view) for view in trace.rows.targets()]
+        arrays = {
+            name: recording.given(array._view, on_host=type(given[name]) is np.ndarray)
+            for name, array in trace.arrays.items()
+        }
+        outputs = [recording.wanted(each._view, on_host=not to_gpu) for each in trace.outputs]
+        flags, self._refusals = recording.wanted(trace.flags._view, on_host=True), trace.refusals
+        sums = recording.wanted(trace.sums._view, on_host=True)
+        # A search for an overflow starts from the inputs, so their memory must not be reused.
+        kept = {
+            name: recording.wanted(each._view, on_host=False)
+            for name, each in trace.inputs.items()
+            if isinstance(each, Array) and trace.sums.size
+        }
+        host_inputs = {name: trace.inputs[name] for name in model.host_inputs}
+        del trace  # Its memory, before more is asked for.
+
+        self._buffers = buffers = memory(*recording.lay_out())
+        self._addresses = addresses(placed(targets, *buffers))
+        self._arrays = {name: self._reachable(view) for name, view in arrays.items()}
+        self._outputs = {
+            port.name: self._reachable(view)
+            for port, view in zip(model.outputs, outputs, strict=True)
+        }
+        self._flags, self._sums = (as_numpy(placed(view, *buffers)) for view in (flags, sums))
+        self._placed = model.placed
+        self._read_feeds = [feed for feed in feeds if isinstance(feed.source, int | range)]
+        self._inputs = host_inputs | {name: self._reachable(view) for name, view in kept.items()}
+        # A GPU runs the kernels that need no rows while the rows are read.
+        early = min((rows[0].first_call for rows in targets), default=0)
+        early = early if early >= _LEAST_EARLY and backend.gpu is not None else 0
+        self._early = _Stage(recording.calls[:early], backend, buffers)
+        self._late = _Stage(recording.calls[early:], backend, buffers)
+        self.captured, self.kernels = self._late.captured, len(recording.calls)
+        self.nbytes = recording.constant_bytes
+        self._last_seconds, self._last_work = 0.0, 1
+        backend.kernels.synchronize()  # Reads are about to use memory that was the recording's.
+
+    def _reachable(self, view: View) -> Array | NDArray[Any]:
+        at = placed(view, *self._buffers)
+        return as_numpy(at) if view[0].on_host else Array(self._backend, at)
+
+    def likely_seconds(self, reads: Reads | None) -> float:
+        """By its last run. Pools of one shape may have any number of ids."""
+        return self._last_seconds * max(reads.work() / self._last_work if reads else 1, 1)
+
+    def run(
+        self, given: Mapping[str, Any], reads: Reads | None, if_quick: bool
+    ) -> tuple[dict[str, Any], int]:
+        """Return the outputs, and the version that was read."""
+        kernels, began = self._backend.kernels, time.perf_counter()
+        self._last_work = max(reads.work() if reads else 0, 1)
+        try:
+            for name, to in self._arrays.items():
+                values = given[name]
+                if values.dtype != to.dtype:
+                    check_fits(name, values, to.dtype)
+                if isinstance(to, Array):
+                    run(MapOp.copy, to, adopt(values, self._backend)._view)
+                else:
+                    to[...] = values
+            self._early.launch()
+            version = self._engine.version if reads is None else reads.run(self._addresses)
+            self._late.launch()
+            kernels.synchronize()
+            if self._sums.size and not np.isfinite(self._sums).all():
+                if if_quick:
+                    raise Slow
+                for feed in self._read_feeds:
+                    rows = self._inputs[feed.port.name]
+                    assert reads is not None and isinstance(rows, Array)
+                    check_rows_fit(feed, rows, reads)
+                self._placed.check_overflow(self._inputs)
+            if self._refusals and self._flags.any():
+                # It is a copy, since an error that has been raised keeps its traceback.
+                raise self._refusals[self._flags.argmax()]._with()
+            outputs = {name: each.copy() for name, each in self._outputs.items()}
+            if self._to_gpu:
+                kernels.synchronize()  # The next run's reads do not wait for this stream.
+        except BaseException:
+            kernels.synchronize()
+            raise
+        finally:
+            self._last_seconds = time.perf_counter() - began
+        return outputs, version

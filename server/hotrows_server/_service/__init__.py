@@ -1,0 +1,1 @@
+"""This package implements each RPC, independently of the transport that brought it."""

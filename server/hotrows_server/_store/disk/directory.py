@@ -1,0 +1,337 @@
+"""A data directory: its lock, its manifest, and which of its files are still needed."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import logging
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from hotrows import Conflict, InvalidRequest, OutcomeUnknown, StorageError, Unavailable
+from hotrows._common.files import sync_folder
+from hotrows._common.formatting import brief, bytes_text
+from hotrows_server._store.disk.file_watch import FileWatch
+from hotrows_server._store.disk.format_1 import upgraded
+from hotrows_server._store.disk.manifest import FILE_NAME, Manifest, NewerFormat, file_number
+from hotrows_server._store.disk.permissions import (
+    DIRECTORY_MODE,
+    FILE_MODE,
+    make_private_directory,
+    open_private,
+    set_mode,
+)
+from hotrows_server._store.disk.threads import later
+
+_log = logging.getLogger("hotrows")
+
+MANIFEST, _NEXT_MANIFEST = "manifest.json", "manifest.json.new"
+LOCK = "lock"
+# A directory has this folder from the start of a reshard into it until all its shards are whole.
+RESHARD_SCRATCH = "reshard-scratch"
+RESHARD_RECEIPT = "resharded.json"
+RESTORE = "restore the directory from a backup (see docs/storage.md)"
+
+_open: "weakref.WeakSet[Directory]" = weakref.WeakSet()
+
+
+def _leave_to_parent() -> None:
+    """A child that outlived its parent would otherwise keep the lock."""
+    for directory in _open:
+        directory._close()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
+
+
+def _cause(error: OSError) -> str:
+    text = error.strerror or str(error)
+    return text[:1].lower() + text[1:]
+
+
+def _close_all(descriptors: list[int]) -> None:
+    for fd in descriptors:
+        os.close(fd)
+
+
+def _make(path: Path) -> None:
+    if not path.exists():
+        _make(path.parent)
+        make_private_directory(path)
+        sync_folder(path.parent)
+
+
+def _sizes(manifest: Manifest, manifest_bytes: int) -> dict[str, int | None]:
+    return {MANIFEST: manifest_bytes} | {file.name: file.size for file in manifest.files()}
+
+
+class Directory:
+    """Safe to call from any thread, with one `commit` at a time.
+
+    Files are reached through the locked descriptor, since the path may come to name another
+    directory, such as a backup that is being restored.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, read_only: bool = False, reshard_target: bool = False
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path):
+            raise InvalidRequest(f"the data directory must be a path, not {brief(path)}")
+        self.path = Path(os.path.expanduser(path)).absolute()
+        self.read_only = read_only
+        self.errors = 0
+        # Whether the disk may hold a manifest that `commit` did not return from.
+        self.unsettled = False
+        self.removed = False
+        self._lock = threading.Lock()
+        self._leased: set[str] = set()
+        try:
+            if not read_only:
+                _make(self.path)
+            self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise StorageError(f"cannot open data directory {self}: {_cause(error)}") from None
+        self._watch = FileWatch(self.path, self._fd)
+        self._locked = [self._fd]
+        self._close = weakref.finalize(self, _close_all, self._locked)
+        self._close.atexit = False  # A last snapshot may need it.
+        try:
+            with self.doing("open it"):
+                self._take_lock()
+                self.found = None if reshard_target else self._read_manifest()
+                numbers = [file_number(name) for name in self._files()]
+        except BaseException:
+            self.close()
+            raise
+        self._numbers = itertools.count(max(numbers, default=0) + 1)
+        _open.add(self)
+
+    def __str__(self) -> str:
+        return ascii(str(self.path))
+
+    def fileno(self) -> int:
+        return self._fd
+
+    @property
+    def lost(self) -> frozenset[str]:
+        """The manifest and its files, where something else has removed or changed them."""
+        return self._watch.lost
+
+    def _take_lock(self) -> None:
+        """Lock both the directory and a file in it.
+
+        NFS shares only the locks of regular files between hosts. The directory's own lock covers
+        a lock file that is deleted, or that cannot be created.
+        """
+        flags, kind = os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX
+        if self.read_only:  # NFS gives an exclusive lock only on a file that is open for writing.
+            flags, kind = os.O_RDONLY, fcntl.LOCK_SH
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._locked.append(open_private(LOCK, flags, dir_fd=self._fd))
+            fcntl.flock(self._locked[-1], kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Conflict(
+                f"data directory {self} is in use by another hotrows; stop that one, or give each "
+                "a directory of its own"
+            ) from None
+        except OSError as error:
+            # Nobody holds a file that does not exist. A read-only server creates none, and on a
+            # full disk a server must still start, so that tables can be dropped.
+            if error.errno not in (errno.ENOENT, errno.ENOSPC, errno.EDQUOT):
+                raise
+
+    def _names(self) -> list[str]:
+        with self.opened(".", os.O_RDONLY) as fd:  # Threads cannot share a place in the listing.
+            return os.listdir(fd)
+
+    def _files(self) -> list[str]:
+        return [name for name in self._names() if FILE_NAME.fullmatch(name)]
+
+    def has(self, name: str) -> bool:
+        return self._watch.fault(name, None) is None
+
+    def make_private(self) -> None:
+        """Close to other users what an earlier release, a copy or `mkdir` has left open."""
+        fixed = MANIFEST, _NEXT_MANIFEST, LOCK, RESHARD_RECEIPT
+        names = set(self._names()) - {"lost+found", RESHARD_SCRATCH}
+        own = {name for name in names if name in fixed or FILE_NAME.fullmatch(name)}
+        for name in own:
+            set_mode(name, FILE_MODE, dir_fd=self._fd)
+        # A directory with other files may have other users. These bits also mark a shared one,
+        # such as /tmp or a volume with a Kubernetes fsGroup.
+        if own == names and not os.fstat(self._fd).st_mode & (stat.S_ISVTX | stat.S_ISGID):
+            set_mode(self._fd, DIRECTORY_MODE)
+
+    def read(self, name: str) -> bytes:
+        with self.opened(name, os.O_RDONLY) as fd, open(fd, "rb", closefd=False) as file:
+            return file.read()
+
+    def check_files(self, damaged_log: str | None = None) -> None:
+        """Find the files that are `lost`. Raise StorageError if the directory itself is."""
+        with self.doing("look at it"):
+            self.errors += self._watch.check(damaged_log)
+            self.removed = MANIFEST in self.lost and not os.fstat(self._fd).st_nlink
+        self._check_usable()
+
+    def _check_usable(self) -> None:
+        if not self._close.alive:  # It may be another server's by now.
+            raise Unavailable(f"data directory {self} is closed")
+        if self.removed:
+            raise StorageError(
+                f"the files of data directory {self} have been removed; export the tables, and "
+                "then restart the server"
+            )
+
+    def _read_manifest(self) -> Manifest | None:
+        if self.has(RESHARD_SCRATCH):
+            raise StorageError(f"{self} is from a reshard that did not finish; run it again")
+        try:
+            manifest, found_format = Manifest.decode(encoded := self.read(MANIFEST))
+        except FileNotFoundError:
+            if self._files():
+                raise StorageError(f"{self} has data but no {MANIFEST}; {RESTORE}") from None
+            return None
+        except NewerFormat as newer:
+            raise StorageError(f"data directory {self} {newer}; upgrade hotrows") from None
+        except ValueError as error:
+            raise self.damaged(MANIFEST, str(error)) from None
+        # To lose what only a rollback needs is no reason to serve nothing.
+        for file in manifest.files(live_only=True):
+            # Replay checks the size of a log, since it can offer to keep the log's start.
+            size = None if file in manifest.logs else file.size
+            if fault := self._watch.fault(file.name, size):
+                raise StorageError(fault, advice=RESTORE)
+        self._watch.watch(_sizes(manifest, len(encoded)))
+        if found_format == 1:
+            return upgraded(manifest, lambda name: os.stat(name, dir_fd=self._fd).st_mtime)
+        return manifest
+
+    def damaged(self, name: str, how: str, advice: str = RESTORE) -> StorageError:
+        self.errors += 1
+        return StorageError(f"{str(self.path / name)!a} is damaged: {how}", advice=advice)
+
+    @contextlib.contextmanager
+    def doing(self, what: str) -> Iterator[None]:
+        self._check_usable()
+        try:
+            yield
+        except OSError as error:
+            self.errors += 1
+            raise StorageError(
+                f"data directory {self}: cannot {what}: {_cause(error)}; nothing changed"
+            ) from None
+
+    @contextlib.contextmanager
+    def opened(self, name: str, flags: int) -> Iterator[int]:
+        fd = open_private(name, flags, dir_fd=self._fd)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    @contextlib.contextmanager
+    def creating(self, name: str) -> Iterator[int]:
+        """Yield a new file, which will outlast a power cut once this has returned."""
+        with self.opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            yield fd
+            os.fsync(fd)
+        self._watch.remember(name)
+        self.sync()
+
+    def sync(self) -> None:
+        os.fsync(self._fd)
+
+    def space(self) -> tuple[int, int]:
+        """Return the bytes that are free, and in all."""
+        stats = os.statvfs(self._fd)
+        return stats.f_bavail * stats.f_frsize, stats.f_blocks * stats.f_frsize
+
+    def require_room(self, size: int, what: str) -> None:
+        """Refuse before filling the disk, which would fail writes that had room."""
+        if size > (free := self.space()[0]):
+            self.errors += 1
+            raise StorageError(
+                f"data directory {self} has no space for {what}: it takes {bytes_text(size)}, and "
+                f"{bytes_text(free)} are free; nothing changed"
+            )
+
+    def commit(self, manifest: Manifest) -> None:
+        """Raises StorageError, or OutcomeUnknown if that leaves the directory `unsettled`."""
+        encoded = manifest.encode()
+        with self.doing("write its manifest"):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            with self.opened(_NEXT_MANIFEST, flags) as fd, open(fd, "wb", closefd=False) as file:
+                file.write(encoded)
+                file.flush()
+                os.fsync(fd)
+            with self._watch.lock:
+                os.replace(_NEXT_MANIFEST, MANIFEST, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+                self._watch.rewritten(MANIFEST, len(encoded))
+        try:
+            self.sync()
+        except OSError as error:
+            self.errors, self.unsettled = self.errors + 1, True
+            raise OutcomeUnknown(
+                f"data directory {self}: cannot sync it: {_cause(error)}; the change applies if "
+                "the server is restarted before the disk works again, and otherwise does not"
+            ) from None
+        with self._lock:
+            self._watch.watch(_sizes(manifest, len(encoded)))
+            self.unsettled = False
+
+    def sweep(self) -> None:
+        """Remove the files that neither the manifest nor a lease has."""
+        try:
+            present = self._files() if self._close.alive else []
+            with self._lock:
+                spare = [] if self.unsettled else present - self._watch.sizes.keys() - self._leased
+            for name in spare:
+                self._watch.forget(name)
+                with contextlib.suppress(FileNotFoundError):
+                    # Its blocks are freed when it is closed, and that is what takes time.
+                    fd = os.open(name, os.O_PATH, dir_fd=self._fd)
+                    try:
+                        os.unlink(name, dir_fd=self._fd)
+                    finally:
+                        later(os.close, fd)
+        except OSError as error:
+            self.errors += 1
+            _log.warning("cannot remove old files from %s: %s", self, _cause(error))
+
+    def close(self) -> None:
+        if self._close.alive:
+            for fd in self._locked:
+                fcntl.flock(fd, fcntl.LOCK_UN)
+            self._close()
+
+
+class Lease:
+    """Names new files. When it ends, those that the manifest does not list are removed."""
+
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        self._names: set[str] = set()
+
+    def name(self, ending: str) -> str:
+        with self.directory._lock:
+            name = f"{next(self.directory._numbers):012}{ending}"
+            self.directory._leased.add(name)
+        self._names.add(name)
+        return name
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self.directory._lock:
+            self.directory._leased -= self._names
+        self.directory.sweep()

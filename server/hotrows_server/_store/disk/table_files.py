@@ -1,0 +1,197 @@
+"""Saves tables as safetensors files and reads them back, a few pieces at a time."""
+
+import functools
+import json
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows import Unavailable
+from hotrows._common import table_file as names
+from hotrows._common.dtypes import FLOAT32, FLOATS, INT64, float_code
+from hotrows._common.settings import Settings
+from hotrows._common.table_file import About, Span
+from hotrows_server import _native
+from hotrows_server._store.disk.directory import Directory, Lease
+from hotrows_server._store.disk.manifest import File
+from hotrows_server._store.disk.threads import Threads
+from hotrows_server._store.entry import Entry
+from hotrows_server._store.image import PIECE_BYTES, Bytes, Image, Part, Texts, flat_bytes, place
+
+_HEADER = "header"
+_PARTS = {Part.STATE: names.STATE, Part.ROWS: names.ROWS}
+_THREADS = 8
+_PAGE = 4096
+
+# The checksum and the size of a piece.
+_Sum = tuple[int, int]
+
+
+def _in_pieces(work: Callable[[Any], _Sum], pieces: Iterable[Any]) -> int:
+    """Return the checksum of them all."""
+    threads = Threads(_THREADS, "hotrows-files")
+    try:
+        checksum = 0
+        for piece, size in threads.map(work, pieces):
+            checksum = _native.join_crc32c(checksum, piece, size)
+        return checksum
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def write_at(fd: int, at: int, data: Bytes) -> _Sum:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(fd, data[done:].data, at + done)
+    # A backlog of unwritten pages would hold up the log's syncs, and with them every write.
+    start, end = -(-at // _PAGE) * _PAGE, (at + done) // _PAGE * _PAGE
+    if end > start and (error := _native.write_back(fd, start, end - start)):
+        raise OSError(error, os.strerror(error))
+    return _native.crc32c(data), done
+
+
+def _read_at(fd: int, at: int, into: Bytes) -> _Sum:
+    done = 0
+    while done < len(into) and (count := os.preadv(fd, [into[done:].data], at + done)):
+        done += count
+    return _native.crc32c(into[:done]), done
+
+
+def _key_tensors(image: Image) -> dict[str, NDArray[Any]]:
+    if isinstance(image.keys, Texts):
+        return {names.KEY_ENDS: image.keys.ends, names.KEY_BYTES: image.keys.data}
+    return {} if image.keys is None else {names.KEYS: image.keys.view(image.settings.key_type)}
+
+
+def _layout(image: Image) -> tuple[bytes, dict[str, Span]]:
+    held = image.settings.dtype
+    dtypes = {
+        Part.STATE: FLOAT32,
+        Part.ROWS: np.dtype(np.uint8) if held == "int8" else FLOATS[float_code(held)],
+    }
+    tensors, key_type = {}, image.settings.key_type
+    if key_type == "string":
+        tensors[names.KEY_ENDS] = Span(INT64, (image.size,))
+    elif image.settings.num_rows is None:
+        tensors[names.KEYS] = Span(np.dtype(key_type), (image.size,))
+    for part, dtype in dtypes.items():
+        if part in image.strides:
+            tensors[_PARTS[part]] = Span(dtype, (image.size, image.strides[part] // dtype.itemsize))
+    # The widest first, so that each is aligned.
+    tensors = dict(sorted(tensors.items(), key=lambda each: -each[1].dtype.itemsize))
+    if key_type == "string":  # Last, so that no other's place depends on the keys.
+        size = len(image.keys.data) if isinstance(image.keys, Texts) else 0
+        tensors[names.KEY_BYTES] = Span(np.dtype(np.uint8), (size,))
+    about = About(image.name, image.settings, image.steps, image.shard)
+    return names.lay_out(tensors, {names.METADATA_KEY: about.to_json()})
+
+
+def write_table(lease: Lease, image: Image) -> File:
+    """Takes an image whose keys have yet to be listed."""
+    directory, name = lease.directory, lease.name(f"-{image.name}.safetensors")
+    spans, checksums = _layout(image)[1], {}
+
+    def write_keys(start: int, data: Bytes, at: int) -> _Sum:
+        return write_at(fd, start + at, data[at : at + PIECE_BYTES])
+
+    def write_rows(part: Part, rows: slice) -> _Sum:
+        at = spans[_PARTS[part]].start + rows.start * image.strides[part]
+        return write_at(fd, at, flat_bytes(image.read(part, rows)))
+
+    with directory.doing(f"save table '{image.name}'"):
+        directory.require_room(sum(span.nbytes for span in spans.values()), f"table '{image.name}'")
+        with directory.creating(name) as fd, Threads(1, "hotrows-keys") as thread:
+            listed = thread.submit(image.list_keys)  # While the disk is busy, if it can be.
+            if image.has_gaps:
+                listed.result()
+            for part in image.strides:
+                work = functools.partial(write_rows, part)
+                checksums[_PARTS[part]] = _in_pieces(work, image.spans(part))
+            listed.result()
+            header, spans = _layout(image)
+            for tensor, keys in _key_tensors(image).items():
+                work = functools.partial(write_keys, spans[tensor].start, flat_bytes(keys))
+                checksums[tensor] = _in_pieces(work, range(0, keys.nbytes, PIECE_BYTES))
+            checksums[_HEADER] = write_at(fd, 0, np.frombuffer(header, np.uint8))[0]
+    return File(name, len(header) + sum(span.nbytes for span in spans.values()), checksums)
+
+
+class _Reader:
+    """Raises StorageError for any part of the file that is not as it was written."""
+
+    def __init__(self, directory: Directory, file: File, fd: int, stop: threading.Event) -> None:
+        self._directory, self._file, self._fd, self._stop = directory, file, fd, stop
+        self._own = threading.local()
+        size = 8 + int.from_bytes(os.pread(fd, 8, 0), "little")
+        header = os.pread(fd, min(size, 1 << 20), 0)
+        self._check(_HEADER, 0, _native.crc32c(header))
+        fields = json.loads(header[8:])
+        self.about = About.from_json(fields.pop("__metadata__")[names.METADATA_KEY], file.name)
+        self.spans = {
+            name: Span(names.DTYPES[each["dtype"]], each["shape"], size + each["data_offsets"][0])
+            for name, each in fields.items()
+        }
+
+    def _check(self, part: str, start: int, checksum: int) -> None:
+        if checksum != self._file.checksums[part]:
+            how = f"the checksum of its {part}, from offset {start:,}, is wrong"
+            raise self._directory.damaged(self._file.name, how)
+
+    def _read(self, tensor: str, work: Callable[[int], _Sum]) -> None:
+        span = self.spans[tensor]
+        self._check(tensor, span.start, _in_pieces(work, range(0, span.nbytes, PIECE_BYTES)))
+
+    def whole(self, tensor: str) -> Bytes:
+        span = self.spans[tensor]
+        data = np.empty(span.nbytes, np.uint8)
+        self._read(tensor, lambda at: _read_at(self._fd, span.start + at, data[at:][:PIECE_BYTES]))
+        return data
+
+    def upload(self, part: Part, table: _native.Table) -> None:
+        span = self.spans[_PARTS[part]]
+
+        def work(at: int) -> _Sum:
+            if self._stop.is_set():
+                raise Unavailable("the server is stopping")
+            if not hasattr(self._own, "buffer"):
+                self._own.buffer = np.empty(PIECE_BYTES, np.uint8)
+            piece = self._own.buffer[: span.nbytes - at]
+            read = _read_at(self._fd, span.start + at, piece)
+            table.upload(part, at, piece)
+            return read
+
+        self._read(_PARTS[part], work)
+
+
+def read_table(
+    engine: _native.Engine,
+    directory: Directory,
+    file: File,
+    name: str,
+    settings: Settings,
+    stop: threading.Event,
+) -> Entry:
+    with directory.doing(f"read {file.name}"), directory.opened(file.name, os.O_RDONLY) as fd:
+        reader = _Reader(directory, file, fd, stop)
+        entry = Entry.make(engine, name, settings, to_fill=True)
+        entry.table.make_room(reader.spans[names.ROWS].shape[0], names.STATE in reader.spans)
+
+        def read_keys() -> None:
+            if names.KEYS in reader.spans:
+                place(entry, reader.whole(names.KEYS).view(INT64))
+            elif names.KEY_ENDS in reader.spans:
+                ends = reader.whole(names.KEY_ENDS).view(INT64)
+                place(entry, Texts(reader.whole(names.KEY_BYTES), ends))
+
+        with Threads(1, "hotrows-keys") as thread:  # The index is built meanwhile.
+            keys = thread.submit(read_keys)
+            for part, tensor in _PARTS.items():
+                if tensor in reader.spans:
+                    reader.upload(part, entry.table)
+            keys.result()
+        entry.table.set_steps(reader.about.steps or 0)
+    return entry

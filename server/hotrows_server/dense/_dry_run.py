@@ -1,0 +1,109 @@
+"""A backend that has no memory and runs nothing.
+
+An op on it gives the shapes, the refusals and the cost that it would have on a real one, so none of
+those is worked out a second time, by code that could disagree.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from hotrows import InvalidRequest
+from hotrows._common.dtypes import DENSE
+from hotrows_server.dense._backends.view import View
+from hotrows_server.dense._networks.convolution import positions_at_once
+
+
+class Limits(NamedTuple):
+    held_bytes: int
+    values: int  # Read or written, however often each is.
+    multiply_adds: int
+
+
+class _Buffer:
+    address, read_only, shared = 0, False, False
+
+    def __init__(self, device: "DryDevice", size: int) -> None:
+        self._device, self.nbytes = device, size
+        device.held += size
+
+    def __del__(self) -> None:
+        self._device.held -= self.nbytes
+
+
+def _size(view: View | None) -> int:
+    return 0 if view is None else math.prod(view[3])
+
+
+class DryDevice:
+    """Raises InvalidRequest as soon as a limit is passed."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.held = self._values = self._multiply_adds = 0
+
+    def _spend(self, values: int, multiply_adds: int = 0) -> None:
+        self._values += values
+        self._multiply_adds += multiply_adds
+        for spent, limit, unit in (
+            (self._multiply_adds, self._limits.multiply_adds, "multiply-adds"),
+            (self._values, self._limits.values, "reads and writes of values"),
+        ):
+            if spent > limit:
+                raise InvalidRequest(
+                    f"the work is {spent:,} {unit} or more, over the limit of {limit:,}; "
+                    "split the batch"
+                )
+
+    def allocate(self, size: int) -> _Buffer:
+        if self.held + size > self._limits.held_bytes:
+            raise InvalidRequest(
+                f"its arrays would take {(self.held + size) / 2**20:,.0f} MiB or more, over the "
+                f"limit of {self._limits.held_bytes >> 20:,} MiB; split the batch"
+            )
+        return _Buffer(self, size)
+
+    def upload(self, to: View, address: int) -> None:
+        to[0].nbytes = 0  # It stays held, since a model's recording keeps what it uploads.
+
+    def map(self, op: object, out: View, *inputs: View) -> None:
+        self._spend(_size(out) * (1 + len(inputs)))
+
+    def reduce(self, op: object, out: View, values: View) -> None:
+        self._spend(_size(out) + _size(values))
+
+    def matmul(self, out: View, a: View, b: View, *_: object) -> None:
+        self._spend(_size(out) + _size(a) + _size(b), _size(out) * a[3][2])
+
+    def rows(self, out: View, values: View, rows: View, ends: View | None) -> None:
+        self._spend(2 * _size(out) + _size(rows))
+
+    def _padded(self, x: View, window: Any) -> _Buffer:
+        extents = map(sum, zip(x[3][2:], window.before, window.after, strict=True))
+        size = math.prod((*x[3][:2], *extents)) if any(window.before + window.after) else 0
+        buffer = self.allocate(size * DENSE[x[2]].itemsize)
+        self._spend(size)
+        return buffer
+
+    # These two cost what they do when they are made of the ops above.
+
+    def convolve(self, out: View, x: View, w: View, window: Any, groups: int, _: bool) -> bool:
+        self._padded(x, window)
+        filters, depth = w[3][0], math.prod(w[3][1:])
+        positions = _size(out) // filters
+        at_once = positions_at_once(w[3], groups, DENSE[x[2]].itemsize, on_gpu=False)
+        reads = positions * groups * depth + -(-positions // at_once) * _size(w)
+        self._spend(_size(out) + reads, _size(out) * depth)
+        return True
+
+    def pool(self, kind: int, out: View, x: View, window: Any) -> bool:
+        padded = self._padded(x, window)
+        if kind:  # An average has sums and counts in float32.
+            self.allocate(4 * (_size(out) + 2 * math.prod(out[3][2:])))
+        del padded
+        self._spend(_size(out) * (1 + math.prod(window.size)))
+        return True
+
+    def _decline(self, *_: object) -> bool:
+        return False
+
+    normalise = activate = _decline

@@ -1,0 +1,1 @@
+"""This package has the ops of convolutional networks."""

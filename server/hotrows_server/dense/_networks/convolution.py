@@ -1,0 +1,152 @@
+"""Convolution: by a backend's own kernel, or else as matrix products."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from hotrows import InvalidRequest
+from hotrows._common.scalars import integer
+from hotrows_server.dense import _windows
+from hotrows_server.dense._array import Array, empty
+from hotrows_server.dense._backends.codes import MapOp
+from hotrows_server.dense._backends.libraries import CUDNN
+from hotrows_server.dense._elementwise import run
+from hotrows_server.dense._layout import Shape, strides_in_order
+from hotrows_server.dense._matmul import matmul
+from hotrows_server.dense._operands import floats, operand
+from hotrows_server.dense._windows import Window
+
+# For the columns of one product: a CPU wants them in its cache, and a GPU wants few launches.
+_WORKSPACE_BYTES = {False: 4 << 20, True: 64 << 20}
+
+
+def positions_at_once(weights: Shape, groups: int, itemsize: int, on_gpu: bool) -> int:
+    widest = max(groups * math.prod(weights[1:]), weights[0])
+    return max(_WORKSPACE_BYTES[on_gpu] // (widest * itemsize), 1)
+
+
+def _pieces(extents: Shape, most: int) -> Iterator[tuple[slice, ...]]:
+    """Cut an index space into boxes of at most `most` positions."""
+    steps = []
+    for extent in reversed(extents):
+        steps.append(step := max(min(extent, most), 1))
+        most = most // extent if step == extent else 1
+    cuts = (
+        [slice(start, start + step) for start in range(0, extent, step)]
+        for extent, step in zip(extents, reversed(steps), strict=True)
+    )
+    return itertools.product(*cuts)
+
+
+def _by_products(out: Array, x: Array, w: Array, window: Window, groups: int, tf32: bool) -> None:
+    """`x` is padded already."""
+    depth = math.prod(w.shape[1:])
+    filters = w.compact().reshape(groups, -1, depth)
+    taps = _windows.unfolded(x, window, out.shape[2:])
+    most = positions_at_once(w.shape, groups, x.dtype.itemsize, x._backend.gpu is not None)
+    for images, *box in _pieces((len(out), *out.shape[2:]), most):
+        part = taps[(images, ..., *box)]
+        # [channels, *taps, images, *positions], so that a group is one product.
+        inner = 2 + len(box)
+        columns = part.permute(*range(1, inner), 0, *range(inner, part.ndim)).compact()
+        product = matmul(filters, columns.reshape(groups, depth, -1), tf32=tf32)
+        to = out[(images, ..., *box)].permute(1, 0, *range(2, out.ndim))
+        to[...] = product.reshape(to.shape)
+
+
+class _Plan(NamedTuple):
+    """In two or three dimensions: a convolution in one gets another."""
+
+    window: Window
+    groups: int
+    order: Shape
+    operand_strides: tuple[Shape, Shape]  # Those that the kernels want.
+    shape: Shape  # Of the result.
+    strides: Shape
+
+
+def _plan(
+    x: Shape,
+    x_strides: Shape,
+    w: Shape,
+    on_gpu: bool,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+) -> _Plan:
+    rank = _windows.spatial_rank("convolution", x)
+    groups = integer("groups", groups, 1, 2**31 - 1)
+    if len(w) != len(x) or w[1] * groups != x[1] or w[0] % groups or 0 in w:
+        raise InvalidRequest(
+            f"weights of shape {w} do not suit an input of shape {x} in {groups} groups; they are "
+            "[filters, channels / groups, *taps], with as many filters in each group"
+        )
+    window = _windows.window(rank, w[2:], stride, dilation, padding)
+    shape = (x[0], w[0], *window.positions(x[2:]))
+    if rank == 1:
+        window = window.in_two_dimensions()
+        x, x_strides, w, shape = ((*each[:2], 1, each[2]) for each in (x, x_strides, w, shape))
+    order = _windows.axis_order(x, x_strides, on_gpu)
+    of_x, of_w, strides = (strides_in_order(each, order) for each in (x, w, shape))
+    return _Plan(window, groups, order, (of_x, of_w), shape, strides)
+
+
+# Planning takes as long as a GPU does over one of a ResNet's convolutions.
+_known_plan = functools.lru_cache(maxsize=1024, typed=True)(_plan)
+
+
+def _convolve(x: Array, w: Array, plan: _Plan, tf32: bool) -> Array:
+    window, groups, order, operand_strides, shape, strides = plan
+    out = empty(x._backend, shape, x.dtype, strides)
+    if 0 in shape:
+        return out
+    if (x._view[4], w._view[4]) != operand_strides:
+        x, w = _windows.laid_out(x, order), _windows.laid_out(w, order)
+    convolve = x._backend.kernels.convolve
+    if convolve(out._view, x._view, w._view, window, groups, tf32):
+        return out
+    lopsided = window.before != window.after
+    x, window = _windows.padded(x, window.before, window.after, 0, order), window.unpadded()
+    if not (lopsided and convolve(out._view, x._view, w._view, window, groups, tf32)):
+        x._backend.report(CUDNN)
+        _by_products(out, x, w, window, groups, tf32)
+    return out
+
+
+def conv(
+    x: Array,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    tf32: bool = False,
+) -> Array:
+    """Convolve [batch, channels, *1 to 3 axes] with [filters, channels / groups, *taps].
+
+    As in torch, the filter is not flipped. An axis's padding may be a pair, (before, after).
+    `tf32` lets a GPU round float32 inputs to 11 bits, for its tensor cores.
+    """
+    w = operand(floats("convolution", x), weight)
+    shape, strides = x._view[3:]
+    on_gpu = x._backend.gpu is not None
+    given = shape, strides, w._view[3], on_gpu, stride, padding, dilation, groups
+    try:
+        plan = _known_plan(*given)
+    except TypeError:  # Lists cannot be keys.
+        plan = _plan(*given)
+    if bias is not None and (bias := operand(x, bias)).shape != w.shape[:1]:
+        raise InvalidRequest(f"the bias must have shape {w.shape[:1]}, not {bias.shape}")
+    if len(shape) == 3:
+        out = _convolve(x[:, :, None], w[:, :, None], plan, bool(tf32))[:, :, 0]
+    else:
+        out = _convolve(x, w, plan, bool(tf32))
+    if bias is not None:
+        ones = (1,) * (x.ndim - 2)
+        run(MapOp.add, out, out._view, bias._strided(bias.shape + ones, bias._view[4] + ones)._view)
+    return out

@@ -1,0 +1,105 @@
+"""Pooling: by a backend's own kernel, or else as a reduction over a view of the windows."""
+
+from typing import Any
+
+import numpy as np
+
+from hotrows import InvalidRequest
+from hotrows._common.dtypes import FLOAT32
+from hotrows_server.dense import _elementwise, _operands, _windows
+from hotrows_server.dense._array import Array
+from hotrows_server.dense._backends.codes import MapOp, ReduceOp
+from hotrows_server.dense._layout import Shape
+from hotrows_server.dense._reductions import extreme, reduce
+from hotrows_server.dense._windows import Window
+
+_MAX, _AVERAGE, _AVERAGE_WITH_PADDING = range(3)
+_COUNTED_AT_ONCE = 1 << 16  # Bounds what the host holds.
+
+
+def _counts(x: Array, window: Window, positions: Shape, with_padding: bool) -> Array:
+    """Return how many taps of each window are in the array, or in it and its padding."""
+    counts = x._beside(np.ones((), FLOAT32))
+    for axis, (size, stride, dilation, before, after) in enumerate(zip(*window, strict=True)):
+        extent = x.shape[2 + axis]
+        low, high = (-before, extent + after) if with_padding else (0, extent)
+        along = x._empty(positions[axis : axis + 1], FLOAT32)
+        for at in range(0, len(along), _COUNTED_AT_ONCE):
+            starts = np.arange(at, min(at + _COUNTED_AT_ONCE, len(along))) * stride - before
+            first, end = (np.clip(-((starts - edge) // dilation), 0, size) for edge in (low, high))
+            along[at : at + len(starts)] = (end - first).astype(FLOAT32)
+        counts = counts[..., None] * along
+    return counts
+
+
+def _by_reduction(kind: int, out: Array, x: Array, window: Window, order: Shape) -> Array:
+    positions = out.shape[2:]
+    # The last window may reach past the padding.
+    reaches = zip(positions, window.stride, window.spans, window.before, x.shape[2:], strict=True)
+    after = tuple(
+        max((n - 1) * step + span - pad - extent, 0) for n, step, span, pad, extent in reaches
+    )
+    blank = extreme(x.dtype, False) if kind == _MAX else 0
+    taps = _windows.unfolded(
+        _windows.padded(x, window.before, after, blank, order), window, positions
+    )
+    axes = range(2, x.ndim)
+    if kind == _MAX:
+        return reduce(ReduceOp.max, taps, axes)
+    sums = reduce(ReduceOp.sum, taps, axes, dtype=FLOAT32)
+    sums /= _counts(x, window, positions, kind == _AVERAGE_WITH_PADDING)
+    return _elementwise.run(MapOp.copy, out, sums._view)
+
+
+def _pool(
+    kind: int, x: Array, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
+) -> Array:
+    if kind != _MAX or not isinstance(x, Array):
+        _operands.floats("pooling", x)
+    rank = _windows.spatial_rank("pooling", x.shape)
+    window = _windows.window(rank, size, size if stride is None else stride, dilation, padding)
+    if any(max(pads) >= span for span, *pads in zip(window.spans, *window[3:], strict=True)):
+        raise InvalidRequest(
+            f"padding {window.before} and {window.after} must be less than the window, which "
+            f"spans {window.spans}"
+        )
+    positions = window.positions(x.shape[2:], ceil)
+    if rank == 1:
+        x, window, positions = x[:, :, None], window.in_two_dimensions(), (1, *positions)
+    order = _windows.axis_order(*x._view[3:], x._backend.gpu is not None)
+    out = _windows.empty_in_order(x, (*x.shape[:2], *positions), order)
+    if out.size:
+        x = _windows.laid_out(x, order)
+        if not (
+            _operands.is_float(x) and x._backend.kernels.pool(kind, out._view, x._view, window)
+        ):
+            out = _by_reduction(kind, out, x, window, order)
+    return out[:, :, 0] if rank == 1 else out
+
+
+def max_pool(
+    x: Array,
+    size: Any,
+    *,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """Pool [batch, channels, *1 to 3 axes] as torch does. The stride is by default the size."""
+    return _pool(_MAX, x, size, stride, padding, dilation, ceil_mode)
+
+
+def average_pool(
+    x: Array,
+    size: Any,
+    *,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Array:
+    """As `max_pool`, but the mean."""
+    kind = _AVERAGE_WITH_PADDING if count_include_pad else _AVERAGE
+    return _pool(kind, x, size, stride, padding, dilation, ceil_mode)

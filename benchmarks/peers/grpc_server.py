@@ -40,7 +40,7 @@ def _over_torch(device: str, rows: int) -> Callable[[bytes], bytes]:
 async def _serve(port: str, answer: Callable[[bytes], bytes]) -> None:
     import grpc
 
-    from hotrows_server._grpc.front import grpc_options
+    from hotrows_server._grpc.server import grpc_options
 
     async def stream(_: object, context: Any) -> None:
         await context.send_initial_metadata(())

@@ -22,7 +22,7 @@ from benchmarks.peers.config import COUNTS, Config, by_grpc, by_lane
 from benchmarks.peers.rows import DIM, Ids, id_sets
 from benchmarks.peers.timing import Timings, interleave, lookups
 from examples.local_server import LocalServer
-from hotrows._transport.lanes.dialling import dial
+from hotrows._transport.lanes.connecting import dial
 from hotrows_server._grpc.tuning import allow_many_files
 
 UPDATE_IDS, TRAINERS, IDLE = 8192, 4, 2000

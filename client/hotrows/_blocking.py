@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from hotrows import _client, _draft, _model, _table
 from hotrows._common import scalars
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.missing import KEYS, complete
+from hotrows._common.missing_values import KEYS, complete
 from hotrows._common.results import Version
 from hotrows._shards.connecting import transport_to
 from hotrows._tls import TLS

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from numpy.typing import DTypeLike
 
 from hotrows._common import scalars
-from hotrows._common.chunks import Rows
+from hotrows._common.chunks import LoadRows
 from hotrows._common.dtypes import float_code
 from hotrows._common.errors import Error, InvalidRequest, OutcomeUnknown, Timeout
 from hotrows._common.results import Version
@@ -264,7 +264,7 @@ class Draft:
         while self._unanswered:
             checked(await self._receive(deadline))
 
-    async def _send(self, step: pb.LoadRequest | Rows, span: range, deadline: float) -> None:
+    async def _send(self, step: pb.LoadRequest | LoadRows, span: range, deadline: float) -> None:
         assert self._call is not None
         if time.monotonic() >= deadline:
             raise Timeout("the load's time ran out, and nothing changed; allow a longer timeout")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from hotrows._common.chunks import Scan
+from hotrows._common.chunks import ScanConsumer
 from hotrows._common.dtypes import FLOATS, float_code
 from hotrows._common.ops import Delete, Lookup, Missing, Mode, Pool, Put, Update
 from hotrows._common.planning.plan import plan_lookup
@@ -178,7 +178,7 @@ class Table:
             target.discard()
         return file.version
 
-    async def _scan(self, state: bool, into: Scan, timeout: float | None) -> None:
+    async def _scan(self, state: bool, into: ScanConsumer, timeout: float | None) -> None:
         reach_by = self._client._deadline(timeout)
         deadline = math.inf if timeout is None else reach_by
         request = pb.ScanRequest(table=self._name, state=state)

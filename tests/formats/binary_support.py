@@ -11,10 +11,10 @@ from hypothesis import HealthCheck, settings
 from hotrows import InvalidRequest
 from hotrows._common.chunks import Chunk
 from hotrows._common.settings import Settings
-from hotrows._common.table_file import About
+from hotrows._common.table_file import TableMetadata
 from hotrows._files import values
 from hotrows._files.detect import open_source
-from hotrows._files.source import Found, ReadOptions
+from hotrows._files.source import ReadOptions, SourceInfo
 from hotrows._files.target import Target
 
 ROWS = np.array([[1, 2], [3, 4], [5, 6]], np.float32)
@@ -31,7 +31,7 @@ def seeded(examples):
 
 
 class Table(NamedTuple):
-    found: Found
+    found: SourceInfo
     keys: list | None
     rows: Any
     state: Any
@@ -87,7 +87,7 @@ def about(dim=2, num_rows=None, key_type="int64", dtype="float32", optimizer=Non
         init=None,
         optimizer=optimizer,
     )
-    return About("t", table, steps)
+    return TableMetadata("t", table, steps)
 
 
 def write(path, described, keys, rows, state=None, *, step=2, format=None):

@@ -22,11 +22,11 @@ import hotrows
 from hotrows._common.planning.plan import LOOKUP, Plan
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._cli import main as cli
-from hotrows_server._grpc import gate, health
-from hotrows_server._models.compute import Computer
+from hotrows_server._grpc import call_guard, health
+from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._native import Engine
 from hotrows_server._store import Store
-from hotrows_server._workers import crew
+from hotrows_server._workers import supervisor
 
 NVML_CALLS = (
     "nvmlInit",
@@ -72,7 +72,7 @@ def foreign_fault():
 may_compute = threading.Event()
 
 
-def held_run(self, work, run=Computer.run):
+def held_run(self, work, run=ComputeRunner.run):
     may_compute.wait(60)
     os.write(2, f"ran {work.op.name}\n".encode())
     return run(self, work)
@@ -93,7 +93,7 @@ def obey(engine):
             case "release":
                 engine.release_writes()
             case "hold-ops":
-                Computer.run = held_run
+                ComputeRunner.run = held_run
             case "release-ops":
                 may_compute.set()
             case "fault":
@@ -106,15 +106,15 @@ def obey(engine):
                 health._PATIENCE = 2
                 Engine.failure = lambda _: threading.Event().wait()
             case "impatient":
-                crew._PATIENCE = 6
+                supervisor._PATIENCE = 6
             case "lose":
                 vars(pynvml).update(dict.fromkeys(NVML_CALLS, unknown_error))
             case "regain":
                 vars(pynvml).update(working)
             case "unsent":
-                gate.end_call = failing_with(ExecuteBatchError)
+                call_guard.end_call = failing_with(ExecuteBatchError)
             case "bug":
-                gate.end_call = failing_with(RuntimeError)
+                call_guard.end_call = failing_with(RuntimeError)
         os.write(2, f"done {order}\n".encode())  # At once, since other threads write too.
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import hotrows
 from hotrows._common.arrays import to_host
 from hotrows._common.planning.plan import plan_reads
-from hotrows._transport.lanes.dialling import dial
-from hotrows._wire import frames
+from hotrows._transport.lanes.connecting import dial
+from hotrows._wire import lane_frames
 from hotrows._wire.protocol import LANE_HEADER
 from hotrows._wire.requests import encode_ops
 from proxy import LossyProxy
@@ -27,7 +27,7 @@ def lane_header(server, **options):
 
 
 def offer_of(server):
-    return frames.Offer.parse(lane_header(server))[0]
+    return lane_frames.LaneOffer.parse(lane_header(server))[0]
 
 
 def raw_lane(offer):
@@ -36,21 +36,21 @@ def raw_lane(offer):
     return lane
 
 
-def frame(ids, table="T", client=7, timeout=60, ask=frames.ROWS):
+def frame(ids, table="T", client=7, timeout=60, ask=lane_frames.ROWS):
     body = b"".join(encode_ops(plan_reads([hotrows.Lookup(table, ids)], to_host))[0])
-    return frames.request_head(len(body), ask, client, timeout) + body
+    return lane_frames.request_head(len(body), ask, client, timeout) + body
 
 
 def reply_on(lane):
     """Return its answer and its body."""
     with lane.makefile("rb") as file:
-        size, answer, *_ = frames.REPLY_HEAD.unpack(file.read(frames.REPLY_HEAD.size))
+        size, answer, *_ = lane_frames.REPLY_HEAD.unpack(file.read(lane_frames.REPLY_HEAD.size))
         return answer, file.read(size)
 
 
 def rows_on(lane):
     answer, body = reply_on(lane)
-    assert answer == frames.DONE, body
+    assert answer == lane_frames.DONE, body
     return np.frombuffer(body[4:], np.float32).tolist()
 
 

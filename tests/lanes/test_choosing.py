@@ -17,8 +17,8 @@ import hotrows
 from examples.local_server import HOTROWS, LocalServer
 from hotrows import Lookup, Pool
 from hotrows._transport.endpoint import Endpoint
-from hotrows._transport.lanes.dialling import lane_host
-from hotrows._wire import frames
+from hotrows._transport.lanes.connecting import lane_host
+from hotrows._wire import lane_frames
 from hotrows_server import _native
 from support import T, connect, make, metric, on_lane, until
 
@@ -53,7 +53,7 @@ def tunnelled(server, way, **options):
 
 
 def test_both_ends_have_one_format():
-    assert frames.FORMAT == _native.LANE_FORMAT
+    assert lane_frames.FORMAT == _native.LANE_FORMAT
 
 
 def test_reads_go_by_lane_and_count_as_any_other(server, way):
@@ -325,13 +325,15 @@ def test_a_lane_needs_what_a_read_needs(way):
 )
 def test_the_host_of_an_address(address, host):
     with (
-        pytest.raises(frames.NoLane, match="not one host") if not host else contextlib.nullcontext()
+        pytest.raises(lane_frames.NoLane, match="not one host")
+        if not host
+        else contextlib.nullcontext()
     ):
         assert lane_host(Endpoint(address, "", None, True)) == host
 
 
 def test_a_client_with_tls_takes_no_lane_whatever_it_is_offered():
-    with pytest.raises(frames.NoLane, match="TLS is on"):
+    with pytest.raises(lane_frames.NoLane, match="TLS is on"):
         lane_host(Endpoint("localhost:1", "", True, True))
 
 

@@ -12,7 +12,7 @@ from lane_support import MIB, ends, frame, offer_of, raw_lane, reply_on, rows_on
 
 import hotrows
 from examples.local_server import LocalServer
-from hotrows._wire import frames
+from hotrows._wire import lane_frames
 from hotrows._wire.error_codec import parse_error
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.tuning import allow_many_files
@@ -36,7 +36,7 @@ def cut(server, reason="malformed"):
 
 
 def whole(ask, body):
-    return frames.request_head(len(body), ask, 7, 60) + body
+    return lane_frames.request_head(len(body), ask, 7, 60) + body
 
 
 def wide_table(server):
@@ -47,13 +47,13 @@ def wide_table(server):
 @pytest.mark.parametrize(
     "sent",
     [
-        frames.request_head(2**32 - 1, frames.ROWS, 7, 60),
-        frames.request_head(4 * MIB + 1, frames.ROWS, 7, 60),
+        lane_frames.request_head(2**32 - 1, lane_frames.ROWS, 7, 60),
+        lane_frames.request_head(4 * MIB + 1, lane_frames.ROWS, 7, 60),
         frame([0], ask=99),
         frame([0], client=0),
-        frames.key_frame("0" * 32),
-        whole(frames.WRITE, PUT.SerializeToString()),
-        whole(frames.STREAM, pb.StreamRequest(write=PUT).SerializeToString()),
+        lane_frames.key_frame("0" * 32),
+        whole(lane_frames.WRITE, PUT.SerializeToString()),
+        whole(lane_frames.STREAM, pb.StreamRequest(write=PUT).SerializeToString()),
         b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n",
     ],
     ids=["huge", "too-long", "unknown", "client-0", "key-again", "write", "stream", "http"],
@@ -69,12 +69,12 @@ def test_a_bad_frame_ends_its_lane(server, table, sent):
 def test_without_the_key_nothing_is_read(server, table, key):
     offer, denied = offer_of(server), metric(server, "hotrows_errors_total", error="Denied")
     with socket.create_connection(("127.0.0.1", offer.port), 60) as lane:
-        lane.sendall((b"" if key is None else frames.key_frame(key)) + frame([0]))
+        lane.sendall((b"" if key is None else lane_frames.key_frame(key)) + frame([0]))
         heard = b""
         with contextlib.suppress(ConnectionError):
             while more := lane.recv(4096):
                 heard += more
-    assert frames.greeting(offer.server).startswith(heard)
+    assert lane_frames.greeting(offer.server).startswith(heard)
     if key == "0" * 32:
         assert metric(server, "hotrows_errors_total", error="Denied") == denied + 1
         server.wait_for("disconnected the lane of ")
@@ -84,14 +84,14 @@ def test_a_bad_request_in_a_good_frame_is_refused_and_its_lane_goes_on(server, t
     body = frame([0])[24:]
     with raw_lane(offer_of(server)) as lane:
         for sent, error in {
-            whole(frames.ROWS, body[:-3]): "InvalidRequest('malformed message",
-            whole(frames.ROWS, b"\xff" * 100): "InvalidRequest('malformed message",
+            whole(lane_frames.ROWS, body[:-3]): "InvalidRequest('malformed message",
+            whole(lane_frames.ROWS, b"\xff" * 100): "InvalidRequest('malformed message",
             frame([0], timeout=-1): "Timeout(",
             frame([0], "a\n\udc80".encode(errors="replace").decode()): 'InvalidRequest("bad table',
         }.items():
             lane.sendall(sent)
             answer, text = reply_on(lane)
-            assert answer == frames.ERROR and repr(parse_error(text)).startswith(error)
+            assert answer == lane_frames.ERROR and repr(parse_error(text)).startswith(error)
         lane.sendall(frame([2], timeout=float("nan")))
         assert rows_on(lane) == [5, 6]
 
@@ -152,7 +152,7 @@ def test_requests_that_never_finish_arriving_are_bounded(server, table):
     offer, before = offer_of(server), cut(server, "stalled")
     with contextlib.ExitStack() as stack:
         for _ in range(200):
-            head = frames.request_head(4 * MIB, frames.ROWS, 7, 60)
+            head = lane_frames.request_head(4 * MIB, lane_frames.ROWS, 7, 60)
             stack.enter_context(raw_lane(offer)).sendall(head + bytes(100))
         until(lambda: cut(server, "stalled") >= before + 200 - 256 // 4)
         assert table.pool(np.ones((1, 400_000), int), mode="mean").rows.tolist() == [[3, 4]]
@@ -197,7 +197,7 @@ def test_a_drain_finishes_the_reads_that_have_begun():
             until(lambda: metric(server, "hotrows_queue_bytes"))
             server.process.terminate()
             assert ends(idle)
-            with pytest.raises(frames.NoLane, match="refused"):
+            with pytest.raises(lane_frames.NoLane, match="refused"):
                 raw_lane(offer)
             assert rows_on(busy) == row.tolist() * 512 and ends(busy)
         assert server.process.wait(30) == 0

@@ -11,7 +11,7 @@ from graph_support import evaluate, launches, model, network, reference, run
 from onnx import TensorProto, helper
 
 from hotrows import InvalidRequest
-from hotrows._files import onnx_file
+from hotrows._wire import protocol
 from hotrows_server._models.graph import Port
 from hotrows_server._models.load import parsing
 from hotrows_server._models.load.network import Network
@@ -170,7 +170,7 @@ def test_a_files_size_and_fields_are_bounded_before_it_is_parsed(monkeypatch):
     proto = simple("y = Relu(x)")
     proto.graph.value_info.extend([onnx.ValueInfoProto()] * 1000)
     assert "over the limit of 1,000 fields" in refusal(proto)
-    monkeypatch.setattr(onnx_file, "MAX_MODEL_BYTES", 1000)
+    monkeypatch.setattr(protocol, "MAX_MODEL_BYTES", 1000)
     assert "bytes, over the limit" in refusal(proto)
 
 

@@ -17,9 +17,9 @@ from grpc_reflection.v1alpha import reflection_pb2
 import hotrows
 from examples.local_server import HOTROWS, LocalServer
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._grpc.access import Access
 from hotrows_server._grpc.addresses import Address
-from hotrows_server._grpc.listener import Listener
+from hotrows_server._grpc.auth import Access
+from hotrows_server._grpc.listener import ListenerConfig
 from support import T, connect, make, metric, rows_of
 
 FULL, READ, WRONG = "full-0123456789abcdef", "read-0123456789abcdef", "full-0123456789abcdeF"
@@ -257,7 +257,7 @@ def test_beyond_loopback_it_needs_a_token_or_insecure(caplog):
     # The check alone, so that no test listens where others could connect.
     def check(host, token, insecure):
         caplog.clear()
-        Listener(Address(host, 0), None, Access(None, token, False), 0).check(insecure)
+        ListenerConfig(Address(host, 0), None, Access(None, token, False), 0).check(insecure)
         return caplog.text
 
     for host in ("::", "0", "192.0.2.1"):

@@ -13,7 +13,7 @@ from hotrows import SGD
 from hotrows._transport.backoff import Backoff
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.calls import Call, Connection
-from hotrows_server._grpc.overload.window import Window
+from hotrows_server._grpc.overload.reply_limiter import ReplyLimiter
 from support import connect, engine_of, make, metric, until
 
 
@@ -155,7 +155,7 @@ def test_calls_that_wait_for_a_stream_count_against_a_refused_client(server, mon
 
 def test_clients_take_turns_at_sending():
     async def pile_up():
-        window, order = Window(), []
+        window, order = ReplyLimiter(), []
         clients = {name: Connection(name) for name in "abc"}
 
         async def reply(name):

@@ -20,7 +20,7 @@ from hotrows import SGD
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.calls import Connection
 from hotrows_server._grpc.connections import Connections
-from hotrows_server._grpc.overload import warden
+from hotrows_server._grpc.overload import slow_clients
 from hotrows_server._grpc.sockets import Traffic
 from support import connect, make, metric, until
 
@@ -149,12 +149,12 @@ def test_an_abandoned_scan_leaves_a_clean_log(server, remote):
 @pytest.mark.parametrize(("heap", "texts", "ended"), [(100, 0, 0), (1500, 1400, 0), (1500, 0, 16)])
 def test_a_backlog_that_is_not_there_is_written_off(monkeypatch, heap, texts, ended):
     """Refused and cancelled uploads look like one, and add up on a connection that lasts."""
-    engine_queue = warden.Queue((1024, 1024 * MIB), lambda: (0, 0), lambda: texts * MIB)
+    engine_queue = slow_clients.Queue((1024, 1024 * MIB), lambda: (0, 0), lambda: texts * MIB)
     growing = itertools.count(0, 64 * MIB)
-    monkeypatch.setattr(warden.heap, "resident_bytes", lambda: next(growing))
-    monkeypatch.setattr(warden.heap, "allocated_bytes", lambda: heap * MIB)
+    monkeypatch.setattr(slow_clients.heap, "resident_bytes", lambda: next(growing))
+    monkeypatch.setattr(slow_clients.heap, "allocated_bytes", lambda: heap * MIB)
     monkeypatch.setattr(
-        warden.sockets, "traffic", lambda _: {"127.0.0.1:1": Traffic(0, 2000 * MIB)}
+        slow_clients.sockets, "traffic", lambda _: {"127.0.0.1:1": Traffic(0, 2000 * MIB)}
     )
     connections, client, refusals = Connections(16), Connection("ipv4:127.0.0.1:1"), []
     connections.by_peer["peer"] = client
@@ -162,7 +162,7 @@ def test_a_backlog_that_is_not_there_is_written_off(monkeypatch, heap, texts, en
     client.calls = [types.SimpleNamespace(waiting=True, end=refusals.append)] * 2
 
     async def watch():
-        guard = warden.Warden(connections, engine_queue, None, 0, 30)
+        guard = slow_clients.SlowClientMonitor(connections, engine_queue, None, 0, 30)
         for _ in range(50):
             await guard._bound_requests()
         await guard._reckon()

@@ -19,7 +19,7 @@ import hotrows_server
 from hotrows import InvalidRequest, Unavailable
 from hotrows._transport.grpc import forks
 from hotrows._wire.grpc_calls import OPTIONS
-from hotrows_server._grpc.front import grpc_options
+from hotrows_server._grpc.server import grpc_options
 from support import T, make, rows_of, until
 
 

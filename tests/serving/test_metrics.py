@@ -13,7 +13,7 @@ from hotrows_server._metrics import Metrics
 from hotrows_server._store import Store, catalog
 from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
-from hotrows_server._store.keeper import Storage
+from hotrows_server._store.maintenance import StorageConfig
 from support import ROOT, make, metric, scrape
 
 
@@ -143,7 +143,7 @@ def test_storage_metrics_count_what_happened(device, tmp_path):
 
 def test_a_recovery_and_a_stop_show_as_such(tmp_path):
     engine = open_engine("cpu", MAX_MESSAGE_MIB, MAX_QUEUE, WRITE_ID_SECONDS)
-    store = Store(engine, Storage(Directory(tmp_path)))
+    store = Store(engine, StorageConfig(Directory(tmp_path)))
     value = Metrics(store).registry.get_sample_value
 
     def seen():

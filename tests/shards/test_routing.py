@@ -19,7 +19,7 @@ from examples.local_server import LocalShards
 from hotrows import InvalidRequest, Lookup
 from hotrows._common.shard_rules import owners_of
 from hotrows._common.strings import strings
-from hotrows_server._store.place import Place
+from hotrows_server._store.shard_identity import ShardIdentity
 from support import ROOT, T, make, metric, rows_of
 
 
@@ -214,7 +214,7 @@ def test_the_commands_take_a_list(shards, split, tmp_path):
 @pytest.mark.parametrize("shard", ["3/3", "1", "-1/2", "0/257", "0/0", "\u0661/\u0662"])
 def test_a_bad_place_is_refused(shard):
     with pytest.raises(InvalidRequest, match="--shard must be I/N"):
-        Place.parse(shard, None)
+        ShardIdentity.parse(shard, None)
 
 
 @pytest.mark.parametrize("reached", [0, 2])

@@ -18,11 +18,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hotrows_server._cli import main as cli
 from hotrows_server._native import Engine
-from hotrows_server._store import METHODS, keeper
+from hotrows_server._store import METHODS, maintenance
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.draft import Draft
-from hotrows_server._store.image import Image, Part
-from hotrows_server._store.keeper import Keeper
+from hotrows_server._store.host_copy import HostCopy, Part
+from hotrows_server._store.maintenance import StorageMaintenance
 from hotrows_server._store.releases import Releases
 
 shim = ctypes.CDLL(None)
@@ -48,9 +48,9 @@ def during(activity, function):
 
 def label_activities():
     for owner, name, activity in [
-        (Keeper, "open", "recovery"),
-        (Keeper, "_tend", "automatic snapshot"),
-        (Keeper, "close", "stop"),
+        (StorageMaintenance, "open", "recovery"),
+        (StorageMaintenance, "_tend", "automatic snapshot"),
+        (StorageMaintenance, "close", "stop"),
         (Draft, "_end", "load"),
         (Catalog, "switch", "load"),
         (Releases, "publish", "publish"),
@@ -67,20 +67,26 @@ def label_activities():
 
 def hurried():
     """Do in a fraction of a second what takes a server seconds."""
-    keeper._TEND_SECONDS, keeper._FLUSH_SECONDS, keeper._RETRY_SECONDS = 0.02, 0.05, 0.05
+    maintenance._TEND_SECONDS, maintenance._FLUSH_SECONDS, maintenance._RETRY_SECONDS = (
+        0.02,
+        0.05,
+        0.05,
+    )
 
 
 def never_flushing():
-    keeper._FLUSH_SECONDS = 3600
+    maintenance._FLUSH_SECONDS = 3600
 
 
 def small_logs():
-    is_due = Keeper._snapshot_is_due
-    Keeper._snapshot_is_due = lambda self: is_due(self) or self._catalog.log_bytes() > 48 << 10
+    is_due = StorageMaintenance._snapshot_is_due
+    StorageMaintenance._snapshot_is_due = lambda self: (
+        is_due(self) or self._catalog.log_bytes() > 48 << 10
+    )
 
 
 def no_room_for_copies():
-    host_array, make_room = Engine.host_array, Image._make_room
+    host_array, make_room = Engine.host_array, HostCopy._make_room
 
     def note_part(self, part, size):
         own.part = part
@@ -92,7 +98,7 @@ def no_room_for_copies():
         os.write(2, b"no room for a copy\n")
         return None
 
-    Image._make_room, Engine.host_array = note_part, refuse
+    HostCopy._make_room, Engine.host_array = note_part, refuse
 
 
 def import_all():

@@ -23,7 +23,7 @@ from storage_support import (
 
 import hotrows_server
 from hotrows import StorageError
-from hotrows_server._store import keeper
+from hotrows_server._store import maintenance
 from hotrows_server._store.disk.directory import Directory
 from support import until
 from tiny_models import factors, times
@@ -34,8 +34,8 @@ KEYS = list(range(20))
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr(keeper, "_TEND_SECONDS", 0.01)
-    monkeypatch.setattr(keeper, "_FLUSH_SECONDS", 0.02)
+    monkeypatch.setattr(maintenance, "_TEND_SECONDS", 0.01)
+    monkeypatch.setattr(maintenance, "_FLUSH_SECONDS", 0.02)
 
 
 def fill(db):
@@ -100,7 +100,7 @@ def test_an_idle_server_makes_up_for_damage_to_its_log(data, device, harm, caplo
 @pytest.mark.parametrize("durability", ["sync", "async"])
 @pytest.mark.parametrize("harm", [*HARMS.values(), os.unlink], ids=[*HARMS, "removed"])
 def test_no_write_is_acknowledged_into_a_damaged_log(data, device, harm, durability, monkeypatch):
-    monkeypatch.setattr(keeper, "_TEND_SECONDS", 3600)
+    monkeypatch.setattr(maintenance, "_TEND_SECONDS", 3600)
     with hotrows_server.open(data, device=device, durability=durability) as db:
         table = fill(db)
         harm(log := only(data, "*.log"))
@@ -191,7 +191,7 @@ def test_the_advice_discards_the_damage_and_goes_on(tmp_path, device, records):
 
 
 def test_a_kill_before_the_damage_is_made_up_for_is_not_silent(data, device, monkeypatch):
-    monkeypatch.setattr(keeper, "_FLUSH_SECONDS", 3600)  # So the header lags behind.
+    monkeypatch.setattr(maintenance, "_FLUSH_SECONDS", 3600)  # So the header lags behind.
     with hotrows_server.open(data, device=device) as db:
         fill(db)
         with monkeypatch.context() as patch:
@@ -199,7 +199,7 @@ def test_a_kill_before_the_damage_is_made_up_for_is_not_silent(data, device, mon
             os.truncate(log := only(data, "*.log"), HEADER)
             with contextlib.suppress(StorageError):
                 db.snapshot()
-            monkeypatch.setattr(keeper.Keeper, "_snapshot_is_due", lambda _: False)
+            monkeypatch.setattr(maintenance.StorageMaintenance, "_snapshot_is_due", lambda _: False)
             with db._body._transport.store.keeper.snapshots.turn:
                 killed = copy_of(data)
     why = refusal(killed, device)
@@ -211,7 +211,7 @@ def test_a_kill_before_the_damage_is_made_up_for_is_not_silent(data, device, mon
 @pytest.mark.parametrize("put_back", [shutil.copy, os.replace], ids=["overwritten", "replaced"])
 @pytest.mark.parametrize("noticed_by", ["a write", "a check"])
 def test_an_older_copy_does_not_pass_for_the_log(data, device, monkeypatch, put_back, noticed_by):
-    monkeypatch.setattr(keeper, "_TEND_SECONDS", 3600)
+    monkeypatch.setattr(maintenance, "_TEND_SECONDS", 3600)
     with hotrows_server.open(data, device=device) as db:
         db.create_table("other", dim=1).put([1], [[1]])
         older = shutil.copy(log := only(data, "*.log"), data.with_name("older"))
@@ -229,7 +229,7 @@ def test_an_older_copy_does_not_pass_for_the_log(data, device, monkeypatch, put_
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
 def test_a_backup_that_is_linked_over_the_log_is_left_as_it_is(data, device, monkeypatch, link):
-    monkeypatch.setattr(keeper, "_TEND_SECONDS", 3600)
+    monkeypatch.setattr(maintenance, "_TEND_SECONDS", 3600)
     with hotrows_server.open(data, device=device) as db:
         db.create_table("other", dim=1).put([1], [[1]])
         backup = shutil.copy(log := only(data, "*.log"), data.with_name("backup"))
@@ -263,7 +263,9 @@ def test_the_header_costs_no_sync(start, disk):
 
 
 def test_a_log_that_is_cut_right_after_its_first_writes_is_refused(data, device, monkeypatch):
-    monkeypatch.setattr(keeper, "_FLUSH_SECONDS", 3600)  # So the write itself must note a length.
+    monkeypatch.setattr(
+        maintenance, "_FLUSH_SECONDS", 3600
+    )  # So the write itself must note a length.
     with hotrows_server.open(data, device=device) as db:
         db.create_table("t", dim=1).put([1], [[1]])
         killed = copy_of(data)

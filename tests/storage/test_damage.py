@@ -26,7 +26,7 @@ from storage_support import (
 import hotrows_server
 from hotrows import Adam, Put, StorageError
 from hotrows_server._native import crc32c, join_crc32c
-from hotrows_server._store import keeper
+from hotrows_server._store import maintenance
 from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
 from support import contents, until
@@ -37,7 +37,7 @@ DIM = 300  # So that a record spans sectors.
 
 @pytest.fixture(autouse=True)
 def never_flushing(monkeypatch):
-    monkeypatch.setattr(keeper, "_FLUSH_SECONDS", 3600)
+    monkeypatch.setattr(maintenance, "_FLUSH_SECONDS", 3600)
 
 
 def put(db, key):

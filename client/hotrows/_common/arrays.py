@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hotrows._common.containers import columns_of, fault_in, is_list_like, library_of
 from hotrows._common.dtypes import (
     DENSE,
     FLOAT32,
@@ -20,9 +21,8 @@ from hotrows._common.dtypes import (
 )
 from hotrows._common.errors import InvalidRequest, Reason
 from hotrows._common.formatting import brief
-from hotrows._common.missing import INTEGERS, KEYS, NUMBERS, Expected, complete, no_array
+from hotrows._common.missing_values import INTEGERS, KEYS, NUMBERS, Expected, complete, no_array
 from hotrows._common.strings import Strings, flat_strings, starts_with_string, strings
-from hotrows._common.unwrap import columns_of, fault_in, is_list_like, library_of
 
 # NumPy's or, where a transport keeps them on the GPU, CuPy's. This module treats both alike.
 Array = Any

@@ -17,7 +17,7 @@ class Chunk(NamedTuple):
     state: NDArray[Any] | None = None  # [n, floats a row], of the optimizer.
 
 
-class Rows(NamedTuple):
+class LoadRows(NamedTuple):
     """A LoadRequest.Rows."""
 
     keys: NDArray[Any] | Strings | None
@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     state: NDArray[Any] | None
 
 
-class Head(NamedTuple):
+class ScanHeader(NamedTuple):
     """A table, at the version of a scan."""
 
     version: Version
@@ -35,8 +35,8 @@ class Head(NamedTuple):
     stamp: int = 0
 
 
-class Scan(Protocol):
-    def begin(self, head: Head) -> None:
+class ScanConsumer(Protocol):
+    def begin(self, head: ScanHeader) -> None:
         """Start, or start over."""
 
     def add(self, piece: Chunk) -> None: ...

@@ -40,12 +40,12 @@ def sync_folder(folder: str | os.PathLike[str]) -> None:
         os.close(descriptor)
 
 
-def refusal(name: str, cause: str) -> InvalidRequest:
+def file_error(name: str, cause: str) -> InvalidRequest:
     return InvalidRequest(f"{name}: {cause}", source=name)
 
 
 @contextmanager
-def refusing(name: str) -> Iterator[None]:
+def reporting_file_errors(name: str) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
@@ -55,4 +55,4 @@ def refusing(name: str) -> Iterator[None]:
         raise error._with(f"{name}: {error._problem}", source=name) from None
     except OSError as error:
         what = error.filename if error.filename not in (None, name) else "it"
-        raise refusal(name, f"cannot read {what}: {error.strerror or error}") from None
+        raise file_error(name, f"cannot read {what}: {error.strerror or error}") from None

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from hotrows._common.containers import fault_in
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._common.unwrap import fault_in
 
 FLOAT32_MAX = 3.4028234663852886e38
 

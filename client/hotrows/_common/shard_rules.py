@@ -59,10 +59,10 @@ WHY_NO_MODELS = (
 )
 
 
-AUTOMATIC = "auto-"  # Starts the name of a cluster that its operator did not name.
+AUTO_CLUSTER_PREFIX = "auto-"  # Starts the name of a cluster that its operator did not name.
 
 
-def listed(indexes: Iterable[int]) -> str:
+def format_shards(indexes: Iterable[int]) -> str:
     *most, last = [str(index) for index in sorted(indexes)] or [""]
     if not last:
         return "no shard"

@@ -7,7 +7,7 @@ import numpy as np
 
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._common.missing import no_array
+from hotrows._common.missing_values import no_array
 from hotrows.v1 import hotrows_pb2 as pb
 
 MAX_KEY_BYTES = 1024

@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf import json_format
 from numpy.typing import NDArray
 
-from hotrows._common.files import refusal
+from hotrows._common.files import file_error
 from hotrows._common.settings import Settings
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -58,7 +58,7 @@ def settings_from_json(fields: Any) -> Settings:
 
 
 @dataclass(frozen=True)
-class About:
+class TableMetadata:
     """What a file says of its table."""
 
     name: str
@@ -83,7 +83,7 @@ class About:
                 raise ValueError("its name or its count of steps is damaged")
             return cls(name, settings_from_json(fields["settings"]), steps, fields.get("shard"))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise refusal(file, f"cannot read its hotrows metadata: {error}") from None
+            raise file_error(file, f"cannot read its hotrows metadata: {error}") from None
 
 
 class Span(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.files import extension, is_path, refusal, refusing, to_path
+from hotrows._common.files import extension, file_error, is_path, reporting_file_errors, to_path
 from hotrows._common.formatting import brief
 from hotrows._files import in_memory, text
 from hotrows._files.binary import checkpoint, hugectr, npy
@@ -51,7 +51,7 @@ def open_source(source: Any, options: ReadOptions) -> Source:
     """Open a file, a folder or an array in memory."""
     name = _name(source) if is_path(source) else in_memory.NAME
     watch = Watch()
-    with refusing(name):
+    with reporting_file_errors(name):
         options = checked(options)
         # With keys=, the key type is theirs, and the reader has only rows to find.
         own = options if options.keys is None else replace(options, keys=None, key_type=None)
@@ -71,7 +71,7 @@ def open_source(source: Any, options: ReadOptions) -> Source:
 def _name(source: Any) -> str:
     path = to_path(source)
     if "://" in path and not os.path.exists(path):
-        raise refusal(path, "only local files are read; download it first")
+        raise file_error(path, "only local files are read; download it first")
     return str(Path(path))
 
 
@@ -80,7 +80,7 @@ def _with_keys(source: Source, options: ReadOptions, watch: Watch) -> Source:
         return WithKeys(source, in_memory.key_tensor(options.keys, options), "keys=", options)
     path = _name(options.keys)
     watch.add(path)
-    with refusing(path):
+    with reporting_file_errors(path):
         keys = npy.npy_tensor(path)
     return WithKeys(source, keys, path, options)
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from hotrows._common.chunks import Chunk
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.files import refusal, refusing
-from hotrows._files.source import Found, ReadOptions, Source
+from hotrows._common.files import file_error, reporting_file_errors
+from hotrows._files.source import ReadOptions, Source, SourceInfo
 
 _FEW_FILES = 4  # So many can be looked at again for every chunk.
 
 
-def _about_as_read(found: Found) -> Found:
+def _about_as_read(found: SourceInfo) -> SourceInfo:
     """Keep `about` true of the table that is read, whose keys may have been overruled."""
     if found.about is None:
         return found
@@ -32,7 +32,7 @@ class Watch:
         self.stamps: dict[str, tuple[int, ...]] = {}
 
     def add(self, path: str, *, may_be_empty: bool = False) -> None:
-        with refusing(path):
+        with reporting_file_errors(path):
             status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):  # Opening a pipe could wait for ever.
                 raise InvalidRequest("it is not a regular file; save what it gives to one first")
@@ -43,7 +43,7 @@ class Watch:
     def check(self) -> None:
         for path, stamp in self.stamps.items():
             if not os.path.exists(path) or _stamp(os.stat(path)) != stamp:
-                raise refusal(path, "it changed while it was being loaded; load it again")
+                raise file_error(path, "it changed while it was being loaded; load it again")
 
 
 class Guarded(Source):
@@ -61,7 +61,7 @@ class Guarded(Source):
 
     def chunks(self) -> Iterator[Chunk]:
         left = self.found.num_rows
-        with refusing(self.name):
+        with reporting_file_errors(self.name):
             self._watch.check()
             try:
                 for chunk in self._source.chunks():
@@ -75,7 +75,7 @@ class Guarded(Source):
                 raise
 
     def where(self, row: int) -> str:
-        with refusing(self.name):
+        with reporting_file_errors(self.name):
             return self._source.where(row)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._common.chunks import Rows
+from hotrows._common.chunks import LoadRows
 from hotrows._common.dtypes import FLOATS, float_code
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
@@ -17,7 +17,7 @@ from hotrows._files.source import Source
 MESSAGE_BYTES = 2 << 20  # Larger ones would keep a server's reads waiting for its GIL.
 
 
-def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[Rows]:
+def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[LoadRows]:
     limit = min(limit, MESSAGE_BYTES)
     for keys, rows, state in source.chunks():
         if not wanted.state:
@@ -36,7 +36,7 @@ def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[Rows]:
                     step //= 2
                     continue
                 sent = texts
-            yield Rows(sent, rows[span], None if state is None else state[span])
+            yield LoadRows(sent, rows[span], None if state is None else state[span])
             at = span.stop
 
 

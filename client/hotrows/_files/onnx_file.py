@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError, EncodeError, Message
 
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.files import refusing, to_path
+from hotrows._common.files import reporting_file_errors, to_path
 from hotrows._common.formatting import brief
 from hotrows._files.guarded import Watch
-from hotrows._files.needs import needs
-from hotrows._wire.protocol import MAX_MODEL_BYTES, _too_large, check_size
+from hotrows._files.optional_imports import needs
+from hotrows._wire.protocol import MAX_MODEL_BYTES, check_model_size, model_too_large
 
 _READ_BYTES = 16 << 20
 
@@ -36,11 +36,11 @@ class _Outside(NamedTuple):
 def read_model(source: Any) -> bytes:
     if isinstance(source, str | os.PathLike):
         path = to_path(source)
-        with refusing(path):
+        with reporting_file_errors(path):
             return _read_file(path)
     data = _serialised(source)
-    check_size("the model", len(data))
-    with refusing("the model"):
+    check_model_size("the model", len(data))
+    with reporting_file_errors("the model"):
         for tensor in _external(_parsed(data)):
             raise InvalidRequest(
                 f"its weights are in {brief(_entries(tensor).get('location', ''))}; pass the path "
@@ -51,10 +51,10 @@ def read_model(source: Any) -> bytes:
 
 def _serialised(source: Any) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
-        check_size("the model", memoryview(source).nbytes)
+        check_model_size("the model", memoryview(source).nbytes)
         return bytes(source)
     if callable(getattr(source, "read", None)):
-        with refusing("the model's file"):
+        with reporting_file_errors("the model's file"):
             return _contents(source)
     try:
         if hasattr(source, "_to_onnx"):  # A Sequential, whose package this one cannot import.
@@ -63,7 +63,7 @@ def _serialised(source: Any) -> bytes:
         if isinstance(proto, Message) and proto.DESCRIPTOR.name == "ModelProto":
             return proto.SerializeToString()
     except EncodeError:
-        raise _too_large("the model", "more than protobuf can hold") from None
+        raise model_too_large("the model", "more than protobuf can hold") from None
     kind = type(source)
     name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
     given = "None" if source is None else f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
@@ -88,7 +88,7 @@ def _contents(file: Any) -> bytes:
     data = io.BytesIO()
     while part := file.read(_READ_BYTES):
         if data.tell() + len(part) > MAX_MODEL_BYTES:
-            raise _too_large("it", f"{data.tell() + len(part):,} bytes or more")
+            raise model_too_large("it", f"{data.tell() + len(part):,} bytes or more")
         data.write(part)
     if not data.tell():
         raise InvalidRequest("it is empty")
@@ -127,13 +127,13 @@ def _read_file(path: str) -> bytes:
         raise InvalidRequest("it is a folder; pass the path of the .onnx file")
     watch = Watch()
     watch.add(path)
-    check_size("it", size := os.path.getsize(path))
+    check_model_size("it", size := os.path.getsize(path))
     try:
         with open(path, "rb") as file:
             data = file.read(size)
         model = _parsed(data)
         if outside := [_locate(tensor, path, watch) for tensor in _external(model)]:
-            check_size("with its weights, it", size + sum(each.length for each in outside))
+            check_model_size("with its weights, it", size + sum(each.length for each in outside))
             for each in outside:
                 _bring_in(each)
             data = model.SerializeToString()

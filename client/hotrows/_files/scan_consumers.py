@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._common.chunks import Chunk, Head
+from hotrows._common.chunks import Chunk, ScanHeader
 from hotrows._common.dtypes import FLOAT32, largest
 from hotrows._common.errors import InvalidRequest, Reason
 from hotrows._common.formatting import brief
 from hotrows._common.results import Version
-from hotrows._common.table_file import About
+from hotrows._common.table_file import TableMetadata
 
 if TYPE_CHECKING:
     from hotrows._files.target import Target
@@ -23,7 +23,7 @@ class IntoArrays:
         self.rows: NDArray[Any] = np.empty((0, 0), dtype)
         self._filled = 0
 
-    def begin(self, head: Head) -> None:
+    def begin(self, head: ScanHeader) -> None:
         settings, self._filled = head.settings, 0
         self.rows = np.empty((head.num_rows, settings.dim), self.rows.dtype)
         if settings.num_rows is not None:
@@ -61,9 +61,9 @@ class IntoFile:
         self._target, self._name, self._state = target, name, state
         self.version: Version = 0
 
-    def begin(self, head: Head) -> None:
+    def begin(self, head: ScanHeader) -> None:
         self.version = head.version
-        about = About(self._name, head.settings, head.steps if self._state else None)
+        about = TableMetadata(self._name, head.settings, head.steps if self._state else None)
         self._target.begin(about, head.num_rows)
 
     def add(self, piece: Chunk) -> None:

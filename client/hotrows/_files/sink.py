@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import BinaryIO
 
 from hotrows._common.chunks import Chunk
-from hotrows._common.table_file import About
+from hotrows._common.table_file import TableMetadata
 
 
 class Sink(ABC):
@@ -14,7 +14,7 @@ class Sink(ABC):
     that is int8). A key that the format cannot hold is an InvalidRequest that names it.
     """
 
-    def __init__(self, file: BinaryIO, about: About, num_rows: int) -> None:
+    def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         self._file = file
         self._about = about
         self._num_rows = num_rows

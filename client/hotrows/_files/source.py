@@ -7,7 +7,7 @@ from typing import Any
 
 from hotrows._common.chunks import Chunk
 from hotrows._common.settings import KeyType
-from hotrows._common.table_file import About
+from hotrows._common.table_file import TableMetadata
 
 CHUNK_BYTES = 4 << 20  # About what a reader yields at a time.
 
@@ -32,7 +32,7 @@ class ReadOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Found:
+class SourceInfo:
     """What a source holds."""
 
     format: str
@@ -41,7 +41,7 @@ class Found:
     key_type: KeyType | None  # None if it has no keys.
     dtype: str = "float32"  # The narrowest of a table's that suits it.
     details: dict[str, str] = field(default_factory=dict)  # What else was worked out, for people.
-    about: About | None = None  # Of the table that it was exported from.
+    about: TableMetadata | None = None  # Of the table that it was exported from.
     has_state: bool = False
 
 
@@ -49,7 +49,7 @@ class Source(ABC):
     """Keeps no file open between calls. Refusals are InvalidRequest, and start with `name`."""
 
     name: str
-    found: Found
+    found: SourceInfo
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:

@@ -12,11 +12,11 @@ from hotrows._common.chunks import Chunk
 from hotrows._common.errors import Error, InvalidRequest, StorageError
 from hotrows._common.files import extension, sync_folder, to_path
 from hotrows._common.formatting import brief
-from hotrows._common.table_file import About
+from hotrows._common.table_file import TableMetadata
 from hotrows._files import text
 from hotrows._files.binary.npy_sink import NpySink
 from hotrows._files.binary.safetensors_sink import SafetensorsSink
-from hotrows._files.needs import needs
+from hotrows._files.optional_imports import needs
 from hotrows._files.parquet.sink import ParquetSink
 from hotrows._files.sink import Sink
 
@@ -89,7 +89,7 @@ class Target:
                 raise self._refusal(str(error)) from None
             raise
 
-    def begin(self, about: About, num_rows: int) -> None:
+    def begin(self, about: TableMetadata, num_rows: int) -> None:
         """Start, or start over."""
         self.discard()
         with self._writing():

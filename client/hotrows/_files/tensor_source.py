@@ -7,8 +7,8 @@ from dataclasses import replace
 from hotrows._common.chunks import Chunk
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.settings import KeyType
-from hotrows._common.table_file import About
-from hotrows._files.source import Found, ReadOptions, Source
+from hotrows._common.table_file import TableMetadata
+from hotrows._files.source import ReadOptions, Source, SourceInfo
 from hotrows._files.tensors import Tensor
 from hotrows._files.values import (
     Where,
@@ -53,7 +53,7 @@ class TensorSource(Source):
         num_rows, dim = rows.shape
         check_dim(dim)
         self.name = name
-        self.found = Found(
+        self.found = SourceInfo(
             format=format,
             num_rows=num_rows,
             dim=dim,
@@ -64,7 +64,7 @@ class TensorSource(Source):
         self._rows, self._keys = rows, keys
         self._state: Tensor | None = None
 
-    def exported_from(self, about: About, state: Tensor | None) -> None:
+    def exported_from(self, about: TableMetadata, state: Tensor | None) -> None:
         self._state = state
         self.found = replace(self.found, about=about, has_state=state is not None)
 

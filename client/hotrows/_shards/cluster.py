@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from hotrows._common.arrays import Array, to_host
-from hotrows._common.chunks import Scan
+from hotrows._common.chunks import ScanConsumer
 from hotrows._common.errors import Error, InvalidRequest
 from hotrows._common.planning.compute import Input
 from hotrows._common.planning.plan import Plan
@@ -15,12 +15,12 @@ from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows._shards import reads, scans, searches, switching, tables
 from hotrows._shards.changes import Changes
+from hotrows._shards.discovery import ShardDiscovery
 from hotrows._shards.failures import results_of
 from hotrows._shards.layouts import Layout, Layouts, Stale
 from hotrows._shards.loads import ShardedLoad
-from hotrows._shards.member import Member
 from hotrows._shards.regrouping import NoShards, Regrouped
-from hotrows._shards.roster import Roster
+from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.writes import Unsettled, Writes
 from hotrows._transport import LoadCall, Transport, checked
 from hotrows._transport.endpoint import Endpoint
@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 class _Shards(NamedTuple):
     """All that holds only for one set of servers."""
 
-    members: list[Member]
+    members: list[ShardClient]
     layouts: Layouts
     writes: Writes
 
@@ -50,7 +50,7 @@ class Cluster(Waiting, Transport):
 
     def __init__(self, endpoints: Sequence[Endpoint], blocking: bool, unsettled: Unsettled) -> None:
         self._endpoints, self._blocking, self._unsettled = endpoints, blocking, unsettled
-        self._roster = Roster(endpoints, blocking)
+        self._roster = ShardDiscovery(endpoints, blocking)
         self._shards: _Shards | None = None
         self._changes = Changes(blocking)
 
@@ -92,7 +92,7 @@ class Cluster(Waiting, Transport):
         self,
         names: Sequence[str],
         ops: int,
-        work: Callable[[list[Member], Any, Mapping[str, Layout], float], Awaitable[_T]],
+        work: Callable[[list[ShardClient], Any, Mapping[str, Layout], float], Awaitable[_T]],
         what: object,
         deadline: float,
     ) -> Awaitable[_T]:
@@ -106,7 +106,7 @@ class Cluster(Waiting, Transport):
 
         return self._on_shards(consistently, deadline)
 
-    async def _on_each(self, work: Callable[[Member], Any], reach_by: float) -> list[Any]:
+    async def _on_each(self, work: Callable[[ShardClient], Any], reach_by: float) -> list[Any]:
         async def on_all(shards: _Shards) -> list[Any]:
             return results_of(shards.members, await self.at_once(map(work, shards.members)))
 
@@ -185,7 +185,7 @@ class Cluster(Waiting, Transport):
         return next(map(Settings.from_proto, found), None)
 
     async def shard_statuses(self, deadline: float) -> dict[str, pb.Status]:
-        async def status(member: Member) -> tuple[str, pb.Status]:
+        async def status(member: ShardClient) -> tuple[str, pb.Status]:
             reply = await member.call("GetStatus", pb.GetStatusRequest(), deadline)
             return member.address, reply
 
@@ -205,7 +205,7 @@ class Cluster(Waiting, Transport):
         return await self._on_shards(listing, deadline)
 
     async def scan(
-        self, request: pb.ScanRequest, into: Scan, reach_by: float, deadline: float
+        self, request: pb.ScanRequest, into: ScanConsumer, reach_by: float, deadline: float
     ) -> None:
         async def run(shards: _Shards) -> None:
             while True:

@@ -12,9 +12,9 @@ from hotrows._common.errors import (
     OutcomeUnknown,
     Reason,
 )
-from hotrows._common.shard_rules import listed
-from hotrows._shards.member import Member
+from hotrows._common.shard_rules import format_shards
 from hotrows._shards.regrouping import Regrouped
+from hotrows._shards.shard_client import ShardClient
 
 _T = TypeVar("_T")
 
@@ -28,20 +28,22 @@ def is_stale(outcome: object) -> bool:
     )
 
 
-def failures_in(members: Sequence[Member], outcomes: Sequence[object]) -> dict[Member, Error]:
+def failures_in(
+    members: Sequence[ShardClient], outcomes: Sequence[object]
+) -> dict[ShardClient, Error]:
     pairs = zip(members, outcomes, strict=True)
     return {member: outcome for member, outcome in pairs if isinstance(outcome, Error)}
 
 
-def _described(failures: Mapping[Member, Error]) -> str:
+def _described(failures: Mapping[ShardClient, Error]) -> str:
     causes = [
         str(error) if error.server else f"{member}: {error}" for member, error in failures.items()
     ]
     more = [member.index for member in failures][_MOST_NAMED:]
-    return "; ".join(causes[:_MOST_NAMED] + ([f"{listed(more)} failed too"] if more else []))
+    return "; ".join(causes[:_MOST_NAMED] + ([f"{format_shards(more)} failed too"] if more else []))
 
 
-def named(failures: Mapping[Member, Error], asked: int, note: str = "") -> Error:
+def named(failures: Mapping[ShardClient, Error], asked: int, note: str = "") -> Error:
     """Return one error for all. A request that is wrong for every shard is no one shard's fault."""
     first = next(iter(failures.values()))
     for error in failures.values():
@@ -56,21 +58,23 @@ def named(failures: Mapping[Member, Error], asked: int, note: str = "") -> Error
     return first._with(_described(failures) + note, advice="", position=position, version=None)
 
 
-def results_of(members: Sequence[Member], outcomes: Sequence[_T | Error]) -> list[_T]:
+def results_of(members: Sequence[ShardClient], outcomes: Sequence[_T | Error]) -> list[_T]:
     if failures := failures_in(members, outcomes):
         raise named(failures, len(members))
     return [outcome for outcome in outcomes if not isinstance(outcome, Error)]
 
 
 def partly_made(
-    change: str, applied: Iterable[int], failures: Mapping[Member, Error], advice: str
+    change: str, applied: Iterable[int], failures: Mapping[ShardClient, Error], advice: str
 ) -> OutcomeUnknown:
     applied = tuple(sorted(applied))
     unsure = [m.index for m, error in failures.items() if isinstance(error, OutcomeUnknown)]
     refused = [member.index for member in failures if member.index not in unsure]
-    states = [f"{listed(applied)} applied {change}" if applied else f"{change} is not settled"]
-    states += [f"{listed(refused)} did not"] * bool(refused and applied)
-    states += [f"{listed(unsure)} may have applied it"] * bool(unsure)
+    states = [
+        f"{format_shards(applied)} applied {change}" if applied else f"{change} is not settled"
+    ]
+    states += [f"{format_shards(refused)} did not"] * bool(refused and applied)
+    states += [f"{format_shards(unsure)} may have applied it"] * bool(unsure)
     problem = f"{', and '.join(states)} ({_described(failures)})"
     error = OutcomeUnknown(
         problem, advice=advice, reason=Reason.PARTLY_APPLIED if applied else None

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from hotrows._common.errors import Conflict, Error, NotFound
 from hotrows._common.settings import Settings
-from hotrows._common.shard_rules import listed
+from hotrows._common.shard_rules import format_shards
 from hotrows._shards import switching
 from hotrows._shards.failures import results_of
-from hotrows._shards.member import Member
+from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
 # Seconds between looks at a table that shards disagree about. Another client may be creating it.
@@ -58,11 +58,12 @@ def disagreement(name: str, parts: Parts) -> Error:
                 "restore the data there from a backup, load the table with replace=True, or drop it"
             )
         return NotFound(
-            f"table '{name}' is missing on {listed(missing)}", advice=advice, table=name
+            f"table '{name}' is missing on {format_shards(missing)}", advice=advice, table=name
         )
     odd = [index for index, stamp in enumerate(stamps) if stamp != stamps[0]]
     return Conflict(
-        f"table '{name}' on {listed(odd)} is not the one on shard 0, as when one is restored from "
+        f"table '{name}' on {format_shards(odd)} is not the one on shard 0, as when one is "
+        f"restored from "
         "an older backup",
         advice="load it again with replace=True, or drop it",
         table=name,
@@ -70,7 +71,7 @@ def disagreement(name: str, parts: Parts) -> Error:
 
 
 class Layouts:
-    def __init__(self, members: list[Member]) -> None:
+    def __init__(self, members: list[ShardClient]) -> None:
         self._members = members
         self._known: dict[str, Layout] = {}
 
@@ -78,7 +79,7 @@ class Layouts:
         """Return what each shard has of a table, once they agree or clearly will not."""
         members, request = self._members, pb.GetTableRequest(name=name)
 
-        async def part(member: Member) -> list[pb.TableInfo | NotFound]:
+        async def part(member: ShardClient) -> list[pb.TableInfo | NotFound]:
             try:
                 return [await member.call("GetTable", request, deadline, reach_by)]
             except NotFound as error:

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common.arrays import integers
-from hotrows._common.chunks import Rows
+from hotrows._common.chunks import LoadRows
 from hotrows._common.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
 from hotrows._common.shard_rules import WHY_NO_MODELS, new_ticket, switch_id
 from hotrows._common.strings import Strings
 from hotrows._shards import switching
 from hotrows._shards.failures import failures_in, named, partly_made, results_of
-from hotrows._shards.member import Member
+from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.split import Dealt
 from hotrows._transport import LoadCall, checked
 from hotrows._wire.error_codec import error_to_proto
@@ -24,13 +24,13 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 _POLL_SECONDS = 0.05
 # The shards that a step went to, each with the positions of the rows that it got, if any.
-_Sent = dict[Member, NDArray[np.intp] | None]
+_Sent = dict[ShardClient, NDArray[np.intp] | None]
 
 
 class ShardedLoad(LoadCall):
-    def __init__(self, members: list[Member], patience: float) -> None:
+    def __init__(self, members: list[ShardClient], patience: float) -> None:
         self._members, self._patience = members, patience
-        self._calls: dict[Member, LoadCall] = {}
+        self._calls: dict[ShardClient, LoadCall] = {}
         self.max_message_bytes = min(member.max_message_bytes for member in members)
         self._ticket = new_ticket()
         self._unanswered: deque[_Sent] = deque()
@@ -38,11 +38,11 @@ class ShardedLoad(LoadCall):
         self._counts = [0] * len(members)  # Of the rows of the table being loaded.
 
     @classmethod
-    async def open(cls, members: list[Member], reach_by: float) -> Self:
+    async def open(cls, members: list[ShardClient], reach_by: float) -> Self:
         draft = cls(members, reach_by - time.monotonic())
         step = pb.LoadRequest(switch_id=switch_id(draft._ticket))
 
-        async def join(member: Member) -> None:
+        async def join(member: ShardClient) -> None:
             call = draft._calls[member] = await member.load(reach_by)
             await call.send(step, reach_by)
             checked(await call.receive(reach_by))
@@ -59,7 +59,7 @@ class ShardedLoad(LoadCall):
     def _reach_by(self, deadline: float) -> float:
         return min(deadline, time.monotonic() + self._patience)
 
-    def _split(self, step: Rows) -> dict[Member, tuple[Rows, NDArray[np.intp]]]:
+    def _split(self, step: LoadRows) -> dict[ShardClient, tuple[LoadRows, NDArray[np.intp]]]:
         keys, rows, state = step
         shards, dealt, parts = len(self._members), None, {}
         if keys is not None:
@@ -72,13 +72,13 @@ class ShardedLoad(LoadCall):
             else:
                 own, at = dealt.keys(shard), dealt.positions(shard)
             if len(at):
-                parts[member] = Rows(own, rows[at], None if state is None else state[at]), at
+                parts[member] = LoadRows(own, rows[at], None if state is None else state[at]), at
                 self._counts[shard] += len(at)
         return parts
 
-    async def send(self, step: pb.LoadRequest | Rows, deadline: float) -> None:
-        steps: dict[Member, Any] = dict.fromkeys(self._members, (step, None))
-        if isinstance(step, Rows):
+    async def send(self, step: pb.LoadRequest | LoadRows, deadline: float) -> None:
+        steps: dict[ShardClient, Any] = dict.fromkeys(self._members, (step, None))
+        if isinstance(step, LoadRows):
             steps = await self._members[0].offload(self._split, step)
         elif step.HasField("begin_model"):
             raise InvalidRequest(WHY_NO_MODELS)
@@ -146,7 +146,7 @@ class ShardedLoad(LoadCall):
     def _version_in(self, state: pb.Shard) -> int | None:
         return next((e.version for e in state.switched if e.ticket == self._ticket), None)
 
-    async def _stage(self, others: list[Member], deadline: float) -> None:
+    async def _stage(self, others: list[ShardClient], deadline: float) -> None:
         outcomes = await others[0].at_once(self._calls[m].commit(deadline) for m in others)
         if failures := failures_in(others, outcomes):
             for member, error in failures.items():
@@ -156,7 +156,7 @@ class ShardedLoad(LoadCall):
                     )
             raise named(failures, len(others), "; no shard has switched")
 
-    async def _decide(self, leader: Member, deadline: float) -> pb.Shard:
+    async def _decide(self, leader: ShardClient, deadline: float) -> pb.Shard:
         """Return what shard 0 says once it has switched."""
         call, unknown = self._calls[leader], None
         try:
@@ -193,7 +193,7 @@ class ShardedLoad(LoadCall):
             call.close()
 
 
-def _first_bad_row(refusals: dict[Member, Error], sent: _Sent) -> Error | None:
+def _first_bad_row(refusals: dict[ShardClient, Error], sent: _Sent) -> Error | None:
     """Return the refusal that one server would have made, if any is of a row."""
     bad_rows = [
         error._at(int(rows[error.position]))

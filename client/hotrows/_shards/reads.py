@@ -4,19 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from hotrows._common.errors import Error, InvalidRequest, KeyNotFound
-from hotrows._common.planning.out import check_out_shape
+from hotrows._common.planning.output_array import check_out_shape
 from hotrows._common.planning.plan import Plan
 from hotrows._common.results import ReadResult
 from hotrows._shards.failures import failures_in, is_stale, named
 from hotrows._shards.layouts import Layout, Stale
-from hotrows._shards.member import Member
+from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.split import Split, split
 from hotrows._shards.suspects import are_sound
 from hotrows._wire.requests import encode_ops
 
 
 async def check(
-    member: Member, plans: list[Plan], layouts: Mapping[str, Layout], writes: bool, deadline: float
+    member: ShardClient,
+    plans: list[Plan],
+    layouts: Mapping[str, Layout],
+    writes: bool,
+    deadline: float,
 ) -> int:
     """Have a shard check the whole request. Return the digest of a write."""
     stamped = [plan._replace(stamp=layouts[plan.table].stamp) for plan in plans]
@@ -26,7 +30,9 @@ async def check(
         raise Stale if is_stale(error) else named({member: error}, 1) from None
 
 
-async def _exchange(members: list[Member], parts: list[list[Plan]], deadline: float) -> list[Any]:
+async def _exchange(
+    members: list[ShardClient], parts: list[list[Plan]], deadline: float
+) -> list[Any]:
     """Return each shard's results or Error. Lanes need no threads: all send, then all wait."""
     outcomes: list[Any] = [None] * len(members)
     started = []
@@ -53,7 +59,7 @@ async def _exchange(members: list[Member], parts: list[list[Plan]], deadline: fl
     return outcomes
 
 
-def _as_from_one_server(failures: Mapping[Member, Error], splits: list[Split]) -> Error | None:
+def _as_from_one_server(failures: Mapping[ShardClient, Error], splits: list[Split]) -> Error | None:
     """Return what one server would have raised, if each shard only objected to some of its ids."""
     errors = []
     for member, error in failures.items():
@@ -72,7 +78,7 @@ def _as_from_one_server(failures: Mapping[Member, Error], splits: list[Split]) -
 
 
 async def read(
-    members: list[Member], plans: list[Plan], layouts: Mapping[str, Layout], deadline: float
+    members: list[ShardClient], plans: list[Plan], layouts: Mapping[str, Layout], deadline: float
 ) -> list[ReadResult]:
     if not are_sound(plans, layouts, members[0].max_message_bytes):
         await check(members[0], plans, layouts, False, deadline)

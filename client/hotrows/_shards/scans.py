@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._common.chunks import Chunk, Head, Scan
+from hotrows._common.chunks import Chunk, ScanConsumer, ScanHeader
 from hotrows._common.errors import Error, Timeout, Unavailable
 from hotrows._shards.failures import is_stale, named, results_of
 from hotrows._shards.layouts import Stale
-from hotrows._shards.member import Member
+from hotrows._shards.shard_client import ShardClient
 from hotrows._transport.grpc.channel import DuplexStream
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.replies import decode_piece
@@ -20,7 +20,9 @@ from hotrows.v1 import hotrows_pb2 as pb
 class _Feed:
     """One shard's rows that have come, and have yet to be merged."""
 
-    def __init__(self, member: Member, stream: DuplexStream, first: bytes, shards: int) -> None:
+    def __init__(
+        self, member: ShardClient, stream: DuplexStream, first: bytes, shards: int
+    ) -> None:
         self.member, self.stream, self._shards = member, stream, shards
         head, piece = decode_piece(first)
         assert head is not None
@@ -51,7 +53,7 @@ class _Feed:
         return Chunk(keys, rows, state)
 
 
-def _merge_next(feeds: list[_Feed], into: Scan) -> None:
+def _merge_next(feeds: list[_Feed], into: ScanConsumer) -> None:
     """Pass on the rows that no later piece can come before."""
     ends = [feed.keys[-1:] for feed in feeds if feed.has_more]
     last = min(ends, key=lambda end: end[0], default=None)
@@ -76,11 +78,15 @@ async def _refill(feed: _Feed, reach_by: float, deadline: float) -> None:
 
 
 async def scan(
-    members: list[Member], request: pb.ScanRequest, into: Scan, reach_by: float, deadline: float
+    members: list[ShardClient],
+    request: pb.ScanRequest,
+    into: ScanConsumer,
+    reach_by: float,
+    deadline: float,
 ) -> None:
     streams, offload = [], members[0].offload
 
-    async def start(member: Member) -> _Feed:
+    async def start(member: ShardClient) -> _Feed:
         stream, first = await member.start_scan(request, reach_by, deadline)
         streams.append(stream)
         return _Feed(member, stream, first, len(members))
@@ -95,7 +101,7 @@ async def scan(
             raise Stale
         version = tuple(head.version for head in heads if isinstance(head.version, int))
         size, steps = sum(head.num_rows for head in heads), max(head.steps for head in heads)
-        await offload(into.begin, Head(version, size, heads[0].settings, steps))
+        await offload(into.begin, ScanHeader(version, size, heads[0].settings, steps))
         while True:
             await offload(_merge_next, feeds, into)
             if not any(feed.has_more for feed in feeds):

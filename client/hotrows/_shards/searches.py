@@ -9,7 +9,7 @@ from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._shards import reads
 from hotrows._shards.failures import is_stale, results_of
 from hotrows._shards.layouts import Layout, Stale
-from hotrows._shards.member import Member
+from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
 
@@ -25,7 +25,7 @@ def _merge(found: list[SearchResult], k: int, lowest_first: bool) -> SearchResul
 
 
 async def search(
-    members: list[Member], plan: SearchPlan, layouts: Mapping[str, Layout], deadline: float
+    members: list[ShardClient], plan: SearchPlan, layouts: Mapping[str, Layout], deadline: float
 ) -> SearchResult:
     if isinstance(queries := plan.queries, Plan):
         ops = [queries]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hotrows._common.errors import Error, InvalidRequest, Reason, Unavailable
-from hotrows._common.shard_rules import AUTOMATIC, listed
+from hotrows._common.shard_rules import AUTO_CLUSTER_PREFIX, format_shards
 from hotrows._transport.endpoint import Endpoint, host_and_port
 from hotrows._transport.remote import Remote
 from hotrows._wire.grpc_calls import resolve
@@ -68,7 +68,7 @@ async def ask(
 def automatic_name(shards: Sequence[Found]) -> str:
     """Clients that name a cluster at the same moment thus agree."""
     epochs = b"".join(each.shard.epoch.to_bytes(8, "little") for each in shards)
-    return f"{AUTOMATIC}{hashlib.sha256(epochs).hexdigest()[:12]}"
+    return f"{AUTO_CLUSTER_PREFIX}{hashlib.sha256(epochs).hexdigest()[:12]}"
 
 
 def place_of(shard: pb.Shard) -> str:
@@ -99,7 +99,8 @@ def whole_set(found: Sequence[Found], given: str) -> list[Found]:
             raise _mixed(rival, each, "; to split tables, start each with its own --shard I/N")
     if missing := set(range(count)) - set(by_index):
         raise InvalidRequest(
-            f"{given} leads to {listed(by_index)} of {count}, and not to {listed(missing)}",
+            f"{given} leads to {format_shards(by_index)} of {count}, and not to "
+            f"{format_shards(missing)}",
             advice="give a list of all their addresses, or a name that resolves to all",
             reason=Reason.SHARDS_MISSING,
         )

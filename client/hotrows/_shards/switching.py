@@ -4,23 +4,25 @@ import contextlib
 
 from hotrows._common.errors import Denied
 from hotrows._shards.failures import results_of
-from hotrows._shards.member import Member
+from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
 
-async def state_of(member: Member, deadline: float) -> pb.Shard:
+async def state_of(member: ShardClient, deadline: float) -> pb.Shard:
     state: pb.Shard = await member.call("GetShard", pb.GetShardRequest(), deadline)
     return state
 
 
-async def follow(member: Member, first: pb.Shard, reach_by: float, deadline: float) -> pb.Shard:
+async def follow(
+    member: ShardClient, first: pb.Shard, reach_by: float, deadline: float
+) -> pb.Shard:
     """Have a shard make the switches that shard 0 has, in the same order."""
     request = pb.FinishSwitchesRequest(tickets=[each.ticket for each in first.switched])
     state: pb.Shard = await member.call("FinishSwitches", request, deadline, reach_by)
     return state
 
 
-async def settle(members: list[Member], reach_by: float, deadline: float) -> None:
+async def settle(members: list[ShardClient], reach_by: float, deadline: float) -> None:
     leader, *others = members
     # These first: what they have staged was open on shard 0 before it is asked.
     states = results_of(others, await leader.at_once(state_of(m, reach_by) for m in others))
@@ -29,7 +31,7 @@ async def settle(members: list[Member], reach_by: float, deadline: float) -> Non
         return
     first = await state_of(leader, reach_by)
 
-    async def settle_one(member: Member) -> None:
+    async def settle_one(member: ShardClient) -> None:
         left = (await follow(member, first, reach_by, deadline)).staged
         if dead := staged[member].intersection(left).difference(first.staged):
             request = pb.DropSwitchesRequest(ids=dead)

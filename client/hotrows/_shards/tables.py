@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from hotrows._common.errors import Conflict, Error, OutcomeUnknown
 from hotrows._shards.failures import failures_in, is_stale, named, partly_made
 from hotrows._shards.layouts import Layouts, Parts, disagreement, is_unwritten, whole
-from hotrows._shards.member import Member
+from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
 _SUMMED = "size", "row_bytes", "state_bytes", "index_bytes", "device_bytes", "host_bytes"
@@ -36,12 +36,12 @@ def total_status(statuses: Iterable[pb.Status]) -> pb.Status:
     return joined
 
 
-def _existing_parts(members: list[Member], parts: Parts) -> dict[Member, pb.TableInfo]:
+def _existing_parts(members: list[ShardClient], parts: Parts) -> dict[ShardClient, pb.TableInfo]:
     return {m: p for m, p in zip(members, parts, strict=True) if isinstance(p, pb.TableInfo)}
 
 
 async def create(
-    members: list[Member], layouts: Layouts, request: pb.CreateTableRequest, deadline: float
+    members: list[ShardClient], layouts: Layouts, request: pb.CreateTableRequest, deadline: float
 ) -> pb.TableInfo:
     made = await _create_parts(members, layouts, request, deadline)
     # If a drop was under way, some shards may have answered with their parts of the older table.
@@ -59,7 +59,7 @@ async def create(
 
 
 async def _create_parts(
-    members: list[Member], layouts: Layouts, request: pb.CreateTableRequest, deadline: float
+    members: list[ShardClient], layouts: Layouts, request: pb.CreateTableRequest, deadline: float
 ) -> list[pb.TableInfo]:
     name = request.name
     parts = await layouts.parts(name, deadline, deadline)
@@ -99,7 +99,9 @@ async def _create_parts(
     raise partly_made(f"the creation of '{name}'", (m.index for m in made), failures, advice)
 
 
-async def _drop_parts(parts: Mapping[Member, pb.TableInfo], deadline: float) -> dict[Member, Error]:
+async def _drop_parts(
+    parts: Mapping[ShardClient, pb.TableInfo], deadline: float
+) -> dict[ShardClient, Error]:
     """Return the failures. A part that a load has replaced meanwhile is left as it is."""
     if not (members := list(parts)):
         return {}
@@ -110,7 +112,7 @@ async def _drop_parts(parts: Mapping[Member, pb.TableInfo], deadline: float) -> 
 
 
 async def drop(
-    members: list[Member], layouts: Layouts, request: pb.DropTableRequest, deadline: float
+    members: list[ShardClient], layouts: Layouts, request: pb.DropTableRequest, deadline: float
 ) -> pb.DropTableReply:
     while True:
         found = await layouts.parts(request.name, deadline, deadline)

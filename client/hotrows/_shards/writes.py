@@ -15,8 +15,8 @@ from hotrows._shards import reads
 from hotrows._shards.changes import Changes
 from hotrows._shards.failures import failures_in, is_stale, named, partly_made
 from hotrows._shards.layouts import Layout, Layouts, Stale, is_gone, whole
-from hotrows._shards.member import Member
 from hotrows._shards.regrouping import past_settling
+from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.split import SplitBags, split
 from hotrows._shards.suspects import are_sound
 from hotrows._wire.protocol import is_named, new_write_id
@@ -27,7 +27,7 @@ _MOST_UNSETTLED = 4096
 _OVERLOADED_PAUSE = 0.02
 _NONE_APPLIED = "; no shard applied the write"
 
-_Failures = dict[Member, Error]
+_Failures = dict[ShardClient, Error]
 
 
 @dataclass
@@ -35,7 +35,7 @@ class _Progress:
     """Of one write. A shard that may have it must be sent the very same part again."""
 
     name: str
-    members: list[Member]
+    members: list[ShardClient]
     versions: dict[int, int] = field(default_factory=dict)  # Of the shards that have it.
     unsure: _Failures = field(default_factory=dict)  # Those that may have it.
     layouts: Mapping[str, Layout] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class _Progress:
         return bool(self.versions or self.unsure)
 
     @property
-    def pending(self) -> list[Member]:
+    def pending(self) -> list[ShardClient]:
         return [member for member in self.members if member.index not in self.versions]
 
 
@@ -108,7 +108,7 @@ def _unknown(progress: _Progress, failures: _Failures) -> OutcomeUnknown:
     return error
 
 
-def _reused(failures: _Failures, members: list[Member]) -> Error:
+def _reused(failures: _Failures, members: list[ShardClient]) -> Error:
     """Return one Conflict for all. Its version is 0 for each shard that lacks the earlier write."""
     versions = tuple(failures[each].version if each in failures else 0 for each in members)
     return next(iter(failures.values()))._with(version=versions)
@@ -150,7 +150,7 @@ def _replaced_since(
 
 class Writes:
     def __init__(
-        self, members: list[Member], layouts: Layouts, unsettled: Unsettled, changes: Changes
+        self, members: list[ShardClient], layouts: Layouts, unsettled: Unsettled, changes: Changes
     ) -> None:
         self._members, self._layouts, self._unsettled = members, layouts, unsettled
         self._changes = changes
@@ -235,7 +235,9 @@ class Writes:
             else:
                 return failures
 
-    async def _leave_out(self, stale: list[Member], progress: _Progress, deadline: float) -> bool:
+    async def _leave_out(
+        self, stale: list[ShardClient], progress: _Progress, deadline: float
+    ) -> bool:
         """A write that reached one shard before a switch counts as made before it on all.
 
         So those that have switched get it without the replaced tables. Return whether that is new.
@@ -301,7 +303,7 @@ class Writes:
     async def _send(
         self, parts: list[list[Plan]], progress: _Progress, deadline: float
     ) -> _Failures:
-        async def send(member: Member) -> None:
+        async def send(member: ShardClient) -> None:
             left_out = progress.left_out.get(member.index, ())
             ops = [op for op in parts[member.index] if op.table not in left_out]
             try:

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
 from hotrows._common.arrays import Array
-from hotrows._common.chunks import Rows, Scan
+from hotrows._common.chunks import LoadRows, ScanConsumer
 from hotrows._common.errors import NotFound
 from hotrows._common.planning.compute import Input
 from hotrows._common.planning.plan import Plan
@@ -41,7 +41,7 @@ class LoadCall(Protocol):
 
     max_message_bytes: int
 
-    async def send(self, step: pb.LoadRequest | Rows, deadline: float) -> None: ...
+    async def send(self, step: pb.LoadRequest | LoadRows, deadline: float) -> None: ...
 
     async def receive(self, deadline: float) -> pb.LoadReply: ...
 
@@ -103,7 +103,7 @@ class Transport(Protocol):
         return {}
 
     async def scan(
-        self, request: pb.ScanRequest, into: Scan, reach_by: float, deadline: float
+        self, request: pb.ScanRequest, into: ScanConsumer, reach_by: float, deadline: float
     ) -> None: ...
 
     async def load(self, reach_by: float) -> LoadCall: ...

@@ -12,8 +12,8 @@ from hotrows._transport.grpc.channel import Channel, Stream
 from hotrows._transport.grpc.channels import Channels
 from hotrows._transport.waiting import Waiting
 from hotrows._wire import replies, requests
-from hotrows._wire.frames import Offer
 from hotrows._wire.grpc_calls import CallFailed
+from hotrows._wire.lane_frames import LaneOffer
 from hotrows._wire.protocol import EPOCH_HEADER, INSTANCE_HEADER, LANE_HEADER, LIMIT_HEADER
 
 _T = TypeVar("_T")
@@ -119,7 +119,7 @@ class Caller(Waiting):
         except CallFailed as failure:
             raise Unavailable(str(failure)) from None
         channel.servers.note_alternation()
-        channel.lanes.hear(Offer.refusal("the address leads to several servers"))
+        channel.lanes.hear(LaneOffer.refusal("the address leads to several servers"))
         raise Unavailable(
             f"{self._address} leads to more than one server in turn, so writes would be split "
             "among them, and earlier ones may have been",

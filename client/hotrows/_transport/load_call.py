@@ -2,7 +2,7 @@
 
 import time
 
-from hotrows._common.chunks import Rows
+from hotrows._common.chunks import LoadRows
 from hotrows._common.errors import Error, OutcomeUnknown, Timeout, Unavailable
 from hotrows._transport import LoadCall
 from hotrows._transport.grpc.channel import DuplexStream
@@ -17,8 +17,8 @@ class RemoteLoad(LoadCall):
         self.max_message_bytes = stream.max_message_bytes
         self._committing = False
 
-    async def send(self, step: pb.LoadRequest | Rows, deadline: float) -> None:
-        if isinstance(step, Rows):
+    async def send(self, step: pb.LoadRequest | LoadRows, deadline: float) -> None:
+        if isinstance(step, LoadRows):
             message = requests.encode_rows(step.keys, step.rows, step.state)
         else:
             message = step.SerializeToString()

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from hotrows._common.arrays import Array, to_host
-from hotrows._common.chunks import Scan
+from hotrows._common.chunks import ScanConsumer
 from hotrows._common.errors import Conflict, Error, InvalidRequest, OutcomeUnknown, Reason, Timeout
 from hotrows._common.planning.compute import Input
 from hotrows._common.planning.plan import Plan
@@ -14,15 +14,15 @@ from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._common.results import ReadResult, Version
 from hotrows._transport import LoadCall, Transport
 from hotrows._transport.caller import Caller
-from hotrows._transport.doubts import Doubts
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc.channel import Channel, DuplexStream, Stream
-from hotrows._transport.lanes.pool import Pool
+from hotrows._transport.lanes.pool import LanePool
 from hotrows._transport.load_call import RemoteLoad
+from hotrows._transport.unacknowledged_writes import UnacknowledgedWrites
 from hotrows._wire import replies, requests
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.protocol import FRAMING_BYTES, new_write_id
-from hotrows._wire.requests import Doubt
+from hotrows._wire.requests import FirstAttempt
 from hotrows._wire.searches import decode_search, encode_search
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -86,7 +86,7 @@ class Remote(Caller, Transport):
 
     def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
         super().__init__(endpoint, blocking)
-        self._doubts = Doubts()
+        self._doubts = UnacknowledgedWrites()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._endpoint, self._blocking)
@@ -106,7 +106,7 @@ class Remote(Caller, Transport):
         while channel.lanes.opening and time.monotonic() < until:
             await self.sleep(0.001)
 
-    def lanes(self) -> Pool:
+    def lanes(self) -> LanePool:
         channel = self._channels.current()
         if time.monotonic() > channel.look_at:
             channel.look()
@@ -146,7 +146,7 @@ class Remote(Caller, Transport):
             identity = requests.encode_identity(name, doubt, digest)
             request = request_for(stream, [*ops, identity], size + len(identity), True, deadline)
             earlier, now = doubt, time.monotonic()
-            doubt = earlier or Doubt(stream.epoch, now, stream.version)
+            doubt = earlier or FirstAttempt(stream.epoch, now, stream.version)
             until = deadline if earlier or size > _RESEND_UP_TO else (now + deadline) / 2
             try:
                 version = replies.decode_version(await stream.exchange(request, until))
@@ -240,7 +240,7 @@ class Remote(Caller, Transport):
         return reply_type.FromString(reply)
 
     async def scan(
-        self, request: pb.ScanRequest, into: Scan, reach_by: float, deadline: float
+        self, request: pb.ScanRequest, into: ScanConsumer, reach_by: float, deadline: float
     ) -> None:
         left: int | None = None
 

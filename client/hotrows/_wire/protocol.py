@@ -3,7 +3,7 @@
 import os
 
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.formatting import bytes_text
+from hotrows._common.formatting import format_bytes
 
 # A server knows the SDK's ids by this, as the proto's WriteRequest says.
 _GENERATED_PREFIX = "hotrows-auto-"
@@ -32,13 +32,13 @@ FRAMING_BYTES = 2 << 20
 MAX_MODEL_BYTES = 1 << 30
 
 
-def _too_large(what: str, size: str) -> InvalidRequest:
+def model_too_large(what: str, size: str) -> InvalidRequest:
     return InvalidRequest(
-        f"{what} takes {size}, over the limit of {bytes_text(MAX_MODEL_BYTES)} for a model; keep "
+        f"{what} takes {size}, over the limit of {format_bytes(MAX_MODEL_BYTES)} for a model; keep "
         "its embeddings in tables, and pass their rows as inputs"
     )
 
 
-def check_size(what: str, size: int) -> None:
+def check_model_size(what: str, size: int) -> None:
     if size > MAX_MODEL_BYTES:
-        raise _too_large(what, f"{size:,} bytes")
+        raise model_too_large(what, f"{size:,} bytes")

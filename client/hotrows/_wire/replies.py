@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._common.chunks import Chunk, Head
+from hotrows._common.chunks import Chunk, ScanHeader
 from hotrows._common.dtypes import DENSE, FLOATS, INT64, UINT64
 from hotrows._common.errors import Error
-from hotrows._common.planning.out import check_out_shape
+from hotrows._common.planning.output_array import check_out_shape
 from hotrows._common.planning.plan import LOOKUP, Plan, row_axes
 from hotrows._common.results import ReadResult
 from hotrows._common.settings import Settings
@@ -181,13 +181,13 @@ def _rows(tensor: pb.Tensor) -> NDArray[Any]:
     return np.frombuffer(tensor.data, FLOATS[tensor.dtype]).reshape(tuple(tensor.shape))
 
 
-def decode_piece(message: bytes) -> tuple[Head | None, Chunk]:
+def decode_piece(message: bytes) -> tuple[ScanHeader | None, Chunk]:
     """Return the contents of a ScanReply. Only the first has a head."""
     reply = pb.ScanReply.FromString(message)
     head = keys = None
     if reply.HasField("settings"):
         settings = Settings.from_proto(reply.settings)
-        head = Head(reply.version, reply.num_rows, settings, reply.steps, reply.stamp)
+        head = ScanHeader(reply.version, reply.num_rows, settings, reply.steps, reply.stamp)
     if reply.keys.dtype == pb.DTYPE_STRING:
         keys = np.array(list(reply.keys.strings), object)
     elif reply.HasField("keys"):

@@ -32,7 +32,7 @@ _OP_FIELDS = {LOOKUP: 1, POOL: 2, PUT: 1, UPDATE: 2, DELETE: 3}
 _COPY_UP_TO = 16_384  # Bytes. Copying fewer is quicker than making a view.
 
 
-class Doubt(NamedTuple):
+class FirstAttempt(NamedTuple):
     """What a server needs to tell whether it would remember the write."""
 
     epoch: int  # Of the server that it was first sent to.
@@ -207,7 +207,7 @@ def encode_rows(
     return b"".join([_head(3, sum(map(len, parts))), *parts])
 
 
-def encode_identity(write_id: str, doubt: Doubt | None, digest: int = 0) -> bytes:
+def encode_identity(write_id: str, doubt: FirstAttempt | None, digest: int = 0) -> bytes:
     """Return the rest of a WriteRequest."""
     name = write_id.encode()
     fields = _head(2, len(name)) + name

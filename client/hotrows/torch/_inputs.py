@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._common.arrays import as_bags, flatten, integers, to_host
-from hotrows._common.missing import INTEGERS, KEYS, NUMBERS, complete
+from hotrows._common.missing_values import INTEGERS, KEYS, NUMBERS, complete
 
 # Flat: an int64 tensor, or for a table with string keys a list of str.
 Ids = Any

@@ -15,10 +15,10 @@ import hotrows
 from hotrows import Error, ReadResult, Timeout, Unavailable
 from hotrows._common import scalars
 from hotrows._common.arrays import Array, to_host
-from hotrows._common.chunks import Rows, Scan
+from hotrows._common.chunks import LoadRows, ScanConsumer
 from hotrows._common.dtypes import FLOATS
 from hotrows._common.planning.compute import Input
-from hotrows._common.planning.out import check_out_shape
+from hotrows._common.planning.output_array import check_out_shape
 from hotrows._common.planning.plan import Plan, row_axes
 from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._common.strings import Strings
@@ -28,14 +28,14 @@ from hotrows._wire.error_codec import error_to_proto
 from hotrows._wire.protocol import is_named
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._engine import gpu_arrays
-from hotrows_server._engine.described import address_of, describe
+from hotrows_server._engine.array_references import address_of, describe
 from hotrows_server._engine.opening import open_engine
 from hotrows_server._native import Reads, Stale
 from hotrows_server._service.search import search
 from hotrows_server._store import METHODS, Store
 from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.page_cache import reading_tables_ahead
-from hotrows_server._store.keeper import Storage
+from hotrows_server._store.maintenance import StorageConfig
 from hotrows_server._store.snapshots import Durability
 from hotrows_server.dense._dlpack import gpu_of
 
@@ -80,10 +80,10 @@ class _Load(LoadCall):
         self.max_message_bytes = local.store.engine.max_message_bytes
         self._replies: deque[pb.LoadReply] = deque()
 
-    async def send(self, step: pb.LoadRequest | Rows, deadline: float) -> None:
+    async def send(self, step: pb.LoadRequest | LoadRows, deadline: float) -> None:
         _ = self._local.store  # It may have been closed.
         try:
-            reply = self._draft.add(*step) if isinstance(step, Rows) else self._draft.step(step)
+            reply = self._draft.add(*step) if isinstance(step, LoadRows) else self._draft.step(step)
         except Error as error:
             reply = pb.LoadReply(error=error_to_proto(error))
         self._replies.append(reply)
@@ -257,7 +257,7 @@ class Local(Transport):
         return METHODS[method].run(self.store, request)
 
     async def scan(
-        self, request: pb.ScanRequest, into: Scan, reach_by: float, deadline: float
+        self, request: pb.ScanRequest, into: ScanConsumer, reach_by: float, deadline: float
     ) -> None:
         _seconds_until(deadline)
         copy = self.store.scan(request.table, request.state, deadline)
@@ -294,7 +294,7 @@ def open(
     with contextlib.ExitStack() as undo:
         storage = None
         if data is not None:
-            storage = Storage(Directory(data), Durability(durability))
+            storage = StorageConfig(Directory(data), Durability(durability))
             undo.callback(storage.directory.close)
         with reading_tables_ahead(storage.directory) if storage else contextlib.nullcontext():
             store = Store(open_engine(device), storage)

@@ -8,23 +8,23 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from hotrows._wire.frames import Offer
+from hotrows._wire.lane_frames import LaneOffer
 from hotrows_server._grpc import health, routes
 from hotrows_server._grpc.addresses import Address
 from hotrows_server._grpc.connections import Connections, ForwardedConnections
 from hotrows_server._grpc.dispatcher import Dispatcher
-from hotrows_server._grpc.front import FLUSH_SECONDS, Front, grpc_options, stop_on_signals
 from hotrows_server._grpc.handlers.compute import ComputeHandlers
 from hotrows_server._grpc.handlers.load import LoadHandlers
 from hotrows_server._grpc.handlers.rows import RowHandlers, stream_headers
 from hotrows_server._grpc.handlers.search import SearchHandlers
 from hotrows_server._grpc.handlers.tables import TableHandlers
 from hotrows_server._grpc.lanes import Lanes
-from hotrows_server._grpc.options import Options
-from hotrows_server._grpc.overload.warden import Queue, Warden
+from hotrows_server._grpc.options import ServerOptions
+from hotrows_server._grpc.overload.slow_clients import Queue, SlowClientMonitor
+from hotrows_server._grpc.server import FLUSH_SECONDS, GrpcServer, grpc_options, stop_on_signals
 from hotrows_server._metrics import Metrics, serve_http
 from hotrows_server._store import Store
-from hotrows_server._workers.crew import Crew
+from hotrows_server._workers.supervisor import WorkerSupervisor
 
 _log = logging.getLogger("hotrows")
 
@@ -37,7 +37,7 @@ def _serve_metrics(metrics: Metrics, healthy: Callable[[], bool], address: Addre
     _log.info("metrics at http://%s/metrics", address._replace(port=port))
 
 
-def _open_lane(lanes: Lanes, options: Options) -> Offer | str:
+def _open_lane(lanes: Lanes, options: ServerOptions) -> LaneOffer | str:
     """Return what to offer clients, or why there is nothing."""
     listener = options.listener
     if listener.lane_port is None:
@@ -79,7 +79,7 @@ async def _die(checks: health.Health, device: str, cause: str) -> NoReturn:
 class _Server:
     """The process that owns the device. With workers, it takes gRPC calls from them alone."""
 
-    def __init__(self, store: Store, options: Options) -> None:
+    def __init__(self, store: Store, options: ServerOptions) -> None:
         engine = store.engine
         self._store, self._options = store, options
         self._stop = stop_on_signals()
@@ -88,9 +88,11 @@ class _Server:
         self._dispatcher = Dispatcher(store, metrics)
         self.lanes = Lanes(engine, options.send_seconds)
         metrics.requests.lanes = self.lanes.native
-        self._crew = crew = Crew(engine, options, metrics) if options.workers > 1 else None
+        self._crew = crew = (
+            WorkerSupervisor(engine, options, metrics) if options.workers > 1 else None
+        )
         streams = options.max_streams * options.workers
-        self._front = Front(
+        self._front = GrpcServer(
             crew.access if crew else options.listener.access,
             ForwardedConnections(streams) if crew else Connections(streams, metrics.set_streams),
             metrics,
@@ -164,7 +166,7 @@ class _Server:
 
     async def run(self, port: int) -> None:
         """Until told to stop."""
-        warden = Warden(
+        warden = SlowClientMonitor(
             self._front.connections,
             _queue(self._store),
             self._metrics,
@@ -198,7 +200,7 @@ class _Server:
         await self._front.stop(max(0.0, until - time.monotonic()))
 
 
-async def serve(store: Store, options: Options) -> None:
+async def serve(store: Store, options: ServerOptions) -> None:
     """Serve until SIGTERM or SIGINT. End the process if the device fails."""
     server = _Server(store, options)
     with contextlib.closing(server.lanes.native):

@@ -11,17 +11,17 @@ from hotrows import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows_server._cli.common import DEFAULT_ADDRESS, file_option
 from hotrows_server._engine.opening import MAX_MESSAGE_MIB, MAX_QUEUE, WRITE_ID_SECONDS, open_engine
-from hotrows_server._grpc.access import Access
 from hotrows_server._grpc.addresses import Address
-from hotrows_server._grpc.listener import Listener, ServerTLS
-from hotrows_server._grpc.options import MOST_WORKERS, Options
+from hotrows_server._grpc.auth import Access
+from hotrows_server._grpc.listener import ListenerConfig, ServerTLS
+from hotrows_server._grpc.options import MOST_WORKERS, ServerOptions
 from hotrows_server._grpc.tuning import tune_process
 from hotrows_server._logs import LogFormat, logging_as
 from hotrows_server._store import Store
 from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.page_cache import reading_tables_ahead
-from hotrows_server._store.keeper import SNAPSHOT_LOG_MIB, Storage
-from hotrows_server._store.place import Place
+from hotrows_server._store.maintenance import SNAPSHOT_LOG_MIB, StorageConfig
+from hotrows_server._store.shard_identity import ShardIdentity
 from hotrows_server._store.snapshots import Durability
 
 _DEFAULT_DATA = "./hotrows-data"
@@ -219,7 +219,7 @@ def serve(
     """
     with logging_as(log_format):
         # All that can be refused comes before the GPU, which is slow to open.
-        listener = Listener(
+        listener = ListenerConfig(
             Address.parse("--listen", listen),
             ServerTLS.read(tls_cert, tls_key, tls_client_ca),
             Access.from_environment(read_only),
@@ -227,10 +227,12 @@ def serve(
         )
         metrics_address = None if metrics == "off" else Address.parse("--metrics", metrics)
         listener.check(insecure)
-        storage, place = None, Place.parse(shard, cluster)
+        storage, place = None, ShardIdentity.parse(shard, cluster)
         if not in_memory:
             directory = Directory(_DEFAULT_DATA if data is None else data, read_only=read_only)
-            storage = Storage(directory, durability or Durability.SYNC, snapshot_log_mib << 20)
+            storage = StorageConfig(
+                directory, durability or Durability.SYNC, snapshot_log_mib << 20
+            )
         elif data is not None or durability is not None:
             raise InvalidRequest(
                 "--in-memory keeps nothing on disk, so it cannot go with --data or --durability"
@@ -251,7 +253,7 @@ def serve(
             store.computer.report_libraries()  # This loads its kernels, which the cap is to count.
             if cap is not None:
                 cap.apply(store.engine)
-            options = Options(
+            options = ServerOptions(
                 listener,
                 metrics_address,
                 workers,

@@ -12,9 +12,9 @@ from rich.table import Column, Table
 
 import hotrows
 from hotrows._common.errors import Reason
-from hotrows._common.formatting import bytes_text
+from hotrows._common.formatting import format_bytes
 from hotrows._common.results import ModelInfo, Port, model_info, table_info
-from hotrows._common.shard_rules import listed
+from hotrows._common.shard_rules import format_shards
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._cli import common
 
@@ -51,13 +51,13 @@ def _print_models(models: list[ModelInfo]) -> None:
     grid = Table(*names, "dtype", Column("memory", justify="right"), box=None, pad_edge=False)
     for info in models:
         ports = _ports(info.inputs), _ports(info.outputs)
-        grid.add_row(info.name, *ports, info.dtype or "as written", bytes_text(info.device_bytes))
+        grid.add_row(info.name, *ports, info.dtype or "as written", format_bytes(info.device_bytes))
     common.console().print("", grid)
 
 
 def _memory(info: hotrows.TableInfo) -> str:
-    on_host = f" + {bytes_text(info.host_bytes)} on the host" if info.host_bytes else ""
-    return bytes_text(info.device_bytes) + on_host
+    on_host = f" + {format_bytes(info.host_bytes)} on the host" if info.host_bytes else ""
+    return format_bytes(info.device_bytes) + on_host
 
 
 def _storage(state: pb.Status) -> str:
@@ -67,7 +67,8 @@ def _storage(state: pb.Status) -> str:
     age = datetime.timedelta(seconds=max(0, round(time.time() - state.snapshot_time)))
     snapshot = f"last snapshot {age} ago" if state.snapshot_time else "no snapshot yet"
     return (
-        f"durability {state.durability}; {snapshot}; {bytes_text(state.log_bytes)} of log{release}"
+        f"durability {state.durability}; {snapshot}; {format_bytes(state.log_bytes)} of "
+        f"log{release}"
     )
 
 
@@ -88,7 +89,7 @@ def _print_shards(shards: dict[str, pb.Status], transport: str) -> None:
             str(_uptime(state)),
             f"{state.version:,}",
             f"{sum(table.size for table in state.tables):,}",
-            bytes_text(state.memory_free_bytes),
+            format_bytes(state.memory_free_bytes),
             _storage(state),
         )
     common.console().print(grid, f"reads from here go by {transport}\n")
@@ -98,7 +99,7 @@ def _warn_of_drift(shards: dict[str, pb.Status]) -> None:
     parts = [{table.name: table for table in state.tables} for state in shards.values()]
     for name in sorted({name for each in parts for name in each}):
         if missing := [index for index, each in enumerate(parts) if name not in each]:
-            common.console().print(f"warning: {name} is missing on {listed(missing)}")
+            common.console().print(f"warning: {name} is missing on {format_shards(missing)}")
         elif len({each[name].stamp for each in parts}) > 1:
             common.console().print(f"warning: the shards hold parts of different loads of {name}")
         elif len(set(steps := [each[name].steps for each in parts])) > 1:
@@ -112,8 +113,8 @@ def _print_server(server: str, transport: str, state: pb.Status) -> None:
     common.console().print(
         f"hotrows {state.server_version} at {server}, up {_uptime(state)}, at version "
         f"{state.version:,}\n"
-        f"{state.device} ({state.device_name}): {bytes_text(state.memory_free_bytes)} free "
-        f"of {bytes_text(state.memory_total_bytes)}\n"
+        f"{state.device} ({state.device_name}): {format_bytes(state.memory_free_bytes)} free "
+        f"of {format_bytes(state.memory_total_bytes)}\n"
         f"matmul: {state.matmul}; convolution: {state.convolution}\n"
         f"{_storage(state)}\n"
         f"reads from here go by {transport}\n"

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hotrows import Overloaded
 from hotrows_server._grpc.calls import Call
-from hotrows_server._grpc.overload.window import Window
+from hotrows_server._grpc.overload.reply_limiter import ReplyLimiter
 from hotrows_server._metrics import Metrics
 from hotrows_server._native import Job, Stale, peek
 from hotrows_server._store import Store
@@ -41,7 +41,7 @@ class Dispatcher:
         self._metrics = metrics
         self._last_caller: Call | None = None
         self._unchecked_bytes = 0
-        self._window = Window()
+        self._window = ReplyLimiter()
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(4, "hotrows-copy")
         self._submit = store.engine.submit

@@ -10,7 +10,7 @@ from hotrows import Denied, Error, OutOfMemory, StorageError
 from hotrows._wire.error_codec import error_to_proto
 from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._metrics import Tally
+from hotrows_server._metrics import RequestCounters
 
 _log = logging.getLogger("hotrows")
 
@@ -50,7 +50,7 @@ class Counted(Exception):
 class Failures:
     """Turns what a request raised into the error to send, and counts it."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: RequestCounters) -> None:
         self._tally = tally
         self._denials, self._logged_at = 0, -_LOG_EVERY
         self._storage_logged_at = -_LOG_EVERY

@@ -8,8 +8,8 @@ from grpc_health.v1 import health_pb2
 
 from hotrows import NotFound
 from hotrows._common.formatting import brief
+from hotrows_server._grpc.call_guard import Needs, Route, parse
 from hotrows_server._grpc.calls import Call
-from hotrows_server._grpc.gate import Needs, Route, parse
 from hotrows_server._native import Engine
 
 SERVICE_NAME: str = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name

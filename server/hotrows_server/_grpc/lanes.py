@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from typing import NoReturn
 
-from hotrows._wire.frames import Offer, greeting
+from hotrows._wire.lane_frames import LaneOffer, greeting
 from hotrows._wire.protocol import FRAMING_BYTES
 from hotrows_server import _native
 from hotrows_server._grpc.addresses import Address
@@ -65,10 +65,10 @@ class Lanes:
         )
         self._largest_message = engine.max_message_bytes
 
-    def open_to_clients(self, address: Address) -> Offer:
+    def open_to_clients(self, address: Address) -> LaneOffer:
         """The key goes only to callers that gRPC has let in, and so stands for their token."""
         listeners = _listen_on(address)
-        offer = Offer(
+        offer = LaneOffer(
             listeners[0].getsockname()[1],
             secrets.token_hex(8),
             secrets.token_hex(16),

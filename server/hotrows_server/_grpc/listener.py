@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from hotrows import InvalidRequest
 from hotrows._common.certificates import read_certificates, read_key
-from hotrows_server._grpc.access import Access
 from hotrows_server._grpc.addresses import Address
+from hotrows_server._grpc.auth import Access
 
 _log = logging.getLogger("hotrows")
 
@@ -33,7 +33,7 @@ class ServerTLS:
 
 
 @dataclass(frozen=True)
-class Listener:
+class ListenerConfig:
     address: Address
     tls: ServerTLS | None
     access: Access

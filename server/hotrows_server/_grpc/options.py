@@ -4,15 +4,15 @@ import secrets
 from dataclasses import dataclass, field
 
 from hotrows_server._grpc.addresses import Address
-from hotrows_server._grpc.listener import Listener
+from hotrows_server._grpc.listener import ListenerConfig
 from hotrows_server._logs import LogFormat
 
 MOST_WORKERS = 64
 
 
 @dataclass(frozen=True)
-class Options:
-    listener: Listener
+class ServerOptions:
+    listener: ListenerConfig
     metrics: Address | None
     workers: int
     max_streams: int  # Of each worker.

@@ -8,8 +8,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc import health
+from hotrows_server._grpc.call_guard import Handler, Needs, Route, parse
 from hotrows_server._grpc.calls import Call
-from hotrows_server._grpc.gate import Handler, Needs, Route, parse
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Hotrows"]
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hotrows_server._models.compute import Computer
+from hotrows_server._models.compute import ComputeRunner
 
 
 class DenseCollector(Collector):
-    def __init__(self, computer: Computer) -> None:
+    def __init__(self, computer: ComputeRunner) -> None:
         self._kernels = computer.backend.kernels
 
     def collect(self) -> Iterator[Metric]:

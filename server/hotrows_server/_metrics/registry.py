@@ -5,6 +5,7 @@ from collections.abc import Callable
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
+from hotrows_server._metrics.counters import RequestCounters
 from hotrows_server._metrics.dense import DenseCollector
 from hotrows_server._metrics.engine import EngineCollector
 from hotrows_server._metrics.gpu import GpuCollector
@@ -13,11 +14,10 @@ from hotrows_server._metrics.models import ModelCollector
 from hotrows_server._metrics.requests import RequestCollector
 from hotrows_server._metrics.shard import ShardCollector
 from hotrows_server._metrics.storage import StorageCollector
-from hotrows_server._metrics.tally import Tally
 from hotrows_server._store import Store
 
 
-class Metrics(Tally):
+class Metrics(RequestCounters):
     """It is also the tally of the process that owns the device."""
 
     def __init__(self, store: Store) -> None:

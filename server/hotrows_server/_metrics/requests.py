@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from hotrows_server._metrics.counters import DISCONNECTS, KINDS, OPS, STATUSES, RequestCounters
 from hotrows_server._metrics.histograms import histogram_family, summed
-from hotrows_server._metrics.tally import DISCONNECTS, KINDS, OPS, STATUSES, Tally
 from hotrows_server._native import Lanes
 
 
 class RequestCollector(Collector):
-    def __init__(self, own: Tally) -> None:
+    def __init__(self, own: RequestCounters) -> None:
         self.tallies = [own]
         self.lanes: Lanes | None = None
 

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 
 from hotrows_server._metrics.histograms import histogram_family
 from hotrows_server._store import Store
-from hotrows_server._store.keeper import Keeper
+from hotrows_server._store.maintenance import StorageMaintenance
 
 _Gauge = tuple[str, str, float]
 
@@ -50,7 +50,7 @@ class StorageCollector(Collector):
         for name, description, value in gauges:
             yield GaugeMetricFamily(f"hotrows_{name}", description, value)
 
-    def _counts(self, keeper: Keeper) -> Iterator[Metric]:
+    def _counts(self, keeper: StorageMaintenance) -> Iterator[Metric]:
         flushes, size, writes, log_errors = self._store.engine.log_stats()
         yield histogram_family(
             "hotrows_log_flush_seconds",
@@ -66,7 +66,7 @@ class StorageCollector(Collector):
         errors.add_metric(["files"], keeper.storage.directory.errors)
         yield errors
 
-    def _backlog(self, keeper: Keeper) -> list[_Gauge]:
+    def _backlog(self, keeper: StorageMaintenance) -> list[_Gauge]:
         catalog, snapshots = self._store.catalog, keeper.snapshots
         unsaved = [entry.nbytes() for entry in catalog.unsaved()]
         age = max(0.0, time.time() - (catalog.manifest.snapshot_time or self._started))

@@ -48,7 +48,7 @@ def _attributes(operator: pb.Operator) -> dict[str, Any]:
     return plain
 
 
-class Computer:
+class ComputeRunner:
     """An engine's dense work, on a stream of its own. Safe to call from any thread."""
 
     def __init__(self, engine: Engine) -> None:

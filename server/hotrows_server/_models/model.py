@@ -4,9 +4,9 @@ from collections import Counter
 
 from hotrows import OutOfMemory
 from hotrows._common.dtypes import CODES, DENSE_CODES
-from hotrows._common.formatting import bytes_text
+from hotrows._common.formatting import format_bytes
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._models.compute import Computer
+from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.graph import Port
 from hotrows_server._models.load.network import Network
 from hotrows_server._native import HEADROOM_BYTES
@@ -26,7 +26,7 @@ def _port(port: Port) -> pb.ModelInfo.Port:
 class Model:
     """Raises InvalidRequest if it cannot run, and OutOfMemory if its weights do not fit."""
 
-    def __init__(self, name: str, data: bytes, dtype: str | None, computer: Computer) -> None:
+    def __init__(self, name: str, data: bytes, dtype: str | None, computer: ComputeRunner) -> None:
         self.name, self.dtype = name, dtype
         network = Network(data, dtype)
         self.inputs, self.outputs = network.inputs, network.outputs
@@ -36,9 +36,10 @@ class Model:
         free = computer.engine.memory()[0]
         if self.nbytes > free - HEADROOM_BYTES // 2:
             raise OutOfMemory(
-                f"model '{name}' does not fit: its weights need {bytes_text(self.nbytes)}, and "
-                f"{backend.name} has {bytes_text(free)} free, of which requests keep "
-                f"{bytes_text(HEADROOM_BYTES // 2)}; load it with dtype='float16', or drop a table "
+                f"model '{name}' does not fit: its weights need {format_bytes(self.nbytes)}, and "
+                f"{backend.name} has {format_bytes(free)} free, of which requests keep "
+                f"{format_bytes(HEADROOM_BYTES // 2)}; load it with dtype='float16', or "
+                f"drop a table "
                 "or a model"
             )
         self.placed = network.place(backend)

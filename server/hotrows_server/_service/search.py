@@ -8,7 +8,7 @@ import numpy as np
 from hotrows._common.planning.plan import POOL, Plan
 from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows_server._engine import gpu_arrays
-from hotrows_server._engine.described import describe
+from hotrows_server._engine.array_references import describe
 from hotrows_server._native import Engine
 
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, TypeVar
 from hotrows import InvalidRequest, NotFound
 from hotrows_server import _native
 from hotrows_server._models import Model
-from hotrows_server._models.compute import Computer
+from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._native import check_name
 from hotrows_server._store.disk.directory import MANIFEST, Directory
 from hotrows_server._store.disk.log_files import first_record_offset
 from hotrows_server._store.disk.manifest import File, Manifest, Saved, SavedModel
 from hotrows_server._store.disk.table_files import read_table
 from hotrows_server._store.disk.whole_files import read_whole
-from hotrows_server._store.entry import Entry
-from hotrows_server._store.image import Image, writes_held
-from hotrows_server._store.place import Place, resumed
+from hotrows_server._store.entry import TableEntry
+from hotrows_server._store.host_copy import HostCopy, writes_held
+from hotrows_server._store.shard_identity import ShardIdentity, resumed
 
 _T = TypeVar("_T")
 
@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 MAX_TABLES, MAX_MODELS = 4096, 256
 
 # A table, and the file that has its contents. Without one it is as created, or in memory alone.
-Filled = tuple[Entry, File | None]
+Filled = tuple[TableEntry, File | None]
 # Takes the version of a switch, and returns what else changes in the manifest with it.
 Amend = Callable[[int], dict[str, Any]]
 
@@ -65,9 +65,9 @@ class Catalog:
     def __init__(
         self,
         engine: _native.Engine,
-        computer: Computer,
+        computer: ComputeRunner,
         directory: Directory | None,
-        place: Place | None,
+        place: ShardIdentity | None,
     ) -> None:
         self.engine, self.computer, self.directory = engine, computer, directory
         self.changing = threading.RLock()
@@ -77,7 +77,7 @@ class Catalog:
         self._switching = threading.Lock()
         self.on_models_retired: Callable[[], None] = lambda: None
         # These are replaced, never changed, so that reading them need not wait.
-        self.entries: Mapping[str, Entry] = {}
+        self.entries: Mapping[str, TableEntry] = {}
         self.models: Mapping[str, Model] = {}
         # A model cannot give its bytes back, and a snapshot needs them if their file is lost.
         self.onnx: Mapping[str, bytes] = {}
@@ -87,7 +87,7 @@ class Catalog:
         if place is not None:
             engine.shard = place.index, place.count
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> TableEntry:
         if (entry := self.entries.get(name)) is None:
             _native.refuse_table(name)
         return entry
@@ -109,14 +109,14 @@ class Catalog:
             "those that exist"
         )
 
-    def is_unsaved(self, entry: Entry) -> bool:
+    def is_unsaved(self, entry: TableEntry) -> bool:
         if (saved := self.manifest.tables.get(entry.name)) is None:
             return False
         changed: bool = entry.table.counts()["changed_at"] > saved.version
         lost = self.directory.lost if self.directory else ()
         return changed or (isinstance(saved.contents, File) and saved.contents.name in lost)
 
-    def unsaved(self) -> list[Entry]:
+    def unsaved(self) -> list[TableEntry]:
         """Return the tables that have had writes since their files were made, or have lost them."""
         return [entry for entry in self.entries.values() if self.is_unsaved(entry)]
 
@@ -166,12 +166,12 @@ class Catalog:
     def check_room_for_models(self, *names: str) -> None:
         _check_count("models", self.manifest.models, names, MAX_MODELS)
 
-    def restore(self, name: str, saved: Saved) -> Entry:
+    def restore(self, name: str, saved: Saved) -> TableEntry:
         """Return a table that is not listed yet."""
         contents, settings = saved.contents, saved.settings
         if contents is None:
-            entry = Entry.make(self.engine, name, settings)
-        elif isinstance(contents, Image):
+            entry = TableEntry.make(self.engine, name, settings)
+        elif isinstance(contents, HostCopy):
             entry = contents.restore()
         else:
             assert self.directory is not None

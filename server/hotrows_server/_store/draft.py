@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from hotrows import Conflict, InvalidRequest, OutOfMemory
-from hotrows._common.formatting import bytes_text
+from hotrows._common.formatting import format_bytes
 from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows.v1 import hotrows_pb2 as pb
@@ -19,9 +19,9 @@ from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import SavedModel
 from hotrows_server._store.disk.table_files import write_table
 from hotrows_server._store.disk.whole_files import write_model
-from hotrows_server._store.entry import Entry
+from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.filling import Filling, FillingWithState, Keys
-from hotrows_server._store.image import Image, take
+from hotrows_server._store.host_copy import HostCopy, take
 from hotrows_server._store.releases import Releases
 from hotrows_server._store.switches import Switches
 from hotrows_server._store.uploads import Allowance, Upload
@@ -182,7 +182,7 @@ class Draft:
             raise InvalidRequest("a table's size and steps must be from 0 to 2^63 - 1")
         engine = self._catalog.engine
         try:
-            entry = Entry.make(engine, name, settings)
+            entry = TableEntry.make(engine, name, settings)
             entry.table.stamp = self._switch_id
             kind = FillingWithState if begin.state else Filling
             self._filling = kind(engine, entry, begin.size, begin.steps)
@@ -193,8 +193,8 @@ class Draft:
     def _does_not_fit(self, error: OutOfMemory) -> OutOfMemory:
         live = sum(entry.nbytes() for entry in self._catalog.entries.values())
         return error._with(
-            f"{error._problem}. It must fit beside the live tables ({bytes_text(live)}) and the "
-            f"rest of this draft ({bytes_text(self.nbytes())}) until it is switched in"
+            f"{error._problem}. It must fit beside the live tables ({format_bytes(live)}) and the "
+            f"rest of this draft ({format_bytes(self.nbytes())}) until it is switched in"
         )
 
     def _end(self, end: pb.LoadRequest.End) -> pb.TableInfo:
@@ -202,7 +202,7 @@ class Draft:
         filling.finish(None if self._place is None else end.rows)
         entry = filling.entry
         if self._lease is not None:
-            image = Image(self._catalog.engine, entry, copy=False)
+            image = HostCopy(self._catalog.engine, entry, copy=False)
             take(self._catalog.engine, [image])
             file = write_table(self._lease, image)
         self._filled[entry.name], self._filling = (entry, file), None

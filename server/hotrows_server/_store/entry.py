@@ -11,7 +11,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
 
 
-class Entry(NamedTuple):
+class TableEntry(NamedTuple):
     name: str
     settings: Settings
     table: _native.Table

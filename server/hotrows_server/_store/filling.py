@@ -13,10 +13,10 @@ from hotrows._common.planning.plan import PUT, Plan
 from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import owners_of
 from hotrows._common.strings import Strings
-from hotrows_server._engine.described import describe
+from hotrows_server._engine.array_references import describe
 from hotrows_server._native import Engine
-from hotrows_server._store.entry import Entry
-from hotrows_server._store.image import Part, Texts, flat_bytes, place
+from hotrows_server._store.entry import TableEntry
+from hotrows_server._store.host_copy import Part, Texts, flat_bytes, place
 
 Keys = NDArray[Any] | Strings | None
 
@@ -24,7 +24,7 @@ Keys = NDArray[Any] | Strings | None
 class Filling:
     """Rows go in as puts, with all their checks. On a shard, `size` counts those of all shards."""
 
-    def __init__(self, engine: Engine, entry: Entry, size: int, steps: int) -> None:
+    def __init__(self, engine: Engine, entry: TableEntry, size: int, steps: int) -> None:
         self.entry, self._engine, self._size = entry, engine, size
         self._count = 0
         self._seen: NDArray[np.bool_] | None = None  # The ids of a dense table that came with keys.
@@ -91,7 +91,7 @@ def _refuse_where(bad: NDArray[np.bool_], what: str) -> None:
 class FillingWithState(Filling):
     """A put cannot set state, so these go straight to their slots, and the index comes last."""
 
-    def __init__(self, engine: Engine, entry: Entry, size: int, steps: int) -> None:
+    def __init__(self, engine: Engine, entry: TableEntry, size: int, steps: int) -> None:
         super().__init__(engine, entry, size, steps)
         settings = entry.settings
         if not _state_floats(settings) or settings.dtype == "int8":

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotrows import InvalidRequest, OutOfMemory, Unavailable
-from hotrows._common.formatting import bytes_text
+from hotrows._common.formatting import format_bytes
 from hotrows_server._models import Model
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.disk.directory import RESTORE, Directory, Lease
@@ -80,7 +80,7 @@ def _replay(catalog: Catalog, directory: Directory, log: File) -> _Replayed:
             _log.warning(
                 "%s ends in %s of writes that were cut short; leaving them out",
                 log.name,
-                bytes_text(reader.size - reader.end),
+                format_bytes(reader.size - reader.end),
             )
     return _Replayed(log, count, range(reader.synced, reader.end), how is not None)
 

@@ -16,8 +16,8 @@ from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import File, Release, Saved, SavedModel
 from hotrows_server._store.disk.table_files import write_table
 from hotrows_server._store.disk.whole_files import write_model
-from hotrows_server._store.entry import Entry
-from hotrows_server._store.image import Image, take, writes_held
+from hotrows_server._store.entry import TableEntry
+from hotrows_server._store.host_copy import HostCopy, take, writes_held
 from hotrows_server._store.snapshots import Snapshots
 
 _log = logging.getLogger("hotrows")
@@ -71,7 +71,7 @@ class Releases:
                 yield lease
 
     @contextlib.contextmanager
-    def _frozen(self, entries: list[Entry]) -> Iterator[int]:
+    def _frozen(self, entries: list[TableEntry]) -> Iterator[int]:
         """Keep these tables as they are, while writes to others go on. Yield the version."""
         try:
             for entry in entries:
@@ -83,11 +83,11 @@ class Releases:
             for entry in entries:
                 entry.table.freeze(False)
 
-    def _save(self, entry: Entry, version: int, lease: Lease | None) -> Saved:
+    def _save(self, entry: TableEntry, version: int, lease: Lease | None) -> Saved:
         catalog = self._catalog
         if lease is not None and not catalog.is_unsaved(entry):
             return catalog.manifest.tables[entry.name]
-        image = Image(catalog.engine, entry, copy=lease is None)
+        image = HostCopy(catalog.engine, entry, copy=lease is None)
         if lease is None and not image.whole:
             raise image.no_room()
         take(catalog.engine, [image])

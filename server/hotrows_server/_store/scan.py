@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows._common.chunks import Chunk, Head
+from hotrows._common.chunks import Chunk, ScanHeader
 from hotrows._common.dtypes import FLOATS, float_code
 from hotrows._common.strings import MAX_KEY_BYTES
 from hotrows._common.table_file import int8_values
 from hotrows_server._native import Stale
 from hotrows_server._store.catalog import Catalog
-from hotrows_server._store.image import Image, Part, Texts, take, writes_held
+from hotrows_server._store.host_copy import HostCopy, Part, Texts, take, writes_held
 
 _PIECE_BYTES = 2 << 20  # Under gRPC's default limit, so that any client can take it.
 
@@ -25,7 +25,7 @@ class TableCopy:
     def __init__(self, catalog: Catalog, name: str, state: bool, deadline: float) -> None:
         engine, entry = catalog.engine, catalog.entry(name)
         self._settings = entry.settings
-        self._image = image = Image(engine, entry, state=state)
+        self._image = image = HostCopy(engine, entry, state=state)
         with writes_held(engine, deadline - time.monotonic()) as version:
             if catalog.entry(name) is not entry:
                 raise Stale
@@ -33,7 +33,7 @@ class TableCopy:
         if not image.whole:
             raise image.no_room()
         image.list_keys(sort=True)
-        self.head = Head(version, image.size, entry.settings, image.steps, entry.table.stamp)
+        self.head = ScanHeader(version, image.size, entry.settings, image.steps, entry.table.stamp)
 
     def pieces(self) -> Iterator[Chunk]:
         """Yield one at least, so that an empty table still has its dim and its type of key."""

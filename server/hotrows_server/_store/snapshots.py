@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hotrows._common.formatting import bytes_text
+from hotrows._common.formatting import format_bytes
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.disk.directory import Directory, Lease
 from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES, new_log
@@ -18,8 +18,8 @@ from hotrows_server._store.disk.manifest import File, Saved, SavedModel
 from hotrows_server._store.disk.table_files import write_table
 from hotrows_server._store.disk.threads import Threads, later
 from hotrows_server._store.disk.whole_files import write_ids, write_model
-from hotrows_server._store.entry import Entry
-from hotrows_server._store.image import Image, take, writes_held
+from hotrows_server._store.entry import TableEntry
+from hotrows_server._store.host_copy import HostCopy, take, writes_held
 
 _log = logging.getLogger("hotrows")
 
@@ -62,7 +62,7 @@ class Snapshots:
             self.count, self.seconds = self.count + 1, time.monotonic() - began
         _log.info(
             "saved version %d, %s, in %.2f seconds; writes waited %.3f",
-            *(version, bytes_text(size), self.seconds, self.pause_seconds),
+            *(version, format_bytes(size), self.seconds, self.pause_seconds),
         )
         return version
 
@@ -89,7 +89,7 @@ class Snapshots:
 
     def _save(self, lease: Lease, log: _NextLog | None) -> tuple[int, int]:
         catalog, engine = self._catalog, self._engine
-        images = {entry: Image(engine, entry) for entry in catalog.unsaved()}
+        images = {entry: HostCopy(engine, entry) for entry in catalog.unsaved()}
         # A log that is lost takes no writes, and stays in place until the tables are saved.
         rotates = log is not None and not engine.log_lost
         if rotates:
@@ -98,7 +98,7 @@ class Snapshots:
             paused = time.monotonic()
             with Threads(1, "hotrows-rotate") as thread:
                 rotated = thread.submit(self._rotate, log) if log and rotates else None
-                images = {e: images.get(e) or Image(engine, e) for e in catalog.unsaved()}
+                images = {e: images.get(e) or HostCopy(engine, e) for e in catalog.unsaved()}
                 take(engine, images.values())
             if rotated is not None:
                 rotated.result()
@@ -126,7 +126,7 @@ class Snapshots:
             open_log(catalog, log.file, log.fd, self._durability)
 
     def _commit(
-        self, lease: Lease, version: int, files: dict[Entry, File], log: _NextLog | None
+        self, lease: Lease, version: int, files: dict[TableEntry, File], log: _NextLog | None
     ) -> None:
         catalog = self._catalog
         ids, (forgotten_age, forgotten_named_age) = self._engine.save_ledger(version)

@@ -13,14 +13,14 @@ from hotrows._common.settings import Settings
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
 from hotrows_server._models import Runner
-from hotrows_server._models.compute import Computer
+from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.draft import Draft
-from hotrows_server._store.entry import Entry, differences, stamp_of
-from hotrows_server._store.keeper import Keeper, Storage
-from hotrows_server._store.place import Place
+from hotrows_server._store.entry import TableEntry, differences, stamp_of
+from hotrows_server._store.maintenance import StorageConfig, StorageMaintenance
 from hotrows_server._store.releases import Releases
 from hotrows_server._store.scan import TableCopy
+from hotrows_server._store.shard_identity import ShardIdentity
 from hotrows_server._store.switches import Switches
 from hotrows_server._store.uploads import Allowance
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN
@@ -50,14 +50,17 @@ class Store:
     """
 
     def __init__(
-        self, engine: _native.Engine, storage: Storage | None = None, place: Place | None = None
+        self,
+        engine: _native.Engine,
+        storage: StorageConfig | None = None,
+        place: ShardIdentity | None = None,
     ) -> None:
         self.engine = engine
-        self.computer = Computer(engine)
+        self.computer = ComputeRunner(engine)
         self.catalog = Catalog(engine, self.computer, storage.directory if storage else None, place)
         self.runner = Runner(self.computer, self.catalog.model)
         self.catalog.on_models_retired = _weakly(self.runner.forget)
-        self.keeper = Keeper(self.catalog, storage) if storage else None
+        self.keeper = StorageMaintenance(self.catalog, storage) if storage else None
         self.releases = Releases(self.catalog, self.keeper.snapshots if self.keeper else None)
         self.switches = Switches(self.catalog, self.releases)
         self.is_shard = place is not None
@@ -100,7 +103,7 @@ class Store:
                 return existing.info()
             settings.check_initial_rows_fit(name)
             catalog.check_room(name)
-            entry = Entry.make(self.engine, name, settings)
+            entry = TableEntry.make(self.engine, name, settings)
             entry.table.stamp = stamp_of(settings, request.stamp) if self.is_shard else 0
             catalog.switch({name: (entry, None)}, {}, new_version=False)
         return entry.info()
@@ -220,7 +223,7 @@ class Store:
         self._sweep()
         return self.switches.describe()
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TableEntry]:
         return sorted(self.catalog.entries.values(), key=lambda entry: entry.name)
 
 

@@ -5,8 +5,8 @@ import threading
 
 from hotrows import InvalidRequest, OutOfMemory, Overloaded
 from hotrows._common.dtypes import FLOATS
-from hotrows._common.formatting import bytes_text
-from hotrows._wire.protocol import check_size
+from hotrows._common.formatting import format_bytes
+from hotrows._wire.protocol import check_model_size
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
 
@@ -24,17 +24,17 @@ class Allowance:
 
     def claim(self, draft: object, size: int) -> None:
         """Make a draft's share larger, or raise."""
-        limit = bytes_text(MAX_DRAFT_BYTES)
+        limit = format_bytes(MAX_DRAFT_BYTES)
         if size > MAX_DRAFT_BYTES:
             raise InvalidRequest(
-                f"the models of this release would take {bytes_text(size)}, over the limit of "
+                f"the models of this release would take {format_bytes(size)}, over the limit of "
                 f"{limit}; publish them in several"
             )
         with self._lock:
             others = sum(held for key, held in self._held.copy().items() if key is not draft)
             if others + size > MAX_DRAFT_BYTES:
                 raise Overloaded(
-                    f"other loads hold {bytes_text(others)} of models, and the limit for all is "
+                    f"other loads hold {format_bytes(others)} of models, and the limit for all is "
                     f"{limit}; try again later"
                 )
             self._held[draft] = size
@@ -50,14 +50,14 @@ class Allowance:
 class Upload:
     def __init__(self, begin: pb.LoadRequest.BeginModel) -> None:
         self.name, self.size = begin.model, begin.size
-        check_size(f"model '{self.name}'", self.size)
+        check_model_size(f"model '{self.name}'", self.size)
         if begin.dtype and begin.dtype not in FLOATS:
             raise InvalidRequest("a model's dtype must be one of floats, or be left out")
         self.dtype = FLOATS[begin.dtype].name if begin.dtype else None
         if _COPIES * self.size > (free := _native.host_free_bytes()):
             raise OutOfMemory(
-                f"reading model '{self.name}' takes {bytes_text(_COPIES * self.size)} of host "
-                f"memory, and {bytes_text(free)} are free; drop a model, or give the server more"
+                f"reading model '{self.name}' takes {format_bytes(_COPIES * self.size)} of host "
+                f"memory, and {format_bytes(free)} are free; drop a model, or give the server more"
             )
         self._data = io.BytesIO()
 

@@ -13,12 +13,12 @@ from hotrows import Timeout, Unavailable
 from hotrows._wire.grpc_calls import OPTIONS, CallFailed, time_left
 from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER, SERVICE
 from hotrows_server._grpc import health, routes
+from hotrows_server._grpc.call_guard import Handler, Needs, Route
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.connections import CLIENT_HEADER
 from hotrows_server._grpc.drain import Drain, stopping
 from hotrows_server._grpc.failures import Counted
-from hotrows_server._grpc.gate import Handler, Needs, Route
-from hotrows_server._workers.board import Owner
+from hotrows_server._workers.shared_state import Owner
 
 
 class Forwarder:

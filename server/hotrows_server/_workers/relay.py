@@ -9,26 +9,26 @@ import time
 from typing import NoReturn
 
 from hotrows import Overloaded
-from hotrows._wire import frames
+from hotrows._wire import lane_frames
 from hotrows._wire.error_codec import parse_error
-from hotrows._wire.lane import AsyncioLane, Steps, ask, fill, receive_now, send
+from hotrows._wire.lane_socket import AsyncioLane, Steps, ask, fill, receive_now, send
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.dispatcher import too_much_arriving, unchecked_op
-from hotrows_server._grpc.overload.window import Window
-from hotrows_server._metrics import Tally
+from hotrows_server._grpc.overload.reply_limiter import ReplyLimiter
+from hotrows_server._metrics import RequestCounters
 from hotrows_server._native import OP_LABELS, unfilled_bytes
-from hotrows_server._workers.board import Brief
+from hotrows_server._workers.shared_state import WorkerConfig
 
 _log = logging.getLogger("hotrows")
 
-_ASKS = {False: frames.READ, True: frames.WRITE, None: frames.STREAM}
-_RELEASE = frames.request_head(0, frames.RELEASE, 1, 0)
+_ASKS = {False: lane_frames.READ, True: lane_frames.WRITE, None: lane_frames.STREAM}
+_RELEASE = lane_frames.request_head(0, lane_frames.RELEASE, 1, 0)
 # A lane's next request releases its last one's place. Under load, that comes sooner than this.
 _RELEASE_AFTER = 0.005
 # Places that are kept so may be one part in this many of the queue, over all workers.
 _KEPT_PARTS = 16
 _MOST_IDLE = 256
-_HEAD_BYTES = frames.REPLY_HEAD.size
+_HEAD_BYTES = lane_frames.REPLY_HEAD.size
 _JOINED_UP_TO = 64 << 10  # Bytes. A smaller message is quicker to copy than to send apart.
 _BUFFER_BYTES = 4 << 20
 
@@ -40,7 +40,7 @@ def _exchange(
         yield from send(lane, [head, message])
         head = message = b""
     start = yield from ask(lane, head + message, _HEAD_BYTES, _HEAD_BYTES)
-    size, answer, op, writes, _ = frames.REPLY_HEAD.unpack(start)
+    size, answer, op, writes, _ = lane_frames.REPLY_HEAD.unpack(start)
     reply, room = unfilled_bytes(size)
     if (count := receive_now(lane, room)) < size:
         yield from fill(lane, [room[count:]])
@@ -66,7 +66,7 @@ class Relay:
     A request keeps its place in the owner's queue until its reply has left this process.
     """
 
-    def __init__(self, brief: Brief, tally: Tally) -> None:
+    def __init__(self, brief: WorkerConfig, tally: RequestCounters) -> None:
         self._owner = brief.owner
         requests, size = brief.queue_limit
         self._most_kept = requests // (_KEPT_PARTS * brief.options.workers)
@@ -74,7 +74,7 @@ class Relay:
         # For requests that are with the owner, which holds them before it checks.
         self._room = size
         self._tally = tally
-        self._window = Window()
+        self._window = ReplyLimiter()
         self._loop = asyncio.get_running_loop()
         self._idle: list[AsyncioLane] = []
         # Those that are idle with a place: since the last release, and since before it.
@@ -85,7 +85,9 @@ class Relay:
     async def run(self, message: bytes, writes: bool | None, timeout: float, call: Call) -> bytes:
         began = time.perf_counter()
         op = lane = None
-        head = frames.request_head(len(message), _ASKS[writes], call.connection.number, timeout)
+        head = lane_frames.request_head(
+            len(message), _ASKS[writes], call.connection.number, timeout
+        )
         self._room -= len(message)
         try:
             if self._room < 0:
@@ -96,7 +98,7 @@ class Relay:
             steps = _exchange(lane.socket, head, message)
             answer, code, writes, reply = await lane.run(steps, math.inf)
             op = OP_LABELS[code]
-            if answer != frames.DONE:
+            if answer != lane_frames.DONE:
                 self._rest(lane)
                 lane = None
                 raise parse_error(reply)
@@ -123,7 +125,7 @@ class Relay:
             connected = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
             connected.connect(self._owner.lane_address)
-            connected.send(frames.key_frame(self._owner.key))
+            connected.send(lane_frames.key_frame(self._owner.key))
         except OSError as error:
             if connected is not None:
                 connected.close()

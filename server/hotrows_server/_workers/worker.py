@@ -13,29 +13,29 @@ from hotrows import Error
 from hotrows_server._grpc import routes
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.drain import flush
-from hotrows_server._grpc.front import FLUSH_SECONDS, Front, grpc_options, stop_on_signals
 from hotrows_server._grpc.handlers.rows import RowHandlers, stream_headers
-from hotrows_server._grpc.overload.warden import Queue, Warden
+from hotrows_server._grpc.overload.slow_clients import Queue, SlowClientMonitor
+from hotrows_server._grpc.server import FLUSH_SECONDS, GrpcServer, grpc_options, stop_on_signals
 from hotrows_server._grpc.tuning import tune_process
 from hotrows_server._logs import logging_as
-from hotrows_server._workers.board import LISTENING, Board, Brief
 from hotrows_server._workers.forward import Forwarder
 from hotrows_server._workers.relay import Relay
+from hotrows_server._workers.shared_state import LISTENING, SharedState, WorkerConfig
 
 _PR_SET_PDEATHSIG = 1
 _OWNER = 0
 
 
-async def _beat(board: Board, worker: int) -> None:
+async def _beat(board: SharedState, worker: int) -> None:
     while True:
         board.beat(worker)
         await asyncio.sleep(1)
 
 
-async def _serve(brief: Brief) -> None:
-    options, board = brief.options, Board(brief.board_fd)
+async def _serve(brief: WorkerConfig) -> None:
+    options, board = brief.options, SharedState(brief.board_fd)
     tally, stop = board.tally(brief.number), stop_on_signals()
-    front = Front(
+    front = GrpcServer(
         options.listener.access,
         Connections(options.max_streams, tally.set_streams),
         tally,
@@ -63,7 +63,7 @@ async def _serve(brief: Brief) -> None:
     os.write(_OWNER, LISTENING)
 
     queue = Queue(brief.queue_limit, board.queue_load, lambda: 0)
-    warden = Warden(front.connections, queue, tally, address.port, options.send_seconds)
+    warden = SlowClientMonitor(front.connections, queue, tally, address.port, options.send_seconds)
     async with asyncio.TaskGroup() as chores:
         tasks = [chores.create_task(each) for each in (warden.run(), _beat(board, brief.number))]
         await stop.wait()
@@ -79,7 +79,7 @@ def _main() -> None:
     # The kernel's doing, so it holds for a worker that is stuck, and an owner that was killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
-        brief: Brief = pickle.load(sys.stdin.buffer)
+        brief: WorkerConfig = pickle.load(sys.stdin.buffer)
     except (EOFError, OSError, pickle.UnpicklingError):
         return
     if os.getppid() != brief.owner.pid:  # It went before the kernel was asked.

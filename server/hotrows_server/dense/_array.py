@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 from hotrows import InvalidRequest
 from hotrows._common.arrays import dense_values, to_host
 from hotrows._common.dtypes import BOOL, CODES, DENSE, dense_dtype
-from hotrows._common.missing import NUMBERS, complete
+from hotrows._common.missing_values import NUMBERS, complete
 from hotrows_server.dense import (
     _dlpack,
     _elementwise,

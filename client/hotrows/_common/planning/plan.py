@@ -7,9 +7,9 @@ from hotrows._common import scalars
 from hotrows._common.arrays import Adopt, Array, as_bags, flatten, floats, integers, keys, to_host
 from hotrows._common.dtypes import FLOAT_CODES, float_code
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.missing import KEYS, NUMBERS, ROWS, complete
+from hotrows._common.missing_values import KEYS, NUMBERS, ROWS, complete
 from hotrows._common.ops import Backward, Delete, Lookup, Pool, Put, ReadOp, Update, WriteOp
-from hotrows._common.planning.out import checked_out
+from hotrows._common.planning.output_array import checked_out
 from hotrows._common.strings import key_bytes
 from hotrows.v1 import hotrows_pb2 as pb
 

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from hotrows._common import scalars
 from hotrows._common.arrays import Adopt, Array, as_bags, flatten, floats, keys, to_host
+from hotrows._common.containers import cells_of, fault_in, library_of
 from hotrows._common.dtypes import INT64
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.missing import KEYS, ROWS, complete
+from hotrows._common.missing_values import KEYS, ROWS, complete
 from hotrows._common.ops import Lookup, Pool, Stack
 from hotrows._common.planning.plan import Plan, in_op, plan_read
 from hotrows._common.results import Version
 from hotrows._common.strings import starts_with_string
-from hotrows._common.unwrap import cells_of, fault_in, library_of
 from hotrows.v1 import hotrows_pb2 as pb
 
 Metric = Literal["dot", "cosine", "l2"]

@@ -17,7 +17,7 @@ from hotrows._common.table_file import (
     KEYS,
     ROWS,
     STATE,
-    About,
+    TableMetadata,
     int8_row_bytes,
     int8_values,
 )
@@ -27,7 +27,7 @@ from hotrows._files.tensors import Read, Tensor
 
 
 def open_exported(
-    path: str, tensors: Mapping[str, Tensor], about: About, options: ReadOptions
+    path: str, tensors: Mapping[str, Tensor], about: TableMetadata, options: ReadOptions
 ) -> Source:
     def expect(name: str, dtype: str, *shape: int | None) -> Tensor:
         tensor = tensors.get(name)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hotrows._common.chunks import Chunk
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._common.table_file import About
+from hotrows._common.table_file import TableMetadata
 from hotrows._files.binary.npy import EXPORT_START
 from hotrows._files.sink import Sink
 from hotrows._files.values import rows_a_chunk
@@ -22,7 +22,7 @@ def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> dict[str, Any]:
 
 
 class NpySink(Sink):
-    def __init__(self, file: BinaryIO, about: About, num_rows: int) -> None:
+    def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
         settings = about.settings
         # The format has no name for bfloat16, and float32 holds it exactly.

@@ -7,7 +7,7 @@ from typing import Any
 
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._common.table_file import DTYPES, METADATA_KEY, ROWS, About, Span
+from hotrows._common.table_file import DTYPES, METADATA_KEY, ROWS, Span, TableMetadata
 from hotrows._files.binary.exported import open_exported
 from hotrows._files.infer.named_tensors import open_named
 from hotrows._files.options import allow_only
@@ -25,7 +25,7 @@ def open_safetensors(path: str, options: ReadOptions) -> Source:
     allow_only(options, "safetensors", "tensor", "key_column")
     tensors, metadata = _read_header(path)
     if METADATA_KEY in metadata and options.tensor in (None, ROWS):
-        about = About.from_json(metadata[METADATA_KEY], path)
+        about = TableMetadata.from_json(metadata[METADATA_KEY], path)
         if about.shard is not None:
             raise InvalidRequest(
                 f"{path}: it holds only the part of its table that shard {brief(about.shard)} has; "

@@ -13,15 +13,15 @@ from hotrows._common.table_file import (
     METADATA_KEY,
     ROWS,
     STATE,
-    About,
     Span,
+    TableMetadata,
     lay_out,
 )
 from hotrows._files.sink import Sink
 
 
 class SafetensorsSink(Sink):
-    def __init__(self, file: BinaryIO, about: About, num_rows: int) -> None:
+    def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
         self._metadata = {METADATA_KEY: about.to_json()}
         self._spans: dict[str, Span] = {}

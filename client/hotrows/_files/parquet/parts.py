@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.files import refusing
+from hotrows._common.files import reporting_file_errors
 from hotrows._common.formatting import brief
 from hotrows._common.table_file import METADATA_KEY
 from hotrows._files.infer.columns import Column, Kind
 from hotrows._files.infer.names import listing, natural_order
 from hotrows._files.infer.part_order import check_complete
-from hotrows._files.needs import needs
+from hotrows._files.optional_imports import needs
 
 MAGIC = b"PAR1"
 _BUFFER_BYTES = 64 << 10  # For each column. With none, pyarrow reads a row group's at once.
@@ -92,7 +92,7 @@ def _is_part(path: str) -> bool:
 def open_part(path: str) -> Iterator[Any]:
     pa, pq = needs("pyarrow"), needs("pyarrow.parquet")
     # Opened here, since pyarrow would take some paths for addresses of remote stores.
-    with refusing(path), open(path, "rb", buffering=0) as file:
+    with reporting_file_errors(path), open(path, "rb", buffering=0) as file:
         try:
             yield pq.ParquetFile(
                 file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True

@@ -14,11 +14,11 @@ from hotrows._common.chunks import Chunk
 from hotrows._common.errors import InvalidRequest, Reason
 from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
-from hotrows._common.table_file import About, Span
+from hotrows._common.table_file import Span, TableMetadata
 from hotrows._files.infer import part_order
 from hotrows._files.infer.columns import choose_columns
 from hotrows._files.infer.names import is_key_name
-from hotrows._files.needs import needs
+from hotrows._files.optional_imports import needs
 from hotrows._files.options import allow_only
 from hotrows._files.parquet.parts import (
     LostIndex,
@@ -28,7 +28,7 @@ from hotrows._files.parquet.parts import (
     read_layout,
 )
 from hotrows._files.parquet.sample import peek
-from hotrows._files.source import Found, ReadOptions, Source
+from hotrows._files.source import ReadOptions, Source, SourceInfo
 from hotrows._files.tensors import Stored
 from hotrows._files.values import (
     Where,
@@ -103,7 +103,7 @@ class ParquetSource(Source):
             if not key and paths != [name]:
                 self._check_order_is_known()
 
-        about = About.from_json(about_json, name) if about_json else None
+        about = TableMetadata.from_json(about_json, name) if about_json else None
         if self._is_list:
             stored = _numpy_dtype(self._types[self._values[0]].value_type)
             dim = self._list_length(options.dim or (about.settings.dim if about else None))
@@ -118,7 +118,7 @@ class ParquetSource(Source):
             dtype = "float32" if about.settings.dtype == "int8" else about.settings.dtype
         else:
             about = None
-        self.found = Found(
+        self.found = SourceInfo(
             format="parquet",
             num_rows=sum(part.num_rows for part in self._parts),
             dim=dim,

@@ -5,7 +5,7 @@ from typing import Any
 
 from hotrows._files.infer.columns import SAMPLE_ROWS, Column
 from hotrows._files.infer.key_choice import are_whole
-from hotrows._files.needs import needs
+from hotrows._files.optional_imports import needs
 from hotrows._files.parquet.parts import Layout, open_part
 
 

@@ -5,13 +5,13 @@ from typing import BinaryIO
 import numpy as np
 
 from hotrows._common.chunks import Chunk
-from hotrows._common.table_file import METADATA_KEY, About
-from hotrows._files.needs import needs
+from hotrows._common.table_file import METADATA_KEY, TableMetadata
+from hotrows._files.optional_imports import needs
 from hotrows._files.sink import Sink
 
 
 class ParquetSink(Sink):
-    def __init__(self, file: BinaryIO, about: About, num_rows: int) -> None:
+    def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
         pa, settings = needs("pyarrow"), about.settings
         # float32 holds the narrower dtypes exactly, and is the one that every reader knows.

@@ -5,7 +5,7 @@ Most modules here import pyarrow, which is optional and slow to import, so they 
 
 from pathlib import Path
 
-from hotrows._files.needs import needs
+from hotrows._files.optional_imports import needs
 from hotrows._files.sink import Sink
 from hotrows._files.source import ReadOptions, Source
 from hotrows._files.text.sinks import CsvSink, TsvSink, Word2vecBinarySink, Word2vecSink

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.files import refusal
+from hotrows._common.files import file_error
 from hotrows._common.formatting import brief
 from hotrows._files.source import CHUNK_BYTES
 
@@ -87,7 +87,7 @@ class File:
         return "\0" not in self.start and bool(_LAST_NUMBER.search(self.start + "\n"))
 
     def refusal(self, cause: str, line: int | None = None) -> InvalidRequest:
-        return refusal(self.name, f"line {line}: {cause}" if line else cause)
+        return file_error(self.name, f"line {line}: {cause}" if line else cause)
 
     def read(self, size: int | None = None) -> Generator[bytes, None, None]:
         try:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hotrows._common.errors import Reason
-from hotrows._common.files import refusal
+from hotrows._common.files import file_error
 from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
 from hotrows._common.strings import MAX_KEY_BYTES
@@ -85,10 +85,16 @@ class Census:
             if self.settled or self._numbers < 3 * self._words:
                 return None
             place, key = firsts["word"]
-            return place, f"the key {brief(key)} is no number, though {self._numbers:,} others are"
+            return (
+                place,
+                f"the key {brief(key)} is no number, though {self._numbers:,} others are",
+            )
         if "float" in firsts:
             place, key = firsts["float"]
-            return place, f"the key {brief(key)} looks like an integer that was saved as a float"
+            return (
+                place,
+                f"the key {brief(key)} looks like an integer that was saved as a float",
+            )
         if "missing" in firsts and "number" in firsts:
             place, key = firsts["missing"]
             return place, f"the key {brief(key)} looks like a missing one, among numbers"
@@ -100,7 +106,7 @@ class Census:
     def key_type(self, name: str, usual: KeyType | None) -> KeyType:
         expected = self._words and usual == "string"
         if not expected and (doubt := self.doubt()):
-            raise refusal(name, f"{doubt[0]}: {doubt[1]}; key_type= settles it")
+            raise file_error(name, f"{doubt[0]}: {doubt[1]}; key_type= settles it")
         if "text" in self._firsts or usual == "string":
             return "string"
         unsigned = usual == "uint64" and "negative" not in self._firsts

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hotrows._common.errors import InvalidRequest, Reason
-from hotrows._common.files import refusal
+from hotrows._common.files import file_error
 from hotrows._files.text.file import BadLine, File
 
 Texts = Any  # A pyarrow.StringArray.
@@ -38,7 +38,7 @@ class Block:
 
     def refusal(self, index: int, cause: str, reason: Reason | None = None) -> InvalidRequest:
         position = None if self.first_row is None else self.first_row + index
-        error = refusal(self.name, f"{self.place(index)}: {cause}")
+        error = file_error(self.name, f"{self.place(index)}: {cause}")
         return error._with(reason=reason, position=position)
 
     def only(self, kept: NDArray[np.bool_]) -> Self:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hotrows._common.chunks import Chunk
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.settings import MAX_DIM, KeyType
-from hotrows._files.source import Found, ReadOptions, Source
+from hotrows._files.source import ReadOptions, Source, SourceInfo
 from hotrows._files.text.file import File
 from hotrows._files.text.keys import FEW_WORDS, Census, converted
 from hotrows._files.text.lines import Block, Texts
@@ -71,7 +71,7 @@ class Reader(Source, Generic[AnyBlock]):
             raise self._miscount(count)
         return count
 
-    def _describe(self, format: str, dim: int, details: dict[str, str]) -> Found:
+    def _describe(self, format: str, dim: int, details: dict[str, str]) -> SourceInfo:
         """For a file in which every row has a key."""
         count = self._count(dim, census=self._options.key_type is None)
         return self._found(format, count, dim, self._key_type(), details)
@@ -82,9 +82,11 @@ class Reader(Source, Generic[AnyBlock]):
 
     def _found(
         self, format: str, count: int, dim: int, key_type: KeyType | None, details: dict[str, str]
-    ) -> Found:
+    ) -> SourceInfo:
         details = self._file.details | details | self._census.details
-        return Found(format=format, num_rows=count, dim=dim, key_type=key_type, details=details)
+        return SourceInfo(
+            format=format, num_rows=count, dim=dim, key_type=key_type, details=details
+        )
 
     def _miscount(self, count: int) -> InvalidRequest:
         if self._declared is None:

@@ -5,15 +5,15 @@ from typing import BinaryIO
 import numpy as np
 
 from hotrows._common.chunks import Chunk
-from hotrows._common.table_file import About
-from hotrows._files.needs import needs
+from hotrows._common.table_file import TableMetadata
+from hotrows._files.optional_imports import needs
 from hotrows._files.sink import Sink
 
 
 class CsvSink(Sink):
     _delimiter = ","
 
-    def __init__(self, file: BinaryIO, about: About, num_rows: int) -> None:
+    def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
         needs("pyarrow")
         from hotrows._files.text import spreadsheet
@@ -42,7 +42,7 @@ class TsvSink(CsvSink):
 
 
 class Word2vecSink(Sink):
-    def __init__(self, file: BinaryIO, about: About, num_rows: int) -> None:
+    def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
         needs("pyarrow")
         from hotrows._files.text import writing

@@ -10,8 +10,8 @@ import grpc
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import batches, forks
 from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, Take
-from hotrows._transport.lanes.pool import AsyncioPool, Pool
-from hotrows._wire.alarm import Alarm
+from hotrows._transport.lanes.pool import AsyncioLanePool, LanePool
+from hotrows._wire.deadline_timer import DeadlineTimer
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
 from hotrows._wire.protocol import SERVICE
 
@@ -52,7 +52,7 @@ class _Stream(DuplexStream):
         self._write = getattr(inner, "send_serialized_message", call.write)
         call.add_done_callback(self._ended)
         self._loop = asyncio.get_running_loop()
-        self._alarm = Alarm(self._loop)
+        self._alarm = DeadlineTimer(self._loop)
         self._inner = inner if batches.ON_A_LOOP else None
 
     async def headers(self, deadline: float) -> Metadata:
@@ -116,7 +116,7 @@ class _Stream(DuplexStream):
 
 
 async def _close_with_loop(
-    channel: Any, idle: IdleStreams, lanes: Pool
+    channel: Any, idle: IdleStreams, lanes: LanePool
 ) -> AsyncGenerator[None, None]:
     """A loop closes its generators before it stops, and any that is dropped: asyncio's only hook.
 
@@ -133,7 +133,7 @@ async def _close_with_loop(
 
 class AsyncioChannel(Channel):
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(AsyncioPool(endpoint), endpoint.metadata)
+        super().__init__(AsyncioLanePool(endpoint), endpoint.metadata)
         self._channel: Any = endpoint.dial(grpc.aio)
         forks.asyncio_channels.add(self)
         self._loop = asyncio.get_running_loop()

@@ -13,7 +13,7 @@ from hotrows._transport.grpc import batches, forks
 from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, Stream, Take
 from hotrows._transport.grpc.direct_stream import DirectStream
 from hotrows._transport.grpc.watchdog import Watchdog
-from hotrows._transport.lanes.pool import BlockingPool, Pool
+from hotrows._transport.lanes.pool import BlockingLanePool, LanePool
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
 from hotrows._wire.protocol import SERVICE
 
@@ -85,7 +85,7 @@ class _Stream(DuplexStream):
 
 
 def _release(
-    pid: int, channel: grpc.Channel, idle: IdleStreams, lanes: Pool, watchdog: Watchdog
+    pid: int, channel: grpc.Channel, idle: IdleStreams, lanes: LanePool, watchdog: Watchdog
 ) -> None:
     if pid != os.getpid():
         return  # A forked child's copies are the parent's connection, and have no threads.
@@ -97,7 +97,7 @@ def _release(
 
 class BlockingChannel(Channel):
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(BlockingPool(endpoint), endpoint.metadata)
+        super().__init__(BlockingLanePool(endpoint), endpoint.metadata)
         self._channel: grpc.Channel = endpoint.dial(grpc)
         self._watchdog = Watchdog()
         with forks.gate:

@@ -14,7 +14,7 @@ from hotrows._wire.protocol import (
 )
 
 if TYPE_CHECKING:
-    from hotrows._transport.lanes.pool import Pool
+    from hotrows._transport.lanes.pool import LanePool
 
 _MOST_IDLE_STREAMS = 1024
 _LOOK_EVERY = 0.25  # Seconds.
@@ -36,7 +36,7 @@ class Stream(ABC):
     version = 0  # Of the last write that it acknowledged.
     usable = True
     ended = False
-    vouches_for: "Pool | None" = None
+    vouches_for: "LanePool | None" = None
 
     def _ended(self, _: object) -> None:
         self.usable, self.ended = False, True
@@ -116,7 +116,7 @@ class IdleStreams:
 class Channel(ABC):
     """A connection, for one process and one event loop. Its calls raise CallFailed."""
 
-    def __init__(self, lanes: "Pool", credentials: tuple[tuple[str, str], ...]) -> None:
+    def __init__(self, lanes: "LanePool", credentials: tuple[tuple[str, str], ...]) -> None:
         self.lanes = lanes
         self.servers = KnownServers()
         self._credentials = credentials

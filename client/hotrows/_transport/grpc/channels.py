@@ -7,7 +7,7 @@ from hotrows._common.errors import Unavailable
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
 from hotrows._transport.grpc.channel import Channel
-from hotrows._transport.lanes.pool import CLOSED, BlockingPool
+from hotrows._transport.lanes.pool import CLOSED, BlockingLanePool
 
 # What a forked child inherits is never used or freed: either would disturb the parent's calls.
 _inherited: list[object] = []
@@ -31,7 +31,7 @@ class Channels:
         own = {loop: each for (pid, loop), each in self._open.copy().items() if pid == forks.pid}
         channel = own.get(asyncio._get_running_loop()) or next(reversed(own.values()), None)
         if self._closed or channel is None:
-            return CLOSED if self._closed else BlockingPool(self._endpoint).why_not
+            return CLOSED if self._closed else BlockingLanePool(self._endpoint).why_not
         return channel.lanes.why_not
 
     def _connect(self) -> Channel:

@@ -14,10 +14,10 @@ from hotrows._common.planning.plan import Plan
 from hotrows._common.results import ReadResult
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.lanes import rows
-from hotrows._transport.lanes.dialling import dial, lane_host
-from hotrows._wire.frames import ROWS, NoLane, Offer, request_head
+from hotrows._transport.lanes.connecting import dial, lane_host
 from hotrows._wire.grpc_calls import time_left
-from hotrows._wire.lane import AsyncioLane, BlockingLane, Expired, Lane, Steps
+from hotrows._wire.lane_frames import ROWS, LaneOffer, NoLane, request_head
+from hotrows._wire.lane_socket import AsyncioLane, BlockingLane, Expired, Lane, Steps
 from hotrows._wire.requests import Parts
 
 CLOSED = "its connection is closed"
@@ -28,7 +28,7 @@ Reading = Steps[list[ReadResult] | Error | None]
 Started = tuple[Lane, Reading]
 
 
-class Pool(ABC):
+class LanePool(ABC):
     """Each caller has a lane to itself, so a large reply holds up no other."""
 
     _MOST: int
@@ -43,7 +43,7 @@ class Pool(ABC):
         except NoLane as why:
             self._why_not = str(why)
         self._changing = threading.RLock()  # A finaliser may close the pool at any moment.
-        self._offer: Offer | None = None
+        self._offer: LaneOffer | None = None
         self._client = 0
         self._lanes: set[Lane] = set()  # Those of this offer.
         self._idle: list[Lane] = []
@@ -65,7 +65,7 @@ class Pool(ABC):
             if self._host is None:
                 return
             try:
-                offer, self._client = Offer.parse(header)
+                offer, self._client = LaneOffer.parse(header)
             except NoLane as why:
                 return self._start_over(None, str(why))
             if offer != self._offer:
@@ -161,7 +161,7 @@ class Pool(ABC):
                 self._start_over(self._offer, _OPENING)
             self._open_another()
 
-    def _start_over(self, offer: Offer | None, why: str) -> None:
+    def _start_over(self, offer: LaneOffer | None, why: str) -> None:
         self._offer, self._why_not = offer, why
         old, self._lanes = self._lanes, set()
         with contextlib.suppress(IndexError):
@@ -184,7 +184,7 @@ class Pool(ABC):
                 thread.start()
                 self._dialling = True
 
-    def _dial(self, host: str, offer: Offer) -> None:
+    def _dial(self, host: str, offer: LaneOffer) -> None:
         outcome: socket.socket | str
         try:
             outcome = dial(host, offer)
@@ -196,7 +196,7 @@ class Pool(ABC):
             if not isinstance(outcome, str):
                 outcome.close()
 
-    def _dialled(self, offer: Offer, outcome: socket.socket | str) -> None:
+    def _dialled(self, offer: LaneOffer, outcome: socket.socket | str) -> None:
         with self._changing:
             self._dialling = False
             if offer != self._offer:
@@ -225,7 +225,7 @@ class Pool(ABC):
         """Called from the thread that dials."""
 
 
-class BlockingPool(Pool):
+class BlockingLanePool(LanePool):
     _MOST = 256
 
     async def _await_lane(self, deadline: float) -> None:
@@ -238,7 +238,7 @@ class BlockingPool(Pool):
         work()
 
 
-class AsyncioPool(Pool):
+class AsyncioLanePool(LanePool):
     """Tasks come in thousands. They take turns at the lanes, which is quicker than gRPC."""
 
     _MOST = 64
@@ -270,14 +270,14 @@ class AsyncioPool(Pool):
             if not (turn := self._line.popleft()).done():
                 turn.set_result(self._idle.pop())
 
-    def _dialled(self, offer: Offer, outcome: socket.socket | str) -> None:
+    def _dialled(self, offer: LaneOffer, outcome: socket.socket | str) -> None:
         super()._dialled(offer, outcome)
         if isinstance(outcome, str):
             self._dismiss_line()
         elif self._line:
             self._open_another()
 
-    def _start_over(self, offer: Offer | None, why: str) -> None:
+    def _start_over(self, offer: LaneOffer | None, why: str) -> None:
         super()._start_over(offer, why)
         self._dismiss_line()
 

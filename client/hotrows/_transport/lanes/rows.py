@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from hotrows._common.dtypes import FLOAT32, FLOATS
 from hotrows._common.errors import Error
-from hotrows._common.planning.out import check_out_shape
+from hotrows._common.planning.output_array import check_out_shape
 from hotrows._common.planning.plan import Plan, row_axes
 from hotrows._common.results import ReadResult
 from hotrows._wire.error_codec import parse_error
-from hotrows._wire.frames import DONE, ERROR, HAS_FOUND, REPLY_HEAD
-from hotrows._wire.lane import Steps, ask, fill, receive_now
+from hotrows._wire.lane_frames import DONE, ERROR, HAS_FOUND, REPLY_HEAD
+from hotrows._wire.lane_socket import Steps, ask, fill, receive_now
 
 _HEAD_BYTES = REPLY_HEAD.size
 _ONE_DIM = struct.Struct("<I").unpack_from

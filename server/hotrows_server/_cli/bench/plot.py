@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hotrows import Error, InvalidRequest
-from hotrows_server._cli.bench.tally import Tally
+from hotrows_server._cli.bench.counters import LoadCounters
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -35,7 +35,7 @@ def _rarity(within: list[int], total: int) -> list[float]:
     return [total / max(total - count, 0.5) for count in [0, *within]] if within else []
 
 
-def draw(path: Path, tally: Tally, title: str, caption: str) -> None:
+def draw(path: Path, tally: LoadCounters, title: str, caption: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from hotrows_server._cli import common
+from hotrows_server._cli.bench.counters import LATE_SECONDS, UNSENT, LoadCounters
 from hotrows_server._cli.bench.load import Load
 from hotrows_server._cli.bench.summary import PERCENTILES
-from hotrows_server._cli.bench.tally import LATE_SECONDS, UNSENT, Tally
 from hotrows_server._cli.figures import count_text, seconds_text
 
 # Past this share of a core, requests wait for the process that sends them.
@@ -89,7 +89,7 @@ def warning(load: Load, generator: dict[str, Any]) -> str | None:
     )
 
 
-def print_figures(title: str, load: Load, tally: Tally, summary: dict[str, Any]) -> None:
+def print_figures(title: str, load: Load, tally: LoadCounters, summary: dict[str, Any]) -> None:
     console = common.console()
     console.print(f"{title}\n{describe(load)}\n", soft_wrap=True)
     titles = ("requests/s", "rows/s", *PERCENTILES)

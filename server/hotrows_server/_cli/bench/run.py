@@ -10,13 +10,13 @@ from pathlib import Path
 import typer
 
 import hotrows
-from hotrows._common.formatting import bytes_text
+from hotrows._common.formatting import format_bytes
 from hotrows_server._cli import common
-from hotrows_server._cli.bench import crew, plot, report
+from hotrows_server._cli.bench import plot, processes, report
+from hotrows_server._cli.bench.counters import LoadCounters
 from hotrows_server._cli.bench.load import Load
 from hotrows_server._cli.bench.scratch import scratch_table
 from hotrows_server._cli.bench.summary import summarise
-from hotrows_server._cli.bench.tally import Tally
 
 
 @contextlib.contextmanager
@@ -49,26 +49,26 @@ def _check_size(load: Load, limit: int) -> None:
     if load.message_bytes > limit:
         raise hotrows.InvalidRequest(
             f"--ids {load.ids:,} at --dim {load.dim:,} makes messages of "
-            f"{bytes_text(load.message_bytes)}, over the server's limit of "
-            f"{bytes_text(limit)}; lower either, or raise the server's --max-message-mib"
+            f"{format_bytes(load.message_bytes)}, over the server's limit of "
+            f"{format_bytes(limit)}; lower either, or raise the server's --max-message-mib"
         )
 
 
 def _measure(
     db: hotrows.Client, target: common.Target, load: Load, left_behind: Callable[[str], None]
-) -> Tally:
+) -> LoadCounters:
     with (
         _signals_put_off() as check_signals,
         report.progress_bar(load) as show,
         scratch_table(db, load, left_behind) as table,
     ):
 
-        def tick(seconds: float | None, done: crew.Progress) -> None:
+        def tick(seconds: float | None, done: processes.Progress) -> None:
             check_signals()
             show(seconds, *done)
 
         try:
-            return crew.run(target.connect_aio, table, load, tick)
+            return processes.run(target.connect_aio, table, load, tick)
         except hotrows.NotFound:
             raise hotrows.NotFound(
                 f"table '{table}' went away during the run: the server restarted, or someone "

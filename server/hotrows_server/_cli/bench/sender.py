@@ -9,9 +9,9 @@ import numpy as np
 
 import hotrows
 import hotrows.aio
+from hotrows_server._cli.bench.counters import LATE_SECONDS, UNSENT, LoadCounters, OpCounters
 from hotrows_server._cli.bench.load import Load
 from hotrows_server._cli.bench.samples import Samples
-from hotrows_server._cli.bench.tally import LATE_SECONDS, UNSENT, OpTally, Tally
 
 # Every later request would fail in the same way, so these are not results.
 _FATAL = (hotrows.Denied, hotrows.InvalidRequest, hotrows.NotFound)
@@ -19,7 +19,7 @@ _FATAL = (hotrows.Denied, hotrows.InvalidRequest, hotrows.NotFound)
 
 class Sender:
     def __init__(self, table: hotrows.aio.Table, load: Load, index: int) -> None:
-        self.tally = Tally({op: OpTally() for op in load.ops})
+        self.tally = LoadCounters({op: OpCounters() for op in load.ops})
         self._table = table
         self._load = load
         self._index = index

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
+from hotrows_server._cli.bench.counters import UNSENT, Durations, LoadCounters, OpCounters
 from hotrows_server._cli.bench.load import Load
-from hotrows_server._cli.bench.tally import UNSENT, Durations, OpTally, Tally
 
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
 _MOST_LATE_SHARE = 0.01
@@ -14,7 +14,7 @@ def _percentiles(durations: Durations, failed: int = 0) -> dict[str, float | Non
     return {name: durations.quantile(share, failed) for name, share in PERCENTILES.items()}
 
 
-def _op(load: Load, tally: OpTally) -> dict[str, Any]:
+def _op(load: Load, tally: OpCounters) -> dict[str, Any]:
     failed, rate = tally.errors.total(), tally.answered_in_time / load.seconds
     return {
         "answered": tally.latency.count,
@@ -29,7 +29,7 @@ def _op(load: Load, tally: OpTally) -> dict[str, Any]:
     }
 
 
-def _generator(load: Load, tally: Tally) -> dict[str, Any]:
+def _generator(load: Load, tally: LoadCounters) -> dict[str, Any]:
     figures = {"busy_share": tally.busy_share}
     if load.rate is None:
         return figures
@@ -44,7 +44,7 @@ def _generator(load: Load, tally: Tally) -> dict[str, Any]:
     }
 
 
-def summarise(load: Load, tally: Tally) -> dict[str, Any]:
+def summarise(load: Load, tally: LoadCounters) -> dict[str, Any]:
     return {
         "load": dataclasses.asdict(load),
         "ops": {op: _op(load, counts) for op, counts in tally.ops.items()},

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 import hotrows
 import hotrows.aio
-from hotrows_server._cli.bench.crew import READY, Job, Progress
+from hotrows_server._cli.bench.processes import READY, Job, Progress
 from hotrows_server._cli.bench.sender import Sender
 
 _PROGRESS_SECONDS = 0.25

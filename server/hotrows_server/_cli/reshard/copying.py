@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hotrows import InvalidRequest, StorageError
-from hotrows._common.shard_rules import AUTOMATIC, MAX_SHARDS
+from hotrows._common.shard_rules import AUTO_CLUSTER_PREFIX, MAX_SHARDS
 from hotrows_server._cli.reshard.sources import in_order, manifest_of
 from hotrows_server._cli.reshard.spill import Spill, deal
 from hotrows_server._cli.reshard.targets import (
@@ -28,10 +28,10 @@ from hotrows_server._store.disk.directory import RESHARD_SCRATCH, Directory, Lea
 from hotrows_server._store.disk.manifest import Manifest, Saved
 from hotrows_server._store.disk.table_files import write_table
 from hotrows_server._store.disk.whole_files import write_ids
-from hotrows_server._store.entry import Entry
-from hotrows_server._store.image import Image, take
-from hotrows_server._store.keeper import Storage
-from hotrows_server._store.place import Place
+from hotrows_server._store.entry import TableEntry
+from hotrows_server._store.host_copy import HostCopy, take
+from hotrows_server._store.maintenance import StorageConfig
+from hotrows_server._store.shard_identity import ShardIdentity
 
 Say = Callable[[str], None]
 
@@ -50,11 +50,13 @@ class _Moving:
 def _read(source: Directory, tables: list[_Moving], ids: NamedIds) -> int:
     """Return its version."""
     engine = open_engine("cpu")
-    with contextlib.closing(Store(engine, Storage(source), manifest_of(source).shard)) as store:
+    with contextlib.closing(
+        Store(engine, StorageConfig(source), manifest_of(source).shard)
+    ) as store:
         store.open()
 
-        def move(table: _Moving, entry: Entry) -> None:
-            image = Image(engine, entry, copy=False)
+        def move(table: _Moving, entry: TableEntry) -> None:
+            image = HostCopy(engine, entry, copy=False)
             take(engine, [image])
             image.list_keys()
             deal(image, engine.shard, table.spills)
@@ -70,7 +72,7 @@ def _read(source: Directory, tables: list[_Moving], ids: NamedIds) -> int:
 
 
 def _write(
-    lease: Lease, place: Place, tables: list[_Moving], ids: NamedIds, model: Manifest
+    lease: Lease, place: ShardIdentity, tables: list[_Moving], ids: NamedIds, model: Manifest
 ) -> Manifest:
     engine = open_engine("cpu")
     engine.shard = place.index, place.count
@@ -78,7 +80,7 @@ def _write(
     for table in tables:
         entry = table.spills[place.index].build(engine, table.name, table.saved.settings)
         entry.table.set_steps(max(table.steps))
-        image = Image(engine, entry, copy=False)
+        image = HostCopy(engine, entry, copy=False)
         take(engine, [image])
         file = write_table(lease, image)
         saved = dataclasses.replace(table.saved, version=model.version, contents=file)
@@ -129,9 +131,9 @@ def _check_arguments(sources: Sequence[str], targets: Sequence[str], cluster: st
         seen[real] = path
 
 
-def _new_name(old: Place | None, asked: str | None) -> str:
-    kept = "" if old is None or old.cluster.startswith(AUTOMATIC) else old.cluster
-    return asked or kept or f"{AUTOMATIC}{os.urandom(6).hex()}"
+def _new_name(old: ShardIdentity | None, asked: str | None) -> str:
+    kept = "" if old is None or old.cluster.startswith(AUTO_CLUSTER_PREFIX) else old.cluster
+    return asked or kept or f"{AUTO_CLUSTER_PREFIX}{os.urandom(6).hex()}"
 
 
 def _copy(sources: list[Directory], targets: list[Directory], cluster: str, say: Say) -> Outcome:
@@ -153,7 +155,9 @@ def _copy(sources: list[Directory], targets: list[Directory], cluster: str, say:
         for index, target in enumerate(targets):
             say(f"writing {target}")
             lease = leases.enter_context(Lease(target))
-            manifests.append(_write(lease, Place(index, len(targets), cluster), tables, ids, model))
+            manifests.append(
+                _write(lease, ShardIdentity(index, len(targets), cluster), tables, ids, model)
+            )
         for target, manifest in zip(targets, manifests, strict=True):
             target.commit(manifest)
     rows = {each.name: [spill.count for spill in each.spills] for each in tables if each.live}

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from hotrows import Conflict, InvalidRequest
-from hotrows._common.shard_rules import listed, switch_id
+from hotrows._common.shard_rules import format_shards, switch_id
 from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.manifest import Manifest
-from hotrows_server._store.place import Place
+from hotrows_server._store.shard_identity import ShardIdentity
 
-_WHOLE = Place(0, 1)
+_WHOLE = ShardIdentity(0, 1)
 
 
 def manifest_of(directory: Directory) -> Manifest:
@@ -17,7 +17,7 @@ def manifest_of(directory: Directory) -> Manifest:
     return directory.found
 
 
-def _place(directory: Directory) -> Place:
+def _place(directory: Directory) -> ShardIdentity:
     return manifest_of(directory).shard or _WHOLE
 
 
@@ -45,7 +45,8 @@ def in_order(directories: Sequence[Directory]) -> list[Directory]:
             raise InvalidRequest(f"these are not one cluster: {_holds(before)}, and {_holds(each)}")
     if missing := set(range(model.count)) - {_place(each).index for each in ordered}:
         raise InvalidRequest(
-            f"the cluster has {model.count} shards, and the directories lack {listed(missing)}"
+            f"the cluster has {model.count} shards, and the directories lack "
+            f"{format_shards(missing)}"
         )
     made = {str(switch_id(bytes.fromhex(each.ticket))) for each in manifest_of(first).switched}
     expected = _contents(manifest_of(first))

@@ -11,8 +11,8 @@ from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import hashes, owners_of
 from hotrows_server import _native
 from hotrows_server._store.disk.permissions import open_private
-from hotrows_server._store.entry import Entry
-from hotrows_server._store.image import PIECE_BYTES, Image, Part, Texts, flat_bytes, place
+from hotrows_server._store.entry import TableEntry
+from hotrows_server._store.host_copy import PIECE_BYTES, HostCopy, Part, Texts, flat_bytes, place
 
 
 class Spill:
@@ -41,8 +41,8 @@ class Spill:
         self._append("keys", keys)
         self.count += len(keys)
 
-    def build(self, engine: _native.Engine, name: str, settings: Settings) -> Entry:
-        entry = Entry.make(engine, name, settings, to_fill=True)
+    def build(self, engine: _native.Engine, name: str, settings: Settings) -> TableEntry:
+        entry = TableEntry.make(engine, name, settings, to_fill=True)
         entry.table.make_room(self.count, Part.STATE in self._strides)
         if not self.count:
             return entry
@@ -67,7 +67,7 @@ class Spill:
         return entry
 
 
-def _keys(image: Image, span: slice, shard: tuple[int, int]) -> NDArray[Any] | list[bytes]:
+def _keys(image: HostCopy, span: slice, shard: tuple[int, int]) -> NDArray[Any] | list[bytes]:
     if image.keys is None:
         index, count = shard
         ids: NDArray[Any] = np.arange(span.start, span.stop, dtype=INT64) * count + index
@@ -79,7 +79,7 @@ def _keys(image: Image, span: slice, shard: tuple[int, int]) -> NDArray[Any] | l
     return [bytes(data[start:end]) for start, end in zip(starts, ends, strict=False)]
 
 
-def deal(image: Image, shard: tuple[int, int], spills: list[Spill]) -> None:
+def deal(image: HostCopy, shard: tuple[int, int], spills: list[Spill]) -> None:
     """Send each row of an old shard's table to its new one."""
     for span in image.spans(Part.ROWS):
         keys = _keys(image, span, shard)

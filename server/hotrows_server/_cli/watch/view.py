@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from hotrows._common.formatting import bytes_text
+from hotrows._common.formatting import format_bytes
 from hotrows_server._cli.figures import count_text, seconds_text, share_text
 from hotrows_server._cli.watch.frames import Frame
 
@@ -30,7 +30,7 @@ def _heading(frame: Frame) -> Iterator[Text]:
 
     facts = []
     if (total := frame["memory_total_bytes"]) is not None:
-        facts.append(f"{bytes_text(frame['memory_free_bytes'])} free of {bytes_text(total)}")
+        facts.append(f"{format_bytes(frame['memory_free_bytes'])} free of {format_bytes(total)}")
     if (used := frame["gpu_utilization_share"]) is not None:
         facts.append(f"{used:.0%} busy")
     if (heat := frame["gpu_temperature_celsius"]) is not None:
@@ -70,8 +70,8 @@ def _table_rows(frame: Frame) -> list[list[str]]:
         [
             table["name"],
             f"{table['size']:,}",
-            bytes_text(table["device_bytes"] + table["host_bytes"]),
-            bytes_text(table["host_bytes"]) if table["host_bytes"] else "-",
+            format_bytes(table["device_bytes"] + table["host_bytes"]),
+            format_bytes(table["host_bytes"]) if table["host_bytes"] else "-",
             count_text(table["rows_read_per_second"]),
             count_text(table["rows_written_per_second"]),
             share_text(table["absent_share"]),

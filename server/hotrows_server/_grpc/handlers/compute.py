@@ -15,12 +15,12 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import CODES, DTYPES
 from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._grpc.call_guard import Handler, parse
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import Drain
-from hotrows_server._grpc.gate import Handler, parse
 from hotrows_server._grpc.handlers.rows import time_remaining
 from hotrows_server._grpc.handlers.timed import timed
-from hotrows_server._grpc.overload.turns import Turns
+from hotrows_server._grpc.overload.per_client_lock import PerClientLock
 from hotrows_server._metrics import Metrics
 from hotrows_server._models import Slow
 from hotrows_server._models.compute import array_of
@@ -58,7 +58,7 @@ class ComputeHandlers:
         self._drain = drain
         self._metrics = metrics
         self._thread = ThreadPoolExecutor(1, "hotrows-compute")
-        self._turns = Turns()
+        self._turns = PerClientLock()
         self._waiting = 0
         self._running = False  # Also for an op whose caller has gone.
         self._run_model_if_quick = functools.partial(self._run_model, if_quick=True)

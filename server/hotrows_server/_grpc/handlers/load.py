@@ -13,10 +13,10 @@ from hotrows import InvalidRequest, Overloaded
 from hotrows._common.dtypes import FLOATS, INT64, UINT64
 from hotrows._common.strings import Strings
 from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import Drain, stopping
 from hotrows_server._grpc.failures import Failures
-from hotrows_server._grpc.gate import Handler
 from hotrows_server._grpc.handlers.rows import stream_headers
 from hotrows_server._grpc.handlers.timed import timed
 from hotrows_server._metrics import Metrics

@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable
 
 from hotrows import InvalidRequest
-from hotrows._wire.frames import Offer
+from hotrows._wire.lane_frames import LaneOffer
 from hotrows._wire.protocol import (
     EPOCH_HEADER,
     INSTANCE_HEADER,
@@ -14,10 +14,10 @@ from hotrows._wire.protocol import (
     SHARDS_HEADER,
 )
 from hotrows._wire.requests import encode_run_reply
+from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import Drain, stopping
 from hotrows_server._grpc.failures import Failures, end_call
-from hotrows_server._grpc.gate import Handler
 from hotrows_server._grpc.handlers.pipeline import Pipeline
 from hotrows_server._native import peek, peek_run
 
@@ -47,7 +47,7 @@ class RowHandlers:
         failures: Failures,
         headers: Callable[[], Headers],
         instance: Callable[[], str],
-        lane: Offer | str,
+        lane: LaneOffer | str,
     ) -> None:
         """`lane` is what to offer, or why there is none."""
         self._run = run
@@ -75,7 +75,7 @@ class RowHandlers:
     async def _stream(self, call: Call) -> None:
         if not self._drain.begun:
             lane, client = self._lane, call.connection.number
-            offer = Offer.refusal(lane) if isinstance(lane, str) else lane.header(client)
+            offer = LaneOffer.refusal(lane) if isinstance(lane, str) else lane.header(client)
             own = (INSTANCE_HEADER, self._instance()), (LANE_HEADER, offer)
             await call.context.send_initial_metadata((*self._headers(), *own))
             if not await self._one_at_a_time(call):

@@ -3,12 +3,12 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import Drain
-from hotrows_server._grpc.gate import Handler
 from hotrows_server._grpc.handlers.rows import time_remaining
 from hotrows_server._grpc.handlers.timed import timed
-from hotrows_server._grpc.overload.turns import Turns
+from hotrows_server._grpc.overload.per_client_lock import PerClientLock
 from hotrows_server._metrics import Metrics
 from hotrows_server._native import SearchCall
 from hotrows_server._store import Store
@@ -21,7 +21,7 @@ class SearchHandlers:
         self._engine, self._drain, self._metrics = store.engine, drain, metrics
         # The engine runs one search at a time. A second thread readies the next meanwhile.
         self._threads = ThreadPoolExecutor(2, "hotrows-search")
-        self._turns = Turns()
+        self._turns = PerClientLock()
 
     def handlers(self) -> dict[str, Handler]:
         return {"Search": self._search}

@@ -6,12 +6,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from hotrows import Overloaded, Timeout
-from hotrows._common.chunks import Chunk, Head
+from hotrows._common.chunks import Chunk, ScanHeader
 from hotrows._common.dtypes import CODES
 from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._grpc.call_guard import Handler, parse
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import Drain
-from hotrows_server._grpc.gate import Handler, parse
 from hotrows_server._grpc.handlers.rows import time_remaining
 from hotrows_server._grpc.handlers.timed import timed
 from hotrows_server._metrics import Metrics
@@ -21,7 +21,7 @@ from hotrows_server._store import METHODS, Method, Store
 _SCAN_BYTES = 1 << 30
 
 
-def _scan_reply(piece: Chunk, head: Head, first: bool) -> bytes:
+def _scan_reply(piece: Chunk, head: ScanHeader, first: bool) -> bytes:
     assert isinstance(head.version, int)
     reply = pb.ScanReply(version=head.version, num_rows=head.num_rows)
     if first:

@@ -15,7 +15,7 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import BOOL, FLOAT32, dense_dtype
 from hotrows._common.errors import Reason
 from hotrows._common.formatting import brief
-from hotrows._wire.protocol import check_size
+from hotrows._wire.protocol import check_model_size
 from hotrows_server._models.graph import blaming
 from hotrows_server.dense._layout import compact_strides
 from hotrows_server.dense._onnx.arithmetic import CAST_TO
@@ -88,7 +88,7 @@ def _tensors(message: Message) -> Iterator[TensorProto]:
 
 
 def parse(data: bytes) -> onnx.ModelProto:
-    check_size("the model", len(data))
+    check_model_size("the model", len(data))
     try:
         _weigh(data)
         model = onnx.ModelProto.FromString(data)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hotrows import InvalidRequest, OutOfMemory
 from hotrows._common.arrays import to_host
 from hotrows._common.dtypes import BOOL
-from hotrows_server._models.compute import Computer
+from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.model import Model
 from hotrows_server._models.read_rows import ReadRows, Results, addresses
 from hotrows_server._models.run.feeds import Feed, check_fits, check_rows_fit, describe, fit
@@ -70,7 +70,7 @@ def _trace(model: Model, backend: Backend, feeds: Sequence[Feed], results: Resul
 
 
 def _checked_feeds(
-    model: Model, given: Mapping[str, Any], results: Results, computer: Computer
+    model: Model, given: Mapping[str, Any], results: Results, computer: ComputeRunner
 ) -> Sequence[Feed]:
     """Run the model on arrays that have no memory, to learn whether its shapes are refused."""
     refusals = []
@@ -118,7 +118,7 @@ class Program:
         given: Mapping[str, Any],
         results: Results,
         to_gpu: bool,
-        computer: Computer,
+        computer: ComputeRunner,
         memory: Memory,
     ) -> None:
         feeds = _checked_feeds(model, given, results, computer)

@@ -11,7 +11,7 @@ import numpy as np
 from hotrows import Error, InvalidRequest, OutOfMemory, Timeout
 from hotrows._common.arrays import to_host
 from hotrows._common.formatting import brief
-from hotrows_server._models.compute import Computer
+from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.model import Model
 from hotrows_server._models.run.feeds import check_fits
 from hotrows_server._models.run.program import Program, Slow
@@ -51,7 +51,7 @@ class Runner:
     `find` returns the model that has a name now. It waits for a switch of tables to be complete.
     """
 
-    def __init__(self, computer: Computer, find: Callable[[str], Model]) -> None:
+    def __init__(self, computer: ComputeRunner, find: Callable[[str], Model]) -> None:
         self._computer, self._find = computer, find
         self._turn = threading.Lock()
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # The latest last.

@@ -15,7 +15,7 @@ from typing import Self
 
 from hotrows import Conflict, InvalidRequest, OutcomeUnknown, StorageError, Unavailable
 from hotrows._common.files import sync_folder
-from hotrows._common.formatting import brief, bytes_text
+from hotrows._common.formatting import brief, format_bytes
 from hotrows_server._store.disk.file_watch import FileWatch
 from hotrows_server._store.disk.format_1 import upgraded
 from hotrows_server._store.disk.manifest import FILE_NAME, Manifest, NewerFormat, file_number
@@ -257,8 +257,9 @@ class Directory:
         if size > (free := self.space()[0]):
             self.errors += 1
             raise StorageError(
-                f"data directory {self} has no space for {what}: it takes {bytes_text(size)}, and "
-                f"{bytes_text(free)} are free; nothing changed"
+                f"data directory {self} has no space for {what}: it takes "
+                f"{format_bytes(size)}, and "
+                f"{format_bytes(free)} are free; nothing changed"
             )
 
     def commit(self, manifest: Manifest) -> None:

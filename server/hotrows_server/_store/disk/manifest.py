@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 from hotrows._common.settings import Settings
 from hotrows._common.table_file import settings_from_json, settings_to_json
 from hotrows_server import _native
-from hotrows_server._store.entry import Entry
-from hotrows_server._store.image import Image
-from hotrows_server._store.place import Place
+from hotrows_server._store.entry import TableEntry
+from hotrows_server._store.host_copy import HostCopy
+from hotrows_server._store.shard_identity import ShardIdentity
 
 FORMAT = 2
 # The server removes no file whose name is not like these.
@@ -48,17 +48,17 @@ class Saved:
 
     settings: Settings
     version: int
-    contents: File | Image | None  # None if it is as it was created. An Image is on no disk.
+    contents: File | HostCopy | None  # None if it is as it was created. An Image is on no disk.
     stamp: int = 0
     made_at: int = 0  # The version at which it was created, loaded or restored by a rollback.
 
     @classmethod
-    def of(cls, entry: Entry, version: int, contents: File | Image | None) -> Self:
+    def of(cls, entry: TableEntry, version: int, contents: File | HostCopy | None) -> Self:
         return cls(entry.settings, version, contents, entry.table.stamp, entry.table.made_at)
 
     @cached_property  # Every change lists all tables again.
     def json(self) -> dict[str, Any]:
-        assert not isinstance(self.contents, Image)
+        assert not isinstance(self.contents, HostCopy)
         file = None if self.contents is None else asdict(self.contents)
         fields = {
             "settings": settings_to_json(self.settings),
@@ -154,7 +154,7 @@ class Manifest:
     replaced_tables: Sequence[str] = ()
     replaced_models: Sequence[str] = ()
     # These three are on a shard's disk alone.
-    shard: Place | None = None
+    shard: ShardIdentity | None = None
     staged: Mapping[str, Staged] = field(default_factory=dict)  # By id, in decimal.
     switched: tuple[Switched, ...] = ()  # The oldest first.
 
@@ -206,7 +206,7 @@ class Manifest:
                 "releases": tuple(Release(**each) for each in fields["releases"]),
             }
             if "shard" in fields:
-                fields["shard"] = Place(**fields["shard"])
+                fields["shard"] = ShardIdentity(**fields["shard"])
                 fields["switched"] = tuple(map(Switched._make, fields["switched"]))
             return cls(**fields), version
         except (KeyError, TypeError, AttributeError, RecursionError) as error:

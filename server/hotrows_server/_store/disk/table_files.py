@@ -14,13 +14,21 @@ from hotrows import Unavailable
 from hotrows._common import table_file as names
 from hotrows._common.dtypes import FLOAT32, FLOATS, INT64, float_code
 from hotrows._common.settings import Settings
-from hotrows._common.table_file import About, Span
+from hotrows._common.table_file import Span, TableMetadata
 from hotrows_server import _native
 from hotrows_server._store.disk.directory import Directory, Lease
 from hotrows_server._store.disk.manifest import File
 from hotrows_server._store.disk.threads import Threads
-from hotrows_server._store.entry import Entry
-from hotrows_server._store.image import PIECE_BYTES, Bytes, Image, Part, Texts, flat_bytes, place
+from hotrows_server._store.entry import TableEntry
+from hotrows_server._store.host_copy import (
+    PIECE_BYTES,
+    Bytes,
+    HostCopy,
+    Part,
+    Texts,
+    flat_bytes,
+    place,
+)
 
 _HEADER = "header"
 _PARTS = {Part.STATE: names.STATE, Part.ROWS: names.ROWS}
@@ -61,13 +69,13 @@ def _read_at(fd: int, at: int, into: Bytes) -> _Sum:
     return _native.crc32c(into[:done]), done
 
 
-def _key_tensors(image: Image) -> dict[str, NDArray[Any]]:
+def _key_tensors(image: HostCopy) -> dict[str, NDArray[Any]]:
     if isinstance(image.keys, Texts):
         return {names.KEY_ENDS: image.keys.ends, names.KEY_BYTES: image.keys.data}
     return {} if image.keys is None else {names.KEYS: image.keys.view(image.settings.key_type)}
 
 
-def _layout(image: Image) -> tuple[bytes, dict[str, Span]]:
+def _layout(image: HostCopy) -> tuple[bytes, dict[str, Span]]:
     held = image.settings.dtype
     dtypes = {
         Part.STATE: FLOAT32,
@@ -86,11 +94,11 @@ def _layout(image: Image) -> tuple[bytes, dict[str, Span]]:
     if key_type == "string":  # Last, so that no other's place depends on the keys.
         size = len(image.keys.data) if isinstance(image.keys, Texts) else 0
         tensors[names.KEY_BYTES] = Span(np.dtype(np.uint8), (size,))
-    about = About(image.name, image.settings, image.steps, image.shard)
+    about = TableMetadata(image.name, image.settings, image.steps, image.shard)
     return names.lay_out(tensors, {names.METADATA_KEY: about.to_json()})
 
 
-def write_table(lease: Lease, image: Image) -> File:
+def write_table(lease: Lease, image: HostCopy) -> File:
     """Takes an image whose keys have yet to be listed."""
     directory, name = lease.directory, lease.name(f"-{image.name}.safetensors")
     spans, checksums = _layout(image)[1], {}
@@ -130,7 +138,9 @@ class _Reader:
         header = os.pread(fd, min(size, 1 << 20), 0)
         self._check(_HEADER, 0, _native.crc32c(header))
         fields = json.loads(header[8:])
-        self.about = About.from_json(fields.pop("__metadata__")[names.METADATA_KEY], file.name)
+        self.about = TableMetadata.from_json(
+            fields.pop("__metadata__")[names.METADATA_KEY], file.name
+        )
         self.spans = {
             name: Span(names.DTYPES[each["dtype"]], each["shape"], size + each["data_offsets"][0])
             for name, each in fields.items()
@@ -174,10 +184,10 @@ def read_table(
     name: str,
     settings: Settings,
     stop: threading.Event,
-) -> Entry:
+) -> TableEntry:
     with directory.doing(f"read {file.name}"), directory.opened(file.name, os.O_RDONLY) as fd:
         reader = _Reader(directory, file, fd, stop)
-        entry = Entry.make(engine, name, settings, to_fill=True)
+        entry = TableEntry.make(engine, name, settings, to_fill=True)
         entry.table.make_room(reader.spans[names.ROWS].shape[0], names.STATE in reader.spans)
 
         def read_keys() -> None:

@@ -5,8 +5,8 @@ import select
 import socket
 
 from hotrows._transport.endpoint import Endpoint, host_and_port
-from hotrows._wire.frames import NoLane, Offer, greeting, key_frame
 from hotrows._wire.grpc_calls import resolve
+from hotrows._wire.lane_frames import LaneOffer, NoLane, greeting, key_frame
 
 _SECONDS = 2.0
 _TCP_OPTIONS = {
@@ -30,7 +30,7 @@ def lane_host(endpoint: Endpoint) -> str:
     return place[0]
 
 
-def _greet(lane: socket.socket, offer: Offer) -> None:
+def _greet(lane: socket.socket, offer: LaneOffer) -> None:
     expected = greeting(offer.server)
     with lane.makefile("rb") as file:
         heard = file.readline(len(expected))
@@ -46,7 +46,7 @@ def _greet(lane: socket.socket, offer: Offer) -> None:
     lane.setblocking(False)
 
 
-def dial(host: str, offer: Offer) -> socket.socket:
+def dial(host: str, offer: LaneOffer) -> socket.socket:
     """Blocks, and raises NoLane."""
     cause: Exception | None = None
     try:

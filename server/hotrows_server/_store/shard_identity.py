@@ -12,7 +12,7 @@ from hotrows_server._native import check_name
 
 
 @dataclass(frozen=True)
-class Place:
+class ShardIdentity:
     index: int
     count: int
     cluster: str = ""  # Until the first client names it.
@@ -38,7 +38,9 @@ class Place:
         return f"shard {self.index}/{self.count}"
 
 
-def resumed(asked: Place | None, found: Place | None, directory: object) -> Place | None:
+def resumed(
+    asked: ShardIdentity | None, found: ShardIdentity | None, directory: object
+) -> ShardIdentity | None:
     """Return the place of a server on a directory that has been used, or raise Conflict."""
     if str(asked) != str(found):
         holds, option = (found, f"with --{found}") if found else ("whole tables", "without --shard")

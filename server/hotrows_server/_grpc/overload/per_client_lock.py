@@ -6,7 +6,7 @@ import weakref
 from hotrows_server._grpc.calls import Call, Connection
 
 
-class Turns:
+class PerClientLock:
     """A client has one request in the queue at a time, so clients take turns."""
 
     def __init__(self) -> None:

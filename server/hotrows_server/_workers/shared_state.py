@@ -4,9 +4,9 @@ import mmap
 import os
 from dataclasses import dataclass, field
 
-from hotrows._wire.frames import Offer
-from hotrows_server._grpc.options import MOST_WORKERS, Options
-from hotrows_server._metrics.tally import TALLY_BYTES, Tally
+from hotrows._wire.lane_frames import LaneOffer
+from hotrows_server._grpc.options import MOST_WORKERS, ServerOptions
+from hotrows_server._metrics.counters import TALLY_BYTES, RequestCounters
 
 LISTENING = b"listening\n"  # All that a worker says, unless it says why it cannot start.
 
@@ -14,7 +14,7 @@ _READY, _EPOCH, _QUEUED, _QUEUED_BYTES, _BEATS = range(5)
 _NOTICES_BYTES = 8 * (_BEATS + MOST_WORKERS)
 
 
-class Board:
+class SharedState:
     """The owner's notices, and each worker's pulse and tally. It is no file in /dev/shm."""
 
     def __init__(self, fd: int) -> None:
@@ -23,13 +23,13 @@ class Board:
         self._notices = self._memory[:_NOTICES_BYTES].cast("Q")
 
     @classmethod
-    def make(cls, workers: int) -> "Board":
+    def make(cls, workers: int) -> "SharedState":
         fd = os.memfd_create("hotrows-board")
         os.ftruncate(fd, _NOTICES_BYTES + workers * TALLY_BYTES)
         return cls(fd)
 
-    def tally(self, worker: int) -> Tally:
-        return Tally(self._memory[_NOTICES_BYTES + worker * TALLY_BYTES :][:TALLY_BYTES])
+    def tally(self, worker: int) -> RequestCounters:
+        return RequestCounters(self._memory[_NOTICES_BYTES + worker * TALLY_BYTES :][:TALLY_BYTES])
 
     def open(self, epoch: int) -> None:
         self._notices[_EPOCH] = epoch
@@ -72,12 +72,12 @@ class Owner:
 
 
 @dataclass(frozen=True)
-class Brief:
+class WorkerConfig:
     number: int
-    options: Options
+    options: ServerOptions
     owner: Owner
     board_fd: int
-    lane: Offer | str = field(repr=False)
+    lane: LaneOffer | str = field(repr=False)
     max_message_bytes: int
     queue_limit: tuple[int, int]
     shards: int

@@ -27,7 +27,7 @@ class NoLane(Exception):
     """Its text says why reads go by gRPC."""
 
 
-class Offer(NamedTuple):
+class LaneOffer(NamedTuple):
     """In a stream's headers, and so only for a caller that may read."""
 
     port: int

@@ -12,7 +12,7 @@ _MOST_PLACES = 16
 _LONGEST = 0.25  # Seconds. After this, a reply is waiting for its client rather than for gRPC.
 
 
-class Window:
+class ReplyLimiter:
     """Bounds the replies that are being made or sent. The rest wait, and clients take turns.
 
     Those are most of the work of the event loop and of gRPC's threads, which both do all that they

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import OutOfMemory
-from hotrows._common.formatting import bytes_text
+from hotrows._common.formatting import format_bytes
 from hotrows_server import _native
-from hotrows_server._store.entry import Entry
+from hotrows_server._store.entry import TableEntry
 
 Bytes = NDArray[np.uint8]
 PIECE_BYTES = 8 << 20
@@ -48,7 +48,7 @@ def writes_held(engine: _native.Engine, timeout: float = math.inf) -> Iterator[i
         engine.release_writes()
 
 
-def place(entry: Entry, keys: Keys) -> None:
+def place(entry: TableEntry, keys: Keys) -> None:
     """Give the first slots of an empty table to these keys."""
     if isinstance(keys, Texts):
         entry.table.place_texts(*keys)
@@ -56,7 +56,7 @@ def place(entry: Entry, keys: Keys) -> None:
         entry.table.place_keys(keys)
 
 
-class Image:
+class HostCopy:
     """Made, then taken while the table stands still, then listed, and only then read.
 
     Only taking holds up writes, so memory is pinned before it, and keys are sorted out after it.
@@ -64,7 +64,7 @@ class Image:
     """
 
     def __init__(
-        self, engine: _native.Engine, entry: Entry, *, state: bool = True, copy: bool = True
+        self, engine: _native.Engine, entry: TableEntry, *, state: bool = True, copy: bool = True
     ) -> None:
         self.name, self.settings = entry.name, entry.settings
         self._engine, self._table = engine, entry.table
@@ -94,9 +94,9 @@ class Image:
             self.whole, self._copies = False, {Part.INDEX: self._copies[Part.INDEX]}
 
     def no_room(self) -> OutOfMemory:
-        size = Entry(self.name, self.settings, self._table).nbytes()
+        size = TableEntry(self.name, self.settings, self._table).nbytes()
         return OutOfMemory(
-            f"the host has no room for a copy of table '{self.name}' ({bytes_text(size)}); free "
+            f"the host has no room for a copy of table '{self.name}' ({format_bytes(size)}); free "
             "some of its memory"
         )
 
@@ -172,9 +172,9 @@ class Image:
         self._engine.download([copy], math.inf)
         return rows
 
-    def restore(self) -> Entry:
+    def restore(self) -> TableEntry:
         """Return a new table with these contents."""
-        entry = Entry.make(self._engine, self.name, self.settings, to_fill=True)
+        entry = TableEntry.make(self._engine, self.name, self.settings, to_fill=True)
         entry.table.make_room(self.size, Part.STATE in self.strides)
         for part, stride in self.strides.items():
             for span in self.spans(part):
@@ -185,5 +185,5 @@ class Image:
         return entry
 
 
-def take(engine: _native.Engine, images: Iterable[Image], timeout: float = math.inf) -> None:
+def take(engine: _native.Engine, images: Iterable[HostCopy], timeout: float = math.inf) -> None:
     engine.download([copy for image in images for copy in image._measure()], timeout)

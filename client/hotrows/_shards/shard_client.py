@@ -22,13 +22,13 @@ from hotrows.v1 import hotrows_pb2 as pb
 _OPEN_SECONDS = 2.0
 
 
-class Member(Remote):
+class ShardClient(Remote):
     def __init__(
         self,
         endpoint: Endpoint,
         blocking: bool,
         shard: pb.Shard,
-        seek: Callable[["Member", float], Awaitable[None]],
+        seek: Callable[["ShardClient", float], Awaitable[None]],
     ) -> None:
         super().__init__(endpoint, blocking)
         self.index, self.max_message_bytes = shard.index, shard.max_message_bytes

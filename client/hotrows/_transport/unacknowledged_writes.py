@@ -2,22 +2,22 @@
 
 import threading
 
-from hotrows._wire.requests import Doubt
+from hotrows._wire.requests import FirstAttempt
 
 _MOST = 4096
 
 
-class Doubts:
+class UnacknowledgedWrites:
     """By write id, so that a caller's own retry is as safe as the SDK's."""
 
     def __init__(self) -> None:
-        self._open: dict[str, Doubt] = {}
+        self._open: dict[str, FirstAttempt] = {}
         self._changing = threading.Lock()
 
-    def get(self, write_id: str) -> Doubt | None:
+    def get(self, write_id: str) -> FirstAttempt | None:
         return self._open.get(write_id)
 
-    def set(self, write_id: str, doubt: Doubt | None) -> None:
+    def set(self, write_id: str, doubt: FirstAttempt | None) -> None:
         if doubt is None and write_id not in self._open:
             return
         with self._changing:

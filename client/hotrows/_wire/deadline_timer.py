@@ -8,7 +8,7 @@ from collections.abc import Callable
 from hotrows._wire.grpc_calls import time_left
 
 
-class Alarm:
+class DeadlineTimer:
     """Its timer is set about once a timeout. A timer for each call costs as much as a lookup."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 import grpc
 
 from hotrows._wire.protocol import FRAMING_BYTES
-from hotrows_server._grpc.access import Access
+from hotrows_server._grpc.auth import Access
+from hotrows_server._grpc.call_guard import CallGuard, Route
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.drain import Drain, flush
 from hotrows_server._grpc.failures import Failures, hush_gone_callers
-from hotrows_server._grpc.gate import Gate, Route
 from hotrows_server._grpc.overload.acceptors import Acceptors
-from hotrows_server._metrics import Tally
+from hotrows_server._metrics import RequestCounters
 
 _log = logging.getLogger("hotrows")
 
@@ -49,12 +49,12 @@ def stop_on_signals() -> asyncio.Event:
     return stop
 
 
-class Front:
+class GrpcServer:
     def __init__(
         self,
         access: Access,
         connections: Connections,
-        tally: Tally,
+        tally: RequestCounters,
         ready: Callable[[], bool],
         instance: Callable[[], str],
         options: list[tuple[str, int]],
@@ -65,7 +65,7 @@ class Front:
         self.drain = Drain()
         self.failures = Failures(tally)
         self.server: Any = grpc.aio.server(options=options)
-        self._gate = Gate(access, connections, self.failures, ready, instance)
+        self._gate = CallGuard(access, connections, self.failures, ready, instance)
 
     async def start(self, routes: Mapping[str, Route]) -> None:
         """Once `server` has a port."""

@@ -15,16 +15,16 @@ import time
 from typing import Any, NoReturn
 
 from hotrows import Unavailable
-from hotrows._wire.frames import Offer
-from hotrows_server._grpc.access import Access
+from hotrows._wire.lane_frames import LaneOffer
 from hotrows_server._grpc.addresses import Address
-from hotrows_server._grpc.front import FLUSH_SECONDS
+from hotrows_server._grpc.auth import Access
 from hotrows_server._grpc.lanes import Lanes
-from hotrows_server._grpc.options import Options
+from hotrows_server._grpc.options import ServerOptions
+from hotrows_server._grpc.server import FLUSH_SECONDS
 from hotrows_server._metrics import Metrics
 from hotrows_server._native import Engine
-from hotrows_server._workers.board import LISTENING, Board, Brief, Owner
 from hotrows_server._workers.port import SharedPort
+from hotrows_server._workers.shared_state import LISTENING, Owner, SharedState, WorkerConfig
 
 _log = logging.getLogger("hotrows")
 
@@ -40,7 +40,7 @@ def _ending(status: int) -> str:
 
 
 class _Worker:
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, brief: WorkerConfig) -> None:
         self.started = time.monotonic()
         self.listening = False
         self._beats = self._missed = 0
@@ -89,14 +89,14 @@ class _Worker:
         return _ending(status)
 
 
-class Crew:
-    def __init__(self, engine: Engine, options: Options, metrics: Metrics) -> None:
+class WorkerSupervisor:
+    def __init__(self, engine: Engine, options: ServerOptions, metrics: Metrics) -> None:
         self._engine, self._options, self._metrics = engine, options, metrics
         self._owner = Owner(os.getpid(), f"hotrows-{secrets.token_hex(8)}", secrets.token_hex(16))
-        self._board = Board.make(options.workers)
+        self._board = SharedState.make(options.workers)
         self._tallies = [self._board.tally(number) for number in range(options.workers)]
         metrics.requests.tallies += self._tallies
-        self._briefs: list[Brief] = []
+        self._briefs: list[WorkerConfig] = []
         self._workers: list[_Worker] = []
         self.access = Access(self._owner.key, None, options.listener.access.read_only)
         """For the owner's own gate. Workers have checked their callers' tokens."""
@@ -111,7 +111,7 @@ class Crew:
         server.add_insecure_port(self._owner.grpc_address)
         return self._port.address
 
-    async def start(self, lanes: Lanes, lane: Offer | str) -> None:
+    async def start(self, lanes: Lanes, lane: LaneOffer | str) -> None:
         """Return once all are listening."""
         engine, options, owner = self._engine, self._options, self._owner
         lanes.open_to_workers(owner.lane_address, owner.key)
@@ -119,7 +119,9 @@ class Crew:
         options = dataclasses.replace(options, listener=listener)
         limits = engine.max_message_bytes, engine.queue_limit
         self._briefs = [
-            Brief(number, options, owner, self._board.fd, lane, *limits, self._engine.shard[1])
+            WorkerConfig(
+                number, options, owner, self._board.fd, lane, *limits, self._engine.shard[1]
+            )
             for number in range(options.workers)
         ]
         self._workers = [_Worker(brief) for brief in self._briefs]

@@ -49,7 +49,7 @@ class Durations:
 
 
 @dataclass
-class OpTally:
+class OpCounters:
     latency: Durations = field(default_factory=Durations)
     """Of the requests that were answered."""
     errors: Counter[str] = field(default_factory=Counter)
@@ -58,8 +58,8 @@ class OpTally:
 
 
 @dataclass
-class Tally:
-    ops: dict[str, OpTally]
+class LoadCounters:
+    ops: dict[str, OpCounters]
     examples: dict[str, str] = field(default_factory=dict)
     """A message for each name of error."""
     busy_share: float = 0.0
@@ -70,7 +70,7 @@ class Tally:
     held_back: bool = False
     """Whether sending ever had to wait for an answer."""
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "LoadCounters") -> None:
         for op, theirs in other.ops.items():
             self.ops[op].latency.merge(theirs.latency)
             self.ops[op].errors += theirs.errors

@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-from hotrows._wire.alarm import Alarm
+from hotrows._wire.deadline_timer import DeadlineTimer
 
 _T = TypeVar("_T")
 # Yields True to wait for room to send, and False to wait for more to arrive.
@@ -131,7 +131,7 @@ class AsyncioLane(Lane):
         super().__init__(connected)
         self._loop = asyncio.get_running_loop()
         self._fd = connected.fileno()
-        self._alarm = Alarm(self._loop)
+        self._alarm = DeadlineTimer(self._loop)
         self._work: tuple[Steps[Any], asyncio.Future[Any]] | None = None
         self._reading = self._writing = False
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from hotrows._common.errors import Denied, Error, InvalidRequest, Reason, Timeout, Unavailable
 from hotrows._shards import survey
-from hotrows._shards.member import Member
 from hotrows._shards.regrouping import NoShards
+from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.survey import Found
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
@@ -18,11 +18,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _SEEK_EVERY = 0.5  # Seconds, while a shard is away.
 
 
-class Roster(Waiting):
+class ShardDiscovery(Waiting):
     def __init__(self, endpoints: Sequence[Endpoint], blocking: bool) -> None:
         """One endpoint is a name for all the shards."""
         self._endpoints, self._blocking = endpoints, blocking
-        self.members: list[Member] = []
+        self.members: list[ShardClient] = []
         self._cluster = ""
         self._surveying: dict[int, object] = {}  # By process.
         self._seek_at = 0.0
@@ -43,7 +43,7 @@ class Roster(Waiting):
             if mine:
                 del self._surveying[pid]
 
-    async def find(self, deadline: float) -> list[Member]:
+    async def find(self, deadline: float) -> list[ShardClient]:
         pause = _FIRST_PAUSE
         while not self.members:
             if self._closed:
@@ -116,12 +116,12 @@ class Roster(Waiting):
             return
         roster = weakref.proxy(self)  # So that a client that is dropped closes at once.
 
-        async def seek(member: Member, deadline: float) -> None:
+        async def seek(member: ShardClient, deadline: float) -> None:
             await roster._seek(member, deadline)
 
         if not self._closed:
             self._cluster, self._trouble = cluster, None
-            self.members = [Member(e, self._blocking, shard, seek) for e, shard in shards]
+            self.members = [ShardClient(e, self._blocking, shard, seek) for e, shard in shards]
 
     async def _name(self, shards: list[Found], deadline: float) -> str:
         if not (blank := [each.endpoint for each in shards if not each.shard.cluster]):
@@ -134,7 +134,7 @@ class Roster(Waiting):
                 raise answer
         return name
 
-    async def _seek(self, lost: Member, deadline: float) -> None:
+    async def _seek(self, lost: ShardClient, deadline: float) -> None:
         # gRPC follows a listed address by itself.
         could_move = len(self._endpoints) == 1 or lost.stranger is not None
         if not could_move or time.monotonic() < self._seek_at:

@@ -21,7 +21,7 @@ _COUNTS = {name: at for at, name in enumerate((*STATUSES, *DISCONNECTS, "streams
 TALLY_BYTES = 8 * (TIMES_CELLS * (len(OPS) + len(KINDS)) + len(_COUNTS))
 
 
-class Tally:
+class RequestCounters:
     """For one thread to fill.
 
     A worker's is in `memory` that it shares with the owner, so a scrape has all that it has

@@ -13,7 +13,7 @@ from hotrows_server._grpc import sockets
 from hotrows_server._grpc.calls import Connection
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.overload import heap
-from hotrows_server._metrics import Tally
+from hotrows_server._metrics import RequestCounters
 
 _log = logging.getLogger("hotrows")
 
@@ -35,12 +35,12 @@ class Queue(NamedTuple):
     kept_bytes: Callable[[], int]
 
 
-class Warden:
+class SlowClientMonitor:
     def __init__(
         self,
         connections: Connections,
         queue: Queue,
-        tally: Tally,
+        tally: RequestCounters,
         port: int,
         send_seconds: float,
     ) -> None:

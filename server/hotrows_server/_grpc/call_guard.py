@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from hotrows import Denied, InvalidRequest, Unavailable
 from hotrows._common.errors import Reason
 from hotrows._wire.protocol import INSTANCE_HEADER
-from hotrows_server._grpc.access import Access
+from hotrows_server._grpc.auth import Access
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.failures import Failures, end_call
@@ -47,7 +47,7 @@ def parse(message_type: Any, message: bytes | None) -> Any:
         raise InvalidRequest(f"malformed message: it is not a {message_type.__name__}") from None
 
 
-class Gate:
+class CallGuard:
     def __init__(
         self,
         access: Access,

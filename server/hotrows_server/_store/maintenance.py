@@ -22,14 +22,14 @@ _RETRY_SECONDS = 30.0  # At the most. A snapshot that fails has still made write
 
 
 @dataclass(frozen=True)
-class Storage:
+class StorageConfig:
     directory: Directory
     durability: Durability = Durability.SYNC
     snapshot_log_bytes: int = SNAPSHOT_LOG_MIB << 20
 
 
-class Keeper:
-    def __init__(self, catalog: Catalog, storage: Storage) -> None:
+class StorageMaintenance:
+    def __init__(self, catalog: Catalog, storage: StorageConfig) -> None:
         self._catalog, self.storage = catalog, storage
         self.snapshots = Snapshots(catalog, storage.directory, storage.durability)
         self.recovery_seconds = 0.0

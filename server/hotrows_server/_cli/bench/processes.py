@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import hotrows
 import hotrows.aio
+from hotrows_server._cli.bench.counters import LoadCounters, OpCounters
 from hotrows_server._cli.bench.load import Load
-from hotrows_server._cli.bench.tally import OpTally, Tally
 
 READY = "ready"
 # How much longer than it should a process may take, to start or to finish.
@@ -78,7 +78,9 @@ def _gather(
     return list(replies.values())
 
 
-def run(connect: Callable[[], hotrows.aio.Client], table: str, load: Load, tick: Tick) -> Tally:
+def run(
+    connect: Callable[[], hotrows.aio.Client], table: str, load: Load, tick: Tick
+) -> LoadCounters:
     with contextlib.ExitStack() as stack:
         try:
             jobs = [Job(connect, table, load, index) for index in range(load.processes)]
@@ -97,8 +99,8 @@ def run(connect: Callable[[], hotrows.aio.Client], table: str, load: Load, tick:
             ) from None
         except OSError as error:
             raise hotrows.Error(f"cannot start {load.processes} processes: {error}") from None
-    total = Tally({op: OpTally() for op in load.ops})
+    total = LoadCounters({op: OpCounters() for op in load.ops})
     for tally in tallies:
-        assert isinstance(tally, Tally)
+        assert isinstance(tally, LoadCounters)
         total.merge(tally)
     return total

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Mapping, Set, Sized
 from typing import Any, NamedTuple
 
+from hotrows._common.containers import Unusable, columns_of, fault_in, unwrap
 from hotrows._common.errors import InvalidRequest, Reason
-from hotrows._common.unwrap import Unusable, columns_of, fault_in, unwrap
 
 
 class Expected(NamedTuple):

@@ -18,7 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hotrows_server._cli import main as cli
 from hotrows_server._native import Engine
-from hotrows_server._store import METHODS, maintenance
+from hotrows_server._service.admin import METHODS
+from hotrows_server._store import maintenance
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.draft import Draft
 from hotrows_server._store.host_copy import HostCopy, Part

@@ -31,8 +31,9 @@ from hotrows_server._engine import gpu_arrays
 from hotrows_server._engine.array_references import address_of, describe
 from hotrows_server._engine.opening import open_engine
 from hotrows_server._native import Reads, Stale
+from hotrows_server._service.admin import METHODS
 from hotrows_server._service.search import search
-from hotrows_server._store import METHODS, Store
+from hotrows_server._store import Store
 from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.page_cache import reading_tables_ahead
 from hotrows_server._store.maintenance import StorageConfig

@@ -8,7 +8,7 @@ import hotrows
 from hotrows._common.errors import ERRORS
 from hotrows_server._metrics.histograms import TIMES_CELLS, Times
 from hotrows_server._native import OP_LABELS
-from hotrows_server._store import METHODS
+from hotrows_server._service.admin import METHODS
 
 # "read" and "write" are requests with ops of several kinds, or refused before their kind was known.
 _OTHERS = "scan", "get_metrics", "compute", "run_model", "search", "load", "check"

@@ -1,3 +1,5 @@
-from hotrows_server._store.store import METHODS, Method, Store
+"""This package owns the catalog of tables and models, and the data directory."""
 
-__all__ = ["METHODS", "Method", "Store"]
+from hotrows_server._store.store import Store
+
+__all__ = ["Store"]

@@ -4,7 +4,7 @@ import contextlib
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import hotrows
 from hotrows import Conflict, Denied, InvalidRequest
@@ -225,31 +225,3 @@ class Store:
 
     def entries(self) -> list[TableEntry]:
         return sorted(self.catalog.entries.values(), key=lambda entry: entry.name)
-
-
-class Method(NamedTuple):
-    """An administrative method of the service."""
-
-    op: str
-    request_type: Any
-    run: Callable[[Store, Any], Any]
-    queue: str | None = None  # Those that take turns anyway share one.
-
-
-METHODS = {
-    "CreateTable": Method("create_table", pb.CreateTableRequest, Store.create_table, "tables"),
-    "DropTable": Method("drop_table", pb.DropTableRequest, Store.drop_table, "tables"),
-    "DropModel": Method("drop_model", pb.DropModelRequest, Store.drop_model, "tables"),
-    "Rollback": Method("rollback", pb.RollbackRequest, Store.rollback, "tables"),
-    "Snapshot": Method("snapshot", pb.SnapshotRequest, Store.snapshot, "snapshot"),
-    "GetTable": Method("get_table", pb.GetTableRequest, Store.get_table),
-    "GetModel": Method("get_model", pb.GetModelRequest, Store.get_model),
-    "GetStatus": Method("get_status", pb.GetStatusRequest, Store.get_status),
-    "ListReleases": Method("list_releases", pb.ListReleasesRequest, Store.list_releases),
-    "GetShard": Method("get_shard", pb.GetShardRequest, Store.get_shard),
-    "NameCluster": Method("name_cluster", pb.NameClusterRequest, Store.name_cluster, "tables"),
-    "FinishSwitches": Method(
-        "finish_switches", pb.FinishSwitchesRequest, Store.finish_switches, "tables"
-    ),
-    "DropSwitches": Method("drop_switches", pb.DropSwitchesRequest, Store.drop_switches, "tables"),
-}

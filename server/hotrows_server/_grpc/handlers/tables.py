@@ -15,7 +15,8 @@ from hotrows_server._grpc.drain import Drain
 from hotrows_server._grpc.handlers.rows import time_remaining
 from hotrows_server._grpc.handlers.timed import timed
 from hotrows_server._metrics import Metrics
-from hotrows_server._store import METHODS, Method, Store
+from hotrows_server._service.admin import METHODS, Method
+from hotrows_server._store import Store
 
 # Each scan holds a copy of its table. Another starts only while those hold less than this.
 _SCAN_BYTES = 1 << 30

@@ -15,8 +15,8 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS
-  native/core/*.cpp native/dense/*.cpp native/cpu/*.cpp)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} native/*.cpp)
+list(FILTER engine_sources EXCLUDE REGEX "^native/(cuda|bindings)/")
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC native)
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -25,7 +25,7 @@ target_link_libraries(engine PUBLIC Threads::Threads)
 target_compile_options(engine PUBLIC
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
 # Parsing these headers would otherwise be half of most files' time.
-target_precompile_headers(engine PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/native/standard.h>")
+target_precompile_headers(engine PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/native/base/precompiled.h>")
 # Matrix products are no part of a table's bits, and would take twice as long.
 set_source_files_properties(native/cpu/dense/matmul.cpp PROPERTIES
   COMPILE_OPTIONS -ffp-contract=fast SKIP_PRECOMPILE_HEADERS ON)
@@ -86,7 +86,8 @@ if(HOTROWS_QUICK_BUILD)
   # Most of a file's time goes on the standard headers, which nvcc reads three times over. So each
   # folder is compiled as one unit. These files stay apart, for a private name that a neighbour also
   # has. CMake itself keeps apart those with flags of their own.
-  set(apart cuda/read.cu cuda/dense/cudnn_convolution.cpp cuda/dense/map.cu cuda/dense/transpose.cu)
+  set(apart cuda/dense/kernels/map.cu cuda/dense/kernels/transpose.cu
+    cuda/dense/libraries/cudnn_convolution.cpp)
   set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   get_target_property(sources engine SOURCES)
   foreach(source IN LISTS sources)

@@ -1,7 +1,7 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/bindings.h"
-#include "core/wire.h"
+#include "wire/messages.h"
 
 namespace hotrows::bindings {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "core/errors.h"
+#include "base/errors.h"
 
 namespace hotrows::bindings {
 namespace {

@@ -1,8 +1,8 @@
+#include "base/format.h"
 #include "bindings/bindings.h"
-#include "core/input_reads.h"
-#include "core/shapes.h"
-#include "core/text.h"
-#include "core/wire.h"
+#include "engine/input_reads.h"
+#include "request/validate_shapes.h"
+#include "wire/messages.h"
 
 namespace hotrows::bindings {
 namespace {

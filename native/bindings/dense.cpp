@@ -1,7 +1,7 @@
 #include <unistd.h>
 
+#include "base/errors.h"
 #include "bindings/buffer.h"
-#include "core/errors.h"
 
 namespace hotrows::bindings {
 namespace {

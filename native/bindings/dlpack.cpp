@@ -1,7 +1,7 @@
 // DLPack's capsules, of version 1 and of the form before it.
+#include "base/errors.h"
+#include "base/format.h"
 #include "bindings/buffer.h"
-#include "core/errors.h"
-#include "core/text.h"
 
 namespace hotrows::bindings {
 namespace {

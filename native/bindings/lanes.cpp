@@ -1,4 +1,4 @@
-#include "core/lanes/lanes.h"
+#include "lanes/server.h"
 
 #include "bindings/bindings.h"
 

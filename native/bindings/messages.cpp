@@ -1,6 +1,6 @@
+#include "wire/messages.h"
+#include "base/errors.h"
 #include "bindings/bindings.h"
-#include "core/errors.h"
-#include "core/wire.h"
 
 namespace hotrows::bindings {
 namespace {

@@ -1,10 +1,10 @@
 #include <pybind11/pybind11.h>
 
+#include "base/errors.h"
+#include "base/stats.h"
 #include "bindings/bindings.h"
-#include "core/catalog.h"
-#include "core/errors.h"
-#include "core/stats.h"
-#include "core/wire.h"
+#include "request/catalog.h"
+#include "wire/messages.h"
 
 namespace py = pybind11;
 

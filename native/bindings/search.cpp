@@ -2,9 +2,9 @@
 
 #include <csignal>
 
+#include "base/errors.h"
 #include "bindings/bindings.h"
-#include "core/errors.h"
-#include "core/search_wire.h"
+#include "search/messages.h"
 
 namespace hotrows::bindings {
 namespace {

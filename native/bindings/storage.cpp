@@ -4,10 +4,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/crc32c.h"
 #include "bindings/bindings.h"
-#include "core/crc32c.h"
-#include "core/pages.h"
-#include "core/transfer.h"
+#include "engine/table_transfer.h"
+#include "memory/host_memory.h"
 
 namespace hotrows::bindings {
 namespace {

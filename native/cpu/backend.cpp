@@ -1,12 +1,12 @@
-#include "core/backend.h"
+#include "device/backend.h"
 
 #include <cstdlib>
 #include <fstream>
 
-#include "core/pages.h"
-#include "cpu/init.h"
-#include "cpu/searcher.h"
+#include "cpu/search/searcher.h"
 #include "cpu/stream.h"
+#include "cpu/write/init.h"
+#include "memory/host_memory.h"
 
 namespace hotrows {
 namespace {

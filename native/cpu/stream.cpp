@@ -4,9 +4,9 @@
 #include <thread>
 #include <utility>
 
-#include "core/errors.h"
-#include "cpu/apply.h"
-#include "cpu/read.h"
+#include "base/errors.h"
+#include "cpu/read/read.h"
+#include "cpu/write/apply.h"
 
 namespace hotrows::cpu {
 namespace {

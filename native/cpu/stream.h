@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/backend.h"
+#include "device/backend.h"
 
 namespace hotrows::cpu {
 

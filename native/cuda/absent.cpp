@@ -1,7 +1,7 @@
 // Stands in for this folder in a build without CUDA.
-#include "core/backend.h"
-#include "core/errors.h"
+#include "base/errors.h"
 #include "dense/device.h"
+#include "device/backend.h"
 
 namespace hotrows {
 namespace {

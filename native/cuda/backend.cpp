@@ -1,16 +1,16 @@
-#include "core/backend.h"
+#include "device/backend.h"
 
-#include "core/errors.h"
-#include "core/pages.h"
-#include "core/text.h"
-#include "cuda/apply.h"
-#include "cuda/init.h"
-#include "cuda/keys.h"
-#include "cuda/read.h"
-#include "cuda/region.h"
-#include "cuda/searcher.h"
-#include "cuda/sort.h"
+#include "base/errors.h"
+#include "base/format.h"
+#include "cuda/common/region.h"
+#include "cuda/read/read.h"
+#include "cuda/search/searcher.h"
 #include "cuda/stream.h"
+#include "cuda/write/apply.h"
+#include "cuda/write/init.h"
+#include "cuda/write/keys.h"
+#include "cuda/write/sort.h"
+#include "memory/host_memory.h"
 
 namespace hotrows {
 namespace {

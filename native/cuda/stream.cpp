@@ -1,9 +1,9 @@
 #include "cuda/stream.h"
 
-#include "cuda/apply.h"
-#include "cuda/cache.h"
-#include "cuda/read.h"
-#include "cuda/scratch.h"
+#include "cuda/common/scratch_pool.h"
+#include "cuda/read/read.h"
+#include "cuda/write/apply.h"
+#include "cuda/write/cache.h"
 
 namespace hotrows::cuda {
 namespace {

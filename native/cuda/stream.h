@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/backend.h"
-#include "cuda/runtime.h"
+#include "cuda/common/runtime.h"
+#include "device/backend.h"
 
 namespace hotrows::cuda {
 

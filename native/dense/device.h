@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "core/budget.h"
 #include "dense/families.h"
 #include "dense/reductions.h"
 #include "dense/view.h"
+#include "memory/budget.h"
 
 namespace hotrows::dense {
 

@@ -5,7 +5,7 @@
 
 #include <limits>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 
 // Before a shared template that calls what it is given, which may be for one side alone.
 #ifdef __CUDACC__

@@ -4,7 +4,7 @@
 #include <array>
 #include <span>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 
 namespace hotrows::dense {
 

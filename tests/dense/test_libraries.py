@@ -17,7 +17,7 @@ CHECK = r"""
 #include <cublasLt.h>
 #include <cudnn.h>
 #include <type_traits>
-#include "cuda/dense/abi.h"
+#include "cuda/dense/libraries/abi.h"
 namespace ours = hotrows::dense::gpu::abi;
 using ours::In, ours::Heuristic;
 

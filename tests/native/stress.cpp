@@ -6,7 +6,7 @@
 
 #include <random>
 
-#include "core/lanes/lanes.h"
+#include "lanes/server.h"
 #include "support.h"
 
 namespace {

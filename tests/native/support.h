@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "core/engine.h"
-#include "core/lanes/frames.h"
-#include "core/search_wire.h"
+#include "engine/engine.h"
+#include "lanes/frames.h"
+#include "search/messages.h"
 
 namespace hotrows::testing {
 

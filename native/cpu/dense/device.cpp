@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/dense/block_pool.h"
 #include "cpu/dense/kernels.h"
-#include "cpu/dense/pool.h"
 
 namespace hotrows::dense {
 namespace {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "core/vectorise.h"
+#include "base/vectorise.h"
 #include "cpu/dense/kernels.h"
 #include "dense/walk.h"
 

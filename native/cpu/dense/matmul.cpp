@@ -2,7 +2,7 @@
 // of panels is multiplied in registers.
 #include <algorithm>
 
-#include "core/vectorise.h"
+#include "base/vectorise.h"
 #include "cpu/dense/kernels.h"
 
 namespace hotrows::dense::cpu {

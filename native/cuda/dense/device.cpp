@@ -4,10 +4,10 @@
 #include <numeric>
 #include <utility>
 
-#include "core/text.h"
-#include "cuda/dense/cublaslt.h"
-#include "cuda/dense/cudnn.h"
-#include "cuda/dense/kernels.h"
+#include "base/format.h"
+#include "cuda/dense/kernels/kernels.h"
+#include "cuda/dense/libraries/cublaslt.h"
+#include "cuda/dense/libraries/cudnn.h"
 
 namespace hotrows::dense {
 namespace {

@@ -1,0 +1,84 @@
+#include "cpu/read/read.h"
+
+#include "base/vectorise.h"
+#include "cpu/common/row.h"
+#include "cpu/read/row_finder.h"
+
+namespace hotrows::cpu {
+namespace {
+
+// Each pair of types is vectorised as a function of its own. When all of them are inlined into one
+// function, the compiler runs out of registers and keeps the loops' counters on the stack.
+template <class T, class Out>
+HOTROWS_VECTORISED void gather(const Op& op, uint32_t first, uint32_t last, Out* __restrict out) {
+  const uint32_t dim = op.table->shape().dim;
+  Finder<T> finder(op, first, last);
+  unsigned overflowed = 0;
+  for (uint32_t i = first; i < last; ++i, out += dim) {
+    const std::byte* stored = finder.row(i);
+    if (!stored) {
+      std::fill_n(out, dim, Out{});
+    } else if constexpr (std::is_same_v<T, Out>) {
+      memcpy(out, stored, dim * sizeof(T));
+    } else {
+      const Row<T> row(stored);
+      // Finding the largest magnitude costs less than dealing with each value's overflow.
+      int32_t peak = 0;
+      for (uint32_t c = 0; c < dim; ++c) {
+        peak = std::max(peak, same_bits<int32_t>(row[c]) & INT32_MAX);
+        out[c] = round_to<Out>(row[c]);
+      }
+      if (std::is_same_v<Out, float> || same_bits<float>(peak) <= largest(Out{})) continue;
+      for (uint32_t c = 0; c < dim; ++c) out[c] = narrow_for_lookup<Out>(row[c], overflowed);
+    }
+  }
+  if (overflowed) poke(*op.overflow, 1);
+  finder.report();
+}
+
+template <class T>
+HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float* __restrict out) {
+  const uint32_t dim = op.table->shape().dim;
+  const Selection selection = op.selection;
+  Finder<T> finder(op, selection.begin(first), selection.begin(last));
+  for (uint32_t bag = first; bag < last; ++bag, out += dim) {
+    std::fill_n(out, dim, 0.0f);
+    uint32_t counted = 0;
+    for (uint32_t i = selection.begin(bag), end = selection.begin(bag + 1); i < end; ++i) {
+      const std::byte* stored = finder.row(i);
+      if (!stored) continue;
+      const Row<T> row(stored);
+      if (selection.mode != Mode::kMax) {
+        const float weight = selection.weights ? selection.weights[i] : 1.0f;
+        for (uint32_t c = 0; c < dim; ++c) out[c] += weight * row[c];
+      } else if (counted == 0) {
+        for (uint32_t c = 0; c < dim; ++c) out[c] = row[c];
+      } else {
+        for (uint32_t c = 0; c < dim; ++c) out[c] = std::max(out[c], row[c]);
+      }
+      ++counted;
+    }
+    if (selection.mode == Mode::kMean && counted) {
+      for (uint32_t c = 0; c < dim; ++c) out[c] /= static_cast<float>(counted);
+    }
+  }
+  finder.report();
+}
+
+}  // namespace
+
+void read(const Op& op, uint32_t first, uint32_t last) {
+  const RowsView shape = op.table->shape();
+  const size_t at = size_t{first} * shape.dim;
+  with_row_type(shape.dtype, [&]<class T>(T) {
+    if (op.kind == OpKind::kPool) {
+      pool<T>(op, first, last, static_cast<float*>(op.rows) + at);
+    } else {
+      with_type(op.dtype, [&]<class Out>(Out) {
+        gather<T>(op, first, last, static_cast<Out*>(op.rows) + at);
+      });
+    }
+  });
+}
+
+}  // namespace hotrows::cpu

@@ -1,0 +1,88 @@
+// Finds the rows of a read's ids, a stretch at a time, so that trips to memory overlap.
+#pragma once
+
+#include "cpu/common/prefetch.h"
+#include "device/initial_rows.h"
+#include "request/job.h"
+
+namespace hotrows::cpu {
+
+template <class T>
+class Finder {
+ public:
+  // For the ids at positions [begin, end).
+  Finder(const Op& op, uint32_t begin, uint32_t end)
+      : op_(op),
+        locator_(op.locator()),
+        row_bytes_(locator_.rows.row_bytes()),
+        first_(begin),
+        last_(begin),
+        end_(end) {}
+
+  // Null if the id is left out. Ask for every position, in order; a row lasts until the next.
+  [[gnu::always_inline]] const std::byte* row(uint32_t position) {
+    if (position == last_) find_next();
+    if (position + kAhead < last_) look_ahead(position + kAhead);
+    const uintptr_t address = addresses_[position - first_];
+    if (address != kInitialRow) return reinterpret_cast<const std::byte*>(address);
+    write_initial<T>(initial_, locator_.rows.dim, op_.table->settings().init,
+                     op_.seeds()[position]);
+    return initial_;
+  }
+
+  // Other threads may be at other parts of the op.
+  void report() const {
+    if (op_.tallies.empty()) return;
+    Tally& sum = op_.tallies[0];
+    std::atomic_ref(sum.absent) += tally_.absent;
+    std::atomic_ref(sum.hits) += tally_.hits;
+    std::atomic_ref(sum.misses) += tally_.misses;
+    std::atomic_ref(sum.newcomers) += tally_.newcomers;
+    std::atomic_ref first(sum.first_absent);
+    for (uint32_t seen = first; tally_.first_absent < seen;) {
+      if (first.compare_exchange_weak(seen, tally_.first_absent)) break;
+    }
+  }
+
+ private:
+  static constexpr uint32_t kStretch = 1024;
+
+  [[gnu::always_inline]] void look_ahead(uint32_t position) const {
+    const uintptr_t address = addresses_[position - first_];
+    if (address > kInitialRow) prefetch(reinterpret_cast<const void*>(address), row_bytes_);
+  }
+
+  void find_next() {
+    if (op_.indirect()) return find_next_with(locator_);
+    // This table has no index and no cache. Saying so lets the compiler drop them from the loop.
+    find_next_with({locator_.rows, IndexView{}, CacheView{}, locator_.absent_row, false});
+  }
+
+  [[gnu::always_inline]] void find_next_with(const Locator locator) {
+    const Selection selection = op_.selection;
+    const int64_t* const keys = op_.keys;
+    uint8_t* const found = op_.found;
+    const uint32_t first = first_ = last_, last = last_ = std::min(first + kStretch, end_);
+    Tally tally = tally_;
+    for (uint32_t i = first; i < last; ++i) {
+      if (locator.index.cells && i + kAhead < end_) prefetch_cell(locator.index, keys[i + kAhead]);
+      Outcome outcome;
+      addresses_[i - first] = locator.locate(selection, keys[i], outcome);
+      count_outcome(outcome, i, tally);
+      if (found) found[i] = outcome.found;
+    }
+    tally_ = tally;
+    for (uint32_t i = first; i < std::min(first + kAhead, last); ++i) look_ahead(i);
+  }
+
+  const Op& op_;
+  const Locator locator_;
+  const size_t row_bytes_;
+  uint32_t first_, last_;
+  const uint32_t end_;
+  Tally tally_;
+  uintptr_t addresses_[kStretch];
+  alignas(Scale) std::byte initial_[kMaxDim * sizeof(T) + sizeof(Scale)];
+};
+
+}  // namespace hotrows::cpu

@@ -1,0 +1,207 @@
+#include "cpu/search/searcher.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <deque>
+#include <span>
+#include <system_error>
+#include <thread>
+
+#include "cpu/common/prefetch.h"
+#include "cpu/search/score.h"
+
+namespace hotrows::cpu {
+namespace {
+
+// In products of two values: a millisecond or so. Threads take this much at a time.
+constexpr uint64_t kStretchWork = uint64_t{4} << 20;
+
+// Half of the cores stay free for lookups.
+unsigned search_threads() {
+  constexpr int kMost = 16;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed)) return 1;
+  return std::clamp(CPU_COUNT(&allowed) / 2, 1, kMost);
+}
+
+// A sweep's queries as `score` takes them.
+struct ReadyQueries {
+  std::vector<float> values, factors;
+  std::optional<uint32_t> not_finite;
+
+  explicit ReadyQueries(const Sweep& sweep) {
+    const uint32_t dim = sweep.places.rows.dim, padded = padded_dim(dim);
+    values.resize(size_t{sweep.count} * padded);
+    for (uint32_t q = 0; q < sweep.count; ++q) {
+      const std::span query(&values[size_t{q} * padded], dim);
+      with_type(sweep.dtype, [&]<class T>(T) {
+        const T* given = static_cast<const T*>(sweep.queries) + size_t{q} * dim;
+        for (uint32_t c = 0; c < dim; ++c) query[c] = widen(given[c]);
+      });
+      if (!std::ranges::all_of(query, [](float x) { return std::isfinite(x); })) {
+        not_finite = q;
+        return;
+      }
+      double squares = 0;
+      if (sweep.ranking.metric == Metric::kCosine) {
+        float largest = 0;
+        for (float x : query) largest = std::max(largest, fabsf(x));
+        const int shift = Ranking::shift_for(largest, 0);
+        for (float& x : query) x = ldexpf(x, shift);
+        for (float x : query) squares += double{x} * x;
+      }
+      factors.push_back(sweep.ranking.query_factor(0, squares));
+    }
+  }
+};
+
+// The best hits so far for one query, in no order. It allocates only when it is made.
+class Shortlist {
+ public:
+  explicit Shortlist(uint32_t k) : k_(k) { hits_.reserve(2 * k); }
+
+  const Hit& bound() const { return bound_; }
+  std::span<const Hit> hits() const { return hits_; }
+  void add(const Hit& hit) {
+    hits_.push_back(hit);
+    if (hits_.size() < 2 * k_) return;
+    std::ranges::nth_element(hits_, hits_.begin() + k_ - 1, better);
+    hits_.resize(k_);
+    bound_ = hits_.back();
+  }
+
+ private:
+  uint32_t k_;
+  std::vector<Hit> hits_;
+  Hit bound_{};  // Any hit that is worse is beaten by k others.
+};
+
+// One thread's part in a sweep.
+class Sweeper {
+ public:
+  Sweeper(const Sweep& sweep, const ReadyQueries& queries)
+      : sweep_(sweep), widened_(kTileRows * padded_dim(sweep.places.rows.dim)) {
+    tile_.shape = sweep.places.rows;
+    tile_.metric = sweep.ranking.metric;
+    tile_.count = sweep.count;
+    tile_.queries = queries.values.data();
+    tile_.factors = queries.factors.data();
+    tile_.widened = widened_.data();
+    std::ranges::fill(tile_.floors, -INFINITY);
+    for (uint32_t q = 0; q < sweep.count; ++q) lists_.emplace_back(sweep.k);
+  }
+
+  const Shortlist& list(uint32_t query) const { return lists_[query]; }
+
+  void visit(uint64_t first, uint64_t last) {
+    const Places& places = sweep_.places;
+    const size_t row_bytes = places.rows.row_bytes();
+    const auto row_of = [&](const Places::Held& held) {
+      return static_cast<const std::byte*>(places.rows.data) + (held.tenant - 1) * row_bytes;
+    };
+    uint32_t filled = 0;
+    for (uint64_t place = first; place < last; ++place) {
+      if (const auto ahead = places.at(place + 2 * kAhead); ahead.tenant) {
+        prefetch(row_of(ahead), row_bytes);
+      }
+      const auto held = places.at(place);
+      if (!held.tenant) continue;
+      keys_[filled] = held.key;
+      tile_.rows[filled++] = row_of(held);
+      if (filled < kTileRows) continue;
+      offer(filled);
+      filled = 0;
+    }
+    if (!filled) return;
+    std::fill(tile_.rows + filled, tile_.rows + kTileRows, tile_.rows[0]);
+    offer(filled);
+  }
+
+ private:
+  void offer(uint32_t rows) {
+    const Ranking ranking = sweep_.ranking;
+    for (uint64_t left = score(tile_); left; left &= left - 1) {
+      const uint32_t q = std::countr_zero(left);
+      Shortlist& list = lists_[q];
+      for (uint32_t r = 0; r < rows; ++r) {
+        if (tile_.gains[q][r] < tile_.floors[q]) continue;
+        const Hit hit{ranking.tie(keys_[r]), ranking.merit(tile_.gains[q][r])};
+        if (better(hit, list.bound()) && !sweep_.exclusions.has(q, keys_[r])) list.add(hit);
+      }
+      tile_.floors[q] = ranking.floor(list.bound().merit);
+    }
+  }
+
+  const Sweep& sweep_;
+  std::vector<float> widened_;
+  std::vector<Shortlist> lists_;
+  Tile tile_;
+  int64_t keys_[kTileRows];
+};
+
+void merge_lists(const std::deque<Sweeper>& sweepers, const Sweep& sweep) {
+  std::vector<Hit> all;
+  for (uint32_t q = 0; q < sweep.count; ++q) {
+    all.clear();
+    for (const Sweeper& each : sweepers) {
+      all.insert(all.end(), each.list(q).hits().begin(), each.list(q).hits().end());
+    }
+    Hit* const best = sweep.hits + q * sweep.k;
+    sweep.counts[q] =
+        std::partial_sort_copy(all.begin(), all.end(), best, best + sweep.k, better) - best;
+  }
+}
+
+class CpuSearcher final : public Searcher {
+ public:
+  Memory borrow(size_t bytes) override {
+    return Memory(new std::byte[bytes], [](std::byte* p) { delete[] p; });
+  }
+
+  std::optional<uint32_t> sweep(const Sweep& sweep) override {
+    const ReadyQueries queries(sweep);
+    if (queries.not_finite) return queries.not_finite;
+    const Places& places = sweep.places;
+    // Fetching a row costs about as much as three more queries would.
+    const uint64_t row_work = uint64_t{padded_dim(places.rows.dim)} * (sweep.count + 3);
+    const uint64_t stretch = std::max<uint64_t>(kStretchWork / row_work / kTileRows, 1) * kTileRows;
+    const uint64_t stretches = (places.last - places.first) / stretch;
+    std::deque<Sweeper> sweepers;
+    do {
+      sweepers.emplace_back(sweep, queries);
+    } while (sweepers.size() < std::min<uint64_t>(threads_, stretches));
+
+    std::atomic<uint64_t> next = places.first;
+    const auto visit_next = [&](Sweeper& sweeper) {
+      const uint64_t first = next.fetch_add(stretch);
+      if (first < places.last) sweeper.visit(first, std::min(first + stretch, places.last));
+      return first + stretch < places.last;
+    };
+    {
+      std::vector<std::jthread> helpers;
+      try {
+        for (size_t i = 1; i < sweepers.size(); ++i) {
+          helpers.emplace_back([&, i](std::stop_token stop) {
+            while (!stop.stop_requested() && visit_next(sweepers[i])) continue;
+          });
+        }
+      } catch (const std::system_error&) {  // Fewer threads do the same work.
+      }
+      while (visit_next(sweepers[0])) sweep.check_time();
+    }
+    merge_lists(sweepers, sweep);
+    return std::nullopt;
+  }
+
+ private:
+  const unsigned threads_ = search_threads();
+};
+
+}  // namespace
+
+std::unique_ptr<Searcher> make_searcher() { return std::make_unique<CpuSearcher>(); }
+
+}  // namespace hotrows::cpu

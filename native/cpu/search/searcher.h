@@ -1,0 +1,9 @@
+#pragma once
+
+#include "device/searcher.h"
+
+namespace hotrows::cpu {
+
+std::unique_ptr<Searcher> make_searcher();
+
+}  // namespace hotrows::cpu

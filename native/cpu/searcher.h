@@ -1,9 +1,0 @@
-#pragma once
-
-#include "core/searcher.h"
-
-namespace hotrows::cpu {
-
-std::unique_ptr<Searcher> make_searcher();
-
-}  // namespace hotrows::cpu

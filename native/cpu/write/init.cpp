@@ -1,0 +1,43 @@
+#include "cpu/write/init.h"
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "cpu/write/step.h"
+
+namespace hotrows::cpu {
+namespace {
+
+// Calls part(begin, end) over [0, count), on several threads if there are bytes enough.
+template <class Part>
+void in_parallel(size_t count, size_t bytes, Part part) {
+  constexpr size_t kBytesPerThread = size_t{16} << 20, kMostThreads = 16;
+  const size_t cores = std::max(1u, std::thread::hardware_concurrency());
+  const size_t threads = std::min({bytes / kBytesPerThread + 1, cores, kMostThreads});
+  const size_t share = (count + threads - 1) / threads;
+  std::vector<std::jthread> helpers;
+  for (size_t at = share; at < count; at += share) {
+    helpers.emplace_back(part, at, std::min(at + share, count));
+  }
+  part(0, share);
+}
+
+}  // namespace
+
+void initialise(const RowsView& rows, const Init& init, Shard shard) {
+  in_parallel(rows.slots, rows.slots * rows.row_bytes(), [&](size_t begin, size_t end) {
+    if (init.kind == InitKind::kZeros && rows.dtype != DType::kInt8) {
+      memset(rows.at(begin), 0, (end - begin) * rows.row_bytes());
+      return;
+    }
+    for (size_t slot = begin; slot < end; ++slot) start_row(rows, init, slot, shard.id_at(slot));
+  });
+}
+
+void fill(float* values, size_t count, float value) {
+  in_parallel(count, count * sizeof(float),
+              [&](size_t begin, size_t end) { std::fill(values + begin, values + end, value); });
+}
+
+}  // namespace hotrows::cpu

@@ -1,0 +1,87 @@
+#include "cpu/write/prepare.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "cpu/common/prefetch.h"
+
+namespace hotrows::cpu {
+namespace {
+
+Selection group(const Op& op, Prepared& prepared) {
+  const Grouper grouper{op.table->index(), prepared.seen.data(), prepared.seen.size(),
+                        static_cast<uint64_t>(prepared.first_new)};
+  const uint32_t count = op.selection.count;
+  const bool adds = op.adds_keys();
+  Tally tally;
+  for (uint32_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) prefetch_cell(grouper.index, op.keys[i + kAhead]);
+    Outcome outcome;
+    prepared.slots[i] = grouper.group(op.selection, op.keys + i, adds, outcome);
+    count_outcome(outcome, i, tally);
+  }
+  if (count) op.tallies[0] = tally;
+  return with_slots(op.selection, prepared.slots.data());
+}
+
+void list(const Op& op, uint32_t part, const Selection& selection, const RowsView& rows,
+          std::vector<Item>& items) {
+  const auto counts = [&](int64_t slot) { return selection.counts(rows, slot); };
+  const size_t stride = op.values ? size_t{rows.dim} * size_of(op.dtype) : 0;
+  for (uint32_t bag = 0; bag < selection.bags; ++bag) {
+    const uint32_t begin = selection.begin(bag), end = selection.begin(bag + 1);
+    const uint32_t counted = std::count_if(selection.slots + begin, selection.slots + end, counts);
+    const std::byte* values = static_cast<const std::byte*>(op.values) + bag * stride;
+    for (uint32_t i = begin; i < end; ++i) {
+      if (!counts(selection.slots[i])) continue;
+      items.push_back(
+          {selection.slots[i], part, i, {values, selection.gradient_scale(i, counted), op.dtype}});
+    }
+  }
+}
+
+// A radix sort, which is stable, over only the bits that a slot can have.
+void sort_by_slot(std::vector<Item>& items, std::vector<Item>& spare, int bits) {
+  constexpr int kDigitBits = 8;
+  spare.resize(items.size());
+  for (int shift = 0; shift < bits; shift += kDigitBits) {
+    const auto digit = [&](const Item& item) {
+      return item.slot >> shift & ((1 << kDigitBits) - 1);
+    };
+    std::array<uint32_t, 1 << kDigitBits> next{};
+    for (const Item& item : items) ++next[digit(item)];
+    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0u);
+    for (const Item& item : items) spare[next[digit(item)]++] = item;
+    items.swap(spare);
+  }
+}
+
+}  // namespace
+
+Prepared reserve(const Step& step) {
+  size_t levels = 1;
+  for (uint32_t leaves = leaves_per_child(step.count); leaves > 1; leaves /= kFanIn) ++levels;
+  Prepared prepared;
+  prepared.items.reserve(step.count);
+  prepared.spare.reserve(step.count);
+  prepared.sums.resize(levels * step.table->shape().dim);
+  if (step.table->keyed()) {
+    prepared.slots.resize(step.count);
+    prepared.seen.resize(Grouper::seen_count_for(step.count));
+  }
+  return prepared;
+}
+
+void prepare(const Step& step, Prepared& prepared) {
+  RowsView rows = step.table->rows();
+  prepared.first_new = rows.slots;
+  rows.slots += prepared.seen.size();
+  for (uint32_t part = 0; const Op* op : step.parts) {
+    list(*op, part++, step.table->keyed() ? group(*op, prepared) : op->selection, rows,
+         prepared.items);
+  }
+  sort_by_slot(prepared.items, prepared.spare, std::bit_width(rows.slots - 1));
+}
+
+}  // namespace hotrows::cpu

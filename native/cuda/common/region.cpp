@@ -1,0 +1,133 @@
+#include "cuda/common/region.h"
+
+#include "base/format.h"
+#include "memory/host_memory.h"
+
+namespace hotrows::cuda {
+namespace {
+
+#define HOTROWS_DRIVER_CALL(name) decltype(&::name) name = driver_function<decltype(&::name)>(#name)
+
+struct Mapping {
+  HOTROWS_DRIVER_CALL(cuMemGetAllocationGranularity);
+  HOTROWS_DRIVER_CALL(cuMemAddressReserve);
+  HOTROWS_DRIVER_CALL(cuMemAddressFree);
+  HOTROWS_DRIVER_CALL(cuMemCreate);
+  HOTROWS_DRIVER_CALL(cuMemRelease);
+  HOTROWS_DRIVER_CALL(cuMemMap);
+  HOTROWS_DRIVER_CALL(cuMemUnmap);
+  HOTROWS_DRIVER_CALL(cuMemSetAccess);
+};
+
+#undef HOTROWS_DRIVER_CALL
+
+const Mapping& calls() {
+  static const Mapping loaded;
+  return loaded;
+}
+
+bool was_granted(CUresult status) {
+  if (status == CUDA_SUCCESS) return true;
+  // Under WSL2 the driver says "not ready" when Windows will not give it the memory.
+  if (status == CUDA_ERROR_OUT_OF_MEMORY || status == CUDA_ERROR_NOT_READY) return false;
+  throw DeviceError(text("mapping a table's memory: driver error ", status));
+}
+
+CUmemAllocationProp memory_of(const Device& device) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = device.ordinal();
+  return properties;
+}
+
+class DeviceRegion final : public Region {
+ public:
+  DeviceRegion(const Device& device, CUdeviceptr address, size_t limit, size_t grain)
+      : Region(reinterpret_cast<std::byte*>(address), limit, grain),
+        device_(device),
+        address_(address) {}
+  ~DeviceRegion() override {
+    const Device::Scope scope(device_);
+    calls().cuMemAddressFree(address_, limit);
+  }
+
+  bool has_room(size_t bytes) const override { return device_.has_room(bytes); }
+
+  bool map(size_t at, size_t bytes) override {
+    const Device::Scope scope(device_);
+    const CUmemAllocationProp properties = memory_of(device_);
+    CUmemGenericAllocationHandle handle;
+    if (!was_granted(calls().cuMemCreate(&handle, bytes, &properties, 0))) return false;
+    CUresult status = calls().cuMemMap(address_ + at, bytes, 0, handle, 0);
+    calls().cuMemRelease(handle);  // The mapping keeps the memory.
+    if (!was_granted(status)) return false;
+    const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    status = calls().cuMemSetAccess(address_ + at, bytes, &access, 1);
+    if (status != CUDA_SUCCESS) unmap(at, bytes);
+    return was_granted(status);
+  }
+
+  void unmap(size_t at, size_t bytes) override {
+    const Device::Scope scope(device_);
+    calls().cuMemUnmap(address_ + at, bytes);
+  }
+
+ private:
+  const Device& device_;
+  const CUdeviceptr address_;
+};
+
+class PinnedRegion final : public Region {
+ public:
+  PinnedRegion(const Device& device, std::unique_ptr<Region> pages)
+      : Region(pages->start, pages->limit, pages->grain),
+        device_(device),
+        pages_(std::move(pages)) {}
+
+  bool has_room(size_t bytes) const override { return pages_->has_room(bytes); }
+
+  bool map(size_t at, size_t bytes) override {
+    if (!pages_->map(at, bytes)) return false;
+    const Device::Scope scope(device_);
+    // A limit on pinned memory comes back as one error or another, by driver and system.
+    if (cudaHostRegister(start + at, bytes, cudaHostRegisterMapped) == cudaSuccess) return true;
+    cudaGetLastError();
+    pages_->unmap(at, bytes);
+    return false;
+  }
+
+  void unmap(size_t at, size_t bytes) override {
+    const Device::Scope scope(device_);
+    cudaHostUnregister(start + at);
+    pages_->unmap(at, bytes);
+  }
+
+ private:
+  const Device& device_;
+  const std::unique_ptr<Region> pages_;
+};
+
+}  // namespace
+
+std::unique_ptr<Region> reserve(const Device& device, Placement placement) {
+  if (placement == Placement::kHost) {
+    // Otherwise each piece would have an address of its own on the GPU.
+    if (!device.properties().canUseHostPointerForRegisteredMem) return nullptr;
+    auto pages = PageRegion::reserve();
+    return pages ? std::make_unique<PinnedRegion>(device, std::move(pages)) : nullptr;
+  }
+  const Device::Scope scope(device);
+  const CUmemAllocationProp properties = memory_of(device);
+  size_t grain;
+  if (calls().cuMemGetAllocationGranularity(&grain, &properties,
+                                            CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)) {
+    return nullptr;
+  }
+  const size_t limit = device.properties().totalGlobalMem / grain * grain;
+  CUdeviceptr address;
+  if (calls().cuMemAddressReserve(&address, limit, grain, 0, 0)) return nullptr;
+  return std::make_unique<DeviceRegion>(device, address, limit, grain);
+}
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,126 @@
+#include "cuda/common/runtime.h"
+
+#include <dlfcn.h>
+
+#include "base/errors.h"
+#include "base/format.h"
+#include "cuda/common/scratch_pool.h"
+#include "device/backend.h"
+
+namespace hotrows::cuda {
+namespace {
+
+// cudaSetDevice cannot stand in for these: setting a thread back to device 0 would make a context
+// on a GPU that nobody asked for.
+struct Driver {
+  decltype(&cuCtxGetCurrent) get_context =
+      driver_function<decltype(get_context)>("cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set_context =
+      driver_function<decltype(set_context)>("cuCtxSetCurrent");
+};
+
+const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+void require_gpu(int ordinal) {
+  if (!driver().get_context) {
+    throw Unavailable(
+        "there is no NVIDIA driver (libcuda.so.1 was not found); install one, or in a "
+        "container pass the GPU through");
+  }
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  cudaGetLastError();
+  if (status == cudaErrorInsufficientDriver) {
+    throw Unavailable(text("the NVIDIA driver is too old for this CUDA ", CUDART_VERSION / 1000,
+                           " build; update it, or build hotrows with an older toolkit"));
+  }
+  if (status != cudaSuccess) {
+    throw Unavailable(text("no GPU is visible (", cudaGetErrorString(status),
+                           "); check nvidia-smi and CUDA_VISIBLE_DEVICES"));
+  }
+  if (ordinal >= count) {
+    throw Unavailable(text("there is no GPU cuda:", ordinal, "; the last is cuda:", count - 1));
+  }
+}
+
+}  // namespace
+
+void* driver_symbol(const char* name) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  return library ? dlsym(library, name) : nullptr;
+}
+
+Device::Device(int ordinal, Budget& budget) : ordinal_(ordinal) {
+  require_gpu(ordinal);
+  CUcontext previous = nullptr;
+  driver().get_context(&previous);
+  check(cudaSetDevice(ordinal), "opening the GPU");
+  driver().get_context(&context_);
+  driver().set_context(previous);
+
+  const Scope scope(*this);
+  check(cudaGetDeviceProperties(&properties_, ordinal), "describing the GPU");
+  pool_ = std::make_unique<ScratchPool>(ordinal, budget);
+}
+
+Device::~Device() = default;
+
+Device::Scope::Scope(const Device& device) {
+  driver().get_context(&previous_);
+  switched_ = previous_ != device.context_;
+  if (switched_) driver().set_context(device.context_);
+  // A thread with no context would get this one anyway, on its first CUDA call.
+  if (!previous_ && device.ordinal_ == 0) switched_ = false;
+}
+
+Device::Scope::~Scope() {
+  if (switched_) driver().set_context(previous_);
+}
+
+void Device::load_first_kernels(void (*load)()) const try {
+  load();
+} catch (const DeviceError& error) {
+  const int architecture = properties_.major * 10 + properties_.minor;
+  throw Unavailable(
+      text("this build (", cuda_build(), ") cannot run on ", properties_.name, ", which is sm_",
+           architecture, " (", error.what(),
+           "); install hotrows again with HOTROWS_CUDA_ARCHITECTURES=", architecture));
+}
+
+OwnedStream Device::make_stream(Priority priority) const {
+  cudaStream_t stream;
+  // CUDA counts down from 0, and clamps to what the GPU has.
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, -static_cast<int>(priority)),
+        "making a stream");
+  return OwnedStream(stream);
+}
+
+Memory Device::scratch(size_t bytes, cudaStream_t stream) const {
+  return pool_->take(bytes, stream);
+}
+
+void Device::release_scratch() const {
+  const Scope scope(*this);
+  ScratchPool::trim_all(ordinal_);
+}
+
+DeviceMemory Device::memory() const {
+  const Scope scope(*this);
+  pool_->settle();
+  DeviceMemory memory;
+  check(cudaMemGetInfo(&memory.free, &memory.total), "reading the GPU's memory");
+  return memory;
+}
+
+bool Device::has_room(size_t bytes) const {
+  const Scope scope(*this);
+  const auto fits = [&] { return bytes + kHeadroom <= memory().free; };
+  if (fits()) return true;
+  ScratchPool::trim_all(ordinal_);
+  return fits();
+}
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,119 @@
+#include "cuda/common/scratch_pool.h"
+
+namespace hotrows::cuda {
+namespace {
+
+constexpr uint64_t kCachedBytes = uint64_t{256} << 20;
+constexpr size_t kGrain = size_t{32} << 20;  // By which the driver grows a pool.
+
+struct AllPools {
+  std::mutex mutex;
+  std::vector<ScratchPool*> pools;
+};
+
+AllPools& all_pools() {
+  static auto* const all = new AllPools;  // Never freed: a pool may outlive static objects.
+  return *all;
+}
+
+}  // namespace
+
+ScratchPool::ScratchPool(int ordinal, Budget& budget) : ordinal_(ordinal), budget_(budget) {
+  cudaMemPoolProps wanted{};
+  wanted.allocType = cudaMemAllocationTypePinned;
+  wanted.location.type = cudaMemLocationTypeDevice;
+  wanted.location.id = ordinal;
+  cudaMemPool_t pool;
+  check(cudaMemPoolCreate(&pool, &wanted), "making a memory pool");
+  pool_.reset(pool);
+  keep_up_to(kCachedBytes);
+  // Waiting for another stream's memory would hold a read up behind a write.
+  int never = 0;
+  check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &never),
+        "setting up the pool");
+  std::lock_guard lock(all_pools().mutex);
+  all_pools().pools.push_back(this);
+}
+
+ScratchPool::~ScratchPool() {
+  std::lock_guard lock(all_pools().mutex);
+  std::erase(all_pools().pools, this);
+  budget_.refund(charged_);
+}
+
+void ScratchPool::trim_all(int ordinal) {
+  std::lock_guard lock(all_pools().mutex);
+  for (ScratchPool* pool : all_pools().pools) {
+    if (pool->ordinal_ == ordinal) pool->trim();
+  }
+}
+
+void ScratchPool::keep_up_to(uint64_t bytes) {
+  check(cudaMemPoolSetAttribute(pool_.get(), cudaMemPoolAttrReleaseThreshold, &bytes),
+        "sizing the pool");
+}
+
+size_t ScratchPool::held() const {
+  uint64_t bytes = 0;
+  check(cudaMemPoolGetAttribute(pool_.get(), cudaMemPoolAttrReservedMemCurrent, &bytes),
+        "measuring the pool");
+  return bytes;
+}
+
+Memory ScratchPool::take(size_t bytes, cudaStream_t stream) {
+  if (!budget_.limited()) return allocate(bytes, stream);
+  // Nothing tells whether the cache can serve a block, so assume that the pool will grow.
+  const size_t growth = (bytes + kGrain - 1) / kGrain * kGrain;
+  if (!budget_.charge(growth, 0)) {
+    trim_all(ordinal_);
+    if (!budget_.charge(growth, 0)) return nullptr;
+  }
+  std::lock_guard lock(mutex_);
+  charged_ += growth;
+  Memory block = allocate(bytes, stream);
+  settle_locked();
+  return block;
+}
+
+Memory ScratchPool::allocate(size_t bytes, cudaStream_t stream) {
+  void* block = nullptr;
+  if (!had_room(cudaMallocFromPoolAsync(&block, bytes, pool_.get(), stream),
+                "allocating scratch")) {
+    return nullptr;
+  }
+  return Memory(static_cast<std::byte*>(block),
+                [stream](std::byte* p) { cudaFreeAsync(p, stream); });
+}
+
+void ScratchPool::add_stream(cudaStream_t stream, std::function<void()> let_go) {
+  std::lock_guard lock(streams_mutex_);
+  streams_[stream] = std::move(let_go);
+}
+
+void ScratchPool::remove_stream(cudaStream_t stream) {
+  std::lock_guard lock(streams_mutex_);
+  streams_.erase(stream);
+}
+
+void ScratchPool::trim() {
+  // The driver keeps what a stream has freed until the host has waited for it. Polling is no wait.
+  for (std::lock_guard lock(streams_mutex_); const auto& [stream, let_go] : streams_) {
+    if (let_go) let_go();
+    check(cudaStreamSynchronize(stream), "waiting for a batch");
+  }
+  check(cudaMemPoolTrimTo(pool_.get(), 0), "trimming the pool");
+  settle();
+}
+
+void ScratchPool::settle() {
+  std::lock_guard lock(mutex_);
+  settle_locked();
+}
+
+void ScratchPool::settle_locked() {
+  const size_t now = held();
+  now > charged_ ? budget_.record(now - charged_) : budget_.refund(charged_ - now);
+  charged_ = now;
+}
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,129 @@
+// Threads are spread flat over pieces of rows, so any dim fills its warps. A block for each row
+// would be bound by block launches.
+#pragma once
+
+#include "device/views.h"
+
+namespace hotrows::cuda {
+
+struct Place {
+  uint64_t row;
+  uint32_t piece;
+};
+
+// Splits a flat index into a row and a piece of it. A multiplication stands in for the division,
+// and is exact for any index below 2^49.
+struct Pieces {
+  uint64_t reciprocal;
+  uint32_t per_row;
+
+  static Pieces of(uint32_t per_row) { return {UINT64_MAX / per_row, per_row}; }
+  __device__ Place place(uint64_t index) const {
+    const uint64_t row = __umul64hi(index + 1, reciprocal);
+    return {row, static_cast<uint32_t>(index) - static_cast<uint32_t>(row) * per_row};
+  }
+};
+
+// The largest power of two, up to `most`, that divides `count`.
+inline uint32_t widest(uint64_t count, uint32_t most) {
+  const uint64_t either = count | most;
+  return either & -either;
+}
+
+// The most values, up to `most`, that can be moved at once in rows that start at `data`.
+inline uint32_t widest(const void* data, uint32_t dim, DType dtype, uint32_t most) {
+  return widest(dim | reinterpret_cast<uintptr_t>(data) / size_of(dtype), most);
+}
+
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T at[N];
+  __device__ T& operator[](int i) { return at[i]; }
+  __device__ const T& operator[](int i) const { return at[i]; }
+};
+
+// A built-in type as wide as P: the compiler would split a struct's load into its fields.
+template <class P>
+using Word = std::conditional_t<
+    sizeof(P) >= 16, uint4,
+    std::conditional_t<sizeof(P) == 8, uint2,
+                       std::conditional_t<sizeof(P) == 4, unsigned, unsigned short>>>;
+
+template <class P, class Move>
+__device__ __forceinline__ P load_words(const void* from, Move move) {
+  Pack<Word<P>, sizeof(P) / sizeof(Word<P>)> words;
+#pragma unroll
+  for (int i = 0; i < sizeof(P) / sizeof(Word<P>); ++i)
+    words[i] = move(static_cast<const Word<P>*>(from) + i);
+  return same_bits<P>(words);
+}
+
+template <class P, class Move>
+__device__ __forceinline__ void store_words(void* to, const P& value, Move move) {
+  const auto words = same_bits<Pack<Word<P>, sizeof(P) / sizeof(Word<P>)>>(value);
+#pragma unroll
+  for (int i = 0; i < sizeof(P) / sizeof(Word<P>); ++i)
+    move(static_cast<Word<P>*>(to) + i, words[i]);
+}
+
+// For memory that nothing writes before it is read, while the kernel runs.
+template <class P>
+__device__ __forceinline__ P load_constant(const void* from) {
+  return load_words<P>(from, [](auto* word) { return __ldg(word); });
+}
+// The same, for memory that is not read again soon, and should not push ids out of the L1 cache.
+template <class P>
+__device__ __forceinline__ P load_once(const void* from) {
+  if constexpr (sizeof(P) == sizeof(uint4)) {
+    uint4 w;
+    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
+        : "l"(from));
+    return same_bits<P>(w);
+  } else if constexpr (sizeof(P) == sizeof(uint2)) {
+    uint2 w;
+    asm("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(w.x), "=r"(w.y) : "l"(from));
+    return same_bits<P>(w);
+  } else {
+    return load_constant<P>(from);
+  }
+}
+template <class P>
+__device__ __forceinline__ P load(const void* from) {
+  return load_words<P>(from, [](auto* word) { return __ldcg(word); });
+}
+template <class P>
+__device__ __forceinline__ void store(void* to, const P& value) {
+  store_words(to, value, [](auto* word, auto bits) { __stcg(word, bits); });
+}
+// For results, which should not push rows out of the cache.
+template <class P>
+__device__ __forceinline__ void store_streaming(void* to, const P& value) {
+  store_words(to, value, [](auto* word, auto bits) { __stcs(word, bits); });
+}
+
+template <class To, class From, int N>
+__device__ __forceinline__ Pack<To, N> convert(const Pack<From, N>& from) {
+  if constexpr (std::is_same_v<To, From>) {
+    return from;
+  } else {
+    Pack<To, N> to;
+#pragma unroll
+    for (int i = 0; i < N; ++i) to[i] = narrow<To>(widen(from[i]));
+    return to;
+  }
+}
+
+// Calls f with `width` as a constant. It is a power of two, at most kMost.
+template <int kMost, class F>
+__device__ __forceinline__ void with_width(uint32_t width, F&& f) {
+  if constexpr (kMost == 1) {
+    f(std::integral_constant<int, 1>{});
+  } else if (width == kMost) {
+    f(std::integral_constant<int, kMost>{});
+  } else {
+    with_width<kMost / 2>(width, f);
+  }
+}
+
+}  // namespace hotrows::cuda

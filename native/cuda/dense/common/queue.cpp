@@ -1,0 +1,113 @@
+#include "cuda/dense/common/queue.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/format.h"
+#include "cuda/common/scratch_pool.h"
+
+namespace hotrows::dense::gpu {
+namespace {
+
+constexpr uint64_t kOpsBetweenMarks = 16;
+constexpr size_t kMostRecent = 8, kLargestRecent = size_t{32} << 20;
+
+}  // namespace
+
+cuda::OwnedEvent make_event(unsigned flags) {
+  cudaEvent_t event;
+  check(cudaEventCreateWithFlags(&event, flags), "making an event");
+  return cuda::OwnedEvent(event);
+}
+
+Queue::Queue(const cuda::Device& device, Budget& budget, bool beside_tables)
+    : device_(device), budget_(budget), beside_tables_(beside_tables) {
+  const cuda::Device::Scope scope(device);
+  stream_ = device.make_stream(cuda::Priority::kBackground);
+  for (auto& mark : marks_) mark = make_event(cudaEventDisableTiming | cudaEventBlockingSync);
+  // Getting a large array back from the driver takes longer than most ops on it.
+  if (!beside_tables) device.scratch_pool().keep_up_to(device.properties().totalGlobalMem / 4);
+  device.scratch_pool().add_stream(own_stream(), [this] { let_go(); });
+}
+
+Queue::~Queue() { device_.scratch_pool().remove_stream(own_stream()); }
+
+std::byte* Queue::from_pool(size_t bytes) {
+  cuda::ScratchPool& pool = device_.scratch_pool();
+  if (bytes > device_.properties().totalGlobalMem) return nullptr;
+  const auto attempt = [&]() -> Memory {
+    if (!beside_tables_) return pool.take(bytes, own_stream());
+    // Half of the room that tables leave stays free, or a large op would make lookups fail.
+    const size_t before = pool.held();
+    Memory block = pool.take(bytes, own_stream());
+    if (pool.held() > before && budget_.within(device_.memory()).free < kHeadroom / 2)
+      block.reset();
+    return block;
+  };
+  if (Memory block = attempt()) return block.release();
+  cuda::ScratchPool::trim_all(device_.ordinal());
+  Memory block = attempt();
+  if (!block) pool.trim();
+  return block.release();
+}
+
+Memory Queue::try_allocate(size_t bytes) {
+  Capture* const capture = Capture::of(*this);
+  return capture ? capture->lend(bytes) : take(bytes);
+}
+
+Memory Queue::take(size_t bytes) {
+  bytes = std::max<size_t>(bytes, 1);
+  std::byte* data = nullptr;
+  {
+    std::lock_guard lock(recent_mutex_);
+    if (const auto same = std::ranges::find(recent_, bytes, &Block::bytes); same != recent_.end()) {
+      data = same->data;
+      recent_.erase(same);
+    }
+  }
+  if (!data && !(data = from_pool(bytes))) return nullptr;
+  return Memory(data, [this, bytes](std::byte* p) { give_back({p, bytes}); });
+}
+
+void Queue::give_back(Block block) {
+  if (!beside_tables_ && block.bytes <= kLargestRecent) {
+    std::lock_guard lock(recent_mutex_);
+    recent_.push_back(block);
+    if (recent_.size() <= kMostRecent) return;
+    block = recent_.front();
+    recent_.erase(recent_.begin());
+  }
+  const cuda::Device::Scope scope(device_);
+  cudaFreeAsync(block.data, own_stream());
+}
+
+void Queue::let_go() {
+  std::lock_guard lock(recent_mutex_);
+  for (const Block& block : std::exchange(recent_, {})) cudaFreeAsync(block.data, own_stream());
+}
+
+Memory Queue::allocate(size_t bytes) {
+  if (Memory block = try_allocate(bytes)) return block;
+  throw OutOfMemory(text("cuda:", device_.ordinal(), " has no room for an array of ",
+                         bytes_text(bytes), ", with ",
+                         bytes_text(budget_.within(device_.memory()).free),
+                         " free; use a smaller batch, or free other arrays or tables"));
+}
+
+void Queue::pace() {
+  if (Capture::of(*this) || ++ops_ % kOpsBetweenMarks) return;
+  cudaEvent_t oldest = marks_[ops_ / kOpsBetweenMarks % marks_.size()].get();
+  check(cudaEventSynchronize(oldest), "running dense ops");
+  check(cudaEventRecord(oldest, own_stream()), "running dense ops");
+}
+
+void Queue::synchronize() const { check(cudaStreamSynchronize(own_stream()), "running dense ops"); }
+
+void Queue::check_alive() const {
+  const cudaError_t status = cudaStreamQuery(own_stream());
+  if (status != cudaErrorNotReady) check(status, "running dense ops");
+  cudaGetLastError();
+}
+
+}  // namespace hotrows::dense::gpu

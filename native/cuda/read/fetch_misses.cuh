@@ -1,0 +1,79 @@
+// A large read fetches the rows that its cache lacks before it uses them, in the order of their
+// addresses. In the order of the ids, translating addresses holds the bus to under half its speed.
+#pragma once
+
+#include "cuda/common/launch.cuh"
+#include "cuda/common/slices.cuh"
+#include "request/job.h"
+
+namespace hotrows::cuda {
+
+// Device memory for one op's misses. Each bin takes those of one stretch of the table.
+struct Bins {
+  static constexpr uint32_t kRows = 256;
+  uint32_t* fills = nullptr;  // At first all zeros. They also count the rows that did not fit.
+  uintptr_t* sources = nullptr;
+  std::byte* rows = nullptr;
+  uint32_t count = 0, row_bytes = 0;
+  float bins_per_byte = 0;
+
+  // How many are worth having, within `budget` bytes. Bins do not merge repeats, so they need a
+  // cache to take the hot rows; and a small table or a small read has few addresses to translate.
+  static uint32_t count_for(const Op& op, size_t budget) {
+    constexpr size_t kLeastTableBytes = size_t{256} << 20;
+    constexpr uint32_t kLeastIds = 32768, kIdsForEachMiss = 7;
+    const RowsView rows = op.table->rows();
+    if (!op.table->cache().lines || op.selection.count < kLeastIds ||
+        rows.slots * rows.row_bytes() < kLeastTableBytes) {
+      return 0;
+    }
+    return std::min<size_t>(op.selection.count / kIdsForEachMiss, budget / rows.row_bytes()) /
+           kRows;
+  }
+
+  static Bins carve(Carver& block, const RowsView& table, uint32_t count) {
+    return {block.take<uint32_t>(count),
+            block.take<uintptr_t>(count * kRows),
+            block.take<std::byte>(count * kRows * table.row_bytes()),
+            count,
+            static_cast<uint32_t>(table.row_bytes()),
+            static_cast<float>(count) / static_cast<float>(table.slots * table.row_bytes())};
+  }
+
+  // Returns where to read a row of the table at `first`: in a bin, or where it is if that is full.
+  __device__ uintptr_t enter(uintptr_t row, const void* first) const {
+    const float offset = row - reinterpret_cast<uintptr_t>(first);
+    const uint32_t bin = min(static_cast<uint32_t>(offset * bins_per_byte), count - 1);
+    const uint32_t turn = atomicAdd(fills + bin, 1);
+    if (turn >= kRows) return row;
+    sources[bin * kRows + turn] = row;
+    return reinterpret_cast<uintptr_t>(rows + size_t{bin * kRows + turn} * row_bytes);
+  }
+};
+
+struct Fetch {
+  static constexpr int kThreads = 256;
+  Bins bins;
+  Pieces pieces;
+  uint32_t width;  // In pairs of bytes.
+
+  static Fetch of(const Bins& bins) {
+    const uint32_t width = widest(bins.row_bytes / 2, 8);
+    return {bins, Pieces::of(bins.row_bytes / 2 / width), width};
+  }
+  uint64_t threads() const { return uint64_t{bins.count} * Bins::kRows * pieces.per_row; }
+
+  __device__ void run(unsigned block) const {
+    const uint64_t i = thread_index<Fetch>(block);
+    const Place place = pieces.place(i);
+    const uint32_t bin = place.row / Bins::kRows;
+    if (bin >= bins.count || place.row % Bins::kRows >= bins.fills[bin]) return;
+    with_width<8>(width, [&](auto n) {
+      using Piece = Pack<uint16_t, n()>;
+      const auto* row = reinterpret_cast<const Piece*>(bins.sources[place.row]);
+      store(reinterpret_cast<Piece*>(bins.rows) + i, load_constant<Piece>(row + place.piece));
+    });
+  }
+};
+
+}  // namespace hotrows::cuda

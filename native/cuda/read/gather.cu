@@ -1,0 +1,155 @@
+// The kernels of a lookup.
+#include "cuda/common/launch.cuh"
+#include "cuda/read/reads.cuh"
+
+namespace hotrows::cuda {
+namespace {
+
+template <class Source>
+struct Mover {
+  static constexpr int kThreads = 256, kDepth = 4;
+  Source source;
+  const int64_t* slots;
+  uint32_t *fault, *overflow;
+  void* out;
+  uint64_t total;  // Pieces.
+  Pieces pieces;
+  uint32_t width;
+  DType from, to;
+
+  // Each thread moves kDepth pieces, with all their loads in flight at once.
+  template <class From, class To, int N>
+  __device__ __forceinline__ void move(unsigned block) const {
+    const uint64_t first = uint64_t{block} * (kThreads * kDepth) + threadIdx.x;
+    // Past the end, threads repeat the last piece, so that no load needs a branch.
+    const auto place = [&](int d) { return pieces.place(min(first + d * kThreads, total - 1)); };
+    int64_t slot[kDepth];
+    uint32_t column[kDepth];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      slot[d] = __ldg(slots + place(d).row);
+      column[d] = place(d).piece * N;
+    }
+    Stored<From, N> value[kDepth];
+    bool absent = false;
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      value[d] = {};
+      if (source.stored(slot[d])) {
+        value[d] = Stored<From, N>::template at<false>(source.row(slot[d]), column[d]);
+      } else {
+        absent = true;
+      }
+    }
+    unsigned overflowed = 0;
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      const uint64_t i = first + d * kThreads;
+      if (i < total)
+        store_streaming(static_cast<Pack<To, N>*>(out) + i, output<To>(value[d], overflowed));
+    }
+    if (overflowed) *overflow = 1;
+    if (!absent) return;
+    if (fault) *fault = 1;
+    if constexpr (Source::kHasInitialRows) write_initial_rows<To, N>(first);
+  }
+
+  template <class To, class From, int N>
+  __device__ __forceinline__ static Pack<To, N> output(const Stored<From, N>& stored,
+                                                       unsigned& overflowed) {
+    if constexpr (std::is_same_v<To, From> || std::is_same_v<To, float>) {
+      return stored.template as<To>();
+    } else {
+      Pack<To, N> piece;
+#pragma unroll
+      for (int c = 0; c < N; ++c) piece[c] = narrow_for_lookup<To>(stored[c], overflowed);
+      return piece;
+    }
+  }
+
+  // Over the zeros that `move` wrote.
+  template <class To, int N>
+  __device__ __forceinline__ void write_initial_rows(uint64_t first) const {
+#pragma unroll 1
+    for (uint64_t i = first; i < min(first + kDepth * kThreads, total); i += kThreads) {
+      const Place place = pieces.place(i);
+      if (__ldg(slots + place.row) != kInitialRow) continue;
+      Pack<To, N> piece;
+      unsigned overflowed = 0;
+#pragma unroll
+      for (int c = 0; c < N; ++c) {
+        const float value = source.initial(from, place.row, place.piece * N + c);
+        piece[c] = narrow_for_lookup<To>(value, overflowed);
+      }
+      if (overflowed) *overflow = 1;
+      store_streaming(static_cast<Pack<To, N>*>(out) + i, piece);
+    }
+  }
+};
+
+// Rows as they are stored, in pieces of up to 16 bytes. Its width is in pairs of bytes.
+struct Gather {
+  static constexpr int kThreads = Mover<BySlot>::kThreads;
+  Mover<BySlot> mover;
+
+  __device__ void run(unsigned block) const {
+    with_width<8>(mover.width, [&](auto n) { mover.move<Float16, Float16, n()>(block); });
+  }
+};
+
+// Rows in any dtype, in pieces of up to 4 values, which is 16 bytes of float32.
+template <class Source>
+struct GatherAs {
+  static constexpr int kThreads = Mover<Source>::kThreads;
+  Mover<Source> mover;
+
+  __device__ void run(unsigned block) const {
+    with_row_type(mover.from, [&](auto stored) {
+      with_type(mover.to, [&](auto wanted) { run<decltype(stored), decltype(wanted)>(block); });
+    });
+  }
+
+  template <class From, class To>
+  __device__ __forceinline__ void run(unsigned block) const {
+    if constexpr (Source::kHasInitialRows || !std::is_same_v<From, To>) {
+      with_width<4>(mover.width, [&](auto n) { mover.template move<From, To, n()>(block); });
+    }
+  }
+};
+
+}  // namespace
+
+void gather(std::span<const Read> reads, cudaStream_t stream) {
+  Launch<Gather> copies(stream);
+  Launch<GatherAs<BySlot>> conversions(stream);
+  Launch<GatherAs<ByAddress>> indirect(stream);
+  for (const Read& read : reads) {
+    const Op& op = *read.op;
+    if (op.kind != OpKind::kLookup) continue;
+    const RowsView shape = op.table->shape();
+    const bool as_stored = op.dtype == shape.dtype && !op.indirect();
+    const uint32_t width =
+        widest(op.rows, shape.dim, op.dtype, as_stored ? 16 / size_of(op.dtype) : 4);
+    const Pieces pieces = Pieces::of(shape.dim / width);
+    const uint64_t total = uint64_t{read.selection.count} * pieces.per_row;
+    const auto add = [&](auto& launch, auto source, uint32_t units) {
+      launch.add({{source, read.selection.slots, read.selection.fault, op.overflow, op.rows, total,
+                   pieces, units, shape.dtype, op.dtype}},
+                 divide_up(total, Mover<BySlot>::kDepth));
+    };
+    if (op.indirect()) {
+      add(indirect, read.by_address(), width);
+    } else if (as_stored) {
+      add(copies, read.by_slot(), width * size_of(op.dtype) / 2);
+    } else {
+      add(conversions, read.by_slot(), width);
+    }
+  }
+  copies.go();
+  conversions.go();
+  indirect.go();
+}
+
+void load_gather_kernels() { load_kernels<Gather, GatherAs<BySlot>, GatherAs<ByAddress>>(); }
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,197 @@
+// The kernel of a pool. A thread walks one bag for one piece of the row, so a bag is summed in the
+// order of its ids.
+#include "cuda/common/launch.cuh"
+#include "cuda/read/reads.cuh"
+
+namespace hotrows::cuda {
+namespace {
+
+// The most values that a thread takes from a row.
+template <class T>
+constexpr int kWidest = std::is_same_v<T, float> ? 4 : 8;
+
+// Int8 has a kernel of its own, since it needs more registers to keep as many rows in flight.
+template <class Source, bool kInt8>
+struct Pool {
+  static constexpr int kThreads = 128;
+  static constexpr int kDepth = 8;  // Rows in flight for each thread.
+  enum Kind { kPlain, kWeighted, kLargest };
+  Source source;
+  Selection selection;
+  float* out;
+  Pieces pieces;
+  uint32_t dim, width;
+  DType dtype;
+
+  __device__ void run(unsigned block) const {
+    const Place place = pieces.place(thread_index<Pool>(block));
+    if (place.row >= selection.bags) return;
+    const auto reduce_as = [&](auto zero) {
+      using T = decltype(zero);
+      with_width<kWidest<T>>(width, [&](auto n) {
+        if (selection.mode == Mode::kMax) {
+          reduce<T, n(), kLargest>(place);
+        } else if (selection.weights) {
+          reduce<T, n(), kWeighted>(place);
+        } else {
+          reduce<T, n(), kPlain>(place);
+        }
+      });
+    };
+    if constexpr (kInt8) {
+      reduce_as(Int8{});
+    } else {
+      with_type(dtype, reduce_as);
+    }
+  }
+
+  __device__ bool stored(int64_t slot) const {
+    return source.stored(slot) && (Source::kHasInitialRows || slot != selection.padding);
+  }
+
+  template <Kind kKind, int N, class Piece>
+  __device__ __forceinline__ void take(const Piece& piece, uint32_t position, bool counts,
+                                       Pack<float, N>& result) const {
+    float weight = kKind == kWeighted ? __ldg(selection.weights + position) : 1.0f;
+    if (!counts) weight = 0;  // Rows are finite, so this adds nothing.
+#pragma unroll
+    for (int c = 0; c < N; ++c) {
+      const float value = piece[c];
+      if constexpr (kKind == kLargest) {
+        result[c] = counts & (result[c] < value) ? value : result[c];
+      } else {
+        result[c] += weight * value;
+      }
+    }
+  }
+
+  // Takes in the next kDepth ids, and returns how many counted. kAll is the lean way for when all
+  // of them are stored, and does nothing if they are not.
+  template <class T, int N, Kind kKind, bool kAll>
+  __device__ __forceinline__ uint32_t add(uint32_t at, uint32_t end, uint32_t column,
+                                          Pack<float, N>& result) const {
+    const auto offset = [&](uint32_t d) { return kAll ? d : min(d, end - 1 - at); };
+    int64_t slot[kDepth];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) slot[d] = __ldg(selection.slots + at + offset(d));
+    bool counts[kDepth], all = true, any_initial = false;
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      all &= counts[d] = (offset(d) == d) & stored(slot[d]);
+      any_initial |= slot[d] == kInitialRow;
+    }
+    if (kAll && !all) return 0;
+    if constexpr (Source::kHasInitialRows && !kAll) {
+      if (any_initial) return add_singly<T, N, kKind>(at, min(at + kDepth, end), column, result);
+    }
+
+    // No branches from here on, so that all the loads are in flight together.
+    Stored<T, N> piece[kDepth];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      counts[d] |= kAll;
+      piece[d] = Stored<T, N>::template at<Source::kPoolsOnce>(
+          source.row(counts[d] ? slot[d] : source.any()), column);
+    }
+    uint32_t counted = 0;
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      take<kKind>(piece[d], at + offset(d), counts[d], result);
+      counted += counts[d];
+    }
+    return counted;
+  }
+
+  template <class T, int N, Kind kKind>
+  __device__ __forceinline__ uint32_t add_singly(uint32_t at, uint32_t end, uint32_t column,
+                                                 Pack<float, N>& result) const {
+    uint32_t counted = 0;
+#pragma unroll 1
+    for (; at < end; ++at) {
+      const int64_t slot = __ldg(selection.slots + at);
+      if (slot == kLeftOut) continue;
+      Pack<float, N> piece;
+      if (slot == kInitialRow) {
+#pragma unroll
+        for (int c = 0; c < N; ++c) piece[c] = source.initial(dtype, at, column + c);
+      } else {
+        piece = Stored<T, N>::template at<Source::kPoolsOnce>(source.row(slot), column)
+                    .template as<float>();
+      }
+      take<kKind>(piece, at, true, result);
+      ++counted;
+    }
+    return counted;
+  }
+
+  template <class T, int N, Kind kKind>
+  __device__ __forceinline__ void reduce(Place place) const {
+    constexpr bool kMax = kKind == kLargest;
+    const uint32_t begin = selection.begin(place.row), end = selection.begin(place.row + 1);
+    const uint32_t column = place.piece * N;
+    Pack<float, N> result;
+#pragma unroll
+    for (int c = 0; c < N; ++c) result[c] = kMax ? -INFINITY : 0.0f;
+    uint32_t at = begin;
+    while (end - at >= kDepth && add<T, N, kKind, true>(at, end, column, result)) at += kDepth;
+    uint32_t counted = at - begin;
+    for (; at < end; at += kDepth) counted += add<T, N, kKind, false>(at, end, column, result);
+    if (selection.fault && place.piece == 0 && counted != end - begin) {
+      for (uint32_t i = begin; i < end; ++i) {
+        if (!stored(selection.slots[i])) selection.leave_out(selection.slots[i]);
+      }
+    }
+#pragma unroll
+    for (int c = 0; c < N; ++c) {
+      if (counted == 0) {
+        result[c] = 0;
+      } else if (!kMax && selection.mode == Mode::kMean) {
+        result[c] /= static_cast<float>(counted);
+      }
+    }
+    store_streaming(out + place.row * dim + column, result);
+  }
+};
+
+}  // namespace
+
+template <class Source, bool kInt8>
+inline constexpr int kResidentBlocks<Pool<Source, kInt8>> = kInt8 ? 4 : 6;
+
+namespace {
+
+template <bool kInt8>
+void start_pools(std::span<const Read> reads, cudaStream_t stream) {
+  Launch<Pool<BySlot, kInt8>> direct(stream);
+  Launch<Pool<ByAddress, kInt8>> indirect(stream);
+  for (const Read& read : reads) {
+    const Op& op = *read.op;
+    const RowsView shape = op.table->shape();
+    if (op.kind != OpKind::kPool || (shape.dtype == DType::kInt8) != kInt8) continue;
+    const uint32_t width = widest(op.rows, shape.dim, op.dtype,
+                                  shape.dtype == DType::kFloat32 ? kWidest<float> : kWidest<Int8>);
+    const Pieces pieces = Pieces::of(shape.dim / width);
+    const auto add = [&](auto& launch, auto source) {
+      launch.add({source, read.selection, static_cast<float*>(op.rows), pieces, shape.dim, width,
+                  shape.dtype},
+                 uint64_t{read.selection.bags} * pieces.per_row);
+    };
+    op.indirect() ? add(indirect, read.by_address()) : add(direct, read.by_slot());
+  }
+  direct.go();
+  indirect.go();
+}
+
+}  // namespace
+
+void pool(std::span<const Read> reads, cudaStream_t stream) {
+  start_pools<false>(reads, stream);
+  start_pools<true>(reads, stream);
+}
+
+void load_pool_kernels() {
+  load_kernels<Pool<BySlot, false>, Pool<BySlot, true>, Pool<ByAddress, false>,
+               Pool<ByAddress, true>>();
+}
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,137 @@
+#include "base/errors.h"
+#include "base/format.h"
+#include "cuda/common/counters.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/upload.h"
+#include "cuda/read/fetch_misses.cuh"
+#include "cuda/read/read.h"
+#include "cuda/read/reads.cuh"
+
+namespace hotrows::cuda {
+namespace {
+
+// Reading ids straight from pinned memory spares a small job a copy. A pool reads them a few at a
+// time, though, so a large one is better off with the copy.
+constexpr size_t kUploadFrom = size_t{32} << 10;
+
+constexpr size_t kBinBytes = size_t{160} << 20;  // For a batch.
+
+bool worth_uploading(const Job& job) {
+  return job.input_bytes >= kUploadFrom &&
+         std::ranges::any_of(job.ops, [](const Op& op) { return op.kind == OpKind::kPool; });
+}
+
+size_t addresses_of(const Job& job) {
+  size_t count = 0;
+  for (const Op& op : job.ops) count += op.indirect() ? op.selection.count : 0;
+  return count;
+}
+
+// Finds each id's row once, for all the threads that will move a piece of it.
+struct Locate {
+  static constexpr int kThreads = Tally::kIds;
+  Locator locator;
+  Selection selection;
+  int64_t* addresses;  // This or `found` may be null.
+  uint8_t* found;
+  Tally* tallies;
+  Bins bins;
+
+  __device__ void run(unsigned block) const {
+    const uint32_t i = thread_index<Locate>(block);
+    Outcome outcome;
+    if (i < selection.count) {
+      uintptr_t address = locator.locate(selection, __ldg(selection.slots + i), outcome);
+      if (outcome.miss && bins.count) address = bins.enter(address, locator.rows.data);
+      if (addresses) addresses[i] = address;
+      if (found) found[i] = outcome.found;
+    }
+    report(outcome, i, tallies + block);
+  }
+};
+
+class Batch {
+ public:
+  Batch(std::span<int64_t> spare, const Device& device, cudaStream_t stream)
+      : spare_(spare), device_(device), stream_(stream), locates_(stream) {}
+
+  void add(Job& job) {
+    int64_t* addresses = spare_.data();
+    if (const size_t count = addresses_of(job); count <= spare_.size()) {
+      spare_ = spare_.subspan(count);
+    } else if (!(addresses = reinterpret_cast<int64_t*>(borrow(count * sizeof *addresses)))) {
+      job.error = std::make_exception_ptr(OutOfMemory(
+          text("the GPU has no room for the ", bytes_text(count * sizeof *addresses),
+               " that this read needs while it runs; send fewer ids at a time, or drop a table")));
+      return;
+    }
+    // On a full GPU there is no copy, and the read still works.
+    const Upload upload(job, worth_uploading(job) ? borrow(job.input_bytes) : nullptr, stream_);
+    for (const Op& op : job.ops) {
+      Read& read = reads_.emplace_back(Read{&op, upload(op.selection), upload(op.seeds())});
+      if (op.tallies.empty()) continue;
+      locates_.add({op.locator(), read.selection, op.indirect() ? addresses : nullptr, op.found,
+                    op.tallies.data(), bins_for(op)},
+                   op.selection.count);
+      if (!op.indirect()) continue;
+      read.selection = with_slots(read.selection, addresses);
+      addresses += op.selection.count;
+    }
+  }
+
+  void start() {
+    locates_.go();
+    Launch<Fetch> fetches(stream_);
+    for (const Fetch& task : fetches_) fetches.add(task, task.threads());
+    fetches.go();
+    gather(reads_, stream_);
+    pool(reads_, stream_);
+  }
+
+ private:
+  std::byte* borrow(size_t bytes) {
+    return scratch_.emplace_back(device_.scratch(bytes, stream_)).get();
+  }
+
+  // Nor are there any of these on a full GPU.
+  Bins bins_for(const Op& op) {
+    const uint32_t count = Bins::count_for(op, bin_bytes_);
+    if (!count) return {};
+    Carver sizes;
+    Bins::carve(sizes, op.table->rows(), count);
+    std::byte* memory = borrow(sizes.used());
+    if (!memory) return {};
+    bin_bytes_ -= std::min(bin_bytes_, sizes.used());
+    Carver block(memory);
+    const Bins bins = Bins::carve(block, op.table->rows(), count);
+    check(cudaMemsetAsync(bins.fills, 0, count * sizeof *bins.fills, stream_), "clearing scratch");
+    fetches_.push_back(Fetch::of(bins));
+    return bins;
+  }
+
+  std::span<int64_t> spare_;
+  const Device& device_;
+  cudaStream_t stream_;
+  size_t bin_bytes_ = kBinBytes;
+  std::vector<Memory> scratch_;
+  std::vector<Read> reads_;
+  std::vector<Fetch> fetches_;
+  Launch<Locate> locates_;
+};
+
+}  // namespace
+
+void read(std::span<Job* const> jobs, std::span<int64_t> spare, const Device& device,
+          cudaStream_t stream) {
+  Batch batch(spare, device, stream);
+  for (Job* job : jobs) batch.add(*job);
+  batch.start();
+}
+
+void load_read_kernels() {
+  load_kernels<Locate, Fetch>();
+  load_gather_kernels();
+  load_pool_kernels();
+}
+
+}  // namespace hotrows::cuda

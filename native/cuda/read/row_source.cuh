@@ -1,0 +1,97 @@
+// Where a read's rows come from, and how a thread holds a piece of one.
+#pragma once
+
+#include "cuda/common/slices.cuh"
+#include "device/initial_rows.h"
+#include "device/locate.h"
+
+namespace hotrows::cuda {
+
+// A selection's slots are places in the device's rows.
+struct BySlot {
+  static constexpr bool kHasInitialRows = false, kPoolsOnce = true;
+  const std::byte* data;
+  uint64_t slots;
+  uint32_t row_bytes;
+
+  __device__ bool stored(int64_t slot) const { return static_cast<uint64_t>(slot) < slots; }
+  __device__ const std::byte* row(int64_t slot) const { return data + slot * row_bytes; }
+  // A slot that is safe to load, and finite.
+  __device__ int64_t any() const { return 0; }
+};
+
+// A selection's slots are what a Locator returned.
+struct ByAddress {
+  static constexpr bool kHasInitialRows = true;
+  // Only the L1 cache keeps host memory, so without it each repeat of a row would cross the bus.
+  static constexpr bool kPoolsOnce = false;
+  const std::byte* blank;
+  const int64_t* seeds;
+  Init init;
+
+  __device__ bool stored(int64_t address) const {
+    return static_cast<uintptr_t>(address) > kInitialRow;
+  }
+  __device__ const std::byte* row(int64_t address) const {
+    return reinterpret_cast<const std::byte*>(address);
+  }
+  __device__ int64_t any() const { return reinterpret_cast<int64_t>(blank); }
+  // One copy of this serves every dtype and width, and keeps it out of the lean loops.
+  __device__ __noinline__ float initial(DType dtype, uint32_t position, uint32_t column) const {
+    return read_initial(dtype, init, __ldg(seeds + position), column);
+  }
+};
+
+template <class P, bool kOnce>
+__device__ __forceinline__ P load_stored(const void* from) {
+  return kOnce ? load_once<P>(from) : load_constant<P>(from);
+}
+
+// N values of a row, as they are stored.
+template <class T, int N>
+struct Stored {
+  Pack<T, N> values;
+
+  template <bool kOnce>
+  __device__ __forceinline__ static Stored at(const std::byte* row, uint32_t column) {
+    return {load_stored<Pack<T, N>, kOnce>(reinterpret_cast<const T*>(row) + column)};
+  }
+  __device__ __forceinline__ float operator[](int i) const { return widen(values[i]); }
+  template <class To>
+  __device__ __forceinline__ Pack<To, N> as() const {
+    return convert<To>(values);
+  }
+};
+
+template <int N>
+struct Stored<Int8, N> {
+  Scale scale;
+  Pack<uint32_t, (N + 3) / 4> codes;
+
+  template <bool kOnce>
+  __device__ __forceinline__ static Stored at(const std::byte* row, uint32_t column) {
+    const std::byte* from = row + sizeof(Scale) + column;
+    Stored piece{load_stored<Scale, kOnce>(row), {}};
+    if constexpr (N >= 4) {
+      piece.codes = load_stored<decltype(codes), kOnce>(from);
+    } else {
+      piece.codes[0] =
+          __ldg(reinterpret_cast<const std::conditional_t<N == 2, uint16_t, uint8_t>*>(from));
+    }
+    return piece;
+  }
+  // Sets the code in the last place of 2^23: a GPU converts integers far more slowly than it adds.
+  __device__ __forceinline__ float operator[](int i) const {
+    return scale.value(__uint_as_float(__byte_perm(codes[i / 4], 0x4b000000, 0x7440 + i % 4)) -
+                       0x1p23f);
+  }
+  template <class To>
+  __device__ __forceinline__ Pack<To, N> as() const {
+    Pack<To, N> to;
+#pragma unroll
+    for (int i = 0; i < N; ++i) to[i] = narrow<To>((*this)[i]);
+    return to;
+  }
+};
+
+}  // namespace hotrows::cuda

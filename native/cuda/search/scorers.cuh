@@ -1,0 +1,229 @@
+// The two ways in which a warp sums 32 rows against queries.
+//
+// Both have the layout of a tensor core's operands. Four lanes, a quad, share four rows: quad q has
+// rows q, q + 8, q + 16 and q + 24. Of every 32 columns, each lane reads eight. It ends with the
+// sums of the quad's rows for two queries of each tile of eight.
+#pragma once
+
+#include "cuda/common/launch.cuh"
+#include "cuda/search/top_k.h"
+
+namespace hotrows::cuda {
+
+constexpr int kQuadRows = 4;
+
+// Null where a place has no row.
+using QuadRows = const std::byte* [kQuadRows];
+
+template <int kTiles>
+struct QuadSums {
+  float of[kTiles][kQuadRows][2] = {};
+  float squares[kQuadRows] = {};  // Under cosine: of the lane's own columns.
+};
+
+// A quad reads half of a cache line at a time. Asking memory for the whole line at once makes a
+// scan a fifth faster. What is read only `kOnce` stays out of the cache that holds the queries.
+template <bool kOnce>
+__device__ uint4 load_piece(const std::byte* at) {
+  uint4 piece;
+#define HOTROWS_LOAD(hints)                                                 \
+  asm volatile("ld.global.nc" hints ".v4.u32 {%0, %1, %2, %3}, [%4];"       \
+               : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w) \
+               : "l"(at))
+  if constexpr (kOnce) {
+    HOTROWS_LOAD(".L1::no_allocate.L2::128B");
+  } else {
+    HOTROWS_LOAD(".L2::128B");
+  }
+#undef HOTROWS_LOAD
+  return piece;
+}
+
+// For rows of 16-bit values that are aligned to 16 bytes, under dot or cosine.
+template <class T, int kQueryTiles>
+struct TensorScorer {
+  static constexpr int kTiles = kQueryTiles, kResident = kTiles == 1 ? 6 : 3;
+
+  __device__ static void sum(const Contest& contest, const QuadRows& rows, uint32_t first_query,
+                             QuadSums<kTiles>& sums) {
+    const uint32_t lane = threadIdx.x % kWarp, pieces = contest.places.rows.dim / 8;
+    const uint32_t tile_pieces = contest.columns / 8 * kTileQueries;
+    const uint4* queries = static_cast<const uint4*>(contest.queries) +
+                           first_query / kTileQueries * tile_pieces + lane;
+    for (uint32_t piece = 0; piece < pieces; piece += 8, queries += 2 * kWarp) {
+      uint4 values[2][kQuadRows];
+#pragma unroll
+      for (int r = 0; r < kQuadRows; ++r) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const uint32_t at = piece + 4 * half + lane % 4;
+          values[half][r] =
+              rows[r] && at < pieces ? load_piece<true>(rows[r] + at * sizeof(uint4)) : uint4{};
+        }
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        if (tile == kBatchTiles && first_query + tile * kTileQueries >= contest.count) break;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          // A sum may take its columns in any order, as long as rows and queries agree on it.
+          const uint4 query = __ldg(queries + tile * tile_pieces + half * kWarp);
+#pragma unroll
+          for (int r = 0; r < kQuadRows; r += 2) {
+            const uint4 &top = values[half][r], &bottom = values[half][r + 1];
+            auto& of = sums.of[tile];
+            multiply(of[r], of[r + 1], {top.x, bottom.x, top.y, bottom.y}, {query.x, query.y});
+            multiply(of[r], of[r + 1], {top.z, bottom.z, top.w, bottom.w}, {query.z, query.w});
+          }
+        }
+      }
+      if (contest.ranking.metric != Metric::kCosine) continue;
+#pragma unroll
+      for (int r = 0; r < kQuadRows; ++r) {
+        add_squares(values[0][r], sums.squares[r]);
+        add_squares(values[1][r], sums.squares[r]);
+      }
+    }
+  }
+
+ private:
+  __device__ static void add_squares(uint4 packed, float& squares) {
+    const uint32_t pairs[] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float value = widen(T{static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16)});
+      squares = fmaf(value, value, squares);
+    }
+  }
+
+  __device__ static void multiply(float (&top)[2], float (&bottom)[2], uint4 a, uint2 b) {
+#define HOTROWS_MMA(type)                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])    \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+    if constexpr (std::is_same_v<T, Float16>) {
+      HOTROWS_MMA("f16");
+    } else {
+      HOTROWS_MMA("bf16");
+    }
+#undef HOTROWS_MMA
+  }
+};
+
+// For any rows and any metric, in float32.
+template <class T>
+struct PlainScorer {
+  static constexpr int kTiles = 1, kResident = 4;
+
+  __device__ static void sum(const Contest& contest, const QuadRows& rows, uint32_t first_query,
+                             QuadSums<1>& sums) {
+    const uint32_t lane = threadIdx.x % kWarp, dim = contest.places.rows.dim;
+    const uint32_t count = contest.count - first_query;
+    const Metric metric = contest.ranking.metric;
+    const float* queries =
+        static_cast<const float*>(contest.queries) + size_t{first_query} * contest.columns;
+    float partial[kTileQueries][kQuadRows] = {};
+    for (uint32_t start = 0; start < dim; start += 32) {
+      // In two runs of four, so that a quad's loads have no gaps between them.
+      const uint32_t column = start + lane % 4 * 4;
+      float values[kQuadRows][8];
+      load(rows, column, dim, values);
+#pragma unroll
+      for (int q = 0; q < kTileQueries; ++q) {
+        if (q && q >= count) break;
+        const auto* at = reinterpret_cast<const float4*>(queries + q * contest.columns + column);
+        const float4 low = __ldg(at), high = __ldg(at + 4);
+        const float query[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        if (metric == Metric::kL2) {
+          each([&](int r, int c) {
+            const float apart = values[r][c] - query[c];
+            partial[q][r] = fmaf(apart, apart, partial[q][r]);
+          });
+        } else {
+          each([&](int r, int c) { partial[q][r] = fmaf(values[r][c], query[c], partial[q][r]); });
+        }
+      }
+      if (metric != Metric::kCosine) continue;
+      each([&](int r, int c) {
+        sums.squares[r] = fmaf(values[r][c], values[r][c], sums.squares[r]);
+      });
+    }
+    // Lanes trade halves twice. Each sum is (0 + 2) + (1 + 3), whichever lane ends with it.
+#pragma unroll
+    for (int r = 0; r < kQuadRows; ++r) {
+      float four[4];
+#pragma unroll
+      for (int q = 0; q < 4; ++q) four[q] = trade(partial[q][r], partial[q + 4][r], 2);
+#pragma unroll
+      for (int q = 0; q < 2; ++q) sums.of[0][r][q] = trade(four[q], four[q + 2], 1);
+    }
+  }
+
+ private:
+  template <class Visit>
+  __device__ static void each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kQuadRows * 8; ++i) visit(i % kQuadRows, i / kQuadRows);
+  }
+
+  // Of two lanes that differ in this bit, the first gets the sum of both `low`s, and the second
+  // that of both `high`s.
+  __device__ static float trade(float low, float high, unsigned bit) {
+    const bool second = threadIdx.x & bit;
+    return (second ? high : low) + __shfl_xor_sync(kAllLanes, second ? low : high, bit);
+  }
+
+  // Columns past the dim, and rows that are null, are zeros.
+  __device__ static void load(const QuadRows& rows, uint32_t column, uint32_t dim,
+                              float (&values)[kQuadRows][8]) {
+    const auto column_of = [&](int c) { return column + c / 4 * 16 + c % 4; };
+    if constexpr (std::is_same_v<T, Int8>) {
+      float2 scales[kQuadRows];
+      uint32_t codes[kQuadRows][2];
+      each([&](int r, int c) {
+        if (c == 0) scales[r] = fetch<float2>(rows[r], 0, true);
+        if (c % 4) return;
+        codes[r][c / 4] =
+            fetch<uint32_t>(rows[r], sizeof(Scale) + column_of(c), column_of(c) < dim);
+      });
+      each([&](int r, int c) {
+        // The code goes into the low bits of 2^23, which is quicker than a conversion.
+        const float code =
+            same_bits<float>(__byte_perm(codes[r][c / 4], 0x4b000000, 0x7440 + c % 4)) - 0x1p23f;
+        values[r][c] = column_of(c) < dim ? Scale{scales[r].x, scales[r].y}.value(code) : 0.0f;
+      });
+    } else if (dim % 4 == 0) {
+      using Four = std::conditional_t<sizeof(T) == 4, uint4, uint2>;
+      struct Unpacked {
+        T at[4];
+      };
+      Four fours[kQuadRows][2];
+      each([&](int r, int c) {
+        if (c % 4) return;
+        fours[r][c / 4] = fetch<Four>(rows[r], column_of(c) * sizeof(T), column_of(c) < dim);
+      });
+      each([&](int r, int c) {
+        values[r][c] = widen(same_bits<Unpacked>(fours[r][c / 4]).at[c % 4]);
+      });
+    } else {
+      using One = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+      each([&](int r, int c) {
+        const One bits = fetch<One>(rows[r], column_of(c) * sizeof(T), column_of(c) < dim);
+        values[r][c] = widen(same_bits<T>(bits));
+      });
+    }
+  }
+
+  template <class Word>
+  __device__ static Word fetch(const std::byte* row, uint32_t offset, bool inside) {
+    if constexpr (std::is_same_v<Word, uint4>) {
+      return row && inside ? load_piece<false>(row + offset) : Word{};
+    } else {
+      return row && inside ? __ldg(reinterpret_cast<const Word*>(row + offset)) : Word{};
+    }
+  }
+};
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cuda/common/runtime.h"
+#include "device/searcher.h"
+
+namespace hotrows::cuda {
+
+// Also loads its kernels.
+std::unique_ptr<Searcher> make_searcher(const Device& device);
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,241 @@
+#include "cuda/write/apply.h"
+#include "cuda/write/cache.h"
+#include "cuda/write/keys.h"
+#include "cuda/write/thread_layout.cuh"
+
+namespace hotrows::cuda {
+namespace {
+
+struct Put {
+  static constexpr int kThreads = Target::kThreads;
+  Target target;
+
+  __device__ void run(unsigned block) const {
+    target.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t piece) {
+      put<decltype(zero), n()>(run.slot, target.step.entries[start + run.length - 1], piece * n());
+    });
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ void put(int64_t slot, Entry last, uint32_t column) const {
+    with_type(last.dtype, [&](auto zero) {
+      using From = decltype(zero);
+      const auto piece = load<Pack<From, N>>(static_cast<const From*>(last.values) + column);
+      store(target.rows.row<T>(slot) + column, convert<T>(piece));
+    });
+  }
+};
+
+struct PutInt8 {
+  static constexpr int kThreads = Target::kThreads;
+  Target target;
+
+  __device__ void run(unsigned block) const {
+    target.visit(block, [&](Run run, uint32_t start, uint32_t member) {
+      const Entry last = target.step.entries[start + run.length - 1];
+      with_type(last.dtype, [&](auto zero) {
+        put(static_cast<const decltype(zero)*>(last.values), target.rows.at(run.slot), member);
+      });
+    });
+  }
+
+  template <class From>
+  __device__ __forceinline__ void put(const From* values, std::byte* row, uint32_t member) const {
+    const uint32_t dim = target.rows.dim, team = target.pieces.per_row;
+    float low = INFINITY, high = -INFINITY;
+    for (uint32_t c = member; c < dim; c += team) {
+      low = fminf(low, widen(values[c]));
+      high = fmaxf(high, widen(values[c]));
+    }
+    low = target.across_team(low, [](float a, float b) { return fminf(a, b); });
+    high = target.across_team(high, [](float a, float b) { return fmaxf(a, b); });
+    const Scale scale = Scale::spanning(low, high);
+    if (member == 0) store(row, scale);
+    for (uint32_t first = 4 * member; first < padded_codes(dim); first += 4 * team) {
+      Pack<uint8_t, 4> codes;
+#pragma unroll
+      for (int c = 0; c < 4; ++c)
+        codes[c] = first + c < dim ? scale.code(widen(values[first + c])) : 0;
+      store(codes_of(row) + first, codes);
+    }
+  }
+};
+
+// What the optimizers' kernels share. Each fuses the root of a row's sum with its step.
+struct Stepper {
+  static constexpr int kDepth = 4;
+  Target target;
+  StateView state;
+  StepRule rule;
+  uint32_t* saturation_flag;
+
+  template <class T, int N>
+  __device__ __forceinline__ Pack<float, N> gradient(Run run, uint32_t start, uint32_t column,
+                                                     const Pack<T, N>& values,
+                                                     unsigned& saturated) const {
+    const uint32_t leaves = leaves_per_child(run.length);
+    const Children children{
+        target.step.entries, target.step.partials, target.rows.dim, column, start, 0,
+        leaves / kFanIn};
+    // Most rows have one gradient, and should not pay for loads that are there for the others.
+    Pack<float, N> sum = children.add<N, 1>({}, 0, 1, saturated);
+    if (run.length > 1)
+      sum = children.add<N, kDepth>(sum, 1, (run.length - 1) / leaves + 1, saturated);
+    if (rule.weight_decay) {
+#pragma unroll
+      for (int c = 0; c < N; ++c) sum[c] = decayed(rule, sum[c], values[c], saturated);
+    }
+    return sum;
+  }
+
+  // Ends the thread's work on a piece, and reports whether any of that saturated.
+  template <class T, int N>
+  __device__ __forceinline__ void move(Run run, uint32_t column, Pack<T, N> values,
+                                       const Pack<float, N>& direction, unsigned saturated) const {
+    const RowRandom random(rule.number, std::is_same_v<T, float>
+                                            ? 0
+                                            : rule.spread.id_at(target.step.seeds[run.position]));
+#pragma unroll
+    for (int c = 0; c < N; ++c)
+      values[c] =
+          stored_value<T>(descended(rule, values[c], direction[c]), random, column + c, saturated);
+    store(target.rows.row<T>(run.slot) + column, values);
+    if (saturated) *saturation_flag = 1;
+  }
+};
+
+// SGD and Adagrad, or Adam, whose second moments would cost the others registers.
+template <bool kAdam>
+struct Update {
+  static constexpr int kThreads = Target::kThreads;
+  Stepper s;
+
+  __device__ void run(unsigned block) const {
+    s.target.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t piece) {
+      update<decltype(zero), n()>(run, start, piece * n());
+    });
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ void update(Run run, uint32_t start, uint32_t column) const {
+    using Floats = Pack<float, N>;
+    const bool has_state = kAdam || s.state.data;
+    float* const state = s.state.at(run.slot) + column;
+    const auto values = load<Pack<T, N>>(s.target.rows.row<T>(run.slot) + column);
+    Floats first = has_state ? load<Floats>(state) : Floats{};
+    Floats second = kAdam ? load<Floats>(state + s.target.rows.dim) : Floats{};
+    unsigned saturated = 0;
+    Floats direction = s.gradient(run, start, column, values, saturated);
+    if (has_state) {
+#pragma unroll
+      for (int c = 0; c < N; ++c) {
+        direction[c] = kAdam ? adam(s.rule, direction[c], first[c], second[c], saturated)
+                             : adagrad(s.rule, direction[c], first[c], saturated);
+      }
+      store(state, first);
+      if (kAdam) store(state + s.target.rows.dim, second);
+    }
+    s.move(run, column, values, direction, saturated);
+  }
+};
+
+struct UpdateRowwise {
+  static constexpr int kThreads = Target::kThreads;
+  static_assert(kSquareLanes == kWarp, "a team's threads are the lanes of the sum of squares");
+  Stepper s;
+
+  __device__ void run(unsigned block) const {
+    s.target.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t member) {
+      update<decltype(zero), n()>(run, start, member);
+    });
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ void update(Run run, uint32_t start, uint32_t member) const {
+    const uint32_t dim = s.target.rows.dim, first = member * kSquareRun;
+    const auto after = [](uint32_t column) {
+      return column + N + ((column + N) % kSquareRun ? 0 : (kSquareLanes - 1) * kSquareRun);
+    };
+    unsigned saturated = 0;
+    const auto add = [&](float a, float b) { return accumulate(a, b, saturated); };
+    Pack<T, N> values;
+    Pack<float, N> gradient;
+    const auto fetch = [&](uint32_t column) {
+      values = load<Pack<T, N>>(s.target.rows.row<T>(run.slot) + column);
+      gradient = s.gradient(run, start, column, values, saturated);
+    };
+    // The thread that will write the state is the only one to read it.
+    float state = member == 0 ? *s.state.at(run.slot) : 0.0f, squares = 0;
+    for (uint32_t column = first; column < dim; column = after(column)) {
+      fetch(column);
+#pragma unroll
+      for (int c = 0; c < N; ++c) squares = add(squares, gradient[c] * gradient[c]);
+    }
+    state = s.target.across_team(state, add);
+    squares = s.target.across_team(squares, add);
+    state = rowwise_state(state, squares, dim, saturated);
+    if (member == 0) *s.state.at(run.slot) = state;
+    for (uint32_t column = first; column < dim; column = after(column)) {
+      if (after(first) < dim) fetch(column);  // A thread with one piece still has it.
+#pragma unroll
+      for (int c = 0; c < N; ++c) gradient[c] = over_root(s.rule, gradient[c], state, saturated);
+      s.move(run, column, values, gradient, saturated);
+    }
+  }
+};
+
+}  // namespace
+
+template <>
+inline constexpr int kResidentBlocks<Update<false>> = 10;
+
+namespace {
+
+void change_rows(const Wave& wave, const Prepared& prepared, cudaStream_t stream) {
+  Launch<Put> puts(stream);
+  Launch<PutInt8> int8_puts(stream);
+  Launch<Update<false>> updates(stream);
+  Launch<Update<true>> adam_updates(stream);
+  Launch<UpdateRowwise> rowwise_updates(stream);
+  for (const Step* step : wave) {
+    if (step->kind == OpKind::kDelete) continue;
+    const bool put = step->kind == OpKind::kPut;
+    const bool in_teams = put ? step->table->shape().dtype == DType::kInt8
+                              : step->rule.kind == OptimizerKind::kRowwiseAdagrad;
+    const Target target =
+        (in_teams ? Target::in_teams : Target::in_pieces)(*step, prepared.steps[step->index]);
+    const Stepper stepper{target, step->table->state(), step->rule, step->saturated};
+    if (put) {
+      in_teams ? int8_puts.add({target}, target.threads()) : puts.add({target}, target.threads());
+    } else if (in_teams) {
+      rowwise_updates.add({stepper}, target.threads());
+    } else if (step->rule.kind == OptimizerKind::kAdam) {
+      adam_updates.add({stepper}, target.threads());
+    } else {
+      updates.add({stepper}, target.threads());
+    }
+  }
+  puts.go();
+  int8_puts.go();
+  updates.go();
+  adam_updates.go();
+  rowwise_updates.go();
+}
+
+}  // namespace
+
+void apply(std::span<const Wave> waves, const Prepared& prepared, cudaStream_t stream) {
+  for (const Wave& wave : waves) {
+    change_keys(wave, &wave == waves.data(), prepared, stream);
+    change_rows(wave, prepared, stream);
+    write_through(wave, prepared, stream);
+  }
+}
+
+void load_apply_kernels() {
+  load_kernels<Put, PutInt8, Update<false>, Update<true>, UpdateRowwise>();
+  load_key_kernels();
+  load_cache_kernels();
+}
+
+}  // namespace hotrows::cuda

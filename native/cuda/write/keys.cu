@@ -1,0 +1,137 @@
+#include "cuda/common/launch.cuh"
+#include "cuda/common/slices.cuh"
+#include "cuda/write/keys.h"
+#include "device/initial_rows.h"
+
+namespace hotrows::cuda {
+namespace {
+
+// A thread for each entry of a step.
+struct Keys {
+  static constexpr int kThreads = 256;
+  IndexView index;
+  Run* runs;
+  const int64_t* keys;
+  uint32_t count;
+
+  // The run that starts at this thread's entry, or null.
+  __device__ Run* run(unsigned block) const {
+    const uint64_t i = thread_index<Keys>(block);
+    return i < count && runs[i].length ? runs + i : nullptr;
+  }
+};
+
+// An earlier step of the batch may have added a key that was new.
+struct FindAgain {
+  static constexpr int kThreads = Keys::kThreads;
+  Keys step;
+
+  __device__ void run(unsigned block) const {
+    Run* run = step.run(block);
+    if (run && run->slot == kNoSlot) run->slot = step.index.find(step.keys[run->position]);
+  }
+};
+
+// A thread inserts a new key, and its warp then sets up the slot.
+struct Claim {
+  static constexpr int kThreads = Keys::kThreads;
+  Keys step;
+  const int64_t* seeds;
+  RowsView rows;
+  StateView state;
+  Init init;
+  bool starts_rows;  // A put is about to write them anyway.
+
+  __device__ void run(unsigned block) const {
+    Run* run = step.run(block);
+    int64_t seed = 0, slot = kNoSlot;
+    if (run && run->slot == kNoSlot) {
+      seed = seeds[run->position];
+      run->slot = slot = step.index.insert(step.keys[run->position]);
+    }
+    if (!starts_rows && !state.data) return;
+    for (unsigned left = __ballot_sync(kAllLanes, slot != kNoSlot); left; left &= left - 1) {
+      const int lane = __ffs(left) - 1;
+      set_up(__shfl_sync(kAllLanes, slot, lane), __shfl_sync(kAllLanes, seed, lane));
+    }
+  }
+
+  __device__ void set_up(int64_t slot, int64_t seed) const {
+    const uint32_t lane = threadIdx.x % kWarp;
+    if (starts_rows) {
+      with_type(rows.dtype, [&](auto zero) {
+        write_initial<decltype(zero)>(rows.at(slot), rows.dim, init, seed, lane, kWarp);
+      });
+    }
+    for (uint32_t i = lane; state.data && i < state.per_slot; i += kWarp) {
+      state.at(slot)[i] = state.initial;
+    }
+  }
+};
+
+struct Erase {
+  static constexpr int kThreads = Keys::kThreads;
+  Keys step;
+
+  __device__ void run(unsigned block) const {
+    if (const Run* run = step.run(block)) step.index.erase(step.keys[run->position], run->slot);
+  }
+};
+
+struct ReportSize {
+  static constexpr int kThreads = 1;
+  const uint32_t* size;
+  uint32_t* to;
+
+  __device__ void run(unsigned) const { *to = *size; }
+};
+
+struct Rehash {
+  static constexpr int kThreads = 256;
+  IndexView from, to;
+
+  __device__ void run(unsigned block) const {
+    const uint64_t i = thread_index<Rehash>(block);
+    if (i >= from.cell_count) return;
+    if (const Cell cell = load_once<Cell>(from.cells + i); cell.tenant)
+      to.place(cell.key, cell.tenant);
+  }
+};
+
+}  // namespace
+
+void change_keys(const Wave& wave, bool first_wave, const Prepared& prepared, cudaStream_t stream) {
+  if (std::ranges::none_of(wave, &Step::resizes)) return;
+  const auto each = [&](auto launch, auto add) {
+    for (const Step* step : wave) {
+      const PreparedStep& ready = prepared.steps[step->index];
+      const Keys keys{step->table->index(), ready.runs, ready.keys, step->count};
+      if (step->resizes()) add(launch, *step, keys);
+    }
+    launch.go();
+  };
+  each(Launch<FindAgain>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
+    if (step.new_keys && !first_wave) launch.add({keys}, step.count);
+  });
+  each(Launch<Claim>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
+    const Table& table = *step.table;
+    if (!step.new_keys) return;
+    launch.add({keys, prepared.steps[step.index].seeds, table.rows(), table.state(),
+                table.settings().init, step.kind == OpKind::kUpdate},
+               step.count);
+  });
+  each(Launch<Erase>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
+    if (step.kind == OpKind::kDelete) launch.add({keys}, step.count);
+  });
+  each(Launch<ReportSize>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
+    launch.add({keys.index.size, step.size_after}, 1);
+  });
+}
+
+void rehash(const IndexView& from, const IndexView& to, cudaStream_t stream) {
+  launch(Rehash{from, to}, from.cell_count, stream);
+}
+
+void load_key_kernels() { load_kernels<FindAgain, Claim, Erase, ReportSize, Rehash>(); }
+
+}  // namespace hotrows::cuda

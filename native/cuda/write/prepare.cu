@@ -1,0 +1,231 @@
+#include <bit>
+
+#include "base/errors.h"
+#include "base/format.h"
+#include "cuda/common/upload.h"
+#include "cuda/write/prepare.cuh"
+#include "cuda/write/sort.h"
+
+namespace hotrows::cuda {
+namespace {
+
+bool needs_counting(const Op& op) {
+  return op.selection.mode == Mode::kMean && op.selection.may_skip;
+}
+uint32_t chunk_places(const Step& step) { return 2 * divide_up(step.count, kFanIn); }
+
+uint64_t seen_count(const Step& step) {
+  return step.table->keyed() ? Grouper::seen_count_for(step.count) : 0;
+}
+// A table's rows as its ids are grouped by them: with slots that stand in for those of new keys.
+RowsView grouped_rows(const Step& step) {
+  RowsView rows = step.table->rows();
+  rows.slots += seen_count(step);
+  return rows;
+}
+
+void check_values(std::span<Job* const> jobs, cudaStream_t stream) {
+  Launch<CheckValues> checks(stream);
+  for (const Job* job : jobs) {
+    const auto add = [&](const void* values, uint64_t count, DType dtype, float most) {
+      const uint32_t width = widest(values, count, dtype, 4);
+      checks.add({values, count / width, job->fault, most, width, dtype},
+                 divide_up(count / width, CheckValues::kDepth));
+    };
+    for (const Op& op : job->ops) {
+      if (op.values_on_device) add(op.values, op.elements(), op.dtype, op.value_limit());
+      if (op.weights_on_device)
+        add(op.selection.weights, op.selection.count, DType::kFloat32, FLT_MAX);
+    }
+  }
+  checks.go();
+}
+
+// A batch of writes, laid out in one block of scratch. Steps follow each other, before the sort
+// and after it.
+class Batch {
+ public:
+  Batch(std::span<Job* const> jobs, cudaStream_t stream) : jobs_(jobs), stream_(stream) {
+    for (const Job* job : jobs) {
+      for (const Step& step : job->steps) {
+        parts_.push_back({&step, count_, seen_count_});
+        count_ += step.count;
+        seen_count_ += seen_count(step);
+        slot_bits_ = std::max<int>(slot_bits_, std::bit_width(grouped_rows(step).slots));
+      }
+    }
+  }
+
+  // Returns the bytes that it takes.
+  size_t lay_out(Carver block) {
+    const int step_bits = parts_.empty() ? 0 : std::bit_width(parts_.size() - 1);
+    sort_ = Sort::carve(block, count_, slot_bits_ + step_bits);
+    listed_ = block.take<Entry>(count_);
+    entries_ = block.take<Entry>(count_);
+    runs_ = block.take<Run>(count_);
+    keys_ = block.take<int64_t>(count_);
+    const auto has_strings = [](const Part& part) {
+      return part.step->table->settings().string_keys;
+    };
+    hashes_ = block.take<int64_t>(std::ranges::any_of(parts_, has_strings) ? count_ : 0);
+    seen_ = block.take<uintptr_t>(seen_count_);
+    slots_ = block.take<int64_t>(seen_count_ ? count_ : 0);
+    copies_.clear();
+    for (const Job* job : jobs_) copies_.push_back(block.take<std::byte>(job->input_bytes));
+    for (Part& part : parts_) {
+      const Step& step = *part.step;
+      part.chunks = block.take<Chunk>(chunk_places(step));
+      if (step.kind == OpKind::kUpdate && step.count > kFanIn) {
+        part.partials = block.take<float>(size_t{chunk_places(step)} * step.table->rows().dim);
+      }
+      part.counted.clear();
+      for (const Op* op : step.parts) {
+        part.counted.push_back(needs_counting(*op) ? block.take<uint32_t>(op->selection.bags)
+                                                   : nullptr);
+      }
+    }
+    return block.used();
+  }
+
+  std::vector<PreparedStep> start() {
+    list();
+    sort_.run(stream_);
+    find_runs();
+    sum_chunks();
+    std::vector<PreparedStep> steps;
+    for (const Part& part : parts_) {
+      steps.push_back({runs_ + part.first, entries_ + part.first, keys_, seeds_of(*part.step),
+                       part.partials, part.width});
+    }
+    return steps;
+  }
+
+ private:
+  struct Part {
+    const Step* step;
+    uint32_t first;
+    uint64_t first_seen;
+    uint32_t width = 4;
+    Chunk* chunks = nullptr;
+    float* partials = nullptr;
+    std::vector<uint32_t*> counted = {};  // For each op.
+  };
+
+  int64_t* seeds_of(const Step& step) const {
+    return step.table->settings().string_keys ? hashes_ : keys_;
+  }
+  uint64_t step_bits(const Part& part) const { return uint64_t{part.step->index} << slot_bits_; }
+
+  void list() {
+    if (seen_count_) {
+      check(cudaMemsetAsync(seen_, 0, seen_count_ * sizeof *seen_, stream_), "clearing scratch");
+    }
+    Launch<Group> groups(stream_);
+    // Held back, since a full launch would start before what it reads is written.
+    std::vector<CountBags> counts;
+    std::vector<List> lists;
+    for (size_t j = 0; j < jobs_.size(); ++j) {
+      const Job& job = *jobs_[j];
+      const Upload upload(job, has_host_inputs(job) ? copies_[j] : nullptr, stream_);
+      for (const Step& step : job.steps) {
+        Part& part = parts_[step.index];
+        const RowsView rows = grouped_rows(step);
+        const Grouper grouper{step.table->index(), seen_ + part.first_seen, seen_count(step),
+                              step.table->rows().slots};
+        uint32_t first = part.first;
+        for (size_t i = 0; i < step.parts.size(); ++i) {
+          const Op& op = *step.parts[i];
+          Selection selection = upload(op.selection);
+          if (step.table->keyed()) {
+            groups.add({grouper, selection, slots_ + first, op.tallies.data(), op.adds_keys()},
+                       selection.count);
+            selection = with_slots(selection, slots_ + first);
+          }
+          const void* values = upload(op.values);
+          part.width = widest(values, rows.dim, op.dtype, part.width);
+          if (part.counted[i]) counts.push_back({rows, selection, part.counted[i]});
+          lists.push_back({rows, selection, upload(op.keys), upload(op.seeds()), values,
+                           part.counted[i], step_bits(part), sort_.keys, sort_.values, listed_,
+                           keys_, seeds_of(step), first, op.dtype});
+          first += selection.count;
+        }
+      }
+    }
+    groups.go();
+    Launch<CountBags> counting(stream_);
+    for (const CountBags& task : counts) counting.add(task, uint64_t{task.selection.bags} * kWarp);
+    counting.go();
+    Launch<List> launch(stream_);
+    for (const List& task : lists) launch.add(task, task.selection.count);
+    launch.go();
+  }
+
+  static bool has_host_inputs(const Job& job) {
+    Carver fault_alone;
+    fault_alone.take<uint32_t>(1);
+    return job.input_bytes > fault_alone.used();
+  }
+
+  void find_runs() {
+    Launch<FindRuns> launch(stream_);
+    for (const Part& part : parts_) {
+      launch.add({sort_.sorted_keys + part.first, sort_.sorted_values + part.first, listed_,
+                  entries_ + part.first, runs_ + part.first, part.chunks, step_bits(part),
+                  grouped_rows(*part.step).slots, part.step->table->rows().slots, part.step->count},
+                 part.step->count);
+    }
+    launch.go();
+  }
+
+  void sum_chunks() {
+    for (uint32_t leaves = 1; leaves < leaves_per_child(count_); leaves *= kFanIn) {
+      Launch<SumChunks> launch(stream_);
+      for (const Part& part : parts_) {
+        const Step& step = *part.step;
+        if (step.kind != OpKind::kUpdate || leaves >= leaves_per_child(step.count)) continue;
+        const uint32_t dim = step.table->rows().dim, places = chunk_places(step);
+        const Pieces pieces = Pieces::of(dim / part.width);
+        launch.add({part.chunks, entries_ + part.first, part.partials, step.saturated, pieces,
+                    places, dim, part.width, leaves / kFanIn},
+                   uint64_t{places} * pieces.per_row);
+      }
+      launch.go();
+    }
+  }
+
+  std::span<Job* const> jobs_;
+  cudaStream_t stream_;
+  std::vector<Part> parts_;  // One for each step.
+  uint32_t count_ = 0;
+  uint64_t seen_count_ = 0;
+  int slot_bits_ = 1;
+  Sort sort_{};
+  Entry *listed_ = nullptr, *entries_ = nullptr;
+  Run* runs_ = nullptr;
+  int64_t *keys_ = nullptr, *hashes_ = nullptr, *slots_ = nullptr;
+  uintptr_t* seen_ = nullptr;
+  std::vector<std::byte*> copies_;  // Of each job's inputs.
+};
+
+}  // namespace
+
+Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream) {
+  Batch batch(jobs, stream);
+  const size_t bytes = batch.lay_out(Carver());
+  Memory scratch = device.scratch(bytes, stream);
+  if (!scratch) {
+    throw OutOfMemory(
+        text("the GPU has no room for the ", bytes_text(bytes),
+             " that this write needs while it runs; send fewer ids at a time, or drop a table"));
+  }
+  batch.lay_out(Carver(scratch.get()));
+  check_values(jobs, stream);  // First, since it is long enough to hide the launches after it.
+  auto steps = batch.start();
+  return {std::move(scratch), std::move(steps)};
+}
+
+void load_prepare_kernels() {
+  load_kernels<CheckValues, Group, CountBags, List, FindRuns, SumChunks>();
+}
+
+}  // namespace hotrows::cuda

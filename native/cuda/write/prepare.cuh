@@ -1,0 +1,209 @@
+// The kernels that prepare a write, in the order that they run. The sort comes after List.
+#pragma once
+
+#include "cuda/common/counters.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/write/binary_search.cuh"
+#include "cuda/write/gradient_sums.cuh"
+
+namespace hotrows::cuda {
+
+// Raises the fault if a value that the caller keeps on the GPU is NaN or beyond `most`.
+struct CheckValues {
+  static constexpr int kThreads = 256, kDepth = 4;
+  const void* values;
+  uint64_t total;  // Pieces.
+  uint32_t* fault;
+  float most;
+  uint32_t width;
+  DType dtype;
+
+  __device__ void run(unsigned block) const {
+    with_type(dtype, [&](auto zero) {
+      with_width<4>(width, [&](auto n) { scan<Pack<decltype(zero), n()>, n()>(block); });
+    });
+  }
+
+  template <class Piece, int N>
+  __device__ __forceinline__ void scan(unsigned block) const {
+    const uint64_t first = uint64_t{block} * (kThreads * kDepth) + threadIdx.x;
+    bool good = true;
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      const Piece piece = load_constant<Piece>(static_cast<const Piece*>(values) +
+                                               min(first + d * kThreads, total - 1));
+#pragma unroll
+      for (int c = 0; c < N; ++c) good &= within(piece[c], most);
+    }
+    if (!good) *fault = 1;
+  }
+};
+
+// Turns the keys of an op on a keyed table into slots, or what stands in for them.
+struct Group {
+  static constexpr int kThreads = Tally::kIds;
+  Grouper grouper;
+  Selection selection;
+  int64_t* slots;
+  Tally* tallies;
+  bool adds;
+
+  __device__ void run(unsigned block) const {
+    const uint32_t i = thread_index<Group>(block);
+    Outcome outcome;
+    if (i < selection.count)
+      slots[i] = grouper.group(selection, selection.slots + i, adds, outcome);
+    report(outcome, i, tallies + block);
+  }
+};
+
+// How many ids of each bag count, for a mean that leaves some out. A warp takes a bag.
+struct CountBags {
+  static constexpr int kThreads = 256;
+  RowsView rows;
+  Selection selection;
+  uint32_t* counted;
+
+  __device__ void run(unsigned block) const {
+    const uint64_t bag = thread_index<CountBags>(block) / kWarp;
+    if (bag >= selection.bags) return;
+    const uint32_t lane = threadIdx.x % kWarp, end = selection.begin(bag + 1);
+    uint32_t count = 0;
+    for (uint32_t i = selection.begin(bag) + lane; i < end; i += kWarp) {
+      count += selection.counts(rows, selection.slots[i]);
+    }
+    for (int apart = kWarp / 2; apart; apart /= 2)
+      count += __shfl_down_sync(kAllLanes, count, apart);
+    if (lane == 0) counted[bag] = count;
+  }
+};
+
+// Gives each id of an op its entry, and a sort key of its step and its slot. An id that does not
+// count takes the slot past the last of `rows`.
+struct List {
+  static constexpr int kThreads = 256;
+  RowsView rows;
+  Selection selection;
+  const int64_t *op_keys, *op_seeds;
+  const void* values;
+  const uint32_t* counted;  // Null if every id counts.
+  uint64_t step_bits;
+  // The batch's arrays, in which this op starts at `first`.
+  uint64_t* sort_keys;
+  uint32_t* positions;
+  Entry* entries;
+  int64_t *keys, *seeds;  // They are one array unless the op has strings.
+  uint32_t first;
+  DType dtype;
+
+  __device__ void run(unsigned block) const {
+    const uint32_t i = thread_index<List>(block);
+    if (i >= selection.count) return;
+    const int64_t slot = selection.slots[i];
+    const bool counts = selection.counts(rows, slot);
+    if (!counts) selection.leave_out(slot);
+    const uint32_t bag =
+        selection.offsets
+            ? partition_point(0, selection.bags,
+                              [&](uint32_t b) { return selection.offsets[b + 1] <= i; })
+            : i / selection.bag_size;
+    const uint32_t in_bag =
+        counted ? counted[bag] : selection.begin(bag + 1) - selection.begin(bag);
+    const uint32_t at = first + i;
+    sort_keys[at] = step_bits | (counts ? slot : rows.slots);
+    positions[at] = at;
+    keys[at] = op_keys[i];
+    if (seeds != keys) seeds[at] = op_seeds[i];
+    entries[at] = {static_cast<const std::byte*>(values) + size_t{bag} * rows.dim * size_of(dtype),
+                   selection.gradient_scale(i, in_bag), dtype};
+  }
+};
+
+struct alignas(16) Chunk {
+  uint32_t run_start, index;
+  uint32_t run_length;  // 0 where there is no chunk.
+  uint32_t padding = 0;
+};
+
+// Finds a step's runs and chunks in its sorted keys.
+struct FindRuns {
+  static constexpr int kThreads = 256;
+  static_assert(kFanIn == kWarp, "a warp's entries hold one pair of chunk places");
+  const uint64_t* sorted_keys;
+  const uint32_t* sorted_positions;
+  const Entry* batch_entries;
+  Entry* entries;
+  Run* runs;
+  Chunk* chunks;
+  uint64_t step_bits, num_slots;
+  uint64_t first_new;  // Slots from here on stand in for those of new keys.
+  uint32_t count;
+
+  __device__ void run(unsigned block) const {
+    const uint32_t i = thread_index<FindRuns>(block), lane = i % kWarp;
+    if (i - lane >= count) return;
+    const Chunk chunk = i < count ? visit(i) : Chunk{};
+    const unsigned firsts = __ballot_sync(kAllLanes, chunk.run_length && chunk.index == 0);
+    const unsigned laters = __ballot_sync(kAllLanes, chunk.run_length && chunk.index != 0);
+    if (chunk.run_length) chunks[chunk_place(chunk.run_start, chunk.index)] = chunk;
+    if (lane < 2 && !(lane ? firsts : laters)) chunks[2 * (i / kWarp) + lane] = {};
+  }
+
+  // Returns the chunk that starts at entry i, if one does.
+  __device__ Chunk visit(uint32_t i) const {
+    const uint64_t key = sorted_keys[i], slot = key ^ step_bits;
+    const uint32_t position = sorted_positions[i];
+    entries[i] = batch_entries[position];
+    const bool counts = slot < num_slots, starts_run = i == 0 || sorted_keys[i - 1] != key;
+    const uint32_t length = counts && starts_run ? run_end(i, key) - i : 0;
+    runs[i] = {slot < first_new ? static_cast<int64_t>(slot) : kNoSlot, length, position};
+    if (length > kFanIn) return {i, 0, length};
+    if (!counts || i < kFanIn || sorted_keys[i - kFanIn] != key) return {};
+    const uint32_t start =
+        partition_point(0, i - kFanIn, [&](uint32_t j) { return sorted_keys[j] < key; });
+    if ((i - start) % kFanIn) return {};
+    return {start, (i - start) / kFanIn, run_end(i, key) - start};
+  }
+
+  // Gallops first, since most runs are short.
+  __device__ uint32_t run_end(uint32_t inside, uint64_t key) const {
+    uint32_t reach = 1;
+    for (; reach < count - inside && sorted_keys[inside + reach] == key; reach *= 2)
+      inside += reach;
+    return partition_point(inside + 1, min(inside + reach, count),
+                           [&](uint32_t j) { return sorted_keys[j] == key; });
+  }
+};
+
+// Sums one level of long runs' trees, short of their roots. A node's sum replaces its first child.
+struct SumChunks {
+  static constexpr int kThreads = 128, kDepth = 8;
+  const Chunk* chunks;
+  const Entry* entries;
+  float* partials;
+  uint32_t* saturated;
+  Pieces pieces;
+  uint32_t places, dim, width;
+  uint32_t stride;  // Chunks under each child, or 0 if the children are entries.
+
+  __device__ void run(unsigned block) const {
+    const Place place = pieces.place(thread_index<SumChunks>(block));
+    if (place.row >= places) return;
+    const Chunk chunk = load_constant<Chunk>(chunks + place.row);
+    const uint32_t leaves = stride ? stride * kFanIn : 1;  // Under each child.
+    if (chunk.run_length <= leaves * kFanIn || chunk.index % leaves) return;
+    const uint32_t count = min(kFanIn, (chunk.run_length - chunk.index * kFanIn - 1) / leaves + 1);
+    const Children children{entries,         partials,    dim,   place.piece * width,
+                            chunk.run_start, chunk.index, stride};
+    unsigned overflowed = 0;
+    with_width<4>(width, [&](auto n) {
+      store(children.partial(chunk.index), children.add<n(), kDepth>({}, 0, count, overflowed));
+    });
+    if (overflowed) *saturated = 1;
+  }
+};
+
+template <>
+inline constexpr int kResidentBlocks<SumChunks> = 4;
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,120 @@
+#include <cub/device/device_radix_sort.cuh>
+
+#include "cuda/common/launch.cuh"
+#include "cuda/write/binary_search.cuh"
+#include "cuda/write/sort.h"
+
+namespace hotrows::cuda {
+namespace {
+
+// A radix sort is a launch or two for every 8 bits, which is most of a small write's time. Up to
+// this many pairs, two launches do it by comparing.
+constexpr uint32_t kFewPairs = 16384;
+constexpr int kTileBits = 8;
+constexpr uint32_t kTile = 1 << kTileBits;
+
+struct Pairs {
+  uint64_t* keys;
+  uint32_t* values;
+};
+
+// A thread counts the pairs of its tile that come before its own.
+struct SortTiles {
+  static constexpr int kThreads = kTile;
+  Pairs from, to;
+  uint32_t count;
+
+  __device__ void run(unsigned block) const {
+    __shared__ uint64_t tile[kTile];
+    const uint32_t i = thread_index<SortTiles>(block), first = block * kTile;
+    const uint64_t mine = i < count ? from.keys[i] << kTileBits | threadIdx.x : UINT64_MAX;
+    tile[threadIdx.x] = mine;
+    __syncthreads();
+    if (i >= count) return;
+    uint32_t rank = 0;
+#pragma unroll 32
+    for (uint32_t j = 0; j < kTile; ++j) rank += tile[j] < mine;
+    to.keys[first + rank] = mine >> kTileBits;
+    to.values[first + rank] = from.values[i];
+  }
+};
+
+// A team counts the pairs of all tiles that come before its own, a thread for every few tiles.
+struct MergeTiles {
+  static constexpr int kThreads = 256;
+  static constexpr uint32_t kTeam = 16;
+  Pairs from, to;
+  uint32_t count;
+
+  __device__ void run(unsigned block) const {
+    const uint32_t thread = thread_index<MergeTiles>(block), member = thread % kTeam;
+    const uint32_t i = min(thread / kTeam, count - 1);
+    const uint64_t key = __ldg(from.keys + i);
+    uint32_t rank = 0;
+    for (uint32_t first = member * kTile; first < count; first += kTeam * kTile) {
+      const auto before = [&](uint32_t j) { return __ldg(from.keys + j) < key + (j < i); };
+      rank += partition_point(first, min(first + kTile, count), before) - first;
+    }
+    for (int apart = kTeam / 2; apart; apart /= 2) rank += __shfl_xor_sync(kAllLanes, rank, apart);
+    if (member != 0 || thread / kTeam >= count) return;
+    to.keys[rank] = key;
+    to.values[rank] = from.values[i];
+  }
+};
+
+bool is_small(const Sort& s) { return s.count <= kFewPairs && s.bits + kTileBits < 64; }
+
+void sort_few(const Sort& s, cudaStream_t stream) {
+  const Pairs given{s.keys, s.values}, sorted{s.sorted_keys, s.sorted_values};
+  if (s.count <= kTile) return launch(SortTiles{given, sorted, s.count}, s.count, stream);
+  auto* keys = reinterpret_cast<uint64_t*>(s.workspace);
+  const Pairs tiles{keys, reinterpret_cast<uint32_t*>(keys + s.count)};
+  launch(SortTiles{given, tiles, s.count}, s.count, stream);
+  launch(MergeTiles{tiles, sorted, s.count}, s.count * MergeTiles::kTeam, stream);
+}
+
+// With no workspace, only says how large one must be.
+size_t sort_pairs(const Sort& s, cudaStream_t stream) {
+  size_t bytes = s.workspace_bytes;
+  check(cub::DeviceRadixSort::SortPairs(s.workspace, bytes, s.keys, s.sorted_keys, s.values,
+                                        s.sorted_values, s.count, 0, s.bits, stream),
+        "sorting ids");
+  return bytes;
+}
+
+}  // namespace
+
+Sort Sort::carve(Carver& block, uint32_t count, int bits) {
+  Sort sort{count,
+            bits,
+            block.take<uint64_t>(count),
+            block.take<uint64_t>(count),
+            block.take<uint32_t>(count),
+            block.take<uint32_t>(count),
+            nullptr,
+            0};
+  sort.workspace_bytes = is_small(sort) ? count * (sizeof *sort.keys + sizeof *sort.values)
+                                        : sort_pairs(sort, nullptr);
+  sort.workspace = block.take<std::byte>(sort.workspace_bytes);
+  return sort;
+}
+
+void Sort::run(cudaStream_t stream) const {
+  if (is_small(*this)) return sort_few(*this, stream);
+  sort_pairs(*this, stream);
+}
+
+void load_sort_kernels(const Device& device, cudaStream_t stream) {
+  load_kernels<SortTiles, MergeTiles>();
+  // CUB's kernels have no public names, so run them.
+  constexpr uint32_t kCount = 4 * kFewPairs;
+  Carver sizes;
+  Sort::carve(sizes, kCount, 16);
+  const Memory scratch = device.scratch(sizes.used(), stream);
+  if (!scratch) throw std::runtime_error("it has no free memory");
+  check(cudaMemsetAsync(scratch.get(), 0, sizes.used(), stream), "clearing scratch");
+  Carver block(scratch.get());
+  Sort::carve(block, kCount, 16).run(stream);
+}
+
+}  // namespace hotrows::cuda

@@ -1,0 +1,75 @@
+// How a search scores and orders rows, shared by both backends.
+#pragma once
+
+#include "base/numbers.h"
+
+namespace hotrows {
+
+// The values are the proto's.
+enum class Metric : uint8_t { kDot, kCosine, kL2 };
+
+// A row's place in a query's order. In both numbers, more is better.
+struct alignas(16) Hit {
+  uint64_t tie;  // From its key, so no two rows are level.
+  uint32_t merit;
+  uint32_t padding = 0;  // Kernels move a hit whole, so all of it is set.
+};
+
+HOTROWS_SHARED bool better(const Hit& a, const Hit& b) {
+  return a.merit != b.merit ? a.merit > b.merit : a.tie > b.tie;
+}
+
+// A row's gain is the sum over its columns, times its query's factor, times its own under cosine.
+// That is its score or, under l2, the negative of it.
+struct Ranking {
+  Metric metric = Metric::kDot;
+  bool unsigned_keys = false;
+
+  // Each undoes the other.
+  HOTROWS_SHARED uint64_t tie(int64_t key) const { return key ^ tie_mask(); }
+  HOTROWS_SHARED int64_t key(uint64_t tie) const { return tie ^ tie_mask(); }
+
+  // A gain that has overflowed is NaN. Its row might truly be the best, so it ranks first, and the
+  // search is refused when the host meets it. Only under l2 is such a row sure to be the worst.
+  HOTROWS_SHARED uint32_t merit(float gain) const {
+    const float most = most_gain();
+    gain = gain > most ? most : gain < -most ? -most : gain;
+    if (gain != gain) gain = metric == Metric::kL2 ? -FLT_MAX : FLT_MAX;
+    const uint32_t bits = same_bits<uint32_t>(gain + 0.0f);  // So that both zeros are level.
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+  }
+  static bool overflowed(uint32_t merit) { return fabsf(gain(merit)) == FLT_MAX; }
+  HOTROWS_SHARED float score(uint32_t merit) const {
+    return metric == Metric::kL2 ? 0.0f - gain(merit) : gain(merit);
+  }
+  // No gain below this has as much merit.
+  HOTROWS_SHARED float floor(uint32_t least) const {
+    return least <= merit(-most_gain()) ? -INFINITY : gain(least);
+  }
+
+  // A row whose squared length underflows is taken for zeros, whose cosine is 0.
+  HOTROWS_SHARED static float row_factor(float squares) {
+    if (squares > FLT_MAX) return NAN;
+    return squares >= FLT_MIN ? 1.0f / sqrtf(squares) : 0.0f;
+  }
+  // The power of two that brings a query's largest magnitude to just under 2^`top`.
+  HOTROWS_SHARED static int shift_for(float largest, int top) {
+    int exponent;
+    frexpf(largest, &exponent);
+    return top - exponent;
+  }
+  // Of a query that was scaled by 2^`shift`, and then had these squares.
+  HOTROWS_SHARED float query_factor(int shift, float squares) const {
+    if (metric == Metric::kCosine) return row_factor(squares);
+    return metric == Metric::kL2 ? -1.0f : ldexpf(1.0f, -shift);
+  }
+
+ private:
+  HOTROWS_SHARED uint64_t tie_mask() const { return unsigned_keys ? UINT64_MAX : INT64_MAX; }
+  HOTROWS_SHARED float most_gain() const { return metric == Metric::kCosine ? 1.0f : FLT_MAX; }
+  HOTROWS_SHARED static float gain(uint32_t merit) {
+    return same_bits<float>(merit >> 31 ? merit ^ 1u << 31 : ~merit);
+  }
+};
+
+}  // namespace hotrows

@@ -1,0 +1,47 @@
+#include "device/staging_pool.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace hotrows {
+namespace {
+
+constexpr size_t kSmallestBlock = 4096;
+constexpr size_t kMostIdleBytes = size_t{256} << 20;
+
+}  // namespace
+
+Memory StagingPool::take(size_t bytes) {
+  const int size_class = std::bit_width(std::max(bytes, kSmallestBlock) - 1);
+  const size_t size = size_t{1} << size_class;
+  Memory block;
+  if (std::lock_guard lock(mutex_); !idle_[size_class].empty()) {
+    block = std::move(idle_[size_class].back());
+    idle_[size_class].pop_back();
+    idle_bytes_ -= size;
+  }
+  if (!block) block = backend_.require_staging(size, "this request", "send fewer ids at a time");
+  std::byte* data = block.release();
+  return Memory(data, [this, size_class, free = block.get_deleter()](std::byte* returned) {
+    give_back(size_class, Memory(returned, free));
+  });
+}
+
+void StagingPool::give_back(int size_class, Memory block) {
+  std::vector<Memory> evicted;  // Freed after the lock is released.
+  std::lock_guard lock(mutex_);
+  idle_[size_class].push_back(std::move(block));
+  idle_bytes_ += size_t{1} << size_class;
+  // The largest go first, so that one huge request cannot leave small ones without a cache.
+  for (int c = idle_.size() - 1; idle_bytes_ > kMostIdleBytes;) {
+    if (idle_[c].empty()) {
+      --c;
+      continue;
+    }
+    evicted.push_back(std::move(idle_[c].back()));
+    idle_[c].pop_back();
+    idle_bytes_ -= size_t{1} << c;
+  }
+}
+
+}  // namespace hotrows

@@ -1,0 +1,170 @@
+#include "engine/engine.h"
+
+#include "base/crc32c.h"
+#include "base/errors.h"
+#include "request/validate.h"
+#include "request/validate_shard.h"
+#include "wire/messages.h"
+
+namespace hotrows {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long a caller that must block anyway spins before it sleeps.
+constexpr auto kBlockingPatience = 2ms;
+// The queue holds this many of the largest messages, and never less than a default server's.
+constexpr size_t kQueuedMessages = 4;
+constexpr size_t kLeastQueueBytes = size_t{1} << 30;
+
+}  // namespace
+
+Engine::Engine(std::unique_ptr<Backend> backend, const Limits& limits)
+    : backend_(std::move(backend)),
+      limits_(limits),
+      staging_(*backend_),
+      admission_({limits.max_queue,
+                  std::max(kQueuedMessages * limits.max_message_bytes, kLeastQueueBytes)}),
+      ledger_(limits.write_id_seconds),
+      probe_(*backend_),
+      executor_(*backend_, ledger_, log_) {}
+
+std::optional<std::string> Engine::failure() try {
+  if (auto cause = executor_.failure()) return cause;
+  probe_.run();
+  return std::nullopt;
+} catch (const DeviceError& error) {
+  return error.what();
+}
+
+std::unique_ptr<Job> Engine::check(Request request, double timeout) try {
+  const auto deadline = deadline_after(timeout);
+  const auto id = WriteId::of(request);
+  // Before any check: a write that applied is not to be refused because its table has gone since.
+  // But a call that names an old write must not be told that a table made since then has it. That
+  // holds for a retry too, whose first sending may have been lost. Only the retry of a shard's part
+  // is exempt, since `check_unsplit` saw its id before it was first sent.
+  const bool may_be_old = id && id->kind == WriteIdKind::kNamed && !(id->retry && request.digest);
+  const auto newest = may_be_old ? catalog_.newest_table(request) : NewestTable{};
+  if (const auto version = id ? ledger_.recall(*id, newest) : std::nullopt) {
+    auto repeat = std::make_unique<Job>();
+    repeat->kind = JobKind::kWrite;
+    repeat->repeats = version;
+    return repeat;
+  }
+  if (request.ops.size() > kMaxOps) refuse_op_count();
+  const CheckContext context{catalog_.find(request), request.unbounded ? nullptr : &admission_,
+                             staging_, request.unbounded ? SIZE_MAX : limits_.max_message_bytes};
+  const auto message = request.message;
+  const bool logged = request.writes && log_.on();
+  if (logged && !message.data()) throw std::logic_error("a write has no message to log");
+  auto job = hotrows::check(std::move(request), context);
+  if (logged) {
+    job->record = message;
+    job->record_checksum = crc32c(message);  // Here, beside the disk's work on earlier writes.
+  }
+  job->id = id;
+  job->deadline = deadline;
+  return job;
+} catch (const Misrouted&) {
+  ++misrouted_;
+  throw;
+}
+
+std::pair<uint64_t, bool> Engine::check_unsplit(Request request) {
+  request.unsplit = true;
+  const auto id = WriteId::of(request);
+  const bool applied = id && ledger_.has_named(*id, catalog_.newest_table(request));
+  const uint64_t digest = request.writes ? digest_of_contents(request) : 0;
+  const CheckContext context{catalog_.find(request), &admission_, staging_,
+                             limits_.max_message_bytes};
+  hotrows::check(std::move(request), context);
+  return {digest, applied};
+}
+
+bool Engine::slow_to_reserve(const Job& job) {
+  constexpr size_t kLarge = size_t{16} << 20;
+  return job.kind == JobKind::kRead && job.work > kLarge;
+}
+
+void Engine::reserve(Job& job, std::span<const Destination> destinations) {
+  if (job.kind != JobKind::kRead) return;
+  const auto lay_out = [&](Carver block) {
+    for (size_t i = 0; i < job.ops.size(); ++i) {
+      Op& op = job.ops[i];
+      const bool reachable = op.ids_on_device || job.rows_stay || backend_->shares_host_memory();
+      if (!destinations.empty() && reachable) {
+        op.rows = destinations[i].rows;
+        op.found = destinations[i].found;
+      } else {
+        op.rows = block.take<std::byte>(op.bytes());
+        if (op.reports_found()) op.found = block.take<uint8_t>(op.selection.count);
+      }
+    }
+    return block.used();
+  };
+  if (const size_t bytes = lay_out(Carver())) {
+    job.outputs = staging_.take(bytes);
+    lay_out(Carver(job.outputs.get()));
+  }
+}
+
+void Engine::collect(const Job& job, std::span<const Destination> destinations) {
+  if (job.error) std::rethrow_exception(job.error);
+  if (job.fault && *job.fault) explain_fault(job, *backend_);
+  for (size_t i = 0; i < destinations.size(); ++i) {
+    const Op& op = job.ops[i];
+    if (!op.rows || op.rows == destinations[i].rows) continue;
+    memcpy(destinations[i].rows, op.rows, op.bytes());
+    if (op.found) memcpy(destinations[i].found, op.found, op.selection.count);
+  }
+}
+
+void Engine::run(Job& job, std::span<const Destination> destinations) {
+  reserve(job, destinations);
+  Job* const jobs[] = {&job};
+  executor_.submit(jobs, kBlockingPatience);
+  executor_.wait(job);
+  collect(job, destinations);
+}
+
+uint64_t Engine::hold_writes(double timeout) {
+  Job hold;
+  hold.kind = JobKind::kHold;
+  hold.deadline = deadline_after(timeout);
+  run(hold);
+  return hold.version;
+}
+
+void Engine::draft(Request request, std::shared_ptr<Table> table) {
+  const auto job =
+      hotrows::check(std::move(request), {{std::move(table)}, nullptr, staging_, SIZE_MAX});
+  job->drafts = true;
+  run(*job);
+}
+
+void Engine::replay(std::span<const std::pair<uint64_t, std::span<const std::byte>>> records,
+                    const std::unordered_map<std::string, uint64_t>& since, int log_format) {
+  std::vector<std::unique_ptr<Job>> owned;
+  std::vector<Job*> jobs;
+  for (const auto& [version, message] : records) {
+    Request request = parse_request(message, /*writes=*/true, SIZE_MAX);
+    request.retry.reset();
+    auto id = WriteId::of(request);
+    if (id && log_format == 1) id->kind = WriteIdKind::kFormat1;
+    std::erase_if(request.ops, [&, version = version](const OpRequest& op) {
+      const auto restored = since.find(op.table);
+      return restored == since.end() || restored->second >= version;
+    });
+    for (OpRequest& op : request.ops) op.stamp = 0;  // It was checked when it was logged.
+    const CheckContext context{catalog_.find(request), nullptr, staging_, SIZE_MAX};
+    jobs.push_back(owned.emplace_back(hotrows::check(std::move(request), context)).get());
+    jobs.back()->id = id;
+    jobs.back()->logged_as = version;
+  }
+  executor_.submit(jobs, kBlockingPatience);
+  for (Job* job : jobs) executor_.wait(*job);
+  for (Job* job : jobs) collect(*job);
+}
+
+}  // namespace hotrows

@@ -1,0 +1,78 @@
+#include "engine/input_reads.h"
+
+#include <utility>
+
+#include "base/errors.h"
+#include "request/validate_shapes.h"
+
+namespace hotrows {
+
+InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double timeout,
+                       bool may_defer)
+    : engine_(std::move(engine)), request_(std::move(request)), deadline_(deadline_after(timeout)) {
+  constexpr size_t kDeferredFrom = size_t{256} << 10;  // Below it, a second look costs more.
+  request_.rows_stay = true;
+  // To the engine, a single id is a list of one.
+  std::vector<bool> single;
+  size_t id_bytes = 0;
+  for (OpRequest& op : request_.ops) {
+    table_names_.push_back(op.table);
+    single.push_back(op.ids && std::exchange(op.ids->scalar, false));
+    id_bytes += op.ids && !op.ids->on_device ? op.ids->data.size() : 0;
+  }
+  if (!(may_defer && id_bytes >= kDeferredFrom && check_shapes_alone())) {
+    job_ = engine_->check(std::move(request_), timeout);
+    for (const Op& op : job_->ops) note(op);
+  }
+  for (size_t i = 0; i < single.size(); ++i) {
+    std::vector<int64_t>& shape = results_[i].shape;
+    if (single[i] && shape.size() == 2 && shape[0] == 1) shape = {shape[1]};
+  }
+}
+
+void InputReads::note(const Op& op) {
+  results_.push_back({op.table, op.shape, op.dtype});
+  work_ += op.work();
+}
+
+// False if they are refused. The whole check then says why.
+bool InputReads::check_shapes_alone() try {
+  if (request_.ops.size() > kMaxOps) return false;
+  const auto tables = engine_->catalog().find(request_);
+  for (size_t i = 0; i < tables.size(); ++i) {
+    OpRequest copy = request_.ops[i];  // A check changes it.
+    note(check_shapes(copy, tables[i]));
+  }
+  return true;
+} catch (const InvalidRequest&) {
+  results_.clear();
+  work_ = 0;
+  return false;
+}
+
+bool InputReads::stale() const {
+  return std::ranges::any_of(results_, [](const Result& of) { return of.table->retired.load(); });
+}
+
+uint64_t InputReads::run(std::span<const uintptr_t> addresses) {
+  if (addresses.empty() || addresses.size() != results_.size()) {
+    throw std::logic_error("the reads cannot run");
+  }
+  const auto job = job_ ? std::move(job_) : engine_->check(std::move(request_), INFINITY);
+  job->deadline = deadline_;
+  std::vector<Destination> destinations;
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    if (job->ops.at(i).table != results_[i].table) throw Stale();  // Its rows might not fit.
+    destinations.push_back({reinterpret_cast<void*>(addresses[i]), nullptr});
+  }
+  engine_->run(*job, destinations);
+  close();
+  return job->version;
+}
+
+void InputReads::close() {
+  job_.reset();
+  results_.clear();
+}
+
+}  // namespace hotrows

@@ -1,0 +1,189 @@
+#include "engine/table_transfer.h"
+
+#include <numeric>
+#include <thread>
+
+#include "base/errors.h"
+#include "base/format.h"
+#include "memory/host_memory.h"
+#include "request/validate_values.h"
+
+namespace hotrows {
+namespace {
+
+// Memory is pinned and copied in pieces, so that lookups get their share of the driver and the bus.
+// No copy may span two pieces that were pinned apart.
+constexpr size_t kPiece = size_t{16} << 20;
+constexpr size_t kMostThreads = 8;
+
+// Several threads map it, since Linux clears pages far slower than a GPU fills them.
+class MappedPieces {
+ public:
+  MappedPieces(std::unique_ptr<Region> region, size_t count)
+      : region_(std::move(region)), mapped_(count) {}
+  ~MappedPieces() {
+    for (size_t i = 0; i < mapped_.size(); ++i) {
+      if (mapped_[i]) region_->unmap(i * kPiece, kPiece);
+    }
+  }
+
+  // Null if some piece cannot be had.
+  std::byte* map() {
+    const size_t count =
+        std::clamp<size_t>(std::thread::hardware_concurrency() / 2, 1, kMostThreads);
+    std::atomic<size_t> next{0};
+    std::vector<std::jthread> threads;
+    while (threads.size() < count) {
+      threads.emplace_back([&] {
+        try {
+          for (size_t i; (i = next++) < mapped_.size();) {
+            if (!(mapped_[i] = region_->map(i * kPiece, kPiece))) break;
+          }
+        } catch (const DeviceError&) {  // The copy will report it.
+        }
+      });
+    }
+    threads.clear();
+    return std::ranges::count(mapped_, 0) ? nullptr : region_->start;
+  }
+
+ private:
+  const std::unique_ptr<Region> region_;
+  std::vector<char> mapped_;
+};
+
+struct Located {
+  std::byte* data;
+  Placement placement;
+};
+
+Located locate(const Table& table, Part part, size_t at, size_t bytes) {
+  const TableCounts& counts = table.counts();
+  const auto within = [&](void* data, size_t size) {
+    if (at > size || bytes > size - at) throw std::out_of_range("past the end of a table");
+    return static_cast<std::byte*>(data) + at;
+  };
+  if (part == Part::kIndex) {
+    return {within(table.index().cells, table.index().cell_count * sizeof(Cell)),
+            Placement::kDevice};
+  }
+  return {part == Part::kRows ? within(table.rows().data, counts.row_bytes)
+                              : within(table.state().data, counts.state_bytes),
+          table.settings().placement};
+}
+
+}  // namespace
+
+Memory allocate_for_copies(Backend& backend, size_t bytes) {
+  const size_t count = (bytes + kPiece - 1) / kPiece;
+  if (!host_has_room(bytes)) return nullptr;
+  auto region = count > 1 ? backend.reserve(Placement::kHost) : nullptr;
+  if (region && count * kPiece <= region->limit) {
+    auto pieces = std::make_shared<MappedPieces>(std::move(region), count);
+    if (std::byte* data = pieces->map()) return Memory(data, [pieces](std::byte*) {});
+  }
+  Memory pages = allocate_pages(std::max<size_t>(bytes, 1));
+  if (pages) memset(pages.get(), 0, bytes);  // Or they would be faulted in while writes wait.
+  return pages;
+}
+
+void download(Backend& backend, const Table& table, Part part, size_t at, std::span<std::byte> to,
+              Clock::time_point deadline) {
+  const auto [from, placement] = locate(table, part, at, to.size());
+  for (size_t done = 0; done < to.size(); done += kPiece) {
+    if (Clock::now() > deadline) {
+      throw Timeout("the table was not copied in time; allow a longer timeout");
+    }
+    backend.copy(&to[done], from + done, std::min(kPiece, to.size() - done), placement);
+  }
+}
+
+void upload(Backend& backend, const Table& table, Part part, size_t at,
+            std::span<const std::byte> from) {
+  const auto [to, placement] = locate(table, part, at, from.size());
+  for (size_t done = 0; done < from.size(); done += kPiece) {
+    backend.copy(to + done, &from[done], std::min(kPiece, from.size() - done), placement);
+  }
+}
+
+std::pair<std::vector<int64_t>, std::vector<uint32_t>> list_keys(std::span<const Cell> cells,
+                                                                 size_t slots_used) {
+  constexpr size_t kAhead = 32;  // Cells are in no order of slots, so each would miss the cache.
+  std::vector<int64_t> keys(slots_used);
+  std::vector<bool> taken(slots_used);
+  for (size_t i = 0; i < cells.size(); ++i) {
+    const uint32_t later = cells[std::min(i + kAhead, cells.size() - 1)].tenant;
+    __builtin_prefetch(keys.data() + later - (later > 0), /*write=*/1);
+    if (!cells[i].tenant) continue;
+    keys.at(cells[i].tenant - 1) = cells[i].key;
+    taken[cells[i].tenant - 1] = true;
+  }
+  std::vector<uint32_t> slots;
+  slots.reserve(slots_used);
+  for (size_t slot = 0; slot < slots_used; ++slot) {
+    if (!taken[slot]) continue;
+    keys[slots.size()] = keys[slot];
+    slots.push_back(slot);
+  }
+  keys.resize(slots.size());
+  return {std::move(keys), std::move(slots)};
+}
+
+std::vector<uint32_t> sort_texts(Texts& texts) {
+  std::vector<uint32_t> order(texts.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](uint32_t i) { return texts[i]; });
+  Texts sorted;
+  for (uint32_t i : order) sorted.add(texts[i]);
+  texts = std::move(sorted);
+  return order;
+}
+
+void place_keys(Backend& backend, Table& table, std::span<const int64_t> keys) {
+  if (!table.keyed() || table.counts().size || table.lacks({.new_keys = keys.size()})) {
+    throw std::logic_error("the table is not ready for its keys");
+  }
+  if (keys.empty()) return;
+  // To `rehash`, any list of cells is an index.
+  const size_t most = std::min(keys.size(), kPiece / sizeof(Cell));
+  const Memory block =
+      backend.require_staging((most * sizeof(Cell) + 127) / 128 * 128, "placing a table's keys",
+                              "drop a table that is in host memory");
+  IndexView listed{.cells = reinterpret_cast<Cell*>(block.get())};
+  for (size_t at = 0; at < keys.size(); at += most) {
+    listed.cell_count = std::min(most, keys.size() - at);
+    for (size_t i = 0; i < listed.cell_count; ++i) {
+      listed.cells[i] = {keys[at + i], static_cast<uint32_t>(at + i + 1), 0};
+    }
+    backend.rehash(listed, table.index());
+  }
+  const uint32_t size = keys.size();
+  backend.copy(table.index().size, &size, sizeof size, Placement::kDevice);
+  table.set_size(size);
+}
+
+void place_texts(Backend& backend, Table& table, std::string_view bytes,
+                 std::span<const int64_t> ends) {
+  constexpr size_t kAtOnce = 1 << 16;
+  std::vector<int64_t> keys(ends.size(), KeyDictionary::kAbsent);
+  for (size_t first = 0; first < ends.size(); first += kAtOnce) {
+    Texts texts;
+    std::vector<int64_t> hashes;
+    for (size_t i = first; i < std::min(first + kAtOnce, ends.size()); ++i) {
+      const size_t start = i ? ends[i - 1] : 0;
+      texts.add(bytes.substr(start, ends[i] - start));
+      hashes.push_back(hash_of_key(texts[i - first], i));
+    }
+    std::vector<uint32_t> added;
+    table.dictionary().add(texts, hashes.data(), &keys[first], added);
+    if (added.size() == texts.size()) continue;
+    size_t repeat = 0;
+    while (repeat < added.size() && added[repeat] == repeat) ++repeat;
+    throw InvalidRequest(
+        text("key ", quote(texts[repeat]), " at position ", first + repeat, " comes twice"),
+        {.table = table.name(), .position = first + repeat});
+  }
+  place_keys(backend, table, keys);
+}
+
+}  // namespace hotrows

@@ -1,0 +1,371 @@
+#include "executor/executor.h"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <utility>
+
+#include "base/errors.h"
+
+namespace hotrows {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A batch ends when its slowest job does, so a job of more work than this runs alone.
+constexpr size_t kReadBatchWork = size_t{8} << 20;
+// A read that has run this long lets others pass the write that waits for it.
+constexpr auto kLongRead = 500us;
+// The thread spins this long after anything moved, then polls with naps between.
+constexpr auto kSpin = 500us;
+constexpr auto kNap = 50us;
+
+double seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+
+}  // namespace
+
+std::exception_ptr Executor::timed_out() {
+  return std::make_exception_ptr(
+      Timeout("the request was still queued at its deadline, and did not run; allow a longer "
+              "timeout, or send the server less"));
+}
+
+Executor::Executor(Backend& backend, Ledger& ledger, Log& log) : ledger_(ledger), log_(log) {
+#ifdef PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP
+  // It is held for moments, and a thread that slept for it would wake later than a read ends.
+  *mutex_.native_handle() = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
+#endif
+  for (Flight& flight : reads_) flight.stream = backend.make_stream(/*writes=*/false);
+  write_.stream = backend.make_stream(/*writes=*/true);
+  thread_ = std::thread([this] { run(); });
+  pthread_setname_np(thread_.native_handle(), "hotrows-exec");
+}
+
+Executor::~Executor() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  work_.notify_one();
+  thread_.join();
+}
+
+void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
+  const auto now = Clock::now();
+  std::unique_lock lock(mutex_);
+  for (Job* job : jobs) {
+    job->submitted = now;
+    ++unfinished_;
+    if (job->repeats) {
+      job->version = *job->repeats;
+      finish(*job);
+    } else if (broken_) {
+      fail(*job, broken_);
+    } else if (!fail_if_stale(*job)) {
+      (job->kind == JobKind::kRead ? read_queue_ : write_queue_).push_back(job);
+      (job->kind == JobKind::kRead ? reads_queued_ : writes_queued_) = true;
+    }
+  }
+  take_turn(lock, jobs, now + patience);
+}
+
+void Executor::step() {
+  if (driven_) return;
+  std::unique_lock lock(mutex_);
+  take_turn(lock, {}, {});
+}
+
+void Executor::take_turn(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
+                         Clock::time_point until) {
+  if (driven_) return;
+  driven_ = true;
+  lock.unlock();
+  const auto done = [](const Job* job) { return job->done.load(); };
+  do {
+    advance();
+  } while (!std::ranges::all_of(jobs, done) && Clock::now() < until);
+  lock.lock();
+  driven_ = false;
+  if (busy()) work_.notify_one();
+}
+
+void Executor::wait(Job& job) {
+  const auto done = [&] { return job.done.load(); };
+  if (done()) return;
+  // The driver drops a job that outstays its deadline in the queue.
+  std::unique_lock lock(mutex_);
+  finished_.wait(lock, done);
+}
+
+void Executor::withdraw(Job& job) {
+  job.withdrawn = true;
+  std::lock_guard lock(mutex_);
+  if (std::erase(read_queue_, &job) || std::erase(write_queue_, &job)) fail(job, timed_out());
+}
+
+int Executor::make_bell() {
+  std::lock_guard lock(mutex_);
+  return bells_.emplace_back(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd").get();
+}
+
+bool Executor::watch(Job& job, int bell) {
+  std::lock_guard lock(mutex_);
+  job.bell = bell;
+  return !job.done;
+}
+
+void Executor::release_writes() {
+  std::lock_guard lock(mutex_);
+  held_ = false;
+  work_.notify_one();
+}
+
+void Executor::unpin(Job& job) {
+  if (!std::exchange(job.pinned, false)) return;
+  --pins_;
+  if (busy()) work_.notify_one();  // If that is missed, the thread's nap soon ends.
+}
+
+std::vector<std::shared_ptr<Table>> Executor::borrow(const Catalog& catalog, const Request& request,
+                                                     std::vector<Loan>& loans) {
+  const auto end_loan = [this](const Table* table) {
+    std::lock_guard lock(mutex_);
+    lent_.erase(std::ranges::find(lent_, table));
+    returned_.notify_all();
+  };
+  loans.reserve(loans.size() + request.ops.size());
+  std::lock_guard lock(mutex_);
+  auto tables = catalog.find(request);
+  for (const auto& table : tables) {
+    lent_.push_back(table.get());
+    loans.emplace_back(table.get(), end_loan);
+  }
+  return tables;
+}
+
+void Executor::switch_tables(Catalog& catalog, TableChanges& changes, uint64_t version) {
+  std::unique_lock lock(mutex_);
+  catalog.exchange(changes);
+  if (version > version_) version_ = version;
+  for (Queue* queue : {&read_queue_, &write_queue_}) {
+    std::erase_if(*queue, [&](Job* job) { return fail_if_stale(*job); });
+  }
+  const auto lent = [&](const auto& old) {
+    return std::ranges::count(lent_, old.second.get()) > 0;
+  };
+  returned_.wait(lock, [&] { return std::ranges::none_of(changes, lent); });
+}
+
+Stats Executor::stats(JobKind kind) const {
+  std::lock_guard lock(mutex_);
+  return kind == JobKind::kRead ? read_stats_ : write_stats_;
+}
+
+std::optional<std::string> Executor::failure() const {
+  std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void Executor::run() {
+  std::unique_lock lock(mutex_);
+  auto moved = Clock::now();
+  while (true) {
+    if (!busy() || driven_) {
+      work_.wait(lock, [&] { return stopping_ || (busy() && !driven_); });
+      moved = Clock::now();
+    }
+    if (stopping_ && !refills_due_) return;
+    driven_ = true;
+    lock.unlock();
+    do {
+      if (advance()) {
+        moved = Clock::now();
+      } else {
+        std::this_thread::yield();  // On few cores, the work may be waiting for this one.
+      }
+    } while (busy() && Clock::now() - moved < kSpin);
+    lock.lock();
+    driven_ = false;
+    drop_expired(read_queue_);
+    drop_expired(write_queue_);
+    if (busy()) work_.wait_for(lock, kNap);
+  }
+}
+
+bool Executor::advance() {
+  try {
+    bool moved = land_reads();
+    moved |= advance_writes();
+    // Reads go before the next write, so a run of writes cannot starve them.
+    moved |= launch_reads();
+    moved |= prepare_writes();
+    return moved;
+  } catch (const std::exception& error) {
+    break_down(error.what());
+    return true;
+  }
+}
+
+bool Executor::land_reads() {
+  bool moved = false;
+  for (Flight& flight : reads_) {
+    if (flight.jobs.empty() || !flight.stream->done()) continue;
+    for (Job* job : flight.jobs) count_reads(*job);
+    land(flight, read_stats_);
+    moved = true;
+  }
+  return moved;
+}
+
+void Executor::count_reads(const Job& job) {
+  for (const Op& op : job.ops) {
+    if (op.tallies.empty() || !op.table->count_read(op.tally())) continue;
+    if (std::ranges::find(refills_, op.table, &Refill::table) != refills_.end()) continue;
+    refills_.push_back({op.table});
+    refills_due_ = true;
+  }
+}
+
+void Executor::end_refills() {
+  if (refills_.empty()) return;
+  // A table that was dropped meanwhile is freed with this last reference.
+  worker_.run([released = std::exchange(refills_, {})]() mutable { released.clear(); });
+  refills_due_ = false;
+}
+
+bool Executor::reads_may_start() const {
+  if (phase_ != Phase::kWaiting) return phase_ != Phase::kApplying;
+  // Only reads from before the wait count, so the write's turn does come.
+  const auto latest = std::min(waiting_since_, Clock::now() - kLongRead);
+  return std::ranges::any_of(reads_, [&](const Flight& flight) {
+    return !flight.jobs.empty() && flight.started < latest;
+  });
+}
+
+// A batch that has left the queue may be logged, and then cannot time out, so it never meets a pin.
+bool Executor::searches_may_start() const {
+  return !writes_next_ && (phase_ == Phase::kIdle || phase_ == Phase::kTidying);
+}
+
+bool Executor::launch_reads() {
+  if (!reads_queued_ || !reads_may_start()) return false;
+  bool moved = false;
+  for (Flight& flight : reads_) {
+    if (!flight.jobs.empty()) continue;
+    {
+      std::lock_guard lock(mutex_);
+      drop_expired(read_queue_);
+      reads_queued_ = !read_queue_.empty();
+      if (read_queue_.empty()) break;
+      // The first stream is kept for small reads, so that large ones cannot shut them out. Nor may
+      // a large one pass a waiting write: small ones would then wait for both.
+      const bool takes_large = &flight != &reads_[0] && phase_ != Phase::kWaiting;
+      size_t work = 0;
+      for (auto at = read_queue_.begin(); at != read_queue_.end();) {
+        if (flight.jobs.size() == kBatchJobs) break;
+        Job& job = **at;
+        const bool fits = work + job.work <= kReadBatchWork || (takes_large && flight.jobs.empty());
+        if (!fits || (job.searched && !searches_may_start())) {
+          ++at;
+          continue;
+        }
+        work += job.work;
+        job.version = version_;
+        job.pinned = job.searched != nullptr;
+        pins_ += job.pinned;
+        board(flight, &job, read_stats_);
+        at = read_queue_.erase(at);
+      }
+    }
+    if (flight.jobs.empty()) continue;
+    last_read_ = flight.started;
+    for (Job* job : flight.jobs) {
+      for (Op& op : job->ops) {
+        if (op.strings) refresh_string_keys(op);
+      }
+    }
+    flight.stream->read(flight.jobs);
+    moved = true;
+  }
+  return moved;
+}
+
+void Executor::board(Flight& flight, Job* job, Stats& stats) {
+  if (flight.jobs.empty()) flight.started = Clock::now();
+  flight.jobs.push_back(job);
+  stats.queue_seconds.observe(seconds(flight.started - job->submitted));
+}
+
+void Executor::land(Flight& flight, Stats& stats) {
+  std::lock_guard lock(mutex_);
+  stats.batch_requests.observe(flight.jobs.size());
+  // By the host's clock: CUDA events would cost a small read more than its kernel does.
+  stats.device_seconds.observe(seconds(Clock::now() - flight.started));
+  for (Job* job : flight.jobs) {
+    if (!job->failed()) {
+      for (const Op& op : job->ops) op.table->count_rows(op.kind, op.selection.count);
+    }
+    finish(*job);
+  }
+  flight.jobs.clear();
+}
+
+void Executor::break_down(const std::string& cause) {
+  const std::string message = device_failed(cause);
+  // Work that was started may still be using its jobs' memory.
+  const auto settle = [](Flight& flight) {
+    try {
+      while (!flight.stream->done()) std::this_thread::sleep_for(kNap);
+    } catch (const std::exception&) {  // Then the device runs nothing more.
+    }
+  };
+  if (chore_.valid()) std::exchange(chore_, {}).wait();
+  std::ranges::for_each(reads_, settle);
+  settle(write_);
+  end_refills();
+  std::lock_guard lock(mutex_);
+  broken_ = std::make_exception_ptr(Unavailable(message));
+  failure_ = cause;
+  const auto fail_all = [&](auto& jobs, const std::exception_ptr& error) {
+    for (Job* job : jobs) fail(*job, error);
+    jobs.clear();
+  };
+  fail_all(write_.jobs, logged_ || phase_ >= Phase::kApplying
+                            ? std::make_exception_ptr(OutcomeUnknown(message))
+                            : broken_);
+  phase_ = Phase::kIdle;
+  for (Flight& flight : reads_) fail_all(flight.jobs, broken_);
+  fail_all(read_queue_, broken_);
+  fail_all(write_queue_, broken_);
+}
+
+void Executor::drop_expired(Queue& queue) {
+  if (queue.empty()) return;
+  const auto now = Clock::now();
+  std::erase_if(queue, [&](Job* job) {
+    if (job->deadline > now) return false;
+    fail(*job, timed_out());
+    return true;
+  });
+}
+
+bool Executor::fail_if_stale(Job& job) {
+  if (!job.stale()) return false;
+  fail(job, std::make_exception_ptr(Stale()));
+  return true;
+}
+
+void Executor::fail(Job& job, std::exception_ptr error) {
+  job.error = std::move(error);
+  finish(job);
+}
+
+void Executor::finish(Job& job) {
+  const int bell = job.bell;
+  --unfinished_;
+  job.done = true;  // Its owner may destroy it from here on.
+  finished_.notify_all();
+  if (bell >= 0) eventfd_write(bell, 1);
+}
+
+}  // namespace hotrows

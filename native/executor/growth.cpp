@@ -1,0 +1,57 @@
+#include "executor/growth.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+
+namespace hotrows {
+
+bool Growth::plan(std::span<Job* const> jobs) {
+  demands_.clear();
+  for (Job* job : jobs) {
+    if (job->failed()) continue;
+    for (Step& step : job->steps) {
+      step.new_keys = 0;
+      for (const Op* op : step.parts) step.new_keys += op->tally().newcomers;
+      const bool updates = step.kind == OpKind::kUpdate;
+      if (!step.new_keys && !step.table->lacks({.state = updates})) continue;
+      auto at = std::ranges::find(demands_, step.table, &std::pair<Table*, Demand>::first);
+      if (at == demands_.end()) at = demands_.insert(at, {step.table, {}});
+      // Too many if two writes add one key, but a batch that does not fit is retried singly.
+      at->second.new_keys += step.new_keys;
+      at->second.state |= updates;
+    }
+  }
+  std::erase_if(demands_, [](const auto& each) { return !each.first->lacks(each.second); });
+  return !demands_.empty();
+}
+
+void Growth::stage() try {
+  try {
+    stage_tables(/*roomy=*/true);
+  } catch (const OutOfMemory&) {
+    tidy();
+    stage_tables(/*roomy=*/false);
+  }
+} catch (const std::bad_alloc&) {
+  tidy();
+  throw OutOfMemory("the host has no memory for this write's keys",
+                    {.advice = "delete some, or drop a table"});
+} catch (const Error&) {
+  tidy();
+  throw;
+}
+
+void Growth::stage_tables(bool roomy) {
+  for (auto& [table, demand] : demands_) table->stage(demand, roomy);
+}
+
+void Growth::commit() {
+  for (auto& [table, demand] : demands_) table->commit();
+}
+
+void Growth::tidy() {
+  for (auto& [table, demand] : demands_) table->tidy();
+}
+
+}  // namespace hotrows

@@ -1,0 +1,228 @@
+#include "executor/write_dedup.h"
+
+#include <random>
+#include <thread>
+
+#include "base/errors.h"
+#include "base/format.h"
+
+namespace hotrows {
+namespace {
+
+constexpr double kTick = 0.125;  // Seconds. 32 bits of them last 17 years.
+// A retry's age is as of its sending, so ids outlive their time by what its journey may take.
+constexpr double kLongestTransit = 10;
+constexpr std::chrono::hours kOldest{48};  // Twice what a server can be told to remember.
+
+uint64_t random_epoch() {
+  std::random_device device;
+  return (uint64_t{device()} << 32 | device()) | 1;
+}
+
+[[noreturn]] void refuse_forgotten_id(const std::string& problem, const char* advice) {
+  throw OutcomeUnknown(problem, {.reason = "WRITE_FORGOTTEN", .advice = advice});
+}
+
+}  // namespace
+
+Ledger::Record Ledger::Record::of(const WriteId& id, WriteIdKind kind) {
+  const uint64_t digest =
+      kind == WriteIdKind::kNamed ? id.contents : uint32_t{id.keys} << 16 | id.outline;
+  Record record{id.hash, 0, id.more_hash, static_cast<uint32_t>(digest), 0, 0, 0};
+  record.digest_high = digest >> 32 & 0x3fffffff;
+  record.kind = static_cast<uint32_t>(kind) & 3;
+  return record;
+}
+
+bool Ledger::Record::has_digest_of(const WriteId& id) const {
+  const Record other = of(id, WriteIdKind(kind));
+  if (WriteIdKind(kind) == WriteIdKind::kNamed) {
+    return digest_low == other.digest_low && digest_high == other.digest_high;
+  }
+  const uint16_t outline = digest_low, keys = digest_low >> 16;
+  return outline == id.outline && (!keys || !id.keys || keys == id.keys);
+}
+
+void Ledger::Record::require_repeated_by(const WriteId& id, const NewestTable& newest) const {
+  if (WriteIdKind(kind) == WriteIdKind::kUncertain) {
+    refuse_forgotten_id(
+        "this write_id was used before a reshard, which could not confirm that write, so nothing "
+        "tells whether it is this one, or applied whole",
+        "it was not applied again");
+  }
+  if (!has_digest_of(id)) {
+    throw Conflict(text("this write_id belongs to an earlier write, at version ", version,
+                        ", with other ops or values, so this one did not apply"),
+                   {.reason = "WRITE_ID_REUSED",
+                    .advice = "give each write an id of its own",
+                    .version = version});
+  }
+  if (version > newest.made_at) return;
+  const auto problem = text(
+      "the write with this write_id applied at version ", version, ", but table '", newest.name,
+      "' has since been replaced or made again, and the write was not applied again");
+  // A rollback or a load may have brought that write back, and a new id would then apply it twice.
+  const ErrorFields fields{
+      .reason = "WRITE_ID_REUSED",
+      .advice = "send that table's ops under a new id only if today's table lacks them",
+      .table = std::string(newest.name),
+      .op = newest.op,
+      .version = version};
+  // A Conflict says that the call changed nothing, but a retry's first sending may be that write.
+  if (id.retry) throw OutcomeUnknown(problem, fields);
+  throw Conflict(problem, fields);
+}
+
+const Ledger::Record* Ledger::History::find(const WriteId& id) const {
+  for (uint64_t number = newest[id.hash % newest.size()]; number >= first;) {
+    const Record& record = records[number - first];
+    if (record.hash == id.hash && record.more_hash == id.more_hash) return &record;
+    const uint32_t back = older[number - first];
+    number = back ? number - back : 0;
+  }
+  return nullptr;
+}
+
+void Ledger::History::add(const Record& record) {
+  if (records.size() == kMostIds) forget_oldest();
+  const uint64_t number = first + records.size();
+  uint64_t& previous = newest[record.hash % newest.size()];
+  older.push_back(previous >= first ? number - previous : 0);
+  records.push_back(record);
+  previous = number;
+}
+
+void Ledger::History::forget_oldest() {
+  forgotten_until = records.front().tick * kTick;
+  records.pop_front();
+  older.pop_front();
+  ++first;
+}
+
+Ledger::Ledger(double seconds)
+    : seconds_(seconds), transit_(std::min(seconds, kLongestTransit)), epoch_(random_epoch()) {}
+
+double Ledger::seconds_at(WriteId::Time time) const {
+  return std::chrono::duration<double>(time - opened_).count();
+}
+
+uint32_t Ledger::tick_now() const {
+  return static_cast<uint32_t>(seconds_at(std::chrono::steady_clock::now()) / kTick) + 1;
+}
+
+void Ledger::forget_expired() {
+  const double oldest = seconds_at(std::chrono::steady_clock::now()) - seconds_ - transit_;
+  History& generated = history_of(WriteIdKind::kGenerated);
+  while (!generated.records.empty() && generated.records.front().tick * kTick < oldest) {
+    generated.forget_oldest();
+  }
+}
+
+std::optional<uint64_t> Ledger::recall(const WriteId& id, const NewestTable& newest) {
+  std::lock_guard lock(mutex_);
+  forget_expired();
+  const Record* earlier = history_of(id.kind).find(id);
+  // A server of format 1 did not know the SDK's mark, so it may have stored a generated id too.
+  if (!earlier && id.kind == WriteIdKind::kGenerated) {
+    earlier = history_of(WriteIdKind::kFormat1).find(id);
+  }
+  if (!earlier) {
+    if (id.retry) check_retry(id);
+    return std::nullopt;
+  }
+  earlier->require_repeated_by(id, newest);
+  ++repeats_;
+  return earlier->version;
+}
+
+bool Ledger::has_named(const WriteId& id, const NewestTable& newest) {
+  std::lock_guard lock(mutex_);
+  const Record* earlier = history_of(id.kind).find(id);
+  // The other kinds are compared with this shard's part of the write, which is not known yet.
+  if (!earlier || WriteIdKind(earlier->kind) != WriteIdKind::kNamed) return false;
+  earlier->require_repeated_by(id, newest);
+  return true;
+}
+
+// Throws unless the write would be here if it had applied.
+void Ledger::check_retry(const WriteId& id) {
+  const Retry& retry = *id.retry;
+  if (retry.epoch != epoch_) {
+    refuse_forgotten_id(
+        "the write was first sent to a server that has since restarted without its data, or to "
+        "another one, so nothing tells whether it applied there",
+        "it was not applied again, and needs a new write_id if you want it here");
+  }
+  const History& history = history_of(id.kind);
+  const bool expires = id.kind == WriteIdKind::kGenerated;
+  // A retry's age counts the time for which no server ran, and so makes a write seem older beside
+  // the ids than it is. The version that its sender had seen has no such error.
+  const double first_sent = seconds_at(id.arrived) - retry.age - transit_;
+  const bool after_the_forgotten =
+      first_sent > history.forgotten_until ||
+      (retry.version && !history.records.empty() && history.records[0].version <= retry.version);
+  if (after_the_forgotten && !(expires && retry.age > seconds_)) return;
+  refuse_forgotten_id(
+      text("the write was first sent ", retry.age, " seconds ago, and such ids are remembered for ",
+           expires ? text(seconds_, " seconds or ") : "", kMostIds,
+           " writes, so nothing tells whether it applied"),
+      "it was not applied again");
+}
+
+void Ledger::record(const WriteId& id, uint64_t version) {
+  Record record = Record::of(id, id.kind);
+  record.version = version;
+  std::lock_guard lock(mutex_);
+  record.tick = tick_now();
+  history_of(id.kind).add(record);
+}
+
+Ledger::Saved Ledger::save(uint64_t version) {
+  Saved saved;
+  saved.records.reserve(histories_.size() * kMostIds * sizeof(Record));
+  for (size_t i = 0; i < histories_.size(); ++i) {
+    saved.forgotten_ages[i] = save(histories_[i], version, saved.records);
+  }
+  return saved;
+}
+
+std::optional<double> Ledger::save(const History& history, uint64_t version,
+                                   std::vector<std::byte>& to) {
+  constexpr size_t kAtOnce = 1024;  // The Executor waits for the lock, and so do its reads.
+  const uint32_t now = tick_now();
+  for (uint64_t number = 0;; std::this_thread::yield()) {
+    std::lock_guard lock(mutex_);
+    forget_expired();
+    number = std::max(number, history.first);
+    for (size_t i = 0; i < kAtOnce; ++i, ++number) {
+      const size_t at = number - history.first;
+      if (at == history.records.size() || history.records[at].version > version) {
+        if (!std::isfinite(history.forgotten_until)) return std::nullopt;
+        return now * kTick - history.forgotten_until;
+      }
+      Record record = history.records[at];
+      record.tick = now - record.tick;
+      const auto bytes = std::as_bytes(std::span(&record, 1));
+      to.insert(to.end(), bytes.begin(), bytes.end());
+    }
+  }
+}
+
+void Ledger::restore(uint64_t epoch, std::span<const std::byte> records,
+                     ForgottenAges forgotten_ages) {
+  std::lock_guard lock(mutex_);
+  epoch_ = epoch;
+  opened_ -= kOldest;  // An id that is older still counts as this old, which errs on the safe side.
+  const uint32_t now = tick_now();
+  for (size_t i = 0; i < histories_.size(); ++i) {
+    if (forgotten_ages[i]) histories_[i].forgotten_until = now * kTick - *forgotten_ages[i];
+  }
+  for (size_t at = 0; at + sizeof(Record) <= records.size(); at += sizeof(Record)) {
+    Record record;
+    memcpy(&record, &records[at], sizeof record);
+    record.tick = now - std::min(now, record.tick);
+    history_of(WriteIdKind(record.kind)).add(record);
+  }
+}
+
+}  // namespace hotrows

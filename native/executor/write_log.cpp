@@ -1,0 +1,314 @@
+#include "executor/write_log.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <system_error>
+
+#include "base/crc32c.h"
+#include "base/errors.h"
+#include "base/format.h"
+
+namespace hotrows {
+namespace {
+
+struct SyncedLength {
+  uint64_t bytes;
+  uint32_t checksum, zeros;
+};
+
+SyncedLength checksummed(uint64_t bytes) {
+  return {bytes, crc32c(std::as_bytes(std::span(&bytes, 1))), 0};
+}
+
+struct FileHeader {
+  char identity[16];
+  // One is rewritten at a time, so a crash or a concurrent copy always finds the other whole.
+  SyncedLength synced[2];
+};
+static_assert(sizeof(FileHeader) == 48);
+
+struct Header {
+  char magic[4] = {'H', 'R', 'W', '1'};
+  uint32_t checksum = 0;  // Of the rest of the header.
+  // `synced` tells a reader which earlier records a power cut cannot have torn. `offset` keeps a
+  // request's own bytes from passing for a header.
+  uint64_t offset, synced, version, request_bytes;
+  uint32_t request_checksum, blank_sectors;
+};
+static_assert(sizeof(Header) == 48);
+
+// Counts the sectors whose share of a request at this offset is all zeros. A reader that finds more
+// knows that some never reached the disk.
+uint32_t count_blank(std::span<const std::byte> request, uint64_t offset) {
+  constexpr size_t kSector = 512;
+  static constexpr std::byte kZeros[kSector] = {};
+  uint32_t count = 0;
+  for (size_t at = 0, size; at < request.size(); at += size) {
+    size = std::min(kSector - (offset + at) % kSector, request.size() - at);
+    count += !memcmp(&request[at], kZeros, size);
+  }
+  return count;
+}
+
+// Returns errno, or 0.
+int write_all(int fd, std::span<iovec> parts, uint64_t offset) {
+  while (!parts.empty()) {
+    ssize_t written = pwritev(fd, parts.data(), std::min<size_t>(parts.size(), UIO_MAXIOV), offset);
+    if (written < 0 && errno == EINTR) continue;
+    if (written <= 0) return written ? errno : EIO;
+    offset += written;
+    for (; !parts.empty() && size_t(written) >= parts[0].iov_len; parts = parts.subspan(1)) {
+      written -= parts[0].iov_len;
+    }
+    if (parts.empty()) break;
+    parts[0] = {static_cast<char*>(parts[0].iov_base) + written, parts[0].iov_len - written};
+  }
+  return 0;
+}
+
+// Returns fewer bytes if the file is shorter, or cannot be read.
+std::string read_at(int fd, uint64_t offset, size_t size) {
+  std::string bytes(size, '\0');
+  ssize_t count;
+  do count = pread(fd, bytes.data(), size, offset);
+  while (count < 0 && errno == EINTR);
+  bytes.resize(std::max<ssize_t>(count, 0));
+  return bytes;
+}
+
+// Unlike stat, this asks for no times, for which NFS would first write the file out.
+std::optional<struct statx> look_up(int directory, const std::string& name) {
+  struct statx found;
+  if (statx(directory, name.c_str(), 0, STATX_INO | STATX_NLINK | STATX_SIZE, &found))
+    return std::nullopt;
+  return found;
+}
+
+}  // namespace
+
+Log::~Log() {
+  if (directory_ >= 0) close(directory_);
+  if (fd_ >= 0) close(fd_);
+}
+
+void Log::open(int directory, std::string name, int fd, bool eager) {
+  std::scoped_lock lock(appending_, flushing_);
+  // A duplicate would share the caller's lock on the directory, and keep it in a forked child.
+  if (directory_ < 0) directory_ = openat(directory, ".", O_PATH | O_CLOEXEC);
+  if (directory_ < 0) throw StorageError(count_error("open", errno));
+  // A change of file is in the manifest by now, so it must not need a spare descriptor.
+  const int own = fd_ < 0 ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : dup3(fd, fd_, O_CLOEXEC);
+  if (own < 0) throw StorageError(count_error("open", errno));
+  fd_ = own;
+  eager_ = eager;
+  size_ = synced_ = lseek(fd_, 0, SEEK_END);
+  ragged_ = lost_ = false;
+  // Each append reads the file, which need not cost an update of its inode. This may be refused.
+  fcntl(fd_, F_SETFL, O_NOATIME);
+  name_ = std::move(name);
+  const auto found = look_up(directory_, name_);
+  inode_ = found ? found->stx_ino : 0;
+  FileHeader header{};
+  damaged_ = pread(fd_, &header, sizeof header, 0) != ssize_t{sizeof header};
+  identity_ = {0, std::string(header.identity, sizeof header.identity)};
+  tail_ = {};
+  for (uint64_t end = size_, start; end > sizeof header; end = start) {
+    start = end - std::min<uint64_t>(end - sizeof header, 1 << 16);
+    const std::string bytes = read_at(fd_, start, end - start);
+    if (sample_tail(std::as_bytes(std::span(bytes)), start)) break;
+  }
+  for (size_t i = 0; i < recorded_.size(); ++i) {
+    const SyncedLength& length = header.synced[i];
+    recorded_[i] = length.checksum == checksummed(length.bytes).checksum ? length.bytes : 0;
+  }
+  recorded_at_ = {};
+  on_ = true;
+}
+
+// Keeps the last block of these bytes that is not all zeros, and returns whether there is one. A
+// file that is cut and then grows again, as it does by our own next append, no longer has it.
+bool Log::sample_tail(std::span<const std::byte> bytes, uint64_t offset) {
+  constexpr size_t kBlock = 256;
+  static constexpr std::byte kZeros[kBlock] = {};
+  for (size_t end = bytes.size(), size; end > 0; end -= size) {
+    size = std::min(kBlock, end);
+    const std::byte* block = &bytes[end - size];
+    if (!memcmp(block, kZeros, size)) continue;
+    tail_.offset = offset + end - size;
+    tail_.bytes.assign(reinterpret_cast<const char*>(block), size);
+    return true;
+  }
+  return false;
+}
+
+bool Log::is_intact(uint64_t size) const {
+  const auto holds = [&](const Sample& sample) {
+    return read_at(fd_, sample.offset, sample.bytes.size()) == sample.bytes;
+  };
+  const auto found = look_up(directory_, name_);
+  if (!found || found->stx_ino != inode_) return false;
+  if (ragged_ ? found->stx_size < size : found->stx_size != size) return false;
+  return holds(identity_) && holds(tail_);
+}
+
+std::optional<std::string> Log::find_damage() {
+  std::lock_guard lock(appending_);
+  if (on_ && (damaged_ || !is_intact(size_))) mark_damaged();
+  return damaged_ ? std::optional(name_) : std::nullopt;
+}
+
+// An older copy of the log is sound in itself, and a start would take it for the whole. So whatever
+// file has the log's name is given the true length, until the manifest has it. This may well fail,
+// as when the file is gone, and a snapshot makes up for the damage in any case.
+void Log::mark_damaged() {
+  damaged_ = true;
+  const auto found = look_up(directory_, name_);
+  if (!found) return;
+  const bool hard_link = found->stx_ino != inode_ && found->stx_nlink > 1;
+  constexpr int kFlags = O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC;
+  const int fd = hard_link ? -1 : openat(directory_, name_.c_str(), kFlags);
+  if (fd < 0) {
+    // A link may lead to a backup, which must not change. A start refuses a missing log as well.
+    const bool is_link = hard_link || errno == ELOOP;
+    if (is_link && found->stx_size < size_) unlinkat(directory_, name_.c_str(), 0);
+    return;
+  }
+  SyncedLength lengths[] = {checksummed(size_), checksummed(size_)};
+  iovec part{lengths, sizeof lengths};
+  if (!write_all(fd, {&part, 1}, offsetof(FileHeader, synced))) fdatasync(fd);
+  close(fd);
+}
+
+void Log::record_synced_length() {
+  std::lock_guard lock(appending_);
+  if (const int error = write_synced_length()) {
+    throw StorageError(count_error("write the header of", error));
+  }
+}
+
+int Log::write_synced_length() {
+  const size_t older = recorded_[1] < recorded_[0];
+  SyncedLength length = checksummed(synced_);
+  if (!on_ || damaged_ || length.bytes <= recorded_[older]) return 0;
+  iovec part{&length, sizeof length};
+  const uint64_t offset = offsetof(FileHeader, synced) + older * sizeof length;
+  const int error = write_all(fd_, {&part, 1}, offset);
+  recorded_[older] = error ? 0 : length.bytes;
+  recorded_at_ = Clock::now();
+  return error;
+}
+
+void Log::append(std::span<Job* const> jobs) {
+  constexpr const char* kRefused =
+      "; nothing was written. Reads go on, and writes will once the disk has room and works";
+  constexpr const char* kUndecided =
+      "; it applies if the server is restarted before the disk works again, and otherwise does not";
+  const auto damage = [&] {
+    return text("the server has lost its file ", name_,
+                ", and takes no writes until a snapshot ends");
+  };
+  std::lock_guard lock(appending_);
+  if (refusal_) throw StorageError(*refusal_ + "; nothing was written");
+  if (damaged_) throw StorageError(damage() + "; nothing was written");
+  if (lost_) throw StorageError(text("the server's disk failed to sync its log", kRefused));
+  if (const int error = ragged_ ? cut_back() : 0) {
+    throw StorageError(count_error("repair", error) + kRefused);
+  }
+  std::vector<Header> headers;
+  headers.reserve(jobs.size());
+  std::vector<iovec> parts;
+  uint64_t end = size_;
+  for (const Job* job : jobs) {
+    Header& header = headers.emplace_back(
+        Header{.offset = end,
+               .synced = synced_,
+               .version = job->version,
+               .request_bytes = job->record.size(),
+               .request_checksum = job->record_checksum,
+               .blank_sectors = count_blank(job->record, end + sizeof(Header))});
+    header.checksum =
+        crc32c(std::as_bytes(std::span(&header, 1)).subspan(offsetof(Header, offset)));
+    parts.push_back({&header, sizeof header});
+    parts.push_back({const_cast<std::byte*>(job->record.data()), job->record.size()});
+    end += sizeof header + job->record.size();
+  }
+  int error = write_all(fd_, parts, size_);
+  if (!error && eager_) error = flush();
+  if (error) {
+    const std::string cause = count_error("write", error);
+    if (!cut_back()) throw StorageError(cause + kRefused);
+    throw OutcomeUnknown(cause + ", nor take the write back" + kUndecided);
+  }
+  // This check comes last, so that it covers all the time until the writes are acknowledged.
+  if (!is_intact(end)) {
+    mark_damaged();
+    if (!cut_back()) throw StorageError(damage() + "; nothing was written");
+    throw OutcomeUnknown(damage() + ", and it cannot take the write back" + kUndecided);
+  }
+  sample_tail(jobs.back()->record, end - jobs.back()->record.size());
+  if (eager_) synced_ = end;
+  // Doing this for every append would give each sync a second page to write. If it fails, the
+  // writes are still safe, and the next `record_synced_length` reports that.
+  constexpr std::chrono::milliseconds kBetweenRecords(20);
+  if (eager_ && Clock::now() - recorded_at_ > kBetweenRecords) write_synced_length();
+  const uint64_t before = size_.exchange(end);
+  std::lock_guard counting(counting_);
+  stats_.bytes += end - before;
+  stats_.records += jobs.size();
+}
+
+void Log::sync() {
+  {
+    std::lock_guard lock(appending_);
+    if (const int error = ragged_ ? cut_back() : 0)
+      throw StorageError(count_error("repair", error));
+  }
+  if (lost_) throw StorageError("the server's disk failed to sync its log");
+  if (synced_ == size_) return;
+  if (const int error = flush()) throw StorageError(count_error("sync", error));
+}
+
+int Log::flush() {
+  std::lock_guard lock(flushing_);
+  const uint64_t size = size_;
+  const auto began = Clock::now();
+  if (fdatasync(fd_)) {
+    if (synced_ < size) lost_ = true;
+    return errno;
+  }
+  if (!lost_) synced_ = size;
+  std::lock_guard counting(counting_);
+  stats_.flush_seconds.observe(std::chrono::duration<double>(Clock::now() - began).count());
+  return 0;
+}
+
+int Log::cut_back() {
+  const int error = ftruncate(fd_, size_) ? errno : flush();
+  ragged_ = error;
+  return error;
+}
+
+void Log::refuse(std::optional<std::string> cause) {
+  std::lock_guard lock(appending_);
+  refusal_ = std::move(cause);
+}
+
+std::string Log::count_error(const char* doing, int error) {
+  std::string cause = std::generic_category().message(error);
+  cause[0] = std::tolower(cause[0]);
+  std::lock_guard lock(counting_);
+  ++stats_.errors;
+  return text("the server cannot ", doing, " its log: ", cause);
+}
+
+LogStats Log::stats() const {
+  std::lock_guard lock(counting_);
+  return stats_;
+}
+
+}  // namespace hotrows

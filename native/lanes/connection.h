@@ -1,0 +1,48 @@
+// One lane: a socket that never blocks, and the request that is on it.
+#pragma once
+
+#include "base/file_descriptor.h"
+#include "lanes/exchange.h"
+
+namespace hotrows::lanes {
+
+// The peer has gone.
+struct HungUp : std::runtime_error {
+  HungUp() : std::runtime_error("it hung up") {}
+};
+
+class Connection {
+ public:
+  enum class State {
+    kIdle,
+    kReceiving,  // A frame, or the key.
+    kChecking,   // Another thread has its exchange.
+    kRunning,
+    kSending,
+  };
+
+  Connection(Descriptor socket, const Door& door, StagingPool& staging)
+      : socket(std::move(socket)), door(door), reader(door, staging) {}
+
+  // All three throw HungUp.
+  void greet();
+  // Takes what has arrived, up to the end of a request, which it returns. Throws as its reader
+  // does.
+  std::optional<Frame> receive();
+  // Sends some of the reply, and returns whether that was the last of it.
+  bool send();
+
+  // Its address, for the log.
+  std::string peer() const;
+
+  Descriptor socket;  // Closed early if the peer goes while its exchange is in use.
+  const Door& door;
+  FrameReader reader;
+  std::unique_ptr<Exchange> exchange;
+  Admission::Place place;  // Of the last reply, until a worker has passed that on.
+  State state = State::kIdle;
+  bool awaits_room = false;
+  Clock::time_point since, moved;  // When its state began, and when bytes last came or went.
+};
+
+}  // namespace hotrows::lanes

@@ -1,0 +1,112 @@
+// What travels on a lane. client/hotrows/_transport/lanes/frames.py is the other end.
+//
+// The server speaks first, with its greeting, so that a client sends nothing to a stranger. The
+// client sends the key, and then one request at a time, each of which gets one reply.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "device/staging_pool.h"
+#include "wire/protobuf.h"
+
+namespace hotrows::lanes {
+
+using protobuf::Bytes;
+
+// Rises with any change to this file's messages, and makes SDKs of other formats use gRPC.
+inline constexpr uint32_t kFormat = 2;
+// Of a client's lane. A request is pinned on its head's word, and a reply until it has been read.
+inline constexpr size_t kLargestRequest = size_t{4} << 20, kLargestReply = size_t{64} << 20;
+
+enum class Ask : uint8_t {
+  kKey,
+  // A ReadRequest. Its reply is a uint32 for each op, which is its dim, plus kHasFound if it lacked
+  // some ids; then each op's rows; then the `found` of those ops.
+  kRows,
+  // The rest are for workers alone. These three carry the messages of the RPC of their name, and
+  // keep their place in the queue until the lane's next frame.
+  kRead,
+  kWrite,
+  kStream,
+  kRelease,  // Is that frame, when there is no request. It gets no reply.
+};
+inline constexpr uint32_t kHasFound = uint32_t{1} << 31;
+
+struct RequestHead {
+  uint32_t size;  // Of what follows.
+  Ask ask;
+  uint8_t zeros[3];
+  uint64_t client;  // As the server named it over gRPC.
+  double timeout;   // In seconds.
+};
+static_assert(sizeof(RequestHead) == 24);
+
+enum class Answer : uint8_t {
+  kDone,
+  kError,     // The proto's Error.
+  kTooLarge,  // For a lane. It did not run.
+};
+
+struct ReplyHead {
+  uint32_t size;
+  Answer answer;
+  uint8_t op;  // In kOpLabels.
+  bool writes;
+  uint8_t zero;
+  uint64_t version;
+};
+static_assert(sizeof(ReplyHead) == 16);
+
+// Who may come in by a listening socket, and what they may send.
+struct Door {
+  std::string greeting, key;
+  bool for_workers;
+  size_t largest_request;
+};
+
+// After one of these, nothing more on a connection can be made sense of.
+struct Malformed : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+struct WrongKey : std::runtime_error {
+  WrongKey() : std::runtime_error("it sent the wrong key") {}
+};
+
+struct Frame {
+  RequestHead head;
+  Memory body;  // Pinned, for kRows.
+
+  Bytes bytes() const { return {body.get(), head.size}; }
+};
+
+// Puts frames together from bytes as they arrive. It trusts none of them.
+class FrameReader {
+ public:
+  FrameReader(const Door& door, StagingPool& staging) : door_(door), staging_(staging) {}
+
+  // Where the next bytes go: a body's own memory, or the rest of a head. Never empty.
+  std::span<std::byte> room();
+  // Takes note of bytes put in `room`, and returns the frame that they complete, unless that is the
+  // key. Throws Malformed, WrongKey, and what allocating does.
+  std::optional<Frame> filled(size_t count);
+
+  bool unlocked() const { return unlocked_; }
+  bool between_frames() const { return !filled_; }
+  // What the frame under way is holding.
+  size_t held_bytes() const { return frame_.body ? frame_.head.size : 0; }
+
+ private:
+  void check_head() const;
+  void check_key(Bytes offered);
+
+  const Door& door_;
+  StagingPool& staging_;
+  Frame frame_{};
+  size_t filled_ = 0;  // Of the head and then of the body.
+  bool unlocked_ = false;
+};
+
+}  // namespace hotrows::lanes

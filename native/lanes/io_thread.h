@@ -1,0 +1,79 @@
+// A thread that serves its share of the lanes.
+#pragma once
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "lanes/connection.h"
+#include "lanes/counters.h"
+#include "lanes/poller.h"
+
+namespace hotrows::lanes {
+
+// It waits for no socket and for no job. Requests that arrive together are submitted together, and
+// it drives the Executor for them, since waking another thread takes longer than a small read.
+class IoThread {
+ public:
+  IoThread(Engine& engine, Clock::duration send_time);
+  // Ends its connections, and waits for those of their jobs that have started.
+  ~IoThread();
+
+  // These are for any thread.
+  void adopt(Descriptor socket, const Door& door);
+  // Ends each client's lane once it has no request.
+  void drain();
+  size_t client_lanes() const { return client_lanes_; }
+  Counts counts() const;
+
+ private:
+  using State = Connection::State;
+
+  void run();
+  bool turn(int milliseconds);
+  int time_to_sleep();
+  void read_mail();
+  void open(std::unique_ptr<Connection> lane);
+  template <class Work>
+  void tend(Connection& lane, Work work);
+  void receive(Connection& lane);
+  void begin(Connection& lane);
+  void submit(Connection& lane);
+  bool land();
+  void answer(Connection& lane);
+  void send(Connection& lane);
+  void enter(Connection& lane, State state);
+
+  void bound_requests();
+  void sweep();
+  void cut(Connection& lane, const char* reason, const std::string& why);
+  void close(Connection& lane);
+  template <class Change>
+  void count(const Connection& lane, Change change);
+
+  Engine& engine_;
+  const Clock::duration send_time_;
+  const int bell_ = engine_.executor().make_bell();  // For jobs, and for mail.
+
+  // The thread's alone.
+  Poller poller_;
+  std::unordered_map<Connection*, std::unique_ptr<Connection>> lanes_;
+  std::vector<Connection*> running_, closed_;
+  std::unordered_set<Connection*>
+      awaited_;  // Clients that are to send or read the rest of something.
+  std::vector<Job*> batch_;
+  bool draining_ = false, lingers_ = false;
+  Clock::time_point swept_, answered_;
+
+  mutable std::mutex mutex_;
+  std::vector<std::unique_ptr<Connection>> adopted_;
+  std::vector<Connection*> checked_;
+  bool drain_asked_ = false;
+  Counts counts_;
+  std::atomic<size_t> client_lanes_{0};
+  std::atomic<bool> stopping_{false};
+
+  std::optional<Worker> checker_{std::in_place, "hotrows-check"};
+  std::thread thread_;
+};
+
+}  // namespace hotrows::lanes

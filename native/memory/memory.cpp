@@ -1,0 +1,38 @@
+#include "memory/memory.h"
+
+#include <algorithm>
+
+namespace hotrows {
+namespace {
+
+// A driver holds up other threads' launches while it maps a piece.
+constexpr size_t kLargestPiece = size_t{64} << 20;
+
+}  // namespace
+
+bool GrowingMemory::grow(size_t bytes) {
+  const size_t before = mapped(), grain = region_->grain;
+  if (bytes <= before) return true;
+  if (bytes > region_->limit || !region_->has_room(bytes - before)) return false;
+  ends_.reserve(ends_.size() + (bytes - before) / kLargestPiece + 2);
+  while (mapped() < bytes) {
+    const size_t piece = (std::min(bytes - mapped(), kLargestPiece) + grain - 1) / grain * grain;
+    if (!region_->map(mapped(), piece)) {
+      shrink(before);
+      return false;
+    }
+    ends_.push_back(mapped() + piece);
+  }
+  return true;
+}
+
+void GrowingMemory::shrink(size_t bytes) {
+  while (!ends_.empty()) {
+    const size_t start = ends_.size() > 1 ? ends_[ends_.size() - 2] : 0;
+    if (start < bytes) return;
+    region_->unmap(start, ends_.back() - start);
+    ends_.pop_back();
+  }
+}
+
+}  // namespace hotrows

@@ -1,0 +1,58 @@
+#include "request/admission.h"
+
+#include "base/errors.h"
+#include "base/format.h"
+
+namespace hotrows {
+namespace {
+
+constexpr size_t kShare = 3;
+constexpr size_t kReserve = 8;  // One part in this many.
+constexpr size_t kSmallBytes = size_t{1} << 20;
+
+}  // namespace
+
+Admission::Place Admission::enter(uint64_t client, size_t bytes) {
+  std::lock_guard lock(mutex_);
+  const auto refuse = [&](const char* why, const Load& load) {
+    throw Overloaded(text(why, ", with ", load.jobs, " requests holding ", bytes_text(load.bytes),
+                          " (the limits are ", limit_.jobs, " and ", bytes_text(limit_.bytes),
+                          "); try again later, or send fewer at once"));
+  };
+  if (load_.jobs >= limit_.jobs || load_.bytes + bytes > limit_.bytes) {
+    refuse("the queue is full", load_);
+  }
+  if (client != kOnlyClient) {
+    const auto known = by_client_.find(client);
+    const Load own = known == by_client_.end() ? Load{} : known->second;
+    const Load left{limit_.jobs - load_.jobs - 1, limit_.bytes - load_.bytes - bytes};
+    const bool in_reserve =
+        (own.jobs && left.jobs < limit_.jobs / kReserve) ||
+        ((own.jobs || bytes > kSmallBytes) && left.bytes < limit_.bytes / kReserve);
+    if (in_reserve || own.jobs > kShare * left.jobs || own.bytes + bytes > kShare * left.bytes) {
+      own.jobs ? refuse("this client's share of the queue is full", own)
+               : refuse("the queue is full", load_);
+    }
+    by_client_[client] = {own.jobs + 1, own.bytes + bytes};
+  }
+  ++load_.jobs;
+  load_.bytes += bytes;
+  return Place(this, Leave{client, bytes});
+}
+
+Admission::Load Admission::load() const {
+  std::lock_guard lock(mutex_);
+  return load_;
+}
+
+void Admission::Leave::operator()(Admission* admission) const {
+  std::lock_guard lock(admission->mutex_);
+  --admission->load_.jobs;
+  admission->load_.bytes -= bytes;
+  if (client == kOnlyClient) return;
+  const auto own = admission->by_client_.find(client);
+  own->second.bytes -= bytes;
+  if (--own->second.jobs == 0) admission->by_client_.erase(own);
+}
+
+}  // namespace hotrows

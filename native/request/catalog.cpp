@@ -1,0 +1,66 @@
+#include "request/catalog.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/format.h"
+
+namespace hotrows {
+
+void check_name(const std::string& name, const std::string& of) {
+  constexpr size_t kLongest = 128;
+  const auto allowed = [](char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' ||
+           c == '.' || c == '-';
+  };
+  if (name.empty() || name.size() > kLongest || !std::ranges::all_of(name, allowed)) {
+    throw InvalidRequest(text("bad ", of, " name ", quote(name), ": use 1 to ", kLongest,
+                              " characters from A-Z a-z 0-9 _ . -"));
+  }
+}
+
+void refuse_table(const std::string& name, std::optional<uint64_t> op) {
+  check_name(name, "table");
+  throw NotFound(text("there is no table ", quote(name)),
+                 {.reason = "TABLE_NOT_FOUND",
+                  .advice = "create it first, or see `hotrows status` for those that exist",
+                  .table = name,
+                  .op = op});
+}
+
+void Catalog::exchange(TableChanges& changes) {
+  std::lock_guard lock(mutex_);
+  for (auto& [name, table] : changes) {
+    std::shared_ptr<Table>& listed = tables_[name];
+    listed.swap(table);
+    if (table) table->retired = true;
+    if (!listed) tables_.erase(name);
+  }
+}
+
+std::vector<std::shared_ptr<Table>> Catalog::find(const Request& request) const {
+  std::vector<std::shared_ptr<Table>> tables;
+  tables.reserve(request.ops.size());
+  std::lock_guard lock(mutex_);
+  for (const OpRequest& op : request.ops) {
+    const auto found = tables_.find(op.table);
+    if (found == tables_.end()) refuse_table(op.table, tables.size());
+    tables.push_back(found->second);
+  }
+  return tables;
+}
+
+NewestTable Catalog::newest_table(const Request& request) const {
+  NewestTable newest;
+  std::lock_guard lock(mutex_);
+  for (size_t op = 0; op < request.ops.size(); ++op) {
+    const std::string& name = request.ops[op].table;
+    const auto found = tables_.find(name);
+    if (found != tables_.end() && found->second->made_at > newest.made_at) {
+      newest = {found->second->made_at, op, name};
+    }
+  }
+  return newest;
+}
+
+}  // namespace hotrows

@@ -1,0 +1,273 @@
+#include "request/validate.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/format.h"
+#include "request/string_keys.h"
+#include "request/validate_shapes.h"
+#include "request/validate_shard.h"
+#include "request/validate_values.h"
+
+namespace hotrows {
+namespace {
+
+// Runs a check, and says in its refusal which op it is about.
+template <class Check>
+void for_op(size_t index, size_t ops, const Table& table, Check&& run) {
+  try {
+    run();
+  } catch (Error& error) {
+    error.prefix(
+        text(ops > 1 ? text("op ", index, ", ") : "", "table ", quote(table.name()), ": "));
+    error.fields.table = table.name();
+    error.fields.op = index;
+    throw;
+  }
+}
+
+// Where an op's host arrays are copied to.
+struct Inputs {
+  int64_t* ids = nullptr;
+  int64_t* hashes = nullptr;
+  uint32_t* offsets = nullptr;
+  float* weights = nullptr;
+  std::byte* values = nullptr;
+};
+
+// A pool's ids are copied all the same, to the block that a GPU fetches in one piece.
+bool usable_in_place(const OpRequest& request, const Table& table) {
+  const Tensor& ids = *request.ids;
+  return request.kind == OpKind::kLookup && !table.spread().is_one_of_several() &&
+         !ids.data.empty() && ids.ints.empty() && size_of(ids.dtype) == sizeof(int64_t) &&
+         reinterpret_cast<uintptr_t>(ids.data.data()) % alignof(int64_t) == 0;
+}
+
+Inputs carve(Carver& block, const OpRequest& request, const Op& op) {
+  Inputs inputs;
+  if (!op.keys) inputs.ids = block.take<int64_t>(op.selection.count);
+  if (op.table->settings().string_keys) inputs.hashes = block.take<int64_t>(op.selection.count);
+  if (request.lengths || request.offsets)
+    inputs.offsets = block.take<uint32_t>(op.selection.bags + 1);
+  if (request.weights && !op.weights_on_device)
+    inputs.weights = block.take<float>(op.selection.count);
+  if (request.values && !op.values_on_device) inputs.values = block.take<std::byte>(op.bytes());
+  return inputs;
+}
+
+// Gives kernels their places to report in, after the inputs.
+void carve_reports(Carver& block, Job& job) {
+  for (Op& op : job.ops) {
+    if (!(op.reads() ? op.indirect() || op.reports_found() : op.table->keyed())) continue;
+    const size_t count = (op.selection.count + Tally::kIds - 1) / Tally::kIds;
+    if (Tally* tallies = block.take<Tally>(count)) {
+      op.tallies = {tallies, count};
+      std::ranges::fill(op.tallies, Tally{});
+    }
+  }
+  for (Step& step : job.steps) {
+    if (step.table->keyed()) step.size_after = block.take<uint32_t>(1);
+    if (step.kind != OpKind::kUpdate) continue;
+    if ((step.saturated = block.take<uint32_t>(1))) *step.saturated = 0;
+  }
+}
+
+void copy_strings(const OpRequest& request, const Inputs& inputs, Op& op) {
+  Op::Strings& strings = op.strings.emplace(
+      Op::Strings{{}, request.padding_key, inputs.hashes, inputs.ids, /*revision=*/{}});
+  strings.texts.add_all(request.ids->strings);
+  for (uint32_t i = 0; i < op.selection.count; ++i)
+    strings.hashes[i] = hash_of_key(strings.texts[i], i);
+  // A write's strings get their keys when its turn comes. A read does that work here, on its
+  // caller's thread, and seldom has to do it again.
+  if (op.reads()) find_string_keys(op);
+}
+
+// Returns the copy, or the tensor's own memory if that is on the device.
+const void* place(const Tensor& tensor, void* copy) {
+  if (tensor.on_device) return tensor.data.data();
+  if (!tensor.data.empty()) memcpy(copy, tensor.data.data(), tensor.data.size());
+  return copy;
+}
+
+// Only kernels read the ids of a large job whose rows stay on the device.
+bool streams_ids(const Job& job) {
+  constexpr size_t kStreamedFrom = size_t{64} << 10;
+  return job.rows_stay && job.input_bytes >= kStreamedFrom;
+}
+
+void stage(const OpRequest& request, const Inputs& inputs, const Job& job, Op& op) {
+  Selection& selection = op.selection;
+  if (inputs.offsets) {
+    copy_offsets(request, selection, inputs.offsets);
+    selection.offsets = inputs.offsets;
+  }
+  bool in_range = false;
+  if (inputs.ids && streams_ids(job) && !op.table->keyed() && size_of(request.ids->dtype) == 8) {
+    in_range = stream_ids(*request.ids, inputs.ids, op.table->shape().slots);
+    op.keys = inputs.ids;
+  } else if (inputs.ids) {
+    copy_integers(*request.ids, inputs.ids);
+    if (inputs.hashes) copy_strings(request, inputs, op);
+    op.keys = inputs.ids;
+  }
+  if (!op.ids_on_device && !in_range) check_ids(op, op.keys);
+  if (op.needs_every_id() && (op.ids_on_device || op.table->keyed())) selection.fault = job.fault;
+  if (op.kind == OpKind::kLookup) op.overflow = job.fault;
+  selection.slots = op.keys;
+  if (request.weights) {
+    selection.weights = static_cast<const float*>(place(*request.weights, inputs.weights));
+    if (inputs.weights && op.kind == OpKind::kUpdate) check_weights(op, inputs.weights);
+  }
+  if (request.values) {
+    op.values = place(*request.values, inputs.values);
+    if (inputs.values) check_values(op, inputs.values);
+  }
+}
+
+void add_to_step(const Op& op, std::optional<double> lr, std::vector<Step>& steps) {
+  auto step = std::ranges::find(steps, op.table.get(), &Step::table);
+  if (step == steps.end()) step = steps.insert(step, Step{op.table.get(), op.kind, lr, {}});
+  if (step->kind != op.kind) {
+    throw InvalidRequest(text("a write's ops on one table must be of one kind; send the ",
+                              kOpNames[static_cast<int>(step->kind)], " and the ",
+                              kOpNames[static_cast<int>(op.kind)], " as two writes"));
+  }
+  const double usual = op.table->settings().optimizer.lr;
+  if (step->lr.value_or(usual) != lr.value_or(usual)) {
+    throw InvalidRequest(
+        text("a write's updates of one table are one step, so they need one lr, not ",
+             step->lr.value_or(usual), " and ", lr.value_or(usual)));
+  }
+  step->parts.push_back(&op);
+  step->count += op.selection.count;
+}
+
+// Checks the job's size, and returns the host memory that it will hold.
+size_t measure(const Request& request, size_t limit, Job& job) {
+  Carver block;
+  block.take<uint32_t>(1);
+  uint64_t ids = 0, sent = 0, returned = 0;
+  for (size_t i = 0; i < job.ops.size(); ++i) {
+    const Op& op = job.ops[i];
+    carve(block, request.ops[i], op);
+    const size_t count = op.selection.count;
+    ids += count;
+    job.work += op.work();
+    // What stays on the device is no part of a message.
+    if (!op.ids_on_device) sent += count * sizeof(int64_t);
+    for (std::string_view string : request.ops[i].ids->strings) sent += string.size();
+    for (const auto* tensor : {&request.ops[i].values, &request.ops[i].weights,
+                               &request.ops[i].lengths, &request.ops[i].offsets}) {
+      if (*tensor && !(*tensor)->on_device) sent += (*tensor)->data.size();
+    }
+    if (!request.writes && !op.ids_on_device && !request.rows_stay)
+      returned += op.bytes() + op.reports_found() * count;
+  }
+  if (sent > limit) refuse_size("request", sent, limit);
+  if (returned > limit) refuse_size("reply", returned, limit);
+  if (ids > kMaxIds) throw InvalidRequest(text(ids, " ids are over the limit of ", kMaxIds));
+  job.input_bytes = block.used();
+  return sent + returned;
+}
+
+template <class T>
+std::vector<T> download(Backend& backend, const void* device, size_t count) {
+  std::vector<T> copy(count);
+  backend.copy(copy.data(), device, count * sizeof(T), Placement::kDevice);
+  return copy;
+}
+
+std::string key_text(const Op& op, uint32_t position, Backend& backend) {
+  if (op.strings) return quote(op.strings->texts[position]);
+  const int64_t* at = op.keys + position;
+  const int64_t key =
+      op.table->spread().id_at(op.ids_on_device ? download<int64_t>(backend, at, 1)[0] : *at);
+  return op.unsigned_ids ? text(static_cast<uint64_t>(key)) : text(key);
+}
+
+void check_device_inputs(const Op& op, Backend& backend) {
+  const Selection& selection = op.selection;
+  if (op.ids_on_device) check_ids(op, download<int64_t>(backend, op.keys, selection.count).data());
+  if (op.weights_on_device && op.kind == OpKind::kUpdate) {
+    check_weights(op, download<float>(backend, selection.weights, selection.count).data());
+  }
+  if (op.values_on_device)
+    check_values(op, download<std::byte>(backend, op.values, op.bytes()).data());
+}
+
+void check_keys_were_found(const Op& op, Backend& backend) {
+  const Tally tally = op.tally();
+  if (!tally.absent || !op.table->keyed() || !op.needs_every_id()) return;
+  throw KeyNotFound(
+      text("key ", key_text(op, tally.first_absent, backend), " at position ", tally.first_absent,
+           " is absent", tally.absent > 1 ? text(" (as are ", tally.absent - 1, " more)") : ""),
+      {.advice = "put it first, or use missing='init' or missing='skip'",
+       .position = tally.first_absent,
+       .count = tally.absent});
+}
+
+void check_rows_fitted(const Op& op, Backend& backend) {
+  if (op.kind != OpKind::kLookup || op.dtype == DType::kFloat32) return;
+  const auto rows = download<std::byte>(backend, op.rows, op.bytes());
+  const size_t at = first_infinite(rows.data(), op.dtype, op.elements());
+  if (at == op.elements()) return;
+  const uint32_t dim = op.table->shape().dim, position = at / dim;
+  throw InvalidRequest(
+      text("key ", key_text(op, position, backend), " at position ", position,
+           " has a value, in column ", at % dim, ", that is out of range for ", name_of(op.dtype),
+           ", which ends at ", largest(op.dtype)),
+      {.reason = "VALUE_OUT_OF_RANGE", .advice = "read it as float32", .position = position});
+}
+
+}  // namespace
+
+std::unique_ptr<Job> check(Request request, const CheckContext& context) {
+  const size_t ops = request.ops.size();
+  const auto& tables = context.tables;
+  auto job = std::make_unique<Job>();
+  job->kind = request.writes ? JobKind::kWrite : JobKind::kRead;
+  job->rows_stay = request.rows_stay;
+  job->ops.reserve(ops);  // Steps point into it.
+  for (size_t i = 0; i < ops; ++i) check_stamp(*tables[i], request.ops[i].stamp);
+  for (size_t i = 0; i < ops; ++i) {
+    for_op(i, ops, *tables[i], [&] {
+      Op& op = job->ops.emplace_back(check_shapes(request.ops[i], tables[i]));
+      if (op.ids_on_device || (request.staged && usable_in_place(request.ops[i], *op.table))) {
+        op.keys = reinterpret_cast<const int64_t*>(request.ops[i].ids->data.data());
+      }
+      if (request.writes) add_to_step(op, request.ops[i].lr, job->steps);
+    });
+  }
+
+  const size_t bytes = measure(request, context.max_message_bytes, *job);
+  if (context.admission) job->place = context.admission->enter(request.client, bytes);
+  Carver reports;
+  carve_reports(reports, *job);
+  job->inputs = context.staging.take(job->input_bytes + reports.used());
+  Carver block(job->inputs.get());
+  job->fault = block.take<uint32_t>(1);
+  *job->fault = 0;
+  for (size_t i = 0; i < ops; ++i) {
+    Op& op = job->ops[i];
+    const Inputs inputs = carve(block, request.ops[i], op);
+    for_op(i, ops, *op.table, [&] {
+      stage(request.ops[i], inputs, *job, op);
+      if (request.unsplit || !op.table->settings().shard.is_one_of_several()) return;
+      op.table->keyed() ? check_keys_are_own(op) : turn_ids_into_slots(op, inputs.ids);
+    });
+  }
+  carve_reports(block, *job);
+  return job;
+}
+
+void explain_fault(const Job& job, Backend& backend) {
+  for (const auto check_op : {check_device_inputs, check_keys_were_found, check_rows_fitted}) {
+    for (size_t i = 0; i < job.ops.size(); ++i) {
+      for_op(i, job.ops.size(), *job.ops[i].table, [&] { check_op(job.ops[i], backend); });
+    }
+  }
+  throw InvalidRequest("an array on the GPU held a bad id or value, and changed during the call");
+}
+
+}  // namespace hotrows

@@ -1,0 +1,310 @@
+#include "search/search.h"
+
+#include "base/errors.h"
+#include "base/format.h"
+
+namespace hotrows {
+namespace {
+
+// A sweep of string keys asks for this many more hits, to see the end of a tie for the last place.
+constexpr uint32_t kSpareHits = 16;
+// The most ties whose outcome a search remembers, and the most strings in them.
+constexpr size_t kMostSettled = 256, kMostSettledStrings = size_t{1} << 20;
+
+// Lets writes go on, however a search ends.
+struct Unpin {
+  Executor& executor;
+  Job& job;
+
+  ~Unpin() { executor.unpin(job); }
+};
+
+}  // namespace
+
+Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_point deadline,
+                  const Cancelled& cancelled) {
+  while (true) {
+    try {
+      return Search(engine, request, deadline, cancelled).run();
+    } catch (const Stale&) {  // The next try finds the tables of its own moment.
+    }
+  }
+}
+
+Neighbours Search::run() {
+  Neighbours found;
+  const TableSettings& settings = table_->settings();
+  found.queries = count_;
+  found.k = request_.k;
+  found.key_dtype = settings.string_keys     ? DType::kString
+                    : settings.unsigned_keys ? DType::kUInt64
+                                             : DType::kInt64;
+  found.keys.reserve(settings.string_keys ? 0 : count_ * found.k);
+  found.scores.reserve(count_ * found.k);
+  found.counts.reserve(count_);
+
+  // The turn comes first, so that a write waits for one search, and not for all that are queued.
+  const auto turn = await_turn();
+  has_turn_ = true;
+  const Unpin unpin{engine_.executor(), *job_};
+  const Memory rows = read_queries();
+  found.version = job_->version;
+  if (!offsets_.empty())
+    sort_exclusions();  // Only now is it certain which strings have which keys.
+  // The queries' table may now be dropped without disturbing the search.
+  job_->ops.clear();
+  loans_.erase(loans_.begin(), loans_.end() - 1);
+  for (size_t first = 0; first < count_; first += Sweep::kMostQueries) {
+    const uint32_t count = std::min<size_t>(count_ - first, Sweep::kMostQueries);
+    if (settings.string_keys) {
+      search_strings(first, count, found);
+      continue;
+    }
+    sweep(first, count, found.k, all_places());
+    for (size_t i = 0; i < count; ++i) add_hits({hits_ + i * found.k, counts_[i]}, found);
+  }
+  found.place = std::move(job_->place);
+  return found;
+}
+
+void Search::check_time() const {
+  if (cancelled_() || Clock::now() >= job_->deadline) {
+    throw Timeout(text("the search of table ", quote(table_->name()),
+                       has_turn_ ? " was stopped at its deadline; allow a longer timeout, or send "
+                                   "fewer queries at a time"
+                                 : " was still waiting for its turn at its deadline, as searches "
+                                   "run one at a time; allow a longer timeout"),
+                  {.table = table_->name()});
+  }
+  if (job_->stale()) throw Stale();
+}
+
+std::unique_lock<std::timed_mutex> Search::await_turn() const {
+  std::unique_lock turn(engine_.search_turn(), std::try_to_lock);
+  while (!turn) {
+    check_time();
+    // By the system's clock, since ThreadSanitizer does not know the wait that uses the steady one.
+    if (turn.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(5))) break;
+  }
+  return turn;
+}
+
+// Also with no op, the job gives the search its version.
+Memory Search::read_queries() {
+  if (job_->ops.empty()) {
+    engine_.run(*job_);
+    return nullptr;
+  }
+  const Op& op = job_->ops[0];
+  const auto lay_out = [&](Carver& block) {
+    return Destination{block.take<std::byte>(op.bytes() + 1),
+                       op.reports_found() ? block.take<uint8_t>(op.selection.count) : nullptr};
+  };
+  Carver sizes;
+  lay_out(sizes);
+  Memory memory = engine_.searcher().borrow(sizes.used());
+  Carver block(memory.get());
+  const Destination destination = lay_out(block);
+  engine_.run(*job_, {&destination, 1});
+  queries_ = memory.get();
+  queries_on_device_ = true;
+  return memory;
+}
+
+Places Search::all_places() const {
+  const RowsView rows = table_->rows();
+  if (!table_->keyed()) return {rows, nullptr, 0, rows.slots};
+  const IndexView& index = table_->index();
+  return {rows, index.cells, 0, table_->counts().size ? index.cell_count : 0};
+}
+
+void Search::sweep(size_t first, uint32_t count, uint32_t k, const Places& places, bool excludes) {
+  check_time();
+  const size_t query_bytes = size_t{places.rows.dim} * size_of(dtype_);
+  const size_t excluded =
+      !excludes || offsets_.empty() ? 0 : offsets_[first + count] - offsets_[first];
+  Sweep sweep{places, table_->on_host(), ranking_, queries_ + first * query_bytes, dtype_, count, k,
+              {},     nullptr,           nullptr,  [this] { check_time(); }};
+  std::byte* queries = nullptr;
+  int64_t* keys = nullptr;
+  uint32_t* offsets = nullptr;
+  const auto lay_out = [&](Carver block) {
+    sweep.hits = block.take<Hit>(count * k);
+    sweep.counts = block.take<uint32_t>(count);
+    queries = block.take<std::byte>(queries_on_device_ ? 0 : count * query_bytes);
+    offsets = block.take<uint32_t>(count + 1);
+    keys = block.take<int64_t>(excluded);
+    return block.used();
+  };
+  staging_.reset();
+  staging_ = engine_.staging().take(lay_out(Carver()));
+  lay_out(Carver(staging_.get()));
+  if (!queries_on_device_) sweep.queries = memcpy(queries, sweep.queries, count * query_bytes);
+  if (excluded) {
+    std::copy_n(&excluded_[offsets_[first]], excluded, keys);
+    for (uint32_t i = 0; i <= count; ++i) offsets[i] = offsets_[first + i] - offsets_[first];
+    sweep.exclusions = {keys, offsets};
+  }
+  if (const auto bad = engine_.searcher().sweep(sweep)) {
+    throw InvalidRequest(
+        text("table ", quote(table_->name()), ": query ", first + *bad,
+             " is not finite: it holds NaN, inf or a value out of range for "
+             "float32"),
+        {.reason = "VALUE_OUT_OF_RANGE", .table = table_->name(), .position = first + *bad});
+  }
+  hits_ = sweep.hits;
+  counts_ = sweep.counts;
+}
+
+void Search::add_hits(std::span<const Hit> hits, Neighbours& found) const {
+  const bool strings = found.key_dtype == DType::kString;
+  for (const Hit& hit : hits) {
+    if (ranking_.overflowed(hit.merit)) refuse_overflow(found.counts.size(), hit);
+    found.scores.push_back(ranking_.score(hit.merit));
+    if (!strings) found.keys.push_back(table_->spread().id_at(ranking_.key(hit.tie)));
+  }
+  const size_t lacking = found.k - hits.size();
+  const float worst = ranking_.metric == Metric::kL2 ? INFINITY : -INFINITY;
+  found.scores.insert(found.scores.end(), lacking, worst);
+  if (!strings) found.keys.insert(found.keys.end(), lacking, -1);
+  found.counts.push_back(hits.size());
+}
+
+void Search::refuse_overflow(size_t query, const Hit& hit) const {
+  const TableSettings& settings = table_->settings();
+  const int64_t key = table_->spread().id_at(ranking_.key(hit.tie));
+  const std::string shown = settings.string_keys     ? quote(KeyDictionary::text_of(key))
+                            : settings.unsigned_keys ? text(static_cast<uint64_t>(key))
+                                                     : text(key);
+  throw InvalidRequest(text("table ", quote(table_->name()), ": the score of key ", shown,
+                            " for query ", query, " overflows float32"),
+                       {.reason = "VALUE_OUT_OF_RANGE",
+                        .advice = "scale that row or the query down, or exclude the key",
+                        .table = table_->name(),
+                        .position = query});
+}
+
+// The device does not have the strings, so here the host puts ties in the order of their text.
+void Search::search_strings(size_t first, uint32_t count, Neighbours& found) {
+  const uint32_t k = found.k;
+  std::vector<std::vector<Hit>> lists(count);
+  std::vector<uint32_t>
+      open;  // The queries whose last place may have ties that they have not seen.
+  const auto ask = [&](uint32_t from, uint32_t to, uint32_t most) {
+    sweep(first + from, to - from, most, all_places());
+    open.clear();
+    for (uint32_t i = from; i < to; ++i) {
+      const std::span hits(hits_ + (i - from) * most, counts_[i - from]);
+      lists[i].assign(hits.begin(), hits.end());
+      if (hits.size() == most && hits.back().merit == hits[k - 1].merit) open.push_back(i);
+    }
+  };
+  const uint32_t most = std::min(k + kSpareHits, Sweep::kMostHits);
+  ask(0, count, most);
+  if (!open.empty() && most < Sweep::kMostHits) ask(open[0], open.back() + 1, Sweep::kMostHits);
+
+  for (uint32_t i = 0; i < count; ++i) {
+    const std::vector<Hit>& hits = lists[i];
+    Named named;
+    if (!hits.empty()) {
+      const uint32_t last = hits[std::min<size_t>(k, hits.size()) - 1].merit;
+      const auto tied = std::ranges::equal_range(hits, last, std::greater(), &Hit::merit);
+      const bool unseen = std::ranges::binary_search(open, i);
+      name_hits({hits.begin(), unseen ? tied.begin() : tied.end()}, named);
+      if (unseen) add_first_tied(first + i, last, named);
+    }
+    add_strings(std::move(named), found);
+  }
+}
+
+void Search::add_strings(Named named, Neighbours& found) {
+  const size_t k = found.k;
+  std::ranges::sort(named, [](const auto& a, const auto& b) {
+    return a.second.merit != b.second.merit ? a.second.merit > b.second.merit : a.first < b.first;
+  });
+  if (named.size() > k) named.resize(k);
+  std::vector<Hit> ordered;
+  for (const auto& [name, hit] : named) {
+    found.texts.add(name);
+    text_bytes_ += name.size();
+    ordered.push_back(hit);
+  }
+  for (size_t i = named.size(); i < k; ++i) found.texts.add("");
+  add_hits(ordered, found);
+  if (const size_t limit = engine_.limits().max_message_bytes;
+      text_bytes_ + found.scores.size() * (sizeof(int64_t) + sizeof(float)) > limit) {
+    throw InvalidRequest(
+        text("table ", quote(table_->name()), ": with its strings, the reply is over the limit of ",
+             bytes_text(limit),
+             "; send fewer queries at a time, or raise the server's "
+             "--max-message-mib"),
+        {.table = table_->name()});
+  }
+}
+
+// Fills `named` up to k. Equal queries, such as the zeros of unknown keys, share the work even if
+// they leave different keys out.
+void Search::add_first_tied(size_t query, uint32_t merit, Named& named) {
+  const size_t k = request_.k, wanted = k + most_excluded_;
+  const std::pair tie(merit, bytes_of_query(query));
+  if (!settled_.contains(tie)) {
+    if (settled_.size() >= std::min(kMostSettled, kMostSettledStrings / wanted)) settled_.clear();
+    settled_.emplace(tie, first_tied(query, merit, wanted));
+  }
+  const Exclusions exclusions{excluded_.data(), offsets_.empty() ? nullptr : offsets_.data()};
+  for (const auto& each : settled_.at(tie)) {
+    if (named.size() == k) break;
+    if (!exclusions.has(query, ranking_.key(each.second.tie))) named.push_back(each);
+  }
+}
+
+std::string Search::bytes_of_query(size_t query) const {
+  std::string bytes(size_t{table_->shape().dim} * size_of(dtype_), 0);
+  const std::byte* from = queries_ + query * bytes.size();
+  if (queries_on_device_) {
+    engine_.backend().copy(bytes.data(), from, bytes.size(), Placement::kDevice);
+  } else {
+    memcpy(bytes.data(), from, bytes.size());
+  }
+  return bytes;
+}
+
+// Of all the rows that have this merit, left out or not, those whose text comes first, in its
+// order. A sweep of few enough places holds all of their ties.
+Search::Named Search::first_tied(size_t query, uint32_t merit, size_t wanted) {
+  Named first;
+  const auto cut = [&] {
+    if (first.size() <= wanted) return;
+    std::ranges::nth_element(first, first.begin() + wanted, {}, &Named::value_type::first);
+    first.resize(wanted);
+  };
+  const auto narrower = [](uint64_t width) {
+    return std::max<uint64_t>(width / 8, Sweep::kMostHits);
+  };
+  Places places = all_places();
+  const uint64_t end = places.last;
+  for (uint64_t width = narrower(end); places.first < end;) {
+    places.last = std::min(places.first + width, end);
+    sweep(query, 1, Sweep::kMostHits, places, /*excludes=*/false);
+    const std::span<const Hit> hits(hits_, *counts_);
+    const auto tied = std::ranges::equal_range(hits, merit, std::greater(), &Hit::merit);
+    if (tied.end() == hits.end() && hits.size() == Sweep::kMostHits && width > Sweep::kMostHits) {
+      width = narrower(width);
+      continue;
+    }
+    name_hits(tied, first);
+    if (first.size() > 2 * wanted) cut();
+    if (tied.size() < Sweep::kMostHits / 3) width = std::min(width * 2, end);
+    places.first = places.last;
+  }
+  cut();
+  std::ranges::sort(first, {}, &Named::value_type::first);
+  return first;
+}
+
+void Search::name_hits(std::span<const Hit> hits, Named& named) const {
+  for (const Hit& hit : hits)
+    named.emplace_back(KeyDictionary::text_of(ranking_.key(hit.tie)), hit);
+}
+
+}  // namespace hotrows

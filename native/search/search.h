@@ -1,0 +1,97 @@
+// A search for nearest neighbours, from its request to its result.
+#pragma once
+
+#include <map>
+
+#include "device/searcher.h"
+#include "engine/engine.h"
+
+namespace hotrows {
+
+// As its sender put it.
+struct SearchRequest {
+  std::string table;
+  std::optional<Tensor> queries;
+  Request reads;  // In place of `queries`, one op. It names the client in either case.
+  int64_t k = 0;
+  Metric metric = Metric::kDot;
+  std::optional<Tensor> exclude, exclude_lengths;
+  uint64_t stamp = 0;
+};
+
+// `k` keys and scores for each query, of which the first of its count are real.
+struct Neighbours {
+  uint64_t version = 0;
+  int64_t queries = 0, k = 0;
+  DType key_dtype = DType::kInt64;
+  std::vector<int64_t> keys;
+  Texts texts;  // Of the keys, if they are strings.
+  std::vector<float> scores;
+  std::vector<int64_t> counts;
+  Admission::Place place;  // In the queue, to keep until the reply has left.
+};
+
+// Asked every few milliseconds, on the search's thread. True ends it as the deadline would.
+using Cancelled = std::function<bool()>;
+
+// Blocks, and starts again if a table is replaced meanwhile.
+Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_point deadline,
+                  const Cancelled& cancelled);
+
+// One try at a search. It runs on its caller's thread, so that the Executor's is free for lookups.
+// The Executor reads its queries, and then keeps writes back until it ends.
+class Search {
+ public:
+  // Checks the request, and takes a place in the queue. The queries' memory must outlive the run.
+  Search(Engine& engine, SearchRequest request, Clock::time_point deadline,
+         const Cancelled& cancelled);
+
+  // Once only. Throws Stale as a job does.
+  Neighbours run();
+
+ private:
+  using Named = std::vector<std::pair<std::string, Hit>>;
+
+  void check_queries();
+  size_t check_exclusions();
+  void copy_exclusions();
+  void sort_exclusions();
+  void check_time() const;
+  std::unique_lock<std::timed_mutex> await_turn() const;
+  Memory read_queries();
+  // The hits stay until the next sweep.
+  void sweep(size_t first, uint32_t count, uint32_t k, const Places& places, bool excludes = true);
+  void add_hits(std::span<const Hit> hits, Neighbours& found) const;
+  [[noreturn]] void refuse_overflow(size_t query, const Hit& hit) const;
+  void search_strings(size_t first, uint32_t count, Neighbours& found);
+  void add_strings(Named named, Neighbours& found);
+  void add_first_tied(size_t query, uint32_t merit, Named& named);
+  Named first_tied(size_t query, uint32_t merit, size_t wanted);
+  std::string bytes_of_query(size_t query) const;
+  void name_hits(std::span<const Hit> hits, Named& named) const;
+  Places all_places() const;
+
+  Engine& engine_;
+  SearchRequest request_;
+  const Cancelled& cancelled_;
+  std::vector<Executor::Loan> loans_;  // They outlast what holds the tables. The searched is last.
+  std::shared_ptr<Table> table_;
+  std::unique_ptr<Job> job_;
+  Ranking ranking_;
+  size_t count_ = 0;  // Of queries.
+  DType dtype_ = DType::kFloat32;
+  const std::byte* queries_ = nullptr;
+  bool queries_on_device_ = false;
+  std::vector<int64_t> excluded_;  // For strings, their hashes until `sort_exclusions`.
+  std::vector<uint32_t> offsets_;  // Empty if no query leaves a key out.
+  size_t most_excluded_ = 0;       // By one query.
+  bool has_turn_ = false;
+  // What `first_tied` gave, by the merit and the query's bytes.
+  std::map<std::pair<uint32_t, std::string>, Named> settled_;
+  Memory staging_;
+  const Hit* hits_ = nullptr;
+  const uint32_t* counts_ = nullptr;
+  size_t text_bytes_ = 0;
+};
+
+}  // namespace hotrows

@@ -1,0 +1,175 @@
+// The check of a search's request.
+#include <utility>
+
+#include "base/errors.h"
+#include "base/format.h"
+#include "request/validate.h"
+#include "request/validate_shapes.h"
+#include "request/validate_shard.h"
+#include "request/validate_values.h"
+#include "search/search.h"
+
+namespace hotrows {
+namespace {
+
+// Kernels number a table's places in tiles, with 32 bits.
+constexpr uint64_t kMostRowsSearched = uint64_t{1} << 36;
+
+[[noreturn]] void refuse_search_size(const char* what, double bytes, size_t limit) {
+  throw InvalidRequest(text("the ", what, " ", bytes_text(bytes), ", over the limit of ",
+                            bytes_text(limit),
+                            "; send fewer queries at a time, or raise the server's "
+                            "--max-message-mib"));
+}
+
+size_t bytes_sent(const std::optional<Tensor>& tensor) {
+  if (!tensor || tensor->on_device) return 0;
+  size_t bytes = tensor->data.size();
+  for (std::string_view string : tensor->strings) bytes += sizeof(int64_t) + string.size();
+  return bytes;
+}
+
+}  // namespace
+
+Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline,
+               const Cancelled& cancelled)
+    : engine_(engine), request_(std::move(request)), cancelled_(cancelled) {
+  const size_t limit = engine.limits().max_message_bytes;
+  Request& reads = request_.reads;
+  const uint64_t client = reads.client;
+  // The searched table is found as if by one more op, and so at the same moment as the queries'.
+  reads.ops.emplace_back().table = request_.table;
+  std::vector<std::shared_ptr<Table>> tables;
+  try {
+    tables = engine.executor().borrow(engine.catalog(), reads, loans_);
+  } catch (NotFound& error) {
+    if (error.fields.op == reads.ops.size() - 1) error.fields.op.reset();
+    throw;
+  }
+  reads.ops.pop_back();
+  table_ = std::move(tables.back());
+  tables.pop_back();
+  check_stamp(*table_, request_.stamp);
+  ranking_ = {request_.metric, table_->settings().unsigned_keys};
+
+  reads.rows_stay = true;
+  job_ = check(std::move(reads), {std::move(tables), nullptr, engine.staging(), limit});
+  job_->searched = table_;
+  job_->deadline = deadline;
+  try {
+    if (request_.k < 1 || request_.k > kMaxNeighbours) {
+      throw InvalidRequest(text("k must be from 1 to ", kMaxNeighbours, ", not ", request_.k));
+    }
+    if (table_->shape().slots > kMostRowsSearched) {
+      throw InvalidRequest(text("a search covers at most ", kMostRowsSearched, " rows"));
+    }
+    check_queries();
+    const size_t excluded = check_exclusions();
+    const double sent = job_->input_bytes + bytes_sent(request_.queries) +
+                        std::max(bytes_sent(request_.exclude), excluded * sizeof(int64_t));
+    const double returned =
+        count_ * (request_.k * double{sizeof(int64_t) + sizeof(float)} + sizeof(int64_t));
+    if (sent > limit) refuse_search_size("request takes", sent, limit);
+    if (returned > limit) refuse_search_size("reply takes", returned, limit);
+    if (!job_->ops.empty() && job_->ops[0].bytes() > limit) {
+      refuse_search_size("queries take", job_->ops[0].bytes(), limit);
+    }
+    job_->place = engine.admission().enter(client, sent + returned);
+    if (excluded) copy_exclusions();
+  } catch (InvalidRequest& error) {
+    error.prefix(text("table ", quote(table_->name()), ": "));
+    error.fields.table = table_->name();
+    throw;
+  }
+}
+
+void Search::check_queries() {
+  std::vector<int64_t> shape;
+  const int64_t dim = table_->shape().dim;
+  if (auto& array = request_.queries) {
+    check_array(*array, "queries");
+    if (!is_float(array->dtype)) {
+      throw InvalidRequest(text("queries must be floats, not ", name_of(array->dtype)));
+    }
+    shape = array->shape;
+    dtype_ = array->dtype;
+    queries_ = array->data.data();
+    queries_on_device_ = array->on_device;
+  } else if (!job_->ops.empty()) {
+    shape = job_->ops[0].shape;
+    dtype_ = job_->ops[0].dtype;
+  } else {
+    throw InvalidRequest("queries are required: an array, a lookup or a pool");
+  }
+  if (shape.empty() || shape.size() > 2 || shape.back() != dim) {
+    throw InvalidRequest(text("queries have shape ", shape_text(shape), ", but its dim is ", dim,
+                              ", so they need shape [queries, ", dim, "], or [", dim, "] for one"));
+  }
+  count_ = shape.size() == 1 ? 1 : shape[0];
+}
+
+// Returns how many keys are left out, over all queries.
+size_t Search::check_exclusions() {
+  auto& keys = request_.exclude;
+  auto& lengths = request_.exclude_lengths;
+  if (!keys && !lengths) return 0;
+  if (keys && keys->shape.size() > 2) {
+    throw InvalidRequest(text("in exclude, the keys have shape ", shape_text(keys->shape),
+                              "; give a flat list of keys for each query, or a 2-D array"));
+  }
+  // They are bags of ids, one for each query, and are checked as a pool's are.
+  OpRequest bags;
+  bags.kind = OpKind::kPool;
+  bags.pooled = lengths || keys->shape.size() > 1;
+  bags.ids = keys ? std::move(*keys) : Tensor{};
+  bags.lengths = std::move(lengths);
+  try {
+    const Selection selection = check_shapes(bags, table_).selection;
+    const size_t lists = bags.pooled ? selection.bags : selection.count ? 1 : count_;
+    if (lists != count_) {
+      throw InvalidRequest(text("there ", lists == 1 ? "is 1 list" : text("are ", lists, " lists"),
+                                " of keys for ", count_, count_ == 1 ? " query" : " queries",
+                                "; give one list for each query"));
+    }
+    if (bags.ids->on_device) throw InvalidRequest("keys must be in host memory");
+    if (bags.lengths) {
+      offsets_.resize(lists + 1);
+      copy_offsets(bags, selection, offsets_.data());
+    }
+    if (!selection.count) offsets_.clear();
+    keys = std::move(bags.ids);
+    return selection.count;
+  } catch (InvalidRequest& error) {
+    error.prefix("in exclude, ");
+    throw;
+  }
+}
+
+void Search::copy_exclusions() {
+  const Tensor& keys = *request_.exclude;
+  const size_t strings = keys.strings.size();
+  excluded_.resize(strings ? strings : keys.data.size() / size_of(keys.dtype));
+  copy_integers(keys, excluded_.data());
+  for (size_t i = 0; i < strings; ++i) excluded_[i] = hash_of_key(keys.strings[i], i);
+  if (const Shard spread = table_->spread(); spread.is_one_of_several()) {
+    for (int64_t& id : excluded_) id = spread.slot_of(id);
+  }
+  if (offsets_.empty()) {
+    for (size_t i = 0; i <= count_; ++i) offsets_.push_back(i * (excluded_.size() / count_));
+  }
+}
+
+void Search::sort_exclusions() {
+  if (table_->settings().string_keys) {
+    Texts texts;
+    texts.add_all(request_.exclude->strings);
+    const auto hashes = std::exchange(excluded_, std::vector(texts.size(), KeyDictionary::kAbsent));
+    table_->dictionary().find(texts, hashes.data(), excluded_.data());
+  }
+  for (size_t i = 0; i < count_; ++i) {
+    std::sort(excluded_.begin() + offsets_[i], excluded_.begin() + offsets_[i + 1]);
+    most_excluded_ = std::max<size_t>(most_excluded_, offsets_[i + 1] - offsets_[i]);
+  }
+}
+
+}  // namespace hotrows

@@ -1,0 +1,40 @@
+#include "table/growable_array.h"
+
+#include <algorithm>
+
+namespace hotrows {
+
+std::byte* Slab::stage(size_t bytes, size_t kept) {
+  if (bytes <= bytes_) return data();
+  if (now_.growing) {
+    if (!now_.growing->grow(bytes)) return nullptr;
+    staged_bytes_ = bytes;
+    return data();
+  }
+  // Host memory is always pinned in pieces: the driver holds up other calls while it pins one.
+  const bool in_place = bytes > kSmallBytes && (grows_ || placement_ == Placement::kHost);
+  if (auto region = in_place ? backend_.reserve(placement_) : nullptr) {
+    other_.growing = std::make_unique<GrowingMemory>(std::move(region));
+    if (!other_.growing->grow(bytes)) other_ = {};
+  } else {
+    other_.block = backend_.allocate(bytes, placement_);
+  }
+  if (!other_.data()) return nullptr;
+  backend_.copy(other_.data(), data(), std::min(kept, bytes_), placement_);
+  staged_bytes_ = bytes;
+  return other_.data();
+}
+
+void Slab::commit() {
+  if (staged_bytes_ <= bytes_) return;
+  if (other_.data()) std::swap(now_, other_);
+  bytes_ = staged_bytes_;
+}
+
+void Slab::tidy() {
+  other_ = {};
+  if (now_.growing) now_.growing->shrink(bytes_);
+  staged_bytes_ = 0;
+}
+
+}  // namespace hotrows

@@ -1,0 +1,63 @@
+#include "table/key_index.h"
+
+#include <random>
+
+namespace hotrows {
+namespace {
+
+constexpr uint64_t kFewestCells = 64;
+
+// An index is at most 0.6 full and, once grown, at least 0.4: 31 to 46 bytes a key.
+uint64_t room_in(uint64_t cells) { return cells * 3 / 5; }
+
+// Powers of two, and the counts halfway between them.
+uint64_t cells_for(uint64_t keys) {
+  for (uint64_t cells = kFewestCells;; cells *= 2) {
+    if (room_in(cells) >= keys) return cells;
+    if (room_in(cells / 2 * 3) >= keys) return cells / 2 * 3;
+  }
+}
+
+uint64_t random_salt() {
+  std::random_device device;
+  return uint64_t{device()} << 32 | device();
+}
+
+}  // namespace
+
+KeyIndex::KeyIndex(Backend& backend) : backend_(backend), salt_(random_salt()) {}
+
+KeyIndex::Storage KeyIndex::lay_out(uint64_t keys, Carver block) {
+  Storage storage;
+  storage.view.cell_count = cells_for(keys);
+  storage.room = room_in(storage.view.cell_count);
+  storage.view.cells = block.take<Cell>(storage.view.cell_count);
+  storage.view.spare = block.take<uint32_t>(storage.room);
+  storage.view.size = block.take<uint32_t>(1);
+  storage.bytes = block.used();
+  return storage;
+}
+
+size_t KeyIndex::bytes_for(uint64_t keys) { return lay_out(keys, Carver()).bytes; }
+
+bool KeyIndex::stage(uint64_t keys) {
+  if (keys <= now_.room) return true;
+  Memory block = backend_.allocate(bytes_for(keys), Placement::kDevice);
+  if (!block) return false;
+  other_ = lay_out(keys, Carver(block.get()));
+  other_.block = std::move(block);
+  other_.view.salt = salt_;
+  backend_.clear(other_.block.get(), other_.bytes);
+  if (!now_.block) return true;
+  const IndexView &from = now_.view, &to = other_.view;
+  backend_.copy(to.spare, from.spare, now_.room * sizeof *to.spare, Placement::kDevice);
+  backend_.copy(to.size, from.size, sizeof *to.size, Placement::kDevice);
+  backend_.rehash(from, to);
+  return true;
+}
+
+void KeyIndex::commit() {
+  if (other_.room > now_.room) std::swap(now_, other_);
+}
+
+}  // namespace hotrows

@@ -1,0 +1,38 @@
+// The memory of a keyed table's index, which grows as a Slab does.
+#pragma once
+
+#include "device/backend.h"
+
+namespace hotrows {
+
+class KeyIndex {
+ public:
+  explicit KeyIndex(Backend& backend);
+
+  // Of an index with room for this many keys.
+  static size_t bytes_for(uint64_t keys);
+
+  const IndexView& view() const { return now_.view; }
+  uint64_t room() const { return now_.room; }  // In keys.
+  size_t bytes() const { return now_.bytes; }
+
+  // Builds a larger index beside this one, if need be. False if there is no memory for it.
+  bool stage(uint64_t keys);
+  void commit();
+  void tidy() { other_ = {}; }
+
+ private:
+  struct Storage {
+    Memory block;
+    IndexView view;
+    uint64_t room = 0;
+    size_t bytes = 0;
+  };
+  static Storage lay_out(uint64_t keys, Carver block);
+
+  Backend& backend_;
+  const uint64_t salt_;
+  Storage now_, other_;
+};
+
+}  // namespace hotrows

@@ -1,0 +1,163 @@
+#include "table/table.h"
+
+#include "base/errors.h"
+#include "base/format.h"
+#include "memory/host_memory.h"
+
+namespace hotrows {
+
+Table::Table(Backend& backend, std::string name, const TableSettings& settings)
+    : backend_(backend),
+      name_(std::move(name)),
+      settings_(settings),
+      rows_(backend, settings.placement, keyed()),
+      state_(backend, settings.placement, keyed()),
+      index_(backend),
+      cache_(settings.cache_bytes, shape().row_bytes(), keyed() ? kMaxKeys : dense_rows_) {
+  if (keyed()) {
+    stage({.new_keys = 1}, /*roomy=*/false);
+  } else {
+    staged_slots_ = dense_rows_;
+    stage_slab(rows_, staged_slots_, shape().row_bytes(), "rows",
+               "use fewer rows or a smaller dim, " + ways_out());
+  }
+  commit();
+  if (cache_.bytes()) {
+    if (dense_rows_ > kMaxKeys) {
+      throw InvalidRequest(text("a table with a cache has at most ", kMaxKeys, " rows"));
+    }
+    cache_.adopt(zeros(cache_.bytes(), "cache", "use a smaller cache_bytes, or drop a table"));
+  }
+  if (keyed() || on_host()) blank_ = zeros(shape().row_bytes(), "bookkeeping", "drop a table");
+  if (dense_rows_) backend_.initialise(rows(), settings.init, settings.shard);
+  set_size(dense_rows_);
+}
+
+StateView Table::state() const {
+  return {reinterpret_cast<float*>(state_.data()), settings_.optimizer.state_floats(settings_.dim),
+          settings_.optimizer.initial_state};
+}
+
+bool Table::lacks_state(const Demand& demand) const {
+  return demand.state && state().per_slot && !state_.data();
+}
+
+bool Table::lacks(const Demand& demand) const {
+  return lacks_state(demand) ||
+         (keyed() && counts_.size + demand.new_keys > std::min(slots_, index_.room()));
+}
+
+void Table::stage(const Demand& demand, bool roomy) {
+  const size_t row_bytes = shape().row_bytes();
+  staged_slots_ = slots_;
+  if (keyed()) {
+    const uint64_t keys = counts_.size + demand.new_keys;
+    if (keys > kMaxKeys) {
+      throw OutOfMemory(
+          text("table ", quote(name_), " would be over the limit of ", kMaxKeys, " keys"),
+          {.advice = "delete some, or split it", .table = name_});
+    }
+    if (keys > slots_) {
+      // Moving is dear, so a small slab doubles. Growing in place is not.
+      const uint64_t more = rows_.bytes() <= Slab::kSmallBytes / 2 ? slots_ : slots_ / 8;
+      staged_slots_ = std::max(keys, roomy ? std::min(slots_ + more, kMaxKeys) : 0);
+    }
+    stage_slab(rows_, staged_slots_, row_bytes, "rows", "delete keys, " + ways_out());
+    if (!index_.stage(keys)) {
+      refuse(KeyIndex::bytes_for(keys), "index", Placement::kDevice,
+             text("delete keys, ", cache_bytes() ? "use a smaller cache_bytes, " : "",
+                  "or drop a table"));
+    }
+  }
+  const bool first_state = lacks_state(demand);
+  if (!first_state && !state_.data()) return;
+  const StateView kept = state();
+  std::byte* data =
+      stage_slab(state_, staged_slots_, kept.per_slot * sizeof(float), "optimizer state",
+                 text("train it with RowwiseAdagrad or SGD, which keep little state or none, ",
+                      could_move() ? "keep it in host memory with placement='host', " : "",
+                      "or drop a table"));
+  // Later, a slot's state is set when a key takes it.
+  if (first_state && staged_slots_) {
+    backend_.fill(reinterpret_cast<float*>(data), staged_slots_ * kept.per_slot, kept.initial);
+  }
+}
+
+void Table::commit() {
+  rows_.commit();
+  state_.commit();
+  index_.commit();
+  slots_ = staged_slots_;
+  counts_.row_bytes = rows_.bytes();
+  counts_.state_bytes = state_.bytes();
+  counts_.index_bytes = index_.bytes();
+}
+
+void Table::tidy() {
+  rows_.tidy();
+  state_.tidy();
+  index_.tidy();
+  staged_slots_ = slots_;
+}
+
+std::byte* Table::stage_slab(Slab& slab, uint64_t slots, size_t slot_bytes, const char* what,
+                             const std::string& advice) {
+  slots = std::max<uint64_t>(slots, 1);  // A shard may have none of a tiny table's rows.
+  // In floating point, since the product may be past 64 bits.
+  const double bytes = static_cast<double>(slots) * slot_bytes;
+  std::byte* data =
+      bytes < 0x1p60 ? slab.stage(slots * slot_bytes, slots_used_ * slot_bytes) : nullptr;
+  if (!data) refuse(bytes - slab.bytes(), what, settings_.placement, advice);
+  return data;
+}
+
+Memory Table::zeros(size_t bytes, const char* what, const char* advice) {
+  Memory memory = backend_.allocate(bytes, Placement::kDevice);
+  if (!memory) refuse(bytes, what, Placement::kDevice, advice);
+  backend_.clear(memory.get(), bytes);
+  return memory;
+}
+
+std::string Table::ways_out() const {
+  return text(
+      could_move() ? "keep the rows in host memory with placement='host' and the hot ones on "
+                     "the GPU with cache_bytes=, "
+                   : "",
+      settings_.dtype == DType::kFloat32 ? "use a 16-bit dtype, " : "",
+      settings_.dtype != DType::kInt8 ? "serve it with dtype='int8', " : "", "or drop a table");
+}
+
+void Table::refuse(double bytes, const char* what, Placement placement,
+                   const std::string& advice) const {
+  const bool host = placement == Placement::kHost;
+  const DeviceMemory room = host ? host_memory() : backend_.memory();
+  throw OutOfMemory(text("table ", quote(name_), " does not fit: it needs ", bytes_text(bytes),
+                         keyed() && slots_ ? " more" : "", " of memory for its ", what, ", and ",
+                         host ? "the host" : backend_.device(), " has ", bytes_text(room.free),
+                         " free of ", bytes_text(room.total),
+                         !host && backend_.memory_limited() ? " (the server's --memory)" : "",
+                         ", of which requests keep ", bytes_text(kHeadroom),
+                         backend_.driver_refusal(bytes, placement)),
+                    {.advice = advice, .table = name_});
+}
+
+StepRule Table::next_step(std::optional<double> lr) {
+  StepRule rule = settings_.optimizer.rule(++counts_.steps, lr.value_or(settings_.optimizer.lr));
+  rule.spread = spread();
+  return rule;
+}
+
+void Table::set_size(uint64_t size) {
+  counts_.size = size;
+  use_slots(size);
+}
+
+bool Table::count_read(const Tally& tally) {
+  counts_.absent += tally.absent;
+  if (!on_host()) return false;
+  counts_.cache_hits += tally.hits;
+  counts_.cache_misses += tally.misses;
+  return cache_.note_reads(tally);
+}
+
+}  // namespace hotrows

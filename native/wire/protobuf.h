@@ -1,0 +1,186 @@
+// Protobuf's wire format. libprotobuf would copy every tensor, and be a library to ship.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/errors.h"
+
+namespace hotrows::protobuf {
+
+static_assert(std::endian::native == std::endian::little);
+
+using Bytes = std::span<const std::byte>;
+
+enum class Type : uint8_t { kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5 };
+
+[[noreturn]] inline void malformed(const char* why) {
+  throw InvalidRequest(std::string("malformed message: ") + why);
+}
+
+// Walks a message's fields. After `next`, call one getter, or `skip`.
+class Reader {
+ public:
+  explicit Reader(Bytes message) : rest_(message) {}
+
+  bool next() {
+    if (rest_.empty()) return false;
+    const uint64_t tag = raw_varint();
+    field_ = tag >> 3;
+    type_ = static_cast<Type>(tag & 7);
+    if (field_ == 0) malformed("a field has number 0");
+    return true;
+  }
+  uint64_t field() const { return field_; }
+
+  uint64_t varint() {
+    expect(Type::kVarint);
+    return raw_varint();
+  }
+  double fixed_double() {
+    expect(Type::kFixed64);
+    return raw<double>();
+  }
+  Bytes bytes() {
+    expect(Type::kBytes);
+    return take(raw_varint());
+  }
+
+  std::string_view string() {
+    const Bytes raw = bytes();
+    return {reinterpret_cast<const char*>(raw.data()), raw.size()};
+  }
+  uint64_t fixed64() {
+    expect(Type::kFixed64);
+    return raw<uint64_t>();
+  }
+
+  // A repeated number may come packed, or as a field for each value.
+  template <class Add>
+  void each_varint(Add add) {
+    if (type_ != Type::kBytes) return add(varint());
+    for (Reader packed(bytes()); !packed.rest_.empty();) add(packed.raw_varint());
+  }
+  template <class Add>
+  void each_float(Add add) {
+    if (type_ == Type::kFixed32) return add(raw<float>());
+    for (Reader packed(bytes()); !packed.rest_.empty();) add(packed.raw<float>());
+  }
+
+  void skip() {
+    if (type_ == Type::kVarint) {
+      raw_varint();
+    } else if (type_ == Type::kFixed64 || type_ == Type::kFixed32) {
+      take(type_ == Type::kFixed64 ? 8 : 4);
+    } else {
+      bytes();
+    }
+  }
+
+ private:
+  void expect(Type type) const {
+    if (type_ != type) malformed("a field has the wrong wire type");
+  }
+  Bytes take(uint64_t count) {
+    if (count > rest_.size()) malformed("it ends in the middle of a field");
+    const Bytes taken = rest_.first(count);
+    rest_ = rest_.subspan(count);
+    return taken;
+  }
+  template <class T>
+  T raw() {
+    T value;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+  uint64_t raw_varint() {
+    uint64_t value = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+      const uint64_t byte = raw<uint8_t>();
+      value |= (byte & 0x7f) << shift;
+      if (byte < 0x80) return value;
+    }
+    malformed("a number is over 10 bytes long");
+  }
+
+  Bytes rest_;
+  uint64_t field_ = 0;
+  Type type_ = Type::kVarint;
+};
+
+// Bytes that a Writer left where they are. They belong after the first `at` that it wrote.
+struct Loan {
+  size_t at;
+  Bytes bytes;
+};
+
+// Writes fields. Run once with nowhere to write to learn the size.
+class Writer {
+ public:
+  // With `loans`, large values are listed there, and not copied.
+  explicit Writer(std::byte* out = nullptr, std::vector<Loan>* loans = nullptr)
+      : out_(out), loans_(loans) {}
+  size_t size() const { return size_; }
+  // The size without the loans.
+  size_t written() const { return size_ - lent_; }
+
+  void varint(int field, uint64_t value) {
+    tag(field, Type::kVarint);
+    for (; value > 0x7f; value >>= 7) put(value | 0x80);
+    put(value);
+  }
+  void fixed64(int field, uint64_t value) {
+    tag(field, Type::kFixed64);
+    copy(&value, sizeof value);
+  }
+  void bytes(int field, const void* data, size_t count) {
+    message(field, [&] { copy(data, count); });
+  }
+  // Lengths always take five bytes, as the format allows, so they can be filled in afterwards.
+  template <class Body>
+  void message(int field, Body body) {
+    tag(field, Type::kBytes);
+    const size_t at = written(), start = size_ += kLengthBytes;
+    body();
+    for (size_t i = 0; out_ && i < kLengthBytes; ++i) {
+      const unsigned more = i + 1 < kLengthBytes ? 0x80 : 0;
+      out_[at + i] = static_cast<std::byte>(((size_ - start) >> 7 * i & 0x7f) | more);
+    }
+  }
+  // Fills an unused field, so that the data of the next `bytes` starts at a multiple of
+  // `alignment`.
+  void pad(int field, size_t alignment) {
+    message(field, [&] {
+      while ((size_ + 1 + kLengthBytes) % alignment) put(0);
+    });
+  }
+
+ private:
+  static constexpr size_t kLengthBytes = 5, kLentFrom = 1024;
+
+  void tag(int field, Type type) { put(field << 3 | static_cast<int>(type)); }
+  void put(uint64_t byte) {
+    if (out_) out_[written()] = static_cast<std::byte>(byte);
+    ++size_;
+  }
+  void copy(const void* data, size_t count) {
+    if (loans_ && count >= kLentFrom) {
+      if (out_) loans_->push_back({written(), {static_cast<const std::byte*>(data), count}});
+      lent_ += count;
+    } else if (out_ && count) {
+      std::memcpy(out_ + written(), data, count);
+    }
+    size_ += count;
+  }
+
+  std::byte* out_;
+  std::vector<Loan>* loans_;
+  size_t size_ = 0, lent_ = 0;
+};
+
+}  // namespace hotrows::protobuf

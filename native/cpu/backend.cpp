@@ -5,7 +5,7 @@
 
 #include "cpu/search/searcher.h"
 #include "cpu/stream.h"
-#include "cpu/write/init.h"
+#include "cpu/write/write.h"
 #include "memory/host_memory.h"
 
 namespace hotrows {

@@ -6,7 +6,7 @@
 
 #include "base/errors.h"
 #include "cpu/read/read.h"
-#include "cpu/write/apply.h"
+#include "cpu/write/write.h"
 
 namespace hotrows::cpu {
 namespace {

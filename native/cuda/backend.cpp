@@ -6,10 +6,8 @@
 #include "cuda/read/read.h"
 #include "cuda/search/searcher.h"
 #include "cuda/stream.h"
-#include "cuda/write/apply.h"
-#include "cuda/write/init.h"
-#include "cuda/write/keys.h"
 #include "cuda/write/sort.h"
+#include "cuda/write/write.h"
 #include "memory/host_memory.h"
 
 namespace hotrows {

@@ -2,8 +2,7 @@
 
 #include "cuda/common/scratch_pool.h"
 #include "cuda/read/read.h"
-#include "cuda/write/apply.h"
-#include "cuda/write/cache.h"
+#include "cuda/write/write.h"
 
 namespace hotrows::cuda {
 namespace {

@@ -1,14 +1,29 @@
 // A thread that serves its share of the lanes.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base/stats.h"
 #include "lanes/connection.h"
-#include "lanes/counters.h"
 #include "lanes/poller.h"
 
 namespace hotrows::lanes {
+
+// What happened on clients' lanes. Workers count their own requests.
+struct Counts {
+  struct Cuts {
+    uint64_t count = 0;
+    std::string last;  // Who it was, and why, for the log.
+  };
+
+  std::vector<Histogram> durations{kOpLabels.size(), Histogram(kSecondsBounds)};
+  Histogram sends{kSecondsBounds};
+  std::map<std::string, uint64_t> errors;  // By name, or "Cancelled".
+  std::map<std::string, Cuts> cuts;        // By reason.
+  uint64_t too_large = 0;
+};
 
 // It waits for no socket and for no job. Requests that arrive together are submitted together, and
 // it drives the Executor for them, since waking another thread takes longer than a small read.

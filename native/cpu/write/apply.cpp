@@ -1,9 +1,9 @@
-#include "cpu/write/apply.h"
+// The second half of a write: each row that it names changes once.
+#include "cpu/write/write.h"
 
 #include <cfenv>
 
 #include "cpu/common/prefetch.h"
-#include "cpu/write/step.h"
 
 namespace hotrows::cpu {
 namespace {

@@ -1,10 +1,8 @@
-#include "cpu/write/init.h"
+#include "cpu/write/write.h"
 
 #include <algorithm>
 #include <cstring>
 #include <thread>
-
-#include "cpu/write/step.h"
 
 namespace hotrows::cpu {
 namespace {

@@ -1,4 +1,5 @@
-#include "cpu/write/prepare.h"
+// The first half of a write: its ids, grouped by row.
+#include "cpu/write/write.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,7 +1,6 @@
-#include "cuda/write/apply.h"
-#include "cuda/write/cache.h"
-#include "cuda/write/keys.h"
+// The second half of a write: each row that it names changes once.
 #include "cuda/write/thread_layout.cuh"
+#include "cuda/write/write.h"
 
 namespace hotrows::cuda {
 namespace {

@@ -1,6 +1,7 @@
+// Changes to the caches of host tables.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/slices.cuh"
-#include "cuda/write/cache.h"
+#include "cuda/write/write.h"
 
 namespace hotrows::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/slices.cuh"
-#include "cuda/write/init.h"
+#include "cuda/write/write.h"
 #include "device/initial_rows.h"
 
 namespace hotrows::cuda {

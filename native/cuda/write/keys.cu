@@ -1,6 +1,7 @@
+// Changes to an index.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/slices.cuh"
-#include "cuda/write/keys.h"
+#include "cuda/write/write.h"
 #include "device/initial_rows.h"
 
 namespace hotrows::cuda {

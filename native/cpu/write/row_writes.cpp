@@ -1,4 +1,5 @@
-#include "cpu/write/step.h"
+// What a write does to one row.
+#include "cpu/write/write.h"
 
 #include "base/vectorise.h"
 #include "device/initial_rows.h"

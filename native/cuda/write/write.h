@@ -1,0 +1,29 @@
+// This header declares the launches that change a table: its rows, its index and its cache.
+#pragma once
+
+#include "cuda/common/runtime.h"
+#include "cuda/write/prepare.h"
+#include "device/backend.h"
+
+namespace hotrows::cuda {
+
+// Starts one launch for each wave and kind of op.
+void apply(std::span<const Wave> waves, const Prepared& prepared, cudaStream_t stream);
+void load_apply_kernels();
+
+// Starts the inserts and deletes of a wave. Afterwards each of its runs has a slot.
+// `first_wave` says that no step has changed the tables since they were prepared against.
+void change_keys(const Wave& wave, bool first_wave, const Prepared& prepared, cudaStream_t stream);
+void rehash(const IndexView& from, const IndexView& to, cudaStream_t stream);
+void load_key_kernels();
+
+// Starts copying the rows that a wave changed to their lines, where they have any.
+void write_through(const Wave& wave, const Prepared& prepared, cudaStream_t stream);
+void refill(std::span<const Refill> refills, cudaStream_t stream);
+void load_cache_kernels();
+
+void initialise(const RowsView& rows, const Init& init, Shard shard, cudaStream_t stream);
+void fill(float* values, size_t count, float value, cudaStream_t stream);
+void load_init_kernels();
+
+}  // namespace hotrows::cuda

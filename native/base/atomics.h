@@ -8,7 +8,7 @@
 namespace hotrows {
 
 // For these two, one CPU thread has the memory to itself, where a GPU has thousands at it.
-HOTROWS_SHARED uint32_t fetch_add(uint32_t* at, uint32_t amount) {
+HOTROWS_HOST_DEVICE uint32_t fetch_add(uint32_t* at, uint32_t amount) {
 #ifdef __CUDA_ARCH__
   return atomicAdd(at, amount);
 #else
@@ -18,7 +18,7 @@ HOTROWS_SHARED uint32_t fetch_add(uint32_t* at, uint32_t amount) {
 
 // Stores `value` if there is a zero, and returns what there was.
 template <class T>
-HOTROWS_SHARED T fill_if_zero(T* at, T value) {
+HOTROWS_HOST_DEVICE T store_if_zero(T* at, T value) {
 #ifdef __CUDA_ARCH__
   using Word = std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long>;
   return atomicCAS(reinterpret_cast<Word*>(at), Word{0}, static_cast<Word>(value));
@@ -31,7 +31,7 @@ HOTROWS_SHARED T fill_if_zero(T* at, T value) {
 
 // For hints that threads race for on either backend, where any winner will do.
 template <class T>
-HOTROWS_SHARED T peek(T& hint) {
+HOTROWS_HOST_DEVICE T load_relaxed(T& hint) {
 #ifdef __CUDA_ARCH__
   return hint;
 #else
@@ -40,7 +40,7 @@ HOTROWS_SHARED T peek(T& hint) {
 }
 
 template <class T>
-HOTROWS_SHARED void poke(T& hint, std::type_identity_t<T> value) {
+HOTROWS_HOST_DEVICE void store_relaxed(T& hint, std::type_identity_t<T> value) {
 #ifdef __CUDA_ARCH__
   hint = value;
 #else

@@ -10,34 +10,34 @@
 
 namespace hotrows {
 
-class Worker {
+class BackgroundThread {
  public:
-  explicit Worker(const char* name) { pthread_setname_np(thread_.native_handle(), name); }
+  explicit BackgroundThread(const char* name) { pthread_setname_np(thread_.native_handle(), name); }
 
-  // Chores run in order, and all of them before the Worker is gone.
-  template <class Chore>
-  std::future<void> run(Chore chore) {
+  // Chores run in order, and all of them before the BackgroundThread is gone.
+  template <class Task>
+  std::future<void> run(Task task) {
     std::lock_guard lock(mutex_);
     wake_.notify_one();
-    return chores_.emplace_back(std::move(chore)).get_future();
+    return tasks_.emplace_back(std::move(task)).get_future();
   }
 
  private:
   void serve(std::stop_token stop) {
     std::unique_lock lock(mutex_);
-    while (wake_.wait(lock, stop, [&] { return !chores_.empty(); })) {
-      auto chore = std::move(chores_.front());
-      chores_.pop_front();
+    while (wake_.wait(lock, stop, [&] { return !tasks_.empty(); })) {
+      auto task = std::move(tasks_.front());
+      tasks_.pop_front();
       lock.unlock();
-      chore();
-      chore = {};
+      task();
+      task = {};
       lock.lock();
     }
   }
 
   std::mutex mutex_;
   std::condition_variable_any wake_;
-  std::deque<std::packaged_task<void()>> chores_;
+  std::deque<std::packaged_task<void()>> tasks_;
   std::jthread thread_{[this](std::stop_token stop) { serve(stop); }};
 };
 

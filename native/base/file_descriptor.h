@@ -8,19 +8,19 @@
 
 namespace hotrows {
 
-class Descriptor {
+class FileDescriptor {
  public:
-  Descriptor() = default;
+  FileDescriptor() = default;
   // Takes the result of `call`, and throws if that failed.
-  Descriptor(int fd, const char* call) : fd_(fd) {
+  FileDescriptor(int fd, const char* call) : fd_(fd) {
     if (fd < 0) throw std::system_error(errno, std::generic_category(), call);
   }
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  Descriptor& operator=(Descriptor other) noexcept {
+  FileDescriptor(FileDescriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  FileDescriptor& operator=(FileDescriptor other) noexcept {
     std::swap(fd_, other.fd_);
     return *this;
   }
-  ~Descriptor() {
+  ~FileDescriptor() {
     if (fd_ >= 0) close(fd_);
   }
 

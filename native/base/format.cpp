@@ -17,7 +17,7 @@ std::string quote(std::string_view raw) {
       out += escaped;
     }
   }
-  return out + (raw.size() > kLongest ? text("...' (", raw.size(), " bytes)") : "'");
+  return out + (raw.size() > kLongest ? concat("...' (", raw.size(), " bytes)") : "'");
 }
 
 bool is_utf8(std::string_view raw) {
@@ -37,7 +37,7 @@ bool is_utf8(std::string_view raw) {
   return true;
 }
 
-std::string bytes_text(double bytes) {
+std::string format_bytes(double bytes) {
   constexpr const char* kUnits[] = {"bytes", "KiB", "MiB", "GiB", "TiB", "PiB"};
   size_t unit = 0;
   for (; bytes >= 1024 && unit + 1 < std::size(kUnits); ++unit) bytes /= 1024;
@@ -47,9 +47,9 @@ std::string bytes_text(double bytes) {
   return out.str();
 }
 
-std::string shape_text(std::span<const int64_t> shape) {
+std::string format_shape(std::span<const int64_t> shape) {
   std::string out = "[";
-  for (size_t i = 0; i < shape.size(); ++i) out += text(i ? ", " : "", shape[i]);
+  for (size_t i = 0; i < shape.size(); ++i) out += concat(i ? ", " : "", shape[i]);
   return out + "]";
 }
 

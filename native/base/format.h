@@ -10,7 +10,7 @@
 namespace hotrows {
 
 template <class... Parts>
-std::string text(const Parts&... parts) {
+std::string concat(const Parts&... parts) {
   std::ostringstream out;
   (out << ... << parts);
   return out.str();
@@ -19,7 +19,7 @@ std::string text(const Parts&... parts) {
 // A user's text, cut short and escaped: it ends up in logs and in gRPC's small metadata.
 std::string quote(std::string_view raw);
 bool is_utf8(std::string_view raw);
-std::string bytes_text(double bytes);
-std::string shape_text(std::span<const int64_t> shape);
+std::string format_bytes(double bytes);
+std::string format_shape(std::span<const int64_t> shape);
 
 }  // namespace hotrows

@@ -1,4 +1,4 @@
-// Rows of 8-bit codes, shared by both backends. A row is its Scale, then a code for each value,
+// Rows of 8-bit codes, shared by both backends. A row is its Int8Scale, then a code for each value,
 // then zeros up to a multiple of 8 bytes.
 #pragma once
 
@@ -13,24 +13,24 @@ struct Int8 {
 // So that the difference of any two values is finite.
 inline constexpr float kLargestInt8Value = 0x1p126f;
 
-struct alignas(8) Scale {
+struct alignas(8) Int8Scale {
   float step, offset;
 
   // Adding zero gives both zeros one sign, whichever of them a search for the extremes met first.
-  HOTROWS_SHARED static Scale spanning(float low, float high) {
+  HOTROWS_HOST_DEVICE static Int8Scale spanning(float low, float high) {
     return {((high + 0.0f) - (low + 0.0f)) / 255, low + 0.0f};
   }
-  HOTROWS_SHARED uint8_t code(float value) const {
+  HOTROWS_HOST_DEVICE uint8_t code(float value) const {
     const float nearest = step > 0 ? (value - offset) / step + 0.5f : 0.0f;
     return static_cast<int32_t>(nearest < 0 ? 0.0f : nearest < 255 ? nearest : 255.0f);
   }
-  HOTROWS_SHARED float value(float code) const { return code * step + offset; }
+  HOTROWS_HOST_DEVICE float value(float code) const { return code * step + offset; }
 };
 
-HOTROWS_SHARED uint32_t padded_codes(uint32_t dim) { return (dim + 7) / 8 * 8; }
+HOTROWS_HOST_DEVICE uint32_t padded_codes(uint32_t dim) { return (dim + 7) / 8 * 8; }
 
-HOTROWS_SHARED uint8_t* codes_of(std::byte* row) {
-  return reinterpret_cast<uint8_t*>(row + sizeof(Scale));
+HOTROWS_HOST_DEVICE uint8_t* codes_of(std::byte* row) {
+  return reinterpret_cast<uint8_t*>(row + sizeof(Int8Scale));
 }
 
 // As `with_type`, for any dtype that a table can have.
@@ -38,7 +38,7 @@ HOTROWS_SHARED uint8_t* codes_of(std::byte* row) {
 #pragma nv_exec_check_disable
 #endif
 template <class F>
-HOTROWS_SHARED void with_row_type(DType t, F&& f) {
+HOTROWS_HOST_DEVICE void with_row_type(DType t, F&& f) {
   if (t == DType::kInt8) {
     f(Int8{});
   } else {

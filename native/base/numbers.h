@@ -13,9 +13,9 @@
 
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
-#define HOTROWS_SHARED __host__ __device__ __forceinline__
+#define HOTROWS_HOST_DEVICE __host__ __device__ __forceinline__
 #else
-#define HOTROWS_SHARED inline
+#define HOTROWS_HOST_DEVICE inline
 #endif
 
 namespace hotrows {
@@ -35,9 +35,9 @@ enum class DType : uint8_t {
   kBool,    // Of dense arrays alone.
 };
 
-HOTROWS_SHARED bool is_float(DType t) { return t >= DType::kFloat32 && t <= DType::kBFloat16; }
+HOTROWS_HOST_DEVICE bool is_float(DType t) { return t >= DType::kFloat32 && t <= DType::kBFloat16; }
 
-HOTROWS_SHARED int size_of(DType t) {
+HOTROWS_HOST_DEVICE int size_of(DType t) {
   if (t == DType::kFloat16 || t == DType::kBFloat16) return 2;
   if (t == DType::kInt8 || t == DType::kBool) return 1;
   return t == DType::kInt64 || t == DType::kUInt64 ? 8 : 4;
@@ -61,7 +61,7 @@ struct BFloat16 {
 #pragma nv_exec_check_disable
 #endif
 template <class F>
-HOTROWS_SHARED void with_type(DType t, F&& f) {
+HOTROWS_HOST_DEVICE void with_type(DType t, F&& f) {
   if (t == DType::kFloat32) {
     f(float{});
   } else if (t == DType::kFloat16) {
@@ -72,16 +72,16 @@ HOTROWS_SHARED void with_type(DType t, F&& f) {
 }
 
 template <class To, class From>
-HOTROWS_SHARED To same_bits(From from) {
+HOTROWS_HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
 }
 
-HOTROWS_SHARED float largest(float) { return FLT_MAX; }
-HOTROWS_SHARED float largest(Float16) { return 65504.0f; }
-HOTROWS_SHARED float largest(BFloat16) { return 0x1.fep127f; }
+HOTROWS_HOST_DEVICE float largest(float) { return FLT_MAX; }
+HOTROWS_HOST_DEVICE float largest(Float16) { return 65504.0f; }
+HOTROWS_HOST_DEVICE float largest(BFloat16) { return 0x1.fep127f; }
 
 inline float largest(DType t) {
   float most = 0;
@@ -91,7 +91,7 @@ inline float largest(DType t) {
 
 // The nearest finite value of T's range. x is not NaN.
 template <class T = float>
-HOTROWS_SHARED float saturate(float x) {
+HOTROWS_HOST_DEVICE float saturate(float x) {
   const float most = largest(T{});
 #ifdef __CUDA_ARCH__
   return fminf(fmaxf(x, -most), most);
@@ -101,24 +101,24 @@ HOTROWS_SHARED float saturate(float x) {
 #endif
 }
 
-HOTROWS_SHARED float widen(float x) { return x; }
-HOTROWS_SHARED float widen(BFloat16 x) { return same_bits<float>(uint32_t{x.bits} << 16); }
-HOTROWS_SHARED float widen(Float16 x) {
+HOTROWS_HOST_DEVICE float widen(float x) { return x; }
+HOTROWS_HOST_DEVICE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+HOTROWS_HOST_DEVICE float widen(Float16 x) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(x.bits));
 #else
   // Subnormals go through an integer, so a host that flushes them to zero still reads them.
   const int32_t magnitude = x.bits & 0x7fff;
-  const uint32_t small = same_bits<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
+  const uint32_t small = bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
   const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224u : 112u) << 23);
-  return same_bits<float>((magnitude < 0x400 ? small : normal) | (x.bits & 0x8000u) << 16);
+  return bit_cast<float>((magnitude < 0x400 ? small : normal) | (x.bits & 0x8000u) << 16);
 #endif
 }
 
 // Rounds x, which is within T's range, to the nearest T, with ties to even.
 template <class T>
-HOTROWS_SHARED T round_to(float x) {
-  [[maybe_unused]] const uint32_t bits = same_bits<uint32_t>(x);
+HOTROWS_HOST_DEVICE T round_to(float x) {
+  [[maybe_unused]] const uint32_t bits = bit_cast<uint32_t>(x);
   if constexpr (std::is_same_v<T, float>) {
     return x;
   } else if constexpr (std::is_same_v<T, BFloat16>) {
@@ -129,7 +129,7 @@ HOTROWS_SHARED T round_to(float x) {
 #else
     const uint32_t magnitude = bits & 0x7fffffff;
     // A float32 near 0.5 has the spacing of a subnormal float16, so the addition does the rounding.
-    const uint32_t small = same_bits<uint32_t>(fabsf(x) + 0.5f) - (126u << 23);
+    const uint32_t small = bit_cast<uint32_t>(fabsf(x) + 0.5f) - (126u << 23);
     const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
     return {
         static_cast<uint16_t>((magnitude < 113u << 23 ? small : normal) | (bits >> 16 & 0x8000))};
@@ -139,15 +139,15 @@ HOTROWS_SHARED T round_to(float x) {
 
 // The same for any x, which it saturates.
 template <class T>
-HOTROWS_SHARED T narrow(float x) {
+HOTROWS_HOST_DEVICE T narrow(float x) {
   return round_to<T>(saturate<T>(x));
 }
 
 // Rounds x, which is within T's range, to one of the two nearest Ts, the nearer the likelier.
 // Rounding to nearest would lose every update smaller than half a 16-bit step.
 template <class T>
-HOTROWS_SHARED T narrow_randomly(float x, [[maybe_unused]] uint32_t random) {
-  [[maybe_unused]] const uint32_t bits = same_bits<uint32_t>(x);
+HOTROWS_HOST_DEVICE T narrow_randomly(float x, [[maybe_unused]] uint32_t random) {
+  [[maybe_unused]] const uint32_t bits = bit_cast<uint32_t>(x);
   if constexpr (std::is_same_v<T, float>) {
     return x;
   } else if constexpr (std::is_same_v<T, BFloat16>) {
@@ -164,17 +164,17 @@ HOTROWS_SHARED T narrow_randomly(float x, [[maybe_unused]] uint32_t random) {
 
 // False for NaN too.
 template <class T>
-HOTROWS_SHARED bool within(T x, float most) {
+HOTROWS_HOST_DEVICE bool within(T x, float most) {
   return fabsf(widen(x)) <= most;
 }
 
 // As `saturate`. On a GPU it makes `saturated` nonzero if that changes x. On the host, that would
 // slow a step by a quarter or more, so the CPU backend reads the processor's FE_OVERFLOW instead.
 template <class T = float>
-HOTROWS_SHARED float saturate(float x, [[maybe_unused]] unsigned& saturated) {
+HOTROWS_HOST_DEVICE float saturate(float x, [[maybe_unused]] unsigned& saturated) {
   const float held = saturate<T>(x);
 #ifdef __CUDA_ARCH__
-  saturated |= same_bits<uint32_t>(x) ^ same_bits<uint32_t>(held);
+  saturated |= bit_cast<uint32_t>(x) ^ bit_cast<uint32_t>(held);
 #endif
   return held;
 }
@@ -182,7 +182,7 @@ HOTROWS_SHARED float saturate(float x, [[maybe_unused]] unsigned& saturated) {
 // As `narrow`, for the rows that a lookup returns. A value beyond T's range becomes an infinity,
 // which no table holds, and sets `overflowed`.
 template <class T>
-HOTROWS_SHARED T narrow_for_lookup(float x, [[maybe_unused]] unsigned& overflowed) {
+HOTROWS_HOST_DEVICE T narrow_for_lookup(float x, [[maybe_unused]] unsigned& overflowed) {
   if constexpr (std::is_same_v<T, float>) {
     return x;
   } else {

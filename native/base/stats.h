@@ -28,7 +28,7 @@ struct Histogram {
 };
 
 // One for reads and one for writes.
-struct Stats {
+struct ExecutorStats {
   Histogram queue_seconds{kSecondsBounds};
   Histogram device_seconds{kSecondsBounds};
   Histogram batch_requests{kBatchBounds};

@@ -8,7 +8,7 @@
 namespace hotrows {
 
 // Strings, end to end.
-class Texts {
+class StringList {
  public:
   void add(std::string_view text) { ends_.push_back((bytes_ += text).size()); }
   void add_all(std::span<const std::string_view> texts) {

@@ -44,7 +44,7 @@ OpRequest op_of(const py::tuple& plan) {
   op.offsets = tensor_of(plan[5]);
   op.weights = tensor_of(plan[6]);
   op.pooled = !plan[7].is_none();
-  if (op.pooled) op.mode = static_cast<Mode>(plan[7].cast<int>());
+  if (op.pooled) op.mode = static_cast<PoolingMode>(plan[7].cast<int>());
   op.missing = static_cast<Missing>(plan[8].cast<int>());
   op.dtype = static_cast<DType>(plan[9].cast<int>());
   if (py::isinstance<py::bytes>(plan[10])) {
@@ -65,7 +65,7 @@ uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, d
   std::unique_ptr<Job> job;
   {
     py::gil_scoped_release unlocked;
-    job = engine.check(std::move(request), timeout);
+    job = engine.validate(std::move(request), timeout);
   }
   std::vector<Destination> destinations;
   for (size_t i = 0; !writes && i < job->ops.size(); ++i) {

@@ -40,7 +40,7 @@ Buffer::~Buffer() {
   std::optional<py::gil_scoped_release> unlocked;
   if (Py_IsInitialized() && PyGILState_Check()) unlocked.emplace();
   try {
-    if (exported) device->follow_all();
+    if (exported) device->wait_for_all_streams();
     if (imported) device->synchronize();
   } catch (const DeviceError&) {  // The next op reports it.
   }

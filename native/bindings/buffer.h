@@ -39,9 +39,9 @@ class Operands {
   void run(Op op) {
     constexpr uintptr_t kDefaultStream = 1;
     py::gil_scoped_release unlocked;
-    if (shared_) device_.follow(kDefaultStream);
+    if (shared_) device_.wait_for_stream(kDefaultStream);
     op();
-    if (shared_) device_.lead(kDefaultStream);
+    if (shared_) device_.make_stream_wait(kDefaultStream);
   }
 
  private:

@@ -31,9 +31,9 @@ py::bytes signature_of(const InputReads& reads) {
   return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
 }
 
-struct Place {
+struct QueueSlotHandle {
   std::shared_ptr<Engine> engine;
-  Admission::Place place;
+  AdmissionControl::QueueSlot queue_slot;
 };
 
 // Of bytes, or of a view of some.
@@ -62,9 +62,9 @@ py::tuple check_inputs(std::shared_ptr<Engine> engine, const py::buffer& message
       inputs.append(input.index() ? py::cast(std::get<size_t>(input)) : py::none());
       continue;
     }
-    check_array(*array, text("the values of input ", label(inputs.size())).c_str());
+    check_array(*array, concat("the values of input ", label(inputs.size())).c_str());
     const protobuf::Bytes data = array->data;
-    if ((sent += data.size()) > limit) refuse_size("request", sent, limit);
+    if ((sent += data.size()) > limit) reject_size("request", sent, limit);
     const py::ssize_t start = data.data() - whole.data(), end = start + data.size();
     const bool in_message = !data.empty() && array->ints.empty() && array->floats.empty();
     const py::object values =
@@ -139,7 +139,9 @@ void bind_compute(py::module_& module, EngineClass& engine) {
           },
           Unlocked())
       .def("close", &InputReads::close);
-  py::class_<Place>(module, "Place").def("leave", [](Place& held) { held.place.reset(); });
+  py::class_<QueueSlotHandle>(module, "Place").def("leave", [](QueueSlotHandle& held) {
+    held.queue_slot.reset();
+  });
   module.def("compute_reply", compute_reply);
   module.attr("MAX_INPUTS") = kMaxInputs;
   engine.def("check_compute", check_compute)
@@ -153,7 +155,7 @@ void bind_compute(py::module_& module, EngineClass& engine) {
              return check_reads(std::move(e), std::move(request), timeout, may_defer);
            })
       .def("admit", [](std::shared_ptr<Engine> e, uint64_t client, size_t bytes) {
-        return Place{e, e->admission().enter(client, bytes)};
+        return QueueSlotHandle{e, e->admission().acquire(client, bytes)};
       });
 }
 

@@ -17,7 +17,7 @@ std::shared_ptr<Device> open(std::optional<int> gpu, Files cublaslt, Files cudnn
   py::gil_scoped_release unlocked;
   if (!gpu) return dense::make_cpu_device();
   // The budget and not the engine, or a result would keep a closed engine's tables.
-  const std::shared_ptr<Budget> budget = engine ? engine->backend().budget() : nullptr;
+  const std::shared_ptr<MemoryBudget> budget = engine ? engine->backend().budget() : nullptr;
   const dense::Libraries libraries{std::move(cublaslt), std::move(cudnn), direct_convolution};
   // A forked child cannot use its parent's GPU, even to free it.
   return {dense::make_cuda_device(*gpu, libraries, budget.get()).release(),
@@ -105,12 +105,12 @@ void reduce(Device& device, int op, py::handle out, py::handle in) {
 void matmul(Device& device, py::handle out, py::handle a, py::handle b, py::handle bias,
             int activation, bool tf32) {
   Operands operands(device);
-  dense::Product product{operands.view(out),
-                         operands.view(a),
-                         operands.view(b),
-                         std::nullopt,
-                         static_cast<dense::Activation>(activation),
-                         tf32};
+  dense::Matmul product{operands.view(out),
+                        operands.view(a),
+                        operands.view(b),
+                        std::nullopt,
+                        static_cast<dense::Activation>(activation),
+                        tf32};
   if (!bias.is_none()) product.bias = operands.view(bias);
   operands.run([&] { device.matmul(product); });
 }
@@ -202,8 +202,8 @@ void bind_dense(py::module_& module) {
       .def("normalise", normalise)
       .def("activate", activate)
       .def_property_readonly("stream", &Device::stream)
-      .def("follow", &Device::follow, Unlocked())
-      .def("lead", &Device::lead, Unlocked())
+      .def("follow", &Device::wait_for_stream, Unlocked())
+      .def("lead", &Device::make_stream_wait, Unlocked())
       .def("synchronize", &Device::synchronize, Unlocked())
       .def("calls", &Device::calls)
       .def("missing", &Device::missing);

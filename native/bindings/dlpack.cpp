@@ -48,23 +48,28 @@ Type type_of(DType dtype) {
 }
 
 template <class Managed>
-py::capsule lend(std::shared_ptr<Buffer> buffer, const dense::View& view, std::optional<int> gpu,
-                 bool copied) {
-  struct Loan {
+py::capsule export_capsule(std::shared_ptr<Buffer> buffer, const dense::View& view,
+                           std::optional<int> gpu, bool copied) {
+  struct ExportedTensor {
     Managed managed;
     dense::View view;
     std::shared_ptr<Buffer> buffer;
   };
   buffer->exported = true;
-  auto* loan = new Loan{{}, view, std::move(buffer)};
-  Managed& managed = loan->managed;
-  managed.tensor = {
-      view.data,           gpu ? kCuda : kCpu,      gpu.value_or(0),           view.rank,
-      type_of(view.dtype), loan->view.shape.data(), loan->view.strides.data(), 0};
-  managed.owner = loan;
-  managed.deleter = [](Managed* self) { delete static_cast<Loan*>(self->owner); };
+  auto* exported = new ExportedTensor{{}, view, std::move(buffer)};
+  Managed& managed = exported->managed;
+  managed.tensor = {view.data,
+                    gpu ? kCuda : kCpu,
+                    gpu.value_or(0),
+                    view.rank,
+                    type_of(view.dtype),
+                    exported->view.shape.data(),
+                    exported->view.strides.data(),
+                    0};
+  managed.owner = exported;
+  managed.deleter = [](Managed* self) { delete static_cast<ExportedTensor*>(self->owner); };
   if constexpr (std::is_same_v<Managed, Versioned>) {
-    managed.flags = loan->buffer->read_only * kReadOnly | copied * kCopied;
+    managed.flags = exported->buffer->read_only * kReadOnly | copied * kCopied;
   }
   return py::capsule(&managed, Managed::kName, [](PyObject* capsule) {
     if (!PyCapsule_IsValid(capsule, Managed::kName)) return;  // A consumer has taken it.
@@ -77,7 +82,8 @@ py::capsule to_dlpack(const py::tuple& described, std::optional<int> gpu, bool v
                       bool copied) {
   const auto buffer = described[0].cast<std::shared_ptr<Buffer>>();
   const dense::View view = Operands(*buffer->device).view(described);
-  return (versioned ? lend<Versioned> : lend<Unversioned>)(buffer, view, gpu, copied);
+  return (versioned ? export_capsule<Versioned> : export_capsule<Unversioned>)(buffer, view, gpu,
+                                                                               copied);
 }
 
 dense::View view_of(const DlTensor& tensor, bool on_gpu) {
@@ -92,7 +98,7 @@ dense::View view_of(const DlTensor& tensor, bool on_gpu) {
         "one first, or copy it with dense.array");
   }
   if (tensor.rank < 0 || tensor.rank > dense::kMaxRank) {
-    throw InvalidRequest(text(tensor.rank, " axes are over the limit of ", dense::kMaxRank));
+    throw InvalidRequest(concat(tensor.rank, " axes are over the limit of ", dense::kMaxRank));
   }
   dense::View view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset, 0, *dtype,
                    tensor.rank};
@@ -114,7 +120,8 @@ py::tuple borrow(std::shared_ptr<dense::Device> device, py::handle capsule) {
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kName));
   auto buffer = std::make_shared<Buffer>();
   if constexpr (std::is_same_v<Managed, Versioned>) {
-    if (managed->major != 1) throw InvalidRequest(text("DLPack ", managed->major, " is not known"));
+    if (managed->major != 1)
+      throw InvalidRequest(concat("DLPack ", managed->major, " is not known"));
     buffer->read_only = managed->flags & kReadOnly;
   }
   const dense::View view = view_of(managed->tensor, device->stream());

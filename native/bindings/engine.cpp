@@ -35,10 +35,10 @@ void switch_tables(Engine& engine, const std::map<std::string, TableHandle*>& ha
   engine.executor().switch_tables(engine.catalog(), changes, version);
 }
 
-std::pair<size_t, size_t> plain(Admission::Load load) { return {load.jobs, load.bytes}; }
+std::pair<size_t, size_t> plain(AdmissionControl::Load load) { return {load.jobs, load.bytes}; }
 
 py::dict stats(Engine& engine, bool writes) {
-  const Stats stats = engine.executor().stats(writes ? JobKind::kWrite : JobKind::kRead);
+  const ExecutorStats stats = engine.executor().stats(writes ? JobKind::kWrite : JobKind::kRead);
   using namespace py::literals;
   return py::dict("queue_seconds"_a = plain_histogram(stats.queue_seconds),
                   "device_seconds"_a = plain_histogram(stats.device_seconds),
@@ -58,12 +58,13 @@ EngineClass bind_engine(py::module_& module) {
       .def_property_readonly("max_message_bytes",
                              [](Engine& e) { return e.limits().max_message_bytes; })
       .def_property_readonly("version", [](Engine& e) { return e.executor().version(); })
-      .def_property_readonly("epoch", [](Engine& e) { return e.ledger().epoch(); })
-      .def_property_readonly("repeated_writes", [](Engine& e) { return e.ledger().repeats(); })
+      .def_property_readonly("epoch", [](Engine& e) { return e.write_dedup().epoch(); })
+      .def_property_readonly("repeated_writes",
+                             [](Engine& e) { return e.write_dedup().duplicates(); })
       .def_property(
           "shard", [](Engine& e) { return std::pair(e.shard.index, e.shard.count); },
-          [](Engine& e, std::pair<uint32_t, uint32_t> place) {
-            e.shard = {place.first, place.second};
+          [](Engine& e, std::pair<uint32_t, uint32_t> identity) {
+            e.shard = {identity.first, identity.second};
           })
       .def_property_readonly("misrouted", &Engine::misrouted)
       .def_property_readonly("finished_fd", &Engine::finished_fd)
@@ -85,8 +86,8 @@ EngineClass bind_engine(py::module_& module) {
       .def("stats", stats, "writes"_a)
       .def("make_table", make_table)
       .def("switch_tables", switch_tables)
-      .def("hold_writes", &Engine::hold_writes, "timeout"_a, Unlocked())
-      .def("release_writes", [](Engine& e) { e.executor().release_writes(); });
+      .def("hold_writes", &Engine::begin_write_barrier, "timeout"_a, Unlocked())
+      .def("release_writes", [](Engine& e) { e.executor().end_write_barrier(); });
 }
 
 }  // namespace hotrows::bindings

@@ -5,37 +5,38 @@
 namespace hotrows::bindings {
 namespace {
 
-struct LanesHandle {
+struct LaneServerHandle {
   std::shared_ptr<Engine> engine;
-  std::unique_ptr<lanes::Lanes> open;  // Changed under the GIL, which a scrape holds.
-  std::vector<lanes::Counts> last_counts = {};
+  std::unique_ptr<lanes::LaneServer> open;  // Changed under the GIL, which a scrape holds.
+  std::vector<lanes::LaneCounters> last_counts = {};
 
-  lanes::Lanes& get() const {
+  lanes::LaneServer& get() const {
     if (!open) throw std::logic_error("the lanes are closed");
     return *open;
   }
 
   void close() {
-    if (open) last_counts = open->counts();
+    if (open) last_counts = open->counters();
     std::unique_ptr closing = std::move(open);
     py::gil_scoped_release unlocked;
     closing.reset();
   }
 
-  py::list counts() const {
+  py::list counters() const {
     using namespace py::literals;
     py::list threads;
-    for (const lanes::Counts& counts : open ? open->counts() : last_counts) {
-      py::dict durations, cuts;
+    for (const lanes::LaneCounters& counters : open ? open->counters() : last_counts) {
+      py::dict durations, disconnects;
       for (size_t op = 0; op < kOpLabels.size(); ++op) {
-        durations[kOpLabels[op]] = plain_histogram(counts.durations[op]);
+        durations[kOpLabels[op]] = plain_histogram(counters.durations[op]);
       }
-      for (const auto& [reason, cut] : counts.cuts) {
-        cuts[reason.c_str()] = py::make_tuple(cut.count, cut.last);
+      for (const auto& [reason, cut] : counters.disconnects) {
+        disconnects[reason.c_str()] = py::make_tuple(cut.count, cut.last);
       }
-      threads.append(py::dict("durations"_a = durations, "sends"_a = plain_histogram(counts.sends),
-                              "errors"_a = counts.errors, "cuts"_a = cuts,
-                              "too_large"_a = counts.too_large));
+      threads.append(py::dict("durations"_a = durations,
+                              "sends"_a = plain_histogram(counters.sends),
+                              "errors"_a = counters.errors, "cuts"_a = disconnects,
+                              "too_large"_a = counters.too_large));
     }
     return threads;
   }
@@ -53,25 +54,25 @@ py::tuple unfilled_bytes(size_t size) {
 
 void bind_lanes(py::module_& module) {
   using namespace py::literals;
-  py::class_<LanesHandle>(module, "Lanes")
+  py::class_<LaneServerHandle>(module, "Lanes")
       .def(py::init([](std::shared_ptr<Engine> engine, size_t threads, size_t most_lanes,
                        double send_seconds) {
-             const lanes::Options options{threads, most_lanes, send_seconds};
-             return LanesHandle{engine, std::make_unique<lanes::Lanes>(*engine, options)};
+             const lanes::LaneOptions options{threads, most_lanes, send_seconds};
+             return LaneServerHandle{engine, std::make_unique<lanes::LaneServer>(*engine, options)};
            }),
            "engine"_a, "threads"_a, "most_lanes"_a, "send_seconds"_a)
       .def(
           "listen",
-          [](LanesHandle& handle, int fd, std::string greeting, std::string key, bool for_workers,
-             size_t largest_request) {
-            handle.get().listen(Descriptor(fd, "listen"), {std::move(greeting), std::move(key),
-                                                           for_workers, largest_request});
+          [](LaneServerHandle& handle, int fd, std::string greeting, std::string key,
+             bool for_workers, size_t largest_request) {
+            handle.get().listen(FileDescriptor(fd, "listen"), {std::move(greeting), std::move(key),
+                                                               for_workers, largest_request});
           },
           "fd"_a, "greeting"_a, "key"_a, "for_workers"_a, "largest_request"_a)
-      .def("drain", [](LanesHandle& handle) { handle.get().drain(); })
-      .def("close", &LanesHandle::close)
-      .def("counts", &LanesHandle::counts)
-      .def_property_readonly("client_lanes", [](LanesHandle& handle) {
+      .def("drain", [](LaneServerHandle& handle) { handle.get().drain(); })
+      .def("close", &LaneServerHandle::close)
+      .def("counts", &LaneServerHandle::counters)
+      .def_property_readonly("client_lanes", [](LaneServerHandle& handle) {
         return handle.open ? handle.open->client_lanes() : 0;
       });
   module.def("unfilled_bytes", unfilled_bytes);

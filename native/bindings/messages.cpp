@@ -52,7 +52,7 @@ class JobHandle {
 
   // Gives back the memory of a job whose reply has been made, but keeps its place in the queue.
   void shrink() {
-    place_ = std::move(share()->place);
+    queue_slot_ = std::move(share()->queue_slot);
     job_.reset();
     message_ = {};
   }
@@ -65,7 +65,7 @@ class JobHandle {
       if (watch()) return false;
     }
     job_.reset();
-    place_.reset();
+    queue_slot_.reset();
     message_ = {};
     return true;
   }
@@ -84,15 +84,15 @@ class JobHandle {
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Job> job_;
   py::object message_;  // That the job is logged from.
-  Admission::Place place_;
+  AdmissionControl::QueueSlot queue_slot_;
   std::optional<uint64_t> stream_id_;
   bool submitted_ = false;
 };
 
 // Checks a ReadRequest or a WriteRequest or, if `writes` is None, a StreamRequest. Returns the job,
 // its op's name, whether it writes, and whether it is reserved.
-py::tuple check(std::shared_ptr<Engine> engine, const py::bytes& message,
-                std::optional<bool> writes, double timeout, uint64_t client) {
+py::tuple validate(std::shared_ptr<Engine> engine, const py::bytes& message,
+                   std::optional<bool> writes, double timeout, uint64_t client) {
   const protobuf::Bytes whole = bytes_of(message);
   Envelope envelope{0, timeout, writes.value_or(false), whole};
   std::unique_ptr<Job> job;
@@ -104,7 +104,7 @@ py::tuple check(std::shared_ptr<Engine> engine, const py::bytes& message,
         parse_request(*envelope.body, envelope.writes, engine->limits().max_message_bytes);
     request.client = client;
     request.message = *envelope.body;
-    job = engine->check(std::move(request), std::min(envelope.timeout, timeout));
+    job = engine->validate(std::move(request), std::min(envelope.timeout, timeout));
     reserved = !Engine::slow_to_reserve(*job);
     if (reserved) engine->reserve(*job);
   }
@@ -115,7 +115,8 @@ py::tuple check(std::shared_ptr<Engine> engine, const py::bytes& message,
 }
 
 // Of a StreamRequest.
-std::pair<uint64_t, bool> check_unsplit(Engine& engine, const py::bytes& message, uint64_t client) {
+std::pair<uint64_t, bool> validate_unsplit(Engine& engine, const py::bytes& message,
+                                           uint64_t client) {
   const protobuf::Bytes whole = bytes_of(message);
   py::gil_scoped_release unlocked;
   const Envelope envelope = parse_envelope(whole);
@@ -123,7 +124,7 @@ std::pair<uint64_t, bool> check_unsplit(Engine& engine, const py::bytes& message
   Request request =
       parse_request(*envelope.body, envelope.writes, engine.limits().max_message_bytes);
   request.client = client;
-  return engine.check_unsplit(std::move(request));
+  return engine.validate_unsplit(std::move(request));
 }
 
 // Returns a StreamRequest's id and whether it writes, as far as they can be told.
@@ -153,7 +154,7 @@ uint64_t write(Engine& engine, const py::bytes& message, double timeout, bool un
   Request request = parse_request(whole, /*writes=*/true, SIZE_MAX);
   request.message = whole;
   request.unbounded = unbounded;
-  const auto job = engine.check(std::move(request), timeout);
+  const auto job = engine.validate(std::move(request), timeout);
   engine.run(*job);
   return job->version;
 }
@@ -187,8 +188,8 @@ void bind_messages(py::module_& module, EngineClass& engine) {
       .def("try_close", &JobHandle::try_close);
   module.def("peek", peek);
   module.def("peek_run", peek_run);
-  engine.def("check_unsplit", check_unsplit);
-  engine.def("check", check).def("submit", submit).def("write", write).def("replay", replay);
+  engine.def("check_unsplit", validate_unsplit);
+  engine.def("check", validate).def("submit", submit).def("write", write).def("replay", replay);
 }
 
 }  // namespace hotrows::bindings

@@ -13,12 +13,12 @@ namespace {
 void raise_in_python(const hotrows::Error& error) {
   const auto message = hotrows::encode_error(error);
   const py::bytes encoded(reinterpret_cast<const char*>(message.data()), message.size());
-  const py::object twin =
+  const py::object python_class =
       py::module_::import("hotrows._wire.error_codec").attr("parse_error")(encoded);
-  py::set_error(py::type::of(twin), twin);
+  py::set_error(py::type::of(python_class), python_class);
 }
 
-void raise_twin(std::exception_ptr thrown) {
+void raise_python_class(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const hotrows::Error& error) {
@@ -34,13 +34,13 @@ void raise_twin(std::exception_ptr thrown) {
 
 PYBIND11_MODULE(_native, module) {
   module.doc() = "The hotrows engine. Private: hotrows_server is its only user.";
-  py::register_local_exception_translator(raise_twin);
+  py::register_local_exception_translator(raise_python_class);
   py::register_local_exception<hotrows::Stale>(module, "Stale");
   module.def("cuda_build", hotrows::cuda_build);
   module.def("check_name", hotrows::check_name);
-  module.def("refuse_table", [](const std::string& name) { hotrows::refuse_table(name); });
+  module.def("refuse_table", [](const std::string& name) { hotrows::throw_table_not_found(name); });
   module.attr("HEADROOM_BYTES") = hotrows::kHeadroom;
-  module.attr("MOST_WRITE_IDS") = hotrows::Ledger::kMostIds;
+  module.attr("MOST_WRITE_IDS") = hotrows::WriteDedup::kMostIds;
   module.attr("SECONDS_BOUNDS") = hotrows::kSecondsBounds;
   auto table = hotrows::bindings::bind_tables(module);
   auto engine = hotrows::bindings::bind_engine(module);

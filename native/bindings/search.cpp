@@ -17,18 +17,18 @@ class SearchCall {
         message_(std::move(message)),
         deadline_(deadline_after(timeout)),
         client_(client),
-        place_(engine_->admission().enter(client, bytes_of(message_).size())) {}
+        queue_slot_(engine_->admission().acquire(client, bytes_of(message_).size())) {}
 
   // Blocks, and returns a SearchReply.
   py::bytes answer() {
     const py::bytes message = std::exchange(message_, {});
     const protobuf::Bytes whole = bytes_of(message);
-    Admission::Place place = std::move(place_);
+    AdmissionControl::QueueSlot queue_slot = std::move(queue_slot_);
     protobuf::Writer counter;
     Neighbours found = unlocked([&] {
       SearchRequest request = parse_search(whole, engine_->limits().max_message_bytes);
       request.reads.client = client_;
-      place.reset();  // For one that has room for the reply.
+      queue_slot.reset();  // For one that has room for the reply.
       Neighbours found = search(*engine_, request, deadline_, [this] { return closed_.load(); });
       write_neighbours(found, counter);
       return found;
@@ -39,14 +39,14 @@ class SearchCall {
       const auto unlocked = unlock_for(counter.size());
       write_neighbours(found, out);
     }
-    if (!closed_) place_ = std::move(found.place);
+    if (!closed_) queue_slot_ = std::move(found.queue_slot);
     return reply;
   }
 
   // Also stops an answer that another thread is at.
   void close() {
     closed_ = true;
-    place_.reset();
+    queue_slot_.reset();
   }
 
  private:
@@ -54,7 +54,7 @@ class SearchCall {
   py::bytes message_;
   const Clock::time_point deadline_;
   const uint64_t client_;
-  Admission::Place place_;  // The GIL guards it.
+  AdmissionControl::QueueSlot queue_slot_;  // The GIL guards it.
   std::atomic<bool> closed_{false};
 };
 

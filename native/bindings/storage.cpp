@@ -59,12 +59,14 @@ void download_all(Engine& engine,
   const auto deadline = deadline_after(timeout);
   py::gil_scoped_release unlocked;
   for (size_t i = 0; const auto& [handle, part, at, to] : copies) {
-    download(engine.backend(), *handle->table, static_cast<Part>(part), at, spans[i++], deadline);
+    download(engine.backend(), *handle->table, static_cast<TablePart>(part), at, spans[i++],
+             deadline);
   }
 }
 
 py::tuple keys_in(const Flat<uint8_t>& index, size_t slots_used) {
-  const std::span cells(reinterpret_cast<const Cell*>(index.data()), index.size() / sizeof(Cell));
+  const std::span cells(reinterpret_cast<const IndexCell*>(index.data()),
+                        index.size() / sizeof(IndexCell));
   auto [keys, slots] = unlocked([&] { return list_keys(cells, slots_used); });
   return py::make_tuple(array_of<int64_t>(std::move(keys)), array_of<uint32_t>(std::move(slots)));
 }
@@ -73,8 +75,8 @@ py::tuple keys_in(const Flat<uint8_t>& index, size_t slots_used) {
 // them all would hold the GIL.
 py::tuple texts_of(const TableHandle&, const Flat<int64_t>& keys, bool sorted) {
   const auto wanted = span_of(keys);
-  Texts texts = unlocked([&] {
-    Texts all;
+  StringList texts = unlocked([&] {
+    StringList all;
     for (int64_t key : wanted) all.add(KeyDictionary::text_of(key));
     return all;
   });
@@ -87,13 +89,13 @@ py::tuple texts_of(const TableHandle&, const Flat<int64_t>& keys, bool sorted) {
 void make_room(const TableHandle& handle, uint64_t keys, bool state) {
   Table& table = *handle.table;
   try {
-    table.stage({keys, state}, /*roomy=*/false);
+    table.stage({keys, state}, /*overallocate=*/false);
     table.commit();
   } catch (...) {
-    table.tidy();
+    table.clean_up();
     throw;
   }
-  table.tidy();
+  table.clean_up();
 }
 
 // Of a table that no write is changing.
@@ -103,7 +105,7 @@ py::dict extent(const TableHandle& handle) {
   return py::dict(
       "slots"_a = table.slots_used(), "row_stride"_a = table.shape().row_bytes(),
       "state_stride"_a = table.state().data ? table.state().per_slot * sizeof(float) : 0,
-      "index_bytes"_a = table.index().cell_count * sizeof(Cell));
+      "index_bytes"_a = table.index().cell_count * sizeof(IndexCell));
 }
 
 // For each page of a file, whether the page cache may have it. Where Linux does not say, it may.
@@ -152,18 +154,18 @@ void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table)
       .def("upload",
            [](TableHandle& t, int part, size_t at, const Flat<uint8_t>& from) {
              const auto bytes = std::as_bytes(span_of(from));
-             unlocked([&] { upload(t.engine->backend(), *t.table, Part(part), at, bytes); });
+             unlocked([&] { upload(t.engine->backend(), *t.table, TablePart(part), at, bytes); });
            })
       .def("place_keys",
            [](TableHandle& t, const Flat<int64_t>& array) {
              const auto keys = span_of(array);
-             unlocked([&] { place_keys(t.engine->backend(), *t.table, keys); });
+             unlocked([&] { insert_keys(t.engine->backend(), *t.table, keys); });
            })
       .def("place_texts",
            [](TableHandle& t, const Flat<uint8_t>& data, const Flat<int64_t>& array) {
              const std::string_view bytes(reinterpret_cast<const char*>(data.data()), data.size());
              const auto ends = span_of(array);
-             unlocked([&] { place_texts(t.engine->backend(), *t.table, bytes, ends); });
+             unlocked([&] { insert_strings(t.engine->backend(), *t.table, bytes, ends); });
            });
 }
 
@@ -183,26 +185,26 @@ void bind_log(EngineClass& engine) {
           "sync_log", [](Engine& e) { e.log().sync(); }, Unlocked())
       .def(
           "refuse_writes",
-          [](Engine& e, std::optional<std::string> cause) { e.log().refuse(std::move(cause)); },
+          [](Engine& e, std::optional<std::string> cause) { e.log().reject(std::move(cause)); },
           Unlocked())
       .def_property_readonly("logging", [](Engine& e) { return e.log().on(); })
       .def_property_readonly("log_size", [](Engine& e) { return e.log().size(); })
       .def_property_readonly("log_lost", [](Engine& e) { return e.log().lost(); })
       .def("log_stats",
            [](Engine& e) {
-             const LogStats stats = e.log().stats();
+             const WriteLogStats stats = e.log().stats();
              return py::make_tuple(plain_histogram(stats.flush_seconds), stats.bytes, stats.records,
                                    stats.errors);
            })
       .def("save_ledger",
            [](Engine& e, uint64_t version) {
-             auto saved = unlocked([&] { return e.ledger().save(version); });
+             auto saved = unlocked([&] { return e.write_dedup().save(version); });
              return py::make_tuple(array_of<uint8_t>(std::move(saved.records)),
                                    saved.forgotten_ages);
            })
       .def("restore_ledger", [](Engine& e, uint64_t epoch, const Flat<uint8_t>& records,
-                                Ledger::ForgottenAges forgotten_ages) {
-        e.ledger().restore(epoch, std::as_bytes(span_of(records)), forgotten_ages);
+                                WriteDedup::ForgottenAges forgotten_ages) {
+        e.write_dedup().restore(epoch, std::as_bytes(span_of(records)), forgotten_ages);
       });
 }
 

@@ -6,7 +6,7 @@ namespace {
 py::dict counts(const TableHandle& handle) {
   using namespace py::literals;
   const Table& table = *handle.table;
-  const TableCounts& c = table.counts();
+  const TableCounters& c = table.counts();
   return py::dict("size"_a = c.size.load(), "steps"_a = c.steps.load(),
                   "saturated_steps"_a = c.saturated_steps.load(), "absent"_a = c.absent.load(),
                   "cache_hits"_a = c.cache_hits.load(), "cache_misses"_a = c.cache_misses.load(),
@@ -74,8 +74,8 @@ TableClass bind_tables(py::module_& module) {
           "stamp", [](TableHandle& handle) { return handle.table->stamp; },
           [](TableHandle& handle, uint64_t stamp) { handle.table->stamp = stamp; })
       .def_property(
-          "made_at", [](TableHandle& handle) { return handle.table->made_at; },
-          [](TableHandle& handle, uint64_t version) { handle.table->made_at = version; })
+          "made_at", [](TableHandle& handle) { return handle.table->created_at; },
+          [](TableHandle& handle, uint64_t version) { handle.table->created_at = version; })
       .def("counts", counts)
       .def("use_slots", [](TableHandle& handle, uint64_t count) { handle.table->use_slots(count); })
       .def("rows_by_op", rows_by_op)

@@ -26,7 +26,9 @@ class CpuBackend final : public Backend {
   bool shares_host_memory() const override { return true; }
 
   Memory allocate_block(size_t bytes, Placement) override { return allocate_pages(bytes); }
-  std::unique_ptr<Region> reserve_region(Placement) override { return PageRegion::reserve(); }
+  std::unique_ptr<VirtualRegion> reserve_region(Placement) override {
+    return PageRegion::reserve();
+  }
   Memory allocate_staging(size_t bytes) override {
     return Memory(static_cast<std::byte*>(std::aligned_alloc(128, bytes)),
                   [](std::byte* p) { std::free(p); });
@@ -41,8 +43,8 @@ class CpuBackend final : public Backend {
     if (bytes) memcpy(to, from, bytes);
   }
   void rehash(const IndexView& from, const IndexView& to) override {
-    for (const Cell& cell : std::span(from.cells, from.cell_count)) {
-      if (cell.tenant) to.place(cell.key, cell.tenant);
+    for (const IndexCell& cell : std::span(from.cells, from.cell_count)) {
+      if (cell.slot_plus_one) to.insert_cell(cell.key, cell.slot_plus_one);
     }
   }
 

@@ -20,7 +20,7 @@ struct Task {
 };
 
 // Cuts an op between bags, into tasks that are light unless one bag is not.
-void add_slices(const Op& op, std::vector<Task>& tasks) {
+void add_chunks(const Op& op, std::vector<Task>& tasks) {
   const Selection& selection = op.selection;
   const RowsView rows = op.table->shape();
   const auto work = [&](uint32_t first, uint32_t last) {
@@ -43,7 +43,7 @@ class CpuStream final : public Stream {
   void read(std::span<Job* const> jobs) override {
     std::vector<Task> tasks;
     for (const Job* job : jobs) {
-      for (const Op& op : job->ops) add_slices(op, tasks);
+      for (const Op& op : job->ops) add_chunks(op, tasks);
     }
     start(std::move(tasks));
   }

@@ -6,16 +6,18 @@
 namespace hotrows {
 namespace {
 
-[[noreturn]] void refuse() {
+[[noreturn]] void reject() {
   throw Unavailable(
       "hotrows was built without CUDA; to use a GPU, install it again where nvidia-smi lists one");
 }
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cuda_backend(int) { refuse(); }
+std::unique_ptr<Backend> make_cuda_backend(int) { reject(); }
 
-std::unique_ptr<dense::Device> dense::make_cuda_device(int, const Libraries&, Budget*) { refuse(); }
+std::unique_ptr<dense::Device> dense::make_cuda_device(int, const Libraries&, MemoryBudget*) {
+  reject();
+}
 
 std::string cuda_build() { return ""; }
 

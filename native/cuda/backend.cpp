@@ -27,7 +27,7 @@ class CudaBackend final : public Backend {
     blocking([&](cudaStream_t stream) { cuda::load_sort_kernels(device_, stream); });
   }
 
-  std::string device() const override { return text("cuda:", device_.ordinal()); }
+  std::string device() const override { return concat("cuda:", device_.ordinal()); }
   std::string device_name() const override { return device_.properties().name; }
   std::string device_uuid() const override {
     std::string uuid = "GPU";
@@ -61,7 +61,7 @@ class CudaBackend final : public Backend {
     return own(block, cudaFreeHost);
   }
 
-  std::unique_ptr<Region> reserve_region(Placement placement) override {
+  std::unique_ptr<VirtualRegion> reserve_region(Placement placement) override {
     return cuda::reserve(device_, placement);
   }
 
@@ -124,13 +124,13 @@ std::unique_ptr<Backend> make_cuda_backend(int ordinal) {
     throw;
   } catch (const std::runtime_error& error) {
     throw Unavailable(
-        text("cuda:", ordinal, " is not usable (", error.what(), "); check nvidia-smi"));
+        concat("cuda:", ordinal, " is not usable (", error.what(), "); check nvidia-smi"));
   }
 }
 
 std::string cuda_build() {
-  return text("CUDA ", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10, ", for ",
-              HOTROWS_CUDA_ARCHITECTURES);
+  return concat("CUDA ", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10, ", for ",
+                HOTROWS_CUDA_ARCHITECTURES);
 }
 
 }  // namespace hotrows

@@ -15,14 +15,14 @@ namespace hotrows::dense {
 
 enum class Activation : uint8_t { kNone, kRelu, kGelu };
 
-HOTROWS_SHARED float activate(Activation activation, float x) {
+HOTROWS_HOST_DEVICE float activate(Activation activation, float x) {
   if (activation == Activation::kNone) return x;
   return activation == Activation::kRelu ? math::relu(x) : math::gelu_tanh(x);
 }
 
 // out = activation(a b + bias). The matrices are [batch, rows, columns]; `out` and the bias, which
 // has a value for each column, are compact.
-struct Product {
+struct Matmul {
   View out, a, b;
   std::optional<View> bias;
   Activation activation;
@@ -73,7 +73,7 @@ class Device {
 
   virtual void map(MapOp op, const View& out, std::span<const View> inputs) = 0;
   virtual void reduce(ReduceOp op, const View& out, const View& in) = 0;
-  virtual void matmul(const Product& product) = 0;
+  virtual void matmul(const Matmul& product) = 0;
   // In both, `out` and `in` are compact and [outer, rows, inner], and the indices are in range.
   virtual void take(const View& out, const View& in, const int64_t* rows) = 0;
   // Row r of `out` is the sum, in order, of those listed from ends[r] up to ends[r + 1].
@@ -94,9 +94,9 @@ class Device {
 
   // For sharing memory with other libraries. Streams are numbered as in DLPack.
   virtual uintptr_t stream() const { return 0; }
-  virtual void follow(uintptr_t) {}  // Later ops wait for that stream's work so far.
-  virtual void lead(uintptr_t) {}    // The reverse.
-  virtual void follow_all() {}
+  virtual void wait_for_stream(uintptr_t) {}   // Later ops wait for that stream's work so far.
+  virtual void make_stream_wait(uintptr_t) {}  // The reverse.
+  virtual void wait_for_all_streams() {}
   virtual void synchronize() {}
 
   // How often each library, or the kernel that stands in for it, has run.
@@ -114,6 +114,7 @@ struct Libraries {
 std::unique_ptr<Device> make_cpu_device();
 // Throws Unavailable. An engine gives its budget, which must outlive the device; the device then
 // keeps little memory, and leaves the engine's requests room to run in.
-std::unique_ptr<Device> make_cuda_device(int ordinal, const Libraries& libraries, Budget* budget);
+std::unique_ptr<Device> make_cuda_device(int ordinal, const Libraries& libraries,
+                                         MemoryBudget* budget);
 
 }  // namespace hotrows::dense

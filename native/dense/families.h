@@ -49,18 +49,18 @@ struct Family {
 
 template <class From, class To>
 struct Convert : Family<1, From, From, To> {
-  HOTROWS_CALLS_EITHER_SIDE
+  HOTROWS_NO_EXEC_CHECK
   template <class Use>
-  HOTROWS_SHARED static void with(MapOp, Use use) {
+  HOTROWS_HOST_DEVICE static void with(MapOp, Use use) {
     use([](auto x, auto, auto) { return x; });
   }
 };
 
 template <class T>
 struct Unary : Family<1, T, T, T> {
-  HOTROWS_CALLS_EITHER_SIDE
+  HOTROWS_NO_EXEC_CHECK
   template <class Use>
-  HOTROWS_SHARED static void with(MapOp op, Use use) {
+  HOTROWS_HOST_DEVICE static void with(MapOp op, Use use) {
     switch (op) {
       case MapOp::kNegative:
         return use([](float x, float, float) { return -x; });
@@ -92,9 +92,9 @@ struct Unary : Family<1, T, T, T> {
 // shared its kernel would carry.
 template <class T>
 struct Periodic : Family<1, T, T, T> {
-  HOTROWS_CALLS_EITHER_SIDE
+  HOTROWS_NO_EXEC_CHECK
   template <class Use>
-  HOTROWS_SHARED static void with(MapOp op, Use use) {
+  HOTROWS_HOST_DEVICE static void with(MapOp op, Use use) {
     if (op == MapOp::kSin) return use([](float x, float, float) { return sinf(x); });
     use([](float x, float, float) { return cosf(x); });
   }
@@ -102,9 +102,9 @@ struct Periodic : Family<1, T, T, T> {
 
 template <class T>
 struct Arithmetic : Family<2, T, T, T> {
-  HOTROWS_CALLS_EITHER_SIDE
+  HOTROWS_NO_EXEC_CHECK
   template <class Use>
-  HOTROWS_SHARED static void with(MapOp op, Use use) {
+  HOTROWS_HOST_DEVICE static void with(MapOp op, Use use) {
     using L = Lifted<T>;
     using math::wrapping;
     if (op == MapOp::kMaximum) return use([](L a, L b, L) { return math::maximum(a, b); });
@@ -128,9 +128,9 @@ struct Arithmetic : Family<2, T, T, T> {
 
 template <class T>
 struct Compare : Family<2, T, T, Bool> {
-  HOTROWS_CALLS_EITHER_SIDE
+  HOTROWS_NO_EXEC_CHECK
   template <class Use>
-  HOTROWS_SHARED static void with(MapOp op, Use use) {
+  HOTROWS_HOST_DEVICE static void with(MapOp op, Use use) {
     using L = Lifted<T>;
     switch (op) {
       case MapOp::kEqual:
@@ -147,9 +147,9 @@ struct Compare : Family<2, T, T, Bool> {
 
 template <class Bits>
 struct Select : Family<3, Bool, Bits, Bits> {
-  HOTROWS_CALLS_EITHER_SIDE
+  HOTROWS_NO_EXEC_CHECK
   template <class Use>
-  HOTROWS_SHARED static void with(MapOp, Use use) {
+  HOTROWS_HOST_DEVICE static void with(MapOp, Use use) {
     use([](Bool mask, Bits yes, Bits no) { return mask ? yes : no; });
   }
 };
@@ -179,10 +179,10 @@ void with_family(MapOp op, DType in, DType out, F&& f) {
 }
 
 // Applies a family's function to stored values.
-HOTROWS_CALLS_EITHER_SIDE
+HOTROWS_NO_EXEC_CHECK
 template <class F, class Function>
-HOTROWS_SHARED typename F::Out apply(Function function, typename F::A a, typename F::B b,
-                                     typename F::C c) {
+HOTROWS_HOST_DEVICE typename F::Out apply(Function function, typename F::A a, typename F::B b,
+                                          typename F::C c) {
   return lower<typename F::Out>(function(lift(a), lift(b), lift(c)));
 }
 

@@ -6,9 +6,9 @@
 namespace hotrows::dense::math {
 
 #ifdef __CUDA_ARCH__
-HOTROWS_SHARED float exp(float x) { return expf(x); }
-HOTROWS_SHARED float log(float x) { return logf(x); }
-HOTROWS_SHARED float tanh(float x) { return tanhf(x); }
+HOTROWS_HOST_DEVICE float exp(float x) { return expf(x); }
+HOTROWS_HOST_DEVICE float log(float x) { return logf(x); }
+HOTROWS_HOST_DEVICE float tanh(float x) { return tanhf(x); }
 #else
 // The C library's cannot be vectorised. These are within 3 units in the last place.
 
@@ -16,35 +16,35 @@ HOTROWS_SHARED float tanh(float x) { return tanhf(x); }
 inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
 // Returns e^r - 1, where x = n ln 2 + r.
-HOTROWS_SHARED float reduced_expm1(float x, int32_t& n) {
+HOTROWS_HOST_DEVICE float reduced_expm1(float x, int32_t& n) {
   const float shifted = x * 1.44269504f + 0x1.8p23f;  // The addition rounds to an integer.
-  n = static_cast<int32_t>(same_bits<uint32_t>(shifted) - same_bits<uint32_t>(0x1.8p23f));
+  n = static_cast<int32_t>(bit_cast<uint32_t>(shifted) - bit_cast<uint32_t>(0x1.8p23f));
   const float whole = shifted - 0x1.8p23f, r = x - whole * kLn2High - whole * kLn2Low;
   const float tail = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)));
   return r + r * r * (0.5f + r * (1 / 6.0f + r * tail));
 }
 
-HOTROWS_SHARED float power_of_two(int32_t n) { return same_bits<float>((n + 127u) << 23); }
+HOTROWS_HOST_DEVICE float power_of_two(int32_t n) { return bit_cast<float>((n + 127u) << 23); }
 
-HOTROWS_SHARED float exp(float x) {
+HOTROWS_HOST_DEVICE float exp(float x) {
   int32_t n;
   const float near_one = 1 + reduced_expm1(x > 89 ? 89 : x < -104 ? -104 : x, n);
   return near_one * power_of_two(n >> 1) * power_of_two(n - (n >> 1));  // 2^n may not be a float.
 }
 
-HOTROWS_SHARED float tanh(float x) {
+HOTROWS_HOST_DEVICE float tanh(float x) {
   int32_t n;
   const float part = reduced_expm1(fabsf(x) > 10 ? 20 : 2 * fabsf(x), n);
   const float expm1 = part * power_of_two(n) + (power_of_two(n) - 1);
   return copysignf(expm1 / (expm1 + 2), x);
 }
 
-HOTROWS_SHARED float log(float x) {
+HOTROWS_HOST_DEVICE float log(float x) {
   const bool subnormal = x < FLT_MIN;
-  const uint32_t bits = same_bits<uint32_t>(subnormal ? x * 0x1p23f : x);
+  const uint32_t bits = bit_cast<uint32_t>(subnormal ? x * 0x1p23f : x);
   // x = 2^n (1 + f), with 1 + f between the square roots of 1/2 and of 2.
   const int32_t exponent = static_cast<int32_t>(bits - 0x3f3504f3u) >> 23;
-  const float f = same_bits<float>(bits - (static_cast<uint32_t>(exponent) << 23)) - 1;
+  const float f = bit_cast<float>(bits - (static_cast<uint32_t>(exponent) << 23)) - 1;
   const float n = static_cast<float>(exponent - (subnormal ? 23 : 0));
   const float s = f / (2 + f), z = s * s;  // ln(1 + f) = 2 atanh(s)
   const float series = z * (2 / 3.0f + z * (2 / 5.0f + z * (2 / 7.0f + z * (2 / 9.0f))));
@@ -54,16 +54,16 @@ HOTROWS_SHARED float log(float x) {
 }
 #endif
 
-HOTROWS_SHARED float relu(float x) { return x < 0 ? 0 : x; }
-HOTROWS_SHARED float sigmoid(float x) { return 1 / (1 + exp(-x)); }
-HOTROWS_SHARED float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
-HOTROWS_SHARED float gelu_tanh(float x) {
+HOTROWS_HOST_DEVICE float relu(float x) { return x < 0 ? 0 : x; }
+HOTROWS_HOST_DEVICE float sigmoid(float x) { return 1 / (1 + exp(-x)); }
+HOTROWS_HOST_DEVICE float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
+HOTROWS_HOST_DEVICE float gelu_tanh(float x) {
   return 0.5f * x * (1 + tanh(0.79788456f * (x + 0.044715f * x * x * x)));
 }
 
 // Integers wrap, which in C++ only unsigned ones may.
 template <class T>
-HOTROWS_SHARED auto wrapping(T x) {
+HOTROWS_HOST_DEVICE auto wrapping(T x) {
   if constexpr (kIsFloat<T>) {
     return x;
   } else {
@@ -73,7 +73,7 @@ HOTROWS_SHARED auto wrapping(T x) {
 
 // Integers truncate, and give 0 for a divisor of 0.
 template <class T>
-HOTROWS_SHARED T divide(T a, T b) {
+HOTROWS_HOST_DEVICE T divide(T a, T b) {
   if constexpr (!kIsFloat<T>) {
     if (b == 0 || b == T(-1)) return wrapping(a) * wrapping(b);  // The processor would trap.
   }
@@ -81,7 +81,7 @@ HOTROWS_SHARED T divide(T a, T b) {
 }
 
 template <class T>
-HOTROWS_SHARED T power(T base, T exponent) {
+HOTROWS_HOST_DEVICE T power(T base, T exponent) {
   if constexpr (kIsFloat<T>) {
     return powf(base, exponent);
   } else {
@@ -96,11 +96,11 @@ HOTROWS_SHARED T power(T base, T exponent) {
 
 // Both give NaN if either is.
 template <class T>
-HOTROWS_SHARED T maximum(T a, T b) {
+HOTROWS_HOST_DEVICE T maximum(T a, T b) {
   return ((a > b) | (a != a)) ? a : b;
 }
 template <class T>
-HOTROWS_SHARED T minimum(T a, T b) {
+HOTROWS_HOST_DEVICE T minimum(T a, T b) {
   return ((a < b) | (a != a)) ? a : b;
 }
 

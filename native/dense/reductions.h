@@ -12,9 +12,9 @@ template <class T>
 using Total = std::conditional_t<kIsFloat<T>, float, int64_t>;
 
 // Calls `use(identity, combine)`.
-HOTROWS_CALLS_EITHER_SIDE
+HOTROWS_NO_EXEC_CHECK
 template <class S, class Use>
-HOTROWS_SHARED void with_fold(ReduceOp op, Use use) {
+HOTROWS_HOST_DEVICE void with_fold(ReduceOp op, Use use) {
   using Limits = std::numeric_limits<S>;
   constexpr S kHighest = kIsFloat<S> ? Limits::infinity() : Limits::max();
   constexpr S kLowest = kIsFloat<S> ? -kHighest : Limits::min();
@@ -34,7 +34,7 @@ struct Totals {
   float divisor;  // Of floats, before they are rounded: a mean may fit where its sum does not.
 
   template <class S>
-  HOTROWS_SHARED void set(int64_t at, S total) const {
+  HOTROWS_HOST_DEVICE void set(int64_t at, S total) const {
     if constexpr (kIsFloat<S>) {
       with_type(dtype,
                 [&]<class T>(T) { reinterpret_cast<T*>(data)[at] = lower<T>(total / divisor); });

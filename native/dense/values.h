@@ -9,9 +9,9 @@
 
 // Before a shared template that calls what it is given, which may be for one side alone.
 #ifdef __CUDACC__
-#define HOTROWS_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
+#define HOTROWS_NO_EXEC_CHECK _Pragma("nv_exec_check_disable")
 #else
-#define HOTROWS_CALLS_EITHER_SIDE
+#define HOTROWS_NO_EXEC_CHECK
 #endif
 
 namespace hotrows::dense {
@@ -26,7 +26,7 @@ template <class T>
 using Lifted = std::conditional_t<kIsFloat<T>, float, T>;
 
 template <class T>
-HOTROWS_SHARED Lifted<T> lift(T x) {
+HOTROWS_HOST_DEVICE Lifted<T> lift(T x) {
   if constexpr (kIsFloat<T>) {
     return widen(x);
   } else if constexpr (std::is_same_v<T, Bool>) {
@@ -38,7 +38,7 @@ HOTROWS_SHARED Lifted<T> lift(T x) {
 
 // Floats round to nearest. To an integer they truncate and saturate, and NaN is 0.
 template <class T, class From>
-HOTROWS_SHARED T lower(From value) {
+HOTROWS_HOST_DEVICE T lower(From value) {
   if constexpr (std::is_same_v<T, Bool>) {
     return value != 0;
   } else if constexpr (std::is_integral_v<T> && std::is_floating_point_v<From>) {
@@ -49,7 +49,7 @@ HOTROWS_SHARED T lower(From value) {
     return static_cast<T>(value);
   } else {
     const float x = static_cast<float>(value);
-    [[maybe_unused]] const uint32_t bits = same_bits<uint32_t>(x);
+    [[maybe_unused]] const uint32_t bits = bit_cast<uint32_t>(x);
     if constexpr (std::is_same_v<T, BFloat16>) {
       return {static_cast<uint16_t>(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
     } else {
@@ -65,9 +65,9 @@ HOTROWS_SHARED T lower(From value) {
 }
 
 // Calls f with a value of the C++ type that stores an array's dtype.
-HOTROWS_CALLS_EITHER_SIDE
+HOTROWS_NO_EXEC_CHECK
 template <class F>
-HOTROWS_SHARED void with_any_type(DType t, F&& f) {
+HOTROWS_HOST_DEVICE void with_any_type(DType t, F&& f) {
   if (is_float(t)) {
     with_type(t, f);
   } else if (t == DType::kInt32) {

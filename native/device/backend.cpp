@@ -22,10 +22,10 @@ size_t footprint(size_t bytes) {
 
 }  // namespace
 
-class Backend::ChargedRegion final : public Region {
+class Backend::ChargedRegion final : public VirtualRegion {
  public:
-  ChargedRegion(Backend& backend, std::unique_ptr<Region> inner)
-      : Region(inner->start, inner->limit, inner->grain),
+  ChargedRegion(Backend& backend, std::unique_ptr<VirtualRegion> inner)
+      : VirtualRegion(inner->start, inner->limit, inner->granularity),
         backend_(backend),
         inner_(std::move(inner)) {}
 
@@ -49,7 +49,7 @@ class Backend::ChargedRegion final : public Region {
 
  private:
   Backend& backend_;
-  const std::unique_ptr<Region> inner_;
+  const std::unique_ptr<VirtualRegion> inner_;
 };
 
 void Backend::limit_memory(size_t limit, size_t taken) {
@@ -83,13 +83,13 @@ Memory Backend::allocate(size_t bytes, Placement placement) {
 
 Memory Backend::require_staging(size_t bytes, const char* purpose, const char* advice) {
   if (Memory block = allocate_staging(bytes)) return block;
-  throw OutOfMemory(
-      text(purpose, " needs ", bytes_text(bytes), " of the host's memory, which has ",
-           bytes_text(host_memory().free), " free", driver_refusal(bytes, Placement::kHost)),
-      {.advice = advice});
+  throw OutOfMemory(concat(purpose, " needs ", format_bytes(bytes),
+                           " of the host's memory, which has ", format_bytes(host_memory().free),
+                           " free", allocation_failure_cause(bytes, Placement::kHost)),
+                    {.advice = advice});
 }
 
-std::string Backend::driver_refusal(double bytes, Placement placement) const {
+std::string Backend::allocation_failure_cause(double bytes, Placement placement) const {
   const bool host = placement == Placement::kHost;
   // Allocations are rounded up to whole pages, so one that nearly fits was not refused.
   const double needed = bytes + kHeadroom + kDriverPage;
@@ -100,7 +100,7 @@ std::string Backend::driver_refusal(double bytes, Placement placement) const {
                 "memory that the card reports as free)";
 }
 
-std::unique_ptr<Region> Backend::reserve(Placement placement) {
+std::unique_ptr<VirtualRegion> Backend::reserve(Placement placement) {
   auto region = reserve_region(placement);
   if (!region || placement == Placement::kHost) return region;
   return std::make_unique<ChargedRegion>(*this, std::move(region));

@@ -63,7 +63,7 @@ class Backend {
   void limit_memory(size_t limit, size_t taken);
   bool memory_limited() const { return budget_.limited(); }
   // For dense work on the same device.
-  const std::shared_ptr<Budget>& budget() const { return shared_budget_; }
+  const std::shared_ptr<MemoryBudget>& budget() const { return shared_budget_; }
   // Whether kernels can write to any host memory, and not only to `allocate_staging`'s.
   virtual bool shares_host_memory() const = 0;
 
@@ -74,9 +74,9 @@ class Backend {
   Memory require_staging(size_t bytes, const char* purpose, const char* advice);
   // For a message about an allocation that failed: the cause, if that is not a lack of free memory,
   // as a clause that starts with a comma. Otherwise it is empty.
-  std::string driver_refusal(double bytes, Placement placement) const;
+  std::string allocation_failure_cause(double bytes, Placement placement) const;
   // Null where memory cannot grow in place.
-  std::unique_ptr<Region> reserve(Placement placement);
+  std::unique_ptr<VirtualRegion> reserve(Placement placement);
 
   // Gives slot s the initial row of key s.
   virtual void initialise(const RowsView& rows, const Init& init, Shard shard) = 0;
@@ -94,12 +94,12 @@ class Backend {
   // As `memory`, `allocate` and `reserve`, which add the cap.
   virtual DeviceMemory physical_memory() const = 0;
   virtual Memory allocate_block(size_t bytes, Placement placement) = 0;
-  virtual std::unique_ptr<Region> reserve_region(Placement placement) = 0;
+  virtual std::unique_ptr<VirtualRegion> reserve_region(Placement placement) = 0;
   // Frees what the backend keeps on the device for later batches.
   virtual void release_cached() {}
 
-  const std::shared_ptr<Budget> shared_budget_ = std::make_shared<Budget>();
-  Budget& budget_ = *shared_budget_;
+  const std::shared_ptr<MemoryBudget> shared_budget_ = std::make_shared<MemoryBudget>();
+  MemoryBudget& budget_ = *shared_budget_;
 
  private:
   class ChargedRegion;

@@ -7,22 +7,22 @@
 namespace hotrows {
 
 // Spans all that the init can give, so that a value does not depend on the rest of its row.
-HOTROWS_SHARED Scale initial_scale(const Init& init) {
+HOTROWS_HOST_DEVICE Int8Scale initial_scale(const Init& init) {
   constexpr float kMostDeviations = 5.77f;
-  if (init.kind != InitKind::kNormal) return Scale::spanning(init.low, init.high);
+  if (init.kind != InitKind::kNormal) return Int8Scale::spanning(init.low, init.high);
   const float reach = kMostDeviations * init.std;
   const float most = reach < kLargestInt8Value ? reach : kLargestInt8Value;
-  return Scale::spanning(-most, most);
+  return Int8Scale::spanning(-most, most);
 }
 
 // Writes every `stride`th column of a row, from `first`.
 template <class T>
-HOTROWS_SHARED void write_initial(std::byte* row, uint32_t dim, const Init& init, int64_t key,
-                                  uint32_t first = 0, uint32_t stride = 1) {
+HOTROWS_HOST_DEVICE void write_initial(std::byte* row, uint32_t dim, const Init& init, int64_t key,
+                                       uint32_t first = 0, uint32_t stride = 1) {
   const RowRandom random(init.seed, key);
   if constexpr (std::is_same_v<T, Int8>) {
-    const Scale scale = initial_scale(init);
-    if (first == 0) *reinterpret_cast<Scale*>(row) = scale;
+    const Int8Scale scale = initial_scale(init);
+    if (first == 0) *reinterpret_cast<Int8Scale*>(row) = scale;
     for (uint32_t c = first; c < padded_codes(dim); c += stride) {
       codes_of(row)[c] = c < dim ? scale.code(initial_value<float>(init, random, c)) : 0;
     }
@@ -33,10 +33,11 @@ HOTROWS_SHARED void write_initial(std::byte* row, uint32_t dim, const Init& init
 }
 
 // What a read of that row would give.
-HOTROWS_SHARED float read_initial(DType dtype, const Init& init, int64_t key, uint32_t column) {
+HOTROWS_HOST_DEVICE float read_initial(DType dtype, const Init& init, int64_t key,
+                                       uint32_t column) {
   float value = initial_value<float>(init, RowRandom(init.seed, key), column);
   if (dtype == DType::kInt8) {
-    const Scale scale = initial_scale(init);
+    const Int8Scale scale = initial_scale(init);
     return scale.value(scale.code(value));
   }
   with_type(dtype, [&](auto zero) { value = widen(narrow<decltype(zero)>(value)); });

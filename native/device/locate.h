@@ -7,38 +7,40 @@
 namespace hotrows {
 
 // In place of a row's address.
-inline constexpr uintptr_t kLeftOut = 0, kInitialRow = 1;
+inline constexpr uintptr_t kSkipped = 0, kInitialRow = 1;
 
-// What became of one id. A Tally adds these up.
-struct Outcome {
-  bool found = false, absent = false, hit = false, miss = false, newcomer = false;
+// What became of one id. A IdCounters adds these up.
+struct IdOutcome {
+  bool found = false, absent = false, hit = false, miss = false, new_entry = false;
 };
 
-HOTROWS_SHARED void count_outcome(const Outcome& outcome, uint32_t position, Tally& tally) {
-  if (outcome.absent && !tally.absent++) tally.first_absent = position;
-  tally.hits += outcome.hit;
-  tally.misses += outcome.miss;
-  tally.newcomers += outcome.newcomer;
+HOTROWS_HOST_DEVICE void count_outcome(const IdOutcome& outcome, uint32_t position,
+                                       IdCounters& counters) {
+  if (outcome.absent && !counters.absent++) counters.first_absent = position;
+  counters.hits += outcome.hit;
+  counters.misses += outcome.miss;
+  counters.new_entries += outcome.new_entry;
 }
 
 // For reads.
-struct Locator {
+struct RowLocator {
   RowsView rows;
   IndexView index;
   CacheView cache;
   uintptr_t absent_row;
   bool on_host;
 
-  HOTROWS_SHARED uintptr_t locate(const Selection& selection, int64_t key, Outcome& outcome) const {
+  HOTROWS_HOST_DEVICE uintptr_t locate(const Selection& selection, int64_t key,
+                                       IdOutcome& outcome) const {
     const int64_t slot = index.cells ? index.find(key) : rows.has(key) ? key : kNoSlot;
     outcome.found = slot != kNoSlot;
-    if (selection.is_padding(key)) return kLeftOut;
+    if (selection.is_padding(key)) return kSkipped;
     if (!outcome.found) {
       outcome.absent = true;
-      if (selection.fault) poke(*selection.fault, 1);
+      if (selection.fault) store_relaxed(*selection.fault, 1);
       return absent_row;
     }
-    const std::byte* line = cache.lines ? cache.read(slot, outcome.newcomer) : nullptr;
+    const std::byte* line = cache.lines ? cache.read(slot, outcome.new_entry) : nullptr;
     outcome.hit = line;
     outcome.miss = on_host && !line;
     return reinterpret_cast<uintptr_t>(line ? line : rows.at(slot));
@@ -47,7 +49,7 @@ struct Locator {
 
 // For a step on a keyed table, which must not change it yet. Each key that the step will add gets a
 // number of its own from `first_new` on, which stands in for its slot until the step applies.
-struct Grouper {
+struct SlotAssigner {
   IndexView index;
   uintptr_t* seen;  // A hash table of the addresses of new keys, at first all zeros.
   uint64_t seen_count;
@@ -56,8 +58,8 @@ struct Grouper {
   static uint64_t seen_count_for(uint32_t ids) { return uint64_t{2} * ids; }
 
   // kNoSlot if the id is left out.
-  HOTROWS_SHARED int64_t group(const Selection& selection, const int64_t* id, bool adds,
-                               Outcome& outcome) const {
+  HOTROWS_HOST_DEVICE int64_t group(const Selection& selection, const int64_t* id, bool adds,
+                                    IdOutcome& outcome) const {
     const int64_t key = *id;
     if (selection.is_padding(key)) return kNoSlot;
     if (const int64_t slot = index.find(key); slot != kNoSlot) return slot;
@@ -67,8 +69,8 @@ struct Grouper {
     for (uint64_t at = scale_hash(index.hash(key), seen_count);;
          at = at + 1 == seen_count ? 0 : at + 1) {
       uintptr_t other = seen[at];  // A plain read spares a hot key's threads the atomic.
-      if (!other) other = fill_if_zero(seen + at, reinterpret_cast<uintptr_t>(id));
-      outcome.newcomer = !other;
+      if (!other) other = store_if_zero(seen + at, reinterpret_cast<uintptr_t>(id));
+      outcome.new_entry = !other;
       if (!other || *reinterpret_cast<const int64_t*>(other) == key) return first_new + at;
     }
   }

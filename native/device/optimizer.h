@@ -13,7 +13,7 @@ struct StepRule {
   float lr, eps, weight_decay;
   float first_rate, second_rate;  // Adam's: one less each beta.
   OptimizerKind kind;
-  Shard spread =
+  Shard id_mapping =
       {};  // From a dense table's slot to its id, so that shards round as one server does.
 };
 
@@ -51,7 +51,7 @@ struct Optimizer {
 inline constexpr uint32_t kFanIn = 32;
 
 // How many of `count` leaves lie under each child of the root.
-HOTROWS_SHARED uint32_t leaves_per_child(uint32_t count) {
+HOTROWS_HOST_DEVICE uint32_t leaves_per_child(uint32_t count) {
   uint32_t leaves = 1;
   while (uint64_t{leaves} * kFanIn < count) leaves *= kFanIn;
   return leaves;
@@ -59,7 +59,7 @@ HOTROWS_SHARED uint32_t leaves_per_child(uint32_t count) {
 
 // Saturates, or two overflows of opposite sign would add up to NaN. Here and below, `saturated` is
 // as in `saturate`.
-HOTROWS_SHARED float accumulate(float sum, float term, unsigned& saturated) {
+HOTROWS_HOST_DEVICE float accumulate(float sum, float term, unsigned& saturated) {
   return saturate(sum + term, saturated);
 }
 
@@ -67,12 +67,13 @@ HOTROWS_SHARED float accumulate(float sum, float term, unsigned& saturated) {
 // function, which moves the state and returns a direction, and ends with `descended` and
 // `stored_value`.
 template <class T>
-HOTROWS_SHARED float decayed(const StepRule& rule, float gradient, T value, unsigned& saturated) {
+HOTROWS_HOST_DEVICE float decayed(const StepRule& rule, float gradient, T value,
+                                  unsigned& saturated) {
   return accumulate(gradient, rule.weight_decay * widen(value), saturated);
 }
 
-HOTROWS_SHARED float over_root(const StepRule& rule, float numerator, float square,
-                               unsigned& saturated) {
+HOTROWS_HOST_DEVICE float over_root(const StepRule& rule, float numerator, float square,
+                                    unsigned& saturated) {
   const float scale = sqrtf(square) + rule.eps;
   const float scaled = numerator / scale;
 #ifdef __CUDA_ARCH__
@@ -83,14 +84,14 @@ HOTROWS_SHARED float over_root(const StepRule& rule, float numerator, float squa
 #endif
 }
 
-HOTROWS_SHARED float adagrad(const StepRule& rule, float gradient, float& squares,
-                             unsigned& saturated) {
+HOTROWS_HOST_DEVICE float adagrad(const StepRule& rule, float gradient, float& squares,
+                                  unsigned& saturated) {
   squares = accumulate(squares, gradient * gradient, saturated);
   return over_root(rule, gradient, squares, saturated);
 }
 
-HOTROWS_SHARED float adam(const StepRule& rule, float gradient, float& first, float& second,
-                          unsigned& saturated) {
+HOTROWS_HOST_DEVICE float adam(const StepRule& rule, float gradient, float& first, float& second,
+                               unsigned& saturated) {
   const float change = saturate(gradient - first, saturated);
   const float square = saturate(gradient * gradient, saturated);
   first = accumulate(first, change * rule.first_rate, saturated);
@@ -102,19 +103,20 @@ HOTROWS_SHARED float adam(const StepRule& rule, float gradient, float& first, fl
 // columns each. Neighbouring sums are then added in pairs, until one is left.
 inline constexpr uint32_t kSquareLanes = 32, kSquareRun = 4;
 
-HOTROWS_SHARED float rowwise_state(float state, float squares, uint32_t dim, unsigned& saturated) {
+HOTROWS_HOST_DEVICE float rowwise_state(float state, float squares, uint32_t dim,
+                                        unsigned& saturated) {
   return accumulate(state, squares / static_cast<float>(dim), saturated);
 }
 
 template <class T>
-HOTROWS_SHARED float descended(const StepRule& rule, T value, float direction) {
+HOTROWS_HOST_DEVICE float descended(const StepRule& rule, T value, float direction) {
   return widen(value) - rule.lr * direction;
 }
 
 // Returns what a row stores for a value that has descended.
 template <class T>
-HOTROWS_SHARED T stored_value(float value, const RowRandom& random, uint32_t column,
-                              unsigned& saturated) {
+HOTROWS_HOST_DEVICE T stored_value(float value, const RowRandom& random, uint32_t column,
+                                   unsigned& saturated) {
   const auto bits = static_cast<uint32_t>(random.at(column) >> 32);
   return narrow_randomly<T>(saturate<T>(value, saturated), bits);
 }

@@ -15,21 +15,21 @@ inline constexpr uint32_t kMaxNeighbours = 1024;
 
 // The rows that a search goes through. A place is a cell of a keyed table's index, since nothing
 // leads from a slot to its key, and a slot of a dense table.
-struct Places {
+struct ScanRange {
   RowsView rows;
-  const Cell* cells;  // Null in a dense table.
+  const IndexCell* cells;  // Null in a dense table.
   uint64_t first, last;
 
   // Its tenant is 0 if the place has no row.
-  struct Held {
+  struct KeyAndSlot {
     int64_t key;
-    uint64_t tenant;
+    uint64_t slot_plus_one;
   };
-  HOTROWS_SHARED Held at(uint64_t place) const {
-    if (place >= last) return {0, 0};
-    if (!cells) return {static_cast<int64_t>(place), place + 1};
-    const Cell cell = cells[place];
-    return {cell.key, cell.tenant};
+  HOTROWS_HOST_DEVICE KeyAndSlot at(uint64_t position) const {
+    if (position >= last) return {0, 0};
+    if (!cells) return {static_cast<int64_t>(position), position + 1};
+    const IndexCell cell = cells[position];
+    return {cell.key, cell.slot_plus_one};
   }
 };
 
@@ -38,7 +38,7 @@ struct Exclusions {
   const int64_t* keys = nullptr;      // Each query's are sorted.
   const uint32_t* offsets = nullptr;  // Null if there are no keys.
 
-  HOTROWS_SHARED bool has(uint32_t query, int64_t key) const {
+  HOTROWS_HOST_DEVICE bool has(uint32_t query, int64_t key) const {
     if (!offsets) return false;
     for (uint32_t low = offsets[query], high = offsets[query + 1]; low < high;) {
       const uint32_t middle = low + (high - low) / 2;
@@ -56,7 +56,7 @@ struct Sweep {
   // The one more shows whether the last place is tied.
   static constexpr uint32_t kMostHits = kMaxNeighbours + 1;
 
-  Places places;
+  ScanRange range;
   bool on_host;
   Ranking ranking;
   const void* queries;

@@ -15,7 +15,7 @@ struct Shard {
 
   // A dense table's ids are dealt out in turn.
   uint64_t rows_of(uint64_t num_rows) const { return (num_rows + count - 1 - index) / count; }
-  HOTROWS_SHARED int64_t id_at(int64_t slot) const {
+  HOTROWS_HOST_DEVICE int64_t id_at(int64_t slot) const {
     return static_cast<uint64_t>(slot) * count + index;
   }
   // Negative if the id is another shard's.

@@ -4,7 +4,7 @@
 
 namespace hotrows {
 
-void Probe::run() {
+void DeviceProbe::run() {
   std::lock_guard lock(mutex_);
   if (!cell_ && !(cell_ = backend_.allocate_staging(128))) throw std::bad_alloc();
   float* value = reinterpret_cast<float*>(cell_.get());

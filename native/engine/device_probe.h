@@ -7,9 +7,9 @@
 
 namespace hotrows {
 
-class Probe {
+class DeviceProbe {
  public:
-  explicit Probe(Backend& backend) : backend_(backend) {}
+  explicit DeviceProbe(Backend& backend) : backend_(backend) {}
   // Has a kernel write a new value, and reads it back. Throws DeviceError.
   void run();
 

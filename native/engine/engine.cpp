@@ -12,7 +12,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // How long a caller that must block anyway spins before it sleeps.
-constexpr auto kBlockingPatience = 2ms;
+constexpr auto kBlockingTimeBudget = 2ms;
 // The queue holds this many of the largest messages, and never less than a default server's.
 constexpr size_t kQueuedMessages = 4;
 constexpr size_t kLeastQueueBytes = size_t{1} << 30;
@@ -25,9 +25,9 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Limits& limits)
       staging_(*backend_),
       admission_({limits.max_queue,
                   std::max(kQueuedMessages * limits.max_message_bytes, kLeastQueueBytes)}),
-      ledger_(limits.write_id_seconds),
+      write_dedup_(limits.write_id_seconds),
       probe_(*backend_),
-      executor_(*backend_, ledger_, log_) {}
+      executor_(*backend_, write_dedup_, log_) {}
 
 std::optional<std::string> Engine::failure() try {
   if (auto cause = executor_.failure()) return cause;
@@ -37,28 +37,29 @@ std::optional<std::string> Engine::failure() try {
   return error.what();
 }
 
-std::unique_ptr<Job> Engine::check(Request request, double timeout) try {
+std::unique_ptr<Job> Engine::validate(Request request, double timeout) try {
   const auto deadline = deadline_after(timeout);
   const auto id = WriteId::of(request);
   // Before any check: a write that applied is not to be refused because its table has gone since.
   // But a call that names an old write must not be told that a table made since then has it. That
   // holds for a retry too, whose first sending may have been lost. Only the retry of a shard's part
-  // is exempt, since `check_unsplit` saw its id before it was first sent.
+  // is exempt, since `validate_unsplit` saw its id before it was first sent.
   const bool may_be_old = id && id->kind == WriteIdKind::kNamed && !(id->retry && request.digest);
   const auto newest = may_be_old ? catalog_.newest_table(request) : NewestTable{};
-  if (const auto version = id ? ledger_.recall(*id, newest) : std::nullopt) {
+  if (const auto version = id ? write_dedup_.find_applied(*id, newest) : std::nullopt) {
     auto repeat = std::make_unique<Job>();
     repeat->kind = JobKind::kWrite;
-    repeat->repeats = version;
+    repeat->duplicate_of = version;
     return repeat;
   }
-  if (request.ops.size() > kMaxOps) refuse_op_count();
-  const CheckContext context{catalog_.find(request), request.unbounded ? nullptr : &admission_,
-                             staging_, request.unbounded ? SIZE_MAX : limits_.max_message_bytes};
+  if (request.ops.size() > kMaxOps) reject_op_count();
+  const ValidationContext context{catalog_.find(request), request.unbounded ? nullptr : &admission_,
+                                  staging_,
+                                  request.unbounded ? SIZE_MAX : limits_.max_message_bytes};
   const auto message = request.message;
   const bool logged = request.writes && log_.on();
   if (logged && !message.data()) throw std::logic_error("a write has no message to log");
-  auto job = hotrows::check(std::move(request), context);
+  auto job = hotrows::validate(std::move(request), context);
   if (logged) {
     job->record = message;
     job->record_checksum = crc32c(message);  // Here, beside the disk's work on earlier writes.
@@ -71,14 +72,14 @@ std::unique_ptr<Job> Engine::check(Request request, double timeout) try {
   throw;
 }
 
-std::pair<uint64_t, bool> Engine::check_unsplit(Request request) {
+std::pair<uint64_t, bool> Engine::validate_unsplit(Request request) {
   request.unsplit = true;
   const auto id = WriteId::of(request);
-  const bool applied = id && ledger_.has_named(*id, catalog_.newest_table(request));
+  const bool applied = id && write_dedup_.has_named(*id, catalog_.newest_table(request));
   const uint64_t digest = request.writes ? digest_of_contents(request) : 0;
-  const CheckContext context{catalog_.find(request), &admission_, staging_,
-                             limits_.max_message_bytes};
-  hotrows::check(std::move(request), context);
+  const ValidationContext context{catalog_.find(request), &admission_, staging_,
+                                  limits_.max_message_bytes};
+  hotrows::validate(std::move(request), context);
   return {digest, applied};
 }
 
@@ -89,10 +90,11 @@ bool Engine::slow_to_reserve(const Job& job) {
 
 void Engine::reserve(Job& job, std::span<const Destination> destinations) {
   if (job.kind != JobKind::kRead) return;
-  const auto lay_out = [&](Carver block) {
+  const auto lay_out = [&](BumpAllocator block) {
     for (size_t i = 0; i < job.ops.size(); ++i) {
       Op& op = job.ops[i];
-      const bool reachable = op.ids_on_device || job.rows_stay || backend_->shares_host_memory();
+      const bool reachable =
+          op.ids_on_device || job.rows_on_device || backend_->shares_host_memory();
       if (!destinations.empty() && reachable) {
         op.rows = destinations[i].rows;
         op.found = destinations[i].found;
@@ -103,9 +105,9 @@ void Engine::reserve(Job& job, std::span<const Destination> destinations) {
     }
     return block.used();
   };
-  if (const size_t bytes = lay_out(Carver())) {
+  if (const size_t bytes = lay_out(BumpAllocator())) {
     job.outputs = staging_.take(bytes);
-    lay_out(Carver(job.outputs.get()));
+    lay_out(BumpAllocator(job.outputs.get()));
   }
 }
 
@@ -123,23 +125,23 @@ void Engine::collect(const Job& job, std::span<const Destination> destinations) 
 void Engine::run(Job& job, std::span<const Destination> destinations) {
   reserve(job, destinations);
   Job* const jobs[] = {&job};
-  executor_.submit(jobs, kBlockingPatience);
+  executor_.submit(jobs, kBlockingTimeBudget);
   executor_.wait(job);
   collect(job, destinations);
 }
 
-uint64_t Engine::hold_writes(double timeout) {
-  Job hold;
-  hold.kind = JobKind::kHold;
-  hold.deadline = deadline_after(timeout);
-  run(hold);
-  return hold.version;
+uint64_t Engine::begin_write_barrier(double timeout) {
+  Job barrier;
+  barrier.kind = JobKind::kWriteBarrier;
+  barrier.deadline = deadline_after(timeout);
+  run(barrier);
+  return barrier.version;
 }
 
 void Engine::draft(Request request, std::shared_ptr<Table> table) {
   const auto job =
-      hotrows::check(std::move(request), {{std::move(table)}, nullptr, staging_, SIZE_MAX});
-  job->drafts = true;
+      hotrows::validate(std::move(request), {{std::move(table)}, nullptr, staging_, SIZE_MAX});
+  job->fills_draft = true;
   run(*job);
 }
 
@@ -157,12 +159,12 @@ void Engine::replay(std::span<const std::pair<uint64_t, std::span<const std::byt
       return restored == since.end() || restored->second >= version;
     });
     for (OpRequest& op : request.ops) op.stamp = 0;  // It was checked when it was logged.
-    const CheckContext context{catalog_.find(request), nullptr, staging_, SIZE_MAX};
-    jobs.push_back(owned.emplace_back(hotrows::check(std::move(request), context)).get());
+    const ValidationContext context{catalog_.find(request), nullptr, staging_, SIZE_MAX};
+    jobs.push_back(owned.emplace_back(hotrows::validate(std::move(request), context)).get());
     jobs.back()->id = id;
-    jobs.back()->logged_as = version;
+    jobs.back()->replayed_version = version;
   }
-  executor_.submit(jobs, kBlockingPatience);
+  executor_.submit(jobs, kBlockingTimeBudget);
   for (Job* job : jobs) executor_.wait(*job);
   for (Job* job : jobs) collect(*job);
 }

@@ -33,14 +33,14 @@ class Engine {
   Backend& backend() { return *backend_; }
   Catalog& catalog() { return catalog_; }
   Executor& executor() { return executor_; }
-  Ledger& ledger() { return ledger_; }
-  Log& log() { return log_; }
+  WriteDedup& write_dedup() { return write_dedup_; }
+  WriteLog& log() { return log_; }
   const Limits& limits() const { return limits_; }
-  Admission& admission() { return admission_; }
+  AdmissionControl& admission() { return admission_; }
   StagingPool& staging() { return staging_; }
   // For whoever has the turn. Two searches at once would only share the memory's bandwidth.
   Searcher& searcher() { return *searcher_; }
-  std::timed_mutex& search_turn() { return search_turn_; }
+  std::timed_mutex& search_mutex() { return search_mutex_; }
   // The bell of the jobs that Python waits for.
   int finished_fd() const { return finished_fd_; }
 
@@ -48,10 +48,10 @@ class Engine {
   std::optional<std::string> failure();
 
   // `timeout` is in seconds, and may be infinite.
-  std::unique_ptr<Job> check(Request request, double timeout);
+  std::unique_ptr<Job> validate(Request request, double timeout);
   // Throws what one server with all the rows would, short of KeyNotFound, and runs nothing.
   // Returns the digest of a write's contents, and whether it has applied here under a named id.
-  std::pair<uint64_t, bool> check_unsplit(Request request);
+  std::pair<uint64_t, bool> validate_unsplit(Request request);
   // Requests that were refused for a key of another shard.
   uint64_t misrouted() const { return misrouted_; }
   // Whether `reserve` may take long, and so should not run on an event loop.
@@ -69,23 +69,24 @@ class Engine {
   // restored: its earlier ops are left out, as are those on a table that is gone.
   void replay(std::span<const std::pair<uint64_t, std::span<const std::byte>>> records,
               const std::unordered_map<std::string, uint64_t>& since, int log_format);
-  // Returns once earlier writes have applied. Later ones wait for the Executor's `release_writes`.
-  uint64_t hold_writes(double timeout);
+  // Returns once earlier writes have applied. Later ones wait for the Executor's
+  // `end_write_barrier`.
+  uint64_t begin_write_barrier(double timeout);
 
  private:
   const std::unique_ptr<Backend> backend_;
   const Limits limits_;
   Catalog catalog_;
   StagingPool staging_;
-  Admission admission_;
-  Ledger ledger_;
-  Log log_;
-  Probe probe_;
+  AdmissionControl admission_;
+  WriteDedup write_dedup_;
+  WriteLog log_;
+  DeviceProbe probe_;
   const std::unique_ptr<Searcher> searcher_ = backend_->make_searcher();
-  std::timed_mutex search_turn_;
+  std::timed_mutex search_mutex_;
   std::atomic<uint64_t> misrouted_{0};
   Executor executor_;
-  const int finished_fd_ = executor_.make_bell();
+  const int finished_fd_ = executor_.make_event_fd();
 };
 
 }  // namespace hotrows

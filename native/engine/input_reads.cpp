@@ -11,7 +11,7 @@ InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double t
                        bool may_defer)
     : engine_(std::move(engine)), request_(std::move(request)), deadline_(deadline_after(timeout)) {
   constexpr size_t kDeferredFrom = size_t{256} << 10;  // Below it, a second look costs more.
-  request_.rows_stay = true;
+  request_.rows_on_device = true;
   // To the engine, a single id is a list of one.
   std::vector<bool> single;
   size_t id_bytes = 0;
@@ -20,8 +20,8 @@ InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double t
     single.push_back(op.ids && std::exchange(op.ids->scalar, false));
     id_bytes += op.ids && !op.ids->on_device ? op.ids->data.size() : 0;
   }
-  if (!(may_defer && id_bytes >= kDeferredFrom && check_shapes_alone())) {
-    job_ = engine_->check(std::move(request_), timeout);
+  if (!(may_defer && id_bytes >= kDeferredFrom && validate_shapes_only())) {
+    job_ = engine_->validate(std::move(request_), timeout);
     for (const Op& op : job_->ops) note(op);
   }
   for (size_t i = 0; i < single.size(); ++i) {
@@ -36,12 +36,12 @@ void InputReads::note(const Op& op) {
 }
 
 // False if they are refused. The whole check then says why.
-bool InputReads::check_shapes_alone() try {
+bool InputReads::validate_shapes_only() try {
   if (request_.ops.size() > kMaxOps) return false;
   const auto tables = engine_->catalog().find(request_);
   for (size_t i = 0; i < tables.size(); ++i) {
     OpRequest copy = request_.ops[i];  // A check changes it.
-    note(check_shapes(copy, tables[i]));
+    note(validate_shapes(copy, tables[i]));
   }
   return true;
 } catch (const InvalidRequest&) {
@@ -58,7 +58,7 @@ uint64_t InputReads::run(std::span<const uintptr_t> addresses) {
   if (addresses.empty() || addresses.size() != results_.size()) {
     throw std::logic_error("the reads cannot run");
   }
-  const auto job = job_ ? std::move(job_) : engine_->check(std::move(request_), INFINITY);
+  const auto job = job_ ? std::move(job_) : engine_->validate(std::move(request_), INFINITY);
   job->deadline = deadline_;
   std::vector<Destination> destinations;
   for (size_t i = 0; i < addresses.size(); ++i) {

@@ -32,7 +32,7 @@ class InputReads {
 
  private:
   void note(const Op& op);
-  bool check_shapes_alone();
+  bool validate_shapes_only();
 
   std::shared_ptr<Engine> engine_;
   Request request_;

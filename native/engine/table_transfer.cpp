@@ -13,17 +13,17 @@ namespace {
 
 // Memory is pinned and copied in pieces, so that lookups get their share of the driver and the bus.
 // No copy may span two pieces that were pinned apart.
-constexpr size_t kPiece = size_t{16} << 20;
+constexpr size_t kChunk = size_t{16} << 20;
 constexpr size_t kMostThreads = 8;
 
 // Several threads map it, since Linux clears pages far slower than a GPU fills them.
-class MappedPieces {
+class MappedChunks {
  public:
-  MappedPieces(std::unique_ptr<Region> region, size_t count)
+  MappedChunks(std::unique_ptr<VirtualRegion> region, size_t count)
       : region_(std::move(region)), mapped_(count) {}
-  ~MappedPieces() {
+  ~MappedChunks() {
     for (size_t i = 0; i < mapped_.size(); ++i) {
-      if (mapped_[i]) region_->unmap(i * kPiece, kPiece);
+      if (mapped_[i]) region_->unmap(i * kChunk, kChunk);
     }
   }
 
@@ -37,7 +37,7 @@ class MappedPieces {
       threads.emplace_back([&] {
         try {
           for (size_t i; (i = next++) < mapped_.size();) {
-            if (!(mapped_[i] = region_->map(i * kPiece, kPiece))) break;
+            if (!(mapped_[i] = region_->map(i * kChunk, kChunk))) break;
           }
         } catch (const DeviceError&) {  // The copy will report it.
         }
@@ -48,75 +48,76 @@ class MappedPieces {
   }
 
  private:
-  const std::unique_ptr<Region> region_;
+  const std::unique_ptr<VirtualRegion> region_;
   std::vector<char> mapped_;
 };
 
-struct Located {
+struct PartMemory {
   std::byte* data;
   Placement placement;
 };
 
-Located locate(const Table& table, Part part, size_t at, size_t bytes) {
-  const TableCounts& counts = table.counts();
+PartMemory locate(const Table& table, TablePart part, size_t at, size_t bytes) {
+  const TableCounters& counts = table.counts();
   const auto within = [&](void* data, size_t size) {
     if (at > size || bytes > size - at) throw std::out_of_range("past the end of a table");
     return static_cast<std::byte*>(data) + at;
   };
-  if (part == Part::kIndex) {
-    return {within(table.index().cells, table.index().cell_count * sizeof(Cell)),
+  if (part == TablePart::kIndex) {
+    return {within(table.index().cells, table.index().cell_count * sizeof(IndexCell)),
             Placement::kDevice};
   }
-  return {part == Part::kRows ? within(table.rows().data, counts.row_bytes)
-                              : within(table.state().data, counts.state_bytes),
+  return {part == TablePart::kRows ? within(table.rows().data, counts.row_bytes)
+                                   : within(table.state().data, counts.state_bytes),
           table.settings().placement};
 }
 
 }  // namespace
 
 Memory allocate_for_copies(Backend& backend, size_t bytes) {
-  const size_t count = (bytes + kPiece - 1) / kPiece;
+  const size_t count = (bytes + kChunk - 1) / kChunk;
   if (!host_has_room(bytes)) return nullptr;
   auto region = count > 1 ? backend.reserve(Placement::kHost) : nullptr;
-  if (region && count * kPiece <= region->limit) {
-    auto pieces = std::make_shared<MappedPieces>(std::move(region), count);
-    if (std::byte* data = pieces->map()) return Memory(data, [pieces](std::byte*) {});
+  if (region && count * kChunk <= region->limit) {
+    auto chunks = std::make_shared<MappedChunks>(std::move(region), count);
+    if (std::byte* data = chunks->map()) return Memory(data, [chunks](std::byte*) {});
   }
   Memory pages = allocate_pages(std::max<size_t>(bytes, 1));
   if (pages) memset(pages.get(), 0, bytes);  // Or they would be faulted in while writes wait.
   return pages;
 }
 
-void download(Backend& backend, const Table& table, Part part, size_t at, std::span<std::byte> to,
-              Clock::time_point deadline) {
+void download(Backend& backend, const Table& table, TablePart part, size_t at,
+              std::span<std::byte> to, Clock::time_point deadline) {
   const auto [from, placement] = locate(table, part, at, to.size());
-  for (size_t done = 0; done < to.size(); done += kPiece) {
+  for (size_t done = 0; done < to.size(); done += kChunk) {
     if (Clock::now() > deadline) {
       throw Timeout("the table was not copied in time; allow a longer timeout");
     }
-    backend.copy(&to[done], from + done, std::min(kPiece, to.size() - done), placement);
+    backend.copy(&to[done], from + done, std::min(kChunk, to.size() - done), placement);
   }
 }
 
-void upload(Backend& backend, const Table& table, Part part, size_t at,
+void upload(Backend& backend, const Table& table, TablePart part, size_t at,
             std::span<const std::byte> from) {
   const auto [to, placement] = locate(table, part, at, from.size());
-  for (size_t done = 0; done < from.size(); done += kPiece) {
-    backend.copy(to + done, &from[done], std::min(kPiece, from.size() - done), placement);
+  for (size_t done = 0; done < from.size(); done += kChunk) {
+    backend.copy(to + done, &from[done], std::min(kChunk, from.size() - done), placement);
   }
 }
 
-std::pair<std::vector<int64_t>, std::vector<uint32_t>> list_keys(std::span<const Cell> cells,
+std::pair<std::vector<int64_t>, std::vector<uint32_t>> list_keys(std::span<const IndexCell> cells,
                                                                  size_t slots_used) {
-  constexpr size_t kAhead = 32;  // Cells are in no order of slots, so each would miss the cache.
+  constexpr size_t kPrefetchDistance =
+      32;  // Cells are in no order of slots, so each would miss the cache.
   std::vector<int64_t> keys(slots_used);
   std::vector<bool> taken(slots_used);
   for (size_t i = 0; i < cells.size(); ++i) {
-    const uint32_t later = cells[std::min(i + kAhead, cells.size() - 1)].tenant;
+    const uint32_t later = cells[std::min(i + kPrefetchDistance, cells.size() - 1)].slot_plus_one;
     __builtin_prefetch(keys.data() + later - (later > 0), /*write=*/1);
-    if (!cells[i].tenant) continue;
-    keys.at(cells[i].tenant - 1) = cells[i].key;
-    taken[cells[i].tenant - 1] = true;
+    if (!cells[i].slot_plus_one) continue;
+    keys.at(cells[i].slot_plus_one - 1) = cells[i].key;
+    taken[cells[i].slot_plus_one - 1] = true;
   }
   std::vector<uint32_t> slots;
   slots.reserve(slots_used);
@@ -129,27 +130,27 @@ std::pair<std::vector<int64_t>, std::vector<uint32_t>> list_keys(std::span<const
   return {std::move(keys), std::move(slots)};
 }
 
-std::vector<uint32_t> sort_texts(Texts& texts) {
+std::vector<uint32_t> sort_texts(StringList& texts) {
   std::vector<uint32_t> order(texts.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](uint32_t i) { return texts[i]; });
-  Texts sorted;
+  StringList sorted;
   for (uint32_t i : order) sorted.add(texts[i]);
   texts = std::move(sorted);
   return order;
 }
 
-void place_keys(Backend& backend, Table& table, std::span<const int64_t> keys) {
+void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys) {
   if (!table.keyed() || table.counts().size || table.lacks({.new_keys = keys.size()})) {
     throw std::logic_error("the table is not ready for its keys");
   }
   if (keys.empty()) return;
   // To `rehash`, any list of cells is an index.
-  const size_t most = std::min(keys.size(), kPiece / sizeof(Cell));
+  const size_t most = std::min(keys.size(), kChunk / sizeof(IndexCell));
   const Memory block =
-      backend.require_staging((most * sizeof(Cell) + 127) / 128 * 128, "placing a table's keys",
-                              "drop a table that is in host memory");
-  IndexView listed{.cells = reinterpret_cast<Cell*>(block.get())};
+      backend.require_staging((most * sizeof(IndexCell) + 127) / 128 * 128,
+                              "placing a table's keys", "drop a table that is in host memory");
+  IndexView listed{.cells = reinterpret_cast<IndexCell*>(block.get())};
   for (size_t at = 0; at < keys.size(); at += most) {
     listed.cell_count = std::min(most, keys.size() - at);
     for (size_t i = 0; i < listed.cell_count; ++i) {
@@ -162,12 +163,12 @@ void place_keys(Backend& backend, Table& table, std::span<const int64_t> keys) {
   table.set_size(size);
 }
 
-void place_texts(Backend& backend, Table& table, std::string_view bytes,
-                 std::span<const int64_t> ends) {
+void insert_strings(Backend& backend, Table& table, std::string_view bytes,
+                    std::span<const int64_t> ends) {
   constexpr size_t kAtOnce = 1 << 16;
   std::vector<int64_t> keys(ends.size(), KeyDictionary::kAbsent);
   for (size_t first = 0; first < ends.size(); first += kAtOnce) {
-    Texts texts;
+    StringList texts;
     std::vector<int64_t> hashes;
     for (size_t i = first; i < std::min(first + kAtOnce, ends.size()); ++i) {
       const size_t start = i ? ends[i - 1] : 0;
@@ -180,10 +181,10 @@ void place_texts(Backend& backend, Table& table, std::string_view bytes,
     size_t repeat = 0;
     while (repeat < added.size() && added[repeat] == repeat) ++repeat;
     throw InvalidRequest(
-        text("key ", quote(texts[repeat]), " at position ", first + repeat, " comes twice"),
+        concat("key ", quote(texts[repeat]), " at position ", first + repeat, " comes twice"),
         {.table = table.name(), .position = first + repeat});
   }
-  place_keys(backend, table, keys);
+  insert_keys(backend, table, keys);
 }
 
 }  // namespace hotrows

@@ -18,7 +18,7 @@ constexpr size_t kReadBatchWork = size_t{8} << 20;
 constexpr auto kLongRead = 500us;
 // The thread spins this long after anything moved, then polls with naps between.
 constexpr auto kSpin = 500us;
-constexpr auto kNap = 50us;
+constexpr auto kPollInterval = 50us;
 
 double seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
@@ -30,12 +30,13 @@ std::exception_ptr Executor::timed_out() {
               "timeout, or send the server less"));
 }
 
-Executor::Executor(Backend& backend, Ledger& ledger, Log& log) : ledger_(ledger), log_(log) {
+Executor::Executor(Backend& backend, WriteDedup& write_dedup, WriteLog& log)
+    : write_dedup_(write_dedup), log_(log) {
 #ifdef PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP
   // It is held for moments, and a thread that slept for it would wake later than a read ends.
   *mutex_.native_handle() = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
 #endif
-  for (Flight& flight : reads_) flight.stream = backend.make_stream(/*writes=*/false);
+  for (Batch& batch : reads_) batch.stream = backend.make_stream(/*writes=*/false);
   write_.stream = backend.make_stream(/*writes=*/true);
   thread_ = std::thread([this] { run(); });
   pthread_setname_np(thread_.native_handle(), "hotrows-exec");
@@ -50,14 +51,14 @@ Executor::~Executor() {
   thread_.join();
 }
 
-void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
+void Executor::submit(std::span<Job* const> jobs, Clock::duration time_budget) {
   const auto now = Clock::now();
   std::unique_lock lock(mutex_);
   for (Job* job : jobs) {
     job->submitted = now;
     ++unfinished_;
-    if (job->repeats) {
-      job->version = *job->repeats;
+    if (job->duplicate_of) {
+      job->version = *job->duplicate_of;
       finish(*job);
     } else if (broken_) {
       fail(*job, broken_);
@@ -66,17 +67,17 @@ void Executor::submit(std::span<Job* const> jobs, Clock::duration patience) {
       (job->kind == JobKind::kRead ? reads_queued_ : writes_queued_) = true;
     }
   }
-  take_turn(lock, jobs, now + patience);
+  drive(lock, jobs, now + time_budget);
 }
 
 void Executor::step() {
   if (driven_) return;
   std::unique_lock lock(mutex_);
-  take_turn(lock, {}, {});
+  drive(lock, {}, {});
 }
 
-void Executor::take_turn(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
-                         Clock::time_point until) {
+void Executor::drive(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
+                     Clock::time_point until) {
   if (driven_) return;
   driven_ = true;
   lock.unlock();
@@ -103,20 +104,20 @@ void Executor::withdraw(Job& job) {
   if (std::erase(read_queue_, &job) || std::erase(write_queue_, &job)) fail(job, timed_out());
 }
 
-int Executor::make_bell() {
+int Executor::make_event_fd() {
   std::lock_guard lock(mutex_);
-  return bells_.emplace_back(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd").get();
+  return event_fds_.emplace_back(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd").get();
 }
 
-bool Executor::watch(Job& job, int bell) {
+bool Executor::watch(Job& job, int event_fd) {
   std::lock_guard lock(mutex_);
-  job.bell = bell;
+  job.event_fd = event_fd;
   return !job.done;
 }
 
-void Executor::release_writes() {
+void Executor::end_write_barrier() {
   std::lock_guard lock(mutex_);
-  held_ = false;
+  barrier_active_ = false;
   work_.notify_one();
 }
 
@@ -126,19 +127,20 @@ void Executor::unpin(Job& job) {
   if (busy()) work_.notify_one();  // If that is missed, the thread's nap soon ends.
 }
 
-std::vector<std::shared_ptr<Table>> Executor::borrow(const Catalog& catalog, const Request& request,
-                                                     std::vector<Loan>& loans) {
-  const auto end_loan = [this](const Table* table) {
+std::vector<std::shared_ptr<Table>> Executor::lease_tables(const Catalog& catalog,
+                                                           const Request& request,
+                                                           std::vector<TableLease>& leases) {
+  const auto end_lease = [this](const Table* table) {
     std::lock_guard lock(mutex_);
-    lent_.erase(std::ranges::find(lent_, table));
+    leased_.erase(std::ranges::find(leased_, table));
     returned_.notify_all();
   };
-  loans.reserve(loans.size() + request.ops.size());
+  leases.reserve(leases.size() + request.ops.size());
   std::lock_guard lock(mutex_);
   auto tables = catalog.find(request);
   for (const auto& table : tables) {
-    lent_.push_back(table.get());
-    loans.emplace_back(table.get(), end_loan);
+    leased_.push_back(table.get());
+    leases.emplace_back(table.get(), end_lease);
   }
   return tables;
 }
@@ -150,13 +152,13 @@ void Executor::switch_tables(Catalog& catalog, TableChanges& changes, uint64_t v
   for (Queue* queue : {&read_queue_, &write_queue_}) {
     std::erase_if(*queue, [&](Job* job) { return fail_if_stale(*job); });
   }
-  const auto lent = [&](const auto& old) {
-    return std::ranges::count(lent_, old.second.get()) > 0;
+  const auto leased = [&](const auto& old) {
+    return std::ranges::count(leased_, old.second.get()) > 0;
   };
-  returned_.wait(lock, [&] { return std::ranges::none_of(changes, lent); });
+  returned_.wait(lock, [&] { return std::ranges::none_of(changes, leased); });
 }
 
-Stats Executor::stats(JobKind kind) const {
+ExecutorStats Executor::stats(JobKind kind) const {
   std::lock_guard lock(mutex_);
   return kind == JobKind::kRead ? read_stats_ : write_stats_;
 }
@@ -188,30 +190,30 @@ void Executor::run() {
     driven_ = false;
     drop_expired(read_queue_);
     drop_expired(write_queue_);
-    if (busy()) work_.wait_for(lock, kNap);
+    if (busy()) work_.wait_for(lock, kPollInterval);
   }
 }
 
 bool Executor::advance() {
   try {
-    bool moved = land_reads();
+    bool moved = finish_reads();
     moved |= advance_writes();
     // Reads go before the next write, so a run of writes cannot starve them.
     moved |= launch_reads();
     moved |= prepare_writes();
     return moved;
   } catch (const std::exception& error) {
-    break_down(error.what());
+    fail_device(error.what());
     return true;
   }
 }
 
-bool Executor::land_reads() {
+bool Executor::finish_reads() {
   bool moved = false;
-  for (Flight& flight : reads_) {
-    if (flight.jobs.empty() || !flight.stream->done()) continue;
-    for (Job* job : flight.jobs) count_reads(*job);
-    land(flight, read_stats_);
+  for (Batch& batch : reads_) {
+    if (batch.jobs.empty() || !batch.stream->done()) continue;
+    for (Job* job : batch.jobs) count_reads(*job);
+    finish_batch(batch, read_stats_);
     moved = true;
   }
   return moved;
@@ -219,7 +221,7 @@ bool Executor::land_reads() {
 
 void Executor::count_reads(const Job& job) {
   for (const Op& op : job.ops) {
-    if (op.tallies.empty() || !op.table->count_read(op.tally())) continue;
+    if (op.block_counters.empty() || !op.table->count_read(op.total_counters())) continue;
     if (std::ranges::find(refills_, op.table, &Refill::table) != refills_.end()) continue;
     refills_.push_back({op.table});
     refills_due_ = true;
@@ -229,7 +231,7 @@ void Executor::count_reads(const Job& job) {
 void Executor::end_refills() {
   if (refills_.empty()) return;
   // A table that was dropped meanwhile is freed with this last reference.
-  worker_.run([released = std::exchange(refills_, {})]() mutable { released.clear(); });
+  growth_thread_.run([released = std::exchange(refills_, {})]() mutable { released.clear(); });
   refills_due_ = false;
 }
 
@@ -237,21 +239,20 @@ bool Executor::reads_may_start() const {
   if (phase_ != Phase::kWaiting) return phase_ != Phase::kApplying;
   // Only reads from before the wait count, so the write's turn does come.
   const auto latest = std::min(waiting_since_, Clock::now() - kLongRead);
-  return std::ranges::any_of(reads_, [&](const Flight& flight) {
-    return !flight.jobs.empty() && flight.started < latest;
-  });
+  return std::ranges::any_of(
+      reads_, [&](const Batch& batch) { return !batch.jobs.empty() && batch.started < latest; });
 }
 
 // A batch that has left the queue may be logged, and then cannot time out, so it never meets a pin.
 bool Executor::searches_may_start() const {
-  return !writes_next_ && (phase_ == Phase::kIdle || phase_ == Phase::kTidying);
+  return !writes_next_ && (phase_ == Phase::kIdle || phase_ == Phase::kCleaningUp);
 }
 
 bool Executor::launch_reads() {
   if (!reads_queued_ || !reads_may_start()) return false;
   bool moved = false;
-  for (Flight& flight : reads_) {
-    if (!flight.jobs.empty()) continue;
+  for (Batch& batch : reads_) {
+    if (!batch.jobs.empty()) continue;
     {
       std::lock_guard lock(mutex_);
       drop_expired(read_queue_);
@@ -259,12 +260,12 @@ bool Executor::launch_reads() {
       if (read_queue_.empty()) break;
       // The first stream is kept for small reads, so that large ones cannot shut them out. Nor may
       // a large one pass a waiting write: small ones would then wait for both.
-      const bool takes_large = &flight != &reads_[0] && phase_ != Phase::kWaiting;
+      const bool takes_large = &batch != &reads_[0] && phase_ != Phase::kWaiting;
       size_t work = 0;
       for (auto at = read_queue_.begin(); at != read_queue_.end();) {
-        if (flight.jobs.size() == kBatchJobs) break;
+        if (batch.jobs.size() == kBatchJobs) break;
         Job& job = **at;
-        const bool fits = work + job.work <= kReadBatchWork || (takes_large && flight.jobs.empty());
+        const bool fits = work + job.work <= kReadBatchWork || (takes_large && batch.jobs.empty());
         if (!fits || (job.searched && !searches_may_start())) {
           ++at;
           continue;
@@ -273,55 +274,55 @@ bool Executor::launch_reads() {
         job.version = version_;
         job.pinned = job.searched != nullptr;
         pins_ += job.pinned;
-        board(flight, &job, read_stats_);
+        add_to_batch(batch, &job, read_stats_);
         at = read_queue_.erase(at);
       }
     }
-    if (flight.jobs.empty()) continue;
-    last_read_ = flight.started;
-    for (Job* job : flight.jobs) {
+    if (batch.jobs.empty()) continue;
+    last_read_ = batch.started;
+    for (Job* job : batch.jobs) {
       for (Op& op : job->ops) {
         if (op.strings) refresh_string_keys(op);
       }
     }
-    flight.stream->read(flight.jobs);
+    batch.stream->read(batch.jobs);
     moved = true;
   }
   return moved;
 }
 
-void Executor::board(Flight& flight, Job* job, Stats& stats) {
-  if (flight.jobs.empty()) flight.started = Clock::now();
-  flight.jobs.push_back(job);
-  stats.queue_seconds.observe(seconds(flight.started - job->submitted));
+void Executor::add_to_batch(Batch& batch, Job* job, ExecutorStats& stats) {
+  if (batch.jobs.empty()) batch.started = Clock::now();
+  batch.jobs.push_back(job);
+  stats.queue_seconds.observe(seconds(batch.started - job->submitted));
 }
 
-void Executor::land(Flight& flight, Stats& stats) {
+void Executor::finish_batch(Batch& batch, ExecutorStats& stats) {
   std::lock_guard lock(mutex_);
-  stats.batch_requests.observe(flight.jobs.size());
+  stats.batch_requests.observe(batch.jobs.size());
   // By the host's clock: CUDA events would cost a small read more than its kernel does.
-  stats.device_seconds.observe(seconds(Clock::now() - flight.started));
-  for (Job* job : flight.jobs) {
+  stats.device_seconds.observe(seconds(Clock::now() - batch.started));
+  for (Job* job : batch.jobs) {
     if (!job->failed()) {
       for (const Op& op : job->ops) op.table->count_rows(op.kind, op.selection.count);
     }
     finish(*job);
   }
-  flight.jobs.clear();
+  batch.jobs.clear();
 }
 
-void Executor::break_down(const std::string& cause) {
+void Executor::fail_device(const std::string& cause) {
   const std::string message = device_failed(cause);
   // Work that was started may still be using its jobs' memory.
-  const auto settle = [](Flight& flight) {
+  const auto wait_until_idle = [](Batch& batch) {
     try {
-      while (!flight.stream->done()) std::this_thread::sleep_for(kNap);
+      while (!batch.stream->done()) std::this_thread::sleep_for(kPollInterval);
     } catch (const std::exception&) {  // Then the device runs nothing more.
     }
   };
-  if (chore_.valid()) std::exchange(chore_, {}).wait();
-  std::ranges::for_each(reads_, settle);
-  settle(write_);
+  if (task_.valid()) std::exchange(task_, {}).wait();
+  std::ranges::for_each(reads_, wait_until_idle);
+  wait_until_idle(write_);
   end_refills();
   std::lock_guard lock(mutex_);
   broken_ = std::make_exception_ptr(Unavailable(message));
@@ -334,7 +335,7 @@ void Executor::break_down(const std::string& cause) {
                             ? std::make_exception_ptr(OutcomeUnknown(message))
                             : broken_);
   phase_ = Phase::kIdle;
-  for (Flight& flight : reads_) fail_all(flight.jobs, broken_);
+  for (Batch& batch : reads_) fail_all(batch.jobs, broken_);
   fail_all(read_queue_, broken_);
   fail_all(write_queue_, broken_);
 }
@@ -361,11 +362,11 @@ void Executor::fail(Job& job, std::exception_ptr error) {
 }
 
 void Executor::finish(Job& job) {
-  const int bell = job.bell;
+  const int event_fd = job.event_fd;
   --unfinished_;
   job.done = true;  // Its owner may destroy it from here on.
   finished_.notify_all();
-  if (bell >= 0) eventfd_write(bell, 1);
+  if (event_fd >= 0) eventfd_write(event_fd, 1);
 }
 
 }  // namespace hotrows

@@ -32,14 +32,14 @@ namespace hotrows {
 class Executor {
  public:
   // Says that a search has a table. It must be ended soon after that table is retired.
-  using Loan = std::unique_ptr<const Table, std::function<void(const Table*)>>;
+  using TableLease = std::unique_ptr<const Table, std::function<void(const Table*)>>;
 
-  Executor(Backend& backend, Ledger& ledger, Log& log);
+  Executor(Backend& backend, WriteDedup& write_dedup, WriteLog& log);
   // Every job must be done.
   ~Executor();
 
-  // Queues the jobs, and works on them for up to `patience` if no other thread is at it.
-  void submit(std::span<Job* const> jobs, Clock::duration patience);
+  // Queues the jobs, and works on them for up to `time_budget` if no other thread is at it.
+  void submit(std::span<Job* const> jobs, Clock::duration time_budget);
   // Moves what is queued on once, if no other thread is at it.
   void step();
   void wait(Job& job);
@@ -47,16 +47,16 @@ class Executor {
   // applied.
   void withdraw(Job& job);
   // Returns a new eventfd, which stays open as long as the Executor might write to it.
-  int make_bell();
+  int make_event_fd();
   // Asks that the bell become readable when the job is done. False if it already is.
-  bool watch(Job& job, int bell);
-  // Ends the hold that a job of kind kHold began.
-  void release_writes();
+  bool watch(Job& job, int event_fd);
+  // Ends the hold that a job of kind kWriteBarrier began.
+  void end_write_barrier();
   // Ends the pin of a job that is done, if it has one.
   void unpin(Job& job);
   // As the catalog's `find`, and adds a loan for each table.
-  std::vector<std::shared_ptr<Table>> borrow(const Catalog& catalog, const Request& request,
-                                             std::vector<Loan>& loans);
+  std::vector<std::shared_ptr<Table>> lease_tables(const Catalog& catalog, const Request& request,
+                                                   std::vector<TableLease>& leases);
   // Switches tables at one moment for all jobs: those checked before it, and still queued, fail as
   // Stale. A `version` above the present one needs writes held back. Returns once the old tables'
   // loans have ended, so that the caller can free their memory.
@@ -64,12 +64,12 @@ class Executor {
 
   uint64_t version() const { return version_; }
   size_t queued() const { return unfinished_; }
-  Stats stats(JobKind kind) const;
+  ExecutorStats stats(JobKind kind) const;
   // Why the device broke down, if it has.
   std::optional<std::string> failure() const;
 
  private:
-  struct Flight {
+  struct Batch {
     std::unique_ptr<Stream> stream;
     std::vector<Job*> jobs;
     Clock::time_point started;
@@ -82,67 +82,67 @@ class Executor {
     kLogging,
     kWaiting,
     kApplying,
-    kTidying
+    kCleaningUp
   };
   using Queue = std::deque<Job*>;
   static constexpr size_t kBatchJobs = 256;
 
   static std::exception_ptr timed_out();
   void run();
-  void take_turn(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
-                 Clock::time_point until);
+  void drive(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
+             Clock::time_point until);
   bool busy() const { return unfinished_ || refills_due_; }
   // Moves every batch as far as it can go now. Returns whether any moved.
   bool advance();
-  bool land_reads();
+  bool finish_reads();
   bool advance_writes();
   bool launch_reads();
   bool prepare_writes();
   template <class Launch>
   void start_preparing(Launch launch);
   // Starts a chore for the batch of writes. If the chore refuses, the new strings are taken back.
-  template <class Chore>
-  void start_chore(Worker& worker, Chore chore);
+  template <class Task>
+  void start_task(BackgroundThread& thread, Task task);
   void grow_tables();
   void await_growth();
   void log_writes();
   void await_log();
-  void decide_writes();
+  void assign_versions();
   void start_waiting();
   void apply_writes();
   void publish_writes();
-  void turn_writes_back(std::exception_ptr error);
+  void requeue_or_fail_writes(std::exception_ptr error);
   void count_reads(const Job& job);
   void end_refills();
   bool reads_may_start() const;
   bool searches_may_start() const;
-  void land(Flight& flight, Stats& stats);
-  void break_down(const std::string& cause);
+  void finish_batch(Batch& batch, ExecutorStats& stats);
+  void fail_device(const std::string& cause);
 
   // These need `mutex_`.
-  void board_writes(bool only_drafts);
-  bool answer_repeat(Job& job);
-  void board(Flight& flight, Job* job, Stats& stats);
+  void fill_write_batch(bool only_drafts);
+  bool answer_duplicate(Job& job);
+  void add_to_batch(Batch& batch, Job* job, ExecutorStats& stats);
   void drop_expired(Queue& queue);
   bool fail_if_stale(Job& job);
   void finish(Job& job);
   void fail(Job& job, std::exception_ptr error);
 
   // The driver's alone.
-  std::array<Flight, 3> reads_;
-  Flight write_;
+  std::array<Batch, 3> reads_;
+  Batch write_;
   Phase phase_ = Phase::kIdle;
   Clock::time_point waiting_since_, last_read_;
   bool writes_next_ = false;  // Whether a write has had to wait for a pin, and is still queued.
   Clock::time_point writes_seen_;  // When the queue was last looked at during a pin.
   std::vector<Wave> waves_;
-  Growth growth_;
+  TableGrowth growth_;
   StringChanges strings_;
   bool grows_ = false, logged_ = false;
-  std::future<void> chore_;
+  std::future<void> task_;
   std::vector<Refill> refills_;
   std::atomic<bool> refills_due_{false};
-  size_t lone_writes_ = 0;  // How many writes to take singly, as their batch did not fit.
+  size_t unbatched_writes_ = 0;  // How many writes to take singly, as their batch did not fit.
   std::atomic<uint64_t> version_{0};
   std::atomic<size_t> pins_{0};  // Any thread may end one.
 
@@ -152,16 +152,16 @@ class Executor {
   std::atomic<size_t> unfinished_{0};
   // These are also read without the mutex, so that a thread that spins does not keep taking it.
   std::atomic<bool> driven_{false}, reads_queued_{false}, writes_queued_{false};
-  bool held_ = false, stopping_ = false;
-  std::vector<Descriptor> bells_;
-  std::vector<const Table*> lent_;  // Only to compare: a table may be freed before its loan ends.
+  bool barrier_active_ = false, stopping_ = false;
+  std::vector<FileDescriptor> event_fds_;
+  std::vector<const Table*> leased_;  // Only to compare: a table may be freed before its loan ends.
   std::exception_ptr broken_;
   std::optional<std::string> failure_;
-  Stats read_stats_, write_stats_;
+  ExecutorStats read_stats_, write_stats_;
 
-  Ledger& ledger_;
-  Log& log_;
-  Worker worker_{"hotrows-grow"}, scribe_{"hotrows-write"};
+  WriteDedup& write_dedup_;
+  WriteLog& log_;
+  BackgroundThread growth_thread_{"hotrows-grow"}, log_thread_{"hotrows-write"};
   std::thread thread_;
 };
 

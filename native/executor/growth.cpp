@@ -6,16 +6,16 @@
 
 namespace hotrows {
 
-bool Growth::plan(std::span<Job* const> jobs) {
+bool TableGrowth::plan(std::span<Job* const> jobs) {
   demands_.clear();
   for (Job* job : jobs) {
     if (job->failed()) continue;
     for (Step& step : job->steps) {
       step.new_keys = 0;
-      for (const Op* op : step.parts) step.new_keys += op->tally().newcomers;
+      for (const Op* op : step.parts) step.new_keys += op->total_counters().new_entries;
       const bool updates = step.kind == OpKind::kUpdate;
       if (!step.new_keys && !step.table->lacks({.state = updates})) continue;
-      auto at = std::ranges::find(demands_, step.table, &std::pair<Table*, Demand>::first);
+      auto at = std::ranges::find(demands_, step.table, &std::pair<Table*, CapacityDemand>::first);
       if (at == demands_.end()) at = demands_.insert(at, {step.table, {}});
       // Too many if two writes add one key, but a batch that does not fit is retried singly.
       at->second.new_keys += step.new_keys;
@@ -26,32 +26,32 @@ bool Growth::plan(std::span<Job* const> jobs) {
   return !demands_.empty();
 }
 
-void Growth::stage() try {
+void TableGrowth::stage() try {
   try {
-    stage_tables(/*roomy=*/true);
+    stage_tables(/*overallocate=*/true);
   } catch (const OutOfMemory&) {
-    tidy();
-    stage_tables(/*roomy=*/false);
+    clean_up();
+    stage_tables(/*overallocate=*/false);
   }
 } catch (const std::bad_alloc&) {
-  tidy();
+  clean_up();
   throw OutOfMemory("the host has no memory for this write's keys",
                     {.advice = "delete some, or drop a table"});
 } catch (const Error&) {
-  tidy();
+  clean_up();
   throw;
 }
 
-void Growth::stage_tables(bool roomy) {
-  for (auto& [table, demand] : demands_) table->stage(demand, roomy);
+void TableGrowth::stage_tables(bool overallocate) {
+  for (auto& [table, demand] : demands_) table->stage(demand, overallocate);
 }
 
-void Growth::commit() {
+void TableGrowth::commit() {
   for (auto& [table, demand] : demands_) table->commit();
 }
 
-void Growth::tidy() {
-  for (auto& [table, demand] : demands_) table->tidy();
+void TableGrowth::clean_up() {
+  for (auto& [table, demand] : demands_) table->clean_up();
 }
 
 }  // namespace hotrows

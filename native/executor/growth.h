@@ -6,8 +6,8 @@
 
 namespace hotrows {
 
-// Its calls come in this order. `stage` and `tidy` are slow, and run beside reads.
-class Growth {
+// Its calls come in this order. `stage` and `clean_up` are slow, and run beside reads.
+class TableGrowth {
  public:
   // Returns whether there is anything to stage and to tidy.
   bool plan(std::span<Job* const> jobs);
@@ -15,12 +15,12 @@ class Growth {
   void stage();
   void commit();
   // After the batch has applied, or in place of `commit`.
-  void tidy();
+  void clean_up();
 
  private:
-  void stage_tables(bool roomy);
+  void stage_tables(bool overallocate);
 
-  std::vector<std::pair<Table*, Demand>> demands_;
+  std::vector<std::pair<Table*, CapacityDemand>> demands_;
 };
 
 }  // namespace hotrows

@@ -19,46 +19,46 @@ uint64_t random_epoch() {
   return (uint64_t{device()} << 32 | device()) | 1;
 }
 
-[[noreturn]] void refuse_forgotten_id(const std::string& problem, const char* advice) {
+[[noreturn]] void reject_forgotten_id(const std::string& problem, const char* advice) {
   throw OutcomeUnknown(problem, {.reason = "WRITE_FORGOTTEN", .advice = advice});
 }
 
 }  // namespace
 
-Ledger::Record Ledger::Record::of(const WriteId& id, WriteIdKind kind) {
+WriteDedup::Record WriteDedup::Record::of(const WriteId& id, WriteIdKind kind) {
   const uint64_t digest =
-      kind == WriteIdKind::kNamed ? id.contents : uint32_t{id.keys} << 16 | id.outline;
+      kind == WriteIdKind::kNamed ? id.contents : uint32_t{id.keys} << 16 | id.structure;
   Record record{id.hash, 0, id.more_hash, static_cast<uint32_t>(digest), 0, 0, 0};
   record.digest_high = digest >> 32 & 0x3fffffff;
   record.kind = static_cast<uint32_t>(kind) & 3;
   return record;
 }
 
-bool Ledger::Record::has_digest_of(const WriteId& id) const {
+bool WriteDedup::Record::has_digest_of(const WriteId& id) const {
   const Record other = of(id, WriteIdKind(kind));
   if (WriteIdKind(kind) == WriteIdKind::kNamed) {
     return digest_low == other.digest_low && digest_high == other.digest_high;
   }
-  const uint16_t outline = digest_low, keys = digest_low >> 16;
-  return outline == id.outline && (!keys || !id.keys || keys == id.keys);
+  const uint16_t structure = digest_low, keys = digest_low >> 16;
+  return structure == id.structure && (!keys || !id.keys || keys == id.keys);
 }
 
-void Ledger::Record::require_repeated_by(const WriteId& id, const NewestTable& newest) const {
+void WriteDedup::Record::require_duplicate(const WriteId& id, const NewestTable& newest) const {
   if (WriteIdKind(kind) == WriteIdKind::kUncertain) {
-    refuse_forgotten_id(
+    reject_forgotten_id(
         "this write_id was used before a reshard, which could not confirm that write, so nothing "
         "tells whether it is this one, or applied whole",
         "it was not applied again");
   }
   if (!has_digest_of(id)) {
-    throw Conflict(text("this write_id belongs to an earlier write, at version ", version,
-                        ", with other ops or values, so this one did not apply"),
+    throw Conflict(concat("this write_id belongs to an earlier write, at version ", version,
+                          ", with other ops or values, so this one did not apply"),
                    {.reason = "WRITE_ID_REUSED",
                     .advice = "give each write an id of its own",
                     .version = version});
   }
-  if (version > newest.made_at) return;
-  const auto problem = text(
+  if (version > newest.created_at) return;
+  const auto problem = concat(
       "the write with this write_id applied at version ", version, ", but table '", newest.name,
       "' has since been replaced or made again, and the write was not applied again");
   // A rollback or a load may have brought that write back, and a new id would then apply it twice.
@@ -73,7 +73,7 @@ void Ledger::Record::require_repeated_by(const WriteId& id, const NewestTable& n
   throw Conflict(problem, fields);
 }
 
-const Ledger::Record* Ledger::History::find(const WriteId& id) const {
+const WriteDedup::Record* WriteDedup::History::find(const WriteId& id) const {
   for (uint64_t number = newest[id.hash % newest.size()]; number >= first;) {
     const Record& record = records[number - first];
     if (record.hash == id.hash && record.more_hash == id.more_hash) return &record;
@@ -83,7 +83,7 @@ const Ledger::Record* Ledger::History::find(const WriteId& id) const {
   return nullptr;
 }
 
-void Ledger::History::add(const Record& record) {
+void WriteDedup::History::add(const Record& record) {
   if (records.size() == kMostIds) forget_oldest();
   const uint64_t number = first + records.size();
   uint64_t& previous = newest[record.hash % newest.size()];
@@ -92,25 +92,25 @@ void Ledger::History::add(const Record& record) {
   previous = number;
 }
 
-void Ledger::History::forget_oldest() {
+void WriteDedup::History::forget_oldest() {
   forgotten_until = records.front().tick * kTick;
   records.pop_front();
   older.pop_front();
   ++first;
 }
 
-Ledger::Ledger(double seconds)
+WriteDedup::WriteDedup(double seconds)
     : seconds_(seconds), transit_(std::min(seconds, kLongestTransit)), epoch_(random_epoch()) {}
 
-double Ledger::seconds_at(WriteId::Time time) const {
+double WriteDedup::seconds_at(WriteId::Time time) const {
   return std::chrono::duration<double>(time - opened_).count();
 }
 
-uint32_t Ledger::tick_now() const {
+uint32_t WriteDedup::tick_now() const {
   return static_cast<uint32_t>(seconds_at(std::chrono::steady_clock::now()) / kTick) + 1;
 }
 
-void Ledger::forget_expired() {
+void WriteDedup::forget_expired() {
   const double oldest = seconds_at(std::chrono::steady_clock::now()) - seconds_ - transit_;
   History& generated = history_of(WriteIdKind::kGenerated);
   while (!generated.records.empty() && generated.records.front().tick * kTick < oldest) {
@@ -118,7 +118,7 @@ void Ledger::forget_expired() {
   }
 }
 
-std::optional<uint64_t> Ledger::recall(const WriteId& id, const NewestTable& newest) {
+std::optional<uint64_t> WriteDedup::find_applied(const WriteId& id, const NewestTable& newest) {
   std::lock_guard lock(mutex_);
   forget_expired();
   const Record* earlier = history_of(id.kind).find(id);
@@ -130,25 +130,25 @@ std::optional<uint64_t> Ledger::recall(const WriteId& id, const NewestTable& new
     if (id.retry) check_retry(id);
     return std::nullopt;
   }
-  earlier->require_repeated_by(id, newest);
-  ++repeats_;
+  earlier->require_duplicate(id, newest);
+  ++duplicates_;
   return earlier->version;
 }
 
-bool Ledger::has_named(const WriteId& id, const NewestTable& newest) {
+bool WriteDedup::has_named(const WriteId& id, const NewestTable& newest) {
   std::lock_guard lock(mutex_);
   const Record* earlier = history_of(id.kind).find(id);
   // The other kinds are compared with this shard's part of the write, which is not known yet.
   if (!earlier || WriteIdKind(earlier->kind) != WriteIdKind::kNamed) return false;
-  earlier->require_repeated_by(id, newest);
+  earlier->require_duplicate(id, newest);
   return true;
 }
 
 // Throws unless the write would be here if it had applied.
-void Ledger::check_retry(const WriteId& id) {
+void WriteDedup::check_retry(const WriteId& id) {
   const Retry& retry = *id.retry;
   if (retry.epoch != epoch_) {
-    refuse_forgotten_id(
+    reject_forgotten_id(
         "the write was first sent to a server that has since restarted without its data, or to "
         "another one, so nothing tells whether it applied there",
         "it was not applied again, and needs a new write_id if you want it here");
@@ -162,14 +162,14 @@ void Ledger::check_retry(const WriteId& id) {
       first_sent > history.forgotten_until ||
       (retry.version && !history.records.empty() && history.records[0].version <= retry.version);
   if (after_the_forgotten && !(expires && retry.age > seconds_)) return;
-  refuse_forgotten_id(
-      text("the write was first sent ", retry.age, " seconds ago, and such ids are remembered for ",
-           expires ? text(seconds_, " seconds or ") : "", kMostIds,
-           " writes, so nothing tells whether it applied"),
-      "it was not applied again");
+  reject_forgotten_id(concat("the write was first sent ", retry.age,
+                             " seconds ago, and such ids are remembered for ",
+                             expires ? concat(seconds_, " seconds or ") : "", kMostIds,
+                             " writes, so nothing tells whether it applied"),
+                      "it was not applied again");
 }
 
-void Ledger::record(const WriteId& id, uint64_t version) {
+void WriteDedup::record(const WriteId& id, uint64_t version) {
   Record record = Record::of(id, id.kind);
   record.version = version;
   std::lock_guard lock(mutex_);
@@ -177,7 +177,7 @@ void Ledger::record(const WriteId& id, uint64_t version) {
   history_of(id.kind).add(record);
 }
 
-Ledger::Saved Ledger::save(uint64_t version) {
+WriteDedup::Saved WriteDedup::save(uint64_t version) {
   Saved saved;
   saved.records.reserve(histories_.size() * kMostIds * sizeof(Record));
   for (size_t i = 0; i < histories_.size(); ++i) {
@@ -186,8 +186,8 @@ Ledger::Saved Ledger::save(uint64_t version) {
   return saved;
 }
 
-std::optional<double> Ledger::save(const History& history, uint64_t version,
-                                   std::vector<std::byte>& to) {
+std::optional<double> WriteDedup::save(const History& history, uint64_t version,
+                                       std::vector<std::byte>& to) {
   constexpr size_t kAtOnce = 1024;  // The Executor waits for the lock, and so do its reads.
   const uint32_t now = tick_now();
   for (uint64_t number = 0;; std::this_thread::yield()) {
@@ -208,8 +208,8 @@ std::optional<double> Ledger::save(const History& history, uint64_t version,
   }
 }
 
-void Ledger::restore(uint64_t epoch, std::span<const std::byte> records,
-                     ForgottenAges forgotten_ages) {
+void WriteDedup::restore(uint64_t epoch, std::span<const std::byte> records,
+                         ForgottenAges forgotten_ages) {
   std::lock_guard lock(mutex_);
   epoch_ = epoch;
   opened_ -= kOldest;  // An id that is older still counts as this old, which errs on the safe side.

@@ -13,12 +13,12 @@ namespace hotrows {
 
 // Keeps the last kMostIds generated ids, for a limited time, and apart from those the last kMostIds
 // of the other kinds, for any time. So a trainer's steps never push a caller's own ids out.
-class Ledger {
+class WriteDedup {
  public:
   static constexpr size_t kMostIds = size_t{1} << 20;
 
   // `seconds` is how long generated ids are kept.
-  explicit Ledger(double seconds);
+  explicit WriteDedup(double seconds);
 
   // Names this ledger, so that a sender can tell when the one that it wrote to has been lost.
   uint64_t epoch() const { return epoch_; }
@@ -26,12 +26,12 @@ class Ledger {
   // OutcomeUnknown if that cannot be told, and Conflict if the id was another write's. That
   // includes a write that went to a table that `newest` has replaced, for which a retry gets
   // OutcomeUnknown.
-  std::optional<uint64_t> recall(const WriteId& id, const NewestTable& newest = {});
+  std::optional<uint64_t> find_applied(const WriteId& id, const NewestTable& newest = {});
   // Returns whether a write has applied under this named id, before any shard is sent it. Throws
-  // the Conflict that `recall` would.
+  // the Conflict that `find_applied` would.
   bool has_named(const WriteId& id, const NewestTable& newest);
   void record(const WriteId& id, uint64_t version);
-  uint64_t repeats() const { return repeats_; }
+  uint64_t duplicates() const { return duplicates_; }
 
   // Ids do not age while no server runs, so no clock has to be trusted across a restart. These are
   // the ages in seconds of the newest generated id, and the newest other id, that were forgotten.
@@ -49,14 +49,14 @@ class Ledger {
   struct Record {
     uint64_t hash, version;
     uint32_t more_hash;
-    // The low 62 bits of a named write's digest, or else the `outline` and `keys` of its WriteId.
+    // The low 62 bits of a named write's digest, or else the `structure` and `keys` of its WriteId.
     uint32_t digest_low, digest_high : 30;
     uint32_t kind : 2;
     uint32_t tick;  // A saved record has its age here.
 
     static Record of(const WriteId& id, WriteIdKind kind);
     bool has_digest_of(const WriteId& id) const;
-    void require_repeated_by(const WriteId& id, const NewestTable& newest) const;
+    void require_duplicate(const WriteId& id, const NewestTable& newest) const;
   };
   static_assert(sizeof(Record) == 32);
 
@@ -84,7 +84,7 @@ class Ledger {
   const double seconds_, transit_;
   std::atomic<uint64_t> epoch_;
   WriteId::Time opened_ = std::chrono::steady_clock::now();
-  std::atomic<uint64_t> repeats_{0};
+  std::atomic<uint64_t> duplicates_{0};
 
   std::mutex mutex_;
   std::array<History, 2> histories_;  // In the order of ForgottenAges.

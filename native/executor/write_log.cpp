@@ -91,12 +91,12 @@ std::optional<struct statx> look_up(int directory, const std::string& name) {
 
 }  // namespace
 
-Log::~Log() {
+WriteLog::~WriteLog() {
   if (directory_ >= 0) close(directory_);
   if (fd_ >= 0) close(fd_);
 }
 
-void Log::open(int directory, std::string name, int fd, bool eager) {
+void WriteLog::open(int directory, std::string name, int fd, bool eager) {
   std::scoped_lock lock(appending_, flushing_);
   // A duplicate would share the caller's lock on the directory, and keep it in a forked child.
   if (directory_ < 0) directory_ = openat(directory, ".", O_PATH | O_CLOEXEC);
@@ -107,7 +107,7 @@ void Log::open(int directory, std::string name, int fd, bool eager) {
   fd_ = own;
   eager_ = eager;
   size_ = synced_ = lseek(fd_, 0, SEEK_END);
-  ragged_ = lost_ = false;
+  has_partial_append_ = lost_ = false;
   // Each append reads the file, which need not cost an update of its inode. This may be refused.
   fcntl(fd_, F_SETFL, O_NOATIME);
   name_ = std::move(name);
@@ -132,7 +132,7 @@ void Log::open(int directory, std::string name, int fd, bool eager) {
 
 // Keeps the last block of these bytes that is not all zeros, and returns whether there is one. A
 // file that is cut and then grows again, as it does by our own next append, no longer has it.
-bool Log::sample_tail(std::span<const std::byte> bytes, uint64_t offset) {
+bool WriteLog::sample_tail(std::span<const std::byte> bytes, uint64_t offset) {
   constexpr size_t kBlock = 256;
   static constexpr std::byte kZeros[kBlock] = {};
   for (size_t end = bytes.size(), size; end > 0; end -= size) {
@@ -146,17 +146,17 @@ bool Log::sample_tail(std::span<const std::byte> bytes, uint64_t offset) {
   return false;
 }
 
-bool Log::is_intact(uint64_t size) const {
+bool WriteLog::is_intact(uint64_t size) const {
   const auto holds = [&](const Sample& sample) {
     return read_at(fd_, sample.offset, sample.bytes.size()) == sample.bytes;
   };
   const auto found = look_up(directory_, name_);
   if (!found || found->stx_ino != inode_) return false;
-  if (ragged_ ? found->stx_size < size : found->stx_size != size) return false;
+  if (has_partial_append_ ? found->stx_size < size : found->stx_size != size) return false;
   return holds(identity_) && holds(tail_);
 }
 
-std::optional<std::string> Log::find_damage() {
+std::optional<std::string> WriteLog::find_damage() {
   std::lock_guard lock(appending_);
   if (on_ && (damaged_ || !is_intact(size_))) mark_damaged();
   return damaged_ ? std::optional(name_) : std::nullopt;
@@ -165,7 +165,7 @@ std::optional<std::string> Log::find_damage() {
 // An older copy of the log is sound in itself, and a start would take it for the whole. So whatever
 // file has the log's name is given the true length, until the manifest has it. This may well fail,
 // as when the file is gone, and a snapshot makes up for the damage in any case.
-void Log::mark_damaged() {
+void WriteLog::mark_damaged() {
   damaged_ = true;
   const auto found = look_up(directory_, name_);
   if (!found) return;
@@ -184,14 +184,14 @@ void Log::mark_damaged() {
   close(fd);
 }
 
-void Log::record_synced_length() {
+void WriteLog::record_synced_length() {
   std::lock_guard lock(appending_);
   if (const int error = write_synced_length()) {
     throw StorageError(count_error("write the header of", error));
   }
 }
 
-int Log::write_synced_length() {
+int WriteLog::write_synced_length() {
   const size_t older = recorded_[1] < recorded_[0];
   SyncedLength length = checksummed(synced_);
   if (!on_ || damaged_ || length.bytes <= recorded_[older]) return 0;
@@ -203,21 +203,21 @@ int Log::write_synced_length() {
   return error;
 }
 
-void Log::append(std::span<Job* const> jobs) {
-  constexpr const char* kRefused =
+void WriteLog::append(std::span<Job* const> jobs) {
+  constexpr const char* kRejected =
       "; nothing was written. Reads go on, and writes will once the disk has room and works";
   constexpr const char* kUndecided =
       "; it applies if the server is restarted before the disk works again, and otherwise does not";
   const auto damage = [&] {
-    return text("the server has lost its file ", name_,
-                ", and takes no writes until a snapshot ends");
+    return concat("the server has lost its file ", name_,
+                  ", and takes no writes until a snapshot ends");
   };
   std::lock_guard lock(appending_);
-  if (refusal_) throw StorageError(*refusal_ + "; nothing was written");
+  if (rejection_cause_) throw StorageError(*rejection_cause_ + "; nothing was written");
   if (damaged_) throw StorageError(damage() + "; nothing was written");
-  if (lost_) throw StorageError(text("the server's disk failed to sync its log", kRefused));
-  if (const int error = ragged_ ? cut_back() : 0) {
-    throw StorageError(count_error("repair", error) + kRefused);
+  if (lost_) throw StorageError(concat("the server's disk failed to sync its log", kRejected));
+  if (const int error = has_partial_append_ ? truncate_to_size() : 0) {
+    throw StorageError(count_error("repair", error) + kRejected);
   }
   std::vector<Header> headers;
   headers.reserve(jobs.size());
@@ -241,13 +241,13 @@ void Log::append(std::span<Job* const> jobs) {
   if (!error && eager_) error = flush();
   if (error) {
     const std::string cause = count_error("write", error);
-    if (!cut_back()) throw StorageError(cause + kRefused);
+    if (!truncate_to_size()) throw StorageError(cause + kRejected);
     throw OutcomeUnknown(cause + ", nor take the write back" + kUndecided);
   }
   // This check comes last, so that it covers all the time until the writes are acknowledged.
   if (!is_intact(end)) {
     mark_damaged();
-    if (!cut_back()) throw StorageError(damage() + "; nothing was written");
+    if (!truncate_to_size()) throw StorageError(damage() + "; nothing was written");
     throw OutcomeUnknown(damage() + ", and it cannot take the write back" + kUndecided);
   }
   sample_tail(jobs.back()->record, end - jobs.back()->record.size());
@@ -262,10 +262,10 @@ void Log::append(std::span<Job* const> jobs) {
   stats_.records += jobs.size();
 }
 
-void Log::sync() {
+void WriteLog::sync() {
   {
     std::lock_guard lock(appending_);
-    if (const int error = ragged_ ? cut_back() : 0)
+    if (const int error = has_partial_append_ ? truncate_to_size() : 0)
       throw StorageError(count_error("repair", error));
   }
   if (lost_) throw StorageError("the server's disk failed to sync its log");
@@ -273,7 +273,7 @@ void Log::sync() {
   if (const int error = flush()) throw StorageError(count_error("sync", error));
 }
 
-int Log::flush() {
+int WriteLog::flush() {
   std::lock_guard lock(flushing_);
   const uint64_t size = size_;
   const auto began = Clock::now();
@@ -287,26 +287,26 @@ int Log::flush() {
   return 0;
 }
 
-int Log::cut_back() {
+int WriteLog::truncate_to_size() {
   const int error = ftruncate(fd_, size_) ? errno : flush();
-  ragged_ = error;
+  has_partial_append_ = error;
   return error;
 }
 
-void Log::refuse(std::optional<std::string> cause) {
+void WriteLog::reject(std::optional<std::string> cause) {
   std::lock_guard lock(appending_);
-  refusal_ = std::move(cause);
+  rejection_cause_ = std::move(cause);
 }
 
-std::string Log::count_error(const char* doing, int error) {
+std::string WriteLog::count_error(const char* doing, int error) {
   std::string cause = std::generic_category().message(error);
   cause[0] = std::tolower(cause[0]);
   std::lock_guard lock(counting_);
   ++stats_.errors;
-  return text("the server cannot ", doing, " its log: ", cause);
+  return concat("the server cannot ", doing, " its log: ", cause);
 }
 
-LogStats Log::stats() const {
+WriteLogStats WriteLog::stats() const {
   std::lock_guard lock(counting_);
   return stats_;
 }

@@ -12,15 +12,15 @@
 
 namespace hotrows {
 
-struct LogStats {
+struct WriteLogStats {
   Histogram flush_seconds{kSecondsBounds};
   uint64_t bytes = 0, records = 0, errors = 0;
 };
 
 // Safe to call from any thread. Calls wait for the disk, but for `on`, `size`, `lost` and `stats`.
-class Log {
+class WriteLog {
  public:
-  ~Log();
+  ~WriteLog();
 
   // Goes on at the end of the file `name` in `directory`, which is open for reading and writing as
   // `fd`. It must have its header, and all of it must be synced. The caller keeps its descriptors.
@@ -41,13 +41,13 @@ class Log {
   // file takes no more appends.
   std::optional<std::string> find_damage();
   // Appends fail with this cause, until it is lifted.
-  void refuse(std::optional<std::string> cause);
+  void reject(std::optional<std::string> cause);
 
   uint64_t size() const { return size_; }
   // Whether a sync failed after writes were acknowledged. Linux then forgets which pages it has yet
   // to write, so the file takes no more, and only a snapshot can make those writes safe.
   bool lost() const { return lost_; }
-  LogStats stats() const;
+  WriteLogStats stats() const;
 
  private:
   // A copy of some bytes of the file, to compare with what it holds later.
@@ -61,7 +61,7 @@ class Log {
   void mark_damaged();
   // These return errno, or 0.
   int flush();
-  int cut_back();
+  int truncate_to_size();
   int write_synced_length();
   std::string count_error(const char* doing, int error);
 
@@ -74,13 +74,13 @@ class Log {
   std::array<uint64_t, 2> recorded_{};  // The header's two synced lengths; 0 for an invalid one.
   Clock::time_point recorded_at_;
   bool eager_ = true;
-  bool ragged_ = false;  // Whether a failed append has left bytes past `size_`.
-  std::optional<std::string> refusal_;
+  bool has_partial_append_ = false;  // Whether a failed append has left bytes past `size_`.
+  std::optional<std::string> rejection_cause_;
   std::atomic<bool> on_{false}, lost_{false};
   std::atomic<uint64_t> size_{0}, synced_{0};
 
   mutable std::mutex counting_;
-  LogStats stats_;
+  WriteLogStats stats_;
 };
 
 }  // namespace hotrows

@@ -9,36 +9,36 @@ namespace hotrows::lanes {
 namespace {
 
 // What one connection may move before the others have their turn.
-constexpr size_t kTurnBytes = size_t{512} << 10;
-constexpr size_t kTurnPieces = 128;
-constexpr int kTurnCalls = 4;
+constexpr size_t kBytesPerSend = size_t{512} << 10;
+constexpr size_t kBuffersPerSend = 128;
+constexpr int kCallsPerReceive = 4;
 
 // Returns the bytes that a call moved, which are none if it would have had to wait.
 size_t moved_by(ssize_t result) {
   if (result > 0) return result;
   if (result < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
-  throw HungUp();
+  throw PeerClosed();
 }
 
 }  // namespace
 
 void Connection::greet() {
-  const std::string& greeting = door.greeting;
+  const std::string& greeting = config.greeting;
   if (greeting.empty()) return;
   // A new socket always has room for this much.
   const ssize_t sent = ::send(socket.get(), greeting.data(), greeting.size(), MSG_NOSIGNAL);
-  if (moved_by(sent) != greeting.size()) throw HungUp();
+  if (moved_by(sent) != greeting.size()) throw PeerClosed();
 }
 
 std::optional<Frame> Connection::receive() {
-  for (int call = 0; call < kTurnCalls; ++call) {
+  for (int call = 0; call < kCallsPerReceive; ++call) {
     const std::span room = reader.room();
     const size_t count =
-        moved_by(recv(socket.get(), room.data(), std::min(room.size(), kTurnBytes), 0));
+        moved_by(recv(socket.get(), room.data(), std::min(room.size(), kBytesPerSend), 0));
     if (count) moved = Clock::now();
     if (std::optional<Frame> frame = reader.filled(count)) {
-      place.reset();
-      if (frame->head.ask != Ask::kRelease) return frame;
+      queue_slot.reset();
+      if (frame->header.kind != RequestKind::kRelease) return frame;
     }
     if (count < room.size()) break;
   }
@@ -46,14 +46,14 @@ std::optional<Frame> Connection::receive() {
 }
 
 bool Connection::send() {
-  std::array<iovec, kTurnPieces> pieces;
+  std::array<iovec, kBuffersPerSend> buffers;
   msghdr message{};
-  message.msg_iov = pieces.data();
-  size_t left = kTurnBytes;
-  for (const iovec& piece : exchange->unsent()) {
-    if (left == 0 || message.msg_iovlen == pieces.size()) break;
-    const size_t size = std::min(piece.iov_len, left);
-    pieces[message.msg_iovlen++] = {piece.iov_base, size};
+  message.msg_iov = buffers.data();
+  size_t left = kBytesPerSend;
+  for (const iovec& buffer : exchange->unsent()) {
+    if (left == 0 || message.msg_iovlen == buffers.size()) break;
+    const size_t size = std::min(buffer.iov_len, left);
+    buffers[message.msg_iovlen++] = {buffer.iov_base, size};
     left -= size;
   }
   if (const size_t count = moved_by(sendmsg(socket.get(), &message, MSG_NOSIGNAL))) {
@@ -73,7 +73,7 @@ std::string Connection::peer() const {
                   NI_NUMERICHOST | NI_NUMERICSERV)) {
     return "a client";
   }
-  return text(host, ":", port);
+  return concat(host, ":", port);
 }
 
 }  // namespace hotrows::lanes

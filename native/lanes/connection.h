@@ -7,24 +7,24 @@
 namespace hotrows::lanes {
 
 // The peer has gone.
-struct HungUp : std::runtime_error {
-  HungUp() : std::runtime_error("it hung up") {}
+struct PeerClosed : std::runtime_error {
+  PeerClosed() : std::runtime_error("it hung up") {}
 };
 
 class Connection {
  public:
   enum class State {
     kIdle,
-    kReceiving,  // A frame, or the key.
-    kChecking,   // Another thread has its exchange.
+    kReceiving,   // A frame, or the key.
+    kValidating,  // Another thread has its exchange.
     kRunning,
     kSending,
   };
 
-  Connection(Descriptor socket, const Door& door, StagingPool& staging)
-      : socket(std::move(socket)), door(door), reader(door, staging) {}
+  Connection(FileDescriptor socket, const ListenerConfig& config, StagingPool& staging)
+      : socket(std::move(socket)), config(config), reader(config, staging) {}
 
-  // All three throw HungUp.
+  // All three throw PeerClosed.
   void greet();
   // Takes what has arrived, up to the end of a request, which it returns. Throws as its reader
   // does.
@@ -35,11 +35,11 @@ class Connection {
   // Its address, for the log.
   std::string peer() const;
 
-  Descriptor socket;  // Closed early if the peer goes while its exchange is in use.
-  const Door& door;
+  FileDescriptor socket;  // Closed early if the peer goes while its exchange is in use.
+  const ListenerConfig& config;
   FrameReader reader;
   std::unique_ptr<Exchange> exchange;
-  Admission::Place place;  // Of the last reply, until a worker has passed that on.
+  AdmissionControl::QueueSlot queue_slot;  // Of the last reply, until a worker has passed that on.
   State state = State::kIdle;
   bool awaits_room = false;
   Clock::time_point since, moved;  // When its state began, and when bytes last came or went.

@@ -16,8 +16,8 @@ class Exchange {
   Exchange(Engine& engine, Frame frame) : engine_(engine), frame_(std::move(frame)) {}
 
   // These two may take long, if they say so, and may then be left to another thread.
-  bool slow_to_check() const;
-  void check();
+  bool slow_to_validate() const;
+  void validate();
   bool slow_to_reserve() const { return job_ && Engine::slow_to_reserve(*job_); }
   void reserve();
 
@@ -26,20 +26,20 @@ class Exchange {
   // Once the job is done. False if its table was switched meanwhile: it is to be checked again.
   bool answer();
 
-  const ReplyHead& head() const { return head_; }
+  const ReplyHeader& header() const { return header_; }
   // The name of the error in the reply, if it has one.
   const char* error() const { return error_; }
   Clock::time_point arrived() const { return arrived_; }
   // The rest of the reply, with its rows where the device wrote them.
-  std::span<const iovec> unsent() const { return std::span(pieces_).subspan(next_piece_); }
+  std::span<const iovec> unsent() const { return std::span(buffers_).subspan(next_buffer_); }
   void sent(size_t bytes);
   // Once it has all been sent, the place that the reply still holds, if any.
-  Admission::Place keep_place();
+  AdmissionControl::QueueSlot take_queue_slot();
 
  private:
   template <class Work>
   void attempt(Work work);
-  void refuse(const Error& error);
+  void reject(const Error& error);
   void lay_out_rows();
   void lay_out_message();
   void add(const void* data, size_t size);
@@ -50,11 +50,11 @@ class Exchange {
   std::optional<uint64_t> stream_id_;
   std::unique_ptr<Job> job_;
 
-  ReplyHead head_{};
+  ReplyHeader header_{};
   const char* error_ = nullptr;
-  std::vector<std::byte> words_;  // All of the reply that is not in the job.
-  std::vector<iovec> pieces_;
-  size_t next_piece_ = 0;
+  std::vector<std::byte> encoded_;  // All of the reply that is not in the job.
+  std::vector<iovec> buffers_;
+  size_t next_buffer_ = 0;
 };
 
 }  // namespace hotrows::lanes

@@ -21,7 +21,7 @@ inline constexpr uint32_t kFormat = 2;
 // Of a client's lane. A request is pinned on its head's word, and a reply until it has been read.
 inline constexpr size_t kLargestRequest = size_t{4} << 20, kLargestReply = size_t{64} << 20;
 
-enum class Ask : uint8_t {
+enum class RequestKind : uint8_t {
   kKey,
   // A ReadRequest. Its reply is a uint32 for each op, which is its dim, plus kHasFound if it lacked
   // some ids; then each op's rows; then the `found` of those ops.
@@ -35,33 +35,33 @@ enum class Ask : uint8_t {
 };
 inline constexpr uint32_t kHasFound = uint32_t{1} << 31;
 
-struct RequestHead {
+struct RequestHeader {
   uint32_t size;  // Of what follows.
-  Ask ask;
+  RequestKind kind;
   uint8_t zeros[3];
   uint64_t client;  // As the server named it over gRPC.
   double timeout;   // In seconds.
 };
-static_assert(sizeof(RequestHead) == 24);
+static_assert(sizeof(RequestHeader) == 24);
 
-enum class Answer : uint8_t {
+enum class ReplyStatus : uint8_t {
   kDone,
   kError,     // The proto's Error.
   kTooLarge,  // For a lane. It did not run.
 };
 
-struct ReplyHead {
+struct ReplyHeader {
   uint32_t size;
-  Answer answer;
+  ReplyStatus answer;
   uint8_t op;  // In kOpLabels.
   bool writes;
   uint8_t zero;
   uint64_t version;
 };
-static_assert(sizeof(ReplyHead) == 16);
+static_assert(sizeof(ReplyHeader) == 16);
 
 // Who may come in by a listening socket, and what they may send.
-struct Door {
+struct ListenerConfig {
   std::string greeting, key;
   bool for_workers;
   size_t largest_request;
@@ -76,16 +76,17 @@ struct WrongKey : std::runtime_error {
 };
 
 struct Frame {
-  RequestHead head;
+  RequestHeader header;
   Memory body;  // Pinned, for kRows.
 
-  Bytes bytes() const { return {body.get(), head.size}; }
+  Bytes bytes() const { return {body.get(), header.size}; }
 };
 
 // Puts frames together from bytes as they arrive. It trusts none of them.
 class FrameReader {
  public:
-  FrameReader(const Door& door, StagingPool& staging) : door_(door), staging_(staging) {}
+  FrameReader(const ListenerConfig& config, StagingPool& staging)
+      : config_(config), staging_(staging) {}
 
   // Where the next bytes go: a body's own memory, or the rest of a head. Never empty.
   std::span<std::byte> room();
@@ -93,20 +94,20 @@ class FrameReader {
   // key. Throws Malformed, WrongKey, and what allocating does.
   std::optional<Frame> filled(size_t count);
 
-  bool unlocked() const { return unlocked_; }
+  bool authenticated() const { return authenticated_; }
   bool between_frames() const { return !filled_; }
   // What the frame under way is holding.
-  size_t held_bytes() const { return frame_.body ? frame_.head.size : 0; }
+  size_t held_bytes() const { return frame_.body ? frame_.header.size : 0; }
 
  private:
-  void check_head() const;
+  void check_header() const;
   void check_key(Bytes offered);
 
-  const Door& door_;
+  const ListenerConfig& config_;
   StagingPool& staging_;
   Frame frame_{};
   size_t filled_ = 0;  // Of the head and then of the body.
-  bool unlocked_ = false;
+  bool authenticated_ = false;
 };
 
 }  // namespace hotrows::lanes

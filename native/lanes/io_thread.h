@@ -12,16 +12,16 @@
 namespace hotrows::lanes {
 
 // What happened on clients' lanes. Workers count their own requests.
-struct Counts {
-  struct Cuts {
+struct LaneCounters {
+  struct Disconnects {
     uint64_t count = 0;
     std::string last;  // Who it was, and why, for the log.
   };
 
   std::vector<Histogram> durations{kOpLabels.size(), Histogram(kSecondsBounds)};
   Histogram sends{kSecondsBounds};
-  std::map<std::string, uint64_t> errors;  // By name, or "Cancelled".
-  std::map<std::string, Cuts> cuts;        // By reason.
+  std::map<std::string, uint64_t> errors;          // By name, or "Cancelled".
+  std::map<std::string, Disconnects> disconnects;  // By reason.
   uint64_t too_large = 0;
 };
 
@@ -34,40 +34,40 @@ class IoThread {
   ~IoThread();
 
   // These are for any thread.
-  void adopt(Descriptor socket, const Door& door);
+  void adopt(FileDescriptor socket, const ListenerConfig& config);
   // Ends each client's lane once it has no request.
   void drain();
   size_t client_lanes() const { return client_lanes_; }
-  Counts counts() const;
+  LaneCounters counters() const;
 
  private:
   using State = Connection::State;
 
   void run();
-  bool turn(int milliseconds);
+  bool poll_once(int milliseconds);
   int time_to_sleep();
-  void read_mail();
+  void handle_notifications();
   void open(std::unique_ptr<Connection> lane);
   template <class Work>
-  void tend(Connection& lane, Work work);
+  void run_guarded(Connection& lane, Work work);
   void receive(Connection& lane);
   void begin(Connection& lane);
   void submit(Connection& lane);
-  bool land();
+  bool answer_finished();
   void answer(Connection& lane);
   void send(Connection& lane);
-  void enter(Connection& lane, State state);
+  void set_state(Connection& lane, State state);
 
   void bound_requests();
-  void sweep();
-  void cut(Connection& lane, const char* reason, const std::string& why);
+  void check_timeouts();
+  void disconnect(Connection& lane, const char* reason, const std::string& why);
   void close(Connection& lane);
   template <class Change>
   void count(const Connection& lane, Change change);
 
   Engine& engine_;
   const Clock::duration send_time_;
-  const int bell_ = engine_.executor().make_bell();  // For jobs, and for mail.
+  const int event_fd_ = engine_.executor().make_event_fd();  // For jobs, and for mail.
 
   // The thread's alone.
   Poller poller_;
@@ -77,17 +77,17 @@ class IoThread {
       awaited_;  // Clients that are to send or read the rest of something.
   std::vector<Job*> batch_;
   bool draining_ = false, lingers_ = false;
-  Clock::time_point swept_, answered_;
+  Clock::time_point timeouts_checked_, answered_;
 
   mutable std::mutex mutex_;
   std::vector<std::unique_ptr<Connection>> adopted_;
-  std::vector<Connection*> checked_;
+  std::vector<Connection*> validated_;
   bool drain_asked_ = false;
-  Counts counts_;
+  LaneCounters counters_;
   std::atomic<size_t> client_lanes_{0};
   std::atomic<bool> stopping_{false};
 
-  std::optional<Worker> checker_{std::in_place, "hotrows-check"};
+  std::optional<BackgroundThread> validation_thread_{std::in_place, "hotrows-check"};
   std::thread thread_;
 };
 

@@ -34,7 +34,7 @@ class Poller {
     }
   }
 
-  const Descriptor epoll_{epoll_create1(EPOLL_CLOEXEC), "epoll_create1"};
+  const FileDescriptor epoll_{epoll_create1(EPOLL_CLOEXEC), "epoll_create1"};
   std::array<epoll_event, 64> events_;
 };
 

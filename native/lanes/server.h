@@ -7,38 +7,38 @@
 
 namespace hotrows::lanes {
 
-struct Options {
+struct LaneOptions {
   size_t threads;
   size_t most_lanes;    // Of clients. One more is closed at once, and so uses gRPC.
   double send_seconds;  // That a client has to send a request, or to read a reply.
 };
 
 // Must be gone before its engine is.
-class Lanes {
+class LaneServer {
  public:
-  Lanes(Engine& engine, const Options& options);
-  ~Lanes();
+  LaneServer(Engine& engine, const LaneOptions& options);
+  ~LaneServer();
 
   // Takes over a socket that is listening.
-  void listen(Descriptor socket, Door door);
+  void listen(FileDescriptor socket, ListenerConfig config);
   // Lets no more clients in, and ends each one's lane once it has no request. Workers go on.
   void drain();
 
   size_t client_lanes() const;
-  std::vector<Counts> counts() const;
+  std::vector<LaneCounters> counters() const;
 
  private:
   struct Listener {
-    Descriptor socket;
-    Door door;
+    FileDescriptor socket;
+    ListenerConfig config;
   };
 
   void run();
   bool accept(Listener& listener);
 
-  const Options options_;
+  const LaneOptions options_;
   Poller poller_;
-  const int bell_;
+  const int event_fd_;
   std::mutex mutex_;
   std::list<Listener> listeners_;  // Connections refer to their doors.
   std::vector<std::unique_ptr<IoThread>> threads_;

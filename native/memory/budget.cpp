@@ -2,7 +2,7 @@
 
 namespace hotrows {
 
-bool Budget::charge(size_t bytes, size_t spare) {
+bool MemoryBudget::charge(size_t bytes, size_t spare) {
   const size_t limit = limit_;
   size_t held = held_;
   do {
@@ -12,7 +12,7 @@ bool Budget::charge(size_t bytes, size_t spare) {
   return true;
 }
 
-DeviceMemory Budget::within(DeviceMemory memory) const {
+DeviceMemory MemoryBudget::within(DeviceMemory memory) const {
   const size_t limit = limit_;
   return {std::min(memory.free, limit - std::min<size_t>(held_, limit)),
           std::min(memory.total, limit)};

@@ -10,7 +10,7 @@
 namespace hotrows {
 
 // Memory is charged before it is allocated, so threads cannot pass the cap together.
-class Budget {
+class MemoryBudget {
  public:
   // `taken` is all that the process holds already, charged or not.
   void set_limit(size_t limit, size_t taken) {

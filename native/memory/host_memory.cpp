@@ -95,7 +95,7 @@ std::unique_ptr<PageRegion> PageRegion::reserve() {
 }
 
 PageRegion::PageRegion(std::byte* mapping, size_t limit)
-    : Region(mapping + -reinterpret_cast<uintptr_t>(mapping) % kHugePage, limit, kHugePage),
+    : VirtualRegion(mapping + -reinterpret_cast<uintptr_t>(mapping) % kHugePage, limit, kHugePage),
       mapping_(mapping) {}
 
 PageRegion::~PageRegion() { munmap(mapping_, limit + kHugePage); }

@@ -15,7 +15,7 @@ bool host_has_room(size_t bytes);
 // Null if it would not fit.
 Memory allocate_pages(size_t bytes);
 
-class PageRegion : public Region {
+class PageRegion : public VirtualRegion {
  public:
   // Null if there are no addresses to spare.
   static std::unique_ptr<PageRegion> reserve();

@@ -6,22 +6,23 @@ namespace hotrows {
 namespace {
 
 // A driver holds up other threads' launches while it maps a piece.
-constexpr size_t kLargestPiece = size_t{64} << 20;
+constexpr size_t kLargestChunk = size_t{64} << 20;
 
 }  // namespace
 
 bool GrowingMemory::grow(size_t bytes) {
-  const size_t before = mapped(), grain = region_->grain;
+  const size_t before = mapped(), granularity = region_->granularity;
   if (bytes <= before) return true;
   if (bytes > region_->limit || !region_->has_room(bytes - before)) return false;
-  ends_.reserve(ends_.size() + (bytes - before) / kLargestPiece + 2);
+  ends_.reserve(ends_.size() + (bytes - before) / kLargestChunk + 2);
   while (mapped() < bytes) {
-    const size_t piece = (std::min(bytes - mapped(), kLargestPiece) + grain - 1) / grain * grain;
-    if (!region_->map(mapped(), piece)) {
+    const size_t chunk =
+        (std::min(bytes - mapped(), kLargestChunk) + granularity - 1) / granularity * granularity;
+    if (!region_->map(mapped(), chunk)) {
       shrink(before);
       return false;
     }
-    ends_.push_back(mapped() + piece);
+    ends_.push_back(mapped() + chunk);
   }
   return true;
 }

@@ -21,11 +21,12 @@ struct DeviceMemory {
 inline constexpr size_t kHeadroom = size_t{128} << 20;
 
 // Addresses that are reserved, and have memory behind them only where it is mapped.
-class Region {
+class VirtualRegion {
  public:
-  Region(std::byte* start, size_t limit, size_t grain) : start(start), limit(limit), grain(grain) {}
-  Region(const Region&) = delete;
-  virtual ~Region() = default;
+  VirtualRegion(std::byte* start, size_t limit, size_t granularity)
+      : start(start), limit(limit), granularity(granularity) {}
+  VirtualRegion(const VirtualRegion&) = delete;
+  virtual ~VirtualRegion() = default;
 
   virtual bool has_room(size_t bytes) const = 0;
   // False if there is no memory. Both arguments are multiples of the grain.
@@ -33,13 +34,13 @@ class Region {
   virtual void unmap(size_t at, size_t bytes) = 0;
 
   std::byte* const start;
-  const size_t limit, grain;
+  const size_t limit, granularity;
 };
 
 // Memory that grows without moving.
 class GrowingMemory {
  public:
-  explicit GrowingMemory(std::unique_ptr<Region> region) : region_(std::move(region)) {}
+  explicit GrowingMemory(std::unique_ptr<VirtualRegion> region) : region_(std::move(region)) {}
   ~GrowingMemory() { shrink(0); }
 
   std::byte* data() const { return region_->start; }
@@ -50,14 +51,14 @@ class GrowingMemory {
  private:
   size_t mapped() const { return ends_.empty() ? 0 : ends_.back(); }
 
-  const std::unique_ptr<Region> region_;
+  const std::unique_ptr<VirtualRegion> region_;
   std::vector<size_t> ends_;  // Of the pieces that are mapped.
 };
 
 // Hands out consecutive pieces of a block. Run once with no block to learn the size it needs.
-class Carver {
+class BumpAllocator {
  public:
-  explicit Carver(std::byte* block = nullptr) : block_(block) {}
+  explicit BumpAllocator(std::byte* block = nullptr) : block_(block) {}
 
   template <class T>
   T* take(size_t count) {

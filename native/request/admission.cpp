@@ -12,15 +12,16 @@ constexpr size_t kSmallBytes = size_t{1} << 20;
 
 }  // namespace
 
-Admission::Place Admission::enter(uint64_t client, size_t bytes) {
+AdmissionControl::QueueSlot AdmissionControl::acquire(uint64_t client, size_t bytes) {
   std::lock_guard lock(mutex_);
-  const auto refuse = [&](const char* why, const Load& load) {
-    throw Overloaded(text(why, ", with ", load.jobs, " requests holding ", bytes_text(load.bytes),
-                          " (the limits are ", limit_.jobs, " and ", bytes_text(limit_.bytes),
-                          "); try again later, or send fewer at once"));
+  const auto reject = [&](const char* why, const Load& load) {
+    throw Overloaded(concat(why, ", with ", load.jobs, " requests holding ",
+                            format_bytes(load.bytes), " (the limits are ", limit_.jobs, " and ",
+                            format_bytes(limit_.bytes),
+                            "); try again later, or send fewer at once"));
   };
   if (load_.jobs >= limit_.jobs || load_.bytes + bytes > limit_.bytes) {
-    refuse("the queue is full", load_);
+    reject("the queue is full", load_);
   }
   if (client != kOnlyClient) {
     const auto known = by_client_.find(client);
@@ -30,22 +31,22 @@ Admission::Place Admission::enter(uint64_t client, size_t bytes) {
         (own.jobs && left.jobs < limit_.jobs / kReserve) ||
         ((own.jobs || bytes > kSmallBytes) && left.bytes < limit_.bytes / kReserve);
     if (in_reserve || own.jobs > kShare * left.jobs || own.bytes + bytes > kShare * left.bytes) {
-      own.jobs ? refuse("this client's share of the queue is full", own)
-               : refuse("the queue is full", load_);
+      own.jobs ? reject("this client's share of the queue is full", own)
+               : reject("the queue is full", load_);
     }
     by_client_[client] = {own.jobs + 1, own.bytes + bytes};
   }
   ++load_.jobs;
   load_.bytes += bytes;
-  return Place(this, Leave{client, bytes});
+  return QueueSlot(this, SlotReleaser{client, bytes});
 }
 
-Admission::Load Admission::load() const {
+AdmissionControl::Load AdmissionControl::load() const {
   std::lock_guard lock(mutex_);
   return load_;
 }
 
-void Admission::Leave::operator()(Admission* admission) const {
+void AdmissionControl::SlotReleaser::operator()(AdmissionControl* admission) const {
   std::lock_guard lock(admission->mutex_);
   --admission->load_.jobs;
   admission->load_.bytes -= bytes;

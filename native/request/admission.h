@@ -13,24 +13,24 @@ namespace hotrows {
 // A client may hold at most three times what it leaves free. Alone, that is three quarters of the
 // queue; among many, its share shrinks. The last eighth is for clients that hold nothing, and of
 // the bytes, for their small requests.
-class Admission {
+class AdmissionControl {
  public:
   struct Load {
     size_t jobs = 0, bytes = 0;
   };
-  struct Leave {
+  struct SlotReleaser {
     uint64_t client;
     size_t bytes;
-    void operator()(Admission* admission) const;
+    void operator()(AdmissionControl* admission) const;
   };
-  using Place = std::unique_ptr<Admission, Leave>;
+  using QueueSlot = std::unique_ptr<AdmissionControl, SlotReleaser>;
 
   // The caller's own process, which has nobody to share with.
   static constexpr uint64_t kOnlyClient = 0;
 
-  explicit Admission(Load limit) : limit_(limit) {}
+  explicit AdmissionControl(Load limit) : limit_(limit) {}
   // Throws Overloaded.
-  Place enter(uint64_t client, size_t bytes);
+  QueueSlot acquire(uint64_t client, size_t bytes);
   Load limit() const { return limit_; }
   Load load() const;
 

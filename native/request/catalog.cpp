@@ -14,14 +14,14 @@ void check_name(const std::string& name, const std::string& of) {
            c == '.' || c == '-';
   };
   if (name.empty() || name.size() > kLongest || !std::ranges::all_of(name, allowed)) {
-    throw InvalidRequest(text("bad ", of, " name ", quote(name), ": use 1 to ", kLongest,
-                              " characters from A-Z a-z 0-9 _ . -"));
+    throw InvalidRequest(concat("bad ", of, " name ", quote(name), ": use 1 to ", kLongest,
+                                " characters from A-Z a-z 0-9 _ . -"));
   }
 }
 
-void refuse_table(const std::string& name, std::optional<uint64_t> op) {
+void throw_table_not_found(const std::string& name, std::optional<uint64_t> op) {
   check_name(name, "table");
-  throw NotFound(text("there is no table ", quote(name)),
+  throw NotFound(concat("there is no table ", quote(name)),
                  {.reason = "TABLE_NOT_FOUND",
                   .advice = "create it first, or see `hotrows status` for those that exist",
                   .table = name,
@@ -44,7 +44,7 @@ std::vector<std::shared_ptr<Table>> Catalog::find(const Request& request) const 
   std::lock_guard lock(mutex_);
   for (const OpRequest& op : request.ops) {
     const auto found = tables_.find(op.table);
-    if (found == tables_.end()) refuse_table(op.table, tables.size());
+    if (found == tables_.end()) throw_table_not_found(op.table, tables.size());
     tables.push_back(found->second);
   }
   return tables;
@@ -56,8 +56,8 @@ NewestTable Catalog::newest_table(const Request& request) const {
   for (size_t op = 0; op < request.ops.size(); ++op) {
     const std::string& name = request.ops[op].table;
     const auto found = tables_.find(name);
-    if (found != tables_.end() && found->second->made_at > newest.made_at) {
-      newest = {found->second->made_at, op, name};
+    if (found != tables_.end() && found->second->created_at > newest.created_at) {
+      newest = {found->second->created_at, op, name};
     }
   }
   return newest;

@@ -15,7 +15,7 @@ namespace hotrows {
 // `of` says what it is the name of: a table, a model, a release or a cluster.
 void check_name(const std::string& name, const std::string& of);
 // Throws the error for a name that no table has.
-[[noreturn]] void refuse_table(const std::string& name, std::optional<uint64_t> op = {});
+[[noreturn]] void throw_table_not_found(const std::string& name, std::optional<uint64_t> op = {});
 
 // For each name, its new table, or null for none.
 using TableChanges = std::map<std::string, std::shared_ptr<Table>>;

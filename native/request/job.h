@@ -29,7 +29,7 @@ inline Clock::time_point deadline_after(double seconds) {
 struct Op {
   // The ids of an op on a table with string keys. request/string_keys.h gives them their keys.
   struct Strings {
-    Texts texts;
+    StringList texts;
     std::optional<std::string> padding;
     int64_t *hashes, *keys;            // Both are among the job's inputs.
     KeyDictionary::Revision revision;  // As of which the keys were found.
@@ -46,7 +46,7 @@ struct Op {
   void* rows = nullptr;
   uint8_t* found = nullptr;  // Null if all are.
   std::vector<int64_t> shape;
-  std::span<Tally> tallies;  // In pinned memory. Empty if there is nothing to find out.
+  std::span<IdCounters> block_counters;  // In pinned memory. Empty if there is nothing to find out.
   // Where a kernel reports a value that `dtype` cannot hold. It writes an infinity in its place.
   uint32_t* overflow = nullptr;
   Missing missing = Missing::kInit;
@@ -86,18 +86,20 @@ struct Op {
     return held == DType::kInt8 ? kLargestInt8Value : largest(held);
   }
 
-  Tally tally() const {
-    Tally sum;
-    for (const Tally& each : tallies) sum.add(each);
+  IdCounters total_counters() const {
+    IdCounters sum;
+    for (const IdCounters& each : block_counters) sum.add(each);
     return sum;
   }
   // Of a read that is done: whether a reply needs its `found`.
-  bool lacks_some() const { return found && (selection.has_padding || tally().absent); }
-  Locator locator() const {
+  bool has_absent_ids() const {
+    return found && (selection.has_padding || total_counters().absent);
+  }
+  RowLocator locator() const {
     const bool zeros = table->settings().init.kind == InitKind::kZeros;
-    const uintptr_t initial = zeros ? reinterpret_cast<uintptr_t>(table->blank()) : kInitialRow;
+    const uintptr_t initial = zeros ? reinterpret_cast<uintptr_t>(table->zero_row()) : kInitialRow;
     return {table->rows(), table->index(), table->cache(),
-            table->keyed() && missing == Missing::kInit ? initial : kLeftOut, table->on_host()};
+            table->keyed() && missing == Missing::kInit ? initial : kSkipped, table->on_host()};
   }
 };
 
@@ -130,25 +132,26 @@ struct Step {
 enum class JobKind : uint8_t {
   kRead,
   kWrite,
-  kHold,  // Takes its turn among the writes, and holds back those after it.
+  kWriteBarrier,  // Takes its turn among the writes, and holds back those after it.
 };
 
 // Belongs to whoever submitted it, who keeps it alive until it is done. The Executor owns no job,
 // so it never frees memory.
 struct Job {
   JobKind kind = JobKind::kRead;
-  Admission::Place place;
+  AdmissionControl::QueueSlot queue_slot;
   std::vector<Op> ops;
   std::vector<Step> steps;
   std::optional<WriteId> id;
-  std::optional<uint64_t> repeats;  // The version of the write that this is a repeat of.
+  std::optional<uint64_t> duplicate_of;  // The version of the write that this is a repeat of.
   // For the log: its WriteRequest, in memory that its owner keeps.
   std::span<const std::byte> record;
   uint32_t record_checksum = 0;
-  uint64_t logged_as = 0;  // Its version, if it comes from the log.
-  bool drafts = false;  // Whether it fills a table that is not listed yet, and so has no version.
+  uint64_t replayed_version = 0;  // Its version, if it comes from the log.
+  bool fills_draft =
+      false;  // Whether it fills a table that is not listed yet, and so has no version.
   Memory inputs, outputs;
-  bool rows_stay = false;
+  bool rows_on_device = false;
   // If set, this read pins its version: no write applies from its start to the Executor's `unpin`.
   std::shared_ptr<Table> searched;
   size_t input_bytes = 0;     // That kernels read. What they report comes after.
@@ -158,7 +161,7 @@ struct Job {
 
   // The Executor's, until `done`.
   Clock::time_point submitted;
-  int bell = -1;  // Rung when it is done.
+  int event_fd = -1;  // Rung when it is done.
   uint64_t version = 0;
   bool pinned = false;
   std::exception_ptr error;

@@ -5,15 +5,16 @@
 
 namespace hotrows {
 
-void refuse_op_count() {
-  throw InvalidRequest(text("the request is over the limit of ", kMaxOps, " ops; split it"));
+void reject_op_count() {
+  throw InvalidRequest(concat("the request is over the limit of ", kMaxOps, " ops; split it"));
 }
 
-void refuse_size(const char* what, double bytes, size_t limit) {
-  throw InvalidRequest(text("the ", what, " takes ", bytes_text(bytes), ", over the limit of ",
-                            bytes_text(limit), " by ", bytes_text(bytes - limit),
-                            "; send fewer ids at a time, or raise the server's --max-message-mib. "
-                            "load() and to_numpy() move whole tables of any size"));
+void reject_size(const char* what, double bytes, size_t limit) {
+  throw InvalidRequest(
+      concat("the ", what, " takes ", format_bytes(bytes), ", over the limit of ",
+             format_bytes(limit), " by ", format_bytes(bytes - limit),
+             "; send fewer ids at a time, or raise the server's --max-message-mib. "
+             "load() and to_numpy() move whole tables of any size"));
 }
 
 }  // namespace hotrows

@@ -47,7 +47,7 @@ struct OpRequest {
   std::string table;
   std::optional<Tensor> ids, values, lengths, offsets, weights;
   bool pooled = false;
-  Mode mode = Mode::kSum;
+  PoolingMode mode = PoolingMode::kSum;
   Missing missing = Missing::kInit;
   DType dtype = DType::kUnset;
   std::optional<int64_t> padding_id;
@@ -68,9 +68,10 @@ struct Request {
   std::vector<OpRequest> ops = {};
   std::string write_id = {};
   std::optional<Retry> retry = {};
-  uint64_t digest = 0;     // Of the whole write, if this is one shard's part of it.
-  uint64_t client = 0;     // Whose share of the queue it counts against. The transport says.
-  bool rows_stay = false;  // Whether a read's results go to the device's memory, for a dense op.
+  uint64_t digest = 0;  // Of the whole write, if this is one shard's part of it.
+  uint64_t client = 0;  // Whose share of the queue it counts against. The transport says.
+  bool rows_on_device =
+      false;  // Whether a read's results go to the device's memory, for a dense op.
   // Of a write, the WriteRequest that it was parsed from, which must outlive its job.
   std::span<const std::byte> message = {};
   // Whether its tensors' bytes are in staging memory that outlives its job, and do not change.
@@ -102,7 +103,7 @@ struct RunRequest {
 };
 
 // Refusals that the parser and the checker share.
-[[noreturn]] void refuse_op_count();
-[[noreturn]] void refuse_size(const char* what, double bytes, size_t limit);
+[[noreturn]] void reject_op_count();
+[[noreturn]] void reject_size(const char* what, double bytes, size_t limit);
 
 }  // namespace hotrows

@@ -13,13 +13,13 @@ namespace hotrows {
 namespace {
 
 // Runs a check, and says in its refusal which op it is about.
-template <class Check>
-void for_op(size_t index, size_t ops, const Table& table, Check&& run) {
+template <class Validator>
+void for_op(size_t index, size_t ops, const Table& table, Validator&& run) {
   try {
     run();
   } catch (Error& error) {
     error.prefix(
-        text(ops > 1 ? text("op ", index, ", ") : "", "table ", quote(table.name()), ": "));
+        concat(ops > 1 ? concat("op ", index, ", ") : "", "table ", quote(table.name()), ": "));
     error.fields.table = table.name();
     error.fields.op = index;
     throw;
@@ -27,7 +27,7 @@ void for_op(size_t index, size_t ops, const Table& table, Check&& run) {
 }
 
 // Where an op's host arrays are copied to.
-struct Inputs {
+struct InputCopies {
   int64_t* ids = nullptr;
   int64_t* hashes = nullptr;
   uint32_t* offsets = nullptr;
@@ -38,13 +38,13 @@ struct Inputs {
 // A pool's ids are copied all the same, to the block that a GPU fetches in one piece.
 bool usable_in_place(const OpRequest& request, const Table& table) {
   const Tensor& ids = *request.ids;
-  return request.kind == OpKind::kLookup && !table.spread().is_one_of_several() &&
+  return request.kind == OpKind::kLookup && !table.id_mapping().is_one_of_several() &&
          !ids.data.empty() && ids.ints.empty() && size_of(ids.dtype) == sizeof(int64_t) &&
          reinterpret_cast<uintptr_t>(ids.data.data()) % alignof(int64_t) == 0;
 }
 
-Inputs carve(Carver& block, const OpRequest& request, const Op& op) {
-  Inputs inputs;
+InputCopies allocate_from(BumpAllocator& block, const OpRequest& request, const Op& op) {
+  InputCopies inputs;
   if (!op.keys) inputs.ids = block.take<int64_t>(op.selection.count);
   if (op.table->settings().string_keys) inputs.hashes = block.take<int64_t>(op.selection.count);
   if (request.lengths || request.offsets)
@@ -56,13 +56,13 @@ Inputs carve(Carver& block, const OpRequest& request, const Op& op) {
 }
 
 // Gives kernels their places to report in, after the inputs.
-void carve_reports(Carver& block, Job& job) {
+void allocate_reports(BumpAllocator& block, Job& job) {
   for (Op& op : job.ops) {
     if (!(op.reads() ? op.indirect() || op.reports_found() : op.table->keyed())) continue;
-    const size_t count = (op.selection.count + Tally::kIds - 1) / Tally::kIds;
-    if (Tally* tallies = block.take<Tally>(count)) {
-      op.tallies = {tallies, count};
-      std::ranges::fill(op.tallies, Tally{});
+    const size_t count = (op.selection.count + IdCounters::kIds - 1) / IdCounters::kIds;
+    if (IdCounters* block_counters = block.take<IdCounters>(count)) {
+      op.block_counters = {block_counters, count};
+      std::ranges::fill(op.block_counters, IdCounters{});
     }
   }
   for (Step& step : job.steps) {
@@ -72,7 +72,7 @@ void carve_reports(Carver& block, Job& job) {
   }
 }
 
-void copy_strings(const OpRequest& request, const Inputs& inputs, Op& op) {
+void copy_strings(const OpRequest& request, const InputCopies& inputs, Op& op) {
   Op::Strings& strings = op.strings.emplace(
       Op::Strings{{}, request.padding_key, inputs.hashes, inputs.ids, /*revision=*/{}});
   strings.texts.add_all(request.ids->strings);
@@ -84,7 +84,7 @@ void copy_strings(const OpRequest& request, const Inputs& inputs, Op& op) {
 }
 
 // Returns the copy, or the tensor's own memory if that is on the device.
-const void* place(const Tensor& tensor, void* copy) {
+const void* copy_unless_on_device(const Tensor& tensor, void* copy) {
   if (tensor.on_device) return tensor.data.data();
   if (!tensor.data.empty()) memcpy(copy, tensor.data.data(), tensor.data.size());
   return copy;
@@ -93,10 +93,10 @@ const void* place(const Tensor& tensor, void* copy) {
 // Only kernels read the ids of a large job whose rows stay on the device.
 bool streams_ids(const Job& job) {
   constexpr size_t kStreamedFrom = size_t{64} << 10;
-  return job.rows_stay && job.input_bytes >= kStreamedFrom;
+  return job.rows_on_device && job.input_bytes >= kStreamedFrom;
 }
 
-void stage(const OpRequest& request, const Inputs& inputs, const Job& job, Op& op) {
+void stage(const OpRequest& request, const InputCopies& inputs, const Job& job, Op& op) {
   Selection& selection = op.selection;
   if (inputs.offsets) {
     copy_offsets(request, selection, inputs.offsets);
@@ -116,11 +116,12 @@ void stage(const OpRequest& request, const Inputs& inputs, const Job& job, Op& o
   if (op.kind == OpKind::kLookup) op.overflow = job.fault;
   selection.slots = op.keys;
   if (request.weights) {
-    selection.weights = static_cast<const float*>(place(*request.weights, inputs.weights));
+    selection.weights =
+        static_cast<const float*>(copy_unless_on_device(*request.weights, inputs.weights));
     if (inputs.weights && op.kind == OpKind::kUpdate) check_weights(op, inputs.weights);
   }
   if (request.values) {
-    op.values = place(*request.values, inputs.values);
+    op.values = copy_unless_on_device(*request.values, inputs.values);
     if (inputs.values) check_values(op, inputs.values);
   }
 }
@@ -129,15 +130,15 @@ void add_to_step(const Op& op, std::optional<double> lr, std::vector<Step>& step
   auto step = std::ranges::find(steps, op.table.get(), &Step::table);
   if (step == steps.end()) step = steps.insert(step, Step{op.table.get(), op.kind, lr, {}});
   if (step->kind != op.kind) {
-    throw InvalidRequest(text("a write's ops on one table must be of one kind; send the ",
-                              kOpNames[static_cast<int>(step->kind)], " and the ",
-                              kOpNames[static_cast<int>(op.kind)], " as two writes"));
+    throw InvalidRequest(concat("a write's ops on one table must be of one kind; send the ",
+                                kOpNames[static_cast<int>(step->kind)], " and the ",
+                                kOpNames[static_cast<int>(op.kind)], " as two writes"));
   }
   const double usual = op.table->settings().optimizer.lr;
   if (step->lr.value_or(usual) != lr.value_or(usual)) {
     throw InvalidRequest(
-        text("a write's updates of one table are one step, so they need one lr, not ",
-             step->lr.value_or(usual), " and ", lr.value_or(usual)));
+        concat("a write's updates of one table are one step, so they need one lr, not ",
+               step->lr.value_or(usual), " and ", lr.value_or(usual)));
   }
   step->parts.push_back(&op);
   step->count += op.selection.count;
@@ -145,12 +146,12 @@ void add_to_step(const Op& op, std::optional<double> lr, std::vector<Step>& step
 
 // Checks the job's size, and returns the host memory that it will hold.
 size_t measure(const Request& request, size_t limit, Job& job) {
-  Carver block;
+  BumpAllocator block;
   block.take<uint32_t>(1);
   uint64_t ids = 0, sent = 0, returned = 0;
   for (size_t i = 0; i < job.ops.size(); ++i) {
     const Op& op = job.ops[i];
-    carve(block, request.ops[i], op);
+    allocate_from(block, request.ops[i], op);
     const size_t count = op.selection.count;
     ids += count;
     job.work += op.work();
@@ -161,12 +162,12 @@ size_t measure(const Request& request, size_t limit, Job& job) {
                                &request.ops[i].lengths, &request.ops[i].offsets}) {
       if (*tensor && !(*tensor)->on_device) sent += (*tensor)->data.size();
     }
-    if (!request.writes && !op.ids_on_device && !request.rows_stay)
+    if (!request.writes && !op.ids_on_device && !request.rows_on_device)
       returned += op.bytes() + op.reports_found() * count;
   }
-  if (sent > limit) refuse_size("request", sent, limit);
-  if (returned > limit) refuse_size("reply", returned, limit);
-  if (ids > kMaxIds) throw InvalidRequest(text(ids, " ids are over the limit of ", kMaxIds));
+  if (sent > limit) reject_size("request", sent, limit);
+  if (returned > limit) reject_size("reply", returned, limit);
+  if (ids > kMaxIds) throw InvalidRequest(concat(ids, " ids are over the limit of ", kMaxIds));
   job.input_bytes = block.used();
   return sent + returned;
 }
@@ -182,8 +183,8 @@ std::string key_text(const Op& op, uint32_t position, Backend& backend) {
   if (op.strings) return quote(op.strings->texts[position]);
   const int64_t* at = op.keys + position;
   const int64_t key =
-      op.table->spread().id_at(op.ids_on_device ? download<int64_t>(backend, at, 1)[0] : *at);
-  return op.unsigned_ids ? text(static_cast<uint64_t>(key)) : text(key);
+      op.table->id_mapping().id_at(op.ids_on_device ? download<int64_t>(backend, at, 1)[0] : *at);
+  return op.unsigned_ids ? concat(static_cast<uint64_t>(key)) : concat(key);
 }
 
 void check_device_inputs(const Op& op, Backend& backend) {
@@ -197,14 +198,15 @@ void check_device_inputs(const Op& op, Backend& backend) {
 }
 
 void check_keys_were_found(const Op& op, Backend& backend) {
-  const Tally tally = op.tally();
-  if (!tally.absent || !op.table->keyed() || !op.needs_every_id()) return;
+  const IdCounters counters = op.total_counters();
+  if (!counters.absent || !op.table->keyed() || !op.needs_every_id()) return;
   throw KeyNotFound(
-      text("key ", key_text(op, tally.first_absent, backend), " at position ", tally.first_absent,
-           " is absent", tally.absent > 1 ? text(" (as are ", tally.absent - 1, " more)") : ""),
+      concat("key ", key_text(op, counters.first_absent, backend), " at position ",
+             counters.first_absent, " is absent",
+             counters.absent > 1 ? concat(" (as are ", counters.absent - 1, " more)") : ""),
       {.advice = "put it first, or use missing='init' or missing='skip'",
-       .position = tally.first_absent,
-       .count = tally.absent});
+       .position = counters.first_absent,
+       .count = counters.absent});
 }
 
 void check_rows_fitted(const Op& op, Backend& backend) {
@@ -214,25 +216,25 @@ void check_rows_fitted(const Op& op, Backend& backend) {
   if (at == op.elements()) return;
   const uint32_t dim = op.table->shape().dim, position = at / dim;
   throw InvalidRequest(
-      text("key ", key_text(op, position, backend), " at position ", position,
-           " has a value, in column ", at % dim, ", that is out of range for ", name_of(op.dtype),
-           ", which ends at ", largest(op.dtype)),
+      concat("key ", key_text(op, position, backend), " at position ", position,
+             " has a value, in column ", at % dim, ", that is out of range for ", name_of(op.dtype),
+             ", which ends at ", largest(op.dtype)),
       {.reason = "VALUE_OUT_OF_RANGE", .advice = "read it as float32", .position = position});
 }
 
 }  // namespace
 
-std::unique_ptr<Job> check(Request request, const CheckContext& context) {
+std::unique_ptr<Job> validate(Request request, const ValidationContext& context) {
   const size_t ops = request.ops.size();
   const auto& tables = context.tables;
   auto job = std::make_unique<Job>();
   job->kind = request.writes ? JobKind::kWrite : JobKind::kRead;
-  job->rows_stay = request.rows_stay;
+  job->rows_on_device = request.rows_on_device;
   job->ops.reserve(ops);  // Steps point into it.
   for (size_t i = 0; i < ops; ++i) check_stamp(*tables[i], request.ops[i].stamp);
   for (size_t i = 0; i < ops; ++i) {
     for_op(i, ops, *tables[i], [&] {
-      Op& op = job->ops.emplace_back(check_shapes(request.ops[i], tables[i]));
+      Op& op = job->ops.emplace_back(validate_shapes(request.ops[i], tables[i]));
       if (op.ids_on_device || (request.staged && usable_in_place(request.ops[i], *op.table))) {
         op.keys = reinterpret_cast<const int64_t*>(request.ops[i].ids->data.data());
       }
@@ -241,23 +243,23 @@ std::unique_ptr<Job> check(Request request, const CheckContext& context) {
   }
 
   const size_t bytes = measure(request, context.max_message_bytes, *job);
-  if (context.admission) job->place = context.admission->enter(request.client, bytes);
-  Carver reports;
-  carve_reports(reports, *job);
+  if (context.admission) job->queue_slot = context.admission->acquire(request.client, bytes);
+  BumpAllocator reports;
+  allocate_reports(reports, *job);
   job->inputs = context.staging.take(job->input_bytes + reports.used());
-  Carver block(job->inputs.get());
+  BumpAllocator block(job->inputs.get());
   job->fault = block.take<uint32_t>(1);
   *job->fault = 0;
   for (size_t i = 0; i < ops; ++i) {
     Op& op = job->ops[i];
-    const Inputs inputs = carve(block, request.ops[i], op);
+    const InputCopies inputs = allocate_from(block, request.ops[i], op);
     for_op(i, ops, *op.table, [&] {
       stage(request.ops[i], inputs, *job, op);
       if (request.unsplit || !op.table->settings().shard.is_one_of_several()) return;
-      op.table->keyed() ? check_keys_are_own(op) : turn_ids_into_slots(op, inputs.ids);
+      op.table->keyed() ? check_key_ownership(op) : convert_ids_to_slots(op, inputs.ids);
     });
   }
-  carve_reports(block, *job);
+  allocate_reports(block, *job);
   return job;
 }
 

@@ -5,9 +5,9 @@
 
 namespace hotrows {
 
-struct CheckContext {
+struct ValidationContext {
   std::vector<std::shared_ptr<Table>> tables;  // Of each op.
-  Admission* admission;                        // Null for work that its sender bounds.
+  AdmissionControl* admission;                 // Null for work that its sender bounds.
   StagingPool& staging;
   size_t max_message_bytes;
 };
@@ -15,7 +15,7 @@ struct CheckContext {
 // Checks shapes and limits before it allocates, then copies the inputs and checks the copies, which
 // the sender can no longer change. The job refers to no host memory of the request's, unless that
 // is `staged`.
-std::unique_ptr<Job> check(Request request, const CheckContext& context);
+std::unique_ptr<Job> validate(Request request, const ValidationContext& context);
 
 // Throws the error of a job whose fault a kernel raised. Kernels say only that something is wrong;
 // the host's checks then find out what, so both give the same message.

@@ -10,16 +10,16 @@ namespace hotrows {
 namespace {
 
 template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  throw InvalidRequest(text(parts...));
+[[noreturn]] void reject(const Parts&... parts) {
+  throw InvalidRequest(concat(parts...));
 }
 
-void settle_values(Tensor& tensor, const char* what) {
+void normalise_values(Tensor& tensor, const char* what) {
   const bool strings = !tensor.strings.empty();
   if (!tensor.data.empty() + !tensor.ints.empty() + !tensor.floats.empty() + strings > 1) {
-    refuse(what, " must use only one of data, ints, floats and strings");
+    reject(what, " must use only one of data, ints, floats and strings");
   }
-  if (tensor.dtype == DType::kInt8) refuse(what, " cannot be int8, which is for tables alone");
+  if (tensor.dtype == DType::kInt8) reject(what, " cannot be int8, which is for tables alone");
   if (strings) {
     tensor.dtype = DType::kString;
   } else if (!tensor.ints.empty()) {
@@ -29,32 +29,32 @@ void settle_values(Tensor& tensor, const char* what) {
     tensor.data = std::as_bytes(std::span(tensor.floats));
     tensor.dtype = DType::kFloat32;
   } else if (tensor.dtype == DType::kUnset && !tensor.data.empty()) {
-    refuse(what, " have data but no dtype");
+    reject(what, " have data but no dtype");
   }
 }
 
 // In floating point, since the product may be past 64 bits.
 double declared_count(const Tensor& tensor, const char* what) {
-  if (tensor.shape.size() > kMaxAxes) refuse(what, " are over the limit of ", kMaxAxes, " axes");
+  if (tensor.shape.size() > kMaxAxes) reject(what, " are over the limit of ", kMaxAxes, " axes");
   double declared = 1;
   for (int64_t extent : tensor.shape) {
-    if (extent < 0) refuse(what, " have a negative shape, ", shape_text(tensor.shape));
+    if (extent < 0) reject(what, " have a negative shape, ", format_shape(tensor.shape));
     declared = std::min(declared * extent, 1e100);
   }
   return declared;
 }
 
 // Both return the number of values.
-size_t settle_shape(Tensor& tensor, const char* what) {
+size_t resolve_shape(Tensor& tensor, const char* what) {
   const size_t width = size_of(tensor.dtype), count = tensor.data.size() / width;
   if (tensor.shape.empty() && tensor.data.size() % width) {
-    refuse(what, " of dtype ", name_of(tensor.dtype), " take ", width,
+    reject(what, " of dtype ", name_of(tensor.dtype), " take ", width,
            " bytes each, but the length of their data is ", tensor.data.size());
   }
   if (tensor.shape.empty() && !tensor.scalar) tensor.shape = {static_cast<int64_t>(count)};
   const double declared = declared_count(tensor, what);
   if (declared * width != static_cast<double>(tensor.data.size())) {
-    refuse(what, " of shape ", shape_text(tensor.shape), " and dtype ", name_of(tensor.dtype),
+    reject(what, " of shape ", format_shape(tensor.shape), " and dtype ", name_of(tensor.dtype),
            " need ", declared * width, " bytes, but the length of their data is ",
            tensor.data.size());
   }
@@ -62,42 +62,42 @@ size_t settle_shape(Tensor& tensor, const char* what) {
 }
 
 size_t settle(Tensor& tensor, const char* what, bool floats) {
-  settle_values(tensor, what);
+  normalise_values(tensor, what);
   if (tensor.dtype == DType::kUnset) tensor.dtype = floats ? DType::kFloat32 : DType::kInt64;
   if (is_float(tensor.dtype) != floats || tensor.dtype >= DType::kString) {
-    refuse(what, " must be ", floats ? "floats" : "integers", ", not ", name_of(tensor.dtype));
+    reject(what, " must be ", floats ? "floats" : "integers", ", not ", name_of(tensor.dtype));
   }
-  return settle_shape(tensor, what);
+  return resolve_shape(tensor, what);
 }
 
 // No ids at all suit any table, since an empty list has no type.
-size_t settle_ids(Tensor& ids, bool string_keys) {
+size_t normalise_ids(Tensor& ids, bool string_keys) {
   if (!string_keys) {
     if (!ids.strings.empty() && ids.data.empty()) {
-      refuse("ids must be integers, not strings; for those, create a table with key_type='string'");
+      reject("ids must be integers, not strings; for those, create a table with key_type='string'");
     }
     if (ids.dtype == DType::kString && ids.data.empty()) ids.dtype = DType::kInt64;
     return settle(ids, "ids", false);
   }
-  settle_values(ids, "ids");
-  if (!ids.data.empty()) refuse("its key_type is 'string', so ids must be strings, not numbers");
+  normalise_values(ids, "ids");
+  if (!ids.data.empty()) reject("its key_type is 'string', so ids must be strings, not numbers");
   ids.on_device = false;
   const size_t count = ids.strings.size();
   if (ids.shape.empty()) ids.shape = {static_cast<int64_t>(count)};
   if (declared_count(ids, "ids") != static_cast<double>(count)) {
-    refuse("ids have shape ", shape_text(ids.shape), ", but there are ", count, " strings");
+    reject("ids have shape ", format_shape(ids.shape), ", but there are ", count, " strings");
   }
   return count;
 }
 
 uint32_t within_id_limit(uint64_t count, const char* what) {
-  if (count > kMaxIds) refuse(count, " ", what, " are over the limit of ", kMaxIds);
+  if (count > kMaxIds) reject(count, " ", what, " are over the limit of ", kMaxIds);
   return count;
 }
 
 void check_padding(const OpRequest& request, bool string_keys, Selection& selection) {
   if (string_keys ? request.padding_id.has_value() : request.padding_key.has_value()) {
-    refuse("the padding id must be ", string_keys ? "a string" : "an integer", ", as its keys are");
+    reject("the padding id must be ", string_keys ? "a string" : "an integer", ", as its keys are");
   }
   selection.has_padding = request.padding_id || request.padding_key;
   selection.padding = request.padding_id.value_or(-1);
@@ -106,30 +106,30 @@ void check_padding(const OpRequest& request, bool string_keys, Selection& select
 
 void check_bags(OpRequest& request, Selection& selection) {
   const std::vector<int64_t>& shape = request.ids->shape;
-  if (request.lengths && request.offsets) refuse("give lengths or offsets, not both");
+  if (request.lengths && request.offsets) reject("give lengths or offsets, not both");
   if (auto& bounds = request.lengths ? request.lengths : request.offsets) {
     const char* what = request.lengths ? "lengths" : "offsets";
     const size_t count = settle(*bounds, what, false);
-    if (bounds->on_device) refuse(what, " must be in host memory");
-    if (bounds->shape.size() != 1) refuse(what, " must be flat, not ", shape_text(bounds->shape));
-    if (shape.size() != 1) refuse("with ", what, ", ids must be flat, not ", shape_text(shape));
-    if (request.offsets && count == 0) refuse("no offsets: give one more than there are bags");
+    if (bounds->on_device) reject(what, " must be in host memory");
+    if (bounds->shape.size() != 1) reject(what, " must be flat, not ", format_shape(bounds->shape));
+    if (shape.size() != 1) reject("with ", what, ", ids must be flat, not ", format_shape(shape));
+    if (request.offsets && count == 0) reject("no offsets: give one more than there are bags");
     selection.bags = within_id_limit(request.lengths ? count : count - 1, "bags");
   } else if (shape.size() == 2) {
     selection.bags = within_id_limit(shape[0], "bags");
     selection.bag_size = within_id_limit(shape[1], "ids a bag");
   } else {
-    refuse("ids of shape ", shape_text(shape),
+    reject("ids of shape ", format_shape(shape),
            " do not say where bags end; give lengths or offsets, or 2-D ids with a bag a row");
   }
   if (request.weights) {
-    if (request.mode != Mode::kSum) refuse("weights need mode 'sum'");
+    if (request.mode != PoolingMode::kSum) reject("weights need mode 'sum'");
     const size_t count = settle(*request.weights, "weights", true);
-    if (request.weights->dtype != DType::kFloat32) refuse("weights must be float32");
+    if (request.weights->dtype != DType::kFloat32) reject("weights must be float32");
     if (count != selection.count ||
         (request.weights->shape.size() != 1 && request.weights->shape != shape)) {
-      refuse("weights have shape ", shape_text(request.weights->shape), ", but ids have shape ",
-             shape_text(shape), "; give one weight for each id");
+      reject("weights have shape ", format_shape(request.weights->shape), ", but ids have shape ",
+             format_shape(shape), "; give one weight for each id");
     }
   }
   selection.mode = request.mode;
@@ -139,7 +139,7 @@ void check_written_values(OpRequest& request, Op& op) {
   const bool update = op.kind == OpKind::kUpdate;
   const char* what = update ? "gradients" : "rows";
   if (update && op.table->shape().dtype == DType::kInt8) {
-    refuse(
+    reject(
         "an int8 table cannot be updated, since most steps are smaller than the gap between two "
         "of its values; train a float table, and put its rows in this one");
   }
@@ -151,16 +151,16 @@ void check_written_values(OpRequest& request, Op& op) {
   const bool any_shape = !shaped || count == 0;
   if (count != op.elements() ||
       !(any_shape || values.shape == op.shape || values.shape == a_row_each)) {
-    refuse(what, " have shape ", shape_text(values.shape), ", but need shape ",
-           shape_text(op.shape), ": a row of dim ", op.table->shape().dim, " for each ",
+    reject(what, " have shape ", format_shape(values.shape), ", but need shape ",
+           format_shape(op.shape), ": a row of dim ", op.table->shape().dim, " for each ",
            request.pooled ? "bag" : "id");
   }
-  if (update && values.dtype != DType::kFloat32) refuse("gradients must be float32");
-  if (update && request.mode == Mode::kMax) {
-    refuse("mode 'max' has no backward pass; train with 'sum' or 'mean'");
+  if (update && values.dtype != DType::kFloat32) reject("gradients must be float32");
+  if (update && request.mode == PoolingMode::kMax) {
+    reject("mode 'max' has no backward pass; train with 'sum' or 'mean'");
   }
   if (request.lr && !(*request.lr >= 0 && *request.lr <= FLT_MAX)) {
-    refuse("lr must be finite and at least 0, not ", *request.lr);
+    reject("lr must be finite and at least 0, not ", *request.lr);
   }
   op.dtype = values.dtype;
   op.values_on_device = values.on_device;
@@ -168,17 +168,18 @@ void check_written_values(OpRequest& request, Op& op) {
 
 }  // namespace
 
-Op check_shapes(OpRequest& request, std::shared_ptr<Table> table) {
+Op validate_shapes(OpRequest& request, std::shared_ptr<Table> table) {
   Op op;
   op.kind = request.kind;
   op.table = std::move(table);
-  if (!request.ids) refuse("ids are required, even if there are none");
+  if (!request.ids) reject("ids are required, even if there are none");
   const bool string_keys = op.table->settings().string_keys;
   Selection& selection = op.selection;
-  selection.count = selection.bags = within_id_limit(settle_ids(*request.ids, string_keys), "ids");
+  selection.count = selection.bags =
+      within_id_limit(normalise_ids(*request.ids, string_keys), "ids");
   op.unsigned_ids = request.ids->dtype == DType::kUInt64;
   op.ids_on_device = request.ids->on_device;
-  if (op.ids_on_device && size_of(request.ids->dtype) != 8) refuse("ids on a GPU must be 64-bit");
+  if (op.ids_on_device && size_of(request.ids->dtype) != 8) reject("ids on a GPU must be 64-bit");
   op.missing = request.missing;
 
   if (request.pooled) check_bags(request, selection);
@@ -190,18 +191,18 @@ Op check_shapes(OpRequest& request, std::shared_ptr<Table> table) {
   // An empty array's other axes can be of any size, which no array library could then hold.
   double extent = 1;
   for (int64_t axis : op.shape) extent *= std::max<int64_t>(axis, 1);
-  if (extent > 0x1p56) refuse("the shape ", shape_text(op.shape), " is too large");
+  if (extent > 0x1p56) reject("the shape ", format_shape(op.shape), " is too large");
 
   if (op.kind == OpKind::kPut || op.kind == OpKind::kUpdate) {
     check_written_values(request, op);
   } else if (op.kind == OpKind::kDelete) {
     if (!op.table->keyed()) {
-      refuse(
+      reject(
           "a dense table always has all its rows; to delete keys, create a table without "
           "num_rows");
     }
   } else if (request.dtype != DType::kUnset) {
-    if (!is_float(request.dtype)) refuse("rows cannot be read as ", name_of(request.dtype));
+    if (!is_float(request.dtype)) reject("rows cannot be read as ", name_of(request.dtype));
     op.dtype = request.dtype;
   }
   return op;
@@ -209,15 +210,15 @@ Op check_shapes(OpRequest& request, std::shared_ptr<Table> table) {
 
 void check_array(Tensor& tensor, const char* what) {
   const DType declared = tensor.dtype;
-  settle_values(tensor, what);
+  normalise_values(tensor, what);
   if (declared != DType::kUnset && declared != tensor.dtype) {
-    refuse(what, " are a list of ", name_of(tensor.dtype), ", not of ", name_of(declared),
+    reject(what, " are a list of ", name_of(tensor.dtype), ", not of ", name_of(declared),
            "; send those as data");
   }
   if (tensor.dtype == DType::kUnset) tensor.dtype = DType::kFloat32;
-  if (tensor.dtype == DType::kString) refuse(what, " must be numbers, not strings");
-  if (tensor.scalar && !tensor.shape.empty()) refuse(what, " cannot be a scalar and have a shape");
-  settle_shape(tensor, what);
+  if (tensor.dtype == DType::kString) reject(what, " must be numbers, not strings");
+  if (tensor.scalar && !tensor.shape.empty()) reject(what, " cannot be a scalar and have a shape");
+  resolve_shape(tensor, what);
 }
 
 }  // namespace hotrows

@@ -7,7 +7,7 @@ namespace hotrows {
 
 // Returns the op without its pointers, or throws InvalidRequest. Afterwards each tensor of the
 // request has a dtype, a shape, and `data` of the matching size.
-Op check_shapes(OpRequest& request, std::shared_ptr<Table> table);
+Op validate_shapes(OpRequest& request, std::shared_ptr<Table> table);
 
 // Leaves the input of a dense op with a dtype, and with its shape's worth of values in `data`.
 void check_array(Tensor& tensor, const char* what);

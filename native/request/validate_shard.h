@@ -14,10 +14,10 @@ struct Misrouted : InvalidRequest {
 void check_stamp(const Table& table, uint64_t stamp);
 
 // Throws Misrouted for a key of another shard.
-void check_keys_are_own(const Op& op);
+void check_key_ownership(const Op& op);
 
 // The same for a dense table, whose ids have been checked for their range. It replaces them with
 // slots, and so also the selection's padding.
-void turn_ids_into_slots(Op& op, int64_t* ids);
+void convert_ids_to_slots(Op& op, int64_t* ids);
 
 }  // namespace hotrows

@@ -55,14 +55,14 @@ void offsets_from_lengths(const Tensor& lengths, const Selection& selection, uin
   for (uint32_t bag = 0; bag < selection.bags; ++bag) {
     const int64_t length = integer_at(lengths, bag);
     if (length < 0)
-      throw InvalidRequest(text("length ", length, " at position ", bag, " is negative"),
+      throw InvalidRequest(concat("length ", length, " at position ", bag, " is negative"),
                            {.position = bag});
     sum += length;
     offsets[bag + 1] = offsets[bag] + static_cast<uint32_t>(length);
   }
   if (sum != selection.count) {
-    throw InvalidRequest(text("lengths add up to ", std::fixed, std::setprecision(0), sum,
-                              ", but there are ", selection.count, " ids"));
+    throw InvalidRequest(concat("lengths add up to ", std::fixed, std::setprecision(0), sum,
+                                ", but there are ", selection.count, " ids"));
   }
 }
 
@@ -92,10 +92,10 @@ bool stream_ids(const Tensor& from, int64_t* to, uint64_t rows) {
   const __m128i last = _mm_set1_epi64x(rows - 1);
   __m128i signs = _mm_setzero_si128();
   // The processor's own prefetching stops at each page's end.
-  constexpr size_t kLine = 8, kAhead = 128;
+  constexpr size_t kLine = 8, kPrefetchDistance = 128;
   const auto* const source = reinterpret_cast<const __m128i*>(from.data.data());
   for (; at + kLine <= count; at += kLine) {
-    __builtin_prefetch(source + std::min(at + kAhead, count) / 2, 0, 2);
+    __builtin_prefetch(source + std::min(at + kPrefetchDistance, count) / 2, 0, 2);
     for (size_t pair = at / 2; pair < (at + kLine) / 2; ++pair) {
       const __m128i ids = _mm_loadu_si128(source + pair);
       signs = _mm_or_si128(signs, _mm_or_si128(ids, _mm_sub_epi64(last, ids)));
@@ -111,12 +111,12 @@ bool stream_ids(const Tensor& from, int64_t* to, uint64_t rows) {
 
 int64_t hash_of_key(std::string_view string, std::optional<size_t> position) {
   if (string.size() <= kLongestHashed && is_utf8(string)) return xxh3(string);
-  throw InvalidRequest(
-      text(position ? "key " : "the padding id ", quote(string),
-           position ? text(" at position ", *position) : "",
-           string.size() > kLongestHashed ? text(" is over the limit of ", kLongestHashed, " bytes")
-                                          : " is not valid UTF-8"),
-      {.position = position});
+  throw InvalidRequest(concat(position ? "key " : "the padding id ", quote(string),
+                              position ? concat(" at position ", *position) : "",
+                              string.size() > kLongestHashed
+                                  ? concat(" is over the limit of ", kLongestHashed, " bytes")
+                                  : " is not valid UTF-8"),
+                       {.position = position});
 }
 
 void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t* offsets) {
@@ -125,17 +125,17 @@ void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t
   for (uint32_t i = 0; i <= selection.bags; ++i) {
     const int64_t offset = integer_at(*request.offsets, i);
     if (i == 0 && offset != 0)
-      throw InvalidRequest(text("the first offset is ", offset, ", not 0"));
+      throw InvalidRequest(concat("the first offset is ", offset, ", not 0"));
     if (offset < last) {
       throw InvalidRequest(
-          text("offsets decrease at position ", i, ", from ", last, " to ", offset),
+          concat("offsets decrease at position ", i, ", from ", last, " to ", offset),
           {.position = i});
     }
     offsets[i] = last = offset;
   }
   if (last != selection.count) {
-    throw InvalidRequest(text("the last offset is ", last, ", not ", selection.count,
-                              ", the number of ids; give one more offset than there are bags"));
+    throw InvalidRequest(concat("the last offset is ", last, ", not ", selection.count,
+                                ", the number of ids; give one more offset than there are bags"));
   }
 }
 
@@ -145,9 +145,9 @@ void check_ids(const Op& op, const int64_t* ids) {
   rows.slots = op.table->settings().num_rows;  // Those of every shard.
   const size_t at = first_absent(ids, op.selection, rows);
   if (at == op.selection.count) return;
-  const std::string id = op.unsigned_ids ? text(static_cast<uint64_t>(ids[at])) : text(ids[at]);
+  const std::string id = op.unsigned_ids ? concat(static_cast<uint64_t>(ids[at])) : concat(ids[at]);
   throw InvalidRequest(
-      text("id ", id, " at position ", at, " is out of range: ids are 0 to ", rows.slots - 1),
+      concat("id ", id, " at position ", at, " is out of range: ids are 0 to ", rows.slots - 1),
       {.reason = "ID_OUT_OF_RANGE", .position = at});
 }
 
@@ -157,15 +157,15 @@ void check_values(const Op& op, const void* values) {
   float value = 0;
   with_type(op.dtype, [&]<class T>(T) { value = widen(static_cast<const T*>(values)[at]); });
   const RowsView rows = op.table->shape();
-  const std::string where = text(" at position ", at / rows.dim, ", column ", at % rows.dim);
+  const std::string where = concat(" at position ", at / rows.dim, ", column ", at % rows.dim);
   const ErrorFields fields = out_of_range_at(at / rows.dim);
   if (std::isfinite(value)) {
-    throw InvalidRequest(text("value ", value, where, " is out of range for ", name_of(rows.dtype),
-                              ", which ends at ", op.value_limit()),
+    throw InvalidRequest(concat("value ", value, where, " is out of range for ",
+                                name_of(rows.dtype), ", which ends at ", op.value_limit()),
                          fields);
   }
-  throw InvalidRequest(text("non-finite ", op.kind == OpKind::kPut ? "value" : "gradient", where,
-                            std::isnan(value) ? " (NaN)" : " (inf, or out of range for float32)"),
+  throw InvalidRequest(concat("non-finite ", op.kind == OpKind::kPut ? "value" : "gradient", where,
+                              std::isnan(value) ? " (NaN)" : " (inf, or out of range for float32)"),
                        fields);
 }
 
@@ -176,7 +176,7 @@ size_t first_infinite(const void* values, DType dtype, size_t count) {
 void check_weights(const Op& op, const float* weights) {
   const size_t at = first_beyond(weights, DType::kFloat32, op.selection.count, FLT_MAX);
   if (at == op.selection.count) return;
-  throw InvalidRequest(text("non-finite weight at position ", at), out_of_range_at(at));
+  throw InvalidRequest(concat("non-finite weight at position ", at), out_of_range_at(at));
 }
 
 }  // namespace hotrows

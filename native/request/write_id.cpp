@@ -40,7 +40,7 @@ class ContentDigest {
  public:
   uint64_t value() const { return sum_ ? sum_ : 1; }
 
-  void add(uint64_t number) { sum_ += mix(number + (place_ += kStep)); }
+  void add(uint64_t number) { sum_ += mix(number + (position_ += kStep)); }
 
   void add_op(const OpRequest& op) {
     add_string(op.table);
@@ -53,7 +53,7 @@ class ContentDigest {
     add(op.padding_id.has_value() + 2 * op.padding_key.has_value() + 4 * op.lr.has_value());
     add(op.padding_id.value_or(0));
     add_string(op.padding_key.value_or(""));
-    add(same_bits<uint64_t>(op.lr.value_or(0)));
+    add(bit_cast<uint64_t>(op.lr.value_or(0)));
     for (const auto* tensor : {&op.ids, &op.lengths, &op.offsets, &op.weights, &op.values}) {
       add(count_of(*tensor));
       if (*tensor) add_tensor(**tensor);
@@ -113,14 +113,14 @@ class ContentDigest {
 
   // It is an arbitrary odd number. The usual one, kGolden, is also a factor of many hashed ids.
   static constexpr uint64_t kStep = 0xa6e465cd8207c913;
-  uint64_t sum_ = 0, place_ = 0;
+  uint64_t sum_ = 0, position_ = 0;
 };
 
 void check_identity(const Request& request) {
   const std::string& id = request.write_id;
   if (id.size() > kLongestId) {
     throw InvalidRequest(
-        text("write_id ", quote(id), " is over the limit of ", kLongestId, " bytes"));
+        concat("write_id ", quote(id), " is over the limit of ", kLongestId, " bytes"));
   }
   if (request.retry && (id.empty() || !request.retry->epoch)) {
     throw InvalidRequest(
@@ -129,7 +129,7 @@ void check_identity(const Request& request) {
   }
   if (request.retry && !(request.retry->age >= 0)) {
     throw InvalidRequest(
-        text("a retry's age must be at least 0 seconds, not ", request.retry->age));
+        concat("a retry's age must be at least 0 seconds, not ", request.retry->age));
   }
 }
 
@@ -145,10 +145,11 @@ std::optional<WriteId> WriteId::of(const Request& request) {
   check_identity(request);
   const std::string& id = request.write_id;
   if (id.empty()) return std::nullopt;
-  uint64_t outline = 0, keys = 0;
+  uint64_t structure = 0, keys = 0;
   bool on_device = false;
   for (const OpRequest& op : request.ops) {
-    outline = mix(mix(outline + hash_of(op.table) + static_cast<int>(op.kind)) + count_of(op.ids));
+    structure =
+        mix(mix(structure + hash_of(op.table) + static_cast<int>(op.kind)) + count_of(op.ids));
     on_device |= op.ids && op.ids->on_device;
     if (op.ids && !on_device) keys = mix(keys + unordered_digest_of(*op.ids));
   }
@@ -158,7 +159,7 @@ std::optional<WriteId> WriteId::of(const Request& request) {
   return WriteId{xxh3(id),
                  static_cast<uint32_t>(xxh3(id + '+')),
                  named ? WriteIdKind::kNamed : WriteIdKind::kGenerated,
-                 static_cast<uint16_t>(outline),
+                 static_cast<uint16_t>(structure),
                  static_cast<uint16_t>(on_device ? 0 : keys % UINT16_MAX + 1),
                  contents,
                  request.retry,

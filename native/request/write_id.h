@@ -26,7 +26,7 @@ struct WriteId {
   WriteIdKind kind;
   // Digests of the ops' kinds, tables and sizes, and of their ids in any order. The second is 0 if
   // some ids are on the device.
-  uint16_t outline, keys;
+  uint16_t structure, keys;
   uint64_t contents;  // As from `digest_of_contents`, if the id is named.
   std::optional<Retry> retry;
   Time arrived;
@@ -38,9 +38,9 @@ struct WriteId {
   }
 };
 
-// Of a write's tables, the one that was made last. It lacks any write up to version `made_at`.
+// Of a write's tables, the one that was made last. It lacks any write up to version `created_at`.
 struct NewestTable {
-  uint64_t made_at = 0;
+  uint64_t created_at = 0;
   size_t op = 0;
   std::string_view name;  // It points into the request.
 };

@@ -9,7 +9,7 @@ namespace {
 // A sweep of string keys asks for this many more hits, to see the end of a tie for the last place.
 constexpr uint32_t kSpareHits = 16;
 // The most ties whose outcome a search remembers, and the most strings in them.
-constexpr size_t kMostSettled = 256, kMostSettledStrings = size_t{1} << 20;
+constexpr size_t kMostResolvedTies = 256, kMostResolvedStrings = size_t{1} << 20;
 
 // Lets writes go on, however a search ends.
 struct Unpin {
@@ -44,8 +44,8 @@ Neighbours Search::run() {
   found.counts.reserve(count_);
 
   // The turn comes first, so that a write waits for one search, and not for all that are queued.
-  const auto turn = await_turn();
-  has_turn_ = true;
+  const auto lock = lock_searcher();
+  has_lock_ = true;
   const Unpin unpin{engine_.executor(), *job_};
   const Memory rows = read_queries();
   found.version = job_->version;
@@ -53,40 +53,41 @@ Neighbours Search::run() {
     sort_exclusions();  // Only now is it certain which strings have which keys.
   // The queries' table may now be dropped without disturbing the search.
   job_->ops.clear();
-  loans_.erase(loans_.begin(), loans_.end() - 1);
+  leases_.erase(leases_.begin(), leases_.end() - 1);
   for (size_t first = 0; first < count_; first += Sweep::kMostQueries) {
     const uint32_t count = std::min<size_t>(count_ - first, Sweep::kMostQueries);
     if (settings.string_keys) {
       search_strings(first, count, found);
       continue;
     }
-    sweep(first, count, found.k, all_places());
+    sweep(first, count, found.k, whole_table());
     for (size_t i = 0; i < count; ++i) add_hits({hits_ + i * found.k, counts_[i]}, found);
   }
-  found.place = std::move(job_->place);
+  found.queue_slot = std::move(job_->queue_slot);
   return found;
 }
 
 void Search::check_time() const {
   if (cancelled_() || Clock::now() >= job_->deadline) {
-    throw Timeout(text("the search of table ", quote(table_->name()),
-                       has_turn_ ? " was stopped at its deadline; allow a longer timeout, or send "
-                                   "fewer queries at a time"
-                                 : " was still waiting for its turn at its deadline, as searches "
-                                   "run one at a time; allow a longer timeout"),
-                  {.table = table_->name()});
+    throw Timeout(
+        concat("the search of table ", quote(table_->name()),
+               has_lock_ ? " was stopped at its deadline; allow a longer timeout, or send "
+                           "fewer queries at a time"
+                         : " was still waiting for its turn at its deadline, as searches "
+                           "run one at a time; allow a longer timeout"),
+        {.table = table_->name()});
   }
   if (job_->stale()) throw Stale();
 }
 
-std::unique_lock<std::timed_mutex> Search::await_turn() const {
-  std::unique_lock turn(engine_.search_turn(), std::try_to_lock);
-  while (!turn) {
+std::unique_lock<std::timed_mutex> Search::lock_searcher() const {
+  std::unique_lock lock(engine_.search_mutex(), std::try_to_lock);
+  while (!lock) {
     check_time();
     // By the system's clock, since ThreadSanitizer does not know the wait that uses the steady one.
-    if (turn.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(5))) break;
+    if (lock.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(5))) break;
   }
-  return turn;
+  return lock;
 }
 
 // Also with no op, the job gives the search its version.
@@ -96,14 +97,14 @@ Memory Search::read_queries() {
     return nullptr;
   }
   const Op& op = job_->ops[0];
-  const auto lay_out = [&](Carver& block) {
+  const auto lay_out = [&](BumpAllocator& block) {
     return Destination{block.take<std::byte>(op.bytes() + 1),
                        op.reports_found() ? block.take<uint8_t>(op.selection.count) : nullptr};
   };
-  Carver sizes;
+  BumpAllocator sizes;
   lay_out(sizes);
   Memory memory = engine_.searcher().borrow(sizes.used());
-  Carver block(memory.get());
+  BumpAllocator block(memory.get());
   const Destination destination = lay_out(block);
   engine_.run(*job_, {&destination, 1});
   queries_ = memory.get();
@@ -111,24 +112,25 @@ Memory Search::read_queries() {
   return memory;
 }
 
-Places Search::all_places() const {
+ScanRange Search::whole_table() const {
   const RowsView rows = table_->rows();
   if (!table_->keyed()) return {rows, nullptr, 0, rows.slots};
   const IndexView& index = table_->index();
   return {rows, index.cells, 0, table_->counts().size ? index.cell_count : 0};
 }
 
-void Search::sweep(size_t first, uint32_t count, uint32_t k, const Places& places, bool excludes) {
+void Search::sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& range,
+                   bool excludes) {
   check_time();
-  const size_t query_bytes = size_t{places.rows.dim} * size_of(dtype_);
+  const size_t query_bytes = size_t{range.rows.dim} * size_of(dtype_);
   const size_t excluded =
       !excludes || offsets_.empty() ? 0 : offsets_[first + count] - offsets_[first];
-  Sweep sweep{places, table_->on_host(), ranking_, queries_ + first * query_bytes, dtype_, count, k,
-              {},     nullptr,           nullptr,  [this] { check_time(); }};
+  Sweep sweep{range, table_->on_host(), ranking_, queries_ + first * query_bytes, dtype_, count, k,
+              {},    nullptr,           nullptr,  [this] { check_time(); }};
   std::byte* queries = nullptr;
   int64_t* keys = nullptr;
   uint32_t* offsets = nullptr;
-  const auto lay_out = [&](Carver block) {
+  const auto lay_out = [&](BumpAllocator block) {
     sweep.hits = block.take<Hit>(count * k);
     sweep.counts = block.take<uint32_t>(count);
     queries = block.take<std::byte>(queries_on_device_ ? 0 : count * query_bytes);
@@ -137,8 +139,8 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const Places& place
     return block.used();
   };
   staging_.reset();
-  staging_ = engine_.staging().take(lay_out(Carver()));
-  lay_out(Carver(staging_.get()));
+  staging_ = engine_.staging().take(lay_out(BumpAllocator()));
+  lay_out(BumpAllocator(staging_.get()));
   if (!queries_on_device_) sweep.queries = memcpy(queries, sweep.queries, count * query_bytes);
   if (excluded) {
     std::copy_n(&excluded_[offsets_[first]], excluded, keys);
@@ -147,9 +149,9 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const Places& place
   }
   if (const auto bad = engine_.searcher().sweep(sweep)) {
     throw InvalidRequest(
-        text("table ", quote(table_->name()), ": query ", first + *bad,
-             " is not finite: it holds NaN, inf or a value out of range for "
-             "float32"),
+        concat("table ", quote(table_->name()), ": query ", first + *bad,
+               " is not finite: it holds NaN, inf or a value out of range for "
+               "float32"),
         {.reason = "VALUE_OUT_OF_RANGE", .table = table_->name(), .position = first + *bad});
   }
   hits_ = sweep.hits;
@@ -159,9 +161,9 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const Places& place
 void Search::add_hits(std::span<const Hit> hits, Neighbours& found) const {
   const bool strings = found.key_dtype == DType::kString;
   for (const Hit& hit : hits) {
-    if (ranking_.overflowed(hit.merit)) refuse_overflow(found.counts.size(), hit);
-    found.scores.push_back(ranking_.score(hit.merit));
-    if (!strings) found.keys.push_back(table_->spread().id_at(ranking_.key(hit.tie)));
+    if (ranking_.overflowed(hit.score_bits)) reject_overflow(found.counts.size(), hit);
+    found.scores.push_back(ranking_.score(hit.score_bits));
+    if (!strings) found.keys.push_back(table_->id_mapping().id_at(ranking_.key(hit.tie_break)));
   }
   const size_t lacking = found.k - hits.size();
   const float worst = ranking_.metric == Metric::kL2 ? INFINITY : -INFINITY;
@@ -170,14 +172,14 @@ void Search::add_hits(std::span<const Hit> hits, Neighbours& found) const {
   found.counts.push_back(hits.size());
 }
 
-void Search::refuse_overflow(size_t query, const Hit& hit) const {
+void Search::reject_overflow(size_t query, const Hit& hit) const {
   const TableSettings& settings = table_->settings();
-  const int64_t key = table_->spread().id_at(ranking_.key(hit.tie));
+  const int64_t key = table_->id_mapping().id_at(ranking_.key(hit.tie_break));
   const std::string shown = settings.string_keys     ? quote(KeyDictionary::text_of(key))
-                            : settings.unsigned_keys ? text(static_cast<uint64_t>(key))
-                                                     : text(key);
-  throw InvalidRequest(text("table ", quote(table_->name()), ": the score of key ", shown,
-                            " for query ", query, " overflows float32"),
+                            : settings.unsigned_keys ? concat(static_cast<uint64_t>(key))
+                                                     : concat(key);
+  throw InvalidRequest(concat("table ", quote(table_->name()), ": the score of key ", shown,
+                              " for query ", query, " overflows float32"),
                        {.reason = "VALUE_OUT_OF_RANGE",
                         .advice = "scale that row or the query down, or exclude the key",
                         .table = table_->name(),
@@ -191,12 +193,13 @@ void Search::search_strings(size_t first, uint32_t count, Neighbours& found) {
   std::vector<uint32_t>
       open;  // The queries whose last place may have ties that they have not seen.
   const auto ask = [&](uint32_t from, uint32_t to, uint32_t most) {
-    sweep(first + from, to - from, most, all_places());
+    sweep(first + from, to - from, most, whole_table());
     open.clear();
     for (uint32_t i = from; i < to; ++i) {
       const std::span hits(hits_ + (i - from) * most, counts_[i - from]);
       lists[i].assign(hits.begin(), hits.end());
-      if (hits.size() == most && hits.back().merit == hits[k - 1].merit) open.push_back(i);
+      if (hits.size() == most && hits.back().score_bits == hits[k - 1].score_bits)
+        open.push_back(i);
     }
   };
   const uint32_t most = std::min(k + kSpareHits, Sweep::kMostHits);
@@ -207,8 +210,8 @@ void Search::search_strings(size_t first, uint32_t count, Neighbours& found) {
     const std::vector<Hit>& hits = lists[i];
     Named named;
     if (!hits.empty()) {
-      const uint32_t last = hits[std::min<size_t>(k, hits.size()) - 1].merit;
-      const auto tied = std::ranges::equal_range(hits, last, std::greater(), &Hit::merit);
+      const uint32_t last = hits[std::min<size_t>(k, hits.size()) - 1].score_bits;
+      const auto tied = std::ranges::equal_range(hits, last, std::greater(), &Hit::score_bits);
       const bool unseen = std::ranges::binary_search(open, i);
       name_hits({hits.begin(), unseen ? tied.begin() : tied.end()}, named);
       if (unseen) add_first_tied(first + i, last, named);
@@ -220,7 +223,8 @@ void Search::search_strings(size_t first, uint32_t count, Neighbours& found) {
 void Search::add_strings(Named named, Neighbours& found) {
   const size_t k = found.k;
   std::ranges::sort(named, [](const auto& a, const auto& b) {
-    return a.second.merit != b.second.merit ? a.second.merit > b.second.merit : a.first < b.first;
+    return a.second.score_bits != b.second.score_bits ? a.second.score_bits > b.second.score_bits
+                                                      : a.first < b.first;
   });
   if (named.size() > k) named.resize(k);
   std::vector<Hit> ordered;
@@ -234,27 +238,28 @@ void Search::add_strings(Named named, Neighbours& found) {
   if (const size_t limit = engine_.limits().max_message_bytes;
       text_bytes_ + found.scores.size() * (sizeof(int64_t) + sizeof(float)) > limit) {
     throw InvalidRequest(
-        text("table ", quote(table_->name()), ": with its strings, the reply is over the limit of ",
-             bytes_text(limit),
-             "; send fewer queries at a time, or raise the server's "
-             "--max-message-mib"),
+        concat("table ", quote(table_->name()),
+               ": with its strings, the reply is over the limit of ", format_bytes(limit),
+               "; send fewer queries at a time, or raise the server's "
+               "--max-message-mib"),
         {.table = table_->name()});
   }
 }
 
 // Fills `named` up to k. Equal queries, such as the zeros of unknown keys, share the work even if
 // they leave different keys out.
-void Search::add_first_tied(size_t query, uint32_t merit, Named& named) {
+void Search::add_first_tied(size_t query, uint32_t score_bits, Named& named) {
   const size_t k = request_.k, wanted = k + most_excluded_;
-  const std::pair tie(merit, bytes_of_query(query));
-  if (!settled_.contains(tie)) {
-    if (settled_.size() >= std::min(kMostSettled, kMostSettledStrings / wanted)) settled_.clear();
-    settled_.emplace(tie, first_tied(query, merit, wanted));
+  const std::pair tie_break(score_bits, bytes_of_query(query));
+  if (!resolved_ties_.contains(tie_break)) {
+    if (resolved_ties_.size() >= std::min(kMostResolvedTies, kMostResolvedStrings / wanted))
+      resolved_ties_.clear();
+    resolved_ties_.emplace(tie_break, first_tied(query, score_bits, wanted));
   }
   const Exclusions exclusions{excluded_.data(), offsets_.empty() ? nullptr : offsets_.data()};
-  for (const auto& each : settled_.at(tie)) {
+  for (const auto& each : resolved_ties_.at(tie_break)) {
     if (named.size() == k) break;
-    if (!exclusions.has(query, ranking_.key(each.second.tie))) named.push_back(each);
+    if (!exclusions.has(query, ranking_.key(each.second.tie_break))) named.push_back(each);
   }
 }
 
@@ -271,7 +276,7 @@ std::string Search::bytes_of_query(size_t query) const {
 
 // Of all the rows that have this merit, left out or not, those whose text comes first, in its
 // order. A sweep of few enough places holds all of their ties.
-Search::Named Search::first_tied(size_t query, uint32_t merit, size_t wanted) {
+Search::Named Search::first_tied(size_t query, uint32_t score_bits, size_t wanted) {
   Named first;
   const auto cut = [&] {
     if (first.size() <= wanted) return;
@@ -281,13 +286,13 @@ Search::Named Search::first_tied(size_t query, uint32_t merit, size_t wanted) {
   const auto narrower = [](uint64_t width) {
     return std::max<uint64_t>(width / 8, Sweep::kMostHits);
   };
-  Places places = all_places();
-  const uint64_t end = places.last;
-  for (uint64_t width = narrower(end); places.first < end;) {
-    places.last = std::min(places.first + width, end);
-    sweep(query, 1, Sweep::kMostHits, places, /*excludes=*/false);
+  ScanRange range = whole_table();
+  const uint64_t end = range.last;
+  for (uint64_t width = narrower(end); range.first < end;) {
+    range.last = std::min(range.first + width, end);
+    sweep(query, 1, Sweep::kMostHits, range, /*excludes=*/false);
     const std::span<const Hit> hits(hits_, *counts_);
-    const auto tied = std::ranges::equal_range(hits, merit, std::greater(), &Hit::merit);
+    const auto tied = std::ranges::equal_range(hits, score_bits, std::greater(), &Hit::score_bits);
     if (tied.end() == hits.end() && hits.size() == Sweep::kMostHits && width > Sweep::kMostHits) {
       width = narrower(width);
       continue;
@@ -295,7 +300,7 @@ Search::Named Search::first_tied(size_t query, uint32_t merit, size_t wanted) {
     name_hits(tied, first);
     if (first.size() > 2 * wanted) cut();
     if (tied.size() < Sweep::kMostHits / 3) width = std::min(width * 2, end);
-    places.first = places.last;
+    range.first = range.last;
   }
   cut();
   std::ranges::sort(first, {}, &Named::value_type::first);
@@ -304,7 +309,7 @@ Search::Named Search::first_tied(size_t query, uint32_t merit, size_t wanted) {
 
 void Search::name_hits(std::span<const Hit> hits, Named& named) const {
   for (const Hit& hit : hits)
-    named.emplace_back(KeyDictionary::text_of(ranking_.key(hit.tie)), hit);
+    named.emplace_back(KeyDictionary::text_of(ranking_.key(hit.tie_break)), hit);
 }
 
 }  // namespace hotrows

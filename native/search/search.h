@@ -25,10 +25,10 @@ struct Neighbours {
   int64_t queries = 0, k = 0;
   DType key_dtype = DType::kInt64;
   std::vector<int64_t> keys;
-  Texts texts;  // Of the keys, if they are strings.
+  StringList texts;  // Of the keys, if they are strings.
   std::vector<float> scores;
   std::vector<int64_t> counts;
-  Admission::Place place;  // In the queue, to keep until the reply has left.
+  AdmissionControl::QueueSlot queue_slot;  // In the queue, to keep until the reply has left.
 };
 
 // Asked every few milliseconds, on the search's thread. True ends it as the deadline would.
@@ -57,24 +57,26 @@ class Search {
   void copy_exclusions();
   void sort_exclusions();
   void check_time() const;
-  std::unique_lock<std::timed_mutex> await_turn() const;
+  std::unique_lock<std::timed_mutex> lock_searcher() const;
   Memory read_queries();
   // The hits stay until the next sweep.
-  void sweep(size_t first, uint32_t count, uint32_t k, const Places& places, bool excludes = true);
+  void sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& range,
+             bool excludes = true);
   void add_hits(std::span<const Hit> hits, Neighbours& found) const;
-  [[noreturn]] void refuse_overflow(size_t query, const Hit& hit) const;
+  [[noreturn]] void reject_overflow(size_t query, const Hit& hit) const;
   void search_strings(size_t first, uint32_t count, Neighbours& found);
   void add_strings(Named named, Neighbours& found);
-  void add_first_tied(size_t query, uint32_t merit, Named& named);
-  Named first_tied(size_t query, uint32_t merit, size_t wanted);
+  void add_first_tied(size_t query, uint32_t score_bits, Named& named);
+  Named first_tied(size_t query, uint32_t score_bits, size_t wanted);
   std::string bytes_of_query(size_t query) const;
   void name_hits(std::span<const Hit> hits, Named& named) const;
-  Places all_places() const;
+  ScanRange whole_table() const;
 
   Engine& engine_;
   SearchRequest request_;
   const Cancelled& cancelled_;
-  std::vector<Executor::Loan> loans_;  // They outlast what holds the tables. The searched is last.
+  std::vector<Executor::TableLease>
+      leases_;  // They outlast what holds the tables. The searched is last.
   std::shared_ptr<Table> table_;
   std::unique_ptr<Job> job_;
   Ranking ranking_;
@@ -85,9 +87,9 @@ class Search {
   std::vector<int64_t> excluded_;  // For strings, their hashes until `sort_exclusions`.
   std::vector<uint32_t> offsets_;  // Empty if no query leaves a key out.
   size_t most_excluded_ = 0;       // By one query.
-  bool has_turn_ = false;
+  bool has_lock_ = false;
   // What `first_tied` gave, by the merit and the query's bytes.
-  std::map<std::pair<uint32_t, std::string>, Named> settled_;
+  std::map<std::pair<uint32_t, std::string>, Named> resolved_ties_;
   Memory staging_;
   const Hit* hits_ = nullptr;
   const uint32_t* counts_ = nullptr;

@@ -15,11 +15,11 @@ namespace {
 // Kernels number a table's places in tiles, with 32 bits.
 constexpr uint64_t kMostRowsSearched = uint64_t{1} << 36;
 
-[[noreturn]] void refuse_search_size(const char* what, double bytes, size_t limit) {
-  throw InvalidRequest(text("the ", what, " ", bytes_text(bytes), ", over the limit of ",
-                            bytes_text(limit),
-                            "; send fewer queries at a time, or raise the server's "
-                            "--max-message-mib"));
+[[noreturn]] void reject_search_size(const char* what, double bytes, size_t limit) {
+  throw InvalidRequest(concat("the ", what, " ", format_bytes(bytes), ", over the limit of ",
+                              format_bytes(limit),
+                              "; send fewer queries at a time, or raise the server's "
+                              "--max-message-mib"));
 }
 
 size_t bytes_sent(const std::optional<Tensor>& tensor) {
@@ -41,7 +41,7 @@ Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline
   reads.ops.emplace_back().table = request_.table;
   std::vector<std::shared_ptr<Table>> tables;
   try {
-    tables = engine.executor().borrow(engine.catalog(), reads, loans_);
+    tables = engine.executor().lease_tables(engine.catalog(), reads, leases_);
   } catch (NotFound& error) {
     if (error.fields.op == reads.ops.size() - 1) error.fields.op.reset();
     throw;
@@ -52,16 +52,16 @@ Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline
   check_stamp(*table_, request_.stamp);
   ranking_ = {request_.metric, table_->settings().unsigned_keys};
 
-  reads.rows_stay = true;
-  job_ = check(std::move(reads), {std::move(tables), nullptr, engine.staging(), limit});
+  reads.rows_on_device = true;
+  job_ = validate(std::move(reads), {std::move(tables), nullptr, engine.staging(), limit});
   job_->searched = table_;
   job_->deadline = deadline;
   try {
     if (request_.k < 1 || request_.k > kMaxNeighbours) {
-      throw InvalidRequest(text("k must be from 1 to ", kMaxNeighbours, ", not ", request_.k));
+      throw InvalidRequest(concat("k must be from 1 to ", kMaxNeighbours, ", not ", request_.k));
     }
     if (table_->shape().slots > kMostRowsSearched) {
-      throw InvalidRequest(text("a search covers at most ", kMostRowsSearched, " rows"));
+      throw InvalidRequest(concat("a search covers at most ", kMostRowsSearched, " rows"));
     }
     check_queries();
     const size_t excluded = check_exclusions();
@@ -69,15 +69,15 @@ Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline
                         std::max(bytes_sent(request_.exclude), excluded * sizeof(int64_t));
     const double returned =
         count_ * (request_.k * double{sizeof(int64_t) + sizeof(float)} + sizeof(int64_t));
-    if (sent > limit) refuse_search_size("request takes", sent, limit);
-    if (returned > limit) refuse_search_size("reply takes", returned, limit);
+    if (sent > limit) reject_search_size("request takes", sent, limit);
+    if (returned > limit) reject_search_size("reply takes", returned, limit);
     if (!job_->ops.empty() && job_->ops[0].bytes() > limit) {
-      refuse_search_size("queries take", job_->ops[0].bytes(), limit);
+      reject_search_size("queries take", job_->ops[0].bytes(), limit);
     }
-    job_->place = engine.admission().enter(client, sent + returned);
+    job_->queue_slot = engine.admission().acquire(client, sent + returned);
     if (excluded) copy_exclusions();
   } catch (InvalidRequest& error) {
-    error.prefix(text("table ", quote(table_->name()), ": "));
+    error.prefix(concat("table ", quote(table_->name()), ": "));
     error.fields.table = table_->name();
     throw;
   }
@@ -89,7 +89,7 @@ void Search::check_queries() {
   if (auto& array = request_.queries) {
     check_array(*array, "queries");
     if (!is_float(array->dtype)) {
-      throw InvalidRequest(text("queries must be floats, not ", name_of(array->dtype)));
+      throw InvalidRequest(concat("queries must be floats, not ", name_of(array->dtype)));
     }
     shape = array->shape;
     dtype_ = array->dtype;
@@ -102,8 +102,9 @@ void Search::check_queries() {
     throw InvalidRequest("queries are required: an array, a lookup or a pool");
   }
   if (shape.empty() || shape.size() > 2 || shape.back() != dim) {
-    throw InvalidRequest(text("queries have shape ", shape_text(shape), ", but its dim is ", dim,
-                              ", so they need shape [queries, ", dim, "], or [", dim, "] for one"));
+    throw InvalidRequest(concat("queries have shape ", format_shape(shape), ", but its dim is ",
+                                dim, ", so they need shape [queries, ", dim, "], or [", dim,
+                                "] for one"));
   }
   count_ = shape.size() == 1 ? 1 : shape[0];
 }
@@ -114,8 +115,8 @@ size_t Search::check_exclusions() {
   auto& lengths = request_.exclude_lengths;
   if (!keys && !lengths) return 0;
   if (keys && keys->shape.size() > 2) {
-    throw InvalidRequest(text("in exclude, the keys have shape ", shape_text(keys->shape),
-                              "; give a flat list of keys for each query, or a 2-D array"));
+    throw InvalidRequest(concat("in exclude, the keys have shape ", format_shape(keys->shape),
+                                "; give a flat list of keys for each query, or a 2-D array"));
   }
   // They are bags of ids, one for each query, and are checked as a pool's are.
   OpRequest bags;
@@ -124,12 +125,12 @@ size_t Search::check_exclusions() {
   bags.ids = keys ? std::move(*keys) : Tensor{};
   bags.lengths = std::move(lengths);
   try {
-    const Selection selection = check_shapes(bags, table_).selection;
+    const Selection selection = validate_shapes(bags, table_).selection;
     const size_t lists = bags.pooled ? selection.bags : selection.count ? 1 : count_;
     if (lists != count_) {
-      throw InvalidRequest(text("there ", lists == 1 ? "is 1 list" : text("are ", lists, " lists"),
-                                " of keys for ", count_, count_ == 1 ? " query" : " queries",
-                                "; give one list for each query"));
+      throw InvalidRequest(concat(
+          "there ", lists == 1 ? "is 1 list" : concat("are ", lists, " lists"), " of keys for ",
+          count_, count_ == 1 ? " query" : " queries", "; give one list for each query"));
     }
     if (bags.ids->on_device) throw InvalidRequest("keys must be in host memory");
     if (bags.lengths) {
@@ -151,8 +152,8 @@ void Search::copy_exclusions() {
   excluded_.resize(strings ? strings : keys.data.size() / size_of(keys.dtype));
   copy_integers(keys, excluded_.data());
   for (size_t i = 0; i < strings; ++i) excluded_[i] = hash_of_key(keys.strings[i], i);
-  if (const Shard spread = table_->spread(); spread.is_one_of_several()) {
-    for (int64_t& id : excluded_) id = spread.slot_of(id);
+  if (const Shard id_mapping = table_->id_mapping(); id_mapping.is_one_of_several()) {
+    for (int64_t& id : excluded_) id = id_mapping.slot_of(id);
   }
   if (offsets_.empty()) {
     for (size_t i = 0; i <= count_; ++i) offsets_.push_back(i * (excluded_.size() / count_));
@@ -161,7 +162,7 @@ void Search::copy_exclusions() {
 
 void Search::sort_exclusions() {
   if (table_->settings().string_keys) {
-    Texts texts;
+    StringList texts;
     texts.add_all(request_.exclude->strings);
     const auto hashes = std::exchange(excluded_, std::vector(texts.size(), KeyDictionary::kAbsent));
     table_->dictionary().find(texts, hashes.data(), excluded_.data());

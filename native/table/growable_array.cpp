@@ -4,7 +4,7 @@
 
 namespace hotrows {
 
-std::byte* Slab::stage(size_t bytes, size_t kept) {
+std::byte* GrowableArray::stage(size_t bytes, size_t kept) {
   if (bytes <= bytes_) return data();
   if (now_.growing) {
     if (!now_.growing->grow(bytes)) return nullptr;
@@ -25,13 +25,13 @@ std::byte* Slab::stage(size_t bytes, size_t kept) {
   return other_.data();
 }
 
-void Slab::commit() {
+void GrowableArray::commit() {
   if (staged_bytes_ <= bytes_) return;
   if (other_.data()) std::swap(now_, other_);
   bytes_ = staged_bytes_;
 }
 
-void Slab::tidy() {
+void GrowableArray::clean_up() {
   other_ = {};
   if (now_.growing) now_.growing->shrink(bytes_);
   staged_bytes_ = 0;

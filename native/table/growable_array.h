@@ -7,9 +7,9 @@ namespace hotrows {
 
 // A small one grows by moving. A large one grows in place, so it never needs room for a second
 // copy. Growth is in three parts, since only the middle one may be quick and must be alone.
-class Slab {
+class GrowableArray {
  public:
-  Slab(Backend& backend, Placement placement, bool grows)
+  GrowableArray(Backend& backend, Placement placement, bool grows)
       : backend_(backend), placement_(placement), grows_(grows) {}
 
   static constexpr size_t kSmallBytes = size_t{16} << 20;
@@ -23,7 +23,7 @@ class Slab {
   // Switches to what was staged. Nothing else may be using the slab.
   void commit();
   // Frees what a commit left behind, or what was staged and not committed.
-  void tidy();
+  void clean_up();
 
  private:
   struct Storage {

@@ -70,7 +70,7 @@ int64_t KeyDictionary::find(std::string_view text) const {
 }
 
 // Each string costs two trips to memory. Three passes let the trips of many strings overlap.
-void KeyDictionary::find(const Texts& texts, const int64_t* hashes, int64_t* keys) const {
+void KeyDictionary::find(const StringList& texts, const int64_t* hashes, int64_t* keys) const {
   for (size_t next = 0; next < texts.size();) {
     size_t wanted[kStringsPerLock], count = 0;
     for (; next < texts.size() && count < kStringsPerLock; ++next) {
@@ -87,7 +87,7 @@ void KeyDictionary::find(const Texts& texts, const int64_t* hashes, int64_t* key
   }
 }
 
-void KeyDictionary::add(const Texts& texts, const int64_t* hashes, int64_t* keys,
+void KeyDictionary::add(const StringList& texts, const int64_t* hashes, int64_t* keys,
                         std::vector<uint32_t>& added) {
   // Room comes first, so that every string that is added is also listed.
   added.reserve(added.size() + std::count(keys, keys + texts.size(), kAbsent));
@@ -136,7 +136,7 @@ int64_t KeyDictionary::insert(size_t bucket, int64_t hash, std::string_view text
   return key;
 }
 
-void KeyDictionary::erase(const Texts& texts, const int64_t* hashes,
+void KeyDictionary::erase(const StringList& texts, const int64_t* hashes,
                           std::span<const uint32_t> positions) {
   for (size_t first = 0; first < positions.size(); first += kStringsPerLock) {
     const size_t count = std::min(kStringsPerLock, positions.size() - first);
@@ -155,7 +155,7 @@ void KeyDictionary::remove(int64_t hash, std::string_view text) {
   } else {
     collisions_.erase(text);
   }
-  if (keepers_) {
+  if (keep_count_) {
     erased_.push_back(key);
   } else {
     free_entry(key);
@@ -182,8 +182,8 @@ void KeyDictionary::free_entry(int64_t key) {
 
 void KeyDictionary::keep_erased(bool keep) {
   const auto lock = lock_to_change();
-  keepers_ += keep ? 1 : -1;
-  if (keepers_) return;
+  keep_count_ += keep ? 1 : -1;
+  if (keep_count_) return;
   for (int64_t key : erased_) free_entry(key);
   erased_ = {};
 }

@@ -29,12 +29,13 @@ class KeyDictionary {
 
   // In these three, `hashes` has the XXH3 hash of each text, and `keys` has room for its key.
   // Replaces each kAbsent in `keys` with the key of its text, if that has one.
-  void find(const Texts& texts, const int64_t* hashes, int64_t* keys) const;
+  void find(const StringList& texts, const int64_t* hashes, int64_t* keys) const;
   // Replaces each kAbsent, adding its text if need be, and appends to `added` the positions of the
   // texts that it adds. Throws std::bad_alloc if the host has no room.
-  void add(const Texts& texts, const int64_t* hashes, int64_t* keys, std::vector<uint32_t>& added);
+  void add(const StringList& texts, const int64_t* hashes, int64_t* keys,
+           std::vector<uint32_t>& added);
   // Erases the texts at these positions, passing over any that is absent.
-  void erase(const Texts& texts, const int64_t* hashes, std::span<const uint32_t> positions);
+  void erase(const StringList& texts, const int64_t* hashes, std::span<const uint32_t> positions);
   int64_t find(std::string_view text) const;
 
   Revision revision() const { return {additions_, erasures_}; }
@@ -85,7 +86,7 @@ class KeyDictionary {
   size_t used_buckets_ = 0;
   const uint64_t salt_ = make_salt();
   std::vector<int64_t> erased_;
-  size_t keepers_ = 0;
+  size_t keep_count_ = 0;
   std::atomic<uint64_t> additions_{0}, erasures_{0};
   mutable std::shared_mutex mutex_;
   mutable std::mutex turnstile_;

@@ -27,30 +27,31 @@ uint64_t random_salt() {
 
 KeyIndex::KeyIndex(Backend& backend) : backend_(backend), salt_(random_salt()) {}
 
-KeyIndex::Storage KeyIndex::lay_out(uint64_t keys, Carver block) {
+KeyIndex::Storage KeyIndex::lay_out(uint64_t keys, BumpAllocator block) {
   Storage storage;
   storage.view.cell_count = cells_for(keys);
   storage.room = room_in(storage.view.cell_count);
-  storage.view.cells = block.take<Cell>(storage.view.cell_count);
-  storage.view.spare = block.take<uint32_t>(storage.room);
+  storage.view.cells = block.take<IndexCell>(storage.view.cell_count);
+  storage.view.free_slots = block.take<uint32_t>(storage.room);
   storage.view.size = block.take<uint32_t>(1);
   storage.bytes = block.used();
   return storage;
 }
 
-size_t KeyIndex::bytes_for(uint64_t keys) { return lay_out(keys, Carver()).bytes; }
+size_t KeyIndex::bytes_for(uint64_t keys) { return lay_out(keys, BumpAllocator()).bytes; }
 
 bool KeyIndex::stage(uint64_t keys) {
   if (keys <= now_.room) return true;
   Memory block = backend_.allocate(bytes_for(keys), Placement::kDevice);
   if (!block) return false;
-  other_ = lay_out(keys, Carver(block.get()));
+  other_ = lay_out(keys, BumpAllocator(block.get()));
   other_.block = std::move(block);
   other_.view.salt = salt_;
   backend_.clear(other_.block.get(), other_.bytes);
   if (!now_.block) return true;
   const IndexView &from = now_.view, &to = other_.view;
-  backend_.copy(to.spare, from.spare, now_.room * sizeof *to.spare, Placement::kDevice);
+  backend_.copy(to.free_slots, from.free_slots, now_.room * sizeof *to.free_slots,
+                Placement::kDevice);
   backend_.copy(to.size, from.size, sizeof *to.size, Placement::kDevice);
   backend_.rehash(from, to);
   return true;

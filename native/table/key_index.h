@@ -1,4 +1,4 @@
-// The memory of a keyed table's index, which grows as a Slab does.
+// The memory of a keyed table's index, which grows as a GrowableArray does.
 #pragma once
 
 #include "device/backend.h"
@@ -19,7 +19,7 @@ class KeyIndex {
   // Builds a larger index beside this one, if need be. False if there is no memory for it.
   bool stage(uint64_t keys);
   void commit();
-  void tidy() { other_ = {}; }
+  void clean_up() { other_ = {}; }
 
  private:
   struct Storage {
@@ -28,7 +28,7 @@ class KeyIndex {
     uint64_t room = 0;
     size_t bytes = 0;
   };
-  static Storage lay_out(uint64_t keys, Carver block);
+  static Storage lay_out(uint64_t keys, BumpAllocator block);
 
   Backend& backend_;
   const uint64_t salt_;

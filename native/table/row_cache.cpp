@@ -51,11 +51,11 @@ bool RowCache::stale() const {
   return reads_ >= kReadsPerLineBetweenAgeing * view_.set_count * view_.ways;
 }
 
-bool RowCache::note_reads(const Tally& tally) {
+bool RowCache::note_reads(const IdCounters& counters) {
   if (!view_.lines) return false;
-  wants_ += tally.newcomers;
-  reads_ += tally.hits + tally.misses;
-  if (!tally.misses) return false;
+  wants_ += counters.new_entries;
+  reads_ += counters.hits + counters.misses;
+  if (!counters.misses) return false;
   return stale() || wants_ > std::min<uint64_t>(kManyWants, view_.set_count / 4) ||
          (wants_ && std::chrono::steady_clock::now() - refilled_ > kRefillPause);
 }

@@ -18,7 +18,7 @@ class RowCache {
   const CacheView& view() const { return view_; }
 
   // For the Executor alone. Returns whether a refill is due.
-  bool note_reads(const Tally& tally);
+  bool note_reads(const IdCounters& counters);
   // Returns whether this refill should also age the counts.
   bool begin_refill();
 

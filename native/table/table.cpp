@@ -15,20 +15,20 @@ Table::Table(Backend& backend, std::string name, const TableSettings& settings)
       index_(backend),
       cache_(settings.cache_bytes, shape().row_bytes(), keyed() ? kMaxKeys : dense_rows_) {
   if (keyed()) {
-    stage({.new_keys = 1}, /*roomy=*/false);
+    stage({.new_keys = 1}, /*overallocate=*/false);
   } else {
     staged_slots_ = dense_rows_;
-    stage_slab(rows_, staged_slots_, shape().row_bytes(), "rows",
-               "use fewer rows or a smaller dim, " + ways_out());
+    stage_array(rows_, staged_slots_, shape().row_bytes(), "rows",
+                "use fewer rows or a smaller dim, " + memory_advice());
   }
   commit();
   if (cache_.bytes()) {
     if (dense_rows_ > kMaxKeys) {
-      throw InvalidRequest(text("a table with a cache has at most ", kMaxKeys, " rows"));
+      throw InvalidRequest(concat("a table with a cache has at most ", kMaxKeys, " rows"));
     }
     cache_.adopt(zeros(cache_.bytes(), "cache", "use a smaller cache_bytes, or drop a table"));
   }
-  if (keyed() || on_host()) blank_ = zeros(shape().row_bytes(), "bookkeeping", "drop a table");
+  if (keyed() || on_host()) zero_row_ = zeros(shape().row_bytes(), "bookkeeping", "drop a table");
   if (dense_rows_) backend_.initialise(rows(), settings.init, settings.shard);
   set_size(dense_rows_);
 }
@@ -38,45 +38,45 @@ StateView Table::state() const {
           settings_.optimizer.initial_state};
 }
 
-bool Table::lacks_state(const Demand& demand) const {
+bool Table::lacks_state(const CapacityDemand& demand) const {
   return demand.state && state().per_slot && !state_.data();
 }
 
-bool Table::lacks(const Demand& demand) const {
+bool Table::lacks(const CapacityDemand& demand) const {
   return lacks_state(demand) ||
          (keyed() && counts_.size + demand.new_keys > std::min(slots_, index_.room()));
 }
 
-void Table::stage(const Demand& demand, bool roomy) {
+void Table::stage(const CapacityDemand& demand, bool overallocate) {
   const size_t row_bytes = shape().row_bytes();
   staged_slots_ = slots_;
   if (keyed()) {
     const uint64_t keys = counts_.size + demand.new_keys;
     if (keys > kMaxKeys) {
       throw OutOfMemory(
-          text("table ", quote(name_), " would be over the limit of ", kMaxKeys, " keys"),
+          concat("table ", quote(name_), " would be over the limit of ", kMaxKeys, " keys"),
           {.advice = "delete some, or split it", .table = name_});
     }
     if (keys > slots_) {
       // Moving is dear, so a small slab doubles. Growing in place is not.
-      const uint64_t more = rows_.bytes() <= Slab::kSmallBytes / 2 ? slots_ : slots_ / 8;
-      staged_slots_ = std::max(keys, roomy ? std::min(slots_ + more, kMaxKeys) : 0);
+      const uint64_t more = rows_.bytes() <= GrowableArray::kSmallBytes / 2 ? slots_ : slots_ / 8;
+      staged_slots_ = std::max(keys, overallocate ? std::min(slots_ + more, kMaxKeys) : 0);
     }
-    stage_slab(rows_, staged_slots_, row_bytes, "rows", "delete keys, " + ways_out());
+    stage_array(rows_, staged_slots_, row_bytes, "rows", "delete keys, " + memory_advice());
     if (!index_.stage(keys)) {
-      refuse(KeyIndex::bytes_for(keys), "index", Placement::kDevice,
-             text("delete keys, ", cache_bytes() ? "use a smaller cache_bytes, " : "",
-                  "or drop a table"));
+      reject(KeyIndex::bytes_for(keys), "index", Placement::kDevice,
+             concat("delete keys, ", cache_bytes() ? "use a smaller cache_bytes, " : "",
+                    "or drop a table"));
     }
   }
   const bool first_state = lacks_state(demand);
   if (!first_state && !state_.data()) return;
   const StateView kept = state();
   std::byte* data =
-      stage_slab(state_, staged_slots_, kept.per_slot * sizeof(float), "optimizer state",
-                 text("train it with RowwiseAdagrad or SGD, which keep little state or none, ",
-                      could_move() ? "keep it in host memory with placement='host', " : "",
-                      "or drop a table"));
+      stage_array(state_, staged_slots_, kept.per_slot * sizeof(float), "optimizer state",
+                  concat("train it with RowwiseAdagrad or SGD, which keep little state or none, ",
+                         could_move() ? "keep it in host memory with placement='host', " : "",
+                         "or drop a table"));
   // Later, a slot's state is set when a key takes it.
   if (first_state && staged_slots_) {
     backend_.fill(reinterpret_cast<float*>(data), staged_slots_ * kept.per_slot, kept.initial);
@@ -93,33 +93,33 @@ void Table::commit() {
   counts_.index_bytes = index_.bytes();
 }
 
-void Table::tidy() {
-  rows_.tidy();
-  state_.tidy();
-  index_.tidy();
+void Table::clean_up() {
+  rows_.clean_up();
+  state_.clean_up();
+  index_.clean_up();
   staged_slots_ = slots_;
 }
 
-std::byte* Table::stage_slab(Slab& slab, uint64_t slots, size_t slot_bytes, const char* what,
-                             const std::string& advice) {
+std::byte* Table::stage_array(GrowableArray& array, uint64_t slots, size_t slot_bytes,
+                              const char* what, const std::string& advice) {
   slots = std::max<uint64_t>(slots, 1);  // A shard may have none of a tiny table's rows.
   // In floating point, since the product may be past 64 bits.
   const double bytes = static_cast<double>(slots) * slot_bytes;
   std::byte* data =
-      bytes < 0x1p60 ? slab.stage(slots * slot_bytes, slots_used_ * slot_bytes) : nullptr;
-  if (!data) refuse(bytes - slab.bytes(), what, settings_.placement, advice);
+      bytes < 0x1p60 ? array.stage(slots * slot_bytes, slots_used_ * slot_bytes) : nullptr;
+  if (!data) reject(bytes - array.bytes(), what, settings_.placement, advice);
   return data;
 }
 
 Memory Table::zeros(size_t bytes, const char* what, const char* advice) {
   Memory memory = backend_.allocate(bytes, Placement::kDevice);
-  if (!memory) refuse(bytes, what, Placement::kDevice, advice);
+  if (!memory) reject(bytes, what, Placement::kDevice, advice);
   backend_.clear(memory.get(), bytes);
   return memory;
 }
 
-std::string Table::ways_out() const {
-  return text(
+std::string Table::memory_advice() const {
+  return concat(
       could_move() ? "keep the rows in host memory with placement='host' and the hot ones on "
                      "the GPU with cache_bytes=, "
                    : "",
@@ -127,23 +127,23 @@ std::string Table::ways_out() const {
       settings_.dtype != DType::kInt8 ? "serve it with dtype='int8', " : "", "or drop a table");
 }
 
-void Table::refuse(double bytes, const char* what, Placement placement,
+void Table::reject(double bytes, const char* what, Placement placement,
                    const std::string& advice) const {
   const bool host = placement == Placement::kHost;
   const DeviceMemory room = host ? host_memory() : backend_.memory();
-  throw OutOfMemory(text("table ", quote(name_), " does not fit: it needs ", bytes_text(bytes),
-                         keyed() && slots_ ? " more" : "", " of memory for its ", what, ", and ",
-                         host ? "the host" : backend_.device(), " has ", bytes_text(room.free),
-                         " free of ", bytes_text(room.total),
-                         !host && backend_.memory_limited() ? " (the server's --memory)" : "",
-                         ", of which requests keep ", bytes_text(kHeadroom),
-                         backend_.driver_refusal(bytes, placement)),
+  throw OutOfMemory(concat("table ", quote(name_), " does not fit: it needs ", format_bytes(bytes),
+                           keyed() && slots_ ? " more" : "", " of memory for its ", what, ", and ",
+                           host ? "the host" : backend_.device(), " has ", format_bytes(room.free),
+                           " free of ", format_bytes(room.total),
+                           !host && backend_.memory_limited() ? " (the server's --memory)" : "",
+                           ", of which requests keep ", format_bytes(kHeadroom),
+                           backend_.allocation_failure_cause(bytes, placement)),
                     {.advice = advice, .table = name_});
 }
 
 StepRule Table::next_step(std::optional<double> lr) {
   StepRule rule = settings_.optimizer.rule(++counts_.steps, lr.value_or(settings_.optimizer.lr));
-  rule.spread = spread();
+  rule.id_mapping = id_mapping();
   return rule;
 }
 
@@ -152,12 +152,12 @@ void Table::set_size(uint64_t size) {
   use_slots(size);
 }
 
-bool Table::count_read(const Tally& tally) {
-  counts_.absent += tally.absent;
+bool Table::count_read(const IdCounters& counters) {
+  counts_.absent += counters.absent;
   if (!on_host()) return false;
-  counts_.cache_hits += tally.hits;
-  counts_.cache_misses += tally.misses;
-  return cache_.note_reads(tally);
+  counts_.cache_hits += counters.hits;
+  counts_.cache_misses += counters.misses;
+  return cache_.note_reads(counters);
 }
 
 }  // namespace hotrows

@@ -29,7 +29,7 @@ struct TableSettings {
 };
 
 // What any thread may read of a table that is in use.
-struct TableCounts {
+struct TableCounters {
   using Count = std::atomic<uint64_t>;
   Count size, steps, saturated_steps, absent, cache_hits, cache_misses;
   Count changed_at;  // The version of its last write.
@@ -38,7 +38,7 @@ struct TableCounts {
 };
 
 // What a batch of writes needs a table to have.
-struct Demand {
+struct CapacityDemand {
   uint64_t new_keys = 0;
   bool state = false;
 };
@@ -55,8 +55,8 @@ class Table {
   // The rows without their memory, which may move.
   RowsView shape() const { return {nullptr, dense_rows_, settings_.dim, settings_.dtype}; }
   // From a slot's place in a dense table to its id. In a keyed one it changes nothing.
-  Shard spread() const { return keyed() ? Shard{} : settings_.shard; }
-  const TableCounts& counts() const { return counts_; }
+  Shard id_mapping() const { return keyed() ? Shard{} : settings_.shard; }
+  const TableCounters& counts() const { return counts_; }
   size_t cache_bytes() const { return cache_.bytes(); }
   size_t text_bytes() const { return settings_.string_keys ? dictionary_.bytes() : 0; }
   KeyDictionary& dictionary() { return dictionary_; }
@@ -64,7 +64,7 @@ class Table {
   // The same on every shard for the parts of one table. Set before it is listed.
   uint64_t stamp = 0;
   // No write up to this version went to it. Set before it is listed.
-  uint64_t made_at = 0;
+  uint64_t created_at = 0;
   // Set once another table, or none, has its name.
   std::atomic<bool> retired{false};
   // While this is set, its writes stay in the queue, and others pass them.
@@ -76,16 +76,16 @@ class Table {
   const IndexView& index() const { return index_.view(); }
   const CacheView& cache() const { return cache_.view(); }
   // A row of zeros on the device, in a keyed or a host table.
-  const std::byte* blank() const { return blank_.get(); }
+  const std::byte* zero_row() const { return zero_row_.get(); }
   // No slot from here on has ever had a key.
   uint64_t slots_used() const { return slots_used_; }
 
-  bool lacks(const Demand& demand) const;
-  // These are as a Slab's. With `roomy`, it asks for more than the demand, so as to grow seldom.
-  // Throws OutOfMemory.
-  void stage(const Demand& demand, bool roomy);
+  bool lacks(const CapacityDemand& demand) const;
+  // These are as a GrowableArray's. With `overallocate`, it asks for more than the demand, so as to
+  // grow seldom. Throws OutOfMemory.
+  void stage(const CapacityDemand& demand, bool overallocate);
   void commit();
-  void tidy();
+  void clean_up();
 
   // Counts a step.
   StepRule next_step(std::optional<double> lr);
@@ -99,30 +99,30 @@ class Table {
     counts_.rows_by_op[static_cast<int>(kind)] += rows;
   }
   // Returns whether the cache is due for a refill.
-  bool count_read(const Tally& tally);
+  bool count_read(const IdCounters& counters);
   bool begin_refill() { return cache_.begin_refill(); }
 
  private:
-  bool lacks_state(const Demand& demand) const;
-  std::byte* stage_slab(Slab& slab, uint64_t slots, size_t slot_bytes, const char* what,
-                        const std::string& advice);
+  bool lacks_state(const CapacityDemand& demand) const;
+  std::byte* stage_array(GrowableArray& array, uint64_t slots, size_t slot_bytes, const char* what,
+                         const std::string& advice);
   Memory zeros(size_t bytes, const char* what, const char* advice);
   bool could_move() const { return !on_host() && !backend_.shares_host_memory(); }
-  std::string ways_out() const;
-  [[noreturn]] void refuse(double bytes, const char* what, Placement placement,
+  std::string memory_advice() const;
+  [[noreturn]] void reject(double bytes, const char* what, Placement placement,
                            const std::string& advice) const;
 
   Backend& backend_;
   const std::string name_;
   const TableSettings settings_;
   const uint64_t dense_rows_ = settings_.shard.rows_of(settings_.num_rows);
-  Slab rows_, state_;
+  GrowableArray rows_, state_;
   KeyIndex index_;
   RowCache cache_;
-  Memory blank_;
+  Memory zero_row_;
   KeyDictionary dictionary_;
   uint64_t slots_ = 0, staged_slots_ = 0, slots_used_ = 0;
-  TableCounts counts_;
+  TableCounters counts_;
 };
 
 }  // namespace hotrows

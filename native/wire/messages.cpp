@@ -26,7 +26,7 @@ void parse_retry(Bytes message, Retry& retry) {
 
 void write_result(const Op& op, Writer& out) {
   write_tensor(1, {op.dtype, op.shape, op.rows, op.bytes()}, out);
-  if (op.lacks_some()) out.bytes(2, op.found, op.selection.count);
+  if (op.has_absent_ids()) out.bytes(2, op.found, op.selection.count);
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ Envelope parse_envelope(Bytes message) {
 void check_envelope(const Envelope& envelope) {
   if (!envelope.body) throw InvalidRequest("the stream request holds neither a read nor a write");
   if (!(envelope.timeout > 0)) {
-    throw InvalidRequest(text("timeout must be at least 0 seconds, not ", envelope.timeout));
+    throw InvalidRequest(concat("timeout must be at least 0 seconds, not ", envelope.timeout));
   }
 }
 
@@ -62,7 +62,7 @@ Request parse_request(Bytes message, bool writes, size_t max_bytes) {
   RequestParser parser(max_bytes, false);
   for (Reader in(message); in.next();) {
     if (in.field() == 1) {
-      if (request.ops.size() == kMaxOps) refuse_op_count();
+      if (request.ops.size() == kMaxOps) reject_op_count();
       request.ops.push_back(parser.op(in.bytes(), writes));
     } else if (writes && in.field() == 2) {
       request.write_id = in.string();
@@ -90,7 +90,7 @@ ComputeRequest parse_compute(Bytes message, size_t max_bytes) {
       request.op += more;
     } else if (in.field() == 2) {
       if (request.inputs.size() == kMaxInputs) {
-        throw InvalidRequest(text("the op's inputs are over the limit of ", kMaxInputs));
+        throw InvalidRequest(concat("the op's inputs are over the limit of ", kMaxInputs));
       }
       request.inputs.push_back(parser.input(in.bytes(), request.reads));
     } else {
@@ -108,7 +108,7 @@ RunRequest parse_run(Bytes message, size_t max_bytes) {
       request.model = in.string();
     } else if (in.field() == 2) {
       if (request.inputs.size() == kMaxOps) {
-        throw InvalidRequest(text("the model's inputs are over the limit of ", kMaxOps));
+        throw InvalidRequest(concat("the model's inputs are over the limit of ", kMaxOps));
       }
       std::string_view& name = request.names.emplace_back();
       Bytes value;

@@ -114,7 +114,7 @@ class Reader {
 };
 
 // Bytes that a Writer left where they are. They belong after the first `at` that it wrote.
-struct Loan {
+struct ExternalBytes {
   size_t at;
   Bytes bytes;
 };
@@ -122,12 +122,12 @@ struct Loan {
 // Writes fields. Run once with nowhere to write to learn the size.
 class Writer {
  public:
-  // With `loans`, large values are listed there, and not copied.
-  explicit Writer(std::byte* out = nullptr, std::vector<Loan>* loans = nullptr)
-      : out_(out), loans_(loans) {}
+  // With `externals`, large values are listed there, and not copied.
+  explicit Writer(std::byte* out = nullptr, std::vector<ExternalBytes>* externals = nullptr)
+      : out_(out), externals_(externals) {}
   size_t size() const { return size_; }
   // The size without the loans.
-  size_t written() const { return size_ - lent_; }
+  size_t written() const { return size_ - external_bytes_; }
 
   void varint(int field, uint64_t value) {
     tag(field, Type::kVarint);
@@ -161,7 +161,7 @@ class Writer {
   }
 
  private:
-  static constexpr size_t kLengthBytes = 5, kLentFrom = 1024;
+  static constexpr size_t kLengthBytes = 5, kExternalFrom = 1024;
 
   void tag(int field, Type type) { put(field << 3 | static_cast<int>(type)); }
   void put(uint64_t byte) {
@@ -169,9 +169,9 @@ class Writer {
     ++size_;
   }
   void copy(const void* data, size_t count) {
-    if (loans_ && count >= kLentFrom) {
-      if (out_) loans_->push_back({written(), {static_cast<const std::byte*>(data), count}});
-      lent_ += count;
+    if (externals_ && count >= kExternalFrom) {
+      if (out_) externals_->push_back({written(), {static_cast<const std::byte*>(data), count}});
+      external_bytes_ += count;
     } else if (out_ && count) {
       std::memcpy(out_ + written(), data, count);
     }
@@ -179,8 +179,8 @@ class Writer {
   }
 
   std::byte* out_;
-  std::vector<Loan>* loans_;
-  size_t size_ = 0, lent_ = 0;
+  std::vector<ExternalBytes>* externals_;
+  size_t size_ = 0, external_bytes_ = 0;
 };
 
 }  // namespace hotrows::protobuf

@@ -14,7 +14,7 @@ template <class Enum>
 Enum read_enum(protobuf::Reader& in, Enum last, const char* what) {
   const uint64_t value = in.varint();
   if (value > static_cast<uint64_t>(last)) {
-    throw InvalidRequest(text("unknown ", what, " ", static_cast<int64_t>(value)));
+    throw InvalidRequest(concat("unknown ", what, " ", static_cast<int64_t>(value)));
   }
   return static_cast<Enum>(value);
 }
@@ -113,7 +113,7 @@ class RequestParser {
 
  private:
   void add_read(Bytes message, Request& reads) {
-    if (reads.ops.size() == kMaxOps) refuse_op_count();
+    if (reads.ops.size() == kMaxOps) reject_op_count();
     reads.ops.push_back(op(message, false));
   }
 
@@ -161,7 +161,7 @@ class RequestParser {
           tensor(in.bytes(), op.offsets);
           break;
         case 3:
-          op.mode = read_enum(in, Mode::kMax, "mode");
+          op.mode = read_enum(in, PoolingMode::kMax, "mode");
           break;
         case 4:
           tensor(in.bytes(), op.weights);
@@ -181,7 +181,7 @@ class RequestParser {
   // A byte on the wire can become eight.
   void count_id() {
     if ((int_bytes_ += sizeof(int64_t)) > max_bytes_)
-      refuse_size("request", int_bytes_, max_bytes_);
+      reject_size("request", int_bytes_, max_bytes_);
   }
 
   const size_t max_bytes_;

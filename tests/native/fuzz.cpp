@@ -10,7 +10,7 @@ namespace {
 
 using namespace hotrows;
 using namespace hotrows::testing;
-using lanes::Ask;
+using lanes::RequestKind;
 
 constexpr size_t kLimit = 1 << 18;
 
@@ -32,12 +32,13 @@ void write_seeds(const std::string& folder) {
   const std::string bags = wrapped(5, wrapped(1, wrapped(4, "\2\1")) + "\x28\x02");
   const std::vector<float> row = {1, 2, 3};
   const std::string seeds[] = {
-      frame(Ask::kRows, request(1, "d", {0, 7}) + request(1, "k", {9})),
-      frame(Ask::kRows, wrapped(1, wrapped(2, wrapped(1, "q") + ids + bags))),
-      frame(Ask::kRead, wrapped(1, wrapped(1, wrapped(1, "s") + words))),
-      frame(Ask::kWrite, request(1, "k", {5}, row) + wrapped(2, "id")),
-      frame(Ask::kWrite, request(2, "d", {5}, row)) + frame(Ask::kWrite, request(3, "k", {5})),
-      frame(Ask::kStream, "\x08\x01" + wrapped(3, request(1, "d", {1}))),
+      frame(RequestKind::kRows, request(1, "d", {0, 7}) + request(1, "k", {9})),
+      frame(RequestKind::kRows, wrapped(1, wrapped(2, wrapped(1, "q") + ids + bags))),
+      frame(RequestKind::kRead, wrapped(1, wrapped(1, wrapped(1, "s") + words))),
+      frame(RequestKind::kWrite, request(1, "k", {5}, row) + wrapped(2, "id")),
+      frame(RequestKind::kWrite, request(2, "d", {5}, row)) +
+          frame(RequestKind::kWrite, request(3, "k", {5})),
+      frame(RequestKind::kStream, "\x08\x01" + wrapped(3, request(1, "d", {1}))),
       search_request("q", {1, 2}, 3, Metric::kL2) + wrapped(5, wrapped(4, "\1\2\3")) +
           wrapped(6, wrapped(4, "\2\1")),
       wrapped(1, "s") + wrapped(2, wrapped(3, wrapped(5, std::string(12, 1)))) + "\x18\x02" +
@@ -50,7 +51,7 @@ void write_seeds(const std::string& folder) {
 
 void run(Engine& engine, lanes::Frame frame) {
   lanes::Exchange exchange(engine, std::move(frame));
-  exchange.check();
+  exchange.validate();
   exchange.reserve();
   if (Job* job = exchange.job()) {
     engine.executor().submit(std::span(&job, 1), std::chrono::seconds(1));
@@ -59,22 +60,22 @@ void run(Engine& engine, lanes::Frame frame) {
   require(exchange.answer(), "no table was switched");
   require(!exchange.error() || exchange.error() != std::string("Error"), "an error has no name");
   std::string reply;  // Copied, so that the sanitizer sees every byte that would be sent.
-  for (const iovec& piece : exchange.unsent()) {
-    reply.append(static_cast<const char*>(piece.iov_base), piece.iov_len);
+  for (const iovec& buffer : exchange.unsent()) {
+    reply.append(static_cast<const char*>(buffer.iov_base), buffer.iov_len);
   }
-  require(reply.size() == sizeof(lanes::ReplyHead) + exchange.head().size,
+  require(reply.size() == sizeof(lanes::ReplyHeader) + exchange.header().size,
           "a reply's size is wrong");
 }
 
 void feed(Engine& engine, std::string_view bytes) try {
-  static const lanes::Door door{"", "key", true, kLimit};
-  lanes::FrameReader reader(door, engine.staging());
+  static const lanes::ListenerConfig config{"", "key", true, kLimit};
+  lanes::FrameReader reader(config, engine.staging());
   while (!bytes.empty()) {
     const std::span room = reader.room();
     const size_t count = std::min({room.size(), bytes.size(), 1 + bytes.size() % 97});
     memcpy(room.data(), bytes.data(), count);
     bytes.remove_prefix(count);
-    if (auto whole = reader.filled(count); whole && whole->head.ask != Ask::kRelease) {
+    if (auto whole = reader.filled(count); whole && whole->header.kind != RequestKind::kRelease) {
       run(engine, std::move(*whole));
     }
   }
@@ -92,12 +93,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static Engine engine(make_cpu_backend(), {kLimit, 16, 0.01});
   static uint64_t version = UINT64_MAX;
   if (std::exchange(version, engine.executor().version()) != version) make_tables(engine);
-  const std::string bytes(reinterpret_cast<const char*>(data), size), key = frame(Ask::kKey, "key");
+  const std::string bytes(reinterpret_cast<const char*>(data), size),
+      key = frame(RequestKind::kKey, "key");
   feed(engine, key + bytes);
   // Again under a true head, or most changes of length would end at the frame.
-  if (size > sizeof(lanes::RequestHead)) {
-    const auto ask = static_cast<Ask>(data[offsetof(lanes::RequestHead, ask)]);
-    feed(engine, key + frame(ask, bytes.substr(sizeof(lanes::RequestHead))));
+  if (size > sizeof(lanes::RequestHeader)) {
+    const auto kind = static_cast<RequestKind>(data[offsetof(lanes::RequestHeader, kind)]);
+    feed(engine, key + frame(kind, bytes.substr(sizeof(lanes::RequestHeader))));
   }
   try {
     const Neighbours found = search(engine, bytes);

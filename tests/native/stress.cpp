@@ -13,8 +13,8 @@ namespace {
 
 using namespace hotrows;
 using namespace hotrows::testing;
-using lanes::Answer;
-using lanes::Ask;
+using lanes::ReplyStatus;
+using lanes::RequestKind;
 using Random = std::mt19937_64;
 
 constexpr uint32_t kDim = 16, kRows = 4096;
@@ -35,7 +35,7 @@ class Client {
     const sockaddr_un to = address(worker);
     if (connect(socket_.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to)) return;
     if (!worker) receive(kGreeting.size());
-    send(frame(Ask::kKey, kKey));
+    send(frame(RequestKind::kKey, kKey));
   }
 
   void send(const std::string& bytes) {
@@ -48,19 +48,19 @@ class Client {
     return bytes;
   }
   // Nothing, if the lane has ended.
-  std::optional<std::pair<lanes::ReplyHead, std::string>> ask(const std::string& bytes) {
+  std::optional<std::pair<lanes::ReplyHeader, std::string>> call(const std::string& bytes) {
     send(bytes);
-    lanes::ReplyHead head;
-    const std::string start = receive(sizeof head);
-    if (start.size() < sizeof head) return std::nullopt;
-    memcpy(&head, start.data(), sizeof head);
-    std::string body = receive(head.size);
-    if (body.size() < head.size) return std::nullopt;
-    return std::pair(head, std::move(body));
+    lanes::ReplyHeader header;
+    const std::string start = receive(sizeof header);
+    if (start.size() < sizeof header) return std::nullopt;
+    memcpy(&header, start.data(), sizeof header);
+    std::string body = receive(header.size);
+    if (body.size() < header.size) return std::nullopt;
+    return std::pair(header, std::move(body));
   }
 
  private:
-  Descriptor socket_{socket(AF_UNIX, SOCK_STREAM, 0), "socket"};
+  FileDescriptor socket_{socket(AF_UNIX, SOCK_STREAM, 0), "socket"};
 };
 
 // Some are many enough to be checked on another thread, and sent in many turns.
@@ -78,10 +78,10 @@ void read_counts(Random& random, uint64_t client) {
   for (Client lane(false); !stopping; ++reads) {
     const uint64_t least = steps;
     const auto ids = draw_ids(random);
-    const auto reply = lane.ask(
-        frame(Ask::kRows, request(kLookup, "counts", ids, {}, random() % 2 ? 8 : 3), client));
+    const auto reply = lane.call(frame(
+        RequestKind::kRows, request(kLookup, "counts", ids, {}, random() % 2 ? 8 : 3), client));
     if (!reply) return require(draining, "a reader's lane was ended");
-    require(reply->first.answer == Answer::kDone, reply->second.c_str());
+    require(reply->first.answer == ReplyStatus::kDone, reply->second.c_str());
     std::vector<float> rows(ids.size() * kDim);
     require(reply->second.size() == 4 + 4 * rows.size(), "a reply has the wrong size");
     memcpy(rows.data(), reply->second.data() + 4, 4 * rows.size());
@@ -95,9 +95,9 @@ void step_counts(Random&, uint64_t client) {
   for (uint32_t id = 0; id < kRows; ++id) ids[id] = id;
   const auto step = request(kUpdate, "counts", ids, std::vector<float>(kRows * kDim, -1));
   for (Client lane(true); !stopping; ++steps) {
-    const auto reply = lane.ask(frame(Ask::kWrite, step, client));
-    require(reply && reply->first.answer == Answer::kDone, "a write failed");
-    lane.send(frame(Ask::kRelease, ""));
+    const auto reply = lane.call(frame(RequestKind::kWrite, step, client));
+    require(reply && reply->first.answer == ReplyStatus::kDone, "a write failed");
+    lane.send(frame(RequestKind::kRelease, ""));
   }
 }
 
@@ -106,14 +106,15 @@ void churn(Random& random, uint64_t client) {
   for (Client lane(true); !stopping;) {
     auto ids = draw_ids(random);
     const std::string frames[] = {
-        frame(Ask::kWrite, request(kPut, "keyed", ids, std::vector<float>(ids.size() * kDim, 1)),
-              client),
-        frame(Ask::kWrite, request(kDelete, "keyed", ids), client),
-        frame(Ask::kRead, request(kLookup, "keyed", ids), client),
-        frame(Ask::kRows, request(kLookup, "cached", ids), client),
+        frame(RequestKind::kWrite,
+              request(kPut, "keyed", ids, std::vector<float>(ids.size() * kDim, 1)), client),
+        frame(RequestKind::kWrite, request(kDelete, "keyed", ids), client),
+        frame(RequestKind::kRead, request(kLookup, "keyed", ids), client),
+        frame(RequestKind::kRows, request(kLookup, "cached", ids), client),
     };
-    const auto reply = lane.ask(frames[random() % 4]);
-    require(reply && reply->first.answer == Answer::kDone, "a request on a switched table failed");
+    const auto reply = lane.call(frames[random() % 4]);
+    require(reply && reply->first.answer == ReplyStatus::kDone,
+            "a request on a switched table failed");
   }
 }
 
@@ -127,12 +128,12 @@ void churn_strings(Random& random, uint64_t client) {
     }
     const auto write =
         random() % 2 ? request(kPut, "words", words, numbers) : request(kDelete, "words", words);
-    auto reply =
-        lane.ask(random() % 2 ? frame(Ask::kWrite, write, client)
-                              : frame(Ask::kRead, request(kLookup, "words", words), client));
-    require(reply && reply->first.answer == Answer::kDone, "a request with strings failed");
-    reply = lane.ask(frame(Ask::kRows, request(kLookup, "words", words), client));
-    require(reply && reply->first.answer == Answer::kDone, "a read of strings failed");
+    auto reply = lane.call(
+        random() % 2 ? frame(RequestKind::kWrite, write, client)
+                     : frame(RequestKind::kRead, request(kLookup, "words", words), client));
+    require(reply && reply->first.answer == ReplyStatus::kDone, "a request with strings failed");
+    reply = lane.call(frame(RequestKind::kRows, request(kLookup, "words", words), client));
+    require(reply && reply->first.answer == ReplyStatus::kDone, "a read of strings failed");
     for (size_t i = 0; i < words.size(); ++i) {
       float row;
       memcpy(&row, reply->second.data() + 4 + 4 * i, sizeof row);
@@ -156,9 +157,9 @@ void misbehave(Random& random, uint64_t client) {
   for (; !stopping; ++strays) {
     const bool worker = random() % 2;
     const auto ids = draw_ids(random);
-    std::string bytes =
-        worker ? frame(Ask::kWrite, request(kDelete, "keyed", ids), client)
-               : frame(Ask::kRows, request(kLookup, "cached", ids), client, random() % 2 * 60.0);
+    std::string bytes = worker ? frame(RequestKind::kWrite, request(kDelete, "keyed", ids), client)
+                               : frame(RequestKind::kRows, request(kLookup, "cached", ids), client,
+                                       random() % 2 * 60.0);
     if (random() % 4 == 0) bytes.resize(random() % bytes.size());
     if (random() % 4 == 0 && !bytes.empty())
       bytes[random() % std::min<size_t>(bytes.size(), 8)] ^= 1;
@@ -187,9 +188,9 @@ int main(int, char** arguments) {
   list_table(engine, "words", {.dim = 1, .string_keys = true, .init = {}, .optimizer = {}});
   replace_tables();
 
-  std::optional<lanes::Lanes> open(std::in_place, engine, lanes::Options{3, 1000, 60});
+  std::optional<lanes::LaneServer> open(std::in_place, engine, lanes::LaneOptions{3, 1000, 60});
   for (const bool for_workers : {false, true}) {
-    Descriptor listener(socket(AF_UNIX, SOCK_STREAM, 0), "socket");
+    FileDescriptor listener(socket(AF_UNIX, SOCK_STREAM, 0), "socket");
     const sockaddr_un at = address(for_workers);
     require(!bind(listener.get(), reinterpret_cast<const sockaddr*>(&at), sizeof at) &&
                 !listen(listener.get(), 128),
@@ -208,10 +209,10 @@ int main(int, char** arguments) {
   for (int i = 0; i < 2; ++i) threads.emplace_back(search_tables, std::ref(engine));
   while (Clock::now() < end) {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    engine.hold_writes(60);
+    engine.begin_write_barrier(60);
     replace_tables();
-    engine.executor().release_writes();
-    open->counts();
+    engine.executor().end_write_barrier();
+    open->counters();
   }
   draining = true;
   open->drain();
@@ -222,12 +223,12 @@ int main(int, char** arguments) {
   threads.clear();
 
   // One last write is still queued when the lanes close.
-  engine.hold_writes(60);
+  engine.begin_write_barrier(60);
   Client late(true);
-  late.send(frame(Ask::kWrite, request(kDelete, "keyed", {1})));
+  late.send(frame(RequestKind::kWrite, request(kDelete, "keyed", {1})));
   std::this_thread::sleep_for(std::chrono::milliseconds(200));
   open.reset();
-  engine.executor().release_writes();
+  engine.executor().end_write_barrier();
   require(engine.admission().load().jobs == 0, "a request kept its place");
   require(reads && steps && strays && searches, "some clients never ran");
   printf("%lu reads, %lu steps, %lu hostile connections\n", reads.load(), steps.load(),

@@ -78,10 +78,10 @@ inline Neighbours search(Engine& engine, const std::string& message) {
                 Clock::time_point::max(), [] { return false; });
 }
 
-inline std::string frame(lanes::Ask ask, const std::string& body, uint64_t client = 1,
+inline std::string frame(lanes::RequestKind kind, const std::string& body, uint64_t client = 1,
                          double timeout = 60) {
-  const lanes::RequestHead head{static_cast<uint32_t>(body.size()), ask, {}, client, timeout};
-  return std::string(reinterpret_cast<const char*>(&head), sizeof head) + body;
+  const lanes::RequestHeader header{static_cast<uint32_t>(body.size()), kind, {}, client, timeout};
+  return std::string(reinterpret_cast<const char*>(&header), sizeof header) + body;
 }
 
 }  // namespace hotrows::testing

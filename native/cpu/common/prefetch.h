@@ -8,7 +8,7 @@
 namespace hotrows::cpu {
 
 // How many rows ahead to ask for: enough to cover a trip to memory.
-inline constexpr unsigned kAhead = 12;
+inline constexpr unsigned kPrefetchDistance = 12;
 
 // The hardware's own prefetcher takes over in a long row. Callers must be inlined too: GCC
 // takes a function that only prefetches for one with no effect, and drops the call.

@@ -16,12 +16,12 @@ struct Row {
 
 template <>
 struct Row<Int8> {
-  const Scale scale;
+  const Int8Scale scale;
   const uint8_t* __restrict codes;
 
   explicit Row(const std::byte* row)
-      : scale(*reinterpret_cast<const Scale*>(row)),
-        codes(reinterpret_cast<const uint8_t*>(row + sizeof(Scale))) {}
+      : scale(*reinterpret_cast<const Int8Scale*>(row)),
+        codes(reinterpret_cast<const uint8_t*>(row + sizeof(Int8Scale))) {}
   float operator[](uint32_t column) const { return scale.value(codes[column]); }
 };
 

@@ -27,7 +27,7 @@ Memory fresh(size_t bytes) {
 
 }  // namespace
 
-Memory Pool::take(size_t bytes) {
+Memory BlockPool::take(size_t bytes) {
   const size_t size = size_class(bytes);
   Memory block;
   if (std::lock_guard lock(mutex_); auto kept = idle_.extract(size)) {
@@ -35,8 +35,8 @@ Memory Pool::take(size_t bytes) {
     idle_bytes_ -= size;
   }
   if (!block && !(block = fresh(size))) {
-    throw OutOfMemory(text("the host has no room for an array of ", bytes_text(bytes),
-                           "; use a smaller batch, or free other arrays"));
+    throw OutOfMemory(concat("the host has no room for an array of ", format_bytes(bytes),
+                             "; use a smaller batch, or free other arrays"));
   }
   std::byte* data = block.release();
   return Memory(data, [this, size, free = block.get_deleter()](std::byte* p) {
@@ -44,7 +44,7 @@ Memory Pool::take(size_t bytes) {
   });
 }
 
-void Pool::give_back(size_t bytes, Memory block) {
+void BlockPool::give_back(size_t bytes, Memory block) {
   if (bytes > kMostIdleBytes) return;
   std::multimap<size_t, Memory> stale;  // Freed after the lock.
   std::lock_guard lock(mutex_);

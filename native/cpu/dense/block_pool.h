@@ -9,7 +9,7 @@
 namespace hotrows::dense::cpu {
 
 // Fresh pages cost more than most ops on them, so freed blocks are kept and used again.
-class Pool {
+class BlockPool {
  public:
   // Throws OutOfMemory. The pool must outlive the block.
   Memory take(size_t bytes);

@@ -35,7 +35,7 @@ class CpuDevice final : public Device {
     cpu::map(op, out, inputs);
   }
   void reduce(ReduceOp op, const View& out, const View& in) override { cpu::reduce(op, out, in); }
-  void matmul(const Product& product) override { cpu::matmul(product); }
+  void matmul(const Matmul& product) override { cpu::matmul(product); }
 
   void take(const View& out, const View& in, const int64_t* rows) override {
     const size_t row_bytes = out.shape[2] * size_of(out.dtype);
@@ -51,7 +51,7 @@ class CpuDevice final : public Device {
   }
 
  private:
-  cpu::Pool pool_;
+  cpu::BlockPool pool_;
 };
 
 }  // namespace

@@ -37,7 +37,7 @@ class Mapper {
       with_width(size_of(inputs_[i].dtype), [&]<class Bits>(Bits) {
         const Bits constant = static_cast<Bits>(inputs_[i].constant);
         const Bits* first = inputs_[i].data ? cast<Bits>(inputs_[i].data) + at[i + 1] : &constant;
-        from[i] = side_by_side(first, strides[i + 1], count, cast<Bits>(spare_[i + 1]));
+        from[i] = contiguous(first, strides[i + 1], count, cast<Bits>(spare_[i + 1]));
       });
     }
     with_width(size_of(out_.dtype), [&]<class Bits>(Bits) {

@@ -76,7 +76,7 @@ HOTROWS_VECTORISED void finish_row(T* out, float* sums, const T* bias, Activatio
 template <class T>
 class Multiplier {
  public:
-  explicit Multiplier(const Product& product)
+  explicit Multiplier(const Matmul& product)
       : product_(product),
         m_(product.out.shape[1]),
         n_(product.out.shape[2]),
@@ -125,14 +125,14 @@ class Multiplier {
     }
   }
 
-  const Product& product_;
+  const Matmul& product_;
   const int64_t m_, n_, k_, height_, pitch_;
   std::vector<float> a_, b_, sums_;
 };
 
 }  // namespace
 
-void matmul(const Product& product) {
+void matmul(const Matmul& product) {
   with_type(product.out.dtype, [&]<class T>(T) { Multiplier<T>(product).run(); });
 }
 

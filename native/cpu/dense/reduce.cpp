@@ -72,7 +72,7 @@ class Reducer {
 
  private:
   void fold(int64_t width, const T* first, int64_t stride, int64_t count) {
-    fold_runs<T>(op_, totals_, width, side_by_side(first, stride, count, spare_), count);
+    fold_runs<T>(op_, totals_, width, contiguous(first, stride, count, spare_), count);
   }
 
   const ReduceOp op_;

@@ -12,7 +12,7 @@ namespace {
 template <class T, class Out>
 HOTROWS_VECTORISED void gather(const Op& op, uint32_t first, uint32_t last, Out* __restrict out) {
   const uint32_t dim = op.table->shape().dim;
-  Finder<T> finder(op, first, last);
+  RowFinder<T> finder(op, first, last);
   unsigned overflowed = 0;
   for (uint32_t i = first; i < last; ++i, out += dim) {
     const std::byte* stored = finder.row(i);
@@ -25,14 +25,14 @@ HOTROWS_VECTORISED void gather(const Op& op, uint32_t first, uint32_t last, Out*
       // Finding the largest magnitude costs less than dealing with each value's overflow.
       int32_t peak = 0;
       for (uint32_t c = 0; c < dim; ++c) {
-        peak = std::max(peak, same_bits<int32_t>(row[c]) & INT32_MAX);
+        peak = std::max(peak, bit_cast<int32_t>(row[c]) & INT32_MAX);
         out[c] = round_to<Out>(row[c]);
       }
-      if (std::is_same_v<Out, float> || same_bits<float>(peak) <= largest(Out{})) continue;
+      if (std::is_same_v<Out, float> || bit_cast<float>(peak) <= largest(Out{})) continue;
       for (uint32_t c = 0; c < dim; ++c) out[c] = narrow_for_lookup<Out>(row[c], overflowed);
     }
   }
-  if (overflowed) poke(*op.overflow, 1);
+  if (overflowed) store_relaxed(*op.overflow, 1);
   finder.report();
 }
 
@@ -40,7 +40,7 @@ template <class T>
 HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float* __restrict out) {
   const uint32_t dim = op.table->shape().dim;
   const Selection selection = op.selection;
-  Finder<T> finder(op, selection.begin(first), selection.begin(last));
+  RowFinder<T> finder(op, selection.begin(first), selection.begin(last));
   for (uint32_t bag = first; bag < last; ++bag, out += dim) {
     std::fill_n(out, dim, 0.0f);
     uint32_t counted = 0;
@@ -48,7 +48,7 @@ HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float*
       const std::byte* stored = finder.row(i);
       if (!stored) continue;
       const Row<T> row(stored);
-      if (selection.mode != Mode::kMax) {
+      if (selection.mode != PoolingMode::kMax) {
         const float weight = selection.weights ? selection.weights[i] : 1.0f;
         for (uint32_t c = 0; c < dim; ++c) out[c] += weight * row[c];
       } else if (counted == 0) {
@@ -58,7 +58,7 @@ HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float*
       }
       ++counted;
     }
-    if (selection.mode == Mode::kMean && counted) {
+    if (selection.mode == PoolingMode::kMean && counted) {
       for (uint32_t c = 0; c < dim; ++c) out[c] /= static_cast<float>(counted);
     }
   }

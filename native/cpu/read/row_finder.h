@@ -8,10 +8,10 @@
 namespace hotrows::cpu {
 
 template <class T>
-class Finder {
+class RowFinder {
  public:
   // For the ids at positions [begin, end).
-  Finder(const Op& op, uint32_t begin, uint32_t end)
+  RowFinder(const Op& op, uint32_t begin, uint32_t end)
       : op_(op),
         locator_(op.locator()),
         row_bytes_(locator_.rows.row_bytes()),
@@ -22,7 +22,7 @@ class Finder {
   // Null if the id is left out. Ask for every position, in order; a row lasts until the next.
   [[gnu::always_inline]] const std::byte* row(uint32_t position) {
     if (position == last_) find_next();
-    if (position + kAhead < last_) look_ahead(position + kAhead);
+    if (position + kPrefetchDistance < last_) look_ahead(position + kPrefetchDistance);
     const uintptr_t address = addresses_[position - first_];
     if (address != kInitialRow) return reinterpret_cast<const std::byte*>(address);
     write_initial<T>(initial_, locator_.rows.dim, op_.table->settings().init,
@@ -32,15 +32,15 @@ class Finder {
 
   // Other threads may be at other parts of the op.
   void report() const {
-    if (op_.tallies.empty()) return;
-    Tally& sum = op_.tallies[0];
-    std::atomic_ref(sum.absent) += tally_.absent;
-    std::atomic_ref(sum.hits) += tally_.hits;
-    std::atomic_ref(sum.misses) += tally_.misses;
-    std::atomic_ref(sum.newcomers) += tally_.newcomers;
+    if (op_.block_counters.empty()) return;
+    IdCounters& sum = op_.block_counters[0];
+    std::atomic_ref(sum.absent) += counters_.absent;
+    std::atomic_ref(sum.hits) += counters_.hits;
+    std::atomic_ref(sum.misses) += counters_.misses;
+    std::atomic_ref(sum.new_entries) += counters_.new_entries;
     std::atomic_ref first(sum.first_absent);
-    for (uint32_t seen = first; tally_.first_absent < seen;) {
-      if (first.compare_exchange_weak(seen, tally_.first_absent)) break;
+    for (uint32_t seen = first; counters_.first_absent < seen;) {
+      if (first.compare_exchange_weak(seen, counters_.first_absent)) break;
     }
   }
 
@@ -58,31 +58,32 @@ class Finder {
     find_next_with({locator_.rows, IndexView{}, CacheView{}, locator_.absent_row, false});
   }
 
-  [[gnu::always_inline]] void find_next_with(const Locator locator) {
+  [[gnu::always_inline]] void find_next_with(const RowLocator locator) {
     const Selection selection = op_.selection;
     const int64_t* const keys = op_.keys;
     uint8_t* const found = op_.found;
     const uint32_t first = first_ = last_, last = last_ = std::min(first + kStretch, end_);
-    Tally tally = tally_;
+    IdCounters counters = counters_;
     for (uint32_t i = first; i < last; ++i) {
-      if (locator.index.cells && i + kAhead < end_) prefetch_cell(locator.index, keys[i + kAhead]);
-      Outcome outcome;
+      if (locator.index.cells && i + kPrefetchDistance < end_)
+        prefetch_cell(locator.index, keys[i + kPrefetchDistance]);
+      IdOutcome outcome;
       addresses_[i - first] = locator.locate(selection, keys[i], outcome);
-      count_outcome(outcome, i, tally);
+      count_outcome(outcome, i, counters);
       if (found) found[i] = outcome.found;
     }
-    tally_ = tally;
-    for (uint32_t i = first; i < std::min(first + kAhead, last); ++i) look_ahead(i);
+    counters_ = counters;
+    for (uint32_t i = first; i < std::min(first + kPrefetchDistance, last); ++i) look_ahead(i);
   }
 
   const Op& op_;
-  const Locator locator_;
+  const RowLocator locator_;
   const size_t row_bytes_;
   uint32_t first_, last_;
   const uint32_t end_;
-  Tally tally_;
+  IdCounters counters_;
   uintptr_t addresses_[kStretch];
-  alignas(Scale) std::byte initial_[kMaxDim * sizeof(T) + sizeof(Scale)];
+  alignas(Int8Scale) std::byte initial_[kMaxDim * sizeof(T) + sizeof(Int8Scale)];
 };
 
 }  // namespace hotrows::cpu

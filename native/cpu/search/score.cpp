@@ -6,7 +6,7 @@
 namespace hotrows::cpu {
 namespace {
 
-using Sums = Octet[kTileRows];
+using Sums = Float8[kTileRows];
 
 // Eight of the sixteen values of two Octets.
 #ifdef __clang__
@@ -17,15 +17,15 @@ using Picks [[gnu::vector_size(32)]] = int32_t;
 #endif
 
 // Adds up each row's eight partial sums, in the same order whichever row it is.
-void total(const Sums& sums, Octet& totals) {
-  Octet pairs[4], fours[2];
+void total(const Sums& sums, Float8& totals) {
+  Float8 pairs[4], fours[2];
   for (int i = 0; i < 4; ++i) {
-    const Octet &a = sums[2 * i], &b = sums[2 * i + 1];
+    const Float8 &a = sums[2 * i], &b = sums[2 * i + 1];
     pairs[i] = HOTROWS_PICK(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
                HOTROWS_PICK(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
   }
   for (int i = 0; i < 2; ++i) {
-    const Octet &a = pairs[2 * i], &b = pairs[2 * i + 1];
+    const Float8 &a = pairs[2 * i], &b = pairs[2 * i + 1];
     fours[i] = HOTROWS_PICK(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
                HOTROWS_PICK(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
   }
@@ -37,12 +37,12 @@ void total(const Sums& sums, Octet& totals) {
 
 // `add(sum, values, column)` adds eight columns of a row to its sums.
 template <class Add>
-void sum_rows(const float* const (&rows)[kTileRows], uint32_t dim, Octet& totals, Add add) {
+void sum_rows(const float* const (&rows)[kTileRows], uint32_t dim, Float8& totals, Add add) {
   Sums sums = {};
   for (uint32_t column = 0; column < dim; column += 8) {
 #pragma GCC unroll 8
     for (uint32_t r = 0; r < kTileRows; ++r) {
-      add(sums[r], *reinterpret_cast<const Octet*>(rows[r] + column), column);
+      add(sums[r], *reinterpret_cast<const Float8*>(rows[r] + column), column);
     }
   }
   total(sums, totals);
@@ -67,28 +67,28 @@ HOTROWS_VECTORISED uint64_t score_tile(Tile& tile) {
       }
     }
   });
-  Octet row_factors = Octet{} + 1.0f;
+  Float8 row_factors = Float8{} + 1.0f;
   if (tile.metric == Metric::kCosine) {
-    sum_rows(rows, dim, row_factors, [](Octet& sum, const Octet& x, uint32_t) { sum += x * x; });
+    sum_rows(rows, dim, row_factors, [](Float8& sum, const Float8& x, uint32_t) { sum += x * x; });
     for (uint32_t r = 0; r < kTileRows; ++r) row_factors[r] = Ranking::row_factor(row_factors[r]);
   }
   uint64_t promising = 0;
   for (uint32_t q = 0; q < tile.count; ++q) {
     const float* query = tile.queries + size_t{q} * dim;
-    Octet gains;
+    Float8 gains;
     if (tile.metric == Metric::kL2) {
-      sum_rows(rows, dim, gains, [&](Octet& sum, const Octet& x, uint32_t column) {
-        const Octet apart = x - *reinterpret_cast<const Octet*>(query + column);
+      sum_rows(rows, dim, gains, [&](Float8& sum, const Float8& x, uint32_t column) {
+        const Float8 apart = x - *reinterpret_cast<const Float8*>(query + column);
         sum += apart * apart;
       });
     } else {
-      sum_rows(rows, dim, gains, [&](Octet& sum, const Octet& x, uint32_t column) {
-        sum += x * *reinterpret_cast<const Octet*>(query + column);
+      sum_rows(rows, dim, gains, [&](Float8& sum, const Float8& x, uint32_t column) {
+        sum += x * *reinterpret_cast<const Float8*>(query + column);
       });
     }
     gains = gains * tile.factors[q] * row_factors;
     gains += gains * 0.0f;  // This turns an infinity into NaN, as Ranking wants.
-    *reinterpret_cast<Octet*>(tile.gains[q]) = gains;
+    *reinterpret_cast<Float8*>(tile.gains[q]) = gains;
     const auto below = gains < tile.floors[q];
     uint64_t words[4];
     memcpy(words, &below, sizeof words);

@@ -8,7 +8,7 @@ namespace hotrows::cpu {
 inline constexpr uint32_t kTileRows = 8;
 
 // Eight floats. It may be at any float's address.
-using Octet [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
+using Float8 [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
 
 inline uint32_t padded_dim(uint32_t dim) { return (dim + 7) / 8 * 8; }
 

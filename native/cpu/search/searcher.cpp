@@ -28,12 +28,12 @@ unsigned search_threads() {
 }
 
 // A sweep's queries as `score` takes them.
-struct ReadyQueries {
+struct PreparedQueries {
   std::vector<float> values, factors;
   std::optional<uint32_t> not_finite;
 
-  explicit ReadyQueries(const Sweep& sweep) {
-    const uint32_t dim = sweep.places.rows.dim, padded = padded_dim(dim);
+  explicit PreparedQueries(const Sweep& sweep) {
+    const uint32_t dim = sweep.range.rows.dim, padded = padded_dim(dim);
     values.resize(size_t{sweep.count} * padded);
     for (uint32_t q = 0; q < sweep.count; ++q) {
       const std::span query(&values[size_t{q} * padded], dim);
@@ -59,9 +59,9 @@ struct ReadyQueries {
 };
 
 // The best hits so far for one query, in no order. It allocates only when it is made.
-class Shortlist {
+class TopKState {
  public:
-  explicit Shortlist(uint32_t k) : k_(k) { hits_.reserve(2 * k); }
+  explicit TopKState(uint32_t k) : k_(k) { hits_.reserve(2 * k); }
 
   const Hit& bound() const { return bound_; }
   std::span<const Hit> hits() const { return hits_; }
@@ -82,9 +82,9 @@ class Shortlist {
 // One thread's part in a sweep.
 class Sweeper {
  public:
-  Sweeper(const Sweep& sweep, const ReadyQueries& queries)
-      : sweep_(sweep), widened_(kTileRows * padded_dim(sweep.places.rows.dim)) {
-    tile_.shape = sweep.places.rows;
+  Sweeper(const Sweep& sweep, const PreparedQueries& queries)
+      : sweep_(sweep), widened_(kTileRows * padded_dim(sweep.range.rows.dim)) {
+    tile_.shape = sweep.range.rows;
     tile_.metric = sweep.ranking.metric;
     tile_.count = sweep.count;
     tile_.queries = queries.values.data();
@@ -94,23 +94,23 @@ class Sweeper {
     for (uint32_t q = 0; q < sweep.count; ++q) lists_.emplace_back(sweep.k);
   }
 
-  const Shortlist& list(uint32_t query) const { return lists_[query]; }
+  const TopKState& list(uint32_t query) const { return lists_[query]; }
 
   void visit(uint64_t first, uint64_t last) {
-    const Places& places = sweep_.places;
-    const size_t row_bytes = places.rows.row_bytes();
-    const auto row_of = [&](const Places::Held& held) {
-      return static_cast<const std::byte*>(places.rows.data) + (held.tenant - 1) * row_bytes;
+    const ScanRange& range = sweep_.range;
+    const size_t row_bytes = range.rows.row_bytes();
+    const auto row_of = [&](const ScanRange::KeyAndSlot& item) {
+      return static_cast<const std::byte*>(range.rows.data) + (item.slot_plus_one - 1) * row_bytes;
     };
     uint32_t filled = 0;
-    for (uint64_t place = first; place < last; ++place) {
-      if (const auto ahead = places.at(place + 2 * kAhead); ahead.tenant) {
+    for (uint64_t position = first; position < last; ++position) {
+      if (const auto ahead = range.at(position + 2 * kPrefetchDistance); ahead.slot_plus_one) {
         prefetch(row_of(ahead), row_bytes);
       }
-      const auto held = places.at(place);
-      if (!held.tenant) continue;
-      keys_[filled] = held.key;
-      tile_.rows[filled++] = row_of(held);
+      const auto item = range.at(position);
+      if (!item.slot_plus_one) continue;
+      keys_[filled] = item.key;
+      tile_.rows[filled++] = row_of(item);
       if (filled < kTileRows) continue;
       offer(filled);
       filled = 0;
@@ -125,19 +125,19 @@ class Sweeper {
     const Ranking ranking = sweep_.ranking;
     for (uint64_t left = score(tile_); left; left &= left - 1) {
       const uint32_t q = std::countr_zero(left);
-      Shortlist& list = lists_[q];
+      TopKState& list = lists_[q];
       for (uint32_t r = 0; r < rows; ++r) {
         if (tile_.gains[q][r] < tile_.floors[q]) continue;
-        const Hit hit{ranking.tie(keys_[r]), ranking.merit(tile_.gains[q][r])};
+        const Hit hit{ranking.tie_break(keys_[r]), ranking.score_bits(tile_.gains[q][r])};
         if (better(hit, list.bound()) && !sweep_.exclusions.has(q, keys_[r])) list.add(hit);
       }
-      tile_.floors[q] = ranking.floor(list.bound().merit);
+      tile_.floors[q] = ranking.floor(list.bound().score_bits);
     }
   }
 
   const Sweep& sweep_;
   std::vector<float> widened_;
-  std::vector<Shortlist> lists_;
+  std::vector<TopKState> lists_;
   Tile tile_;
   int64_t keys_[kTileRows];
 };
@@ -162,23 +162,23 @@ class CpuSearcher final : public Searcher {
   }
 
   std::optional<uint32_t> sweep(const Sweep& sweep) override {
-    const ReadyQueries queries(sweep);
+    const PreparedQueries queries(sweep);
     if (queries.not_finite) return queries.not_finite;
-    const Places& places = sweep.places;
+    const ScanRange& range = sweep.range;
     // Fetching a row costs about as much as three more queries would.
-    const uint64_t row_work = uint64_t{padded_dim(places.rows.dim)} * (sweep.count + 3);
+    const uint64_t row_work = uint64_t{padded_dim(range.rows.dim)} * (sweep.count + 3);
     const uint64_t stretch = std::max<uint64_t>(kStretchWork / row_work / kTileRows, 1) * kTileRows;
-    const uint64_t stretches = (places.last - places.first) / stretch;
+    const uint64_t stretches = (range.last - range.first) / stretch;
     std::deque<Sweeper> sweepers;
     do {
       sweepers.emplace_back(sweep, queries);
     } while (sweepers.size() < std::min<uint64_t>(threads_, stretches));
 
-    std::atomic<uint64_t> next = places.first;
+    std::atomic<uint64_t> next = range.first;
     const auto visit_next = [&](Sweeper& sweeper) {
       const uint64_t first = next.fetch_add(stretch);
-      if (first < places.last) sweeper.visit(first, std::min(first + stretch, places.last));
-      return first + stretch < places.last;
+      if (first < range.last) sweeper.visit(first, std::min(first + stretch, range.last));
+      return first + stretch < range.last;
     };
     {
       std::vector<std::jthread> helpers;

@@ -43,8 +43,8 @@ void apply(const Step& step, Prepared& prepared) {
   for (size_t begin = 0, end; begin < items.size(); begin = end) {
     const Item& item = items[begin];
     for (end = begin + 1; end < items.size() && items[end].slot == item.slot;) ++end;
-    if (end + kAhead < items.size()) {
-      const Item& next = items[end + kAhead];
+    if (end + kPrefetchDistance < items.size()) {
+      const Item& next = items[end + kPrefetchDistance];
       prefetch(next.entry.values, rows.dim * size_of(next.entry.dtype));
       if (is_new(next) || step.kind == OpKind::kDelete) {
         prefetch_cell(index, key_of(step, next));
@@ -75,8 +75,8 @@ void apply(const Step& step, Prepared& prepared) {
 void refill(const Refill& due) {
   const CacheView cache = due.table->cache();
   const RowsView rows = due.table->rows();
-  for (uint32_t place = 0; place < cache.wanted_count; ++place) {
-    const auto [line, slot] = cache.admit(place);
+  for (uint32_t position = 0; position < cache.wanted_count; ++position) {
+    const auto [line, slot] = cache.admit(position);
     if (line) memcpy(line, rows.at(slot), cache.row_bytes);
   }
   for (uint32_t set = 0; due.ages && set < cache.set_count; ++set) cache.age(set);

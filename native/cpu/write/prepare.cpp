@@ -11,18 +11,19 @@ namespace hotrows::cpu {
 namespace {
 
 Selection group(const Op& op, Prepared& prepared) {
-  const Grouper grouper{op.table->index(), prepared.seen.data(), prepared.seen.size(),
-                        static_cast<uint64_t>(prepared.first_new)};
+  const SlotAssigner assigner{op.table->index(), prepared.seen.data(), prepared.seen.size(),
+                              static_cast<uint64_t>(prepared.first_new)};
   const uint32_t count = op.selection.count;
   const bool adds = op.adds_keys();
-  Tally tally;
+  IdCounters counters;
   for (uint32_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) prefetch_cell(grouper.index, op.keys[i + kAhead]);
-    Outcome outcome;
-    prepared.slots[i] = grouper.group(op.selection, op.keys + i, adds, outcome);
-    count_outcome(outcome, i, tally);
+    if (i + kPrefetchDistance < count)
+      prefetch_cell(assigner.index, op.keys[i + kPrefetchDistance]);
+    IdOutcome outcome;
+    prepared.slots[i] = assigner.group(op.selection, op.keys + i, adds, outcome);
+    count_outcome(outcome, i, counters);
   }
-  if (count) op.tallies[0] = tally;
+  if (count) op.block_counters[0] = counters;
   return with_slots(op.selection, prepared.slots.data());
 }
 
@@ -69,7 +70,7 @@ Prepared reserve(const Step& step) {
   prepared.sums.resize(levels * step.table->shape().dim);
   if (step.table->keyed()) {
     prepared.slots.resize(step.count);
-    prepared.seen.resize(Grouper::seen_count_for(step.count));
+    prepared.seen.resize(SlotAssigner::seen_count_for(step.count));
   }
   return prepared;
 }

@@ -28,7 +28,7 @@ void sum_gradients(const Item* items, uint32_t count, uint32_t dim, float* sum) 
   const uint32_t leaves = leaves_per_child(count);
   for (uint32_t at = 0; at < count; at += leaves) {
     if (leaves == 1) {
-      const Entry& entry = items[at].entry;
+      const WriteEntry& entry = items[at].entry;
       add(sum, static_cast<const float*>(entry.values), entry.scale, dim, at == 0);
     } else {
       sum_gradients(items + at, std::min(leaves, count - at), dim, sum + dim);
@@ -68,7 +68,7 @@ void steer(const StepRule rule, uint32_t dim, float* __restrict state, float* __
 
 HOTROWS_VECTORISED void take_step(const RowsView rows, const StepRule rule, int64_t slot,
                                   int64_t seed, float* state, float* __restrict gradient) {
-  const RowRandom random(rule.number, rule.spread.id_at(seed));
+  const RowRandom random(rule.number, rule.id_mapping.id_at(seed));
   with_type(rows.dtype, [&]<class T>(T) {
     T* __restrict row = rows.row<T>(slot);
     if (rule.weight_decay) {
@@ -93,13 +93,13 @@ void quantise(const From* __restrict values, uint32_t dim, std::byte* row) {
     low = std::min(low, widen(values[c]));
     high = std::max(high, widen(values[c]));
   }
-  const Scale scale = *reinterpret_cast<Scale*>(row) = Scale::spanning(low, high);
+  const Int8Scale scale = *reinterpret_cast<Int8Scale*>(row) = Int8Scale::spanning(low, high);
   uint8_t* __restrict codes = codes_of(row);
   for (uint32_t c = 0; c < dim; ++c) codes[c] = scale.code(widen(values[c]));
   std::fill(codes + dim, codes + padded_codes(dim), 0);
 }
 
-HOTROWS_VECTORISED void store(const RowsView rows, int64_t slot, const Entry entry) {
+HOTROWS_VECTORISED void store(const RowsView rows, int64_t slot, const WriteEntry entry) {
   with_row_type(rows.dtype, [&]<class T>(T) {
     with_type(entry.dtype, [&]<class From>(From) {
       const From* __restrict values = static_cast<const From*>(entry.values);
@@ -124,7 +124,9 @@ void start_row(const RowsView& rows, const Init& init, int64_t slot, int64_t see
   start(rows, init, slot, seed);
 }
 
-void put_row(const RowsView& rows, int64_t slot, const Entry& entry) { store(rows, slot, entry); }
+void put_row(const RowsView& rows, int64_t slot, const WriteEntry& entry) {
+  store(rows, slot, entry);
+}
 
 void update_row(const RowsView& rows, const StepRule& rule, int64_t slot, int64_t seed,
                 float* state, std::span<const Item> items, float* sums) {

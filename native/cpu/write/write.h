@@ -9,14 +9,14 @@ namespace hotrows::cpu {
 struct Item {
   int64_t slot;
   uint32_t part, position;  // Which of its step's ops it is from, and where in that.
-  Entry entry;
+  WriteEntry entry;
 };
 
 struct Prepared {
   std::vector<Item> items;  // By slot, and in request order within a slot.
   std::vector<Item> spare;
   std::vector<float> sums;  // A row for each level of the tree that gradients are summed in.
-  // For a keyed table, as in Grouper.
+  // For a keyed table, as in SlotAssigner.
   std::vector<int64_t> slots;
   std::vector<uintptr_t> seen;
   int64_t first_new;
@@ -31,7 +31,7 @@ void refill(const Refill& due);
 
 // Gives a slot that a key has just taken its initial row.
 void start_row(const RowsView& rows, const Init& init, int64_t slot, int64_t seed);
-void put_row(const RowsView& rows, int64_t slot, const Entry& entry);
+void put_row(const RowsView& rows, int64_t slot, const WriteEntry& entry);
 // `sums` has a row for each level of the tree that the items' gradients are summed in.
 // A step that saturates raises FE_OVERFLOW.
 void update_row(const RowsView& rows, const StepRule& rule, int64_t slot, int64_t seed,

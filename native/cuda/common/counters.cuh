@@ -4,20 +4,22 @@
 
 namespace hotrows::cuda {
 
-// Adds up the outcomes of a block of Tally::kIds threads, all of which must call it. Each block has
-// a tally of its own, since atomics do not cross the bus, and leaves it alone if there is no news.
-__device__ __forceinline__ void report(const Outcome& outcome, uint32_t position, Tally* tally) {
+// Adds up the outcomes of a block of IdCounters::kIds threads, all of which must call it. Each
+// block has a tally of its own, since atomics do not cross the bus, and leaves it alone if there is
+// no news.
+__device__ __forceinline__ void report(const IdOutcome& outcome, uint32_t position,
+                                       IdCounters* counters) {
   __shared__ uint32_t first_absent;
   if (threadIdx.x == 0) first_absent = UINT32_MAX;
   if (!__syncthreads_or(outcome.absent | outcome.hit | outcome.miss)) return;
   if (outcome.absent) atomicMin(&first_absent, position);
-  Tally sum;
+  IdCounters sum;
   sum.absent = __syncthreads_count(outcome.absent);
   sum.hits = __syncthreads_count(outcome.hit);
   sum.misses = __syncthreads_count(outcome.miss);
-  sum.newcomers = __syncthreads_count(outcome.newcomer);
+  sum.new_entries = __syncthreads_count(outcome.new_entry);
   sum.first_absent = first_absent;
-  if (threadIdx.x == 0) *tally = sum;
+  if (threadIdx.x == 0) *counters = sum;
 }
 
 }  // namespace hotrows::cuda

@@ -30,7 +30,7 @@ bool was_granted(CUresult status) {
   if (status == CUDA_SUCCESS) return true;
   // Under WSL2 the driver says "not ready" when Windows will not give it the memory.
   if (status == CUDA_ERROR_OUT_OF_MEMORY || status == CUDA_ERROR_NOT_READY) return false;
-  throw DeviceError(text("mapping a table's memory: driver error ", status));
+  throw DeviceError(concat("mapping a table's memory: driver error ", status));
 }
 
 CUmemAllocationProp memory_of(const Device& device) {
@@ -41,10 +41,10 @@ CUmemAllocationProp memory_of(const Device& device) {
   return properties;
 }
 
-class DeviceRegion final : public Region {
+class DeviceRegion final : public VirtualRegion {
  public:
-  DeviceRegion(const Device& device, CUdeviceptr address, size_t limit, size_t grain)
-      : Region(reinterpret_cast<std::byte*>(address), limit, grain),
+  DeviceRegion(const Device& device, CUdeviceptr address, size_t limit, size_t granularity)
+      : VirtualRegion(reinterpret_cast<std::byte*>(address), limit, granularity),
         device_(device),
         address_(address) {}
   ~DeviceRegion() override {
@@ -78,10 +78,10 @@ class DeviceRegion final : public Region {
   const CUdeviceptr address_;
 };
 
-class PinnedRegion final : public Region {
+class PinnedRegion final : public VirtualRegion {
  public:
-  PinnedRegion(const Device& device, std::unique_ptr<Region> pages)
-      : Region(pages->start, pages->limit, pages->grain),
+  PinnedRegion(const Device& device, std::unique_ptr<VirtualRegion> pages)
+      : VirtualRegion(pages->start, pages->limit, pages->granularity),
         device_(device),
         pages_(std::move(pages)) {}
 
@@ -105,12 +105,12 @@ class PinnedRegion final : public Region {
 
  private:
   const Device& device_;
-  const std::unique_ptr<Region> pages_;
+  const std::unique_ptr<VirtualRegion> pages_;
 };
 
 }  // namespace
 
-std::unique_ptr<Region> reserve(const Device& device, Placement placement) {
+std::unique_ptr<VirtualRegion> reserve(const Device& device, Placement placement) {
   if (placement == Placement::kHost) {
     // Otherwise each piece would have an address of its own on the GPU.
     if (!device.properties().canUseHostPointerForRegisteredMem) return nullptr;
@@ -119,15 +119,15 @@ std::unique_ptr<Region> reserve(const Device& device, Placement placement) {
   }
   const Device::Scope scope(device);
   const CUmemAllocationProp properties = memory_of(device);
-  size_t grain;
-  if (calls().cuMemGetAllocationGranularity(&grain, &properties,
+  size_t granularity;
+  if (calls().cuMemGetAllocationGranularity(&granularity, &properties,
                                             CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)) {
     return nullptr;
   }
-  const size_t limit = device.properties().totalGlobalMem / grain * grain;
+  const size_t limit = device.properties().totalGlobalMem / granularity * granularity;
   CUdeviceptr address;
-  if (calls().cuMemAddressReserve(&address, limit, grain, 0, 0)) return nullptr;
-  return std::make_unique<DeviceRegion>(device, address, limit, grain);
+  if (calls().cuMemAddressReserve(&address, limit, granularity, 0, 0)) return nullptr;
+  return std::make_unique<DeviceRegion>(device, address, limit, granularity);
 }
 
 }  // namespace hotrows::cuda

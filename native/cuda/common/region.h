@@ -6,6 +6,6 @@
 namespace hotrows::cuda {
 
 // Null if the driver cannot do it, or has no addresses to spare.
-std::unique_ptr<Region> reserve(const Device& device, Placement placement);
+std::unique_ptr<VirtualRegion> reserve(const Device& device, Placement placement);
 
 }  // namespace hotrows::cuda

@@ -34,15 +34,15 @@ void require_gpu(int ordinal) {
   const cudaError_t status = cudaGetDeviceCount(&count);
   cudaGetLastError();
   if (status == cudaErrorInsufficientDriver) {
-    throw Unavailable(text("the NVIDIA driver is too old for this CUDA ", CUDART_VERSION / 1000,
-                           " build; update it, or build hotrows with an older toolkit"));
+    throw Unavailable(concat("the NVIDIA driver is too old for this CUDA ", CUDART_VERSION / 1000,
+                             " build; update it, or build hotrows with an older toolkit"));
   }
   if (status != cudaSuccess) {
-    throw Unavailable(text("no GPU is visible (", cudaGetErrorString(status),
-                           "); check nvidia-smi and CUDA_VISIBLE_DEVICES"));
+    throw Unavailable(concat("no GPU is visible (", cudaGetErrorString(status),
+                             "); check nvidia-smi and CUDA_VISIBLE_DEVICES"));
   }
   if (ordinal >= count) {
-    throw Unavailable(text("there is no GPU cuda:", ordinal, "; the last is cuda:", count - 1));
+    throw Unavailable(concat("there is no GPU cuda:", ordinal, "; the last is cuda:", count - 1));
   }
 }
 
@@ -53,7 +53,7 @@ void* driver_symbol(const char* name) {
   return library ? dlsym(library, name) : nullptr;
 }
 
-Device::Device(int ordinal, Budget& budget) : ordinal_(ordinal) {
+Device::Device(int ordinal, MemoryBudget& budget) : ordinal_(ordinal) {
   require_gpu(ordinal);
   CUcontext previous = nullptr;
   driver().get_context(&previous);
@@ -85,9 +85,9 @@ void Device::load_first_kernels(void (*load)()) const try {
 } catch (const DeviceError& error) {
   const int architecture = properties_.major * 10 + properties_.minor;
   throw Unavailable(
-      text("this build (", cuda_build(), ") cannot run on ", properties_.name, ", which is sm_",
-           architecture, " (", error.what(),
-           "); install hotrows again with HOTROWS_CUDA_ARCHITECTURES=", architecture));
+      concat("this build (", cuda_build(), ") cannot run on ", properties_.name, ", which is sm_",
+             architecture, " (", error.what(),
+             "); install hotrows again with HOTROWS_CUDA_ARCHITECTURES=", architecture));
 }
 
 OwnedStream Device::make_stream(Priority priority) const {
@@ -109,7 +109,7 @@ void Device::release_scratch() const {
 
 DeviceMemory Device::memory() const {
   const Scope scope(*this);
-  pool_->settle();
+  pool_->sync_budget();
   DeviceMemory memory;
   check(cudaMemGetInfo(&memory.free, &memory.total), "reading the GPU's memory");
   return memory;

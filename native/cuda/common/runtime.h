@@ -56,7 +56,7 @@ enum class Priority { kBackground, kWrite, kRead };
 class Device {
  public:
   // Throws Unavailable, saying what is missing.
-  Device(int ordinal, Budget& budget);
+  Device(int ordinal, MemoryBudget& budget);
   ~Device();
 
   // Makes the device current for a scope. Callers' threads run our code, and may be using another.

@@ -18,7 +18,7 @@ AllPools& all_pools() {
 
 }  // namespace
 
-ScratchPool::ScratchPool(int ordinal, Budget& budget) : ordinal_(ordinal), budget_(budget) {
+ScratchPool::ScratchPool(int ordinal, MemoryBudget& budget) : ordinal_(ordinal), budget_(budget) {
   cudaMemPoolProps wanted{};
   wanted.allocType = cudaMemAllocationTypePinned;
   wanted.location.type = cudaMemLocationTypeDevice;
@@ -71,7 +71,7 @@ Memory ScratchPool::take(size_t bytes, cudaStream_t stream) {
   std::lock_guard lock(mutex_);
   charged_ += growth;
   Memory block = allocate(bytes, stream);
-  settle_locked();
+  sync_budget_locked();
   return block;
 }
 
@@ -85,9 +85,9 @@ Memory ScratchPool::allocate(size_t bytes, cudaStream_t stream) {
                 [stream](std::byte* p) { cudaFreeAsync(p, stream); });
 }
 
-void ScratchPool::add_stream(cudaStream_t stream, std::function<void()> let_go) {
+void ScratchPool::add_stream(cudaStream_t stream, std::function<void()> release_blocks) {
   std::lock_guard lock(streams_mutex_);
-  streams_[stream] = std::move(let_go);
+  streams_[stream] = std::move(release_blocks);
 }
 
 void ScratchPool::remove_stream(cudaStream_t stream) {
@@ -97,20 +97,20 @@ void ScratchPool::remove_stream(cudaStream_t stream) {
 
 void ScratchPool::trim() {
   // The driver keeps what a stream has freed until the host has waited for it. Polling is no wait.
-  for (std::lock_guard lock(streams_mutex_); const auto& [stream, let_go] : streams_) {
-    if (let_go) let_go();
+  for (std::lock_guard lock(streams_mutex_); const auto& [stream, release_blocks] : streams_) {
+    if (release_blocks) release_blocks();
     check(cudaStreamSynchronize(stream), "waiting for a batch");
   }
   check(cudaMemPoolTrimTo(pool_.get(), 0), "trimming the pool");
-  settle();
+  sync_budget();
 }
 
-void ScratchPool::settle() {
+void ScratchPool::sync_budget() {
   std::lock_guard lock(mutex_);
-  settle_locked();
+  sync_budget_locked();
 }
 
-void ScratchPool::settle_locked() {
+void ScratchPool::sync_budget_locked() {
   const size_t now = held();
   now > charged_ ? budget_.record(now - charged_) : budget_.refund(charged_ - now);
   charged_ = now;

@@ -12,7 +12,7 @@ namespace hotrows::cuda {
 // Its device must be current in every call.
 class ScratchPool {
  public:
-  ScratchPool(int ordinal, Budget& budget);
+  ScratchPool(int ordinal, MemoryBudget& budget);
   ~ScratchPool();
 
   // Trims every pool that the process has on a GPU, those of dense arrays too.
@@ -24,20 +24,20 @@ class ScratchPool {
   // Null if there is no room.
   Memory take(size_t bytes, cudaStream_t stream);
   // A stream that takes scratch is known for as long as it lives. If it keeps blocks for
-  // later, `let_go` frees them.
-  void add_stream(cudaStream_t stream, std::function<void()> let_go = {});
+  // later, `release_blocks` frees them.
+  void add_stream(cudaStream_t stream, std::function<void()> release_blocks = {});
   void remove_stream(cudaStream_t stream);
   // Gives what is cached back to the driver. Waits for the batches that are running.
   void trim();
   // Charges the budget for what the pool holds now. It shrinks by itself, too.
-  void settle();
+  void sync_budget();
 
  private:
   Memory allocate(size_t bytes, cudaStream_t stream);
-  void settle_locked();
+  void sync_budget_locked();
 
   const int ordinal_;
-  Budget& budget_;
+  MemoryBudget& budget_;
   Owned<cudaMemPool_t, cudaMemPoolDestroy> pool_;
   std::mutex mutex_;
   size_t charged_ = 0;

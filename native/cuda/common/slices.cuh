@@ -6,19 +6,19 @@
 
 namespace hotrows::cuda {
 
-struct Place {
+struct SlicePosition {
   uint64_t row;
-  uint32_t piece;
+  uint32_t slice;
 };
 
 // Splits a flat index into a row and a piece of it. A multiplication stands in for the division,
 // and is exact for any index below 2^49.
-struct Pieces {
+struct RowSlices {
   uint64_t reciprocal;
   uint32_t per_row;
 
-  static Pieces of(uint32_t per_row) { return {UINT64_MAX / per_row, per_row}; }
-  __device__ Place place(uint64_t index) const {
+  static RowSlices of(uint32_t per_row) { return {UINT64_MAX / per_row, per_row}; }
+  __device__ SlicePosition locate(uint64_t index) const {
     const uint64_t row = __umul64hi(index + 1, reciprocal);
     return {row, static_cast<uint32_t>(index) - static_cast<uint32_t>(row) * per_row};
   }
@@ -55,12 +55,12 @@ __device__ __forceinline__ P load_words(const void* from, Move move) {
 #pragma unroll
   for (int i = 0; i < sizeof(P) / sizeof(Word<P>); ++i)
     words[i] = move(static_cast<const Word<P>*>(from) + i);
-  return same_bits<P>(words);
+  return bit_cast<P>(words);
 }
 
 template <class P, class Move>
 __device__ __forceinline__ void store_words(void* to, const P& value, Move move) {
-  const auto words = same_bits<Pack<Word<P>, sizeof(P) / sizeof(Word<P>)>>(value);
+  const auto words = bit_cast<Pack<Word<P>, sizeof(P) / sizeof(Word<P>)>>(value);
 #pragma unroll
   for (int i = 0; i < sizeof(P) / sizeof(Word<P>); ++i)
     move(static_cast<Word<P>*>(to) + i, words[i]);
@@ -79,11 +79,11 @@ __device__ __forceinline__ P load_once(const void* from) {
     asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
         : "l"(from));
-    return same_bits<P>(w);
+    return bit_cast<P>(w);
   } else if constexpr (sizeof(P) == sizeof(uint2)) {
     uint2 w;
     asm("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(w.x), "=r"(w.y) : "l"(from));
-    return same_bits<P>(w);
+    return bit_cast<P>(w);
   } else {
     return load_constant<P>(from);
   }

@@ -16,7 +16,7 @@ using cuda::check;
 using Scope = cuda::Device::Scope;
 
 // Safe to read while an op runs.
-class Record {
+class LibraryUsage {
  public:
   void count(const char* kernel) {
     std::lock_guard lock(mutex_);
@@ -45,19 +45,20 @@ class Record {
 
 // Loads a library at its first use.
 template <class Library>
-class OnDemand {
+class LazyLibrary {
  public:
-  OnDemand(std::vector<std::string> files, gpu::Queue& queue, Budget& budget, Record& record)
-      : files_(std::move(files)), queue_(queue), budget_(budget), record_(record) {}
+  LazyLibrary(std::vector<std::string> files, gpu::OpQueue& queue, MemoryBudget& budget,
+              LibraryUsage& usage)
+      : files_(std::move(files)), queue_(queue), budget_(budget), usage_(usage) {}
 
   // False if the library is missing, or will not do it.
   template <class Use>
   bool operator()(Use use) try {
     if (!library_ && !files_.empty()) load();
     if (!library_ || !use(*library_)) return false;
-    record_.count(Library::kName);
+    usage_.count(Library::kName);
     return true;
-  } catch (const gpu::Refusal&) {
+  } catch (const gpu::LibraryError&) {
     queue_.check_alive();
     return false;
   }
@@ -67,38 +68,38 @@ class OnDemand {
  private:
   void load() {
     if (!budget_.charge(Library::kOwnBytes, kHeadroom / 2)) {
-      return record_.miss(Library::kName, text("it needs ", bytes_text(Library::kOwnBytes),
-                                               ", which --memory does not leave"));
+      return usage_.miss(Library::kName, concat("it needs ", format_bytes(Library::kOwnBytes),
+                                                ", which --memory does not leave"));
     }
     std::string why;
     for (const std::string& file : std::exchange(files_, {})) {
       try {
         library_.emplace(file, queue_);
-        return record_.miss(Library::kName, "");
-      } catch (const gpu::Refusal& refusal) {
+        return usage_.miss(Library::kName, "");
+      } catch (const gpu::LibraryError& error) {
         queue_.check_alive();
-        if (why.empty()) why = text(quote(file), " does not load: ", quote(refusal.what()));
+        if (why.empty()) why = concat(quote(file), " does not load: ", quote(error.what()));
       }
     }
     budget_.refund(Library::kOwnBytes);
-    record_.miss(Library::kName, why);
+    usage_.miss(Library::kName, why);
   }
 
   std::vector<std::string> files_;  // Yet to be tried.
-  gpu::Queue& queue_;
-  Budget& budget_;
-  Record& record_;
+  gpu::OpQueue& queue_;
+  MemoryBudget& budget_;
+  LibraryUsage& usage_;
   std::optional<Library> library_;
 };
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int ordinal, const Libraries& libraries, Budget* budget)
+  CudaDevice(int ordinal, const Libraries& libraries, MemoryBudget* budget)
       : budget_(budget ? *budget : no_cap_),
         device_(ordinal, budget_),
         queue_(device_, budget_, budget != nullptr),
-        cublaslt_(libraries.cublaslt, queue_, budget_, record_),
-        cudnn_(libraries.cudnn, queue_, budget_, record_),
+        cublaslt_(libraries.cublaslt, queue_, budget_, usage_),
+        cudnn_(libraries.cudnn, queue_, budget_, usage_),
         direct_convolution_(libraries.direct_convolution) {
     const Scope scope(device_);
     device_.load_first_kernels(gpu::load_rows_kernels);
@@ -114,7 +115,7 @@ class CudaDevice final : public Device {
     cudaStreamSynchronize(queue_.own_stream());
     cudnn_.unload();
     cublaslt_.unload();
-    queue_.let_go();
+    queue_.release_blocks();
   }
 
   Memory allocate(size_t bytes) override {
@@ -130,12 +131,12 @@ class CudaDevice final : public Device {
   void reduce(ReduceOp op, const View& out, const View& in) override {
     run([&] { gpu::reduce(op, out, in, queue_); });
   }
-  void matmul(const Product& product) override {
+  void matmul(const Matmul& product) override {
     run([&] {
       if (product.a.size() && cublaslt_([&](auto& library) { return library.matmul(product); }))
         return;
       gpu::tiled_matmul(product, queue_);
-      record_.count("tiled");
+      usage_.count("tiled");
     });
   }
   void take(const View& out, const View& in, const int64_t* rows) override {
@@ -153,7 +154,7 @@ class CudaDevice final : public Device {
       if (!can) return false;
     }
     run([&] { gpu::filter_directly(convolution, queue_); });
-    record_.count("direct");
+    usage_.count("direct");
     return true;
   }
   bool pool(Pooling kind, const View& out, const View& x, const Window& window) override {
@@ -192,15 +193,15 @@ class CudaDevice final : public Device {
 
   uintptr_t stream() const override { return reinterpret_cast<uintptr_t>(queue_.own_stream()); }
   // DLPack's numbers for the two default streams are CUDA's own handles.
-  void follow(uintptr_t other) override { order(other, stream()); }
-  void lead(uintptr_t other) override { order(stream(), other); }
-  void follow_all() override {
+  void wait_for_stream(uintptr_t other) override { order(other, stream()); }
+  void make_stream_wait(uintptr_t other) override { order(stream(), other); }
+  void wait_for_all_streams() override {
     // From CUDA 12.5, an event can stand for all streams, with no need to wait here.
-    static const auto record =
+    static const auto usage =
         cuda::driver_function<CUresult (*)(CUcontext, CUevent)>("cuCtxRecordEvent");
     const Scope scope(device_);
     const cuda::OwnedEvent event = gpu::make_event();
-    if (record && record(device_.context(), event.get()) == CUDA_SUCCESS) {
+    if (usage && usage(device_.context(), event.get()) == CUDA_SUCCESS) {
       check(cudaStreamWaitEvent(queue_.own_stream(), event.get()), "ordering streams");
     } else {
       check(cudaDeviceSynchronize(), "waiting for the GPU");
@@ -211,8 +212,8 @@ class CudaDevice final : public Device {
     queue_.synchronize();
   }
 
-  std::map<std::string, uint64_t> calls() const override { return record_.calls(); }
-  std::map<std::string, std::string> missing() const override { return record_.missing(); }
+  std::map<std::string, uint64_t> calls() const override { return usage_.calls(); }
+  std::map<std::string, std::string> missing() const override { return usage_.missing(); }
 
  private:
   template <class Op>
@@ -220,7 +221,7 @@ class CudaDevice final : public Device {
     std::lock_guard lock(mutex_);
     const Scope scope(device_);
     op();
-    queue_.pace();
+    queue_.throttle();
   }
 
   template <class Use>
@@ -252,23 +253,24 @@ class CudaDevice final : public Device {
           "ordering streams");
   }
 
-  Budget no_cap_;
-  Budget& budget_;
+  MemoryBudget no_cap_;
+  MemoryBudget& budget_;
   cuda::Device device_;
-  gpu::Queue queue_;
+  gpu::OpQueue queue_;
   std::mutex capturing_;
   cuda::OwnedStream capture_stream_;
   gpu::Workspace workspace_;
-  Record record_;
+  LibraryUsage usage_;
   std::mutex mutex_;  // For the libraries, and the queue's pace.
-  OnDemand<gpu::CublasLt> cublaslt_;
-  OnDemand<gpu::Cudnn> cudnn_;
+  LazyLibrary<gpu::CublasLt> cublaslt_;
+  LazyLibrary<gpu::Cudnn> cudnn_;
   const bool direct_convolution_;
 };
 
 }  // namespace
 
-std::unique_ptr<Device> make_cuda_device(int ordinal, const Libraries& libraries, Budget* budget) {
+std::unique_ptr<Device> make_cuda_device(int ordinal, const Libraries& libraries,
+                                         MemoryBudget* budget) {
   return std::make_unique<CudaDevice>(ordinal, libraries, budget);
 }
 

@@ -9,7 +9,7 @@
 namespace hotrows::cuda {
 
 // Device memory for one op's misses. Each bin takes those of one stretch of the table.
-struct Bins {
+struct MissBins {
   static constexpr uint32_t kRows = 256;
   uint32_t* fills = nullptr;  // At first all zeros. They also count the rows that did not fit.
   uintptr_t* sources = nullptr;
@@ -31,7 +31,7 @@ struct Bins {
            kRows;
   }
 
-  static Bins carve(Carver& block, const RowsView& table, uint32_t count) {
+  static MissBins allocate_from(BumpAllocator& block, const RowsView& table, uint32_t count) {
     return {block.take<uint32_t>(count),
             block.take<uintptr_t>(count * kRows),
             block.take<std::byte>(count * kRows * table.row_bytes()),
@@ -44,34 +44,34 @@ struct Bins {
   __device__ uintptr_t enter(uintptr_t row, const void* first) const {
     const float offset = row - reinterpret_cast<uintptr_t>(first);
     const uint32_t bin = min(static_cast<uint32_t>(offset * bins_per_byte), count - 1);
-    const uint32_t turn = atomicAdd(fills + bin, 1);
-    if (turn >= kRows) return row;
-    sources[bin * kRows + turn] = row;
-    return reinterpret_cast<uintptr_t>(rows + size_t{bin * kRows + turn} * row_bytes);
+    const uint32_t position = atomicAdd(fills + bin, 1);
+    if (position >= kRows) return row;
+    sources[bin * kRows + position] = row;
+    return reinterpret_cast<uintptr_t>(rows + size_t{bin * kRows + position} * row_bytes);
   }
 };
 
-struct Fetch {
+struct FetchMisses {
   static constexpr int kThreads = 256;
-  Bins bins;
-  Pieces pieces;
+  MissBins bins;
+  RowSlices slices;
   uint32_t width;  // In pairs of bytes.
 
-  static Fetch of(const Bins& bins) {
+  static FetchMisses of(const MissBins& bins) {
     const uint32_t width = widest(bins.row_bytes / 2, 8);
-    return {bins, Pieces::of(bins.row_bytes / 2 / width), width};
+    return {bins, RowSlices::of(bins.row_bytes / 2 / width), width};
   }
-  uint64_t threads() const { return uint64_t{bins.count} * Bins::kRows * pieces.per_row; }
+  uint64_t threads() const { return uint64_t{bins.count} * MissBins::kRows * slices.per_row; }
 
   __device__ void run(unsigned block) const {
-    const uint64_t i = thread_index<Fetch>(block);
-    const Place place = pieces.place(i);
-    const uint32_t bin = place.row / Bins::kRows;
-    if (bin >= bins.count || place.row % Bins::kRows >= bins.fills[bin]) return;
+    const uint64_t i = thread_index<FetchMisses>(block);
+    const SlicePosition where = slices.locate(i);
+    const uint32_t bin = where.row / MissBins::kRows;
+    if (bin >= bins.count || where.row % MissBins::kRows >= bins.fills[bin]) return;
     with_width<8>(width, [&](auto n) {
-      using Piece = Pack<uint16_t, n()>;
-      const auto* row = reinterpret_cast<const Piece*>(bins.sources[place.row]);
-      store(reinterpret_cast<Piece*>(bins.rows) + i, load_constant<Piece>(row + place.piece));
+      using Slice = Pack<uint16_t, n()>;
+      const auto* row = reinterpret_cast<const Slice*>(bins.sources[where.row]);
+      store(reinterpret_cast<Slice*>(bins.rows) + i, load_constant<Slice>(row + where.slice));
     });
   }
 };

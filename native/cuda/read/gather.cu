@@ -13,7 +13,7 @@ struct Mover {
   uint32_t *fault, *overflow;
   void* out;
   uint64_t total;  // Pieces.
-  Pieces pieces;
+  RowSlices slices;
   uint32_t width;
   DType from, to;
 
@@ -22,21 +22,21 @@ struct Mover {
   __device__ __forceinline__ void move(unsigned block) const {
     const uint64_t first = uint64_t{block} * (kThreads * kDepth) + threadIdx.x;
     // Past the end, threads repeat the last piece, so that no load needs a branch.
-    const auto place = [&](int d) { return pieces.place(min(first + d * kThreads, total - 1)); };
+    const auto locate = [&](int d) { return slices.locate(min(first + d * kThreads, total - 1)); };
     int64_t slot[kDepth];
     uint32_t column[kDepth];
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      slot[d] = __ldg(slots + place(d).row);
-      column[d] = place(d).piece * N;
+      slot[d] = __ldg(slots + locate(d).row);
+      column[d] = locate(d).slice * N;
     }
-    Stored<From, N> value[kDepth];
+    StoredSlice<From, N> value[kDepth];
     bool absent = false;
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       value[d] = {};
       if (source.stored(slot[d])) {
-        value[d] = Stored<From, N>::template at<false>(source.row(slot[d]), column[d]);
+        value[d] = StoredSlice<From, N>::template at<false>(source.row(slot[d]), column[d]);
       } else {
         absent = true;
       }
@@ -55,15 +55,15 @@ struct Mover {
   }
 
   template <class To, class From, int N>
-  __device__ __forceinline__ static Pack<To, N> output(const Stored<From, N>& stored,
+  __device__ __forceinline__ static Pack<To, N> output(const StoredSlice<From, N>& stored,
                                                        unsigned& overflowed) {
     if constexpr (std::is_same_v<To, From> || std::is_same_v<To, float>) {
       return stored.template as<To>();
     } else {
-      Pack<To, N> piece;
+      Pack<To, N> slice;
 #pragma unroll
-      for (int c = 0; c < N; ++c) piece[c] = narrow_for_lookup<To>(stored[c], overflowed);
-      return piece;
+      for (int c = 0; c < N; ++c) slice[c] = narrow_for_lookup<To>(stored[c], overflowed);
+      return slice;
     }
   }
 
@@ -72,17 +72,17 @@ struct Mover {
   __device__ __forceinline__ void write_initial_rows(uint64_t first) const {
 #pragma unroll 1
     for (uint64_t i = first; i < min(first + kDepth * kThreads, total); i += kThreads) {
-      const Place place = pieces.place(i);
-      if (__ldg(slots + place.row) != kInitialRow) continue;
-      Pack<To, N> piece;
+      const SlicePosition where = slices.locate(i);
+      if (__ldg(slots + where.row) != kInitialRow) continue;
+      Pack<To, N> slice;
       unsigned overflowed = 0;
 #pragma unroll
       for (int c = 0; c < N; ++c) {
-        const float value = source.initial(from, place.row, place.piece * N + c);
-        piece[c] = narrow_for_lookup<To>(value, overflowed);
+        const float value = source.initial(from, where.row, where.slice * N + c);
+        slice[c] = narrow_for_lookup<To>(value, overflowed);
       }
       if (overflowed) *overflow = 1;
-      store_streaming(static_cast<Pack<To, N>*>(out) + i, piece);
+      store_streaming(static_cast<Pack<To, N>*>(out) + i, slice);
     }
   }
 };
@@ -130,11 +130,11 @@ void gather(std::span<const Read> reads, cudaStream_t stream) {
     const bool as_stored = op.dtype == shape.dtype && !op.indirect();
     const uint32_t width =
         widest(op.rows, shape.dim, op.dtype, as_stored ? 16 / size_of(op.dtype) : 4);
-    const Pieces pieces = Pieces::of(shape.dim / width);
-    const uint64_t total = uint64_t{read.selection.count} * pieces.per_row;
+    const RowSlices slices = RowSlices::of(shape.dim / width);
+    const uint64_t total = uint64_t{read.selection.count} * slices.per_row;
     const auto add = [&](auto& launch, auto source, uint32_t units) {
       launch.add({{source, read.selection.slots, read.selection.fault, op.overflow, op.rows, total,
-                   pieces, units, shape.dtype, op.dtype}},
+                   slices, units, shape.dtype, op.dtype}},
                  divide_up(total, Mover<BySlot>::kDepth));
     };
     if (op.indirect()) {

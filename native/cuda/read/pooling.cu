@@ -12,29 +12,29 @@ constexpr int kWidest = std::is_same_v<T, float> ? 4 : 8;
 
 // Int8 has a kernel of its own, since it needs more registers to keep as many rows in flight.
 template <class Source, bool kInt8>
-struct Pool {
+struct PoolBags {
   static constexpr int kThreads = 128;
   static constexpr int kDepth = 8;  // Rows in flight for each thread.
   enum Kind { kPlain, kWeighted, kLargest };
   Source source;
   Selection selection;
   float* out;
-  Pieces pieces;
+  RowSlices slices;
   uint32_t dim, width;
   DType dtype;
 
   __device__ void run(unsigned block) const {
-    const Place place = pieces.place(thread_index<Pool>(block));
-    if (place.row >= selection.bags) return;
+    const SlicePosition where = slices.locate(thread_index<PoolBags>(block));
+    if (where.row >= selection.bags) return;
     const auto reduce_as = [&](auto zero) {
       using T = decltype(zero);
       with_width<kWidest<T>>(width, [&](auto n) {
-        if (selection.mode == Mode::kMax) {
-          reduce<T, n(), kLargest>(place);
+        if (selection.mode == PoolingMode::kMax) {
+          reduce<T, n(), kLargest>(where);
         } else if (selection.weights) {
-          reduce<T, n(), kWeighted>(place);
+          reduce<T, n(), kWeighted>(where);
         } else {
-          reduce<T, n(), kPlain>(place);
+          reduce<T, n(), kPlain>(where);
         }
       });
     };
@@ -49,14 +49,14 @@ struct Pool {
     return source.stored(slot) && (Source::kHasInitialRows || slot != selection.padding);
   }
 
-  template <Kind kKind, int N, class Piece>
-  __device__ __forceinline__ void take(const Piece& piece, uint32_t position, bool counts,
+  template <Kind kKind, int N, class Slice>
+  __device__ __forceinline__ void take(const Slice& slice, uint32_t position, bool counts,
                                        Pack<float, N>& result) const {
     float weight = kKind == kWeighted ? __ldg(selection.weights + position) : 1.0f;
     if (!counts) weight = 0;  // Rows are finite, so this adds nothing.
 #pragma unroll
     for (int c = 0; c < N; ++c) {
-      const float value = piece[c];
+      const float value = slice[c];
       if constexpr (kKind == kLargest) {
         result[c] = counts & (result[c] < value) ? value : result[c];
       } else {
@@ -86,17 +86,17 @@ struct Pool {
     }
 
     // No branches from here on, so that all the loads are in flight together.
-    Stored<T, N> piece[kDepth];
+    StoredSlice<T, N> slice[kDepth];
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       counts[d] |= kAll;
-      piece[d] = Stored<T, N>::template at<Source::kPoolsOnce>(
+      slice[d] = StoredSlice<T, N>::template at<Source::kPoolsOnce>(
           source.row(counts[d] ? slot[d] : source.any()), column);
     }
     uint32_t counted = 0;
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      take<kKind>(piece[d], at + offset(d), counts[d], result);
+      take<kKind>(slice[d], at + offset(d), counts[d], result);
       counted += counts[d];
     }
     return counted;
@@ -109,26 +109,26 @@ struct Pool {
 #pragma unroll 1
     for (; at < end; ++at) {
       const int64_t slot = __ldg(selection.slots + at);
-      if (slot == kLeftOut) continue;
-      Pack<float, N> piece;
+      if (slot == kSkipped) continue;
+      Pack<float, N> slice;
       if (slot == kInitialRow) {
 #pragma unroll
-        for (int c = 0; c < N; ++c) piece[c] = source.initial(dtype, at, column + c);
+        for (int c = 0; c < N; ++c) slice[c] = source.initial(dtype, at, column + c);
       } else {
-        piece = Stored<T, N>::template at<Source::kPoolsOnce>(source.row(slot), column)
+        slice = StoredSlice<T, N>::template at<Source::kPoolsOnce>(source.row(slot), column)
                     .template as<float>();
       }
-      take<kKind>(piece, at, true, result);
+      take<kKind>(slice, at, true, result);
       ++counted;
     }
     return counted;
   }
 
   template <class T, int N, Kind kKind>
-  __device__ __forceinline__ void reduce(Place place) const {
+  __device__ __forceinline__ void reduce(SlicePosition where) const {
     constexpr bool kMax = kKind == kLargest;
-    const uint32_t begin = selection.begin(place.row), end = selection.begin(place.row + 1);
-    const uint32_t column = place.piece * N;
+    const uint32_t begin = selection.begin(where.row), end = selection.begin(where.row + 1);
+    const uint32_t column = where.slice * N;
     Pack<float, N> result;
 #pragma unroll
     for (int c = 0; c < N; ++c) result[c] = kMax ? -INFINITY : 0.0f;
@@ -136,7 +136,7 @@ struct Pool {
     while (end - at >= kDepth && add<T, N, kKind, true>(at, end, column, result)) at += kDepth;
     uint32_t counted = at - begin;
     for (; at < end; at += kDepth) counted += add<T, N, kKind, false>(at, end, column, result);
-    if (selection.fault && place.piece == 0 && counted != end - begin) {
+    if (selection.fault && where.slice == 0 && counted != end - begin) {
       for (uint32_t i = begin; i < end; ++i) {
         if (!stored(selection.slots[i])) selection.leave_out(selection.slots[i]);
       }
@@ -145,36 +145,36 @@ struct Pool {
     for (int c = 0; c < N; ++c) {
       if (counted == 0) {
         result[c] = 0;
-      } else if (!kMax && selection.mode == Mode::kMean) {
+      } else if (!kMax && selection.mode == PoolingMode::kMean) {
         result[c] /= static_cast<float>(counted);
       }
     }
-    store_streaming(out + place.row * dim + column, result);
+    store_streaming(out + where.row * dim + column, result);
   }
 };
 
 }  // namespace
 
 template <class Source, bool kInt8>
-inline constexpr int kResidentBlocks<Pool<Source, kInt8>> = kInt8 ? 4 : 6;
+inline constexpr int kResidentBlocks<PoolBags<Source, kInt8>> = kInt8 ? 4 : 6;
 
 namespace {
 
 template <bool kInt8>
 void start_pools(std::span<const Read> reads, cudaStream_t stream) {
-  Launch<Pool<BySlot, kInt8>> direct(stream);
-  Launch<Pool<ByAddress, kInt8>> indirect(stream);
+  Launch<PoolBags<BySlot, kInt8>> direct(stream);
+  Launch<PoolBags<ByAddress, kInt8>> indirect(stream);
   for (const Read& read : reads) {
     const Op& op = *read.op;
     const RowsView shape = op.table->shape();
     if (op.kind != OpKind::kPool || (shape.dtype == DType::kInt8) != kInt8) continue;
     const uint32_t width = widest(op.rows, shape.dim, op.dtype,
                                   shape.dtype == DType::kFloat32 ? kWidest<float> : kWidest<Int8>);
-    const Pieces pieces = Pieces::of(shape.dim / width);
+    const RowSlices slices = RowSlices::of(shape.dim / width);
     const auto add = [&](auto& launch, auto source) {
-      launch.add({source, read.selection, static_cast<float*>(op.rows), pieces, shape.dim, width,
+      launch.add({source, read.selection, static_cast<float*>(op.rows), slices, shape.dim, width,
                   shape.dtype},
-                 uint64_t{read.selection.bags} * pieces.per_row);
+                 uint64_t{read.selection.bags} * slices.per_row);
     };
     op.indirect() ? add(indirect, read.by_address()) : add(direct, read.by_slot());
   }
@@ -190,8 +190,8 @@ void pool(std::span<const Read> reads, cudaStream_t stream) {
 }
 
 void load_pool_kernels() {
-  load_kernels<Pool<BySlot, false>, Pool<BySlot, true>, Pool<ByAddress, false>,
-               Pool<ByAddress, true>>();
+  load_kernels<PoolBags<BySlot, false>, PoolBags<BySlot, true>, PoolBags<ByAddress, false>,
+               PoolBags<ByAddress, true>>();
 }
 
 }  // namespace hotrows::cuda

@@ -29,30 +29,30 @@ size_t addresses_of(const Job& job) {
 
 // Finds each id's row once, for all the threads that will move a piece of it.
 struct Locate {
-  static constexpr int kThreads = Tally::kIds;
-  Locator locator;
+  static constexpr int kThreads = IdCounters::kIds;
+  RowLocator locator;
   Selection selection;
   int64_t* addresses;  // This or `found` may be null.
   uint8_t* found;
-  Tally* tallies;
-  Bins bins;
+  IdCounters* block_counters;
+  MissBins bins;
 
   __device__ void run(unsigned block) const {
     const uint32_t i = thread_index<Locate>(block);
-    Outcome outcome;
+    IdOutcome outcome;
     if (i < selection.count) {
       uintptr_t address = locator.locate(selection, __ldg(selection.slots + i), outcome);
       if (outcome.miss && bins.count) address = bins.enter(address, locator.rows.data);
       if (addresses) addresses[i] = address;
       if (found) found[i] = outcome.found;
     }
-    report(outcome, i, tallies + block);
+    report(outcome, i, block_counters + block);
   }
 };
 
-class Batch {
+class ReadBatch {
  public:
-  Batch(std::span<int64_t> spare, const Device& device, cudaStream_t stream)
+  ReadBatch(std::span<int64_t> spare, const Device& device, cudaStream_t stream)
       : spare_(spare), device_(device), stream_(stream), locates_(stream) {}
 
   void add(Job& job) {
@@ -60,18 +60,18 @@ class Batch {
     if (const size_t count = addresses_of(job); count <= spare_.size()) {
       spare_ = spare_.subspan(count);
     } else if (!(addresses = reinterpret_cast<int64_t*>(borrow(count * sizeof *addresses)))) {
-      job.error = std::make_exception_ptr(OutOfMemory(
-          text("the GPU has no room for the ", bytes_text(count * sizeof *addresses),
-               " that this read needs while it runs; send fewer ids at a time, or drop a table")));
+      job.error = std::make_exception_ptr(OutOfMemory(concat(
+          "the GPU has no room for the ", format_bytes(count * sizeof *addresses),
+          " that this read needs while it runs; send fewer ids at a time, or drop a table")));
       return;
     }
     // On a full GPU there is no copy, and the read still works.
     const Upload upload(job, worth_uploading(job) ? borrow(job.input_bytes) : nullptr, stream_);
     for (const Op& op : job.ops) {
       Read& read = reads_.emplace_back(Read{&op, upload(op.selection), upload(op.seeds())});
-      if (op.tallies.empty()) continue;
+      if (op.block_counters.empty()) continue;
       locates_.add({op.locator(), read.selection, op.indirect() ? addresses : nullptr, op.found,
-                    op.tallies.data(), bins_for(op)},
+                    op.block_counters.data(), bins_for(op)},
                    op.selection.count);
       if (!op.indirect()) continue;
       read.selection = with_slots(read.selection, addresses);
@@ -81,8 +81,8 @@ class Batch {
 
   void start() {
     locates_.go();
-    Launch<Fetch> fetches(stream_);
-    for (const Fetch& task : fetches_) fetches.add(task, task.threads());
+    Launch<FetchMisses> fetches(stream_);
+    for (const FetchMisses& task : fetches_) fetches.add(task, task.threads());
     fetches.go();
     gather(reads_, stream_);
     pool(reads_, stream_);
@@ -94,18 +94,18 @@ class Batch {
   }
 
   // Nor are there any of these on a full GPU.
-  Bins bins_for(const Op& op) {
-    const uint32_t count = Bins::count_for(op, bin_bytes_);
+  MissBins bins_for(const Op& op) {
+    const uint32_t count = MissBins::count_for(op, bin_bytes_);
     if (!count) return {};
-    Carver sizes;
-    Bins::carve(sizes, op.table->rows(), count);
+    BumpAllocator sizes;
+    MissBins::allocate_from(sizes, op.table->rows(), count);
     std::byte* memory = borrow(sizes.used());
     if (!memory) return {};
     bin_bytes_ -= std::min(bin_bytes_, sizes.used());
-    Carver block(memory);
-    const Bins bins = Bins::carve(block, op.table->rows(), count);
+    BumpAllocator block(memory);
+    const MissBins bins = MissBins::allocate_from(block, op.table->rows(), count);
     check(cudaMemsetAsync(bins.fills, 0, count * sizeof *bins.fills, stream_), "clearing scratch");
-    fetches_.push_back(Fetch::of(bins));
+    fetches_.push_back(FetchMisses::of(bins));
     return bins;
   }
 
@@ -115,7 +115,7 @@ class Batch {
   size_t bin_bytes_ = kBinBytes;
   std::vector<Memory> scratch_;
   std::vector<Read> reads_;
-  std::vector<Fetch> fetches_;
+  std::vector<FetchMisses> fetches_;
   Launch<Locate> locates_;
 };
 
@@ -123,13 +123,13 @@ class Batch {
 
 void read(std::span<Job* const> jobs, std::span<int64_t> spare, const Device& device,
           cudaStream_t stream) {
-  Batch batch(spare, device, stream);
+  ReadBatch batch(spare, device, stream);
   for (Job* job : jobs) batch.add(*job);
   batch.start();
 }
 
 void load_read_kernels() {
-  load_kernels<Locate, Fetch>();
+  load_kernels<Locate, FetchMisses>();
   load_gather_kernels();
   load_pool_kernels();
 }

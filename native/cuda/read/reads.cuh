@@ -16,7 +16,9 @@ struct Read {
     const RowsView rows = op->table->rows();
     return {rows.at(0), rows.slots, static_cast<uint32_t>(rows.row_bytes())};
   }
-  ByAddress by_address() const { return {op->table->blank(), seeds, op->table->settings().init}; }
+  ByAddress by_address() const {
+    return {op->table->zero_row(), seeds, op->table->settings().init};
+  }
 };
 
 // Each starts the reads of its own kind.

@@ -20,12 +20,12 @@ struct BySlot {
   __device__ int64_t any() const { return 0; }
 };
 
-// A selection's slots are what a Locator returned.
+// A selection's slots are what a RowLocator returned.
 struct ByAddress {
   static constexpr bool kHasInitialRows = true;
   // Only the L1 cache keeps host memory, so without it each repeat of a row would cross the bus.
   static constexpr bool kPoolsOnce = false;
-  const std::byte* blank;
+  const std::byte* zero_row;
   const int64_t* seeds;
   Init init;
 
@@ -35,7 +35,7 @@ struct ByAddress {
   __device__ const std::byte* row(int64_t address) const {
     return reinterpret_cast<const std::byte*>(address);
   }
-  __device__ int64_t any() const { return reinterpret_cast<int64_t>(blank); }
+  __device__ int64_t any() const { return reinterpret_cast<int64_t>(zero_row); }
   // One copy of this serves every dtype and width, and keeps it out of the lean loops.
   __device__ __noinline__ float initial(DType dtype, uint32_t position, uint32_t column) const {
     return read_initial(dtype, init, __ldg(seeds + position), column);
@@ -49,11 +49,11 @@ __device__ __forceinline__ P load_stored(const void* from) {
 
 // N values of a row, as they are stored.
 template <class T, int N>
-struct Stored {
+struct StoredSlice {
   Pack<T, N> values;
 
   template <bool kOnce>
-  __device__ __forceinline__ static Stored at(const std::byte* row, uint32_t column) {
+  __device__ __forceinline__ static StoredSlice at(const std::byte* row, uint32_t column) {
     return {load_stored<Pack<T, N>, kOnce>(reinterpret_cast<const T*>(row) + column)};
   }
   __device__ __forceinline__ float operator[](int i) const { return widen(values[i]); }
@@ -64,21 +64,21 @@ struct Stored {
 };
 
 template <int N>
-struct Stored<Int8, N> {
-  Scale scale;
+struct StoredSlice<Int8, N> {
+  Int8Scale scale;
   Pack<uint32_t, (N + 3) / 4> codes;
 
   template <bool kOnce>
-  __device__ __forceinline__ static Stored at(const std::byte* row, uint32_t column) {
-    const std::byte* from = row + sizeof(Scale) + column;
-    Stored piece{load_stored<Scale, kOnce>(row), {}};
+  __device__ __forceinline__ static StoredSlice at(const std::byte* row, uint32_t column) {
+    const std::byte* from = row + sizeof(Int8Scale) + column;
+    StoredSlice slice{load_stored<Int8Scale, kOnce>(row), {}};
     if constexpr (N >= 4) {
-      piece.codes = load_stored<decltype(codes), kOnce>(from);
+      slice.codes = load_stored<decltype(codes), kOnce>(from);
     } else {
-      piece.codes[0] =
+      slice.codes[0] =
           __ldg(reinterpret_cast<const std::conditional_t<N == 2, uint16_t, uint8_t>*>(from));
     }
-    return piece;
+    return slice;
   }
   // Sets the code in the last place of 2^23: a GPU converts integers far more slowly than it adds.
   __device__ __forceinline__ float operator[](int i) const {

@@ -15,56 +15,57 @@ inline __device__ unsigned lanes_before(unsigned lanes) {
 }
 
 // In shared memory. The whole warp makes each call, and keeps the queue's length.
-class Entrants {
+class CandidateQueue {
  public:
   // Of one tile of queries, by query and row. The padding spreads a warp's writes over all banks.
-  float gains[kTileQueries][kTilePlaces + 4];
+  float gains[kTileQueries][kTilePositions + 4];
   float floors[kTileQueries];
 
   // Queues the gains that are not below their floors, and returns the new length. `wanted` has a
   // bit for each query to look at, and each lane brings the key of one row.
-  __device__ __noinline__ uint32_t add(const Contest& contest, uint32_t length,
-                                       uint32_t first_query, unsigned wanted, Places::Held held) {
+  __device__ __noinline__ uint32_t add(const TopKState& top_k, uint32_t length,
+                                       uint32_t first_query, unsigned wanted,
+                                       ScanRange::KeyAndSlot item) {
     __syncwarp();
     for (; wanted; wanted &= wanted - 1) {
       const uint32_t q = __ffs(wanted) - 1;
       const float gain = gains[q][threadIdx.x % kWarp];
-      const bool passes = held.tenant && !(gain < floors[q]);
+      const bool passes = item.slot_plus_one && !(gain < floors[q]);
       const unsigned passing = __ballot_sync(kAllLanes, passes);
-      if (passes) queue_[length + lanes_before(passing)] = {held.key, gain, first_query + q};
-      if ((length += __popc(passing)) >= kWarp) enter(contest, length -= kWarp, kWarp);
+      if (passes) queue_[length + lanes_before(passing)] = {item.key, gain, first_query + q};
+      if ((length += __popc(passing)) >= kWarp) flush(top_k, length -= kWarp, kWarp);
     }
     __syncwarp();
     return length;
   }
 
   // Moves up to 32 to their lists, unless their bounds or their queries' exclusions bar them.
-  __device__ void enter(const Contest& contest, uint32_t first, uint32_t count) {
+  __device__ void flush(const TopKState& top_k, uint32_t first, uint32_t count) {
     const unsigned lane = threadIdx.x % kWarp;
     __syncwarp();
-    const Entrant mine = lane < count ? queue_[first + lane] : Entrant{};
+    const Candidate mine = lane < count ? queue_[first + lane] : Candidate{};
     __syncwarp();
-    const Hit hit{contest.ranking.tie(mine.key), contest.ranking.merit(mine.gain)};
-    const bool enters = lane < count && !better(contest.bounds[mine.query], hit) &&
-                        !contest.exclusions.has(mine.query, mine.key);
+    const Hit hit{top_k.ranking.tie_break(mine.key), top_k.ranking.score_bits(mine.gain)};
+    const bool enters = lane < count && !better(top_k.bounds[mine.query], hit) &&
+                        !top_k.exclusions.has(mine.query, mine.key);
     if (!__any_sync(kAllLanes, enters)) return;  // As when all rows tie.
     // One lane takes room for all of a query's.
-    const unsigned fellows = __match_any_sync(kAllLanes, enters ? mine.query : UINT32_MAX);
+    const unsigned peers = __match_any_sync(kAllLanes, enters ? mine.query : UINT32_MAX);
     unsigned long long at = 0;
-    if (enters && !lanes_before(fellows)) {
-      at = atomicAdd(&contest.lengths[mine.query].offered, __popc(fellows));
+    if (enters && !lanes_before(peers)) {
+      at = atomicAdd(&top_k.lengths[mine.query].offered, __popc(peers));
     }
-    at = __shfl_sync(kAllLanes, at, __ffs(fellows) - 1) + lanes_before(fellows);
-    if (enters && at < contest.capacity) contest.lists[mine.query * contest.capacity + at] = hit;
+    at = __shfl_sync(kAllLanes, at, __ffs(peers) - 1) + lanes_before(peers);
+    if (enters && at < top_k.capacity) top_k.lists[mine.query * top_k.capacity + at] = hit;
   }
 
  private:
-  struct alignas(16) Entrant {
+  struct alignas(16) Candidate {
     int64_t key;
     float gain;
     uint32_t query;
   };
-  Entrant queue_[2 * kWarp];
+  Candidate queue_[2 * kWarp];
 };
 
 }  // namespace hotrows::cuda

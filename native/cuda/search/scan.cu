@@ -8,92 +8,94 @@ namespace {
 constexpr unsigned kScanWarps = 4, kScanThreads = kScanWarps * kWarp;
 
 // Gives a warp the rows of its share of a route, one for each lane at a time.
-class Feed {
+class RowFeeder {
  public:
-  using Pile = Places::Held[2 * kWarp];
+  using RowBuffer = ScanRange::KeyAndSlot[2 * kWarp];
 
-  // A block has `turns` consecutive steps for each of its warps.
-  __device__ Feed(const Route& route, uint32_t turns)
-      : step_(route.first + blockIdx.x * kScanWarps * turns + threadIdx.x / kWarp),
-        end_(min(route.last, step_ + kScanWarps * turns)) {}
+  // A block has `steps_per_warp` consecutive steps for each of its warps.
+  __device__ RowFeeder(const TileSequence& sequence, uint32_t steps_per_warp)
+      : step_(sequence.first + blockIdx.x * kScanWarps * steps_per_warp + threadIdx.x / kWarp),
+        end_(min(sequence.last, step_ + kScanWarps * steps_per_warp)) {}
 
   // False at the end.
-  __device__ bool next(const Places& places, const Route& route, Pile& pile, Places::Held& held) {
-    if (!places.cells) {
+  __device__ bool next(const ScanRange& range, const TileSequence& sequence, RowBuffer& buffer,
+                       ScanRange::KeyAndSlot& item) {
+    if (!range.cells) {
       if (step_ >= end_) return false;
-      held = take_step(places, route);
+      item = take_step(range, sequence);
       return true;
     }
     // About half of an index's cells are free, and their lanes would work for nothing.
-    while (piled_ < kWarp && step_ < end_) {
-      const Places::Held found = take_step(places, route);
-      const unsigned holding = __ballot_sync(kAllLanes, found.tenant);
-      if (found.tenant) pile[piled_ + lanes_before(holding)] = found;
-      piled_ += __popc(holding);
+    while (buffered_ < kWarp && step_ < end_) {
+      const ScanRange::KeyAndSlot found = take_step(range, sequence);
+      const unsigned holding = __ballot_sync(kAllLanes, found.slot_plus_one);
+      if (found.slot_plus_one) buffer[buffered_ + lanes_before(holding)] = found;
+      buffered_ += __popc(holding);
     }
-    const uint32_t lane = threadIdx.x % kWarp, taken = min(piled_, kWarp);
-    piled_ -= taken;
+    const uint32_t lane = threadIdx.x % kWarp, taken = min(buffered_, kWarp);
+    buffered_ -= taken;
     __syncwarp();
-    held = lane < taken ? pile[piled_ + lane] : Places::Held{};
+    item = lane < taken ? buffer[buffered_ + lane] : ScanRange::KeyAndSlot{};
     __syncwarp();
     return taken;
   }
 
  private:
-  __device__ Places::Held take_step(const Places& places, const Route& route) {
-    const uint64_t nth = route.skip ? step_ + step_ / (route.skip - 1) + 1 : step_;
-    const uint64_t tile = route.wrap ? nth * route.stride % route.wrap : nth * route.stride;
+  __device__ ScanRange::KeyAndSlot take_step(const ScanRange& range, const TileSequence& sequence) {
+    const uint64_t nth = sequence.skip ? step_ + step_ / (sequence.skip - 1) + 1 : step_;
+    const uint64_t tile =
+        sequence.wrap ? nth * sequence.stride % sequence.wrap : nth * sequence.stride;
     step_ += kScanWarps;
-    return places.at(places.first + tile * kTilePlaces + threadIdx.x % kWarp);
+    return range.at(range.first + tile * kTilePositions + threadIdx.x % kWarp);
   }
 
-  uint32_t step_, end_, piled_ = 0;
+  uint32_t step_, end_, buffered_ = 0;
 };
 
 // Turns the sums for some tiles of queries into gains, and queues the few that pass their gates.
 template <int kTiles>
-__device__ void judge(const Contest& contest, const QuadSums<kTiles>& sums, const QuadRows& rows,
-                      uint32_t first_query, Places::Held held, Entrants& entrants,
-                      uint32_t& queued) {
+__device__ void filter_tile(const TopKState& top_k, const QuadSums<kTiles>& sums,
+                            const QuadRows& rows, uint32_t first_query, ScanRange::KeyAndSlot item,
+                            CandidateQueue& candidates, uint32_t& queued) {
   const unsigned lane = threadIdx.x % kWarp, quad = lane / 4, pair = lane % 4 * 2;
   float factors[kQuadRows] = {1, 1, 1, 1};
-  if (contest.ranking.metric == Metric::kCosine) {
+  if (top_k.ranking.metric == Metric::kCosine) {
 #pragma unroll
     for (int r = 0; r < kQuadRows; ++r) {
       const float half = sums.squares[r] + __shfl_xor_sync(kAllLanes, sums.squares[r], 2);
       factors[r] = Ranking::row_factor(half + __shfl_xor_sync(kAllLanes, half, 1));
     }
   }
-  const auto gain = [&](int tile, int r, int q, const Gate& gate) {
-    const float product = sums.of[tile][r][q] * gate.factor * factors[r];
+  const auto gain = [&](int tile, int r, int q, const Threshold& threshold) {
+    const float product = sums.of[tile][r][q] * threshold.factor * factors[r];
     return fmaf(product, 0.0f, product);  // This turns an infinity into NaN, as Ranking wants.
   };
   constexpr int kAtOnce = std::min(kTiles, kBatchTiles);
 #pragma unroll
   for (int first = 0; first < kTiles; first += kAtOnce) {
     const uint32_t query = first_query + first * kTileQueries;
-    if (first && query >= contest.count) break;
-    Gate gates[kAtOnce][2];
+    if (first && query >= top_k.count) break;
+    Threshold thresholds[kAtOnce][2];
     unsigned passed = 0;  // A bit for each query.
 #pragma unroll
     for (int t = 0; t < kAtOnce; ++t) {
-      const float4 both =
-          __ldg(reinterpret_cast<const float4*>(contest.gates + query + t * kTileQueries + pair));
-      gates[t][0] = {both.x, both.y};
-      gates[t][1] = {both.z, both.w};
+      const float4 both = __ldg(
+          reinterpret_cast<const float4*>(top_k.thresholds + query + t * kTileQueries + pair));
+      thresholds[t][0] = {both.x, both.y};
+      thresholds[t][1] = {both.z, both.w};
 #pragma unroll
       for (int q = 0; q < 2; ++q) {
         bool passes = false;
 #pragma unroll
         for (int r = 0; r < kQuadRows; ++r) {
-          passes |= rows[r] && !(gain(first + t, r, q, gates[t][q]) < gates[t][q].floor);
+          passes |= rows[r] && !(gain(first + t, r, q, thresholds[t][q]) < thresholds[t][q].floor);
         }
         if (passes) passed |= 1u << (t * kTileQueries + q);
       }
     }
     passed = __reduce_or_sync(kAllLanes, passed << pair);
     // A query that is only padding lets NaN through, like any other.
-    if (const uint32_t real = contest.count - query; real < 32) passed &= (1u << real) - 1;
+    if (const uint32_t real = top_k.count - query; real < 32) passed &= (1u << real) - 1;
     if (!passed) continue;
 #pragma unroll
     for (int t = 0; t < kAtOnce; ++t) {
@@ -102,10 +104,11 @@ __device__ void judge(const Contest& contest, const QuadSums<kTiles>& sums, cons
 #pragma unroll
       for (int i = 0; i < 2 * kQuadRows; ++i) {
         const int r = i / 2, q = i % 2;
-        entrants.gains[pair + q][quad + 8 * r] = gain(first + t, r, q, gates[t][q]);
+        candidates.gains[pair + q][quad + 8 * r] = gain(first + t, r, q, thresholds[t][q]);
       }
-      if (quad < 2) entrants.floors[pair + quad] = quad ? gates[t][1].floor : gates[t][0].floor;
-      queued = entrants.add(contest, queued, query + t * kTileQueries, wanted, held);
+      if (quad < 2)
+        candidates.floors[pair + quad] = quad ? thresholds[t][1].floor : thresholds[t][0].floor;
+      queued = candidates.add(top_k, queued, query + t * kTileQueries, wanted, item);
     }
   }
 }
@@ -113,32 +116,34 @@ __device__ void judge(const Contest& contest, const QuadSums<kTiles>& sums, cons
 // Warps work alone. The grid's second axis shares the queries out.
 template <class Scorer>
 __global__ void __launch_bounds__(kScanThreads, Scorer::kResident)
-    scan_tiles(const __grid_constant__ Contest contest, const Route route, uint32_t turns) {
+    scan_tiles(const __grid_constant__ TopKState top_k, const TileSequence sequence,
+               uint32_t steps_per_warp) {
   constexpr uint32_t kQueries = Scorer::kTiles * kTileQueries;
-  __shared__ Feed::Pile piles[kScanWarps];
-  __shared__ Entrants entrants[kScanWarps];
+  __shared__ RowFeeder::RowBuffer buffers[kScanWarps];
+  __shared__ CandidateQueue candidates[kScanWarps];
   const unsigned warp = threadIdx.x / kWarp, quad = threadIdx.x % kWarp / 4;
-  Feed feed(route, turns);
+  RowFeeder feeder(sequence, steps_per_warp);
   uint32_t queued = 0;
-  for (Places::Held held; feed.next(contest.places, route, piles[warp], held);) {
-    const std::byte* mine = held.tenant ? contest.places.rows.at(held.tenant - 1) : nullptr;
+  for (ScanRange::KeyAndSlot item; feeder.next(top_k.range, sequence, buffers[warp], item);) {
+    const std::byte* mine =
+        item.slot_plus_one ? top_k.range.rows.at(item.slot_plus_one - 1) : nullptr;
     QuadRows rows;
 #pragma unroll
     for (int r = 0; r < kQuadRows; ++r) {
       rows[r] = reinterpret_cast<const std::byte*>(
           __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(mine), quad + 8 * r));
     }
-    for (uint32_t first = blockIdx.y * kQueries; first < contest.count;
+    for (uint32_t first = blockIdx.y * kQueries; first < top_k.count;
          first += gridDim.y * kQueries) {
       QuadSums<Scorer::kTiles> sums;
-      Scorer::sum(contest, rows, first, sums);
-      judge(contest, sums, rows, first, held, entrants[warp], queued);
+      Scorer::sum(top_k, rows, first, sums);
+      filter_tile(top_k, sums, rows, first, item, candidates[warp], queued);
     }
   }
-  if (queued) entrants[warp].enter(contest, 0, queued);
+  if (queued) candidates[warp].flush(top_k, 0, queued);
 }
 
-using ScanKernel = void (*)(Contest, Route, uint32_t);
+using ScanKernel = void (*)(TopKState, TileSequence, uint32_t);
 
 constexpr int kWideTiles = Sweep::kMostQueries / kTileQueries;
 
@@ -158,11 +163,11 @@ ScanKernel scan_kernel(DType dtype, bool tensor_cores, bool wide) {
 
 }  // namespace
 
-uint32_t passes_of(const Contest& contest) {
-  return contest.tensor_cores ? 1 : divide_up(contest.count, kTileQueries);
+uint32_t passes_of(const TopKState& top_k) {
+  return top_k.tensor_cores ? 1 : divide_up(top_k.count, kTileQueries);
 }
 
-void scan(const Contest& contest, const Route& route, bool on_host, const Device& device,
+void scan(const TopKState& top_k, const TileSequence& sequence, bool on_host, const Device& device,
           cudaStream_t stream) {
   // Of rows, for each lane. A warp takes about the first before its block makes room for another,
   // which a lookup's is first in line for. Past the second, even one turn takes too long.
@@ -171,26 +176,26 @@ void scan(const Contest& contest, const Route& route, bool on_host, const Device
   // Enough to keep the bus busy. More would queue there, ahead of the ids and rows of lookups.
   constexpr uint64_t kBusBlocks = 64;
 
-  const RowsView& rows = contest.places.rows;
+  const RowsView& rows = top_k.range.rows;
   const uint64_t processors = device.properties().multiProcessorCount;
-  const uint32_t query_tiles = divide_up(contest.count, kTileQueries);
-  const uint64_t all_turns = divide_up(route.last - route.first, kScanWarps);
+  const uint32_t query_tiles = divide_up(top_k.count, kTileQueries);
+  const uint64_t total_steps = divide_up(sequence.last - sequence.first, kScanWarps);
   // A few tiles fill more of the GPU if their queries are shared out too.
-  const bool shares = !on_host && all_turns * query_tiles <= 2 * processors;
-  const uint64_t bytes = rows.row_bytes() * passes_of(contest);
-  uint64_t turns;
+  const bool shares = !on_host && total_steps * query_tiles <= 2 * processors;
+  const uint64_t bytes = rows.row_bytes() * passes_of(top_k);
+  uint64_t steps_per_warp;
   if (on_host || bytes > kLongRowBytes) {
     // These blocks stay to the end, and are few enough to leave room beside them.
-    turns = divide_up(all_turns, on_host ? kBusBlocks : 2 * processors);
+    steps_per_warp = divide_up(total_steps, on_host ? kBusBlocks : 2 * processors);
   } else {
     // It takes a few turns in an index to fill a warp.
-    turns = std::clamp<uint64_t>(kBlockLifeBytes / bytes, 1, 16) * (contest.places.cells ? 3 : 1);
-    turns = std::min(turns, divide_up(all_turns, 16 * processors));
+    steps_per_warp =
+        std::clamp<uint64_t>(kBlockLifeBytes / bytes, 1, 16) * (top_k.range.cells ? 3 : 1);
+    steps_per_warp = std::min(steps_per_warp, divide_up(total_steps, 16 * processors));
   }
-  const dim3 grid(divide_up(all_turns, turns), shares ? query_tiles : 1);
-  const ScanKernel kernel =
-      scan_kernel(rows.dtype, contest.tensor_cores, query_tiles > 1 && !shares);
-  kernel<<<grid, kScanThreads, 0, stream>>>(contest, route, turns);
+  const dim3 grid(divide_up(total_steps, steps_per_warp), shares ? query_tiles : 1);
+  const ScanKernel kernel = scan_kernel(rows.dtype, top_k.tensor_cores, query_tiles > 1 && !shares);
+  kernel<<<grid, kScanThreads, 0, stream>>>(top_k, sequence, steps_per_warp);
   check(cudaGetLastError(), "launching a kernel");
 }
 

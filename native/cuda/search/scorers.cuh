@@ -24,11 +24,11 @@ struct QuadSums {
 // A quad reads half of a cache line at a time. Asking memory for the whole line at once makes a
 // scan a fifth faster. What is read only `kOnce` stays out of the cache that holds the queries.
 template <bool kOnce>
-__device__ uint4 load_piece(const std::byte* at) {
-  uint4 piece;
+__device__ uint4 load_slice(const std::byte* at) {
+  uint4 slice;
 #define HOTROWS_LOAD(hints)                                                 \
   asm volatile("ld.global.nc" hints ".v4.u32 {%0, %1, %2, %3}, [%4];"       \
-               : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w) \
+               : "=r"(slice.x), "=r"(slice.y), "=r"(slice.z), "=r"(slice.w) \
                : "l"(at))
   if constexpr (kOnce) {
     HOTROWS_LOAD(".L1::no_allocate.L2::128B");
@@ -36,7 +36,7 @@ __device__ uint4 load_piece(const std::byte* at) {
     HOTROWS_LOAD(".L2::128B");
   }
 #undef HOTROWS_LOAD
-  return piece;
+  return slice;
 }
 
 // For rows of 16-bit values that are aligned to 16 bytes, under dot or cosine.
@@ -44,30 +44,30 @@ template <class T, int kQueryTiles>
 struct TensorScorer {
   static constexpr int kTiles = kQueryTiles, kResident = kTiles == 1 ? 6 : 3;
 
-  __device__ static void sum(const Contest& contest, const QuadRows& rows, uint32_t first_query,
+  __device__ static void sum(const TopKState& top_k, const QuadRows& rows, uint32_t first_query,
                              QuadSums<kTiles>& sums) {
-    const uint32_t lane = threadIdx.x % kWarp, pieces = contest.places.rows.dim / 8;
-    const uint32_t tile_pieces = contest.columns / 8 * kTileQueries;
-    const uint4* queries = static_cast<const uint4*>(contest.queries) +
-                           first_query / kTileQueries * tile_pieces + lane;
-    for (uint32_t piece = 0; piece < pieces; piece += 8, queries += 2 * kWarp) {
+    const uint32_t lane = threadIdx.x % kWarp, slices = top_k.range.rows.dim / 8;
+    const uint32_t tile_slices = top_k.columns / 8 * kTileQueries;
+    const uint4* queries =
+        static_cast<const uint4*>(top_k.queries) + first_query / kTileQueries * tile_slices + lane;
+    for (uint32_t slice = 0; slice < slices; slice += 8, queries += 2 * kWarp) {
       uint4 values[2][kQuadRows];
 #pragma unroll
       for (int r = 0; r < kQuadRows; ++r) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const uint32_t at = piece + 4 * half + lane % 4;
+          const uint32_t at = slice + 4 * half + lane % 4;
           values[half][r] =
-              rows[r] && at < pieces ? load_piece<true>(rows[r] + at * sizeof(uint4)) : uint4{};
+              rows[r] && at < slices ? load_slice<true>(rows[r] + at * sizeof(uint4)) : uint4{};
         }
       }
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        if (tile == kBatchTiles && first_query + tile * kTileQueries >= contest.count) break;
+        if (tile == kBatchTiles && first_query + tile * kTileQueries >= top_k.count) break;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           // A sum may take its columns in any order, as long as rows and queries agree on it.
-          const uint4 query = __ldg(queries + tile * tile_pieces + half * kWarp);
+          const uint4 query = __ldg(queries + tile * tile_slices + half * kWarp);
 #pragma unroll
           for (int r = 0; r < kQuadRows; r += 2) {
             const uint4 &top = values[half][r], &bottom = values[half][r + 1];
@@ -77,7 +77,7 @@ struct TensorScorer {
           }
         }
       }
-      if (contest.ranking.metric != Metric::kCosine) continue;
+      if (top_k.ranking.metric != Metric::kCosine) continue;
 #pragma unroll
       for (int r = 0; r < kQuadRows; ++r) {
         add_squares(values[0][r], sums.squares[r]);
@@ -117,13 +117,13 @@ template <class T>
 struct PlainScorer {
   static constexpr int kTiles = 1, kResident = 4;
 
-  __device__ static void sum(const Contest& contest, const QuadRows& rows, uint32_t first_query,
+  __device__ static void sum(const TopKState& top_k, const QuadRows& rows, uint32_t first_query,
                              QuadSums<1>& sums) {
-    const uint32_t lane = threadIdx.x % kWarp, dim = contest.places.rows.dim;
-    const uint32_t count = contest.count - first_query;
-    const Metric metric = contest.ranking.metric;
+    const uint32_t lane = threadIdx.x % kWarp, dim = top_k.range.rows.dim;
+    const uint32_t count = top_k.count - first_query;
+    const Metric metric = top_k.ranking.metric;
     const float* queries =
-        static_cast<const float*>(contest.queries) + size_t{first_query} * contest.columns;
+        static_cast<const float*>(top_k.queries) + size_t{first_query} * top_k.columns;
     float partial[kTileQueries][kQuadRows] = {};
     for (uint32_t start = 0; start < dim; start += 32) {
       // In two runs of four, so that a quad's loads have no gaps between them.
@@ -133,7 +133,7 @@ struct PlainScorer {
 #pragma unroll
       for (int q = 0; q < kTileQueries; ++q) {
         if (q && q >= count) break;
-        const auto* at = reinterpret_cast<const float4*>(queries + q * contest.columns + column);
+        const auto* at = reinterpret_cast<const float4*>(queries + q * top_k.columns + column);
         const float4 low = __ldg(at), high = __ldg(at + 4);
         const float query[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
         if (metric == Metric::kL2) {
@@ -155,9 +155,9 @@ struct PlainScorer {
     for (int r = 0; r < kQuadRows; ++r) {
       float four[4];
 #pragma unroll
-      for (int q = 0; q < 4; ++q) four[q] = trade(partial[q][r], partial[q + 4][r], 2);
+      for (int q = 0; q < 4; ++q) four[q] = exchange_sums(partial[q][r], partial[q + 4][r], 2);
 #pragma unroll
-      for (int q = 0; q < 2; ++q) sums.of[0][r][q] = trade(four[q], four[q + 2], 1);
+      for (int q = 0; q < 2; ++q) sums.of[0][r][q] = exchange_sums(four[q], four[q + 2], 1);
     }
   }
 
@@ -170,7 +170,7 @@ struct PlainScorer {
 
   // Of two lanes that differ in this bit, the first gets the sum of both `low`s, and the second
   // that of both `high`s.
-  __device__ static float trade(float low, float high, unsigned bit) {
+  __device__ static float exchange_sums(float low, float high, unsigned bit) {
     const bool second = threadIdx.x & bit;
     return (second ? high : low) + __shfl_xor_sync(kAllLanes, second ? low : high, bit);
   }
@@ -186,13 +186,13 @@ struct PlainScorer {
         if (c == 0) scales[r] = fetch<float2>(rows[r], 0, true);
         if (c % 4) return;
         codes[r][c / 4] =
-            fetch<uint32_t>(rows[r], sizeof(Scale) + column_of(c), column_of(c) < dim);
+            fetch<uint32_t>(rows[r], sizeof(Int8Scale) + column_of(c), column_of(c) < dim);
       });
       each([&](int r, int c) {
         // The code goes into the low bits of 2^23, which is quicker than a conversion.
         const float code =
-            same_bits<float>(__byte_perm(codes[r][c / 4], 0x4b000000, 0x7440 + c % 4)) - 0x1p23f;
-        values[r][c] = column_of(c) < dim ? Scale{scales[r].x, scales[r].y}.value(code) : 0.0f;
+            bit_cast<float>(__byte_perm(codes[r][c / 4], 0x4b000000, 0x7440 + c % 4)) - 0x1p23f;
+        values[r][c] = column_of(c) < dim ? Int8Scale{scales[r].x, scales[r].y}.value(code) : 0.0f;
       });
     } else if (dim % 4 == 0) {
       using Four = std::conditional_t<sizeof(T) == 4, uint4, uint2>;
@@ -205,13 +205,13 @@ struct PlainScorer {
         fours[r][c / 4] = fetch<Four>(rows[r], column_of(c) * sizeof(T), column_of(c) < dim);
       });
       each([&](int r, int c) {
-        values[r][c] = widen(same_bits<Unpacked>(fours[r][c / 4]).at[c % 4]);
+        values[r][c] = widen(bit_cast<Unpacked>(fours[r][c / 4]).at[c % 4]);
       });
     } else {
       using One = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
       each([&](int r, int c) {
         const One bits = fetch<One>(rows[r], column_of(c) * sizeof(T), column_of(c) < dim);
-        values[r][c] = widen(same_bits<T>(bits));
+        values[r][c] = widen(bit_cast<T>(bits));
       });
     }
   }
@@ -219,7 +219,7 @@ struct PlainScorer {
   template <class Word>
   __device__ static Word fetch(const std::byte* row, uint32_t offset, bool inside) {
     if constexpr (std::is_same_v<Word, uint4>) {
-      return row && inside ? load_piece<false>(row + offset) : Word{};
+      return row && inside ? load_slice<false>(row + offset) : Word{};
     } else {
       return row && inside ? __ldg(reinterpret_cast<const Word*>(row + offset)) : Word{};
     }

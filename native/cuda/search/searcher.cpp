@@ -25,7 +25,7 @@ struct Schedule {
   uint32_t growth = 1, stride = 1;  // Of the first sample.
 
   Schedule(uint32_t tiles, uint32_t k) {
-    const double first_tiles = std::max(4096u, 8 * k) / kTilePlaces;
+    const double first_tiles = std::max(4096u, 8 * k) / kTilePositions;
     if (tiles <= 2 * first_tiles) return;
     const double most = std::clamp(kListCapacity / (4 * k), 2u, 64u);
     const int rounds = std::ceil(std::log(tiles / first_tiles) / std::log(most));
@@ -35,7 +35,7 @@ struct Schedule {
 };
 
 // All tiles, in an order that has no long run from any one part of the table.
-Route scattered(uint32_t tiles) {
+TileSequence scattered(uint32_t tiles) {
   uint32_t stride = tiles * 0.618;
   while (std::gcd(stride, tiles) != 1) ++stride;
   return {.first = 0, .last = tiles, .stride = stride, .wrap = tiles};
@@ -46,13 +46,13 @@ class CudaSearcher final : public Searcher {
   explicit CudaSearcher(const Device& device)
       : device_(device), stream_(device.make_stream(Priority::kBackground)) {
     load_scan_kernels();
-    load_contest_kernels();
+    load_top_k_kernels();
     void* report = nullptr;
-    if (!had_room(cudaHostAlloc(&report, sizeof(ContestReport), cudaHostAllocMapped),
+    if (!had_room(cudaHostAlloc(&report, sizeof(TopKReport), cudaHostAllocMapped),
                   "pinning memory")) {
       throw OutOfMemory("NVIDIA's driver refused to pin the host memory that searches need");
     }
-    report_ = static_cast<ContestReport*>(report);
+    report_ = static_cast<TopKReport*>(report);
     spare_ = device.scratch(kSpareBytes, stream_.get());
     device.scratch_pool().add_stream(stream_.get());
   }
@@ -85,25 +85,26 @@ class CudaSearcher final : public Searcher {
 
  private:
   std::optional<uint32_t> run(const Sweep& sweep) {
-    Contest contest = describe(sweep);
-    const Memory scratch = lay_out(sweep, contest);
+    TopKState top_k = describe(sweep);
+    const Memory scratch = lay_out(sweep, top_k);
     *report_ = {};
     unchecked_ = 0;
-    open_contest(contest, sweep.queries, sweep.dtype, stream_.get());
+    init_top_k(top_k, sweep.queries, sweep.dtype, stream_.get());
 
-    const uint32_t tiles = (sweep.places.last - sweep.places.first + kTilePlaces - 1) / kTilePlaces;
+    const uint32_t tiles =
+        (sweep.range.last - sweep.range.first + kTilePositions - 1) / kTilePositions;
     const Schedule schedule(tiles, sweep.k);
     const auto multiples = [&](uint64_t stride) -> uint32_t {
       return (tiles + stride - 1) / stride;
     };
-    visit(sweep, contest, {0, multiples(schedule.stride), schedule.stride});
+    visit(sweep, top_k, {0, multiples(schedule.stride), schedule.stride});
     for (uint32_t stride = schedule.stride; stride > 1; stride /= schedule.growth) {
-      cut(contest, nullptr, nullptr, stream_.get());
+      select_top_k(top_k, nullptr, nullptr, stream_.get());
       const uint32_t next = stride / schedule.growth;
-      visit(sweep, contest, {0, multiples(next) - multiples(stride), next, schedule.growth});
+      visit(sweep, top_k, {0, multiples(next) - multiples(stride), next, schedule.growth});
     }
     while (true) {
-      cut(contest, sweep.hits, sweep.counts, stream_.get());
+      select_top_k(top_k, sweep.hits, sweep.counts, stream_.get());
       wait();
       for (uint32_t q = 0; q < sweep.count; ++q) {
         if (report_->not_finite[q]) return q;
@@ -112,77 +113,78 @@ class CudaSearcher final : public Searcher {
       // The samples misled. The bounds still hold, and each full list has raised its own.
       report_->overflowed = 0;
       sweep.check_time();
-      visit(sweep, contest, scattered(tiles));
+      visit(sweep, top_k, scattered(tiles));
     }
   }
 
-  Contest describe(const Sweep& sweep) const {
-    const RowsView& rows = sweep.places.rows;
-    Contest contest{};
-    contest.places = sweep.places;
-    contest.ranking = sweep.ranking;
-    contest.count = sweep.count;
+  TopKState describe(const Sweep& sweep) const {
+    const RowsView& rows = sweep.range.rows;
+    TopKState top_k{};
+    top_k.range = sweep.range;
+    top_k.ranking = sweep.ranking;
+    top_k.count = sweep.count;
     const uint32_t together = kTileQueries * (sweep.count > kTileQueries ? kBatchTiles : 1);
-    contest.padded_count = (sweep.count + together - 1) / together * together;
-    contest.k = sweep.k;
-    contest.columns = (rows.dim + kQueryColumns - 1) / kQueryColumns * kQueryColumns;
-    contest.capacity = std::min<uint64_t>(kListCapacity, sweep.places.last - sweep.places.first);
+    top_k.padded_count = (sweep.count + together - 1) / together * together;
+    top_k.k = sweep.k;
+    top_k.columns = (rows.dim + kQueryColumns - 1) / kQueryColumns * kQueryColumns;
+    top_k.capacity = std::min<uint64_t>(kListCapacity, sweep.range.last - sweep.range.first);
     // A distance that is made from a product would cancel, so l2 takes differences instead.
-    contest.tensor_cores =
+    top_k.tensor_cores =
         size_of(rows.dtype) == 2 && rows.dim % 8 == 0 && sweep.ranking.metric != Metric::kL2;
-    contest.report = report_;
-    return contest;
+    top_k.report = report_;
+    return top_k;
   }
 
-  Memory lay_out(const Sweep& sweep, Contest& contest) {
-    const size_t padded = contest.padded_count;
+  Memory lay_out(const Sweep& sweep, TopKState& top_k) {
+    const size_t padded = top_k.padded_count;
     const Exclusions& given = sweep.exclusions;
     const size_t excluded = given.offsets ? given.offsets[sweep.count] : 0;
     int64_t* keys = nullptr;
     uint32_t* offsets = nullptr;
-    const auto carve = [&](Carver block) {
-      contest.queries = block.take<float>(padded * contest.columns);
-      contest.gates = block.take<Gate>(padded);
-      contest.bounds = block.take<Hit>(padded);
-      contest.lengths = block.take<ListLength>(padded);
-      contest.lists = block.take<Hit>(size_t{sweep.count} * contest.capacity);
+    const auto allocate_from = [&](BumpAllocator block) {
+      top_k.queries = block.take<float>(padded * top_k.columns);
+      top_k.thresholds = block.take<Threshold>(padded);
+      top_k.bounds = block.take<Hit>(padded);
+      top_k.lengths = block.take<ListLength>(padded);
+      top_k.lists = block.take<Hit>(size_t{sweep.count} * top_k.capacity);
       offsets = block.take<uint32_t>(sweep.count + 1);
       keys = block.take<int64_t>(excluded);
       return block.used();
     };
-    const size_t bytes = carve(Carver());
+    const size_t bytes = allocate_from(BumpAllocator());
     Memory scratch = spare_ && bytes <= kSpareBytes ? nullptr : take(bytes);
-    carve(Carver(scratch ? scratch.get() : spare_.get()));
+    allocate_from(BumpAllocator(scratch ? scratch.get() : spare_.get()));
     if (excluded) {
       upload(offsets, given.offsets, sweep.count + 1);
       upload(keys, given.keys, excluded);
-      contest.exclusions = {keys, offsets};
+      top_k.exclusions = {keys, offsets};
     }
     return scratch;
   }
 
-  void visit(const Sweep& sweep, const Contest& contest, Route route) {
-    const uint64_t tile_work = kTilePlaces * std::max<uint64_t>(sweep.places.rows.row_bytes(), 64) *
-                               passes_of(contest) * (sweep.on_host ? kBusCost : 1);
+  void visit(const Sweep& sweep, const TopKState& top_k, TileSequence sequence) {
+    const uint64_t tile_work = kTilePositions *
+                               std::max<uint64_t>(sweep.range.rows.row_bytes(), 64) *
+                               passes_of(top_k) * (sweep.on_host ? kBusCost : 1);
     // Never so few that part of the GPU is idle.
     const uint64_t most = std::max<uint64_t>(kScanBetweenChecks / tile_work,
                                              16 * device_.properties().multiProcessorCount);
-    for (const uint32_t end = route.last; route.first < end; route.first = route.last) {
+    for (const uint32_t end = sequence.last; sequence.first < end; sequence.first = sequence.last) {
       if (unchecked_ >= kScanBetweenChecks / 2) {
         wait();
         sweep.check_time();
         unchecked_ = 0;
       }
-      route.last = std::min<uint64_t>(route.first + most, end);
-      scan(contest, route, sweep.on_host, device_, stream_.get());
-      unchecked_ += (route.last - route.first) * tile_work;
+      sequence.last = std::min<uint64_t>(sequence.first + most, end);
+      scan(top_k, sequence, sweep.on_host, device_, stream_.get());
+      unchecked_ += (sequence.last - sequence.first) * tile_work;
     }
   }
 
   Memory take(size_t bytes) {
     if (Memory block = device_.scratch(bytes, stream_.get())) return block;
-    throw OutOfMemory(text(
-        "the GPU has no room for the ", bytes_text(bytes),
+    throw OutOfMemory(concat(
+        "the GPU has no room for the ", format_bytes(bytes),
         " that this search needs while it runs; send fewer queries at a time, or drop a table"));
   }
 
@@ -197,7 +199,7 @@ class CudaSearcher final : public Searcher {
   const Device& device_;
   OwnedStream stream_;
   Memory spare_;
-  ContestReport* report_;
+  TopKReport* report_;
   uint64_t unchecked_ = 0;
 };
 

@@ -5,12 +5,12 @@
 namespace hotrows::cuda {
 namespace {
 
-constexpr unsigned kOpenThreads = 256;
+constexpr unsigned kInitThreads = 256;
 
 // Gives every thread the same result, from a tree of a fixed shape.
 template <class Join>
 __device__ float join_block(float mine, Join join) {
-  __shared__ float of_warp[kOpenThreads / kWarp];
+  __shared__ float of_warp[kInitThreads / kWarp];
   for (int apart = kWarp / 2; apart; apart /= 2) {
     mine = join(mine, __shfl_xor_sync(kAllLanes, mine, apart));
   }
@@ -18,28 +18,28 @@ __device__ float join_block(float mine, Join join) {
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = mine;
   __syncthreads();
   float all = of_warp[0];
-  for (unsigned warp = 1; warp < kOpenThreads / kWarp; ++warp) all = join(all, of_warp[warp]);
+  for (unsigned warp = 1; warp < kInitThreads / kWarp; ++warp) all = join(all, of_warp[warp]);
   return all;
 }
 
 // Returns the value as it was stored.
-__device__ float store_query(const Contest& contest, uint32_t query, uint32_t column, float value) {
-  if (!contest.tensor_cores) {
-    return static_cast<float*>(contest.queries)[size_t{query} * contest.columns + column] = value;
+__device__ float store_query(const TopKState& top_k, uint32_t query, uint32_t column, float value) {
+  if (!top_k.tensor_cores) {
+    return static_cast<float*>(top_k.queries)[size_t{query} * top_k.columns + column] = value;
   }
   // A tile's eight queries take turns, with 32 columns each.
-  const size_t at = size_t{query / kTileQueries} * kTileQueries * contest.columns +
+  const size_t at = size_t{query / kTileQueries} * kTileQueries * top_k.columns +
                     (column / 32 * kTileQueries + query % kTileQueries) * 32 + column % 32;
-  if (contest.places.rows.dtype == DType::kFloat16) {
-    return widen(static_cast<Float16*>(contest.queries)[at] = narrow<Float16>(value));
+  if (top_k.range.rows.dtype == DType::kFloat16) {
+    return widen(static_cast<Float16*>(top_k.queries)[at] = narrow<Float16>(value));
   }
-  return widen(static_cast<BFloat16*>(contest.queries)[at] = narrow<BFloat16>(value));
+  return widen(static_cast<BFloat16*>(top_k.queries)[at] = narrow<BFloat16>(value));
 }
 
-__global__ void __launch_bounds__(kOpenThreads)
-    open_lists(const __grid_constant__ Contest contest, const void* queries, DType dtype) {
-  const uint32_t query = blockIdx.x, dim = contest.places.rows.dim;
-  const bool real = query < contest.count;
+__global__ void __launch_bounds__(kInitThreads)
+    init_lists(const __grid_constant__ TopKState top_k, const void* queries, DType dtype) {
+  const uint32_t query = blockIdx.x, dim = top_k.range.rows.dim;
+  const bool real = query < top_k.count;
   const auto given = [&](uint32_t column) {
     float value = 0;
     if (real && column < dim) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kOpenThreads)
     return column == threadIdx.x ? first : given(column);
   };
   float largest = 0;
-  for (uint32_t column = threadIdx.x; column < dim; column += kOpenThreads) {
+  for (uint32_t column = threadIdx.x; column < dim; column += kInitThreads) {
     const float value = value_at(column);
     largest = within(value, FLT_MAX) ? fmaxf(largest, fabsf(value)) : INFINITY;
   }
@@ -63,35 +63,35 @@ __global__ void __launch_bounds__(kOpenThreads)
 
   // A power of two changes no digit. It brings any query into float16's range, and under cosine
   // keeps its length within float32's.
-  const bool cosine = contest.ranking.metric == Metric::kCosine;
-  const bool to_float16 = contest.tensor_cores && contest.places.rows.dtype == DType::kFloat16;
+  const bool cosine = top_k.ranking.metric == Metric::kCosine;
+  const bool to_float16 = top_k.tensor_cores && top_k.range.rows.dtype == DType::kFloat16;
   int shift =
       finite && (cosine || to_float16) ? Ranking::shift_for(largest, to_float16 ? 15 : 0) : 0;
   if (!cosine) shift = min(shift, 126);
   float squares = 0;
-  for (uint32_t column = threadIdx.x; column < contest.columns; column += kOpenThreads) {
+  for (uint32_t column = threadIdx.x; column < top_k.columns; column += kInitThreads) {
     const float value = finite ? ldexpf(value_at(column), shift) : 0;
-    const float stored = store_query(contest, query, column, value);
+    const float stored = store_query(top_k, query, column, value);
     squares += stored * stored;
   }
   squares = join_block(squares, [](float a, float b) { return a + b; });
   if (threadIdx.x) return;
-  if (!finite) contest.report->not_finite[query] = 1;
-  contest.gates[query] = {contest.ranking.query_factor(shift, squares),
-                          real && finite ? -INFINITY : INFINITY};
-  contest.bounds[query] = {};
-  contest.lengths[query].offered = 0;
+  if (!finite) top_k.report->not_finite[query] = 1;
+  top_k.thresholds[query] = {top_k.ranking.query_factor(shift, squares),
+                             real && finite ? -INFINITY : INFINITY};
+  top_k.bounds[query] = {};
+  top_k.lengths[query].offered = 0;
 }
 
-constexpr unsigned kCutThreads = 1024;
+constexpr unsigned kSelectThreads = 1024;
 constexpr int kDigitBits = 11, kDigits = 1 << kDigitBits;
-static_assert(kDigits == 2 * kCutThreads && kCutThreads == kWarp * kWarp);
+static_assert(kDigits == 2 * kSelectThreads && kSelectThreads == kWarp * kWarp);
 
 // A hit as one number, in the top 96 bits.
-using Standing = unsigned __int128;
+using SortKey = unsigned __int128;
 
-__device__ Standing standing_of(const Hit hit) {
-  return Standing{hit.merit} << 96 | Standing{hit.tie} << 32;
+__device__ SortKey sort_key_of(const Hit hit) {
+  return SortKey{hit.score_bits} << 96 | SortKey{hit.tie_break} << 32;
 }
 
 // The sum over the threads before this one.
@@ -116,13 +116,13 @@ __device__ Hit bound_of_best(const Hit* hits, uint32_t count, uint32_t k) {
   __shared__ uint32_t holding[kDigits];
   __shared__ Choice chosen;
   const uint32_t mine = kDigits - 1 - 2 * threadIdx.x;  // This digit and the one below.
-  Standing bound = 0;
+  SortKey bound = 0;
   for (int shift = 128 - kDigitBits; shift > 32 - kDigitBits; shift -= kDigitBits) {
     holding[mine] = holding[mine - 1] = 0;
     __syncthreads();
 #pragma unroll 4
-    for (uint32_t i = threadIdx.x; i < count; i += kCutThreads) {
-      const Standing rest = (standing_of(hits[i]) ^ bound) >> shift;
+    for (uint32_t i = threadIdx.x; i < count; i += kSelectThreads) {
+      const SortKey rest = (sort_key_of(hits[i]) ^ bound) >> shift;
       if (rest < kDigits) atomicAdd(&holding[static_cast<uint32_t>(rest)], 1);
     }
     __syncthreads();
@@ -132,7 +132,7 @@ __device__ Hit bound_of_best(const Hit* hits, uint32_t count, uint32_t k) {
                                  : Choice{mine - 1, k - above - high, low};
     }
     __syncthreads();
-    bound |= Standing{chosen.digit} << shift;
+    bound |= SortKey{chosen.digit} << shift;
     k = chosen.wanted;
     if (k == chosen.held) break;
   }
@@ -142,14 +142,14 @@ __device__ Hit bound_of_best(const Hit* hits, uint32_t count, uint32_t k) {
 // A bitonic sort, the best first. Each exchange puts the better hit first, so the places up to a
 // power of two need no filling.
 __device__ void sort_hits(uint4* hits, uint32_t count) {
-  static_assert(Sweep::kMostHits <= 2 * kCutThreads);
+  static_assert(Sweep::kMostHits <= 2 * kSelectThreads);
   for (uint32_t run = 1; run < count; run *= 2) {
     for (uint32_t apart = run; apart; apart /= 2) {
       const uint32_t low = threadIdx.x + (threadIdx.x & -apart);
       const uint32_t high = low ^ (apart == run ? 2 * run - 1 : apart);
       if (high < count) {
         const uint4 first = hits[low], second = hits[high];
-        if (better(same_bits<Hit>(second), same_bits<Hit>(first))) {
+        if (better(bit_cast<Hit>(second), bit_cast<Hit>(first))) {
           hits[low] = second;
           hits[high] = first;
         }
@@ -159,54 +159,54 @@ __device__ void sort_hits(uint4* hits, uint32_t count) {
   }
 }
 
-__global__ void __launch_bounds__(kCutThreads)
-    cut_lists(const __grid_constant__ Contest contest, Hit* hits, uint32_t* counts) {
+__global__ void __launch_bounds__(kSelectThreads)
+    select_top_k_kernel(const __grid_constant__ TopKState top_k, Hit* hits, uint32_t* counts) {
   __shared__ uint4 kept[Sweep::kMostHits];
   __shared__ uint32_t kept_count;
   const uint32_t query = blockIdx.x;
-  Hit* const list = contest.lists + size_t{query} * contest.capacity;
-  const unsigned long long offered = contest.lengths[query].offered;
-  const uint32_t count = offered < contest.capacity ? offered : contest.capacity;
-  const Hit old_bound = contest.bounds[query];  // Early, so that the trips to memory overlap.
+  Hit* const list = top_k.lists + size_t{query} * top_k.capacity;
+  const unsigned long long offered = top_k.lengths[query].offered;
+  const uint32_t count = offered < top_k.capacity ? offered : top_k.capacity;
+  const Hit old_bound = top_k.bounds[query];  // Early, so that the trips to memory overlap.
   if (threadIdx.x == 0) kept_count = 0;
   __syncthreads();
-  const Hit bound = count >= contest.k ? bound_of_best(list, count, contest.k) : Hit{};
+  const Hit bound = count >= top_k.k ? bound_of_best(list, count, top_k.k) : Hit{};
 #pragma unroll 4
-  for (uint32_t i = threadIdx.x; i < count; i += kCutThreads) {
+  for (uint32_t i = threadIdx.x; i < count; i += kSelectThreads) {
     const Hit hit = list[i];
-    if (!better(bound, hit)) kept[atomicAdd(&kept_count, 1)] = same_bits<uint4>(hit);
+    if (!better(bound, hit)) kept[atomicAdd(&kept_count, 1)] = bit_cast<uint4>(hit);
   }
   __syncthreads();
   const uint32_t left = kept_count;
   if (hits) sort_hits(kept, left);
-  Hit* const out = hits ? hits + query * contest.k : list;
-  for (uint32_t i = threadIdx.x; i < left; i += kCutThreads) out[i] = same_bits<Hit>(kept[i]);
+  Hit* const out = hits ? hits + query * top_k.k : list;
+  for (uint32_t i = threadIdx.x; i < left; i += kSelectThreads) out[i] = bit_cast<Hit>(kept[i]);
   if (threadIdx.x) return;
-  if (offered > count) contest.report->overflowed = 1;
+  if (offered > count) top_k.report->overflowed = 1;
   if (hits) counts[query] = left;
-  contest.lengths[query].offered = hits ? 0 : left;
+  top_k.lengths[query].offered = hits ? 0 : left;
   if (better(bound, old_bound)) {
-    contest.bounds[query] = bound;
-    contest.gates[query].floor = contest.ranking.floor(bound.merit);
+    top_k.bounds[query] = bound;
+    top_k.thresholds[query].floor = top_k.ranking.floor(bound.score_bits);
   }
 }
 
 }  // namespace
 
-void open_contest(const Contest& contest, const void* queries, DType dtype, cudaStream_t stream) {
-  open_lists<<<contest.padded_count, kOpenThreads, 0, stream>>>(contest, queries, dtype);
+void init_top_k(const TopKState& top_k, const void* queries, DType dtype, cudaStream_t stream) {
+  init_lists<<<top_k.padded_count, kInitThreads, 0, stream>>>(top_k, queries, dtype);
   check(cudaGetLastError(), "launching a kernel");
 }
 
-void cut(const Contest& contest, Hit* hits, uint32_t* counts, cudaStream_t stream) {
-  cut_lists<<<contest.count, kCutThreads, 0, stream>>>(contest, hits, counts);
+void select_top_k(const TopKState& top_k, Hit* hits, uint32_t* counts, cudaStream_t stream) {
+  select_top_k_kernel<<<top_k.count, kSelectThreads, 0, stream>>>(top_k, hits, counts);
   check(cudaGetLastError(), "launching a kernel");
 }
 
-void load_contest_kernels() {
+void load_top_k_kernels() {
   cudaFuncAttributes ignored;
-  check(cudaFuncGetAttributes(&ignored, open_lists), "loading kernels");
-  check(cudaFuncGetAttributes(&ignored, cut_lists), "loading kernels");
+  check(cudaFuncGetAttributes(&ignored, init_lists), "loading kernels");
+  check(cudaFuncGetAttributes(&ignored, select_top_k_kernel), "loading kernels");
 }
 
 }  // namespace hotrows::cuda

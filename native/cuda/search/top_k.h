@@ -10,14 +10,14 @@
 namespace hotrows::cuda {
 
 // A warp scores this many places at once, for this many queries.
-inline constexpr uint32_t kTilePlaces = 32, kTileQueries = 8;
+inline constexpr uint32_t kTilePositions = 32, kTileQueries = 8;
 // Tiles of queries that a warp works on side by side, if it has more than one.
 inline constexpr int kBatchTiles = 4;
 // A query is padded with zeros to a multiple of this.
 inline constexpr uint32_t kQueryColumns = 64;
 
 // All that a scan needs to know of a query to turn most rows away.
-struct Gate {
+struct Threshold {
   float factor, floor;
 };
 
@@ -27,13 +27,13 @@ struct alignas(128) ListLength {
 };
 
 // In pinned memory.
-struct ContestReport {
+struct TopKReport {
   uint32_t overflowed;
   uint8_t not_finite[Sweep::kMostQueries];
 };
 
-struct Contest {
-  Places places;
+struct TopKState {
+  ScanRange range;
   Ranking ranking;
   Exclusions exclusions;
   uint32_t count, k;
@@ -43,15 +43,15 @@ struct Contest {
   bool tensor_cores;
   // Floats, query after query. For tensor cores, 16-bit values in the order that lanes read them.
   void* queries;
-  Gate* gates;
+  Threshold* thresholds;
   Hit* bounds;
   ListLength* lengths;
   Hit* lists;
-  ContestReport* report;
+  TopKReport* report;
 };
 
 // The tiles that a scan visits, as the steps from `first` to `last` of a sequence.
-struct Route {
+struct TileSequence {
   uint32_t first, last;
   uint32_t stride;
   uint32_t skip = 0;  // If not 0, every so many strides are left out, from the first on.
@@ -59,15 +59,15 @@ struct Route {
 };
 
 // Readies the queries, and empties the lists.
-void open_contest(const Contest& contest, const void* queries, DType dtype, cudaStream_t stream);
+void init_top_k(const TopKState& top_k, const void* queries, DType dtype, cudaStream_t stream);
 // How many times a scan goes through each row, for as many queries each time as it can take.
-uint32_t passes_of(const Contest& contest);
-void scan(const Contest& contest, const Route& route, bool on_host, const Device& device,
+uint32_t passes_of(const TopKState& top_k);
+void scan(const TopKState& top_k, const TileSequence& sequence, bool on_host, const Device& device,
           cudaStream_t stream);
 // With `hits`, it moves each list there, best first, and keeps only the bounds.
-void cut(const Contest& contest, Hit* hits, uint32_t* counts, cudaStream_t stream);
+void select_top_k(const TopKState& top_k, Hit* hits, uint32_t* counts, cudaStream_t stream);
 
 void load_scan_kernels();
-void load_contest_kernels();
+void load_top_k_kernels();
 
 }  // namespace hotrows::cuda

@@ -6,49 +6,49 @@ namespace hotrows::cuda {
 namespace {
 
 struct Put {
-  static constexpr int kThreads = Target::kThreads;
-  Target target;
+  static constexpr int kThreads = ThreadLayout::kThreads;
+  ThreadLayout layout;
 
   __device__ void run(unsigned block) const {
-    target.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t piece) {
-      put<decltype(zero), n()>(run.slot, target.step.entries[start + run.length - 1], piece * n());
+    layout.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t slice) {
+      put<decltype(zero), n()>(run.slot, layout.step.entries[start + run.length - 1], slice * n());
     });
   }
 
   template <class T, int N>
-  __device__ __forceinline__ void put(int64_t slot, Entry last, uint32_t column) const {
+  __device__ __forceinline__ void put(int64_t slot, WriteEntry last, uint32_t column) const {
     with_type(last.dtype, [&](auto zero) {
       using From = decltype(zero);
-      const auto piece = load<Pack<From, N>>(static_cast<const From*>(last.values) + column);
-      store(target.rows.row<T>(slot) + column, convert<T>(piece));
+      const auto slice = load<Pack<From, N>>(static_cast<const From*>(last.values) + column);
+      store(layout.rows.row<T>(slot) + column, convert<T>(slice));
     });
   }
 };
 
 struct PutInt8 {
-  static constexpr int kThreads = Target::kThreads;
-  Target target;
+  static constexpr int kThreads = ThreadLayout::kThreads;
+  ThreadLayout layout;
 
   __device__ void run(unsigned block) const {
-    target.visit(block, [&](Run run, uint32_t start, uint32_t member) {
-      const Entry last = target.step.entries[start + run.length - 1];
+    layout.visit(block, [&](Run run, uint32_t start, uint32_t member) {
+      const WriteEntry last = layout.step.entries[start + run.length - 1];
       with_type(last.dtype, [&](auto zero) {
-        put(static_cast<const decltype(zero)*>(last.values), target.rows.at(run.slot), member);
+        put(static_cast<const decltype(zero)*>(last.values), layout.rows.at(run.slot), member);
       });
     });
   }
 
   template <class From>
   __device__ __forceinline__ void put(const From* values, std::byte* row, uint32_t member) const {
-    const uint32_t dim = target.rows.dim, team = target.pieces.per_row;
+    const uint32_t dim = layout.rows.dim, team = layout.slices.per_row;
     float low = INFINITY, high = -INFINITY;
     for (uint32_t c = member; c < dim; c += team) {
       low = fminf(low, widen(values[c]));
       high = fmaxf(high, widen(values[c]));
     }
-    low = target.across_team(low, [](float a, float b) { return fminf(a, b); });
-    high = target.across_team(high, [](float a, float b) { return fmaxf(a, b); });
-    const Scale scale = Scale::spanning(low, high);
+    low = layout.across_team(low, [](float a, float b) { return fminf(a, b); });
+    high = layout.across_team(high, [](float a, float b) { return fmaxf(a, b); });
+    const Int8Scale scale = Int8Scale::spanning(low, high);
     if (member == 0) store(row, scale);
     for (uint32_t first = 4 * member; first < padded_codes(dim); first += 4 * team) {
       Pack<uint8_t, 4> codes;
@@ -63,7 +63,7 @@ struct PutInt8 {
 // What the optimizers' kernels share. Each fuses the root of a row's sum with its step.
 struct Stepper {
   static constexpr int kDepth = 4;
-  Target target;
+  ThreadLayout layout;
   StateView state;
   StepRule rule;
   uint32_t* saturation_flag;
@@ -74,7 +74,7 @@ struct Stepper {
                                                      unsigned& saturated) const {
     const uint32_t leaves = leaves_per_child(run.length);
     const Children children{
-        target.step.entries, target.step.partials, target.rows.dim, column, start, 0,
+        layout.step.entries, layout.step.partials, layout.rows.dim, column, start, 0,
         leaves / kFanIn};
     // Most rows have one gradient, and should not pay for loads that are there for the others.
     Pack<float, N> sum = children.add<N, 1>({}, 0, 1, saturated);
@@ -91,14 +91,14 @@ struct Stepper {
   template <class T, int N>
   __device__ __forceinline__ void move(Run run, uint32_t column, Pack<T, N> values,
                                        const Pack<float, N>& direction, unsigned saturated) const {
-    const RowRandom random(rule.number, std::is_same_v<T, float>
-                                            ? 0
-                                            : rule.spread.id_at(target.step.seeds[run.position]));
+    const RowRandom random(
+        rule.number,
+        std::is_same_v<T, float> ? 0 : rule.id_mapping.id_at(layout.step.seeds[run.position]));
 #pragma unroll
     for (int c = 0; c < N; ++c)
       values[c] =
           stored_value<T>(descended(rule, values[c], direction[c]), random, column + c, saturated);
-    store(target.rows.row<T>(run.slot) + column, values);
+    store(layout.rows.row<T>(run.slot) + column, values);
     if (saturated) *saturation_flag = 1;
   }
 };
@@ -106,12 +106,12 @@ struct Stepper {
 // SGD and Adagrad, or Adam, whose second moments would cost the others registers.
 template <bool kAdam>
 struct Update {
-  static constexpr int kThreads = Target::kThreads;
+  static constexpr int kThreads = ThreadLayout::kThreads;
   Stepper s;
 
   __device__ void run(unsigned block) const {
-    s.target.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t piece) {
-      update<decltype(zero), n()>(run, start, piece * n());
+    s.layout.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t slice) {
+      update<decltype(zero), n()>(run, start, slice * n());
     });
   }
 
@@ -120,9 +120,9 @@ struct Update {
     using Floats = Pack<float, N>;
     const bool has_state = kAdam || s.state.data;
     float* const state = s.state.at(run.slot) + column;
-    const auto values = load<Pack<T, N>>(s.target.rows.row<T>(run.slot) + column);
+    const auto values = load<Pack<T, N>>(s.layout.rows.row<T>(run.slot) + column);
     Floats first = has_state ? load<Floats>(state) : Floats{};
-    Floats second = kAdam ? load<Floats>(state + s.target.rows.dim) : Floats{};
+    Floats second = kAdam ? load<Floats>(state + s.layout.rows.dim) : Floats{};
     unsigned saturated = 0;
     Floats direction = s.gradient(run, start, column, values, saturated);
     if (has_state) {
@@ -132,26 +132,26 @@ struct Update {
                              : adagrad(s.rule, direction[c], first[c], saturated);
       }
       store(state, first);
-      if (kAdam) store(state + s.target.rows.dim, second);
+      if (kAdam) store(state + s.layout.rows.dim, second);
     }
     s.move(run, column, values, direction, saturated);
   }
 };
 
 struct UpdateRowwise {
-  static constexpr int kThreads = Target::kThreads;
+  static constexpr int kThreads = ThreadLayout::kThreads;
   static_assert(kSquareLanes == kWarp, "a team's threads are the lanes of the sum of squares");
   Stepper s;
 
   __device__ void run(unsigned block) const {
-    s.target.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t member) {
+    s.layout.visit_typed(block, [&](auto zero, auto n, Run run, uint32_t start, uint32_t member) {
       update<decltype(zero), n()>(run, start, member);
     });
   }
 
   template <class T, int N>
   __device__ __forceinline__ void update(Run run, uint32_t start, uint32_t member) const {
-    const uint32_t dim = s.target.rows.dim, first = member * kSquareRun;
+    const uint32_t dim = s.layout.rows.dim, first = member * kSquareRun;
     const auto after = [](uint32_t column) {
       return column + N + ((column + N) % kSquareRun ? 0 : (kSquareLanes - 1) * kSquareRun);
     };
@@ -160,7 +160,7 @@ struct UpdateRowwise {
     Pack<T, N> values;
     Pack<float, N> gradient;
     const auto fetch = [&](uint32_t column) {
-      values = load<Pack<T, N>>(s.target.rows.row<T>(run.slot) + column);
+      values = load<Pack<T, N>>(s.layout.rows.row<T>(run.slot) + column);
       gradient = s.gradient(run, start, column, values, saturated);
     };
     // The thread that will write the state is the only one to read it.
@@ -170,8 +170,8 @@ struct UpdateRowwise {
 #pragma unroll
       for (int c = 0; c < N; ++c) squares = add(squares, gradient[c] * gradient[c]);
     }
-    state = s.target.across_team(state, add);
-    squares = s.target.across_team(squares, add);
+    state = s.layout.across_team(state, add);
+    squares = s.layout.across_team(squares, add);
     state = rowwise_state(state, squares, dim, saturated);
     if (member == 0) *s.state.at(run.slot) = state;
     for (uint32_t column = first; column < dim; column = after(column)) {
@@ -201,17 +201,17 @@ void change_rows(const Wave& wave, const Prepared& prepared, cudaStream_t stream
     const bool put = step->kind == OpKind::kPut;
     const bool in_teams = put ? step->table->shape().dtype == DType::kInt8
                               : step->rule.kind == OptimizerKind::kRowwiseAdagrad;
-    const Target target =
-        (in_teams ? Target::in_teams : Target::in_pieces)(*step, prepared.steps[step->index]);
-    const Stepper stepper{target, step->table->state(), step->rule, step->saturated};
+    const ThreadLayout layout = (in_teams ? ThreadLayout::in_teams : ThreadLayout::in_slices)(
+        *step, prepared.steps[step->index]);
+    const Stepper stepper{layout, step->table->state(), step->rule, step->saturated};
     if (put) {
-      in_teams ? int8_puts.add({target}, target.threads()) : puts.add({target}, target.threads());
+      in_teams ? int8_puts.add({layout}, layout.threads()) : puts.add({layout}, layout.threads());
     } else if (in_teams) {
-      rowwise_updates.add({stepper}, target.threads());
+      rowwise_updates.add({stepper}, layout.threads());
     } else if (step->rule.kind == OptimizerKind::kAdam) {
-      adam_updates.add({stepper}, target.threads());
+      adam_updates.add({stepper}, layout.threads());
     } else {
-      updates.add({stepper}, target.threads());
+      updates.add({stepper}, layout.threads());
     }
   }
   puts.go();

@@ -6,7 +6,7 @@
 namespace hotrows::cuda {
 namespace {
 
-struct Lines {
+struct LineCopier {
   static constexpr int kThreads = 128;
   CacheView cache;
   RowsView rows;
@@ -19,10 +19,10 @@ struct Lines {
       const std::byte* row = rows.at(__shfl_sync(kAllLanes, mine.slot, lane));
       const uint32_t pairs = cache.row_bytes / 2 | 8;
       with_width<8>(pairs & -pairs, [&](auto n) {
-        using Piece = Pack<uint16_t, n()>;
-        for (uint32_t at = threadIdx.x % kWarp * sizeof(Piece); at < cache.row_bytes;
-             at += kWarp * sizeof(Piece)) {
-          store(reinterpret_cast<std::byte*>(line) + at, load<Piece>(row + at));
+        using Slice = Pack<uint16_t, n()>;
+        for (uint32_t at = threadIdx.x % kWarp * sizeof(Slice); at < cache.row_bytes;
+             at += kWarp * sizeof(Slice)) {
+          store(reinterpret_cast<std::byte*>(line) + at, load<Slice>(row + at));
         }
       });
     }
@@ -33,8 +33,8 @@ struct Lines {
 constexpr unsigned kSpacing = 8;
 
 struct WriteThrough {
-  static constexpr int kThreads = Lines::kThreads;
-  Lines lines;
+  static constexpr int kThreads = LineCopier::kThreads;
+  LineCopier lines;
   const Run* runs;
   uint32_t count;
 
@@ -50,13 +50,13 @@ struct WriteThrough {
 };
 
 struct Admit {
-  static constexpr int kThreads = Lines::kThreads;
-  Lines lines;
+  static constexpr int kThreads = LineCopier::kThreads;
+  LineCopier lines;
 
   __device__ void run(unsigned block) const {
-    const uint64_t thread = thread_index<Admit>(block), place = thread / kSpacing;
-    const bool mine = thread % kSpacing == 0 && place < lines.cache.wanted_count;
-    lines.fill(mine ? lines.cache.admit(place) : CacheView::Move{});
+    const uint64_t thread = thread_index<Admit>(block), position = thread / kSpacing;
+    const bool mine = thread % kSpacing == 0 && position < lines.cache.wanted_count;
+    lines.fill(mine ? lines.cache.admit(position) : CacheView::Move{});
   }
 };
 

@@ -12,18 +12,18 @@ __device__ __forceinline__ Pack<float, N> sum_terms(Pack<float, N> sum, uint32_t
                                                     uint32_t count, unsigned& saturated,
                                                     Term term) {
   for (uint32_t at = from; at < count; at += kDepth) {
-    Entry source[kDepth];
-    Pack<float, N> piece[kDepth];
+    WriteEntry source[kDepth];
+    Pack<float, N> slice[kDepth];
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) source[d] = term(min(at + d, count - 1));
 #pragma unroll
-    for (int d = 0; d < kDepth; ++d) piece[d] = load_once<Pack<float, N>>(source[d].values);
+    for (int d = 0; d < kDepth; ++d) slice[d] = load_once<Pack<float, N>>(source[d].values);
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       // Adding zero changes nothing. With a branch, the compiler would move each load down to it.
       const float scale = at + d < count ? source[d].scale : 0.0f;
 #pragma unroll
-      for (int c = 0; c < N; ++c) sum[c] = accumulate(sum[c], scale * piece[d][c], saturated);
+      for (int c = 0; c < N; ++c) sum[c] = accumulate(sum[c], scale * slice[d][c], saturated);
     }
   }
   return sum;
@@ -31,14 +31,14 @@ __device__ __forceinline__ Pack<float, N> sum_terms(Pack<float, N> sum, uint32_t
 
 // The children of a node, for the piece of the row at `column`.
 struct Children {
-  const Entry* entries;
+  const WriteEntry* entries;
   float* partials;
   uint32_t dim, column, run_start;
   uint32_t first;   // The node's first chunk.
   uint32_t stride;  // Chunks under each child, or 0 if the children are entries.
 
   __device__ float* partial(uint32_t chunk) const {
-    return partials + size_t{chunk_place(run_start, chunk)} * dim + column;
+    return partials + size_t{chunk_index(run_start, chunk)} * dim + column;
   }
 
   // Adds children [from, count) to `sum`.
@@ -47,11 +47,11 @@ struct Children {
                                                 unsigned& saturated) const {
     if (stride) {
       return sum_terms<N, kDepth>(sum, from, count, saturated, [&](uint32_t child) {
-        return Entry{partial(first + child * stride), 1.0f, DType::kFloat32};
+        return WriteEntry{partial(first + child * stride), 1.0f, DType::kFloat32};
       });
     }
     return sum_terms<N, kDepth>(sum, from, count, saturated, [&](uint32_t child) {
-      Entry entry = load_constant<Entry>(entries + run_start + first * kFanIn + child);
+      WriteEntry entry = load_constant<WriteEntry>(entries + run_start + first * kFanIn + child);
       entry.values = static_cast<const float*>(entry.values) + column;
       return entry;
     });

@@ -11,10 +11,10 @@ struct Initialise {
   RowsView rows;
   Init init;
   Shard shard;
-  Pieces columns;
+  RowSlices columns;
 
   __device__ void run(unsigned block) const {
-    const auto [slot, column] = columns.place(thread_index<Initialise>(block));
+    const auto [slot, column] = columns.locate(thread_index<Initialise>(block));
     if (slot >= rows.slots) return;
     with_row_type(rows.dtype, [&, slot = slot, column = column](auto zero) {
       write_initial<decltype(zero)>(rows.at(slot), rows.dim, init, shard.id_at(slot), column,
@@ -37,7 +37,7 @@ struct Fill {
 }  // namespace
 
 void initialise(const RowsView& rows, const Init& init, Shard shard, cudaStream_t stream) {
-  launch(Initialise{rows, init, shard, Pieces::of(rows.dim)}, rows.slots * rows.dim, stream);
+  launch(Initialise{rows, init, shard, RowSlices::of(rows.dim)}, rows.slots * rows.dim, stream);
 }
 
 void fill(float* values, size_t count, float value, cudaStream_t stream) {

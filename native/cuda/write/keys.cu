@@ -8,7 +8,7 @@ namespace hotrows::cuda {
 namespace {
 
 // A thread for each entry of a step.
-struct Keys {
+struct StepKeys {
   static constexpr int kThreads = 256;
   IndexView index;
   Run* runs;
@@ -17,15 +17,15 @@ struct Keys {
 
   // The run that starts at this thread's entry, or null.
   __device__ Run* run(unsigned block) const {
-    const uint64_t i = thread_index<Keys>(block);
+    const uint64_t i = thread_index<StepKeys>(block);
     return i < count && runs[i].length ? runs + i : nullptr;
   }
 };
 
 // An earlier step of the batch may have added a key that was new.
 struct FindAgain {
-  static constexpr int kThreads = Keys::kThreads;
-  Keys step;
+  static constexpr int kThreads = StepKeys::kThreads;
+  StepKeys step;
 
   __device__ void run(unsigned block) const {
     Run* run = step.run(block);
@@ -34,9 +34,9 @@ struct FindAgain {
 };
 
 // A thread inserts a new key, and its warp then sets up the slot.
-struct Claim {
-  static constexpr int kThreads = Keys::kThreads;
-  Keys step;
+struct InsertKeys {
+  static constexpr int kThreads = StepKeys::kThreads;
+  StepKeys step;
   const int64_t* seeds;
   RowsView rows;
   StateView state;
@@ -71,8 +71,8 @@ struct Claim {
 };
 
 struct Erase {
-  static constexpr int kThreads = Keys::kThreads;
-  Keys step;
+  static constexpr int kThreads = StepKeys::kThreads;
+  StepKeys step;
 
   __device__ void run(unsigned block) const {
     if (const Run* run = step.run(block)) step.index.erase(step.keys[run->position], run->slot);
@@ -94,8 +94,8 @@ struct Rehash {
   __device__ void run(unsigned block) const {
     const uint64_t i = thread_index<Rehash>(block);
     if (i >= from.cell_count) return;
-    if (const Cell cell = load_once<Cell>(from.cells + i); cell.tenant)
-      to.place(cell.key, cell.tenant);
+    if (const IndexCell cell = load_once<IndexCell>(from.cells + i); cell.slot_plus_one)
+      to.insert_cell(cell.key, cell.slot_plus_one);
   }
 };
 
@@ -106,25 +106,25 @@ void change_keys(const Wave& wave, bool first_wave, const Prepared& prepared, cu
   const auto each = [&](auto launch, auto add) {
     for (const Step* step : wave) {
       const PreparedStep& ready = prepared.steps[step->index];
-      const Keys keys{step->table->index(), ready.runs, ready.keys, step->count};
+      const StepKeys keys{step->table->index(), ready.runs, ready.keys, step->count};
       if (step->resizes()) add(launch, *step, keys);
     }
     launch.go();
   };
-  each(Launch<FindAgain>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
+  each(Launch<FindAgain>(stream), [&](auto& launch, const Step& step, const StepKeys& keys) {
     if (step.new_keys && !first_wave) launch.add({keys}, step.count);
   });
-  each(Launch<Claim>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
+  each(Launch<InsertKeys>(stream), [&](auto& launch, const Step& step, const StepKeys& keys) {
     const Table& table = *step.table;
     if (!step.new_keys) return;
     launch.add({keys, prepared.steps[step.index].seeds, table.rows(), table.state(),
                 table.settings().init, step.kind == OpKind::kUpdate},
                step.count);
   });
-  each(Launch<Erase>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
+  each(Launch<Erase>(stream), [&](auto& launch, const Step& step, const StepKeys& keys) {
     if (step.kind == OpKind::kDelete) launch.add({keys}, step.count);
   });
-  each(Launch<ReportSize>(stream), [&](auto& launch, const Step& step, const Keys& keys) {
+  each(Launch<ReportSize>(stream), [&](auto& launch, const Step& step, const StepKeys& keys) {
     launch.add({keys.index.size, step.size_after}, 1);
   });
 }
@@ -133,6 +133,6 @@ void rehash(const IndexView& from, const IndexView& to, cudaStream_t stream) {
   launch(Rehash{from, to}, from.cell_count, stream);
 }
 
-void load_key_kernels() { load_kernels<FindAgain, Claim, Erase, ReportSize, Rehash>(); }
+void load_key_kernels() { load_kernels<FindAgain, InsertKeys, Erase, ReportSize, Rehash>(); }
 
 }  // namespace hotrows::cuda

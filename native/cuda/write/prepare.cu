@@ -10,12 +10,12 @@ namespace hotrows::cuda {
 namespace {
 
 bool needs_counting(const Op& op) {
-  return op.selection.mode == Mode::kMean && op.selection.may_skip;
+  return op.selection.mode == PoolingMode::kMean && op.selection.may_skip;
 }
-uint32_t chunk_places(const Step& step) { return 2 * divide_up(step.count, kFanIn); }
+uint32_t max_chunks(const Step& step) { return 2 * divide_up(step.count, kFanIn); }
 
 uint64_t seen_count(const Step& step) {
-  return step.table->keyed() ? Grouper::seen_count_for(step.count) : 0;
+  return step.table->keyed() ? SlotAssigner::seen_count_for(step.count) : 0;
 }
 // A table's rows as its ids are grouped by them: with slots that stand in for those of new keys.
 RowsView grouped_rows(const Step& step) {
@@ -43,9 +43,9 @@ void check_values(std::span<Job* const> jobs, cudaStream_t stream) {
 
 // A batch of writes, laid out in one block of scratch. Steps follow each other, before the sort
 // and after it.
-class Batch {
+class WriteBatch {
  public:
-  Batch(std::span<Job* const> jobs, cudaStream_t stream) : jobs_(jobs), stream_(stream) {
+  WriteBatch(std::span<Job* const> jobs, cudaStream_t stream) : jobs_(jobs), stream_(stream) {
     for (const Job* job : jobs) {
       for (const Step& step : job->steps) {
         parts_.push_back({&step, count_, seen_count_});
@@ -57,11 +57,11 @@ class Batch {
   }
 
   // Returns the bytes that it takes.
-  size_t lay_out(Carver block) {
+  size_t lay_out(BumpAllocator block) {
     const int step_bits = parts_.empty() ? 0 : std::bit_width(parts_.size() - 1);
-    sort_ = Sort::carve(block, count_, slot_bits_ + step_bits);
-    listed_ = block.take<Entry>(count_);
-    entries_ = block.take<Entry>(count_);
+    sort_ = Sort::allocate_from(block, count_, slot_bits_ + step_bits);
+    listed_ = block.take<WriteEntry>(count_);
+    entries_ = block.take<WriteEntry>(count_);
     runs_ = block.take<Run>(count_);
     keys_ = block.take<int64_t>(count_);
     const auto has_strings = [](const Part& part) {
@@ -74,9 +74,9 @@ class Batch {
     for (const Job* job : jobs_) copies_.push_back(block.take<std::byte>(job->input_bytes));
     for (Part& part : parts_) {
       const Step& step = *part.step;
-      part.chunks = block.take<Chunk>(chunk_places(step));
+      part.chunks = block.take<Chunk>(max_chunks(step));
       if (step.kind == OpKind::kUpdate && step.count > kFanIn) {
-        part.partials = block.take<float>(size_t{chunk_places(step)} * step.table->rows().dim);
+        part.partials = block.take<float>(size_t{max_chunks(step)} * step.table->rows().dim);
       }
       part.counted.clear();
       for (const Op* op : step.parts) {
@@ -120,25 +120,26 @@ class Batch {
     if (seen_count_) {
       check(cudaMemsetAsync(seen_, 0, seen_count_ * sizeof *seen_, stream_), "clearing scratch");
     }
-    Launch<Group> groups(stream_);
+    Launch<AssignSlots> groups(stream_);
     // Held back, since a full launch would start before what it reads is written.
     std::vector<CountBags> counts;
-    std::vector<List> lists;
+    std::vector<ListEntries> lists;
     for (size_t j = 0; j < jobs_.size(); ++j) {
       const Job& job = *jobs_[j];
       const Upload upload(job, has_host_inputs(job) ? copies_[j] : nullptr, stream_);
       for (const Step& step : job.steps) {
         Part& part = parts_[step.index];
         const RowsView rows = grouped_rows(step);
-        const Grouper grouper{step.table->index(), seen_ + part.first_seen, seen_count(step),
-                              step.table->rows().slots};
+        const SlotAssigner assigner{step.table->index(), seen_ + part.first_seen, seen_count(step),
+                                    step.table->rows().slots};
         uint32_t first = part.first;
         for (size_t i = 0; i < step.parts.size(); ++i) {
           const Op& op = *step.parts[i];
           Selection selection = upload(op.selection);
           if (step.table->keyed()) {
-            groups.add({grouper, selection, slots_ + first, op.tallies.data(), op.adds_keys()},
-                       selection.count);
+            groups.add(
+                {assigner, selection, slots_ + first, op.block_counters.data(), op.adds_keys()},
+                selection.count);
             selection = with_slots(selection, slots_ + first);
           }
           const void* values = upload(op.values);
@@ -155,13 +156,13 @@ class Batch {
     Launch<CountBags> counting(stream_);
     for (const CountBags& task : counts) counting.add(task, uint64_t{task.selection.bags} * kWarp);
     counting.go();
-    Launch<List> launch(stream_);
-    for (const List& task : lists) launch.add(task, task.selection.count);
+    Launch<ListEntries> launch(stream_);
+    for (const ListEntries& task : lists) launch.add(task, task.selection.count);
     launch.go();
   }
 
   static bool has_host_inputs(const Job& job) {
-    Carver fault_alone;
+    BumpAllocator fault_alone;
     fault_alone.take<uint32_t>(1);
     return job.input_bytes > fault_alone.used();
   }
@@ -183,11 +184,11 @@ class Batch {
       for (const Part& part : parts_) {
         const Step& step = *part.step;
         if (step.kind != OpKind::kUpdate || leaves >= leaves_per_child(step.count)) continue;
-        const uint32_t dim = step.table->rows().dim, places = chunk_places(step);
-        const Pieces pieces = Pieces::of(dim / part.width);
-        launch.add({part.chunks, entries_ + part.first, part.partials, step.saturated, pieces,
-                    places, dim, part.width, leaves / kFanIn},
-                   uint64_t{places} * pieces.per_row);
+        const uint32_t dim = step.table->rows().dim, chunk_count = max_chunks(step);
+        const RowSlices slices = RowSlices::of(dim / part.width);
+        launch.add({part.chunks, entries_ + part.first, part.partials, step.saturated, slices,
+                    chunk_count, dim, part.width, leaves / kFanIn},
+                   uint64_t{chunk_count} * slices.per_row);
       }
       launch.go();
     }
@@ -200,7 +201,7 @@ class Batch {
   uint64_t seen_count_ = 0;
   int slot_bits_ = 1;
   Sort sort_{};
-  Entry *listed_ = nullptr, *entries_ = nullptr;
+  WriteEntry *listed_ = nullptr, *entries_ = nullptr;
   Run* runs_ = nullptr;
   int64_t *keys_ = nullptr, *hashes_ = nullptr, *slots_ = nullptr;
   uintptr_t* seen_ = nullptr;
@@ -210,22 +211,22 @@ class Batch {
 }  // namespace
 
 Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream) {
-  Batch batch(jobs, stream);
-  const size_t bytes = batch.lay_out(Carver());
+  WriteBatch batch(jobs, stream);
+  const size_t bytes = batch.lay_out(BumpAllocator());
   Memory scratch = device.scratch(bytes, stream);
   if (!scratch) {
     throw OutOfMemory(
-        text("the GPU has no room for the ", bytes_text(bytes),
-             " that this write needs while it runs; send fewer ids at a time, or drop a table"));
+        concat("the GPU has no room for the ", format_bytes(bytes),
+               " that this write needs while it runs; send fewer ids at a time, or drop a table"));
   }
-  batch.lay_out(Carver(scratch.get()));
+  batch.lay_out(BumpAllocator(scratch.get()));
   check_values(jobs, stream);  // First, since it is long enough to hide the launches after it.
   auto steps = batch.start();
   return {std::move(scratch), std::move(steps)};
 }
 
 void load_prepare_kernels() {
-  load_kernels<CheckValues, Group, CountBags, List, FindRuns, SumChunks>();
+  load_kernels<CheckValues, AssignSlots, CountBags, ListEntries, FindRuns, SumChunks>();
 }
 
 }  // namespace hotrows::cuda

@@ -1,4 +1,4 @@
-// The kernels that prepare a write, in the order that they run. The sort comes after List.
+// The kernels that prepare a write, in the order that they run. The sort comes after ListEntries.
 #pragma once
 
 #include "cuda/common/counters.cuh"
@@ -24,36 +24,36 @@ struct CheckValues {
     });
   }
 
-  template <class Piece, int N>
+  template <class Slice, int N>
   __device__ __forceinline__ void scan(unsigned block) const {
     const uint64_t first = uint64_t{block} * (kThreads * kDepth) + threadIdx.x;
     bool good = true;
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      const Piece piece = load_constant<Piece>(static_cast<const Piece*>(values) +
+      const Slice slice = load_constant<Slice>(static_cast<const Slice*>(values) +
                                                min(first + d * kThreads, total - 1));
 #pragma unroll
-      for (int c = 0; c < N; ++c) good &= within(piece[c], most);
+      for (int c = 0; c < N; ++c) good &= within(slice[c], most);
     }
     if (!good) *fault = 1;
   }
 };
 
 // Turns the keys of an op on a keyed table into slots, or what stands in for them.
-struct Group {
-  static constexpr int kThreads = Tally::kIds;
-  Grouper grouper;
+struct AssignSlots {
+  static constexpr int kThreads = IdCounters::kIds;
+  SlotAssigner assigner;
   Selection selection;
   int64_t* slots;
-  Tally* tallies;
+  IdCounters* block_counters;
   bool adds;
 
   __device__ void run(unsigned block) const {
-    const uint32_t i = thread_index<Group>(block);
-    Outcome outcome;
+    const uint32_t i = thread_index<AssignSlots>(block);
+    IdOutcome outcome;
     if (i < selection.count)
-      slots[i] = grouper.group(selection, selection.slots + i, adds, outcome);
-    report(outcome, i, tallies + block);
+      slots[i] = assigner.group(selection, selection.slots + i, adds, outcome);
+    report(outcome, i, block_counters + block);
   }
 };
 
@@ -80,7 +80,7 @@ struct CountBags {
 
 // Gives each id of an op its entry, and a sort key of its step and its slot. An id that does not
 // count takes the slot past the last of `rows`.
-struct List {
+struct ListEntries {
   static constexpr int kThreads = 256;
   RowsView rows;
   Selection selection;
@@ -91,13 +91,13 @@ struct List {
   // The batch's arrays, in which this op starts at `first`.
   uint64_t* sort_keys;
   uint32_t* positions;
-  Entry* entries;
+  WriteEntry* entries;
   int64_t *keys, *seeds;  // They are one array unless the op has strings.
   uint32_t first;
   DType dtype;
 
   __device__ void run(unsigned block) const {
-    const uint32_t i = thread_index<List>(block);
+    const uint32_t i = thread_index<ListEntries>(block);
     if (i >= selection.count) return;
     const int64_t slot = selection.slots[i];
     const bool counts = selection.counts(rows, slot);
@@ -131,8 +131,8 @@ struct FindRuns {
   static_assert(kFanIn == kWarp, "a warp's entries hold one pair of chunk places");
   const uint64_t* sorted_keys;
   const uint32_t* sorted_positions;
-  const Entry* batch_entries;
-  Entry* entries;
+  const WriteEntry* batch_entries;
+  WriteEntry* entries;
   Run* runs;
   Chunk* chunks;
   uint64_t step_bits, num_slots;
@@ -145,7 +145,7 @@ struct FindRuns {
     const Chunk chunk = i < count ? visit(i) : Chunk{};
     const unsigned firsts = __ballot_sync(kAllLanes, chunk.run_length && chunk.index == 0);
     const unsigned laters = __ballot_sync(kAllLanes, chunk.run_length && chunk.index != 0);
-    if (chunk.run_length) chunks[chunk_place(chunk.run_start, chunk.index)] = chunk;
+    if (chunk.run_length) chunks[chunk_index(chunk.run_start, chunk.index)] = chunk;
     if (lane < 2 && !(lane ? firsts : laters)) chunks[2 * (i / kWarp) + lane] = {};
   }
 
@@ -179,21 +179,21 @@ struct FindRuns {
 struct SumChunks {
   static constexpr int kThreads = 128, kDepth = 8;
   const Chunk* chunks;
-  const Entry* entries;
+  const WriteEntry* entries;
   float* partials;
   uint32_t* saturated;
-  Pieces pieces;
-  uint32_t places, dim, width;
+  RowSlices slices;
+  uint32_t chunk_count, dim, width;
   uint32_t stride;  // Chunks under each child, or 0 if the children are entries.
 
   __device__ void run(unsigned block) const {
-    const Place place = pieces.place(thread_index<SumChunks>(block));
-    if (place.row >= places) return;
-    const Chunk chunk = load_constant<Chunk>(chunks + place.row);
+    const SlicePosition where = slices.locate(thread_index<SumChunks>(block));
+    if (where.row >= chunk_count) return;
+    const Chunk chunk = load_constant<Chunk>(chunks + where.row);
     const uint32_t leaves = stride ? stride * kFanIn : 1;  // Under each child.
     if (chunk.run_length <= leaves * kFanIn || chunk.index % leaves) return;
     const uint32_t count = min(kFanIn, (chunk.run_length - chunk.index * kFanIn - 1) / leaves + 1);
-    const Children children{entries,         partials,    dim,   place.piece * width,
+    const Children children{entries,         partials,    dim,   where.slice * width,
                             chunk.run_start, chunk.index, stride};
     unsigned overflowed = 0;
     with_width<4>(width, [&](auto n) {

@@ -16,14 +16,14 @@ struct alignas(16) Run {
 // A run longer than kFanIn is cut into chunks of that many entries, counted from its own start,
 // and each chunk has a row of partial sums. Among kFanIn aligned entries, at most one first chunk
 // and one later chunk can start, which gives each a place without any counting.
-HOTROWS_SHARED uint32_t chunk_place(uint32_t run_start, uint32_t chunk) {
+HOTROWS_HOST_DEVICE uint32_t chunk_index(uint32_t run_start, uint32_t chunk) {
   return 2 * (run_start / kFanIn + chunk) + (chunk == 0);
 }
 
 // One step's share of the batch's arrays.
 struct PreparedStep {
   Run* runs;
-  const Entry* entries;         // By slot, and in request order within a slot.
+  const WriteEntry* entries;    // By slot, and in request order within a slot.
   const int64_t *keys, *seeds;  // By position in the batch. Seeds are as in Op::seeds.
   float* partials;
   uint32_t width;  // Values that a thread can move at once.

@@ -84,7 +84,7 @@ size_t sort_pairs(const Sort& s, cudaStream_t stream) {
 
 }  // namespace
 
-Sort Sort::carve(Carver& block, uint32_t count, int bits) {
+Sort Sort::allocate_from(BumpAllocator& block, uint32_t count, int bits) {
   Sort sort{count,
             bits,
             block.take<uint64_t>(count),
@@ -108,13 +108,13 @@ void load_sort_kernels(const Device& device, cudaStream_t stream) {
   load_kernels<SortTiles, MergeTiles>();
   // CUB's kernels have no public names, so run them.
   constexpr uint32_t kCount = 4 * kFewPairs;
-  Carver sizes;
-  Sort::carve(sizes, kCount, 16);
+  BumpAllocator sizes;
+  Sort::allocate_from(sizes, kCount, 16);
   const Memory scratch = device.scratch(sizes.used(), stream);
   if (!scratch) throw std::runtime_error("it has no free memory");
   check(cudaMemsetAsync(scratch.get(), 0, sizes.used(), stream), "clearing scratch");
-  Carver block(scratch.get());
-  Sort::carve(block, kCount, 16).run(stream);
+  BumpAllocator block(scratch.get());
+  Sort::allocate_from(block, kCount, 16).run(stream);
 }
 
 }  // namespace hotrows::cuda

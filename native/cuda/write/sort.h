@@ -16,7 +16,7 @@ struct Sort {
   std::byte* workspace;
   size_t workspace_bytes;
 
-  static Sort carve(Carver& block, uint32_t count, int bits);
+  static Sort allocate_from(BumpAllocator& block, uint32_t count, int bits);
   void run(cudaStream_t stream) const;
 };
 

@@ -9,31 +9,31 @@
 namespace hotrows::cuda {
 
 // Threads spread over the pieces of every entry's row. Those at the start of a run do its work.
-struct Target {
+struct ThreadLayout {
   static constexpr int kThreads = 128, kMostRounds = 4;
   RowsView rows;
   PreparedStep step;
-  Pieces pieces;
+  RowSlices slices;
   uint32_t count;
   // Pieces for each thread. With hot rows most entries start no run, and a large step would spend
   // its time on starting blocks that have nothing to do.
   uint32_t rounds;
 
-  static Target of(const Step& step, const PreparedStep& ready, uint32_t pieces_per_row) {
-    constexpr uint64_t kManyPieces = 1 << 20;  // Enough to fill any GPU several times over.
-    const uint32_t rounds = uint64_t{step.count} * pieces_per_row < kManyPieces ? 1 : kMostRounds;
-    return {step.table->rows(), ready, Pieces::of(pieces_per_row), step.count, rounds};
+  static ThreadLayout of(const Step& step, const PreparedStep& ready, uint32_t slices_per_row) {
+    constexpr uint64_t kManySlices = 1 << 20;  // Enough to fill any GPU several times over.
+    const uint32_t rounds = uint64_t{step.count} * slices_per_row < kManySlices ? 1 : kMostRounds;
+    return {step.table->rows(), ready, RowSlices::of(slices_per_row), step.count, rounds};
   }
   // A thread for each piece, of the step's width.
-  static Target in_pieces(const Step& step, const PreparedStep& ready) {
+  static ThreadLayout in_slices(const Step& step, const PreparedStep& ready) {
     return of(step, ready, step.table->shape().dim / ready.width);
   }
   // For work that needs a whole row: a team for each, which is a power of two within a warp.
-  static Target in_teams(const Step& step, const PreparedStep& ready) {
+  static ThreadLayout in_teams(const Step& step, const PreparedStep& ready) {
     const uint32_t runs = divide_up(step.table->shape().dim, kSquareRun);
     return of(step, ready, std::min(std::bit_ceil(runs), kWarp));
   }
-  uint64_t threads() const { return divide_up(uint64_t{count} * pieces.per_row, rounds); }
+  uint64_t threads() const { return divide_up(uint64_t{count} * slices.per_row, rounds); }
 
   // Calls change(run, run's start, the thread's piece or its place in its team).
   template <class Change>
@@ -42,22 +42,22 @@ struct Target {
     unsigned starts = 0;
 #pragma unroll
     for (int round = 0; round < kMostRounds; ++round) {
-      const uint64_t entry = pieces.place(first + round * kThreads).row;
+      const uint64_t entry = slices.locate(first + round * kThreads).row;
       if (round < rounds && entry < count)
         starts |= (__ldg(&step.runs[entry].length) != 0) << round;
     }
     for (; starts; starts &= starts - 1) {
-      const Place place = pieces.place(first + (__ffs(starts) - 1) * kThreads);
-      change(load_constant<Run>(step.runs + place.row), place.row, place.piece);
+      const SlicePosition where = slices.locate(first + (__ffs(starts) - 1) * kThreads);
+      change(load_constant<Run>(step.runs + where.row), where.row, where.slice);
     }
   }
 
   // The same, with the rows' type and the step's width as two more arguments before those.
   template <class Change>
   __device__ __forceinline__ void visit_typed(unsigned block, Change change) const {
-    visit(block, [&](Run run, uint32_t start, uint32_t piece) {
+    visit(block, [&](Run run, uint32_t start, uint32_t slice) {
       with_type(rows.dtype, [&](auto zero) {
-        with_width<4>(step.width, [&](auto n) { change(zero, n, run, start, piece); });
+        with_width<4>(step.width, [&](auto n) { change(zero, n, run, start, slice); });
       });
     });
   }
@@ -65,7 +65,7 @@ struct Target {
   // Joins the values of a team in pairs of neighbours. Each of its threads gets the result.
   template <class Join>
   __device__ __forceinline__ float across_team(float value, Join join) const {
-    const unsigned size = pieces.per_row;
+    const unsigned size = slices.per_row;
     const unsigned team = kAllLanes >> (kWarp - size) << (threadIdx.x % kWarp & -size);
     for (unsigned apart = 1; apart < size; apart *= 2) {
       value = join(value, __shfl_xor_sync(team, value, apart));

@@ -16,7 +16,7 @@ thread_local Capture* this_threads_capture = nullptr;
 
 }  // namespace
 
-auto Workspace::find(size_t bytes, const std::vector<Block*>& busy, Queue& queue)
+auto Workspace::find(size_t bytes, const std::vector<Block*>& busy, OpQueue& queue)
     -> std::shared_ptr<Block> {
   std::lock_guard lock(mutex_);
   std::erase_if(blocks_, [](const auto& block) { return block.expired(); });
@@ -46,7 +46,7 @@ size_t Workspace::bytes() {
 
 class Capture::Captured final : public Graph {
  public:
-  Captured(const cuda::Device& device, Queue& queue, OwnedExecutable executable, Kept kept)
+  Captured(const cuda::Device& device, OpQueue& queue, OwnedExecutable executable, Kept kept)
       : device_(device),
         queue_(queue),
         executable_(std::move(executable)),
@@ -64,12 +64,12 @@ class Capture::Captured final : public Graph {
 
  private:
   const cuda::Device& device_;
-  Queue& queue_;
+  OpQueue& queue_;
   OwnedExecutable executable_;
   Kept kept_;
 };
 
-Capture::Capture(const cuda::Device& device, Queue& queue, cudaStream_t stream,
+Capture::Capture(const cuda::Device& device, OpQueue& queue, cudaStream_t stream,
                  Workspace& workspace)
     : device_(device), queue_(queue), stream_(stream), workspace_(workspace) {
   // Any other mode would make other threads' allocations fail meanwhile.
@@ -86,7 +86,7 @@ Capture::~Capture() {
   cudaGetLastError();
 }
 
-Capture* Capture::of(const Queue& queue) {
+Capture* Capture::of(const OpQueue& queue) {
   Capture* const capture = this_threads_capture;
   return capture && &capture->queue_ == &queue ? capture : nullptr;
 }

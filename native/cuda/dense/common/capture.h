@@ -9,7 +9,7 @@
 
 namespace hotrows::dense::gpu {
 
-class Queue;
+class OpQueue;
 
 // The libraries' workspace in a queue's graphs. Those run one after another, so they share it.
 class Workspace {
@@ -20,7 +20,7 @@ class Workspace {
   };
 
   // Returns a block that is not among `busy`, or null if there is no room.
-  std::shared_ptr<Block> find(size_t bytes, const std::vector<Block*>& busy, Queue& queue);
+  std::shared_ptr<Block> find(size_t bytes, const std::vector<Block*>& busy, OpQueue& queue);
   size_t bytes();
 
  private:
@@ -33,12 +33,12 @@ class Workspace {
 class Capture {
  public:
   // The device must be current here, and in `finish`.
-  Capture(const cuda::Device& device, Queue& queue, cudaStream_t stream, Workspace& workspace);
+  Capture(const cuda::Device& device, OpQueue& queue, cudaStream_t stream, Workspace& workspace);
   Capture(const Capture&) = delete;
   ~Capture();
 
   // This thread's capture of a queue, if there is one.
-  static Capture* of(const Queue& queue);
+  static Capture* of(const OpQueue& queue);
 
   cudaStream_t stream() const { return stream_; }
   // A block that the graph keeps, and that its later ops may use again once it is dropped.
@@ -52,7 +52,7 @@ class Capture {
   using Kept = std::vector<std::shared_ptr<void>>;
 
   const cuda::Device& device_;
-  Queue& queue_;
+  OpQueue& queue_;
   const cudaStream_t stream_;
   Workspace& workspace_;
   std::vector<Workspace::Block*> lent_;

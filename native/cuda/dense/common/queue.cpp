@@ -20,19 +20,19 @@ cuda::OwnedEvent make_event(unsigned flags) {
   return cuda::OwnedEvent(event);
 }
 
-Queue::Queue(const cuda::Device& device, Budget& budget, bool beside_tables)
+OpQueue::OpQueue(const cuda::Device& device, MemoryBudget& budget, bool beside_tables)
     : device_(device), budget_(budget), beside_tables_(beside_tables) {
   const cuda::Device::Scope scope(device);
   stream_ = device.make_stream(cuda::Priority::kBackground);
   for (auto& mark : marks_) mark = make_event(cudaEventDisableTiming | cudaEventBlockingSync);
   // Getting a large array back from the driver takes longer than most ops on it.
   if (!beside_tables) device.scratch_pool().keep_up_to(device.properties().totalGlobalMem / 4);
-  device.scratch_pool().add_stream(own_stream(), [this] { let_go(); });
+  device.scratch_pool().add_stream(own_stream(), [this] { release_blocks(); });
 }
 
-Queue::~Queue() { device_.scratch_pool().remove_stream(own_stream()); }
+OpQueue::~OpQueue() { device_.scratch_pool().remove_stream(own_stream()); }
 
-std::byte* Queue::from_pool(size_t bytes) {
+std::byte* OpQueue::from_pool(size_t bytes) {
   cuda::ScratchPool& pool = device_.scratch_pool();
   if (bytes > device_.properties().totalGlobalMem) return nullptr;
   const auto attempt = [&]() -> Memory {
@@ -51,12 +51,12 @@ std::byte* Queue::from_pool(size_t bytes) {
   return block.release();
 }
 
-Memory Queue::try_allocate(size_t bytes) {
+Memory OpQueue::try_allocate(size_t bytes) {
   Capture* const capture = Capture::of(*this);
   return capture ? capture->lend(bytes) : take(bytes);
 }
 
-Memory Queue::take(size_t bytes) {
+Memory OpQueue::take(size_t bytes) {
   bytes = std::max<size_t>(bytes, 1);
   std::byte* data = nullptr;
   {
@@ -70,7 +70,7 @@ Memory Queue::take(size_t bytes) {
   return Memory(data, [this, bytes](std::byte* p) { give_back({p, bytes}); });
 }
 
-void Queue::give_back(Block block) {
+void OpQueue::give_back(Block block) {
   if (!beside_tables_ && block.bytes <= kLargestRecent) {
     std::lock_guard lock(recent_mutex_);
     recent_.push_back(block);
@@ -82,29 +82,31 @@ void Queue::give_back(Block block) {
   cudaFreeAsync(block.data, own_stream());
 }
 
-void Queue::let_go() {
+void OpQueue::release_blocks() {
   std::lock_guard lock(recent_mutex_);
   for (const Block& block : std::exchange(recent_, {})) cudaFreeAsync(block.data, own_stream());
 }
 
-Memory Queue::allocate(size_t bytes) {
+Memory OpQueue::allocate(size_t bytes) {
   if (Memory block = try_allocate(bytes)) return block;
-  throw OutOfMemory(text("cuda:", device_.ordinal(), " has no room for an array of ",
-                         bytes_text(bytes), ", with ",
-                         bytes_text(budget_.within(device_.memory()).free),
-                         " free; use a smaller batch, or free other arrays or tables"));
+  throw OutOfMemory(concat("cuda:", device_.ordinal(), " has no room for an array of ",
+                           format_bytes(bytes), ", with ",
+                           format_bytes(budget_.within(device_.memory()).free),
+                           " free; use a smaller batch, or free other arrays or tables"));
 }
 
-void Queue::pace() {
+void OpQueue::throttle() {
   if (Capture::of(*this) || ++ops_ % kOpsBetweenMarks) return;
   cudaEvent_t oldest = marks_[ops_ / kOpsBetweenMarks % marks_.size()].get();
   check(cudaEventSynchronize(oldest), "running dense ops");
   check(cudaEventRecord(oldest, own_stream()), "running dense ops");
 }
 
-void Queue::synchronize() const { check(cudaStreamSynchronize(own_stream()), "running dense ops"); }
+void OpQueue::synchronize() const {
+  check(cudaStreamSynchronize(own_stream()), "running dense ops");
+}
 
-void Queue::check_alive() const {
+void OpQueue::check_alive() const {
   const cudaError_t status = cudaStreamQuery(own_stream());
   if (status != cudaErrorNotReady) check(status, "running dense ops");
   cudaGetLastError();

@@ -12,10 +12,10 @@ namespace hotrows::dense::gpu {
 using cuda::check;
 
 // The device must be current in every call, though not when memory is dropped.
-class Queue {
+class OpQueue {
  public:
-  Queue(const cuda::Device& device, Budget& budget, bool beside_tables);
-  ~Queue();
+  OpQueue(const cuda::Device& device, MemoryBudget& budget, bool beside_tables);
+  ~OpQueue();
 
   cudaStream_t own_stream() const { return stream_.get(); }
   // Where this thread's ops go.
@@ -31,10 +31,10 @@ class Queue {
   // As `try_allocate`, but never from a capture.
   Memory take(size_t bytes);
   // Gives the blocks that it keeps back to the pool.
-  void let_go();
+  void release_blocks();
   // Call after each op. Waits if the GPU is far behind: in a full queue a launch blocks inside the
   // driver, where it could hold up those of lookups.
-  void pace();
+  void throttle();
   void synchronize() const;
   // After a library has failed. Throws if the device has too, and otherwise forgets the error.
   void check_alive() const;
@@ -49,7 +49,7 @@ class Queue {
   void give_back(Block block);
 
   const cuda::Device& device_;
-  Budget& budget_;
+  MemoryBudget& budget_;
   const bool beside_tables_;
   cuda::OwnedStream stream_;
   std::array<cuda::OwnedEvent, 4> marks_;

@@ -108,14 +108,14 @@ bool can_filter_directly(const Convolution& convolution) {
 }
 
 // A tile takes as long however little of it is used. cuDNN overtakes it on many small planes.
-bool should_filter_directly(const Convolution& convolution, const Queue& queue) {
+bool should_filter_directly(const Convolution& convolution, const OpQueue& queue) {
   const View& out = convolution.out;
   const int64_t tiles = out.shape[0] * out.shape[1] * divide_up(out.shape[2], kHeight) *
                         divide_up(out.shape[3], kWidth);
   return tiles <= 16 * queue.multiprocessors() || 3 * out.size() >= tiles * kHeight * kWidth;
 }
 
-void filter_directly(const Convolution& convolution, Queue& queue) {
+void filter_directly(const Convolution& convolution, OpQueue& queue) {
   const auto& [out, x, w, window, groups, tf32] = convolution;
   const FilterTask task{out.data,
                         x.data,

@@ -33,12 +33,12 @@ struct Divisor {
 
 // The axes of a Walk from `from` outwards, for its first operands. None has an extent of 0.
 template <int kOperands>
-struct Odometer {
+struct StridedIndexer {
   int rank;
   Divisor extents[kMaxRank];
   int64_t strides[kMaxRank][kOperands] = {};
 
-  explicit Odometer(const Walk& walk, int from = 0) : rank(std::max(walk.rank - from, 1)) {
+  explicit StridedIndexer(const Walk& walk, int from = 0) : rank(std::max(walk.rank - from, 1)) {
     for (int axis = 0; axis < rank; ++axis) {
       extents[axis] = Divisor(walk.axes[from + axis].extent);
       std::copy_n(walk.axes[from + axis].strides.begin(), kOperands, strides[axis]);
@@ -78,8 +78,9 @@ inline void step_by_packs(Walk& walk, int count) {
 }
 
 template <class Task>
-void launch(void (*kernel)(Task), const Task& task, uint64_t blocks, Queue& queue) {
-  if (blocks > INT32_MAX) throw InvalidRequest(text("the op needs ", blocks, " blocks; split it"));
+void launch(void (*kernel)(Task), const Task& task, uint64_t blocks, OpQueue& queue) {
+  if (blocks > INT32_MAX)
+    throw InvalidRequest(concat("the op needs ", blocks, " blocks; split it"));
   kernel<<<blocks, kThreads, 0, queue.stream()>>>(task);
   check(cudaGetLastError(), "launching a kernel");
 }

@@ -6,12 +6,12 @@ namespace {
 struct Source {
   const std::byte* data;  // Null for a constant.
   uint64_t constant;
-  bool repeats;  // Along axis 0.
+  bool duplicate_of;  // Along axis 0.
 
   template <class T, int kCount>
   __device__ Pack<T, kCount> read(int64_t at) const {
     const T* first = reinterpret_cast<const T*>(data) + at;
-    if (kCount > 1 && !repeats) return *reinterpret_cast<const Pack<T, kCount>*>(first);
+    if (kCount > 1 && !duplicate_of) return *reinterpret_cast<const Pack<T, kCount>*>(first);
     T value;
     memcpy(&value, &constant, sizeof value);
     if (data) value = *first;
@@ -27,7 +27,7 @@ struct MapTask {
   uint64_t packs;
   std::byte* out;
   Source inputs[3];
-  Odometer<kInputs + 1> odometer;
+  StridedIndexer<kInputs + 1> indexer;
 };
 
 template <class F>
@@ -50,17 +50,17 @@ __global__ void __launch_bounds__(kThreads)
   Pack<typename F::C, kCount> c[kPacks] = {};
   int64_t at[kPacks][F::kInputs + 1];
   if (first >= task.packs) return;
-  const uint64_t column = task.odometer.locate(first, at[0]);
-  if (column + (kPacks - 1) * kThreads < task.odometer.extents[0].value) {  // All are in one row.
+  const uint64_t column = task.indexer.locate(first, at[0]);
+  if (column + (kPacks - 1) * kThreads < task.indexer.extents[0].value) {  // All are in one row.
 #pragma unroll
     for (int i = 1; i < kPacks; ++i) {
       for (int j = 0; j <= F::kInputs; ++j)
-        at[i][j] = at[i - 1][j] + kThreads * task.odometer.strides[0][j];
+        at[i][j] = at[i - 1][j] + kThreads * task.indexer.strides[0][j];
     }
   } else {
 #pragma unroll
     for (int i = 1; i < kPacks; ++i)
-      task.odometer.locate(min(first + i * kThreads, task.packs - 1), at[i]);
+      task.indexer.locate(min(first + i * kThreads, task.packs - 1), at[i]);
   }
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
@@ -93,7 +93,8 @@ MapTask<kInputs> task_of(MapOp op, const Walk& walk, const View& out, std::span<
   const auto start = [&](const View& view, int operand) {
     return view.data + skip * walk.axes[0].strides[operand] * size_of(view.dtype);
   };
-  MapTask<kInputs> task{op, uint64_t(walk.count()), start(out, 0), {}, Odometer<kInputs + 1>(walk)};
+  MapTask<kInputs> task{
+      op, uint64_t(walk.count()), start(out, 0), {}, StridedIndexer<kInputs + 1>(walk)};
   for (int i = 0; i < kInputs; ++i) {
     task.inputs[i] = {start(inputs[i], i + 1), inputs[i].constant, !walk.axes[0].strides[i + 1]};
   }
@@ -112,7 +113,7 @@ using Kernel = void (*)(MapTask<kInputs>);
 
 template <int kInputs>
 void run(Kernel<kInputs> by_packs, Kernel<kInputs> by_values, int count, MapOp op, Walk walk,
-         const View& out, std::span<const View> inputs, Queue& queue) {
+         const View& out, std::span<const View> inputs, OpQueue& queue) {
   int64_t done = 0;
   if (walk.axes[0].extent >= count && all_in_packs(walk, out, inputs, count)) {
     Walk packed = walk;
@@ -134,7 +135,7 @@ bool transposes(Walk& walk) {
 
 }  // namespace
 
-void map(MapOp op, const View& out, std::span<const View> inputs, Queue& queue) {
+void map(MapOp op, const View& out, std::span<const View> inputs, OpQueue& queue) {
   Walk walk = walk_of_map(out, inputs);
   if (op == MapOp::kCopy && inputs[0].dtype == out.dtype && transposes(walk)) {
     return transpose(walk, out, inputs[0], queue);

@@ -58,7 +58,7 @@ class Loader {
 };
 
 // A thread's eight rows or columns are two runs of four, half a tile apart.
-__device__ int place(int thread, int i) { return 4 * thread + i % 4 + i / 4 * (kTile / 2); }
+__device__ int tile_offset(int thread, int i) { return 4 * thread + i % 4 + i / 4 * (kTile / 2); }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -84,8 +84,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int k = 0; k < kDepth; ++k) {
       Pack<float, 4> from_a[2], from_b[2];
       for (int half = 0; half < 2; ++half) {
-        from_a[half] = reinterpret_cast<const Pack<float, 4>&>(a[side][k][place(y, 4 * half)]);
-        from_b[half] = reinterpret_cast<const Pack<float, 4>&>(b[side][k][place(x, 4 * half)]);
+        from_a[half] =
+            reinterpret_cast<const Pack<float, 4>&>(a[side][k][tile_offset(y, 4 * half)]);
+        from_b[half] =
+            reinterpret_cast<const Pack<float, 4>&>(b[side][k][tile_offset(x, 4 * half)]);
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -99,12 +101,12 @@ __global__ void __launch_bounds__(kThreads, 2)
   T* out = reinterpret_cast<T*>(task.out) + batch * task.a.count * task.b.count;
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
-    const int64_t column = left + place(x, j);
+    const int64_t column = left + tile_offset(x, j);
     if (column >= task.b.count) continue;
     const float bias = task.bias ? widen(reinterpret_cast<const T*>(task.bias)[column]) : 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int64_t row = top + place(y, i);
+      const int64_t row = top + tile_offset(y, i);
       if (row < task.a.count)
         out[row * task.b.count + column] = lower<T>(activate(task.activation, sums[i][j] + bias));
     }
@@ -113,7 +115,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-void tiled_matmul(const Product& product, Queue& queue) {
+void tiled_matmul(const Matmul& product, OpQueue& queue) {
   const View &a = product.a, &b = product.b;
   const MatmulTask task{{a.data, a.shape[1], a.strides[0], a.strides[1], a.strides[2]},
                         {b.data, b.shape[2], b.strides[0], b.strides[2], b.strides[1]},

@@ -21,12 +21,13 @@ struct Side {
 
 struct PoolTask {
   Pooling kind;
-  bool mends;
+  bool only_lowest;
   uint64_t count;
   std::byte* out;
   const std::byte* in;
   Side sides[3];
-  Odometer<4> places;  // The offset of a result's plane, and where its window starts on each side.
+  StridedIndexer<4>
+      window_starts;  // The offset of a result's plane, and where its window starts on each side.
 };
 
 template <class T>
@@ -34,9 +35,9 @@ __global__ void __launch_bounds__(kThreads) pool_kernel(const __grid_constant__ 
   const uint64_t position = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (position >= task.count) return;
   T& out = reinterpret_cast<T*>(task.out)[position];
-  if (task.mends && widen(out) != -largest(T{})) return;
+  if (task.only_lowest && widen(out) != -largest(T{})) return;
   int64_t at[4], steps[3];
-  task.places.locate(position, at);
+  task.window_starts.locate(position, at);
   const T* in = reinterpret_cast<const T*>(task.in) + at[0];
   int first[3], end[3];
   float counted = 1;
@@ -68,8 +69,8 @@ __global__ void __launch_bounds__(kThreads) pool_kernel(const __grid_constant__ 
 
 }  // namespace
 
-void pool(Pooling kind, const View& out, const View& x, const Window& window, bool mends,
-          Queue& queue) {
+void pool(Pooling kind, const View& out, const View& x, const Window& window, bool only_lowest,
+          OpQueue& queue) {
   const int unused = 5 - x.rank;
   Walk walk;
   for (int axis = out.rank; axis-- > 0;) {
@@ -81,7 +82,8 @@ void pool(Pooling kind, const View& out, const View& x, const Window& window, bo
     const auto channels = walk.axes.begin() + walk.rank - 1 - (out.shape[0] > 1);
     std::rotate(walk.axes.begin(), channels, channels + 1);
   }
-  PoolTask task{kind, mends, uint64_t(out.size()), out.data, x.data, {}, Odometer<4>(walk)};
+  PoolTask task{kind,   only_lowest, uint64_t(out.size()),   out.data,
+                x.data, {},          StridedIndexer<4>(walk)};
   for (int i = 0; i < x.rank - 2; ++i) {
     task.sides[unused + i] = {window.size[i],  window.dilation[i], window.before[i],
                               window.after[i], x.shape[2 + i],     x.strides[2 + i]};

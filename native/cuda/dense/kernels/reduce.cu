@@ -17,8 +17,8 @@ struct ReduceTask {
   const std::byte* in;
   std::byte* partials;  // [share, result], if there are several shares.
   Totals totals;
-  Odometer<2> kept;
-  Odometer<1> folded;
+  StridedIndexer<2> kept;
+  StridedIndexer<1> folded;
 };
 
 template <class T>
@@ -129,7 +129,7 @@ Reduction over_partials(Reduction plan, int64_t shares) {
   return plan;
 }
 
-void run(ReduceOp op, const Reduction& plan, const View& in, bool may_share, Queue& queue) {
+void run(ReduceOp op, const Reduction& plan, const View& in, bool may_share, OpQueue& queue) {
   const Walk::Axis &kept = plan.kept.axes[0], &folded = plan.folded.axes[0];
   const bool along_kept =
       kept.extent > 1 &&
@@ -166,17 +166,17 @@ void run(ReduceOp op, const Reduction& plan, const View& in, bool may_share, Que
   Memory scratch;
   if (shares > 1) scratch = queue.allocate(shares * plan.kept.count() * size_of(partials.dtype));
   partials.data = scratch.get();
-  launch(
-      kernel,
-      {op, along_kept, lane_bits, items, values, ragged, kept.strides[1], Divisor(groups), shares,
-       in.data, partials.data, plan.totals, Odometer<2>(packed.kept), Odometer<1>(packed.folded)},
-      groups * shares, queue);
+  launch(kernel,
+         {op, along_kept, lane_bits, items, values, ragged, kept.strides[1], Divisor(groups),
+          shares, in.data, partials.data, plan.totals, StridedIndexer<2>(packed.kept),
+          StridedIndexer<1>(packed.folded)},
+         groups * shares, queue);
   if (shares > 1) run(op, over_partials(plan, shares), partials, false, queue);
 }
 
 }  // namespace
 
-void reduce(ReduceOp op, const View& out, const View& in, Queue& queue) {
+void reduce(ReduceOp op, const View& out, const View& in, OpQueue& queue) {
   run(op, plan_reduction(op, out, in), in, true, queue);
 }
 

@@ -10,10 +10,10 @@ struct RowsTask {
   uint64_t count, in_rows;
   Divisor width, out_rows;
 
-  struct Place {
+  struct Position {
     uint64_t row, in_offset;  // The offset is that of the same column in the input's row 0.
   };
-  __device__ Place place(uint64_t position) const {
+  __device__ Position locate(uint64_t position) const {
     const uint64_t line = width.into(position), outer = out_rows.into(line);
     return {line - outer * out_rows.value, (outer * in_rows - line) * width.value + position};
   }
@@ -23,7 +23,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) take_kernel(const __grid_constant__ RowsTask task) {
   const uint64_t position = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (position >= task.count) return;
-  const auto [row, offset] = task.place(position);
+  const auto [row, offset] = task.locate(position);
   reinterpret_cast<T*>(task.out)[position] =
       reinterpret_cast<const T*>(task.in)[offset + task.rows[row] * task.width.value];
 }
@@ -32,7 +32,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ RowsTask task) {
   const uint64_t position = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (position >= task.count) return;
-  const auto [row, offset] = task.place(position);
+  const auto [row, offset] = task.locate(position);
   float sum = 0;
   for (int64_t at = task.ends[row], end = task.ends[row + 1]; at < end; ++at)
     sum += widen(reinterpret_cast<const T*>(task.in)[offset + task.rows[at] * task.width.value]);
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ R
 }
 
 void run(void (*kernel)(RowsTask), const View& out, const View& in, const int64_t* rows,
-         const int64_t* ends, uint64_t width, Queue& queue) {
+         const int64_t* ends, uint64_t width, OpQueue& queue) {
   const uint64_t count = out.shape[0] * out.shape[1] * width;
   launch(kernel,
          {out.data, in.data, rows, ends, count, uint64_t(in.shape[1]), Divisor(width),
@@ -50,16 +50,17 @@ void run(void (*kernel)(RowsTask), const View& out, const View& in, const int64_
 
 }  // namespace
 
-void take(const View& out, const View& in, const int64_t* rows, Queue& queue) {
+void take(const View& out, const View& in, const int64_t* rows, OpQueue& queue) {
   const uint64_t bytes = out.shape[2] * size_of(out.dtype);
-  const uint64_t piece = alignment_of(bytes, alignment_of(in.data, alignment_of(out.data, 16)));
+  const uint64_t width_bytes =
+      alignment_of(bytes, alignment_of(in.data, alignment_of(out.data, 16)));
   void (*kernel)(RowsTask) = take_kernel<uint4>;
-  if (piece < 16) with_width(piece, [&]<class T>(T) { kernel = take_kernel<T>; });
-  run(kernel, out, in, rows, nullptr, bytes / piece, queue);
+  if (width_bytes < 16) with_width(width_bytes, [&]<class T>(T) { kernel = take_kernel<T>; });
+  run(kernel, out, in, rows, nullptr, bytes / width_bytes, queue);
 }
 
 void sum_rows(const View& out, const View& in, const int64_t* rows, const int64_t* ends,
-              Queue& queue) {
+              OpQueue& queue) {
   with_type(out.dtype,
             [&]<class T>(T) { run(sum_kernel<T>, out, in, rows, ends, out.shape[2], queue); });
 }

@@ -11,7 +11,7 @@ struct TransposeTask {
   const std::byte* in;
   int64_t width, height, in_x_stride, out_y_stride;
   Divisor across, down;  // Tiles.
-  Odometer<2> planes;
+  StridedIndexer<2> planes;
 };
 
 // A tile goes through shared memory, so that both sides move whole cache lines.
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void transpose(const Walk& walk, const View& out, const View& in, Queue& queue) {
+void transpose(const Walk& walk, const View& out, const View& in, OpQueue& queue) {
   const Walk::Axis &x = walk.axes[0], &y = walk.axes[1];
   const TransposeTask task{out.data,
                            in.data,
@@ -64,7 +64,7 @@ void transpose(const Walk& walk, const View& out, const View& in, Queue& queue) 
                            y.strides[0],
                            Divisor(divide_up(x.extent, kTile)),
                            Divisor(divide_up(y.extent, kTile)),
-                           Odometer<2>(walk, 2)};
+                           StridedIndexer<2>(walk, 2)};
   const bool packed = x.extent % kPacked == 0 && y.extent % kPacked == 0 &&
                       in_packs(walk, 0, out, kPacked, 0) && in_packs(walk, 1, in, kPacked, 1);
   with_width(size_of(out.dtype), [&]<class T>(T) {

@@ -26,7 +26,7 @@ struct Storage {
       const bool contiguous = length == 1 || matrix.strides[inner] == 1;
       if (contiguous && pitch >= length && std::max(pitch, lines) <= INT32_MAX) return;
     }
-    throw Refusal("a matrix is neither by rows nor by columns");
+    throw LibraryError("a matrix is neither by rows nor by columns");
   }
 };
 
@@ -37,7 +37,7 @@ uint32_t alignment(const View& matrix) {
   return alignment_of(matrix.data, alignment_of(steps, kBestAlignment));
 }
 
-int epilogue_of(const Product& product) {
+int epilogue_of(const Matmul& product) {
   constexpr int kEpilogues[][2] = {{abi::CUBLASLT_EPILOGUE_DEFAULT, abi::CUBLASLT_EPILOGUE_BIAS},
                                    {abi::CUBLASLT_EPILOGUE_RELU, abi::CUBLASLT_EPILOGUE_RELU_BIAS},
                                    {abi::CUBLASLT_EPILOGUE_GELU, abi::CUBLASLT_EPILOGUE_GELU_BIAS}};
@@ -51,14 +51,15 @@ void set(const Set& set_attribute, const Handle& on, int attribute, Value value)
 
 }  // namespace
 
-CublasLt::CublasLt(const std::string& file, Queue& queue)
+CublasLt::CublasLt(const std::string& file, OpQueue& queue)
     : api_{Library(file)},
       queue_(queue),
       handle_(make_handle(api_.cublasLtCreate, api_.cublasLtDestroy)) {}
 
 Handle CublasLt::layout(const View& matrix) {
   const Storage storage(matrix);
-  if (matrix.shape[0] > INT32_MAX || batch_stride(matrix) < 0) throw Refusal("an unusual batch");
+  if (matrix.shape[0] > INT32_MAX || batch_stride(matrix) < 0)
+    throw LibraryError("an unusual batch");
   Handle made = make_handle(api_.cublasLtMatrixLayoutCreate, api_.cublasLtMatrixLayoutDestroy,
                             type_of(matrix.dtype), storage.length, storage.lines, storage.pitch);
   const auto& setter = api_.cublasLtMatrixLayoutSetAttribute;
@@ -67,13 +68,13 @@ Handle CublasLt::layout(const View& matrix) {
   return made;
 }
 
-void CublasLt::set_bias(Plan& plan, const Product& product) {
+void CublasLt::set_bias(Plan& plan, const Matmul& product) {
   if (!product.bias) return;
   set(api_.cublasLtMatmulDescSetAttribute, plan.operation, abi::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
       product.bias->data);
 }
 
-CublasLt::Plan CublasLt::plan(const Product& product) {
+CublasLt::Plan CublasLt::plan(const Matmul& product) {
   const bool tf32 = product.tf32 && product.out.dtype == DType::kFloat32;
   Plan plan{make_handle(api_.cublasLtMatmulDescCreate, api_.cublasLtMatmulDescDestroy,
                         tf32 ? abi::CUBLAS_COMPUTE_32F_FAST_TF32 : abi::CUBLAS_COMPUTE_32F,
@@ -110,12 +111,12 @@ CublasLt::Plan CublasLt::plan(const Product& product) {
   api_.cublasLtMatmulAlgoGetHeuristic(handle_.get(), plan.operation.get(), plan.first.get(),
                                       plan.second.get(), plan.result.get(), plan.result.get(),
                                       wishes.get(), 1, &plan.choice, &found);
-  if (!found || plan.choice.state) throw Refusal("no algorithm");
+  if (!found || plan.choice.state) throw LibraryError("no algorithm");
   return plan;
 }
 
-bool CublasLt::matmul(const Product& given) {
-  Product product = given;
+bool CublasLt::matmul(const Matmul& given) {
+  Matmul product = given;
   // There is no way to tell the heuristic that a bias is not aligned.
   const Memory bias = product.bias ? align(*product.bias, queue_) : nullptr;
   PlanKey key{{epilogue_of(product), product.tf32}};

@@ -18,10 +18,10 @@ class CublasLt {
   // An allowance for what its kernels and its handle take of the GPU, outside our pools.
   static constexpr size_t kOwnBytes = size_t{32} << 20;
 
-  // Throws Refusal.
-  CublasLt(const std::string& file, Queue& queue);
-  // False, or a Refusal, if it has no kernel for this.
-  bool matmul(const Product& product);
+  // Throws LibraryError.
+  CublasLt(const std::string& file, OpQueue& queue);
+  // False, or a LibraryError, if it has no kernel for this.
+  bool matmul(const Matmul& product);
 
  private:
   struct Plan {
@@ -29,12 +29,12 @@ class CublasLt {
     abi::Heuristic choice;
   };
 
-  Plan plan(const Product& product);
+  Plan plan(const Matmul& product);
   Handle layout(const View& matrix);
-  void set_bias(Plan& plan, const Product& product);
+  void set_bias(Plan& plan, const Matmul& product);
 
   const abi::CublasLt api_;
-  Queue& queue_;
+  OpQueue& queue_;
   Handle handle_;
   PlanCache<Plan> plans_;
 };

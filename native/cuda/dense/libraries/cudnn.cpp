@@ -8,7 +8,7 @@ namespace {
 
 std::vector<int> ints(std::span<const int64_t> numbers) {
   if (std::ranges::any_of(numbers, [](int64_t n) { return n < 0 || n > INT32_MAX; })) {
-    throw Refusal("a number is beyond an int");
+    throw LibraryError("a number is beyond an int");
   }
   return {numbers.begin(), numbers.end()};
 }
@@ -23,7 +23,7 @@ Library with_its_parts(const std::string& file) {
 
 }  // namespace
 
-Cudnn::Cudnn(const std::string& file, Queue& queue)
+Cudnn::Cudnn(const std::string& file, OpQueue& queue)
     : api_{with_its_parts(file)},
       queue_(queue),
       handle_(make_handle(api_.cudnnCreate, api_.cudnnDestroy)) {}
@@ -40,7 +40,7 @@ int Cudnn::type_of(DType dtype) {
 }
 
 Handle Cudnn::tensor(const View& view) const {
-  if (view.size() > INT32_MAX) throw Refusal("the array is too large");
+  if (view.size() > INT32_MAX) throw LibraryError("the array is too large");
   Handle made = make_handle(api_.cudnnCreateTensorDescriptor, api_.cudnnDestroyTensorDescriptor);
   api_.cudnnSetTensorNdDescriptor(made.get(), type_of(view.dtype), view.rank,
                                   ints(view.extents()).data(),

@@ -12,15 +12,15 @@ struct Cudnn {
 };
 }  // namespace abi
 
-// Each op returns false, or throws a Refusal, if cuDNN has no kernel for it.
+// Each op returns false, or throws a LibraryError, if cuDNN has no kernel for it.
 class Cudnn {
  public:
   static constexpr const char* kName = "cuDNN";
   // An allowance for what its kernels and its handle take of the GPU, outside our pools.
   static constexpr size_t kOwnBytes = size_t{64} << 20;
 
-  // Throws Refusal.
-  Cudnn(const std::string& file, Queue& queue);
+  // Throws LibraryError.
+  Cudnn(const std::string& file, OpQueue& queue);
 
   // Call before each op, since a capture has a stream of its own.
   void follow_queue();
@@ -47,7 +47,7 @@ class Cudnn {
   Handle compact_tensor(DType dtype, std::array<int64_t, 4> shape) const;
 
   const abi::Cudnn api_;
-  Queue& queue_;
+  OpQueue& queue_;
   Handle handle_;
   cudaStream_t stream_ = nullptr;
   PlanCache<Plan> plans_;

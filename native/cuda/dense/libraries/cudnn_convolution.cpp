@@ -68,7 +68,7 @@ class Cudnn::Planner {
         if (auto made = build(std::move(config))) plans.push_back(std::move(*made));
       }
     }
-    if (plans.empty()) throw Refusal("no engine");
+    if (plans.empty()) throw LibraryError("no engine");
     Plan best = std::move(plans[timed_ ? fastest(plans) : 0]);
     std::ranges::move(parts_, std::back_inserter(best.parts));
     return best;
@@ -134,15 +134,15 @@ class Cudnn::Planner {
                  into);
     };
     std::vector<Handle> configs(results(0, nullptr));
-    std::vector<void*> places;
+    std::vector<void*> handles;
     for (Handle& config : configs) {
       config = std::move(Descriptor(api_, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR).handle);
-      places.push_back(config.get());
+      handles.push_back(config.get());
     }
-    if (!places.empty())
-      configs.resize(std::min<size_t>(results(places.size(), places.data()), places.size()));
+    if (!handles.empty())
+      configs.resize(std::min<size_t>(results(handles.size(), handles.data()), handles.size()));
     return configs;
-  } catch (const Refusal&) {
+  } catch (const LibraryError&) {
     return {};
   }
 
@@ -181,13 +181,13 @@ class Cudnn::Planner {
         &plan.workspace_bytes);
     if (plan.workspace_bytes > kMostWorkspace) return std::nullopt;
     return plan;
-  } catch (const Refusal&) {
+  } catch (const LibraryError&) {
     return std::nullopt;
   }
 
   // Infinite for a plan that cannot run.
   float milliseconds(const Plan& plan) const try {
-    Queue& queue = cudnn_.queue_;
+    OpQueue& queue = cudnn_.queue_;
     const cuda::OwnedEvent start = make_event(0), end = make_event(0);
     // The run before the timed one keeps the GPU busy while that is launched.
     if (!cudnn_.execute(plan, convolution_)) return INFINITY;
@@ -198,7 +198,7 @@ class Cudnn::Planner {
     float taken = 0;
     check(cudaEventElapsedTime(&taken, start.get(), end.get()), "timing a convolution");
     return taken;
-  } catch (const Refusal&) {
+  } catch (const LibraryError&) {
     cudnn_.queue_.check_alive();
     return INFINITY;
   }

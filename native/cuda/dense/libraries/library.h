@@ -14,11 +14,11 @@
 namespace hotrows::dense::gpu {
 
 // A library would not do something, which our own kernels then do.
-struct Refusal : std::runtime_error {
+struct LibraryError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Never unloaded. All throw Refusal.
+// Never unloaded. All throw LibraryError.
 class Library {
  public:
   explicit Library(const std::string& file);
@@ -30,7 +30,7 @@ class Library {
         : name_(name), call_(reinterpret_cast<decltype(call_)>(library.symbol(name))) {}
 
     void operator()(Arguments... arguments) const {
-      if (const int status = call_(arguments...)) refuse(name_, status);
+      if (const int status = call_(arguments...)) reject(name_, status);
     }
     bool attempt(Arguments... arguments) const { return call_(arguments...) == 0; }
 
@@ -41,7 +41,7 @@ class Library {
 
  private:
   void* symbol(const char* name) const;
-  [[noreturn]] static void refuse(const char* function, int status);
+  [[noreturn]] static void reject(const char* function, int status);
 
   void* handle_;
 };
@@ -67,7 +67,7 @@ Handle make_handle(const Create& create, const Library::Function<void*>& destroy
 inline constexpr uint64_t kBestAlignment = 16;
 
 // Points an input that has no gaps at an aligned copy, if it needs one. Returns the copy's memory.
-[[nodiscard]] Memory align(View& input, Queue& queue);
+[[nodiscard]] Memory align(View& input, OpQueue& queue);
 
 // Everything that a plan depends on.
 struct PlanKey {
@@ -92,7 +92,7 @@ class PlanCache {
  public:
   // Null if `make` is refused.
   template <class Make>
-  Plan* find(const PlanKey& key, Queue& queue, Make make) {
+  Plan* find(const PlanKey& key, OpQueue& queue, Make make) {
     if (const auto known = index_.find(key.numbers); known != index_.end()) {
       entries_.splice(entries_.begin(), entries_, known->second);
     } else {
@@ -101,7 +101,7 @@ class PlanCache {
       std::shared_ptr<Plan> plan;
       try {
         plan = std::make_shared<Plan>(make());
-      } catch (const Refusal&) {
+      } catch (const LibraryError&) {
         queue.check_alive();
       }
       if (entries_.size() == kMostPlans) {

@@ -46,6 +46,7 @@ lint: install extra-test extra-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python -m build_support.check_includes
 	@$(BIN)/clang-format --dry-run --Werror $(CPP)
 	rm -rf build/stubs && mkdir -p build/stubs && $(call stubs_into,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/hotrows/v1 client/hotrows/v1 \

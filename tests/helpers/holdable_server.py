@@ -103,10 +103,10 @@ def obey(engine):
             case "fail":
                 Engine.failure = lambda _: "an illegal memory access was encountered"
             case "hang":
-                health._PATIENCE = 2
+                health._MAX_PROBE_INTERVALS = 2
                 Engine.failure = lambda _: threading.Event().wait()
             case "impatient":
-                supervisor._PATIENCE = 6
+                supervisor._MAX_MISSED_HEARTBEATS = 6
             case "lose":
                 vars(pynvml).update(dict.fromkeys(NVML_CALLS, unknown_error))
             case "regain":

@@ -155,13 +155,13 @@ def test_calls_that_wait_for_a_stream_count_against_a_refused_client(server, mon
 
 def test_clients_take_turns_at_sending():
     async def pile_up():
-        window, order = ReplyLimiter(), []
+        limiter, order = ReplyLimiter(), []
         clients = {name: Connection(name) for name in "abc"}
 
         async def reply(name):
             call = Call(None, clients[name], None)
-            if not window.try_enter(call):
-                await window.enter(call)
+            if not limiter.try_acquire(call):
+                await limiter.acquire(call)
             order.append(name)  # And it never leaves, as if its client did not read.
 
         replies = [asyncio.create_task(reply(name)) for name in "a" * 200 + "bbbc"]

@@ -149,7 +149,7 @@ def test_an_abandoned_scan_leaves_a_clean_log(server, remote):
 @pytest.mark.parametrize(("heap", "texts", "ended"), [(100, 0, 0), (1500, 1400, 0), (1500, 0, 16)])
 def test_a_backlog_that_is_not_there_is_written_off(monkeypatch, heap, texts, ended):
     """Refused and cancelled uploads look like one, and add up on a connection that lasts."""
-    engine_queue = slow_clients.Queue((1024, 1024 * MIB), lambda: (0, 0), lambda: texts * MIB)
+    engine_queue = slow_clients.QueueInfo((1024, 1024 * MIB), lambda: (0, 0), lambda: texts * MIB)
     growing = itertools.count(0, 64 * MIB)
     monkeypatch.setattr(slow_clients.heap, "resident_bytes", lambda: next(growing))
     monkeypatch.setattr(slow_clients.heap, "allocated_bytes", lambda: heap * MIB)
@@ -165,10 +165,10 @@ def test_a_backlog_that_is_not_there_is_written_off(monkeypatch, heap, texts, en
         guard = slow_clients.SlowClientMonitor(connections, engine_queue, None, 0, 30)
         for _ in range(50):
             await guard._bound_requests()
-        await guard._reckon()
+        await guard._reconcile()
 
     asyncio.run(watch())
-    assert (len(refusals), client.delivered) == (ended, 2000 * MIB)
+    assert (len(refusals), client.delivered_bytes) == (ended, 2000 * MIB)
 
 
 class HalfSender:

@@ -42,7 +42,9 @@ from hotrows_server.dense._dlpack import gpu_of
 
 _T = TypeVar("_T")
 
-_open: "weakref.WeakValueDictionary[str, Local]" = weakref.WeakValueDictionary()
+_open_transports: "weakref.WeakValueDictionary[str, EmbeddedTransport]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 def _seconds_until(deadline: float) -> float:
@@ -51,13 +53,13 @@ def _seconds_until(deadline: float) -> float:
     return seconds
 
 
-def _reopen(token: str) -> "Local":
-    if (local := _open.get(token)) is None:
+def _reopen(token: str) -> "EmbeddedTransport":
+    if (transport := _open_transports.get(token)) is None:
         raise Unavailable(
             "this table belongs to an engine that is closed or inside another process; to share "
             "tables between processes, run `hotrows serve` and use hotrows.connect"
         )
-    return local
+    return transport
 
 
 def _write_request(plans: list[Plan], write_id: str | None) -> bytes:
@@ -75,14 +77,14 @@ def _close(store: Store, pid: int) -> None:
         store.close()
 
 
-class _Load(LoadCall):
-    def __init__(self, local: "Local") -> None:
-        self._local, self._draft = local, local.store.draft()
-        self.max_message_bytes = local.store.engine.max_message_bytes
+class _EmbeddedLoad(LoadCall):
+    def __init__(self, transport: "EmbeddedTransport") -> None:
+        self._transport, self._draft = transport, transport.store.draft()
+        self.max_message_bytes = transport.store.engine.max_message_bytes
         self._replies: deque[pb.LoadReply] = deque()
 
     async def send(self, step: pb.LoadRequest | LoadRows, deadline: float) -> None:
-        _ = self._local.store  # It may have been closed.
+        _ = self._transport.store  # It may have been closed.
         try:
             reply = self._draft.add(*step) if isinstance(step, LoadRows) else self._draft.step(step)
         except Error as error:
@@ -96,14 +98,14 @@ class _Load(LoadCall):
         self._draft.close()
 
 
-class Local(Transport):
+class EmbeddedTransport(Transport):
     def __init__(self, store: Store) -> None:
         self._open_store: Store | None = store
         self._pid = os.getpid()
         self._device = store.engine.device
         self._gpu = store.computer.gpu
         self._token = uuid.uuid4().hex
-        _open[self._token] = self
+        _open_transports[self._token] = self
         self._close = weakref.finalize(self, _close, store, self._pid)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -266,8 +268,8 @@ class Local(Transport):
         for piece in copy.pieces():
             into.add(piece)
 
-    async def load(self, reach_by: float) -> _Load:
-        return _Load(self)
+    async def load(self, reach_by: float) -> _EmbeddedLoad:
+        return _EmbeddedLoad(self)
 
     def lock(self) -> ThreadLock:
         return ThreadLock()
@@ -302,4 +304,4 @@ def open(
             store.open()
         undo.pop_all()
     # With no network to wait for, a default limit could only cut long work short.
-    return hotrows.Client(Local(store), None)
+    return hotrows.Client(EmbeddedTransport(store), None)

@@ -18,9 +18,9 @@ from hotrows_server._grpc.handlers.load import LoadHandlers
 from hotrows_server._grpc.handlers.rows import RowHandlers, stream_headers
 from hotrows_server._grpc.handlers.search import SearchHandlers
 from hotrows_server._grpc.handlers.tables import TableHandlers
-from hotrows_server._grpc.lanes import Lanes
+from hotrows_server._grpc.lanes import LaneListener
 from hotrows_server._grpc.options import ServerOptions
-from hotrows_server._grpc.overload.slow_clients import Queue, SlowClientMonitor
+from hotrows_server._grpc.overload.slow_clients import QueueInfo, SlowClientMonitor
 from hotrows_server._grpc.server import FLUSH_SECONDS, GrpcServer, grpc_options, stop_on_signals
 from hotrows_server._metrics import Metrics, serve_http
 from hotrows_server._store import Store
@@ -33,11 +33,11 @@ def _serve_metrics(metrics: Metrics, healthy: Callable[[], bool], address: Addre
     try:
         port = serve_http(address.host, address.port, metrics.registry, healthy)
     except (OSError, UnicodeError) as error:
-        raise address.refusal("--metrics", error) from None
+        raise address.listen_error("--metrics", error) from None
     _log.info("metrics at http://%s/metrics", address._replace(port=port))
 
 
-def _open_lane(lanes: Lanes, options: ServerOptions) -> LaneOffer | str:
+def _open_lane(lanes: LaneListener, options: ServerOptions) -> LaneOffer | str:
     """Return what to offer clients, or why there is nothing."""
     listener = options.listener
     if listener.lane_port is None:
@@ -52,22 +52,24 @@ def _open_lane(lanes: Lanes, options: ServerOptions) -> LaneOffer | str:
     return why
 
 
-def _keeping(store: Store) -> str:
+def _describe_storage(store: Store) -> str:
     if store.keeper is None:
         return "tables are in memory, and are lost when the server stops"
     storage = store.keeper.storage
     return f"tables are kept in {storage.directory}, with --durability {storage.durability}"
 
 
-def _queue(store: Store) -> Queue:
+def _queue_info(store: Store) -> QueueInfo:
     def text_bytes() -> int:
         return sum(each.table.counts()["text_bytes"] for each in store.entries())
 
-    return Queue(store.engine.queue_limit, lambda: store.engine.queue_load, text_bytes)
+    return QueueInfo(store.engine.queue_limit, lambda: store.engine.queue_load, text_bytes)
 
 
-async def _die(checks: health.Health, device: str, cause: str) -> NoReturn:
-    checks.stop()
+async def _exit_after_failure(
+    health_service: health.HealthService, device: str, cause: str
+) -> NoReturn:
+    health_service.stop()
     _log.critical("%s has failed (%s); exiting, to be restarted", device, cause)
     # Meanwhile health checks get their answer, and requests get the cause.
     await asyncio.sleep(FLUSH_SECONDS)
@@ -83,18 +85,20 @@ class _Server:
         engine = store.engine
         self._store, self._options = store, options
         self._stop = stop_on_signals()
-        self._checks = health.Health(engine, routes.SERVICE.full_name)
+        self._health = health.HealthService(engine, routes.SERVICE.full_name)
         self._metrics = metrics = Metrics(store)
         self._dispatcher = Dispatcher(store, metrics)
-        self.lanes = Lanes(engine, options.send_seconds)
+        self.lanes = LaneListener(engine, options.send_seconds)
         metrics.requests.lanes = self.lanes.native
-        self._crew = crew = (
+        self._supervisor = supervisor = (
             WorkerSupervisor(engine, options, metrics) if options.workers > 1 else None
         )
         streams = options.max_streams * options.workers
-        self._front = GrpcServer(
-            crew.access if crew else options.listener.access,
-            ForwardedConnections(streams) if crew else Connections(streams, metrics.set_streams),
+        self._grpc_server = GrpcServer(
+            supervisor.access if supervisor else options.listener.access,
+            ForwardedConnections(streams)
+            if supervisor
+            else Connections(streams, metrics.set_streams),
             metrics,
             lambda: store.ready,
             lambda: options.instance(engine.epoch),
@@ -103,55 +107,65 @@ class _Server:
         metrics.gauge("hotrows_healthy", "1 once recovered, while it can serve.", self._healthy)
         metrics.gauge("hotrows_streams_limit", "The most gRPC calls.", lambda: streams)
         metrics.gauge(
-            "hotrows_workers", "Processes that take gRPC calls.", lambda: crew.up if crew else 1
+            "hotrows_workers",
+            "Processes that take gRPC calls.",
+            lambda: supervisor.up if supervisor else 1,
         )
 
     def _healthy(self) -> bool:
-        return self._checks.serving() and (self._crew is None or self._crew.up > 0)
+        return self._health.serving() and (self._supervisor is None or self._supervisor.up > 0)
 
     async def start(self) -> Address:
-        options, front, crew = self._options, self._front, self._crew
+        options, grpc_server, supervisor = self._options, self._grpc_server, self._supervisor
         store, metrics, engine = self._store, self._metrics, self._store.engine
-        address = crew.bind(front.server) if crew else options.listener.bind(front.server)
+        address = (
+            supervisor.bind(grpc_server.server)
+            if supervisor
+            else options.listener.bind(grpc_server.server)
+        )
         if options.metrics is not None:
             _serve_metrics(metrics, self._healthy, options.metrics)
         lane = _open_lane(self.lanes, options)  # Last, or any free port might be one of those.
-        dense = ComputeHandlers(store, front.drain, metrics)
+        dense = ComputeHandlers(store, grpc_server.drain, metrics)
         rows = RowHandlers(
             self._dispatcher.run,
             dense.run_model,
-            front.drain,
-            front.failures,
+            grpc_server.drain,
+            grpc_server.errors,
             lambda: stream_headers(engine.max_message_bytes, engine.epoch, engine.shard[1]),
-            front.instance,
+            grpc_server.instance,
             lane,
         )
         handlers = {
             **rows.handlers(),
             **dense.handlers(),
-            **SearchHandlers(store, front.drain, metrics).handlers(),
-            **LoadHandlers(store, front.drain, front.failures, metrics).handlers(),
-            **TableHandlers(store, front.drain, metrics).handlers(),
+            **SearchHandlers(store, grpc_server.drain, metrics).handlers(),
+            **LoadHandlers(store, grpc_server.drain, grpc_server.errors, metrics).handlers(),
+            **TableHandlers(store, grpc_server.drain, metrics).handlers(),
         }
-        await front.start(routes.all_routes(handlers, self._checks.routes()))
+        await grpc_server.start(routes.all_routes(handlers, self._health.routes()))
         if store.ready:
-            self._open()
-        if crew:
+            self._mark_ready()
+        if supervisor:
             try:
-                await crew.start(self.lanes, lane)
+                await supervisor.start(self.lanes, lane)
             except BaseException:
                 await self._drain_calls(0)
                 raise
-        if (place := store.catalog.manifest.shard) is not None:
-            named = f"cluster '{place.cluster}'" if place.cluster else "a cluster with no name yet"
-            _log.info("this is %s of %s", place, named)
-        _log.info("listening on %s; %s; %s", address, options.listener, _keeping(store))
+        if (identity := store.catalog.manifest.shard) is not None:
+            named = (
+                f"cluster '{identity.cluster}'"
+                if identity.cluster
+                else "a cluster with no name yet"
+            )
+            _log.info("this is %s of %s", identity, named)
+        _log.info("listening on %s; %s; %s", address, options.listener, _describe_storage(store))
         return address
 
-    def _open(self) -> None:
-        if self._crew:
-            self._crew.open()
-        self._checks.start()
+    def _mark_ready(self) -> None:
+        if self._supervisor:
+            self._supervisor.mark_ready()
+        self._health.start()
 
     async def recover(self) -> None:
         try:
@@ -161,33 +175,33 @@ class _Server:
                 self._stop.set()
                 raise
         else:
-            self._open()
+            self._mark_ready()
             _log.info("ready")
 
     async def run(self, port: int) -> None:
         """Until told to stop."""
-        warden = SlowClientMonitor(
-            self._front.connections,
-            _queue(self._store),
+        monitor = SlowClientMonitor(
+            self._grpc_server.connections,
+            _queue_info(self._store),
             self._metrics,
             port,
             self._options.send_seconds,
         )
-        failure = asyncio.create_task(self._checks.wait_for_failure())
-        chores = [warden.run(), self.lanes.log_disconnects(), self._stop.wait()]
-        if self._crew:
-            chores.append(self._crew.run())
-        tasks = [failure, *map(asyncio.create_task, chores)]
+        failure = asyncio.create_task(self._health.wait_for_failure())
+        background = [monitor.run(), self.lanes.log_disconnects(), self._stop.wait()]
+        if self._supervisor:
+            background.append(self._supervisor.run())
+        tasks = [failure, *map(asyncio.create_task, background)]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         if failure in done:
-            await _die(self._checks, self._store.engine.device, failure.result())
+            await _exit_after_failure(self._health, self._store.engine.device, failure.result())
         for task in tasks:
             task.result() if task in done else task.cancel()
 
     async def drain(self) -> None:
         seconds = self._options.drain_seconds
         _log.info("draining, for up to %g seconds", seconds)
-        self._checks.stop()
+        self._health.stop()
         if not self._store.ready:
             self._store.catalog.stopping.set()
         await asyncio.gather(self.lanes.drain(seconds), self._drain_calls(seconds))
@@ -195,9 +209,9 @@ class _Server:
 
     async def _drain_calls(self, seconds: float) -> None:
         until = time.monotonic() + seconds
-        if self._crew:
-            await self._crew.stop(seconds)
-        await self._front.stop(max(0.0, until - time.monotonic()))
+        if self._supervisor:
+            await self._supervisor.stop(seconds)
+        await self._grpc_server.stop(max(0.0, until - time.monotonic()))
 
 
 async def serve(store: Store, options: ServerOptions) -> None:

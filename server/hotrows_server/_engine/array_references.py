@@ -18,11 +18,11 @@ def address_of(array: Array) -> int:
 
 def describe(plans: list[Plan]) -> tuple[list[tuple[Any, ...]], bool]:
     """Return them, and whether any array is on the GPU. The caller keeps the arrays alive."""
-    described: list[tuple[Any, ...]] = []
+    references: list[tuple[Any, ...]] = []
     on_gpu = False
     for plan in plans:
         if plan.kind == LOOKUP and type(plan.ids) is np.ndarray:  # The engine takes it as it is.
-            described.append(plan)
+            references.append(plan)
             continue
         fields: list[Any] = list(plan)
         for at in range(2, 7):
@@ -30,8 +30,14 @@ def describe(plans: list[Plan]) -> tuple[list[tuple[Any, ...]], bool]:
                 address = address_of(np.frombuffer(array.fields, np.uint8))
                 fields[at] = address, pb.DTYPE_STRING, array.shape, len(array.fields), False
             elif array is not None:
-                there = type(array) is not np.ndarray
-                on_gpu |= there
-                fields[at] = address_of(array), CODES[array.dtype], array.shape, array.nbytes, there
-        described.append(tuple(fields))
-    return described, on_gpu
+                is_on_gpu = type(array) is not np.ndarray
+                on_gpu |= is_on_gpu
+                fields[at] = (
+                    address_of(array),
+                    CODES[array.dtype],
+                    array.shape,
+                    array.nbytes,
+                    is_on_gpu,
+                )
+        references.append(tuple(fields))
+    return references, on_gpu

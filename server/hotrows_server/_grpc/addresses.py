@@ -40,7 +40,7 @@ class Address(NamedTuple):
             return False
         return all(plain_ip(str(target[4][0])).is_loopback for target in targets)
 
-    def refusal(self, option: str, error: Exception) -> Unavailable:
+    def listen_error(self, option: str, error: Exception) -> Unavailable:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             return Unavailable(
                 f"port {self.port} is already in use on {self.host}; stop what listens there, or "
@@ -52,7 +52,7 @@ class Address(NamedTuple):
         try:
             return resolve(self.host, self.port)
         except (OSError, UnicodeError) as error:
-            raise self.refusal(option, error) from None
+            raise self.listen_error(option, error) from None
 
     def require_free(self, option: str) -> tuple[socket.AddressFamily, Any]:
         """gRPC gives no cause, and starts if just one of a name's addresses is free.
@@ -68,8 +68,8 @@ class Address(NamedTuple):
                 usable.append((family, target))
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
-                    raise self.refusal(option, error) from None
+                    raise self.listen_error(option, error) from None
                 failure = error
         if not usable:
-            raise self.refusal(option, failure)
+            raise self.listen_error(option, failure)
         return usable[0]

@@ -15,31 +15,31 @@ from hotrows._wire.protocol import INSTANCE_HEADER
 from hotrows_server._grpc.auth import Access
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.connections import Connections
-from hotrows_server._grpc.failures import Failures, end_call
+from hotrows_server._grpc.failures import ErrorReporter, end_call
 from hotrows_server._grpc.sockets import socket_name
 
-_LARGEST_PARSED = 4 << 20  # Of a request that Python parses, on the event loop.
+_MAX_PARSED_BYTES = 4 << 20  # Of a request that Python parses, on the event loop.
 
 # Returns the one reply, or sends a stream of them and returns None.
 Handler = Callable[[Call], Awaitable[bytes | None]]
 
 
-class Needs(enum.Enum):
-    NOTHING = enum.auto()
+class Permission(enum.Enum):
+    NONE = enum.auto()
     READ = enum.auto()
     WRITE = enum.auto()
 
 
 class Route(NamedTuple):
     handler: Handler
-    needs: Needs
+    permission: Permission
     streams: bool  # Its replies.
 
 
 def parse(message_type: Any, message: bytes | None) -> Any:
     if message is None:
         raise InvalidRequest(f"the call ended without a {message_type.__name__}")
-    if len(message) > _LARGEST_PARSED:
+    if len(message) > _MAX_PARSED_BYTES:
         raise InvalidRequest(f"the {message_type.__name__} is over the limit of 4 MiB")
     try:
         return message_type.FromString(message)
@@ -52,13 +52,13 @@ class CallGuard:
         self,
         access: Access,
         connections: Connections,
-        failures: Failures,
+        errors: ErrorReporter,
         ready: Callable[[], bool],
         instance: Callable[[], str],
     ) -> None:
         self._access = access
         self._connections = connections
-        self._failures = failures
+        self._errors = errors
         self._ready = ready
         self._instance = instance
 
@@ -69,16 +69,16 @@ class CallGuard:
             return grpc.stream_stream_rpc_method_handler(serve)
         return grpc.stream_unary_rpc_method_handler(serve)
 
-    def _admit(self, needs: Needs, context: Any) -> Call:
-        if needs is Needs.NOTHING:
-            return self._connections.open_guest(context)
+    def _admit(self, permission: Permission, context: Any) -> Call:
+        if permission is Permission.NONE:
+            return self._connections.open_health_check(context)
         metadata = context.invocation_metadata()
         try:
-            why_no_writes = self._access.check(metadata)
-            if needs is Needs.WRITE and why_no_writes:
-                raise why_no_writes._with()
+            write_denial = self._access.check(metadata)
+            if permission is Permission.WRITE and write_denial:
+                raise write_denial._with()
         except Denied as denied:
-            self._failures.log_denial(socket_name(context.peer()), denied)
+            self._errors.log_denial(socket_name(context.peer()), denied)
             raise
         if not self._ready():
             raise Unavailable("the server is recovering its tables from disk; try again shortly")
@@ -87,27 +87,27 @@ class CallGuard:
                 "the call reached another server than the one that it was meant for",
                 reason=Reason.ANOTHER_SERVER,
             )
-        return self._connections.open(context, why_no_writes)
+        return self._connections.open(context, write_denial)
 
     async def _serve(self, route: Route, _: object, context: Any) -> bytes | None:
         call = None
         try:
-            call = self._admit(route.needs, context)
+            call = self._admit(route.permission, context)
             reply = await route.handler(call)
             call.sending(len(reply or b""))
             return reply
         except asyncio.CancelledError:
-            if call is None or call.ending is None:
+            if call is None or call.end_error is None:
                 raise
-            error = call.ending
+            error = call.end_error
             if not isinstance(error, Unavailable):  # Which an idle call gets, and is no failure.
-                self._failures.record(error)
+                self._errors.record(error)
         except grpc.aio.AbortError:  # The handler has ended the call.
             raise
         except grpc.aio.InternalError:  # The caller has gone, so gRPC is to send nothing more.
             raise asyncio.CancelledError from None
         except Exception as raised:
-            error = self._failures.record(raised)
+            error = self._errors.record(raised)
         # Out here, where no traceback keeps the request while the status waits to leave. An
         # earlier exception has one too, which `raise ... from None` hides but does not drop.
         error.__context__ = error.__cause__ = None

@@ -20,8 +20,8 @@ class Connection:
         # Its lanes name it by this, so another client must not be able to guess it.
         self.number = number or 1 + secrets.randbits(63)
         self.calls: dict[Call, None] = {}  # The oldest first.
-        self.delivered = 0  # Of the bytes that came by it, those that gRPC no longer holds.
-        self.places = 0  # In the Window.
+        self.delivered_bytes = 0  # Of the bytes that came by it, those that gRPC no longer holds.
+        self.reply_permits = 0  # In the Window.
 
 
 class Call:
@@ -30,29 +30,31 @@ class Call:
     __slots__ = (
         "connection",
         "context",
-        "ending",
-        "holds_work",
+        "end_error",
+        "has_pending_work",
+        "pending_reply",
         "reply_bytes",
-        "replying",
         "sending_since",
         "task",
-        "unsent",
+        "unsent_requests",
         "waiting",
-        "why_no_writes",
+        "write_denial",
     )
 
-    def __init__(self, context: Any, connection: Connection, why_no_writes: Denied | None) -> None:
+    def __init__(self, context: Any, connection: Connection, write_denial: Denied | None) -> None:
         self.context = context
         self.connection = connection
-        self.why_no_writes = why_no_writes
+        self.write_denial = write_denial
         self.waiting = False  # For a request, of which a part may have come.
-        self.holds_work = False  # Whether ending it while it waits would lose something.
-        self.replying: Collection[Call] = ()  # If it has many requests, those with a reply to send.
+        self.has_pending_work = False  # Whether ending it while it waits would lose something.
+        self.unsent_requests: Collection[
+            Call
+        ] = ()  # If it has many requests, those with a reply to send.
         self.sending_since = 0.0  # On `time.perf_counter`, while a reply has yet to leave.
         self.reply_bytes = 0
-        self.ending: Error | None = None
+        self.end_error: Error | None = None
         # What holds the next reply's place, whether it writes, and whom to tell once it has left.
-        self.unsent: tuple[Any, bool, Callable[[Call, Any, bool], None]] | None = None
+        self.pending_reply: tuple[Any, bool, Callable[[Call, Any, bool], None]] | None = None
         task = asyncio.current_task()
         assert task is not None
         self.task = task
@@ -66,7 +68,7 @@ class Call:
             self.waiting = False
         if not isinstance(message, bytes):
             return None
-        self.connection.delivered += len(message) + _FRAMING_BYTES
+        self.connection.delivered_bytes += len(message) + _FRAMING_BYTES
         return message
 
     async def request(self) -> bytes:
@@ -85,12 +87,12 @@ class Call:
         self.sending_since, self.reply_bytes = time.perf_counter(), size
 
     def sent(self) -> None:
-        if self.unsent is not None:
-            (holder, writes, tell), self.unsent = self.unsent, None
-            tell(self, holder, writes)
+        if self.pending_reply is not None:
+            (holder, writes, on_sent), self.pending_reply = self.pending_reply, None
+            on_sent(self, holder, writes)
         self.sending_since = 0.0
 
     def end(self, error: Error) -> None:
         """End a call that is running no request."""
-        self.waiting, self.ending = False, error
+        self.waiting, self.end_error = False, error
         self.task.cancel()

@@ -8,10 +8,12 @@ from hotrows_server._grpc.calls import Call, Connection
 
 CLIENT_HEADER = "hotrows-client"
 
-_SHARE = 3  # A client may hold this many times what it leaves free, as in the engine's queue.
+_SHARE_FACTOR = (
+    3  # A client may hold this many times what it leaves free, as in the engine's queue.
+)
 
 
-def _displaced() -> Unavailable:
+def _evicted_error() -> Unavailable:
     return Unavailable("the server needed this idle call's place for another; call again")
 
 
@@ -24,24 +26,24 @@ class Connections:
         self.by_peer: dict[str, Connection] = {}
         self.calls: dict[Call, None] = {}
         # Health checks need no token, so they take no room from calls that do.
-        self._guests: dict[Call, None] = {}
+        self._health_checks: dict[Call, None] = {}
 
     def __iter__(self) -> Iterator[Call]:
         yield from self.calls
-        yield from self._guests
+        yield from self._health_checks
 
-    def open(self, context: Any, why_no_writes: Denied | None) -> Call:
+    def open(self, context: Any, write_denial: Denied | None) -> Call:
         """Raises Overloaded."""
         connection = self._connection(context)
-        if len(connection.calls) > _SHARE * (self.max_streams - len(self.calls) - 1):
+        if len(connection.calls) > _SHARE_FACTOR * (self.max_streams - len(self.calls) - 1):
             self._make_room(connection)
-        return self._add(self.calls, Call(context, connection, why_no_writes))
+        return self._add(self.calls, Call(context, connection, write_denial))
 
-    def open_guest(self, context: Any) -> Call:
-        if len(self._guests) >= self.max_streams:
-            self._displace(next(iter(self._guests)))
+    def open_health_check(self, context: Any) -> Call:
+        if len(self._health_checks) >= self.max_streams:
+            self._evict(next(iter(self._health_checks)))
         call = Call(context, self._connection(context), Denied("a health check changes nothing"))
-        return self._add(self._guests, call)
+        return self._add(self._health_checks, call)
 
     def forget_all_but(self, connected: Collection[Connection]) -> None:
         self.by_peer = {
@@ -66,20 +68,20 @@ class Connections:
         call.task.add_done_callback(close)
         return call
 
-    def _displace(self, call: Call) -> None:
+    def _evict(self, call: Call) -> None:
         self.calls.pop(call, None)
-        self._guests.pop(call, None)
+        self._health_checks.pop(call, None)
         if not call.sending_since:
-            call.end(_displaced())
+            call.end(_evicted_error())
 
     def _make_room(self, connection: Connection) -> None:
         """Take an idle stream from a client that has more, so that a hoard shuts nobody out."""
         own = len(connection.calls)
-        richer = [each for each in self.by_peer.values() if len(each.calls) > own]
-        for other in sorted(richer, key=lambda each: -len(each.calls)):
+        busier = [each for each in self.by_peer.values() if len(each.calls) > own]
+        for other in sorted(busier, key=lambda each: -len(each.calls)):
             for call in other.calls:
-                if call.waiting and not call.holds_work and call in self.calls:
-                    return self._displace(call)
+                if call.waiting and not call.has_pending_work and call in self.calls:
+                    return self._evict(call)
         raise Overloaded(
             f"the server has {len(self.calls):,} calls open, {own:,} of them this client's, and "
             f"shares --max-streams {self.max_streams:,} among all; try again later, or send fewer "

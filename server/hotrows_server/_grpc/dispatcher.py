@@ -15,21 +15,21 @@ from hotrows_server._native import Job, Stale, peek
 from hotrows_server._store import Store
 
 # Seconds that the loop spins for a batch. A small one is done sooner than the loop could be woken.
-_PATIENCE = 100e-6
+_SPIN_SECONDS = 100e-6
 # Messages from this size are copied on another thread, so that small ones do not wait behind them.
 _LARGE_BYTES = 4 << 20
 # Past this size, a job's own memory is freed before its reply is sent, rather than after.
 _SHRINK_BYTES = 1 << 20
 
 
-def too_much_arriving() -> Overloaded:
+def too_many_large_requests() -> Overloaded:
     return Overloaded(
         "large requests are arriving faster than the server can take them in; try again later, or "
         "send fewer at once"
     )
 
 
-def unchecked_op(message: bytes, writes: bool | None) -> str:
+def unvalidated_op(message: bytes, writes: bool | None) -> str:
     """Return what metrics call a request whose ops are not known."""
     return "write" if (peek(message)[1] if writes is None else writes) else "read"
 
@@ -37,15 +37,15 @@ def unchecked_op(message: bytes, writes: bool | None) -> str:
 class Dispatcher:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._engine = store.engine
-        self._check = store.engine.check
+        self._validate = store.engine.check
         self._metrics = metrics
         self._last_caller: Call | None = None
-        self._unchecked_bytes = 0
-        self._window = ReplyLimiter()
+        self._unvalidated_bytes = 0
+        self._limiter = ReplyLimiter()
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(4, "hotrows-copy")
         self._submit = store.engine.submit
-        self._gathered: tuple[list[Job], list[Job]] = ([], [])  # By whether they write.
+        self._batches: tuple[list[Job], list[Job]] = ([], [])  # By whether they write.
         self._running: dict[Job, asyncio.Future[None]] = {}
         self._loop.add_reader(self._engine.finished_fd, self._wake)
 
@@ -57,90 +57,94 @@ class Dispatcher:
         """Answer a ReadRequest, a WriteRequest or, if `writes` is None, a StreamRequest."""
         began = time.perf_counter()
         op = job = None
-        client, given, left = call.connection.number, writes, timeout
+        client, requested_writes, seconds_left = call.connection.number, writes, timeout
         try:
             while True:
                 if len(message) < _LARGE_BYTES:
-                    job, op, writes, reserved = self._check(message, given, left, client)
+                    job, op, writes, reserved = self._validate(
+                        message, requested_writes, seconds_left, client
+                    )
                 else:
-                    job, op, writes, reserved = await self._check_large(
-                        message, given, left, client
+                    job, op, writes, reserved = await self._validate_large(
+                        message, requested_writes, seconds_left, client
                     )
                 if not reserved:
                     await self._loop.run_in_executor(self._threads, job.reserve)
                 if call is self._last_caller:  # Nobody else is about: there is no batch to gather.
-                    self._submit([job], _PATIENCE)
+                    self._submit([job], _SPIN_SECONDS)
                 else:
                     self._last_caller = call
                     await self._submit_with_others(job, writes)
                 if not job.done and job.watch():
                     self._running[job] = finished = self._loop.create_future()
                     await finished
-                if not self._window.try_enter(call):
-                    await self._window.enter(call)
+                if not self._limiter.try_acquire(call):
+                    await self._limiter.acquire(call)
                 try:
                     reply = job.reply(_SHRINK_BYTES) or await self._large_reply(job, call)
                 except Stale:
-                    left = job.seconds_left
-                    self._window.leave(call)
+                    seconds_left = job.seconds_left
+                    self._limiter.release(call)
                     job.try_close()
                     continue
-                call.unsent = job, writes, self._sent
+                call.pending_reply = job, writes, self._sent
                 job = None
                 return reply
         except asyncio.CancelledError:
             self._metrics.count_cancelled()
             raise
         finally:
-            self._metrics.observe[op or unchecked_op(message, writes)](time.perf_counter() - began)
+            self._metrics.observe[op or unvalidated_op(message, writes)](
+                time.perf_counter() - began
+            )
             if job is not None:
-                self._window.leave(call)
+                self._limiter.release(call)
                 self._abandon(job)
 
-    async def _check_large(
+    async def _validate_large(
         self, message: bytes, writes: bool | None, timeout: float, client: int
     ) -> tuple[Job, str, bool, bool]:
         # These wait for a thread before they have a place in the queue.
-        if self._unchecked_bytes + len(message) > self._engine.queue_limit[1]:
-            raise too_much_arriving()
-        self._unchecked_bytes += len(message)
+        if self._unvalidated_bytes + len(message) > self._engine.queue_limit[1]:
+            raise too_many_large_requests()
+        self._unvalidated_bytes += len(message)
         try:
             return await self._loop.run_in_executor(
-                self._threads, self._check, message, writes, timeout, client
+                self._threads, self._validate, message, writes, timeout, client
             )
         finally:
-            self._unchecked_bytes -= len(message)
+            self._unvalidated_bytes -= len(message)
 
     async def _submit_with_others(self, job: Job, writes: bool) -> None:
         """Submit the job along with all others that arrived in the same turn of the loop."""
-        gathered = self._gathered[writes]
-        gathered.append(job)
+        batch = self._batches[writes]
+        batch.append(job)
         try:
             await asyncio.sleep(0)
         except asyncio.CancelledError:
             with contextlib.suppress(ValueError):
-                gathered.remove(job)
+                batch.remove(job)
             raise
-        if job in gathered:
-            jobs = gathered.copy()
-            gathered.clear()
-            self._submit(jobs, _PATIENCE)
+        if job in batch:
+            jobs = batch.copy()
+            batch.clear()
+            self._submit(jobs, _SPIN_SECONDS)
 
     async def _large_reply(self, job: Job, call: Call) -> bytes:
         if (reply := job.reply(_LARGE_BYTES)) is None:
-            self._window.enlarge(call, _LARGE_BYTES)
+            self._limiter.charge(call, _LARGE_BYTES)
             reply = await self._loop.run_in_executor(self._threads, job.reply, sys.maxsize)
             assert reply is not None
-            self._window.enlarge(call, len(reply) - _LARGE_BYTES)
+            self._limiter.charge(call, len(reply) - _LARGE_BYTES)
         else:
-            self._window.enlarge(call, len(reply))
+            self._limiter.charge(call, len(reply))
         job.shrink()
         return reply
 
     def _sent(self, call: Call, job: Job, writes: bool) -> None:
         """Only now does a job give up its place in the queue."""
         self._metrics.observe_send[writes](time.perf_counter() - call.sending_since)
-        self._window.leave(call)
+        self._limiter.release(call)
         job.try_close()
 
     def _abandon(self, job: Job) -> None:

@@ -7,7 +7,7 @@ from hotrows import Unavailable
 from hotrows_server._grpc.calls import Call
 
 
-def stopping() -> Unavailable:
+def stopping_error() -> Unavailable:
     return Unavailable("the server is stopping, and did not run this request")
 
 
@@ -21,7 +21,7 @@ class Drain:
 
     def __enter__(self) -> None:
         if self.begun:
-            raise stopping()
+            raise stopping_error()
         self._active += 1
 
     def __exit__(self, *_: object) -> None:
@@ -34,7 +34,7 @@ class Drain:
         self.begun = True
         for call in calls:
             if call.waiting:
-                call.end(stopping())
+                call.end(stopping_error())
         if self._active:
             try:
                 await asyncio.wait_for(self._finished.wait(), seconds)

@@ -15,7 +15,7 @@ from hotrows_server._metrics import RequestCounters
 _log = logging.getLogger("hotrows")
 
 # Past gRPC's limit on metadata, the caller would get RESOURCE_EXHAUSTED in place of the status.
-_LONGEST_MESSAGE = 1000
+_MAX_MESSAGE_CHARS = 1000
 _LOG_EVERY = 10.0  # Seconds, for refusals that come in floods.
 
 
@@ -24,11 +24,11 @@ async def end_call(context: Any, error: Error) -> NoReturn:
     fields = error_to_proto(error)
     fields.ClearField("message")  # The status has it.
     trailers = (ERROR_TRAILER, fields.name), (ERROR_FIELDS_TRAILER, fields.SerializeToString())
-    await context.abort(grpc.StatusCode[error._status], str(error)[:_LONGEST_MESSAGE], trailers)
+    await context.abort(grpc.StatusCode[error._status], str(error)[:_MAX_MESSAGE_CHARS], trailers)
     raise AssertionError("abort raises")
 
 
-def hush_gone_callers() -> None:
+def silence_disconnect_errors() -> None:
     """If a caller gives up just as its status leaves, gRPC logs an error with a traceback.
 
     It sends most statuses after the handler has returned, so this cannot be caught.
@@ -40,18 +40,18 @@ def hush_gone_callers() -> None:
     logging.getLogger("grpc._cython.cygrpc").addFilter(matters)
 
 
-class Counted(Exception):
+class CountedError(Exception):
     """An error that the owner has counted, for a worker to pass on."""
 
     def __init__(self, error: Error) -> None:
         self.error = error
 
 
-class Failures:
+class ErrorReporter:
     """Turns what a request raised into the error to send, and counts it."""
 
-    def __init__(self, tally: RequestCounters) -> None:
-        self._tally = tally
+    def __init__(self, counters: RequestCounters) -> None:
+        self._counters = counters
         self._denials, self._logged_at = 0, -_LOG_EVERY
         self._storage_logged_at = -_LOG_EVERY
 
@@ -67,7 +67,7 @@ class Failures:
             self._storage_logged_at = now
 
     def record(self, raised: Exception) -> Error:
-        if isinstance(raised, Counted):
+        if isinstance(raised, CountedError):
             return raised.error
         if isinstance(raised, Error):
             error = raised
@@ -80,15 +80,15 @@ class Failures:
         else:
             _log.error("a request failed unexpectedly", exc_info=raised)
             error = Error(f"the server failed with {type(raised).__name__}; its log has the cause")
-        self._tally.count_error(error)
+        self._counters.count_error(error)
         return error
 
-    def describe(self, raised: Exception) -> pb.Error:
+    def to_proto(self, raised: Exception) -> pb.Error:
         error = self.record(raised)
         message = error_to_proto(error)
         message.code = grpc.StatusCode[error._status].value[0]
         return message
 
-    def reply(self, raised: Exception, tag: int) -> bytes:
+    def reply(self, raised: Exception, request_id: int) -> bytes:
         """Return the StreamReply that fails one request."""
-        return pb.StreamReply(id=tag, error=self.describe(raised)).SerializeToString()
+        return pb.StreamReply(id=request_id, error=self.to_proto(raised)).SerializeToString()

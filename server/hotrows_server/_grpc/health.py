@@ -8,7 +8,7 @@ from grpc_health.v1 import health_pb2
 
 from hotrows import NotFound
 from hotrows._common.formatting import brief
-from hotrows_server._grpc.call_guard import Needs, Route, parse
+from hotrows_server._grpc.call_guard import Permission, Route, parse
 from hotrows_server._grpc.calls import Call
 from hotrows_server._native import Engine
 
@@ -16,10 +16,12 @@ SERVICE_NAME: str = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 CHECK, WATCH = f"/{SERVICE_NAME}/Check", f"/{SERVICE_NAME}/Watch"
 
 _INTERVAL = 1.0  # Seconds between probes.
-_PATIENCE = 60  # Intervals that one may take. A GPU that is only busy takes turns far sooner.
+_MAX_PROBE_INTERVALS = (
+    60  # Intervals that one may take. A GPU that is only busy takes turns far sooner.
+)
 
 
-class Health:
+class HealthService:
     """The library's servicer would let a watcher that does not read hold up a change of status."""
 
     def __init__(self, engine: Engine, service: str) -> None:
@@ -30,7 +32,7 @@ class Health:
 
     def serving(self) -> bool:
         """Safe to call from any thread, and false too if the event loop is stuck."""
-        recent = time.monotonic() - self._passed_at < _PATIENCE * _INTERVAL
+        recent = time.monotonic() - self._passed_at < _MAX_PROBE_INTERVALS * _INTERVAL
         return recent and self._started.is_set() and not self._stopped.is_set()
 
     def start(self) -> None:
@@ -46,11 +48,13 @@ class Health:
         while True:
             probe = asyncio.get_running_loop().run_in_executor(thread, self._engine.failure)
             # Counted rather than timed, so that a process that was suspended does not fail.
-            for _ in range(_PATIENCE):
+            for _ in range(_MAX_PROBE_INTERVALS):
                 if (await asyncio.wait([probe], timeout=_INTERVAL))[0]:
                     break
             else:
-                return f"a tiny kernel did not finish in {_PATIENCE * _INTERVAL:g} seconds"
+                return (
+                    f"a tiny kernel did not finish in {_MAX_PROBE_INTERVALS * _INTERVAL:g} seconds"
+                )
             if (cause := probe.result()) is not None:
                 return cause
             self._passed_at = time.monotonic()
@@ -58,8 +62,8 @@ class Health:
 
     def routes(self) -> dict[str, Route]:
         return {
-            CHECK: Route(self._check, Needs.NOTHING, False),
-            WATCH: Route(self._watch, Needs.NOTHING, True),
+            CHECK: Route(self._check, Permission.NONE, False),
+            WATCH: Route(self._watch, Permission.NONE, True),
         }
 
     def _status(self, service: str) -> bytes:

@@ -19,14 +19,14 @@ from hotrows_server._grpc.addresses import Address
 
 _log = logging.getLogger("hotrows")
 
-_MOST_THREADS = 4  # Each can send several GB a second.
-_MOST_LANES = 16_384
+_MAX_THREADS = 4  # Each can send several GB a second.
+_MAX_LANES = 16_384
 _BACKLOG = 4096
 _LOG_EVERY = 1.0  # Seconds.
 
 
 def io_threads() -> int:
-    return max(1, min(len(os.sched_getaffinity(0)) // 2, _MOST_THREADS))
+    return max(1, min(len(os.sched_getaffinity(0)) // 2, _MAX_THREADS))
 
 
 def _listen_on(address: Address) -> list[socket.socket]:
@@ -45,25 +45,23 @@ def _listen_on(address: Address) -> list[socket.socket]:
                 )
             except OSError as error:
                 if error.errno == errno.EADDRINUSE and address.port:
-                    raise address.refusal("--lane-port", error) from None
+                    raise address.listen_error("--lane-port", error) from None
                 failure = error
                 continue
             listeners.append(undo.enter_context(listener))
             port = listener.getsockname()[1]
         if failure is not None and not listeners:
-            raise address.refusal("--lane-port", failure)
+            raise address.listen_error("--lane-port", failure)
         undo.pop_all()
     return listeners
 
 
-class Lanes:
+class LaneListener:
     def __init__(self, engine: _native.Engine, send_seconds: float) -> None:
         # The other half of the files is for gRPC, which clients can always fall back to.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.native = _native.Lanes(
-            engine, io_threads(), min(_MOST_LANES, files // 2), send_seconds
-        )
-        self._largest_message = engine.max_message_bytes
+        self.native = _native.Lanes(engine, io_threads(), min(_MAX_LANES, files // 2), send_seconds)
+        self._max_message_bytes = engine.max_message_bytes
 
     def open_to_clients(self, address: Address) -> LaneOffer:
         """The key goes only to callers that gRPC has let in, and so stands for their token."""
@@ -72,7 +70,7 @@ class Lanes:
             listeners[0].getsockname()[1],
             secrets.token_hex(8),
             secrets.token_hex(16),
-            min(_native.LANE_REQUEST_BYTES, self._largest_message),
+            min(_native.LANE_REQUEST_BYTES, self._max_message_bytes),
         )
         for listener in listeners:
             self.native.listen(
@@ -82,7 +80,9 @@ class Lanes:
 
     def open_to_workers(self, name: str, key: str) -> None:
         listener = socket.create_server(name, family=socket.AF_UNIX, backlog=_BACKLOG)
-        self.native.listen(listener.detach(), b"", key, True, self._largest_message + FRAMING_BYTES)
+        self.native.listen(
+            listener.detach(), b"", key, True, self._max_message_bytes + FRAMING_BYTES
+        )
 
     async def log_disconnects(self) -> NoReturn:
         logged: Counter[tuple[int, str]] = Counter()

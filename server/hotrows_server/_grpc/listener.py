@@ -76,7 +76,7 @@ class ListenerConfig:
                 raise InvalidRequest(
                     "gRPC cannot use --tls-cert and --tls-key; it takes RSA and ECDSA keys"
                 ) from None
-            raise self.address.refusal("--listen", error) from None
+            raise self.address.listen_error("--listen", error) from None
         return self.address._replace(port=port)
 
     def __str__(self) -> str:

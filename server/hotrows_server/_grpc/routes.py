@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc import health
-from hotrows_server._grpc.call_guard import Handler, Needs, Route, parse
+from hotrows_server._grpc.call_guard import Handler, Permission, Route, parse
 from hotrows_server._grpc.calls import Call
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Hotrows"]
@@ -29,8 +29,12 @@ def _service_routes(handlers: Mapping[str, Handler]) -> dict[str, Route]:
     for method in SERVICE.methods:
         reads = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
         # A stream's handler looks at each of its requests, and a switch needs its ticket.
-        needs = Needs.READ if reads or method.name in ("Stream", "FinishSwitches") else Needs.WRITE
-        routes[path_of(method)] = Route(handlers[method.name], needs, method.server_streaming)
+        permission = (
+            Permission.READ
+            if reads or method.name in ("Stream", "FinishSwitches")
+            else Permission.WRITE
+        )
+        routes[path_of(method)] = Route(handlers[method.name], permission, method.server_streaming)
     return routes
 
 
@@ -45,4 +49,6 @@ def _reflection_routes(services: Sequence[str]) -> dict[str, Route]:
         async for reply in servicer.ServerReflectionInfo(requests(call), call.context):
             await call.send(reply.SerializeToString())
 
-    return {f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": Route(reflect, Needs.READ, True)}
+    return {
+        f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": Route(reflect, Permission.READ, True)
+    }

@@ -13,14 +13,14 @@ from hotrows_server._grpc.auth import Access
 from hotrows_server._grpc.call_guard import CallGuard, Route
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.drain import Drain, flush
-from hotrows_server._grpc.failures import Failures, hush_gone_callers
-from hotrows_server._grpc.overload.acceptors import Acceptors
+from hotrows_server._grpc.failures import ErrorReporter, silence_disconnect_errors
+from hotrows_server._grpc.overload.acceptors import CallAcceptors
 from hotrows_server._metrics import RequestCounters
 
 _log = logging.getLogger("hotrows")
 
 FLUSH_SECONDS = 2.0  # For the last replies to leave.
-_MOST_CONNECTIONS = 16_384
+_MAX_CONNECTIONS = 16_384
 
 
 def grpc_options(max_message_bytes: int, shares_port: bool = False) -> list[tuple[str, int]]:
@@ -35,7 +35,7 @@ def grpc_options(max_message_bytes: int, shares_port: bool = False) -> list[tupl
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),
         # Frees the streams of a client whose host has vanished.
         ("grpc.keepalive_time_ms", 120_000),
-        ("grpc.max_allowed_incoming_connections", _MOST_CONNECTIONS),
+        ("grpc.max_allowed_incoming_connections", _MAX_CONNECTIONS),
         # Calls of a method that Python has yet to see. Many more would take long to work off.
         ("grpc.server.max_pending_requests", 768),
         ("grpc.server.max_pending_requests_hard_limit", 1024),
@@ -54,23 +54,23 @@ class GrpcServer:
         self,
         access: Access,
         connections: Connections,
-        tally: RequestCounters,
+        counters: RequestCounters,
         ready: Callable[[], bool],
         instance: Callable[[], str],
         options: list[tuple[str, int]],
     ) -> None:
-        hush_gone_callers()
+        silence_disconnect_errors()
         self.connections = connections
         self.instance = instance
         self.drain = Drain()
-        self.failures = Failures(tally)
+        self.errors = ErrorReporter(counters)
         self.server: Any = grpc.aio.server(options=options)
-        self._gate = CallGuard(access, connections, self.failures, ready, instance)
+        self._guard = CallGuard(access, connections, self.errors, ready, instance)
 
     async def start(self, routes: Mapping[str, Route]) -> None:
         """Once `server` has a port."""
-        handlers = {path: self._gate.handler(route) for path, route in routes.items()}
-        self._acceptors = Acceptors(self.server, handlers)
+        handlers = {path: self._guard.handler(route) for path, route in routes.items()}
+        self._acceptors = CallAcceptors(self.server, handlers)
         await self.server.start()
         self._acceptors.start()
 

@@ -11,7 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OPEN_FILES = 65_536
 
 
-def _spare_grpc_a_hand_off() -> None:
+def _use_older_grpc_listener() -> None:
     """gRPC's older listener reads on the thread that waits for calls. From 1.86 it is gone."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         if importlib.metadata.version("grpcio").startswith(("1.84.", "1.85.")):
@@ -20,7 +20,7 @@ def _spare_grpc_a_hand_off() -> None:
 
 def tune_process() -> None:
     """Before gRPC is imported."""
-    _spare_grpc_a_hand_off()
+    _use_older_grpc_listener()
     # Keep large replies' memory, which glibc would map and fault in afresh for each.
     if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -6,7 +6,7 @@ from typing import Any
 
 import hotrows
 from hotrows._common.errors import ERRORS
-from hotrows_server._metrics.histograms import TIMES_CELLS, Times
+from hotrows_server._metrics.histograms import HISTOGRAM_CELLS, DurationHistogram
 from hotrows_server._native import OP_LABELS
 from hotrows_server._service.admin import METHODS
 
@@ -18,7 +18,7 @@ STATUSES = {name: cls._status for name, cls in ERRORS.items()} | {"Cancelled": "
 DISCONNECTS = ("slow", "stalled", "malformed")
 _COUNTS = {name: at for at, name in enumerate((*STATUSES, *DISCONNECTS, "streams"))}
 
-TALLY_BYTES = 8 * (TIMES_CELLS * (len(OPS) + len(KINDS)) + len(_COUNTS))
+COUNTERS_BYTES = 8 * (HISTOGRAM_CELLS * (len(OPS) + len(KINDS)) + len(_COUNTS))
 
 
 class RequestCounters:
@@ -29,18 +29,18 @@ class RequestCounters:
     """
 
     def __init__(self, memory: memoryview | None = None) -> None:
-        rest: Any = [0.0] * (TALLY_BYTES // 8) if memory is None else memory.cast("d")
+        rest: Any = [0.0] * (COUNTERS_BYTES // 8) if memory is None else memory.cast("d")
 
         def take(count: int) -> MutableSequence[float]:
             nonlocal rest
             taken, rest = rest[:count], rest[count:]
             return taken  # type: ignore[no-any-return]
 
-        self.durations = {op: Times(take(TIMES_CELLS)) for op in OPS}
-        self.sends = {kind: Times(take(TIMES_CELLS)) for kind in KINDS}
+        self.durations = {op: DurationHistogram(take(HISTOGRAM_CELLS)) for op in OPS}
+        self.sends = {kind: DurationHistogram(take(HISTOGRAM_CELLS)) for kind in KINDS}
         self._counts = take(len(_COUNTS))
-        self.observe = {op: times.observe for op, times in self.durations.items()}
-        self.observe_send = [times.observe for times in self.sends.values()]  # By `writes`.
+        self.observe = {op: each.observe for op, each in self.durations.items()}
+        self.observe_send = [each.observe for each in self.sends.values()]  # By `writes`.
         self.set_streams: Callable[[float], None] = functools.partial(
             self._counts.__setitem__, _COUNTS["streams"]
         )

@@ -10,7 +10,7 @@ from wsgiref.simple_server import WSGIRequestHandler, make_server
 from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
-_MOST_CLIENTS = 64
+_MAX_CLIENTS = 64
 
 
 class _Handler(WSGIRequestHandler):
@@ -30,7 +30,7 @@ class _Server(ThreadingWSGIServer):
 
     def process_request(self, request: Any, client_address: Any) -> None:
         # The oldest makes way, so that silent clients cannot keep a health check out.
-        for old in list(self._clients)[: 1 - _MOST_CLIENTS]:
+        for old in list(self._clients)[: 1 - _MAX_CLIENTS]:
             self._clients.pop(old, None)
             with contextlib.suppress(OSError):
                 old.shutdown(socket.SHUT_RDWR)
@@ -54,9 +54,9 @@ def serve_http(
     def answer(environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
         if environ["PATH_INFO"] != "/healthz":
             return metrics(environ, start)  # type: ignore[no-any-return]
-        well = healthy()
-        start("200 OK" if well else "503 Service Unavailable", [("Content-Type", "text/plain")])
-        return [b"SERVING\n" if well else b"NOT_SERVING\n"]
+        serving = healthy()
+        start("200 OK" if serving else "503 Service Unavailable", [("Content-Type", "text/plain")])
+        return [b"SERVING\n" if serving else b"NOT_SERVING\n"]
 
     server = make_server(host, port, answer, _Server, _Handler)
     threading.Thread(target=server.serve_forever, name="hotrows-http", daemon=True).start()

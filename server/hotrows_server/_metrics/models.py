@@ -5,30 +5,32 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hotrows_server._metrics.histograms import Times, histogram_family
+from hotrows_server._metrics.histograms import DurationHistogram, histogram_family
 from hotrows_server._store import Store
 
 
 class ModelCollector(Collector):
     def __init__(self, store: Store) -> None:
         self._catalog, self._runner = store.catalog, store.runner
-        self._times: dict[str, Times] = {}  # Replaced, never changed: a scrape may be reading it.
+        self._histograms: dict[
+            str, DurationHistogram
+        ] = {}  # Replaced, never changed: a scrape may be reading it.
 
     def observe(self, name: str, seconds: float) -> None:
-        if name not in self._times:
+        if name not in self._histograms:
             live = self._catalog.models
-            self._times = {k: times for k, times in self._times.items() if k in live} | {
-                name: Times()
+            self._histograms = {k: each for k, each in self._histograms.items() if k in live} | {
+                name: DurationHistogram()
             }
-        self._times[name].observe(seconds)
+        self._histograms[name].observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        models, times, runner = self._catalog.models, self._times, self._runner
+        models, histograms, runner = self._catalog.models, self._histograms, self._runner
         yield histogram_family(
             "hotrows_model_seconds",
             "Time that a model ran, with its reads and its copies to and from the device.",
             "model",
-            {name: times.get(name, Times()).counts() for name in models},
+            {name: histograms.get(name, DurationHistogram()).counts() for name in models},
         )
         sizes = GaugeMetricFamily("hotrows_model_bytes", "A model's weights.", labels=["model"])
         for name, model in models.items():

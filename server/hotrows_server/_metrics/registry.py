@@ -9,7 +9,7 @@ from hotrows_server._metrics.counters import RequestCounters
 from hotrows_server._metrics.dense import DenseCollector
 from hotrows_server._metrics.engine import EngineCollector
 from hotrows_server._metrics.gpu import GpuCollector
-from hotrows_server._metrics.histograms import Times, TimesByLabel
+from hotrows_server._metrics.histograms import DurationHistogram, HistogramsByLabel
 from hotrows_server._metrics.models import ModelCollector
 from hotrows_server._metrics.requests import RequestCollector
 from hotrows_server._metrics.shard import ShardCollector
@@ -32,7 +32,7 @@ class Metrics(RequestCounters):
             registry.register(GpuCollector(uuid))
             registry.register(DenseCollector(store.computer))
         self.requests = RequestCollector(self)
-        self._computes = TimesByLabel(
+        self._computes = HistogramsByLabel(
             "hotrows_compute_seconds",
             "Time that a dense op ran, with its reads and its copies to and from the device.",
             "op",
@@ -50,9 +50,12 @@ class Metrics(RequestCounters):
 
     def observe_compute(self, op: str, seconds: float) -> None:
         """An op gets its series when first run. Only known ones run, so those are few."""
-        if op not in (times := self._computes.times):
-            self._computes.times = times = {**times, op: Times()}  # A scrape may be reading it.
-        times[op].observe(seconds)
+        if op not in (histograms := self._computes.histograms):
+            self._computes.histograms = histograms = {
+                **histograms,
+                op: DurationHistogram(),
+            }  # A scrape may be reading it.
+        histograms[op].observe(seconds)
 
     def text(self) -> str:
         return prometheus_client.generate_latest(self.registry).decode()

@@ -12,14 +12,14 @@ from hotrows_server._native import Lanes
 
 class RequestCollector(Collector):
     def __init__(self, own: RequestCounters) -> None:
-        self.tallies = [own]
+        self.counters = [own]
         self.lanes: Lanes | None = None
 
     def collect(self) -> Iterator[Metric]:
-        durations = {op: [each.durations[op].counts() for each in self.tallies] for op in OPS}
-        sends = {kind: [each.sends[kind].counts() for each in self.tallies] for kind in KINDS}
+        durations = {op: [each.durations[op].counts() for each in self.counters] for op in OPS}
+        sends = {kind: [each.sends[kind].counts() for each in self.counters] for kind in KINDS}
         counts = {
-            name: sum(each.count(name) for each in self.tallies)
+            name: sum(each.count(name) for each in self.counters)
             for name in (*STATUSES, *DISCONNECTS, "streams")
         }
         lane_reads = too_large = 0
@@ -51,15 +51,17 @@ class RequestCollector(Collector):
         )
         for name, status in STATUSES.items():
             errors.add_metric([status, name], counts[name])
-        cut = CounterMetricFamily("hotrows_disconnects", "Clients cut off.", labels=["reason"])
+        disconnects = CounterMetricFamily(
+            "hotrows_disconnects", "Clients cut off.", labels=["reason"]
+        )
         for reason in DISCONNECTS:
-            cut.add_metric([reason], counts[reason])
+            disconnects.add_metric([reason], counts[reason])
         by_lane = CounterMetricFamily(
             "hotrows_lane_reads", "Reads that came by lane.", labels=["result"]
         )
         by_lane.add_metric(["answered"], lane_reads)
         by_lane.add_metric(["too_large"], too_large)
-        yield from (errors, cut, by_lane)
+        yield from (errors, disconnects, by_lane)
         yield GaugeMetricFamily("hotrows_streams", "gRPC calls open.", counts["streams"])
         yield GaugeMetricFamily(
             "hotrows_lanes", "Clients' lanes open.", self.lanes.client_lanes if self.lanes else 0

@@ -19,9 +19,13 @@ class ShardCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         store, manifest = self._store, self._store.catalog.manifest
-        if (place := manifest.shard) is None:
+        if (identity := manifest.shard) is None:
             return
-        about = {"cluster": place.cluster, "shard": str(place.index), "shards": str(place.count)}
+        about = {
+            "cluster": identity.cluster,
+            "shard": str(identity.index),
+            "shards": str(identity.count),
+        }
         yield InfoMetricFamily("hotrows_shard", "Its place in its cluster.", about)
         yield GaugeMetricFamily(
             "hotrows_staged_switches", "Waiting to be finished or dropped.", len(manifest.staged)

@@ -25,8 +25,8 @@ class StorageCollector(Collector):
         self._started = time.time()
 
     def collect(self) -> Iterator[Metric]:
-        store, keeper = self._store, self._store.keeper
-        about = {"durability": keeper.storage.durability if keeper else "none"}
+        store, maintenance = self._store, self._store.keeper
+        about = {"durability": maintenance.storage.durability if maintenance else "none"}
         yield InfoMetricFamily("hotrows_storage", "How writes are kept.", about)
         releases = CounterMetricFamily("hotrows_releases", "Releases switched.", labels=["action"])
         releases.add_metric(["publish"], store.releases.published)
@@ -39,44 +39,50 @@ class StorageCollector(Collector):
             ("recovering", "1 while the data directory is read.", not store.ready),
             ("stopping", "1 during the last snapshot.", store.catalog.stopping.is_set()),
         ]
-        if keeper is not None:
-            yield from self._counts(keeper)
+        if maintenance is not None:
+            yield from self._counts(maintenance)
             with contextlib.suppress(OSError):  # With a failed disk, the rest matter all the more.
-                free, total = keeper.storage.directory.space()
+                free, total = maintenance.storage.directory.space()
                 gauges.append(("disk_free_bytes", "For the data directory.", free))
                 gauges.append(("disk_total_bytes", "Of the data directory's file system.", total))
             if store.ready:  # Until then the tables and the log are only partly known.
-                gauges += self._backlog(keeper)
+                gauges += self._backlog(maintenance)
         for name, description, value in gauges:
             yield GaugeMetricFamily(f"hotrows_{name}", description, value)
 
-    def _counts(self, keeper: StorageMaintenance) -> Iterator[Metric]:
+    def _counts(self, maintenance: StorageMaintenance) -> Iterator[Metric]:
         flushes, size, writes, log_errors = self._store.engine.log_stats()
         yield histogram_family(
             "hotrows_log_flush_seconds",
             "Time to sync the log.",
             "durability",
-            {keeper.storage.durability: flushes},
+            {maintenance.storage.durability: flushes},
         )
         yield CounterMetricFamily("hotrows_logged_bytes", "Appended to the log.", size)
         yield CounterMetricFamily("hotrows_logged_writes", "Appended to the log.", writes)
-        yield CounterMetricFamily("hotrows_snapshots", "Snapshots taken.", keeper.snapshots.count)
+        yield CounterMetricFamily(
+            "hotrows_snapshots", "Snapshots taken.", maintenance.snapshots.count
+        )
         errors = CounterMetricFamily("hotrows_disk_errors", "Failures.", labels=["part"])
         errors.add_metric(["log"], log_errors)
-        errors.add_metric(["files"], keeper.storage.directory.errors)
+        errors.add_metric(["files"], maintenance.storage.directory.errors)
         yield errors
 
-    def _backlog(self, keeper: StorageMaintenance) -> list[_Gauge]:
-        catalog, snapshots = self._store.catalog, keeper.snapshots
+    def _backlog(self, maintenance: StorageMaintenance) -> list[_Gauge]:
+        catalog, snapshots = self._store.catalog, maintenance.snapshots
         unsaved = [entry.nbytes() for entry in catalog.unsaved()]
         age = max(0.0, time.time() - (catalog.manifest.snapshot_time or self._started))
         return [
             ("log_size_bytes", "What a restart would replay.", catalog.log_bytes()),
-            ("log_limit_bytes", "The size of log at which a snapshot is due.", keeper.log_limit()),
+            (
+                "log_limit_bytes",
+                "The size of log at which a snapshot is due.",
+                maintenance.log_limit(),
+            ),
             ("snapshot_age_seconds", "Since the last snapshot, or else the start.", age),
             ("snapshot_duration_seconds", "Of the last snapshot.", snapshots.seconds),
             ("snapshot_pause_seconds", "That writes waited for it.", snapshots.pause_seconds),
             ("unsaved_tables", "Tables written to since they were saved.", len(unsaved)),
             ("unsaved_bytes", "The memory of those tables.", sum(unsaved)),
-            ("recovery_seconds", "Taken to read the data directory.", keeper.recovery_seconds),
+            ("recovery_seconds", "Taken to read the data directory.", maintenance.recovery_seconds),
         ]

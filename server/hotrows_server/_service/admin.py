@@ -7,7 +7,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._store import Store
 
 
-class Method(NamedTuple):
+class AdminMethod(NamedTuple):
     """An administrative method of the service."""
 
     op: str
@@ -17,19 +17,21 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "CreateTable": Method("create_table", pb.CreateTableRequest, Store.create_table, "tables"),
-    "DropTable": Method("drop_table", pb.DropTableRequest, Store.drop_table, "tables"),
-    "DropModel": Method("drop_model", pb.DropModelRequest, Store.drop_model, "tables"),
-    "Rollback": Method("rollback", pb.RollbackRequest, Store.rollback, "tables"),
-    "Snapshot": Method("snapshot", pb.SnapshotRequest, Store.snapshot, "snapshot"),
-    "GetTable": Method("get_table", pb.GetTableRequest, Store.get_table),
-    "GetModel": Method("get_model", pb.GetModelRequest, Store.get_model),
-    "GetStatus": Method("get_status", pb.GetStatusRequest, Store.get_status),
-    "ListReleases": Method("list_releases", pb.ListReleasesRequest, Store.list_releases),
-    "GetShard": Method("get_shard", pb.GetShardRequest, Store.get_shard),
-    "NameCluster": Method("name_cluster", pb.NameClusterRequest, Store.name_cluster, "tables"),
-    "FinishSwitches": Method(
+    "CreateTable": AdminMethod("create_table", pb.CreateTableRequest, Store.create_table, "tables"),
+    "DropTable": AdminMethod("drop_table", pb.DropTableRequest, Store.drop_table, "tables"),
+    "DropModel": AdminMethod("drop_model", pb.DropModelRequest, Store.drop_model, "tables"),
+    "Rollback": AdminMethod("rollback", pb.RollbackRequest, Store.rollback, "tables"),
+    "Snapshot": AdminMethod("snapshot", pb.SnapshotRequest, Store.snapshot, "snapshot"),
+    "GetTable": AdminMethod("get_table", pb.GetTableRequest, Store.get_table),
+    "GetModel": AdminMethod("get_model", pb.GetModelRequest, Store.get_model),
+    "GetStatus": AdminMethod("get_status", pb.GetStatusRequest, Store.get_status),
+    "ListReleases": AdminMethod("list_releases", pb.ListReleasesRequest, Store.list_releases),
+    "GetShard": AdminMethod("get_shard", pb.GetShardRequest, Store.get_shard),
+    "NameCluster": AdminMethod("name_cluster", pb.NameClusterRequest, Store.name_cluster, "tables"),
+    "FinishSwitches": AdminMethod(
         "finish_switches", pb.FinishSwitchesRequest, Store.finish_switches, "tables"
     ),
-    "DropSwitches": Method("drop_switches", pb.DropSwitchesRequest, Store.drop_switches, "tables"),
+    "DropSwitches": AdminMethod(
+        "drop_switches", pb.DropSwitchesRequest, Store.drop_switches, "tables"
+    ),
 }

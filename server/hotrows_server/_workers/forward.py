@@ -13,16 +13,16 @@ from hotrows import Timeout, Unavailable
 from hotrows._wire.grpc_calls import OPTIONS, CallFailed, time_left
 from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER, SERVICE
 from hotrows_server._grpc import health, routes
-from hotrows_server._grpc.call_guard import Handler, Needs, Route
+from hotrows_server._grpc.call_guard import Handler, Permission, Route
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.connections import CLIENT_HEADER
-from hotrows_server._grpc.drain import Drain, stopping
-from hotrows_server._grpc.failures import Counted
-from hotrows_server._workers.shared_state import Owner
+from hotrows_server._grpc.drain import Drain, stopping_error
+from hotrows_server._grpc.failures import CountedError
+from hotrows_server._workers.shared_state import OwnerInfo
 
 
-class Forwarder:
-    def __init__(self, owner: Owner, drain: Drain) -> None:
+class GrpcForwarder:
+    def __init__(self, owner: OwnerInfo, drain: Drain) -> None:
         options = [*OPTIONS, ("grpc.enable_http_proxy", 0)]
         self._channel: Any = grpc.aio.insecure_channel(owner.grpc_address, options)
         self._token = "authorization", f"Bearer {owner.key}"
@@ -32,17 +32,26 @@ class Forwarder:
         handlers: dict[str, Handler] = {}
         for method in routes.SERVICE.methods:
             if method.client_streaming:
-                way: Any = self._in_turns
+                forward: Any = self._forward_steps
             else:
-                way = self._replies if method.server_streaming else self._reply
-            handlers[method.name] = functools.partial(way, routes.path_of(method), self._drain)
+                forward = (
+                    self._forward_reply_stream if method.server_streaming else self._forward_unary
+                )
+            handlers[method.name] = functools.partial(forward, routes.path_of(method), self._drain)
         return handlers
 
     def health_routes(self) -> dict[str, Route]:
         always = contextlib.nullcontext()  # They are answered during a drain too.
         return {
-            path: Route(functools.partial(way, path, always), Needs.NOTHING, way == self._replies)
-            for path, way in ((health.CHECK, self._reply), (health.WATCH, self._replies))
+            path: Route(
+                functools.partial(forward, path, always),
+                Permission.NONE,
+                forward == self._forward_reply_stream,
+            )
+            for path, forward in (
+                (health.CHECK, self._forward_unary),
+                (health.WATCH, self._forward_reply_stream),
+            )
         }
 
     async def run_model(self, request: memoryview, timeout: float, call: Call) -> bytes:
@@ -55,7 +64,7 @@ class Forwarder:
             failure = CallFailed(error.code().name, error.details(), error.trailing_metadata())
             late = failure.status == "DEADLINE_EXCEEDED"
             unnamed = Timeout("the run's time ran out") if late else Unavailable(str(failure))
-            raise Counted(failure.refusal or unnamed) from None
+            raise CountedError(failure.refusal or unnamed) from None
         return reply
 
     def _metadata(self, call: Call) -> tuple[tuple[str, str], ...]:
@@ -65,7 +74,7 @@ class Forwarder:
         await self._channel.close()
 
     @contextlib.asynccontextmanager
-    async def _calling(self, method: Any, call: Call, *request: bytes) -> AsyncIterator[Any]:
+    async def _upstream_call(self, method: Any, call: Call, *request: bytes) -> AsyncIterator[Any]:
         """End the caller's call as the owner ends ours, and ours if the caller's ends."""
         metadata = self._metadata(call)
         upstream = method(*request, timeout=call.context.time_remaining(), metadata=metadata)
@@ -80,41 +89,41 @@ class Forwarder:
         finally:
             upstream.cancel()
 
-    async def _reply(self, path: str, drain: Any, call: Call) -> bytes:
-        calling = self._calling(self._channel.unary_unary(path), call, await call.request())
+    async def _forward_unary(self, path: str, drain: Any, call: Call) -> bytes:
+        calling = self._upstream_call(self._channel.unary_unary(path), call, await call.request())
         with drain:
             async with calling as upstream:
                 reply: bytes = await upstream
         return reply
 
-    async def _replies(self, path: str, drain: Any, call: Call) -> None:
-        calling = self._calling(self._channel.unary_stream(path), call, await call.request())
+    async def _forward_reply_stream(self, path: str, drain: Any, call: Call) -> None:
+        calling = self._upstream_call(self._channel.unary_stream(path), call, await call.request())
         with drain:
             async with calling as upstream:
                 while isinstance(reply := await upstream.read(), bytes):
                     await call.send(reply)
 
-    async def _in_turns(self, path: str, drain: Drain, call: Call) -> None:
+    async def _forward_steps(self, path: str, drain: Drain, call: Call) -> None:
         """A call is ended only while it waits for a request, so none may be at the owner then."""
-        call.holds_work = True
+        call.has_pending_work = True
         if drain.begun:
-            raise stopping()
-        async with self._calling(self._channel.stream_stream(path), call) as upstream:
+            raise stopping_error()
+        async with self._upstream_call(self._channel.stream_stream(path), call) as upstream:
             # A refusal comes with none.
             if headers := tuple(await upstream.initial_metadata() or ()):
                 await call.context.send_initial_metadata(headers)
             while True:
                 reply = asyncio.ensure_future(upstream.read())
                 try:
-                    if not await self._take_turn(call, upstream, reply):
+                    if not await self._forward_step(call, upstream, reply):
                         return
                 finally:
                     reply.cancel()
 
-    async def _take_turn(self, call: Call, upstream: Any, reply: asyncio.Future[Any]) -> bool:
+    async def _forward_step(self, call: Call, upstream: Any, reply: asyncio.Future[Any]) -> bool:
         """Pass on a request and its reply. Return False if either side has ended instead."""
         if self._drain.begun:
-            raise stopping()
+            raise stopping_error()
         request = asyncio.ensure_future(call.receive())
         try:
             await asyncio.wait([request, reply], return_when=asyncio.FIRST_COMPLETED)

@@ -5,7 +5,7 @@ import socket
 from hotrows_server._grpc.addresses import Address
 
 
-def _sharing(family: socket.AddressFamily) -> socket.socket:
+def _reusable_socket(family: socket.AddressFamily) -> socket.socket:
     shared = socket.socket(family)
     for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
         shared.setsockopt(socket.SOL_SOCKET, option, 1)
@@ -20,15 +20,15 @@ class SharedPort:
 
     def __init__(self, address: Address) -> None:
         family, target = address.require_free("--listen")
-        self._holder = _sharing(family)
+        self._holder = _reusable_socket(family)
         try:
             # SO_REUSEADDR gets it past an earlier server's last connections, but would let others
             # past it. Linux goes on thinking that it is set until some socket has listened.
             self._holder.bind(target)
             self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-            with _sharing(family) as passing:
-                passing.bind(self._holder.getsockname())
-                passing.listen()
+            with _reusable_socket(family) as temporary:
+                temporary.bind(self._holder.getsockname())
+                temporary.listen()
         except OSError as error:
-            raise address.refusal("--listen", error) from None
+            raise address.listen_error("--listen", error) from None
         self.address = address._replace(port=self._holder.getsockname()[1])

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from hotrows._wire.lane_frames import LaneOffer
 from hotrows_server._grpc.options import MOST_WORKERS, ServerOptions
-from hotrows_server._metrics.counters import TALLY_BYTES, RequestCounters
+from hotrows_server._metrics.counters import COUNTERS_BYTES, RequestCounters
 
 LISTENING = b"listening\n"  # All that a worker says, unless it says why it cannot start.
 
-_READY, _EPOCH, _QUEUED, _QUEUED_BYTES, _BEATS = range(5)
-_NOTICES_BYTES = 8 * (_BEATS + MOST_WORKERS)
+_READY, _EPOCH, _QUEUED, _QUEUED_BYTES, _HEARTBEATS = range(5)
+_FIELDS_BYTES = 8 * (_HEARTBEATS + MOST_WORKERS)
 
 
 class SharedState:
@@ -20,42 +20,44 @@ class SharedState:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._memory = memoryview(mmap.mmap(fd, 0))
-        self._notices = self._memory[:_NOTICES_BYTES].cast("Q")
+        self._fields = self._memory[:_FIELDS_BYTES].cast("Q")
 
     @classmethod
-    def make(cls, workers: int) -> "SharedState":
+    def create(cls, workers: int) -> "SharedState":
         fd = os.memfd_create("hotrows-board")
-        os.ftruncate(fd, _NOTICES_BYTES + workers * TALLY_BYTES)
+        os.ftruncate(fd, _FIELDS_BYTES + workers * COUNTERS_BYTES)
         return cls(fd)
 
-    def tally(self, worker: int) -> RequestCounters:
-        return RequestCounters(self._memory[_NOTICES_BYTES + worker * TALLY_BYTES :][:TALLY_BYTES])
+    def counters(self, worker: int) -> RequestCounters:
+        return RequestCounters(
+            self._memory[_FIELDS_BYTES + worker * COUNTERS_BYTES :][:COUNTERS_BYTES]
+        )
 
-    def open(self, epoch: int) -> None:
-        self._notices[_EPOCH] = epoch
-        self._notices[_READY] = True
+    def mark_ready(self, epoch: int) -> None:
+        self._fields[_EPOCH] = epoch
+        self._fields[_READY] = True
 
     def ready(self) -> bool:
-        return bool(self._notices[_READY])
+        return bool(self._fields[_READY])
 
     def epoch(self) -> int:
-        return self._notices[_EPOCH]
+        return self._fields[_EPOCH]
 
-    def beat(self, worker: int) -> None:
-        self._notices[_BEATS + worker] += 1
+    def heartbeat(self, worker: int) -> None:
+        self._fields[_HEARTBEATS + worker] += 1
 
-    def beats(self, worker: int) -> int:
-        return self._notices[_BEATS + worker]
+    def heartbeats(self, worker: int) -> int:
+        return self._fields[_HEARTBEATS + worker]
 
-    def post_queue_load(self, load: tuple[int, int]) -> None:
-        self._notices[_QUEUED], self._notices[_QUEUED_BYTES] = load
+    def set_queue_load(self, load: tuple[int, int]) -> None:
+        self._fields[_QUEUED], self._fields[_QUEUED_BYTES] = load
 
     def queue_load(self) -> tuple[int, int]:
-        return self._notices[_QUEUED], self._notices[_QUEUED_BYTES]
+        return self._fields[_QUEUED], self._fields[_QUEUED_BYTES]
 
 
 @dataclass(frozen=True)
-class Owner:
+class OwnerInfo:
     """Its sockets are abstract Unix ones, which leave nothing behind, and need the key."""
 
     pid: int
@@ -75,8 +77,8 @@ class Owner:
 class WorkerConfig:
     number: int
     options: ServerOptions
-    owner: Owner
-    board_fd: int
+    owner: OwnerInfo
+    shared_fd: int
     lane: LaneOffer | str = field(repr=False)
     max_message_bytes: int
     queue_limit: tuple[int, int]

@@ -18,85 +18,87 @@ from hotrows import Unavailable
 from hotrows._wire.lane_frames import LaneOffer
 from hotrows_server._grpc.addresses import Address
 from hotrows_server._grpc.auth import Access
-from hotrows_server._grpc.lanes import Lanes
+from hotrows_server._grpc.lanes import LaneListener
 from hotrows_server._grpc.options import ServerOptions
 from hotrows_server._grpc.server import FLUSH_SECONDS
 from hotrows_server._metrics import Metrics
 from hotrows_server._native import Engine
 from hotrows_server._workers.port import SharedPort
-from hotrows_server._workers.shared_state import LISTENING, Owner, SharedState, WorkerConfig
+from hotrows_server._workers.shared_state import LISTENING, OwnerInfo, SharedState, WorkerConfig
 
 _log = logging.getLogger("hotrows")
 
 _START_SECONDS = 120.0
-_LEAST_LIFE = 1.0  # Seconds between starts, for one that dies at once.
-_POST_EVERY = 0.5  # Seconds, as often as a warden looks.
+_MIN_RESTART_SECONDS = 1.0  # Seconds between starts, for one that dies at once.
+_POLL_SECONDS = 0.5  # Seconds, as often as a warden looks.
 # Posts that a worker's pulse may miss. Counted, so that a suspended server kills none.
-_PATIENCE = 120
+_MAX_MISSED_HEARTBEATS = 120
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     return f"was ended by {signal.strsignal(-status)!r}" if status < 0 else f"exited with {status}"
 
 
 class _Worker:
-    def __init__(self, brief: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig) -> None:
         self.started = time.monotonic()
         self.listening = False
-        self._beats = self._missed = 0
-        self._brief = brief
-        self._line, theirs = socket.socketpair()
-        self._line.setblocking(False)
+        self._heartbeats = self._missed = 0
+        self._config = config
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
         with theirs:
             # Not by the event loop, which would fork a process that has a GPU and gRPC's threads.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "hotrows_server._workers.worker"],
                 stdin=theirs.fileno(),
-                pass_fds=[brief.board_fd],
+                pass_fds=[config.shared_fd],
                 env=os.environ | {"OMP_NUM_THREADS": "1"},  # NumPy's threads would only idle.
                 start_new_session=True,  # Ctrl-C is for the owner, which stops them in turn.
             )
 
-    async def await_listening(self) -> None:
+    async def wait_until_listening(self) -> None:
         """Raises Unavailable."""
-        loop, said = asyncio.get_running_loop(), b""
+        loop, message = asyncio.get_running_loop(), b""
         with contextlib.suppress(OSError):  # Such as a timeout.
             async with asyncio.timeout(_START_SECONDS):
-                await loop.sock_sendall(self._line, pickle.dumps(self._brief))
-                said = await loop.sock_recv(self._line, 4096)
-        if said != LISTENING:
+                await loop.sock_sendall(self._socket, pickle.dumps(self._config))
+                message = await loop.sock_recv(self._socket, 4096)
+        if message != LISTENING:
             self.process.kill()
-            why = said.decode(errors="replace") or f"it {await self.await_end()}"
+            why = message.decode(errors="replace") or f"it {await self.wait_for_exit()}"
             raise Unavailable(f"a worker could not start: {why}")
         self.listening = True
 
-    def take_pulse(self, beats: int) -> None:
+    def check_heartbeat(self, heartbeats: int) -> None:
         """End it if it is stuck, since it would go on getting its share of new connections."""
-        self._missed = self._missed + 1 if self.listening and beats == self._beats else 0
-        self._beats = beats
-        if self._missed == _PATIENCE:
+        self._missed = self._missed + 1 if self.listening and heartbeats == self._heartbeats else 0
+        self._heartbeats = heartbeats
+        if self._missed == _MAX_MISSED_HEARTBEATS:
             _log.error("worker %d has stopped answering", self.process.pid)
             self.process.kill()
 
-    async def await_end(self) -> str:
+    async def wait_for_exit(self) -> str:
         with contextlib.suppress(OSError):
-            while await asyncio.get_running_loop().sock_recv(self._line, 4096):
+            while await asyncio.get_running_loop().sock_recv(self._socket, 4096):
                 pass
         self.listening = False
         while (status := self.process.poll()) is None:
             await asyncio.sleep(0.005)
-        self._line.close()
-        return _ending(status)
+        self._socket.close()
+        return _describe_exit(status)
 
 
 class WorkerSupervisor:
     def __init__(self, engine: Engine, options: ServerOptions, metrics: Metrics) -> None:
         self._engine, self._options, self._metrics = engine, options, metrics
-        self._owner = Owner(os.getpid(), f"hotrows-{secrets.token_hex(8)}", secrets.token_hex(16))
-        self._board = SharedState.make(options.workers)
-        self._tallies = [self._board.tally(number) for number in range(options.workers)]
-        metrics.requests.tallies += self._tallies
-        self._briefs: list[WorkerConfig] = []
+        self._owner = OwnerInfo(
+            os.getpid(), f"hotrows-{secrets.token_hex(8)}", secrets.token_hex(16)
+        )
+        self._shared = SharedState.create(options.workers)
+        self._counters = [self._shared.counters(number) for number in range(options.workers)]
+        metrics.requests.counters += self._counters
+        self._configs: list[WorkerConfig] = []
         self._workers: list[_Worker] = []
         self.access = Access(self._owner.key, None, options.listener.access.read_only)
         """For the owner's own gate. Workers have checked their callers' tokens."""
@@ -111,54 +113,54 @@ class WorkerSupervisor:
         server.add_insecure_port(self._owner.grpc_address)
         return self._port.address
 
-    async def start(self, lanes: Lanes, lane: LaneOffer | str) -> None:
+    async def start(self, lanes: LaneListener, lane: LaneOffer | str) -> None:
         """Return once all are listening."""
         engine, options, owner = self._engine, self._options, self._owner
         lanes.open_to_workers(owner.lane_address, owner.key)
         listener = dataclasses.replace(options.listener, address=self._port.address)
         options = dataclasses.replace(options, listener=listener)
         limits = engine.max_message_bytes, engine.queue_limit
-        self._briefs = [
+        self._configs = [
             WorkerConfig(
-                number, options, owner, self._board.fd, lane, *limits, self._engine.shard[1]
+                number, options, owner, self._shared.fd, lane, *limits, self._engine.shard[1]
             )
             for number in range(options.workers)
         ]
-        self._workers = [_Worker(brief) for brief in self._briefs]
-        await asyncio.gather(*(worker.await_listening() for worker in self._workers))
+        self._workers = [_Worker(config) for config in self._configs]
+        await asyncio.gather(*(worker.wait_until_listening() for worker in self._workers))
         pids = ", ".join(str(worker.process.pid) for worker in self._workers)
         _log.info("%d workers take gRPC calls: processes %s", options.workers, pids)
 
-    def open(self) -> None:
+    def mark_ready(self) -> None:
         """Once the tables have been recovered."""
-        self._board.open(self._engine.epoch)
+        self._shared.mark_ready(self._engine.epoch)
 
     async def run(self) -> NoReturn:
-        async with asyncio.TaskGroup() as keepers:
+        async with asyncio.TaskGroup() as tasks:
             for number in range(len(self._workers)):
-                keepers.create_task(self._keep(number))
+                tasks.create_task(self._supervise(number))
             while True:
-                self._board.post_queue_load(self._engine.queue_load)
+                self._shared.set_queue_load(self._engine.queue_load)
                 for number, worker in enumerate(self._workers):
-                    worker.take_pulse(self._board.beats(number))
-                await asyncio.sleep(_POST_EVERY)
+                    worker.check_heartbeat(self._shared.heartbeats(number))
+                await asyncio.sleep(_POLL_SECONDS)
 
-    async def _keep(self, number: int) -> NoReturn:
+    async def _supervise(self, number: int) -> NoReturn:
         while True:
             worker = self._workers[number]
-            ending = await worker.await_end()
-            self._tallies[number].set_streams(0)
+            how = await worker.wait_for_exit()
+            self._counters[number].set_streams(0)
             self._metrics.count_worker_death()
-            _log.error("worker %d %s; starting another", worker.process.pid, ending)
+            _log.error("worker %d %s; starting another", worker.process.pid, how)
             await self._replace(number, worker.started)
 
     async def _replace(self, number: int, last_start: float) -> None:
         while True:
-            await asyncio.sleep(last_start + _LEAST_LIFE - time.monotonic())
+            await asyncio.sleep(last_start + _MIN_RESTART_SECONDS - time.monotonic())
             last_start = time.monotonic()
             try:
-                self._workers[number] = worker = _Worker(self._briefs[number])
-                await worker.await_listening()
+                self._workers[number] = worker = _Worker(self._configs[number])
+                await worker.wait_until_listening()
             except (OSError, Unavailable) as error:
                 _log.error("%s; trying again", error)
             else:

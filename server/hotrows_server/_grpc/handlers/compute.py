@@ -28,7 +28,7 @@ from hotrows_server._native import Place, Stale, compute_reply
 from hotrows_server._store import Store
 
 _DTYPES = DTYPES | {pb.DTYPE_UINT32: np.dtype(np.uint32)}
-_LARGEST_INLINE = 1 << 20
+_MAX_INLINE_BYTES = 1 << 20
 _Message = bytes | memoryview
 # Takes a request, its deadline, and what to tell the size of its reply. Returns that reply.
 _Attempt = Callable[[_Message, float, Callable[[int], None]], bytes]
@@ -43,9 +43,9 @@ def _reply(version: int, arrays: Iterable[NDArray[Any]]) -> bytes:
     return compute_reply(version, described)
 
 
-def _hold(call: Call, reply: bytes, place: Place) -> bytes:
+def _keep_slot_until_sent(call: Call, reply: bytes, slot: Place) -> bytes:
     """As any request does, it keeps its place until its reply has left."""
-    call.unsent = place, False, lambda *_: place.leave()
+    call.pending_reply = slot, False, lambda *_: slot.leave()
     return reply
 
 
@@ -58,7 +58,7 @@ class ComputeHandlers:
         self._drain = drain
         self._metrics = metrics
         self._thread = ThreadPoolExecutor(1, "hotrows-compute")
-        self._turns = PerClientLock()
+        self._client_locks = PerClientLock()
         self._waiting = 0
         self._running = False  # Also for an op whose caller has gone.
         self._run_model_if_quick = functools.partial(self._run_model, if_quick=True)
@@ -76,7 +76,7 @@ class ComputeHandlers:
         with timed("compute", self._drain, self._metrics):
             if self._is_shard:
                 raise InvalidRequest(WHY_NO_MODELS)
-            return await self._in_turn(
+            return await self._run_on_thread(
                 self._compute, message, time.monotonic() + time_remaining(call), call
             )
 
@@ -89,58 +89,60 @@ class ComputeHandlers:
             if self._is_shard:
                 raise InvalidRequest(WHY_NO_MODELS)
             idle = not (self._waiting or self._running or self._engine.queued)
-            if idle and len(message) <= _LARGEST_INLINE:
+            if idle and len(message) <= _MAX_INLINE_BYTES:
                 # A quick run is over sooner than the thread could be woken, and could wake us.
                 with contextlib.suppress(Slow):
                     client, quickly = call.connection.number, self._run_model_if_quick
-                    place = self._engine.admit(client, len(message))
-                    return _hold(call, *self._answer(quickly, message, deadline, client, place))
-            return await self._in_turn(self._run_model, message, deadline, call)
+                    slot = self._engine.admit(client, len(message))
+                    return _keep_slot_until_sent(
+                        call, *self._answer(quickly, message, deadline, client, slot)
+                    )
+            return await self._run_on_thread(self._run_model, message, deadline, call)
 
-    async def _in_turn(
+    async def _run_on_thread(
         self, attempt: _Attempt, message: _Message, deadline: float, call: Call
     ) -> bytes:
         client, loop = call.connection.number, asyncio.get_running_loop()
-        place = self._engine.admit(client, len(message))
+        slot = self._engine.admit(client, len(message))
         self._waiting += 1
         try:
-            async with self._turns.take(call):
-                reply, reply_place = await loop.run_in_executor(
-                    self._thread, self._answer, attempt, message, deadline, client, place
+            async with self._client_locks.for_call(call):
+                reply, reply_slot = await loop.run_in_executor(
+                    self._thread, self._answer, attempt, message, deadline, client, slot
                 )
         finally:
             self._waiting -= 1
-            place.leave()
-        return _hold(call, reply, reply_place)
+            slot.leave()
+        return _keep_slot_until_sent(call, reply, reply_slot)
 
     def _answer(
-        self, attempt: _Attempt, message: _Message, deadline: float, client: int, place: Place
+        self, attempt: _Attempt, message: _Message, deadline: float, client: int, slot: Place
     ) -> tuple[bytes, Place]:
-        def make_room(reply_bytes: int) -> None:
-            nonlocal place
-            place.leave()  # For one that has room for the reply, whose size is known only now.
-            place = self._engine.admit(client, max(len(message), reply_bytes))
+        def reserve_reply(reply_bytes: int) -> None:
+            nonlocal slot
+            slot.leave()  # For one that has room for the reply, whose size is known only now.
+            slot = self._engine.admit(client, max(len(message), reply_bytes))
 
         self._running = True
         try:
             while True:
                 with contextlib.suppress(Stale):
-                    reply = attempt(message, deadline, make_room)
+                    reply = attempt(message, deadline, reserve_reply)
                     self._computer.report_libraries()
-                    return reply, place
+                    return reply, slot
         except BaseException:
-            place.leave()  # Or the traceback would keep it.
+            slot.leave()  # Or the traceback would keep it.
             raise
         finally:
             self._running = False
 
     def _compute(
-        self, message: _Message, deadline: float, make_room: Callable[[int], None]
+        self, message: _Message, deadline: float, reserve_reply: Callable[[int], None]
     ) -> bytes:
         operator, given, reads = self._engine.check_compute(message, deadline - time.monotonic())
         inputs = [_input(at, each) for at, each in enumerate(given)]
         work = self._computer.check(parse(pb.Operator, operator), inputs, reads, deadline)
-        make_room(work.reply_bytes)
+        reserve_reply(work.reply_bytes)
         began = time.perf_counter()
         version, outputs = self._computer.run(work)
         arrays = [each.numpy() for each in outputs]
@@ -151,7 +153,7 @@ class ComputeHandlers:
         self,
         message: _Message,
         deadline: float,
-        make_room: Callable[[int], None],
+        reserve_reply: Callable[[int], None],
         if_quick: bool = False,
     ) -> bytes:
         model, names, given, reads = self._engine.check_run(message, deadline - time.monotonic())
@@ -168,7 +170,7 @@ class ComputeHandlers:
             if reads is not None:  # Or an error's traceback would keep their place in the queue.
                 reads.close()
         self._metrics.models.observe(name, time.perf_counter() - began)
-        make_room(sum(each.nbytes for each in outputs.values()))
+        reserve_reply(sum(each.nbytes for each in outputs.values()))
         # Messages merge by being joined, and this one begins as a ComputeReply does.
         return (
             _reply(version, outputs.values()) + pb.RunModelReply(names=outputs).SerializeToString()

@@ -15,8 +15,8 @@ from hotrows._common.strings import Strings
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
-from hotrows_server._grpc.drain import Drain, stopping
-from hotrows_server._grpc.failures import Failures
+from hotrows_server._grpc.drain import Drain, stopping_error
+from hotrows_server._grpc.failures import ErrorReporter
 from hotrows_server._grpc.handlers.rows import stream_headers
 from hotrows_server._grpc.handlers.timed import timed
 from hotrows_server._metrics import Metrics
@@ -24,7 +24,7 @@ from hotrows_server._store import Store
 from hotrows_server._store.draft import Draft
 from hotrows_server._store.filling import Keys
 
-_MOST_DRAFTS = 64  # Each has a thread.
+_MAX_DRAFTS = 64  # Each has a thread.
 _KEY_DTYPES: dict[int, np.dtype[Any]] = {pb.DTYPE_INT64: INT64, pb.DTYPE_UINT64: UINT64}
 
 
@@ -65,19 +65,19 @@ def _step(draft: Draft, message: bytes) -> pb.LoadReply:
 
 
 class LoadHandlers:
-    def __init__(self, store: Store, drain: Drain, failures: Failures, metrics: Metrics) -> None:
+    def __init__(self, store: Store, drain: Drain, errors: ErrorReporter, metrics: Metrics) -> None:
         self._store = store
         self._drain = drain
-        self._failures = failures
+        self._errors = errors
         self._metrics = metrics
 
     def handlers(self) -> dict[str, Handler]:
         return {"Load": self._load}
 
     async def _load(self, call: Call) -> None:
-        if len(self._store.drafts()) >= _MOST_DRAFTS:
-            raise Overloaded(f"{_MOST_DRAFTS} loads are under way, the limit; try again later")
-        call.holds_work = True
+        if len(self._store.drafts()) >= _MAX_DRAFTS:
+            raise Overloaded(f"{_MAX_DRAFTS} loads are under way, the limit; try again later")
+        call.has_pending_work = True
         draft, loop = self._store.draft(), asyncio.get_running_loop()
         # One thread, so that the draft is closed after the step that a caller left it in.
         thread = ThreadPoolExecutor(1, "hotrows-load")
@@ -88,14 +88,14 @@ class LoadHandlers:
                 await call.context.send_initial_metadata(headers)
             while not draft.over:
                 if self._drain.begun:
-                    raise stopping()
+                    raise stopping_error()
                 if (message := await call.receive()) is None:
                     return
                 with timed("load", self._drain, self._metrics):
                     try:
                         reply = await loop.run_in_executor(thread, _step, draft, message)
                     except Exception as error:
-                        reply = pb.LoadReply(error=self._failures.describe(error))
+                        reply = pb.LoadReply(error=self._errors.to_proto(error))
                     del message
                     if draft.over:  # So that what it replaced is gone by the time of the reply.
                         await loop.run_in_executor(thread, draft.close)

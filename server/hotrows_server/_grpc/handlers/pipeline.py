@@ -13,12 +13,12 @@ from hotrows import Unavailable
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import Drain
 
-_MOST_IN_FLIGHT = 256  # Past this, the stream is not read.
+_MAX_IN_FLIGHT = 256  # Past this, the stream is not read.
 # A reply lets smaller ones pass for about ten times as long as it takes to send.
-_SECONDS_A_BYTE = 1e-8
+_SECONDS_PER_BYTE = 1e-8
 
 
-class Pipeline:
+class StreamPipeline:
     """Each request has a task of its own, and its reply leaves as soon as the stream is free."""
 
     def __init__(
@@ -28,22 +28,22 @@ class Pipeline:
         self._drain = drain
         self._answer = answer
         self._tasks: set[asyncio.Task[None]] = set()
-        self._replying: set[Call] = set()
-        call.replying = self._replying
-        self._room = asyncio.Event()
-        self._line: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._unsent_requests: set[Call] = set()
+        call.unsent_requests = self._unsent_requests
+        self._has_room = asyncio.Event()
+        self._send_queue: list[tuple[float, int, asyncio.Future[None]]] = []
         self._numbers = itertools.count()
         self._sending = False
 
     def start(self, message: bytes) -> None:
-        self._call.holds_work = True
+        self._call.has_pending_work = True
         self._tasks.add(task := asyncio.create_task(self._serve(message)))
         task.add_done_callback(self._finished)
 
     async def wait_for_room(self) -> None:
-        while len(self._tasks) >= _MOST_IN_FLIGHT:
-            self._room.clear()
-            await self._room.wait()
+        while len(self._tasks) >= _MAX_IN_FLIGHT:
+            self._has_room.clear()
+            await self._has_room.wait()
 
     async def finish(self) -> None:
         if self._tasks:
@@ -55,34 +55,34 @@ class Pipeline:
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
-        self._call.holds_work = bool(self._tasks)
-        self._room.set()
+        self._call.has_pending_work = bool(self._tasks)
+        self._has_room.set()
 
     async def _serve(self, message: bytes) -> None:
         call = self._call
-        request = Call(call.context, call.connection, call.why_no_writes)
+        request = Call(call.context, call.connection, call.write_denial)
         # The call is about to end, since the server is stopping or the caller has gone.
         with contextlib.suppress(Unavailable, grpc.aio.InternalError), self._drain:
             reply = await self._answer(message, request)
             del message
             request.sending(len(reply))
-            self._replying.add(request)
+            self._unsent_requests.add(request)
             try:
                 await self._send(reply)
             finally:
-                self._replying.remove(request)
+                self._unsent_requests.remove(request)
                 request.sent()
 
     async def _send(self, reply: bytes) -> None:
         if self._sending:
-            turn = asyncio.get_running_loop().create_future()
-            due = time.monotonic() + len(reply) * _SECONDS_A_BYTE
-            heapq.heappush(self._line, (due, next(self._numbers), turn))
-            await turn  # If one is cancelled all are, so no turn is lost.
+            may_send = asyncio.get_running_loop().create_future()
+            due = time.monotonic() + len(reply) * _SECONDS_PER_BYTE
+            heapq.heappush(self._send_queue, (due, next(self._numbers), may_send))
+            await may_send  # If one is cancelled all are, so no turn is lost.
         self._sending = True
         try:
             await self._call.send(reply)
         finally:
-            self._sending = bool(self._line)
-            if self._line and not (turn := heapq.heappop(self._line)[2]).done():
-                turn.set_result(None)
+            self._sending = bool(self._send_queue)
+            if self._send_queue and not (may_send := heapq.heappop(self._send_queue)[2]).done():
+                may_send.set_result(None)

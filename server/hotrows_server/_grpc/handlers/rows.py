@@ -16,9 +16,9 @@ from hotrows._wire.protocol import (
 from hotrows._wire.requests import encode_run_reply
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
-from hotrows_server._grpc.drain import Drain, stopping
-from hotrows_server._grpc.failures import Failures, end_call
-from hotrows_server._grpc.handlers.pipeline import Pipeline
+from hotrows_server._grpc.drain import Drain, stopping_error
+from hotrows_server._grpc.failures import ErrorReporter, end_call
+from hotrows_server._grpc.handlers.pipeline import StreamPipeline
 from hotrows_server._native import peek, peek_run
 
 Headers = tuple[tuple[str, str], ...]
@@ -44,7 +44,7 @@ class RowHandlers:
         run: Run,
         run_model: RunModel,
         drain: Drain,
-        failures: Failures,
+        errors: ErrorReporter,
         headers: Callable[[], Headers],
         instance: Callable[[], str],
         lane: LaneOffer | str,
@@ -53,7 +53,7 @@ class RowHandlers:
         self._run = run
         self._run_model = run_model
         self._drain = drain
-        self._failures = failures
+        self._errors = errors
         self._headers = headers
         self._instance = instance
         self._lane = lane
@@ -81,7 +81,7 @@ class RowHandlers:
             if not await self._one_at_a_time(call):
                 return
         call.sending(0)
-        await end_call(call.context, stopping())
+        await end_call(call.context, stopping_error())
 
     async def _one_at_a_time(self, call: Call) -> bool:
         """Until a request has an id. Return whether the caller may have more to send."""
@@ -90,7 +90,7 @@ class RowHandlers:
             if (message := await call.receive()) is None:
                 return False
             if peek(message)[0]:
-                (pipeline := Pipeline(call, drain, self._answer)).start(message)
+                (pipeline := StreamPipeline(call, drain, self._answer)).start(message)
                 del message
                 return await self._many_at_a_time(call, pipeline)
             with drain:
@@ -100,7 +100,7 @@ class RowHandlers:
                 del reply
         return True
 
-    async def _many_at_a_time(self, call: Call, pipeline: Pipeline) -> bool:
+    async def _many_at_a_time(self, call: Call, pipeline: StreamPipeline) -> bool:
         try:
             while not self._drain.begun and (message := await call.receive()) is not None:
                 pipeline.start(message)
@@ -108,7 +108,9 @@ class RowHandlers:
                 await pipeline.wait_for_room()
             await pipeline.finish()
         except asyncio.CancelledError:
-            if call.ending is not None:  # Its error says that what it left unanswered did not run.
+            if (
+                call.end_error is not None
+            ):  # Its error says that what it left unanswered did not run.
                 await pipeline.finish()
             raise
         finally:
@@ -117,9 +119,9 @@ class RowHandlers:
 
     async def _answer(self, message: bytes, call: Call) -> bytes:
         try:
-            if call.why_no_writes and peek(message)[1]:
-                self._failures.log_denial(call.connection.name, call.why_no_writes)
-                raise call.why_no_writes._with()
+            if call.write_denial and peek(message)[1]:
+                self._errors.log_denial(call.connection.name, call.write_denial)
+                raise call.write_denial._with()
             if (run := peek_run(message)) is None:
                 return await self._run(message, None, math.inf, call)
             number, timeout, request = run
@@ -127,4 +129,4 @@ class RowHandlers:
                 raise InvalidRequest(f"timeout must be at least 0 seconds, not {timeout}")
             return encode_run_reply(number, await self._run_model(request, timeout, call))
         except Exception as error:
-            return self._failures.reply(error, peek(message)[0])
+            return self._errors.reply(error, peek(message)[0])

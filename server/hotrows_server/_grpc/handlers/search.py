@@ -21,7 +21,7 @@ class SearchHandlers:
         self._engine, self._drain, self._metrics = store.engine, drain, metrics
         # The engine runs one search at a time. A second thread readies the next meanwhile.
         self._threads = ThreadPoolExecutor(2, "hotrows-search")
-        self._turns = PerClientLock()
+        self._client_locks = PerClientLock()
 
     def handlers(self) -> dict[str, Handler]:
         return {"Search": self._search}
@@ -31,7 +31,7 @@ class SearchHandlers:
         with timed("search", self._drain, self._metrics):
             search = SearchCall(self._engine, message, time_remaining(call), call.connection.number)
             try:
-                async with self._turns.take(call):
+                async with self._client_locks.for_call(call):
                     loop = asyncio.get_running_loop()
                     reply = await loop.run_in_executor(self._threads, search.answer)
             except BaseException:

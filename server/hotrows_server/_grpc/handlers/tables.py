@@ -15,7 +15,7 @@ from hotrows_server._grpc.drain import Drain
 from hotrows_server._grpc.handlers.rows import time_remaining
 from hotrows_server._grpc.handlers.timed import timed
 from hotrows_server._metrics import Metrics
-from hotrows_server._service.admin import METHODS, Method
+from hotrows_server._service.admin import METHODS, AdminMethod
 from hotrows_server._store import Store
 
 # Each scan holds a copy of its table. Another starts only while those hold less than this.
@@ -60,7 +60,7 @@ class TableHandlers:
             **{name: functools.partial(self._call, method) for name, method in METHODS.items()},
         }
 
-    async def _call(self, method: Method, call: Call) -> bytes:
+    async def _call(self, method: AdminMethod, call: Call) -> bytes:
         request = parse(method.request_type, await call.receive())
         with timed(method.op, self._drain, self._metrics):
             reply = await asyncio.get_running_loop().run_in_executor(

@@ -17,16 +17,16 @@ _log = logging.getLogger("hotrows")
 
 _core = importlib.import_module("grpc._cython.cygrpc")
 # Calls taken at once. With many more, refusing a flood would leave no time to answer any of it.
-_AT_ONCE, _AT_ONCE_IF_RARE = 192, 16
+_ACCEPTORS, _ACCEPTORS_IF_RARE = 192, 16
 _FREQUENT = ("/Read", "/Write", "/Stream")
-_KNOWN = {
+_KNOWN_SIGNATURES = {
     "_handle_rpc": "method_name method_resolver interceptors rpc_state loop concurrency_exceeded",
     "_schedule_rpc_coro": "rpc_coro rpc_state loop method_name",
     "_request_registered_call": "method",
 }
 
 
-class Acceptors:
+class CallAcceptors:
     def __init__(self, server: Any, handlers: Mapping[str, Any]) -> None:
         """Before the server starts. Each method gets its own queue, so health waits for none."""
         self._server = server
@@ -42,7 +42,10 @@ class Acceptors:
         try:
             request = self._server._server._request_registered_call
             for function in (_core._handle_rpc, _core._schedule_rpc_coro, request):
-                if " ".join(inspect.signature(function).parameters) != _KNOWN[function.__name__]:
+                if (
+                    " ".join(inspect.signature(function).parameters)
+                    != _KNOWN_SIGNATURES[function.__name__]
+                ):
                     raise TypeError(f"{function.__name__} has changed")
             resolver = _core._MethodResolver([], self._handlers)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -53,7 +56,7 @@ class Acceptors:
             )
             return
         for path in self._handlers:
-            for _ in range(_AT_ONCE if path.endswith(_FREQUENT) else _AT_ONCE_IF_RARE):
+            for _ in range(_ACCEPTORS if path.endswith(_FREQUENT) else _ACCEPTORS_IF_RARE):
                 self._spawn(self._accept(path, request, resolver))
 
     def stop(self) -> None:

@@ -14,5 +14,5 @@ class PerClientLock:
             weakref.WeakKeyDictionary()
         )
 
-    def take(self, call: Call) -> asyncio.Lock:
+    def for_call(self, call: Call) -> asyncio.Lock:
         return self._locks.setdefault(call.connection, asyncio.Lock())

@@ -6,10 +6,12 @@ from collections import deque
 
 from hotrows_server._grpc.calls import Call, Connection
 
-_PLACES = 96
-_PLACE_BYTES = 1 << 20  # A reply takes a place, and one more for each of these.
-_MOST_PLACES = 16
-_LONGEST = 0.25  # Seconds. After this, a reply is waiting for its client rather than for gRPC.
+_PERMITS = 96
+_BYTES_PER_PERMIT = 1 << 20  # A reply takes a place, and one more for each of these.
+_MAX_EXTRA_PERMITS = 16
+_MAX_HOLD_SECONDS = (
+    0.25  # Seconds. After this, a reply is waiting for its client rather than for gRPC.
+)
 
 
 class ReplyLimiter:
@@ -21,51 +23,51 @@ class ReplyLimiter:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._free = _PLACES
+        self._free = _PERMITS
         self._held: dict[Call, tuple[int, float]] = {}  # Places, and since when.
-        self._lines: dict[Connection, deque[tuple[Call, asyncio.Future[None]]]] = {}
+        self._waiters: dict[Connection, deque[tuple[Call, asyncio.Future[None]]]] = {}
         self._expiring = False
 
-    def try_enter(self, call: Call) -> bool:
+    def try_acquire(self, call: Call) -> bool:
         # A client that holds nothing may overdraw, and so need not wait for greedy ones.
-        if self._free <= (0 if call.connection.places else -_PLACES):
+        if self._free <= (0 if call.connection.reply_permits else -_PERMITS):
             return False
         self._take(call, 1)
         return True
 
-    async def enter(self, call: Call) -> None:
-        turn = self._loop.create_future()
-        self._lines.setdefault(call.connection, deque()).append((call, turn))
+    async def acquire(self, call: Call) -> None:
+        granted = self._loop.create_future()
+        self._waiters.setdefault(call.connection, deque()).append((call, granted))
         if not self._expiring:
             self._expire()
-        await turn
+        await granted
 
-    def enlarge(self, call: Call, size: int) -> None:
-        self._take(call, min(size // _PLACE_BYTES, _MOST_PLACES))
+    def charge(self, call: Call, size: int) -> None:
+        self._take(call, min(size // _BYTES_PER_PERMIT, _MAX_EXTRA_PERMITS))
 
-    def leave(self, call: Call) -> None:
-        places = self._held.pop(call, (0,))[0]
-        self._free += places
-        call.connection.places -= places
-        while self._lines and self._free > 0:
-            client = next(iter(self._lines))
-            line = self._lines.pop(client)
-            waiter, turn = line.popleft()
-            if line:
-                self._lines[client] = line  # At the back.
-            if not turn.cancelled():
+    def release(self, call: Call) -> None:
+        permits = self._held.pop(call, (0,))[0]
+        self._free += permits
+        call.connection.reply_permits -= permits
+        while self._waiters and self._free > 0:
+            client = next(iter(self._waiters))
+            queue = self._waiters.pop(client)
+            waiter, granted = queue.popleft()
+            if queue:
+                self._waiters[client] = queue  # At the back.
+            if not granted.cancelled():
                 self._take(waiter, 1)
-                turn.set_result(None)
+                granted.set_result(None)
 
-    def _take(self, call: Call, places: int) -> None:
-        self._held[call] = self._held.get(call, (0,))[0] + places, time.monotonic()
-        self._free -= places
-        call.connection.places += places
+    def _take(self, call: Call, permits: int) -> None:
+        self._held[call] = self._held.get(call, (0,))[0] + permits, time.monotonic()
+        self._free -= permits
+        call.connection.reply_permits += permits
 
     def _expire(self) -> None:
-        oldest = time.monotonic() - _LONGEST
+        oldest = time.monotonic() - _MAX_HOLD_SECONDS
         for call in [call for call, (_, since) in self._held.items() if since < oldest]:
-            self.leave(call)
-        self._expiring = bool(self._lines)
+            self.release(call)
+        self._expiring = bool(self._waiters)
         if self._expiring:
-            self._loop.call_later(_LONGEST / 4, self._expire)
+            self._loop.call_later(_MAX_HOLD_SECONDS / 4, self._expire)

@@ -21,7 +21,7 @@ from hotrows._wire.grpc_calls import OPTIONS
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
 from hotrows_server._grpc.addresses import Address
-from hotrows_server._workers.port import SharedPort
+from hotrows_server._workers.supervisor import SharedPort
 from support import HoldableServer, T, make, metric, on_lane, rows_of, scrape, until
 
 READ = pb.ReadRequest(ops=[{"lookup": {"table": "T", "ids": {"ints": [1]}}}])

@@ -1,5 +1,7 @@
 """The open calls, by connection, and the bound on their number."""
 
+import asyncio
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -99,3 +101,15 @@ class ForwardedConnections(Connections):
             given = int(number) if number.isdecimal() and len(number) < 20 else None
             known = self.by_peer[number] = Connection("a worker", given)
         return known
+
+
+class PerClientLock:
+    """A client has one request in the queue at a time, so clients take turns."""
+
+    def __init__(self) -> None:
+        self._locks: weakref.WeakKeyDictionary[Connection, asyncio.Lock] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def for_call(self, call: Call) -> asyncio.Lock:
+        return self._locks.setdefault(call.connection, asyncio.Lock())

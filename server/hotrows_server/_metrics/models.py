@@ -6,6 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hotrows_server._metrics.histograms import DurationHistogram, histogram_family
+from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._store import Store
 
 
@@ -45,3 +46,16 @@ class ModelCollector(Collector):
         yield GaugeMetricFamily(
             "hotrows_model_cache_bytes", "The device's memory that they hold.", runner.nbytes
         )
+
+
+class DenseCollector(Collector):
+    def __init__(self, computer: ComputeRunner) -> None:
+        self._kernels = computer.backend.kernels
+
+    def collect(self) -> Iterator[Metric]:
+        calls = CounterMetricFamily(
+            "hotrows_gpu_dense_calls", "Products, convolutions and the like.", labels=["kernel"]
+        )
+        for kernel, count in self._kernels.calls().items():
+            calls.add_metric([kernel], count)
+        yield calls

@@ -6,14 +6,12 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from hotrows_server._metrics.counters import RequestCounters
-from hotrows_server._metrics.dense import DenseCollector
 from hotrows_server._metrics.engine import EngineCollector
 from hotrows_server._metrics.gpu import GpuCollector
 from hotrows_server._metrics.histograms import DurationHistogram, HistogramsByLabel
-from hotrows_server._metrics.models import ModelCollector
+from hotrows_server._metrics.models import DenseCollector, ModelCollector
 from hotrows_server._metrics.requests import RequestCollector
-from hotrows_server._metrics.shard import ShardCollector
-from hotrows_server._metrics.storage import StorageCollector
+from hotrows_server._metrics.storage import ShardCollector, StorageCollector
 from hotrows_server._store import Store
 
 

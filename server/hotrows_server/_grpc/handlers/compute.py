@@ -17,10 +17,10 @@ from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.call_guard import Handler, parse
 from hotrows_server._grpc.calls import Call
+from hotrows_server._grpc.connections import PerClientLock
 from hotrows_server._grpc.drain import Drain
 from hotrows_server._grpc.handlers.rows import time_remaining
 from hotrows_server._grpc.handlers.timed import timed
-from hotrows_server._grpc.overload.per_client_lock import PerClientLock
 from hotrows_server._metrics import Metrics
 from hotrows_server._models import Slow
 from hotrows_server._models.compute import array_of

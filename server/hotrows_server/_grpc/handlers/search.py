@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
+from hotrows_server._grpc.connections import PerClientLock
 from hotrows_server._grpc.drain import Drain
 from hotrows_server._grpc.handlers.rows import time_remaining
 from hotrows_server._grpc.handlers.timed import timed
-from hotrows_server._grpc.overload.per_client_lock import PerClientLock
 from hotrows_server._metrics import Metrics
 from hotrows_server._native import SearchCall
 from hotrows_server._store import Store

@@ -16,7 +16,7 @@ from onnx.backend.test.case import node
 import hotrows
 from hotrows._common.arrays import dense_values, to_host
 from hotrows_server._models.load import reader
-from hotrows_server._models.load.outlines import Outlines
+from hotrows_server._models.load.shape_inference import Outlines
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.dense._onnx.arithmetic import CAST_TO
 

@@ -5,7 +5,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 
-from hotrows_server._models.load.network import Network
+from hotrows_server._models.load.pipeline import Network
 from hotrows_server.dense._array import upload
 from hotrows_server.dense._backends import Backend, backend_of
 

@@ -15,7 +15,7 @@ from architectures import DCN, DLRM, PlainTransformer, Transformer, TwoTowers, e
 from graph_support import launches, reference
 
 from hotrows import InvalidRequest
-from hotrows_server._models.load.network import Network
+from hotrows_server._models.load.pipeline import Network
 from support import QUICK
 
 MODELS = {

@@ -14,7 +14,7 @@ from hotrows import InvalidRequest
 from hotrows._wire import protocol
 from hotrows_server._models.graph import Port
 from hotrows_server._models.load import parsing
-from hotrows_server._models.load.network import Network
+from hotrows_server._models.load.pipeline import Network
 from hotrows_server.dense._array import empty
 from hotrows_server.dense._backends import Backend, backend_of
 from hotrows_server.dense._dry_run import DryDevice, Limits
@@ -322,7 +322,7 @@ def test_what_a_run_uploads_stays_counted():
 
 
 def test_onnx_is_imported_only_to_read_a_model():
-    program = "import sys, hotrows_server._models.load.network; sys.exit('onnx' in sys.modules)"
+    program = "import sys, hotrows_server._models.load.pipeline; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 

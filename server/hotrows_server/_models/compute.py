@@ -12,15 +12,15 @@ from hotrows import InvalidRequest, Timeout
 from hotrows._common.arrays import dense_values, to_host
 from hotrows._common.formatting import brief
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._models.read_rows import ReadRows, addresses
+from hotrows_server._models.read_buffers import ReadRows, addresses
 from hotrows_server._native import Engine, Reads
 from hotrows_server.dense import _onnx
 from hotrows_server.dense._array import Array, adopt, empty
 from hotrows_server.dense._backends import Backend, open_backend
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
-from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._dry_run import DryDevice, Limits
 from hotrows_server.dense._onnx.overflow import run_checked
+from hotrows_server.dense._value_checks import prefixed
 
 # An op cannot be stopped once it has started, so these keep each to a few seconds on a small
 # device: values read and written, and multiply-adds.

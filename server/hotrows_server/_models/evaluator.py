@@ -15,16 +15,16 @@ from hotrows._common.dtypes import FLOAT32
 from hotrows._common.formatting import brief
 from hotrows_server._models.graph import Graph, Node, Port, blaming
 from hotrows_server._models.graph_ops import LINEAR, MEASURES
-from hotrows_server._models.host import Budget, TooCostly, send, stand_in, unbroadcast
+from hotrows_server._models.host_eval import Budget, TooCostly, send, stand_in, unbroadcast
 from hotrows_server._models.placement import Placement
-from hotrows_server.dense import _windows
 from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
-from hotrows_server.dense._backends.codes import ReduceOp
-from hotrows_server.dense._checks import Check, deferred_checks, prefixed
+from hotrows_server.dense._backends.kernel_args import ReduceOp
 from hotrows_server.dense._dry_run import DryDevice
 from hotrows_server.dense._layout import Shape
+from hotrows_server.dense._networks import windows
 from hotrows_server.dense._onnx.overflow import may_overflow, refuse_overflow, run_checked
+from hotrows_server.dense._value_checks import Check, deferred_checks, prefixed
 
 # The host's work, in values, and its bytes, for one set of shapes: for what must be done there,
 # and for what is done there only to save a run some kernels.
@@ -135,7 +135,7 @@ class _Run:
         if node.op.name == "Conv" and node.inputs[1] in self._weights:
             x, weights = inputs[:2]
             if x.ndim == weights.ndim:  # Or the convolution would lay the weights out as x is.
-                inputs[0] = _windows.laid_out(x, filter_order(self._backend, weights))
+                inputs[0] = windows.laid_out(x, filter_order(self._backend, weights))
         return self._run_op(node, inputs)
 
     def step(self, node: Node) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._onnx import Op
+from hotrows_server.dense._value_checks import prefixed
 
 
 class Port(NamedTuple):

@@ -10,8 +10,8 @@ from hotrows_server.dense._array import Array
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx import OPS, Op
 from hotrows_server.dense._onnx.arithmetic import CAST_TO, cast_dtype
-from hotrows_server.dense._onnx.sources import filler, shape_of, size_of
-from hotrows_server.dense._onnx.table import OFF, Flag, Host, Known, single
+from hotrows_server.dense._onnx.generators import filler, shape_of, size_of
+from hotrows_server.dense._onnx.registry import OFF, Flag, Host, Known, single
 
 # These read their input's shape, and none of its values.
 MEASURES: dict[str, Any] = {"Shape": shape_of, "Size": size_of}

@@ -8,7 +8,7 @@ from hotrows._common.formatting import format_bytes
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.graph import Port
-from hotrows_server._models.load.network import Network
+from hotrows_server._models.load.pipeline import Network
 from hotrows_server._native import HEADROOM_BYTES
 
 

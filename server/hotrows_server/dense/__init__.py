@@ -2,12 +2,12 @@
 
 from hotrows_server.dense import nn
 from hotrows_server.dense._array import Array, array, from_dlpack, synchronize, zeros
-from hotrows_server.dense._kernel import kernel
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._networks.convolution import conv
 from hotrows_server.dense._networks.normalisation import batch_norm
 from hotrows_server.dense._networks.pooling import average_pool, max_pool
 from hotrows_server.dense._tensor import Tensor, where
+from hotrows_server.dense._user_kernel import kernel
 
 __all__ = [
     "Array",

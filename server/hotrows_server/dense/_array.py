@@ -17,11 +17,10 @@ from hotrows_server.dense import (
     _matmul,
     _operands,
     _reductions,
-    _rows,
+    _take,
 )
 from hotrows_server.dense._backends import Backend, backend_of, open_gpus
-from hotrows_server.dense._backends.codes import MapOp, ReduceOp
-from hotrows_server.dense._backends.view import View
+from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp, View
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators
 
@@ -107,10 +106,10 @@ class Array(Operators):
         return self._strided(shape, strides, offset)
 
     def __getitem__(self, key: Any) -> "Array":
-        return self.take(key, axis=0) if _rows.lists_rows(key) else self._slice(key)
+        return self.take(key, axis=0) if _take.lists_rows(key) else self._slice(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if _rows.lists_rows(key):
+        if _take.lists_rows(key):
             raise _layout.BadIndex(
                 "only slices can be assigned to; for a mask, use a[...] = dense.where(mask, b, a)"
             )
@@ -122,8 +121,8 @@ class Array(Operators):
     def take(self, indices: Any, axis: int | None = None) -> "Array":
         """Gather along an axis; with none, from the flattened array."""
         if axis is None:
-            return _rows.take(self.reshape(-1), indices, 0)
-        return _rows.take(self, indices, _layout.axis(axis, self.ndim))
+            return _take.take(self.reshape(-1), indices, 0)
+        return _take.take(self, indices, _layout.axis(axis, self.ndim))
 
     def compact(self) -> "Array":
         """Return the values in row-major order with no gaps: this array, if it has them so."""

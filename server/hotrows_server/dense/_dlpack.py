@@ -8,7 +8,7 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import DENSE_CODES
 from hotrows_server import _native
 from hotrows_server.dense._backends import Backend, backend_of
-from hotrows_server.dense._backends.view import View
+from hotrows_server.dense._backends.kernel_args import View
 from hotrows_server.dense._saved import before_write
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import DENSE
-from hotrows_server.dense._backends.view import View
+from hotrows_server.dense._backends.kernel_args import View
 from hotrows_server.dense._networks.convolution import positions_at_once
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hotrows._common.dtypes import FLOAT32
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._backends.codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._operands import converted
 

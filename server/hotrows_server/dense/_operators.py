@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hotrows import InvalidRequest
-from hotrows_server.dense._backends.codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp
 from hotrows_server.dense._layout import Axes, Shape
 
 _T = TypeVar("_T", bound="Operators")

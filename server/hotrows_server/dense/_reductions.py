@@ -10,7 +10,7 @@ import numpy as np
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense import _layout
-from hotrows_server.dense._backends.codes import ReduceOp
+from hotrows_server.dense._backends.kernel_args import ReduceOp
 from hotrows_server.dense._operands import is_float
 
 if TYPE_CHECKING:

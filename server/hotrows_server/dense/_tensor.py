@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import dense_dtype
-from hotrows_server.dense import _elementwise, _gradients, _layout, _operands, _rows
+from hotrows_server.dense import _elementwise, _gradients, _layout, _operands, _take
 from hotrows_server.dense._array import Array, array, select
-from hotrows_server.dense._backends.codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp
 from hotrows_server.dense._gradients import Rule
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators
@@ -200,7 +200,7 @@ class Tensor(Operators):
         return _made(self.data.to(device), (self, lambda g: g))
 
     def __getitem__(self, key: Any) -> "Tensor":
-        if _rows.lists_rows(key):
+        if _take.lists_rows(key):
             return self.take(key, axis=0)
         # This is worked out now, since the key may hold arrays that change later.
         offset, shape, strides = _layout.sliced(
@@ -220,9 +220,9 @@ class Tensor(Operators):
         if axis is None:
             return self.reshape(-1).take(indices, 0)
         along = _layout.axis(axis, self.ndim)
-        rows = _rows.host_indices(indices, self.shape[along])
+        rows = _take.host_indices(indices, self.shape[along])
         y = self.data.take(rows, along)
-        return _made(y, (self, lambda g: _rows.sum_taken(g, rows, along, self.shape)))
+        return _made(y, (self, lambda g: _take.sum_taken(g, rows, along, self.shape)))
 
 
 def _made(data: Array, *sources: tuple[Any, Rule], **offered: Any) -> Tensor:

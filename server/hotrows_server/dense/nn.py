@@ -14,12 +14,13 @@ import numpy as np
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32
 from hotrows._common.scalars import integer, number
-from hotrows_server.dense import _onnx, _windows
+from hotrows_server.dense import _onnx
 from hotrows_server.dense._array import Array, array
 from hotrows_server.dense._backends import Backend
-from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._layout import Shape
+from hotrows_server.dense._networks import windows
 from hotrows_server.dense._operators import Operators
+from hotrows_server.dense._value_checks import prefixed
 
 __all__ = [
     "AveragePool",
@@ -82,7 +83,7 @@ class _Windowed(_Layer):
         return next((2 + length for length in lengths), None)
 
     def _attributes(self, shape: Shape) -> dict[str, Any]:
-        window = _windows.window(_windows.spatial_rank(type(self).__name__, shape), *self._geometry)
+        window = windows.window(windows.spatial_rank(type(self).__name__, shape), *self._geometry)
         return self._given | {
             "kernel_shape": window.size,
             "strides": window.stride,
@@ -121,7 +122,7 @@ class Conv(_Windowed):
         weight = array(weight, device="cpu")
         super().__init__("Conv", weight, bias, group=groups, tf32=int(bool(tf32)))
         self._geometry = weight.shape[2:], stride, dilation, padding
-        _windows.window(_windows.spatial_rank("Conv's weight", weight.shape), *self._geometry)
+        windows.window(windows.spatial_rank("Conv's weight", weight.shape), *self._geometry)
 
 
 class BatchNorm(_Layer):

@@ -17,11 +17,11 @@ from hotrows_server._models.graph_ops import (
     LINEAR_RELU,
     MEASURES,
 )
-from hotrows_server._models.host import Budget, TooCostly
+from hotrows_server._models.host_eval import Budget, TooCostly
 from hotrows_server._models.load import gelu
-from hotrows_server._models.load.outlines import Outlines
+from hotrows_server._models.load.shape_inference import Outlines
 from hotrows_server.dense._onnx import OPS
-from hotrows_server.dense._onnx.sources import filler
+from hotrows_server.dense._onnx.generators import filler
 
 # For folding, beyond what transposing and scaling every weight takes.
 _SPARE_WORK, _SPARE_BYTES = 1 << 27, 64 << 20

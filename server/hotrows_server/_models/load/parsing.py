@@ -19,7 +19,7 @@ from hotrows._wire.protocol import check_model_size
 from hotrows_server._models.graph import blaming
 from hotrows_server.dense._layout import compact_strides
 from hotrows_server.dense._onnx.arithmetic import CAST_TO
-from hotrows_server.dense._ranges import overflowing_values
+from hotrows_server.dense._operands import overflowing_values
 
 _MAX_FIELDS = 1_000_000
 _MAX_LISTED_BYTES = 1 << 25  # Of packed integers, each of which may take eight times that parsed.

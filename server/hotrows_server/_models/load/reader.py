@@ -12,7 +12,7 @@ from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows._common.formatting import brief
 from hotrows_server._models.graph import Graph, Node, Port, blaming
 from hotrows_server._models.graph_ops import SQUEEZE_IF, output_dtypes
-from hotrows_server._models.load import parsing, support
+from hotrows_server._models.load import op_support, parsing
 from hotrows_server.dense._layout import compact_strides
 from hotrows_server.dense._onnx import OPS, Op
 
@@ -102,7 +102,7 @@ def _find(scope: _Scope, name: str) -> int | None:
 
 
 class _Reader:
-    def __init__(self, functions: support.Functions, opset: int | None) -> None:
+    def __init__(self, functions: op_support.Functions, opset: int | None) -> None:
         self.graph = Graph()
         self._functions, self._model_opset = functions, opset
         self._nodes = self._edges = self._inlined = 0
@@ -143,7 +143,7 @@ class _Reader:
             label = f"node {brief(node.name)}" if node.name else f"node {self._nodes - 1}"
             with blaming(label):
                 inputs = [_find(scope, name) for name in node.input]
-            if (function := support.callee(node, self._functions)) is not None:
+            if (function := op_support.callee(node, self._functions)) is not None:
                 outputs = self._call(function, inputs, attributes, depth + 1)
             else:
                 with blaming(label):
@@ -170,7 +170,7 @@ class _Reader:
             for at, name in enumerate(function.input):
                 _define(scope, name, inputs[at] if at < len(inputs) else None)
         attributes = {**{each.name: each for each in defaults}, **given}
-        opset = support.opset_of(function) or self._model_opset
+        opset = op_support.opset_of(function) or self._model_opset
         self.read(function.node, scope, attributes, depth, opset)
         with blaming(label):
             return [_find(scope, name) for name in function.output]
@@ -192,7 +192,7 @@ class _Reader:
         if node.op_type == "Constant":
             return [graph.constant(brief(names[0]), _constant(given, brief(names[0])))]
         op: Op
-        if squeezing := support.squeeze_in(node):
+        if squeezing := op_support.squeeze_in(node):
             constant, squeeze = squeezing
             axes = _constant({each.name: each for each in constant.attribute}, "of the axes")
             inputs = [_find(scope, squeeze.input[0]), graph.constant(label, axes), *inputs]
@@ -227,12 +227,12 @@ class _Reader:
 
 def read(data: bytes) -> Graph:
     model = parsing.parse(data)
-    functions, source = support.functions_of(model), model.graph
-    support.check_ops(model, functions)
+    functions, source = op_support.functions_of(model), model.graph
+    op_support.check_ops(model, functions)
     if source.sparse_initializer:
         name = brief(source.sparse_initializer[0].values.name)
         raise InvalidRequest(f"tensor {name} is sparse, and only dense ones are read")
-    reader = _Reader(functions, opset := support.opset_of(model))
+    reader = _Reader(functions, opset := op_support.opset_of(model))
     graph = reader.graph
     scope: _Scope = {}
     for tensor in source.initializer:

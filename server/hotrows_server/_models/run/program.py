@@ -12,17 +12,16 @@ from hotrows._common.arrays import to_host
 from hotrows._common.dtypes import BOOL
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.model import Model
-from hotrows_server._models.read_rows import ReadRows, Results, addresses
-from hotrows_server._models.run.feeds import Feed, check_fits, check_rows_fit, describe, fit
+from hotrows_server._models.read_buffers import ReadRows, Results, addresses
+from hotrows_server._models.run.binding import Feed, check_fits, check_rows_fit, describe, fit
 from hotrows_server._models.run.recording import Call, Recording, placed
 from hotrows_server._native import Buffer, Reads
 from hotrows_server.dense._array import Array, adopt, empty
 from hotrows_server.dense._backends import Backend
-from hotrows_server.dense._backends.codes import MapOp
-from hotrows_server.dense._backends.view import View, as_numpy
-from hotrows_server.dense._checks import prefixed
+from hotrows_server.dense._backends.kernel_args import MapOp, View, as_numpy
 from hotrows_server.dense._dry_run import DryDevice
 from hotrows_server.dense._elementwise import run
+from hotrows_server.dense._value_checks import prefixed
 
 # Takes the bytes that a program needs on the device and on the host, and returns memory for both.
 Memory = Callable[[int, int], tuple[Buffer, Buffer]]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hotrows._common.dtypes import DENSE
 from hotrows_server._native import Buffer
 from hotrows_server.dense._backends import Backend
-from hotrows_server.dense._backends.view import View
+from hotrows_server.dense._backends.kernel_args import View
 
 _ALIGNMENT = 256  # As a buffer's own, since the libraries choose their kernels by it.
 _KERNELS = frozenset({"map", "reduce", "matmul", "rows"})

@@ -13,10 +13,10 @@ from hotrows._common.arrays import to_host
 from hotrows._common.formatting import brief
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.model import Model
-from hotrows_server._models.run.feeds import check_fits
+from hotrows_server._models.run.binding import check_fits
 from hotrows_server._models.run.program import Program, Slow
 from hotrows_server._native import Buffer, Reads, Stale
-from hotrows_server.dense._checks import prefixed
+from hotrows_server.dense._value_checks import prefixed
 
 # Clients choose the shapes. The bytes are those that programs hold apart from what they share.
 _MOST_PROGRAMS, _MOST_KERNELS, _MOST_BYTES = 512, 100_000, 256 << 20

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from hotrows._common.dtypes import FLOAT32, FLOATS
 from hotrows_server._native import DenseDevice
-from hotrows_server.dense._backends.codes import MapOp, ReduceOp
-from hotrows_server.dense._backends.view import View, as_numpy
+from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp, View, as_numpy
 
 Values = NDArray[Any]
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from hotrows import InvalidRequest
 from hotrows._common.scalars import integer
-from hotrows_server.dense import _windows
 from hotrows_server.dense._array import Array, empty
-from hotrows_server.dense._backends.codes import MapOp
+from hotrows_server.dense._backends.kernel_args import MapOp
 from hotrows_server.dense._backends.libraries import CUDNN
 from hotrows_server.dense._elementwise import run
 from hotrows_server.dense._layout import Shape, strides_in_order
 from hotrows_server.dense._matmul import matmul
+from hotrows_server.dense._networks import windows
+from hotrows_server.dense._networks.windows import Window
 from hotrows_server.dense._operands import floats, operand
-from hotrows_server.dense._windows import Window
 
 # For the columns of one product: a CPU wants them in its cache, and a GPU wants few launches.
 _WORKSPACE_BYTES = {False: 4 << 20, True: 64 << 20}
@@ -44,7 +44,7 @@ def _by_products(out: Array, x: Array, w: Array, window: Window, groups: int, tf
     """`x` is padded already."""
     depth = math.prod(w.shape[1:])
     filters = w.compact().reshape(groups, -1, depth)
-    taps = _windows.unfolded(x, window, out.shape[2:])
+    taps = windows.unfolded(x, window, out.shape[2:])
     most = positions_at_once(w.shape, groups, x.dtype.itemsize, x._backend.gpu is not None)
     for images, *box in _pieces((len(out), *out.shape[2:]), most):
         part = taps[(images, ..., *box)]
@@ -77,19 +77,19 @@ def _plan(
     dilation: Any,
     groups: Any,
 ) -> _Plan:
-    rank = _windows.spatial_rank("convolution", x)
+    rank = windows.spatial_rank("convolution", x)
     groups = integer("groups", groups, 1, 2**31 - 1)
     if len(w) != len(x) or w[1] * groups != x[1] or w[0] % groups or 0 in w:
         raise InvalidRequest(
             f"weights of shape {w} do not suit an input of shape {x} in {groups} groups; they are "
             "[filters, channels / groups, *taps], with as many filters in each group"
         )
-    window = _windows.window(rank, w[2:], stride, dilation, padding)
+    window = windows.window(rank, w[2:], stride, dilation, padding)
     shape = (x[0], w[0], *window.positions(x[2:]))
     if rank == 1:
         window = window.in_two_dimensions()
         x, x_strides, w, shape = ((*each[:2], 1, each[2]) for each in (x, x_strides, w, shape))
-    order = _windows.axis_order(x, x_strides, on_gpu)
+    order = windows.axis_order(x, x_strides, on_gpu)
     of_x, of_w, strides = (strides_in_order(each, order) for each in (x, w, shape))
     return _Plan(window, groups, order, (of_x, of_w), shape, strides)
 
@@ -104,12 +104,12 @@ def _convolve(x: Array, w: Array, plan: _Plan, tf32: bool) -> Array:
     if 0 in shape:
         return out
     if (x._view[4], w._view[4]) != operand_strides:
-        x, w = _windows.laid_out(x, order), _windows.laid_out(w, order)
+        x, w = windows.laid_out(x, order), windows.laid_out(w, order)
     convolve = x._backend.kernels.convolve
     if convolve(out._view, x._view, w._view, window, groups, tf32):
         return out
     lopsided = window.before != window.after
-    x, window = _windows.padded(x, window.before, window.after, 0, order), window.unpadded()
+    x, window = windows.padded(x, window.before, window.after, 0, order), window.unpadded()
     if not (lopsided and convolve(out._view, x._view, w._view, window, groups, tf32)):
         x._backend.report(CUDNN)
         _by_products(out, x, w, window, groups, tf32)

@@ -6,12 +6,13 @@ import numpy as np
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32
-from hotrows_server.dense import _elementwise, _operands, _windows
+from hotrows_server.dense import _elementwise, _operands
 from hotrows_server.dense._array import Array
-from hotrows_server.dense._backends.codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp
 from hotrows_server.dense._layout import Shape
+from hotrows_server.dense._networks import windows
+from hotrows_server.dense._networks.windows import Window
 from hotrows_server.dense._reductions import extreme, reduce
-from hotrows_server.dense._windows import Window
 
 _MAX, _AVERAGE, _AVERAGE_WITH_PADDING = range(3)
 _COUNTED_AT_ONCE = 1 << 16  # Bounds what the host holds.
@@ -40,8 +41,8 @@ def _by_reduction(kind: int, out: Array, x: Array, window: Window, order: Shape)
         max((n - 1) * step + span - pad - extent, 0) for n, step, span, pad, extent in reaches
     )
     blank = extreme(x.dtype, False) if kind == _MAX else 0
-    taps = _windows.unfolded(
-        _windows.padded(x, window.before, after, blank, order), window, positions
+    taps = windows.unfolded(
+        windows.padded(x, window.before, after, blank, order), window, positions
     )
     axes = range(2, x.ndim)
     if kind == _MAX:
@@ -56,8 +57,8 @@ def _pool(
 ) -> Array:
     if kind != _MAX or not isinstance(x, Array):
         _operands.floats("pooling", x)
-    rank = _windows.spatial_rank("pooling", x.shape)
-    window = _windows.window(rank, size, size if stride is None else stride, dilation, padding)
+    rank = windows.spatial_rank("pooling", x.shape)
+    window = windows.window(rank, size, size if stride is None else stride, dilation, padding)
     if any(max(pads) >= span for span, *pads in zip(window.spans, *window[3:], strict=True)):
         raise InvalidRequest(
             f"padding {window.before} and {window.after} must be less than the window, which "
@@ -66,10 +67,10 @@ def _pool(
     positions = window.positions(x.shape[2:], ceil)
     if rank == 1:
         x, window, positions = x[:, :, None], window.in_two_dimensions(), (1, *positions)
-    order = _windows.axis_order(*x._view[3:], x._backend.gpu is not None)
-    out = _windows.empty_in_order(x, (*x.shape[:2], *positions), order)
+    order = windows.axis_order(*x._view[3:], x._backend.gpu is not None)
+    out = windows.empty_in_order(x, (*x.shape[:2], *positions), order)
     if out.size:
-        x = _windows.laid_out(x, order)
+        x = windows.laid_out(x, order)
         if not (
             _operands.is_float(x) and x._backend.kernels.pool(kind, out._view, x._view, window)
         ):

@@ -5,9 +5,9 @@ from hotrows._common.dtypes import BOOL, FLOAT32
 from hotrows._common.formatting import brief
 from hotrows_server.dense import _elementwise, _layout
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._backends.codes import MapOp
+from hotrows_server.dense._backends.kernel_args import MapOp
 from hotrows_server.dense._onnx.arithmetic import widened
-from hotrows_server.dense._onnx.table import Known, op, single
+from hotrows_server.dense._onnx.registry import Known, op, single
 from hotrows_server.dense._operands import converted, floats, operand
 
 

@@ -11,9 +11,9 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT32, INT64, dense_dtype
 from hotrows_server.dense import _elementwise
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._backends.codes import MapOp
+from hotrows_server.dense._backends.kernel_args import MapOp
 from hotrows_server.dense._elementwise import same_type
-from hotrows_server.dense._onnx.table import OFF, ON, Flag, op
+from hotrows_server.dense._onnx.registry import OFF, ON, Flag, op
 from hotrows_server.dense._operands import converted, floats, is_float, operand
 
 # By their numbers in ONNX's TensorProto.

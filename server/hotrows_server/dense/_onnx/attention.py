@@ -7,9 +7,9 @@ from hotrows._common.dtypes import BOOL, INT64
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx.arithmetic import widened
+from hotrows_server.dense._onnx.generators import counting
+from hotrows_server.dense._onnx.registry import OFF, Flag, op
 from hotrows_server.dense._onnx.shapes import concat
-from hotrows_server.dense._onnx.sources import counting
-from hotrows_server.dense._onnx.table import OFF, Flag, op
 from hotrows_server.dense._operands import converted, operand
 
 

@@ -10,7 +10,7 @@ from hotrows_server.dense._array import Array
 from hotrows_server.dense._layout import MAX_RANK
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx.reductions import total
-from hotrows_server.dense._onnx.table import op
+from hotrows_server.dense._onnx.registry import op
 from hotrows_server.dense._operands import is_float, operand
 
 _TERM = re.compile(rf"([A-Za-z]{{0,{MAX_RANK}}})(?:(\.\.\.)([A-Za-z]{{0,{MAX_RANK}}}))?")

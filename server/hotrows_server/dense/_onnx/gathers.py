@@ -6,18 +6,18 @@ import numpy as np
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import INT64
-from hotrows_server.dense import _layout, _rows
+from hotrows_server.dense import _layout, _take
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._checks import refuse_if_any
-from hotrows_server.dense._onnx.sources import counting
-from hotrows_server.dense._onnx.table import Indices, op
+from hotrows_server.dense._onnx.generators import counting
+from hotrows_server.dense._onnx.registry import Indices, op
 from hotrows_server.dense._operands import converted
+from hotrows_server.dense._value_checks import refuse_if_any
 
 
 def _checked(x: Array, indices: Indices, extent: int) -> Array:
     """Return indices beside an array, counted from the start, and safe for a kernel to follow."""
     if not isinstance(indices, Array):
-        return x._beside(_rows.host_indices(indices, extent))
+        return x._beside(_take.host_indices(indices, extent))
     given = converted(indices, INT64)
     if not given.size:
         return given
@@ -33,9 +33,9 @@ def gathered(x: Array, indices: Array, axis: int) -> Array:
     """Gather by indices that are in range. A transposed array is read where it lies."""
     order = sorted(range(x.ndim), key=lambda each: -x._view[4][each])
     if _layout.is_compact(*x._view[3:]) or not _layout.is_compact(*x._view[3:], tuple(order)):
-        return _rows.take_checked(x, indices, axis)
+        return _take.take_checked(x, indices, axis)
     at, added = order.index(axis), indices.ndim - 1
-    picked = _rows.take_checked(x.permute(order), indices, at)
+    picked = _take.take_checked(x.permute(order), indices, at)
     places = [each + added if each > axis else each for each in order]
     places[at : at + 1] = range(axis, axis + indices.ndim)
     return picked.permute(sorted(range(len(places)), key=places.__getitem__))
@@ -45,7 +45,7 @@ def gathered(x: Array, indices: Array, axis: int) -> Array:
 def _gather(x: Array, indices: Indices, *, axis: int = 0) -> Array:
     along = _layout.axis(axis, x.ndim)
     if not isinstance(indices, Array) and indices.size == 1:
-        index = _rows.host_indices(indices, x.shape[along]).item()
+        index = _take.host_indices(indices, x.shape[along]).item()
         return x._slice((*[slice(None)] * along, index, *[None] * indices.ndim))
     return gathered(x, _checked(x, indices, x.shape[along]), along)
 
@@ -83,7 +83,7 @@ def _gather_nd(x: Array, indices: Indices, *, batch_dims: int = 0) -> Array:
         )
         flat = sum(others, first)
     else:
-        parts = (_rows.host_indices(indices[..., at], n) * stride for at, (n, stride) in axes)
+        parts = (_take.host_indices(indices[..., at], n) * stride for at, (n, stride) in axes)
         flat = x._beside(np.asarray(sum(parts), INT64))
     if batch:
         starts = counting(x, math.prod(batch)) * math.prod(extents)

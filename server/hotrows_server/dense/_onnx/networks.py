@@ -3,13 +3,13 @@
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32
 from hotrows._common.formatting import brief
-from hotrows_server.dense import _windows
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._matmul import matmul
+from hotrows_server.dense._networks import windows
 from hotrows_server.dense._networks.convolution import conv
 from hotrows_server.dense._networks.normalisation import by_channel, normalise
 from hotrows_server.dense._networks.pooling import average_pool, max_pool
-from hotrows_server.dense._onnx.table import OFF, Flag, Ints, op
+from hotrows_server.dense._onnx.registry import OFF, Flag, Ints, op
 from hotrows_server.dense._operands import converted, floats, operand
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -64,7 +64,7 @@ def _geometry(
     auto_pad: str,
 ) -> dict[str, object]:
     """Return ONNX's attributes as the keywords of our functions."""
-    rank = _windows.spatial_rank("it", x.shape)
+    rank = windows.spatial_rank("it", x.shape)
     if auto_pad not in _AUTO_PADS:
         raise InvalidRequest(
             f"auto_pad must be one of {', '.join(_AUTO_PADS)}, not {brief(auto_pad)}"
@@ -75,7 +75,7 @@ def _geometry(
         )
     if pads is not None and any(pads) and auto_pad != "NOTSET":
         raise InvalidRequest("give pads or auto_pad, not both")
-    window = _windows.window(rank, size, strides or 1, dilations or 1, 0)
+    window = windows.window(rank, size, strides or 1, dilations or 1, 0)
     padding = list(zip(pads[:rank], pads[rank:], strict=True)) if pads else [(0, 0)] * rank
     if auto_pad.startswith("SAME"):
         for axis, (extent, span, stride) in enumerate(
@@ -151,13 +151,13 @@ def _average_pool(
 
 @op("GlobalAveragePool")
 def _global_average_pool(x: Array) -> Array:
-    _windows.spatial_rank("it", floats("it", x).shape)
+    windows.spatial_rank("it", floats("it", x).shape)
     return x.mean(range(2, x.ndim), keepdims=True)
 
 
 @op("GlobalMaxPool")
 def _global_max_pool(x: Array) -> Array:
-    _windows.spatial_rank("it", x.shape)
+    windows.spatial_rank("it", x.shape)
     return x.max(range(2, x.ndim), keepdims=True)
 
 

@@ -4,7 +4,7 @@ from hotrows import InvalidRequest
 from hotrows_server.dense import _layout
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._onnx.arithmetic import widened
-from hotrows_server.dense._onnx.table import op
+from hotrows_server.dense._onnx.registry import op
 from hotrows_server.dense._operands import converted
 
 

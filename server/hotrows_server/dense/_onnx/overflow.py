@@ -10,11 +10,11 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, largest
 from hotrows._common.errors import Reason
 from hotrows_server.dense._array import Array
-from hotrows_server.dense._backends.codes import ReduceOp
-from hotrows_server.dense._checks import prefixed, refuse_if_any
-from hotrows_server.dense._onnx.table import Op
+from hotrows_server.dense._backends.kernel_args import ReduceOp
+from hotrows_server.dense._onnx.registry import Op
 from hotrows_server.dense._operands import converted, is_float
 from hotrows_server.dense._reductions import reduce
+from hotrows_server.dense._value_checks import prefixed, refuse_if_any
 
 _CASTS = frozenset({"Cast", "CastLike"})
 # The results of these ops are bounded, or are no larger than their inputs.

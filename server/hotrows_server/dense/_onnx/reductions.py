@@ -7,11 +7,11 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense import _layout
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._backends.codes import MapOp, ReduceOp
+from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp
 from hotrows_server.dense._elementwise import same_type
 from hotrows_server.dense._onnx.arithmetic import divide, widened
-from hotrows_server.dense._onnx.sources import counting
-from hotrows_server.dense._onnx.table import OFF, ON, Flag, Host, Ints, listed, op, single
+from hotrows_server.dense._onnx.generators import counting
+from hotrows_server.dense._onnx.registry import OFF, ON, Flag, Host, Ints, listed, op, single
 from hotrows_server.dense._operands import converted, is_float
 from hotrows_server.dense._reductions import reduce
 

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
-from hotrows_server.dense import _rows
+from hotrows_server.dense import _take
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._backends.codes import MapOp
+from hotrows_server.dense._backends.kernel_args import MapOp
 from hotrows_server.dense._dry_run import DryDevice
 from hotrows_server.dense._elementwise import same_type
 from hotrows_server.dense._onnx.arithmetic import divide
+from hotrows_server.dense._onnx.registry import Host, op
 from hotrows_server.dense._onnx.shapes import concat
-from hotrows_server.dense._onnx.table import Host, op
 from hotrows_server.dense._operands import converted, is_float, operand
 
 _Targets = NDArray[np.int64]
@@ -70,7 +70,7 @@ def _replaced(rows: Array, targets: _Targets, updates: Array) -> Array:
         host = np.arange(len(rows), dtype=INT64)
         np.maximum.at(host, targets, np.arange(len(rows), len(rows) + len(targets)))
     kernels.upload(sources._view, host.ctypes.data)
-    return _rows.take_checked(concat(rows, updates, axis=0), sources, 0)
+    return _take.take_checked(concat(rows, updates, axis=0), sources, 0)
 
 
 @op("ScatterND")
@@ -92,7 +92,7 @@ def _scatter_nd(
     count = len(x._empty((math.prod(indices.shape[:-1]),), INT64))
     targets = np.zeros(count, INT64)
     for at, extent in enumerate(x.shape[:depth]):
-        targets = targets * extent + _rows.host_indices(indices[..., at].reshape(-1), extent)
+        targets = targets * extent + _take.host_indices(indices[..., at].reshape(-1), extent)
     if not x.size:
         return x
     width = math.prod(x.shape[depth:])

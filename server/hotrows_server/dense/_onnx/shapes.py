@@ -9,8 +9,8 @@ from hotrows_server.dense import _layout
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._onnx.arithmetic import divide
 from hotrows_server.dense._onnx.gathers import gathered
-from hotrows_server.dense._onnx.sources import counting
-from hotrows_server.dense._onnx.table import OFF, ON, Flag, Host, Ints, listed, op, single
+from hotrows_server.dense._onnx.generators import counting
+from hotrows_server.dense._onnx.registry import OFF, ON, Flag, Host, Ints, listed, op, single
 
 _MOST_PARTS = 1024
 _PAD_MODES = ("constant", "edge", "reflect", "wrap")

@@ -7,7 +7,7 @@ from hotrows import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows_server.dense import _elementwise, _layout
 from hotrows_server.dense._array import Array
-from hotrows_server.dense._backends.codes import MapOp
+from hotrows_server.dense._backends.kernel_args import MapOp
 from hotrows_server.dense._layout import Shape
 
 _LARGEST = 2**31 - 1

@@ -10,12 +10,12 @@ from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, FLOATS, largest
 from hotrows._common.errors import Reason
 from hotrows._common.formatting import brief
 from hotrows_server._models.graph import Port
-from hotrows_server._models.read_rows import Results, stacked_shape
+from hotrows_server._models.read_buffers import Results, stacked_shape
 from hotrows_server._native import Reads
 from hotrows_server.dense._array import Array
-from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._layout import Shape
-from hotrows_server.dense._ranges import inexact_integers, overflowing_values
+from hotrows_server.dense._operands import inexact_integers, overflowing_values
+from hotrows_server.dense._value_checks import prefixed
 
 _MOST_NAMED = 20
 

@@ -19,8 +19,8 @@ from hotrows import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows_server._native import MAX_INPUTS
 from hotrows_server.dense._array import Array
-from hotrows_server.dense._checks import deferred_checks, prefixed
 from hotrows_server.dense._layout import MAX_RANK
+from hotrows_server.dense._value_checks import deferred_checks, prefixed
 
 Host = NewType("Host", NDArray[np.int64])
 Known = NewType("Known", NDArray[Any])

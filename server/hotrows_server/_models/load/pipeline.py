@@ -10,13 +10,13 @@ from hotrows._common.errors import Reason
 from hotrows_server._models import placement
 from hotrows_server._models.evaluator import Placed, filter_order
 from hotrows_server._models.graph import Port
-from hotrows_server._models.host import distinct, send, stand_in
-from hotrows_server._models.load import discards, masks, optimiser, precision
-from hotrows_server._models.load.outlines import Outlines
+from hotrows_server._models.host_eval import distinct, send, stand_in
+from hotrows_server._models.load import masks, mixed_precision, optimiser, where_checks
+from hotrows_server._models.load.shape_inference import Outlines
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends import Backend
-from hotrows_server.dense._checks import prefixed
 from hotrows_server.dense._dry_run import DryDevice, Limits
+from hotrows_server.dense._value_checks import prefixed
 
 _TRIAL_LIMITS = Limits(1 << 30, 1 << 62, 1 << 62)
 _TRIAL_EXTENTS = (2, 1, 840)
@@ -43,11 +43,11 @@ class Network:
         graph.prune()
         # Before and after: one has the file's own ops, and the other knows more constants.
         misfit = Outlines(graph).misfit
-        discards.check_only_kept_values(graph)
+        where_checks.check_only_kept_values(graph)
         optimiser.optimise(graph)
         misfit = misfit or Outlines(graph).misfit
         if narrow is not None:
-            precision.narrow(graph, narrow, placement.place(graph).static)
+            mixed_precision.narrow(graph, narrow, placement.place(graph).static)
         masks.widen_masking(graph)
         self._placement = placement.place(graph)
         self.inputs: tuple[Port, ...] = tuple(graph.inputs.values())

@@ -14,7 +14,7 @@ from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import backend_of
 from hotrows_server.dense._dry_run import DryDevice
-from hotrows_server.dense._onnx.table import Host, Known, Scalar, listed, op, single
+from hotrows_server.dense._onnx.registry import Host, Known, Scalar, listed, op, single
 from hotrows_server.dense._operands import host_values
 
 _MOST_VALUES = 1 << 22

@@ -14,7 +14,7 @@ from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, largest
 from hotrows._common.errors import Reason
 from hotrows_server._models.graph import Graph, Node
 from hotrows_server._models.graph_ops import CAST_CODES, LINEAR_NAMES, MEASURES, output_dtypes
-from hotrows_server._models.host import distinct
+from hotrows_server._models.host_eval import distinct
 from hotrows_server.dense._onnx import OPS
 
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "Einsum", *LINEAR_NAMES})

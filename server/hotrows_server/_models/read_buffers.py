@@ -7,7 +7,7 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOATS
 from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
-from hotrows_server.dense._backends.view import View
+from hotrows_server.dense._backends.kernel_args import View
 
 # As `Reads.results` gives them: the rows' shape and dtype.
 Results = Sequence[tuple[list[int], int]]

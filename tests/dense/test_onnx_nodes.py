@@ -16,9 +16,9 @@ from onnx.backend.test.case import node
 import hotrows
 from hotrows._common.arrays import dense_values, to_host
 from hotrows_server._models.load import reader
-from hotrows_server._models.load.shape_inference import Outlines
+from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._onnx import OPS
-from hotrows_server.dense._onnx.arithmetic import CAST_TO
+from hotrows_server.dense._onnx.arithmetic import ONNX_DTYPES
 
 # Each case that is left out, and why. docs/compute.md has the same list.
 LEFT_OUT = {
@@ -113,7 +113,7 @@ def model_cases(op):
         if case.name == "test_dropout_default_old":
             continue
         ports = [*case.model.graph.input, *case.model.graph.output]
-        if not left_out(case) and all(p.type.tensor_type.elem_type in CAST_TO for p in ports):
+        if not left_out(case) and all(p.type.tensor_type.elem_type in ONNX_DTYPES for p in ports):
             yield case
 
 
@@ -159,12 +159,12 @@ def test_outlines_claim_nothing_that_a_case_contradicts():
                     shape = tuple(n if rng.random() < 0.6 else None for n in values.shape)
                     graph.inputs[value] = port._replace(shape=shape if chance < 0.45 else None)
                     del graph.constants[value]
-            outlines = Outlines(graph)
-            assert outlines.misfit is None, case.name
+            shapes = InferredShapes(graph)
+            assert shapes.mismatch is None, case.name
             for (value, _), output in zip(graph.outputs, outputs, strict=True):
-                outline, shape = outlines[value], np.shape(output)
-                assert outline.rank in (None, len(shape)), case.name
-                for at in range(-len(outline.axes), 0):
-                    assert outline.axes[at] in (None, shape[at]), case.name
-                claimed += outline.whole
+                inferred, shape = shapes[value], np.shape(output)
+                assert inferred.rank in (None, len(shape)), case.name
+                for at in range(-len(inferred.axes), 0):
+                    assert inferred.axes[at] in (None, shape[at]), case.name
+                claimed += inferred.ranked
     assert claimed > 1000

@@ -5,7 +5,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 
-from hotrows_server._models.load.pipeline import Network
+from hotrows_server._models.load.pipeline import PreparedModel
 from hotrows_server.dense._array import upload
 from hotrows_server.dense._backends import Backend, backend_of
 
@@ -19,20 +19,20 @@ def model(text, opset=20, **weights):
     return parsed
 
 
-def network(proto, dtype=None):
-    return Network(proto.SerializeToString(), dtype)
+def prepare(proto, dtype=None):
+    return PreparedModel(proto.SerializeToString(), dtype)
 
 
-def evaluate(loaded, placed, backend, inputs):
+def evaluate(loaded, evaluator, backend, inputs):
     given = {
         name: np.asarray(values)
         if name in loaded.host_inputs
         else upload(backend, np.asarray(values))
         for name, values in inputs.items()
     }
-    outputs, checks, sums = placed.evaluate(given)
+    outputs, checks, sums = evaluator.evaluate(given)
     if not np.isfinite(sums.numpy()).all():
-        placed.check_overflow(given)
+        evaluator.check_overflow(given)
     for failed, error in checks:
         if failed:
             raise error
@@ -41,7 +41,7 @@ def evaluate(loaded, placed, backend, inputs):
 
 def run(loaded, device, **inputs):
     backend = backend_of(device)
-    return evaluate(loaded, loaded.place(backend), backend, inputs)
+    return evaluate(loaded, loaded.upload(backend), backend, inputs)
 
 
 def reference(source, inputs):
@@ -72,6 +72,6 @@ class Spy:
 def launches(loaded, device, **inputs):
     """Return the calls of one evaluation."""
     spy = Spy(device)
-    placed = loaded.place(backend_of(device)).on(spy.backend)
-    placed.evaluate({name: upload(spy.backend, values) for name, values in inputs.items()})
+    evaluator = loaded.upload(backend_of(device)).with_backend(spy.backend)
+    evaluator.evaluate({name: upload(spy.backend, values) for name, values in inputs.items()})
     return spy.calls

@@ -15,7 +15,7 @@ from architectures import DCN, DLRM, PlainTransformer, Transformer, TwoTowers, e
 from graph_support import launches, reference
 
 from hotrows import InvalidRequest
-from hotrows_server._models.load.pipeline import Network
+from hotrows_server._models.load.pipeline import PreparedModel
 from support import QUICK
 
 MODELS = {
@@ -100,7 +100,7 @@ def test_an_embeddings_id_out_of_range_refuses_only_that_run(local, exported):
 def test_dlrm_takes_few_kernels(device, exported, export):
     module, path = exported(*export)
     whole = onnx.load(path).SerializeToString()
-    calls = launches(Network(whole), device, **module.inputs(np.random.default_rng(0), 4))
+    calls = launches(PreparedModel(whole), device, **module.inputs(np.random.default_rng(0), 4))
     # Five layers and the interaction, its pairs, two joins of two parts each, and a sigmoid.
     kernels = [kernel for kernel, _ in calls]
     assert (kernels.count("matmul"), kernels.count("rows"), len(kernels)) == (6, 1, 12)

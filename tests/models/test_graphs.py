@@ -7,17 +7,17 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-from graph_support import evaluate, launches, model, network, reference, run
+from graph_support import evaluate, launches, model, prepare, reference, run
 from onnx import TensorProto, helper
 
 from hotrows import InvalidRequest
 from hotrows._wire import protocol
 from hotrows_server._models.graph import Port
 from hotrows_server._models.load import parsing
-from hotrows_server._models.load.pipeline import Network
+from hotrows_server._models.load.pipeline import PreparedModel
 from hotrows_server.dense._array import empty
 from hotrows_server.dense._backends import Backend, backend_of
-from hotrows_server.dense._dry_run import DryDevice, Limits
+from hotrows_server.dense._dry_run import DryRunDevice, Limits
 from support import QUICK
 
 X_TO_Y = "(float[N, 2] x) => (float[N, 2] y)"
@@ -31,14 +31,14 @@ def simple(body, opset=20, after="", **weights):
 
 def refusal(proto):
     with pytest.raises(InvalidRequest) as caught:
-        Network(proto if isinstance(proto, bytes) else proto.SerializeToString())
+        PreparedModel(proto if isinstance(proto, bytes) else proto.SerializeToString())
     assert len(str(caught.value)) < 4000
     return str(caught.value)
 
 
 def test_ports_are_the_files_but_for_weights_listed_as_inputs():
     text = "(float[N, ?, 2] x, float[2] w, int32[] any, bool one) => (float[N, ?, 2] y)"
-    loaded = network(model(text + "{ y = Add(x, w) }", w=W))
+    loaded = prepare(model(text + "{ y = Add(x, w) }", w=W))
     assert loaded.inputs == (
         Port("x", np.dtype("float32"), ("N", None, 2)),
         Port("any", np.dtype("int32"), None),
@@ -50,7 +50,7 @@ def test_ports_are_the_files_but_for_weights_listed_as_inputs():
 def test_d4_softmax_at_opsets_11_and_13(device):
     text = "(float[1, 2, 4] x) => (float[1, 2, 4] y) { r = Not(t)  y = Softmax(x) }"
     assert "cannot run: Softmax (opset 11);" in refusal(model(text, 11, t=True))
-    (y,) = run(network(model(text, 13, t=True)), device, x=np.zeros((1, 2, 4), np.float32))
+    (y,) = run(prepare(model(text, 13, t=True)), device, x=np.zeros((1, 2, 4), np.float32))
     assert (y == 0.25).all()
 
 
@@ -191,14 +191,14 @@ def test_a_tiny_file_cannot_make_loading_take_much_memory(case):
     proto = simple(f"{HUGE[case]}  y = Add(x, s)", one=np.float32([[1]]), **shapes)
     tracemalloc.start()
     try:
-        loaded = network(proto)
+        loaded = prepare(proto)
         assert tracemalloc.get_traced_memory()[1] < 100 << 20
     finally:
         tracemalloc.stop()
     assert "ReduceSum" in loaded.ops and loaded.nbytes <= 64 << 20
-    dry = Backend("dry", DryDevice(Limits(1 << 28, 1 << 30, 1 << 30)))
+    dry = Backend("dry", DryRunDevice(Limits(1 << 28, 1 << 30, 1 << 30)))
     with pytest.raises(InvalidRequest, match=r"node \d+, \w+: .* over the limit"):
-        loaded.place(dry).on(dry).evaluate({"x": empty(dry, (1, 2), W.dtype)})
+        loaded.upload(dry).with_backend(dry).evaluate({"x": empty(dry, (1, 2), W.dtype)})
 
 
 def test_work_on_shapes_is_bounded(device):
@@ -206,11 +206,11 @@ def test_work_on_shapes_is_bounded(device):
         n = Shape(x)  both = Concat<axis = 0>(n, n)  ones = Expand(one, both)
         count = ReduceMax<keepdims = 0>(ones)  y = Expand(x, count)
     }"""
-    loaded, backend = network(model(text, one=1)), backend_of(device)
-    placed = loaded.place(backend)
-    assert evaluate(loaded, placed, backend, {"x": W})[0].tolist() == [1, 2]
+    loaded, backend = prepare(model(text, one=1)), backend_of(device)
+    evaluator = loaded.upload(backend)
+    assert evaluate(loaded, evaluator, backend, {"x": W})[0].tolist() == [1, 2]
     with pytest.raises(InvalidRequest, match="node 2, Expand: .* work on shapes .* over the limit"):
-        evaluate(loaded, placed, backend, {"x": np.zeros(10_000, np.float32)})
+        evaluate(loaded, evaluator, backend, {"x": np.zeros(10_000, np.float32)})
 
 
 def test_a_large_fill_of_a_dynamic_shape_stays_a_view(device):
@@ -218,7 +218,7 @@ def test_a_large_fill_of_a_dynamic_shape_stays_a_view(device):
         n = Shape(x)  both = Concat<axis = 0>(n, n)
         ones = ConstantOfShape<value = float[1] {1}>(both)  y = ReduceMax<keepdims = 0>(ones)
     }"""
-    ((kernel, (_, _, values)),) = launches(network(model(text)), device, x=np.zeros(4200, "f4"))
+    ((kernel, (_, _, values)),) = launches(prepare(model(text)), device, x=np.zeros(4200, "f4"))
     assert (kernel, values[3], values[4]) == ("reduce", (4200, 4200), (0, 0))
 
 
@@ -234,7 +234,7 @@ def test_damage_anywhere_is_refused_or_harmless():
         at = rng.integers(len(whole))
         damaged[at] = rng.choice([rng.integers(256), rng.integers(20), damaged[at] ^ 1])
         try:
-            loaded.append(Network(bytes(damaged)) is not None)
+            loaded.append(PreparedModel(bytes(damaged)) is not None)
         except InvalidRequest:
             loaded.append(False)
     assert any(loaded) and not all(loaded)
@@ -248,7 +248,7 @@ def test_functions_are_inlined_with_their_attributes(device):
         {FUNCTION} Twice <by> (a) => (c) {{
             b = local.Leak<slope: float = @by>(a)  c = local.Leak(b)
         }}"""
-    loaded = network(simple("y = local.Twice<by = 0.25>(x)", after=functions))
+    loaded = prepare(simple("y = local.Twice<by = 0.25>(x)", after=functions))
     assert run(loaded, device, x=np.float32([[-8, 3]]))[0].tolist() == [[-1, 3]]
 
 
@@ -262,7 +262,7 @@ def test_the_older_exporters_squeeze_of_an_unknown_extent(device, columns):
             },
             else_branch = f () => (float[] p) { p = Identity(x) }>
     }"""
-    (y,) = run(network(model(text, one=[1])), device, x=np.ones((3, columns), np.float32))
+    (y,) = run(prepare(model(text, one=[1])), device, x=np.ones((3, columns), np.float32))
     assert y.shape == ((3,) if columns == 1 else (3, 2))
 
 
@@ -270,14 +270,14 @@ def test_an_input_may_decide_a_shape(device):
     text = """(float[N, 4] x, int64[1] k) => (float[N, ?] y) {
         end = Add(k, one)  y = Slice(x, zero, end, one)
     }"""
-    loaded = network(model(text, zero=[0], one=[1]))
+    loaded = prepare(model(text, zero=[0], one=[1]))
     assert loaded.host_inputs == {"k"}
     assert run(loaded, device, x=np.float32([[1, 2, 3, 4]]), k=[1])[0].tolist() == [[1, 2]]
 
 
 def test_a_trial_at_load_spares_a_model_that_needs_one_size(device):
     text = "(float[N] x) => (float[7, 11] y) { y = Reshape(x, to) }"
-    (y,) = run(network(model(text, to=[7, 11])), device, x=np.zeros(77, np.float32))
+    (y,) = run(prepare(model(text, to=[7, 11])), device, x=np.zeros(77, np.float32))
     assert y.shape == (7, 11)
 
 
@@ -285,12 +285,12 @@ def test_a_trial_at_load_spares_a_model_that_needs_one_size(device):
 @pytest.mark.parametrize("index", [3, -4, 2**63 - 1, -(2**63)])
 def test_an_index_out_of_range_is_flagged_and_never_followed(device, op, index):
     text = f"(int64[N, 1] ids) => (float[] y) {{ y = {op}(table, ids) }}"
-    loaded, backend = network(model(text, table=np.float32([[1], [2], [3]]))), backend_of(device)
-    placed = loaded.place(backend)
-    (y,) = evaluate(loaded, placed, backend, {"ids": [[-3], [2]]})
+    loaded, backend = prepare(model(text, table=np.float32([[1], [2], [3]]))), backend_of(device)
+    evaluator = loaded.upload(backend)
+    (y,) = evaluate(loaded, evaluator, backend, {"ids": [[-3], [2]]})
     assert y.ravel().tolist() == [1, 3]
     with pytest.raises(InvalidRequest, match=f"node 0, {op}: an index is out of range for 3 rows"):
-        evaluate(loaded, placed, backend, {"ids": [[0], [index]]})
+        evaluate(loaded, evaluator, backend, {"ids": [[0], [index]]})
 
 
 @pytest.mark.parametrize("axis", range(3))
@@ -300,25 +300,25 @@ def test_a_gather_reads_a_transposed_array_where_it_lies(device, order, axis):
         t = Transpose<perm = {order}>(x)  y = Gather<axis = {axis}>(t, i)
     }}"""
     proto, x = model(text, i=[[0, 2], [-1, 1]]), np.arange(60, dtype="f4").reshape(3, 4, 5)
-    np.testing.assert_array_equal(run(network(proto), device, x=x), reference(proto, {"x": x}))
-    assert [kernel for kernel, _ in launches(network(proto), device, x=x)] == ["rows"]
+    np.testing.assert_array_equal(run(prepare(proto), device, x=x), reference(proto, {"x": x}))
+    assert [kernel for kernel, _ in launches(prepare(proto), device, x=x)] == ["rows"]
 
 
 def test_values_are_dropped_after_their_last_use_and_weights_cost_a_dry_run_nothing():
     steps = "".join(f" v{at + 1} = Add(v{at}, w)" for at in range(20))
     text = f"(float[N, 1024] v0) => (float[N, 1024] v20) {{ {steps} }}"
-    placed = network(model(text, w=np.ones((256, 1024), np.float32))).place(backend_of("cpu"))
-    dry = Backend("dry", DryDevice(Limits(3 << 20, 1 << 30, 0)))
-    outputs, *_ = placed.on(dry).evaluate({"v0": empty(dry, (256, 1024), W.dtype)})
-    assert dry.kernels.held == outputs[0].nbytes
+    evaluator = prepare(model(text, w=np.ones((256, 1024), np.float32))).upload(backend_of("cpu"))
+    dry = Backend("dry", DryRunDevice(Limits(3 << 20, 1 << 30, 0)))
+    outputs, *_ = evaluator.with_backend(dry).evaluate({"v0": empty(dry, (256, 1024), W.dtype)})
+    assert dry.kernels.allocated == outputs[0].nbytes
 
 
 def test_what_a_run_uploads_stays_counted():
     steps = "".join(f" v{at + 1} = Trilu(v{at})" for at in range(20))
-    loaded = network(model(f"(float[N, 0] v0) => (float[N, 0] v20) {{ {steps} }}"))
-    dry = Backend("dry", DryDevice(Limits(10 << 20, 1 << 30, 0)))
+    loaded = prepare(model(f"(float[N, 0] v0) => (float[N, 0] v20) {{ {steps} }}"))
+    dry = Backend("dry", DryRunDevice(Limits(10 << 20, 1 << 30, 0)))
     with pytest.raises(InvalidRequest, match="node 10, Trilu: .* over the limit of 10 MiB"):
-        loaded.place(dry).evaluate({"v0": empty(dry, (1 << 17, 0), W.dtype)})
+        loaded.upload(dry).evaluate({"v0": empty(dry, (1 << 17, 0), W.dtype)})
 
 
 def test_onnx_is_imported_only_to_read_a_model():
@@ -350,12 +350,12 @@ def test_shapes_that_fit_at_no_size_are_refused_at_load(message):
 def test_shapes_that_fit_at_one_size_are_not(device, body):
     proto = model(f"(float[N, M] x) => (float[] y) {{ {body} }}", w=np.ones((7, 5), "f4"))
     x = np.ones((5, 7), "f4")
-    np.testing.assert_array_equal(run(network(proto), device, x=x), reference(proto, {"x": x}))
+    np.testing.assert_array_equal(run(prepare(proto), device, x=x), reference(proto, {"x": x}))
 
 
 def test_nor_is_a_model_whose_slice_is_empty_at_small_sizes(device):
     text = "(float[N] x) => (float y) { s = Slice(x, start, end)  y = Gather(s, first) }"
-    loaded = network(model(text, start=[1000], end=[2000], first=0))
+    loaded = prepare(model(text, start=[1000], end=[2000], first=0))
     assert run(loaded, device, x=np.arange(1001, dtype="f4"))[0] == 1000
 
 

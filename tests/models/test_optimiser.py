@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from graph_support import launches, model, network, reference, run
+from graph_support import launches, model, prepare, reference, run
 
 from hotrows import InvalidRequest
 from hotrows_server._models.load import optimiser
@@ -23,7 +23,7 @@ def statistics(channels):
 
 
 def check(device, proto, ops, dtype=None, tolerance=1e-5, **inputs):
-    loaded = network(proto, dtype)
+    loaded = prepare(proto, dtype)
     assert ops is None or loaded.ops == ops
     for ours, theirs in zip(run(loaded, device, **inputs), reference(proto, inputs), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
@@ -99,7 +99,7 @@ def test_shape_arithmetic_and_views_launch_nothing(device):
         y = Transpose(g)
     }"""
     check(device, model(text), None, x=normal(5, 6))
-    assert launches(network(model(text)), device, x=normal(5, 6)) == []
+    assert launches(prepare(model(text)), device, x=normal(5, 6)) == []
 
 
 @pytest.mark.parametrize("dtype", [None, *HALVES])
@@ -109,7 +109,7 @@ def test_a_convolution_reads_its_weights_where_they_lie(device, dtype):
     }"""
     proto, x = model(text, w=normal(8, 8, 3, 3) / 8), normal(2, 8, 8, 8)
     check(device, proto, None, dtype, 0.05 if dtype else 1e-5, x=x)
-    calls = launches(network(proto, dtype), device, x=x)
+    calls = launches(prepare(proto, dtype), device, x=x)
     copied = [arguments[1][3] for kernel, arguments in calls if kernel == "map"]
     assert copied and (8, 8, 3, 3) not in copied
 
@@ -122,7 +122,7 @@ def test_sixteen_bits_halve_the_weights_and_keep_the_declared_dtypes(device, dty
     proto = model(text, table=normal(10, 8), w=normal(16, 4) / 4, b=normal(4))
     ops = ["Gather", "Cast", "Concat", "Gemm", "Sigmoid", "Cast"]
     loaded = check(device, proto, ops, dtype, 0.01, x=normal(3, 8), ids=np.array([0, 9, -1]))
-    assert loaded.nbytes * 2 == network(proto).nbytes
+    assert loaded.nbytes * 2 == prepare(proto).nbytes
 
 
 DELICATE = {
@@ -156,10 +156,10 @@ def test_a_weight_that_does_not_fit_is_refused_by_name(device):
     text = "(float[N, 1] x) => (float[N, 1] y) { y = MatMul(x, steep) }"
     proto = model(text, steep=np.float32([[2**17]]))
     with pytest.raises(InvalidRequest, match="weight 'steep' reaches 131072, .* fit in float16"):
-        network(proto, "float16")
-    assert run(network(proto, "bfloat16"), device, x=np.float32([[2]]))[0] == 2**18
+        prepare(proto, "float16")
+    assert run(prepare(proto, "bfloat16"), device, x=np.float32([[2]]))[0] == 2**18
     with pytest.raises(InvalidRequest, match="dtype must be .*, not 'int8'"):
-        network(proto, "int8")
+        prepare(proto, "int8")
 
 
 @pytest.mark.parametrize("dtype", [None, "float32", *HALVES])
@@ -192,10 +192,10 @@ def test_rewrites_give_what_the_graph_as_written_does_at_any_rank(monkeypatch, p
         if len(shape) == 1 and NORM in rest:
             continue
         text = f"(float{declared} x) => ({outputs}) {{ p = {product}  {rest} }}"
-        optimised = run(network(model(text, **weights)), "cpu", x=normal(*shape))
+        optimised = run(prepare(model(text, **weights)), "cpu", x=normal(*shape))
         with monkeypatch.context() as patch:
             patch.setattr(optimiser, "optimise", lambda graph: None)
-            written = run(network(model(text, **weights)), "cpu", x=normal(*shape))
+            written = run(prepare(model(text, **weights)), "cpu", x=normal(*shape))
         for ours, theirs in zip(optimised, written, strict=True):
             assert ours.shape == theirs.shape, text
             np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, err_msg=text)

@@ -27,7 +27,7 @@ def test_a_replay_sees_new_values_and_leaves_earlier_results_alone(local):
 
 
 def test_the_cache_is_bounded_and_keeps_the_latest(local, device, monkeypatch):
-    monkeypatch.setattr(runner, "_MOST_PROGRAMS", 3)
+    monkeypatch.setattr(runner, "_MAX_PROGRAMS", 3)
     model, cache = local.load_model("m", DOUBLER), runner_of(local)
     for batch in (1, 2, 3, 1, 4, 1, 2):
         x = RANDOM.standard_normal((batch, 3), np.float32)
@@ -71,7 +71,7 @@ def test_a_quick_run_never_waits_or_compiles(local):
     with pytest.raises(runner.Slow):
         quickly()
     compiled._last_seconds = 0
-    with cache._turn:
+    with cache._lock:
         with pytest.raises(runner.Slow):
             quickly()
         with pytest.raises(hotrows.Timeout):

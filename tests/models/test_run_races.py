@@ -59,26 +59,26 @@ def test_a_run_never_mixes_two_releases(local, threads):
 def test_a_switch_between_finding_the_model_and_its_reads_starts_the_run_over(local):
     make(local, [[1.0]], "t")
     model, cache = local.load_model("m", nn.Sequential(nn.Linear([[1.0]]))), runner_of(local)
-    catalog, find = local._body._transport.store.catalog, cache._find
+    catalog, find = local._body._transport.store.catalog, cache._find_model
     old = [catalog.model("m")]
     with local.publish("r") as draft:
         draft.load("t", np.float32([[4]]))
         draft.load_model("m", nn.Sequential(nn.Linear([[0.25]])))
-    cache._find = lambda name: old.pop() if old else find(name)
+    cache._find_model = lambda name: old.pop() if old else find(name)
     assert model.run({"input": Lookup("t", [0])})["output"].item() == 1
 
 
 def test_dropping_a_model_does_not_wait_for_a_run(local):
     model, cache = local.load_model("m", DOUBLER), runner_of(local)
     local.load_model("other", DOUBLER).run({"x": T})
-    find = cache._find
+    find = cache._find_model
 
     def drop_meanwhile(name):
         if "other" in local.models():
             local.drop_model("other")
         return find(name)
 
-    cache._find = drop_meanwhile
+    cache._find_model = drop_meanwhile
     assert model.run({"x": [[1]]})["y"].item() == 2
     assert cache.programs == 0
 
@@ -87,14 +87,14 @@ def test_dropping_a_model_does_not_wait_for_a_run(local):
 def test_reads_never_fill_arrays_that_were_made_for_a_table_since_replaced(local, ids):
     make(local)
     model, cache = local.load_model("m", DOUBLER), runner_of(local)
-    find, wider = cache._find, [np.ones((4, 64), np.float32)]
+    find, wider = cache._find_model, [np.ones((4, 64), np.float32)]
 
     def replace_meanwhile(name):
         if wider:
             local.load("T", wider.pop(), replace=True)
         return find(name)
 
-    cache._find = replace_meanwhile
+    cache._find_model = replace_meanwhile
     y = model.run({"x": Lookup("T", np.arange(ids) % 4)})["y"]
     assert y.shape == (ids, 64) and (y == 2).all()
     with pytest.raises(InvalidRequest, match="table 'T': lengths add up to 1,"):

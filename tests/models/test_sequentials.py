@@ -49,11 +49,11 @@ SEQUENTIALS = {
 @pytest.mark.parametrize("name", SEQUENTIALS)
 def test_a_sequential_gives_what_it_does_when_called(local, name):
     layers, declared, shapes = SEQUENTIALS[name]
-    model = local.load_model("m", network := nn.Sequential(*layers))
+    model = local.load_model("m", prepare := nn.Sequential(*layers))
     assert model.info().inputs == {"input": ("float32", declared)}
     for shape in shapes:
         out = model.run({"input": random(*shape)})["output"]
-        np.testing.assert_allclose(out, network(random(*shape)).numpy(), rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(out, prepare(random(*shape)).numpy(), rtol=1e-4, atol=1e-4)
 
 
 def test_a_sequential_keeps_the_dtype_of_its_weights(local):

@@ -5,7 +5,7 @@ from collections import deque
 import ml_dtypes
 import numpy as np
 import pytest
-from graph_support import launches, model, network, run
+from graph_support import launches, model, prepare, run
 
 from column_support import arrow, pandas, polars
 from hotrows import InvalidRequest, Lookup, Pool, Stack
@@ -58,7 +58,7 @@ def test_an_overflow_that_a_later_op_would_hide_is_refused(device, kind, dtype):
     x, w = np.array([[300, 1]], stored), np.diag([300, 1]).astype(stored)
     for rest in HIDING:
         text = f"({kind}[n, 2] x) => ({kind}[n, 2] y) {{ p = MatMul(x, w)  {rest} }}"
-        loaded = network(model(text, w=w), dtype)
+        loaded = prepare(model(text, w=w), dtype)
         refused(Reason.VALUE_OUT_OF_RANGE, "node 0, MatMul: .* float16", run, loaded, device, x=x)
 
 
@@ -67,7 +67,7 @@ def test_an_overflow_that_a_later_op_would_hide_is_refused(device, kind, dtype):
 )
 def test_any_arithmetic_that_overflows_is_refused(device, step):
     text = f"(float16[n] x) => (float16[] y) {{ p = {step}  y = Sigmoid(p) }}"
-    loaded = network(model(text, tiny=np.float16(0.01), big=np.float16(300)))
+    loaded = prepare(model(text, tiny=np.float16(0.01), big=np.float16(300)))
     x = np.float16([40000, 40000] if "Exp" not in step else [12])
     refused(Reason.VALUE_OUT_OF_RANGE, "overflows float16", run, loaded, device, x=x)
 
@@ -167,7 +167,7 @@ def test_a_mask_before_a_softmax_needs_no_search_for_an_overflow(local, monkeypa
     }}"""
     numbers = {"half": np.float16(0.5), "lowest": LOWEST, "wide": np.float32([0, -1e9])}
     masked = local.load_model("m", model(text, w=np.eye(2, dtype=np.float16), **numbers))
-    monkeypatch.delattr("hotrows_server._models.evaluator.Placed.check_overflow")
+    monkeypatch.delattr("hotrows_server._models.evaluator.Evaluator.check_overflow")
     y = masked.run({"x": [[-50, -40]] * 2, "mask": [[0, LOWEST], [0, -np.inf]]})["y"]
     assert y.dtype == np.float16 and y.tolist() == [[1, 0], [1, 0]]
 
@@ -177,7 +177,7 @@ def test_infinities_that_float32_would_also_give_are_kept(device):
         s = Add(x, mask)  y = ReduceMax(s)  z = Reciprocal(mask)
     }"""
     inputs = {"x": np.float16([-50, -40, 9]), "mask": np.float16([0, LOWEST, -np.inf])}
-    y, z = run(network(model(text)), device, **inputs)
+    y, z = run(prepare(model(text)), device, **inputs)
     assert y.tolist() == [-50] and z[0] == np.inf
 
 
@@ -187,7 +187,7 @@ def test_watching_for_overflow_takes_few_kernels(device, dtype, sums):
         p = MatMul(x, w)  r = Relu(p)  q = MatMul(r, w)  s = Add(q, r)  y = Sigmoid(s)
     }"""
     x = np.eye(2, dtype=np.float32)
-    calls = launches(network(model(text, w=x), dtype), device, x=x)
+    calls = launches(prepare(model(text, w=x), dtype), device, x=x)
     assert [kernel for kernel, _ in calls].count("reduce") == sums
 
 
@@ -225,8 +225,8 @@ def test_a_bfloat16_array_that_overflows_a_float16_input_is_refused(local):
 
 def test_a_float64_constant_beyond_float32_is_refused():
     text = "(float[n] x) => (float[n] y) { y = Min(x, c) }"
-    refused(Reason.VALUE_OUT_OF_RANGE, "'c', .* cannot hold 1e.300", network, model(text, c=1e300))
-    network(model(text, c=np.finfo(np.float64).max))
+    refused(Reason.VALUE_OUT_OF_RANGE, "'c', .* cannot hold 1e.300", prepare, model(text, c=1e300))
+    prepare(model(text, c=np.finfo(np.float64).max))
 
 
 @pytest.mark.parametrize("op", ["Div", "Mod", "Pow"])
@@ -235,7 +235,7 @@ def test_integer_division_by_zero_is_refused_in_a_run_and_in_constants(local, op
     loaded, b = local.load_model("m", model(text)), -1 if op == "Pow" else 0
     refused(Reason.DIVISION_BY_ZERO, f"node 0, {op}: .*zero", loaded.run, {"a": [0], "b": [b]})
     assert loaded.run({"a": [0], "b": [1]})["y"].tolist() == [0]
-    refused(Reason.DIVISION_BY_ZERO, "zero", network, model(text, a=[0], b=[b]))
+    refused(Reason.DIVISION_BY_ZERO, "zero", prepare, model(text, a=[0], b=[b]))
 
 
 def test_shape_arithmetic_that_divides_by_zero_is_refused_only_at_those_shapes(local):
@@ -257,7 +257,7 @@ def test_a_value_that_where_discards_is_not_refused(local):
     assert loaded.run({"x": [0, 100], "d": [0, 2]})["y"].tolist() == [0, 3]
     refused(Reason.VALUE_OUT_OF_RANGE, "node 1, .*NaN", loaded.run, {"x": [0, -1], "d": [0, 2]})
     refused(Reason.DIVISION_BY_ZERO, "node 2, .*zero", loaded.run, {"x": [0, 100], "d": [0, 0]})
-    folded = network(model(text, x=np.float32([0, 100]), d=[0, 2], **numbers))
+    folded = prepare(model(text, x=np.float32([0, 100]), d=[0, 2], **numbers))
     assert folded.ops == [] and run(folded, "cpu")[0].tolist() == [0, 3]
 
 
@@ -266,10 +266,10 @@ def test_a_value_is_refused_if_any_of_its_uses_keeps_it(device):
         q = Div(a, a)  y = Where(first, q, a)  z = {}
     }}"""
     inputs = {"a": [0, 5], "first": [False, True], "second": [True, False]}
-    y, z = run(network(model(text.format("Where(second, a, q)"))), device, **inputs)
+    y, z = run(prepare(model(text.format("Where(second, a, q)"))), device, **inputs)
     assert y.tolist() == z.tolist() == [0, 1]
     for use in "Where(second, q, a)", "Neg(q)":
-        loaded = network(model(text.format(use)))
+        loaded = prepare(model(text.format(use)))
         refused(Reason.DIVISION_BY_ZERO, "node 0, .*by zero", run, loaded, device, **inputs)
 
 
@@ -280,7 +280,7 @@ def test_an_attention_mask_broadcasts_in_opset_23_and_is_padded_in_opset_24(devi
 
     def attend(opset, length):
         mask = np.ones((1, 1, 3, length), bool)
-        return run(network(model(text, opset)), device, q=v * 0, v=v, mask=mask)[0][0, 0, :, 0]
+        return run(prepare(model(text, opset)), device, q=v * 0, v=v, mask=mask)[0][0, 0, :, 0]
 
     np.testing.assert_allclose([attend(23, 1), attend(24, 1)], [[3] * 3, [0] * 3], 1e-6)
     np.testing.assert_allclose(attend(24, 2), 1.5, 1e-6)

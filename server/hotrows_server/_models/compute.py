@@ -12,20 +12,20 @@ from hotrows import InvalidRequest, Timeout
 from hotrows._common.arrays import dense_values, to_host
 from hotrows._common.formatting import brief
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._models.read_buffers import ReadRows, addresses
+from hotrows_server._models.read_buffers import ReadBuffers, addresses
 from hotrows_server._native import Engine, Reads
 from hotrows_server.dense import _onnx
-from hotrows_server.dense._array import Array, adopt, empty
+from hotrows_server.dense._array import Array, empty, import_array
 from hotrows_server.dense._backends import Backend, open_backend
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
-from hotrows_server.dense._dry_run import DryDevice, Limits
+from hotrows_server.dense._dry_run import DryRunDevice, Limits
 from hotrows_server.dense._onnx.overflow import run_checked
-from hotrows_server.dense._value_checks import prefixed
+from hotrows_server.dense._value_checks import with_prefix
 
 # An op cannot be stopped once it has started, so these keep each to a few seconds on a small
 # device: values read and written, and multiply-adds.
-_GPU_WORK, _CPU_WORK = (2**33, 2**40), (2**31, 2**37)
-_HELD_MESSAGES, _LEAST_HELD_BYTES = 4, 1 << 30
+_GPU_LIMITS, _CPU_LIMITS = (2**33, 2**40), (2**31, 2**37)
+_MEMORY_LIMIT_MESSAGES, _MIN_MEMORY_LIMIT = 4, 1 << 30
 
 
 class Work(NamedTuple):
@@ -54,15 +54,15 @@ class ComputeRunner:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.gpu = None if engine.device == "cpu" else int(engine.device.partition(":")[2])
-        held = max(_HELD_MESSAGES * engine.max_message_bytes, _LEAST_HELD_BYTES)
-        self.limits = Limits(held, *(_CPU_WORK if self.gpu is None else _GPU_WORK))
+        memory_limit = max(_MEMORY_LIMIT_MESSAGES * engine.max_message_bytes, _MIN_MEMORY_LIMIT)
+        self.limits = Limits(memory_limit, *(_CPU_LIMITS if self.gpu is None else _GPU_LIMITS))
         self._backend: Backend | None = None
-        self._opening = threading.Lock()
+        self._open_lock = threading.Lock()
 
     @property
     def backend(self) -> Backend:
         """Opened at its first use, which loads kernels, and so stalls the whole GPU a moment."""
-        with self._opening:
+        with self._open_lock:
             if self._backend is None:
                 self._backend = open_backend(self.gpu, self.engine)
             return self._backend
@@ -70,7 +70,9 @@ class ComputeRunner:
     def runs_on(self, library: Library) -> str:
         if self.gpu is None:
             return "built-in"
-        absent = not library.files() if self._backend is None else self._backend.why_not(library)
+        absent = (
+            not library.files() if self._backend is None else self._backend.why_unusable(library)
+        )
         return "built-in" if absent else library.name
 
     def report_libraries(self) -> None:
@@ -87,19 +89,19 @@ class ComputeRunner:
             to_host(each) if at in op.on_host and hasattr(each, "shape") else each
             for at, each in enumerate(inputs)
         ]
-        dry = Backend("dry", DryDevice(self.limits))
-        rows = ReadRows(dry, [] if reads is None else reads.results())
-        stand_ins = []
+        dry = Backend("dry", DryRunDevice(self.limits))
+        rows = ReadBuffers(dry, [] if reads is None else reads.results())
+        placeholders = []
         for at, each in enumerate(inputs):
             try:
                 if type(each) in (int, range):
-                    each = rows.take(each)
+                    each = rows.allocate(each)
                 elif each is not None and at not in op.on_host:
                     each = empty(dry, each.shape, each.dtype)
             except InvalidRequest as error:
-                raise prefixed(f"{op.name}: with input {at}, ", error) from None
-            stand_ins.append(each)
-        size = self.check_reply(op.name, op.run(stand_ins, attributes))
+                raise with_prefix(f"{op.name}: with input {at}, ", error) from None
+            placeholders.append(each)
+        size = self.check_reply(op.name, op.run(placeholders, attributes))
         return Work(op, attributes, inputs, reads, deadline, size)
 
     def run(self, work: Work) -> tuple[int, tuple[Array, ...]]:
@@ -109,23 +111,29 @@ class ComputeRunner:
         backend = self.backend
         version, given = self._read(work)
         inputs = [
-            each if each is None or at in work.op.on_host else _on(backend, each)
+            each if each is None or at in work.op.on_host else _on_backend(backend, each)
             for at, each in enumerate(given)
         ]
         # An op whose inputs are all on the host may leave its result there.
-        outputs = [each._on(backend) for each in run_checked(work.op, inputs, work.attributes)]
+        outputs = [
+            each._to_backend(backend) for each in run_checked(work.op, inputs, work.attributes)
+        ]
         # The caller's own memory is not to come back as a result, nor a view of a larger array.
-        return version, tuple(each.copy() if _borrows(each) else each.compact() for each in outputs)
+        return version, tuple(
+            each.copy() if _is_alias(each) else each.compact() for each in outputs
+        )
 
     def _read(self, work: Work) -> tuple[int, Sequence[Any]]:
         """Return the version, and the inputs with arrays in place of read ops."""
         if work.reads is None:
             return self.engine.version, work.inputs
-        rows = ReadRows(self.backend, work.reads.results())
-        inputs = [rows.take(each) if type(each) in (int, range) else each for each in work.inputs]
+        rows = ReadBuffers(self.backend, work.reads.results())
+        inputs = [
+            rows.allocate(each) if type(each) in (int, range) else each for each in work.inputs
+        ]
         self.backend.kernels.synchronize()  # Earlier ops may still be using that memory.
         version = work.reads.run(addresses(rows.targets()))
-        rows.finish()
+        rows.broadcast_single_rows()
         return version, inputs
 
     def check_reply(self, what: str, outputs: Sequence[Array]) -> int:
@@ -140,12 +148,12 @@ class ComputeRunner:
         return size
 
 
-def _on(backend: Backend, values: Any) -> Array:
+def _on_backend(backend: Backend, values: Any) -> Array:
     read = isinstance(values, Array) and values._backend is backend
-    return values if read else adopt(values, backend)
+    return values if read else import_array(values, backend)
 
 
-def _borrows(x: Array) -> bool:
+def _is_alias(x: Array) -> bool:
     buffer = x._view[0]
     return bool(buffer.shared or buffer.nbytes > x.nbytes)
 

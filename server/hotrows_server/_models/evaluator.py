@@ -13,24 +13,30 @@ from numpy.typing import NDArray
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32
 from hotrows._common.formatting import brief
-from hotrows_server._models.graph import Graph, Node, Port, blaming
-from hotrows_server._models.graph_ops import LINEAR, MEASURES
-from hotrows_server._models.host_eval import Budget, TooCostly, send, stand_in, unbroadcast
+from hotrows_server._models.graph import Graph, Node, Port, error_context
+from hotrows_server._models.graph_ops import LINEAR, SHAPE_OPS
+from hotrows_server._models.host_eval import (
+    HostBudget,
+    OverBudget,
+    placeholder,
+    unbroadcast,
+    upload_broadcast,
+)
 from hotrows_server._models.placement import Placement
 from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import ReduceOp
-from hotrows_server.dense._dry_run import DryDevice
+from hotrows_server.dense._dry_run import DryRunDevice
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._networks import windows
-from hotrows_server.dense._onnx.overflow import may_overflow, refuse_overflow, run_checked
-from hotrows_server.dense._value_checks import Check, deferred_checks, prefixed
+from hotrows_server.dense._onnx.overflow import may_overflow, raise_on_overflow, run_checked
+from hotrows_server.dense._value_checks import DeferredCheck, deferred_checks, with_prefix
 
 # The host's work, in values, and its bytes, for one set of shapes: for what must be done there,
 # and for what is done there only to save a run some kernels.
-_REQUIRED, _OPTIONAL = (1 << 26, 64 << 20), (1 << 23, 4 << 20)
+_REQUIRED_BUDGET, _OPTIONAL_BUDGET = (1 << 26, 64 << 20), (1 << 23, 4 << 20)
 # If a value that these ops use is infinite or NaN, then so is one of their results.
-_KEEP_INFINITIES = frozenset(
+_PROPAGATE_NON_FINITE = frozenset(
     {"Add", "Sub", "Mul", "Sum", "MatMul", "Gemm", "Conv", LINEAR.name}
     | {"LayerNormalization", "RMSNormalization"}
 )
@@ -40,7 +46,7 @@ Inputs = Mapping[str, Array | NDArray[Any]]
 
 class Evaluation(NamedTuple):
     outputs: list[Array]
-    checks: list[Check]
+    checks: list[DeferredCheck]
     # The float32 sums of 16-bit results. If one is not finite, call `Placed.check_overflow`.
     sums: Array
 
@@ -54,33 +60,36 @@ def filter_order(backend: Backend, weights: Array | NDArray[Any]) -> Shape:
 
 def _summed_values(graph: Graph) -> set[int]:
     """Return the values that may overflow, but for those where a later sum would show it."""
-    readers = graph.readers()
+    consumers = graph.consumers()
 
-    def shows_overflow(reader: Node | None) -> bool:
-        if reader is None or reader.op.name not in _KEEP_INFINITIES:
+    def shows_overflow(consumer: Node | None) -> bool:
+        if consumer is None or consumer.op.name not in _PROPAGATE_NON_FINITE:
             return False
-        return may_overflow(reader.op.name, graph.dtypes[reader.outputs[0]])
+        return may_overflow(consumer.op.name, graph.dtypes[consumer.outputs[0]])
 
     return {
         value
         for node in graph.nodes
         for value in node.outputs
         if may_overflow(node.op.name, graph.dtypes[value])
-        and not all(map(shows_overflow, readers[value]))
+        and not all(map(shows_overflow, consumers[value]))
     }
 
 
-class _Run:
+class _Pass:
     """One pass over a graph, which waits for the device to make each check as it comes."""
 
     def __init__(self, backend: Backend, placement: Placement, weights: dict[int, Array]) -> None:
         self._backend, self._placement, self._weights = backend, placement, weights
-        self._required, self._optional = Budget(*_REQUIRED), Budget(*_OPTIONAL)
+        self._required, self._optional = (
+            HostBudget(*_REQUIRED_BUDGET),
+            HostBudget(*_OPTIONAL_BUDGET),
+        )
         self.host: dict[int, NDArray[Any]] = {}
         self.device = dict(weights)
 
     def _check_input(self, converted: Array, given: Array) -> None:
-        refuse_overflow(converted, given)
+        raise_on_overflow(converted, given)
 
     def _run_op(self, node: Node, inputs: list[Any]) -> tuple[Array, ...]:
         return run_checked(node.op, inputs, node.attributes)
@@ -91,32 +100,32 @@ class _Run:
         elif given.dtype == port.dtype:
             self.device[value] = given
         else:
-            distinct = unbroadcast(given)
-            converted = distinct.astype(port.dtype)
+            unique = unbroadcast(given)
+            converted = unique.astype(port.dtype)
             if may_overflow("Cast", port.dtype):
-                with blaming(f"input {brief(port.name)}"):
-                    self._check_input(converted, distinct)
+                with error_context(f"input {brief(port.name)}"):
+                    self._check_input(converted, unique)
             self.device[value] = converted.broadcast_to(given.shape)
 
     def on_device(self, value: int) -> Array:
         if value not in self.device:
-            self.device[value] = send(self._backend, self.host[value])
+            self.device[value] = upload_broadcast(self._backend, self.host[value])
         return self.device[value]
 
     def is_empty(self, value: int) -> bool:
         return not (self.host[value] if value in self.host else self.device[value]).size
 
     def _host_step(self, node: Node) -> list[NDArray[Any]] | None:
-        if measure := MEASURES.get(node.op.name):
+        if shape_op := SHAPE_OPS.get(node.op.name):
             (value,) = node.reads
             shape = self.host[value].shape if value in self.host else self.device[value].shape
-            return [measure(shape, **node.attributes)]
+            return [shape_op(shape, **node.attributes)]
         if node not in self._placement.static or not all(each in self.host for each in node.reads):
             return None
         inputs = [None if each is None else self.host[each] for each in node.inputs]
         if node in self._placement.required:
             return self._required.run(node, inputs)
-        with contextlib.suppress(TooCostly):
+        with contextlib.suppress(OverBudget):
             return self._optional.run(node, inputs)
         return None
 
@@ -135,7 +144,7 @@ class _Run:
         if node.op.name == "Conv" and node.inputs[1] in self._weights:
             x, weights = inputs[:2]
             if x.ndim == weights.ndim:  # Or the convolution would lay the weights out as x is.
-                inputs[0] = windows.laid_out(x, filter_order(self._backend, weights))
+                inputs[0] = windows.in_order(x, filter_order(self._backend, weights))
         return self._run_op(node, inputs)
 
     def step(self, node: Node) -> None:
@@ -145,14 +154,14 @@ class _Run:
             self.device.update(zip(node.outputs, self._device_step(node), strict=False))
 
 
-class _DeferredRun(_Run):
+class _DeferredPass(_Pass):
     """A pass that never waits. It leaves checks and sums for its caller to read afterwards."""
 
     def __init__(
         self, graph: Graph, backend: Backend, placement: Placement, weights: dict[int, Array]
     ) -> None:
         super().__init__(backend, placement, weights)
-        self.checks: list[Check] = []
+        self.checks: list[DeferredCheck] = []
         self._summed = _summed_values(graph)
         narrow_inputs = sum(may_overflow("Cast", port.dtype) for port in graph.inputs.values())
         self._sums = empty(backend, (len(self._summed) + narrow_inputs,), FLOAT32)
@@ -176,14 +185,16 @@ class _DeferredRun(_Run):
         with deferred_checks() as checks:
             outputs = node.op.run(inputs, node.attributes)
         prefix = f"{node.label}, {node.op.name}: "
-        self.checks += [Check(failed, prefixed(prefix, error)) for failed, error in checks]
+        self.checks += [
+            DeferredCheck(failed, with_prefix(prefix, error)) for failed, error in checks
+        ]
         for value, output in zip(node.outputs, outputs, strict=False):
             if value in self._summed:
                 self._add_sum(output)
         return outputs
 
 
-class Placed:
+class Evaluator:
     """A graph whose weights are on a backend."""
 
     def __init__(
@@ -192,30 +203,32 @@ class Placed:
         self._graph, self._placement = graph, placement
         self._backend, self._weights = backend, weights
 
-    def on(self, backend: Backend) -> "Placed":
+    def with_backend(self, backend: Backend) -> "Evaluator":
         """Return the same weights as a stand-in backend sees them."""
-        dry = isinstance(backend.kernels, DryDevice)
+        dry = isinstance(backend.kernels, DryRunDevice)
         weights = {
-            value: stand_in(backend, each.shape, each.dtype, each._view[4])
+            value: placeholder(backend, each.shape, each.dtype, each._view[4])
             if dry
             else Array(backend, each._view)
             for value, each in self._weights.items()
         }
-        return Placed(self._graph, self._placement, backend, weights)
+        return Evaluator(self._graph, self._placement, backend, weights)
 
     def evaluate(self, inputs: Inputs, on_empty: Callable[[], None] | None = None) -> Evaluation:
         """Inputs that decide shapes are NumPy's. Only floats may differ from the declared dtype.
 
         `on_empty` is called for each result that has no values.
         """
-        run = _DeferredRun(self._graph, self._backend, self._placement, self._weights)
-        return Evaluation(self._walk(run, inputs, on_empty), run.checks, run.sums)
+        run = _DeferredPass(self._graph, self._backend, self._placement, self._weights)
+        return Evaluation(self._run_pass(run, inputs, on_empty), run.checks, run.sums)
 
     def check_overflow(self, inputs: Inputs) -> None:
         """Run the graph again, a node at a time, and refuse the first value that overflows."""
-        self._walk(_Run(self._backend, self._placement, self._weights), inputs, None)
+        self._run_pass(_Pass(self._backend, self._placement, self._weights), inputs, None)
 
-    def _walk(self, run: _Run, inputs: Inputs, on_empty: Callable[[], None] | None) -> list[Array]:
+    def _run_pass(
+        self, run: _Pass, inputs: Inputs, on_empty: Callable[[], None] | None
+    ) -> list[Array]:
         graph = self._graph
         run.host.update((value, graph.constants[value]) for value in self._placement.on_host)
         for value, port in graph.inputs.items():
@@ -223,13 +236,13 @@ class Placed:
         last_uses = {value: node for node in graph.nodes for value in (*node.reads, *node.outputs)}
         kept = {value for value, _ in graph.outputs}
         for node in graph.nodes:
-            with blaming(node.label):
+            with error_context(node.label):
                 try:
                     run.step(node)
-                except TooCostly:
+                except OverBudget:
                     raise InvalidRequest(
                         f"{node.op.name}: the model's work on shapes and indices is over the limit "
-                        f"of {_REQUIRED[0]:,} values or {_REQUIRED[1] >> 20} MiB"
+                        f"of {_REQUIRED_BUDGET[0]:,} values or {_REQUIRED_BUDGET[1] >> 20} MiB"
                     ) from None
             if on_empty and any(run.is_empty(value) for value in node.outputs):
                 on_empty()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows_server.dense._onnx import Op
-from hotrows_server.dense._value_checks import prefixed
+from hotrows_server.dense._value_checks import with_prefix
 
 
 class Port(NamedTuple):
@@ -39,11 +39,11 @@ class Node:
 
 
 @contextlib.contextmanager
-def blaming(label: str) -> Iterator[None]:
+def error_context(label: str) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        raise prefixed(f"{label}, ", error) from None
+        raise with_prefix(f"{label}, ", error) from None
 
 
 @dataclass
@@ -57,19 +57,19 @@ class Graph:
     labels: list[str] = field(default_factory=list)  # Of each value, quoted.
     dtypes: list[np.dtype[Any]] = field(default_factory=list)
 
-    def value(self, label: str, dtype: np.dtype[Any]) -> int:
+    def add_value(self, label: str, dtype: np.dtype[Any]) -> int:
         self.labels.append(label)
         self.dtypes.append(dtype)
         return len(self.labels) - 1
 
-    def constant(self, label: str, values: NDArray[Any]) -> int:
-        self.constants[value := self.value(label, values.dtype)] = values
+    def add_constant(self, label: str, values: NDArray[Any]) -> int:
+        self.constants[value := self.add_value(label, values.dtype)] = values
         return value
 
-    def known(self, value: int | None) -> NDArray[Any] | None:
+    def constant_value(self, value: int | None) -> NDArray[Any] | None:
         return None if value is None else self.constants.get(value)
 
-    def readers(self) -> defaultdict[int, list[Node | None]]:
+    def consumers(self) -> defaultdict[int, list[Node | None]]:
         """Return who reads each value, once for each time. None stands for an output."""
         found: defaultdict[int, list[Node | None]] = defaultdict(list)
         for node in self.nodes:

@@ -9,17 +9,17 @@ from hotrows._common.dtypes import BOOL, FLOAT32, INT64, dense_dtype
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx import OPS, Op
-from hotrows_server.dense._onnx.arithmetic import CAST_TO, cast_dtype
-from hotrows_server.dense._onnx.generators import filler, shape_of, size_of
-from hotrows_server.dense._onnx.registry import OFF, Flag, Host, Known, single
+from hotrows_server.dense._onnx.arithmetic import ONNX_DTYPES, cast_dtype
+from hotrows_server.dense._onnx.generators import fill_value, shape_of, size_of
+from hotrows_server.dense._onnx.registry import OFF, Flag, HostArray, HostInts, one_number
 
 # These read their input's shape, and none of its values.
-MEASURES: dict[str, Any] = {"Shape": shape_of, "Size": size_of}
-CAST_CODES = {dense_dtype(name): code for code, name in CAST_TO.items()}
+SHAPE_OPS: dict[str, Any] = {"Shape": shape_of, "Size": size_of}
+CAST_CODES = {dense_dtype(name): code for code, name in ONNX_DTYPES.items()}
 COMPARISONS = frozenset(
     {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
 )
-_COUNTS = frozenset({"Shape", "Size", "NonZero", "ArgMax", "ArgMin"})
+_INT64_OPS = frozenset({"Shape", "Size", "NonZero", "ArgMax", "ArgMin"})
 
 
 def _linear(name: str, activation: Literal["relu", "gelu"] | None) -> Op:
@@ -31,8 +31,8 @@ def _linear(name: str, activation: Literal["relu", "gelu"] | None) -> Op:
     return Op(name, run)
 
 
-def _squeeze_if(x: Array, axes: Host, condition: Known) -> Array:
-    return OPS["Squeeze"].run([x, axes], {})[0] if single("the condition", condition) else x
+def _squeeze_if(x: Array, axes: HostInts, condition: HostArray) -> Array:
+    return OPS["Squeeze"].run([x, axes], {})[0] if one_number("the condition", condition) else x
 
 
 LINEAR = _linear("MatMul+Add", None)
@@ -49,12 +49,12 @@ def output_dtypes(
     dtypes: list[Any] = [inputs[0]] * count
     if op.name in COMPARISONS:
         dtypes[0] = BOOL
-    elif op.name in _COUNTS or (op.name == "ReduceSum" and inputs[0] == BOOL):
+    elif op.name in _INT64_OPS or (op.name == "ReduceSum" and inputs[0] == BOOL):
         dtypes[0] = INT64
     elif op.name in ("Where", "CastLike"):
         dtypes[0] = inputs[1]
     elif op.name == "ConstantOfShape":
-        dtypes[0] = filler(**attributes).dtype
+        dtypes[0] = fill_value(**attributes).dtype
     elif op.name == "Cast":
         dtypes[0] = cast_dtype("Cast: to", attributes["to"])
     elif op.name in ("Dropout", "LayerNormalization"):

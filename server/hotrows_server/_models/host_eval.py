@@ -11,94 +11,98 @@ from hotrows._common.dtypes import CODES
 from hotrows_server._models.graph import Node
 from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import Backend, backend_of
-from hotrows_server.dense._dry_run import DryDevice, Limits
+from hotrows_server.dense._dry_run import DryRunDevice, Limits
 from hotrows_server.dense._layout import Shape, compact_strides
 from hotrows_server.dense._onnx.overflow import run_checked
 
 _MULTIPLY_ADDS_PER_VALUE = 16
 
 
-class TooCostly(Exception):
+class OverBudget(Exception):
     """Not a fault of the op, which may yet run elsewhere."""
 
 
-class _Meter(DryDevice):
+class _BudgetDevice(DryRunDevice):
     """A DryDevice whose limits can be told from an op's refusals."""
 
     work = 0
 
-    def _spend(self, values: int, multiply_adds: int = 0) -> None:
+    def _charge(self, values: int, multiply_adds: int = 0) -> None:
         self.work += values + multiply_adds // _MULTIPLY_ADDS_PER_VALUE
         try:
-            super()._spend(values, multiply_adds)
+            super()._charge(values, multiply_adds)
         except InvalidRequest:
-            raise TooCostly from None
+            raise OverBudget from None
 
     def allocate(self, size: int) -> Any:
         try:
             return super().allocate(size)
         except InvalidRequest:
-            raise TooCostly from None
+            raise OverBudget from None
 
 
-def stand_in(dry: Backend, shape: Shape, dtype: np.dtype[Any], strides: Shape = ()) -> Array:
+def placeholder(dry: Backend, shape: Shape, dtype: np.dtype[Any], strides: Shape = ()) -> Array:
     """Return an array that does not count against a DryDevice's limit."""
     view = dry.kernels.allocate(0), 0, CODES[dtype], shape, strides or compact_strides(shape)
     return Array(dry, view)
 
 
-def _once(strides: Shape) -> tuple[Any, ...]:
+def _unbroadcast_key(strides: Shape) -> tuple[Any, ...]:
     return (..., *(slice(None if stride else 1) for stride in strides))
 
 
-def distinct(values: NDArray[Any]) -> NDArray[Any]:
+def unbroadcast_host(values: NDArray[Any]) -> NDArray[Any]:
     """Return what a broadcast array repeats."""
-    return np.asarray(values[_once(values.strides)])
+    return np.asarray(values[_unbroadcast_key(values.strides)])
 
 
-def send(backend: Backend, values: NDArray[Any]) -> Array:
+def upload_broadcast(backend: Backend, values: NDArray[Any]) -> Array:
     """Upload an array. A broadcast one stays so."""
-    once = distinct(values)
-    sent = upload(backend, once)
-    return sent if once.shape == values.shape else sent.broadcast_to(values.shape)
+    unique = unbroadcast_host(values)
+    sent = upload(backend, unique)
+    return sent if unique.shape == values.shape else sent.broadcast_to(values.shape)
 
 
 def unbroadcast(x: Array) -> Array:
-    """As `distinct`, for an array on a backend."""
-    return x._slice(_once(x.strides))
+    """As `unbroadcast_host`, for an array on a backend."""
+    return x._slice(_unbroadcast_key(x.strides))
 
 
-def _fetch(x: Array) -> NDArray[Any]:
-    once = unbroadcast(x).numpy()
-    return once if once.shape == x.shape else np.broadcast_to(once, x.shape)
+def _download(x: Array) -> NDArray[Any]:
+    unique = unbroadcast(x).numpy()
+    return unique if unique.shape == x.shape else np.broadcast_to(unique, x.shape)
 
 
-class Budget:
+class HostBudget:
     """`work` is in values read and written, and `room` in bytes of results."""
 
-    def __init__(self, work: int, room: int) -> None:
-        self._work, self._room = work, room
+    def __init__(self, work: int, nbytes: int) -> None:
+        self._work, self._nbytes = work, nbytes
 
-    def spend(self, work: int, room: int = 0) -> None:
-        if work > self._work or room > self._room:
-            raise TooCostly
+    def spend(self, work: int, nbytes: int = 0) -> None:
+        if work > self._work or nbytes > self._nbytes:
+            raise OverBudget
         self._work -= work
-        self._room -= room
+        self._nbytes -= nbytes
 
     def run(self, node: Node, inputs: Sequence[NDArray[Any] | None]) -> list[NDArray[Any]]:
-        def operands(place: Callable[[NDArray[Any]], Array]) -> list[Any]:
+        def operands(convert: Callable[[NDArray[Any]], Array]) -> list[Any]:
             return [
-                each if each is None or at in node.op.on_host else place(each)
+                each if each is None or at in node.op.on_host else convert(each)
                 for at, each in enumerate(inputs)
             ]
 
         self.spend(sum(each.size for each in inputs if each is not None))
-        meter = _Meter(Limits(self._room, self._work, self._work * _MULTIPLY_ADDS_PER_VALUE))
-        dry, cpu = Backend("dry", meter), backend_of("cpu")
-        outputs = node.op.run(
-            operands(lambda each: stand_in(dry, each.shape, each.dtype)), node.attributes
+        device = _BudgetDevice(
+            Limits(self._nbytes, self._work, self._work * _MULTIPLY_ADDS_PER_VALUE)
         )
-        self.spend(meter.work, sum(each.nbytes for each in outputs))
+        dry, cpu = Backend("dry", device), backend_of("cpu")
+        outputs = node.op.run(
+            operands(lambda each: placeholder(dry, each.shape, each.dtype)), node.attributes
+        )
+        self.spend(device.work, sum(each.nbytes for each in outputs))
         if outputs[0]._backend is dry:
-            outputs = run_checked(node.op, operands(lambda each: send(cpu, each)), node.attributes)
-        return [_fetch(each) for each in outputs]
+            outputs = run_checked(
+                node.op, operands(lambda each: upload_broadcast(cpu, each)), node.attributes
+            )
+        return [_download(each) for each in outputs]

@@ -8,7 +8,7 @@ from hotrows._common.formatting import format_bytes
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.graph import Port
-from hotrows_server._models.load.pipeline import Network
+from hotrows_server._models.load.pipeline import PreparedModel
 from hotrows_server._native import HEADROOM_BYTES
 
 
@@ -26,14 +26,16 @@ def _port(port: Port) -> pb.ModelInfo.Port:
 class Model:
     """Raises InvalidRequest if it cannot run, and OutOfMemory if its weights do not fit."""
 
-    def __init__(self, name: str, data: bytes, dtype: str | None, computer: ComputeRunner) -> None:
+    def __init__(
+        self, name: str, data: bytes, dtype: str | None, compute_runner: ComputeRunner
+    ) -> None:
         self.name, self.dtype = name, dtype
-        network = Network(data, dtype)
-        self.inputs, self.outputs = network.inputs, network.outputs
-        self.host_inputs, self.nbytes = network.host_inputs, network.nbytes
-        self._ops = Counter(network.ops)
-        backend = computer.backend
-        free = computer.engine.memory()[0]
+        prepared = PreparedModel(data, dtype)
+        self.inputs, self.outputs = prepared.inputs, prepared.outputs
+        self.host_inputs, self.nbytes = prepared.host_inputs, prepared.nbytes
+        self._ops = Counter(prepared.ops)
+        backend = compute_runner.backend
+        free = compute_runner.engine.memory()[0]
         if self.nbytes > free - HEADROOM_BYTES // 2:
             raise OutOfMemory(
                 f"model '{name}' does not fit: its weights need {format_bytes(self.nbytes)}, and "
@@ -42,7 +44,7 @@ class Model:
                 f"drop a table "
                 "or a model"
             )
-        self.placed = network.place(backend)
+        self.evaluator = prepared.upload(backend)
 
     def info(self) -> pb.ModelInfo:
         info = pb.ModelInfo(

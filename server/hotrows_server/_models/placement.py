@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from hotrows import InvalidRequest
 from hotrows_server._models.graph import Graph, Node, Port
-from hotrows_server._models.graph_ops import MEASURES
+from hotrows_server._models.graph_ops import SHAPE_OPS
 
-_HOST_INPUT_VALUES = 64
+_MAX_HOST_INPUT_VALUES = 64
 _SMALL_BYTES = 256 << 10  # Of a constant that the host keeps, to do work once for each shape.
 
 
@@ -24,27 +24,27 @@ def _may_decide_shapes(port: Port) -> bool:
     extents = [each for each in port.shape or () if isinstance(each, int)]
     if port.shape is None or len(extents) < len(port.shape):
         return False
-    return not extents or (port.dtype.kind in "ib" and math.prod(extents) <= _HOST_INPUT_VALUES)
+    return not extents or (port.dtype.kind in "ib" and math.prod(extents) <= _MAX_HOST_INPUT_VALUES)
 
 
-def _deciders(graph: Graph) -> tuple[dict[int, Node], set[Node]]:
+def _shape_dependencies(graph: Graph) -> tuple[dict[int, Node], set[Node]]:
     """Return the values that decide shapes, each with a node that it does so for; their makers."""
     deciding: dict[int, Node] = {}
-    makers = set()
+    producers = set()
     for node in reversed(graph.nodes):
-        shaped = next((deciding[each] for each in node.outputs if each in deciding), None)
-        if shaped is not None or node.op.on_host >= set(range(len(node.inputs))):
-            makers.add(node)
-        if shaped is not None and node.op.name not in MEASURES:
-            deciding.update(dict.fromkeys(node.reads, shaped))
-        for at in node.op.on_host - node.op.indices:
+        dependent = next((deciding[each] for each in node.outputs if each in deciding), None)
+        if dependent is not None or node.op.on_host >= set(range(len(node.inputs))):
+            producers.add(node)
+        if dependent is not None and node.op.name not in SHAPE_OPS:
+            deciding.update(dict.fromkeys(node.reads, dependent))
+        for at in node.op.on_host - node.op.index_inputs:
             if (value := node.input(at)) is not None:
                 deciding[value] = node
-    return deciding, makers
+    return deciding, producers
 
 
-def place(graph: Graph) -> Placement:
-    deciding, required = _deciders(graph)
+def plan_placement(graph: Graph) -> Placement:
+    deciding, required = _shape_dependencies(graph)
     host_inputs = deciding.keys() & graph.inputs.keys()
     for each in sorted(host_inputs):
         if not _may_decide_shapes(graph.inputs[each]):
@@ -53,20 +53,20 @@ def place(graph: Graph) -> Placement:
             raise InvalidRequest(
                 f"{node.label}, {node.op.name}: {what} depends on the values of input "
                 f"{graph.labels[each]}; only shapes, constants, single numbers and inputs of a "
-                f"fixed size of up to {_HOST_INPUT_VALUES} integers may decide that"
+                f"fixed size of up to {_MAX_HOST_INPUT_VALUES} integers may decide that"
             )
     known = {*graph.constants, *host_inputs}
     static, on_device = set(), {value for value, _ in graph.outputs}
     on_host: set[int] = set()
     for node in graph.nodes:
-        if node.op.name in MEASURES or known.issuperset(node.reads):
+        if node.op.name in SHAPE_OPS or known.issuperset(node.reads):
             static.add(node)
             known.update(node.outputs)
         for at, value in enumerate(node.inputs):
-            if value is not None and (values := graph.known(value)) is not None:
+            if value is not None and (values := graph.constant_value(value)) is not None:
                 small = node in static and values.nbytes <= _SMALL_BYTES
-                here = small or node in required or at in node.op.on_host
-                (on_host if here else on_device).add(value)
+                needs_host = small or node in required or at in node.op.on_host
+                (on_host if needs_host else on_device).add(value)
     return Placement(
         frozenset(host_inputs),
         frozenset(required),

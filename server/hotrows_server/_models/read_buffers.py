@@ -10,16 +10,16 @@ from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import View
 
 # As `Reads.results` gives them: the rows' shape and dtype.
-Results = Sequence[tuple[list[int], int]]
+ReadShapes = Sequence[tuple[list[int], int]]
 
 
-def stacked_shape(results: Results, numbers: range) -> tuple[int, int, int]:
+def stacked_shape(shapes: ReadShapes, numbers: range) -> tuple[int, int, int]:
     """Check the ops of a Stack, and return [batch, ops, dim]."""
     if not numbers:
         raise InvalidRequest("a Stack needs at least one op")
-    first, dtype = results[numbers[0]]
+    first, dtype = shapes[numbers[0]]
     batch = 1
-    for at, (shape, code) in enumerate(results[number] for number in numbers):
+    for at, (shape, code) in enumerate(shapes[number] for number in numbers):
         if len(shape) > 2:
             raise InvalidRequest(
                 f"op {at} of the Stack gives shape {tuple(shape)}, not [batch, dim]; use flat ids, "
@@ -43,29 +43,29 @@ def _batch(shape: list[int]) -> int:
     return shape[0] if len(shape) == 2 else 1
 
 
-class ReadRows:
+class ReadBuffers:
     """Take every op's array, run the reads into the `targets`, and then call `finish`."""
 
-    def __init__(self, backend: Backend, results: Results) -> None:
-        self._backend, self._results = backend, results
+    def __init__(self, backend: Backend, shapes: ReadShapes) -> None:
+        self._backend, self._shapes = backend, shapes
         self._rows: dict[int, Array] = {}
         self._repeats: list[tuple[Array, Array]] = []
 
-    def take(self, source: int | range) -> Array:
+    def allocate(self, source: int | range) -> Array:
         if isinstance(source, int):
-            shape, dtype = self._results[source]
+            shape, dtype = self._shapes[source]
             self._rows[source] = rows = empty(self._backend, tuple(shape), FLOATS[dtype])
             return rows
-        batch, ops, dim = stacked_shape(self._results, source)
-        floats = FLOATS[self._results[source[0]][1]]
+        batch, ops, dim = stacked_shape(self._shapes, source)
+        floats = FLOATS[self._shapes[source[0]][1]]
         # Op after op, since a read's rows have no gaps between them.
         stack = empty(self._backend, (ops, batch, dim), floats)
-        for whole, group in itertools.groupby(
-            source, lambda number: _batch(self._results[number][0]) == batch
+        for full_batch, group in itertools.groupby(
+            source, lambda number: _batch(self._shapes[number][0]) == batch
         ):
             numbers = list(group)
             part = stack[numbers[0] - source.start : numbers[-1] + 1 - source.start]
-            if not whole:
+            if not full_batch:
                 self._repeats.append((part, empty(self._backend, (len(numbers), 1, dim), floats)))
                 part = self._repeats[-1][1]
             self._rows |= {number: part[at] for at, number in enumerate(numbers)}
@@ -73,9 +73,9 @@ class ReadRows:
 
     def targets(self) -> list[View]:
         """Return the place for each op's rows."""
-        return [self._rows[number]._view for number in range(len(self._results))]
+        return [self._rows[number]._view for number in range(len(self._shapes))]
 
-    def finish(self) -> None:
+    def broadcast_single_rows(self) -> None:
         for to, row in self._repeats:
             to[...] = row
 

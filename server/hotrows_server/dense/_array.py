@@ -24,7 +24,7 @@ from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp, View
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators
 
-_SHOWN_UP_TO = 1 << 20  # Values, which repr has to fetch.
+_MAX_REPR_VALUES = 1 << 20  # Values, which repr has to fetch.
 
 
 class Array(Operators):
@@ -60,7 +60,7 @@ class Array(Operators):
 
     def __repr__(self) -> str:
         about = f"dtype={self.dtype}, device={self.device!r}"
-        if self.size > _SHOWN_UP_TO or not self.size:
+        if self.size > _MAX_REPR_VALUES or not self.size:
             return f"array(shape={self.shape}, {about})"
         return f"array({np.array2string(self.numpy(), separator=', ', prefix='array(')}, {about})"
 
@@ -74,18 +74,18 @@ class Array(Operators):
     def _empty(self, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> "Array":
         return empty(self._backend, shape, dtype, strides)
 
-    def _beside(self, value: Any) -> "Array":
+    def _colocate(self, value: Any) -> "Array":
         """Return an operand as an array on this one's backend."""
         if isinstance(value, Array):
-            return value._on(self._backend)
-        return adopt(value, self._backend)
+            return value._to_backend(self._backend)
+        return import_array(value, self._backend)
 
-    def _on(self, backend: Backend) -> "Array":
+    def _to_backend(self, backend: Backend) -> "Array":
         return self if backend is self._backend else upload(backend, self.numpy())
 
     def reshape(self, *shape: Any) -> "Array":
         """A view if the strides allow one, as they always do in a compact array; else a copy."""
-        to = _layout.completed(_layout.unpacked("a shape", shape), self.shape)
+        to = _layout.resolve_reshape(_layout.unpacked("a shape", shape), self.shape)
         if (strides := _layout.reshaped_strides(*self._view[3:], to)) is None:
             return self.copy()._strided(to, _layout.compact_strides(to))
         return self._strided(to, strides)
@@ -106,10 +106,10 @@ class Array(Operators):
         return self._strided(shape, strides, offset)
 
     def __getitem__(self, key: Any) -> "Array":
-        return self.take(key, axis=0) if _take.lists_rows(key) else self._slice(key)
+        return self.take(key, axis=0) if _take.is_index_array(key) else self._slice(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if _take.lists_rows(key):
+        if _take.is_index_array(key):
             raise _layout.BadIndex(
                 "only slices can be assigned to; for a mask, use a[...] = dense.where(mask, b, a)"
             )
@@ -137,7 +137,7 @@ class Array(Operators):
 
     def to(self, device: str) -> "Array":
         """Return a copy on another device, or this array if it is there."""
-        return self._on(backend_of(device))
+        return self._to_backend(backend_of(device))
 
     def numpy(self) -> NDArray[Any]:
         """Return a copy on the host, once the ops that make this array have run."""
@@ -158,7 +158,7 @@ class Array(Operators):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return _dlpack.lend(self, stream, max_version, dl_device, copy)
+        return _dlpack.export_array(self, stream, max_version, dl_device, copy)
 
     def _unary(self, op: MapOp) -> "Array":
         return _elementwise.unary(op, self)
@@ -200,7 +200,7 @@ class Array(Operators):
     def __ipow__(self, other: Any) -> "Array":
         return _elementwise.in_place(MapOp.power, self, other)
 
-    def _become(self, result: "Array") -> "Array":
+    def _assign_result(self, result: "Array") -> "Array":
         if not isinstance(result, Array):
             return result
         if result.shape != self.shape:
@@ -209,16 +209,16 @@ class Array(Operators):
         return self
 
     def __imatmul__(self, other: Any) -> "Array":
-        return self._become(self.__matmul__(other))
+        return self._assign_result(self.__matmul__(other))
 
     def __iand__(self, other: Any) -> "Array":
-        return self._become(self & other)
+        return self._assign_result(self & other)
 
     def __ior__(self, other: Any) -> "Array":
-        return self._become(self | other)
+        return self._assign_result(self | other)
 
     def __ixor__(self, other: Any) -> "Array":
-        return self._become(self ^ other)
+        return self._assign_result(self ^ other)
 
     def __and__(self, other: Any) -> "Array":
         return _elementwise.logical(MapOp.minimum, self, other)
@@ -260,10 +260,12 @@ def _restore(host: NDArray[Any], device: str) -> Array:
     return array(host, device=device)
 
 
-def adopt(data: Any, backend: Backend) -> Array:
+def import_array(data: Any, backend: Backend) -> Array:
     """Return another library's array on a backend, without a copy if it is on that GPU."""
-    if backend.gpu is not None and _dlpack.can_borrow(data, backend.gpu):
-        return Array(backend, _dlpack.borrow(complete("an array's values", data, NUMBERS), backend))
+    if backend.gpu is not None and _dlpack.can_import(data, backend.gpu):
+        return Array(
+            backend, _dlpack.import_view(complete("an array's values", data, NUMBERS), backend)
+        )
     return upload(backend, dense_values("an array's values", data, to_host))
 
 
@@ -284,13 +286,15 @@ def array(data: Any, dtype: DTypeLike | None = None, *, device: str | None = Non
         backend = backend_of("auto" if (gpu := _dlpack.gpu_of(data)) is None else f"cuda:{gpu}")
     to = None if dtype is None else dense_dtype(dtype)
     if isinstance(data, Array):
-        made = data._on(backend)
+        result = data._to_backend(backend)
     elif to is None or _dlpack.gpu_of(data) is not None:
-        made = adopt(data, backend)
+        result = import_array(data, backend)
     else:
-        made = upload(backend, _operands.host_values(data, to))
-    borrowed = made is data or made._view[0].shared
-    return made.astype(to or made.dtype) if borrowed or to not in (None, made.dtype) else made
+        result = upload(backend, _operands.host_values(data, to))
+    is_alias = result is data or result._view[0].shared
+    return (
+        result.astype(to or result.dtype) if is_alias or to not in (None, result.dtype) else result
+    )
 
 
 def zeros(shape: Any, dtype: DTypeLike = "float32", *, device: str = "auto") -> Array:
@@ -306,7 +310,7 @@ def from_dlpack(data: Any) -> Array:
     complete("an array's values", data, NUMBERS)  # DLPack would drop a mask.
     gpu = _dlpack.gpu_of(data)
     backend = backend_of("cpu" if gpu is None else f"cuda:{gpu}")
-    return Array(backend, _dlpack.borrow(data, backend))
+    return Array(backend, _dlpack.import_view(data, backend))
 
 
 def select(mask: Array, yes: Any, no: Any) -> Array:

@@ -32,13 +32,13 @@ def _lazily_negated(data: Any) -> bool:
     return hasattr(data, "is_neg") and bool(data.is_neg())
 
 
-def can_borrow(data: Any, gpu: int) -> bool:
+def can_import(data: Any, gpu: int) -> bool:
     if gpu_of(data) != gpu or _lazily_negated(data):
         return False
     return str(data.dtype).removeprefix("torch.") in DENSE_CODES
 
 
-def borrow(data: Any, backend: Backend) -> View:
+def import_view(data: Any, backend: Backend) -> View:
     if not hasattr(data, "__dlpack__") or _lazily_negated(data):
         raise InvalidRequest(f"a {type(data).__name__} cannot be shared; copy it with dense.array")
     if hasattr(data, "detach"):  # torch lends nothing that it keeps gradients for.
@@ -54,7 +54,7 @@ def borrow(data: Any, backend: Backend) -> View:
     return _native.from_dlpack(backend.kernels, capsule)
 
 
-def lend(
+def export_array(
     x: Array,
     stream: int | None,
     max_version: tuple[int, int] | None,
@@ -63,16 +63,16 @@ def lend(
 ) -> Any:
     versioned = max_version is not None and max_version[0] >= 1
     buffer, _, _, shape, strides = x._view
-    moves = device is not None and tuple(device) != device_of(x._backend)
-    if moves and device != (_CPU, 0):
+    changes_device = device is not None and tuple(device) != device_of(x._backend)
+    if changes_device and device != (_CPU, 0):
         raise BufferError(f"an array on {x.device} can be lent there, or copied to the CPU")
     # torch ends the process on a negative stride.
-    backwards = any(stride < 0 and n > 1 for n, stride in zip(shape, strides, strict=True))
-    must_copy = moves or backwards or (buffer.read_only and not versioned)
+    is_reversed = any(stride < 0 and n > 1 for n, stride in zip(shape, strides, strict=True))
+    must_copy = changes_device or is_reversed or (buffer.read_only and not versioned)
     if must_copy and copy is False:
         raise BufferError("this array is reversed, read-only or elsewhere, so it needs a copy")
-    if moves:
-        x = x._on(backend_of("cpu"))
+    if changes_device:
+        x = x._to_backend(backend_of("cpu"))
     elif copy or must_copy:
         x = x.copy()
     before_write(x._view[0])

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import DENSE
 from hotrows_server.dense._backends.kernel_args import View
-from hotrows_server.dense._networks.convolution import positions_at_once
+from hotrows_server.dense._networks.convolution import chunk_positions
 
 
 class Limits(NamedTuple):
-    held_bytes: int
+    peak_bytes: int
     values: int  # Read or written, however often each is.
     multiply_adds: int
 
@@ -22,26 +22,26 @@ class Limits(NamedTuple):
 class _Buffer:
     address, read_only, shared = 0, False, False
 
-    def __init__(self, device: "DryDevice", size: int) -> None:
+    def __init__(self, device: "DryRunDevice", size: int) -> None:
         self._device, self.nbytes = device, size
-        device.held += size
+        device.allocated += size
 
     def __del__(self) -> None:
-        self._device.held -= self.nbytes
+        self._device.allocated -= self.nbytes
 
 
 def _size(view: View | None) -> int:
     return 0 if view is None else math.prod(view[3])
 
 
-class DryDevice:
+class DryRunDevice:
     """Raises InvalidRequest as soon as a limit is passed."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self.held = self._values = self._multiply_adds = 0
+        self.allocated = self._values = self._multiply_adds = 0
 
-    def _spend(self, values: int, multiply_adds: int = 0) -> None:
+    def _charge(self, values: int, multiply_adds: int = 0) -> None:
         self._values += values
         self._multiply_adds += multiply_adds
         for spent, limit, unit in (
@@ -55,10 +55,10 @@ class DryDevice:
                 )
 
     def allocate(self, size: int) -> _Buffer:
-        if self.held + size > self._limits.held_bytes:
+        if self.allocated + size > self._limits.peak_bytes:
             raise InvalidRequest(
-                f"its arrays would take {(self.held + size) / 2**20:,.0f} MiB or more, over the "
-                f"limit of {self._limits.held_bytes >> 20:,} MiB; split the batch"
+                f"its arrays would take {(self.allocated + size) / 2**20:,.0f} MiB or more, "
+                f"over the limit of {self._limits.peak_bytes >> 20:,} MiB; split the batch"
             )
         return _Buffer(self, size)
 
@@ -66,22 +66,22 @@ class DryDevice:
         to[0].nbytes = 0  # It stays held, since a model's recording keeps what it uploads.
 
     def map(self, op: object, out: View, *inputs: View) -> None:
-        self._spend(_size(out) * (1 + len(inputs)))
+        self._charge(_size(out) * (1 + len(inputs)))
 
     def reduce(self, op: object, out: View, values: View) -> None:
-        self._spend(_size(out) + _size(values))
+        self._charge(_size(out) + _size(values))
 
     def matmul(self, out: View, a: View, b: View, *_: object) -> None:
-        self._spend(_size(out) + _size(a) + _size(b), _size(out) * a[3][2])
+        self._charge(_size(out) + _size(a) + _size(b), _size(out) * a[3][2])
 
     def rows(self, out: View, values: View, rows: View, ends: View | None) -> None:
-        self._spend(2 * _size(out) + _size(rows))
+        self._charge(2 * _size(out) + _size(rows))
 
     def _padded(self, x: View, window: Any) -> _Buffer:
         extents = map(sum, zip(x[3][2:], window.before, window.after, strict=True))
         size = math.prod((*x[3][:2], *extents)) if any(window.before + window.after) else 0
         buffer = self.allocate(size * DENSE[x[2]].itemsize)
-        self._spend(size)
+        self._charge(size)
         return buffer
 
     # These two cost what they do when they are made of the ops above.
@@ -90,9 +90,9 @@ class DryDevice:
         self._padded(x, window)
         filters, depth = w[3][0], math.prod(w[3][1:])
         positions = _size(out) // filters
-        at_once = positions_at_once(w[3], groups, DENSE[x[2]].itemsize, on_gpu=False)
-        reads = positions * groups * depth + -(-positions // at_once) * _size(w)
-        self._spend(_size(out) + reads, _size(out) * depth)
+        chunk = chunk_positions(w[3], groups, DENSE[x[2]].itemsize, on_gpu=False)
+        reads = positions * groups * depth + -(-positions // chunk) * _size(w)
+        self._charge(_size(out) + reads, _size(out) * depth)
         return True
 
     def pool(self, kind: int, out: View, x: View, window: Any) -> bool:
@@ -100,7 +100,7 @@ class DryDevice:
         if kind:  # An average has sums and counts in float32.
             self.allocate(4 * (_size(out) + 2 * math.prod(out[3][2:])))
         del padded
-        self._spend(_size(out) * (1 + math.prod(window.size)))
+        self._charge(_size(out) * (1 + math.prod(window.size)))
         return True
 
     def _decline(self, *_: object) -> bool:

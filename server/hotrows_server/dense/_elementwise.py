@@ -13,25 +13,25 @@ from hotrows._common.errors import Reason
 from hotrows_server.dense import _layout
 from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp, View, as_numpy
 from hotrows_server.dense._operands import (
+    as_dtype,
     constant,
-    converted,
-    floats,
     is_float,
     is_number,
     operand,
     operand_view,
+    require_floats,
 )
 from hotrows_server.dense._reductions import reduce
 from hotrows_server.dense._saved import before_write
-from hotrows_server.dense._value_checks import refuse_if_any
+from hotrows_server.dense._value_checks import raise_if_any
 
 if TYPE_CHECKING:
     from hotrows_server.dense._array import Array
 
 _FLOAT16 = FLOAT_CODES["float16"]
 _COMPARISONS = frozenset({MapOp.equal, MapOp.not_equal, MapOp.less, MapOp.less_equal})
-_OF_BOOLS = _COMPARISONS | {MapOp.maximum, MapOp.minimum}
-_CUDNNS = frozenset({MapOp.relu, MapOp.sigmoid, MapOp.tanh})
+_BOOL_OPS = _COMPARISONS | {MapOp.maximum, MapOp.minimum}
+_CUDNN_OPS = frozenset({MapOp.relu, MapOp.sigmoid, MapOp.tanh})
 
 
 def run(op: MapOp, out: Array, *inputs: View) -> Array:
@@ -40,9 +40,9 @@ def run(op: MapOp, out: Array, *inputs: View) -> Array:
     return out
 
 
-def _result(like: Array, dtype: np.dtype[Any], *inputs: View) -> Array:
+def _empty_result(like: Array, dtype: np.dtype[Any], *inputs: View) -> Array:
     """Its axes nest as the first operand's do, so that both are walked in order."""
-    shape = _layout.common_shape(*[view[3] for view in inputs])
+    shape = _layout.broadcast_shapes(*[view[3] for view in inputs])
     strides = _layout.strides_like(shape, like._view[4]) if shape == like.shape else None
     return like._empty(shape, dtype, strides)
 
@@ -61,11 +61,11 @@ def checked_cast(x: Array, dtype: np.dtype[Any]) -> Array:
             advice="replace or clip such values first",
             reason=Reason.VALUE_OUT_OF_RANGE,
         )
-        refuse_if_any(~((low >= -limit) & (high < limit)), error)
+        raise_if_any(~((low >= -limit) & (high < limit)), error)
     return cast(x, dtype)
 
 
-def _refuse_division_by_zero(op: MapOp, out: Array, first: View, second: View) -> None:
+def _check_division(op: MapOp, out: Array, first: View, second: View) -> None:
     """Integers have no infinity to give for it."""
     if op not in (MapOp.divide, MapOp.power) or is_float(out) or not out.size:
         return
@@ -79,7 +79,7 @@ def _refuse_division_by_zero(op: MapOp, out: Array, first: View, second: View) -
     else:
         zero, problem = (a == 0) & (b < 0), "the integer zero is raised to a negative power"
     advice = "replace the zeros first, or use floats"
-    refuse_if_any(zero, InvalidRequest(problem, advice=advice, reason=Reason.DIVISION_BY_ZERO))
+    raise_if_any(zero, InvalidRequest(problem, advice=advice, reason=Reason.DIVISION_BY_ZERO))
 
 
 def unary(op: MapOp, x: Array) -> Array:
@@ -87,21 +87,21 @@ def unary(op: MapOp, x: Array) -> Array:
         if op == MapOp.negative:
             return binary(MapOp.subtract, x, 0, True)
         return binary(MapOp.maximum, x, 0 if op == MapOp.relu else -x)
-    floats(op.name, x)
-    return run(op, _result(x, x.dtype, x._view), x._view)
+    require_floats(op.name, x)
+    return run(op, _empty_result(x, x.dtype, x._view), x._view)
 
 
 def activate(op: MapOp, x: Array) -> Array:
     """As `unary`, but by cuDNN where that can."""
-    if is_float(x) and x.size and op in _CUDNNS:
-        out = _result(x, x.dtype, x._view)
+    if is_float(x) and x.size and op in _CUDNN_OPS:
+        out = _empty_result(x, x.dtype, x._view)
         if out._view[4] == x._view[4] and x._backend.kernels.activate(op, out._view, x._view):
             return out
         return run(op, out, x._view)
     return unary(op, x)
 
 
-def _beyond_float16(x: Array, other: Any) -> bool:
+def _needs_float32(x: Array, other: Any) -> bool:
     """Whether a number would become infinite or lose its digits, though the result may not."""
     if x._view[2] != _FLOAT16 or not is_number(other):
         return False
@@ -112,7 +112,7 @@ def _compare_with_float(op: MapOp, x: Array, number: float, reflected: bool) -> 
     """Compare integers exactly, which as float32 they would not be."""
     if not abs(number) < 2**63:
         return same_type(op, x.astype(FLOAT32), number, reflected)
-    x = converted(x, INT64)
+    x = as_dtype(x, INT64)
     if number.is_integer():
         return same_type(op, x, number, reflected)
     if op in (MapOp.equal, MapOp.not_equal):
@@ -132,19 +132,19 @@ def binary(op: MapOp, x: Array, other: Any, reflected: bool = False) -> Array:
             x = x.astype(FLOAT32)
     elif op == MapOp.power and not reflected and is_number(other) and other in (2, 0.5):
         return binary(MapOp.multiply, x, x) if other == 2 else unary(MapOp.sqrt, x)
-    elif _beyond_float16(x, other):
+    elif _needs_float32(x, other):
         wide = same_type(op, x.astype(FLOAT32), other, reflected)
         return wide if op in _COMPARISONS else wide.astype(x.dtype)
     return same_type(op, x, other, reflected)
 
 
 def same_type(op: MapOp, x: Array, other: Any, reflected: bool = False) -> Array:
-    if x.dtype == BOOL and op not in _OF_BOOLS:
+    if x.dtype == BOOL and op not in _BOOL_OPS:
         raise InvalidRequest(f"{op.name} takes numbers, not bool; convert them with astype")
     views = x._view, operand_view(x, other)
     views = views[::-1] if reflected else views
-    out = _result(x, BOOL if op in _COMPARISONS else x.dtype, *views)
-    _refuse_division_by_zero(op, out, *views)
+    out = _empty_result(x, BOOL if op in _COMPARISONS else x.dtype, *views)
+    _check_division(op, out, *views)
     return run(op, out, *views)
 
 
@@ -157,12 +157,14 @@ def logical(op: MapOp, x: Array, other: Any) -> Array:
 def where(mask: Array, yes: Any, no: Any) -> Array:
     typed = [value for value in (yes, no) if not is_number(value)]
     if not typed:
-        whole = all(isinstance(value, numbers.Integral) for value in (yes, no))
-        first = mask._empty((0,), INT64 if whole else FLOAT32)
+        integral = all(isinstance(value, numbers.Integral) for value in (yes, no))
+        first = mask._empty((0,), INT64 if integral else FLOAT32)
     else:
-        first = mask._beside(typed[0])
+        first = mask._colocate(typed[0])
     views = [first._view if typed and v is typed[0] else operand_view(first, v) for v in (yes, no)]
-    return run(MapOp.where, _result(mask, first.dtype, mask._view, *views), mask._view, *views)
+    return run(
+        MapOp.where, _empty_result(mask, first.dtype, mask._view, *views), mask._view, *views
+    )
 
 
 def _overlaps(a: View, b: View) -> bool:
@@ -180,7 +182,7 @@ def _overlaps(a: View, b: View) -> bool:
     )
 
 
-def _source(to: Array, value: Any) -> View:
+def _checked_source(to: Array, value: Any) -> View:
     """Check a write, and return what to read for it."""
     buffer, _, _, shape, strides = to._view
     if buffer.read_only:
@@ -197,7 +199,7 @@ def _source(to: Array, value: Any) -> View:
 
 
 def assign(to: Array, value: Any) -> None:
-    source = _source(to, value)
+    source = _checked_source(to, value)
     before_write(to._view[0])
     run(MapOp.copy, to, source)
 
@@ -205,10 +207,10 @@ def assign(to: Array, value: Any) -> None:
 def in_place(op: MapOp, x: Array, other: Any) -> Array:
     if x.dtype == BOOL or (op == MapOp.divide and not is_float(x)):
         raise InvalidRequest(f"{op.name} cannot leave its result in an array of {x.dtype}")
-    if _beyond_float16(x, other):
+    if _needs_float32(x, other):
         assign(x, binary(op, x, other))
         return x
-    source = _source(x, other)
-    _refuse_division_by_zero(op, x, x._view, source)
+    source = _checked_source(x, other)
+    _check_division(op, x, x._view, source)
     before_write(x._view[0])
     return run(op, x, x._view, source)

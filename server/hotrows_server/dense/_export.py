@@ -10,28 +10,28 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 _OPSET = 19  # The first in which AveragePool has dilations.
 
 
-class Step(NamedTuple):
+class LayerSpec(NamedTuple):
     op: str
     weights: Sequence[NDArray[Any]]
     attributes: dict[str, Any]
 
 
-def chain(
-    steps: Sequence[Step], dtype: np.dtype[Any], shape: Sequence[int | str | None] | None
+def chain_to_onnx(
+    layers: Sequence[LayerSpec], dtype: np.dtype[Any], shape: Sequence[int | str | None] | None
 ) -> bytes:
     """Each step takes the result of the last. `shape` is the input's, if its rank is known."""
-    steps = steps or [Step("Identity", [], {})]
-    values = ["input", *(f"{at}.output" for at in range(len(steps) - 1)), "output"]
+    layers = layers or [LayerSpec("Identity", [], {})]
+    values = ["input", *(f"{at}.output" for at in range(len(layers) - 1)), "output"]
     nodes: list[NodeProto] = []
     tensors: list[TensorProto] = []
-    for at, step in enumerate(steps):
-        names = [f"{at}.weight{number}" for number in range(len(step.weights))]
-        tensors += map(numpy_helper.from_array, step.weights, names)
+    for at, layer in enumerate(layers):
+        names = [f"{at}.weight{number}" for number in range(len(layer.weights))]
+        tensors += map(numpy_helper.from_array, layer.weights, names)
         # ONNX has no `tf32`, so a model that does not ask for it runs anywhere.
-        attributes = {k: v for k, v in step.attributes.items() if v or k != "tf32"}
+        attributes = {k: v for k, v in layer.attributes.items() if v or k != "tf32"}
         inputs = [values[at], *names]
         nodes.append(
-            helper.make_node(step.op, inputs, [values[at + 1]], f"layer {at}", **attributes)
+            helper.make_node(layer.op, inputs, [values[at + 1]], f"layer {at}", **attributes)
         )
     code = helper.np_dtype_to_tensor_dtype(dtype)
     graph = helper.make_graph(

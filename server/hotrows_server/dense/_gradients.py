@@ -12,7 +12,7 @@ from hotrows._common.dtypes import FLOAT32
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp
 from hotrows_server.dense._layout import Shape
-from hotrows_server.dense._operands import converted
+from hotrows_server.dense._operands import as_dtype
 
 Rule = Callable[..., Array]
 
@@ -29,21 +29,21 @@ UNARY: dict[MapOp, Rule] = {
 }
 
 
-def _of_base(g: Array, a: Array, b: Any) -> Array:
+def _base_grad(g: Array, a: Array, b: Any) -> Array:
     if isinstance(b, Array):
         return select(b == 0, 0, g * b * a ** (b - 1))
     return g * 0 if b == 0 else g * b * a ** (b - 1)
 
 
-def _of_exponent(g: Array, a: Any, b: Array, y: Array) -> Array:
+def _exponent_grad(g: Array, a: Any, b: Array, y: Array) -> Array:
     if not isinstance(a, Array):
-        a = converted(b._beside(float(a)), b.dtype)
+        a = as_dtype(b._colocate(float(a)), b.dtype)
     return select((a == 0) & (b >= 0), 0, g * y * a.log())
 
 
-def _unless(loses: Array, g: Array, a: Any, b: Any) -> Array:
+def _min_max_grad(not_chosen: Array, g: Array, a: Any, b: Any) -> Array:
     """A tie is shared, as in torch."""
-    return select(loses, 0, select(a == b, g / 2, g))
+    return select(not_chosen, 0, select(a == b, g / 2, g))
 
 
 # From the gradient g of y = op(a, b), those of a and of b. The other of the two may be a number.
@@ -52,36 +52,36 @@ BINARY: dict[MapOp, tuple[Rule, Rule]] = {
     MapOp.subtract: (lambda g: g, lambda g: -g),
     MapOp.multiply: (lambda g, b: g * b, lambda g, a: g * a),
     MapOp.divide: (lambda g, b: g / b, lambda g, b, y: -g * (y / b)),
-    MapOp.power: (_of_base, _of_exponent),
+    MapOp.power: (_base_grad, _exponent_grad),
     MapOp.maximum: (
-        lambda g, a, b: _unless(a < b, g, a, b),
-        lambda g, a, b: _unless(b < a, g, a, b),
+        lambda g, a, b: _min_max_grad(a < b, g, a, b),
+        lambda g, a, b: _min_max_grad(b < a, g, a, b),
     ),
     MapOp.minimum: (
-        lambda g, a, b: _unless(a > b, g, a, b),
-        lambda g, a, b: _unless(b > a, g, a, b),
+        lambda g, a, b: _min_max_grad(a > b, g, a, b),
+        lambda g, a, b: _min_max_grad(b > a, g, a, b),
     ),
 }
 
 
-def _of_mean(g: Array, shape: Shape, axes: Shape) -> Array:
-    share = converted(g, FLOAT32) / max(math.prod(shape[axis] for axis in axes), 1)
-    return converted(share, g.dtype).broadcast_to(shape)
+def _mean_grad(g: Array, shape: Shape, axes: Shape) -> Array:
+    share = as_dtype(g, FLOAT32) / max(math.prod(shape[axis] for axis in axes), 1)
+    return as_dtype(share, g.dtype).broadcast_to(shape)
 
 
-def _of_extreme(g: Array, x: Array, y: Array, axes: Shape) -> Array:
+def _extreme_grad(g: Array, x: Array, y: Array, axes: Shape) -> Array:
     hits = (x == y) | (x != x)
-    share = converted(g, FLOAT32) / hits.sum(axes, keepdims=True).astype(FLOAT32)
-    return select(hits, converted(share, g.dtype), 0)
+    share = as_dtype(g, FLOAT32) / hits.sum(axes, keepdims=True).astype(FLOAT32)
+    return select(hits, as_dtype(share, g.dtype), 0)
 
 
 # From the gradient g of y = op(x, axes), where x has `shape`, and g and y have kept their axes.
 # Counts are float32, since 16 bits cannot hold them.
 REDUCTIONS: dict[ReduceOp, Rule] = {
     ReduceOp.sum: lambda g, shape: g.broadcast_to(shape),
-    ReduceOp.mean: _of_mean,
-    ReduceOp.max: _of_extreme,
-    ReduceOp.min: _of_extreme,
+    ReduceOp.mean: _mean_grad,
+    ReduceOp.max: _extreme_grad,
+    ReduceOp.min: _extreme_grad,
 }
 
 

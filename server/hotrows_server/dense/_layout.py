@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 Axes = int | Sequence[int] | None
 
 MAX_RANK = 16
-_MOST_VALUES = 2**56  # So that no count of bytes can overflow.
+MAX_VALUES = 2**56  # So that no count of bytes can overflow.
 
 
 class BadIndex(InvalidRequest, IndexError):
@@ -45,7 +45,7 @@ def compact_strides(shape: Shape) -> Shape:
             raise InvalidRequest(f"shape {shape} has a negative extent")
         strides.append(step)
         step *= extent or 1
-    if step > _MOST_VALUES:
+    if step > MAX_VALUES:
         raise InvalidRequest(f"shape {shape} is over the limit of 2^56 values")
     return tuple(reversed(strides))
 
@@ -96,7 +96,7 @@ def axes(value: Axes, rank: int) -> Shape:
 
 
 @functools.lru_cache(maxsize=4096)
-def common_shape(*shapes: Shape) -> Shape:
+def broadcast_shapes(*shapes: Shape) -> Shape:
     common = shapes[0]
     for shape in shapes[1:]:
         if shape == common or not shape:
@@ -118,7 +118,7 @@ def broadcast_strides(shape: Shape, strides: Shape, to: Shape) -> Shape:
     return (0,) * added + tuple(kept)
 
 
-def completed(wanted: Shape, shape: Shape) -> Shape:
+def resolve_reshape(wanted: Shape, shape: Shape) -> Shape:
     """Return the shape of a reshape, with its -1 worked out."""
     size, to = math.prod(shape), wanted
     if wanted.count(-1) == 1 and (known := -math.prod(wanted)) > 0:

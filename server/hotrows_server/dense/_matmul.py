@@ -10,7 +10,7 @@ from hotrows import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows_server.dense import _layout
 from hotrows_server.dense._backends.libraries import CUBLASLT
-from hotrows_server.dense._operands import floats, operand
+from hotrows_server.dense._operands import operand, require_floats
 
 if TYPE_CHECKING:
     from hotrows_server.dense._array import Array
@@ -23,11 +23,11 @@ def _shapes(a: _layout.Shape, b: _layout.Shape) -> tuple[_layout.Shape, _layout.
     """Return the batch's and the result's."""
     if not a or not b or a[-1] != b[-min(len(b), 2)]:
         raise InvalidRequest(f"matrices of shapes {a} and {b} cannot be multiplied")
-    batch = _layout.common_shape(a[:-2], b[:-2])
+    batch = _layout.broadcast_shapes(a[:-2], b[:-2])
     return batch, (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _stack(x: Array, batch: _layout.Shape) -> Array:
+def _as_batched(x: Array, batch: _layout.Shape) -> Array:
     """Return [batch, rows, columns], by rows or by columns, which is what cuBLASLt takes."""
     (rows, columns), (down, across) = x.shape[-2:], x._view[4][-2:]
     by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
@@ -52,7 +52,7 @@ def matmul(
     Batches broadcast as in NumPy. The bias has a value for each column, and GELU is the tanh form.
     `tf32` lets a GPU round float32 inputs to 11 bits, for its tensor cores.
     """
-    b = operand(floats("matmul", a), b)
+    b = operand(require_floats("matmul", a), b)
     if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
         raise InvalidRequest(f"activation must be 'relu', 'gelu' or None, not {brief(activation)}")
     batch, shape = _shapes(a.shape, b.shape)
@@ -65,7 +65,7 @@ def matmul(
         return out
     if b.ndim == 2 and a.ndim != 2:  # One tall product is quicker than a batch.
         a, batch = a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), ()
-    a, b = _stack(a._slice(None) if a.ndim == 1 else a, batch), _stack(b, batch)
+    a, b = _as_batched(a._slice(None) if a.ndim == 1 else a, batch), _as_batched(b, batch)
     stacked = (*a.shape[:2], b.shape[2])
     a._backend.kernels.matmul(
         out._strided(stacked, _layout.compact_strides(stacked))._view,

@@ -26,7 +26,7 @@ def is_float(x: Array) -> bool:
     return x._view[2] in FLOATS
 
 
-def floats(what: str, x: Any) -> Array:
+def require_floats(what: str, x: Any) -> Array:
     """Check the first argument of an op on floats."""
     if not hasattr(x, "_view"):
         raise InvalidRequest(f"{what} takes a dense.array, not {type(x).__name__}")
@@ -36,7 +36,7 @@ def floats(what: str, x: Any) -> Array:
     return checked
 
 
-def converted(x: Array, dtype: np.dtype[Any]) -> Array:
+def as_dtype(x: Array, dtype: np.dtype[Any]) -> Array:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
@@ -102,7 +102,7 @@ def operand(first: Array, value: Any) -> Array:
         kind = dense_values("an array's values", value, to_host).dtype.kind
         if is_float(first) or kind == first.dtype.kind:
             value = host_values(value, first.dtype)
-    other = first._beside(value)
+    other = first._colocate(value)
     if other.dtype != first.dtype:
         raise InvalidRequest(
             f"operands must share a dtype, not {first.dtype} and {other.dtype}; convert one (a "

@@ -32,7 +32,7 @@ def reduce(
     keepdims: bool = False,
     *,
     dtype: np.dtype[Any] | None = None,
-    of_nothing: bool = False,
+    allow_empty: bool = False,
 ) -> Array:
     """`dtype` is of the same kind as the array's. `of_nothing` allows the extreme of no values."""
     axes = _layout.axes(axis, x.ndim)
@@ -44,7 +44,7 @@ def reduce(
     if any(x.shape[at] == 0 for at in axes):
         if op in (ReduceOp.sum, ReduceOp.mean):
             out.fill(0 if op == ReduceOp.sum else math.nan)
-        elif of_nothing:
+        elif allow_empty:
             out.fill(extreme(dtype, op == ReduceOp.min))
         else:
             raise InvalidRequest(f"shape {x.shape} has no values to take the {op.name} of")

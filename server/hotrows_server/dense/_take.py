@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hotrows_server.dense._array import Array
 
 
-def lists_rows(key: Any) -> bool:
+def is_index_array(key: Any) -> bool:
     return isinstance(key, list | range) or (hasattr(key, "shape") and not np.isscalar(key))
 
 
@@ -37,40 +37,40 @@ def host_indices(indices: Any, extent: int) -> NDArray[np.int64]:
     return plain
 
 
-def _indices(x: Array, indices: Any, extent: int) -> Array:
+def _device_indices(x: Array, indices: Any, extent: int) -> Array:
     if isinstance(indices, type(x)) and indices.dtype.kind == "i" and indices.size:
-        listed = _operands.converted(x._beside(indices), INT64)
-        if int(listed.min()) >= 0 and int(listed.max()) < extent:
-            return listed.compact()
-    return x._beside(host_indices(indices, extent))
+        checked = _operands.as_dtype(x._colocate(indices), INT64)
+        if int(checked.min()) >= 0 and int(checked.max()) < extent:
+            return checked.compact()
+    return x._colocate(host_indices(indices, extent))
 
 
-def _around(shape: Shape, axis: int, rows: int) -> Shape:
+def _as_3d(shape: Shape, axis: int, rows: int) -> Shape:
     return math.prod(shape[:axis]), rows, math.prod(shape[axis + 1 :])
 
 
 def take(x: Array, indices: Any, axis: int) -> Array:
-    return take_checked(x, _indices(x, indices, x.shape[axis]), axis)
+    return take_checked(x, _device_indices(x, indices, x.shape[axis]), axis)
 
 
-def take_checked(x: Array, listed: Array, axis: int) -> Array:
+def take_checked(x: Array, checked: Array, axis: int) -> Array:
     """The indices are int64, beside the array, and known to be in range."""
-    out = x._empty((*x.shape[:axis], *listed.shape, *x.shape[axis + 1 :]), x.dtype)
+    out = x._empty((*x.shape[:axis], *checked.shape, *x.shape[axis + 1 :]), x.dtype)
     if out.size:
-        rows = x.compact().reshape(_around(x.shape, axis, x.shape[axis]))
-        picked = out.reshape(_around(x.shape, axis, listed.size))
-        x._backend.kernels.rows(picked._view, rows._view, listed.compact()._view, None)
+        rows = x.compact().reshape(_as_3d(x.shape, axis, x.shape[axis]))
+        picked = out.reshape(_as_3d(x.shape, axis, checked.size))
+        x._backend.kernels.rows(picked._view, rows._view, checked.compact()._view, None)
     return out
 
 
-def sum_taken(taken: Array, indices: NDArray[np.int64], axis: int, shape: Shape) -> Array:
+def take_gradient(taken: Array, indices: NDArray[np.int64], axis: int, shape: Shape) -> Array:
     """Add rows up where `take` got them, in the order of the indices, and so with no atomics."""
     out = taken._empty(shape, taken.dtype)
     if out.size:
         flat = indices.reshape(-1)
-        order = taken._beside(np.argsort(flat, kind="stable"))
-        ends = taken._beside(np.cumsum(np.bincount(flat + 1, minlength=shape[axis] + 1)))
-        rows = taken.compact().reshape(_around(shape, axis, flat.size))
-        sums = out.reshape(_around(shape, axis, shape[axis]))
+        order = taken._colocate(np.argsort(flat, kind="stable"))
+        ends = taken._colocate(np.cumsum(np.bincount(flat + 1, minlength=shape[axis] + 1)))
+        rows = taken.compact().reshape(_as_3d(shape, axis, flat.size))
+        sums = out.reshape(_as_3d(shape, axis, shape[axis]))
         taken._backend.kernels.rows(sums._view, rows._view, order._view, ends._view)
     return out

@@ -18,13 +18,13 @@ from hotrows_server.dense._operators import Operators
 from hotrows_server.dense._saved import SavedArray
 
 
-class _Source:
+class _Edge:
     """A tensor that another was made from, and how its gradient follows from the other's."""
 
-    def __init__(self, tensor: "Tensor", rule: Rule, offered: dict[str, Any]) -> None:
+    def __init__(self, tensor: "Tensor", rule: Rule, available: dict[str, Any]) -> None:
         self.tensor, self._shape, self._rule = tensor, tensor.shape, rule
         names = rule.__code__.co_varnames[1 : rule.__code__.co_argcount]
-        self._arguments = [offered[name] for name in names]
+        self._arguments = [available[name] for name in names]
         self._saved = [SavedArray(each) for each in self._arguments if isinstance(each, Array)]
 
     def check_unchanged(self) -> None:
@@ -38,7 +38,7 @@ class _Source:
 
     def gradient(self, g: Array) -> Array:
         part = _gradients.unbroadcast(self._rule(g, *self._arguments), self._shape)
-        return part._on(self.tensor.data._backend)
+        return part._to_backend(self.tensor.data._backend)
 
 
 class Tensor(Operators):
@@ -62,10 +62,10 @@ class Tensor(Operators):
         shares = isinstance(data, Array) and dtype is None and device is None
         self._data: Array = data if shares else array(data, dtype, device=device)
         if requires_grad:
-            _operands.floats("a Tensor that requires gradients", self.data)
+            _operands.require_floats("a Tensor that requires gradients", self.data)
         self.requires_grad = bool(requires_grad)
         self.grad: Array | None = None
-        self._sources: list[_Source] = []
+        self._sources: list[_Edge] = []
 
     @property
     def data(self) -> Array:
@@ -98,7 +98,7 @@ class Tensor(Operators):
         """Return a tensor of the same memory, through which no gradient flows."""
         return Tensor(self.data, requires_grad=False)
 
-    def _later_first(self) -> Iterator["Tensor"]:
+    def _reverse_topological(self) -> Iterator["Tensor"]:
         """Yield each tensor after all that were made from it. A long chain needs no deep stack."""
         users, pending = {id(self): 0}, [self]
         while pending:
@@ -125,7 +125,7 @@ class Tensor(Operators):
         seed = _operands.operand(self.data, np.ones(self.shape) if grad is None else grad)
         if seed.shape != self.shape:
             raise InvalidRequest(f"the gradient must have shape {self.shape}, not {seed.shape}")
-        tensors = list(self._later_first())
+        tensors = list(self._reverse_topological())
         for tensor in tensors:  # First, so that a refusal leaves every gradient as it was.
             for source in tensor._sources:
                 source.check_unchanged()
@@ -141,21 +141,21 @@ class Tensor(Operators):
     def _unary(self, op: MapOp) -> "Tensor":
         x = self.data
         y = x._unary(op)
-        return _made(y, (self, _gradients.UNARY[op]), x=x, y=y)
+        return _op_result(y, (self, _gradients.UNARY[op]), x=x, y=y)
 
     def _binary(self, op: MapOp, other: Any, reflected: bool) -> Any:
         first, second = (other, self) if reflected else (self, other)
-        a, b = _alike(first, second)
+        a, b = _as_operands(first, second)
         y = _elementwise.binary(op, a, b) if isinstance(a, Array) else b._binary(op, a, True)
         if op not in _gradients.BINARY:
             return y  # A mask, which has no gradient.
-        of_a, of_b = _gradients.BINARY[op]
-        return _made(y, (first, of_a), (second, of_b), a=a, b=b, y=y)
+        a_grad, b_grad = _gradients.BINARY[op]
+        return _op_result(y, (first, a_grad), (second, b_grad), a=a, b=b, y=y)
 
     def _reduce(self, op: ReduceOp, axis: Axes, keepdims: bool) -> "Tensor":
         x, axes = self.data, _layout.axes(axis, self.ndim)
         y = x._reduce(op, axes, True)
-        kept = _made(y, (self, _gradients.REDUCTIONS[op]), x=x, y=y, shape=x.shape, axes=axes)
+        kept = _op_result(y, (self, _gradients.REDUCTIONS[op]), x=x, y=y, shape=x.shape, axes=axes)
         return (
             kept
             if keepdims
@@ -174,33 +174,33 @@ class Tensor(Operators):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _in_place
 
     def __matmul__(self, other: Any) -> "Tensor":
-        return _product(self, other)
+        return _matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> "Tensor":
-        return _product(other, self)
+        return _matmul(other, self)
 
     def reshape(self, *shape: Any) -> "Tensor":
-        return _made(self.data.reshape(*shape), (self, lambda g: g.reshape(self.shape)))
+        return _op_result(self.data.reshape(*shape), (self, lambda g: g.reshape(self.shape)))
 
     def permute(self, *axes: Any) -> "Tensor":
         back = np.argsort(_layout.axes(_layout.unpacked("axes", axes), self.ndim))
-        return _made(self.data.permute(*axes), (self, lambda g: g.permute(back)))
+        return _op_result(self.data.permute(*axes), (self, lambda g: g.permute(back)))
 
     def broadcast_to(self, *shape: Any) -> "Tensor":
-        return _made(self.data.broadcast_to(*shape), (self, lambda g: g))
+        return _op_result(self.data.broadcast_to(*shape), (self, lambda g: g))
 
     def compact(self) -> "Tensor":
-        return _made(self.data.compact(), (self, lambda g: g))
+        return _op_result(self.data.compact(), (self, lambda g: g))
 
     def astype(self, dtype: DTypeLike) -> "Tensor":
         y = self.data.astype(dense_dtype(dtype))
-        return _made(y, (self, lambda g: g.astype(self.dtype)))
+        return _op_result(y, (self, lambda g: g.astype(self.dtype)))
 
     def to(self, device: str) -> "Tensor":
-        return _made(self.data.to(device), (self, lambda g: g))
+        return _op_result(self.data.to(device), (self, lambda g: g))
 
     def __getitem__(self, key: Any) -> "Tensor":
-        if _take.lists_rows(key):
+        if _take.is_index_array(key):
             return self.take(key, axis=0)
         # This is worked out now, since the key may hold arrays that change later.
         offset, shape, strides = _layout.sliced(
@@ -213,7 +213,7 @@ class Tensor(Operators):
             whole._strided(shape, strides, offset)[...] = g
             return whole
 
-        return _made(self.data[key], (self, scatter))
+        return _op_result(self.data[key], (self, scatter))
 
     def take(self, indices: Any, axis: int | None = None) -> "Tensor":
         """Gather along an axis. The gradients of a repeated index are summed, in its order."""
@@ -222,15 +222,15 @@ class Tensor(Operators):
         along = _layout.axis(axis, self.ndim)
         rows = _take.host_indices(indices, self.shape[along])
         y = self.data.take(rows, along)
-        return _made(y, (self, lambda g: _take.sum_taken(g, rows, along, self.shape)))
+        return _op_result(y, (self, lambda g: _take.take_gradient(g, rows, along, self.shape)))
 
 
-def _made(data: Array, *sources: tuple[Any, Rule], **offered: Any) -> Tensor:
+def _op_result(data: Array, *sources: tuple[Any, Rule], **available: Any) -> Tensor:
     """Each source's rule is given those of the `offered` values that its parameters name."""
     tensor = Tensor(data, requires_grad=False)
     if _operands.is_float(data):
         tensor._sources = [
-            _Source(source, rule, offered)
+            _Edge(source, rule, available)
             for source, rule in sources
             if isinstance(source, Tensor) and source.requires_grad
         ]
@@ -243,7 +243,7 @@ def where(mask: Array, yes: Any, no: Any) -> Any:
     if not isinstance(yes, Tensor) and not isinstance(no, Tensor):
         return select(mask, yes, no)
     chosen = select(mask, *(each.data if isinstance(each, Tensor) else each for each in (yes, no)))
-    return _made(
+    return _op_result(
         chosen,
         (yes, lambda g, mask: select(mask, g, 0)),
         (no, lambda g, mask: select(mask, 0, g)),
@@ -251,35 +251,35 @@ def where(mask: Array, yes: Any, no: Any) -> Any:
     )
 
 
-def _alike(*given: Any) -> list[Any]:
+def _as_operands(*given: Any) -> list[Any]:
     """Return numbers as they are, and all else as arrays on the first array's device."""
     values = [each.data if isinstance(each, Tensor) else each for each in given]
     first = next(each for each in values if isinstance(each, Array))
     return [v if _operands.is_number(v) else _operands.operand(first, v) for v in values]
 
 
-def _product(first: Any, second: Any) -> Tensor:
-    a, b = _alike(first, second)
+def _matmul(first: Any, second: Any) -> Tensor:
+    a, b = _as_operands(first, second)
     y = a @ b
     # A vector is a matrix of one row, or of one column.
     rows: Array = a[None] if a.ndim == 1 else a
     columns: Array = b[:, None] if b.ndim == 1 else b
-    batch = _layout.common_shape(rows.shape[:-2], columns.shape[:-2])
+    batch = _layout.broadcast_shapes(rows.shape[:-2], columns.shape[:-2])
     shape = (*batch, rows.shape[-2], columns.shape[-1])
 
-    def turned(m: Array) -> Array:
+    def transposed(m: Array) -> Array:
         return m.permute(*range(m.ndim - 2), -1, -2)
 
-    def of_a(g: Array, columns: Array) -> Array:
-        return _gradients.unbroadcast(g.reshape(shape) @ turned(columns), rows.shape).reshape(
+    def a_grad(g: Array, columns: Array) -> Array:
+        return _gradients.unbroadcast(g.reshape(shape) @ transposed(columns), rows.shape).reshape(
             a.shape
         )
 
-    def of_b(g: Array, rows: Array) -> Array:
+    def b_grad(g: Array, rows: Array) -> Array:
         if columns.ndim == 2:  # One product, rather than one for each of a batch and their sum.
             tall = math.prod(shape[:-1])
             flat = rows.reshape(tall, rows.shape[-1]).T @ g.reshape(tall, shape[-1])
             return flat.reshape(b.shape)
-        return turned(rows) @ g.reshape(shape)
+        return transposed(rows) @ g.reshape(shape)
 
-    return _made(y, (first, of_a), (second, of_b), rows=rows, columns=columns)
+    return _op_result(y, (first, a_grad), (second, b_grad), rows=rows, columns=columns)

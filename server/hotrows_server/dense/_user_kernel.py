@@ -82,11 +82,13 @@ def _run(expression: str, /, **operands: Any) -> Array:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise InvalidRequest(f"{brief(name)} is no name in CUDA")
         if isinstance(value, numbers.Real):
-            whole = isinstance(value, numbers.Integral)
-            values[name] = _operands.host_values(value, scalar if whole else FLOAT32)[()]
+            integral = isinstance(value, numbers.Integral)
+            values[name] = _operands.host_values(value, scalar if integral else FLOAT32)[()]
         else:
             values[name] = _operands.operand(first, value)
-    out = first._empty(_layout.common_shape(*(each.shape for each in values.values())), first.dtype)
+    out = first._empty(
+        _layout.broadcast_shapes(*(each.shape for each in values.values())), first.dtype
+    )
     if not out.size:
         return out
 
@@ -109,7 +111,7 @@ def _run(expression: str, /, **operands: Any) -> Array:
     return out
 
 
-class _Lent:
+class _ExternalStream:
     def __init__(self, stream: int) -> None:
         self._stream = stream
 
@@ -118,7 +120,7 @@ class _Lent:
 
 
 def _stream(cupy: Any, stream: int) -> Any:
-    return cupy.cuda.Stream.from_external(_Lent(stream))
+    return cupy.cuda.Stream.from_external(_ExternalStream(stream))
 
 
 def kernel(expression: str) -> Callable[..., Array]:

@@ -20,7 +20,7 @@ from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._networks import windows
 from hotrows_server.dense._operators import Operators
-from hotrows_server.dense._value_checks import prefixed
+from hotrows_server.dense._value_checks import with_prefix
 
 __all__ = [
     "AveragePool",
@@ -57,7 +57,9 @@ class _Layer:
     def __call__(self, x: Any) -> Array:
         x = _input(x)
         if (weights := self._placed.get(x._backend)) is None:
-            weights = [None if each is None else each._on(x._backend) for each in self._weights]
+            weights = [
+                None if each is None else each._to_backend(x._backend) for each in self._weights
+            ]
             self._placed[x._backend] = weights
         return self._op.run([x, *weights], self._attributes(x.shape))[0]
 
@@ -232,7 +234,7 @@ class Sequential:
             try:
                 out = layer(out)
             except InvalidRequest as error:
-                raise prefixed(f"layer {at}, ", error) from None
+                raise with_prefix(f"layer {at}, ", error) from None
         return out
 
     def _leaves(self) -> Iterator[_Layer]:
@@ -250,12 +252,12 @@ class Sequential:
             try:
                 attributes = layer._attributes(axes)
             except InvalidRequest as error:
-                raise prefixed(f"layer {at}, ", error) from None
+                raise with_prefix(f"layer {at}, ", error) from None
             weights = [each.numpy() for each in layer._weights if each is not None]
-            steps.append(_export.Step(layer._op.name, weights, attributes))
+            steps.append(_export.LayerSpec(layer._op.name, weights, attributes))
             axes = (1, 1) if isinstance(layer, Flatten) else axes
         dtypes = (step.weights[0].dtype for step in steps if step.op in ("Gemm", "Conv"))
-        return _export.chain(steps, next(dtypes, FLOAT32), shape)
+        return _export.chain_to_onnx(steps, next(dtypes, FLOAT32), shape)
 
     def __len__(self) -> int:
         return len(self._layers)

@@ -11,7 +11,7 @@ from hotrows_server.dense._onnx import OPS
 # A pattern is _X, a number, or an op's name and the patterns of its inputs.
 _X = "x"
 _CUBES = [("Pow", _X, 3.0), ("Mul", _X, ("Mul", _X, _X))]
-_CURVES: list[tuple[str, Any]] = [
+_ERF_TERMS: list[tuple[str, Any]] = [
     ("none", ("Erf", ("Div", _X, math.sqrt(2)))),
     ("none", ("Erf", ("Mul", _X, math.sqrt(0.5)))),
     *(
@@ -19,46 +19,48 @@ _CURVES: list[tuple[str, Any]] = [
         for cube in _CUBES
     ),
 ]
-_FORMS = [
+_PATTERNS = [
     (approximate, ("Mul", first, ("Mul", *others)))
-    for approximate, curve in _CURVES
-    for raised in [("Add", curve, 1.0)]
-    for first, *others in ((0.5, _X, raised), (_X, 0.5, raised), (raised, _X, 0.5))
+    for approximate, term in _ERF_TERMS
+    for plus_one in [("Add", term, 1.0)]
+    for first, *others in ((0.5, _X, plus_one), (_X, 0.5, plus_one), (plus_one, _X, 0.5))
 ]
 
 
 def _matches(
-    graph: Graph, makers: dict[int, Node], pattern: Any, value: int, x: int | None
+    graph: Graph, producers: dict[int, Node], pattern: Any, value: int, x: int | None
 ) -> Iterator[int | None]:
     """Yield each value of _X that makes the pattern fit. `x` is its value so far."""
     if pattern is _X:
         if x in (None, value):
             yield value
     elif isinstance(pattern, float):
-        known = graph.known(value)
+        known = graph.constant_value(value)
         if (
             known is not None
             and not known.ndim
             and math.isclose(known.item(), pattern, rel_tol=1e-6)
         ):
             yield x
-    elif (node := makers.get(value)) and node.op.name == pattern[0]:
+    elif (node := producers.get(value)) and node.op.name == pattern[0]:
         orders = [node.reads, node.reads[::-1]] if pattern[0] in ("Add", "Mul") else [node.reads]
         for first, *rest in orders:
-            for found in _matches(graph, makers, pattern[1], first, x):
-                yield from _matches(graph, makers, pattern[2], rest[0], found) if rest else [found]
+            for found in _matches(graph, producers, pattern[1], first, x):
+                yield from (
+                    _matches(graph, producers, pattern[2], rest[0], found) if rest else [found]
+                )
 
 
 def recognise(graph: Graph) -> None:
     """The nodes that are then left unread stay, for pruning."""
     if not any(node.op.name in ("Erf", "Tanh") for node in graph.nodes):
         return
-    makers = {node.outputs[0]: node for node in graph.nodes}
+    producers = {node.outputs[0]: node for node in graph.nodes}
     for node in graph.nodes:
         if node.op.name == "Mul" and graph.dtypes[node.outputs[0]] in FLOAT_DTYPES:
-            for approximate, form in _FORMS:
+            for approximate, pattern in _PATTERNS:
                 if (
-                    x := next(_matches(graph, makers, form, node.outputs[0], None), None)
+                    x := next(_matches(graph, producers, pattern, node.outputs[0], None), None)
                 ) is not None:
                     node.op, node.inputs = OPS["Gelu"], [x]
                     node.attributes = {"approximate": approximate}

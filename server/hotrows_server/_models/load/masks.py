@@ -10,12 +10,12 @@ import numpy as np
 
 from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES
 from hotrows_server._models.graph import Graph, Node
-from hotrows_server._models.graph_ops import CAST_CODES, MEASURES
+from hotrows_server._models.graph_ops import CAST_CODES, SHAPE_OPS
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.dense._onnx.overflow import may_overflow
 
 # The ops that models build masks with, and apply them with.
-_MASKING = frozenset(
+_MASKING_OPS = frozenset(
     {"Add", "Sub", "Mul", "Div", "Sum", "Cast", "Where", "Max", "Min", "Clip", "Trilu", "Pad"}
     | {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice"}
     | {"Concat"}
@@ -24,19 +24,19 @@ _MASKING = frozenset(
 
 def _nodes_before_softmax(graph: Graph) -> set[Node]:
     """Return the masking nodes whose values are used only by softmaxes, or by each other."""
-    readers, found = graph.readers(), set[Node]()
+    consumers, found = graph.consumers(), set[Node]()
 
-    def accepts_float32(reader: Node | None, value: int) -> bool:
-        if reader is None:
+    def accepts_float32(consumer: Node | None, value: int) -> bool:
+        if consumer is None:
             return False
-        if reader.op.name == "Attention":
-            return reader.input(3) == value and reader.reads.count(value) == 1
-        return reader in found or reader.op.name in ("Softmax", *MEASURES)
+        if consumer.op.name == "Attention":
+            return consumer.input(3) == value and consumer.reads.count(value) == 1
+        return consumer in found or consumer.op.name in ("Softmax", *SHAPE_OPS)
 
     for node in reversed(graph.nodes):
         value = node.outputs[0]
-        masking = node.op.name in _MASKING and graph.dtypes[value] in FLOAT_DTYPES
-        if masking and all(accepts_float32(reader, value) for reader in readers[value]):
+        masking = node.op.name in _MASKING_OPS and graph.dtypes[value] in FLOAT_DTYPES
+        if masking and all(accepts_float32(consumer, value) for consumer in consumers[value]):
             found.add(node)
     return found
 
@@ -55,7 +55,7 @@ def widen_masking(graph: Graph) -> None:
         if value is None or graph.dtypes[value] not in FLOAT_DTYPES - {FLOAT32}:
             return value
         if value not in wide:
-            wide[value] = graph.value(graph.labels[value], FLOAT32)
+            wide[value] = graph.add_value(graph.labels[value], FLOAT32)
             nodes.append(_cast(value, wide[value], FLOAT32, label))
         return wide[value]
 
@@ -72,6 +72,6 @@ def widen_masking(graph: Graph) -> None:
                 changed.add(result)
         nodes.append(node)
         if name == "Softmax" and reads_changed:
-            node.outputs = [graph.value(graph.labels[result], FLOAT32)]
+            node.outputs = [graph.add_value(graph.labels[result], FLOAT32)]
             nodes.append(_cast(node.outputs[0], result, dtype, node.label))
     graph.nodes = nodes

@@ -13,115 +13,119 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, largest
 from hotrows._common.errors import Reason
 from hotrows_server._models.graph import Graph, Node
-from hotrows_server._models.graph_ops import CAST_CODES, LINEAR_NAMES, MEASURES, output_dtypes
-from hotrows_server._models.host_eval import distinct
+from hotrows_server._models.graph_ops import CAST_CODES, LINEAR_NAMES, SHAPE_OPS, output_dtypes
+from hotrows_server._models.host_eval import unbroadcast_host
 from hotrows_server.dense._onnx import OPS
 
-_PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "Einsum", *LINEAR_NAMES})
+_MATMUL_OPS = frozenset({"MatMul", "Gemm", "Conv", "Einsum", *LINEAR_NAMES})
 # Their results may leave the range of 16 bits, or are the parts of a norm.
-_WIDE = frozenset(
+_FLOAT32_OPS = frozenset(
     {"Exp", "Log", "Pow", "Reciprocal", "CumSum", "LogSoftmax"}
     | {f"Reduce{kind}" for kind in ("Sum", "Mean", "L1", "L2", "SumSquare", "Prod")}
 )
 # They work in float32 inside, and take each operand after the first as it comes.
-_NORMS = frozenset({"BatchNormalization", "LayerNormalization", "RMSNormalization"})
-_MOVES = frozenset(
+_NORM_OPS = frozenset({"BatchNormalization", "LayerNormalization", "RMSNormalization"})
+_MOVEMENT_OPS = frozenset(
     {"Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Split", "Pad"}
 )
 # A small error in their operands stays small, unlike in a comparison or a cast to integers.
-_SMOOTH = (
-    _MOVES
-    | _NORMS
+_STABLE_OPS = (
+    _MOVEMENT_OPS
+    | _NORM_OPS
     | {"Gather", "Slice", "Expand", "Tile", "Where", "Add", "Sub", "Mul", "Div", "Sum", "Mean"}
     | {"Pow", "Sqrt", "ReduceSum", "ReduceMean", "ReduceMax", "Softmax", "Attention"}
     | {"Relu", "Gelu", "Sigmoid", "Tanh"}
 )
-_PERIODIC = frozenset({"Sin", "Cos"})
+_PERIODIC_OPS = frozenset({"Sin", "Cos"})
 _LARGE_TABLE = 1 << 16  # Values. Rounding a smaller one would save too little.
 # A constant whose largest value is outside this is taken for an epsilon or a mask.
-_ORDINARY = 2.0**-13, 2.0**10
+_ORDINARY_RANGE = 2.0**-13, 2.0**10
 
 
-class _Narrower:
-    def __init__(self, graph: Graph, narrow: np.dtype[Any]) -> None:
-        self._graph, self._narrow = graph, narrow
-        self._readers = graph.readers()
+class _Autocast:
+    def __init__(self, graph: Graph, narrow_dtype: np.dtype[Any]) -> None:
+        self._graph, self._narrow = graph, narrow_dtype
+        self._consumers = graph.consumers()
         self._nodes: list[Node] = []
         self._casts: dict[tuple[int, np.dtype[Any]], int] = {}
-        self._peaks: dict[int, float] = {}
+        self._maxima: dict[int, float] = {}
         # What only moves values on their way to products may as well move 16 bits.
         self._narrowed: set[Node | None] = set()
-        self._feeding: set[Node | None] = set()  # Their results matter only by way of products.
+        self._before_matmul: set[Node | None] = (
+            set()
+        )  # Their results matter only by way of products.
         self._angles: set[Node | None] = set()  # Rounding a large one loses its phase.
         for node in reversed(graph.nodes):
             name = node.op.name
-            readers = self._users(node)
-            angle = not self._angles.isdisjoint(readers)
-            if name in _PERIODIC or (angle and name in (*_MOVES, "Add", "Mul")):
+            consumers = self._value_consumers(node)
+            angle = not self._angles.isdisjoint(consumers)
+            if name in _PERIODIC_OPS or (angle and name in (*_MOVEMENT_OPS, "Add", "Mul")):
                 self._angles.add(node)
             if angle:
                 continue
-            if name in _PRODUCTS or (name in _MOVES and readers <= self._narrowed):
+            if name in _MATMUL_OPS or (name in _MOVEMENT_OPS and consumers <= self._narrowed):
                 self._narrowed.add(node)
-            if name in _PRODUCTS or (name in _SMOOTH and readers <= self._feeding):
-                self._feeding.add(node)
+            if name in _MATMUL_OPS or (name in _STABLE_OPS and consumers <= self._before_matmul):
+                self._before_matmul.add(node)
 
-    def _users(self, node: Node) -> set[Node | None]:
+    def _value_consumers(self, node: Node) -> set[Node | None]:
         """Return the readers of a node's values, and not of its shapes alone."""
-        readers = (each for value in node.outputs for each in self._readers[value])
-        return {each for each in readers if each is None or each.op.name not in MEASURES}
+        consumers = (each for value in node.outputs for each in self._consumers[value])
+        return {each for each in consumers if each is None or each.op.name not in SHAPE_OPS}
 
-    def _peak(self, value: int) -> float:
+    def _max_abs(self, value: int) -> float:
         """Return a constant's largest finite magnitude."""
-        if value not in self._peaks:
-            sizes = np.abs(distinct(self._graph.constants[value]), dtype=FLOAT32)
-            self._peaks[value] = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
-        return self._peaks[value]
+        if value not in self._maxima:
+            sizes = np.abs(unbroadcast_host(self._graph.constants[value]), dtype=FLOAT32)
+            self._maxima[value] = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
+        return self._maxima[value]
 
-    def _ordinary(self, value: int) -> bool:
-        return not (peak := self._peak(value)) or _ORDINARY[0] <= peak <= _ORDINARY[1]
+    def _is_ordinary(self, value: int) -> bool:
+        return (
+            not (peak := self._max_abs(value)) or _ORDINARY_RANGE[0] <= peak <= _ORDINARY_RANGE[1]
+        )
 
     def _cast(self, value: int, dtype: np.dtype[Any], label: str) -> int:
         graph = self._graph
         if graph.dtypes[value] == dtype:
             return value
         if (value, dtype) not in self._casts:
-            if (values := graph.known(value)) is None:
-                made = graph.value(graph.labels[value], dtype)
+            if (values := graph.constant_value(value)) is None:
+                made = graph.add_value(graph.labels[value], dtype)
                 self._nodes.append(
                     Node(OPS["Cast"], [value], [made], {"to": CAST_CODES[dtype]}, label)
                 )
-            elif self._peak(value) > largest(dtype):
+            elif self._max_abs(value) > largest(dtype):
                 raise InvalidRequest(
-                    f"{label}: the weight {graph.labels[value]} reaches {self._peak(value):g}, "
+                    f"{label}: the weight {graph.labels[value]} reaches {self._max_abs(value):g}, "
                     f"which does not fit in {dtype}",
                     advice="load the model in a wider dtype",
                     reason=Reason.VALUE_OUT_OF_RANGE,
                 )
             else:
                 with np.errstate(all="ignore"):
-                    cast = np.broadcast_to(distinct(values).astype(dtype), values.shape)
-                made = graph.constant(graph.labels[value], cast)
+                    cast = np.broadcast_to(unbroadcast_host(values).astype(dtype), values.shape)
+                made = graph.add_constant(graph.labels[value], cast)
             self._casts[value, dtype] = made
         return self._casts[value, dtype]
 
-    def _squares(self, node: Node) -> bool:
+    def _is_summed_product(self, node: Node) -> bool:
         """Whether it is the product inside a norm or a dot product."""
-        readers = self._readers[node.outputs[0]]
-        summed = any(each is not None and each.op.name in _WIDE for each in readers)
+        consumers = self._consumers[node.outputs[0]]
+        summed = any(each is not None and each.op.name in _FLOAT32_OPS for each in consumers)
         return node.op.name == "Mul" and (summed or node.inputs[0] == node.inputs[1])
 
     def _worth_narrowing(self, value: int) -> bool:
-        values = distinct(self._graph.constants[value])
+        values = unbroadcast_host(self._graph.constants[value])
         return values.size >= _LARGE_TABLE or np.array_equal(values.astype(self._narrow), values)
 
     def _may_round(self, node: Node, tables: list[int]) -> bool:
         """Whether the constants that are all of a node's floats may be kept in 16 bits."""
-        readers = self._users(node)
-        if readers <= self._narrowed:
-            return all(self._peak(each) <= largest(self._narrow) for each in tables)
-        return readers <= self._feeding and all(
-            self._ordinary(each) and self._worth_narrowing(each) for each in tables
+        consumers = self._value_consumers(node)
+        if consumers <= self._narrowed:
+            return all(self._max_abs(each) <= largest(self._narrow) for each in tables)
+        return consumers <= self._before_matmul and all(
+            self._is_ordinary(each) and self._worth_narrowing(each) for each in tables
         )
 
     def _dtype(self, node: Node, operands: list[int]) -> np.dtype[Any]:
@@ -130,33 +134,33 @@ class _Narrower:
         if node in self._narrowed:
             return self._narrow
         sums = node.op.name == "ScatterND" and node.attributes.get("reduction", "none") != "none"
-        if node.op.name in _WIDE or sums or self._squares(node):
+        if node.op.name in _FLOAT32_OPS or sums or self._is_summed_product(node):
             return FLOAT32
         if constants == operands:
             return self._narrow if self._may_round(node, constants) else graph.dtypes[operands[0]]
-        if not all(map(self._ordinary, constants)):
+        if not all(map(self._is_ordinary, constants)):
             return FLOAT32
-        if not self._angles.isdisjoint(self._users(node)):
+        if not self._angles.isdisjoint(self._value_consumers(node)):
             return FLOAT32
         dtypes = {graph.dtypes[each] for each in operands if each not in graph.constants}
         return FLOAT32 if len(dtypes) > 1 else dtypes.pop()
 
     def _convert(self, node: Node) -> None:
         graph = self._graph
-        places = {
+        floats = {
             at: value
             for at, value in enumerate(node.inputs)
             if value is not None
             and at not in node.op.on_host
             and graph.dtypes[value] in FLOAT_DTYPES
         }
-        if not places or node.op.name in ("Cast", *MEASURES):
+        if not floats or node.op.name in ("Cast", *SHAPE_OPS):
             return
-        if node.op.name in _NORMS:
-            dtype, places = FLOAT32, {at: value for at, value in places.items() if at}
+        if node.op.name in _NORM_OPS:
+            dtype, floats = FLOAT32, {at: value for at, value in floats.items() if at}
         else:
-            dtype = self._dtype(node, list(places.values()))
-        for at, value in places.items():
+            dtype = self._dtype(node, list(floats.values()))
+        for at, value in floats.items():
             node.inputs[at] = self._cast(value, dtype, node.label)
 
     def run(self, static: frozenset[Node]) -> None:
@@ -177,6 +181,6 @@ class _Narrower:
         graph.prune()
 
 
-def narrow(graph: Graph, dtype: np.dtype[Any], static: frozenset[Node]) -> None:
+def autocast(graph: Graph, dtype: np.dtype[Any], static: frozenset[Node]) -> None:
     """The static nodes, which work on shapes, keep their dtypes."""
-    _Narrower(graph, dtype).run(static)
+    _Autocast(graph, dtype).run(static)

@@ -10,9 +10,9 @@ from hotrows._common.formatting import brief
 from hotrows_server.dense._onnx import OPS
 
 _OLDEST_OPSET, _NEWEST_OPSET = 13, 29
-_STANDARD = ("", "ai.onnx")
-_MOST_NAMED = 256  # More than ONNX has.
-_MOST_CHARACTERS = 3000  # A refusal has to fit in a gRPC trailer.
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_MAX_NAMED = 256  # More than ONNX has.
+_MAX_CHARACTERS = 3000  # A refusal has to fit in a gRPC trailer.
 _BAG_HINT = (
     ". torch's nn.EmbeddingBag exports as a loop or a sequence; if the model has one, keep its "
     "table on the server, read it with Pool, and make the pooled rows an input"
@@ -29,7 +29,7 @@ def callee(node: NodeProto, functions: Functions) -> FunctionProto | None:
     return functions.get((node.domain, node.op_type, node.overload))
 
 
-def squeeze_in(node: NodeProto) -> tuple[NodeProto, NodeProto] | None:
+def conditional_squeeze(node: NodeProto) -> tuple[NodeProto, NodeProto] | None:
     """Return the Constant and the Squeeze of an If that does nothing else.
 
     The older exporter writes `squeeze(axis)` so where it does not know the axis's extent.
@@ -52,7 +52,9 @@ def squeeze_in(node: NodeProto) -> tuple[NodeProto, NodeProto] | None:
 
 
 def opset_of(scope: ModelProto | FunctionProto) -> int | None:
-    return next((each.version for each in scope.opset_import if each.domain in _STANDARD), None)
+    return next(
+        (each.version for each in scope.opset_import if each.domain in _STANDARD_DOMAINS), None
+    )
 
 
 def _version(name: str, opset: int) -> int | None:
@@ -60,12 +62,12 @@ def _version(name: str, opset: int) -> int | None:
     return onnx.defs.get_schema(name, opset).since_version if onnx.defs.has(name, opset) else None
 
 
-def _fault(node: NodeProto, opset: int | None) -> str | None:
+def _unsupported(node: NodeProto, opset: int | None) -> str | None:
     name = node.op_type
     plain = name if name.isidentifier() and name.isascii() and len(name) <= 80 else brief(name)
-    if node.domain not in _STANDARD:
+    if node.domain not in _STANDARD_DOMAINS:
         return f"{plain} (domain {brief(node.domain)})"
-    if name not in OPS and name != "Constant" and not squeeze_in(node):
+    if name not in OPS and name != "Constant" and not conditional_squeeze(node):
         return plain
     if opset is None:
         return f"{plain} (no opset is given)"
@@ -76,33 +78,33 @@ def _fault(node: NodeProto, opset: int | None) -> str | None:
     return None
 
 
-def _within(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def _nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     for node in nodes:
         yield node
         for attribute in node.attribute:
             for graph in (attribute.g, *attribute.graphs):
-                yield from _within(graph.node)
+                yield from _nested_nodes(graph.node)
 
 
 def check_ops(model: ModelProto, functions: Functions) -> None:
     """Refuse a model that has ops which cannot run, and name them all."""
-    faults, called, opset = set(), set(), opset_of(model)
+    unsupported, called, opset = set(), set(), opset_of(model)
     pending = [(model.graph.node, opset)]
     while pending:
         nodes, version = pending.pop()
-        for node in _within(nodes):
+        for node in _nested_nodes(nodes):
             if (function := callee(node, functions)) is None:
-                faults.add(_fault(node, version))
+                unsupported.add(_unsupported(node, version))
             elif id(function) not in called:
                 called.add(id(function))
                 pending.append((function.node, opset_of(function) or opset))
-    if not (named := sorted(filter(None, faults))):
+    if not (named := sorted(filter(None, unsupported))):
         return
     count = len(named)
     loops = any(each == "Loop" or "Sequence" in each for each in named)
-    while len(listed := ", ".join(named[:_MOST_NAMED])) > _MOST_CHARACTERS:
-        named = named[: min(len(named), _MOST_NAMED) - 1]
-    more = count - min(len(named), _MOST_NAMED)
+    while len(listed := ", ".join(named[:_MAX_NAMED])) > _MAX_CHARACTERS:
+        named = named[: min(len(named), _MAX_NAMED) - 1]
+    more = count - min(len(named), _MAX_NAMED)
     raise InvalidRequest(
         f"the model has ops that cannot run: {listed}{f' and {more:,} more' if more else ''}; "
         f"docs/compute.md lists those that can, as of opsets {_OLDEST_OPSET} to {_NEWEST_OPSET}"

@@ -9,42 +9,42 @@ from numpy.typing import NDArray
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES
 from hotrows._common.errors import Reason
-from hotrows_server._models.graph import Graph, Node, blaming
+from hotrows_server._models.graph import Graph, Node, error_context
 from hotrows_server._models.graph_ops import (
     CAST_CODES,
     LINEAR,
     LINEAR_GELU,
     LINEAR_RELU,
-    MEASURES,
+    SHAPE_OPS,
 )
-from hotrows_server._models.host_eval import Budget, TooCostly
+from hotrows_server._models.host_eval import HostBudget, OverBudget
 from hotrows_server._models.load import gelu
-from hotrows_server._models.load.shape_inference import Outlines
+from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._onnx import OPS
-from hotrows_server.dense._onnx.generators import filler
+from hotrows_server.dense._onnx.generators import fill_value
 
 # For folding, beyond what transposing and scaling every weight takes.
 _SPARE_WORK, _SPARE_BYTES = 1 << 27, 64 << 20
 
 
-def _changes_nothing(graph: Graph, node: Node) -> bool:
+def _is_no_op(graph: Graph, node: Node) -> bool:
     if node.op.name == "Cast":
         return graph.dtypes[node.reads[0]] == graph.dtypes[node.outputs[0]]
     if node.op.name == "Dropout" and len(node.outputs) == 1:
-        mode = graph.known(node.input(2))
+        mode = graph.constant_value(node.input(2))
         return node.input(2) is None or (mode is not None and mode.size == 1 and not mode.item())
     return node.op.name == "Identity"
 
 
-def _folded(graph: Graph, node: Node, budget: Budget) -> list[NDArray[Any]] | None:
+def _folded(graph: Graph, node: Node, budget: HostBudget) -> list[NDArray[Any]] | None:
     """Return the results of a node that reads only constants, or None to leave it in the graph."""
-    inputs: list[Any] = [graph.known(each) for each in node.inputs]
+    inputs: list[Any] = [graph.constant_value(each) for each in node.inputs]
     try:
-        with blaming(node.label):
-            if measure := MEASURES.get(node.op.name):
-                return [measure(inputs[0].shape, **node.attributes)]
+        with error_context(node.label):
+            if shape_op := SHAPE_OPS.get(node.op.name):
+                return [shape_op(inputs[0].shape, **node.attributes)]
             return budget.run(node, inputs)
-    except TooCostly:  # A run's own limits will apply to it.
+    except OverBudget:  # A run's own limits will apply to it.
         return None
     except InvalidRequest as error:
         floats = graph.dtypes[node.outputs[0]] in FLOAT_DTYPES
@@ -53,7 +53,7 @@ def _folded(graph: Graph, node: Node, budget: Budget) -> list[NDArray[Any]] | No
         raise
 
 
-def _fold_constants(graph: Graph, budget: Budget) -> None:
+def _fold_constants(graph: Graph, budget: HostBudget) -> None:
     same: dict[Any, int] = {}
     kept = []
     for node in graph.nodes:
@@ -62,9 +62,9 @@ def _fold_constants(graph: Graph, budget: Budget) -> None:
             node.op, node.inputs = OPS["Cast"], node.inputs[:1]
             node.attributes = {"to": CAST_CODES[graph.dtypes[node.outputs[0]]]}
         elif node.op.name == "ConstantOfShape":  # As a view, it can be of any size on a device.
-            value = graph.constant(graph.labels[node.outputs[0]], filler(**node.attributes))
+            value = graph.add_constant(graph.labels[node.outputs[0]], fill_value(**node.attributes))
             node.op, node.inputs, node.attributes = OPS["Expand"], [value, *node.inputs], {}
-        if _changes_nothing(graph, node):
+        if _is_no_op(graph, node):
             same[node.outputs[0]] = node.reads[0]
             continue
         if all(each in graph.constants for each in node.reads) and (
@@ -77,7 +77,7 @@ def _fold_constants(graph: Graph, budget: Budget) -> None:
     graph.outputs = [(same.get(value, value), port) for value, port in graph.outputs]
 
 
-def _by_column(values: NDArray[Any] | None, columns: int, rank: int) -> NDArray[Any] | None:
+def _as_bias(values: NDArray[Any] | None, columns: int, rank: int) -> NDArray[Any] | None:
     """Return a constant as a product's bias, if that is the same for a result of `rank` or more."""
     if values is None or values.ndim > rank or values.shape[-1:] not in ((), (1,), (columns,)):
         return None
@@ -87,36 +87,36 @@ def _by_column(values: NDArray[Any] | None, columns: int, rank: int) -> NDArray[
 class _Fuser:
     """Each product and convolution takes in the nodes after it, while it has only one reader."""
 
-    def __init__(self, graph: Graph, budget: Budget) -> None:
+    def __init__(self, graph: Graph, budget: HostBudget) -> None:
         self._graph, self._budget = graph, budget
-        self._readers, self._outlines = graph.readers(), Outlines(graph)
+        self._consumers, self._shapes = graph.consumers(), InferredShapes(graph)
         self._absorbed: set[Node] = set()
 
     def run(self) -> None:
         for node in self._graph.nodes:
-            with contextlib.suppress(TooCostly):
+            with contextlib.suppress(OverBudget):
                 if node.op.name == "Conv":
-                    self._batch_norm(node, 0)
+                    self._fold_batch_norm(node, 0)
                 elif node.op.name in ("Gemm", "MatMul"):
-                    self._product(node)
+                    self._fuse_matmul(node)
         self._graph.nodes = [each for each in self._graph.nodes if each not in self._absorbed]
 
-    def _next(self, node: Node, name: str) -> Node | None:
-        readers = self._readers[node.outputs[0]]
-        only = readers[0] if len(readers) == 1 else None
+    def _only_consumer(self, node: Node, name: str) -> Node | None:
+        consumers = self._consumers[node.outputs[0]]
+        only = consumers[0] if len(consumers) == 1 else None
         return only if only is not None and only.op.name == name else None
 
     def _absorb(self, node: Node, following: Node) -> None:
         node.outputs = following.outputs
         self._absorbed.add(following)
 
-    def _batch_norm(self, node: Node, axis: int) -> None:
+    def _fold_batch_norm(self, node: Node, axis: int) -> None:
         """`axis` is that of the weights which has the channels of the result."""
-        graph, norm = self._graph, self._next(node, "BatchNormalization")
-        weights, bias = graph.known(node.input(1)), graph.known(node.input(2))
+        graph, norm = self._graph, self._only_consumer(node, "BatchNormalization")
+        weights, bias = graph.constant_value(node.input(1)), graph.constant_value(node.input(2))
         if norm is None or norm.attributes.get("training_mode") or weights is None:
             return
-        given = [graph.known(each) for each in (*norm.inputs[1:], *node.reads[2:])]
+        given = [graph.constant_value(each) for each in (*norm.inputs[1:], *node.reads[2:])]
         if weights.ndim < 2 or weights.dtype not in FLOAT_DTYPES:
             return
         channels = [
@@ -137,55 +137,57 @@ class _Fuser:
             ]
         if all(np.isfinite(each).all() for each in folded):
             labels = graph.labels[node.reads[1]], graph.labels[norm.reads[2]]
-            node.inputs[1:] = map(graph.constant, labels, folded)
+            node.inputs[1:] = map(graph.add_constant, labels, folded)
             self._absorb(node, norm)
 
     def _set_bias(self, node: Node, value: int, rank: int) -> bool:
         graph = self._graph
-        weights, given = graph.known(node.input(1)), graph.known(value)
+        weights, given = graph.constant_value(node.input(1)), graph.constant_value(value)
         if weights is None or weights.ndim != 2 or given is None:
             return False
         columns = weights.shape[0 if node.attributes.get("transB") else 1]
         self._budget.spend(columns, columns * given.itemsize)
-        if (bias := _by_column(given, columns, rank)) is None:
+        if (bias := _as_bias(given, columns, rank)) is None:
             return False
         same = bias.shape == given.shape
-        node.inputs[2:] = [value if same else graph.constant(graph.labels[value], bias)]
+        node.inputs[2:] = [value if same else graph.add_constant(graph.labels[value], bias)]
         return True
 
-    def _product(self, node: Node) -> None:
+    def _fuse_matmul(self, node: Node) -> None:
         # Unlike ONNX's, our Gemm takes any rank. A product with a matrix has at least one axis.
-        attributes, result = node.attributes, self._outlines[node.outputs[0]]
+        attributes, result = node.attributes, self._shapes[node.outputs[0]]
         rank = max(len(result.axes), 1)
         if node.op.name == "Gemm":
-            weights, bias = self._graph.known(node.input(1)), node.input(2)
+            weights, bias = self._graph.constant_value(node.input(1)), node.input(2)
             scaled = attributes.get("alpha", 1) != 1 or attributes.get("beta", 1) != 1
             if scaled or attributes.get("transA") or weights is None or weights.ndim != 2:
                 return
             if bias is not None and not self._set_bias(node, bias, rank):
                 return
             if result.rank == 2:  # Only a matrix has its channels in its columns.
-                self._batch_norm(node, 0 if attributes.get("transB") else 1)
+                self._fold_batch_norm(node, 0 if attributes.get("transB") else 1)
 
-        def become(op: Any, following: Node) -> None:
+        def fuse(op: Any, following: Node) -> None:
             node.op = op
             node.attributes = {k: v for k, v in attributes.items() if k in op.attributes}
             self._absorb(node, following)
 
-        if node.input(2) is None and (add := self._next(node, "Add")):
+        if node.input(2) is None and (add := self._only_consumer(node, "Add")):
             (other,) = set(add.reads) - {node.outputs[0]}
             if self._set_bias(node, other, rank):
-                become(LINEAR, add)
-        if relu := self._next(node, "Relu"):
-            become(LINEAR_RELU, relu)
-        elif (curve := self._next(node, "Gelu")) and curve.attributes.get("approximate") == "tanh":
-            become(LINEAR_GELU, curve)
+                fuse(LINEAR, add)
+        if relu := self._only_consumer(node, "Relu"):
+            fuse(LINEAR_RELU, relu)
+        elif (activation := self._only_consumer(node, "Gelu")) and activation.attributes.get(
+            "approximate"
+        ) == "tanh":
+            fuse(LINEAR_GELU, activation)
 
 
 def optimise(graph: Graph) -> None:
     """The graph has been pruned."""
     size = sum(each.nbytes for each in graph.constants.values())
-    budget = Budget(_SPARE_WORK + 4 * size, _SPARE_BYTES + 2 * size)
+    budget = HostBudget(_SPARE_WORK + 4 * size, _SPARE_BYTES + 2 * size)
     _fold_constants(graph, budget)
     gelu.recognise(graph)
     graph.prune()

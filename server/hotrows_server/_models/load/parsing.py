@@ -16,14 +16,14 @@ from hotrows._common.dtypes import BOOL, FLOAT32, dense_dtype
 from hotrows._common.errors import Reason
 from hotrows._common.formatting import brief
 from hotrows._wire.protocol import check_model_size
-from hotrows_server._models.graph import blaming
+from hotrows_server._models.graph import error_context
 from hotrows_server.dense._layout import compact_strides
-from hotrows_server.dense._onnx.arithmetic import CAST_TO
+from hotrows_server.dense._onnx.arithmetic import ONNX_DTYPES
 from hotrows_server.dense._operands import overflowing_values
 
 _MAX_FIELDS = 1_000_000
-_MAX_LISTED_BYTES = 1 << 25  # Of packed integers, each of which may take eight times that parsed.
-_PLAIN = (FieldDescriptor.TYPE_BYTES, FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_DOUBLE)
+_MAX_PACKED_BYTES = 1 << 25  # Of packed integers, each of which may take eight times that parsed.
+_FIXED_WIDTH = (FieldDescriptor.TYPE_BYTES, FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_DOUBLE)
 _DAMAGED = "the model is not an ONNX file, or is damaged or cut short"
 
 
@@ -37,9 +37,9 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     raise DecodeError
 
 
-def _weigh(data: bytes) -> None:
+def _check_parse_cost(data: bytes) -> None:
     """Count fields before parsing them, since two bytes of a file can take hundreds parsed."""
-    fields = listed = 0
+    fields = packed = 0
     pending: list[tuple[memoryview, Any]] = [(memoryview(data), onnx.ModelProto.DESCRIPTOR)]
     while pending:
         (message, descriptor), at = pending.pop(), 0
@@ -64,11 +64,11 @@ def _weigh(data: bytes) -> None:
                 pending.append((body, field.message_type))
             elif field.type == FieldDescriptor.TYPE_STRING:
                 str(body, "utf-8")  # Or protobuf would hand it over as bytes.
-            elif field.type not in _PLAIN:
-                listed += len(body)
-    if listed > _MAX_LISTED_BYTES:
+            elif field.type not in _FIXED_WIDTH:
+                packed += len(body)
+    if packed > _MAX_PACKED_BYTES:
         raise InvalidRequest(
-            f"the model's file is over the limit of {_MAX_LISTED_BYTES >> 20} MiB of integers "
+            f"the model's file is over the limit of {_MAX_PACKED_BYTES >> 20} MiB of integers "
             "outside raw_data"
         )
 
@@ -90,7 +90,7 @@ def _tensors(message: Message) -> Iterator[TensorProto]:
 def parse(data: bytes) -> onnx.ModelProto:
     check_model_size("the model", len(data))
     try:
-        _weigh(data)
+        _check_parse_cost(data)
         model = onnx.ModelProto.FromString(data)
     except (DecodeError, IndexError, UnicodeDecodeError):
         raise InvalidRequest(_DAMAGED) from None
@@ -114,14 +114,14 @@ _REMEDIES: dict[int, str] = {
 
 
 def dtype_of(code: int) -> np.dtype[Any]:
-    if code not in CAST_TO:
+    if code not in ONNX_DTYPES:
         name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
         remedy = _REMEDIES.get(code, "export the model with one of those in its place")
         raise InvalidRequest(
-            f"its dtype is {name}, but must be one of {', '.join(sorted(CAST_TO.values()))}; "
+            f"its dtype is {name}, but must be one of {', '.join(sorted(ONNX_DTYPES.values()))}; "
             f"{remedy}"
         )
-    return dense_dtype(CAST_TO[code])
+    return dense_dtype(ONNX_DTYPES[code])
 
 
 def _check_fits_float32(values: NDArray[Any]) -> None:
@@ -136,7 +136,7 @@ def _check_fits_float32(values: NDArray[Any]) -> None:
 
 def array_of(tensor: TensorProto, label: str) -> NDArray[Any]:
     """A constant in float64, as torch writes some Python numbers, is read as float32."""
-    with blaming(f"tensor {label}"):
+    with error_context(f"tensor {label}"):
         double = tensor.data_type == TensorProto.DOUBLE
         dtype = np.dtype(np.float64) if double else dtype_of(tensor.data_type)
         compact_strides(shape := tuple(tensor.dims[:64]))

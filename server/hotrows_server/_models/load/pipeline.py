@@ -8,31 +8,31 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOATS, float_code
 from hotrows._common.errors import Reason
 from hotrows_server._models import placement
-from hotrows_server._models.evaluator import Placed, filter_order
+from hotrows_server._models.evaluator import Evaluator, filter_order
 from hotrows_server._models.graph import Port
-from hotrows_server._models.host_eval import distinct, send, stand_in
+from hotrows_server._models.host_eval import placeholder, unbroadcast_host, upload_broadcast
 from hotrows_server._models.load import masks, mixed_precision, optimiser, where_checks
-from hotrows_server._models.load.shape_inference import Outlines
+from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends import Backend
-from hotrows_server.dense._dry_run import DryDevice, Limits
-from hotrows_server.dense._value_checks import prefixed
+from hotrows_server.dense._dry_run import DryRunDevice, Limits
+from hotrows_server.dense._value_checks import with_prefix
 
-_TRIAL_LIMITS = Limits(1 << 30, 1 << 62, 1 << 62)
-_TRIAL_EXTENTS = (2, 1, 840)
+_PROBE_LIMITS = Limits(1 << 30, 1 << 62, 1 << 62)
+_PROBE_EXTENTS = (2, 1, 840)
 
 
-class _Trial(DryDevice):
+class _ProbeDevice(DryRunDevice):
     """Notes that a run was refused for its size, which a real one's limits may allow."""
 
     too_large = False
 
     def allocate(self, size: int) -> Any:
-        self.too_large |= self.held + size > _TRIAL_LIMITS.held_bytes
+        self.too_large |= self.allocated + size > _PROBE_LIMITS.peak_bytes
         return super().allocate(size)
 
 
-class Network:
+class PreparedModel:
     """Raises InvalidRequest for a model that cannot run. It takes host memory alone."""
 
     def __init__(self, data: bytes, dtype: str | None = None) -> None:
@@ -42,14 +42,14 @@ class Network:
         graph = self._graph = reader.read(data)
         graph.prune()
         # Before and after: one has the file's own ops, and the other knows more constants.
-        misfit = Outlines(graph).misfit
+        mismatch = InferredShapes(graph).mismatch
         where_checks.check_only_kept_values(graph)
         optimiser.optimise(graph)
-        misfit = misfit or Outlines(graph).misfit
+        mismatch = mismatch or InferredShapes(graph).mismatch
         if narrow is not None:
-            mixed_precision.narrow(graph, narrow, placement.place(graph).static)
+            mixed_precision.autocast(graph, narrow, placement.plan_placement(graph).static)
         masks.widen_masking(graph)
-        self._placement = placement.place(graph)
+        self._placement = placement.plan_placement(graph)
         self.inputs: tuple[Port, ...] = tuple(graph.inputs.values())
         self.outputs: tuple[Port, ...] = tuple(port for _, port in graph.outputs)
         # Those whose values decide shapes.
@@ -58,27 +58,27 @@ class Network:
         )
         self.ops = [node.op.name for node in graph.nodes]
         self.nbytes = sum(
-            distinct(graph.constants[each]).nbytes for each in self._placement.on_device
+            unbroadcast_host(graph.constants[each]).nbytes for each in self._placement.on_device
         )
-        self._try_out(misfit)
+        self._check_runnable(mismatch)
 
-    def _refusal(self, extent: int) -> InvalidRequest | None:
+    def _probe(self, extent: int) -> InvalidRequest | None:
         """Return why a run fails if each dynamic axis has this extent."""
-        dry = Backend("dry", device := _Trial(_TRIAL_LIMITS))
+        dry = Backend("dry", device := _ProbeDevice(_PROBE_LIMITS))
         constants = self._graph.constants
         weights = {
-            value: stand_in(dry, constants[value].shape, constants[value].dtype)
+            value: placeholder(dry, constants[value].shape, constants[value].dtype)
             for value in self._placement.on_device
         }
         empties: list[bool] = []
         try:
             inputs = {
-                name: stand_in(
+                name: placeholder(
                     dry, tuple(n if isinstance(n, int) else extent for n in shape or ()), dtype
                 )
                 for name, dtype, shape in self.inputs
             }
-            Placed(self._graph, self._placement, dry, weights).evaluate(
+            Evaluator(self._graph, self._placement, dry, weights).evaluate(
                 inputs, lambda: empties.append(True)
             )
         except InvalidRequest as error:
@@ -88,25 +88,25 @@ class Network:
             # An empty slice or a bad value fails alike at every size tried, yet may not at others.
             bad_value = error.reason in (Reason.DIVISION_BY_ZERO, Reason.VALUE_OUT_OF_RANGE)
             if varies and (empties or bad_value):
-                return prefixed(f"at size {extent}, ", error)
+                return with_prefix(f"at size {extent}, ", error)
             return error
         return None
 
-    def _try_out(self, misfit: str | None) -> None:
+    def _check_runnable(self, mismatch: str | None) -> None:
         """Refuse a model that fails in the same words at each trial size, or that has a misfit.
 
         Failing in different words proves nothing, since it may need a size that was not tried.
         """
         if not self.host_inputs and all(port.shape is not None for port in self.inputs):
-            first, *others = _TRIAL_EXTENTS
-            if (why := self._refusal(first)) is None:
+            first, *others = _PROBE_EXTENTS
+            if (error := self._probe(first)) is None:
                 return
-            if all(str(self._refusal(each)) == str(why) for each in others):
-                raise why
-        if misfit:
-            raise InvalidRequest(misfit)
+            if all(str(self._probe(each)) == str(error) for each in others):
+                raise error
+        if mismatch:
+            raise InvalidRequest(mismatch)
 
-    def place(self, backend: Backend) -> Placed:
+    def upload(self, backend: Backend) -> Evaluator:
         """Upload the weights, once: the host does not keep its copies."""
         graph = self._graph
         filters = {node.inputs[1] for node in graph.nodes if node.op.name == "Conv"}
@@ -114,6 +114,8 @@ class Network:
         for value in sorted(self._placement.on_device):
             values = graph.constants[value]
             order = filter_order(backend, values) if value in filters else range(values.ndim)
-            weights[value] = send(backend, values.transpose(order)).permute(np.argsort(order))
+            weights[value] = upload_broadcast(backend, values.transpose(order)).permute(
+                np.argsort(order)
+            )
         graph.constants = {value: graph.constants[value] for value in self._placement.on_host}
-        return Placed(graph, self._placement, backend, weights)
+        return Evaluator(graph, self._placement, backend, weights)

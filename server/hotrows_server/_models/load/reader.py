@@ -10,7 +10,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, ValueInfoProto
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows._common.formatting import brief
-from hotrows_server._models.graph import Graph, Node, Port, blaming
+from hotrows_server._models.graph import Graph, Node, Port, error_context
 from hotrows_server._models.graph_ops import SQUEEZE_IF, output_dtypes
 from hotrows_server._models.load import op_support, parsing
 from hotrows_server.dense._layout import compact_strides
@@ -22,7 +22,7 @@ _MAX_PORTS = 1024
 _MAX_NAME = 256  # Of an input, an output or an axis, which travel with requests.
 _MAX_DEPTH = 32
 _MAX_INLINED_BYTES = 64 << 20
-_MAX_LISTED = 64  # Integers in an attribute.
+_MAX_ATTRIBUTE_INTS = 64  # Integers in an attribute.
 
 # A name's value; None for a function's input that was left out; or why it cannot be read.
 _Scope = dict[str, int | str | None]
@@ -47,7 +47,7 @@ def _port(info: ValueInfoProto) -> Port:
     )
 
 
-def _plain(attribute: AttributeProto) -> Any:
+def _attribute_value(attribute: AttributeProto) -> Any:
     match attribute.type:
         case AttributeProto.INT:
             return attribute.i
@@ -55,13 +55,13 @@ def _plain(attribute: AttributeProto) -> Any:
             return attribute.f
         case AttributeProto.STRING:
             return attribute.s.decode(errors="replace")
-        case AttributeProto.INTS if len(attribute.ints) <= _MAX_LISTED:
+        case AttributeProto.INTS if len(attribute.ints) <= _MAX_ATTRIBUTE_INTS:
             return tuple(attribute.ints)
         case AttributeProto.TENSOR:
             return parsing.array_of(attribute.t, brief(attribute.name))
     raise InvalidRequest(
         f"attribute {brief(attribute.name)} is not a number, a string, a tensor or a list of up to "
-        f"{_MAX_LISTED} integers"
+        f"{_MAX_ATTRIBUTE_INTS} integers"
     )
 
 
@@ -141,14 +141,14 @@ class _Reader:
                     attributes[each.name] = given[each.ref_attr_name]
                     self._count(0, 0, attributes[each.name].ByteSize())
             label = f"node {brief(node.name)}" if node.name else f"node {self._nodes - 1}"
-            with blaming(label):
+            with error_context(label):
                 inputs = [_find(scope, name) for name in node.input]
             if (function := op_support.callee(node, self._functions)) is not None:
                 outputs = self._call(function, inputs, attributes, depth + 1)
             else:
-                with blaming(label):
+                with error_context(label):
                     outputs = self._node(node, label, scope, inputs, attributes, opset)
-            with blaming(label):
+            with error_context(label):
                 absent = f"{brief(node.op_type)} gives only {len(outputs)} of its outputs here"
                 for at, name in enumerate(node.output):
                     _define(scope, name, outputs[at] if at < len(outputs) else absent)
@@ -166,13 +166,13 @@ class _Reader:
         size = sum(map(len, names)) + sum(each.ByteSize() for each in defaults)
         self._count(0, len(names) + len(defaults), size)
         scope: _Scope = {}
-        with blaming(label):
+        with error_context(label):
             for at, name in enumerate(function.input):
                 _define(scope, name, inputs[at] if at < len(inputs) else None)
         attributes = {**{each.name: each for each in defaults}, **given}
         opset = op_support.opset_of(function) or self._model_opset
         self.read(function.node, scope, attributes, depth, opset)
-        with blaming(label):
+        with error_context(label):
             return [_find(scope, name) for name in function.output]
 
     def _node(
@@ -190,16 +190,19 @@ class _Reader:
         if not names:
             raise InvalidRequest(f"{node.op_type} has no output")
         if node.op_type == "Constant":
-            return [graph.constant(brief(names[0]), _constant(given, brief(names[0])))]
+            return [graph.add_constant(brief(names[0]), _constant(given, brief(names[0])))]
         op: Op
-        if squeezing := op_support.squeeze_in(node):
+        if squeezing := op_support.conditional_squeeze(node):
             constant, squeeze = squeezing
             axes = _constant({each.name: each for each in constant.attribute}, "of the axes")
-            inputs = [_find(scope, squeeze.input[0]), graph.constant(label, axes), *inputs]
+            inputs = [_find(scope, squeeze.input[0]), graph.add_constant(label, axes), *inputs]
             op, attributes = SQUEEZE_IF, {}
         else:
-            op, attributes = OPS[node.op_type], {name: _plain(each) for name, each in given.items()}
-        count = min(len(names), op.most_outputs)
+            op, attributes = (
+                OPS[node.op_type],
+                {name: _attribute_value(each) for name, each in given.items()},
+            )
+        count = min(len(names), op.max_outputs)
         if "num_outputs" in op.attributes:
             count = len(names) if op.name == "Split" else count
             if attributes.setdefault("num_outputs", count) != count:
@@ -213,13 +216,13 @@ class _Reader:
                 "BatchNormalization gives one output without training_mode; export the model after "
                 "calling eval()"
             )
-        op.check(inputs, attributes, any_number=True)
+        op.check(inputs, attributes, unlimited_inputs=True)
         if op.takes_opset:
             attributes["opset"] = opset
         dtypes = [None if each is None else graph.dtypes[each] for each in inputs]
         made = output_dtypes(op, dtypes, attributes, count)
         outputs = [
-            graph.value(brief(name), dtype) for name, dtype in zip(names, made, strict=False)
+            graph.add_value(brief(name), dtype) for name, dtype in zip(names, made, strict=False)
         ]
         graph.nodes.append(Node(op, inputs, outputs, attributes, label))
         return list(outputs)
@@ -237,7 +240,7 @@ def read(data: bytes) -> Graph:
     scope: _Scope = {}
     for tensor in source.initializer:
         label = brief(tensor.name)
-        _define(scope, tensor.name, graph.constant(label, parsing.array_of(tensor, label)))
+        _define(scope, tensor.name, graph.add_constant(label, parsing.array_of(tensor, label)))
     # Older files list their weights among the inputs too.
     inputs = [each for each in source.input if each.name not in scope]
     if not source.output or max(len(inputs), len(source.output)) > _MAX_PORTS:
@@ -246,15 +249,15 @@ def read(data: bytes) -> Graph:
             f"{len(inputs):,} and {len(source.output):,}"
         )
     for info in inputs:
-        with blaming(f"input {brief(info.name)}"):
+        with error_context(f"input {brief(info.name)}"):
             if not (port := _port(info)).name:
                 raise InvalidRequest("it has no name")
-            graph.inputs[value := graph.value(brief(port.name), port.dtype)] = port
+            graph.inputs[value := graph.add_value(brief(port.name), port.dtype)] = port
             _define(scope, port.name, value)
     reader.read(source.node, scope, {}, 0, opset)
     listed: _Scope = {}
     for info in source.output:
-        with blaming(f"output {brief(info.name)}"):
+        with error_context(f"output {brief(info.name)}"):
             port = _port(info)
             _define(listed, port.name, None)
             if (found := _find(scope, port.name)) is None:

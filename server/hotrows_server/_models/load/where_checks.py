@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from hotrows._common.dtypes import FLOAT_DTYPES
 from hotrows_server._models.graph import Graph, Node
-from hotrows_server._models.graph_ops import COMPARISONS, MEASURES
+from hotrows_server._models.graph_ops import COMPARISONS, SHAPE_OPS
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._onnx import Op
 
@@ -16,7 +16,7 @@ _ELEMENTWISE = COMPARISONS | frozenset(
     {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Neg", "Abs", "Sign", "Min", "Max", "Clip", "Cast"}
     | {"Identity", "Not", "And", "Or", "Xor", "Where"}
 )
-_MOST_BRANCHES = 8  # Of one value, since each adds a node to the graph.
+_MAX_BRANCHES = 8  # Of one value, since each adds a node to the graph.
 
 # A Where, and the condition under which it keeps a value.
 _Branch = tuple[Node, bool]
@@ -29,9 +29,9 @@ def _branches(graph: Graph) -> dict[int, set[_Branch]]:
     found: dict[int, set[_Branch]] = {}
     for node in reversed(graph.nodes):
         name, result = node.op.name, node.outputs[0]
-        if name in MEASURES:
+        if name in SHAPE_OPS:
             continue
-        selected = result not in used_elsewhere and len(uses[result]) <= _MOST_BRANCHES
+        selected = result not in used_elsewhere and len(uses[result]) <= _MAX_BRANCHES
         if name in _ELEMENTWISE and selected:
             found[result] = uses[result]
         for at, operand in enumerate(node.inputs):
@@ -52,7 +52,7 @@ def _checks_values(graph: Graph, node: Node) -> bool:
     if node.op.name == "Cast":
         return graph.dtypes[node.reads[0]] in FLOAT_DTYPES
     if node.op.name in ("Div", "Mod"):
-        divisor = graph.known(node.input(1))
+        divisor = graph.constant_value(node.input(1))
         return divisor is None or not divisor.all()
     return node.op.name == "Pow"
 
@@ -81,7 +81,7 @@ def check_only_kept_values(graph: Graph) -> None:
         for checked, op in waiting.pop(node, ()):
             # The result passes through the check, or that would be pruned as unused.
             (result,) = nodes[-1].outputs
-            selected = graph.value(graph.labels[result], graph.dtypes[result])
+            selected = graph.add_value(graph.labels[result], graph.dtypes[result])
             nodes[-1].outputs = [selected]
             inputs = [selected, node.inputs[0], *checked.inputs]
             nodes.append(Node(op, inputs, [result], {}, checked.label))

@@ -10,25 +10,25 @@ from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, FLOATS, largest
 from hotrows._common.errors import Reason
 from hotrows._common.formatting import brief
 from hotrows_server._models.graph import Port
-from hotrows_server._models.read_buffers import Results, stacked_shape
+from hotrows_server._models.read_buffers import ReadShapes, stacked_shape
 from hotrows_server._native import Reads
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._operands import inexact_integers, overflowing_values
-from hotrows_server.dense._value_checks import prefixed
+from hotrows_server.dense._value_checks import with_prefix
 
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 
 
-class Feed(NamedTuple):
+class Binding(NamedTuple):
     port: Port
     source: Any  # An array, or the number of a read op, or a range of them.
     shape: Shape  # As the model gets it: broadcast, where it was a batch of one.
 
 
 def _names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(brief, names[:_MOST_NAMED])) + more if names else "none"
+    more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(map(brief, names[:_MAX_NAMED])) + more if names else "none"
 
 
 def _shape_text(shape: Sequence[int | str | None]) -> str:
@@ -36,9 +36,10 @@ def _shape_text(shape: Sequence[int | str | None]) -> str:
     return f"[{', '.join(axes)}]"
 
 
-def describe(feeds: Sequence[Feed]) -> str:
+def describe(bindings: Sequence[Binding]) -> str:
     shown = (
-        f"{brief(feed.port.name)} of {_shape_text(feed.shape)}" for feed in feeds[:_MOST_NAMED]
+        f"{brief(binding.port.name)} of {_shape_text(binding.shape)}"
+        for binding in bindings[:_MAX_NAMED]
     )
     return ", ".join(shown) or "no inputs"
 
@@ -52,12 +53,12 @@ def _check_names(ports: Sequence[Port], given: Mapping[str, Any]) -> None:
         raise InvalidRequest(f"input {_names(missing)} is missing; its inputs are {_names(names)}")
 
 
-def _feed(port: Port, source: Any, results: Results) -> Feed:
+def _bind(port: Port, source: Any, shapes: ReadShapes) -> Binding:
     if isinstance(source, range):
-        shape: Shape = stacked_shape(results, source)
-        dtype = FLOATS[results[source[0]][1]]
+        shape: Shape = stacked_shape(shapes, source)
+        dtype = FLOATS[shapes[source[0]][1]]
     elif isinstance(source, int):
-        shape, dtype = tuple(results[source][0]), FLOATS[results[source][1]]
+        shape, dtype = tuple(shapes[source][0]), FLOATS[shapes[source][1]]
         if len(shape) == 1 and port.shape is not None and len(port.shape) == 2:
             shape = (1, *shape)  # A single id's row.
     else:
@@ -66,80 +67,89 @@ def _feed(port: Port, source: Any, results: Results) -> Feed:
     # An empty list has no type of its own.
     if not suits and (0 not in shape or isinstance(source, int | range)):
         raise InvalidRequest(f"it takes {port.dtype}, not {dtype}")
-    return Feed(port, source, shape)
+    return Binding(port, source, shape)
 
 
-def _with_batch(feed: Feed, batch: int) -> Feed:
-    return feed._replace(shape=(batch, *feed.shape[1:])) if feed.shape[:1] == (1,) else feed
+def _with_batch(binding: Binding, batch: int) -> Binding:
+    return (
+        binding._replace(shape=(batch, *binding.shape[1:]))
+        if binding.shape[:1] == (1,)
+        else binding
+    )
 
 
-def _first_axis(feed: Feed) -> int | str | None:
+def _first_axis(binding: Binding) -> int | str | None:
     """Return what the inputs of one batch have in common."""
-    declared = feed.port.shape
-    if not declared or len(declared) != len(feed.shape) or declared[0] in (1, "?"):
+    declared = binding.port.shape
+    if not declared or len(declared) != len(binding.shape) or declared[0] in (1, "?"):
         return None
     return declared[0]
 
 
-def _broadcast(feeds: list[Feed]) -> list[Feed]:
-    batches: dict[int | str, Feed] = {}
-    for feed in feeds:
-        if (axis := _first_axis(feed)) is None or feed.shape[0] == 1:
+def _broadcast(bindings: list[Binding]) -> list[Binding]:
+    batches: dict[int | str, Binding] = {}
+    for binding in bindings:
+        if (axis := _first_axis(binding)) is None or binding.shape[0] == 1:
             continue
-        first = batches.setdefault(axis, feed)
-        if isinstance(axis, str) and first.shape[0] != feed.shape[0]:
+        first = batches.setdefault(axis, binding)
+        if isinstance(axis, str) and first.shape[0] != binding.shape[0]:
             raise InvalidRequest(
-                f"input {brief(feed.port.name)} has a batch of {feed.shape[0]:,}, but input "
+                f"input {brief(binding.port.name)} has a batch of {binding.shape[0]:,}, but input "
                 f"{brief(first.port.name)} of {first.shape[0]:,}; each must have as many, or one"
             )
     return [
-        feed
-        if (axis := _first_axis(feed)) is None or axis not in batches
-        else _with_batch(feed, batches[axis].shape[0])
-        for feed in feeds
+        binding
+        if (axis := _first_axis(binding)) is None or axis not in batches
+        else _with_batch(binding, batches[axis].shape[0])
+        for binding in bindings
     ]
 
 
-def _check_shape(feed: Feed) -> None:
-    if (declared := feed.port.shape) is None:
+def _check_shape(binding: Binding) -> None:
+    if (declared := binding.port.shape) is None:
         return
-    pairs = list(zip(declared, feed.shape, strict=False))
+    pairs = list(zip(declared, binding.shape, strict=False))
     wrong = [at for at, (wanted, n) in enumerate(pairs) if isinstance(wanted, int) and wanted != n]
-    if len(declared) != len(feed.shape) or wrong:
-        fixed = wrong == [0] and len(declared) == len(feed.shape)
+    if len(declared) != len(binding.shape) or wrong:
+        fixed = wrong == [0] and len(declared) == len(binding.shape)
         raise InvalidRequest(
-            f"input {brief(feed.port.name)} has shape {_shape_text(feed.shape)}, but must have "
-            f"{_shape_text(declared)}"
+            f"input {brief(binding.port.name)} has shape {_shape_text(binding.shape)}, but must "
+            f"have {_shape_text(declared)}"
             + ("; export it with a dynamic batch size to allow others" if fixed else "")
         )
 
 
-def fit(ports: Sequence[Port], given: Mapping[str, Any], results: Results) -> list[list[Feed]]:
+def bind_inputs(
+    ports: Sequence[Port], given: Mapping[str, Any], shapes: ReadShapes
+) -> list[list[Binding]]:
     """Return the ways to feed a model, to try in turn.
 
     Inputs that name one first axis share a batch. Where they name several, the model may want them
     apart, as for users times items; only if it cannot run so are they taken for one batch.
     """
     _check_names(ports, given)
-    feeds = []
+    bindings = []
     for port in ports:
         try:
-            feeds.append(_feed(port, given[port.name], results))
+            bindings.append(_bind(port, given[port.name], shapes))
         except InvalidRequest as error:
-            raise prefixed(f"input {brief(port.name)}: ", error) from None
-    feeds = _broadcast(feeds)
-    for feed in feeds:
-        _check_shape(feed)
+            raise with_prefix(f"input {brief(port.name)}: ", error) from None
+    bindings = _broadcast(bindings)
+    for binding in bindings:
+        _check_shape(binding)
 
-    def dynamic(feed: Feed) -> bool:
-        declared = feed.port.shape
-        return bool(feed.shape) and (declared is None or not isinstance(declared[0], int))
+    def dynamic(binding: Binding) -> bool:
+        declared = binding.port.shape
+        return bool(binding.shape) and (declared is None or not isinstance(declared[0], int))
 
-    batches = {feed.shape[0] for feed in feeds if dynamic(feed)}
+    batches = {binding.shape[0] for binding in bindings if dynamic(binding)}
     if len(batches) != 2 or 1 not in batches:
-        return [feeds]
+        return [bindings]
     (batch,) = batches - {1}
-    return [feeds, [_with_batch(feed, batch) if dynamic(feed) else feed for feed in feeds]]
+    return [
+        bindings,
+        [_with_batch(binding, batch) if dynamic(binding) else binding for binding in bindings],
+    ]
 
 
 def check_fits(name: str, values: Any, dtype: np.dtype[Any]) -> None:
@@ -160,15 +170,15 @@ def check_fits(name: str, values: Any, dtype: np.dtype[Any]) -> None:
         )
 
 
-def check_rows_fit(feed: Feed, rows: Array, reads: Reads) -> None:
+def check_rows_fit(binding: Binding, rows: Array, reads: Reads) -> None:
     """Refuse read rows that overflow an input's dtype, and name the op and the row that do."""
-    if rows.dtype == feed.port.dtype:
+    if rows.dtype == binding.port.dtype:
         return
     try:
-        check_fits(feed.port.name, rows.numpy(), feed.port.dtype)
+        check_fits(binding.port.name, rows.numpy(), binding.port.dtype)
     except InvalidRequest as error:
         assert error.position is not None
-        ops = feed.source if isinstance(feed.source, range) else [feed.source]
+        ops = binding.source if isinstance(binding.source, range) else [binding.source]
         position, stacked = divmod(error.position // rows.shape[-1], len(ops))
         op = ops[stacked]
         raise error._with(table=reads.table_name(op), op=op, position=position) from None

@@ -12,20 +12,26 @@ from hotrows._common.arrays import to_host
 from hotrows._common.dtypes import BOOL
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.model import Model
-from hotrows_server._models.read_buffers import ReadRows, Results, addresses
-from hotrows_server._models.run.binding import Feed, check_fits, check_rows_fit, describe, fit
-from hotrows_server._models.run.recording import Call, Recording, placed
+from hotrows_server._models.read_buffers import ReadBuffers, ReadShapes, addresses
+from hotrows_server._models.run.binding import (
+    Binding,
+    bind_inputs,
+    check_fits,
+    check_rows_fit,
+    describe,
+)
+from hotrows_server._models.run.recording import KernelCall, KernelRecorder, resolve
 from hotrows_server._native import Buffer, Reads
-from hotrows_server.dense._array import Array, adopt, empty
+from hotrows_server.dense._array import Array, empty, import_array
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import MapOp, View, as_numpy
-from hotrows_server.dense._dry_run import DryDevice
+from hotrows_server.dense._dry_run import DryRunDevice
 from hotrows_server.dense._elementwise import run
-from hotrows_server.dense._value_checks import prefixed
+from hotrows_server.dense._value_checks import with_prefix
 
 # Takes the bytes that a program needs on the device and on the host, and returns memory for both.
-Memory = Callable[[int, int], tuple[Buffer, Buffer]]
-_LEAST_EARLY = 3  # Kernels that are worth a launch of their own.
+ArenaAllocator = Callable[[int, int], tuple[Buffer, Buffer]]
+_MIN_EARLY_KERNELS = 3  # Kernels that are worth a launch of their own.
 
 
 class Slow(Exception):
@@ -33,34 +39,36 @@ class Slow(Exception):
 
 
 class _Trace(NamedTuple):
-    rows: ReadRows
+    rows: ReadBuffers
     arrays: dict[str, Array]  # For the caller's to be copied into.
     inputs: dict[str, Any]  # As the model gets them.
     outputs: list[Array]
     flags: Array  # One for each refusal.
-    refusals: list[InvalidRequest]
+    errors: list[InvalidRequest]
     sums: Array  # See `Evaluation`.
 
 
-def _trace(model: Model, backend: Backend, feeds: Sequence[Feed], results: Results) -> _Trace:
-    rows, arrays = ReadRows(backend, results), {}
+def _trace(
+    model: Model, backend: Backend, bindings: Sequence[Binding], shapes: ReadShapes
+) -> _Trace:
+    rows, arrays = ReadBuffers(backend, shapes), {}
     inputs: dict[str, Any] = {}
-    for port, source, _ in feeds:
+    for port, source, _ in bindings:
         if port.name in model.host_inputs:
             if isinstance(source, int | range):
                 raise InvalidRequest("an input that decides a shape must be an array")
             inputs[port.name] = to_host(source).astype(port.dtype)
         elif isinstance(source, int | range):
-            inputs[port.name] = rows.take(source)
+            inputs[port.name] = rows.allocate(source)
         else:
             arrays[port.name] = staged = empty(backend, source.shape, port.dtype)
             # In one pass over the bus, however often the model reads it.
             inputs[port.name] = staged.copy() if type(source) is np.ndarray else staged
-    rows.finish()
-    for port, _, shape in feeds:
+    rows.broadcast_single_rows()
+    for port, _, shape in bindings:
         if port.name not in model.host_inputs:
             inputs[port.name] = inputs[port.name].broadcast_to(shape)
-    outputs, checks, sums = model.placed.on(backend).evaluate(inputs)
+    outputs, checks, sums = model.evaluator.with_backend(backend).evaluate(inputs)
     flags = empty(backend, (len(checks),), BOOL)
     for at, check in enumerate(checks):
         flags[at] = check.failed
@@ -68,29 +76,33 @@ def _trace(model: Model, backend: Backend, feeds: Sequence[Feed], results: Resul
     return _Trace(rows, arrays, inputs, copies, flags, [check.error for check in checks], sums)
 
 
-def _checked_feeds(
-    model: Model, given: Mapping[str, Any], results: Results, computer: ComputeRunner
-) -> Sequence[Feed]:
+def _choose_bindings(
+    model: Model, given: Mapping[str, Any], shapes: ReadShapes, compute_runner: ComputeRunner
+) -> Sequence[Binding]:
     """Run the model on arrays that have no memory, to learn whether its shapes are refused."""
-    refusals = []
-    for feeds in fit(model.inputs, given, results):
+    errors = []
+    for bindings in bind_inputs(model.inputs, given, shapes):
         try:
-            dry = _trace(model, Backend("dry", DryDevice(computer.limits)), feeds, results)
+            dry = _trace(
+                model, Backend("dry", DryRunDevice(compute_runner.limits)), bindings, shapes
+            )
         except InvalidRequest as error:
-            refusals.append(prefixed(f"with {describe(feeds)}: ", error))
+            errors.append(with_prefix(f"with {describe(bindings)}: ", error))
             continue
-        computer.check_reply(f"with {describe(feeds)}", dry.outputs)
-        return feeds
-    raise refusals[0]
+        compute_runner.check_reply(f"with {describe(bindings)}", dry.outputs)
+        return bindings
+    raise errors[0]
 
 
 class _Stage:
     """Kernels that are launched together."""
 
-    def __init__(self, calls: Sequence[Call], backend: Backend, buffers: Sequence[Buffer]) -> None:
+    def __init__(
+        self, calls: Sequence[KernelCall], backend: Backend, buffers: Sequence[Buffer]
+    ) -> None:
         # They keep the constants that a graph has the addresses of.
         self._calls = [
-            (getattr(backend.kernels, kernel), placed(list(arguments), *buffers))
+            (getattr(backend.kernels, kernel), resolve(list(arguments), *buffers))
             for kernel, arguments in calls
         ]
         self._graph = backend.kernels.capture(self._call_kernels) if calls else None
@@ -115,59 +127,61 @@ class Program:
         self,
         model: Model,
         given: Mapping[str, Any],
-        results: Results,
+        shapes: ReadShapes,
         to_gpu: bool,
-        computer: ComputeRunner,
-        memory: Memory,
+        compute_runner: ComputeRunner,
+        get_arenas: ArenaAllocator,
     ) -> None:
-        feeds = _checked_feeds(model, given, results, computer)
-        self._backend = backend = computer.backend
-        self._engine, self._to_gpu = computer.engine, to_gpu
-        recording = Recording(backend)
-        trace = _trace(model, recording.backend(), feeds, results)
-        targets = [recording.given(view) for view in trace.rows.targets()]
+        bindings = _choose_bindings(model, given, shapes, compute_runner)
+        self._backend = backend = compute_runner.backend
+        self._engine, self._to_gpu = compute_runner.engine, to_gpu
+        recorder = KernelRecorder(backend)
+        trace = _trace(model, recorder.backend(), bindings, shapes)
+        targets = [recorder.mark_input(view) for view in trace.rows.targets()]
         arrays = {
-            name: recording.given(array._view, on_host=type(given[name]) is np.ndarray)
+            name: recorder.mark_input(array._view, on_host=type(given[name]) is np.ndarray)
             for name, array in trace.arrays.items()
         }
-        outputs = [recording.wanted(each._view, on_host=not to_gpu) for each in trace.outputs]
-        flags, self._refusals = recording.wanted(trace.flags._view, on_host=True), trace.refusals
-        sums = recording.wanted(trace.sums._view, on_host=True)
+        outputs = [recorder.mark_output(each._view, on_host=not to_gpu) for each in trace.outputs]
+        flags, self._errors = recorder.mark_output(trace.flags._view, on_host=True), trace.errors
+        sums = recorder.mark_output(trace.sums._view, on_host=True)
         # A search for an overflow starts from the inputs, so their memory must not be reused.
         kept = {
-            name: recording.wanted(each._view, on_host=False)
+            name: recorder.mark_output(each._view, on_host=False)
             for name, each in trace.inputs.items()
             if isinstance(each, Array) and trace.sums.size
         }
         host_inputs = {name: trace.inputs[name] for name in model.host_inputs}
         del trace  # Its memory, before more is asked for.
 
-        self._buffers = buffers = memory(*recording.lay_out())
-        self._addresses = addresses(placed(targets, *buffers))
-        self._arrays = {name: self._reachable(view) for name, view in arrays.items()}
+        self._buffers = buffers = get_arenas(*recorder.plan_memory())
+        self._addresses = addresses(resolve(targets, *buffers))
+        self._arrays = {name: self._array_at(view) for name, view in arrays.items()}
         self._outputs = {
-            port.name: self._reachable(view)
+            port.name: self._array_at(view)
             for port, view in zip(model.outputs, outputs, strict=True)
         }
-        self._flags, self._sums = (as_numpy(placed(view, *buffers)) for view in (flags, sums))
-        self._placed = model.placed
-        self._read_feeds = [feed for feed in feeds if isinstance(feed.source, int | range)]
-        self._inputs = host_inputs | {name: self._reachable(view) for name, view in kept.items()}
+        self._flags, self._sums = (as_numpy(resolve(view, *buffers)) for view in (flags, sums))
+        self._evaluator = model.evaluator
+        self._read_bindings = [
+            binding for binding in bindings if isinstance(binding.source, int | range)
+        ]
+        self._inputs = host_inputs | {name: self._array_at(view) for name, view in kept.items()}
         # A GPU runs the kernels that need no rows while the rows are read.
         early = min((rows[0].first_call for rows in targets), default=0)
-        early = early if early >= _LEAST_EARLY and backend.gpu is not None else 0
-        self._early = _Stage(recording.calls[:early], backend, buffers)
-        self._late = _Stage(recording.calls[early:], backend, buffers)
-        self.captured, self.kernels = self._late.captured, len(recording.calls)
-        self.nbytes = recording.constant_bytes
+        early = early if early >= _MIN_EARLY_KERNELS and backend.gpu is not None else 0
+        self._early = _Stage(recorder.calls[:early], backend, buffers)
+        self._late = _Stage(recorder.calls[early:], backend, buffers)
+        self.captured, self.kernels = self._late.captured, len(recorder.calls)
+        self.nbytes = recorder.constant_bytes
         self._last_seconds, self._last_work = 0.0, 1
         backend.kernels.synchronize()  # Reads are about to use memory that was the recording's.
 
-    def _reachable(self, view: View) -> Array | NDArray[Any]:
-        at = placed(view, *self._buffers)
+    def _array_at(self, view: View) -> Array | NDArray[Any]:
+        at = resolve(view, *self._buffers)
         return as_numpy(at) if view[0].on_host else Array(self._backend, at)
 
-    def likely_seconds(self, reads: Reads | None) -> float:
+    def estimated_seconds(self, reads: Reads | None) -> float:
         """By its last run. Pools of one shape may have any number of ids."""
         return self._last_seconds * max(reads.work() / self._last_work if reads else 1, 1)
 
@@ -183,7 +197,7 @@ class Program:
                 if values.dtype != to.dtype:
                     check_fits(name, values, to.dtype)
                 if isinstance(to, Array):
-                    run(MapOp.copy, to, adopt(values, self._backend)._view)
+                    run(MapOp.copy, to, import_array(values, self._backend)._view)
                 else:
                     to[...] = values
             self._early.launch()
@@ -193,14 +207,14 @@ class Program:
             if self._sums.size and not np.isfinite(self._sums).all():
                 if if_quick:
                     raise Slow
-                for feed in self._read_feeds:
-                    rows = self._inputs[feed.port.name]
+                for binding in self._read_bindings:
+                    rows = self._inputs[binding.port.name]
                     assert reads is not None and isinstance(rows, Array)
-                    check_rows_fit(feed, rows, reads)
-                self._placed.check_overflow(self._inputs)
-            if self._refusals and self._flags.any():
+                    check_rows_fit(binding, rows, reads)
+                self._evaluator.check_overflow(self._inputs)
+            if self._errors and self._flags.any():
                 # It is a copy, since an error that has been raised keeps its traceback.
-                raise self._refusals[self._flags.argmax()]._with()
+                raise self._errors[self._flags.argmax()]._with()
             outputs = {name: each.copy() for name, each in self._outputs.items()}
             if self._to_gpu:
                 kernels.synchronize()  # The next run's reads do not wait for this stream.

@@ -16,16 +16,18 @@ from hotrows_server._models.model import Model
 from hotrows_server._models.run.binding import check_fits
 from hotrows_server._models.run.program import Program, Slow
 from hotrows_server._native import Buffer, Reads, Stale
-from hotrows_server.dense._value_checks import prefixed
+from hotrows_server.dense._value_checks import with_prefix
 
 # Clients choose the shapes. The bytes are those that programs hold apart from what they share.
-_MOST_PROGRAMS, _MOST_KERNELS, _MOST_BYTES = 512, 100_000, 256 << 20
-_LEAST_MEMORY = 1 << 20
-_LARGEST_HOST_INPUT = 1 << 16  # Values.
+_MAX_PROGRAMS, _MAX_KERNELS, _MAX_BYTES = 512, 100_000, 256 << 20
+_MIN_ARENA_BYTES = 1 << 20
+_MAX_HOST_INPUT_VALUES = 1 << 16  # Values.
 _QUICK_SECONDS = 500e-6
 
 
-def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool) -> Hashable:
+def _cache_key(
+    model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool
+) -> Hashable:
     """Return all that a program depends on."""
     parts: list[Hashable] = [model, to_gpu, reads and reads.signature()]
     for name, value in given.items():
@@ -34,10 +36,10 @@ def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bo
             continue
         parts += name, value.shape, value.dtype, type(value) is np.ndarray
         if name in model.host_inputs:
-            if value.size > _LARGEST_HOST_INPUT:
+            if value.size > _MAX_HOST_INPUT_VALUES:
                 raise InvalidRequest(
                     f"input {brief(name)} decides a shape, so may have up to "
-                    f"{_LARGEST_HOST_INPUT:,} values, not {value.size:,}"
+                    f"{_MAX_HOST_INPUT_VALUES:,} values, not {value.size:,}"
                 )
             port = next(port for port in model.inputs if port.name == name)
             check_fits(name, value, port.dtype)
@@ -51,12 +53,12 @@ class Runner:
     `find` returns the model that has a name now. It waits for a switch of tables to be complete.
     """
 
-    def __init__(self, computer: ComputeRunner, find: Callable[[str], Model]) -> None:
-        self._computer, self._find = computer, find
-        self._turn = threading.Lock()
+    def __init__(self, compute_runner: ComputeRunner, find_model: Callable[[str], Model]) -> None:
+        self._compute_runner, self._find_model = compute_runner, find_model
+        self._lock = threading.Lock()
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # The latest last.
-        self._buffers: tuple[Buffer, Buffer] | None = None
-        self._forgets = False
+        self._arenas: tuple[Buffer, Buffer] | None = None
+        self._clear_requested = False
         # For metrics, which read them at any time.
         self.runs = {"compiled": 0, "graph": 0, "kernels": 0}
         self.nbytes = 0
@@ -80,30 +82,30 @@ class Runner:
         With `if_quick`, it raises Slow rather than wait, compile, or run what was slow last time.
         """
         seconds = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
-        if seconds <= 0 or not self._turn.acquire(timeout=0 if if_quick else seconds):
+        if seconds <= 0 or not self._lock.acquire(timeout=0 if if_quick else seconds):
             if if_quick:
                 raise Slow
             raise Timeout("the run's time ran out before it started; allow a longer timeout")
         try:
-            model = self._find(name)
+            model = self._find_model(name)
             try:
                 program = self._program(model, given, reads, to_gpu, if_quick)
                 result = program.run(given, reads, if_quick)
             except Error as error:
                 self._check_current(model, reads)
                 if type(error) is InvalidRequest:
-                    raise prefixed(f"model '{name}': ", error) from None
+                    raise with_prefix(f"model '{name}': ", error) from None
                 raise
             self._check_current(model, reads)
             return result
         finally:
-            self._turn.release()
-            if self._forgets:
+            self._lock.release()
+            if self._clear_requested:
                 self.forget()
 
     def _check_current(self, model: Model, reads: Reads | None) -> None:
         """The rows may be of a later release than the model, and their shapes of an earlier one."""
-        if self._find(model.name) is not model or (reads is not None and reads.stale()):
+        if self._find_model(model.name) is not model or (reads is not None and reads.stale()):
             raise Stale
 
     def _program(
@@ -114,20 +116,22 @@ class Runner:
         to_gpu: bool,
         if_quick: bool,
     ) -> Program:
-        program = self._programs.get(key := _key(model, given, reads, to_gpu))
-        if if_quick and (program is None or program.likely_seconds(reads) > _QUICK_SECONDS):
+        program = self._programs.get(key := _cache_key(model, given, reads, to_gpu))
+        if if_quick and (program is None or program.estimated_seconds(reads) > _QUICK_SECONDS):
             raise Slow
         if program is not None:
             self._programs.move_to_end(key)
             self.runs["graph" if program.captured else "kernels"] += 1
             return program
-        results = [] if reads is None else reads.results()
+        shapes = [] if reads is None else reads.results()
         while True:
             try:
-                program = Program(model, given, results, to_gpu, self._computer, self._memory)
+                program = Program(
+                    model, given, shapes, to_gpu, self._compute_runner, self._get_arenas
+                )
                 break
             except OutOfMemory:
-                if self._buffers is None:
+                if self._arenas is None:
                     raise
             self._clear()  # What the cache holds may be what is missing.
         self._programs[key] = program
@@ -135,39 +139,39 @@ class Runner:
         self._evict()
         return program
 
-    def _memory(self, on_device: int, on_host: int) -> tuple[Buffer, Buffer]:
-        held = [each.nbytes for each in self._buffers or ()] or [0, 0]
-        if self._buffers is None or on_device > held[0] or on_host > held[1]:
+    def _get_arenas(self, on_device: int, on_host: int) -> tuple[Buffer, Buffer]:
+        held = [each.nbytes for each in self._arenas or ()] or [0, 0]
+        if self._arenas is None or on_device > held[0] or on_host > held[1]:
             # Programs have its addresses, so all go with it. Half as much again makes that rare.
             sizes = [
-                size if size >= max(needed, 1) else max(needed, size * 3 // 2, _LEAST_MEMORY)
+                size if size >= max(needed, 1) else max(needed, size * 3 // 2, _MIN_ARENA_BYTES)
                 for needed, size in zip((on_device, on_host), held, strict=True)
             ]
             self._clear()
-            kernels, engine = self._computer.backend.kernels, self._computer.engine
+            kernels, engine = self._compute_runner.backend.kernels, self._compute_runner.engine
             try:
                 device = kernels.allocate(sizes[0])
             except OutOfMemory:
                 device = kernels.allocate(on_device)
-            self._buffers = device, kernels.allocate_staging(engine, sizes[1])
-        return self._buffers
+            self._arenas = device, kernels.allocate_staging(engine, sizes[1])
+        return self._arenas
 
     def _evict(self) -> None:
         programs = self._programs
         nbytes = sum(program.nbytes for program in programs.values())
         kernels = sum(program.kernels for program in programs.values())
         while len(programs) > 1 and (
-            len(programs) > _MOST_PROGRAMS or kernels > _MOST_KERNELS or nbytes > _MOST_BYTES
+            len(programs) > _MAX_PROGRAMS or kernels > _MAX_KERNELS or nbytes > _MAX_BYTES
         ):
             _, oldest = programs.popitem(last=False)
             nbytes, kernels = nbytes - oldest.nbytes, kernels - oldest.kernels
-        if self._buffers is not None:
-            nbytes += self._buffers[0].nbytes + self._computer.backend.kernels.graph_bytes()
+        if self._arenas is not None:
+            nbytes += self._arenas[0].nbytes + self._compute_runner.backend.kernels.graph_bytes()
         self.nbytes = nbytes
 
     def _clear(self) -> None:
         self._programs.clear()
-        self._buffers = None
+        self._arenas = None
         self._evict()
 
     def forget(self) -> None:
@@ -175,10 +179,10 @@ class Runner:
 
         It does not wait for a run, which then does this as it ends.
         """
-        self._forgets = True
-        while self._forgets and self._turn.acquire(blocking=False):
+        self._clear_requested = True
+        while self._clear_requested and self._lock.acquire(blocking=False):
             try:
-                self._forgets = False
+                self._clear_requested = False
                 self._clear()
             finally:
-                self._turn.release()
+                self._lock.release()

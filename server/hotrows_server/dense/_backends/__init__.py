@@ -32,11 +32,11 @@ class Backend:
         self._reported: set[str] = set()
 
     @property
-    def is_dry(self) -> bool:
+    def is_dry_run(self) -> bool:
         """Whether its arrays have shapes but no values."""
         return self.name == "dry"
 
-    def why_not(self, library: Library) -> str | None:
+    def why_unusable(self, library: Library) -> str | None:
         """Return why a GPU cannot use a library, as far as is known before its first use."""
         if self.gpu is None:
             return None
@@ -44,7 +44,7 @@ class Backend:
 
     def report(self, library: Library) -> None:
         """Say, once, that slower kernels stand in for a library."""
-        if library.name not in self._reported and (why := self.why_not(library)):
+        if library.name not in self._reported and (why := self.why_unusable(library)):
             self._reported.add(library.name)
             _log.warning("%s is not in use (%s), so %s", library.name, why, library.without)
 
@@ -69,7 +69,7 @@ def open_backend(
 
 
 _shared: dict[str, Backend] = {}
-_opening = threading.RLock()
+_open_lock = threading.RLock()
 
 
 def _open(device: str) -> Backend:
@@ -100,7 +100,7 @@ def backend_of(device: str) -> Backend:
         raise InvalidRequest(
             f"device must be auto, numpy, cpu, cuda or cuda:N, not {brief(device)}"
         )
-    with _opening:
+    with _open_lock:
         if device not in _shared:
             _shared[device] = _open(device)
         return _shared[device]
@@ -110,7 +110,7 @@ def open_gpus() -> set[Backend]:
     return {backend for backend in list(_shared.values()) if backend.gpu is not None}
 
 
-class _Forked:
+class _ForkedDevice:
     """Stands for a GPU in a forked child, where CUDA would crash or hang."""
 
     def __init__(self, kernels: DenseDevice) -> None:
@@ -125,7 +125,7 @@ class _Forked:
 
 def _after_fork() -> None:
     for backend in open_gpus():
-        backend.kernels = _Forked(backend.kernels)  # type: ignore[assignment]
+        backend.kernels = _ForkedDevice(backend.kernels)  # type: ignore[assignment]
 
 
 os.register_at_fork(after_in_child=_after_fork)

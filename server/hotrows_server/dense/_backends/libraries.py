@@ -13,7 +13,7 @@ _built = re.match(r"CUDA (\d+)", _native.cuda_build())
 CUDA = int(_built[1]) if _built else 12
 
 
-def _listed(soname: str) -> bool:
+def _known_to_loader(soname: str) -> bool:
     """Return whether the process has a library already, or the system's loader knows it."""
     for listing in ("/proc/self/maps", "/etc/ld.so.cache"):
         with contextlib.suppress(OSError):
@@ -44,7 +44,7 @@ class Library(NamedTuple):
         files: list[str] = []
         for soname in self.sonames:
             files += [str(path) for root in roots for path in root.glob(f"nvidia/*/lib/{soname}")]
-            files += [soname] * _listed(soname)
+            files += [soname] * _known_to_loader(soname)
             files += [f"{at}/{soname}" for at in folders if at and os.path.exists(f"{at}/{soname}")]
         return list(dict.fromkeys(files))
 

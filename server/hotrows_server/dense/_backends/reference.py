@@ -43,7 +43,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _ACTIVATIONS = (np.asarray, _FUNCTIONS["relu"], _gelu_tanh)
 
 
-def _lifted(view: View) -> Values:
+def _load(view: View) -> Values:
     return as_numpy(view).astype(FLOAT32, copy=False) if view[2] in FLOATS else as_numpy(view)
 
 
@@ -69,24 +69,24 @@ class NumpyDevice:
     @np.errstate(all="ignore")
     def map(self, op: MapOp, out: View, *inputs: View) -> None:
         function = _FUNCTIONS.get(op.name) or getattr(np, op.name)
-        _store(out, function(*map(_lifted, inputs)))
+        _store(out, function(*map(_load, inputs)))
 
     @np.errstate(all="ignore")
     def reduce(self, op: ReduceOp, out: View, values: View) -> None:
         axes = tuple(axis for axis, extent in enumerate(values[3]) if extent != out[3][axis])
-        wide = _lifted(values).astype(np.float64 if values[2] in FLOATS else np.int64)
+        wide = _load(values).astype(np.float64 if values[2] in FLOATS else np.int64)
         _store(out, getattr(np, op.name)(wide, axes, keepdims=True))
 
     @np.errstate(all="ignore")
     def matmul(
         self, out: View, a: View, b: View, bias: View | None, activation: int, tf32: bool
     ) -> None:
-        product = _lifted(a) @ _lifted(b) + (0 if bias is None else _lifted(bias))
+        product = _load(a) @ _load(b) + (0 if bias is None else _load(bias))
         _store(out, _ACTIVATIONS[activation](product))
 
     @np.errstate(all="ignore")
     def rows(self, out: View, values: View, rows: View, ends: View | None) -> None:
-        picked = _lifted(values)[:, as_numpy(rows).reshape(-1)]
+        picked = _load(values)[:, as_numpy(rows).reshape(-1)]
         if ends is not None:
             sums = np.zeros(out[3], FLOAT32)
             targets = np.repeat(np.arange(out[3][1]), np.diff(as_numpy(ends)))

@@ -16,23 +16,23 @@ from hotrows_server.dense._layout import Shape, strides_in_order
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._networks import windows
 from hotrows_server.dense._networks.windows import Window
-from hotrows_server.dense._operands import floats, operand
+from hotrows_server.dense._operands import operand, require_floats
 
 # For the columns of one product: a CPU wants them in its cache, and a GPU wants few launches.
 _WORKSPACE_BYTES = {False: 4 << 20, True: 64 << 20}
 
 
-def positions_at_once(weights: Shape, groups: int, itemsize: int, on_gpu: bool) -> int:
+def chunk_positions(weights: Shape, groups: int, itemsize: int, on_gpu: bool) -> int:
     widest = max(groups * math.prod(weights[1:]), weights[0])
     return max(_WORKSPACE_BYTES[on_gpu] // (widest * itemsize), 1)
 
 
-def _pieces(extents: Shape, most: int) -> Iterator[tuple[slice, ...]]:
+def _chunks(extents: Shape, limit: int) -> Iterator[tuple[slice, ...]]:
     """Cut an index space into boxes of at most `most` positions."""
     steps = []
     for extent in reversed(extents):
-        steps.append(step := max(min(extent, most), 1))
-        most = most // extent if step == extent else 1
+        steps.append(step := max(min(extent, limit), 1))
+        limit = limit // extent if step == extent else 1
     cuts = (
         [slice(start, start + step) for start in range(0, extent, step)]
         for extent, step in zip(extents, reversed(steps), strict=True)
@@ -40,13 +40,15 @@ def _pieces(extents: Shape, most: int) -> Iterator[tuple[slice, ...]]:
     return itertools.product(*cuts)
 
 
-def _by_products(out: Array, x: Array, w: Array, window: Window, groups: int, tf32: bool) -> None:
+def _im2col_convolve(
+    out: Array, x: Array, w: Array, window: Window, groups: int, tf32: bool
+) -> None:
     """`x` is padded already."""
     depth = math.prod(w.shape[1:])
     filters = w.compact().reshape(groups, -1, depth)
     taps = windows.unfolded(x, window, out.shape[2:])
-    most = positions_at_once(w.shape, groups, x.dtype.itemsize, x._backend.gpu is not None)
-    for images, *box in _pieces((len(out), *out.shape[2:]), most):
+    limit = chunk_positions(w.shape, groups, x.dtype.itemsize, x._backend.gpu is not None)
+    for images, *box in _chunks((len(out), *out.shape[2:]), limit):
         part = taps[(images, ..., *box)]
         # [channels, *taps, images, *positions], so that a group is one product.
         inner = 2 + len(box)
@@ -95,7 +97,7 @@ def _plan(
 
 
 # Planning takes as long as a GPU does over one of a ResNet's convolutions.
-_known_plan = functools.lru_cache(maxsize=1024, typed=True)(_plan)
+_cached_plan = functools.lru_cache(maxsize=1024, typed=True)(_plan)
 
 
 def _convolve(x: Array, w: Array, plan: _Plan, tf32: bool) -> Array:
@@ -104,15 +106,15 @@ def _convolve(x: Array, w: Array, plan: _Plan, tf32: bool) -> Array:
     if 0 in shape:
         return out
     if (x._view[4], w._view[4]) != operand_strides:
-        x, w = windows.laid_out(x, order), windows.laid_out(w, order)
+        x, w = windows.in_order(x, order), windows.in_order(w, order)
     convolve = x._backend.kernels.convolve
     if convolve(out._view, x._view, w._view, window, groups, tf32):
         return out
-    lopsided = window.before != window.after
+    asymmetric = window.before != window.after
     x, window = windows.padded(x, window.before, window.after, 0, order), window.unpadded()
-    if not (lopsided and convolve(out._view, x._view, w._view, window, groups, tf32)):
+    if not (asymmetric and convolve(out._view, x._view, w._view, window, groups, tf32)):
         x._backend.report(CUDNN)
-        _by_products(out, x, w, window, groups, tf32)
+        _im2col_convolve(out, x, w, window, groups, tf32)
     return out
 
 
@@ -132,12 +134,12 @@ def conv(
     As in torch, the filter is not flipped. An axis's padding may be a pair, (before, after).
     `tf32` lets a GPU round float32 inputs to 11 bits, for its tensor cores.
     """
-    w = operand(floats("convolution", x), weight)
+    w = operand(require_floats("convolution", x), weight)
     shape, strides = x._view[3:]
     on_gpu = x._backend.gpu is not None
     given = shape, strides, w._view[3], on_gpu, stride, padding, dilation, groups
     try:
-        plan = _known_plan(*given)
+        plan = _cached_plan(*given)
     except TypeError:  # Lists cannot be keys.
         plan = _plan(*given)
     if bias is not None and (bias := operand(x, bias)).shape != w.shape[:1]:

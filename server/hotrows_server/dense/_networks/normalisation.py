@@ -7,52 +7,52 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32
 from hotrows._common.scalars import number
 from hotrows_server.dense._array import Array
-from hotrows_server.dense._operands import converted, floats
+from hotrows_server.dense._operands import as_dtype, require_floats
 
 
-def by_channel(what: str, x: Array, values: Any) -> Array:
+def per_channel(what: str, x: Array, values: Any) -> Array:
     """Return float32, which is what models keep these in whatever their dtype."""
-    given = x._beside(values)
+    given = x._colocate(values)
     if given.shape != x.shape[1:2]:
         raise InvalidRequest(f"the {what} must have shape {x.shape[1:2]}, not {given.shape}")
-    return converted(given, FLOAT32).compact()
+    return as_dtype(given, FLOAT32).compact()
 
 
 def normalise(
     x: Array, scale: Any, bias: Any, mean: Any, variance: Any, eps: float
 ) -> tuple[Array, Array, Array]:
     """Return the result, and the mean and the biased variance that it used."""
-    if floats("batch normalisation", x).ndim < 2:
+    if require_floats("batch normalisation", x).ndim < 2:
         raise InvalidRequest(f"batch normalisation takes [batch, channels, ...], not {x.shape}")
     if (mean is None) != (variance is None):
         raise InvalidRequest("give both the mean and the variance, or neither, for the batch's own")
-    eps, measures = number("epsilon", eps), mean is None
-    scale, bias = by_channel("scale", x, scale), by_channel("bias", x, bias)
-    if measures:
+    eps, batch_stats = number("epsilon", eps), mean is None
+    scale, bias = per_channel("scale", x, scale), per_channel("bias", x, bias)
+    if batch_stats:
         mean, variance = (scale._empty(scale.shape, FLOAT32) for _ in range(2))
         mean.fill(0)
         variance.fill(0)
     else:
-        mean, variance = by_channel("mean", x, mean), by_channel("variance", x, variance)
+        mean, variance = per_channel("mean", x, mean), per_channel("variance", x, variance)
     flat = x.compact().reshape(*x.shape[:2], math.prod(x.shape[2:]))
     count = flat.shape[0] * flat.shape[2]
     if x.size and count > 1:
         out = x._empty(flat.shape, x.dtype)
         views = [each._view for each in (out, flat, scale, bias, mean, variance)]
-        if x._backend.kernels.normalise(views, eps, measures):
-            biased = variance * ((count - 1) / count) if measures else variance
+        if x._backend.kernels.normalise(views, eps, batch_stats):
+            biased = variance * ((count - 1) / count) if batch_stats else variance
             return out.reshape(x.shape), mean, biased
         del out, views
 
     out = flat.astype(FLOAT32)
-    if measures:
+    if batch_stats:
         mean = out.mean((0, 2))
     out -= mean[:, None]
-    if measures:
+    if batch_stats:
         variance = (out * out).mean((0, 2))
     out *= (scale / (variance + eps).sqrt())[:, None]
     out += bias[:, None]
-    return converted(out, x.dtype).reshape(x.shape), mean, variance
+    return as_dtype(out, x.dtype).reshape(x.shape), mean, variance
 
 
 def batch_norm(

@@ -15,18 +15,18 @@ from hotrows_server.dense._networks.windows import Window
 from hotrows_server.dense._reductions import extreme, reduce
 
 _MAX, _AVERAGE, _AVERAGE_WITH_PADDING = range(3)
-_COUNTED_AT_ONCE = 1 << 16  # Bounds what the host holds.
+_COUNT_CHUNK = 1 << 16  # Bounds what the host holds.
 
 
-def _counts(x: Array, window: Window, positions: Shape, with_padding: bool) -> Array:
+def _tap_counts(x: Array, window: Window, positions: Shape, with_padding: bool) -> Array:
     """Return how many taps of each window are in the array, or in it and its padding."""
-    counts = x._beside(np.ones((), FLOAT32))
+    counts = x._colocate(np.ones((), FLOAT32))
     for axis, (size, stride, dilation, before, after) in enumerate(zip(*window, strict=True)):
         extent = x.shape[2 + axis]
         low, high = (-before, extent + after) if with_padding else (0, extent)
         along = x._empty(positions[axis : axis + 1], FLOAT32)
-        for at in range(0, len(along), _COUNTED_AT_ONCE):
-            starts = np.arange(at, min(at + _COUNTED_AT_ONCE, len(along))) * stride - before
+        for at in range(0, len(along), _COUNT_CHUNK):
+            starts = np.arange(at, min(at + _COUNT_CHUNK, len(along))) * stride - before
             first, end = (np.clip(-((starts - edge) // dilation), 0, size) for edge in (low, high))
             along[at : at + len(starts)] = (end - first).astype(FLOAT32)
         counts = counts[..., None] * along
@@ -40,15 +40,15 @@ def _by_reduction(kind: int, out: Array, x: Array, window: Window, order: Shape)
     after = tuple(
         max((n - 1) * step + span - pad - extent, 0) for n, step, span, pad, extent in reaches
     )
-    blank = extreme(x.dtype, False) if kind == _MAX else 0
+    pad_value = extreme(x.dtype, False) if kind == _MAX else 0
     taps = windows.unfolded(
-        windows.padded(x, window.before, after, blank, order), window, positions
+        windows.padded(x, window.before, after, pad_value, order), window, positions
     )
     axes = range(2, x.ndim)
     if kind == _MAX:
         return reduce(ReduceOp.max, taps, axes)
     sums = reduce(ReduceOp.sum, taps, axes, dtype=FLOAT32)
-    sums /= _counts(x, window, positions, kind == _AVERAGE_WITH_PADDING)
+    sums /= _tap_counts(x, window, positions, kind == _AVERAGE_WITH_PADDING)
     return _elementwise.run(MapOp.copy, out, sums._view)
 
 
@@ -56,7 +56,7 @@ def _pool(
     kind: int, x: Array, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
 ) -> Array:
     if kind != _MAX or not isinstance(x, Array):
-        _operands.floats("pooling", x)
+        _operands.require_floats("pooling", x)
     rank = windows.spatial_rank("pooling", x.shape)
     window = windows.window(rank, size, size if stride is None else stride, dilation, padding)
     if any(max(pads) >= span for span, *pads in zip(window.spans, *window[3:], strict=True)):
@@ -70,7 +70,7 @@ def _pool(
     order = windows.axis_order(*x._view[3:], x._backend.gpu is not None)
     out = windows.empty_in_order(x, (*x.shape[:2], *positions), order)
     if out.size:
-        x = windows.laid_out(x, order)
+        x = windows.in_order(x, order)
         if not (
             _operands.is_float(x) and x._backend.kernels.pool(kind, out._view, x._view, window)
         ):

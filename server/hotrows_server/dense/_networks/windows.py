@@ -10,7 +10,7 @@ from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends.kernel_args import MapOp
 from hotrows_server.dense._layout import Shape
 
-_LARGEST = 2**31 - 1
+_MAX_EXTENT = 2**31 - 1
 
 
 class Window(NamedTuple):
@@ -58,13 +58,13 @@ def spatial_rank(what: str, shape: Shape) -> int:
     return len(shape) - 2
 
 
-def _for_each_axis(what: str, value: Any, rank: int, least: int) -> Shape:
+def _for_each_axis(what: str, value: Any, rank: int, minimum: int) -> Shape:
     given = (value,) * rank if type(value) is int else _layout.integers(what, value)
     if len(given) != rank and not getattr(value, "ndim", 1):
         given *= rank
-    if len(given) != rank or not least <= min(given) <= max(given) <= _LARGEST:
+    if len(given) != rank or not minimum <= min(given) <= max(given) <= _MAX_EXTENT:
         raise InvalidRequest(
-            f"{what} must be {rank} integers from {least} to {_LARGEST:,}, not {brief(value)}"
+            f"{what} must be {rank} integers from {minimum} to {_MAX_EXTENT:,}, not {brief(value)}"
         )
     return given
 
@@ -95,7 +95,7 @@ def axis_order(shape: Shape, strides: Shape, on_gpu: bool) -> Shape:
     return last if _layout.is_compact(shape, strides, last) else order
 
 
-def laid_out(x: Array, order: Shape) -> Array:
+def in_order(x: Array, order: Shape) -> Array:
     """Return an array with no gaps in this order, and the strides that cuDNN knows that by."""
     shape, strides = x._view[3:]
     if (wanted := _layout.strides_in_order(shape, order)) == strides:

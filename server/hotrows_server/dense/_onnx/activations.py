@@ -6,9 +6,9 @@ from hotrows._common.formatting import brief
 from hotrows_server.dense import _elementwise, _layout
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._backends.kernel_args import MapOp
-from hotrows_server.dense._onnx.arithmetic import widened
-from hotrows_server.dense._onnx.registry import Known, op, single
-from hotrows_server.dense._operands import converted, floats, operand
+from hotrows_server.dense._onnx.arithmetic import to_float32
+from hotrows_server.dense._onnx.registry import HostArray, one_number, op
+from hotrows_server.dense._operands import as_dtype, operand, require_floats
 
 
 def _log1p(x: Array) -> Array:
@@ -25,17 +25,17 @@ def _gelu(x: Array, *, approximate: str = "none") -> Array:
 
 @op("Softmax")
 def _softmax(x: Array, *, axis: int = -1) -> Array:
-    along, wide = _layout.axis(axis, x.ndim), widened(x)
+    along, wide = _layout.axis(axis, x.ndim), to_float32(x)
     if not x.size:
         return x
     powers = (wide - wide.max(along, keepdims=True)).exp()
     powers /= powers.sum(along, keepdims=True)
-    return converted(powers, x.dtype)
+    return as_dtype(powers, x.dtype)
 
 
 @op("LogSoftmax")
 def _log_softmax(x: Array, *, axis: int = -1) -> Array:
-    along, wide = _layout.axis(axis, x.ndim), widened(x)
+    along, wide = _layout.axis(axis, x.ndim), to_float32(x)
     if not x.size:
         return x
     shifted = wide - wide.max(along, keepdims=True)
@@ -43,12 +43,12 @@ def _log_softmax(x: Array, *, axis: int = -1) -> Array:
     highest = shifted == 0
     others = select(highest, 0, shifted.exp()).sum(along, keepdims=True)
     shifted -= _log1p(others + (highest.sum(along, keepdims=True) - 1).astype(FLOAT32))
-    return converted(shifted, x.dtype)
+    return as_dtype(shifted, x.dtype)
 
 
 @op("LeakyRelu")
 def _leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
-    scaled = floats("it", x) * alpha
+    scaled = require_floats("it", x) * alpha
     return x.maximum(scaled) if 0 < alpha <= 1 else select(x < 0, scaled, x)
 
 
@@ -59,21 +59,21 @@ def _parametric_relu(x: Array, slope: Array) -> Array:
 
 @op("Elu")
 def _elu(x: Array, *, alpha: float = 1.0) -> Array:
-    wide = widened(x)
-    return converted(select(wide < 0, (wide.exp() - 1) * alpha, wide), x.dtype)
+    wide = to_float32(x)
+    return as_dtype(select(wide < 0, (wide.exp() - 1) * alpha, wide), x.dtype)
 
 
 @op("Selu")
 def _selu(
     x: Array, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
 ) -> Array:
-    return converted(_elu(widened(x), alpha=alpha) * gamma, x.dtype)
+    return as_dtype(_elu(to_float32(x), alpha=alpha) * gamma, x.dtype)
 
 
 @op("Softplus")
 def _softplus(x: Array) -> Array:
-    wide = widened(x)
-    return converted(wide.relu() + _log1p((-abs(wide)).exp()), x.dtype)
+    wide = to_float32(x)
+    return as_dtype(wide.relu() + _log1p((-abs(wide)).exp()), x.dtype)
 
 
 @op("Mish")
@@ -83,7 +83,7 @@ def _mish(x: Array) -> Array:
 
 @op("HardSigmoid")
 def _hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
-    return converted((widened(x) * alpha + beta).relu().minimum(1), x.dtype)
+    return as_dtype((to_float32(x) * alpha + beta).relu().minimum(1), x.dtype)
 
 
 @op("HardSwish")
@@ -93,20 +93,20 @@ def _hard_swish(x: Array) -> Array:
 
 @op("Swish")
 def _swish(x: Array, *, alpha: float = 1.0) -> Array:
-    return x * (x if alpha == 1 else floats("it", x) * alpha).sigmoid()
+    return x * (x if alpha == 1 else require_floats("it", x) * alpha).sigmoid()
 
 
 @op("Dropout", outputs=2)
 def _dropout(
     x: Array,
-    ratio: Known | None = None,
-    training_mode: Known | None = None,
+    ratio: HostArray | None = None,
+    training_mode: HostArray | None = None,
     *,
     seed: int = 0,
     num_outputs: int = 1,
 ) -> tuple[Array, ...]:
-    training = training_mode is not None and single("training_mode", training_mode)
-    if training and (ratio is None or single("the ratio", ratio)):
+    training = training_mode is not None and one_number("training_mode", training_mode)
+    if training and (ratio is None or one_number("the ratio", ratio)):
         raise InvalidRequest("it drops nothing at random; export the model after calling eval()")
     if num_outputs == 1:
         return (x,)

@@ -14,10 +14,10 @@ from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._backends.kernel_args import MapOp
 from hotrows_server.dense._elementwise import same_type
 from hotrows_server.dense._onnx.registry import OFF, ON, Flag, op
-from hotrows_server.dense._operands import converted, floats, is_float, operand
+from hotrows_server.dense._operands import as_dtype, is_float, operand, require_floats
 
 # By their numbers in ONNX's TensorProto.
-CAST_TO = {1: "float32", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 16: "bfloat16"}
+ONNX_DTYPES = {1: "float32", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 16: "bfloat16"}
 
 
 def _unary(name: str, function: MapOp) -> None:
@@ -44,11 +44,11 @@ def _variadic(name: str, function: MapOp) -> None:
         return functools.reduce(functools.partial(same_type, function), others, first)
 
 
-def widened(x: Array) -> Array:
-    return converted(floats("it", x), FLOAT32)
+def to_float32(x: Array) -> Array:
+    return as_dtype(require_floats("it", x), FLOAT32)
 
 
-def divide(x: Array, by: Array | int) -> tuple[Array, Array]:
+def div_rem(x: Array, by: Array | int) -> tuple[Array, Array]:
     """The quotient of integers, truncated, and the remainder, which has the sign of `x`."""
     quotient = same_type(MapOp.divide, x, by)
     return quotient, x - quotient * by
@@ -98,56 +98,58 @@ def _pow(base: Array, exponent: Array) -> Array:
     if base.dtype == exponent.dtype or base.dtype.kind == "b":
         return same_type(MapOp.power, base, exponent)
     if not (is_float(base) or is_float(exponent)):
-        power = same_type(MapOp.power, converted(base, INT64), converted(exponent, INT64))
-        return converted(power, base.dtype)
-    wide = converted(base, FLOAT32)
-    power = same_type(MapOp.power, wide, converted(exponent, FLOAT32))
+        power = same_type(MapOp.power, as_dtype(base, INT64), as_dtype(exponent, INT64))
+        return as_dtype(power, base.dtype)
+    wide = as_dtype(base, FLOAT32)
+    power = same_type(MapOp.power, wide, as_dtype(exponent, FLOAT32))
     if not is_float(base):  # A whole power is to be exact, whatever float32 makes of it.
-        whole = _elementwise.cast(exponent, base.dtype)
-        is_whole = whole.astype(exponent.dtype) == exponent
-        exact = same_type(MapOp.power, base, select(is_whole, whole, 1))
-        return select(is_whole, exact, select(is_whole, 0, power).astype(base.dtype))
+        integral = _elementwise.cast(exponent, base.dtype)
+        is_integral = integral.astype(exponent.dtype) == exponent
+        exact = same_type(MapOp.power, base, select(is_integral, integral, 1))
+        return select(is_integral, exact, select(is_integral, 0, power).astype(base.dtype))
     if exponent.dtype.kind == "i":
         # float32 makes an odd exponent past 2^24 even, which would lose a negative base's sign.
-        lost = divide(exponent, 2)[1].astype(FLOAT32) * (abs(exponent) > 2**24).astype(FLOAT32)
+        lost = div_rem(exponent, 2)[1].astype(FLOAT32) * (abs(exponent) > 2**24).astype(FLOAT32)
         power = power * same_type(MapOp.power, wide, lost)
-    return converted(power, base.dtype)
+    return as_dtype(power, base.dtype)
 
 
 def cast_dtype(what: str, to: int) -> np.dtype[Any]:
-    if to not in CAST_TO:
-        known = ", ".join(f"{number} ({name})" for number, name in CAST_TO.items())
+    if to not in ONNX_DTYPES:
+        known = ", ".join(f"{number} ({name})" for number, name in ONNX_DTYPES.items())
         raise InvalidRequest(f"{what} must be one of {known}, not {to}")
-    return dense_dtype(CAST_TO[to])
+    return dense_dtype(ONNX_DTYPES[to])
 
 
 @op("Cast")
 def _cast(x: Array, *, to: int, saturate: Flag = ON, round_mode: str = "up") -> Array:
     """The last two attributes are for 8-bit floats alone."""
-    return converted(x, cast_dtype("to", to))
+    return as_dtype(x, cast_dtype("to", to))
 
 
 @op("CastLike")
 def _cast_like(x: Array, like: Array, *, saturate: Flag = ON, round_mode: str = "up") -> Array:
-    return converted(x, like.dtype)
+    return as_dtype(x, like.dtype)
 
 
 @op("Mean")
 def _mean(first: Array, *others: Array) -> Array:
-    wide = (converted(operand(floats("it", first), each), FLOAT32) for each in (first, *others))
-    return converted(functools.reduce(operator.add, wide) / (1 + len(others)), first.dtype)
+    wide = (
+        as_dtype(operand(require_floats("it", first), each), FLOAT32) for each in (first, *others)
+    )
+    return as_dtype(functools.reduce(operator.add, wide) / (1 + len(others)), first.dtype)
 
 
 @op("Reciprocal")
 def _reciprocal(x: Array) -> Array:
-    return 1 / floats("it", x)
+    return 1 / require_floats("it", x)
 
 
 @op("Mod")
 def _mod(a: Array, b: Array, *, fmod: Flag = OFF) -> Array:
     if a.dtype.kind != "i":
         raise InvalidRequest(f"it takes integers, not {a.dtype}")
-    rest = divide(a, b)[1]
+    rest = div_rem(a, b)[1]
     return rest if fmod else select((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
 
@@ -158,16 +160,16 @@ def _sign(x: Array) -> Array:
 
 @op("Floor")
 def _floor(x: Array) -> Array:
-    wide = widened(x)
+    wide = to_float32(x)
     whole = _elementwise.cast(wide, INT32).astype(FLOAT32)
     # From 2^23 on every float32 is whole, and may not fit in an integer.
     floor = select(abs(wide) < 2**23, whole - (whole > wide).astype(FLOAT32), wide)
-    return converted(floor, x.dtype)
+    return as_dtype(floor, x.dtype)
 
 
 @op("Ceil")
 def _ceil(x: Array) -> Array:
-    return -_floor(-floats("it", x))
+    return -_floor(-require_floats("it", x))
 
 
 @op("Clip")
@@ -182,12 +184,12 @@ def _clip(x: Array, low: Array | None = None, high: Array | None = None) -> Arra
 
 @op("IsNaN")
 def _is_nan(x: Array) -> Array:
-    return same_type(MapOp.not_equal, floats("it", x), x)
+    return same_type(MapOp.not_equal, require_floats("it", x), x)
 
 
 @op("IsInf")
 def _is_inf(x: Array, *, detect_negative: Flag = ON, detect_positive: Flag = ON) -> Array:
-    floats("it", x)
+    require_floats("it", x)
     if detect_negative and detect_positive:
         return same_type(MapOp.equal, abs(x), math.inf)
     sought = math.inf if detect_positive else -math.inf if detect_negative else math.nan

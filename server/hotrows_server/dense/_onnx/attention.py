@@ -6,14 +6,14 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import BOOL, INT64
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._matmul import matmul
-from hotrows_server.dense._onnx.arithmetic import widened
-from hotrows_server.dense._onnx.generators import counting
+from hotrows_server.dense._onnx.arithmetic import to_float32
+from hotrows_server.dense._onnx.generators import iota
 from hotrows_server.dense._onnx.registry import OFF, Flag, op
 from hotrows_server.dense._onnx.shapes import concat
-from hotrows_server.dense._operands import converted, operand
+from hotrows_server.dense._operands import as_dtype, operand
 
 
-def _by_head(x: Array, heads: int | None) -> Array:
+def _split_heads(x: Array, heads: int | None) -> Array:
     """Return [batch, heads, length, size]."""
     if x.ndim == 4 and heads in (None, x.shape[1]):
         return x
@@ -22,11 +22,11 @@ def _by_head(x: Array, heads: int | None) -> Array:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).permute(0, 2, 1, 3)
 
 
-def _product(a: Array, b: Array) -> Array:
+def _grouped_matmul(a: Array, b: Array) -> Array:
     """Each of b's heads serves a group of a's."""
     batch, heads, length, size = a.shape
     grouped = a.reshape(batch, b.shape[1], heads // b.shape[1] * length, size)
-    product = matmul(grouped, widened(b))
+    product = matmul(grouped, to_float32(b))
     return product.reshape(batch, heads, length, b.shape[3])
 
 
@@ -46,22 +46,24 @@ def _masked(scores: Array, mask: Array, opset: int | None) -> Array:
         mask = concat(mask, rest, axis=-1)
     if mask.dtype == BOOL:
         return select(mask.broadcast_to(scores.shape), scores, -math.inf)
-    return scores + widened(mask).broadcast_to(scores.shape)
+    return scores + to_float32(mask).broadcast_to(scores.shape)
 
 
-def _in_reach(scores: Array, past: int, lengths: Array | None, back: int, ahead: int) -> Array:
+def _mask_by_position(
+    scores: Array, past: int, lengths: Array | None, back: int, ahead: int
+) -> Array:
     """Hide the keys too far from each query, where a reach is not -1, and those of padding."""
     if lengths is None and back == ahead == -1:
         return scores
     batch, _, count, width = scores.shape
-    keys, places = counting(scores, width), counting(scores, count, past)[:, None]
+    keys, positions = iota(scores, width), iota(scores, count, past)[:, None]
     if lengths is not None:
-        lengths = converted(lengths, INT64).reshape(batch, 1, 1, 1)
-        places = places + (lengths - count)
+        lengths = as_dtype(lengths, INT64).reshape(batch, 1, 1, 1)
+        positions = positions + (lengths - count)
         scores = select(keys < lengths, scores, -math.inf)
     if back >= 0:
-        scores = select(places - keys <= back, scores, -math.inf)
-    return scores if ahead < 0 else select(keys - places <= ahead, scores, -math.inf)
+        scores = select(positions - keys <= back, scores, -math.inf)
+    return scores if ahead < 0 else select(keys - positions <= ahead, scores, -math.inf)
 
 
 @op("Attention", outputs=4)
@@ -88,8 +90,8 @@ def _attention(
 ) -> tuple[Array, ...]:
     if qk_matmul_output_mode not in range(4) or min(left_window_size, right_window_size) < -1:
         raise InvalidRequest("qk_matmul_output_mode must be 0 to 3, and windows' sizes -1 or more")
-    queries = _by_head(q, q_num_heads)
-    k, v, past = _by_head(operand(q, k), kv_num_heads), _by_head(v, kv_num_heads), 0
+    queries = _split_heads(q, q_num_heads)
+    k, v, past = _split_heads(operand(q, k), kv_num_heads), _split_heads(v, kv_num_heads), 0
     if past_key is not None and past_value is not None and lengths is None:
         k, v = concat(past_key, k, axis=2), concat(past_value, v, axis=2)
         past = past_key.shape[2]
@@ -102,21 +104,21 @@ def _attention(
             f"by head, queries {queries.shape}, keys {k.shape} and values {v.shape} do not agree"
         )
 
-    scaled = widened(queries) * (size**-0.5 if scale is None else scale)
-    stages = [scores := _product(scaled, k.permute(0, 1, 3, 2))]
+    scaled = to_float32(queries) * (size**-0.5 if scale is None else scale)
+    stages = [scores := _grouped_matmul(scaled, k.permute(0, 1, 3, 2))]
     stages.append(scores := (scores / softcap).tanh() * softcap if softcap > 0 else scores)
     scores = scores if mask is None else _masked(scores, mask, opset)
     ahead = 0 if is_causal else right_window_size
-    stages.append(scores := _in_reach(scores, past, lengths, left_window_size, ahead))
+    stages.append(scores := _mask_by_position(scores, past, lengths, left_window_size, ahead))
     # A query that sees no key gets zeros. For any other the sum is 1 or more.
     highest = scores.max(-1, keepdims=True)
     weights = (scores - select(highest == -math.inf, 0, highest)).exp()
     weights /= weights.sum(-1, keepdims=True).maximum(1)
     stages.append(weights)
 
-    out = converted(_product(weights, v), q.dtype)
+    out = as_dtype(_grouped_matmul(weights, v), q.dtype)
     if q.ndim == 3:
         out = out.permute(0, 2, 1, 3).reshape(batch, length, heads * v.shape[3])
     if num_outputs < 4:
         return (out, k, v)[:num_outputs]
-    return out, k, v, converted(stages[qk_matmul_output_mode], q.dtype)
+    return out, k, v, as_dtype(stages[qk_matmul_output_mode], q.dtype)

@@ -9,18 +9,18 @@ from hotrows._common.formatting import brief
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._layout import MAX_RANK
 from hotrows_server.dense._matmul import matmul
-from hotrows_server.dense._onnx.reductions import total
+from hotrows_server.dense._onnx.reductions import reduce_sum
 from hotrows_server.dense._onnx.registry import op
 from hotrows_server.dense._operands import is_float, operand
 
 _TERM = re.compile(rf"([A-Za-z]{{0,{MAX_RANK}}})(?:(\.\.\.)([A-Za-z]{{0,{MAX_RANK}}}))?")
-_UNNAMED = "".join(map(chr, range(MAX_RANK)))  # Labels for the axes that "..." stands for.
+_ELLIPSIS_LABELS = "".join(map(chr, range(MAX_RANK)))  # Labels for the axes that "..." stands for.
 
 
 def _labels(term: str, unnamed: int) -> str:
     if not (match := _TERM.fullmatch(term)):
         raise InvalidRequest(f"{brief(term)} is not a letter for each axis, with ... at most once")
-    return f"{match[1]}{_UNNAMED[MAX_RANK - unnamed :]}{match[3]}" if match[2] else term
+    return f"{match[1]}{_ELLIPSIS_LABELS[MAX_RANK - unnamed :]}{match[3]}" if match[2] else term
 
 
 def _parsed(equation: str, arrays: tuple[Array, ...]) -> tuple[list[str], str]:
@@ -35,24 +35,24 @@ def _parsed(equation: str, arrays: tuple[Array, ...]) -> tuple[list[str], str]:
     counts = Counter("".join(inputs))
     if not arrow:
         right = "..." + "".join(sorted(c for c, n in counts.items() if n == 1 and c.isalpha()))
-    output = _labels(right, len(counts.keys() & set(_UNNAMED)))
+    output = _labels(right, len(counts.keys() & set(_ELLIPSIS_LABELS)))
     if len(set(output)) < len(output) or not set(output) <= counts.keys():
         raise InvalidRequest(f"the result, {brief(right)}, must name the inputs' axes, once each")
     return inputs, output
 
 
-def _arranged(x: Array, labels: str, wanted: str) -> Array:
+def _permuted(x: Array, labels: str, wanted: str) -> Array:
     return x.permute([labels.index(label) for label in wanted])
 
 
-def _only(x: Array, labels: str, needed: str) -> tuple[Array, str]:
+def _sum_unneeded(x: Array, labels: str, needed: str) -> tuple[Array, str]:
     """Sum over the other axes."""
     over = tuple(at for at, label in enumerate(labels) if label not in needed)
     kept = "".join(label for label in labels if label in needed)
-    return total(x, over, False) if over else x, kept
+    return reduce_sum(x, over, False) if over else x, kept
 
 
-def _spread(x: Array, labels: str, extents: dict[str, int]) -> tuple[Array, str]:
+def _view_by_label(x: Array, labels: str, extents: dict[str, int]) -> tuple[Array, str]:
     """Return a view with an axis for each label: repeats are a diagonal, and ones broadcast."""
     strides = dict.fromkeys(labels, 0)
     for label, extent, stride in zip(labels, *x._view[3:], strict=True):
@@ -78,20 +78,22 @@ def _einsum(first: Array, *others: Array, equation: str) -> Array:
 
     def stacked(x: Array, labels: str, *groups: str) -> Array:
         sizes = [math.prod(extents[label] for label in group) for group in groups]
-        return _arranged(x, labels, "".join(groups)).reshape(sizes)
+        return _permuted(x, labels, "".join(groups)).reshape(sizes)
 
     last_uses = {label: at for at, labels in enumerate([*inputs, output]) for label in labels}
-    a, of_a = _spread(first, inputs[0], extents)
+    a, of_a = _view_by_label(first, inputs[0], extents)
     for at in range(1, len(arrays)):
         later = "".join(label for label, last in last_uses.items() if last > at)
-        b, of_b = _only(*_spread(arrays[at], inputs[at], extents), of_a + later)
-        a, of_a = _only(a, of_a, of_b + later)
+        b, of_b = _sum_unneeded(*_view_by_label(arrays[at], inputs[at], extents), of_a + later)
+        a, of_a = _sum_unneeded(a, of_a, of_b + later)
         batch = "".join(label for label in of_a if label in of_b and label in later)
         inner = "".join(label for label in of_a if label not in later)
         rows = "".join(label for label in of_a if label not in of_b)
         columns = "".join(label for label in of_b if label not in of_a)
         a, b = stacked(a, of_a, batch, rows, inner), stacked(b, of_b, batch, inner, columns)
-        product = matmul(a, b) if is_float(a) else total(a[..., None] * b[:, None], (2,), False)
+        product = (
+            matmul(a, b) if is_float(a) else reduce_sum(a[..., None] * b[:, None], (2,), False)
+        )
         of_a = batch + rows + columns
         a = product.reshape([extents[label] for label in of_a])
-    return _arranged(*_only(a, of_a, output), output)
+    return _permuted(*_sum_unneeded(a, of_a, output), output)

@@ -8,24 +8,24 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import INT64
 from hotrows_server.dense import _layout, _take
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._onnx.generators import counting
+from hotrows_server.dense._onnx.generators import iota
 from hotrows_server.dense._onnx.registry import Indices, op
-from hotrows_server.dense._operands import converted
-from hotrows_server.dense._value_checks import refuse_if_any
+from hotrows_server.dense._operands import as_dtype
+from hotrows_server.dense._value_checks import raise_if_any
 
 
-def _checked(x: Array, indices: Indices, extent: int) -> Array:
+def _checked_indices(x: Array, indices: Indices, extent: int) -> Array:
     """Return indices beside an array, counted from the start, and safe for a kernel to follow."""
     if not isinstance(indices, Array):
-        return x._beside(_take.host_indices(indices, extent))
-    given = converted(indices, INT64)
+        return x._colocate(_take.host_indices(indices, extent))
+    given = as_dtype(indices, INT64)
     if not given.size:
         return given
     if not extent:
         raise InvalidRequest("there are indices, but no rows to pick from")
     plain = select(given < 0, given + extent, given)
     clamped: Array = plain.maximum(0).minimum(extent - 1)
-    refuse_if_any(clamped != plain, InvalidRequest(f"an index is out of range for {extent} rows"))
+    raise_if_any(clamped != plain, InvalidRequest(f"an index is out of range for {extent} rows"))
     return clamped
 
 
@@ -36,9 +36,9 @@ def gathered(x: Array, indices: Array, axis: int) -> Array:
         return _take.take_checked(x, indices, axis)
     at, added = order.index(axis), indices.ndim - 1
     picked = _take.take_checked(x.permute(order), indices, at)
-    places = [each + added if each > axis else each for each in order]
-    places[at : at + 1] = range(axis, axis + indices.ndim)
-    return picked.permute(sorted(range(len(places)), key=places.__getitem__))
+    out_axes = [each + added if each > axis else each for each in order]
+    out_axes[at : at + 1] = range(axis, axis + indices.ndim)
+    return picked.permute(sorted(range(len(out_axes)), key=out_axes.__getitem__))
 
 
 @op("Gather")
@@ -47,7 +47,7 @@ def _gather(x: Array, indices: Indices, *, axis: int = 0) -> Array:
     if not isinstance(indices, Array) and indices.size == 1:
         index = _take.host_indices(indices, x.shape[along]).item()
         return x._slice((*[slice(None)] * along, index, *[None] * indices.ndim))
-    return gathered(x, _checked(x, indices, x.shape[along]), along)
+    return gathered(x, _checked_indices(x, indices, x.shape[along]), along)
 
 
 @op("GatherElements")
@@ -56,10 +56,10 @@ def _gather_elements(x: Array, indices: Indices, *, axis: int = 0) -> Array:
     if len(shape) != x.ndim or any(n > x.shape[at] for at, n in enumerate(shape) if at != along):
         raise InvalidRequest(f"indices of shape {shape} do not fit in shape {x.shape}")
     strides = _layout.compact_strides(x.shape)
-    flat = _checked(x, indices, x.shape[along]) * strides[along]
+    flat = _checked_indices(x, indices, x.shape[along]) * strides[along]
     for at, extent in enumerate(shape):
         if at != along and extent > 1:
-            flat = flat + (counting(x, extent) * strides[at])[(..., *[None] * (x.ndim - 1 - at))]
+            flat = flat + (iota(x, extent) * strides[at])[(..., *[None] * (x.ndim - 1 - at))]
     return gathered(x.reshape(x.size), flat, 0)
 
 
@@ -79,13 +79,13 @@ def _gather_nd(x: Array, indices: Indices, *, batch_dims: int = 0) -> Array:
     axes = list(enumerate(zip(extents, _layout.compact_strides(extents), strict=True)))
     if isinstance(indices, Array):
         first, *others = (
-            _checked(x, indices[..., at], extent) * stride for at, (extent, stride) in axes
+            _checked_indices(x, indices[..., at], extent) * stride for at, (extent, stride) in axes
         )
         flat = sum(others, first)
     else:
         parts = (_take.host_indices(indices[..., at], n) * stride for at, (n, stride) in axes)
-        flat = x._beside(np.asarray(sum(parts), INT64))
+        flat = x._colocate(np.asarray(sum(parts), INT64))
     if batch:
-        starts = counting(x, math.prod(batch)) * math.prod(extents)
+        starts = iota(x, math.prod(batch)) * math.prod(extents)
         flat = flat + starts.reshape(batch + (1,) * (flat.ndim - batch_dims))
     return gathered(x.reshape((math.prod(x.shape[:end]), *x.shape[end:])), flat, 0)

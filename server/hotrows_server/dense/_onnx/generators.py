@@ -13,18 +13,25 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import backend_of
-from hotrows_server.dense._dry_run import DryDevice
-from hotrows_server.dense._onnx.registry import Host, Known, Scalar, listed, op, single
+from hotrows_server.dense._dry_run import DryRunDevice
+from hotrows_server.dense._onnx.registry import (
+    HostArray,
+    HostInts,
+    Scalar,
+    int_list,
+    one_number,
+    op,
+)
 from hotrows_server.dense._operands import host_values
 
-_MOST_VALUES = 1 << 22
+_MAX_VALUES = 1 << 22
 
 
-def counting(like: Array, count: int, start: int = 0) -> Array:
+def iota(like: Array, count: int, start: int = 0) -> Array:
     """Return consecutive integers beside an array."""
     out = like._empty((count,), INT64)
     if count:
-        dry = isinstance(kernels := like._backend.kernels, DryDevice)  # It reads none of them.
+        dry = isinstance(kernels := like._backend.kernels, DryRunDevice)  # It reads none of them.
         host = np.arange(start, start + (0 if dry else count), dtype=INT64)
         kernels.upload(out._view, host.ctypes.data)
     return out
@@ -34,9 +41,9 @@ def _on_cpu(values: NDArray[Any]) -> Array:
     return upload(backend_of("cpu"), values)
 
 
-def _bound(count: float) -> None:
-    if count > _MOST_VALUES:
-        raise InvalidRequest(f"{count:,.0f} values are over its limit of {_MOST_VALUES:,}")
+def _check_count(count: float) -> None:
+    if count > _MAX_VALUES:
+        raise InvalidRequest(f"{count:,.0f} values are over its limit of {_MAX_VALUES:,}")
 
 
 def shape_of(shape: tuple[int, ...], start: int = 0, end: int | None = None) -> NDArray[np.int64]:
@@ -57,33 +64,33 @@ def _size(x: Array) -> Array:
     return upload(x._backend, size_of(x.shape))
 
 
-def filler(value: Scalar = 0.0) -> NDArray[Any]:
+def fill_value(value: Scalar = 0.0) -> NDArray[Any]:
     """Return ConstantOfShape's attribute as an array with no axes."""
     values = host_values(value, FLOAT32) if isinstance(value, float) else np.asarray(value)
     return values.reshape(())
 
 
 @op("ConstantOfShape")
-def _constant_of_shape(shape: Host, *, value: Scalar = 0.0) -> Array:
-    return _on_cpu(filler(value)).broadcast_to(listed("the shape", shape))
+def _constant_of_shape(shape: HostInts, *, value: Scalar = 0.0) -> Array:
+    return _on_cpu(fill_value(value)).broadcast_to(int_list("the shape", shape))
 
 
 @op("Range")
-def _range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> Array:
+def _range(start: HostArray, limit: HostArray, delta: HostArray, *, stash_type: int = 1) -> Array:
     """Floats are worked out in float64, whatever `stash_type` asks for."""
     if not start.dtype == limit.dtype == delta.dtype or start.dtype.kind == "b":
         raise InvalidRequest(
             f"it takes numbers of one dtype, not {start.dtype}, {limit.dtype} and {delta.dtype}"
         )
-    first, end, step = (single("each input", each) for each in (start, limit, delta))
+    first, end, step = (one_number("each input", each) for each in (start, limit, delta))
     if not step or not all(map(math.isfinite, (first, end, step))):
         raise InvalidRequest(f"there is no range from {first} to {end} in steps of {step}")
     count = -((first - end) // step) if start.dtype.kind == "i" else math.ceil((end - first) / step)
-    _bound(count)
+    _check_count(count)
     return _on_cpu((first + step * np.arange(max(count, 0))).astype(start.dtype))
 
 
 @op("NonZero")
-def _non_zero(x: Known) -> Array:
-    _bound(x.size * x.ndim)
+def _non_zero(x: HostArray) -> Array:
+    _check_count(x.size * x.ndim)
     return _on_cpu(np.argwhere(x).T.astype(INT64))

@@ -7,10 +7,10 @@ from hotrows_server.dense._array import Array
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._networks import windows
 from hotrows_server.dense._networks.convolution import conv
-from hotrows_server.dense._networks.normalisation import by_channel, normalise
+from hotrows_server.dense._networks.normalisation import normalise, per_channel
 from hotrows_server.dense._networks.pooling import average_pool, max_pool
 from hotrows_server.dense._onnx.registry import OFF, Flag, Ints, op
-from hotrows_server.dense._operands import converted, floats, operand
+from hotrows_server.dense._operands import as_dtype, operand, require_floats
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -36,7 +36,7 @@ def _gemm(
         raise InvalidRequest(f"A needs an axis and B two, not shapes {a.shape} and {b.shape}")
     if transA and a.ndim > 1:
         a = a.permute(*range(a.ndim - 2), -1, -2)
-    b = operand(floats("it", a), b.T if transB else b)
+    b = operand(require_floats("it", a), b.T if transB else b)
     if c is not None:
         c = operand(a, c)
         c.broadcast_to(*a.shape[:-1], b.shape[1])
@@ -46,13 +46,11 @@ def _gemm(
         bias = None if c is None else c.reshape(-1).broadcast_to(b.shape[1])
         return matmul(a, b, bias=bias, tf32=bool(tf32))
     # In float32, since a product may overflow 16 bits before alpha has scaled it.
-    out = matmul(
-        converted(a, FLOAT32), converted(b, FLOAT32), tf32=bool(tf32) or a.dtype != FLOAT32
-    )
+    out = matmul(as_dtype(a, FLOAT32), as_dtype(b, FLOAT32), tf32=bool(tf32) or a.dtype != FLOAT32)
     out *= alpha
     if c is not None:
-        out += converted(c, FLOAT32) * beta
-    return converted(out, a.dtype)
+        out += as_dtype(c, FLOAT32) * beta
+    return as_dtype(out, a.dtype)
 
 
 def _geometry(
@@ -151,7 +149,7 @@ def _average_pool(
 
 @op("GlobalAveragePool")
 def _global_average_pool(x: Array) -> Array:
-    windows.spatial_rank("it", floats("it", x).shape)
+    windows.spatial_rank("it", require_floats("it", x).shape)
     return x.mean(range(2, x.ndim), keepdims=True)
 
 
@@ -177,8 +175,9 @@ def _batch_normalization(
         return normalise(x, scale, b, mean, variance, epsilon)[0]
     out, *measured = normalise(x, scale, b, None, None, epsilon)
     running = [
-        converted(
-            by_channel(what, x, floats("it", old)) * momentum + new * (1 - momentum), old.dtype
+        as_dtype(
+            per_channel(what, x, require_floats("it", old)) * momentum + new * (1 - momentum),
+            old.dtype,
         )
         for what, old, new in zip(("mean", "variance"), (mean, variance), measured, strict=True)
     ]

@@ -12,9 +12,9 @@ from hotrows._common.errors import Reason
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends.kernel_args import ReduceOp
 from hotrows_server.dense._onnx.registry import Op
-from hotrows_server.dense._operands import converted, is_float
+from hotrows_server.dense._operands import as_dtype, is_float
 from hotrows_server.dense._reductions import reduce
-from hotrows_server.dense._value_checks import prefixed, refuse_if_any
+from hotrows_server.dense._value_checks import raise_if_any, with_prefix
 
 _CASTS = frozenset({"Cast", "CastLike"})
 # The results of these ops are bounded, or are no larger than their inputs.
@@ -43,9 +43,9 @@ def _is_finite(x: Array) -> Array:
     return abs(x) < math.inf
 
 
-def refuse_overflow(result: Array, wide: Array, masks: Sequence[Array] = ()) -> None:
+def raise_on_overflow(result: Array, wide: Array, masks: Sequence[Array] = ()) -> None:
     """Refuse a result that is not finite where `wide`, the same one in more bits, is finite."""
-    overflowed = _is_finite(converted(wide, FLOAT32)) & ~_is_finite(result)
+    overflowed = _is_finite(as_dtype(wide, FLOAT32)) & ~_is_finite(result)
     for mask in masks:
         overflowed &= (mask != -largest(mask.dtype)) | (result != -math.inf)
     error = InvalidRequest(
@@ -53,7 +53,7 @@ def refuse_overflow(result: Array, wide: Array, masks: Sequence[Array] = ()) -> 
         advice="scale the values down, or use a dtype with a wider range",
         reason=Reason.VALUE_OUT_OF_RANGE,
     )
-    refuse_if_any(overflowed, error)
+    raise_if_any(overflowed, error)
 
 
 def run_checked(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
@@ -68,15 +68,15 @@ def run_checked(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) ->
     if op.name in _CASTS:
         inputs = wide_outputs = inputs[:1]
     else:
-        wide = [converted(each, FLOAT32) if _is_float_array(each) else each for each in inputs]
+        wide = [as_dtype(each, FLOAT32) if _is_float_array(each) else each for each in inputs]
         wide_outputs = op.run(wide, attributes)
     masks = list(filter(_is_float_array, inputs)) if op.name in _APPLY_MASKS else []
     try:
         for result, wide_result in zip(outputs, wide_outputs, strict=True):
             if may_overflow(op.name, result.dtype):
-                refuse_overflow(result, wide_result, masks)
+                raise_on_overflow(result, wide_result, masks)
     except InvalidRequest as error:
-        raise prefixed(f"{op.name}: ", error) from None
+        raise with_prefix(f"{op.name}: ", error) from None
     return outputs
 
 

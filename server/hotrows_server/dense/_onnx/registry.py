@@ -1,7 +1,7 @@
 """What an op takes, which is read off its function's signature.
 
-Positional parameters are its inputs: an `Array`; `Host` for integers that decide a shape or
-where values go, and so stay on the host; `Known` for other values that do; or `Indices`, which may
+Positional parameters are its inputs: an `Array`; `HostInts` for integers that decide a shape or
+where values go, and so stay on the host; `HostArray` for other values that do; or `Indices`, which may
 be on either side. Keyword-only ones are its attributes. An op with optional outputs gives
 `num_outputs` of them. `opset` is not an attribute: it is the opset of the model that has the op.
 """
@@ -20,18 +20,18 @@ from hotrows._common.formatting import brief
 from hotrows_server._native import MAX_INPUTS
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._layout import MAX_RANK
-from hotrows_server.dense._value_checks import deferred_checks, prefixed
+from hotrows_server.dense._value_checks import deferred_checks, with_prefix
 
-Host = NewType("Host", NDArray[np.int64])
-Known = NewType("Known", NDArray[Any])
+HostInts = NewType("HostInts", NDArray[np.int64])
+HostArray = NewType("HostArray", NDArray[Any])
 Flag = NewType("Flag", int)
 OFF, ON = Flag(0), Flag(1)
 Ints = tuple[int, ...]
 Scalar = float | NDArray[Any]  # Only a model's file can give an array, and so a dtype.
-Indices = Host | Array  # The host must not wait for those that are on the device.
+Indices = HostInts | Array  # The host must not wait for those that are on the device.
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_KINDS: dict[Any, tuple[str, Callable[[Any], bool]]] = {
+_ATTRIBUTE_TYPES: dict[Any, tuple[str, Callable[[Any], bool]]] = {
     int: ("an integer", lambda value: isinstance(value, int)),
     Flag: ("0 or 1", lambda value: isinstance(value, int) and value in (0, 1)),
     float: ("a number", lambda value: isinstance(value, int | float)),
@@ -41,20 +41,20 @@ _KINDS: dict[Any, tuple[str, Callable[[Any], bool]]] = {
 }
 
 
-def _plain(annotation: Any) -> Any:
+def _without_none(annotation: Any) -> Any:
     """Return X of `X | None`."""
     options = typing.get_args(annotation)
     return options[0] if type(None) in options else annotation
 
 
-def _kind(annotation: Any) -> tuple[str, Callable[[Any], bool]]:
+def _attribute_type(annotation: Any) -> tuple[str, Callable[[Any], bool]]:
     if typing.get_origin(annotation) is not Literal:
-        return _KINDS[_plain(annotation)]
+        return _ATTRIBUTE_TYPES[_without_none(annotation)]
     names = typing.get_args(annotation)
     return f"one of {', '.join(names)}", lambda value: isinstance(value, str) and value in names
 
 
-def _integers(values: Any) -> bool:
+def _holds_integers(values: Any) -> bool:
     """An empty list has no type of its own."""
     if isinstance(values, Array):
         return values.dtype.kind == "i"
@@ -64,17 +64,17 @@ def _integers(values: Any) -> bool:
 class Op:
     def __init__(self, name: str, function: Callable[..., Any], outputs: int = 1) -> None:
         self.name = name
-        self.most_outputs = outputs
+        self.max_outputs = outputs
         self._function = function
         parameters = inspect.signature(function).parameters.values()
         inputs = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
         named = [each for each in inputs if each.kind is not each.VAR_POSITIONAL]
-        self._least = sum(each.default is each.empty for each in named)
-        self._most = len(named) if named == inputs else MAX_INPUTS
+        self._min_inputs = sum(each.default is each.empty for each in named)
+        self._max_inputs = len(named) if named == inputs else MAX_INPUTS
         self._variadic = named != inputs
-        kinds = dict(enumerate(_plain(each.annotation) for each in named))
-        self.indices = {at for at, kind in kinds.items() if kind == Indices}
-        self._known = {at for at, kind in kinds.items() if kind is Known}
+        kinds = dict(enumerate(_without_none(each.annotation) for each in named))
+        self.index_inputs = {at for at, kind in kinds.items() if kind == Indices}
+        self._host_arrays = {at for at, kind in kinds.items() if kind is HostArray}
         self.on_host = {at for at, kind in kinds.items() if kind is not Array}
         self.attributes = {each.name: each for each in parameters if each not in inputs}
         self.takes_opset = self.attributes.pop("opset", None) is not None
@@ -86,43 +86,48 @@ class Op:
         return variant
 
     def check(
-        self, inputs: Sequence[object], attributes: Mapping[str, Any], any_number: bool = False
+        self,
+        inputs: Sequence[object],
+        attributes: Mapping[str, Any],
+        unlimited_inputs: bool = False,
     ) -> None:
         """Check what needs no shapes. An input that is left out is None."""
-        most = len(inputs) if any_number and self._variadic else self._most
-        if not self._least <= len(inputs) <= most:
-            count = f"{self._least} to {self._most}" if self._most > self._least else self._least
+        limit = len(inputs) if unlimited_inputs and self._variadic else self._max_inputs
+        if not self._min_inputs <= len(inputs) <= limit:
+            count = (
+                f"{self._min_inputs} to {self._max_inputs}"
+                if self._max_inputs > self._min_inputs
+                else self._min_inputs
+            )
             raise InvalidRequest(f"{self.name} takes {count} inputs, not {len(inputs)}")
         for at, value in enumerate(inputs):
-            if value is None and (at < self._least or self._variadic):
+            if value is None and (at < self._min_inputs or self._variadic):
                 raise InvalidRequest(f"{self.name} needs its input {at}")
         for name, value in sorted(attributes.items()):
             if name not in self.attributes:
                 known = ", ".join(sorted(self.attributes)) or "none"
                 raise InvalidRequest(f"{self.name} has no attribute {brief(name)}; it has {known}")
-            kind, suits = _kind(self.attributes[name].annotation)
-            if not suits(value):
+            kind, is_valid = _attribute_type(self.attributes[name].annotation)
+            if not is_valid(value):
                 raise InvalidRequest(f"{self.name}: {name} must be {kind}, not {brief(value)}")
         for name, each in self.attributes.items():
             if each.default is each.empty and name not in attributes:
                 raise InvalidRequest(f"{self.name} needs the attribute {name}")
-        if not 1 <= (wanted := attributes.get("num_outputs", 1)) <= self.most_outputs:
-            raise InvalidRequest(
-                f"{self.name} gives 1 to {self.most_outputs} outputs, not {wanted}"
-            )
+        if not 1 <= (wanted := attributes.get("num_outputs", 1)) <= self.max_outputs:
+            raise InvalidRequest(f"{self.name} gives 1 to {self.max_outputs} outputs, not {wanted}")
 
     def run(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
         try:
             for at, given in enumerate(inputs):
                 if at not in self.on_host or given is None:
                     continue
-                if at in self._known and not isinstance(given, np.ndarray):
+                if at in self._host_arrays and not isinstance(given, np.ndarray):
                     raise InvalidRequest(f"input {at} must be an array, not rows of a table")
-                if at not in self._known and not _integers(given):
+                if at not in self._host_arrays and not _holds_integers(given):
                     raise InvalidRequest(f"input {at} must be integers, not {given.dtype}")
             outputs = self._function(*inputs, **attributes)
         except InvalidRequest as error:
-            raise prefixed(f"{self.name}: ", error) from None
+            raise with_prefix(f"{self.name}: ", error) from None
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
@@ -143,16 +148,16 @@ def find(name: str) -> Op:
     return OPS[name]
 
 
-def listed(what: str, values: Host, most: int = MAX_RANK) -> Ints:
+def int_list(what: str, values: HostInts, limit: int = MAX_RANK) -> Ints:
     """Return an input that has a number for each axis."""
-    if values.ndim > 1 or values.size > most:
+    if values.ndim > 1 or values.size > limit:
         raise InvalidRequest(
-            f"{what} must be a list of up to {most} integers, not of shape {values.shape}"
+            f"{what} must be a list of up to {limit} integers, not of shape {values.shape}"
         )
     return tuple(map(int, values.reshape(-1)))
 
 
-def single(what: str, values: NDArray[Any]) -> Any:
+def one_number(what: str, values: NDArray[Any]) -> Any:
     """Return an input that is one number."""
     if values.size != 1:
         raise InvalidRequest(f"{what} must be one number, not of shape {values.shape}")

@@ -11,37 +11,37 @@ from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense import _take
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._backends.kernel_args import MapOp
-from hotrows_server.dense._dry_run import DryDevice
+from hotrows_server.dense._dry_run import DryRunDevice
 from hotrows_server.dense._elementwise import same_type
-from hotrows_server.dense._onnx.arithmetic import divide
-from hotrows_server.dense._onnx.registry import Host, op
+from hotrows_server.dense._onnx.arithmetic import div_rem
+from hotrows_server.dense._onnx.registry import HostInts, op
 from hotrows_server.dense._onnx.shapes import concat
-from hotrows_server.dense._operands import converted, is_float, operand
+from hotrows_server.dense._operands import as_dtype, is_float, operand
 
 _Targets = NDArray[np.int64]
 _REDUCTIONS = {"add": MapOp.add, "mul": MapOp.multiply, "max": MapOp.maximum, "min": MapOp.minimum}
 
 
-def _by_target(function: MapOp, targets: _Targets, values: Array) -> Array:
+def _segment_reduce(function: MapOp, targets: _Targets, values: Array) -> Array:
     """Reduce each run of rows that share a target to one row. `values` is overwritten."""
     # Each pass doubles how far back a row has taken in the others of its run.
     reach = 1
     while (shared := targets[reach:] == targets[:-reach]).any():
         both = same_type(function, values[:-reach], values[reach:])
-        values[reach:] = select(values._beside(shared[:, None]), both, values[reach:])
+        values[reach:] = select(values._colocate(shared[:, None]), both, values[reach:])
         reach *= 2
     return values.take(np.flatnonzero(np.diff(targets, append=-1)), 0)
 
 
-def _means(targets: _Targets, values: Array, counts: _Targets) -> Array:
+def _segment_means(targets: _Targets, values: Array, counts: _Targets) -> Array:
     """Those of integers are rounded down."""
-    sizes = converted(values._beside(counts[:, None]), values.dtype)
+    sizes = as_dtype(values._colocate(counts[:, None]), values.dtype)
     if values.dtype.kind != "i":
-        return same_type(MapOp.divide, _by_target(MapOp.add, targets, values), sizes)
+        return same_type(MapOp.divide, _segment_reduce(MapOp.add, targets, values), sizes)
     # Their sum may not fit, but those of their quotients and of their remainders do.
-    parts = divide(converted(values, INT64), values._beside(np.repeat(counts, counts)[:, None]))
-    quotients, remainders = (_by_target(MapOp.add, targets, each) for each in parts)
-    carried, rest = divide(remainders, converted(sizes, INT64))
+    parts = div_rem(as_dtype(values, INT64), values._colocate(np.repeat(counts, counts)[:, None]))
+    quotients, remainders = (_segment_reduce(MapOp.add, targets, each) for each in parts)
+    carried, rest = div_rem(remainders, as_dtype(sizes, INT64))
     means: Array = quotients + carried - (rest < 0).astype(INT64)
     return means
 
@@ -54,19 +54,19 @@ def _reduced(
     targets = np.concatenate([distinct, targets])
     order = np.argsort(targets, kind="stable")
     values = concat(rows.take(distinct, 0), updates, axis=0).take(order, 0)
-    values = converted(values, FLOAT32) if is_float(values) else values
+    values = as_dtype(values, FLOAT32) if is_float(values) else values
     if reduction == "mean":
-        values = _means(targets[order], values, counts + 1)
+        values = _segment_means(targets[order], values, counts + 1)
     else:
-        values = _by_target(_REDUCTIONS[reduction], targets[order], values)
-    return distinct, converted(values, rows.dtype)
+        values = _segment_reduce(_REDUCTIONS[reduction], targets[order], values)
+    return distinct, as_dtype(values, rows.dtype)
 
 
 def _replaced(rows: Array, targets: _Targets, updates: Array) -> Array:
     """Of several updates for one target, the last wins."""
     sources, kernels = rows._empty((len(rows),), INT64), rows._backend.kernels
     host = np.empty(0, INT64)
-    if not isinstance(kernels, DryDevice):  # It reads none, and may stand for very many.
+    if not isinstance(kernels, DryRunDevice):  # It reads none, and may stand for very many.
         host = np.arange(len(rows), dtype=INT64)
         np.maximum.at(host, targets, np.arange(len(rows), len(rows) + len(targets)))
     kernels.upload(sources._view, host.ctypes.data)
@@ -76,7 +76,7 @@ def _replaced(rows: Array, targets: _Targets, updates: Array) -> Array:
 @op("ScatterND")
 def _scatter_nd(
     x: Array,
-    indices: Host,
+    indices: HostInts,
     updates: Array,
     *,
     reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none",

@@ -7,12 +7,21 @@ from hotrows import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows_server.dense import _layout
 from hotrows_server.dense._array import Array, select
-from hotrows_server.dense._onnx.arithmetic import divide
+from hotrows_server.dense._onnx.arithmetic import div_rem
 from hotrows_server.dense._onnx.gathers import gathered
-from hotrows_server.dense._onnx.generators import counting
-from hotrows_server.dense._onnx.registry import OFF, ON, Flag, Host, Ints, listed, op, single
+from hotrows_server.dense._onnx.generators import iota
+from hotrows_server.dense._onnx.registry import (
+    OFF,
+    ON,
+    Flag,
+    HostInts,
+    Ints,
+    int_list,
+    one_number,
+    op,
+)
 
-_MOST_PARTS = 1024
+_MAX_SPLIT_OUTPUTS = 1024
 _PAD_MODES = ("constant", "edge", "reflect", "wrap")
 
 
@@ -22,15 +31,15 @@ def _identity(x: Array) -> Array:
 
 
 @op("Reshape")
-def _reshape(x: Array, shape: Host, *, allowzero: Flag = OFF) -> Array:
-    wanted = listed("the shape", shape)
+def _reshape(x: Array, shape: HostInts, *, allowzero: Flag = OFF) -> Array:
+    wanted = int_list("the shape", shape)
     if not allowzero:
         if 0 in wanted[x.ndim :]:
             raise InvalidRequest(f"a 0 in {wanted} keeps an extent that shape {x.shape} lacks")
         # A -1 is worked out from the other extents, since one that is kept may be 0.
         others = tuple(n for at, n in enumerate(x.shape) if wanted[at : at + 1] != (0,))
         given = iter(
-            _layout.completed(tuple(filter(None, wanted)), others)
+            _layout.resolve_reshape(tuple(filter(None, wanted)), others)
             if -1 in wanted
             else filter(None, wanted)
         )
@@ -51,17 +60,21 @@ def _transpose(x: Array, *, perm: Ints | None = None) -> Array:
 
 
 @op("Expand")
-def _expand(x: Array, shape: Host) -> Array:
-    return x.broadcast_to(_layout.common_shape(x.shape, listed("the shape", shape)))
+def _expand(x: Array, shape: HostInts) -> Array:
+    return x.broadcast_to(_layout.broadcast_shapes(x.shape, int_list("the shape", shape)))
 
 
 @op("Slice")
 def _slice(
-    x: Array, starts: Host, ends: Host, axes: Host | None = None, steps: Host | None = None
+    x: Array,
+    starts: HostInts,
+    ends: HostInts,
+    axes: HostInts | None = None,
+    steps: HostInts | None = None,
 ) -> Array:
-    first, last = listed("the starts", starts), listed("the ends", ends)
-    along = range(len(first)) if axes is None else listed("the axes", axes)
-    by = (1,) * len(first) if steps is None else listed("the steps", steps)
+    first, last = int_list("the starts", starts), int_list("the ends", ends)
+    along = range(len(first)) if axes is None else int_list("the axes", axes)
+    by = (1,) * len(first) if steps is None else int_list("the steps", steps)
     if not len(first) == len(last) == len(along) == len(by):
         raise InvalidRequest("the starts, ends, axes and steps must be equally many")
     if 0 in by:
@@ -90,29 +103,29 @@ def concat(first: Array, *others: Array, axis: int) -> Array:
 
 
 @op("Unsqueeze")
-def _unsqueeze(x: Array, axes: Host) -> Array:
-    given = listed("the axes", axes)
+def _unsqueeze(x: Array, axes: HostInts) -> Array:
+    given = int_list("the axes", axes)
     added = _layout.axes(given, rank := x.ndim + len(given))
     return x._slice(tuple(None if axis in added else slice(None) for axis in range(rank)))
 
 
 @op("Squeeze")
-def _squeeze(x: Array, axes: Host | None = None) -> Array:
+def _squeeze(x: Array, axes: HostInts | None = None) -> Array:
     ones = tuple(axis for axis, extent in enumerate(x.shape) if extent == 1)
-    dropped = ones if axes is None else _layout.axes(listed("the axes", axes), x.ndim)
+    dropped = ones if axes is None else _layout.axes(int_list("the axes", axes), x.ndim)
     if not set(dropped) <= set(ones):
         raise InvalidRequest(f"axes {dropped} of shape {x.shape} do not all have an extent of 1")
     return x._slice(tuple(0 if axis in dropped else slice(None) for axis in range(x.ndim)))
 
 
-@op("Split", outputs=_MOST_PARTS)
+@op("Split", outputs=_MAX_SPLIT_OUTPUTS)
 def _split(
-    x: Array, split: Host | None = None, *, axis: int = 0, num_outputs: int | None = None
+    x: Array, split: HostInts | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> tuple[Array, ...]:
     along = _layout.axis(axis, x.ndim)
     extent = x.shape[along]
     if split is not None:
-        sizes = listed("the sizes", split, _MOST_PARTS)
+        sizes = int_list("the sizes", split, _MAX_SPLIT_OUTPUTS)
     elif num_outputs is not None:
         each = -(-extent // num_outputs)
         sizes = (*[each] * (num_outputs - 1), extent - each * (num_outputs - 1))
@@ -128,8 +141,8 @@ def _split(
 
 
 @op("Tile")
-def _tile(x: Array, repeats: Host) -> Array:
-    counts = listed("the repeats", repeats)
+def _tile(x: Array, repeats: HostInts) -> Array:
+    counts = int_list("the repeats", repeats)
     if len(counts) != x.ndim or min(counts, default=0) < 0:
         raise InvalidRequest(f"shape {x.shape} needs a count for each axis, not {counts}")
     # A repeat is a broadcast axis outside the one that it repeats.
@@ -143,30 +156,30 @@ def _tile(x: Array, repeats: Host) -> Array:
     return copies.reshape([count * extent for count, extent in zip(counts, x.shape, strict=True)])
 
 
-def _extended(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
+def _pad_by_gather(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
     if not (extent := x.shape[axis]):
         raise InvalidRequest(f"axis {axis} has no values to pad with")
-    places = counting(x, before + extent + after, -before)
+    positions = iota(x, before + extent + after, -before)
     if mode == "edge" or extent == 1:
-        return gathered(x, places.maximum(0).minimum(extent - 1), axis)
+        return gathered(x, positions.maximum(0).minimum(extent - 1), axis)
     period = extent if mode == "wrap" else 2 * (extent - 1)
-    places = divide(places + before * period, period)[1]
-    return gathered(x, places if mode == "wrap" else places.minimum(period - places), axis)
+    positions = div_rem(positions + before * period, period)[1]
+    return gathered(x, positions if mode == "wrap" else positions.minimum(period - positions), axis)
 
 
 @op("Pad")
 def _pad(
     x: Array,
-    pads: Host,
+    pads: HostInts,
     value: Array | None = None,
-    axes: Host | None = None,
+    axes: HostInts | None = None,
     *,
     mode: str = "constant",
 ) -> Array:
     if mode not in _PAD_MODES:
         raise InvalidRequest(f"mode must be one of {', '.join(_PAD_MODES)}, not {brief(mode)}")
-    along = _layout.axes(None if axes is None else listed("the axes", axes), x.ndim)
-    if len(amounts := listed("the pads", pads, 2 * _layout.MAX_RANK)) != 2 * len(along):
+    along = _layout.axes(None if axes is None else int_list("the axes", axes), x.ndim)
+    if len(amounts := int_list("the pads", pads, 2 * _layout.MAX_RANK)) != 2 * len(along):
         raise InvalidRequest(
             f"pads must be {2 * len(along)} integers, the starts and then the ends, not {amounts}"
         )
@@ -180,7 +193,7 @@ def _pad(
         margins[axis] = before, extent - before - x.shape[axis]
     if mode != "constant" or not any(map(any, margins)):
         for axis, margin in enumerate(margins):
-            x = _extended(x, axis, *margin, mode) if any(margin) else x
+            x = _pad_by_gather(x, axis, *margin, mode) if any(margin) else x
         return x
     pairs = list(zip(x.shape, margins, strict=True))
     out = x._empty(tuple(extent + sum(margin) for extent, margin in pairs), x.dtype)
@@ -190,10 +203,10 @@ def _pad(
 
 
 @op("Trilu")
-def _triangle(x: Array, k: Host | None = None, *, upper: Flag = ON) -> Array:
+def _trilu(x: Array, k: HostInts | None = None, *, upper: Flag = ON) -> Array:
     if x.ndim < 2:
         raise InvalidRequest(f"it takes matrices, not shape {x.shape}")
     rows, columns = x.shape[-2:]
-    diagonal = 0 if k is None else min(max(single("k", k), -rows), columns)
-    edge, across = counting(x, rows, diagonal)[:, None], counting(x, columns)
+    diagonal = 0 if k is None else min(max(one_number("k", k), -rows), columns)
+    edge, across = iota(x, rows, diagonal)[:, None], iota(x, columns)
     return select(across >= edge if upper else across <= edge, x, False)

@@ -19,6 +19,7 @@ from hotrows_server.dense._array import Array, empty, import_array
 from hotrows_server.dense._backends import Backend, open_backend
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
 from hotrows_server.dense._dry_run import DryRunDevice, Limits
+from hotrows_server.dense._layout import MAX_VALUES
 from hotrows_server.dense._onnx.overflow import run_checked
 from hotrows_server.dense._value_checks import with_prefix
 
@@ -161,7 +162,9 @@ def _is_alias(x: Array) -> bool:
 def array_of(label: object, dtype: np.dtype[Any], shape: Sequence[int], data: Any) -> Any:
     """Return a view of a message's bytes, which the engine has checked against the shape."""
     what = f"the values of input {brief(label)}"
-    if math.prod(filter(None, shape)) > 2**56:  # It has no values, yet NumPy could not shape it.
+    if (
+        math.prod(filter(None, shape)) > MAX_VALUES
+    ):  # It has no values, yet NumPy could not shape it.
         raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values")
     values = np.frombuffer(data, dtype).reshape(shape)
     return dense_values(what, values, to_host)

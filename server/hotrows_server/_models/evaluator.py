@@ -26,7 +26,6 @@ from hotrows_server._models.placement import Placement
 from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import ReduceOp
-from hotrows_server.dense._dry_run import DryRunDevice
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._networks import windows
 from hotrows_server.dense._onnx.overflow import may_overflow, raise_on_overflow, run_checked
@@ -112,14 +111,12 @@ class _Pass:
             self.device[value] = upload_broadcast(self._backend, self.host[value])
         return self.device[value]
 
-    def is_empty(self, value: int) -> bool:
-        return not (self.host[value] if value in self.host else self.device[value]).size
+    def shape(self, value: int) -> Shape:
+        return (self.host[value] if value in self.host else self.device[value]).shape
 
     def _host_step(self, node: Node) -> list[NDArray[Any]] | None:
         if shape_op := SHAPE_OPS.get(node.op.name):
-            (value,) = node.reads
-            shape = self.host[value].shape if value in self.host else self.device[value].shape
-            return [shape_op(shape, **node.attributes)]
+            return [shape_op(self.shape(node.reads[0]), **node.attributes)]
         if node not in self._placement.static or not all(each in self.host for each in node.reads):
             return None
         inputs = [None if each is None else self.host[each] for each in node.inputs]
@@ -205,10 +202,9 @@ class Evaluator:
 
     def with_backend(self, backend: Backend) -> "Evaluator":
         """Return the same weights as a stand-in backend sees them."""
-        dry = isinstance(backend.kernels, DryRunDevice)
         weights = {
             value: placeholder(backend, each.shape, each.dtype, each._view[4])
-            if dry
+            if backend.is_dry_run
             else Array(backend, each._view)
             for value, each in self._weights.items()
         }
@@ -244,7 +240,7 @@ class Evaluator:
                         f"{node.op.name}: the model's work on shapes and indices is over the limit "
                         f"of {_REQUIRED_BUDGET[0]:,} values or {_REQUIRED_BUDGET[1] >> 20} MiB"
                     ) from None
-            if on_empty and any(run.is_empty(value) for value in node.outputs):
+            if on_empty and any(0 in run.shape(value) for value in node.outputs):
                 on_empty()
             for value in (*node.reads, *node.outputs):
                 if last_uses[value] is node and value not in kept:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from hotrows._common.dtypes import BOOL, FLOAT32, INT64, dense_dtype
+from hotrows_server._models.graph import Node
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx import OPS, Op
@@ -40,6 +41,10 @@ LINEAR_RELU = _linear("MatMul+Add+Relu", "relu")
 LINEAR_GELU = _linear("MatMul+Add+Gelu", "gelu")
 LINEAR_NAMES = LINEAR.name, LINEAR_RELU.name, LINEAR_GELU.name
 SQUEEZE_IF = Op("If", _squeeze_if)
+
+
+def cast_node(source: int, result: int, dtype: np.dtype[Any], label: str) -> Node:
+    return Node(OPS["Cast"], [source], [result], {"to": CAST_CODES[dtype]}, label)
 
 
 def output_dtypes(

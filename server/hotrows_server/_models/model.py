@@ -41,8 +41,7 @@ class Model:
                 f"model '{name}' does not fit: its weights need {format_bytes(self.nbytes)}, and "
                 f"{backend.name} has {format_bytes(free)} free, of which requests keep "
                 f"{format_bytes(HEADROOM_BYTES // 2)}; load it with dtype='float16', or "
-                f"drop a table "
-                "or a model"
+                "drop a table or a model"
             )
         self.evaluator = prepared.upload(backend)
 

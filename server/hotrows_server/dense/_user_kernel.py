@@ -96,7 +96,8 @@ def _run(expression: str, /, **operands: Any) -> Array:
     described = tuple((name, each.dtype.name) for name, each in values.items())
     compiled = _compiled(expression, described, out.dtype.name)
     shared = any(each._view[0].shared for each in values.values() if isinstance(each, Array))
-    with cupy.cuda.Device(first._backend.gpu), _stream(cupy, kernels.stream):
+    stream = _ExternalStream(kernels.stream)
+    with cupy.cuda.Device(first._backend.gpu), cupy.cuda.Stream.from_external(stream):
         arguments = [v if isinstance(v, np.generic) else _as_cupy(cupy, v) for v in values.values()]
         if shared:
             kernels.follow(DEFAULT_STREAM)
@@ -117,10 +118,6 @@ class _ExternalStream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._stream
-
-
-def _stream(cupy: Any, stream: int) -> Any:
-    return cupy.cuda.Stream.from_external(_ExternalStream(stream))
 
 
 def kernel(expression: str) -> Callable[..., Array]:

@@ -4,14 +4,9 @@ A softmax converts its input to float32 anyway, so this costs little. It also sp
 search for an overflow, which a mask's infinities would set off in every run.
 """
 
-from typing import Any
-
-import numpy as np
-
 from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES
 from hotrows_server._models.graph import Graph, Node
-from hotrows_server._models.graph_ops import CAST_CODES, SHAPE_OPS
-from hotrows_server.dense._onnx import OPS
+from hotrows_server._models.graph_ops import CAST_CODES, SHAPE_OPS, cast_node
 from hotrows_server.dense._onnx.overflow import may_overflow
 
 # The ops that models build masks with, and apply them with.
@@ -41,10 +36,6 @@ def _nodes_before_softmax(graph: Graph) -> set[Node]:
     return found
 
 
-def _cast(source: int, result: int, dtype: np.dtype[Any], label: str) -> Node:
-    return Node(OPS["Cast"], [source], [result], {"to": CAST_CODES[dtype]}, label)
-
-
 def widen_masking(graph: Graph) -> None:
     before_softmax = _nodes_before_softmax(graph)
     nodes: list[Node] = []
@@ -56,7 +47,7 @@ def widen_masking(graph: Graph) -> None:
             return value
         if value not in wide:
             wide[value] = graph.add_value(graph.labels[value], FLOAT32)
-            nodes.append(_cast(value, wide[value], FLOAT32, label))
+            nodes.append(cast_node(value, wide[value], FLOAT32, label))
         return wide[value]
 
     for node in graph.nodes:
@@ -73,5 +64,5 @@ def widen_masking(graph: Graph) -> None:
         nodes.append(node)
         if name == "Softmax" and reads_changed:
             node.outputs = [graph.add_value(graph.labels[result], FLOAT32)]
-            nodes.append(_cast(node.outputs[0], result, dtype, node.label))
+            nodes.append(cast_node(node.outputs[0], result, dtype, node.label))
     graph.nodes = nodes

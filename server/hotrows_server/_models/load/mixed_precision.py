@@ -13,9 +13,8 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, largest
 from hotrows._common.errors import Reason
 from hotrows_server._models.graph import Graph, Node
-from hotrows_server._models.graph_ops import CAST_CODES, LINEAR_NAMES, SHAPE_OPS, output_dtypes
+from hotrows_server._models.graph_ops import LINEAR_NAMES, SHAPE_OPS, cast_node, output_dtypes
 from hotrows_server._models.host_eval import unbroadcast_host
-from hotrows_server.dense._onnx import OPS
 
 _MATMUL_OPS = frozenset({"MatMul", "Gemm", "Conv", "Einsum", *LINEAR_NAMES})
 # Their results may leave the range of 16 bits, or are the parts of a norm.
@@ -92,9 +91,7 @@ class _Autocast:
         if (value, dtype) not in self._casts:
             if (values := graph.constant_value(value)) is None:
                 made = graph.add_value(graph.labels[value], dtype)
-                self._nodes.append(
-                    Node(OPS["Cast"], [value], [made], {"to": CAST_CODES[dtype]}, label)
-                )
+                self._nodes.append(cast_node(value, made, dtype, label))
             elif self._max_abs(value) > largest(dtype):
                 raise InvalidRequest(
                     f"{label}: the weight {graph.labels[value]} reaches {self._max_abs(value):g}, "

@@ -53,13 +53,12 @@ def open_backend(
     gpu: int | None,
     engine: Engine | None = None,
     libraries: tuple[Library, ...] = (CUBLASLT, CUDNN),
-    direct_convolution: bool = True,
 ) -> Backend:
     """Return a backend with a stream and a pool of its own, beside an engine's tables or not."""
     if gpu is None:
         return Backend("cpu", DenseDevice(None, [], [], False, None))
     files = {each: each.files() if each in libraries else [] for each in (CUBLASLT, CUDNN)}
-    kernels = DenseDevice(gpu, files[CUBLASLT], files[CUDNN], direct_convolution, engine)
+    kernels = DenseDevice(gpu, files[CUBLASLT], files[CUDNN], True, engine)
     absent = {
         each.name: each.why_absent() if each in libraries else "as asked"
         for each, found in files.items()

@@ -48,6 +48,10 @@ def to_float32(x: Array) -> Array:
     return as_dtype(require_floats("it", x), FLOAT32)
 
 
+def floats_to_float32(x: Array) -> Array:
+    return as_dtype(x, FLOAT32) if is_float(x) else x
+
+
 def div_rem(x: Array, by: Array | int) -> tuple[Array, Array]:
     """The quotient of integers, truncated, and the remainder, which has the sign of `x`."""
     quotient = same_type(MapOp.divide, x, by)

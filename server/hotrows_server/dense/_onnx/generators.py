@@ -13,7 +13,6 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import backend_of
-from hotrows_server.dense._dry_run import DryRunDevice
 from hotrows_server.dense._onnx.registry import (
     HostArray,
     HostInts,
@@ -31,9 +30,9 @@ def iota(like: Array, count: int, start: int = 0) -> Array:
     """Return consecutive integers beside an array."""
     out = like._empty((count,), INT64)
     if count:
-        dry = isinstance(kernels := like._backend.kernels, DryRunDevice)  # It reads none of them.
+        dry = like._backend.is_dry_run  # It reads none of them.
         host = np.arange(start, start + (0 if dry else count), dtype=INT64)
-        kernels.upload(out._view, host.ctypes.data)
+        like._backend.kernels.upload(out._view, host.ctypes.data)
     return out
 
 

@@ -9,7 +9,7 @@ from hotrows_server.dense import _layout
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp
 from hotrows_server.dense._elementwise import same_type
-from hotrows_server.dense._onnx.arithmetic import div_rem, to_float32
+from hotrows_server.dense._onnx.arithmetic import div_rem, floats_to_float32, to_float32
 from hotrows_server.dense._onnx.generators import iota
 from hotrows_server.dense._onnx.registry import (
     OFF,
@@ -48,10 +48,6 @@ def _reduction(name: str) -> Callable[[_Reducer], _Reducer]:
         return function
 
     return register
-
-
-def _floats_to_float32(x: Array) -> Array:
-    return as_dtype(x, FLOAT32) if is_float(x) else x
 
 
 @_reduction("ReduceSum")
@@ -94,7 +90,7 @@ def _l1(x: Array, over: Ints, keepdims: bool) -> Array:
 
 @_reduction("ReduceSumSquare")
 def _sum_square(x: Array, over: Ints, keepdims: bool) -> Array:
-    wide = _floats_to_float32(x)
+    wide = floats_to_float32(x)
     return as_dtype(reduce_sum(wide * wide, over, keepdims), x.dtype)
 
 
@@ -109,7 +105,7 @@ def _product(x: Array, over: Ints, keepdims: bool) -> Array:
     shape = tuple(x.shape[axis] for axis in kept)
     count = math.prod(x.shape[axis] for axis in over)
     # No kernel reduces by products, so halves are multiplied, once ones have evened them out.
-    factors = _floats_to_float32(x).permute(*over, *kept).reshape((count, *shape))
+    factors = floats_to_float32(x).permute(*over, *kept).reshape((count, *shape))
     rest = x._empty((1 << max(count - 1, 0).bit_length(), *shape), factors.dtype)
     rest[:count], rest[count:] = factors, 1
     while half := len(rest) // 2:
@@ -144,7 +140,7 @@ def _cumulative_sum(
     order = (along, *(each for each in range(x.ndim) if each != along))
     out = x._empty(x.shape, FLOAT32 if is_float(x) else x.dtype)
     values, sums = (
-        each.permute(order)[:: -1 if reverse else 1] for each in (_floats_to_float32(x), out)
+        each.permute(order)[:: -1 if reverse else 1] for each in (floats_to_float32(x), out)
     )
     if exclusive:
         sums[:1], sums[1:] = 0, values[:-1]

@@ -7,16 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
-from hotrows._common.dtypes import FLOAT32, INT64
+from hotrows._common.dtypes import INT64
 from hotrows_server.dense import _take
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._backends.kernel_args import MapOp
-from hotrows_server.dense._dry_run import DryRunDevice
 from hotrows_server.dense._elementwise import same_type
-from hotrows_server.dense._onnx.arithmetic import div_rem
+from hotrows_server.dense._onnx.arithmetic import div_rem, floats_to_float32
 from hotrows_server.dense._onnx.registry import HostInts, op
 from hotrows_server.dense._onnx.shapes import concat
-from hotrows_server.dense._operands import as_dtype, is_float, operand
+from hotrows_server.dense._operands import as_dtype, operand
 
 _Targets = NDArray[np.int64]
 _REDUCTIONS = {"add": MapOp.add, "mul": MapOp.multiply, "max": MapOp.maximum, "min": MapOp.minimum}
@@ -54,7 +53,7 @@ def _reduced(
     targets = np.concatenate([distinct, targets])
     order = np.argsort(targets, kind="stable")
     values = concat(rows.take(distinct, 0), updates, axis=0).take(order, 0)
-    values = as_dtype(values, FLOAT32) if is_float(values) else values
+    values = floats_to_float32(values)
     if reduction == "mean":
         values = _segment_means(targets[order], values, counts + 1)
     else:
@@ -66,7 +65,7 @@ def _replaced(rows: Array, targets: _Targets, updates: Array) -> Array:
     """Of several updates for one target, the last wins."""
     sources, kernels = rows._empty((len(rows),), INT64), rows._backend.kernels
     host = np.empty(0, INT64)
-    if not isinstance(kernels, DryRunDevice):  # It reads none, and may stand for very many.
+    if not rows._backend.is_dry_run:  # It reads none, and may stand for very many.
         host = np.arange(len(rows), dtype=INT64)
         np.maximum.at(host, targets, np.arange(len(rows), len(rows) + len(targets)))
     kernels.upload(sources._view, host.ctypes.data)

@@ -71,9 +71,8 @@ class ComputeRunner:
     def runs_on(self, library: Library) -> str:
         if self.gpu is None:
             return "built-in"
-        absent = (
-            not library.files() if self._backend is None else self._backend.why_unusable(library)
-        )
+        backend = self._backend
+        absent = not library.files() if backend is None else backend.why_unused(library)
         return "built-in" if absent else library.name
 
     def report_libraries(self) -> None:
@@ -116,22 +115,16 @@ class ComputeRunner:
             for at, each in enumerate(given)
         ]
         # An op whose inputs are all on the host may leave its result there.
-        outputs = [
-            each._to_backend(backend) for each in run_checked(work.op, inputs, work.attributes)
-        ]
+        outputs = [x._moved_to(backend) for x in run_checked(work.op, inputs, work.attributes)]
         # The caller's own memory is not to come back as a result, nor a view of a larger array.
-        return version, tuple(
-            each.copy() if _is_alias(each) else each.compact() for each in outputs
-        )
+        return version, tuple(x.copy() if _is_alias(x) else x.compact() for x in outputs)
 
     def _read(self, work: Work) -> tuple[int, Sequence[Any]]:
         """Return the version, and the inputs with arrays in place of read ops."""
         if work.reads is None:
             return self.engine.version, work.inputs
         rows = ReadBuffers(self.backend, work.reads.results())
-        inputs = [
-            rows.allocate(each) if type(each) in (int, range) else each for each in work.inputs
-        ]
+        inputs = [rows.allocate(x) if type(x) in (int, range) else x for x in work.inputs]
         self.backend.kernels.synchronize()  # Earlier ops may still be using that memory.
         version = work.reads.run(addresses(rows.targets()))
         rows.broadcast_single_rows()
@@ -162,9 +155,8 @@ def _is_alias(x: Array) -> bool:
 def array_of(label: object, dtype: np.dtype[Any], shape: Sequence[int], data: Any) -> Any:
     """Return a view of a message's bytes, which the engine has checked against the shape."""
     what = f"the values of input {brief(label)}"
-    if (
-        math.prod(filter(None, shape)) > MAX_VALUES
-    ):  # It has no values, yet NumPy could not shape it.
+    # NumPy cannot represent such a shape, even if an extent of 0 makes the array empty.
+    if math.prod(filter(None, shape)) > MAX_VALUES:
         raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values")
     values = np.frombuffer(data, dtype).reshape(shape)
     return dense_values(what, values, to_host)

@@ -16,11 +16,11 @@ from hotrows._common.formatting import brief
 from hotrows_server._models.graph import Graph, Node, Port, error_context
 from hotrows_server._models.graph_ops import LINEAR, SHAPE_OPS
 from hotrows_server._models.host_eval import (
-    HostBudget,
+    Budget,
     OverBudget,
     placeholder,
+    to_backend,
     unbroadcast,
-    upload_broadcast,
 )
 from hotrows_server._models.placement import Placement
 from hotrows_server.dense._array import Array, empty
@@ -80,10 +80,7 @@ class _Pass:
 
     def __init__(self, backend: Backend, placement: Placement, weights: dict[int, Array]) -> None:
         self._backend, self._placement, self._weights = backend, placement, weights
-        self._required, self._optional = (
-            HostBudget(*_REQUIRED_BUDGET),
-            HostBudget(*_OPTIONAL_BUDGET),
-        )
+        self._required, self._optional = Budget(*_REQUIRED_BUDGET), Budget(*_OPTIONAL_BUDGET)
         self.host: dict[int, NDArray[Any]] = {}
         self.device = dict(weights)
 
@@ -108,7 +105,7 @@ class _Pass:
 
     def on_device(self, value: int) -> Array:
         if value not in self.device:
-            self.device[value] = upload_broadcast(self._backend, self.host[value])
+            self.device[value] = to_backend(self._backend, self.host[value])
         return self.device[value]
 
     def shape(self, value: int) -> Shape:
@@ -182,9 +179,7 @@ class _DeferredPass(_Pass):
         with deferred_checks() as checks:
             outputs = node.op.run(inputs, node.attributes)
         prefix = f"{node.label}, {node.op.name}: "
-        self.checks += [
-            DeferredCheck(failed, with_prefix(prefix, error)) for failed, error in checks
-        ]
+        self.checks += [DeferredCheck(c.failed, with_prefix(prefix, c.error)) for c in checks]
         for value, output in zip(node.outputs, outputs, strict=False):
             if value in self._summed:
                 self._add_sum(output)
@@ -216,13 +211,13 @@ class Evaluator:
         `on_empty` is called for each result that has no values.
         """
         run = _DeferredPass(self._graph, self._backend, self._placement, self._weights)
-        return Evaluation(self._run_pass(run, inputs, on_empty), run.checks, run.sums)
+        return Evaluation(self._execute(run, inputs, on_empty), run.checks, run.sums)
 
     def check_overflow(self, inputs: Inputs) -> None:
         """Run the graph again, a node at a time, and refuse the first value that overflows."""
-        self._run_pass(_Pass(self._backend, self._placement, self._weights), inputs, None)
+        self._execute(_Pass(self._backend, self._placement, self._weights), inputs, None)
 
-    def _run_pass(
+    def _execute(
         self, run: _Pass, inputs: Inputs, on_empty: Callable[[], None] | None
     ) -> list[Array]:
         graph = self._graph

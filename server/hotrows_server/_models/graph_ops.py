@@ -12,7 +12,7 @@ from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx import OPS, Op
 from hotrows_server.dense._onnx.arithmetic import ONNX_DTYPES, cast_dtype
 from hotrows_server.dense._onnx.generators import fill_value, shape_of, size_of
-from hotrows_server.dense._onnx.registry import OFF, Flag, HostArray, HostInts, one_number
+from hotrows_server.dense._onnx.registry import OFF, Flag, HostArray, HostInts, as_item
 
 # These read their input's shape, and none of its values.
 SHAPE_OPS: dict[str, Any] = {"Shape": shape_of, "Size": size_of}
@@ -33,7 +33,7 @@ def _linear(name: str, activation: Literal["relu", "gelu"] | None) -> Op:
 
 
 def _squeeze_if(x: Array, axes: HostInts, condition: HostArray) -> Array:
-    return OPS["Squeeze"].run([x, axes], {})[0] if one_number("the condition", condition) else x
+    return OPS["Squeeze"].run([x, axes], {})[0] if as_item("the condition", condition) else x
 
 
 LINEAR = _linear("MatMul+Add", None)

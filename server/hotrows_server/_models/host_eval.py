@@ -56,7 +56,7 @@ def unbroadcast_host(values: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(values[_unbroadcast_key(values.strides)])
 
 
-def upload_broadcast(backend: Backend, values: NDArray[Any]) -> Array:
+def to_backend(backend: Backend, values: NDArray[Any]) -> Array:
     """Upload an array. A broadcast one stays so."""
     unique = unbroadcast_host(values)
     sent = upload(backend, unique)
@@ -73,7 +73,7 @@ def _download(x: Array) -> NDArray[Any]:
     return unique if unique.shape == x.shape else np.broadcast_to(unique, x.shape)
 
 
-class HostBudget:
+class Budget:
     """`work` is in values read and written, and `room` in bytes of results."""
 
     def __init__(self, work: int, nbytes: int) -> None:
@@ -103,6 +103,6 @@ class HostBudget:
         self.spend(device.work, sum(each.nbytes for each in outputs))
         if outputs[0]._backend is dry:
             outputs = run_checked(
-                node.op, operands(lambda each: upload_broadcast(cpu, each)), node.attributes
+                node.op, operands(lambda each: to_backend(cpu, each)), node.attributes
             )
         return [_download(each) for each in outputs]

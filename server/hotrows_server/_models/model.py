@@ -26,16 +26,14 @@ def _port(port: Port) -> pb.ModelInfo.Port:
 class Model:
     """Raises InvalidRequest if it cannot run, and OutOfMemory if its weights do not fit."""
 
-    def __init__(
-        self, name: str, data: bytes, dtype: str | None, compute_runner: ComputeRunner
-    ) -> None:
+    def __init__(self, name: str, data: bytes, dtype: str | None, compute: ComputeRunner) -> None:
         self.name, self.dtype = name, dtype
         prepared = PreparedModel(data, dtype)
         self.inputs, self.outputs = prepared.inputs, prepared.outputs
         self.host_inputs, self.nbytes = prepared.host_inputs, prepared.nbytes
         self._ops = Counter(prepared.ops)
-        backend = compute_runner.backend
-        free = compute_runner.engine.memory()[0]
+        backend = compute.backend
+        free = compute.engine.memory()[0]
         if self.nbytes > free - HEADROOM_BYTES // 2:
             raise OutOfMemory(
                 f"model '{name}' does not fit: its weights need {format_bytes(self.nbytes)}, and "

@@ -77,10 +77,10 @@ class Array(Operators):
     def _colocate(self, value: Any) -> "Array":
         """Return an operand as an array on this one's backend."""
         if isinstance(value, Array):
-            return value._to_backend(self._backend)
+            return value._moved_to(self._backend)
         return import_array(value, self._backend)
 
-    def _to_backend(self, backend: Backend) -> "Array":
+    def _moved_to(self, backend: Backend) -> "Array":
         return self if backend is self._backend else upload(backend, self.numpy())
 
     def reshape(self, *shape: Any) -> "Array":
@@ -137,7 +137,7 @@ class Array(Operators):
 
     def to(self, device: str) -> "Array":
         """Return a copy on another device, or this array if it is there."""
-        return self._to_backend(backend_of(device))
+        return self._moved_to(backend_of(device))
 
     def numpy(self) -> NDArray[Any]:
         """Return a copy on the host, once the ops that make this array have run."""
@@ -263,9 +263,8 @@ def _restore(host: NDArray[Any], device: str) -> Array:
 def import_array(data: Any, backend: Backend) -> Array:
     """Return another library's array on a backend, without a copy if it is on that GPU."""
     if backend.gpu is not None and _dlpack.can_import(data, backend.gpu):
-        return Array(
-            backend, _dlpack.import_view(complete("an array's values", data, NUMBERS), backend)
-        )
+        data = complete("an array's values", data, NUMBERS)
+        return Array(backend, _dlpack.import_view(data, backend))
     return upload(backend, dense_values("an array's values", data, to_host))
 
 
@@ -286,15 +285,13 @@ def array(data: Any, dtype: DTypeLike | None = None, *, device: str | None = Non
         backend = backend_of("auto" if (gpu := _dlpack.gpu_of(data)) is None else f"cuda:{gpu}")
     to = None if dtype is None else dense_dtype(dtype)
     if isinstance(data, Array):
-        result = data._to_backend(backend)
+        out = data._moved_to(backend)
     elif to is None or _dlpack.gpu_of(data) is not None:
-        result = import_array(data, backend)
+        out = import_array(data, backend)
     else:
-        result = upload(backend, _operands.host_values(data, to))
-    is_alias = result is data or result._view[0].shared
-    return (
-        result.astype(to or result.dtype) if is_alias or to not in (None, result.dtype) else result
-    )
+        out = upload(backend, _operands.host_values(data, to))
+    is_alias = out is data or out._view[0].shared
+    return out.astype(to or out.dtype) if is_alias or to not in (None, out.dtype) else out
 
 
 def zeros(shape: Any, dtype: DTypeLike = "float32", *, device: str = "auto") -> Array:

@@ -72,7 +72,7 @@ def export_array(
     if must_copy and copy is False:
         raise BufferError("this array is reversed, read-only or elsewhere, so it needs a copy")
     if changes_device:
-        x = x._to_backend(backend_of("cpu"))
+        x = x._moved_to(backend_of("cpu"))
     elif copy or must_copy:
         x = x.copy()
     before_write(x._view[0])

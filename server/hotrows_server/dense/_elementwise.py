@@ -40,7 +40,7 @@ def run(op: MapOp, out: Array, *inputs: View) -> Array:
     return out
 
 
-def _empty_result(like: Array, dtype: np.dtype[Any], *inputs: View) -> Array:
+def _output(like: Array, dtype: np.dtype[Any], *inputs: View) -> Array:
     """Its axes nest as the first operand's do, so that both are walked in order."""
     shape = _layout.broadcast_shapes(*[view[3] for view in inputs])
     strides = _layout.strides_like(shape, like._view[4]) if shape == like.shape else None
@@ -88,13 +88,13 @@ def unary(op: MapOp, x: Array) -> Array:
             return binary(MapOp.subtract, x, 0, True)
         return binary(MapOp.maximum, x, 0 if op == MapOp.relu else -x)
     require_floats(op.name, x)
-    return run(op, _empty_result(x, x.dtype, x._view), x._view)
+    return run(op, _output(x, x.dtype, x._view), x._view)
 
 
 def activate(op: MapOp, x: Array) -> Array:
     """As `unary`, but by cuDNN where that can."""
     if is_float(x) and x.size and op in _CUDNN_OPS:
-        out = _empty_result(x, x.dtype, x._view)
+        out = _output(x, x.dtype, x._view)
         if out._view[4] == x._view[4] and x._backend.kernels.activate(op, out._view, x._view):
             return out
         return run(op, out, x._view)
@@ -143,7 +143,7 @@ def same_type(op: MapOp, x: Array, other: Any, reflected: bool = False) -> Array
         raise InvalidRequest(f"{op.name} takes numbers, not bool; convert them with astype")
     views = x._view, operand_view(x, other)
     views = views[::-1] if reflected else views
-    out = _empty_result(x, BOOL if op in _COMPARISONS else x.dtype, *views)
+    out = _output(x, BOOL if op in _COMPARISONS else x.dtype, *views)
     _check_division(op, out, *views)
     return run(op, out, *views)
 
@@ -162,9 +162,7 @@ def where(mask: Array, yes: Any, no: Any) -> Array:
     else:
         first = mask._colocate(typed[0])
     views = [first._view if typed and v is typed[0] else operand_view(first, v) for v in (yes, no)]
-    return run(
-        MapOp.where, _empty_result(mask, first.dtype, mask._view, *views), mask._view, *views
-    )
+    return run(MapOp.where, _output(mask, first.dtype, mask._view, *views), mask._view, *views)
 
 
 def _overlaps(a: View, b: View) -> bool:

@@ -38,7 +38,7 @@ class _Edge:
 
     def gradient(self, g: Array) -> Array:
         part = _gradients.unbroadcast(self._rule(g, *self._arguments), self._shape)
-        return part._to_backend(self.tensor.data._backend)
+        return part._moved_to(self.tensor.data._backend)
 
 
 class Tensor(Operators):

@@ -86,9 +86,7 @@ def _run(expression: str, /, **operands: Any) -> Array:
             values[name] = _operands.host_values(value, scalar if integral else FLOAT32)[()]
         else:
             values[name] = _operands.operand(first, value)
-    out = first._empty(
-        _layout.broadcast_shapes(*(each.shape for each in values.values())), first.dtype
-    )
+    out = first._empty(_layout.broadcast_shapes(*(v.shape for v in values.values())), first.dtype)
     if not out.size:
         return out
 

@@ -57,9 +57,7 @@ class _Layer:
     def __call__(self, x: Any) -> Array:
         x = _input(x)
         if (weights := self._placed.get(x._backend)) is None:
-            weights = [
-                None if each is None else each._to_backend(x._backend) for each in self._weights
-            ]
+            weights = [None if w is None else w._moved_to(x._backend) for w in self._weights]
             self._placed[x._backend] = weights
         return self._op.run([x, *weights], self._attributes(x.shape))[0]
 

@@ -59,9 +59,8 @@ def recognise(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op.name == "Mul" and graph.dtypes[node.outputs[0]] in FLOAT_DTYPES:
             for approximate, pattern in _PATTERNS:
-                if (
-                    x := next(_matches(graph, producers, pattern, node.outputs[0], None), None)
-                ) is not None:
+                x = next(_matches(graph, producers, pattern, node.outputs[0], None), None)
+                if x is not None:
                     node.op, node.inputs = OPS["Gelu"], [x]
                     node.attributes = {"approximate": approximate}
                     break

@@ -38,7 +38,7 @@ _STABLE_OPS = (
 _PERIODIC_OPS = frozenset({"Sin", "Cos"})
 _LARGE_TABLE = 1 << 16  # Values. Rounding a smaller one would save too little.
 # A constant whose largest value is outside this is taken for an epsilon or a mask.
-_ORDINARY_RANGE = 2.0**-13, 2.0**10
+_SAFE_RANGE = 2.0**-13, 2.0**10
 
 
 class _Autocast:
@@ -50,9 +50,8 @@ class _Autocast:
         self._maxima: dict[int, float] = {}
         # What only moves values on their way to products may as well move 16 bits.
         self._narrowed: set[Node | None] = set()
-        self._before_matmul: set[Node | None] = (
-            set()
-        )  # Their results matter only by way of products.
+        # These nodes affect the outputs only through matmuls, which round their operands anyway.
+        self._before_matmul: set[Node | None] = set()
         self._angles: set[Node | None] = set()  # Rounding a large one loses its phase.
         for node in reversed(graph.nodes):
             name = node.op.name
@@ -79,10 +78,8 @@ class _Autocast:
             self._maxima[value] = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
         return self._maxima[value]
 
-    def _is_ordinary(self, value: int) -> bool:
-        return (
-            not (peak := self._max_abs(value)) or _ORDINARY_RANGE[0] <= peak <= _ORDINARY_RANGE[1]
-        )
+    def _in_safe_range(self, value: int) -> bool:
+        return not (peak := self._max_abs(value)) or _SAFE_RANGE[0] <= peak <= _SAFE_RANGE[1]
 
     def _cast(self, value: int, dtype: np.dtype[Any], label: str) -> int:
         graph = self._graph
@@ -122,7 +119,7 @@ class _Autocast:
         if consumers <= self._narrowed:
             return all(self._max_abs(each) <= largest(self._narrow) for each in tables)
         return consumers <= self._before_matmul and all(
-            self._is_ordinary(each) and self._worth_narrowing(each) for each in tables
+            self._in_safe_range(each) and self._worth_narrowing(each) for each in tables
         )
 
     def _dtype(self, node: Node, operands: list[int]) -> np.dtype[Any]:
@@ -135,7 +132,7 @@ class _Autocast:
             return FLOAT32
         if constants == operands:
             return self._narrow if self._may_round(node, constants) else graph.dtypes[operands[0]]
-        if not all(map(self._is_ordinary, constants)):
+        if not all(map(self._in_safe_range, constants)):
             return FLOAT32
         if not self._angles.isdisjoint(self._value_consumers(node)):
             return FLOAT32

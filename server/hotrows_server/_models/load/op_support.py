@@ -10,7 +10,7 @@ from hotrows._common.formatting import brief
 from hotrows_server.dense._onnx import OPS
 
 _OLDEST_OPSET, _NEWEST_OPSET = 13, 29
-_STANDARD_DOMAINS = ("", "ai.onnx")
+_ONNX_DOMAINS = ("", "ai.onnx")
 _MAX_NAMED = 256  # More than ONNX has.
 _MAX_CHARACTERS = 3000  # A refusal has to fit in a gRPC trailer.
 _BAG_HINT = (
@@ -52,9 +52,7 @@ def conditional_squeeze(node: NodeProto) -> tuple[NodeProto, NodeProto] | None:
 
 
 def opset_of(scope: ModelProto | FunctionProto) -> int | None:
-    return next(
-        (each.version for each in scope.opset_import if each.domain in _STANDARD_DOMAINS), None
-    )
+    return next((each.version for each in scope.opset_import if each.domain in _ONNX_DOMAINS), None)
 
 
 def _version(name: str, opset: int) -> int | None:
@@ -65,7 +63,7 @@ def _version(name: str, opset: int) -> int | None:
 def _unsupported(node: NodeProto, opset: int | None) -> str | None:
     name = node.op_type
     plain = name if name.isidentifier() and name.isascii() and len(name) <= 80 else brief(name)
-    if node.domain not in _STANDARD_DOMAINS:
+    if node.domain not in _ONNX_DOMAINS:
         return f"{plain} (domain {brief(node.domain)})"
     if name not in OPS and name != "Constant" and not conditional_squeeze(node):
         return plain

@@ -10,14 +10,8 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES
 from hotrows._common.errors import Reason
 from hotrows_server._models.graph import Graph, Node, error_context
-from hotrows_server._models.graph_ops import (
-    CAST_CODES,
-    LINEAR,
-    LINEAR_GELU,
-    LINEAR_RELU,
-    SHAPE_OPS,
-)
-from hotrows_server._models.host_eval import HostBudget, OverBudget
+from hotrows_server._models.graph_ops import CAST_CODES, LINEAR, LINEAR_GELU, LINEAR_RELU, SHAPE_OPS
+from hotrows_server._models.host_eval import Budget, OverBudget
 from hotrows_server._models.load import gelu
 from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._onnx import OPS
@@ -36,7 +30,7 @@ def _is_no_op(graph: Graph, node: Node) -> bool:
     return node.op.name == "Identity"
 
 
-def _folded(graph: Graph, node: Node, budget: HostBudget) -> list[NDArray[Any]] | None:
+def _folded(graph: Graph, node: Node, budget: Budget) -> list[NDArray[Any]] | None:
     """Return the results of a node that reads only constants, or None to leave it in the graph."""
     inputs: list[Any] = [graph.constant_value(each) for each in node.inputs]
     try:
@@ -53,7 +47,7 @@ def _folded(graph: Graph, node: Node, budget: HostBudget) -> list[NDArray[Any]] 
         raise
 
 
-def _fold_constants(graph: Graph, budget: HostBudget) -> None:
+def _fold_constants(graph: Graph, budget: Budget) -> None:
     same: dict[Any, int] = {}
     kept = []
     for node in graph.nodes:
@@ -87,7 +81,7 @@ def _as_bias(values: NDArray[Any] | None, columns: int, rank: int) -> NDArray[An
 class _Fuser:
     """Each product and convolution takes in the nodes after it, while it has only one reader."""
 
-    def __init__(self, graph: Graph, budget: HostBudget) -> None:
+    def __init__(self, graph: Graph, budget: Budget) -> None:
         self._graph, self._budget = graph, budget
         self._consumers, self._shapes = graph.consumers(), InferredShapes(graph)
         self._absorbed: set[Node] = set()
@@ -101,7 +95,7 @@ class _Fuser:
                     self._fuse_matmul(node)
         self._graph.nodes = [each for each in self._graph.nodes if each not in self._absorbed]
 
-    def _only_consumer(self, node: Node, name: str) -> Node | None:
+    def _consumer(self, node: Node, name: str) -> Node | None:
         consumers = self._consumers[node.outputs[0]]
         only = consumers[0] if len(consumers) == 1 else None
         return only if only is not None and only.op.name == name else None
@@ -112,7 +106,7 @@ class _Fuser:
 
     def _fold_batch_norm(self, node: Node, axis: int) -> None:
         """`axis` is that of the weights which has the channels of the result."""
-        graph, norm = self._graph, self._only_consumer(node, "BatchNormalization")
+        graph, norm = self._graph, self._consumer(node, "BatchNormalization")
         weights, bias = graph.constant_value(node.input(1)), graph.constant_value(node.input(2))
         if norm is None or norm.attributes.get("training_mode") or weights is None:
             return
@@ -172,22 +166,20 @@ class _Fuser:
             node.attributes = {k: v for k, v in attributes.items() if k in op.attributes}
             self._absorb(node, following)
 
-        if node.input(2) is None and (add := self._only_consumer(node, "Add")):
+        if node.input(2) is None and (add := self._consumer(node, "Add")):
             (other,) = set(add.reads) - {node.outputs[0]}
             if self._set_bias(node, other, rank):
                 fuse(LINEAR, add)
-        if relu := self._only_consumer(node, "Relu"):
+        if relu := self._consumer(node, "Relu"):
             fuse(LINEAR_RELU, relu)
-        elif (activation := self._only_consumer(node, "Gelu")) and activation.attributes.get(
-            "approximate"
-        ) == "tanh":
-            fuse(LINEAR_GELU, activation)
+        elif (act := self._consumer(node, "Gelu")) and act.attributes.get("approximate") == "tanh":
+            fuse(LINEAR_GELU, act)
 
 
 def optimise(graph: Graph) -> None:
     """The graph has been pruned."""
     size = sum(each.nbytes for each in graph.constants.values())
-    budget = HostBudget(_SPARE_WORK + 4 * size, _SPARE_BYTES + 2 * size)
+    budget = Budget(_SPARE_WORK + 4 * size, _SPARE_BYTES + 2 * size)
     _fold_constants(graph, budget)
     gelu.recognise(graph)
     graph.prune()

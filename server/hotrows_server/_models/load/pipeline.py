@@ -10,7 +10,7 @@ from hotrows._common.errors import Reason
 from hotrows_server._models import placement
 from hotrows_server._models.evaluator import Evaluator, filter_order
 from hotrows_server._models.graph import Port
-from hotrows_server._models.host_eval import placeholder, unbroadcast_host, upload_broadcast
+from hotrows_server._models.host_eval import placeholder, to_backend, unbroadcast_host
 from hotrows_server._models.load import masks, mixed_precision, optimiser, where_checks
 from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._array import Array
@@ -114,8 +114,6 @@ class PreparedModel:
         for value in sorted(self._placement.on_device):
             values = graph.constants[value]
             order = filter_order(backend, values) if value in filters else range(values.ndim)
-            weights[value] = upload_broadcast(backend, values.transpose(order)).permute(
-                np.argsort(order)
-            )
+            weights[value] = to_backend(backend, values.transpose(order)).permute(np.argsort(order))
         graph.constants = {value: graph.constants[value] for value in self._placement.on_host}
         return Evaluator(graph, self._placement, backend, weights)

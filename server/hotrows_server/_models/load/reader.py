@@ -47,7 +47,7 @@ def _port(info: ValueInfoProto) -> Port:
     )
 
 
-def _attribute_value(attribute: AttributeProto) -> Any:
+def _to_python(attribute: AttributeProto) -> Any:
     match attribute.type:
         case AttributeProto.INT:
             return attribute.i
@@ -198,10 +198,7 @@ class _Reader:
             inputs = [_find(scope, squeeze.input[0]), graph.add_constant(label, axes), *inputs]
             op, attributes = SQUEEZE_IF, {}
         else:
-            op, attributes = (
-                OPS[node.op_type],
-                {name: _attribute_value(each) for name, each in given.items()},
-            )
+            op, attributes = OPS[node.op_type], {name: _to_python(a) for name, a in given.items()}
         count = min(len(names), op.max_outputs)
         if "num_outputs" in op.attributes:
             count = len(names) if op.name == "Split" else count
@@ -216,7 +213,7 @@ class _Reader:
                 "BatchNormalization gives one output without training_mode; export the model after "
                 "calling eval()"
             )
-        op.check(inputs, attributes, unlimited_inputs=True)
+        op.check(inputs, attributes, unbounded=True)
         if op.takes_opset:
             attributes["opset"] = opset
         dtypes = [None if each is None else graph.dtypes[each] for each in inputs]

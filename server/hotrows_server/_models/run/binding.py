@@ -53,7 +53,7 @@ def _check_names(ports: Sequence[Port], given: Mapping[str, Any]) -> None:
         raise InvalidRequest(f"input {_names(missing)} is missing; its inputs are {_names(names)}")
 
 
-def _bind(port: Port, source: Any, shapes: ReadShapes) -> Binding:
+def _binding(port: Port, source: Any, shapes: ReadShapes) -> Binding:
     if isinstance(source, range):
         shape: Shape = stacked_shape(shapes, source)
         dtype = FLOATS[shapes[source[0]][1]]
@@ -71,11 +71,8 @@ def _bind(port: Port, source: Any, shapes: ReadShapes) -> Binding:
 
 
 def _with_batch(binding: Binding, batch: int) -> Binding:
-    return (
-        binding._replace(shape=(batch, *binding.shape[1:]))
-        if binding.shape[:1] == (1,)
-        else binding
-    )
+    shape = binding.shape
+    return binding._replace(shape=(batch, *shape[1:])) if shape[:1] == (1,) else binding
 
 
 def _first_axis(binding: Binding) -> int | str | None:
@@ -119,7 +116,7 @@ def _check_shape(binding: Binding) -> None:
         )
 
 
-def bind_inputs(
+def bind(
     ports: Sequence[Port], given: Mapping[str, Any], shapes: ReadShapes
 ) -> list[list[Binding]]:
     """Return the ways to feed a model, to try in turn.
@@ -131,7 +128,7 @@ def bind_inputs(
     bindings = []
     for port in ports:
         try:
-            bindings.append(_bind(port, given[port.name], shapes))
+            bindings.append(_binding(port, given[port.name], shapes))
         except InvalidRequest as error:
             raise with_prefix(f"input {brief(port.name)}: ", error) from None
     bindings = _broadcast(bindings)
@@ -146,10 +143,7 @@ def bind_inputs(
     if len(batches) != 2 or 1 not in batches:
         return [bindings]
     (batch,) = batches - {1}
-    return [
-        bindings,
-        [_with_batch(binding, batch) if dynamic(binding) else binding for binding in bindings],
-    ]
+    return [bindings, [_with_batch(each, batch) if dynamic(each) else each for each in bindings]]
 
 
 def check_fits(name: str, values: Any, dtype: np.dtype[Any]) -> None:

@@ -13,13 +13,7 @@ from hotrows._common.dtypes import BOOL
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.model import Model
 from hotrows_server._models.read_buffers import ReadBuffers, ReadShapes, addresses
-from hotrows_server._models.run.binding import (
-    Binding,
-    bind_inputs,
-    check_fits,
-    check_rows_fit,
-    describe,
-)
+from hotrows_server._models.run.binding import Binding, bind, check_fits, check_rows_fit, describe
 from hotrows_server._models.run.recording import KernelCall, KernelRecorder, resolve
 from hotrows_server._native import Buffer, Reads
 from hotrows_server.dense._array import Array, empty, import_array
@@ -77,19 +71,17 @@ def _trace(
 
 
 def _choose_bindings(
-    model: Model, given: Mapping[str, Any], shapes: ReadShapes, compute_runner: ComputeRunner
+    model: Model, given: Mapping[str, Any], shapes: ReadShapes, compute: ComputeRunner
 ) -> Sequence[Binding]:
     """Run the model on arrays that have no memory, to learn whether its shapes are refused."""
     errors = []
-    for bindings in bind_inputs(model.inputs, given, shapes):
+    for bindings in bind(model.inputs, given, shapes):
         try:
-            dry = _trace(
-                model, Backend("dry", DryRunDevice(compute_runner.limits)), bindings, shapes
-            )
+            dry = _trace(model, Backend("dry", DryRunDevice(compute.limits)), bindings, shapes)
         except InvalidRequest as error:
             errors.append(with_prefix(f"with {describe(bindings)}: ", error))
             continue
-        compute_runner.check_reply(f"with {describe(bindings)}", dry.outputs)
+        compute.check_reply(f"with {describe(bindings)}", dry.outputs)
         return bindings
     raise errors[0]
 
@@ -129,12 +121,12 @@ class Program:
         given: Mapping[str, Any],
         shapes: ReadShapes,
         to_gpu: bool,
-        compute_runner: ComputeRunner,
+        compute: ComputeRunner,
         get_arenas: ArenaAllocator,
     ) -> None:
-        bindings = _choose_bindings(model, given, shapes, compute_runner)
-        self._backend = backend = compute_runner.backend
-        self._engine, self._to_gpu = compute_runner.engine, to_gpu
+        bindings = _choose_bindings(model, given, shapes, compute)
+        self._backend = backend = compute.backend
+        self._engine, self._to_gpu = compute.engine, to_gpu
         recorder = KernelRecorder(backend)
         trace = _trace(model, recorder.backend(), bindings, shapes)
         targets = [recorder.mark_input(view) for view in trace.rows.targets()]
@@ -163,9 +155,7 @@ class Program:
         }
         self._flags, self._sums = (as_numpy(resolve(view, *buffers)) for view in (flags, sums))
         self._evaluator = model.evaluator
-        self._read_bindings = [
-            binding for binding in bindings if isinstance(binding.source, int | range)
-        ]
+        self._read_bindings = [each for each in bindings if isinstance(each.source, int | range)]
         self._inputs = host_inputs | {name: self._array_at(view) for name, view in kept.items()}
         # A GPU runs the kernels that need no rows while the rows are read.
         early = min((rows[0].first_call for rows in targets), default=0)

@@ -16,7 +16,7 @@ _OPTIONAL_KERNELS = frozenset({"convolve", "pool", "normalise", "activate"})
 
 
 @dataclass(eq=False)
-class _Allocation:
+class _Block:
     """Stands for a buffer, which is needed from one call to another."""
 
     size: int
@@ -35,15 +35,13 @@ class KernelCall(NamedTuple):
 def _map_views(value: Any, change: Callable[[View], View]) -> Any:
     if type(value) is list:
         return [_map_views(each, change) for each in value]
-    is_view = (
-        type(value) is tuple and len(value) == 5 and isinstance(value[0], Buffer | _Allocation)
-    )
+    is_view = type(value) is tuple and len(value) == 5 and isinstance(value[0], Buffer | _Block)
     return change(value) if is_view else value
 
 
-def _assign_offsets(blocks: Iterable[_Allocation]) -> int:
+def _assign_offsets(blocks: Iterable[_Block]) -> int:
     """Put each in the lowest gap that is free for all its life, and return the bytes in all."""
-    live: list[_Allocation] = []
+    live: list[_Block] = []
     peak = 0
     for block in sorted(blocks, key=lambda block: block.first):
         live = [other for other in live if other.last >= block.first]
@@ -68,8 +66,8 @@ class KernelRecorder:
         self._backend, self._real, self._executes = real, real.kernels, real.gpu is not None
         self.calls: list[KernelCall] = []
         self.constant_bytes = 0  # Of the uploads, which happen once, and which the calls keep.
-        self._blocks: list[_Allocation] = []
-        self._block_of: dict[int, _Allocation] = {}  # By the buffer's id, so that it can be freed.
+        self._blocks: list[_Block] = []
+        self._block_of: dict[int, _Block] = {}  # By the buffer's id, so that it can be freed.
 
     def backend(self) -> Backend:
         recording = copy.copy(self._backend)
@@ -78,7 +76,7 @@ class KernelRecorder:
 
     def allocate(self, size: int) -> Buffer:
         buffer, now = self._real.allocate(size), len(self.calls)
-        self._blocks.append(block := _Allocation(-(-size // _ALIGNMENT) * _ALIGNMENT, now, now))
+        self._blocks.append(block := _Block(-(-size // _ALIGNMENT) * _ALIGNMENT, now, now))
         self._block_of[id(buffer)] = block
         return buffer
 
@@ -91,9 +89,7 @@ class KernelRecorder:
         return self._real.missing()
 
     def __getattr__(self, kernel: str) -> Callable[..., Any]:
-        if (
-            kernel not in _KERNELS | _OPTIONAL_KERNELS
-        ):  # Such as a download, which a replay cannot do.
+        if kernel not in _KERNELS | _OPTIONAL_KERNELS:  # A download, say, cannot be replayed.
             raise AttributeError(f"{kernel} cannot be recorded")
 
         def call(*arguments: Any) -> Any:
@@ -141,7 +137,7 @@ def resolve(value: Any, device: Buffer, host: Buffer) -> Any:
 
     def resolve_view(view: View) -> View:
         block, offset, code = view[:3]
-        if not isinstance(block, _Allocation):
+        if not isinstance(block, _Block):
             return view
         start = block.offset // DENSE[code].itemsize
         return host if block.on_host else device, start + offset, *view[2:]

@@ -25,9 +25,7 @@ _MAX_HOST_INPUT_VALUES = 1 << 16  # Values.
 _QUICK_SECONDS = 500e-6
 
 
-def _cache_key(
-    model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool
-) -> Hashable:
+def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool) -> Hashable:
     """Return all that a program depends on."""
     parts: list[Hashable] = [model, to_gpu, reads and reads.signature()]
     for name, value in given.items():
@@ -53,8 +51,8 @@ class Runner:
     `find` returns the model that has a name now. It waits for a switch of tables to be complete.
     """
 
-    def __init__(self, compute_runner: ComputeRunner, find_model: Callable[[str], Model]) -> None:
-        self._compute_runner, self._find_model = compute_runner, find_model
+    def __init__(self, compute: ComputeRunner, find_model: Callable[[str], Model]) -> None:
+        self._compute, self._find_model = compute, find_model
         self._lock = threading.Lock()
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # The latest last.
         self._arenas: tuple[Buffer, Buffer] | None = None
@@ -116,7 +114,7 @@ class Runner:
         to_gpu: bool,
         if_quick: bool,
     ) -> Program:
-        program = self._programs.get(key := _cache_key(model, given, reads, to_gpu))
+        program = self._programs.get(key := _key(model, given, reads, to_gpu))
         if if_quick and (program is None or program.estimated_seconds(reads) > _QUICK_SECONDS):
             raise Slow
         if program is not None:
@@ -126,9 +124,7 @@ class Runner:
         shapes = [] if reads is None else reads.results()
         while True:
             try:
-                program = Program(
-                    model, given, shapes, to_gpu, self._compute_runner, self._get_arenas
-                )
+                program = Program(model, given, shapes, to_gpu, self._compute, self._get_arenas)
                 break
             except OutOfMemory:
                 if self._arenas is None:
@@ -148,7 +144,7 @@ class Runner:
                 for needed, size in zip((on_device, on_host), held, strict=True)
             ]
             self._clear()
-            kernels, engine = self._compute_runner.backend.kernels, self._compute_runner.engine
+            kernels, engine = self._compute.backend.kernels, self._compute.engine
             try:
                 device = kernels.allocate(sizes[0])
             except OutOfMemory:
@@ -166,7 +162,7 @@ class Runner:
             _, oldest = programs.popitem(last=False)
             nbytes, kernels = nbytes - oldest.nbytes, kernels - oldest.kernels
         if self._arenas is not None:
-            nbytes += self._arenas[0].nbytes + self._compute_runner.backend.kernels.graph_bytes()
+            nbytes += self._arenas[0].nbytes + self._compute.backend.kernels.graph_bytes()
         self.nbytes = nbytes
 
     def _clear(self) -> None:

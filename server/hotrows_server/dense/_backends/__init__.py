@@ -36,7 +36,7 @@ class Backend:
         """Whether its arrays have shapes but no values."""
         return self.name == "dry"
 
-    def why_unusable(self, library: Library) -> str | None:
+    def why_unused(self, library: Library) -> str | None:
         """Return why a GPU cannot use a library, as far as is known before its first use."""
         if self.gpu is None:
             return None
@@ -44,7 +44,7 @@ class Backend:
 
     def report(self, library: Library) -> None:
         """Say, once, that slower kernels stand in for a library."""
-        if library.name not in self._reported and (why := self.why_unusable(library)):
+        if library.name not in self._reported and (why := self.why_unused(library)):
             self._reported.add(library.name)
             _log.warning("%s is not in use (%s), so %s", library.name, why, library.without)
 

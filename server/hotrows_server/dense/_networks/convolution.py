@@ -40,9 +40,7 @@ def _chunks(extents: Shape, limit: int) -> Iterator[tuple[slice, ...]]:
     return itertools.product(*cuts)
 
 
-def _im2col_convolve(
-    out: Array, x: Array, w: Array, window: Window, groups: int, tf32: bool
-) -> None:
+def _by_im2col(out: Array, x: Array, w: Array, window: Window, groups: int, tf32: bool) -> None:
     """`x` is padded already."""
     depth = math.prod(w.shape[1:])
     filters = w.compact().reshape(groups, -1, depth)
@@ -114,7 +112,7 @@ def _convolve(x: Array, w: Array, plan: _Plan, tf32: bool) -> Array:
     x, window = windows.padded(x, window.before, window.after, 0, order), window.unpadded()
     if not (asymmetric and convolve(out._view, x._view, w._view, window, groups, tf32)):
         x._backend.report(CUDNN)
-        _im2col_convolve(out, x, w, window, groups, tf32)
+        _by_im2col(out, x, w, window, groups, tf32)
     return out
 
 

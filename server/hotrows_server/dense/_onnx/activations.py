@@ -7,7 +7,7 @@ from hotrows_server.dense import _elementwise, _layout
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._backends.kernel_args import MapOp
 from hotrows_server.dense._onnx.arithmetic import to_float32
-from hotrows_server.dense._onnx.registry import HostArray, one_number, op
+from hotrows_server.dense._onnx.registry import HostArray, as_item, op
 from hotrows_server.dense._operands import as_dtype, operand, require_floats
 
 
@@ -105,8 +105,8 @@ def _dropout(
     seed: int = 0,
     num_outputs: int = 1,
 ) -> tuple[Array, ...]:
-    training = training_mode is not None and one_number("training_mode", training_mode)
-    if training and (ratio is None or one_number("the ratio", ratio)):
+    training = training_mode is not None and as_item("training_mode", training_mode)
+    if training and (ratio is None or as_item("the ratio", ratio)):
         raise InvalidRequest("it drops nothing at random; export the model after calling eval()")
     if num_outputs == 1:
         return (x,)

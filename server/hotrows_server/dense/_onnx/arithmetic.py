@@ -138,9 +138,7 @@ def _cast_like(x: Array, like: Array, *, saturate: Flag = ON, round_mode: str = 
 
 @op("Mean")
 def _mean(first: Array, *others: Array) -> Array:
-    wide = (
-        as_dtype(operand(require_floats("it", first), each), FLOAT32) for each in (first, *others)
-    )
+    wide = (to_float32(operand(require_floats("it", first), each)) for each in (first, *others))
     return as_dtype(functools.reduce(operator.add, wide) / (1 + len(others)), first.dtype)
 
 

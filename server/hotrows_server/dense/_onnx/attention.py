@@ -49,9 +49,7 @@ def _masked(scores: Array, mask: Array, opset: int | None) -> Array:
     return scores + to_float32(mask).broadcast_to(scores.shape)
 
 
-def _mask_by_position(
-    scores: Array, past: int, lengths: Array | None, back: int, ahead: int
-) -> Array:
+def _window_masked(scores: Array, past: int, lengths: Array | None, back: int, ahead: int) -> Array:
     """Hide the keys too far from each query, where a reach is not -1, and those of padding."""
     if lengths is None and back == ahead == -1:
         return scores
@@ -109,7 +107,7 @@ def _attention(
     stages.append(scores := (scores / softcap).tanh() * softcap if softcap > 0 else scores)
     scores = scores if mask is None else _masked(scores, mask, opset)
     ahead = 0 if is_causal else right_window_size
-    stages.append(scores := _mask_by_position(scores, past, lengths, left_window_size, ahead))
+    stages.append(scores := _window_masked(scores, past, lengths, left_window_size, ahead))
     # A query that sees no key gets zeros. For any other the sum is 1 or more.
     highest = scores.max(-1, keepdims=True)
     weights = (scores - select(highest == -math.inf, 0, highest)).exp()

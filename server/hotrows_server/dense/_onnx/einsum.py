@@ -91,9 +91,7 @@ def _einsum(first: Array, *others: Array, equation: str) -> Array:
         rows = "".join(label for label in of_a if label not in of_b)
         columns = "".join(label for label in of_b if label not in of_a)
         a, b = stacked(a, of_a, batch, rows, inner), stacked(b, of_b, batch, inner, columns)
-        product = (
-            matmul(a, b) if is_float(a) else reduce_sum(a[..., None] * b[:, None], (2,), False)
-        )
+        ab = matmul(a, b) if is_float(a) else reduce_sum(a[..., None] * b[:, None], (2,), False)
         of_a = batch + rows + columns
-        a = product.reshape([extents[label] for label in of_a])
+        a = ab.reshape([extents[label] for label in of_a])
     return _permuted(*_sum_unneeded(a, of_a, output), output)

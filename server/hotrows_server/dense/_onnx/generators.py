@@ -13,14 +13,7 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import backend_of
-from hotrows_server.dense._onnx.registry import (
-    HostArray,
-    HostInts,
-    Scalar,
-    int_list,
-    one_number,
-    op,
-)
+from hotrows_server.dense._onnx.registry import HostArray, HostInts, Scalar, as_ints, as_item, op
 from hotrows_server.dense._operands import host_values
 
 _MAX_VALUES = 1 << 22
@@ -71,7 +64,7 @@ def fill_value(value: Scalar = 0.0) -> NDArray[Any]:
 
 @op("ConstantOfShape")
 def _constant_of_shape(shape: HostInts, *, value: Scalar = 0.0) -> Array:
-    return _on_cpu(fill_value(value)).broadcast_to(int_list("the shape", shape))
+    return _on_cpu(fill_value(value)).broadcast_to(as_ints("the shape", shape))
 
 
 @op("Range")
@@ -81,7 +74,7 @@ def _range(start: HostArray, limit: HostArray, delta: HostArray, *, stash_type: 
         raise InvalidRequest(
             f"it takes numbers of one dtype, not {start.dtype}, {limit.dtype} and {delta.dtype}"
         )
-    first, end, step = (one_number("each input", each) for each in (start, limit, delta))
+    first, end, step = (as_item("each input", each) for each in (start, limit, delta))
     if not step or not all(map(math.isfinite, (first, end, step))):
         raise InvalidRequest(f"there is no range from {first} to {end} in steps of {step}")
     count = -((first - end) // step) if start.dtype.kind == "i" else math.ceil((end - first) / step)

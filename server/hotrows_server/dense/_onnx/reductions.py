@@ -11,16 +11,7 @@ from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp
 from hotrows_server.dense._elementwise import same_type
 from hotrows_server.dense._onnx.arithmetic import div_rem, floats_to_float32, to_float32
 from hotrows_server.dense._onnx.generators import iota
-from hotrows_server.dense._onnx.registry import (
-    OFF,
-    ON,
-    Flag,
-    HostInts,
-    Ints,
-    int_list,
-    one_number,
-    op,
-)
+from hotrows_server.dense._onnx.registry import OFF, ON, Flag, HostInts, Ints, as_ints, as_item, op
 from hotrows_server.dense._operands import as_dtype, is_float
 from hotrows_server.dense._reductions import reduce
 
@@ -41,7 +32,7 @@ def _reduction(name: str) -> Callable[[_Reducer], _Reducer]:
             if axes_input is not None:
                 if axes is not None:
                     raise InvalidRequest("give the axes as an input or as an attribute, not both")
-                axes = int_list("the axes", axes_input)
+                axes = as_ints("the axes", axes_input)
             over = _layout.axes(axes or (() if noop_with_empty_axes else None), x.ndim)
             return function(x, over, bool(keepdims))
 
@@ -133,10 +124,8 @@ _arg_reduction("ArgMin", ReduceOp.min)
 
 
 @op("CumSum")
-def _cumulative_sum(
-    x: Array, axis: HostInts, *, exclusive: Flag = OFF, reverse: Flag = OFF
-) -> Array:
-    along = _layout.axis(one_number("the axis", axis), x.ndim)
+def _cumsum(x: Array, axis: HostInts, *, exclusive: Flag = OFF, reverse: Flag = OFF) -> Array:
+    along = _layout.axis(as_item("the axis", axis), x.ndim)
     order = (along, *(each for each in range(x.ndim) if each != along))
     out = x._empty(x.shape, FLOAT32 if is_float(x) else x.dtype)
     values, sums = (

@@ -1,7 +1,7 @@
 """What an op takes, which is read off its function's signature.
 
 Positional parameters are its inputs: an `Array`; `HostInts` for integers that decide a shape or
-where values go, and so stay on the host; `HostArray` for other values that do; or `Indices`, which may
+Positional parameters are its inputs.
 be on either side. Keyword-only ones are its attributes. An op with optional outputs gives
 `num_outputs` of them. `opset` is not an attribute: it is the opset of the model that has the op.
 """
@@ -86,19 +86,13 @@ class Op:
         return variant
 
     def check(
-        self,
-        inputs: Sequence[object],
-        attributes: Mapping[str, Any],
-        unlimited_inputs: bool = False,
+        self, inputs: Sequence[object], attributes: Mapping[str, Any], unbounded: bool = False
     ) -> None:
         """Check what needs no shapes. An input that is left out is None."""
-        limit = len(inputs) if unlimited_inputs and self._variadic else self._max_inputs
+        limit = len(inputs) if unbounded and self._variadic else self._max_inputs
         if not self._min_inputs <= len(inputs) <= limit:
-            count = (
-                f"{self._min_inputs} to {self._max_inputs}"
-                if self._max_inputs > self._min_inputs
-                else self._min_inputs
-            )
+            low, high = self._min_inputs, self._max_inputs
+            count = f"{low} to {high}" if high > low else low
             raise InvalidRequest(f"{self.name} takes {count} inputs, not {len(inputs)}")
         for at, value in enumerate(inputs):
             if value is None and (at < self._min_inputs or self._variadic):
@@ -148,7 +142,7 @@ def find(name: str) -> Op:
     return OPS[name]
 
 
-def int_list(what: str, values: HostInts, limit: int = MAX_RANK) -> Ints:
+def as_ints(what: str, values: HostInts, limit: int = MAX_RANK) -> Ints:
     """Return an input that has a number for each axis."""
     if values.ndim > 1 or values.size > limit:
         raise InvalidRequest(
@@ -157,7 +151,7 @@ def int_list(what: str, values: HostInts, limit: int = MAX_RANK) -> Ints:
     return tuple(map(int, values.reshape(-1)))
 
 
-def one_number(what: str, values: NDArray[Any]) -> Any:
+def as_item(what: str, values: NDArray[Any]) -> Any:
     """Return an input that is one number."""
     if values.size != 1:
         raise InvalidRequest(f"{what} must be one number, not of shape {values.shape}")

@@ -10,16 +10,7 @@ from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._onnx.arithmetic import div_rem
 from hotrows_server.dense._onnx.gathers import gathered
 from hotrows_server.dense._onnx.generators import iota
-from hotrows_server.dense._onnx.registry import (
-    OFF,
-    ON,
-    Flag,
-    HostInts,
-    Ints,
-    int_list,
-    one_number,
-    op,
-)
+from hotrows_server.dense._onnx.registry import OFF, ON, Flag, HostInts, Ints, as_ints, as_item, op
 
 _MAX_SPLIT_OUTPUTS = 1024
 _PAD_MODES = ("constant", "edge", "reflect", "wrap")
@@ -32,7 +23,7 @@ def _identity(x: Array) -> Array:
 
 @op("Reshape")
 def _reshape(x: Array, shape: HostInts, *, allowzero: Flag = OFF) -> Array:
-    wanted = int_list("the shape", shape)
+    wanted = as_ints("the shape", shape)
     if not allowzero:
         if 0 in wanted[x.ndim :]:
             raise InvalidRequest(f"a 0 in {wanted} keeps an extent that shape {x.shape} lacks")
@@ -61,7 +52,7 @@ def _transpose(x: Array, *, perm: Ints | None = None) -> Array:
 
 @op("Expand")
 def _expand(x: Array, shape: HostInts) -> Array:
-    return x.broadcast_to(_layout.broadcast_shapes(x.shape, int_list("the shape", shape)))
+    return x.broadcast_to(_layout.broadcast_shapes(x.shape, as_ints("the shape", shape)))
 
 
 @op("Slice")
@@ -72,9 +63,9 @@ def _slice(
     axes: HostInts | None = None,
     steps: HostInts | None = None,
 ) -> Array:
-    first, last = int_list("the starts", starts), int_list("the ends", ends)
-    along = range(len(first)) if axes is None else int_list("the axes", axes)
-    by = (1,) * len(first) if steps is None else int_list("the steps", steps)
+    first, last = as_ints("the starts", starts), as_ints("the ends", ends)
+    along = range(len(first)) if axes is None else as_ints("the axes", axes)
+    by = (1,) * len(first) if steps is None else as_ints("the steps", steps)
     if not len(first) == len(last) == len(along) == len(by):
         raise InvalidRequest("the starts, ends, axes and steps must be equally many")
     if 0 in by:
@@ -104,7 +95,7 @@ def concat(first: Array, *others: Array, axis: int) -> Array:
 
 @op("Unsqueeze")
 def _unsqueeze(x: Array, axes: HostInts) -> Array:
-    given = int_list("the axes", axes)
+    given = as_ints("the axes", axes)
     added = _layout.axes(given, rank := x.ndim + len(given))
     return x._slice(tuple(None if axis in added else slice(None) for axis in range(rank)))
 
@@ -112,7 +103,7 @@ def _unsqueeze(x: Array, axes: HostInts) -> Array:
 @op("Squeeze")
 def _squeeze(x: Array, axes: HostInts | None = None) -> Array:
     ones = tuple(axis for axis, extent in enumerate(x.shape) if extent == 1)
-    dropped = ones if axes is None else _layout.axes(int_list("the axes", axes), x.ndim)
+    dropped = ones if axes is None else _layout.axes(as_ints("the axes", axes), x.ndim)
     if not set(dropped) <= set(ones):
         raise InvalidRequest(f"axes {dropped} of shape {x.shape} do not all have an extent of 1")
     return x._slice(tuple(0 if axis in dropped else slice(None) for axis in range(x.ndim)))
@@ -125,7 +116,7 @@ def _split(
     along = _layout.axis(axis, x.ndim)
     extent = x.shape[along]
     if split is not None:
-        sizes = int_list("the sizes", split, _MAX_SPLIT_OUTPUTS)
+        sizes = as_ints("the sizes", split, _MAX_SPLIT_OUTPUTS)
     elif num_outputs is not None:
         each = -(-extent // num_outputs)
         sizes = (*[each] * (num_outputs - 1), extent - each * (num_outputs - 1))
@@ -142,7 +133,7 @@ def _split(
 
 @op("Tile")
 def _tile(x: Array, repeats: HostInts) -> Array:
-    counts = int_list("the repeats", repeats)
+    counts = as_ints("the repeats", repeats)
     if len(counts) != x.ndim or min(counts, default=0) < 0:
         raise InvalidRequest(f"shape {x.shape} needs a count for each axis, not {counts}")
     # A repeat is a broadcast axis outside the one that it repeats.
@@ -178,8 +169,8 @@ def _pad(
 ) -> Array:
     if mode not in _PAD_MODES:
         raise InvalidRequest(f"mode must be one of {', '.join(_PAD_MODES)}, not {brief(mode)}")
-    along = _layout.axes(None if axes is None else int_list("the axes", axes), x.ndim)
-    if len(amounts := int_list("the pads", pads, 2 * _layout.MAX_RANK)) != 2 * len(along):
+    along = _layout.axes(None if axes is None else as_ints("the axes", axes), x.ndim)
+    if len(amounts := as_ints("the pads", pads, 2 * _layout.MAX_RANK)) != 2 * len(along):
         raise InvalidRequest(
             f"pads must be {2 * len(along)} integers, the starts and then the ends, not {amounts}"
         )
@@ -207,6 +198,6 @@ def _trilu(x: Array, k: HostInts | None = None, *, upper: Flag = ON) -> Array:
     if x.ndim < 2:
         raise InvalidRequest(f"it takes matrices, not shape {x.shape}")
     rows, columns = x.shape[-2:]
-    diagonal = 0 if k is None else min(max(one_number("k", k), -rows), columns)
+    diagonal = 0 if k is None else min(max(as_item("k", k), -rows), columns)
     edge, across = iota(x, rows, diagonal)[:, None], iota(x, columns)
     return select(across >= edge if upper else across <= edge, x, False)

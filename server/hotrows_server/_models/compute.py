@@ -1,4 +1,4 @@
-"""Checks and runs `compute`'s ops, whichever transport brought them."""
+"""This module validates and runs the single ops of the `compute` call, for every transport."""
 
 import math
 import threading
@@ -23,18 +23,19 @@ from hotrows_server.dense._layout import MAX_VALUES
 from hotrows_server.dense._onnx.overflow import run_checked
 from hotrows_server.dense._value_checks import with_prefix
 
-# An op cannot be stopped once it has started, so these keep each to a few seconds on a small
-# device: values read and written, and multiply-adds.
+# An op cannot be stopped once it has started, so these limits keep it to a few seconds on a small
+# device. Each pair is the number of values read and written, and the number of multiply-adds.
 _GPU_LIMITS, _CPU_LIMITS = (2**33, 2**40), (2**31, 2**37)
 _MEMORY_LIMIT_MESSAGES, _MIN_MEMORY_LIMIT = 4, 1 << 30
 
 
 class Work(NamedTuple):
-    """An op that has passed its checks."""
+    """A `Work` is an op that has been validated and is ready to run."""
 
     op: _onnx.Op
     attributes: dict[str, Any]
-    inputs: Sequence[Any]  # Each is an array, None, or the number of a read op, or a range.
+    # Each input is an array, None, the index of a read op, or the range of read ops in a Stack.
+    inputs: Sequence[Any]
     reads: Reads | None
     deadline: float
     reply_bytes: int
@@ -50,7 +51,7 @@ def _attributes(operator: pb.Operator) -> dict[str, Any]:
 
 
 class ComputeRunner:
-    """An engine's dense work, on a stream of its own. Safe to call from any thread."""
+    """A `ComputeRunner` runs an engine's dense ops on a separate stream. It is thread-safe."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -62,7 +63,7 @@ class ComputeRunner:
 
     @property
     def backend(self) -> Backend:
-        """Opened at its first use, which loads kernels, and so stalls the whole GPU a moment."""
+        """The backend. It is opened on first use, as loading kernels briefly stalls the GPU."""
         with self._open_lock:
             if self._backend is None:
                 self._backend = open_backend(self.gpu, self.engine)
@@ -82,7 +83,7 @@ class ComputeRunner:
     def check(
         self, operator: pb.Operator, inputs: Sequence[Any], reads: Reads | None, deadline: float
     ) -> Work:
-        """Run the op on arrays that have no memory, to learn whether its shapes are refused."""
+        """Validate an op with a dry run, which finds bad shapes and excess cost without memory."""
         op, attributes = _onnx.find(operator.name), _attributes(operator)
         op.check(inputs, attributes)
         inputs = [
@@ -105,7 +106,7 @@ class ComputeRunner:
         return Work(op, attributes, inputs, reads, deadline, size)
 
     def run(self, work: Work) -> tuple[int, tuple[Array, ...]]:
-        """Return the version that was read, and the outputs, which may still be in the making."""
+        """Return the version that was read, and the outputs, whose kernels may still be running."""
         if time.monotonic() >= work.deadline:
             raise Timeout("the op's time ran out before it started; allow a longer timeout")
         backend = self.backend
@@ -114,24 +115,25 @@ class ComputeRunner:
             each if each is None or at in work.op.on_host else _on_backend(backend, each)
             for at, each in enumerate(given)
         ]
-        # An op whose inputs are all on the host may leave its result there.
+        # An op whose inputs are all on the host may leave its result on the CPU.
         outputs = [x._moved_to(backend) for x in run_checked(work.op, inputs, work.attributes)]
-        # The caller's own memory is not to come back as a result, nor a view of a larger array.
+        # A result must not alias the caller's memory, or be a view of a larger array.
         return version, tuple(x.copy() if _is_alias(x) else x.compact() for x in outputs)
 
     def _read(self, work: Work) -> tuple[int, Sequence[Any]]:
-        """Return the version, and the inputs with arrays in place of read ops."""
+        """Run the read ops. Return the version, and the inputs with the rows filled in."""
         if work.reads is None:
             return self.engine.version, work.inputs
         rows = ReadBuffers(self.backend, work.reads.results())
         inputs = [rows.allocate(x) if type(x) in (int, range) else x for x in work.inputs]
-        self.backend.kernels.synchronize()  # Earlier ops may still be using that memory.
+        # Earlier ops may still be using the memory that the reads write to.
+        self.backend.kernels.synchronize()
         version = work.reads.run(addresses(rows.targets()))
         rows.broadcast_single_rows()
         return version, inputs
 
     def check_reply(self, what: str, outputs: Sequence[Array]) -> int:
-        """Return the size of the results."""
+        """Return the outputs' size in bytes, and reject them if a message cannot hold them."""
         size, limit = sum(each.nbytes for each in outputs), self.engine.max_message_bytes
         if size > limit:
             raise InvalidRequest(
@@ -153,7 +155,7 @@ def _is_alias(x: Array) -> bool:
 
 
 def array_of(label: object, dtype: np.dtype[Any], shape: Sequence[int], data: Any) -> Any:
-    """Return a view of a message's bytes, which the engine has checked against the shape."""
+    """Return a view of a message's bytes, whose length the engine has checked against the shape."""
     what = f"the values of input {brief(label)}"
     # NumPy cannot represent such a shape, even if an extent of 0 makes the array empty.
     if math.prod(filter(None, shape)) > MAX_VALUES:

@@ -1,7 +1,8 @@
-"""Runs a graph on a backend.
+"""This module evaluates a graph, node by node, on a backend.
 
-An evaluation never waits for the device, so it can be recorded. It finds out only whether a 16-bit
-result is infinite or NaN. If one is, a slower second pass tells whether that is an overflow.
+An evaluation never waits for the device, so its kernels can be recorded and replayed. It therefore
+detects only that some 16-bit result is infinite or NaN. If one is, a slower second pass determines
+whether that is an overflow.
 """
 
 import contextlib
@@ -31,10 +32,10 @@ from hotrows_server.dense._networks import windows
 from hotrows_server.dense._onnx.overflow import may_overflow, raise_on_overflow, run_checked
 from hotrows_server.dense._value_checks import DeferredCheck, deferred_checks, with_prefix
 
-# The host's work, in values, and its bytes, for one set of shapes: for what must be done there,
-# and for what is done there only to save a run some kernels.
+# These bound the host's work for one set of shapes, as (values, bytes). The first budget is for
+# nodes that must run on the host. The second is for nodes that run there only to save kernels.
 _REQUIRED_BUDGET, _OPTIONAL_BUDGET = (1 << 26, 64 << 20), (1 << 23, 4 << 20)
-# If a value that these ops use is infinite or NaN, then so is one of their results.
+# If an input of these ops is infinite or NaN, then so is one of their results.
 _PROPAGATE_NON_FINITE = frozenset(
     {"Add", "Sub", "Mul", "Sum", "MatMul", "Gemm", "Conv", LINEAR.name}
     | {"LayerNormalization", "RMSNormalization"}
@@ -44,21 +45,24 @@ Inputs = Mapping[str, Array | NDArray[Any]]
 
 
 class Evaluation(NamedTuple):
+    """An `Evaluation` holds a graph's outputs, and the checks to read once its kernels have run."""
+
     outputs: list[Array]
     checks: list[DeferredCheck]
-    # The float32 sums of 16-bit results. If one is not finite, call `Placed.check_overflow`.
+    # These are the float32 sums of 16-bit results. If any sum is not finite, call
+    # `Evaluator.check_overflow`.
     sums: Array
 
 
 def filter_order(backend: Backend, weights: Array | NDArray[Any]) -> Shape:
-    """A GPU's tensor cores want the channels of 16-bit images last."""
+    """Return the axis order for a filter. A GPU's tensor cores need 16-bit data channels-last."""
     order = tuple(range(weights.ndim))
     last = backend.gpu is not None and weights.dtype.itemsize == 2 and weights.ndim in (4, 5)
     return (0, *order[2:], 1) if last else order
 
 
 def _summed_values(graph: Graph) -> set[int]:
-    """Return the values that may overflow, but for those where a later sum would show it."""
+    """Return the values that may overflow, except those whose overflow a later sum would show."""
     consumers = graph.consumers()
 
     def shows_overflow(consumer: Node | None) -> bool:
@@ -76,7 +80,7 @@ def _summed_values(graph: Graph) -> set[int]:
 
 
 class _Pass:
-    """One pass over a graph, which waits for the device to make each check as it comes."""
+    """A `_Pass` holds the values of one pass over a graph, and waits for each check at once."""
 
     def __init__(self, backend: Backend, placement: Placement, weights: dict[int, Array]) -> None:
         self._backend, self._placement, self._weights = backend, placement, weights
@@ -137,7 +141,9 @@ class _Pass:
                 inputs.append(self.device[value])
         if node.op.name == "Conv" and node.inputs[1] in self._weights:
             x, weights = inputs[:2]
-            if x.ndim == weights.ndim:  # Or the convolution would lay the weights out as x is.
+            # Otherwise the convolution would copy the weights into the axis order of x on every
+            # run.
+            if x.ndim == weights.ndim:
                 inputs[0] = windows.in_order(x, filter_order(self._backend, weights))
         return self._run_op(node, inputs)
 
@@ -149,7 +155,7 @@ class _Pass:
 
 
 class _DeferredPass(_Pass):
-    """A pass that never waits. It leaves checks and sums for its caller to read afterwards."""
+    """A `_DeferredPass` never waits. It leaves checks and sums for its caller to read later."""
 
     def __init__(
         self, graph: Graph, backend: Backend, placement: Placement, weights: dict[int, Array]
@@ -166,7 +172,7 @@ class _DeferredPass(_Pass):
         return self._sums[: self._count]
 
     def _add_sum(self, x: Array) -> None:
-        """A sum takes one kernel, and is finite only if every value is."""
+        """Sum an array, which takes one kernel. The sum is finite only if every value is finite."""
         if x.size:
             total = self._sums[self._count].reshape((1,) * x.ndim)
             self._backend.kernels.reduce(ReduceOp.sum, total._view, x._view)
@@ -187,7 +193,7 @@ class _DeferredPass(_Pass):
 
 
 class Evaluator:
-    """A graph whose weights are on a backend."""
+    """An `Evaluator` runs a graph whose weights have been uploaded to a backend."""
 
     def __init__(
         self, graph: Graph, placement: Placement, backend: Backend, weights: dict[int, Array]
@@ -196,7 +202,7 @@ class Evaluator:
         self._backend, self._weights = backend, weights
 
     def with_backend(self, backend: Backend) -> "Evaluator":
-        """Return the same weights as a stand-in backend sees them."""
+        """Return an evaluator that uses the same weights through a dry-run or recording backend."""
         weights = {
             value: placeholder(backend, each.shape, each.dtype, each._view[4])
             if backend.is_dry_run
@@ -206,15 +212,16 @@ class Evaluator:
         return Evaluator(self._graph, self._placement, backend, weights)
 
     def evaluate(self, inputs: Inputs, on_empty: Callable[[], None] | None = None) -> Evaluation:
-        """Inputs that decide shapes are NumPy's. Only floats may differ from the declared dtype.
+        """Run the graph without waiting for the device.
 
-        `on_empty` is called for each result that has no values.
+        Inputs that decide shapes must be NumPy arrays. Only float inputs may differ from their
+        declared dtype. `on_empty` is called for each node that has an empty result.
         """
         run = _DeferredPass(self._graph, self._backend, self._placement, self._weights)
         return Evaluation(self._execute(run, inputs, on_empty), run.checks, run.sums)
 
     def check_overflow(self, inputs: Inputs) -> None:
-        """Run the graph again, a node at a time, and refuse the first value that overflows."""
+        """Run the graph again, checking each node, and raise for the first value that overflows."""
         self._execute(_Pass(self._backend, self._placement, self._weights), inputs, None)
 
     def _execute(

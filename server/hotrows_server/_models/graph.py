@@ -1,4 +1,8 @@
-"""A model's graph, free of ONNX's messages. Values are numbers; names are only for messages."""
+"""This module defines a model's graph, independently of ONNX's protobuf messages.
+
+A value, which is an edge of the graph, is identified by an integer. Labels are only for error
+messages.
+"""
 
 import contextlib
 from collections import defaultdict
@@ -15,7 +19,10 @@ from hotrows_server.dense._value_checks import with_prefix
 
 
 class Port(NamedTuple):
-    """An input or an output. An axis is an extent, the name of a dynamic one, or None."""
+    """A `Port` is a declared input or output of a model.
+
+    Each axis is a fixed extent, the name of a dynamic axis, or None for an unnamed dynamic axis.
+    """
 
     name: str
     dtype: np.dtype[Any]
@@ -24,11 +31,13 @@ class Port(NamedTuple):
 
 @dataclass(eq=False)
 class Node:
+    """A `Node` applies an op to input values. An omitted optional input is None."""
+
     op: Op
     inputs: list[int | None]
     outputs: list[int]
     attributes: dict[str, Any]
-    label: str  # As messages name it.
+    label: str  # The node's name in error messages.
 
     @property
     def reads(self) -> list[int]:
@@ -40,6 +49,7 @@ class Node:
 
 @contextlib.contextmanager
 def error_context(label: str) -> Iterator[None]:
+    """Prefix the message of any InvalidRequest that the block raises with `label`."""
     try:
         yield
     except InvalidRequest as error:
@@ -48,13 +58,13 @@ def error_context(label: str) -> Iterator[None]:
 
 @dataclass
 class Graph:
-    """Each node comes after those that make its inputs."""
+    """A `Graph` holds a model's nodes in topological order, with its constants and ports."""
 
     nodes: list[Node] = field(default_factory=list)
     inputs: dict[int, Port] = field(default_factory=dict)
     outputs: list[tuple[int, Port]] = field(default_factory=list)
     constants: dict[int, NDArray[Any]] = field(default_factory=dict)
-    labels: list[str] = field(default_factory=list)  # Of each value, quoted.
+    labels: list[str] = field(default_factory=list)  # The quoted name of each value.
     dtypes: list[np.dtype[Any]] = field(default_factory=list)
 
     def add_value(self, label: str, dtype: np.dtype[Any]) -> int:
@@ -70,7 +80,7 @@ class Graph:
         return None if value is None else self.constants.get(value)
 
     def consumers(self) -> defaultdict[int, list[Node | None]]:
-        """Return who reads each value, once for each time. None stands for an output."""
+        """Return the nodes that read each value, once per use. None stands for a graph output."""
         found: defaultdict[int, list[Node | None]] = defaultdict(list)
         for node in self.nodes:
             for value in node.reads:

@@ -1,4 +1,4 @@
-"""What a graph knows of ops beyond the table: the ones that it rewrites them to, and dtypes."""
+"""This module defines the ops that only graph rewrites produce, and infers each op's dtypes."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from hotrows_server.dense._onnx.arithmetic import ONNX_DTYPES, cast_dtype
 from hotrows_server.dense._onnx.generators import fill_value, shape_of, size_of
 from hotrows_server.dense._onnx.registry import OFF, Flag, HostArray, HostInts, as_item
 
-# These read their input's shape, and none of its values.
+# These ops read only their input's shape, and none of its values.
 SHAPE_OPS: dict[str, Any] = {"Shape": shape_of, "Size": size_of}
 CAST_CODES = {dense_dtype(name): code for code, name in ONNX_DTYPES.items()}
 COMPARISONS = frozenset(
@@ -50,7 +50,7 @@ def cast_node(source: int, result: int, dtype: np.dtype[Any], label: str) -> Nod
 def output_dtypes(
     op: Op, inputs: Sequence[np.dtype[Any] | None], attributes: dict[str, Any], count: int
 ) -> list[np.dtype[Any]]:
-    """The op has passed its check, so the inputs that it needs are there."""
+    """Infer the dtypes of an op's outputs. The inputs must have passed `Op.check`."""
     dtypes: list[Any] = [inputs[0]] * count
     if op.name in COMPARISONS:
         dtypes[0] = BOOL

@@ -1,4 +1,7 @@
-"""Runs ops on the host, for constants and shapes, within a budget that a model cannot overrun."""
+"""This module runs ops on the host, for constant folding and for arithmetic on shapes.
+
+A budget bounds the time and the memory that a model can take in this way.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,11 +22,11 @@ _MULTIPLY_ADDS_PER_VALUE = 16
 
 
 class OverBudget(Exception):
-    """Not a fault of the op, which may yet run elsewhere."""
+    """`OverBudget` means that an op costs too much for the host. It may still run on the device."""
 
 
 class _BudgetDevice(DryRunDevice):
-    """A DryDevice whose limits can be told from an op's refusals."""
+    """A `_BudgetDevice` is a dry run that raises OverBudget, not InvalidRequest, at a limit."""
 
     work = 0
 
@@ -42,7 +45,7 @@ class _BudgetDevice(DryRunDevice):
 
 
 def placeholder(dry: Backend, shape: Shape, dtype: np.dtype[Any], strides: Shape = ()) -> Array:
-    """Return an array that does not count against a DryDevice's limit."""
+    """Return a dry-run array that does not count towards the memory limit."""
     view = dry.kernels.allocate(0), 0, CODES[dtype], shape, strides or compact_strides(shape)
     return Array(dry, view)
 
@@ -52,19 +55,19 @@ def _unbroadcast_key(strides: Shape) -> tuple[Any, ...]:
 
 
 def unbroadcast_host(values: NDArray[Any]) -> NDArray[Any]:
-    """Return what a broadcast array repeats."""
+    """Return a view of a NumPy array in which each broadcast axis has an extent of 1."""
     return np.asarray(values[_unbroadcast_key(values.strides)])
 
 
 def to_backend(backend: Backend, values: NDArray[Any]) -> Array:
-    """Upload an array. A broadcast one stays so."""
+    """Upload an array. A broadcast array stays broadcast, so its repeats take no memory."""
     unique = unbroadcast_host(values)
     sent = upload(backend, unique)
     return sent if unique.shape == values.shape else sent.broadcast_to(values.shape)
 
 
 def unbroadcast(x: Array) -> Array:
-    """As `unbroadcast_host`, for an array on a backend."""
+    """Do what `unbroadcast_host` does, for an array on a backend."""
     return x._slice(_unbroadcast_key(x.strides))
 
 
@@ -74,7 +77,10 @@ def _download(x: Array) -> NDArray[Any]:
 
 
 class Budget:
-    """`work` is in values read and written, and `room` in bytes of results."""
+    """A `Budget` runs nodes on the host until their total cost reaches a limit.
+
+    `work` counts the values read and written, and `nbytes` the bytes of the results.
+    """
 
     def __init__(self, work: int, nbytes: int) -> None:
         self._work, self._nbytes = work, nbytes
@@ -86,6 +92,8 @@ class Budget:
         self._nbytes -= nbytes
 
     def run(self, node: Node, inputs: Sequence[NDArray[Any] | None]) -> list[NDArray[Any]]:
+        """Run a node on the CPU, after a dry run has shown that the budget covers it."""
+
         def operands(convert: Callable[[NDArray[Any]], Array]) -> list[Any]:
             return [
                 each if each is None or at in node.op.on_host else convert(each)

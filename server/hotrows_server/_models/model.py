@@ -1,4 +1,4 @@
-"""A model that is ready to run."""
+"""This module defines `Model`, a loaded model whose weights are on the device."""
 
 from collections import Counter
 
@@ -24,7 +24,11 @@ def _port(port: Port) -> pb.ModelInfo.Port:
 
 
 class Model:
-    """Raises InvalidRequest if it cannot run, and OutOfMemory if its weights do not fit."""
+    """A `Model` is a named ONNX model that is ready to run.
+
+    The constructor raises InvalidRequest if the model cannot run, and OutOfMemory if its weights do
+    not fit.
+    """
 
     def __init__(self, name: str, data: bytes, dtype: str | None, compute: ComputeRunner) -> None:
         self.name, self.dtype = name, dtype

@@ -1,4 +1,4 @@
-"""Which of a graph's values the host works out, and which constants go to the device."""
+"""This module decides which nodes of a graph run on the host, and where each constant is kept."""
 
 import math
 from typing import NamedTuple
@@ -8,19 +8,26 @@ from hotrows_server._models.graph import Graph, Node, Port
 from hotrows_server._models.graph_ops import SHAPE_OPS
 
 _MAX_HOST_INPUT_VALUES = 64
-_SMALL_BYTES = 256 << 10  # Of a constant that the host keeps, to do work once for each shape.
+# The host keeps constants up to this size, so that static nodes run once for each set of shapes.
+_SMALL_BYTES = 256 << 10
 
 
 class Placement(NamedTuple):
+    """A `Placement` divides a graph's inputs, nodes and constants between host and device."""
+
     host_inputs: frozenset[int]
-    required: frozenset[Node]  # These decide shapes, so they must run on the host.
-    static: frozenset[Node]  # These depend on no run's values, so they may.
-    on_host: frozenset[int]  # Constants, which may be on both sides.
+    required: frozenset[Node]  # These nodes decide shapes, so they must run on the host.
+    # These depend only on shapes, constants and host inputs, so they may run on the host.
+    static: frozenset[Node]
+    on_host: frozenset[int]  # These two sets hold constants, and a constant may be in both.
     on_device: frozenset[int]
 
 
 def _may_decide_shapes(port: Port) -> bool:
-    """Each new value of such an input is planned afresh, so it must not be a run's data."""
+    """Return whether an input is small enough to decide a shape.
+
+    Each new value of such an input compiles a new program, so the input must not be bulk data.
+    """
     extents = [each for each in port.shape or () if isinstance(each, int)]
     if port.shape is None or len(extents) < len(port.shape):
         return False
@@ -28,7 +35,10 @@ def _may_decide_shapes(port: Port) -> bool:
 
 
 def _shape_dependencies(graph: Graph) -> tuple[dict[int, Node], set[Node]]:
-    """Return the values that decide shapes, each with a node that it does so for; their makers."""
+    """Return the values that decide shapes, and the nodes that must run on the host.
+
+    Each value is mapped to a node whose result depends on it, for error messages.
+    """
     deciding: dict[int, Node] = {}
     producers = set()
     for node in reversed(graph.nodes):

@@ -1,4 +1,4 @@
-"""The arrays on the device that read ops fill, for a dense op or a model."""
+"""This module allocates the device arrays that read ops fill as inputs of a dense op or a model."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import View
 
-# As `Reads.results` gives them: the rows' shape and dtype.
+# This is the shape and the dtype code of each read op's rows, as `Reads.results` returns them.
 ReadShapes = Sequence[tuple[list[int], int]]
 
 
 def stacked_shape(shapes: ReadShapes, numbers: range) -> tuple[int, int, int]:
-    """Check the ops of a Stack, and return [batch, ops, dim]."""
+    """Validate the ops of a Stack, and return its shape, [batch, ops, dim]."""
     if not numbers:
         raise InvalidRequest("a Stack needs at least one op")
     first, dtype = shapes[numbers[0]]
@@ -44,7 +44,11 @@ def _batch(shape: list[int]) -> int:
 
 
 class ReadBuffers:
-    """Take every op's array, run the reads into the `targets`, and then call `finish`."""
+    """`ReadBuffers` holds the arrays that the read ops of one request write their rows to.
+
+    Call `allocate` for every input, run the reads into `targets()`, and then call
+    `broadcast_single_rows`.
+    """
 
     def __init__(self, backend: Backend, shapes: ReadShapes) -> None:
         self._backend, self._shapes = backend, shapes
@@ -52,13 +56,14 @@ class ReadBuffers:
         self._repeats: list[tuple[Array, Array]] = []
 
     def allocate(self, source: int | range) -> Array:
+        """Return the array for one read op, or for the range of read ops in a Stack."""
         if isinstance(source, int):
             shape, dtype = self._shapes[source]
             self._rows[source] = rows = empty(self._backend, tuple(shape), FLOATS[dtype])
             return rows
         batch, ops, dim = stacked_shape(self._shapes, source)
         floats = FLOATS[self._shapes[source[0]][1]]
-        # Op after op, since a read's rows have no gaps between them.
+        # The ops are the outermost axis, because each read writes its rows contiguously.
         stack = empty(self._backend, (ops, batch, dim), floats)
         for full_batch, group in itertools.groupby(
             source, lambda number: _batch(self._shapes[number][0]) == batch
@@ -72,14 +77,15 @@ class ReadBuffers:
         return stack.permute(1, 0, 2)
 
     def targets(self) -> list[View]:
-        """Return the place for each op's rows."""
+        """Return the view that each read op writes to."""
         return [self._rows[number]._view for number in range(len(self._shapes))]
 
     def broadcast_single_rows(self) -> None:
+        """Repeat across the batch the row of each Stack op that gave only one row."""
         for to, row in self._repeats:
             to[...] = row
 
 
 def addresses(targets: Sequence[View]) -> list[int]:
-    """As `Reads.run` takes them."""
+    """Return the memory address of each view, for `Reads.run`."""
     return [buffer.address + at * FLOATS[code].itemsize for buffer, at, code, _, _ in targets]

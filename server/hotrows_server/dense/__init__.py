@@ -1,4 +1,4 @@
-"""Dense arrays and ops on a GPU or the CPU, in the caller's own process."""
+"""This package provides dense arrays and ops on a GPU or the CPU, in the caller's own process."""
 
 from hotrows_server.dense import nn
 from hotrows_server.dense._array import Array, array, from_dlpack, synchronize, zeros

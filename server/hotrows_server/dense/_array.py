@@ -1,4 +1,4 @@
-"""The array: a strided view of a buffer on some backend."""
+"""This module defines `Array`, a strided view of a buffer on a backend, and its constructors."""
 
 import math
 from typing import Any, Self
@@ -24,11 +24,11 @@ from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp, View
 from hotrows_server.dense._layout import Axes, Shape
 from hotrows_server.dense._operators import Operators
 
-_MAX_REPR_VALUES = 1 << 20  # Values, which repr has to fetch.
+_MAX_REPR_VALUES = 1 << 20  # `repr` has to download the values that it shows.
 
 
 class Array(Operators):
-    """An n-dimensional array with NumPy's method names. `dense.array` makes one."""
+    """An `Array` is an n-dimensional array with NumPy's method names. `dense.array` makes one."""
 
     __slots__ = ("_backend", "_view")
 
@@ -42,7 +42,7 @@ class Array(Operators):
 
     @property
     def strides(self) -> Shape:
-        """In bytes, as NumPy's."""
+        """The strides in bytes, as in NumPy."""
         return tuple(stride * self.dtype.itemsize for stride in self._view[4])
 
     @property
@@ -75,7 +75,7 @@ class Array(Operators):
         return empty(self._backend, shape, dtype, strides)
 
     def _colocate(self, value: Any) -> "Array":
-        """Return an operand as an array on this one's backend."""
+        """Return `value` as an array on the same backend as this array."""
         if isinstance(value, Array):
             return value._moved_to(self._backend)
         return import_array(value, self._backend)
@@ -84,7 +84,7 @@ class Array(Operators):
         return self if backend is self._backend else upload(backend, self.numpy())
 
     def reshape(self, *shape: Any) -> "Array":
-        """A view if the strides allow one, as they always do in a compact array; else a copy."""
+        """Return a view if the strides allow it, as a compact array's always do, or else a copy."""
         to = _layout.resolve_reshape(_layout.unpacked("a shape", shape), self.shape)
         if (strides := _layout.reshaped_strides(*self._view[3:], to)) is None:
             return self.copy()._strided(to, _layout.compact_strides(to))
@@ -119,28 +119,28 @@ class Array(Operators):
         _elementwise.assign(self, value)
 
     def take(self, indices: Any, axis: int | None = None) -> "Array":
-        """Gather along an axis; with none, from the flattened array."""
+        """Gather along an axis, or from the flattened array if `axis` is None."""
         if axis is None:
             return _take.take(self.reshape(-1), indices, 0)
         return _take.take(self, indices, _layout.axis(axis, self.ndim))
 
     def compact(self) -> "Array":
-        """Return the values in row-major order with no gaps: this array, if it has them so."""
+        """Return a contiguous row-major array. It is this array if that is already contiguous."""
         return self if _layout.is_compact(*self._view[3:]) else self.copy()
 
     def copy(self) -> "Array":
         return _elementwise.cast(self, self.dtype)
 
     def astype(self, dtype: DTypeLike) -> "Array":
-        """Return a copy. Floats are truncated to integers, and refused if they do not fit."""
+        """Return a copy. Floats are truncated to integers, and are an error if they do not fit."""
         return _elementwise.checked_cast(self, dense_dtype(dtype))
 
     def to(self, device: str) -> "Array":
-        """Return a copy on another device, or this array if it is there."""
+        """Return a copy on another device, or this array if it is already on that device."""
         return self._moved_to(backend_of(device))
 
     def numpy(self) -> NDArray[Any]:
-        """Return a copy on the host, once the ops that make this array have run."""
+        """Wait for the ops that produce this array, and return a copy in host memory."""
         values = self.compact()
         host = np.empty(self.shape, self.dtype)
         if host.size:
@@ -165,7 +165,7 @@ class Array(Operators):
 
     def _binary(self, op: MapOp, other: Any, reflected: bool) -> "Array":
         if _is_tensor(other):
-            return NotImplemented  # type: ignore[no-any-return]  # A tensor's method takes over.
+            return NotImplemented  # type: ignore[no-any-return]  # Python then asks the Tensor.
         return _elementwise.binary(op, self, other, reflected)
 
     def _reduce(self, op: ReduceOp, axis: Axes, keepdims: bool) -> "Array":
@@ -242,7 +242,7 @@ def _is_tensor(value: Any) -> bool:
 def empty(
     backend: Backend, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None
 ) -> Array:
-    """`strides`, if given, leave no gaps."""
+    """Return an uninitialised array. `strides`, if given, must leave no gaps."""
     strides = strides or _layout.compact_strides(shape)
     buffer = backend.kernels.allocate(math.prod(shape) * dtype.itemsize)
     return Array(backend, (buffer, 0, CODES[dtype], shape, strides))
@@ -257,11 +257,12 @@ def upload(backend: Backend, host: NDArray[Any]) -> Array:
 
 
 def _restore(host: NDArray[Any], device: str) -> Array:
+    """Unpickle an array. Saved pickles name this function, so it must keep its name."""
     return array(host, device=device)
 
 
 def import_array(data: Any, backend: Backend) -> Array:
-    """Return another library's array on a backend, without a copy if it is on that GPU."""
+    """Return another library's array on a backend, without a copy if it is already on that GPU."""
     if backend.gpu is not None and _dlpack.can_import(data, backend.gpu):
         data = complete("an array's values", data, NUMBERS)
         return Array(backend, _dlpack.import_view(data, backend))
@@ -271,8 +272,8 @@ def import_array(data: Any, backend: Backend) -> Array:
 def array(data: Any, dtype: DTypeLike | None = None, *, device: str | None = None) -> Array:
     """Return a copy of anything array-like, on "numpy", "cpu", "cuda", "cuda:N" or "auto".
 
-    By default an array on a GPU, or one of ours, stays where it is, and any other goes to "auto":
-    the first GPU if there is one. Without a dtype, float64 becomes float32.
+    By default, an `Array` or another library's GPU array stays on its device. Other data goes to
+    "auto", which is the first GPU if there is one. Without a dtype, float64 becomes float32.
     """
     data = getattr(data, "data", data) if isinstance(data, Operators) else data
     if not isinstance(data, Array):
@@ -301,7 +302,7 @@ def zeros(shape: Any, dtype: DTypeLike = "float32", *, device: str = "auto") -> 
 
 
 def from_dlpack(data: Any) -> Array:
-    """Return an array that shares its memory with one of CuPy, torch, NumPy or the like."""
+    """Return an array that shares its memory with an array of CuPy, torch, NumPy or the like."""
     if isinstance(data, Array):
         return data[...]
     complete("an array's values", data, NUMBERS)  # DLPack would drop a mask.
@@ -318,6 +319,6 @@ def select(mask: Array, yes: Any, no: Any) -> Array:
 
 
 def synchronize() -> None:
-    """Wait until the GPUs have run all ops so far. Only timing needs this."""
+    """Wait until the GPUs have run all queued ops. Only benchmarks need to call this."""
     for backend in open_gpus():
         backend.kernels.synchronize()

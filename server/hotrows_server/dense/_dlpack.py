@@ -1,4 +1,4 @@
-"""Shares memory with other libraries, and orders their streams with ours."""
+"""This module shares memory with other libraries through DLPack, and synchronises the streams."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def gpu_of(data: Any) -> int | None:
 
 
 def _lazily_negated(data: Any) -> bool:
-    """torch would lend such a view's memory, which holds the values with the other sign."""
+    """Return whether torch has deferred a negation, so that the memory holds the wrong sign."""
     return hasattr(data, "is_neg") and bool(data.is_neg())
 
 
@@ -41,13 +41,14 @@ def can_import(data: Any, gpu: int) -> bool:
 def import_view(data: Any, backend: Backend) -> View:
     if not hasattr(data, "__dlpack__") or _lazily_negated(data):
         raise InvalidRequest(f"a {type(data).__name__} cannot be shared; copy it with dense.array")
-    if hasattr(data, "detach"):  # torch lends nothing that it keeps gradients for.
+    if hasattr(data, "detach"):  # torch does not export a tensor that requires gradients.
         data = data.detach()
-    stream = backend.kernels.stream or None  # The producer makes it wait for its own work.
+    # The producer makes this stream wait for the producer's queued work.
+    stream = backend.kernels.stream or None
     try:
         try:
             capsule = data.__dlpack__(stream=stream, max_version=(1, 0))
-        except TypeError:  # From before DLPack had versions.
+        except TypeError:  # The producer predates DLPack 1.0.
             capsule = data.__dlpack__(stream=stream)
     except BufferError as error:
         raise InvalidRequest(f"the array cannot be shared ({error}); use dense.array") from None
@@ -66,7 +67,7 @@ def export_array(
     changes_device = device is not None and tuple(device) != device_of(x._backend)
     if changes_device and device != (_CPU, 0):
         raise BufferError(f"an array on {x.device} can be lent there, or copied to the CPU")
-    # torch ends the process on a negative stride.
+    # torch aborts the process on a negative stride.
     is_reversed = any(stride < 0 and n > 1 for n, stride in zip(shape, strides, strict=True))
     must_copy = changes_device or is_reversed or (buffer.read_only and not versioned)
     if must_copy and copy is False:

@@ -1,7 +1,7 @@
-"""A backend that has no memory and runs nothing.
+"""This module provides the dry-run device, which has no memory and runs no kernels.
 
-An op on it gives the shapes, the refusals and the cost that it would have on a real one, so none of
-those is worked out a second time, by code that could disagree.
+An op on this device gives the shapes, the errors and the cost that it would have on a real device.
+There is therefore no separate code for shapes or costs that could disagree with the op.
 """
 
 import math
@@ -14,12 +14,16 @@ from hotrows_server.dense._networks.convolution import chunk_positions
 
 
 class Limits(NamedTuple):
+    """`Limits` bounds the memory and the work of a dry run."""
+
     peak_bytes: int
-    values: int  # Read or written, however often each is.
+    values: int  # The values read or written, counting every access.
     multiply_adds: int
 
 
 class _Buffer:
+    """A `_Buffer` has no memory, but counts towards the device's allocated bytes while it lives."""
+
     address, read_only, shared = 0, False, False
 
     def __init__(self, device: "DryRunDevice", size: int) -> None:
@@ -35,7 +39,7 @@ def _size(view: View | None) -> int:
 
 
 class DryRunDevice:
-    """Raises InvalidRequest as soon as a limit is passed."""
+    """A `DryRunDevice` adds up the cost of kernels, and raises InvalidRequest at a limit."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -63,7 +67,7 @@ class DryRunDevice:
         return _Buffer(self, size)
 
     def upload(self, to: View, address: int) -> None:
-        to[0].nbytes = 0  # It stays held, since a model's recording keeps what it uploads.
+        to[0].nbytes = 0  # The bytes stay counted, because a model's program keeps what it uploads.
 
     def map(self, op: object, out: View, *inputs: View) -> None:
         self._charge(_size(out) * (1 + len(inputs)))
@@ -84,7 +88,7 @@ class DryRunDevice:
         self._charge(size)
         return buffer
 
-    # These two cost what they do when they are made of the ops above.
+    # `convolve` and `pool` are charged the cost of their fallbacks, which use the kernels above.
 
     def convolve(self, out: View, x: View, w: View, window: Any, groups: int, _: bool) -> bool:
         self._padded(x, window)
@@ -97,7 +101,7 @@ class DryRunDevice:
 
     def pool(self, kind: int, out: View, x: View, window: Any) -> bool:
         padded = self._padded(x, window)
-        if kind:  # An average has sums and counts in float32.
+        if kind:  # An average needs sums and counts in float32.
             self.allocate(4 * (_size(out) + 2 * math.prod(out[3][2:])))
         del padded
         self._charge(_size(out) * (1 + math.prod(window.size)))

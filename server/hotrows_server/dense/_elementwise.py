@@ -1,4 +1,4 @@
-"""Elementwise ops, and assignment."""
+"""This module implements elementwise ops and assignment."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def run(op: MapOp, out: Array, *inputs: View) -> Array:
 
 
 def _output(like: Array, dtype: np.dtype[Any], *inputs: View) -> Array:
-    """Its axes nest as the first operand's do, so that both are walked in order."""
+    """Allocate an op's output in the first operand's axis order, so both are accessed in order."""
     shape = _layout.broadcast_shapes(*[view[3] for view in inputs])
     strides = _layout.strides_like(shape, like._view[4]) if shape == like.shape else None
     return like._empty(shape, dtype, strides)
@@ -66,11 +66,11 @@ def checked_cast(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _check_division(op: MapOp, out: Array, first: View, second: View) -> None:
-    """Integers have no infinity to give for it."""
+    """Reject an integer division by zero, because integers have no infinity to return."""
     if op not in (MapOp.divide, MapOp.power) or is_float(out) or not out.size:
         return
     a, b = (type(out)(out._backend, view) for view in (first, second))
-    if second[0] is None:  # Most numbers are seen to be harmless without waiting for the device.
+    if second[0] is None:  # A constant can be checked without waiting for the device.
         number = as_numpy(second).item()
         if (number != 0) if op == MapOp.divide else (number >= 0):
             return
@@ -92,7 +92,7 @@ def unary(op: MapOp, x: Array) -> Array:
 
 
 def activate(op: MapOp, x: Array) -> Array:
-    """As `unary`, but by cuDNN where that can."""
+    """Apply an op as `unary` does, but through cuDNN where cuDNN supports it."""
     if is_float(x) and x.size and op in _CUDNN_OPS:
         out = _output(x, x.dtype, x._view)
         if out._view[4] == x._view[4] and x._backend.kernels.activate(op, out._view, x._view):
@@ -102,14 +102,17 @@ def activate(op: MapOp, x: Array) -> Array:
 
 
 def _needs_float32(x: Array, other: Any) -> bool:
-    """Whether a number would become infinite or lose its digits, though the result may not."""
+    """Return whether `other` is a number that would overflow or underflow a float16 `x`.
+
+    The result of the op may still fit in float16.
+    """
     if x._view[2] != _FLOAT16 or not is_number(other):
         return False
     return bool(other != 0 and not 2**-14 <= abs(other) <= 65504)
 
 
 def _compare_with_float(op: MapOp, x: Array, number: float, reflected: bool) -> Array:
-    """Compare integers exactly, which as float32 they would not be."""
+    """Compare integers with a float exactly. Converting them to float32 would round them."""
     if not abs(number) < 2**63:
         return same_type(op, x.astype(FLOAT32), number, reflected)
     x = as_dtype(x, INT64)
@@ -121,7 +124,7 @@ def _compare_with_float(op: MapOp, x: Array, number: float, reflected: bool) -> 
 
 
 def binary(op: MapOp, x: Array, other: Any, reflected: bool = False) -> Array:
-    """Integers become float32 to be divided, or in arithmetic with a Python float."""
+    """Apply a binary op. Integers become float32 in a division or beside a Python float."""
     if not is_float(x):
         if is_number(other) and not isinstance(other, numbers.Integral | np.bool_):
             if op in _COMPARISONS:
@@ -139,6 +142,7 @@ def binary(op: MapOp, x: Array, other: Any, reflected: bool = False) -> Array:
 
 
 def same_type(op: MapOp, x: Array, other: Any, reflected: bool = False) -> Array:
+    """Apply a binary op to operands of one dtype, without the promotions that `binary` makes."""
     if x.dtype == BOOL and op not in _BOOL_OPS:
         raise InvalidRequest(f"{op.name} takes numbers, not bool; convert them with astype")
     views = x._view, operand_view(x, other)
@@ -166,7 +170,7 @@ def where(mask: Array, yes: Any, no: Any) -> Array:
 
 
 def _overlaps(a: View, b: View) -> bool:
-    """Whether writing one could change values of the other that are still to be read."""
+    """Return whether writing to `a` could change values of `b` that have not been read yet."""
     if b[0] is None or a == b:
         return False
     first, second = a[0], b[0]
@@ -181,7 +185,7 @@ def _overlaps(a: View, b: View) -> bool:
 
 
 def _checked_source(to: Array, value: Any) -> View:
-    """Check a write, and return what to read for it."""
+    """Validate an assignment, and return the view to read from, copied if it overlaps `to`."""
     buffer, _, _, shape, strides = to._view
     if buffer.read_only:
         raise InvalidRequest("the array shares read-only memory; write to a copy()")

@@ -1,4 +1,4 @@
-"""Writes a chain of layers as an ONNX model."""
+"""This module exports a chain of layers as an ONNX model."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-_OPSET = 19  # The first in which AveragePool has dilations.
+_OPSET = 19  # This is the first opset in which AveragePool has dilations.
 
 
 class LayerSpec(NamedTuple):
+    """A `LayerSpec` describes one layer as an ONNX op with its weights and attributes."""
+
     op: str
     weights: Sequence[NDArray[Any]]
     attributes: dict[str, Any]
@@ -19,7 +21,7 @@ class LayerSpec(NamedTuple):
 def chain_to_onnx(
     layers: Sequence[LayerSpec], dtype: np.dtype[Any], shape: Sequence[int | str | None] | None
 ) -> bytes:
-    """Each step takes the result of the last. `shape` is the input's, if its rank is known."""
+    """Return a model that runs the layers in order. Its input has `shape`, or any if None."""
     layers = layers or [LayerSpec("Identity", [], {})]
     values = ["input", *(f"{at}.output" for at in range(len(layers) - 1)), "output"]
     nodes: list[NodeProto] = []
@@ -27,7 +29,8 @@ def chain_to_onnx(
     for at, layer in enumerate(layers):
         names = [f"{at}.weight{number}" for number in range(len(layer.weights))]
         tensors += map(numpy_helper.from_array, layer.weights, names)
-        # ONNX has no `tf32`, so a model that does not ask for it runs anywhere.
+        # `tf32` is not an ONNX attribute. Omitting it when it is off lets other runtimes load the
+        # model.
         attributes = {k: v for k, v in layer.attributes.items() if v or k != "tf32"}
         inputs = [values[at], *names]
         nodes.append(

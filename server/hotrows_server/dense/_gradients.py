@@ -1,7 +1,8 @@
-"""The derivative of each elementwise op and reduction.
+"""This module defines the derivative of each elementwise op and reduction.
 
-A rule takes the gradient `g` of a result, and by name only the arrays whose values it reads. Those
-must not change before the backward pass.
+A rule's first parameter is the gradient `g` of the op's result. Its other parameters name the
+values that it reads. Only the named arrays are saved, and they must not change before the backward
+pass.
 """
 
 import math
@@ -16,7 +17,7 @@ from hotrows_server.dense._operands import as_dtype
 
 Rule = Callable[..., Array]
 
-# From the gradient g of y = op(x).
+# Each rule maps the gradient g of y = op(x) to the gradient of x.
 UNARY: dict[MapOp, Rule] = {
     MapOp.negative: lambda g: -g,
     MapOp.absolute: lambda g, x: select(x > 0, g, select(x < 0, -g, 0)),
@@ -42,11 +43,12 @@ def _exponent_grad(g: Array, a: Any, b: Array, y: Array) -> Array:
 
 
 def _min_max_grad(not_chosen: Array, g: Array, a: Any, b: Any) -> Array:
-    """A tie is shared, as in torch."""
+    """Return the gradient of the chosen operand. A tie splits it evenly, as in torch."""
     return select(not_chosen, 0, select(a == b, g / 2, g))
 
 
-# From the gradient g of y = op(a, b), those of a and of b. The other of the two may be a number.
+# Each pair of rules maps the gradient g of y = op(a, b) to the gradients of a and of b. The operand
+# that is not being differentiated may be a number.
 BINARY: dict[MapOp, tuple[Rule, Rule]] = {
     MapOp.add: (lambda g: g, lambda g: g),
     MapOp.subtract: (lambda g: g, lambda g: -g),
@@ -75,8 +77,8 @@ def _extreme_grad(g: Array, x: Array, y: Array, axes: Shape) -> Array:
     return select(hits, as_dtype(share, g.dtype), 0)
 
 
-# From the gradient g of y = op(x, axes), where x has `shape`, and g and y have kept their axes.
-# Counts are float32, since 16 bits cannot hold them.
+# Each rule maps the gradient g of y = op(x, axes) to the gradient of x, which has `shape`. g and y
+# keep the reduced axes. Counts are float32, because 16 bits cannot hold them.
 REDUCTIONS: dict[ReduceOp, Rule] = {
     ReduceOp.sum: lambda g, shape: g.broadcast_to(shape),
     ReduceOp.mean: _mean_grad,

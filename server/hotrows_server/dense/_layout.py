@@ -1,4 +1,4 @@
-"""Arithmetic on shapes and strides, which count values and not bytes."""
+"""This module does arithmetic on shapes and strides. Strides count values, not bytes."""
 
 import functools
 import math
@@ -13,15 +13,15 @@ Shape = tuple[int, ...]
 Axes = int | Sequence[int] | None
 
 MAX_RANK = 16
-MAX_VALUES = 2**56  # So that no count of bytes can overflow.
+MAX_VALUES = 2**56  # This limit keeps any size in bytes from overflowing.
 
 
 class BadIndex(InvalidRequest, IndexError):
-    """Both, since code that is written for NumPy expects the second."""
+    """A `BadIndex` is also an IndexError, which code written for NumPy expects."""
 
 
 def integers(what: str, value: Any) -> Shape:
-    """Check an integer, or a sequence of them."""
+    """Validate an integer or a sequence of integers, and return a tuple."""
     try:
         many = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
         return tuple(map(operator.index, value if many else (value,)))
@@ -30,13 +30,13 @@ def integers(what: str, value: Any) -> Shape:
 
 
 def unpacked(what: str, arguments: tuple[Any, ...]) -> Shape:
-    """Check integers that are given one by one, or as one sequence."""
+    """Validate integers that are passed as separate arguments or as one sequence."""
     return integers(what, arguments[0] if len(arguments) == 1 else arguments)
 
 
 @functools.lru_cache(maxsize=4096)
 def compact_strides(shape: Shape) -> Shape:
-    """Return the strides of row-major order, or refuse the shape."""
+    """Validate a shape, and return its row-major strides."""
     if len(shape) > MAX_RANK:
         raise InvalidRequest(f"{len(shape)} axes are over the limit of {MAX_RANK}")
     strides, step = [], 1
@@ -62,14 +62,14 @@ def is_compact(shape: Shape, strides: Shape, order: Shape | None = None) -> bool
 
 @functools.lru_cache(maxsize=4096)
 def strides_in_order(shape: Shape, order: Shape) -> Shape:
-    """Return strides with no gaps that nest the axes in this order, the outermost first."""
+    """Return contiguous strides for this order of the axes, which lists the outermost first."""
     nested = dict(zip(order, compact_strides(tuple(shape[axis] for axis in order)), strict=True))
     return tuple(nested[axis] for axis in range(len(shape)))
 
 
 @functools.lru_cache(maxsize=4096)
 def strides_like(shape: Shape, strides: Shape) -> Shape:
-    """Return strides with no gaps that nest the axes as these do."""
+    """Return contiguous strides that have the same axis order as `strides`."""
     if strides == (compact := compact_strides(shape)) or 0 in strides:
         return compact
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
@@ -82,7 +82,7 @@ def axis(value: Any, rank: int) -> int:
 
 
 def axes(value: Axes, rank: int) -> Shape:
-    """Return distinct axes, counted from 0. None is all of them."""
+    """Validate distinct axes, and return them as non-negative numbers. None means all axes."""
     if value is None:
         return tuple(range(rank))
     given = integers("axes", value)
@@ -119,7 +119,7 @@ def broadcast_strides(shape: Shape, strides: Shape, to: Shape) -> Shape:
 
 
 def resolve_reshape(wanted: Shape, shape: Shape) -> Shape:
-    """Return the shape of a reshape, with its -1 worked out."""
+    """Return the target shape of a reshape, with an extent of -1 inferred."""
     size, to = math.prod(shape), wanted
     if wanted.count(-1) == 1 and (known := -math.prod(wanted)) > 0:
         to = tuple(size // known if extent == -1 else extent for extent in wanted)
@@ -129,11 +129,12 @@ def resolve_reshape(wanted: Shape, shape: Shape) -> Shape:
 
 
 def reshaped_strides(shape: Shape, strides: Shape, to: Shape) -> Shape | None:
-    """Return None if no strides give the same values in the new shape."""
+    """Return the strides of a view with the new shape, or None if the reshape needs a copy."""
     compact = compact_strides(to)
     if is_compact(shape, strides):
         return compact
-    # Runs of evenly spaced values, the innermost last. A new axis must lie within one.
+    # Merge the axes into runs of evenly spaced values, the innermost last. Each new axis must lie
+    # within one run.
     runs: list[tuple[int, int]] = []
     for extent, stride in zip(shape, strides, strict=True):
         if extent != 1:

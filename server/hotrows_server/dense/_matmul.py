@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""This module implements matrix multiplication."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ACTIVATIONS = (None, "relu", "gelu")
 
 @functools.lru_cache(maxsize=1024)
 def _shapes(a: _layout.Shape, b: _layout.Shape) -> tuple[_layout.Shape, _layout.Shape]:
-    """Return the batch's and the result's."""
+    """Return the broadcast batch shape and the shape of the result."""
     if not a or not b or a[-1] != b[-min(len(b), 2)]:
         raise InvalidRequest(f"matrices of shapes {a} and {b} cannot be multiplied")
     batch = _layout.broadcast_shapes(a[:-2], b[:-2])
@@ -28,7 +28,7 @@ def _shapes(a: _layout.Shape, b: _layout.Shape) -> tuple[_layout.Shape, _layout.
 
 
 def _as_batched(x: Array, batch: _layout.Shape) -> Array:
-    """Return [batch, rows, columns], by rows or by columns, which is what cuBLASLt takes."""
+    """Return [batch, rows, columns] with row-major or column-major matrices, as cuBLASLt needs."""
     (rows, columns), (down, across) = x.shape[-2:], x._view[4][-2:]
     by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
     by_columns = (down == 1 or rows == 1) and (across >= rows or columns == 1)
@@ -63,7 +63,7 @@ def matmul(
     out = a._empty(shape, a.dtype)
     if not out.size:
         return out
-    if b.ndim == 2 and a.ndim != 2:  # One tall product is quicker than a batch.
+    if b.ndim == 2 and a.ndim != 2:  # One tall matmul is faster than a batch of them.
         a, batch = a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), ()
     a, b = _as_batched(a._slice(None) if a.ndim == 1 else a, batch), _as_batched(b, batch)
     stacked = (*a.shape[:2], b.shape[2])

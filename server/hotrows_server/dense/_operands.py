@@ -1,4 +1,4 @@
-"""What an op takes as an operand, and how that gets its dtype and its device."""
+"""This module converts operands to an op's dtype and device, and finds values that do not fit."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def is_float(x: Array) -> bool:
 
 
 def require_floats(what: str, x: Any) -> Array:
-    """Check the first argument of an op on floats."""
+    """Return `x` if it is an array of floats, and raise InvalidRequest otherwise."""
     if not hasattr(x, "_view"):
         raise InvalidRequest(f"{what} takes a dense.array, not {type(x).__name__}")
     if not is_float(x):
@@ -41,7 +41,7 @@ def as_dtype(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def is_number(value: Any) -> bool:
-    if (kind := type(value)) in (float, int) or hasattr(kind, "_view"):  # The quick answers.
+    if (kind := type(value)) in (float, int) or hasattr(kind, "_view"):  # This is the fast path.
         return kind in (float, int)
     return isinstance(value, numbers.Real | np.bool_) or (
         isinstance(value, np.generic) and value.dtype in FLOAT_DTYPES
@@ -55,7 +55,7 @@ def _out_of_range(value: Any, dtype: np.dtype[Any]) -> InvalidRequest:
 
 
 def host_values(data: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Return data on its way to a dtype, without rounding twice, wrapping or overflowing."""
+    """Convert data to a NumPy array of a dtype. It rounds only once, and rejects an overflow."""
     values: NDArray[Any] = dense_values("an array's values", data, to_host)
     if values.dtype == FLOAT32 and getattr(data, "dtype", np.float64) == np.float64:
         values = np.asarray(data, np.float64)
@@ -72,12 +72,13 @@ def host_values(data: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _float_bits(hexadecimal: str, dtype: np.dtype[Any]) -> int:
-    """The number comes as text, since 0.0 and -0.0 would be one key."""
+    """Return a float's bits. It is passed as text because 0.0 and -0.0 are equal as cache keys."""
     with np.errstate(over="ignore"):
         return int.from_bytes(np.array(float.fromhex(hexadecimal), dtype).tobytes(), "little")
 
 
 def constant(value: Any, like: Array) -> View:
+    """Return a view that holds a number in the dtype of `like`, without a buffer."""
     dtype = like.dtype
     try:
         if is_float(like):
@@ -91,13 +92,14 @@ def constant(value: Any, like: Array) -> View:
 
 
 def operand(first: Array, value: Any) -> Array:
-    """Return an array of the first's dtype and on its device."""
+    """Return `value` as an array with the dtype and the device of `first`."""
     alike = type(value) is type(first) and value._view[2] == first._view[2]
     if alike and value._backend is first._backend:
         return value  # type: ignore[no-any-return]
     if isinstance(value, Operators) and not hasattr(value, "_view"):
         raise InvalidRequest("this op keeps no gradients, so it takes no Tensor; pass its data")
-    # Lists and float64 have no dtype of ours, so they take the first's if they are of its kind.
+    # Lists and float64 arrays have no supported dtype, so they take the dtype of `first` if that is
+    # a float or is of their own kind.
     if not hasattr(value, "dtype") or (type(value) is np.ndarray and value.dtype == np.float64):
         kind = dense_values("an array's values", value, to_host).dtype.kind
         if is_float(first) or kind == first.dtype.kind:

@@ -1,4 +1,4 @@
-"""The operators and small methods that arrays and tensors spell alike."""
+"""This module defines the operators and small methods that `Array` and `Tensor` share."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,8 +22,10 @@ def binary(op: MapOp, reflected: bool = False) -> Callable[[_T, Any], _T]:
 
 
 class Operators:
+    """`Operators` is the base class that builds Python's operators from a few abstract methods."""
+
     __slots__ = ()
-    # So that NumPy's operators give way to ours, rather than bring the values to the host.
+    # This makes NumPy's operators defer to ours instead of downloading the values.
     __array_ufunc__ = None
 
     def _unary(self, op: MapOp) -> Self:
@@ -110,7 +112,7 @@ class Operators:
         return self._reduce(ReduceOp.min, axis, keepdims)
 
     def transpose(self, *axes: Any) -> Self:
-        """As `permute`, but with no axes it reverses them."""
+        """Permute the axes as `permute` does, or reverse them if none are given."""
         given = axes and axes[0] is not None
         return self.permute(*axes) if given else self.permute(range(self.ndim)[::-1])
 
@@ -127,7 +129,7 @@ class Operators:
         return math.prod(self.shape)
 
     def item(self) -> Any:
-        """Return the one value as a Python number."""
+        """Return the array's only value as a Python number."""
         if self.size != 1:
             raise InvalidRequest(
                 f"an array of shape {self.shape} is no single number; reduce it first, with max() "

@@ -1,4 +1,4 @@
-"""Sums, means and extremes over axes."""
+"""This module implements sum, mean, max and min over axes."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def extreme(dtype: np.dtype[Any], highest: bool) -> float:
+    """Return the highest or the lowest value of a dtype."""
     if dtype.kind == "b":
         return highest
     if dtype.kind == "i":
@@ -34,7 +35,10 @@ def reduce(
     dtype: np.dtype[Any] | None = None,
     allow_empty: bool = False,
 ) -> Array:
-    """`dtype` is of the same kind as the array's. `of_nothing` allows the extreme of no values."""
+    """Reduce over axes. `dtype` is the result's, and must be of the same kind as the array's.
+
+    With `allow_empty`, the max or min of no values is the op's identity instead of an error.
+    """
     axes = _layout.axes(axis, x.ndim)
     if op == ReduceOp.mean and not is_float(x):
         x = x.astype(FLOAT32)

@@ -1,8 +1,8 @@
-"""Detects changes to the arrays that a backward pass will read.
+"""This module detects changes to the arrays that a backward pass will read.
 
 An array is copied just before its buffer could change, and is compared with that copy later. A
-count of writes would miss those of other libraries, and would refuse harmless ones to other parts
-of the buffer.
+write counter, as torch uses, would miss writes by other libraries, and would reject harmless writes
+to other parts of the buffer.
 """
 
 from __future__ import annotations
@@ -14,13 +14,14 @@ from weakref import WeakSet, WeakValueDictionary
 if TYPE_CHECKING:
     from hotrows_server.dense._array import Array
 
-# The saved arrays that have no copy yet, by the id of their buffer, which they keep alive.
+# These are the saved arrays that have not been copied yet, by the id of their buffer. They keep the
+# buffer alive, so the id stays valid.
 _uncopied: WeakValueDictionary[int, WeakSet[SavedArray]] = WeakValueDictionary()
 _lock = threading.Lock()
 
 
 class SavedArray:
-    """An array that must keep its values for as long as this object lives."""
+    """A `SavedArray` holds an array whose values must not change while this object lives."""
 
     def __init__(self, array: Array) -> None:
         self.array = array
@@ -42,7 +43,7 @@ class SavedArray:
 
 
 def before_write(buffer: Any) -> None:
-    """Call this before a buffer is written to, or is lent to another library."""
+    """Call this before a buffer is written to or is exported to another library."""
     if id(buffer) in _uncopied:
         with _lock:
             for saved in _uncopied.get(id(buffer), ()):

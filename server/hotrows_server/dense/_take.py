@@ -1,4 +1,4 @@
-"""Gathering along an axis, and its gradient."""
+"""This module implements `take`, which gathers along an axis, and its gradient."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def is_index_array(key: Any) -> bool:
 
 
 def host_indices(indices: Any, extent: int) -> NDArray[np.int64]:
-    """Check indices, and count the negative ones from the start."""
+    """Validate indices on the host, and return them with negative ones made non-negative."""
     if getattr(getattr(indices, "dtype", None), "kind", "") == "b":
         raise BadIndex("indices must be integers, not bool; for a mask, use dense.where")
     given = integers("indices", indices, to_host)
@@ -54,7 +54,7 @@ def take(x: Array, indices: Any, axis: int) -> Array:
 
 
 def take_checked(x: Array, checked: Array, axis: int) -> Array:
-    """The indices are int64, beside the array, and known to be in range."""
+    """Gather by int64 indices that are on the array's backend and are known to be in range."""
     out = x._empty((*x.shape[:axis], *checked.shape, *x.shape[axis + 1 :]), x.dtype)
     if out.size:
         rows = x.compact().reshape(_as_3d(x.shape, axis, x.shape[axis]))
@@ -64,7 +64,7 @@ def take_checked(x: Array, checked: Array, axis: int) -> Array:
 
 
 def take_gradient(taken: Array, indices: NDArray[np.int64], axis: int, shape: Shape) -> Array:
-    """Add rows up where `take` got them, in the order of the indices, and so with no atomics."""
+    """Scatter-add rows to the positions that `take` read, in index order and without atomics."""
     out = taken._empty(shape, taken.dtype)
     if out.size:
         flat = indices.reshape(-1)

@@ -1,4 +1,4 @@
-"""Arrays that remember how they were made, for reverse-mode gradients."""
+"""This module defines `Tensor`, which records its ops for reverse-mode differentiation."""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from hotrows_server.dense._saved import SavedArray
 
 
 class _Edge:
-    """A tensor that another was made from, and how its gradient follows from the other's."""
+    """An `_Edge` of the autograd graph holds one input of an op and the rule for its gradient."""
 
     def __init__(self, tensor: "Tensor", rule: Rule, available: dict[str, Any]) -> None:
         self.tensor, self._shape, self._rule = tensor, tensor.shape, rule
@@ -42,10 +42,11 @@ class _Edge:
 
 
 class Tensor(Operators):
-    """An array with a gradient. It has an array's ops, and other operands are constants.
+    """A `Tensor` is an array that tracks gradients. Operands of other types are constants.
 
-    `backward` adds to the `grad` of each tensor that was made here rather than by an op. It
-    refuses to run if an array that it needs has been changed since the op that used it.
+    It has the ops of an `Array`. `backward` adds to the `grad` of each leaf, which is a tensor made
+    by this constructor rather than by an op. `backward` raises an error if an array that it needs
+    has been changed since the op that used it.
     """
 
     __slots__ = ("_data", "_sources", "grad", "requires_grad")
@@ -95,11 +96,11 @@ class Tensor(Operators):
         return f"Tensor({self.data!r}, requires_grad={self.requires_grad})"
 
     def detach(self) -> "Tensor":
-        """Return a tensor of the same memory, through which no gradient flows."""
+        """Return a tensor that shares this tensor's memory, but through which no gradient flows."""
         return Tensor(self.data, requires_grad=False)
 
     def _reverse_topological(self) -> Iterator["Tensor"]:
-        """Yield each tensor after all that were made from it. A long chain needs no deep stack."""
+        """Yield each tensor after all that depend on it. Recursion would fail on a long chain."""
         users, pending = {id(self): 0}, [self]
         while pending:
             for source in (each.tensor for each in pending.pop()._sources):
@@ -115,7 +116,7 @@ class Tensor(Operators):
                     pending.append(source)
 
     def backward(self, grad: Any = None) -> None:
-        """Send a gradient back from this tensor. One of a single value may be left out: it is 1."""
+        """Backpropagate a gradient. For a tensor with a single value, `grad` defaults to 1."""
         if not self.requires_grad:
             raise InvalidRequest("this tensor depends on none that requires gradients")
         if grad is None and self.size != 1:
@@ -126,7 +127,7 @@ class Tensor(Operators):
         if seed.shape != self.shape:
             raise InvalidRequest(f"the gradient must have shape {self.shape}, not {seed.shape}")
         tensors = list(self._reverse_topological())
-        for tensor in tensors:  # First, so that a refusal leaves every gradient as it was.
+        for tensor in tensors:  # Check first, so that an error leaves every gradient unchanged.
             for source in tensor._sources:
                 source.check_unchanged()
         grads = {id(self): seed}
@@ -148,7 +149,7 @@ class Tensor(Operators):
         a, b = _as_operands(first, second)
         y = _elementwise.binary(op, a, b) if isinstance(a, Array) else b._binary(op, a, True)
         if op not in _gradients.BINARY:
-            return y  # A mask, which has no gradient.
+            return y  # A comparison has no gradient.
         a_grad, b_grad = _gradients.BINARY[op]
         return _op_result(y, (first, a_grad), (second, b_grad), a=a, b=b, y=y)
 
@@ -163,7 +164,7 @@ class Tensor(Operators):
         )
 
     def _in_place(self, other: Any) -> "Tensor":
-        """Python then makes a new tensor, which would leave a parameter as it was."""
+        """Reject `+=` and the like on a leaf, which Python would rebind instead of updating."""
         if self.requires_grad and not self._sources:
             raise InvalidRequest(
                 "a tensor that gathers gradients cannot be changed in place; take a step with "
@@ -202,7 +203,7 @@ class Tensor(Operators):
     def __getitem__(self, key: Any) -> "Tensor":
         if _take.is_index_array(key):
             return self.take(key, axis=0)
-        # This is worked out now, since the key may hold arrays that change later.
+        # The slice is resolved before the backward pass, because arrays in the key may change.
         offset, shape, strides = _layout.sliced(
             self.shape, _layout.compact_strides(self.shape), key
         )
@@ -216,7 +217,7 @@ class Tensor(Operators):
         return _op_result(self.data[key], (self, scatter))
 
     def take(self, indices: Any, axis: int | None = None) -> "Tensor":
-        """Gather along an axis. The gradients of a repeated index are summed, in its order."""
+        """Gather along an axis. The gradients of a repeated index are summed in index order."""
         if axis is None:
             return self.reshape(-1).take(indices, 0)
         along = _layout.axis(axis, self.ndim)
@@ -226,7 +227,7 @@ class Tensor(Operators):
 
 
 def _op_result(data: Array, *sources: tuple[Any, Rule], **available: Any) -> Tensor:
-    """Each source's rule is given those of the `offered` values that its parameters name."""
+    """Wrap an op's result. Each rule receives the `available` values that its parameters name."""
     tensor = Tensor(data, requires_grad=False)
     if _operands.is_float(data):
         tensor._sources = [
@@ -252,7 +253,7 @@ def where(mask: Array, yes: Any, no: Any) -> Any:
 
 
 def _as_operands(*given: Any) -> list[Any]:
-    """Return numbers as they are, and all else as arrays on the first array's device."""
+    """Leave numbers as they are, and convert the rest to arrays on the first array's device."""
     values = [each.data if isinstance(each, Tensor) else each for each in given]
     first = next(each for each in values if isinstance(each, Array))
     return [v if _operands.is_number(v) else _operands.operand(first, v) for v in values]
@@ -261,7 +262,7 @@ def _as_operands(*given: Any) -> list[Any]:
 def _matmul(first: Any, second: Any) -> Tensor:
     a, b = _as_operands(first, second)
     y = a @ b
-    # A vector is a matrix of one row, or of one column.
+    # A vector is treated as a matrix of one row or of one column.
     rows: Array = a[None] if a.ndim == 1 else a
     columns: Array = b[:, None] if b.ndim == 1 else b
     batch = _layout.broadcast_shapes(rows.shape[:-2], columns.shape[:-2])
@@ -276,7 +277,7 @@ def _matmul(first: Any, second: Any) -> Tensor:
         )
 
     def b_grad(g: Array, rows: Array) -> Array:
-        if columns.ndim == 2:  # One product, rather than one for each of a batch and their sum.
+        if columns.ndim == 2:  # One matmul replaces a batch of them and their sum.
             tall = math.prod(shape[:-1])
             flat = rows.reshape(tall, rows.shape[-1]).T @ g.reshape(tall, shape[-1])
             return flat.reshape(b.shape)

@@ -1,4 +1,4 @@
-"""Users' own elementwise expressions, which CuPy compiles. No request reaches this module."""
+"""This module compiles users' elementwise CUDA expressions with CuPy. No request can reach it."""
 
 import functools
 import importlib
@@ -16,7 +16,7 @@ from hotrows_server.dense import _layout, _operands
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._dlpack import DEFAULT_STREAM
 
-# bfloat16 travels as its bits, since not every CuPy has the type.
+# bfloat16 is passed as uint16, because some versions of CuPy lack the type.
 _PREAMBLE = """
 __device__ float hotrows_widen(unsigned short bits) { return __uint_as_float(bits << 16); }
 __device__ unsigned short hotrows_narrow(float x) {
@@ -24,7 +24,8 @@ __device__ unsigned short hotrows_narrow(float x) {
   return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 """
-# By dtype: CuPy's name for it, the type that an expression sees, and how to get there and back.
+# For each dtype, these are CuPy's name for it, the C++ type that the expression sees, and the
+# conversions to and from that type.
 _TYPES = {
     "float32": ("float32", "float", "", "float"),
     "float16": ("float16", "float", "float", "float"),
@@ -46,7 +47,7 @@ def _cupy() -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(expression: str, operands: tuple[tuple[str, str], ...], result: str) -> Any:
-    """The expression is a function of its own, so its names cannot meet CuPy's."""
+    """Compile the expression as a separate function, so its names cannot clash with CuPy's."""
     types = [_TYPES[dtype] for _, dtype in operands]
     parameters = ", ".join(
         f"{kind[1]} {name}" for (name, _), kind in zip(operands, types, strict=True)
@@ -111,6 +112,8 @@ def _run(expression: str, /, **operands: Any) -> Array:
 
 
 class _ExternalStream:
+    """An `_ExternalStream` presents a backend's CUDA stream to CuPy."""
+
     def __init__(self, stream: int) -> None:
         self._stream = stream
 

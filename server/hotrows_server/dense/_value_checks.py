@@ -1,4 +1,7 @@
-"""Refusals that depend on an array's values, which only its device has."""
+"""This module raises the errors that depend on an array's values, such as division by zero.
+
+The values are on the device, so a check either waits for the device or is deferred.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class DeferredCheck(NamedTuple):
-    """An error, and one bool on the device that says whether to raise it."""
+    """A `DeferredCheck` pairs an error with a bool on the device that says whether to raise it."""
 
     failed: Array
     error: InvalidRequest
@@ -25,7 +28,7 @@ _deferred: ContextVar[list[DeferredCheck] | None] = ContextVar("deferred checks"
 
 @contextlib.contextmanager
 def deferred_checks() -> Iterator[list[DeferredCheck]]:
-    """Collect the checks that ops make, since a model's CUDA graph cannot stop to read one."""
+    """Collect the checks that ops make, because a CUDA graph cannot stop to read their results."""
     token = _deferred.set(checks := list[DeferredCheck]())
     try:
         yield checks
@@ -34,7 +37,7 @@ def deferred_checks() -> Iterator[list[DeferredCheck]]:
 
 
 def raise_if_any(mask: Array, error: InvalidRequest) -> None:
-    """Raise the error if any value is true. This waits for the device, unless it is deferred."""
+    """Raise `error` if any value is true. This waits for the device unless checks are deferred."""
     if not mask.size:
         return
     failed = mask.max() if mask.size > 1 else mask.reshape(())
@@ -45,6 +48,6 @@ def raise_if_any(mask: Array, error: InvalidRequest) -> None:
 
 
 def with_prefix(prefix: str, error: InvalidRequest) -> InvalidRequest:
-    """Return the error with its fields, and with a prefix that says where it arose."""
+    """Return a copy of the error whose message has a prefix that says where it arose."""
     plain = error._as(InvalidRequest)  # Clients do not know the subclasses.
     return plain._with(f"{prefix}{error._problem}")

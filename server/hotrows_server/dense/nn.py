@@ -1,7 +1,7 @@
-"""Layers for inference. They take weights that are trained already, in torch's layout.
+"""This module provides layers for inference, which take trained weights in torch's layout.
 
-A layer is one of ONNX's ops with its weights and attributes. It runs on its input's device, and
-keeps a copy of its weights on each that it has run on.
+A layer is an ONNX op with its weights and attributes. It runs on its input's device, and keeps a
+copy of its weights on each device that it has run on.
 """
 
 import operator
@@ -45,6 +45,8 @@ def _input(x: Any) -> Array:
 
 
 class _Layer:
+    """A `_Layer` runs one ONNX op. Saved pickles name its attributes, so those cannot change."""
+
     def __init__(self, op: str, *weights: Any, **attributes: Any) -> None:
         self._op = _onnx.find(op)
         self._weights = [None if each is None else array(each, device="cpu") for each in weights]
@@ -73,12 +75,12 @@ class _Layer:
 
 
 class _Windowed(_Layer):
-    """The number of axes is the input's, so the attributes are spelled out when that is known."""
+    """A `_Windowed` layer slides a window, whose attributes depend on the rank of the input."""
 
     _geometry: tuple[Any, ...]  # The size, stride, dilation and padding.
 
     def _rank(self) -> int | None:
-        """Return its input's number of axes, if anything was given for each of them."""
+        """Return the rank of the input if some argument was given per axis, or else None."""
         lengths = (len(list(each)) for each in self._geometry if np.iterable(each))
         return next((2 + length for length in lengths), None)
 
@@ -93,7 +95,7 @@ class _Windowed(_Layer):
 
 
 class Linear(_Layer):
-    """x @ weight.T + bias, over the last axis. The weight is [outputs, inputs]."""
+    """`Linear` computes x @ weight.T + bias over the last axis. The weight is [outputs, inputs]."""
 
     def __init__(self, weight: Any, bias: Any = None, *, tf32: bool = False) -> None:
         super().__init__("Gemm", weight, bias, transB=1, tf32=int(bool(tf32)))
@@ -105,7 +107,7 @@ class Linear(_Layer):
 
 
 class Conv(_Windowed):
-    """As `dense.conv`, in as many dimensions as the weight has taps."""
+    """`Conv` applies `dense.conv`. The weight's rank sets the number of spatial axes."""
 
     def __init__(
         self,
@@ -126,7 +128,7 @@ class Conv(_Windowed):
 
 
 class BatchNorm(_Layer):
-    """Normalises each channel by stored statistics."""
+    """`BatchNorm` normalises each channel by stored statistics."""
 
     def __init__(
         self, scale: Any, bias: Any, mean: Any, variance: Any, *, eps: float = 1e-5
@@ -141,7 +143,7 @@ class BatchNorm(_Layer):
 
 
 class MaxPool(_Windowed):
-    """As `dense.max_pool`."""
+    """`MaxPool` applies `dense.max_pool`."""
 
     def __init__(
         self,
@@ -157,7 +159,7 @@ class MaxPool(_Windowed):
 
 
 class AveragePool(_Windowed):
-    """As `dense.average_pool`."""
+    """`AveragePool` applies `dense.average_pool`."""
 
     def __init__(
         self,
@@ -175,29 +177,35 @@ class AveragePool(_Windowed):
 
 
 class ReLU(_Layer):
+    """`ReLU` computes max(x, 0)."""
+
     def __init__(self) -> None:
         super().__init__("Relu")
 
 
 class Sigmoid(_Layer):
+    """`Sigmoid` computes 1 / (1 + exp(-x))."""
+
     def __init__(self) -> None:
         super().__init__("Sigmoid")
 
 
 class Tanh(_Layer):
+    """`Tanh` computes the hyperbolic tangent."""
+
     def __init__(self) -> None:
         super().__init__("Tanh")
 
 
 class Flatten(_Layer):
-    """Keeps the batch's axis, and joins the others."""
+    """`Flatten` keeps the batch axis and merges the other axes into one."""
 
     def __init__(self) -> None:
         super().__init__("Flatten")
 
 
 def _input_shape(layers: list[_Layer]) -> list[int | str | None] | None:
-    """Return what the layers need of their input, or None if it may have any number of axes."""
+    """Return the input shape that the layers require, or None if they accept any rank."""
     early = list(takewhile(lambda layer: not isinstance(layer, Flatten), layers))
     windowed = [layer for layer in early if isinstance(layer, _Windowed)]
     if not windowed:
@@ -215,7 +223,7 @@ def _input_shape(layers: list[_Layer]) -> list[int | str | None] | None:
 
 
 class Sequential:
-    """Runs layers one after another."""
+    """A `Sequential` runs layers one after another."""
 
     def __init__(self, *layers: "_Layer | Sequential") -> None:
         for at, layer in enumerate(layers):
@@ -240,12 +248,13 @@ class Sequential:
             yield from layer._leaves() if isinstance(layer, Sequential) else [layer]
 
     def _to_onnx(self) -> bytes:
-        """For `load_model`, which knows a Sequential by this method."""
-        from hotrows_server.dense import _export  # Here, since onnx is slow to import.
+        """Export the layers. `load_model` recognises a Sequential by the name of this method."""
+        # This import is lazy because onnx is slow to load.
+        from hotrows_server.dense import _export
 
         layers, steps = list(self._leaves()), []
         shape = _input_shape(layers)
-        axes: Shape = (1,) * len(shape or ())  # Attributes depend only on how many there are.
+        axes: Shape = (1,) * len(shape or ())  # The attributes depend only on the rank.
         for at, layer in enumerate(layers):
             try:
                 attributes = layer._attributes(axes)

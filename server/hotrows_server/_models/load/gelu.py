@@ -1,4 +1,7 @@
-"""Finds GELU where an exporter has spelled it out, as both do before opset 20."""
+"""This module replaces the expanded form of GELU with one Gelu node.
+
+Both of torch's exporters write the expanded form before opset 20.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +11,8 @@ from hotrows._common.dtypes import FLOAT_DTYPES
 from hotrows_server._models.graph import Graph, Node
 from hotrows_server.dense._onnx import OPS
 
-# A pattern is _X, a number, or an op's name and the patterns of its inputs.
+# A pattern is _X (the input of the GELU), a number, or a tuple of an op's name and the patterns of
+# its inputs.
 _X = "x"
 _CUBES = [("Pow", _X, 3.0), ("Mul", _X, ("Mul", _X, _X))]
 _ERF_TERMS: list[tuple[str, Any]] = [
@@ -30,7 +34,7 @@ _PATTERNS = [
 def _matches(
     graph: Graph, producers: dict[int, Node], pattern: Any, value: int, x: int | None
 ) -> Iterator[int | None]:
-    """Yield each value of _X that makes the pattern fit. `x` is its value so far."""
+    """Yield each value of _X with which the pattern matches. `x` is the value bound so far."""
     if pattern is _X:
         if x in (None, value):
             yield value
@@ -52,7 +56,7 @@ def _matches(
 
 
 def recognise(graph: Graph) -> None:
-    """The nodes that are then left unread stay, for pruning."""
+    """Rewrite each match. The nodes that become unused stay in the graph until it is pruned."""
     if not any(node.op.name in ("Erf", "Tanh") for node in graph.nodes):
         return
     producers = {node.outputs[0]: node for node in graph.nodes}

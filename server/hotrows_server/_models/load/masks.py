@@ -1,7 +1,7 @@
-"""Moves the arithmetic just before a softmax to float32, where adding a mask cannot overflow.
+"""This module moves the arithmetic before a softmax to float32, where masking cannot overflow.
 
-A softmax converts its input to float32 anyway, so this costs little. It also spares these nodes the
-search for an overflow, which a mask's infinities would set off in every run.
+A softmax converts its input to float32 anyway, so this costs little. It also exempts these nodes
+from overflow detection, whose slow second pass a mask's infinities would trigger in every run.
 """
 
 from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES
@@ -9,7 +9,7 @@ from hotrows_server._models.graph import Graph, Node
 from hotrows_server._models.graph_ops import CAST_CODES, SHAPE_OPS, cast_node
 from hotrows_server.dense._onnx.overflow import may_overflow
 
-# The ops that models build masks with, and apply them with.
+# Models use these ops to build and apply attention masks.
 _MASKING_OPS = frozenset(
     {"Add", "Sub", "Mul", "Div", "Sum", "Cast", "Where", "Max", "Min", "Clip", "Trilu", "Pad"}
     | {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice"}
@@ -18,7 +18,7 @@ _MASKING_OPS = frozenset(
 
 
 def _nodes_before_softmax(graph: Graph) -> set[Node]:
-    """Return the masking nodes whose values are used only by softmaxes, or by each other."""
+    """Return the masking nodes whose results go only to softmaxes or to other such nodes."""
     consumers, found = graph.consumers(), set[Node]()
 
     def accepts_float32(consumer: Node | None, value: int) -> bool:
@@ -39,8 +39,8 @@ def _nodes_before_softmax(graph: Graph) -> set[Node]:
 def widen_masking(graph: Graph) -> None:
     before_softmax = _nodes_before_softmax(graph)
     nodes: list[Node] = []
-    wide: dict[int, int] = {}  # For a value that was in 16 bits, the one that has it in float32.
-    changed: set[int] = set()  # The values that have themselves become float32.
+    wide: dict[int, int] = {}  # This maps a 16-bit value to its float32 copy.
+    changed: set[int] = set()  # These values have changed their own dtype to float32.
 
     def widened(value: int | None, label: str) -> int | None:
         if value is None or graph.dtypes[value] not in FLOAT_DTYPES - {FLOAT32}:

@@ -1,8 +1,9 @@
-"""Moves a graph to 16 bits, but for the parts that 16 bits would ruin.
+"""This module converts a graph to mixed precision: 16 bits, except where float32 is needed.
 
-Products and convolutions are narrow, and so is what follows them, until it meets a float32 value:
-an input, a sum or a power, or a constant such as a mask's -1e9 or a norm's 1e-12. What is picked
-from constants, such as a table's rows, is narrow only if products would round it anyway.
+Matmuls and convolutions run in 16 bits ("narrow"). So do the nodes after them, until a node meets a
+float32 value: an input, a sum, a power, or an extreme constant such as a mask's -1e9 or a norm's
+1e-12. Values gathered from constants, such as the rows of an embedding table, are narrow only if a
+matmul would round them anyway.
 """
 
 from typing import Any
@@ -17,17 +18,18 @@ from hotrows_server._models.graph_ops import LINEAR_NAMES, SHAPE_OPS, cast_node,
 from hotrows_server._models.host_eval import unbroadcast_host
 
 _MATMUL_OPS = frozenset({"MatMul", "Gemm", "Conv", "Einsum", *LINEAR_NAMES})
-# Their results may leave the range of 16 bits, or are the parts of a norm.
+# These ops may exceed the range of 16 bits, or are the steps of a normalisation.
 _FLOAT32_OPS = frozenset(
     {"Exp", "Log", "Pow", "Reciprocal", "CumSum", "LogSoftmax"}
     | {f"Reduce{kind}" for kind in ("Sum", "Mean", "L1", "L2", "SumSquare", "Prod")}
 )
-# They work in float32 inside, and take each operand after the first as it comes.
+# These ops compute in float32 internally, so their parameters stay in float32 whatever the dtype of
+# their first input.
 _NORM_OPS = frozenset({"BatchNormalization", "LayerNormalization", "RMSNormalization"})
 _MOVEMENT_OPS = frozenset(
     {"Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Split", "Pad"}
 )
-# A small error in their operands stays small, unlike in a comparison or a cast to integers.
+# These ops keep a small error in their inputs small, unlike a comparison or a cast to integers.
 _STABLE_OPS = (
     _MOVEMENT_OPS
     | _NORM_OPS
@@ -36,23 +38,27 @@ _STABLE_OPS = (
     | {"Relu", "Gelu", "Sigmoid", "Tanh"}
 )
 _PERIODIC_OPS = frozenset({"Sin", "Cos"})
-_LARGE_TABLE = 1 << 16  # Values. Rounding a smaller one would save too little.
-# A constant whose largest value is outside this is taken for an epsilon or a mask.
+_LARGE_TABLE = 1 << 16  # Rounding a table with fewer values would save too little memory.
+# A constant whose largest magnitude is outside this range is assumed to be an epsilon or a mask.
 _SAFE_RANGE = 2.0**-13, 2.0**10
 
 
 class _Autocast:
+    """An `_Autocast` chooses a float dtype for each node of a graph, and inserts the casts."""
+
     def __init__(self, graph: Graph, narrow_dtype: np.dtype[Any]) -> None:
         self._graph, self._narrow = graph, narrow_dtype
         self._consumers = graph.consumers()
         self._nodes: list[Node] = []
         self._casts: dict[tuple[int, np.dtype[Any]], int] = {}
         self._maxima: dict[int, float] = {}
-        # What only moves values on their way to products may as well move 16 bits.
+        # These nodes run in 16 bits: matmuls, and nodes that only move values towards matmuls.
         self._narrowed: set[Node | None] = set()
         # These nodes affect the outputs only through matmuls, which round their operands anyway.
         self._before_matmul: set[Node | None] = set()
-        self._angles: set[Node | None] = set()  # Rounding a large one loses its phase.
+        # These are Sin, Cos and the nodes that combine their angles. Rounding a large angle would
+        # lose its phase.
+        self._angles: set[Node | None] = set()
         for node in reversed(graph.nodes):
             name = node.op.name
             consumers = self._value_consumers(node)
@@ -67,7 +73,7 @@ class _Autocast:
                 self._before_matmul.add(node)
 
     def _value_consumers(self, node: Node) -> set[Node | None]:
-        """Return the readers of a node's values, and not of its shapes alone."""
+        """Return the consumers of a node's results, except those that read only a shape."""
         consumers = (each for value in node.outputs for each in self._consumers[value])
         return {each for each in consumers if each is None or each.op.name not in SHAPE_OPS}
 
@@ -104,7 +110,7 @@ class _Autocast:
         return self._casts[value, dtype]
 
     def _is_summed_product(self, node: Node) -> bool:
-        """Whether it is the product inside a norm or a dot product."""
+        """Return whether a node is the multiplication inside a norm or a dot product."""
         consumers = self._consumers[node.outputs[0]]
         summed = any(each is not None and each.op.name in _FLOAT32_OPS for each in consumers)
         return node.op.name == "Mul" and (summed or node.inputs[0] == node.inputs[1])
@@ -114,7 +120,7 @@ class _Autocast:
         return values.size >= _LARGE_TABLE or np.array_equal(values.astype(self._narrow), values)
 
     def _may_round(self, node: Node, tables: list[int]) -> bool:
-        """Whether the constants that are all of a node's floats may be kept in 16 bits."""
+        """Return whether a node whose float inputs are all constants may store them in 16 bits."""
         consumers = self._value_consumers(node)
         if consumers <= self._narrowed:
             return all(self._max_abs(each) <= largest(self._narrow) for each in tables)
@@ -176,5 +182,5 @@ class _Autocast:
 
 
 def autocast(graph: Graph, dtype: np.dtype[Any], static: frozenset[Node]) -> None:
-    """The static nodes, which work on shapes, keep their dtypes."""
+    """Convert a graph to `dtype`. The `static` nodes, which work on shapes, keep their dtypes."""
     _Autocast(graph, dtype).run(static)

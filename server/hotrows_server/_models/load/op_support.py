@@ -1,4 +1,4 @@
-"""Which of a file's ops can run."""
+"""This module checks that every op in an ONNX file is supported at the file's opset."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -11,8 +11,8 @@ from hotrows_server.dense._onnx import OPS
 
 _OLDEST_OPSET, _NEWEST_OPSET = 13, 29
 _ONNX_DOMAINS = ("", "ai.onnx")
-_MAX_NAMED = 256  # More than ONNX has.
-_MAX_CHARACTERS = 3000  # A refusal has to fit in a gRPC trailer.
+_MAX_NAMED = 256  # This is more ops than ONNX has.
+_MAX_CHARACTERS = 3000  # The error message has to fit in a gRPC trailer.
 _BAG_HINT = (
     ". torch's nn.EmbeddingBag exports as a loop or a sequence; if the model has one, keep its "
     "table on the server, read it with Pool, and make the pooled rows an input"
@@ -30,9 +30,10 @@ def callee(node: NodeProto, functions: Functions) -> FunctionProto | None:
 
 
 def conditional_squeeze(node: NodeProto) -> tuple[NodeProto, NodeProto] | None:
-    """Return the Constant and the Squeeze of an If that does nothing else.
+    """Return the Constant and the Squeeze of an If node that does nothing else, or None.
 
-    The older exporter writes `squeeze(axis)` so where it does not know the axis's extent.
+    torch's TorchScript exporter writes `squeeze(axis)` in this form when it does not know the
+    extent of the axis.
     """
     branches = {each.name: each.g for each in node.attribute}
     if node.op_type != "If" or branches.keys() != {"then_branch", "else_branch"}:
@@ -61,6 +62,7 @@ def _version(name: str, opset: int) -> int | None:
 
 
 def _unsupported(node: NodeProto, opset: int | None) -> str | None:
+    """Return how an error should name a node's op if it is unsupported, or else None."""
     name = node.op_type
     plain = name if name.isidentifier() and name.isascii() and len(name) <= 80 else brief(name)
     if node.domain not in _ONNX_DOMAINS:
@@ -69,7 +71,7 @@ def _unsupported(node: NodeProto, opset: int | None) -> str | None:
         return plain
     if opset is None:
         return f"{plain} (no opset is given)"
-    # In an older file, an op will do if it has not changed since.
+    # An op from an older opset is accepted if it is unchanged in the oldest supported opset.
     version = _version(name, opset) if 1 <= opset <= _NEWEST_OPSET else None
     if version is None or version != _version(name, max(opset, _OLDEST_OPSET)):
         return f"{plain} (opset {opset})"
@@ -85,7 +87,7 @@ def _nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def check_ops(model: ModelProto, functions: Functions) -> None:
-    """Refuse a model that has ops which cannot run, and name them all."""
+    """Reject a model that has unsupported ops, and name all of them in the error."""
     unsupported, called, opset = set(), set(), opset_of(model)
     pending = [(model.graph.node, opset)]
     while pending:

@@ -1,4 +1,7 @@
-"""Rewrites a graph to give the same results in fewer kernels."""
+"""This module rewrites a graph to give the same results with fewer kernels.
+
+It folds constants, recognises GELU, and fuses nodes into the matmul or convolution before them.
+"""
 
 import contextlib
 from typing import Any
@@ -17,7 +20,8 @@ from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.dense._onnx.generators import fill_value
 
-# For folding, beyond what transposing and scaling every weight takes.
+# This is the budget for constant folding, in addition to the cost of transposing and scaling every
+# weight.
 _SPARE_WORK, _SPARE_BYTES = 1 << 27, 64 << 20
 
 
@@ -38,12 +42,12 @@ def _folded(graph: Graph, node: Node, budget: Budget) -> list[NDArray[Any]] | No
             if shape_op := SHAPE_OPS.get(node.op.name):
                 return [shape_op(inputs[0].shape, **node.attributes)]
             return budget.run(node, inputs)
-    except OverBudget:  # A run's own limits will apply to it.
+    except OverBudget:  # The node stays in the graph, where the limits of a run apply to it.
         return None
     except InvalidRequest as error:
         floats = graph.dtypes[node.outputs[0]] in FLOAT_DTYPES
         if floats and error.reason == Reason.VALUE_OUT_OF_RANGE:
-            return None  # It overflows 16 bits, but may yet be moved to float32.
+            return None  # It overflows 16 bits, but a later pass may move it to float32.
         raise
 
 
@@ -55,7 +59,8 @@ def _fold_constants(graph: Graph, budget: Budget) -> None:
         if node.op.name == "CastLike":
             node.op, node.inputs = OPS["Cast"], node.inputs[:1]
             node.attributes = {"to": CAST_CODES[graph.dtypes[node.outputs[0]]]}
-        elif node.op.name == "ConstantOfShape":  # As a view, it can be of any size on a device.
+        # An Expand is a view, so it takes no memory on the device.
+        elif node.op.name == "ConstantOfShape":
             value = graph.add_constant(graph.labels[node.outputs[0]], fill_value(**node.attributes))
             node.op, node.inputs, node.attributes = OPS["Expand"], [value, *node.inputs], {}
         if _is_no_op(graph, node):
@@ -72,14 +77,20 @@ def _fold_constants(graph: Graph, budget: Budget) -> None:
 
 
 def _as_bias(values: NDArray[Any] | None, columns: int, rank: int) -> NDArray[Any] | None:
-    """Return a constant as a product's bias, if that is the same for a result of `rank` or more."""
+    """Return a constant as a vector with one value for each column of a matmul, or None.
+
+    Adding the vector must equal adding the constant, for any result with at least `rank` axes.
+    """
     if values is None or values.ndim > rank or values.shape[-1:] not in ((), (1,), (columns,)):
         return None
     return np.resize(values, columns) if set(values.shape[:-1]) <= {1} else None
 
 
 class _Fuser:
-    """Each product and convolution takes in the nodes after it, while it has only one reader."""
+    """A `_Fuser` merges batch norms, biases and activations into a matmul or a convolution.
+
+    A node is merged only if it is the sole consumer of the result before it.
+    """
 
     def __init__(self, graph: Graph, budget: Budget) -> None:
         self._graph, self._budget = graph, budget
@@ -96,6 +107,7 @@ class _Fuser:
         self._graph.nodes = [each for each in self._graph.nodes if each not in self._absorbed]
 
     def _consumer(self, node: Node, name: str) -> Node | None:
+        """Return the sole consumer of a node's result if its op is `name`, or else None."""
         consumers = self._consumers[node.outputs[0]]
         only = consumers[0] if len(consumers) == 1 else None
         return only if only is not None and only.op.name == name else None
@@ -105,7 +117,7 @@ class _Fuser:
         self._absorbed.add(following)
 
     def _fold_batch_norm(self, node: Node, axis: int) -> None:
-        """`axis` is that of the weights which has the channels of the result."""
+        """Fold a following batch norm into the weights, whose output channels are on `axis`."""
         graph, norm = self._graph, self._consumer(node, "BatchNormalization")
         weights, bias = graph.constant_value(node.input(1)), graph.constant_value(node.input(2))
         if norm is None or norm.attributes.get("training_mode") or weights is None:
@@ -148,7 +160,7 @@ class _Fuser:
         return True
 
     def _fuse_matmul(self, node: Node) -> None:
-        # Unlike ONNX's, our Gemm takes any rank. A product with a matrix has at least one axis.
+        # Unlike ONNX's Gemm, ours takes any rank. A product with a matrix has at least one axis.
         attributes, result = node.attributes, self._shapes[node.outputs[0]]
         rank = max(len(result.axes), 1)
         if node.op.name == "Gemm":
@@ -158,7 +170,7 @@ class _Fuser:
                 return
             if bias is not None and not self._set_bias(node, bias, rank):
                 return
-            if result.rank == 2:  # Only a matrix has its channels in its columns.
+            if result.rank == 2:  # The channel axis is the column axis only at rank 2.
                 self._fold_batch_norm(node, 0 if attributes.get("transB") else 1)
 
         def fuse(op: Any, following: Node) -> None:
@@ -177,7 +189,7 @@ class _Fuser:
 
 
 def optimise(graph: Graph) -> None:
-    """The graph has been pruned."""
+    """Optimise a graph in place. The graph must already be pruned."""
     size = sum(each.nbytes for each in graph.constants.values())
     budget = Budget(_SPARE_WORK + 4 * size, _SPARE_BYTES + 2 * size)
     _fold_constants(graph, budget)

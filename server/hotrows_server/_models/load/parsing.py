@@ -1,4 +1,4 @@
-"""From a file's bytes to ONNX's messages, and from its tensors to arrays, within limits."""
+"""This module parses an ONNX file and converts its tensors to arrays, within size limits."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ from hotrows_server.dense._onnx.arithmetic import ONNX_DTYPES
 from hotrows_server.dense._operands import overflowing_values
 
 _MAX_FIELDS = 1_000_000
-_MAX_PACKED_BYTES = 1 << 25  # Of packed integers, each of which may take eight times that parsed.
+# A packed integer may take eight times as many bytes once it is parsed.
+_MAX_PACKED_BYTES = 1 << 25
 _FIXED_WIDTH = (FieldDescriptor.TYPE_BYTES, FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_DOUBLE)
 _DAMAGED = "the model is not an ONNX file, or is damaged or cut short"
 
@@ -38,7 +39,7 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
 
 
 def _check_parse_cost(data: bytes) -> None:
-    """Count fields before parsing them, since two bytes of a file can take hundreds parsed."""
+    """Count the fields first, because a two-byte field can take hundreds of bytes once parsed."""
     fields = packed = 0
     pending: list[tuple[memoryview, Any]] = [(memoryview(data), onnx.ModelProto.DESCRIPTOR)]
     while pending:
@@ -63,7 +64,7 @@ def _check_parse_cost(data: bytes) -> None:
             if field.message_type:
                 pending.append((body, field.message_type))
             elif field.type == FieldDescriptor.TYPE_STRING:
-                str(body, "utf-8")  # Or protobuf would hand it over as bytes.
+                str(body, "utf-8")  # protobuf would return invalid UTF-8 as bytes.
             elif field.type not in _FIXED_WIDTH:
                 packed += len(body)
     if packed > _MAX_PACKED_BYTES:
@@ -135,7 +136,7 @@ def _check_fits_float32(values: NDArray[Any]) -> None:
 
 
 def array_of(tensor: TensorProto, label: str) -> NDArray[Any]:
-    """A constant in float64, as torch writes some Python numbers, is read as float32."""
+    """Return a tensor's values. float64, which torch uses for some scalars, is read as float32."""
     with error_context(f"tensor {label}"):
         double = tensor.data_type == TensorProto.DOUBLE
         dtype = np.dtype(np.float64) if double else dtype_of(tensor.data_type)
@@ -157,7 +158,7 @@ def array_of(tensor: TensorProto, label: str) -> NDArray[Any]:
             values = onnx.numpy_helper.to_array(tensor)
         if double:
             _check_fits_float32(values)
-    if dtype == BOOL:  # The kernels count on 0 and 1.
+    if dtype == BOOL:  # The kernels require a bool to be 0 or 1.
         return np.asarray(values.view(np.uint8) != 0)
     with np.errstate(over="ignore"):
         return values.astype(FLOAT32) if double else values

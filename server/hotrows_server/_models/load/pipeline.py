@@ -1,4 +1,4 @@
-"""An ONNX model, read, checked and optimised, and ready to be placed on a backend."""
+"""This module runs the passes that turn an ONNX file into a validated and optimised graph."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ _PROBE_EXTENTS = (2, 1, 840)
 
 
 class _ProbeDevice(DryRunDevice):
-    """Notes that a run was refused for its size, which a real one's limits may allow."""
+    """A `_ProbeDevice` records that a dry run ran out of memory, which a real run may not."""
 
     too_large = False
 
@@ -33,15 +33,20 @@ class _ProbeDevice(DryRunDevice):
 
 
 class PreparedModel:
-    """Raises InvalidRequest for a model that cannot run. It takes host memory alone."""
+    """A `PreparedModel` is an optimised graph whose weights are still in host memory.
+
+    The constructor raises InvalidRequest for a model that cannot run.
+    """
 
     def __init__(self, data: bytes, dtype: str | None = None) -> None:
-        from hotrows_server._models.load import reader  # It imports onnx, which is slow.
+        # This import is lazy because onnx is slow to load.
+        from hotrows_server._models.load import reader
 
         narrow = None if dtype is None else FLOATS[float_code(dtype)]
         graph = self._graph = reader.read(data)
         graph.prune()
-        # Before and after: one has the file's own ops, and the other knows more constants.
+        # Shapes are inferred twice. Before optimisation, an error names the file's own ops.
+        # Afterwards, more constants are known.
         mismatch = InferredShapes(graph).mismatch
         where_checks.check_only_kept_values(graph)
         optimiser.optimise(graph)
@@ -52,7 +57,7 @@ class PreparedModel:
         self._placement = placement.plan_placement(graph)
         self.inputs: tuple[Port, ...] = tuple(graph.inputs.values())
         self.outputs: tuple[Port, ...] = tuple(port for _, port in graph.outputs)
-        # Those whose values decide shapes.
+        # The values of these inputs decide shapes.
         self.host_inputs = frozenset(
             graph.inputs[each].name for each in self._placement.host_inputs
         )
@@ -63,7 +68,7 @@ class PreparedModel:
         self._check_runnable(mismatch)
 
     def _probe(self, extent: int) -> InvalidRequest | None:
-        """Return why a run fails if each dynamic axis has this extent."""
+        """Dry-run the model with each dynamic axis at this extent, and return the error, if any."""
         dry = Backend("dry", device := _ProbeDevice(_PROBE_LIMITS))
         constants = self._graph.constants
         weights = {
@@ -85,7 +90,9 @@ class PreparedModel:
             if device.too_large:
                 return None
             varies = any(not isinstance(n, int) for port in self.inputs for n in port.shape or ())
-            # An empty slice or a bad value fails alike at every size tried, yet may not at others.
+            # An empty slice or a bad value can fail in the same way at every probed size and yet
+            # succeed at another. Naming the size makes the errors differ, so that the model is
+            # accepted.
             bad_value = error.reason in (Reason.DIVISION_BY_ZERO, Reason.VALUE_OUT_OF_RANGE)
             if varies and (empties or bad_value):
                 return with_prefix(f"at size {extent}, ", error)
@@ -93,9 +100,9 @@ class PreparedModel:
         return None
 
     def _check_runnable(self, mismatch: str | None) -> None:
-        """Refuse a model that fails in the same words at each trial size, or that has a misfit.
+        """Reject a model that has a shape mismatch, or has the same error at every probed size.
 
-        Failing in different words proves nothing, since it may need a size that was not tried.
+        Different errors prove nothing, because the model may need a size that was not probed.
         """
         if not self.host_inputs and all(port.shape is not None for port in self.inputs):
             first, *others = _PROBE_EXTENTS
@@ -107,7 +114,7 @@ class PreparedModel:
             raise InvalidRequest(mismatch)
 
     def upload(self, backend: Backend) -> Evaluator:
-        """Upload the weights, once: the host does not keep its copies."""
+        """Upload the weights. This can be called only once, because it frees the host's copies."""
         graph = self._graph
         filters = {node.inputs[1] for node in graph.nodes if node.op.name == "Conv"}
         weights: dict[int, Array] = {}

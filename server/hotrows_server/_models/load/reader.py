@@ -1,4 +1,4 @@
-"""From an ONNX file to a Graph, with its functions inlined and every name resolved."""
+"""This module builds a `Graph` from an ONNX file, inlining functions and resolving names."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,12 +19,13 @@ from hotrows_server.dense._onnx import OPS, Op
 _MAX_NODES = 20_000
 _MAX_EDGES = 200_000
 _MAX_PORTS = 1024
-_MAX_NAME = 256  # Of an input, an output or an axis, which travel with requests.
+_MAX_NAME = 256  # This limits the names of inputs, outputs and axes, which are sent in messages.
 _MAX_DEPTH = 32
 _MAX_INLINED_BYTES = 64 << 20
-_MAX_ATTRIBUTE_INTS = 64  # Integers in an attribute.
+_MAX_ATTRIBUTE_INTS = 64
 
-# A name's value; None for a function's input that was left out; or why it cannot be read.
+# A scope maps a name to its value, to None for an omitted input of a function, or to a string that
+# says why the name cannot be read.
 _Scope = dict[str, int | str | None]
 _Attributes = Mapping[str, AttributeProto]
 
@@ -102,6 +103,8 @@ def _find(scope: _Scope, name: str) -> int | None:
 
 
 class _Reader:
+    """A `_Reader` appends ONNX nodes to a graph, and limits the graph's size as it grows."""
+
     def __init__(self, functions: op_support.Functions, opset: int | None) -> None:
         self.graph = Graph()
         self._functions, self._model_opset = functions, opset
@@ -129,7 +132,7 @@ class _Reader:
         depth: int,
         opset: int | None,
     ) -> None:
-        """`given` are the attributes of the function that the nodes are in."""
+        """Append nodes to the graph. `given` holds the attributes of the enclosing function."""
         for node in nodes:
             edges = len(node.input) + len(node.output) + len(node.attribute)
             self._count(1, edges, node.ByteSize() if depth else 0)

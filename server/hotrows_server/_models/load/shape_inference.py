@@ -1,7 +1,7 @@
-"""What holds of each value's shape in every run that succeeds, whatever the inputs' sizes.
+"""This module infers symbolic shapes, which hold in every successful run at any input size.
 
-A rule claims only what is certain, and of an op that has none, nothing is claimed. Shapes that a
-file declares for anything but its inputs are not used, since no run is checked against them.
+A rule states only what is certain, and the result of an op without a rule is unknown. The file's
+declared shapes are used only for its inputs, because no run is checked against the others.
 """
 
 import math
@@ -19,8 +19,10 @@ _Extents = tuple[int | None, ...]
 
 
 class SymbolicShape(NamedTuple):
-    axes: _Extents = ()  # The last ones. None is an extent that may vary.
-    ranked: bool = False  # Whether there are no others before them.
+    """A `SymbolicShape` is the part of a value's shape that is known before a run."""
+
+    axes: _Extents = ()  # These are the trailing axes. None is an unknown extent.
+    ranked: bool = False  # Whether `axes` has all of the axes, so that the rank is known.
 
     def __str__(self) -> str:
         extents = ("?" if each is None else str(each) for each in self.axes)
@@ -36,10 +38,11 @@ class SymbolicShape(NamedTuple):
 
 
 class _ShapeMismatch(Exception):
-    """The node fails in every run."""
+    """A `_ShapeMismatch` means that a node's input shapes make it fail in every run."""
 
 
-_Rule = Callable[..., SymbolicShape]  # Of the graph, a node, and the outlines of what that reads.
+# A rule takes the graph, a node, and the symbolic shapes of the node's inputs.
+_Rule = Callable[..., SymbolicShape]
 _RULES: dict[str, _Rule] = {}
 
 
@@ -52,6 +55,7 @@ def _rule(*names: str) -> Callable[[_Rule], _Rule]:
 
 
 def _unify(*extents: int | None) -> int | None:
+    """Return the extent that all the known extents share, and raise if they differ."""
     if len(known := set(extents) - {None}) > 1:
         raise _ShapeMismatch
     return known.pop() if known else None
@@ -71,7 +75,7 @@ def _constant_ints(graph: Graph, node: Node, at: int) -> tuple[int, ...] | None:
 
 
 def _with_unknown(x: SymbolicShape, axes: _layout.Axes) -> SymbolicShape:
-    """Return an outline in which these axes, or all, may have any extent."""
+    """Return a shape in which these axes, or all axes for None, have unknown extents."""
     if not x.ranked:
         return SymbolicShape()
     along = _layout.axes(axes, len(x.axes))
@@ -252,7 +256,11 @@ def _shape(graph: Graph, node: Node, x: SymbolicShape) -> SymbolicShape:
 
 
 class InferredShapes:
-    """`misfit` names the first node whose operands can never suit it, if one is found."""
+    """`InferredShapes` maps each value of a graph to its symbolic shape.
+
+    `mismatch` is the error message for the first node that can never accept its inputs' shapes, or
+    None.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.mismatch: str | None = None

@@ -1,7 +1,8 @@
-"""Limits the checks of integer ops to the results that a Where keeps.
+"""This module limits the value checks of integer ops to the results that a Where selects.
 
-A graph cannot branch for each value, so models compute both sides and then select, as in
-`where(b != 0, a // b, 0)`. T5 casts `log(0)` to an integer in this way.
+A graph cannot branch for each value, so models compute both sides and then select, as in `where(b
+!= 0, a // b, 0)`. A division by zero on the discarded side must not fail the run. T5 casts `log(0)`
+to an integer in this way.
 """
 
 from collections import defaultdict
@@ -16,14 +17,14 @@ _ELEMENTWISE = COMPARISONS | frozenset(
     {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Neg", "Abs", "Sign", "Min", "Max", "Clip", "Cast"}
     | {"Identity", "Not", "And", "Or", "Xor", "Where"}
 )
-_MAX_BRANCHES = 8  # Of one value, since each adds a node to the graph.
+_MAX_BRANCHES = 8  # This limit is per value, because each branch adds a node to the graph.
 
-# A Where, and the condition under which it keeps a value.
+# A branch is a Where node and the value of its condition that selects the branch.
 _Branch = tuple[Node, bool]
 
 
 def _branches(graph: Graph) -> dict[int, set[_Branch]]:
-    """Return the values that are used only by branches of Wheres, through elementwise ops."""
+    """Return the values that reach only branches of Where nodes, through elementwise ops."""
     uses: defaultdict[int, set[_Branch]] = defaultdict(set)
     used_elsewhere = {value for value, _ in graph.outputs}
     found: dict[int, set[_Branch]] = {}
@@ -47,6 +48,7 @@ def _branches(graph: Graph) -> dict[int, set[_Branch]]:
 
 
 def _checks_values(graph: Graph, node: Node) -> bool:
+    """Return whether a node can fail because of the values of its inputs."""
     if graph.dtypes[node.outputs[0]].kind != "i":
         return False
     if node.op.name == "Cast":
@@ -58,7 +60,7 @@ def _checks_values(graph: Graph, node: Node) -> bool:
 
 
 def _check_op(node: Node, kept_if: bool) -> Op:
-    """Return an op that repeats a node for its checks, with ones for the discarded operands."""
+    """Return an op that reruns a node only for its checks, with 1 for each discarded operand."""
     op, attributes = node.op, node.attributes
 
     def run(selected: Array, condition: Array, *operands: Array) -> Array:
@@ -79,7 +81,7 @@ def check_only_kept_values(graph: Graph) -> None:
                 waiting[where].append((node, _check_op(node, kept_if)))
             node.op = node.op.unchecked()
         for checked, op in waiting.pop(node, ()):
-            # The result passes through the check, or that would be pruned as unused.
+            # The result passes through the check node, which would otherwise be pruned as unused.
             (result,) = nodes[-1].outputs
             selected = graph.add_value(graph.labels[result], graph.dtypes[result])
             nodes[-1].outputs = [selected]

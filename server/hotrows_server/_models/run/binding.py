@@ -1,4 +1,4 @@
-"""Fits what a caller gives to a model's inputs."""
+"""This module binds a caller's arrays and read ops to a model's inputs, and validates them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,9 +21,11 @@ _MAX_NAMED = 20
 
 
 class Binding(NamedTuple):
+    """A `Binding` pairs an input of a model with the data that a run gives for it."""
+
     port: Port
-    source: Any  # An array, or the number of a read op, or a range of them.
-    shape: Shape  # As the model gets it: broadcast, where it was a batch of one.
+    source: Any  # An array, the index of a read op, or the range of read ops in a Stack.
+    shape: Shape  # The shape that the model sees, after a batch of one is broadcast.
 
 
 def _names(names: Sequence[str]) -> str:
@@ -60,11 +62,11 @@ def _binding(port: Port, source: Any, shapes: ReadShapes) -> Binding:
     elif isinstance(source, int):
         shape, dtype = tuple(shapes[source][0]), FLOATS[shapes[source][1]]
         if len(shape) == 1 and port.shape is not None and len(port.shape) == 2:
-            shape = (1, *shape)  # A single id's row.
+            shape = (1, *shape)  # The row of a single id becomes a batch of one.
     else:
         shape, dtype = source.shape, source.dtype
     suits = port.dtype in FLOAT_DTYPES or dtype not in FLOAT_DTYPES
-    # An empty list has no type of its own.
+    # An empty list defaults to a float dtype, so an empty array suits any input.
     if not suits and (0 not in shape or isinstance(source, int | range)):
         raise InvalidRequest(f"it takes {port.dtype}, not {dtype}")
     return Binding(port, source, shape)
@@ -76,7 +78,7 @@ def _with_batch(binding: Binding, batch: int) -> Binding:
 
 
 def _first_axis(binding: Binding) -> int | str | None:
-    """Return what the inputs of one batch have in common."""
+    """Return the declared first axis, which the inputs of one batch share, or None."""
     declared = binding.port.shape
     if not declared or len(declared) != len(binding.shape) or declared[0] in (1, "?"):
         return None
@@ -119,10 +121,11 @@ def _check_shape(binding: Binding) -> None:
 def bind(
     ports: Sequence[Port], given: Mapping[str, Any], shapes: ReadShapes
 ) -> list[list[Binding]]:
-    """Return the ways to feed a model, to try in turn.
+    """Return the candidate bindings of a model's inputs, in the order to try them.
 
-    Inputs that name one first axis share a batch. Where they name several, the model may want them
-    apart, as for users times items; only if it cannot run so are they taken for one batch.
+    Inputs that declare the same first axis share a batch, and a batch of one is broadcast to it.
+    Differently named axes may be independent, as for users times items. They are treated as one
+    batch only in the second candidate, for a model that cannot run with the first.
     """
     _check_names(ports, given)
     bindings = []
@@ -147,7 +150,7 @@ def bind(
 
 
 def check_fits(name: str, values: Any, dtype: np.dtype[Any]) -> None:
-    """Refuse integers that an input's dtype would change, and floats that would overflow it."""
+    """Reject integers that an input's dtype would change, and floats that would overflow it."""
     if values.dtype.kind == "i":
         beyond = inexact_integers(values, dtype)
     elif values.dtype.kind != "b" and dtype in FLOAT_DTYPES - {FLOAT32, values.dtype}:
@@ -165,7 +168,7 @@ def check_fits(name: str, values: Any, dtype: np.dtype[Any]) -> None:
 
 
 def check_rows_fit(binding: Binding, rows: Array, reads: Reads) -> None:
-    """Refuse read rows that overflow an input's dtype, and name the op and the row that do."""
+    """Reject rows from read ops that overflow an input's dtype, naming the op and the row."""
     if rows.dtype == binding.port.dtype:
         return
     try:

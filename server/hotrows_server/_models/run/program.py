@@ -1,4 +1,8 @@
-"""A model at one set of shapes: its kernels and their addresses, as a CUDA graph on a GPU."""
+"""This module compiles a model for one set of input shapes, and replays it.
+
+Compiling makes a dry run, records the kernels, plans their memory and, on a GPU, captures them as a
+CUDA graph.
+"""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,21 +27,24 @@ from hotrows_server.dense._dry_run import DryRunDevice
 from hotrows_server.dense._elementwise import run
 from hotrows_server.dense._value_checks import with_prefix
 
-# Takes the bytes that a program needs on the device and on the host, and returns memory for both.
+# This takes the bytes that a program needs on the device and on the host, and returns an arena for
+# each.
 ArenaAllocator = Callable[[int, int], tuple[Buffer, Buffer]]
-_MIN_EARLY_KERNELS = 3  # Kernels that are worth a launch of their own.
+_MIN_EARLY_KERNELS = 3  # Fewer kernels than this are not worth a separate launch.
 
 
 class Slow(Exception):
-    """The run was to be quick but would not be, and must be made again on another thread."""
+    """`Slow` tells the caller that a run would block it, and must be repeated on another thread."""
 
 
 class _Trace(NamedTuple):
+    """A `_Trace` holds the arrays through which data enters and leaves one evaluation."""
+
     rows: ReadBuffers
-    arrays: dict[str, Array]  # For the caller's to be copied into.
-    inputs: dict[str, Any]  # As the model gets them.
+    arrays: dict[str, Array]  # The caller's arrays are copied into these.
+    inputs: dict[str, Any]  # The inputs as the model sees them.
     outputs: list[Array]
-    flags: Array  # One for each refusal.
+    flags: Array  # Each flag says whether to raise the error at its index.
     errors: list[InvalidRequest]
     sums: Array  # See `Evaluation`.
 
@@ -56,7 +63,8 @@ def _trace(
             inputs[port.name] = rows.allocate(source)
         else:
             arrays[port.name] = staged = empty(backend, source.shape, port.dtype)
-            # In one pass over the bus, however often the model reads it.
+            # A NumPy input is staged in host memory. Copying it to the device makes it cross the
+            # bus once, however often the model reads it.
             inputs[port.name] = staged.copy() if type(source) is np.ndarray else staged
     rows.broadcast_single_rows()
     for port, _, shape in bindings:
@@ -73,7 +81,7 @@ def _trace(
 def _choose_bindings(
     model: Model, given: Mapping[str, Any], shapes: ReadShapes, compute: ComputeRunner
 ) -> Sequence[Binding]:
-    """Run the model on arrays that have no memory, to learn whether its shapes are refused."""
+    """Return the first candidate bindings that pass a dry run, or raise the first error."""
     errors = []
     for bindings in bind(model.inputs, given, shapes):
         try:
@@ -87,12 +95,12 @@ def _choose_bindings(
 
 
 class _Stage:
-    """Kernels that are launched together."""
+    """A `_Stage` is a sequence of kernels that launch together, as a CUDA graph if possible."""
 
     def __init__(
         self, calls: Sequence[KernelCall], backend: Backend, buffers: Sequence[Buffer]
     ) -> None:
-        # They keep the constants that a graph has the addresses of.
+        # The calls also keep alive the constants whose addresses the CUDA graph holds.
         self._calls = [
             (getattr(backend.kernels, kernel), resolve(list(arguments), *buffers))
             for kernel, arguments in calls
@@ -113,7 +121,11 @@ class _Stage:
 
 
 class Program:
-    """One runs at a time, since all share their memory. `to_gpu` leaves the outputs there."""
+    """A `Program` is a model's kernels, at fixed addresses, for one set of input shapes.
+
+    Only one program may run at a time, because all programs share the same arenas. With `to_gpu`,
+    the outputs stay on the GPU.
+    """
 
     def __init__(
         self,
@@ -137,14 +149,14 @@ class Program:
         outputs = [recorder.mark_output(each._view, on_host=not to_gpu) for each in trace.outputs]
         flags, self._errors = recorder.mark_output(trace.flags._view, on_host=True), trace.errors
         sums = recorder.mark_output(trace.sums._view, on_host=True)
-        # A search for an overflow starts from the inputs, so their memory must not be reused.
+        # `check_overflow` starts again from the inputs, so their memory must not be reused.
         kept = {
             name: recorder.mark_output(each._view, on_host=False)
             for name, each in trace.inputs.items()
             if isinstance(each, Array) and trace.sums.size
         }
         host_inputs = {name: trace.inputs[name] for name in model.host_inputs}
-        del trace  # Its memory, before more is asked for.
+        del trace  # Free the trace's memory before allocating the arenas.
 
         self._buffers = buffers = get_arenas(*recorder.plan_memory())
         self._addresses = addresses(resolve(targets, *buffers))
@@ -157,7 +169,8 @@ class Program:
         self._evaluator = model.evaluator
         self._read_bindings = [each for each in bindings if isinstance(each.source, int | range)]
         self._inputs = host_inputs | {name: self._array_at(view) for name, view in kept.items()}
-        # A GPU runs the kernels that need no rows while the rows are read.
+        # The kernels before the first use of any rows form an early stage, which a GPU runs while
+        # the rows are read.
         early = min((rows[0].first_call for rows in targets), default=0)
         early = early if early >= _MIN_EARLY_KERNELS and backend.gpu is not None else 0
         self._early = _Stage(recorder.calls[:early], backend, buffers)
@@ -165,14 +178,15 @@ class Program:
         self.captured, self.kernels = self._late.captured, len(recorder.calls)
         self.nbytes = recorder.constant_bytes
         self._last_seconds, self._last_work = 0.0, 1
-        backend.kernels.synchronize()  # Reads are about to use memory that was the recording's.
+        # Reads use other streams, and are about to write to memory that the recorded kernels used.
+        backend.kernels.synchronize()
 
     def _array_at(self, view: View) -> Array | NDArray[Any]:
         at = resolve(view, *self._buffers)
         return as_numpy(at) if view[0].on_host else Array(self._backend, at)
 
     def estimated_seconds(self, reads: Reads | None) -> float:
-        """By its last run. Pools of one shape may have any number of ids."""
+        """Scale the last run's time by the work of the reads, which varies even at one shape."""
         return self._last_seconds * max(reads.work() / self._last_work if reads else 1, 1)
 
     def run(
@@ -203,7 +217,7 @@ class Program:
                     check_rows_fit(binding, rows, reads)
                 self._evaluator.check_overflow(self._inputs)
             if self._errors and self._flags.any():
-                # It is a copy, since an error that has been raised keeps its traceback.
+                # Raise a copy, because an error that has been raised keeps its traceback.
                 raise self._errors[self._flags.argmax()]._with()
             outputs = {name: each.copy() for name, each in self._outputs.items()}
             if self._to_gpu:

@@ -1,4 +1,7 @@
-"""Records the kernels that ops call, and lays their arrays out in memory that is used again."""
+"""This module records the kernels that ops call, and plans the memory of their buffers.
+
+Buffers whose lifetimes do not overlap share the same bytes of an arena.
+"""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -10,24 +13,27 @@ from hotrows_server._native import Buffer
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import View
 
-_ALIGNMENT = 256  # As a buffer's own, since the libraries choose their kernels by it.
+# This matches real buffers, because cuBLASLt and cuDNN choose their kernels by alignment.
+_ALIGNMENT = 256
 _KERNELS = frozenset({"map", "reduce", "matmul", "rows"})
 _OPTIONAL_KERNELS = frozenset({"convolve", "pool", "normalise", "activate"})
 
 
 @dataclass(eq=False)
 class _Block:
-    """Stands for a buffer, which is needed from one call to another."""
+    """A `_Block` is a buffer's range in an arena. It is live from call `first` to call `last`."""
 
     size: int
     first: int
     last: int
     on_host: bool = False
-    first_call: int | None = None  # To use it.
+    first_call: int | None = None  # The index of the first call that uses the buffer.
     offset: int = 0
 
 
 class KernelCall(NamedTuple):
+    """A `KernelCall` is one recorded call, with blocks in place of the temporary buffers."""
+
     kernel: str
     arguments: tuple[Any, ...]
 
@@ -40,7 +46,7 @@ def _map_views(value: Any, change: Callable[[View], View]) -> Any:
 
 
 def _assign_offsets(blocks: Iterable[_Block]) -> int:
-    """Put each in the lowest gap that is free for all its life, and return the bytes in all."""
+    """Put each block in the lowest gap that is free for its lifetime, and return the peak size."""
     live: list[_Block] = []
     peak = 0
     for block in sorted(blocks, key=lambda block: block.first):
@@ -56,18 +62,20 @@ def _assign_offsets(blocks: Iterable[_Block]) -> int:
 
 
 class KernelRecorder:
-    """Stands for a device's kernels, as those of `backend`.
+    """A `KernelRecorder` takes the place of a backend's kernels, and records the calls to them.
 
-    On a GPU they also run, on whatever their arrays hold: that tells which short cuts are taken,
-    and has the libraries make the plans that a capture needs.
+    On a GPU the kernels also run, on whatever their arrays hold. That shows which optional kernels
+    are used, and makes cuBLASLt and cuDNN build the plans that graph capture needs.
     """
 
     def __init__(self, real: Backend) -> None:
         self._backend, self._real, self._executes = real, real.kernels, real.gpu is not None
         self.calls: list[KernelCall] = []
-        self.constant_bytes = 0  # Of the uploads, which happen once, and which the calls keep.
+        # Uploads happen only once, and the recorded calls keep their buffers alive.
+        self.constant_bytes = 0
         self._blocks: list[_Block] = []
-        self._block_of: dict[int, _Block] = {}  # By the buffer's id, so that it can be freed.
+        # The key is the buffer's id, so that the buffer can be freed.
+        self._block_of: dict[int, _Block] = {}
 
     def backend(self) -> Backend:
         recording = copy.copy(self._backend)
@@ -111,19 +119,19 @@ class KernelRecorder:
         return block, *view[1:]
 
     def mark_input(self, view: View, *, on_host: bool = False) -> View:
-        """Note an array that is filled before the first call."""
+        """Mark an array that is filled before the first call."""
         tracked = self._track(view)
         tracked[0].first, tracked[0].on_host = -1, on_host
         return tracked
 
     def mark_output(self, view: View, *, on_host: bool) -> View:
-        """Note one that is read after the last, once all have been made."""
+        """Mark an array that is read after the last call. Call this once all calls are recorded."""
         tracked = self._track(view)
         tracked[0].on_host = on_host
         return tracked
 
     def plan_memory(self) -> tuple[int, int]:
-        """Return the bytes that are needed on the device, and on the host."""
+        """Assign the offsets, and return the sizes of the device arena and the host arena."""
         on_device = _assign_offsets(
             block for block in self._blocks if block.size and not block.on_host
         )
@@ -133,7 +141,7 @@ class KernelRecorder:
 
 
 def resolve(value: Any, device: Buffer, host: Buffer) -> Any:
-    """Return a view, or a call's argument, with these buffers in place of its slots."""
+    """Return a view or a call's argument with its blocks replaced by locations in the arenas."""
 
     def resolve_view(view: View) -> View:
         block, offset, code = view[:3]

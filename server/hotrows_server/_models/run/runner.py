@@ -1,4 +1,4 @@
-"""Runs models, from a bounded cache of programs by shape."""
+"""This module runs models, and keeps a bounded LRU cache of their programs by input shape."""
 
 import threading
 import time
@@ -18,15 +18,16 @@ from hotrows_server._models.run.program import Program, Slow
 from hotrows_server._native import Buffer, Reads, Stale
 from hotrows_server.dense._value_checks import with_prefix
 
-# Clients choose the shapes. The bytes are those that programs hold apart from what they share.
+# Clients choose the shapes, so the cache needs limits. The bytes are the programs' own constants,
+# without the shared arenas.
 _MAX_PROGRAMS, _MAX_KERNELS, _MAX_BYTES = 512, 100_000, 256 << 20
 _MIN_ARENA_BYTES = 1 << 20
-_MAX_HOST_INPUT_VALUES = 1 << 16  # Values.
+_MAX_HOST_INPUT_VALUES = 1 << 16
 _QUICK_SECONDS = 500e-6
 
 
 def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool) -> Hashable:
-    """Return all that a program depends on."""
+    """Return the cache key, which covers everything that a program depends on."""
     parts: list[Hashable] = [model, to_gpu, reads and reads.signature()]
     for name, value in given.items():
         if not hasattr(value, "shape"):
@@ -46,18 +47,20 @@ def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bo
 
 
 class Runner:
-    """Safe to call from any thread. Runs take turns, and so share one block of memory.
+    """A `Runner` runs models one at a time, so that all programs can share two arenas.
 
-    `find` returns the model that has a name now. It waits for a switch of tables to be complete.
+    It is thread-safe. `find_model` returns the current model of a name, and waits for any switch of
+    tables to finish.
     """
 
     def __init__(self, compute: ComputeRunner, find_model: Callable[[str], Model]) -> None:
         self._compute, self._find_model = compute, find_model
         self._lock = threading.Lock()
-        self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # The latest last.
+        # The most recently used is last.
+        self._programs: OrderedDict[Hashable, Program] = OrderedDict()
         self._arenas: tuple[Buffer, Buffer] | None = None
         self._clear_requested = False
-        # For metrics, which read them at any time.
+        # The metrics read these without the lock.
         self.runs = {"compiled": 0, "graph": 0, "kernels": 0}
         self.nbytes = 0
 
@@ -75,9 +78,10 @@ class Runner:
         to_gpu: bool = False,
         if_quick: bool = False,
     ) -> tuple[dict[str, Any], int]:
-        """Return the outputs and the version. Raises Stale if it must be checked and run again.
+        """Run a model, and return its outputs and the version that was read.
 
-        With `if_quick`, it raises Slow rather than wait, compile, or run what was slow last time.
+        This raises Stale if the request must be validated and run again. With `if_quick`, it raises
+        Slow instead of waiting, compiling, or running a program that was slow last time.
         """
         seconds = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
         if seconds <= 0 or not self._lock.acquire(timeout=0 if if_quick else seconds):
@@ -102,7 +106,10 @@ class Runner:
                 self.forget()
 
     def _check_current(self, model: Model, reads: Reads | None) -> None:
-        """The rows may be of a later release than the model, and their shapes of an earlier one."""
+        """Raise Stale if a switch has replaced the model or the tables during the run.
+
+        The rows could then be from a later release than the model, or have changed their shape.
+        """
         if self._find_model(model.name) is not model or (reads is not None and reads.stale()):
             raise Stale
 
@@ -129,7 +136,7 @@ class Runner:
             except OutOfMemory:
                 if self._arenas is None:
                     raise
-            self._clear()  # What the cache holds may be what is missing.
+            self._clear()  # Freeing the cache may leave enough memory.
         self._programs[key] = program
         self.runs["compiled"] += 1
         self._evict()
@@ -138,7 +145,8 @@ class Runner:
     def _get_arenas(self, on_device: int, on_host: int) -> tuple[Buffer, Buffer]:
         held = [each.nbytes for each in self._arenas or ()] or [0, 0]
         if self._arenas is None or on_device > held[0] or on_host > held[1]:
-            # Programs have its addresses, so all go with it. Half as much again makes that rare.
+            # Programs hold addresses in the arenas, so growing an arena discards every program.
+            # Growing by at least half makes that rare.
             sizes = [
                 size if size >= max(needed, 1) else max(needed, size * 3 // 2, _MIN_ARENA_BYTES)
                 for needed, size in zip((on_device, on_host), held, strict=True)
@@ -173,7 +181,7 @@ class Runner:
     def forget(self) -> None:
         """Free all programs, and with them any model that has been dropped or replaced.
 
-        It does not wait for a run, which then does this as it ends.
+        This does not wait for a run in progress. That run frees the programs when it ends.
         """
         self._clear_requested = True
         while self._clear_requested and self._lock.acquire(blocking=False):

@@ -1,4 +1,4 @@
-"""Where arrays live, and what runs their ops."""
+"""This package provides the backends, which hold the memory of arrays and run their kernels."""
 
 import logging
 import os
@@ -16,7 +16,10 @@ _log = logging.getLogger("hotrows")
 
 
 class Backend:
-    """`kernels` has the methods of a DenseDevice, and takes arrays as their `_view`s."""
+    """A `Backend` is a device on which arrays live: NumPy, the CPU, one GPU, or a dry run.
+
+    `kernels` has the methods of a DenseDevice, which take each array as its `_view`.
+    """
 
     def __init__(
         self,
@@ -33,17 +36,17 @@ class Backend:
 
     @property
     def is_dry_run(self) -> bool:
-        """Whether its arrays have shapes but no values."""
+        """Whether the backend's arrays have shapes but no values."""
         return self.name == "dry"
 
     def why_unused(self, library: Library) -> str | None:
-        """Return why a GPU cannot use a library, as far as is known before its first use."""
+        """Return why a GPU cannot use a library, or None. Some reasons appear only on first use."""
         if self.gpu is None:
             return None
         return self._absent.get(library.name) or self.kernels.missing().get(library.name)
 
     def report(self, library: Library) -> None:
-        """Say, once, that slower kernels stand in for a library."""
+        """Log a warning, once, if slower kernels are used in place of a library."""
         if library.name not in self._reported and (why := self.why_unused(library)):
             self._reported.add(library.name)
             _log.warning("%s is not in use (%s), so %s", library.name, why, library.without)
@@ -54,7 +57,10 @@ def open_backend(
     engine: Engine | None = None,
     libraries: tuple[Library, ...] = (CUBLASLT, CUDNN),
 ) -> Backend:
-    """Return a backend with a stream and a pool of its own, beside an engine's tables or not."""
+    """Return a backend with its own stream and memory pool.
+
+    If `engine` is given, the backend's memory counts towards that engine's memory budget.
+    """
     if gpu is None:
         return Backend("cpu", DenseDevice(None, [], [], False, None))
     files = {each: each.files() if each in libraries else [] for each in (CUBLASLT, CUDNN)}
@@ -110,7 +116,7 @@ def open_gpus() -> set[Backend]:
 
 
 class _ForkedDevice:
-    """Stands for a GPU in a forked child, where CUDA would crash or hang."""
+    """A `_ForkedDevice` replaces a GPU in a forked child, where CUDA would crash or hang."""
 
     def __init__(self, kernels: DenseDevice) -> None:
         self._kernels = kernels

@@ -1,4 +1,7 @@
-"""The kernels' numbers for their ops, as in native/dense/families.h and reductions.h."""
+"""This module defines the arguments that kernels take: op codes and views of arrays.
+
+The codes must match the enums of the same names in native/dense.
+"""
 
 from enum import IntEnum
 from types import SimpleNamespace
@@ -11,6 +14,8 @@ from hotrows._common.dtypes import DENSE
 
 
 class MapOp(IntEnum):
+    """A `MapOp` selects the function that the elementwise kernel applies."""
+
     copy = 0
     negative = 1
     absolute = 2
@@ -40,19 +45,23 @@ class MapOp(IntEnum):
 
 
 class ReduceOp(IntEnum):
+    """A `ReduceOp` selects the function that the reduction kernel applies."""
+
     sum = 0
     mean = 1
     max = 2
     min = 3
 
 
-# A buffer, an offset, the dtype's number, a shape and strides. The offset and the strides count
-# values. A constant has None for a buffer, and its bits for an offset.
+# A view is (buffer, offset, dtype code, shape, strides). The offset and the strides count values. A
+# constant has None as its buffer, and its bits as its offset.
 View = tuple[Any, int, int, tuple[int, ...], tuple[int, ...]]
 
 
 def as_numpy(view: View) -> NDArray[Any]:
-    """Share a view's memory, which the host must be able to reach and the caller keeps alive."""
+    """Wrap a view without a copy. Its memory must be host-accessible, and the caller keeps it
+    alive.
+    """
     buffer, offset, code, shape, strides = view
     dtype = DENSE[code]
     if buffer is None:

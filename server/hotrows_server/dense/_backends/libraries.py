@@ -1,4 +1,4 @@
-"""Finds cuBLASLt and cuDNN without loading them, which waits for their first use."""
+"""This module finds cuBLASLt and cuDNN. They are not loaded until their first use."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ CUDA = int(_built[1]) if _built else 12
 
 
 def _known_to_loader(soname: str) -> bool:
-    """Return whether the process has a library already, or the system's loader knows it."""
+    """Return whether a library is already loaded, or is in the system loader's cache."""
     for listing in ("/proc/self/maps", "/etc/ld.so.cache"):
         with contextlib.suppress(OSError):
             if f"/{soname}".encode() in Path(listing).read_bytes():
@@ -23,8 +23,10 @@ def _known_to_loader(soname: str) -> bool:
 
 
 class Library(NamedTuple):
+    """A `Library` is an optional NVIDIA library. `without` tells users what its absence costs."""
+
     name: str
-    sonames: tuple[str, ...]  # The preferred first.
+    sonames: tuple[str, ...]  # In order of preference.
     without: str
 
     @property
@@ -32,7 +34,11 @@ class Library(NamedTuple):
         return f"HOTROWS_{self.name.upper()}"
 
     def files(self) -> list[str]:
-        """Return those to try. Wheels come first: torch needs its own, and a process gets one."""
+        """Return the files to try, in order.
+
+        Wheels come first, because a process loads only one copy, and torch needs the one in its
+        wheel.
+        """
         if chosen := os.environ.get(self.variable):
             return [] if chosen == "off" else [chosen]
         roots = [Path(root) for root in sys.path]
@@ -54,7 +60,7 @@ class Library(NamedTuple):
         return f"{self.sonames[0]} was not found; it comes with hotrows's cuda{CUDA} extra"
 
 
-# Their interfaces are the same in CUDA 12 and 13, and streams pass between the two.
+# cuBLASLt has the same interface in CUDA 12 and 13, and either version accepts the other's streams.
 CUBLASLT = Library(
     "cuBLASLt",
     tuple(f"libcublasLt.so.{major}" for major in dict.fromkeys((CUDA, 12, 13))),

@@ -1,4 +1,4 @@
-"""The reference backend: NumPy's functions, over memory like the CPU backend's."""
+"""This module provides the reference backend, which runs NumPy's functions on CPU buffers."""
 
 import math
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def _power(a: Values, b: Values) -> Any:
     return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, np.where(b < 0, b % 2, b)))
 
 
-# The others have NumPy's names.
+# Any op that is not listed here has the name of a NumPy function.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -49,7 +49,8 @@ def _load(view: View) -> Values:
 
 def _store(out: View, values: Any) -> None:
     to, values = as_numpy(out), np.asarray(values)
-    if to.dtype.kind == "i" and values.dtype.kind == "f":  # NumPy leaves these cases open.
+    # NumPy leaves out-of-range casts undefined.
+    if to.dtype.kind == "i" and values.dtype.kind == "f":
         limits = np.iinfo(to.dtype)
         fits = np.where(abs(values) < -float(limits.min), values, 0).astype(to.dtype)
         beyond = [values >= -float(limits.min), values <= float(limits.min)]
@@ -58,7 +59,10 @@ def _store(out: View, values: Any) -> None:
 
 
 class NumpyDevice:
-    """Has a DenseDevice's methods. That one's short cuts, on the CPU, all decline."""
+    """A `NumpyDevice` implements the four required kernels with NumPy.
+
+    It delegates the other methods to a CPU DenseDevice, whose optional kernels all return False.
+    """
 
     def __init__(self) -> None:
         self.memory = DenseDevice(None, [], [], False, None)

@@ -1,4 +1,4 @@
-"""Convolution: by a backend's own kernel, or else as matrix products."""
+"""This module implements convolution, by a backend's own kernel or else by im2col and matmul."""
 
 import functools
 import itertools
@@ -18,17 +18,19 @@ from hotrows_server.dense._networks import windows
 from hotrows_server.dense._networks.windows import Window
 from hotrows_server.dense._operands import operand, require_floats
 
-# For the columns of one product: a CPU wants them in its cache, and a GPU wants few launches.
+# This bounds the im2col matrix of one matmul, on a CPU (False) and on a GPU (True). A CPU is
+# fastest when the matrix fits in its cache, and a GPU when there are few launches.
 _WORKSPACE_BYTES = {False: 4 << 20, True: 64 << 20}
 
 
 def chunk_positions(weights: Shape, groups: int, itemsize: int, on_gpu: bool) -> int:
+    """Return how many output positions one im2col matmul may cover."""
     widest = max(groups * math.prod(weights[1:]), weights[0])
     return max(_WORKSPACE_BYTES[on_gpu] // (widest * itemsize), 1)
 
 
 def _chunks(extents: Shape, limit: int) -> Iterator[tuple[slice, ...]]:
-    """Cut an index space into boxes of at most `most` positions."""
+    """Cut an index space into boxes of at most `limit` positions."""
     steps = []
     for extent in reversed(extents):
         steps.append(step := max(min(extent, limit), 1))
@@ -41,14 +43,14 @@ def _chunks(extents: Shape, limit: int) -> Iterator[tuple[slice, ...]]:
 
 
 def _by_im2col(out: Array, x: Array, w: Array, window: Window, groups: int, tf32: bool) -> None:
-    """`x` is padded already."""
+    """Convolve `x`, which is already padded, as one matmul for each chunk of the output."""
     depth = math.prod(w.shape[1:])
     filters = w.compact().reshape(groups, -1, depth)
     taps = windows.unfolded(x, window, out.shape[2:])
     limit = chunk_positions(w.shape, groups, x.dtype.itemsize, x._backend.gpu is not None)
     for images, *box in _chunks((len(out), *out.shape[2:]), limit):
         part = taps[(images, ..., *box)]
-        # [channels, *taps, images, *positions], so that a group is one product.
+        # The order is [channels, *taps, images, *positions], so that each group is one matrix.
         inner = 2 + len(box)
         columns = part.permute(*range(1, inner), 0, *range(inner, part.ndim)).compact()
         product = matmul(filters, columns.reshape(groups, depth, -1), tf32=tf32)
@@ -57,13 +59,13 @@ def _by_im2col(out: Array, x: Array, w: Array, window: Window, groups: int, tf32
 
 
 class _Plan(NamedTuple):
-    """In two or three dimensions: a convolution in one gets another."""
+    """A `_Plan` holds a convolution's validated window and layouts. A 1-D one is planned as 2-D."""
 
     window: Window
     groups: int
     order: Shape
-    operand_strides: tuple[Shape, Shape]  # Those that the kernels want.
-    shape: Shape  # Of the result.
+    operand_strides: tuple[Shape, Shape]  # The strides that the kernels require.
+    shape: Shape  # The shape and the strides of the result.
     strides: Shape
 
 
@@ -94,7 +96,7 @@ def _plan(
     return _Plan(window, groups, order, (of_x, of_w), shape, strides)
 
 
-# Planning takes as long as a GPU does over one of a ResNet's convolutions.
+# Planning takes about as long as one of a ResNet's convolutions takes on a GPU.
 _cached_plan = functools.lru_cache(maxsize=1024, typed=True)(_plan)
 
 
@@ -138,7 +140,7 @@ def conv(
     given = shape, strides, w._view[3], on_gpu, stride, padding, dilation, groups
     try:
         plan = _cached_plan(*given)
-    except TypeError:  # Lists cannot be keys.
+    except TypeError:  # Lists are not hashable, so they bypass the cache.
         plan = _plan(*given)
     if bias is not None and (bias := operand(x, bias)).shape != w.shape[:1]:
         raise InvalidRequest(f"the bias must have shape {w.shape[:1]}, not {bias.shape}")

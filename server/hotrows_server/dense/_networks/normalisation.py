@@ -1,4 +1,4 @@
-"""Batch normalisation: by cuDNN, or else from elementwise ops."""
+"""This module implements batch normalisation, by cuDNN or else by elementwise ops."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from hotrows_server.dense._operands import as_dtype, require_floats
 
 
 def per_channel(what: str, x: Array, values: Any) -> Array:
-    """Return float32, which is what models keep these in whatever their dtype."""
+    """Validate a per-channel parameter. Models of any dtype keep these in float32, as this does."""
     given = x._colocate(values)
     if given.shape != x.shape[1:2]:
         raise InvalidRequest(f"the {what} must have shape {x.shape[1:2]}, not {given.shape}")
@@ -21,7 +21,7 @@ def per_channel(what: str, x: Array, values: Any) -> Array:
 def normalise(
     x: Array, scale: Any, bias: Any, mean: Any, variance: Any, eps: float
 ) -> tuple[Array, Array, Array]:
-    """Return the result, and the mean and the biased variance that it used."""
+    """Return the result, with the mean and the biased variance that were used."""
     if require_floats("batch normalisation", x).ndim < 2:
         raise InvalidRequest(f"batch normalisation takes [batch, channels, ...], not {x.shape}")
     if (mean is None) != (variance is None):
@@ -58,5 +58,5 @@ def normalise(
 def batch_norm(
     x: Array, scale: Any, bias: Any, mean: Any = None, variance: Any = None, *, eps: float = 1e-5
 ) -> Array:
-    """Normalise [batch, channels, ...] by stored statistics or, with none, by the batch's own."""
+    """Normalise [batch, channels, ...] by the given statistics, or else by the batch's own."""
     return normalise(x, scale, bias, mean, variance, eps)[0]

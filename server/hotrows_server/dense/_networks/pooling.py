@@ -1,4 +1,4 @@
-"""Pooling: by a backend's own kernel, or else as a reduction over a view of the windows."""
+"""This module implements pooling, by a backend's own kernel or else by reducing over windows."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ from hotrows_server.dense._networks.windows import Window
 from hotrows_server.dense._reductions import extreme, reduce
 
 _MAX, _AVERAGE, _AVERAGE_WITH_PADDING = range(3)
-_COUNT_CHUNK = 1 << 16  # Bounds what the host holds.
+_COUNT_CHUNK = 1 << 16  # This bounds the host memory that counting taps takes.
 
 
 def _tap_counts(x: Array, window: Window, positions: Shape, with_padding: bool) -> Array:
-    """Return how many taps of each window are in the array, or in it and its padding."""
+    """Return how many taps of each window lie in the array, or in the array and its padding."""
     counts = x._colocate(np.ones((), FLOAT32))
     for axis, (size, stride, dilation, before, after) in enumerate(zip(*window, strict=True)):
         extent = x.shape[2 + axis]
@@ -101,6 +101,6 @@ def average_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Array:
-    """As `max_pool`, but the mean."""
+    """Pool as `max_pool` does, but take the mean of each window."""
     kind = _AVERAGE_WITH_PADDING if count_include_pad else _AVERAGE
     return _pool(kind, x, size, stride, padding, dilation, ceil_mode)

@@ -1,4 +1,8 @@
-"""How a filter or a pool moves over an array of [batch, channels, one to three axes]."""
+"""This module describes the sliding windows of convolution and pooling.
+
+Arrays are [batch, channels, *spatial axes], with one to three spatial axes. A tap is one element of
+a window.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -14,6 +18,8 @@ _MAX_EXTENT = 2**31 - 1
 
 
 class Window(NamedTuple):
+    """A `Window` has the size, stride, dilation and padding of each spatial axis."""
+
     size: Shape
     stride: Shape
     dilation: Shape
@@ -28,11 +34,15 @@ class Window(NamedTuple):
         return self._replace(before=(0,) * len(self.size), after=(0,) * len(self.size))
 
     def in_two_dimensions(self) -> "Window":
-        """cuDNN has no windows of one."""
+        """Add a leading axis of size 1, because cuDNN has no one-dimensional windows."""
         return Window(*((first, *part) for first, part in zip((1, 1, 1, 0, 0), self, strict=True)))
 
     def positions(self, extents: Shape, ceil: bool = False) -> Shape:
-        """With `ceil`, a last window may hang over the end if it starts before the padding."""
+        """Return the output's extents.
+
+        With `ceil`, the last window may overhang the end, provided that it starts before the end
+        padding.
+        """
         counts = []
         for extent, span, stride, before, after in zip(
             extents, self.spans, self.stride, self.before, self.after, strict=True
@@ -70,7 +80,10 @@ def _for_each_axis(what: str, value: Any, rank: int, minimum: int) -> Shape:
 
 
 def window(rank: int, size: Any, stride: Any, dilation: Any, padding: Any) -> Window:
-    """Each is one integer or one for each axis; an axis's padding may be (before, after)."""
+    """Validate a window. Each argument is one integer, or has an integer for each axis.
+
+    The padding of an axis may also be a pair, (before, after).
+    """
     before = after = padding
     if isinstance(padding, list | tuple):
         pairs = [each if isinstance(each, list | tuple) else (each, each) for each in padding]
@@ -87,7 +100,7 @@ def window(rank: int, size: Any, stride: Any, dilation: Any, padding: Any) -> Wi
 
 
 def axis_order(shape: Shape, strides: Shape, on_gpu: bool) -> Shape:
-    """Channels stay last where a GPU has them so, since its tensor cores want that."""
+    """Return the axis order to use. A GPU keeps channels-last input so, for its tensor cores."""
     order = tuple(range(len(shape)))
     if not on_gpu or _layout.is_compact(shape, strides):
         return order
@@ -96,7 +109,7 @@ def axis_order(shape: Shape, strides: Shape, on_gpu: bool) -> Shape:
 
 
 def in_order(x: Array, order: Shape) -> Array:
-    """Return an array with no gaps in this order, and the strides that cuDNN knows that by."""
+    """Return `x` contiguous in this axis order, with the exact strides that cuDNN expects."""
     shape, strides = x._view[3:]
     if (wanted := _layout.strides_in_order(shape, order)) == strides:
         return x

@@ -1,4 +1,4 @@
-"""The table of ops, by their ONNX names. `compute`, layers and models all run through it."""
+"""This package implements ONNX's ops. `compute`, layers and models all run their ops through it."""
 
 from hotrows_server.dense._onnx import (  # noqa: F401 (importing a module registers its ops)
     activations,

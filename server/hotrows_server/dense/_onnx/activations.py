@@ -1,4 +1,7 @@
-"""Activations that are more than one kernel's name. Those of several steps work in float32."""
+"""This module implements the activations that are not a single elementwise op.
+
+Those that take several steps mostly compute in float32.
+"""
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import BOOL, FLOAT32
@@ -12,7 +15,7 @@ from hotrows_server.dense._operands import as_dtype, operand, require_floats
 
 
 def _log1p(x: Array) -> Array:
-    """Adding 1 would lose the digits of a small value, for which two terms of the series do."""
+    """Return log(1 + x). A small x uses a two-term series, since adding 1 loses its digits."""
     return select(x < 2**-8, x * (1 - x / 2), (x + 1).log())
 
 
@@ -39,7 +42,8 @@ def _log_softmax(x: Array, *, axis: int = -1) -> Array:
     if not x.size:
         return x
     shifted = wide - wide.max(along, keepdims=True)
-    # The highest value's own 1 stays out of the sum, so that a near certainty keeps its digits.
+    # The maximum contributes exactly 1 to the sum. Leaving that 1 out, and using log1p, keeps the
+    # precision of a probability that is close to 1.
     highest = shifted == 0
     others = select(highest, 0, shifted.exp()).sum(along, keepdims=True)
     shifted -= _log1p(others + (highest.sum(along, keepdims=True) - 1).astype(FLOAT32))

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparisons and casts."""
+"""This module implements ONNX's elementwise arithmetic, comparisons and casts."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from hotrows_server.dense._elementwise import same_type
 from hotrows_server.dense._onnx.registry import OFF, ON, Flag, op
 from hotrows_server.dense._operands import as_dtype, is_float, operand, require_floats
 
-# By their numbers in ONNX's TensorProto.
+# The keys are the data types of ONNX's TensorProto.
 ONNX_DTYPES = {1: "float32", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 16: "bfloat16"}
 
 
@@ -53,7 +53,7 @@ def floats_to_float32(x: Array) -> Array:
 
 
 def div_rem(x: Array, by: Array | int) -> tuple[Array, Array]:
-    """The quotient of integers, truncated, and the remainder, which has the sign of `x`."""
+    """Return the truncated quotient of integers, and the remainder, which has the sign of `x`."""
     quotient = same_type(MapOp.divide, x, by)
     return quotient, x - quotient * by
 
@@ -98,7 +98,7 @@ def _where(condition: Array, x: Array, y: Array) -> Array:
 
 @op("Pow")
 def _pow(base: Array, exponent: Array) -> Array:
-    """The one op whose operands may differ in dtype. The result has the base's."""
+    """Raise to a power. Unlike other operands, these may differ in dtype; the base's is kept."""
     if base.dtype == exponent.dtype or base.dtype.kind == "b":
         return same_type(MapOp.power, base, exponent)
     if not (is_float(base) or is_float(exponent)):
@@ -106,13 +106,14 @@ def _pow(base: Array, exponent: Array) -> Array:
         return as_dtype(power, base.dtype)
     wide = as_dtype(base, FLOAT32)
     power = same_type(MapOp.power, wide, as_dtype(exponent, FLOAT32))
-    if not is_float(base):  # A whole power is to be exact, whatever float32 makes of it.
+    if not is_float(base):  # An integral exponent must give an exact result, without float32.
         integral = _elementwise.cast(exponent, base.dtype)
         is_integral = integral.astype(exponent.dtype) == exponent
         exact = same_type(MapOp.power, base, select(is_integral, integral, 1))
         return select(is_integral, exact, select(is_integral, 0, power).astype(base.dtype))
     if exponent.dtype.kind == "i":
-        # float32 makes an odd exponent past 2^24 even, which would lose a negative base's sign.
+        # float32 rounds an odd exponent above 2^24 to an even one, which would lose the sign of a
+        # negative base.
         lost = div_rem(exponent, 2)[1].astype(FLOAT32) * (abs(exponent) > 2**24).astype(FLOAT32)
         power = power * same_type(MapOp.power, wide, lost)
     return as_dtype(power, base.dtype)
@@ -127,7 +128,7 @@ def cast_dtype(what: str, to: int) -> np.dtype[Any]:
 
 @op("Cast")
 def _cast(x: Array, *, to: int, saturate: Flag = ON, round_mode: str = "up") -> Array:
-    """The last two attributes are for 8-bit floats alone."""
+    """Cast an array. `saturate` and `round_mode` are only for 8-bit floats, and are ignored."""
     return as_dtype(x, cast_dtype("to", to))
 
 
@@ -164,7 +165,7 @@ def _sign(x: Array) -> Array:
 def _floor(x: Array) -> Array:
     wide = to_float32(x)
     whole = _elementwise.cast(wide, INT32).astype(FLOAT32)
-    # From 2^23 on every float32 is whole, and may not fit in an integer.
+    # Every float32 from 2^23 up is already integral, and may not fit in an int32.
     floor = select(abs(wide) < 2**23, whole - (whole > wide).astype(FLOAT32), wide)
     return as_dtype(floor, x.dtype)
 

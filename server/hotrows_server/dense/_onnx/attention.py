@@ -1,4 +1,7 @@
-"""Scaled dot-product attention, in float32 whatever `softmax_precision` asks for."""
+"""This module implements scaled dot-product attention.
+
+It computes in float32, whatever `softmax_precision` is.
+"""
 
 import math
 
@@ -23,7 +26,7 @@ def _split_heads(x: Array, heads: int | None) -> Array:
 
 
 def _grouped_matmul(a: Array, b: Array) -> Array:
-    """Each of b's heads serves a group of a's."""
+    """Multiply with grouped heads: each head of `b` is shared by a group of the heads of `a`."""
     batch, heads, length, size = a.shape
     grouped = a.reshape(batch, b.shape[1], heads // b.shape[1] * length, size)
     product = matmul(grouped, to_float32(b))
@@ -31,9 +34,10 @@ def _grouped_matmul(a: Array, b: Array) -> Array:
 
 
 def _is_padded(mask_length: int, opset: int | None) -> bool:
-    """Whether a mask that is shorter than the keys hides the rest of them, or must broadcast.
+    """Return whether a mask that is shorter than the keys is padded, rather than broadcast.
 
-    Opset 23 only broadcasts, and opset 24 defines padding for any length. `compute` has no opset.
+    Padding hides the remaining keys. Opset 23 only broadcasts, and opset 24 defines padding for any
+    length. `compute` has no opset, so it broadcasts a length of 1 and pads any other.
     """
     return mask_length != 1 if opset is None else opset >= 24
 
@@ -50,7 +54,10 @@ def _masked(scores: Array, mask: Array, opset: int | None) -> Array:
 
 
 def _window_masked(scores: Array, past: int, lengths: Array | None, back: int, ahead: int) -> Array:
-    """Hide the keys too far from each query, where a reach is not -1, and those of padding."""
+    """Mask the padding keys, and the keys more than `back` before or `ahead` after each query.
+
+    A distance of -1 means no limit.
+    """
     if lengths is None and back == ahead == -1:
         return scores
     batch, _, count, width = scores.shape
@@ -108,7 +115,7 @@ def _attention(
     scores = scores if mask is None else _masked(scores, mask, opset)
     ahead = 0 if is_causal else right_window_size
     stages.append(scores := _window_masked(scores, past, lengths, left_window_size, ahead))
-    # A query that sees no key gets zeros. For any other the sum is 1 or more.
+    # A query whose keys are all masked gets zeros. For any other query the sum is at least 1.
     highest = scores.max(-1, keepdims=True)
     weights = (scores - select(highest == -math.inf, 0, highest)).exp()
     weights /= weights.sum(-1, keepdims=True).maximum(1)

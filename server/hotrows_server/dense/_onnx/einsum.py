@@ -1,4 +1,4 @@
-"""Einstein summation, as matrix products from left to right."""
+"""This module implements Einsum as a chain of matmuls, from left to right."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from hotrows_server.dense._onnx.registry import op
 from hotrows_server.dense._operands import is_float, operand
 
 _TERM = re.compile(rf"([A-Za-z]{{0,{MAX_RANK}}})(?:(\.\.\.)([A-Za-z]{{0,{MAX_RANK}}}))?")
-_ELLIPSIS_LABELS = "".join(map(chr, range(MAX_RANK)))  # Labels for the axes that "..." stands for.
+_ELLIPSIS_LABELS = "".join(map(chr, range(MAX_RANK)))  # These label the axes that "..." stands for.
 
 
 def _labels(term: str, unnamed: int) -> str:
@@ -46,14 +46,14 @@ def _permuted(x: Array, labels: str, wanted: str) -> Array:
 
 
 def _sum_unneeded(x: Array, labels: str, needed: str) -> tuple[Array, str]:
-    """Sum over the other axes."""
+    """Sum over the axes whose labels are not in `needed`."""
     over = tuple(at for at, label in enumerate(labels) if label not in needed)
     kept = "".join(label for label in labels if label in needed)
     return reduce_sum(x, over, False) if over else x, kept
 
 
 def _view_by_label(x: Array, labels: str, extents: dict[str, int]) -> tuple[Array, str]:
-    """Return a view with an axis for each label: repeats are a diagonal, and ones broadcast."""
+    """Return a view with one axis per label. Repeated labels give a diagonal; 1s broadcast."""
     strides = dict.fromkeys(labels, 0)
     for label, extent, stride in zip(labels, *x._view[3:], strict=True):
         strides[label] += stride if extent > 1 else 0

@@ -1,4 +1,4 @@
-"""Ops that pick values by their indices."""
+"""This module implements ONNX's gather ops."""
 
 import math
 
@@ -15,7 +15,11 @@ from hotrows_server.dense._value_checks import raise_if_any
 
 
 def _checked_indices(x: Array, indices: Indices, extent: int) -> Array:
-    """Return indices beside an array, counted from the start, and safe for a kernel to follow."""
+    """Return the indices on the backend of `x`, non-negative and in range.
+
+    Indices on a device are clamped as well as checked, because the check may be deferred until
+    after the kernel has used them.
+    """
     if not isinstance(indices, Array):
         return x._colocate(_take.host_indices(indices, extent))
     given = as_dtype(indices, INT64)
@@ -30,7 +34,7 @@ def _checked_indices(x: Array, indices: Indices, extent: int) -> Array:
 
 
 def gathered(x: Array, indices: Array, axis: int) -> Array:
-    """Gather by indices that are in range. A transposed array is read where it lies."""
+    """Gather by indices that are in range. A transposed array is read in place, without a copy."""
     order = sorted(range(x.ndim), key=lambda each: -x._view[4][each])
     if _layout.is_compact(*x._view[3:]) or not _layout.is_compact(*x._view[3:], tuple(order)):
         return _take.take_checked(x, indices, axis)

@@ -1,6 +1,6 @@
-"""Ops whose results come from shapes and from values on the host.
+"""This module implements the ONNX ops whose results come from shapes or from values on the host.
 
-Those with no input on a device leave their results on the CPU.
+An op that has no input on a device leaves its result on the CPU.
 """
 
 import math
@@ -20,10 +20,10 @@ _MAX_VALUES = 1 << 22
 
 
 def iota(like: Array, count: int, start: int = 0) -> Array:
-    """Return consecutive integers beside an array."""
+    """Return `count` consecutive integers on the backend of `like`."""
     out = like._empty((count,), INT64)
     if count:
-        dry = like._backend.is_dry_run  # It reads none of them.
+        dry = like._backend.is_dry_run  # A dry run reads no values.
         host = np.arange(start, start + (0 if dry else count), dtype=INT64)
         like._backend.kernels.upload(out._view, host.ctypes.data)
     return out
@@ -69,7 +69,7 @@ def _constant_of_shape(shape: HostInts, *, value: Scalar = 0.0) -> Array:
 
 @op("Range")
 def _range(start: HostArray, limit: HostArray, delta: HostArray, *, stash_type: int = 1) -> Array:
-    """Floats are worked out in float64, whatever `stash_type` asks for."""
+    """Return a range. Floats are computed in float64, whatever `stash_type` is."""
     if not start.dtype == limit.dtype == delta.dtype or start.dtype.kind == "b":
         raise InvalidRequest(
             f"it takes numbers of one dtype, not {start.dtype}, {limit.dtype} and {delta.dtype}"

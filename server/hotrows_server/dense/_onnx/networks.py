@@ -1,4 +1,7 @@
-"""Products, convolution, pooling and normalisation. `tf32` is the one attribute that ONNX lacks."""
+"""This module implements ONNX's matmul, convolution, pooling and batch normalisation ops.
+
+`tf32` is the only attribute here that ONNX does not define.
+"""
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32
@@ -45,7 +48,7 @@ def _gemm(
     if alpha == 1 and by_column:
         bias = None if c is None else c.reshape(-1).broadcast_to(b.shape[1])
         return matmul(a, b, bias=bias, tf32=bool(tf32))
-    # In float32, since a product may overflow 16 bits before alpha has scaled it.
+    # This uses float32, because the product may overflow 16 bits before alpha has scaled it.
     out = matmul(as_dtype(a, FLOAT32), as_dtype(b, FLOAT32), tf32=bool(tf32) or a.dtype != FLOAT32)
     out *= alpha
     if c is not None:
@@ -61,7 +64,7 @@ def _geometry(
     pads: Ints | None,
     auto_pad: str,
 ) -> dict[str, object]:
-    """Return ONNX's attributes as the keywords of our functions."""
+    """Convert ONNX's window attributes to the keyword arguments of `conv` and the pooling ops."""
     rank = windows.spatial_rank("it", x.shape)
     if auto_pad not in _AUTO_PADS:
         raise InvalidRequest(
@@ -123,7 +126,7 @@ def _max_pool(
     storage_order: Flag = OFF,
     strides: Ints | None = None,
 ) -> Array:
-    """`storage_order` is for the second output alone, the indices, which we do not give."""
+    """Pool by maximum. `storage_order` affects only the output of indices, which is unsupported."""
     geometry = _geometry(x, kernel_shape, strides, dilations, pads, auto_pad)
     return max_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), **geometry)
 

@@ -1,4 +1,4 @@
-"""Normalisation of each example by its own values, in float32 whatever `stash_type` asks for."""
+"""This module implements layer, RMS and Lp normalisation, in float32 whatever `stash_type` is."""
 
 from hotrows import InvalidRequest
 from hotrows_server.dense import _layout

@@ -1,4 +1,7 @@
-"""Tells a result that overflowed 16 bits from one that is infinite or NaN in float32 too."""
+"""This module detects results that overflow a 16-bit float.
+
+A result that would be infinite or NaN in float32 too is not an overflow, and is allowed.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,12 +30,13 @@ _NEVER_OVERFLOW = frozenset(
     | {"MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "LpNormalization"}
     | {"ConstantOfShape"}
 )
-# A mask uses the lowest value of its dtype for minus infinity, which these ops may turn it into.
+# Attention masks use the lowest value of their dtype to mean minus infinity. These ops may turn
+# that value into a real minus infinity, which is not an error.
 _APPLY_MASKS = _CASTS | {"Add", "Sub", "Sum", "LogSoftmax"}
 
 
 def may_overflow(op_name: str, dtype: np.dtype[Any]) -> bool:
-    """Whether an op's result of this dtype can be infinite where float32 would be finite."""
+    """Return whether an op's result in this dtype can be infinite where float32 is finite."""
     if dtype == np.float16:
         return op_name not in _NEVER_OVERFLOW
     # bfloat16 has the exponents of float32, but rounds the largest float32 values to infinity.
@@ -44,7 +48,7 @@ def _is_finite(x: Array) -> Array:
 
 
 def raise_on_overflow(result: Array, wide: Array, masks: Sequence[Array] = ()) -> None:
-    """Refuse a result that is not finite where `wide`, the same one in more bits, is finite."""
+    """Raise if `result` is not finite where `wide`, the same result in more bits, is finite."""
     overflowed = _is_finite(as_dtype(wide, FLOAT32)) & ~_is_finite(result)
     for mask in masks:
         overflowed &= (mask != -largest(mask.dtype)) | (result != -math.inf)
@@ -57,7 +61,7 @@ def raise_on_overflow(result: Array, wide: Array, masks: Sequence[Array] = ()) -
 
 
 def run_checked(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
-    """Run an op, and refuse an overflow of 16 bits. It waits for a result that could have one."""
+    """Run an op, and reject a 16-bit overflow. This waits for any result that could overflow."""
     outputs = op.run(inputs, attributes)
     if not any(
         may_overflow(op.name, each.dtype)

@@ -1,4 +1,4 @@
-"""Ops that combine the values along axes."""
+"""This module implements ONNX's reductions, ArgMax, ArgMin and CumSum."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ def _reduction(name: str) -> Callable[[_Reducer], _Reducer]:
             x: Array,
             axes_input: HostInts | None = None,
             *,
-            axes: Ints | None = None,  # As before opset 18.
+            axes: Ints | None = None,  # Before opset 18, the axes were an attribute.
             keepdims: Flag = ON,
             noop_with_empty_axes: Flag = OFF,
         ) -> Array:
@@ -62,11 +62,12 @@ def _mean(x: Array, over: Ints, keepdims: bool) -> Array:
 
 
 def _integer_mean(x: Array, over: Sequence[int], keepdims: bool) -> Array:
-    """The exact mean of integers, truncated."""
+    """Return the exact mean of integers, truncated."""
     count = math.prod(x.shape[axis] for axis in over)
     if x.dtype != INT64:
         return same_type(MapOp.divide, x.sum(over, keepdims=keepdims), count).astype(x.dtype)
-    # Their sum may not fit, but those of their quotients and of their remainders do.
+    # The sum of the values may overflow int64, but the sums of their quotients and remainders do
+    # not.
     quotients, remainders = (part.sum(over, keepdims=keepdims) for part in div_rem(x, count))
     carried, rest = div_rem(remainders, count)
     whole = quotients + carried
@@ -95,7 +96,7 @@ def _product(x: Array, over: Ints, keepdims: bool) -> Array:
     kept = [axis for axis in range(x.ndim) if axis not in over]
     shape = tuple(x.shape[axis] for axis in kept)
     count = math.prod(x.shape[axis] for axis in over)
-    # No kernel reduces by products, so halves are multiplied, once ones have evened them out.
+    # There is no kernel for a product, so pad with ones to a power of two and multiply the halves.
     factors = floats_to_float32(x).permute(*over, *kept).reshape((count, *shape))
     rest = x._empty((1 << max(count - 1, 0).bit_length(), *shape), factors.dtype)
     rest[:count], rest[count:] = factors, 1
@@ -112,7 +113,7 @@ def _arg_reduction(name: str, function: ReduceOp) -> None:
         x: Array, *, axis: int = 0, keepdims: Flag = ON, select_last_index: Flag = OFF
     ) -> Array:
         along = _layout.axis(axis, x.ndim)
-        # A NaN is the extreme, as in torch, and equals nothing.
+        # As in torch, a NaN counts as the extreme. `x != x` finds it, since it equals nothing.
         found = (x == reduce(function, x, along, True)) | (x != x)
         positions = iota(x, x.shape[along])[(..., *[None] * (x.ndim - 1 - along))]
         pick, not_found = (ReduceOp.max, 0) if select_last_index else (ReduceOp.min, x.shape[along])
@@ -135,7 +136,7 @@ def _cumsum(x: Array, axis: HostInts, *, exclusive: Flag = OFF, reverse: Flag = 
         sums[:1], sums[1:] = 0, values[:-1]
     else:
         sums[...] = values
-    # Each pass doubles how far back the sums reach.
+    # This is a parallel prefix sum: each pass doubles the number of values in each sum.
     for power in range(max(len(sums) - 1, 0).bit_length()):
         reach = 1 << power
         sums[reach:] = sums[reach:] + sums[:-reach]

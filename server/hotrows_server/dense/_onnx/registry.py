@@ -1,9 +1,14 @@
-"""What an op takes, which is read off its function's signature.
+"""This module registers ops, and derives each op's inputs and attributes from its signature.
 
-Positional parameters are its inputs: an `Array`; `HostInts` for integers that decide a shape or
-Positional parameters are its inputs.
-be on either side. Keyword-only ones are its attributes. An op with optional outputs gives
-`num_outputs` of them. `opset` is not an attribute: it is the opset of the model that has the op.
+Positional parameters are inputs, and their annotations say where they must be:
+
+- `Array` is on the device.
+- `HostInts` are integers that decide a shape or where values go, and so stay on the host.
+- `HostArray` is the same for values of any dtype.
+- `Indices` may be on the host or on the device.
+
+Keyword-only parameters are attributes, under their ONNX names. An op with optional outputs returns
+`num_outputs` of them. `opset` is not an attribute: it receives the opset of the model.
 """
 
 import copy
@@ -27,8 +32,8 @@ HostArray = NewType("HostArray", NDArray[Any])
 Flag = NewType("Flag", int)
 OFF, ON = Flag(0), Flag(1)
 Ints = tuple[int, ...]
-Scalar = float | NDArray[Any]  # Only a model's file can give an array, and so a dtype.
-Indices = HostInts | Array  # The host must not wait for those that are on the device.
+Scalar = float | NDArray[Any]  # Only a model's file can give an array, and with it a dtype.
+Indices = HostInts | Array  # Indices on the device stay there, so that the host need not wait.
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ATTRIBUTE_TYPES: dict[Any, tuple[str, Callable[[Any], bool]]] = {
@@ -42,7 +47,7 @@ _ATTRIBUTE_TYPES: dict[Any, tuple[str, Callable[[Any], bool]]] = {
 
 
 def _without_none(annotation: Any) -> Any:
-    """Return X of `X | None`."""
+    """Return X for an annotation of `X | None`, and any other annotation unchanged."""
     options = typing.get_args(annotation)
     return options[0] if type(None) in options else annotation
 
@@ -55,13 +60,15 @@ def _attribute_type(annotation: Any) -> tuple[str, Callable[[Any], bool]]:
 
 
 def _holds_integers(values: Any) -> bool:
-    """An empty list has no type of its own."""
+    """Return whether an input holds integers. An empty NumPy array passes whatever its dtype."""
     if isinstance(values, Array):
         return values.dtype.kind == "i"
     return isinstance(values, np.ndarray) and (values.dtype.kind == "i" or not values.size)
 
 
 class Op:
+    """An `Op` wraps the function that implements an ONNX op, and validates its arguments."""
+
     def __init__(self, name: str, function: Callable[..., Any], outputs: int = 1) -> None:
         self.name = name
         self.max_outputs = outputs
@@ -80,15 +87,18 @@ class Op:
         self.takes_opset = self.attributes.pop("opset", None) is not None
 
     def unchecked(self) -> "Op":
-        """Return this op without the refusals that depend on its inputs' values."""
+        """Return a copy of this op that skips the checks of its inputs' values."""
         variant = copy.copy(self)
-        variant._function = deferred_checks()(self._function)  # Nothing reads what this collects.
+        variant._function = deferred_checks()(self._function)  # The collected checks are discarded.
         return variant
 
     def check(
         self, inputs: Sequence[object], attributes: Mapping[str, Any], unbounded: bool = False
     ) -> None:
-        """Check what needs no shapes. An input that is left out is None."""
+        """Validate the attributes and the number of inputs. An omitted input is None.
+
+        `unbounded` lifts the limit on the number of inputs of a variadic op.
+        """
         limit = len(inputs) if unbounded and self._variadic else self._max_inputs
         if not self._min_inputs <= len(inputs) <= limit:
             low, high = self._min_inputs, self._max_inputs
@@ -143,7 +153,7 @@ def find(name: str) -> Op:
 
 
 def as_ints(what: str, values: HostInts, limit: int = MAX_RANK) -> Ints:
-    """Return an input that has a number for each axis."""
+    """Return a host input, such as a shape or a list of axes, as a tuple of integers."""
     if values.ndim > 1 or values.size > limit:
         raise InvalidRequest(
             f"{what} must be a list of up to {limit} integers, not of shape {values.shape}"
@@ -152,7 +162,7 @@ def as_ints(what: str, values: HostInts, limit: int = MAX_RANK) -> Ints:
 
 
 def as_item(what: str, values: NDArray[Any]) -> Any:
-    """Return an input that is one number."""
+    """Return a host input that must hold a single value as a Python number."""
     if values.size != 1:
         raise InvalidRequest(f"{what} must be one number, not of shape {values.shape}")
     return values.item()

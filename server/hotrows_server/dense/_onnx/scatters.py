@@ -1,4 +1,4 @@
-"""Ops that write values at indices. No kernel does, so the host turns each into a gather."""
+"""This module implements ScatterND. There is no scatter kernel, so the host makes it a gather."""
 
 import math
 from typing import Literal
@@ -22,8 +22,8 @@ _REDUCTIONS = {"add": MapOp.add, "mul": MapOp.multiply, "max": MapOp.maximum, "m
 
 
 def _segment_reduce(function: MapOp, targets: _Targets, values: Array) -> Array:
-    """Reduce each run of rows that share a target to one row. `values` is overwritten."""
-    # Each pass doubles how far back a row has taken in the others of its run.
+    """Reduce each run of rows with the same target to one row. This overwrites `values`."""
+    # This is a segmented scan: each pass doubles the number of earlier rows that a row includes.
     reach = 1
     while (shared := targets[reach:] == targets[:-reach]).any():
         both = same_type(function, values[:-reach], values[reach:])
@@ -33,11 +33,11 @@ def _segment_reduce(function: MapOp, targets: _Targets, values: Array) -> Array:
 
 
 def _segment_means(targets: _Targets, values: Array, counts: _Targets) -> Array:
-    """Those of integers are rounded down."""
+    """Return the mean of each run of rows. The mean of integers is rounded down."""
     sizes = as_dtype(values._colocate(counts[:, None]), values.dtype)
     if values.dtype.kind != "i":
         return same_type(MapOp.divide, _segment_reduce(MapOp.add, targets, values), sizes)
-    # Their sum may not fit, but those of their quotients and of their remainders do.
+    # The sum of the values may overflow, but the sums of their quotients and remainders do not.
     parts = div_rem(as_dtype(values, INT64), values._colocate(np.repeat(counts, counts)[:, None]))
     quotients, remainders = (_segment_reduce(MapOp.add, targets, each) for each in parts)
     carried, rest = div_rem(remainders, as_dtype(sizes, INT64))
@@ -48,7 +48,7 @@ def _segment_means(targets: _Targets, values: Array, counts: _Targets) -> Array:
 def _reduced(
     reduction: str, rows: Array, targets: _Targets, updates: Array
 ) -> tuple[_Targets, Array]:
-    """Return each target once, and what its row and its updates come to."""
+    """Return the distinct targets, and the reduction of each one's existing row and its updates."""
     distinct, counts = np.unique(targets, return_counts=True)
     targets = np.concatenate([distinct, targets])
     order = np.argsort(targets, kind="stable")
@@ -62,10 +62,10 @@ def _reduced(
 
 
 def _replaced(rows: Array, targets: _Targets, updates: Array) -> Array:
-    """Of several updates for one target, the last wins."""
+    """Return the rows with the targets replaced. If a target repeats, its last update wins."""
     sources, kernels = rows._empty((len(rows),), INT64), rows._backend.kernels
     host = np.empty(0, INT64)
-    if not rows._backend.is_dry_run:  # It reads none, and may stand for very many.
+    if not rows._backend.is_dry_run:  # A dry run reads no values, and its shapes may be huge.
         host = np.arange(len(rows), dtype=INT64)
         np.maximum.at(host, targets, np.arange(len(rows), len(rows) + len(targets)))
     kernels.upload(sources._view, host.ctypes.data)
@@ -87,7 +87,8 @@ def _scatter_nd(
     updates = operand(x, updates)
     if not (updates.size or indices.size):
         return x
-    # Indices of no columns take no room however many they are, so a dry run must count these.
+    # Indices with zero columns take no memory however many rows they have. Allocating here makes a
+    # dry run count the targets before the host allocates them.
     count = len(x._empty((math.prod(indices.shape[:-1]),), INT64))
     targets = np.zeros(count, INT64)
     for at, extent in enumerate(x.shape[:depth]):

@@ -1,4 +1,4 @@
-"""Ops that move values and change none."""
+"""This module implements the ONNX ops that rearrange values without changing them."""
 
 import itertools
 import math
@@ -27,7 +27,8 @@ def _reshape(x: Array, shape: HostInts, *, allowzero: Flag = OFF) -> Array:
     if not allowzero:
         if 0 in wanted[x.ndim :]:
             raise InvalidRequest(f"a 0 in {wanted} keeps an extent that shape {x.shape} lacks")
-        # A -1 is worked out from the other extents, since one that is kept may be 0.
+        # A -1 is inferred without the extents that a 0 copies, because a copied extent may itself
+        # be 0.
         others = tuple(n for at, n in enumerate(x.shape) if wanted[at : at + 1] != (0,))
         given = iter(
             _layout.resolve_reshape(tuple(filter(None, wanted)), others)
@@ -72,7 +73,8 @@ def _slice(
         raise InvalidRequest("a step cannot be 0")
     key = [slice(None)] * x.ndim
     for axis, start, end, step in zip(_layout.axes(along, x.ndim), first, last, by, strict=True):
-        # Going backwards from before the first value, ONNX starts at it, and Python takes nothing.
+        # With a negative step and a start before the first value, ONNX starts at the first value,
+        # whereas Python would return an empty slice.
         key[axis] = slice(max(start, -x.shape[axis]), end, step)
     return x[tuple(key)]
 
@@ -136,7 +138,7 @@ def _tile(x: Array, repeats: HostInts) -> Array:
     counts = as_ints("the repeats", repeats)
     if len(counts) != x.ndim or min(counts, default=0) < 0:
         raise InvalidRequest(f"shape {x.shape} needs a count for each axis, not {counts}")
-    # A repeat is a broadcast axis outside the one that it repeats.
+    # Each repetition is a broadcast axis just outside the axis that it repeats.
     spread = [
         pair
         for count, extent, stride in zip(counts, *x._view[3:], strict=True)

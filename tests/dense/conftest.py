@@ -1,3 +1,5 @@
+"""These fixtures run each dense test on every backend."""
+
 import numpy as np
 import pytest
 from dense_support import bare_gpu
@@ -16,13 +18,13 @@ def backend(request):
 
 @pytest.fixture
 def put(backend):
-    """Copies values to each backend."""
+    """Return a function that copies values to the backend under test."""
     return lambda values, dtype=None: dense.array(values, dtype, device=backend)
 
 
 @pytest.fixture(params=["numpy", "cpu", "cuda", "cuda-bare"])
-def place(request):
-    """As `put`, and also to a GPU that has neither cuBLASLt nor cuDNN."""
+def put_any(request):
+    """Work as `put` does, but also cover a GPU that has neither cuBLASLt nor cuDNN."""
     if "cuda" in request.param:
         need_gpu()
     if request.param == "cuda-bare":

@@ -1,4 +1,4 @@
-"""Seeded arrays of awkward shapes and strides, each beside its NumPy twin."""
+"""This module makes seeded arrays with awkward shapes and strides, each with a NumPy copy."""
 
 import functools
 
@@ -11,7 +11,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype("float32"), np.dtype("float16"), BFLOAT16]
 INTEGERS = [np.dtype("int32"), np.dtype("int64")]
 DTYPES = [*FLOATS, *INTEGERS, np.dtype(bool)]
-# Empty, odd, whole packs of 16 bytes, and past a tile.
+# The extents are empty, odd, whole 16-byte vectors, or larger than a tile.
 EXTENTS = [0, 1, 1, 2, 3, 5, 7, 8, 8, 16, 24, 33, 64, 70]
 
 
@@ -47,7 +47,7 @@ def strided(rng, put, values):
         key.append(
             slice(margin, None, step) if step > 0 else slice(extent - 1, None if extent else -1, -1)
         )
-    # What a kernel must not read is a value that shows.
+    # The gaps hold a conspicuous value, so that a kernel that reads them gives a wrong result.
     base = np.full(shape, np.nan if values.dtype in FLOATS else 1, values.dtype)
     base[tuple(key)] = inner
     return put(base)[tuple(key)].permute(np.argsort(order))

@@ -1,4 +1,4 @@
-"""Elementwise ops, reductions and gathers against NumPy."""
+"""These tests compare elementwise ops, reductions and gathers with NumPy."""
 
 import math
 import operator
@@ -39,7 +39,7 @@ SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-45, 1e-38, 1, -1, 88.7, 
 
 
 def operands(rng, put, dtype):
-    """Two arrays that broadcast, or an array and a number in either order."""
+    """Return two arrays that broadcast, or an array and a number in either order."""
     shape = some_shape(rng)
     both = [pair(rng, put, broadcastable(rng, shape), dtype) for _ in range(2)]
     if rng.random() < 0.3:
@@ -49,7 +49,7 @@ def operands(rng, put, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_functions(put, dtype):
+def test_unary_functions_match_numpy(put, dtype):
     rng = np.random.default_rng(0)
     for name, exact in list(UNARY.items()) * 8:
         x, values = pair(rng, put, some_shape(rng), dtype)
@@ -57,11 +57,11 @@ def test_functions(put, dtype):
 
 
 @pytest.mark.parametrize("name", UNARY)
-def test_functions_over_all_of_float32(put, name):
+def test_unary_functions_are_accurate_over_all_of_float32(put, name):
     bits = np.random.default_rng(1).integers(2**32, size=100_000, dtype=np.uint32)
     values = np.concatenate([bits.view(np.float32), np.linspace(-20, 20, 50_001), SPECIAL])
     values = values.astype(np.float32)
-    # A sigmoid that is subnormal is flushed by the overflow of its denominator.
+    # A subnormal sigmoid becomes 0, because its denominator overflows.
     atol = 3e-39 if name == "sigmoid" else 0
     assert_near(getattr(put(values), name)(), UNARY[name](wide(values)), np.float32, 3, atol)
 
@@ -75,7 +75,7 @@ def test_arithmetic_is_exactly_rounded(put, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_comparisons_extremes_and_where(put, dtype):
+def test_comparisons_min_max_and_where_match_numpy(put, dtype):
     rng = np.random.default_rng(3)
     for function in COMPARISONS * 10:
         (a, b), theirs = operands(rng, put, dtype)
@@ -87,7 +87,7 @@ def test_comparisons_extremes_and_where(put, dtype):
         assert_same(a.minimum(b), np.minimum(*theirs))
 
 
-def test_logic(put):
+def test_logical_ops_match_numpy(put):
     rng = np.random.default_rng(4)
     for function in [operator.and_, operator.or_, operator.xor] * 10:
         ours, theirs = operands(rng, put, np.dtype(bool))
@@ -95,7 +95,7 @@ def test_logic(put):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_powers(put, dtype):
+def test_powers_match_numpy(put, dtype):
     rng = np.random.default_rng(5)
     for _ in range(30):
         ours, theirs = operands(rng, put, dtype)
@@ -106,7 +106,7 @@ def test_powers(put, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_nan_and_infinity_spread(put, dtype):
+def test_nan_and_infinity_propagate(put, dtype):
     values = np.array(SPECIAL, np.float32).astype(dtype)
     x, column = put(values), values[:, None]
     for function in [*ARITHMETIC, operator.truediv, *COMPARISONS]:
@@ -115,7 +115,7 @@ def test_nan_and_infinity_spread(put, dtype):
     assert math.isnan(x.max()) and math.isnan(x.min()) and x[:3].max().item() == math.inf
 
 
-def test_integers(put):
+def test_integer_ops_match_numpy(put):
     x = put([7, -7, 2**31 - 1], "int32")
     assert (x + 1).tolist() == [8, -6, -(2**31)]
     assert (abs(x).tolist(), (-x).tolist()[0], x.relu().tolist()[1]) == ([7, 7, 2**31 - 1], -7, 0)
@@ -160,7 +160,7 @@ def test_every_operator_in_place_writes_through_a_view(put):
     assert changed(put(values), put(mask)) == changed(values, mask)
 
 
-def test_conversions(put):
+def test_casts_match_numpy(put):
     rng = np.random.default_rng(6)
     for source in DTYPES:
         for target in DTYPES:
@@ -193,7 +193,7 @@ def check_reductions(x, values, axes, keepdims):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_reductions(put, dtype):
+def test_reductions_match_numpy(put, dtype):
     rng = np.random.default_rng(7)
     for _ in range(80):
         x, values = pair(rng, put, some_shape(rng), dtype)
@@ -202,7 +202,7 @@ def test_reductions(put, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
-def test_reductions_that_many_blocks_share(put, dtype):
+def test_reductions_split_across_many_blocks(put, dtype):
     rng = np.random.default_rng(8)
     for shape in [(100_003,), (2, 50_000), (50_000, 3), (3000, 40), (40, 8, 520), (1030, 131)]:
         x, values = pair(rng, put, shape, dtype)
@@ -217,7 +217,7 @@ def test_sums_do_not_stall_or_overflow(put):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_take(put, dtype):
+def test_take_matches_numpy(put, dtype):
     rng = np.random.default_rng(9)
     for _ in range(40):
         x, values = pair(rng, put, some_shape(rng, (1, 4), 3000), dtype)
@@ -253,7 +253,7 @@ def test_lists_and_numpy_arrays_are_operands(put):
         (lambda x: dense.where(x, 1, 2), "the mask must be a dense array of bool"),
     ],
 )
-def test_mistakes_are_named(put, wrong, message):
+def test_bad_arguments_give_clear_errors(put, wrong, message):
     with pytest.raises(InvalidRequest, match=message):
         wrong(put(np.ones((2, 3))))
 

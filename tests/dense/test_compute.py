@@ -1,4 +1,4 @@
-"""`compute`, over each device and transport."""
+"""These tests check `compute` on each device and transport."""
 
 import threading
 import tracemalloc
@@ -17,25 +17,25 @@ from support import T, make, until
 ONES = np.ones((1, 1, 4, 4), np.float32)
 
 
-def test_d3_gemm(db):
+def test_gemm_applies_transb_alpha_and_beta(db):
     a, b = np.float32([[1, 2]]), np.float32([[3, 4], [5, 6]])
     assert db.compute("Gemm", a, b, [10.0], transB=1, alpha=2, beta=0.5).tolist() == [[27, 39]]
 
 
-def test_d1_tf32_is_opt_in(db):
+def test_tf32_is_opt_in(db):
     values, eye = np.full((64, 64), 2049, np.float32), np.eye(64, dtype=np.float32)
     assert (db.compute("MatMul", values, eye) == 2049).all()
     assert (db.compute("Conv", values.reshape(1, 64, 8, 8), eye[:, :, None, None]) == 2049).all()
     assert abs(db.compute("MatMul", values, eye, tf32=True) - 2049).max() <= 1
 
 
-def test_d2_a_bias_two_bytes_into_its_buffer(db):
+def test_a_misaligned_bias_is_read_correctly(db):
     x, w = np.ones((3, 13), np.float16), np.ones((5, 13), np.float16)
     bias = np.arange(6, dtype=np.float16)[1:]
     assert db.compute("Gemm", x, w, bias, transB=1).tolist() == [[14, 15, 16, 17, 18]] * 3
 
 
-def test_arrays_of_every_kind_come_back_whole(db):
+def test_arrays_of_every_dtype_and_shape_round_trip(db):
     rng = np.random.default_rng(0)
     for dtype in DTYPES:
         for shape in [(), (0,), (1,), (3, 0, 2), (5, 7), (300, 301)]:
@@ -70,7 +70,7 @@ def test_lookups_and_pools_are_inputs(db):
     assert words.info().size == 2
 
 
-def test_an_input_has_no_out(db):
+def test_a_read_op_used_as_an_input_cannot_have_out(db):
     with pytest.raises(InvalidRequest, match="input 0 has out=, but its rows stay on the server"):
         db.compute("Neg", Lookup("T", [0], out=np.zeros((1, 2), np.float32)))
 
@@ -184,7 +184,7 @@ MISTAKES = [
 ]
 
 
-def test_mistakes_are_named_and_the_server_goes_on(db):
+def test_bad_arguments_give_clear_errors_and_the_server_goes_on(db):
     make(db)
     for arguments, attributes, message in MISTAKES:
         with pytest.raises(InvalidRequest, match=message) as caught:
@@ -199,7 +199,7 @@ def test_a_broadcast_input_of_another_dtype_keeps_its_values(db, dtype):
     assert db.compute("Add", x, x).tolist() == (x + x).tolist()
 
 
-def test_a_check_takes_no_memory_for_a_huge_result(local):
+def test_validation_takes_no_memory_for_a_huge_result(local):
     far = 56_000_000
     tracemalloc.start()
     try:
@@ -212,7 +212,7 @@ def test_a_check_takes_no_memory_for_a_huge_result(local):
         tracemalloc.stop()
 
 
-def test_a_timeout_before_it_starts(db):
+def test_an_op_times_out_before_it_starts(db):
     with pytest.raises(hotrows.Timeout):
         db.compute("Neg", ONES, timeout=0)
 

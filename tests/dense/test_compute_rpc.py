@@ -1,4 +1,4 @@
-"""`compute` in a server: its messages, its queue and its metrics."""
+"""These tests check the messages, the queue and the metrics of `compute` in a server."""
 
 import grpc
 import numpy as np
@@ -14,7 +14,7 @@ from support import engine_of, make, metric, until
 ONES = np.ones((1, 1, 4, 4), np.float32)
 
 
-def refuse_ops_with_lookups(db):
+def send_bad_ops_with_lookups(db):
     make(db)
     errors = []
     for op, other in [("Nonsense", [1.0]), ("MatMul", ONES), ("Add", np.ones(3))]:
@@ -24,13 +24,13 @@ def refuse_ops_with_lookups(db):
     return errors
 
 
-def test_a_refused_op_leaves_the_servers_queue(server, remote):
-    refuse_ops_with_lookups(remote)
+def test_a_rejected_op_leaves_the_servers_queue(server, remote):
+    send_bad_ops_with_lookups(remote)
     until(lambda: metric(server, "hotrows_queue_bytes") == 0)
 
 
-def test_an_error_that_the_caller_keeps_holds_no_place_in_the_queue(local):
-    errors = refuse_ops_with_lookups(local)
+def test_an_error_that_the_caller_keeps_holds_no_queue_slot(local):
+    errors = send_bad_ops_with_lookups(local)
     assert errors and engine_of(local).queue_load == (0, 0)
 
 

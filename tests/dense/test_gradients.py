@@ -1,4 +1,4 @@
-"""Each expression is run on tensors of ours and of torch's, and gives the same gradients."""
+"""These tests check that each expression has the same gradients in hotrows as in torch."""
 
 import operator
 
@@ -118,7 +118,7 @@ def test_gradients_return_to_their_device_and_dtype(put):
     assert (b.grad.device, b.grad.tolist()) == ("numpy", [2, 3])
 
 
-def test_a_long_chain_and_a_wide_one():
+def test_backward_handles_deep_and_wide_graphs():
     x = y = z = Tensor(1.0, device="cpu")
     for _ in range(5000):
         y = y + 1
@@ -140,12 +140,12 @@ def test_a_long_chain_and_a_wide_one():
         (lambda x: operator.isub(x, 1), "take a step with `w.data -= ...`"),
     ],
 )
-def test_mistakes_are_named(wrong, message):
+def test_bad_arguments_give_clear_errors(wrong, message):
     with pytest.raises(InvalidRequest, match=message):
         wrong(Tensor([1.0, 2], device="cpu"))
 
 
-def assert_refused_as_changed(loss, *tensors):
+def assert_rejected_as_changed(loss, *tensors):
     with pytest.raises(InvalidRequest, match="changed in place"):
         loss.backward()
     assert all(tensor.grad is None for tensor in tensors)
@@ -161,15 +161,15 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_backward_refuses_an_array_that_was_changed_in_place(put, change):
+def test_backward_rejects_an_array_that_was_changed_in_place(put, change):
     for used in (operator.mul, operator.matmul, operator.truediv, lambda w, x: w.maximum(x)):
         w, bias, x = Tensor(put([[1.0, 2], [3, 4]])), Tensor(put(1.0)), put([[5.0, 6], [7, 8]])
         loss = used(w, x).sum() + bias
         CHANGES[change](x)
-        assert_refused_as_changed(loss, w, bias)
+        assert_rejected_as_changed(loss, w, bias)
 
 
-def test_backward_refuses_a_changed_parameter_result_or_mask(put):
+def test_backward_rejects_a_changed_parameter_result_or_mask(put):
     w, mask = Tensor(put([1.0, 2])), put([True, False])
     result = w.exp()
     losses = (w * w).sum(), w.max(), result.sum(), dense.where(mask, w, 0).sum()
@@ -177,14 +177,14 @@ def test_backward_refuses_a_changed_parameter_result_or_mask(put):
     result.data[0] = 0
     mask ^= True
     for loss in losses:
-        assert_refused_as_changed(loss, w)
+        assert_rejected_as_changed(loss, w)
 
 
-def test_backward_refuses_borrowed_memory_that_its_owner_changed():
+def test_backward_rejects_borrowed_memory_that_its_owner_changed():
     w, owner = Tensor([1.0, 2], device="cpu"), np.float32([3, 4])
     loss = (w * dense.from_dlpack(owner)).sum()
     owner[0] = 0
-    assert_refused_as_changed(loss, w)
+    assert_rejected_as_changed(loss, w)
 
 
 def test_changes_to_what_backward_does_not_read_leave_its_gradient_right(put):

@@ -1,4 +1,4 @@
-"""cuBLASLt and cuDNN: our declarations of them, and life without them."""
+"""These tests check our declarations of cuBLASLt and cuDNN, and the fallbacks without them."""
 
 import os
 import subprocess
@@ -77,7 +77,7 @@ def multiply_and_convolve(db):
     return status.matmul, status.convolution
 
 
-def test_status_says_what_runs_the_ops(remote, device):
+def test_status_names_the_library_that_runs_the_ops(remote, device):
     expected = ("cuBLASLt", "cuDNN") if device == "cuda" else ("built-in", "built-in")
     assert multiply_and_convolve(remote) == expected
 

@@ -1,3 +1,5 @@
+"""These tests check matrix multiplication, with its fused bias and activation."""
+
 import math
 
 import ml_dtypes
@@ -16,19 +18,19 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_products_of_any_shape_and_strides(place, dtype):
+def test_products_of_any_shape_and_strides(put_any, dtype):
     rng = np.random.default_rng(0)
     for _ in range(80):
         batch, (m, k, n) = some_shape(rng, (0, 3), 12), some_shape(rng, (3, 4), 10**6)
         shapes = [(*broadcastable(rng, batch), m, k), (*broadcastable(rng, batch), k, n)]
         shapes = [(k,) if rng.random() < 0.1 else shape for shape in shapes]
-        (a, left), (b, right) = (pair(rng, place, shape, dtype) for shape in shapes)
+        (a, left), (b, right) = (pair(rng, put_any, shape, dtype) for shape in shapes)
         assert_near(a @ b, wide(left) @ wide(right), dtype, atol=2e-5)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_fused_bias_and_activation(place, dtype, activation):
+def test_fused_bias_and_activation(put_any, dtype, activation):
     rng = np.random.default_rng(1)
     for batch, m, k, n in [
         ((), 3, 13, 5),
@@ -38,7 +40,7 @@ def test_fused_bias_and_activation(place, dtype, activation):
         ((), 400, 300, 530),
     ]:
         shapes = [(*batch, m, k), (*batch, k, n), (n,)]
-        (a, left), (b, right), (bias, added) = (pair(rng, place, s, dtype) for s in shapes)
+        (a, left), (b, right), (bias, added) = (pair(rng, put_any, s, dtype) for s in shapes)
         for given, exact in [(bias, wide(added)), (None, 0)]:
             expected = ACTIVATIONS[activation](wide(left) @ wide(right) + exact)
             ours = dense.matmul(a, b, bias=given, activation=activation)
@@ -48,48 +50,48 @@ def test_fused_bias_and_activation(place, dtype, activation):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_a_fused_relu_keeps_nan(place, dtype):
+def test_a_fused_relu_keeps_nan(put_any, dtype):
     a = np.ones((64, 64), dtype)
     a[0, 0] = np.nan
-    product = dense.matmul(place(a), np.ones((64, 64)), activation="relu").astype("float32")
+    product = dense.matmul(put_any(a), np.ones((64, 64)), activation="relu").astype("float32")
     assert np.isnan(product.numpy()).any(1).tolist() == [True] + [False] * 63
 
 
-def test_d1_float32_is_not_rounded_to_tf32(place):
+def test_float32_is_not_rounded_to_tf32(put_any):
     for side in (64, 1024):
-        product = place(np.full((side, side), 2049, np.float32)) @ place(
+        product = put_any(np.full((side, side), 2049, np.float32)) @ put_any(
             np.eye(side, dtype=np.float32)
         )
         assert (product.numpy() == 2049).all()
 
 
-def test_tf32_is_there_when_asked_for(gpu):
+def test_tf32_is_used_on_request(gpu):
     a, eye = dense.array(np.full((1024, 1024), 2049.0), device=gpu), np.eye(1024)
     assert set(np.unique(dense.matmul(a, eye, tf32=True))) <= {2048, 2050}
-    assert set(np.unique(a @ eye)) == {2049}  # The plan of one is not the other's.
+    assert set(np.unique(a @ eye)) == {2049}  # TF32 and float32 must not share a plan.
 
 
-def test_d2_a_bias_two_bytes_into_its_buffer(place):
-    x, weight = place(np.ones((3, 13), np.float16)), place(np.ones((5, 13), np.float16))
-    bias = place(np.arange(6, dtype=np.float16))[1:]
+def test_a_misaligned_bias_is_read_correctly(put_any):
+    x, weight = put_any(np.ones((3, 13), np.float16)), put_any(np.ones((5, 13), np.float16))
+    bias = put_any(np.arange(6, dtype=np.float16))[1:]
     assert dense.matmul(x, weight.T, bias=bias).tolist() == [[14, 15, 16, 17, 18]] * 3
 
 
-def test_a_plan_for_aligned_matrices_is_not_used_for_others(place):
+def test_a_plan_for_aligned_matrices_is_not_used_for_others(put_any):
     values = np.random.default_rng(2).integers(-2, 3, 64 * 64 + 8).astype(np.float16)
-    flat = place(values)
+    flat = put_any(values)
     for start in (0, 1, 2, 4, 8):
         a, twin = (each[start : start + 64 * 64].reshape(64, 64) for each in (flat, wide(values)))
         assert dense.matmul(a, a, bias=a[0]).tolist() == (twin @ twin + twin[0]).tolist()
 
 
-def test_sixteen_bit_products_are_summed_in_float32(place):
-    row = place(np.ones((1, 40_000), np.float16))
+def test_sixteen_bit_products_are_summed_in_float32(put_any):
+    row = put_any(np.ones((1, 40_000), np.float16))
     assert (row @ row.T).item() == 40_000
 
 
-def test_a_batch_beyond_a_grids_height(place):
-    a = place(np.arange(70_000 * 2, dtype=np.float32).reshape(-1, 1, 2) % 7)
+def test_a_batch_beyond_a_grids_height(put_any):
+    a = put_any(np.arange(70_000 * 2, dtype=np.float32).reshape(-1, 1, 2) % 7)
     assert (a @ a.permute(0, 2, 1)).reshape(-1).tolist() == (a * a).sum((1, 2)).tolist()
 
 
@@ -113,6 +115,6 @@ def test_cublaslt_does_the_work_and_its_cache_is_bounded(gpu):
         (lambda x: dense.matmul(x.numpy(), x.T), "takes a dense.array, not ndarray"),
     ],
 )
-def test_mistakes_are_named(put, wrong, message):
+def test_bad_arguments_give_clear_errors(put, wrong, message):
     with pytest.raises(InvalidRequest, match=message):
         wrong(put(np.ones((2, 3))))

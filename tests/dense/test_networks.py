@@ -1,4 +1,4 @@
-"""Convolution, pooling, normalisation and layers against torch, in float64."""
+"""These tests compare convolution, pooling, normalisation and layers with torch in float64."""
 
 import pickle
 
@@ -24,18 +24,18 @@ def torch_conv(x, w, bias=None, padding=(), **options):
     return conv(F.pad(exact(x), pads), exact(w), exact(bias), **options).numpy()
 
 
-def channels_last(place, values):
-    return place(np.moveaxis(values, 1, -1)).permute(0, -1, *range(1, values.ndim - 1))
+def channels_last(put_any, values):
+    return put_any(np.moveaxis(values, 1, -1)).permute(0, -1, *range(1, values.ndim - 1))
 
 
-def some_input(rng, place, shape, dtype):
-    x, values = pair(rng, place, shape, dtype)
-    return channels_last(place, values) if rng.random() < 0.25 else x, values
+def some_input(rng, put_any, shape, dtype):
+    x, values = pair(rng, put_any, shape, dtype)
+    return channels_last(put_any, values) if rng.random() < 0.25 else x, values
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_convolution(place, dtype, rank):
+def test_convolution_matches_torch(put_any, dtype, rank):
     rng = np.random.default_rng(rank)
     for _ in range(15):
         groups, inputs, outputs = (int(rng.choice(n)) for n in ([1, 1, 2, 3], [1, 3, 8], [1, 2, 8]))
@@ -45,21 +45,21 @@ def test_convolution(place, dtype, rank):
             (n - 1) * d + int(rng.integers(1, 9)) for n, d in zip(size, dilation, strict=True)
         ]
         x, values = some_input(
-            rng, place, (int(rng.integers(1, 4)), groups * inputs, *extents), dtype
+            rng, put_any, (int(rng.integers(1, 4)), groups * inputs, *extents), dtype
         )
-        w, weights = pair(rng, place, (groups * outputs, inputs, *size), dtype)
+        w, weights = pair(rng, put_any, (groups * outputs, inputs, *size), dtype)
         options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         expected = torch_conv(values, weights, **options)
         plain = dense.conv(x, w, **options)
         assert_near(plain, expected, dtype, atol=1e-4)
-        bias, added = pair(rng, place, (len(w),), dtype)
+        bias, added = pair(rng, put_any, (len(w),), dtype)
         assert_same(
             dense.conv(x, w, bias, **options), plain.numpy() + added.reshape(-1, *[1] * rank)
         )
 
 
 @pytest.mark.parametrize("workspace", [1, 3000, 40_000])
-def test_convolution_in_pieces_of_bounded_workspace(monkeypatch, workspace):
+def test_convolution_in_chunks_of_bounded_workspace(monkeypatch, workspace):
     monkeypatch.setitem(convolution._WORKSPACE_BYTES, False, workspace)
     rng = np.random.default_rng(4)
     x, w = some_values(rng, (3, 4, 9, 11), "float32"), some_values(rng, (6, 2, 3, 2), "float32")
@@ -68,8 +68,8 @@ def test_convolution_in_pieces_of_bounded_workspace(monkeypatch, workspace):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_borders_of_a_filter_that_is_not_symmetric(place, dtype):
-    """Small integers, so every pixel is exact. The sizes lie on both sides of a tile's."""
+def test_borders_of_a_filter_that_is_not_symmetric(put_any, dtype):
+    """Small integers make every pixel exact. The sizes are both below and above a tile's."""
     rng = np.random.default_rng(5)
     for height, width, size, padding in [
         (5, 4, (3, 3), [(1, 1), (1, 1)]),
@@ -83,7 +83,7 @@ def test_borders_of_a_filter_that_is_not_symmetric(place, dtype):
     ]:
         image = rng.integers(0, 2, (2, 1, height, width)).astype(dtype)
         taps = (np.arange(np.prod(size)).reshape(1, 1, *size) % 9 + 1).astype(dtype)
-        x = place(image)
+        x = put_any(image)
         before = calls(x, "direct")
         assert_same(
             dense.conv(x, taps, padding=padding),
@@ -92,23 +92,23 @@ def test_borders_of_a_filter_that_is_not_symmetric(place, dtype):
         assert calls(x, "direct") - before == x.device.startswith("cuda")
 
 
-def test_filters_that_each_see_one_channel(place):
+def test_depthwise_convolution(put_any):
     rng = np.random.default_rng(6)
     for channels, filters in [(1, 3), (3, 3), (2, 6)]:
         x, w = (
             some_values(rng, (2, channels, 70, 80), "float32"),
             some_values(rng, (filters, 1, 3, 2), "float32"),
         )
-        ours = dense.conv(place(x), w, groups=channels)
+        ours = dense.conv(put_any(x), w, groups=channels)
         assert_near(ours, torch_conv(x, w, groups=channels), np.float32, atol=1e-5)
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_d1_convolution_is_not_rounded_to_tf32(place, size):
+def test_convolution_is_not_rounded_to_tf32(put_any, size):
     weight = np.zeros((64, 64, size, size), np.float32)
     weight[:, :, size // 2, size // 2] = np.eye(64)
     values = np.full((2, 64, 16, 16), 2049, np.float32)
-    for x in (place(values), channels_last(place, values)):
+    for x in (put_any(values), channels_last(put_any, values)):
         assert (dense.conv(x, weight, padding=size // 2).numpy() == 2049).all()
 
 
@@ -132,13 +132,13 @@ def test_a_convolution_large_enough_for_its_plans_to_be_timed(gpu, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_pooling(place, dtype, rank):
+def test_pooling_matches_torch(put_any, dtype, rank):
     rng = np.random.default_rng(rank)
     for _ in range(20):
         size, stride = (rng.integers(1, 4, rank).tolist() for _ in range(2))
         padding = [int(rng.integers(n // 2 + 1)) for n in size]
         dilation = rng.choice([1, 1, 1, 2], rank).tolist()
-        x, values = some_input(rng, place, (2, 3, *rng.integers(5, 11, rank).tolist()), dtype)
+        x, values = some_input(rng, put_any, (2, 3, *rng.integers(5, 11, rank).tolist()), dtype)
         options = {"stride": stride, "padding": padding, "ceil_mode": rng.random() < 0.3}
         largest = getattr(F, f"max_pool{rank}d")(exact(values), size, dilation=dilation, **options)
         assert_same(
@@ -151,12 +151,12 @@ def test_pooling(place, dtype, rank):
 
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("batch", [1, 2])
-def test_pooling_that_torch_has_not_matches_the_reference(place, batch, channels):
+def test_pooling_that_torch_lacks_matches_the_reference(put_any, batch, channels):
     rng = np.random.default_rng(0)
     values = some_values(rng, (batch, channels, 9, 8), "float32")
     options = {"stride": 2, "padding": [(0, 2), (1, 0)], "dilation": (2, 1), "ceil_mode": True}
     reference = dense.array(values, device="numpy")
-    for x in (place(values), channels_last(place, values)):
+    for x in (put_any(values), channels_last(put_any, values)):
         assert_same(dense.max_pool(x, 3, **options), dense.max_pool(reference, 3, **options))
         for counted in (False, True):
             ours, theirs = (
@@ -166,16 +166,16 @@ def test_pooling_that_torch_has_not_matches_the_reference(place, batch, channels
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
-def test_large_windows_and_many_of_them(place):
+def test_large_windows_and_many_of_them(put_any):
     rng = np.random.default_rng(0)
     for shape, size in [((1, 2, 50, 60), 40), ((1, 1, 1, 70_000), (1, 3))]:
         values = some_values(rng, shape, "float32")
         options = {"stride": 1, "padding": (0, 1)}
         assert_same(
-            dense.max_pool(place(values), size, **options),
+            dense.max_pool(put_any(values), size, **options),
             F.max_pool2d(torch.tensor(values), size, **options),
         )
-        ours = dense.average_pool(place(values), size, count_include_pad=False, **options)
+        ours = dense.average_pool(put_any(values), size, count_include_pad=False, **options)
         theirs = F.avg_pool2d(exact(values), size, count_include_pad=False, **options)
         assert_near(ours, theirs.numpy(), np.float32, atol=1e-6)
 
@@ -191,17 +191,17 @@ def test_a_large_float16_stem_is_as_exact_as_its_dtype(gpu):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_max_pooling_keeps_nan_and_infinity(place, dtype):
+def test_max_pooling_keeps_nan_and_infinity(put_any, dtype):
     values = np.float32([1, np.nan, np.nan, 1, -np.inf, -np.inf, np.inf, 1, -3, -2]).astype(dtype)
     expected = np.float32([np.nan, np.nan, -np.inf, np.inf, -2]).astype(dtype)
-    assert_same(dense.max_pool(place(values[None, None]), 2)[0, 0], expected)
+    assert_same(dense.max_pool(put_any(values[None, None]), 2)[0, 0], expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("shape", [(9, 5), (3, 4, 7), (2, 3, 5, 6), (2, 8, 3, 2, 4)], ids=str)
-def test_batch_normalisation(place, dtype, shape):
+def test_batch_normalisation_matches_torch(put_any, dtype, shape):
     rng = np.random.default_rng(8)
-    x, values = some_input(rng, place, shape, dtype)
+    x, values = some_input(rng, put_any, shape, dtype)
     scale, bias, mean = some_values(rng, (3, shape[1]), "float32")
     variance = rng.uniform(0.1, 2, shape[1]).astype(np.float32)
     stored = F.batch_norm(*map(exact, (values, mean, variance, scale, bias)), eps=1e-3)
@@ -212,19 +212,19 @@ def test_batch_normalisation(place, dtype, shape):
     assert_near(dense.batch_norm(x, scale, bias), own.numpy(), dtype, 2, 1e-5)
 
 
-def test_batch_statistics_far_from_zero(place):
+def test_batch_statistics_far_from_zero(put_any):
     values = (1000 + np.random.default_rng(9).standard_normal((16, 2, 64))).astype(np.float32)
     own = F.batch_norm(exact(values), None, None, training=True).numpy()
-    assert_near(dense.batch_norm(place(values), [1, 1], [0, 0]), own, np.float32, atol=2e-3)
+    assert_near(dense.batch_norm(put_any(values), [1, 1], [0, 0]), own, np.float32, atol=2e-3)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
-def test_arrays_that_start_one_value_into_their_buffers(place, dtype, last):
+def test_arrays_that_start_one_value_into_their_buffers(put_any, dtype, last):
     def offset(values):
         order = (0, 2, 3, 1) if last and values.ndim == 4 else tuple(range(values.ndim))
         stored = values.transpose(order)
-        flat = place(np.concatenate([np.zeros(1, values.dtype), stored.reshape(-1)]))
+        flat = put_any(np.concatenate([np.zeros(1, values.dtype), stored.reshape(-1)]))
         return flat[1:].reshape(stored.shape).permute(np.argsort(order))
 
     rng = np.random.default_rng(10)
@@ -243,8 +243,8 @@ def test_arrays_that_start_one_value_into_their_buffers(place, dtype, last):
         assert_near(op(offset), wide(reference.numpy()), dtype, 2, 1e-4)
 
 
-def test_empty_batches(place):
-    x, ones = place(np.ones((0, 2, 4, 4), np.float32)), np.ones(2)
+def test_empty_batches(put_any):
+    x, ones = put_any(np.ones((0, 2, 4, 4), np.float32)), np.ones(2)
     assert dense.conv(x, np.ones((3, 2, 3, 3)), np.ones(3)).shape == (0, 3, 2, 2)
     assert dense.max_pool(x, 2).shape == dense.average_pool(x, 2).shape == (0, 2, 2, 2)
     assert dense.batch_norm(x, ones, ones).shape == nn.ReLU()(x).shape == x.shape
@@ -269,7 +269,7 @@ def test_cudnn_does_the_work(gpu):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_activation_layers(place, dtype):
+def test_activation_layers(put_any, dtype):
     values = np.float32([np.nan, np.inf, -np.inf, 0, 1e-4, *np.linspace(-12, 12, 995)]).astype(
         dtype
     )
@@ -278,12 +278,12 @@ def test_activation_layers(place, dtype):
         (nn.Sigmoid, torch.sigmoid),
         (nn.Tanh, torch.tanh),
     ]:
-        ours = layer()(place(values).reshape(25, 40).T).T.reshape(-1)
+        ours = layer()(put_any(values).reshape(25, 40).T).T.reshape(-1)
         assert_near(ours, function(exact(values)).numpy(), dtype, 4)
 
 
 @torch.no_grad()
-def test_a_network_of_every_layer(place):
+def test_a_network_of_every_layer(put_any):
     torch.manual_seed(0)
     t = torch.nn
     conv, norm, grouped = (
@@ -320,12 +320,12 @@ def test_a_network_of_every_layer(place):
     )
     x = torch.randn(5, 3, 16, 16)
     for network in (ours, pickle.loads(pickle.dumps(ours))):
-        out = network(given := place(x.numpy()))
+        out = network(given := put_any(x.numpy()))
         assert out.device == given.device
         np.testing.assert_allclose(out, theirs(x), atol=1e-5)
     sequences = torch.randn(2, 3, 24)
     np.testing.assert_allclose(
-        nn.Linear(first.weight, first.bias)(place(sequences.numpy())), first(sequences), atol=1e-5
+        nn.Linear(first.weight, first.bias)(put_any(sequences.numpy())), first(sequences), atol=1e-5
     )
 
 
@@ -364,6 +364,6 @@ def test_a_network_of_every_layer(place):
         (lambda x: nn.ReLU()(dense.Tensor(x)), "layers are for inference"),
     ],
 )
-def test_mistakes_are_named(put, wrong, message):
+def test_bad_arguments_give_clear_errors(put, wrong, message):
     with pytest.raises(InvalidRequest, match=message):
         wrong(put(np.ones((1, 2, 4, 4))))

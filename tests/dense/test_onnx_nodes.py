@@ -1,4 +1,4 @@
-"""ONNX's own node tests, for every op that is offered: through `compute`, and as models."""
+"""These tests run ONNX's own node tests for every supported op, by `compute` and as models."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.dense._onnx.arithmetic import ONNX_DTYPES
 
-# Each case that is left out, and why. docs/compute.md has the same list.
+# These cases are left out, for the reasons given. docs/compute.md has the same list.
 LEFT_OUT = {
     r"cast(like)?_.*(FLOAT[468]|INT[24]).*": "types of 8 bits and fewer are not offered",
     r"cast_FLOAT(16)?_to_DOUBLE": "float64 is not offered",
@@ -31,7 +31,8 @@ LEFT_OUT = {
     r"mod_.*float.*": "Mod takes integers",
     r"training_dropout(_default)?(_mask)?": "nothing is dropped at random",
 }
-if np.lib.NumpyVersion(onnx.__version__) >= "1.24.0":  # Before that, it expects what we give.
+# Earlier versions expect the result that we give.
+if np.lib.NumpyVersion(onnx.__version__) >= "1.24.0":
     LEFT_OUT["averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"] = (
         "it counts what a window hangs over the end as padding; torch and onnxruntime do not"
     )
@@ -39,7 +40,7 @@ if np.lib.NumpyVersion(onnx.__version__) >= "1.24.0":  # Before that, it expects
 
 @functools.cache
 def all_cases():
-    """Importing an op's module makes its cases, and all modules would take several seconds."""
+    """Import only the supported ops' test modules, since importing them all takes seconds."""
     wanted = {name.lower() for name in OPS} | {"constant", "rangeop"}
     with warnings.catch_warnings(action="ignore"):
         for module in pkgutil.iter_modules(node.__path__):
@@ -76,7 +77,8 @@ def compare(case, results, outputs):
         # Narrow and unsigned integers come back widened, and float64 as float32.
         expected = dense_values("outputs", np.asarray(theirs), to_host)
         assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype), case.name
-        rtol = max(case.rtol, 2**-6) if ours.dtype == BFLOAT16 else case.rtol  # As ONNX's runner.
+        # ONNX's test runner uses the same tolerance.
+        rtol = max(case.rtol, 2**-6) if ours.dtype == BFLOAT16 else case.rtol
         np.testing.assert_allclose(wide(ours), wide(expected), rtol, case.atol, err_msg=case.name)
 
 
@@ -108,7 +110,7 @@ def test_every_case_passes(remote, local, op):
 
 
 def model_cases(op):
-    """A model's inputs and outputs are in our own dtypes, and its opset is not an old one."""
+    """Select the cases whose inputs, outputs and opset a model supports."""
     for case in cases_of(op):
         if case.name == "test_dropout_default_old":
             continue
@@ -144,7 +146,7 @@ def test_ops_have_onnxs_attributes():
         assert theirs <= set(op.attributes) <= theirs | {"tf32", "axes", "num_outputs"}, name
 
 
-def test_outlines_claim_nothing_that_a_case_contradicts():
+def test_inferred_shapes_agree_with_every_case():
     rng, claimed = np.random.default_rng(0), 0
     for case in (case for op in OPS for case in model_cases(op)):
         graph = reader.read(case.model.SerializeToString())
@@ -152,7 +154,8 @@ def test_outlines_claim_nothing_that_a_case_contradicts():
         given, outputs = next(data_of(case))
         for _ in range(6):
             graph.inputs = {}
-            for value, port in ports.items():  # Each is a constant, or less is declared of it.
+            # Make some inputs constants, and declare less of the others' shapes.
+            for value, port in ports.items():
                 values, chance = np.asarray(given[port.name]), rng.random()
                 graph.constants[value] = values
                 if chance < 0.6:

@@ -1,4 +1,4 @@
-"""ScatterND against a loop."""
+"""These tests compare ScatterND with a Python loop."""
 
 import numpy as np
 import pytest
@@ -57,6 +57,6 @@ def test_a_mean_of_integers_is_rounded_down_and_does_not_wrap(put, dtype):
         ),
     ],
 )
-def test_mistakes(local, indices, updates, attributes, message):
+def test_bad_arguments_give_clear_errors(local, indices, updates, attributes, message):
     with pytest.raises(InvalidRequest, match=message):
         local.compute("ScatterND", [1.0, 2.0, 3.0], indices, updates, **attributes)

@@ -1,4 +1,4 @@
-"""DLPack, both ways, and users' own kernels."""
+"""These tests check DLPack import and export, and users' own kernels."""
 
 import gc
 import subprocess
@@ -13,7 +13,7 @@ from dense_support import DTYPES, FLOATS, assert_near, assert_same, pair, wide
 from hotrows import InvalidRequest
 from hotrows_server import dense
 
-BUSY_CYCLES = 200_000_000  # A tenth of a second, during which a stream that did not wait would run.
+BUSY_CYCLES = 200_000_000  # This is about 0.1 s, long enough to expose a stream that does not wait.
 
 
 @pytest.fixture
@@ -115,7 +115,8 @@ def keep_busy(gpu):
 def test_the_consumers_stream_waits_for_our_ops(gpu, side):
     x = dense.zeros(1000, device=gpu)
     with torch.cuda.stream(torch.cuda.Stream() if side else None):
-        torch.ones(1000, device=gpu).sum().item()  # Loading its kernels would wait for ours.
+        # Load torch's kernels first, since loading waits for ours.
+        torch.ones(1000, device=gpu).sum().item()
         keep_busy(gpu)
         x += 1
         assert torch.from_dlpack(x).sum().item() == 1000
@@ -133,7 +134,7 @@ def test_shared_memory_stays_in_order_with_the_default_stream(gpu):
     assert set(x.tolist()) == {9}
 
 
-def test_dropped_memory_is_not_used_again_under_a_running_kernel(gpu):
+def test_freed_memory_is_not_reused_while_a_kernel_runs(gpu):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.ones(1000, device=gpu).fill_(1).sum().item()
         theirs = torch.from_dlpack(dense.array(np.ones(1000), device=gpu))

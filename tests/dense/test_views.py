@@ -1,4 +1,4 @@
-"""Making arrays, views of them, and writing through those."""
+"""These tests check creating arrays, taking views of them, and writing through the views."""
 
 import pickle
 
@@ -75,7 +75,7 @@ def test_reshape_is_a_view_whenever_numpys_is():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_assignment_changes_the_slice_alone(put, dtype):
+def test_assignment_changes_only_the_slice(put, dtype):
     rng = np.random.default_rng(2)
     for _ in range(60):
         x, expected = pair(rng, put, some_shape(rng), dtype)
@@ -100,7 +100,7 @@ def test_overlapping_writes_read_the_old_values(put):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_transposes_of_whole_and_broken_tiles(put, dtype):
+def test_transposes_of_full_and_partial_tiles(put, dtype):
     rng = np.random.default_rng(3)
     for shape, order in [
         ((128, 192), (1, 0)),
@@ -115,7 +115,7 @@ def test_transposes_of_whole_and_broken_tiles(put, dtype):
         assert_same(x[..., 1:].permute(order).compact(), values[..., 1:].transpose(order))
 
 
-def test_buffers_are_owned_aligned_and_used_again(put):
+def test_buffers_are_owned_aligned_and_reused(put):
     values = np.ones(5, np.float32)
     x = put(values)
     values[0] = 2
@@ -178,7 +178,7 @@ def test_moving_between_devices(put):
         (lambda x: dense.array([2**31], "int32"), "2147483648 does not fit in int32"),
     ],
 )
-def test_mistakes_are_named_and_change_nothing(put, wrong, message):
+def test_bad_arguments_give_clear_errors_and_change_nothing(put, wrong, message):
     x = put(np.ones((2, 3)))
     with pytest.raises(InvalidRequest, match=message):
         wrong(x)

@@ -1,4 +1,4 @@
-"""Models as users write them in torch, and their exports."""
+"""This module defines typical torch models, and exports them to ONNX."""
 
 import contextlib
 import io
@@ -21,7 +21,7 @@ def normal(rng, *shape):
 
 
 class DLRM(nn.Module):
-    """`pairs` is how the products below the diagonal are picked."""
+    """This is a DLRM. `pairs` selects how the products below the diagonal are gathered."""
 
     def __init__(self, pairs="buffer", tables=5, dim=8):
         super().__init__()
@@ -53,7 +53,7 @@ class DLRM(nn.Module):
 
 
 class DCN(nn.Module):
-    """DCN-v2, with a full cross layer and a mixture of low-rank ones beside the deep part."""
+    """This is DCN-v2, with a full cross layer, a mixture of low-rank ones, and a deep part."""
 
     def __init__(self, width=13 + 4 * 8, rank=6, experts=3):
         super().__init__()
@@ -103,7 +103,7 @@ class TwoTowers(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Attention in each of torch's three spellings, with masks for padding and for the future."""
+    """This model uses torch's three attention APIs, with padding masks and causal masks."""
 
     def __init__(self, dim=16, heads=2, length=6):
         super().__init__()
@@ -140,7 +140,7 @@ class Transformer(nn.Module):
 
 
 class PlainTransformer(Transformer):
-    """What the older exporter can write at opset 13, which rules out torch's own attention."""
+    """This model avoids torch's attention, which the older exporter cannot write at opset 13."""
 
     def forward(self, history, padding):
         x = self.norm(history)

@@ -1,4 +1,4 @@
-"""Small models in ONNX's text syntax, run straight on a backend."""
+"""This module builds small models from ONNX's text syntax, and runs them directly on a backend."""
 
 import numpy as np
 import onnx
@@ -53,7 +53,7 @@ def reference(source, inputs):
 
 
 class Spy:
-    """Notes the kernels that are called, with their arguments."""
+    """A `Spy` records the kernels that are called, with their arguments."""
 
     def __init__(self, device):
         self._real, self.calls = backend_of(device), []

@@ -1,4 +1,4 @@
-"""What the tests of `load_model` and `model.run` share."""
+"""This module holds the models and helpers that the tests of `load_model` and `model.run` share."""
 
 import graph_support
 import numpy as np
@@ -33,7 +33,7 @@ def runner_of(db):
     return db._body._transport.store.runner
 
 
-def refusal(db, source, **options):
+def error_message(db, source, **options):
     with pytest.raises(InvalidRequest) as caught:
         db.load_model("m", source, **options)
     assert db.models() == []

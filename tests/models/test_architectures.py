@@ -1,4 +1,4 @@
-"""Models from both of torch's exporters, against onnxruntime."""
+"""These tests compare models from both of torch's exporters with onnxruntime."""
 
 import functools
 import io
@@ -27,7 +27,7 @@ MODELS = {
     **{f"dlrm-{pairs}": functools.partial(DLRM, pairs) for pairs in ("lists", "flat", "triu")},
 }
 MAIN, DLRMS = list(MODELS)[:4], [name for name in MODELS if "dlrm" in name]
-# A model, whether it is the newer exporter's, and an opset.
+# Each case has a model, whether to use the newer exporter, and an opset.
 EXPORTS = [
     *((name, True, None) for name in MAIN),
     *((name, False, 14 if name == "transformer" else 13) for name in MODELS),
@@ -60,7 +60,7 @@ def error(model, inputs, expected):
 
 
 @pytest.mark.parametrize(("name", "dynamo", "opset"), EXPORTS)
-def test_it_matches_onnxruntime(local, exported, name, dynamo, opset):
+def test_results_match_onnxruntime(local, exported, name, dynamo, opset):
     module, path = exported(name, dynamo, opset)
     rng = np.random.default_rng(1)
     batches = [module.inputs(rng, batch) for batch in (1, 7, 7, 64)]
@@ -73,7 +73,7 @@ def test_it_matches_onnxruntime(local, exported, name, dynamo, opset):
 
 
 @pytest.mark.parametrize("name", MAIN)
-def test_it_matches_through_a_server(remote, exported, name):
+def test_results_match_through_a_server(remote, exported, name):
     module, path = exported(name, True, None)
     inputs = module.inputs(np.random.default_rng(1), 5)
     assert error(remote.load_model(name, path), inputs, reference(path, inputs)) < 1e-4
@@ -81,14 +81,14 @@ def test_it_matches_through_a_server(remote, exported, name):
 
 @pytest.mark.skipif(QUICK, reason="HOTROWS_TEST_QUICK is set, and the node tests cover Attention")
 def test_attention_as_one_op_matches_torch(local, exported):
-    """onnxruntime refuses the masks that the exporter gives it."""
+    """The reference is torch, because onnxruntime rejects the masks that the exporter writes."""
     module, path = exported("transformer", True, 23)
     inputs = module.inputs(np.random.default_rng(1), 5)
     expected = module(*map(torch.from_numpy, inputs.values())).detach().numpy()
     assert error(local.load_model("attention", path), inputs, [expected]) < 1e-4
 
 
-def test_an_embeddings_id_out_of_range_refuses_only_that_run(local, exported):
+def test_an_embeddings_id_out_of_range_rejects_only_that_run(local, exported):
     module, path = exported("towers", False, 17)
     model, inputs = local.load_model("towers", path), module.inputs(np.random.default_rng(1), 2)
     with pytest.raises(InvalidRequest, match="country/Gather.*out of range for 20 rows"):
@@ -101,7 +101,8 @@ def test_dlrm_takes_few_kernels(device, exported, export):
     module, path = exported(*export)
     whole = onnx.load(path).SerializeToString()
     calls = launches(PreparedModel(whole), device, **module.inputs(np.random.default_rng(0), 4))
-    # Five layers and the interaction, its pairs, two joins of two parts each, and a sigmoid.
+    # The kernels are five layers, the interaction, the gather of its pairs, two concats of two
+    # parts each, and a sigmoid.
     kernels = [kernel for kernel, _ in calls]
     assert (kernels.count("matmul"), kernels.count("rows"), len(kernels)) == (6, 1, 12)
 
@@ -124,7 +125,7 @@ def weights(resnet):
 
 @pytest.fixture(scope="module")
 def portrait():
-    """Of Grace Hopper."""
+    """Provide a photograph of Grace Hopper."""
     return pytest.importorskip("matplotlib.cbook").get_sample_data("grace_hopper.jpg", False)
 
 
@@ -133,7 +134,7 @@ def resnet_file(request, resnet, weights, tmp_path_factory):
     module, path = resnet.pretrained(weights), tmp_path_factory.mktemp("resnet") / "resnet.onnx"
     if request.param == "newer":
         return resnet.export(module, path)
-    # So that the batch norms are still there to be folded.
+    # The export must keep the batch norms, so that loading has to fold them.
     options = {"do_constant_folding": False, "output_names": ["logits"]}
     images = {"images": np.zeros((1, 3, 224, 224), np.float32)}
     return export(module, images, path, dynamo=False, opset=13, **options)
@@ -156,7 +157,7 @@ def test_resnet_18_with_real_weights(local, resnet, resnet_file, portrait):
 
 
 @pytest.mark.skipif(QUICK, reason="HOTROWS_TEST_QUICK is set, and its parts are tested above")
-def test_the_example_names_what_is_in_a_picture(server, weights, portrait, tmp_path):
+def test_the_example_classifies_a_picture(server, weights, portrait, tmp_path):
     (classes := tmp_path / "classes.txt").write_text("".join(f"class {n}\n" for n in range(1000)))
     options = ["--server", server.address, "--weights", weights, "--classes", classes]
     command = [sys.executable, "-m", "examples.resnet", portrait, *options]

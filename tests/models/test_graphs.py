@@ -1,4 +1,4 @@
-"""Reading and evaluating graphs, and refusing those that cannot run."""
+"""These tests read and evaluate graphs, and check that those that cannot run are rejected."""
 
 import subprocess
 import sys
@@ -29,14 +29,14 @@ def simple(body, opset=20, after="", **weights):
     return model(f"{X_TO_Y} {{ {body} }} {after}", opset, **weights)
 
 
-def refusal(proto):
+def error_message(proto):
     with pytest.raises(InvalidRequest) as caught:
         PreparedModel(proto if isinstance(proto, bytes) else proto.SerializeToString())
     assert len(str(caught.value)) < 4000
     return str(caught.value)
 
 
-def test_ports_are_the_files_but_for_weights_listed_as_inputs():
+def test_ports_match_the_file_except_weights_listed_as_inputs():
     text = "(float[N, ?, 2] x, float[2] w, int32[] any, bool one) => (float[N, ?, 2] y)"
     loaded = prepare(model(text + "{ y = Add(x, w) }", w=W))
     assert loaded.inputs == (
@@ -47,9 +47,9 @@ def test_ports_are_the_files_but_for_weights_listed_as_inputs():
     assert loaded.outputs == (Port("y", np.dtype("float32"), ("N", None, 2)),)
 
 
-def test_d4_softmax_at_opsets_11_and_13(device):
+def test_softmax_is_rejected_at_opset_11_and_runs_at_13(device):
     text = "(float[1, 2, 4] x) => (float[1, 2, 4] y) { r = Not(t)  y = Softmax(x) }"
-    assert "cannot run: Softmax (opset 11);" in refusal(model(text, 11, t=True))
+    assert "cannot run: Softmax (opset 11);" in error_message(model(text, 11, t=True))
     (y,) = run(prepare(model(text, 13, t=True)), device, x=np.zeros((1, 2, 4), np.float32))
     assert (y == 0.25).all()
 
@@ -59,22 +59,22 @@ def test_every_unsupported_op_is_named_once():
         y = If(e) <then_branch = t () => (float[] o) { o = Cosh(x) },
                    else_branch = f () => (float[] o) { o = Relu(x) }>"""
     functions = f"{FUNCTION} F (a) => (b) {{ b = Det(a) }} {FUNCTION} G (a) => (b) {{ b = Tan(a) }}"
-    message = refusal(simple(body, 17, functions))
+    message = error_message(simple(body, 17, functions))
     assert "run: Cosh, Det, Fused (domain 'com.acme'), Gelu (opset 17), If, Sinh;" in message
-    assert "Relu (opset 99)" in refusal(simple("y = Relu(x)", 99))
+    assert "Relu (opset 99)" in error_message(simple("y = Relu(x)", 99))
 
 
-def test_a_refusal_stays_short_whatever_the_names():
+def test_an_error_stays_short_whatever_the_names():
     proto = simple("y = Relu(x)")
     proto.graph.node.extend(helper.make_node(f"\n{at}" * 999, [], []) for at in range(500))
-    assert "more; " in refusal(proto) and "\n" not in refusal(proto)
+    assert "more; " in error_message(proto) and "\n" not in error_message(proto)
     proto = simple("y = Relu(x)")
     proto.graph.node[0].name = proto.graph.node[0].input[0] = "é" * 99_999
-    assert "is read before anything makes it" in refusal(proto)
+    assert "is read before anything makes it" in error_message(proto)
 
 
 @pytest.mark.parametrize("where", ["weight", "constant", "subgraph", "function", "sparse"])
-def test_d5_values_in_another_file_are_never_read(where, tmp_path, monkeypatch):
+def test_external_data_is_never_read(where, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "m.onnx.data").write_bytes(W.tobytes())
     tensor = TensorProto(name="w", data_type=1, dims=[2], data_location=TensorProto.EXTERNAL)
@@ -91,7 +91,7 @@ def test_d5_values_in_another_file_are_never_read(where, tmp_path, monkeypatch):
         proto.functions.add().node.append(constant)
     else:
         proto.graph.sparse_initializer.add(values=tensor)
-    assert "tensor 'w' has its values in another file, 'm.onnx.data'" in refusal(proto)
+    assert "tensor 'w' has its values in another file, 'm.onnx.data'" in error_message(proto)
 
 
 def with_weight(**fields):
@@ -161,17 +161,17 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-def test_a_mistake_is_named_at_load(message):
-    assert message in refusal(MISTAKES[message]())
+def test_a_bad_model_gives_a_clear_error_at_load(message):
+    assert message in error_message(MISTAKES[message]())
 
 
 def test_a_files_size_and_fields_are_bounded_before_it_is_parsed(monkeypatch):
     monkeypatch.setattr(parsing, "_MAX_FIELDS", 1000)
     proto = simple("y = Relu(x)")
     proto.graph.value_info.extend([onnx.ValueInfoProto()] * 1000)
-    assert "over the limit of 1,000 fields" in refusal(proto)
+    assert "over the limit of 1,000 fields" in error_message(proto)
     monkeypatch.setattr(protocol, "MAX_MODEL_BYTES", 1000)
-    assert "bytes, over the limit" in refusal(proto)
+    assert "bytes, over the limit" in error_message(proto)
 
 
 HUGE = {
@@ -222,7 +222,7 @@ def test_a_large_fill_of_a_dynamic_shape_stays_a_view(device):
     assert (kernel, values[3], values[4]) == ("reduce", (4200, 4200), (0, 0))
 
 
-def test_damage_anywhere_is_refused_or_harmless():
+def test_damage_anywhere_is_rejected_or_harmless():
     body = """s = Shape(x)  r = Reshape(x, s)  a, b = Split<axis = 1, num_outputs = 2>(r)
         c = Concat<axis = 1>(b, a)  p = Gemm<transB = 1>(c, m, w)  g = Gather<axis = 1>(p, i)
         k = Constant<value = float[1] {3}>()  q = Mul(g, k)  y = local.F<slope = 0.5>(q)"""
@@ -275,7 +275,7 @@ def test_an_input_may_decide_a_shape(device):
     assert run(loaded, device, x=np.float32([[1, 2, 3, 4]]), k=[1])[0].tolist() == [[1, 2]]
 
 
-def test_a_trial_at_load_spares_a_model_that_needs_one_size(device):
+def test_probing_at_load_accepts_a_model_that_needs_one_size(device):
     text = "(float[N] x) => (float[7, 11] y) { y = Reshape(x, to) }"
     (y,) = run(prepare(model(text, to=[7, 11])), device, x=np.zeros(77, np.float32))
     assert y.shape == (7, 11)
@@ -283,7 +283,7 @@ def test_a_trial_at_load_spares_a_model_that_needs_one_size(device):
 
 @pytest.mark.parametrize("op", ["Gather", "GatherElements", "GatherND"])
 @pytest.mark.parametrize("index", [3, -4, 2**63 - 1, -(2**63)])
-def test_an_index_out_of_range_is_flagged_and_never_followed(device, op, index):
+def test_an_index_out_of_range_is_flagged_and_never_dereferenced(device, op, index):
     text = f"(int64[N, 1] ids) => (float[] y) {{ y = {op}(table, ids) }}"
     loaded, backend = prepare(model(text, table=np.float32([[1], [2], [3]]))), backend_of(device)
     evaluator = loaded.upload(backend)
@@ -295,7 +295,7 @@ def test_an_index_out_of_range_is_flagged_and_never_followed(device, op, index):
 
 @pytest.mark.parametrize("axis", range(3))
 @pytest.mark.parametrize("order", [[1, 2, 0], [2, 0, 1], [2, 1, 0]])
-def test_a_gather_reads_a_transposed_array_where_it_lies(device, order, axis):
+def test_a_gather_reads_a_transposed_array_in_place(device, order, axis):
     text = f"""(float[3, 4, 5] x) => (float[] y) {{
         t = Transpose<perm = {order}>(x)  y = Gather<axis = {axis}>(t, i)
     }}"""
@@ -340,20 +340,20 @@ NEVER = {
 
 
 @pytest.mark.parametrize("message", NEVER)
-def test_shapes_that_fit_at_no_size_are_refused_at_load(message):
+def test_shapes_that_fit_at_no_size_are_rejected_at_load(message):
     shape, body = NEVER[message]
     text = f"(float[{shape}] x) => (float[] y) {{ {body} }}"
-    assert message in refusal(model(text, w=np.ones((3, 2), "f4"), last=[-1]))
+    assert message in error_message(model(text, w=np.ones((3, 2), "f4"), last=[-1]))
 
 
 @pytest.mark.parametrize("body", ["y = MatMul(x, w)", "t = Transpose(w)  y = Add(t, x)"])
-def test_shapes_that_fit_at_one_size_are_not(device, body):
+def test_shapes_that_fit_at_one_size_are_accepted(device, body):
     proto = model(f"(float[N, M] x) => (float[] y) {{ {body} }}", w=np.ones((7, 5), "f4"))
     x = np.ones((5, 7), "f4")
     np.testing.assert_array_equal(run(prepare(proto), device, x=x), reference(proto, {"x": x}))
 
 
-def test_nor_is_a_model_whose_slice_is_empty_at_small_sizes(device):
+def test_a_model_whose_slice_is_empty_at_small_sizes_is_accepted(device):
     text = "(float[N] x) => (float y) { s = Slice(x, start, end)  y = Gather(s, first) }"
     loaded = prepare(model(text, start=[1000], end=[2000], first=0))
     assert run(loaded, device, x=np.arange(1001, dtype="f4"))[0] == 1000
@@ -361,6 +361,6 @@ def test_nor_is_a_model_whose_slice_is_empty_at_small_sizes(device):
 
 def test_a_loop_or_a_sequence_suggests_an_embedding_bag():
     for body in ("y = Loop(x)", "s = SequenceEmpty()  y = ConcatFromSequence<axis = 0>(s)"):
-        message = refusal(simple(body))
+        message = error_message(simple(body))
         assert "nn.EmbeddingBag" in message and "read it with Pool" in message
-    assert "EmbeddingBag" not in refusal(simple("y = Tan(x)"))
+    assert "EmbeddingBag" not in error_message(simple("y = Tan(x)"))

@@ -1,4 +1,4 @@
-"""What `load_model` takes, and how it refuses the rest."""
+"""These tests check which sources `load_model` accepts, and its errors for the others."""
 
 import gzip
 import io
@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from run_support import refusal
+from run_support import error_message
 
 import hotrows
 from hotrows import InvalidRequest
@@ -22,7 +22,7 @@ B = np.array([10, 20], np.float32)
 
 
 def affine(weight=W, bias=B):
-    """Its weight is an initializer, and its bias is in a node."""
+    """Return a model whose weight is an initializer, and whose bias is in a node."""
     nodes = [
         helper.make_node("Constant", [], ["b"], value=numpy_helper.from_array(bias, "b")),
         helper.make_node("Gemm", ["x", "w", "b"], ["y"]),
@@ -41,7 +41,7 @@ def is_affine(model):
 
 @pytest.fixture
 def split(tmp_path):
-    """The path of a model whose weights are in m.onnx.data."""
+    """Return the path of a model whose weights are in m.onnx.data."""
     (folder := tmp_path / "model").mkdir()
     apart = {"save_as_external_data": True, "size_threshold": 0, "convert_attribute": True}
     onnx.save(affine(), folder / "m.onnx", location="m.onnx.data", **apart)
@@ -49,7 +49,7 @@ def split(tmp_path):
 
 
 def redirect(path, **entries):
-    """Change what the weight says of where it is. None takes an entry out."""
+    """Edit the weight's external_data entries. None removes an entry."""
     model = onnx.load(path, load_external_data=False)
     said = model.graph.initializer[0].external_data
     entries = {each.key: each.value for each in said} | entries
@@ -68,13 +68,13 @@ def test_every_kind_of_source(local, tmp_path, split):
         assert is_affine(local.load_model("m", source, replace=True))
 
 
-def test_a_model_of_many_messages(holdable):
+def test_a_model_is_uploaded_in_many_messages(holdable):
     weight = np.random.default_rng(0).standard_normal((3, 600_000), np.float32)
     model = affine(weight, np.zeros(600_000, np.float32))
     model.graph.node.append(helper.make_node("ReduceMax", ["y"], ["top"], axes=[1], keepdims=0))
     top = helper.make_tensor_value_info("top", onnx.TensorProto.FLOAT, ["batch"])
     model.graph.output[0].CopyFrom(top)
-    with hotrows.connect(holdable.address) as db:  # Its messages are of 1 MiB at most.
+    with hotrows.connect(holdable.address) as db:  # This server limits messages to 1 MiB.
         out = db.load_model("m", model).run({"x": np.eye(3, dtype=np.float32)})
     assert out["top"].tolist() == weight.max(axis=1).tolist()
 
@@ -87,20 +87,22 @@ def test_float16_on_request(local):
         local.load_model("m", affine(), dtype="int8")
 
 
-def test_d5_missing_weights_are_named(local, split):
+def test_missing_weights_are_named(local, split):
     os.unlink(f"{split}.data")
-    assert f"{split}.data, which is missing" in refusal(local, split)
+    assert f"{split}.data, which is missing" in error_message(local, split)
 
 
 def test_weights_that_are_cut_short_are_named(local, split):
     os.truncate(f"{split}.data", 20)
-    assert f"{split}.data is cut short, or is another model's: it has 20" in refusal(local, split)
+    assert f"{split}.data is cut short, or is another model's: it has 20" in error_message(
+        local, split
+    )
 
 
 def test_bytes_have_no_folder_to_find_weights_in(local, split, monkeypatch):
     monkeypatch.chdir(split.parent)
     for source in (split.read_bytes(), onnx.load(split, load_external_data=False)):
-        assert "its weights are in 'm.onnx.data'; pass the path" in refusal(local, source)
+        assert "its weights are in 'm.onnx.data'; pass the path" in error_message(local, source)
     assert is_affine(local.load_model("m", "m.onnx"))
 
 
@@ -109,7 +111,7 @@ def test_weights_may_not_be_outside_the_models_folder(local, split, tmp_path):
     (split.parent / "link").symlink_to(outside)
     for location in ("../model2.data", "a/../../model2.data", outside, "link"):
         redirect(split, location=location, offset=0)
-        assert "leads out of the model's folder" in refusal(local, split)
+        assert "leads out of the model's folder" in error_message(local, split)
 
 
 def test_weights_in_a_folder_below_with_no_offset_or_length(local, split):
@@ -140,35 +142,37 @@ def test_both_files_may_be_links_into_a_cache(local, split, tmp_path):
 )
 def test_a_bad_reference_to_weights(local, split, entries, message):
     redirect(split, **entries)
-    assert message in refusal(local, split)
+    assert message in error_message(local, split)
 
 
-def test_a_model_that_is_exported_again_meanwhile(local, split, monkeypatch):
+def test_a_model_that_is_exported_again_during_its_load(local, split, monkeypatch):
     def export_first(outside):
         split.with_name("m.onnx.data").write_bytes(bytes(100))
         bring_in(outside)
 
     bring_in = onnx_file._bring_in
     monkeypatch.setattr(onnx_file, "_bring_in", export_first)
-    assert "it changed while it was being loaded" in refusal(local, split)
+    assert "it changed while it was being loaded" in error_message(local, split)
 
 
 def test_the_size_is_checked_before_anything_large_is_read(local, split, monkeypatch):
     monkeypatch.setattr(onnx_file, "_bring_in", None)
-    os.truncate(f"{split}.data", 1 << 40)  # With no blocks.
+    os.truncate(f"{split}.data", 1 << 40)  # The file is sparse.
     redirect(split, offset=0, length=1 << 40)
-    assert "with its weights, it takes 1,099,511," in refusal(local, split)
+    assert "with its weights, it takes 1,099,511," in error_message(local, split)
     os.truncate(split, 1 << 40)
-    assert "it takes 1,099,511,627,776 bytes, over the limit of 1 GiB" in refusal(local, split)
+    assert "it takes 1,099,511,627,776 bytes, over the limit of 1 GiB" in error_message(
+        local, split
+    )
 
 
-def test_what_is_no_model(local, tmp_path):
+def test_files_that_are_not_models_are_rejected(local, tmp_path):
     data, path = affine().SerializeToString(), tmp_path / "m.onnx"
-    assert "No such file" in refusal(local, path)
-    assert "it is a folder" in refusal(local, tmp_path)
-    assert "not a numpy.ndarray" in refusal(local, W)
-    assert "not None; with dynamo=False" in refusal(local, None)
-    assert refusal(local, 3).endswith("not an int")
+    assert "No such file" in error_message(local, path)
+    assert "it is a folder" in error_message(local, tmp_path)
+    assert "not a numpy.ndarray" in error_message(local, W)
+    assert "not None; with dynamo=False" in error_message(local, None)
+    assert error_message(local, 3).endswith("not an int")
     for contents, message in {
         b"": "it is empty",
         data[:-30]: "it is not an ONNX model, or is damaged or cut short",
@@ -178,7 +182,7 @@ def test_what_is_no_model(local, tmp_path):
         b"version https://git-lfs.github.com/spec/v1\n": "it is a Git LFS pointer",
     }.items():
         path.write_bytes(contents)
-        assert refusal(local, path).startswith(f"{path}: {message}")
+        assert error_message(local, path).startswith(f"{path}: {message}")
 
 
 def test_only_loading_a_model_needs_onnx():
@@ -205,8 +209,8 @@ def test_a_file_object_is_read_whole_wherever_it_stands(local, tmp_path):
 def test_a_file_object_that_cannot_be_a_model(local, tmp_path, monkeypatch):
     for mode in ("wb", "r"):
         with open(tmp_path / "m.onnx", mode) as file:
-            assert "open it with mode 'rb'" in refusal(local, file)
-    assert "it is closed" in refusal(local, file)
-    assert "it is empty" in refusal(local, io.BytesIO())
+            assert "open it with mode 'rb'" in error_message(local, file)
+    assert "it is closed" in error_message(local, file)
+    assert "it is empty" in error_message(local, io.BytesIO())
     monkeypatch.setattr(onnx_file, "MAX_MODEL_BYTES", 10)
-    assert "11 bytes or more, over the limit" in refusal(local, io.BytesIO(bytes(11)))
+    assert "11 bytes or more, over the limit" in error_message(local, io.BytesIO(bytes(11)))

@@ -1,4 +1,4 @@
-"""What loading does to a graph, and that the results stay the same."""
+"""These tests check the rewrites that loading makes to a graph, and that the results are kept."""
 
 import itertools
 
@@ -70,20 +70,20 @@ PRODUCTS = [
 
 
 @pytest.mark.parametrize(("body", "ops"), PRODUCTS)
-def test_what_follows_a_product_is_fused_only_where_that_is_the_same(device, body, ops):
+def test_nodes_after_a_matmul_are_fused_only_if_the_result_is_the_same(device, body, ops):
     weights = {"w": normal(3, 4), "b": normal(4), "row": normal(1, 4), "column": normal(4, 1)}
     proto = model(f"(float[4, 3] x) => (float[4, 4] y) {{ {body} }}", **weights, **statistics(4))
     check(device, proto, ops, x=normal(4, 3) / 2)
 
 
-def test_a_batch_norm_after_a_stack_of_products_is_not_by_column(device):
+def test_a_batch_norm_after_a_batched_matmul_is_not_by_column(device):
     text = f"(float[2, 4, 3] x) => (float[2, 4, 4] y) {{ p = MatMul(x, w)  y = {NORM} }}"
     proto = model(text, w=normal(3, 4), **statistics(4))
     check(device, proto, ["MatMul", "BatchNormalization"], x=normal(2, 4, 3))
 
 
 @pytest.mark.parametrize(("root", "ops"), [(2**0.5, ["Gelu"]), (1.5, None)])
-def test_gelu_is_recognised_where_it_is_spelled_out(device, root, ops):
+def test_expanded_gelu_is_recognised(device, root, ops):
     text = """(float[N] x) => (float[N] y) {
         d = Div(x, root)  e = Erf(d)  a = Add(e, one)  m = Mul(x, a)  y = Mul(m, half)
     }"""
@@ -103,7 +103,7 @@ def test_shape_arithmetic_and_views_launch_nothing(device):
 
 
 @pytest.mark.parametrize("dtype", [None, *HALVES])
-def test_a_convolution_reads_its_weights_where_they_lie(device, dtype):
+def test_a_convolution_reads_its_weights_in_place(device, dtype):
     text = """(float[N, 8, 8, 8] x) => (float[N, 8, 4, 4] y) {
         t = Transpose<perm = [0, 3, 1, 2]>(x)  c = Conv(t, w)  y = Conv(c, w)
     }"""
@@ -140,7 +140,7 @@ DELICATE = {
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("case", DELICATE)
-def test_sixteen_bits_do_not_ruin(device, dtype, case):
+def test_mixed_precision_keeps_sensitive_ops_accurate(device, dtype, case):
     text = f"""(float[3, 4] x, float[3, 4] hidden) => (float[3, 4] y) {{
         p = MatMul(x, w)  {DELICATE[case]}
     }}"""
@@ -152,7 +152,7 @@ def test_sixteen_bits_do_not_ruin(device, dtype, case):
     check(device, model(text, **weights, **numbers), None, dtype, 0.01, x=x, hidden=hidden)
 
 
-def test_a_weight_that_does_not_fit_is_refused_by_name(device):
+def test_a_weight_that_does_not_fit_is_rejected_by_name(device):
     text = "(float[N, 1] x) => (float[N, 1] y) { y = MatMul(x, steep) }"
     proto = model(text, steep=np.float32([[2**17]]))
     with pytest.raises(InvalidRequest, match="weight 'steep' reaches 131072, .* fit in float16"):
@@ -227,7 +227,7 @@ PICKED = {
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("case", PICKED)
-def test_sixteen_bits_spare_what_is_picked_from_constants(device, dtype, case):
+def test_mixed_precision_does_not_round_values_gathered_from_constants(device, dtype, case):
     body, tolerance = PICKED[case]
     tables = {"ids": [2049, 4097, 50001], "fine": [257, 0.1, 1000.25], "mask": [0, -1e9, 0]}
     tables |= {"large": np.resize(tables["fine"], 1 << 16), "eye": np.eye(3)}
@@ -237,7 +237,7 @@ def test_sixteen_bits_spare_what_is_picked_from_constants(device, dtype, case):
 
 
 @pytest.mark.parametrize(("rows", "scale", "width"), [(8192, 1, 2), (10, 1, 4), (8192, 1e5, 4)])
-def test_a_large_table_that_fits_and_leads_to_a_product_is_narrowed(device, rows, scale, width):
+def test_a_large_table_that_fits_and_leads_to_a_matmul_is_narrowed(device, rows, scale, width):
     text = """(int64[N, 2] ids) => (float[N, 8] y) {
         e = Gather(table, ids)  s = ReduceSum<keepdims = 0>(e, axes)
         n = LayerNormalization(s, ones)  y = MatMul(n, w)

@@ -1,4 +1,4 @@
-"""What a run compiles: the cache of programs, their memory and their replays."""
+"""These tests check compiled programs: their cache, their memory and their replay."""
 
 import gc
 import math
@@ -36,14 +36,14 @@ def test_the_cache_is_bounded_and_keeps_the_latest(local, device, monkeypatch):
     assert cache.programs == 3 and cache.runs == {"compiled": 5, **replays}
 
 
-def test_programs_outlive_the_growth_of_their_memory(local):
+def test_runs_stay_correct_when_the_arenas_grow(local):
     model = local.load_model("m", DOUBLER)
     for batch in (1, 100_000, 1, 400_000, 100_000, 1):
         x = RANDOM.standard_normal((batch, 4), np.float32)
         assert same_bits(model.run({"x": x})["y"], x + x)
 
 
-def test_buffers_are_used_again_and_freed_with_the_model(local):
+def test_buffers_are_reused_and_freed_with_the_model(local):
     model = local.load_model("m", nn.Sequential(*[nn.Tanh(), nn.Sigmoid()] * 20))
     expected = x = RANDOM.standard_normal((512, 512), np.float32)
     for _ in range(20):
@@ -107,7 +107,7 @@ def test_ragged_bags_are_one_shape_but_many_ids_are_no_quick_run(local, settings
 
 
 @pytest.mark.parametrize("kernel", ["Linear", "Conv", "Tanh"])
-def test_a_capture_that_another_library_spoils_leaves_the_kernels_to_run(
+def test_a_capture_that_another_library_invalidates_falls_back_to_kernel_calls(
     monkeypatch, threads, kernel
 ):
     need_gpu()

@@ -1,4 +1,4 @@
-"""Runs beside other threads, switches and drops: each sees one version."""
+"""These tests check that a run sees one version despite concurrent runs, switches and drops."""
 
 import threading
 
@@ -28,7 +28,7 @@ def test_threads_share_models_and_dense_ops(local, threads):
 
 def test_a_run_never_mixes_two_releases(local, threads):
     def publish(number):
-        # The model undoes its own release's rows alone, and is refused by those of most others.
+        # Each model inverts only its own release's rows, and fails on those of most other releases.
         dim = 1 + number // 2 % 2
         with local.publish(f"r{number}") as draft:
             draft.load("t", np.full((1, dim), 2.0**number, np.float32))

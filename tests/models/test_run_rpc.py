@@ -1,4 +1,4 @@
-"""Models through a server: handles, generated stubs, the stream and metrics."""
+"""These tests check models through a server: handles, generated stubs, the stream and metrics."""
 
 import pickle
 
@@ -56,7 +56,7 @@ def test_metrics_follow_the_models_that_exist(server, remote, device):
 
 
 @pytest.mark.parametrize("which", ["server", "crewed"])
-def test_runs_share_a_stream_with_reads_and_a_refusal_is_counted_once(request, device, which):
+def test_runs_share_a_stream_with_reads_and_an_error_is_counted_once(request, device, which):
     server = request.getfixturevalue(which)
     good = {"model": "m", "inputs": {"x": {"lookup": {"table": "T", "ids": {"ints": [1]}}}}}
     requests = [

@@ -1,4 +1,4 @@
-"""`model.run`: its inputs, and those that it refuses."""
+"""These tests check the inputs that `model.run` accepts and rejects."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from hotrows import InvalidRequest, KeyNotFound, Lookup, NotFound, Pool, Stack
 from support import T, make, need_gpu
 
 
-def test_it_takes_arrays_and_read_ops_and_gives_their_version(db):
+def test_a_run_takes_arrays_and_read_ops_and_returns_their_version(db):
     make(db)
     words = db.create_table("words", dim=2, key_type="string")
     model = db.load_model("m", SCORER)
@@ -30,7 +30,7 @@ def test_it_takes_arrays_and_read_ops_and_gives_their_version(db):
     assert out["score"].tolist() == [4 * 9 + 6 * 12]
 
 
-def test_a_batch_of_one_is_repeated(db):
+def test_a_batch_of_one_is_broadcast(db):
     make(db)
     scorer, joined = db.load_model("m", SCORER), db.load_model("j", joiner("batch", "batch"))
     ops = [Lookup("T", 0), Lookup("T", [1]), Lookup("T", [1, 2, 3]), Pool("T", [[0, 0]])]
@@ -87,7 +87,7 @@ REFUSALS = [
 ]
 
 
-def test_bad_inputs_are_refused_by_name_and_hurt_no_later_run(db):
+def test_bad_inputs_are_rejected_by_name_and_affect_no_later_run(db):
     make(db)
     db.create_table("wide", dim=3)
     model = db.load_model("m", SCORER)
@@ -107,7 +107,7 @@ def test_bad_inputs_are_refused_by_name_and_hurt_no_later_run(db):
         model.run({"dense": [[1, 1]], "sparse": [T]})
 
 
-def test_values_that_an_input_cannot_hold_are_refused(local):
+def test_values_that_an_input_cannot_hold_are_rejected(local):
     whole = local.load_model("w", parsed("(int32[n] x) => (int32[n] y) { y = Neg(x) }"))
     half = local.load_model("h", parsed("(float16[n] x) => (float16[n] y) { y = Neg(x) }"))
     assert whole.run({"x": [2**31 - 1]})["y"].tolist() == [1 - 2**31]
@@ -126,7 +126,7 @@ def test_a_fixed_batch_says_how_to_get_a_dynamic_one(local):
         local.load_model("m", joiner(2, 2)).run({"user": T, "item": T})
 
 
-def test_an_index_out_of_range_is_refused_on_a_replay_too(local):
+def test_an_index_out_of_range_is_rejected_on_a_replay_too(local):
     model = local.load_model(
         "m",
         parsed("(int64[n] i) => (float[n] y) <float[3] w = {5, 6, 7}> { y = Gather(w, i) }"),
@@ -145,7 +145,7 @@ def test_an_input_that_decides_a_shape_is_not_replayed_with_another(local):
         assert model.run({"x": T, "to": shape})["y"].shape == shape
 
 
-def test_too_much_memory_and_too_large_a_reply_are_refused_before_they_are_made(local):
+def test_too_much_memory_and_too_large_a_reply_are_rejected_before_they_are_made(local):
     outer = "(float[n, 1] x) => (float[n, n] y) { y = Gemm <transB = 1> (x, x) }"
     model = local.load_model("m", parsed(outer))
     with pytest.raises(InvalidRequest, match="model 'm': with 'x' of .* over the limit of 1,024"):

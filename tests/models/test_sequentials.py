@@ -1,8 +1,8 @@
-"""A `dense.nn.Sequential`, loaded as a model."""
+"""These tests load a `dense.nn.Sequential` as a model."""
 
 import numpy as np
 import pytest
-from run_support import refusal
+from run_support import error_message
 
 from hotrows_server.dense import nn
 
@@ -64,9 +64,11 @@ def test_a_sequential_keeps_the_dtype_of_its_weights(local):
 
 
 def test_a_sequential_that_cannot_be_a_model(local):
-    assert "its MaxPool moves over; give its size" in refusal(local, nn.Sequential(nn.MaxPool(2)))
+    assert "its MaxPool moves over; give its size" in error_message(
+        local, nn.Sequential(nn.MaxPool(2))
+    )
     flat = nn.Sequential(nn.MaxPool((2,)), nn.Flatten(), nn.MaxPool((2,)))
-    assert "layer 2, MaxPool takes [batch, channels]" in refusal(local, flat)
+    assert "layer 2, MaxPool takes [batch, channels]" in error_message(local, flat)
 
 
 def test_a_batch_norm_after_a_linear_is_by_the_second_axis_at_any_rank(local):
@@ -78,8 +80,8 @@ def test_a_batch_norm_after_a_linear_is_by_the_second_axis_at_any_rank(local):
 
 def test_a_sequential_whose_layers_do_not_fit_together(local):
     first, second = nn.Linear(np.ones((3, 4))), nn.Linear(np.ones((3, 5)))
-    message = refusal(local, nn.Sequential(first, second))
+    message = error_message(local, nn.Sequential(first, second))
     assert "'layer 1', Gemm: it cannot take shapes [..., 3] and [3, 5]" in message
-    assert "'layer 2', Gemm" in refusal(local, nn.Sequential(first, nn.ReLU(), second))
+    assert "'layer 2', Gemm" in error_message(local, nn.Sequential(first, nn.ReLU(), second))
     conv = nn.Conv(random(3, 2, 1))
-    assert "'layer 1', Conv" in refusal(local, nn.Sequential(conv, conv))
+    assert "'layer 1', Conv" in error_message(local, nn.Sequential(conv, conv))

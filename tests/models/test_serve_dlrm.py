@@ -1,4 +1,4 @@
-"""The example that serves a DLRM while it trains."""
+"""This test runs the example that serves a DLRM while it trains."""
 
 import re
 import sys

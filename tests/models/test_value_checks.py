@@ -1,4 +1,4 @@
-"""A run is refused where it would give a wrong value, and only there."""
+"""These tests check that a run fails exactly when it would otherwise give a wrong value."""
 
 from collections import deque
 
@@ -23,14 +23,14 @@ def scalar_tensor(value):
     return pytest.importorskip("torch").tensor(value)
 
 
-def refused(reason, message, function, *arguments, **keywords):
+def rejected(reason, message, function, *arguments, **keywords):
     with pytest.raises(InvalidRequest, match=message) as caught:
         function(*arguments, **keywords)
     assert caught.value.reason == reason
     return caught.value
 
 
-def test_an_overflow_of_float16_is_refused_and_hurts_no_later_run(db):
+def test_an_overflow_of_float16_is_rejected_and_affects_no_later_run(db):
     text = "(float[n, 1] x) => (float[n, 1] y) { y = MatMul(x, w) }"
     scorer = db.load_model("m", model(text, w=np.float32([[300]])), dtype="float16")
     for _ in range(2):
@@ -53,23 +53,23 @@ HIDING = [
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("float", "float16"), ("float16", None)])
-def test_an_overflow_that_a_later_op_would_hide_is_refused(device, kind, dtype):
+def test_an_overflow_that_a_later_op_would_hide_is_rejected(device, kind, dtype):
     stored = np.float16 if dtype is None else np.float32
     x, w = np.array([[300, 1]], stored), np.diag([300, 1]).astype(stored)
     for rest in HIDING:
         text = f"({kind}[n, 2] x) => ({kind}[n, 2] y) {{ p = MatMul(x, w)  {rest} }}"
         loaded = prepare(model(text, w=w), dtype)
-        refused(Reason.VALUE_OUT_OF_RANGE, "node 0, MatMul: .* float16", run, loaded, device, x=x)
+        rejected(Reason.VALUE_OUT_OF_RANGE, "node 0, MatMul: .* float16", run, loaded, device, x=x)
 
 
 @pytest.mark.parametrize(
     "step", ["Add(x, x)", "Mul(x, x)", "Exp(x)", "ReduceSum(x)", "Div(x, tiny)", "Mul(big, big)"]
 )
-def test_any_arithmetic_that_overflows_is_refused(device, step):
+def test_any_arithmetic_that_overflows_is_rejected(device, step):
     text = f"(float16[n] x) => (float16[] y) {{ p = {step}  y = Sigmoid(p) }}"
     loaded = prepare(model(text, tiny=np.float16(0.01), big=np.float16(300)))
     x = np.float16([40000, 40000] if "Exp" not in step else [12])
-    refused(Reason.VALUE_OUT_OF_RANGE, "overflows float16", run, loaded, device, x=x)
+    rejected(Reason.VALUE_OUT_OF_RANGE, "overflows float16", run, loaded, device, x=x)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_an_integer_beside_floats_is_not_rounded(local, build):
 
 def test_an_integer_in_a_list_of_frames_is_not_rounded(local):
     frames = [pandas().DataFrame({"a": [0.5], "b": [integer]}) for integer in (1, 2**24 + 1)]
-    refused(Reason.VALUE_OUT_OF_RANGE, "16777217 at position 3", local.compute, "Abs", frames)
+    rejected(Reason.VALUE_OUT_OF_RANGE, "16777217 at position 3", local.compute, "Abs", frames)
 
 
 def test_an_integer_in_a_polars_column_of_mixed_cells_is_not_rounded(local):
@@ -118,7 +118,7 @@ def test_an_integer_in_a_polars_column_of_mixed_cells_is_not_rounded(local):
     records = pl.Series([[record]])
     objects = pl.Series(list(record.values()), dtype=pl.Object)
     for column in objects, records, records.list.to_array(1):
-        refused(Reason.VALUE_OUT_OF_RANGE, "16777217 at position 1", local.compute, "Abs", column)
+        rejected(Reason.VALUE_OUT_OF_RANGE, "16777217 at position 1", local.compute, "Abs", column)
     assert local.compute("Abs", pl.Series([[0.5, -(2.0**25)]])).tolist() == [[0.5, 2**25]]
 
 
@@ -133,7 +133,7 @@ def test_a_value_that_an_input_cannot_hold_has_a_position(local):
         assert caught.value.position == 2
 
 
-def test_rows_that_overflow_an_input_are_refused(local):
+def test_rows_that_overflow_an_input_are_rejected(local):
     local.load("T", [[1e5, 1], [4e4, 1], [3.4e38, 1]])
     half = local.load_model("h", identity("float16"))
     for rows, op, position in (
@@ -142,12 +142,12 @@ def test_rows_that_overflow_an_input_are_refused(local):
         (Stack([Lookup("T", [1, 1]), Lookup("T", 0)]), 1, 0),
         (Stack([Lookup("T", [1, 1, 0]), Lookup("T", 1)]), 0, 2),
     ):
-        error = refused(Reason.VALUE_OUT_OF_RANGE, "input 'x'.* float16", half.run, {"x": rows})
+        error = rejected(Reason.VALUE_OUT_OF_RANGE, "input 'x'.* float16", half.run, {"x": rows})
         assert (error.table, error.op, error.position) == ("T", op, position)
     assert half.run({"x": Lookup("T", [1])})["y"].tolist() == [[40000, 1]]
     brain = local.load_model("b", identity("bfloat16"))
     for x in Lookup("T", [2]), [3.4e38]:
-        refused(Reason.VALUE_OUT_OF_RANGE, "input 'x'.* bfloat16", brain.run, {"x": x})
+        rejected(Reason.VALUE_OUT_OF_RANGE, "input 'x'.* bfloat16", brain.run, {"x": x})
     assert brain.run({"x": [LOWEST_FLOAT32]})["y"].tolist() == [-np.inf]
 
 
@@ -161,7 +161,7 @@ MASKED = {
 
 
 @pytest.mark.parametrize("case", MASKED)
-def test_a_mask_before_a_softmax_needs_no_search_for_an_overflow(local, monkeypatch, case):
+def test_a_mask_before_a_softmax_needs_no_second_pass_for_overflow(local, monkeypatch, case):
     text = f"""(float16[n, 2] x, float16[n, 2] mask) => (float16[n, 2] y) {{
         p = MatMul(x, w)  {MASKED[case]}  y = Softmax(s)
     }}"""
@@ -182,7 +182,7 @@ def test_infinities_that_float32_would_also_give_are_kept(device):
 
 
 @pytest.mark.parametrize(("dtype", "sums"), [(None, 0), ("float16", 2), ("bfloat16", 1)])
-def test_watching_for_overflow_takes_few_kernels(device, dtype, sums):
+def test_overflow_detection_takes_few_kernels(device, dtype, sums):
     text = """(float[n, 2] x) => (float[n, 2] y) {
         p = MatMul(x, w)  r = Relu(p)  q = MatMul(r, w)  s = Add(q, r)  y = Sigmoid(s)
     }"""
@@ -201,11 +201,11 @@ def test_watching_for_overflow_takes_few_kernels(device, dtype, sums):
         ("bool", [0, 1], [2, -1]),
     ],
 )
-def test_an_integer_that_an_input_cannot_hold_exactly_is_refused(local, dtype, held, changed):
+def test_an_integer_that_an_input_cannot_hold_exactly_is_rejected(local, dtype, held, changed):
     same = local.load_model("m", identity(dtype))
     assert same.run({"x": held})["y"].tolist() == held
     for value in changed:
-        refused(Reason.VALUE_OUT_OF_RANGE, f"cannot hold {value}$", same.run, {"x": [0, value]})
+        rejected(Reason.VALUE_OUT_OF_RANGE, f"cannot hold {value}$", same.run, {"x": [0, value]})
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
@@ -214,40 +214,40 @@ def test_inputs_on_the_gpu_are_checked_too(local):
     half = local.load_model("m", identity("float16"))
     assert half.run({"x": cupy.array([2050])})["y"].tolist() == [2050]
     for x in cupy.array([2049]), cupy.array([1e5], "float32"):
-        refused(Reason.VALUE_OUT_OF_RANGE, "cannot hold", half.run, {"x": x})
+        rejected(Reason.VALUE_OUT_OF_RANGE, "cannot hold", half.run, {"x": x})
 
 
-def test_a_bfloat16_array_that_overflows_a_float16_input_is_refused(local):
+def test_a_bfloat16_array_that_overflows_a_float16_input_is_rejected(local):
     x = np.array([65536], ml_dtypes.bfloat16)
     half = local.load_model("m", identity("float16"))
-    refused(Reason.VALUE_OUT_OF_RANGE, "cannot hold 65536", half.run, {"x": x})
+    rejected(Reason.VALUE_OUT_OF_RANGE, "cannot hold 65536", half.run, {"x": x})
 
 
-def test_a_float64_constant_beyond_float32_is_refused():
+def test_a_float64_constant_beyond_float32_is_rejected():
     text = "(float[n] x) => (float[n] y) { y = Min(x, c) }"
-    refused(Reason.VALUE_OUT_OF_RANGE, "'c', .* cannot hold 1e.300", prepare, model(text, c=1e300))
+    rejected(Reason.VALUE_OUT_OF_RANGE, "'c', .* cannot hold 1e.300", prepare, model(text, c=1e300))
     prepare(model(text, c=np.finfo(np.float64).max))
 
 
 @pytest.mark.parametrize("op", ["Div", "Mod", "Pow"])
-def test_integer_division_by_zero_is_refused_in_a_run_and_in_constants(local, op):
+def test_integer_division_by_zero_is_rejected_in_a_run_and_in_constants(local, op):
     text = f"(int64[n] a, int64[n] b) => (int64[n] y) {{ y = {op}(a, b) }}"
     loaded, b = local.load_model("m", model(text)), -1 if op == "Pow" else 0
-    refused(Reason.DIVISION_BY_ZERO, f"node 0, {op}: .*zero", loaded.run, {"a": [0], "b": [b]})
+    rejected(Reason.DIVISION_BY_ZERO, f"node 0, {op}: .*zero", loaded.run, {"a": [0], "b": [b]})
     assert loaded.run({"a": [0], "b": [1]})["y"].tolist() == [0]
-    refused(Reason.DIVISION_BY_ZERO, "zero", prepare, model(text, a=[0], b=[b]))
+    rejected(Reason.DIVISION_BY_ZERO, "zero", prepare, model(text, a=[0], b=[b]))
 
 
-def test_shape_arithmetic_that_divides_by_zero_is_refused_only_at_those_shapes(local):
+def test_shape_arithmetic_that_divides_by_zero_is_rejected_only_at_those_shapes(local):
     text = """(float[n] x) => (int64[1] y) {
         size = Shape(x)  thousands = Div(size, thousand)  y = Div(size, thousands)
     }"""
     loaded = local.load_model("m", model(text, thousand=1000))
-    refused(Reason.DIVISION_BY_ZERO, "node 2, Div", loaded.run, {"x": np.zeros(5)})
+    rejected(Reason.DIVISION_BY_ZERO, "node 2, Div", loaded.run, {"x": np.zeros(5)})
     assert loaded.run({"x": np.zeros(2002)})["y"].tolist() == [1001]
 
 
-def test_a_value_that_where_discards_is_not_refused(local):
+def test_a_value_that_where_discards_is_not_rejected(local):
     text = """(float[n] x, int64[n] d) => (int64[n] y) {
         log = Log(x)  whole = Cast<to = 7>(log)  part = Div(whole, d)  large = Add(part, one)
         small = Equal(x, zero)  y = Where(small, d, large)
@@ -255,13 +255,13 @@ def test_a_value_that_where_discards_is_not_refused(local):
     numbers = {"one": 1, "zero": np.float32(0)}
     loaded = local.load_model("m", model(text, **numbers))
     assert loaded.run({"x": [0, 100], "d": [0, 2]})["y"].tolist() == [0, 3]
-    refused(Reason.VALUE_OUT_OF_RANGE, "node 1, .*NaN", loaded.run, {"x": [0, -1], "d": [0, 2]})
-    refused(Reason.DIVISION_BY_ZERO, "node 2, .*zero", loaded.run, {"x": [0, 100], "d": [0, 0]})
+    rejected(Reason.VALUE_OUT_OF_RANGE, "node 1, .*NaN", loaded.run, {"x": [0, -1], "d": [0, 2]})
+    rejected(Reason.DIVISION_BY_ZERO, "node 2, .*zero", loaded.run, {"x": [0, 100], "d": [0, 0]})
     folded = prepare(model(text, x=np.float32([0, 100]), d=[0, 2], **numbers))
     assert folded.ops == [] and run(folded, "cpu")[0].tolist() == [0, 3]
 
 
-def test_a_value_is_refused_if_any_of_its_uses_keeps_it(device):
+def test_a_value_is_rejected_if_any_of_its_uses_keeps_it(device):
     text = """(int64[n] a, bool[n] first, bool[n] second) => (int64[n] y, int64[n] z) {{
         q = Div(a, a)  y = Where(first, q, a)  z = {}
     }}"""
@@ -270,7 +270,7 @@ def test_a_value_is_refused_if_any_of_its_uses_keeps_it(device):
     assert y.tolist() == z.tolist() == [0, 1]
     for use in "Where(second, q, a)", "Neg(q)":
         loaded = prepare(model(text.format(use)))
-        refused(Reason.DIVISION_BY_ZERO, "node 0, .*by zero", run, loaded, device, **inputs)
+        rejected(Reason.DIVISION_BY_ZERO, "node 0, .*by zero", run, loaded, device, **inputs)
 
 
 def test_an_attention_mask_broadcasts_in_opset_23_and_is_padded_in_opset_24(device):

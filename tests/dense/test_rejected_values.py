@@ -1,4 +1,4 @@
-"""Arrays and `compute` refuse the values that would give a wrong result."""
+"""These tests check that arrays and `compute` reject values that would give a wrong result."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ REFUSED = [
 ]
 
 
-def test_compute_refuses_division_by_zero_and_values_out_of_range(db):
+def test_compute_rejects_division_by_zero_and_values_out_of_range(db):
     for arguments, attributes, message in REFUSED:
         with pytest.raises(InvalidRequest, match=message):
             db.compute(*arguments, **attributes)
@@ -40,7 +40,7 @@ def test_an_attention_mask_with_one_column_broadcasts(local):
         np.testing.assert_allclose(local.compute("Attention", v * 0, v, v, mask), 3, 1e-6)
 
 
-def test_zero_to_a_negative_integer_power_is_refused_and_changes_nothing(put):
+def test_zero_to_a_negative_integer_power_is_rejected_and_changes_nothing(put):
     x = put([2, 0])
     for power in lambda: x**-1, lambda: x ** put([1, -1]), lambda: 0**-x, lambda: x.__ipow__(-1):
         with pytest.raises(InvalidRequest, match="negative power") as caught:
@@ -50,14 +50,14 @@ def test_zero_to_a_negative_integer_power_is_refused_and_changes_nothing(put):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_float_that_an_integer_cannot_hold_is_refused(put, dtype):
+def test_a_float_that_an_integer_cannot_hold_is_rejected(put, dtype):
     for value in np.nan, np.inf, -np.inf, 2.0**31, -(2.0**32):
         with pytest.raises(InvalidRequest, match="cannot become int32") as caught:
             put([1, value], dtype).astype("int32")
         assert caught.value.reason == Reason.VALUE_OUT_OF_RANGE
 
 
-def test_data_that_overflows_its_dtype_is_refused(put):
+def test_data_that_overflows_its_dtype_is_rejected(put):
     for values in [65520.0], [-100_000], np.float32([1e5]):
         with pytest.raises(InvalidRequest, match="does not fit in float16"):
             put(values, "float16")

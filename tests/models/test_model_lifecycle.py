@@ -1,4 +1,4 @@
-"""Models are listed, replaced, dropped, published and rolled back as tables are."""
+"""These tests check that models are listed, replaced, dropped, published and rolled back."""
 
 import gc
 import json
@@ -19,12 +19,12 @@ from tiny_models import factors, times
 
 
 @pytest.fixture(params=["memory", "disk"])
-def kept(request, tmp_path, device):
+def any_db(request, tmp_path, device):
     with hotrows_server.open(tmp_path if request.param == "disk" else None, device=device) as db:
         yield db
 
 
-def test_a_models_life(db):
+def test_a_model_is_loaded_listed_replaced_and_dropped(db):
     table = db.load("b", [[7]])
     version = table.lookup(0).version
     db.load_model("b", times(2))
@@ -62,34 +62,34 @@ def test_an_unexpected_failure_reaches_the_caller_as_it_is(local, monkeypatch):
     assert local.models() == []
 
 
-def test_a_release_and_its_rollback(kept):
-    kept.load("t", [[1]])
-    kept.load_model("old", times(2), dtype="float16")
-    kept.load_model("other", times(3))
-    with kept.publish("r") as draft:
+def test_a_release_and_its_rollback(any_db):
+    any_db.load("t", [[1]])
+    any_db.load_model("old", times(2), dtype="float16")
+    any_db.load_model("other", times(3))
+    with any_db.publish("r") as draft:
         draft.load_model("old", times(4))
         draft.load("t", [[10]])
         draft.load_model("new", times(5))
-        assert factors(kept) == {"old": 2, "other": 3}
-    out = kept.model("old").run({"input": Lookup("t", [0])})
+        assert factors(any_db) == {"old": 2, "other": 3}
+    out = any_db.model("old").run({"input": Lookup("t", [0])})
     assert (out["output"].item(), out.version) == (40, draft.version)
-    assert factors(kept) == {"new": 5, "old": 4, "other": 3}
-    assert (kept.releases()[0].tables, kept.releases()[0].models) == (("t",), ("new", "old"))
-    assert kept.rollback("r") == draft.version + 1
-    assert (factors(kept), rows_of(kept.table("t"))) == ({"old": 2, "other": 3}, [[1]])
-    assert kept.model("old").info().dtype == "float16"
+    assert factors(any_db) == {"new": 5, "old": 4, "other": 3}
+    assert (any_db.releases()[0].tables, any_db.releases()[0].models) == (("t",), ("new", "old"))
+    assert any_db.rollback("r") == draft.version + 1
+    assert (factors(any_db), rows_of(any_db.table("t"))) == ({"old": 2, "other": 3}, [[1]])
+    assert any_db.model("old").info().dtype == "float16"
 
 
-def test_a_rollback_after_drops(kept):
-    kept.load_model("old", times(2))
-    with kept.publish("models-alone") as draft:
+def test_a_rollback_after_drops(any_db):
+    any_db.load_model("old", times(2))
+    with any_db.publish("models-alone") as draft:
         draft.load_model("old", times(3))
         draft.load_model("new", times(4))
-    kept.drop_model("old")
-    kept.drop_model("new")
-    kept.load_model("new", times(5))  # It is no longer the release's.
-    kept.rollback("models-alone")
-    assert factors(kept) == {"new": 5, "old": 2}
+    any_db.drop_model("old")
+    any_db.drop_model("new")
+    any_db.load_model("new", times(5))  # This model is not the release's.
+    any_db.rollback("models-alone")
+    assert factors(any_db) == {"new": 5, "old": 2}
 
 
 def test_no_run_mixes_two_releases(remote, threads):
@@ -109,7 +109,7 @@ def test_no_run_mixes_two_releases(remote, threads):
     assert seen == {1}
 
 
-def test_a_failed_model_holds_its_release_up_until_it_is_loaded(remote):
+def test_a_failed_model_blocks_its_release_until_it_is_loaded(remote):
     with (
         pytest.raises(InvalidRequest, match="model 't' was not loaded whole"),
         remote.publish("held") as draft,
@@ -126,20 +126,25 @@ def test_a_failed_model_holds_its_release_up_until_it_is_loaded(remote):
     remote.rollback("held")
 
 
-def test_a_model_that_has_run_is_freed_as_soon_as_it_goes(kept):
+def test_a_model_that_has_run_is_freed_as_soon_as_it_is_removed(any_db):
     def after_a_run():
-        assert factors(kept) == {"m": 2}
-        return weakref.ref(kept._body._transport.store.catalog.model("m"))
+        assert factors(any_db) == {"m": 2}
+        return weakref.ref(any_db._body._transport.store.catalog.model("m"))
 
     def publish():
-        with kept.publish("r") as draft:
+        with any_db.publish("r") as draft:
             draft.load_model("m", times(2))
 
     gc.disable()
     try:
-        for end in (publish, lambda: kept.rollback("r"), lambda: kept.drop_model("m"), kept.close):
-            if not kept.models():
-                kept.load_model("m", times(2))
+        for end in (
+            publish,
+            lambda: any_db.rollback("r"),
+            lambda: any_db.drop_model("m"),
+            any_db.close,
+        ):
+            if not any_db.models():
+                any_db.load_model("m", times(2))
             model = after_a_run()
             end()
             assert model() is None

@@ -85,7 +85,7 @@ class _Server:
         engine = store.engine
         self._store, self._options = store, options
         self._stop = stop_on_signals()
-        self._health = health.HealthService(engine, routes.SERVICE.full_name)
+        self._health = health.HealthService(engine)
         self._metrics = metrics = Metrics(store)
         self._dispatcher = Dispatcher(store, metrics)
         self.lanes = LaneListener(engine, options.send_seconds)
@@ -126,22 +126,20 @@ class _Server:
         if options.metrics is not None:
             _serve_metrics(metrics, self._healthy, options.metrics)
         lane = _open_lane(self.lanes, options)  # Last, or any free port might be one of those.
-        dense = ComputeHandlers(store, grpc_server.drain, metrics)
+        dense = ComputeHandlers(store, grpc_server, metrics)
         rows = RowHandlers(
             self._dispatcher.run,
             dense.run_model,
-            grpc_server.drain,
-            grpc_server.errors,
+            grpc_server,
             lambda: stream_headers(engine.max_message_bytes, engine.epoch, engine.shard[1]),
-            grpc_server.instance,
             lane,
         )
         handlers = {
             **rows.handlers(),
             **dense.handlers(),
-            **SearchHandlers(store, grpc_server.drain, metrics).handlers(),
-            **LoadHandlers(store, grpc_server.drain, grpc_server.errors, metrics).handlers(),
-            **TableHandlers(store, grpc_server.drain, metrics).handlers(),
+            **SearchHandlers(store, grpc_server).handlers(),
+            **LoadHandlers(store, grpc_server).handlers(),
+            **TableHandlers(store, grpc_server, metrics).handlers(),
         }
         await grpc_server.start(routes.all_routes(handlers, self._health.routes()))
         if store.ready:

@@ -32,12 +32,8 @@ def describe(plans: list[Plan]) -> tuple[list[tuple[Any, ...]], bool]:
             elif array is not None:
                 is_on_gpu = type(array) is not np.ndarray
                 on_gpu |= is_on_gpu
-                fields[at] = (
-                    address_of(array),
-                    CODES[array.dtype],
-                    array.shape,
-                    array.nbytes,
-                    is_on_gpu,
-                )
+                # This is `address_of`, inlined because a call costs a small write measurably.
+                address = array.data.ptr if is_on_gpu else array.ctypes.data
+                fields[at] = address, CODES[array.dtype], array.shape, array.nbytes, is_on_gpu
         references.append(tuple(fields))
     return references, on_gpu

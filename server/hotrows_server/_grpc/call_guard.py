@@ -7,9 +7,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 import grpc
-from google.protobuf.message import DecodeError
 
-from hotrows import Denied, InvalidRequest, Unavailable
+from hotrows import Denied, Unavailable
 from hotrows._common.errors import Reason
 from hotrows._wire.protocol import INSTANCE_HEADER
 from hotrows_server._grpc.auth import Access
@@ -17,8 +16,6 @@ from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.failures import ErrorReporter, end_call
 from hotrows_server._grpc.sockets import socket_name
-
-_MAX_PARSED_BYTES = 4 << 20  # Of a request that Python parses, on the event loop.
 
 # Returns the one reply, or sends a stream of them and returns None.
 Handler = Callable[[Call], Awaitable[bytes | None]]
@@ -34,17 +31,6 @@ class Route(NamedTuple):
     handler: Handler
     permission: Permission
     streams: bool  # Its replies.
-
-
-def parse(message_type: Any, message: bytes | None) -> Any:
-    if message is None:
-        raise InvalidRequest(f"the call ended without a {message_type.__name__}")
-    if len(message) > _MAX_PARSED_BYTES:
-        raise InvalidRequest(f"the {message_type.__name__} is over the limit of 4 MiB")
-    try:
-        return message_type.FromString(message)
-    except DecodeError:
-        raise InvalidRequest(f"malformed message: it is not a {message_type.__name__}") from None
 
 
 class CallGuard:

@@ -1,6 +1,7 @@
 """A gRPC call, and the connection that it came by."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable, Collection
@@ -58,6 +59,10 @@ class Call:
         task = asyncio.current_task()
         assert task is not None
         self.task = task
+
+    def time_remaining(self) -> float:
+        seconds: float | None = self.context.time_remaining()
+        return math.inf if seconds is None else seconds
 
     async def receive(self) -> bytes | None:
         """Return the next request, or None if there are no more."""

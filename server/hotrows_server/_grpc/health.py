@@ -8,25 +8,32 @@ from grpc_health.v1 import health_pb2
 
 from hotrows import NotFound
 from hotrows._common.formatting import brief
-from hotrows_server._grpc.call_guard import Permission, Route, parse
+from hotrows._wire import rpcs
+from hotrows_server._grpc.call_guard import Handler, Permission, Route
 from hotrows_server._grpc.calls import Call
 from hotrows_server._native import Engine
+from hotrows_server._service.admin import parse
 
 SERVICE_NAME: str = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 CHECK, WATCH = f"/{SERVICE_NAME}/Check", f"/{SERVICE_NAME}/Watch"
 
+_SERVICES = "", rpcs.SERVICE_NAME  # The empty name stands for the whole server.
 _INTERVAL = 1.0  # Seconds between probes.
 _MAX_PROBE_INTERVALS = (
     60  # Intervals that one may take. A GPU that is only busy takes turns far sooner.
 )
 
 
+def routes(check: Handler, watch: Handler) -> dict[str, Route]:
+    """Return the routes of the two health methods, which need no token."""
+    return {CHECK: Route(check, Permission.NONE, False), WATCH: Route(watch, Permission.NONE, True)}
+
+
 class HealthService:
     """The library's servicer would let a watcher that does not read hold up a change of status."""
 
-    def __init__(self, engine: Engine, service: str) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._services = "", service
         self._started, self._stopped = asyncio.Event(), asyncio.Event()
         self._passed_at = time.monotonic()
 
@@ -61,15 +68,12 @@ class HealthService:
             await asyncio.sleep(_INTERVAL)
 
     def routes(self) -> dict[str, Route]:
-        return {
-            CHECK: Route(self._check, Permission.NONE, False),
-            WATCH: Route(self._watch, Permission.NONE, True),
-        }
+        return routes(self._check, self._watch)
 
     def _status(self, service: str) -> bytes:
         replies = health_pb2.HealthCheckResponse
         status = replies.SERVING if self.serving() else replies.NOT_SERVING
-        known = service in self._services
+        known = service in _SERVICES
         reply: bytes = replies(
             status=status if known else replies.SERVICE_UNKNOWN
         ).SerializeToString()
@@ -77,7 +81,7 @@ class HealthService:
 
     async def _check(self, call: Call) -> bytes:
         service = parse(health_pb2.HealthCheckRequest, await call.receive()).service
-        if service not in self._services:
+        if service not in _SERVICES:
             raise NotFound(f"there is no service {brief(service)}")
         return self._status(service)
 

@@ -1,45 +1,36 @@
 """What each RPC needs of its caller."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from google.protobuf.descriptor_pb2 import MethodOptions
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from hotrows.v1 import hotrows_pb2 as pb
+from hotrows._wire import rpcs
 from hotrows_server._grpc import health
-from hotrows_server._grpc.call_guard import Handler, Permission, Route, parse
+from hotrows_server._grpc.call_guard import Handler, Permission, Route
 from hotrows_server._grpc.calls import Call
+from hotrows_server._service.admin import parse
 
-SERVICE = pb.DESCRIPTOR.services_by_name["Hotrows"]
-
-
-def path_of(method: Any) -> str:
-    return f"/{SERVICE.full_name}/{method.name}"
-
-
-def all_routes(handlers: Mapping[str, Handler], checks: Mapping[str, Route]) -> dict[str, Route]:
-    services = [SERVICE.full_name, health.SERVICE_NAME]
-    return {**_service_routes(handlers), **_reflection_routes(services), **checks}
+# An RPC that can change something needs write permission, except for these two. The handler of
+# Stream checks each request, and FinishSwitches takes a ticket that only a writer can create.
+_OPEN_TO_READERS = rpcs.STREAM, rpcs.FINISH_SWITCHES
 
 
-def _service_routes(handlers: Mapping[str, Handler]) -> dict[str, Route]:
-    """An RPC needs the right to write unless the contract says that it changes nothing."""
+def all_routes(
+    handlers: Mapping[str, Handler], health_routes: Mapping[str, Route]
+) -> dict[str, Route]:
+    """Return the routes by path, given a handler for the name of each of the service's RPCs."""
     routes = {}
-    for method in SERVICE.methods:
-        reads = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
-        # A stream's handler looks at each of its requests, and a switch needs its ticket.
-        permission = (
-            Permission.READ
-            if reads or method.name in ("Stream", "FinishSwitches")
-            else Permission.WRITE
-        )
-        routes[path_of(method)] = Route(handlers[method.name], permission, method.server_streaming)
-    return routes
+    for rpc in rpcs.RPCS.values():
+        reads = rpc.read_only or rpc in _OPEN_TO_READERS
+        permission = Permission.READ if reads else Permission.WRITE
+        routes[rpc.path] = Route(handlers[rpc.name], permission, rpc.server_streaming)
+    return {**routes, **_reflection_routes(), **health_routes}
 
 
-def _reflection_routes(services: Sequence[str]) -> dict[str, Route]:
-    servicer = reflection.aio.ReflectionServicer([*services, reflection.SERVICE_NAME])
+def _reflection_routes() -> dict[str, Route]:
+    services = [rpcs.SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    servicer = reflection.aio.ReflectionServicer(services)
 
     async def requests(call: Call) -> AsyncIterator[Any]:
         while (message := await call.receive()) is not None:

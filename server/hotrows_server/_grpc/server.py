@@ -1,14 +1,17 @@
 """A gRPC server with its gate, in the owner or in a worker."""
 
 import asyncio
+import contextlib
 import logging
 import signal
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import grpc
 
 from hotrows._wire.protocol import FRAMING_BYTES
+from hotrows._wire.rpcs import Rpc
 from hotrows_server._grpc.auth import Access
 from hotrows_server._grpc.call_guard import CallGuard, Route
 from hotrows_server._grpc.connections import Connections
@@ -63,6 +66,7 @@ class GrpcServer:
         self.connections = connections
         self.instance = instance
         self.drain = Drain()
+        self._counters = counters
         self.errors = ErrorReporter(counters)
         self.server: Any = grpc.aio.server(options=options)
         self._guard = CallGuard(access, connections, self.errors, ready, instance)
@@ -73,6 +77,19 @@ class GrpcServer:
         self._acceptors = CallAcceptors(self.server, handlers)
         await self.server.start()
         self._acceptors.start()
+
+    @contextlib.contextmanager
+    def track(self, rpc: Rpc) -> Iterator[None]:
+        """Time a request and make a drain wait for it. Reads and writes are timed elsewhere."""
+        began = time.perf_counter()
+        try:
+            with self.drain:
+                yield
+        except (asyncio.CancelledError, grpc.aio.InternalError):  # The caller has gone.
+            self._counters.count_cancelled()
+            raise
+        finally:
+            self._counters.observe[rpc.label](time.perf_counter() - began)
 
     async def stop(self, seconds: float) -> None:
         """Give the requests that have begun this long to finish."""

@@ -6,13 +6,13 @@ from typing import Any
 
 import hotrows
 from hotrows._common.errors import ERRORS
+from hotrows._wire import rpcs
 from hotrows_server._metrics.histograms import HISTOGRAM_CELLS, DurationHistogram
 from hotrows_server._native import OP_LABELS
-from hotrows_server._service.admin import METHODS
 
 # "read" and "write" are requests with ops of several kinds, or refused before their kind was known.
-_OTHERS = "scan", "get_metrics", "compute", "run_model", "search", "load", "check"
-OPS = (*OP_LABELS, *_OTHERS, *(method.op for method in METHODS.values()))
+_RPC_LABELS = [rpc.label for rpc in rpcs.RPCS.values() if rpc is not rpcs.STREAM]
+OPS = tuple(dict.fromkeys([*OP_LABELS, *_RPC_LABELS]))
 KINDS = ("read", "write")
 STATUSES = {name: cls._status for name, cls in ERRORS.items()} | {"Cancelled": "CANCELLED"}
 DISCONNECTS = ("slow", "stalled", "malformed")

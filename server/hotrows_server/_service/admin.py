@@ -1,37 +1,59 @@
-"""This module maps each administrative RPC to the method of the Store that implements it."""
+"""This module maps each administrative RPC to the method of the Store that implements it.
+
+It also parses their requests, and the other small messages that the engine does not parse.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hotrows.v1 import hotrows_pb2 as pb
+from google.protobuf.message import DecodeError
+
+from hotrows import InvalidRequest
+from hotrows._wire import rpcs
 from hotrows_server._store import Store
+
+_MAX_PARSED_BYTES = 4 << 20  # This is small because most messages are parsed on the event loop.
 
 
 class AdminMethod(NamedTuple):
-    """An administrative method of the service."""
+    """An `AdminMethod` says how to run one administrative RPC."""
 
-    op: str
-    request_type: Any
+    rpc: rpcs.Rpc
     run: Callable[[Store, Any], Any]
-    queue: str | None = None  # Those that take turns anyway share one.
+    # Methods with the same queue run on one thread, since they would wait for each other's lock.
+    queue: str | None = None
+
+    @property
+    def op(self) -> str:
+        return self.rpc.label
 
 
 METHODS = {
-    "CreateTable": AdminMethod("create_table", pb.CreateTableRequest, Store.create_table, "tables"),
-    "DropTable": AdminMethod("drop_table", pb.DropTableRequest, Store.drop_table, "tables"),
-    "DropModel": AdminMethod("drop_model", pb.DropModelRequest, Store.drop_model, "tables"),
-    "Rollback": AdminMethod("rollback", pb.RollbackRequest, Store.rollback, "tables"),
-    "Snapshot": AdminMethod("snapshot", pb.SnapshotRequest, Store.snapshot, "snapshot"),
-    "GetTable": AdminMethod("get_table", pb.GetTableRequest, Store.get_table),
-    "GetModel": AdminMethod("get_model", pb.GetModelRequest, Store.get_model),
-    "GetStatus": AdminMethod("get_status", pb.GetStatusRequest, Store.get_status),
-    "ListReleases": AdminMethod("list_releases", pb.ListReleasesRequest, Store.list_releases),
-    "GetShard": AdminMethod("get_shard", pb.GetShardRequest, Store.get_shard),
-    "NameCluster": AdminMethod("name_cluster", pb.NameClusterRequest, Store.name_cluster, "tables"),
-    "FinishSwitches": AdminMethod(
-        "finish_switches", pb.FinishSwitchesRequest, Store.finish_switches, "tables"
-    ),
-    "DropSwitches": AdminMethod(
-        "drop_switches", pb.DropSwitchesRequest, Store.drop_switches, "tables"
-    ),
+    method.rpc.name: method
+    for method in (
+        AdminMethod(rpcs.CREATE_TABLE, Store.create_table, "tables"),
+        AdminMethod(rpcs.DROP_TABLE, Store.drop_table, "tables"),
+        AdminMethod(rpcs.DROP_MODEL, Store.drop_model, "tables"),
+        AdminMethod(rpcs.ROLLBACK, Store.rollback, "tables"),
+        AdminMethod(rpcs.SNAPSHOT, Store.snapshot, "snapshot"),
+        AdminMethod(rpcs.GET_TABLE, Store.get_table),
+        AdminMethod(rpcs.GET_MODEL, Store.get_model),
+        AdminMethod(rpcs.GET_STATUS, Store.get_status),
+        AdminMethod(rpcs.LIST_RELEASES, Store.list_releases),
+        AdminMethod(rpcs.GET_SHARD, Store.get_shard),
+        AdminMethod(rpcs.NAME_CLUSTER, Store.name_cluster, "tables"),
+        AdminMethod(rpcs.FINISH_SWITCHES, Store.finish_switches, "tables"),
+        AdminMethod(rpcs.DROP_SWITCHES, Store.drop_switches, "tables"),
+    )
 }
+
+
+def parse(message_type: Any, message: bytes | None) -> Any:
+    if message is None:
+        raise InvalidRequest(f"the call ended without a {message_type.__name__}")
+    if len(message) > _MAX_PARSED_BYTES:
+        raise InvalidRequest(f"the {message_type.__name__} is over the limit of 4 MiB")
+    try:
+        return message_type.FromString(message)
+    except DecodeError:
+        raise InvalidRequest(f"malformed message: it is not a {message_type.__name__}") from None

@@ -10,10 +10,11 @@ from typing import Any
 import grpc
 
 from hotrows import Timeout, Unavailable
+from hotrows._wire import rpcs
 from hotrows._wire.grpc_calls import OPTIONS, CallFailed, time_left
-from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER, SERVICE
-from hotrows_server._grpc import health, routes
-from hotrows_server._grpc.call_guard import Handler, Permission, Route
+from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER
+from hotrows_server._grpc import health
+from hotrows_server._grpc.call_guard import Handler, Route
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.connections import CLIENT_HEADER
 from hotrows_server._grpc.drain import Drain, stopping_error
@@ -30,33 +31,23 @@ class GrpcForwarder:
 
     def handlers(self) -> dict[str, Handler]:
         handlers: dict[str, Handler] = {}
-        for method in routes.SERVICE.methods:
-            if method.client_streaming:
+        for rpc in rpcs.RPCS.values():
+            if rpc.client_streaming:
                 forward: Any = self._forward_steps
             else:
-                forward = (
-                    self._forward_reply_stream if method.server_streaming else self._forward_unary
-                )
-            handlers[method.name] = functools.partial(forward, routes.path_of(method), self._drain)
+                forward = self._forward_replies if rpc.server_streaming else self._forward_unary
+            handlers[rpc.name] = functools.partial(forward, rpc.path, self._drain)
         return handlers
 
     def health_routes(self) -> dict[str, Route]:
         always = contextlib.nullcontext()  # They are answered during a drain too.
-        return {
-            path: Route(
-                functools.partial(forward, path, always),
-                Permission.NONE,
-                forward == self._forward_reply_stream,
-            )
-            for path, forward in (
-                (health.CHECK, self._forward_unary),
-                (health.WATCH, self._forward_reply_stream),
-            )
-        }
+        check = functools.partial(self._forward_unary, health.CHECK, always)
+        watch = functools.partial(self._forward_replies, health.WATCH, always)
+        return health.routes(check, watch)
 
     async def run_model(self, request: memoryview, timeout: float, call: Call) -> bytes:
         """Pass on one that came by a Stream, which outlives a refusal."""
-        method = self._channel.unary_unary(f"{SERVICE}RunModel")
+        method = self._channel.unary_unary(rpcs.RUN_MODEL.path)
         left = time_left(time.monotonic() + timeout)
         try:
             reply: bytes = await method(bytes(request), timeout=left, metadata=self._metadata(call))
@@ -96,7 +87,7 @@ class GrpcForwarder:
                 reply: bytes = await upstream
         return reply
 
-    async def _forward_reply_stream(self, path: str, drain: Any, call: Call) -> None:
+    async def _forward_replies(self, path: str, drain: Any, call: Call) -> None:
         calling = self._upstream_call(self._channel.unary_stream(path), call, await call.request())
         with drain:
             async with calling as upstream:

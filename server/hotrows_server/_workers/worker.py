@@ -52,10 +52,8 @@ async def _serve(config: WorkerConfig) -> None:
     rows = RowHandlers(
         LaneRelay(config, counters).run,
         forwarder.run_model,
-        grpc_server.drain,
-        grpc_server.errors,
+        grpc_server,
         lambda: stream_headers(config.max_message_bytes, shared.epoch(), config.shards),
-        grpc_server.instance,
         config.lane,
     )
     handlers = forwarder.handlers() | rows.handlers()

@@ -16,9 +16,10 @@ from hotrows._wire.protocol import (
 from hotrows._wire.requests import encode_run_reply
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
-from hotrows_server._grpc.drain import Drain, stopping_error
-from hotrows_server._grpc.failures import ErrorReporter, end_call
+from hotrows_server._grpc.drain import stopping_error
+from hotrows_server._grpc.failures import end_call
 from hotrows_server._grpc.handlers.pipeline import StreamPipeline
+from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._native import peek, peek_run
 
 Headers = tuple[tuple[str, str], ...]
@@ -26,11 +27,6 @@ Headers = tuple[tuple[str, str], ...]
 Run = Callable[[bytes, bool | None, float, Call], Awaitable[bytes]]
 # Answers a RunModelRequest, within a timeout.
 RunModel = Callable[[memoryview, float, Call], Awaitable[bytes]]
-
-
-def time_remaining(call: Call) -> float:
-    seconds: float | None = call.context.time_remaining()
-    return math.inf if seconds is None else seconds
 
 
 def stream_headers(max_message_bytes: int, epoch: int, shards: int) -> Headers:
@@ -43,19 +39,17 @@ class RowHandlers:
         self,
         run: Run,
         run_model: RunModel,
-        drain: Drain,
-        errors: ErrorReporter,
+        server: GrpcServer,
         headers: Callable[[], Headers],
-        instance: Callable[[], str],
         lane: LaneOffer | str,
     ) -> None:
         """`lane` is what to offer, or why there is none."""
         self._run = run
         self._run_model = run_model
-        self._drain = drain
-        self._errors = errors
+        self._drain = server.drain
+        self._errors = server.errors
         self._headers = headers
-        self._instance = instance
+        self._instance = server.instance
         self._lane = lane
 
     def handlers(self) -> dict[str, Handler]:
@@ -70,7 +64,7 @@ class RowHandlers:
     async def _unary(self, call: Call, writes: bool) -> bytes:
         message = await call.request()
         with self._drain:
-            return await self._run(message, writes, time_remaining(call), call)
+            return await self._run(message, writes, call.time_remaining(), call)
 
     async def _stream(self, call: Call) -> None:
         if not self._drain.begun:

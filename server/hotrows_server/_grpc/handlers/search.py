@@ -3,13 +3,11 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+from hotrows._wire import rpcs
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.connections import PerClientLock
-from hotrows_server._grpc.drain import Drain
-from hotrows_server._grpc.handlers.rows import time_remaining
-from hotrows_server._grpc.handlers.timed import timed
-from hotrows_server._metrics import Metrics
+from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._native import SearchCall
 from hotrows_server._store import Store
 
@@ -17,8 +15,8 @@ from hotrows_server._store import Store
 class SearchHandlers:
     """Nothing of a search runs on the event loop."""
 
-    def __init__(self, store: Store, drain: Drain, metrics: Metrics) -> None:
-        self._engine, self._drain, self._metrics = store.engine, drain, metrics
+    def __init__(self, store: Store, server: GrpcServer) -> None:
+        self._engine, self._server = store.engine, server
         # The engine runs one search at a time. A second thread readies the next meanwhile.
         self._threads = ThreadPoolExecutor(2, "hotrows-search")
         self._client_locks = PerClientLock()
@@ -28,8 +26,10 @@ class SearchHandlers:
 
     async def _search(self, call: Call) -> bytes:
         message = await call.request()
-        with timed("search", self._drain, self._metrics):
-            search = SearchCall(self._engine, message, time_remaining(call), call.connection.number)
+        with self._server.track(rpcs.SEARCH):
+            search = SearchCall(
+                self._engine, message, call.time_remaining(), call.connection.number
+            )
             try:
                 async with self._client_locks.for_call(call):
                     loop = asyncio.get_running_loop()

@@ -13,12 +13,14 @@ import logging
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
+from hotrows._wire import rpcs
+
 _log = logging.getLogger("hotrows")
 
 _core = importlib.import_module("grpc._cython.cygrpc")
 # Calls taken at once. With many more, refusing a flood would leave no time to answer any of it.
 _ACCEPTORS, _ACCEPTORS_IF_RARE = 192, 16
-_FREQUENT = ("/Read", "/Write", "/Stream")
+_FREQUENT = rpcs.READ.path, rpcs.WRITE.path, rpcs.STREAM.path
 _KNOWN_SIGNATURES = {
     "_handle_rpc": "method_name method_resolver interceptors rpc_state loop concurrency_exceeded",
     "_schedule_rpc_coro": "rpc_coro rpc_state loop method_name",
@@ -56,7 +58,7 @@ class CallAcceptors:
             )
             return
         for path in self._handlers:
-            for _ in range(_ACCEPTORS if path.endswith(_FREQUENT) else _ACCEPTORS_IF_RARE):
+            for _ in range(_ACCEPTORS if path in _FREQUENT else _ACCEPTORS_IF_RARE):
                 self._spawn(self._accept(path, request, resolver))
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""Reads and writes whole tables through the SDK's formats, with no server."""
+"""These helpers read and write whole tables through the SDK's binary formats, without a server."""
 
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -31,6 +31,8 @@ def seeded(examples):
 
 
 class Table(NamedTuple):
+    """A `Table` holds everything that was read from a source."""
+
     found: SourceInfo
     keys: list | None
     rows: Any

@@ -1,4 +1,4 @@
-"""Arrays in memory, .npy and .npz, and the keys given beside them."""
+"""These tests load arrays in memory, .npy and .npz files, and keys that are given separately."""
 
 import ml_dtypes
 import numpy as np
@@ -68,7 +68,7 @@ def test_any_layout_reads_alike_in_chunks_of_any_size(
 @pytest.mark.parametrize(
     ("keys", "options", "key_type", "expected"),
     [
-        ([7, 2**63 + 1, 2**63 + 2], {}, "uint64", [7, 2**63 + 1, 2**63 + 2]),  # K5
+        ([7, 2**63 + 1, 2**63 + 2], {}, "uint64", [7, 2**63 + 1, 2**63 + 2]),
         (np.array([1, 2, 3], object), {}, "int64", [1, 2, 3]),
         (range(3), {"key_type": "uint64"}, "uint64", [0, 1, 2]),
         (dict.fromkeys("abc").keys(), {}, "string", ["a", "b", "c"]),
@@ -163,7 +163,7 @@ def test_records_have_columns(npy):
 
 
 class Series(list):
-    """As much of pandas' as is looked at."""
+    """This class imitates the parts of a pandas Series that the loader inspects."""
 
     iloc = None
 

@@ -1,4 +1,4 @@
-"""torch checkpoints, and tensors in memory."""
+"""These tests load torch checkpoints, and tensors in memory."""
 
 import os
 import pickle

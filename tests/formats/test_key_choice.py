@@ -1,4 +1,6 @@
-"""A frame has the same key, or gets the same question, as CSV and as Parquet."""
+"""These tests check that a frame gives the same key column, or the same error, as CSV and as
+Parquet.
+"""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""Ids that were saved as a column of a matrix."""
+"""These tests load matrices in which one column holds the ids."""
 
 import numpy as np
 import pytest

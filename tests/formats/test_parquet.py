@@ -1,4 +1,4 @@
-"""Parquet files and folders, as pyarrow, pandas and Spark write them."""
+"""These tests load Parquet files and folders as pyarrow, pandas and Spark write them."""
 
 import json
 from decimal import Decimal

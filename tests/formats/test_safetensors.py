@@ -1,4 +1,4 @@
-"""safetensors from elsewhere, and hotrows' own."""
+"""These tests load safetensors files, written both by other tools and by hotrows."""
 
 import json
 

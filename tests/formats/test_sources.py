@@ -1,4 +1,6 @@
-"""What holds for every source: detection, options, damage, and files that change."""
+"""These tests cover what applies to every source: format detection, options, damage, and files that
+change.
+"""
 
 import gzip
 import os
@@ -54,7 +56,8 @@ def test_text_loads_back_under_the_name_of_another_format(tmp_path, name, format
 def test_damage_is_refused_or_harmless(tmp_path, format):
     path = sample(tmp_path, format)
     whole = path.read_bytes()
-    places = np.flatnonzero(np.frombuffer(whole, np.uint8) != ord(" "))  # Not a header's padding.
+    # Damage to a header's padding is skipped.
+    places = np.flatnonzero(np.frombuffer(whole, np.uint8) != ord(" "))
     random = np.random.default_rng(0)
     for size in random.choice(places[1:], 15):
         path.write_bytes(whole[:size])

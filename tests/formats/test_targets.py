@@ -1,4 +1,6 @@
-"""Exports: each loads back the same, opens with its format's library, and is whole or absent."""
+"""These tests check that an export loads back unchanged, opens with its format's library, and is
+written atomically.
+"""
 
 import errno
 import gzip
@@ -130,7 +132,8 @@ def test_s2_the_older_file_stands_until_the_commit(tmp_path, format):
     for count in 2, 1:
         target.begin(described, count)
         target.add(chunk)
-        assert path.read_bytes() == older and len(os.listdir(tmp_path)) == 2  # As a kill leaves it.
+        # A killed process would leave this.
+        assert path.read_bytes() == older and len(os.listdir(tmp_path)) == 2
     target.commit()
     target.discard()
     target.begin(described, 2)

@@ -1,4 +1,4 @@
-"""CSV and TSV as people save them."""
+"""These tests load CSV and TSV files in the many forms that people save them in."""
 
 import pytest
 from text_support import blocks_of, load, refusal
@@ -120,7 +120,7 @@ def test_f6_large_keys_are_exact(tmp_path):
     ],
 )
 def test_key_types(tmp_path, written, options, key_type, keys):
-    with blocks_of(4):  # The type must not be settled by the first block.
+    with blocks_of(4):  # The first block alone must not decide the key type.
         assert load(tmp_path, keyed(written), **options).content[:2] == (key_type, keys or written)
 
 

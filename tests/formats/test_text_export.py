@@ -1,4 +1,4 @@
-"""What is exported loads back the same."""
+"""These tests check that a table exported as text loads back unchanged."""
 
 import csv
 import io

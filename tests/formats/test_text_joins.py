@@ -1,4 +1,4 @@
-"""Text files that were appended to, or joined end to end."""
+"""These tests load text files that were appended to or concatenated."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,6 @@
-"""Seeded random tables: exported, saved in other ways, and damaged, read in blocks of any size."""
+"""These tests export, reformat and damage seeded random tables, and read them in blocks of any
+size.
+"""
 
 import csv
 import gzip
@@ -51,7 +53,7 @@ def test_exports_load_back(tmp_path, format):
 
 
 def as_saved(rng, keys, rows):
-    """Return a CSV with a random mix of habits."""
+    """Return a CSV with a random mix of formatting conventions."""
     delimiter, end = rng.choice(",;\t"), rng.choice(["\n", "\r\n"])
     table = [[key, *map(repr, row)] for key, row in zip(keys, rows.tolist(), strict=True)]
     names = ["id", *rng.choice([range(rows.shape[1]), "vwxyz"[: rows.shape[1]]])]
@@ -81,7 +83,7 @@ def test_habits_change_nothing(tmp_path):
     for _ in range(ROUNDS):
         key_type = rng.choice(["int64", "uint64", "string"])
         keys = random_keys(rng, key_type, LETTERS)
-        # Only at the start of a line is the mark taken for that of a joined file.
+        # A byte order mark suggests concatenated files only at the start of a line.
         keys = [f"x{key}" if str(key).startswith("\ufeff") else key for key in keys]
         rows = random_rows(rng, len(keys))
         data = as_saved(rng, keys, rows)
@@ -90,7 +92,7 @@ def test_habits_change_nothing(tmp_path):
 
 
 def damaged(rng, data, format):
-    """Only in ways that can be told: a changed digit is just another number."""
+    """Damage a file only in detectable ways. A changed digit would just be another number."""
     at = rng.randrange(len(data))
     if rng.random() < 0.3:
         packed = bytearray(gzip.compress(data, mtime=0))

@@ -1,4 +1,6 @@
-"""word2vec, fastText and GloVe, and what all text files have in common."""
+"""These tests load word2vec, fastText and GloVe files, and cover what all text files have in
+common.
+"""
 
 import bz2
 import gzip

@@ -1,4 +1,4 @@
-"""What the tests of text files share."""
+"""These helpers load and export text files for the tests."""
 
 import gzip
 import io
@@ -17,6 +17,8 @@ from hotrows._files.text import file
 
 
 class Loaded(NamedTuple):
+    """A `Loaded` holds everything that was read from a text file."""
+
     source: object
     keys: list | None
     rows: np.ndarray
@@ -50,7 +52,7 @@ def load(folder, content, name="table", **options):
 
 
 def refusal(folder, content, name="table", **options):
-    """Return the message, without the file's name, with which it must start."""
+    """Return the error message without the file's name, which must be its prefix."""
     with pytest.raises(InvalidRequest) as caught:
         load(folder, content, name, **options)
     start, message = f"{folder / name}: ", str(caught.value)
@@ -63,6 +65,8 @@ def blocks_of(size):
 
 
 class Unseekable(io.BytesIO):
+    """This in-memory file cannot seek, like a gzip stream that is being written."""
+
     seek = tell = None
 
 

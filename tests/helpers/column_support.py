@@ -1,4 +1,4 @@
-"""Builds each kind of container that can mark a value as missing.
+"""This module builds each kind of container that can mark a value as missing.
 
 A builder takes a NumPy array of int64, float32 or str objects, and a mask of the same shape that is
 true where a value is to be missing. It skips the test if its library is absent.
@@ -15,7 +15,7 @@ COLUMNS = {}  # For 1-D values.
 GRIDS = {}  # For 2-D values.
 # These take a list of lists, in which None stands for a missing value or for a missing list.
 LISTS = {}
-RAGGED_LISTS = {}  # Those of LISTS whose lists may differ in length.
+RAGGED_LISTS = {}  # These are the entries of LISTS whose lists may differ in length.
 
 pandas = functools.partial(pytest.importorskip, "pandas")
 polars = functools.partial(pytest.importorskip, "polars")

@@ -1,4 +1,4 @@
-"""The reference recipe for matrix factorisation on MovieLens ml-latest-small."""
+"""This module has the reference recipe for matrix factorisation on MovieLens ml-latest-small."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from support import data_file, make
 
 
 def train(db, between=lambda step, db: db):
-    """`between` runs before each step, and returns the client to go on with."""
+    """Train the model. `between` runs before each step, and returns the client to continue with."""
     data = ratings.read(data_file("movielens/ratings.csv"))
     rng, step = np.random.default_rng(0), 0
     learn, test = np.split(rng.permutation(len(data.stars)), [len(data.stars) * 4 // 5])

@@ -1,4 +1,4 @@
-"""A gRPC proxy that loses some of a stream's messages."""
+"""This module has a gRPC proxy that drops some of a stream's messages."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +11,12 @@ SERVICE = "hotrows.v1.Hotrows"
 
 
 class LossyProxy(contextlib.AbstractContextManager):
-    """Each write takes the next of `fates`, and passes if there is none.
+    """A `LossyProxy` forwards calls to a server, and loses the writes or replies that a test picks.
 
-    "reply": it is passed on, and the call then ends with no reply. "request": the call ends at
-    once. "silence": it is passed on, and its reply never comes. `then` runs after each of these.
+    Each write consumes the next entry of `fates`, and is forwarded normally if there is none.
+    With "reply", the write is forwarded and the call then ends with no reply. With "request", the
+    call ends at once. With "silence", the write is forwarded and its reply never comes. `then`
+    runs after each of these.
     """
 
     def __init__(self, target):

@@ -1,4 +1,4 @@
-"""Models that are told apart by one number."""
+"""This module builds tiny models that differ by one number."""
 
 import numpy as np
 

@@ -1,3 +1,5 @@
+"""This module has the helpers of the TLS tests."""
+
 import re
 import subprocess
 

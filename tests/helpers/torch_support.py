@@ -1,4 +1,4 @@
-"""What the tests of hotrows.torch share."""
+"""This module has the fixtures and helpers of the tests of hotrows.torch."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from support import T
 
 STEPS = 200
 ONE = torch.tensor([1])
-STEPPED = [T[0], [2, 3], *T[2:]]  # After one step on the sum of row 1.
+STEPPED = [T[0], [2, 3], *T[2:]]  # The rows after one step on the sum of row 1.
 
 # torch's threads spin between these tiny ops, and on a busy machine starve the server.
 torch.set_num_threads(1)
@@ -30,7 +30,9 @@ def need_torch_gpu():
 
 
 def torch_device(device):
-    """Where the tensors go: beside the tables, if this torch can put them there."""
+    """Return the device for tensors: the same as the tables', if this build of torch supports
+    it.
+    """
     return device if torch.cuda.is_available() else "cpu"
 
 
@@ -59,7 +61,7 @@ def lossy(server, name):
 
 
 def hurried(layer):
-    """Within this, the layer's client soon stops waiting for an answer."""
+    """Within this context, the layer's client has a short timeout."""
     return mock.patch.object(layer.table._body._client, "_timeout", 0.5)
 
 
@@ -81,7 +83,9 @@ def train_dlrm(tables, optimizer, device, seed):
 
 
 class Twin(dlrm.DLRM):
-    """The example in plain torch, on the CPU, from the tables' present rows."""
+    """This is the DLRM example in plain torch on the CPU, initialised from the tables' current
+    rows.
+    """
 
     def __init__(self, tables, optimizer):
         bags = {
@@ -121,5 +125,6 @@ class Twin(dlrm.DLRM):
                 torch.tensor(value), self.state_dict()[name], atol=1e-3, rtol=0
             )
         for name, table in tables.items():
-            assert (self.rows[name] - first[name]).abs().max() > 0.05  # Or this would prove little.
+            # Otherwise the comparison would prove little.
+            assert (self.rows[name] - first[name]).abs().max() > 0.05
             assert_close(table, self.rows[name], atol=1e-3, rtol=0)

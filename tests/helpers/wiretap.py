@@ -1,4 +1,4 @@
-"""Relays one HTTP/2 connection, and keeps what the server sent on it."""
+"""This module relays one HTTP/2 connection for inspection."""
 
 import contextlib
 import socket
@@ -18,6 +18,8 @@ def _relay(source, sink, kept):
 
 
 class Wiretap:
+    """A `Wiretap` relays one connection to a server, and records what the server sent on it."""
+
     def __init__(self, target):
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.settimeout(60)

@@ -1,3 +1,5 @@
+"""This test trains on MovieLens, and compares the result with a reference and with a second run."""
+
 from movielens_support import check_against_reference, train
 from support import same_bits
 

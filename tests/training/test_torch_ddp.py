@@ -1,4 +1,4 @@
-"""Two DDP processes take one step between them, and fail together."""
+"""These tests check that two DDP processes take one step together, and fail together."""
 
 import multiprocessing
 import os

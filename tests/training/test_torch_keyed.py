@@ -1,4 +1,4 @@
-"""Layers over keyed tables, and over tables that cannot learn."""
+"""These tests cover layers over keyed tables, and over tables that cannot be trained."""
 
 import warnings
 

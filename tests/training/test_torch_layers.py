@@ -1,4 +1,4 @@
-"""The layers give what torch's own give, forwards and backwards."""
+"""These tests check that the layers match torch's own, in the forward and the backward pass."""
 
 import copy
 import pickle

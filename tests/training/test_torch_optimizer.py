@@ -1,4 +1,4 @@
-"""A step is one write, of the gradients that torch would have applied."""
+"""These tests check that a step is one write of the gradients that torch would have applied."""
 
 import copy
 import warnings

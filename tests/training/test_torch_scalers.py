@@ -1,4 +1,4 @@
-"""No gradient that a GradScaler has scaled reaches a table."""
+"""These tests check that no gradient that a GradScaler has scaled reaches a table."""
 
 import gc
 

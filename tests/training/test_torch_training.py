@@ -1,4 +1,4 @@
-"""Whole training runs end where the same runs in plain torch do."""
+"""These tests check that whole training runs give the same results as in plain torch."""
 
 import re
 import subprocess

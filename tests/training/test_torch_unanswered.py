@@ -1,4 +1,6 @@
-"""A step whose write goes unanswered applies at most once, and training carries on."""
+"""These tests check that an unacknowledged step is applied at most once, and that training
+continues.
+"""
 
 import socket
 

@@ -1,4 +1,6 @@
-"""Turns what users pass into contiguous arrays, without changing any value in silence."""
+"""This module converts the user's inputs to contiguous arrays, and never changes a value
+silently.
+"""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -24,9 +26,10 @@ from hotrows._common.formatting import brief
 from hotrows._common.missing_values import INTEGERS, KEYS, NUMBERS, Expected, complete, no_array
 from hotrows._common.strings import Strings, flat_strings, starts_with_string, strings
 
-# NumPy's or, where a transport keeps them on the GPU, CuPy's. This module treats both alike.
+# A NumPy array, or a CuPy array if the transport keeps data on the GPU. This module treats both
+# alike.
 Array = Any
-# Turns another library's array into one of those.
+# A function that converts another library's array to an `Array`. Each transport supplies its own.
 Adopt = Callable[[Any], Array]
 
 _DENSE_DTYPES = frozenset(DENSE.values())
@@ -34,14 +37,17 @@ _FLOAT32_HOLDS_INTEGERS_TO = 2**24
 
 
 def to_host(value: Any) -> Array:
-    if hasattr(value, "is_floating_point"):  # torch, whose bfloat16 NumPy cannot take.
+    """Return any library's array, or a list, as a NumPy array."""
+    # This is a torch tensor. NumPy cannot convert its bfloat16 directly.
+    if hasattr(value, "is_floating_point"):
         value = value.detach().cpu().resolve_neg()
         # A float64 is not rounded here, since that would hide an overflow from the caller.
         if not value.is_floating_point() or value.element_size() == 8:
             return value.numpy()
         code = FLOAT_CODES.get(str(value.dtype).removeprefix("torch."))
         return value.float().numpy().astype(FLOATS[code] if code else FLOAT32, copy=False)
-    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+    # This is a CuPy array.
+    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
         return value.get()
     try:
         return np.asarray(value)
@@ -59,7 +65,10 @@ def _adopt(what: str, value: Any, adopt: Adopt) -> Array:
 
 
 def _exact_integers(what: str, value: Any) -> Array:
-    """NumPy makes floats of [-1, 2**63], which merges ids that are near each other."""
+    """Convert integers one at a time, so that none is rounded.
+
+    NumPy would convert [-1, 2**63] to floats, which merges ids that are close together.
+    """
     objects = np.asarray(value, dtype=object)
     exact = []
     for position, item in enumerate(objects.flat):
@@ -75,14 +84,15 @@ def _exact_integers(what: str, value: Any) -> Array:
             )
         exact.append(int(item))
     bits = np.array([item % 2**64 for item in exact], dtype=UINT64).reshape(objects.shape)
-    return bits.view(INT64) if min(exact) < 0 else bits  # So that errors show them as given.
+    # Keep the sign, so that errors show the ids as they were given.
+    return bits.view(INT64) if min(exact) < 0 else bits
 
 
 def _from_plain_list(value: Any, allowed: tuple[type, ...]) -> Array | Strings | None:
-    """Convert a list, or lists of one length, whose items all have the same type among `allowed`.
+    """Convert a list, or a list of equally long lists, whose items share one type from `allowed`.
 
-    Such a list has no bool and nothing missing, and this is quicker than NumPy is without a check.
-    For anything else, the result is None.
+    Such a list cannot contain a bool or a missing value, so it needs no further check, and this
+    conversion is faster than NumPy's. Return None for any other input.
     """
     if type(value) is not list and type(value) is not tuple:
         return None
@@ -107,7 +117,7 @@ def _from_plain_list(value: Any, allowed: tuple[type, ...]) -> Array | Strings |
 
 
 def integers(what: str, value: Any, adopt: Adopt) -> Array:
-    """Return 64-bit integers."""
+    """Return the values as a contiguous array of int64 or uint64."""
     if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
         return value
     if (plain := _from_plain_list(value, (int,))) is not None:
@@ -119,7 +129,7 @@ def _integers(what: str, value: Any, adopt: Adopt) -> Array:
     array = _adopt(what, value, adopt)
     kind = array.dtype.kind
     if kind not in "iu":
-        if array.size == 0:  # An empty list has no type of its own.
+        if array.size == 0:  # An empty list has no dtype of its own.
             return np.empty(array.shape, INT64)
         if kind == "O" or not hasattr(value, "dtype"):
             return _exact_integers(what, value)
@@ -128,6 +138,7 @@ def _integers(what: str, value: Any, adopt: Adopt) -> Array:
 
 
 def keys(value: Any, adopt: Adopt) -> Array | Strings:
+    """Return ids as an array of 64-bit integers, or as encoded strings."""
     if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
         return value
     if (plain := _from_plain_list(value, (int, str))) is not None:
@@ -135,7 +146,8 @@ def keys(value: Any, adopt: Adopt) -> Array | Strings:
     value = complete("ids", value, KEYS)
     if not isinstance(value, (list, tuple, range, str, int)):
         value = _adopt("ids", value, adopt)
-        if value.dtype.kind == "i":  # Each further step would show in a small lookup's latency.
+        # Return early, because more checks would add to a small lookup's latency.
+        if value.dtype.kind == "i":
             return value.astype(INT64, order="C", copy=False)
     return strings(value) if starts_with_string(value) else _integers("ids", value, adopt)
 
@@ -151,31 +163,38 @@ def _numbers(what: str, value: Any, adopt: Adopt, expected: Expected) -> Array:
 def floats(
     what: str, value: Any, adopt: Adopt, expected: Expected, *, narrow: bool = False
 ) -> Array:
-    """Return float32, or with `narrow` any dtype that rows can have."""
+    """Return the values as float32. With `narrow`, float16 and bfloat16 are kept as they are."""
     array = _numbers(what, value, adopt, expected)
     dtype = array.dtype
     if dtype == FLOAT32 or (narrow and dtype in FLOAT_DTYPES):
         return array.astype(dtype, order="C", copy=False)
     if dtype.kind not in "fiub" and dtype not in FLOAT_DTYPES:
         raise InvalidRequest(f"{what} must be real numbers, not {dtype}")
-    with np.errstate(over="ignore"):  # The engine refuses the infinity, and says where it is.
+    # The engine rejects the resulting infinity and reports its position.
+    with np.errstate(over="ignore"):
         return array.astype(FLOAT32, order="C")
 
 
 def dense_values(what: str, value: Any, adopt: Adopt) -> Array:
-    """Return a dtype that dense arrays have: other floats as float32, other integers widened."""
+    """Return the values in a dtype that dense arrays support.
+
+    Unsupported floats are rounded to float32, and unsupported integers become int32 or int64.
+    """
     array = _numbers(what, value, adopt, NUMBERS)
     if array.dtype in _DENSE_DTYPES:
         return array
     if 0 not in array.strides:
         return _nearest_dense(what, array, array.shape)
-    # A broadcast array can be of any size, so it stays one until its size has been checked.
+    # A broadcast array can be far larger than its memory, and its size has not been checked yet. So
+    # convert only the distinct values, and broadcast them again.
     distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
     return np.broadcast_to(_nearest_dense(what, distinct, array.shape), array.shape)
 
 
 def _rounded_to_float32(what: str, array: Array, shape: tuple[int, ...]) -> Array:
-    """Positions count in `shape`, to which the array will be broadcast."""
+    """Round to float32 and reject overflow. An error's position is a flat index into `shape`, to
+    which the array will be broadcast.
+    """
     with np.errstate(over="ignore"):
         rounded = array.astype(FLOAT32)
     infinite = np.isinf(rounded)
@@ -214,14 +233,14 @@ def _has_objects(value: Any) -> bool:
 def _may_mix_types(value: Any) -> bool:
     if library_of(value) == "polars" and hasattr(value, "dtype"):
         dtype = value.dtype
-        while hasattr(dtype, "inner"):  # Lists of plain numbers have one type, however deep.
+        while hasattr(dtype, "inner"):  # Nested lists of plain numbers have a single type.
             dtype = dtype.inner
         return bool(dtype.is_nested() or dtype.is_object())
     return is_list_like(type(value)) or _has_objects(value) or bool(columns_of(value))
 
 
 def _as_objects(what: str, value: Any) -> Array:
-    """Return an array of objects in which each integer is still one, whatever stands beside it."""
+    """Return an object array, in which integers stay exact even when they are mixed with floats."""
     if columns := columns_of(value):
         return np.stack([_as_objects(what, column) for column in columns], axis=1)
     if not _may_mix_types(value):
@@ -235,9 +254,9 @@ def _as_objects(what: str, value: Any) -> Array:
 
 
 def refuse_rounded_integers(what: str, value: Any, rounded: Array) -> None:
-    """Refuse an integer that `dense_values` has rounded, since it stood among floats.
+    """Reject an integer that was rounded to float32 because it was mixed with floats.
 
-    The server checks an array of integers itself, but these reach it as floats.
+    The server checks arrays of integers itself, but these integers reach it as floats.
     """
     if rounded.dtype != FLOAT32 or not _may_mix_types(value):
         return
@@ -260,13 +279,15 @@ def _is_bag(value: Any) -> bool:
     if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
         return True
     is_column = library_of(value) is not None and hasattr(value, "__len__")
-    return is_column and getattr(value, "is_valid", True) is not False  # Arrow has null lists.
+    # A null Arrow list is not a bag.
+    return is_column and getattr(value, "is_valid", True) is not False
 
 
 def as_bags(what: str, value: Any, expected: Expected) -> Sequence[Any] | None:
-    """Return a list or a column of bags, or None if it is no such thing. An empty list is one.
+    """Return a list or column of bags as a sequence, or None if the value does not consist of bags.
 
-    The values in bags that are plain lists have yet to be checked.
+    An empty list counts as a list of no bags. Values in bags that are plain lists are not checked
+    here.
     """
     if not isinstance(value, list | tuple):
         if not (_has_objects(value) or library_of(value)) or len(getattr(value, "shape", [0])) != 1:

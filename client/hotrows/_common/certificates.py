@@ -1,6 +1,6 @@
 """This module reads and checks TLS certificates and keys.
 
-Left to itself, gRPC would only report that a handshake failed.
+Without these checks, gRPC would report only that a handshake failed.
 """
 
 import base64
@@ -15,8 +15,9 @@ from hotrows._common.formatting import brief
 
 Pem: TypeAlias = str | os.PathLike[str] | bytes
 _LARGEST_FILE = 16 << 20
-_OUT_OF_DATE = 9, 10  # OpenSSL's codes for too early and too late.
-_EDWARDS_KEY = re.compile(rb"\x30\x05\x06\x03\x2b\x65(\x70\x03\x21|\x71\x03\x3a)")  # In DER.
+_OUT_OF_DATE = 9, 10  # OpenSSL's codes for "not yet valid" and "expired".
+# This matches the DER encoding of an Ed25519 or Ed448 public key.
+_EDWARDS_KEY = re.compile(rb"\x30\x05\x06\x03\x2b\x65(\x70\x03\x21|\x71\x03\x3a)")
 
 
 def _read(what: str, source: Pem) -> bytes:
@@ -33,6 +34,7 @@ def _read(what: str, source: Pem) -> bytes:
 
 
 def read_certificates(what: str, source: Pem) -> bytes:
+    """Return the PEM certificates from a path or bytes, after checking that they parse."""
     pem = _read(what, source)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem.decode())
@@ -44,7 +46,7 @@ def read_certificates(what: str, source: Pem) -> bytes:
 
 
 def _check_handshake(what: str, holder: ssl.SSLContext, certificates: bytes) -> None:
-    """Refuse a key with which every handshake would fail, by trying one in memory."""
+    """Try a handshake in memory, and reject a key with which every handshake would fail."""
     first = certificates[certificates.index(b"-----BEGIN CERTIFICATE") :].partition(b"-----END")[0]
     if _EDWARDS_KEY.search(base64.b64decode(first.partition(b"\n")[2])):
         raise InvalidRequest(f"{what} is an EdDSA key, which gRPC cannot use; use ECDSA or RSA")
@@ -62,11 +64,12 @@ def _check_handshake(what: str, holder: ssl.SSLContext, certificates: bytes) -> 
                 raise InvalidRequest(
                     f"the certificate of {what} is out of date ({error.verify_message}); renew it"
                 ) from None
-        except ssl.SSLError:  # Mostly, that it waits for the other end.
+        except ssl.SSLError:  # This usually means that one side is waiting for the other.
             pass
 
 
 def read_key(what: str, source: Pem, certificates: bytes) -> bytes:
+    """Return a PEM private key. Where memfd is available, check it against the certificates."""
     pem = _read(what, source)
 
     def refuse_password() -> bytes:
@@ -75,7 +78,7 @@ def read_key(what: str, source: Pem, certificates: bytes) -> bytes:
     if not hasattr(os, "memfd_create") or not os.path.isdir("/proc/self/fd"):
         return pem
     try:
-        # The ssl module reads keys only from files. This one is not on a disk.
+        # The ssl module reads keys only from files. A memfd keeps the key off the disk.
         with open(os.memfd_create("key"), "wb", buffering=0) as file:
             file.write(certificates + pem)
             holder = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -10,15 +10,15 @@ from hotrows._common.strings import Strings
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows. The arrays are the consumer's to keep."""
+    """A `Chunk` is a run of consecutive rows of a table. The consumer may keep its arrays."""
 
-    keys: NDArray[Any] | None  # Of int64, uint64 or str objects; None if the source has no keys.
+    keys: NDArray[Any] | None  # int64, uint64 or str objects. None if the source has no keys.
     rows: NDArray[Any]  # [n, dim], in C order: float32, float16 or bfloat16.
-    state: NDArray[Any] | None = None  # [n, floats a row], of the optimizer.
+    state: NDArray[Any] | None = None  # The optimizer's state, of shape [n, floats per row].
 
 
 class LoadRows(NamedTuple):
-    """A LoadRequest.Rows."""
+    """A `LoadRows` holds the contents of one `LoadRequest.Rows` message."""
 
     keys: NDArray[Any] | Strings | None
     rows: NDArray[Any]
@@ -26,7 +26,7 @@ class LoadRows(NamedTuple):
 
 
 class ScanHeader(NamedTuple):
-    """A table, at the version of a scan."""
+    """A `ScanHeader` describes a table at the version that a scan reads."""
 
     version: Version
     num_rows: int
@@ -36,7 +36,11 @@ class ScanHeader(NamedTuple):
 
 
 class ScanConsumer(Protocol):
+    """A `ScanConsumer` receives the header of a scan, and then its chunks."""
+
     def begin(self, head: ScanHeader) -> None:
-        """Start, or start over."""
+        """Start a scan. If the scan restarts, this is called again and earlier chunks are
+        discarded.
+        """
 
     def add(self, piece: Chunk) -> None: ...

@@ -1,9 +1,11 @@
-"""Takes values out of the containers that can mark one as missing, and notices any such mark.
+"""This module extracts values from containers that can mark a value as missing, and detects those
+marks.
 
-`np.asarray` cannot be trusted with these containers. It drops a mask, turns integers into floats to
-make room for NaN, and can read a null of an Arrow dictionary as another entry.
+`np.asarray` is not safe for these containers. It drops a mask, turns integers into floats to make
+room for NaN, and can read a null of an Arrow dictionary as another entry.
 
-A library is recognised by the type of the value, so none is imported that the caller has not used.
+Each library is recognised from the type of the value, so this module imports no library that the
+caller has not already used.
 """
 
 import array
@@ -19,24 +21,24 @@ import numpy as np
 
 
 class Unusable(Exception):
-    """Some value is missing or, where integers are wanted, is a bool."""
+    """This exception reports a missing value, or a bool where integers are expected."""
 
     def __init__(self, shown: str, *, missing: bool = True) -> None:
         self.shown, self.missing = shown, missing
 
 
 def unwrap(value: Any, integers: bool) -> Any:
-    """Return the same values in lists and in arrays that have no marks, or raise Unusable.
+    """Return the values as plain lists or arrays, or raise `UnusableValueError`.
 
-    `integers` is for ids, lengths and offsets, among which a NaN is missing and a bool is refused.
-    Arrays of torch and CuPy stay on their device.
+    Set `integers` for ids, lengths and offsets. A NaN then counts as missing, and a bool is
+    rejected. torch and CuPy arrays stay on their device.
     """
     kind: type = type(value)
     return _unwrapper(kind)(value, integers)
 
 
 def fault_in(value: Any, integers: bool) -> Unusable | None:
-    """Return what `unwrap` would raise, if anything."""
+    """Return the exception that `unwrap` would raise, or None."""
     try:
         unwrap(value, integers)
     except Unusable as fault:
@@ -45,7 +47,9 @@ def fault_in(value: Any, integers: bool) -> Unusable | None:
 
 
 def library_of(value: Any) -> str | None:
-    """Return which library of columns a value's class, or one of its bases, comes from."""
+    """Return "pandas", "polars" or "pyarrow" if the value's class or a base class comes from
+    there.
+    """
     kind: type = type(value)
     return _library(kind)
 
@@ -87,21 +91,21 @@ def _other(value: Any, integers: bool) -> Any:
 
 
 _NUMPY_INTEGERS = {np.dtype(code).type for code in np.typecodes["AllInteger"]}
-# The types whose values need no look, with and without `integers`.
+# Values of these types need no check. The first set applies with `integers`, the second without.
 _SAFE_AS_INTEGERS = frozenset({int, str, bytes, np.str_, *_NUMPY_INTEGERS})
 _SAFE = _SAFE_AS_INTEGERS | {float, bool, np.float16, np.float32, np.float64, np.bool_}
 
 
 def _sequence(items: Any, integers: bool) -> Any:
     items = items if isinstance(items, (list, tuple)) else list(items)
-    # The usual lists are judged by the types in them, which takes no Python step for each item.
+    # Checking only the set of item types avoids a Python loop over the items in the common cases.
     safe = _SAFE_AS_INTEGERS if integers else _SAFE
     types = set(map(type, items))
     if types <= {list, tuple}:
         types = set(map(type, chain.from_iterable(items)))
     elif types == {np.ndarray}:
         types = {dtype.type for dtype in set(map(attrgetter("dtype"), items))}
-        safe -= {str}  # It is the type of StringDType, which can have nulls.
+        safe -= {str}  # `str` is the scalar type of StringDType, which can hold nulls.
     return items if types <= safe else [unwrap(item, integers) for item in items]
 
 
@@ -112,9 +116,9 @@ def _numpy(values: Any, integers: bool) -> Any:
     if kind == "O":
         if set(map(type, values.flat)) == {str}:
             return values
-        return unwrap(values.tolist(), integers)  # As a list, its cells can form one array.
+        return unwrap(values.tolist(), integers)  # As a list, the cells can later form one array.
     if hasattr(values.dtype, "na_object"):
-        # Whatever stands for a null in a StringDType, this cast makes it one that isnan finds.
+        # A StringDType can use any object for its nulls. This cast turns them into NaN for `isnan`.
         if np.isnan(values.astype(type(values.dtype)(na_object=np.nan))).any():
             raise Unusable("null")
     elif kind in "mM" and np.isnat(values).any():
@@ -145,7 +149,7 @@ def _tensor(tensor: Any, integers: bool) -> Any:
 
 
 def _masked_tensor(tensor: Any, integers: bool) -> Any:
-    if not tensor.get_mask().to_dense().all():  # In torch, the mask is true where a value is.
+    if not tensor.get_mask().to_dense().all():  # torch's mask is true where a value is present.
         raise Unusable("masked")
     return _tensor(tensor.get_data().to_dense(), integers)
 
@@ -189,7 +193,7 @@ def _pandas(value: Any, integers: bool) -> Any:
     if isinstance(value, pd.DataFrame):
         dtypes = set(value.dtypes)
         if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind != "O":
-            # This is much quicker for a wide frame.
+            # Converting the whole frame at once is much faster if it is wide.
             return _from_pandas(np.asarray(value), integers)
         return _frame(value, integers)
     if not hasattr(value, "dtype"):
@@ -211,8 +215,8 @@ def _from_pandas(values: Any, integers: bool) -> Any:
 
 
 def _refuse_nan(cells: Any, integers: bool) -> Any:
-    """Unlike NumPy, pandas means a missing value by NaN, and turns None into it."""
-    if not integers:  # Among integers, any NaN has been refused already.
+    """Reject NaN, which pandas (unlike NumPy) uses for a missing value and substitutes for None."""
+    if not integers:  # With `integers`, any NaN has already been rejected.
         values = np.concatenate(cells, axis=None) if isinstance(cells, list) else cells
         if sys.modules["pandas"].isna(values).any():
             raise Unusable("null")
@@ -242,11 +246,11 @@ def _polars(value: Any, integers: bool) -> Any:
 
 
 def _decoded(chunk: Any) -> Any:
-    """Return an Arrow array without its encoding, which can hide nulls from `null_count`."""
+    """Decode a dictionary or run-end encoded Arrow array, whose `null_count` can miss nulls."""
     pa = sys.modules["pyarrow"]
     if isinstance(chunk, pa.DictionaryArray):
         entries = _decoded(chunk.dictionary)
-        if entries.type == "string_view":  # polars exports these, which `take` cannot handle.
+        if entries.type == "string_view":  # polars exports this type, which `take` cannot handle.
             entries = entries.cast(pa.large_string())
         return entries.take(chunk.indices)
     if isinstance(chunk, pa.RunEndEncodedArray):
@@ -256,7 +260,7 @@ def _decoded(chunk: Any) -> Any:
 
 def _has_arrow_null(chunk: Any) -> bool:
     chunk = _decoded(chunk)
-    if hasattr(chunk, "storage"):  # It is of an extension type.
+    if hasattr(chunk, "storage"):  # The array has an extension type.
         return _has_arrow_null(chunk.storage)
     is_list = hasattr(chunk, "value_lengths") and not hasattr(chunk, "keys")
     return bool(chunk.null_count) or (is_list and _has_arrow_null(chunk.flatten()))
@@ -277,16 +281,16 @@ def _arrow(value: Any, integers: bool) -> Any:
         raise Unusable("null")
     if not chunks:
         return _numpy(np.asarray(value), integers)
-    # Without its own method, each tensor of a column of tensors would come out flat.
+    # `np.asarray` would flatten each tensor of a column of tensors.
     has_tensors = len(getattr(value.type, "shape", ())) > 1
     parts = [each.to_numpy_ndarray() if has_tensors else np.asarray(each) for each in chunks]
     return _numpy(parts[0] if len(parts) == 1 else np.concatenate(parts), integers)
 
 
 def cells_of(column: Any) -> list[Any] | None:
-    """Return the cells of a column of lists or objects, with None for each null in it.
+    """Return the cells of a column of lists or objects, with None for each null.
 
-    The result is None for anything else.
+    Return None if the value is not such a column.
     """
     if (behind := _arrow_behind(column)) is not None:
         column = behind

@@ -1,4 +1,7 @@
-"""Tokens: where they come from, and what they may hold. No message here shows one."""
+"""This module reads and checks authentication tokens. Its error messages never include a token.
+
+It also decodes the text files in which tokens and certificates are saved.
+"""
 
 import codecs
 import os
@@ -27,7 +30,8 @@ def _read(variable: str, path: str) -> str:
         with open(path, "rb") as file:
             data = file.read(4 * _LONGEST)
     except OSError as error:
-        # Not its value, in case that is the token itself, set in the wrong variable.
+        # Show the value only if it looks like a path, because it may be the token itself, set in
+        # the wrong variable.
         shown = brief(path) if os.sep in path else "the file"
         raise InvalidRequest(
             f"cannot read {shown} that {variable} names: {error.strerror}"
@@ -36,7 +40,7 @@ def _read(variable: str, path: str) -> str:
 
 
 def environment_token(variable: str, *, may_be_empty: bool = False) -> str | None:
-    """Return the token in a variable, or in the file that its _FILE twin names."""
+    """Return the token in an environment variable, or in the file that `<variable>_FILE` names."""
     twin = f"{variable}_FILE"
     value, path = os.environ.get(variable), os.environ.get(twin)
     if value and path:
@@ -51,6 +55,6 @@ def environment_token(variable: str, *, may_be_empty: bool = False) -> str | Non
 
 
 def decode_text(data: bytes) -> str:
-    """Take UTF-8, and also the forms in which PowerShell and Notepad save a file."""
+    """Decode UTF-8, or UTF-16 with a byte order mark, as PowerShell and Notepad may save a file."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")

@@ -1,4 +1,4 @@
-"""The dtypes that travel, and their numbers in the proto."""
+"""This module maps the supported dtypes to and from their codes in the proto."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ FLOATS: dict[int, np.dtype[Any]] = {
     pb.DTYPE_FLOAT16: np.dtype(np.float16),
     pb.DTYPE_BFLOAT16: np.dtype(ml_dtypes.bfloat16),
 }
-# Those of dense arrays.
+# The dtypes that a dense array can have.
 DENSE: dict[int, np.dtype[Any]] = {
     **FLOATS,
     pb.DTYPE_INT32: INT32,
@@ -54,15 +54,17 @@ def _code(dtype: DTypeLike, codes: dict[object, int]) -> int:
 
 
 def float_code(dtype: DTypeLike) -> int:
-    """Return the number of a dtype that rows can be read in, given by name or as NumPy's."""
+    """Return the proto's code for a dtype that rows can be read in, given as a name or a NumPy
+    dtype.
+    """
     return _code(dtype, FLOAT_CODES)
 
 
 def table_code(dtype: DTypeLike) -> int:
-    """The same, of one that a table can hold."""
+    """Return the proto's code for a dtype that a table can store."""
     return _code(dtype, TABLE_CODES)
 
 
 def dense_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    """Return a dtype that a dense array can have, given by name or as NumPy's."""
+    """Return the NumPy dtype for a name or dtype, if dense arrays support it."""
     return DENSE[_code(dtype, DENSE_CODES)]

@@ -1,4 +1,4 @@
-"""One error hierarchy, the same on every transport."""
+"""This module defines the error hierarchy, which is the same on every transport."""
 
 import re
 from enum import StrEnum
@@ -8,9 +8,9 @@ _E = TypeVar("_E", bound="Error")
 
 
 class Reason(StrEnum):
-    """The causes that a program may want to tell apart. docs/errors.md describes each.
+    """A `Reason` is a cause of an error that a program may want to handle. See docs/errors.md.
 
-    An error that has none of these has its class's name as its reason, as in `OUT_OF_MEMORY`.
+    An error with none of these causes uses its class's name as its reason, as in `OUT_OF_MEMORY`.
     """
 
     MISSING_VALUE = "MISSING_VALUE"
@@ -31,9 +31,10 @@ class Reason(StrEnum):
 
 
 class Error(Exception):
-    """The base of every hotrows error. Raised as it is, it means a fault in the server.
+    """This is the base class of every hotrows error. Raised directly, it means a fault in the
+    server.
 
-    Its message is for people, and may change. Programs decide by its class and its fields.
+    The message is for people and may change. Programs should decide by the class and the fields.
     """
 
     _status: ClassVar[str] = "INTERNAL"  # The name of its gRPC status.
@@ -54,7 +55,7 @@ class Error(Exception):
         source: str | None = None,
     ) -> None:
         super().__init__(f"{problem}; {advice}" if advice else problem)
-        # A layer that knows better advice than the one below it keeps the problem alone.
+        # The two parts are kept apart so that a higher layer can replace the advice.
         self._problem, self._advice = problem, advice
         self.reason = str(reason or self._usual_reason)
         """A name for the cause, which is the same on every transport and in every release."""
@@ -62,7 +63,7 @@ class Error(Exception):
         self.op = op
         """The index of the op in its request."""
         self.position = position
-        """The flat index of the bad id in its op. For a bad value, it is that of its row."""
+        """The flat index of the bad id in its op. For a bad value, the index of its row."""
         self.count = count
         """How many of the op's keys are absent, in a `KeyNotFound`."""
         self.version = version
@@ -73,7 +74,7 @@ class Error(Exception):
         """The file or other source that a load could not read."""
 
     def _with(self, problem: str | None = None, **changes: Any) -> Self:
-        """Return a copy of this error with another wording, other advice or other fields."""
+        """Return a copy of this error with a different problem text, advice or other fields."""
         copy = type(self)(self._problem if problem is None else problem, **self._fields() | changes)
         vars(copy).update(vars(self) | vars(copy))  # A subclass may have more fields.
         return copy
@@ -87,14 +88,16 @@ class Error(Exception):
         return {name: getattr(self, name) for name in names} | {"advice": self._advice}
 
     def _at(self, position: int) -> Self:
-        """Return a copy of an error about a part of an op, with the position in the whole op."""
+        """Return a copy with another position, for an error that was raised for only a part of an
+        op.
+        """
         before, mark, after = self._problem.rpartition(f" at position {self.position}")
         problem = f"{before} at position {position}{after}" if mark else None
         return self._with(problem, position=position)
 
 
 class InvalidRequest(Error, ValueError):
-    """The request is wrong, or past a limit. Sending it again will not help."""
+    """The request is invalid or exceeds a limit. Sending it again will not help."""
 
     _status = "INVALID_ARGUMENT"
 
@@ -106,28 +109,32 @@ class NotFound(Error):
 
 
 class KeyNotFound(Error, KeyError):
-    """A table has no such key. An id beyond a dense table is an InvalidRequest instead."""
+    """A table has no such key. An id beyond the end of a dense table is an `InvalidRequest`
+    instead.
+    """
 
     _status = "NOT_FOUND"
 
     def __str__(self) -> str:
-        return Exception.__str__(self)  # KeyError's would quote the message.
+        return Exception.__str__(self)  # `KeyError.__str__` would quote the message.
 
 
 class Conflict(Error):
-    """A name, a write id or a data directory is taken, or a release cannot be rolled back."""
+    """A name, a write id or a data directory is already in use, or a release cannot be rolled
+    back.
+    """
 
     _status = "ALREADY_EXISTS"
 
 
 class OutOfMemory(Error):
-    """The device or its host has no room."""
+    """The device or its host does not have enough free memory."""
 
     _status = "RESOURCE_EXHAUSTED"
 
 
 class StorageError(Error):
-    """A disk is full or failed, or what it holds is damaged."""
+    """A disk is full or has failed, or the stored data is damaged."""
 
     _status = "DATA_LOSS"
 
@@ -145,23 +152,26 @@ class Unavailable(Error):
 
 
 class Timeout(Error):
-    """The call's time ran out, and nothing changed."""
+    """The call timed out, and nothing was changed."""
 
     _status = "DEADLINE_EXCEEDED"
 
 
 class OutcomeUnknown(Error):
-    """Nothing tells whether a change applied. A server makes it whole or not at all."""
+    """It is unknown whether a change was applied. Each server applies it completely or not at
+    all.
+    """
 
     _status = "UNKNOWN"
     write_id: str | None = None
-    """The write's id. If the same client sends the write again under it, it cannot apply twice."""
+    """The write's id. If the same client resends the write with this id, it applies at most once.
+    """
     applied_shards: tuple[int, ...] = ()
-    """Of a change to several shards, those that are known to have made it."""
+    """For a change to several shards, the shards that are known to have applied it."""
 
 
 class Denied(Error):
-    """The token is missing or wrong, or only reads; or the server is read-only."""
+    """The token is missing, wrong or read-only, or the server is read-only."""
 
     _status = "PERMISSION_DENIED"
 
@@ -170,4 +180,4 @@ ERRORS = {"Error": Error} | {cls.__name__: cls for cls in Error.__subclasses__()
 
 for _name, _cls in ERRORS.items():
     _cls._usual_reason = re.sub(r"\B([A-Z])", r"_\1", _name).upper()
-    _cls.__module__ = "hotrows"  # Tracebacks and pickles should name them as users do.
+    _cls.__module__ = "hotrows"  # Tracebacks and pickles should use the public names.

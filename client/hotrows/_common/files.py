@@ -1,4 +1,4 @@
-"""Takes the paths that users give, to read or to write."""
+"""This module has helpers for file paths, for syncing folders and for reporting file errors."""
 
 import os
 from collections.abc import Iterator
@@ -24,14 +24,14 @@ def to_path(value: Any) -> str:
 
 
 def extension(path: str) -> tuple[str, bool]:
-    """Return it in lower case, and whether .gz follows it."""
+    """Return a path's extension in lower case, and whether ".gz" follows it."""
     lower = path.lower()
     return os.path.splitext(lower.removesuffix(".gz"))[1], lower.endswith(".gz")
 
 
 def sync_folder(folder: str | os.PathLike[str]) -> None:
-    """Make the names in it survive a power cut."""
-    if os.name != "posix":  # Windows cannot open one.
+    """Flush a folder's entries to disk, so that new and renamed files survive a power failure."""
+    if os.name != "posix":  # Windows cannot open a folder.
         return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -46,6 +46,7 @@ def file_error(name: str, cause: str) -> InvalidRequest:
 
 @contextmanager
 def reporting_file_errors(name: str) -> Iterator[None]:
+    """Report an OSError or InvalidRequest as an InvalidRequest that starts with the file's name."""
     try:
         yield
     except InvalidRequest as error:

@@ -1,4 +1,4 @@
-"""Sizes as people read them."""
+"""This module formats values, lists and sizes for error messages and other output."""
 
 
 def format_bytes(count: float) -> str:
@@ -10,6 +10,6 @@ def format_bytes(count: float) -> str:
 
 
 def brief(value: object) -> str:
-    """Return a user's value as it may appear in a message: escaped, and cut short."""
+    """Return a user's value for use in a message, escaped and truncated to 80 characters."""
     shown = ascii(value)
     return shown if len(shown) <= 80 else f"{shown[:77]}..."

@@ -1,4 +1,6 @@
-"""Refuses an input that has a missing value, or a bool among ids, and says where that is."""
+"""This module rejects an input that has a missing value, or a bool among ids, and reports its
+position.
+"""
 
 import math
 import sys
@@ -11,13 +13,13 @@ from hotrows._common.errors import InvalidRequest, Reason
 
 
 class Expected(NamedTuple):
-    """What an input should hold."""
+    """An `InputSpec` describes the values that an input must hold."""
 
     description: str
     integers: bool = False
-    """A NaN is then a missing value, and a bool is refused."""
+    """If true, a NaN counts as a missing value and a bool is rejected."""
     rows: bool = False
-    """A position then counts rows, and not single values."""
+    """If true, an error's position counts rows and not single values."""
 
 
 KEYS = Expected("integers or strings", integers=True)
@@ -27,7 +29,9 @@ ROWS = Expected("real numbers", rows=True)
 
 
 def complete(what: str, value: Any, expected: Expected) -> Any:
-    """Return the values in lists or arrays that NumPy reads rightly, if none is missing."""
+    """Return the values as lists or arrays that NumPy reads correctly, or raise if one is
+    missing.
+    """
     try:
         return unwrap(value, expected.integers)
     except Unusable as found:
@@ -57,16 +61,16 @@ def _refusal(what: str, value: Any, expected: Expected, found: Unusable) -> Inva
 
 
 def _locate(value: Any, expected: Expected, found: Unusable) -> tuple[int, list[int], Unusable]:
-    """Return the flat position of the first unusable value, its index on each axis, and its fault.
+    """Return the flat position, the index on each axis and the error of the first unusable value.
 
-    The search halves the input again and again. So it needs no more of a library than a slice, and
-    makes no Python object for each value of a large array.
+    This is a binary search. It needs only slicing from the container's library, and does not create
+    a Python object for each value of a large array.
     """
-    if hasattr(value, "as_py"):  # It is an Arrow scalar, which may hold a list.
+    if hasattr(value, "as_py"):  # This is an Arrow scalar, which may hold a list.
         value = value.as_py()
     if not _has_cells(value) or not len(value):
         return 0, [], found
-    value = list(value) if isinstance(value, deque) else value  # A deque has no slices.
+    value = list(value) if isinstance(value, deque) else value  # A deque cannot be sliced.
     position, start, stop = 0, 0, len(value)
     while stop - start > 1:
         middle = (start + stop) // 2
@@ -80,11 +84,13 @@ def _locate(value: Any, expected: Expected, found: Unusable) -> tuple[int, list[
     for at, column in enumerate(columns_of(cell) or []):
         if fault_in(column, expected.integers):
             return position + (0 if expected.rows else at), [start, at], found
-    if getattr(getattr(value, "dtype", None), "names", None):  # Each record is a row.
+    # In a structured array, each record is a row.
+    if getattr(getattr(value, "dtype", None), "names", None):
         return start, [start], found
     cell = getattr(value, "iloc", value)[start]
     if hasattr(value, "iloc") and _has_cells(cell) and not fault_in(cell, expected.integers):
-        cell = sys.modules["pandas"].Series(list(cell))  # Outside pandas, its NaN is a number.
+        # NaN counts as missing only inside a pandas container.
+        cell = sys.modules["pandas"].Series(list(cell))
     inner, index, found = _locate(cell, expected, found)
     return position + inner, [start, *index], found
 
@@ -106,6 +112,6 @@ def _count(cells: Any, expected: Expected) -> int:
             return math.prod(cells.shape[:-1]) if len(cells.shape) > 1 else 0
         return math.prod(cells.shape)
     nested = [cell for cell in cells if _has_cells(cell)]
-    if expected.rows:  # A cell that has no rows in it is one itself.
+    if expected.rows:  # A cell with no nested rows is itself one row.
         return sum(_count(cell, expected) or 1 for cell in nested)
     return len(cells) - len(nested) + sum(_count(cell, expected) for cell in nested)

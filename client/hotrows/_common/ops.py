@@ -1,4 +1,7 @@
-"""The ops that `Client.read` and `Client.write` take. They hold their arrays, and do not copy."""
+"""This module defines the ops that `Client.read` and `Client.write` take.
+
+An op keeps references to its arrays, and does not copy them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -14,7 +17,7 @@ Mode = Literal["sum", "mean", "max"]
 
 @dataclass(eq=False, slots=True)
 class Lookup:
-    """Read a row for each id. See `Table.lookup`."""
+    """A `Lookup` reads one row for each id. See `Table.lookup`."""
 
     table: str
     ids: ArrayLike
@@ -24,13 +27,13 @@ class Lookup:
     out: NDArray[Any] | None = None
 
     def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
-        """Return the write op that steps on the gradients of this lookup's rows."""
+        """Return the write op that applies the gradients of this lookup's rows."""
         return Backward(self, grads, lr)
 
 
 @dataclass(eq=False, slots=True)
 class Pool:
-    """Read a pooled row for each bag of ids. See `Table.pool`."""
+    """A `Pool` reads one pooled row for each bag of ids. See `Table.pool`."""
 
     table: str
     ids: ArrayLike
@@ -44,7 +47,7 @@ class Pool:
     out: NDArray[Any] | None = None
 
     def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
-        """Return the write op that steps on the gradients of this pool's rows, one for each bag."""
+        """Return the write op that applies the gradients of this pool's rows, one for each bag."""
         if self.mode == "max":
             raise InvalidRequest(
                 "mode 'max' has no backward pass; train with 'sum' or 'mean'", table=self.table
@@ -54,9 +57,9 @@ class Pool:
 
 @dataclass(eq=False, slots=True)
 class Stack:
-    """The rows of several reads as one array of [batch, ops, dim], for a model or a dense op.
+    """A `Stack` combines several reads into one array [batch, ops, dim] for a model or a dense op.
 
-    Each gives [batch, dim]. One that gives a single row is repeated down the others' batch.
+    Each read gives [batch, dim]. A read that gives a single row is repeated for the whole batch.
     """
 
     ops: Sequence[Lookup | Pool]
@@ -64,7 +67,7 @@ class Stack:
 
 @dataclass(eq=False, slots=True)
 class Put:
-    """Set a row for each id. See `Table.put`."""
+    """A `Put` sets one row for each id. See `Table.put`."""
 
     table: str
     ids: ArrayLike
@@ -73,7 +76,7 @@ class Put:
 
 @dataclass(eq=False, slots=True)
 class Update:
-    """Take one optimizer step. See `Table.update`."""
+    """An `Update` takes one optimizer step. See `Table.update`."""
 
     table: str
     ids: ArrayLike
@@ -84,7 +87,7 @@ class Update:
 
 @dataclass(eq=False, slots=True)
 class Delete:
-    """Remove keys. See `Table.delete`."""
+    """A `Delete` removes keys. See `Table.delete`."""
 
     table: str
     ids: ArrayLike
@@ -92,7 +95,9 @@ class Delete:
 
 @dataclass(eq=False, slots=True)
 class Backward:
-    """An update of the rows that a read op read. Its `backward` makes one."""
+    """A `Backward` updates the rows that a read op read. The read op's `backward` method creates
+    it.
+    """
 
     forward: Lookup | Pool
     grads: ArrayLike

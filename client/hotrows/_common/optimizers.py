@@ -1,7 +1,7 @@
-"""The optimizers that a table can be trained by.
+"""This module defines the optimizers that can train a table.
 
-Only the rows that an update names move. `weight_decay` adds that multiple of such a row to its
-summed gradient, once a step.
+An update changes only the rows that it names. Once per step, `weight_decay` times each such row is
+added to the row's summed gradient.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -11,7 +11,7 @@ from hotrows._common.scalars import CheckedFields
 
 @dataclass(frozen=True)
 class SGD(CheckedFields):
-    """Plain gradient descent, which keeps no state."""
+    """`SGD` is plain gradient descent, which keeps no state."""
 
     lr: float = 0.01
     _: KW_ONLY
@@ -20,6 +20,8 @@ class SGD(CheckedFields):
 
 @dataclass(frozen=True)
 class _Accumulating(CheckedFields):
+    """This base class has the settings that `Adagrad` and `RowwiseAdagrad` share."""
+
     lr: float = 0.01
     _: KW_ONLY
     lr_decay: float = 0.0
@@ -30,17 +32,25 @@ class _Accumulating(CheckedFields):
 
 @dataclass(frozen=True)
 class Adagrad(_Accumulating):
-    """As `torch.optim.Adagrad` on sparse gradients. Keeps a float32 for each value."""
+    """`Adagrad` matches `torch.optim.Adagrad` on sparse gradients. It keeps one float32 per
+    value.
+    """
 
 
 @dataclass(frozen=True)
 class RowwiseAdagrad(_Accumulating):
-    """Adagrad on the mean of a row's squared gradients, as FBGEMM's. Keeps a float32 a row."""
+    """`RowwiseAdagrad` is Adagrad on the mean of each row's squared gradients, as in FBGEMM.
+
+    It keeps one float32 per row.
+    """
 
 
 @dataclass(frozen=True)
 class Adam(CheckedFields):
-    """As `torch.optim.SparseAdam`, with one step count a table. Keeps two float32s a value."""
+    """`Adam` matches `torch.optim.SparseAdam`, with one step count per table.
+
+    It keeps two float32s per value.
+    """
 
     lr: float = 0.001
     _: KW_ONLY

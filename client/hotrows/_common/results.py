@@ -1,4 +1,8 @@
-"""What calls return."""
+"""This module defines the results of reads and model runs, and the descriptions of tables, models
+and releases.
+
+It also builds those descriptions from their proto messages.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,11 +18,11 @@ from hotrows._common.settings import Init, KeyType, Placement, Settings
 from hotrows.v1 import hotrows_pb2 as pb
 
 Version = int | tuple[int, ...]
-"""A server's, or one for each shard."""
+"""The version of a single server, or a tuple with the version of each shard."""
 
 
 class ReadResult:
-    """The result of one lookup or pool. Its arrays are the caller's own."""
+    """A `ReadResult` is the result of one lookup or pool. The caller owns its arrays."""
 
     __slots__ = ("_found", "_ids_shape", "rows", "version")
 
@@ -30,17 +34,18 @@ class ReadResult:
         ids_shape: tuple[int, ...],
     ) -> None:
         self.rows = rows
-        """Of shape ids.shape + (dim,) for a lookup, and (bags, dim) for a pool."""
+        """The shape is ids.shape + (dim,) for a lookup, and (bags, dim) for a pool."""
         self.version = version
-        """Rises by one with each write, load, release and rollback."""
+        """The version that was read. Each write, load, release and rollback adds one."""
         self._found = None if found is None else found.reshape(ids_shape)
         self._ids_shape = ids_shape
 
     @property
     def found(self) -> NDArray[np.bool_]:
-        """For each id, whether the table has it."""
+        """This array says for each id whether the table has it."""
         if self._found is None:
-            # Made on demand, since few callers look, and on the device that the rows are on.
+            # Few callers use this array, so it is created on demand, on the same device as the
+            # rows.
             self._found = np.ones_like(self.rows, np.bool_, shape=self._ids_shape)
         return self._found
 
@@ -50,38 +55,38 @@ class ReadResult:
 
 @dataclass(frozen=True, kw_only=True)
 class TableInfo:
-    """A table's settings and its present size."""
+    """A `TableInfo` describes a table's settings and its current size."""
 
     name: str
     dim: int
     num_rows: int | None
-    """None in a keyed table."""
+    """The fixed number of rows of a dense table, or None for a keyed table."""
     key_type: KeyType
     dtype: str
     placement: Placement
     cache_bytes: int
-    """The most that the cache may take."""
+    """The maximum size of the cache."""
     init: Init
     optimizer: Optimizer
     size: int
-    """Rows held."""
+    """The number of rows that the table holds."""
     steps: int
-    """Optimizer steps taken."""
+    """The number of optimizer steps taken."""
     row_bytes: int
-    """With the room that a keyed table has grown for more."""
+    """The size of the rows, including the spare capacity of a keyed table."""
     state_bytes: int
-    """Of the optimizer; 0 until the first update."""
+    """The size of the optimizer's state, which is 0 until the first update."""
     index_bytes: int
-    """Of a keyed table, on the device."""
+    """The size of a keyed table's index on the device."""
     device_bytes: int
-    """All that the table holds on the device, with its cache."""
+    """The table's total memory on the device, including its cache."""
     host_bytes: int
-    """All that it holds on the host, with its strings."""
+    """The table's total memory on the host, including its string keys."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Release:
-    """A set of tables and models that were switched in together."""
+    """A `Release` is a set of tables and models that became live together."""
 
     name: str
     version: Version
@@ -117,14 +122,17 @@ def table_info(message: pb.TableInfo) -> TableInfo:
 
 
 class RunResult(Mapping[str, NDArray[Any]]):
-    """A model's outputs by name, in its order. The arrays are the caller's own."""
+    """A `RunResult` maps a model's output names to arrays, in the model's order.
+
+    The caller owns the arrays.
+    """
 
     __slots__ = ("_outputs", "version")
 
     def __init__(self, outputs: dict[str, NDArray[Any]], version: int) -> None:
         self._outputs = outputs
         self.version = version
-        """Of the model, and of all the rows that it was given."""
+        """The version at which the model and all its input rows were read."""
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._outputs[name]
@@ -140,26 +148,26 @@ class RunResult(Mapping[str, NDArray[Any]]):
 
 
 class Port(NamedTuple):
-    """What an input takes, or an output gives."""
+    """A `Port` gives the dtype and shape of one input or output of a model."""
 
     dtype: str
     shape: tuple[int | str | None, ...] | None
-    """A dynamic axis has a name, or None. The whole is None if the model does not say."""
+    """A dynamic axis is a name or None. The shape is None if the model does not declare one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """A model as the server runs it."""
+    """A `ModelInfo` describes a model as the server runs it."""
 
     name: str
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     dtype: str | None
-    """As given to `load_model`."""
+    """The dtype that was passed to `load_model`."""
     ops: dict[str, int]
-    """How many nodes of each op are left, once it is optimised."""
+    """The number of nodes of each op that remain after optimisation."""
     device_bytes: int
-    """Of its weights."""
+    """The size of the model's weights."""
 
 
 def _port(port: pb.ModelInfo.Port) -> Port:

@@ -1,4 +1,6 @@
-"""Checks of single arguments. Each returns the plain value, or raises InvalidRequest."""
+"""This module checks scalar arguments. Each check returns the plain value or raises
+`InvalidRequest`.
+"""
 
 import math
 import numbers
@@ -16,7 +18,8 @@ FLOAT32_MAX = 3.4028234663852886e38
 
 def integer(what: str, value: Any, low: int, high: int) -> int:
     try:
-        plain = operator.index(value)  # It takes a bool or a masked integer too.
+        # This also accepts a bool or a masked integer, which the next line rejects.
+        plain = operator.index(value)
         if low <= plain <= high and (type(value) is int or not fault_in(value, integers=True)):
             return plain
     except TypeError:
@@ -25,7 +28,7 @@ def integer(what: str, value: Any, low: int, high: int) -> int:
 
 
 def number(what: str, value: object, *, signed: bool = False) -> float:
-    """Check a number that float32 can hold."""
+    """Check that a number is finite in float32 and, unless `signed`, is not negative."""
     low = -FLOAT32_MAX if signed else 0.0
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         plain = math.inf if abs(value) > FLOAT32_MAX else float(value)  # type: ignore[operator]
@@ -36,7 +39,7 @@ def number(what: str, value: object, *, signed: bool = False) -> float:
 
 
 def seconds(value: object) -> float:
-    """Check a timeout. None is no limit."""
+    """Check a timeout in seconds. None means no limit, and is returned as infinity."""
     if value is None or value == math.inf:
         return math.inf
     return number("timeout, in seconds,", value)
@@ -49,10 +52,11 @@ def choice(what: str, value: object, codes: Mapping[str, int]) -> int:
 
 
 def table_name(value: object, of: str = "table") -> str:
-    """Check only that the name can be sent. The server knows the rules."""
+    """Check only that the name can be sent. The server validates it against the naming rules."""
     if not isinstance(value, str):
         raise InvalidRequest(f"a {of} name must be a string, not {brief(value)}")
-    # A lone surrogate has no UTF-8. What stands for it here is refused like any bad character.
+    # UTF-8 cannot encode a lone surrogate. The server rejects its replacement as an invalid
+    # character.
     return value if value.isascii() else value.encode(errors="replace").decode()
 
 
@@ -75,7 +79,9 @@ def _betas(value: Any) -> tuple[float, float]:
 
 
 class CheckedFields:
-    """Checks the fields of an init or an optimizer, by their names."""
+    """This mixin validates the fields of an init or optimizer dataclass, choosing each check by
+    name.
+    """
 
     def __post_init__(self: Any) -> None:
         for field in fields(self):

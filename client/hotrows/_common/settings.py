@@ -1,4 +1,6 @@
-"""A table's settings. The SDK and the server check them with the same code."""
+"""This module defines a table's settings and row initialisers, which both the SDK and the server
+validate.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -15,7 +17,8 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 MAX_DIM = 16_384
 _LARGEST_INT8_VALUE = 2.0**126
-_MOST_DEVIATIONS = 5.77  # No value of `Normal` is further from 0; see docs/numerics.md.
+# `Normal` gives no value more standard deviations from 0 than this. See docs/numerics.md.
+_MOST_DEVIATIONS = 5.77
 
 KeyType = Literal["int64", "uint64", "string"]
 Placement = Literal["device", "host"]
@@ -31,7 +34,9 @@ class Zeros:
 
 @dataclass(frozen=True)
 class Normal(CheckedFields):
-    """Rows start normally distributed around 0. With no seed, the table's name gives one."""
+    """Rows start normally distributed around 0. The default seed is derived from the table's
+    name.
+    """
 
     std: float
     seed: int | None = None
@@ -39,7 +44,7 @@ class Normal(CheckedFields):
 
 @dataclass(frozen=True)
 class Uniform(CheckedFields):
-    """Rows start uniformly distributed. With no seed, the table's name gives one."""
+    """Rows start uniformly distributed. The default seed is derived from the table's name."""
 
     low: float
     high: float
@@ -55,20 +60,20 @@ Init = Zeros | Normal | Uniform
 
 
 def largest_value(dtype: str) -> float:
-    """Return the most that a table of this dtype takes."""
+    """Return the largest magnitude that a table of this dtype accepts."""
     code = table_code(dtype)
     return largest(FLOATS[code]) if code in FLOATS else _LARGEST_INT8_VALUE
 
 
 def with_seed(init: Init, table: str) -> Init:
-    """Return the init with the seed that it has in a table of this name."""
+    """Return the init with an explicit seed, derived from the table's name if it had none."""
     if isinstance(init, Zeros) or init.seed is not None:
         return init
-    # Part of the format, as initial rows are.
+    # Initial rows are part of the disk format, so this derivation must never change.
     return replace(init, seed=int.from_bytes(hashlib.sha256(table.encode()).digest()[:8], "little"))
 
 
-# By their names in the proto's oneofs. The first of each is the default.
+# The keys are the field names in the proto's oneofs. The first entry of each dict is the default.
 INITS: dict[str, type[Init]] = {"zeros": Zeros, "normal": Normal, "uniform": Uniform}
 OPTIMIZERS: dict[str, type[Optimizer]] = {
     "sgd": SGD,
@@ -119,6 +124,8 @@ def _name_of(what: str, code: int, codes: Mapping[Any, int], enum: Any = pb.DTyp
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """A `Settings` holds the validated options that a table is created with."""
+
     dim: int
     num_rows: int | None
     key_type: KeyType
@@ -169,9 +176,9 @@ class Settings:
         )
 
     def check_initial_rows_fit(self, table: str) -> None:
-        """Refuse an init that can overflow the dtype.
+        """Reject an init that can overflow the dtype.
 
-        Only new tables are checked, since a stored table must open whatever its init is.
+        Only new tables are checked, because a stored table must open whatever its init is.
         """
         most = largest_value(self.dtype) / _MOST_DEVIATIONS
         if isinstance(self.init, Normal) and self.init.std > most:

@@ -1,4 +1,8 @@
-"""Which shard holds a key. native/core/shard.h has the same rules, which are part of the format."""
+"""This module has the sharding rules and constants that the SDK and the server share.
+
+It assigns keys to shards, creates tickets and switch ids, and formats messages about shards. The
+engine's shard.h assigns keys by the same rules, which are part of the disk format.
+"""
 
 import hashlib
 import os
@@ -11,28 +15,28 @@ from numpy.typing import NDArray
 from hotrows._common.dtypes import UINT64
 from hotrows._common.strings import Strings
 
-MAX_SHARDS = 256  # So that an owner is one byte, which NumPy sorts in a single pass.
+MAX_SHARDS = 256  # A shard index then fits in one byte, which NumPy sorts in a single pass.
 
 _SHIFTS = tuple(np.array(bits, UINT64) for bits in (30, 27, 32))
 _FACTORS = np.array(0xBF58476D1CE4E5B9, UINT64), np.array(0x94D049BB133111EB, UINT64)
 
 
 def hashes(texts: list[bytes]) -> NDArray[np.uint64]:
-    """Return the keys that stand for strings."""
-    from xxhash import xxh3_64_intdigest  # Here, so that `import hotrows` is quick.
+    """Return the 64-bit hashes that represent string keys."""
+    from xxhash import xxh3_64_intdigest  # Imported late to keep `import hotrows` fast.
 
     return np.fromiter(map(xxh3_64_intdigest, texts), UINT64, len(texts))
 
 
 def owners_of(keys: NDArray[Any] | Strings, count: int, *, dense: bool) -> NDArray[np.uint8]:
-    """Return a shard for each 64-bit or string key, flat."""
+    """Return a flat array with the shard index of each 64-bit or string key."""
     bits = hashes(keys.encoded()) if isinstance(keys, Strings) else keys.reshape(-1).view(UINT64)
     if dense:
         if count & count - 1 == 0:
             return (bits & count - 1).astype(np.uint8)
-        # NumPy's division by one number is several times as fast as its remainder.
+        # NumPy's division by a scalar is several times as fast as its remainder.
         return (bits - bits // count * count).astype(np.uint8)
-    # SplitMix64's finaliser, whose upper half is then scaled to the count.
+    # Apply SplitMix64's finaliser, and scale the upper 32 bits to the number of shards.
     mixed = bits >> _SHIFTS[0]
     mixed ^= bits
     mixed *= _FACTORS[0]
@@ -46,10 +50,12 @@ def owners_of(keys: NDArray[Any] | Strings, count: int, *, dense: bool) -> NDArr
 
 
 def new_ticket() -> bytes:
+    """Return a random ticket, which identifies one client's change to several shards."""
     return os.urandom(16)
 
 
 def switch_id(ticket: bytes) -> int:
+    """Return the 64-bit id of the switch that a ticket belongs to."""
     return int.from_bytes(hashlib.sha256(ticket).digest()[:8], "little")
 
 
@@ -59,7 +65,8 @@ WHY_NO_MODELS = (
 )
 
 
-AUTO_CLUSTER_PREFIX = "auto-"  # Starts the name of a cluster that its operator did not name.
+# This starts the generated name of a cluster that its operator did not name.
+AUTO_CLUSTER_PREFIX = "auto-"
 
 
 def format_shards(indexes: Iterable[int]) -> str:

@@ -1,4 +1,4 @@
-"""String keys, in the form that they travel in."""
+"""This module encodes string keys in their protobuf wire format."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,19 +12,22 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 MAX_KEY_BYTES = 1024
 
-# What precedes a string of each length in a Tensor message: the field's tag, and a varint.
+# `_PREFIXES[n]` precedes a string of n bytes in a Tensor message. It has the field's tag, and the
+# length as a varint.
 _HEADS = [
     b"\x32" + bytes([size] if size < 128 else [size & 127 | 128, size >> 7])
     for size in range(MAX_KEY_BYTES + 1)
 ]
-# From this many keys on, NumPy's fixed cost is less than that of a Python step for each key.
+# From this many keys on, NumPy's fixed overhead costs less than a Python loop over the keys.
 _MANY_KEYS = 100
 
 
 class Strings(NamedTuple):
+    """A `Strings` is an array of string keys that is already encoded for a Tensor message."""
+
     shape: tuple[int, ...]
     fields: bytes
-    """The `strings` of a Tensor message."""
+    """The serialised `strings` field of a Tensor message."""
 
     @property
     def ndim(self) -> int:
@@ -39,8 +42,12 @@ class Strings(NamedTuple):
 
 
 def starts_with_string(value: Any) -> bool:
-    """Look before NumPy does: it would pad every string to the longest, and drop final NULs."""
-    for _ in range(64):  # A list may hold itself.
+    """Return whether the first item is a string.
+
+    Strings must not go through NumPy's default conversion, which pads every string to the longest
+    and drops trailing NULs.
+    """
+    for _ in range(64):  # The depth is bounded because a list may contain itself.
         if not isinstance(value, list | tuple) or not value:
             break
         value = value[0]
@@ -50,6 +57,7 @@ def starts_with_string(value: Any) -> bool:
 
 
 def key_bytes(what: str, key: object, position: int | None = None) -> bytes:
+    """Return a string key as UTF-8, or raise if it is invalid or too long."""
     if not isinstance(key, str):
         raise InvalidRequest(
             f"ids must be all strings or all integers, but {what} is {brief(key)}",
@@ -71,8 +79,9 @@ def key_bytes(what: str, key: object, position: int | None = None) -> bytes:
 
 
 def _short_fields(keys: Sequence[str]) -> bytes | None:
-    """Encode all keys at once, unless one has a NUL or needs two bytes for its length."""
-    # Each key gets a head with a length of zero, and those zeros then show where the keys are.
+    """Encode all keys in bulk. Return None if a key has a NUL or needs two bytes for its length."""
+    # Join the keys with prefixes of length zero. The zero bytes then mark where each key starts,
+    # and are overwritten with the real lengths.
     head = _HEADS[0].decode()
     fields = bytearray(head + head.join(keys), "utf-8")
     view = np.frombuffer(fields, np.uint8)
@@ -87,9 +96,9 @@ def _short_fields(keys: Sequence[str]) -> bytes | None:
 
 
 def flat_strings(keys: Sequence[Any]) -> Strings | None:
-    """Return a flat list of valid keys as Strings, and None if any item is not one."""
+    """Encode a flat list of string keys, or return None if any item is not a valid key."""
     try:
-        # A long first key suggests that the attempt would be wasted.
+        # If the first key is long, the bulk encoder would probably fail.
         is_worth_trying = len(keys) >= _MANY_KEYS and len(keys[0]) < 100
         fields = (is_worth_trying and _short_fields(keys)) or b"".join(
             [_HEADS[len(key)] + key for key in map(str.encode, keys)]
@@ -100,6 +109,7 @@ def flat_strings(keys: Sequence[Any]) -> Strings | None:
 
 
 def strings(value: Any) -> Strings:
+    """Encode an array or nested lists of string keys, or raise an error that names the bad key."""
     try:
         keys = np.asarray(value, dtype=object)
     except ValueError as error:

@@ -1,5 +1,6 @@
-"""A table as a safetensors file, which exports and snapshots both are. docs/storage.md has the
-layout.
+"""This module defines how a table is stored in a safetensors file, for both exports and snapshots.
+
+docs/storage.md describes the layout.
 """
 
 import json
@@ -30,8 +31,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"{kind.upper()}{8 * n}": np.dtype(f"<{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_ALIGNMENT = 4096  # Of the first tensor, so that whole pages are written and read.
-_SCALE_BYTES = 8  # Before the codes of an int8 row: native/core/int8.h has the layout.
+_ALIGNMENT = 4096  # The first tensor is aligned to this, so that whole pages are written and read.
+# The step and the offset precede the codes of an int8 row. See the engine's int8.h.
+_SCALE_BYTES = 8
 
 
 def int8_row_bytes(dim: int) -> int:
@@ -39,7 +41,9 @@ def int8_row_bytes(dim: int) -> int:
 
 
 def int8_values(stored: NDArray[np.uint8], dim: int) -> NDArray[np.float32]:
-    """Each row is a float32 step, a float32 offset, and a code for each value."""
+    """Decode int8 rows, each of which is a float32 step, a float32 offset and one code per
+    value.
+    """
     scales = stored[:, :_SCALE_BYTES].copy().view("<f4")
     codes = stored[:, _SCALE_BYTES : _SCALE_BYTES + dim]
     return np.asarray(codes * scales[:, :1] + scales[:, 1:])
@@ -50,7 +54,7 @@ def settings_to_json(settings: Settings) -> dict[str, Any]:
 
 
 def settings_from_json(fields: Any) -> Settings:
-    """Raises ValueError."""
+    """Parse the output of `settings_to_json`, or raise ValueError."""
     try:
         return Settings.from_proto(json_format.ParseDict(fields, pb.TableSettings()))
     except (json_format.ParseError, TypeError) as error:
@@ -59,12 +63,14 @@ def settings_from_json(fields: Any) -> Settings:
 
 @dataclass(frozen=True)
 class TableMetadata:
-    """What a file says of its table."""
+    """A `TableMetadata` is the description of a table that is stored in an exported file or a
+    snapshot.
+    """
 
     name: str
     settings: Settings
-    steps: int | None = None  # Only in a file that training can resume from.
-    shard: str | None = None  # "I/N", in a shard's snapshot.
+    steps: int | None = None  # This is set only in a file that training can resume from.
+    shard: str | None = None  # This is "I/N" in a shard's snapshot.
 
     def to_json(self) -> str:
         settings = settings_to_json(self.settings)
@@ -87,7 +93,7 @@ class TableMetadata:
 
 
 class Span(NamedTuple):
-    """A tensor, and where it starts in its file."""
+    """A `TensorSpan` gives a tensor's dtype, its shape and its byte offset in a file."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -101,9 +107,10 @@ class Span(NamedTuple):
 def lay_out(
     tensors: Mapping[str, Span], metadata: Mapping[str, str]
 ) -> tuple[bytes, dict[str, Span]]:
-    """Return a file's header, and the tensors at their places: in this order, with no gaps.
+    """Return a file's header, and the tensors with their offsets: in the given order, with no gaps.
 
-    The header's length does not depend on the last tensor's, so that may be found out later.
+    The header's length does not depend on the size of the last tensor, so a writer can determine
+    that size later.
     """
     fields: dict[str, Any] = {"__metadata__": dict(metadata)}
     end = 0

@@ -1,1 +1,3 @@
-"""Reads and writes the files that tables come in."""
+"""This package reads and writes the file formats that tables and models are loaded from and
+exported to.
+"""

@@ -1,4 +1,4 @@
-"""Works out what a source is, and opens it with the reader for that."""
+"""This module detects the format of a source and opens it with the matching reader."""
 
 import os
 from collections.abc import Callable
@@ -39,7 +39,7 @@ _EXTENSIONS = {
     ".pth": "torch",
     ".ckpt": "torch",
 }
-# Files that are mistaken for tables, by how they start.
+# These are the magic bytes of unsupported files that users may try to load as tables.
 _OTHERS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
     b"\x89HDF\r\n": "HDF5; read the array with h5py, and load that",
@@ -53,7 +53,7 @@ def open_source(source: Any, options: ReadOptions) -> Source:
     watch = Watch()
     with reporting_file_errors(name):
         options = checked(options)
-        # With keys=, the key type is theirs, and the reader has only rows to find.
+        # With keys=, the key type applies to those keys, and the reader supplies only the rows.
         own = options if options.keys is None else replace(options, keys=None, key_type=None)
         if is_path(source):
             opened = _open_path(name, own, watch)
@@ -119,14 +119,14 @@ def _open_folder(folder: str, options: ReadOptions, watch: Watch) -> Source:
 
 
 def _format_of(path: str) -> str | None:
-    """Return None for what is left to the readers of text."""
+    """Return a file's binary format, or None if the text readers should handle the file."""
     with open(path, "rb") as file:
         head = file.read(32)
     if head.startswith(npy.MAGIC):
         return "npy"
     if head.startswith((b"PK\3\4", b"PK\5\6")):
         return _format_of_zip(path)
-    if head.startswith(MAGIC + b"\x15"):  # Text can start with the letters alone.
+    if head.startswith(MAGIC + b"\x15"):  # A text file could also start with "PAR1".
         return "parquet"
     if is_safetensors(head):
         return "safetensors"

@@ -1,4 +1,8 @@
-"""What holds for every source, whatever its format."""
+"""This module has the checks that apply to every source, whatever its format.
+
+A source must agree with the `dim=` and `key_type=` options, and its files must not change during
+the load.
+"""
 
 import os
 import stat
@@ -10,11 +14,13 @@ from hotrows._common.errors import InvalidRequest
 from hotrows._common.files import file_error, reporting_file_errors
 from hotrows._files.source import ReadOptions, Source, SourceInfo
 
-_FEW_FILES = 4  # So many can be looked at again for every chunk.
+_FEW_FILES = 4  # Up to this many files are checked for changes at every chunk.
 
 
 def _about_as_read(found: SourceInfo) -> SourceInfo:
-    """Keep `about` true of the table that is read, whose keys may have been overruled."""
+    """Update the file's metadata to match the keys that are read, which options may have
+    overridden.
+    """
     if found.about is None:
         return found
     settings = replace(
@@ -26,7 +32,9 @@ def _about_as_read(found: SourceInfo) -> SourceInfo:
 
 
 class Watch:
-    """The files of a source, as they were before anything was read from them."""
+    """A `FileChangeDetector` records the status of files before they are read, and raises if one
+    changes.
+    """
 
     def __init__(self) -> None:
         self.stamps: dict[str, tuple[int, ...]] = {}
@@ -34,7 +42,7 @@ class Watch:
     def add(self, path: str, *, may_be_empty: bool = False) -> None:
         with reporting_file_errors(path):
             status = os.stat(path)
-            if not stat.S_ISREG(status.st_mode):  # Opening a pipe could wait for ever.
+            if not stat.S_ISREG(status.st_mode):  # Opening a pipe could block forever.
                 raise InvalidRequest("it is not a regular file; save what it gives to one first")
             if not status.st_size and not may_be_empty:
                 raise InvalidRequest("it is empty")
@@ -47,11 +55,16 @@ class Watch:
 
 
 class Guarded(Source):
+    """A `ValidatedSource` wraps a source, checks it against the options and detects changes to its
+    files.
+    """
+
     def __init__(self, source: Source, watch: Watch, options: ReadOptions) -> None:
         found = source.found
         if options.dim not in (None, found.dim):
             raise InvalidRequest(f"its rows have {found.dim} values, but dim={options.dim}")
-        # A dense table's ids are int64, so that much is true of one.
+        # A source without keys gives a dense table, whose ids are int64, so that key type is
+        # accepted.
         if found.key_type is None and options.key_type not in (None, "int64"):
             raise InvalidRequest(
                 f"key_type={options.key_type!r} is for keys, and it has none; give them with keys="
@@ -66,12 +79,14 @@ class Guarded(Source):
             try:
                 for chunk in self._source.chunks():
                     left -= len(chunk.rows)
-                    # Before the last chunk, since a consumer need not ask for what follows it.
+                    # Check before yielding the last chunk, because the consumer may never resume
+                    # this generator.
                     if left <= 0 or len(self._watch.stamps) <= _FEW_FILES:
                         self._watch.check()
                     yield chunk
             except (InvalidRequest, OSError):
-                self._watch.check()  # A file that is being rewritten looks damaged.
+                # If the file was being rewritten, report that instead of the damage.
+                self._watch.check()
                 raise
 
     def where(self, row: int) -> str:

@@ -1,4 +1,4 @@
-"""Reads rows and keys that are in memory."""
+"""This module loads rows and keys from arrays and lists in memory."""
 
 from collections.abc import KeysView
 from typing import Any
@@ -16,13 +16,13 @@ NAME = "the array"
 
 
 def _is_array(value: Any) -> bool:
-    """Tell whether it is NumPy's, torch's or CuPy's, which can be read a slice at a time."""
+    """Return whether the value is a NumPy, torch or CuPy array, which can be read in slices."""
     is_cupy = hasattr(value, "get") and hasattr(value, "__cuda_array_interface__")
     return isinstance(value, np.ndarray) or hasattr(value, "is_floating_point") or is_cupy
 
 
 def refuse_labelled(value: Any) -> None:
-    """Refuse a pandas Series whose index says more than the order of its rows does."""
+    """Reject a pandas Series with a meaningful index, because loading it would drop that index."""
     if hasattr(value, "iloc") and not hasattr(value, "columns"):
         index = value.index
         if index.name is not None or not np.array_equal(index, np.arange(len(index))):
@@ -33,7 +33,8 @@ def refuse_labelled(value: Any) -> None:
 
 
 def open_array(value: Any, options: ReadOptions) -> Source:
-    if hasattr(value, "columns"):  # As one array, its ids would become values.
+    # Converting a data frame to one array would turn its ids into values.
+    if hasattr(value, "columns"):
         raise InvalidRequest(
             "a data frame does not say which columns are the rows; "
             "pass frame[columns].to_numpy(), and the keys as keys="
@@ -49,7 +50,8 @@ def open_array(value: Any, options: ReadOptions) -> Source:
         )
     if array.shape == (0,) and options.dim and not getattr(array.dtype, "names", None):
         array = array.reshape(0, options.dim)
-    # The caller made this array to be the rows, whereas a file is as someone else left it.
+    # The caller built this array as the rows, so unlike a file it is not checked for a column of
+    # ids.
     return open_lone(NAME, "array", in_memory(array), options, asks=False)
 
 
@@ -62,7 +64,8 @@ def key_tensor(keys: Any, options: ReadOptions) -> Tensor:
         raise error._with(f"row {error.position} (from 0) has no key: {error._problem}") from None
     if _is_array(keys) and str(keys.dtype) != "object":
         return in_memory(keys)
-    if getattr(getattr(keys, "dtype", None), "kind", "O") != "O":  # Another library's array.
+    # This is another library's array.
+    if getattr(getattr(keys, "dtype", None), "kind", "O") != "O":
         return in_memory(np.asarray(keys))
     if isinstance(keys, range):
         keys = list(keys)
@@ -81,6 +84,6 @@ def key_tensor(keys: Any, options: ReadOptions) -> Tensor:
         return in_memory(objects)
     numbers = arrays.integers("keys", objects.tolist(), np.asarray)
     if options.key_type and objects.min() < 0 and objects.max() >= 2**63:
-        # From their digits, since 64 bits cannot tell -1 from 2**64 - 1.
+        # Convert by way of text, because -1 and 2**64 - 1 have the same 64 bits.
         return in_memory(objects.astype(str))
     return in_memory(numbers.view(np.int64) if int(numbers.max()) < 2**63 else numbers)

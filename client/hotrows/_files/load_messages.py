@@ -1,4 +1,6 @@
-"""Cuts a source into messages, and finds the place in it that a refusal is about."""
+"""This module splits a source into the messages of a load, and traces the server's errors back to
+the source.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,16 +16,19 @@ from hotrows._common.strings import strings
 from hotrows._files.load_options import Wanted
 from hotrows._files.source import Source
 
-MESSAGE_BYTES = 2 << 20  # Larger ones would keep a server's reads waiting for its GIL.
+MESSAGE_BYTES = 2 << 20  # Larger messages would keep the server's reads waiting for the GIL.
 
 
 def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[LoadRows]:
+    """Yield the source's rows in messages of about `limit` bytes, or of MESSAGE_BYTES if that is
+    less.
+    """
     limit = min(limit, MESSAGE_BYTES)
     for keys, rows, state in source.chunks():
         if not wanted.state:
             state = None
         else:
-            with np.errstate(over="ignore"):  # The server refuses the infinity.
+            with np.errstate(over="ignore"):  # The server rejects the resulting infinity.
                 rows = rows.astype(FLOATS[float_code(wanted.settings.dtype)], copy=False)
         row_bytes = 8 + rows[:1].nbytes + (0 if state is None else state[:1].nbytes)
         at, step = 0, max(1, limit // row_bytes)
@@ -41,7 +46,9 @@ def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[LoadRows]:
 
 
 def located(error: InvalidRequest, source: Source, start: int) -> InvalidRequest:
-    """Return the server's refusal of rows from `start` on, in the source's terms."""
+    """Reword the server's error about the rows from `start` on, so that it names the location in
+    the source.
+    """
     cause = error._problem.removeprefix(f"table '{error.table}': ")
     if error.position is None:
         return error._with(f"{source.name}: {cause}", op=None, source=source.name)
@@ -61,9 +68,10 @@ def _keys(source: Source, stop: int) -> Iterator[tuple[int, NDArray[Any]]]:
 
 
 def duplicate(source: Source, start: int, stop: int) -> tuple[str, int | None]:
-    """Describe the first key from `start` to `stop` that had come before, and give its row.
+    """Describe the first key in rows `start` to `stop` that repeats an earlier key, and return its
+    row.
 
-    The server counts repeats as it goes, so only a source that has one is read for them.
+    This reads the source again, so it is called only after the server has counted a duplicate.
     """
     suspects = np.concatenate(
         [keys[max(0, start - at) :].copy() for at, keys in _keys(source, stop)]

@@ -1,4 +1,6 @@
-"""What a load can be told, and the table that comes of it."""
+"""This module defines the options of a load, and resolves them into the settings of the new
+table.
+"""
 
 import dataclasses
 import warnings
@@ -14,7 +16,9 @@ from hotrows._files.source import ReadOptions, Source
 
 
 class LoadOptions(TypedDict, total=False):
-    """None is the same as leaving one out."""
+    """`LoadOptions` lists the keyword arguments of `load`. Passing None is the same as omitting
+    one.
+    """
 
     keys: Any
     format: str | None
@@ -27,7 +31,7 @@ class LoadOptions(TypedDict, total=False):
     header: bool | None
     duplicates: Literal["error", "last"] | None
     progress: bool | None
-    # Those of create_table.
+    # The remaining options are the same as those of `create_table`.
     dim: int | None
     num_rows: int | None
     key_type: KeyType | None
@@ -39,6 +43,7 @@ class LoadOptions(TypedDict, total=False):
 
 
 def given(options: LoadOptions) -> dict[str, Any]:
+    """Check the names of the options, and return those that are not None."""
     if unknown := options.keys() - LoadOptions.__optional_keys__:
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     chosen = {name: value for name, value in options.items() if value is not None}
@@ -47,12 +52,17 @@ def given(options: LoadOptions) -> dict[str, Any]:
 
 
 def read_options(chosen: dict[str, Any], live: Settings | None) -> ReadOptions:
+    """Select the options that concern reading. `live` describes the table being replaced, if any."""
     names = {field.name for field in dataclasses.fields(ReadOptions)} & chosen.keys()
     usual = live.key_type if live and live.num_rows is None else None
     return ReadOptions(**{name: chosen[name] for name in names}, usual_key_type=usual)
 
 
 class Wanted(NamedTuple):
+    """A `ResolvedTable` holds a loaded table's settings, its step count, and whether optimizer
+    state is loaded.
+    """
+
     settings: Settings
     steps: int
     state: bool
@@ -83,7 +93,11 @@ def _kind(settings: Settings) -> str:
 
 
 def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | None) -> Wanted:
-    """Options come first; then a file that training is to resume from; then the live table."""
+    """Decide the settings of the new table.
+
+    In order of precedence, they come from the options, from a file that training resumes from, from
+    the live table that is being replaced, and from any other metadata in the file.
+    """
     found, about = source.found, source.found.about
     fields: dict[str, Any] = {"placement": "device", "cache_bytes": 0, "init": None}
     fields |= {"optimizer": None, "dtype": found.dtype}
@@ -96,7 +110,8 @@ def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | N
     if live is not None:
         fields |= vars(live)
     resumes = about is not None and about.steps is not None
-    if about is not None and resumes and about.settings.dtype != "int8":  # Which cannot train.
+    # An int8 table cannot be trained.
+    if about is not None and resumes and about.settings.dtype != "int8":
         fields |= trained
     if chosen.get("placement") == "device":
         fields["cache_bytes"] = 0
@@ -129,6 +144,7 @@ def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | N
 
 
 def summary(source: Source) -> str:
+    """Return one printable line that describes a source."""
     found = source.found
     keys = "no keys" if found.key_type is None else f"{found.key_type} keys"
     state = ", with optimizer state" if found.has_state else ""

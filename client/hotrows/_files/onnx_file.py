@@ -1,4 +1,6 @@
-"""Makes one self-contained ONNX message of a model, since the server opens no path."""
+"""This module serialises a model as one self-contained ONNX message, because the server never opens
+a client's path.
+"""
 
 import io
 import math
@@ -25,7 +27,9 @@ _LOOKALIKES = {
 
 
 class _Outside(NamedTuple):
-    """Where a tensor's values are, if not in the model's own file."""
+    """An `_ExternalTensor` gives the location of a tensor's values that are stored outside the
+    model's file.
+    """
 
     tensor: Any
     path: str
@@ -34,6 +38,7 @@ class _Outside(NamedTuple):
 
 
 def read_model(source: Any) -> bytes:
+    """Return a model as serialised ONNX, with any external weights embedded."""
     if isinstance(source, str | os.PathLike):
         path = to_path(source)
         with reporting_file_errors(path):
@@ -57,9 +62,10 @@ def _serialised(source: Any) -> bytes:
         with reporting_file_errors("the model's file"):
             return _contents(source)
     try:
-        if hasattr(source, "_to_onnx"):  # A Sequential, whose package this one cannot import.
+        # This is a Sequential of the server's package, which the SDK cannot import.
+        if hasattr(source, "_to_onnx"):
             return bytes(source._to_onnx())
-        proto = getattr(source, "model_proto", source)  # Of torch's ONNXProgram.
+        proto = getattr(source, "model_proto", source)  # torch's ONNXProgram has this attribute.
         if isinstance(proto, Message) and proto.DESCRIPTOR.name == "ModelProto":
             return proto.SerializeToString()
     except EncodeError:
@@ -77,7 +83,7 @@ def _serialised(source: Any) -> bytes:
 
 
 def _contents(file: Any) -> bytes:
-    """Read from the start, since an export leaves its target at the end."""
+    """Read an open file from its start, because an export leaves the file's position at the end."""
     if getattr(file, "closed", False):
         raise InvalidRequest("it is closed")
     readable = not hasattr(file, "readable") or file.readable()
@@ -107,7 +113,9 @@ def _parsed(data: bytes) -> Any:
 
 
 def _external(message: Any) -> Iterator[Any]:
-    """Yield the tensors whose values are elsewhere, those in attributes and functions too."""
+    """Yield the tensors whose values are stored externally, including those in attributes and
+    functions.
+    """
     if message.DESCRIPTOR.name == "TensorProto":
         if message.data_location == message.EXTERNAL:
             yield message
@@ -139,7 +147,7 @@ def _read_file(path: str) -> bytes:
             data = model.SerializeToString()
         return data
     finally:
-        watch.check()  # A model that is being exported again looks damaged, or is half of each.
+        watch.check()  # A model that is being rewritten may look damaged, or may mix two exports.
 
 
 def _locate(tensor: Any, model: str, watch: Watch) -> _Outside:
@@ -173,12 +181,15 @@ def _nbytes(tensor: Any) -> int:
 
 
 def _beside(model: str, location: Any, what: str) -> str:
-    """Or a stranger's model could send any file of the user's to the server."""
+    """Return the path of a weights file, which must be inside the model's folder.
+
+    Without this check, an untrusted model could send any of the user's files to the server.
+    """
     if not isinstance(location, str) or not location or "\0" in location:
         raise InvalidRequest(f"{what} is said to be in a file named {brief(location)}")
     folder = os.path.dirname(model)
     path = os.path.join(folder, location)
-    # A download cache links both files into one other folder.
+    # In a download cache, the model and its weights are both symbolic links into one other folder.
     allowed = os.path.realpath(folder), os.path.dirname(os.path.realpath(model))
     climbs = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir
     if climbs or not os.path.realpath(path).startswith(tuple(os.path.join(a, "") for a in allowed)):
@@ -190,6 +201,7 @@ def _beside(model: str, location: Any, what: str) -> str:
 
 
 def _bring_in(outside: _Outside) -> None:
+    """Embed a tensor's external values in the model."""
     tensor = outside.tensor
     with open(outside.path, "rb") as file:
         file.seek(outside.offset)

@@ -1,4 +1,4 @@
-"""Imports the libraries that only some formats need, when a file of one is met."""
+"""This module imports the optional libraries that only some formats need, at their first use."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""Checks what the user overruled, before any reader relies on it."""
+"""This module validates the read options."""
 
 from dataclasses import replace
 from numbers import Integral
@@ -53,7 +53,9 @@ def checked(options: ReadOptions) -> ReadOptions:
 
 
 def allow_only(options: ReadOptions, kind: str, *allowed: str) -> None:
-    """Refuse the options that mean nothing for a kind of source. key_column=False suits any."""
+    """Reject the format-specific options that are not in `allowed`. key_column=False is always
+    accepted.
+    """
     for name in _PARTICULAR:
         value = getattr(options, name)
         if (

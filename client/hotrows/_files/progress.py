@@ -1,4 +1,4 @@
-"""A progress bar for a terminal. The SDK alone is to need no library for one."""
+"""This module draws a progress bar in the terminal, so that the SDK needs no library for that."""
 
 import sys
 import time
@@ -8,8 +8,10 @@ _WIDTH, _SECONDS = 30, 0.1
 
 
 class Progress:
+    """A `ProgressBar` shows on standard error how many rows a load has sent."""
+
     def __init__(self, title: str, total: int, shown: bool | None) -> None:
-        """By default it is shown where standard error is a terminal."""
+        """If `shown` is None, show the bar only when standard error is a terminal."""
         self._stream = sys.stderr
         self._shown = self._stream is not None and (
             self._stream.isatty() if shown is None else shown

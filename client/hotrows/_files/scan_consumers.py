@@ -1,4 +1,6 @@
-"""Where the pieces of a scan go: into arrays, or into a file."""
+"""This module has the two destinations of a scan's chunks: arrays in memory and an exported
+file.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class IntoArrays:
+    """An `ArrayConsumer` collects a scan into one array of keys and one array of rows."""
+
     def __init__(self, name: str, dtype: np.dtype[Any]) -> None:
         self._name = name
         self.keys: NDArray[Any] = np.empty(0, np.int64)
@@ -57,6 +61,8 @@ class IntoArrays:
 
 
 class IntoFile:
+    """A `FileConsumer` writes a scan to an `ExportFile`."""
+
     def __init__(self, target: "Target", name: str, state: bool) -> None:
         self._target, self._name, self._state = target, name, state
         self.version: Version = 0

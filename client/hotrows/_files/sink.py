@@ -1,4 +1,4 @@
-"""What every writer of a file is to an export."""
+"""This module defines the interface that the writer of every file format implements."""
 
 from abc import ABC, abstractmethod
 from typing import BinaryIO
@@ -8,10 +8,12 @@ from hotrows._common.table_file import TableMetadata
 
 
 class Sink(ABC):
-    """Writes to a new, empty file, which the caller syncs, closes and renames, or else removes.
+    """A `Sink` writes a table to a new, empty file. The caller then either syncs and renames the
+    file or removes it.
 
-    Chunks come in the order of their keys, one at least, with rows of the table's dtype (float32 if
-    that is int8). A key that the format cannot hold is an InvalidRequest that names it.
+    There is at least one chunk, and chunks arrive in key order. Rows have the table's dtype, or
+    float32 for an int8 table. A key that the format cannot hold raises an `InvalidRequest` that
+    names the key.
     """
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:

@@ -1,4 +1,6 @@
-"""What every reader of a file is to the loader."""
+"""This module defines the interface that the reader of every file format implements, and the
+readers' options.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,17 +11,19 @@ from hotrows._common.chunks import Chunk
 from hotrows._common.settings import KeyType
 from hotrows._common.table_file import TableMetadata
 
-CHUNK_BYTES = 4 << 20  # About what a reader yields at a time.
+CHUNK_BYTES = 4 << 20  # A reader yields about this many bytes at a time.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """What the user overruled. None leaves it to the reader."""
+    """`ReadOptions` holds the user's overrides for reading a source. The reader infers each option
+    that is None.
+    """
 
     format: str | None = None
     keys: Any = None
     tensor: str | None = None
-    key_column: str | int | bool | None = None  # False says that there is none.
+    key_column: str | int | bool | None = None  # False means that there is no key column.
     vector_column: str | int | list[str | int] | None = None
     encoding: str | None = None
     delimiter: str | None = None
@@ -27,34 +31,43 @@ class ReadOptions:
     header: bool | None = None
     dim: int | None = None
     key_type: KeyType | None = None
-    # That of the table being replaced, for keys that could be read as numbers or as text.
+    # The key type of the table that is being replaced. It decides keys that could be read as
+    # numbers or as text.
     usual_key_type: KeyType | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SourceInfo:
-    """What a source holds."""
+    """A `SourceInfo` describes the contents of a source."""
 
     format: str
     num_rows: int
     dim: int
-    key_type: KeyType | None  # None if it has no keys.
-    dtype: str = "float32"  # The narrowest of a table's that suits it.
-    details: dict[str, str] = field(default_factory=dict)  # What else was worked out, for people.
-    about: TableMetadata | None = None  # Of the table that it was exported from.
+    key_type: KeyType | None  # None if the source has no keys.
+    dtype: str = "float32"  # The narrowest table dtype that suits the values.
+    details: dict[str, str] = field(default_factory=dict)  # Other inferred facts, for display.
+    about: TableMetadata | None = None  # This is set if hotrows exported the file.
     has_state: bool = False
 
 
 class Source(ABC):
-    """Keeps no file open between calls. Refusals are InvalidRequest, and start with `name`."""
+    """A `Source` yields the keys and rows of a file, a folder or an array in chunks.
+
+    It keeps no file open between calls. Its errors are `InvalidRequest`s whose messages start with
+    `name`.
+    """
 
     name: str
     found: SourceInfo
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
-        """Yield exactly `found.num_rows` rows, or raise. It may be called again."""
+        """Yield exactly `info.num_rows` rows, or raise. Each call starts again from the first
+        row.
+        """
 
     def where(self, row: int) -> str:
-        """Return a row's place as a person would look for it. It may take long."""
+        """Describe a row's location for an error message, such as "line 7". This may read the file
+        again.
+        """
         return f"row {row} (from 0)"

@@ -1,4 +1,6 @@
-"""The file of an export, which appears whole or not at all."""
+"""This module writes an exported file atomically, in the format that its extension or `format=`
+selects.
+"""
 
 import gzip
 import os
@@ -38,11 +40,15 @@ _EXTENSIONS = {
     ".w2v": "word2vec",
     ".bin": "word2vec-binary",
 }
-_GZIP_LEVEL = 1  # On digits, higher ones take several times as long to save a tenth.
+_GZIP_LEVEL = 1  # On numeric text, higher levels take several times as long and save only a tenth.
 
 
 class Target:
-    """Writes beside the file, and renames. After any failure it has discarded what it wrote."""
+    """An `ExportFile` writes to a temporary file in the destination's folder, and renames it on
+    commit.
+
+    After any failure, the temporary file has been removed.
+    """
 
     def __init__(self, path: Any, format: str | None, state: bool) -> None:
         self.path = to_path(path)
@@ -60,7 +66,7 @@ class Target:
             raise self._refusal(f"state=True needs safetensors, as {self.format} cannot hold it")
         if self.format == "parquet":
             needs("pyarrow.parquet")
-        self._final = os.path.realpath(self.path)  # A link keeps pointing at the export.
+        self._final = os.path.realpath(self.path)  # A symbolic link keeps pointing at the export.
         self._folder = os.path.dirname(self._final)
         if not os.path.isdir(self._folder):
             raise self._refusal(f"there is no folder {self._folder}")
@@ -69,7 +75,7 @@ class Target:
         ):
             raise self._refusal("it is a folder or a device, not a regular file")
         self._temporary: str | None = None
-        self._files: list[BinaryIO] = []  # The one on disk, then any that compresses into it.
+        self._files: list[BinaryIO] = []  # The file on disk, followed by its gzip wrapper if any.
         self._sink: Sink | None = None
         self._rows_left = 0
 
@@ -90,14 +96,15 @@ class Target:
             raise
 
     def begin(self, about: TableMetadata, num_rows: int) -> None:
-        """Start, or start over."""
+        """Start the file, and discard anything that was written before."""
         self.discard()
         with self._writing():
             name = f".{os.path.basename(self._final)[:40]}.{secrets.token_hex(6)}.tmp"
             self._temporary = os.path.join(self._folder, name)
             file = open(self._temporary, "xb")  # noqa: SIM115 (commit or discard closes it)
             self._files.append(file)
-            # A private file stays private. Some file systems have no modes to set.
+            # Copy the permissions of the file that is replaced, so that a private file stays
+            # private. Some file systems do not support this.
             with suppress(OSError):
                 os.chmod(self._temporary, stat.S_IMODE(os.stat(self._final).st_mode))
             if self._gzipped:

@@ -1,4 +1,8 @@
-"""A source whose rows, keys and optimizer state are tensors of one length."""
+"""This module has the sources that read from tensors.
+
+`TensorSource` reads everything from tensors, and `SourceWithKeys` adds a tensor of keys to another
+source.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -33,6 +37,10 @@ def checked_key_type(what: str, keys: Tensor, num_rows: int, options: ReadOption
 
 
 class TensorSource(Source):
+    """A `TensorSource` reads rows, and optionally keys and optimizer state, from tensors of equal
+    length.
+    """
+
     def __init__(
         self,
         name: str,
@@ -89,7 +97,7 @@ class TensorSource(Source):
 
 
 class WithKeys(Source):
-    """A source of rows alone, with the keys of `keys=`."""
+    """A `SourceWithKeys` adds the keys of the `keys=` option to a source that has only rows."""
 
     def __init__(self, source: Source, keys: Tensor, what: str, options: ReadOptions) -> None:
         found = source.found

@@ -1,4 +1,6 @@
-"""Arrays that are read a run of rows at a time, from memory or from a file."""
+"""This module defines arrays that are read one range of rows at a time, from memory or from a
+file.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,12 +16,15 @@ from hotrows._common.arrays import to_host
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.table_file import Span
 
-# Returns the rows from the first number up to the second, as a new array. Calls go in order.
+# This function returns the rows [start, stop) as a new array. Ranges must be requested in ascending
+# order.
 Read = Callable[[int, int], NDArray[Any]]
 Opener = Callable[[], AbstractContextManager[Any]]
 
 
 class Tensor(ABC):
+    """A `Tensor` is an array whose dtype and shape are known, and whose rows are read on demand."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
@@ -27,14 +32,16 @@ class Tensor(ABC):
     def open(self) -> AbstractContextManager[Read]: ...
 
     def check(self, what: str) -> None:  # noqa: B027 (most tensors can be read)
-        """Refuse a tensor that is known by its shape alone."""
+        """Raise if the tensor's values cannot be read."""
 
     def describe(self) -> str:
         return f"{self.dtype.name} {list(self.shape)}"
 
 
 class Unreadable(Tensor):
-    """One that stops a load only if it is wanted, since a file may hold many others."""
+    """An `UnreadableTensor` raises an error only if it is selected, because the file may hold
+    other, usable tensors.
+    """
 
     def __init__(self, kind: str, shape: tuple[int, ...], advice: str) -> None:
         self.dtype, self.shape = np.dtype(object), shape
@@ -51,7 +58,9 @@ class Unreadable(Tensor):
 
 
 class _InMemory(Tensor):
-    """An array of NumPy, torch or CuPy. Only the rows being read are copied to the host."""
+    """This tensor wraps a NumPy, torch or CuPy array, and copies only the requested rows to the
+    host.
+    """
 
     def __init__(self, array: Any) -> None:
         self._array = array
@@ -64,7 +73,7 @@ class _InMemory(Tensor):
 
 
 def in_memory(array: Any) -> Tensor:
-    if hasattr(array, "is_floating_point"):  # torch
+    if hasattr(array, "is_floating_point"):  # This is a torch tensor.
         kind = str(array.dtype).removeprefix("torch.")
         if array.is_nested:
             return Unreadable(f"nested {kind}", (), "its rows must have one length")
@@ -79,8 +88,10 @@ def in_memory(array: Any) -> Tensor:
 
 
 class Stored(Tensor):
-    """Raw values in a file. They are read, not mapped: mapped pages count as the process's
-    memory, and touching one of a file that has shrunk kills it.
+    """A `FileTensor` reads raw values from a file.
+
+    It does not memory-map the file, because mapped pages count as the process's memory, and
+    touching a page of a file that has shrunk kills the process.
     """
 
     def __init__(self, opener: Opener, span: Span, *, fortran: bool = False) -> None:

@@ -1,4 +1,7 @@
-"""Turns stored keys into those of a Chunk, exactly."""
+"""This module converts the keys and rows that a file stores to the dtypes of a `Chunk`.
+
+Keys are converted exactly or rejected. Rows in a dtype that no table has are rounded to float32.
+"""
 
 import re
 from collections.abc import Callable
@@ -18,11 +21,13 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
 
 
 class Where(NamedTuple):
-    """The place in its source of an array of rows. Its methods take the array's own indexes."""
+    """A `RowLocator` maps an index in an array of rows to that row's location in the source, for
+    errors.
+    """
 
     start: int
     describe: Callable[[int], str]
-    """Names a row of the source, as a person would look for it."""
+    """This function describes a row of the source for an error message."""
 
     def after(self, rows: int) -> "Where":
         return Where(self.start + rows, self.describe)
@@ -35,6 +40,7 @@ class Where(NamedTuple):
 
 
 def key_type_of(what: str, stored: np.dtype[Any], told: KeyType | None = None) -> KeyType:
+    """Return the table key type for keys of a stored dtype, unless the user has given one."""
     if told and stored.kind in "iufOSUT":
         return told
     if stored.kind in "iu":
@@ -64,6 +70,7 @@ def to_keys(stored: NDArray[Any], key_type: KeyType, where: Where) -> NDArray[An
 
 
 def _whole(floats: NDArray[Any], where: Where) -> NDArray[np.int64]:
+    """Convert float keys to int64, and reject any that is not an exactly represented integer."""
     # From this size on, neighbouring integers share a float.
     limit = 2.0 ** min(np.finfo(floats.dtype).nmant + 1, 63)
     for row in np.flatnonzero(~(np.abs(floats) < limit) | (floats != np.trunc(floats)))[:1]:
@@ -87,7 +94,8 @@ def _fitted(numbers: NDArray[Any], key_type: KeyType, where: Where) -> NDArray[A
 
 
 def _texts(stored: NDArray[Any], where: Where) -> list[str]:
-    if stored.dtype.kind == "U" and stored.size:  # NumPy trusts a file's code points.
+    # NumPy does not validate the code points in a file.
+    if stored.dtype.kind == "U" and stored.size:
         points = np.ascontiguousarray(stored).view(f"{stored.dtype.byteorder}u4")
         for row in np.flatnonzero(points.reshape(len(stored), -1).max(1) > 0x10FFFF)[:1]:
             raise where.refusal(int(row), "the key of {} is not valid Unicode")
@@ -112,7 +120,7 @@ def _text(key: Any, row: int, where: Where) -> str:
     return text
 
 
-_KEY_BYTES = 64  # What a key is reckoned at, which bounds the count of strings in a chunk.
+_KEY_BYTES = 64  # The assumed size of a key, which bounds the number of strings in a chunk.
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -1,4 +1,6 @@
-"""PyTorch layers whose rows live in hotrows tables, and the optimizer that trains them."""
+"""This package has PyTorch layers whose rows are stored in hotrows tables, and the optimizer that
+trains them.
+"""
 
 try:
     import torch as _  # noqa: F401

@@ -1,7 +1,8 @@
-"""Ties rows that live elsewhere into autograd and into `nn.Module`.
+"""This module connects the rows of a hotrows table to autograd and to `nn.Module`.
 
-torch freezes, moves, casts and clears a model by way of its parameters. So a layer has one, its
-anchor, which holds no numbers, and the table's gradients wait beside it for the next step.
+torch freezes, moves, casts and clears a model through its parameters. Each layer therefore has one
+empty parameter, called its anchor, which stands in for the table. The table's real gradients are
+kept in the layer's `Pending` until the next step.
 """
 
 import warnings
@@ -17,19 +18,24 @@ _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _RESCALE = frozenset(
     {"mul_", "div_", "clamp_", "clip_", "_foreach_mul_", "_foreach_div_", "_foreach_clamp_min_"}
 )
-# All that zero_grad does to a gradient. Anything else is a use of its values.
+# `zero_grad` calls only these functions on a gradient. Any other call counts as a use of its
+# values.
 _CLEARING = frozenset({"__get__", "detach_", "requires_grad_", "zero_"})
 
 
 class _Witness(torch.Tensor):
-    """An anchor's `grad`. What is done to it was meant for the table's gradients."""
+    """A `_GradSentinel` is an anchor's empty `grad`, which records the operations that are applied
+    to it.
+
+    An operation such as zeroing or clipping was intended for the table's gradients.
+    """
 
     pending: Pending
     zeroed = used = False
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.data.__get__:  # So that `grad.data.div_(2)` is seen too.
+        if func == torch.Tensor.data.__get__:  # This makes `grad.data.div_(2)` visible too.
             return args[0]
         name = getattr(func, "__name__", "")
         for position, given in enumerate((*args, *(kwargs or {}).values())):
@@ -39,14 +45,16 @@ class _Witness(torch.Tensor):
                     if position == 0:
                         each.notice(name)
         with torch._C.DisableTorchFunctionSubclass():
-            if name == "linalg_vector_norm" and args:  # torch has no max norm of no numbers.
+            # torch cannot take the max norm of an empty tensor.
+            if name == "linalg_vector_norm" and args:
                 return args[0].new_zeros(())
             return func(*args, **(kwargs or {}))
 
     def notice(self, name: str) -> None:
         if name == "zero_":
             self.zeroed = True
-        elif name == _UNSCALE:  # By a scaler that gc.freeze() may have hidden from the search.
+        # This catches a GradScaler that gc.freeze() has hidden from the heap search.
+        elif name == _UNSCALE:
             self.pending.scaled = bool(self.pending.gradients)
         elif name in _RESCALE:
             warnings.warn(
@@ -57,12 +65,17 @@ class _Witness(torch.Tensor):
 
 
 class _Tie(torch.autograd.Function):
+    """This autograd function returns the rows unchanged, and its backward pass stores their
+    gradient in the layer.
+    """
+
     @staticmethod
     def forward(
         ctx: Any, anchor: torch.Tensor, layer: "Anchored", of: Selection, rows: list[torch.Tensor]
     ) -> torch.Tensor:
         ctx.layer, ctx.of = layer, of
-        # Out of a list, since an input that is returned becomes a view that refuses in-place ops.
+        # The rows are passed in a list, because a returned input tensor would become a view that
+        # forbids in-place ops.
         return rows.pop()
 
     @staticmethod
@@ -75,14 +88,20 @@ class _Tie(torch.autograd.Function):
 
 
 def _accumulates(leaf: Any) -> bool:
-    """Whether this pass is a `backward`, and not an `autograd.grad`, which must leave no trace."""
+    """Return whether the running pass is a `backward`. An `autograd.grad` must not store any
+    gradient.
+    """
     try:
         return bool(torch._C._will_engine_execute_node(leaf))
-    except RuntimeError:  # How torch answers for a leaf whose gradient autograd.grad will return.
+    except RuntimeError:  # torch raises this for a leaf whose gradient autograd.grad will return.
         return False
 
 
 class Anchored(torch.nn.Module):
+    """An `AnchoredModule` has an anchor parameter and pending gradients. Its state dict omits the
+    anchor.
+    """
+
     def __init__(self, table: str, device: Any, dtype: torch.dtype | None) -> None:
         super().__init__()
         self._anchor = torch.nn.Parameter(torch.empty(0, device=device, dtype=dtype))
@@ -93,7 +112,7 @@ class Anchored(torch.nn.Module):
         return bool(self._anchor.requires_grad and torch.is_grad_enabled())
 
     def _tie(self, of: Selection, rows: torch.Tensor) -> torch.Tensor:
-        """Return `rows`, whose gradient will go to the table."""
+        """Return `rows`, connected to autograd so that their gradient is stored for the table."""
         return _Tie.apply(self._anchor, self, of, [rows]) if self._learns else rows
 
     def _watch(self) -> _Witness:
@@ -103,9 +122,10 @@ class Anchored(torch.nn.Module):
         return witness
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
-        # Three things clear an anchor's grad. A model's zero_grad means the tables too. The user's
-        # optimizer and a hand-written step do not, and may run before the tables' step. Only the
-        # first does it in the middle of a walk over the modules, and without using the gradient.
+        # This override detects `model.zero_grad()`, which must discard the table's gradients too.
+        # The user's dense optimizer and a hand-written step also clear the anchor's grad, but they
+        # may run before the tables' step and must not discard anything. Only `model.zero_grad()`
+        # clears the grad during a walk over the modules and without using its values.
         witness = self._watch() if self._pending.gradients else None
         yield from super().named_modules(*args, **kwargs)
         if witness is None or witness.used:

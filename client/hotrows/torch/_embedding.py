@@ -1,4 +1,4 @@
-"""`nn.Embedding` over a table."""
+"""This module defines `Embedding`, the counterpart of `nn.Embedding` for a hotrows table."""
 
 import warnings
 from typing import Any
@@ -12,10 +12,10 @@ from hotrows.torch._layer import Call, Layer, read, takes_table, tensor_of
 
 
 class Embedding(Layer):
-    """As `torch.nn.Embedding`, with its rows in `table`. `hotrows.torch.Optimizer` trains them.
+    """This layer works like `torch.nn.Embedding`, but its rows are in `table`.
 
-    Gradients are always sparse, whatever `sparse` says. `max_norm` and `scale_grad_by_freq` are
-    refused.
+    `hotrows.torch.Optimizer` trains the rows. Gradients are always sparse, whatever `sparse` says.
+    `max_norm` and `scale_grad_by_freq` are rejected.
     """
 
     @takes_table
@@ -52,7 +52,7 @@ class Embedding(Layer):
         def finish(result: ReadResult) -> torch.Tensor:
             rows = tensor_of(result.rows)
             if self.num_embeddings is None and self.padding_idx is not None:
-                # Like torch's, the padding row is zeros until someone sets it.
+                # As in torch, the padding row reads as zeros until it is set.
                 padding = is_key(ids, self.padding_idx).to(rows.device)
                 rows.masked_fill_((padding & ~tensor_of(result.found))[:, None], 0)
             rows = rows.to(self._device_for(ids), self._anchor.dtype)

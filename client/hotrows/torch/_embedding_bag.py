@@ -1,4 +1,4 @@
-"""`nn.EmbeddingBag` over a table."""
+"""This module defines `EmbeddingBag`, the counterpart of `nn.EmbeddingBag` for a hotrows table."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ from hotrows.torch._layer import Call, Layer, read, takes_table, tensor_of
 
 
 class EmbeddingBag(Layer):
-    """As `torch.nn.EmbeddingBag`, with its rows in `table`. `hotrows.torch.Optimizer` trains them.
+    """This layer works like `torch.nn.EmbeddingBag`, but its rows are in `table`.
 
-    Gradients are always sparse, whatever `sparse` says. `max_norm` and `scale_grad_by_freq` are
-    refused.
+    `hotrows.torch.Optimizer` trains the rows. Gradients are always sparse, whatever `sparse` says.
+    `max_norm` and `scale_grad_by_freq` are rejected.
     """
 
     @takes_table
@@ -56,11 +56,13 @@ class EmbeddingBag(Layer):
         bags = flat_bags(
             input, offsets, per_sample_weights, self.include_last_offset, self._strings
         )
-        # These two gradients depend on the rows themselves, which a pool does not return.
+        # The gradients of max pooling and of the weights depend on the individual rows, which a
+        # `Pool` does not return. In those cases, look the rows up and pool them in torch.
         if (self.mode == "max" and self._learns) or getattr(bags.weights, "requires_grad", False):
             return self._pool_here(bags.without(self.padding_idx))
         padding = self.padding_idx
-        if isinstance(padding, str):  # A pool's padding_id is an integer.
+        # String padding is removed here, and not passed as `padding_id`.
+        if isinstance(padding, str):
             bags, padding = bags.without(padding), None
         selection = Selection(
             self.table.name, bags.ids, padding, bags.lengths, self.mode, bags.weights

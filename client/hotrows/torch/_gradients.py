@@ -1,4 +1,6 @@
-"""What a layer read, the gradient that came back for it, and the write ops that they make."""
+"""This module records the rows that a layer read and their gradients, and turns them into write
+ops.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,7 +18,9 @@ from hotrows.torch._inputs import Ids, Lengths, is_key, select
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """A row for each id or, if there are lengths, for each bag."""
+    """A `RowSelection` describes a layer's read: one row for each id or, if there are lengths, for
+    each bag.
+    """
 
     table: str
     ids: Ids
@@ -39,23 +43,29 @@ class Selection:
 
 
 class Gradient(NamedTuple):
+    """A `Gradient` is the gradient of the rows that one `RowSelection` read."""
+
     of: Selection
-    rows: Any  # float32, with one row for each that was read.
+    rows: Any  # float32, with one row for each row that was read.
 
     @classmethod
     def taken(cls, of: Selection, rows: torch.Tensor) -> "Gradient":
         rows = rows.detach()
         if of.lengths is None and of.padding is not None:
-            # Zeros would not do: they would create the key, and Adam would move its row.
+            # Remove the padding ids. A zero gradient would still create the key, and Adam would
+            # still move its row.
             wanted = ~is_key(of.ids, of.padding)
             return cls(
                 Selection(of.table, select(of.ids, wanted)), rows[wanted.to(rows.device)].float()
             )
-        # A copy, since autograd may give the same memory to a parameter, and add to it there.
+        # Copy the rows, because autograd may reuse this memory as a parameter's gradient and add to
+        # it.
         return cls(of, rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format))
 
     def share(self, ranks: int) -> "Gradient":
-        """Return this rank's part of an average, in arrays that pickle quickly."""
+        """Return this rank's share of the average gradient, as NumPy arrays, which pickle
+        quickly.
+        """
         of = replace(self.of, ids=_on_host(self.of.ids), weights=_on_host(self.of.weights))
         return Gradient(of, _on_host(self.rows / ranks))
 
@@ -74,7 +84,11 @@ def _joined(arrays: list[Any]) -> Any:
 
 
 def write_ops(gradients: Iterable[Gradient], lrs: dict[str, float]) -> list[WriteOp]:
-    """Join gradients of one kind, so that no number of passes or ranks meets the limit on ops."""
+    """Return the write ops for some gradients.
+
+    Compatible gradients are joined into one op, so that many passes or ranks do not exceed the
+    limit on ops per request.
+    """
     kinds: defaultdict[object, list[Gradient]] = defaultdict(list)
     for gradient in gradients:
         of = gradient.of

@@ -1,4 +1,6 @@
-"""Reduces torch's call conventions to flat ids and the lengths of their bags."""
+"""This module converts the inputs that torch's embedding layers accept to flat ids and bag
+lengths.
+"""
 
 from itertools import compress
 from typing import Any, NamedTuple
@@ -11,13 +13,15 @@ from hotrows import InvalidRequest
 from hotrows._common.arrays import as_bags, flatten, integers, to_host
 from hotrows._common.missing_values import INTEGERS, KEYS, NUMBERS, complete
 
-# Flat: an int64 tensor, or for a table with string keys a list of str.
+# Flat ids are an int64 tensor, or a list of str for a table with string keys.
 Ids = Any
 Lengths = NDArray[np.int64]
 
 
 def flat_ids(input: Any, strings: bool) -> tuple[Ids, tuple[int, ...]]:
-    """Return a copy of the ids, since callers refill their buffers before a step, and the shape."""
+    """Return a flat copy of the ids, and their shape. Callers may refill their buffers before the
+    step.
+    """
     if strings:
         if isinstance(input, torch.Tensor):
             raise InvalidRequest("the table's keys are strings: give a list of str, not a tensor")
@@ -47,6 +51,8 @@ def select(ids: Ids, wanted: torch.Tensor) -> Ids:
 
 
 class Bags(NamedTuple):
+    """A `Bags` holds flat ids, the length of each bag, and optional weights."""
+
     ids: Ids
     lengths: Lengths
     weights: torch.Tensor | None  # A float32 for each id.
@@ -125,7 +131,7 @@ def flat_bags(
         if bags is not None:
             if [len(bag) for bag in bags] != sizes:
                 raise InvalidRequest("per_sample_weights must have the same bags as the ids")
-            # They are joined as tensors, which keeps their gradients.
+            # Joining the weights as tensors keeps their gradients.
             weights = torch.cat([_as_tensor(bag) for bag in bags]) if sizes else None
 
     ids, shape = flat_ids(input, strings)

@@ -1,4 +1,6 @@
-"""What both layers share, and the read that serves any number of them."""
+"""This module has the base class of both layers, and `fetch`, which reads for several layers in one
+request.
+"""
 
 import functools
 import warnings
@@ -19,19 +21,25 @@ _P = ParamSpec("_P")
 
 
 class Call(NamedTuple):
-    """What a layer must read, and how that becomes its output."""
+    """A `PlannedRead` holds the rows that a layer must read, and the function that turns them into
+    its output.
+    """
 
     selection: Selection
     finish: Callable[[ReadResult], torch.Tensor]
 
 
 def tensor_of(array: Any) -> torch.Tensor:
-    """Share the memory of a NumPy or CuPy array."""
+    """Return a tensor that shares the memory of a NumPy or CuPy array."""
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
 
 
 def takes_table(init: Callable[_P, None]) -> Callable[_P, None]:
-    """Check a constructor's table first, so that torch's sizes get more than a TypeError."""
+    """Make a constructor check its table argument first.
+
+    A caller who passes torch's (num_embeddings, embedding_dim) then gets a helpful error instead of
+    a TypeError.
+    """
 
     @functools.wraps(init)
     def checked(*args: _P.args, **kwargs: _P.kwargs) -> None:
@@ -42,6 +50,10 @@ def takes_table(init: Callable[_P, None]) -> Callable[_P, None]:
 
 
 class Layer(Anchored):
+    """A `TableLayer` is a module that reads one table. It is the base class of `Embedding` and
+    `EmbeddingBag`.
+    """
+
     def __init__(
         self,
         table: Table,
@@ -70,7 +82,7 @@ class Layer(Anchored):
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refused: put the rows in a table."""
+        """Raise an error, because pretrained rows must be put in a table instead."""
         raise InvalidRequest(
             "a layer takes a table, not a weight; fill one with "
             "table.put(torch.arange(len(weight)), weight)"
@@ -86,7 +98,8 @@ class Layer(Anchored):
             return given
         if (rows := self.num_embeddings) is not None:
             return scalars.integer("padding_idx", given, -rows, rows - 1) % rows
-        # A keyed table has no end to count from. Tensors hold its keys as signed integers.
+        # In a keyed table, a negative index is an ordinary key. Tensors hold keys as signed
+        # integers.
         key = scalars.integer("padding_idx", given, -(2**63), 2**64 - 1)
         return key - 2**64 * (key >= 2**63)
 
@@ -94,7 +107,9 @@ class Layer(Anchored):
         raise NotImplementedError
 
     def _has_stock_forward(self) -> bool:
-        """Whether calling this layer does no more than `_call`."""
+        """Return whether the layer uses the built-in `forward`, so that `_plan_read` is equivalent
+        to calling it.
+        """
         stock: Any = next(kind for kind in type(self).__mro__ if "_call" in vars(kind))
         forward = getattr(self.forward, "__func__", None)
         return forward is stock.forward and type(self).__call__ is stock.__call__
@@ -112,7 +127,8 @@ class Layer(Anchored):
         return super().__getattr__(name)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Not an error, which would also stop strict=False from loading the rest.
+        # This is only a warning, because an error would also stop strict=False from loading the
+        # rest.
         if (key := prefix + "weight") in state and not hasattr(self, "weight"):
             warnings.warn(
                 f"{key!r} is not loaded, as that layer's rows are in table {self.table.name!r}; "
@@ -128,11 +144,11 @@ class Layer(Anchored):
 
 
 def fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
-    """Return what each `(layer, *arguments)` would, in one round trip and at one version.
+    """Return the output of each `(layer, *arguments)`, read in one round trip and at one version.
 
         user, history = fetch([(self.users, user_ids), (self.items, item_ids, offsets)])
 
-    The layers' forward hooks do not run, and a layer with a `forward` of its own is refused.
+    The layers' forward hooks do not run, and a layer that overrides `forward` is rejected.
     """
     outputs: list[torch.Tensor] = _fetch(calls)
     return outputs
@@ -157,6 +173,7 @@ def _fetch(calls: Iterable[tuple[Any, ...]]) -> Any:
 
 @torch.compiler.disable
 def read(calls: list[tuple[Any, ...]]) -> list[torch.Tensor]:
+    """Run the reads of several `(layer, *arguments)` calls as one request, and return the outputs."""
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         raise InvalidRequest(
             "a traced or exported graph cannot read a table; take the dense part of the model alone"

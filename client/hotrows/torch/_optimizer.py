@@ -1,4 +1,6 @@
-"""The optimizer of a model's tables."""
+"""This module defines the torch optimizer that applies a model's gradients to its hotrows
+tables.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -17,7 +19,8 @@ from hotrows.torch._ranks import Step, group_of, step_together
 from hotrows.torch._scalers import NO_SCALING
 from hotrows.torch._writer import Writer
 
-# What torch's optimizers read from a group, and a table takes only when it is created.
+# torch's optimizers read these settings from a parameter group, but a table fixes them when it is
+# created.
 _FIXED = ("betas", "eps", "lr_decay", "maximize", "momentum", "weight_decay")
 _ATTRIBUTES = (
     "_writer",
@@ -36,11 +39,12 @@ def _learning_rate(lr: object) -> float:
 
 
 def _is_blank(table: Table, info: TableInfo) -> bool:
+    """Return whether a table's rows all seem to be zeros, with zeros as their initial value too."""
     if not isinstance(info.init, Zeros):
         return False
     if info.num_rows is None:
         return info.size == 0
-    # A dense table is always full, and does not record whether it was ever filled.
+    # A dense table does not record whether its rows were ever set, so sample some of them.
     count = min(info.num_rows, _SAMPLED_VALUES // info.dim)
     return info.steps == 0 and not table[np.arange(count) * info.num_rows // count].any()
 
@@ -66,17 +70,18 @@ def _has_reached(version: Version, other: Version) -> bool:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Steps the tables of `model`'s hotrows layers, each by the optimizer it was created with.
+    """This optimizer steps the tables of `model`'s hotrows layers, each with the optimizer it was
+    created with.
 
-    The model's own parameters are left to another optimizer. There is a parameter group for each
-    table, whose "lr" starts as `lr`, or else as the table's own.
+    The model's own parameters are left to another optimizer. There is one parameter group for each
+    table. Its "lr" starts as `lr`, or as the table's own learning rate if `lr` is None.
 
     Under `torch.distributed`, every rank of `process_group` must call `step`, and the tables take
-    one step on the average of their gradients. None is the group of `model`'s DDP wrapper, or else
-    the default group.
+    one step on the average of the ranks' gradients. If `process_group` is None, the group of
+    `model`'s DDP wrapper is used, or else the default group.
     """
 
-    # Makes a GradScaler call `step`, which can then say why it refuses.
+    # This flag makes a GradScaler call `step`, which can then explain why scaling is not supported.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -109,7 +114,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(groups, {} if lr is None else {"lr": lr})
         self._model, self._layers, self._tables = model, layers, list(by_table)
         self._writer, self._process_group = Writer(client), process_group
-        # The version of the ranks' first write, and None once this rank has seen it.
+        # This is 0 until the ranks first write, then the version of that write, and None once this
+        # rank has confirmed that its server has reached that version.
         self._unseen_version: Version | None = 0
         self._pending = [layer._pending for layer in layers]
         self._claim()
@@ -119,13 +125,14 @@ class Optimizer(torch.optim.Optimizer):
             pending.has_optimizer = True
 
     def __getstate__(self) -> dict[str, Any]:
-        # torch's keeps only its own attributes.
+        # torch's implementation keeps only its own attributes.
         state: dict[str, Any] = super().__getstate__()
         return state | {name: getattr(self, name) for name in _ATTRIBUTES}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._claim()  # A copy of a layer has no optimizer, unless that is copied with it.
+        # Copied layers count as having no optimizer, so register this copy with them.
+        self._claim()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_tables"):
@@ -149,13 +156,15 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Apply all gradients since the last step, in one write, and return the closure's loss.
+        """Apply all gradients since the last step in one write, and return the closure's loss.
 
-        If it raises anything but OutcomeUnknown, no table has changed and the gradients are kept.
-        After OutcomeUnknown, the next step first sends this one's write again, to apply just once.
+        If this raises anything but `OutcomeUnknown`, no table has changed and the gradients are
+        kept. After `OutcomeUnknown`, the next step first retries this write, which is applied at
+        most once.
         """
         if hasattr(self, "found_inf"):
-            # A GradScaler sets these two, and removes them only after a step that returns.
+            # A GradScaler sets these two attributes, and removes them only after a step that
+            # returns.
             del self.found_inf, self.grad_scale
             for pending in self._pending:
                 pending.scaled = bool(pending.gradients)
@@ -175,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
                     self._unseen_version = version
         except BaseException as error:
             if isinstance(error, OutcomeUnknown) or not isinstance(error, Error):
-                self._use_up()  # The write may have applied, and must not do so twice.
+                self._use_up()  # The write may have been applied, and must not be applied twice.
             raise
         arrived = any(pending.passes for pending in self._pending)
         applied = any(pending.gradients for pending in self._pending)
@@ -207,14 +216,17 @@ class Optimizer(torch.optim.Optimizer):
         return Step([each for pending in self._pending for each in pending.gradients], lrs)
 
     def _prepare_rank(self) -> Step:
-        """As `_prepare`, but refuses if this rank would never read what the first one writes."""
+        """Prepare the step, but raise if this rank does not read from the server that the first
+        rank writes to.
+        """
         table = self._layers[0].table
         if not is_remote(table):
             raise InvalidRequest(
                 "ranks cannot share an engine inside one process; run `hotrows serve`, and use "
                 "hotrows.connect on every rank"
             )
-        # Addresses prove nothing: a server has many, and every machine has a localhost.
+        # Compare versions and not addresses, because a server has many addresses and every machine
+        # has a localhost.
         if self._unseen_version:
             if not _has_reached(table.lookup([]).version, self._unseen_version):
                 raise InvalidRequest(

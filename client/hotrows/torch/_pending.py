@@ -1,4 +1,4 @@
-"""What has reached a layer since its last step."""
+"""This module keeps the gradients that have reached a layer since its last step."""
 
 import warnings
 from typing import Any
@@ -8,21 +8,27 @@ import torch
 from hotrows.torch._gradients import Gradient
 from hotrows.torch._scalers import scaler_in_use
 
-# The backward passes after which a step is overdue. Few programs accumulate as many as the second.
+# A warning is given after this many backward passes without a step. The second limit is higher than
+# almost any program's gradient accumulation.
 _PASSES_WITHOUT_OPTIMIZER, _PASSES_WITHOUT_STEP = 5, 1000
 
 
 class Pending:
+    """A `Pending` holds one layer's gradients until a step applies them or `zero_grad` discards
+    them.
+    """
+
     def __init__(self, table: str) -> None:
         self.table = table
         self.gradients: list[Gradient] = []
         self.scaled = False
         self.has_optimizer = False
-        self.passes = 0  # Whether or not their gradients were discarded.
+        self.passes = 0  # Backward passes since the last step, including discarded ones.
         self._last_pass: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy starts with no gradients, as a parameter's does, or they could be applied twice.
+        # A copy starts with no gradients, as a copied parameter does. Otherwise they could be
+        # applied twice.
         return Pending, (self.table,)
 
     def add(self, gradient: Gradient) -> None:

@@ -1,4 +1,4 @@
-"""One step for all the ranks of a process group."""
+"""This module combines the gradients of all ranks of a process group into one step."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,12 +12,14 @@ from hotrows.torch._gradients import Gradient
 
 
 class Step(NamedTuple):
+    """A `Step` holds the gradients and the learning rates for one optimizer step."""
+
     gradients: list[Gradient]
-    lrs: dict[str, float]  # For every table, with or without gradients.
+    lrs: dict[str, float]  # There is an entry for every table, even one without gradients.
 
 
 def group_of(model: torch.nn.Module, given: Any) -> Any:
-    """Return the ranks that step together, or None if this process steps alone."""
+    """Return the process group that steps together, or None if this process steps alone."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
     group = given
@@ -37,7 +39,7 @@ def group_of(model: torch.nn.Module, given: Any) -> Any:
 
 
 def _portable(error: Exception) -> Error:
-    """Return an error that is sure to survive pickling, and that says where it came from."""
+    """Return an error that can always be pickled, and that names the rank it came from."""
     if isinstance(error, Error):
         return type(error)(f"on rank {dist.get_rank()}: {error}")
     return Error(f"on rank {dist.get_rank()}: {type(error).__name__}: {error}")
@@ -59,10 +61,12 @@ def _combined(shares: list[Any]) -> Step:
 def step_together(
     group: Any, prepare: Callable[[], Step], write: Callable[[Step], Version]
 ) -> Version:
-    """Have the first rank write the average of all ranks' steps, and return its version.
+    """Have the first rank write the average of all ranks' gradients, and return the write's
+    version.
 
     Whatever fails, every rank makes the same two collective calls and then raises the same error.
-    The first call holds the write until all have read, and the second holds all until the write.
+    The gather delays the write until all ranks have finished reading, and the broadcast makes all
+    ranks wait for the write.
     """
     ranks, first = dist.get_world_size(group), dist.get_global_rank(group, 0)
     share: Step | Error

@@ -1,7 +1,8 @@
-"""Finds the GradScalers of this process.
+"""This module detects whether a GradScaler is in use, by searching the heap for one.
 
-A scaler leaves no mark on the gradients that it scales, and need never be shown anything of ours.
-Autograd has even freed its scale by the time that a gradient reaches a layer.
+There is no more direct way. A scaler does not mark the gradients that it scales, and may never be
+passed a hotrows object. Autograd has also freed the scale by the time that a gradient reaches a
+layer.
 """
 
 import gc
@@ -23,7 +24,9 @@ def _family(kind: type[Any]) -> list[type[Any]]:
 
 
 class _Census:
-    """Searches the heap, which is slow, only when there may be a new scaler in it."""
+    """A `_ScalerFinder` caches the known scalers, and repeats the slow heap search only if there
+    may be a new one.
+    """
 
     def __init__(self) -> None:
         self._known: list[weakref.ref[Any]] = []
@@ -45,12 +48,12 @@ _census = _Census()
 
 
 def _any_has_scaled() -> bool:
-    # Only an enabled scaler makes its scale, and only when it is first given a loss.
+    # A scaler creates `_scale` only if it is enabled, and only when it first scales a loss.
     return any(getattr(scaler, "_scale", None) is not None for scaler in _census.scalers())
 
 
 def scaler_in_use() -> bool:
     if not _any_has_scaled():
         return False
-    gc.collect()  # One that was deleted may linger in a cycle, such as a traceback's.
+    gc.collect()  # A deleted scaler may survive in a reference cycle, such as a traceback's.
     return _any_has_scaled()

@@ -1,4 +1,4 @@
-"""Writes steps, and settles one that went unanswered before it writes the next."""
+"""This module sends the write of each optimizer step."""
 
 import warnings
 from typing import Any
@@ -10,17 +10,24 @@ from hotrows._wire.protocol import new_write_id
 
 
 def _cause(error: Error) -> str:
-    """Leave out an OutcomeUnknown's advice, which is for those who call `write` themselves."""
+    """Describe an error without the advice of an `OutcomeUnknown`, which is meant for direct
+    callers of `write`.
+    """
     return error._problem if isinstance(error, OutcomeUnknown) else str(error)
 
 
 class Writer:
+    """A `Writer` sends each step's write, and retries an unacknowledged write before it sends the
+    next.
+    """
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._unsettled: tuple[list[WriteOp], str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Only the client that sent a write knows enough to send it again safely.
+        # A copy drops the unacknowledged write, because only the client that sent it can retry it
+        # safely.
         return Writer, (self._client,)
 
     def write(self, ops: list[WriteOp]) -> Version:
@@ -43,8 +50,8 @@ class Writer:
     def _settle(self) -> None:
         if self._unsettled is None:
             return
-        # The write has one more try, since a server that has restarted will never settle it. This
-        # raises if the server is still away, so that the try is not wasted.
+        # The write is retried only once, because a server that has restarted can never confirm it.
+        # `_reach` raises if the server is still unreachable, so that the one retry is not wasted.
         self._client._reach()
         (ops, write_id), self._unsettled = self._unsettled, None
         try:

@@ -1,1 +1,1 @@
-"""This package reduces ops to plans: the arrays and numbers that a transport sends."""
+"""This package converts ops to plans, which are the arrays and numbers that a transport sends."""

@@ -1,4 +1,7 @@
-"""Reduces a dense op and its inputs to what travels. The server checks the rest."""
+"""This module converts a dense op, or the inputs of a model, to the form that a transport sends.
+
+It checks only what the conversion needs. The server validates the rest.
+"""
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,11 +19,13 @@ from hotrows._common.planning.plan import Plan, in_op, plan_lookup, plan_read
 from hotrows._common.results import ReadResult
 from hotrows.v1 import hotrows_pb2 as pb
 
-Input = NDArray[Any] | Plan | list[Plan] | None  # A list is a Stack.
+Input = NDArray[Any] | Plan | list[Plan] | None  # A list of plans stands for a `Stack`.
 
 
 def _text(value: str) -> str:
-    """A lone surrogate has no UTF-8. What stands for it is refused like any unknown name."""
+    """Replace lone surrogates, which UTF-8 cannot encode. The server rejects the result as
+    unknown.
+    """
     return value.encode(errors="replace").decode()
 
 
@@ -31,7 +36,7 @@ def _attribute(name: str, value: Any) -> pb.Attribute:
 
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    if isinstance(value, bytes):  # As the onnx package has its strings.
+    if isinstance(value, bytes):  # The onnx package stores strings as bytes.
         value = value.decode(errors="replace")
     if isinstance(value, str):
         return pb.Attribute(text=_text(value))
@@ -55,11 +60,14 @@ def plan_operator(op: object, attributes: Mapping[str, Any]) -> pb.Operator:
 
 
 def _staying(label: object, ops: Sequence[Any], reads: list[Plan], adopt: Adopt) -> list[Plan]:
-    """Plan the read ops of an input, and add them to `reads`, which has those of the request."""
+    """Plan the read ops of one input, and append them to `reads`, the list for the whole
+    request.
+    """
     first = len(reads)
     try:
         for op in ops:
-            # A model has dozens of these, so the calls that this saves show in its latency.
+            # This is a fast path. A model has dozens of lookups, so the saved calls lower its
+            # latency.
             if (
                 type(op) is Lookup
                 and op.out is None

@@ -1,4 +1,4 @@
-"""The caller's own array for a read's rows."""
+"""This module checks the array that a caller passes as `out=`."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from hotrows._common.errors import InvalidRequest
 
 
 def checked_out(out: Any, ids: Any, dtype: int) -> Array:
-    """Check all that can be told without the table. Nothing is converted, as that would copy."""
+    """Check everything about `out` that does not depend on the table.
+
+    The array is never converted, because the rows would then be written to a copy.
+    """
     on_gpu = hasattr(ids, "__cuda_array_interface__")
     if not isinstance(out, type(ids) if on_gpu else np.ndarray):
         wanted = "a CuPy array, since the ids are on the GPU" if on_gpu else "a NumPy array"

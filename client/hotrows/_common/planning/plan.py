@@ -1,4 +1,7 @@
-"""Reduces ops to arrays and numbers, which is all that a transport needs to know of them."""
+"""This module converts read and write ops to plans, and checks a read's `out=` array.
+
+A plan has only arrays and numbers, so transports do not depend on the op classes.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -24,11 +27,14 @@ _MISSING: dict[str, int] = {
 
 
 class Plan(NamedTuple):
-    """One op. Numbers are the proto's; native/bindings/arrays.cpp relies on the fields' order."""
+    """A `Plan` is one op, with its arrays converted and its options as the proto's codes.
+
+    The native bindings read the fields by position, so their order must not change.
+    """
 
     kind: int
     table: str
-    ids: Array  # Or Strings.
+    ids: Array  # String keys are a `Strings` instead.
     values: Array | None = None
     lengths: Array | None = None
     offsets: Array | None = None
@@ -39,11 +45,11 @@ class Plan(NamedTuple):
     padding_id: int | bytes | None = None
     lr: float | None = None
     out: Array | None = None
-    stamp: int = 0  # For a shard.
+    stamp: int = 0  # The stamp that a shard's table must have. Only requests to shards set it.
 
 
 def row_axes(plan: Plan) -> tuple[int, ...]:
-    """Return the shape of a valid op's rows, without their dim."""
+    """Return the shape of a valid op's rows, without the last axis (the table's dim)."""
     if plan.mode is None:
         return plan.ids.shape  # type: ignore[no-any-return]
     if plan.lengths is not None:
@@ -52,7 +58,7 @@ def row_axes(plan: Plan) -> tuple[int, ...]:
 
 
 def in_op(error: InvalidRequest, op: object, index: int) -> InvalidRequest:
-    """Return a copy of a refusal that names the op's table and its index in the request."""
+    """Return a copy of an error that names the op's table and the op's index in the request."""
     table = getattr(op.forward if isinstance(op, Backward) else op, "table", None)
     return error._with(table=table if isinstance(table, str) else None, op=index)
 
@@ -68,7 +74,7 @@ def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, out: Any, adopt:
             out = checked_out(out, ids, codes[1])
     except InvalidRequest as error:
         raise error._with(table=table, op=0) from None
-    # Plan's own constructor is a Python call, and each shows in a small lookup's latency.
+    # This bypasses Plan's constructor, because each Python call adds to a small lookup's latency.
     return tuple.__new__(
         Plan, (LOOKUP, table, ids, None, None, None, None, None, *codes, None, None, out, 0)
     )
@@ -99,7 +105,8 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
         POOL,
         scalars.table_name(op.table),
         ids,
-        # Kernels trust where bags end, so the host checks that.
+        # The kernels do not check the bounds of bags, so these arrays go to the host to be
+        # validated.
         lengths=None if lengths is None else integers("lengths", lengths, to_host),
         offsets=None if op.offsets is None else integers("offsets", op.offsets, to_host),
         weights=None if weights is None else floats("weights", weights, adopt, NUMBERS),
@@ -139,7 +146,7 @@ def _write(op: object, adopt: Adopt) -> Plan:
     else:
         values = floats("gradients", op.grads, adopt, ROWS)
         lr = None if op.lr is None else scalars.number("lr", op.lr)
-    if plan.ids.ndim == 0 and values.ndim == 1:  # A single id travels as a list of one.
+    if plan.ids.ndim == 0 and values.ndim == 1:  # A single id is sent as a list of one id.
         values = values[None]
     return plan._replace(values=values, lr=lr)
 

@@ -1,4 +1,7 @@
-"""Reduces a search to what travels, and holds its result. The server checks the rest."""
+"""This module converts a search to the form that a transport sends, and defines its result.
+
+It checks only what the conversion needs. The server validates the rest.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -29,30 +32,38 @@ _BY_KEY = "for the neighbours of a key, give Lookup(table, key)"
 
 @dataclass(frozen=True, eq=False, slots=True)
 class SearchResult:
-    """The best rows for each query. Its arrays are the caller's own."""
+    """A `SearchResult` holds the best rows for each query. The caller owns its arrays."""
 
     keys: NDArray[Any]
-    """Of shape (queries, k), the best first. Past a query's count: -1, 2**64 - 1 or ""."""
+    """The shape is (queries, k), best first. Unused entries are -1, 2**64 - 1 or ""."""
     scores: NDArray[np.float32]
-    """Of the same shape. Past a query's count: -inf, or inf under "l2"."""
+    """The shape is the same. Unused entries are -inf, or inf with the "l2" metric."""
     counts: NDArray[np.int64]
-    """For each query, how many of its k are real."""
+    """For each query, how many of its k entries are used."""
     version: Version
-    """Of the rows that were searched, and of any that were read as queries."""
+    """The version of the searched rows, and of any rows that were read as queries."""
 
 
 class SearchPlan(NamedTuple):
+    """A `SearchPlan` is one search, with its arrays converted and its metric as the proto's
+    code.
+    """
+
     table: str
     queries: Array | Plan
     k: int
     metric: int
-    exclude: Array  # Or Strings. Without lengths, a row for each query, or flat for one.
+    # This may be a `Strings`. Without `lengths`, it has a row for each query, or is flat for a
+    # single query.
+    exclude: Array
     lengths: Array | None
     stamp: int = 0
 
 
 def _refuse_other_than_rows(queries: object) -> None:
-    """Name the likely mistakes, of which NumPy could only say that they are not numbers."""
+    """Give specific errors for likely mistakes, which NumPy would report only as non-numeric
+    input.
+    """
     listed = isinstance(queries, list | tuple)
     first = queries[0] if isinstance(queries, list | tuple) and queries else queries
     given = f"a {'list of ' if listed else ''}{type(first).__name__}"
@@ -106,19 +117,20 @@ def _keys_within(value: Any, most_axes: int) -> Array:
 
 
 def _exclusions(exclude: Any) -> tuple[Array, Array | None]:
+    """Return the excluded keys and, if they were given as one list per query, the lists' lengths."""
     if exclude is None:
         return _NO_KEYS, None
     exclude = _listed(exclude)
     if not isinstance(exclude, list | tuple):
-        # In a column of lists, a null in place of a whole list leaves nothing out, as None does.
+        # In a column of lists, a null in place of a whole list excludes nothing, just as None does.
         cells = cells_of(exclude) if fault_in(exclude, integers=True) else None
         exclude = complete("ids", exclude, KEYS) if cells is None else cells
     if isinstance(exclude, list | tuple):
         exclude = [_listed(each) for each in exclude]
-        # Among one query's flat keys, None is a mistake.
+        # None may replace one query's list, but it is an error within a flat list of keys.
         if not np.isscalar(next((each for each in exclude if each is not None), None)):
             exclude = [_NO_KEYS if each is None else each for each in exclude]
-    # An empty list may be a single query's, and leaves nothing out for any number of them.
+    # An empty list is treated as flat keys, so it excludes nothing for any number of queries.
     if not (bags := as_bags("ids", exclude, KEYS)):
         return _keys_within(exclude, 2), None
     if all(type(bag) is np.ndarray and bag.dtype == INT64 and bag.ndim == 1 for bag in bags):
@@ -145,5 +157,6 @@ def plan_search(
             lengths,
         )
     except InvalidRequest as error:
-        # A read op that gives the queries has already named its own table and its index.
+        # An error from the read op that supplies the queries already names that op's table and
+        # index.
         raise error._with(table=error.table or table) from None

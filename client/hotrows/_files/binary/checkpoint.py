@@ -1,4 +1,4 @@
-"""Reads torch checkpoints: their weights only, never code."""
+"""This module reads torch checkpoints. It loads only their weights, and never runs their code."""
 
 import pickle
 import warnings
@@ -17,7 +17,7 @@ from hotrows._files.options import allow_only
 from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source
 from hotrows._files.tensors import Tensor, Unreadable, in_memory
 
-# The pickled number that a checkpoint starts with, if it is from before they were zip archives.
+# A checkpoint in torch's older format, which is not a zip archive, starts with this pickled number.
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
@@ -35,7 +35,7 @@ def _disallowed(torch: Any, path: str) -> list[str]:
     """Return the classes and functions that a checkpoint names, and that torch will not load."""
     try:
         return list(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-    except Exception:  # A damaged pickle fails in any way at all.
+    except Exception:  # A damaged pickle can raise any exception.
         return []
 
 
@@ -50,7 +50,7 @@ def _load(torch: Any, path: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    except Exception as error:  # A damaged pickle fails in any way at all.
+    except Exception as error:  # A damaged pickle can raise any exception.
         if (
             isinstance(error, pickle.UnpicklingError)
             and zipped
@@ -61,7 +61,8 @@ def _load(torch: Any, path: str) -> Any:
                 "could run code",
                 advice="save the tensors alone: torch.save(model.state_dict(), path)",
             ) from None
-        # torch wraps the unpickler's own error in advice to load without the guard.
+        # Report the unpickler's own error, because torch's wrapper advises an unsafe way of
+        # loading.
         inner = error.__context__ if isinstance(error, pickle.UnpicklingError) else None
         cause = str(inner or error).strip().partition("\n")[0]
         raise InvalidRequest(
@@ -71,13 +72,15 @@ def _load(torch: Any, path: str) -> Any:
 
 
 def _check_archive(path: str) -> bool:
-    """Verify the checksums, which torch does not, and tell whether it can be mapped."""
+    """Verify the archive's checksums, which torch does not do. Return whether it can be
+    memory-mapped.
+    """
     with open_zip(path) as archive:
         members = archive.infolist()
         if any(member.filename.endswith("/constants.pkl") for member in members):
             raise InvalidRequest("it is a TorchScript program; save its state_dict() instead")
         for member in members:
-            if member.CRC:  # torch.save can be told to leave them out.
+            if member.CRC:  # torch.save has an option to omit the checksums.
                 with archive.open(member) as file:
                     while file.read(CHUNK_BYTES):
                         pass
@@ -87,7 +90,7 @@ def _check_archive(path: str) -> bool:
 
 def _by_dotted_name(torch: Any, content: Any) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    seen = set()  # A pickled container can hold itself.
+    seen = set()  # A pickled container can contain itself.
     left = [("", content)]
     while left:
         name, value = left.pop()
@@ -112,7 +115,9 @@ def _by_dotted_name(torch: Any, content: Any) -> dict[str, Tensor]:
 
 
 def _key_list(items: Any) -> Tensor:
-    """A tensor cannot hold strings, so a vocabulary is saved as a list."""
+    """Return a list of keys as a tensor. Checkpoints use lists because torch tensors cannot hold
+    strings.
+    """
     try:
         return key_tensor(items, ReadOptions())
     except InvalidRequest as error:

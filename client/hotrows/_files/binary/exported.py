@@ -1,4 +1,4 @@
-"""Reads the safetensors files that hotrows wrote: exports and snapshots."""
+"""This module reads the safetensors files that hotrows itself writes: exports and snapshots."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -75,6 +75,8 @@ def open_exported(
 
 
 class _Int8Rows(Tensor):
+    """This tensor decodes the packed rows of an int8 table to float32 as they are read."""
+
     def __init__(self, packed: Tensor, dim: int) -> None:
         self._packed = packed
         self.dtype, self.shape = np.dtype(np.float32), (packed.shape[0], dim)
@@ -83,7 +85,7 @@ class _Int8Rows(Tensor):
     def open(self) -> Iterator[Read]:
         def read(start: int, stop: int) -> NDArray[Any]:
             packed = read_packed(start, stop)
-            with np.errstate(all="ignore"):  # The server refuses what is not finite.
+            with np.errstate(all="ignore"):  # The server rejects values that are not finite.
                 return int8_values(packed, self.shape[1])
 
         with self._packed.open() as read_packed:
@@ -91,6 +93,8 @@ class _Int8Rows(Tensor):
 
 
 class _Strings(Tensor):
+    """This tensor reads string keys from their concatenated bytes and their end offsets."""
+
     def __init__(self, ends: Tensor, data: Tensor) -> None:
         self._ends, self._data = ends, data
         self.dtype, self.shape = np.dtype(object), ends.shape

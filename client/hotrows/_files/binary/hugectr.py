@@ -1,4 +1,6 @@
-"""Reads a HugeCTR sparse model: a folder with raw int64 keys beside raw float32 rows."""
+"""This module reads a HugeCTR sparse model: a folder with a file of raw keys and a file of raw
+float32 rows.
+"""
 
 import os
 
@@ -19,7 +21,7 @@ def open_hugectr(folder: str, options: ReadOptions) -> Source:
     allow_only(options, "a HugeCTR model")
     key_path, row_path = (os.path.join(folder, name) for name in FILES)
     key_size, row_size = os.path.getsize(key_path), os.path.getsize(row_path)
-    # Raw bits have no sign of their own.
+    # The file does not say whether the keys are signed.
     key_dtype = np.dtype("<u8" if options.key_type == "uint64" else "<i8")
     if _has_32_bit_keys(key_path, key_size, row_size, options.dim):
         key_dtype = np.dtype("<u4")
@@ -44,14 +46,19 @@ def open_hugectr(folder: str, options: ReadOptions) -> Source:
 
 
 def _has_32_bit_keys(path: str, key_size: int, row_size: int, given: int | None) -> bool:
-    """Read as int64 they would pair up, and so would the rows, with sizes that still fit."""
+    """Return whether a HugeCTR key file holds uint32 keys, or raise if the user must decide.
+
+    The file sizes alone cannot tell. If uint32 keys were read as int64, pairs of keys and pairs of
+    rows would merge, and the sizes would still be consistent.
+    """
     if key_size < 12 or key_size % 4 or not row_size or row_size % key_size:
         return False
     dim = row_size // key_size
     if given not in (None, dim):
         return False
     halves = np.fromfile(path, "<u4", min(key_size // 4, _SAMPLE_KEYS))
-    # The upper halves of int64 ids repeat, and the halves of hashes fill their range.
+    # If the keys are 64-bit ids, their upper halves repeat. If they are 64-bit hashes, their halves
+    # span the whole 32-bit range.
     distinct = len(np.unique(halves)) == len(halves)
     likely = distinct and halves.max() < 2**31
     if likely and given is None:

@@ -1,4 +1,4 @@
-"""Reads NumPy's .npy and .npz. Nothing in them is ever unpickled."""
+"""This module reads NumPy's .npy and .npz files. It never unpickles anything."""
 
 import lzma
 import os
@@ -23,14 +23,14 @@ from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source
 from hotrows._files.tensors import Stored, Tensor, Unreadable, check_size
 
 MAGIC = b"\x93NUMPY"
-# Where an exported matrix starts; NumPy's start at 128. The format has no room for metadata, and
-# this tells the reader not to ask whether a column of whole numbers is of keys.
+# An exported matrix starts at this offset, whereas NumPy's own files start at 128. The format has
+# no room for metadata, so the offset tells the reader that no column of the matrix holds keys.
 EXPORT_START = 448
-_MAX_HEADER_BYTES = 1 << 20  # NumPy's own limit is too low for a field a dimension.
+_MAX_HEADER_BYTES = 1 << 20  # NumPy's limit is too low for records with one field per dimension.
 
 
 def _header(what: str, file: IO[bytes], size: int) -> tuple[Span, bool]:
-    """Return the array, and whether it is in Fortran order."""
+    """Parse a .npy header. Return the array's span, and whether the array is in Fortran order."""
     try:
         major, _ = npy_format.read_magic(file)
         if major not in (1, 2, 3):
@@ -39,7 +39,8 @@ def _header(what: str, file: IO[bytes], size: int) -> tuple[Span, bool]:
         shape, fortran, dtype = read(file, max_header_size=_MAX_HEADER_BYTES)
         if min(shape, default=0) < 0 or dtype.shape or not dtype.itemsize:
             raise ValueError(f"it describes {dtype} {list(shape)}")
-    except Exception as error:  # NumPy parses it as Python, which fails in many ways.
+    # NumPy parses the header as Python, which can raise many exceptions.
+    except Exception as error:
         raise InvalidRequest(f"{what} has no valid .npy header: {brief(str(error))}") from None
     span = Span(dtype, shape, file.tell())
     if not dtype.hasobject:
@@ -74,7 +75,7 @@ def open_zip(path: str) -> Iterator[zipfile.ZipFile]:
         zlib.error,
         lzma.LZMAError,
         EOFError,
-        RuntimeError,  # An unknown compression, or a password.
+        RuntimeError,  # The compression is unknown, or the archive needs a password.
         UnicodeDecodeError,
     ) as error:
         cause = str(error)[:200] or "it ends early"
@@ -87,14 +88,17 @@ def _open_member(path: str, member: str, fortran: bool) -> Iterator[IO[bytes]]:
         if not fortran:
             yield _Forward(file)  # type: ignore[misc]
             return
-        # A row is spread over the whole member, and a zip can only be read from its start.
+        # In Fortran order, each row is spread over the whole member. A zip member can only be read
+        # sequentially, so it is copied to a seekable file.
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(file, copy, CHUNK_BYTES)
             yield copy
 
 
 class _Forward:
-    """Skips by reading, as zipfile stops checking a member's CRC after a seek."""
+    """This wrapper seeks forward by reading, because zipfile stops checking a member's CRC after a
+    seek.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""Writes a table as .npy: a matrix if it is dense, and else records of a key and a row."""
+"""This module exports a table as a .npy file."""
 
 import os
 import tempfile
@@ -22,10 +22,14 @@ def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> dict[str, Any]:
 
 
 class NpySink(Sink):
+    """An `NpySink` writes a dense table as a matrix, and a keyed table as records of a key and a
+    row.
+    """
+
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
         settings = about.settings
-        # The format has no name for bfloat16, and float32 holds it exactly.
+        # The format does not support bfloat16, and float32 holds those values exactly.
         self._values = np.dtype("<f2" if settings.dtype == "float16" else "<f4")
         self._spill = None
         if settings.num_rows is not None:
@@ -33,7 +37,8 @@ class NpySink(Sink):
         elif settings.key_type != "string":
             self._start_records(settings.key_type)
         else:
-            # Every record is as wide as the longest key, so the chunks wait until that is known.
+            # Every record is as wide as the longest key, so the chunks go to a temporary file until
+            # that length is known.
             folder = os.path.dirname(file.name)
             self._spill = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (close() does)
             self._spilled = 0
@@ -43,7 +48,7 @@ class NpySink(Sink):
         magic = npy_format.magic(1, 0)
         size = EXPORT_START - len(magic) - 2
         shape = int(self._num_rows), self._about.settings.dim
-        # Spelled as NumPy does, for readers that do not parse Python.
+        # Format the header exactly as NumPy does, for readers that do not parse Python.
         text = repr(_header(self._values, shape)).removesuffix("}") + ", }"
         self._file.write(magic + size.to_bytes(2, "little") + f"{text:<{size - 1}}\n".encode())
 

@@ -1,4 +1,8 @@
-"""Reads safetensors files. The format's own library maps them, which a large load cannot afford."""
+"""This module reads safetensors files.
+
+It does not use the safetensors library, because that memory-maps the file, and the mapped pages of
+a large table would count as the process's memory.
+"""
 
 import json
 import math
@@ -59,7 +63,7 @@ def _read_header(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidRequest(f"its safetensors header is damaged: {str(error)[:200]}") from None
     tensors = {name: _tensor(path, start, name, entry) for name, entry in fields.items()}
-    # With no gaps or overlaps allowed, a damaged offset cannot pass for a good one.
+    # The tensors must have no gaps or overlaps, so that a damaged offset is always detected.
     end = 0
     for (first, last), name in sorted((e["data_offsets"], name) for name, e in fields.items()):
         if first != end:

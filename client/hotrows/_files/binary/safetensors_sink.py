@@ -1,4 +1,4 @@
-"""Writes a table as safetensors."""
+"""This module exports a table as a safetensors file."""
 
 from typing import Any, BinaryIO
 
@@ -21,11 +21,15 @@ from hotrows._files.sink import Sink
 
 
 class SafetensorsSink(Sink):
+    """A `SafetensorsSink` writes each chunk at its offsets in the tensors, and writes the header
+    last.
+    """
+
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
         self._metadata = {METADATA_KEY: about.to_json()}
         self._spans: dict[str, Span] = {}
-        self._written: dict[str, int] = {}  # Bytes of each tensor.
+        self._written: dict[str, int] = {}  # The bytes written so far to each tensor.
 
     def _tensors(self, chunk: Chunk) -> dict[str, NDArray[Any]]:
         settings = self._about.settings

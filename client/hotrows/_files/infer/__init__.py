@@ -1,1 +1,5 @@
-"""This package works out which parts of a file are its keys and which are its values."""
+"""This package infers the layout of a file: its header, its keys, its values and the order of its
+parts.
+
+When a layout is ambiguous, it raises an error that names the option which resolves the ambiguity.
+"""

@@ -1,4 +1,4 @@
-"""Picks the key and the values from typed columns: Parquet's, or a structured array's."""
+"""This module chooses the key and value columns of a Parquet file or a NumPy structured array."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -19,38 +19,47 @@ from hotrows._files.source import ReadOptions
 
 Kind = Literal["integer", "float", "string", "vector", "other"]
 
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|index|level_0")  # pandas' names.
+# pandas gives these names to an unnamed index.
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|index|level_0")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})(\D*)")
 _PACKED_NAME = re.compile(r"(?i)(?:.*[_ .-])?(?:emb(?:ed(?:ding)?)?|vec(?:tor)?|feature)s?")
-_PACKED_TYPE = re.compile(r"float|double|binary")  # Within a struct or a list, or of a fixed size.
-# Numbers in brackets or in a row, or bytes that no text has.
+# This finds the type inside a struct or a list, and fixed-size binary.
+_PACKED_TYPE = re.compile(r"float|double|binary")
+# This matches a cell that seems to hold a vector: numbers in brackets, several numbers in a row, or
+# bytes that do not occur in text.
 _PACKED_CELL = re.compile(
     rb"\s*(?:[\w.]*[\[{(]+\s*-?[0-9]+[.,\s]|(?:-?[0-9]*\.[0-9][-+0-9eE]*[,;\s]+){2})"
     rb"|(?s:.*)[\x00-\x08\xf8-\xff]"
 )
 
 SAMPLE_ROWS = 100
-_AT_EACH_END = 8  # Ids are put before or after the values, and to look at a column takes time.
+# Sampling takes time, so only this many columns at each end, where ids usually are, are sampled.
+_AT_EACH_END = 8
 
 
 class Column(NamedTuple):
+    """A `TypedColumn` is a column whose data type the file declares."""
+
     name: str
     kind: Kind
-    type: str  # For people.
-    is_index: bool = False  # Of a pandas frame.
+    type: str  # The type's name, for messages.
+    is_index: bool = False  # Whether the column is the index of a pandas frame.
 
 
 class Choice(NamedTuple):
+    """A `TypedColumnChoice` holds the columns that were chosen as the key and as the values."""
+
     key: Column | None
-    values: list[Column]  # One vector, or numbers.
+    values: list[Column]  # One column of vectors, or several columns of numbers.
     details: dict[str, str]
 
 
-# Returns some of each column's first values, without nulls, and strings as bytes.
+# This function returns the first values of each column, without nulls and with strings as bytes.
 Peek = Callable[[Sequence[Column]], dict[Column, list[Any]]]
 
 
 def choose_columns(columns: Sequence[Column], options: ReadOptions, peek: Peek) -> Choice:
+    """Choose the key and value columns, from the options or else by inference."""
     if len({column.name for column in columns}) < len(columns):
         raise InvalidRequest(f"two of its columns have one name: {_listed(columns)}")
     key = None
@@ -139,7 +148,10 @@ def _check_converts(key: Column, options: ReadOptions) -> None:
 
 
 def _refuse_packed(columns: Sequence[Column], peek: Peek) -> None:
-    """Refuse vectors that are not lists, or a score beside them would be taken for the rows."""
+    """Reject a column that seems to hold vectors in another form than lists of numbers.
+
+    Otherwise an unrelated numeric column, such as a score, would be loaded as the rows.
+    """
     numbers = [column for column in columns if column.kind in ("integer", "float")]
     if sum(bool(_NUMBERED.fullmatch(column.name)) for column in numbers) > 1:
         return
@@ -171,7 +183,7 @@ def _find_key(columns: Sequence[Column], values: list[Column], peek: Peek) -> Co
     columns = [column for column in columns if column.kind != "vector"]
     named = [column for column in columns if _is_named(column)]
     if named and all(column in named or column.kind == "float" for column in columns):
-        samples = {}  # Nothing in them could change the choice.
+        samples = {}  # No sample could change the choice.
     elif named:
         telling = [column for column in named if column.kind in ("integer", "string")]
         samples = peek(telling + list(filter(_is_row_number, columns)))
@@ -204,13 +216,17 @@ def _find_key(columns: Sequence[Column], values: list[Column], peek: Peek) -> Co
 
 
 def _series_of(column: Column) -> tuple[str, ...] | None:
-    """Return what surrounds the number in a name such as e12, or None if it has none."""
+    """Return the prefix and suffix around the number in a name such as e12, or None if it has no
+    number.
+    """
     match = _NUMBERED.fullmatch(column.name)
     return (match[1], match[3]) if match else None
 
 
 def _refuse_null_values(columns: Sequence[Column], values: list[Column]) -> None:
-    """A column of nulls alone may have no type, and would then be left out of the rows."""
+    """Reject an all-null column that may belong to the rows. It has no type, so it would be
+    dropped.
+    """
     series = set(map(_series_of, values))
     for column in columns:
         if column.type == "null" and not column.is_index and _series_of(column) in series:
@@ -222,6 +238,7 @@ def _refuse_null_values(columns: Sequence[Column], values: list[Column]) -> None
 
 
 def _find_numbers(columns: Sequence[Column], options: ReadOptions) -> list[Column]:
+    """Return the numeric columns that form the rows, or raise if that is ambiguous."""
     numbers = [
         column
         for column in columns

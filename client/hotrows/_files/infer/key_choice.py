@@ -1,4 +1,7 @@
-"""Which of a table's columns is its key: the one rule for text and for typed columns."""
+"""This module decides which column holds the keys, by the same rule for text and typed columns.
+
+It also recognises the names that key columns usually have, and the key width of a HugeCTR model.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -9,18 +12,20 @@ from hotrows._common.errors import InvalidRequest
 AnyColumn = TypeVar("AnyColumn")
 
 Claim = Literal[
-    "name",  # It has a key's name, or is an index that was given a name.
-    "labels",  # An unnamed index of words, which someone must have set.
-    "no value",  # Words, an index that does not count the rows, or integers beside vectors.
-    "key or value",  # Whole numbers that could as well be a dimension or a remark.
+    "name",  # It has a typical name for a key, or is a named index.
+    "labels",  # It is an unnamed index of strings, which must have been set on purpose.
+    "no value",  # It holds strings, an index other than 0, 1, 2..., or integers beside vectors.
+    "key or value",  # It holds whole numbers, which could also be a dimension or unrelated data.
 ]
 
 
 class Candidate(NamedTuple, Generic[AnyColumn]):
+    """A `KeyCandidate` is a column that may hold the keys, with the evidence for that."""
+
     column: AnyColumn
     claim: Claim
-    shown: str  # As key_column= would name it.
-    repeats: bool = False  # Its first rows are too much alike for keys.
+    shown: str  # The value of key_column= that selects this column.
+    repeats: bool = False  # Whether its first rows have too many duplicates to be keys.
 
 
 def repeats(sample: Sequence[Hashable]) -> bool:
@@ -28,7 +33,9 @@ def repeats(sample: Sequence[Hashable]) -> bool:
 
 
 def are_whole(numbers: Sequence[float]) -> bool:
-    """Pass over NaN: one missing id is what turns the others into floats."""
+    """Return whether all finite numbers are whole. NaN is ignored, because a missing id turns a
+    column into floats.
+    """
     finite = [number for number in numbers if math.isfinite(number)]
     return bool(finite) and all(number.is_integer() for number in finite)
 
@@ -45,7 +52,9 @@ def key_or_value(shown: str, also: str = "") -> str:
 
 
 def pick_key(candidates: Sequence[Candidate[AnyColumn]]) -> AnyColumn | None:
-    """Return the only candidate, or the only one that is named as a key. Otherwise ask."""
+    """Return the only candidate, or the only one with a key's name. Raise if the choice is
+    ambiguous.
+    """
     if not candidates:
         return None
     if len(candidates) == 1:

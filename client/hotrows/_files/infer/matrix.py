@@ -1,4 +1,6 @@
-"""Reads a matrix that has no keys beside it, but may have them in a column: np.c_[ids, rows]."""
+"""This module opens a matrix that has no separate keys, but may have them in a column, as in
+np.c_[ids, rows].
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +26,9 @@ def open_matrix(
     asks: bool,
     details: dict[str, str] | None = None,
 ) -> TensorSource:
+    """Open a matrix. With `reject_id_column`, raise if a column looks like ids and no option says
+    what it is.
+    """
     column = options.key_column
     if column is None or column is False or len(matrix.shape) != 2:
         source = TensorSource(name, format, options, matrix, details=details)
@@ -38,7 +43,8 @@ def open_matrix(
             f"key_column={brief(column)} is not one of the columns, 0 to {width - 1}",
             reason=Reason.COLUMN_NOT_FOUND,
         )
-    if matrix.dtype.kind == "f":  # Beside fractions they had to be floats. Each is checked.
+    # A matrix of floats stores its keys as floats too. Each is checked to be whole.
+    if matrix.dtype.kind == "f":
         options = replace(options, key_type=options.key_type or "int64")
     rows = _Columns(matrix, [index for index in range(width) if index != column])
     details = details | {"keys": f"column {column}"}
@@ -46,7 +52,7 @@ def open_matrix(
 
 
 def _refuse_ids(matrix: Tensor) -> None:
-    # Floats of 16 bits hold too few integers for ids, and are all whole when large.
+    # 16-bit floats hold too few integers to be ids, and all their large values are whole.
     if matrix.dtype.kind != "f" or matrix.dtype.itemsize < 4 or matrix.shape[0] < 2:
         return
     with matrix.open() as read:
@@ -60,6 +66,8 @@ def _refuse_ids(matrix: Tensor) -> None:
 
 
 class _Columns(Tensor):
+    """This tensor is a subset of the columns of a matrix."""
+
     def __init__(self, matrix: Tensor, columns: list[int]) -> None:
         self._matrix, self._columns = matrix, columns
         self.dtype, self.shape = matrix.dtype, (matrix.shape[0], len(columns))

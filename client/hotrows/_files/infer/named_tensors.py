@@ -1,4 +1,4 @@
-"""Picks the rows and the keys from a file of named tensors."""
+"""This module chooses the rows and the keys among the named tensors of a file."""
 
 from collections.abc import Iterable, Mapping
 
@@ -13,7 +13,8 @@ from hotrows._files.values import is_float
 
 Tensors = Mapping[str, Tensor]
 
-# A dict of a few integers may be as long as a small table, by chance.
+# Entries with these names are never keys, although a dict of settings may happen to be as long as a
+# small table.
 _SETTINGS = ("args", "cfg", "config", "hparams", "hyper_parameters")
 
 
@@ -38,7 +39,7 @@ def _listed(tensors: Tensors, names: Iterable[str]) -> str:
 def _named(tensors: Tensors, option: str, name: object) -> str:
     if isinstance(name, str) and name in tensors:
         return name
-    # A model has hundreds of tensors, so those most likely meant come first.
+    # A model has hundreds of tensors, so the message lists the likeliest ones first.
     likely = sorted(tensors, key=lambda n: (str(name) not in n, len(tensors[n].shape) != 2))
     raise InvalidRequest(
         f"{option}={brief(name)} names no tensor; it has {_listed(tensors, likely)}"
@@ -47,7 +48,8 @@ def _named(tensors: Tensors, option: str, name: object) -> str:
 
 def _matrices(tensors: Tensors) -> list[str]:
     matrices = {name: tensor.dtype for name, tensor in tensors.items() if len(tensor.shape) == 2}
-    # Those that cannot be read count too, or a lesser tensor beside one would be taken for it.
+    # Unreadable tensors count too. Otherwise some other tensor would be loaded in place of an
+    # unreadable table.
     floats = [name for name, dtype in matrices.items() if is_float(dtype) or dtype.kind == "O"]
     return floats or [name for name, dtype in matrices.items() if dtype.kind in "iu"]
 
@@ -75,7 +77,8 @@ def _pick_rows(tensors: Tensors, options: ReadOptions) -> str:
 
 
 def _pick_keys(tensors: Tensors, rows: str, options: ReadOptions) -> str | None:
-    if isinstance(options.key_column, int):  # False, or a column of the rows' own tensor.
+    # This is False, or the index of a column in the rows' own tensor.
+    if isinstance(options.key_column, int):
         return None
     if options.key_column is not None:
         return _named(tensors, "key_column", options.key_column)
@@ -92,7 +95,7 @@ def _pick_keys(tensors: Tensors, rows: str, options: ReadOptions) -> str | None:
         and name.rpartition(".")[2] not in _SETTINGS
     ]
     named = [name for name in candidates if is_key_name(name)]
-    # Beside two tables of one length, a list of keys may be the other one's.
+    # If another matrix has the same number of rows, a list of keys may belong to that matrix.
     alike = [name for name in rivals if tensors[name].shape[0] == length]
     siblings = [n for n in named if _parent(n) == _parent(rows) not in map(_parent, alike)]
     if len(settled := siblings if alike else named) == 1:
@@ -104,7 +107,7 @@ def _pick_keys(tensors: Tensors, rows: str, options: ReadOptions) -> str | None:
         )
     lengths = {tensors[name].shape[0] for name in rivals}
     for name, tensor in lists.items():
-        # Deeper in a checkpoint, a name such as `args.gpu_ids` is of something else.
+        # Elsewhere in a checkpoint, a name such as `args.gpu_ids` has nothing to do with the rows.
         near = (
             is_key_name(name)
             and _parent(name) in ("", _parent(rows))

@@ -1,4 +1,4 @@
-"""What the names of columns, tensors and files suggest."""
+"""This module interprets the names of columns, tensors and files."""
 
 import re
 from collections.abc import Sequence
@@ -17,13 +17,15 @@ def is_plain_key_name(name: str) -> bool:
 
 
 def is_key_name(name: str) -> bool:
-    """Take `item_id` and `movieId` too."""
+    """Return whether a name suggests keys. This includes qualified names such as `item_id` and
+    `movieId`.
+    """
     name = name.strip()
     return is_plain_key_name(name) or bool(_QUALIFIED.fullmatch(name))
 
 
 def natural_order(name: str) -> list[str | int]:
-    """A sort key that puts part-2 before part-10."""
+    """Return a sort key that puts part-2 before part-10."""
     pieces = re.split(r"([0-9]+)", name)
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 

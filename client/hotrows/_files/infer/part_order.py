@@ -1,4 +1,6 @@
-"""What the names of a folder's parts say of their order, and of parts that are missing."""
+"""This module infers the order of a folder's parts from their file names, and detects missing
+parts.
+"""
 
 import os
 import re
@@ -14,7 +16,9 @@ _LATER_PART = re.compile(r"part[-_.]0*[1-9]")
 
 
 def _sets(paths: Sequence[str]) -> dict[tuple[str, int], list[int]]:
-    """Return the numbers of parts named like part-00002-of-00003, by their prefix and total."""
+    """Return the numbers of the parts named like part-00002-of-00003, grouped by prefix and
+    total.
+    """
     sets = defaultdict(list)
     for path in paths:
         folder, name = os.path.split(path)
@@ -24,7 +28,10 @@ def _sets(paths: Sequence[str]) -> dict[tuple[str, int], list[int]]:
 
 
 def check_complete(paths: Sequence[str]) -> None:
-    """Other gaps prove nothing, as Spark writes no part for an empty partition."""
+    """Reject a set of parts named like part-2-of-3 if one is missing.
+
+    Gaps in other numberings are allowed, because Spark writes no part for an empty partition.
+    """
     for (prefix, total), numbers in _sets(paths).items():
         present = set(numbers)
         if len(present) < total:
@@ -38,14 +45,18 @@ def check_complete(paths: Sequence[str]) -> None:
 
 
 def doubt(paths: Sequence[str]) -> str | None:
-    """Say why these paths, sorted and within one folder, may not be all the rows in order."""
+    """Return why the parts may be incomplete or out of order, or None if their names show that they
+    are not.
+
+    The paths are sorted, and relative to the folder that is being loaded.
+    """
     folders = sorted({os.path.dirname(path) for path in paths})
     if folders[1:]:
         return f"its rows are split among folders, such as {brief(folders[-1])}"
     names = [os.path.basename(path) for path in paths]
     sets = _sets(names).items()
     if any(total == len(set(numbers)) == len(names) for (_, total), numbers in sets):
-        return None  # One whole set, and nothing else.
+        return None  # The parts form exactly one complete set.
     if not names[1:]:
         return f"no part comes before {brief(names[0])}" if _LATER_PART.match(names[0]) else None
     pieces = [natural_order(name) for name in names]

@@ -1,4 +1,6 @@
-"""Reads an array that stands alone: a matrix, or records of a key and a row."""
+"""This module opens a single array, which is either a matrix or a structured array of keys and
+rows.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +23,9 @@ from hotrows._files.values import is_float, rows_a_chunk
 def open_lone(
     name: str, format: str, array: Tensor, options: ReadOptions, *, asks: bool
 ) -> TensorSource:
-    """`asks` is whether a column of a matrix that looks like ids is refused."""
+    """Open the array. With `reject_id_column`, a matrix is rejected if one of its columns looks
+    like ids.
+    """
     fields = array.dtype.names
     if fields is None:
         allow_only(options, "a plain array", "key_column")
@@ -46,7 +50,8 @@ def _peek(array: Tensor, columns: Sequence[Column]) -> dict[Column, list[Any]]:
     samples = {}
     for column in columns:
         field = records[column.name]
-        if field.dtype.kind == "U":  # Its code points are not checked yet, so may form no str.
+        # The code points are not validated yet, so they may not form a str.
+        if field.dtype.kind == "U":
             points = np.ascontiguousarray(field).view(f"{field.dtype.byteorder}u4")
             field = np.minimum(points, 0x7F).astype("u1").view(f"S{field.itemsize // 4}")
         elif field.dtype.kind == "O":
@@ -66,7 +71,7 @@ def _kind(field: np.dtype[Any]) -> Kind:
 
 
 class _Fields(Tensor):
-    """Fields of records, side by side as a matrix."""
+    """This tensor presents some fields of a structured array as the columns of a matrix."""
 
     def __init__(self, records: Tensor, names: list[str]) -> None:
         self._records, self._names = records, names
@@ -77,7 +82,8 @@ class _Fields(Tensor):
 
     @contextmanager
     def open(self) -> Iterator[Read]:
-        step = rows_a_chunk(self._records.dtype.itemsize)  # The other fields may be far wider.
+        # A whole record may be far wider than the selected fields.
+        step = rows_a_chunk(self._records.dtype.itemsize)
 
         def read(start: int, stop: int) -> NDArray[Any]:
             matrix = np.empty((stop - start, self.shape[1]), self.dtype)

@@ -1,4 +1,6 @@
-"""Finds the parts of a Parquet folder, and what their footers say."""
+"""This module finds the parts of a Parquet folder, reads their footers and samples their
+columns.
+"""
 
 import json
 import os
@@ -16,26 +18,33 @@ from hotrows._files.infer.part_order import check_complete
 from hotrows._files.optional_imports import needs
 
 MAGIC = b"PAR1"
-_BUFFER_BYTES = 64 << 10  # For each column. With none, pyarrow reads a row group's at once.
+# This is per column. Without a buffer, pyarrow reads a column's whole row group at once.
+_BUFFER_BYTES = 64 << 10
 
 
 class Part(NamedTuple):
+    """A `ParquetPart` is one of the Parquet files that make up a source."""
+
     path: str
     num_rows: int
-    labels: range | None  # pandas keeps an evenly spaced index in the footer, not as a column.
+    labels: range | None  # pandas stores a range index in the footer, and not as a column.
 
 
 class LostIndex(NamedTuple):
-    """One that pandas' metadata describes, but that cannot be matched to the rows."""
+    """A `LostIndex` is an index that pandas' metadata describes but that cannot be matched to the
+    rows.
+    """
 
     name: str | None
-    counts: bool  # It was 0, 1, 2...
+    counts: bool  # Whether the index was 0, 1, 2...
 
 
 class Layout(NamedTuple):
+    """A `ParquetLayout` holds what the footers of all parts say about the columns and the table."""
+
     parts: list[Part]
     columns: list[Column]
-    types: dict[str, Any]  # Arrow's, by name. An index that is a range has none.
+    types: dict[str, Any]  # Arrow's type for each column. A range index has no entry.
     about: bytes | None
     lost: LostIndex | None
 
@@ -45,7 +54,11 @@ def _raise(error: OSError) -> None:
 
 
 def find_parts(folder: str) -> list[str]:
-    """Spark, Hive and Dask start the names of their own files with _ or a dot."""
+    """Return the paths of a folder's parts in natural order.
+
+    Names that start with "_" or "." are skipped, because Spark, Hive and Dask use them for
+    bookkeeping.
+    """
     parts: list[str] = []
     others: list[str] = []
     seen = set()
@@ -76,7 +89,9 @@ def find_parts(folder: str) -> list[str]:
 
 
 def _is_part(path: str) -> bool:
-    """Go by the name too, so that a damaged part is refused and not passed over."""
+    """Return whether a file is a part. The name alone suffices, so a damaged part is rejected and
+    not skipped.
+    """
     stem, extension = os.path.splitext(os.path.basename(path).lower())
     if extension in (".parquet", ".pq", ".parq"):
         return True
@@ -91,7 +106,7 @@ def _is_part(path: str) -> bool:
 @contextmanager
 def open_part(path: str) -> Iterator[Any]:
     pa, pq = needs("pyarrow"), needs("pyarrow.parquet")
-    # Opened here, since pyarrow would take some paths for addresses of remote stores.
+    # The file is opened here because pyarrow would treat some paths as addresses of remote stores.
     with reporting_file_errors(path), open(path, "rb", buffering=0) as file:
         try:
             yield pq.ParquetFile(
@@ -114,7 +129,7 @@ def read_layout(paths: list[str]) -> Layout:
             schema, footer = file.schema_arrow, file.metadata
             metadata = schema.metadata or {}
             indexes, range_name, index = _pandas_index(metadata)
-            # Each partition repeats the range of the whole frame, as does a filtered copy.
+            # A partition or a filtered copy still records the range of the whole original frame.
             if index is not None and len(index) != footer.num_rows:
                 if range_name not in schema.names:
                     lost = lost or LostIndex(range_name, (index.start, index.step) == (0, 1))
@@ -147,7 +162,7 @@ def read_layout(paths: list[str]) -> Layout:
 
 
 def _places(parts: list[Part]) -> Iterator[tuple[Part, range]]:
-    """Yield each part with the numbers that its rows have in the whole."""
+    """Yield each part with the range of row numbers that it covers in the whole source."""
     start = 0
     for part in parts:
         yield part, range(start, start + part.num_rows)
@@ -155,12 +170,12 @@ def _places(parts: list[Part]) -> Iterator[tuple[Part, range]]:
 
 
 def _only_counts(parts: list[Part]) -> bool:
-    """Tell whether the index numbers the rows, of each part or of the whole."""
+    """Return whether the index merely numbers the rows, within each part or across all parts."""
     return all(part.labels in (range(part.num_rows), place) for part, place in _places(parts))
 
 
 def are_numbered_through(parts: list[Part]) -> bool:
-    """Tell whether the index runs on from part to part, which shows their order."""
+    """Return whether the index continues from each part to the next, which confirms their order."""
     return len(parts) > 1 and all(part.labels == place for part, place in _places(parts))
 
 
@@ -199,7 +214,7 @@ def _kind(type: Any) -> Kind:
 
 
 def _essence(type: Any) -> str:
-    """Leave out what writers differ in while the values do not."""
+    """Describe a type without the encoding details in which writers differ for the same values."""
     if is_list(type):
         return f"a list of {_essence(type.value_type)}"
     if needs("pyarrow").types.is_dictionary(type):

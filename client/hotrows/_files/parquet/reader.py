@@ -1,4 +1,4 @@
-"""Reads Parquet: a file or a folder of parts, with a column of lists or a column a dimension."""
+"""This module reads a Parquet file or a folder of Parquet parts."""
 
 import os
 import tempfile
@@ -41,13 +41,15 @@ from hotrows._files.values import (
     to_rows,
 )
 
-# pyarrow holds a page and a dictionary of each column that it is reading.
+# These estimate pyarrow's memory use: it holds a page and a dictionary for each column that it is
+# reading.
 _BYTES_A_COLUMN = 3 << 20
 _OVERHEAD_A_COLUMN = 64 << 10
 _COLUMNS_AT_ONCE = 64
-_WIDEST_AT_ONCE = 200 << 20  # In bytes, by that reckoning.
+_WIDEST_AT_ONCE = 200 << 20  # Above this estimate in bytes, the columns are read in bands.
 
-# Yields Arrow's batches of some columns of a row group, each with the places of its rows.
+# This function yields Arrow batches of some columns of a row group, each with a locator for its
+# rows.
 _Batches = Callable[[list[str], int], Iterator[tuple[Any, Where]]]
 
 
@@ -56,12 +58,14 @@ def _in_part(row: int) -> str:
 
 
 def _part_at(start: int) -> Where:
-    """A message counts the rows of one part, but an error's position counts those of all."""
+    """Return a locator whose messages count rows within a part, but whose positions count across
+    all parts.
+    """
     return Where(start, lambda row: _in_part(row - start))
 
 
 def _numpy_dtype(type: Any) -> np.dtype[Any]:
-    """Return the dtype that _numbers gives for a column of numbers."""
+    """Return the dtype that `_numbers` gives for a numeric column of this type."""
     pa = needs("pyarrow")
     return _numbers(pa.nulls(0, type)).dtype
 
@@ -85,6 +89,8 @@ def _refuse_nulls(column: Any, where: Where, problem: str) -> None:
 
 
 class ParquetSource(Source):
+    """A `ParquetSource` reads rows from one column of lists, or from one column per dimension."""
+
     def __init__(self, name: str, paths: list[str], options: ReadOptions) -> None:
         allow_only(options, "Parquet", "key_column", "vector_column")
         self.name = name
@@ -112,7 +118,8 @@ class ParquetSource(Source):
             dim = len(values)
         check_dim(dim)
         self._stored, dtype = stored, row_dtype(stored).name
-        # Other tools keep the metadata while they change the columns.
+        # Other tools keep the metadata when they change the columns, so it is used only if it still
+        # matches.
         if about and about.settings.dim == dim and stored == np.float32:
             details["exported from"] = f"table {brief(about.name)}"
             dtype = "float32" if about.settings.dtype == "int8" else about.settings.dtype
@@ -132,7 +139,8 @@ class ParquetSource(Source):
         if kind == "string":
             return "string"
         stored = _numpy_dtype(self._types[name]) if name in self._types else np.dtype(np.int64)
-        return key_type_of(name, stored) if stored.kind in "iu" else "int64"  # Or else decimal.
+        # Any other numeric key column is a decimal or a float.
+        return key_type_of(name, stored) if stored.kind in "iu" else "int64"
 
     def _check_no_key_is_lost(self, index: LostIndex | None) -> None:
         folders = os.path.relpath(self._parts[0].path, self.name).split(os.sep)[:-1]
@@ -149,7 +157,8 @@ class ParquetSource(Source):
                 )
         if not index:
             return
-        # Row numbers are missed only by a dense table whose rows the partitions have reordered.
+        # A lost index of plain row numbers matters only for a dense table whose rows partitioning
+        # has reordered.
         if index.name or (partitions and not self._key if index.counts else not key_is_named):
             which = f" {brief(index.name)}" if index.name else ""
             raise InvalidRequest(
@@ -221,7 +230,8 @@ class ParquetSource(Source):
 
         step = rows_a_chunk(self.found.dim * max(4, self._stored.itemsize))
         length = file.metadata.row_group(group).num_rows
-        # A page is seldom over a megabyte, but a short column takes no more than its values.
+        # A page is seldom over a megabyte, and a short column needs memory only in proportion to
+        # its values.
         column_bytes = min(_BYTES_A_COLUMN, 3 * length * self._stored.itemsize)
         if len(self._values) * (column_bytes + _OVERHEAD_A_COLUMN) <= _WIDEST_AT_ONCE:
             blocks = (self._rows(b, self._values, at) for b, at in batches(self._values, step))
@@ -246,7 +256,9 @@ class ParquetSource(Source):
     def _in_bands(
         self, batches: _Batches, length: int, step: int
     ) -> Generator[NDArray[Any], None, None]:
-        """Read a long, wide row group a band of columns at a time, by way of a temporary file."""
+        """Read a long, wide row group through a temporary file, one band of columns at a time, to
+        bound memory.
+        """
         names, dtype = self._values, row_dtype(self._stored)
         bands = [names[i : i + _COLUMNS_AT_ONCE] for i in range(0, len(names), _COLUMNS_AT_ONCE)]
         with tempfile.TemporaryFile() as spill, ExitStack() as stack:
@@ -269,7 +281,8 @@ class ParquetSource(Source):
         if pa.types.is_decimal(column.type):
             column = column.cast(pa.string())
         if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-            column = column.cast(pa.large_binary())  # So that bad UTF-8 is given its row.
+            # Invalid UTF-8 is then reported later, with its row.
+            column = column.cast(pa.large_binary())
         return np.array(column.to_numpy(zero_copy_only=False))
 
     def _rows(self, batch: Any, names: list[str], where: Where) -> NDArray[Any]:

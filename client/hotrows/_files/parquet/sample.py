@@ -1,4 +1,4 @@
-"""Looks at the first rows of Parquet columns, to tell what they are."""
+"""This module samples the first rows of Parquet columns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +32,11 @@ def peek(layout: Layout, columns: Sequence[Column]) -> dict[Column, list[Any]]:
 
 
 def _fractional_bounds(file: Any, names: set[str]) -> dict[str, list[float]]:
-    """The footer's least and greatest values show most floats to be no ids, with no page read."""
+    """Return the minimum and maximum of each float column for which they are not both whole.
+
+    These statistics are in the footer, so they rule out most float columns as ids without reading a
+    page.
+    """
     bounds = {}
     group = file.metadata.row_group(0)
     for index in range(group.num_columns if names else 0):

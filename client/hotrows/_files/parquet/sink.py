@@ -1,4 +1,4 @@
-"""Writes a table as Parquet: a column `key` if it is keyed, and a column `row` of lists."""
+"""This module exports a table as a Parquet file."""
 
 from typing import BinaryIO
 
@@ -11,10 +11,12 @@ from hotrows._files.sink import Sink
 
 
 class ParquetSink(Sink):
+    """A `ParquetSink` writes a column `row` of lists and, for a keyed table, a column `key`."""
+
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
         pa, settings = needs("pyarrow"), about.settings
-        # float32 holds the narrower dtypes exactly, and is the one that every reader knows.
+        # float32 holds the narrower dtypes exactly, and every reader supports it.
         fields = [("row", pa.list_(pa.float32(), settings.dim))]
         if settings.num_rows is None:
             fields.insert(0, ("key", pa.type_for_alias(settings.key_type)))
@@ -40,7 +42,9 @@ class ParquetSink(Sink):
         self._writer.close()
 
     def close(self) -> None:
-        """Or pyarrow would write the footer when it is collected, to a file that is closed."""
+        """Close the writer. Otherwise pyarrow would write the footer to a closed file during
+        garbage collection.
+        """
         try:
             self._writer.close()
         finally:

@@ -1,6 +1,8 @@
-"""Tables as text, and word2vec's files. docs/text-files.md has the rules.
+"""This package reads and writes CSV, TSV, word2vec, fastText and GloVe files. See
+docs/text-files.md.
 
-Most modules here import pyarrow, which is optional and slow to import, so they load at first use.
+Most of its modules import pyarrow, which is optional and slow to import, so they are imported at
+first use.
 """
 
 from pathlib import Path
@@ -21,7 +23,7 @@ SINKS: dict[str, type[Sink]] = {
 
 
 def open_text(path: Path, options: ReadOptions) -> Source:
-    """Work out which of FORMATS a file is in, gzipped or not, and what it holds."""
+    """Detect which of `FORMATS` a file is in, gzipped or not, and open it."""
     needs("pyarrow")
     from hotrows._files.text.sniff import sniff
 

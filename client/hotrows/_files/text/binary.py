@@ -1,4 +1,8 @@
-"""word2vec's binary form: a count line, then each key, a space and its float32 values."""
+"""This module reads binary word2vec files.
+
+Such a file starts with a count line, which gives the number of rows and the dim. Each record is a
+key, a space and the float32 values.
+"""
 
 import re
 from collections.abc import Iterator
@@ -22,10 +26,14 @@ COUNT_LINE = re.compile(rb"([0-9]{1,30}) +([0-9]{1,30}) *\r?\n")
 
 @dataclass(frozen=True)
 class Records(Block):
+    """A `BinaryRecords` is a block of binary word2vec records, whose `texts` are the keys."""
+
     vectors: list[bytes] = field(default_factory=list)
 
 
 class BinaryReader(Reader[Records]):
+    """A `Word2vecBinaryReader` reads a binary word2vec file."""
+
     def __init__(self, file: File, options: ReadOptions) -> None:
         super().__init__(file, options)
         header = COUNT_LINE.match(file.head)
@@ -40,13 +48,14 @@ class BinaryReader(Reader[Records]):
         count, data, at = 0, b"", -1
         for piece in self._file.read():
             data = data[max(at, 0) :] + piece
-            at = 0 if at >= 0 else data.find(b"\n") + 1 or -1  # Past the count line.
+            at = 0 if at >= 0 else data.find(b"\n") + 1 or -1  # Skip the count line.
             keys, vectors = [], []
             while at >= 0 and 0 <= (space := data.find(b" ", at)) < len(data) - size:
                 keys.append(data[at:space])
                 at = space + 1 + size
                 vectors.append(data[space + 1 : at])
-            extra = (self._declared or 0) - count  # The first record that is one too many.
+            # The index of the first record beyond the declared count.
+            extra = (self._declared or 0) - count
             if 0 <= extra < len(keys) and COUNT_LINE.match(
                 keys[extra].lstrip(b"\n") + b" " + vectors[extra]
             ):

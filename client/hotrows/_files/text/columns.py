@@ -1,4 +1,4 @@
-"""Works out which column of a table holds its keys, and which its values, or asks."""
+"""This module chooses the key and value columns of a text file, or raises if they are ambiguous."""
 
 import re
 from collections import defaultdict
@@ -24,19 +24,23 @@ from hotrows._files.text.file import File
 from hotrows._files.text.header import Layout, Row
 from hotrows._files.text.values import is_integer, is_number, is_value, is_vector, number
 
-_INDEX_NAME = re.compile(r"|Unnamed: 0(\.[0-9]+)?|index|level_0")  # pandas' names for its index.
+# pandas gives these names to its index.
+_INDEX_NAME = re.compile(r"|Unnamed: 0(\.[0-9]+)?|index|level_0")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})\]?")
-_ENOUGH_ROWS = 5  # In fewer, as typed by hand, a dimension may well have whole numbers alone.
+# With fewer rows, as in a file typed by hand, a dimension may well hold only whole numbers.
+_ENOUGH_ROWS = 5
 
 
 @dataclass(frozen=True)
 class Column:
-    """A column's first cells, without the blank ones."""
+    """A `TextColumn` is a sample of one column of a text file: its first cells, without the blank
+    ones.
+    """
 
     index: int
     name: str | None
     cells: list[str]
-    is_index: bool = False  # pandas', or an empty column with no name.
+    is_index: bool = False  # Whether it is pandas' index, or an empty column with no name.
 
     def __str__(self) -> str:
         return f"column {self.shown}"
@@ -55,7 +59,8 @@ class Column:
 
     @cached_property
     def is_numeric(self) -> bool:
-        # By majority, so that a damaged value is refused with its line, and does not make a key.
+        # A majority of fractions is enough. A damaged value is then reported with its line, and
+        # does not turn the column into keys.
         fractions = sum(not value.is_integer() for value in self.numbers)
         return all(map(is_value, self.cells)) or 2 * fractions >= len(self.cells)
 
@@ -73,6 +78,10 @@ class Column:
 
 
 class Choice(NamedTuple):
+    """A `TextColumnChoice` holds the columns that were chosen as the key and as the values, and the
+    rest.
+    """
+
     key: Column | None
     values: list[Column]
     unused: list[Column]
@@ -94,12 +103,19 @@ def _beside_fractions(column: Column, others: list[Column]) -> bool:
 
 
 def _stands_out(column: Column, others: list[Column]) -> bool:
-    """Whether it has distinct whole numbers beside fractions, as ids in a float array do."""
+    """Return whether a column has mostly distinct whole numbers while another has fractions.
+
+    That is how ids look when they are saved in an array of floats.
+    """
     return column.is_whole and look_like_ids(column.numbers) and _beside_fractions(column, others)
 
 
 def starts_with_key(file: File, rows: list[Row], names: list[str]) -> bool:
-    """For lines of words, in which only the first can be a key. `names` may be any remark."""
+    """Return whether space-separated lines start with a key, or raise if that is ambiguous.
+
+    Only the first word can be a key. `names` are the words of a header or comment line, which may
+    not be column names at all.
+    """
     line, cells = rows[0]
     head, *others = nearby = _columns(rows, min(len(cells), 8))
     if not head.is_numeric or not head.numbers:
@@ -117,6 +133,10 @@ def starts_with_key(file: File, rows: list[Row], names: list[str]) -> bool:
 
 
 class Chooser:
+    """A `TextColumnChooser` picks the key and value columns of a CSV or TSV file from a sample of
+    its rows.
+    """
+
     def __init__(self, file: File, options: ReadOptions, layout: Layout) -> None:
         self._file = file
         self._options = options
@@ -175,7 +195,8 @@ class Chooser:
         claims: dict[int, Claim] = {c.index: "name" for c in free if is_key_name(c.name or "")}
         rest = [column for column in free if column.index not in claims]
         series = _series(rest)
-        # Words in a numbered column are damage, unless it is the first of them.
+        # In a numbered series of columns, only the first may be keys. Text in a later one is a
+        # damaged value.
         later = {column.index for column in series[1:]}
         for column in rest:
             if not (column.is_numeric or column.is_vector or column.index in later):
@@ -187,7 +208,8 @@ class Chooser:
             claims[column.index] = "no value" if sure else "key or value"
         indexes = [column for column in rest if column.is_index and column.cells]
         for column in indexes:
-            if not column.counts_up:  # Ids, or the row numbers from before a filter.
+            # These are ids, or row numbers from before the rows were filtered.
+            if not column.counts_up:
                 claims.setdefault(column.index, "no value")
         candidates = [
             Candidate(column, claims[column.index], column.shown, repeats(column.cells))
@@ -202,9 +224,12 @@ class Chooser:
     def _maybe_ids(
         self, numbers: list[Column], values: list[Column], beside_vectors: bool, has_rival: bool
     ) -> list[Column]:
-        """Return the columns of numbers that could be keys. Beside a likelier one, fewer could."""
+        """Return the numeric columns that could be keys. With `has_rival`, another column is
+        likelier, so the test is stricter.
+        """
         if has_rival and not self._named and numbers and numbers[0] is self._all[0]:
-            numbers = numbers[numbers[0].counts_up :]  # pandas' index, with header=False.
+            # Skip pandas' index, as saved with header=False.
+            numbers = numbers[numbers[0].counts_up :]
         if beside_vectors:
             return [c for c in numbers if c.is_integers or look_like_ids(c.numbers)]
         if [column.name for column in numbers] == spreadsheet.value_names(len(numbers)):
@@ -231,7 +256,7 @@ class Chooser:
     def _values(self, free: list[Column], key: Column | None) -> list[Column]:
         free = [column for column in free if not column.is_index]
         if key and not self._named and free and free[0].index < key.index and free[0].counts_up:
-            free = free[1:]  # pandas' index, with header=False.
+            free = free[1:]  # Skip pandas' index, as saved with header=False.
         if not free:
             raise self._refusal("there is no column of values")
         vectors = [column for column in free if column.is_vector]
@@ -243,7 +268,7 @@ class Chooser:
             return vectors
         series = _series(free)
         numbered = {column.index for column in series}
-        lettered = all(len(column.name or "") <= 1 for column in free)  # Such as x, y and z.
+        lettered = all(len(column.name or "") <= 1 for column in free)  # For example, x, y and z.
         for column in free:
             if column.index in numbered:
                 continue
@@ -254,7 +279,7 @@ class Chooser:
                 )
             named = is_key_name(column.name or "") and self._options.key_column is not False
             before = key and column.index < key.index and column.is_integers
-            # Such as a year or a count, beside x and y.
+            # A stray column holds unrelated integers, such as a year or a count beside x and y.
             stray = (
                 key
                 and (len(column.cells) >= _ENOUGH_ROWS or not lettered)
@@ -264,9 +289,10 @@ class Chooser:
             odd = self._named and (stray or not column.is_numeric)
             if not series and (named or before or odd):
                 if any(map(is_number, column.cells)) and not column.is_whole:
-                    continue  # A damaged value, which is refused with its line.
+                    # The column has a damaged value, which is reported later with its line.
+                    continue
                 raise self._refusal(f"{column} does not look like values; pass vector_column=")
-        series.sort(key=_number_of)  # Sorted as text, v10 comes before v2.
+        series.sort(key=_number_of)  # A tool that sorts names as text puts v10 before v2.
         for one, next_one in pairwise(series):
             if _number_of(next_one) != _number_of(one) + 1:
                 raise self._refusal(

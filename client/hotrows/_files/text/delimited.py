@@ -1,4 +1,4 @@
-"""CSV and TSV: a column for each dimension, or a vector in one cell."""
+"""This module reads CSV and TSV files."""
 
 import re
 from collections import Counter
@@ -30,6 +30,10 @@ _EXPORTED: dict[str | None, KeyType] = {
 
 
 class DelimitedReader(Reader[Block]):
+    """A `DelimitedReader` reads CSV or TSV with one column per dimension, or with each vector in
+    one cell.
+    """
+
     def __init__(self, file: File, options: ReadOptions, delimiter: str, sep_line: int) -> None:
         super().__init__(file, options)
         self._delimiter = delimiter
@@ -44,7 +48,8 @@ class DelimitedReader(Reader[Block]):
         for index, (line, cells) in enumerate(rows[:-1] if delimiter == " " else []):
             if cells[0] != "#" or all(map(is_number, cells[1:])):
                 break
-            rows[index] = header.Row(line, ["#"])  # np.savetxt's header, which is a word too long.
+            # np.savetxt's header has an extra "#" cell, so treat it as a title.
+            rows[index] = header.Row(line, ["#"])
         padded = {
             line for line, text in texts.items() if text.removesuffix('""').endswith(delimiter)
         }
@@ -52,7 +57,8 @@ class DelimitedReader(Reader[Block]):
         texts = {line: text.rstrip(delimiter) for line, text in texts.items()}
         top = layout.header
         self._joins = Joins(options, delimiter, top, texts[top.line] if top else "")
-        # Before the columns are chosen, which a second header would mislead.
+        # Check this before choosing the columns, because a repeated header would mislead that
+        # choice.
         self._joins.check(as_block(file, ((row.line, texts[row.line]) for row in layout.rows)))
         self._width = layout.width
         self._skipped = layout.header.line if layout.header else layout.rows[0].line - 1
@@ -78,7 +84,7 @@ class DelimitedReader(Reader[Block]):
         told = options.key_type or self._exported
         count = self._count(self._dim, census=key is not None and not told)
         key_type = (told or self._key_type()) if key else None
-        # An index that only counts the rows says no more than their order does.
+        # An index of 0, 1, 2... adds nothing to the order of the rows, so the table is dense.
         counter = key and key.is_index and self._census.counts_up and options.key_column is None
         if counter and not told and key_type == "int64" and count:
             key_type = None
@@ -127,7 +133,8 @@ class DelimitedReader(Reader[Block]):
                 gap = block.numbers[index]
             block = block.only(~empty)
             if len(block):
-                # pandas writes a row of NaN so, and to skip it would shift every later id.
+                # pandas writes a row of NaN as blank cells. In a dense table, skipping that row
+                # would shift every later id.
                 if self._dense and gap is not None and gap < block.numbers[-1]:
                     raise self._file.refusal("every value is blank", int(gap))
                 yield block
@@ -161,7 +168,8 @@ class DelimitedReader(Reader[Block]):
         if self._exported:
             return spreadsheet.unprotected(keys)
         if self.found.key_type == "string" and not self._options.key_type:
-            # Two stray quotes, as in a TSV of tokens that nothing escaped, would swallow rows.
+            # Two stray quotes, as in a TSV file of unescaped tokens, would merge the rows between
+            # them into one key.
             swallowed = flags(pc.match_substring(keys, "\n")) & (
                 np.asarray(pc.count_substring(keys, self._delimiter)) >= self._width - 1
             )

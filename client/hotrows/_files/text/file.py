@@ -1,4 +1,6 @@
-"""A file's bytes: out of gzip, and as UTF-8 in blocks of whole lines."""
+"""This module reads a text file, decompresses and decodes it, and yields blocks of whole lines in
+UTF-8.
+"""
 
 import codecs
 import gzip
@@ -14,10 +16,10 @@ from hotrows._common.formatting import brief
 from hotrows._files.source import CHUNK_BYTES
 
 BLOCK_BYTES = CHUNK_BYTES
-MAX_LINE_BYTES = 4 << 20  # The largest dim, at 256 bytes a value.
+MAX_LINE_BYTES = 4 << 20  # This allows 256 bytes per value at the largest dim.
 _HEAD_BYTES = 1 << 16
 
-# UTF-32's first mark starts with UTF-16's.
+# The order matters, because the little-endian byte order mark of UTF-32 starts with that of UTF-16.
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -26,12 +28,17 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _MARKS_BEFORE_LINES = re.compile(rb"(?m)^(?:\xef\xbb\xbf)+")
-# A count line, the header of an export, or a line that ends with a number.
+# These patterns recognise a table: by a count line, an export's header, or a line that ends with a
+# number.
 _COUNT_OR_EXPORT = re.compile(r"[0-9]+ +[0-9]+ *\r?\n|hotrows_\w+_key")
 _LAST_NUMBER = re.compile(r"""(?<![^\s,;|"])[-+]?[0-9][-+.0-9eE]{0,40}[\]})" \t,;]{0,9}[\r\n]""")
 
 
 class File:
+    """A `TextFile` is a possibly gzipped file with a known encoding. It keeps the start of the file
+    for format detection.
+    """
+
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
         self.name = str(path)
@@ -48,12 +55,13 @@ class File:
         self._mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
         self.head = head[len(self._mark) :]
         self.encoding = self._encoding(encoding)
-        # Files that each had a mark leave one at the start of a line when they are joined.
+        # When files with byte order marks are concatenated, each leaves its mark at the start of a
+        # line.
         self.drops_marks = bool(self._mark) or (
             encoding is not None and codecs.lookup(encoding).name == "utf-8-sig"
         )
         self.start = self.head.decode(self.encoding, "replace")
-        # Excel for the Mac long ended lines with CR alone.
+        # Older versions of Excel for the Mac end lines with CR alone.
         self._only_cr = "\r" in self.start[:-1] and "\n" not in self.start
 
     def _encoding(self, given: str | None) -> str:
@@ -81,7 +89,11 @@ class File:
 
     @property
     def seems_a_table(self) -> bool:
-        """Tell text under another format's name from a damaged file of that format."""
+        """Return whether the file looks like a text table.
+
+        This distinguishes a text file with another format's extension from a damaged file of that
+        format.
+        """
         if _COUNT_OR_EXPORT.match(self.start):
             return True
         return "\0" not in self.start and bool(_LAST_NUMBER.search(self.start + "\n"))
@@ -102,7 +114,7 @@ class File:
             raise self.refusal(f"cannot be read: {error.strerror}") from None
 
     def blocks(self) -> Iterator[bytes]:
-        """Yield valid UTF-8 that ends with a line feed. Raises BadLine."""
+        """Yield blocks of valid UTF-8 that each end with a line feed, or raise `BadLineError`."""
         rest = b""
         for piece in self._utf8():
             if self._only_cr:
@@ -117,7 +129,7 @@ class File:
             yield self._unmarked(rest + b"\n")
 
     def _unmarked(self, lines: bytes) -> bytes:
-        # One byte is far quicker to look for than three.
+        # Searching for one byte is far faster than searching for all three.
         if self.drops_marks and codecs.BOM_UTF8[0] in lines:
             return _MARKS_BEFORE_LINES.sub(b"", lines)
         return lines
@@ -132,7 +144,8 @@ class File:
                 yield piece if plain else decoder.decode(piece).encode()
             yield decoder.decode(b"", final=True).encode()
         except UnicodeDecodeError as error:
-            # The lines before it are passed on, so that the reader's count reaches the bad one.
+            # Yield the text before the error first, so that the reader reports the right line
+            # number.
             yield error.object[: error.start].decode(self.encoding, "replace").encode()
             raise BadLine(undecodable(error, self.encoding)) from None
         except UnicodeError as error:
@@ -140,7 +153,7 @@ class File:
 
 
 class BadLine(Exception):
-    """What is wrong with the line after the last one yielded."""
+    """This exception reports a problem in the line that follows the last line yielded."""
 
 
 def undecodable(error: UnicodeDecodeError, encoding: str, place: str = "") -> str:

@@ -1,4 +1,4 @@
-"""Finds where the rows of a file start: under a header, under a title, or at once."""
+"""This module finds the titles, the header and the first data row of a text file."""
 
 from collections import Counter
 from collections.abc import Container
@@ -13,11 +13,17 @@ NOT_A_TABLE = "not a table in any format that hotrows reads: it has no rows of n
 
 
 class Row(NamedTuple):
+    """A `SampleRow` is one of the first rows of a text file, split into cells."""
+
     line: int
     cells: list[str]
 
 
 class Layout(NamedTuple):
+    """A `TextLayout` divides the sampled rows into titles, a header and data rows, and gives the
+    number of columns.
+    """
+
     titles: list[Row]
     header: Row | None
     rows: list[Row]
@@ -33,7 +39,9 @@ def _has_data(row: Row) -> bool:
 
 
 def _counts_from(row: Row) -> int | None:
-    """Return 0 or 1 if a row's numbers count up from there, as the names of columns do."""
+    """Return 0 or 1 if a row's numbers count up from that value, as column names do. Otherwise
+    return None.
+    """
     numbers = [cell.strip() for cell in row.cells if _is_data(cell)]
     for start in (0, 1):
         if numbers and numbers == [str(start + column) for column in range(len(numbers))]:
@@ -47,7 +55,10 @@ def check_some_numbers(file: File, rows: list[Row]) -> None:
 
 
 def _may_name_all_but_the_index(top: Row, rows: list[Row]) -> bool:
-    """R's write.table, and pandas with index_label=False, put no cell over the rows' labels."""
+    """Return whether `top` may be a header that has no cell for the first column.
+
+    R's write.table writes such a header, and so does pandas with index_label=False.
+    """
     labels = (row.cells[0] for row in rows)
     return (
         len(top.cells) == len(rows[0].cells) - 1
@@ -58,21 +69,27 @@ def _may_name_all_but_the_index(top: Row, rows: list[Row]) -> bool:
 
 
 def _is_plainly_names(row: Row) -> bool:
-    """Not a title of one cell, nor a row that lacks a value."""
+    """Return whether a row is clearly a header, and not a one-cell title or a data row with a
+    missing value.
+    """
     words = [cell for cell in row.cells if not _is_data(cell)]
     counts = _counts_from(row) == 0 and all(map(is_key_name, words))
     return len(row.cells) > 1 and (counts or not _has_data(row))
 
 
 def find(file: File, given: bool | None, rows: list[Row], padded: Container[int]) -> Layout:
-    """`padded` has the lines that end with blank cells, which their rows leave out."""
+    """Divide the sampled rows into titles, a header and data rows.
+
+    `given` is the `header=` option. `padded` has the numbers of the lines that end with blank
+    cells, which their rows omit.
+    """
     widths = Counter(len(row.cells) for row in rows if _has_data(row))
     if not widths and len(rows) > 1:
         raise file.refusal(NOT_A_TABLE)
     width = max(widths, key=lambda width: (widths[width], width), default=len(rows[-1].cells))
     start = next(index for index, row in enumerate(rows) if len(row.cells) >= width)
     for index in range(start, len(rows)):
-        # A title may be as wide as the table, but then only a key's name tells the header.
+        # A title may be as wide as the table. In that case only a key's name identifies the header.
         named = any(map(is_key_name, rows[index].cells))
         if named and (not _has_data(rows[index]) or _counts_from(rows[index]) == 0):
             start = index
@@ -88,7 +105,8 @@ def find(file: File, given: bool | None, rows: list[Row], padded: Container[int]
         hint = "" if _has_data(top) else "; to skip it as a title, header=False"
         raise file.refusal(cause + hint, top.line)
     if titles and _has_data(rows[0]) and _counts_from(rows[0]) is None:
-        # No header follows, so they may be rows, or a header, that lack some cells.
+        # No header follows, so the supposed titles may be data rows, or a header, with missing
+        # cells.
         for title in titles:
             if not title.cells[0].startswith("#") and (given is not False or _has_data(title)):
                 hint = "" if _has_data(title) else "; to skip it as a title, pass header=False"
@@ -103,7 +121,7 @@ def find(file: File, given: bool | None, rows: list[Row], padded: Container[int]
 
 
 def is_header(file: File, given: bool | None, rows: list[Row], spaced: bool = False) -> bool:
-    """Say whether the first row names the columns, or ask."""
+    """Return whether the first row is a header, or raise if that is ambiguous."""
     if given is not None:
         return given
     top = rows[0]
@@ -118,7 +136,7 @@ def is_header(file: File, given: bool | None, rows: list[Row], spaced: bool = Fa
 
 
 def _verdict(rows: list[Row], spaced: bool) -> bool | None:
-    """Say whether the first row is a header, or None if it may be."""
+    """Return whether the first row is a header, or None if that is ambiguous."""
     top = rows[0]
     if not _has_data(top) and not spaced:
         return True

@@ -1,4 +1,6 @@
-"""Refuses what files leave among the rows when they are appended, or joined end to end."""
+"""This module detects repeated headers and byte order marks, which show that text files were
+concatenated.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -18,7 +20,11 @@ SECOND_COUNT_LINE = (
 
 
 class Joins:
-    """For a file with no count line. `text` is that of the header, as it is written."""
+    """A `ConcatenationChecker` rejects a repeated header or a stray byte order mark in a file with
+    no count line.
+
+    The constructor's `text` is the header line as it is written in the file.
+    """
 
     def __init__(
         self, options: ReadOptions, delimiter: str, header: Row | None = None, text: str = ""
@@ -32,7 +38,7 @@ class Joins:
             self._spellings = {mark + text for text in texts for mark in ("", _MARK)}
 
     def check(self, block: Block) -> None:
-        """The block is of lines under the header."""
+        """Check a block of the lines below the header."""
         found = (first(flags(pc.equal(block.texts, text))) for text in self._spellings)
         if self._header and (repeats := [index for index in found if index is not None]):
             cause = f"the header of line {self._header.line} repeats, as if files were joined"
@@ -42,7 +48,8 @@ class Joins:
             raise block.refusal(min(repeats), cause)
         if self._keeps_marks:
             return
-        # A vocabulary may have a word with the mark of the text that it came from.
+        # The mark is not simply dropped, because a vocabulary may have a word that really starts
+        # with one.
         if (bad := first(flags(pc.starts_with(block.texts, _MARK)))) is not None:
             raise block.refusal(
                 bad,
@@ -57,7 +64,11 @@ class Joins:
 
 
 def without_count_lines(blocks: Iterable[Block], dim: int) -> Iterator[Block]:
-    """At dim 1 a count line looks like any row, and it is the count that refuses the file."""
+    """Yield the blocks, and raise at a second count line.
+
+    At dim 1 a count line looks like any other row, so such a file is rejected by its row count
+    instead.
+    """
     count_line = rf"{_MARK}?[0-9]+[ \t]+{dim}"
     for block in blocks:
         if dim > 1 and (bad := first(matches(block.texts, count_line))) is not None:

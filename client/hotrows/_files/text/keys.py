@@ -1,4 +1,6 @@
-"""Works out the type of a file's keys, and converts them. No key passes through a float."""
+"""This module detects the type of a text file's keys and converts them, without ever rounding a
+key.
+"""
 
 from typing import Any
 
@@ -21,16 +23,18 @@ _FLOAT = (
     r"[-+]?(?:[0-9]+[.,][0-9]*(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+][0-9]+"
     r"|[0-9]{1,3}(?:[.,'\x{a0}\x{202f} ][0-9]{3})+)"
 )
-# What a spreadsheet makes of a long run of digits. It is suspect even among words.
+# A spreadsheet rounds a long run of digits to this form. It is suspicious even among string keys.
 _ROUNDED = r"-?[0-9](?:[.,][0-9]+)?E\+[0-9]{2,3}"
 _DECIMAL = r"^[-+]?[0-9]+[.,](?P<fraction>[0-9]*)(?:[eE]\+?(?P<exponent>[0-9]{1,3}))?$"
-FEW_WORDS = 100  # Up to so many among integers may be typos, or rows of totals.
+FEW_WORDS = 100  # Up to this many non-numeric keys among integers may be typos, or rows of totals.
 _RANGES = {"int64": (-(2**63), 2**63 - 1), "uint64": (0, 2**64 - 1)}
 _AS_WRITTEN = "to take the keys as they are written, pass key_type='string'"
 
 
 def _within(integers: Texts, low: int, high: int) -> NDArray[np.bool_]:
-    """Compare canonical integers as text, as they may fit no type."""
+    """Return which canonical integers are in a range. They are compared as text, because they may
+    not fit in 64 bits.
+    """
     sizes = lengths(integers)
 
     def up_to(limit: str) -> NDArray[np.bool_]:
@@ -41,15 +45,20 @@ def _within(integers: Texts, low: int, high: int) -> NDArray[np.bool_]:
 
 
 class Census:
-    """Sees every key of a file, or enough of them to be `settled`."""
+    """A `KeyTypeDetector` decides whether keys are int64, uint64 or strings.
+
+    It must see every key of the file, unless `is_decided` becomes true first.
+    """
 
     def __init__(self, few_words: int = 0) -> None:
-        self.settled = False  # There are more than a few words: strings, whatever follows.
+        # True once more than `few_words` keys are non-numeric, which makes all keys strings.
+        self.settled = False
         self._few_words = few_words
         self._words = self._numbers = 0
-        self.counts_up = True  # They are 0, 1, 2...
+        self.counts_up = True  # Whether the keys so far are 0, 1, 2...
         self._seen = 0
-        self._firsts: dict[str, tuple[str, str]] = {}  # The place and text of a key of each kind.
+        # The location and text of the first key of each kind.
+        self._firsts: dict[str, tuple[str, str]] = {}
 
     def add(self, keys: Texts, block: Block) -> None:
         def note(kind: str, found: NDArray[np.bool_]) -> None:
@@ -79,7 +88,7 @@ class Census:
         self._seen += len(keys)
 
     def doubt(self) -> tuple[str, str] | None:
-        """Return the place of a key that leaves their type in doubt, and why it does."""
+        """If a key makes the key type ambiguous, return its location and an explanation."""
         firsts = self._firsts
         if self._words:
             if self.settled or self._numbers < 3 * self._words:
@@ -126,7 +135,7 @@ def refuse_blank(keys: Texts, block: Block) -> None:
 
 
 def refuse_altered(keys: Texts, block: Block) -> None:
-    """Refuse strings that a spreadsheet, or a writer that pads its cells, may have changed."""
+    """Reject string keys that a spreadsheet, or a writer that pads its cells, may have changed."""
     for pattern, cause in (
         (_ROUNDED, "looks like digits that a spreadsheet has rounded"),
         (r"[ \t].*|.*[ \t]", "starts or ends with a space"),
@@ -148,7 +157,7 @@ def _without_fractions(keys: Texts, decimal: str) -> Texts:
     thousands = "," if decimal == "." else r"\."
     exact = (
         (lengths(pc.ascii_rtrim(fraction, "0")) <= exponent)
-        & (exponent <= lengths(fraction))  # It is written out as far as the units.
+        & (exponent <= lengths(fraction))  # Every digit down to the units is written out.
         & (np.abs(values) < 2**53)
         & ~matches(texts, rf"[-+]?[0-9]{{1,3}}{thousands}000")
     )
@@ -167,7 +176,7 @@ def converted(keys: Texts, block: Block, key_type: KeyType, decimal: str) -> NDA
     digits = pc.ascii_trim_whitespace(keys)
     plain = matches(digits, _CANONICAL)
     if not plain.all():
-        digits = _without_fractions(digits, decimal)  # Only with key_type=.
+        digits = _without_fractions(digits, decimal)  # This case arises only with key_type=.
         digits = pc.replace_substring_regex(digits, r"^(?:\+|(-))?0*([0-9]+)$", r"\1\2")
         plain = matches(digits, _CANONICAL)
     if (bad := first(~(plain & _within(digits, *_RANGES[key_type])))) is not None:

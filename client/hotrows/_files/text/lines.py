@@ -1,4 +1,6 @@
-"""A file's lines in blocks, each line with its number."""
+"""This module splits a text file into blocks of numbered lines, and has helpers for arrays of
+strings.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,20 +17,20 @@ from hotrows._files.text.file import BadLine, File
 
 Texts = Any  # A pyarrow.StringArray.
 
-# How much of a file its layout is worked out from.
+# These limit the sample from which a file's layout is inferred.
 _SAMPLE_LINES, _SAMPLE_BYTES, _FEWEST_SAMPLE_LINES = 100, 1 << 16, 12
 
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive lines of a file, or its records."""
+    """A `LineBlock` holds consecutive lines or records of a file, each with its number."""
 
     name: str
     texts: Texts
     numbers: NDArray[np.int64]
     unit: str = "line"
     first_row: int | None = field(default=None, kw_only=True)
-    """How many rows come before it, once its lines are known to be rows."""
+    """The number of data rows before this block. It is set once the lines are known to be rows."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -52,7 +54,7 @@ def flags(array: Any) -> NDArray[np.bool_]:
 
 
 def matches(texts: Texts, pattern: str) -> NDArray[np.bool_]:
-    """Say which texts are wholly of this pattern."""
+    """Return a mask of the strings that match the pattern in full."""
     return flags(pc.match_substring_regex(texts, f"(?s)^(?:{pattern})$"))
 
 
@@ -65,7 +67,7 @@ def first(found: NDArray[np.bool_]) -> int | None:
 
 
 def _line_starts(data: bytes) -> NDArray[np.int32]:
-    """Return where each line starts, and where the last ends."""
+    """Return the offset at which each line starts, followed by the end of the last line."""
     feeds = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
     return np.concatenate(([0], feeds + 1)).astype(np.int32)
 
@@ -75,7 +77,7 @@ def cut(data: bytes, starts: NDArray[np.int32]) -> Texts:
 
 
 def numbered(file: File) -> Iterator[tuple[bytes, NDArray[np.int32], int]]:
-    """Yield blocks of text, each with its lines' starts and its first line's number."""
+    """Yield blocks of text, each with the offsets of its lines and the number of its first line."""
     number = 1
     try:
         for data in file.blocks():
@@ -105,7 +107,9 @@ def as_block(file: File, numbered_texts: Iterable[tuple[int, str]]) -> Block:
 
 
 def sample(blocks: Iterable[Block]) -> list[tuple[int, str]]:
-    """Return the first lines with their numbers: the same ones whatever the size of a block."""
+    """Return the first lines with their numbers. The result does not depend on the size of the
+    blocks.
+    """
     taken: list[tuple[int, str]] = []
     size = 0
     for block in blocks:

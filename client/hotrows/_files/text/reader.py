@@ -1,4 +1,4 @@
-"""What the readers share: a first pass for the count and the key type, then one for the rows."""
+"""This module has the base class of the text readers."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -20,28 +20,32 @@ AnyBlock = TypeVar("AnyBlock", bound=Block)
 
 
 class Reader(Source, Generic[AnyBlock]):
+    """A `TextReader` reads a file twice: first to count the rows and detect the key type, then to
+    parse the rows.
+    """
+
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.name = file.name
         self._file = file
         self._options = options
-        self._declared: int | None = None  # The count in a word2vec header.
+        self._declared: int | None = None  # The row count in a word2vec header.
         self._census = Census()
         self._decimal = "."
-        self._last_line = 0  # That the first pass came to.
+        self._last_line = 0  # The last line that the first pass reached.
 
     @abstractmethod
     def _blocks(self) -> Iterator[AnyBlock]:
-        """Yield the lines that are rows. No block is empty."""
+        """Yield the lines that are data rows. No block is empty."""
 
     @abstractmethod
     def _keys(self, block: AnyBlock) -> Texts:
-        """Return enough of each key to tell its type, for less than parsing costs."""
+        """Return the keys for type detection, more cheaply than `_parse` does."""
 
     @abstractmethod
     def _parse(self, block: AnyBlock) -> tuple[Texts | None, NDArray[np.float32]]: ...
 
     def _counted_blocks(self) -> Iterator[AnyBlock]:
-        """Yield the same blocks, each with the number of its first row for an error's position."""
+        """Yield the blocks with `first_row` set, so that errors can give a row's position."""
         count = 0
         for block in self._blocks():
             yield replace(block, first_row=count)
@@ -54,10 +58,16 @@ class Reader(Source, Generic[AnyBlock]):
             raise self._file.refusal(f"its dim is {dim}, not dim={self._options.dim}", line)
 
     def _count(self, dim: int, *, census: bool) -> int:
-        # A declared count that the file's size allows is taken on trust until the rows are read.
+        """Run the first pass, and return the number of rows. With `detect_keys`, inspect the keys
+        too.
+        """
+        # A declared count is trusted if the file is large enough for it. The second pass verifies
+        # it.
         declared = self._declared
         trusted = declared is not None and declared * (2 * dim + 2) <= self._file.size
-        if declared is None:  # word2vec's tools put words such as </s> among ids.
+        # word2vec's tools mix words such as </s> with ids, so only other files are checked for a
+        # few stray words.
+        if declared is None:
             self._census = Census(FEW_WORDS)
         count = 0
         for block in self._counted_blocks():
@@ -72,7 +82,7 @@ class Reader(Source, Generic[AnyBlock]):
         return count
 
     def _describe(self, format: str, dim: int, details: dict[str, str]) -> SourceInfo:
-        """For a file in which every row has a key."""
+        """Run the first pass over a file in which every row has a key, and describe the file."""
         count = self._count(dim, census=self._options.key_type is None)
         return self._found(format, count, dim, self._key_type(), details)
 
@@ -99,7 +109,7 @@ class Reader(Source, Generic[AnyBlock]):
         count, key_type = 0, self.found.key_type
         for block in self._counted_blocks():
             count += len(block)
-            if count <= self.found.num_rows:  # The rest are only counted, for the message.
+            if count <= self.found.num_rows:  # Extra rows are only counted, for the error message.
                 keys, rows = self._parse(block)
                 keys = converted(keys, block, key_type, self._decimal) if key_type else None
                 yield Chunk(keys, rows)

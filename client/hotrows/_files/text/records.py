@@ -1,4 +1,6 @@
-"""The records of a CSV or TSV file, and their cells. A quoted cell may run over several lines."""
+"""This module splits a CSV or TSV file into records and cells. A quoted cell may span several
+lines.
+"""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +18,11 @@ _NEVER_CLOSED = "a quote is never closed"
 
 
 def _pattern(delimiter: str, repeat: str) -> str:
-    """A record without its end. Python needs `*+` not to backtrack; pyarrow has no use for it."""
+    """Return a regular expression for one record without its line end.
+
+    `repeat` is `*+` for Python, to prevent backtracking, and `*` for pyarrow, which never
+    backtracks.
+    """
     mark = rf"\x{ord(delimiter):02x}"
     cell = rf'(?:"[^"]{repeat}(?:""[^"]{repeat}){repeat}"|[^"{mark}\n][^{mark}\n]{repeat}|)'
     return rf"{cell}(?:{mark}{cell}){repeat}"
@@ -51,9 +57,10 @@ def _join_quoted(
     number: int,
     begins: NDArray[np.bool_],
 ) -> int:
-    """Clear `begins` for lines that go on with a record. Return how many are in whole records.
+    """Clear `begins` for each line that continues a record. Return the number of lines in complete
+    records.
 
-    pyarrow would do it, but gives no line numbers, and takes a stray quote without complaint.
+    pyarrow could do this, but it gives no line numbers and silently accepts a stray quote.
     """
     record = re.compile(_pattern(delimiter, "*+").encode())
     ending = re.compile(rb"\r*\n")
@@ -74,7 +81,8 @@ def _join_quoted(
 def cells(text: str, delimiter: str) -> list[str]:
     """Split one record, leaving out blank cells at its end."""
     if '"' in text:
-        # The csv module limits a cell to 128 KiB for the whole process, and a vector may be longer.
+        # The csv module is not used because its process-wide limit of 128 KiB per cell is too small
+        # for some vectors.
         mark = re.escape(delimiter)
         found = re.findall(rf'(?:"((?:[^"]++|"")*+)"|([^{mark}]*))(?:{mark}|\Z)', text)
         split = [quoted.replace('""', '"') or bare for quoted, bare in found]
@@ -86,9 +94,12 @@ def cells(text: str, delimiter: str) -> list[str]:
 
 
 def columns(block: Block, delimiter: str, width: int, wanted: list[int]) -> list[Texts]:
-    """Return these columns of records that end with no delimiter."""
+    """Return the wanted columns of a block of records. The records must not end with a
+    delimiter.
+    """
     names = [str(column) for column in range(width)]
-    # After a line feed, or pyarrow would drop a key's first character if it were a byte order mark.
+    # Each record is preceded by a line feed, or pyarrow would drop a byte order mark at the start
+    # of the first key.
     data = pc.binary_join_element_wise("\n", block.texts, "\n", "")
     size = np.frombuffer(data.buffers()[1], np.int32)[len(data)]
     try:
@@ -105,7 +116,9 @@ def columns(block: Block, delimiter: str, width: int, wanted: list[int]) -> list
         if table.num_rows == len(block):
             return [column.chunk(0) for column in table.combine_chunks().columns]
     except pa.ArrowInvalid:
-        pass  # It does not say which record, and blank cells at the end of one are no fault.
+        # Parse in Python instead: pyarrow does not name the bad record, and rejects trailing blank
+        # cells, which are allowed.
+        pass
     rows = [cells(text, delimiter) for text in block.texts.to_pylist()]
     needed = max(wanted) + 1
     for index, row in enumerate(rows):
@@ -117,6 +130,8 @@ def columns(block: Block, delimiter: str, width: int, wanted: list[int]) -> list
 
 
 def split(text: str, delimiter: str) -> list[list[str]]:
-    """Split lines that may not have this delimiter at all, and so refuse nothing."""
+    """Split text into records and cells without raising, in order to try out a possible
+    delimiter.
+    """
     found = re.findall(rf"({_pattern(delimiter, '*+')}[^\n]*)\n", text + "\n")
     return [cells(record, delimiter) for record in found]

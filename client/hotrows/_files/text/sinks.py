@@ -1,4 +1,6 @@
-"""Writers of CSV, TSV and word2vec. None of them seeks, as the file may be a gzip stream."""
+"""This module exports a table as CSV, TSV or word2vec. The writers never seek, because the file may
+be a gzip stream.
+"""
 
 from typing import BinaryIO
 
@@ -11,6 +13,8 @@ from hotrows._files.sink import Sink
 
 
 class CsvSink(Sink):
+    """A `CsvSink` writes a header, and then one line per row with one column per dimension."""
+
     _delimiter = ","
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
@@ -34,14 +38,18 @@ class CsvSink(Sink):
         self._file.write(writing.lines(keys, chunk.rows, self._delimiter))
 
     def finish(self) -> None:
-        """The last row is the end."""
+        """Do nothing, because the format has no footer."""
 
 
 class TsvSink(CsvSink):
+    """A `TsvSink` writes the same as a `CsvSink`, but separates the cells with tabs."""
+
     _delimiter = "\t"
 
 
 class Word2vecSink(Sink):
+    """A `Word2vecSink` writes a count line, and then each key and its values as text."""
+
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
         needs("pyarrow")
@@ -60,6 +68,10 @@ class Word2vecSink(Sink):
 
 
 class Word2vecBinarySink(Word2vecSink):
+    """A `Word2vecBinarySink` writes a count line, and then each key and its values as raw
+    float32.
+    """
+
     def add(self, chunk: Chunk) -> None:
         from hotrows._files.text import writing
 

@@ -1,4 +1,6 @@
-"""Tells the text formats apart by their content, and checks the options against the one found."""
+"""This module detects the format and delimiter of a text file, and checks the options against that
+format.
+"""
 
 import re
 from dataclasses import fields
@@ -12,8 +14,10 @@ from hotrows._files.text.file import File
 from hotrows._files.text.lines import lines, sample
 from hotrows._files.text.values import is_value, is_vector
 
-_DELIMITERS = "\t;,|"  # The first wins a tie: in "a;1,5" the comma is a decimal one.
-_SEP_LINE = re.compile(r'"?sep=(.?)"?[,;]*', re.IGNORECASE)  # Excel's.
+# The earlier delimiter wins a tie, because in "a;1,5" the comma is a decimal mark.
+_DELIMITERS = "\t;,|"
+# Excel uses such a line to declare the delimiter.
+_SEP_LINE = re.compile(r'"?sep=(.?)"?[,;]*', re.IGNORECASE)
 _DECIMAL_COMMAS = re.compile(r" -?[0-9]+,[0-9]+ -?[0-9]+,[0-9]+")
 _QUOTED_NAMES = re.compile(r'"[^"]*"(?: "[^"]*")+')  # The header of R's write.table.
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
@@ -33,6 +37,7 @@ _FOR_DELIMITED = _FOR_SPACED | {"delimiter", "key_column", "vector_column"}
 
 
 def sniff(path: Path, options: ReadOptions) -> Source:
+    """Detect the format of a text file, and return its reader."""
     file = File(path, options.encoding)
     _check_values(file, options)
     _check_is_unpacked(file)
@@ -70,7 +75,7 @@ def _is_delimiter(given: object) -> bool:
 
 
 def _check_values(file: File, options: ReadOptions) -> None:
-    """Those of the options that only text has. `open_source` has checked the rest."""
+    """Check the options that only text formats have. `open_source` has checked the others."""
     for option, valid, wanted in (
         ("delimiter", _is_delimiter(options.delimiter), "one ASCII mark, a tab or a space"),
         ("decimal", options.decimal in (".", ","), "'.' or ','"),
@@ -94,9 +99,10 @@ def _check_is_unpacked(file: File) -> None:
 
 
 def _is_binary(file: File) -> bool:
-    """Whether float32 follows a count line.
+    """Return whether a count line is followed by binary float32 values.
 
-    That the sizes fit shows nothing: "0.1 0.x" and its line feed are as long as two floats.
+    The size of a record proves nothing, because "0.1 0.x" and a line feed are as long as two
+    floats.
     """
     counts = binary.COUNT_LINE.match(file.head)
     if not counts:
@@ -114,7 +120,7 @@ def _check_is_text(file: File) -> None:
     if file.start.startswith(tuple(spreadsheet.KEY_NAMES.values())) or spaced.COUNT_LINE.match(
         file.start
     ):
-        return  # Its keys may have any characters.
+        return  # The keys of these files may contain any characters.
     start = file.start[:4096]
     if len(_CONTROL.findall(start)) * 50 > len(start) or "\0" in start[:64]:
         cause = "not text, nor another format that hotrows reads"
@@ -125,7 +131,7 @@ def _check_is_text(file: File) -> None:
 
 
 def _delimiter(file: File, options: ReadOptions, first: list[tuple[int, str]]) -> str | None:
-    """Return the one that leaves least that is not numbers, or None for white space."""
+    """Return the delimiter that leaves the least non-numeric text, or None for white space."""
     texts = [text for _, text in first[:24]]
     for mark in ",\t;":
         if any(texts[0].startswith(name + mark) for name in spreadsheet.KEY_NAMES.values()):
@@ -151,7 +157,10 @@ def _delimiter(file: File, options: ReadOptions, first: list[tuple[int, str]]) -
 
 
 def _left_by_spaces(texts: list[str], decimal: str | None) -> int | None:
-    """Return None unless most lines are words that end with a number, and have no tab."""
+    """Return how many non-numeric characters remain if the lines are split at white space.
+
+    Return None unless most lines have no tab and have a number among their last two words.
+    """
     commas = decimal == "," or any(map(_DECIMAL_COMMAS.search, texts))
 
     def is_plain(word: str) -> bool:
@@ -165,7 +174,7 @@ def _left_by_spaces(texts: list[str], decimal: str | None) -> int | None:
 
 
 def _is_one_column(rows: list[list[str]]) -> bool:
-    """Whether most rows are one number, or one vector in brackets."""
+    """Return whether most rows are one number, or one vector in brackets."""
     cells = [row[0] for row in rows if len(row) == 1]
     lone = sum(is_value(cell) or (cell[:1] in "[{(" and is_vector(cell)) for cell in cells)
     return 2 * lone >= len(rows)

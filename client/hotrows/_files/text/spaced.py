@@ -1,5 +1,7 @@
-"""Lines of a key and its values between spaces: word2vec and fastText, and GloVe, which has no
-count line.
+"""This module reads text files in which each line has a key and its values, separated by spaces.
+
+word2vec and fastText files start with a count line, which gives the number of rows and the dim.
+GloVe files do not.
 """
 
 import re
@@ -26,12 +28,14 @@ _QUOTED = "the key is in quotes; pass delimiter=' ' to remove them, or format='g
 
 
 def words(line: str) -> list[str]:
-    """Split at ASCII white space alone: a no-break space is part of a key."""
+    """Split only at ASCII white space, because a no-break space can be part of a key."""
     return [word.decode() for word in line.encode().split()]
 
 
 def _is_a_pair_like_the_rest(counts: re.Match[str], rest: list[tuple[int, str]]) -> bool:
-    """Whether two integers are a row of dim 2, as the lines below are not what they declare."""
+    """Return whether a first line of two integers is a data row like the lines below it, and not a
+    count line.
+    """
     if int(counts[1]) and int(counts[2]) == 1:
         return False
     rows = (words(text) for _, text in rest)
@@ -39,6 +43,8 @@ def _is_a_pair_like_the_rest(counts: re.Match[str], rest: list[tuple[int, str]])
 
 
 class SpacedReader(Reader[Block]):
+    """A `Word2vecTextReader` reads word2vec, fastText and GloVe text files."""
+
     def __init__(self, file: File, options: ReadOptions, sample: list[tuple[int, str]]) -> None:
         super().__init__(file, options)
         self._decimal = options.decimal or "."
@@ -56,7 +62,9 @@ class SpacedReader(Reader[Block]):
             if options.key_column is False:
                 raise file.refusal("word2vec has keys, so key_column=False does not apply")
             self._keyed = True
-            file.drops_marks = False  # The count shows that the file is one, so they are in keys.
+            # The count shows that this is a single file, so any later byte order mark is part of a
+            # key.
+            file.drops_marks = False
             fasttext = options.format == "fasttext" or (
                 not options.format and file.suffix == ".vec"
             )
@@ -74,7 +82,8 @@ class SpacedReader(Reader[Block]):
         names: list[str] = []
         while rows[1:] and rows[0].cells[0] == "#" and not all(map(is_value, rows[0].cells[1:])):
             names = rows[0].cells[1:]
-            self._skipped, rows = rows[0].line, rows[1:]  # What np.savetxt makes of a header.
+            # np.savetxt writes its header as a comment.
+            self._skipped, rows = rows[0].line, rows[1:]
         header.check_some_numbers(file, rows)
         if header.is_header(file, options.header, rows, spaced=True):
             names = rows[0].cells
@@ -117,7 +126,8 @@ class SpacedReader(Reader[Block]):
 
     def _keys(self, block: Block) -> Texts:
         keys = pc.list_element(pc.ascii_split_whitespace(block.texts, max_splits=1), 0)
-        # "7 up" is no integer. Only a line whose second word is no number can have such a key.
+        # A key may contain spaces, and "7 up" must not count as the integer 7. The slower full
+        # split is needed with dim=, or when a line's second word is not a number.
         odd = pc.match_substring_regex(block.texts, r"^\S+\s+\S*[^-+.,0-9eE\s]")
         if self._options.dim or odd.true_count:
             return self._split(block)[0]
@@ -145,7 +155,9 @@ class SpacedReader(Reader[Block]):
         return keys, cells
 
     def _spaced_key(self, block: Block, index: int) -> str:
-        """Return the key of a line with too many words, or refuse it or one with too few."""
+        """Return the key, which contains spaces, of a line with extra words. Raise if the line is
+        invalid.
+        """
         line: str = block.texts[index].as_py()
         parts = line.encode().rsplit(None, self._dim)
         key = parts[0].decode()

@@ -1,16 +1,19 @@
-"""How exported CSV and TSV name their columns, and keep a spreadsheet from changing their keys."""
+"""This module names the key column of exported CSV and TSV, and protects keys from being changed by
+a spreadsheet.
+"""
 
 import pyarrow.compute as pc
 
 from hotrows._common.settings import KEY_CODES
 from hotrows._files.text.lines import Texts, matches
 
-# They carry the type, and tell the reader that a leading apostrophe is not part of the key.
+# These column names carry the key type, and tell the reader that a leading apostrophe is not part
+# of the key.
 KEY_NAMES = {key_type: f"hotrows_{key_type}_key" for key_type in KEY_CODES}
 
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|ene|fév|mär|abr|avr|mai|jui|ago|okt|dez"
 _STRINGS_AT_RISK = rf"|\PL.*|(?i:(?:true|false)\s*|(?:{_MONTHS})\pL*[\s,./-]*[0-9].*)"
-# From 12 digits a spreadsheet shows a number as 1.23457E+11, and saves what it shows.
+# A spreadsheet shows a number of 12 or more digits as 1.23457E+11, and saves it in that form.
 _INTEGERS_AT_RISK = r"-?[0-9]{12,}"
 
 
@@ -24,7 +27,8 @@ def key_cells(keys: Texts, key_type: str) -> Texts:
     keys = pc.if_else(at_risk, pc.binary_join_element_wise("'", keys, ""), keys)
     if not strings:
         return keys
-    # All are quoted, as a spreadsheet may split at another delimiter than the file's.
+    # All string keys are quoted, because a spreadsheet may split at a different delimiter than the
+    # file's.
     return pc.binary_join_element_wise('"', pc.replace_substring(keys, '"', '""'), '"', "")
 
 

@@ -1,4 +1,6 @@
-"""Numbers as text: what looks like one, and whole blocks of them as float32."""
+"""This module parses blocks of text cells into float32 rows, and reports the line of any invalid
+value.
+"""
 
 import re
 
@@ -23,7 +25,7 @@ _is_printed = re.compile(r"(?s)<?[A-Za-z_.]+(?:\(\s*|: shape=.*)\[[-+.0-9\s\[].*
 
 
 def is_number(cell: str) -> bool:
-    """With a decimal point or a decimal comma."""
+    """Return whether a cell is a number, with either a decimal point or a decimal comma."""
     return bool(_is_number(cell.strip()))
 
 
@@ -32,12 +34,12 @@ def is_integer(cell: str) -> bool:
 
 
 def is_value(cell: str) -> bool:
-    """Whether it is a number, or what programs write in place of one."""
+    """Return whether a cell is a number, or a placeholder such as "nan" or "null"."""
     return is_number(cell) or bool(_is_missing(cell.strip()))
 
 
 def is_printed(cell: str) -> bool:
-    """Whether it is an array as Python shows it, such as "tensor([0.1235, 0.5000])"."""
+    """Return whether a cell is an array as Python prints it, such as "tensor([0.1235, 0.5000])"."""
     return bool(_is_printed(cell.strip()))
 
 
@@ -61,7 +63,8 @@ def split_vectors(cells: Texts, block: Block, decimal: str) -> pa.ListArray:
     if (bad := first(~matches(cells, r"\[.*\]|\{.*\}|\(.*\)|[^\[{(].*"))) is not None:
         cause = f"the vector {brief(cells[bad].as_py())} is blank or cut short"
         raise block.refusal(bad, cause)
-    if flags(pc.match_substring(cells, "np.")).any():  # A list of NumPy 2's scalars.
+    # NumPy 2 prints each scalar as np.float32(...).
+    if flags(pc.match_substring(cells, "np.")).any():
         cells = pc.replace_substring_regex(cells, r"np\.float[0-9]+\(([^()]*)\)", r"\1")
     cells = pc.ascii_trim(cells, "[]{}() \t\r\n")
     if decimal == "." and flags(pc.match_substring(cells, ",")).any():
@@ -72,7 +75,9 @@ def split_vectors(cells: Texts, block: Block, decimal: str) -> pa.ListArray:
 def floats(
     cells: Texts, block: Block, decimal: str, by_column: bool = False
 ) -> NDArray[np.float32]:
-    """Return a row for each of the block's lines, from cells in row order or in column order."""
+    """Parse one row for each of the block's lines. The cells are in row order, or in column order
+    with `by_column`.
+    """
     count = len(block)
 
     def refuse(cell: int, cause: str, reason: Reason | None = None) -> Exception:
@@ -95,7 +100,7 @@ def floats(
         hint = "; for decimal commas pass decimal=','" if is_number(cells[bad].as_py()) else ""
         missing = _is_missing(cells[bad].as_py().strip())
         raise refuse(bad, f"is not a number{hint}", Reason.MISSING_VALUE if missing else None)
-    # By way of float64, as NumPy and so gensim do: rounding once can differ in the last bit.
+    # Round by way of float64, as NumPy and gensim do. Rounding directly can differ in the last bit.
     with np.errstate(over="ignore"):
         values = wide.astype(np.float32)
     if (bad := first(~np.isfinite(values))) is not None:
@@ -115,7 +120,8 @@ def _parsed(texts: Texts) -> NDArray[np.float64] | None:
 
 
 def _first_unparsed(texts: Texts) -> int:
-    # A failed cast does not say where, and takes long over each bad cell.
+    # A failed cast does not say which cell is bad, and is slow for each bad cell, so narrow it down
+    # in steps.
     start = 0
     for step in (4096, 64, 1):
         while _parsed(texts[start : start + step]) is not None:

@@ -1,4 +1,4 @@
-"""Turns chunks into the bytes of text and word2vec files."""
+"""This module formats chunks as the bytes of CSV, TSV and word2vec files."""
 
 from typing import Any
 
@@ -13,7 +13,8 @@ from hotrows._common.formatting import brief
 from hotrows._files.text.keys import Census
 from hotrows._files.text.lines import Block, Texts, first, matches
 
-# The one float32 whose shortest digits give its neighbour when they are read by way of float64.
+# Apart from its sign, this is the only float32 whose shortest decimal form reads back as its
+# neighbour when it is parsed by way of float64.
 _ROUNDS_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 
@@ -45,7 +46,11 @@ def binary_records(keys: Texts, rows: NDArray[np.float32]) -> bytes:
 
 
 class Words:
-    """The keys of a word2vec file, which has no way to escape them or to state their type."""
+    """A `Word2vecKeys` formats the keys of a word2vec export, and rejects keys that would not load
+    back.
+
+    The format can neither escape a key nor state the type of its keys.
+    """
 
     def __init__(self) -> None:
         self._count = 0

@@ -12,7 +12,7 @@ from hotrows import InvalidRequest
 from hotrows._common.chunks import Chunk
 from hotrows._common.settings import Settings
 from hotrows._common.table_file import TableMetadata
-from hotrows._files import values
+from hotrows._files import conversion
 from hotrows._files.detect import open_source
 from hotrows._files.source import ReadOptions, SourceInfo
 from hotrows._files.target import Target
@@ -74,7 +74,7 @@ def refused(source, message, **options):
 
 @contextmanager
 def chunks_of(size):
-    with mock.patch.object(values, "CHUNK_BYTES", size):
+    with mock.patch.object(conversion, "CHUNK_BYTES", size):
         yield
 
 

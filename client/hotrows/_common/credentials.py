@@ -13,6 +13,12 @@ from hotrows._common.formatting import brief
 _LONGEST = 1024
 
 
+def decode_text(data: bytes) -> str:
+    """Decode UTF-8, or UTF-16 with a byte order mark, as PowerShell and Notepad may save a file."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+
+
 def checked_token(what: str, token: object) -> str:
     if not isinstance(token, str):
         raise InvalidRequest(f"{what} must be a str, not {type(token).__name__}")
@@ -52,9 +58,3 @@ def environment_token(variable: str, *, may_be_empty: bool = False) -> str | Non
     if value is None and path is not None:
         raise InvalidRequest(f"{twin} is empty; name a file, or unset it")
     return None if value is None else checked_token(variable, value)
-
-
-def decode_text(data: bytes) -> str:
-    """Decode UTF-8, or UTF-16 with a byte order mark, as PowerShell and Notepad may save a file."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")

@@ -53,6 +53,32 @@ class ReadResult:
         return f"ReadResult(rows={self.rows!r}, version={self.version})"
 
 
+class RunResult(Mapping[str, NDArray[Any]]):
+    """A `RunResult` maps a model's output names to arrays, in the model's order.
+
+    The caller owns the arrays.
+    """
+
+    __slots__ = ("_outputs", "version")
+
+    def __init__(self, outputs: dict[str, NDArray[Any]], version: int) -> None:
+        self._outputs = outputs
+        self.version = version
+        """The version at which the model and all its input rows were read."""
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._outputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._outputs)
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __repr__(self) -> str:
+        return f"RunResult({self._outputs!r}, version={self.version})"
+
+
 @dataclass(frozen=True, kw_only=True)
 class TableInfo:
     """A `TableInfo` describes a table's settings and its current size."""
@@ -84,6 +110,20 @@ class TableInfo:
     """The table's total memory on the host, including its string keys."""
 
 
+def table_info(message: pb.TableInfo) -> TableInfo:
+    return TableInfo(
+        name=message.name,
+        size=message.size,
+        steps=message.steps,
+        row_bytes=message.row_bytes,
+        state_bytes=message.state_bytes,
+        index_bytes=message.index_bytes,
+        device_bytes=message.device_bytes,
+        host_bytes=message.host_bytes,
+        **vars(Settings.from_proto(message.settings)),
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Release:
     """A `Release` is a set of tables and models that became live together."""
@@ -105,46 +145,6 @@ def release(message: pb.Release, version: Version | None = None) -> Release:
         models=tuple(message.models),
         rolled_back=bool(message.rolled_back_at),
     )
-
-
-def table_info(message: pb.TableInfo) -> TableInfo:
-    return TableInfo(
-        name=message.name,
-        size=message.size,
-        steps=message.steps,
-        row_bytes=message.row_bytes,
-        state_bytes=message.state_bytes,
-        index_bytes=message.index_bytes,
-        device_bytes=message.device_bytes,
-        host_bytes=message.host_bytes,
-        **vars(Settings.from_proto(message.settings)),
-    )
-
-
-class RunResult(Mapping[str, NDArray[Any]]):
-    """A `RunResult` maps a model's output names to arrays, in the model's order.
-
-    The caller owns the arrays.
-    """
-
-    __slots__ = ("_outputs", "version")
-
-    def __init__(self, outputs: dict[str, NDArray[Any]], version: int) -> None:
-        self._outputs = outputs
-        self.version = version
-        """The version at which the model and all its input rows were read."""
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._outputs[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._outputs)
-
-    def __len__(self) -> int:
-        return len(self._outputs)
-
-    def __repr__(self) -> str:
-        return f"RunResult({self._outputs!r}, version={self.version})"
 
 
 class Port(NamedTuple):

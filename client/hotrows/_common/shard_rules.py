@@ -16,6 +16,12 @@ from hotrows._common.dtypes import UINT64
 from hotrows._common.strings import Strings
 
 MAX_SHARDS = 256  # A shard index then fits in one byte, which NumPy sorts in a single pass.
+# This starts the generated name of a cluster that its operator did not name.
+AUTO_CLUSTER_PREFIX = "auto-"
+WHY_NO_MODELS = (
+    "compute and models need their rows on one GPU, and these tables are split over shards; read "
+    "the rows, and pass them as arrays to a server that is no shard"
+)
 
 _SHIFTS = tuple(np.array(bits, UINT64) for bits in (30, 27, 32))
 _FACTORS = np.array(0xBF58476D1CE4E5B9, UINT64), np.array(0x94D049BB133111EB, UINT64)
@@ -50,23 +56,13 @@ def owners_of(keys: NDArray[Any] | Strings, count: int, *, dense: bool) -> NDArr
 
 
 def new_ticket() -> bytes:
-    """Return a random ticket, which identifies one client's change to several shards."""
+    """Return the random secret of a switch. Knowing it proves that shard 0 has committed."""
     return os.urandom(16)
 
 
 def switch_id(ticket: bytes) -> int:
-    """Return the 64-bit id of the switch that a ticket belongs to."""
+    """Return a switch's id, which is a hash of its ticket and so does not reveal the ticket."""
     return int.from_bytes(hashlib.sha256(ticket).digest()[:8], "little")
-
-
-WHY_NO_MODELS = (
-    "compute and models need their rows on one GPU, and these tables are split over shards; read "
-    "the rows, and pass them as arrays to a server that is no shard"
-)
-
-
-# This starts the generated name of a cluster that its operator did not name.
-AUTO_CLUSTER_PREFIX = "auto-"
 
 
 def format_shards(indexes: Iterable[int]) -> str:

@@ -12,13 +12,12 @@ from hotrows._common.formatting import brief
 from hotrows._files import in_memory, text
 from hotrows._files.binary import checkpoint, hugectr, npy
 from hotrows._files.binary.safetensors import is_safetensors, open_safetensors
-from hotrows._files.guarded import Guarded, Watch
-from hotrows._files.options import checked
 from hotrows._files.parquet.parts import MAGIC, find_parts
 from hotrows._files.parquet.reader import ParquetSource
-from hotrows._files.source import ReadOptions, Source
+from hotrows._files.source import ReadOptions, Source, checked
 from hotrows._files.tensor_source import WithKeys
 from hotrows._files.text.file import File
+from hotrows._files.validated_source import Guarded, Watch
 
 _OPENERS: dict[str, Callable[[str, ReadOptions], Source]] = {
     "npy": npy.open_npy,

@@ -8,7 +8,7 @@ import numpy as np
 from hotrows._common import arrays
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.missing_values import KEYS, ROWS, complete, no_array
-from hotrows._files.infer.records import open_lone
+from hotrows._files.infer.single_array import open_lone
 from hotrows._files.source import ReadOptions, Source
 from hotrows._files.tensors import Tensor, in_memory
 

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError, EncodeError, Message
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.files import reporting_file_errors, to_path
 from hotrows._common.formatting import brief
-from hotrows._files.guarded import Watch
 from hotrows._files.optional_imports import needs
+from hotrows._files.validated_source import Watch
 from hotrows._wire.protocol import MAX_MODEL_BYTES, check_model_size, model_too_large
 
 _READ_BYTES = 16 << 20

@@ -12,9 +12,7 @@ from hotrows._common.chunks import Chunk
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.settings import KeyType
 from hotrows._common.table_file import TableMetadata
-from hotrows._files.source import ReadOptions, Source, SourceInfo
-from hotrows._files.tensors import Tensor
-from hotrows._files.values import (
+from hotrows._files.conversion import (
     Where,
     check_dim,
     describe_values,
@@ -24,6 +22,8 @@ from hotrows._files.values import (
     to_keys,
     to_rows,
 )
+from hotrows._files.source import ReadOptions, Source, SourceInfo
+from hotrows._files.tensors import Tensor
 
 
 def checked_key_type(what: str, keys: Tensor, num_rows: int, options: ReadOptions) -> KeyType:

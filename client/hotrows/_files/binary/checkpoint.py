@@ -13,8 +13,7 @@ from hotrows._files.in_memory import key_tensor
 from hotrows._files.infer.matrix import open_matrix
 from hotrows._files.infer.named_tensors import open_named
 from hotrows._files.optional_imports import needs
-from hotrows._files.options import allow_only
-from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source
+from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source, allow_only
 from hotrows._files.tensors import Tensor, Unreadable, in_memory
 
 # A checkpoint in torch's older format, which is not a zip archive, starts with this pickled number.

@@ -17,9 +17,8 @@ from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows._common.table_file import Span
 from hotrows._files.infer.named_tensors import open_named
-from hotrows._files.infer.records import open_lone
-from hotrows._files.options import allow_only
-from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source
+from hotrows._files.infer.single_array import open_lone
+from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source, allow_only
 from hotrows._files.tensors import Stored, Tensor, Unreadable, check_size
 
 MAGIC = b"\x93NUMPY"

@@ -13,8 +13,8 @@ from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows._common.table_file import TableMetadata
 from hotrows._files.binary.npy import EXPORT_START
+from hotrows._files.conversion import rows_a_chunk
 from hotrows._files.sink import Sink
-from hotrows._files.values import rows_a_chunk
 
 
 def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> dict[str, Any]:

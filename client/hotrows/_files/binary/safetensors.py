@@ -14,8 +14,7 @@ from hotrows._common.formatting import brief
 from hotrows._common.table_file import DTYPES, METADATA_KEY, ROWS, Span, TableMetadata
 from hotrows._files.binary.exported import open_exported
 from hotrows._files.infer.named_tensors import open_named
-from hotrows._files.options import allow_only
-from hotrows._files.source import ReadOptions, Source
+from hotrows._files.source import ReadOptions, Source, allow_only
 from hotrows._files.tensors import Stored, Tensor, Unreadable, check_size
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's limit.

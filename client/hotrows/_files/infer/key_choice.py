@@ -4,11 +4,21 @@ It also recognises the names that key columns usually have, and the key width of
 """
 
 import math
+import re
 from collections.abc import Hashable, Sequence
 from typing import Generic, Literal, NamedTuple, TypeVar
 
+import numpy as np
+
 from hotrows._common.errors import InvalidRequest
 
+_PLAIN = re.compile(r"keys?|ids?|words?|tokens?|vocab|vocabulary", re.IGNORECASE)
+_QUALIFIED = re.compile(
+    r"(?i:(?:.*[\s_.#-])?(?:(?:id|key|sku|uid)s?|idx|word|token)"
+    r"|terms?|(?:user|item|movie)(?:id)?)"
+    r"|.*[a-z](?:Key|Id|ID)s?"
+)
+_SAMPLE_KEYS = 4096
 AnyColumn = TypeVar("AnyColumn")
 
 Claim = Literal[
@@ -26,6 +36,18 @@ class Candidate(NamedTuple, Generic[AnyColumn]):
     claim: Claim
     shown: str  # The value of key_column= that selects this column.
     repeats: bool = False  # Whether its first rows have too many duplicates to be keys.
+
+
+def is_plain_key_name(name: str) -> bool:
+    return bool(_PLAIN.fullmatch(name.rpartition(".")[2]))
+
+
+def is_key_name(name: str) -> bool:
+    """Return whether a name suggests keys. This includes qualified names such as `item_id` and
+    `movieId`.
+    """
+    name = name.strip()
+    return is_plain_key_name(name) or bool(_QUALIFIED.fullmatch(name))
 
 
 def repeats(sample: Sequence[Hashable]) -> bool:
@@ -71,3 +93,30 @@ def pick_key(candidates: Sequence[Candidate[AnyColumn]]) -> AnyColumn | None:
         f"{listed}{' or another' if rivals[3:] else ''} may be the key; "
         "name it with key_column=, or pass key_column=False for no keys"
     )
+
+
+def has_32_bit_keys(path: str, key_size: int, row_size: int, given: int | None) -> bool:
+    """Return whether a HugeCTR key file holds uint32 keys, or raise if the user must decide.
+
+    The file sizes alone cannot tell. If uint32 keys were read as int64, pairs of keys and pairs of
+    rows would merge, and the sizes would still be consistent.
+    """
+    if key_size < 12 or key_size % 4 or not row_size or row_size % key_size:
+        return False
+    dim = row_size // key_size
+    if given not in (None, dim):
+        return False
+    halves = np.fromfile(path, "<u4", min(key_size // 4, _SAMPLE_KEYS))
+    # If the keys are 64-bit ids, their upper halves repeat. If they are 64-bit hashes, their halves
+    # span the whole 32-bit range.
+    distinct = len(np.unique(halves)) == len(halves)
+    likely = distinct and halves.max() < 2**31
+    if likely and given is None:
+        otherwise = "" if key_size % 8 else f", or dim={2 * dim} if they are int64"
+        raise InvalidRequest(f"'key' seems to hold uint32 keys; pass dim={dim} if so{otherwise}")
+    if distinct and given and not likely:
+        raise InvalidRequest(
+            f"its rows have dim={given} only if 'key' holds uint32; if it does, rewrite it with "
+            "np.fromfile(path, 'uint32').astype('int64').tofile(path)"
+        )
+    return bool(likely)

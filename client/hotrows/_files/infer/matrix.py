@@ -10,8 +10,8 @@ import numpy as np
 
 from hotrows._common.errors import InvalidRequest, Reason
 from hotrows._common.formatting import brief
-from hotrows._files.infer.columns import SAMPLE_ROWS
 from hotrows._files.infer.key_choice import key_or_value, look_like_ids
+from hotrows._files.infer.typed_columns import SAMPLE_ROWS
 from hotrows._files.source import ReadOptions
 from hotrows._files.tensor_source import TensorSource
 from hotrows._files.tensors import Read, Tensor

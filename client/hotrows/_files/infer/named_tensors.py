@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.formatting import brief
+from hotrows._common.formatting import brief, listing
+from hotrows._files.conversion import is_float
+from hotrows._files.infer.key_choice import is_key_name, is_plain_key_name
 from hotrows._files.infer.matrix import open_matrix
-from hotrows._files.infer.names import is_key_name, is_plain_key_name, listing
 from hotrows._files.source import ReadOptions
 from hotrows._files.tensor_source import TensorSource
 from hotrows._files.tensors import Tensor
-from hotrows._files.values import is_float
 
 Tensors = Mapping[str, Tensor]
 

@@ -9,10 +9,15 @@ from collections.abc import Sequence
 
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._files.infer.names import natural_order
 
 _ONE_OF = re.compile(r"(.*?)([0-9]{1,9})[-_]of[-_]([0-9]{1,9})(?![0-9]).*")
 _LATER_PART = re.compile(r"part[-_.]0*[1-9]")
+
+
+def natural_order(name: str) -> list[str | int]:
+    """Return a sort key that puts part-2 before part-10."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
 def _sets(paths: Sequence[str]) -> dict[tuple[str, int], list[int]]:

@@ -4,17 +4,17 @@ columns.
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.files import reporting_file_errors
-from hotrows._common.formatting import brief
+from hotrows._common.formatting import brief, listing
 from hotrows._common.table_file import METADATA_KEY
-from hotrows._files.infer.columns import Column, Kind
-from hotrows._files.infer.names import listing, natural_order
-from hotrows._files.infer.part_order import check_complete
+from hotrows._files.infer.key_choice import are_whole
+from hotrows._files.infer.part_order import check_complete, natural_order
+from hotrows._files.infer.typed_columns import SAMPLE_ROWS, Column, Kind
 from hotrows._files.optional_imports import needs
 
 MAGIC = b"PAR1"
@@ -231,3 +231,51 @@ def _check_agrees(schema: Any, types: dict[str, Any], first: str) -> None:
                 f"the parts disagree: column {brief(name)} is {ours.get(name, 'missing')} here, "
                 f"but {theirs.get(name, 'missing')} in {first}"
             )
+
+
+def peek(layout: Layout, columns: Sequence[Column]) -> dict[Column, list[Any]]:
+    samples: dict[Column, list[Any]] = {column: [] for column in columns}
+    part = next((part for part in layout.parts if part.num_rows), None)
+    if not part or not columns:
+        return samples
+    with open_part(part.path) as file:
+        bounds = _fractional_bounds(file, {c.name for c in columns if c.kind == "float"})
+        unread = []
+        for column in columns:
+            if column.name not in layout.types:
+                samples[column] = list((part.labels or ())[:SAMPLE_ROWS])
+            elif column.name in bounds:
+                samples[column] = bounds[column.name]
+            else:
+                unread.append(column)
+        if unread:
+            names = [column.name for column in unread]
+            for batch in file.iter_batches(SAMPLE_ROWS, columns=names, use_threads=False):
+                return samples | {column: _values(batch[column.name], column) for column in unread}
+    return samples
+
+
+def _fractional_bounds(file: Any, names: set[str]) -> dict[str, list[float]]:
+    """Return the minimum and maximum of each float column for which they are not both whole.
+
+    These statistics are in the footer, so they rule out most float columns as ids without reading a
+    page.
+    """
+    bounds = {}
+    group = file.metadata.row_group(0)
+    for index in range(group.num_columns if names else 0):
+        chunk = group.column(index)
+        if chunk.path_in_schema in names and chunk.is_stats_set:
+            ends = [chunk.statistics.min, chunk.statistics.max]
+            if all(isinstance(end, float) for end in ends) and not are_whole(ends):
+                bounds[chunk.path_in_schema] = ends
+    return bounds
+
+
+def _values(array: Any, column: Column) -> list[Any]:
+    pa = needs("pyarrow")
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if column.kind == "string":
+        array = array.cast(pa.large_binary())
+    return [value for value in array.to_pylist() if value is not None]

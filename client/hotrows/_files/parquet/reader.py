@@ -15,22 +15,7 @@ from hotrows._common.errors import InvalidRequest, Reason
 from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
 from hotrows._common.table_file import Span, TableMetadata
-from hotrows._files.infer import part_order
-from hotrows._files.infer.columns import choose_columns
-from hotrows._files.infer.names import is_key_name
-from hotrows._files.optional_imports import needs
-from hotrows._files.options import allow_only
-from hotrows._files.parquet.parts import (
-    LostIndex,
-    Part,
-    are_numbered_through,
-    open_part,
-    read_layout,
-)
-from hotrows._files.parquet.sample import peek
-from hotrows._files.source import ReadOptions, Source, SourceInfo
-from hotrows._files.tensors import Stored
-from hotrows._files.values import (
+from hotrows._files.conversion import (
     Where,
     check_dim,
     describe_values,
@@ -40,6 +25,20 @@ from hotrows._files.values import (
     to_keys,
     to_rows,
 )
+from hotrows._files.infer import part_order
+from hotrows._files.infer.key_choice import is_key_name
+from hotrows._files.infer.typed_columns import choose_columns
+from hotrows._files.optional_imports import needs
+from hotrows._files.parquet.parts import (
+    LostIndex,
+    Part,
+    are_numbered_through,
+    open_part,
+    peek,
+    read_layout,
+)
+from hotrows._files.source import ReadOptions, Source, SourceInfo, allow_only
+from hotrows._files.tensors import Stored
 
 # These estimate pyarrow's memory use: it holds a page and a dictionary for each column that it is
 # reading.

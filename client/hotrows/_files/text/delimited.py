@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 
 from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
+from hotrows._files.infer import text_header
+from hotrows._files.infer.text_cells import is_number, is_printed
+from hotrows._files.infer.text_columns import Choice, Chooser
 from hotrows._files.source import ReadOptions
-from hotrows._files.text import header, records, spreadsheet
-from hotrows._files.text.columns import Choice, Chooser
+from hotrows._files.text import records, spreadsheet
+from hotrows._files.text.concatenation import Joins
 from hotrows._files.text.file import File
-from hotrows._files.text.joins import Joins
+from hotrows._files.text.floats import floats, split_vectors
 from hotrows._files.text.keys import refuse_altered, refuse_blank
 from hotrows._files.text.lines import Block, Texts, after, as_block, first, flags, matches, sample
 from hotrows._files.text.reader import Reader
-from hotrows._files.text.values import floats, is_number, is_printed, split_vectors
 
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _TOTALS = ("Total", "TOTAL", "Totals", "Grand Total", "Sum", "SUM")
@@ -39,7 +41,7 @@ class DelimitedReader(Reader[Block]):
         self._delimiter = delimiter
         texts = dict(sample(after(sep_line, records.records(file, delimiter))))
         rows = [
-            header.Row(line, cells)
+            text_header.Row(line, cells)
             for line, text in texts.items()
             if (cells := records.cells(text, delimiter))
         ]
@@ -49,11 +51,11 @@ class DelimitedReader(Reader[Block]):
             if cells[0] != "#" or all(map(is_number, cells[1:])):
                 break
             # np.savetxt's header has an extra "#" cell, so treat it as a title.
-            rows[index] = header.Row(line, ["#"])
+            rows[index] = text_header.Row(line, ["#"])
         padded = {
             line for line, text in texts.items() if text.removesuffix('""').endswith(delimiter)
         }
-        layout = header.find(file, options.header, rows, padded)
+        layout = text_header.find(file.refusal, options.header, rows, padded)
         texts = {line: text.rstrip(delimiter) for line, text in texts.items()}
         top = layout.header
         self._joins = Joins(options, delimiter, top, texts[top.line] if top else "")
@@ -62,14 +64,14 @@ class DelimitedReader(Reader[Block]):
         self._joins.check(as_block(file, ((row.line, texts[row.line]) for row in layout.rows)))
         self._width = layout.width
         self._skipped = layout.header.line if layout.header else layout.rows[0].line - 1
-        choice = Chooser(file, options, layout).choose()
+        choice = Chooser(file.refusal, options, layout).choose()
         key = choice.key
         self._key = key.index if key else None
         self._values = [column.index for column in choice.values]
         self._exported = _EXPORTED.get(key.name) if key else None
         line = (layout.rows or rows)[0].line
         if not layout.rows and not self._exported:
-            raise file.refusal(header.NOT_A_TABLE)
+            raise file.refusal(text_header.NOT_A_TABLE)
         self._in_one_cell = len(choice.values) == 1 and choice.values[0].is_vector
         if self._in_one_cell and is_printed(cell := choice.values[0].cells[0]):
             cause = "is a printed array, which may have lost digits; save it with tolist()"
@@ -109,7 +111,7 @@ class DelimitedReader(Reader[Block]):
         comma = " " if self._decimal == "." else "."
         return Counter(len(cell.replace(",", comma).split()) for cell in cells).most_common(1)[0][0]
 
-    def _details(self, layout: header.Layout, choice: Choice, keyed: bool) -> dict[str, str]:
+    def _details(self, layout: text_header.Layout, choice: Choice, keyed: bool) -> dict[str, str]:
         values = choice.values
         unused = choice.unused + ([choice.key] if choice.key and not keyed else [])
         details = {

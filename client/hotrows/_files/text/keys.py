@@ -14,8 +14,8 @@ from hotrows._common.files import file_error
 from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
 from hotrows._common.strings import MAX_KEY_BYTES
+from hotrows._files.infer.text_cells import MISSING
 from hotrows._files.text.lines import Block, Texts, first, flags, lengths, matches
-from hotrows._files.text.values import MISSING
 
 _CANONICAL = r"0|-?[1-9][0-9]*"
 _INTEGER = r"[-+]?[0-9]+"

@@ -8,6 +8,7 @@ import numpy as np
 
 from hotrows._common.chunks import Chunk
 from hotrows._common.table_file import TableMetadata
+from hotrows._files.infer.text_columns import value_names
 from hotrows._files.optional_imports import needs
 from hotrows._files.sink import Sink
 
@@ -24,7 +25,7 @@ class CsvSink(Sink):
 
         settings = about.settings
         self._keyed = settings.num_rows is None
-        names = spreadsheet.value_names(settings.dim)
+        names = value_names(settings.dim)
         if self._keyed:
             names.insert(0, spreadsheet.KEY_NAMES[settings.key_type])
         file.write(f"{self._delimiter.join(names)}\n".encode())

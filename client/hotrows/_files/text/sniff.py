@@ -7,12 +7,12 @@ from dataclasses import fields
 from pathlib import Path
 
 from hotrows._common.formatting import brief
+from hotrows._files.infer.text_cells import is_value, is_vector
 from hotrows._files.source import ReadOptions, Source
-from hotrows._files.text import binary, records, spaced, spreadsheet
+from hotrows._files.text import records, spreadsheet, word2vec_binary, word2vec_text
 from hotrows._files.text.delimited import DelimitedReader
 from hotrows._files.text.file import File
 from hotrows._files.text.lines import lines, sample
-from hotrows._files.text.values import is_value, is_vector
 
 # The earlier delimiter wins a tie, because in "a;1,5" the comma is a decimal mark.
 _DELIMITERS = "\t;,|"
@@ -44,7 +44,7 @@ def sniff(path: Path, options: ReadOptions) -> Source:
     format = options.format
     if format == "word2vec-binary" or (format is None and _is_binary(file)):
         _check_applies(file, options, "binary word2vec", _FOR_ALL)
-        return binary.BinaryReader(file, options)
+        return word2vec_binary.BinaryReader(file, options)
     _check_is_text(file)
     if format is None and _JSON.match(file.start):
         raise file.refusal("it is JSON, which is not read; save it as Parquet or CSV")
@@ -65,7 +65,7 @@ def sniff(path: Path, options: ReadOptions) -> Source:
     _check_applies(file, options, "word2vec or GloVe text", allowed)
     if options.key_column is False and options.key_type:
         raise file.refusal("key_type= does not apply with key_column=False")
-    return spaced.SpacedReader(file, options, first)
+    return word2vec_text.SpacedReader(file, options, first)
 
 
 def _is_delimiter(given: object) -> bool:
@@ -104,7 +104,7 @@ def _is_binary(file: File) -> bool:
     The size of a record proves nothing, because "0.1 0.x" and a line feed are as long as two
     floats.
     """
-    counts = binary.COUNT_LINE.match(file.head)
+    counts = word2vec_binary.COUNT_LINE.match(file.head)
     if not counts:
         return False
     body = file.head[counts.end() :]
@@ -117,9 +117,9 @@ def _is_binary(file: File) -> bool:
 
 
 def _check_is_text(file: File) -> None:
-    if file.start.startswith(tuple(spreadsheet.KEY_NAMES.values())) or spaced.COUNT_LINE.match(
-        file.start
-    ):
+    if file.start.startswith(
+        tuple(spreadsheet.KEY_NAMES.values())
+    ) or word2vec_text.COUNT_LINE.match(file.start):
         return  # The keys of these files may contain any characters.
     start = file.start[:4096]
     if len(_CONTROL.findall(start)) * 50 > len(start) or "\0" in start[:64]:
@@ -136,7 +136,11 @@ def _delimiter(file: File, options: ReadOptions, first: list[tuple[int, str]]) -
     for mark in ",\t;":
         if any(texts[0].startswith(name + mark) for name in spreadsheet.KEY_NAMES.values()):
             return mark
-    if options.format is None and spaced.COUNT_LINE.fullmatch(texts[0]) and "\t" not in texts[0]:
+    if (
+        options.format is None
+        and word2vec_text.COUNT_LINE.fullmatch(texts[0])
+        and "\t" not in texts[0]
+    ):
         return None
     if _QUOTED_NAMES.fullmatch(texts[0]) and any('" ' in text for text in texts[1:]):
         return " "
@@ -166,7 +170,7 @@ def _left_by_spaces(texts: list[str], decimal: str | None) -> int | None:
     def is_plain(word: str) -> bool:
         return is_value(word) and (commas or "," not in word)
 
-    rows = [spaced.words(text) for text in texts]
+    rows = [word2vec_text.words(text) for text in texts]
     fitting = sum(len(row) > 1 and any(map(is_plain, row[1:][-2:])) for row in rows)
     if 2 * fitting < len(rows) or 2 * sum("\t" in text for text in texts) > len(texts):
         return None

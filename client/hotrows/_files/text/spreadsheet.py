@@ -17,10 +17,6 @@ _STRINGS_AT_RISK = rf"|\PL.*|(?i:(?:true|false)\s*|(?:{_MONTHS})\pL*[\s,./-]*[0-
 _INTEGERS_AT_RISK = r"-?[0-9]{12,}"
 
 
-def value_names(dim: int) -> list[str]:
-    return [f"v{column}" for column in range(dim)]
-
-
 def key_cells(keys: Texts, key_type: str) -> Texts:
     strings = key_type == "string"
     at_risk = matches(keys, _STRINGS_AT_RISK if strings else _INTEGERS_AT_RISK)

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from hotrows._common.errors import InvalidRequest, Reason
-from hotrows._common.formatting import brief
+from hotrows._common.formatting import brief, listing
 from hotrows._files.infer.key_choice import (
     Candidate,
     Claim,
     are_whole,
+    is_key_name,
     look_like_ids,
     pick_key,
     repeats,
 )
-from hotrows._files.infer.names import is_key_name, listing
 from hotrows._files.source import ReadOptions
 
 Kind = Literal["integer", "float", "string", "vector", "other"]

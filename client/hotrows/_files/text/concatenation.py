@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 import pyarrow.compute as pc
 
 from hotrows._common.formatting import brief
+from hotrows._files.infer.text_cells import is_number
+from hotrows._files.infer.text_header import Row
 from hotrows._files.source import ReadOptions
-from hotrows._files.text.header import Row
 from hotrows._files.text.lines import Block, first, flags, matches
-from hotrows._files.text.values import is_number
 
 _MARK = "\ufeff"
 SECOND_COUNT_LINE = (

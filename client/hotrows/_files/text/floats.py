@@ -2,8 +2,6 @@
 value.
 """
 
-import re
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,50 +9,8 @@ from numpy.typing import NDArray
 
 from hotrows._common.errors import Reason
 from hotrows._common.formatting import brief
+from hotrows._files.infer.text_cells import MINUS, is_missing, is_number
 from hotrows._files.text.lines import Block, Texts, first, flags, matches
-
-_MINUS = "\N{MINUS SIGN}"
-_NUMBER = rf"[-+{_MINUS}]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
-MISSING = r"(?i:[-+]?(?:nan|inf|infinity)|na|n/a|#n/a|<na>|null|none|\\N)"
-
-_is_number = re.compile(_NUMBER).fullmatch
-_is_missing = re.compile(MISSING).fullmatch
-_is_integer = re.compile(r"[-+]?[0-9]+").fullmatch
-_is_bracketed = re.compile(rf"(?s)[\[{{(]\s*(?:[-+.0-9\]]|np\.float|{MISSING}).*").fullmatch
-_is_printed = re.compile(r"(?s)<?[A-Za-z_.]+(?:\(\s*|: shape=.*)\[[-+.0-9\s\[].*[)>]").fullmatch
-
-
-def is_number(cell: str) -> bool:
-    """Return whether a cell is a number, with either a decimal point or a decimal comma."""
-    return bool(_is_number(cell.strip()))
-
-
-def is_integer(cell: str) -> bool:
-    return bool(_is_integer(cell.strip()))
-
-
-def is_value(cell: str) -> bool:
-    """Return whether a cell is a number, or a placeholder such as "nan" or "null"."""
-    return is_number(cell) or bool(_is_missing(cell.strip()))
-
-
-def is_printed(cell: str) -> bool:
-    """Return whether a cell is an array as Python prints it, such as "tensor([0.1235, 0.5000])"."""
-    return bool(_is_printed(cell.strip()))
-
-
-def is_vector(cell: str) -> bool:
-    cell = cell.strip()
-    if _is_printed(cell):
-        return True
-    if _is_bracketed(cell):
-        return cell[-1] in "]})"
-    parts = cell.replace(",", " ").split()
-    return len(parts) > 1 and not is_number(cell) and all(map(is_value, parts))
-
-
-def number(cell: str) -> float:
-    return float(cell.replace(",", ".").replace(_MINUS, "-"))
 
 
 def split_vectors(cells: Texts, block: Block, decimal: str) -> pa.ListArray:
@@ -93,12 +49,12 @@ def floats(
         texts = pc.replace_substring(cells, ",", ".")
     wide = _parsed(texts)
     if wide is None:
-        texts = pc.replace_substring(pc.utf8_trim_whitespace(texts), _MINUS, "-")
+        texts = pc.replace_substring(pc.utf8_trim_whitespace(texts), MINUS, "-")
         wide = _parsed(texts)
     if wide is None:
         bad = _first_unparsed(texts)
         hint = "; for decimal commas pass decimal=','" if is_number(cells[bad].as_py()) else ""
-        missing = _is_missing(cells[bad].as_py().strip())
+        missing = is_missing(cells[bad].as_py().strip())
         raise refuse(bad, f"is not a number{hint}", Reason.MISSING_VALUE if missing else None)
     # Round by way of float64, as NumPy and gensim do. Rounding directly can differ in the last bit.
     with np.errstate(over="ignore"):

@@ -11,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common.errors import InvalidRequest
-from hotrows._files.infer.columns import SAMPLE_ROWS, Column, Kind, choose_columns
+from hotrows._files.conversion import is_float, rows_a_chunk
 from hotrows._files.infer.matrix import open_matrix
-from hotrows._files.options import allow_only
-from hotrows._files.source import ReadOptions
+from hotrows._files.infer.typed_columns import SAMPLE_ROWS, Column, Kind, choose_columns
+from hotrows._files.source import ReadOptions, allow_only
 from hotrows._files.tensor_source import TensorSource
 from hotrows._files.tensors import Read, Tensor
-from hotrows._files.values import is_float, rows_a_chunk
 
 
 def open_lone(

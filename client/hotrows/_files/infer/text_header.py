@@ -1,14 +1,16 @@
 """This module finds the titles, the header and the first data row of a text file."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
+from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._files.infer.names import is_key_name
-from hotrows._files.text.file import File
-from hotrows._files.text.values import is_integer, is_number, is_value, is_vector
+from hotrows._files.infer.key_choice import is_key_name
+from hotrows._files.infer.text_cells import is_integer, is_number, is_value, is_vector
 
+# This function builds the error for a problem at a line of the file, or in the whole file.
+ErrorAtLine = Callable[[str, int | None], InvalidRequest]
 NOT_A_TABLE = "not a table in any format that hotrows reads: it has no rows of numbers"
 
 
@@ -49,9 +51,9 @@ def _counts_from(row: Row) -> int | None:
     return None
 
 
-def check_some_numbers(file: File, rows: list[Row]) -> None:
+def check_some_numbers(error_at: ErrorAtLine, rows: list[Row]) -> None:
     if not any(is_value(row.cells[-1]) for row in rows):
-        raise file.refusal(NOT_A_TABLE)
+        raise error_at(NOT_A_TABLE, None)
 
 
 def _may_name_all_but_the_index(top: Row, rows: list[Row]) -> bool:
@@ -77,7 +79,9 @@ def _is_plainly_names(row: Row) -> bool:
     return len(row.cells) > 1 and (counts or not _has_data(row))
 
 
-def find(file: File, given: bool | None, rows: list[Row], padded: Container[int]) -> Layout:
+def find(
+    error_at: ErrorAtLine, given: bool | None, rows: list[Row], padded: Container[int]
+) -> Layout:
     """Divide the sampled rows into titles, a header and data rows.
 
     `given` is the `header=` option. `padded` has the numbers of the lines that end with blank
@@ -85,7 +89,7 @@ def find(file: File, given: bool | None, rows: list[Row], padded: Container[int]
     """
     widths = Counter(len(row.cells) for row in rows if _has_data(row))
     if not widths and len(rows) > 1:
-        raise file.refusal(NOT_A_TABLE)
+        raise error_at(NOT_A_TABLE, None)
     width = max(widths, key=lambda width: (widths[width], width), default=len(rows[-1].cells))
     start = next(index for index, row in enumerate(rows) if len(row.cells) >= width)
     for index in range(start, len(rows)):
@@ -103,7 +107,7 @@ def find(file: File, given: bool | None, rows: list[Row], padded: Container[int]
         cause = f"it has {len(top.cells)} cells, but line {rows[0].line} has {width}; "
         cause += "if it names all columns but the first, pass header=True"
         hint = "" if _has_data(top) else "; to skip it as a title, header=False"
-        raise file.refusal(cause + hint, top.line)
+        raise error_at(cause + hint, top.line)
     if titles and _has_data(rows[0]) and _counts_from(rows[0]) is None:
         # No header follows, so the supposed titles may be data rows, or a header, with missing
         # cells.
@@ -111,27 +115,29 @@ def find(file: File, given: bool | None, rows: list[Row], padded: Container[int]
             if not title.cells[0].startswith("#") and (given is not False or _has_data(title)):
                 hint = "" if _has_data(title) else "; to skip it as a title, pass header=False"
                 cause = f"it has {len(title.cells)} cells, but line {rows[0].line} has {width}"
-                raise file.refusal(cause + hint, title.line)
-    if is_header(file, given, rows):
+                raise error_at(cause + hint, title.line)
+    if is_header(error_at, given, rows):
         return Layout(titles, rows[0], rows[1:], len(rows[0].cells))
     for title in titles:
         if _has_data(title) and not title.cells[0].startswith("#"):
-            raise file.refusal(f"it has {len(title.cells)} cells, not {width}", title.line)
+            raise error_at(f"it has {len(title.cells)} cells, not {width}", title.line)
     return Layout(titles, None, rows, width)
 
 
-def is_header(file: File, given: bool | None, rows: list[Row], spaced: bool = False) -> bool:
+def is_header(
+    error_at: ErrorAtLine, given: bool | None, rows: list[Row], spaced: bool = False
+) -> bool:
     """Return whether the first row is a header, or raise if that is ambiguous."""
     if given is not None:
         return given
     top = rows[0]
     if spaced and not _has_data(top) and rows[1:]:
         cause = "it has no values; if it is a header or a title, pass header=True"
-        raise file.refusal(cause, top.line)
+        raise error_at(cause, top.line)
     if (verdict := _verdict(rows, spaced)) is None:
         shown = brief(" ".join(top.cells[:6]))
         cause = f"{shown} may be a header or a row; pass header=True or header=False"
-        raise file.refusal(cause, top.line)
+        raise error_at(cause, top.line)
     return verdict
 
 

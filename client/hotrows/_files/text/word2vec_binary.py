@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from hotrows._common.formatting import brief
 from hotrows._common.strings import MAX_KEY_BYTES
 from hotrows._files.source import ReadOptions
+from hotrows._files.text.concatenation import SECOND_COUNT_LINE
 from hotrows._files.text.file import File, undecodable
-from hotrows._files.text.joins import SECOND_COUNT_LINE
 from hotrows._files.text.keys import refuse_blank
 from hotrows._files.text.lines import Block, Texts, first, matches
 from hotrows._files.text.reader import Reader

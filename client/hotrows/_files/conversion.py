@@ -18,6 +18,7 @@ from hotrows._common.strings import MAX_KEY_BYTES, key_bytes
 from hotrows._files.source import CHUNK_BYTES
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
+_KEY_BYTES = 64  # The assumed size of a key, which bounds the number of strings in a chunk.
 
 
 class Where(NamedTuple):
@@ -37,6 +38,44 @@ class Where(NamedTuple):
         position = self.start + row
         message = problem.replace("{}", self.describe(position), 1)
         return InvalidRequest(message, reason=reason, position=position)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype in FLOATS.values()
+
+
+def row_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+    if not is_float(stored) and stored.kind not in "iu":
+        raise InvalidRequest(f"rows must be real numbers, not {stored.name}")
+    native = stored if stored.isnative else stored.newbyteorder()
+    return native if native in FLOATS.values() else FLOAT32
+
+
+def describe_values(stored: np.dtype[Any]) -> str:
+    kept = row_dtype(stored).name
+    return kept if stored.name == kept else f"{stored.name}, rounded to {kept}"
+
+
+def check_dim(dim: int) -> None:
+    if not 1 <= dim <= MAX_DIM:
+        raise InvalidRequest(f"its rows have {dim:,} values, but dim must be 1 to {MAX_DIM:,}")
+
+
+def rows_a_chunk(row_bytes: int) -> int:
+    return max(1, CHUNK_BYTES // (row_bytes + _KEY_BYTES))
+
+
+def to_rows(stored: NDArray[Any], where: Where) -> NDArray[Any]:
+    with np.errstate(over="ignore", invalid="ignore"):
+        rows = stored.astype(row_dtype(stored.dtype), order="C", copy=False)
+    if stored.dtype.itemsize > 4 and np.isinf(rows).any():
+        for row, column in np.argwhere(np.isinf(rows) & np.isfinite(stored))[:1]:
+            raise where.refusal(
+                int(row),
+                f"{{}} has the value {stored[row, column]!s}, which is out of range for float32",
+                Reason.VALUE_OUT_OF_RANGE,
+            )
+    return rows
 
 
 def key_type_of(what: str, stored: np.dtype[Any], told: KeyType | None = None) -> KeyType:
@@ -118,44 +157,3 @@ def _text(key: Any, row: int, where: Where) -> str:
     except InvalidRequest as error:
         raise where.refusal(row, f"{{}}: {error}") from None
     return text
-
-
-_KEY_BYTES = 64  # The assumed size of a key, which bounds the number of strings in a chunk.
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype in FLOATS.values()
-
-
-def row_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
-    if not is_float(stored) and stored.kind not in "iu":
-        raise InvalidRequest(f"rows must be real numbers, not {stored.name}")
-    native = stored if stored.isnative else stored.newbyteorder()
-    return native if native in FLOATS.values() else FLOAT32
-
-
-def describe_values(stored: np.dtype[Any]) -> str:
-    kept = row_dtype(stored).name
-    return kept if stored.name == kept else f"{stored.name}, rounded to {kept}"
-
-
-def check_dim(dim: int) -> None:
-    if not 1 <= dim <= MAX_DIM:
-        raise InvalidRequest(f"its rows have {dim:,} values, but dim must be 1 to {MAX_DIM:,}")
-
-
-def rows_a_chunk(row_bytes: int) -> int:
-    return max(1, CHUNK_BYTES // (row_bytes + _KEY_BYTES))
-
-
-def to_rows(stored: NDArray[Any], where: Where) -> NDArray[Any]:
-    with np.errstate(over="ignore", invalid="ignore"):
-        rows = stored.astype(row_dtype(stored.dtype), order="C", copy=False)
-    if stored.dtype.itemsize > 4 and np.isinf(rows).any():
-        for row, column in np.argwhere(np.isinf(rows) & np.isfinite(stored))[:1]:
-            raise where.refusal(
-                int(row),
-                f"{{}} has the value {stored[row, column]!s}, which is out of range for float32",
-                Reason.VALUE_OUT_OF_RANGE,
-            )
-    return rows

@@ -15,13 +15,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hotrows._common.formatting import brief
+from hotrows._files.infer import text_columns, text_header
+from hotrows._files.infer.text_cells import is_number, is_value
 from hotrows._files.source import ReadOptions
-from hotrows._files.text import columns, header
+from hotrows._files.text.concatenation import Joins, without_count_lines
 from hotrows._files.text.file import File
-from hotrows._files.text.joins import Joins, without_count_lines
+from hotrows._files.text.floats import floats
 from hotrows._files.text.lines import Block, Texts, after, as_block, lines
 from hotrows._files.text.reader import Reader
-from hotrows._files.text.values import floats, is_number, is_value
 
 COUNT_LINE = re.compile(r"([0-9]{1,30})[ \t]+([0-9]{1,30})")
 _QUOTED = "the key is in quotes; pass delimiter=' ' to remove them, or format='glove' to keep them"
@@ -78,21 +79,21 @@ class SpacedReader(Reader[Block]):
 
     def _without_counts(self, sample: list[tuple[int, str]]) -> None:
         file, options = self._file, self._options
-        rows = [header.Row(line, words(text)) for line, text in sample]
+        rows = [text_header.Row(line, words(text)) for line, text in sample]
         names: list[str] = []
         while rows[1:] and rows[0].cells[0] == "#" and not all(map(is_value, rows[0].cells[1:])):
             names = rows[0].cells[1:]
             # np.savetxt writes its header as a comment.
             self._skipped, rows = rows[0].line, rows[1:]
-        header.check_some_numbers(file, rows)
-        if header.is_header(file, options.header, rows, spaced=True):
+        text_header.check_some_numbers(file.refusal, rows)
+        if text_header.is_header(file.refusal, options.header, rows, spaced=True):
             names = rows[0].cells
             self._skipped, rows = rows[0].line, rows[1:]
         if not rows:
             raise file.refusal("it has no rows")
         top = dict(sample).get(self._skipped, "")
         self._joins = Joins(
-            options, " ", header.Row(self._skipped, words(top)) if top else None, top
+            options, " ", text_header.Row(self._skipped, words(top)) if top else None, top
         )
         self._joins.check(as_block(file, sample[-len(rows) :]))
         if not options.format and all(re.fullmatch('".+"', row.cells[0]) for row in rows):
@@ -101,8 +102,8 @@ class SpacedReader(Reader[Block]):
         if options.key_column is not None:
             self._keyed = options.key_column is not False
         else:
-            self._keyed = bool(options.format or options.key_type) or columns.starts_with_key(
-                file, rows, names
+            self._keyed = bool(options.format or options.key_type) or text_columns.starts_with_key(
+                file.refusal, rows, names
             )
         counts = Counter(
             sum(1 for _ in takewhile(is_value, reversed(row.cells[self._keyed :]))) for row in rows

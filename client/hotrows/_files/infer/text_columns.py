@@ -12,17 +12,15 @@ from hotrows._common.formatting import brief
 from hotrows._files.infer.key_choice import (
     Candidate,
     Claim,
+    is_key_name,
     key_or_value,
     look_like_ids,
     pick_key,
     repeats,
 )
-from hotrows._files.infer.names import is_key_name
+from hotrows._files.infer.text_cells import is_integer, is_number, is_value, is_vector, number
+from hotrows._files.infer.text_header import ErrorAtLine, Layout, Row
 from hotrows._files.source import ReadOptions
-from hotrows._files.text import spreadsheet
-from hotrows._files.text.file import File
-from hotrows._files.text.header import Layout, Row
-from hotrows._files.text.values import is_integer, is_number, is_value, is_vector, number
 
 # pandas gives these names to its index.
 _INDEX_NAME = re.compile(r"|Unnamed: 0(\.[0-9]+)?|index|level_0")
@@ -87,6 +85,10 @@ class Choice(NamedTuple):
     unused: list[Column]
 
 
+def value_names(dim: int) -> list[str]:
+    return [f"v{column}" for column in range(dim)]
+
+
 def _columns(rows: list[Row], width: int, names: list[str] | None = None) -> list[Column]:
     columns = []
     leading = True
@@ -110,7 +112,7 @@ def _stands_out(column: Column, others: list[Column]) -> bool:
     return column.is_whole and look_like_ids(column.numbers) and _beside_fractions(column, others)
 
 
-def starts_with_key(file: File, rows: list[Row], names: list[str]) -> bool:
+def starts_with_key(error_at: ErrorAtLine, rows: list[Row], names: list[str]) -> bool:
     """Return whether space-separated lines start with a key, or raise if that is ambiguous.
 
     Only the first word can be a key. `names` are the words of a header or comment line, which may
@@ -121,14 +123,14 @@ def starts_with_key(file: File, rows: list[Row], names: list[str]) -> bool:
     if not head.is_numeric or not head.numbers:
         return True
     if others and (head.is_integers or _stands_out(head, others)):
-        raise file.refusal(key_or_value(head.shown), line)
+        raise error_at(key_or_value(head.shown), line)
     for index, cell in enumerate(cells):
         if is_number(cell) and number(cell).is_integer():
             column = Column(index, None, [row[index] for _, row in rows if index < len(row)])
             named = len(names) == len(cells) and is_key_name(names[index]) and column.is_whole
             if named or (rows[1:] and _stands_out(column, nearby)):
                 also = "delimiter=' ' and " if index else ""
-                raise file.refusal(key_or_value(column.shown, also), line)
+                raise error_at(key_or_value(column.shown, also), line)
     return False
 
 
@@ -137,8 +139,8 @@ class Chooser:
     its rows.
     """
 
-    def __init__(self, file: File, options: ReadOptions, layout: Layout) -> None:
-        self._file = file
+    def __init__(self, error_at: ErrorAtLine, options: ReadOptions, layout: Layout) -> None:
+        self._error_at = error_at
         self._options = options
         self._named = layout.header is not None
         self._line = (layout.header or layout.rows[0]).line
@@ -164,7 +166,7 @@ class Chooser:
         return Choice(key, values, unused)
 
     def _refusal(self, cause: str) -> InvalidRequest:
-        return self._file.refusal(cause, self._line)
+        return self._error_at(cause, self._line)
 
     def _find(self, option: str, given: object) -> Column:
         if isinstance(given, str):
@@ -232,7 +234,7 @@ class Chooser:
             numbers = numbers[numbers[0].counts_up :]
         if beside_vectors:
             return [c for c in numbers if c.is_integers or look_like_ids(c.numbers)]
-        if [column.name for column in numbers] == spreadsheet.value_names(len(numbers)):
+        if [column.name for column in numbers] == value_names(len(numbers)):
             return []
         if len(numbers) + len(values) < 2:
             return []

@@ -17,18 +17,8 @@ from hotrows._files.source import ReadOptions, Source, SourceInfo
 _FEW_FILES = 4  # Up to this many files are checked for changes at every chunk.
 
 
-def _about_as_read(found: SourceInfo) -> SourceInfo:
-    """Update the file's metadata to match the keys that are read, which options may have
-    overridden.
-    """
-    if found.about is None:
-        return found
-    settings = replace(
-        found.about.settings,
-        key_type=found.key_type or "int64",
-        num_rows=None if found.key_type else found.num_rows,
-    )
-    return replace(found, about=replace(found.about, settings=settings))
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Watch:
@@ -52,6 +42,20 @@ class Watch:
         for path, stamp in self.stamps.items():
             if not os.path.exists(path) or _stamp(os.stat(path)) != stamp:
                 raise file_error(path, "it changed while it was being loaded; load it again")
+
+
+def _about_as_read(found: SourceInfo) -> SourceInfo:
+    """Update the file's metadata to match the keys that are read, which options may have
+    overridden.
+    """
+    if found.about is None:
+        return found
+    settings = replace(
+        found.about.settings,
+        key_type=found.key_type or "int64",
+        num_rows=None if found.key_type else found.num_rows,
+    )
+    return replace(found, about=replace(found.about, settings=settings))
 
 
 class Guarded(Source):
@@ -92,7 +96,3 @@ class Guarded(Source):
     def where(self, row: int) -> str:
         with reporting_file_errors(self.name):
             return self._source.where(row)
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns

@@ -130,7 +130,7 @@ def test_bfloat16_arrow_lists_and_no_rows_at_all():
     table = read(ROWS.astype(ml_dtypes.bfloat16))
     assert table.found.dtype == table.rows.dtype.name == "bfloat16"
     assert pairs(pa.array(ROWS.tolist())) == (None, ROWS.tolist())
-    assert read([], keys=[], dim=4, usual_key_type="string").found.key_type == "string"
+    assert read([], keys=[], dim=4, live_key_type="string").found.key_type == "string"
 
 
 def test_keys_can_be_a_file(npy, npz):

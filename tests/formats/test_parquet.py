@@ -151,7 +151,7 @@ def test_a_folder_as_spark_leaves_it(tmp_path, save):
     for name in "_SUCCESS", "day=2/.part-9.crc", "README.md":
         (tmp_path / name).touch()
     assert pairs(tmp_path) == (IDS, LISTS)
-    assert open_source(tmp_path, ReadOptions()).where(2) == "row 0 (from 0) of day=10/part-0"
+    assert open_source(tmp_path, ReadOptions()).describe_row(2) == "row 0 (from 0) of day=10/part-0"
 
     save({"id": [1], "features": [[1.0]]}, "day=11/part-0")
     refused(tmp_path, "day=11/part-0: row 0 .*length 1, not 2")

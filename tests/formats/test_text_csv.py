@@ -112,9 +112,9 @@ def test_f6_large_keys_are_exact(tmp_path):
         (["1", "1.5", "NA", "word"], {}, "string", None),
         (["'007", "'=1", 'a"b', "x\ufeff"], {}, "string", None),
         (["  7", " 11"], {}, "int64", [7, 11]),
-        (["1", "2"], {"usual_key_type": "string"}, "string", None),
-        ([1, 2], {"usual_key_type": "uint64"}, "uint64", None),
-        (["a", "b"], {"usual_key_type": "int64"}, "string", None),
+        (["1", "2"], {"live_key_type": "string"}, "string", None),
+        ([1, 2], {"live_key_type": "uint64"}, "uint64", None),
+        (["a", "b"], {"live_key_type": "int64"}, "string", None),
         (["1.0", "9.007E+15", " a"], {"key_type": "string"}, "string", None),
         (["007", "+8", "9.0", "-01"], {"key_type": "int64"}, "int64", [7, 8, 9, -1]),
     ],
@@ -130,7 +130,7 @@ def test_a_few_words_among_integer_keys_are_asked_about(tmp_path, odd):
         with blocks_of(300):
             message = refusal(tmp_path, keyed(keys))
         assert message.startswith(f"line {line}: the key '{odd}'") and "key_type=" in message
-        for option in "key_type", "usual_key_type":
+        for option in "key_type", "live_key_type":
             assert load(tmp_path, keyed(keys), **{option: "string"}).keys == list(map(str, keys))
 
 
@@ -143,7 +143,7 @@ def test_many_words_far_down_make_the_keys_strings(tmp_path):
     ("content", "options", "message"),
     [
         (keyed([1, "2.0"]), {}, "line 3: the key '2.0' looks like an integer that was saved as"),
-        (keyed([1, "9.007E+15"]), {"usual_key_type": "string"}, "line 3: the key '9.007E+15'"),
+        (keyed([1, "9.007E+15"]), {"live_key_type": "string"}, "line 3: the key '9.007E+15'"),
         (keyed(["a", "9.007E+15"]), {}, "line 3: the key '9.007E+15' looks like digits that"),
         (keyed([1, "9.007E+15"]), {"key_type": "int64"}, "line 3: the key '9.007E+15' is not an"),
         (keyed(["9007199254740992.0"]), {"key_type": "int64"}, "line 2: the key '9007"),

@@ -204,10 +204,10 @@ def test_an_endless_line_is_not_kept_in_memory(tmp_path):
 def test_where(tmp_path):
     with blocks_of(5):
         source = load(tmp_path, "\n3 1\na 1\n\n\nb 2\nc 3").source
-        assert [source.where(row) for row in range(3)] == ["line 3", "line 6", "line 7"]
+        assert [source.describe_row(row) for row in range(3)] == ["line 3", "line 6", "line 7"]
         source = load(tmp_path, 'Title\nkey,v\n"a\n\nb",1\n,\nc,2\n').source
-        assert [source.where(row) for row in range(2)] == ["line 3", "line 7"]
-        assert load(tmp_path, binary([b"a", b"a"], [[1], [2]])).source.where(1) == "record 2"
+        assert [source.describe_row(row) for row in range(2)] == ["line 3", "line 7"]
+        assert load(tmp_path, binary([b"a", b"a"], [[1], [2]])).source.describe_row(1) == "record 2"
 
 
 def test_pyarrow_is_imported_only_for_a_file():

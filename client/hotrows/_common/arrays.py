@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hotrows._common.containers import columns_of, fault_in, is_list_like, library_of
+from hotrows._common.containers import columns_of, find_unusable, is_list_like, library_of
 from hotrows._common.dtypes import (
     DENSE,
     FLOAT32,
@@ -23,14 +23,21 @@ from hotrows._common.dtypes import (
 )
 from hotrows._common.errors import InvalidRequest, Reason
 from hotrows._common.formatting import brief
-from hotrows._common.missing_values import INTEGERS, KEYS, NUMBERS, Expected, complete, no_array
-from hotrows._common.strings import Strings, flat_strings, starts_with_string, strings
+from hotrows._common.missing_values import (
+    INTEGERS,
+    KEYS,
+    NUMBERS,
+    InputSpec,
+    complete,
+    not_an_array_error,
+)
+from hotrows._common.strings import Strings, starts_with_string, strings, try_encode_strings
 
 # A NumPy array, or a CuPy array if the transport keeps data on the GPU. This module treats both
 # alike.
 Array = Any
 # A function that converts another library's array to an `Array`. Each transport supplies its own.
-Adopt = Callable[[Any], Array]
+ArrayConverter = Callable[[Any], Array]
 
 _DENSE_DTYPES = frozenset(DENSE.values())
 _FLOAT32_HOLDS_INTEGERS_TO = 2**24
@@ -55,13 +62,13 @@ def to_host(value: Any) -> Array:
         raise ValueError(error) from None
 
 
-def _adopt(what: str, value: Any, adopt: Adopt) -> Array:
+def _convert(what: str, value: Any, to_array: ArrayConverter) -> Array:
     if type(value) is np.ndarray:
         return value
     try:
-        return adopt(value)
+        return to_array(value)
     except (TypeError, ValueError, OverflowError) as error:
-        raise no_array(what, error) from None
+        raise not_an_array_error(what, error) from None
 
 
 def _exact_integers(what: str, value: Any) -> Array:
@@ -104,7 +111,7 @@ def _from_plain_list(value: Any, allowed: tuple[type, ...]) -> Array | Strings |
     if not value or (kind := type(value[0])) not in allowed:
         return None
     if kind is str:
-        encoded = flat_strings(value)
+        encoded = try_encode_strings(value)
         return Strings(shape, encoded.fields) if encoded and shape else encoded
     if countOf(map(type, value), kind) != len(value):
         return None
@@ -116,17 +123,17 @@ def _from_plain_list(value: Any, allowed: tuple[type, ...]) -> Array | Strings |
     return array.reshape(shape) if shape else array
 
 
-def integers(what: str, value: Any, adopt: Adopt) -> Array:
+def integers(what: str, value: Any, to_array: ArrayConverter) -> Array:
     """Return the values as a contiguous array of int64 or uint64."""
     if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
         return value
     if (plain := _from_plain_list(value, (int,))) is not None:
         return plain
-    return _integers(what, complete(what, value, INTEGERS), adopt)
+    return _integers(what, complete(what, value, INTEGERS), to_array)
 
 
-def _integers(what: str, value: Any, adopt: Adopt) -> Array:
-    array = _adopt(what, value, adopt)
+def _integers(what: str, value: Any, to_array: ArrayConverter) -> Array:
+    array = _convert(what, value, to_array)
     kind = array.dtype.kind
     if kind not in "iu":
         if array.size == 0:  # An empty list has no dtype of its own.
@@ -137,7 +144,7 @@ def _integers(what: str, value: Any, adopt: Adopt) -> Array:
     return array.astype(UINT64 if kind == "u" else INT64, order="C", copy=False)
 
 
-def keys(value: Any, adopt: Adopt) -> Array | Strings:
+def to_keys(value: Any, to_array: ArrayConverter) -> Array | Strings:
     """Return ids as an array of 64-bit integers, or as encoded strings."""
     if type(value) is np.ndarray and value.dtype is INT64 and value.flags.c_contiguous:
         return value
@@ -145,26 +152,26 @@ def keys(value: Any, adopt: Adopt) -> Array | Strings:
         return plain
     value = complete("ids", value, KEYS)
     if not isinstance(value, (list, tuple, range, str, int)):
-        value = _adopt("ids", value, adopt)
+        value = _convert("ids", value, to_array)
         # Return early, because more checks would add to a small lookup's latency.
         if value.dtype.kind == "i":
             return value.astype(INT64, order="C", copy=False)
-    return strings(value) if starts_with_string(value) else _integers("ids", value, adopt)
+    return strings(value) if starts_with_string(value) else _integers("ids", value, to_array)
 
 
-def _numbers(what: str, value: Any, adopt: Adopt, expected: Expected) -> Array:
+def _numbers(what: str, value: Any, to_array: ArrayConverter, spec: InputSpec) -> Array:
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value
     if (plain := _from_plain_list(value, (int, float))) is not None:
         return plain
-    return _adopt(what, complete(what, value, expected), adopt)
+    return _convert(what, complete(what, value, spec), to_array)
 
 
-def floats(
-    what: str, value: Any, adopt: Adopt, expected: Expected, *, narrow: bool = False
+def to_floats(
+    what: str, value: Any, to_array: ArrayConverter, spec: InputSpec, *, narrow: bool = False
 ) -> Array:
     """Return the values as float32. With `narrow`, float16 and bfloat16 are kept as they are."""
-    array = _numbers(what, value, adopt, expected)
+    array = _numbers(what, value, to_array, spec)
     dtype = array.dtype
     if dtype == FLOAT32 or (narrow and dtype in FLOAT_DTYPES):
         return array.astype(dtype, order="C", copy=False)
@@ -175,12 +182,12 @@ def floats(
         return array.astype(FLOAT32, order="C")
 
 
-def dense_values(what: str, value: Any, adopt: Adopt) -> Array:
+def dense_values(what: str, value: Any, to_array: ArrayConverter) -> Array:
     """Return the values in a dtype that dense arrays support.
 
     Unsupported floats are rounded to float32, and unsupported integers become int32 or int64.
     """
-    array = _numbers(what, value, adopt, NUMBERS)
+    array = _numbers(what, value, to_array, NUMBERS)
     if array.dtype in _DENSE_DTYPES:
         return array
     if 0 not in array.strides:
@@ -253,17 +260,17 @@ def _as_objects(what: str, value: Any) -> Array:
     return np.stack([_as_objects(what, item) for item in items])
 
 
-def refuse_rounded_integers(what: str, value: Any, rounded: Array) -> None:
+def reject_rounded_integers(what: str, value: Any, rounded: Array) -> None:
     """Reject an integer that was rounded to float32 because it was mixed with floats.
 
     The server checks arrays of integers itself, but these integers reach it as floats.
     """
     if rounded.dtype != FLOAT32 or not _may_mix_types(value):
         return
-    if not (suspects := np.flatnonzero(abs(rounded) >= _FLOAT32_HOLDS_INTEGERS_TO)).size:
+    if not (large_positions := np.flatnonzero(abs(rounded) >= _FLOAT32_HOLDS_INTEGERS_TO)).size:
         return
     items = _as_objects(what, value)
-    for position in suspects.tolist():
+    for position in large_positions.tolist():
         item = items.flat[position]
         if isinstance(item, int | np.integer) and int(item) != float(rounded.flat[position]):
             raise InvalidRequest(
@@ -283,7 +290,7 @@ def _is_bag(value: Any) -> bool:
     return is_column and getattr(value, "is_valid", True) is not False
 
 
-def as_bags(what: str, value: Any, expected: Expected) -> Sequence[Any] | None:
+def as_bags(what: str, value: Any, spec: InputSpec) -> Sequence[Any] | None:
     """Return a list or column of bags as a sequence, or None if the value does not consist of bags.
 
     An empty list counts as a list of no bags. Values in bags that are plain lists are not checked
@@ -292,23 +299,23 @@ def as_bags(what: str, value: Any, expected: Expected) -> Sequence[Any] | None:
     if not isinstance(value, list | tuple):
         if not (_has_objects(value) or library_of(value)) or len(getattr(value, "shape", [0])) != 1:
             return None
-        column = complete(what, value, expected)
+        column = complete(what, value, spec)
         if isinstance(column, np.ndarray):
             return [] if column.dtype == object and not column.size else None
-        return as_bags(what, column, expected) if isinstance(column, list) else None
+        return as_bags(what, column, spec) if isinstance(column, list) else None
     if set(map(type, value)) <= {list, tuple}:
         return value
     if not _is_bag(value[0]):
         return None
     for at, bag in enumerate(value):
         if not _is_bag(bag):
-            fault = fault_in(bag, integers=True)
+            unusable = find_unusable(bag, integers=True)
             raise InvalidRequest(
                 f"{what} must be a list for each bag, but position {at} is {brief(bag)}",
-                reason=Reason.MISSING_VALUE if fault and fault.missing else None,
+                reason=Reason.MISSING_VALUE if unusable and unusable.missing else None,
                 position=sum(map(len, value[:at])),
             )
-    bags: Sequence[Any] = complete(what, value, expected)
+    bags: Sequence[Any] = complete(what, value, spec)
     return bags
 
 

@@ -14,7 +14,7 @@ from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 
 Pem: TypeAlias = str | os.PathLike[str] | bytes
-_LARGEST_FILE = 16 << 20
+_MAX_FILE_BYTES = 16 << 20
 _OUT_OF_DATE = 9, 10  # OpenSSL's codes for "not yet valid" and "expired".
 # This matches the DER encoding of an Ed25519 or Ed448 public key.
 _EDWARDS_KEY = re.compile(rb"\x30\x05\x06\x03\x2b\x65(\x70\x03\x21|\x71\x03\x3a)")
@@ -24,7 +24,7 @@ def _read(what: str, source: Pem) -> bytes:
     if not isinstance(source, bytes):
         try:
             with open(source, "rb") as file:
-                source = file.read(_LARGEST_FILE)
+                source = file.read(_MAX_FILE_BYTES)
         except OSError as error:
             raise InvalidRequest(
                 f"cannot read {what}, {brief(os.fspath(source))}: {error.strerror}"
@@ -45,7 +45,7 @@ def read_certificates(what: str, source: Pem) -> bytes:
     return pem
 
 
-def _check_handshake(what: str, holder: ssl.SSLContext, certificates: bytes) -> None:
+def _check_handshake(what: str, server_context: ssl.SSLContext, certificates: bytes) -> None:
     """Try a handshake in memory, and reject a key with which every handshake would fail."""
     first = certificates[certificates.index(b"-----BEGIN CERTIFICATE") :].partition(b"-----END")[0]
     if _EDWARDS_KEY.search(base64.b64decode(first.partition(b"\n")[2])):
@@ -55,7 +55,10 @@ def _check_handshake(what: str, holder: ssl.SSLContext, certificates: bytes) -> 
     peer.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     peer.load_verify_locations(cadata=certificates.decode())
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    client, server = peer.wrap_bio(back, there), holder.wrap_bio(there, back, server_side=True)
+    client, server = (
+        peer.wrap_bio(back, there),
+        server_context.wrap_bio(there, back, server_side=True),
+    )
     for end in (client, server, client):
         try:
             end.do_handshake()
@@ -72,7 +75,7 @@ def read_key(what: str, source: Pem, certificates: bytes) -> bytes:
     """Return a PEM private key. Where memfd is available, check it against the certificates."""
     pem = _read(what, source)
 
-    def refuse_password() -> bytes:
+    def reject_password() -> bytes:
         raise InvalidRequest(f"{what} is encrypted; remove its password with `openssl pkey`")
 
     if not hasattr(os, "memfd_create") or not os.path.isdir("/proc/self/fd"):
@@ -81,8 +84,10 @@ def read_key(what: str, source: Pem, certificates: bytes) -> bytes:
         # The ssl module reads keys only from files. A memfd keeps the key off the disk.
         with open(os.memfd_create("key"), "wb", buffering=0) as file:
             file.write(certificates + pem)
-            holder = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            holder.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password=refuse_password)
+            server_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            server_context.load_cert_chain(
+                f"/proc/self/fd/{file.fileno()}", password=reject_password
+            )
     except ssl.SSLError as error:
         if b"PRIVATE KEY-----" in pem and error.reason:
             raise InvalidRequest(
@@ -90,5 +95,5 @@ def read_key(what: str, source: Pem, certificates: bytes) -> bytes:
                 "before any others in its file"
             ) from None
         raise InvalidRequest(f"{what} is not a private key in PEM form") from None
-    _check_handshake(what, holder, certificates)
+    _check_handshake(what, server_context, certificates)
     return pem

@@ -38,9 +38,9 @@ class ScanHeader(NamedTuple):
 class ScanConsumer(Protocol):
     """A `ScanConsumer` receives the header of a scan, and then its chunks."""
 
-    def begin(self, head: ScanHeader) -> None:
+    def begin(self, header: ScanHeader) -> None:
         """Start a scan. If the scan restarts, this is called again and earlier chunks are
         discarded.
         """
 
-    def add(self, piece: Chunk) -> None: ...
+    def add(self, chunk: Chunk) -> None: ...

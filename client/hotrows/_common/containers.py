@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 
-class Unusable(Exception):
+class UnusableValueError(Exception):
     """This exception reports a missing value, or a bool where integers are expected."""
 
     def __init__(self, shown: str, *, missing: bool = True) -> None:
@@ -37,12 +37,12 @@ def unwrap(value: Any, integers: bool) -> Any:
     return _unwrapper(kind)(value, integers)
 
 
-def fault_in(value: Any, integers: bool) -> Unusable | None:
+def find_unusable(value: Any, integers: bool) -> UnusableValueError | None:
     """Return the exception that `unwrap` would raise, or None."""
     try:
         unwrap(value, integers)
-    except Unusable as fault:
-        return fault
+    except UnusableValueError as unusable:
+        return unusable
     return None
 
 
@@ -79,14 +79,14 @@ def is_list_like(kind: type) -> bool:
 
 def _other(value: Any, integers: bool) -> Any:
     if value is None:
-        raise Unusable("None")
+        raise UnusableValueError("None")
     if isinstance(value, np.datetime64 | np.timedelta64) and np.isnat(value):
-        raise Unusable("NaT")
+        raise UnusableValueError("NaT")
     if integers:
         if isinstance(value, float | np.floating) and np.isnan(value):
-            raise Unusable("NaN")
+            raise UnusableValueError("NaN")
         if isinstance(value, bool) or getattr(getattr(value, "dtype", None), "kind", "") == "b":
-            raise Unusable("a bool", missing=False)
+            raise UnusableValueError("a bool", missing=False)
     return value
 
 
@@ -120,20 +120,20 @@ def _numpy(values: Any, integers: bool) -> Any:
     if hasattr(values.dtype, "na_object"):
         # A StringDType can use any object for its nulls. This cast turns them into NaN for `isnan`.
         if np.isnan(values.astype(type(values.dtype)(na_object=np.nan))).any():
-            raise Unusable("null")
+            raise UnusableValueError("null")
     elif kind in "mM" and np.isnat(values).any():
-        raise Unusable("NaT")
+        raise UnusableValueError("NaT")
     elif integers and kind == "f" and np.isnan(values).any():
-        raise Unusable("NaN")
+        raise UnusableValueError("NaN")
     elif integers and kind == "b":
-        raise Unusable("a bool", missing=False)
+        raise UnusableValueError("a bool", missing=False)
     return values
 
 
 def _masked(values: Any, integers: bool) -> Any:
     # The view is for a structured array, whose mask has a bool for each field.
     if np.ascontiguousarray(np.ma.getmask(values)).view(bool).any():
-        raise Unusable("masked")
+        raise UnusableValueError("masked")
     return _numpy(np.asarray(values), integers)
 
 
@@ -142,15 +142,15 @@ def _tensor(tensor: Any, integers: bool) -> Any:
         raise TypeError("a nested tensor has no one shape; give its values() and its offsets()")
     if integers:
         if tensor.dtype is sys.modules["torch"].bool and tensor.numel():
-            raise Unusable("a bool", missing=False)
+            raise UnusableValueError("a bool", missing=False)
         if tensor.is_floating_point() and tensor.isnan().any():
-            raise Unusable("NaN")
+            raise UnusableValueError("NaN")
     return tensor
 
 
 def _masked_tensor(tensor: Any, integers: bool) -> Any:
     if not tensor.get_mask().to_dense().all():  # torch's mask is true where a value is present.
-        raise Unusable("masked")
+        raise UnusableValueError("masked")
     return _tensor(tensor.get_data().to_dense(), integers)
 
 
@@ -179,7 +179,7 @@ def _frame(frame: Any, integers: bool) -> Any:
     return stacked
 
 
-def _arrow_behind(column: Any) -> Any:
+def _backing_arrow_array(column: Any) -> Any:
     """Return the Arrow array of a pandas column with an ArrowDtype, or else None."""
     if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
         return getattr(column, "array", column).__arrow_array__()
@@ -189,7 +189,7 @@ def _arrow_behind(column: Any) -> Any:
 def _pandas(value: Any, integers: bool) -> Any:
     pd = sys.modules["pandas"]
     if value is pd.NA or value is pd.NaT:
-        raise Unusable(str(value))
+        raise UnusableValueError(str(value))
     if isinstance(value, pd.DataFrame):
         dtypes = set(value.dtypes)
         if len(dtypes) == 1 and isinstance(only := dtypes.pop(), np.dtype) and only.kind != "O":
@@ -198,28 +198,28 @@ def _pandas(value: Any, integers: bool) -> Any:
         return _frame(value, integers)
     if not hasattr(value, "dtype"):
         return value
-    if (behind := _arrow_behind(value)) is not None:
-        return _refuse_nan(_arrow(behind, integers), integers)
+    if (behind := _backing_arrow_array(value)) is not None:
+        return _reject_nan(_arrow(behind, integers), integers)
     values = np.asarray(value)
     if not isinstance(value.dtype, np.dtype) and pd.isna(value).any():
-        raise Unusable("null")
+        raise UnusableValueError("null")
     return _from_pandas(values, integers)
 
 
 def _from_pandas(values: Any, integers: bool) -> Any:
     if values.dtype.kind in "fO" and sys.modules["pandas"].isna(values).any():
-        raise Unusable("null")
+        raise UnusableValueError("null")
     cells = _numpy(values, integers)
     # The cells may be lists or arrays, which `isna` does not look into.
-    return _refuse_nan(cells, integers) if isinstance(cells, list) else cells
+    return _reject_nan(cells, integers) if isinstance(cells, list) else cells
 
 
-def _refuse_nan(cells: Any, integers: bool) -> Any:
+def _reject_nan(cells: Any, integers: bool) -> Any:
     """Reject NaN, which pandas (unlike NumPy) uses for a missing value and substitutes for None."""
     if not integers:  # With `integers`, any NaN has already been rejected.
         values = np.concatenate(cells, axis=None) if isinstance(cells, list) else cells
         if sys.modules["pandas"].isna(values).any():
-            raise Unusable("null")
+            raise UnusableValueError("null")
     return cells
 
 
@@ -234,7 +234,7 @@ def _polars(value: Any, integers: bool) -> Any:
         lengths = inner.list.len() if inner.dtype == pl.List else inner.arr.len()
         inner = inner.filter(lengths > 0).explode()  # An empty list would explode into a null.
     if inner.null_count():
-        raise Unusable("null")
+        raise UnusableValueError("null")
     if inner.dtype == pl.Struct:
         fields = _frame(inner, integers)
         if inner is value:
@@ -272,13 +272,13 @@ def _arrow(value: Any, integers: bool) -> Any:
         return _frame(value, integers)
     if isinstance(value, pa.Scalar):
         if (item := value.as_py()) is None:
-            raise Unusable("null")
+            raise UnusableValueError("null")
         return unwrap(item, integers)
     if not isinstance(value, pa.Array | pa.ChunkedArray):
         return value
     chunks = [_decoded(chunk) for chunk in getattr(value, "chunks", [value])]
     if any(map(_has_arrow_null, chunks)):
-        raise Unusable("null")
+        raise UnusableValueError("null")
     if not chunks:
         return _numpy(np.asarray(value), integers)
     # `np.asarray` would flatten each tensor of a column of tensors.
@@ -292,7 +292,7 @@ def cells_of(column: Any) -> list[Any] | None:
 
     Return None if the value is not such a column.
     """
-    if (behind := _arrow_behind(column)) is not None:
+    if (behind := _backing_arrow_array(column)) is not None:
         column = behind
     cells: list[Any] | None = None
     if hasattr(column, "to_pylist") and hasattr(column, "type"):

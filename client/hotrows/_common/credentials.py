@@ -10,7 +10,7 @@ import re
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 
-_LONGEST = 1024
+_MAX_TOKEN_LENGTH = 1024
 
 
 def decode_text(data: bytes) -> str:
@@ -24,9 +24,9 @@ def checked_token(what: str, token: object) -> str:
         raise InvalidRequest(f"{what} must be a str, not {type(token).__name__}")
     if not (token := token.strip()):
         raise InvalidRequest(f"{what} is empty; make a token with `openssl rand -hex 32`")
-    if len(token) > _LONGEST or not re.fullmatch(r"[!-~]+", token):
+    if len(token) > _MAX_TOKEN_LENGTH or not re.fullmatch(r"[!-~]+", token):
         raise InvalidRequest(
-            f"{what} must be one word of up to {_LONGEST:,} printable ASCII characters"
+            f"{what} must be one word of up to {_MAX_TOKEN_LENGTH:,} printable ASCII characters"
         )
     return token
 
@@ -34,7 +34,7 @@ def checked_token(what: str, token: object) -> str:
 def _read(variable: str, path: str) -> str:
     try:
         with open(path, "rb") as file:
-            data = file.read(4 * _LONGEST)
+            data = file.read(4 * _MAX_TOKEN_LENGTH)
     except OSError as error:
         # Show the value only if it looks like a path, because it may be the token itself, set in
         # the wrong variable.
@@ -47,14 +47,14 @@ def _read(variable: str, path: str) -> str:
 
 def environment_token(variable: str, *, may_be_empty: bool = False) -> str | None:
     """Return the token in an environment variable, or in the file that `<variable>_FILE` names."""
-    twin = f"{variable}_FILE"
-    value, path = os.environ.get(variable), os.environ.get(twin)
+    file_variable = f"{variable}_FILE"
+    value, path = os.environ.get(variable), os.environ.get(file_variable)
     if value and path:
-        raise InvalidRequest(f"{variable} and {twin} are both set; unset one")
+        raise InvalidRequest(f"{variable} and {file_variable} are both set; unset one")
     if path:
-        return checked_token(f"the file that {twin} names", _read(twin, path))
+        return checked_token(f"the file that {file_variable} names", _read(file_variable, path))
     if may_be_empty and not value:
         return None
     if value is None and path is not None:
-        raise InvalidRequest(f"{twin} is empty; name a file, or unset it")
+        raise InvalidRequest(f"{file_variable} is empty; name a file, or unset it")
     return None if value is None else checked_token(variable, value)

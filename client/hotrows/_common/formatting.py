@@ -9,9 +9,9 @@ def brief(value: object) -> str:
     return shown if len(shown) <= 80 else f"{shown[:77]}..."
 
 
-def listing(items: Sequence[str], most: int = 20) -> str:
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more or "none"
+def format_list(items: Sequence[str], limit: int = 20) -> str:
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more or "none"
 
 
 def format_bytes(count: float) -> str:

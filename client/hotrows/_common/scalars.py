@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from hotrows._common.containers import fault_in
+from hotrows._common.containers import find_unusable
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 
@@ -20,7 +20,7 @@ def integer(what: str, value: Any, low: int, high: int) -> int:
     try:
         # This also accepts a bool or a masked integer, which the next line rejects.
         plain = operator.index(value)
-        if low <= plain <= high and (type(value) is int or not fault_in(value, integers=True)):
+        if low <= plain <= high and (type(value) is int or not find_unusable(value, integers=True)):
             return plain
     except TypeError:
         pass

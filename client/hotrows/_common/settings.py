@@ -18,7 +18,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 MAX_DIM = 16_384
 _LARGEST_INT8_VALUE = 2.0**126
 # `Normal` gives no value more standard deviations from 0 than this. See docs/numerics.md.
-_MOST_DEVIATIONS = 5.77
+_MAX_DEVIATIONS = 5.77
 
 KeyType = Literal["int64", "uint64", "string"]
 Placement = Literal["device", "host"]
@@ -160,9 +160,9 @@ class Settings:
         if cache_bytes and placement != "host":
             raise InvalidRequest("cache_bytes is for a table with placement='host'")
         dtype = _name_of("dtype", table_code(dtype), TABLE_CODES)
-        most = largest_value(dtype)
+        limit = largest_value(dtype)
         for name in ("std", "low", "high"):
-            if isinstance(init, Normal | Uniform) and abs(getattr(init, name, 0.0)) > most:
+            if isinstance(init, Normal | Uniform) and abs(getattr(init, name, 0.0)) > limit:
                 raise InvalidRequest(f"{name} of {init} is out of range for {dtype}")
         return cls(
             dim=scalars.integer("dim", dim, 1, MAX_DIM),
@@ -180,11 +180,11 @@ class Settings:
 
         Only new tables are checked, because a stored table must open whatever its init is.
         """
-        most = largest_value(self.dtype) / _MOST_DEVIATIONS
-        if isinstance(self.init, Normal) and self.init.std > most:
+        limit = largest_value(self.dtype) / _MAX_DEVIATIONS
+        if isinstance(self.init, Normal) and self.init.std > limit:
             raise InvalidRequest(
                 f"{self.init} gives values that are out of range for {self.dtype}",
-                advice=f"use a std below {most:.5g}",
+                advice=f"use a std below {limit:.5g}",
                 reason=Reason.VALUE_OUT_OF_RANGE,
                 table=table,
             )

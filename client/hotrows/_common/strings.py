@@ -7,14 +7,14 @@ import numpy as np
 
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._common.missing_values import no_array
+from hotrows._common.missing_values import not_an_array_error
 from hotrows.v1 import hotrows_pb2 as pb
 
 MAX_KEY_BYTES = 1024
 
 # `_PREFIXES[n]` precedes a string of n bytes in a Tensor message. It has the field's tag, and the
 # length as a varint.
-_HEADS = [
+_PREFIXES = [
     b"\x32" + bytes([size] if size < 128 else [size & 127 | 128, size >> 7])
     for size in range(MAX_KEY_BYTES + 1)
 ]
@@ -38,7 +38,7 @@ class Strings(NamedTuple):
 
     @classmethod
     def of(cls, encoded: list[bytes]) -> "Strings":
-        return cls((len(encoded),), b"".join([_HEADS[len(key)] + key for key in encoded]))
+        return cls((len(encoded),), b"".join([_PREFIXES[len(key)] + key for key in encoded]))
 
 
 def starts_with_string(value: Any) -> bool:
@@ -82,26 +82,26 @@ def _short_fields(keys: Sequence[str]) -> bytes | None:
     """Encode all keys in bulk. Return None if a key has a NUL or needs two bytes for its length."""
     # Join the keys with prefixes of length zero. The zero bytes then mark where each key starts,
     # and are overwritten with the real lengths.
-    head = _HEADS[0].decode()
-    fields = bytearray(head + head.join(keys), "utf-8")
+    prefix = _PREFIXES[0].decode()
+    fields = bytearray(prefix + prefix.join(keys), "utf-8")
     view = np.frombuffer(fields, np.uint8)
     zeros = (view == 0).nonzero()[0]
     if len(zeros) != len(keys):
         return None
-    lengths = np.append(zeros[1:], len(fields) + 1) - zeros - len(head)
+    lengths = np.append(zeros[1:], len(fields) + 1) - zeros - len(prefix)
     if lengths.max() >= 128:
         return None
     view[zeros] = lengths
     return bytes(fields)
 
 
-def flat_strings(keys: Sequence[Any]) -> Strings | None:
+def try_encode_strings(keys: Sequence[Any]) -> Strings | None:
     """Encode a flat list of string keys, or return None if any item is not a valid key."""
     try:
         # If the first key is long, the bulk encoder would probably fail.
         is_worth_trying = len(keys) >= _MANY_KEYS and len(keys[0]) < 100
         fields = (is_worth_trying and _short_fields(keys)) or b"".join(
-            [_HEADS[len(key)] + key for key in map(str.encode, keys)]
+            [_PREFIXES[len(key)] + key for key in map(str.encode, keys)]
         )
     except (TypeError, UnicodeEncodeError, IndexError):
         return None
@@ -113,9 +113,9 @@ def strings(value: Any) -> Strings:
     try:
         keys = np.asarray(value, dtype=object)
     except ValueError as error:
-        raise no_array("ids", error) from None
+        raise not_an_array_error("ids", error) from None
     flat = keys.reshape(-1).tolist()
-    encoded = flat_strings(flat) or Strings.of(
+    encoded = try_encode_strings(flat) or Strings.of(
         [key_bytes(f"the key at position {at}", key, at) for at, key in enumerate(flat)]
     )
     return Strings(keys.shape, encoded.fields)

@@ -18,10 +18,10 @@ from hotrows._common.strings import MAX_KEY_BYTES, key_bytes
 from hotrows._files.source import CHUNK_BYTES
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
-_KEY_BYTES = 64  # The assumed size of a key, which bounds the number of strings in a chunk.
+_ASSUMED_KEY_BYTES = 64  # The assumed size of a key, which bounds the number of strings in a chunk.
 
 
-class Where(NamedTuple):
+class RowLocator(NamedTuple):
     """A `RowLocator` maps an index in an array of rows to that row's location in the source, for
     errors.
     """
@@ -30,10 +30,10 @@ class Where(NamedTuple):
     describe: Callable[[int], str]
     """This function describes a row of the source for an error message."""
 
-    def after(self, rows: int) -> "Where":
-        return Where(self.start + rows, self.describe)
+    def after(self, rows: int) -> "RowLocator":
+        return RowLocator(self.start + rows, self.describe)
 
-    def refusal(self, row: int, problem: str, reason: Reason | None = None) -> InvalidRequest:
+    def error(self, row: int, problem: str, reason: Reason | None = None) -> InvalidRequest:
         """Return an error about a row, whose description replaces the first {} in `problem`."""
         position = self.start + row
         message = problem.replace("{}", self.describe(position), 1)
@@ -61,16 +61,16 @@ def check_dim(dim: int) -> None:
         raise InvalidRequest(f"its rows have {dim:,} values, but dim must be 1 to {MAX_DIM:,}")
 
 
-def rows_a_chunk(row_bytes: int) -> int:
-    return max(1, CHUNK_BYTES // (row_bytes + _KEY_BYTES))
+def rows_per_chunk(row_bytes: int) -> int:
+    return max(1, CHUNK_BYTES // (row_bytes + _ASSUMED_KEY_BYTES))
 
 
-def to_rows(stored: NDArray[Any], where: Where) -> NDArray[Any]:
+def convert_rows(stored: NDArray[Any], locator: RowLocator) -> NDArray[Any]:
     with np.errstate(over="ignore", invalid="ignore"):
         rows = stored.astype(row_dtype(stored.dtype), order="C", copy=False)
     if stored.dtype.itemsize > 4 and np.isinf(rows).any():
         for row, column in np.argwhere(np.isinf(rows) & np.isfinite(stored))[:1]:
-            raise where.refusal(
+            raise locator.error(
                 int(row),
                 f"{{}} has the value {stored[row, column]!s}, which is out of range for float32",
                 Reason.VALUE_OUT_OF_RANGE,
@@ -78,10 +78,10 @@ def to_rows(stored: NDArray[Any], where: Where) -> NDArray[Any]:
     return rows
 
 
-def key_type_of(what: str, stored: np.dtype[Any], told: KeyType | None = None) -> KeyType:
+def key_type_of(what: str, stored: np.dtype[Any], given: KeyType | None = None) -> KeyType:
     """Return the table key type for keys of a stored dtype, unless the user has given one."""
-    if told and stored.kind in "iufOSUT":
-        return told
+    if given and stored.kind in "iufOSUT":
+        return given
     if stored.kind in "iu":
         return "uint64" if stored.name == "uint64" else "int64"
     if stored.kind in "OSUT":
@@ -91,29 +91,29 @@ def key_type_of(what: str, stored: np.dtype[Any], told: KeyType | None = None) -
     raise InvalidRequest(f"keys must be integers or strings, but {what} holds {stored.name}{why}")
 
 
-def to_keys(stored: NDArray[Any], key_type: KeyType, where: Where) -> NDArray[Any]:
+def convert_keys(stored: NDArray[Any], key_type: KeyType, locator: RowLocator) -> NDArray[Any]:
     stored = stored.reshape(-1)
     if stored.dtype.kind == "f":
-        stored = _whole(stored, where)
+        stored = _floats_to_integers(stored, locator)
     if stored.dtype.kind in "iu":
         if key_type == "string":
             return stored.astype(str).astype(object)
-        return _fitted(stored, key_type, where)
-    texts = _texts(stored, where)
+        return _cast_in_range(stored, key_type, locator)
+    texts = _decode_keys(stored, locator)
     if key_type == "string":
         return np.array(texts, dtype=object)
     for row, text in enumerate(texts):
         if not _INTEGER.fullmatch(text):
-            raise where.refusal(row, f"the key of {{}}, {brief(text)}, is not an integer")
-    return _fitted(np.array(list(map(int, texts)), dtype=object), key_type, where)
+            raise locator.error(row, f"the key of {{}}, {brief(text)}, is not an integer")
+    return _cast_in_range(np.array(list(map(int, texts)), dtype=object), key_type, locator)
 
 
-def _whole(floats: NDArray[Any], where: Where) -> NDArray[np.int64]:
+def _floats_to_integers(floats: NDArray[Any], locator: RowLocator) -> NDArray[np.int64]:
     """Convert float keys to int64, and reject any that is not an exactly represented integer."""
     # From this size on, neighbouring integers share a float.
     limit = 2.0 ** min(np.finfo(floats.dtype).nmant + 1, 63)
     for row in np.flatnonzero(~(np.abs(floats) < limit) | (floats != np.trunc(floats)))[:1]:
-        raise where.refusal(
+        raise locator.error(
             int(row),
             f"the key of {{}}, {floats[row]}, is not an integer that {floats.dtype.name} tells "
             "from the next",
@@ -121,23 +121,23 @@ def _whole(floats: NDArray[Any], where: Where) -> NDArray[np.int64]:
     return floats.astype(np.int64)
 
 
-def _fitted(numbers: NDArray[Any], key_type: KeyType, where: Where) -> NDArray[Any]:
+def _cast_in_range(numbers: NDArray[Any], key_type: KeyType, locator: RowLocator) -> NDArray[Any]:
     limits = np.iinfo(key_type)
     if len(numbers) and not np.can_cast(numbers.dtype, key_type):
         for row in (int(numbers.argmin()), int(numbers.argmax())):
             if not limits.min <= int(numbers[row]) <= limits.max:
-                raise where.refusal(
+                raise locator.error(
                     row, f"the key of {{}}, {numbers[row]}, does not fit key_type={key_type!r}"
                 )
     return numbers.astype(key_type, order="C", copy=False)
 
 
-def _texts(stored: NDArray[Any], where: Where) -> list[str]:
+def _decode_keys(stored: NDArray[Any], locator: RowLocator) -> list[str]:
     # NumPy does not validate the code points in a file.
     if stored.dtype.kind == "U" and stored.size:
         points = np.ascontiguousarray(stored).view(f"{stored.dtype.byteorder}u4")
         for row in np.flatnonzero(points.reshape(len(stored), -1).max(1) > 0x10FFFF)[:1]:
-            raise where.refusal(int(row), "the key of {} is not valid Unicode")
+            raise locator.error(int(row), "the key of {} is not valid Unicode")
     keys = stored.tolist()
     try:
         texts = list(map(bytes.decode, keys)) if keys and isinstance(keys[0], bytes) else keys
@@ -145,15 +145,15 @@ def _texts(stored: NDArray[Any], where: Where) -> list[str]:
             return list(texts)
     except (TypeError, UnicodeError):
         pass
-    return [_text(key, row, where) for row, key in enumerate(keys)]
+    return [_decode_key(key, row, locator) for row, key in enumerate(keys)]
 
 
-def _text(key: Any, row: int, where: Where) -> str:
+def _decode_key(key: Any, row: int, locator: RowLocator) -> str:
     try:
         text: str = key.decode() if isinstance(key, bytes) else key
         key_bytes("its key", text)
     except UnicodeDecodeError:
-        raise where.refusal(row, f"the key of {{}}, {brief(key)}, is invalid UTF-8") from None
+        raise locator.error(row, f"the key of {{}}, {brief(key)}, is invalid UTF-8") from None
     except InvalidRequest as error:
-        raise where.refusal(row, f"{{}}: {error}") from None
+        raise locator.error(row, f"{{}}: {error}") from None
     return text

@@ -14,10 +14,10 @@ from hotrows._files.binary import checkpoint, hugectr, npy
 from hotrows._files.binary.safetensors import is_safetensors, open_safetensors
 from hotrows._files.parquet.parts import MAGIC, find_parts
 from hotrows._files.parquet.reader import ParquetSource
-from hotrows._files.source import ReadOptions, Source, checked
-from hotrows._files.tensor_source import WithKeys
-from hotrows._files.text.file import File
-from hotrows._files.validated_source import Guarded, Watch
+from hotrows._files.source import ReadOptions, Source, check_options
+from hotrows._files.tensor_source import SourceWithKeys
+from hotrows._files.text.file import TextFile
+from hotrows._files.validated_source import FileChangeDetector, ValidatedSource
 
 _OPENERS: dict[str, Callable[[str, ReadOptions], Source]] = {
     "npy": npy.open_npy,
@@ -39,7 +39,7 @@ _EXTENSIONS = {
     ".ckpt": "torch",
 }
 # These are the magic bytes of unsupported files that users may try to load as tables.
-_OTHERS = {
+_UNSUPPORTED = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
     b"\x89HDF\r\n": "HDF5; read the array with h5py, and load that",
     b"ARROW1\0\0": "an Arrow or Feather file; save it as Parquet",
@@ -48,50 +48,50 @@ _OTHERS = {
 
 def open_source(source: Any, options: ReadOptions) -> Source:
     """Open a file, a folder or an array in memory."""
-    name = _name(source) if is_path(source) else in_memory.NAME
-    watch = Watch()
+    name = _local_path(source) if is_path(source) else in_memory.NAME
+    changes = FileChangeDetector()
     with reporting_file_errors(name):
-        options = checked(options)
+        options = check_options(options)
         # With keys=, the key type applies to those keys, and the reader supplies only the rows.
         own = options if options.keys is None else replace(options, keys=None, key_type=None)
         if is_path(source):
-            opened = _open_path(name, own, watch)
+            opened = _open_path(name, own, changes)
         elif options.format not in (None, "array"):
             raise InvalidRequest("format= does not apply to an array in memory")
         else:
             if options.keys is None:
-                in_memory.refuse_labelled(source)
+                in_memory.reject_indexed_series(source)
             opened = in_memory.open_array(source, own)
         if options.keys is not None:
-            opened = _with_keys(opened, options, watch)
-        return Guarded(opened, watch, options)
+            opened = _with_keys(opened, options, changes)
+        return ValidatedSource(opened, changes, options)
 
 
-def _name(source: Any) -> str:
+def _local_path(source: Any) -> str:
     path = to_path(source)
     if "://" in path and not os.path.exists(path):
         raise file_error(path, "only local files are read; download it first")
     return str(Path(path))
 
 
-def _with_keys(source: Source, options: ReadOptions, watch: Watch) -> Source:
+def _with_keys(source: Source, options: ReadOptions, changes: FileChangeDetector) -> Source:
     if not is_path(options.keys):
-        return WithKeys(source, in_memory.key_tensor(options.keys, options), "keys=", options)
-    path = _name(options.keys)
-    watch.add(path)
+        return SourceWithKeys(source, in_memory.key_tensor(options.keys, options), "keys=", options)
+    path = _local_path(options.keys)
+    changes.add(path)
     with reporting_file_errors(path):
         keys = npy.npy_tensor(path)
-    return WithKeys(source, keys, path, options)
+    return SourceWithKeys(source, keys, path, options)
 
 
-def _open_path(path: str, options: ReadOptions, watch: Watch) -> Source:
+def _open_path(path: str, options: ReadOptions, changes: FileChangeDetector) -> Source:
     if options.format not in (None, *FORMATS):
         raise InvalidRequest(
             f"format must be one of {', '.join(FORMATS)}, not {brief(options.format)}"
         )
     if os.path.isdir(path):
-        return _open_folder(path, options, watch)
-    watch.add(path)
+        return _open_folder(path, options, changes)
+    changes.add(path)
     format = options.format or _format_of(path)
     if format == "hugectr":
         raise InvalidRequest(
@@ -102,18 +102,18 @@ def _open_path(path: str, options: ReadOptions, watch: Watch) -> Source:
     return text.open_text(Path(path), options)
 
 
-def _open_folder(folder: str, options: ReadOptions, watch: Watch) -> Source:
+def _open_folder(folder: str, options: ReadOptions, changes: FileChangeDetector) -> Source:
     files = [os.path.join(folder, name) for name in hugectr.FILES]
     format = options.format or ("hugectr" if any(map(os.path.isfile, files)) else "parquet")
     if format == "hugectr":
         for path in files:
-            watch.add(path, may_be_empty=True)
+            changes.add(path, may_be_empty=True)
         return hugectr.open_hugectr(folder, options)
     if format != "parquet":
         raise InvalidRequest(f"it is a folder, but format={format!r} is of a file")
     parts = find_parts(folder)
     for path in parts:
-        watch.add(path)
+        changes.add(path)
     return ParquetSource(folder, parts, options)
 
 
@@ -136,13 +136,13 @@ def _format_of(path: str) -> str | None:
             "it is a disallowed pickled object, and loading that could run code; save the rows "
             "with np.save, torch.save or gensim's save_word2vec_format"
         )
-    for magic, what in _OTHERS.items():
+    for magic, what in _UNSUPPORTED.items():
         if head.startswith(magic):
             raise InvalidRequest(f"it is {what}")
     if os.path.basename(path) in hugectr.FILES:
-        return None if File(Path(path), None).seems_a_table else "hugectr"
+        return None if TextFile(Path(path), None).looks_like_table else "hugectr"
     format = _EXTENSIONS.get(extension(path)[0])
-    if not format or File(Path(path), None).seems_a_table:
+    if not format or TextFile(Path(path), None).looks_like_table:
         return None
     if head.startswith(b"\x1f\x8b"):
         raise InvalidRequest(f"gzipped {format} is not read; unpack it first")

@@ -7,10 +7,10 @@ import numpy as np
 
 from hotrows._common import arrays
 from hotrows._common.errors import InvalidRequest
-from hotrows._common.missing_values import KEYS, ROWS, complete, no_array
-from hotrows._files.infer.single_array import open_lone
+from hotrows._common.missing_values import KEYS, ROWS, complete, not_an_array_error
+from hotrows._files.infer.single_array import open_single_array
 from hotrows._files.source import ReadOptions, Source
-from hotrows._files.tensors import Tensor, in_memory
+from hotrows._files.tensors import Tensor, array_tensor
 
 NAME = "the array"
 
@@ -21,7 +21,7 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or hasattr(value, "is_floating_point") or is_cupy
 
 
-def refuse_labelled(value: Any) -> None:
+def reject_indexed_series(value: Any) -> None:
     """Reject a pandas Series with a meaningful index, because loading it would drop that index."""
     if hasattr(value, "iloc") and not hasattr(value, "columns"):
         index = value.index
@@ -43,7 +43,7 @@ def open_array(value: Any, options: ReadOptions) -> Source:
     try:
         array = rows if _is_array(rows) else np.asarray(rows)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise no_array("the rows", error) from None
+        raise not_an_array_error("the rows", error) from None
     if not array.ndim:
         raise InvalidRequest(
             f"a source must be a path or an array [rows, dim], not {type(value).__name__}"
@@ -52,7 +52,7 @@ def open_array(value: Any, options: ReadOptions) -> Source:
         array = array.reshape(0, options.dim)
     # The caller built this array as the rows, so unlike a file it is not checked for a column of
     # ids.
-    return open_lone(NAME, "array", in_memory(array), options, asks=False)
+    return open_single_array(NAME, "array", array_tensor(array), options, reject_id_column=False)
 
 
 def key_tensor(keys: Any, options: ReadOptions) -> Tensor:
@@ -63,27 +63,27 @@ def key_tensor(keys: Any, options: ReadOptions) -> Tensor:
             raise
         raise error._with(f"row {error.position} (from 0) has no key: {error._problem}") from None
     if _is_array(keys) and str(keys.dtype) != "object":
-        return in_memory(keys)
+        return array_tensor(keys)
     # This is another library's array.
     if getattr(getattr(keys, "dtype", None), "kind", "O") != "O":
-        return in_memory(np.asarray(keys))
+        return array_tensor(np.asarray(keys))
     if isinstance(keys, range):
         keys = list(keys)
     try:
         objects = np.asarray(keys, dtype=object)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise no_array("keys", error) from None
+        raise not_an_array_error("keys", error) from None
     if not objects.ndim:
         raise InvalidRequest(
             f"keys must be a list, an array or the path of a .npy, not {type(keys).__name__}"
         )
     if not objects.size:
-        usual = options.usual_key_type or "int64"
-        return in_memory(objects if usual == "string" else objects.astype(usual))
+        usual = options.live_key_type or "int64"
+        return array_tensor(objects if usual == "string" else objects.astype(usual))
     if isinstance(objects.flat[0], str | bytes):
-        return in_memory(objects)
+        return array_tensor(objects)
     numbers = arrays.integers("keys", objects.tolist(), np.asarray)
     if options.key_type and objects.min() < 0 and objects.max() >= 2**63:
         # Convert by way of text, because -1 and 2**64 - 1 have the same 64 bits.
-        return in_memory(objects.astype(str))
-    return in_memory(numbers.view(np.int64) if int(numbers.max()) < 2**63 else numbers)
+        return array_tensor(objects.astype(str))
+    return array_tensor(numbers.view(np.int64) if int(numbers.max()) < 2**63 else numbers)

@@ -54,7 +54,7 @@ def located(error: InvalidRequest, source: Source, start: int) -> InvalidRequest
         return error._with(f"{source.name}: {cause}", op=None, source=source.name)
     row = start + error.position
     before, _, after = cause.rpartition(f" at position {error.position}")
-    problem = f"{source.name}: {source.where(row)}: {before}{after}"
+    problem = f"{source.name}: {source.describe_row(row)}: {before}{after}"
     return error._with(problem, advice="", op=None, position=row, source=source.name)
 
 
@@ -73,16 +73,16 @@ def duplicate(source: Source, start: int, stop: int) -> tuple[str, int | None]:
 
     This reads the source again, so it is called only after the server has counted a duplicate.
     """
-    suspects = np.concatenate(
+    candidates = np.concatenate(
         [keys[max(0, start - at) :].copy() for at, keys in _keys(source, stop)]
     )
-    texts = set(suspects) if suspects.dtype == object else None
+    texts = set(candidates) if candidates.dtype == object else None
     seen: dict[Any, int] = {}
     for at, keys in _keys(source, stop):
-        among = np.isin(keys, suspects) if texts is None else [key in texts for key in keys]
+        among = np.isin(keys, candidates) if texts is None else [key in texts for key in keys]
         hits = np.flatnonzero(among)
         for row, key in zip((at + hits).tolist(), keys[hits].tolist(), strict=True):
             if (first := seen.setdefault(key, row)) != row:
-                places = f"{source.where(first)} and {source.where(row)}"
-                return f"{source.name}: duplicate key {brief(key)}, in {places}", row
+                locations = f"{source.describe_row(first)} and {source.describe_row(row)}"
+                return f"{source.name}: duplicate key {brief(key)}, in {locations}", row
     return f"{source.name}: duplicate keys", None

@@ -54,8 +54,8 @@ def given(options: LoadOptions) -> dict[str, Any]:
 def read_options(chosen: dict[str, Any], live: Settings | None) -> ReadOptions:
     """Select the options that concern reading. `live` describes the table being replaced, if any."""
     names = {field.name for field in dataclasses.fields(ReadOptions)} & chosen.keys()
-    usual = live.key_type if live and live.num_rows is None else None
-    return ReadOptions(**{name: chosen[name] for name in names}, usual_key_type=usual)
+    live_key_type = live.key_type if live and live.num_rows is None else None
+    return ReadOptions(**{name: chosen[name] for name in names}, live_key_type=live_key_type)
 
 
 class Wanted(NamedTuple):
@@ -68,7 +68,9 @@ class Wanted(NamedTuple):
     state: bool
 
 
-def _shape(source: Source, chosen: dict[str, Any], live: Settings | None) -> dict[str, Any]:
+def _shape_settings(
+    source: Source, chosen: dict[str, Any], live: Settings | None
+) -> dict[str, Any]:
     found, num_rows = source.found, chosen.get("num_rows")
     key_type = found.key_type
     if key_type is None:
@@ -86,7 +88,7 @@ def _shape(source: Source, chosen: dict[str, Any], live: Settings | None) -> dic
     return {"dim": found.dim, "num_rows": num_rows, "key_type": "int64" if num_rows else key_type}
 
 
-def _kind(settings: Settings) -> str:
+def _describe_keys(settings: Settings) -> str:
     if settings.num_rows is not None:
         return "is dense"
     return "has string keys" if settings.key_type == "string" else "has integer keys"
@@ -116,13 +118,17 @@ def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | N
     if chosen.get("placement") == "device":
         fields["cache_bytes"] = 0
     fields |= {key: value for key, value in chosen.items() if key in fields}
-    settings = Settings.checked(**fields | _shape(source, chosen, live))
+    settings = Settings.checked(**fields | _shape_settings(source, chosen, live))
     if chosen.keys() & {"init", "dtype"}:
         settings.check_initial_rows_fit(name)
-    if live and _kind(live) != _kind(settings) and not chosen.keys() & {"num_rows", "key_type"}:
+    if (
+        live
+        and _describe_keys(live) != _describe_keys(settings)
+        and not chosen.keys() & {"num_rows", "key_type"}
+    ):
         warnings.warn(
-            f"table {name!r} {_kind(live)}, but what replaces it from {source.name} "
-            f"{_kind(settings)}; pass keys=, key_type= or num_rows= to say which is meant",
+            f"table {name!r} {_describe_keys(live)}, but what replaces it from {source.name} "
+            f"{_describe_keys(settings)}; pass keys=, key_type= or num_rows= to say which is meant",
             stacklevel=2,
         )
     if about is None or not resumes:

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError, EncodeError, Message
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.files import reporting_file_errors, to_path
 from hotrows._common.formatting import brief
-from hotrows._files.optional_imports import needs
-from hotrows._files.validated_source import Watch
+from hotrows._files.optional_imports import require
+from hotrows._files.validated_source import FileChangeDetector
 from hotrows._wire.protocol import MAX_MODEL_BYTES, check_model_size, model_too_large
 
 _READ_BYTES = 16 << 20
@@ -26,7 +26,7 @@ _LOOKALIKES = {
 }
 
 
-class _Outside(NamedTuple):
+class _ExternalTensor(NamedTuple):
     """An `_ExternalTensor` gives the location of a tensor's values that are stored outside the
     model's file.
     """
@@ -46,9 +46,9 @@ def read_model(source: Any) -> bytes:
     data = _serialised(source)
     check_model_size("the model", len(data))
     with reporting_file_errors("the model"):
-        for tensor in _external(_parsed(data)):
+        for tensor in _external_tensors(_parsed(data)):
             raise InvalidRequest(
-                f"its weights are in {brief(_entries(tensor).get('location', ''))}; pass the path "
+                f"its weights are in {brief(_external_fields(tensor).get('location', ''))}; pass the path "
                 "of the model's file, so that they can be found beside it"
             )
     return data
@@ -103,7 +103,7 @@ def _contents(file: Any) -> bytes:
 
 def _parsed(data: bytes) -> Any:
     try:
-        model = needs("onnx").ModelProto.FromString(data)
+        model = require("onnx").ModelProto.FromString(data)
         if model.HasField("graph"):
             return model
     except DecodeError:
@@ -112,7 +112,7 @@ def _parsed(data: bytes) -> Any:
     raise InvalidRequest(next(why, "it is not an ONNX model, or is damaged or cut short"))
 
 
-def _external(message: Any) -> Iterator[Any]:
+def _external_tensors(message: Any) -> Iterator[Any]:
     """Yield the tensors whose values are stored externally, including those in attributes and
     functions.
     """
@@ -123,43 +123,43 @@ def _external(message: Any) -> Iterator[Any]:
     for field, value in message.ListFields():
         if field.message_type is not None:
             for each in [value] if isinstance(value, Message) else value:
-                yield from _external(each)
+                yield from _external_tensors(each)
 
 
-def _entries(tensor: Any) -> dict[str, Any]:
+def _external_fields(tensor: Any) -> dict[str, Any]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
 def _read_file(path: str) -> bytes:
     if os.path.isdir(path):
         raise InvalidRequest("it is a folder; pass the path of the .onnx file")
-    watch = Watch()
-    watch.add(path)
+    changes = FileChangeDetector()
+    changes.add(path)
     check_model_size("it", size := os.path.getsize(path))
     try:
         with open(path, "rb") as file:
             data = file.read(size)
         model = _parsed(data)
-        if outside := [_locate(tensor, path, watch) for tensor in _external(model)]:
-            check_model_size("with its weights, it", size + sum(each.length for each in outside))
-            for each in outside:
+        if external := [_locate(tensor, path, changes) for tensor in _external_tensors(model)]:
+            check_model_size("with its weights, it", size + sum(each.length for each in external))
+            for each in external:
                 _bring_in(each)
             data = model.SerializeToString()
         return data
     finally:
-        watch.check()  # A model that is being rewritten may look damaged, or may mix two exports.
+        changes.check()  # A model that is being rewritten may look damaged, or may mix two exports.
 
 
-def _locate(tensor: Any, model: str, watch: Watch) -> _Outside:
-    entries, what = _entries(tensor), f"tensor {brief(tensor.name)}"
-    path = _beside(model, entries.get("location", ""), what)
-    if path not in watch.stamps:
+def _locate(tensor: Any, model: str, changes: FileChangeDetector) -> _ExternalTensor:
+    entries, what = _external_fields(tensor), f"tensor {brief(tensor.name)}"
+    path = _weights_path(model, entries.get("location", ""), what)
+    if path not in changes.signatures:
         if not os.path.exists(path):
             raise InvalidRequest(
                 f"its weights are in {path}, which is missing; that file must go wherever the "
                 "model does, under the name that it was exported with"
             )
-        watch.add(path, may_be_empty=True)
+        changes.add(path, may_be_empty=True)
     try:
         offset = int(entries.get("offset", 0))
         length = int(entries["length"]) if "length" in entries else _nbytes(tensor)
@@ -172,15 +172,15 @@ def _locate(tensor: Any, model: str, watch: Watch) -> _Outside:
             f"{path} is cut short, or is another model's: it has {size:,} bytes, and {what} ends "
             f"at {offset + length:,}"
         )
-    return _Outside(tensor, path, offset, length)
+    return _ExternalTensor(tensor, path, offset, length)
 
 
 def _nbytes(tensor: Any) -> int:
-    dtype = needs("onnx.helper").tensor_dtype_to_np_dtype(tensor.data_type)
+    dtype = require("onnx.helper").tensor_dtype_to_np_dtype(tensor.data_type)
     return int(math.prod(tensor.dims) * dtype.itemsize)
 
 
-def _beside(model: str, location: Any, what: str) -> str:
+def _weights_path(model: str, location: Any, what: str) -> str:
     """Return the path of a weights file, which must be inside the model's folder.
 
     Without this check, an untrusted model could send any of the user's files to the server.
@@ -200,11 +200,11 @@ def _beside(model: str, location: Any, what: str) -> str:
     return path
 
 
-def _bring_in(outside: _Outside) -> None:
+def _bring_in(external: _ExternalTensor) -> None:
     """Embed a tensor's external values in the model."""
-    tensor = outside.tensor
-    with open(outside.path, "rb") as file:
-        file.seek(outside.offset)
-        tensor.raw_data = file.read(outside.length)
+    tensor = external.tensor
+    with open(external.path, "rb") as file:
+        file.seek(external.offset)
+        tensor.raw_data = file.read(external.length)
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")

@@ -12,7 +12,7 @@ _PURPOSES = {
 }
 
 
-def needs(module: str) -> Any:
+def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:

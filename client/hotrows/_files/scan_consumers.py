@@ -27,17 +27,17 @@ class IntoArrays:
         self.rows: NDArray[Any] = np.empty((0, 0), dtype)
         self._filled = 0
 
-    def begin(self, head: ScanHeader) -> None:
-        settings, self._filled = head.settings, 0
-        self.rows = np.empty((head.num_rows, settings.dim), self.rows.dtype)
+    def begin(self, header: ScanHeader) -> None:
+        settings, self._filled = header.settings, 0
+        self.rows = np.empty((header.num_rows, settings.dim), self.rows.dtype)
         if settings.num_rows is not None:
-            self.keys = np.arange(head.num_rows, dtype=np.int64)
+            self.keys = np.arange(header.num_rows, dtype=np.int64)
         else:
             strings = settings.key_type == "string"
-            self.keys = np.empty(head.num_rows, object if strings else settings.key_type)
+            self.keys = np.empty(header.num_rows, object if strings else settings.key_type)
 
-    def add(self, piece: Chunk) -> None:
-        keys, rows, _ = piece
+    def add(self, chunk: Chunk) -> None:
+        keys, rows, _ = chunk
         span = slice(self._filled, self._filled + len(rows))
         if keys is not None:
             self.keys[span] = keys
@@ -47,13 +47,13 @@ class IntoArrays:
         self._filled = span.stop
 
     def _check_range(self, rows: NDArray[np.float32]) -> None:
-        most = largest(self.rows.dtype)
-        if (beyond := np.abs(rows) > most).any():
+        limit = largest(self.rows.dtype)
+        if (beyond := np.abs(rows) > limit).any():
             row, column = np.argwhere(beyond)[0].tolist()
             raise InvalidRequest(
                 f"table '{self._name}': key {brief(self.keys.item(self._filled + row))} has a "
                 f"value, in column {column}, that is out of range for {self.rows.dtype}, which "
-                f"ends at {most:g}",
+                f"ends at {limit:g}",
                 advice="read it as float32",
                 reason=Reason.VALUE_OUT_OF_RANGE,
                 table=self._name,
@@ -67,10 +67,10 @@ class IntoFile:
         self._target, self._name, self._state = target, name, state
         self.version: Version = 0
 
-    def begin(self, head: ScanHeader) -> None:
-        self.version = head.version
-        about = TableMetadata(self._name, head.settings, head.steps if self._state else None)
-        self._target.begin(about, head.num_rows)
+    def begin(self, header: ScanHeader) -> None:
+        self.version = header.version
+        about = TableMetadata(self._name, header.settings, header.steps if self._state else None)
+        self._target.begin(about, header.num_rows)
 
-    def add(self, piece: Chunk) -> None:
-        self._target.add(piece)
+    def add(self, chunk: Chunk) -> None:
+        self._target.add(chunk)

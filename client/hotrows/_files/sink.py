@@ -18,7 +18,7 @@ class Sink(ABC):
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         self._file = file
-        self._about = about
+        self._metadata = about
         self._num_rows = num_rows
 
     @abstractmethod

@@ -16,7 +16,7 @@ from hotrows._common.settings import KEY_CODES, MAX_DIM, KeyType
 from hotrows._common.table_file import TableMetadata
 
 CHUNK_BYTES = 4 << 20  # A reader yields about this many bytes at a time.
-_PARTICULAR = (
+_FORMAT_SPECIFIC = (
     "tensor",
     "key_column",
     "vector_column",
@@ -46,10 +46,10 @@ class ReadOptions:
     key_type: KeyType | None = None
     # The key type of the table that is being replaced. It decides keys that could be read as
     # numbers or as text.
-    usual_key_type: KeyType | None = None
+    live_key_type: KeyType | None = None
 
 
-def _column(what: str, value: Any, others: str) -> str | int:
+def _checked_column(what: str, value: Any, others: str) -> str | int:
     if isinstance(value, str):
         return value
     if isinstance(value, Integral) and not isinstance(value, bool):
@@ -57,7 +57,7 @@ def _column(what: str, value: Any, others: str) -> str | int:
     raise InvalidRequest(f"{what} must be a name, a position or {others}, not {brief(value)}")
 
 
-def checked(options: ReadOptions) -> ReadOptions:
+def check_options(options: ReadOptions) -> ReadOptions:
     for name in ("format", "tensor", "encoding", "delimiter", "decimal"):
         if not isinstance(value := getattr(options, name), str | None):
             raise InvalidRequest(f"{name} must be a string, not {brief(value)}")
@@ -70,21 +70,21 @@ def checked(options: ReadOptions) -> ReadOptions:
     if dim is not None:
         dim = scalars.integer("dim", dim, 1, MAX_DIM)
     if key is not None and key is not False:
-        key = _column("key_column", key, "False")
+        key = _checked_column("key_column", key, "False")
         if options.keys is not None:
             raise InvalidRequest("give keys= or key_column=, not both")
     if isinstance(vector, list | tuple | range) and vector:
-        vector = [_column("vector_column", column, "a list of those") for column in vector]
+        vector = [_checked_column("vector_column", column, "a list of those") for column in vector]
     elif vector is not None:
-        vector = _column("vector_column", vector, "a list of those")
+        vector = _checked_column("vector_column", vector, "a list of those")
     return replace(options, dim=dim, key_column=key, vector_column=vector)
 
 
-def allow_only(options: ReadOptions, kind: str, *allowed: str) -> None:
+def reject_other_options(options: ReadOptions, kind: str, *allowed: str) -> None:
     """Reject the format-specific options that are not in `allowed`. key_column=False is always
     accepted.
     """
-    for name in _PARTICULAR:
+    for name in _FORMAT_SPECIFIC:
         value = getattr(options, name)
         if (
             value is not None
@@ -124,7 +124,7 @@ class Source(ABC):
         row.
         """
 
-    def where(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         """Describe a row's location for an error message, such as "line 7". This may read the file
         again.
         """

@@ -18,7 +18,7 @@ from hotrows._common.table_file import TableMetadata
 from hotrows._files import text
 from hotrows._files.binary.npy_sink import NpySink
 from hotrows._files.binary.safetensors_sink import SafetensorsSink
-from hotrows._files.optional_imports import needs
+from hotrows._files.optional_imports import require
 from hotrows._files.parquet.sink import ParquetSink
 from hotrows._files.sink import Sink
 
@@ -54,32 +54,32 @@ class Target:
         self.path = to_path(path)
         suffix, self._gzipped = extension(self.path)
         if format is None and suffix not in _EXTENSIONS:
-            raise self._refusal(
+            raise self._error(
                 f"its extension must be one of {', '.join(_EXTENSIONS)}; or pass format="
             )
         self.format = _EXTENSIONS[suffix] if format is None else format
         if not isinstance(self.format, str) or self.format not in _SINKS:
-            raise self._refusal(f"format must be one of {', '.join(_SINKS)}, not {brief(format)}")
+            raise self._error(f"format must be one of {', '.join(_SINKS)}, not {brief(format)}")
         if self._gzipped and self.format not in text.SINKS:
-            raise self._refusal(f"{self.format} is not written gzipped; leave .gz out")
+            raise self._error(f"{self.format} is not written gzipped; leave .gz out")
         if state and self.format != "safetensors":
-            raise self._refusal(f"state=True needs safetensors, as {self.format} cannot hold it")
+            raise self._error(f"state=True needs safetensors, as {self.format} cannot hold it")
         if self.format == "parquet":
-            needs("pyarrow.parquet")
+            require("pyarrow.parquet")
         self._final = os.path.realpath(self.path)  # A symbolic link keeps pointing at the export.
         self._folder = os.path.dirname(self._final)
         if not os.path.isdir(self._folder):
-            raise self._refusal(f"there is no folder {self._folder}")
+            raise self._error(f"there is no folder {self._folder}")
         if self.path.endswith(os.sep) or (
             os.path.exists(self._final) and not os.path.isfile(self._final)
         ):
-            raise self._refusal("it is a folder or a device, not a regular file")
+            raise self._error("it is a folder or a device, not a regular file")
         self._temporary: str | None = None
         self._files: list[BinaryIO] = []  # The file on disk, followed by its gzip wrapper if any.
         self._sink: Sink | None = None
         self._rows_left = 0
 
-    def _refusal(self, cause: str) -> InvalidRequest:
+    def _error(self, cause: str) -> InvalidRequest:
         return InvalidRequest(f"{self.path}: {cause}")
 
     @contextmanager
@@ -92,7 +92,7 @@ class Target:
                 cause = error.strerror or error
                 raise StorageError(f"{self.path}: cannot write it: {cause}") from None
             if isinstance(error, InvalidRequest):
-                raise self._refusal(str(error)) from None
+                raise self._error(str(error)) from None
             raise
 
     def begin(self, about: TableMetadata, num_rows: int) -> None:

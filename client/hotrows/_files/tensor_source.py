@@ -13,14 +13,14 @@ from hotrows._common.errors import InvalidRequest
 from hotrows._common.settings import KeyType
 from hotrows._common.table_file import TableMetadata
 from hotrows._files.conversion import (
-    Where,
+    RowLocator,
     check_dim,
+    convert_keys,
+    convert_rows,
     describe_values,
     key_type_of,
     row_dtype,
-    rows_a_chunk,
-    to_keys,
-    to_rows,
+    rows_per_chunk,
 )
 from hotrows._files.source import ReadOptions, Source, SourceInfo
 from hotrows._files.tensors import Tensor
@@ -81,22 +81,24 @@ class TensorSource(Source):
         row_bytes = self.found.dim * max(4, self._rows.dtype.itemsize)
         row_bytes += self._keys.dtype.itemsize if self._keys else 0
         row_bytes += self._state.shape[1] * 4 if self._state else 0
-        step = rows_a_chunk(row_bytes)
+        step = rows_per_chunk(row_bytes)
         with ExitStack() as stack:
             read_rows = stack.enter_context(self._rows.open())
             read_keys = stack.enter_context(self._keys.open()) if self._keys else None
             read_state = stack.enter_context(self._state.open()) if self._state else None
             for start in range(0, num_rows, step):
                 run = start, min(start + step, num_rows)
-                where = Where(start, self.where)
+                locator = RowLocator(start, self.describe_row)
                 yield Chunk(
-                    to_keys(read_keys(*run), key_type, where) if read_keys and key_type else None,
-                    to_rows(read_rows(*run), where),
+                    convert_keys(read_keys(*run), key_type, locator)
+                    if read_keys and key_type
+                    else None,
+                    convert_rows(read_rows(*run), locator),
                     read_state(*run) if read_state else None,
                 )
 
 
-class WithKeys(Source):
+class SourceWithKeys(Source):
     """A `SourceWithKeys` adds the keys of the `keys=` option to a source that has only rows."""
 
     def __init__(self, source: Source, keys: Tensor, what: str, options: ReadOptions) -> None:
@@ -115,9 +117,9 @@ class WithKeys(Source):
         with self._keys.open() as read:
             for chunk in self._source.chunks():
                 stop = start + len(chunk.rows)
-                where = Where(start, super().where)
-                yield chunk._replace(keys=to_keys(read(start, stop), self._key_type, where))
+                locator = RowLocator(start, super().describe_row)
+                yield chunk._replace(keys=convert_keys(read(start, stop), self._key_type, locator))
                 start = stop
 
-    def where(self, row: int) -> str:
-        return self._source.where(row)
+    def describe_row(self, row: int) -> str:
+        return self._source.describe_row(row)

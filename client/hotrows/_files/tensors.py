@@ -18,7 +18,7 @@ from hotrows._common.table_file import Span
 
 # This function returns the rows [start, stop) as a new array. Ranges must be requested in ascending
 # order.
-Read = Callable[[int, int], NDArray[Any]]
+ReadRows = Callable[[int, int], NDArray[Any]]
 Opener = Callable[[], AbstractContextManager[Any]]
 
 
@@ -29,7 +29,7 @@ class Tensor(ABC):
     shape: tuple[int, ...]
 
     @abstractmethod
-    def open(self) -> AbstractContextManager[Read]: ...
+    def open(self) -> AbstractContextManager[ReadRows]: ...
 
     def check(self, what: str) -> None:  # noqa: B027 (most tensors can be read)
         """Raise if the tensor's values cannot be read."""
@@ -38,7 +38,7 @@ class Tensor(ABC):
         return f"{self.dtype.name} {list(self.shape)}"
 
 
-class Unreadable(Tensor):
+class UnreadableTensor(Tensor):
     """An `UnreadableTensor` raises an error only if it is selected, because the file may hold
     other, usable tensors.
     """
@@ -50,14 +50,14 @@ class Unreadable(Tensor):
     def check(self, what: str) -> None:
         raise InvalidRequest(f"{what} is {self.describe()}, which cannot be loaded; {self._advice}")
 
-    def open(self) -> AbstractContextManager[Read]:
+    def open(self) -> AbstractContextManager[ReadRows]:
         raise AssertionError("check() refuses it first")
 
     def describe(self) -> str:
         return f"{self._kind} {list(self.shape)}"
 
 
-class _InMemory(Tensor):
+class _ArrayTensor(Tensor):
     """This tensor wraps a NumPy, torch or CuPy array, and copies only the requested rows to the
     host.
     """
@@ -68,26 +68,26 @@ class _InMemory(Tensor):
         self.dtype = to_host(array[:0] if self.shape else array).dtype
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadRows]:
         yield lambda start, stop: np.array(to_host(self._array[start:stop]), order="C")
 
 
-def in_memory(array: Any) -> Tensor:
+def array_tensor(array: Any) -> Tensor:
     if hasattr(array, "is_floating_point"):  # This is a torch tensor.
         kind = str(array.dtype).removeprefix("torch.")
         if array.is_nested:
-            return Unreadable(f"nested {kind}", (), "its rows must have one length")
+            return UnreadableTensor(f"nested {kind}", (), "its rows must have one length")
         shape = tuple(array.shape)
         if array.is_quantized or kind.startswith(("float8", "float4", "complex", "bits")):
-            return Unreadable(kind, shape, "convert it to float32 first")
+            return UnreadableTensor(kind, shape, "convert it to float32 first")
         if str(array.layout) != "torch.strided":
-            return Unreadable(f"sparse {kind}", shape, "call to_dense() first")
+            return UnreadableTensor(f"sparse {kind}", shape, "call to_dense() first")
         if array.is_meta:
-            return Unreadable(f"meta {kind}", shape, "it has no values")
-    return _InMemory(array)
+            return UnreadableTensor(f"meta {kind}", shape, "it has no values")
+    return _ArrayTensor(array)
 
 
-class Stored(Tensor):
+class FileTensor(Tensor):
     """A `FileTensor` reads raw values from a file.
 
     It does not memory-map the file, because mapped pages count as the process's memory, and
@@ -100,11 +100,11 @@ class Stored(Tensor):
         self._fortran = fortran and len(span.shape) == 2
 
     @classmethod
-    def at(cls, path: str, span: Span, *, fortran: bool = False) -> "Stored":
+    def at(cls, path: str, span: Span, *, fortran: bool = False) -> "FileTensor":
         return cls(partial(open, path, "rb", buffering=0), span, fortran=fortran)
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadRows]:
         with self._opener() as file:
             yield partial(self._read, file)
 

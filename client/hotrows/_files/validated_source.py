@@ -17,17 +17,17 @@ from hotrows._files.source import ReadOptions, Source, SourceInfo
 _FEW_FILES = 4  # Up to this many files are checked for changes at every chunk.
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
+def _signature(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class Watch:
+class FileChangeDetector:
     """A `FileChangeDetector` records the status of files before they are read, and raises if one
     changes.
     """
 
     def __init__(self) -> None:
-        self.stamps: dict[str, tuple[int, ...]] = {}
+        self.signatures: dict[str, tuple[int, ...]] = {}
 
     def add(self, path: str, *, may_be_empty: bool = False) -> None:
         with reporting_file_errors(path):
@@ -36,15 +36,15 @@ class Watch:
                 raise InvalidRequest("it is not a regular file; save what it gives to one first")
             if not status.st_size and not may_be_empty:
                 raise InvalidRequest("it is empty")
-        self.stamps[path] = _stamp(status)
+        self.signatures[path] = _signature(status)
 
     def check(self) -> None:
-        for path, stamp in self.stamps.items():
-            if not os.path.exists(path) or _stamp(os.stat(path)) != stamp:
+        for path, signature in self.signatures.items():
+            if not os.path.exists(path) or _signature(os.stat(path)) != signature:
                 raise file_error(path, "it changed while it was being loaded; load it again")
 
 
-def _about_as_read(found: SourceInfo) -> SourceInfo:
+def _with_updated_metadata(found: SourceInfo) -> SourceInfo:
     """Update the file's metadata to match the keys that are read, which options may have
     overridden.
     """
@@ -58,12 +58,12 @@ def _about_as_read(found: SourceInfo) -> SourceInfo:
     return replace(found, about=replace(found.about, settings=settings))
 
 
-class Guarded(Source):
+class ValidatedSource(Source):
     """A `ValidatedSource` wraps a source, checks it against the options and detects changes to its
     files.
     """
 
-    def __init__(self, source: Source, watch: Watch, options: ReadOptions) -> None:
+    def __init__(self, source: Source, changes: FileChangeDetector, options: ReadOptions) -> None:
         found = source.found
         if options.dim not in (None, found.dim):
             raise InvalidRequest(f"its rows have {found.dim} values, but dim={options.dim}")
@@ -73,26 +73,26 @@ class Guarded(Source):
             raise InvalidRequest(
                 f"key_type={options.key_type!r} is for keys, and it has none; give them with keys="
             )
-        self._source, self._watch = source, watch
-        self.name, self.found = source.name, _about_as_read(found)
+        self._source, self._changes = source, changes
+        self.name, self.found = source.name, _with_updated_metadata(found)
 
     def chunks(self) -> Iterator[Chunk]:
         left = self.found.num_rows
         with reporting_file_errors(self.name):
-            self._watch.check()
+            self._changes.check()
             try:
                 for chunk in self._source.chunks():
                     left -= len(chunk.rows)
                     # Check before yielding the last chunk, because the consumer may never resume
                     # this generator.
-                    if left <= 0 or len(self._watch.stamps) <= _FEW_FILES:
-                        self._watch.check()
+                    if left <= 0 or len(self._changes.signatures) <= _FEW_FILES:
+                        self._changes.check()
                     yield chunk
             except (InvalidRequest, OSError):
                 # If the file was being rewritten, report that instead of the damage.
-                self._watch.check()
+                self._changes.check()
                 raise
 
-    def where(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         with reporting_file_errors(self.name):
-            return self._source.where(row)
+            return self._source.describe_row(row)

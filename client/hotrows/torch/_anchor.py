@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hotrows.torch._gradients import Gradient, Selection
+from hotrows.torch._gradients import Gradient, RowSelection
 from hotrows.torch._pending import Pending
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
@@ -23,7 +23,7 @@ _RESCALE = frozenset(
 _CLEARING = frozenset({"__get__", "detach_", "requires_grad_", "zero_"})
 
 
-class _Witness(torch.Tensor):
+class _GradSentinel(torch.Tensor):
     """A `_GradSentinel` is an anchor's empty `grad`, which records the operations that are applied
     to it.
 
@@ -43,14 +43,14 @@ class _Witness(torch.Tensor):
                 if isinstance(each, cls):
                     each.used |= name not in _CLEARING
                     if position == 0:
-                        each.notice(name)
+                        each.record(name)
         with torch._C.DisableTorchFunctionSubclass():
             # torch cannot take the max norm of an empty tensor.
             if name == "linalg_vector_norm" and args:
                 return args[0].new_zeros(())
             return func(*args, **(kwargs or {}))
 
-    def notice(self, name: str) -> None:
+    def record(self, name: str) -> None:
         if name == "zero_":
             self.zeroed = True
         # This catches a GradScaler that gc.freeze() has hidden from the heap search.
@@ -64,16 +64,20 @@ class _Witness(torch.Tensor):
             )
 
 
-class _Tie(torch.autograd.Function):
+class _TableGradient(torch.autograd.Function):
     """This autograd function returns the rows unchanged, and its backward pass stores their
     gradient in the layer.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, anchor: torch.Tensor, layer: "Anchored", of: Selection, rows: list[torch.Tensor]
+        ctx: Any,
+        anchor: torch.Tensor,
+        layer: "AnchoredModule",
+        selection: RowSelection,
+        rows: list[torch.Tensor],
     ) -> torch.Tensor:
-        ctx.layer, ctx.of = layer, of
+        ctx.layer, ctx.selection = layer, selection
         # The rows are passed in a list, because a returned input tensor would become a view that
         # forbids in-place ops.
         return rows.pop()
@@ -82,8 +86,8 @@ class _Tie(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if _accumulates(ctx.next_functions[0][0]):
-            ctx.layer._pending.add(Gradient.taken(ctx.of, rows))
-            ctx.layer._watch()
+            ctx.layer._pending.add(Gradient.from_backward(ctx.selection, rows))
+            ctx.layer._new_sentinel()
         return torch.zeros_like(ctx.layer._anchor), None, None, None
 
 
@@ -97,7 +101,7 @@ def _accumulates(leaf: Any) -> bool:
         return False
 
 
-class Anchored(torch.nn.Module):
+class AnchoredModule(torch.nn.Module):
     """An `AnchoredModule` has an anchor parameter and pending gradients. Its state dict omits the
     anchor.
     """
@@ -108,29 +112,33 @@ class Anchored(torch.nn.Module):
         self._pending = Pending(table)
 
     @property
-    def _learns(self) -> bool:
+    def _is_training_table(self) -> bool:
         return bool(self._anchor.requires_grad and torch.is_grad_enabled())
 
-    def _tie(self, of: Selection, rows: torch.Tensor) -> torch.Tensor:
+    def _attach(self, selection: RowSelection, rows: torch.Tensor) -> torch.Tensor:
         """Return `rows`, connected to autograd so that their gradient is stored for the table."""
-        return _Tie.apply(self._anchor, self, of, [rows]) if self._learns else rows
+        return (
+            _TableGradient.apply(self._anchor, self, selection, [rows])
+            if self._is_training_table
+            else rows
+        )
 
-    def _watch(self) -> _Witness:
-        witness: _Witness = torch.zeros_like(self._anchor).as_subclass(_Witness)
-        witness.pending = self._pending
-        self._anchor.grad = witness
-        return witness
+    def _new_sentinel(self) -> _GradSentinel:
+        sentinel: _GradSentinel = torch.zeros_like(self._anchor).as_subclass(_GradSentinel)
+        sentinel.pending = self._pending
+        self._anchor.grad = sentinel
+        return sentinel
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         # This override detects `model.zero_grad()`, which must discard the table's gradients too.
         # The user's dense optimizer and a hand-written step also clear the anchor's grad, but they
         # may run before the tables' step and must not discard anything. Only `model.zero_grad()`
         # clears the grad during a walk over the modules and without using its values.
-        witness = self._watch() if self._pending.gradients else None
+        sentinel = self._new_sentinel() if self._pending.gradients else None
         yield from super().named_modules(*args, **kwargs)
-        if witness is None or witness.used:
+        if sentinel is None or sentinel.used:
             return
-        if witness.zeroed or self._anchor.grad is None:
+        if sentinel.zeroed or self._anchor.grad is None:
             self._pending.discard()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:

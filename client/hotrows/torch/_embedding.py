@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from hotrows import ReadResult, Table
-from hotrows.torch._gradients import Selection
+from hotrows.torch._gradients import RowSelection
 from hotrows.torch._inputs import flat_ids, is_key
-from hotrows.torch._layer import Call, Layer, read, takes_table, tensor_of
+from hotrows.torch._layer import PlannedRead, TableLayer, read, takes_table, tensor_of
 
 
-class Embedding(Layer):
+class Embedding(TableLayer):
     """This layer works like `torch.nn.Embedding`, but its rows are in `table`.
 
     `hotrows.torch.Optimizer` trains the rows. Gradients are always sparse, whatever `sparse` says.
@@ -45,9 +45,9 @@ class Embedding(Layer):
         """Return a row for each id: a tensor of shape `input.shape + (embedding_dim,)`."""
         return read([(self, input)])[0]
 
-    def _call(self, input: Any) -> Call:
+    def _plan_read(self, input: Any) -> PlannedRead:
         ids, shape = flat_ids(input, self._strings)
-        selection = Selection(self.table.name, ids, self.padding_idx)
+        selection = RowSelection(self.table.name, ids, self.padding_idx)
 
         def finish(result: ReadResult) -> torch.Tensor:
             rows = tensor_of(result.rows)
@@ -56,6 +56,6 @@ class Embedding(Layer):
                 padding = is_key(ids, self.padding_idx).to(rows.device)
                 rows.masked_fill_((padding & ~tensor_of(result.found))[:, None], 0)
             rows = rows.to(self._device_for(ids), self._anchor.dtype)
-            return self._tie(selection, rows).view(*shape, self.embedding_dim)
+            return self._attach(selection, rows).view(*shape, self.embedding_dim)
 
-        return Call(selection, finish)
+        return PlannedRead(selection, finish)

@@ -7,12 +7,12 @@ import torch
 from hotrows import InvalidRequest, ReadResult, Table
 from hotrows._common.formatting import brief
 from hotrows._common.ops import Mode
-from hotrows.torch._gradients import Selection
+from hotrows.torch._gradients import RowSelection
 from hotrows.torch._inputs import Bags, flat_bags
-from hotrows.torch._layer import Call, Layer, read, takes_table, tensor_of
+from hotrows.torch._layer import PlannedRead, TableLayer, read, takes_table, tensor_of
 
 
-class EmbeddingBag(Layer):
+class EmbeddingBag(TableLayer):
     """This layer works like `torch.nn.EmbeddingBag`, but its rows are in `table`.
 
     `hotrows.torch.Optimizer` trains the rows. Gradients are always sparse, whatever `sparse` says.
@@ -50,7 +50,9 @@ class EmbeddingBag(Layer):
         """
         return read([(self, input, offsets, per_sample_weights)])[0]
 
-    def _call(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Call:
+    def _plan_read(
+        self, input: Any, offsets: Any = None, per_sample_weights: Any = None
+    ) -> PlannedRead:
         if per_sample_weights is not None and self.mode != "sum":
             raise InvalidRequest(f"per_sample_weights need mode 'sum', not {self.mode!r}")
         bags = flat_bags(
@@ -58,37 +60,39 @@ class EmbeddingBag(Layer):
         )
         # The gradients of max pooling and of the weights depend on the individual rows, which a
         # `Pool` does not return. In those cases, look the rows up and pool them in torch.
-        if (self.mode == "max" and self._learns) or getattr(bags.weights, "requires_grad", False):
-            return self._pool_here(bags.without(self.padding_idx))
+        if (self.mode == "max" and self._is_training_table) or getattr(
+            bags.weights, "requires_grad", False
+        ):
+            return self._pool_in_torch(bags.without(self.padding_idx))
         padding = self.padding_idx
         # String padding is removed here, and not passed as `padding_id`.
         if isinstance(padding, str):
             bags, padding = bags.without(padding), None
-        selection = Selection(
+        selection = RowSelection(
             self.table.name, bags.ids, padding, bags.lengths, self.mode, bags.weights
         )
 
         def finish(result: ReadResult) -> torch.Tensor:
             rows = tensor_of(result.rows).to(self._device_for(bags.ids), self._anchor.dtype)
-            return self._tie(selection, rows)
+            return self._attach(selection, rows)
 
-        return Call(selection, finish)
+        return PlannedRead(selection, finish)
 
-    def _pool_here(self, bags: Bags) -> Call:
+    def _pool_in_torch(self, bags: Bags) -> PlannedRead:
         device = self._device_for(bags.ids)
-        selection = Selection(self.table.name, bags.ids)
+        selection = RowSelection(self.table.name, bags.ids)
 
         def finish(result: ReadResult) -> torch.Tensor:
             pooled = torch.nn.functional.embedding_bag(
                 torch.arange(len(bags.ids), device=device),
-                self._tie(selection, tensor_of(result.rows).to(device)),
+                self._attach(selection, tensor_of(result.rows).to(device)),
                 torch.from_numpy(bags.lengths.cumsum() - bags.lengths).to(device),
                 mode=self.mode,
                 per_sample_weights=None if bags.weights is None else bags.weights.to(device),
             )
             return pooled.to(self._anchor.dtype)
 
-        return Call(selection, finish)
+        return PlannedRead(selection, finish)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

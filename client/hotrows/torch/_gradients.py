@@ -17,7 +17,7 @@ from hotrows.torch._inputs import Ids, Lengths, is_key, select
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class RowSelection:
     """A `RowSelection` describes a layer's read: one row for each id or, if there are lengths, for
     each bag.
     """
@@ -45,29 +45,36 @@ class Selection:
 class Gradient(NamedTuple):
     """A `Gradient` is the gradient of the rows that one `RowSelection` read."""
 
-    of: Selection
+    selection: RowSelection
     rows: Any  # float32, with one row for each row that was read.
 
     @classmethod
-    def taken(cls, of: Selection, rows: torch.Tensor) -> "Gradient":
+    def from_backward(cls, selection: RowSelection, rows: torch.Tensor) -> "Gradient":
         rows = rows.detach()
-        if of.lengths is None and of.padding is not None:
+        if selection.lengths is None and selection.padding is not None:
             # Remove the padding ids. A zero gradient would still create the key, and Adam would
             # still move its row.
-            wanted = ~is_key(of.ids, of.padding)
+            wanted = ~is_key(selection.ids, selection.padding)
             return cls(
-                Selection(of.table, select(of.ids, wanted)), rows[wanted.to(rows.device)].float()
+                RowSelection(selection.table, select(selection.ids, wanted)),
+                rows[wanted.to(rows.device)].float(),
             )
         # Copy the rows, because autograd may reuse this memory as a parameter's gradient and add to
         # it.
-        return cls(of, rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format))
+        return cls(
+            selection, rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        )
 
     def share(self, ranks: int) -> "Gradient":
         """Return this rank's share of the average gradient, as NumPy arrays, which pickle
         quickly.
         """
-        of = replace(self.of, ids=_on_host(self.of.ids), weights=_on_host(self.of.weights))
-        return Gradient(of, _on_host(self.rows / ranks))
+        selection = replace(
+            self.selection,
+            ids=_on_host(self.selection.ids),
+            weights=_on_host(self.selection.weights),
+        )
+        return Gradient(selection, _on_host(self.rows / ranks))
 
 
 def _on_host(array: Any) -> Any:
@@ -91,17 +98,23 @@ def write_ops(gradients: Iterable[Gradient], lrs: dict[str, float]) -> list[Writ
     """
     kinds: defaultdict[object, list[Gradient]] = defaultdict(list)
     for gradient in gradients:
-        of = gradient.of
-        kind = of.table, of.padding, of.lengths is None, of.mode, of.weights is None
+        selection = gradient.selection
+        kind = (
+            selection.table,
+            selection.padding,
+            selection.lengths is None,
+            selection.mode,
+            selection.weights is None,
+        )
         kinds[kind].append(gradient)
     ops: list[WriteOp] = []
     for alike in kinds.values():
-        of = replace(
-            alike[0].of,
-            ids=_joined([gradient.of.ids for gradient in alike]),
-            lengths=_joined([gradient.of.lengths for gradient in alike]),
-            weights=_joined([gradient.of.weights for gradient in alike]),
+        selection = replace(
+            alike[0].selection,
+            ids=_joined([gradient.selection.ids for gradient in alike]),
+            lengths=_joined([gradient.selection.lengths for gradient in alike]),
+            weights=_joined([gradient.selection.weights for gradient in alike]),
         )
         rows = _joined([gradient.rows for gradient in alike])
-        ops.append(of.op().backward(rows, lr=lrs[of.table]))
+        ops.append(selection.op().backward(rows, lr=lrs[selection.table]))
     return ops

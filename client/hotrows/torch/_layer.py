@@ -13,19 +13,19 @@ import torch
 from hotrows import InvalidRequest, ReadResult, Table
 from hotrows._common import scalars
 from hotrows._common.formatting import brief
-from hotrows.torch._anchor import Anchored
+from hotrows.torch._anchor import AnchoredModule
 from hotrows.torch._clients import check_handle, client_of
-from hotrows.torch._gradients import Selection
+from hotrows.torch._gradients import RowSelection
 
 _P = ParamSpec("_P")
 
 
-class Call(NamedTuple):
+class PlannedRead(NamedTuple):
     """A `PlannedRead` holds the rows that a layer must read, and the function that turns them into
     its output.
     """
 
-    selection: Selection
+    selection: RowSelection
     finish: Callable[[ReadResult], torch.Tensor]
 
 
@@ -49,7 +49,7 @@ def takes_table(init: Callable[_P, None]) -> Callable[_P, None]:
     return checked
 
 
-class Layer(Anchored):
+class TableLayer(AnchoredModule):
     """A `TableLayer` is a module that reads one table. It is the base class of `Embedding` and
     `EmbeddingBag`.
     """
@@ -103,16 +103,16 @@ class Layer(Anchored):
         key = scalars.integer("padding_idx", given, -(2**63), 2**64 - 1)
         return key - 2**64 * (key >= 2**63)
 
-    def _call(self, input: Any) -> Call:
+    def _plan_read(self, input: Any) -> PlannedRead:
         raise NotImplementedError
 
-    def _has_stock_forward(self) -> bool:
+    def _has_builtin_forward(self) -> bool:
         """Return whether the layer uses the built-in `forward`, so that `_plan_read` is equivalent
         to calling it.
         """
-        stock: Any = next(kind for kind in type(self).__mro__ if "_call" in vars(kind))
+        builtin: Any = next(kind for kind in type(self).__mro__ if "_plan_read" in vars(kind))
         forward = getattr(self.forward, "__func__", None)
-        return forward is stock.forward and type(self).__call__ is stock.__call__
+        return forward is builtin.forward and type(self).__call__ is builtin.__call__
 
     def _device_for(self, ids: Any) -> torch.device:
         own = self._anchor.device
@@ -158,12 +158,14 @@ def fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
 def _fetch(calls: Iterable[tuple[Any, ...]]) -> Any:
     listed = list(calls)
     for call in listed:
-        if not (isinstance(call, tuple | list) and len(call) > 1 and isinstance(call[0], Layer)):
+        if not (
+            isinstance(call, tuple | list) and len(call) > 1 and isinstance(call[0], TableLayer)
+        ):
             raise InvalidRequest(
                 "fetch takes a list of tuples, each a hotrows layer and then its arguments, "
                 f"not {brief(call)}"
             )
-        if not call[0]._has_stock_forward():
+        if not call[0]._has_builtin_forward():
             raise InvalidRequest(
                 f"fetch would skip the forward that this {type(call[0]).__name__} overrides; call "
                 "the layer itself, or fetch from a plain layer and do the rest to its output"
@@ -180,10 +182,10 @@ def read(calls: list[tuple[Any, ...]]) -> list[torch.Tensor]:
         )
     if not calls:
         return []
-    planned: list[Call] = []
+    planned: list[PlannedRead] = []
     for layer, *arguments in calls:
         try:
-            planned.append(layer._call(*arguments))
+            planned.append(layer._plan_read(*arguments))
         except InvalidRequest as error:
             raise error._with(table=layer.table.name, op=len(planned)) from None
     client = client_of([call[0].table for call in calls], "fetch from each in turn")

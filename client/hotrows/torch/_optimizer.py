@@ -14,15 +14,15 @@ from hotrows._common import scalars
 from hotrows._common.results import Version
 from hotrows.torch._clients import client_of, is_remote
 from hotrows.torch._gradients import write_ops
-from hotrows.torch._layer import Layer
+from hotrows.torch._layer import TableLayer
 from hotrows.torch._ranks import Step, group_of, step_together
 from hotrows.torch._scalers import NO_SCALING
 from hotrows.torch._writer import Writer
 
 # torch's optimizers read these settings from a parameter group, but a table fixes them when it is
 # created.
-_FIXED = ("betas", "eps", "lr_decay", "maximize", "momentum", "weight_decay")
-_ATTRIBUTES = (
+_FIXED_SETTINGS = ("betas", "eps", "lr_decay", "maximize", "momentum", "weight_decay")
+_PICKLED_ATTRIBUTES = (
     "_writer",
     "_model",
     "_layers",
@@ -38,7 +38,7 @@ def _learning_rate(lr: object) -> float:
     return scalars.number("lr", lr.item() if isinstance(lr, torch.Tensor) else lr)
 
 
-def _is_blank(table: Table, info: TableInfo) -> bool:
+def _is_all_zeros(table: Table, info: TableInfo) -> bool:
     """Return whether a table's rows all seem to be zeros, with zeros as their initial value too."""
     if not isinstance(info.init, Zeros):
         return False
@@ -55,7 +55,7 @@ def _check_trainable(table: Table, info: TableInfo) -> None:
             f"table {table.name!r} is int8, which cannot be trained; freeze its layers with "
             "requires_grad_(False), or train a float table"
         )
-    if _is_blank(table, info):
+    if _is_all_zeros(table, info):
         warnings.warn(
             f"table {table.name!r} is empty and its rows start as all zeros, so it may never "
             "learn: rows that are multiplied together get no gradient; create it with "
@@ -92,14 +92,14 @@ class Optimizer(torch.optim.Optimizer):
                 f"hotrows.torch.Optimizer takes the model itself, not a {type(model).__name__}"
             )
         lr = None if lr is None else _learning_rate(lr)
-        layers = [module for module in model.modules() if isinstance(module, Layer)]
+        layers = [module for module in model.modules() if isinstance(module, TableLayer)]
         if not layers:
             raise InvalidRequest("the model has no hotrows.torch.Embedding or EmbeddingBag")
         client = client_of(
             [layer.table for layer in layers],
             "a step is one write, so make an Optimizer for the layers of each",
         )
-        by_table: dict[str, list[Layer]] = {}
+        by_table: dict[str, list[TableLayer]] = {}
         for layer in layers:
             by_table.setdefault(layer.table.name, []).append(layer)
         groups = []
@@ -118,21 +118,21 @@ class Optimizer(torch.optim.Optimizer):
         # rank has confirmed that its server has reached that version.
         self._unseen_version: Version | None = 0
         self._pending = [layer._pending for layer in layers]
-        self._claim()
+        self._register()
 
-    def _claim(self) -> None:
+    def _register(self) -> None:
         for pending in self._pending:
             pending.has_optimizer = True
 
     def __getstate__(self) -> dict[str, Any]:
         # torch's implementation keeps only its own attributes.
         state: dict[str, Any] = super().__getstate__()
-        return state | {name: getattr(self, name) for name in _ATTRIBUTES}
+        return state | {name: getattr(self, name) for name in _PICKLED_ATTRIBUTES}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # Copied layers count as having no optimizer, so register this copy with them.
-        self._claim()
+        self._register()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_tables"):
@@ -184,11 +184,11 @@ class Optimizer(torch.optim.Optimizer):
                     self._unseen_version = version
         except BaseException as error:
             if isinstance(error, OutcomeUnknown) or not isinstance(error, Error):
-                self._use_up()  # The write may have been applied, and must not be applied twice.
+                self._consume_gradients()  # The write may have been applied, and must not be applied twice.
             raise
         arrived = any(pending.passes for pending in self._pending)
         applied = any(pending.gradients for pending in self._pending)
-        self._use_up()
+        self._consume_gradients()
         if arrived and not applied:
             warnings.warn(
                 "all the tables' gradients were discarded before this step, so it applied none of "
@@ -197,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         return loss
 
-    def _use_up(self) -> None:
+    def _consume_gradients(self) -> None:
         for pending in self._pending:
             pending.stepped()
 
@@ -206,7 +206,7 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidRequest(NO_SCALING)
         lrs = {}
         for name, group in zip(self._tables, self.param_groups, strict=True):
-            for setting in _FIXED:
+            for setting in _FIXED_SETTINGS:
                 if group.get(setting):
                     raise InvalidRequest(
                         f"the group of table {name!r} sets {setting!r}, but only 'lr' can change; "

@@ -38,7 +38,7 @@ def group_of(model: torch.nn.Module, given: Any) -> Any:
     return group if dist.get_world_size(group) > 1 else None
 
 
-def _portable(error: Exception) -> Error:
+def _picklable(error: Exception) -> Error:
     """Return an error that can always be pickled, and that names the rank it came from."""
     if isinstance(error, Error):
         return type(error)(f"on rank {dist.get_rank()}: {error}")
@@ -74,7 +74,7 @@ def step_together(
         step = prepare()
         share = Step([gradient.share(ranks) for gradient in step.gradients], step.lrs)
     except Exception as error:
-        share = _portable(error)
+        share = _picklable(error)
     shares: list[Any] | None = [None] * ranks if dist.get_rank() == first else None
     dist.gather_object(share, shares, dst=first, group=group)
 
@@ -83,7 +83,7 @@ def step_together(
         try:
             outcome[0] = write(_combined(shares))
         except Exception as error:
-            outcome[0] = error if isinstance(error, Error) else _portable(error)
+            outcome[0] = error if isinstance(error, Error) else _picklable(error)
     dist.broadcast_object_list(outcome, src=first, group=group)
     if isinstance(outcome[0], Error):
         raise outcome[0]

@@ -19,11 +19,11 @@ NO_SCALING = (
 )
 
 
-def _family(kind: type[Any]) -> list[type[Any]]:
-    return [kind, *(each for child in kind.__subclasses__() for each in _family(child))]
+def _with_subclasses(kind: type[Any]) -> list[type[Any]]:
+    return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
 
 
-class _Census:
+class _ScalerFinder:
     """A `_ScalerFinder` caches the known scalers, and repeats the slow heap search only if there
     may be a new one.
     """
@@ -33,7 +33,7 @@ class _Census:
         self._other_references: int | None = None
 
     def scalers(self) -> list[Any]:
-        kinds = _family(torch.amp.GradScaler)
+        kinds = _with_subclasses(torch.amp.GradScaler)
         # Every instance holds a reference to its class, so a new one shows in the count.
         references = sum(map(sys.getrefcount, kinds))
         found = [scaler for known in self._known if (scaler := known()) is not None]
@@ -44,12 +44,12 @@ class _Census:
         return found
 
 
-_census = _Census()
+_finder = _ScalerFinder()
 
 
 def _any_has_scaled() -> bool:
     # A scaler creates `_scale` only if it is enabled, and only when it first scales a loss.
-    return any(getattr(scaler, "_scale", None) is not None for scaler in _census.scalers())
+    return any(getattr(scaler, "_scale", None) is not None for scaler in _finder.scalers())
 
 
 def scaler_in_use() -> bool:

@@ -23,7 +23,7 @@ class Writer:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._unsettled: tuple[list[WriteOp], str] | None = None
+        self._unacknowledged: tuple[list[WriteOp], str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy drops the unacknowledged write, because only the client that sent it can retry it
@@ -32,14 +32,14 @@ class Writer:
 
     def write(self, ops: list[WriteOp]) -> Version:
         """Return the write's version, or 0 if there are no ops."""
-        self._settle()
+        self._retry_unacknowledged()
         if not ops:
             return 0
         write_id = new_write_id()
         try:
             return self._client.write(ops, write_id=write_id)
         except OutcomeUnknown as error:
-            self._unsettled = ops, write_id
+            self._unacknowledged = ops, write_id
             raise OutcomeUnknown(
                 f"this step may or may not have changed the tables: {_cause(error)}",
                 advice="do not repeat its batch, but carry on or call step() again: the next "
@@ -47,13 +47,13 @@ class Writer:
                 reason=error.reason,
             ) from None
 
-    def _settle(self) -> None:
-        if self._unsettled is None:
+    def _retry_unacknowledged(self) -> None:
+        if self._unacknowledged is None:
             return
         # The write is retried only once, because a server that has restarted can never confirm it.
         # `_reach` raises if the server is still unreachable, so that the one retry is not wasted.
         self._client._reach()
-        (ops, write_id), self._unsettled = self._unsettled, None
+        (ops, write_id), self._unacknowledged = self._unacknowledged, None
         try:
             self._client.write(ops, write_id=write_id)
         except Error as error:

@@ -11,18 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common import scalars
-from hotrows._common.arrays import Adopt, dense_values, refuse_rounded_integers
+from hotrows._common.arrays import ArrayConverter, dense_values, reject_rounded_integers
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows._common.ops import Lookup, Pool, Stack
-from hotrows._common.planning.plan import Plan, in_op, plan_lookup, plan_read
+from hotrows._common.planning.plan import Plan, plan_lookup, plan_read, with_op_context
 from hotrows._common.results import ReadResult
 from hotrows.v1 import hotrows_pb2 as pb
 
 Input = NDArray[Any] | Plan | list[Plan] | None  # A list of plans stands for a `Stack`.
 
 
-def _text(value: str) -> str:
+def _encodable(value: str) -> str:
     """Replace lone surrogates, which UTF-8 cannot encode. The server rejects the result as
     unknown.
     """
@@ -39,7 +39,7 @@ def _attribute(name: str, value: Any) -> pb.Attribute:
     if isinstance(value, bytes):  # The onnx package stores strings as bytes.
         value = value.decode(errors="replace")
     if isinstance(value, str):
-        return pb.Attribute(text=_text(value))
+        return pb.Attribute(text=_encodable(value))
     if isinstance(value, numbers.Integral):
         return pb.Attribute(integer=integer(value))
     if isinstance(value, numbers.Real):
@@ -55,11 +55,13 @@ def _attribute(name: str, value: Any) -> pb.Attribute:
 def plan_operator(op: object, attributes: Mapping[str, Any]) -> pb.Operator:
     if not isinstance(op, str):
         raise InvalidRequest(f"the op must be an ONNX name, such as 'MatMul', not {brief(op)}")
-    given = {_text(k): _attribute(k, v) for k, v in attributes.items() if v is not None}
-    return pb.Operator(name=_text(op), attributes=given)
+    given = {_encodable(k): _attribute(k, v) for k, v in attributes.items() if v is not None}
+    return pb.Operator(name=_encodable(op), attributes=given)
 
 
-def _staying(label: object, ops: Sequence[Any], reads: list[Plan], adopt: Adopt) -> list[Plan]:
+def _plan_input_reads(
+    label: object, ops: Sequence[Any], reads: list[Plan], to_array: ArrayConverter
+) -> list[Plan]:
     """Plan the read ops of one input, and append them to `reads`, the list for the whole
     request.
     """
@@ -74,7 +76,7 @@ def _staying(label: object, ops: Sequence[Any], reads: list[Plan], adopt: Adopt)
                 and type(op.table) is str
                 and op.table.isascii()
             ):
-                reads.append(plan_lookup(op.table, op.ids, op.missing, op.dtype, None, adopt))
+                reads.append(plan_lookup(op.table, op.ids, op.missing, op.dtype, None, to_array))
             elif not isinstance(op, Lookup | Pool):
                 raise InvalidRequest(
                     f"input {brief(label)}: Stack takes Lookup and Pool ops, "
@@ -85,13 +87,13 @@ def _staying(label: object, ops: Sequence[Any], reads: list[Plan], adopt: Adopt)
                     f"input {brief(label)} has out=, but its rows stay on the server"
                 )
             else:
-                reads.append(plan_read(op, adopt))
+                reads.append(plan_read(op, to_array))
     except InvalidRequest as error:
-        raise in_op(error, op, len(reads)) from None
+        raise with_op_context(error, op, len(reads)) from None
     return reads[first:]
 
 
-def _refuse_mistakes(label: object, value: Any) -> None:
+def _reject_mistakes(label: object, value: Any) -> None:
     first = value[0] if isinstance(value, list | tuple) and value else value
     if isinstance(first, Lookup | Pool):
         raise InvalidRequest(f"input {brief(label)} is a list of read ops; put it in Stack([...])")
@@ -103,33 +105,33 @@ def _refuse_mistakes(label: object, value: Any) -> None:
         raise InvalidRequest(f"input {brief(label)} is a table; pass Lookup(table.name, ids)")
 
 
-def _input(label: object, value: Any, reads: list[Plan], adopt: Adopt) -> Input:
+def _input(label: object, value: Any, reads: list[Plan], to_array: ArrayConverter) -> Input:
     if isinstance(value, Lookup | Pool):
-        return _staying(label, [value], reads, adopt)[0]
+        return _plan_input_reads(label, [value], reads, to_array)[0]
     if isinstance(value, Stack):
         if not isinstance(value.ops, list | tuple):
             raise InvalidRequest(
                 f"input {brief(label)}: Stack takes a list of Lookup and Pool ops, not "
                 f"{type(value.ops).__name__}"
             )
-        return _staying(label, value.ops, reads, adopt)
+        return _plan_input_reads(label, value.ops, reads, to_array)
     if value is None:
         return None
     if type(value) is not np.ndarray:
-        _refuse_mistakes(label, value)
+        _reject_mistakes(label, value)
     what = f"the values of input {brief(label)}"
-    array: NDArray[Any] = dense_values(what, value, adopt)
+    array: NDArray[Any] = dense_values(what, value, to_array)
     if type(value) is not np.ndarray or value.dtype.hasobject:
-        refuse_rounded_integers(what, value, array)
+        reject_rounded_integers(what, value, array)
     return array
 
 
-def plan_inputs(inputs: Iterable[Any], adopt: Adopt) -> list[Input]:
+def plan_inputs(inputs: Iterable[Any], to_array: ArrayConverter) -> list[Input]:
     reads: list[Plan] = []
-    return [_input(position, value, reads, adopt) for position, value in enumerate(inputs)]
+    return [_input(position, value, reads, to_array) for position, value in enumerate(inputs)]
 
 
-def plan_named_inputs(inputs: object, adopt: Adopt) -> dict[str, Input]:
+def plan_named_inputs(inputs: object, to_array: ArrayConverter) -> dict[str, Input]:
     if not isinstance(inputs, Mapping):
         raise InvalidRequest(
             f"run takes a dict of the model's inputs by name, not {type(inputs).__name__}"
@@ -138,4 +140,6 @@ def plan_named_inputs(inputs: object, adopt: Adopt) -> dict[str, Input]:
         if not isinstance(name, str):
             raise InvalidRequest(f"an input's name must be a string, not {brief(name)}")
     reads: list[Plan] = []
-    return {_text(name): _input(name, value, reads, adopt) for name, value in inputs.items()}
+    return {
+        _encodable(name): _input(name, value, reads, to_array) for name, value in inputs.items()
+    }

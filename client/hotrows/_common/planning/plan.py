@@ -7,7 +7,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from hotrows._common import scalars
-from hotrows._common.arrays import Adopt, Array, as_bags, flatten, floats, integers, keys, to_host
+from hotrows._common.arrays import (
+    Array,
+    ArrayConverter,
+    as_bags,
+    flatten,
+    integers,
+    to_floats,
+    to_host,
+    to_keys,
+)
 from hotrows._common.dtypes import FLOAT_CODES, float_code
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.missing_values import KEYS, NUMBERS, ROWS, complete
@@ -57,15 +66,17 @@ def row_axes(plan: Plan) -> tuple[int, ...]:
     return (plan.ids.shape[0] if plan.offsets is None else plan.offsets.size - 1,)
 
 
-def in_op(error: InvalidRequest, op: object, index: int) -> InvalidRequest:
+def with_op_context(error: InvalidRequest, op: object, index: int) -> InvalidRequest:
     """Return a copy of an error that names the op's table and the op's index in the request."""
     table = getattr(op.forward if isinstance(op, Backward) else op, "table", None)
     return error._with(table=table if isinstance(table, str) else None, op=index)
 
 
-def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, out: Any, adopt: Adopt) -> Plan:
+def plan_lookup(
+    table: str, ids: Any, missing: str, dtype: Any, out: Any, to_array: ArrayConverter
+) -> Plan:
     try:
-        ids = keys(ids, adopt)
+        ids = to_keys(ids, to_array)
         try:
             codes = _MISSING[missing], FLOAT_CODES[dtype]
         except (KeyError, TypeError):
@@ -80,7 +91,7 @@ def plan_lookup(table: str, ids: Any, missing: str, dtype: Any, out: Any, adopt:
     )
 
 
-def _pool(op: Pool, adopt: Adopt) -> Plan:
+def _plan_pool(op: Pool, to_array: ArrayConverter) -> Plan:
     ids: Any = op.ids
     lengths: Any = op.lengths
     weights: Any = op.weights
@@ -100,7 +111,7 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
     elif padding_id is not None:
         padding_id = scalars.integer("padding_id", padding_id, -(2**63), 2**64 - 1)
         padding_id -= 2**64 * (padding_id >= 2**63)  # Ids compare by bit pattern.
-    ids = keys(ids, adopt)
+    ids = to_keys(ids, to_array)
     return Plan(
         POOL,
         scalars.table_name(op.table),
@@ -109,7 +120,7 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
         # validated.
         lengths=None if lengths is None else integers("lengths", lengths, to_host),
         offsets=None if op.offsets is None else integers("offsets", op.offsets, to_host),
-        weights=None if weights is None else floats("weights", weights, adopt, NUMBERS),
+        weights=None if weights is None else to_floats("weights", weights, to_array, NUMBERS),
         mode=scalars.choice("mode", op.mode, _MODES),
         missing=scalars.choice("missing", op.missing, _MISSING),
         padding_id=padding_id,
@@ -117,24 +128,24 @@ def _pool(op: Pool, adopt: Adopt) -> Plan:
     )
 
 
-def plan_read(op: object, adopt: Adopt) -> Plan:
+def plan_read(op: object, to_array: ArrayConverter) -> Plan:
     if isinstance(op, Lookup):
         name = scalars.table_name(op.table)
-        return plan_lookup(name, op.ids, op.missing, op.dtype, op.out, adopt)
+        return plan_lookup(name, op.ids, op.missing, op.dtype, op.out, to_array)
     if isinstance(op, Pool):
-        return _pool(op, adopt)
+        return _plan_pool(op, to_array)
     raise InvalidRequest(f"read takes Lookup and Pool ops, not {type(op).__name__}")
 
 
-def _write(op: object, adopt: Adopt) -> Plan:
+def _plan_write(op: object, to_array: ArrayConverter) -> Plan:
     if isinstance(op, Delete):
-        return Plan(DELETE, scalars.table_name(op.table), keys(op.ids, adopt))
+        return Plan(DELETE, scalars.table_name(op.table), to_keys(op.ids, to_array))
     if isinstance(op, Backward):
-        plan = plan_read(op.forward, adopt)
+        plan = plan_read(op.forward, to_array)
         plan = plan._replace(kind=UPDATE, dtype=pb.DTYPE_UNSPECIFIED, out=None)
     elif isinstance(op, Put | Update):
         kind = PUT if isinstance(op, Put) else UPDATE
-        plan = Plan(kind, scalars.table_name(op.table), keys(op.ids, adopt))
+        plan = Plan(kind, scalars.table_name(op.table), to_keys(op.ids, to_array))
     else:
         raise InvalidRequest(
             "write takes Put, Update and Delete ops, and a read op's backward(), "
@@ -142,9 +153,9 @@ def _write(op: object, adopt: Adopt) -> Plan:
         )
     lr = None
     if isinstance(op, Put):
-        values = floats("rows", op.rows, adopt, ROWS, narrow=True)
+        values = to_floats("rows", op.rows, to_array, ROWS, narrow=True)
     else:
-        values = floats("gradients", op.grads, adopt, ROWS)
+        values = to_floats("gradients", op.grads, to_array, ROWS)
         lr = None if op.lr is None else scalars.number("lr", op.lr)
     if plan.ids.ndim == 0 and values.ndim == 1:  # A single id is sent as a list of one id.
         values = values[None]
@@ -152,22 +163,22 @@ def _write(op: object, adopt: Adopt) -> Plan:
 
 
 def _plan_each(
-    plan: Callable[[object, Adopt], Plan], ops: Iterable[object], adopt: Adopt
+    plan: Callable[[object, ArrayConverter], Plan], ops: Iterable[object], to_array: ArrayConverter
 ) -> list[Plan]:
     if type(ops) is not list and not isinstance(ops, Iterable):
         raise InvalidRequest(f"ops must be in a list, as in [{type(ops).__name__}(...)]")
     plans: list[Plan] = []
     for op in ops:
         try:
-            plans.append(plan(op, adopt))
+            plans.append(plan(op, to_array))
         except InvalidRequest as error:
-            raise in_op(error, op, len(plans)) from None
+            raise with_op_context(error, op, len(plans)) from None
     return plans
 
 
-def plan_reads(ops: Iterable[ReadOp], adopt: Adopt) -> list[Plan]:
-    return _plan_each(plan_read, ops, adopt)
+def plan_reads(ops: Iterable[ReadOp], to_array: ArrayConverter) -> list[Plan]:
+    return _plan_each(plan_read, ops, to_array)
 
 
-def plan_writes(ops: Iterable[WriteOp], adopt: Adopt) -> list[Plan]:
-    return _plan_each(_write, ops, adopt)
+def plan_writes(ops: Iterable[WriteOp], to_array: ArrayConverter) -> list[Plan]:
+    return _plan_each(_plan_write, ops, to_array)

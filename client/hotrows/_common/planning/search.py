@@ -11,13 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common import scalars
-from hotrows._common.arrays import Adopt, Array, as_bags, flatten, floats, keys, to_host
-from hotrows._common.containers import cells_of, fault_in, library_of
+from hotrows._common.arrays import (
+    Array,
+    ArrayConverter,
+    as_bags,
+    flatten,
+    to_floats,
+    to_host,
+    to_keys,
+)
+from hotrows._common.containers import cells_of, find_unusable, library_of
 from hotrows._common.dtypes import INT64
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.missing_values import KEYS, ROWS, complete
 from hotrows._common.ops import Lookup, Pool, Stack
-from hotrows._common.planning.plan import Plan, in_op, plan_read
+from hotrows._common.planning.plan import Plan, plan_read, with_op_context
 from hotrows._common.results import Version
 from hotrows._common.strings import starts_with_string
 from hotrows.v1 import hotrows_pb2 as pb
@@ -60,7 +68,7 @@ class SearchPlan(NamedTuple):
     stamp: int = 0
 
 
-def _refuse_other_than_rows(queries: object) -> None:
+def _reject_non_rows(queries: object) -> None:
     """Give specific errors for likely mistakes, which NumPy would report only as non-numeric
     input.
     """
@@ -78,22 +86,22 @@ def _refuse_other_than_rows(queries: object) -> None:
         )
 
 
-def _queries(queries: object, adopt: Adopt) -> Array | Plan:
+def _queries(queries: object, to_array: ArrayConverter) -> Array | Plan:
     if isinstance(queries, Lookup | Pool):
         try:
             if queries.out is not None:
                 raise InvalidRequest("the queries have out=, but their rows stay on the server")
-            return plan_read(queries, adopt)
+            return plan_read(queries, to_array)
         except InvalidRequest as error:
-            raise in_op(error, queries, 0) from None
+            raise with_op_context(error, queries, 0) from None
     if isinstance(queries, Stack):
         raise InvalidRequest(
             "queries cannot be a Stack, whose shape is (batch, ops, dim); give an array, a Lookup "
             "or a Pool"
         )
     if type(queries) is not np.ndarray or queries.dtype.kind != "f":
-        _refuse_other_than_rows(queries)
-    array = floats("queries", queries, adopt, ROWS)
+        _reject_non_rows(queries)
+    array = to_floats("queries", queries, to_array, ROWS)
     if array.ndim == 0:
         raise InvalidRequest(f"queries must be rows, not one number; {_BY_KEY}")
     return array
@@ -108,7 +116,7 @@ def _listed(value: Any) -> Any:
 
 
 def _keys_within(value: Any, most_axes: int) -> Array:
-    found = keys(value, to_host)
+    found = to_keys(value, to_host)
     if found.ndim > most_axes:
         raise InvalidRequest(
             "the keys are nested too deep; give a flat list of keys for each query, or a 2-D array"
@@ -123,7 +131,7 @@ def _exclusions(exclude: Any) -> tuple[Array, Array | None]:
     exclude = _listed(exclude)
     if not isinstance(exclude, list | tuple):
         # In a column of lists, a null in place of a whole list excludes nothing, just as None does.
-        cells = cells_of(exclude) if fault_in(exclude, integers=True) else None
+        cells = cells_of(exclude) if find_unusable(exclude, integers=True) else None
         exclude = complete("ids", exclude, KEYS) if cells is None else cells
     if isinstance(exclude, list | tuple):
         exclude = [_listed(each) for each in exclude]
@@ -141,7 +149,12 @@ def _exclusions(exclude: Any) -> tuple[Array, Array | None]:
 
 
 def plan_search(
-    table: str, queries: object, k: object, metric: object, exclude: object, adopt: Adopt
+    table: str,
+    queries: object,
+    k: object,
+    metric: object,
+    exclude: object,
+    to_array: ArrayConverter,
 ) -> SearchPlan:
     try:
         excluded, lengths = _exclusions(exclude)
@@ -150,7 +163,7 @@ def plan_search(
     try:
         return SearchPlan(
             table,
-            _queries(queries, adopt),
+            _queries(queries, to_array),
             scalars.integer("k", k, 1, MAX_K),
             scalars.choice("metric", metric, _METRICS),
             excluded,

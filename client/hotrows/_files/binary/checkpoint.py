@@ -12,21 +12,21 @@ from hotrows._files.binary.npy import open_zip
 from hotrows._files.in_memory import key_tensor
 from hotrows._files.infer.matrix import open_matrix
 from hotrows._files.infer.named_tensors import open_named
-from hotrows._files.optional_imports import needs
-from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source, allow_only
-from hotrows._files.tensors import Tensor, Unreadable, in_memory
+from hotrows._files.optional_imports import require
+from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source, reject_other_options
+from hotrows._files.tensors import Tensor, UnreadableTensor, array_tensor
 
 # A checkpoint in torch's older format, which is not a zip archive, starts with this pickled number.
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def open_checkpoint(path: str, options: ReadOptions) -> Source:
-    allow_only(options, "a torch checkpoint", "tensor", "key_column")
-    torch = needs("torch")
+    reject_other_options(options, "a torch checkpoint", "tensor", "key_column")
+    torch = require("torch")
     content = _load(torch, path)
     if isinstance(content, torch.Tensor):
-        allow_only(options, "a checkpoint of one unnamed tensor", "key_column")
-        return open_matrix(path, "torch", in_memory(content), options, asks=True)
+        reject_other_options(options, "a checkpoint of one unnamed tensor", "key_column")
+        return open_matrix(path, "torch", array_tensor(content), options, reject_id_column=True)
     return open_named(path, "torch", _by_dotted_name(torch, content), options)
 
 
@@ -99,7 +99,7 @@ def _by_dotted_name(torch: Any, content: Any) -> dict[str, Tensor]:
         if is_keys:
             tensor = _key_list(value)
         elif isinstance(value, torch.Tensor):
-            tensor = in_memory(value)
+            tensor = array_tensor(value)
         elif isinstance(value, Mapping):
             tensor = _vocabulary(value)
         if tensor:
@@ -120,7 +120,7 @@ def _key_list(items: Any) -> Tensor:
     try:
         return key_tensor(items, ReadOptions())
     except InvalidRequest as error:
-        return Unreadable("a list", (len(items),), str(error))
+        return UnreadableTensor("a list", (len(items),), str(error))
 
 
 def _vocabulary(mapping: Mapping[Any, Any]) -> Tensor | None:
@@ -138,7 +138,7 @@ def _vocabulary(mapping: Mapping[Any, Any]) -> Tensor | None:
                 orders.append([by_row[row] for row in range(count)])
     if orders and orders[0] == orders[-1]:
         return _key_list(orders[0])
-    return Unreadable(
+    return UnreadableTensor(
         "a dict",
         (count,),
         "it does not plainly give one key to each row from 0; pass key_column=False, and the keys "

@@ -23,7 +23,7 @@ from hotrows._common.table_file import (
 )
 from hotrows._files.source import ReadOptions, Source
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import Read, Tensor
+from hotrows._files.tensors import ReadRows, Tensor
 
 
 def open_exported(
@@ -62,7 +62,7 @@ def open_exported(
     if options.key_column is not False and (settings.num_rows is None or options.key_column):
         details["keys"] = "the table's"
         if settings.key_type == "string":
-            keys = _Strings(expect(KEY_ENDS, "int64", count), expect(KEY_BYTES, "uint8", None))
+            keys = _StringKeys(expect(KEY_ENDS, "int64", count), expect(KEY_BYTES, "uint8", None))
         else:
             keys = expect(KEYS, settings.key_type, count)
 
@@ -82,7 +82,7 @@ class _Int8Rows(Tensor):
         self.dtype, self.shape = np.dtype(np.float32), (packed.shape[0], dim)
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadRows]:
         def read(start: int, stop: int) -> NDArray[Any]:
             packed = read_packed(start, stop)
             with np.errstate(all="ignore"):  # The server rejects values that are not finite.
@@ -92,7 +92,7 @@ class _Int8Rows(Tensor):
             yield read
 
 
-class _Strings(Tensor):
+class _StringKeys(Tensor):
     """This tensor reads string keys from their concatenated bytes and their end offsets."""
 
     def __init__(self, ends: Tensor, data: Tensor) -> None:
@@ -100,7 +100,7 @@ class _Strings(Tensor):
         self.dtype, self.shape = np.dtype(object), ends.shape
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadRows]:
         (size,) = self._data.shape
 
         def read(start: int, stop: int) -> NDArray[Any]:
@@ -112,8 +112,8 @@ class _Strings(Tensor):
                 row = start + int(bad.argmax())
                 raise InvalidRequest(f"tensor {KEY_ENDS!r} is damaged at row {row} (from 0)")
             data = read_data(int(edges[0]), int(edges[-1])).tobytes()
-            places = pairwise((edges - edges[0]).tolist())
-            return np.array([data[first:last] for first, last in places], dtype=object)
+            bounds = pairwise((edges - edges[0]).tolist())
+            return np.array([data[first:last] for first, last in bounds], dtype=object)
 
         with self._ends.open() as read_ends, self._data.open() as read_data:
             yield read

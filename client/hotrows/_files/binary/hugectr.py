@@ -9,15 +9,15 @@ import numpy as np
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.table_file import Span
 from hotrows._files.infer.key_choice import has_32_bit_keys
-from hotrows._files.source import ReadOptions, Source, allow_only
+from hotrows._files.source import ReadOptions, Source, reject_other_options
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import Stored
+from hotrows._files.tensors import FileTensor
 
 FILES = ("key", "emb_vector")
 
 
 def open_hugectr(folder: str, options: ReadOptions) -> Source:
-    allow_only(options, "a HugeCTR model")
+    reject_other_options(options, "a HugeCTR model")
     key_path, row_path = (os.path.join(folder, name) for name in FILES)
     key_size, row_size = os.path.getsize(key_path), os.path.getsize(row_path)
     # The file does not say whether the keys are signed.
@@ -35,10 +35,10 @@ def open_hugectr(folder: str, options: ReadOptions) -> Source:
             f"one of its files is cut short: the {row_size:,} bytes of 'emb_vector' are not "
             f"float32 rows for the {count:,} keys of 'key'"
         )
-    rows = Stored.at(row_path, Span(np.dtype("<f4"), (count, dim)))
+    rows = FileTensor.at(row_path, Span(np.dtype("<f4"), (count, dim)))
     details = {"rows": "file 'emb_vector'", "dim": "from the sizes of the files"}
     if options.key_column is False:
         return TensorSource(folder, "hugectr", options, rows, details=details)
-    keys = Stored.at(key_path, Span(key_dtype, (count,)))
+    keys = FileTensor.at(key_path, Span(key_dtype, (count,)))
     details["keys"] = f"file 'key', as {key_dtype.name}"
     return TensorSource(folder, "hugectr", options, rows, keys, details=details)

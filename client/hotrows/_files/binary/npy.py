@@ -17,9 +17,9 @@ from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows._common.table_file import Span
 from hotrows._files.infer.named_tensors import open_named
-from hotrows._files.infer.single_array import open_lone
-from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source, allow_only
-from hotrows._files.tensors import Stored, Tensor, Unreadable, check_size
+from hotrows._files.infer.single_array import open_single_array
+from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source, reject_other_options
+from hotrows._files.tensors import FileTensor, Tensor, UnreadableTensor, check_size
 
 MAGIC = b"\x93NUMPY"
 # An exported matrix starts at this offset, whereas NumPy's own files start at 128. The format has
@@ -28,7 +28,7 @@ EXPORT_START = 448
 _MAX_HEADER_BYTES = 1 << 20  # NumPy's limit is too low for records with one field per dimension.
 
 
-def _header(what: str, file: IO[bytes], size: int) -> tuple[Span, bool]:
+def _read_header(what: str, file: IO[bytes], size: int) -> tuple[Span, bool]:
     """Parse a .npy header. Return the array's span, and whether the array is in Fortran order."""
     try:
         major, _ = npy_format.read_magic(file)
@@ -49,19 +49,19 @@ def _header(what: str, file: IO[bytes], size: int) -> tuple[Span, bool]:
 
 def _pickled(span: Span) -> Tensor:
     advice = "pickles can run code, so save it as numbers or strings, as with astype(str)"
-    return Unreadable("pickled objects", span.shape, advice)
+    return UnreadableTensor("pickled objects", span.shape, advice)
 
 
 def npy_tensor(path: str) -> Tensor:
     with open(path, "rb") as file:
-        span, fortran = _header("it", file, os.fstat(file.fileno()).st_size)
-    return _pickled(span) if span.dtype.hasobject else Stored.at(path, span, fortran=fortran)
+        span, fortran = _read_header("it", file, os.fstat(file.fileno()).st_size)
+    return _pickled(span) if span.dtype.hasobject else FileTensor.at(path, span, fortran=fortran)
 
 
 def open_npy(path: str, options: ReadOptions) -> Source:
     array = npy_tensor(path)
-    exported = isinstance(array, Stored) and array.start == EXPORT_START
-    return open_lone(path, "npy", array, options, asks=not exported)
+    exported = isinstance(array, FileTensor) and array.start == EXPORT_START
+    return open_single_array(path, "npy", array, options, reject_id_column=not exported)
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def open_zip(path: str) -> Iterator[zipfile.ZipFile]:
 def _open_member(path: str, member: str, fortran: bool) -> Iterator[IO[bytes]]:
     with open_zip(path) as archive, archive.open(member) as file:
         if not fortran:
-            yield _Forward(file)  # type: ignore[misc]
+            yield _ForwardOnlyFile(file)  # type: ignore[misc]
             return
         # In Fortran order, each row is spread over the whole member. A zip member can only be read
         # sequentially, so it is copied to a seekable file.
@@ -94,7 +94,7 @@ def _open_member(path: str, member: str, fortran: bool) -> Iterator[IO[bytes]]:
             yield copy
 
 
-class _Forward:
+class _ForwardOnlyFile:
     """This wrapper seeks forward by reading, because zipfile stops checking a member's CRC after a
     seek.
     """
@@ -119,11 +119,11 @@ def open_npz(path: str, options: ReadOptions) -> Source:
                 if name == member.filename and file.read(len(MAGIC)) != MAGIC:
                     continue
                 file.seek(0)
-                span, fortran = _header(f"array {brief(name)}", file, member.file_size)
+                span, fortran = _read_header(f"array {brief(name)}", file, member.file_size)
             if name in tensors:
                 raise InvalidRequest(f"two of its arrays are named {brief(name)}")
             opener = partial(_open_member, path, member.filename, fortran)
-            stored = Stored(opener, span, fortran=fortran)
+            stored = FileTensor(opener, span, fortran=fortran)
             tensors[name] = _pickled(span) if span.dtype.hasobject else stored
-    allow_only(options, "a .npz", "tensor", "key_column")
+    reject_other_options(options, "a .npz", "tensor", "key_column")
     return open_named(path, "npz", tensors, options)

@@ -13,7 +13,7 @@ from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows._common.table_file import TableMetadata
 from hotrows._files.binary.npy import EXPORT_START
-from hotrows._files.conversion import rows_a_chunk
+from hotrows._files.conversion import rows_per_chunk
 from hotrows._files.sink import Sink
 
 
@@ -47,17 +47,19 @@ class NpySink(Sink):
     def _start_matrix(self) -> None:
         magic = npy_format.magic(1, 0)
         size = EXPORT_START - len(magic) - 2
-        shape = int(self._num_rows), self._about.settings.dim
+        shape = int(self._num_rows), self._metadata.settings.dim
         # Format the header exactly as NumPy does, for readers that do not parse Python.
         text = repr(_header(self._values, shape)).removesuffix("}") + ", }"
         self._file.write(magic + size.to_bytes(2, "little") + f"{text:<{size - 1}}\n".encode())
 
     def _start_records(self, key: str) -> None:
-        self._record = np.dtype([("key", key), ("row", self._values, (self._about.settings.dim,))])
+        self._record = np.dtype(
+            [("key", key), ("row", self._values, (self._metadata.settings.dim,))]
+        )
         npy_format.write_array_header_1_0(self._file, _header(self._record, (self._num_rows,)))
 
     def _write_records(self, keys: NDArray[Any], rows: NDArray[Any]) -> None:
-        step = rows_a_chunk(self._record.itemsize)
+        step = rows_per_chunk(self._record.itemsize)
         for start in range(0, len(keys), step):
             run = slice(start, start + step)
             records = np.empty(len(keys[run]), self._record)
@@ -66,7 +68,7 @@ class NpySink(Sink):
 
     def add(self, chunk: Chunk) -> None:
         rows = np.ascontiguousarray(chunk.rows, self._values)
-        if chunk.keys is None or self._about.settings.num_rows is not None:
+        if chunk.keys is None or self._metadata.settings.num_rows is not None:
             self._file.write(rows.reshape(-1).data)
         elif self._spill is None:
             self._write_records(chunk.keys, rows)
@@ -77,7 +79,7 @@ class NpySink(Sink):
                         f"the key {brief(key)} ends in a NUL, which NumPy drops; "
                         "export to safetensors or Parquet"
                     )
-            step = rows_a_chunk(4 * max(map(len, chunk.keys), default=0))
+            step = rows_per_chunk(4 * max(map(len, chunk.keys), default=0))
             for start in range(0, len(rows), step):
                 keys = chunk.keys[start : start + step].astype(str)
                 self._longest = max(self._longest, keys.itemsize // 4)

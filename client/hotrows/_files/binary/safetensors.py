@@ -14,21 +14,21 @@ from hotrows._common.formatting import brief
 from hotrows._common.table_file import DTYPES, METADATA_KEY, ROWS, Span, TableMetadata
 from hotrows._files.binary.exported import open_exported
 from hotrows._files.infer.named_tensors import open_named
-from hotrows._files.source import ReadOptions, Source, allow_only
-from hotrows._files.tensors import Stored, Tensor, Unreadable, check_size
+from hotrows._files.source import ReadOptions, Source, reject_other_options
+from hotrows._files.tensors import FileTensor, Tensor, UnreadableTensor, check_size
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's limit.
 
 
-def is_safetensors(head: bytes) -> bool:
-    return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES
+def is_safetensors(magic: bytes) -> bool:
+    return magic[8:9] == b"{" and int.from_bytes(magic[:8], "little") <= _MAX_HEADER_BYTES
 
 
 def open_safetensors(path: str, options: ReadOptions) -> Source:
-    allow_only(options, "safetensors", "tensor", "key_column")
-    tensors, metadata = _read_header(path)
-    if METADATA_KEY in metadata and options.tensor in (None, ROWS):
-        about = TableMetadata.from_json(metadata[METADATA_KEY], path)
+    reject_other_options(options, "safetensors", "tensor", "key_column")
+    tensors, file_metadata = _read_header(path)
+    if METADATA_KEY in file_metadata and options.tensor in (None, ROWS):
+        about = TableMetadata.from_json(file_metadata[METADATA_KEY], path)
         if about.shard is not None:
             raise InvalidRequest(
                 f"{path}: it holds only the part of its table that shard {brief(about.shard)} has; "
@@ -48,17 +48,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _read_header(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
-        head = file.read(9)
-        if not is_safetensors(head):
-            raise InvalidRequest(f"it does not start as safetensors do, but with {brief(head)}")
-        start = 8 + int.from_bytes(head[:8], "little")
+        magic = file.read(9)
+        if not is_safetensors(magic):
+            raise InvalidRequest(f"it does not start as safetensors do, but with {brief(magic)}")
+        start = 8 + int.from_bytes(magic[:8], "little")
         if start > size:
             raise InvalidRequest(f"it is cut short in its header, at byte {size:,} of {start:,}")
         file.seek(8)
         text = file.read(start - 8)
     try:
         fields = json.loads(text.decode(), object_pairs_hook=_without_repeats)
-        metadata = dict(fields.pop("__metadata__", None) or {})
+        file_metadata = dict(fields.pop("__metadata__", None) or {})
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidRequest(f"its safetensors header is damaged: {str(error)[:200]}") from None
     tensors = {name: _tensor(path, start, name, entry) for name, entry in fields.items()}
@@ -71,7 +71,7 @@ def _read_header(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
             )
         end = last
     check_size("it", start + end, size)
-    return tensors, metadata
+    return tensors, file_metadata
 
 
 def _tensor(path: str, start: int, name: str, entry: Any) -> Tensor:
@@ -84,7 +84,7 @@ def _tensor(path: str, start: int, name: str, entry: Any) -> Tensor:
     except (KeyError, TypeError, ValueError):
         raise InvalidRequest(f"{damaged} is described as {brief(entry)}") from None
     if kind not in DTYPES:
-        return Unreadable(brief(kind), shape, "convert it to float32 first")
+        return UnreadableTensor(brief(kind), shape, "convert it to float32 first")
     if math.prod(shape) * DTYPES[kind].itemsize != last - first:
         raise InvalidRequest(f"{damaged}, {kind} {list(shape)}, is given {last - first:,} bytes")
-    return Stored.at(path, Span(DTYPES[kind], shape, start + first))
+    return FileTensor.at(path, Span(DTYPES[kind], shape, start + first))

@@ -27,12 +27,12 @@ class SafetensorsSink(Sink):
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
-        self._metadata = {METADATA_KEY: about.to_json()}
+        self._file_metadata = {METADATA_KEY: about.to_json()}
         self._spans: dict[str, Span] = {}
         self._written: dict[str, int] = {}  # The bytes written so far to each tensor.
 
     def _tensors(self, chunk: Chunk) -> dict[str, NDArray[Any]]:
-        settings = self._about.settings
+        settings = self._metadata.settings
         keys = ends = data = None
         if chunk.keys is not None and settings.num_rows is None:
             if settings.key_type == "string":
@@ -55,7 +55,7 @@ class SafetensorsSink(Sink):
         tensors = self._tensors(chunk)
         if not self._spans:
             spans = {n: Span(a.dtype, (self._num_rows, *a.shape[1:])) for n, a in tensors.items()}
-            _, self._spans = lay_out(spans, self._metadata)
+            _, self._spans = lay_out(spans, self._file_metadata)
             self._written = dict.fromkeys(spans, 0)
         for name, span in self._spans.items():
             self._file.seek(span.start + self._written[name])
@@ -66,4 +66,4 @@ class SafetensorsSink(Sink):
         if span := self._spans.get(KEY_BYTES):
             self._spans[KEY_BYTES] = span._replace(shape=(self._written[KEY_BYTES],))
         self._file.seek(0)
-        self._file.write(lay_out(self._spans, self._metadata)[0])
+        self._file.write(lay_out(self._spans, self._file_metadata)[0])

@@ -12,8 +12,8 @@ import numpy as np
 
 from hotrows._common.errors import InvalidRequest
 
-_PLAIN = re.compile(r"keys?|ids?|words?|tokens?|vocab|vocabulary", re.IGNORECASE)
-_QUALIFIED = re.compile(
+_PLAIN_KEY_NAME = re.compile(r"keys?|ids?|words?|tokens?|vocab|vocabulary", re.IGNORECASE)
+_QUALIFIED_KEY_NAME = re.compile(
     r"(?i:(?:.*[\s_.#-])?(?:(?:id|key|sku|uid)s?|idx|word|token)"
     r"|terms?|(?:user|item|movie)(?:id)?)"
     r"|.*[a-z](?:Key|Id|ID)s?"
@@ -21,7 +21,7 @@ _QUALIFIED = re.compile(
 _SAMPLE_KEYS = 4096
 AnyColumn = TypeVar("AnyColumn")
 
-Claim = Literal[
+KeyEvidence = Literal[
     "name",  # It has a typical name for a key, or is a named index.
     "labels",  # It is an unnamed index of strings, which must have been set on purpose.
     "no value",  # It holds strings, an index other than 0, 1, 2..., or integers beside vectors.
@@ -29,17 +29,17 @@ Claim = Literal[
 ]
 
 
-class Candidate(NamedTuple, Generic[AnyColumn]):
+class KeyCandidate(NamedTuple, Generic[AnyColumn]):
     """A `KeyCandidate` is a column that may hold the keys, with the evidence for that."""
 
     column: AnyColumn
-    claim: Claim
+    evidence: KeyEvidence
     shown: str  # The value of key_column= that selects this column.
     repeats: bool = False  # Whether its first rows have too many duplicates to be keys.
 
 
 def is_plain_key_name(name: str) -> bool:
-    return bool(_PLAIN.fullmatch(name.rpartition(".")[2]))
+    return bool(_PLAIN_KEY_NAME.fullmatch(name.rpartition(".")[2]))
 
 
 def is_key_name(name: str) -> bool:
@@ -47,10 +47,10 @@ def is_key_name(name: str) -> bool:
     `movieId`.
     """
     name = name.strip()
-    return is_plain_key_name(name) or bool(_QUALIFIED.fullmatch(name))
+    return is_plain_key_name(name) or bool(_QUALIFIED_KEY_NAME.fullmatch(name))
 
 
-def repeats(sample: Sequence[Hashable]) -> bool:
+def has_many_repeats(sample: Sequence[Hashable]) -> bool:
     return 0 < 2 * len(set(sample)) <= len(sample)
 
 
@@ -63,17 +63,17 @@ def are_whole(numbers: Sequence[float]) -> bool:
 
 
 def look_like_ids(numbers: Sequence[float]) -> bool:
-    return are_whole(numbers) and not repeats(numbers)
+    return are_whole(numbers) and not has_many_repeats(numbers)
 
 
-def key_or_value(shown: str, also: str = "") -> str:
+def key_or_value_message(shown: str, also: str = "") -> str:
     return (
         f"column {shown} has whole numbers, which may be keys or values; "
         f"pass {also}key_column={shown}, or key_column=False for no keys"
     )
 
 
-def pick_key(candidates: Sequence[Candidate[AnyColumn]]) -> AnyColumn | None:
+def pick_key(candidates: Sequence[KeyCandidate[AnyColumn]]) -> AnyColumn | None:
     """Return the only candidate, or the only one with a key's name. Raise if the choice is
     ambiguous.
     """
@@ -81,11 +81,11 @@ def pick_key(candidates: Sequence[Candidate[AnyColumn]]) -> AnyColumn | None:
         return None
     if len(candidates) == 1:
         (only,) = candidates
-        if only.claim == "key or value":
-            raise InvalidRequest(key_or_value(only.shown))
+        if only.evidence == "key or value":
+            raise InvalidRequest(key_or_value_message(only.shown))
         return only.column
-    strong = [candidate for candidate in candidates if candidate.claim in ("name", "labels")]
-    if len(strong) == 1 and strong[0].claim == "name" and not strong[0].repeats:
+    strong = [candidate for candidate in candidates if candidate.evidence in ("name", "labels")]
+    if len(strong) == 1 and strong[0].evidence == "name" and not strong[0].repeats:
         return strong[0].column
     rivals = strong if strong[1:] else candidates
     listed = " or ".join(f"column {rival.shown}" for rival in rivals[:3])

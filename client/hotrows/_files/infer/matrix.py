@@ -10,11 +10,11 @@ import numpy as np
 
 from hotrows._common.errors import InvalidRequest, Reason
 from hotrows._common.formatting import brief
-from hotrows._files.infer.key_choice import key_or_value, look_like_ids
+from hotrows._files.infer.key_choice import key_or_value_message, look_like_ids
 from hotrows._files.infer.typed_columns import SAMPLE_ROWS
 from hotrows._files.source import ReadOptions
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import Read, Tensor
+from hotrows._files.tensors import ReadRows, Tensor
 
 
 def open_matrix(
@@ -23,7 +23,7 @@ def open_matrix(
     matrix: Tensor,
     options: ReadOptions,
     *,
-    asks: bool,
+    reject_id_column: bool,
     details: dict[str, str] | None = None,
 ) -> TensorSource:
     """Open a matrix. With `reject_id_column`, raise if a column looks like ids and no option says
@@ -32,8 +32,8 @@ def open_matrix(
     column = options.key_column
     if column is None or column is False or len(matrix.shape) != 2:
         source = TensorSource(name, format, options, matrix, details=details)
-        if asks and column is None and options.dim != source.found.dim:
-            _refuse_ids(matrix)
+        if reject_id_column and column is None and options.dim != source.found.dim:
+            _reject_id_column(matrix)
         return source
     details = details or {}
     matrix.check(details.get("rows", "it"))
@@ -46,12 +46,14 @@ def open_matrix(
     # A matrix of floats stores its keys as floats too. Each is checked to be whole.
     if matrix.dtype.kind == "f":
         options = replace(options, key_type=options.key_type or "int64")
-    rows = _Columns(matrix, [index for index in range(width) if index != column])
+    rows = _ColumnSubset(matrix, [index for index in range(width) if index != column])
     details = details | {"keys": f"column {column}"}
-    return TensorSource(name, format, options, rows, _Columns(matrix, [column]), details=details)
+    return TensorSource(
+        name, format, options, rows, _ColumnSubset(matrix, [column]), details=details
+    )
 
 
-def _refuse_ids(matrix: Tensor) -> None:
+def _reject_id_column(matrix: Tensor) -> None:
     # 16-bit floats hold too few integers to be ids, and all their large values are whole.
     if matrix.dtype.kind != "f" or matrix.dtype.itemsize < 4 or matrix.shape[0] < 2:
         return
@@ -62,10 +64,10 @@ def _refuse_ids(matrix: Tensor) -> None:
     if has_fractions.any():
         for column in np.flatnonzero(~has_fractions):
             if look_like_ids(sample[:, column].astype(float).tolist()):
-                raise InvalidRequest(key_or_value(str(column)))
+                raise InvalidRequest(key_or_value_message(str(column)))
 
 
-class _Columns(Tensor):
+class _ColumnSubset(Tensor):
     """This tensor is a subset of the columns of a matrix."""
 
     def __init__(self, matrix: Tensor, columns: list[int]) -> None:
@@ -73,6 +75,6 @@ class _Columns(Tensor):
         self.dtype, self.shape = matrix.dtype, (matrix.shape[0], len(columns))
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadRows]:
         with self._matrix.open() as read:
             yield lambda start, stop: read(start, stop).take(self._columns, axis=1)

@@ -16,11 +16,11 @@ _LATER_PART = re.compile(r"part[-_.]0*[1-9]")
 
 def natural_order(name: str) -> list[str | int]:
     """Return a sort key that puts part-2 before part-10."""
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _sets(paths: Sequence[str]) -> dict[tuple[str, int], list[int]]:
+def _counted_sets(paths: Sequence[str]) -> dict[tuple[str, int], list[int]]:
     """Return the numbers of the parts named like part-00002-of-00003, grouped by prefix and
     total.
     """
@@ -37,7 +37,7 @@ def check_complete(paths: Sequence[str]) -> None:
 
     Gaps in other numberings are allowed, because Spark writes no part for an empty partition.
     """
-    for (prefix, total), numbers in _sets(paths).items():
+    for (prefix, total), numbers in _counted_sets(paths).items():
         present = set(numbers)
         if len(present) < total:
             start = 1 if total in present else 0  # Some tools count from 1.
@@ -49,7 +49,7 @@ def check_complete(paths: Sequence[str]) -> None:
             )
 
 
-def doubt(paths: Sequence[str]) -> str | None:
+def order_problem(paths: Sequence[str]) -> str | None:
     """Return why the parts may be incomplete or out of order, or None if their names show that they
     are not.
 
@@ -59,16 +59,16 @@ def doubt(paths: Sequence[str]) -> str | None:
     if folders[1:]:
         return f"its rows are split among folders, such as {brief(folders[-1])}"
     names = [os.path.basename(path) for path in paths]
-    sets = _sets(names).items()
+    sets = _counted_sets(names).items()
     if any(total == len(set(numbers)) == len(names) for (_, total), numbers in sets):
         return None  # The parts form exactly one complete set.
     if not names[1:]:
         return f"no part comes before {brief(names[0])}" if _LATER_PART.match(names[0]) else None
-    pieces = [natural_order(name) for name in names]
+    parts = [natural_order(name) for name in names]
     unordered = f"names such as {brief(names[0])} and {brief(names[-1])} do not give an order"
-    if len(set(map(len, pieces))) > 1:
+    if len(set(map(len, parts))) > 1:
         return unordered
-    varying = [column for column in zip(*pieces, strict=True) if len(set(column)) > 1]
+    varying = [column for column in zip(*parts, strict=True) if len(set(column)) > 1]
     if len(varying) != 1 or isinstance(varying[0][0], str):
         return unordered
     for expected, number in enumerate(varying[0]):

@@ -11,41 +11,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common.errors import InvalidRequest
-from hotrows._files.conversion import is_float, rows_a_chunk
+from hotrows._files.conversion import is_float, rows_per_chunk
 from hotrows._files.infer.matrix import open_matrix
-from hotrows._files.infer.typed_columns import SAMPLE_ROWS, Column, Kind, choose_columns
-from hotrows._files.source import ReadOptions, allow_only
+from hotrows._files.infer.typed_columns import SAMPLE_ROWS, ColumnKind, TypedColumn, choose_columns
+from hotrows._files.source import ReadOptions, reject_other_options
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import Read, Tensor
+from hotrows._files.tensors import ReadRows, Tensor
 
 
-def open_lone(
-    name: str, format: str, array: Tensor, options: ReadOptions, *, asks: bool
+def open_single_array(
+    name: str, format: str, array: Tensor, options: ReadOptions, *, reject_id_column: bool
 ) -> TensorSource:
     """Open the array. With `reject_id_column`, a matrix is rejected if one of its columns looks
     like ids.
     """
     fields = array.dtype.names
     if fields is None:
-        allow_only(options, "a plain array", "key_column")
-        return open_matrix(name, format, array, options, asks=asks)
-    allow_only(options, "a structured array", "key_column", "vector_column")
+        reject_other_options(options, "a plain array", "key_column")
+        return open_matrix(name, format, array, options, reject_id_column=reject_id_column)
+    reject_other_options(options, "a structured array", "key_column", "vector_column")
     if len(array.shape) != 1:
         raise InvalidRequest(f"a structured array must be 1-D, not {list(array.shape)}")
     columns = [
-        Column(field, _kind(array.dtype[field]), str(array.dtype[field])) for field in fields
+        TypedColumn(field, _kind(array.dtype[field]), str(array.dtype[field])) for field in fields
     ]
-    key, values, details = choose_columns(columns, options, partial(_peek, array))
-    rows = _Fields(array, [column.name for column in values])
-    keys = _Fields(array, [key.name]) if key else None
+    key, values, details = choose_columns(columns, options, partial(_sample_fields, array))
+    rows = _RecordFields(array, [column.name for column in values])
+    keys = _RecordFields(array, [key.name]) if key else None
     return TensorSource(name, format, options, rows, keys, details=details)
 
 
-def _peek(array: Tensor, columns: Sequence[Column]) -> dict[Column, list[Any]]:
+def _sample_fields(array: Tensor, columns: Sequence[TypedColumn]) -> dict[TypedColumn, list[Any]]:
     if not columns:
         return {}
     with array.open() as read:
-        records = read(0, min(array.shape[0], SAMPLE_ROWS, rows_a_chunk(array.dtype.itemsize)))
+        records = read(0, min(array.shape[0], SAMPLE_ROWS, rows_per_chunk(array.dtype.itemsize)))
     samples = {}
     for column in columns:
         field = records[column.name]
@@ -59,7 +59,7 @@ def _peek(array: Tensor, columns: Sequence[Column]) -> dict[Column, list[Any]]:
     return samples
 
 
-def _kind(field: np.dtype[Any]) -> Kind:
+def _kind(field: np.dtype[Any]) -> ColumnKind:
     if field.shape:
         return (
             "vector" if field.ndim == 1 and _kind(field.base) in ("integer", "float") else "other"
@@ -69,7 +69,7 @@ def _kind(field: np.dtype[Any]) -> Kind:
     return "float" if is_float(field) else "string" if field.kind in "OSU" else "other"
 
 
-class _Fields(Tensor):
+class _RecordFields(Tensor):
     """This tensor presents some fields of a structured array as the columns of a matrix."""
 
     def __init__(self, records: Tensor, names: list[str]) -> None:
@@ -80,16 +80,16 @@ class _Fields(Tensor):
         self.shape = (records.shape[0], *(fields[0].shape or [len(fields)]))
 
     @contextmanager
-    def open(self) -> Iterator[Read]:
+    def open(self) -> Iterator[ReadRows]:
         # A whole record may be far wider than the selected fields.
-        step = rows_a_chunk(self._records.dtype.itemsize)
+        step = rows_per_chunk(self._records.dtype.itemsize)
 
         def read(start: int, stop: int) -> NDArray[Any]:
             matrix = np.empty((stop - start, self.shape[1]), self.dtype)
             for first in range(start, stop, step):
                 records = read_records(first, min(first + step, stop))
-                place = matrix[first - start :][: len(records)]
-                place[:] = np.column_stack([records[name] for name in self._names])
+                destination = matrix[first - start :][: len(records)]
+                destination[:] = np.column_stack([records[name] for name in self._names])
             return matrix
 
         with self._records.open() as read_records:

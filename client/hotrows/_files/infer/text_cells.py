@@ -26,7 +26,7 @@ def is_value(cell: str) -> bool:
     return is_number(cell) or bool(is_missing(cell.strip()))
 
 
-def is_printed(cell: str) -> bool:
+def is_printed_array(cell: str) -> bool:
     """Return whether a cell is an array as Python prints it, such as "tensor([0.1235, 0.5000])"."""
     return bool(_is_printed(cell.strip()))
 
@@ -41,5 +41,5 @@ def is_vector(cell: str) -> bool:
     return len(parts) > 1 and not is_number(cell) and all(map(is_value, parts))
 
 
-def number(cell: str) -> float:
+def parse_number(cell: str) -> float:
     return float(cell.replace(",", ".").replace(MINUS, "-"))

@@ -14,21 +14,21 @@ ErrorAtLine = Callable[[str, int | None], InvalidRequest]
 NOT_A_TABLE = "not a table in any format that hotrows reads: it has no rows of numbers"
 
 
-class Row(NamedTuple):
+class SampleRow(NamedTuple):
     """A `SampleRow` is one of the first rows of a text file, split into cells."""
 
     line: int
     cells: list[str]
 
 
-class Layout(NamedTuple):
+class TextLayout(NamedTuple):
     """A `TextLayout` divides the sampled rows into titles, a header and data rows, and gives the
     number of columns.
     """
 
-    titles: list[Row]
-    header: Row | None
-    rows: list[Row]
+    titles: list[SampleRow]
+    header: SampleRow | None
+    rows: list[SampleRow]
     width: int
 
 
@@ -36,11 +36,11 @@ def _is_data(cell: str) -> bool:
     return is_value(cell) or is_vector(cell)
 
 
-def _has_data(row: Row) -> bool:
+def _has_data(row: SampleRow) -> bool:
     return any(map(_is_data, row.cells))
 
 
-def _counts_from(row: Row) -> int | None:
+def _counts_from(row: SampleRow) -> int | None:
     """Return 0 or 1 if a row's numbers count up from that value, as column names do. Otherwise
     return None.
     """
@@ -51,12 +51,12 @@ def _counts_from(row: Row) -> int | None:
     return None
 
 
-def check_some_numbers(error_at: ErrorAtLine, rows: list[Row]) -> None:
+def check_some_numbers(error_at: ErrorAtLine, rows: list[SampleRow]) -> None:
     if not any(is_value(row.cells[-1]) for row in rows):
         raise error_at(NOT_A_TABLE, None)
 
 
-def _may_name_all_but_the_index(top: Row, rows: list[Row]) -> bool:
+def _may_be_header_without_index(top: SampleRow, rows: list[SampleRow]) -> bool:
     """Return whether `top` may be a header that has no cell for the first column.
 
     R's write.table writes such a header, and so does pandas with index_label=False.
@@ -66,11 +66,11 @@ def _may_name_all_but_the_index(top: Row, rows: list[Row]) -> bool:
         len(top.cells) == len(rows[0].cells) - 1
         and not top.cells[0].startswith("#")
         and not all(is_number(label) and not is_integer(label) for label in labels)
-        and _verdict(rows, spaced=False) is False
+        and _guess_is_header(rows, spaced=False) is False
     )
 
 
-def _is_plainly_names(row: Row) -> bool:
+def _is_clearly_header(row: SampleRow) -> bool:
     """Return whether a row is clearly a header, and not a one-cell title or a data row with a
     missing value.
     """
@@ -79,9 +79,9 @@ def _is_plainly_names(row: Row) -> bool:
     return len(row.cells) > 1 and (counts or not _has_data(row))
 
 
-def find(
-    error_at: ErrorAtLine, given: bool | None, rows: list[Row], padded: Container[int]
-) -> Layout:
+def find_layout(
+    error_at: ErrorAtLine, given: bool | None, rows: list[SampleRow], padded: Container[int]
+) -> TextLayout:
     """Divide the sampled rows into titles, a header and data rows.
 
     `given` is the `header=` option. `padded` has the numbers of the lines that end with blank
@@ -101,9 +101,9 @@ def find(
             break
     titles, rows = rows[:start], rows[start:]
     top = titles[-1] if titles and given is not False else None
-    if top and top.line not in padded and _may_name_all_but_the_index(top, rows):
-        if given or _is_plainly_names(top):
-            return Layout(titles[:-1], Row(top.line, ["", *top.cells]), rows, width)
+    if top and top.line not in padded and _may_be_header_without_index(top, rows):
+        if given or _is_clearly_header(top):
+            return TextLayout(titles[:-1], SampleRow(top.line, ["", *top.cells]), rows, width)
         cause = f"it has {len(top.cells)} cells, but line {rows[0].line} has {width}; "
         cause += "if it names all columns but the first, pass header=True"
         hint = "" if _has_data(top) else "; to skip it as a title, header=False"
@@ -117,15 +117,15 @@ def find(
                 cause = f"it has {len(title.cells)} cells, but line {rows[0].line} has {width}"
                 raise error_at(cause + hint, title.line)
     if is_header(error_at, given, rows):
-        return Layout(titles, rows[0], rows[1:], len(rows[0].cells))
+        return TextLayout(titles, rows[0], rows[1:], len(rows[0].cells))
     for title in titles:
         if _has_data(title) and not title.cells[0].startswith("#"):
             raise error_at(f"it has {len(title.cells)} cells, not {width}", title.line)
-    return Layout(titles, None, rows, width)
+    return TextLayout(titles, None, rows, width)
 
 
 def is_header(
-    error_at: ErrorAtLine, given: bool | None, rows: list[Row], spaced: bool = False
+    error_at: ErrorAtLine, given: bool | None, rows: list[SampleRow], spaced: bool = False
 ) -> bool:
     """Return whether the first row is a header, or raise if that is ambiguous."""
     if given is not None:
@@ -134,14 +134,14 @@ def is_header(
     if spaced and not _has_data(top) and rows[1:]:
         cause = "it has no values; if it is a header or a title, pass header=True"
         raise error_at(cause, top.line)
-    if (verdict := _verdict(rows, spaced)) is None:
+    if (guess := _guess_is_header(rows, spaced)) is None:
         shown = brief(" ".join(top.cells[:6]))
         cause = f"{shown} may be a header or a row; pass header=True or header=False"
         raise error_at(cause, top.line)
-    return verdict
+    return guess
 
 
-def _verdict(rows: list[Row], spaced: bool) -> bool | None:
+def _guess_is_header(rows: list[SampleRow], spaced: bool) -> bool | None:
     """Return whether the first row is a header, or None if that is ambiguous."""
     top = rows[0]
     if not _has_data(top) and not spaced:
@@ -164,13 +164,13 @@ def _verdict(rows: list[Row], spaced: bool) -> bool | None:
         if word_above and start == 0:
             return True
     if spaced:
-        doubt = integers_above and start is not None and (len(numbers) > 2 or named)
+        is_ambiguous = integers_above and start is not None and (len(numbers) > 2 or named)
     elif start == 0:
-        doubt = len(numbers) > 1 or integers_above
+        is_ambiguous = len(numbers) > 1 or integers_above
     else:
-        doubt = (
+        is_ambiguous = (
             (integers_above and (named or word_above or (start == 1 and len(numbers) > 2)))
             or (word_above and any(map(is_key_name, names)))
             or (word_above and len(names) > 1)
         )
-    return None if doubt else False
+    return None if is_ambiguous else False

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from hotrows._common.errors import InvalidRequest, Reason
-from hotrows._common.formatting import brief, listing
+from hotrows._common.formatting import brief, format_list
 from hotrows._files.infer.key_choice import (
-    Candidate,
-    Claim,
+    KeyCandidate,
+    KeyEvidence,
     are_whole,
+    has_many_repeats,
     is_key_name,
     look_like_ids,
     pick_key,
-    repeats,
 )
 from hotrows._files.source import ReadOptions
 
-Kind = Literal["integer", "float", "string", "vector", "other"]
+ColumnKind = Literal["integer", "float", "string", "vector", "other"]
 
 # pandas gives these names to an unnamed index.
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0|index|level_0")
@@ -37,49 +37,53 @@ SAMPLE_ROWS = 100
 _AT_EACH_END = 8
 
 
-class Column(NamedTuple):
+class TypedColumn(NamedTuple):
     """A `TypedColumn` is a column whose data type the file declares."""
 
     name: str
-    kind: Kind
+    kind: ColumnKind
     type: str  # The type's name, for messages.
     is_index: bool = False  # Whether the column is the index of a pandas frame.
 
 
-class Choice(NamedTuple):
+class TypedColumnChoice(NamedTuple):
     """A `TypedColumnChoice` holds the columns that were chosen as the key and as the values."""
 
-    key: Column | None
-    values: list[Column]  # One column of vectors, or several columns of numbers.
+    key: TypedColumn | None
+    values: list[TypedColumn]  # One column of vectors, or several columns of numbers.
     details: dict[str, str]
 
 
 # This function returns the first values of each column, without nulls and with strings as bytes.
-Peek = Callable[[Sequence[Column]], dict[Column, list[Any]]]
+Sampler = Callable[[Sequence[TypedColumn]], dict[TypedColumn, list[Any]]]
 
 
-def choose_columns(columns: Sequence[Column], options: ReadOptions, peek: Peek) -> Choice:
+def choose_columns(
+    columns: Sequence[TypedColumn], options: ReadOptions, take_samples: Sampler
+) -> TypedColumnChoice:
     """Choose the key and value columns, from the options or else by inference."""
     if len({column.name for column in columns}) < len(columns):
-        raise InvalidRequest(f"two of its columns have one name: {_listed(columns)}")
+        raise InvalidRequest(f"two of its columns have one name: {_describe(columns)}")
     key = None
     if options.key_column is not None and options.key_column is not False:
-        key = _named(columns, "key_column", options.key_column)
-    values = _given_values(columns, key, options) or _the_vector(columns)
+        key = _find_column(columns, "key_column", options.key_column)
+    values = _given_values(columns, key, options) or _only_vector_column(columns)
     if not values:
-        _refuse_packed([column for column in columns if column != key], peek)
+        _reject_packed_vectors([column for column in columns if column != key], take_samples)
     if options.key_column is None:
-        key = _find_key([column for column in columns if column not in values], values, peek)
+        key = _find_key(
+            [column for column in columns if column not in values], values, take_samples
+        )
     if key and key.kind not in ("integer", "string"):
         _check_converts(key, options)
     if not values:
         rest = [column for column in columns if column != key]
         values = _find_numbers(rest, options)
-        _refuse_null_values(rest, values)
+        _reject_null_columns(rest, values)
         unread = [c for c in rest if c.kind in ("string", "other") and not c.is_index]
         if unread and not values[1:]:
             raise InvalidRequest(
-                f"the only numbers are in {_listed(values)}, beside {_listed(unread)}; if they are "
+                f"the only numbers are in {_describe(values)}, beside {_describe(unread)}; if they are "
                 f"the rows, pass vector_column={brief(values[0].name)}"
             )
 
@@ -89,56 +93,56 @@ def choose_columns(columns: Sequence[Column], options: ReadOptions, peek: Peek) 
         details["keys"] = f"column {brief(key.name)}" + (", pandas' index" * key.is_index)
     used = {key, *values}
     if others := [brief(column.name) for column in columns if column not in used]:
-        details["left out"] = listing(others, 5)
-    return Choice(key, values, details)
+        details["left out"] = format_list(others, 5)
+    return TypedColumnChoice(key, values, details)
 
 
-def _listed(columns: Iterable[Column]) -> str:
-    return listing([f"{brief(column.name)} ({column.type})" for column in columns])
+def _describe(columns: Iterable[TypedColumn]) -> str:
+    return format_list([f"{brief(column.name)} ({column.type})" for column in columns])
 
 
-def _named(columns: Sequence[Column], option: str, wanted: str | int) -> Column:
+def _find_column(columns: Sequence[TypedColumn], option: str, wanted: str | int) -> TypedColumn:
     if isinstance(wanted, int) and 0 <= wanted < len(columns):
         return columns[wanted]
     for column in columns:
         if column.name == wanted:
             return column
-    raise InvalidRequest(f"{option}={brief(wanted)} names no column; it has {_listed(columns)}")
+    raise InvalidRequest(f"{option}={brief(wanted)} names no column; it has {_describe(columns)}")
 
 
 def _given_values(
-    columns: Sequence[Column], key: Column | None, options: ReadOptions
-) -> list[Column]:
+    columns: Sequence[TypedColumn], key: TypedColumn | None, options: ReadOptions
+) -> list[TypedColumn]:
     wanted = options.vector_column
     if wanted is None:
         return []
     names = wanted if isinstance(wanted, list) else [wanted]
-    values = [_named(columns, "vector_column", name) for name in names]
+    values = [_find_column(columns, "vector_column", name) for name in names]
     if key in values or len(set(values)) < len(values):
         raise InvalidRequest("key_column= and vector_column= name a column twice")
     wrong = [column for column in values if column.kind not in ("integer", "float")]
     if wrong and [column.kind for column in values] != ["vector"]:
         raise InvalidRequest(
             "vector_column= must name one column of lists, or columns of numbers, "
-            f"not {_listed(wrong)}"
+            f"not {_describe(wrong)}"
         )
     return values
 
 
-def _the_vector(columns: Sequence[Column]) -> list[Column]:
+def _only_vector_column(columns: Sequence[TypedColumn]) -> list[TypedColumn]:
     vectors = [column for column in columns if column.kind == "vector"]
     if len(vectors) > 1:
         raise InvalidRequest(
-            f"several columns could be the rows; pick one with vector_column=: {_listed(vectors)}"
+            f"several columns could be the rows; pick one with vector_column=: {_describe(vectors)}"
         )
     return vectors
 
 
-def _is_row_number(column: Column) -> bool:
+def _is_row_number(column: TypedColumn) -> bool:
     return column.kind == "integer" and bool(_UNNAMED_INDEX.fullmatch(column.name))
 
 
-def _check_converts(key: Column, options: ReadOptions) -> None:
+def _check_converts(key: TypedColumn, options: ReadOptions) -> None:
     if key.kind != "float" or not options.key_type:
         convert = "if they are whole, pass key_type='int64'; else " * (key.kind == "float")
         raise InvalidRequest(
@@ -147,7 +151,7 @@ def _check_converts(key: Column, options: ReadOptions) -> None:
         )
 
 
-def _refuse_packed(columns: Sequence[Column], peek: Peek) -> None:
+def _reject_packed_vectors(columns: Sequence[TypedColumn], take_samples: Sampler) -> None:
     """Reject a column that seems to hold vectors in another form than lists of numbers.
 
     Otherwise an unrelated numeric column, such as a score, would be loaded as the rows.
@@ -155,8 +159,8 @@ def _refuse_packed(columns: Sequence[Column], peek: Peek) -> None:
     numbers = [column for column in columns if column.kind in ("integer", "float")]
     if sum(bool(_NUMBERED.fullmatch(column.name)) for column in numbers) > 1:
         return
-    others = [c for c in columns if c.kind in ("string", "other") and not _is_named(c)]
-    samples = peek([column for column in others if column.kind == "string"])
+    others = [c for c in columns if c.kind in ("string", "other") and not _is_named_as_key(c)]
+    samples = take_samples([column for column in others if column.kind == "string"])
     for column in others:
         if column.kind == "string":
             cells = samples[column]
@@ -165,57 +169,63 @@ def _refuse_packed(columns: Sequence[Column], peek: Peek) -> None:
             packed = bool(_PACKED_TYPE.search(column.type))
         if packed or _PACKED_NAME.fullmatch(column.name):
             raise InvalidRequest(
-                f"column {_listed([column])} seems to hold vectors, but not as lists of numbers; "
+                f"column {_describe([column])} seems to hold vectors, but not as lists of numbers; "
                 "save them so, or name the columns of the rows with vector_column="
             )
 
 
-def _is_named(column: Column) -> bool:
+def _is_named_as_key(column: TypedColumn) -> bool:
     is_named_index = column.is_index and not _UNNAMED_INDEX.fullmatch(column.name)
     return is_named_index or is_key_name(column.name)
 
 
-def _ends(columns: list[Column]) -> list[Column]:
+def _ends(columns: list[TypedColumn]) -> list[TypedColumn]:
     return columns[:_AT_EACH_END] + columns[_AT_EACH_END:][-_AT_EACH_END:]
 
 
-def _find_key(columns: Sequence[Column], values: list[Column], peek: Peek) -> Column | None:
+def _find_key(
+    columns: Sequence[TypedColumn], values: list[TypedColumn], take_samples: Sampler
+) -> TypedColumn | None:
     columns = [column for column in columns if column.kind != "vector"]
-    named = [column for column in columns if _is_named(column)]
+    named = [column for column in columns if _is_named_as_key(column)]
     if named and all(column in named or column.kind == "float" for column in columns):
         samples = {}  # No sample could change the choice.
     elif named:
-        telling = [column for column in named if column.kind in ("integer", "string")]
-        samples = peek(telling + list(filter(_is_row_number, columns)))
+        informative = [column for column in named if column.kind in ("integer", "string")]
+        samples = take_samples(informative + list(filter(_is_row_number, columns)))
     else:
         floats = _ends([column for column in columns if column.kind == "float"])
-        samples = peek(floats + _ends([column for column in columns if column.kind == "integer"]))
+        samples = take_samples(
+            floats + _ends([column for column in columns if column.kind == "integer"])
+        )
     numbers = {c: list(map(float, cells)) for c, cells in samples.items() if c.kind == "float"}
     has_fractions = any(cells and not are_whole(cells) for cells in numbers.values())
 
     candidates, counters = [], []
     for column in columns:
         sample = samples.get(column, [])
-        claim: Claim = "no value"
+        evidence: KeyEvidence = "no value"
         if column in named:
-            claim = "name"
+            evidence = "name"
         elif _is_row_number(column):
             if sample == list(range(len(sample))):
                 counters.append(column)
                 continue
         elif column.is_index:
-            claim = "labels"
+            evidence = "labels"
         elif column.kind == "float":
             if not ((values or has_fractions) and sample[1:] and look_like_ids(numbers[column])):
                 continue
-            claim = "key or value"
-        elif column.kind == "integer" and (not values or repeats(sample)):
-            claim = "key or value"
-        candidates.append(Candidate(column, claim, brief(column.name), repeats(sample)))
+            evidence = "key or value"
+        elif column.kind == "integer" and (not values or has_many_repeats(sample)):
+            evidence = "key or value"
+        candidates.append(
+            KeyCandidate(column, evidence, brief(column.name), has_many_repeats(sample))
+        )
     return pick_key(candidates) or (counters[0] if counters else None)
 
 
-def _series_of(column: Column) -> tuple[str, ...] | None:
+def _series_of(column: TypedColumn) -> tuple[str, ...] | None:
     """Return the prefix and suffix around the number in a name such as e12, or None if it has no
     number.
     """
@@ -223,7 +233,7 @@ def _series_of(column: Column) -> tuple[str, ...] | None:
     return (match[1], match[3]) if match else None
 
 
-def _refuse_null_values(columns: Sequence[Column], values: list[Column]) -> None:
+def _reject_null_columns(columns: Sequence[TypedColumn], values: list[TypedColumn]) -> None:
     """Reject an all-null column that may belong to the rows. It has no type, so it would be
     dropped.
     """
@@ -237,7 +247,7 @@ def _refuse_null_values(columns: Sequence[Column], values: list[Column]) -> None
             )
 
 
-def _find_numbers(columns: Sequence[Column], options: ReadOptions) -> list[Column]:
+def _find_numbers(columns: Sequence[TypedColumn], options: ReadOptions) -> list[TypedColumn]:
     """Return the numeric columns that form the rows, or raise if that is ambiguous."""
     numbers = [
         column
@@ -248,9 +258,9 @@ def _find_numbers(columns: Sequence[Column], options: ReadOptions) -> list[Colum
     ]
     if not numbers:
         raise InvalidRequest(
-            f"no column holds numbers, or lists of them, for the rows; it has {_listed(columns)}"
+            f"no column holds numbers, or lists of them, for the rows; it has {_describe(columns)}"
         )
-    series: dict[tuple[str, ...], list[Column]] = {}
+    series: dict[tuple[str, ...], list[TypedColumn]] = {}
     counts = []
     for column in numbers:
         if match := _NUMBERED.fullmatch(column.name):
@@ -268,16 +278,16 @@ def _find_numbers(columns: Sequence[Column], options: ReadOptions) -> list[Colum
         return numbers
     mixed = len({column.kind for column in numbers}) > 1 and options.key_column is not False
     in_series = set(longest if longest[1:] else numbers)
-    doubtful = [
+    ambiguous = [
         column
         for column in numbers
         if column not in in_series
         or is_key_name(column.name)
         or (mixed and column.kind == "integer")
     ]
-    if doubtful:
+    if ambiguous:
         raise InvalidRequest(
-            f"{_listed(doubtful)} may or may not be part of the rows; list the columns that are "
+            f"{_describe(ambiguous)} may or may not be part of the rows; list the columns that are "
             "with vector_column="
         )
     return numbers

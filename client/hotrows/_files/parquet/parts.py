@@ -10,24 +10,24 @@ from typing import Any, NamedTuple
 
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.files import reporting_file_errors
-from hotrows._common.formatting import brief, listing
+from hotrows._common.formatting import brief, format_list
 from hotrows._common.table_file import METADATA_KEY
 from hotrows._files.infer.key_choice import are_whole
 from hotrows._files.infer.part_order import check_complete, natural_order
-from hotrows._files.infer.typed_columns import SAMPLE_ROWS, Column, Kind
-from hotrows._files.optional_imports import needs
+from hotrows._files.infer.typed_columns import SAMPLE_ROWS, ColumnKind, TypedColumn
+from hotrows._files.optional_imports import require
 
 MAGIC = b"PAR1"
 # This is per column. Without a buffer, pyarrow reads a column's whole row group at once.
 _BUFFER_BYTES = 64 << 10
 
 
-class Part(NamedTuple):
+class ParquetPart(NamedTuple):
     """A `ParquetPart` is one of the Parquet files that make up a source."""
 
     path: str
     num_rows: int
-    labels: range | None  # pandas stores a range index in the footer, and not as a column.
+    range_index: range | None  # pandas stores a range index in the footer, and not as a column.
 
 
 class LostIndex(NamedTuple):
@@ -39,13 +39,13 @@ class LostIndex(NamedTuple):
     counts: bool  # Whether the index was 0, 1, 2...
 
 
-class Layout(NamedTuple):
+class ParquetLayout(NamedTuple):
     """A `ParquetLayout` holds what the footers of all parts say about the columns and the table."""
 
-    parts: list[Part]
-    columns: list[Column]
+    parts: list[ParquetPart]
+    columns: list[TypedColumn]
     types: dict[str, Any]  # Arrow's type for each column. A range index has no entry.
-    about: bytes | None
+    metadata_json: bytes | None
     lost: LostIndex | None
 
 
@@ -82,7 +82,7 @@ def find_parts(folder: str) -> list[str]:
         names = sorted(brief(os.path.relpath(path, folder)) for path in others)
         raise InvalidRequest(
             "a folder must hold Parquet parts, or HugeCTR's 'key' and 'emb_vector'; for any other "
-            f"format, name a file. Its files: {listing(names, 5)}"
+            f"format, name a file. Its files: {format_list(names, 5)}"
         )
     check_complete([os.path.relpath(path, folder) for path in parts])
     return sorted(parts, key=lambda path: (natural_order(path), path))
@@ -105,7 +105,7 @@ def _is_part(path: str) -> bool:
 
 @contextmanager
 def open_part(path: str) -> Iterator[Any]:
-    pa, pq = needs("pyarrow"), needs("pyarrow.parquet")
+    pa, pq = require("pyarrow"), require("pyarrow.parquet")
     # The file is opened here because pyarrow would treat some paths as addresses of remote stores.
     with reporting_file_errors(path), open(path, "rb", buffering=0) as file:
         try:
@@ -119,16 +119,16 @@ def open_part(path: str) -> Iterator[Any]:
             raise InvalidRequest(f"it is damaged, cut short or not Parquet: {cause}") from None
 
 
-def read_layout(paths: list[str]) -> Layout:
-    parts: list[Part] = []
+def read_layout(paths: list[str]) -> ParquetLayout:
+    parts: list[ParquetPart] = []
     types: dict[str, Any] = {}
-    abouts, range_names = set(), set()
+    metadata_values, range_names = set(), set()
     lost = None
     for path in paths:
         with open_part(path) as file:
             schema, footer = file.schema_arrow, file.metadata
-            metadata = schema.metadata or {}
-            indexes, range_name, index = _pandas_index(metadata)
+            schema_metadata = schema.metadata or {}
+            indexes, range_name, index = _pandas_index(schema_metadata)
             # A partition or a filtered copy still records the range of the whole original frame.
             if index is not None and len(index) != footer.num_rows:
                 if range_name not in schema.names:
@@ -145,23 +145,27 @@ def read_layout(paths: list[str]) -> Layout:
             if not parts:
                 types = {field.name: field.type for field in schema}
                 columns = [
-                    Column(field.name, _kind(field.type), str(field.type), field.name in indexes)
+                    TypedColumn(
+                        field.name, _kind(field.type), str(field.type), field.name in indexes
+                    )
                     for field in schema
                 ]
             else:
                 _check_agrees(schema, types, paths[0])
-        parts.append(Part(path, footer.num_rows, index))
-        abouts.add(metadata.get(METADATA_KEY.encode()))
+        parts.append(ParquetPart(path, footer.num_rows, index))
+        metadata_values.add(schema_metadata.get(METADATA_KEY.encode()))
         range_names.add(range_name)
     name = range_names.pop() if len(range_names) == 1 else None
-    if all(part.labels is not None for part in parts) and (name or not _only_counts(parts)):
+    if all(part.range_index is not None for part in parts) and (name or not _is_row_numbers(parts)):
         name = name or "__index_level_0__"
         if name not in types:
-            columns.append(Column(name, "integer", "int64", is_index=True))
-    return Layout(parts, columns, types, abouts.pop() if len(abouts) == 1 else None, lost)
+            columns.append(TypedColumn(name, "integer", "int64", is_index=True))
+    return ParquetLayout(
+        parts, columns, types, metadata_values.pop() if len(metadata_values) == 1 else None, lost
+    )
 
 
-def _places(parts: list[Part]) -> Iterator[tuple[Part, range]]:
+def _row_ranges(parts: list[ParquetPart]) -> Iterator[tuple[ParquetPart, range]]:
     """Yield each part with the range of row numbers that it covers in the whole source."""
     start = 0
     for part in parts:
@@ -169,20 +173,28 @@ def _places(parts: list[Part]) -> Iterator[tuple[Part, range]]:
         start += part.num_rows
 
 
-def _only_counts(parts: list[Part]) -> bool:
+def _is_row_numbers(parts: list[ParquetPart]) -> bool:
     """Return whether the index merely numbers the rows, within each part or across all parts."""
-    return all(part.labels in (range(part.num_rows), place) for part, place in _places(parts))
+    return all(
+        part.range_index in (range(part.num_rows), rows) for part, rows in _row_ranges(parts)
+    )
 
 
-def are_numbered_through(parts: list[Part]) -> bool:
+def has_continuous_index(parts: list[ParquetPart]) -> bool:
     """Return whether the index continues from each part to the next, which confirms their order."""
-    return len(parts) > 1 and all(part.labels == place for part, place in _places(parts))
+    return len(parts) > 1 and all(part.range_index == rows for part, rows in _row_ranges(parts))
 
 
-def _pandas_index(metadata: dict[bytes, bytes]) -> tuple[list[str], str | None, range | None]:
+def _pandas_index(
+    schema_metadata: dict[bytes, bytes],
+) -> tuple[list[str], str | None, range | None]:
     """Return the names of the index columns, and the name and values of an index in the footer."""
     try:
-        entries = json.loads(metadata[b"pandas"])["index_columns"] if b"pandas" in metadata else []
+        entries = (
+            json.loads(schema_metadata[b"pandas"])["index_columns"]
+            if b"pandas" in schema_metadata
+            else []
+        )
         if len(entries) == 1 and isinstance(entry := entries[0], dict):
             index = range(entry["start"], entry["stop"], entry["step"])
             if not all(-(2**63) <= n < 2**63 for n in (index.start, index.stop, len(index))):
@@ -194,12 +206,12 @@ def _pandas_index(metadata: dict[bytes, bytes]) -> tuple[list[str], str | None, 
 
 
 def is_list(type: Any) -> bool:
-    types = needs("pyarrow").types
+    types = require("pyarrow").types
     return bool(types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type))
 
 
-def _kind(type: Any) -> Kind:
-    types = needs("pyarrow").types
+def _kind(type: Any) -> ColumnKind:
+    types = require("pyarrow").types
     if types.is_dictionary(type):
         return _kind(type.value_type)
     if is_list(type):
@@ -213,18 +225,18 @@ def _kind(type: Any) -> Kind:
     return "string" if is_text else "other"
 
 
-def _essence(type: Any) -> str:
+def _logical_type(type: Any) -> str:
     """Describe a type without the encoding details in which writers differ for the same values."""
     if is_list(type):
-        return f"a list of {_essence(type.value_type)}"
-    if needs("pyarrow").types.is_dictionary(type):
-        return _essence(type.value_type)
+        return f"a list of {_logical_type(type.value_type)}"
+    if require("pyarrow").types.is_dictionary(type):
+        return _logical_type(type.value_type)
     return str(type).removeprefix("large_").removesuffix("_view")
 
 
 def _check_agrees(schema: Any, types: dict[str, Any], first: str) -> None:
-    ours = {field.name: _essence(field.type) for field in schema}
-    theirs = {name: _essence(type) for name, type in types.items()}
+    ours = {field.name: _logical_type(field.type) for field in schema}
+    theirs = {name: _logical_type(type) for name, type in types.items()}
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
             raise InvalidRequest(
@@ -233,8 +245,10 @@ def _check_agrees(schema: Any, types: dict[str, Any], first: str) -> None:
             )
 
 
-def peek(layout: Layout, columns: Sequence[Column]) -> dict[Column, list[Any]]:
-    samples: dict[Column, list[Any]] = {column: [] for column in columns}
+def sample_columns(
+    layout: ParquetLayout, columns: Sequence[TypedColumn]
+) -> dict[TypedColumn, list[Any]]:
+    samples: dict[TypedColumn, list[Any]] = {column: [] for column in columns}
     part = next((part for part in layout.parts if part.num_rows), None)
     if not part or not columns:
         return samples
@@ -243,7 +257,7 @@ def peek(layout: Layout, columns: Sequence[Column]) -> dict[Column, list[Any]]:
         unread = []
         for column in columns:
             if column.name not in layout.types:
-                samples[column] = list((part.labels or ())[:SAMPLE_ROWS])
+                samples[column] = list((part.range_index or ())[:SAMPLE_ROWS])
             elif column.name in bounds:
                 samples[column] = bounds[column.name]
             else:
@@ -251,7 +265,9 @@ def peek(layout: Layout, columns: Sequence[Column]) -> dict[Column, list[Any]]:
         if unread:
             names = [column.name for column in unread]
             for batch in file.iter_batches(SAMPLE_ROWS, columns=names, use_threads=False):
-                return samples | {column: _values(batch[column.name], column) for column in unread}
+                return samples | {
+                    column: _non_null_values(batch[column.name], column) for column in unread
+                }
     return samples
 
 
@@ -272,8 +288,8 @@ def _fractional_bounds(file: Any, names: set[str]) -> dict[str, list[float]]:
     return bounds
 
 
-def _values(array: Any, column: Column) -> list[Any]:
-    pa = needs("pyarrow")
+def _non_null_values(array: Any, column: TypedColumn) -> list[Any]:
+    pa = require("pyarrow")
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if column.kind == "string":

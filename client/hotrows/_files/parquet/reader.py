@@ -16,61 +16,61 @@ from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
 from hotrows._common.table_file import Span, TableMetadata
 from hotrows._files.conversion import (
-    Where,
+    RowLocator,
     check_dim,
+    convert_keys,
+    convert_rows,
     describe_values,
     key_type_of,
     row_dtype,
-    rows_a_chunk,
-    to_keys,
-    to_rows,
+    rows_per_chunk,
 )
 from hotrows._files.infer import part_order
 from hotrows._files.infer.key_choice import is_key_name
 from hotrows._files.infer.typed_columns import choose_columns
-from hotrows._files.optional_imports import needs
+from hotrows._files.optional_imports import require
 from hotrows._files.parquet.parts import (
     LostIndex,
-    Part,
-    are_numbered_through,
+    ParquetPart,
+    has_continuous_index,
     open_part,
-    peek,
     read_layout,
+    sample_columns,
 )
-from hotrows._files.source import ReadOptions, Source, SourceInfo, allow_only
-from hotrows._files.tensors import Stored
+from hotrows._files.source import ReadOptions, Source, SourceInfo, reject_other_options
+from hotrows._files.tensors import FileTensor
 
 # These estimate pyarrow's memory use: it holds a page and a dictionary for each column that it is
 # reading.
-_BYTES_A_COLUMN = 3 << 20
-_OVERHEAD_A_COLUMN = 64 << 10
+_BYTES_PER_COLUMN = 3 << 20
+_OVERHEAD_PER_COLUMN = 64 << 10
 _COLUMNS_AT_ONCE = 64
 _WIDEST_AT_ONCE = 200 << 20  # Above this estimate in bytes, the columns are read in bands.
 
 # This function yields Arrow batches of some columns of a row group, each with a locator for its
 # rows.
-_Batches = Callable[[list[str], int], Iterator[tuple[Any, Where]]]
+_Batches = Callable[[list[str], int], Iterator[tuple[Any, RowLocator]]]
 
 
-def _in_part(row: int) -> str:
+def _describe_row(row: int) -> str:
     return f"row {row} (from 0)"
 
 
-def _part_at(start: int) -> Where:
+def _part_locator(start: int) -> RowLocator:
     """Return a locator whose messages count rows within a part, but whose positions count across
     all parts.
     """
-    return Where(start, lambda row: _in_part(row - start))
+    return RowLocator(start, lambda row: _describe_row(row - start))
 
 
 def _numpy_dtype(type: Any) -> np.dtype[Any]:
     """Return the dtype that `_numbers` gives for a numeric column of this type."""
-    pa = needs("pyarrow")
+    pa = require("pyarrow")
     return _numbers(pa.nulls(0, type)).dtype
 
 
 def _numbers(column: Any) -> NDArray[Any]:
-    pa = needs("pyarrow")
+    pa = require("pyarrow")
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if pa.types.is_decimal(column.type):
@@ -82,20 +82,20 @@ def _first_null(column: Any) -> int:
     return int(np.argmax(column.is_null().to_numpy(zero_copy_only=False)))
 
 
-def _refuse_nulls(column: Any, where: Where, problem: str) -> None:
+def _reject_nulls(column: Any, locator: RowLocator, problem: str) -> None:
     if column.null_count:
-        raise where.refusal(_first_null(column), problem, Reason.MISSING_VALUE)
+        raise locator.error(_first_null(column), problem, Reason.MISSING_VALUE)
 
 
 class ParquetSource(Source):
     """A `ParquetSource` reads rows from one column of lists, or from one column per dimension."""
 
     def __init__(self, name: str, paths: list[str], options: ReadOptions) -> None:
-        allow_only(options, "Parquet", "key_column", "vector_column")
+        reject_other_options(options, "Parquet", "key_column", "vector_column")
         self.name = name
         layout = read_layout(paths)
-        self._parts, columns, self._types, about_json, lost = layout
-        key, values, details = choose_columns(columns, options, partial(peek, layout))
+        self._parts, columns, self._types, metadata_json, lost = layout
+        key, values, details = choose_columns(columns, options, partial(sample_columns, layout))
         self._key = key.name if key else None
         self._values = [column.name for column in values]
         self._is_list = values[0].kind == "vector"
@@ -108,7 +108,7 @@ class ParquetSource(Source):
             if not key and paths != [name]:
                 self._check_order_is_known()
 
-        about = TableMetadata.from_json(about_json, name) if about_json else None
+        about = TableMetadata.from_json(metadata_json, name) if metadata_json else None
         if self._is_list:
             stored = _numpy_dtype(self._types[self._values[0]].value_type)
             dim = self._list_length(options.dim or (about.settings.dim if about else None))
@@ -166,10 +166,12 @@ class ParquetSource(Source):
             )
 
     def _check_order_is_known(self) -> None:
-        doubt = part_order.doubt([os.path.relpath(part.path, self.name) for part in self._parts])
-        if doubt and not are_numbered_through(self._parts):
+        problem = part_order.order_problem(
+            [os.path.relpath(part.path, self.name) for part in self._parts]
+        )
+        if problem and not has_continuous_index(self._parts):
             raise InvalidRequest(
-                f"it has no column of keys, so a row's place is its id, but {doubt}; write the "
+                f"it has no column of keys, so a row's place is its id, but {problem}; write the "
                 "keys as a column that it is not partitioned by, or pass key_column=False to "
                 "number the rows in the order of the parts' names"
             )
@@ -180,34 +182,34 @@ class ParquetSource(Source):
             if part.num_rows:
                 with open_part(part.path) as file:
                     for batch in file.iter_batches(1, columns=[name], use_threads=False):
-                        where = _part_at(0)
-                        _refuse_nulls(batch[name], where, f"{{}} is null in column {brief(name)}")
+                        locator = _part_locator(0)
+                        _reject_nulls(batch[name], locator, f"{{}} is null in column {brief(name)}")
                         if not (first := batch[name][0].as_py()):
-                            raise where.refusal(0, "{} has length 0")
+                            raise locator.error(0, "{} has length 0")
                         return len(first)
         length: int | None = getattr(self._types[name], "list_size", otherwise)
         if length is None:
             raise InvalidRequest("it has no rows to tell their length; pass dim=")
         return length
 
-    def where(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         for part in self._parts:
             if row < part.num_rows and part.path != self.name:
-                return f"{_in_part(row)} of {os.path.relpath(part.path, self.name)}"
+                return f"{_describe_row(row)} of {os.path.relpath(part.path, self.name)}"
             if row < part.num_rows:
                 break
             row -= part.num_rows
-        return _in_part(row)
+        return _describe_row(row)
 
     def chunks(self) -> Iterator[Chunk]:
         passed = 0
         for part in self._parts:
             with open_part(part.path) as file:
-                start, where = 0, _part_at(passed)
+                start, locator = 0, _part_locator(passed)
                 passed += part.num_rows
                 for group in range(file.num_row_groups):
                     stop = start + file.metadata.row_group(group).num_rows
-                    with closing(self._group(part, where, file, group, start)) as chunks:
+                    with closing(self._group(part, locator, file, group, start)) as chunks:
                         for chunk in chunks:
                             start += len(chunk.rows)
                             if start > stop:
@@ -219,20 +221,20 @@ class ParquetSource(Source):
                         )
 
     def _group(
-        self, part: Part, part_start: Where, file: Any, group: int, start: int
+        self, part: ParquetPart, part_locator: RowLocator, file: Any, group: int, start: int
     ) -> Generator[Chunk, None, None]:
-        def batches(names: list[str], size: int) -> Iterator[tuple[Any, Where]]:
+        def batches(names: list[str], size: int) -> Iterator[tuple[Any, RowLocator]]:
             first = start
             for batch in file.iter_batches(size, [group], names, use_threads=False):
-                yield batch, part_start.after(first)
+                yield batch, part_locator.after(first)
                 first += batch.num_rows
 
-        step = rows_a_chunk(self.found.dim * max(4, self._stored.itemsize))
+        step = rows_per_chunk(self.found.dim * max(4, self._stored.itemsize))
         length = file.metadata.row_group(group).num_rows
         # A page is seldom over a megabyte, and a short column needs memory only in proportion to
         # its values.
-        column_bytes = min(_BYTES_A_COLUMN, 3 * length * self._stored.itemsize)
-        if len(self._values) * (column_bytes + _OVERHEAD_A_COLUMN) <= _WIDEST_AT_ONCE:
+        column_bytes = min(_BYTES_PER_COLUMN, 3 * length * self._stored.itemsize)
+        if len(self._values) * (column_bytes + _OVERHEAD_PER_COLUMN) <= _WIDEST_AT_ONCE:
             blocks = (self._rows(b, self._values, at) for b, at in batches(self._values, step))
         else:
             blocks = self._in_bands(batches, length, step)
@@ -240,15 +242,15 @@ class ParquetSource(Source):
         key_batches = batches([key], step) if key and key in self._types else None
         done = start
         for rows in blocks:
-            keys, where = None, part_start.after(done)
+            keys, locator = None, part_locator.after(done)
             if key_type and key_batches:
                 batch, _ = next(key_batches, (None, None))
                 if batch is None or batch.num_rows != len(rows):
-                    raise where.refusal(0, "its columns differ in length, near {}")
-                keys = to_keys(self._keys(batch[key], where), key_type, where)
-            elif key_type and part.labels is not None:
-                labels = np.fromiter(part.labels[done : done + len(rows)], np.int64)
-                keys = to_keys(labels, key_type, where)
+                    raise locator.error(0, "its columns differ in length, near {}")
+                keys = convert_keys(self._keys(batch[key], locator), key_type, locator)
+            elif key_type and part.range_index is not None:
+                labels = np.fromiter(part.range_index[done : done + len(rows)], np.int64)
+                keys = convert_keys(labels, key_type, locator)
             done += len(rows)
             yield Chunk(keys, rows)
 
@@ -264,17 +266,19 @@ class ParquetSource(Source):
             reads = []
             for band in bands:
                 span = Span(dtype, (length, len(band)), spill.tell())
-                for batch, where in batches(band, rows_a_chunk(len(band) * dtype.itemsize)):
-                    spill.write(self._rows(batch, band, where).data)
+                for batch, locator in batches(band, rows_per_chunk(len(band) * dtype.itemsize)):
+                    spill.write(self._rows(batch, band, locator).data)
                 if spill.tell() != span.start + span.nbytes:
                     raise InvalidRequest(f"column {brief(band[0])} is damaged: it lacks rows")
-                reads.append(stack.enter_context(Stored(lambda: nullcontext(spill), span).open()))
+                reads.append(
+                    stack.enter_context(FileTensor(lambda: nullcontext(spill), span).open())
+                )
             for first in range(0, length, step):
                 yield np.hstack([read(first, min(first + step, length)) for read in reads])
 
-    def _keys(self, column: Any, where: Where) -> NDArray[Any]:
-        pa = needs("pyarrow")
-        _refuse_nulls(column, where, "the key of {} is null")
+    def _keys(self, column: Any, locator: RowLocator) -> NDArray[Any]:
+        pa = require("pyarrow")
+        _reject_nulls(column, locator, "the key of {} is null")
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
         if pa.types.is_decimal(column.type):
@@ -284,25 +288,25 @@ class ParquetSource(Source):
             column = column.cast(pa.large_binary())
         return np.array(column.to_numpy(zero_copy_only=False))
 
-    def _rows(self, batch: Any, names: list[str], where: Where) -> NDArray[Any]:
+    def _rows(self, batch: Any, names: list[str], locator: RowLocator) -> NDArray[Any]:
         if self._is_list:
-            return to_rows(self._lists(batch[names[0]], where), where)
+            return convert_rows(self._lists(batch[names[0]], locator), locator)
         stored = np.empty((len(names), batch.num_rows), self._stored)
-        for name, place in zip(names, stored, strict=True):
+        for name, destination in zip(names, stored, strict=True):
             column = batch[name]
-            _refuse_nulls(column, where, f"{{}} is null in column {brief(name)}")
-            place[:] = _numbers(column)
-        return to_rows(stored.T, where)
+            _reject_nulls(column, locator, f"{{}} is null in column {brief(name)}")
+            destination[:] = _numbers(column)
+        return convert_rows(stored.T, locator)
 
-    def _lists(self, column: Any, where: Where) -> NDArray[Any]:
+    def _lists(self, column: Any, locator: RowLocator) -> NDArray[Any]:
         dim = self.found.dim
-        _refuse_nulls(column, where, f"{{}} is null in column {brief(self._values[0])}")
+        _reject_nulls(column, locator, f"{{}} is null in column {brief(self._values[0])}")
         lengths = column.value_lengths().to_numpy()
         for row in np.flatnonzero(lengths != dim)[:1].tolist():
-            raise where.refusal(row, f"{{}} has length {lengths[row]}, not {dim}")
+            raise locator.error(row, f"{{}} has length {lengths[row]}, not {dim}")
         values = column.flatten()
         if values.null_count:
             row, position = divmod(_first_null(values), dim)
             problem = f"{{}} has a null at position {position}"
-            raise where.refusal(row, problem, Reason.MISSING_VALUE)
+            raise locator.error(row, problem, Reason.MISSING_VALUE)
         return _numbers(values).reshape(-1, dim).copy()  # Arrow's memory is read-only.

@@ -6,7 +6,7 @@ import numpy as np
 
 from hotrows._common.chunks import Chunk
 from hotrows._common.table_file import METADATA_KEY, TableMetadata
-from hotrows._files.optional_imports import needs
+from hotrows._files.optional_imports import require
 from hotrows._files.sink import Sink
 
 
@@ -15,13 +15,13 @@ class ParquetSink(Sink):
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
-        pa, settings = needs("pyarrow"), about.settings
+        pa, settings = require("pyarrow"), about.settings
         # float32 holds the narrower dtypes exactly, and every reader supports it.
         fields = [("row", pa.list_(pa.float32(), settings.dim))]
         if settings.num_rows is None:
             fields.insert(0, ("key", pa.type_for_alias(settings.key_type)))
         self._schema = pa.schema(fields, metadata={METADATA_KEY: about.to_json()})
-        self._writer = needs("pyarrow.parquet").ParquetWriter(
+        self._writer = require("pyarrow.parquet").ParquetWriter(
             file,
             self._schema,
             use_dictionary=False,
@@ -30,9 +30,9 @@ class ParquetSink(Sink):
         )
 
     def add(self, chunk: Chunk) -> None:
-        pa = needs("pyarrow")
+        pa = require("pyarrow")
         values = pa.array(np.ascontiguousarray(chunk.rows, np.float32).reshape(-1))
-        columns = [pa.FixedSizeListArray.from_arrays(values, self._about.settings.dim)]
+        columns = [pa.FixedSizeListArray.from_arrays(values, self._metadata.settings.dim)]
         if "key" in self._schema.names:
             columns.insert(0, pa.array(chunk.keys, self._schema.field("key").type))
         if len(chunk.rows):

@@ -7,7 +7,7 @@ first use.
 
 from pathlib import Path
 
-from hotrows._files.optional_imports import needs
+from hotrows._files.optional_imports import require
 from hotrows._files.sink import Sink
 from hotrows._files.source import ReadOptions, Source
 from hotrows._files.text.sinks import CsvSink, TsvSink, Word2vecBinarySink, Word2vecSink
@@ -24,7 +24,7 @@ SINKS: dict[str, type[Sink]] = {
 
 def open_text(path: Path, options: ReadOptions) -> Source:
     """Detect which of `FORMATS` a file is in, gzipped or not, and open it."""
-    needs("pyarrow")
+    require("pyarrow")
     from hotrows._files.text.sniff import sniff
 
     return sniff(path, options)

@@ -8,18 +8,18 @@ import pyarrow.compute as pc
 
 from hotrows._common.formatting import brief
 from hotrows._files.infer.text_cells import is_number
-from hotrows._files.infer.text_header import Row
+from hotrows._files.infer.text_header import SampleRow
 from hotrows._files.source import ReadOptions
-from hotrows._files.text.lines import Block, first, flags, matches
+from hotrows._files.text.lines import LineBlock, first_true, matches, to_mask
 
-_MARK = "\ufeff"
+_BOM = "\ufeff"
 SECOND_COUNT_LINE = (
     "the header repeats, as if files were joined; "
     "keep only the first count line, with the count of all the rows"
 )
 
 
-class Joins:
+class ConcatenationChecker:
     """A `ConcatenationChecker` rejects a repeated header or a stray byte order mark in a file with
     no count line.
 
@@ -27,50 +27,50 @@ class Joins:
     """
 
     def __init__(
-        self, options: ReadOptions, delimiter: str, header: Row | None = None, text: str = ""
+        self, options: ReadOptions, delimiter: str, header: SampleRow | None = None, text: str = ""
     ) -> None:
-        self._keeps_marks = options.key_type == "string"
+        self._keeps_boms = options.key_type == "string"
         self._header = header
         self._spellings: set[str] = set()
         if header:
             quoted = (f'"{cell}"' for cell in header.cells)
             texts = text, delimiter.join(header.cells), delimiter.join(quoted)
-            self._spellings = {mark + text for text in texts for mark in ("", _MARK)}
+            self._spellings = {mark + text for text in texts for mark in ("", _BOM)}
 
-    def check(self, block: Block) -> None:
+    def check(self, block: LineBlock) -> None:
         """Check a block of the lines below the header."""
-        found = (first(flags(pc.equal(block.texts, text))) for text in self._spellings)
+        found = (first_true(to_mask(pc.equal(block.texts, text))) for text in self._spellings)
         if self._header and (repeats := [index for index in found if index is not None]):
             cause = f"the header of line {self._header.line} repeats, as if files were joined"
             cause += "; remove this line"
             if is_number(self._header.cells[-1]):
                 cause += ", or if it is a row, give the columns other names"
-            raise block.refusal(min(repeats), cause)
-        if self._keeps_marks:
+            raise block.error(min(repeats), cause)
+        if self._keeps_boms:
             return
         # The mark is not simply dropped, because a vocabulary may have a word that really starts
         # with one.
-        if (bad := first(flags(pc.starts_with(block.texts, _MARK)))) is not None:
-            raise block.refusal(
+        if (bad := first_true(to_mask(pc.starts_with(block.texts, _BOM)))) is not None:
+            raise block.error(
                 bad,
                 f"{brief(block.texts[bad].as_py()[:16])} starts with a byte order mark; if files "
                 "were joined, pass encoding='utf-8-sig'; if it is the key's, key_type='string'",
             )
 
-    def checked(self, blocks: Iterable[Block]) -> Iterator[Block]:
+    def checked(self, blocks: Iterable[LineBlock]) -> Iterator[LineBlock]:
         for block in blocks:
             self.check(block)
             yield block
 
 
-def without_count_lines(blocks: Iterable[Block], dim: int) -> Iterator[Block]:
+def reject_count_lines(blocks: Iterable[LineBlock], dim: int) -> Iterator[LineBlock]:
     """Yield the blocks, and raise at a second count line.
 
     At dim 1 a count line looks like any other row, so such a file is rejected by its row count
     instead.
     """
-    count_line = rf"{_MARK}?[0-9]+[ \t]+{dim}"
+    count_line = rf"{_BOM}?[0-9]+[ \t]+{dim}"
     for block in blocks:
-        if dim > 1 and (bad := first(matches(block.texts, count_line))) is not None:
-            raise block.refusal(bad, SECOND_COUNT_LINE)
+        if dim > 1 and (bad := first_true(matches(block.texts, count_line))) is not None:
+            raise block.error(bad, SECOND_COUNT_LINE)
         yield block

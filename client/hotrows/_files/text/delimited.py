@@ -13,16 +13,25 @@ from numpy.typing import NDArray
 from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
 from hotrows._files.infer import text_header
-from hotrows._files.infer.text_cells import is_number, is_printed
-from hotrows._files.infer.text_columns import Choice, Chooser
+from hotrows._files.infer.text_cells import is_number, is_printed_array
+from hotrows._files.infer.text_columns import TextColumnChoice, TextColumnChooser
 from hotrows._files.source import ReadOptions
 from hotrows._files.text import records, spreadsheet
-from hotrows._files.text.concatenation import Joins
-from hotrows._files.text.file import File
-from hotrows._files.text.floats import floats, split_vectors
-from hotrows._files.text.keys import refuse_altered, refuse_blank
-from hotrows._files.text.lines import Block, Texts, after, as_block, first, flags, matches, sample
-from hotrows._files.text.reader import Reader
+from hotrows._files.text.concatenation import ConcatenationChecker
+from hotrows._files.text.file import TextFile
+from hotrows._files.text.floats import parse_floats, split_vectors
+from hotrows._files.text.keys import reject_altered, reject_blank
+from hotrows._files.text.lines import (
+    LineBlock,
+    StringArray,
+    after_line,
+    as_block,
+    first_true,
+    matches,
+    sample_lines,
+    to_mask,
+)
+from hotrows._files.text.reader import TextReader
 
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _TOTALS = ("Total", "TOTAL", "Totals", "Grand Total", "Sum", "SUM")
@@ -31,87 +40,93 @@ _EXPORTED: dict[str | None, KeyType] = {
 }
 
 
-class DelimitedReader(Reader[Block]):
+class DelimitedReader(TextReader[LineBlock]):
     """A `DelimitedReader` reads CSV or TSV with one column per dimension, or with each vector in
     one cell.
     """
 
-    def __init__(self, file: File, options: ReadOptions, delimiter: str, sep_line: int) -> None:
+    def __init__(self, file: TextFile, options: ReadOptions, delimiter: str, sep_line: int) -> None:
         super().__init__(file, options)
         self._delimiter = delimiter
-        texts = dict(sample(after(sep_line, records.records(file, delimiter))))
+        texts = dict(sample_lines(after_line(sep_line, records.records(file, delimiter))))
         rows = [
-            text_header.Row(line, cells)
+            text_header.SampleRow(line, cells)
             for line, text in texts.items()
             if (cells := records.cells(text, delimiter))
         ]
         if not rows:
-            raise file.refusal("it has no rows")
+            raise file.error("it has no rows")
         for index, (line, cells) in enumerate(rows[:-1] if delimiter == " " else []):
             if cells[0] != "#" or all(map(is_number, cells[1:])):
                 break
             # np.savetxt's header has an extra "#" cell, so treat it as a title.
-            rows[index] = text_header.Row(line, ["#"])
+            rows[index] = text_header.SampleRow(line, ["#"])
         padded = {
             line for line, text in texts.items() if text.removesuffix('""').endswith(delimiter)
         }
-        layout = text_header.find(file.refusal, options.header, rows, padded)
+        layout = text_header.find_layout(file.error, options.header, rows, padded)
         texts = {line: text.rstrip(delimiter) for line, text in texts.items()}
         top = layout.header
-        self._joins = Joins(options, delimiter, top, texts[top.line] if top else "")
+        self._concatenation = ConcatenationChecker(
+            options, delimiter, top, texts[top.line] if top else ""
+        )
         # Check this before choosing the columns, because a repeated header would mislead that
         # choice.
-        self._joins.check(as_block(file, ((row.line, texts[row.line]) for row in layout.rows)))
+        self._concatenation.check(
+            as_block(file, ((row.line, texts[row.line]) for row in layout.rows))
+        )
         self._width = layout.width
         self._skipped = layout.header.line if layout.header else layout.rows[0].line - 1
-        choice = Chooser(file.refusal, options, layout).choose()
+        choice = TextColumnChooser(file.error, options, layout).choose()
         key = choice.key
         self._key = key.index if key else None
         self._values = [column.index for column in choice.values]
         self._exported = _EXPORTED.get(key.name) if key else None
         line = (layout.rows or rows)[0].line
         if not layout.rows and not self._exported:
-            raise file.refusal(text_header.NOT_A_TABLE)
+            raise file.error(text_header.NOT_A_TABLE)
         self._in_one_cell = len(choice.values) == 1 and choice.values[0].is_vector
-        if self._in_one_cell and is_printed(cell := choice.values[0].cells[0]):
+        if self._in_one_cell and is_printed_array(cell := choice.values[0].cells[0]):
             cause = "is a printed array, which may have lost digits; save it with tolist()"
-            raise file.refusal(f"{brief(cell)} {cause}", line)
+            raise file.error(f"{brief(cell)} {cause}", line)
         self._decimal = options.decimal or self._find_decimal(choice, line)
         self._dim = self._find_dim(choice, line)
         self._check_dim(self._dim, line)
 
         if key is None and options.key_type:
-            raise file.refusal("it has no keys for key_type=; pass key_column=", line)
+            raise file.error("it has no keys for key_type=; pass key_column=", line)
         self._dense = key is None
-        told = options.key_type or self._exported
-        count = self._count(self._dim, census=key is not None and not told)
-        key_type = (told or self._key_type()) if key else None
+        given = options.key_type or self._exported
+        count = self._count(self._dim, detect_keys=key is not None and not given)
+        key_type = (given or self._key_type()) if key else None
         # An index of 0, 1, 2... adds nothing to the order of the rows, so the table is dense.
-        counter = key and key.is_index and self._census.counts_up and options.key_column is None
-        if counter and not told and key_type == "int64" and count:
+        counter = key and key.is_index and self._key_types.counts_up and options.key_column is None
+        if counter and not given and key_type == "int64" and count:
             key_type = None
         details = self._details(layout, choice, keyed=key_type is not None)
         format = "tsv" if delimiter == "\t" else "csv"
-        self.found = self._found(format, count, self._dim, key_type, details)
+        self.found = self._make_info(format, count, self._dim, key_type, details)
 
-    def _find_decimal(self, choice: Choice, line: int) -> str:
+    def _find_decimal(self, choice: TextColumnChoice, line: int) -> str:
         cells = [cell for column in choice.values for cell in column.cells]
         commas = [cell for cell in cells if "," in cell and is_number(cell)]
         if self._in_one_cell or len(commas) <= sum("." in cell for cell in cells):
             return "."
         if all(map(_THOUSANDS.fullmatch, commas)):
             cause = f"the comma in {brief(commas[0])} may mark thousands; if not, pass decimal=','"
-            raise self._file.refusal(cause, line)
+            raise self._file.error(cause, line)
         return ","
 
-    def _find_dim(self, choice: Choice, line: int) -> int:
+    def _find_dim(self, choice: TextColumnChoice, line: int) -> int:
         if not self._in_one_cell:
             return len(choice.values)
         cells = (cell.strip("[]{}()") for cell in choice.values[0].cells)
         comma = " " if self._decimal == "." else "."
         return Counter(len(cell.replace(",", comma).split()) for cell in cells).most_common(1)[0][0]
 
-    def _details(self, layout: text_header.Layout, choice: Choice, keyed: bool) -> dict[str, str]:
+    def _details(
+        self, layout: text_header.TextLayout, choice: TextColumnChoice, keyed: bool
+    ) -> dict[str, str]:
         values = choice.values
         unused = choice.unused + ([choice.key] if choice.key and not keyed else [])
         details = {
@@ -125,32 +140,32 @@ class DelimitedReader(Reader[Block]):
         }
         return {what: found for what, found in details.items() if found}
 
-    def _blocks(self) -> Iterator[Block]:
+    def _blocks(self) -> Iterator[LineBlock]:
         gap = None
-        for block in after(self._skipped, records.records(self._file, self._delimiter)):
+        for block in after_line(self._skipped, records.records(self._file, self._delimiter)):
             block = replace(block, texts=pc.ascii_rtrim(block.texts, self._delimiter))
-            self._joins.check(block)
+            self._concatenation.check(block)
             empty = matches(block.texts, rf'(?:""|[ \x{ord(self._delimiter):02x}])*')
-            if gap is None and (index := first(empty)) is not None:
+            if gap is None and (index := first_true(empty)) is not None:
                 gap = block.numbers[index]
-            block = block.only(~empty)
+            block = block.filter(~empty)
             if len(block):
                 # pandas writes a row of NaN as blank cells. In a dense table, skipping that row
                 # would shift every later id.
                 if self._dense and gap is not None and gap < block.numbers[-1]:
-                    raise self._file.refusal("every value is blank", int(gap))
+                    raise self._file.error("every value is blank", int(gap))
                 yield block
 
-    def _cells(self, block: Block, wanted: list[int]) -> list[Texts]:
+    def _cells(self, block: LineBlock, wanted: list[int]) -> list[StringArray]:
         return records.columns(block, self._delimiter, self._width, wanted)
 
-    def _keys(self, block: Block) -> Texts:
+    def _keys(self, block: LineBlock) -> StringArray:
         assert self._key is not None
         (keys,) = self._cells(block, [self._key])
-        refuse_blank(keys, block)
+        reject_blank(keys, block)
         return keys
 
-    def _parse(self, block: Block) -> tuple[Texts | None, NDArray[np.float32]]:
+    def _parse(self, block: LineBlock) -> tuple[StringArray | None, NDArray[np.float32]]:
         keys = None
         if self._key is None:
             columns = self._cells(block, self._values)
@@ -158,28 +173,30 @@ class DelimitedReader(Reader[Block]):
             keys, *columns = self._cells(block, [self._key, *self._values])
             keys = self._checked(keys, block)
         if not self._in_one_cell:
-            return keys, floats(pa.concat_arrays(columns), block, self._decimal, by_column=True)
+            return keys, parse_floats(
+                pa.concat_arrays(columns), block, self._decimal, by_column=True
+            )
         vectors = split_vectors(columns[0], block, self._decimal)
         counts = np.diff(vectors.offsets)
-        if (bad := first(counts != self._dim)) is not None:
-            raise block.refusal(bad, f"the vector has {counts[bad]} values, not {self._dim}")
-        return keys, floats(vectors.flatten(), block, self._decimal)
+        if (bad := first_true(counts != self._dim)) is not None:
+            raise block.error(bad, f"the vector has {counts[bad]} values, not {self._dim}")
+        return keys, parse_floats(vectors.flatten(), block, self._decimal)
 
-    def _checked(self, keys: Texts, block: Block) -> Texts:
-        refuse_blank(keys, block)
+    def _checked(self, keys: StringArray, block: LineBlock) -> StringArray:
+        reject_blank(keys, block)
         if self._exported:
             return spreadsheet.unprotected(keys)
         if self.found.key_type == "string" and not self._options.key_type:
             # Two stray quotes, as in a TSV file of unescaped tokens, would merge the rows between
             # them into one key.
-            swallowed = flags(pc.match_substring(keys, "\n")) & (
+            swallowed = to_mask(pc.match_substring(keys, "\n")) & (
                 np.asarray(pc.count_substring(keys, self._delimiter)) >= self._width - 1
             )
-            if (bad := first(swallowed)) is not None:
+            if (bad := first_true(swallowed)) is not None:
                 cause = "a quoted key seems to run over other rows; if not, pass key_type='string'"
-                raise block.refusal(bad, cause)
-            refuse_altered(keys, block)
+                raise block.error(bad, cause)
+            reject_altered(keys, block)
             if block.numbers[-1] == self._last_line and keys[-1].as_py() in _TOTALS:
                 cause = "the last row looks like totals; if it is not, pass key_type='string'"
-                raise block.refusal(-1, cause)
+                raise block.error(-1, cause)
         return keys

@@ -10,42 +10,42 @@ from numpy.typing import NDArray
 from hotrows._common.errors import Reason
 from hotrows._common.formatting import brief
 from hotrows._files.infer.text_cells import MINUS, is_missing, is_number
-from hotrows._files.text.lines import Block, Texts, first, flags, matches
+from hotrows._files.text.lines import LineBlock, StringArray, first_true, matches, to_mask
 
 
-def split_vectors(cells: Texts, block: Block, decimal: str) -> pa.ListArray:
+def split_vectors(cells: StringArray, block: LineBlock, decimal: str) -> pa.ListArray:
     """Split "[1, 2]", NumPy's "[1. 2.]", PostgreSQL's "{1,2}", "1 2" or "1,2"."""
     cells = pc.ascii_trim_whitespace(cells)
-    if (bad := first(~matches(cells, r"\[.*\]|\{.*\}|\(.*\)|[^\[{(].*"))) is not None:
+    if (bad := first_true(~matches(cells, r"\[.*\]|\{.*\}|\(.*\)|[^\[{(].*"))) is not None:
         cause = f"the vector {brief(cells[bad].as_py())} is blank or cut short"
-        raise block.refusal(bad, cause)
+        raise block.error(bad, cause)
     # NumPy 2 prints each scalar as np.float32(...).
-    if flags(pc.match_substring(cells, "np.")).any():
+    if to_mask(pc.match_substring(cells, "np.")).any():
         cells = pc.replace_substring_regex(cells, r"np\.float[0-9]+\(([^()]*)\)", r"\1")
     cells = pc.ascii_trim(cells, "[]{}() \t\r\n")
-    if decimal == "." and flags(pc.match_substring(cells, ",")).any():
+    if decimal == "." and to_mask(pc.match_substring(cells, ",")).any():
         return pc.split_pattern(cells, ",")
     return pc.ascii_split_whitespace(cells)
 
 
-def floats(
-    cells: Texts, block: Block, decimal: str, by_column: bool = False
+def parse_floats(
+    cells: StringArray, block: LineBlock, decimal: str, by_column: bool = False
 ) -> NDArray[np.float32]:
     """Parse one row for each of the block's lines. The cells are in row order, or in column order
     with `by_column`.
     """
     count = len(block)
 
-    def refuse(cell: int, cause: str, reason: Reason | None = None) -> Exception:
+    def cell_error(cell: int, cause: str, reason: Reason | None = None) -> Exception:
         index = cell % count if by_column else cell // (len(cells) // count)
         if not (text := cells[cell].as_py().strip()):
-            return block.refusal(index, "a value is blank", Reason.MISSING_VALUE)
-        return block.refusal(index, f"{brief(text)} {cause}", reason)
+            return block.error(index, "a value is blank", Reason.MISSING_VALUE)
+        return block.error(index, f"{brief(text)} {cause}", reason)
 
     texts = cells
     if decimal == ",":
-        if (bad := first(flags(pc.match_substring(cells, ".")))) is not None:
-            raise refuse(bad, "has a point, but the decimal mark is a comma (decimal=)")
+        if (bad := first_true(to_mask(pc.match_substring(cells, ".")))) is not None:
+            raise cell_error(bad, "has a point, but the decimal mark is a comma (decimal=)")
         texts = pc.replace_substring(cells, ",", ".")
     wide = _parsed(texts)
     if wide is None:
@@ -55,27 +55,27 @@ def floats(
         bad = _first_unparsed(texts)
         hint = "; for decimal commas pass decimal=','" if is_number(cells[bad].as_py()) else ""
         missing = is_missing(cells[bad].as_py().strip())
-        raise refuse(bad, f"is not a number{hint}", Reason.MISSING_VALUE if missing else None)
+        raise cell_error(bad, f"is not a number{hint}", Reason.MISSING_VALUE if missing else None)
     # Round by way of float64, as NumPy and gensim do. Rounding directly can differ in the last bit.
     with np.errstate(over="ignore"):
         values = wide.astype(np.float32)
-    if (bad := first(~np.isfinite(values))) is not None:
+    if (bad := first_true(~np.isfinite(values))) is not None:
         beyond = is_number(cells[bad].as_py())
         cause = "is beyond the range of float32" if beyond else "is not a finite number"
-        raise refuse(bad, cause, Reason.VALUE_OUT_OF_RANGE)
+        raise cell_error(bad, cause, Reason.VALUE_OUT_OF_RANGE)
     if by_column:
         return np.ascontiguousarray(values.reshape(-1, count).T)
     return values.reshape(count, -1)
 
 
-def _parsed(texts: Texts) -> NDArray[np.float64] | None:
+def _parsed(texts: StringArray) -> NDArray[np.float64] | None:
     try:
         return np.asarray(pc.cast(texts, pa.float64()))
     except pa.ArrowInvalid:
         return None
 
 
-def _first_unparsed(texts: Texts) -> int:
+def _first_unparsed(texts: StringArray) -> int:
     # A failed cast does not say which cell is bad, and is slow for each bad cell, so narrow it down
     # in steps.
     start = 0

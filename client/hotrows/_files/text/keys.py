@@ -15,7 +15,7 @@ from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
 from hotrows._common.strings import MAX_KEY_BYTES
 from hotrows._files.infer.text_cells import MISSING
-from hotrows._files.text.lines import Block, Texts, first, flags, lengths, matches
+from hotrows._files.text.lines import LineBlock, StringArray, first_true, lengths, matches, to_mask
 
 _CANONICAL = r"0|-?[1-9][0-9]*"
 _INTEGER = r"[-+]?[0-9]+"
@@ -31,20 +31,20 @@ _RANGES = {"int64": (-(2**63), 2**63 - 1), "uint64": (0, 2**64 - 1)}
 _AS_WRITTEN = "to take the keys as they are written, pass key_type='string'"
 
 
-def _within(integers: Texts, low: int, high: int) -> NDArray[np.bool_]:
+def _within(integers: StringArray, low: int, high: int) -> NDArray[np.bool_]:
     """Return which canonical integers are in a range. They are compared as text, because they may
     not fit in 64 bits.
     """
     sizes = lengths(integers)
 
     def up_to(limit: str) -> NDArray[np.bool_]:
-        earlier = flags(pc.less_equal(integers, limit))
+        earlier = to_mask(pc.less_equal(integers, limit))
         return np.asarray((sizes < len(limit)) | ((sizes == len(limit)) & earlier))
 
-    return np.where(flags(pc.starts_with(integers, "-")), up_to(str(low)), up_to(str(high)))
+    return np.where(to_mask(pc.starts_with(integers, "-")), up_to(str(low)), up_to(str(high)))
 
 
-class Census:
+class KeyTypeDetector:
     """A `KeyTypeDetector` decides whether keys are int64, uint64 or strings.
 
     It must see every key of the file, unless `is_decided` becomes true first.
@@ -52,7 +52,7 @@ class Census:
 
     def __init__(self, few_words: int = 0) -> None:
         # True once more than `few_words` keys are non-numeric, which makes all keys strings.
-        self.settled = False
+        self.is_decided = False
         self._few_words = few_words
         self._words = self._numbers = 0
         self.counts_up = True  # Whether the keys so far are 0, 1, 2...
@@ -60,15 +60,15 @@ class Census:
         # The location and text of the first key of each kind.
         self._firsts: dict[str, tuple[str, str]] = {}
 
-    def add(self, keys: Texts, block: Block) -> None:
+    def add(self, keys: StringArray, block: LineBlock) -> None:
         def note(kind: str, found: NDArray[np.bool_]) -> None:
-            if kind not in self._firsts and (index := first(found)) is not None:
-                self._firsts[kind] = block.place(index), keys[index].as_py()
+            if kind not in self._firsts and (index := first_true(found)) is not None:
+                self._firsts[kind] = block.location(index), keys[index].as_py()
 
         keys = pc.ascii_trim_whitespace(keys)
         integers = matches(keys, _CANONICAL) & _within(keys, -(2**63), 2**64 - 1)
         note("text", ~integers)
-        note("negative", integers & flags(pc.starts_with(keys, "-")))
+        note("negative", integers & to_mask(pc.starts_with(keys, "-")))
         note("high", integers & ~_within(keys, *_RANGES["int64"]))
         numbers = integers
         self._numbers += int(integers.sum())
@@ -80,74 +80,74 @@ class Census:
             note("word", words := ~(numbers | missing))
             self._words += int(words.sum())
             self._numbers += int(floats.sum())
-            self.settled = self._words > self._few_words
+            self.is_decided = self._words > self._few_words
         note("number", numbers)
         if self.counts_up:
             count = pa.array(np.arange(self._seen, self._seen + len(keys)))
             self.counts_up = keys.equals(pc.cast(count, pa.string()))
         self._seen += len(keys)
 
-    def doubt(self) -> tuple[str, str] | None:
+    def ambiguity(self) -> tuple[str, str] | None:
         """If a key makes the key type ambiguous, return its location and an explanation."""
         firsts = self._firsts
         if self._words:
-            if self.settled or self._numbers < 3 * self._words:
+            if self.is_decided or self._numbers < 3 * self._words:
                 return None
-            place, key = firsts["word"]
+            location, key = firsts["word"]
             return (
-                place,
+                location,
                 f"the key {brief(key)} is no number, though {self._numbers:,} others are",
             )
         if "float" in firsts:
-            place, key = firsts["float"]
+            location, key = firsts["float"]
             return (
-                place,
+                location,
                 f"the key {brief(key)} looks like an integer that was saved as a float",
             )
         if "missing" in firsts and "number" in firsts:
-            place, key = firsts["missing"]
-            return place, f"the key {brief(key)} looks like a missing one, among numbers"
+            location, key = firsts["missing"]
+            return location, f"the key {brief(key)} looks like a missing one, among numbers"
         if "negative" in firsts and "high" in firsts and "text" not in firsts:
-            place, key = firsts["negative"]
-            return place, f"no integer type holds both the key {key} and {firsts['high'][1]}"
+            location, key = firsts["negative"]
+            return location, f"no integer type holds both the key {key} and {firsts['high'][1]}"
         return None
 
-    def key_type(self, name: str, usual: KeyType | None) -> KeyType:
-        expected = self._words and usual == "string"
-        if not expected and (doubt := self.doubt()):
-            raise file_error(name, f"{doubt[0]}: {doubt[1]}; key_type= settles it")
-        if "text" in self._firsts or usual == "string":
+    def key_type(self, name: str, live_key_type: KeyType | None) -> KeyType:
+        expected = self._words and live_key_type == "string"
+        if not expected and (ambiguity := self.ambiguity()):
+            raise file_error(name, f"{ambiguity[0]}: {ambiguity[1]}; key_type= settles it")
+        if "text" in self._firsts or live_key_type == "string":
             return "string"
-        unsigned = usual == "uint64" and "negative" not in self._firsts
+        unsigned = live_key_type == "uint64" and "negative" not in self._firsts
         return "uint64" if unsigned or "high" in self._firsts else "int64"
 
     @property
     def details(self) -> dict[str, str]:
         if "text" not in self._firsts:
             return {}
-        place, key = self._firsts["text"]
-        return {"keys": f"strings, as {brief(key)} ({place}) is not a plain 64-bit integer"}
+        location, key = self._firsts["text"]
+        return {"keys": f"strings, as {brief(key)} ({location}) is not a plain 64-bit integer"}
 
 
-def refuse_blank(keys: Texts, block: Block) -> None:
-    if (bad := first(lengths(keys) == 0)) is not None:
-        raise block.refusal(bad, "the key is blank", Reason.MISSING_VALUE)
+def reject_blank(keys: StringArray, block: LineBlock) -> None:
+    if (bad := first_true(lengths(keys) == 0)) is not None:
+        raise block.error(bad, "the key is blank", Reason.MISSING_VALUE)
 
 
-def refuse_altered(keys: Texts, block: Block) -> None:
+def reject_altered(keys: StringArray, block: LineBlock) -> None:
     """Reject string keys that a spreadsheet, or a writer that pads its cells, may have changed."""
     for pattern, cause in (
         (_ROUNDED, "looks like digits that a spreadsheet has rounded"),
         (r"[ \t].*|.*[ \t]", "starts or ends with a space"),
     ):
-        if (bad := first(matches(keys, pattern))) is not None:
-            raise block.refusal(bad, f"the key {brief(keys[bad].as_py())} {cause}; {_AS_WRITTEN}")
+        if (bad := first_true(matches(keys, pattern))) is not None:
+            raise block.error(bad, f"the key {brief(keys[bad].as_py())} {cause}; {_AS_WRITTEN}")
 
 
-def _without_fractions(keys: Texts, decimal: str) -> Texts:
+def _without_fractions(keys: StringArray, decimal: str) -> StringArray:
     """Rewrite as integers the floats that are whole, and that cannot have lost a digit."""
     parts = pc.extract_regex(keys, _DECIMAL)
-    floats = flags(parts.is_valid())
+    floats = to_mask(parts.is_valid())
     if not floats.any():
         return keys
     texts, parts = keys.filter(floats), parts.filter(floats)
@@ -167,11 +167,13 @@ def _without_fractions(keys: Texts, decimal: str) -> Texts:
     return pc.replace_with_mask(keys, floats, digits)
 
 
-def converted(keys: Texts, block: Block, key_type: KeyType, decimal: str) -> NDArray[Any]:
+def parse_keys(
+    keys: StringArray, block: LineBlock, key_type: KeyType, decimal: str
+) -> NDArray[Any]:
     if key_type == "string":
-        if (bad := first(lengths(keys) > MAX_KEY_BYTES)) is not None:
+        if (bad := first_true(lengths(keys) > MAX_KEY_BYTES)) is not None:
             cause = f"is over the limit of {MAX_KEY_BYTES:,} bytes"
-            raise block.refusal(bad, f"the key {brief(keys[bad].as_py())} {cause}")
+            raise block.error(bad, f"the key {brief(keys[bad].as_py())} {cause}")
         return np.array(keys.to_numpy(zero_copy_only=False), object)
     digits = pc.ascii_trim_whitespace(keys)
     plain = matches(digits, _CANONICAL)
@@ -179,7 +181,7 @@ def converted(keys: Texts, block: Block, key_type: KeyType, decimal: str) -> NDA
         digits = _without_fractions(digits, decimal)  # This case arises only with key_type=.
         digits = pc.replace_substring_regex(digits, r"^(?:\+|(-))?0*([0-9]+)$", r"\1\2")
         plain = matches(digits, _CANONICAL)
-    if (bad := first(~(plain & _within(digits, *_RANGES[key_type])))) is not None:
+    if (bad := first_true(~(plain & _within(digits, *_RANGES[key_type])))) is not None:
         cause = f"the key {brief(keys[bad].as_py())} is not an integer that {key_type} holds"
-        raise block.refusal(bad, f"{cause} exactly (key_type=)")
+        raise block.error(bad, f"{cause} exactly (key_type=)")
     return np.array(pc.cast(digits, key_type))

@@ -13,20 +13,20 @@ from numpy.typing import NDArray
 
 from hotrows._common.errors import InvalidRequest, Reason
 from hotrows._common.files import file_error
-from hotrows._files.text.file import BadLine, File
+from hotrows._files.text.file import BadLineError, TextFile
 
-Texts = Any  # A pyarrow.StringArray.
+StringArray = Any  # A pyarrow.StringArray.
 
 # These limit the sample from which a file's layout is inferred.
 _SAMPLE_LINES, _SAMPLE_BYTES, _FEWEST_SAMPLE_LINES = 100, 1 << 16, 12
 
 
 @dataclass(frozen=True)
-class Block:
+class LineBlock:
     """A `LineBlock` holds consecutive lines or records of a file, each with its number."""
 
     name: str
-    texts: Texts
+    texts: StringArray
     numbers: NDArray[np.int64]
     unit: str = "line"
     first_row: int | None = field(default=None, kw_only=True)
@@ -35,34 +35,34 @@ class Block:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def place(self, index: int) -> str:
+    def location(self, index: int) -> str:
         return f"{self.unit} {self.numbers[index]}"
 
-    def refusal(self, index: int, cause: str, reason: Reason | None = None) -> InvalidRequest:
+    def error(self, index: int, cause: str, reason: Reason | None = None) -> InvalidRequest:
         position = None if self.first_row is None else self.first_row + index
-        error = file_error(self.name, f"{self.place(index)}: {cause}")
+        error = file_error(self.name, f"{self.location(index)}: {cause}")
         return error._with(reason=reason, position=position)
 
-    def only(self, kept: NDArray[np.bool_]) -> Self:
+    def filter(self, kept: NDArray[np.bool_]) -> Self:
         if kept.all():
             return self
         return replace(self, texts=self.texts.filter(kept), numbers=self.numbers[kept])
 
 
-def flags(array: Any) -> NDArray[np.bool_]:
+def to_mask(array: Any) -> NDArray[np.bool_]:
     return np.asarray(array.to_numpy(zero_copy_only=False), bool)
 
 
-def matches(texts: Texts, pattern: str) -> NDArray[np.bool_]:
+def matches(texts: StringArray, pattern: str) -> NDArray[np.bool_]:
     """Return a mask of the strings that match the pattern in full."""
-    return flags(pc.match_substring_regex(texts, f"(?s)^(?:{pattern})$"))
+    return to_mask(pc.match_substring_regex(texts, f"(?s)^(?:{pattern})$"))
 
 
-def lengths(texts: Texts) -> NDArray[np.int32]:
+def lengths(texts: StringArray) -> NDArray[np.int32]:
     return np.asarray(pc.binary_length(texts))
 
 
-def first(found: NDArray[np.bool_]) -> int | None:
+def first_true(found: NDArray[np.bool_]) -> int | None:
     return int(found.argmax()) if found.any() else None
 
 
@@ -72,11 +72,11 @@ def _line_starts(data: bytes) -> NDArray[np.int32]:
     return np.concatenate(([0], feeds + 1)).astype(np.int32)
 
 
-def cut(data: bytes, starts: NDArray[np.int32]) -> Texts:
+def split_at(data: bytes, starts: NDArray[np.int32]) -> StringArray:
     return pa.StringArray.from_buffers(len(starts) - 1, pa.py_buffer(starts), pa.py_buffer(data))
 
 
-def numbered(file: File) -> Iterator[tuple[bytes, NDArray[np.int32], int]]:
+def numbered_blocks(file: TextFile) -> Iterator[tuple[bytes, NDArray[np.int32], int]]:
     """Yield blocks of text, each with the offsets of its lines and the number of its first line."""
     number = 1
     try:
@@ -84,29 +84,31 @@ def numbered(file: File) -> Iterator[tuple[bytes, NDArray[np.int32], int]]:
             starts = _line_starts(data)
             yield data, starts, number
             number += len(starts) - 1
-    except BadLine as error:
-        raise file.refusal(str(error), number) from None
+    except BadLineError as error:
+        raise file.error(str(error), number) from None
 
 
-def lines(file: File) -> Iterator[Block]:
+def lines(file: TextFile) -> Iterator[LineBlock]:
     """Yield the lines that are not blank, without the white space around them."""
-    for data, starts, number in numbered(file):
-        texts = pc.ascii_trim_whitespace(cut(data, starts))
-        yield Block(file.name, texts, number + np.arange(len(texts))).only(lengths(texts) > 0)
+    for data, starts, number in numbered_blocks(file):
+        texts = pc.ascii_trim_whitespace(split_at(data, starts))
+        yield LineBlock(file.name, texts, number + np.arange(len(texts))).filter(lengths(texts) > 0)
 
 
-def after(line: int, blocks: Iterable[Block]) -> Iterator[Block]:
+def after_line(line: int, blocks: Iterable[LineBlock]) -> Iterator[LineBlock]:
     for block in blocks:
-        if len(block := block.only(block.numbers > line)):
+        if len(block := block.filter(block.numbers > line)):
             yield block
 
 
-def as_block(file: File, numbered_texts: Iterable[tuple[int, str]]) -> Block:
+def as_block(file: TextFile, numbered_texts: Iterable[tuple[int, str]]) -> LineBlock:
     texts = dict(numbered_texts)
-    return Block(file.name, pa.array(texts.values(), pa.string()), np.array(list(texts), np.int64))
+    return LineBlock(
+        file.name, pa.array(texts.values(), pa.string()), np.array(list(texts), np.int64)
+    )
 
 
-def sample(blocks: Iterable[Block]) -> list[tuple[int, str]]:
+def sample_lines(blocks: Iterable[LineBlock]) -> list[tuple[int, str]]:
     """Return the first lines with their numbers. The result does not depend on the size of the
     blocks.
     """

@@ -12,24 +12,24 @@ from hotrows._common.chunks import Chunk
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.settings import MAX_DIM, KeyType
 from hotrows._files.source import ReadOptions, Source, SourceInfo
-from hotrows._files.text.file import File
-from hotrows._files.text.keys import FEW_WORDS, Census, converted
-from hotrows._files.text.lines import Block, Texts
+from hotrows._files.text.file import TextFile
+from hotrows._files.text.keys import FEW_WORDS, KeyTypeDetector, parse_keys
+from hotrows._files.text.lines import LineBlock, StringArray
 
-AnyBlock = TypeVar("AnyBlock", bound=Block)
+AnyBlock = TypeVar("AnyBlock", bound=LineBlock)
 
 
-class Reader(Source, Generic[AnyBlock]):
+class TextReader(Source, Generic[AnyBlock]):
     """A `TextReader` reads a file twice: first to count the rows and detect the key type, then to
     parse the rows.
     """
 
-    def __init__(self, file: File, options: ReadOptions) -> None:
+    def __init__(self, file: TextFile, options: ReadOptions) -> None:
         self.name = file.name
         self._file = file
         self._options = options
         self._declared: int | None = None  # The row count in a word2vec header.
-        self._census = Census()
+        self._key_types = KeyTypeDetector()
         self._decimal = "."
         self._last_line = 0  # The last line that the first pass reached.
 
@@ -38,11 +38,11 @@ class Reader(Source, Generic[AnyBlock]):
         """Yield the lines that are data rows. No block is empty."""
 
     @abstractmethod
-    def _keys(self, block: AnyBlock) -> Texts:
+    def _keys(self, block: AnyBlock) -> StringArray:
         """Return the keys for type detection, more cheaply than `_parse` does."""
 
     @abstractmethod
-    def _parse(self, block: AnyBlock) -> tuple[Texts | None, NDArray[np.float32]]: ...
+    def _parse(self, block: AnyBlock) -> tuple[StringArray | None, NDArray[np.float32]]: ...
 
     def _counted_blocks(self) -> Iterator[AnyBlock]:
         """Yield the blocks with `first_row` set, so that errors can give a row's position."""
@@ -53,11 +53,11 @@ class Reader(Source, Generic[AnyBlock]):
 
     def _check_dim(self, dim: int, line: int) -> None:
         if not 1 <= dim <= MAX_DIM:
-            raise self._file.refusal(f"dim must be from 1 to {MAX_DIM:,}, not {dim:,}", line)
+            raise self._file.error(f"dim must be from 1 to {MAX_DIM:,}, not {dim:,}", line)
         if self._options.dim not in (None, dim):
-            raise self._file.refusal(f"its dim is {dim}, not dim={self._options.dim}", line)
+            raise self._file.error(f"its dim is {dim}, not dim={self._options.dim}", line)
 
-    def _count(self, dim: int, *, census: bool) -> int:
+    def _count(self, dim: int, *, detect_keys: bool) -> int:
         """Run the first pass, and return the number of rows. With `detect_keys`, inspect the keys
         too.
         """
@@ -68,11 +68,11 @@ class Reader(Source, Generic[AnyBlock]):
         # word2vec's tools mix words such as </s> with ids, so only other files are checked for a
         # few stray words.
         if declared is None:
-            self._census = Census(FEW_WORDS)
+            self._key_types = KeyTypeDetector(FEW_WORDS)
         count = 0
         for block in self._counted_blocks():
-            if census and not self._census.settled:
-                self._census.add(self._keys(block), block)
+            if detect_keys and not self._key_types.is_decided:
+                self._key_types.add(self._keys(block), block)
             elif declared and trusted and 0 < count < declared:
                 return declared
             count += len(block)
@@ -83,25 +83,25 @@ class Reader(Source, Generic[AnyBlock]):
 
     def _describe(self, format: str, dim: int, details: dict[str, str]) -> SourceInfo:
         """Run the first pass over a file in which every row has a key, and describe the file."""
-        count = self._count(dim, census=self._options.key_type is None)
-        return self._found(format, count, dim, self._key_type(), details)
+        count = self._count(dim, detect_keys=self._options.key_type is None)
+        return self._make_info(format, count, dim, self._key_type(), details)
 
     def _key_type(self) -> KeyType:
         options = self._options
-        return options.key_type or self._census.key_type(self.name, options.usual_key_type)
+        return options.key_type or self._key_types.key_type(self.name, options.live_key_type)
 
-    def _found(
+    def _make_info(
         self, format: str, count: int, dim: int, key_type: KeyType | None, details: dict[str, str]
     ) -> SourceInfo:
-        details = self._file.details | details | self._census.details
+        details = self._file.details | details | self._key_types.details
         return SourceInfo(
             format=format, num_rows=count, dim=dim, key_type=key_type, details=details
         )
 
     def _miscount(self, count: int) -> InvalidRequest:
         if self._declared is None:
-            return self._file.refusal("it changed while it was being read")
-        return self._file.refusal(
+            return self._file.error("it changed while it was being read")
+        return self._file.error(
             f"the header declares {self._declared} rows, but the file has {count}"
         )
 
@@ -111,15 +111,15 @@ class Reader(Source, Generic[AnyBlock]):
             count += len(block)
             if count <= self.found.num_rows:  # Extra rows are only counted, for the error message.
                 keys, rows = self._parse(block)
-                keys = converted(keys, block, key_type, self._decimal) if key_type else None
+                keys = parse_keys(keys, block, key_type, self._decimal) if key_type else None
                 yield Chunk(keys, rows)
         if count != self.found.num_rows:
             raise self._miscount(count)
 
-    def where(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         passed = 0
         for block in self._blocks():
             if row < passed + len(block):
-                return block.place(row - passed)
+                return block.location(row - passed)
             passed += len(block)
-        return super().where(row)
+        return super().describe_row(row)

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from hotrows._files.text.file import MAX_LINE_BYTES, File
-from hotrows._files.text.lines import Block, Texts, cut, matches, numbered
+from hotrows._files.text.file import MAX_LINE_BYTES, TextFile
+from hotrows._files.text.lines import LineBlock, StringArray, matches, numbered_blocks, split_at
 
 _NEVER_CLOSED = "a quote is never closed"
 
@@ -28,10 +28,10 @@ def _pattern(delimiter: str, repeat: str) -> str:
     return rf"{cell}(?:{mark}{cell}){repeat}"
 
 
-def records(file: File, delimiter: str) -> Iterator[Block]:
+def records(file: TextFile, delimiter: str) -> Iterator[LineBlock]:
     """Yield the records that are not blank, without their line ends."""
     rest, rest_starts, rest_number = b"", np.zeros(0, np.int32), 0
-    for data, starts, number in numbered(file):
+    for data, starts, number in numbered_blocks(file):
         if rest:
             starts = np.concatenate((rest_starts, starts + len(rest)))
             data, number = rest + data, rest_number
@@ -41,16 +41,16 @@ def records(file: File, delimiter: str) -> Iterator[Block]:
         rest, rest_starts = data[starts[whole] :], starts[whole:-1] - starts[whole]
         rest_number = number + whole
         if len(rest) > MAX_LINE_BYTES:
-            raise file.refusal(_NEVER_CLOSED, rest_number)
+            raise file.error(_NEVER_CLOSED, rest_number)
         lines = np.flatnonzero(begins[: whole + 1])
-        texts = pc.ascii_rtrim(cut(data, starts[lines]), "\r\n")
-        yield Block(file.name, texts, number + lines[:-1]).only(~matches(texts, "[ ]*"))
+        texts = pc.ascii_rtrim(split_at(data, starts[lines]), "\r\n")
+        yield LineBlock(file.name, texts, number + lines[:-1]).filter(~matches(texts, "[ ]*"))
     if rest:
-        raise file.refusal(_NEVER_CLOSED, rest_number)
+        raise file.error(_NEVER_CLOSED, rest_number)
 
 
 def _join_quoted(
-    file: File,
+    file: TextFile,
     delimiter: str,
     data: bytes,
     starts: NDArray[np.int32],
@@ -64,7 +64,9 @@ def _join_quoted(
     """
     record = re.compile(_pattern(delimiter, "*+").encode())
     ending = re.compile(rb"\r*\n")
-    for line in np.flatnonzero(~matches(cut(data, starts), _pattern(delimiter, "*") + r"\r*\n")):
+    for line in np.flatnonzero(
+        ~matches(split_at(data, starts), _pattern(delimiter, "*") + r"\r*\n")
+    ):
         if not begins[line]:
             continue
         found = record.match(data, starts[line])
@@ -74,7 +76,7 @@ def _join_quoted(
         elif data.startswith(b'"', found.end()):
             return int(line)
         else:
-            raise file.refusal("a quoted cell has text after its closing quote", number + int(line))
+            raise file.error("a quoted cell has text after its closing quote", number + int(line))
     return len(starts) - 1
 
 
@@ -93,7 +95,7 @@ def cells(text: str, delimiter: str) -> list[str]:
     return split
 
 
-def columns(block: Block, delimiter: str, width: int, wanted: list[int]) -> list[Texts]:
+def columns(block: LineBlock, delimiter: str, width: int, wanted: list[int]) -> list[StringArray]:
     """Return the wanted columns of a block of records. The records must not end with a
     delimiter.
     """
@@ -124,7 +126,7 @@ def columns(block: Block, delimiter: str, width: int, wanted: list[int]) -> list
     for index, row in enumerate(rows):
         if not needed <= len(row) <= width:
             cause = "a cell is blank or missing" if len(row) < width else "too many cells"
-            raise block.refusal(index, f"{cause}: it has {len(row)}, not {width}")
+            raise block.error(index, f"{cause}: it has {len(row)}, not {width}")
     every = list(zip(*rows, strict=False))
     return [pa.array(every[column], pa.string()) for column in wanted]
 

@@ -9,7 +9,7 @@ import numpy as np
 from hotrows._common.chunks import Chunk
 from hotrows._common.table_file import TableMetadata
 from hotrows._files.infer.text_columns import value_names
-from hotrows._files.optional_imports import needs
+from hotrows._files.optional_imports import require
 from hotrows._files.sink import Sink
 
 
@@ -20,7 +20,7 @@ class CsvSink(Sink):
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
-        needs("pyarrow")
+        require("pyarrow")
         from hotrows._files.text import spreadsheet
 
         settings = about.settings
@@ -35,7 +35,9 @@ class CsvSink(Sink):
 
         keys = None
         if self._keyed and chunk.keys is not None:
-            keys = spreadsheet.key_cells(writing.as_text(chunk.keys), self._about.settings.key_type)
+            keys = spreadsheet.key_cells(
+                writing.as_text(chunk.keys), self._metadata.settings.key_type
+            )
         self._file.write(writing.lines(keys, chunk.rows, self._delimiter))
 
     def finish(self) -> None:
@@ -53,10 +55,10 @@ class Word2vecSink(Sink):
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)
-        needs("pyarrow")
+        require("pyarrow")
         from hotrows._files.text import writing
 
-        self._words = writing.Words()
+        self._words = writing.Word2vecKeys()
         file.write(f"{num_rows} {about.settings.dim}\n".encode())
 
     def add(self, chunk: Chunk) -> None:

@@ -11,8 +11,8 @@ from hotrows._files.infer.text_cells import is_value, is_vector
 from hotrows._files.source import ReadOptions, Source
 from hotrows._files.text import records, spreadsheet, word2vec_binary, word2vec_text
 from hotrows._files.text.delimited import DelimitedReader
-from hotrows._files.text.file import File
-from hotrows._files.text.lines import lines, sample
+from hotrows._files.text.file import TextFile
+from hotrows._files.text.lines import lines, sample_lines
 
 # The earlier delimiter wins a tie, because in "a;1,5" the comma is a decimal mark.
 _DELIMITERS = "\t;,|"
@@ -31,41 +31,43 @@ _COMPRESSED = {
     "7-Zip": rb"7z\xbc\xaf",
 }
 
-_FOR_ALL = {"format", "encoding", "dim", "key_type", "usual_key_type"}
+_FOR_ALL = {"format", "encoding", "dim", "key_type", "live_key_type"}
 _FOR_SPACED = _FOR_ALL | {"header", "decimal"}
 _FOR_DELIMITED = _FOR_SPACED | {"delimiter", "key_column", "vector_column"}
 
 
 def sniff(path: Path, options: ReadOptions) -> Source:
     """Detect the format of a text file, and return its reader."""
-    file = File(path, options.encoding)
-    _check_values(file, options)
+    file = TextFile(path, options.encoding)
+    _check_text_options(file, options)
     _check_is_unpacked(file)
     format = options.format
     if format == "word2vec-binary" or (format is None and _is_binary(file)):
         _check_applies(file, options, "binary word2vec", _FOR_ALL)
-        return word2vec_binary.BinaryReader(file, options)
+        return word2vec_binary.Word2vecBinaryReader(file, options)
     _check_is_text(file)
-    if format is None and _JSON.match(file.start):
-        raise file.refusal("it is JSON, which is not read; save it as Parquet or CSV")
-    first = sample(lines(file))
+    if format is None and _JSON.match(file.head_text):
+        raise file.error("it is JSON, which is not read; save it as Parquet or CSV")
+    first = sample_lines(lines(file))
     if not first:
-        raise file.refusal("it is empty")
+        raise file.error("it is empty")
     delimiter, sep_line = options.delimiter, 0
     if format in (None, "csv", "tsv"):
         if sep := _SEP_LINE.fullmatch(first[0][1]):
             delimiter, sep_line = delimiter or sep[1] or "\t", first[0][0]
-        delimiter = delimiter or ("\t" if format == "tsv" else _delimiter(file, options, first))
+        delimiter = delimiter or (
+            "\t" if format == "tsv" else _guess_delimiter(file, options, first)
+        )
         if delimiter:
             if not _is_delimiter(delimiter):
-                raise file.refusal(f"{brief(delimiter)} cannot be a delimiter", sep_line)
+                raise file.error(f"{brief(delimiter)} cannot be a delimiter", sep_line)
             _check_applies(file, options, "CSV or TSV", _FOR_DELIMITED)
             return DelimitedReader(file, options, delimiter, sep_line)
     allowed = _FOR_SPACED | ({"key_column"} if options.key_column in (0, False) else set())
     _check_applies(file, options, "word2vec or GloVe text", allowed)
     if options.key_column is False and options.key_type:
-        raise file.refusal("key_type= does not apply with key_column=False")
-    return word2vec_text.SpacedReader(file, options, first)
+        raise file.error("key_type= does not apply with key_column=False")
+    return word2vec_text.Word2vecTextReader(file, options, first)
 
 
 def _is_delimiter(given: object) -> bool:
@@ -74,31 +76,31 @@ def _is_delimiter(given: object) -> bool:
     )
 
 
-def _check_values(file: File, options: ReadOptions) -> None:
+def _check_text_options(file: TextFile, options: ReadOptions) -> None:
     """Check the options that only text formats have. `open_source` has checked the others."""
     for option, valid, wanted in (
         ("delimiter", _is_delimiter(options.delimiter), "one ASCII mark, a tab or a space"),
         ("decimal", options.decimal in (".", ","), "'.' or ','"),
     ):
         if (given := getattr(options, option)) is not None and not valid:
-            raise file.refusal(f"{option}= must be {wanted}, not {brief(given)}")
+            raise file.error(f"{option}= must be {wanted}, not {brief(given)}")
 
 
-def _check_applies(file: File, options: ReadOptions, kind: str, allowed: set[str]) -> None:
+def _check_applies(file: TextFile, options: ReadOptions, kind: str, allowed: set[str]) -> None:
     for field in fields(options):
         if field.name not in allowed and getattr(options, field.name) is not None:
-            raise file.refusal(f"{field.name}= does not apply to {kind}")
+            raise file.error(f"{field.name}= does not apply to {kind}")
 
 
-def _check_is_unpacked(file: File) -> None:
+def _check_is_unpacked(file: TextFile) -> None:
     for name, magic in _COMPRESSED.items():
         if re.match(magic, file.head, re.DOTALL):
-            raise file.refusal(f"it is compressed with {name}; unpack it first, or use gzip")
+            raise file.error(f"it is compressed with {name}; unpack it first, or use gzip")
     if file.head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in file.head[:257]:
-        raise file.refusal("it is a tar archive; unpack it first")
+        raise file.error("it is a tar archive; unpack it first")
 
 
-def _is_binary(file: File) -> bool:
+def _is_binary(file: TextFile) -> bool:
     """Return whether a count line is followed by binary float32 values.
 
     The size of a record proves nothing, because "0.1 0.x" and a line feed are as long as two
@@ -116,21 +118,23 @@ def _is_binary(file: File) -> bool:
     return file.suffix == ".bin" or "\ufffd" in text or bool(_CONTROL.search(text))
 
 
-def _check_is_text(file: File) -> None:
-    if file.start.startswith(
+def _check_is_text(file: TextFile) -> None:
+    if file.head_text.startswith(
         tuple(spreadsheet.KEY_NAMES.values())
-    ) or word2vec_text.COUNT_LINE.match(file.start):
+    ) or word2vec_text.COUNT_LINE.match(file.head_text):
         return  # The keys of these files may contain any characters.
-    start = file.start[:4096]
+    start = file.head_text[:4096]
     if len(_CONTROL.findall(start)) * 50 > len(start) or "\0" in start[:64]:
         cause = "not text, nor another format that hotrows reads"
         for order, high, low in (("le", start[1::2], start[::2]), ("be", start[::2], start[1::2])):
             if 2 * high.count("\0") > len(high) > 4 * low.count("\0"):
                 cause += f"; for UTF-16 with no byte order mark, pass encoding='utf-16-{order}'"
-        raise file.refusal(cause)
+        raise file.error(cause)
 
 
-def _delimiter(file: File, options: ReadOptions, first: list[tuple[int, str]]) -> str | None:
+def _guess_delimiter(
+    file: TextFile, options: ReadOptions, first: list[tuple[int, str]]
+) -> str | None:
     """Return the delimiter that leaves the least non-numeric text, or None for white space."""
     texts = [text for _, text in first[:24]]
     for mark in ",\t;":
@@ -155,12 +159,15 @@ def _delimiter(file: File, options: ReadOptions, first: list[tuple[int, str]]) -
             left[mark] = sum(len(cell.replace(" ", "")) for cell in others)
     if options.decimal == "," and (len(left) > 1 or '"' not in text):
         left.pop(",", None)
-    if options.format is None and (words := _left_by_spaces(texts, options.decimal)) is not None:
+    if (
+        options.format is None
+        and (words := _non_numeric_if_spaced(texts, options.decimal)) is not None
+    ):
         left[None] = words
     return min(left, key=left.__getitem__, default=";" if options.decimal == "," else ",")
 
 
-def _left_by_spaces(texts: list[str], decimal: str | None) -> int | None:
+def _non_numeric_if_spaced(texts: list[str], decimal: str | None) -> int | None:
     """Return how many non-numeric characters remain if the lines are split at white space.
 
     Return None unless most lines have no tab and have a number among their last two words.

@@ -5,7 +5,7 @@ a spreadsheet.
 import pyarrow.compute as pc
 
 from hotrows._common.settings import KEY_CODES
-from hotrows._files.text.lines import Texts, matches
+from hotrows._files.text.lines import StringArray, matches
 
 # These column names carry the key type, and tell the reader that a leading apostrophe is not part
 # of the key.
@@ -17,7 +17,7 @@ _STRINGS_AT_RISK = rf"|\PL.*|(?i:(?:true|false)\s*|(?:{_MONTHS})\pL*[\s,./-]*[0-
 _INTEGERS_AT_RISK = r"-?[0-9]{12,}"
 
 
-def key_cells(keys: Texts, key_type: str) -> Texts:
+def key_cells(keys: StringArray, key_type: str) -> StringArray:
     strings = key_type == "string"
     at_risk = matches(keys, _STRINGS_AT_RISK if strings else _INTEGERS_AT_RISK)
     keys = pc.if_else(at_risk, pc.binary_join_element_wise("'", keys, ""), keys)
@@ -28,5 +28,5 @@ def key_cells(keys: Texts, key_type: str) -> Texts:
     return pc.binary_join_element_wise('"', pc.replace_substring(keys, '"', '""'), '"', "")
 
 
-def unprotected(cells: Texts) -> Texts:
+def unprotected(cells: StringArray) -> StringArray:
     return pc.replace_substring_regex(cells, r"(?s)^'(.*)$", r"\1")

@@ -16,38 +16,38 @@ from hotrows._common.formatting import brief
 from hotrows._common.strings import MAX_KEY_BYTES
 from hotrows._files.source import ReadOptions
 from hotrows._files.text.concatenation import SECOND_COUNT_LINE
-from hotrows._files.text.file import File, undecodable
-from hotrows._files.text.keys import refuse_blank
-from hotrows._files.text.lines import Block, Texts, first, matches
-from hotrows._files.text.reader import Reader
+from hotrows._files.text.file import TextFile, describe_decode_error
+from hotrows._files.text.keys import reject_blank
+from hotrows._files.text.lines import LineBlock, StringArray, first_true, matches
+from hotrows._files.text.reader import TextReader
 
 COUNT_LINE = re.compile(rb"([0-9]{1,30}) +([0-9]{1,30}) *\r?\n")
 
 
 @dataclass(frozen=True)
-class Records(Block):
+class BinaryRecords(LineBlock):
     """A `BinaryRecords` is a block of binary word2vec records, whose `texts` are the keys."""
 
     vectors: list[bytes] = field(default_factory=list)
 
 
-class BinaryReader(Reader[Records]):
+class Word2vecBinaryReader(TextReader[BinaryRecords]):
     """A `Word2vecBinaryReader` reads a binary word2vec file."""
 
-    def __init__(self, file: File, options: ReadOptions) -> None:
+    def __init__(self, file: TextFile, options: ReadOptions) -> None:
         super().__init__(file, options)
         header = COUNT_LINE.match(file.head)
         if not header:
-            raise file.refusal("word2vec starts with the count of rows and the dim", 1)
+            raise file.error("word2vec starts with the count of rows and the dim", 1)
         self._declared, self._dim = int(header[1]), int(header[2])
         self._check_dim(self._dim, 1)
         self.found = self._describe("word2vec-binary", self._dim, {})
 
-    def _blocks(self) -> Iterator[Records]:
+    def _blocks(self) -> Iterator[BinaryRecords]:
         size = 4 * self._dim
         count, data, at = 0, b"", -1
-        for piece in self._file.read():
-            data = data[max(at, 0) :] + piece
+        for more in self._file.read():
+            data = data[max(at, 0) :] + more
             at = 0 if at >= 0 else data.find(b"\n") + 1 or -1  # Skip the count line.
             keys, vectors = [], []
             while at >= 0 and 0 <= (space := data.find(b" ", at)) < len(data) - size:
@@ -59,20 +59,22 @@ class BinaryReader(Reader[Records]):
             if 0 <= extra < len(keys) and COUNT_LINE.match(
                 keys[extra].lstrip(b"\n") + b" " + vectors[extra]
             ):
-                raise self._file.refusal(f"record {count + extra + 1}: {SECOND_COUNT_LINE}")
+                raise self._file.error(f"record {count + extra + 1}: {SECOND_COUNT_LINE}")
             if keys:
                 numbers = count + 1 + np.arange(len(keys))
-                yield Records(self.name, self._decoded(keys, count), numbers, "record", vectors)
+                yield BinaryRecords(
+                    self.name, self._decoded(keys, count), numbers, "record", vectors
+                )
                 count += len(keys)
             if len(data) - at > size + 4 * MAX_KEY_BYTES:
-                raise self._file.refusal(f"record {count + 1}: no space ends its key")
+                raise self._file.error(f"record {count + 1}: no space ends its key")
         if data[at:].strip(b"\r\n"):
-            raise self._file.refusal(
+            raise self._file.error(
                 f"record {count + 1} is cut short; the header declares {self._declared} rows, "
                 f"but the file has {count}"
             )
 
-    def _decoded(self, keys: list[bytes], passed: int) -> Texts:
+    def _decoded(self, keys: list[bytes], passed: int) -> StringArray:
         encoding = self._file.encoding
         words: list[str] = []
         try:
@@ -80,20 +82,20 @@ class BinaryReader(Reader[Records]):
                 # word2vec itself ends each record with a line feed, and old gensim did not.
                 words.append(key.lstrip(b"\n").decode(encoding))
         except UnicodeDecodeError as error:
-            place = f" in record {passed + len(words) + 1}"
-            raise self._file.refusal(undecodable(error, encoding, place)) from None
+            location = f" in record {passed + len(words) + 1}"
+            raise self._file.error(describe_decode_error(error, encoding, location)) from None
         return pa.array(words, pa.string())
 
-    def _keys(self, block: Records) -> Texts:
-        refuse_blank(block.texts, block)
-        if (bad := first(matches(block.texts, r".*[\x00\n].*"))) is not None:
+    def _keys(self, block: BinaryRecords) -> StringArray:
+        reject_blank(block.texts, block)
+        if (bad := first_true(matches(block.texts, r".*[\x00\n].*"))) is not None:
             cause = "has a NUL or a line feed; the file is damaged, or its dim is wrong"
-            raise block.refusal(bad, f"the key {brief(block.texts[bad].as_py())} {cause}")
+            raise block.error(bad, f"the key {brief(block.texts[bad].as_py())} {cause}")
         return block.texts
 
-    def _parse(self, block: Records) -> tuple[Texts, NDArray[np.float32]]:
+    def _parse(self, block: BinaryRecords) -> tuple[StringArray, NDArray[np.float32]]:
         keys = self._keys(block)
         values = np.frombuffer(bytearray().join(block.vectors), "<f4")
-        if (bad := first(~np.isfinite(values))) is not None:
-            raise block.refusal(bad // self._dim, f"{values[bad]} is not a finite number")
+        if (bad := first_true(~np.isfinite(values))) is not None:
+            raise block.error(bad // self._dim, f"{values[bad]} is not a finite number")
         return keys, values.reshape(-1, self._dim)

@@ -18,11 +18,11 @@ from hotrows._common.formatting import brief
 from hotrows._files.infer import text_columns, text_header
 from hotrows._files.infer.text_cells import is_number, is_value
 from hotrows._files.source import ReadOptions
-from hotrows._files.text.concatenation import Joins, without_count_lines
-from hotrows._files.text.file import File
-from hotrows._files.text.floats import floats
-from hotrows._files.text.lines import Block, Texts, after, as_block, lines
-from hotrows._files.text.reader import Reader
+from hotrows._files.text.concatenation import ConcatenationChecker, reject_count_lines
+from hotrows._files.text.file import TextFile
+from hotrows._files.text.floats import parse_floats
+from hotrows._files.text.lines import LineBlock, StringArray, after_line, as_block, lines
+from hotrows._files.text.reader import TextReader
 
 COUNT_LINE = re.compile(r"([0-9]{1,30})[ \t]+([0-9]{1,30})")
 _QUOTED = "the key is in quotes; pass delimiter=' ' to remove them, or format='glove' to keep them"
@@ -33,7 +33,7 @@ def words(line: str) -> list[str]:
     return [word.decode() for word in line.encode().split()]
 
 
-def _is_a_pair_like_the_rest(counts: re.Match[str], rest: list[tuple[int, str]]) -> bool:
+def _is_data_row(counts: re.Match[str], rest: list[tuple[int, str]]) -> bool:
     """Return whether a first line of two integers is a data row like the lines below it, and not a
     count line.
     """
@@ -43,10 +43,10 @@ def _is_a_pair_like_the_rest(counts: re.Match[str], rest: list[tuple[int, str]])
     return bool(rest) and all(len(row) == 2 and all(map(is_value, row)) for row in rows)
 
 
-class SpacedReader(Reader[Block]):
+class Word2vecTextReader(TextReader[LineBlock]):
     """A `Word2vecTextReader` reads word2vec, fastText and GloVe text files."""
 
-    def __init__(self, file: File, options: ReadOptions, sample: list[tuple[int, str]]) -> None:
+    def __init__(self, file: TextFile, options: ReadOptions, sample: list[tuple[int, str]]) -> None:
         super().__init__(file, options)
         self._decimal = options.decimal or "."
         self._skipped = 0
@@ -55,17 +55,17 @@ class SpacedReader(Reader[Block]):
         counted = options.header
         if counted is None:
             counted = options.format != "glove" and options.key_column is not False
-            if counts and not options.format and _is_a_pair_like_the_rest(counts, sample[1:]):
+            if counts and not options.format and _is_data_row(counts, sample[1:]):
                 counted = False
         if counts and counted:
             self._declared, self._dim, self._skipped = int(counts[1]), int(counts[2]), line
             self._check_dim(self._dim, line)
             if options.key_column is False:
-                raise file.refusal("word2vec has keys, so key_column=False does not apply")
+                raise file.error("word2vec has keys, so key_column=False does not apply")
             self._keyed = True
             # The count shows that this is a single file, so any later byte order mark is part of a
             # key.
-            file.drops_marks = False
+            file.drops_boms = False
             fasttext = options.format == "fasttext" or (
                 not options.format and file.suffix == ".vec"
             )
@@ -73,37 +73,37 @@ class SpacedReader(Reader[Block]):
             self.found = self._describe("fasttext" if fasttext else "word2vec", self._dim, details)
         elif options.format in ("word2vec", "fasttext") and options.header is not False:
             cause = "not the count of rows and the dim; if there is none, pass format='glove'"
-            raise file.refusal(cause, line)
+            raise file.error(cause, line)
         else:
             self._without_counts(sample)
 
     def _without_counts(self, sample: list[tuple[int, str]]) -> None:
         file, options = self._file, self._options
-        rows = [text_header.Row(line, words(text)) for line, text in sample]
+        rows = [text_header.SampleRow(line, words(text)) for line, text in sample]
         names: list[str] = []
         while rows[1:] and rows[0].cells[0] == "#" and not all(map(is_value, rows[0].cells[1:])):
             names = rows[0].cells[1:]
             # np.savetxt writes its header as a comment.
             self._skipped, rows = rows[0].line, rows[1:]
-        text_header.check_some_numbers(file.refusal, rows)
-        if text_header.is_header(file.refusal, options.header, rows, spaced=True):
+        text_header.check_some_numbers(file.error, rows)
+        if text_header.is_header(file.error, options.header, rows, spaced=True):
             names = rows[0].cells
             self._skipped, rows = rows[0].line, rows[1:]
         if not rows:
-            raise file.refusal("it has no rows")
+            raise file.error("it has no rows")
         top = dict(sample).get(self._skipped, "")
-        self._joins = Joins(
-            options, " ", text_header.Row(self._skipped, words(top)) if top else None, top
+        self._concatenation = ConcatenationChecker(
+            options, " ", text_header.SampleRow(self._skipped, words(top)) if top else None, top
         )
-        self._joins.check(as_block(file, sample[-len(rows) :]))
+        self._concatenation.check(as_block(file, sample[-len(rows) :]))
         if not options.format and all(re.fullmatch('".+"', row.cells[0]) for row in rows):
-            raise file.refusal(_QUOTED, rows[0].line)
+            raise file.error(_QUOTED, rows[0].line)
         details = {"skipped": f"up to line {self._skipped}"} if self._skipped else {}
         if options.key_column is not None:
             self._keyed = options.key_column is not False
         else:
             self._keyed = bool(options.format or options.key_type) or text_columns.starts_with_key(
-                file.refusal, rows, names
+                file.error, rows, names
             )
         counts = Counter(
             sum(1 for _ in takewhile(is_value, reversed(row.cells[self._keyed :]))) for row in rows
@@ -111,21 +111,21 @@ class SpacedReader(Reader[Block]):
         usual = counts.most_common(1)[0][0]
         self._dim = options.dim if options.dim and options.dim in counts else usual
         if not self._dim:
-            raise file.refusal("there are no numbers after the key", rows[0].line)
+            raise file.error("there are no numbers after the key", rows[0].line)
         self._check_dim(self._dim, rows[0].line)
         if self._keyed:
             self.found = self._describe("glove", self._dim, details)
         else:
-            count = self._count(self._dim, census=False)
-            self.found = self._found("glove", count, self._dim, None, details)
+            count = self._count(self._dim, detect_keys=False)
+            self.found = self._make_info("glove", count, self._dim, None, details)
 
-    def _blocks(self) -> Iterator[Block]:
-        blocks = after(self._skipped, lines(self._file))
+    def _blocks(self) -> Iterator[LineBlock]:
+        blocks = after_line(self._skipped, lines(self._file))
         if self._declared is None:
-            return self._joins.checked(blocks)
-        return without_count_lines(blocks, self._dim)
+            return self._concatenation.checked(blocks)
+        return reject_count_lines(blocks, self._dim)
 
-    def _keys(self, block: Block) -> Texts:
+    def _keys(self, block: LineBlock) -> StringArray:
         keys = pc.list_element(pc.ascii_split_whitespace(block.texts, max_splits=1), 0)
         # A key may contain spaces, and "7 up" must not count as the integer 7. The slower full
         # split is needed with dim=, or when a line's second word is not a number.
@@ -134,11 +134,11 @@ class SpacedReader(Reader[Block]):
             return self._split(block)[0]
         return keys
 
-    def _parse(self, block: Block) -> tuple[Texts | None, NDArray[np.float32]]:
+    def _parse(self, block: LineBlock) -> tuple[StringArray | None, NDArray[np.float32]]:
         keys, cells = self._split(block)
-        return keys, floats(cells, block, self._decimal)
+        return keys, parse_floats(cells, block, self._decimal)
 
-    def _split(self, block: Block) -> tuple[Texts, Texts]:
+    def _split(self, block: LineBlock) -> tuple[StringArray, StringArray]:
         split = pc.ascii_split_whitespace(block.texts)
         cells, offsets = split.values, np.asarray(split.offsets)
         starts, counts = offsets[:-1], np.diff(offsets)
@@ -155,7 +155,7 @@ class SpacedReader(Reader[Block]):
             cells = cells.filter(kept)
         return keys, cells
 
-    def _spaced_key(self, block: Block, index: int) -> str:
+    def _spaced_key(self, block: LineBlock, index: int) -> str:
         """Return the key, which contains spaces, of a line with extra words. Raise if the line is
         invalid.
         """
@@ -167,11 +167,11 @@ class SpacedReader(Reader[Block]):
             hint = ""
             if self._declared is not None and not count - 1:
                 hint = "; if the first line is a row, pass format='glove'"
-            raise block.refusal(index, f"{brief(line)} has {count} values, not {self._dim}{hint}")
+            raise block.error(index, f"{brief(line)} has {count} values, not {self._dim}{hint}")
         if key[0] == key[-1] == '"' and not self._options.format and self._declared is None:
-            raise block.refusal(index, _QUOTED)
+            raise block.error(index, _QUOTED)
         if self._options.dim is None and any(map(is_number, words(key)[1:])):
-            raise block.refusal(
+            raise block.error(
                 index,
                 f"more than {self._dim} values, unless the key is {brief(key)}; "
                 f"if it is, pass dim={self._dim}",

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from hotrows._common.chunks import Chunk
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._files.text.keys import Census
-from hotrows._files.text.lines import Block, Texts, first, matches
+from hotrows._files.text.keys import KeyTypeDetector
+from hotrows._files.text.lines import LineBlock, StringArray, first_true, matches
 
 # Apart from its sign, this is the only float32 whose shortest decimal form reads back as its
 # neighbour when it is parsed by way of float64.
 _ROUNDS_TWICE = np.uint32(0x15AE43FD).view(np.float32)
 
 
-def as_text(keys: NDArray[Any]) -> Texts:
+def as_text(keys: NDArray[Any]) -> StringArray:
     return pc.cast(pa.array(keys), pa.string())
 
 
@@ -27,7 +27,7 @@ def _joined(parts: Any) -> bytes:
     return bytes(pc.binary_join(whole, b"")[0].as_py())
 
 
-def lines(keys: Texts | None, rows: NDArray[Any], delimiter: str) -> bytes:
+def lines(keys: StringArray | None, rows: NDArray[Any], delimiter: str) -> bytes:
     values = rows.astype(np.float32, copy=False).reshape(-1)
     cells = pc.cast(pa.array(values), pa.string())
     if (odd := np.abs(values) == _ROUNDS_TWICE).any():
@@ -38,14 +38,14 @@ def lines(keys: Texts | None, rows: NDArray[Any], delimiter: str) -> bytes:
     return _joined(pc.binary_join_element_wise(*before, vectors, "\n", ""))
 
 
-def binary_records(keys: Texts, rows: NDArray[np.float32]) -> bytes:
+def binary_records(keys: StringArray, rows: NDArray[np.float32]) -> bytes:
     size = rows.shape[1] * rows.itemsize
     vectors = pa.Array.from_buffers(pa.binary(size), len(rows), [None, pa.py_buffer(rows)])
     keys, vectors = pc.cast(keys, pa.binary()), pc.cast(vectors, pa.binary())
     return _joined(pc.binary_join_element_wise(keys, b" ", vectors, b"\n", b""))
 
 
-class Words:
+class Word2vecKeys:
     """A `Word2vecKeys` formats the keys of a word2vec export, and rejects keys that would not load
     back.
 
@@ -54,25 +54,25 @@ class Words:
 
     def __init__(self) -> None:
         self._count = 0
-        self._census = Census()
+        self._key_types = KeyTypeDetector()
 
-    def of(self, chunk: Chunk) -> Texts:
+    def of(self, chunk: Chunk) -> StringArray:
         rows = np.arange(self._count, self._count + len(chunk.rows))
         self._count += len(rows)
         keys = rows if chunk.keys is None else chunk.keys
         words = as_text(keys)
         if keys.dtype.kind not in "iu":
-            if (bad := first(matches(words, r"|.*[\x00-\x20].*"))) is not None:
+            if (bad := first_true(matches(words, r"|.*[\x00-\x20].*"))) is not None:
                 cause = "is empty, or has a space or a control character"
-                raise _refusal(f"the key {brief(keys[bad])} {cause}")
-            if not self._census.settled:
-                self._census.add(words, Block("", words, rows))
+                raise _export_error(f"the key {brief(keys[bad])} {cause}")
+            if not self._key_types.is_decided:
+                self._key_types.add(words, LineBlock("", words, rows))
         return words
 
     def check(self) -> None:
-        if doubt := self._census.doubt():
-            raise _refusal(doubt[1])
+        if ambiguity := self._key_types.ambiguity():
+            raise _export_error(ambiguity[1])
 
 
-def _refusal(cause: str) -> InvalidRequest:
+def _export_error(cause: str) -> InvalidRequest:
     return InvalidRequest(f"word2vec would not load back: {cause}; export to CSV or safetensors")

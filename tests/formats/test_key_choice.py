@@ -1,6 +1,4 @@
-"""These tests check that a frame gives the same key column, or the same error, as CSV and as
-Parquet.
-"""
+"""These tests check that a frame gives the same key column or error as CSV and as Parquet."""
 
 import csv
 import json

@@ -1,6 +1,4 @@
-"""These tests cover what applies to every source: format detection, options, damage, and files that
-change.
-"""
+"""These tests cover format detection, options, damage and changing files for every source."""
 
 import gzip
 import os

@@ -1,6 +1,4 @@
-"""These tests check that an export loads back unchanged, opens with its format's library, and is
-written atomically.
-"""
+"""These tests check that exports are atomic, load back unchanged and open in other libraries."""
 
 import errno
 import gzip

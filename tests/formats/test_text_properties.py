@@ -1,6 +1,4 @@
-"""These tests export, reformat and damage seeded random tables, and read them in blocks of any
-size.
-"""
+"""These tests export, reformat and damage random tables, and read them in blocks of any size."""
 
 import csv
 import gzip

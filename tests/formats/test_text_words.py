@@ -1,6 +1,4 @@
-"""These tests load word2vec, fastText and GloVe files, and cover what all text files have in
-common.
-"""
+"""These tests load word2vec, fastText and GloVe files, and cover what all text formats share."""
 
 import bz2
 import gzip

@@ -30,9 +30,7 @@ def need_torch_gpu():
 
 
 def torch_device(device):
-    """Return the device for tensors: the same as the tables', if this build of torch supports
-    it.
-    """
+    """Return the device for tensors: that of the tables, if this build of torch supports it."""
     return device if torch.cuda.is_available() else "cpu"
 
 
@@ -83,9 +81,7 @@ def train_dlrm(tables, optimizer, device, seed):
 
 
 class Twin(dlrm.DLRM):
-    """This is the DLRM example in plain torch on the CPU, initialised from the tables' current
-    rows.
-    """
+    """This is the DLRM example in plain torch on the CPU, starting from the tables' current rows."""
 
     def __init__(self, tables, optimizer):
         bags = {

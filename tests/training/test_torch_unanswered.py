@@ -1,6 +1,4 @@
-"""These tests check that an unacknowledged step is applied at most once, and that training
-continues.
-"""
+"""These tests check that an unacknowledged step applies at most once, and training continues."""
 
 import socket
 

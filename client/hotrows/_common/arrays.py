@@ -1,6 +1,4 @@
-"""This module converts the user's inputs to contiguous arrays, and never changes a value
-silently.
-"""
+"""This module converts inputs to contiguous arrays, and never changes a value silently."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -199,8 +197,9 @@ def dense_values(what: str, value: Any, to_array: ArrayConverter) -> Array:
 
 
 def _rounded_to_float32(what: str, array: Array, shape: tuple[int, ...]) -> Array:
-    """Round to float32 and reject overflow. An error's position is a flat index into `shape`, to
-    which the array will be broadcast.
+    """Round to float32 and reject overflow.
+
+    An error's position is a flat index into `shape`, to which the array will be broadcast.
     """
     with np.errstate(over="ignore"):
         rounded = array.astype(FLOAT32)

@@ -39,8 +39,9 @@ class ScanConsumer(Protocol):
     """A `ScanConsumer` receives the header of a scan, and then its chunks."""
 
     def begin(self, header: ScanHeader) -> None:
-        """Start a scan. If the scan restarts, this is called again and earlier chunks are
-        discarded.
+        """Start a scan.
+
+        If the scan restarts, this is called again and earlier chunks are discarded.
         """
 
     def add(self, chunk: Chunk) -> None: ...

@@ -1,5 +1,4 @@
-"""This module extracts values from containers that can mark a value as missing, and detects those
-marks.
+"""This module unwraps containers that can mark a value as missing, and detects those marks.
 
 `np.asarray` is not safe for these containers. It drops a mask, turns integers into floats to make
 room for NaN, and can read a null of an Arrow dictionary as another entry.
@@ -47,9 +46,7 @@ def find_unusable(value: Any, integers: bool) -> UnusableValueError | None:
 
 
 def library_of(value: Any) -> str | None:
-    """Return "pandas", "polars" or "pyarrow" if the value's class or a base class comes from
-    there.
-    """
+    """Return "pandas", "polars" or "pyarrow" if the value's class belongs to that library."""
     kind: type = type(value)
     return _library(kind)
 

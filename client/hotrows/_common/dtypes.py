@@ -54,9 +54,7 @@ def _code(dtype: DTypeLike, codes: dict[object, int]) -> int:
 
 
 def float_code(dtype: DTypeLike) -> int:
-    """Return the proto's code for a dtype that rows can be read in, given as a name or a NumPy
-    dtype.
-    """
+    """Return the proto's code for a dtype that rows can be read in."""
     return _code(dtype, FLOAT_CODES)
 
 

@@ -31,8 +31,7 @@ class Reason(StrEnum):
 
 
 class Error(Exception):
-    """This is the base class of every hotrows error. Raised directly, it means a fault in the
-    server.
+    """This is the base class of every hotrows error. An instance of it means a server fault.
 
     The message is for people and may change. Programs should decide by the class and the fields.
     """
@@ -88,9 +87,7 @@ class Error(Exception):
         return {name: getattr(self, name) for name in names} | {"advice": self._advice}
 
     def _at(self, position: int) -> Self:
-        """Return a copy with another position, for an error that was raised for only a part of an
-        op.
-        """
+        """Return a copy with another position, for an error that concerns only a part of an op."""
         before, mark, after = self._problem.rpartition(f" at position {self.position}")
         problem = f"{before} at position {position}{after}" if mark else None
         return self._with(problem, position=position)
@@ -109,8 +106,9 @@ class NotFound(Error):
 
 
 class KeyNotFound(Error, KeyError):
-    """A table has no such key. An id beyond the end of a dense table is an `InvalidRequest`
-    instead.
+    """A table has no such key.
+
+    An id beyond the end of a dense table is an `InvalidRequest` instead.
     """
 
     _status = "NOT_FOUND"
@@ -120,9 +118,7 @@ class KeyNotFound(Error, KeyError):
 
 
 class Conflict(Error):
-    """A name, a write id or a data directory is already in use, or a release cannot be rolled
-    back.
-    """
+    """A name, a write id or a data directory is in use, or a release cannot be rolled back."""
 
     _status = "ALREADY_EXISTS"
 
@@ -158,13 +154,16 @@ class Timeout(Error):
 
 
 class OutcomeUnknown(Error):
-    """It is unknown whether a change was applied. Each server applies it completely or not at
-    all.
+    """It is unknown whether a change was applied.
+
+    Each server applies it completely or not at all.
     """
 
     _status = "UNKNOWN"
     write_id: str | None = None
-    """The write's id. If the same client resends the write with this id, it applies at most once.
+    """The write's id.
+
+    If the same client resends the write with this id, it applies at most once.
     """
     applied_shards: tuple[int, ...] = ()
     """For a change to several shards, the shards that are known to have applied it."""

@@ -1,6 +1,4 @@
-"""This module rejects an input that has a missing value, or a bool among ids, and reports its
-position.
-"""
+"""This module rejects an input that has a missing value, or a bool among ids."""
 
 import math
 import sys
@@ -29,9 +27,7 @@ ROWS = InputSpec("real numbers", rows=True)
 
 
 def complete(what: str, value: Any, spec: InputSpec) -> Any:
-    """Return the values as lists or arrays that NumPy reads correctly, or raise if one is
-    missing.
-    """
+    """Return the values as containers that NumPy reads correctly, or raise if one is missing."""
     try:
         return unwrap(value, spec.integers)
     except UnusableValueError as unusable:

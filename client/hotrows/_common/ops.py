@@ -95,8 +95,9 @@ class Delete:
 
 @dataclass(eq=False, slots=True)
 class Backward:
-    """A `Backward` updates the rows that a read op read. The read op's `backward` method creates
-    it.
+    """A `Backward` updates the rows that a read op read.
+
+    The read op's `backward` method creates it.
     """
 
     forward: Lookup | Pool

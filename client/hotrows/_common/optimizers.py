@@ -32,8 +32,9 @@ class _Accumulating(CheckedFields):
 
 @dataclass(frozen=True)
 class Adagrad(_Accumulating):
-    """`Adagrad` matches `torch.optim.Adagrad` on sparse gradients. It keeps one float32 per
-    value.
+    """`Adagrad` matches `torch.optim.Adagrad` on sparse gradients.
+
+    It keeps one float32 per value.
     """
 
 

@@ -1,5 +1,4 @@
-"""This module defines the results of reads and model runs, and the descriptions of tables, models
-and releases.
+"""This module defines call results, and the descriptions of tables, models and releases.
 
 It also builds those descriptions from their proto messages.
 """

@@ -1,5 +1,6 @@
-"""This module checks scalar arguments. Each check returns the plain value or raises
-`InvalidRequest`.
+"""This module checks scalar arguments.
+
+Each check returns the plain value or raises `InvalidRequest`.
 """
 
 import math
@@ -79,9 +80,7 @@ def _betas(value: Any) -> tuple[float, float]:
 
 
 class CheckedFields:
-    """This mixin validates the fields of an init or optimizer dataclass, choosing each check by
-    name.
-    """
+    """This mixin validates the fields of an init or optimizer dataclass, based on their names."""
 
     def __post_init__(self: Any) -> None:
         for field in fields(self):

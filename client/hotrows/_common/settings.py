@@ -1,6 +1,4 @@
-"""This module defines a table's settings and row initialisers, which both the SDK and the server
-validate.
-"""
+"""This module defines a table's settings and initialisers, and validates them for SDK and server."""
 
 import hashlib
 from collections.abc import Mapping
@@ -34,9 +32,7 @@ class Zeros:
 
 @dataclass(frozen=True)
 class Normal(CheckedFields):
-    """Rows start normally distributed around 0. The default seed is derived from the table's
-    name.
-    """
+    """Rows start normally distributed around 0. By default the table's name gives the seed."""
 
     std: float
     seed: int | None = None

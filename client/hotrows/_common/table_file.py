@@ -41,9 +41,7 @@ def int8_row_bytes(dim: int) -> int:
 
 
 def int8_values(stored: NDArray[np.uint8], dim: int) -> NDArray[np.float32]:
-    """Decode int8 rows, each of which is a float32 step, a float32 offset and one code per
-    value.
-    """
+    """Decode int8 rows, which hold a float32 step, a float32 offset and one code per value."""
     scales = stored[:, :_SCALE_BYTES].copy().view("<f4")
     codes = stored[:, _SCALE_BYTES : _SCALE_BYTES + dim]
     return np.asarray(codes * scales[:, :1] + scales[:, 1:])
@@ -63,9 +61,7 @@ def settings_from_json(fields: Any) -> Settings:
 
 @dataclass(frozen=True)
 class TableMetadata:
-    """A `TableMetadata` is the description of a table that is stored in an exported file or a
-    snapshot.
-    """
+    """A `TableMetadata` describes the table in an exported file or a snapshot."""
 
     name: str
     settings: Settings

@@ -1,3 +1,1 @@
-"""This package reads and writes the file formats that tables and models are loaded from and
-exported to.
-"""
+"""This package reads tables and models from files, and exports tables to files."""

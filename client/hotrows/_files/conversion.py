@@ -22,9 +22,7 @@ _ASSUMED_KEY_BYTES = 64  # The assumed size of a key, which bounds the number of
 
 
 class RowLocator(NamedTuple):
-    """A `RowLocator` maps an index in an array of rows to that row's location in the source, for
-    errors.
-    """
+    """A `RowLocator` maps an index in an array of rows to a location in the source, for errors."""
 
     start: int
     describe: Callable[[int], str]

@@ -1,6 +1,4 @@
-"""This module splits a source into the messages of a load, and traces the server's errors back to
-the source.
-"""
+"""This module splits a source into load messages, and traces server errors back to the source."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,9 +18,7 @@ MESSAGE_BYTES = 2 << 20  # Larger messages would keep the server's reads waiting
 
 
 def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[LoadRows]:
-    """Yield the source's rows in messages of about `limit` bytes, or of MESSAGE_BYTES if that is
-    less.
-    """
+    """Yield the source's rows in messages of about `limit` bytes, capped by MESSAGE_BYTES."""
     limit = min(limit, MESSAGE_BYTES)
     for keys, rows, state in source.chunks():
         if not wanted.state:
@@ -46,9 +42,7 @@ def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[LoadRows]:
 
 
 def located(error: InvalidRequest, source: Source, start: int) -> InvalidRequest:
-    """Reword the server's error about the rows from `start` on, so that it names the location in
-    the source.
-    """
+    """Reword the server's error about the rows from `start` on to name their source location."""
     cause = error._problem.removeprefix(f"table '{error.table}': ")
     if error.position is None:
         return error._with(f"{source.name}: {cause}", op=None, source=source.name)
@@ -68,7 +62,7 @@ def _keys(source: Source, stop: int) -> Iterator[tuple[int, NDArray[Any]]]:
 
 
 def duplicate(source: Source, start: int, stop: int) -> tuple[str, int | None]:
-    """Describe the first key in rows `start` to `stop` that repeats an earlier key, and return its
+    """Describe the first key from `start` to `stop` that repeats an earlier key, and return its
     row.
 
     This reads the source again, so it is called only after the server has counted a duplicate.

@@ -1,6 +1,4 @@
-"""This module defines the options of a load, and resolves them into the settings of the new
-table.
-"""
+"""This module defines the options of a load, and resolves them into the new table's settings."""
 
 import dataclasses
 import warnings
@@ -16,8 +14,9 @@ from hotrows._files.source import ReadOptions, Source
 
 
 class LoadOptions(TypedDict, total=False):
-    """`LoadOptions` lists the keyword arguments of `load`. Passing None is the same as omitting
-    one.
+    """`LoadOptions` lists the keyword arguments of `load`.
+
+    Passing None is the same as omitting one.
     """
 
     keys: Any
@@ -52,16 +51,14 @@ def given(options: LoadOptions) -> dict[str, Any]:
 
 
 def read_options(chosen: dict[str, Any], live: Settings | None) -> ReadOptions:
-    """Select the options that concern reading. `live` describes the table being replaced, if any."""
+    """Select the options that concern reading. `live` describes any table being replaced."""
     names = {field.name for field in dataclasses.fields(ReadOptions)} & chosen.keys()
     live_key_type = live.key_type if live and live.num_rows is None else None
     return ReadOptions(**{name: chosen[name] for name in names}, live_key_type=live_key_type)
 
 
 class Wanted(NamedTuple):
-    """A `ResolvedTable` holds a loaded table's settings, its step count, and whether optimizer
-    state is loaded.
-    """
+    """A `ResolvedTable` holds a new table's settings and step count, and whether state is loaded."""
 
     settings: Settings
     steps: int

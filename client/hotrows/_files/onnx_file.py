@@ -1,6 +1,4 @@
-"""This module serialises a model as one self-contained ONNX message, because the server never opens
-a client's path.
-"""
+"""This module serialises a model as one self-contained ONNX message for the server."""
 
 import io
 import math
@@ -27,9 +25,7 @@ _LOOKALIKES = {
 
 
 class _ExternalTensor(NamedTuple):
-    """An `_ExternalTensor` gives the location of a tensor's values that are stored outside the
-    model's file.
-    """
+    """An `_ExternalTensor` locates a tensor's values that are stored outside the model's file."""
 
     tensor: Any
     path: str
@@ -48,7 +44,7 @@ def read_model(source: Any) -> bytes:
     with reporting_file_errors("the model"):
         for tensor in _external_tensors(_parsed(data)):
             raise InvalidRequest(
-                f"its weights are in {brief(_external_fields(tensor).get('location', ''))}; pass the path "
+                f"its weights are in {brief(_entries(tensor).get('location', ''))}; pass the path "
                 "of the model's file, so that they can be found beside it"
             )
     return data
@@ -113,9 +109,7 @@ def _parsed(data: bytes) -> Any:
 
 
 def _external_tensors(message: Any) -> Iterator[Any]:
-    """Yield the tensors whose values are stored externally, including those in attributes and
-    functions.
-    """
+    """Yield the tensors with external data, including those in attributes and functions."""
     if message.DESCRIPTOR.name == "TensorProto":
         if message.data_location == message.EXTERNAL:
             yield message
@@ -126,7 +120,7 @@ def _external_tensors(message: Any) -> Iterator[Any]:
                 yield from _external_tensors(each)
 
 
-def _external_fields(tensor: Any) -> dict[str, Any]:
+def _entries(tensor: Any) -> dict[str, Any]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
@@ -151,7 +145,7 @@ def _read_file(path: str) -> bytes:
 
 
 def _locate(tensor: Any, model: str, changes: FileChangeDetector) -> _ExternalTensor:
-    entries, what = _external_fields(tensor), f"tensor {brief(tensor.name)}"
+    entries, what = _entries(tensor), f"tensor {brief(tensor.name)}"
     path = _weights_path(model, entries.get("location", ""), what)
     if path not in changes.signatures:
         if not os.path.exists(path):

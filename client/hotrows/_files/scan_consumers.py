@@ -1,6 +1,4 @@
-"""This module has the two destinations of a scan's chunks: arrays in memory and an exported
-file.
-"""
+"""This module has the two consumers of a scan's chunks: arrays in memory and an exported file."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -8,8 +8,7 @@ from hotrows._common.table_file import TableMetadata
 
 
 class Sink(ABC):
-    """A `Sink` writes a table to a new, empty file. The caller then either syncs and renames the
-    file or removes it.
+    """A `Sink` writes a table to a new, empty file, which the caller then commits or removes.
 
     There is at least one chunk, and chunks arrive in key order. Rows have the table's dtype, or
     float32 for an int8 table. A key that the format cannot hold raises an `InvalidRequest` that

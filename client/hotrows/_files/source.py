@@ -1,6 +1,4 @@
-"""This module defines the interface that the reader of every file format implements, and the
-readers' options.
-"""
+"""This module defines the interface of all file readers, and defines and checks their options."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -29,8 +27,9 @@ _FORMAT_SPECIFIC = (
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """`ReadOptions` holds the user's overrides for reading a source. The reader infers each option
-    that is None.
+    """`ReadOptions` holds the user's overrides for reading a source.
+
+    The reader infers each option that is None.
     """
 
     format: str | None = None
@@ -81,8 +80,9 @@ def check_options(options: ReadOptions) -> ReadOptions:
 
 
 def reject_other_options(options: ReadOptions, kind: str, *allowed: str) -> None:
-    """Reject the format-specific options that are not in `allowed`. key_column=False is always
-    accepted.
+    """Reject the format-specific options that are not in `allowed`.
+
+    key_column=False is always accepted.
     """
     for name in _FORMAT_SPECIFIC:
         value = getattr(options, name)
@@ -120,12 +120,14 @@ class Source(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
-        """Yield exactly `info.num_rows` rows, or raise. Each call starts again from the first
-        row.
+        """Yield exactly `info.num_rows` rows, or raise.
+
+        Each call starts again from the first row.
         """
 
     def describe_row(self, row: int) -> str:
-        """Describe a row's location for an error message, such as "line 7". This may read the file
-        again.
+        """Describe a row's location for an error message, such as "line 7".
+
+        This may read the file again.
         """
         return f"row {row} (from 0)"

@@ -1,6 +1,4 @@
-"""This module writes an exported file atomically, in the format that its extension or `format=`
-selects.
-"""
+"""This module writes an exported file atomically, in the format of its extension or `format=`."""
 
 import gzip
 import os
@@ -44,8 +42,7 @@ _GZIP_LEVEL = 1  # On numeric text, higher levels take several times as long and
 
 
 class Target:
-    """An `ExportFile` writes to a temporary file in the destination's folder, and renames it on
-    commit.
+    """An `ExportFile` writes to a temporary file beside the destination, and renames it on commit.
 
     After any failure, the temporary file has been removed.
     """

@@ -37,9 +37,7 @@ def checked_key_type(what: str, keys: Tensor, num_rows: int, options: ReadOption
 
 
 class TensorSource(Source):
-    """A `TensorSource` reads rows, and optionally keys and optimizer state, from tensors of equal
-    length.
-    """
+    """A `TensorSource` reads rows and any keys and optimizer state from tensors of equal length."""
 
     def __init__(
         self,

@@ -1,6 +1,4 @@
-"""This module defines arrays that are read one range of rows at a time, from memory or from a
-file.
-"""
+"""This module defines arrays that are read in ranges of rows, from memory or from a file."""
 
 import math
 from abc import ABC, abstractmethod
@@ -39,9 +37,7 @@ class Tensor(ABC):
 
 
 class UnreadableTensor(Tensor):
-    """An `UnreadableTensor` raises an error only if it is selected, because the file may hold
-    other, usable tensors.
-    """
+    """An `UnreadableTensor` raises only if it is selected, as the file may have usable tensors."""
 
     def __init__(self, kind: str, shape: tuple[int, ...], advice: str) -> None:
         self.dtype, self.shape = np.dtype(object), shape
@@ -58,9 +54,7 @@ class UnreadableTensor(Tensor):
 
 
 class _ArrayTensor(Tensor):
-    """This tensor wraps a NumPy, torch or CuPy array, and copies only the requested rows to the
-    host.
-    """
+    """This tensor wraps a NumPy, torch or CuPy array, and copies rows to the host on demand."""
 
     def __init__(self, array: Any) -> None:
         self._array = array

@@ -22,9 +22,7 @@ def _signature(status: os.stat_result) -> tuple[int, ...]:
 
 
 class FileChangeDetector:
-    """A `FileChangeDetector` records the status of files before they are read, and raises if one
-    changes.
-    """
+    """A `FileChangeDetector` records files' status before they are read, and raises if it changes."""
 
     def __init__(self) -> None:
         self.signatures: dict[str, tuple[int, ...]] = {}
@@ -45,9 +43,7 @@ class FileChangeDetector:
 
 
 def _with_updated_metadata(found: SourceInfo) -> SourceInfo:
-    """Update the file's metadata to match the keys that are read, which options may have
-    overridden.
-    """
+    """Update the file's metadata to match the keys that are read, as options can override them."""
     if found.about is None:
         return found
     settings = replace(
@@ -59,9 +55,7 @@ def _with_updated_metadata(found: SourceInfo) -> SourceInfo:
 
 
 class ValidatedSource(Source):
-    """A `ValidatedSource` wraps a source, checks it against the options and detects changes to its
-    files.
-    """
+    """A `ValidatedSource` checks a source against the options and detects changes to its files."""
 
     def __init__(self, source: Source, changes: FileChangeDetector, options: ReadOptions) -> None:
         found = source.found

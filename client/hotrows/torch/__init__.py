@@ -1,6 +1,4 @@
-"""This package has PyTorch layers whose rows are stored in hotrows tables, and the optimizer that
-trains them.
-"""
+"""This package has PyTorch layers backed by hotrows tables, and the optimizer that trains them."""
 
 try:
     import torch as _  # noqa: F401

@@ -24,8 +24,7 @@ _CLEARING = frozenset({"__get__", "detach_", "requires_grad_", "zero_"})
 
 
 class _GradSentinel(torch.Tensor):
-    """A `_GradSentinel` is an anchor's empty `grad`, which records the operations that are applied
-    to it.
+    """A `_GradSentinel` is an anchor's empty `grad`, which records the operations applied to it.
 
     An operation such as zeroing or clipping was intended for the table's gradients.
     """
@@ -65,9 +64,7 @@ class _GradSentinel(torch.Tensor):
 
 
 class _TableGradient(torch.autograd.Function):
-    """This autograd function returns the rows unchanged, and its backward pass stores their
-    gradient in the layer.
-    """
+    """This autograd function passes the rows through, and stores their gradient in the layer."""
 
     @staticmethod
     def forward(
@@ -92,8 +89,9 @@ class _TableGradient(torch.autograd.Function):
 
 
 def _accumulates(leaf: Any) -> bool:
-    """Return whether the running pass is a `backward`. An `autograd.grad` must not store any
-    gradient.
+    """Return whether the running pass is a `backward`.
+
+    An `autograd.grad` must not store any gradient.
     """
     try:
         return bool(torch._C._will_engine_execute_node(leaf))
@@ -102,8 +100,9 @@ def _accumulates(leaf: Any) -> bool:
 
 
 class AnchoredModule(torch.nn.Module):
-    """An `AnchoredModule` has an anchor parameter and pending gradients. Its state dict omits the
-    anchor.
+    """An `AnchoredModule` has an anchor parameter and pending gradients.
+
+    Its state dict omits the anchor.
     """
 
     def __init__(self, table: str, device: Any, dtype: torch.dtype | None) -> None:

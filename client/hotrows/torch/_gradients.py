@@ -1,6 +1,4 @@
-"""This module records the rows that a layer read and their gradients, and turns them into write
-ops.
-"""
+"""This module records a layer's reads and their gradients, and turns them into write ops."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,9 +16,7 @@ from hotrows.torch._inputs import Ids, Lengths, is_key, select
 
 @dataclass(frozen=True, eq=False)
 class RowSelection:
-    """A `RowSelection` describes a layer's read: one row for each id or, if there are lengths, for
-    each bag.
-    """
+    """A `RowSelection` describes a layer's read: one row per id or, with lengths, per bag."""
 
     table: str
     ids: Ids
@@ -66,9 +62,7 @@ class Gradient(NamedTuple):
         )
 
     def share(self, ranks: int) -> "Gradient":
-        """Return this rank's share of the average gradient, as NumPy arrays, which pickle
-        quickly.
-        """
+        """Return this rank's share of the average as NumPy arrays, which pickle quickly."""
         selection = replace(
             self.selection,
             ids=_on_host(self.selection.ids),

@@ -1,6 +1,4 @@
-"""This module converts the inputs that torch's embedding layers accept to flat ids and bag
-lengths.
-"""
+"""This module converts the inputs of torch's embedding layers to flat ids and bag lengths."""
 
 from itertools import compress
 from typing import Any, NamedTuple
@@ -19,8 +17,9 @@ Lengths = NDArray[np.int64]
 
 
 def flat_ids(input: Any, strings: bool) -> tuple[Ids, tuple[int, ...]]:
-    """Return a flat copy of the ids, and their shape. Callers may refill their buffers before the
-    step.
+    """Return a flat copy of the ids, and their shape.
+
+    Callers may refill their buffers before the step.
     """
     if strings:
         if isinstance(input, torch.Tensor):

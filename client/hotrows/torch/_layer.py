@@ -1,6 +1,4 @@
-"""This module has the base class of both layers, and `fetch`, which reads for several layers in one
-request.
-"""
+"""This module has the layers' base class, and `fetch`, which reads several layers in one request."""
 
 import functools
 import warnings
@@ -21,9 +19,7 @@ _P = ParamSpec("_P")
 
 
 class PlannedRead(NamedTuple):
-    """A `PlannedRead` holds the rows that a layer must read, and the function that turns them into
-    its output.
-    """
+    """A `PlannedRead` holds a layer's selection, and the function that turns its rows into output."""
 
     selection: RowSelection
     finish: Callable[[ReadResult], torch.Tensor]
@@ -50,8 +46,9 @@ def takes_table(init: Callable[_P, None]) -> Callable[_P, None]:
 
 
 class TableLayer(AnchoredModule):
-    """A `TableLayer` is a module that reads one table. It is the base class of `Embedding` and
-    `EmbeddingBag`.
+    """A `TableLayer` is a module that reads one table.
+
+    It is the base class of `Embedding` and `EmbeddingBag`.
     """
 
     def __init__(
@@ -107,9 +104,7 @@ class TableLayer(AnchoredModule):
         raise NotImplementedError
 
     def _has_builtin_forward(self) -> bool:
-        """Return whether the layer uses the built-in `forward`, so that `_plan_read` is equivalent
-        to calling it.
-        """
+        """Return whether `forward` is not overridden, so that `_plan_read` can replace a call."""
         builtin: Any = next(kind for kind in type(self).__mro__ if "_plan_read" in vars(kind))
         forward = getattr(self.forward, "__func__", None)
         return forward is builtin.forward and type(self).__call__ is builtin.__call__
@@ -175,7 +170,7 @@ def _fetch(calls: Iterable[tuple[Any, ...]]) -> Any:
 
 @torch.compiler.disable
 def read(calls: list[tuple[Any, ...]]) -> list[torch.Tensor]:
-    """Run the reads of several `(layer, *arguments)` calls as one request, and return the outputs."""
+    """Return the outputs of several `(layer, *arguments)` calls, read in one request."""
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         raise InvalidRequest(
             "a traced or exported graph cannot read a table; take the dense part of the model alone"

@@ -1,6 +1,4 @@
-"""This module defines the torch optimizer that applies a model's gradients to its hotrows
-tables.
-"""
+"""This module defines the torch optimizer that applies gradients to a model's hotrows tables."""
 
 import warnings
 from collections.abc import Callable
@@ -70,8 +68,7 @@ def _has_reached(version: Version, other: Version) -> bool:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """This optimizer steps the tables of `model`'s hotrows layers, each with the optimizer it was
-    created with.
+    """This optimizer steps the tables of `model`'s hotrows layers, each by its table's optimizer.
 
     The model's own parameters are left to another optimizer. There is one parameter group for each
     table. Its "lr" starts as `lr`, or as the table's own learning rate if `lr` is None.
@@ -184,7 +181,7 @@ class Optimizer(torch.optim.Optimizer):
                     self._unseen_version = version
         except BaseException as error:
             if isinstance(error, OutcomeUnknown) or not isinstance(error, Error):
-                self._consume_gradients()  # The write may have been applied, and must not be applied twice.
+                self._consume_gradients()  # The write may have been applied already.
             raise
         arrived = any(pending.passes for pending in self._pending)
         applied = any(pending.gradients for pending in self._pending)
@@ -216,9 +213,7 @@ class Optimizer(torch.optim.Optimizer):
         return Step([each for pending in self._pending for each in pending.gradients], lrs)
 
     def _prepare_rank(self) -> Step:
-        """Prepare the step, but raise if this rank does not read from the server that the first
-        rank writes to.
-        """
+        """Prepare the step, but raise if this rank and the first rank use different servers."""
         table = self._layers[0].table
         if not is_remote(table):
             raise InvalidRequest(

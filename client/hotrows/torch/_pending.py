@@ -14,9 +14,7 @@ _PASSES_WITHOUT_OPTIMIZER, _PASSES_WITHOUT_STEP = 5, 1000
 
 
 class Pending:
-    """A `Pending` holds one layer's gradients until a step applies them or `zero_grad` discards
-    them.
-    """
+    """A `Pending` holds one layer's gradients until they are applied or discarded."""
 
     def __init__(self, table: str) -> None:
         self.table = table

@@ -61,8 +61,7 @@ def _combined(shares: list[Any]) -> Step:
 def step_together(
     group: Any, prepare: Callable[[], Step], write: Callable[[Step], Version]
 ) -> Version:
-    """Have the first rank write the average of all ranks' gradients, and return the write's
-    version.
+    """Have the first rank write the average of all ranks' gradients, and return its version.
 
     Whatever fails, every rank makes the same two collective calls and then raises the same error.
     The gather delays the write until all ranks have finished reading, and the broadcast makes all

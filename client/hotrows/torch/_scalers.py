@@ -24,9 +24,7 @@ def _with_subclasses(kind: type[Any]) -> list[type[Any]]:
 
 
 class _ScalerFinder:
-    """A `_ScalerFinder` caches the known scalers, and repeats the slow heap search only if there
-    may be a new one.
-    """
+    """A `_ScalerFinder` repeats the slow heap search only when there may be a new scaler."""
 
     def __init__(self) -> None:
         self._known: list[weakref.ref[Any]] = []

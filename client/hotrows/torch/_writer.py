@@ -10,16 +10,12 @@ from hotrows._wire.protocol import new_write_id
 
 
 def _cause(error: Error) -> str:
-    """Describe an error without the advice of an `OutcomeUnknown`, which is meant for direct
-    callers of `write`.
-    """
+    """Describe an error without `OutcomeUnknown`'s advice, which is for callers of `write`."""
     return error._problem if isinstance(error, OutcomeUnknown) else str(error)
 
 
 class Writer:
-    """A `Writer` sends each step's write, and retries an unacknowledged write before it sends the
-    next.
-    """
+    """A `Writer` sends each step's write, and retries an unacknowledged write before the next one."""
 
     def __init__(self, client: Client) -> None:
         self._client = client

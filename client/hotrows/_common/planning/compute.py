@@ -23,8 +23,9 @@ Input = NDArray[Any] | Plan | list[Plan] | None  # A list of plans stands for a 
 
 
 def _encodable(value: str) -> str:
-    """Replace lone surrogates, which UTF-8 cannot encode. The server rejects the result as
-    unknown.
+    """Replace lone surrogates, which UTF-8 cannot encode.
+
+    The server rejects the result as unknown.
     """
     return value.encode(errors="replace").decode()
 
@@ -62,9 +63,7 @@ def plan_operator(op: object, attributes: Mapping[str, Any]) -> pb.Operator:
 def _plan_input_reads(
     label: object, ops: Sequence[Any], reads: list[Plan], to_array: ArrayConverter
 ) -> list[Plan]:
-    """Plan the read ops of one input, and append them to `reads`, the list for the whole
-    request.
-    """
+    """Plan the read ops of one input, and append them to `reads`, the request's list."""
     first = len(reads)
     try:
         for op in ops:

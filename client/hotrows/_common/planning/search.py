@@ -53,9 +53,7 @@ class SearchResult:
 
 
 class SearchPlan(NamedTuple):
-    """A `SearchPlan` is one search, with its arrays converted and its metric as the proto's
-    code.
-    """
+    """A `SearchPlan` is one search, with its arrays and options converted for a transport."""
 
     table: str
     queries: Array | Plan
@@ -69,9 +67,7 @@ class SearchPlan(NamedTuple):
 
 
 def _reject_non_rows(queries: object) -> None:
-    """Give specific errors for likely mistakes, which NumPy would report only as non-numeric
-    input.
-    """
+    """Give specific errors for likely mistakes, which NumPy would only call non-numeric input."""
     listed = isinstance(queries, list | tuple)
     first = queries[0] if isinstance(queries, list | tuple) and queries else queries
     given = f"a {'list of ' if listed else ''}{type(first).__name__}"
@@ -125,7 +121,7 @@ def _keys_within(value: Any, most_axes: int) -> Array:
 
 
 def _exclusions(exclude: Any) -> tuple[Array, Array | None]:
-    """Return the excluded keys and, if they were given as one list per query, the lists' lengths."""
+    """Return the excluded keys and, if each query has its own list, the lists' lengths."""
     if exclude is None:
         return _NO_KEYS, None
     exclude = _listed(exclude)

@@ -71,8 +71,9 @@ def _load(torch: Any, path: str) -> Any:
 
 
 def _check_archive(path: str) -> bool:
-    """Verify the archive's checksums, which torch does not do. Return whether it can be
-    memory-mapped.
+    """Verify the archive's checksums, which torch does not do.
+
+    Return whether it can be memory-mapped.
     """
     with open_zip(path) as archive:
         members = archive.infolist()
@@ -114,8 +115,9 @@ def _by_dotted_name(torch: Any, content: Any) -> dict[str, Tensor]:
 
 
 def _key_list(items: Any) -> Tensor:
-    """Return a list of keys as a tensor. Checkpoints use lists because torch tensors cannot hold
-    strings.
+    """Return a list of keys as a tensor.
+
+    Checkpoints use lists because torch tensors cannot hold strings.
     """
     try:
         return key_tensor(items, ReadOptions())

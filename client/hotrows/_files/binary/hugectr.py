@@ -1,6 +1,4 @@
-"""This module reads a HugeCTR sparse model: a folder with a file of raw keys and a file of raw
-float32 rows.
-"""
+"""This module reads a HugeCTR sparse model: a folder with files of raw keys and float32 rows."""
 
 import os
 

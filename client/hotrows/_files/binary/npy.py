@@ -95,9 +95,7 @@ def _open_member(path: str, member: str, fortran: bool) -> Iterator[IO[bytes]]:
 
 
 class _ForwardOnlyFile:
-    """This wrapper seeks forward by reading, because zipfile stops checking a member's CRC after a
-    seek.
-    """
+    """This wrapper seeks forward by reading, because zipfile skips the CRC check after a seek."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -22,9 +22,7 @@ def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> dict[str, Any]:
 
 
 class NpySink(Sink):
-    """An `NpySink` writes a dense table as a matrix, and a keyed table as records of a key and a
-    row.
-    """
+    """An `NpySink` writes a dense table as a matrix, and a keyed table as (key, row) records."""
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)

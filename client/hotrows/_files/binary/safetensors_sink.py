@@ -21,9 +21,7 @@ from hotrows._files.sink import Sink
 
 
 class SafetensorsSink(Sink):
-    """A `SafetensorsSink` writes each chunk at its offsets in the tensors, and writes the header
-    last.
-    """
+    """A `SafetensorsSink` writes each chunk at its offsets in the tensors, and the header last."""
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
         super().__init__(file, about, num_rows)

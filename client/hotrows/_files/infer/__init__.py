@@ -1,5 +1,4 @@
-"""This package infers the layout of a file: its header, its keys, its values and the order of its
-parts.
+"""This package infers a file's header, its keys, its values and the order of its parts.
 
 When a layout is ambiguous, it raises an error that names the option which resolves the ambiguity.
 """

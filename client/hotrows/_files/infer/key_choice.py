@@ -43,8 +43,9 @@ def is_plain_key_name(name: str) -> bool:
 
 
 def is_key_name(name: str) -> bool:
-    """Return whether a name suggests keys. This includes qualified names such as `item_id` and
-    `movieId`.
+    """Return whether a name suggests keys.
+
+    This includes qualified names such as `item_id` and `movieId`.
     """
     name = name.strip()
     return is_plain_key_name(name) or bool(_QUALIFIED_KEY_NAME.fullmatch(name))
@@ -55,8 +56,9 @@ def has_many_repeats(sample: Sequence[Hashable]) -> bool:
 
 
 def are_whole(numbers: Sequence[float]) -> bool:
-    """Return whether all finite numbers are whole. NaN is ignored, because a missing id turns a
-    column into floats.
+    """Return whether all finite numbers are whole.
+
+    NaN is ignored, because a missing id turns a column into floats.
     """
     finite = [number for number in numbers if math.isfinite(number)]
     return bool(finite) and all(number.is_integer() for number in finite)
@@ -74,8 +76,9 @@ def key_or_value_message(shown: str, also: str = "") -> str:
 
 
 def pick_key(candidates: Sequence[KeyCandidate[AnyColumn]]) -> AnyColumn | None:
-    """Return the only candidate, or the only one with a key's name. Raise if the choice is
-    ambiguous.
+    """Return the only candidate, or the only one with a key's name.
+
+    Raise if the choice is ambiguous.
     """
     if not candidates:
         return None

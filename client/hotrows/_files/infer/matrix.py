@@ -1,6 +1,4 @@
-"""This module opens a matrix that has no separate keys, but may have them in a column, as in
-np.c_[ids, rows].
-"""
+"""This module opens a matrix that may have its keys in one column, as in np.c_[ids, rows]."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,8 +24,9 @@ def open_matrix(
     reject_id_column: bool,
     details: dict[str, str] | None = None,
 ) -> TensorSource:
-    """Open a matrix. With `reject_id_column`, raise if a column looks like ids and no option says
-    what it is.
+    """Open a matrix.
+
+    With `reject_id_column`, raise if a column looks like ids and no option says what it is.
     """
     column = options.key_column
     if column is None or column is False or len(matrix.shape) != 2:

@@ -34,7 +34,7 @@ def open_named(name: str, format: str, tensors: Tensors, options: ReadOptions) -
     return TensorSource(name, format, options, tensors[rows], tensors[keys], details=details)
 
 
-def _describe(tensors: Tensors, names: Iterable[str]) -> str:
+def _listed(tensors: Tensors, names: Iterable[str]) -> str:
     return format_list([f"{brief(name)} ({tensors[name].describe()})" for name in names])
 
 
@@ -44,7 +44,7 @@ def _find_tensor(tensors: Tensors, option: str, name: object) -> str:
     # A model has hundreds of tensors, so the message lists the likeliest ones first.
     likely = sorted(tensors, key=lambda n: (str(name) not in n, len(tensors[n].shape) != 2))
     raise InvalidRequest(
-        f"{option}={brief(name)} names no tensor; it has {_describe(tensors, likely)}"
+        f"{option}={brief(name)} names no tensor; it has {_listed(tensors, likely)}"
     )
 
 
@@ -62,18 +62,18 @@ def _pick_rows(tensors: Tensors, options: ReadOptions) -> str:
     matrices = _matrices(tensors)
     if not matrices:
         raise InvalidRequest(
-            f"no tensor has numbers in the shape [rows, dim]; it has {_describe(tensors, tensors)}"
+            f"no tensor has numbers in the shape [rows, dim]; it has {_listed(tensors, tensors)}"
         )
     codes = [n for n, t in tensors.items() if len(t.shape) == 2 and t.dtype.name.endswith("int8")]
     if codes:
         raise InvalidRequest(
-            f"{_describe(tensors, codes)} may be quantized, and mean nothing without scales; to load "
+            f"{_listed(tensors, codes)} may be quantized, and mean nothing without scales; to load "
             "a tensor's numbers as they are, pick it with tensor=: "
-            + _describe(tensors, dict.fromkeys(matrices + codes))
+            + _listed(tensors, dict.fromkeys(matrices + codes))
         )
     if len(matrices) > 1:
         raise InvalidRequest(
-            f"several tensors could be the rows; pass tensor=: {_describe(tensors, matrices)}"
+            f"several tensors could be the rows; pass tensor=: {_listed(tensors, matrices)}"
         )
     return matrices[0]
 
@@ -104,7 +104,7 @@ def _pick_keys(tensors: Tensors, rows: str, options: ReadOptions) -> str | None:
         return chosen[0]
     if candidates:
         raise InvalidRequest(
-            f"{_describe(tensors, candidates)} may or may not be the keys of {brief(rows)}; name "
+            f"{_listed(tensors, candidates)} may or may not be the keys of {brief(rows)}; name "
             "the keys with key_column=, or pass key_column=False if there are none"
         )
     lengths = {tensors[name].shape[0] for name in rivals}

@@ -1,6 +1,4 @@
-"""This module infers the order of a folder's parts from their file names, and detects missing
-parts.
-"""
+"""This module infers the order of a folder's parts from their names, and detects missing parts."""
 
 import os
 import re
@@ -21,9 +19,7 @@ def natural_order(name: str) -> list[str | int]:
 
 
 def _counted_sets(paths: Sequence[str]) -> dict[tuple[str, int], list[int]]:
-    """Return the numbers of the parts named like part-00002-of-00003, grouped by prefix and
-    total.
-    """
+    """Return the numbers of parts named like part-00002-of-00003 by prefix and total."""
     sets = defaultdict(list)
     for path in paths:
         folder, name = os.path.split(path)
@@ -50,8 +46,7 @@ def check_complete(paths: Sequence[str]) -> None:
 
 
 def order_problem(paths: Sequence[str]) -> str | None:
-    """Return why the parts may be incomplete or out of order, or None if their names show that they
-    are not.
+    """Return why the parts may be incomplete or out of order, or None if their names rule that out.
 
     The paths are sorted, and relative to the folder that is being loaded.
     """

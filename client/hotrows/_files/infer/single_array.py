@@ -1,6 +1,4 @@
-"""This module opens a single array, which is either a matrix or a structured array of keys and
-rows.
-"""
+"""This module opens a single array: a matrix or a structured array of keys and rows."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,8 +20,9 @@ from hotrows._files.tensors import ReadRows, Tensor
 def open_single_array(
     name: str, format: str, array: Tensor, options: ReadOptions, *, reject_id_column: bool
 ) -> TensorSource:
-    """Open the array. With `reject_id_column`, a matrix is rejected if one of its columns looks
-    like ids.
+    """Open the array.
+
+    With `reject_id_column`, a matrix is rejected if one of its columns looks like ids.
     """
     fields = array.dtype.names
     if fields is None:

@@ -31,9 +31,7 @@ _ENOUGH_ROWS = 5
 
 @dataclass(frozen=True)
 class TextColumn:
-    """A `TextColumn` is a sample of one column of a text file: its first cells, without the blank
-    ones.
-    """
+    """A `TextColumn` is a sample of one column of a text file: its first non-blank cells."""
 
     index: int
     name: str | None
@@ -76,9 +74,7 @@ class TextColumn:
 
 
 class TextColumnChoice(NamedTuple):
-    """A `TextColumnChoice` holds the columns that were chosen as the key and as the values, and the
-    rest.
-    """
+    """A `TextColumnChoice` holds the chosen key and value columns, and the unused columns."""
 
     key: TextColumn | None
     values: list[TextColumn]
@@ -135,9 +131,7 @@ def starts_with_key(error_at: ErrorAtLine, rows: list[SampleRow], names: list[st
 
 
 class TextColumnChooser:
-    """A `TextColumnChooser` picks the key and value columns of a CSV or TSV file from a sample of
-    its rows.
-    """
+    """A `TextColumnChooser` picks the key and value columns from a sample of CSV or TSV rows."""
 
     def __init__(self, error_at: ErrorAtLine, options: ReadOptions, layout: TextLayout) -> None:
         self._error_at = error_at
@@ -234,8 +228,9 @@ class TextColumnChooser:
         beside_vectors: bool,
         has_rival: bool,
     ) -> list[TextColumn]:
-        """Return the numeric columns that could be keys. With `has_rival`, another column is
-        likelier, so the test is stricter.
+        """Return the numeric columns that could be keys.
+
+        With `has_rival`, another column is likelier, so the test is stricter.
         """
         if has_rival and not self._named and numbers and numbers[0] is self._all[0]:
             # Skip pandas' index, as saved with header=False.

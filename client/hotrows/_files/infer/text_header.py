@@ -22,9 +22,7 @@ class SampleRow(NamedTuple):
 
 
 class TextLayout(NamedTuple):
-    """A `TextLayout` divides the sampled rows into titles, a header and data rows, and gives the
-    number of columns.
-    """
+    """A `TextLayout` divides the sampled rows into titles, a header and data rows."""
 
     titles: list[SampleRow]
     header: SampleRow | None
@@ -41,8 +39,9 @@ def _has_data(row: SampleRow) -> bool:
 
 
 def _counts_from(row: SampleRow) -> int | None:
-    """Return 0 or 1 if a row's numbers count up from that value, as column names do. Otherwise
-    return None.
+    """Return 0 or 1 if a row's numbers count up from that value, as column names do.
+
+    Otherwise return None.
     """
     numbers = [cell.strip() for cell in row.cells if _is_data(cell)]
     for start in (0, 1):
@@ -71,9 +70,7 @@ def _may_be_header_without_index(top: SampleRow, rows: list[SampleRow]) -> bool:
 
 
 def _is_clearly_header(row: SampleRow) -> bool:
-    """Return whether a row is clearly a header, and not a one-cell title or a data row with a
-    missing value.
-    """
+    """Return whether a row is clearly a header, and not a title or an incomplete data row."""
     words = [cell for cell in row.cells if not _is_data(cell)]
     counts = _counts_from(row) == 0 and all(map(is_key_name, words))
     return len(row.cells) > 1 and (counts or not _has_data(row))

@@ -63,7 +63,7 @@ def choose_columns(
 ) -> TypedColumnChoice:
     """Choose the key and value columns, from the options or else by inference."""
     if len({column.name for column in columns}) < len(columns):
-        raise InvalidRequest(f"two of its columns have one name: {_describe(columns)}")
+        raise InvalidRequest(f"two of its columns have one name: {_listed(columns)}")
     key = None
     if options.key_column is not None and options.key_column is not False:
         key = _find_column(columns, "key_column", options.key_column)
@@ -83,7 +83,7 @@ def choose_columns(
         unread = [c for c in rest if c.kind in ("string", "other") and not c.is_index]
         if unread and not values[1:]:
             raise InvalidRequest(
-                f"the only numbers are in {_describe(values)}, beside {_describe(unread)}; if they are "
+                f"the only numbers are in {_listed(values)}, beside {_listed(unread)}; if they are "
                 f"the rows, pass vector_column={brief(values[0].name)}"
             )
 
@@ -97,7 +97,7 @@ def choose_columns(
     return TypedColumnChoice(key, values, details)
 
 
-def _describe(columns: Iterable[TypedColumn]) -> str:
+def _listed(columns: Iterable[TypedColumn]) -> str:
     return format_list([f"{brief(column.name)} ({column.type})" for column in columns])
 
 
@@ -107,7 +107,7 @@ def _find_column(columns: Sequence[TypedColumn], option: str, wanted: str | int)
     for column in columns:
         if column.name == wanted:
             return column
-    raise InvalidRequest(f"{option}={brief(wanted)} names no column; it has {_describe(columns)}")
+    raise InvalidRequest(f"{option}={brief(wanted)} names no column; it has {_listed(columns)}")
 
 
 def _given_values(
@@ -124,7 +124,7 @@ def _given_values(
     if wrong and [column.kind for column in values] != ["vector"]:
         raise InvalidRequest(
             "vector_column= must name one column of lists, or columns of numbers, "
-            f"not {_describe(wrong)}"
+            f"not {_listed(wrong)}"
         )
     return values
 
@@ -133,7 +133,7 @@ def _only_vector_column(columns: Sequence[TypedColumn]) -> list[TypedColumn]:
     vectors = [column for column in columns if column.kind == "vector"]
     if len(vectors) > 1:
         raise InvalidRequest(
-            f"several columns could be the rows; pick one with vector_column=: {_describe(vectors)}"
+            f"several columns could be the rows; pick one with vector_column=: {_listed(vectors)}"
         )
     return vectors
 
@@ -169,7 +169,7 @@ def _reject_packed_vectors(columns: Sequence[TypedColumn], take_samples: Sampler
             packed = bool(_PACKED_TYPE.search(column.type))
         if packed or _PACKED_NAME.fullmatch(column.name):
             raise InvalidRequest(
-                f"column {_describe([column])} seems to hold vectors, but not as lists of numbers; "
+                f"column {_listed([column])} seems to hold vectors, but not as lists of numbers; "
                 "save them so, or name the columns of the rows with vector_column="
             )
 
@@ -226,16 +226,15 @@ def _find_key(
 
 
 def _series_of(column: TypedColumn) -> tuple[str, ...] | None:
-    """Return the prefix and suffix around the number in a name such as e12, or None if it has no
-    number.
-    """
+    """Return the prefix and suffix around the number in a name such as e12, or None."""
     match = _NUMBERED.fullmatch(column.name)
     return (match[1], match[3]) if match else None
 
 
 def _reject_null_columns(columns: Sequence[TypedColumn], values: list[TypedColumn]) -> None:
-    """Reject an all-null column that may belong to the rows. It has no type, so it would be
-    dropped.
+    """Reject an all-null column that may belong to the rows.
+
+    It has no type, so it would be dropped.
     """
     series = set(map(_series_of, values))
     for column in columns:
@@ -258,7 +257,7 @@ def _find_numbers(columns: Sequence[TypedColumn], options: ReadOptions) -> list[
     ]
     if not numbers:
         raise InvalidRequest(
-            f"no column holds numbers, or lists of them, for the rows; it has {_describe(columns)}"
+            f"no column holds numbers, or lists of them, for the rows; it has {_listed(columns)}"
         )
     series: dict[tuple[str, ...], list[TypedColumn]] = {}
     counts = []
@@ -287,7 +286,7 @@ def _find_numbers(columns: Sequence[TypedColumn], options: ReadOptions) -> list[
     ]
     if ambiguous:
         raise InvalidRequest(
-            f"{_describe(ambiguous)} may or may not be part of the rows; list the columns that are "
+            f"{_listed(ambiguous)} may or may not be part of the rows; list the columns that are "
             "with vector_column="
         )
     return numbers

@@ -1,6 +1,4 @@
-"""This module finds the parts of a Parquet folder, reads their footers and samples their
-columns.
-"""
+"""This module finds a Parquet folder's parts, reads their footers and samples their columns."""
 
 import json
 import os
@@ -31,9 +29,7 @@ class ParquetPart(NamedTuple):
 
 
 class LostIndex(NamedTuple):
-    """A `LostIndex` is an index that pandas' metadata describes but that cannot be matched to the
-    rows.
-    """
+    """A `LostIndex` is an index in pandas' metadata that cannot be matched to the rows."""
 
     name: str | None
     counts: bool  # Whether the index was 0, 1, 2...
@@ -89,8 +85,9 @@ def find_parts(folder: str) -> list[str]:
 
 
 def _is_part(path: str) -> bool:
-    """Return whether a file is a part. The name alone suffices, so a damaged part is rejected and
-    not skipped.
+    """Return whether a file is a part.
+
+    The name alone suffices, so a damaged part is rejected and not skipped.
     """
     stem, extension = os.path.splitext(os.path.basename(path).lower())
     if extension in (".parquet", ".pq", ".parq"):

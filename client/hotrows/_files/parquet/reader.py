@@ -57,9 +57,7 @@ def _describe_row(row: int) -> str:
 
 
 def _part_locator(start: int) -> RowLocator:
-    """Return a locator whose messages count rows within a part, but whose positions count across
-    all parts.
-    """
+    """Return a locator whose messages count a part's rows, and whose positions count all rows."""
     return RowLocator(start, lambda row: _describe_row(row - start))
 
 
@@ -257,9 +255,7 @@ class ParquetSource(Source):
     def _in_bands(
         self, batches: _Batches, length: int, step: int
     ) -> Generator[NDArray[Any], None, None]:
-        """Read a long, wide row group through a temporary file, one band of columns at a time, to
-        bound memory.
-        """
+        """Read a long, wide row group in bands of columns through a temporary file, to save memory."""
         names, dtype = self._values, row_dtype(self._stored)
         bands = [names[i : i + _COLUMNS_AT_ONCE] for i in range(0, len(names), _COLUMNS_AT_ONCE)]
         with tempfile.TemporaryFile() as spill, ExitStack() as stack:

@@ -42,8 +42,9 @@ class ParquetSink(Sink):
         self._writer.close()
 
     def close(self) -> None:
-        """Close the writer. Otherwise pyarrow would write the footer to a closed file during
-        garbage collection.
+        """Close the writer.
+
+        Otherwise pyarrow would write the footer to a closed file during garbage collection.
         """
         try:
             self._writer.close()

@@ -1,5 +1,4 @@
-"""This package reads and writes CSV, TSV, word2vec, fastText and GloVe files. See
-docs/text-files.md.
+"""This package handles CSV, TSV, word2vec, fastText and GloVe files. See docs/text-files.md.
 
 Most of its modules import pyarrow, which is optional and slow to import, so they are imported at
 first use.

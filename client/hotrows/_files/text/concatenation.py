@@ -1,6 +1,4 @@
-"""This module detects repeated headers and byte order marks, which show that text files were
-concatenated.
-"""
+"""This module detects concatenated text files by their repeated headers and byte order marks."""
 
 from collections.abc import Iterable, Iterator
 
@@ -20,9 +18,9 @@ SECOND_COUNT_LINE = (
 
 
 class ConcatenationChecker:
-    """A `ConcatenationChecker` rejects a repeated header or a stray byte order mark in a file with
-    no count line.
+    """A `ConcatenationChecker` rejects joined files that have no count line.
 
+    It looks for a repeated header and for a byte order mark at the start of a line.
     The constructor's `text` is the header line as it is written in the file.
     """
 

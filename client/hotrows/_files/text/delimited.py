@@ -41,9 +41,7 @@ _EXPORTED: dict[str | None, KeyType] = {
 
 
 class DelimitedReader(TextReader[LineBlock]):
-    """A `DelimitedReader` reads CSV or TSV with one column per dimension, or with each vector in
-    one cell.
-    """
+    """A `DelimitedReader` reads CSV or TSV with a column per dimension, or a vector per cell."""
 
     def __init__(self, file: TextFile, options: ReadOptions, delimiter: str, sep_line: int) -> None:
         super().__init__(file, options)

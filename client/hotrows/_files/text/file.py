@@ -1,6 +1,4 @@
-"""This module reads a text file, decompresses and decodes it, and yields blocks of whole lines in
-UTF-8.
-"""
+"""This module decompresses and decodes a text file, and yields blocks of whole lines in UTF-8."""
 
 import codecs
 import gzip
@@ -35,8 +33,9 @@ _LAST_NUMBER = re.compile(r"""(?<![^\s,;|"])[-+]?[0-9][-+.0-9eE]{0,40}[\]})" \t,
 
 
 class TextFile:
-    """A `TextFile` is a possibly gzipped file with a known encoding. It keeps the start of the file
-    for format detection.
+    """A `TextFile` is a possibly gzipped file with a known encoding.
+
+    It keeps the start of the file for format detection.
     """
 
     def __init__(self, path: Path, encoding: str | None) -> None:

@@ -1,6 +1,4 @@
-"""This module parses blocks of text cells into float32 rows, and reports the line of any invalid
-value.
-"""
+"""This module parses text cells into float32 rows, and reports the line of any invalid value."""
 
 import numpy as np
 import pyarrow as pa
@@ -31,8 +29,9 @@ def split_vectors(cells: StringArray, block: LineBlock, decimal: str) -> pa.List
 def parse_floats(
     cells: StringArray, block: LineBlock, decimal: str, by_column: bool = False
 ) -> NDArray[np.float32]:
-    """Parse one row for each of the block's lines. The cells are in row order, or in column order
-    with `by_column`.
+    """Parse one row for each of the block's lines.
+
+    The cells are in row order, or in column order with `by_column`.
     """
     count = len(block)
 

@@ -1,6 +1,4 @@
-"""This module detects the type of a text file's keys and converts them, without ever rounding a
-key.
-"""
+"""This module detects the type of a text file's keys and converts them without any rounding."""
 
 from typing import Any
 
@@ -32,8 +30,9 @@ _AS_WRITTEN = "to take the keys as they are written, pass key_type='string'"
 
 
 def _within(integers: StringArray, low: int, high: int) -> NDArray[np.bool_]:
-    """Return which canonical integers are in a range. They are compared as text, because they may
-    not fit in 64 bits.
+    """Return which canonical integers are in a range.
+
+    They are compared as text, because they may not fit in 64 bits.
     """
     sizes = lengths(integers)
 

@@ -1,6 +1,4 @@
-"""This module splits a text file into blocks of numbered lines, and has helpers for arrays of
-strings.
-"""
+"""This module splits a text file into blocks of numbered lines, and has helpers for string arrays."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -109,8 +107,9 @@ def as_block(file: TextFile, numbered_texts: Iterable[tuple[int, str]]) -> LineB
 
 
 def sample_lines(blocks: Iterable[LineBlock]) -> list[tuple[int, str]]:
-    """Return the first lines with their numbers. The result does not depend on the size of the
-    blocks.
+    """Return the first lines with their numbers.
+
+    The result does not depend on the size of the blocks.
     """
     taken: list[tuple[int, str]] = []
     size = 0

@@ -20,9 +20,7 @@ AnyBlock = TypeVar("AnyBlock", bound=LineBlock)
 
 
 class TextReader(Source, Generic[AnyBlock]):
-    """A `TextReader` reads a file twice: first to count the rows and detect the key type, then to
-    parse the rows.
-    """
+    """A `TextReader` reads a file twice: for the row count and key type, and then for the rows."""
 
     def __init__(self, file: TextFile, options: ReadOptions) -> None:
         self.name = file.name
@@ -58,8 +56,9 @@ class TextReader(Source, Generic[AnyBlock]):
             raise self._file.error(f"its dim is {dim}, not dim={self._options.dim}", line)
 
     def _count(self, dim: int, *, detect_keys: bool) -> int:
-        """Run the first pass, and return the number of rows. With `detect_keys`, inspect the keys
-        too.
+        """Run the first pass, and return the number of rows.
+
+        With `detect_keys`, inspect the keys too.
         """
         # A declared count is trusted if the file is large enough for it. The second pass verifies
         # it.

@@ -1,5 +1,6 @@
-"""This module splits a CSV or TSV file into records and cells. A quoted cell may span several
-lines.
+"""This module splits a CSV or TSV file into records and cells.
+
+A quoted cell may span several lines.
 """
 
 import re
@@ -57,8 +58,7 @@ def _join_quoted(
     number: int,
     begins: NDArray[np.bool_],
 ) -> int:
-    """Clear `begins` for each line that continues a record. Return the number of lines in complete
-    records.
+    """Clear `begins` for each line that continues a record, and count the lines of whole records.
 
     pyarrow could do this, but it gives no line numbers and silently accepts a stray quote.
     """
@@ -96,8 +96,9 @@ def cells(text: str, delimiter: str) -> list[str]:
 
 
 def columns(block: LineBlock, delimiter: str, width: int, wanted: list[int]) -> list[StringArray]:
-    """Return the wanted columns of a block of records. The records must not end with a
-    delimiter.
+    """Return the wanted columns of a block of records.
+
+    The records must not end with a delimiter.
     """
     names = [str(column) for column in range(width)]
     # Each record is preceded by a line feed, or pyarrow would drop a byte order mark at the start
@@ -132,8 +133,6 @@ def columns(block: LineBlock, delimiter: str, width: int, wanted: list[int]) -> 
 
 
 def split(text: str, delimiter: str) -> list[list[str]]:
-    """Split text into records and cells without raising, in order to try out a possible
-    delimiter.
-    """
+    """Split text into records and cells without raising, to try out a possible delimiter."""
     found = re.findall(rf"({_pattern(delimiter, '*+')}[^\n]*)\n", text + "\n")
     return [cells(record, delimiter) for record in found]

@@ -1,5 +1,6 @@
-"""This module exports a table as CSV, TSV or word2vec. The writers never seek, because the file may
-be a gzip stream.
+"""This module exports a table as CSV, TSV or word2vec.
+
+The writers never seek, because the file may be a gzip stream.
 """
 
 from typing import BinaryIO
@@ -71,9 +72,7 @@ class Word2vecSink(Sink):
 
 
 class Word2vecBinarySink(Word2vecSink):
-    """A `Word2vecBinarySink` writes a count line, and then each key and its values as raw
-    float32.
-    """
+    """A `Word2vecBinarySink` writes a count line, then each key and its values as raw float32."""
 
     def add(self, chunk: Chunk) -> None:
         from hotrows._files.text import writing

@@ -1,6 +1,4 @@
-"""This module detects the format and delimiter of a text file, and checks the options against that
-format.
-"""
+"""This module detects a text file's format and delimiter, and checks the options against them."""
 
 import re
 from dataclasses import fields

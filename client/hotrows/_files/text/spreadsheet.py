@@ -1,6 +1,4 @@
-"""This module names the key column of exported CSV and TSV, and protects keys from being changed by
-a spreadsheet.
-"""
+"""This module names the key column of CSV and TSV exports, and protects keys from spreadsheets."""
 
 import pyarrow.compute as pc
 

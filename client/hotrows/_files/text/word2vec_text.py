@@ -34,9 +34,7 @@ def words(line: str) -> list[str]:
 
 
 def _is_data_row(counts: re.Match[str], rest: list[tuple[int, str]]) -> bool:
-    """Return whether a first line of two integers is a data row like the lines below it, and not a
-    count line.
-    """
+    """Return whether a first line of two integers is a data row and not a count line."""
     if int(counts[1]) and int(counts[2]) == 1:
         return False
     rows = (words(text) for _, text in rest)
@@ -156,8 +154,9 @@ class Word2vecTextReader(TextReader[LineBlock]):
         return keys, cells
 
     def _spaced_key(self, block: LineBlock, index: int) -> str:
-        """Return the key, which contains spaces, of a line with extra words. Raise if the line is
-        invalid.
+        """Return the key, which contains spaces, of a line with extra words.
+
+        Raise if the line is invalid.
         """
         line: str = block.texts[index].as_py()
         parts = line.encode().rsplit(None, self._dim)

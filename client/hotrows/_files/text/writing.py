@@ -46,8 +46,7 @@ def binary_records(keys: StringArray, rows: NDArray[np.float32]) -> bytes:
 
 
 class Word2vecKeys:
-    """A `Word2vecKeys` formats the keys of a word2vec export, and rejects keys that would not load
-    back.
+    """A `Word2vecKeys` formats the keys of an export, and rejects those that would not load back.
 
     The format can neither escape a key nor state the type of its keys.
     """

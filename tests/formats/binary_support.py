@@ -64,7 +64,7 @@ def pairs(source, **options):
     return table.keys, table.rows.tolist()
 
 
-def refused(source, message, **options):
+def assert_rejected(source, message, **options):
     with pytest.raises(InvalidRequest, match=message) as caught:
         read(source, **options)
     text = str(caught.value)
@@ -78,7 +78,9 @@ def chunks_of(size):
         yield
 
 
-def about(dim=2, num_rows=None, key_type="int64", dtype="float32", optimizer=None, steps=None):
+def table_metadata(
+    dim=2, num_rows=None, key_type="int64", dtype="float32", optimizer=None, steps=None
+):
     table = Settings.checked(
         dim=dim,
         num_rows=num_rows,

@@ -5,7 +5,16 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import safetensors.numpy
-from binary_support import ROWS, about, chunks_of, pairs, read, refused, seeded, write
+from binary_support import (
+    ROWS,
+    assert_rejected,
+    chunks_of,
+    pairs,
+    read,
+    seeded,
+    table_metadata,
+    write,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,10 +38,10 @@ def npz(tmp_path):
 
 
 @pytest.mark.parametrize("layout", [{"order": "F"}, {"dtype": ">f4"}], ids=str)
-def test_f4_order_and_endianness_do_not_move_values(tmp_path, npy, layout):
+def test_order_and_endianness_do_not_move_values(tmp_path, npy, layout):
     rows = read(npy(np.array([[1, 2, 3], [4, 5, 6]], **{"dtype": "f4"} | layout))).rows
     assert rows[0].tolist() == [1, 2, 3]
-    path = write(tmp_path / "t.safetensors", about(3, 2), None, np.asfortranarray(rows))
+    path = write(tmp_path / "t.safetensors", table_metadata(3, 2), None, np.asfortranarray(rows))
     assert safetensors.numpy.load_file(path)["rows"].tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
@@ -45,7 +54,7 @@ def test_f4_order_and_endianness_do_not_move_values(tmp_path, npy, layout):
     form=st.sampled_from(["memory", "memmap", "npy", "savez", "savez_compressed"]),
     chunk=st.integers(1, 900),
 )
-def test_any_layout_reads_alike_in_chunks_of_any_size(
+def test_any_layout_reads_the_same_in_chunks_of_any_size(
     tmp_path, shape, dtype, order, key_dtype, form, chunk
 ):
     rows = (np.random.default_rng(0).normal(size=shape) * 99).astype(dtype, order=order)
@@ -101,9 +110,9 @@ def test_keys_are_exact(keys, options, key_type, expected):
         ({1, 2, 3}, {}, "not set"),
     ],
 )
-def test_bad_keys_are_named(keys, options, message):
+def test_errors_name_the_bad_key(keys, options, message):
     with chunks_of(1):
-        refused(ROWS, message, keys=keys, **options)
+        assert_rejected(ROWS, message, keys=keys, **options)
 
 
 @pytest.mark.parametrize(
@@ -121,12 +130,12 @@ def test_bad_keys_are_named(keys, options, message):
         (None, "not NoneType"),
     ],
 )
-def test_what_is_no_matrix_of_numbers_is_refused(rows, message):
+def test_input_that_is_not_a_numeric_matrix_is_rejected(rows, message):
     with chunks_of(1):
-        refused(rows, message)
+        assert_rejected(rows, message)
 
 
-def test_bfloat16_arrow_lists_and_no_rows_at_all():
+def test_bfloat16_arrow_lists_and_empty_arrays_load():
     table = read(ROWS.astype(ml_dtypes.bfloat16))
     assert table.found.dtype == table.rows.dtype.name == "bfloat16"
     assert pairs(pa.array(ROWS.tolist())) == (None, ROWS.tolist())
@@ -137,28 +146,28 @@ def test_keys_can_be_a_file(npy, npz):
     keys = npy(np.array(["a", "b", "c"]), "keys.npy")
     assert pairs(npy(ROWS), keys=keys) == (["a", "b", "c"], ROWS.tolist())
     keyed = npz(rows=ROWS, keys=[1, 2, 3])
-    refused(keyed, "keys of its own", keys=keys)
+    assert_rejected(keyed, "keys of its own", keys=keys)
     assert read(keyed, keys=keys, key_column=False).keys == ["a", "b", "c"]
 
 
 def test_pickles_are_never_loaded(npy, npz):
     words = np.array(["a", "b", "c"], object)
-    refused(npy(ROWS.astype(object)), "pickled objects")
-    refused(npz(rows=ROWS, words=words), "'words' is pickled objects.*astype")
+    assert_rejected(npy(ROWS.astype(object)), "pickled objects")
+    assert_rejected(npz(rows=ROWS, words=words), "'words' is pickled objects.*astype")
     assert pairs(npz(rows=ROWS, words=words), key_column=False) == (None, ROWS.tolist())
 
 
-def test_a_second_array_in_a_npy_is_not_passed_over(npy):
+def test_a_second_array_in_a_npy_is_not_ignored(npy):
     with open(path := npy(ROWS), "ab") as file:
         np.save(file, ROWS)
-    refused(path, "more than its header describes")
+    assert_rejected(path, "more than its header describes")
 
 
-def test_records_have_columns(npy):
+def test_fields_of_a_structured_array_are_columns(npy):
     records = np.rec.fromarrays([[7, 8, 9], ROWS[:, 0], ROWS[:, 1].astype("f8")], names="id,x,y")
     assert pairs(npy(records)) == pairs(records) == ([7, 8, 9], ROWS.tolist())
     assert pairs(records, key_column=False, vector_column=[2]) == (None, [[2], [4], [6]])
-    refused(np.rec.fromarrays([[7.0, 8.0], [0.5, 1.5]], names="n,x"), "key_column='n'")
+    assert_rejected(np.rec.fromarrays([[7.0, 8.0], [0.5, 1.5]], names="n,x"), "key_column='n'")
     assert pairs(np.rec.fromarrays([["é", "b"], [0.5, 1]], names="n,x"))[0] == ["é", "b"]
 
 
@@ -175,7 +184,7 @@ class Series(list):
 def test_the_index_of_a_series_is_not_dropped():
     assert pairs(Series(ROWS, [0, 1, 2])) == (None, ROWS.tolist())
     for series in Series(ROWS, [7, 8, 9]), Series(ROWS, list("abc")), Series(ROWS, [0, 1, 2], "n"):
-        refused(series, "keys=series.index")
+        assert_rejected(series, "keys=series.index")
         assert pairs(series, keys=series.index) == (series.index.tolist(), ROWS.tolist())
 
 
@@ -215,5 +224,5 @@ def test_rows_and_keys_are_found_among_tensors(npz, arrays, options, keys):
         ({"w": ROWS, "ids": IDS * 1.0}, {}, "'ids' holds float64"),
     ],
 )
-def test_doubts_about_tensors_are_asked(npz, arrays, options, message):
-    refused(npz(**arrays), message, **options)
+def test_ambiguous_tensors_are_rejected(npz, arrays, options, message):
+    assert_rejected(npz(**arrays), message, **options)

@@ -6,7 +6,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from binary_support import pairs, refused
+from binary_support import assert_rejected, pairs
 
 INDEX = "__index_level_0__"
 IDS = [70, 12, 95, 31, 48, 66]
@@ -55,17 +55,19 @@ def save(request, tmp_path):
         ({"0": XY["x"], "1": XY["y"], "2": FLOATS}, "2"),
     ],
 )
-def test_a_doubtful_key_is_asked_about_and_the_answer_works(save, columns, meant):
+def test_an_ambiguous_key_is_rejected_and_the_suggested_option_works(save, columns, meant):
     path = save(columns)
     options = {"header": True} if "0" in columns and path.suffix == ".csv" else {}
-    refused(path, "may be .*key_column=", **options)
+    assert_rejected(path, "may be .*key_column=", **options)
     if "title" in columns and "x" in columns:
         options["vector_column"] = ["x", "y"]
     assert pairs(path, key_column=meant, key_type="int64", **options) == (IDS, ROWS)
 
 
-def test_a_lone_column_of_repeated_integers_is_asked_about(save):
-    refused(save({"year": [1999, 2001] * 3} | EMB), "key_column='year', or key_column=False")
+def test_a_single_column_of_repeated_integers_is_ambiguous(save):
+    assert_rejected(
+        save({"year": [1999, 2001] * 3} | EMB), "key_column='year', or key_column=False"
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,5 +83,5 @@ def test_a_lone_column_of_repeated_integers_is_asked_about(save):
         ({INDEX: FILTERED, "title": TITLES, "movieId": IDS, "year": YEARS} | EMB, IDS),
     ],
 )
-def test_a_plain_key_needs_no_option(save, columns, keys):
+def test_an_unambiguous_key_needs_no_option(save, columns, keys):
     assert pairs(save(columns)) == (keys, ROWS)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from binary_support import about, chunks_of, pairs, refused, write
+from binary_support import assert_rejected, chunks_of, pairs, table_metadata, write
 
 IDS = [70, 12, 95]
 ROWS = np.array([[0.5, 1], [1.5, 1], [2.5, 1]])
@@ -20,9 +20,9 @@ def save(request, tmp_path):
 
 
 @pytest.mark.parametrize("column", [0, 2])
-def test_a_column_like_ids_is_asked_about_and_each_answer_works(save, column):
+def test_a_column_like_ids_is_rejected_and_each_suggested_option_works(save, column):
     path = save(matrix := np.insert(ROWS, column, IDS, axis=1))
-    refused(path, f"pass key_column={column}, or key_column=False")
+    assert_rejected(path, f"pass key_column={column}, or key_column=False")
     with chunks_of(1):
         assert pairs(path, key_column=column) == (IDS, ROWS.tolist())
     assert pairs(path, key_column=False) == pairs(path, dim=3) == (None, matrix.tolist())
@@ -36,21 +36,21 @@ def test_other_whole_numbers_are_values(save, matrix):
 
 
 def test_a_column_of_keys_must_be_exact(save):
-    refused(save(ROWS), "row 0 .*not an integer", key_column=0)
-    refused(save(np.c_[[1, 2**24, 3], ROWS].astype("f4")), "row 1 .*float32", key_column=0)
+    assert_rejected(save(ROWS), "row 0 .*not an integer", key_column=0)
+    assert_rejected(save(np.c_[[1, 2**24, 3], ROWS].astype("f4")), "row 1 .*float32", key_column=0)
     assert pairs(save([[2**60 + 1, 5]]), key_column=0) == ([2**60 + 1], [[5]])
 
 
-def test_an_array_in_memory_is_the_rows_unless_told():
+def test_an_array_in_memory_has_no_key_column_by_default():
     matrix = np.c_[IDS, ROWS]
     assert pairs(matrix) == (None, matrix.tolist())
     assert pairs(matrix, key_column=0) == (IDS, ROWS.tolist())
 
 
 @pytest.mark.parametrize("format", ["npy", "safetensors"])
-def test_an_export_is_not_asked_about(tmp_path, format):
+def test_an_export_is_not_checked_for_a_column_of_ids(tmp_path, format):
     matrix = np.c_[IDS, ROWS].astype("f4")
-    path = write(tmp_path / f"t.{format}", about(dim=3, num_rows=3), None, matrix)
+    path = write(tmp_path / f"t.{format}", table_metadata(dim=3, num_rows=3), None, matrix)
     assert pairs(path) == (None, matrix.tolist())
     if format == "npy":
         assert np.load(path, mmap_mode="r").tolist() == matrix.tolist()

@@ -8,7 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from binary_support import ROWS, about, chunks_of, pairs, read, refused, seeded, write
+from binary_support import (
+    ROWS,
+    assert_rejected,
+    chunks_of,
+    pairs,
+    read,
+    seeded,
+    table_metadata,
+    write,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -46,9 +55,9 @@ def save(tmp_path):
         ({"id": ["a", "b", "c" * 1025], "v": LISTS}, "row 2 .*1,025 bytes"),
     ],
 )
-def test_f7_values_never_shift_between_rows(save, columns, message, chunk):
+def test_values_never_shift_between_rows(save, columns, message, chunk):
     with chunks_of(chunk):
-        refused(save(columns), message)
+        assert_rejected(save(columns), message)
 
 
 @seeded(30)
@@ -60,7 +69,7 @@ def test_f7_values_never_shift_between_rows(save, columns, message, chunk):
     group=st.integers(1, 12),
     chunk=st.integers(1, 500),
 )
-def test_any_split_into_parts_groups_and_chunks_reads_alike(
+def test_any_split_into_parts_groups_and_chunks_reads_the_same(
     tmp_path_factory, sizes, dim, dtype, form, group, chunk
 ):
     folder = tmp_path_factory.mktemp("parts")
@@ -97,7 +106,7 @@ def test_any_split_into_parts_groups_and_chunks_reads_alike(
         ({"u": [[1.0]] * 3, "v": LISTS}, {"vector_column": "v", "keys": WORDS}, WORDS),
     ],
 )
-def test_columns_are_worked_out(save, columns, options, keys):
+def test_columns_are_inferred(save, columns, options, keys):
     assert pairs(save(columns), **options) == (keys, LISTS)
 
 
@@ -119,8 +128,8 @@ def test_columns_are_worked_out(save, columns, options, keys):
         ({"v": pa.array([], pa.list_(pa.float32()))}, {}, "pass dim="),
     ],
 )
-def test_doubts_about_columns_are_asked(save, columns, options, message):
-    refused(save(columns), message, **options)
+def test_ambiguous_columns_are_rejected(save, columns, options, message):
+    assert_rejected(save(columns), message, **options)
 
 
 def span(name, start, stop, step=1):
@@ -145,7 +154,7 @@ def test_pandas_index_is_a_key_and_never_a_value(save, columns, index, keys):
         assert pairs(save({"0": X, "1": Y} | columns, index=index)) == (keys, LISTS)
 
 
-def test_a_folder_as_spark_leaves_it(tmp_path, save):
+def test_a_folder_written_by_spark_loads(tmp_path, save):
     for name, row in ("day=2/part-10.snappy.parquet", 1), ("day=10/part-0", 2), ("day=2/part-9", 0):
         save({"id": [IDS[row]], "features": [LISTS[row]]}, name)
     for name in "_SUCCESS", "day=2/.part-9.crc", "README.md":
@@ -154,20 +163,22 @@ def test_a_folder_as_spark_leaves_it(tmp_path, save):
     assert open_source(tmp_path, ReadOptions()).describe_row(2) == "row 0 (from 0) of day=10/part-0"
 
     save({"id": [1], "features": [[1.0]]}, "day=11/part-0")
-    refused(tmp_path, "day=11/part-0: row 0 .*length 1, not 2")
+    assert_rejected(tmp_path, "day=11/part-0: row 0 .*length 1, not 2")
     save({"id": ["a"], "features": [LISTS[0]]}, "day=11/part-0")
-    refused(tmp_path, "day=11/part-0: the parts disagree: column 'id' is string here, but int64")
+    assert_rejected(
+        tmp_path, "day=11/part-0: the parts disagree: column 'id' is string here, but int64"
+    )
     (tmp_path / "day=11/part-0").write_bytes(b"damaged")
-    refused(tmp_path, "day=11/part-0: it is damaged")
+    assert_rejected(tmp_path, "day=11/part-0: it is damaged")
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [("id=7", "partitioned by 'id'"), ("_delta_log", "Delta"), ("_temporary", "not finished")],
 )
-def test_folders_that_would_be_misread_are_refused(tmp_path, save, name, message):
+def test_folders_that_would_be_misread_are_rejected(tmp_path, save, name, message):
     save({"title": WORDS, "v": LISTS}, f"{name}/part-0.parquet")
-    refused(tmp_path, message)
+    assert_rejected(tmp_path, message)
 
 
 def save_parts(save, names, keyed=False):
@@ -202,9 +213,9 @@ def test_parts_that_are_numbered_make_a_dense_table(tmp_path, save, names):
         (["part-00002"], "no part comes before"),
     ],
 )
-def test_parts_in_no_known_order_need_keys_or_consent(tmp_path, save, names, cause):
+def test_parts_in_an_unknown_order_need_keys_or_an_option(tmp_path, save, names, cause):
     save_parts(save, names)
-    refused(tmp_path, f"{cause}.*key_column=False")
+    assert_rejected(tmp_path, f"{cause}.*key_column=False")
     assert pairs(tmp_path, key_column=False) == (None, LISTS[: len(names)])
     save_parts(save, names, keyed=True)
     assert pairs(tmp_path) == (IDS[: len(names)], LISTS[: len(names)])
@@ -218,10 +229,12 @@ def test_an_index_that_runs_through_the_parts_shows_their_order(tmp_path, save):
 
 @pytest.mark.parametrize("keyed", [False, True])
 @pytest.mark.parametrize(("numbers", "lacks"), [((0, 2), 1), ((0, 1), 2), ((1, 3), 2)])
-def test_a_part_missing_from_a_counted_set_is_refused(tmp_path, save, keyed, numbers, lacks):
+def test_a_part_missing_from_a_counted_set_is_rejected(tmp_path, save, keyed, numbers, lacks):
     save_parts(save, [f"part-0000{n}-of-00003" for n in numbers], keyed)
     for key_column in None, False:
-        refused(tmp_path, f"2 of the 3 parts .* lacks number {lacks};", key_column=key_column)
+        assert_rejected(
+            tmp_path, f"2 of the 3 parts .* lacks number {lacks};", key_column=key_column
+        )
 
 
 @pytest.mark.parametrize(
@@ -242,7 +255,7 @@ def test_partitions_lose_an_index_that_is_only_in_the_footer(tmp_path, save, ind
     if keys:
         assert pairs(tmp_path) == (keys * 2, LISTS * 2)
     else:
-        refused(tmp_path, "pandas' index.* was lost.*key_column=")
+        assert_rejected(tmp_path, "pandas' index.* was lost.*key_column=")
     assert pairs(tmp_path, key_column=False) == (None, LISTS * 2)
 
 
@@ -257,27 +270,27 @@ def test_partitions_lose_an_index_that_is_only_in_the_footer(tmp_path, save, ind
 )
 def test_a_score_is_not_taken_for_vectors_that_are_not_lists(save, packed):
     path = save({"id": IDS, "e": packed, "score": X, "weight": Y})
-    refused(path, "'e' .*seems to hold vectors")
+    assert_rejected(path, "'e' .*seems to hold vectors")
     assert pairs(path, vector_column=["score", "weight"]) == (IDS, LISTS)
-    refused(save({"e": packed, "score": X}), "'e' .*seems to hold vectors")
+    assert_rejected(save({"e": packed, "score": X}), "'e' .*seems to hold vectors")
 
 
 def test_words_beside_numbers_are_left_out_unless_one_number_remains(save):
     assert pairs(save({"id": IDS, "title": WORDS, "x": X, "y": Y})) == (IDS, LISTS)
-    refused(save({"id": IDS, "title": WORDS, "score": X}), "pass vector_column='score'")
+    assert_rejected(save({"id": IDS, "title": WORDS, "score": X}), "pass vector_column='score'")
 
 
 def test_float_keys_are_converted_if_asked_and_exact(save):
     path = save({"product": [7.0, 8.0, 9.0], "v": LISTS})
-    refused(path, "pass key_type='int64'", key_column="product")
+    assert_rejected(path, "pass key_type='int64'", key_column="product")
     assert pairs(path, key_column="product", key_type="int64") == (IDS, LISTS)
     for bad in 0.5, np.nan, 2**24:
         path = save({"id": np.array([7, bad, 9], "f4"), "v": LISTS})
-        refused(path, "row 1 .*not an integer that float32", key_type="int64")
+        assert_rejected(path, "row 1 .*not an integer that float32", key_type="int64")
 
 
 def test_metadata_that_another_tool_left_stale_is_dropped(tmp_path):
-    path = write(tmp_path / "t.parquet", about(dtype="float16"), IDS, ROWS.astype("f2"))
+    path = write(tmp_path / "t.parquet", table_metadata(dtype="float16"), IDS, ROWS.astype("f2"))
     pq.write_table(pq.read_table(path).set_column(1, "row", [[[0.1]] * 3]), path)
     found = read(path).found
     assert (found.about, found.dtype, found.dim) == (None, "float32", 1)

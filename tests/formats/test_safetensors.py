@@ -5,7 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from binary_support import ROWS, about, chunks_of, pairs, read, refused, write
+from binary_support import ROWS, assert_rejected, chunks_of, pairs, read, table_metadata, write
 from safetensors.numpy import save_file
 
 
@@ -24,14 +24,14 @@ def path(tmp_path):
     return tmp_path / "t.safetensors"
 
 
-def test_f5_bfloat16_keeps_its_range(path):
+def test_bfloat16_keeps_its_range(path):
     bits = np.array([0x3FC0, 0xC020, 0x4800], "<u2").tobytes()
     table = read(raw(path, {"w": entry("BF16", [1, 3], 0, 6)}, bits))
     assert table.found.dtype == "bfloat16" and table.rows.dtype == ml_dtypes.bfloat16
     assert table.rows.tolist() == [[1.5, -2.5, 131072]]
 
 
-def test_the_librarys_files_load(path):
+def test_files_from_the_safetensors_library_load(path):
     tensors = {"w": ROWS.astype("f8"), "keys": np.array([7, 8, 9], "u2"), "on": np.ones(5, bool)}
     save_file(tensors, path, {"format": "pt"})
     assert pairs(path) == ([7, 8, 9], ROWS.tolist())
@@ -57,15 +57,15 @@ def test_the_librarys_files_load(path):
         ({"__metadata__": {"hotrows": "{"}, "w": entry("F32", [2, 1], 0, 8)}, "hotrows metadata"),
     ],
 )
-def test_bad_headers_are_refused(path, header, message):
-    refused(raw(path, header, bytes(8)), message)
+def test_bad_headers_are_rejected(path, header, message):
+    assert_rejected(raw(path, header, bytes(8)), message)
 
 
 def test_an_int8_snapshot_reads_as_float32(path):
     packed = np.zeros((2, 16), np.uint8)
     packed.view("f4")[:, :2] = [[0.1, -3], [2, 0.5]]
     packed[:, 8:11] = [[0, 7, 255], [1, 2, 3]]
-    described = about(3, dtype="int8")
+    described = table_metadata(3, dtype="int8")
     save_file({"keys": np.array([5, 6]), "rows": packed}, path, {"hotrows": described.to_json()})
     table = read(path)
     assert (table.found.dtype, table.found.about, table.keys) == ("float32", described, [5, 6])
@@ -85,17 +85,19 @@ def test_an_int8_snapshot_reads_as_float32(path):
         ({"state": ROWS[:2]}, "'state' should be"),
     ],
 )
-def test_a_file_that_contradicts_itself_is_refused(path, changed, message):
+def test_a_file_that_contradicts_itself_is_rejected(path, changed, message):
     keys = {"key_ends": np.array([1, 2, 3]), "key_bytes": np.array([97, 98, 99], "u1")}
     save_file(
-        keys | {"rows": ROWS} | changed, path, {"hotrows": about(2, None, "string").to_json()}
+        keys | {"rows": ROWS} | changed,
+        path,
+        {"hotrows": table_metadata(2, None, "string").to_json()},
     )
     with chunks_of(1):
-        refused(path, message)
+        assert_rejected(path, message)
 
 
-def test_about_follows_keys_that_are_overruled(path):
-    write(path, about(), [7, 8, 9], ROWS)
-    assert read(path, key_column=False).found.about == about(num_rows=3)
+def test_metadata_follows_overridden_keys(path):
+    write(path, table_metadata(), [7, 8, 9], ROWS)
+    assert read(path, key_column=False).found.about == table_metadata(num_rows=3)
     table = read(path, key_type="string")
-    assert (table.found.about, table.keys) == (about(key_type="string"), ["7", "8", "9"])
+    assert (table.found.about, table.keys) == (table_metadata(key_type="string"), ["7", "8", "9"])

@@ -8,7 +8,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from binary_support import ROWS, about, chunks_of, pairs, read, refused, write
+from binary_support import ROWS, assert_rejected, chunks_of, pairs, read, table_metadata, write
 
 from hotrows import InvalidRequest
 from hotrows._files.detect import open_source
@@ -20,7 +20,7 @@ KEYS = ["a", "bb", "é"]
 def sample(folder, format):
     path = folder / f"t.{format}"
     if format != "npz":
-        return write(path, about(key_type="string"), KEYS, ROWS)
+        return write(path, table_metadata(key_type="string"), KEYS, ROWS)
     np.savez_compressed(path, keys=KEYS, rows=ROWS)
     return path
 
@@ -32,26 +32,26 @@ def hugectr(folder, keys, rows):
 
 
 @pytest.mark.parametrize("format", ["npy", "npz", "safetensors", "parquet"])
-def test_content_tells_the_format(tmp_path, monkeypatch, format):
+def test_the_format_is_detected_from_the_content(tmp_path, monkeypatch, format):
     path = sample(tmp_path, format).rename(tmp_path / "T.CSV")
     monkeypatch.setenv("HOME", str(tmp_path))
     assert read("~/T.CSV").found.format == format
     assert pairs(path, format=format, dim=2) == (KEYS, ROWS.tolist())
-    refused(path, "2 values, but dim=3", dim=3)
-    refused(path, "delimiter= does not apply", delimiter=",")
+    assert_rejected(path, "2 values, but dim=3", dim=3)
+    assert_rejected(path, "delimiter= does not apply", delimiter=",")
 
 
 @pytest.mark.parametrize("name", ["m.npy", "m.parquet", "m.pt", "m.npy.gz", "key"])
 @pytest.mark.parametrize("format", ["csv", "tsv", "word2vec", "word2vec-binary"])
 def test_text_loads_back_under_the_name_of_another_format(tmp_path, name, format):
-    path = write(tmp_path / name, about(key_type="string"), KEYS, ROWS, format=format)
+    path = write(tmp_path / name, table_metadata(key_type="string"), KEYS, ROWS, format=format)
     assert pairs(path) == (KEYS, ROWS.tolist())
-    write(path, about(num_rows=3), None, ROWS, format=format)
+    write(path, table_metadata(num_rows=3), None, ROWS, format=format)
     assert pairs(path)[1] == ROWS.tolist()
 
 
 @pytest.mark.parametrize("format", ["npy", "npz", "safetensors", "parquet"])
-def test_damage_is_refused_or_harmless(tmp_path, format):
+def test_damage_is_rejected_or_harmless(tmp_path, format):
     path = sample(tmp_path, format)
     whole = path.read_bytes()
     # Damage to a header's padding is skipped.
@@ -59,7 +59,7 @@ def test_damage_is_refused_or_harmless(tmp_path, format):
     random = np.random.default_rng(0)
     for size in random.choice(places[1:], 15):
         path.write_bytes(whole[:size])
-        refused(path, "cut short|header|does not start")
+        assert_rejected(path, "cut short|header|does not start")
     for place in random.choice(places, 50):
         damaged = bytearray(whole)
         damaged[place] ^= 1 << random.integers(8)
@@ -73,38 +73,38 @@ def test_damage_is_refused_or_harmless(tmp_path, format):
                 assert table.rows.tolist() == ROWS.tolist()
 
 
-def test_a_hugectr_model(tmp_path):
+def test_a_hugectr_model_loads(tmp_path):
     assert pairs(hugectr(tmp_path, [5, -1, 7], ROWS)) == ([5, -1, 7], ROWS.tolist())
     assert read(tmp_path, key_type="uint64").keys == [5, 2**64 - 1, 7]
-    refused(tmp_path / "emb_vector", "is a folder")
-    refused(hugectr(tmp_path, [5, 6, 7], ROWS[:2]), "16 bytes .* 3 keys")
-    refused(hugectr(tmp_path, [], ROWS[:0]), "pass dim=")
+    assert_rejected(tmp_path / "emb_vector", "is a folder")
+    assert_rejected(hugectr(tmp_path, [5, 6, 7], ROWS[:2]), "16 bytes .* 3 keys")
+    assert_rejected(hugectr(tmp_path, [], ROWS[:0]), "pass dim=")
     assert read(tmp_path, dim=2).keys == []
     (tmp_path / "key").write_bytes(bytes(9))
-    refused(tmp_path, "'key' is cut short")
+    assert_rejected(tmp_path, "'key' is cut short")
     (tmp_path / "key").unlink()
-    refused(tmp_path, "key: .*No such file")
+    assert_rejected(tmp_path, "key: .*No such file")
 
 
 @pytest.mark.parametrize("count", [7, 8])
 def test_hugectr_keys_of_32_bits_are_not_paired_up(tmp_path, count):
     keys, rows = np.arange(count) * 3, np.ones((count, 2), "f4")
     hugectr(tmp_path, keys, rows)
-    refused(tmp_path, "2 values, but dim=1", dim=1)
+    assert_rejected(tmp_path, "2 values, but dim=1", dim=1)
     keys.astype("<u4").tofile(tmp_path / "key")
-    refused(tmp_path, "seems to hold uint32 keys; pass dim=2")
+    assert_rejected(tmp_path, "seems to hold uint32 keys; pass dim=2")
     assert pairs(tmp_path, dim=2) == (keys.tolist(), rows.tolist())
     (keys + 2**31).astype("<u4").tofile(tmp_path / "key")
-    refused(tmp_path, "only if 'key' holds uint32", dim=2)
+    assert_rejected(tmp_path, "only if 'key' holds uint32", dim=2)
 
 
-def test_hugectr_keys_of_64_bits_load_unasked_or_with_their_dim(tmp_path):
+def test_hugectr_keys_of_64_bits_load_with_or_without_dim(tmp_path):
     hashes = np.random.default_rng(0).integers(2**63, size=20).tolist()
     rows = np.ones((20, 2), "f4")
     for keys in hashes, [(n % 3 + 1) << 32 | n + 9 for n in range(20)]:
         assert read(hugectr(tmp_path, keys, rows)).keys == keys
     keys = [(n + 100) << 32 | n for n in range(20)]
-    refused(hugectr(tmp_path, keys, rows), "or dim=2 if they are int64")
+    assert_rejected(hugectr(tmp_path, keys, rows), "or dim=2 if they are int64")
     assert read(tmp_path, dim=2).keys == keys
 
 
@@ -122,20 +122,20 @@ def test_hugectr_keys_of_64_bits_load_unasked_or_with_their_dim(tmp_path):
     ],
     ids=range(8),
 )
-def test_files_that_are_not_what_they_seem(tmp_path, name, content, message):
+def test_misleading_files_get_specific_errors(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
-    refused(tmp_path / name, message)
+    assert_rejected(tmp_path / name, message)
 
 
-def test_paths_that_cannot_be_read(tmp_path):
-    refused(tmp_path / "gone.npy", "No such file")
-    refused(tmp_path, "must hold Parquet parts")
-    refused(tmp_path, "is a folder", format="csv")
+def test_unreadable_paths_are_rejected(tmp_path):
+    assert_rejected(tmp_path / "gone.npy", "No such file")
+    assert_rejected(tmp_path, "must hold Parquet parts")
+    assert_rejected(tmp_path, "is a folder", format="csv")
     os.mkfifo(tmp_path / "pipe")
-    refused(tmp_path / "pipe", "not a regular file")
+    assert_rejected(tmp_path / "pipe", "not a regular file")
     with zipfile.ZipFile(tmp_path / "t.zip", "w") as archive:
         archive.writestr("t.csv", "1,2\n")
-    refused(tmp_path / "t.zip", "unpack it")
+    assert_rejected(tmp_path / "t.zip", "unpack it")
     for path, message in ("", "not a path"), ("a\0", "not a path"), ("s3://b/t", "only local"):
         with pytest.raises(InvalidRequest, match=message):
             read(path)
@@ -158,12 +158,12 @@ def test_paths_that_cannot_be_read(tmp_path):
         ({"tensor": "w"}, "tensor= does not apply"),
     ],
 )
-def test_wrong_options_are_refused(tmp_path, options, message):
+def test_wrong_options_are_rejected(tmp_path, options, message):
     np.save(tmp_path / "t.npy", ROWS)
-    refused(tmp_path / "t.npy", message, **options)
+    assert_rejected(tmp_path / "t.npy", message, **options)
 
 
-def test_text_is_passed_on_and_can_be_given_keys(tmp_path):
+def test_text_goes_to_the_text_readers_and_can_be_given_keys(tmp_path):
     (path := tmp_path / "t").write_text("PAR1,1.5,2\nPAR2,3,4.5\n")
     assert pairs(path) == (["PAR1", "PAR2"], [[1.5, 2], [3, 4.5]])
     path.write_text("1.5,2.5\n3.5,4.5\n")
@@ -171,7 +171,7 @@ def test_text_is_passed_on_and_can_be_given_keys(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["npy", "parquet", "csv"])
-def test_a_file_that_changes_is_refused(tmp_path, format):
+def test_a_file_that_changes_is_rejected(tmp_path, format):
     source = open_source(path := sample(tmp_path, format), ReadOptions())
     assert sum(len(chunk.rows) for _ in range(2) for chunk in source.chunks()) == 6
     sample(tmp_path, format)
@@ -182,7 +182,7 @@ def test_a_file_that_changes_is_refused(tmp_path, format):
         next(source.chunks())
 
 
-def test_a_file_cut_in_the_middle_of_a_read_is_said_to_have_changed(tmp_path):
+def test_a_file_truncated_during_a_read_is_reported_as_changed(tmp_path):
     with chunks_of(1):
         chunks = open_source(path := sample(tmp_path, "npy"), ReadOptions()).chunks()
         next(chunks)

@@ -1,7 +1,7 @@
 """These tests load CSV and TSV files in the many forms that people save them in."""
 
 import pytest
-from text_support import blocks_of, load, refusal
+from text_support import blocks_of, error_message, load
 
 ROWS = [[1.5, 2], [3, -4.25]]
 
@@ -48,7 +48,7 @@ def brief_id(value):
     ],
     ids=brief_id,
 )
-def test_all_these_are_the_same_table(tmp_path, content):
+def test_csv_dialects_give_the_same_table(tmp_path, content):
     for size in (13, 1000):
         with blocks_of(size):
             assert load(tmp_path, content).content == ("string", ["sea", "ice"], ROWS)
@@ -87,7 +87,7 @@ def test_all_these_are_the_same_table(tmp_path, content):
     ],
     ids=brief_id,
 )
-def test_which_column_is_the_key(tmp_path, content, options, keys):
+def test_the_key_column_is_inferred(tmp_path, content, options, keys):
     assert load(tmp_path, content, **options).content[1:] == (keys, ROWS)
 
 
@@ -95,10 +95,10 @@ def keyed(keys):
     return "key,v\n" + "".join(f"{key},0.5\n" for key in keys)
 
 
-def test_f6_large_keys_are_exact(tmp_path):
+def test_large_keys_are_exact(tmp_path):
     keys = [9007199254740992, 9007199254740993, 18446744073709551615]
     assert load(tmp_path, keyed(keys)).content[:2] == ("uint64", keys)
-    assert refusal(tmp_path, keyed([*keys, ""])) == "line 5: the key is blank"
+    assert error_message(tmp_path, keyed([*keys, ""])) == "line 5: the key is blank"
 
 
 @pytest.mark.parametrize(
@@ -119,16 +119,16 @@ def test_f6_large_keys_are_exact(tmp_path):
         (["007", "+8", "9.0", "-01"], {"key_type": "int64"}, "int64", [7, 8, 9, -1]),
     ],
 )
-def test_key_types(tmp_path, written, options, key_type, keys):
+def test_the_key_type_is_inferred(tmp_path, written, options, key_type, keys):
     with blocks_of(4):  # The first block alone must not decide the key type.
         assert load(tmp_path, keyed(written), **options).content[:2] == (key_type, keys or written)
 
 
 @pytest.mark.parametrize("odd", ["Average", "mean", "6O"])
-def test_a_few_words_among_integer_keys_are_asked_about(tmp_path, odd):
+def test_a_few_words_among_integer_keys_are_ambiguous(tmp_path, odd):
     for keys, line in ([*range(150), odd], 152), ([odd, *range(150)], 2):
         with blocks_of(300):
-            message = refusal(tmp_path, keyed(keys))
+            message = error_message(tmp_path, keyed(keys))
         assert message.startswith(f"line {line}: the key '{odd}'") and "key_type=" in message
         for option in "key_type", "live_key_type":
             assert load(tmp_path, keyed(keys), **{option: "string"}).keys == list(map(str, keys))
@@ -203,15 +203,15 @@ def test_many_words_far_down_make_the_keys_strings(tmp_path):
     ],
     ids=brief_id,
 )
-def test_refusals(tmp_path, content, options, message):
-    assert message in refusal(tmp_path, content, **options)
+def test_bad_files_get_specific_errors(tmp_path, content, options, message):
+    assert message in error_message(tmp_path, content, **options)
 
 
 def test_a_few_rows_typed_under_letters_may_have_a_dimension_of_integers(tmp_path):
     assert load(tmp_path, "id,x,y\n7,0.5,1\n9,1.5,2\n").rows.tolist() == [[0.5, 1], [1.5, 2]]
 
 
-def test_details_say_what_was_worked_out(tmp_path):
+def test_details_report_what_was_inferred(tmp_path):
     found = load(tmp_path, "Films\n;id;v0;v1\n0;7;1,5;2\n".encode("utf-16")).found
     assert found.format == "csv"
     assert found.details == {

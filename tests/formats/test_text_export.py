@@ -64,13 +64,13 @@ def test_a_spreadsheet_leaves_keys_alone(tmp_path, format, delimiter):
 
 @pytest.mark.parametrize("format", ["word2vec", "word2vec-binary"])
 @pytest.mark.parametrize("key", ["ice cap", "a\nb", "a\tb", "", "2.0"])
-def test_f9_word2vec_refuses_a_key_that_would_not_load_back(format, key):
+def test_word2vec_rejects_a_key_that_would_not_load_back(format, key):
     with pytest.raises(InvalidRequest) as caught:
         exported(format, ["1", key], ONES, "string")
     assert f"the key {key!r}" in str(caught.value)
 
 
-def test_the_largest_dim(tmp_path):
+def test_the_largest_dim_loads_back(tmp_path):
     rows = np.random.default_rng(0).normal(size=(1, 16_384)).astype("f4")
     for format in ("csv", "word2vec"):
         assert (load(tmp_path, exported(format, [5], rows, "int64")).rows == rows).all()

@@ -76,7 +76,7 @@ def as_saved(rng, keys, rows):
     return text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
 
 
-def test_habits_change_nothing(tmp_path):
+def test_formatting_conventions_do_not_change_the_table(tmp_path):
     rng = random.Random(1)
     for _ in range(ROUNDS):
         key_type = rng.choice(["int64", "uint64", "string"])
@@ -109,9 +109,9 @@ def damaged(rng, data, format):
 
 
 @pytest.mark.parametrize("format", SINKS)
-def test_damage_is_refused_or_harmless(tmp_path, format):
+def test_damage_is_rejected_or_harmless(tmp_path, format):
     rng = random.Random(format)
-    refused = 0
+    assert_rejected = 0
     for _ in range(ROUNDS):
         key_type = rng.choice(["int64", "string"])
         keys = random_keys(rng, key_type, "abcé")
@@ -122,5 +122,5 @@ def test_damage_is_refused_or_harmless(tmp_path, format):
                 assert load(tmp_path, data).content == (key_type, keys, rows.tolist()), data
         except InvalidRequest as error:
             assert str(error).startswith(str(tmp_path))
-            refused += 1
-    assert refused > ROUNDS // 2
+            assert_rejected += 1
+    assert assert_rejected > ROUNDS // 2

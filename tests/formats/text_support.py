@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from binary_support import about
+from binary_support import table_metadata
 
 from hotrows import InvalidRequest
 from hotrows._common.chunks import Chunk
@@ -51,7 +51,7 @@ def load(folder, content, name="table", **options):
     return read(path, **options)
 
 
-def refusal(folder, content, name="table", **options):
+def error_message(folder, content, name="table", **options):
     """Return the error message without the file's name, which must be its prefix."""
     with pytest.raises(InvalidRequest) as caught:
         load(folder, content, name, **options)
@@ -73,7 +73,7 @@ class Unseekable(io.BytesIO):
 def exported(format, keys, rows, key_type=None, zipped=False):
     """Return a table's file, written in two chunks. With no key type it is dense."""
     num_rows = None if key_type else len(rows)
-    table = about(rows.shape[1], num_rows, key_type or "int64", rows.dtype.name)
+    table = table_metadata(rows.shape[1], num_rows, key_type or "int64", rows.dtype.name)
     keys = np.array(keys, object if key_type == "string" else key_type) if key_type else None
     out = Unseekable()
     sink = text.SINKS[format](out, table, len(rows))

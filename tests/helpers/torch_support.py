@@ -58,7 +58,7 @@ def lossy(server, name):
         yield proxy, Embedding(db.table(name))
 
 
-def hurried(layer):
+def short_timeout(layer):
     """Within this context, the layer's client has a short timeout."""
     return mock.patch.object(layer.table._body._client, "_timeout", 0.5)
 
@@ -80,7 +80,7 @@ def train_dlrm(tables, optimizer, device, seed):
     return losses, {name: value.cpu().numpy() for name, value in dense.items()}
 
 
-class Twin(dlrm.DLRM):
+class PlainTorchDlrm(dlrm.DLRM):
     """This is the DLRM example in plain torch on the CPU, starting from the tables' current rows."""
 
     def __init__(self, tables, optimizer):
@@ -103,7 +103,7 @@ class Twin(dlrm.DLRM):
     def embed(self, batch):
         return [bag(*batch.bags[name]) for name, bag in self.bags.items()]
 
-    def assert_tracked(self, tables, losses, dense):
+    def assert_matches(self, tables, losses, dense):
         """Train on the mean of the ranks' losses, and compare. Rank r's data has seed r."""
         first = {name: rows.detach().clone() for name, rows in self.rows.items()}
         own = []

@@ -18,7 +18,7 @@ from examples.local_server import LocalServer
 from hotrows import SGD, InvalidRequest
 from hotrows.torch import Embedding, EmbeddingBag, Optimizer
 from support import T, make, rows_of
-from torch_support import Twin, hurried, lossy, torch_device, train_dlrm, version
+from torch_support import PlainTorchDlrm, lossy, short_timeout, torch_device, train_dlrm, version
 
 
 def join(path, rank):
@@ -64,12 +64,12 @@ def train(rank, tables, device):
     return train_dlrm(tables, "adagrad", device, seed=rank)
 
 
-def test_dlrm_tracks_its_local_twin(ranks, remote, device):
+def test_dlrm_matches_plain_torch(ranks, remote, device):
     tables = dlrm.create_tables(remote, "adagrad")
-    twin, before = Twin(tables, "adagrad"), version(tables["users"])
+    plain, before = PlainTorchDlrm(tables, "adagrad"), version(tables["users"])
     losses, dense = zip(*ranks(train, tables, torch_device(device)), strict=True)
     assert version(tables["users"]) == before + 200
-    twin.assert_tracked(tables, losses, dense[1])
+    plain.assert_matches(tables, losses, dense[1])
 
 
 def accumulate(rank, table):
@@ -162,7 +162,7 @@ def scale(rank, table, as_view):
 
 
 @pytest.mark.parametrize("as_view", [False, True])
-def test_scaled_gradients_are_refused(ranks, table, as_view):
+def test_scaled_gradients_are_rejected(ranks, table, as_view):
     assert all("GradScaler" in message for message in ranks(scale, table, as_view))
     assert rows_of(table) == T
 
@@ -172,7 +172,7 @@ def lose_a_step(rank, server):
         optimizer = Optimizer(layer)
         proxy.fates = ["request"] * 1000
         layer(rank).sum().backward()
-        with hurried(layer):
+        with short_timeout(layer):
             error = failure_of(optimizer)
         proxy.fates = []
         layer(2 + rank).sum().backward()
@@ -180,7 +180,7 @@ def lose_a_step(rank, server):
     return error
 
 
-def test_the_next_step_settles_an_unanswered_one(ranks, server, table):
+def test_the_next_step_retries_an_unacknowledged_step(ranks, server, table):
     for error in ranks(lose_a_step, server.address):
         assert isinstance(error, hotrows.OutcomeUnknown) and "next step()" in str(error)
     assert rows_of(table) == (torch.tensor(T) - 0.5).tolist()
@@ -216,6 +216,6 @@ def use_join(rank, table):
         return str(failure_of(Optimizer(model)))
 
 
-def test_uneven_inputs_are_refused(ranks, table):
+def test_uneven_inputs_are_rejected(ranks, table):
     assert all("join()" in message for message in ranks(use_join, table))
     assert rows_of(table) == T

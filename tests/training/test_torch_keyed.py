@@ -53,7 +53,7 @@ def test_padding_is_zeros_and_never_becomes_a_key(db, key_type, padding, a, b):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("key_type", "a", "b"), [("int64", 5, 2**40), ("string", "ice", "мир")])
-def test_a_column_of_bags(db, key_type, a, b):
+def test_a_layer_accepts_a_column_of_bags(db, key_type, a, b):
     table = db.create_table("keyed", dim=2, key_type=key_type)
     table.put([a, b], T[:2])
     layer = EmbeddingBag(table, mode="sum")
@@ -63,7 +63,7 @@ def test_a_column_of_bags(db, key_type, a, b):
         assert layer(ids, per_sample_weights=weights).tolist() == [[7, 10], [0, 0], [12, 16]]
 
 
-def test_string_keys(db):
+def test_layers_accept_string_keys(db):
     table = db.create_table("words", dim=2, key_type="string", optimizer=SGD(lr=1))
     table.put(["a", "b"], T[:2])
     bag = EmbeddingBag(table, mode="sum")
@@ -81,7 +81,7 @@ def test_string_keys(db):
         Embedding(table, padding_idx=0)
 
 
-def test_an_empty_keyed_table_of_zeros_is_pointed_out(local):
+def test_an_empty_keyed_table_of_zeros_gives_a_warning(local):
     table = local.create_table("zeros", dim=2)
     with pytest.warns(UserWarning, match="'zeros' is empty.*may never learn"):
         Optimizer(Embedding(table))

@@ -62,7 +62,7 @@ def assert_twins(db, device, kind, arguments, **options):
     ],
     ids=["flat", "int32-cube", "strided", "scalar", "scalar-padding", "empty"],
 )
-def test_embedding(db, device, ids, padding_idx):
+def test_embedding_matches_torch(db, device, ids, padding_idx):
     assert_twins(db, device, Embedding, [ids], padding_idx=padding_idx)
 
 
@@ -79,7 +79,7 @@ def test_embedding(db, device, ids, padding_idx):
     ],
     ids=["offsets", "last-offset", "2d", "2d-last-offset", "no-ids"],
 )
-def test_embedding_bag(db, device, ids, offsets, last, mode, padding_idx):
+def test_embedding_bag_matches_torch(db, device, ids, offsets, last, mode, padding_idx):
     arguments = [torch.tensor(ids, dtype=torch.int64), offsets and torch.tensor(offsets)]
     options = {"include_last_offset": last, "padding_idx": padding_idx, **mode}
     assert_twins(db, device, EmbeddingBag, arguments, **options)
@@ -88,7 +88,7 @@ def test_embedding_bag(db, device, ids, offsets, last, mode, padding_idx):
 @pytest.mark.parametrize("padding_idx", [None, 2])
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("shape", [(8,), (2, 4)])
-def test_per_sample_weights(db, device, shape, learned, padding_idx):
+def test_per_sample_weights_match_torch(db, device, shape, learned, padding_idx):
     weights = torch.linspace(-1, 2, 8).view(shape).requires_grad_(learned)
     offsets = torch.tensor([0, 1, 1, 6]) if len(shape) == 1 else None
     arguments = [torch.tensor(IDS).view(shape), offsets, weights]
@@ -111,7 +111,7 @@ def test_weights_in_a_tensor_for_each_bag_get_their_gradients(local):
     assert [each.grad.tolist() for each in weights] == [[3, 7], [15]]
 
 
-def test_bags_as_lists_and_as_jagged_tensors(local):
+def test_bags_may_be_lists_or_jagged_tensors(local):
     bag = EmbeddingBag(make(local), mode="sum")
     ids, weights = [[0, 1], [], [3]], [[2.0, 1.0], [], [0.5]]
 
@@ -143,14 +143,14 @@ def test_bags_as_lists_and_as_jagged_tensors(local):
         ([[0, 1], [0], [1.0]], {"mode": "sum"}, r"per_sample_weights have shape \(1,\)"),
     ],
 )
-def test_bad_bags_are_named(local, arguments, options, message):
+def test_bad_bags_get_specific_errors(local, arguments, options, message):
     with pytest.raises(InvalidRequest, match=message):
         EmbeddingBag(make(local), **options)(*map(torch.tensor, arguments))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 @pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
-def test_what_a_layer_cannot_do_is_refused(local, kind):
+def test_unsupported_layer_features_are_rejected(local, kind):
     table = make(local)
     for option, value in ("max_norm", 1.0), ("scale_grad_by_freq", True), ("padding_idx", 4):
         with pytest.raises(InvalidRequest, match=option):
@@ -170,12 +170,12 @@ def test_what_a_layer_cannot_do_is_refused(local, kind):
             capture(kind(table), (torch.tensor([[0]]),))
 
 
-def test_an_unknown_mode_is_refused(local):
+def test_an_unknown_mode_is_rejected(local):
     with pytest.raises(InvalidRequest, match="mode must be"):
         EmbeddingBag(make(local), mode="min")
 
 
-def test_a_padding_row_that_is_not_zeros_is_pointed_out(local):
+def test_a_padding_row_that_is_not_zeros_gives_a_warning(local):
     with pytest.warns(UserWarning, match="padding reads as row 1") as caught:
         layer = Embedding(make(local), padding_idx=1)
     assert caught[0].filename == __file__
@@ -215,7 +215,7 @@ def test_fetch_is_one_request(remote, server):
     assert all(output.requires_grad for output in outputs)
 
 
-def test_what_fetch_refuses(local, remote):
+def test_fetch_rejects_invalid_calls(local, remote):
     here, there = Embedding(make(local)), Embedding(make(remote))
     assert fetch([]) == []
     with pytest.raises(InvalidRequest, match="different servers"):
@@ -227,7 +227,7 @@ def test_what_fetch_refuses(local, remote):
 
 
 @pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
-def test_fetch_refuses_to_skip_a_forward(local, kind):
+def test_fetch_rejects_to_skip_a_forward(local, kind):
     class Plain(kind):
         def __init__(self, rows):
             super().__init__(make(local, rows))
@@ -315,7 +315,7 @@ def test_a_compiled_training_step_trains(local):
 @pytest.mark.parametrize(
     ("layer_on", "ids_on"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")]
 )
-def test_cuda_tensors_on_a_side_stream(db, layer_on, ids_on):
+def test_cuda_tensors_work_on_a_side_stream(db, layer_on, ids_on):
     need_gpu()
     need_torch_gpu()
     table = make(db, optimizer=SGD(lr=1))

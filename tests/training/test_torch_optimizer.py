@@ -48,7 +48,7 @@ def test_layers_that_share_a_table_take_one_step(remote):
     assert other[1].tolist() == pytest.approx([2.99, 3.99])
 
 
-def test_more_gradients_than_a_request_has_ops(table):
+def test_a_step_may_have_more_gradients_than_a_request_has_ops(table):
     layers = nn.ModuleList([Embedding(table), EmbeddingBag(table)])
     optimizer, before = Optimizer(layers, lr=2**-10), version(table)
     for _ in range(512):
@@ -68,7 +68,7 @@ def test_a_gradient_is_applied_once(model, table):
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("whose", ["optimizer", "model", "layer"])
-def test_zero_grad_discards(model, table, whose, set_to_none):
+def test_zero_grad_discards_the_tables_gradients(model, table, whose, set_to_none):
     optimizer = Optimizer(model)
     model(torch.tensor([0])).backward()
     loss = model(ONE)
@@ -129,7 +129,7 @@ def test_a_hand_written_step_leaves_the_tables_alone(model, table, update, clear
 
 
 @pytest.mark.parametrize("whose", ["optimizer", "model"])
-def test_a_step_whose_gradients_were_all_discarded_says_so(model, table, whose):
+def test_a_step_whose_gradients_were_all_discarded_warns(model, table, whose):
     optimizer = Optimizer(model)
     model(ONE).backward()
     {"optimizer": optimizer, "model": model}[whose].zero_grad()
@@ -154,7 +154,7 @@ def test_only_a_backward_pass_leaves_gradients(model, table):
     assert rows_of(table) == STEPPED
 
 
-def test_a_frozen_layer_does_not_learn_until_thawed(model, table):
+def test_a_frozen_layer_does_not_learn_until_unfrozen(model, table):
     optimizer = Optimizer(model.requires_grad_(False))
     model[1].requires_grad_(True)
     for expected in T, STEPPED:
@@ -164,7 +164,7 @@ def test_a_frozen_layer_does_not_learn_until_thawed(model, table):
         model.requires_grad_(True)
 
 
-def test_closures_checkpointing_and_autocast(model, table):
+def test_closures_checkpointing_and_autocast_work(model, table):
     def closure():
         with torch.autocast("cpu", torch.bfloat16):
             loss = checkpoint(model, ONE, use_reentrant=False)
@@ -186,7 +186,7 @@ def test_closures_checkpointing_and_autocast(model, table):
     ],
     ids=["step", "lambda", "cosine", "one-cycle"],
 )
-def test_schedulers(local, schedule):
+def test_schedulers_change_the_learning_rate(local, schedule):
     lrs = {"a": 0.1, "b": 0.4}
     tables = [make(local, name=name, optimizer=Adagrad(lr=lr)) for name, lr in lrs.items()]
     ours = nn.ModuleList(map(Embedding, tables))
@@ -212,7 +212,7 @@ def test_a_state_dict_restores_the_learning_rates(model, table, tmp_path):
     assert table[1].tolist() == [2.75, 3.75]
 
 
-def test_a_refused_step_changes_no_table(local, table):
+def test_a_rejected_step_changes_no_table(local, table):
     other = make(local, name="other")
     layers = nn.ModuleList([Embedding(table), Embedding(other)])
     optimizer = Optimizer(layers)
@@ -226,7 +226,7 @@ def test_a_refused_step_changes_no_table(local, table):
     assert rows_of(table) == STEPPED
 
 
-def test_a_refused_step_can_be_taken_again(local, model, table):
+def test_a_rejected_step_can_be_taken_again(local, model, table):
     optimizer = Optimizer(model)
     model(ONE).backward()
     local.drop_table("T")
@@ -253,7 +253,7 @@ def halve(parameters):
     ],
     ids=["norm", "max-norm", "value", "halve", "data"],
 )
-def test_clipping_says_that_it_misses_the_tables(model, table, device, change):
+def test_clipping_warns_that_it_misses_the_tables(model, table, device, change):
     model.to(torch_device(device))
     model(ONE).backward()
     with pytest.warns(UserWarning, match="leaves those of hotrows tables as they are"):
@@ -264,7 +264,7 @@ def test_clipping_says_that_it_misses_the_tables(model, table, device, change):
     assert rows_of(table) == STEPPED
 
 
-def test_what_the_optimizer_refuses(model, remote):
+def test_the_optimizer_rejects_invalid_arguments(model, remote):
     with pytest.raises(InvalidRequest, match="the model itself, not a generator"):
         Optimizer(model.parameters())
     with pytest.raises(InvalidRequest, match="has no hotrows.torch"):
@@ -281,7 +281,7 @@ def test_what_the_optimizer_refuses(model, remote):
         optimizer.step()
 
 
-def test_a_table_of_zeros_is_pointed_out(local):
+def test_a_table_of_zeros_gives_a_warning(local):
     table = local.create_table("zeros", dim=2, num_rows=4)
     with pytest.warns(UserWarning, match="'zeros' is empty.*may never learn") as caught:
         Optimizer(Embedding(table))
@@ -295,7 +295,7 @@ def test_a_table_of_zeros_is_pointed_out(local):
 
 @pytest.mark.parametrize("cleared", [False, True])
 @pytest.mark.parametrize(("forgotten", "passes"), [("Optimizer", 5), ("copy", 5), ("step", 1000)])
-def test_gradients_that_nothing_applies_are_pointed_out(model, forgotten, passes, cleared):
+def test_gradients_that_nothing_applies_give_a_warning(model, forgotten, passes, cleared):
     if forgotten != "Optimizer":
         Optimizer(model)
     if forgotten == "copy":
@@ -308,7 +308,7 @@ def test_gradients_that_nothing_applies_are_pointed_out(model, forgotten, passes
         model(ONE).backward()
 
 
-def test_an_optimizer_that_is_copied_with_its_model_counts(model, table):
+def test_an_optimizer_copied_with_its_model_stays_registered(model, table):
     model, optimizer = copy.deepcopy((model, Optimizer(model)))
     for _ in range(8):
         (model(ONE) / 8).backward()

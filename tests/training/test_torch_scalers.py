@@ -32,7 +32,7 @@ def assert_refused(step):
 
 
 @pytest.mark.parametrize("given", ["nothing", "all", "the dense part", "the tables", "unscale_"])
-def test_whatever_the_scaler_is_given(model, table, device, given):
+def test_scaled_gradients_are_rejected_whatever_the_scaler_is_given(model, table, device, given):
     on = torch_device(device)
     optimizer, scaler = Optimizer(model.to(on)), torch.amp.GradScaler(on)
     scaler.scale(model(ONE)).backward()
@@ -56,7 +56,7 @@ def test_whatever_the_scaler_is_given(model, table, device, given):
 
 
 @pytest.mark.parametrize("kind", [torch.amp.GradScaler, Subclass])
-def test_a_scaler_that_replaces_a_disabled_one(model, table, kind):
+def test_a_scaler_that_replaces_a_disabled_one_is_detected(model, table, kind):
     optimizer, scaler = Optimizer(model), kind("cpu", enabled=False)
     scaler.scale(model(ONE)).backward()
     scaler.step(optimizer)
@@ -67,7 +67,7 @@ def test_a_scaler_that_replaces_a_disabled_one(model, table, kind):
     assert rows_of(table) == STEPPED
 
 
-def test_a_scaler_that_is_hidden_from_the_collector(model, table):
+def test_a_scaler_hidden_from_the_collector_is_detected(model, table):
     optimizer, scaler = Optimizer(model), torch.amp.GradScaler("cpu")
     gc.freeze()
     try:
@@ -88,7 +88,7 @@ def test_a_scaler_may_train_the_rest_of_a_model_with_frozen_tables(model, table)
     assert rows_of(table) == T and model[1].weight.tolist() == [[-2, -3]]
 
 
-def test_other_factors_are_applied_without_a_search_each(model, table, monkeypatch):
+def test_manual_loss_scaling_does_not_search_the_heap_each_time(model, table, monkeypatch):
     unused, disabled = torch.amp.GradScaler("cpu"), torch.amp.GradScaler("cpu", enabled=False)
     optimizer, searches, search = Optimizer(model), [], gc.get_referrers
     monkeypatch.setattr(gc, "get_referrers", lambda *of: searches.append(1) or search(*of))

@@ -13,7 +13,7 @@ import hotrows
 from examples import dlrm
 from hotrows.torch import Embedding, Optimizer, fetch
 from support import ROOT, data_file
-from torch_support import Twin, torch_device, train_dlrm, version
+from torch_support import PlainTorchDlrm, torch_device, train_dlrm, version
 
 
 def test_movielens_by_raw_ids_matches_the_reference(remote, device):
@@ -55,12 +55,12 @@ def test_movielens_by_raw_ids_matches_the_reference(remote, device):
 
 
 @pytest.mark.parametrize("optimizer", dlrm.OPTIMIZERS)
-def test_dlrm_tracks_its_local_twin(remote, device, optimizer):
+def test_dlrm_matches_plain_torch(remote, device, optimizer):
     tables = dlrm.create_tables(remote, optimizer)
-    twin, before = Twin(tables, optimizer), version(tables["users"])
+    plain, before = PlainTorchDlrm(tables, optimizer), version(tables["users"])
     losses, dense = train_dlrm(tables, optimizer, torch_device(device), seed=0)
     assert version(tables["users"]) == before + 200
-    twin.assert_tracked(tables, [losses], dense)
+    plain.assert_matches(tables, [losses], dense)
 
 
 def test_the_dlrm_example_learns(monkeypatch):

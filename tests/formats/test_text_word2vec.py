@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from text_support import blocks_of, load, read, refusal
+from text_support import blocks_of, error_message, load, read
 
 from hotrows import InvalidRequest
 from hotrows._files.source import ReadOptions
@@ -42,7 +42,7 @@ def test_files_that_gensim_ships_load_as_it_reads_them():
         assert rows.sum(dtype="f8") == pytest.approx(expected["sum_float64"], abs=1e-6)
 
 
-def test_f1_keys_may_have_spaces(tmp_path):
+def test_keys_may_have_spaces(tmp_path):
     loaded = load(tmp_path, "sea 1 2\nice cap 3 4\np\xa0q 5 6\n")
     assert loaded.content == ("string", ["sea", "ice cap", "p\xa0q"], [[1, 2], [3, 4], [5, 6]])
     assert load(tmp_path, '. .  . 1 2\n, 3 4\n" 5 6\n').keys == [". .  .", ",", '"']
@@ -51,29 +51,29 @@ def test_f1_keys_may_have_spaces(tmp_path):
 
 def test_a_number_at_the_end_of_a_key_may_be_a_value_too_many(tmp_path):
     text = "sea 1 2\napollo 11 3 4\nice 5 6\n"
-    assert refusal(tmp_path, text).startswith("line 2: more than 2 values, unless the key is")
+    assert error_message(tmp_path, text).startswith("line 2: more than 2 values, unless the key is")
     assert load(tmp_path, text, dim=2).keys == ["sea", "apollo 11", "ice"]
-    assert refusal(tmp_path, text, dim=1) == "line 1: its dim is 2, not dim=1"
+    assert error_message(tmp_path, text, dim=1) == "line 1: its dim is 2, not dim=1"
 
 
-def test_f2_a_key_cut_within_a_character(tmp_path):
+def test_a_key_truncated_within_a_character_is_rejected(tmp_path):
     data = binary([b"tea", b"caf\xc3"], [[1, 2], [3, 4]])
-    assert refusal(tmp_path, data).startswith("invalid UTF-8 in record 2")
+    assert error_message(tmp_path, data).startswith("invalid UTF-8 in record 2")
     assert load(tmp_path, data, encoding="latin-1").keys == ["tea", "caf\xc3"]
 
 
 @pytest.mark.parametrize("size", [4, 1000])
 @pytest.mark.parametrize("declared", [0, 1, 3])
-def test_f3_the_declared_count_is_checked(tmp_path, declared, size):
+def test_the_declared_count_is_checked(tmp_path, declared, size):
     message = f"the header declares {declared} rows, but the file has 2"
     data = binary([b"a", b"b"], [[1, 2], [3, 4]])
     with blocks_of(size):
-        assert refusal(tmp_path, f"{declared} 2\nsea 1.5 2.5\nice 3.5 4.5\n") == message
-        assert refusal(tmp_path, b"%d" % declared + data[1:]) == message
+        assert error_message(tmp_path, f"{declared} 2\nsea 1.5 2.5\nice 3.5 4.5\n") == message
+        assert error_message(tmp_path, b"%d" % declared + data[1:]) == message
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_a_preposterous_count_is_refused_at_open(tmp_path, pack):
+def test_an_impossible_count_is_rejected_at_open(tmp_path, pack):
     for data in (b"9000000000 1\n" + b"a 1\n" * 9, binary([b"a"] * 9, [[1]] * 9, count=9 * 10**9)):
         (tmp_path / "t").write_bytes(pack(data))
         with blocks_of(8), pytest.raises(InvalidRequest, match="9000000000 rows, but .* has 9"):
@@ -94,7 +94,7 @@ def test_a_preposterous_count_is_refused_at_open(tmp_path, pack):
         ("word2vec-binary", binary([b"sea", b"ice"], SEA[2], end=b"")),
     ],
 )
-def test_the_content_tells_the_format(tmp_path, format, content):
+def test_the_text_format_is_detected_from_the_content(tmp_path, format, content):
     data = content.encode() if isinstance(content, str) else content
     for size, name, packed in ((1, "T.CSV", data), (99, "t.bin", gzip.compress(data))):
         with blocks_of(size):
@@ -108,18 +108,18 @@ def test_values_are_rounded_by_way_of_float64(tmp_path):
     assert loaded.rows[0].tolist() == [np.float32(float(cell)) for cell in cells]
 
 
-def test_lines_of_numbers_alone(tmp_path):
+def test_lines_of_only_numbers_may_or_may_not_have_keys(tmp_path):
     np.savetxt(tmp_path / "t", [[1.5, 2], [3, 4.5]], header="two by two")
     assert read(tmp_path / "t").content == (None, None, [[1.5, 2], [3, 4.5]])
     text = "7 0.5 1\n9 2 3\n"
-    assert "pass key_column=0, or key_column=False" in refusal(tmp_path, text)
+    assert "pass key_column=0, or key_column=False" in error_message(tmp_path, text)
     assert load(tmp_path, text, key_column=0).keys == load(tmp_path, text, format="glove").keys
     assert load(tmp_path, text, key_column=0).content == ("int64", [7, 9], [[0.5, 1], [2, 3]])
     assert load(tmp_path, "1 2\n3 4\n", key_column=False).rows.tolist() == [[1, 2], [3, 4]]
     assert load(tmp_path, "1 2\n3 4\n", format="glove").keys == [1, 3]
 
 
-def test_ids_that_savetxt_wrote_as_floats(tmp_path):
+def test_ids_that_savetxt_wrote_as_floats_are_detected(tmp_path):
     ids, rows = [10, -3, 0, 2**53 - 1], np.arange(8).reshape(4, 2) + 0.5
     np.savetxt(path := tmp_path / "t", np.c_[ids, rows])
     assert read(path, key_type="int64").content == ("int64", ids, rows.tolist())
@@ -141,7 +141,7 @@ def test_word2vec_may_have_a_word_among_ids(tmp_path):
     assert load(tmp_path, "4 1\n</s> 1\n7 1\n8 1\n9 1\n").keys == ["</s>", "7", "8", "9"]
 
 
-def test_options_for_glove(tmp_path):
+def test_options_apply_to_glove_files(tmp_path):
     assert load(tmp_path, "word x y\nsea 1.5 2\nice 3 -4", header=True).content == SEA
     assert load(tmp_path, "sea 1,5 2\nice 3 -4", decimal=",").content == SEA
     assert load(tmp_path, "sea 1.5 2\nice 3 -4".encode("utf-16-le"), encoding="utf-16-le").keys
@@ -190,16 +190,16 @@ def test_options_for_glove(tmp_path):
     ],
     ids=lambda value: value[:24] if isinstance(value, str) and value.isascii() else "",
 )
-def test_refusals(tmp_path, content, options, message):
-    assert message in refusal(tmp_path, content, **options)
+def test_bad_files_get_specific_errors(tmp_path, content, options, message):
+    assert message in error_message(tmp_path, content, **options)
 
 
 def test_an_endless_line_is_not_kept_in_memory(tmp_path):
     data = gzip.compress(b"a 1\n" + b"b" * (9 << 20), 1)
-    assert refusal(tmp_path, data).startswith("line 2: longer than")
+    assert error_message(tmp_path, data).startswith("line 2: longer than")
 
 
-def test_where(tmp_path):
+def test_rows_are_located_by_line_or_record(tmp_path):
     with blocks_of(5):
         source = load(tmp_path, "\n3 1\na 1\n\n\nb 2\nc 3").source
         assert [source.describe_row(row) for row in range(3)] == ["line 3", "line 6", "line 7"]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
-from binary_support import ROWS, about, chunks_of, pairs, read, seeded, write
+from binary_support import ROWS, chunks_of, pairs, read, seeded, table_metadata, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -48,7 +48,7 @@ def test_a_table_loads_back_the_same(tmp_path, format, data, kind, dtype, dim, s
     resume &= format == "safetensors" and dtype != "int8"
     state = random.random((count, 2 * dim), np.float32) if resume else None
     shape = (count, "int64") if keys is None else (None, kind)
-    described = about(dim, *shape, dtype, *((Adam(), 12) if resume else ()))
+    described = table_metadata(dim, *shape, dtype, *((Adam(), 12) if resume else ()))
     with chunks_of(chunk):
         table = read(write(tmp_path / f"t.{format}", described, keys, rows, state, step=step))
     assert (table.keys, table.found.key_type or "dense") == (keys, kind)
@@ -62,7 +62,10 @@ def test_a_table_loads_back_the_same(tmp_path, format, data, kind, dtype, dim, s
 
 
 def test_files_open_with_their_own_libraries(tmp_path):
-    words, described = ["ice cap", "a\nb", "é"], about(key_type="string", optimizer=Adam(), steps=1)
+    words, described = (
+        ["ice cap", "a\nb", "é"],
+        table_metadata(key_type="string", optimizer=Adam(), steps=1),
+    )
     path = write(tmp_path / "t.safetensors", described, words, ROWS, np.tile(ROWS, 2))
     assert {name: a.tolist() for name, a in safetensors.numpy.load_file(path).items()} == {
         "key_ends": [7, 10, 12],
@@ -70,18 +73,20 @@ def test_files_open_with_their_own_libraries(tmp_path):
         "rows": ROWS.tolist(),
         "key_bytes": list("".join(words).encode()),
     }
-    write(path, about(key_type="string"), [], ROWS[:0])
+    write(path, table_metadata(key_type="string"), [], ROWS[:0])
     assert safetensors.numpy.load_file(path)["rows"].shape == (0, 2)
     records = np.load(write(tmp_path / "t.npy", described, words, ROWS))
     assert (records["key"].tolist(), records["row"].tolist()) == (words, ROWS.tolist())
-    assert np.array_equal(np.load(write(tmp_path / "t.npy", about(2, 3), None, ROWS)), ROWS)
+    assert np.array_equal(
+        np.load(write(tmp_path / "t.npy", table_metadata(2, 3), None, ROWS)), ROWS
+    )
     table = pq.read_table(write(tmp_path / "t.parquet", described, words, ROWS))
     assert table.to_pydict() == {"key": words, "row": ROWS.tolist()}
 
 
-def test_a_key_that_npy_would_change_is_refused(tmp_path):
+def test_a_key_that_npy_would_change_is_rejected(tmp_path):
     with pytest.raises(InvalidRequest, match=r"t.npy: the key 'b\\x00' ends in a NUL"):
-        write(tmp_path / "t.npy", about(key_type="string"), ["a", "c", "b\0"], ROWS)
+        write(tmp_path / "t.npy", table_metadata(key_type="string"), ["a", "c", "b\0"], ROWS)
     assert not os.listdir(tmp_path)
 
 
@@ -97,7 +102,9 @@ def test_a_key_that_npy_would_change_is_refused(tmp_path):
     ],
 )
 def test_the_extension_or_format_picks_the_writer(tmp_path, name, format, found):
-    path = write(tmp_path / name, about(key_type="string"), ["a", "b", "c"], ROWS, format=format)
+    path = write(
+        tmp_path / name, table_metadata(key_type="string"), ["a", "b", "c"], ROWS, format=format
+    )
     assert read(path).found.format == found
     assert pairs(path) == (["a", "b", "c"], ROWS.tolist())
     if name.lower().endswith(".gz"):
@@ -115,15 +122,15 @@ def test_the_extension_or_format_picks_the_writer(tmp_path, name, format, found)
         (".", "npy", False, "not a regular file"),
     ],
 )
-def test_a_bad_target_is_refused_at_once(tmp_path, name, format, state, message):
+def test_a_bad_target_is_rejected_at_once(tmp_path, name, format, state, message):
     with pytest.raises(InvalidRequest, match=message):
         Target(tmp_path / name, format, state)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("format", [*FORMATS, "csv.gz"])
-def test_s2_the_older_file_stands_until_the_commit(tmp_path, format):
-    described = about(key_type="string")
+def test_the_older_file_remains_until_the_commit(tmp_path, format):
+    described = table_metadata(key_type="string")
     path = write(tmp_path / f"t.{format}", described, ["a", "b", "c"], ROWS)
     older, target = path.read_bytes(), Target(path, None, False)
     chunk = Chunk(np.array(["z"], object), ROWS[:1])
@@ -142,23 +149,23 @@ def test_s2_the_older_file_stands_until_the_commit(tmp_path, format):
     assert os.listdir(tmp_path) == [path.name] and pairs(path) == (["z"], [[1, 2]])
 
 
-def test_a_failing_disk_is_named_and_leaves_nothing(tmp_path, monkeypatch):
+def test_a_disk_failure_is_reported_and_leaves_no_file(tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    path = write(tmp_path / "t.npy", about(2, 3), None, ROWS)
+    path = write(tmp_path / "t.npy", table_metadata(2, 3), None, ROWS)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(StorageError, match="t.npy: .*No space left"):
-        write(path, about(2, 3), None, -ROWS)
+        write(path, table_metadata(2, 3), None, -ROWS)
     assert os.listdir(tmp_path) == ["t.npy"] and pairs(path) == (None, ROWS.tolist())
 
 
 def test_permissions_and_links_are_as_after_a_plain_write(tmp_path):
     (tmp_path / "plain").touch()
-    path = write(tmp_path / "t.npy", about(2, 3), None, ROWS)
+    path = write(tmp_path / "t.npy", table_metadata(2, 3), None, ROWS)
     assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
     path.chmod(0o600)
     (link := tmp_path / "latest.npy").symlink_to(path)
-    write(link, about(2, 3), None, -ROWS)
+    write(link, table_metadata(2, 3), None, -ROWS)
     assert link.is_symlink() and stat.S_IMODE(path.stat().st_mode) == 0o600
     assert pairs(path) == (None, (-ROWS).tolist())

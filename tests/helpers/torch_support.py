@@ -81,7 +81,7 @@ def train_dlrm(tables, optimizer, device, seed):
 
 
 class PlainTorchDlrm(dlrm.DLRM):
-    """This is the DLRM example in plain torch on the CPU, starting from the tables' current rows."""
+    """This is the DLRM example in plain torch on the CPU, starting from the tables' rows."""
 
     def __init__(self, tables, optimizer):
         bags = {

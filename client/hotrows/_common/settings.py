@@ -1,4 +1,4 @@
-"""This module defines a table's settings and initialisers, and validates them for SDK and server."""
+"""This module defines and validates a table's settings, including its row initialisers."""
 
 import hashlib
 from collections.abc import Mapping

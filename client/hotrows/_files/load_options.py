@@ -58,7 +58,7 @@ def read_options(chosen: dict[str, Any], live: Settings | None) -> ReadOptions:
 
 
 class Wanted(NamedTuple):
-    """A `ResolvedTable` holds a new table's settings and step count, and whether state is loaded."""
+    """A `ResolvedTable` holds a new table's settings and steps, and whether to load state."""
 
     settings: Settings
     steps: int

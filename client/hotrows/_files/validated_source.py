@@ -22,7 +22,7 @@ def _signature(status: os.stat_result) -> tuple[int, ...]:
 
 
 class FileChangeDetector:
-    """A `FileChangeDetector` records files' status before they are read, and raises if it changes."""
+    """A `FileChangeDetector` raises if a file has changed since it was added to the detector."""
 
     def __init__(self) -> None:
         self.signatures: dict[str, tuple[int, ...]] = {}

@@ -1,4 +1,4 @@
-"""This module has the layers' base class, and `fetch`, which reads several layers in one request."""
+"""This module has the layers' base class, and `fetch`, which batches their reads."""
 
 import functools
 import warnings
@@ -19,7 +19,7 @@ _P = ParamSpec("_P")
 
 
 class PlannedRead(NamedTuple):
-    """A `PlannedRead` holds a layer's selection, and the function that turns its rows into output."""
+    """A `PlannedRead` holds a layer's selection, and a function that builds the output."""
 
     selection: RowSelection
     finish: Callable[[ReadResult], torch.Tensor]

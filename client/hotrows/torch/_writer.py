@@ -15,7 +15,7 @@ def _cause(error: Error) -> str:
 
 
 class Writer:
-    """A `Writer` sends each step's write, and retries an unacknowledged write before the next one."""
+    """A `Writer` sends each step's write, after retrying any unacknowledged earlier write."""
 
     def __init__(self, client: Client) -> None:
         self._client = client

@@ -255,7 +255,7 @@ class ParquetSource(Source):
     def _in_bands(
         self, batches: _Batches, length: int, step: int
     ) -> Generator[NDArray[Any], None, None]:
-        """Read a long, wide row group in bands of columns through a temporary file, to save memory."""
+        """Save memory by reading a wide row group in bands of columns, via a temporary file."""
         names, dtype = self._values, row_dtype(self._stored)
         bands = [names[i : i + _COLUMNS_AT_ONCE] for i in range(0, len(names), _COLUMNS_AT_ONCE)]
         with tempfile.TemporaryFile() as spill, ExitStack() as stack:

@@ -18,7 +18,7 @@ SECOND_COUNT_LINE = (
 
 
 class ConcatenationChecker:
-    """A `ConcatenationChecker` rejects joined files that have no count line.
+    """A `ConcatenationChecker` rejects concatenated files that have no count line.
 
     It looks for a repeated header and for a byte order mark at the start of a line.
     The constructor's `text` is the header line as it is written in the file.

@@ -1,4 +1,4 @@
-"""This module splits a text file into blocks of numbered lines, and has helpers for string arrays."""
+"""This module splits a text file into blocks of numbered lines, and has string helpers."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""The server's log, on standard error."""
+"""This module configures the server's log messages, which go to standard error."""
 
 import contextlib
 import datetime
@@ -16,11 +16,15 @@ _log = logging.getLogger("hotrows")
 
 
 class LogFormat(enum.StrEnum):
+    """A `LogFormat` is a value of the --log-format option."""
+
     PLAIN = "plain"
     JSON = "json"
 
 
 class _Json(logging.Formatter):
+    """A `_Json` formats each log record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
         line = {
@@ -40,13 +44,13 @@ def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:
 
 @contextlib.contextmanager
 def logging_as(form: LogFormat) -> Iterator[None]:
-    """With JSON, what ends the server is a line of JSON too."""
+    """Configure logging. With JSON, an error that ends the server is logged as JSON too."""
     handler = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(plain if form is LogFormat.PLAIN else _Json())
     logging.basicConfig(handlers=[handler])
     _log.setLevel(logging.INFO)
-    # gRPC's core writes lines of its own, past `logging`: one for each failed handshake, even.
+    # gRPC's core writes its own lines without using `logging`, even one for each failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR" if form is LogFormat.PLAIN else "NONE")
     if form is LogFormat.PLAIN:
         yield

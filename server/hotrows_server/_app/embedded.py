@@ -1,4 +1,7 @@
-"""The transport of an engine in the caller's own process: arrays go by address, not by message."""
+"""This module runs the engine in the caller's process, behind the SDK's `Transport` interface.
+
+Arrays are passed by address rather than serialised. The work itself is done in `_service`.
+"""
 
 import contextlib
 import os
@@ -38,6 +41,7 @@ _open_transports: "weakref.WeakValueDictionary[str, EmbeddedTransport]" = (
 
 
 def _reopen(token: str) -> "EmbeddedTransport":
+    """Return the transport that a pickled handle refers to, if it is open in this process."""
     if (transport := _open_transports.get(token)) is None:
         raise Unavailable(
             "this table belongs to an engine that is closed or inside another process; to share "
@@ -47,18 +51,21 @@ def _reopen(token: str) -> "EmbeddedTransport":
 
 
 def _close(store: Store, pid: int) -> None:
+    """Close the store, except in a forked child, whose parent still owns it."""
     if os.getpid() == pid:
         store.close()
 
 
 class _EmbeddedLoad(LoadCall):
+    """An `_EmbeddedLoad` applies each step of a load at once, and queues its reply."""
+
     def __init__(self, transport: "EmbeddedTransport") -> None:
         self._transport, self._draft = transport, transport.store.draft()
         self.max_message_bytes = transport.store.engine.max_message_bytes
         self._replies: deque[pb.LoadReply] = deque()
 
     async def send(self, step: pb.LoadRequest | LoadRows, deadline: float) -> None:
-        _ = self._transport.store  # It may have been closed.
+        _ = self._transport.store  # This raises if the client has been closed.
         try:
             reply = bulk.run_load_step(self._draft, step)
         except Error as error:
@@ -73,6 +80,11 @@ class _EmbeddedLoad(LoadCall):
 
 
 class EmbeddedTransport(Transport):
+    """An `EmbeddedTransport` connects a client to a Store in the same process.
+
+    Its methods are coroutines to fit the interface, but they block and never suspend.
+    """
+
     def __init__(self, store: Store) -> None:
         self._open_store: Store | None = store
         self._pid = os.getpid()
@@ -180,5 +192,5 @@ def open(
             store = Store(open_engine(device), storage)
             store.open()
         undo.pop_all()
-    # With no network to wait for, a default limit could only cut long work short.
+    # There is no network to wait for, so a default timeout could only cut long work short.
     return hotrows.Client(EmbeddedTransport(store), None)

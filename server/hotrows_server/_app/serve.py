@@ -1,4 +1,4 @@
-"""The server's life: listen, serve, and stop when told to or when its device fails."""
+"""This module starts the server, and runs it until it is told to stop or its device fails."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ def _serve_metrics(metrics: Metrics, healthy: Callable[[], bool], address: Addre
 
 
 def _open_lane(lanes: LaneListener, options: ServerOptions) -> LaneOffer | str:
-    """Return what to offer clients, or why there is nothing."""
+    """Open the lane port. Return the offer for clients, or the reason that there is none."""
     listener = options.listener
     if listener.lane_port is None:
         why = "the server has --lane-port off"
@@ -71,7 +71,7 @@ async def _exit_after_failure(
 ) -> NoReturn:
     health_service.stop()
     _log.critical("%s has failed (%s); exiting, to be restarted", device, cause)
-    # Meanwhile health checks get their answer, and requests get the cause.
+    # During this pause, health checks report the failure and requests fail with its cause.
     await asyncio.sleep(FLUSH_SECONDS)
     logging.shutdown()
     # Freeing a failed device's memory, or joining a thread that waits for it, can hang.
@@ -79,7 +79,10 @@ async def _exit_after_failure(
 
 
 class _Server:
-    """The process that owns the device. With workers, it takes gRPC calls from them alone."""
+    """A `_Server` is the owner process, which holds the device and the Store.
+
+    If there are workers, they take the clients' gRPC calls, and the owner takes only theirs.
+    """
 
     def __init__(self, store: Store, options: ServerOptions) -> None:
         engine = store.engine
@@ -125,7 +128,9 @@ class _Server:
         )
         if options.metrics is not None:
             _serve_metrics(metrics, self._healthy, options.metrics)
-        lane = _open_lane(self.lanes, options)  # Last, or any free port might be one of those.
+        # The lane port is opened last. If it is "any free port", it could otherwise take the port
+        # that was requested for gRPC or the metrics.
+        lane = _open_lane(self.lanes, options)
         dense = ComputeHandlers(store, grpc_server, metrics)
         rows = RowHandlers(
             self._dispatcher.run,
@@ -166,10 +171,12 @@ class _Server:
         self._health.start()
 
     async def recover(self) -> None:
+        """Recover the tables from disk, and then start to accept requests."""
         try:
             await asyncio.to_thread(self._store.open)
         except Exception:
-            if not self._stop.is_set():  # Otherwise that is what cut it short.
+            # An error during a stop only means that recovery was cut short.
+            if not self._stop.is_set():
                 self._stop.set()
                 raise
         else:
@@ -177,7 +184,7 @@ class _Server:
             _log.info("ready")
 
     async def run(self, port: int) -> None:
-        """Until told to stop."""
+        """Run the background tasks until the server is told to stop."""
         monitor = SlowClientMonitor(
             self._grpc_server.connections,
             _queue_info(self._store),

@@ -1,4 +1,4 @@
-"""Plans as the engine takes them from this process: by address."""
+"""This module passes the arrays of a plan to the engine by address, without copying them."""
 
 from typing import Any
 
@@ -17,11 +17,16 @@ def address_of(array: Array) -> int:
 
 
 def describe(plans: list[Plan]) -> tuple[list[tuple[Any, ...]], bool]:
-    """Return them, and whether any array is on the GPU. The caller keeps the arrays alive."""
+    """Return the plans in the engine's form, and whether any array is on the GPU.
+
+    Each array becomes (address, dtype, shape, bytes, is on the GPU). The caller must keep the
+    arrays alive while the engine uses them.
+    """
     references: list[tuple[Any, ...]] = []
     on_gpu = False
     for plan in plans:
-        if plan.kind == LOOKUP and type(plan.ids) is np.ndarray:  # The engine takes it as it is.
+        # The engine reads NumPy ids directly, which is faster than building a reference here.
+        if plan.kind == LOOKUP and type(plan.ids) is np.ndarray:
             references.append(plan)
             continue
         fields: list[Any] = list(plan)

@@ -1,4 +1,4 @@
-"""Arrays that stay on the GPU, for an engine in the caller's process."""
+"""This module exchanges GPU arrays with a caller in the same process, through CuPy."""
 
 import importlib
 import sys
@@ -32,21 +32,22 @@ def adopt(value: Any, gpu: int) -> Array:
 
 
 def empty(shape: Any, dtype: Any, like: Array) -> Array:
+    """Allocate a CuPy array on the same device as `like`."""
     cupy = sys.modules["cupy"]
     with like.device:
         return cupy.empty(shape, dtype)
 
 
 def share(array: Any, gpu: int | None) -> Array:
-    """Return a CuPy view of a dense array, which the caller's stream waits for."""
+    """Return a CuPy view of a dense array, and make the caller's stream wait for its values."""
     cupy = sys.modules["cupy"]
     with cupy.cuda.Device(gpu):
         return cupy.from_dlpack(array)
 
 
 def wait_for_caller(gpu: int | None) -> None:
-    """Wait until arrays made on the caller's stream are ready.
+    """Block until the arrays that were made on the caller's stream are ready.
 
-    The engine's streams could wait instead, but other callers' requests would wait with them.
+    The engine's streams could wait instead, but that would delay other callers' requests too.
     """
     sys.modules["cupy"].cuda.get_current_stream(gpu).synchronize()

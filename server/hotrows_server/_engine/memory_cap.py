@@ -1,4 +1,4 @@
-"""--memory: a cap on all that the process takes of its device."""
+"""This module implements --memory, which caps the process's total use of its device's memory."""
 
 import contextlib
 import logging
@@ -24,7 +24,11 @@ def _processes(gpu: Any) -> dict[int, int | None]:
 
 
 class MemoryCap:
-    """Make it before the engine is opened, so that it can tell which process is ours."""
+    """A `MemoryCap` parses the --memory option and applies it to an engine.
+
+    Create it before the engine is opened. It notes which processes already use a GPU, so that it
+    can later recognise this process in NVML's list.
+    """
 
     def __init__(self, text: str) -> None:
         match = re.fullmatch(
@@ -35,7 +39,7 @@ class MemoryCap:
                 f"--memory must be a size with its unit, like 8GiB, 500MB or 75%, not {brief(text)}"
             )
         self._text, self._amount, self._percent = text, float(match[1]), bool(match[2])
-        if match[3]:  # A bare G is binary, as it is to Docker.
+        if match[3]:  # A unit without "B", such as G, is a power of 1024, as in Docker.
             self._amount *= (1000 if match[4] == "b" else 1024) ** ("kmgt".index(match[3]) + 1)
         self._others: set[int] = set()
         with contextlib.suppress(pynvml.NVMLError):
@@ -44,10 +48,11 @@ class MemoryCap:
                 self._others |= set(_processes(pynvml.nvmlDeviceGetHandleByIndex(index)))
 
     def _context_bytes(self, engine: Engine) -> int:
-        """Return what the open engine takes of its GPU. CUDA itself cannot say."""
+        """Return the GPU memory that the newly opened engine uses. CUDA cannot report this."""
         with contextlib.suppress(pynvml.NVMLError):
             used = _processes(pynvml.nvmlDeviceGetHandleByUUID(engine.device_uuid))
-            # In a container NVML may give the host's ids, and ours is then the new one.
+            # In a container, NVML may report the host's process ids. This process is then the one
+            # that was not listed before.
             new = used.keys() - self._others
             ours = {os.getpid()} & new or new
             if len(ours) == 1 and (size := used[ours.pop()]):
@@ -56,7 +61,7 @@ class MemoryCap:
         return min(total - free, _LARGEST_CONTEXT)
 
     def apply(self, engine: Engine) -> None:
-        engine.failure()  # So that what a first kernel takes is counted.
+        engine.failure()  # This runs a kernel, so that the memory for a first launch is counted.
         total = engine.memory()[1]
         limit = min(total, int(total * self._amount / 100 if self._percent else self._amount))
         taken = self._context_bytes(engine) if engine.device_uuid else 0

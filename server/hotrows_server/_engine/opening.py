@@ -1,4 +1,4 @@
-"""Opens the native engine on the device that was asked for."""
+"""This module opens the native engine on the requested device."""
 
 import logging
 import re

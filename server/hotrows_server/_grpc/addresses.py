@@ -1,4 +1,4 @@
-"""Addresses to listen on."""
+"""This module parses and checks the addresses that the server listens on."""
 
 import errno
 import ipaddress
@@ -12,11 +12,14 @@ from hotrows._wire.grpc_calls import resolve
 
 
 def plain_ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """Parse an IP address without its zone, and turn an IPv4-mapped one into IPv4."""
     address = ipaddress.ip_address(text.partition("%")[0])
     return getattr(address, "ipv4_mapped", None) or address
 
 
 class Address(NamedTuple):
+    """An `Address` is a host and a port. Its methods' errors name the command-line `option`."""
+
     host: str
     port: int
 
@@ -55,9 +58,10 @@ class Address(NamedTuple):
             raise self.listen_error(option, error) from None
 
     def require_free(self, option: str) -> tuple[socket.AddressFamily, Any]:
-        """gRPC gives no cause, and starts if just one of a name's addresses is free.
+        """Return the first of the host's addresses that can be bound, or raise `Unavailable`.
 
-        Returns the first that can be listened on.
+        This check is needed because gRPC does not say why it failed to bind, and because it starts
+        even if only one of a host name's addresses is free.
         """
         usable, failure = [], OSError("it has no address")
         for family, target in self.targets(option):

@@ -1,4 +1,4 @@
-"""Who may do what."""
+"""This module checks a call's token, and decides whether the call may read and write."""
 
 import hashlib
 import hmac
@@ -15,11 +15,13 @@ _SHORT_TOKEN = 16
 
 
 def _digest(token: str) -> bytes:
-    """Digests are of one length, so the time to compare them shows not even a token's."""
+    """Hash a token. Digests have one length, so a comparison cannot leak the token's length."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
 class Access:
+    """An `Access` holds the server's access rules: its two tokens and --read-only."""
+
     def __init__(self, token: str | None, read_token: str | None, read_only: bool) -> None:
         if token is not None and token == read_token:
             raise InvalidRequest(
@@ -43,7 +45,7 @@ class Access:
         return cls(tokens["HOTROWS_TOKEN"], tokens["HOTROWS_READ_TOKEN"], read_only)
 
     def check(self, metadata: Iterable[tuple[str, Any]]) -> Denied | None:
-        """Raise Denied unless a call may read. Return the refusal of its writes, if any."""
+        """Raise `Denied` if a call may not read. If it may not write, return the error for that."""
         if not self.needs_token:
             return self._why_read_only
         values = [value for key, value in metadata if key == "authorization"]

@@ -1,4 +1,4 @@
-"""The one way in for every call: its token is checked before a byte of its request is read."""
+"""This module admits every gRPC call, and checks its token before any of its request is read."""
 
 import asyncio
 import enum
@@ -17,23 +17,33 @@ from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.failures import ErrorReporter, end_call
 from hotrows_server._grpc.sockets import socket_name
 
-# Returns the one reply, or sends a stream of them and returns None.
+# A handler returns the call's only reply, or sends a stream of replies and returns None.
 Handler = Callable[[Call], Awaitable[bytes | None]]
 
 
 class Permission(enum.Enum):
+    """A `Permission` is the level of access that an RPC requires of its caller."""
+
     NONE = enum.auto()
     READ = enum.auto()
     WRITE = enum.auto()
 
 
 class Route(NamedTuple):
+    """A `Route` says how one RPC is served."""
+
     handler: Handler
     permission: Permission
-    streams: bool  # Its replies.
+    streams: bool  # Whether the RPC sends a stream of replies.
 
 
 class CallGuard:
+    """A `CallGuard` admits each call, runs its handler, and turns errors into gRPC statuses.
+
+    To be admitted, a call needs a valid token, a server that has recovered its tables, and room
+    under the limit on streams.
+    """
+
     def __init__(
         self,
         access: Access,
@@ -49,7 +59,8 @@ class CallGuard:
         self._instance = instance
 
     def handler(self, route: Route) -> Any:
-        # Alike on the wire, but gRPC would take in all of a unary request before asking us.
+        # Every RPC is registered as taking a stream of requests. That is the same on the wire, and
+        # it stops gRPC from receiving a whole unary request before the token has been checked.
         serve: Any = functools.partial(self._serve, route)
         if route.streams:
             return grpc.stream_stream_rpc_method_handler(serve)
@@ -86,7 +97,8 @@ class CallGuard:
             if call is None or call.end_error is None:
                 raise
             error = call.end_error
-            if not isinstance(error, Unavailable):  # Which an idle call gets, and is no failure.
+            # An idle call is ended with Unavailable, which does not count as a failure.
+            if not isinstance(error, Unavailable):
                 self._errors.record(error)
         except grpc.aio.AbortError:  # The handler has ended the call.
             raise
@@ -94,8 +106,9 @@ class CallGuard:
             raise asyncio.CancelledError from None
         except Exception as raised:
             error = self._errors.record(raised)
-        # Out here, where no traceback keeps the request while the status waits to leave. An
-        # earlier exception has one too, which `raise ... from None` hides but does not drop.
+        # The call is ended outside the `except` block, so that no traceback keeps the request alive
+        # while the status waits to be sent. Chained exceptions have tracebacks too, which `raise
+        # ... from None` hides but does not free.
         error.__context__ = error.__cause__ = None
         if call is not None:
             call.sending(0)

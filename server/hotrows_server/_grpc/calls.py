@@ -1,4 +1,4 @@
-"""A gRPC call, and the connection that it came by."""
+"""This module has the server's records of a gRPC call and of the connection that carries it."""
 
 import asyncio
 import math
@@ -10,23 +10,31 @@ from typing import Any
 from hotrows import Denied, Error, InvalidRequest
 from hotrows_server._grpc.sockets import socket_name
 
-_FRAMING_BYTES = 64  # About what HTTP/2 and TLS add to a small message.
+_FRAMING_BYTES = 64  # HTTP/2 and TLS add about this much to a small message.
 
 
 class Connection:
-    """What the server takes for one client: each gets a fair share of the queue and the streams."""
+    """A `Connection` is one gRPC connection, which counts as one client for fairness.
+
+    Each client gets a fair share of the engine's queue and of the limit on streams.
+    """
 
     def __init__(self, peer: str, number: int | None = None) -> None:
         self.name = socket_name(peer)
-        # Its lanes name it by this, so another client must not be able to guess it.
+        # The client's lanes identify it by this number, so other clients must not be able to guess
+        # it.
         self.number = number or 1 + secrets.randbits(63)
-        self.calls: dict[Call, None] = {}  # The oldest first.
-        self.delivered_bytes = 0  # Of the bytes that came by it, those that gRPC no longer holds.
-        self.reply_permits = 0  # In the Window.
+        self.calls: dict[Call, None] = {}  # This is an ordered set, with the oldest call first.
+        self.delivered_bytes = 0  # These are the received bytes that gRPC no longer holds.
+        self.reply_permits = 0  # The ReplyLimiter keeps this count.
 
 
 class Call:
-    """Handlers receive and send through this, so that it is known what each call is holding."""
+    """A `Call` is one gRPC call, or one of the concurrent requests of a pipelined stream.
+
+    Handlers receive and send through it, so that the server knows what each call is waiting for and
+    how much memory it holds.
+    """
 
     __slots__ = (
         "connection",
@@ -46,15 +54,17 @@ class Call:
         self.context = context
         self.connection = connection
         self.write_denial = write_denial
-        self.waiting = False  # For a request, of which a part may have come.
-        self.has_pending_work = False  # Whether ending it while it waits would lose something.
+        self.waiting = False  # Whether it is waiting for a request, which may have partly arrived.
+        self.has_pending_work = False  # Whether ending the call while it waits would lose work.
         self.unsent_requests: Collection[
             Call
-        ] = ()  # If it has many requests, those with a reply to send.
-        self.sending_since = 0.0  # On `time.perf_counter`, while a reply has yet to leave.
+        ] = ()  # For a pipelined stream, these are the requests whose replies have yet to be sent.
+        # This is when the unsent reply became ready, on `time.perf_counter`, or 0 if there is none.
+        self.sending_since = 0.0
         self.reply_bytes = 0
         self.end_error: Error | None = None
-        # What holds the next reply's place, whether it writes, and whom to tell once it has left.
+        # These are the object that holds the next reply's queue slot, whether the request is a
+        # write, and the callback to run once the reply has been sent.
         self.pending_reply: tuple[Any, bool, Callable[[Call, Any, bool], None]] | None = None
         task = asyncio.current_task()
         assert task is not None
@@ -77,27 +87,29 @@ class Call:
         return message
 
     async def request(self) -> bytes:
-        """As `receive`, for a call that must have one."""
+        """Return the next request, or raise `InvalidRequest` if there is none."""
         if (message := await self.receive()) is None:
             raise InvalidRequest("the call ended without a request")
         return message
 
     async def send(self, reply: bytes) -> None:
-        """Return once the reply has left, so a caller that stops reading is sent nothing more."""
+        """Send a reply and wait until it has left, so a caller that stops reading gets no more."""
         self.sending(len(reply))
         await self.context.write(reply)
         self.sent()
 
     def sending(self, size: int) -> None:
+        """Record that a reply of this size, or the call's status, is waiting to be sent."""
         self.sending_since, self.reply_bytes = time.perf_counter(), size
 
     def sent(self) -> None:
+        """Record that the reply has left or been dropped, and release its queue slot."""
         if self.pending_reply is not None:
             (holder, writes, on_sent), self.pending_reply = self.pending_reply, None
             on_sent(self, holder, writes)
         self.sending_since = 0.0
 
     def end(self, error: Error) -> None:
-        """End a call that is running no request."""
+        """End the call with an error. The call must be waiting rather than running a request."""
         self.waiting, self.end_error = False, error
         self.task.cancel()

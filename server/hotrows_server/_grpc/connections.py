@@ -1,4 +1,4 @@
-"""The open calls, by connection, and the bound on their number."""
+"""This module tracks the open calls of each connection, and shares the server among clients."""
 
 import asyncio
 import weakref
@@ -11,7 +11,9 @@ from hotrows_server._grpc.calls import Call, Connection
 CLIENT_HEADER = "hotrows-client"
 
 _SHARE_FACTOR = (
-    3  # A client may hold this many times what it leaves free, as in the engine's queue.
+    # A client may hold three times as many streams as remain free, which is 75% of those that other
+    # clients are not using. The engine's queue has the same rule.
+    3
 )
 
 
@@ -20,14 +22,17 @@ def _evicted_error() -> Unavailable:
 
 
 class Connections:
+    """A `Connections` tracks the open calls by connection, and enforces --max-streams."""
+
     def __init__(self, max_streams: int, report: Callable[[int], None] = lambda _: None) -> None:
-        """`report` is told the number of calls whenever that changes."""
+        """`report` is called with the number of open calls whenever that number changes."""
         self.max_streams = max_streams
         self._report = report
         # A connection outlives its calls, and gRPC does not say when it has closed.
         self.by_peer: dict[str, Connection] = {}
         self.calls: dict[Call, None] = {}
-        # Health checks need no token, so they take no room from calls that do.
+        # Health checks need no token, so they have a separate limit and cannot crowd out other
+        # calls.
         self._health_checks: dict[Call, None] = {}
 
     def __iter__(self) -> Iterator[Call]:
@@ -35,13 +40,14 @@ class Connections:
         yield from self._health_checks
 
     def open(self, context: Any, write_denial: Denied | None) -> Call:
-        """Raises Overloaded."""
+        """Register a call, or raise `Overloaded` if its client has used up its share."""
         connection = self._connection(context)
         if len(connection.calls) > _SHARE_FACTOR * (self.max_streams - len(self.calls) - 1):
             self._make_room(connection)
         return self._add(self.calls, Call(context, connection, write_denial))
 
     def open_health_check(self, context: Any) -> Call:
+        """Register a health check. At the limit, the oldest one is evicted."""
         if len(self._health_checks) >= self.max_streams:
             self._evict(next(iter(self._health_checks)))
         call = Call(context, self._connection(context), Denied("a health check changes nothing"))
@@ -77,7 +83,7 @@ class Connections:
             call.end(_evicted_error())
 
     def _make_room(self, connection: Connection) -> None:
-        """Take an idle stream from a client that has more, so that a hoard shuts nobody out."""
+        """Evict an idle stream of a client that has more calls, so that no client is shut out."""
         own = len(connection.calls)
         busier = [each for each in self.by_peer.values() if len(each.calls) > own]
         for other in sorted(busier, key=lambda each: -len(each.calls)):
@@ -92,19 +98,26 @@ class Connections:
 
 
 class ForwardedConnections(Connections):
-    """Of an owner, whose workers say which client each call is for."""
+    """A `ForwardedConnections` tracks the calls that workers forward to the owner.
+
+    A worker sends the client's number in a header, and each number counts as one connection.
+    """
 
     def _connection(self, context: Any) -> Connection:
         number = dict(context.invocation_metadata()).get(CLIENT_HEADER, "")
         if (known := self.by_peer.get(number)) is None:
-            # A health check needs no key, and so may not be a worker's.
+            # A health check needs no key, so it may not come from a worker and its header may be
+            # invalid.
             given = int(number) if number.isdecimal() and len(number) < 20 else None
             known = self.by_peer[number] = Connection("a worker", given)
         return known
 
 
 class PerClientLock:
-    """A client has one request in the queue at a time, so clients take turns."""
+    """A `PerClientLock` lets each client have one request in a thread pool's queue at a time.
+
+    Clients therefore alternate, and no client can fill the queue.
+    """
 
     def __init__(self) -> None:
         self._locks: weakref.WeakKeyDictionary[Connection, asyncio.Lock] = (

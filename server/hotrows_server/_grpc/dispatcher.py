@@ -1,4 +1,4 @@
-"""Runs serialised reads and writes on the engine, without blocking the event loop."""
+"""This module runs serialised reads and writes on the engine, without blocking the event loop."""
 
 import asyncio
 import contextlib
@@ -14,11 +14,12 @@ from hotrows_server._metrics import Metrics
 from hotrows_server._native import Job, Stale, peek
 from hotrows_server._store import Store
 
-# Seconds that the loop spins for a batch. A small one is done sooner than the loop could be woken.
+# The event loop spins this long for a batch, because a small batch finishes sooner than a sleeping
+# loop could be woken.
 _SPIN_SECONDS = 100e-6
-# Messages from this size are copied on another thread, so that small ones do not wait behind them.
+# Messages of this size or more are copied on another thread, so that they do not delay small ones.
 _LARGE_BYTES = 4 << 20
-# Past this size, a job's own memory is freed before its reply is sent, rather than after.
+# If a reply is larger than this, its job's memory is freed before it is sent rather than after.
 _SHRINK_BYTES = 1 << 20
 
 
@@ -30,11 +31,17 @@ def too_many_large_requests() -> Overloaded:
 
 
 def unvalidated_op(message: bytes, writes: bool | None) -> str:
-    """Return what metrics call a request whose ops are not known."""
+    """Return the metrics' label for a request that failed before its ops were known."""
     return "write" if (peek(message)[1] if writes is None else writes) else "read"
 
 
 class Dispatcher:
+    """A `Dispatcher` takes each read or write from validation to its serialised reply.
+
+    It validates the request, reserves its memory, submits the job, waits for the engine's eventfd,
+    and encodes the reply. The job keeps its queue slot until the reply has been sent.
+    """
+
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._engine = store.engine
         self._validate = store.engine.check
@@ -45,7 +52,8 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(4, "hotrows-copy")
         self._submit = store.engine.submit
-        self._batches: tuple[list[Job], list[Job]] = ([], [])  # By whether they write.
+        # These are the reads and the writes that wait to be submitted together.
+        self._batches: tuple[list[Job], list[Job]] = ([], [])
         self._running: dict[Job, asyncio.Future[None]] = {}
         self._loop.add_reader(self._engine.finished_fd, self._wake)
 
@@ -70,7 +78,9 @@ class Dispatcher:
                     )
                 if not reserved:
                     await self._loop.run_in_executor(self._threads, job.reserve)
-                if call is self._last_caller:  # Nobody else is about: there is no batch to gather.
+                # No other call has submitted a job since this call's last one, so there is no batch
+                # to wait for.
+                if call is self._last_caller:
                     self._submit([job], _SPIN_SECONDS)
                 else:
                     self._last_caller = call
@@ -82,7 +92,7 @@ class Dispatcher:
                     await self._limiter.acquire(call)
                 try:
                     reply = job.reply(_SHRINK_BYTES) or await self._large_reply(job, call)
-                except Stale:
+                except Stale:  # This loop is `retry_if_stale` for steps that must be awaited.
                     seconds_left = job.seconds_left
                     self._limiter.release(call)
                     job.try_close()
@@ -104,7 +114,8 @@ class Dispatcher:
     async def _validate_large(
         self, message: bytes, writes: bool | None, timeout: float, client: int
     ) -> tuple[Job, str, bool, bool]:
-        # These wait for a thread before they have a place in the queue.
+        # Large requests wait for a thread before they have a queue slot, so they need their own
+        # limit.
         if self._unvalidated_bytes + len(message) > self._engine.queue_limit[1]:
             raise too_many_large_requests()
         self._unvalidated_bytes += len(message)
@@ -116,7 +127,7 @@ class Dispatcher:
             self._unvalidated_bytes -= len(message)
 
     async def _submit_with_others(self, job: Job, writes: bool) -> None:
-        """Submit the job along with all others that arrived in the same turn of the loop."""
+        """Submit the job together with the others that arrived in this iteration of the loop."""
         batch = self._batches[writes]
         batch.append(job)
         try:
@@ -142,15 +153,16 @@ class Dispatcher:
         return reply
 
     def _sent(self, call: Call, job: Job, writes: bool) -> None:
-        """Only now does a job give up its place in the queue."""
+        """Release the job's queue slot, once its reply has been sent."""
         self._metrics.observe_send[writes](time.perf_counter() - call.sending_since)
         self._limiter.release(call)
         job.try_close()
 
     def _abandon(self, job: Job) -> None:
+        """Withdraw or free a job whose reply will not be sent."""
         if job.try_close():
             self._running.pop(job, None)
-        else:  # Its caller has gone, but the device is still at it.
+        else:  # The device is still running the job, so it is freed when it finishes.
             self._running[job] = self._loop.create_future()
             self._running[job].add_done_callback(lambda _: job.try_close())
 

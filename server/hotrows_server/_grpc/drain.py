@@ -1,4 +1,4 @@
-"""Lets requests that have begun finish, while new ones are turned away."""
+"""This module drains a stopping server: running requests finish, and new ones are rejected."""
 
 import asyncio
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ def stopping_error() -> Unavailable:
 
 
 class Drain:
-    """Entered for each request."""
+    """A `Drain` counts the running requests. Each request enters it as a context manager."""
 
     def __init__(self) -> None:
         self.begun = False
@@ -30,7 +30,7 @@ class Drain:
             self._finished.set()
 
     async def run(self, calls: Iterable[Call], seconds: float) -> int:
-        """Return how many requests were still unfinished after `seconds`."""
+        """Start the drain, and return how many requests are still unfinished after `seconds`."""
         self.begun = True
         for call in calls:
             if call.waiting:
@@ -44,11 +44,11 @@ class Drain:
 
 
 async def flush(calls: Iterable[Call], seconds: float) -> None:
-    """Wait for the last replies and refusals to leave, before gRPC is told to stop.
+    """Wait until the calls' last replies and errors have been sent. Do this before gRPC stops.
 
-    gRPC then pings each client, and closes the socket once it has answered. If that client is still
-    sending, the socket is reset, and it can lose what came after the ping: a writer would never
-    learn that its request did not run.
+    A stopping gRPC server pings each client, and closes the socket once the client has answered. If
+    that client is still sending, the socket is reset, and the client can lose what came after the
+    ping. A writer would then never learn that its request did not run.
     """
     if tasks := [call.task for call in calls]:
         await asyncio.wait(tasks, timeout=seconds)

@@ -1,4 +1,4 @@
-"""How errors travel."""
+"""This module turns exceptions into the errors that clients receive, and logs and counts them."""
 
 import logging
 import time
@@ -14,24 +14,25 @@ from hotrows_server._metrics import RequestCounters
 
 _log = logging.getLogger("hotrows")
 
-# Past gRPC's limit on metadata, the caller would get RESOURCE_EXHAUSTED in place of the status.
+# Messages are truncated to fit gRPC's limit on metadata. Over that limit, the caller would get
+# RESOURCE_EXHAUSTED instead of the real status.
 _MAX_MESSAGE_CHARS = 1000
-_LOG_EVERY = 10.0  # Seconds, for refusals that come in floods.
+_LOG_EVERY = 10.0  # Errors that come in floods are logged once in this many seconds.
 
 
 async def end_call(context: Any, error: Error) -> NoReturn:
     """End a call with an error's status, and with its name and its fields in trailers."""
     fields = error_to_proto(error)
-    fields.ClearField("message")  # The status has it.
+    fields.ClearField("message")  # The status already carries the message.
     trailers = (ERROR_TRAILER, fields.name), (ERROR_FIELDS_TRAILER, fields.SerializeToString())
     await context.abort(grpc.StatusCode[error._status], str(error)[:_MAX_MESSAGE_CHARS], trailers)
     raise AssertionError("abort raises")
 
 
 def silence_disconnect_errors() -> None:
-    """If a caller gives up just as its status leaves, gRPC logs an error with a traceback.
+    """Hide the traceback that gRPC logs if a caller gives up just as its status is sent.
 
-    It sends most statuses after the handler has returned, so this cannot be caught.
+    gRPC sends most statuses after the handler has returned, so the exception cannot be caught.
     """
 
     def matters(record: logging.LogRecord) -> bool:
@@ -41,14 +42,14 @@ def silence_disconnect_errors() -> None:
 
 
 class CountedError(Exception):
-    """An error that the owner has counted, for a worker to pass on."""
+    """A `CountedError` wraps an error from the owner, so that a worker does not count it again."""
 
     def __init__(self, error: Error) -> None:
         self.error = error
 
 
 class ErrorReporter:
-    """Turns what a request raised into the error to send, and counts it."""
+    """An `ErrorReporter` turns a request's exception into the error to send, and counts it."""
 
     def __init__(self, counters: RequestCounters) -> None:
         self._counters = counters

@@ -1,4 +1,4 @@
-"""Whether the server can do its work, which follows a real operation on its device."""
+"""This module implements gRPC's health service, based on a small kernel run on the device."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ CHECK, WATCH = f"/{SERVICE_NAME}/Check", f"/{SERVICE_NAME}/Watch"
 _SERVICES = "", rpcs.SERVICE_NAME  # The empty name stands for the whole server.
 _INTERVAL = 1.0  # Seconds between probes.
 _MAX_PROBE_INTERVALS = (
-    60  # Intervals that one may take. A GPU that is only busy takes turns far sooner.
+    60  # A probe may take this many intervals. A GPU that is merely busy runs it far sooner.
 )
 
 
@@ -30,7 +30,11 @@ def routes(check: Handler, watch: Handler) -> dict[str, Route]:
 
 
 class HealthService:
-    """The library's servicer would let a watcher that does not read hold up a change of status."""
+    """A `HealthService` probes the device, and answers health checks.
+
+    It replaces the servicer of grpcio-health-checking, in which a watcher that does not read its
+    stream can block a change of status.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -38,7 +42,10 @@ class HealthService:
         self._passed_at = time.monotonic()
 
     def serving(self) -> bool:
-        """Safe to call from any thread, and false too if the event loop is stuck."""
+        """Return whether the server is healthy. It is not if the event loop is stuck.
+
+        This method is safe to call from any thread.
+        """
         recent = time.monotonic() - self._passed_at < _MAX_PROBE_INTERVALS * _INTERVAL
         return recent and self._started.is_set() and not self._stopped.is_set()
 
@@ -50,11 +57,12 @@ class HealthService:
         self._started.set()
 
     async def wait_for_failure(self) -> str:
-        """Return its cause."""
+        """Probe the device until it fails, and return the cause."""
         thread = ThreadPoolExecutor(1, "hotrows-probe")
         while True:
             probe = asyncio.get_running_loop().run_in_executor(thread, self._engine.failure)
-            # Counted rather than timed, so that a process that was suspended does not fail.
+            # Counting intervals, rather than reading a clock, keeps a suspended process from
+            # failing.
             for _ in range(_MAX_PROBE_INTERVALS):
                 if (await asyncio.wait([probe], timeout=_INTERVAL))[0]:
                     break

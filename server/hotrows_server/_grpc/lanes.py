@@ -1,4 +1,4 @@
-"""Opens the lanes' sockets. From there on, native threads do all their work."""
+"""This module opens the lanes' listening sockets, and hands them to the native I/O threads."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from hotrows_server._grpc.addresses import Address
 
 _log = logging.getLogger("hotrows")
 
-_MAX_THREADS = 4  # Each can send several GB a second.
+_MAX_THREADS = 4  # Each thread can send several GB a second.
 _MAX_LANES = 16_384
 _BACKLOG = 4096
 _LOG_EVERY = 1.0  # Seconds.
@@ -30,7 +30,7 @@ def io_threads() -> int:
 
 
 def _listen_on(address: Address) -> list[socket.socket]:
-    """Listen on one port of all of a host's addresses, as gRPC does."""
+    """Listen on the same port at each of a host's addresses, as gRPC does."""
     if address.host == "0.0.0.0" and socket.has_dualstack_ipv6():
         address = address._replace(host="::")
     port, listeners, failure = address.port, [], None
@@ -57,14 +57,20 @@ def _listen_on(address: Address) -> list[socket.socket]:
 
 
 class LaneListener:
+    """A `LaneListener` starts and drains the native lane server, and logs its disconnects."""
+
     def __init__(self, engine: _native.Engine, send_seconds: float) -> None:
-        # The other half of the files is for gRPC, which clients can always fall back to.
+        # Lanes may use half of the file descriptors. The rest are for gRPC, which is the clients'
+        # fallback.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.native = _native.Lanes(engine, io_threads(), min(_MAX_LANES, files // 2), send_seconds)
         self._max_message_bytes = engine.max_message_bytes
 
     def open_to_clients(self, address: Address) -> LaneOffer:
-        """The key goes only to callers that gRPC has let in, and so stands for their token."""
+        """Listen for clients' lanes, and return the offer to send in each stream's headers.
+
+        Only callers that gRPC has admitted receive the offer, so its key stands in for their token.
+        """
         listeners = _listen_on(address)
         offer = LaneOffer(
             listeners[0].getsockname()[1],
@@ -96,7 +102,7 @@ class LaneListener:
                         logged[thread, reason] = count
 
     async def drain(self, seconds: float) -> None:
-        """Let clients' reads that have begun finish. Their next ones go by gRPC."""
+        """Wait for clients' running reads to finish. Their later reads go by gRPC."""
         self.native.drain()
         until = time.monotonic() + seconds
         while self.native.client_lanes and time.monotonic() < until:

@@ -1,4 +1,4 @@
-"""Where the server listens, and what guards it there."""
+"""This module holds the server's configuration: its addresses, TLS, access rules and limits."""
 
 import logging
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ _log = logging.getLogger("hotrows")
 
 @dataclass(frozen=True)
 class ServerTLS:
+    """A `ServerTLS` holds the server's certificates and key, and the clients' CA for mutual TLS."""
+
     certificates: bytes
     key: bytes = field(repr=False)
     client_ca: bytes | None
@@ -34,13 +36,15 @@ class ServerTLS:
 
 @dataclass(frozen=True)
 class ListenerConfig:
+    """A `ListenerConfig` says where the server listens, and how it secures its connections."""
+
     address: Address
     tls: ServerTLS | None
     access: Access
     lane_port: int | None
 
     def check(self, insecure: bool) -> None:
-        """Refuse to expose the tables by accident, or to take a port that is in use."""
+        """Raise if the tables would be exposed by accident, or if a port is in use."""
         if not self.address.is_loopback:
             if not self.access.needs_token and not insecure:
                 raise InvalidRequest(
@@ -59,8 +63,8 @@ class ListenerConfig:
             self.address._replace(port=self.lane_port).require_free("--lane-port")
 
     def bind(self, server: Any) -> Address:
-        """Return the address with the port that it got."""
-        import grpc  # Here, so that the other commands start sooner.
+        """Add the address to a gRPC server, and return it with the port that was bound."""
+        import grpc  # This import is local, so that the other commands start sooner.
 
         try:
             if (tls := self.tls) is None:

@@ -1,4 +1,4 @@
-"""How a server was asked to serve."""
+"""This module holds the options of `hotrows serve` that the owner and its workers need."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -12,10 +12,12 @@ MOST_WORKERS = 64
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """A `ServerOptions` holds the command-line options that the owner and its workers need."""
+
     listener: ListenerConfig
     metrics: Address | None
     workers: int
-    max_streams: int  # Of each worker.
+    max_streams: int  # This limit applies to each worker.
     send_seconds: float
     drain_seconds: float
     log_format: LogFormat

@@ -1,4 +1,4 @@
-"""What each RPC needs of its caller."""
+"""This module builds the server's routes: the handler and the required permission of each RPC."""
 
 from collections.abc import AsyncIterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""A gRPC server with its gate, in the owner or in a worker."""
+"""This module configures, starts and stops a gRPC server, in the owner or in a worker."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from hotrows_server._metrics import RequestCounters
 
 _log = logging.getLogger("hotrows")
 
-FLUSH_SECONDS = 2.0  # For the last replies to leave.
+FLUSH_SECONDS = 2.0  # A stopping server waits this long for its last replies to be sent.
 _MAX_CONNECTIONS = 16_384
 
 
@@ -30,16 +30,17 @@ def grpc_options(max_message_bytes: int, shares_port: bool = False) -> list[tupl
     return [
         ("grpc.max_receive_message_length", max_message_bytes + FRAMING_BYTES),
         ("grpc.max_send_message_length", -1),
-        # On by default, with which a second server would get half the calls without a word.
+        # gRPC's default is on, with which a second server would silently get half of the calls.
         ("grpc.so_reuseport", int(shares_port)),
-        # Clients may ping as they like, rather than be cut off in the middle of a long call.
+        # Clients may ping at any rate, so that they are not disconnected during a long call.
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_ping_strikes", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-        # Frees the streams of a client whose host has vanished.
+        # Keepalive pings free the streams of a client whose host has vanished.
         ("grpc.keepalive_time_ms", 120_000),
         ("grpc.max_allowed_incoming_connections", _MAX_CONNECTIONS),
-        # Calls of a method that Python has yet to see. Many more would take long to work off.
+        # These limit the calls of one method that wait in gRPC for Python to accept them. A much
+        # longer backlog would take too long to clear.
         ("grpc.server.max_pending_requests", 768),
         ("grpc.server.max_pending_requests_hard_limit", 1024),
     ]
@@ -53,6 +54,8 @@ def stop_on_signals() -> asyncio.Event:
 
 
 class GrpcServer:
+    """A `GrpcServer` is a grpc.aio server with call admission, error reporting and a drain."""
+
     def __init__(
         self,
         access: Access,
@@ -72,7 +75,7 @@ class GrpcServer:
         self._guard = CallGuard(access, connections, self.errors, ready, instance)
 
     async def start(self, routes: Mapping[str, Route]) -> None:
-        """Once `server` has a port."""
+        """Start to accept calls. `server` must already have a port."""
         handlers = {path: self._guard.handler(route) for path, route in routes.items()}
         self._acceptors = CallAcceptors(self.server, handlers)
         await self.server.start()
@@ -92,7 +95,7 @@ class GrpcServer:
             self._counters.observe[rpc.label](time.perf_counter() - began)
 
     async def stop(self, seconds: float) -> None:
-        """Give the requests that have begun this long to finish."""
+        """Stop the server, after giving the running requests up to `seconds` to finish."""
         if unfinished := await self.drain.run(self.connections.calls, seconds):
             _log.warning("cutting off %d unfinished requests", unfinished)
         else:

@@ -1,4 +1,7 @@
-"""The sockets under gRPC's connections. Its Python API can neither measure nor close one."""
+"""This module measures and shuts down the TCP sockets under gRPC's connections.
+
+gRPC's Python API can do neither, so the sockets are found through /proc/self/fd.
+"""
 
 import contextlib
 import os
@@ -10,31 +13,33 @@ from typing import NamedTuple
 
 from hotrows_server._grpc.addresses import plain_ip
 
-_COUNTS = struct.Struct("120xQQ")  # Of Linux's tcp_info: tcpi_bytes_acked, tcpi_bytes_received.
+# This reads tcpi_bytes_acked and tcpi_bytes_received from Linux's struct tcp_info.
+_COUNTS = struct.Struct("120xQQ")
 
 
 class Traffic(NamedTuple):
-    """Bytes since the connection was made."""
+    """A `Traffic` counts the bytes that a connection has carried since it was opened."""
 
     sent: int
     received: int
 
 
 def socket_name(peer: str) -> str:
-    """Turn gRPC's name of a peer, like ipv6:%5B::1%5D:5000, into the one used here."""
+    """Turn gRPC's name for a peer, such as ipv6:%5B::1%5D:5000, into "host:port"."""
     host, _, port = urllib.parse.unquote(peer.partition(":")[2]).rpartition(":")
     try:
         return f"{plain_ip(host.strip('[]'))}:{port}"
-    except ValueError:  # Its connection had gone before gRPC was asked.
+    except ValueError:  # The connection had already closed, so gRPC gave no address.
         return peer
 
 
 def _accepted(port: int) -> Iterator[tuple[str, socket.socket]]:
+    """Yield the peer's name and a duplicate of the socket, for each connection to a port."""
     for entry in os.listdir("/proc/self/fd"):
         try:
             if not os.readlink(f"/proc/self/fd/{entry}").startswith("socket:"):
                 continue
-            # A copy stays the same socket, even if gRPC closes its own and reuses the number.
+            # A duplicate still refers to the same socket if gRPC closes and reuses the descriptor.
             copy = os.dup(int(entry))
         except OSError:
             continue

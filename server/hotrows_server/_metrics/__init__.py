@@ -1,4 +1,7 @@
-"""Prometheus metrics. Labels come from fixed lists, or are the names of tables that exist."""
+"""This package has the server's Prometheus metrics.
+
+The number of series is bounded: each label comes from a fixed list, or names a table or model.
+"""
 
 from hotrows_server._metrics.counters import RequestCounters
 from hotrows_server._metrics.http import serve_http

@@ -1,4 +1,4 @@
-"""What the handlers of one process count."""
+"""This module counts and times the requests that one process handles."""
 
 import functools
 from collections.abc import Callable, MutableSequence
@@ -10,7 +10,8 @@ from hotrows._wire import rpcs
 from hotrows_server._metrics.histograms import HISTOGRAM_CELLS, DurationHistogram
 from hotrows_server._native import OP_LABELS
 
-# "read" and "write" are requests with ops of several kinds, or refused before their kind was known.
+# The labels "read" and "write" are for requests that have ops of several kinds, or that were
+# rejected before their kind was known.
 _RPC_LABELS = [rpc.label for rpc in rpcs.RPCS.values() if rpc is not rpcs.STREAM]
 OPS = tuple(dict.fromkeys([*OP_LABELS, *_RPC_LABELS]))
 KINDS = ("read", "write")
@@ -22,10 +23,10 @@ COUNTERS_BYTES = 8 * (HISTOGRAM_CELLS * (len(OPS) + len(KINDS)) + len(_COUNTS))
 
 
 class RequestCounters:
-    """For one thread to fill.
+    """A `RequestCounters` holds one process's request metrics. Only one thread may update it.
 
-    A worker's is in `memory` that it shares with the owner, so a scrape has all that it has
-    counted, and that outlives it.
+    A worker passes `memory` that it shares with the owner. A scrape therefore sees the worker's
+    latest counts, and the counts survive the worker's death.
     """
 
     def __init__(self, memory: memoryview | None = None) -> None:
@@ -40,13 +41,14 @@ class RequestCounters:
         self.sends = {kind: DurationHistogram(take(HISTOGRAM_CELLS)) for kind in KINDS}
         self._counts = take(len(_COUNTS))
         self.observe = {op: each.observe for op, each in self.durations.items()}
-        self.observe_send = [each.observe for each in self.sends.values()]  # By `writes`.
+        # This list is indexed by whether the request is a write.
+        self.observe_send = [each.observe for each in self.sends.values()]
         self.set_streams: Callable[[float], None] = functools.partial(
             self._counts.__setitem__, _COUNTS["streams"]
         )
 
     def count(self, name: str) -> float:
-        """Return that of an error, of a reason to disconnect, or of "streams"."""
+        """Return the count for an error's name, for a reason to disconnect, or for "streams"."""
         return self._counts[_COUNTS[name]]
 
     def count_error(self, error: hotrows.Error) -> None:

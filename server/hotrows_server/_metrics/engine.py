@@ -1,4 +1,4 @@
-"""The engine's own counters. They are read when scraped, so that they cost requests nothing."""
+"""This module exports the engine's counters. They are read at a scrape, at no cost to requests."""
 
 from collections.abc import Iterator
 
@@ -25,6 +25,8 @@ _EXECUTOR_HISTOGRAMS = {
 
 
 class EngineCollector(Collector):
+    """An `EngineCollector` reports the metrics of the Executor, the queue, memory and tables."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -52,7 +54,8 @@ class EngineCollector(Collector):
         )
         try:
             free, total = engine.memory()
-        except hotrows.Unavailable:  # With a failed GPU, the other metrics matter all the more.
+        # If the GPU has failed, the scrape must still return the other metrics.
+        except hotrows.Unavailable:
             return
         yield GaugeMetricFamily("hotrows_device_memory_free_bytes", "Free to hotrows.", free)
         yield GaugeMetricFamily("hotrows_device_memory_total_bytes", "All, or the cap.", total)

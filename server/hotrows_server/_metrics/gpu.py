@@ -1,4 +1,4 @@
-"""A GPU's use and temperature, from NVML."""
+"""This module exports a GPU's utilisation, temperature, power and memory use, from NVML."""
 
 import contextlib
 import logging
@@ -38,7 +38,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Any], float]]] = {
 
 
 class GpuCollector(Collector):
-    """Reads on a thread of its own, so that a scrape is answered even if the driver hangs."""
+    """A `GpuCollector` samples NVML on its own thread, so a hung driver cannot block a scrape."""
 
     def __init__(self, uuid: str) -> None:
         self._uuid = uuid
@@ -65,7 +65,7 @@ class GpuCollector(Collector):
                 pass
             except pynvml.NVMLError as error:
                 failure = error
-        # One gauge that fails leaves the others. If they all do, NVML has lost the GPU.
+        # A gauge that fails is left out. If all of them fail, NVML has lost the GPU.
         if failure and not values:
             raise failure
         return values

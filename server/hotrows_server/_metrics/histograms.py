@@ -1,4 +1,4 @@
-"""Histograms that are cheap to fill."""
+"""This module has histograms that are cheap enough to update for every request."""
 
 import itertools
 from bisect import bisect_left
@@ -10,7 +10,7 @@ from prometheus_client.utils import floatToGoString
 
 from hotrows_server._native import SECONDS_BOUNDS
 
-# The upper bounds, a count for each and for what is past them, and the sum.
+# These are the buckets' upper bounds, a count for each bucket and for the overflow, and the sum.
 HistogramData = tuple[Sequence[float], Sequence[float], float]
 HISTOGRAM_CELLS = len(SECONDS_BOUNDS) + 2
 
@@ -33,12 +33,16 @@ def summed(parts: Sequence[HistogramData]) -> HistogramData:
 
 
 class DurationHistogram:
-    """For one thread to fill. prometheus_client's own takes locks, and ten times as long."""
+    """A `DurationHistogram` counts durations in buckets. Only one thread may update it.
+
+    The histogram of prometheus_client takes locks, and is ten times slower.
+    """
 
     __slots__ = ("_cells",)
 
     def __init__(self, cells: MutableSequence[float] | None = None) -> None:
-        self._cells = [0.0] * HISTOGRAM_CELLS if cells is None else cells  # The last is the sum.
+        # The last cell is the sum.
+        self._cells = [0.0] * HISTOGRAM_CELLS if cells is None else cells
 
     def observe(self, seconds: float) -> None:
         cells = self._cells
@@ -51,6 +55,8 @@ class DurationHistogram:
 
 
 class HistogramsByLabel(Collector):
+    """A `HistogramsByLabel` reports one `DurationHistogram` for each value of a label."""
+
     def __init__(self, name: str, help: str, label: str) -> None:
         self._about = name, help, label
         self.histograms: dict[str, DurationHistogram] = {}

@@ -1,4 +1,4 @@
-"""The HTTP port: /metrics for Prometheus, and /healthz for a check that has no certificate."""
+"""This module serves /metrics for Prometheus, and /healthz for probes without a certificate."""
 
 import contextlib
 import socket
@@ -14,6 +14,8 @@ _MAX_CLIENTS = 64
 
 
 class _Handler(WSGIRequestHandler):
+    """A `_Handler` answers one HTTP request, with a timeout and without logging it."""
+
     timeout = 10  # Seconds. A silent client would otherwise keep its thread for ever.
 
     def log_message(self, *_: Any) -> None:
@@ -21,6 +23,8 @@ class _Handler(WSGIRequestHandler):
 
 
 class _Server(ThreadingWSGIServer):
+    """A `_Server` is an HTTP server with a thread for each client and a limit on clients."""
+
     def __init__(self, address: tuple[str, int], handler: Any) -> None:
         self.address_family, _, _, _, target = socket.getaddrinfo(
             *address, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -29,7 +33,7 @@ class _Server(ThreadingWSGIServer):
         super().__init__(target[:2], handler)  # type: ignore[arg-type]
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        # The oldest makes way, so that silent clients cannot keep a health check out.
+        # The oldest clients are disconnected, so that silent ones cannot block a health check.
         for old in list(self._clients)[: 1 - _MAX_CLIENTS]:
             self._clients.pop(old, None)
             with contextlib.suppress(OSError):
@@ -42,13 +46,13 @@ class _Server(ThreadingWSGIServer):
         super().shutdown_request(request)
 
     def handle_error(self, *_: Any) -> None:
-        """A client that went away or fell silent is not worth a traceback."""
+        """Log nothing when a client disconnects or times out."""
 
 
 def serve_http(
     host: str, port: int, registry: CollectorRegistry, healthy: Callable[[], bool]
 ) -> int:
-    """Serve on threads of its own, and return the port."""
+    """Serve HTTP on background threads, and return the port."""
     metrics = make_wsgi_app(registry)
 
     def answer(environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:

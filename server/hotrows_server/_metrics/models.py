@@ -1,4 +1,4 @@
-"""Models, and the cache of their programs."""
+"""This module exports the metrics of models, their compiled programs, and dense kernels."""
 
 from collections.abc import Iterator
 
@@ -11,11 +11,13 @@ from hotrows_server._store import Store
 
 
 class ModelCollector(Collector):
+    """A `ModelCollector` reports each model's size and run times, and the cache of programs."""
+
     def __init__(self, store: Store) -> None:
         self._catalog, self._runner = store.catalog, store.runner
         self._histograms: dict[
             str, DurationHistogram
-        ] = {}  # Replaced, never changed: a scrape may be reading it.
+        ] = {}  # This dict is replaced rather than changed, because a scrape may be reading it.
 
     def observe(self, name: str, seconds: float) -> None:
         if name not in self._histograms:
@@ -49,6 +51,8 @@ class ModelCollector(Collector):
 
 
 class DenseCollector(Collector):
+    """A `DenseCollector` reports how many of a GPU's dense ops each kind of kernel has run."""
+
     def __init__(self, computer: ComputeRunner) -> None:
         self._kernels = computer.backend.kernels
 

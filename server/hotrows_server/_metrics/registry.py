@@ -1,4 +1,4 @@
-"""All of a server's metrics."""
+"""This module gathers all of a server's metrics in one registry."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ from hotrows_server._store import Store
 
 
 class Metrics(RequestCounters):
-    """It is also the tally of the process that owns the device."""
+    """A `Metrics` holds the server's registry, and is also the owner's own `RequestCounters`."""
 
     def __init__(self, store: Store) -> None:
         super().__init__()
@@ -47,12 +47,12 @@ class Metrics(RequestCounters):
         Gauge(name, help, registry=self.registry).set_function(read)
 
     def observe_compute(self, op: str, seconds: float) -> None:
-        """An op gets its series when first run. Only known ones run, so those are few."""
+        """Record a dense op's duration. Only supported ops run, so there are few series."""
         if op not in (histograms := self._computes.histograms):
             self._computes.histograms = histograms = {
                 **histograms,
                 op: DurationHistogram(),
-            }  # A scrape may be reading it.
+            }  # The dict is replaced rather than changed, because a scrape may be reading it.
         histograms[op].observe(seconds)
 
     def text(self) -> str:

@@ -1,4 +1,4 @@
-"""Requests, as one set of series, whichever process or lane they came by."""
+"""This module exports the request metrics."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,8 @@ from hotrows_server._native import Lanes
 
 
 class RequestCollector(Collector):
+    """A `RequestCollector` sums the counters of the owner, the workers and the lane threads."""
+
     def __init__(self, own: RequestCounters) -> None:
         self.counters = [own]
         self.lanes: Lanes | None = None

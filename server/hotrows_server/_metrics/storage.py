@@ -1,4 +1,4 @@
-"""The log, snapshots, the disk and releases. They are read when scraped."""
+"""This module exports the metrics of the Store. They are read at each scrape."""
 
 import contextlib
 import time
@@ -20,6 +20,8 @@ _Gauge = tuple[str, str, float]
 
 
 class StorageCollector(Collector):
+    """A `StorageCollector` reports the metrics of the log, snapshots, the disk and releases."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._started = time.time()
@@ -35,13 +37,14 @@ class StorageCollector(Collector):
         drafted = store.switches.nbytes() + sum(draft.nbytes() for draft in store.drafts())
         gauges: list[_Gauge] = [
             ("draft_bytes", "Held by loads and drafts.", drafted),
-            # These two tell a long start or stop from a device that has failed.
+            # These two gauges distinguish a slow start or stop from a failed device.
             ("recovering", "1 while the data directory is read.", not store.ready),
             ("stopping", "1 during the last snapshot.", store.catalog.stopping.is_set()),
         ]
         if maintenance is not None:
             yield from self._counts(maintenance)
-            with contextlib.suppress(OSError):  # With a failed disk, the rest matter all the more.
+            # If the disk has failed, the scrape must still return the other metrics.
+            with contextlib.suppress(OSError):
                 free, total = maintenance.storage.directory.space()
                 gauges.append(("disk_free_bytes", "For the data directory.", free))
                 gauges.append(("disk_total_bytes", "Of the data directory's file system.", total))
@@ -89,6 +92,8 @@ class StorageCollector(Collector):
 
 
 class ShardCollector(Collector):
+    """A `ShardCollector` reports a shard's identity and switches, if the server is a shard."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

@@ -49,6 +49,7 @@ METHODS = {
 
 
 def parse(message_type: Any, message: bytes | None) -> Any:
+    """Parse a message from a client, or raise `InvalidRequest`."""
     if message is None:
         raise InvalidRequest(f"the call ended without a {message_type.__name__}")
     if len(message) > _MAX_PARSED_BYTES:

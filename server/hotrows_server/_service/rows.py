@@ -85,9 +85,9 @@ def _encode_write(plans: list[Plan], write_id: str | None) -> bytes:
 
 
 def search(engine: Engine, gpu: int | None, plan: SearchPlan, seconds: float) -> SearchResult:
-    """Queries that come from arrays on the GPU have their results there too."""
+    """Search a table. If any of the plan's arrays is on the GPU, the results are there too."""
     reads, array = ([plan.queries], None) if type(plan.queries) is Plan else ([], plan.queries)
-    # The keys to leave out are a bag for each query, so the engine takes them as it does a pool.
+    # The excluded keys form one bag for each query, so they are passed to the engine as a pool op.
     references, on_gpu = describe(
         [Plan(POOL, plan.table, plan.exclude, array, plan.lengths), *reads]
     )

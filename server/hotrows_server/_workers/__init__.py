@@ -1,1 +1,1 @@
-"""Processes that take gRPC calls on behalf of the one that owns the device."""
+"""This package has the worker processes, which take gRPC calls on behalf of the owner process."""

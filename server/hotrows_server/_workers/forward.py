@@ -1,4 +1,4 @@
-"""Passes every call but reads and writes to the owner, over gRPC. The owner counts them."""
+"""This module forwards a worker's calls, other than reads and writes, to the owner by gRPC."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ from hotrows_server._workers.shared_state import OwnerInfo
 
 
 class GrpcForwarder:
+    """A `GrpcForwarder` passes calls on to the owner, which counts them in the metrics."""
+
     def __init__(self, owner: OwnerInfo, drain: Drain) -> None:
         options = [*OPTIONS, ("grpc.enable_http_proxy", 0)]
         self._channel: Any = grpc.aio.insecure_channel(owner.grpc_address, options)
@@ -40,13 +42,13 @@ class GrpcForwarder:
         return handlers
 
     def health_routes(self) -> dict[str, Route]:
-        always = contextlib.nullcontext()  # They are answered during a drain too.
+        always = contextlib.nullcontext()  # Health checks are answered during a drain too.
         check = functools.partial(self._forward_unary, health.CHECK, always)
         watch = functools.partial(self._forward_replies, health.WATCH, always)
         return health.routes(check, watch)
 
     async def run_model(self, request: memoryview, timeout: float, call: Call) -> bytes:
-        """Pass on one that came by a Stream, which outlives a refusal."""
+        """Forward a model run that came on a stream. An error fails the run, not the stream."""
         method = self._channel.unary_unary(rpcs.RUN_MODEL.path)
         left = time_left(time.monotonic() + timeout)
         try:
@@ -66,7 +68,7 @@ class GrpcForwarder:
 
     @contextlib.asynccontextmanager
     async def _upstream_call(self, method: Any, call: Call, *request: bytes) -> AsyncIterator[Any]:
-        """End the caller's call as the owner ends ours, and ours if the caller's ends."""
+        """Open a call to the owner. If either this call or the client's ends, end the other too."""
         metadata = self._metadata(call)
         upstream = method(*request, timeout=call.context.time_remaining(), metadata=metadata)
         del request
@@ -95,12 +97,16 @@ class GrpcForwarder:
                     await call.send(reply)
 
     async def _forward_steps(self, path: str, drain: Drain, call: Call) -> None:
-        """A call is ended only while it waits for a request, so none may be at the owner then."""
+        """Forward a stream's requests one at a time, each after the reply to the one before.
+
+        The server may end a call while it waits for a request. None of its requests may be running
+        at the owner at that moment.
+        """
         call.has_pending_work = True
         if drain.begun:
             raise stopping_error()
         async with self._upstream_call(self._channel.stream_stream(path), call) as upstream:
-            # A refusal comes with none.
+            # A rejected call has no headers.
             if headers := tuple(await upstream.initial_metadata() or ()):
                 await call.context.send_initial_metadata(headers)
             while True:
@@ -112,7 +118,7 @@ class GrpcForwarder:
                     reply.cancel()
 
     async def _forward_step(self, call: Call, upstream: Any, reply: asyncio.Future[Any]) -> bool:
-        """Pass on a request and its reply. Return False if either side has ended instead."""
+        """Forward one request and its reply. Return False if either side has ended instead."""
         if self._drain.begun:
             raise stopping_error()
         request = asyncio.ensure_future(call.receive())
@@ -121,12 +127,12 @@ class GrpcForwarder:
         finally:
             request.cancel()
         if reply.done():
-            reply.result()  # Which raises the owner's error, if it gave one.
+            reply.result()  # This raises the owner's error, if there is one.
             return False
         if (message := request.result()) is None:
             return False
         with self._drain:
-            with contextlib.suppress(asyncio.InvalidStateError):  # The read will say why.
+            with contextlib.suppress(asyncio.InvalidStateError):  # The read raises the cause.
                 await upstream.write(message)
             del message, request
             if more := isinstance(answer := await reply, bytes):

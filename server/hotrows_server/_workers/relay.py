@@ -1,4 +1,7 @@
-"""Runs a worker's reads and writes on the owner, over lanes. The owner makes the replies."""
+"""This module sends a worker's reads and writes to the owner over lanes.
+
+The owner encodes each reply, and the worker receives it into the `bytes` that gRPC will send.
+"""
 
 import asyncio
 import logging
@@ -23,19 +26,22 @@ _log = logging.getLogger("hotrows")
 
 _REQUEST_KINDS = {False: lane_frames.READ, True: lane_frames.WRITE, None: lane_frames.STREAM}
 _RELEASE = lane_frames.request_head(0, lane_frames.RELEASE, 1, 0)
-# A lane's next request releases its last one's place. Under load, that comes sooner than this.
+# A lane's next request releases the queue slot of its previous one, and under load it comes within
+# this many seconds. Otherwise the worker sends a release frame.
 _RELEASE_AFTER = 0.005
-# Places that are kept so may be one part in this many of the queue, over all workers.
+# The idle lanes of all workers together may keep the queue's slots divided by this number.
 _KEPT_SLOTS_DIVISOR = 16
 _MAX_IDLE_LANES = 256
 _HEADER_BYTES = lane_frames.REPLY_HEAD.size
-_MAX_JOINED_BYTES = 64 << 10  # Bytes. A smaller message is quicker to copy than to send apart.
+# Up to this size, copying a message onto its header is faster than sending the two separately.
+_MAX_JOINED_BYTES = 64 << 10
 _BUFFER_BYTES = 4 << 20
 
 
 def _exchange(
     lane: socket.socket, header: bytes, message: bytes
 ) -> Steps[tuple[int, int, bool, bytes]]:
+    """Send a request, and return the reply's status, op, whether it wrote, and its message."""
     if len(message) > _MAX_JOINED_BYTES:
         yield from send(lane, [header, message])
         header = message = b""
@@ -48,7 +54,10 @@ def _exchange(
 
 
 def _exit_on_lost_lane(error: OSError) -> NoReturn:
-    """A write may have applied. Callers know what a broken connection means; no error says it."""
+    """Exit the worker, because a write may or may not have been applied.
+
+    No error status can say that, but a client knows that a broken connection means it.
+    """
     _log.critical("a worker lost its lane to the owner (%r), and is exiting", error)
     os._exit(1)
 
@@ -61,9 +70,11 @@ def _release(lane: AsyncioLane) -> None:
 
 
 class LaneRelay:
-    """Each request has a lane to itself, so closing that withdraws it, and none waits for another.
+    """A `LaneRelay` does the Dispatcher's job in a worker, by sending requests to the owner.
 
-    A request keeps its place in the owner's queue until its reply has left this process.
+    Each request has a lane to itself, so no request waits for another, and closing the lane
+    withdraws the request. A request keeps its slot in the owner's queue until its reply has left
+    the worker.
     """
 
     def __init__(self, config: WorkerConfig, counters: RequestCounters) -> None:
@@ -71,13 +82,14 @@ class LaneRelay:
         requests, size = config.queue_limit
         self._max_kept_slots = requests // (_KEPT_SLOTS_DIVISOR * config.options.workers)
         self._max_kept_bytes = size // requests
-        # For requests that are with the owner, which holds them before it checks.
+        # This bounds the bytes in flight, which the owner must hold before it can validate them.
         self._free_bytes = size
         self._counters = counters
         self._limiter = ReplyLimiter()
         self._loop = asyncio.get_running_loop()
         self._idle: list[AsyncioLane] = []
-        # Those that are idle with a place: since the last release, and since before it.
+        # These idle lanes still hold a queue slot. `_holding` has those that became idle since the
+        # timer last fired, and `_overdue` those that it will release next.
         self._holding: set[AsyncioLane] = set()
         self._overdue: set[AsyncioLane] = set()
         self._release_due = False
@@ -151,7 +163,7 @@ class LaneRelay:
             self._loop.call_later(_RELEASE_AFTER, self._release_overdue)
 
     def _return_to_pool(self, lane: AsyncioLane) -> bool:
-        """Return whether it stays open."""
+        """Keep a lane for reuse, or close it if the pool is full. Return whether it was kept."""
         if len(self._idle) >= _MAX_IDLE_LANES:
             lane.close()
             return False

@@ -1,4 +1,4 @@
-"""What the owner and its workers share: a little memory, and how each worker is to start."""
+"""This module defines what the owner shares with its workers: some memory, and their settings."""
 
 import mmap
 import os
@@ -8,14 +8,19 @@ from hotrows._wire.lane_frames import LaneOffer
 from hotrows_server._grpc.options import MOST_WORKERS, ServerOptions
 from hotrows_server._metrics.counters import COUNTERS_BYTES, RequestCounters
 
-LISTENING = b"listening\n"  # All that a worker says, unless it says why it cannot start.
+# A worker sends the owner this message, or else the reason that it cannot start.
+LISTENING = b"listening\n"
 
 _READY, _EPOCH, _QUEUED, _QUEUED_BYTES, _HEARTBEATS = range(5)
 _FIELDS_BYTES = 8 * (_HEARTBEATS + MOST_WORKERS)
 
 
 class SharedState:
-    """The owner's notices, and each worker's pulse and tally. It is no file in /dev/shm."""
+    """A `SharedState` is memory that the owner and all of its workers map.
+
+    The owner writes whether it is ready, its epoch and its queue's load. Each worker writes its
+    heartbeat and its request counters. The memory is a memfd, so it takes no space in /dev/shm.
+    """
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -58,7 +63,10 @@ class SharedState:
 
 @dataclass(frozen=True)
 class OwnerInfo:
-    """Its sockets are abstract Unix ones, which leave nothing behind, and need the key."""
+    """An `OwnerInfo` tells a worker how to reach the owner.
+
+    The owner listens on abstract Unix sockets, which leave no file behind. Both require the key.
+    """
 
     pid: int
     name: str
@@ -75,6 +83,8 @@ class OwnerInfo:
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """A `WorkerConfig` holds the settings that the owner sends to a new worker."""
+
     number: int
     options: ServerOptions
     owner: OwnerInfo

@@ -1,4 +1,4 @@
-"""The owner's side of its workers: it starts them, replaces those that die, and stops them."""
+"""This module starts the owner's workers, replaces those that die or hang, and stops them."""
 
 import asyncio
 import contextlib
@@ -28,9 +28,10 @@ from hotrows_server._workers.shared_state import LISTENING, OwnerInfo, SharedSta
 _log = logging.getLogger("hotrows")
 
 _START_SECONDS = 120.0
-_MIN_RESTART_SECONDS = 1.0  # Seconds between starts, for one that dies at once.
-_POLL_SECONDS = 0.5  # Seconds, as often as a warden looks.
-# Posts that a worker's pulse may miss. Counted, so that a suspended server kills none.
+_MIN_RESTART_SECONDS = 1.0  # This limits how fast a worker that keeps dying is restarted.
+_POLL_SECONDS = 0.5  # This is as often as a SlowClientMonitor reads the queue's load.
+# A worker is killed after this many polls without a heartbeat. Counting polls, rather than reading
+# a clock, keeps a server that was suspended from killing its workers.
 _MAX_MISSED_HEARTBEATS = 120
 
 
@@ -39,6 +40,8 @@ def _describe_exit(status: int) -> str:
 
 
 class _Worker:
+    """A `_Worker` is the owner's handle on one worker process."""
+
     def __init__(self, config: WorkerConfig) -> None:
         self.started = time.monotonic()
         self.listening = False
@@ -47,19 +50,21 @@ class _Worker:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         with theirs:
-            # Not by the event loop, which would fork a process that has a GPU and gRPC's threads.
+            # The event loop's subprocess API would fork, which is unsafe with a GPU and gRPC's
+            # threads.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "hotrows_server._workers.worker"],
                 stdin=theirs.fileno(),
                 pass_fds=[config.shared_fd],
-                env=os.environ | {"OMP_NUM_THREADS": "1"},  # NumPy's threads would only idle.
-                start_new_session=True,  # Ctrl-C is for the owner, which stops them in turn.
+                env=os.environ | {"OMP_NUM_THREADS": "1"},  # NumPy's threads would be unused.
+                # Only the owner gets Ctrl-C, and it then stops the workers.
+                start_new_session=True,
             )
 
     async def wait_until_listening(self) -> None:
-        """Raises Unavailable."""
+        """Send the worker its settings, and raise `Unavailable` if it does not start to listen."""
         loop, message = asyncio.get_running_loop(), b""
-        with contextlib.suppress(OSError):  # Such as a timeout.
+        with contextlib.suppress(OSError):  # This includes TimeoutError.
             async with asyncio.timeout(_START_SECONDS):
                 await loop.sock_sendall(self._socket, pickle.dumps(self._config))
                 message = await loop.sock_recv(self._socket, 4096)
@@ -70,7 +75,7 @@ class _Worker:
         self.listening = True
 
     def check_heartbeat(self, heartbeats: int) -> None:
-        """End it if it is stuck, since it would go on getting its share of new connections."""
+        """Kill the worker if it is stuck, since it would still get its share of new connections."""
         self._missed = self._missed + 1 if self.listening and heartbeats == self._heartbeats else 0
         self._heartbeats = heartbeats
         if self._missed == _MAX_MISSED_HEARTBEATS:
@@ -89,6 +94,8 @@ class _Worker:
 
 
 class WorkerSupervisor:
+    """A `WorkerSupervisor` keeps the configured number of worker processes running."""
+
     def __init__(self, engine: Engine, options: ServerOptions, metrics: Metrics) -> None:
         self._engine, self._options, self._metrics = engine, options, metrics
         self._owner = OwnerInfo(
@@ -99,21 +106,21 @@ class WorkerSupervisor:
         metrics.requests.counters += self._counters
         self._configs: list[WorkerConfig] = []
         self._workers: list[_Worker] = []
+        # The owner's gRPC server accepts only the workers' key. Workers check the clients' tokens.
         self.access = Access(self._owner.key, None, options.listener.access.read_only)
-        """For the owner's own gate. Workers have checked their callers' tokens."""
 
     @property
     def up(self) -> int:
         return sum(worker.listening for worker in self._workers)
 
     def bind(self, server: Any) -> Address:
-        """Have the owner's gRPC server listen for workers, and return where they will."""
+        """Make the owner's gRPC server listen for workers. Return the address for clients."""
         self._port = SharedPort(self._options.listener.address)
         server.add_insecure_port(self._owner.grpc_address)
         return self._port.address
 
     async def start(self, lanes: LaneListener, lane: LaneOffer | str) -> None:
-        """Return once all are listening."""
+        """Start the workers, and return once all of them are listening."""
         engine, options, owner = self._engine, self._options, self._owner
         lanes.open_to_workers(owner.lane_address, owner.key)
         listener = dataclasses.replace(options.listener, address=self._port.address)
@@ -131,7 +138,7 @@ class WorkerSupervisor:
         _log.info("%d workers take gRPC calls: processes %s", options.workers, pids)
 
     def mark_ready(self) -> None:
-        """Once the tables have been recovered."""
+        """Tell the workers that the tables have been recovered."""
         self._shared.mark_ready(self._engine.epoch)
 
     async def run(self) -> NoReturn:
@@ -166,7 +173,10 @@ class WorkerSupervisor:
                 return _log.info("worker %d is listening", worker.process.pid)
 
     async def stop(self, seconds: float) -> None:
-        """Once `run` is cancelled. Each drains its own calls, while the owner still answers."""
+        """Stop the workers. Cancel `run` first, or it would replace them.
+
+        Each worker drains its own calls, while the owner continues to answer it.
+        """
         for worker in self._workers:
             worker.process.terminate()
         until = time.monotonic() + seconds + 3 * FLUSH_SECONDS
@@ -186,17 +196,20 @@ def _reusable_socket(family: socket.AddressFamily) -> socket.socket:
 
 
 class SharedPort:
-    """A socket that is bound, and takes no calls. With it, the port is in use between workers too.
+    """A `SharedPort` reserves the workers' port with a socket that is bound but never listens.
 
-    Only a socket with SO_REUSEPORT can join it, and every server first tries one without.
+    The port therefore stays in use even while no worker is running. Only a socket with SO_REUSEPORT
+    can share it, and every hotrows server first tests its port with a socket that lacks the option.
     """
 
     def __init__(self, address: Address) -> None:
         family, target = address.require_free("--listen")
         self._holder = _reusable_socket(family)
         try:
-            # SO_REUSEADDR gets it past an earlier server's last connections, but would let others
-            # past it. Linux goes on thinking that it is set until some socket has listened.
+            # SO_REUSEADDR lets this bind succeed despite an earlier server's closing connections.
+            # It is then cleared, because it would let other sockets bind too. Linux acts as if it
+            # were still set until some socket has listened on the port, so a temporary socket does
+            # that.
             self._holder.bind(target)
             self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
             with _reusable_socket(family) as temporary:

@@ -1,4 +1,7 @@
-"""A worker's life. Its standard input is a socket to the owner, which sends it a Brief."""
+"""This module is the main program of a worker process.
+
+Its standard input is a socket to the owner, which sends it a pickled `WorkerConfig`.
+"""
 
 import asyncio
 import ctypes
@@ -73,19 +76,20 @@ async def _serve(config: WorkerConfig) -> None:
         for task in tasks:
             task.cancel()
     await grpc_server.stop(options.drain_seconds)
-    # Calls that were cut off end a moment later. gRPC logs an error for any that outlives the loop.
+    # Calls that were cut off end a moment later, and gRPC logs an error if one outlives the loop.
     await flush(grpc_server.connections.calls, FLUSH_SECONDS)
     await forwarder.close()
 
 
 def _main() -> None:
-    # The kernel's doing, so it holds for a worker that is stuck, and an owner that was killed.
+    # The kernel kills the worker when the owner dies, even if the worker is stuck or the owner was
+    # killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         config: WorkerConfig = pickle.load(sys.stdin.buffer)
     except (EOFError, OSError, pickle.UnpicklingError):
         return
-    if os.getppid() != config.owner.pid:  # It went before the kernel was asked.
+    if os.getppid() != config.owner.pid:  # The owner died before the call of prctl.
         return
     with logging_as(config.options.log_format):
         tune_process()

@@ -1,1 +1,1 @@
-"""This package has the gRPC handlers, which connect each RPC to the service."""
+"""This package has the gRPC handlers, which receive requests, schedule them and send replies."""

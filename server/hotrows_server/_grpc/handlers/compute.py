@@ -1,4 +1,4 @@
-"""The handlers of Compute and RunModel."""
+"""This module has the handlers of Compute and RunModel."""
 
 import asyncio
 import contextlib
@@ -26,13 +26,16 @@ _Answer = Callable[[Message, float, ReserveReply], bytes]
 
 
 def _keep_slot_until_sent(call: Call, reply: bytes, slot: Place) -> bytes:
-    """As any request does, it keeps its place until its reply has left."""
+    """Make the call hold the queue slot until its reply has been sent, as every request does."""
     call.pending_reply = slot, False, lambda *_: slot.leave()
     return reply
 
 
 class ComputeHandlers:
-    """Ops and models run on a thread of their own, but for a quick run on an idle server."""
+    """A `ComputeHandlers` schedules dense ops and model runs on one dedicated thread.
+
+    A quick model run on an idle server runs on the event loop instead.
+    """
 
     def __init__(self, store: Store, server: GrpcServer, metrics: Metrics) -> None:
         self._engine, self._computer = store.engine, store.computer
@@ -42,7 +45,7 @@ class ComputeHandlers:
         self._thread = ThreadPoolExecutor(1, "hotrows-compute")
         self._client_locks = PerClientLock()
         self._waiting = 0
-        self._running = False  # Also for an op whose caller has gone.
+        self._running = False  # This stays true while an op runs whose caller has gone.
         self._run_if_quick = functools.partial(self._run_model, if_quick=True)
         metrics.gauge(
             "hotrows_compute_requests",
@@ -66,13 +69,14 @@ class ComputeHandlers:
         return await self.run_model(await call.request(), call.time_remaining(), call)
 
     async def run_model(self, message: Message, timeout: float, call: Call) -> bytes:
+        """Answer a RunModelRequest that came as a call of its own or on a stream."""
         deadline = time.monotonic() + timeout
         with self._server.track(rpcs.RUN_MODEL):
             if self._is_shard:
                 raise InvalidRequest(WHY_NO_MODELS)
             idle = not (self._waiting or self._running or self._engine.queued)
             if idle and len(message) <= _MAX_INLINE_BYTES:
-                # A quick run is over sooner than the thread could be woken, and could wake us.
+                # A quick run takes less time than waking the thread and then being woken by it.
                 with contextlib.suppress(Slow):
                     client = call.connection.number
                     slot = self._engine.admit(client, len(message))
@@ -99,9 +103,13 @@ class ComputeHandlers:
     def _answer(
         self, answer: _Answer, message: Message, deadline: float, client: int, slot: Place
     ) -> tuple[bytes, Place]:
+        """Run a request. Return its reply, and the queue slot that has replaced `slot`."""
+
         def reserve_reply(reply_bytes: int) -> None:
             nonlocal slot
-            slot.leave()  # For one that has room for the reply, whose size is known only now.
+            # The reply's size is known at this point, so the slot is exchanged for one that covers
+            # it.
+            slot.leave()
             slot = self._engine.admit(client, max(len(message), reply_bytes))
 
         self._running = True
@@ -110,7 +118,7 @@ class ComputeHandlers:
             self._computer.report_libraries()
             return reply, slot
         except BaseException:
-            slot.leave()  # Or the traceback would keep it.
+            slot.leave()  # Otherwise the traceback would keep the slot.
             raise
         finally:
             self._running = False

@@ -1,4 +1,4 @@
-"""The handler of Load. A draft lives as long as its call."""
+"""This module has the handler of Load."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +14,12 @@ from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._service.bulk import answer_load_step
 from hotrows_server._store import Store
 
-_MAX_DRAFTS = 64  # Each has a thread.
+_MAX_DRAFTS = 64  # Each draft has its own thread.
 
 
 class LoadHandlers:
+    """A `LoadHandlers` runs the steps of each Load call on a draft that ends with the call."""
+
     def __init__(self, store: Store, server: GrpcServer) -> None:
         self._store, self._server = store, server
 
@@ -29,7 +31,8 @@ class LoadHandlers:
             raise Overloaded(f"{_MAX_DRAFTS} loads are under way, the limit; try again later")
         call.has_pending_work = True
         draft, loop = self._store.draft(), asyncio.get_running_loop()
-        # One thread, so that the draft is closed after the step that a caller left it in.
+        # A single thread ensures that, if the caller leaves, the draft is closed after its running
+        # step.
         thread = ThreadPoolExecutor(1, "hotrows-load")
         try:
             if not self._server.drain.begun:
@@ -47,7 +50,8 @@ class LoadHandlers:
                     except Exception as error:
                         reply = pb.LoadReply(error=self._server.errors.to_proto(error))
                     del message
-                    if draft.over:  # So that what it replaced is gone by the time of the reply.
+                    # Closing first frees the replaced tables before the reply is sent.
+                    if draft.over:
                         await loop.run_in_executor(thread, draft.close)
                     await call.send(reply.SerializeToString())
         finally:

@@ -1,4 +1,4 @@
-"""Many requests in flight on one stream."""
+"""This module serves many concurrent requests on one stream."""
 
 import asyncio
 import contextlib
@@ -13,13 +13,16 @@ from hotrows import Unavailable
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import Drain
 
-_MAX_IN_FLIGHT = 256  # Past this, the stream is not read.
-# A reply lets smaller ones pass for about ten times as long as it takes to send.
+_MAX_IN_FLIGHT = 256  # The stream is not read while this many requests are in flight.
+# Smaller replies may overtake a waiting reply for about ten times as long as it takes to send.
 _SECONDS_PER_BYTE = 1e-8
 
 
 class StreamPipeline:
-    """Each request has a task of its own, and its reply leaves as soon as the stream is free."""
+    """A `StreamPipeline` runs each request of a stream in its own task.
+
+    Replies are sent one at a time, as they become ready rather than in the requests' order.
+    """
 
     def __init__(
         self, call: Call, drain: Drain, answer: Callable[[bytes, Call], Awaitable[bytes]]
@@ -61,7 +64,8 @@ class StreamPipeline:
     async def _serve(self, message: bytes) -> None:
         call = self._call
         request = Call(call.context, call.connection, call.write_denial)
-        # The call is about to end, since the server is stopping or the caller has gone.
+        # These errors mean that the call is ending, because the server is stopping or the caller
+        # left.
         with contextlib.suppress(Unavailable, grpc.aio.InternalError), self._drain:
             reply = await self._answer(message, request)
             del message
@@ -78,7 +82,8 @@ class StreamPipeline:
             may_send = asyncio.get_running_loop().create_future()
             due = time.monotonic() + len(reply) * _SECONDS_PER_BYTE
             heapq.heappush(self._send_queue, (due, next(self._numbers), may_send))
-            await may_send  # If one is cancelled all are, so no turn is lost.
+            # Tasks are only cancelled all together, so no other task is left waiting.
+            await may_send
         self._sending = True
         try:
             await self._call.send(reply)

@@ -1,4 +1,4 @@
-"""The handlers of Read, Write and Stream. Their messages stay bytes, which the engine parses."""
+"""This module has the handlers of Read, Write and Stream. The engine parses their messages."""
 
 import asyncio
 import math
@@ -23,9 +23,10 @@ from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._native import peek, peek_run
 
 Headers = tuple[tuple[str, str], ...]
-# Answers a ReadRequest, a WriteRequest or, if `writes` is None, a StreamRequest, within a timeout.
+# This function takes (message, writes, timeout, call), and answers a ReadRequest, a WriteRequest
+# or, if `writes` is None, a StreamRequest.
 Run = Callable[[bytes, bool | None, float, Call], Awaitable[bytes]]
-# Answers a RunModelRequest, within a timeout.
+# This function takes (message, timeout, call), and answers a RunModelRequest.
 RunModel = Callable[[memoryview, float, Call], Awaitable[bytes]]
 
 
@@ -35,6 +36,11 @@ def stream_headers(max_message_bytes: int, epoch: int, shards: int) -> Headers:
 
 
 class RowHandlers:
+    """A `RowHandlers` receives reads and writes, and passes each message to `run`.
+
+    In the owner, `run` is the Dispatcher's. In a worker, it is the LaneRelay's.
+    """
+
     def __init__(
         self,
         run: Run,
@@ -43,7 +49,7 @@ class RowHandlers:
         headers: Callable[[], Headers],
         lane: LaneOffer | str,
     ) -> None:
-        """`lane` is what to offer, or why there is none."""
+        """`lane` is the offer to send to clients, or the reason that there is no lane."""
         self._run = run
         self._run_model = run_model
         self._drain = server.drain
@@ -78,7 +84,10 @@ class RowHandlers:
         await end_call(call.context, stopping_error())
 
     async def _one_at_a_time(self, call: Call) -> bool:
-        """Until a request has an id. Return whether the caller may have more to send."""
+        """Answer requests in order, until one has an id and so switches the stream to pipelining.
+
+        Return whether a drain ended the stream, in which case the caller may have more to send.
+        """
         drain = self._drain
         while not drain.begun:
             if (message := await call.receive()) is None:
@@ -89,7 +98,7 @@ class RowHandlers:
                 return await self._many_at_a_time(call, pipeline)
             with drain:
                 reply = await self._answer(message, call)
-                del message  # Or a stalled or an idle stream would keep them, however large.
+                del message  # Otherwise a stalled or idle stream would keep large messages alive.
                 await call.send(reply)
                 del reply
         return True
@@ -104,7 +113,9 @@ class RowHandlers:
         except asyncio.CancelledError:
             if (
                 call.end_error is not None
-            ):  # Its error says that what it left unanswered did not run.
+                # The call's error will say that unanswered requests did not run, so the running
+                # requests are answered first.
+            ):
                 await pipeline.finish()
             raise
         finally:

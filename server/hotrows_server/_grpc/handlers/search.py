@@ -1,4 +1,4 @@
-"""The handler of Search."""
+"""This module has the handler of Search."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +13,11 @@ from hotrows_server._store import Store
 
 
 class SearchHandlers:
-    """Nothing of a search runs on the event loop."""
+    """A `SearchHandlers` runs searches on its own threads, to keep the event loop free."""
 
     def __init__(self, store: Store, server: GrpcServer) -> None:
         self._engine, self._server = store.engine, server
-        # The engine runs one search at a time. A second thread readies the next meanwhile.
+        # The engine runs one search at a time, while the second thread prepares the next.
         self._threads = ThreadPoolExecutor(2, "hotrows-search")
         self._client_locks = PerClientLock()
 
@@ -35,8 +35,8 @@ class SearchHandlers:
                     loop = asyncio.get_running_loop()
                     reply = await loop.run_in_executor(self._threads, search.answer)
             except BaseException:
-                search.close()  # Which also stops it, if its caller has gone.
+                search.close()  # This also stops a running search whose caller has gone.
                 raise
-        # As any request does, it keeps its place until its reply has left.
+        # Like every request, the search keeps its queue slot until its reply has been sent.
         call.task.add_done_callback(lambda _: search.close())
         return reply

@@ -1,4 +1,4 @@
-"""The handlers of table administration, Scan, Check and GetMetrics."""
+"""This module has the handlers of the administrative RPCs, Scan, Check and GetMetrics."""
 
 import asyncio
 import functools
@@ -17,17 +17,20 @@ from hotrows_server._service.bulk import encode_scan_reply, start_scan
 from hotrows_server._service.retry import seconds_until
 from hotrows_server._store import Store
 
-# Each scan holds a copy of its table. Another starts only while those hold less than this.
+# Each scan holds a copy of its table. A new scan starts only while the copies take less than this.
 _MAX_SCAN_BYTES = 1 << 30
 
 
 class TableHandlers:
+    """A `TableHandlers` runs the RPCs that manage or inspect tables, on background threads."""
+
     def __init__(self, store: Store, server: GrpcServer, metrics: Metrics) -> None:
         self._store = store
         self._server = server
         self._metrics = metrics
         self._scan_bytes = 0
-        # Changes take turns anyway. Apart, they cannot use up the threads that status needs.
+        # Changes run one at a time in any case. On their own threads, waiting changes cannot use up
+        # the default pool, which GetStatus and the other queries need.
         names = {method.queue for method in METHODS.values() if method.queue}
         self._queues = {name: ThreadPoolExecutor(1, f"hotrows-{name}") for name in names}
         self._scans = ThreadPoolExecutor(1, "hotrows-scan")
@@ -72,7 +75,7 @@ class TableHandlers:
                     "other scans hold 1 GiB of copied rows, the limit; try again later"
                 )
             deadline = time.monotonic() + call.time_remaining()
-            seconds_until(deadline)
+            seconds_until(deadline)  # This raises Timeout if no time is left.
             self._scan_bytes += size
             try:
                 copy = await asyncio.get_running_loop().run_in_executor(

@@ -1,9 +1,9 @@
-"""Takes new calls from gRPC many at a time.
+"""This module accepts new calls from gRPC many at a time.
 
-grpc.aio takes one call of a method in four turns of the event loop. On a busy server, calls would
-then wait unseen in gRPC's own queue for up to 30 seconds, where they should be answered or refused
-at once. There is no option for this, so it uses grpc.aio's private parts, if they are as it knows
-them.
+grpc.aio accepts one call of a method in every four iterations of the event loop. On a busy server,
+calls would then wait in gRPC's own queue for up to 30 seconds, when they should be answered or
+rejected at once. grpc.aio has no option for this, so this module uses its private functions, after
+checking that their signatures have not changed.
 """
 
 import asyncio
@@ -18,7 +18,8 @@ from hotrows._wire import rpcs
 _log = logging.getLogger("hotrows")
 
 _core = importlib.import_module("grpc._cython.cygrpc")
-# Calls taken at once. With many more, refusing a flood would leave no time to answer any of it.
+# This many calls of a method are accepted at once. With many more, rejecting a flood of calls would
+# leave no time to answer any.
 _ACCEPTORS, _ACCEPTORS_IF_RARE = 192, 16
 _FREQUENT = rpcs.READ.path, rpcs.WRITE.path, rpcs.STREAM.path
 _KNOWN_SIGNATURES = {
@@ -29,8 +30,13 @@ _KNOWN_SIGNATURES = {
 
 
 class CallAcceptors:
+    """A `CallAcceptors` runs many tasks for each method, each of which accepts calls."""
+
     def __init__(self, server: Any, handlers: Mapping[str, Any]) -> None:
-        """Before the server starts. Each method gets its own queue, so health waits for none."""
+        """Register the handlers, before the server starts.
+
+        Each method gets its own queue in gRPC, so health checks do not wait behind other calls.
+        """
         self._server = server
         self._handlers = dict(handlers)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -40,7 +46,7 @@ class CallAcceptors:
             server.add_registered_method_handlers(service, {method: handler})
 
     def start(self) -> None:
-        """Once the server has started."""
+        """Start the tasks, after the server has started."""
         try:
             request = self._server._server._request_registered_call
             for function in (_core._handle_rpc, _core._schedule_rpc_coro, request):
@@ -62,7 +68,7 @@ class CallAcceptors:
                 self._spawn(self._accept(path, request, resolver))
 
     def stop(self) -> None:
-        """Before the server stops, which ends the requests that are open."""
+        """Let the tasks exit. Call this just before the server stops, which wakes them."""
         self._stopped = True
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -79,4 +85,4 @@ class CallAcceptors:
                 continue
             call = _core._handle_rpc(path, resolver, (), state, loop, False)
             self._spawn(_core._schedule_rpc_coro(call, state, loop, path))
-            del state, call  # Or each would keep its last call until its next.
+            del state, call  # Otherwise each task would keep its last call alive until the next.

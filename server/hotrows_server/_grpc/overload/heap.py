@@ -1,4 +1,4 @@
-"""How much memory the process holds."""
+"""This module measures how much memory the process holds."""
 
 import ctypes
 import mmap
@@ -6,6 +6,8 @@ import sys
 
 
 class _Mallinfo(ctypes.Structure):
+    """A `_Mallinfo` is glibc's struct mallinfo2."""
+
     _fields_ = [
         (name, ctypes.c_size_t)
         for name in (
@@ -26,7 +28,7 @@ def resident_bytes() -> int:
 
 
 def allocated_bytes() -> int:
-    """Return what malloc has in use: gRPC's buffers, but not tables' rows. It is slow."""
+    """Return malloc's bytes in use, which include gRPC's buffers but not rows. This is slow."""
     if _mallinfo is None:
         return sys.maxsize
     info = _mallinfo()

@@ -1,4 +1,4 @@
-"""Makes replies that pile up wait where they delay nothing else."""
+"""This module limits how many replies are handed to gRPC at one time."""
 
 import asyncio
 import time
@@ -7,29 +7,33 @@ from collections import deque
 from hotrows_server._grpc.calls import Call, Connection
 
 _PERMITS = 96
-_BYTES_PER_PERMIT = 1 << 20  # A reply takes a place, and one more for each of these.
+_BYTES_PER_PERMIT = 1 << 20  # A reply takes one permit, plus one for each of these.
 _MAX_EXTRA_PERMITS = 16
 _MAX_HOLD_SECONDS = (
-    0.25  # Seconds. After this, a reply is waiting for its client rather than for gRPC.
+    # Permits expire after this long, because the reply is then waiting for its client and not for
+    # gRPC.
+    0.25
 )
 
 
 class ReplyLimiter:
-    """Bounds the replies that are being made or sent. The rest wait, and clients take turns.
+    """A `ReplyLimiter` bounds the number of replies that are being encoded or sent.
 
-    Those are most of the work of the event loop and of gRPC's threads, which both do all that they
-    are given in order. A new request would wait behind a whole queue of them, just to be refused.
+    Other replies wait here, and clients are served in round-robin order. Replies are most of the
+    work of the event loop and of gRPC's threads, which both work in order of arrival. Without a
+    limit, a new request would wait behind a long queue of replies, only to be rejected.
     """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._free = _PERMITS
-        self._held: dict[Call, tuple[int, float]] = {}  # Places, and since when.
+        # Each call maps to its permits, and to the time when it last took any.
+        self._held: dict[Call, tuple[int, float]] = {}
         self._waiters: dict[Connection, deque[tuple[Call, asyncio.Future[None]]]] = {}
         self._expiring = False
 
     def try_acquire(self, call: Call) -> bool:
-        # A client that holds nothing may overdraw, and so need not wait for greedy ones.
+        # A client with no permits may exceed the limit, so it need not wait for greedy clients.
         if self._free <= (0 if call.connection.reply_permits else -_PERMITS):
             return False
         self._take(call, 1)
@@ -43,6 +47,7 @@ class ReplyLimiter:
         await granted
 
     def charge(self, call: Call, size: int) -> None:
+        """Take the extra permits for `size` bytes of reply, without waiting."""
         self._take(call, min(size // _BYTES_PER_PERMIT, _MAX_EXTRA_PERMITS))
 
     def release(self, call: Call) -> None:
@@ -54,7 +59,7 @@ class ReplyLimiter:
             queue = self._waiters.pop(client)
             waiter, granted = queue.popleft()
             if queue:
-                self._waiters[client] = queue  # At the back.
+                self._waiters[client] = queue  # The client moves to the end of the rotation.
             if not granted.cancelled():
                 self._take(waiter, 1)
                 granted.set_result(None)

@@ -1,4 +1,9 @@
-"""Bounds what gRPC holds for clients: replies that they do not read, and requests half received."""
+"""This module bounds the memory that gRPC holds for unread replies and half-received requests.
+
+gRPC's Python API has no memory quota, and cannot cancel a call whose reply is stuck. The monitor
+therefore watches the heap and the sockets' byte counts, and ends the calls or shuts the socket of
+the client at fault.
+"""
 
 import asyncio
 import itertools
@@ -17,18 +22,24 @@ from hotrows_server._metrics import RequestCounters
 
 _log = logging.getLogger("hotrows")
 
-_TICK_SECONDS = 0.1  # Seconds. Loopback can bring in a few hundred MB in one.
+_TICK_SECONDS = 0.1  # Loopback can deliver a few hundred MB in one tick.
 _TICKS_PER_REPLY_CHECK = 5
-# Seconds between reckonings, and how many times what the last took: it looks at every socket.
+# Reconciling examines every socket. The interval between two runs is at least this many seconds,
+# and this many times as long as the last run took, up to a minute.
 _RECONCILE_SECONDS, _RECONCILE_FACTOR = 5.0, 500
-_MAX_ROUNDS = 16  # Each ends half of a client's calls, so by then none of the first is left.
-_LATE_SECONDS = 1.0  # Seconds that a reply has waited before its client is looked at.
-_PROGRESS_BYTES = 4096  # More than pings make between two sweeps.
-_GROWTH_BYTES = 32 << 20  # Of the process, before what it holds is measured again.
+# Each round ends half of a client's receiving calls, so this many rounds end all the original ones.
+_MAX_ROUNDS = 16
+_LATE_SECONDS = 1.0  # A client is examined once a reply to it has waited this long.
+_PROGRESS_BYTES = 4096  # This is more than pings alone send between two checks.
+_GROWTH_BYTES = 32 << 20  # The heap is measured again once the process has grown by this much.
 
 
 class QueueInfo(NamedTuple):
-    """The engine's queue, in requests and bytes, and what else is on this process's heap."""
+    """A `QueueInfo` gives the monitor the limit and the load of the engine's queue.
+
+    Both are (requests, bytes). `table_heap_bytes` is the part of this process's heap that tables
+    use, which must not be attributed to gRPC.
+    """
 
     limit: tuple[int, int]
     load: Callable[[], tuple[int, int]]
@@ -36,6 +47,8 @@ class QueueInfo(NamedTuple):
 
 
 class SlowClientMonitor:
+    """A `SlowClientMonitor` cuts off clients that leave replies unread or requests unfinished."""
+
     def __init__(
         self,
         connections: Connections,
@@ -50,9 +63,10 @@ class SlowClientMonitor:
         self._port = port
         self._send_seconds = send_seconds
         self._max_requests, self._max_bytes = queue.limit
-        self._late: dict[Connection, int] = {}  # With the bytes that each had been sent.
+        # Each client with a late reply maps to the bytes that it had been sent at the last check.
+        self._late: dict[Connection, int] = {}
         self._measured_resident = heap.resident_bytes()
-        self._rounds = 0  # Of refusals, in a row.
+        self._rounds = 0  # This counts consecutive rounds of rejections.
 
     async def run(self) -> None:
         reconcile_at = 0.0
@@ -68,7 +82,7 @@ class SlowClientMonitor:
                     reconcile_at = began + min(
                         max(_RECONCILE_SECONDS, _RECONCILE_FACTOR * taken), 60
                     )
-            except OSError as error:  # With no file to spare, say. The next tick may have one.
+            except OSError as error:  # The process may be out of file descriptors for a moment.
                 _log.debug("cannot look at the connections: %s", error)
 
     async def _traffic(self) -> dict[Connection, sockets.Traffic]:
@@ -77,7 +91,10 @@ class SlowClientMonitor:
         return {each: counts[each.name] for each in known if each.name in counts}
 
     async def _disconnect(self, clients: list[Connection], reason: str, why: str) -> None:
-        """Nothing less frees a reply: a call's status would only queue behind it."""
+        """Shut the clients' sockets.
+
+        Ending their calls would free nothing, because a status is queued behind the unread reply.
+        """
         if not clients:
             return
         await asyncio.to_thread(sockets.disconnect, self._port, {each.name for each in clients})
@@ -86,6 +103,7 @@ class SlowClientMonitor:
         _log.warning("disconnected %s%s: %s", clients[0].name, others, why)
 
     async def _bound_replies(self) -> None:
+        """Disconnect clients that exceed --send-seconds, or stop reading on a crowded server."""
         now = time.perf_counter()
         waited: dict[Connection, float] = {}
         late_bytes = 0
@@ -105,7 +123,7 @@ class SlowClientMonitor:
         )
         traffic = await self._traffic()
         self._late = {each: traffic[each].sent for each in waited if each in traffic}
-        # Twice running, so that it was not the server itself that stood still.
+        # A client must be late at two consecutive checks, in case the server itself was paused.
         still_late = [each for each in self._late if each in before]
         overdue = [each for each in still_late if waited[each] > self._send_seconds]
         stopped = [
@@ -119,11 +137,11 @@ class SlowClientMonitor:
         await self._disconnect(stopped, "stalled", "it stopped reading, and others need the room")
 
     def _grpc_heap_bytes(self) -> int:
-        """Return the most that gRPC can be holding."""
+        """Return an upper bound on the memory that gRPC holds."""
         return heap.allocated_bytes() - self._queue.table_heap_bytes()
 
     async def _backlog(self) -> Counter[Connection]:
-        """Return what each client has sent that has not come out of gRPC as a whole message."""
+        """Return, for each client, the received bytes that gRPC has not delivered as messages."""
         backlog: Counter[Connection] = Counter()
         for each, counts in (await self._traffic()).items():
             each.delivered_bytes = min(each.delivered_bytes, counts.received)
@@ -131,7 +149,10 @@ class SlowClientMonitor:
         return backlog
 
     async def _reconcile(self) -> None:
-        """Write off the backlog that cannot be real: that of refused or cancelled calls."""
+        """Forget closed connections, and clear the backlogs if the heap is too small to hold them.
+
+        The bytes of rejected and cancelled calls are never delivered, so they look like a backlog.
+        """
         backlog = await self._backlog()
         self._connections.forget_all_but(backlog)
         if 2 * await asyncio.to_thread(self._grpc_heap_bytes) < self._max_bytes:
@@ -143,7 +164,10 @@ class SlowClientMonitor:
             connection.delivered_bytes += size
 
     async def _bound_requests(self) -> None:
-        """gRPC takes in a whole message before it shows any, and Python cannot give it a quota."""
+        """Reject the calls of the clients with the largest backlogs, if gRPC holds too much.
+
+        gRPC buffers a whole message before it delivers any of it, and has no quota in Python.
+        """
         resident = heap.resident_bytes()
         self._measured_resident = min(self._measured_resident, resident)
         if resident < self._measured_resident + _GROWTH_BYTES and not self._rounds:
@@ -168,7 +192,7 @@ class SlowClientMonitor:
 
     @staticmethod
     def _reject_half(connection: Connection) -> bool:
-        """Return whether any of its calls that are receiving are left."""
+        """End half of a client's receiving calls, and return whether any remain."""
         receiving = [call for call in connection.calls if call.waiting]
         for call in receiving[: (len(receiving) + 1) // 2]:
             call.end(

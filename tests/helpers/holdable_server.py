@@ -1,13 +1,13 @@
-"""`hotrows serve`, with a thread that takes orders from standard input.
+"""This module runs `hotrows serve` with a thread that reads test commands from standard input.
 
 hold, release   keep writes in the queue, as a long scan would
 hold-ops, release-ops   keep a dense op running, and log each that runs after it
 fault           have one of hotrows' own kernels read an illegal address
-foreign-fault   have a kernel do so that the engine knows nothing of
-fail, hang      make the probe of the device fail or hang, as no CPU does
-impatient       take a worker for stuck after a few seconds
+foreign-fault   have a kernel outside the engine read an illegal address
+fail, hang      make the probe of the device fail or hang, which a CPU never does
+impatient       treat a worker as stuck after a few seconds
 lose, regain    make NVML fail as it does in a container that has lost its GPU
-unsent, bug     make sending an error fail, as it does when its caller has just gone, or otherwise
+unsent, bug     make sending an error fail, as if its caller had just left, or as if by a bug
 """
 
 import contextlib
@@ -36,7 +36,7 @@ NVML_CALLS = (
     "nvmlDeviceGetMemoryInfo",
 )
 
-if os.environ.get("FAKE_NVML"):  # So that the CPU backend has a GPU to lose.
+if os.environ.get("FAKE_NVML"):  # This fake gives the CPU backend a GPU that NVML can lose.
     Engine.device_uuid = "GPU-fake"
     pynvml.nvmlInit = pynvml.nvmlShutdown = lambda: None
     pynvml.nvmlDeviceGetHandleByUUID = str
@@ -85,9 +85,9 @@ def failing_with(kind):
     return end_call
 
 
-def obey(engine):
-    while order := os.read(0, 100).decode().strip():
-        match order.split()[0]:
+def run_commands(engine):
+    while command := os.read(0, 100).decode().strip():
+        match command.split()[0]:
             case "hold":
                 engine.hold_writes(60)
             case "release":
@@ -115,12 +115,13 @@ def obey(engine):
                 call_guard.end_call = failing_with(ExecuteBatchError)
             case "bug":
                 call_guard.end_call = failing_with(RuntimeError)
-        os.write(2, f"done {order}\n".encode())  # At once, since other threads write too.
+        # A single write keeps other threads' output out of the line.
+        os.write(2, f"done {command}\n".encode())
 
 
 def start_store(self, engine, *rest, start=Store.__init__):
     start(self, engine, *rest)
-    threading.Thread(target=obey, args=(engine,), daemon=True).start()
+    threading.Thread(target=run_commands, args=(engine,), daemon=True).start()
 
 
 Store.__init__ = start_store

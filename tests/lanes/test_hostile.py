@@ -1,4 +1,4 @@
-"""Whatever comes down a lane hurts that lane alone."""
+"""These tests check that bad input on a lane affects only that lane."""
 
 import contextlib
 import os
@@ -80,7 +80,7 @@ def test_without_the_key_nothing_is_read(server, table, key):
         server.wait_for("disconnected the lane of ")
 
 
-def test_a_bad_request_in_a_good_frame_is_refused_and_its_lane_goes_on(server, table):
+def test_a_bad_request_in_a_good_frame_is_rejected_and_its_lane_stays_open(server, table):
     body = frame([0])[24:]
     with raw_lane(offer_of(server)) as lane:
         for sent, error in {
@@ -118,7 +118,7 @@ def test_clients_that_die_at_any_point_leave_nothing(server, remote, table):
     until(lambda: metric(server, "hotrows_queue_bytes") == 0)
 
 
-def test_half_a_frame_and_an_unread_reply_have_their_time(device):
+def test_a_partial_frame_and_an_unread_reply_time_out(device):
     with LocalServer("--device", device, "--send-seconds", "2") as server:
         wide, offer = wide_table(server), offer_of(server)
         with raw_lane(offer) as idle, raw_lane(offer) as half, raw_lane(offer) as deaf:
@@ -133,7 +133,7 @@ def test_half_a_frame_and_an_unread_reply_have_their_time(device):
             assert rows_on(idle) == wide[0].tolist()
 
 
-def test_clients_that_never_read_are_bounded_and_make_way(device):
+def test_clients_that_never_read_are_bounded_and_disconnected(device):
     with (
         LocalServer("--device", device, "--send-seconds", "3600") as server,
         contextlib.ExitStack() as stack,
@@ -152,8 +152,8 @@ def test_requests_that_never_finish_arriving_are_bounded(server, table):
     offer, before = offer_of(server), cut(server, "stalled")
     with contextlib.ExitStack() as stack:
         for _ in range(200):
-            head = lane_frames.request_head(4 * MIB, lane_frames.ROWS, 7, 60)
-            stack.enter_context(raw_lane(offer)).sendall(head + bytes(100))
+            header = lane_frames.request_head(4 * MIB, lane_frames.ROWS, 7, 60)
+            stack.enter_context(raw_lane(offer)).sendall(header + bytes(100))
         until(lambda: cut(server, "stalled") >= before + 200 - 256 // 4)
         assert table.pool(np.ones((1, 400_000), int), mode="mean").rows.tolist() == [[3, 4]]
 

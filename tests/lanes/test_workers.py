@@ -1,4 +1,4 @@
-"""Several processes on one port behave as one server."""
+"""These tests check that several worker processes on one port behave as one server."""
 
 import os
 import queue
@@ -46,7 +46,7 @@ def lookups(server):
     return metric(server, "hotrows_request_duration_seconds_count", op="lookup")
 
 
-def test_o1_one_set_of_metrics_whoever_dies(device, tmp_path):
+def test_metrics_sum_all_workers_and_survive_their_deaths(device, tmp_path):
     options = "--device", device, "--workers", "3", "--data", str(tmp_path)
     with LocalServer(*options) as server:
         with by_grpc(server) as db:
@@ -99,7 +99,7 @@ def test_every_worker_takes_calls_and_none_opens_the_gpu(crewed):
 
 
 @pytest.mark.parametrize(("first", "second"), [("2", "1"), ("2", "2"), ("1", "2")])
-def test_w5_a_second_server_cannot_join_the_port(first, second):
+def test_a_second_server_cannot_join_the_port(first, second):
     with LocalServer("--device", "cpu", "--workers", first) as server:
         command = [*HOTROWS, "serve", "--in-memory", "--device", "cpu", "--metrics", "off"]
         command += ["--listen", server.address, "--workers", second]
@@ -108,7 +108,7 @@ def test_w5_a_second_server_cannot_join_the_port(first, second):
     assert f"port {server.address.split(':')[1]} is already in use" in done.stderr
 
 
-def test_w5_nor_while_no_worker_listens():
+def test_the_port_stays_reserved_while_no_worker_listens():
     held = SharedPort(Address("127.0.0.1", 0))
     for take in (SharedPort, lambda address: address.require_free("--listen")):
         for address in (held.address, held.address._replace(host="localhost")):
@@ -140,8 +140,8 @@ def test_a_stuck_worker_is_replaced_and_with_none_health_fails():
         until(lambda: metric(server, "hotrows_healthy") == 1)
 
 
-def test_o2_nothing_is_kept_in_dev_shm(crewed):
-    """So a container's 64 MB of it cannot run out."""
+def test_nothing_is_kept_in_dev_shm(crewed):
+    """A container has only 64 MB of /dev/shm, which could otherwise run out."""
     rows = np.arange(25_000_000, dtype=np.float32).reshape(-1, 100)
     with by_grpc(crewed) as db, hotrows.connect(crewed.address, timeout=60) as by_lane:
         table = db.load("big", rows)
@@ -152,7 +152,7 @@ def test_o2_nothing_is_kept_in_dev_shm(crewed):
             assert not [path for path in paths if path.startswith("/dev/shm")]
 
 
-def test_all_else_is_passed_to_the_owner(crewed):
+def test_calls_other_than_reads_and_writes_are_forwarded_to_the_owner(crewed):
     with by_grpc(crewed) as db:
         table = make(db)
         assert db.tables() == ["T"] and rows_of(table) == T and len(table) == 4

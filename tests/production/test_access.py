@@ -1,4 +1,4 @@
-"""Tokens and --read-only."""
+"""These tests check tokens and --read-only."""
 
 import copy
 import multiprocessing
@@ -102,7 +102,7 @@ def denied_methods(server, token, lister):
 
 def allowed_in_a_stream(server, token):
     fields = [field.name for field in pb.StreamRequest.DESCRIPTOR.oneofs_by_name["request"].fields]
-    # Twice over, since a refusal fails one request alone.
+    # Each is sent twice, because an error must fail only its own request.
     requests = [pb.StreamRequest(id=i, **{name: {}}) for i, name in enumerate(fields)] * 2
     replies, status = exchange(server, "/hotrows.v1.Hotrows/Stream", requests, bearer(token))
     assert (status, len(replies)) == ("OK", len(requests))
@@ -172,12 +172,12 @@ def test_a_write_cannot_hide_behind_a_read(guarded):
     ],
     ids=range(4),
 )
-def test_the_header(guarded, values, status):
+def test_the_authorization_header_must_hold_one_bearer_token(guarded, values, status):
     metadata = [("authorization", value) for value in values]
     assert exchange(guarded, "/hotrows.v1.Hotrows/Read", [pb.ReadRequest()], metadata)[1] == status
 
 
-def test_the_sdk(guarded, kind, monkeypatch, tmp_path):
+def test_the_sdk_sends_its_token_and_reports_denials(guarded, kind, monkeypatch, tmp_path):
     before = metric(guarded, "hotrows_errors_total", error="Denied")
     for token, message in ((None, "none was sent; set HOTROWS_TOKEN"), (WRONG, "token is wrong")):
         db = connect(kind, guarded.address, token=token, timeout=60)
@@ -254,7 +254,7 @@ def test_beyond_loopback_it_needs_a_token_or_insecure(caplog):
         done.returncode == 1 and "set HOTROWS_TOKEN" in done.stderr and "--insecure" in done.stderr
     )
 
-    # The check alone, so that no test listens where others could connect.
+    # Only the check runs, so that no test listens where others could connect.
     def check(host, token, insecure):
         caplog.clear()
         ListenerConfig(Address(host, 0), None, Access(None, token, False), 0).check(insecure)

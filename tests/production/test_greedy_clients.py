@@ -1,4 +1,4 @@
-"""Clients that send too much, beside one that behaves."""
+"""These tests check that clients which send too much do not harm a well-behaved client."""
 
 import asyncio
 import sys
@@ -27,7 +27,7 @@ def test_a_client_gets_its_share_of_the_queue_and_no_more(holdable, kind, thread
         with pytest.raises(hotrows.Overloaded, match="share of the queue is full, with 6 requests"):
             call()
     assert second.table("T")[0].tolist() == [1, 2]
-    holdable.wait_for_queue(6)  # That read's place is given back only after its reply.
+    holdable.wait_for_queue(6)  # That read's queue slot is released only after its reply.
 
     queued += [threads.submit(db.write, step) for db in (second, third)]
     holdable.wait_for_queue(8)
@@ -35,7 +35,8 @@ def test_a_client_gets_its_share_of_the_queue_and_no_more(holdable, kind, thread
         fourth.write(step)
     holdable.release()
     assert len({future.result() for future in queued}) == 8
-    # A place is given back once the server has seen its reply leave, and a lane can outrun that.
+    # A queue slot is released once the server has seen its reply leave. A client on a lane can send
+    # its next request before then.
     until(lambda: metric(holdable, "hotrows_queue_bytes") == 0)
     assert table[0].tolist() == [-7, -6]
     assert metric(holdable, "hotrows_errors_total", error="Overloaded") == 3
@@ -58,7 +59,7 @@ def test_many_greedy_clients_leave_room_for_one_that_holds_nothing(local):
     assert engine.queue_load[0] == len(held) < 1024
 
 
-def test_a_flood_is_answered_rightly_or_refused(holdable):
+def test_each_request_of_a_flood_is_answered_correctly_or_rejected(holdable):
     table = make(hotrows.connect(holdable.address), optimizer=SGD(lr=1))
     outcomes = Counter()
 
@@ -110,7 +111,7 @@ def test_a_grpc_whose_private_parts_have_changed_gets_a_warning_and_still_serves
             assert make(db)[1].tolist() == [3, 4]
 
 
-def test_a_refused_client_holds_back_for_a_moment(monkeypatch):
+def test_a_rejected_client_backs_off(monkeypatch):
     backoff, now = Backoff(), 100.0
     monkeypatch.setattr(
         "hotrows._transport.backoff.time", types.SimpleNamespace(monotonic=lambda: now)
@@ -132,7 +133,7 @@ def test_calls_that_wait_for_a_stream_count_against_a_refused_client(server, mon
     monkeypatch.setattr("hotrows._transport.backoff._SECONDS", 600)
     monkeypatch.setattr(
         "hotrows._transport.grpc.asyncio_channel._OPENINGS", 0
-    )  # No turn ever comes.
+    )  # No stream can ever be opened.
     lookup = [hotrows.Lookup("T", [0])]
 
     async def pile_up():
@@ -162,7 +163,7 @@ def test_clients_take_turns_at_sending():
             call = Call(None, clients[name], None)
             if not limiter.try_acquire(call):
                 await limiter.acquire(call)
-            order.append(name)  # And it never leaves, as if its client did not read.
+            order.append(name)  # The permit is never released, as if the client did not read.
 
         replies = [asyncio.create_task(reply(name)) for name in "a" * 200 + "bbbc"]
         await asyncio.sleep(0)

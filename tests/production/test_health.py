@@ -1,4 +1,4 @@
-"""A device that fails, and a log that says so."""
+"""These tests check how the server reports a failed device, and the format of its log."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def healthz(server):
         ("cpu", "hang", "did not finish"),
     ],
 )
-def test_w8_a_fatal_error_ends_the_process_with_its_cause(device, order, cause):
+def test_a_fatal_error_ends_the_process_with_its_cause(device, order, cause):
     if device == "cuda":
         need_gpu()
     with (
@@ -60,15 +60,15 @@ def test_w8_a_fatal_error_ends_the_process_with_its_cause(device, order, cause):
         assert "Traceback" not in server.log()
 
 
-def test_o3_a_card_that_the_build_has_no_code_for():
+def test_a_gpu_that_the_build_has_no_code_for_is_named_in_the_error():
     need_gpu()
-    # The first has the driver pass over machine code, and the second over PTX.
+    # The first variable makes the driver ignore machine code, and the second makes it ignore PTX.
     no_code = {"CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1", "CUDA_CACHE_DISABLE": "1"}
     with pytest.raises(RuntimeError, match=r"error: cannot use cuda: .*, which is sm_\d+ "):
         LocalServer("--device", "cuda", **no_code).stop()
 
 
-def test_o5_a_gpu_that_nvml_has_lost(device):
+def test_the_server_keeps_serving_when_nvml_loses_the_gpu(device):
     with HoldableServer("--device", device, FAKE_NVML="1" * (device == "cpu")) as server:
         table = make(hotrows.connect(server.address))
         assert metric(server, "hotrows_gpu_telemetry_up") == 1

@@ -1,4 +1,4 @@
-"""Hosts that hold something back: cgroups, WSL2, and drivers that lack a call."""
+"""These tests check the server on limited hosts: cgroups, WSL2, and incomplete drivers."""
 
 import platform
 import subprocess
@@ -103,7 +103,8 @@ def test_memory_that_the_driver_refuses_is_out_of_memory_with_the_cause(
     ):
         table, keyed = make(db), db.create_table("keyed", dim=4096, optimizer=hotrows.Adagrad())
         flag.touch()
-        for rows in (2000, 200_000):  # One block, and pieces of a reserved range.
+        # The first table is one block, and the second is mapped in chunks.
+        for rows in (2000, 200_000):
             with pytest.raises(hotrows.OutOfMemory, match=r"driver refused it \(under WSL2"):
                 db.create_table("device", dim=256, num_rows=rows)
             with pytest.raises(hotrows.OutOfMemory, match=r"refused to pin it \(WSL2"):

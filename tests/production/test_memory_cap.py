@@ -1,4 +1,4 @@
-"""--memory"""
+"""These tests check the --memory option."""
 
 import numpy as np
 import pynvml
@@ -24,7 +24,7 @@ MIB = 1 << 20
         ("200000000B", 2 * 10**8),
     ],
 )
-def test_sizes(text, size):
+def test_the_cap_accepts_sizes_with_units(text, size):
     engine = open_engine("cpu")
     MemoryCap(text).apply(engine)
     assert engine.memory()[1] == size
@@ -41,7 +41,7 @@ def test_a_share_and_a_cap_past_the_device():
 @pytest.mark.parametrize(
     "text", ["8", "0.75", "-1G", "101%", "1,5G", "nanG", "8 gigs", "0G", "128MiB"]
 )
-def test_bad_sizes(text):
+def test_an_invalid_size_is_rejected(text):
     with pytest.raises(hotrows.InvalidRequest, match="must be a size with its unit|leaves no room"):
         MemoryCap(text).apply(open_engine("cpu"))
 
@@ -60,7 +60,7 @@ def test_the_cap_holds_and_memory_comes_back(device):
 
         def free():
             if device == "cuda" and (taken := gpu_processes().get(server.process.pid)):
-                assert taken <= cap  # As nvidia-smi shows it.
+                assert taken <= cap  # This is the use that nvidia-smi shows.
             return metric(server, "hotrows_device_memory_free_bytes")
 
         assert metric(server, "hotrows_device_memory_total_bytes") == cap
@@ -69,7 +69,7 @@ def test_the_cap_holds_and_memory_comes_back(device):
         with pytest.raises(hotrows.OutOfMemory, match="--memory"):
             db.create_table("t", dim=256, num_rows=(room + 4 * MIB) // 1024)
 
-        # Rows, then optimizer state, then growth, each up against the cap.
+        # Rows, optimizer state and growth each reach the cap in turn.
         dense = db.create_table(
             "t", dim=256, num_rows=(room - 40 * MIB) // 1024, optimizer=hotrows.Adagrad()
         )
@@ -81,12 +81,12 @@ def test_the_cap_holds_and_memory_comes_back(device):
                 keyed.put(np.arange(size, size + 2000), np.ones((2000, 256), np.float32))
         assert len(keyed) == size > 16_000 and keyed[size - 1].all() and free() < 140 * MIB
 
-        # Requests still run. One whose scratch would pass the cap does not.
+        # Requests still run, unless their scratch memory would exceed the cap.
         dense.put(np.arange(30_000), np.ones((30_000, 256), np.float32))
         if device == "cuda":
             with pytest.raises(hotrows.OutOfMemory, match="needs while it runs"):
                 dense.put(np.arange(250_000), np.zeros((250_000, 256), np.float32))
-            # Nor does scratch that is cached keep a later request from running.
+            # Cached scratch memory does not stop a later request from running.
             for count in (80_000, 10, 80_000, 10):
                 dense.put(np.arange(count), np.ones((count, 256), np.float32))
         free()

@@ -1,4 +1,4 @@
-"""Clients that hoard streams, stop reading or stop sending, beside one that behaves."""
+"""These tests check that clients which hold streams or stall do not harm other clients."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ def streams(server, connections, each, request=None, **options):
     own = {
         "grpc.use_local_subchannel_pool": 1,
         "grpc.max_receive_message_length": -1,
-        # Or gRPC may widen its window until it takes in whole replies that nobody reads.
+        # Otherwise gRPC may widen its flow-control window until it buffers whole unread replies.
         "grpc.http2.bdp_probe": 0,
     }
     done, opened = threading.Event(), []
@@ -58,7 +58,7 @@ def streams(server, connections, each, request=None, **options):
         yield opened
 
 
-def test_hoarded_streams_shut_nobody_out(device):
+def test_a_client_with_many_idle_streams_shuts_nobody_out(device):
     with LocalServer("--device", device, "--max-streams", "16") as server:
         with streams(server, 1, 20) as first:
             assert len(first) == 12
@@ -92,7 +92,7 @@ def wide_table(server):
     )
 
 
-def test_an_unread_reply_keeps_its_place_until_its_time_is_up(device):
+def test_an_unread_reply_keeps_its_queue_slot_until_send_seconds(device):
     with LocalServer("--device", device, "--send-seconds", "3") as server:
         table = wide_table(server)
         with streams(server, 1, 1, wide_lookup(32)) as (stalled,):
@@ -119,7 +119,7 @@ def test_replies_that_wait_behind_others_on_a_stream_have_the_same_time():
         assert metric(server, "hotrows_disconnects_total", reason="slow") == 1
 
 
-def test_clients_that_stop_reading_make_way(device):
+def test_clients_that_stop_reading_are_disconnected_when_the_server_is_crowded(device):
     with LocalServer("--device", device, "--send-seconds", "3600") as server:
         table = wide_table(server)
         with streams(server, 6, 6, wide_lookup(48)):  # They ask for 1.7 GiB.
@@ -147,8 +147,8 @@ def test_an_abandoned_scan_leaves_a_clean_log(server, remote):
 
 
 @pytest.mark.parametrize(("heap", "texts", "ended"), [(100, 0, 0), (1500, 1400, 0), (1500, 0, 16)])
-def test_a_backlog_that_is_not_there_is_written_off(monkeypatch, heap, texts, ended):
-    """Refused and cancelled uploads look like one, and add up on a connection that lasts."""
+def test_a_backlog_that_the_heap_does_not_hold_is_cleared(monkeypatch, heap, texts, ended):
+    """Rejected and cancelled uploads look like a backlog, and add up on a long-lived connection."""
     engine_queue = slow_clients.QueueInfo((1024, 1024 * MIB), lambda: (0, 0), lambda: texts * MIB)
     growing = itertools.count(0, 64 * MIB)
     monkeypatch.setattr(slow_clients.heap, "resident_bytes", lambda: next(growing))
@@ -158,21 +158,21 @@ def test_a_backlog_that_is_not_there_is_written_off(monkeypatch, heap, texts, en
     )
     connections, client, refusals = Connections(16), Connection("ipv4:127.0.0.1:1"), []
     connections.by_peer["peer"] = client
-    # As if it opened another stream for each that is ended.
+    # The client acts as if it opened another stream for each that is ended.
     client.calls = [types.SimpleNamespace(waiting=True, end=refusals.append)] * 2
 
     async def watch():
-        guard = slow_clients.SlowClientMonitor(connections, engine_queue, None, 0, 30)
+        monitor = slow_clients.SlowClientMonitor(connections, engine_queue, None, 0, 30)
         for _ in range(50):
-            await guard._bound_requests()
-        await guard._reconcile()
+            await monitor._bound_requests()
+        await monitor._reconcile()
 
     asyncio.run(watch())
     assert (len(refusals), client.delivered_bytes) == (ended, 2000 * MIB)
 
 
 class HalfSender:
-    """Speaks just enough HTTP/2 to start requests and never finish them, as no gRPC client can."""
+    """A `HalfSender` speaks raw HTTP/2 to start requests and never finish them, unlike gRPC."""
 
     def __init__(self, address):
         host, port = address.split(":")
@@ -191,9 +191,9 @@ class HalfSender:
 
     def _read(self):
         with contextlib.suppress(OSError), self._socket.makefile("rb") as file:
-            while len(head := file.read(9)) == 9:
+            while len(header := file.read(9)) == 9:
                 self._frames.put(
-                    (*struct.unpack(">BBI", head[3:]), file.read(int.from_bytes(head[:3])))
+                    (*struct.unpack(">BBI", header[3:]), file.read(int.from_bytes(header[:3])))
                 )
 
     def _take(self, kind, flags, stream, payload):
@@ -218,18 +218,18 @@ class HalfSender:
         }
         block = "".join(f"\0{chr(len(k))}{k}{chr(len(v))}{v}" for k, v in headers.items())
         self._send(1, 4, stream, block.encode())
-        piece = struct.pack(">BI", 0, size + MIB).ljust(16_384, b"\0")
-        for _ in range(size // len(piece)):
+        chunk = struct.pack(">BI", 0, size + MIB).ljust(16_384, b"\0")
+        for _ in range(size // len(chunk)):
             while stream not in self.ended and (
                 not self._frames.empty()
-                or min(self._windows[0], self._initial + self._windows[stream]) < len(piece)
+                or min(self._windows[0], self._initial + self._windows[stream]) < len(chunk)
             ):
                 self._take(*self._frames.get(timeout=60))
             if stream in self.ended:
                 return
-            self._send(0, 0, stream, piece)
-            self._windows.subtract({0: len(piece), stream: len(piece)})
-            self.sent += len(piece)
+            self._send(0, 0, stream, chunk)
+            self._windows.subtract({0: len(chunk), stream: len(chunk)})
+            self.sent += len(chunk)
 
     def close(self):
         self._socket.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""TLS and mutual TLS, with certificates made as docs/security.md says."""
+"""These tests check TLS and mutual TLS, with certificates made as docs/security.md describes."""
 
 import base64
 import json
@@ -78,7 +78,7 @@ def test_workers_take_tls(ours):
         assert "client certificate" in refusal("grpc", server, TLS(ca=ours / "ca.crt"))
 
 
-def test_tls(secure, ours, theirs, kind):
+def test_a_client_connects_only_with_the_right_ca(secure, ours, theirs, kind):
     for ca in (ours / "ca.crt", (ours / "ca.crt").read_bytes(), (ours / "ca.crt").read_text()):
         table = connect(kind, secure.address, token=TOKEN, tls=TLS(ca=ca)).table("T")
         assert table.put([1], [[3, 4]]) and rows_of(table) == T
@@ -116,7 +116,7 @@ def test_a_key_is_in_no_pickle_or_repr(mutual, ours):
     assert pickle.loads(saved)[1].tolist() == [3, 4]
 
 
-def test_the_commands(mutual, ours):
+def test_the_cli_connects_with_mutual_tls(mutual, ours):
     options = {"ca": "ca.crt", "client-cert": "client.crt", "client-key": "client.key"}
     command = [*HOTROWS, "get", "T", "1", "--server", mutual.address]
     command += [f"--tls-{name}={ours / file}" for name, file in options.items()]

@@ -1,4 +1,4 @@
-"""A search by brute force, in float64."""
+"""This module checks search results against a brute-force search in float64."""
 
 import numpy as np
 
@@ -35,11 +35,11 @@ def check(table, queries, k, metric, exclude=None, *, exact=False, contents=None
             assert found.tolist() == keys[best].tolist()
             assert got.tolist() == scores[best].tolist()
             continue
-        places = np.searchsorted(keys, found)
-        assert (keys[places] == found).all() and len(set(places)) == len(best)
-        assert np.isin(places, allowed).all()
+        positions = np.searchsorted(keys, found)
+        assert (keys[positions] == found).all() and len(set(positions)) == len(best)
+        assert np.isin(positions, allowed).all()
         slack = 1e-4 * np.abs(scores).max(initial=0)
-        np.testing.assert_allclose(got, scores[places], rtol=0, atol=slack)
+        np.testing.assert_allclose(got, scores[positions], rtol=0, atol=slack)
         np.testing.assert_allclose(got, scores[best], rtol=0, atol=slack)
         steps = sign * np.diff(got)
         assert (steps >= 0).all() and (found[:-1] < found[1:])[steps == 0].all()

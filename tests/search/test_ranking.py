@@ -1,4 +1,4 @@
-"""What a search finds, on each kind of table."""
+"""These tests check what a search finds in each kind of table."""
 
 import numpy as np
 import pytest
@@ -37,11 +37,11 @@ def fill(db, layout, rows, rng, **settings):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_it_matches_brute_force(local, layout, dtype):
+def test_search_matches_brute_force(local, layout, dtype):
     rng = np.random.default_rng(0)
     table, keys = fill(local, layout, rng.standard_normal((1500, 24)), rng, dtype=dtype)
     queries = draw_queries(rng, 11, 24)
-    table.lookup(np.tile(keys[:50], 20))  # So that a cache has something in it.
+    table.lookup(np.tile(keys[:50], 20))  # These lookups fill the cache of a host table.
     for metric in METRICS:
         best = check(table, queries, 20, metric).keys
         check(table, queries, 20, metric, [row[: 2 * q : 2] for q, row in enumerate(best)])
@@ -54,7 +54,7 @@ def test_it_matches_brute_force(local, layout, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("dim", [1, 3, 8, 36, 72, 301, 16384])
-def test_any_dim(local, dim, dtype):
+def test_search_is_correct_for_any_dim(local, dim, dtype):
     rng = np.random.default_rng(dim)
     table = make(local, rng.standard_normal((41, dim)), dtype=dtype)
     for metric in METRICS:

@@ -1,4 +1,4 @@
-"""What a search takes, returns and refuses, over each transport."""
+"""These tests check what a search accepts, returns and rejects, over each transport."""
 
 import grpc
 import numpy as np
@@ -29,7 +29,7 @@ def test_queries_are_arrays_or_read_ops(db):
         assert isinstance(hits, hotrows.SearchResult) and hits.version == version
         assert same_bits(hits.keys, expected.keys) and same_bits(hits.scores, expected.scores)
         assert hits.keys.ndim == 2 and hits.counts.tolist() == [5] * len(hits.keys)
-        hits.scores[:] = 0  # They are the caller's own.
+        hits.scores[:] = 0  # The results belong to the caller, so they are writable.
 
 
 def test_ways_to_leave_keys_out(db):
@@ -75,7 +75,7 @@ def test_what_lies_past_the_counts(db):
             assert (hits.keys.shape, hits.scores.shape, hits.counts.shape) == ((0, 3), (0, 3), (0,))
 
 
-def test_refusals(db):
+def test_invalid_searches_are_rejected(db):
     table, two = make(db), np.ones((2, 2))
     wide = db.create_table("wide", dim=3)
     wide.put([1], [[3e38] * 3])
@@ -122,7 +122,7 @@ def test_refusals(db):
     db.drop_table("words")
     with pytest.raises(hotrows.NotFound, match="'words'"):
         words.search(two, k=1)
-    table.put([0], [[9, 9]], timeout=30)  # No refusal has left writes held back.
+    table.put([0], [[9, 9]], timeout=30)  # No rejected search has left writes blocked.
     assert table.search(two, k=1).keys.tolist() == [[0], [0]]
 
 

@@ -1,3 +1,5 @@
+"""These tests check the `hotrows search` command."""
+
 import json
 
 import pytest
@@ -17,7 +19,7 @@ def search(server):
     return run
 
 
-def test_it_prints_the_neighbours_but_not_the_key(search, remote):
+def test_search_prints_the_neighbours_but_not_the_key(search, remote):
     make(remote, [[1, 0], [0, 2], [4, 0], [-1, 0]])
     assert search("T", "0").stdout == "2\t1.0\n1\t0.0\n3\t-1.0\n"
     assert search("T", "0", "-k", "2", "--metric", "l2").stdout == "3\t4.0\n1\t5.0\n"
@@ -41,7 +43,7 @@ def test_keys_stay_as_they_are(search, remote):
     assert search("signed", "-12").stdout == "-3\t1.0\n"
 
 
-def test_refusals(search, remote):
+def test_invalid_searches_are_rejected(search, remote):
     remote.create_table("t", dim=1)
     for arguments, error, message in (
         (("t", "5"), hotrows.KeyNotFound, "key 5 .*is absent; put it first$"),

@@ -1,4 +1,4 @@
-"""A search beside other requests."""
+"""These tests check how a search runs alongside other requests."""
 
 import asyncio
 import contextlib
@@ -57,7 +57,7 @@ def test_lookups_pass_a_search_and_the_write_that_waits_for_it(server):
             for ids in [[0]] * 20 + [np.zeros(1_000_000, np.int64)]:
                 assert not (await table.lookup(ids)).rows.any()
             assert not search.done() and not write.done()
-            search.cancel()  # Which stops it on the server too.
+            search.cancel()  # This stops the search on the server too.
             assert await write == (await table.search([1], k=1)).version
             assert metric(server, DURATIONS, op="search") == searches + 2
             await asyncio.to_thread(until, lambda: metric(server, "hotrows_queue_bytes") == 0)
@@ -74,7 +74,7 @@ def test_a_search_stops_at_its_deadline(local):
     assert engine_of(local).queue_load == (0, 0)
 
 
-def test_a_search_says_when_it_never_had_its_turn(local, threads):
+def test_a_search_says_when_it_timed_out_before_starting(local, threads):
     with searching(local, threads) as table, pytest.raises(hotrows.Timeout, match="its turn"):
         table.search([1], timeout=0.05)
 
@@ -120,13 +120,14 @@ def test_a_waiting_write_goes_before_the_next_search(local, threads):
         until(lambda: engine.queue_load[0] == 2)
         write = threads.submit(small.put, [0], [[5]])
         until(lambda: engine.queue_load[0] == 3)
-        with pytest.raises(hotrows.Timeout):  # By when the first write has surely been queued.
+        # After this timeout, the first write has certainly been queued.
+        with pytest.raises(hotrows.Timeout):
             small.put([0], [[9]], timeout=0.1)
     assert (search.result().version, search.result().scores) == (write.result(), [[5]])
 
 
 def test_a_dropped_table_is_freed_though_it_was_being_searched(local, threads):
-    # Room for one such table, and not for two.
+    # The cap has room for one such table, but not for two.
     engine_of(local).limit_memory(HEADROOM_BYTES + (110 << 20), 0)
     shape = {"dim": 1, "num_rows": 4 * ROWS}
     table = local.create_table("t", **shape)
@@ -214,7 +215,7 @@ def test_queries_and_rows_are_of_one_version(local, threads):
     writer, versions = threads.submit(write), set()
     try:
         while len(versions) < 30 and not writer.done():
-            # More queries than one pass over the table takes.
+            # There are more queries than one pass over the table can take.
             hits = items.search(Lookup("users", [0] * 130), k=3)
             assert (hits.scores == np.float32(hits.version - first) ** 2).all()
             versions.add(hits.version)

@@ -1,4 +1,4 @@
-"""Requests share launches, and get the same bits as if they had not."""
+"""These tests check that requests share launches, and get the same bits as when run separately."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,11 +127,11 @@ def test_writes_in_one_batch_give_the_same_bits_as_apart(local, device):
     assert sorted(versions) == list(range(1, len(writes) + 1))
 
     with hotrows_server.open(device=device) as db:
-        twins = make_tables(db)
+        copies = make_tables(db)
         for index in np.argsort(versions):
             db.write(writes[index])
-        for table, twin in zip(tables, twins, strict=True):
-            assert same_bits(table.to_numpy()[1], twin.to_numpy()[1])
+        for table, copy in zip(tables, copies, strict=True):
+            assert same_bits(table.to_numpy()[1], copy.to_numpy()[1])
 
 
 def test_both_backends_give_the_same_bits():

@@ -1,4 +1,4 @@
-"""The service as a client in another language sees it, through generated stubs."""
+"""These tests call the service through generated stubs, as a client in another language would."""
 
 import grpc
 import numpy as np
@@ -67,8 +67,8 @@ def test_everything_works_from_plain_json(stub):
     assert reply.version == written.version
     assert [floats(result.rows) for result in reply.results] == [[[2, 3], [0, 0]], [[3, 5], [0, 0]]]
     assert [result.found for result in reply.results] == [b"\1\0", b""]
-    (piece,) = stub.Scan(pb.ScanRequest(table="T"))
-    assert (piece.version, floats(piece.rows)) == (reply.version, [[1, 2], [2, 3], [0, 0], [0, 0]])
+    (chunk,) = stub.Scan(pb.ScanRequest(table="T"))
+    assert (chunk.version, floats(chunk.rows)) == (reply.version, [[1, 2], [2, 3], [0, 0], [0, 0]])
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
@@ -101,7 +101,7 @@ def test_ids_of_each_width(remote, stub, dtype):
     ],
     ids=range(13),
 )
-def test_bad_tensors(remote, stub, ids, message):
+def test_invalid_tensors_are_rejected(remote, stub, ids, message):
     table = make(remote)
     put = pb.WriteRequest(
         ops=[{"put": {"table": "T", "ids": ids, "rows": {"floats": [0] * 100_000}}}]
@@ -145,7 +145,7 @@ def test_each_error_has_its_status_and_name(remote, stub):
 @pytest.mark.parametrize(
     "method", ["Read", "Write", "CreateTable", "DropTable", "GetTable", "Scan"]
 )
-def test_a_malformed_message(remote, channel, method):
+def test_a_malformed_message_is_rejected(remote, channel, method):
     table = make(remote)
     for junk in (b"\xff" * 40, b"\x0a\x7f", b"\x0a\xff\xff\xff\xff\xff\xff\xff\xff\x7f", b"\x00"):
         status, name, details = refusal(channel.unary_unary(f"/hotrows.v1.Hotrows/{method}"), junk)
@@ -211,7 +211,8 @@ def test_the_sdk_reads_replies_that_protobuf_wrote():
         "data": np.arange(300, dtype="f4").tobytes(),
     }
     reply = pb.StreamReply(id=300, read={"version": 2**40, "results": [{"rows": rows}]})
-    message = b"\xf9\x07" + bytes(8) + reply.SerializeToString()  # With a field from the future.
+    # The message starts with an unknown field.
+    message = b"\xf9\x07" + bytes(8) + reply.SerializeToString()
     (result,) = decode_results(message, [Plan(LOOKUP, "T", np.arange(300))])
     assert (result.version, result.rows.ravel().tolist()) == (2**40, list(range(300)))
 

@@ -1,3 +1,5 @@
+"""These tests check that the metrics count what happened, in a bounded number of series."""
+
 import contextlib
 import shutil
 import time

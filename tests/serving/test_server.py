@@ -1,4 +1,4 @@
-"""Deadlines, restarts and the drain, against real server processes."""
+"""These tests check deadlines, restarts and the drain against real server processes."""
 
 import asyncio
 import itertools
@@ -27,7 +27,7 @@ PUT = pb.WriteRequest(
 def test_a_write_past_its_deadline_is_dropped(holdable, kind):
     table = make(connect(kind, holdable.address, timeout=60))
     holdable.hold()
-    # Which one depends on whether the server's word arrives before the client gives up.
+    # The error depends on whether the server's reply arrives before the client gives up.
     with pytest.raises((OutcomeUnknown, hotrows.Timeout)):
         table.put([0], [[9, 9]], timeout=0.2)
     with grpc.insecure_channel(holdable.address) as channel, pytest.raises(grpc.RpcError) as caught:
@@ -92,7 +92,7 @@ def test_sigterm_drains(holdable, kind, threads):
     assert "cutting off" not in holdable.log()
 
 
-def test_a_clean_stop_leaves_no_writer_in_doubt():
+def test_after_a_clean_stop_every_writer_knows_its_outcome():
     async def write(db, server):
         for _ in range(100_000):
             if await db.write([]) == 500:
@@ -110,7 +110,7 @@ def test_a_clean_stop_leaves_no_writer_in_doubt():
 
 
 def test_calls_are_refused_before_their_connection_begins_to_close():
-    """Later, the reset of a busy client's socket could discard them unread."""
+    """If the errors were sent later, a reset of a busy client's socket could discard them."""
 
     async def stop_under_idle_streams(server, address):
         async with grpc.aio.insecure_channel(address) as channel:
@@ -137,10 +137,10 @@ def test_a_refusal_that_meets_the_deadline_keeps_its_reason(kind, threads):
         db.wait_ready()
         server.process.terminate()
         server.wait_for("draining")
-        until(lambda: metric(server, "hotrows_lanes") == 0)  # Other threads close those.
+        until(lambda: metric(server, "hotrows_lanes") == 0)  # Other threads close the lanes.
         with pytest.raises(hotrows.Unavailable, match="stopping"):
             db.read([hotrows.Lookup("T", [0])], timeout=2)
-        # Deadlines fall all over the first retry, so some end a call as its refusal comes in.
+        # The deadlines are spread over the first retry, so some expire just as the error arrives.
         for timeout in np.linspace(0.005, 0.008, 400):
             with pytest.raises((hotrows.Unavailable, hotrows.Timeout), match=r"stopping|in time"):
                 db.write([], timeout=timeout)
@@ -148,7 +148,7 @@ def test_a_refusal_that_meets_the_deadline_keeps_its_reason(kind, threads):
         assert write.result() == 2
 
 
-def test_the_drain_has_an_end(threads):
+def test_a_drain_cuts_off_requests_after_drain_seconds(threads):
     with HoldableServer("--device", "cpu", "--drain-seconds", "0.2") as server:
         table = make(hotrows.connect(server.address, timeout=60))
         server.hold()
@@ -166,12 +166,12 @@ def test_a_client_outlives_a_restart(holdable, device, kind, threads):
     holdable.hold()
     write = threads.submit(table.put, [0], [[9, 9]])
     holdable.wait_for_queue(1)
-    assert table[0].tolist() == [1, 2]  # Leaves an idle stream to go stale.
+    assert table[0].tolist() == [1, 2]  # This leaves an idle stream, which the restart breaks.
     holdable.process.kill()
-    holdable.process.wait(30)  # Until it has gone, its port is silent rather than closed.
+    holdable.process.wait(30)  # Until the process exits, its port is silent rather than closed.
     with pytest.raises(hotrows.Unavailable, match="hotrows serve"):
         table.lookup([0], timeout=0.5)
-    with pytest.raises(hotrows.Unavailable):  # Never sent, so its outcome is known.
+    with pytest.raises(hotrows.Unavailable):  # The write is never sent, so its outcome is known.
         table.put([0], [[9, 9]], timeout=0.5)
     read = threads.submit(db.read, [])
     with LocalServer("--device", device, "--listen", holdable.address):
@@ -193,7 +193,7 @@ def test_a_silent_peer_costs_only_the_timeout(kind):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 @pytest.mark.parametrize("option", ["--listen", "--metrics"])
-def test_w5_a_port_in_use(server, option, host):
+def test_a_second_server_names_the_port_that_is_in_use(server, option, host):
     port = server.address.rpartition(":")[2]
     addresses = {"--listen": "127.0.0.1:0", "--metrics": "off", option: f"{host}:{port}"}
     command = [
@@ -212,7 +212,7 @@ def test_w5_a_port_in_use(server, option, host):
 
 @pytest.mark.slow
 @pytest.mark.sleeps
-def test_w7_pings_through_a_silent_call(holdable):
+def test_keepalive_pings_do_not_end_a_long_call(holdable):
     make(hotrows.connect(holdable.address))
     options = [
         ("grpc.keepalive_time_ms", 10_000),

@@ -1,4 +1,4 @@
-"""Many requests in flight on one stream, and the SDK's own way of driving one."""
+"""These tests check concurrent requests on one stream, and how the SDK drives its streams."""
 
 import contextlib
 import queue
@@ -112,7 +112,7 @@ def test_this_grpc_takes_a_request_and_its_reply_as_one_batch():
     assert batches.ON_A_LOOP and batches.ON_A_THREAD
 
 
-def test_the_sdk_works_without_that(server, kind, monkeypatch):
+def test_the_sdk_works_without_grpcs_private_batch_api(server, kind, monkeypatch):
     monkeypatch.setattr(batches, "ON_A_LOOP", False)
     monkeypatch.setattr(batches, "ON_A_THREAD", False)
     table = make(connect(kind, server.address, lanes=False))
@@ -122,11 +122,11 @@ def test_the_sdk_works_without_that(server, kind, monkeypatch):
 
 
 def test_a_stopped_server_costs_only_the_timeout(kind):
-    """Though a request is then stuck halfway out."""
+    """The timeout holds even when a request is stuck half sent."""
     with LocalServer("--device", "cpu") as server:
         db = connect(kind, server.address, timeout=60)
         table, ids = make(db), np.zeros((1, 8_000_000), int)
-        for _ in range(3):  # For gRPC's windows to outgrow the sockets' buffers.
+        for _ in range(3):  # This lets gRPC's flow-control windows outgrow the sockets' buffers.
             table.pool(ids)
         (process := psutil.Process(server.process.pid)).suspend()
         try:

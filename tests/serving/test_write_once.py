@@ -1,4 +1,4 @@
-"""Promise 3: a write applies once, however often it is sent."""
+"""These tests check promise 3: a write applies once, however often it is sent."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +28,7 @@ def fresh_id():
 @pytest.mark.parametrize(
     "fates", [["reply"], ["request"], ["reply", "request", "reply"], ["silence"]], ids="-".join
 )
-def test_w3_a_lost_reply(server, remote, kind, fates):
+def test_a_write_whose_reply_is_lost_applies_once(server, remote, kind, fates):
     table = make(remote, optimizer=SGD(lr=0.5))
     start, repeats = remote.write([]), metric(server, "hotrows_repeated_writes_total")
     with LossyProxy(server.address) as proxy:
@@ -44,7 +44,7 @@ def test_w3_a_lost_reply(server, remote, kind, fates):
     assert repeated == len(fates) - fates.count("request")
 
 
-def test_a_write_that_is_never_answered_can_be_settled_later(server, remote, kind):
+def test_a_write_that_is_never_answered_can_be_retried_later(server, remote, kind):
     table = make(remote, optimizer=SGD(lr=0.5))
     with LossyProxy(server.address) as proxy:
         proxy.fates = ["reply"] * 1000
@@ -102,16 +102,16 @@ def test_once_ids_are_forgotten_the_outcome_is_unknown(fate, row):
         table = make(hotrows.connect(server.address), optimizer=SGD(lr=0.5))
         proxy.fates, proxy.then = [fate], lambda: time.sleep(0.5)
         write_id = None
-        for _ in range(2):  # The second call follows the manual's way to settle a write.
+        for _ in range(2):  # The second call retries the write as the manual advises.
             with pytest.raises(OutcomeUnknown, match="remembered for 0.1 seconds") as caught:
                 db.write(STEP, write_id=write_id)
             write_id = caught.value.write_id
         assert table[0].tolist() == row
 
 
-def test_a_callers_own_id(db):
+def test_a_write_with_a_callers_own_id_applies_once(db):
     table, name = make(db, optimizer=SGD(lr=0.5)), fresh_id()
-    with pytest.raises(InvalidRequest):  # A refusal does not use the id up.
+    with pytest.raises(InvalidRequest):  # A rejected write does not use up its id.
         db.write([Update("T", [9], [[1, 1]])], write_id=name)
     version = db.write(STEP, write_id=name)
     assert db.write(STEP, write_id=fresh_id()) == version + 1
@@ -281,8 +281,8 @@ def test_a_named_id_outlasts_the_time_of_generated_ones():
         assert table[0].tolist() == [0.5, 1.5]
 
 
-def with_full_ledger(db, kind):
-    """Give an engine as many ids of a kind as it keeps, of versions from 1, and one forgotten."""
+def fill_write_ids(db, kind):
+    """Fill an engine's record of one kind of write id, as if it had just forgotten an id."""
     records = np.zeros((MOST_WRITE_IDS, 4), np.uint64)
     records[:, 0] = records[:, 1] = np.arange(1, MOST_WRITE_IDS + 1)
     records[:, 3] = {"generated": 1, "named": 2}[kind] << 30
@@ -290,7 +290,7 @@ def with_full_ledger(db, kind):
 
 
 def test_each_kind_of_id_has_a_count_of_its_own(local):
-    with_full_ledger(local, "generated")
+    fill_write_ids(local, "generated")
     version = local.write([], write_id="named")
     for _ in range(3):
         local.write([], write_id=new_write_id())
@@ -300,7 +300,7 @@ def test_each_kind_of_id_has_a_count_of_its_own(local):
 
 
 def test_a_retry_applies_after_a_restart_of_hours(local):
-    with_full_ledger(local, "generated")  # As on a busy server, which has just forgotten one.
+    fill_write_ids(local, "generated")  # A busy server is in this state.
 
     def retry(age, version):
         fields = {"epoch": 7, "age": age, "version": version}
@@ -327,12 +327,12 @@ def test_the_sdk_marks_its_own_ids_and_says_which_version_it_had_seen(server, re
 
 
 @pytest.mark.parametrize("write_id", ["", "é" * 65, 7, b"a", "\ud800"], ids=lambda v: ascii(v)[:9])
-def test_a_bad_id(local, write_id):
+def test_an_invalid_write_id_is_rejected(local, write_id):
     with pytest.raises(InvalidRequest, match="write_id"):
         local.write([], write_id=write_id)
 
 
-def test_twins_in_the_queue_apply_once(local):
+def test_duplicates_in_the_queue_apply_once(local):
     table, engine = make(local, optimizer=SGD(lr=0.5)), engine_of(local)
     engine.hold_writes(60)
     with ThreadPoolExecutor(12) as threads:

@@ -25,6 +25,7 @@ from hotrows_server._native import Reads, compute_reply
 from hotrows_server._service.admin import parse
 from hotrows_server._service.retry import retry_if_stale, seconds_until
 from hotrows_server._store import Store
+from hotrows_server.dense._layout import MAX_VALUES
 
 _T = TypeVar("_T")
 _DTYPES = DTYPES | {pb.DTYPE_UINT32: np.dtype(np.uint32)}
@@ -110,7 +111,7 @@ def _decode_input(label: object, given: Any) -> Any:
     code, shape, data = given  # The engine has already compared the bytes with the shape.
     what = f"the values of input {brief(label)}"
     # An array with a zero extent has no bytes, but NumPy still limits its other extents.
-    if math.prod(filter(None, shape)) > 2**56:
+    if math.prod(filter(None, shape)) > MAX_VALUES:
         raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values")
     return dense_values(what, np.frombuffer(data, _DTYPES[code]).reshape(shape), to_host)
 

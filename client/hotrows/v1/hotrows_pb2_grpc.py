@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class HotrowsStub:
-    """Missing associated documentation comment in .proto file."""
+    """The Hotrows service reads, writes and manages the tables and models of one server.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -152,201 +153,232 @@ class HotrowsStub:
 
 
 class HotrowsServicer:
-    """Missing associated documentation comment in .proto file."""
+    """The Hotrows service reads, writes and manages the tables and models of one server.
+    """
 
     def Read(self, request, context):
-        """Runs all ops at one version, which holds every write acknowledged before this call was sent.
-        Changes nothing, so it is safe to retry.
+        """Runs all ops at one version, which includes every write that was acknowledged before this call
+        was sent. The call changes nothing, so it is safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Write(self, request, context):
-        """Applies all ops, over all tables, under one new version, or none of them.
+        """Applies the ops atomically, across all their tables: either all of them apply under one new
+        version, or none applies.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Stream(self, request_iterator, context):
-        """Reads, writes and models' runs over one long-lived call, which costs less than a call for each.
+        """Carries reads, writes and model runs over one long-lived call, which costs less than a separate
+        call for each request.
 
-        The server opens with headers, among them `hotrows-max-message-bytes` and `hotrows-epoch` (as
-        in Status, in decimal). Each request gets one reply with its id, and an error fails that
-        request alone. Requests sent without waiting may run in any order: wait for a write's reply
-        before sending what must follow it. Once a request has had an id other than 0, up to 256 run at
-        a time, and small replies go before large ones that have yet to start. A server that is
-        stopping, or that needs an idle stream's place for another client, ends the call with
-        Unavailable. Whenever it ends one with a named error, it has not run the requests that it left
-        unanswered.
+        The server first sends its headers, which include `hotrows-max-message-bytes` and
+        `hotrows-epoch` (Status.epoch, in decimal). Each request gets one reply with the same `id`, and
+        an error in a reply fails only that request.
+
+        Requests that are sent without waiting for earlier replies may run in any order. If a request
+        must follow a write, wait for the write's reply before sending it. After the first request with
+        a nonzero `id`, the server runs up to 256 of the stream's requests at a time, and sends small
+        replies ahead of large replies that it has not started to send.
+
+        The server ends the call with Unavailable when it is stopping, or when it has reached its limit
+        of streams and closes an idle stream to admit another client. Whenever the server ends the call
+        with a named error, it has not run the requests that it left unanswered.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Compute(self, request, context):
-        """Runs one dense op, which is named and defined as in ONNX (opsets 13 to 29), on arrays and on the
-        results of read ops. Those are read at one version, and their rows stay on the device.
+        """Runs one dense op, which is named and defined as in ONNX (opsets 13 to 29). Its inputs are
+        arrays or the results of read ops. All the read ops see one version, and their rows stay on the
+        device.
 
-        InvalidRequest for an unknown op or attribute, with the known ones. Before anything runs,
-        shapes, the reply's size and the work are checked against the limits in docs/compute.md.
-        It is also InvalidRequest to divide an integer by zero, to cast a float to an integer that cannot
-        hold it, or to overflow float16.
-        Ops run one at a time, and clients take turns. One that has started runs to its end.
+        An unknown op or attribute fails with InvalidRequest, and the message lists the known names.
+        Before anything runs, the server checks the shapes, the reply's size and the amount of work
+        against the limits in docs/compute.md. The call also fails with InvalidRequest if the op
+        divides an integer by zero, casts a float to an integer type that cannot hold it, or overflows
+        float16.
+
+        Dense ops run one at a time, and the server serves its clients in turn. An op that has started
+        always runs to completion.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RunModel(self, request, context):
-        """Runs a model on arrays and on the results of read ops, whose rows stay on the device. The model
-        and all rows are of one version. NotFound for an unknown model. The limits and the turns are
-        Compute's; see docs/models.md.
+        """Runs a model. Its inputs are arrays or the results of read ops, whose rows stay on the device.
+        The model and all rows come from one version. An unknown model fails with NotFound. Model runs
+        have the same limits as Compute, and wait in the same queue. See docs/models.md.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Search(self, request, context):
-        """Finds each query's k best rows of a table, exactly. The rows, and any that are read as queries,
-        are of one version. Searches take turns. Reads go on beside one, and writes wait for it; it
-        stops at the call's deadline, or when the call is cancelled. See docs/search.md.
+        """Finds the k best rows of a table for each query. The search is exact. The table's rows, and any
+        rows that are read as queries, come from one version.
+
+        Searches run one at a time. During a search, reads continue and writes wait. A search stops at
+        the call's deadline, or when the call is cancelled. See docs/search.md.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Scan(self, request, context):
-        """Sends every row of a table, of any size, in the order of the keys and as of one version.
+        """Streams every row of a table, in key order and as of one version. The table may be of any size.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request_iterator, context):
-        """Makes new tables and models beside the live ones, and then switches them all in under one new
-        version.
+        """Builds new tables and models beside the live ones, and then switches them all in atomically
+        under one new version. Send these steps in order:
 
-        Send `release`, unless there is just one table or model and no need to roll it back; then for
-        each table `begin`, any number of `rows`, and `end`, and for each model `begin_model`, any
-        number of `model_data`, and `end`; and last `commit`. Nothing changes until `commit`: a call
-        that ends without one frees all that it held. The server opens with a Stream's headers, and
-        answers each request in order. An error in a reply discards the table or model being sent, if
-        any, and leaves the call open; `commit` is then refused until that one has been sent again.
+        1. `release`. You may omit it to load a single table or model that needs no rollback.
+        2. For each table: `begin`, any number of `rows`, and `end`.
+        For each model: `begin_model`, any number of `model_data`, and `end`.
+        3. `commit`.
+
+        Nothing changes until `commit`. If the call ends without a commit, the server frees everything
+        that the call had loaded.
+
+        The server first sends the same headers as for Stream, and then answers each request in order.
+        An error in a reply discards the table or model that is being sent, if any, and leaves the call
+        open. The server then rejects `commit` until that table or model has been sent again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListReleases(self, request, context):
-        """The newest first, up to 1,000.
+        """Lists up to 1,000 releases, newest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Rollback(self, request, context):
-        """Undoes the newest release under one new version: the tables and models that it replaced are
-        again as they were just before it, and those that it added are dropped. Does nothing to a release
-        that has been rolled back, so it is safe to retry. NotFound for an unknown one, and Conflict
-        for an older one. It is also a Conflict, unless `force` is set, if it would destroy a table or a
-        model that was made after the release.
+        """Undoes the newest release under one new version. The tables and models that the release
+        replaced return to their state just before it, and those that it added are dropped. Rolling
+        back the same release again does nothing, so the call is safe to retry.
+
+        The call fails with NotFound for an unknown release, and with Conflict for a release that is
+        not the newest. Unless `force` is set, it also fails with Conflict if it would destroy a table
+        or a model that was created after the release.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Snapshot(self, request, context):
-        """Saves every table that has changed, and removes the logs that this makes needless. Reads go on.
-        Safe to retry. InvalidRequest if the server keeps nothing on disk.
+        """Saves every table that has changed, and removes the logs that the snapshot makes unnecessary.
+        Reads continue meanwhile. The call is safe to retry. It fails with InvalidRequest if the server
+        keeps nothing on disk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateTable(self, request, context):
-        """Conflict if the name is taken, unless `exist_ok` is set and the settings are the same.
-        OutOfMemory if the rows do not fit.
+        """Creates a table. The call fails with Conflict if the name is taken, unless `exist_ok` is set
+        and the existing table has the same settings. It fails with OutOfMemory if the rows do not fit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DropTable(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Removes a table.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetTable(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns a table's settings, size and memory use.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DropModel(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Removes a model.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetModel(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns a model's inputs, outputs and memory use.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetStatus(self, request, context):
-        """The server, its device, and all its tables and models.
+        """Describes the server, its device, and all its tables and models.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetMetrics(self, request, context):
-        """What Prometheus scrapes, for a caller that can reach only this port.
+        """Returns the metrics that Prometheus scrapes, for a caller that can reach only the gRPC port.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetShard(self, request, context):
-        """The rest are for a caller that routes to shards.
+        """The remaining calls are for callers that route requests to shards. A switch is the atomic
+        replacement of live tables that ends a load, a release or a rollback.
 
-        Which shard this is. A server with whole tables is shard 0 of 1.
+        Returns the server's shard identity and the state of its switches. A server that holds whole
+        tables reports that it is shard 0 of 1.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def NameCluster(self, request, context):
-        """Names the cluster of a shard that has none yet. Conflict if it has another. Safe to retry.
+        """Sets the cluster name of a shard that has none yet. The call fails with Conflict if the shard
+        already has a different name. It is safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Check(self, request, context):
-        """Refuses a read or a write as one server with all the rows would, short of KeyNotFound, and
-        otherwise does nothing. So a bad write can be refused before any shard has applied its part.
-        With a named `write_id`, it also gives the Conflict for an id that another write has used. With
-        a `digest` too, the ops need only name the write's tables.
+        """Validates a read or a write without running it. The call fails with the error that a single
+        server with all the rows would give, except that it never reports KeyNotFound. A caller can
+        therefore reject an invalid write before any shard has applied its part.
+
+        If the write has a named `write_id`, the call also fails with Conflict when a different write
+        has used that id. If the write has a `digest` as well, its ops only need to name its tables.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FinishSwitches(self, request, context):
-        """Makes the switches that are staged here and whose tickets are given, in that order. Safe to
-        retry. The read token allows it, since a ticket is known only once shard 0 has switched.
+        """Commits the switches that are staged on this shard and whose tickets are given, in the order of
+        the tickets. The call is safe to retry. The read token allows it, because a ticket becomes
+        known only after shard 0 has committed the switch.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DropSwitches(self, request, context):
-        """Frees staged switches that shard 0 can no longer make. Safe to retry.
+        """Discards staged switches that shard 0 can no longer commit. The call is safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -479,7 +511,8 @@ def add_HotrowsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Hotrows:
-    """Missing associated documentation comment in .proto file."""
+    """The Hotrows service reads, writes and manages the tables and models of one server.
+    """
 
     @staticmethod
     def Read(request,

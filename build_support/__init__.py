@@ -1,1 +1,4 @@
-"""Chooses a CUDA compiler and builds hotrows. It runs before any dependency is installed."""
+"""This package chooses a CUDA compiler and builds hotrows.
+
+It runs before any of hotrows' dependencies are installed.
+"""

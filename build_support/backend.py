@@ -1,4 +1,8 @@
-"""The build backend for pip: scikit-build-core, with a CUDA compiler if a GPU lacks one."""
+"""This module is the build backend that pip calls.
+
+It wraps scikit-build-core, and fetches a CUDA compiler if the machine has a GPU but no suitable
+compiler.
+"""
 
 import os
 import sys
@@ -21,7 +25,7 @@ def _gpus_without_compiler() -> machine.Gpus | None:
     except machine.NoUsableGpu:
         return None
     if chosen := os.environ.get("CUDACXX"):
-        # CMake would pass over a compiler that does not work, and build for the CPU alone.
+        # Fail now if the compiler does not work. CMake would ignore it and build for the CPU only.
         cuda_compiler.checked(chosen, gpus)
         return None
     nvcc = machine.find_nvcc()
@@ -42,7 +46,8 @@ def _with_compiler(hook: Callable[..., str]) -> Callable[..., str]:
             if gpus := _gpus_without_compiler():
                 try:
                     nvcc = cuda_compiler.unpack(gpus.cuda, Path(folder))
-                except Exception as error:  # Such as --no-build-isolation, or no network.
+                # Typical causes are --no-build-isolation and a lack of network access.
+                except Exception as error:
                     sys.exit(cuda_compiler.what_to_install(str(error), gpus))
                 os.environ.update(machine.build_variables(cuda_compiler.checked(nvcc, gpus), gpus))
             return hook(*args, **kwargs)

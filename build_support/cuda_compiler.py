@@ -1,4 +1,7 @@
-"""Installs a CUDA compiler into a folder: python -m build_support.cuda_compiler RELEASE FOLDER"""
+"""This module installs a CUDA compiler into a folder.
+
+Usage: python -m build_support.cuda_compiler RELEASE FOLDER
+"""
 
 import asyncio
 import importlib.metadata
@@ -9,9 +12,10 @@ from pathlib import Path
 
 from build_support.machine import OLDEST_DRIVER, Gpus, why_unsuitable
 
-# NVIDIA publishes the compiler of CUDA 13 on PyPI, but not that of CUDA 12. That one comes from
-# conda-forge, through py-rattler. A driver runs the machine code of any minor version of its
-# release, so each is a recent one, which accepts recent C++ compilers.
+# These are the pip requirements for each major CUDA release. NVIDIA publishes the CUDA 13 compiler
+# on PyPI, but not the CUDA 12 compiler, which py-rattler fetches from conda-forge. A driver runs
+# machine code from any minor version of its major release, so we use recent minor versions, which
+# accept recent C++ compilers.
 REQUIREMENTS = {12: "py-rattler==0.30.0", 13: "cuda-toolkit[nvcc,cudart,cccl]==13.5.1"}
 _CONDA_PACKAGES = "cuda-version=12.9", "cuda-nvcc-impl", "cuda-cudart-static", "cuda-cuobjdump"
 
@@ -26,7 +30,10 @@ async def _install_from_conda_forge(folder: Path) -> None:
 
 
 def unpack(cuda: int, folder: Path) -> str:
-    """Return the path of nvcc. Python must be able to find the release's requirement."""
+    """Return the path of nvcc, after downloading it into `folder` in the case of CUDA 12.
+
+    `REQUIREMENTS[cuda]` must already be installed.
+    """
     if cuda == 13:
         package = importlib.metadata.distribution("nvidia-cuda-nvcc")
         return str(package.locate_file("nvidia/cu13/bin/nvcc"))
@@ -35,9 +42,9 @@ def unpack(cuda: int, folder: Path) -> str:
 
 
 def install(cuda: int, folder: Path) -> str:
-    """Install the release's requirement too, and return the path of nvcc."""
-    # In the environment's own site-packages, torch or CuPy would replace the compiler's headers
-    # with those of another minor version.
+    """Install `REQUIREMENTS[cuda]` and the compiler into `folder`, and return the path of nvcc."""
+    # The packages get a folder of their own. In the environment's site-packages, installing torch
+    # or CuPy would replace the compiler's headers with those of another minor version.
     packages = folder / "python"
     requirement, stamp = REQUIREMENTS[cuda], packages / "requirement.txt"
     if not stamp.exists() or stamp.read_text(encoding="utf-8") != requirement:
@@ -51,7 +58,7 @@ def install(cuda: int, folder: Path) -> str:
 
 
 def release_for(gpus: Gpus | None) -> int:
-    """Return the CUDA release to install: the newest that the driver runs, if there is a driver."""
+    """Return the newest CUDA release that the driver supports, or the newest of all with no GPU."""
     return gpus.cuda if gpus else max(OLDEST_DRIVER)
 
 

@@ -1,7 +1,9 @@
-"""Sets up the Makefile's virtual environment: python -m build_support.install [EXTRA]
+"""This module installs hotrows into the Makefile's virtual environment.
 
-Without an argument it builds hotrows for this machine, unless the last build is still current. With
-one, it installs the packages of that extra.
+Usage: python -m build_support.install [EXTRA]
+
+Without an argument, it builds hotrows for this machine, unless the last build is still current.
+With an argument, it installs the packages of that extra.
 """
 
 import json
@@ -23,7 +25,7 @@ _PIP_INSTALL = sys.executable, "-m", "pip", "install"
 _BUILD = Path("build/dev")
 _LOG = Path("build/install.log")
 _STAMP = Path(sys.prefix, "build.json")
-# CMake keeps these from its first run, so a change to any of them needs a new build folder.
+# CMake caches these variables on its first run, so changing any of them needs a new build folder.
 _VARIABLES = "CXX", "CXXFLAGS", "CUDAHOSTCXX", "CMAKE_ARGS", "HOTROWS_CUDA_ARCHITECTURES"
 
 
@@ -32,7 +34,7 @@ def _say(text: str) -> None:
 
 
 def _install_packages(requirements: list[str]) -> None:
-    # Python compiles the modules that are imported, which are few of the thousands installed.
+    # --no-compile saves time: Python compiles modules on import, and few of them are ever imported.
     command = shlex.split(os.environ.get("PIP_INSTALL", "")) or [*_PIP_INSTALL, "--no-compile"]
     if subprocess.run([*command, "--quiet", *requirements]).returncode:
         sys.exit("The packages could not be installed. The cause is above.")
@@ -61,7 +63,7 @@ def _require_build_tools() -> None:
 
 def _provide_nvcc(gpus: machine.Gpus | None) -> str:
     found = machine.find_nvcc()
-    if found and os.environ.get("CUDACXX"):  # The user's own choice is never replaced.
+    if found and os.environ.get("CUDACXX"):  # A compiler that the user chose is never replaced.
         return cuda_compiler.checked(found, gpus)
     problem = machine.why_unsuitable(found, gpus) if found else "there is no nvcc on PATH"
     if found and not problem:
@@ -71,14 +73,14 @@ def _provide_nvcc(gpus: machine.Gpus | None) -> str:
     _say(f"Setting up the CUDA {cuda} compiler in {folder}, because {problem}.")
     try:
         nvcc = cuda_compiler.install(cuda, folder)
-    except Exception as error:  # pip and py-rattler have many, mostly about the network.
+    except Exception as error:  # pip and py-rattler raise many types, mostly for network errors.
         sys.exit(cuda_compiler.what_to_install(str(error), gpus))
     return cuda_compiler.checked(nvcc, gpus)
 
 
 def _compile(variables: dict[str, str]) -> None:
     """Build with pip, and show the compiler's progress and warnings but not pip's own output."""
-    # An isolated build has its tools in a new folder each time, and so would compile everything.
+    # An isolated build gets its tools in a new folder each time, and would recompile everything.
     command = [*_PIP_INSTALL, "--verbose", "--no-build-isolation", "--no-deps", "--editable", "."]
     command.append(f"--config-settings=build-dir={_BUILD}")
     began = time.monotonic()
@@ -132,7 +134,8 @@ def install_hotrows() -> None:
     build_tools = [*_PROJECT["build-system"]["requires"], "cmake>=3.26", "ninja"]
     _install_packages([*build_tools, *_PROJECT["project"]["dependencies"]])
     _say("Compiling hotrows." if why_cpu else f"Compiling hotrows with {variables['CUDACXX']}.")
-    # The stamp is out of date until the build has succeeded, and its objects are kept meanwhile.
+    # Record the settings first, so that a failed build keeps its object files. The zero timestamp
+    # marks the build as out of date until it succeeds.
     _STAMP.write_text(settings, encoding="utf-8")
     os.utime(_STAMP, (0, 0))
     _compile(variables)

@@ -1,4 +1,4 @@
-"""Finds out which GPUs, driver and CUDA compiler this machine has."""
+"""This module detects the machine's GPUs, NVIDIA driver and CUDA compiler."""
 
 import os
 import re
@@ -10,24 +10,29 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OLDEST_ARCHITECTURE = 80
-OLDEST_DRIVER = {12: 525, 13: 580}  # By CUDA release.
+OLDEST_DRIVER = {12: 525, 13: 580}  # The minimum driver version for each major CUDA release.
 
 # WSL2 and GKE keep the driver's programs in these folders, which PATH often lacks.
 _DRIVER_FOLDERS = "/usr/lib/wsl/lib", "/usr/local/nvidia/bin"
 
 
 class NoUsableGpu(Exception):
-    """Its message says why, in words that can follow "because"."""
+    """`NoUsableGpu` means that the machine has no GPU that hotrows can run on.
+
+    The message gives the reason, as a clause that can follow "because".
+    """
 
 
 @dataclass(frozen=True)
 class Gpus:
+    """`Gpus` holds the driver's major version and the usable GPUs' architectures (86 for sm_86)."""
+
     driver: int
     architectures: tuple[int, ...]
 
     @property
     def cuda(self) -> int:
-        """The newest CUDA release that the driver runs."""
+        """The newest major CUDA release that the driver supports."""
         return max(cuda for cuda, oldest in OLDEST_DRIVER.items() if self.driver >= oldest)
 
 
@@ -89,7 +94,8 @@ def why_unsuitable(nvcc: str, gpus: Gpus | None) -> str | None:
         return f"{nvcc} is not from CUDA {min(OLDEST_DRIVER)} or later"
     if gpus and cuda > gpus.cuda:
         return f"{nvcc} is from CUDA {cuda}, which driver {gpus.driver} cannot run"
-    # Each release refuses C++ compilers and C libraries that are newer than it is.
+    # Compile a test program, because each CUDA release rejects C++ compilers and C libraries that
+    # are newer than itself.
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "probe.cu")
         source.write_text("#include <cmath>\n__global__ void probe() {}\n")
@@ -103,7 +109,11 @@ def why_unsuitable(nvcc: str, gpus: Gpus | None) -> str | None:
 
 
 def architectures_for(gpus: Gpus | None) -> list[int]:
-    """Return those that HOTROWS_CUDA_ARCHITECTURES names, or else the GPUs', or the RTX 3060's."""
+    """Return the GPU architectures to compile for.
+
+    HOTROWS_CUDA_ARCHITECTURES takes precedence over the machine's GPUs. With neither, the default
+    is 86, the architecture of the RTX 3060.
+    """
     setting = os.environ.get("HOTROWS_CUDA_ARCHITECTURES", "")
     if re.search(r"[.,_ ]", setting):
         sys.exit(f"HOTROWS_CUDA_ARCHITECTURES must be like 86 or 86;90, not {setting!r}.")

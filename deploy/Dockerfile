@@ -1,9 +1,10 @@
-# From the repository's root: docker build -f deploy/Dockerfile .
-# It uses nothing that needs BuildKit, which Ubuntu's and Debian's Docker packages lack.
+# Build from the repository's root: docker build -f deploy/Dockerfile .
+# This file uses no BuildKit features, because Ubuntu's and Debian's Docker packages lack BuildKit.
 
-# Debian 12, since the headers of CUDA 12 conflict with the C library of Debian 13.
-# NVIDIA's own images would turn away many drivers older than their CUDA (NVIDIA_REQUIRE_CUDA), and
-# their forward-compatibility libraries do not work on GeForce cards.
+# The base is Debian 12, because the CUDA 12 headers conflict with the C library of Debian 13.
+# NVIDIA's own images are unsuitable: they reject many drivers that are older than their CUDA
+# version (NVIDIA_REQUIRE_CUDA), and their forward-compatibility libraries do not work on GeForce
+# cards.
 ARG BASE_IMAGE=debian:bookworm-slim
 
 FROM ${BASE_IMAGE} AS build
@@ -19,14 +20,14 @@ COPY deploy/build.sh deploy/constraints.txt deploy/healthcheck.py /src/deploy/
 COPY native /src/native
 COPY client /src/client
 COPY server /src/server
-# Empty means those of a release: sm_80, sm_86, sm_89, sm_90 and PTX.
+# If this is empty, the image gets the default architectures: sm_80, sm_86, sm_89, sm_90 and PTX.
 ARG HOTROWS_CUDA_ARCHITECTURES=
 ARG EXTRAS=cuda12,plot
 ARG CMAKE_ARGS=
 RUN bash deploy/build.sh /opt/hotrows
 
-# This stage needs no CUDA of its own: cudart is linked in, cuBLASLt and cuDNN come as wheels, and
-# the host brings the driver.
+# This stage needs no CUDA installation. cudart is linked statically, cuBLASLt and cuDNN come as
+# wheels, and the host provides the driver.
 FROM ${BASE_IMAGE}
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3 \
@@ -36,23 +37,24 @@ RUN apt-get update \
  && install -d -o hotrows -g hotrows /data
 COPY --from=build /opt/hotrows /opt/hotrows
 
-# GKE mounts the driver at /usr/local/nvidia, and does not tell the loader about it.
+# GKE mounts the driver at /usr/local/nvidia, but does not add it to the dynamic loader's path.
 ENV PATH=/opt/hotrows/bin:$PATH:/usr/local/nvidia/bin
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
-# "utility" is NVML, which gives the GPU's use and temperature.
+# The "utility" capability provides NVML, which reports the GPU's utilisation and temperature.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# Beyond the container's own loopback, so the server starts only if it is given a token.
+# These addresses are not loopback, so the server starts only if it is given a token.
 ENV HOTROWS_LISTEN=0.0.0.0:50051
 ENV HOTROWS_LANE_PORT=50052
 ENV HOTROWS_METRICS=0.0.0.0:9464
 
 USER 10001:10001
-# Tables go to the default ./hotrows-data. That leaves the rest of the volume for a backup's hard
-# links, and HOTROWS_DATA unset, which --in-memory needs. A new volume takes this folder's owner.
+# Tables are stored in the default directory, ./hotrows-data. That leaves the rest of the volume
+# free for a backup's hard links, and leaves HOTROWS_DATA unset, as --in-memory requires. A new
+# volume inherits the owner of this folder.
 WORKDIR /data
 VOLUME /data
 EXPOSE 50051 50052 9464
-# It fails throughout a recovery. The first success ends the start period.
+# The check fails during recovery, hence the long start period, which ends at the first success.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=1800s --retries=3 \
   CMD ["python3", "-I", "/opt/hotrows/bin/healthcheck.py"]
 ENTRYPOINT ["hotrows"]

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The image's build step. It installs hotrows with the extras in $EXTRAS into a new virtual
-# environment at PREFIX, and checks that the result has code for each GPU architecture.
+# This script is the image's build step. It installs hotrows, with the extras in $EXTRAS, into a new
+# virtual environment at PREFIX, and checks that the result has code for each GPU architecture.
 set -euo pipefail
 prefix=${1:?usage: build.sh PREFIX}
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -9,7 +9,8 @@ python3 -m venv "$prefix"
 echo "Compiling hotrows, which takes several minutes."
 HOTROWS_CUDA=ON "$prefix/bin/pip" install --quiet --no-cache-dir \
   --constraint "$root/deploy/constraints.txt" "$root[$EXTRAS]"
-# The mode is set here, since a clone made under a strict umask is closed to the server's user.
+# Set the mode explicitly, because the server's user cannot read the files of a clone that was made
+# under a strict umask.
 install -m 444 "$root/deploy/healthcheck.py" "$prefix/bin/"
 
 module=$("$prefix/bin/python" -I -c 'from hotrows_server import _native; print(_native.__file__)')

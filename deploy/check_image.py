@@ -1,6 +1,6 @@
-"""Builds the image, and runs it as the compose file does, on the CPU backend.
+"""This script builds the image and runs it as the compose file does, on the CPU backend.
 
-It uses Docker if an engine is running, and otherwise buildah, which needs root.
+It uses Docker if a Docker daemon is running. Otherwise it uses buildah, which needs root.
 """
 
 import argparse
@@ -71,6 +71,8 @@ def require(condition: object, failure: str) -> None:
 
 
 class Engine(Protocol):
+    """An `Engine` is a container tool that can build the image and run it."""
+
     def build(self, options: list[str]) -> dict[str, Any]:
         """Build the image, and return its configuration."""
 
@@ -78,7 +80,7 @@ class Engine(Protocol):
         """Start a new container that has the volume, on the host's network."""
 
     def command_in_container(self) -> list[str]:
-        """Return the words that run a command beside the server."""
+        """Return the command prefix that runs a program inside the server's container."""
 
     def stop(self) -> None:
         """Send the server SIGTERM."""
@@ -87,6 +89,8 @@ class Engine(Protocol):
 
 
 class Docker:
+    """`Docker` is the `Engine` that uses a running Docker daemon."""
+
     def build(self, options: list[str]) -> dict[str, Any]:
         run("docker", "build", *options)
         return dict(json.loads(output_of("docker", "image", "inspect", NAME))[0]["Config"])
@@ -109,7 +113,10 @@ class Docker:
 
 
 class Buildah:
-    """Needs no daemon, no overlay file system and no registry. It keeps everything in a folder."""
+    """`Buildah` is the `Engine` that needs no daemon, overlay file system or registry.
+
+    It keeps all its state in one folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -123,7 +130,8 @@ class Buildah:
         root = Path(output_of(*self._buildah, "mount", container))
         print("Making a Debian base image with debootstrap.", flush=True)
         run("debootstrap", "--variant=minbase", "bookworm", root, stdout=subprocess.DEVNULL)
-        # It trusts the authorities that this host does, which a package mirror may need.
+        # The base image trusts this host's certificate authorities, which a package mirror may
+        # require.
         trusted = "/etc/host-authorities.pem"
         shutil.copy(ssl.get_default_verify_paths().cafile, f"{root}{trusted}")
         path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -144,7 +152,7 @@ class Buildah:
         output_of(*self._buildah, "rm", "--all")
         container = output_of(*self._buildah, "from", "--pull=never", NAME)
         if not (volume := self._folder / "volume").exists():
-            # Docker, too, starts a new volume as a copy of the image's folder, with its owner.
+            # Imitate Docker, which initialises a new volume from the image's folder and its owner.
             run("cp", "-a", f"{output_of(*self._buildah, 'mount', container)}/data", volume)
         self._run = [*self._buildah, "run", "--isolation=chroot", f"--volume={volume}:/data"]
         self._run += [*options, container, "--"]
@@ -159,7 +167,7 @@ class Buildah:
         succeeds(*self._run, "sh", "-c", "kill $(cat /tmp/server.pid)")
 
     def clean_up(self) -> None:
-        """There is nothing outside the folder."""
+        """Do nothing, because all the state is in the folder, which the caller removes."""
 
 
 def choose_engine(folder: Path) -> Engine:
@@ -183,7 +191,7 @@ def compose_service(folder: Path) -> dict[str, Any]:
 
 
 def free_ports(count: int) -> list[int]:
-    """Return ports that differ, since each is held until all are found."""
+    """Return distinct free ports. Each stays bound until all have been found."""
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in held]
@@ -203,7 +211,7 @@ def container_options(service: dict[str, Any], folder: Path) -> list[str]:
         file.write_text(secrets.token_hex(32))
         file.chmod(0o444)
         options.append(f"--volume={file}:{secret['target']}:ro")
-    # One of the image's own libraries stands in for the driver that GKE would mount here.
+    # Simulate the driver that GKE would mount here with one of the image's own libraries.
     (driver := folder / "driver").mkdir()
     driver.chmod(0o755)
     (driver / "libcuda.so.1").symlink_to(f"/lib/{platform.machine()}-linux-gnu/libz.so.1")

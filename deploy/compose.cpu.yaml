@@ -1,4 +1,4 @@
-# Without a GPU: `make up GPU=0`.
+# This file runs the server without a GPU. `make up GPU=0` adds it.
 services:
   hotrows:
     command: [serve, --device, cpu]

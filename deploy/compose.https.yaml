@@ -1,5 +1,5 @@
-# HTTPS for Grafana, which then makes a certificate for itself. compose.sh adds this file when
-# Grafana is published beyond loopback.
+# This file turns on HTTPS for Grafana, which generates its own certificate. compose.sh adds the
+# file when Grafana is published beyond loopback.
 services:
   grafana:
     environment:

@@ -1,4 +1,4 @@
-# Mutual TLS, on top of compose.tls.yaml. compose.sh adds this file once the one below is there.
+# This file adds mutual TLS to compose.tls.yaml. compose.sh adds it if secrets/client-ca.crt exists.
 services:
   hotrows:
     environment:

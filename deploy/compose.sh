@@ -1,5 +1,6 @@
 #!/bin/sh
-# `docker compose`, with the files that this host needs: deploy/compose.sh logs hotrows
+# This script runs `docker compose` with the compose files that this host needs.
+# Example: deploy/compose.sh logs hotrows
 set -eu
 cd "$(dirname "$0")"
 
@@ -12,10 +13,11 @@ command -v docker >/dev/null ||
   fail "There is no docker on PATH. Install Docker Engine and its compose plugin: see docs/deploying.md."
 docker compose version >/dev/null 2>&1 ||
   fail "Docker has no compose plugin. Install version 2.24 or later: see docs/deploying.md."
-# From outside, a closed folder looks like one with no certificates.
+# A folder that this user cannot enter would appear to contain no certificates.
 [ ! -d secrets ] || [ -x secrets ] || fail "$PWD/secrets is another user's. Run this as that user."
 
-# These options of Compose itself would change the ports behind the choice of TLS below.
+# Reject Compose's own options that could change the published ports, because the TLS decision below
+# would not take them into account.
 case ${1:-} in -*)
   for word; do
     case $word in -f* | --file* | --env-file* | --project-directory*)
@@ -33,16 +35,17 @@ esac
 override=
 if [ -e compose.override.yaml ]; then override=:compose.override.yaml; fi
 
-# Compose itself says where the ports go, since .env, the shell and the override can all move them.
-export REFUSAL=  # compose.yaml refuses to publish on another host unless this is set.
+# Ask Compose where the ports are published, because .env, the shell and the override file can all
+# change that.
+export REFUSAL=  # compose.yaml rejects a custom publish host unless this is set.
 config=$(COMPOSE_FILE=$files$override docker compose config)
 tls=$(printf '%s\n' "$config" | awk '$1 == "publish-tls:" { print $2 }' | tr -d "\"'")
 case ${tls:-auto} in
   auto | off) ;;
   *) fail "PUBLISH_TLS is auto or off, not '$tls'." ;;
 esac
-# Takes a service and its port. Succeeds if other hosts can reach that port, unless TLS is off, or
-# the operator has given the server a certificate at a path of their own.
+# Usage: needs_tls SERVICE PORT. It succeeds if other hosts can reach the port, unless TLS is turned
+# off or the operator has configured a certificate at a custom path.
 needs_tls() {
   [ "$tls" != off ] && printf '%s\n' "$config" | tr -d "\"'" | awk -v name="$1:" -v port="$2" '
     /^  [^ ]/ { service = $1 }
@@ -55,7 +58,8 @@ needs_tls() {
     END { exit !(public && !own) }'
 }
 
-# Certificates turn TLS on wherever the port is. If one of the files is missing, the start fails.
+# Certificate files turn TLS on even for a loopback port. If one of the required files is missing,
+# the server fails to start.
 if needs_tls hotrows 50051 ||
   [ -e secrets/server.crt ] || [ -e secrets/server.key ] || [ -e secrets/client-ca.crt ]; then
   files=$files:compose.tls.yaml

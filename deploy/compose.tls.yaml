@@ -1,11 +1,11 @@
-# TLS on the gRPC port. compose.sh adds this file once either of the two files below is there, or
-# the port is published beyond loopback.
+# This file turns on TLS for the gRPC port. compose.sh adds it if the certificate or the key below
+# exists, or if the port is published beyond loopback.
 services:
   hotrows:
     environment:
       HOTROWS_TLS_CERT: /run/secrets/tls_cert
       HOTROWS_TLS_KEY: /run/secrets/tls_key
-      # For the commands that are run inside the container.
+      # Commands that run inside the container use this to trust the server.
       HOTROWS_TLS_CA: /run/secrets/tls_cert
     secrets: [tls_cert, tls_key]
 

@@ -1,4 +1,5 @@
-# `make up` writes the secrets and starts this. Settings go in .env: see .env.example.
+# This file defines the server, Prometheus and Grafana. `make up` generates the secrets and starts
+# them. Put your settings in .env; see .env.example.
 name: hotrows
 
 # The scripts read these from `docker compose config`, which has applied .env.
@@ -23,16 +24,19 @@ services:
       context: ..
       dockerfile: deploy/Dockerfile
       args:
-        # Under another name, since make sets the usual one to suit the host's own GPU.
+        # The variable has a different name, because make sets HOTROWS_CUDA_ARCHITECTURES for the
+        # host's own GPU.
         HOTROWS_CUDA_ARCHITECTURES: ${IMAGE_CUDA_ARCHITECTURES:-}
     command: [serve, --device, cuda]
     env_file:
       - {path: .env, required: false}
-      # `make up` writes it while TLS is on, so that the server does not start without its certificate.
+      # `make up` writes this file while TLS is on, so that the server cannot start without its
+      # certificate.
       - {path: secrets/tls.env, required: false}
-      # Plain `docker compose` would publish on that host without TLS, so it is sent to a missing file
-      # whose name says what to do. compose.sh sets REFUSAL to nothing. The clearer form with ":?"
-      # will not do, since Compose 2 evaluates it even when no host is set.
+      # Plain `docker compose` would publish on PUBLISH_GRPC_HOST without TLS. To prevent that, this
+      # entry expands to a missing file whose name tells the user what to do. compose.sh disables
+      # the guard by setting REFUSAL to the empty string. The clearer ":?" syntax does not work,
+      # because Compose 2 evaluates it even when no host is set.
       - ${PUBLISH_GRPC_HOST:+${REFUSAL-/PUBLISH_GRPC_HOST is set, so use make up or compose.sh for TLS}}/dev/null
     environment:
       HOTROWS_TOKEN_FILE: /run/secrets/token
@@ -42,13 +46,14 @@ services:
     # The metrics port takes no token, so it is not published.
     ports:
       - ${PUBLISH_GRPC_HOST:-127.0.0.1}:${PUBLISH_GRPC_PORT:-50051}:50051
-      # The server tells clients this port's number, so it is the same inside and out.
+      # The server advertises the lane port to clients, so the number must be the same inside and
+      # outside the container.
       - ${PUBLISH_GRPC_HOST:-127.0.0.1}:${PUBLISH_LANE_PORT:-50052}:${PUBLISH_LANE_PORT:-50052}
     volumes:
       - data:/data
     # As process 1, the server would ignore a SIGTERM that came while it was starting.
     init: true
-    # For the last snapshot, without which `--durability snapshots` loses writes.
+    # This allows time for the final snapshot, without which `--durability snapshots` loses writes.
     stop_grace_period: ${STOP_SECONDS:-600}s
     deploy:
       resources:
@@ -58,11 +63,11 @@ services:
               device_ids: ["${GPU_ID:-0}"]
               capabilities: [gpu, compute, utility]
 
-  # Neither of these waits for hotrows: they matter most when it is down.
+  # Prometheus and Grafana do not depend on hotrows, because they matter most when it is down.
   prometheus:
     <<: *service
     image: prom/prometheus:v3.13.3
-    # It has no login, so no variable moves it off loopback.
+    # Prometheus has no login, so it is always published on loopback only.
     ports:
       - 127.0.0.1:${PUBLISH_PROMETHEUS_PORT:-9090}:9090
     volumes:
@@ -78,9 +83,10 @@ services:
     <<: *service
     image: grafana/grafana:12.4.11
     env_file:
-      # This refuses plain `docker compose`, as for the server.
+      # This entry blocks plain `docker compose`, in the same way as the server's entry above.
       - ${PUBLISH_GRAFANA_HOST:+${REFUSAL-/PUBLISH_GRAFANA_HOST is set, so use make up or compose.sh for TLS}}/dev/null
-    # Grafana takes an empty or unreadable file to mean its default password.
+    # Check the password file first, because Grafana falls back to its default password if the file
+    # is empty or unreadable.
     entrypoint:
       - /bin/sh
       - -c
@@ -91,7 +97,7 @@ services:
     environment:
       GF_SECURITY_ADMIN_PASSWORD__FILE: /run/secrets/grafana_password
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/hotrows.json
-      # Left alone, it calls home, and downloads plugins that nothing pins.
+      # By default, Grafana sends usage reports and downloads plugins whose versions are not pinned.
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
       GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
@@ -117,7 +123,8 @@ secrets:
   grafana_password: {file: secrets/grafana_password}
 
 volumes:
-  # `make up` creates it. As it is external, `docker compose down --volumes` leaves the tables.
+  # `make up` creates this volume. It is external, so `docker compose down --volumes` does not
+  # delete the tables.
   data:
     external: true
     name: ${COMPOSE_PROJECT_NAME:-hotrows}_data

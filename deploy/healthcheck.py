@@ -1,4 +1,4 @@
-"""The container's health check: exits with 0 if the server's /healthz answers 200."""
+"""This script is the container's health check. It exits with 0 if /healthz returns status 200."""
 
 import os
 import sys

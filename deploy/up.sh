@@ -1,5 +1,6 @@
 #!/bin/sh
-# `make up`: writes the secrets that are missing, starts everything, and waits until it is healthy.
+# This script implements `make up`. It generates any missing secrets, starts all the services, and
+# waits until they are healthy.
 set -eu
 cd "$(dirname "$0")"
 
@@ -8,7 +9,7 @@ fail() {
   exit 1
 }
 
-# A link whose target is missing is not absent: writing would go through it.
+# A dangling symbolic link does not count as absent, because a write would follow the link.
 is_absent() {
   [ ! -e "$1" ] && [ ! -L "$1" ]
 }
@@ -16,8 +17,8 @@ is_absent() {
 config=$(./compose.sh config)
 docker info >/dev/null || fail "Docker is not running, or this user may not use it."
 
-# The folder keeps the host's other users out. Each file is mounted by itself into a container
-# whose user is not its owner, so the files must be readable by all.
+# The folder's mode keeps the host's other users out. The files themselves must be world-readable,
+# because each is mounted separately into a container whose user does not own it.
 [ -d secrets ] || mkdir -m 700 secrets
 chmod 700 secrets
 for name in token read_token grafana_password; do
@@ -27,12 +28,13 @@ for name in token read_token grafana_password; do
   fi
 done
 
-# Takes a key, and prints each value that it has in the configuration.
+# Usage: values_of KEY. It prints every value that the key has in the Compose configuration.
 values_of() {
   printf '%s\n' "$config" | sed -n "s/^ *$1: //p" | tr -d "\"'"
 }
 
-# The certificate signs itself, so clients trust this very file. It names each way to reach this host.
+# The certificate is self-signed, so clients use this same file as their trusted authority. It lists
+# every name and address of this host.
 make_certificate() {
   command -v openssl >/dev/null || fail "A published port gets TLS, whose certificate needs openssl."
   names=DNS:localhost,DNS:hotrows,IP:127.0.0.1
@@ -66,7 +68,7 @@ rm -f secrets/tls.env
 [ -z "$tls" ] || echo HOTROWS_TLS_CERT=/run/secrets/tls_cert >secrets/tls.env
 
 for file in secrets/*; do
-  # Through a link, chmod would open a file that the folder does not guard.
+  # chmod would follow a symbolic link, and expose a file outside the protected folder.
   [ ! -L "$file" ] || fail "$PWD/$file is a link. Put a copy there instead."
   { [ -f "$file" ] && [ -s "$file" ]; } || fail "$PWD/$file is empty, or not a file. Remove it."
   chmod 444 "$file"
@@ -76,11 +78,11 @@ if [ -n "$tls" ]; then
     [ -e "secrets/$name" ] || fail "TLS needs $PWD/secrets/$name too."
   done
 fi
-# A clone made under a strict umask is closed to the containers' users.
+# The containers' users cannot read the files of a clone that was made under a strict umask.
 chmod -R a+rX prometheus grafana
 
-# Attestations differ from build to build, so an unchanged image could pass for a new one, and the
-# server be restarted for nothing.
+# Attestations differ between builds. With them, an unchanged image could look new, and Compose
+# would restart the server unnecessarily.
 export BUILDX_NO_DEFAULT_ATTESTATIONS=1
 ./compose.sh build || fail "The image did not build. The cause is above."
 
@@ -98,7 +100,8 @@ if ! said=$(./compose.sh up --detach 2>&1); then
   esac
   fail "The containers did not start. See above, and docs/deploying.md."
 fi
-# The wait outlasts the start period of the image's health check, which allows for a long recovery.
+# The timeout is longer than the start period of the image's health check, which allows for a long
+# recovery.
 if ! ./compose.sh up --detach --wait --wait-timeout 1860; then
   ./compose.sh logs --tail 20 >&2 || true
   fail "It did not become healthy. See above, and docs/deploying.md."

@@ -1,1 +1,4 @@
-"""Programs that use hotrows. Run them from the root of a checkout: python -m examples.demo"""
+"""This package holds example programs that use hotrows.
+
+Run them from the root of a checkout, as in `python -m examples.demo`.
+"""

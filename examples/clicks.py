@@ -1,4 +1,7 @@
-"""Clicks to train on, made up: a few numbers and a few bags of ids for each impression."""
+"""This module generates synthetic click data for the DLRM examples.
+
+Each impression has a few numeric features, a few bags of ids, and a label.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,7 +11,7 @@ import torch
 
 NUMBERS = 13
 TABLE_ROWS = {"users": 2000, "items": 1000, "categories": 30}
-# Each feature's table, and the fewest and the most ids in its bags.
+# For each feature: its table, and the minimum and maximum number of ids in a bag.
 FEATURES = {
     "user": ("users", 1, 1),
     "item": ("items", 1, 1),
@@ -18,13 +21,19 @@ FEATURES = {
 
 
 class Batch(NamedTuple):
+    """A `Batch` holds the features and labels of several impressions."""
+
     numbers: torch.Tensor
-    bags: dict[str, tuple[torch.Tensor, torch.Tensor]]  # Ids and offsets, as nn.EmbeddingBag's.
+    # Each feature's ids and offsets, in the form that nn.EmbeddingBag takes.
+    bags: dict[str, tuple[torch.Tensor, torch.Tensor]]
     clicked: torch.Tensor
 
 
 def batches(size: int, *, seed: int = 0, device: str = "cpu") -> Iterator[Batch]:
-    """Yield batches without end. Every seed samples the same world, in which low ids are hot."""
+    """Yield batches forever.
+
+    Every seed samples from the same distribution, in which low ids are the most frequent.
+    """
     world, rng = np.random.default_rng(0), np.random.default_rng([1, seed])
     slopes = world.normal(0, 0.2, NUMBERS)
     appeal = {table: world.normal(0, 1, rows) for table, rows in TABLE_ROWS.items()}

@@ -1,4 +1,4 @@
-"""Starts a server, trains a matrix-factorisation recommender on it, and retrieves films."""
+"""This example starts a server, trains a matrix-factorisation model, and recommends films."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Trains a small DLRM whose tables are in hotrows, and whose dense part is local.
+"""This example trains a small DLRM whose tables are in hotrows and whose dense layers are local.
 
 python -m examples.dlrm --optimizer adam                          # starts a server of its own
 torchrun --nproc-per-node 2 -m examples.dlrm --server localhost:50051
@@ -22,16 +22,19 @@ from examples import clicks
 from examples.local_server import LocalServer
 
 DIM, BATCH = 16, 256
-# Each one's name in both torch and hotrows, and its lr for the dense part and for the tables.
+# For each optimizer: its class name, which is the same in torch and hotrows, the learning rate of
+# the dense layers, and the learning rate of the tables.
 OPTIMIZERS = {
-    "sgd": ("SGD", 0.5, 20.0),  # A row has only its small share of a batch's mean loss.
+    # The tables need a high rate, because the loss is a mean over the batch and so each row's
+    # gradient is small.
+    "sgd": ("SGD", 0.5, 20.0),
     "adagrad": ("Adagrad", 0.03, 0.03),
     "adam": ("Adam", 0.003, 0.01),
 }
 
 
 class Dense(nn.Module):
-    """All of the model but its tables."""
+    """`Dense` holds the model's dense layers, which are everything except the embedding tables."""
 
     def __init__(self, features: int) -> None:
         super().__init__()
@@ -41,7 +44,7 @@ class Dense(nn.Module):
         self.top = nn.Sequential(nn.Linear(DIM + pairs.shape[1], 32), nn.SiLU(), nn.Linear(32, 1))
 
     def logits(self, numbers: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
-        """`sparse` is [batch, features, DIM]."""
+        """Return each impression's logit. `sparse` has the shape [batch, features, DIM]."""
         dense = self.bottom(numbers)
         vectors = torch.cat([dense[:, None], sparse], dim=1)
         products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
@@ -52,13 +55,16 @@ class Dense(nn.Module):
 
 
 class DLRM(nn.Module):
+    """A `DLRM` feeds one embedding bag per feature into the dense layers."""
+
     def __init__(self, bags: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.bags = nn.ModuleDict(bags)
         self.dense = Dense(len(bags))
 
     def embed(self, batch: clicks.Batch) -> list[torch.Tensor]:
-        # Calling each layer in turn gives the same, in a round trip each.
+        # `fetch` reads all features in one round trip. Calling each layer would give the same rows,
+        # but would take one round trip per layer.
         return hotrows.torch.fetch([(bag, *batch.bags[name]) for name, bag in self.bags.items()])
 
     def forward(self, batch: clicks.Batch) -> torch.Tensor:
@@ -66,7 +72,7 @@ class DLRM(nn.Module):
 
 
 def create_tables(db: hotrows.Client, optimizer: str) -> dict[str, hotrows.Table]:
-    """Return the tables, as an earlier run or another rank left them if they exist."""
+    """Create the tables, or reuse the tables that an earlier run or another rank created."""
     kind, _, lr = OPTIMIZERS[optimizer]
     return {
         name: db.create_table(
@@ -101,7 +107,7 @@ def build(
 def train(
     model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], batches: Iterable[clicks.Batch]
 ) -> Iterator[float]:
-    """Take a step on each batch, and yield its loss. Nothing here knows of hotrows."""
+    """Take one step per batch, and yield its loss. This is an ordinary PyTorch training loop."""
     for batch in batches:
         loss = nn.functional.binary_cross_entropy_with_logits(model(batch), batch.clicked)
         for optimizer in optimizers:

@@ -1,4 +1,4 @@
-"""Runs `hotrows serve` as a child process, on free loopback ports, and in memory unless told."""
+"""This module runs `hotrows serve` in child processes, for the examples and the tests."""
 
 import os
 import re
@@ -14,9 +14,14 @@ HOTROWS = (sys.executable, "-m", "hotrows_server")
 
 
 class LocalServer:
+    """A `LocalServer` is a server in a child process, listening on free loopback ports.
+
+    It keeps its tables in memory unless `options` include `--data`.
+    """
+
     def __init__(self, *options: str, command: Sequence[str] = HOTROWS, **variables: str) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the server)
-        # The caller's own settings are meant for another server.
+        # The caller's HOTROWS_* variables are meant for another server, so they are not inherited.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HOTROWS_")}
         addresses = {"HOTROWS_LISTEN": "127.0.0.1:0", "HOTROWS_METRICS": "127.0.0.1:0"}
         self.process = subprocess.Popen(
@@ -37,7 +42,7 @@ class LocalServer:
         return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")
 
     def wait_for(self, pattern: str, seconds: float = 120) -> re.Match[str]:
-        """Wait for a line in the server's log."""
+        """Wait until the server's log matches `pattern`, and return the match."""
         deadline = time.monotonic() + seconds
         while True:
             over = self.process.poll() is not None or time.monotonic() > deadline
@@ -64,7 +69,10 @@ class LocalServer:
 
 
 class LocalShards:
-    """A cluster's servers. With `data`, each keeps its tables in a numbered folder there."""
+    """`LocalShards` runs one `LocalServer` for each shard of a cluster.
+
+    If `data` is given, each shard keeps its tables in a numbered folder under that path.
+    """
 
     def __init__(
         self,
@@ -95,7 +103,7 @@ class LocalShards:
         self.servers[index].process.wait()
 
     def restart(self, index: int, *options: str) -> None:
-        """At the same address, unless `options` give another."""
+        """Restart a shard at its previous address, unless `options` give another address."""
         old = self.servers[index]
         old.__exit__()
         self.servers[index] = self._start(index, "--listen", old.address, *options)

@@ -1,4 +1,4 @@
-"""Ratings to train on: made up, or read from a MovieLens file."""
+"""This module provides film ratings, either synthetic or read from a MovieLens file."""
 
 import codecs
 import contextlib
@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 
 
 class Ratings(NamedTuple):
-    """Users and items are numbered from 0, in the order of their own ids."""
+    """`Ratings` holds a data set in which each rating is a user, an item and a number of stars.
+
+    Users and items are renumbered from 0, in the order of their original ids.
+    """
 
     users: NDArray[np.int64]
     items: NDArray[np.int64]
@@ -24,7 +27,7 @@ class Ratings(NamedTuple):
 
 
 class BadFile(Exception):
-    pass
+    """A `BadFile` error means that a ratings or movies file cannot be read or parsed."""
 
 
 def make(users: int = 1000, items: int = 800, count: int = 120_000) -> Ratings:
@@ -71,7 +74,8 @@ def _records(path: Path, *columns: str) -> Iterator[tuple[int, list[str]]]:
             number = above + reader.line_num
             if not "".join(record).strip():
                 continue
-            # A decimal comma among commas would otherwise shift the columns unseen.
+            # In a comma-separated file, a decimal comma adds a field. Without this check, it would
+            # silently shift the columns.
             if len(record) <= max(places) or "".join(record[len(header) :]).strip():
                 raise BadFile(f"{path}, line {number}: {len(record)} fields, not {len(header)}")
             yield number, [record[place].strip() for place in places]

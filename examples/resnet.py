@@ -1,9 +1,9 @@
-"""Classifies an image with ResNet-18, which runs on the server.
+"""This example classifies an image with ResNet-18, which runs on the server.
 
 python -m examples.resnet photo.jpg                      # starts a server of its own
 python -m examples.resnet photo.jpg --server localhost:50051 --dtype float16
 
-The weights (47 MB) and the classes' names come from Hugging Face, unless files are given.
+The weights (47 MB) and the class names come from Hugging Face, unless files are given.
 """
 
 import argparse
@@ -29,13 +29,16 @@ import hotrows
 from examples.local_server import LocalServer
 
 WEIGHTS = "timm/resnet18.a1_in1k", "model.safetensors"
-CLASSES = "microsoft/resnet-50", "config.json"  # It names ImageNet's classes, in the same order.
-# How those weights expect an image.
+# This file lists ImageNet's class names, in the order that the weights use.
+CLASSES = "microsoft/resnet-50", "config.json"
+# The weights were trained on images that were cropped and normalised with these values.
 SIDE, CROP = 224, 0.95
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Block(nn.Module):
+    """A `Block` is ResNet's basic residual block, with two 3x3 convolutions."""
+
     def __init__(self, before: int, width: int) -> None:
         super().__init__()
         stride = width // before
@@ -53,7 +56,7 @@ class Block(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """Its parts have the names that they have in the file of weights."""
+    """`ResNet18` is the network, with its layers named as they are in the weights file."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -90,7 +93,7 @@ def export(model: nn.Module, path: Path) -> Path:
 
 
 def pixels(path: str | Path) -> NDArray[np.float32]:
-    """Return the middle of an image, as [3, SIDE, SIDE]."""
+    """Return the normalised centre crop of an image, with the shape [3, SIDE, SIDE]."""
     with Image.open(path) as image:
         upright = ImageOps.exif_transpose(image).convert("RGB")
     middle = ImageOps.fit(upright, (SIDE, SIDE), Image.Resampling.BICUBIC, bleed=(1 - CROP) / 2)
@@ -128,7 +131,7 @@ def _classes(path: str | None) -> list[str]:
 
 def main() -> None:
     options = _options()
-    # At every export, torch would speak of its own insides.
+    # Silence the messages about torch's internals that every ONNX export prints.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
     image, classes = pixels(options.image), _classes(options.classes)

@@ -1,10 +1,10 @@
-"""Serves the DLRM of dlrm.py from the server that holds its tables, while training goes on.
+"""This example serves the DLRM of dlrm.py from the server that holds its tables, during training.
 
 python -m examples.serve_dlrm                             # starts a server of its own
 python -m examples.serve_dlrm --server localhost:50051
 
-A request has only ids and a few numbers. Its rows are the live ones, and never leave the server;
-the dense part is as it was last exported.
+A request contains only ids and a few numbers. The model reads the current rows, which never leave
+the server. Its dense layers are those of the most recent export.
 """
 
 import argparse
@@ -30,7 +30,7 @@ OPTIMIZER, MODEL = "adagrad", "dlrm"
 
 
 def export(db: hotrows.Client, model: dlrm.DLRM) -> hotrows.Model:
-    """Switch the dense part in as it is now. Requests that are under way do not fail."""
+    """Replace the served model with the current dense layers. Requests in progress do not fail."""
     example = torch.zeros(2, clicks.NUMBERS), torch.zeros(2, len(clicks.FEATURES), dlrm.DIM)
     program = torch.onnx.export(
         model.dense.eval(),
@@ -59,7 +59,7 @@ def score(
 
 
 def serve(served: hotrows.Model, tables: Mapping[str, hotrows.Table], stop: threading.Event) -> int:
-    """Stand in for a ranking service, and return how many requests were answered."""
+    """Send requests as a ranking service would, and return how many were answered."""
     requests, count = clicks.batches(64, seed=2), 0
     while not stop.wait(0.01):
         score(served, tables, next(requests))
@@ -93,7 +93,7 @@ def _options() -> argparse.Namespace:
 
 def main() -> None:
     options = _options()
-    # At every export, torch would speak of its own insides.
+    # Silence the messages about torch's internals that every ONNX export prints.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Trains a two-tower model without torch: Tensors for the towers, and tables for their inputs."""
+"""This example trains a two-tower model without torch, using hotrows Tensors and tables."""
 
 import argparse
 import sys
@@ -20,7 +20,7 @@ TOWER_LR, L2 = 0.02, 0.05
 
 
 class Tower:
-    """A row, plus what a hidden layer makes of it."""
+    """A `Tower` is a residual network with one hidden layer, applied to a table's rows."""
 
     def __init__(self, rng: np.random.Generator, device: str) -> None:
         first = rng.normal(0, DIM**-0.5, (DIM, HIDDEN))
@@ -39,6 +39,8 @@ class Tower:
 
 
 class Model:
+    """A `Model` predicts a rating from the dot product of a user tower and an item tower."""
+
     def __init__(self, db: hotrows.Client, data: Ratings, mean: float, device: str) -> None:
         self._db, self._data, self._mean, self._device = db, data, mean, device
         rng = np.random.default_rng(0)
@@ -61,7 +63,7 @@ class Model:
         (loss + L2 * (users**2 + items**2).sum(1).mean()).backward()
         for tower in self._towers:
             tower.step()
-        # Both tables take their step, or neither does.
+        # The write is atomic, so either both tables are updated or neither is.
         grads = [np.asarray(each.grad) for each in rows]
         self._db.write([read.backward(grad) for read, grad in zip(reads, grads, strict=True)])
 

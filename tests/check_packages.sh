@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs what is committed as a user would, and serves a lookup from outside the checkout. It needs
-# a package index, so it is no part of `make test`. PYTHON, CXX and HOTROWS_CUDA steer the build.
+# This script installs the committed source as a user would, and then serves a lookup from outside
+# the checkout. It needs a package index, so `make test` does not run it. PYTHON, CXX and
+# HOTROWS_CUDA configure the build.
 #
 #   tests/check_packages.sh wheel   from a wheel that is built from the source archive
 #   tests/check_packages.sh git     straight from the repository
@@ -12,7 +13,7 @@ server=
 trap '[ -z "$server" ] || kill "$server"; rm -rf "$work"' EXIT
 cd "$work"
 
-# One pip serves every environment, since each copy takes seconds to set up.
+# All the environments share one pip, because installing each copy takes seconds.
 "${PYTHON:-python3}" -m venv tools
 install() {
   "${PYTHON:-python3}" -m venv --without-pip "$1"

@@ -1,3 +1,5 @@
+"""This module configures pytest, and defines the server and client fixtures of all the tests."""
+
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -23,19 +25,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Whoever runs the tests may have these set for a server of their own. Those about CUDA and its
-# libraries are for this machine, and stay.
+# The user may have set HOTROWS_* variables for a server of their own, so remove them. Keep the test
+# settings, and the variables about CUDA and its libraries, which describe this machine.
 for name in list(os.environ):
     if name.startswith("HOTROWS_") and not name.startswith(("HOTROWS_TEST_", "HOTROWS_CU")):
         del os.environ[name]
 
 
 def pytest_xdist_auto_num_workers():
-    """The extra worker uses a core while another waits. More than 12 would crowd a GPU."""
+    """Use one more worker than there are cores, since tests often wait. Over 12 overload a GPU."""
     return min(len(os.sched_getaffinity(0)) + 1, 12)
 
 
-@pytest.hookimpl(trylast=True)  # After pytest has grouped the tests by device.
+@pytest.hookimpl(trylast=True)  # This must run after pytest has grouped the tests by device.
 def pytest_collection_modifyitems(config, items):
     if QUICK:
         repeated = quick_suite.repeated(items)
@@ -65,6 +67,7 @@ def device(request):
 
 
 def shared(*options):
+    """Yield a server for the whole session, and then check that it neither crashed nor raised."""
     with LocalServer(*options) as server:
         yield server
         assert server.process.poll() is None, server.log()
@@ -73,6 +76,7 @@ def shared(*options):
 
 
 def emptied(server):
+    """Yield the server, and then drop all its tables and models."""
     yield server
     with hotrows.connect(server.address) as db:
         for name in db.tables():
@@ -101,7 +105,7 @@ def shared_shards(device):
 
 @pytest.fixture
 def shards(shared_shards):
-    """Three, with no tables."""
+    """Three shards with no tables."""
     yield from emptied(shared_shards)
 
 
@@ -113,7 +117,7 @@ def server(shared_server):
 
 @pytest.fixture
 def crewed(shared_crewed):
-    """The same, with workers."""
+    """A server with two workers and no tables."""
     yield from emptied(shared_crewed)
 
 
@@ -149,5 +153,6 @@ def kind(request):
 
 @pytest.fixture
 def split(shards):
+    """A client of three shards with no tables."""
     with hotrows.connect(shards.address, timeout=60) as db:
         yield db

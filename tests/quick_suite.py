@@ -1,17 +1,17 @@
-"""Chooses the tests of the quick suite, which leaves out repeated combinations.
+"""This module chooses the tests of the quick suite, which leaves out repeated combinations.
 
-Many tests run each of their own cases on each setup: a transport, and often a kind of table. The
-quick suite runs all the cases in process, and deals them out among the remote setups, so that each
-case still meets several of those and each setup meets every test.
+Many tests run each of their cases on every setup. A setup is a transport, often combined with a
+kind of table. The quick suite runs all the cases in process, and distributes them among the remote
+setups. Each case still runs on several remote setups, and each setup still runs every test.
 
-A test of the four remote transports alone runs on two, which between them are blocking and asyncio,
-and gRPC and a lane. Which two differs from test to test.
+A test that covers only the four remote transports runs on two of them. Together, the two cover the
+blocking and asyncio clients, and both gRPC and lanes. The choice of pair differs between tests.
 """
 
 import zlib
 from collections import defaultdict
 
-# One in this many of the pairs of a case and a remote setup is run.
+# The quick suite runs one in SHARE of the combinations of a case and a remote setup.
 SHARE = 4
 PAIRS = ("grpc", "aio_lane"), ("aio", "lane")
 
@@ -27,12 +27,12 @@ def _setup(item):
 
 
 def _left_out(items):
-    """Takes the items of one test function on one device."""
+    """Yield the items to leave out, given the remote items of one test function on one device."""
     by_setup = defaultdict(list)
     for item in items:
         by_setup[_setup(item)].append(item)
     if items[0].get_closest_marker("heavy"):
-        # The dense and the keyed table are the kinds that every transport has.
+        # Leave out the dense and keyed setups of a heavy test, since every transport has them.
         for setup in [setup for setup in by_setup if setup[1] in ("dense", "keyed")]:
             yield from by_setup.pop(setup)
     for turn, cases in enumerate(by_setup.values()):

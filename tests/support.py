@@ -1,4 +1,4 @@
-"""What the tests share: devices, servers, metrics and data."""
+"""This module holds the helpers for devices, servers, metrics and data that all tests share."""
 
 import asyncio
 import functools
@@ -21,10 +21,11 @@ from examples.local_server import LocalServer
 
 ROOT = Path(__file__).parent.parent
 T = [[1, 2], [3, 4], [5, 6], [7, 8]]
-# "grpc" and "aio" read by gRPC, and "workers" does so from a server that has them.
+# "grpc" and "aio" read by gRPC. "workers" reads by gRPC from a server that has worker processes.
 REMOTE_TRANSPORTS = ["grpc", "aio", "lane", "aio_lane"]
 TRANSPORTS = ["local", "grpc", "aio", "lane", "workers"]
-# `make test` sets it. It leaves out repeated combinations, and draws fewer examples.
+# `make test` sets this variable. The quick suite leaves out repeated combinations, and draws fewer
+# random examples.
 QUICK = bool(os.environ.get("HOTROWS_TEST_QUICK"))
 
 
@@ -110,7 +111,10 @@ def counts_of(db, table):
 
 
 class HoldableServer(LocalServer):
-    """A real server that takes the orders in holdable_server.py."""
+    """A `HoldableServer` is a real server that a test can pause and resume.
+
+    It accepts the commands that tests/helpers/holdable_server.py defines.
+    """
 
     def __init__(self, *options, **variables):
         command = [sys.executable, str(ROOT / "tests/helpers/holdable_server.py")]
@@ -141,7 +145,10 @@ def _loop():
 
 
 class Awaited:
-    """Lets the behaviour tests drive an asyncio client or table, which runs on a real loop."""
+    """`Awaited` gives an asyncio client, table or model a blocking interface.
+
+    The calls run on a real event loop in another thread, so the same tests cover both APIs.
+    """
 
     def __init__(self, inner):
         self._inner = inner

@@ -1,1 +1,1 @@
-"""Writes the Grafana dashboard: `make dashboard`."""
+"""This package generates the Grafana dashboard. `make dashboard` runs it."""

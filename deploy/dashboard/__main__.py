@@ -1,3 +1,5 @@
+"""This module writes the dashboard's JSON to the path given on the command line."""
+
 import json
 import sys
 from pathlib import Path

@@ -1,12 +1,12 @@
-"""Panels and their layout, in Grafana's JSON model."""
+"""This module builds panels and lays them out in Grafana's JSON model."""
 
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any
 
 Json = dict[str, Any]
-Queries = Mapping[str, str]  # PromQL, by legend.
-Line = Sequence[Json]  # Panels side by side.
+Queries = Mapping[str, str]  # This maps each legend to its PromQL query.
+Line = Sequence[Json]  # The panels of one line appear side by side.
 
 _DATASOURCE = {"type": "prometheus", "uid": "prometheus"}
 _COLUMNS = 24
@@ -14,7 +14,8 @@ _HEIGHTS = {"row": 1, "stat": 4, "timeseries": 8}
 
 
 def _panel(kind: str, title: str, about: str, queries: Queries, field: Json, options: Json) -> Json:
-    # Over a range, a stat would go on showing the last value of a server that is gone.
+    # A stat uses an instant query. With a range query, it would keep showing the last value of a
+    # server that is gone.
     instant = kind == "stat"
     targets = [
         {
@@ -40,7 +41,7 @@ def _panel(kind: str, title: str, about: str, queries: Queries, field: Json, opt
 def graph(
     title: str, about: str, unit: str, queries: Queries, *, empty: str, stacked: bool = False
 ) -> Json:
-    """Series over time. `empty` is shown when there are none."""
+    """Return a time series panel. It shows the text `empty` when there is no data."""
     custom = {
         "fillOpacity": 50 if stacked else 0,
         "stacking": {"mode": "normal" if stacked else "none"},
@@ -65,11 +66,12 @@ def stat(
     each: bool = False,
     empty: str = "No answer",
 ) -> Json:
-    """A value now.
+    """Return a panel that shows a current value.
 
-    Each of `colors` holds from its key up, the first being None. `words` stand for 0, 1 and so on.
-    With `name`, a legend, that is shown instead of the value. With `each`, there is a value for
-    each server, named if there are several.
+    `colors` maps each threshold to the colour used from that value up, and its first key is None.
+    `words` are shown in place of the values 0, 1 and so on. If `name` is given, that legend is
+    shown instead of the value. If `each` is true, the panel shows one value per server, and names
+    the servers if there are several.
     """
     steps = [
         {"value": start, "color": color} for start, color in (colors or {None: "text"}).items()
@@ -110,7 +112,7 @@ def dashboard(title: str, sections: Mapping[str, Sequence[Line]]) -> Json:
         "description": "Written by `make dashboard`, from deploy/dashboard/.",
         "schemaVersion": 39,
         "editable": True,
-        "graphTooltip": 1,  # One crosshair for all panels.
+        "graphTooltip": 1,  # All panels share one crosshair.
         "refresh": "10s",
         "time": {"from": "now-30m", "to": "now"},
         "panels": panels,

@@ -1,4 +1,4 @@
-"""The panels about models and searches."""
+"""This module defines the dashboard's panels for models and searches."""
 
 from .grafana import Line, graph
 from .promql import DURATION, quantile, rate, total
@@ -10,23 +10,24 @@ MODELS: list[Line] = [
     [
         graph(
             "Runs by model",
-            "Those that succeeded.",
+            "Successful model runs per second.",
             "ops",
             {"{{model}}": rate("hotrows_model_seconds_count", "model")},
             empty=NO_MODELS,
         ),
         graph(
             "p99 by model",
-            "From a run's start until its outputs are on the host, reads included. Its wait is not "
-            "in it.",
+            "The time from the start of a run until its outputs are on the host. It includes the "
+            "run's reads, but not its time in the queue.",
             "s",
             {"{{model}}": quantile(0.99, "hotrows_model_seconds", "model")},
             empty=NO_MODELS,
         ),
         graph(
             "Replays",
-            "A new set of shapes is compiled, which takes milliseconds, and is then replayed as a "
-            "CUDA graph or kernel by kernel. If compiling never stops, send fewer batch sizes.",
+            "The first run with a new set of input shapes compiles the model, which takes "
+            "milliseconds. Later runs replay the result, as a CUDA graph or kernel by kernel. If "
+            "compiling never stops, use fewer distinct batch sizes.",
             "ops",
             {"{{how}}": rate("hotrows_model_runs_total", "how")},
             empty=NO_MODELS,
@@ -35,7 +36,8 @@ MODELS: list[Line] = [
     [
         graph(
             "Models' memory",
-            "On the device: each one's weights, and the buffers that they all run in.",
+            "The device memory for each model's weights, and for the buffers that all models "
+            "share.",
             "bytes",
             {
                 "{{model}}": total("hotrows_model_bytes", "model"),
@@ -46,14 +48,16 @@ MODELS: list[Line] = [
         ),
         graph(
             "Compiled shapes",
-            "Past 512, the least recently run gives way.",
+            "The number of compiled sets of input shapes in the cache. Beyond 512, the least "
+            "recently run set is evicted.",
             "short",
             {"{{instance}}": "hotrows_model_cache_shapes"},
             empty=NO_MODELS,
         ),
         graph(
             "Searches",
-            "The mean number that are waiting or running. Writes wait for one that is running.",
+            "The mean number of searches that are waiting or running. Writes wait while a search "
+            "runs.",
             "short",
             {"under way": rate(f"{DURATION}_sum{SEARCHES}")},
             empty="No searches",

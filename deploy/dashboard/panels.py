@@ -1,4 +1,4 @@
-"""What the dashboard shows, from the top."""
+"""This module defines the dashboard's main panels, and the order of its sections."""
 
 from .grafana import Json, Line, graph, stat
 from .model_panels import MODELS
@@ -26,8 +26,8 @@ NO_GPU = "No GPU, or NVML does not answer"
 def latency(name: str, q: float) -> Json:
     return graph(
         f"{name} by op",
-        "From a request's arrival until its reply is ready to send. The network is not in it. "
-        "Loads, snapshots and rollbacks have a panel of their own.",
+        "The time from a request's arrival until its reply is ready to send. It excludes network "
+        "time. Loads, snapshots and rollbacks have a separate panel.",
         "s",
         {"{{op}}": quantile(q, DURATION, "op", f'{{op!~"{LONG_OPS}"}}')},
         empty=IDLE,
@@ -39,15 +39,15 @@ def breakdown(kind: str) -> Json:
     whole = mean(DURATION, f'{{op=~"{OPS[kind]}"}}')
     parts, rest = dict(zip(STAGES, [queue, gpu, send], strict=True)), f"{whole} - {queue} - {gpu}"
     about = (
-        "GPU is the mean batch's time, on the CPU backend too. Decoding and encoding is what is "
-        "left of the request's time, so it is an estimate. Slow sending means large replies, a "
-        "slow network or a slow client."
+        "The mean time of each stage. GPU is the mean time of a batch, even on the CPU backend. "
+        "Decoding and encoding is an estimate: it is the request's time minus the other stages. "
+        "Slow sending means large replies, a slow network or a slow client."
     )
     unless = ""
     if kind == "write":
         parts["log"] = mean("hotrows_log_flush_seconds", '{durability="sync"}')
         rest += f" - ({defined(parts['log'])} or vector(0))"
-        about += " Blank during a load or a recovery, whose rows pass through the same stages."
+        about += " The panel is blank during a load or a recovery, whose rows use the same stages."
         loading = rate(f'{DURATION}_count{{op="load"}}')
         recovering = "max_over_time(hotrows_recovering[$__rate_interval])"
         unless = f" unless on () ({loading} > 0 or {recovering} > 0)"
@@ -66,7 +66,7 @@ UP: list[Line] = [
     [
         stat(
             "Server",
-            "Whether it answers Prometheus, and its device answers it.",
+            "Whether the server answers Prometheus, and whether its device is responding.",
             "none",
             "4 * (hotrows_stopping == 1) or 3 * (hotrows_recovering == 1) "
             f"or up{JOB} + hotrows_healthy or up{JOB}",
@@ -76,7 +76,8 @@ UP: list[Line] = [
         ),
         stat(
             "Alerts",
-            "Those that are firing. Prometheus's alerts page says what to do about each.",
+            "The alerts that are firing. Prometheus's alerts page says what to do about each "
+            "alert.",
             "none",
             'count by (alertname) (ALERTS{alertname=~"Hotrows.+", alertstate="firing"}) '
             'or on () label_replace(vector(0), "alertname", "None", "", "")',
@@ -85,13 +86,14 @@ UP: list[Line] = [
         ),
         stat(
             "Running for",
-            "Since the server's process started. Of several, the last to start.",
+            "The time since the server's process started. With several servers, this shows the "
+            "most recently started.",
             "s",
             f"time() - max(process_start_time_seconds{JOB})",
         ),
         stat(
             "Release and device",
-            "The backend that is in use.",
+            "The version of hotrows, and the device that it runs on.",
             "none",
             "group by (version, device, device_name) (hotrows_info)",
             name="{{version}} on {{device}}, {{device_name}}",
@@ -100,15 +102,16 @@ UP: list[Line] = [
     [
         graph(
             "Errors",
-            "Requests that failed. Cancelled ones lost their caller.",
+            "Failed requests per second, by error. Cancelled means that the caller gave up or "
+            "disconnected.",
             "reqps",
             {"{{error}}": rate('hotrows_errors_total{error!="Denied"}', "error") + " > 0"},
             empty="No errors counted",
         ),
         graph(
             "Denied, cut off, repeated",
-            "Calls that were not allowed, clients that the server disconnected, and writes that "
-            "were sent again after they had applied.",
+            "Calls that were denied access, clients that the server disconnected, and writes that "
+            "were sent again after they had been applied.",
             "ops",
             {
                 "denied": rate('hotrows_errors_total{error="Denied"}'),
@@ -124,14 +127,14 @@ BUSY: list[Line] = [
     [
         graph(
             "Requests",
-            "By op, failures included.",
+            "Requests per second by op, including requests that failed.",
             "reqps",
             {"{{op}}": rate(f"{DURATION}_count", "op") + " > 0"},
             empty=IDLE,
         ),
         graph(
             "Rows",
-            "Ids read or written, by table and op.",
+            "Ids read or written per second, by table and op.",
             "rowsps",
             {"{{table}} {{op}}": rate("hotrows_rows_total", "table, op") + " > 0"},
             empty=IDLE,
@@ -140,8 +143,9 @@ BUSY: list[Line] = [
     [
         graph(
             "Limits in use",
-            "At 100%, more are turned away. These are samples, so a short burst can pass unseen. "
-            "Of several servers, the fullest.",
+            "How much of each limit is in use. At 100%, the server rejects further requests or "
+            "calls. The values are sampled, so a short burst may not appear. With several "
+            "servers, this shows the highest value.",
             "percentunit",
             {
                 "queued requests": "max(hotrows_queue_requests / hotrows_queue_limit_requests)",
@@ -152,7 +156,7 @@ BUSY: list[Line] = [
         ),
         graph(
             "CPU",
-            "The server's process, without its workers. 100% is one core.",
+            "The CPU use of the server's process, excluding its workers. 100% is one core.",
             "percentunit",
             {"{{instance}}": rate(f"process_cpu_seconds_total{JOB}", "instance")},
             empty=SILENT,
@@ -163,7 +167,8 @@ BUSY: list[Line] = [
 WAYS: Line = [
     graph(
         "Reads by lane and by gRPC",
-        "A lane is the SDK's short cut. If its reads come by gRPC, db.transport says why.",
+        "A lane is a raw socket that the SDK uses to bypass gRPC. If the SDK's reads arrive by "
+        "gRPC, db.transport says why.",
         "reqps",
         {
             "lane": LANE_READS,
@@ -174,14 +179,16 @@ WAYS: Line = [
     ),
     graph(
         "Lanes",
-        "Those that clients have open: one for each caller that reads at the same time.",
+        "The number of lanes that clients have open. A client opens one lane for each concurrent "
+        "reader.",
         "short",
         {"open": total("hotrows_lanes")},
         empty=SILENT,
     ),
     graph(
         "Workers",
-        "The processes that take gRPC calls. One that dies is replaced, and the log says why.",
+        "The worker processes that accept gRPC calls. The server replaces a worker that dies, and "
+        "logs the cause.",
         "short",
         {
             "up": total("hotrows_workers"),
@@ -196,7 +203,8 @@ TIME: Line = [
     breakdown("write"),
     graph(
         "p99 by stage",
-        "Each stage's own tail. They do not add up to a request's.",
+        "The p99 of each stage, measured separately. The stages do not add up to the p99 of a "
+        "whole request.",
         "s",
         {f"{{{{kind}}}} {name}": quantile(0.99, of, "kind") for name, of in STAGES.items()},
         empty=IDLE,
@@ -206,7 +214,8 @@ TIME: Line = [
 BATCHES: Line = [
     graph(
         "Requests a batch",
-        "Whatever is queued runs together, so batches grow with the load.",
+        "The number of requests in each batch. All queued requests run together, so batches grow "
+        "with the load.",
         "short",
         {
             "{{kind}} mean": defined(mean("hotrows_batch_requests", by="kind")),
@@ -216,7 +225,7 @@ BATCHES: Line = [
     ),
     graph(
         "Batches",
-        "Launched on the device.",
+        "Batches launched on the device per second.",
         "ops",
         {"{{kind}}": rate("hotrows_batch_requests_count", "kind")},
         empty=SILENT,
@@ -226,7 +235,7 @@ BATCHES: Line = [
 MISSES: Line = [
     graph(
         "Absent keys",
-        "The share of the ids read that their table lacked.",
+        "The fraction of the ids read that were not in their table.",
         "percentunit",
         {
             "{{table}}": defined(
@@ -239,7 +248,8 @@ MISSES: Line = [
     ),
     graph(
         "Cache hit rate",
-        "The share of a host table's reads that did not cross the bus. cache_bytes raises it.",
+        "The fraction of a host table's reads that were served from its cache on the device. A "
+        "larger cache_bytes raises it.",
         "percentunit",
         {
             "{{table}}": defined(
@@ -263,7 +273,7 @@ MEMORY: list[Line] = [
     [
         graph(
             f"Tables on the {placement}",
-            f"By table and part: {parts}.",
+            f"The memory of each table, by part: {parts}.",
             "bytes",
             {
                 "{{table}} {{part}}": total(
@@ -281,7 +291,8 @@ MEMORY: list[Line] = [
     [
         graph(
             "Device memory",
-            "What the server may have, within --memory, and how much of that is free.",
+            "The device memory that the server may use, limited by --memory, and how much of it "
+            "is free.",
             "bytes",
             {
                 "{{instance}} free": "hotrows_device_memory_free_bytes",
@@ -291,14 +302,14 @@ MEMORY: list[Line] = [
         ),
         graph(
             "The server's process",
-            "Resident in the host's memory.",
+            "The resident host memory of the server's process.",
             "bytes",
             {"{{instance}}": f"process_resident_memory_bytes{JOB}"},
             empty=SILENT,
         ),
         graph(
             "Rows held",
-            "By table.",
+            "The number of rows in each table.",
             "short",
             {"{{table}}": total("hotrows_table_rows", "table")},
             empty=NO_TABLES,
@@ -310,14 +321,14 @@ GPU: list[Line] = [
     [
         graph(
             "GPU use",
-            "The share of the time that a kernel ran, whichever process it came from.",
+            "The fraction of the time during which a kernel from any process was running.",
             "percentunit",
             {"{{instance}}": "hotrows_gpu_utilization_ratio"},
             empty=NO_GPU,
         ),
         graph(
             "GPU temperature",
-            "A hot card slows itself down. nvidia-smi -q says at what temperature.",
+            "A GPU slows down when it gets too hot. nvidia-smi -q shows the threshold.",
             "celsius",
             {"{{instance}}": "hotrows_gpu_temperature_celsius"},
             empty=NO_GPU,
@@ -326,21 +337,22 @@ GPU: list[Line] = [
     [
         graph(
             "GPU power",
-            "The whole card's.",
+            "The power draw of the whole GPU.",
             "watt",
             {"{{instance}}": "hotrows_gpu_power_watts"},
             empty=NO_GPU,
         ),
         graph(
             "GPU memory in use",
-            "The whole card's, other processes included.",
+            "The memory in use on the whole GPU, including that of other processes.",
             "bytes",
             {"{{instance}}": "hotrows_gpu_memory_used_bytes"},
             empty=NO_GPU,
         ),
         graph(
             "GPU telemetry",
-            "1 while NVML answers. At 0 the container may have lost its GPU: see the server's log.",
+            "This is 1 while NVML responds. If it is 0, the container may have lost access to its "
+            "GPU; check the server's log.",
             "none",
             {"{{instance}}": "hotrows_gpu_telemetry_up"},
             empty="No GPU",
@@ -352,14 +364,15 @@ DENSE: list[Line] = [
     [
         graph(
             "Dense ops",
-            "Those that compute has run, by their ONNX names.",
+            "Dense ops run by compute per second, by ONNX name.",
             "ops",
             {"{{op}}": rate("hotrows_compute_seconds_count", "op") + " > 0"},
             empty=NO_DENSE,
         ),
         graph(
             "p99 of dense ops",
-            "From an op's start until its result is on the host. Its wait is not in it.",
+            "The time from the start of a dense op until its result is on the host. It excludes "
+            "the op's time in the queue.",
             "s",
             {"{{op}}": quantile(0.99, "hotrows_compute_seconds", "op")},
             empty=NO_DENSE,
@@ -368,15 +381,17 @@ DENSE: list[Line] = [
     [
         graph(
             "Dense ops waiting",
-            "They and models' runs go one at a time, and the one that is running counts.",
+            "The number of dense ops and model runs that are waiting or running. They run one at "
+            "a time.",
             "short",
             {"waiting": total("hotrows_compute_requests")},
             empty=SILENT,
         ),
         graph(
             "Dense kernels",
-            "What ran on the GPU. Tiled is the matmul that stands in for cuBLASLt, and direct the "
-            "convolution of single channels.",
+            "Dense kernel calls on the GPU per second. Tiled is the built-in matmul that "
+            "substitutes for cuBLASLt. Direct is the built-in kernel for single-channel "
+            "convolutions.",
             "ops",
             {"{{kernel}}": rate("hotrows_gpu_dense_calls_total", "kernel")},
             empty="No GPU",

@@ -1,7 +1,7 @@
-"""Pieces of the panels' queries."""
+"""This module builds the PromQL expressions that the panels share."""
 
 DURATION = "hotrows_request_duration_seconds"
-# These may take minutes, which would flatten every other op on the same axis.
+# These ops can take minutes, which would make all other ops unreadable on the same axis.
 LONG_OPS = "load|snapshot|rollback"
 
 
@@ -10,17 +10,17 @@ def rate(series: str, by: str = "") -> str:
 
 
 def events(counter: str, by: str = "") -> str:
-    """For what is too rare to show as a rate."""
+    """Return a counter's increase per interval, for events that are too rare to show as a rate."""
     return f"sum by ({by}) (increase({counter}[$__rate_interval]))"
 
 
 def total(gauge: str, by: str = "") -> str:
-    """Over all servers."""
+    """Return the sum of a gauge over all servers."""
     return f"sum by ({by}) ({gauge})"
 
 
 def defined(expr: str) -> str:
-    """Drops the NaN of whatever is idle, which would fill the legend."""
+    """Drop the NaN values of idle series, which would otherwise fill the legend."""
     return f"({expr}) >= 0"
 
 

@@ -1,16 +1,17 @@
-"""The panels about shards. A server that is not one is in none of them."""
+"""This module defines the dashboard's panels for shards, which omit servers that are not shards."""
 
 from .grafana import Line, graph, stat
 from .promql import DURATION, LONG_OPS, defined, events, rate, total
 
-# After a reshard, a pod's old series can linger beside its new one, and a join fails on two.
+# After a reshard, a pod's old series can remain beside its new series. A join fails on such
+# duplicates, so topk keeps one series per instance.
 INFO = "topk by (instance) (1, hotrows_shard_info)"
 SHARD = "{{cluster}} {{shard}}"
 NO_SHARDS = "No shard answers"
 
 
 def of_shards(expr: str) -> str:
-    """Labels each server's series with its cluster, its shard and their count."""
+    """Label each server's series with its cluster, its shard index and the number of shards."""
     return f"({expr}) * on (instance) group_left (cluster, shard, shards) {INFO}"
 
 
@@ -24,7 +25,8 @@ def imbalance(each: str) -> str:
 
 HEALTH = f"max by (cluster, shard, shards) ({of_shards('hotrows_healthy')})"
 SERVING = f"sum by (cluster, shards) ({HEALTH})"
-# The count that is due is a label, so the count that serves is made one too, to compare them.
+# The expected number of shards is a label. To compare it with the number of shards that are
+# serving, count_values turns that number into a label too.
 WHOLE = f'count_values by (cluster) ("shards", {SERVING})'
 COUNTED = f'count_values by (cluster, shards) ("serving", {SERVING})'
 
@@ -36,7 +38,8 @@ SHARDS: list[Line] = [
     [
         stat(
             "Shards up",
-            "Those that serve, of each cluster. Every write needs all of them.",
+            "The number of shards that are serving in each cluster. Every write needs all the "
+            "shards.",
             "none",
             f"{COUNTED} and on (cluster, shards) {WHOLE} or 0 * {COUNTED}",
             colors={None: "red", 1: "green"},
@@ -47,7 +50,8 @@ SHARDS: list[Line] = [
     [
         graph(
             "Serving, by shard",
-            "1 while it serves, and 0 while it recovers or stops. A gap is a shard that was gone.",
+            "This is 1 while a shard is serving, and 0 while it is recovering or stopping. A gap "
+            "means that the shard was unreachable.",
             "none",
             {SHARD: HEALTH},
             empty=NO_SHARDS,
@@ -55,14 +59,15 @@ SHARDS: list[Line] = [
         ),
         graph(
             "Requests by shard",
-            "A client's call is a request to each shard that it needs.",
+            "Requests per second. One client call makes a request to each shard that it needs.",
             "reqps",
             {SHARD: by_shard(rate(f"{DURATION}_count", "instance"))},
             empty=NO_SHARDS,
         ),
         graph(
             "p99 by shard",
-            "Of all ops but loads, snapshots and rollbacks. A call waits for its slowest shard.",
+            "The p99 latency of all ops except loads, snapshots and rollbacks. A client's call "
+            "waits for its slowest shard.",
             "s",
             {SHARD: defined(f"histogram_quantile(0.99, {BUCKETS})")},
             empty="No requests to shards",
@@ -71,22 +76,22 @@ SHARDS: list[Line] = [
     [
         graph(
             "Rows by shard",
-            "Held, of all tables.",
+            "The number of rows on each shard, summed over all tables.",
             "short",
             {SHARD: ROWS},
             empty="No tables on shards",
         ),
         graph(
             "Memory by shard",
-            "That of its tables, on the device and on the host.",
+            "The memory of each shard's tables, on the device and on the host.",
             "bytes",
             {SHARD + " {{placement}}": by_shard("hotrows_table_memory_bytes > 0", "placement")},
             empty="No tables on shards",
         ),
         graph(
             "Imbalance",
-            "How far the fullest shard, and the busiest, are above the mean. If the ids read and "
-            "written are uneven while the rows are not, a few keys are hot.",
+            "How far the fullest shard and the busiest shard are above the mean. If the ids read "
+            "and written are unbalanced but the rows held are not, a few keys are hot.",
             "percentunit",
             {"{{cluster}} rows held": imbalance(ROWS), "{{cluster}} ids": imbalance(IDS)},
             empty="No tables on shards",
@@ -95,15 +100,16 @@ SHARDS: list[Line] = [
     [
         graph(
             "Staged switches",
-            "Loads, releases and rollbacks that wait for their client to finish or drop them. One "
-            "that stays for minutes was cut short: hotrows status, on all shards, settles it.",
+            "Loads, releases and rollbacks that are waiting for their client to commit or drop "
+            "them. A switch that stays staged for minutes was interrupted. Run hotrows status on "
+            "all the shards to resolve it.",
             "short",
             {SHARD: by_shard("hotrows_staged_switches")},
             empty=NO_SHARDS,
         ),
         graph(
             "Switches",
-            "Staged ones that were switched in, or dropped. Each shard counts its own.",
+            "Staged switches that were committed or dropped, counted separately by each shard.",
             "short",
             {
                 SHARD + " {{outcome}}": by_shard(
@@ -114,8 +120,9 @@ SHARDS: list[Line] = [
         ),
         graph(
             "Misrouted requests",
-            "Refused for holding another shard's keys. Look for a client that takes one shard for "
-            "the whole, or a load balancer in front of them.",
+            "Requests that were rejected because they contained another shard's keys. Look for a "
+            "client that treats one shard as a whole server, or for a load balancer in front of "
+            "the shards.",
             "reqps",
             {SHARD: by_shard(rate("hotrows_misrouted_requests_total", "instance"))},
             empty=NO_SHARDS,

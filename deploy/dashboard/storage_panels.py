@@ -1,4 +1,4 @@
-"""The panels of the log, snapshots, the disk, loads and releases."""
+"""This module defines the dashboard's panels for the log, snapshots, disk, loads and releases."""
 
 from .grafana import Line, graph, stat
 from .promql import DURATION, LONG_OPS, defined, events, mean, quantile, rate, total
@@ -10,31 +10,34 @@ DISK: list[Line] = [
     [
         stat(
             "Durability",
-            "A crash loses nothing with sync. A power cut loses about a second with async. With "
-            "snapshots, either loses all since the last snapshot. None is --in-memory.",
+            "With sync, a crash loses nothing. With async, a power cut loses about a second of "
+            "writes. With snapshots, a crash or a power cut loses everything since the last "
+            "snapshot. None means that the server runs with --in-memory.",
             "none",
             "group by (durability) (hotrows_storage_info)",
             name="{{durability}}",
         ),
         stat(
             "Snapshot age",
-            "Since the last one, or else since the start. With a log, an old one loses nothing. "
-            "Of several servers, the oldest.",
+            "The time since the last snapshot, or since the server started if there has been "
+            "none. With a log, an old snapshot does not put data at risk. With several servers, "
+            "this shows the oldest.",
             "s",
             "max(hotrows_snapshot_age_seconds)",
             empty=NO_DISK,
         ),
         stat(
             "Unsaved tables",
-            "Those written to since they were saved. The next snapshot writes each of them whole. "
-            "Of several servers, the most.",
+            "The number of tables that have been written to since they were last saved. The next "
+            "snapshot writes each of them in full. With several servers, this shows the highest.",
             "none",
             "max(hotrows_unsaved_tables)",
             empty=NO_DISK,
         ),
         stat(
             "Recovery took",
-            "At this start, to read the tables and replay the log. Of several, the longest.",
+            "The time that the server took to read its tables and replay the log when it last "
+            "started. With several servers, this shows the longest.",
             "s",
             "max(hotrows_recovery_seconds)",
             empty=NO_DISK,
@@ -43,21 +46,22 @@ DISK: list[Line] = [
     [
         graph(
             "Log flush time",
-            "To sync the log. With sync, every write waits for one.",
+            "The time taken to sync the log to disk. With sync durability, every write waits for "
+            "a flush.",
             "s",
             {f"p{q}": quantile(q / 100, FLUSHES, "durability") for q in (50, 99)},
             empty="No flushes",
         ),
         graph(
             "Log writes and flushes",
-            "Writes that arrive together share a flush.",
+            "Logged writes and log flushes per second. Writes that arrive together share a flush.",
             "ops",
             {"writes": rate("hotrows_logged_writes_total"), "flushes": rate(f"{FLUSHES}_count")},
             empty=NO_DISK,
         ),
         graph(
             "Log throughput",
-            "Appended to the log. Snapshots write up to as much again.",
+            "Bytes appended to the log per second. Snapshots write up to the same amount again.",
             "Bps",
             {"logged": rate("hotrows_logged_bytes_total")},
             empty=NO_DISK,
@@ -66,7 +70,8 @@ DISK: list[Line] = [
     [
         graph(
             "Log size",
-            "What a restart would replay. At the limit a snapshot starts, and then removes it.",
+            "The size of the log that a restart would replay. When the log reaches the limit, the "
+            "server takes a snapshot and then removes the log.",
             "bytes",
             {
                 "{{instance}} log": "hotrows_log_size_bytes",
@@ -76,14 +81,15 @@ DISK: list[Line] = [
         ),
         graph(
             "Snapshots",
-            "Those that ended, asked for or not.",
+            "The number of completed snapshots, both requested and automatic.",
             "short",
             {"snapshots": events("hotrows_snapshots_total")},
             empty=NO_DISK,
         ),
         graph(
             "The last snapshot",
-            "If writes waited for nearly all of it, the host had no room for a copy of the tables.",
+            "How long the last snapshot took, and how long writes waited for it. If writes waited "
+            "for nearly all of it, the host had too little memory for a copy of the tables.",
             "s",
             {
                 "{{instance}} took": "hotrows_snapshot_duration_seconds",
@@ -95,7 +101,8 @@ DISK: list[Line] = [
     [
         graph(
             "Disk space",
-            "Of the data directory's file system. A snapshot needs room for the unsaved tables.",
+            "The space on the data directory's file system. A snapshot needs enough free space "
+            "for the unsaved tables.",
             "bytes",
             {
                 "{{instance}} free": "hotrows_disk_free_bytes",
@@ -106,7 +113,8 @@ DISK: list[Line] = [
         ),
         graph(
             "Disk errors",
-            "Since the start, in the log and in the other files. A lack of space counts.",
+            "Errors in the log and in the other files since the server started, including running "
+            "out of space.",
             "short",
             {"{{instance}} {{part}}": "hotrows_disk_errors_total"},
             empty=NO_DISK,
@@ -118,22 +126,23 @@ LOADS: list[Line] = [
     [
         graph(
             "Long requests",
-            "The mean of those that ended, since they can outlast the histogram's last bucket. "
-            "Each step of a load is a request.",
+            "The mean duration of finished loads, snapshots and rollbacks. This is a mean because "
+            "they can last longer than the histogram's last bucket. Each step of a load counts as "
+            "one request.",
             "s",
             {"{{op}}": defined(mean(DURATION, f'{{op=~"{LONG_OPS}"}}', "op"))},
             empty="No loads, snapshots or rollbacks asked for",
         ),
         graph(
             "Drafts",
-            "The memory of tables that are being loaded, beside the live ones.",
+            "The memory of tables that are being loaded and are not yet live.",
             "bytes",
             {"held": total("hotrows_draft_bytes")},
             empty="No answer from the server",
         ),
         graph(
             "Releases",
-            "Published and rolled back. Each shard counts its own.",
+            "Releases that were published or rolled back, counted separately by each shard.",
             "short",
             {"{{action}}": events("hotrows_releases_total", "action")},
             empty="No answer from the server",

@@ -1,36 +1,39 @@
-# docs/kubernetes.md explains these.
+# docs/kubernetes.md explains these values.
 
-# Pods, each with its share of every table. Changing it takes a reshard.
+# The number of pods. Each holds a part of every table. Changing the number requires a reshard.
 shards: 2
-# Recorded in each volume, so that no shard joins the wrong set. Empty is NAMESPACE.RELEASE.
+# The cluster's name. Each volume records it, so that a shard cannot join the wrong cluster. If it
+# is empty, the name is NAMESPACE.RELEASE.
 cluster: ""
 
-# Built from deploy/Dockerfile, and pushed to a registry of your own.
+# Build the image from deploy/Dockerfile, and push it to your own registry.
 image:
   repository: hotrows
-  tag: ""  # Empty is the chart's appVersion.
+  tag: ""  # If empty, the tag is the chart's appVersion.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 gpu:
-  enabled: true  # False is the CPU backend.
+  enabled: true  # If false, the servers use the CPU backend.
   resource: nvidia.com/gpu
-  runtimeClassName: ""  # For nodes whose default runtime is not NVIDIA's.
+  runtimeClassName: ""  # Set this for nodes whose default runtime is not NVIDIA's.
 
 # Each pod's volume.
 storage:
   size: 100Gi
-  className: ""  # Empty is the cluster's default.
+  className: ""  # If empty, the Kubernetes cluster's default storage class is used.
 
 tokens:
-  existingSecret: ""  # Empty makes one, with random tokens.
+  existingSecret: ""  # If empty, the chart creates a Secret with random tokens.
   key: token
-  readKey: read_token  # Empty for no read token.
+  readKey: read_token  # If empty, there is no read token.
 
 tls:
   enabled: true
-  secret: ""  # Holds tls.crt and tls.key. Empty makes one, with an authority of its own.
-  clientCASecret: ""  # Holds ca.crt, and turns mutual TLS on.
+  # A Secret with tls.crt and tls.key. If empty, the chart creates one, signed by a new certificate
+  # authority.
+  secret: ""
+  clientCASecret: ""  # A Secret with ca.crt. Setting it turns on mutual TLS.
 
 # Each list is the `from` of a NetworkPolicy's rule.
 networkPolicy:
@@ -46,9 +49,9 @@ networkPolicy:
 # The server's other options, such as HOTROWS_DURABILITY: async.
 env: {}
 
-# How long a start may take before Kubernetes starts it over.
+# How long a pod may take to start before Kubernetes restarts it.
 recoverySeconds: 3600
-# A pod that is stopping is killed after the sum of these two.
+# Kubernetes kills a stopping pod after the sum of these two periods.
 drainSeconds: 10
 snapshotSeconds: 600
 
@@ -57,13 +60,14 @@ disruptionBudget:
   maxUnavailable: 1
 
 serviceMonitor:
-  enabled: auto  # Or true or false. With auto, wherever the cluster has its CRD.
+  enabled: auto  # true, false or auto. With auto, it is enabled if the ServiceMonitor CRD exists.
   interval: 5s
-  labels: {}  # Those that your Prometheus selects monitors by.
+  labels: {}  # The labels by which your Prometheus selects ServiceMonitors.
 
-# Of the server's container. The GPU is added to its limits.
+# The resources of the server's container. The chart adds the GPU to its limits.
 resources: {}
-# These hold for the reshard's pod too, so that new volumes are made where the shards can run.
+# These also apply to the reshard Job's pod, so that new volumes are created where the shards can
+# run.
 nodeSelector: {}
 affinity: {}
 tolerations: []
@@ -72,5 +76,5 @@ podLabels: {}
 podAnnotations: {}
 
 reshard:
-  from: 0  # The old count. While it is set, a Job takes the place of the shards.
+  from: 0  # The old number of shards. While this is set, a reshard Job runs instead of the shards.
   resources: {}

@@ -25,7 +25,7 @@ groups:
           summary: hotrows has been reading or saving its tables for 30 minutes, and serves nothing.
           action: Read its log, and look at the disk with `iostat -x` and `dmesg` on the host.
 
-      # Docker restarts it too soon for HotrowsDown to notice.
+      # Docker restarts a crashed server too quickly for HotrowsDown to fire.
       - alert: HotrowsKeepsRestarting
         expr: changes(process_start_time_seconds{job="hotrows"}[1h]) > 2
         labels: {severity: critical}
@@ -33,8 +33,8 @@ groups:
           summary: "hotrows restarted {{ $value }} times in the last hour."
           action: If that was not planned, `deploy/compose.sh logs hotrows` or `kubectl logs --previous` has the cause.
 
-      # Overloaded and Denied have alerts of their own, and a caller may cancel as it likes.
-      # Unavailable is the answer to every call during a stop or a recovery.
+      # Some errors are excluded. Overloaded and Denied have their own alerts, cancelling a call is
+      # normal, and every call fails with Unavailable while the server stops or recovers.
       - alert: HotrowsErrors
         expr: |
           sum by (instance, error) (
@@ -103,8 +103,8 @@ groups:
           summary: A request was refused for lack of memory.
           action: Its error says what did not fit. Delete keys or drop a table. See docs/sizing.md.
 
-      # Against the table's own past, since some tables always lack many of the keys asked for.
-      # The last clause keeps a few reads of a quiet table from counting.
+      # Each table is compared with its own history, because some tables always lack many of the
+      # requested keys. The last clause ignores tables that get very few reads.
       - alert: HotrowsAbsentKeysJumped
         expr: |
           sum by (instance, table) (rate(hotrows_absent_keys_total[5m]))
@@ -118,7 +118,8 @@ groups:
           summary: "{{ $labels.table }} lacks {{ $value | humanizePercentage }} of the keys read."
           action: Check whether callers changed how they make keys, or the table's writer stopped.
 
-      # increase() misses steps from before a table's first scrape, so the rest is for new tables.
+      # increase() misses steps from before a table's first scrape, so the rest of the expression
+      # covers new tables.
       - alert: HotrowsStepsSaturate
         expr: |
           increase(hotrows_saturated_steps_total[15m]) > 0
@@ -140,7 +141,7 @@ groups:
 
   - name: hotrows-storage
     rules:
-      # With async, one flush holds a second's writes, and no caller waits for it.
+      # With async durability, one flush covers a second of writes, and no caller waits for it.
       - alert: HotrowsSlowLogFlushes
         expr: |
           histogram_quantile(0.99, sum by (instance, le) (
@@ -155,8 +156,9 @@ groups:
           summary: "The p99 of syncing the log is {{ $value | humanizeDuration }}."
           action: Look for what else uses the disk with `iostat -x`, or move the data to a faster one.
 
-      # A log keeps writes safe however old the snapshot is, and a quiet server takes none for weeks.
-      # The wait is for the first write after a long rest.
+      # With a log, writes are safe however old the snapshot is, and a quiet server may take no
+      # snapshot for weeks. The `for` delay keeps the first write after a long idle period from
+      # firing the alert.
       - alert: HotrowsSnapshotOld
         expr: |
           hotrows_snapshot_age_seconds > 3600 and hotrows_unsaved_tables > 0
@@ -167,7 +169,8 @@ groups:
           summary: "A crash would lose the writes of the last {{ $value | humanizeDuration }}."
           action: With no log, snapshots are not taken by themselves. Run `hotrows snapshot` regularly.
 
-      # The log stays until its snapshot ends, so it passes the limit even when all is well.
+      # The log is removed only when its snapshot finishes, so it exceeds the limit even in normal
+      # operation.
       - alert: HotrowsLogGrowing
         expr: hotrows_log_size_bytes / hotrows_log_limit_bytes > 2
         for: 15m
@@ -176,7 +179,7 @@ groups:
           summary: "The log is {{ $value | humanize }} times the size at which a snapshot is due."
           action: Snapshots fail, or cannot keep up. The server's log says why, or how long they take.
 
-      # increase() misses errors that come before a run's first scrape.
+      # increase() misses errors that occur before the server's first scrape.
       - alert: HotrowsDiskErrors
         expr: |
           increase(hotrows_disk_errors_total[15m]) > 0
@@ -195,7 +198,7 @@ groups:
           summary: "Only {{ $value | humanizePercentage }} of the data's disk is free."
           action: Free some space before writes are refused. See docs/sizing.md.
 
-      # The wait is for a snapshot that is under way, which has already taken its room.
+      # The `for` delay allows for a snapshot in progress, which has already used its disk space.
       - alert: HotrowsNoRoomForSnapshot
         expr: hotrows_unsaved_bytes - hotrows_disk_free_bytes > 0
         for: 15m
@@ -206,8 +209,9 @@ groups:
 
   - name: hotrows-shards
     rules:
-      # A pod with no node is no target, so HotrowsDown misses it. Of the clusters seen lately, this
-      # leaves out those where as many shards answer as their label `shards` says there are.
+      # An unscheduled pod is not a Prometheus target, so HotrowsDown misses it. This alert takes
+      # the clusters seen recently, and excludes each cluster in which the number of responding
+      # shards equals the `shards` label.
       - alert: HotrowsShardMissing
         expr: |
           group by (cluster) (last_over_time(hotrows_shard_info[1h]))
@@ -221,7 +225,8 @@ groups:
           summary: "{{ $labels.cluster }} lacks a shard, so it takes no writes, and reads of that shard's keys fail."
           action: See "Shards" on the dashboard for which, and `kubectl describe pod` or its log for why.
 
-      # A switch that is under way shows for a moment, and a busy cluster may always have one.
+      # Every switch is staged for a moment, so a busy cluster may always have one staged. The
+      # `unless` clause excludes shards that are still completing switches.
       - alert: HotrowsSwitchStaged
         expr: |
           hotrows_staged_switches > 0

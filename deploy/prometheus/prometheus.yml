@@ -7,7 +7,7 @@ rule_files:
 
 alerting:
   alertmanagers:
-    # There is none until the operator adds such a file, which git ignores.
+    # No Alertmanager is configured until the operator adds such a file. Git ignores these files.
     - file_sd_configs:
         - files: ["alertmanagers*.yml"]
 

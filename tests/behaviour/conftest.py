@@ -1,4 +1,7 @@
-"""Runs each test here on every kind of table, by changing what `num_rows=` creates."""
+"""This module runs each test in this folder on every transport and kind of table.
+
+The tests create dense tables with `num_rows=`, and a wrapper substitutes the other kinds.
+"""
 
 import math
 
@@ -40,7 +43,11 @@ def spell(key):
 
 
 class Disguise:
-    """A transport that makes tables of another kind, and fills keyed ones as if they were dense."""
+    """A `LayoutTransport` wraps a transport, and creates another kind of table for a dense one.
+
+    It fills a keyed table with the keys 0 to num_rows - 1, so that the table acts like a dense
+    table.
+    """
 
     def __init__(self, inner, layout):
         self._inner, self._layout = inner, layout
@@ -65,7 +72,7 @@ class Disguise:
         if method != "CreateTable":
             return await self._inner.call(method, request, deadline)
         settings, rows = request.settings, request.settings.num_rows
-        if "host" in self._layout:  # With room for about a third of the rows.
+        if "host" in self._layout:  # The cache holds about a third of the rows.
             settings.placement = pb.PLACEMENT_HOST
             settings.cache_bytes = min(100 + (rows // 3 + 1) * (4 * settings.dim + 20), 1 << 26)
         if self._layout == "int8" and settings.dtype == pb.DTYPE_FLOAT32:
@@ -78,7 +85,8 @@ class Disguise:
         info = await self._inner.call(method, request, deadline)
         table = await _client.Client(self, None).table(request.name)
         if not info.size:
-            keys = np.random.default_rng(0).permutation(rows)  # So that no key is its slot.
+            # Shuffle the keys, so that a key is not simply the number of its slot.
+            keys = np.random.default_rng(0).permutation(rows)
             for part in np.array_split(keys, math.ceil(rows * settings.dim / 2**24)):
                 await table.put(part, (await table.lookup(part)).rows)
         return info
@@ -96,7 +104,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def owners(case):
-    """Takes ids, and returns the shard of each: 0 where there is one server."""
+    """Return a function that maps ids to their shards. With one server, every shard is 0."""
     transport, layout = case
 
     def of(ids):

@@ -1,4 +1,7 @@
-"""Each optimizer against its formula. torch has no sparse step with weight decay."""
+"""These tests compare each optimizer with its formula, written in NumPy.
+
+torch cannot be the reference here, because it has no sparse step with weight decay.
+"""
 
 import numpy as np
 import pytest
@@ -8,7 +11,7 @@ from support import make
 
 
 def step(optimizer, number, lr, rows, first, second, grads):
-    """Return the new rows and states of those that were named."""
+    """Return the given rows and their optimizer state after one step."""
     grads = grads + optimizer.weight_decay * rows
     if isinstance(optimizer, SGD):
         return rows - lr * grads, first, second

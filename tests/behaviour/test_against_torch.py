@@ -1,4 +1,7 @@
-"""Seeded property tests. Hypothesis picks the shape of a case, and a seed fills it."""
+"""These property tests compare reads and training with torch.
+
+Hypothesis picks the shape of each case, and a seeded generator fills in the values.
+"""
 
 import numpy as np
 import pytest
@@ -25,7 +28,7 @@ bag_styles = st.fixed_dictionaries(
 
 
 def draw_pool(rng, num_rows, mode, bags, longest, form, padded, weighted):
-    """Return a Pool, and a function that is its twin in torch."""
+    """Return a random Pool, and a function that computes the same result in torch."""
     lengths = np.full(bags, longest) if form == "2-D" else rng.integers(longest + 1, size=bags)
     offsets = np.concatenate([[0], lengths.cumsum()])
     ids = rng.zipf(1.3, offsets[-1]) % num_rows
@@ -123,4 +126,5 @@ def test_training(db, seed, num_rows, dim, dtype, optimizer, mode, style):
         twin_optimizer.step()
         ours = table.to_numpy()[1]
         np.testing.assert_allclose(ours, weight.detach(), rtol=spacing, atol=2e-4)
-        weight.data.copy_(torch.from_numpy(ours))  # So that rounding does not add up.
+        # Resynchronise the rows, so that rounding errors do not accumulate.
+        weight.data.copy_(torch.from_numpy(ours))

@@ -1,3 +1,5 @@
+"""These tests check that concurrent reads, writes and drops stay atomic and isolated."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +18,7 @@ def run_all(*tasks):
 
 
 def run_beside(workers, watchers):
-    """Run each watcher over and over until the workers are done. Returns the workers' results."""
+    """Run each watcher repeatedly until the workers finish, and return the workers' results."""
     done = threading.Event()
 
     def work():
@@ -37,7 +39,7 @@ def run_beside(workers, watchers):
 @pytest.mark.parametrize(("rows", "writes"), [(64, 100), (6000, 15)])
 @pytest.mark.floats
 def test_16_readers_see_whole_writes_and_4_writers_lose_none(db, owners, rows, writes):
-    """Of shards, each for its own rows and version, as docs/scaling.md says."""
+    """With shards, this holds for each shard's own rows and version, as docs/scaling.md says."""
     a = db.create_table("a", dim=64, num_rows=rows, optimizer=SGD(lr=1))
     b = db.create_table("b", dim=5, num_rows=rows, dtype="float16", optimizer=SGD(lr=1))
     ids = np.arange(rows)
@@ -50,7 +52,8 @@ def test_16_readers_see_whole_writes_and_4_writers_lose_none(db, owners, rows, w
 
     def writer():
         for turn in range(writes):
-            # Without a wait in each third, the writers could end before any reader had started.
+            # Wait for the readers in each third of the run. Otherwise the writers could finish
+            # before any reader had started.
             until(lambda turn=turn: len(seen) > 3 * turn // writes)
             acknowledged.append(np.atleast_1d(db.write(step)))
 
@@ -108,10 +111,13 @@ def test_a_table_can_be_dropped_while_in_use(db, owners):
 
     def replace():
         for turn in range(8):
-            # The waits make the users meet both states, however the threads are scheduled.
+            # The waits ensure that the callers see the table both present and absent, however the
+            # threads are scheduled.
             wait_for_another(served)
             db.drop_table("T")
-            if turn % 2:  # In the other turns, a request may outlast the gap between two tables.
+            # In the other iterations, the table may be dropped and created again while one request
+            # is in flight.
+            if turn % 2:
                 wait_for_another(refused)
             make(db, np.ones((2000, 256)))
 

@@ -1,3 +1,5 @@
+"""These tests check lookups: their ids, shapes, dtypes and errors."""
+
 import ml_dtypes
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Reads into the caller's own arrays."""
+"""These tests check reads that write their rows into the caller's arrays with `out=`."""
 
 import ml_dtypes
 import numpy as np

@@ -1,3 +1,5 @@
+"""These tests check pooled reads: their bags, modes, weights and errors."""
+
 import numpy as np
 import pytest
 

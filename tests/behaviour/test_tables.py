@@ -1,3 +1,5 @@
+"""These tests check creating and dropping tables, their limits, and their initial rows."""
+
 import hashlib
 
 import numpy as np
@@ -52,7 +54,7 @@ def test_create_describe_list_and_drop(db):
         with pytest.raises(NotFound, match="no table 'b'"):
             call()
     make(db, name="b")
-    assert rows_of(table) == T  # Handles bind by name.
+    assert rows_of(table) == T  # A handle refers to its table by name.
 
 
 def test_exist_ok_needs_the_same_settings(db):
@@ -176,7 +178,7 @@ def test_initial_rows_depend_on_init_key_and_column_alone(db):
 
 
 def random_bits(seed, rows, dim):
-    """As docs/numerics.md defines them."""
+    """Return the random bits of the initial rows, as docs/numerics.md defines them."""
 
     def mix(x):
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9

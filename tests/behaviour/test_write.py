@@ -1,3 +1,5 @@
+"""These tests check puts and updates: their optimizers, rounding, atomicity and errors."""
+
 import numpy as np
 import pytest
 
@@ -114,7 +116,8 @@ def test_r11_a_non_finite_value_refuses_the_write(db, bad):
         db.write([Pool("T", [[0, 1]], weights=[[1, bad]]).backward([[1, 1]])])
     assert rows_of(table) == T
     assert (table.info().steps, table.info().state_bytes) == (0, 0)
-    table.update([0], [[1, 1]])  # A whole first step, so the state was untouched.
+    # This acts as a first step, which shows that the rejected write left the state unchanged.
+    table.update([0], [[1, 1]])
     assert table[0].tolist() == [0.5, 1.5]
 
 
@@ -147,7 +150,7 @@ def test_r12_a_table_stays_finite(db, dtype, optimizer):
     table.update([1] * 128, [[3e38, 0]] * 64 + [[-3e38, 1e-30]] * 64)
     db.write([Pool("T", [[2, 2]], weights=[[3e38, -3e38]]).backward([[3e38, 0]])])
     before = table[0]
-    table.update([0], [[-1e20, 0]])  # An infinite state would make this step nothing, or NaN.
+    table.update([0], [[-1e20, 0]])  # If the state were infinite, this step would be zero or NaN.
     assert table[0][0] > before[0]
     assert np.isfinite(rows_of(table)).all()
 
@@ -180,7 +183,7 @@ def test_ops_on_one_table_count_as_one(db):
 def test_versions_count_writes(db):
     table = make(db, optimizer=SGD(lr=1))
     first = table.update([0], [[1, 1]], lr=0.5)
-    # On shards it is a tuple, and each of them counts.
+    # With shards, the version is a tuple, and every shard's entry increases.
     assert np.array_equal(table.update([], []), np.add(first, 1))
     assert np.array_equal(table.put([], np.zeros((0, 2))), np.add(first, 2))
     assert np.array_equal(table.lookup([0]).version, np.add(first, 2))
@@ -233,7 +236,7 @@ def test_values_in_any_layout(db):
 
 
 def tree_sum(terms):
-    """The order that docs/numerics.md promises."""
+    """Sum the terms in the order that docs/numerics.md specifies."""
     leaves = 1
     while leaves * 32 < len(terms):
         leaves *= 32

@@ -1,4 +1,4 @@
-"""What `make install` and pip choose to build with, on machines that stand-in programs describe."""
+"""These tests check which CUDA compiler `make install` and pip choose on simulated machines."""
 
 import os
 import sys
@@ -12,7 +12,10 @@ OLD_DRIVER = "NVIDIA GeForce RTX 3060, 8.6, 550.163.01"
 
 
 class Machine:
-    """It records what would be installed and compiled, and does neither."""
+    """A `Machine` simulates a build host with fake programs such as nvidia-smi and nvcc.
+
+    It records what would be installed and compiled, without doing either.
+    """
 
     def __init__(self, folder, monkeypatch):
         self.bin, self.builds, self.fetched = folder / "bin", [], []
@@ -96,7 +99,7 @@ def test_a_gpu_gets_a_compiler_that_suits_its_driver(host, monkeypatch, listed, 
     wanted = {"HOTROWS_CUDA": "ON", "CUDACXX": compiler, "HOTROWS_CUDA_ARCHITECTURES": "86"}
     assert (host.fetched, host.builds) == (fetched, [wanted])
 
-    # pip's own build fetches the same one.
+    # A build through pip fetches the same compiler.
     monkeypatch.setattr(os, "environ", dict(os.environ))
     requirements = backend._with_requirement(list)()
     assert requirements == [cuda_compiler.REQUIREMENTS[cuda] for cuda in fetched]

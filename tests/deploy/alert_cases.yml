@@ -1,4 +1,4 @@
-# For `promtool test rules`. A case with no exp_alerts expects none.
+# This file holds the cases for `promtool test rules`. A case without exp_alerts expects no alert.
 rule_files: [../../deploy/prometheus/alerts.yml]
 evaluation_interval: 1m
 

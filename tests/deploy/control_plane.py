@@ -1,4 +1,4 @@
-"""A real Kubernetes API server and controller manager, with their etcd, on loopback."""
+"""This module runs a real Kubernetes control plane on loopback, for the Helm tests."""
 
 import contextlib
 import json
@@ -13,11 +13,13 @@ from deploy_support import sign_own_certificate
 from deploy.check_image import free_ports
 from support import need_tool, until
 
-# Those for nodes are left out, since there is none and they would evict every pod.
+# The node controllers are left out. There is no real node, so they would evict every pod.
 CONTROLLERS = "statefulset,job,garbagecollector,pvc-protection,serviceaccount"
 
 
 class ControlPlane(contextlib.ExitStack):
+    """A `ControlPlane` runs etcd, the API server and the controller manager as child processes."""
+
     def __init__(self, folder):
         super().__init__()
         self.kubeconfig = folder / "kubeconfig"

@@ -1,4 +1,4 @@
-"""What the tests of deploy/ share: its files as Docker, Prometheus and Grafana would read them."""
+"""This module reads the files in deploy/ as Docker, Prometheus and Grafana would."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ import yaml
 from support import ROOT, need_tool
 
 DEPLOY = ROOT / "deploy"
-# What an operator adds to a checkout.
+# These are the files that an operator adds to a checkout.
 LOCAL = ("secrets", ".env", "compose.override.yaml", "alertmanagers*.yml")
 
 
@@ -21,7 +21,7 @@ def run(*command, **options):
 
 
 def sign_own_certificate(cert, key):
-    """Write one for 127.0.0.1, which can be a server's, a client's and their authority's."""
+    """Write a self-signed certificate for 127.0.0.1, usable by a server, a client and a CA."""
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     run(need_tool("openssl"), *request.split(), "-out", cert, "-keyout", key, check=True)
 
@@ -40,7 +40,7 @@ def compose_command():
 
 
 def plain_compose(deploy, *arguments, **variables):
-    # Without our own environment, whose variables would stand in for the defaults.
+    # Do not inherit the environment, whose variables would override the defaults.
     env = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
     return run(*compose_command(), *arguments, cwd=deploy, env=env | variables)
 
@@ -54,7 +54,7 @@ def compose_config(deploy, *overrides):
 
 
 def stages():
-    """The Dockerfile's stages, each a list of (instruction, the rest)."""
+    """Return the Dockerfile's stages, each as a list of (instruction, arguments)."""
     found = []
     for line in (DEPLOY / "Dockerfile").read_text().replace("\\\n", "").splitlines():
         if line and not line.startswith("#"):

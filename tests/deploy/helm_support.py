@@ -1,4 +1,4 @@
-"""Runs Helm on the chart."""
+"""This module runs Helm on the chart, and parses the objects that it renders."""
 
 import json
 import os
@@ -14,7 +14,7 @@ RELEASE, NAMESPACE, NAME = "ads", "rec", "ads-hotrows"
 
 
 def helm(*arguments, values=None, namespace=NAMESPACE, kubeconfig=Path(os.devnull)):
-    # Without our own environment, which may lead to a real cluster.
+    # Do not inherit the environment, which may point to a real cluster.
     env = {"KUBECONFIG": str(kubeconfig), "KUBECACHEDIR": str(kubeconfig.parent / "cache")}
     command = [need_tool("helm"), *arguments, "--namespace", namespace]
     if values is not None:

@@ -1,4 +1,4 @@
-"""Stands in for the scheduler and the kubelet: it runs a namespace's pods as local processes."""
+"""This module simulates the scheduler and the kubelet by running pods as local processes."""
 
 import base64
 import contextlib
@@ -15,11 +15,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 
 class Missing(Exception):
-    """The pod needs a claim, a secret or a key that does not exist, and so cannot start."""
+    """`Missing` means that a pod cannot start, because a claim, secret or key does not exist."""
 
 
 class Pod:
-    """A pod's container, with folders for its volumes, and free loopback ports."""
+    """A `Pod` runs a pod's container as a process, with folders as volumes and loopback ports."""
 
     def __init__(self, manifest, get, folder):
         self.name = manifest["metadata"]["name"]
@@ -55,7 +55,8 @@ class Pod:
             # A claim that is deleted and made again has a new uid, and so an empty folder.
             claim = self._require("persistentvolumeclaims", source["claimName"])
             path = self._folder / claim["metadata"]["uid"]
-            (path / "lost+found").mkdir(parents=True, exist_ok=True)  # As on a new ext4 disk.
+            # A new ext4 disk has this folder.
+            (path / "lost+found").mkdir(parents=True, exist_ok=True)
             return path
         path = self._home / volume["name"]
         path.mkdir(exist_ok=True)
@@ -69,7 +70,7 @@ class Pod:
         return re.sub(r"\$\((\w+)\)", lambda match: self.env.get(match[1], match[0]), text)
 
     def on_host(self, text):
-        """Move a path, alone or after an option's `=`, to its volume's folder."""
+        """Map a container path, alone or after an option's `=`, to its volume's folder."""
         if not (match := re.fullmatch(r"(--[\w-]+=)?(/.*)", text)):
             return text
         path = Path(match[2])
@@ -79,7 +80,7 @@ class Pod:
     def host_environment(self):
         env = {name: value for name, value in os.environ.items() if not name.startswith("HOTROWS_")}
         env |= {name: self.on_host(text) for name, text in self.env.items() if "PATH" not in name}
-        # This Python's folder stands in for the image's.
+        # This interpreter's folder replaces the image's PATH.
         env["PATH"] = str(Path(sys.executable).parent)
         addresses = {"HOTROWS_LISTEN": "127.0.0.1:0", "HOTROWS_METRICS": "127.0.0.1:0"}
         return env | addresses | {"HOTROWS_LANE_PORT": "0"}
@@ -99,7 +100,7 @@ class Pod:
         return (self._home / "log").read_text()
 
     def address(self, port="grpc"):
-        """Return where a port is, given its name or its number, or None if it is not yet open."""
+        """Return the address of a port, given its name or number, or None if it is not yet open."""
         numbers = {each["name"]: each["containerPort"] for each in self.container["ports"]}
         pattern = {
             self.env["HOTROWS_LISTEN"]: r"listening on (127\.0\.0\.1:\d+)",
@@ -108,7 +109,7 @@ class Pod:
         return match[1] if (match := re.search(pattern, self.log())) else None
 
     def passes(self, name):
-        """Make one of its probes, which have no token and no certificate."""
+        """Run the named probe, without a token or a certificate, and return whether it passes."""
         probe = self.container[name]
         seconds, get = probe["timeoutSeconds"], probe.get("httpGet")
         if (address := self.address((get or probe["grpc"])["port"])) is None:
@@ -133,12 +134,15 @@ class Pod:
 
 
 class Kubelet:
-    """It acts only when `sync` is called, so a test decides when pods start and stop."""
+    """A `Kubelet` starts and stops the pods of one namespace.
+
+    It acts only when `sync` is called, so a test decides when pods start and stop.
+    """
 
     def __init__(self, api, namespace, folder):
         self._api, self._base, self._folder = api, f"/api/v1/namespaces/{namespace}", folder
-        self.pods = {}  # By uid.
-        self.waiting = {}  # What each pod that cannot start lacks, by its name.
+        self.pods = {}  # The keys are the pods' uids.
+        self.waiting = {}  # This maps the name of each pod that cannot start to what it is missing.
 
     def get(self, path):
         return self._api.ask("GET", f"{self._base}/{path}")
@@ -166,7 +170,7 @@ class Kubelet:
         if (pod := self.pods.pop(uid, None)) and pod.process.poll() is None:
             pod.process.terminate()
             assert pod.process.wait(60) == 0 and "Traceback" not in pod.log(), pod.log()
-        # The uid protects a new pod of the same name, and makes this fail if there is one.
+        # The uid makes the request fail, rather than delete a new pod with the same name.
         with contextlib.suppress(OSError):
             self._api.ask("DELETE", path, {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}})
 

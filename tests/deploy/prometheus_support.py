@@ -1,4 +1,4 @@
-"""A real Prometheus with our configuration, and what the dashboard leaves out."""
+"""This module runs a real Prometheus, and finds the metrics that no dashboard panel shows."""
 
 import contextlib
 import json
@@ -17,14 +17,17 @@ from deploy_support import DEPLOY, panel_queries, read_yaml
 
 from support import need_tool, scrape, until
 
-# What a server with whole tables does not have.
+# Only shards export these metrics.
 OF_SHARDS = re.compile("hotrows_shard_info|hotrows_staged_switches")
 
 
 class Prometheus:
+    """A `Prometheus` is a client of a running Prometheus server's HTTP API."""
+
     def __init__(self, address):
         self._address = address
-        self.moment = None  # That of the queries, if not now.
+        # Queries are evaluated at this time, or at the current time if it is None.
+        self.moment = None
 
     def at_present(self):
         return Prometheus(self._address)
@@ -38,7 +41,7 @@ class Prometheus:
             pytest.fail(f"{parameters}: {error.read().decode()}")
 
     def query(self, expr):
-        """Each series' labels and value."""
+        """Return the labels and the value of each series in the result."""
         expr = expr.replace("$__rate_interval", "5m")
         data = self.get("query", query=expr, time=self.moment or time.time())
         return [(series["metric"], float(series["value"][1])) for series in data["result"]]

@@ -1,4 +1,4 @@
-"""promtool accepts the config, and each alert fires when it should, and only then."""
+"""These tests check with promtool that each alert fires when it should, and only then."""
 
 import re
 from pathlib import Path

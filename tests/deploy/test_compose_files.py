@@ -1,4 +1,4 @@
-"""The compose files and the Dockerfile say what an operator relies on."""
+"""These tests check the settings in the compose files and the Dockerfile that operators rely on."""
 
 import re
 from pathlib import Path
@@ -160,7 +160,7 @@ def test_both_stages_start_from_one_release_of_debian():
 
 
 def test_the_dockerfile_needs_no_buildkit():
-    """buildah accepts BuildKit's additions, so building the image does not show this."""
+    """buildah accepts BuildKit's extensions, so a successful build does not prove this."""
     for word, rest in (instruction for stage in stages() for instruction in stage):
         options = re.findall(r"--[\w-]+", re.match(r"(--\S+\s+)*", rest)[0])
         assert word == "HEALTHCHECK" or set(options) <= {"--from", "--chown"}, rest

@@ -1,4 +1,4 @@
-"""The real server runs as its container would: the same command, environment and health check."""
+"""These tests run a real server with its container's command, environment and health check."""
 
 import contextlib
 import json
@@ -39,14 +39,14 @@ def deploy(tmp_path):
 
 
 def environment(service=()):
-    # This Python's folder stands in for the image's.
+    # This interpreter's folder replaces the image's folder on PATH.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     ours = {name: value for name, value in os.environ.items() if not name.startswith("HOTROWS_")}
     return ours | image_environment() | dict(service) | {"PATH": path}
 
 
 def container(deploy, *overrides):
-    """The server's command and environment, with the secrets where they are on the host."""
+    """Return the server's command and environment, with the secrets at their host paths."""
     config = compose_config(deploy, *overrides)
     service = config["services"]["hotrows"]
     files = {s["target"]: config["secrets"][s["source"]]["file"] for s in service["secrets"]}
@@ -101,7 +101,7 @@ def test_it_serves_each_token_is_healthy_and_saves_its_tables_as_it_stops(deploy
         with hotrows.connect(address, token="wrong") as db, pytest.raises(hotrows.Denied):
             db.tables()
         assert health_check(metrics).returncode == 0
-    # Its working directory stands in for the volume.
+    # The server's working directory serves as the volume.
     with hotrows_server.open(deploy / "hotrows-data", device="cpu") as db:
         assert db.table("T")[[2, 0]].tolist() == [T[2], T[0]]
 
@@ -112,7 +112,7 @@ def test_mutual_tls_with_the_example_settings(deploy):
     sign_own_certificate(cert, key)
     (secrets / "client-ca.crt").write_bytes(cert.read_bytes())
     (deploy / ".env").write_text(re.sub(r"(?m)^#(?=\w)", "", (deploy / ".env.example").read_text()))
-    (deploy / "hotrows-data").mkdir()  # A read-only server makes none.
+    (deploy / "hotrows-data").mkdir()  # A read-only server does not create its data directory.
 
     with running(deploy, "cpu", "tls", "mtls") as (port, metrics, log):
         address = f"127.0.0.1:{port}"
@@ -149,6 +149,8 @@ def test_without_its_secrets_it_does_not_start(deploy):
 
 def test_the_health_check_fails_on_503_and_on_silence():
     class Unhealthy(BaseHTTPRequestHandler):
+        """`Unhealthy` answers every request with status 503."""
+
         def do_GET(self):
             self.send_error(503)
 
@@ -156,7 +158,7 @@ def test_the_health_check_fails_on_503_and_on_silence():
         threading.Thread(target=server.handle_request, daemon=True).start()
         done = health_check(server.server_port)
         assert done.returncode == 1 and done.stdout.startswith("503")
-        # Refuses connections, and keeps the port from other tests.
+        # The socket then refuses connections, but stays bound so that no other test takes the port.
         server.socket.shutdown(socket.SHUT_RDWR)
         done = health_check(server.server_port)
         assert done.returncode == 1 and "no answer" in done.stderr

@@ -1,4 +1,4 @@
-"""The dashboard's JSON is current, and fits the data source."""
+"""These tests check that the dashboard's JSON is up to date and uses the right data source."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""The chart renders objects that Kubernetes' schemas accept, and that fit together."""
+"""These tests check that the chart renders valid Kubernetes objects that agree with each other."""
 
 import re
 
@@ -70,7 +70,8 @@ def test_it_lints_and_fits_the_oldest_and_the_newest_kubernetes(case):
     oldest = re.search(r"\d+\.\d+", read_yaml("helm/Chart.yaml")["kubeVersion"])[0]
     objects = render(values, "--kube-version", oldest)
     assert {each["kind"] for each in objects} == kinds
-    # The schemas are files of the package. A ServiceMonitor is not Kubernetes' own.
+    # The schemas ship with the validator's package. They do not cover ServiceMonitor, which is a
+    # custom resource.
     for each in (each for each in objects if each["kind"] != "ServiceMonitor"):
         for version in (oldest, kubernetes_validate.utils.latest_version()):
             assert version.startswith(kubernetes_validate.validate(each, version, strict=True))
@@ -98,7 +99,7 @@ def test_the_objects_find_each_other():
 
     assert statefulset["spec"]["serviceName"] == service["metadata"]["name"]
     assert service["spec"]["clusterIP"] == "None" and service["spec"]["publishNotReadyAddresses"]
-    # Nothing translates the ports of a headless Service.
+    # A headless Service does not translate ports, so they must equal the container's ports.
     ports = {each["name"]: each["containerPort"] for each in container_of(statefulset)["ports"]}
     assert {each["targetPort"]: each["port"] for each in service["spec"]["ports"]} == ports
     env = environment_of(objects)

@@ -1,4 +1,4 @@
-"""Helm installs, upgrades, reshards and rolls back the chart, on a real control plane."""
+"""These tests install, upgrade, reshard and roll back the chart on a real control plane."""
 
 import base64
 import json
@@ -31,7 +31,7 @@ def control_plane(tmp_path_factory):
 
 
 class Release:
-    """The chart in a namespace of its own, and what an operator does with it."""
+    """A `Release` is a Helm release in its own namespace, with an operator's actions as methods."""
 
     def __init__(self, api, folder):
         self._api, self.namespace = api, f"test-{uuid.uuid4().hex[:8]}"
@@ -44,7 +44,7 @@ class Release:
         return helm(*arguments, values=values, **where)
 
     def _upgrade(self, values):
-        # With no log, the tables outlive a pod only if it saves them as it stops.
+        # With no log, the tables survive a restart only if the pod saves them when it stops.
         usual = {"gpu": {"enabled": False}, "env": {"HOTROWS_DURABILITY": "snapshots"}}
         return self.helm("upgrade", "--install", RELEASE, CHART, values=usual | values)
 
@@ -94,7 +94,7 @@ class Release:
         return self.pods()
 
     def wait_for_job(self):
-        """Return whether it succeeded."""
+        """Wait for the reshard Job to finish, and return whether it succeeded."""
 
         def status():
             return self._get("batch", f"jobs/{NAME}-reshard")["status"]
@@ -103,7 +103,7 @@ class Release:
         return bool(status().get("succeeded"))
 
     def wait_for_claims(self, count):
-        """No pod starts meanwhile."""
+        """Wait until there are `count` claims, without starting any pod."""
         until(lambda: len(self.claims()) == count)
 
     def delete(self, kind, name):
@@ -142,7 +142,7 @@ def release(control_plane, tmp_path):
 
 
 def delete_old_claims(release):
-    """Run the manual's own commands."""
+    """Delete the old claims with the commands that the manual gives."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
     (script,) = (block for block in blocks if "delete pvc" in block)
     release.shell(script.replace("delete pvc", "delete pvc --wait=false"))
@@ -172,7 +172,7 @@ def test_an_install_has_tls_and_tokens_that_upgrades_and_rollbacks_keep(release)
     for name in (service, NAME, f"{first.name}.{service}.cluster.local"):
         with socket.create_connection((host, port)) as plain:
             trusting.wrap_socket(plain, server_hostname=name).close()
-    # A command in a pod needs no options. The addresses stand in for the Service's name.
+    # A command inside a pod needs no options. The pods' addresses replace the Service's name.
     env = first.host_environment() | {"HOTROWS_SERVER": f"{first.address()},{second.address()}"}
     done = run("hotrows", "get", "T", "2", "--json", "--timeout=60", env=env)
     assert done.returncode == 0 and json.loads(done.stdout), done.stderr
@@ -205,7 +205,7 @@ def test_no_rollback_across_a_reshard_loses_a_write_or_serves_stale_volumes(rele
     with release.connect() as db:
         users = db.table("users")
         assert contents(users) == before
-        # Adagrad's sums came along: 4 / sqrt(3² + 4²).
+        # The reshard kept Adagrad's accumulators, so the step is 4 / sqrt(3² + 4²).
         users.update([0], [[4, 4]])
         np.testing.assert_allclose(users[0], -1 - 0.8, rtol=1e-5)
         after = contents(users)
@@ -223,7 +223,7 @@ def test_no_rollback_across_a_reshard_loses_a_write_or_serves_stale_volumes(rele
 
     delete_old_claims(release)
     assert release.claims() == [f"data-of-1-{NAME}-0"]
-    # Without its old volumes the Job cannot even start, which must not bar the way forward.
+    # The Job cannot start without the old volumes. That must not block a later upgrade.
     release.roll_back(2)
     release.upgrade({"shards": 1})
     with release.connect() as db:
@@ -249,7 +249,7 @@ def test_shards_do_not_start_on_the_volumes_of_a_reshard_that_failed(release):
     assert release.helm("uninstall", RELEASE).returncode == 0
     assert "empty or stale" in release.refusal({"shards": 1})
 
-    # Without the record, nothing tells the two sets apart.
+    # Without the ConfigMap, the chart cannot tell which set of volumes is live.
     release.shell(f"kubectl -n rec delete configmap {NAME}-volumes")
     assert "no record of which are live" in release.refusal({"shards": 1})
     advice = re.search(r"kubectl .*=COUNT", release.refusal({"shards": 2}))[0]
@@ -269,13 +269,13 @@ def test_a_jobs_success_outlasts_neither_its_sources_nor_its_claims(release):
     # Writes to the old volumes would make the Job's copy stale.
     assert "give up the reshard to 1 first" in release.refusal({"shards": 2})
 
-    # One step too early, this deletes the new claim, which the Job's pod still holds.
+    # Run one step too early, this deletes the new claim, which the Job's pod still uses.
     delete_old_claims(release)
     assert "has been deleted since the Job filled it" in release.refusal({"shards": 1})
     release.shell("kubectl -n rec delete pods --all --wait=false")
     claim = f"persistentvolumeclaims/data-of-1-{NAME}-0"
     release.wait(lambda: release.kubelet.get(claim) is None)
-    time.sleep(1)  # Kubernetes keeps times to the second.
+    time.sleep(1)  # Kubernetes timestamps have a resolution of one second.
     release.upgrade(RESHARD)
     assert "has been deleted since the Job filled it" in release.refusal({"shards": 1})
 
@@ -295,7 +295,7 @@ def test_a_reshard_back_to_an_earlier_count_needs_new_volumes(release):
     release.stop()
     release.upgrade(plain | RESHARD)
     assert release.wait_for_job()
-    # A Job that is deleted takes the proof of its success with it, and may be run again.
+    # Deleting the Job removes the evidence that it succeeded, but it can be run again.
     release.delete("job", f"{NAME}-reshard")
     release.refusal(plain | {"shards": 1})
     release.upgrade(plain | RESHARD)

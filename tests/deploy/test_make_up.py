@@ -1,4 +1,4 @@
-"""`make up`, on a host with coreutils and a docker that starts nothing."""
+"""These tests run `make up` on a simulated host that has only coreutils and a fake docker."""
 
 import platform
 import re
@@ -13,7 +13,8 @@ from examples.local_server import LocalServer
 from support import need_tool
 
 SECRETS = ["grafana_password", "read_token", "token"]
-# It notes each call, fails those that match $FAIL, and leaves `config` to the real Compose.
+# The fake docker records each call, fails the calls that match $FAIL, and passes `config` to the
+# real Compose.
 DOCKER = """#!/bin/sh
 echo "${COMPOSE_FILE:-} $*" >>"$CALLS"
 case "$*" in
@@ -26,6 +27,8 @@ TOOLS = "awk cat chmod dirname hostname mkdir od openssl rm sed sort tr uname"
 
 
 class Host:
+    """A `Host` is a fresh copy of deploy/ with a fake docker on its PATH."""
+
     def __init__(self, folder):
         self.deploy = fresh_clone(folder)
         self.secrets = self.deploy / "secrets"

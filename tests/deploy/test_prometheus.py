@@ -1,4 +1,4 @@
-"""A real Prometheus, scraping a real server under load, answers every query that we ship."""
+"""These tests run every dashboard and alert query in a real Prometheus that scrapes a server."""
 
 import re
 import time
@@ -19,7 +19,10 @@ NEEDS_GPU = re.compile(r"hotrows_gpu_(?!seconds)")
 
 
 def load(db, stranger):
-    """Each kind of table, op and miss, an error and a denial. Half of the users are absent."""
+    """Exercise each kind of table, op and cache miss, plus an error and a denied call.
+
+    Half of the user keys are absent.
+    """
     ids, rows = np.arange(64), np.ones((64, 8), np.float32)
     users = db.create_table("users", dim=8, optimizer=hotrows.Adagrad(), exist_ok=True)
     clicks = db.create_table("clicks", dim=8, placement="host", cache_bytes=1 << 16, exist_ok=True)
@@ -110,9 +113,10 @@ def test_every_metric_is_on_a_panel(server, prometheus):
 
 
 def test_each_alert_compares_real_data(prometheus, device):
-    """An alert that is not firing returns nothing, as does one with a misspelt name or label.
+    """Query each side of each comparison separately.
 
-    So each side of each comparison is queried by itself.
+    The whole expression proves nothing: an alert that is not firing returns no data, and so does an
+    alert with a misspelt name or label.
     """
     for name, rule in alerts().items():
         firing = prometheus.query(rule["expr"])
@@ -120,7 +124,7 @@ def test_each_alert_compares_real_data(prometheus, device):
             assert firing == [], name
             continue
         expected = device == "cuda" or not NEEDS_GPU.search(rule["expr"])
-        # This server has one durability.
+        # This server runs with sync durability only.
         expr = rule["expr"].replace('durability="async"', 'durability="sync"')
         first, *rest = re.split(r"\s(?:and|or|unless)\s+(on \(.*?\))?", expr)
         matchings = ["", *(on or "" for on in rest[::2])]
@@ -128,7 +132,7 @@ def test_each_alert_compares_real_data(prometheus, device):
         for left, right in clauses:
             assert prometheus.has_data(left) == expected, name
             assert re.fullmatch(r"[\d.\s]+", right) or prometheus.has_data(right), name
-        # The sides' labels match, and so do the clauses'.
+        # Check that the labels match between the sides of a comparison, and between clauses.
         joined = " and ".join(
             f"{on} ({left}) - ({right})"
             for on, (left, right) in zip(matchings, clauses, strict=True)

@@ -1,4 +1,4 @@
-"""A real Prometheus, scraping two real shards, answers the panels and the alerts about them."""
+"""These tests run the shard panels' and alerts' queries in a Prometheus that scrapes two shards."""
 
 import contextlib
 import re
@@ -41,7 +41,7 @@ def test_they_show_each_shard_and_then_one_that_is_lost(tmp_path):
             )
 
         until(seen_under_load, 90)
-        # Every query is made, since one that suits a single server can be an error with two.
+        # Run every query, because a query that works with one server can fail with two.
         empty = [(title, expr) for title, expr in panel_queries() if not prometheus.has_data(expr)]
         assert [title for title, expr in empty if OF_SHARDS.search(expr)] == []
         assert shown(prometheus, "Shards up", "cluster", "serving", "shards") == {"ads 2 2": 1}

@@ -1,4 +1,4 @@
-"""The tables of docs/sizing.md agree with real tables."""
+"""These tests check that the figures in docs/sizing.md agree with real tables."""
 
 import re
 
@@ -53,7 +53,7 @@ def test_an_example(local, example):
     )
     held = {"device": info.device_bytes, "host": info.host_bytes}
     if keys == "keyed":
-        # Filled by one put, it has no slack. The page counts the most that there can be.
+        # A table filled by one put has no spare capacity. The manual gives the worst case.
         assert 31 * rows <= info.index_bytes <= 46 * rows
         held["device"] += 46 * rows - info.index_bytes
         held[placement] += (info.row_bytes + info.state_bytes) / 8

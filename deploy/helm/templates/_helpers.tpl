@@ -2,7 +2,7 @@
 {{ .Release.Name }}{{ if not (contains "hotrows" .Release.Name) }}-hotrows{{ end }}
 {{- end }}
 
-{{/* A namespace has no dot, so no two releases get the same. */}}
+{{/* A namespace cannot contain a dot, so each Helm release gets a distinct cluster name. */}}
 {{- define "hotrows.cluster" -}}
 {{ .Values.cluster | default (printf "%s.%s" .Release.Namespace .Release.Name) }}
 {{- end }}
@@ -24,7 +24,7 @@ app.kubernetes.io/name: hotrows
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* The component keeps the reshard's pod out of the Service and the budget. */}}
+{{/* The component label excludes the reshard pod from the Service and the disruption budget. */}}
 {{- define "hotrows.selector" -}}
 {{ include "hotrows.releaseLabels" . }}
 app.kubernetes.io/component: shard
@@ -38,15 +38,18 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version | replace "+" "_" }}
 {{- end }}
 
 {{/*
-The claim template's name, given a count of shards. With the count in it, a reshard's old and new
-volumes can exist together. And as a StatefulSet's claim templates cannot change, Kubernetes itself
-refuses a new count, also from tools that render the chart without looking at the cluster.
+This is the name of the volume claim template, given a number of shards. The name includes the
+number so that a reshard's old and new volumes can coexist. Also, a StatefulSet's claim templates
+are immutable, so Kubernetes itself rejects a change of the number, even from tools that render the
+chart without querying the cluster.
 */}}
 {{- define "hotrows.volume" -}}
 data-of-{{ int . }}
 {{- end }}
 
-{{/* The name that the StatefulSet gives a claim, given (list $ count ordinal). */}}
+{{/*
+This is the name that the StatefulSet gives a claim. The argument is (list $ count ordinal).
+*/}}
 {{- define "hotrows.claim" -}}
 {{ include "hotrows.volume" (index . 1) }}-{{ include "hotrows.name" (first .) }}-{{ last . }}
 {{- end }}
@@ -61,10 +64,11 @@ resources:
     storage: {{ .Values.storage.size }}
 {{- end }}
 
-{{/* What the shards' pods and the reshard's have in common. */}}
+{{/* These pod settings are shared by the shards and the reshard Job. */}}
 {{- define "hotrows.pod" -}}
 automountServiceAccountToken: false
-# Links are variables named after Services, and the server takes HOTROWS_* for its options.
+# Service links are environment variables named after Services. The server would mistake those that
+# start with HOTROWS_ for its options.
 enableServiceLinks: false
 # As process 1, hotrows would ignore a SIGTERM that came while it was starting.
 shareProcessNamespace: true
@@ -93,7 +97,7 @@ securityContext:
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 command: [hotrows]
-# So that `kubectl describe` shows why it refused to start.
+# This makes `kubectl describe` show why the container failed to start.
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   allowPrivilegeEscalation: false
@@ -102,7 +106,10 @@ securityContext:
     drop: [ALL]
 {{- end }}
 
-{{/* The kubelet's gRPC probe has no client certificate, and before 1.37 no TLS. /healthz needs neither. */}}
+{{/*
+With TLS, the probes use /healthz. The kubelet's gRPC probe cannot present a client certificate, and
+does not support TLS before Kubernetes 1.37.
+*/}}
 {{- define "hotrows.probe" -}}
 {{- if .Values.tls.enabled -}}
 httpGet:

@@ -8,7 +8,7 @@ metadata:
     {{- include "hotrows.labels" . | nindent 4 }}
 spec:
   maxUnavailable: {{ int .Values.disruptionBudget.maxUnavailable }}
-  # A shard that serves nothing, as on a broken GPU, must not hold up the drain of its node.
+  # An unhealthy shard, such as one with a broken GPU, must not block the draining of its node.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

@@ -1,9 +1,12 @@
-{{- /* Renders nothing. It refuses values that cannot work together. */}}
+{{- /* This template renders nothing. It rejects invalid combinations of values. */}}
 {{- $name := include "hotrows.name" . }}
 {{- $shards := int .Values.shards }}
 {{- $from := int .Values.reshard.from }}
 
-{{- /* A Service's name is a DNS label, and a pod's revision label is 11 longer than its set's name. */}}
+{{- /*
+A Service's name must be a DNS label, and a pod's revision label is 11 characters longer than its
+StatefulSet's name. Both are limited to 63 characters.
+*/}}
 {{- if not (regexMatch "^[a-z][-a-z0-9]{0,51}$" $name) }}
   {{- fail (printf "%s must start with a letter, and have no dot and at most 52 characters: choose another name for the release." $name) }}
 {{- end }}

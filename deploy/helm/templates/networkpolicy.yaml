@@ -1,5 +1,8 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- /* Commands in one shard's pod ask the others. This also keeps `from` from being empty, which would admit everyone. */}}
+{{- /*
+The shards' own pods are always allowed, because commands that run in one pod contact the other
+shards. This also keeps `from` from being empty, which would allow all traffic.
+*/}}
 {{- $shards := dict "podSelector" (dict "matchLabels" (include "hotrows.selector" . | fromYaml)) }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -6,14 +6,15 @@
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
-  # The next StatefulSet finds it by this name.
+  # The StatefulSet that is created after the reshard finds the claim by this name.
   name: {{ include "hotrows.claim" (list $ $shards .) }}
   namespace: {{ $.Release.Namespace | quote }}
   labels:
     {{- include "hotrows.selector" $ | nindent 4 }}
     hotrows/shards: {{ quote $shards }}
   annotations:
-    # It leaves the release when reshard.from is unset, and Helm would then delete it.
+    # Without this, Helm would delete the claim once reshard.from is unset and the chart stops
+    # rendering it.
     helm.sh/resource-policy: keep
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
 spec:
@@ -31,7 +32,7 @@ metadata:
     hotrows/from: {{ quote $from }}
     hotrows/shards: {{ quote $shards }}
 spec:
-  # What stopped it would stop a second try, whose log would hide the cause.
+  # A retry would fail for the same reason, and its log would hide the original cause.
   backoffLimit: 0
   template:
     metadata:

@@ -8,7 +8,7 @@ metadata:
 spec:
   # The name resolves to every pod, and clients send each key to its own shard.
   clusterIP: None
-  # A shard that is recovering is still the only one with its keys, so clients must find it.
+  # Clients must be able to find a recovering shard, because no other shard has its keys.
   publishNotReadyAddresses: true
   # The servers listen on 0.0.0.0.
   ipFamilies: [IPv4]

@@ -11,7 +11,7 @@ metadata:
   labels:
     {{- merge (include "hotrows.labels" . | fromYaml) .Values.serviceMonitor.labels | toYaml | nindent 4 }}
 spec:
-  # The dashboard and the alerts look for the job hotrows, whatever the release is called.
+  # The dashboard and the alerts select job="hotrows", whatever the Helm release is called.
   jobLabel: app.kubernetes.io/name
   selector:
     matchLabels:
@@ -20,7 +20,8 @@ spec:
     - port: metrics
       interval: {{ .Values.serviceMonitor.interval }}
       relabelings:
-        # A pod's address changes when it is replaced, which would break each series in two.
+        # Identify a pod by its name. Its address changes when it is replaced, which would split
+        # each series in two.
         - action: replace
           sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name]
           separator: /

@@ -13,7 +13,7 @@ metadata:
 spec:
   replicas: {{ $shards }}
   serviceName: {{ include "hotrows.name" . }}
-  # No shard waits for another, and writes wait for the last.
+  # Start the pods in parallel. Shards do not depend on each other, and writes need all of them.
   podManagementPolicy: Parallel
   selector:
     matchLabels:
@@ -36,14 +36,16 @@ spec:
         - name: hotrows
           {{- include "hotrows.container" . | nindent 10 }}
           args: [serve]
-          # Tables go to the default ./hotrows-data, which leaves room beside it for a backup's links.
+          # Tables are stored in the default directory, ./hotrows-data. That leaves the rest of the
+          # volume free for a backup's hard links.
           workingDir: /data
           env:
             - name: POD_INDEX
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
-            # The kubelet starts no pod without this key, so a rollback cannot serve stale volumes.
+            # The kubelet does not start a pod if this key is missing, so `helm rollback` cannot
+            # serve stale volumes.
             - name: VOLUME_IS_LIVE
               valueFrom:
                 configMapKeyRef:
@@ -63,7 +65,7 @@ spec:
               value: 0.0.0.0:9464
             - name: HOTROWS_DRAIN_SECONDS
               value: {{ int .Values.drainSeconds | quote }}
-            # For the commands that are run in the pod, which then see all shards.
+            # This lets commands that run inside the pod reach all the shards.
             - name: HOTROWS_SERVER
               value: {{ include "hotrows.address" . }}
             - name: HOTROWS_TOKEN_FILE
@@ -88,14 +90,17 @@ spec:
             {{- end }}
             {{- range $name, $value := .Values.env }}
             - name: {{ quote $name }}
-              {{- /* Printed as it is, a million would be 1e+06. */}}
+              {{- /*
+              toJson keeps a large number, such as a million, from being printed as 1e+06.
+              */}}
               value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
             {{- end }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: lanes, containerPort: 50052}
             - {name: metrics, containerPort: 9464}
-          # Health fails throughout a recovery, and the other two probes wait for this one.
+          # The health check fails during recovery. The other two probes start only after this probe
+          # has succeeded.
           startupProbe:
             {{- include "hotrows.probe" . | nindent 12 }}
             periodSeconds: 2
@@ -104,7 +109,8 @@ spec:
             {{- include "hotrows.probe" . | nindent 12 }}
             periodSeconds: 5
             failureThreshold: 3
-          # Patient, since a restart stops all writes, and a server whose GPU fails exits by itself.
+          # The threshold is high, because restarting a shard blocks all writes, and a server whose
+          # GPU fails exits by itself.
           livenessProbe:
             {{- include "hotrows.probe" . | nindent 12 }}
             periodSeconds: 10
@@ -140,11 +146,12 @@ spec:
         - name: client-ca
           secret:
             secretName: {{ quote . }}
-            # The same Secret may hold the authority's key.
+            # Mount only the certificate, because the Secret may also hold the authority's key.
             items:
               - {key: ca.crt, path: ca.crt}
         {{- end }}
-  # Nothing here may follow the chart's version, or no upgrade would be accepted.
+  # Claim templates are immutable, so nothing here may depend on the chart's version. Otherwise
+  # Kubernetes would reject every upgrade.
   volumeClaimTemplates:
     - apiVersion: v1
       kind: PersistentVolumeClaim

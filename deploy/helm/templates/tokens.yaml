@@ -9,7 +9,8 @@ metadata:
   labels:
     {{- include "hotrows.labels" . | nindent 4 }}
   annotations:
-    # Like the volumes, so that clients' tokens still hold after a new install.
+    # The Secret survives an uninstall, as the volumes do, so that clients' tokens remain valid
+    # after a reinstall.
     helm.sh/resource-policy: keep
 type: Opaque
 data:

@@ -1,7 +1,7 @@
 {{- /*
-A reshard leaves two sets of volumes, one for each count of shards. This file records which set is
-live, and refuses an upgrade that would start the shards on another. Under `helm template` every
-lookup is empty, and so nothing is refused.
+A reshard leaves two sets of volumes, one for each number of shards. This file records which set is
+live, and rejects an upgrade that would start the shards on any other set. Under `helm template`,
+every lookup is empty, so nothing is rejected.
 */}}
 {{- $name := include "hotrows.name" . }}
 {{- $namespace := .Release.Namespace }}
@@ -11,7 +11,7 @@ lookup is empty, and so nothing is refused.
 {{- $stop := printf "%s delete statefulset %s --cascade=foreground" $kubectl $name }}
 {{- $manual := "See Resharding in docs/kubernetes.md." }}
 
-{{- /* A claim that is being deleted lasts only as long as a pod holds it, and so does not count. */}}
+{{- /* Ignore claims that are being deleted. They exist only until their last pod is gone. */}}
 {{- $claims := dict }}
 {{- $counts := list }}
 {{- range (lookup "v1" "PersistentVolumeClaim" $namespace "").items }}
@@ -37,11 +37,15 @@ lookup is empty, and so nothing is refused.
   {{- if or $statefulSet (lookup "v1" "Pod" $namespace (printf "%s-0" $name)) }}
     {{- fail (printf "Stop the shards first: %s" $stop) }}
   {{- end }}
-  {{- /* With the live count in `shards`, a finished reshard is run again, which changes nothing. */}}
+  {{- /*
+  If `shards` is the live count, a finished reshard is being run again, which is harmless.
+  */}}
   {{- if and $counts (not (and (has $from $counts) (has $live (list $from $shards)))) }}
     {{- fail (printf "reshard.from is %d, but the live volumes are those of %d shards. %s" $from $live $manual) }}
   {{- end }}
-  {{- /* A StatefulSet made the claims that have no such annotation, and Helm will not adopt them. */}}
+  {{- /*
+  Claims without this annotation were created by a StatefulSet, and Helm will not adopt them.
+  */}}
   {{- with get $claims (include "hotrows.claim" (list $ $shards 0)) }}
     {{- if and (ne $shards $live) (not (dig "annotations" "helm.sh/resource-policy" "" .)) }}
       {{- fail (printf "The volumes of %d shards are left from an earlier reshard, and those of %d are live. Delete the former first: %s delete pvc -l app.kubernetes.io/instance=%s,hotrows/shards=%d" $shards $live $kubectl $.Release.Name $shards) }}
@@ -52,7 +56,10 @@ lookup is empty, and so nothing is refused.
   {{- $jobFrom := dig "metadata" "annotations" "hotrows/from" 0 $job | int }}
   {{- $jobTo := dig "metadata" "annotations" "hotrows/shards" 0 $job | int }}
   {{- $deleteJob := printf "%s delete job %s-reshard" $kubectl $name }}
-  {{- /* Helm leaves the Job of an upgrade that failed. Its success must not outlast later writes. */}}
+  {{- /*
+  Helm leaves the Job behind if an upgrade fails. Require its deletion before serving the old
+  volumes again, because further writes would make the Job's copy stale.
+  */}}
   {{- if and $job (eq $shards $live) (ne $jobTo $live) }}
     {{- fail (printf "To go on with the volumes of %d shards, give up the reshard to %d first: %s" $live $jobTo $deleteJob) }}
   {{- end }}
@@ -89,7 +96,8 @@ metadata:
   labels:
     {{- include "hotrows.labels" . | nindent 4 }}
   annotations:
-    # As a hook, it is left alone by `helm rollback` and `helm uninstall`, like the volumes.
+    # This ConfigMap is a hook so that, like the volumes, it is not touched by `helm rollback` or
+    # `helm uninstall`.
     helm.sh/hook: pre-install,pre-upgrade
 data:
   shards: {{ quote $live }}

@@ -9,5 +9,5 @@ datasources:
     isDefault: true
     editable: false
     jsonData:
-      # The scrape interval, from which Grafana works out the windows of rates.
+      # This is the scrape interval, from which Grafana derives $__rate_interval.
       timeInterval: 5s

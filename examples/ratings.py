@@ -67,7 +67,7 @@ def _records(path: Path, *columns: str) -> Iterator[tuple[int, list[str]]]:
             break
     else:
         raise BadFile(f"{path} has no header with the columns {', '.join(columns)}")
-    places = [header.index(name) for name in wanted]
+    positions = [header.index(name) for name in wanted]
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
     try:
         for record in reader:
@@ -76,9 +76,9 @@ def _records(path: Path, *columns: str) -> Iterator[tuple[int, list[str]]]:
                 continue
             # In a comma-separated file, a decimal comma adds a field. Without this check, it would
             # silently shift the columns.
-            if len(record) <= max(places) or "".join(record[len(header) :]).strip():
+            if len(record) <= max(positions) or "".join(record[len(header) :]).strip():
                 raise BadFile(f"{path}, line {number}: {len(record)} fields, not {len(header)}")
-            yield number, [record[place].strip() for place in places]
+            yield number, [record[position].strip() for position in positions]
     except csv.Error as error:
         raise BadFile(f"{path}, line {above + reader.line_num}: {error}") from None
 

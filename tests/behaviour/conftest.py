@@ -38,11 +38,11 @@ if not QUICK:
     CASES += [("aio_shards", "dense"), ("shards_lane", "keyed_host"), ("shards_lane", "int8")]
 
 
-def spell(key):
+def string_key(key):
     return f"é{key:012}"
 
 
-class Disguise:
+class LayoutTransport:
     """A `LayoutTransport` wraps a transport, and creates another kind of table for a dense one.
 
     It fills a keyed table with the keys 0 to num_rows - 1, so that the table acts like a dense
@@ -58,8 +58,8 @@ class Disguise:
     def _translate(self, plan):
         if self._layout != "string":
             return plan
-        ids = np.array([spell(key) for key in plan.ids.reshape(-1).tolist()], object)
-        padding = None if plan.padding_id is None else spell(plan.padding_id).encode()
+        ids = np.array([string_key(key) for key in plan.ids.reshape(-1).tolist()], object)
+        padding = None if plan.padding_id is None else string_key(plan.padding_id).encode()
         return plan._replace(ids=strings(ids.reshape(plan.ids.shape)), padding_id=padding)
 
     async def read(self, plans, deadline):
@@ -108,7 +108,7 @@ def owners(case):
     transport, layout = case
 
     def of(ids):
-        keys = strings([spell(key) for key in ids.tolist()]) if layout == "string" else ids
+        keys = strings([string_key(key) for key in ids.tolist()]) if layout == "string" else ids
         dense = layout in ("dense", "host", "int8")
         return owners_of(keys, 3 if "shards" in transport else 1, dense=dense)
 
@@ -124,6 +124,6 @@ def db(request, device, case):
         client = open_client(request, transport)
     if layout != "dense":
         body = client._inner if isinstance(client, Awaited) else client._body
-        body._transport = Disguise(body._transport, layout)
+        body._transport = LayoutTransport(body._transport, layout)
     yield client
     client.close()

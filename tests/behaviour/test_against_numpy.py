@@ -40,7 +40,7 @@ def step(optimizer, number, lr, rows, first, second, grads):
     ids=lambda optimizer: f"{type(optimizer).__name__}-{optimizer.weight_decay}",
 )
 @pytest.mark.floats
-def test_steps(db, optimizer, dim):
+def test_optimizer_steps_match_their_formulas(db, optimizer, dim):
     rng = np.random.default_rng(dim)
     rows = rng.normal(size=(200, dim)).astype("f4").astype("f8")
     table = make(db, rows, optimizer=optimizer)

@@ -41,7 +41,7 @@ def draw_pool(rng, num_rows, mode, bags, longest, form, padded, weighted):
         "lists": lambda: {"ids": [bag.tolist() for bag in np.split(ids, offsets[1:-1])]},
     }[form]()
 
-    def twin(weight):
+    def reference(weight):
         return F.embedding_bag(
             torch.from_numpy(ids),
             weight,
@@ -53,7 +53,7 @@ def draw_pool(rng, num_rows, mode, bags, longest, form, padded, weighted):
             padding_idx=padding,
         )
 
-    return Pool("T", **given_as, mode=mode, weights=weights, padding_id=padding), twin
+    return Pool("T", **given_as, mode=mode, weights=weights, padding_id=padding), reference
 
 
 def fresh(db, rng, num_rows, dim, **options):
@@ -75,11 +75,11 @@ def fresh(db, rng, num_rows, dim, **options):
 def test_reads(db, seed, num_rows, dim, dtype, mode, style):
     rng = np.random.default_rng(seed)
     _, weight = fresh(db, rng, num_rows, dim, dtype=dtype)
-    pool, twin = draw_pool(rng, num_rows, mode, **style)
+    pool, reference = draw_pool(rng, num_rows, mode, **style)
     ids = rng.integers(num_rows, size=(style["bags"], 3))
     pooled, looked_up = db.read([pool, Lookup("T", ids)])
     np.testing.assert_array_equal(looked_up.rows, F.embedding(torch.from_numpy(ids), weight))
-    np.testing.assert_allclose(pooled.rows, twin(weight), rtol=1e-5, atol=2e-4)
+    np.testing.assert_allclose(pooled.rows, reference(weight), rtol=1e-5, atol=2e-4)
 
 
 optimizers = st.one_of(
@@ -111,19 +111,21 @@ def test_training(db, seed, num_rows, dim, dtype, optimizer, mode, style):
     table, weight = fresh(db, rng, num_rows, dim, dtype=dtype, optimizer=optimizer)
     weight.requires_grad_()
     # Without momentum, torch's step on a dense gradient is its step on a sparse one.
-    twin_optimizer = getattr(torch.optim, type(optimizer).__name__)([weight], **vars(optimizer))
+    reference_optimizer = getattr(torch.optim, type(optimizer).__name__)(
+        [weight], **vars(optimizer)
+    )
     spacing = {"float32": 1e-5, "float16": 2**-10, "bfloat16": 2**-7}[dtype]
     for _ in range(3):
-        pool, twin = draw_pool(rng, num_rows, mode, **style)
+        pool, reference = draw_pool(rng, num_rows, mode, **style)
         lookup = Lookup("T", rng.integers(num_rows, size=(2, style["bags"])))
         pool_grads = rng.normal(size=(style["bags"], dim)).astype("f4")
         lookup_grads = rng.normal(size=(2, style["bags"], dim)).astype("f4")
         db.write([pool.backward(pool_grads), lookup.backward(lookup_grads)])
 
-        twin_optimizer.zero_grad()
-        twin(weight).backward(torch.from_numpy(pool_grads).double())
+        reference_optimizer.zero_grad()
+        reference(weight).backward(torch.from_numpy(pool_grads).double())
         weight[torch.from_numpy(lookup.ids)].backward(torch.from_numpy(lookup_grads).double())
-        twin_optimizer.step()
+        reference_optimizer.step()
         ours = table.to_numpy()[1]
         np.testing.assert_allclose(ours, weight.detach(), rtol=spacing, atol=2e-4)
         # Resynchronise the rows, so that rounding errors do not accumulate.

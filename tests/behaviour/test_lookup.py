@@ -54,7 +54,7 @@ def test_ids_of_any_integer_kind(db):
     ids=repr,
 )
 @pytest.mark.only("dense", "keyed")
-def test_other_ids_are_refused(db, ids):
+def test_other_ids_are_rejected(db, ids):
     with pytest.raises(InvalidRequest, match="ids must be integers"):
         make(db)[ids]
 
@@ -71,7 +71,7 @@ def test_other_ids_are_refused(db, ids):
     ],
 )
 @pytest.mark.only("dense", "host")
-def test_r3_an_id_out_of_range_is_named(db, ids, message):
+def test_an_id_out_of_range_is_named(db, ids, message):
     table = make(db)
     ones = np.ones((len(ids), 2))
     for call in (
@@ -118,7 +118,7 @@ def test_every_finite_16_bit_value_survives(db, dtype):
     assert same_bits(table.lookup(ids, dtype=dtype).rows, values)
 
 
-def test_to_numpy_refuses_a_row_beyond_the_dtype_asked_for(db):
+def test_to_numpy_rejects_a_row_beyond_the_dtype_asked_for(db):
     table = make(db, [[1, 2], [3, -1e6]])
     with pytest.raises(InvalidRequest, match="key '?.*1'? has a value, in column 1, .* float16"):
         table.to_numpy(dtype="float16")
@@ -153,7 +153,7 @@ def test_a_read_changes_nothing(db):
 @pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.only(*(["dense"] if QUICK else ["dense", "keyed", "host"]))
-def test_r4_rows_past_two_to_the_31_elements(db):
+def test_rows_are_readable_past_two_to_the_31_elements(db):
     last = 16_777_216
     table = db.create_table("big", dim=128, num_rows=last + 1, dtype="float16")
     table.put([last], np.full((1, 128), 3))
@@ -165,7 +165,7 @@ def test_r4_rows_past_two_to_the_31_elements(db):
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("float16", -100_000), ("bfloat16", 3.4e38)])
-def test_a_row_beyond_the_dtype_asked_for_is_refused(db, case, dtype, value):
+def test_a_row_beyond_the_dtype_asked_for_is_rejected(db, case, dtype, value):
     if case[1] == "int8" and dtype == "bfloat16":
         value, dtype = 100_000, "float16"  # An int8 table holds nothing that bfloat16 cannot.
     table = make(db, [[1, 2], [3, 4], [5, value], [value, 8]])
@@ -180,7 +180,7 @@ def test_a_row_beyond_the_dtype_asked_for_is_refused(db, case, dtype, value):
 
 
 @pytest.mark.only("dense")
-def test_other_rows_that_float16_cannot_hold_are_refused(db):
+def test_other_rows_that_float16_cannot_hold_are_rejected(db):
     make(db, [[65_504, -65_504]], name="largest")
     assert db.table("largest").lookup([0], dtype="float16").rows.tolist() == [[65_504, -65_504]]
     wide = make(db, [[65_536, 0]], dtype="bfloat16")

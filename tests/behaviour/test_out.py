@@ -26,7 +26,7 @@ def test_rows_go_into_out(db):
         assert out.tolist() == [[4, 6], [0, 0], [5, 6]]
 
 
-def test_ops_with_and_without(db):
+def test_one_read_mixes_ops_with_and_without_out(db):
     make(db)
     half, pooled = blank(2, 2, dtype=ml_dtypes.bfloat16), blank(1, 2)
     ops = [
@@ -54,7 +54,7 @@ def test_ops_with_and_without(db):
     ],
     ids=range(7),
 )
-def test_a_wrong_out_is_refused_and_none_is_written(db, out, message):
+def test_a_wrong_out_is_rejected_and_none_is_written(db, out, message):
     table, good = make(db), blank(2)
     with pytest.raises(InvalidRequest, match=message):
         db.read([Lookup("T", 0, out=good), Lookup("T", [0, 1], out=out)])

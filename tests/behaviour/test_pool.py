@@ -8,7 +8,7 @@ from support import T, make, rows_of
 
 
 @pytest.mark.parametrize(("mode", "middle"), [("mean", [4, 5]), ("sum", [8, 10]), ("max", [7, 8])])
-def test_r1_empty_bags_are_zeros(db, mode, middle):
+def test_empty_bags_are_zeros(db, mode, middle):
     table = make(db)
     for bags in (
         {"ids": [0, 3], "offsets": [0, 0, 2, 2]},
@@ -46,7 +46,7 @@ def test_r1_empty_bags_are_zeros(db, mode, middle):
     ids=str,
 )
 @pytest.mark.floats
-def test_r2_bad_bags_are_named(db, bags, message):
+def test_bad_bags_are_named(db, bags, message):
     table = make(db)
     with pytest.raises(InvalidRequest, match=message):
         table.pool([0, 1, 2], **bags)
@@ -59,7 +59,7 @@ def test_r2_bad_bags_are_named(db, bags, message):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(("dim", "last"), [(1, 3), (3, 7), (1027, 2055)])
 @pytest.mark.floats
-def test_r5_any_dim(db, dim, last, dtype):
+def test_pools_work_with_any_dim(db, dim, last, dtype):
     table = make(db, np.add.outer(np.arange(4), np.arange(dim)), dtype=dtype)
     (row,) = table.pool([[1, 2]]).rows
     assert row.tolist() == [2 * c + 3 for c in range(dim)]

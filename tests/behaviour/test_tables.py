@@ -89,13 +89,13 @@ def test_exist_ok_needs_the_same_settings(db):
     ],
     ids=str,
 )
-def test_bad_settings(db, settings, message):
+def test_bad_settings_are_rejected(db, settings, message):
     with pytest.raises(InvalidRequest, match=message):
         db.create_table("t", **{"dim": 2, "num_rows": 2} | settings)
     assert db.tables() == []
 
 
-def test_a_load_refuses_an_init_that_would_overflow(local):
+def test_a_load_rejects_an_init_that_would_overflow(local):
     with pytest.raises(InvalidRequest, match="out of range for float16"):
         local.load("t", [[1]], keys=[1], dtype="float16", init=Normal(11_400))
     table = local.load("t", [[1]], keys=[1], dtype="float16", init=Normal(11_300))
@@ -107,7 +107,7 @@ def test_a_load_refuses_an_init_that_would_overflow(local):
     ["", "a b", "a/b", "é", "\ud800", 'a"\n', "x" * 129, "x" * 20_000],
     ids=lambda n: ascii(n[:9]),
 )
-def test_w4_a_bad_name_gets_a_short_message(db, name):
+def test_a_bad_name_gets_a_short_message(db, name):
     for call in (
         lambda: db.create_table(name, dim=1, num_rows=1),
         lambda: db.table(name),
@@ -120,7 +120,7 @@ def test_w4_a_bad_name_gets_a_short_message(db, name):
         assert str(caught.value).isprintable()
 
 
-def test_w4_many_bad_ids_get_a_short_message(db):
+def test_many_bad_ids_get_a_short_message(db):
     with pytest.raises((InvalidRequest, KeyError), match="4'? at position 0") as caught:
         make(db)[np.arange(4, 50_004)]
     assert len(str(caught.value)) < 300

@@ -29,7 +29,7 @@ def test_the_last_duplicate_of_a_put_wins(db):
 
 
 @pytest.mark.floats
-def test_r6_gradients_are_summed_and_then_take_one_step(db):
+def test_gradients_are_summed_and_then_take_one_step(db):
     table = make(db, optimizer=Adagrad(lr=0.1))
     table.update([1, 1], [[1, 2], [3, -2]])
     np.testing.assert_allclose(table[1], [2.9, 4], atol=1e-6)
@@ -40,7 +40,7 @@ def test_r6_gradients_are_summed_and_then_take_one_step(db):
 
 
 @pytest.mark.floats
-def test_r7_rowwise_adagrad_keeps_the_mean_of_the_squares(db):
+def test_rowwise_adagrad_keeps_the_mean_of_the_squares(db):
     table = make(db, optimizer=RowwiseAdagrad(lr=0.1))
     table.update([0], [[3, -4]])
     np.testing.assert_allclose(table[0], [0.915147, 2.113137], atol=1e-6)
@@ -50,7 +50,7 @@ def test_r7_rowwise_adagrad_keeps_the_mean_of_the_squares(db):
 
 
 @pytest.mark.floats
-def test_r8_adam_counts_the_tables_steps(db):
+def test_adam_counts_the_tables_steps(db):
     table = make(db, optimizer=Adam(lr=0.1))
     table.update([0], [[1, 1]])
     table.update([1], [[1, 1]])
@@ -60,7 +60,7 @@ def test_r8_adam_counts_the_tables_steps(db):
 
 @pytest.mark.parametrize("optimizer", [SGD, Adagrad, RowwiseAdagrad, Adam])
 @pytest.mark.floats
-def test_r12_with_default_settings_and_with_decay(db, optimizer):
+def test_huge_gradients_stay_finite_with_and_without_weight_decay(db, optimizer):
     for name, settings in (("a", {}), ("b", {"weight_decay": 3e38})):
         table = make(db, name=name, optimizer=optimizer(0.1, **settings))
         for grad in (1e20, 1e20, -3e38, 3e38):
@@ -72,14 +72,14 @@ def test_r12_with_default_settings_and_with_decay(db, optimizer):
 
 
 @pytest.mark.floats
-def test_r9_one_id_100_000_times(db):
+def test_100_000_gradients_for_one_id_are_summed_exactly(db):
     table = make(db, optimizer=SGD(lr=2**-10))
     table.update(np.full(100_000, 2), np.tile([1, -1], (100_000, 1)))
     assert rows_of(table) == [[1, 2], [3, 4], [-92.65625, 103.65625], [7, 8]]
 
 
 @pytest.mark.heavy
-def test_r10_small_steps_move_a_float16_row(db):
+def test_small_steps_move_a_float16_row(db):
     table = make(db, [[1]], dtype="float16", optimizer=SGD(lr=1))
     for _ in range(1000):
         table.update([0], [[0.0001]])
@@ -106,7 +106,7 @@ def test_rounding_is_unbiased_over_keys_columns_and_steps(db, dtype, start, spac
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e39])
 @pytest.mark.floats
-def test_r11_a_non_finite_value_refuses_the_write(db, bad):
+def test_a_non_finite_value_rejects_the_write(db, bad):
     table = make(db, optimizer=Adagrad(lr=0.5))
     with pytest.raises(InvalidRequest, match="non-finite gradient at position 1"):
         table.update([0, 1], [[1, 1], [bad, 0]])
@@ -122,7 +122,7 @@ def test_r11_a_non_finite_value_refuses_the_write(db, bad):
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("float16", 131072), ("bfloat16", 3.4e38)])
-def test_a_value_beyond_the_dtype_refuses_the_write(db, dtype, value):
+def test_a_value_beyond_the_dtype_rejects_the_write(db, dtype, value):
     table = make(db, dtype=dtype)
     with pytest.raises(InvalidRequest, match=f"position 1, column 0 is out of range for {dtype}"):
         table.put([0, 1], [[0, 0], [-value, 0]])
@@ -143,7 +143,7 @@ def test_a_value_beyond_the_dtype_refuses_the_write(db, dtype, value):
     ids=str,
 )
 @pytest.mark.floats
-def test_r12_a_table_stays_finite(db, dtype, optimizer):
+def test_a_table_stays_finite(db, dtype, optimizer):
     table = make(db, dtype=dtype, optimizer=optimizer)
     for _ in range(2):
         table.update([0], [[1e20, 1]])
@@ -156,7 +156,7 @@ def test_r12_a_table_stays_finite(db, dtype, optimizer):
 
 
 @pytest.mark.floats
-def test_w1_ten_megabytes_each_way_in_one_step(db):
+def test_ten_megabytes_each_way_in_one_step(db):
     table = db.create_table("t", dim=128, num_rows=10_000, optimizer=Adagrad(lr=0.5))
     ids = np.arange(20_000) % 10_000
     assert table[ids].nbytes == 10_240_000
@@ -213,7 +213,7 @@ def test_versions_count_writes(db):
     ],
 )
 @pytest.mark.floats
-def test_a_write_is_whole(db, bad, error, message):
+def test_a_write_with_one_bad_op_changes_nothing(db, bad, error, message):
     a, b = make(db, name="A"), make(db, name="B")
     version = a.lookup([]).version
     with pytest.raises(error, match=message):

@@ -95,7 +95,7 @@ def test_plain_docker_compose_refuses_to_publish_a_port(deploy, variable):
     assert done.returncode and f"{variable} is set, so use make up" in done.stderr
 
 
-def test_the_tables_volume_is_not_composes_to_delete(deploy):
+def test_compose_cannot_delete_the_data_volume(deploy):
     assert compose_config(deploy)["volumes"]["data"] == {"name": "hotrows_data", "external": True}
 
 

@@ -198,17 +198,17 @@ def test_the_manual_has_every_value_and_its_examples_render():
         ({"shards": 3, "reshard": {"from": 3}}, "the old count .* both are 3"),
     ],
 )
-def test_bad_values_are_refused(values, message):
+def test_bad_values_are_rejected(values, message):
     done = template(values)
     assert done.returncode and re.search(message, done.stderr), done.stderr
 
 
 @pytest.mark.parametrize("release", ["7ads", "ads.eu", "a" * 45])
-def test_a_name_that_kubernetes_would_refuse_is_refused(release):
+def test_a_name_that_kubernetes_would_refuse_is_rejected(release):
     done = template(release=release)
     assert done.returncode and "choose another name" in done.stderr
 
 
-def test_a_kubernetes_without_the_ordinals_label_is_refused():
+def test_a_kubernetes_without_the_ordinals_label_is_rejected():
     done = template({}, "--kube-version", "1.27.9")
     assert done.returncode and "1.28" in done.stderr

@@ -259,7 +259,7 @@ def test_shards_do_not_start_on_the_volumes_of_a_reshard_that_failed(release):
     assert release.claims() == [f"data-of-2-{NAME}-{ordinal}" for ordinal in (0, 1)]
 
 
-def test_a_jobs_success_outlasts_neither_its_sources_nor_its_claims(release):
+def test_a_reshard_is_not_trusted_once_its_old_or_new_volumes_change(release):
     release.upgrade({"shards": 2})
     with release.connect() as db:
         make(db)

@@ -236,12 +236,12 @@ def test_it_says_what_the_host_lacks(host):
 
 
 @pytest.mark.parametrize("name", ["server.crt", "server.key"])
-def test_half_of_tls_is_refused(host, name):
+def test_an_incomplete_set_of_tls_files_is_rejected(host, name):
     host.add(name)
     assert "TLS needs" in refused(host)
 
 
-def test_an_empty_secret_is_refused(host):
+def test_an_empty_secret_is_rejected(host):
     host.add()
     (host.secrets / "token").touch()
     assert "token is empty" in refused(host)

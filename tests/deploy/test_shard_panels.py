@@ -21,7 +21,7 @@ def shown(prometheus, title, *labels):
 
 
 @pytest.mark.sleeps
-def test_they_show_each_shard_and_then_one_that_is_lost(tmp_path):
+def test_the_panels_show_each_shard_and_then_one_that_is_lost(tmp_path):
     need_tool("prometheus")
     with contextlib.ExitStack() as stack:
         options = "--device", "cpu", "--cluster", "ads", "--shard"

@@ -27,7 +27,7 @@ def trained(db, name, rows, *, dim, keyed=False, optimizer="SGD", **settings):
     return table.info()
 
 
-def test_bytes_a_row(local):
+def test_the_bytes_per_row_match_the_manual(local):
     for dtype, _, size in rows_under("`dtype`"):
         assert trained(local, dtype, 100, dim=64, dtype=dtype).row_bytes == 100 * int(size)
     assert trained(local, "padded", 100, dim=57, dtype="int8").row_bytes == 100 * (64 + 8)
@@ -37,7 +37,7 @@ def test_bytes_a_row(local):
 
 
 @pytest.mark.parametrize("example", rows_under("use"), ids=lambda example: example[0])
-def test_an_example(local, example):
+def test_each_example_size_matches_the_manual(local, example):
     _, millions, keys, dim, dtype, optimizer, placement, cache, gpu, host = example
     rows = int(millions.removesuffix("M")) * 10**6 // SCALE
     info = trained(

@@ -14,8 +14,8 @@ from hotrows._common.files import extension, sync_folder, to_path
 from hotrows._common.formatting import brief
 from hotrows._common.table_file import TableMetadata
 from hotrows._files import text
-from hotrows._files.binary.npy_sink import NpySink
-from hotrows._files.binary.safetensors_sink import SafetensorsSink
+from hotrows._files.binary.exported import SafetensorsSink
+from hotrows._files.binary.npy import NpySink
 from hotrows._files.optional_imports import require
 from hotrows._files.parquet.sink import ParquetSink
 from hotrows._files.sink import Sink

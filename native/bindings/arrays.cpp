@@ -1,7 +1,7 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/bindings.h"
-#include "wire/messages.h"
+#include "wire/request_parser.h"
 
 namespace hotrows::bindings {
 namespace {

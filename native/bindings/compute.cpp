@@ -1,8 +1,10 @@
 #include "base/format.h"
 #include "bindings/bindings.h"
 #include "engine/input_reads.h"
+#include "request/validate.h"
 #include "request/validate_shapes.h"
-#include "wire/messages.h"
+#include "wire/reply_writer.h"
+#include "wire/request_parser.h"
 
 namespace hotrows::bindings {
 namespace {

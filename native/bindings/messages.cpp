@@ -1,6 +1,7 @@
-#include "wire/messages.h"
 #include "base/errors.h"
 #include "bindings/bindings.h"
+#include "wire/reply_writer.h"
+#include "wire/request_parser.h"
 
 namespace hotrows::bindings {
 namespace {

@@ -4,7 +4,7 @@
 #include "base/stats.h"
 #include "bindings/bindings.h"
 #include "request/catalog.h"
-#include "wire/messages.h"
+#include "wire/reply_writer.h"
 
 namespace py = pybind11;
 

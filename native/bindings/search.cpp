@@ -4,7 +4,8 @@
 
 #include "base/errors.h"
 #include "bindings/bindings.h"
-#include "search/messages.h"
+#include "search/search.h"
+#include "wire/request_parser.h"
 
 namespace hotrows::bindings {
 namespace {

@@ -3,8 +3,7 @@
 #include "base/crc32c.h"
 #include "base/errors.h"
 #include "request/validate.h"
-#include "request/validate_shard.h"
-#include "wire/messages.h"
+#include "wire/request_parser.h"
 
 namespace hotrows {
 namespace {
@@ -26,12 +25,16 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Limits& limits)
       admission_({limits.max_queue,
                   std::max(kQueuedMessages * limits.max_message_bytes, kLeastQueueBytes)}),
       write_dedup_(limits.write_id_seconds),
-      probe_(*backend_),
       executor_(*backend_, write_dedup_, log_) {}
 
 std::optional<std::string> Engine::failure() try {
   if (auto cause = executor_.failure()) return cause;
-  probe_.run();
+  std::lock_guard lock(probe_mutex_);
+  if (!probe_memory_ && !(probe_memory_ = backend_->allocate_staging(128))) throw std::bad_alloc();
+  float* value = reinterpret_cast<float*>(probe_memory_.get());
+  *value = -1;
+  backend_->fill(value, 1, ++probe_count_);
+  if (*value != probe_count_) throw DeviceError("a kernel ended without writing its result");
   return std::nullopt;
 } catch (const DeviceError& error) {
   return error.what();

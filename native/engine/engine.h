@@ -3,7 +3,6 @@
 
 #include <unordered_map>
 
-#include "engine/device_probe.h"
 #include "executor/executor.h"
 #include "request/catalog.h"
 
@@ -81,7 +80,9 @@ class Engine {
   AdmissionControl admission_;
   WriteDedup write_dedup_;
   WriteLog log_;
-  DeviceProbe probe_;
+  std::mutex probe_mutex_;
+  Memory probe_memory_;  // Pinned, so that a full device still has room for it.
+  uint16_t probe_count_ = 0;
   const std::unique_ptr<Searcher> searcher_ = backend_->make_searcher();
   std::timed_mutex search_mutex_;
   std::atomic<uint64_t> misrouted_{0};

@@ -2,7 +2,8 @@
 
 #include "base/errors.h"
 #include "base/format.h"
-#include "wire/messages.h"
+#include "wire/reply_writer.h"
+#include "wire/request_parser.h"
 
 namespace hotrows::lanes {
 namespace {

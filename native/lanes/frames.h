@@ -5,11 +5,8 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <stdexcept>
-#include <string>
 
-#include "device/staging_pool.h"
+#include "memory/memory.h"
 #include "wire/protobuf.h"
 
 namespace hotrows::lanes {
@@ -60,54 +57,11 @@ struct ReplyHeader {
 };
 static_assert(sizeof(ReplyHeader) == 16);
 
-// Who may come in by a listening socket, and what they may send.
-struct ListenerConfig {
-  std::string greeting, key;
-  bool for_workers;
-  size_t largest_request;
-};
-
-// After one of these, nothing more on a connection can be made sense of.
-struct Malformed : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-struct WrongKey : std::runtime_error {
-  WrongKey() : std::runtime_error("it sent the wrong key") {}
-};
-
 struct Frame {
   RequestHeader header;
   Memory body;  // Pinned, for kRows.
 
   Bytes bytes() const { return {body.get(), header.size}; }
-};
-
-// Puts frames together from bytes as they arrive. It trusts none of them.
-class FrameReader {
- public:
-  FrameReader(const ListenerConfig& config, StagingPool& staging)
-      : config_(config), staging_(staging) {}
-
-  // Where the next bytes go: a body's own memory, or the rest of a head. Never empty.
-  std::span<std::byte> room();
-  // Takes note of bytes put in `room`, and returns the frame that they complete, unless that is the
-  // key. Throws Malformed, WrongKey, and what allocating does.
-  std::optional<Frame> filled(size_t count);
-
-  bool authenticated() const { return authenticated_; }
-  bool between_frames() const { return !filled_; }
-  // What the frame under way is holding.
-  size_t held_bytes() const { return frame_.body ? frame_.header.size : 0; }
-
- private:
-  void check_header() const;
-  void check_key(Bytes offered);
-
-  const ListenerConfig& config_;
-  StagingPool& staging_;
-  Frame frame_{};
-  size_t filled_ = 0;  // Of the head and then of the body.
-  bool authenticated_ = false;
 };
 
 }  // namespace hotrows::lanes

@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "device/ranking.h"
 #include "device/views.h"
 
 namespace hotrows {
@@ -102,8 +103,15 @@ struct RunRequest {
   Request reads;
 };
 
-// Refusals that the parser and the checker share.
-[[noreturn]] void reject_op_count();
-[[noreturn]] void reject_size(const char* what, double bytes, size_t limit);
+// As its sender put it.
+struct SearchRequest {
+  std::string table;
+  std::optional<Tensor> queries;
+  Request reads;  // In place of `queries`, one op. It names the client in either case.
+  int64_t k = 0;
+  Metric metric = Metric::kDot;
+  std::optional<Tensor> exclude, exclude_lengths;
+  uint64_t stamp = 0;
+};
 
 }  // namespace hotrows

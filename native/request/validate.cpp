@@ -6,7 +6,6 @@
 #include "base/format.h"
 #include "request/string_keys.h"
 #include "request/validate_shapes.h"
-#include "request/validate_shard.h"
 #include "request/validate_values.h"
 
 namespace hotrows {
@@ -172,6 +171,47 @@ size_t measure(const Request& request, size_t limit, Job& job) {
   return sent + returned;
 }
 
+[[noreturn]] void reject_key(const Op& op, uint32_t position, uint32_t owner) {
+  const Shard shard = op.table->settings().shard;
+  throw Misrouted(
+      concat("the key at position ", position, " belongs to shard ", owner, ", and this is shard ",
+             shard.index, " of ", shard.count),
+      {.advice = "give hotrows.connect the addresses of all the shards", .position = position});
+}
+
+// Throws Misrouted for a key of another shard.
+void check_key_ownership(const Op& op) {
+  const Shard shard = op.table->settings().shard;
+  for (uint32_t i = 0; i < op.selection.count; ++i) {
+    const uint32_t owner = shard.owner_of_key(op.seeds()[i]);
+    if (owner != shard.index && !op.is_padding_at(i)) reject_key(op, i, owner);
+  }
+}
+
+// The same for a dense table, whose ids have been checked for their range. It replaces them with
+// slots, and so also the selection's padding.
+void convert_ids_to_slots(Op& op, int64_t* ids) {
+  constexpr int64_t kAbsentPadding = -1, kOutOfRange = -2;
+  const Shard shard = op.table->settings().shard;
+  const uint64_t num_rows = op.table->settings().num_rows;
+  const Selection given = op.selection;
+  for (uint32_t i = 0; i < given.count; ++i) {
+    const uint64_t id = ids[i];
+    const int64_t slot = id < num_rows ? shard.slot_of(id) : kOutOfRange;
+    if (slot >= 0) {
+      ids[i] = slot;
+    } else if (given.is_padding(id)) {
+      ids[i] = kAbsentPadding;
+    } else if (slot == kOutOfRange) {
+      ids[i] = kOutOfRange;
+    } else {
+      reject_key(op, i, id % shard.count);
+    }
+  }
+  const uint64_t padding = given.padding;
+  op.selection.padding = padding < num_rows ? shard.slot_of(padding) : kAbsentPadding;
+}
+
 template <class T>
 std::vector<T> download(Backend& backend, const void* device, size_t count) {
   std::vector<T> copy(count);
@@ -223,6 +263,26 @@ void check_rows_fitted(const Op& op, Backend& backend) {
 }
 
 }  // namespace
+
+void reject_op_count() {
+  throw InvalidRequest(concat("the request is over the limit of ", kMaxOps, " ops; split it"));
+}
+
+void reject_size(const char* what, double bytes, size_t limit) {
+  throw InvalidRequest(
+      concat("the ", what, " takes ", format_bytes(bytes), ", over the limit of ",
+             format_bytes(limit), " by ", format_bytes(bytes - limit),
+             "; send fewer ids at a time, or raise the server's --max-message-mib. "
+             "load() and to_numpy() move whole tables of any size"));
+}
+
+void check_stamp(const Table& table, uint64_t stamp) {
+  if (!stamp || stamp == table.stamp) return;
+  throw Conflict(concat("table ", quote(table.name()), " has another stamp than the request's"),
+                 {.reason = "TABLE_REPLACED",
+                  .advice = "see GetTable, and send it again",
+                  .table = table.name()});
+}
 
 std::unique_ptr<Job> validate(Request request, const ValidationContext& context) {
   const size_t ops = request.ops.size();

@@ -2,6 +2,8 @@
 
 #include "base/errors.h"
 #include "base/format.h"
+#include "wire/fields.h"
+#include "wire/reply_writer.h"
 
 namespace hotrows {
 namespace {
@@ -10,6 +12,11 @@ namespace {
 constexpr uint32_t kSpareHits = 16;
 // The most ties whose outcome a search remembers, and the most strings in them.
 constexpr size_t kMostResolvedTies = 256, kMostResolvedStrings = size_t{1} << 20;
+
+template <class T>
+Output output_of(DType dtype, std::span<const int64_t> shape, const std::vector<T>& values) {
+  return {dtype, shape, values.data(), values.size() * sizeof(T)};
+}
 
 // Lets writes go on, however a search ends.
 struct Unpin {
@@ -29,6 +36,24 @@ Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_poin
     } catch (const Stale&) {  // The next try finds the tables of its own moment.
     }
   }
+}
+
+void write_neighbours(const Neighbours& found, protobuf::Writer& out) {
+  const int64_t shape[] = {found.queries, found.k};
+  out.fixed64(1, found.version);
+  if (found.key_dtype == DType::kString) {
+    out.message(2, [&] {
+      out.varint(1, static_cast<uint64_t>(DType::kString));
+      for (int64_t extent : shape) out.varint(2, extent);
+      for (size_t i = 0; i < found.texts.size(); ++i) {
+        out.bytes(kStringsField, found.texts[i].data(), found.texts[i].size());
+      }
+    });
+  } else {
+    write_tensor(2, output_of(found.key_dtype, shape, found.keys), out);
+  }
+  write_tensor(3, output_of(DType::kFloat32, shape, found.scores), out);
+  write_tensor(4, output_of(DType::kInt64, {shape, 1}, found.counts), out);
 }
 
 Neighbours Search::run() {

@@ -5,19 +5,9 @@
 
 #include "device/searcher.h"
 #include "engine/engine.h"
+#include "wire/protobuf.h"
 
 namespace hotrows {
-
-// As its sender put it.
-struct SearchRequest {
-  std::string table;
-  std::optional<Tensor> queries;
-  Request reads;  // In place of `queries`, one op. It names the client in either case.
-  int64_t k = 0;
-  Metric metric = Metric::kDot;
-  std::optional<Tensor> exclude, exclude_lengths;
-  uint64_t stamp = 0;
-};
 
 // `k` keys and scores for each query, of which the first of its count are real.
 struct Neighbours {
@@ -37,6 +27,9 @@ using Cancelled = std::function<bool()>;
 // Blocks, and starts again if a table is replaced meanwhile.
 Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_point deadline,
                   const Cancelled& cancelled);
+
+// A SearchReply.
+void write_neighbours(const Neighbours& found, protobuf::Writer& out);
 
 // One try at a search. It runs on its caller's thread, so that the Executor's is free for lookups.
 // The Executor reads its queries, and then keeps writes back until it ends.

@@ -5,7 +5,6 @@
 #include "base/format.h"
 #include "request/validate.h"
 #include "request/validate_shapes.h"
-#include "request/validate_shard.h"
 #include "request/validate_values.h"
 #include "search/search.h"
 

@@ -3,7 +3,7 @@
 // With HOTROWS_FUZZ_SEEDS naming a folder, first writes some valid inputs there.
 #include <fstream>
 
-#include "lanes/exchange.h"
+#include "lanes/connection.h"
 #include "support.h"
 
 namespace {

@@ -6,7 +6,8 @@
 
 #include "engine/engine.h"
 #include "lanes/frames.h"
-#include "search/messages.h"
+#include "search/search.h"
+#include "wire/request_parser.h"
 
 namespace hotrows::testing {
 

@@ -8,11 +8,11 @@ namespace {
 
 // An array as hotrows_server._local describes it: (address, dtype, shape, bytes, on the GPU).
 // The bytes of strings are a Tensor message.
-using Described = std::tuple<uintptr_t, int, std::vector<int64_t>, size_t, bool>;
+using ArrayDescription = std::tuple<uintptr_t, int, std::vector<int64_t>, size_t, bool>;
 
 std::optional<Tensor> tensor_of(py::handle described) {
   if (described.is_none()) return std::nullopt;
-  auto [address, dtype, shape, bytes, on_device] = described.cast<Described>();
+  auto [address, dtype, shape, bytes, on_device] = described.cast<ArrayDescription>();
   Tensor tensor;
   tensor.dtype = static_cast<DType>(dtype);
   tensor.shape = std::move(shape);
@@ -92,7 +92,7 @@ void bind_arrays(EngineClass& engine) {
   engine.def("run", run).def("draft", [](Engine& e, TableHandle& handle, const py::tuple& put) {
     Request request = request_of({put}, true);
     py::gil_scoped_release unlocked;
-    e.draft(std::move(request), handle.table);
+    e.write_draft(std::move(request), handle.table);
   });
 }
 

@@ -51,7 +51,7 @@ auto unlocked(Work work) {
   return work();
 }
 
-inline py::tuple plain_histogram(const Histogram& h) {
+inline py::tuple histogram_tuple(const Histogram& h) {
   return py::make_tuple(std::vector(h.bounds.begin(), h.bounds.end()), h.counts, h.sum);
 }
 

@@ -25,7 +25,7 @@ int read_axes(PyObject* tuple, dense::Axes& axes) {
 
 }  // namespace
 
-int generation() {
+int fork_count() {
   static int forks = 0;
   [[maybe_unused]] static const int status = pthread_atfork(nullptr, nullptr, [] { ++forks; });
   return forks;
@@ -35,7 +35,7 @@ int generation() {
 // back may hand it out again at once.
 Buffer::~Buffer() {
   if (!memory || !device->stream()) return;
-  if (born != generation()) memory.release();  // A child cannot use its parent's GPU.
+  if (forks_at_creation != fork_count()) memory.release();  // A child cannot use its parent's GPU.
   if (!memory || !shared()) return;
   std::optional<py::gil_scoped_release> unlocked;
   if (Py_IsInitialized() && PyGILState_Check()) unlocked.emplace();
@@ -46,7 +46,7 @@ Buffer::~Buffer() {
   }
 }
 
-std::pair<int64_t, int64_t> reach(const dense::View& view) {
+std::pair<int64_t, int64_t> offset_range(const dense::View& view) {
   int64_t lowest = 0, highest = 0;
   for (int axis = 0; axis < view.rank; ++axis) {
     (view.strides[axis] < 0 ? lowest : highest) += (view.shape[axis] - 1) * view.strides[axis];
@@ -76,7 +76,7 @@ dense::View Operands::view(py::handle described) {
   if (view.size() == 0) return view;
   // A kernel that strayed would take the GPU down, and all tables with it.
   const int64_t offset = integer(field(1)), width = size_of(view.dtype);
-  const auto [lowest, highest] = reach(view);
+  const auto [lowest, highest] = offset_range(view);
   if (offset + lowest < 0 || offset + highest >= static_cast<int64_t>(buffer.bytes) / width) {
     throw std::logic_error("a view reaches outside its buffer");
   }

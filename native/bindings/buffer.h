@@ -9,7 +9,7 @@
 namespace hotrows::bindings {
 
 // Counts the forks between the first process and this one.
-int generation();
+int fork_count();
 
 struct Buffer {
   ~Buffer();
@@ -21,7 +21,7 @@ struct Buffer {
   size_t bytes = 0;
   bool imported = false, read_only = false;
   std::atomic<bool> exported = false;
-  const int born = generation();
+  const int forks_at_creation = fork_count();
 };
 
 // The arrays of one op.
@@ -50,6 +50,6 @@ class Operands {
 };
 
 // The offsets of a view's lowest value and of its highest, from its first. It is not empty.
-std::pair<int64_t, int64_t> reach(const dense::View& view);
+std::pair<int64_t, int64_t> offset_range(const dense::View& view);
 
 }  // namespace hotrows::bindings

@@ -9,8 +9,8 @@
 namespace hotrows::bindings {
 namespace {
 
-InputReads check_reads(std::shared_ptr<Engine> engine, Request request, double timeout,
-                       bool may_defer) {
+InputReads validate_reads(std::shared_ptr<Engine> engine, Request request, double timeout,
+                          bool may_defer) {
   py::gil_scoped_release unlocked;
   return {std::move(engine), std::move(request), timeout, may_defer};
 }
@@ -47,8 +47,8 @@ protobuf::Bytes contents(const py::buffer& message) {
 // Returns a request's inputs, and its Reads if it has any. An input is None, or the number of a
 // read op, or a range of them, or (dtype, shape, values). `label` takes an input's place.
 template <class Parsed, class Label>
-py::tuple check_inputs(std::shared_ptr<Engine> engine, const py::buffer& message, Parsed& request,
-                       double timeout, Label label) {
+py::tuple validate_inputs(std::shared_ptr<Engine> engine, const py::buffer& message,
+                          Parsed& request, double timeout, Label label) {
   const protobuf::Bytes whole = contents(message);
   const size_t limit = engine->limits().max_message_bytes;
   py::list inputs;
@@ -77,8 +77,8 @@ py::tuple check_inputs(std::shared_ptr<Engine> engine, const py::buffer& message
   // They count against no client's share, as the work that they are for has its place already.
   std::optional<InputReads> reads;
   if (!request.reads.ops.empty())
-    reads =
-        check_reads(engine, std::move(request.reads), timeout, std::is_same_v<Parsed, RunRequest>);
+    reads = validate_reads(engine, std::move(request.reads), timeout,
+                           std::is_same_v<Parsed, RunRequest>);
   return py::make_tuple(inputs, std::move(reads));
 }
 
@@ -90,20 +90,21 @@ auto parse_with(Parse parse, const Engine& engine, const py::buffer& message) {
 }
 
 // Returns a ComputeRequest's Operator message, and then as `check_inputs`.
-py::tuple check_compute(std::shared_ptr<Engine> engine, const py::buffer& message, double timeout) {
+py::tuple validate_compute(std::shared_ptr<Engine> engine, const py::buffer& message,
+                           double timeout) {
   ComputeRequest request = parse_with(parse_compute, *engine, message);
-  const py::tuple checked = check_inputs(engine, message, request, timeout, std::identity());
-  return py::make_tuple(py::bytes(request.op), checked[0], checked[1]);
+  const py::tuple validated = validate_inputs(engine, message, request, timeout, std::identity());
+  return py::make_tuple(py::bytes(request.op), validated[0], validated[1]);
 }
 
 // Returns a RunModelRequest's model and its inputs' names, and then as `check_inputs`.
-py::tuple check_run(std::shared_ptr<Engine> engine, const py::buffer& message, double timeout) {
+py::tuple validate_run(std::shared_ptr<Engine> engine, const py::buffer& message, double timeout) {
   RunRequest request = parse_with(parse_run, *engine, message);
   const auto label = [&](size_t at) { return quote(request.names[at]); };
-  const py::tuple checked = check_inputs(engine, message, request, timeout, label);
+  const py::tuple validated = validate_inputs(engine, message, request, timeout, label);
   py::list names;
   for (std::string_view name : request.names) names.append(py::bytes(name));
-  return py::make_tuple(py::bytes(request.model), names, checked[0], checked[1]);
+  return py::make_tuple(py::bytes(request.model), names, validated[0], validated[1]);
 }
 
 // Each output is (dtype, shape, address, bytes).
@@ -146,15 +147,15 @@ void bind_compute(py::module_& module, EngineClass& engine) {
   });
   module.def("compute_reply", compute_reply);
   module.attr("MAX_INPUTS") = kMaxInputs;
-  engine.def("check_compute", check_compute)
-      .def("check_run", check_run)
+  engine.def("check_compute", validate_compute)
+      .def("check_run", validate_run)
       .def("check_reads",
            [](std::shared_ptr<Engine> e, const std::vector<py::tuple>& plans, double timeout,
               bool may_defer) {
              Request request = request_of(plans, false);
              for (OpRequest& op : request.ops)
                op.ids->scalar = op.kind == OpKind::kLookup && op.ids->shape.empty();
-             return check_reads(std::move(e), std::move(request), timeout, may_defer);
+             return validate_reads(std::move(e), std::move(request), timeout, may_defer);
            })
       .def("admit", [](std::shared_ptr<Engine> e, uint64_t client, size_t bytes) {
         return QueueSlotHandle{e, e->admission().acquire(client, bytes)};

@@ -50,10 +50,10 @@ std::shared_ptr<Buffer> allocate_staging(std::shared_ptr<Device> device,
 struct GraphHandle {
   std::shared_ptr<Device> device;
   std::unique_ptr<dense::Graph> graph;
-  const int born = generation();
+  const int forks_at_creation = fork_count();
 
   ~GraphHandle() {
-    if (born != generation()) graph.release();  // A child cannot use its parent's GPU.
+    if (forks_at_creation != fork_count()) graph.release();  // A child cannot use its parent's GPU.
   }
 };
 
@@ -76,14 +76,14 @@ std::unique_ptr<GraphHandle> capture(std::shared_ptr<Device> device, const py::f
 }
 
 // The view is compact, and the host has as many bytes at the address.
-template <bool kUp>
+template <bool kUpload>
 void transfer(Device& device, py::handle described, uintptr_t address) {
   Operands operands(device);
   const View view = operands.view(described);
   void* const host = reinterpret_cast<void*>(address);
   operands.run([&] {
-    kUp ? device.upload(view.data, host, view.bytes())
-        : device.download(host, view.data, view.bytes());
+    kUpload ? device.upload(view.data, host, view.bytes())
+            : device.download(host, view.data, view.bytes());
   });
 }
 
@@ -130,7 +130,7 @@ void rows(Device& device, py::handle out, py::handle in, py::handle listed, py::
 }
 
 template <class Op>
-bool attempt(Operands& operands, Op op) {
+bool run_if_supported(Operands& operands, Op op) {
   bool done = false;
   operands.run([&] { done = op(); });
   return done;
@@ -146,14 +146,14 @@ bool convolve(Device& device, py::handle out, py::handle x, py::handle w, Descri
   const dense::Convolution convolution{
       operands.view(out),           operands.view(x), operands.view(w),
       window_of(std::move(window)), groups,           tf32};
-  return attempt(operands, [&] { return device.convolve(convolution); });
+  return run_if_supported(operands, [&] { return device.convolve(convolution); });
 }
 
 bool pool(Device& device, int kind, py::handle out, py::handle x, DescribedWindow described) {
   Operands operands(device);
   const View result = operands.view(out), values = operands.view(x);
   const dense::Window window = window_of(std::move(described));
-  return attempt(operands, [&] {
+  return run_if_supported(operands, [&] {
     return device.pool(static_cast<dense::Pooling>(kind), result, values, window);
   });
 }
@@ -164,14 +164,14 @@ bool normalise(Device& device, const std::array<py::handle, 6>& arrays, double e
   const auto view = [&](int i) { return operands.view(arrays[i]); };
   const dense::Normalisation normalisation{view(0), view(1), view(2), view(3),
                                            view(4), view(5), epsilon, measures};
-  return attempt(operands, [&] { return device.normalise(normalisation); });
+  return run_if_supported(operands, [&] { return device.normalise(normalisation); });
 }
 
 bool activate(Device& device, int op, py::handle out, py::handle x) {
   Operands operands(device);
   const View result = operands.view(out), values = operands.view(x);
-  return attempt(operands,
-                 [&] { return device.activate(static_cast<dense::MapOp>(op), result, values); });
+  return run_if_supported(
+      operands, [&] { return device.activate(static_cast<dense::MapOp>(op), result, values); });
 }
 
 }  // namespace

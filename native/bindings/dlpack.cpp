@@ -9,16 +9,16 @@ namespace {
 constexpr int32_t kCpu = 1, kCuda = 2, kPinned = 3;
 constexpr uint64_t kReadOnly = 1, kCopied = 2;
 
-struct Type {
+struct DlDataType {
   uint8_t code, bits;
   uint16_t lanes;
-  bool operator==(const Type&) const = default;
+  bool operator==(const DlDataType&) const = default;
 };
 
 struct DlTensor {
   void* data;
   int32_t device_type, device_id, rank;
-  Type type;
+  DlDataType type;
   int64_t *shape, *strides;
   uint64_t byte_offset;
 };
@@ -39,7 +39,7 @@ struct Versioned {
   DlTensor tensor;
 };
 
-Type type_of(DType dtype) {
+DlDataType type_of(DType dtype) {
   const uint8_t code = dtype == DType::kBFloat16 ? 4
                        : dtype == DType::kBool   ? 6
                        : is_float(dtype)         ? 2
@@ -116,7 +116,7 @@ dense::View view_of(const DlTensor& tensor, bool on_gpu) {
 }
 
 template <class Managed>
-py::tuple borrow(std::shared_ptr<dense::Device> device, py::handle capsule) {
+py::tuple import_capsule(std::shared_ptr<dense::Device> device, py::handle capsule) {
   auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), Managed::kName));
   auto buffer = std::make_shared<Buffer>();
   if constexpr (std::is_same_v<Managed, Versioned>) {
@@ -125,7 +125,8 @@ py::tuple borrow(std::shared_ptr<dense::Device> device, py::handle capsule) {
     buffer->read_only = managed->flags & kReadOnly;
   }
   const dense::View view = view_of(managed->tensor, device->stream());
-  const auto [lowest, highest] = view.size() ? reach(view) : std::pair<int64_t, int64_t>(0, -1);
+  const auto [lowest, highest] =
+      view.size() ? offset_range(view) : std::pair<int64_t, int64_t>(0, -1);
   // An empty array may have no address, which would pass for a constant and never be given back.
   static std::byte nothing alignas(dense::kAlignment);
   std::byte* const start = view.size() ? view.data + lowest * size_of(view.dtype) : &nothing;
@@ -144,9 +145,10 @@ py::tuple borrow(std::shared_ptr<dense::Device> device, py::handle capsule) {
 }
 
 py::tuple from_dlpack(std::shared_ptr<dense::Device> device, py::handle capsule) {
-  if (PyCapsule_IsValid(capsule.ptr(), Versioned::kName)) return borrow<Versioned>(device, capsule);
+  if (PyCapsule_IsValid(capsule.ptr(), Versioned::kName))
+    return import_capsule<Versioned>(device, capsule);
   if (PyCapsule_IsValid(capsule.ptr(), Unversioned::kName))
-    return borrow<Unversioned>(device, capsule);
+    return import_capsule<Unversioned>(device, capsule);
   throw InvalidRequest("__dlpack__ did not return an unused DLPack capsule");
 }
 

@@ -35,14 +35,16 @@ void switch_tables(Engine& engine, const std::map<std::string, TableHandle*>& ha
   engine.executor().switch_tables(engine.catalog(), changes, version);
 }
 
-std::pair<size_t, size_t> plain(AdmissionControl::Load load) { return {load.jobs, load.bytes}; }
+std::pair<size_t, size_t> load_tuple(AdmissionControl::Load load) {
+  return {load.jobs, load.bytes};
+}
 
 py::dict stats(Engine& engine, bool writes) {
   const ExecutorStats stats = engine.executor().stats(writes ? JobKind::kWrite : JobKind::kRead);
   using namespace py::literals;
-  return py::dict("queue_seconds"_a = plain_histogram(stats.queue_seconds),
-                  "device_seconds"_a = plain_histogram(stats.device_seconds),
-                  "batch_requests"_a = plain_histogram(stats.batch_requests));
+  return py::dict("queue_seconds"_a = histogram_tuple(stats.queue_seconds),
+                  "device_seconds"_a = histogram_tuple(stats.device_seconds),
+                  "batch_requests"_a = histogram_tuple(stats.batch_requests));
 }
 
 }  // namespace
@@ -80,8 +82,10 @@ EngineClass bind_engine(py::module_& module) {
           "limit_memory",
           [](Engine& e, size_t limit, size_t taken) { e.backend().limit_memory(limit, taken); },
           Unlocked())
-      .def_property_readonly("queue_load", [](Engine& e) { return plain(e.admission().load()); })
-      .def_property_readonly("queue_limit", [](Engine& e) { return plain(e.admission().limit()); })
+      .def_property_readonly("queue_load",
+                             [](Engine& e) { return load_tuple(e.admission().load()); })
+      .def_property_readonly("queue_limit",
+                             [](Engine& e) { return load_tuple(e.admission().limit()); })
       .def("failure", &Engine::failure, Unlocked())
       .def("stats", stats, "writes"_a)
       .def("make_table", make_table)

@@ -7,17 +7,17 @@ namespace {
 
 struct LaneServerHandle {
   std::shared_ptr<Engine> engine;
-  std::unique_ptr<lanes::LaneServer> open;  // Changed under the GIL, which a scrape holds.
-  std::vector<lanes::LaneCounters> last_counts = {};
+  std::unique_ptr<lanes::LaneServer> server;  // Changed under the GIL, which a scrape holds.
+  std::vector<lanes::LaneCounters> last_counters = {};
 
   lanes::LaneServer& get() const {
-    if (!open) throw std::logic_error("the lanes are closed");
-    return *open;
+    if (!server) throw std::logic_error("the lanes are closed");
+    return *server;
   }
 
   void close() {
-    if (open) last_counts = open->counters();
-    std::unique_ptr closing = std::move(open);
+    if (server) last_counters = server->counters();
+    std::unique_ptr closing = std::move(server);
     py::gil_scoped_release unlocked;
     closing.reset();
   }
@@ -25,16 +25,16 @@ struct LaneServerHandle {
   py::list counters() const {
     using namespace py::literals;
     py::list threads;
-    for (const lanes::LaneCounters& counters : open ? open->counters() : last_counts) {
+    for (const lanes::LaneCounters& counters : server ? server->counters() : last_counters) {
       py::dict durations, disconnects;
       for (size_t op = 0; op < kOpLabels.size(); ++op) {
-        durations[kOpLabels[op]] = plain_histogram(counters.durations[op]);
+        durations[kOpLabels[op]] = histogram_tuple(counters.durations[op]);
       }
-      for (const auto& [reason, cut] : counters.disconnects) {
-        disconnects[reason.c_str()] = py::make_tuple(cut.count, cut.last);
+      for (const auto& [reason, entry] : counters.disconnects) {
+        disconnects[reason.c_str()] = py::make_tuple(entry.count, entry.last);
       }
       threads.append(py::dict("durations"_a = durations,
-                              "sends"_a = plain_histogram(counters.sends),
+                              "sends"_a = histogram_tuple(counters.sends),
                               "errors"_a = counters.errors, "cuts"_a = disconnects,
                               "too_large"_a = counters.too_large));
     }
@@ -55,9 +55,9 @@ py::tuple unfilled_bytes(size_t size) {
 void bind_lanes(py::module_& module) {
   using namespace py::literals;
   py::class_<LaneServerHandle>(module, "Lanes")
-      .def(py::init([](std::shared_ptr<Engine> engine, size_t threads, size_t most_lanes,
+      .def(py::init([](std::shared_ptr<Engine> engine, size_t threads, size_t max_lanes,
                        double send_seconds) {
-             const lanes::LaneOptions options{threads, most_lanes, send_seconds};
+             const lanes::LaneOptions options{threads, max_lanes, send_seconds};
              return LaneServerHandle{engine, std::make_unique<lanes::LaneServer>(*engine, options)};
            }),
            "engine"_a, "threads"_a, "most_lanes"_a, "send_seconds"_a)
@@ -73,7 +73,7 @@ void bind_lanes(py::module_& module) {
       .def("close", &LaneServerHandle::close)
       .def("counts", &LaneServerHandle::counters)
       .def_property_readonly("client_lanes", [](LaneServerHandle& handle) {
-        return handle.open ? handle.open->client_lanes() : 0;
+        return handle.server ? handle.server->client_lanes() : 0;
       });
   module.def("unfilled_bytes", unfilled_bytes);
   module.attr("LANE_FORMAT") = lanes::kFormat;

@@ -35,13 +35,13 @@ class JobHandle {
   bool watch() const { return engine_->executor().watch(*share(), engine_->finished_fd()); }
 
   // None if the job is not done, or if its reply takes more than `most` bytes.
-  py::object reply(size_t most) const {
+  py::object reply(size_t max_bytes) const {
     const auto job = share();
     if (!job->done) return py::none();
     engine_->collect(*job);
     protobuf::Writer counter;
     write_reply(*job, stream_id_, counter);
-    if (counter.size() > most) return py::none();
+    if (counter.size() > max_bytes) return py::none();
     py::bytes reply(nullptr, counter.size());
     protobuf::Writer out(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(reply.ptr())));
     {
@@ -161,19 +161,19 @@ uint64_t write(Engine& engine, const py::bytes& message, double timeout, bool un
 }
 
 void replay(Engine& engine, const std::vector<std::pair<uint64_t, py::bytes>>& records,
-            const std::unordered_map<std::string, uint64_t>& since, int log_format) {
+            const std::unordered_map<std::string, uint64_t>& restored_at, int log_format) {
   std::vector<std::pair<uint64_t, protobuf::Bytes>> spans;
   for (const auto& [version, message] : records) spans.emplace_back(version, bytes_of(message));
   py::gil_scoped_release unlocked;
-  engine.replay(spans, since, log_format);
+  engine.replay(spans, restored_at, log_format);
 }
 
-void submit(Engine& engine, const std::vector<JobHandle*>& handles, double patience) {
+void submit(Engine& engine, const std::vector<JobHandle*>& handles, double time_budget) {
   std::vector<Job*> jobs;
   for (JobHandle* handle : handles) jobs.push_back(handle->for_submission());
   py::gil_scoped_release unlocked;
-  engine.executor().submit(
-      jobs, std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(patience)));
+  engine.executor().submit(jobs, std::chrono::duration_cast<Clock::duration>(
+                                     std::chrono::duration<double>(time_budget)));
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("check_name", hotrows::check_name);
   module.def("refuse_table", [](const std::string& name) { hotrows::throw_table_not_found(name); });
   module.attr("HEADROOM_BYTES") = hotrows::kHeadroom;
-  module.attr("MOST_WRITE_IDS") = hotrows::WriteDedup::kMostIds;
+  module.attr("MOST_WRITE_IDS") = hotrows::WriteDedup::kMaxWriteIds;
   module.attr("SECONDS_BOUNDS") = hotrows::kSecondsBounds;
   auto table = hotrows::bindings::bind_tables(module);
   auto engine = hotrows::bindings::bind_engine(module);

@@ -80,14 +80,14 @@ bool on_main_thread() {
 Neighbours search_until_interrupted(Engine& engine, const SearchRequest& request,
                                     Clock::time_point deadline) {
   // Each look takes the GIL, which a busy thread keeps for 5 ms.
-  constexpr std::chrono::milliseconds kBetweenLooks(100);
+  constexpr std::chrono::milliseconds kSignalCheckInterval(100);
   while (true) {
     bool interrupted = false;
-    auto looked = Clock::now();
+    auto last_check = Clock::now();
     const Cancelled cancelled = [&] {
-      if (interrupted || Clock::now() - looked < kBetweenLooks) return interrupted;
+      if (interrupted || Clock::now() - last_check < kSignalCheckInterval) return interrupted;
       const py::gil_scoped_acquire locked;
-      looked = Clock::now();
+      last_check = Clock::now();
       return interrupted = PyOS_InterruptOccurred();
     };
     try {
@@ -108,15 +108,15 @@ Neighbours search_until_interrupted(Engine& engine, const SearchRequest& request
 py::tuple search_arrays(Engine& engine, const std::vector<py::tuple>& plans, int64_t k, int metric,
                         double timeout) {
   Request reads = request_of(plans, false);
-  OpRequest carrier = std::move(reads.ops.at(0));
+  OpRequest arrays = std::move(reads.ops.at(0));
   reads.ops.erase(reads.ops.begin());
-  const SearchRequest request{.table = std::move(carrier.table),
-                              .queries = std::move(carrier.values),
+  const SearchRequest request{.table = std::move(arrays.table),
+                              .queries = std::move(arrays.values),
                               .reads = std::move(reads),
                               .k = k,
                               .metric = static_cast<Metric>(metric),
-                              .exclude = std::move(carrier.ids),
-                              .exclude_lengths = std::move(carrier.lengths)};
+                              .exclude = std::move(arrays.ids),
+                              .exclude_lengths = std::move(arrays.lengths)};
   const auto deadline = deadline_after(timeout);
   const Neighbours found =
       on_main_thread()

@@ -73,20 +73,20 @@ py::tuple keys_in(const Flat<uint8_t>& index, size_t slots_used) {
 
 // Returns their bytes, where each ends and, if they are sorted, where each was. Making strings of
 // them all would hold the GIL.
-py::tuple texts_of(const TableHandle&, const Flat<int64_t>& keys, bool sorted) {
+py::tuple strings_of(const TableHandle&, const Flat<int64_t>& keys, bool sorted) {
   const auto wanted = span_of(keys);
   StringList texts = unlocked([&] {
     StringList all;
     for (int64_t key : wanted) all.add(KeyDictionary::text_of(key));
     return all;
   });
-  auto order = unlocked([&] { return sorted ? sort_texts(texts) : std::vector<uint32_t>(); });
+  auto order = unlocked([&] { return sorted ? sort_strings(texts) : std::vector<uint32_t>(); });
   auto [bytes, ends] = std::move(texts).release();
   return py::make_tuple(array_of<uint8_t>(std::move(bytes)), array_of<int64_t>(std::move(ends)),
                         array_of<uint32_t>(std::move(order)));
 }
 
-void make_room(const TableHandle& handle, uint64_t keys, bool state) {
+void reserve_capacity(const TableHandle& handle, uint64_t keys, bool state) {
   Table& table = *handle.table;
   try {
     table.stage({keys, state}, /*overallocate=*/false);
@@ -145,11 +145,11 @@ void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table)
   module.def("keys_in", keys_in);
   engine.def("host_array", host_array).def("download", download_all);
   table.def("extent", extent)
-      .def("texts_of", texts_of)
+      .def("texts_of", strings_of)
       .def(
           "keep_texts", [](TableHandle& t, bool keep) { t.table->dictionary().keep_erased(keep); },
           Unlocked())
-      .def("make_room", make_room, Unlocked())
+      .def("make_room", reserve_capacity, Unlocked())
       .def("set_steps", [](TableHandle& t, uint64_t steps) { t.table->set_steps(steps); })
       .def("upload",
            [](TableHandle& t, int part, size_t at, const Flat<uint8_t>& from) {
@@ -173,8 +173,8 @@ void bind_log(EngineClass& engine) {
   engine
       .def(
           "open_log",
-          [](Engine& e, int directory, std::string name, int fd, bool eager) {
-            e.log().open(directory, std::move(name), fd, eager);
+          [](Engine& e, int directory, std::string name, int fd, bool sync_each_append) {
+            e.log().open(directory, std::move(name), fd, sync_each_append);
           },
           Unlocked())
       .def(
@@ -187,13 +187,13 @@ void bind_log(EngineClass& engine) {
           "refuse_writes",
           [](Engine& e, std::optional<std::string> cause) { e.log().reject(std::move(cause)); },
           Unlocked())
-      .def_property_readonly("logging", [](Engine& e) { return e.log().on(); })
+      .def_property_readonly("logging", [](Engine& e) { return e.log().enabled(); })
       .def_property_readonly("log_size", [](Engine& e) { return e.log().size(); })
-      .def_property_readonly("log_lost", [](Engine& e) { return e.log().lost(); })
+      .def_property_readonly("log_lost", [](Engine& e) { return e.log().sync_failed(); })
       .def("log_stats",
            [](Engine& e) {
              const WriteLogStats stats = e.log().stats();
-             return py::make_tuple(plain_histogram(stats.flush_seconds), stats.bytes, stats.records,
+             return py::make_tuple(histogram_tuple(stats.flush_seconds), stats.bytes, stats.records,
                                    stats.errors);
            })
       .def("save_ledger",

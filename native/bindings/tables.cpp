@@ -3,7 +3,7 @@
 namespace hotrows::bindings {
 namespace {
 
-py::dict counts(const TableHandle& handle) {
+py::dict counters(const TableHandle& handle) {
   using namespace py::literals;
   const Table& table = *handle.table;
   const TableCounters& c = table.counts();
@@ -76,7 +76,7 @@ TableClass bind_tables(py::module_& module) {
       .def_property(
           "made_at", [](TableHandle& handle) { return handle.table->created_at; },
           [](TableHandle& handle, uint64_t version) { handle.table->created_at = version; })
-      .def("counts", counts)
+      .def("counts", counters)
       .def("use_slots", [](TableHandle& handle, uint64_t count) { handle.table->use_slots(count); })
       .def("rows_by_op", rows_by_op)
       .def("freeze", [](TableHandle& handle, bool frozen) { handle.table->frozen = frozen; });

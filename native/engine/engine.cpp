@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 constexpr auto kBlockingTimeBudget = 2ms;
 // The queue holds this many of the largest messages, and never less than a default server's.
 constexpr size_t kQueuedMessages = 4;
-constexpr size_t kLeastQueueBytes = size_t{1} << 30;
+constexpr size_t kMinQueueBytes = size_t{1} << 30;
 
 }  // namespace
 
@@ -22,8 +22,8 @@ Engine::Engine(std::unique_ptr<Backend> backend, const Limits& limits)
     : backend_(std::move(backend)),
       limits_(limits),
       staging_(*backend_),
-      admission_({limits.max_queue,
-                  std::max(kQueuedMessages * limits.max_message_bytes, kLeastQueueBytes)}),
+      admission_(
+          {limits.max_queue, std::max(kQueuedMessages * limits.max_message_bytes, kMinQueueBytes)}),
       write_dedup_(limits.write_id_seconds),
       executor_(*backend_, write_dedup_, log_) {}
 
@@ -50,17 +50,17 @@ std::unique_ptr<Job> Engine::validate(Request request, double timeout) try {
   const bool may_be_old = id && id->kind == WriteIdKind::kNamed && !(id->retry && request.digest);
   const auto newest = may_be_old ? catalog_.newest_table(request) : NewestTable{};
   if (const auto version = id ? write_dedup_.find_applied(*id, newest) : std::nullopt) {
-    auto repeat = std::make_unique<Job>();
-    repeat->kind = JobKind::kWrite;
-    repeat->duplicate_of = version;
-    return repeat;
+    auto duplicate = std::make_unique<Job>();
+    duplicate->kind = JobKind::kWrite;
+    duplicate->duplicate_of = version;
+    return duplicate;
   }
   if (request.ops.size() > kMaxOps) reject_op_count();
   const ValidationContext context{catalog_.find(request), request.unbounded ? nullptr : &admission_,
                                   staging_,
                                   request.unbounded ? SIZE_MAX : limits_.max_message_bytes};
   const auto message = request.message;
-  const bool logged = request.writes && log_.on();
+  const bool logged = request.writes && log_.enabled();
   if (logged && !message.data()) throw std::logic_error("a write has no message to log");
   auto job = hotrows::validate(std::move(request), context);
   if (logged) {
@@ -141,7 +141,7 @@ uint64_t Engine::begin_write_barrier(double timeout) {
   return barrier.version;
 }
 
-void Engine::draft(Request request, std::shared_ptr<Table> table) {
+void Engine::write_draft(Request request, std::shared_ptr<Table> table) {
   const auto job =
       hotrows::validate(std::move(request), {{std::move(table)}, nullptr, staging_, SIZE_MAX});
   job->fills_draft = true;
@@ -149,7 +149,7 @@ void Engine::draft(Request request, std::shared_ptr<Table> table) {
 }
 
 void Engine::replay(std::span<const std::pair<uint64_t, std::span<const std::byte>>> records,
-                    const std::unordered_map<std::string, uint64_t>& since, int log_format) {
+                    const std::unordered_map<std::string, uint64_t>& restored_at, int log_format) {
   std::vector<std::unique_ptr<Job>> owned;
   std::vector<Job*> jobs;
   for (const auto& [version, message] : records) {
@@ -158,8 +158,8 @@ void Engine::replay(std::span<const std::pair<uint64_t, std::span<const std::byt
     auto id = WriteId::of(request);
     if (id && log_format == 1) id->kind = WriteIdKind::kFormat1;
     std::erase_if(request.ops, [&, version = version](const OpRequest& op) {
-      const auto restored = since.find(op.table);
-      return restored == since.end() || restored->second >= version;
+      const auto restored = restored_at.find(op.table);
+      return restored == restored_at.end() || restored->second >= version;
     });
     for (OpRequest& op : request.ops) op.stamp = 0;  // It was checked when it was logged.
     const ValidationContext context{catalog_.find(request), nullptr, staging_, SIZE_MAX};

@@ -63,11 +63,11 @@ class Engine {
   void run(Job& job, std::span<const Destination> destinations = {});
 
   // Runs a write of one op on a table that is not listed yet. It has no version, and is not logged.
-  void draft(Request request, std::shared_ptr<Table> table);
+  void write_draft(Request request, std::shared_ptr<Table> table);
   // Applies logged writes, each under its version. `since` has the version at which each table was
   // restored: its earlier ops are left out, as are those on a table that is gone.
   void replay(std::span<const std::pair<uint64_t, std::span<const std::byte>>> records,
-              const std::unordered_map<std::string, uint64_t>& since, int log_format);
+              const std::unordered_map<std::string, uint64_t>& restored_at, int log_format);
   // Returns once earlier writes have applied. Later ones wait for the Executor's
   // `end_write_barrier`.
   uint64_t begin_write_barrier(double timeout);

@@ -10,7 +10,7 @@ namespace hotrows {
 InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double timeout,
                        bool may_defer)
     : engine_(std::move(engine)), request_(std::move(request)), deadline_(deadline_after(timeout)) {
-  constexpr size_t kDeferredFrom = size_t{256} << 10;  // Below it, a second look costs more.
+  constexpr size_t kMinDeferredBytes = size_t{256} << 10;  // Below it, a second look costs more.
   request_.rows_on_device = true;
   // To the engine, a single id is a list of one.
   std::vector<bool> single;
@@ -20,9 +20,9 @@ InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double t
     single.push_back(op.ids && std::exchange(op.ids->scalar, false));
     id_bytes += op.ids && !op.ids->on_device ? op.ids->data.size() : 0;
   }
-  if (!(may_defer && id_bytes >= kDeferredFrom && validate_shapes_only())) {
+  if (!(may_defer && id_bytes >= kMinDeferredBytes && validate_shapes_only())) {
     job_ = engine_->validate(std::move(request_), timeout);
-    for (const Op& op : job_->ops) note(op);
+    for (const Op& op : job_->ops) add_result(op);
   }
   for (size_t i = 0; i < single.size(); ++i) {
     std::vector<int64_t>& shape = results_[i].shape;
@@ -30,7 +30,7 @@ InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double t
   }
 }
 
-void InputReads::note(const Op& op) {
+void InputReads::add_result(const Op& op) {
   results_.push_back({op.table, op.shape, op.dtype});
   work_ += op.work();
 }
@@ -41,7 +41,7 @@ bool InputReads::validate_shapes_only() try {
   const auto tables = engine_->catalog().find(request_);
   for (size_t i = 0; i < tables.size(); ++i) {
     OpRequest copy = request_.ops[i];  // A check changes it.
-    note(validate_shapes(copy, tables[i]));
+    add_result(validate_shapes(copy, tables[i]));
   }
   return true;
 } catch (const InvalidRequest&) {
@@ -51,7 +51,8 @@ bool InputReads::validate_shapes_only() try {
 }
 
 bool InputReads::stale() const {
-  return std::ranges::any_of(results_, [](const Result& of) { return of.table->retired.load(); });
+  return std::ranges::any_of(results_,
+                             [](const Result& result) { return result.table->retired.load(); });
 }
 
 uint64_t InputReads::run(std::span<const uintptr_t> addresses) {

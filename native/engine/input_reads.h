@@ -31,7 +31,7 @@ class InputReads {
   void close();
 
  private:
-  void note(const Op& op);
+  void add_result(const Op& op);
   bool validate_shapes_only();
 
   std::shared_ptr<Engine> engine_;

@@ -14,7 +14,7 @@ namespace {
 // Memory is pinned and copied in pieces, so that lookups get their share of the driver and the bus.
 // No copy may span two pieces that were pinned apart.
 constexpr size_t kChunk = size_t{16} << 20;
-constexpr size_t kMostThreads = 8;
+constexpr size_t kMaxThreads = 8;
 
 // Several threads map it, since Linux clears pages far slower than a GPU fills them.
 class MappedChunks {
@@ -30,7 +30,7 @@ class MappedChunks {
   // Null if some piece cannot be had.
   std::byte* map() {
     const size_t count =
-        std::clamp<size_t>(std::thread::hardware_concurrency() / 2, 1, kMostThreads);
+        std::clamp<size_t>(std::thread::hardware_concurrency() / 2, 1, kMaxThreads);
     std::atomic<size_t> next{0};
     std::vector<std::jthread> threads;
     while (threads.size() < count) {
@@ -130,13 +130,13 @@ std::pair<std::vector<int64_t>, std::vector<uint32_t>> list_keys(std::span<const
   return {std::move(keys), std::move(slots)};
 }
 
-std::vector<uint32_t> sort_texts(StringList& texts) {
-  std::vector<uint32_t> order(texts.size());
+std::vector<uint32_t> sort_strings(StringList& strings) {
+  std::vector<uint32_t> order(strings.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](uint32_t i) { return texts[i]; });
+  std::ranges::sort(order, {}, [&](uint32_t i) { return strings[i]; });
   StringList sorted;
-  for (uint32_t i : order) sorted.add(texts[i]);
-  texts = std::move(sorted);
+  for (uint32_t i : order) sorted.add(strings[i]);
+  strings = std::move(sorted);
   return order;
 }
 
@@ -146,13 +146,13 @@ void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys) 
   }
   if (keys.empty()) return;
   // To `rehash`, any list of cells is an index.
-  const size_t most = std::min(keys.size(), kChunk / sizeof(IndexCell));
+  const size_t chunk_keys = std::min(keys.size(), kChunk / sizeof(IndexCell));
   const Memory block =
-      backend.require_staging((most * sizeof(IndexCell) + 127) / 128 * 128,
+      backend.require_staging((chunk_keys * sizeof(IndexCell) + 127) / 128 * 128,
                               "placing a table's keys", "drop a table that is in host memory");
   IndexView listed{.cells = reinterpret_cast<IndexCell*>(block.get())};
-  for (size_t at = 0; at < keys.size(); at += most) {
-    listed.cell_count = std::min(most, keys.size() - at);
+  for (size_t at = 0; at < keys.size(); at += chunk_keys) {
+    listed.cell_count = std::min(chunk_keys, keys.size() - at);
     for (size_t i = 0; i < listed.cell_count; ++i) {
       listed.cells[i] = {keys[at + i], static_cast<uint32_t>(at + i + 1), 0};
     }
@@ -165,24 +165,24 @@ void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys) 
 
 void insert_strings(Backend& backend, Table& table, std::string_view bytes,
                     std::span<const int64_t> ends) {
-  constexpr size_t kAtOnce = 1 << 16;
+  constexpr size_t kStringsPerChunk = 1 << 16;
   std::vector<int64_t> keys(ends.size(), KeyDictionary::kAbsent);
-  for (size_t first = 0; first < ends.size(); first += kAtOnce) {
-    StringList texts;
+  for (size_t first = 0; first < ends.size(); first += kStringsPerChunk) {
+    StringList strings;
     std::vector<int64_t> hashes;
-    for (size_t i = first; i < std::min(first + kAtOnce, ends.size()); ++i) {
+    for (size_t i = first; i < std::min(first + kStringsPerChunk, ends.size()); ++i) {
       const size_t start = i ? ends[i - 1] : 0;
-      texts.add(bytes.substr(start, ends[i] - start));
-      hashes.push_back(hash_of_key(texts[i - first], i));
+      strings.add(bytes.substr(start, ends[i] - start));
+      hashes.push_back(hash_of_key(strings[i - first], i));
     }
     std::vector<uint32_t> added;
-    table.dictionary().add(texts, hashes.data(), &keys[first], added);
-    if (added.size() == texts.size()) continue;
-    size_t repeat = 0;
-    while (repeat < added.size() && added[repeat] == repeat) ++repeat;
-    throw InvalidRequest(
-        concat("key ", quote(texts[repeat]), " at position ", first + repeat, " comes twice"),
-        {.table = table.name(), .position = first + repeat});
+    table.dictionary().add(strings, hashes.data(), &keys[first], added);
+    if (added.size() == strings.size()) continue;
+    size_t duplicate = 0;
+    while (duplicate < added.size() && added[duplicate] == duplicate) ++duplicate;
+    throw InvalidRequest(concat("key ", quote(strings[duplicate]), " at position ",
+                                first + duplicate, " comes twice"),
+                         {.table = table.name(), .position = first + duplicate});
   }
   insert_keys(backend, table, keys);
 }

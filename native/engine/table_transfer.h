@@ -20,7 +20,7 @@ void upload(Backend& backend, const Table& table, TablePart part, size_t at,
 std::pair<std::vector<int64_t>, std::vector<uint32_t>> list_keys(std::span<const IndexCell> cells,
                                                                  size_t slots_used);
 // Puts the texts in order, and returns where each was.
-std::vector<uint32_t> sort_texts(StringList& texts);
+std::vector<uint32_t> sort_strings(StringList& strings);
 
 // Gives slot i to key i, in an empty table that has room. The keys must be distinct.
 void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys);

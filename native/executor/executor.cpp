@@ -17,7 +17,7 @@ constexpr size_t kReadBatchWork = size_t{8} << 20;
 // A read that has run this long lets others pass the write that waits for it.
 constexpr auto kLongRead = 500us;
 // The thread spins this long after anything moved, then polls with naps between.
-constexpr auto kSpin = 500us;
+constexpr auto kSpinTime = 500us;
 constexpr auto kPollInterval = 50us;
 
 double seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
@@ -47,7 +47,7 @@ Executor::~Executor() {
     std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  work_.notify_one();
+  work_available_.notify_one();
   thread_.join();
 }
 
@@ -60,8 +60,8 @@ void Executor::submit(std::span<Job* const> jobs, Clock::duration time_budget) {
     if (job->duplicate_of) {
       job->version = *job->duplicate_of;
       finish(*job);
-    } else if (broken_) {
-      fail(*job, broken_);
+    } else if (device_error_) {
+      fail(*job, device_error_);
     } else if (!fail_if_stale(*job)) {
       (job->kind == JobKind::kRead ? read_queue_ : write_queue_).push_back(job);
       (job->kind == JobKind::kRead ? reads_queued_ : writes_queued_) = true;
@@ -87,7 +87,7 @@ void Executor::drive(std::unique_lock<std::mutex>& lock, std::span<Job* const> j
   } while (!std::ranges::all_of(jobs, done) && Clock::now() < until);
   lock.lock();
   driven_ = false;
-  if (busy()) work_.notify_one();
+  if (busy()) work_available_.notify_one();
 }
 
 void Executor::wait(Job& job) {
@@ -95,7 +95,7 @@ void Executor::wait(Job& job) {
   if (done()) return;
   // The driver drops a job that outstays its deadline in the queue.
   std::unique_lock lock(mutex_);
-  finished_.wait(lock, done);
+  job_finished_.wait(lock, done);
 }
 
 void Executor::withdraw(Job& job) {
@@ -118,13 +118,13 @@ bool Executor::watch(Job& job, int event_fd) {
 void Executor::end_write_barrier() {
   std::lock_guard lock(mutex_);
   barrier_active_ = false;
-  work_.notify_one();
+  work_available_.notify_one();
 }
 
 void Executor::unpin(Job& job) {
   if (!std::exchange(job.pinned, false)) return;
   --pins_;
-  if (busy()) work_.notify_one();  // If that is missed, the thread's nap soon ends.
+  if (busy()) work_available_.notify_one();  // If that is missed, the thread's nap soon ends.
 }
 
 std::vector<std::shared_ptr<Table>> Executor::lease_tables(const Catalog& catalog,
@@ -133,7 +133,7 @@ std::vector<std::shared_ptr<Table>> Executor::lease_tables(const Catalog& catalo
   const auto end_lease = [this](const Table* table) {
     std::lock_guard lock(mutex_);
     leased_.erase(std::ranges::find(leased_, table));
-    returned_.notify_all();
+    lease_ended_.notify_all();
   };
   leases.reserve(leases.size() + request.ops.size());
   std::lock_guard lock(mutex_);
@@ -155,7 +155,7 @@ void Executor::switch_tables(Catalog& catalog, TableChanges& changes, uint64_t v
   const auto leased = [&](const auto& old) {
     return std::ranges::count(leased_, old.second.get()) > 0;
   };
-  returned_.wait(lock, [&] { return std::ranges::none_of(changes, leased); });
+  lease_ended_.wait(lock, [&] { return std::ranges::none_of(changes, leased); });
 }
 
 ExecutorStats Executor::stats(JobKind kind) const {
@@ -173,7 +173,7 @@ void Executor::run() {
   auto moved = Clock::now();
   while (true) {
     if (!busy() || driven_) {
-      work_.wait(lock, [&] { return stopping_ || (busy() && !driven_); });
+      work_available_.wait(lock, [&] { return stopping_ || (busy() && !driven_); });
       moved = Clock::now();
     }
     if (stopping_ && !refills_due_) return;
@@ -185,12 +185,12 @@ void Executor::run() {
       } else {
         std::this_thread::yield();  // On few cores, the work may be waiting for this one.
       }
-    } while (busy() && Clock::now() - moved < kSpin);
+    } while (busy() && Clock::now() - moved < kSpinTime);
     lock.lock();
     driven_ = false;
     drop_expired(read_queue_);
     drop_expired(write_queue_);
-    if (busy()) work_.wait_for(lock, kPollInterval);
+    if (busy()) work_available_.wait_for(lock, kPollInterval);
   }
 }
 
@@ -236,7 +236,7 @@ void Executor::end_refills() {
 }
 
 bool Executor::reads_may_start() const {
-  if (phase_ != Phase::kWaiting) return phase_ != Phase::kApplying;
+  if (phase_ != Phase::kWaitingForReads) return phase_ != Phase::kApplying;
   // Only reads from before the wait count, so the write's turn does come.
   const auto latest = std::min(waiting_since_, Clock::now() - kLongRead);
   return std::ranges::any_of(
@@ -245,7 +245,7 @@ bool Executor::reads_may_start() const {
 
 // A batch that has left the queue may be logged, and then cannot time out, so it never meets a pin.
 bool Executor::searches_may_start() const {
-  return !writes_next_ && (phase_ == Phase::kIdle || phase_ == Phase::kCleaningUp);
+  return !write_waits_for_pin_ && (phase_ == Phase::kIdle || phase_ == Phase::kCleaningUp);
 }
 
 bool Executor::launch_reads() {
@@ -260,10 +260,10 @@ bool Executor::launch_reads() {
       if (read_queue_.empty()) break;
       // The first stream is kept for small reads, so that large ones cannot shut them out. Nor may
       // a large one pass a waiting write: small ones would then wait for both.
-      const bool takes_large = &batch != &reads_[0] && phase_ != Phase::kWaiting;
+      const bool takes_large = &batch != &reads_[0] && phase_ != Phase::kWaitingForReads;
       size_t work = 0;
       for (auto at = read_queue_.begin(); at != read_queue_.end();) {
-        if (batch.jobs.size() == kBatchJobs) break;
+        if (batch.jobs.size() == kMaxBatchJobs) break;
         Job& job = **at;
         const bool fits = work + job.work <= kReadBatchWork || (takes_large && batch.jobs.empty());
         if (!fits || (job.searched && !searches_may_start())) {
@@ -325,7 +325,7 @@ void Executor::fail_device(const std::string& cause) {
   wait_until_idle(write_);
   end_refills();
   std::lock_guard lock(mutex_);
-  broken_ = std::make_exception_ptr(Unavailable(message));
+  device_error_ = std::make_exception_ptr(Unavailable(message));
   failure_ = cause;
   const auto fail_all = [&](auto& jobs, const std::exception_ptr& error) {
     for (Job* job : jobs) fail(*job, error);
@@ -333,11 +333,11 @@ void Executor::fail_device(const std::string& cause) {
   };
   fail_all(write_.jobs, logged_ || phase_ >= Phase::kApplying
                             ? std::make_exception_ptr(OutcomeUnknown(message))
-                            : broken_);
+                            : device_error_);
   phase_ = Phase::kIdle;
-  for (Batch& batch : reads_) fail_all(batch.jobs, broken_);
-  fail_all(read_queue_, broken_);
-  fail_all(write_queue_, broken_);
+  for (Batch& batch : reads_) fail_all(batch.jobs, device_error_);
+  fail_all(read_queue_, device_error_);
+  fail_all(write_queue_, device_error_);
 }
 
 void Executor::drop_expired(Queue& queue) {
@@ -365,7 +365,7 @@ void Executor::finish(Job& job) {
   const int event_fd = job.event_fd;
   --unfinished_;
   job.done = true;  // Its owner may destroy it from here on.
-  finished_.notify_all();
+  job_finished_.notify_all();
   if (event_fd >= 0) eventfd_write(event_fd, 1);
 }
 

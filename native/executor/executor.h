@@ -80,12 +80,12 @@ class Executor {
     kPreparing,
     kGrowing,
     kLogging,
-    kWaiting,
+    kWaitingForReads,
     kApplying,
     kCleaningUp
   };
   using Queue = std::deque<Job*>;
-  static constexpr size_t kBatchJobs = 256;
+  static constexpr size_t kMaxBatchJobs = 256;
 
   static std::exception_ptr timed_out();
   void run();
@@ -104,11 +104,11 @@ class Executor {
   template <class Task>
   void start_task(BackgroundThread& thread, Task task);
   void grow_tables();
-  void await_growth();
+  void finish_growth();
   void log_writes();
-  void await_log();
+  void finish_logging();
   void assign_versions();
-  void start_waiting();
+  void wait_for_reads();
   void apply_writes();
   void publish_writes();
   void requeue_or_fail_writes(std::exception_ptr error);
@@ -133,11 +133,12 @@ class Executor {
   Batch write_;
   Phase phase_ = Phase::kIdle;
   Clock::time_point waiting_since_, last_read_;
-  bool writes_next_ = false;  // Whether a write has had to wait for a pin, and is still queued.
-  Clock::time_point writes_seen_;  // When the queue was last looked at during a pin.
+  bool write_waits_for_pin_ =
+      false;  // Whether a write has had to wait for a pin, and is still queued.
+  Clock::time_point write_queue_polled_;  // When the queue was last looked at during a pin.
   std::vector<Wave> waves_;
   TableGrowth growth_;
-  StringChanges strings_;
+  StringChanges string_changes_;
   bool grows_ = false, logged_ = false;
   std::future<void> task_;
   std::vector<Refill> refills_;
@@ -147,7 +148,7 @@ class Executor {
   std::atomic<size_t> pins_{0};  // Any thread may end one.
 
   mutable std::mutex mutex_;
-  std::condition_variable work_, finished_, returned_;
+  std::condition_variable work_available_, job_finished_, lease_ended_;
   Queue read_queue_, write_queue_;
   std::atomic<size_t> unfinished_{0};
   // These are also read without the mutex, so that a thread that spins does not keep taking it.
@@ -155,7 +156,7 @@ class Executor {
   bool barrier_active_ = false, stopping_ = false;
   std::vector<FileDescriptor> event_fds_;
   std::vector<const Table*> leased_;  // Only to compare: a table may be freed before its loan ends.
-  std::exception_ptr broken_;
+  std::exception_ptr device_error_;
   std::optional<std::string> failure_;
   ExecutorStats read_stats_, write_stats_;
 

@@ -30,7 +30,7 @@ void Executor::start_task(BackgroundThread& thread, Task task) {
     try {
       task();
     } catch (const Error&) {
-      strings_.undo();
+      string_changes_.undo();
       throw;
     }
   });
@@ -39,31 +39,31 @@ void Executor::start_task(BackgroundThread& thread, Task task) {
 bool Executor::prepare_writes() {
   if (phase_ != Phase::kIdle || !(writes_queued_ || refills_due_)) return false;
   const bool pinned = pins_;  // Only the driver starts a pin, so if there is none, none comes.
-  if (pinned && writes_next_) {
+  if (pinned && write_waits_for_pin_) {
     const auto now = Clock::now();
-    if (now - writes_seen_ < kQueuePollInterval) return false;
-    writes_seen_ = now;
+    if (now - write_queue_polled_ < kQueuePollInterval) return false;
+    write_queue_polled_ = now;
   }
   {
     std::lock_guard lock(mutex_);
     drop_expired(write_queue_);
     writes_queued_ = !write_queue_.empty();
-    writes_next_ = false;
+    write_waits_for_pin_ = false;
     auto next = write_queue_.end();
     for (auto at = write_queue_.begin(); !barrier_active_ && at != write_queue_.end(); ++at) {
       const Job& job = **at;
       if (job.frozen()) continue;
       if (pinned && job.kind == JobKind::kWrite && !job.fills_draft) {
-        writes_next_ = true;
+        write_waits_for_pin_ = true;
         continue;
       }
-      if (job.kind != JobKind::kWriteBarrier || !writes_next_)
+      if (job.kind != JobKind::kWriteBarrier || !write_waits_for_pin_)
         next = at;  // A hold passes no write.
       break;
     }
     if (next == write_queue_.end()) {
-      strings_.plan({});
-      if (refills_due_) start_waiting();
+      string_changes_.plan({});
+      if (refills_due_) wait_for_reads();
       return refills_due_;
     }
     if (Job* first = *next; first->kind == JobKind::kWriteBarrier) {
@@ -81,10 +81,10 @@ bool Executor::prepare_writes() {
     for (Step& step : job->steps) step.index = index++;
   }
   const auto launch = [this] {
-    strings_.add();
+    string_changes_.add();
     write_.stream->prepare(write_.jobs);
   };
-  if (strings_.plan(write_.jobs) || write_.started - last_read_ < kRecentRead) {
+  if (string_changes_.plan(write_.jobs) || write_.started - last_read_ < kRecentRead) {
     // Adding strings may take long, and so may the many launches, for which reads would wait.
     start_task(log_thread_, launch);
     phase_ = Phase::kLaunching;
@@ -95,7 +95,7 @@ bool Executor::prepare_writes() {
 }
 
 void Executor::fill_write_batch(bool only_drafts) {
-  const size_t most = unbatched_writes_ ? 1 : kBatchJobs;
+  const size_t max_jobs = unbatched_writes_ ? 1 : kMaxBatchJobs;
   if (unbatched_writes_) --unbatched_writes_;
   std::unordered_map<const Table*, bool> exclusive;  // For each keyed table on board.
   const auto conflicts = [&](const Step& step) {
@@ -103,10 +103,10 @@ void Executor::fill_write_batch(bool only_drafts) {
     return other != exclusive.end() && (other->second || step.exclusive());
   };
   size_t work = 0;
-  for (auto at = write_queue_.begin(); at != write_queue_.end() && write_.jobs.size() < most;) {
+  for (auto at = write_queue_.begin(); at != write_queue_.end() && write_.jobs.size() < max_jobs;) {
     Job* job = *at;
     if (job->frozen() || (only_drafts && job->kind == JobKind::kWrite && !job->fills_draft)) {
-      writes_next_ |= !job->frozen();
+      write_waits_for_pin_ |= !job->frozen();
       ++at;
       continue;
     }
@@ -163,19 +163,19 @@ bool Executor::advance_writes() {
   };
   if (phase_ == Phase::kLaunching && task_done()) start_preparing([&] { task_.get(); });
   if (phase_ == Phase::kPreparing && write_.stream->done()) grow_tables();
-  if (phase_ == Phase::kGrowing && task_done()) await_growth();
-  if (phase_ == Phase::kLogging && task_done()) await_log();
+  if (phase_ == Phase::kGrowing && task_done()) finish_growth();
+  if (phase_ == Phase::kLogging && task_done()) finish_logging();
   const auto idle = [](const Batch& batch) { return batch.jobs.empty(); };
-  if (phase_ == Phase::kWaiting && std::ranges::all_of(reads_, idle)) {
+  if (phase_ == Phase::kWaitingForReads && std::ranges::all_of(reads_, idle)) {
     write_.started += Clock::now() - waiting_since_;  // The wait was no time on the device.
     phase_ = Phase::kApplying;
     apply_writes();
   } else if (phase_ == Phase::kApplying && write_.stream->done()) {
     publish_writes();
-    if (const bool grew = std::exchange(grows_, false); grew || strings_.has_erasures()) {
+    if (const bool grew = std::exchange(grows_, false); grew || string_changes_.has_erasures()) {
       task_ = growth_thread_.run([this, grew] {
         if (grew) growth_.clean_up();
-        strings_.erase();
+        string_changes_.erase();
       });
     }
     phase_ = Phase::kCleaningUp;
@@ -195,7 +195,7 @@ void Executor::grow_tables() {
   phase_ = Phase::kGrowing;
 }
 
-void Executor::await_growth() try {
+void Executor::finish_growth() try {
   task_.get();
   log_writes();
 } catch (const Error&) {
@@ -216,11 +216,11 @@ void Executor::assign_versions() {
 }
 
 void Executor::log_writes() {
-  if (!log_.on()) return start_waiting();
+  if (!log_.enabled()) return wait_for_reads();
   assign_versions();
   std::vector<Job*> jobs = write_.jobs;
   std::erase_if(jobs, [](const Job* job) { return job->failed() || job->fills_draft; });
-  if (jobs.empty()) return start_waiting();
+  if (jobs.empty()) return wait_for_reads();
   waiting_since_ = Clock::now();
   start_task(log_thread_, [this, jobs = std::move(jobs), grows = grows_] {
     try {
@@ -234,10 +234,10 @@ void Executor::log_writes() {
   phase_ = Phase::kLogging;
 }
 
-void Executor::await_log() try {
+void Executor::finish_logging() try {
   write_.started += Clock::now() - waiting_since_;  // That was no time on the device.
   task_.get();
-  start_waiting();
+  wait_for_reads();
 } catch (const OutcomeUnknown&) {
   write_.stream->abandon();
   // Another try could only end in a refusal, which would pass for proof that nothing changed.
@@ -251,9 +251,9 @@ void Executor::await_log() try {
   requeue_or_fail_writes(std::current_exception());
 }
 
-void Executor::start_waiting() {
+void Executor::wait_for_reads() {
   waiting_since_ = Clock::now();
-  phase_ = Phase::kWaiting;
+  phase_ = Phase::kWaitingForReads;
 }
 
 void Executor::publish_writes() {

@@ -9,10 +9,10 @@
 namespace hotrows {
 namespace {
 
-constexpr double kTick = 0.125;  // Seconds. 32 bits of them last 17 years.
+constexpr double kTickSeconds = 0.125;  // Seconds. 32 bits of them last 17 years.
 // A retry's age is as of its sending, so ids outlive their time by what its journey may take.
-constexpr double kLongestTransit = 10;
-constexpr std::chrono::hours kOldest{48};  // Twice what a server can be told to remember.
+constexpr double kMaxTransitSeconds = 10;
+constexpr std::chrono::hours kMaxAge{48};  // Twice what a server can be told to remember.
 
 uint64_t random_epoch() {
   std::random_device device;
@@ -28,7 +28,7 @@ uint64_t random_epoch() {
 WriteDedup::Record WriteDedup::Record::of(const WriteId& id, WriteIdKind kind) {
   const uint64_t digest =
       kind == WriteIdKind::kNamed ? id.contents : uint32_t{id.keys} << 16 | id.structure;
-  Record record{id.hash, 0, id.more_hash, static_cast<uint32_t>(digest), 0, 0, 0};
+  Record record{id.hash, 0, id.extra_hash, static_cast<uint32_t>(digest), 0, 0, 0};
   record.digest_high = digest >> 32 & 0x3fffffff;
   record.kind = static_cast<uint32_t>(kind) & 3;
   return record;
@@ -74,46 +74,46 @@ void WriteDedup::Record::require_duplicate(const WriteId& id, const NewestTable&
 }
 
 const WriteDedup::Record* WriteDedup::History::find(const WriteId& id) const {
-  for (uint64_t number = newest[id.hash % newest.size()]; number >= first;) {
-    const Record& record = records[number - first];
-    if (record.hash == id.hash && record.more_hash == id.more_hash) return &record;
-    const uint32_t back = older[number - first];
+  for (uint64_t number = buckets[id.hash % buckets.size()]; number >= first_number;) {
+    const Record& record = records[number - first_number];
+    if (record.hash == id.hash && record.extra_hash == id.extra_hash) return &record;
+    const uint32_t back = chain_links[number - first_number];
     number = back ? number - back : 0;
   }
   return nullptr;
 }
 
 void WriteDedup::History::add(const Record& record) {
-  if (records.size() == kMostIds) forget_oldest();
-  const uint64_t number = first + records.size();
-  uint64_t& previous = newest[record.hash % newest.size()];
-  older.push_back(previous >= first ? number - previous : 0);
+  if (records.size() == kMaxWriteIds) forget_oldest();
+  const uint64_t number = first_number + records.size();
+  uint64_t& previous = buckets[record.hash % buckets.size()];
+  chain_links.push_back(previous >= first_number ? number - previous : 0);
   records.push_back(record);
   previous = number;
 }
 
 void WriteDedup::History::forget_oldest() {
-  forgotten_until = records.front().tick * kTick;
+  forgotten_until = records.front().tick * kTickSeconds;
   records.pop_front();
-  older.pop_front();
-  ++first;
+  chain_links.pop_front();
+  ++first_number;
 }
 
 WriteDedup::WriteDedup(double seconds)
-    : seconds_(seconds), transit_(std::min(seconds, kLongestTransit)), epoch_(random_epoch()) {}
+    : seconds_(seconds), transit_(std::min(seconds, kMaxTransitSeconds)), epoch_(random_epoch()) {}
 
 double WriteDedup::seconds_at(WriteId::Time time) const {
   return std::chrono::duration<double>(time - opened_).count();
 }
 
 uint32_t WriteDedup::tick_now() const {
-  return static_cast<uint32_t>(seconds_at(std::chrono::steady_clock::now()) / kTick) + 1;
+  return static_cast<uint32_t>(seconds_at(std::chrono::steady_clock::now()) / kTickSeconds) + 1;
 }
 
 void WriteDedup::forget_expired() {
   const double oldest = seconds_at(std::chrono::steady_clock::now()) - seconds_ - transit_;
   History& generated = history_of(WriteIdKind::kGenerated);
-  while (!generated.records.empty() && generated.records.front().tick * kTick < oldest) {
+  while (!generated.records.empty() && generated.records.front().tick * kTickSeconds < oldest) {
     generated.forget_oldest();
   }
 }
@@ -158,13 +158,13 @@ void WriteDedup::check_retry(const WriteId& id) {
   // A retry's age counts the time for which no server ran, and so makes a write seem older beside
   // the ids than it is. The version that its sender had seen has no such error.
   const double first_sent = seconds_at(id.arrived) - retry.age - transit_;
-  const bool after_the_forgotten =
+  const bool sent_after_forgotten =
       first_sent > history.forgotten_until ||
       (retry.version && !history.records.empty() && history.records[0].version <= retry.version);
-  if (after_the_forgotten && !(expires && retry.age > seconds_)) return;
+  if (sent_after_forgotten && !(expires && retry.age > seconds_)) return;
   reject_forgotten_id(concat("the write was first sent ", retry.age,
                              " seconds ago, and such ids are remembered for ",
-                             expires ? concat(seconds_, " seconds or ") : "", kMostIds,
+                             expires ? concat(seconds_, " seconds or ") : "", kMaxWriteIds,
                              " writes, so nothing tells whether it applied"),
                       "it was not applied again");
 }
@@ -179,7 +179,7 @@ void WriteDedup::record(const WriteId& id, uint64_t version) {
 
 WriteDedup::Saved WriteDedup::save(uint64_t version) {
   Saved saved;
-  saved.records.reserve(histories_.size() * kMostIds * sizeof(Record));
+  saved.records.reserve(histories_.size() * kMaxWriteIds * sizeof(Record));
   for (size_t i = 0; i < histories_.size(); ++i) {
     saved.forgotten_ages[i] = save(histories_[i], version, saved.records);
   }
@@ -188,17 +188,17 @@ WriteDedup::Saved WriteDedup::save(uint64_t version) {
 
 std::optional<double> WriteDedup::save(const History& history, uint64_t version,
                                        std::vector<std::byte>& to) {
-  constexpr size_t kAtOnce = 1024;  // The Executor waits for the lock, and so do its reads.
+  constexpr size_t kRecordsPerLock = 1024;  // The Executor waits for the lock, and so do its reads.
   const uint32_t now = tick_now();
   for (uint64_t number = 0;; std::this_thread::yield()) {
     std::lock_guard lock(mutex_);
     forget_expired();
-    number = std::max(number, history.first);
-    for (size_t i = 0; i < kAtOnce; ++i, ++number) {
-      const size_t at = number - history.first;
+    number = std::max(number, history.first_number);
+    for (size_t i = 0; i < kRecordsPerLock; ++i, ++number) {
+      const size_t at = number - history.first_number;
       if (at == history.records.size() || history.records[at].version > version) {
         if (!std::isfinite(history.forgotten_until)) return std::nullopt;
-        return now * kTick - history.forgotten_until;
+        return now * kTickSeconds - history.forgotten_until;
       }
       Record record = history.records[at];
       record.tick = now - record.tick;
@@ -212,10 +212,10 @@ void WriteDedup::restore(uint64_t epoch, std::span<const std::byte> records,
                          ForgottenAges forgotten_ages) {
   std::lock_guard lock(mutex_);
   epoch_ = epoch;
-  opened_ -= kOldest;  // An id that is older still counts as this old, which errs on the safe side.
+  opened_ -= kMaxAge;  // An id that is older still counts as this old, which errs on the safe side.
   const uint32_t now = tick_now();
   for (size_t i = 0; i < histories_.size(); ++i) {
-    if (forgotten_ages[i]) histories_[i].forgotten_until = now * kTick - *forgotten_ages[i];
+    if (forgotten_ages[i]) histories_[i].forgotten_until = now * kTickSeconds - *forgotten_ages[i];
   }
   for (size_t at = 0; at + sizeof(Record) <= records.size(); at += sizeof(Record)) {
     Record record;

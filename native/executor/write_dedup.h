@@ -15,7 +15,7 @@ namespace hotrows {
 // of the other kinds, for any time. So a trainer's steps never push a caller's own ids out.
 class WriteDedup {
  public:
-  static constexpr size_t kMostIds = size_t{1} << 20;
+  static constexpr size_t kMaxWriteIds = size_t{1} << 20;
 
   // `seconds` is how long generated ids are kept.
   explicit WriteDedup(double seconds);
@@ -48,7 +48,7 @@ class WriteDedup {
  private:
   struct Record {
     uint64_t hash, version;
-    uint32_t more_hash;
+    uint32_t extra_hash;
     // The low 62 bits of a named write's digest, or else the `structure` and `keys` of its WriteId.
     uint32_t digest_low, digest_high : 30;
     uint32_t kind : 2;
@@ -64,9 +64,10 @@ class WriteDedup {
   // memory.
   struct History {
     std::deque<Record> records;
-    std::deque<uint32_t> older;  // How many records back the previous one of its bucket is, or 0.
-    std::vector<uint64_t> newest = std::vector<uint64_t>(kMostIds / 4);  // By bucket.
-    uint64_t first = 1;
+    std::deque<uint32_t>
+        chain_links;  // How many records back the previous one of its bucket is, or 0.
+    std::vector<uint64_t> buckets = std::vector<uint64_t>(kMaxWriteIds / 4);  // By bucket.
+    uint64_t first_number = 1;
     double forgotten_until = -INFINITY;
 
     const Record* find(const WriteId& id) const;

@@ -32,7 +32,7 @@ struct FileHeader {
 };
 static_assert(sizeof(FileHeader) == 48);
 
-struct Header {
+struct RecordHeader {
   char magic[4] = {'H', 'R', 'W', '1'};
   uint32_t checksum = 0;  // Of the rest of the header.
   // `synced` tells a reader which earlier records a power cut cannot have torn. `offset` keeps a
@@ -40,11 +40,11 @@ struct Header {
   uint64_t offset, synced, version, request_bytes;
   uint32_t request_checksum, blank_sectors;
 };
-static_assert(sizeof(Header) == 48);
+static_assert(sizeof(RecordHeader) == 48);
 
 // Counts the sectors whose share of a request at this offset is all zeros. A reader that finds more
 // knows that some never reached the disk.
-uint32_t count_blank(std::span<const std::byte> request, uint64_t offset) {
+uint32_t count_blank_sectors(std::span<const std::byte> request, uint64_t offset) {
   constexpr size_t kSector = 512;
   static constexpr std::byte kZeros[kSector] = {};
   uint32_t count = 0;
@@ -82,7 +82,7 @@ std::string read_at(int fd, uint64_t offset, size_t size) {
 }
 
 // Unlike stat, this asks for no times, for which NFS would first write the file out.
-std::optional<struct statx> look_up(int directory, const std::string& name) {
+std::optional<struct statx> stat_file(int directory, const std::string& name) {
   struct statx found;
   if (statx(directory, name.c_str(), 0, STATX_INO | STATX_NLINK | STATX_SIZE, &found))
     return std::nullopt;
@@ -96,8 +96,8 @@ WriteLog::~WriteLog() {
   if (fd_ >= 0) close(fd_);
 }
 
-void WriteLog::open(int directory, std::string name, int fd, bool eager) {
-  std::scoped_lock lock(appending_, flushing_);
+void WriteLog::open(int directory, std::string name, int fd, bool sync_each_append) {
+  std::scoped_lock lock(append_mutex_, flush_mutex_);
   // A duplicate would share the caller's lock on the directory, and keep it in a forked child.
   if (directory_ < 0) directory_ = openat(directory, ".", O_PATH | O_CLOEXEC);
   if (directory_ < 0) throw StorageError(count_error("open", errno));
@@ -105,13 +105,13 @@ void WriteLog::open(int directory, std::string name, int fd, bool eager) {
   const int own = fd_ < 0 ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : dup3(fd, fd_, O_CLOEXEC);
   if (own < 0) throw StorageError(count_error("open", errno));
   fd_ = own;
-  eager_ = eager;
+  sync_each_append_ = sync_each_append;
   size_ = synced_ = lseek(fd_, 0, SEEK_END);
-  has_partial_append_ = lost_ = false;
+  has_partial_append_ = sync_failed_ = false;
   // Each append reads the file, which need not cost an update of its inode. This may be refused.
   fcntl(fd_, F_SETFL, O_NOATIME);
   name_ = std::move(name);
-  const auto found = look_up(directory_, name_);
+  const auto found = stat_file(directory_, name_);
   inode_ = found ? found->stx_ino : 0;
   FileHeader header{};
   damaged_ = pread(fd_, &header, sizeof header, 0) != ssize_t{sizeof header};
@@ -127,7 +127,7 @@ void WriteLog::open(int directory, std::string name, int fd, bool eager) {
     recorded_[i] = length.checksum == checksummed(length.bytes).checksum ? length.bytes : 0;
   }
   recorded_at_ = {};
-  on_ = true;
+  enabled_ = true;
 }
 
 // Keeps the last block of these bytes that is not all zeros, and returns whether there is one. A
@@ -147,18 +147,18 @@ bool WriteLog::sample_tail(std::span<const std::byte> bytes, uint64_t offset) {
 }
 
 bool WriteLog::is_intact(uint64_t size) const {
-  const auto holds = [&](const Sample& sample) {
+  const auto matches = [&](const Sample& sample) {
     return read_at(fd_, sample.offset, sample.bytes.size()) == sample.bytes;
   };
-  const auto found = look_up(directory_, name_);
+  const auto found = stat_file(directory_, name_);
   if (!found || found->stx_ino != inode_) return false;
   if (has_partial_append_ ? found->stx_size < size : found->stx_size != size) return false;
-  return holds(identity_) && holds(tail_);
+  return matches(identity_) && matches(tail_);
 }
 
 std::optional<std::string> WriteLog::find_damage() {
-  std::lock_guard lock(appending_);
-  if (on_ && (damaged_ || !is_intact(size_))) mark_damaged();
+  std::lock_guard lock(append_mutex_);
+  if (enabled_ && (damaged_ || !is_intact(size_))) mark_damaged();
   return damaged_ ? std::optional(name_) : std::nullopt;
 }
 
@@ -167,7 +167,7 @@ std::optional<std::string> WriteLog::find_damage() {
 // as when the file is gone, and a snapshot makes up for the damage in any case.
 void WriteLog::mark_damaged() {
   damaged_ = true;
-  const auto found = look_up(directory_, name_);
+  const auto found = stat_file(directory_, name_);
   if (!found) return;
   const bool hard_link = found->stx_ino != inode_ && found->stx_nlink > 1;
   constexpr int kFlags = O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC;
@@ -185,7 +185,7 @@ void WriteLog::mark_damaged() {
 }
 
 void WriteLog::record_synced_length() {
-  std::lock_guard lock(appending_);
+  std::lock_guard lock(append_mutex_);
   if (const int error = write_synced_length()) {
     throw StorageError(count_error("write the header of", error));
   }
@@ -194,7 +194,7 @@ void WriteLog::record_synced_length() {
 int WriteLog::write_synced_length() {
   const size_t older = recorded_[1] < recorded_[0];
   SyncedLength length = checksummed(synced_);
-  if (!on_ || damaged_ || length.bytes <= recorded_[older]) return 0;
+  if (!enabled_ || damaged_ || length.bytes <= recorded_[older]) return 0;
   iovec part{&length, sizeof length};
   const uint64_t offset = offsetof(FileHeader, synced) + older * sizeof length;
   const int error = write_all(fd_, {&part, 1}, offset);
@@ -206,83 +206,85 @@ int WriteLog::write_synced_length() {
 void WriteLog::append(std::span<Job* const> jobs) {
   constexpr const char* kRejected =
       "; nothing was written. Reads go on, and writes will once the disk has room and works";
-  constexpr const char* kUndecided =
+  constexpr const char* kOutcomeUnknown =
       "; it applies if the server is restarted before the disk works again, and otherwise does not";
   const auto damage = [&] {
     return concat("the server has lost its file ", name_,
                   ", and takes no writes until a snapshot ends");
   };
-  std::lock_guard lock(appending_);
+  std::lock_guard lock(append_mutex_);
   if (rejection_cause_) throw StorageError(*rejection_cause_ + "; nothing was written");
   if (damaged_) throw StorageError(damage() + "; nothing was written");
-  if (lost_) throw StorageError(concat("the server's disk failed to sync its log", kRejected));
+  if (sync_failed_)
+    throw StorageError(concat("the server's disk failed to sync its log", kRejected));
   if (const int error = has_partial_append_ ? truncate_to_size() : 0) {
     throw StorageError(count_error("repair", error) + kRejected);
   }
-  std::vector<Header> headers;
+  std::vector<RecordHeader> headers;
   headers.reserve(jobs.size());
   std::vector<iovec> parts;
   uint64_t end = size_;
   for (const Job* job : jobs) {
-    Header& header = headers.emplace_back(
-        Header{.offset = end,
-               .synced = synced_,
-               .version = job->version,
-               .request_bytes = job->record.size(),
-               .request_checksum = job->record_checksum,
-               .blank_sectors = count_blank(job->record, end + sizeof(Header))});
+    RecordHeader& header = headers.emplace_back(RecordHeader{
+        .offset = end,
+        .synced = synced_,
+        .version = job->version,
+        .request_bytes = job->record.size(),
+        .request_checksum = job->record_checksum,
+        .blank_sectors = count_blank_sectors(job->record, end + sizeof(RecordHeader))});
     header.checksum =
-        crc32c(std::as_bytes(std::span(&header, 1)).subspan(offsetof(Header, offset)));
+        crc32c(std::as_bytes(std::span(&header, 1)).subspan(offsetof(RecordHeader, offset)));
     parts.push_back({&header, sizeof header});
     parts.push_back({const_cast<std::byte*>(job->record.data()), job->record.size()});
     end += sizeof header + job->record.size();
   }
   int error = write_all(fd_, parts, size_);
-  if (!error && eager_) error = flush();
+  if (!error && sync_each_append_) error = flush();
   if (error) {
     const std::string cause = count_error("write", error);
     if (!truncate_to_size()) throw StorageError(cause + kRejected);
-    throw OutcomeUnknown(cause + ", nor take the write back" + kUndecided);
+    throw OutcomeUnknown(cause + ", nor take the write back" + kOutcomeUnknown);
   }
   // This check comes last, so that it covers all the time until the writes are acknowledged.
   if (!is_intact(end)) {
     mark_damaged();
     if (!truncate_to_size()) throw StorageError(damage() + "; nothing was written");
-    throw OutcomeUnknown(damage() + ", and it cannot take the write back" + kUndecided);
+    throw OutcomeUnknown(damage() + ", and it cannot take the write back" + kOutcomeUnknown);
   }
   sample_tail(jobs.back()->record, end - jobs.back()->record.size());
-  if (eager_) synced_ = end;
+  if (sync_each_append_) synced_ = end;
   // Doing this for every append would give each sync a second page to write. If it fails, the
   // writes are still safe, and the next `record_synced_length` reports that.
-  constexpr std::chrono::milliseconds kBetweenRecords(20);
-  if (eager_ && Clock::now() - recorded_at_ > kBetweenRecords) write_synced_length();
+  constexpr std::chrono::milliseconds kHeaderUpdateInterval(20);
+  if (sync_each_append_ && Clock::now() - recorded_at_ > kHeaderUpdateInterval)
+    write_synced_length();
   const uint64_t before = size_.exchange(end);
-  std::lock_guard counting(counting_);
+  std::lock_guard stats_lock(stats_mutex_);
   stats_.bytes += end - before;
   stats_.records += jobs.size();
 }
 
 void WriteLog::sync() {
   {
-    std::lock_guard lock(appending_);
+    std::lock_guard lock(append_mutex_);
     if (const int error = has_partial_append_ ? truncate_to_size() : 0)
       throw StorageError(count_error("repair", error));
   }
-  if (lost_) throw StorageError("the server's disk failed to sync its log");
+  if (sync_failed_) throw StorageError("the server's disk failed to sync its log");
   if (synced_ == size_) return;
   if (const int error = flush()) throw StorageError(count_error("sync", error));
 }
 
 int WriteLog::flush() {
-  std::lock_guard lock(flushing_);
+  std::lock_guard lock(flush_mutex_);
   const uint64_t size = size_;
   const auto began = Clock::now();
   if (fdatasync(fd_)) {
-    if (synced_ < size) lost_ = true;
+    if (synced_ < size) sync_failed_ = true;
     return errno;
   }
-  if (!lost_) synced_ = size;
-  std::lock_guard counting(counting_);
+  if (!sync_failed_) synced_ = size;
+  std::lock_guard stats_lock(stats_mutex_);
   stats_.flush_seconds.observe(std::chrono::duration<double>(Clock::now() - began).count());
   return 0;
 }
@@ -294,20 +296,20 @@ int WriteLog::truncate_to_size() {
 }
 
 void WriteLog::reject(std::optional<std::string> cause) {
-  std::lock_guard lock(appending_);
+  std::lock_guard lock(append_mutex_);
   rejection_cause_ = std::move(cause);
 }
 
 std::string WriteLog::count_error(const char* doing, int error) {
   std::string cause = std::generic_category().message(error);
   cause[0] = std::tolower(cause[0]);
-  std::lock_guard lock(counting_);
+  std::lock_guard lock(stats_mutex_);
   ++stats_.errors;
   return concat("the server cannot ", doing, " its log: ", cause);
 }
 
 WriteLogStats WriteLog::stats() const {
-  std::lock_guard lock(counting_);
+  std::lock_guard lock(stats_mutex_);
   return stats_;
 }
 

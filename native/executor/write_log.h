@@ -25,8 +25,8 @@ class WriteLog {
   // Goes on at the end of the file `name` in `directory`, which is open for reading and writing as
   // `fd`. It must have its header, and all of it must be synced. The caller keeps its descriptors.
   // With `eager`, each append is synced. No write may be under way.
-  void open(int directory, std::string name, int fd, bool eager);
-  bool on() const { return on_; }
+  void open(int directory, std::string name, int fd, bool sync_each_append);
+  bool enabled() const { return enabled_; }
 
   // One record for each job, under its version, and one sync for all. Throws StorageError if none
   // is in the file, and OutcomeUnknown if some may be.
@@ -46,7 +46,7 @@ class WriteLog {
   uint64_t size() const { return size_; }
   // Whether a sync failed after writes were acknowledged. Linux then forgets which pages it has yet
   // to write, so the file takes no more, and only a snapshot can make those writes safe.
-  bool lost() const { return lost_; }
+  bool sync_failed() const { return sync_failed_; }
   WriteLogStats stats() const;
 
  private:
@@ -65,7 +65,7 @@ class WriteLog {
   int write_synced_length();
   std::string count_error(const char* doing, int error);
 
-  std::mutex appending_, flushing_;  // In this order. The descriptor changes under both.
+  std::mutex append_mutex_, flush_mutex_;  // In this order. The descriptor changes under both.
   int directory_ = -1, fd_ = -1;
   std::string name_;
   uint64_t inode_ = 0;
@@ -73,13 +73,13 @@ class WriteLog {
   bool damaged_ = false;
   std::array<uint64_t, 2> recorded_{};  // The header's two synced lengths; 0 for an invalid one.
   Clock::time_point recorded_at_;
-  bool eager_ = true;
+  bool sync_each_append_ = true;
   bool has_partial_append_ = false;  // Whether a failed append has left bytes past `size_`.
   std::optional<std::string> rejection_cause_;
-  std::atomic<bool> on_{false}, lost_{false};
+  std::atomic<bool> enabled_{false}, sync_failed_{false};
   std::atomic<uint64_t> size_{0}, synced_{0};
 
-  mutable std::mutex counting_;
+  mutable std::mutex stats_mutex_;
   WriteLogStats stats_;
 };
 

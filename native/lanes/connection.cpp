@@ -22,7 +22,7 @@ Memory unpinned(size_t bytes) {
 }
 
 // Returns the bytes that a call moved, which are none if it would have had to wait.
-size_t moved_by(ssize_t result) {
+size_t bytes_transferred(ssize_t result) {
   if (result > 0) return result;
   if (result < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
   throw PeerClosed();
@@ -30,13 +30,13 @@ size_t moved_by(ssize_t result) {
 
 }  // namespace
 
-std::span<std::byte> FrameReader::room() {
+std::span<std::byte> FrameReader::free_space() {
   if (filled_ < kHeaderBytes)
     return std::as_writable_bytes(std::span(&frame_.header, 1)).subspan(filled_);
   return std::span(frame_.body.get(), frame_.header.size).subspan(filled_ - kHeaderBytes);
 }
 
-std::optional<Frame> FrameReader::filled(size_t count) {
+std::optional<Frame> FrameReader::advance(size_t count) {
   const RequestHeader& header = frame_.header;
   if (count == 0 || (filled_ += count) < kHeaderBytes) return std::nullopt;
   if (filled_ == kHeaderBytes) {
@@ -54,14 +54,16 @@ std::optional<Frame> FrameReader::filled(size_t count) {
 
 void FrameReader::check_header() const {
   const RequestHeader& header = frame_.header;
-  const bool plain = !(header.zeros[0] | header.zeros[1] | header.zeros[2]);
+  const bool padding_is_zero = !(header.zeros[0] | header.zeros[1] | header.zeros[2]);
   if (!authenticated_) {
-    if (plain && header.kind == RequestKind::kKey && header.size == config_.key.size()) return;
+    if (padding_is_zero && header.kind == RequestKind::kKey && header.size == config_.key.size())
+      return;
     throw Malformed("it did not begin with a key");
   }
   const RequestKind last = config_.for_workers ? RequestKind::kRelease : RequestKind::kRows;
   // Client 0 is the server's own process, which has all of the queue.
-  if (!plain || header.kind == RequestKind::kKey || header.kind > last || header.client == 0) {
+  if (!padding_is_zero || header.kind == RequestKind::kKey || header.kind > last ||
+      header.client == 0) {
     throw Malformed("it sent something other than a read");
   }
   if (header.size > config_.largest_request) {
@@ -85,20 +87,20 @@ void Connection::greet() {
   if (greeting.empty()) return;
   // A new socket always has room for this much.
   const ssize_t sent = ::send(socket.get(), greeting.data(), greeting.size(), MSG_NOSIGNAL);
-  if (moved_by(sent) != greeting.size()) throw PeerClosed();
+  if (bytes_transferred(sent) != greeting.size()) throw PeerClosed();
 }
 
 std::optional<Frame> Connection::receive() {
   for (int call = 0; call < kCallsPerReceive; ++call) {
-    const std::span room = reader.room();
-    const size_t count =
-        moved_by(recv(socket.get(), room.data(), std::min(room.size(), kBytesPerSend), 0));
-    if (count) moved = Clock::now();
-    if (std::optional<Frame> frame = reader.filled(count)) {
+    const std::span space = reader.free_space();
+    const size_t count = bytes_transferred(
+        recv(socket.get(), space.data(), std::min(space.size(), kBytesPerSend), 0));
+    if (count) last_activity = Clock::now();
+    if (std::optional<Frame> frame = reader.advance(count)) {
       queue_slot.reset();
       if (frame->header.kind != RequestKind::kRelease) return frame;
     }
-    if (count < room.size()) break;
+    if (count < space.size()) break;
   }
   return std::nullopt;
 }
@@ -114,9 +116,9 @@ bool Connection::send() {
     buffers[message.msg_iovlen++] = {buffer.iov_base, size};
     left -= size;
   }
-  if (const size_t count = moved_by(sendmsg(socket.get(), &message, MSG_NOSIGNAL))) {
+  if (const size_t count = bytes_transferred(sendmsg(socket.get(), &message, MSG_NOSIGNAL))) {
     exchange->sent(count);
-    moved = Clock::now();
+    last_activity = Clock::now();
   }
   return exchange->unsent().empty();
 }
@@ -125,9 +127,9 @@ std::string Connection::peer() const {
   sockaddr_storage address{};
   socklen_t size = sizeof address;
   char host[NI_MAXHOST], port[NI_MAXSERV];
-  auto* plain = reinterpret_cast<sockaddr*>(&address);
-  if (getpeername(socket.get(), plain, &size) ||
-      getnameinfo(plain, size, host, sizeof host, port, sizeof port,
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  if (getpeername(socket.get(), generic, &size) ||
+      getnameinfo(generic, size, host, sizeof host, port, sizeof port,
                   NI_NUMERICHOST | NI_NUMERICSERV)) {
     return "a client";
   }

@@ -33,10 +33,10 @@ class FrameReader {
       : config_(config), staging_(staging) {}
 
   // Where the next bytes go: a body's own memory, or the rest of a head. Never empty.
-  std::span<std::byte> room();
+  std::span<std::byte> free_space();
   // Takes note of bytes put in `room`, and returns the frame that they complete, unless that is the
   // key. Throws Malformed, WrongKey, and what allocating does.
-  std::optional<Frame> filled(size_t count);
+  std::optional<Frame> advance(size_t count);
 
   bool authenticated() const { return authenticated_; }
   bool between_frames() const { return !filled_; }
@@ -84,8 +84,9 @@ class Connection {
   std::unique_ptr<Exchange> exchange;
   AdmissionControl::QueueSlot queue_slot;  // Of the last reply, until a worker has passed that on.
   State state = State::kIdle;
-  bool awaits_room = false;
-  Clock::time_point since, moved;  // When its state began, and when bytes last came or went.
+  bool awaits_writable = false;
+  Clock::time_point state_since,
+      last_activity;  // When its state began, and when bytes last came or went.
 };
 
 }  // namespace hotrows::lanes

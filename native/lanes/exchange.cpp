@@ -19,7 +19,7 @@ size_t bytes_of_rows(const Job& job) {
 }  // namespace
 
 template <class Work>
-void Exchange::attempt(Work work) try {
+void Exchange::catch_errors(Work work) try {
   work();
 } catch (const Stale&) {
   throw;
@@ -35,7 +35,7 @@ void Exchange::attempt(Work work) try {
 
 void Exchange::reject(const Error& error) {
   error_ = error.name();
-  header_.answer = ReplyStatus::kError;
+  header_.status = ReplyStatus::kError;
   encoded_ = encode_error(error);
   job_.reset();
 }
@@ -45,7 +45,7 @@ bool Exchange::slow_to_validate() const { return frame_.header.size >= kSlowToVa
 void Exchange::validate() {
   const RequestHeader& request_header = frame_.header;
   Envelope envelope{0, INFINITY, request_header.kind == RequestKind::kWrite, frame_.bytes()};
-  attempt([&] {
+  catch_errors([&] {
     if (request_header.kind == RequestKind::kStream) {
       check_envelope(envelope = parse_envelope(frame_.bytes()));
       stream_id_ = envelope.id;
@@ -62,25 +62,25 @@ void Exchange::validate() {
   header_.writes = envelope.writes;
   header_.op = op_label(job_ ? job_->op_kind() : std::nullopt, envelope.writes);
   if (job_ && request_header.kind == RequestKind::kRows && bytes_of_rows(*job_) > kLargestReply) {
-    header_.answer = ReplyStatus::kTooLarge;
+    header_.status = ReplyStatus::kTooLarge;
     job_.reset();
   }
 }
 
 void Exchange::reserve() {
-  if (job_) attempt([&] { engine_.reserve(*job_); });
+  if (job_) catch_errors([&] { engine_.reserve(*job_); });
 }
 
-bool Exchange::answer() {
+bool Exchange::build_reply() {
   try {
-    if (job_) attempt([&] { engine_.collect(*job_); });
+    if (job_) catch_errors([&] { engine_.collect(*job_); });
   } catch (const Stale&) {
     job_.reset();
     return false;
   }
   buffers_.push_back({&header_, sizeof header_});
   if (!job_) {
-    add(encoded_.data(), encoded_.size());
+    append_buffer(encoded_.data(), encoded_.size());
   } else if (frame_.header.kind == RequestKind::kRows) {
     lay_out_rows();
   } else {
@@ -92,16 +92,16 @@ bool Exchange::answer() {
 void Exchange::lay_out_rows() {
   header_.version = job_->version;
   encoded_.resize(job_->ops.size() * sizeof(uint32_t));
-  add(encoded_.data(), encoded_.size());
+  append_buffer(encoded_.data(), encoded_.size());
   std::byte* word = encoded_.data();
   for (const Op& op : job_->ops) {
     const uint32_t dim = op.shape.back() | (op.has_absent_ids() ? kHasFound : 0);
     memcpy(word, &dim, sizeof dim);
     word += sizeof dim;
-    add(op.rows, op.bytes());
+    append_buffer(op.rows, op.bytes());
   }
   for (const Op& op : job_->ops) {
-    if (op.has_absent_ids()) add(op.found, op.selection.count);
+    if (op.has_absent_ids()) append_buffer(op.found, op.selection.count);
   }
 }
 
@@ -114,14 +114,14 @@ void Exchange::lay_out_message() {
   write_reply(*job_, stream_id_, out);
   size_t at = 0;
   for (const protobuf::ExternalBytes& external : externals) {
-    add(encoded_.data() + at, external.at - at);
-    add(external.bytes.data(), external.bytes.size());
+    append_buffer(encoded_.data() + at, external.at - at);
+    append_buffer(external.bytes.data(), external.bytes.size());
     at = external.at;
   }
-  add(encoded_.data() + at, encoded_.size() - at);
+  append_buffer(encoded_.data() + at, encoded_.size() - at);
 }
 
-void Exchange::add(const void* data, size_t size) {
+void Exchange::append_buffer(const void* data, size_t size) {
   if (size == 0) return;
   header_.size += size;
   iovec& last = buffers_.back();

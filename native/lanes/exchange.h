@@ -24,7 +24,7 @@ class Exchange {
   // Null if there is nothing to run.
   Job* job() const { return job_.get(); }
   // Once the job is done. False if its table was switched meanwhile: it is to be checked again.
-  bool answer();
+  bool build_reply();
 
   const ReplyHeader& header() const { return header_; }
   // The name of the error in the reply, if it has one.
@@ -38,11 +38,11 @@ class Exchange {
 
  private:
   template <class Work>
-  void attempt(Work work);
+  void catch_errors(Work work);
   void reject(const Error& error);
   void lay_out_rows();
   void lay_out_message();
-  void add(const void* data, size_t size);
+  void append_buffer(const void* data, size_t size);
 
   Engine& engine_;
   const Frame frame_;  // The job points into it.

@@ -49,7 +49,7 @@ enum class ReplyStatus : uint8_t {
 
 struct ReplyHeader {
   uint32_t size;
-  ReplyStatus answer;
+  ReplyStatus status;
   uint8_t op;  // In kOpLabels.
   bool writes;
   uint8_t zero;

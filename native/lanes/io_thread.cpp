@@ -14,10 +14,10 @@ constexpr auto kDriveTime = 60us;
 // It spins this long for a job, and for a next request if the last came as soon as that.
 constexpr auto kJobSpin = 300us, kLinger = 200us;
 constexpr auto kTimeoutCheckInterval = 250ms;
-constexpr auto kKeyTime = 10s;
+constexpr auto kKeyTimeout = 10s;
 // A client that has read nothing for this long makes way, if the queue is half full.
-constexpr auto kStalled = 1500ms;
-constexpr size_t kArrivingBytes = 16 * kLargestRequest;
+constexpr auto kStallTimeout = 1500ms;
+constexpr size_t kMaxPartialRequestBytes = 16 * kLargestRequest;
 
 double in_seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
@@ -48,7 +48,7 @@ void IoThread::adopt(FileDescriptor socket, const ListenerConfig& config) {
 
 void IoThread::drain() {
   std::lock_guard lock(mutex_);
-  drain_asked_ = true;
+  drain_requested_ = true;
   eventfd_write(event_fd_, 1);
 }
 
@@ -83,13 +83,14 @@ void IoThread::run() {
   for (auto moved = Clock::now(); !stopping_;) {
     const auto now = Clock::now();
     const bool spins =
-        running_.empty() ? lingers_ && now - answered_ < kLinger : now - moved < kJobSpin;
+        running_.empty() ? lingers_ && now - last_reply_ < kLinger : now - moved < kJobSpin;
     if (poll_once(spins ? 0 : time_to_sleep())) {
       moved = Clock::now();
     } else if (spins) {
       std::this_thread::yield();  // On few cores, what it waits for may need this one.
     }
-    if (!awaited_.empty() && now - timeouts_checked_ > kTimeoutCheckInterval) check_timeouts();
+    if (!waiting_on_client_.empty() && now - timeouts_checked_ > kTimeoutCheckInterval)
+      check_timeouts();
     // Only now, when no event can name them any more.
     for (Connection* lane : closed_) lanes_.erase(lane);
     closed_.clear();
@@ -100,7 +101,7 @@ int IoThread::time_to_sleep() {
   for (Connection* lane : running_) {
     if (!engine_.executor().watch(*lane->exchange->job(), event_fd_)) return 0;
   }
-  return awaited_.empty() ? -1 : kTimeoutCheckInterval.count();
+  return waiting_on_client_.empty() ? -1 : kTimeoutCheckInterval.count();
 }
 
 bool IoThread::poll_once(int milliseconds) {
@@ -119,7 +120,7 @@ bool IoThread::poll_once(int milliseconds) {
     engine_.executor().step();
   }
   batch_.clear();
-  return answer_finished() || !events.empty();
+  return reply_to_finished() || !events.empty();
 }
 
 void IoThread::handle_notifications() {
@@ -128,7 +129,7 @@ void IoThread::handle_notifications() {
   std::unique_lock lock(mutex_);
   auto adopted = std::exchange(adopted_, {});
   const auto validated = std::exchange(validated_, {});
-  draining_ = drain_asked_;
+  draining_ = drain_requested_;
   lock.unlock();
   for (auto& lane : adopted) open(std::move(lane));
   for (Connection* lane : validated) {
@@ -156,12 +157,12 @@ void IoThread::set_state(Connection& lane, State state) {
   // A worker is waited for as long as it takes, once it has shown itself to be one.
   const bool trusted = lane.config.for_workers && lane.reader.authenticated();
   if (state == State::kReceiving && !trusted) {
-    awaited_.insert(&lane);
+    waiting_on_client_.insert(&lane);
   } else if (lane.state == State::kReceiving || lane.state == State::kSending) {
-    awaited_.erase(&lane);
+    waiting_on_client_.erase(&lane);
   }
   lane.state = state;
-  lane.since = lane.moved = Clock::now();
+  lane.state_since = lane.last_activity = Clock::now();
 }
 
 void IoThread::receive(Connection& lane) {
@@ -175,17 +176,17 @@ void IoThread::receive(Connection& lane) {
   if (was_unauthenticated && lane.reader.authenticated()) set_state(lane, State::kIdle);
   if (frame) {
     lane.exchange = std::make_unique<Exchange>(engine_, std::move(*frame));
-    lingers_ = !lane.config.for_workers && lane.exchange->arrived() - answered_ < kLinger;
-    begin(lane);
+    lingers_ = !lane.config.for_workers && lane.exchange->arrived() - last_reply_ < kLinger;
+    start_request(lane);
   } else if (!lane.reader.between_frames()) {
     set_state(lane, State::kReceiving);
-    if (lane.reader.held_bytes() > held) bound_requests();
+    if (lane.reader.held_bytes() > held) limit_partial_requests();
   } else if (lane.reader.authenticated()) {
     set_state(lane, State::kIdle);
   }
 }
 
-void IoThread::begin(Connection& lane) {
+void IoThread::start_request(Connection& lane) {
   Exchange& exchange = *lane.exchange;
   const bool validates_here = !exchange.slow_to_validate();
   if (validates_here) exchange.validate();
@@ -204,13 +205,13 @@ void IoThread::begin(Connection& lane) {
 }
 
 void IoThread::submit(Connection& lane) {
-  if (!lane.exchange->job()) return answer(lane);
+  if (!lane.exchange->job()) return reply(lane);
   set_state(lane, State::kRunning);
   running_.push_back(&lane);
   batch_.push_back(lane.exchange->job());
 }
 
-bool IoThread::answer_finished() {
+bool IoThread::reply_to_finished() {
   std::vector<Connection*> finished;
   std::erase_if(running_, [&](Connection* lane) {
     if (!lane->exchange->job()->done) return false;
@@ -219,7 +220,7 @@ bool IoThread::answer_finished() {
   });
   for (Connection* lane : finished) {
     lane->state = State::kIdle;
-    lane->socket ? run_guarded(*lane, [&] { answer(*lane); }) : close(*lane);
+    lane->socket ? run_guarded(*lane, [&] { reply(*lane); }) : close(*lane);
   }
   // Those whose tables were switched. All that is running must have been submitted.
   if (!batch_.empty()) engine_.executor().submit(batch_, {});
@@ -227,16 +228,17 @@ bool IoThread::answer_finished() {
   return !finished.empty();
 }
 
-void IoThread::answer(Connection& lane) {
+void IoThread::reply(Connection& lane) {
   Exchange& exchange = *lane.exchange;
-  if (!exchange.answer()) return begin(lane);
+  if (!exchange.build_reply()) return start_request(lane);
   set_state(lane, State::kSending);
   count(lane, [&](LaneCounters& counters) {
-    if (exchange.header().answer == ReplyStatus::kTooLarge) {
+    if (exchange.header().status == ReplyStatus::kTooLarge) {
       ++counters.too_large;  // It is timed when it comes again.
       return;
     }
-    counters.durations[exchange.header().op].observe(in_seconds(lane.since - exchange.arrived()));
+    counters.durations[exchange.header().op].observe(
+        in_seconds(lane.state_since - exchange.arrived()));
     if (exchange.error()) ++counters.errors[exchange.error()];
   });
   send(lane);
@@ -244,16 +246,16 @@ void IoThread::answer(Connection& lane) {
 
 void IoThread::send(Connection& lane) {
   const bool more = !lane.send();
-  if (more != lane.awaits_room) poller_.await_room(lane.socket.get(), &lane, more);
-  lane.awaits_room = more;
-  answered_ = Clock::now();
+  if (more != lane.awaits_writable) poller_.watch_writable(lane.socket.get(), &lane, more);
+  lane.awaits_writable = more;
+  last_reply_ = Clock::now();
   if (more) {
-    if (!lane.config.for_workers) awaited_.insert(&lane);
+    if (!lane.config.for_workers) waiting_on_client_.insert(&lane);
     return;
   }
   if (lane.exchange->job()) {
     count(lane, [&](LaneCounters& counters) {
-      counters.sends.observe(in_seconds(answered_ - lane.since));
+      counters.sends.observe(in_seconds(last_reply_ - lane.state_since));
     });
   }
   lane.queue_slot = lane.exchange->take_queue_slot();
@@ -263,16 +265,16 @@ void IoThread::send(Connection& lane) {
 }
 
 // The oldest makes way, since an honest request is whole within moments.
-void IoThread::bound_requests() {
+void IoThread::limit_partial_requests() {
   while (true) {
     size_t held = 0;
     Connection* oldest = nullptr;
-    for (Connection* lane : awaited_) {
+    for (Connection* lane : waiting_on_client_) {
       if (!lane->reader.held_bytes()) continue;
       held += lane->reader.held_bytes();
-      if (!oldest || lane->since < oldest->since) oldest = lane;
+      if (!oldest || lane->state_since < oldest->state_since) oldest = lane;
     }
-    if (held <= kArrivingBytes) return;
+    if (held <= kMaxPartialRequestBytes) return;
     disconnect(*oldest, "stalled", "it sent part of a request, and others need the room");
   }
 }
@@ -281,16 +283,16 @@ void IoThread::check_timeouts() {
   const auto now = timeouts_checked_ = Clock::now();
   const AdmissionControl::Load load = engine_.admission().load(),
                                limit = engine_.admission().limit();
-  const bool crowded = 2 * load.jobs > limit.jobs || 2 * load.bytes > limit.bytes;
-  for (Connection* lane : std::vector(awaited_.begin(), awaited_.end())) {
+  const bool queue_half_full = 2 * load.jobs > limit.jobs || 2 * load.bytes > limit.bytes;
+  for (Connection* lane : std::vector(waiting_on_client_.begin(), waiting_on_client_.end())) {
     const bool sending = lane->state == State::kSending;
     if (!lane->reader.authenticated()) {
-      if (now - lane->since > kKeyTime) close(*lane);
-    } else if (now - lane->since > send_time_) {
+      if (now - lane->state_since > kKeyTimeout) close(*lane);
+    } else if (now - lane->state_since > send_time_) {
       disconnect(*lane, "slow",
                  concat(sending ? "a reply was unread" : "a request was unfinished",
                         " after --send-seconds ", in_seconds(send_time_)));
-    } else if (sending && crowded && now - lane->moved > kStalled) {
+    } else if (sending && queue_half_full && now - lane->last_activity > kStallTimeout) {
       disconnect(*lane, "stalled", "it stopped reading, and others need the room");
     }
   }
@@ -310,7 +312,7 @@ void IoThread::close(Connection& lane) {
   if (lane.socket) {
     poller_.remove(lane.socket.get());
     lane.socket = {};
-    awaited_.erase(&lane);
+    waiting_on_client_.erase(&lane);
     client_lanes_ -= !lane.config.for_workers;
     if (in_use) count(lane, [](LaneCounters& counters) { ++counters.errors["Cancelled"]; });
   }

@@ -16,8 +16,8 @@ class Poller {
  public:
   // Its events come with `tag`.
   void add(int fd, void* tag) { control(EPOLL_CTL_ADD, fd, EPOLLIN, tag); }
-  void await_room(int fd, void* tag, bool room) {
-    control(EPOLL_CTL_MOD, fd, room ? EPOLLIN | EPOLLOUT : EPOLLIN, tag);
+  void watch_writable(int fd, void* tag, bool writable) {
+    control(EPOLL_CTL_MOD, fd, writable ? EPOLLIN | EPOLLOUT : EPOLLIN, tag);
   }
   // Closing is not enough while the process has a copy of the socket, as the warden makes.
   void remove(int fd) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
@@ -80,14 +80,14 @@ class IoThread {
   template <class Work>
   void run_guarded(Connection& lane, Work work);
   void receive(Connection& lane);
-  void begin(Connection& lane);
+  void start_request(Connection& lane);
   void submit(Connection& lane);
-  bool answer_finished();
-  void answer(Connection& lane);
+  bool reply_to_finished();
+  void reply(Connection& lane);
   void send(Connection& lane);
   void set_state(Connection& lane, State state);
 
-  void bound_requests();
+  void limit_partial_requests();
   void check_timeouts();
   void disconnect(Connection& lane, const char* reason, const std::string& why);
   void close(Connection& lane);
@@ -103,15 +103,15 @@ class IoThread {
   std::unordered_map<Connection*, std::unique_ptr<Connection>> lanes_;
   std::vector<Connection*> running_, closed_;
   std::unordered_set<Connection*>
-      awaited_;  // Clients that are to send or read the rest of something.
+      waiting_on_client_;  // Clients that are to send or read the rest of something.
   std::vector<Job*> batch_;
   bool draining_ = false, lingers_ = false;
-  Clock::time_point timeouts_checked_, answered_;
+  Clock::time_point timeouts_checked_, last_reply_;
 
   mutable std::mutex mutex_;
   std::vector<std::unique_ptr<Connection>> adopted_;
   std::vector<Connection*> validated_;
-  bool drain_asked_ = false;
+  bool drain_requested_ = false;
   LaneCounters counters_;
   std::atomic<size_t> client_lanes_{0};
   std::atomic<bool> stopping_{false};

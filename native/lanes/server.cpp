@@ -14,7 +14,7 @@ constexpr std::chrono::milliseconds kAcceptPause(50);
 constexpr int kKeepaliveSeconds = 120;  // As gRPC's.
 constexpr int kWorkerBufferBytes = 4 << 20;
 
-void tune(int socket, const ListenerConfig& config) {
+void set_socket_options(int socket, const ListenerConfig& config) {
   const auto set = [&](int level, int name, int value) {
     setsockopt(socket, level, name, &value, sizeof value);
   };
@@ -90,8 +90,8 @@ bool LaneServer::accept(Listener& listener) try {
   const int fd = accept4(listener.socket.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (fd < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return true;
   FileDescriptor socket(fd, "accept");
-  if (!listener.config.for_workers && client_lanes() >= options_.most_lanes) return true;
-  tune(fd, listener.config);
+  if (!listener.config.for_workers && client_lanes() >= options_.max_lanes) return true;
+  set_socket_options(fd, listener.config);
   threads_[accepted_++ % threads_.size()]->adopt(std::move(socket), listener.config);
   return true;
 } catch (const std::exception&) {

@@ -9,7 +9,7 @@ namespace hotrows::lanes {
 
 struct LaneOptions {
   size_t threads;
-  size_t most_lanes;    // Of clients. One more is closed at once, and so uses gRPC.
+  size_t max_lanes;     // Of clients. One more is closed at once, and so uses gRPC.
   double send_seconds;  // That a client has to send a request, or to read a reply.
 };
 

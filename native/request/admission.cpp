@@ -6,8 +6,8 @@
 namespace hotrows {
 namespace {
 
-constexpr size_t kShare = 3;
-constexpr size_t kReserve = 8;  // One part in this many.
+constexpr size_t kMaxUsedToFreeRatio = 3;
+constexpr size_t kReserveDivisor = 8;  // One part in this many.
 constexpr size_t kSmallBytes = size_t{1} << 20;
 
 }  // namespace
@@ -24,13 +24,14 @@ AdmissionControl::QueueSlot AdmissionControl::acquire(uint64_t client, size_t by
     reject("the queue is full", load_);
   }
   if (client != kOnlyClient) {
-    const auto known = by_client_.find(client);
-    const Load own = known == by_client_.end() ? Load{} : known->second;
-    const Load left{limit_.jobs - load_.jobs - 1, limit_.bytes - load_.bytes - bytes};
+    const auto entry = by_client_.find(client);
+    const Load own = entry == by_client_.end() ? Load{} : entry->second;
+    const Load available{limit_.jobs - load_.jobs - 1, limit_.bytes - load_.bytes - bytes};
     const bool in_reserve =
-        (own.jobs && left.jobs < limit_.jobs / kReserve) ||
-        ((own.jobs || bytes > kSmallBytes) && left.bytes < limit_.bytes / kReserve);
-    if (in_reserve || own.jobs > kShare * left.jobs || own.bytes + bytes > kShare * left.bytes) {
+        (own.jobs && available.jobs < limit_.jobs / kReserveDivisor) ||
+        ((own.jobs || bytes > kSmallBytes) && available.bytes < limit_.bytes / kReserveDivisor);
+    if (in_reserve || own.jobs > kMaxUsedToFreeRatio * available.jobs ||
+        own.bytes + bytes > kMaxUsedToFreeRatio * available.bytes) {
       own.jobs ? reject("this client's share of the queue is full", own)
                : reject("the queue is full", load_);
     }

@@ -7,14 +7,14 @@
 
 namespace hotrows {
 
-void check_name(const std::string& name, const std::string& of) {
-  constexpr size_t kLongest = 128;
+void check_name(const std::string& name, const std::string& what) {
+  constexpr size_t kMaxLength = 128;
   const auto allowed = [](char c) {
     return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' ||
            c == '.' || c == '-';
   };
-  if (name.empty() || name.size() > kLongest || !std::ranges::all_of(name, allowed)) {
-    throw InvalidRequest(concat("bad ", of, " name ", quote(name), ": use 1 to ", kLongest,
+  if (name.empty() || name.size() > kMaxLength || !std::ranges::all_of(name, allowed)) {
+    throw InvalidRequest(concat("bad ", what, " name ", quote(name), ": use 1 to ", kMaxLength,
                                 " characters from A-Z a-z 0-9 _ . -"));
   }
 }
@@ -31,10 +31,10 @@ void throw_table_not_found(const std::string& name, std::optional<uint64_t> op) 
 void Catalog::exchange(TableChanges& changes) {
   std::lock_guard lock(mutex_);
   for (auto& [name, table] : changes) {
-    std::shared_ptr<Table>& listed = tables_[name];
-    listed.swap(table);
+    std::shared_ptr<Table>& current = tables_[name];
+    current.swap(table);
     if (table) table->retired = true;
-    if (!listed) tables_.erase(name);
+    if (!current) tables_.erase(name);
   }
 }
 

@@ -13,7 +13,7 @@ namespace hotrows {
 
 // Throws InvalidRequest for a name that breaks the rules for tables, which other things share.
 // `of` says what it is the name of: a table, a model, a release or a cluster.
-void check_name(const std::string& name, const std::string& of);
+void check_name(const std::string& name, const std::string& what);
 // Throws the error for a name that no table has.
 [[noreturn]] void throw_table_not_found(const std::string& name, std::optional<uint64_t> op = {});
 

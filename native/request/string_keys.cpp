@@ -30,11 +30,11 @@ void find_string_keys(Op& op) {
 }
 
 void refresh_string_keys(Op& op) {
-  const KeyDictionary::Revision then = op.strings->revision;
+  const KeyDictionary::Revision before = op.strings->revision;
   const KeyDictionary::Revision now = op.table->dictionary().revision();
-  if (now.additions == then.additions) return;
+  if (now.additions == before.additions) return;
   // A new string may have taken the entry, and so the key, of one that was erased.
-  now.erasures == then.erasures ? find_absent_strings(op) : find_string_keys(op);
+  now.erasures == before.erasures ? find_absent_strings(op) : find_string_keys(op);
 }
 
 bool StringChanges::plan(std::span<Job* const> jobs) {

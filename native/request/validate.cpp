@@ -12,8 +12,8 @@ namespace hotrows {
 namespace {
 
 // Runs a check, and says in its refusal which op it is about.
-template <class Validator>
-void for_op(size_t index, size_t ops, const Table& table, Validator&& run) {
+template <class Check>
+void with_op_context(size_t index, size_t ops, const Table& table, Check&& run) {
   try {
     run();
   } catch (Error& error) {
@@ -42,7 +42,7 @@ bool usable_in_place(const OpRequest& request, const Table& table) {
          reinterpret_cast<uintptr_t>(ids.data.data()) % alignof(int64_t) == 0;
 }
 
-InputCopies allocate_from(BumpAllocator& block, const OpRequest& request, const Op& op) {
+InputCopies allocate_inputs(BumpAllocator& block, const OpRequest& request, const Op& op) {
   InputCopies inputs;
   if (!op.keys) inputs.ids = block.take<int64_t>(op.selection.count);
   if (op.table->settings().string_keys) inputs.hashes = block.take<int64_t>(op.selection.count);
@@ -91,11 +91,11 @@ const void* copy_unless_on_device(const Tensor& tensor, void* copy) {
 
 // Only kernels read the ids of a large job whose rows stay on the device.
 bool streams_ids(const Job& job) {
-  constexpr size_t kStreamedFrom = size_t{64} << 10;
-  return job.rows_on_device && job.input_bytes >= kStreamedFrom;
+  constexpr size_t kMinStreamedBytes = size_t{64} << 10;
+  return job.rows_on_device && job.input_bytes >= kMinStreamedBytes;
 }
 
-void stage(const OpRequest& request, const InputCopies& inputs, const Job& job, Op& op) {
+void copy_inputs(const OpRequest& request, const InputCopies& inputs, const Job& job, Op& op) {
   Selection& selection = op.selection;
   if (inputs.offsets) {
     copy_offsets(request, selection, inputs.offsets);
@@ -133,24 +133,24 @@ void add_to_step(const Op& op, std::optional<double> lr, std::vector<Step>& step
                                 kOpNames[static_cast<int>(step->kind)], " and the ",
                                 kOpNames[static_cast<int>(op.kind)], " as two writes"));
   }
-  const double usual = op.table->settings().optimizer.lr;
-  if (step->lr.value_or(usual) != lr.value_or(usual)) {
+  const double default_lr = op.table->settings().optimizer.lr;
+  if (step->lr.value_or(default_lr) != lr.value_or(default_lr)) {
     throw InvalidRequest(
         concat("a write's updates of one table are one step, so they need one lr, not ",
-               step->lr.value_or(usual), " and ", lr.value_or(usual)));
+               step->lr.value_or(default_lr), " and ", lr.value_or(default_lr)));
   }
   step->parts.push_back(&op);
   step->count += op.selection.count;
 }
 
 // Checks the job's size, and returns the host memory that it will hold.
-size_t measure(const Request& request, size_t limit, Job& job) {
+size_t check_size(const Request& request, size_t limit, Job& job) {
   BumpAllocator block;
   block.take<uint32_t>(1);
   uint64_t ids = 0, sent = 0, returned = 0;
   for (size_t i = 0; i < job.ops.size(); ++i) {
     const Op& op = job.ops[i];
-    allocate_from(block, request.ops[i], op);
+    allocate_inputs(block, request.ops[i], op);
     const size_t count = op.selection.count;
     ids += count;
     job.work += op.work();
@@ -219,7 +219,7 @@ std::vector<T> download(Backend& backend, const void* device, size_t count) {
   return copy;
 }
 
-std::string key_text(const Op& op, uint32_t position, Backend& backend) {
+std::string describe_key(const Op& op, uint32_t position, Backend& backend) {
   if (op.strings) return quote(op.strings->texts[position]);
   const int64_t* at = op.keys + position;
   const int64_t key =
@@ -241,7 +241,7 @@ void check_keys_were_found(const Op& op, Backend& backend) {
   const IdCounters counters = op.total_counters();
   if (!counters.absent || !op.table->keyed() || !op.needs_every_id()) return;
   throw KeyNotFound(
-      concat("key ", key_text(op, counters.first_absent, backend), " at position ",
+      concat("key ", describe_key(op, counters.first_absent, backend), " at position ",
              counters.first_absent, " is absent",
              counters.absent > 1 ? concat(" (as are ", counters.absent - 1, " more)") : ""),
       {.advice = "put it first, or use missing='init' or missing='skip'",
@@ -249,14 +249,14 @@ void check_keys_were_found(const Op& op, Backend& backend) {
        .count = counters.absent});
 }
 
-void check_rows_fitted(const Op& op, Backend& backend) {
+void check_rows_fit_dtype(const Op& op, Backend& backend) {
   if (op.kind != OpKind::kLookup || op.dtype == DType::kFloat32) return;
   const auto rows = download<std::byte>(backend, op.rows, op.bytes());
   const size_t at = first_infinite(rows.data(), op.dtype, op.elements());
   if (at == op.elements()) return;
   const uint32_t dim = op.table->shape().dim, position = at / dim;
   throw InvalidRequest(
-      concat("key ", key_text(op, position, backend), " at position ", position,
+      concat("key ", describe_key(op, position, backend), " at position ", position,
              " has a value, in column ", at % dim, ", that is out of range for ", name_of(op.dtype),
              ", which ends at ", largest(op.dtype)),
       {.reason = "VALUE_OUT_OF_RANGE", .advice = "read it as float32", .position = position});
@@ -293,7 +293,7 @@ std::unique_ptr<Job> validate(Request request, const ValidationContext& context)
   job->ops.reserve(ops);  // Steps point into it.
   for (size_t i = 0; i < ops; ++i) check_stamp(*tables[i], request.ops[i].stamp);
   for (size_t i = 0; i < ops; ++i) {
-    for_op(i, ops, *tables[i], [&] {
+    with_op_context(i, ops, *tables[i], [&] {
       Op& op = job->ops.emplace_back(validate_shapes(request.ops[i], tables[i]));
       if (op.ids_on_device || (request.staged && usable_in_place(request.ops[i], *op.table))) {
         op.keys = reinterpret_cast<const int64_t*>(request.ops[i].ids->data.data());
@@ -302,7 +302,7 @@ std::unique_ptr<Job> validate(Request request, const ValidationContext& context)
     });
   }
 
-  const size_t bytes = measure(request, context.max_message_bytes, *job);
+  const size_t bytes = check_size(request, context.max_message_bytes, *job);
   if (context.admission) job->queue_slot = context.admission->acquire(request.client, bytes);
   BumpAllocator reports;
   allocate_reports(reports, *job);
@@ -312,9 +312,9 @@ std::unique_ptr<Job> validate(Request request, const ValidationContext& context)
   *job->fault = 0;
   for (size_t i = 0; i < ops; ++i) {
     Op& op = job->ops[i];
-    const InputCopies inputs = allocate_from(block, request.ops[i], op);
-    for_op(i, ops, *op.table, [&] {
-      stage(request.ops[i], inputs, *job, op);
+    const InputCopies inputs = allocate_inputs(block, request.ops[i], op);
+    with_op_context(i, ops, *op.table, [&] {
+      copy_inputs(request.ops[i], inputs, *job, op);
       if (request.unsplit || !op.table->settings().shard.is_one_of_several()) return;
       op.table->keyed() ? check_key_ownership(op) : convert_ids_to_slots(op, inputs.ids);
     });
@@ -324,9 +324,9 @@ std::unique_ptr<Job> validate(Request request, const ValidationContext& context)
 }
 
 void explain_fault(const Job& job, Backend& backend) {
-  for (const auto check_op : {check_device_inputs, check_keys_were_found, check_rows_fitted}) {
+  for (const auto check_op : {check_device_inputs, check_keys_were_found, check_rows_fit_dtype}) {
     for (size_t i = 0; i < job.ops.size(); ++i) {
-      for_op(i, job.ops.size(), *job.ops[i].table, [&] { check_op(job.ops[i], backend); });
+      with_op_context(i, job.ops.size(), *job.ops[i].table, [&] { check_op(job.ops[i], backend); });
     }
   }
   throw InvalidRequest("an array on the GPU held a bad id or value, and changed during the call");

@@ -61,7 +61,7 @@ size_t resolve_shape(Tensor& tensor, const char* what) {
   return count;
 }
 
-size_t settle(Tensor& tensor, const char* what, bool floats) {
+size_t normalise_numbers(Tensor& tensor, const char* what, bool floats) {
   normalise_values(tensor, what);
   if (tensor.dtype == DType::kUnset) tensor.dtype = floats ? DType::kFloat32 : DType::kInt64;
   if (is_float(tensor.dtype) != floats || tensor.dtype >= DType::kString) {
@@ -77,7 +77,7 @@ size_t normalise_ids(Tensor& ids, bool string_keys) {
       reject("ids must be integers, not strings; for those, create a table with key_type='string'");
     }
     if (ids.dtype == DType::kString && ids.data.empty()) ids.dtype = DType::kInt64;
-    return settle(ids, "ids", false);
+    return normalise_numbers(ids, "ids", false);
   }
   normalise_values(ids, "ids");
   if (!ids.data.empty()) reject("its key_type is 'string', so ids must be strings, not numbers");
@@ -109,7 +109,7 @@ void check_bags(OpRequest& request, Selection& selection) {
   if (request.lengths && request.offsets) reject("give lengths or offsets, not both");
   if (auto& bounds = request.lengths ? request.lengths : request.offsets) {
     const char* what = request.lengths ? "lengths" : "offsets";
-    const size_t count = settle(*bounds, what, false);
+    const size_t count = normalise_numbers(*bounds, what, false);
     if (bounds->on_device) reject(what, " must be in host memory");
     if (bounds->shape.size() != 1) reject(what, " must be flat, not ", format_shape(bounds->shape));
     if (shape.size() != 1) reject("with ", what, ", ids must be flat, not ", format_shape(shape));
@@ -124,7 +124,7 @@ void check_bags(OpRequest& request, Selection& selection) {
   }
   if (request.weights) {
     if (request.mode != PoolingMode::kSum) reject("weights need mode 'sum'");
-    const size_t count = settle(*request.weights, "weights", true);
+    const size_t count = normalise_numbers(*request.weights, "weights", true);
     if (request.weights->dtype != DType::kFloat32) reject("weights must be float32");
     if (count != selection.count ||
         (request.weights->shape.size() != 1 && request.weights->shape != shape)) {
@@ -146,11 +146,11 @@ void check_written_values(OpRequest& request, Op& op) {
   if (!request.values) request.values.emplace();
   Tensor& values = *request.values;
   const bool shaped = !values.shape.empty();
-  const size_t count = settle(values, what, true);
-  const std::vector<int64_t> a_row_each = {op.selection.bags, op.table->shape().dim};
+  const size_t count = normalise_numbers(values, what, true);
+  const std::vector<int64_t> matrix_shape = {op.selection.bags, op.table->shape().dim};
   const bool any_shape = !shaped || count == 0;
   if (count != op.elements() ||
-      !(any_shape || values.shape == op.shape || values.shape == a_row_each)) {
+      !(any_shape || values.shape == op.shape || values.shape == matrix_shape)) {
     reject(what, " have shape ", format_shape(values.shape), ", but need shape ",
            format_shape(op.shape), ": a row of dim ", op.table->shape().dim, " for each ",
            request.pooled ? "bag" : "id");

@@ -30,18 +30,19 @@ size_t first_where(size_t count, Bad bad) {
   return at;
 }
 
-HOTROWS_VECTORISED size_t first_absent(const int64_t* ids, const Selection& selection,
-                                       const RowsView& rows) {
+HOTROWS_VECTORISED size_t first_invalid_id(const int64_t* ids, const Selection& selection,
+                                           const RowsView& rows) {
   const int64_t allowed = selection.has_padding ? selection.padding : 0;
   return first_where(selection.count,
                      [&](size_t i) { return !rows.has(ids[i]) & (ids[i] != allowed); });
 }
 
-HOTROWS_VECTORISED size_t first_beyond(const void* values, DType dtype, size_t count, float most) {
+HOTROWS_VECTORISED size_t first_out_of_range(const void* values, DType dtype, size_t count,
+                                             float limit) {
   size_t at = count;
   with_type(dtype, [&]<class T>(T) {
     const T* typed = static_cast<const T*>(values);
-    at = first_where(count, [&](size_t i) { return !within(typed[i], most); });
+    at = first_where(count, [&](size_t i) { return !within(typed[i], limit); });
   });
   return at;
 }
@@ -92,11 +93,11 @@ bool stream_ids(const Tensor& from, int64_t* to, uint64_t rows) {
   const __m128i last = _mm_set1_epi64x(rows - 1);
   __m128i signs = _mm_setzero_si128();
   // The processor's own prefetching stops at each page's end.
-  constexpr size_t kLine = 8, kPrefetchDistance = 128;
+  constexpr size_t kIdsPerCacheLine = 8, kPrefetchDistance = 128;
   const auto* const source = reinterpret_cast<const __m128i*>(from.data.data());
-  for (; at + kLine <= count; at += kLine) {
+  for (; at + kIdsPerCacheLine <= count; at += kIdsPerCacheLine) {
     __builtin_prefetch(source + std::min(at + kPrefetchDistance, count) / 2, 0, 2);
-    for (size_t pair = at / 2; pair < (at + kLine) / 2; ++pair) {
+    for (size_t pair = at / 2; pair < (at + kIdsPerCacheLine) / 2; ++pair) {
       const __m128i ids = _mm_loadu_si128(source + pair);
       signs = _mm_or_si128(signs, _mm_or_si128(ids, _mm_sub_epi64(last, ids)));
       _mm_stream_si128(reinterpret_cast<__m128i*>(to) + pair, ids);
@@ -143,7 +144,7 @@ void check_ids(const Op& op, const int64_t* ids) {
   if (op.table->keyed() || !op.needs_every_id()) return;
   RowsView rows = op.table->shape();
   rows.slots = op.table->settings().num_rows;  // Those of every shard.
-  const size_t at = first_absent(ids, op.selection, rows);
+  const size_t at = first_invalid_id(ids, op.selection, rows);
   if (at == op.selection.count) return;
   const std::string id = op.unsigned_ids ? concat(static_cast<uint64_t>(ids[at])) : concat(ids[at]);
   throw InvalidRequest(
@@ -152,7 +153,7 @@ void check_ids(const Op& op, const int64_t* ids) {
 }
 
 void check_values(const Op& op, const void* values) {
-  const size_t at = first_beyond(values, op.dtype, op.elements(), op.value_limit());
+  const size_t at = first_out_of_range(values, op.dtype, op.elements(), op.value_limit());
   if (at == op.elements()) return;
   float value = 0;
   with_type(op.dtype, [&]<class T>(T) { value = widen(static_cast<const T*>(values)[at]); });
@@ -170,11 +171,11 @@ void check_values(const Op& op, const void* values) {
 }
 
 size_t first_infinite(const void* values, DType dtype, size_t count) {
-  return first_beyond(values, dtype, count, FLT_MAX);
+  return first_out_of_range(values, dtype, count, FLT_MAX);
 }
 
 void check_weights(const Op& op, const float* weights) {
-  const size_t at = first_beyond(weights, DType::kFloat32, op.selection.count, FLT_MAX);
+  const size_t at = first_out_of_range(weights, DType::kFloat32, op.selection.count, FLT_MAX);
   if (at == op.selection.count) return;
   throw InvalidRequest(concat("non-finite weight at position ", at), out_of_range_at(at));
 }

@@ -9,7 +9,7 @@
 namespace hotrows {
 namespace {
 
-constexpr size_t kLongestId = 128;
+constexpr size_t kMaxIdBytes = 128;
 // As in the proto's WriteRequest, and in the SDK's `new_write_id`.
 constexpr std::string_view kGeneratedPrefix = "hotrows-auto-";
 
@@ -116,11 +116,11 @@ class ContentDigest {
   uint64_t sum_ = 0, position_ = 0;
 };
 
-void check_identity(const Request& request) {
+void check_id_and_retry(const Request& request) {
   const std::string& id = request.write_id;
-  if (id.size() > kLongestId) {
+  if (id.size() > kMaxIdBytes) {
     throw InvalidRequest(
-        concat("write_id ", quote(id), " is over the limit of ", kLongestId, " bytes"));
+        concat("write_id ", quote(id), " is over the limit of ", kMaxIdBytes, " bytes"));
   }
   if (request.retry && (id.empty() || !request.retry->epoch)) {
     throw InvalidRequest(
@@ -142,7 +142,7 @@ uint64_t digest_of_contents(const Request& request) {
 }
 
 std::optional<WriteId> WriteId::of(const Request& request) {
-  check_identity(request);
+  check_id_and_retry(request);
   const std::string& id = request.write_id;
   if (id.empty()) return std::nullopt;
   uint64_t structure = 0, keys = 0;

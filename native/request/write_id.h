@@ -22,7 +22,7 @@ struct WriteId {
 
   // 96 bits of hashes of the id.
   uint64_t hash;
-  uint32_t more_hash;
+  uint32_t extra_hash;
   WriteIdKind kind;
   // Digests of the ops' kinds, tables and sizes, and of their ids in any order. The second is 0 if
   // some ids are on the device.
@@ -34,7 +34,7 @@ struct WriteId {
   // None if the request has no id. Throws InvalidRequest.
   static std::optional<WriteId> of(const Request& request);
   bool same(const WriteId& other) const {
-    return hash == other.hash && more_hash == other.more_hash;
+    return hash == other.hash && extra_hash == other.extra_hash;
   }
 };
 

@@ -9,9 +9,9 @@ namespace hotrows {
 namespace {
 
 // A sweep of string keys asks for this many more hits, to see the end of a tie for the last place.
-constexpr uint32_t kSpareHits = 16;
+constexpr uint32_t kExtraHits = 16;
 // The most ties whose outcome a search remembers, and the most strings in them.
-constexpr size_t kMostResolvedTies = 256, kMostResolvedStrings = size_t{1} << 20;
+constexpr size_t kMaxResolvedTies = 256, kMaxResolvedStrings = size_t{1} << 20;
 
 template <class T>
 Output output_of(DType dtype, std::span<const int64_t> shape, const std::vector<T>& values) {
@@ -19,11 +19,11 @@ Output output_of(DType dtype, std::span<const int64_t> shape, const std::vector<
 }
 
 // Lets writes go on, however a search ends.
-struct Unpin {
+struct PinGuard {
   Executor& executor;
   Job& job;
 
-  ~Unpin() { executor.unpin(job); }
+  ~PinGuard() { executor.unpin(job); }
 };
 
 }  // namespace
@@ -38,61 +38,61 @@ Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_poin
   }
 }
 
-void write_neighbours(const Neighbours& found, protobuf::Writer& out) {
-  const int64_t shape[] = {found.queries, found.k};
-  out.fixed64(1, found.version);
-  if (found.key_dtype == DType::kString) {
+void write_neighbours(const Neighbours& result, protobuf::Writer& out) {
+  const int64_t shape[] = {result.queries, result.k};
+  out.fixed64(1, result.version);
+  if (result.key_dtype == DType::kString) {
     out.message(2, [&] {
       out.varint(1, static_cast<uint64_t>(DType::kString));
       for (int64_t extent : shape) out.varint(2, extent);
-      for (size_t i = 0; i < found.texts.size(); ++i) {
-        out.bytes(kStringsField, found.texts[i].data(), found.texts[i].size());
+      for (size_t i = 0; i < result.texts.size(); ++i) {
+        out.bytes(kStringsField, result.texts[i].data(), result.texts[i].size());
       }
     });
   } else {
-    write_tensor(2, output_of(found.key_dtype, shape, found.keys), out);
+    write_tensor(2, output_of(result.key_dtype, shape, result.keys), out);
   }
-  write_tensor(3, output_of(DType::kFloat32, shape, found.scores), out);
-  write_tensor(4, output_of(DType::kInt64, {shape, 1}, found.counts), out);
+  write_tensor(3, output_of(DType::kFloat32, shape, result.scores), out);
+  write_tensor(4, output_of(DType::kInt64, {shape, 1}, result.counts), out);
 }
 
 Neighbours Search::run() {
-  Neighbours found;
+  Neighbours result;
   const TableSettings& settings = table_->settings();
-  found.queries = count_;
-  found.k = request_.k;
-  found.key_dtype = settings.string_keys     ? DType::kString
-                    : settings.unsigned_keys ? DType::kUInt64
-                                             : DType::kInt64;
-  found.keys.reserve(settings.string_keys ? 0 : count_ * found.k);
-  found.scores.reserve(count_ * found.k);
-  found.counts.reserve(count_);
+  result.queries = query_count_;
+  result.k = request_.k;
+  result.key_dtype = settings.string_keys     ? DType::kString
+                     : settings.unsigned_keys ? DType::kUInt64
+                                              : DType::kInt64;
+  result.keys.reserve(settings.string_keys ? 0 : query_count_ * result.k);
+  result.scores.reserve(query_count_ * result.k);
+  result.counts.reserve(query_count_);
 
   // The turn comes first, so that a write waits for one search, and not for all that are queued.
   const auto lock = lock_searcher();
   has_lock_ = true;
-  const Unpin unpin{engine_.executor(), *job_};
+  const PinGuard pin{engine_.executor(), *job_};
   const Memory rows = read_queries();
-  found.version = job_->version;
+  result.version = job_->version;
   if (!offsets_.empty())
     sort_exclusions();  // Only now is it certain which strings have which keys.
   // The queries' table may now be dropped without disturbing the search.
   job_->ops.clear();
   leases_.erase(leases_.begin(), leases_.end() - 1);
-  for (size_t first = 0; first < count_; first += Sweep::kMostQueries) {
-    const uint32_t count = std::min<size_t>(count_ - first, Sweep::kMostQueries);
+  for (size_t first = 0; first < query_count_; first += Sweep::kMostQueries) {
+    const uint32_t count = std::min<size_t>(query_count_ - first, Sweep::kMostQueries);
     if (settings.string_keys) {
-      search_strings(first, count, found);
+      search_strings(first, count, result);
       continue;
     }
-    sweep(first, count, found.k, whole_table());
-    for (size_t i = 0; i < count; ++i) add_hits({hits_ + i * found.k, counts_[i]}, found);
+    sweep(first, count, result.k, whole_table());
+    for (size_t i = 0; i < count; ++i) add_hits({hits_ + i * result.k, hit_counts_[i]}, result);
   }
-  found.queue_slot = std::move(job_->queue_slot);
-  return found;
+  result.queue_slot = std::move(job_->queue_slot);
+  return result;
 }
 
-void Search::check_time() const {
+void Search::throw_if_stopped() const {
   if (cancelled_() || Clock::now() >= job_->deadline) {
     throw Timeout(
         concat("the search of table ", quote(table_->name()),
@@ -108,7 +108,7 @@ void Search::check_time() const {
 std::unique_lock<std::timed_mutex> Search::lock_searcher() const {
   std::unique_lock lock(engine_.search_mutex(), std::try_to_lock);
   while (!lock) {
-    check_time();
+    throw_if_stopped();
     // By the system's clock, since ThreadSanitizer does not know the wait that uses the steady one.
     if (lock.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(5))) break;
   }
@@ -146,12 +146,12 @@ ScanRange Search::whole_table() const {
 
 void Search::sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& range,
                    bool excludes) {
-  check_time();
+  throw_if_stopped();
   const size_t query_bytes = size_t{range.rows.dim} * size_of(dtype_);
   const size_t excluded =
       !excludes || offsets_.empty() ? 0 : offsets_[first + count] - offsets_[first];
   Sweep sweep{range, table_->on_host(), ranking_, queries_ + first * query_bytes, dtype_, count, k,
-              {},    nullptr,           nullptr,  [this] { check_time(); }};
+              {},    nullptr,           nullptr,  [this] { throw_if_stopped(); }};
   std::byte* queries = nullptr;
   int64_t* keys = nullptr;
   uint32_t* offsets = nullptr;
@@ -180,21 +180,21 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& ra
         {.reason = "VALUE_OUT_OF_RANGE", .table = table_->name(), .position = first + *bad});
   }
   hits_ = sweep.hits;
-  counts_ = sweep.counts;
+  hit_counts_ = sweep.counts;
 }
 
-void Search::add_hits(std::span<const Hit> hits, Neighbours& found) const {
-  const bool strings = found.key_dtype == DType::kString;
+void Search::add_hits(std::span<const Hit> hits, Neighbours& result) const {
+  const bool strings = result.key_dtype == DType::kString;
   for (const Hit& hit : hits) {
-    if (ranking_.overflowed(hit.score_bits)) reject_overflow(found.counts.size(), hit);
-    found.scores.push_back(ranking_.score(hit.score_bits));
-    if (!strings) found.keys.push_back(table_->id_mapping().id_at(ranking_.key(hit.tie_break)));
+    if (ranking_.overflowed(hit.score_bits)) reject_overflow(result.counts.size(), hit);
+    result.scores.push_back(ranking_.score(hit.score_bits));
+    if (!strings) result.keys.push_back(table_->id_mapping().id_at(ranking_.key(hit.tie_break)));
   }
-  const size_t lacking = found.k - hits.size();
+  const size_t padding = result.k - hits.size();
   const float worst = ranking_.metric == Metric::kL2 ? INFINITY : -INFINITY;
-  found.scores.insert(found.scores.end(), lacking, worst);
-  if (!strings) found.keys.insert(found.keys.end(), lacking, -1);
-  found.counts.push_back(hits.size());
+  result.scores.insert(result.scores.end(), padding, worst);
+  if (!strings) result.keys.insert(result.keys.end(), padding, -1);
+  result.counts.push_back(hits.size());
 }
 
 void Search::reject_overflow(size_t query, const Hit& hit) const {
@@ -212,41 +212,42 @@ void Search::reject_overflow(size_t query, const Hit& hit) const {
 }
 
 // The device does not have the strings, so here the host puts ties in the order of their text.
-void Search::search_strings(size_t first, uint32_t count, Neighbours& found) {
-  const uint32_t k = found.k;
+void Search::search_strings(size_t first, uint32_t count, Neighbours& result) {
+  const uint32_t k = result.k;
   std::vector<std::vector<Hit>> lists(count);
   std::vector<uint32_t>
-      open;  // The queries whose last place may have ties that they have not seen.
-  const auto ask = [&](uint32_t from, uint32_t to, uint32_t most) {
-    sweep(first + from, to - from, most, whole_table());
-    open.clear();
+      unresolved;  // The queries whose last place may have ties that they have not seen.
+  const auto sweep_queries = [&](uint32_t from, uint32_t to, uint32_t max_hits) {
+    sweep(first + from, to - from, max_hits, whole_table());
+    unresolved.clear();
     for (uint32_t i = from; i < to; ++i) {
-      const std::span hits(hits_ + (i - from) * most, counts_[i - from]);
+      const std::span hits(hits_ + (i - from) * max_hits, hit_counts_[i - from]);
       lists[i].assign(hits.begin(), hits.end());
-      if (hits.size() == most && hits.back().score_bits == hits[k - 1].score_bits)
-        open.push_back(i);
+      if (hits.size() == max_hits && hits.back().score_bits == hits[k - 1].score_bits)
+        unresolved.push_back(i);
     }
   };
-  const uint32_t most = std::min(k + kSpareHits, Sweep::kMostHits);
-  ask(0, count, most);
-  if (!open.empty() && most < Sweep::kMostHits) ask(open[0], open.back() + 1, Sweep::kMostHits);
+  const uint32_t max_hits = std::min(k + kExtraHits, Sweep::kMostHits);
+  sweep_queries(0, count, max_hits);
+  if (!unresolved.empty() && max_hits < Sweep::kMostHits)
+    sweep_queries(unresolved[0], unresolved.back() + 1, Sweep::kMostHits);
 
   for (uint32_t i = 0; i < count; ++i) {
     const std::vector<Hit>& hits = lists[i];
-    Named named;
+    NamedHits named;
     if (!hits.empty()) {
       const uint32_t last = hits[std::min<size_t>(k, hits.size()) - 1].score_bits;
       const auto tied = std::ranges::equal_range(hits, last, std::greater(), &Hit::score_bits);
-      const bool unseen = std::ranges::binary_search(open, i);
+      const bool unseen = std::ranges::binary_search(unresolved, i);
       name_hits({hits.begin(), unseen ? tied.begin() : tied.end()}, named);
       if (unseen) add_first_tied(first + i, last, named);
     }
-    add_strings(std::move(named), found);
+    add_strings(std::move(named), result);
   }
 }
 
-void Search::add_strings(Named named, Neighbours& found) {
-  const size_t k = found.k;
+void Search::add_strings(NamedHits named, Neighbours& result) {
+  const size_t k = result.k;
   std::ranges::sort(named, [](const auto& a, const auto& b) {
     return a.second.score_bits != b.second.score_bits ? a.second.score_bits > b.second.score_bits
                                                       : a.first < b.first;
@@ -254,14 +255,14 @@ void Search::add_strings(Named named, Neighbours& found) {
   if (named.size() > k) named.resize(k);
   std::vector<Hit> ordered;
   for (const auto& [name, hit] : named) {
-    found.texts.add(name);
+    result.texts.add(name);
     text_bytes_ += name.size();
     ordered.push_back(hit);
   }
-  for (size_t i = named.size(); i < k; ++i) found.texts.add("");
-  add_hits(ordered, found);
+  for (size_t i = named.size(); i < k; ++i) result.texts.add("");
+  add_hits(ordered, result);
   if (const size_t limit = engine_.limits().max_message_bytes;
-      text_bytes_ + found.scores.size() * (sizeof(int64_t) + sizeof(float)) > limit) {
+      text_bytes_ + result.scores.size() * (sizeof(int64_t) + sizeof(float)) > limit) {
     throw InvalidRequest(
         concat("table ", quote(table_->name()),
                ": with its strings, the reply is over the limit of ", format_bytes(limit),
@@ -273,16 +274,16 @@ void Search::add_strings(Named named, Neighbours& found) {
 
 // Fills `named` up to k. Equal queries, such as the zeros of unknown keys, share the work even if
 // they leave different keys out.
-void Search::add_first_tied(size_t query, uint32_t score_bits, Named& named) {
-  const size_t k = request_.k, wanted = k + most_excluded_;
-  const std::pair tie_break(score_bits, bytes_of_query(query));
-  if (!resolved_ties_.contains(tie_break)) {
-    if (resolved_ties_.size() >= std::min(kMostResolvedTies, kMostResolvedStrings / wanted))
+void Search::add_first_tied(size_t query, uint32_t score_bits, NamedHits& named) {
+  const size_t k = request_.k, wanted = k + max_excluded_;
+  const std::pair tie(score_bits, bytes_of_query(query));
+  if (!resolved_ties_.contains(tie)) {
+    if (resolved_ties_.size() >= std::min(kMaxResolvedTies, kMaxResolvedStrings / wanted))
       resolved_ties_.clear();
-    resolved_ties_.emplace(tie_break, first_tied(query, score_bits, wanted));
+    resolved_ties_.emplace(tie, first_tied(query, score_bits, wanted));
   }
   const Exclusions exclusions{excluded_.data(), offsets_.empty() ? nullptr : offsets_.data()};
-  for (const auto& each : resolved_ties_.at(tie_break)) {
+  for (const auto& each : resolved_ties_.at(tie)) {
     if (named.size() == k) break;
     if (!exclusions.has(query, ranking_.key(each.second.tie_break))) named.push_back(each);
   }
@@ -301,11 +302,11 @@ std::string Search::bytes_of_query(size_t query) const {
 
 // Of all the rows that have this merit, left out or not, those whose text comes first, in its
 // order. A sweep of few enough places holds all of their ties.
-Search::Named Search::first_tied(size_t query, uint32_t score_bits, size_t wanted) {
-  Named first;
-  const auto cut = [&] {
+Search::NamedHits Search::first_tied(size_t query, uint32_t score_bits, size_t wanted) {
+  NamedHits first;
+  const auto truncate = [&] {
     if (first.size() <= wanted) return;
-    std::ranges::nth_element(first, first.begin() + wanted, {}, &Named::value_type::first);
+    std::ranges::nth_element(first, first.begin() + wanted, {}, &NamedHits::value_type::first);
     first.resize(wanted);
   };
   const auto narrower = [](uint64_t width) {
@@ -316,23 +317,23 @@ Search::Named Search::first_tied(size_t query, uint32_t score_bits, size_t wante
   for (uint64_t width = narrower(end); range.first < end;) {
     range.last = std::min(range.first + width, end);
     sweep(query, 1, Sweep::kMostHits, range, /*excludes=*/false);
-    const std::span<const Hit> hits(hits_, *counts_);
+    const std::span<const Hit> hits(hits_, *hit_counts_);
     const auto tied = std::ranges::equal_range(hits, score_bits, std::greater(), &Hit::score_bits);
     if (tied.end() == hits.end() && hits.size() == Sweep::kMostHits && width > Sweep::kMostHits) {
       width = narrower(width);
       continue;
     }
     name_hits(tied, first);
-    if (first.size() > 2 * wanted) cut();
+    if (first.size() > 2 * wanted) truncate();
     if (tied.size() < Sweep::kMostHits / 3) width = std::min(width * 2, end);
     range.first = range.last;
   }
-  cut();
-  std::ranges::sort(first, {}, &Named::value_type::first);
+  truncate();
+  std::ranges::sort(first, {}, &NamedHits::value_type::first);
   return first;
 }
 
-void Search::name_hits(std::span<const Hit> hits, Named& named) const {
+void Search::name_hits(std::span<const Hit> hits, NamedHits& named) const {
   for (const Hit& hit : hits)
     named.emplace_back(KeyDictionary::text_of(ranking_.key(hit.tie_break)), hit);
 }

@@ -12,7 +12,7 @@ namespace hotrows {
 namespace {
 
 // Kernels number a table's places in tiles, with 32 bits.
-constexpr uint64_t kMostRowsSearched = uint64_t{1} << 36;
+constexpr uint64_t kMaxRowsSearched = uint64_t{1} << 36;
 
 [[noreturn]] void reject_search_size(const char* what, double bytes, size_t limit) {
   throw InvalidRequest(concat("the ", what, " ", format_bytes(bytes), ", over the limit of ",
@@ -59,15 +59,15 @@ Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline
     if (request_.k < 1 || request_.k > kMaxNeighbours) {
       throw InvalidRequest(concat("k must be from 1 to ", kMaxNeighbours, ", not ", request_.k));
     }
-    if (table_->shape().slots > kMostRowsSearched) {
-      throw InvalidRequest(concat("a search covers at most ", kMostRowsSearched, " rows"));
+    if (table_->shape().slots > kMaxRowsSearched) {
+      throw InvalidRequest(concat("a search covers at most ", kMaxRowsSearched, " rows"));
     }
     check_queries();
     const size_t excluded = check_exclusions();
     const double sent = job_->input_bytes + bytes_sent(request_.queries) +
                         std::max(bytes_sent(request_.exclude), excluded * sizeof(int64_t));
     const double returned =
-        count_ * (request_.k * double{sizeof(int64_t) + sizeof(float)} + sizeof(int64_t));
+        query_count_ * (request_.k * double{sizeof(int64_t) + sizeof(float)} + sizeof(int64_t));
     if (sent > limit) reject_search_size("request takes", sent, limit);
     if (returned > limit) reject_search_size("reply takes", returned, limit);
     if (!job_->ops.empty() && job_->ops[0].bytes() > limit) {
@@ -105,7 +105,7 @@ void Search::check_queries() {
                                 dim, ", so they need shape [queries, ", dim, "], or [", dim,
                                 "] for one"));
   }
-  count_ = shape.size() == 1 ? 1 : shape[0];
+  query_count_ = shape.size() == 1 ? 1 : shape[0];
 }
 
 // Returns how many keys are left out, over all queries.
@@ -125,11 +125,12 @@ size_t Search::check_exclusions() {
   bags.lengths = std::move(lengths);
   try {
     const Selection selection = validate_shapes(bags, table_).selection;
-    const size_t lists = bags.pooled ? selection.bags : selection.count ? 1 : count_;
-    if (lists != count_) {
-      throw InvalidRequest(concat(
-          "there ", lists == 1 ? "is 1 list" : concat("are ", lists, " lists"), " of keys for ",
-          count_, count_ == 1 ? " query" : " queries", "; give one list for each query"));
+    const size_t lists = bags.pooled ? selection.bags : selection.count ? 1 : query_count_;
+    if (lists != query_count_) {
+      throw InvalidRequest(
+          concat("there ", lists == 1 ? "is 1 list" : concat("are ", lists, " lists"),
+                 " of keys for ", query_count_, query_count_ == 1 ? " query" : " queries",
+                 "; give one list for each query"));
     }
     if (bags.ids->on_device) throw InvalidRequest("keys must be in host memory");
     if (bags.lengths) {
@@ -155,7 +156,8 @@ void Search::copy_exclusions() {
     for (int64_t& id : excluded_) id = id_mapping.slot_of(id);
   }
   if (offsets_.empty()) {
-    for (size_t i = 0; i <= count_; ++i) offsets_.push_back(i * (excluded_.size() / count_));
+    for (size_t i = 0; i <= query_count_; ++i)
+      offsets_.push_back(i * (excluded_.size() / query_count_));
   }
 }
 
@@ -166,9 +168,9 @@ void Search::sort_exclusions() {
     const auto hashes = std::exchange(excluded_, std::vector(texts.size(), KeyDictionary::kAbsent));
     table_->dictionary().find(texts, hashes.data(), excluded_.data());
   }
-  for (size_t i = 0; i < count_; ++i) {
+  for (size_t i = 0; i < query_count_; ++i) {
     std::sort(excluded_.begin() + offsets_[i], excluded_.begin() + offsets_[i + 1]);
-    most_excluded_ = std::max<size_t>(most_excluded_, offsets_[i + 1] - offsets_[i]);
+    max_excluded_ = std::max<size_t>(max_excluded_, offsets_[i + 1] - offsets_[i]);
   }
 }
 

@@ -161,7 +161,7 @@ class Writer {
   }
 
  private:
-  static constexpr size_t kLengthBytes = 5, kExternalFrom = 1024;
+  static constexpr size_t kLengthBytes = 5, kMinExternalBytes = 1024;
 
   void tag(int field, Type type) { put(field << 3 | static_cast<int>(type)); }
   void put(uint64_t byte) {
@@ -169,7 +169,7 @@ class Writer {
     ++size_;
   }
   void copy(const void* data, size_t count) {
-    if (externals_ && count >= kExternalFrom) {
+    if (externals_ && count >= kMinExternalBytes) {
       if (out_) externals_->push_back({written(), {static_cast<const std::byte*>(data), count}});
       external_bytes_ += count;
     } else if (out_ && count) {

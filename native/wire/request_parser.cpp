@@ -35,7 +35,7 @@ class RequestParser {
       if (!op || op->kind != kind) op.emplace();
       op->kind = kind;
       op->pooled |= kind == OpKind::kPool;
-      fields(in.bytes(), *op);
+      op_fields(in.bytes(), *op);
     }
     if (!op) throw InvalidRequest("an op is empty, or of a kind that this server does not know");
     return std::move(*op);
@@ -68,8 +68,8 @@ class RequestParser {
     return reads.ops.size() - 1;
   }
 
-  void tensor(Bytes message, std::optional<Tensor>& slot, bool may_be_scalar = false) {
-    Tensor& t = slot ? *slot : slot.emplace();
+  void tensor(Bytes message, std::optional<Tensor>& target, bool may_be_scalar = false) {
+    Tensor& t = target ? *target : target.emplace();
     const auto add_axis = [&](uint64_t extent) {
       // One too many is enough for the checker to refuse it.
       if (t.shape.size() <= kMaxAxes) t.shape.push_back(extent);
@@ -121,7 +121,7 @@ class RequestParser {
   }
 
   // All kinds of op share their field numbers.
-  void fields(Bytes message, OpRequest& op) {
+  void op_fields(Bytes message, OpRequest& op) {
     const bool put = op.kind == OpKind::kPut, update = op.kind == OpKind::kUpdate;
     for (Reader in(message); in.next();) {
       const uint64_t field = in.field();
@@ -249,13 +249,13 @@ Request parse_request(Bytes message, bool writes, size_t max_bytes) {
 }
 
 ComputeRequest parse_compute(Bytes message, size_t max_bytes) {
-  constexpr size_t kLargestOperator = 64 << 10;
+  constexpr size_t kMaxOperatorBytes = 64 << 10;
   ComputeRequest request;
   RequestParser parser(max_bytes, true);
   for (Reader in(message); in.next();) {
     if (in.field() == 1) {
       const std::string_view more = in.string();  // Messages merge by being joined.
-      if (request.op.size() + more.size() > kLargestOperator) {
+      if (request.op.size() + more.size() > kMaxOperatorBytes) {
         throw InvalidRequest("the op's name and attributes are over the limit of 64 KiB");
       }
       request.op += more;

@@ -18,10 +18,10 @@ constexpr size_t kLimit = 1 << 18;
 void make_tables(Engine& engine) {
   const Init init{.kind = InitKind::kUniform, .low = -1, .high = 1};
   const Optimizer adam{.kind = OptimizerKind::kAdam, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-8};
-  list_table(engine, "d", {3, 8, false, DType::kFloat32, Placement::kDevice, 0, init, adam});
-  list_table(engine, "q", {3, 8, false, DType::kInt8, Placement::kDevice, 0, init, {}});
-  list_table(engine, "k", {3, 0, false, DType::kFloat16, Placement::kDevice, 0, init, {}});
-  list_table(engine, "s", {3, 0, true, DType::kFloat32, Placement::kDevice, 0, init, {}});
+  add_table(engine, "d", {3, 8, false, DType::kFloat32, Placement::kDevice, 0, init, adam});
+  add_table(engine, "q", {3, 8, false, DType::kInt8, Placement::kDevice, 0, init, {}});
+  add_table(engine, "k", {3, 0, false, DType::kFloat16, Placement::kDevice, 0, init, {}});
+  add_table(engine, "s", {3, 0, true, DType::kFloat32, Placement::kDevice, 0, init, {}});
 }
 
 void write_seeds(const std::string& folder) {
@@ -57,7 +57,7 @@ void run(Engine& engine, lanes::Frame frame) {
     engine.executor().submit(std::span(&job, 1), std::chrono::seconds(1));
     engine.executor().wait(*job);
   }
-  require(exchange.answer(), "no table was switched");
+  require(exchange.build_reply(), "no table was switched");
   require(!exchange.error() || exchange.error() != std::string("Error"), "an error has no name");
   std::string reply;  // Copied, so that the sanitizer sees every byte that would be sent.
   for (const iovec& buffer : exchange.unsent()) {
@@ -71,11 +71,11 @@ void feed(Engine& engine, std::string_view bytes) try {
   static const lanes::ListenerConfig config{"", "key", true, kLimit};
   lanes::FrameReader reader(config, engine.staging());
   while (!bytes.empty()) {
-    const std::span room = reader.room();
-    const size_t count = std::min({room.size(), bytes.size(), 1 + bytes.size() % 97});
-    memcpy(room.data(), bytes.data(), count);
+    const std::span space = reader.free_space();
+    const size_t count = std::min({space.size(), bytes.size(), 1 + bytes.size() % 97});
+    memcpy(space.data(), bytes.data(), count);
     bytes.remove_prefix(count);
-    if (auto whole = reader.filled(count); whole && whole->header.kind != RequestKind::kRelease) {
+    if (auto whole = reader.advance(count); whole && whole->header.kind != RequestKind::kRelease) {
       run(engine, std::move(*whole));
     }
   }

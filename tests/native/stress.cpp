@@ -71,7 +71,7 @@ std::vector<int64_t> draw_ids(Random& random) {
 }
 
 std::atomic<bool> stopping{false}, draining{false};
-std::atomic<uint64_t> reads{0}, steps{0}, strays{0}, searches{0};
+std::atomic<uint64_t> reads{0}, steps{0}, hostile_connections{0}, searches{0};
 
 // Each step adds 1 to all of "counts", so a read of it must find one value, and no old one.
 void read_counts(Random& random, uint64_t client) {
@@ -81,7 +81,7 @@ void read_counts(Random& random, uint64_t client) {
     const auto reply = lane.call(frame(
         RequestKind::kRows, request(kLookup, "counts", ids, {}, random() % 2 ? 8 : 3), client));
     if (!reply) return require(draining, "a reader's lane was ended");
-    require(reply->first.answer == ReplyStatus::kDone, reply->second.c_str());
+    require(reply->first.status == ReplyStatus::kDone, reply->second.c_str());
     std::vector<float> rows(ids.size() * kDim);
     require(reply->second.size() == 4 + 4 * rows.size(), "a reply has the wrong size");
     memcpy(rows.data(), reply->second.data() + 4, 4 * rows.size());
@@ -96,7 +96,7 @@ void step_counts(Random&, uint64_t client) {
   const auto step = request(kUpdate, "counts", ids, std::vector<float>(kRows * kDim, -1));
   for (Client lane(true); !stopping; ++steps) {
     const auto reply = lane.call(frame(RequestKind::kWrite, step, client));
-    require(reply && reply->first.answer == ReplyStatus::kDone, "a write failed");
+    require(reply && reply->first.status == ReplyStatus::kDone, "a write failed");
     lane.send(frame(RequestKind::kRelease, ""));
   }
 }
@@ -113,7 +113,7 @@ void churn(Random& random, uint64_t client) {
         frame(RequestKind::kRows, request(kLookup, "cached", ids), client),
     };
     const auto reply = lane.call(frames[random() % 4]);
-    require(reply && reply->first.answer == ReplyStatus::kDone,
+    require(reply && reply->first.status == ReplyStatus::kDone,
             "a request on a switched table failed");
   }
 }
@@ -131,9 +131,9 @@ void churn_strings(Random& random, uint64_t client) {
     auto reply = lane.call(
         random() % 2 ? frame(RequestKind::kWrite, write, client)
                      : frame(RequestKind::kRead, request(kLookup, "words", words), client));
-    require(reply && reply->first.answer == ReplyStatus::kDone, "a request with strings failed");
+    require(reply && reply->first.status == ReplyStatus::kDone, "a request with strings failed");
     reply = lane.call(frame(RequestKind::kRows, request(kLookup, "words", words), client));
-    require(reply && reply->first.answer == ReplyStatus::kDone, "a read of strings failed");
+    require(reply && reply->first.status == ReplyStatus::kDone, "a read of strings failed");
     for (size_t i = 0; i < words.size(); ++i) {
       float row;
       memcpy(&row, reply->second.data() + 4 + 4 * i, sizeof row);
@@ -154,7 +154,7 @@ void search_tables(Engine& engine) {
 
 void misbehave(Random& random, uint64_t client) {
   std::deque<Client> lingering;
-  for (; !stopping; ++strays) {
+  for (; !stopping; ++hostile_connections) {
     const bool worker = random() % 2;
     const auto ids = draw_ids(random);
     std::string bytes = worker ? frame(RequestKind::kWrite, request(kDelete, "keyed", ids), client)
@@ -181,11 +181,11 @@ int main(int, char** arguments) {
     keyed.num_rows = 0;
     cached.placement = Placement::kHost;
     cached.cache_bytes = 32 << 10;
-    list_table(engine, "keyed", keyed);
-    list_table(engine, "cached", cached);
+    add_table(engine, "keyed", keyed);
+    add_table(engine, "cached", cached);
   };
-  list_table(engine, "counts", kDense);
-  list_table(engine, "words", {.dim = 1, .string_keys = true, .init = {}, .optimizer = {}});
+  add_table(engine, "counts", kDense);
+  add_table(engine, "words", {.dim = 1, .string_keys = true, .init = {}, .optimizer = {}});
   replace_tables();
 
   std::optional<lanes::LaneServer> open(std::in_place, engine, lanes::LaneOptions{3, 1000, 60});
@@ -230,7 +230,7 @@ int main(int, char** arguments) {
   open.reset();
   engine.executor().end_write_barrier();
   require(engine.admission().load().jobs == 0, "a request kept its place");
-  require(reads && steps && strays && searches, "some clients never ran");
+  require(reads && steps && hostile_connections && searches, "some clients never ran");
   printf("%lu reads, %lu steps, %lu hostile connections\n", reads.load(), steps.load(),
-         strays.load());
+         hostile_connections.load());
 }

@@ -11,13 +11,13 @@
 
 namespace hotrows::testing {
 
-inline void require(bool holds, const char* what) {
-  if (holds) return;
+inline void require(bool condition, const char* what) {
+  if (condition) return;
   fprintf(stderr, "FAILED: %s\n", what);
   abort();
 }
 
-inline void list_table(Engine& engine, const std::string& name, const TableSettings& settings) {
+inline void add_table(Engine& engine, const std::string& name, const TableSettings& settings) {
   TableChanges changes{{name, std::make_shared<Table>(engine.backend(), name, settings)}};
   engine.executor().switch_tables(engine.catalog(), changes, 0);
 }

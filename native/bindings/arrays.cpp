@@ -1,7 +1,6 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/bindings.h"
-#include "wire/request_parser.h"
 
 namespace hotrows::bindings {
 namespace {
@@ -34,25 +33,27 @@ Tensor ids_of(const py::array& array) {
 
 // In the order of the fields of hotrows._plan.Plan.
 OpRequest op_of(const py::tuple& plan) {
+  constexpr size_t kKind = 0, kTable = 1, kIds = 2, kValues = 3, kLengths = 4, kOffsets = 5,
+                   kWeights = 6, kMode = 7, kMissing = 8, kDtype = 9, kPaddingId = 10, kLr = 11;
   OpRequest op;
-  const py::handle ids = plan[2];
-  op.kind = static_cast<OpKind>(plan[0].cast<int>());
-  op.table = plan[1].cast<std::string>();
+  const py::handle ids = plan[kIds];
+  op.kind = static_cast<OpKind>(plan[kKind].cast<int>());
+  op.table = plan[kTable].cast<std::string>();
   op.ids = PyTuple_Check(ids.ptr()) ? tensor_of(ids) : ids_of(ids.cast<py::array>());
-  op.values = tensor_of(plan[3]);
-  op.lengths = tensor_of(plan[4]);
-  op.offsets = tensor_of(plan[5]);
-  op.weights = tensor_of(plan[6]);
-  op.pooled = !plan[7].is_none();
-  if (op.pooled) op.mode = static_cast<PoolingMode>(plan[7].cast<int>());
-  op.missing = static_cast<Missing>(plan[8].cast<int>());
-  op.dtype = static_cast<DType>(plan[9].cast<int>());
-  if (py::isinstance<py::bytes>(plan[10])) {
-    op.padding_key = plan[10].cast<std::string>();
+  op.values = tensor_of(plan[kValues]);
+  op.lengths = tensor_of(plan[kLengths]);
+  op.offsets = tensor_of(plan[kOffsets]);
+  op.weights = tensor_of(plan[kWeights]);
+  op.pooled = !plan[kMode].is_none();
+  if (op.pooled) op.mode = static_cast<PoolingMode>(plan[kMode].cast<int>());
+  op.missing = static_cast<Missing>(plan[kMissing].cast<int>());
+  op.dtype = static_cast<DType>(plan[kDtype].cast<int>());
+  if (py::isinstance<py::bytes>(plan[kPaddingId])) {
+    op.padding_key = plan[kPaddingId].cast<std::string>();
   } else {
-    op.padding_id = plan[10].cast<std::optional<int64_t>>();
+    op.padding_id = plan[kPaddingId].cast<std::optional<int64_t>>();
   }
-  op.lr = plan[11].cast<std::optional<double>>();
+  op.lr = plan[kLr].cast<std::optional<double>>();
   return op;
 }
 

@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include "engine/engine.h"
+#include "wire/reply_writer.h"
 
 namespace hotrows::bindings {
 
@@ -59,6 +60,18 @@ inline py::tuple histogram_tuple(const Histogram& h) {
 inline std::optional<py::gil_scoped_release> unlock_for(size_t bytes) {
   if (bytes < size_t{1} << 20) return std::nullopt;
   return std::optional<py::gil_scoped_release>(std::in_place);
+}
+
+template <class Write>
+py::bytes encode(Write write, std::optional<size_t> size = {}) {
+  if (!size) size = protobuf::encoded_size(write);
+  py::bytes message(nullptr, *size);
+  protobuf::Writer out(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(message.ptr())));
+  {
+    const auto unlocked = unlock_for(*size);
+    write(out);
+  }
+  return message;
 }
 
 inline std::span<const std::byte> bytes_of(const py::bytes& message) {

@@ -55,27 +55,28 @@ std::pair<int64_t, int64_t> offset_range(const dense::View& view) {
 }
 
 dense::View Operands::view(py::handle described) {
-  if (!PyTuple_Check(described.ptr()) || PyTuple_GET_SIZE(described.ptr()) != 5) {
+  if (!PyTuple_Check(described.ptr()) || PyTuple_GET_SIZE(described.ptr()) != kViewFields) {
     throw std::logic_error("a view has five fields");
   }
   const auto field = [&](int i) { return PyTuple_GET_ITEM(described.ptr(), i); };
   dense::View view;
-  view.dtype = static_cast<DType>(integer(field(2)));
-  if (field(0) == Py_None) {
-    view.constant = PyLong_AsUnsignedLongLongMask(field(1));
+  view.dtype = static_cast<DType>(integer(field(kViewDtype)));
+  if (field(kViewBuffer) == Py_None) {
+    view.constant = PyLong_AsUnsignedLongLongMask(field(kViewOffset));
     return view;
   }
-  const py::handle owner = field(0);
+  const py::handle owner = field(kViewBuffer);
   const Buffer& buffer = owner.cast<const Buffer&>();
-  view.rank = read_axes(field(3), view.shape);
-  if (read_axes(field(4), view.strides) != view.rank || buffer.device.get() != &device_) {
+  view.rank = read_axes(field(kViewShape), view.shape);
+  if (read_axes(field(kViewStrides), view.strides) != view.rank ||
+      buffer.device.get() != &device_) {
     throw std::logic_error("a view is malformed, or of another device");
   }
   shared_ |= buffer.shared();
   view.data = buffer.memory.get();
   if (view.size() == 0) return view;
   // A kernel that strayed would take the GPU down, and all tables with it.
-  const int64_t offset = integer(field(1)), width = size_of(view.dtype);
+  const int64_t offset = integer(field(kViewOffset)), width = size_of(view.dtype);
   const auto [lowest, highest] = offset_range(view);
   if (offset + lowest < 0 || offset + highest >= static_cast<int64_t>(buffer.bytes) / width) {
     throw std::logic_error("a view reaches outside its buffer");

@@ -24,6 +24,8 @@ struct Buffer {
   const int forks_at_creation = fork_count();
 };
 
+enum ViewField { kViewBuffer, kViewOffset, kViewDtype, kViewShape, kViewStrides, kViewFields };
+
 // The arrays of one op.
 class Operands {
  public:

@@ -3,8 +3,6 @@
 #include "engine/input_reads.h"
 #include "request/validate.h"
 #include "request/validate_shapes.h"
-#include "wire/reply_writer.h"
-#include "wire/request_parser.h"
 
 namespace hotrows::bindings {
 namespace {
@@ -47,8 +45,8 @@ protobuf::Bytes contents(const py::buffer& message) {
 // Returns a request's inputs, and its Reads if it has any. An input is None, or the number of a
 // read op, or a range of them, or (dtype, shape, values). `label` takes an input's place.
 template <class Parsed, class Label>
-py::tuple validate_inputs(std::shared_ptr<Engine> engine, const py::buffer& message,
-                          Parsed& request, double timeout, Label label) {
+auto validate_inputs(std::shared_ptr<Engine> engine, const py::buffer& message, Parsed& request,
+                     double timeout, Label label) {
   const protobuf::Bytes whole = contents(message);
   const size_t limit = engine->limits().max_message_bytes;
   py::list inputs;
@@ -79,7 +77,7 @@ py::tuple validate_inputs(std::shared_ptr<Engine> engine, const py::buffer& mess
   if (!request.reads.ops.empty())
     reads = validate_reads(engine, std::move(request.reads), timeout,
                            std::is_same_v<Parsed, RunRequest>);
-  return py::make_tuple(inputs, std::move(reads));
+  return std::pair(inputs, std::move(reads));
 }
 
 template <class Parse>
@@ -93,18 +91,18 @@ auto parse_with(Parse parse, const Engine& engine, const py::buffer& message) {
 py::tuple validate_compute(std::shared_ptr<Engine> engine, const py::buffer& message,
                            double timeout) {
   ComputeRequest request = parse_with(parse_compute, *engine, message);
-  const py::tuple validated = validate_inputs(engine, message, request, timeout, std::identity());
-  return py::make_tuple(py::bytes(request.op), validated[0], validated[1]);
+  auto [inputs, reads] = validate_inputs(engine, message, request, timeout, std::identity());
+  return py::make_tuple(py::bytes(request.op), inputs, std::move(reads));
 }
 
 // Returns a RunModelRequest's model and its inputs' names, and then as `check_inputs`.
 py::tuple validate_run(std::shared_ptr<Engine> engine, const py::buffer& message, double timeout) {
   RunRequest request = parse_with(parse_run, *engine, message);
   const auto label = [&](size_t at) { return quote(request.names[at]); };
-  const py::tuple validated = validate_inputs(engine, message, request, timeout, label);
+  auto [inputs, reads] = validate_inputs(engine, message, request, timeout, label);
   py::list names;
   for (std::string_view name : request.names) names.append(py::bytes(name));
-  return py::make_tuple(py::bytes(request.model), names, validated[0], validated[1]);
+  return py::make_tuple(py::bytes(request.model), names, inputs, std::move(reads));
 }
 
 // Each output is (dtype, shape, address, bytes).
@@ -115,15 +113,7 @@ py::bytes compute_reply(
   for (const auto& [dtype, shape, address, bytes] : described) {
     outputs.push_back({static_cast<DType>(dtype), shape, reinterpret_cast<void*>(address), bytes});
   }
-  protobuf::Writer counter;
-  write_outputs(version, outputs, counter);
-  py::bytes reply(nullptr, counter.size());
-  protobuf::Writer out(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(reply.ptr())));
-  {
-    const auto unlocked = unlock_for(counter.size());
-    write_outputs(version, outputs, out);
-  }
-  return reply;
+  return encode([&](protobuf::Writer& out) { write_outputs(version, outputs, out); });
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ namespace hotrows::bindings {
 namespace {
 
 constexpr int32_t kCpu = 1, kCuda = 2, kPinned = 3;
+constexpr uint8_t kIntCode = 0, kFloatCode = 2, kBFloatCode = 4, kBoolCode = 6;
 constexpr uint64_t kReadOnly = 1, kCopied = 2;
 
 struct DlDataType {
@@ -40,10 +41,10 @@ struct Versioned {
 };
 
 DlDataType type_of(DType dtype) {
-  const uint8_t code = dtype == DType::kBFloat16 ? 4
-                       : dtype == DType::kBool   ? 6
-                       : is_float(dtype)         ? 2
-                                                 : 0;
+  const uint8_t code = dtype == DType::kBFloat16 ? kBFloatCode
+                       : dtype == DType::kBool   ? kBoolCode
+                       : is_float(dtype)         ? kFloatCode
+                                                 : kIntCode;
   return {code, static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
@@ -80,7 +81,7 @@ py::capsule export_capsule(std::shared_ptr<Buffer> buffer, const dense::View& vi
 
 py::capsule to_dlpack(const py::tuple& described, std::optional<int> gpu, bool versioned,
                       bool copied) {
-  const auto buffer = described[0].cast<std::shared_ptr<Buffer>>();
+  const auto buffer = described[size_t{kViewBuffer}].cast<std::shared_ptr<Buffer>>();
   const dense::View view = Operands(*buffer->device).view(described);
   return (versioned ? export_capsule<Versioned> : export_capsule<Unversioned>)(buffer, view, gpu,
                                                                                copied);

@@ -1,7 +1,5 @@
 #include "base/errors.h"
 #include "bindings/bindings.h"
-#include "wire/reply_writer.h"
-#include "wire/request_parser.h"
 
 namespace hotrows::bindings {
 namespace {
@@ -17,9 +15,7 @@ class JobHandle {
   ~JobHandle() { close(); }
 
   bool done() const { return share()->done; }
-  double seconds_left() const {
-    return std::chrono::duration<double>(share()->deadline - Clock::now()).count();
-  }
+  double seconds_left() const { return to_seconds(share()->deadline - Clock::now()); }
   Job* for_submission() {
     submitted_ = true;
     return share().get();
@@ -39,16 +35,10 @@ class JobHandle {
     const auto job = share();
     if (!job->done) return py::none();
     engine_->collect(*job);
-    protobuf::Writer counter;
-    write_reply(*job, stream_id_, counter);
-    if (counter.size() > max_bytes) return py::none();
-    py::bytes reply(nullptr, counter.size());
-    protobuf::Writer out(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(reply.ptr())));
-    {
-      const auto unlocked = unlock_for(counter.size());
-      write_reply(*job, stream_id_, out);
-    }
-    return reply;
+    const auto write = [&](protobuf::Writer& out) { write_reply(*job, stream_id_, out); };
+    const size_t size = protobuf::encoded_size(write);
+    if (size > max_bytes) return py::none();
+    return encode(write, size);
   }
 
   // Gives back the memory of a job whose reply has been made, but keeps its place in the queue.
@@ -95,24 +85,20 @@ class JobHandle {
 py::tuple validate(std::shared_ptr<Engine> engine, const py::bytes& message,
                    std::optional<bool> writes, double timeout, uint64_t client) {
   const protobuf::Bytes whole = bytes_of(message);
-  Envelope envelope{0, timeout, writes.value_or(false), whole};
+  Envelope envelope{whole, writes.value_or(false)};
   std::unique_ptr<Job> job;
   bool reserved;
   {
     const auto unlocked = unlock_for(whole.size());
-    if (!writes) check_envelope(envelope = parse_envelope(whole));
-    Request request =
-        parse_request(*envelope.body, envelope.writes, engine->limits().max_message_bytes);
-    request.client = client;
-    request.message = *envelope.body;
-    job = engine->validate(std::move(request), std::min(envelope.timeout, timeout));
+    if (!writes) envelope = parse_envelope(whole);
+    job = engine->validate(engine->parse(envelope, client), std::min(envelope.timeout, timeout));
     reserved = !Engine::slow_to_reserve(*job);
     if (reserved) engine->reserve(*job);
   }
   const char* name = kOpLabels[op_label(job->op_kind(), envelope.writes)];
-  const auto stream_id = writes ? std::nullopt : std::optional(envelope.id);
-  return py::make_tuple(std::make_unique<JobHandle>(engine, std::move(job), stream_id, message),
-                        name, envelope.writes, reserved);
+  return py::make_tuple(
+      std::make_unique<JobHandle>(engine, std::move(job), envelope.stream_id, message), name,
+      envelope.writes, reserved);
 }
 
 // Of a StreamRequest.
@@ -120,18 +106,13 @@ std::pair<uint64_t, bool> validate_unsplit(Engine& engine, const py::bytes& mess
                                            uint64_t client) {
   const protobuf::Bytes whole = bytes_of(message);
   py::gil_scoped_release unlocked;
-  const Envelope envelope = parse_envelope(whole);
-  check_envelope(envelope);
-  Request request =
-      parse_request(*envelope.body, envelope.writes, engine.limits().max_message_bytes);
-  request.client = client;
-  return engine.validate_unsplit(std::move(request));
+  return engine.validate_unsplit(engine.parse(parse_envelope(whole), client));
 }
 
 // Returns a StreamRequest's id and whether it writes, as far as they can be told.
 std::pair<uint64_t, bool> peek(const py::bytes& message) try {
   const Envelope envelope = parse_envelope(bytes_of(message));
-  return {envelope.id, envelope.writes};
+  return {*envelope.stream_id, envelope.writes};
 } catch (const InvalidRequest&) {
   return {0, false};
 }
@@ -142,7 +123,7 @@ py::object peek_run(const py::bytes& message) try {
   const Envelope envelope = parse_envelope(whole);
   if (!envelope.run) return py::none();
   const py::ssize_t start = envelope.run->data() - whole.data(), end = start + envelope.run->size();
-  return py::make_tuple(envelope.id, envelope.timeout,
+  return py::make_tuple(*envelope.stream_id, envelope.timeout,
                         py::memoryview(message)[py::slice(start, end, 1)]);
 } catch (const InvalidRequest&) {
   return py::none();
@@ -152,8 +133,7 @@ py::object peek_run(const py::bytes& message) try {
 uint64_t write(Engine& engine, const py::bytes& message, double timeout, bool unbounded) {
   const protobuf::Bytes whole = bytes_of(message);
   py::gil_scoped_release unlocked;
-  Request request = parse_request(whole, /*writes=*/true, SIZE_MAX);
-  request.message = whole;
+  Request request = parse_request({.body = whole, .writes = true}, SIZE_MAX);
   request.unbounded = unbounded;
   const auto job = engine.validate(std::move(request), timeout);
   engine.run(*job);
@@ -172,8 +152,7 @@ void submit(Engine& engine, const std::vector<JobHandle*>& handles, double time_
   std::vector<Job*> jobs;
   for (JobHandle* handle : handles) jobs.push_back(handle->for_submission());
   py::gil_scoped_release unlocked;
-  engine.executor().submit(jobs, std::chrono::duration_cast<Clock::duration>(
-                                     std::chrono::duration<double>(time_budget)));
+  engine.executor().submit(jobs, from_seconds(time_budget));
 }
 
 }  // namespace

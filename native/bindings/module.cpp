@@ -4,18 +4,17 @@
 #include "base/stats.h"
 #include "bindings/bindings.h"
 #include "request/catalog.h"
-#include "wire/reply_writer.h"
 
 namespace py = pybind11;
 
 namespace {
 
 void raise_in_python(const hotrows::Error& error) {
-  const auto message = hotrows::encode_error(error);
-  const py::bytes encoded(reinterpret_cast<const char*>(message.data()), message.size());
-  const py::object python_class =
+  const py::bytes encoded =
+      hotrows::bindings::encode([&](auto& out) { hotrows::write_error(error, out); });
+  const py::object exception =
       py::module_::import("hotrows._wire.error_codec").attr("parse_error")(encoded);
-  py::set_error(py::type::of(python_class), python_class);
+  py::set_error(py::type::of(exception), exception);
 }
 
 void raise_python_class(std::exception_ptr thrown) {

@@ -5,7 +5,6 @@
 #include "base/errors.h"
 #include "bindings/bindings.h"
 #include "search/search.h"
-#include "wire/request_parser.h"
 
 namespace hotrows::bindings {
 namespace {
@@ -34,12 +33,7 @@ class SearchCall {
       write_neighbours(found, counter);
       return found;
     });
-    py::bytes reply(nullptr, counter.size());
-    protobuf::Writer out(reinterpret_cast<std::byte*>(PyBytes_AS_STRING(reply.ptr())));
-    {
-      const auto unlocked = unlock_for(counter.size());
-      write_neighbours(found, out);
-    }
+    py::bytes reply = encode([&](auto& out) { write_neighbours(found, out); }, counter.size());
     if (!closed_) queue_slot_ = std::move(found.queue_slot);
     return reply;
   }

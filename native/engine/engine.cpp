@@ -3,7 +3,6 @@
 #include "base/crc32c.h"
 #include "base/errors.h"
 #include "request/validate.h"
-#include "wire/request_parser.h"
 
 namespace hotrows {
 namespace {
@@ -153,7 +152,7 @@ void Engine::replay(std::span<const std::pair<uint64_t, std::span<const std::byt
   std::vector<std::unique_ptr<Job>> owned;
   std::vector<Job*> jobs;
   for (const auto& [version, message] : records) {
-    Request request = parse_request(message, /*writes=*/true, SIZE_MAX);
+    Request request = parse_request({.body = message, .writes = true}, SIZE_MAX);
     request.retry.reset();
     auto id = WriteId::of(request);
     if (id && log_format == 1) id->kind = WriteIdKind::kFormat1;

@@ -5,6 +5,7 @@
 
 #include "executor/executor.h"
 #include "request/catalog.h"
+#include "wire/request_parser.h"
 
 namespace hotrows {
 
@@ -46,6 +47,9 @@ class Engine {
   // Uses the device, and returns why it no longer works, or nothing.
   std::optional<std::string> failure();
 
+  Request parse(const Envelope& envelope, uint64_t client) const {
+    return parse_request(envelope, limits_.max_message_bytes, client);
+  }
   // `timeout` is in seconds, and may be infinite.
   std::unique_ptr<Job> validate(Request request, double timeout);
   // Throws what one server with all the rows would, short of KeyNotFound, and runs nothing.

@@ -20,8 +20,6 @@ constexpr auto kLongRead = 500us;
 constexpr auto kSpinTime = 500us;
 constexpr auto kPollInterval = 50us;
 
-double seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
-
 }  // namespace
 
 std::exception_ptr Executor::timed_out() {
@@ -294,14 +292,14 @@ bool Executor::launch_reads() {
 void Executor::add_to_batch(Batch& batch, Job* job, ExecutorStats& stats) {
   if (batch.jobs.empty()) batch.started = Clock::now();
   batch.jobs.push_back(job);
-  stats.queue_seconds.observe(seconds(batch.started - job->submitted));
+  stats.queue_seconds.observe(to_seconds(batch.started - job->submitted));
 }
 
 void Executor::finish_batch(Batch& batch, ExecutorStats& stats) {
   std::lock_guard lock(mutex_);
   stats.batch_requests.observe(batch.jobs.size());
   // By the host's clock: CUDA events would cost a small read more than its kernel does.
-  stats.device_seconds.observe(seconds(Clock::now() - batch.started));
+  stats.device_seconds.observe(to_seconds(Clock::now() - batch.started));
   for (Job* job : batch.jobs) {
     if (!job->failed()) {
       for (const Op& op : job->ops) op.table->count_rows(op.kind, op.selection.count);

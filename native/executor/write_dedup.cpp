@@ -102,16 +102,12 @@ void WriteDedup::History::forget_oldest() {
 WriteDedup::WriteDedup(double seconds)
     : seconds_(seconds), transit_(std::min(seconds, kMaxTransitSeconds)), epoch_(random_epoch()) {}
 
-double WriteDedup::seconds_at(WriteId::Time time) const {
-  return std::chrono::duration<double>(time - opened_).count();
-}
-
 uint32_t WriteDedup::tick_now() const {
-  return static_cast<uint32_t>(seconds_at(std::chrono::steady_clock::now()) / kTickSeconds) + 1;
+  return static_cast<uint32_t>(seconds_at(Clock::now()) / kTickSeconds) + 1;
 }
 
 void WriteDedup::forget_expired() {
-  const double oldest = seconds_at(std::chrono::steady_clock::now()) - seconds_ - transit_;
+  const double oldest = seconds_at(Clock::now()) - seconds_ - transit_;
   History& generated = history_of(WriteIdKind::kGenerated);
   while (!generated.records.empty() && generated.records.front().tick * kTickSeconds < oldest) {
     generated.forget_oldest();

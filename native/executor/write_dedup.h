@@ -79,12 +79,12 @@ class WriteDedup {
   void check_retry(const WriteId& id);
   void forget_expired();
   std::optional<double> save(const History& history, uint64_t version, std::vector<std::byte>& to);
-  double seconds_at(WriteId::Time time) const;
+  double seconds_at(Clock::time_point time) const { return to_seconds(time - opened_); }
   uint32_t tick_now() const;
 
   const double seconds_, transit_;
   std::atomic<uint64_t> epoch_;
-  WriteId::Time opened_ = std::chrono::steady_clock::now();
+  Clock::time_point opened_ = Clock::now();
   std::atomic<uint64_t> duplicates_{0};
 
   std::mutex mutex_;

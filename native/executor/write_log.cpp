@@ -285,7 +285,7 @@ int WriteLog::flush() {
   }
   if (!sync_failed_) synced_ = size;
   std::lock_guard stats_lock(stats_mutex_);
-  stats_.flush_seconds.observe(std::chrono::duration<double>(Clock::now() - began).count());
+  stats_.flush_seconds.observe(to_seconds(Clock::now() - began));
   return 0;
 }
 

@@ -3,16 +3,15 @@
 #include "base/errors.h"
 #include "base/format.h"
 #include "wire/reply_writer.h"
-#include "wire/request_parser.h"
 
 namespace hotrows::lanes {
 namespace {
 
 constexpr size_t kSlowToValidate = size_t{512} << 10;
 
-size_t bytes_of_rows(const Job& job) {
+size_t reply_bytes(const Job& job) {
   size_t bytes = 0;
-  for (const Op& op : job.ops) bytes += op.bytes() + op.reports_found() * op.selection.count;
+  for (const Op& op : job.ops) bytes += op.reply_bytes();
   return bytes;
 }
 
@@ -36,7 +35,9 @@ void Exchange::catch_errors(Work work) try {
 void Exchange::reject(const Error& error) {
   error_ = error.name();
   header_.status = ReplyStatus::kError;
-  encoded_ = encode_error(error);
+  encoded_.resize(protobuf::encoded_size([&](protobuf::Writer& out) { write_error(error, out); }));
+  protobuf::Writer out(encoded_.data());
+  write_error(error, out);
   job_.reset();
 }
 
@@ -44,24 +45,18 @@ bool Exchange::slow_to_validate() const { return frame_.header.size >= kSlowToVa
 
 void Exchange::validate() {
   const RequestHeader& request_header = frame_.header;
-  Envelope envelope{0, INFINITY, request_header.kind == RequestKind::kWrite, frame_.bytes()};
+  Envelope envelope{frame_.bytes(), request_header.kind == RequestKind::kWrite};
   catch_errors([&] {
-    if (request_header.kind == RequestKind::kStream) {
-      check_envelope(envelope = parse_envelope(frame_.bytes()));
-      stream_id_ = envelope.id;
-    }
-    Request request =
-        parse_request(*envelope.body, envelope.writes, engine_.limits().max_message_bytes);
-    request.client = request_header.client;
-    request.message = *envelope.body;
+    if (request_header.kind == RequestKind::kStream) envelope = parse_envelope(frame_.bytes());
+    Request request = engine_.parse(envelope, request_header.client);
     request.staged = request_header.kind == RequestKind::kRows;
-    const std::chrono::duration<double> spent = Clock::now() - arrived_;
-    job_ = engine_.validate(std::move(request),
-                            std::min(envelope.timeout, request_header.timeout) - spent.count());
+    const double timeout = std::min(envelope.timeout, request_header.timeout);
+    job_ = engine_.validate(std::move(request), timeout - to_seconds(Clock::now() - arrived_));
   });
+  stream_id_ = envelope.stream_id;
   header_.writes = envelope.writes;
   header_.op = op_label(job_ ? job_->op_kind() : std::nullopt, envelope.writes);
-  if (job_ && request_header.kind == RequestKind::kRows && bytes_of_rows(*job_) > kLargestReply) {
+  if (job_ && request_header.kind == RequestKind::kRows && reply_bytes(*job_) > kLargestReply) {
     header_.status = ReplyStatus::kTooLarge;
     job_.reset();
   }

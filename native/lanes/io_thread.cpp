@@ -19,8 +19,6 @@ constexpr auto kKeyTimeout = 10s;
 constexpr auto kStallTimeout = 1500ms;
 constexpr size_t kMaxPartialRequestBytes = 16 * kLargestRequest;
 
-double in_seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
-
 }  // namespace
 
 IoThread::IoThread(Engine& engine, Clock::duration send_time)
@@ -238,7 +236,7 @@ void IoThread::reply(Connection& lane) {
       return;
     }
     counters.durations[exchange.header().op].observe(
-        in_seconds(lane.state_since - exchange.arrived()));
+        to_seconds(lane.state_since - exchange.arrived()));
     if (exchange.error()) ++counters.errors[exchange.error()];
   });
   send(lane);
@@ -255,7 +253,7 @@ void IoThread::send(Connection& lane) {
   }
   if (lane.exchange->job()) {
     count(lane, [&](LaneCounters& counters) {
-      counters.sends.observe(in_seconds(last_reply_ - lane.state_since));
+      counters.sends.observe(to_seconds(last_reply_ - lane.state_since));
     });
   }
   lane.queue_slot = lane.exchange->take_queue_slot();
@@ -291,7 +289,7 @@ void IoThread::check_timeouts() {
     } else if (now - lane->state_since > send_time_) {
       disconnect(*lane, "slow",
                  concat(sending ? "a reply was unread" : "a request was unfinished",
-                        " after --send-seconds ", in_seconds(send_time_)));
+                        " after --send-seconds ", to_seconds(send_time_)));
     } else if (sending && queue_half_full && now - lane->last_activity > kStallTimeout) {
       disconnect(*lane, "stalled", "it stopped reading, and others need the room");
     }

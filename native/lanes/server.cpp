@@ -29,10 +29,8 @@ void set_socket_options(int socket, const ListenerConfig& config) {
 
 LaneServer::LaneServer(Engine& engine, const LaneOptions& options)
     : options_(options), event_fd_(engine.executor().make_event_fd()) {
-  const auto send_time = std::chrono::duration_cast<Clock::duration>(
-      std::chrono::duration<double>(options.send_seconds));
   for (size_t i = 0; i < options.threads; ++i) {
-    threads_.push_back(std::make_unique<IoThread>(engine, send_time));
+    threads_.push_back(std::make_unique<IoThread>(engine, from_seconds(options.send_seconds)));
   }
   poller_.add(event_fd_, nullptr);
   acceptor_ = std::thread([this] { run(); });

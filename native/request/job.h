@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <exception>
 
 #include "base/string_list.h"
@@ -15,16 +14,6 @@
 #include "table/table.h"
 
 namespace hotrows {
-
-using Clock = std::chrono::steady_clock;
-
-// `seconds` may be infinite.
-inline Clock::time_point deadline_after(double seconds) {
-  constexpr double kNever = 1e9;  // Much more would overflow the clock.
-  if (!(seconds < kNever)) return Clock::time_point::max();
-  const std::chrono::duration<double> timeout(std::max(seconds, 0.0));
-  return Clock::now() + std::chrono::duration_cast<Clock::duration>(timeout);
-}
 
 struct Op {
   // The ids of an op on a table with string keys. request/string_keys.h gives them their keys.
@@ -76,6 +65,7 @@ struct Op {
     return kind == OpKind::kDelete ? 0 : size_t{selection.bags} * table->shape().dim;
   }
   size_t bytes() const { return elements() * size_of(dtype); }
+  size_t reply_bytes() const { return bytes() + size_t{reports_found()} * selection.count; }
   // Roughly, the bytes that running it moves.
   size_t work() const {
     return selection.count * (sizeof(int64_t) + table->shape().row_bytes()) + bytes();

@@ -1,7 +1,9 @@
 // A request as its sender put it. It knows no transport, and nothing in it is trusted.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -14,6 +16,22 @@
 #include "device/views.h"
 
 namespace hotrows {
+
+using Clock = std::chrono::steady_clock;
+
+inline double to_seconds(Clock::duration time) {
+  return std::chrono::duration<double>(time).count();
+}
+inline Clock::duration from_seconds(double seconds) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+// `seconds` may be infinite.
+inline Clock::time_point deadline_after(double seconds) {
+  constexpr double kNever = 1e9;  // Much more would overflow the clock.
+  if (!(seconds < kNever)) return Clock::time_point::max();
+  return Clock::now() + from_seconds(std::max(seconds, 0.0));
+}
 
 inline constexpr size_t kMaxOps = 1024;
 inline constexpr uint32_t kMaxDim = 16384;

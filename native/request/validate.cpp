@@ -162,7 +162,7 @@ size_t check_size(const Request& request, size_t limit, Job& job) {
       if (*tensor && !(*tensor)->on_device) sent += (*tensor)->data.size();
     }
     if (!request.writes && !op.ids_on_device && !request.rows_on_device)
-      returned += op.bytes() + op.reports_found() * count;
+      returned += op.reply_bytes();
   }
   if (sent > limit) reject_size("request", sent, limit);
   if (returned > limit) reject_size("reply", returned, limit);
@@ -224,7 +224,7 @@ std::string describe_key(const Op& op, uint32_t position, Backend& backend) {
   const int64_t* at = op.keys + position;
   const int64_t key =
       op.table->id_mapping().id_at(op.ids_on_device ? download<int64_t>(backend, at, 1)[0] : *at);
-  return op.unsigned_ids ? concat(static_cast<uint64_t>(key)) : concat(key);
+  return format_key(key, op.unsigned_ids);
 }
 
 void check_device_inputs(const Op& op, Backend& backend) {

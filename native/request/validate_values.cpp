@@ -140,13 +140,17 @@ void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t
   }
 }
 
+std::string format_key(int64_t key, bool is_unsigned) {
+  return is_unsigned ? concat(static_cast<uint64_t>(key)) : concat(key);
+}
+
 void check_ids(const Op& op, const int64_t* ids) {
   if (op.table->keyed() || !op.needs_every_id()) return;
   RowsView rows = op.table->shape();
   rows.slots = op.table->settings().num_rows;  // Those of every shard.
   const size_t at = first_invalid_id(ids, op.selection, rows);
   if (at == op.selection.count) return;
-  const std::string id = op.unsigned_ids ? concat(static_cast<uint64_t>(ids[at])) : concat(ids[at]);
+  const std::string id = format_key(ids[at], op.unsigned_ids);
   throw InvalidRequest(
       concat("id ", id, " at position ", at, " is out of range: ids are 0 to ", rows.slots - 1),
       {.reason = "ID_OUT_OF_RANGE", .position = at});

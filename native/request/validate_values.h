@@ -16,6 +16,8 @@ int64_t hash_of_key(std::string_view string, std::optional<size_t> position);
 // Writes the offsets of an op that has lengths or offsets.
 void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t* offsets);
 
+std::string format_key(int64_t key, bool is_unsigned);
+
 // For a dense table.
 void check_ids(const Op& op, const int64_t* ids);
 void check_values(const Op& op, const void* values);

@@ -163,7 +163,7 @@ std::optional<WriteId> WriteId::of(const Request& request) {
                  static_cast<uint16_t>(on_device ? 0 : keys % UINT16_MAX + 1),
                  contents,
                  request.retry,
-                 std::chrono::steady_clock::now()};
+                 Clock::now()};
 }
 
 }  // namespace hotrows

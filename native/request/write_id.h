@@ -1,7 +1,6 @@
 // What is kept of a write and its id, to recognise the write if it is sent again.
 #pragma once
 
-#include <chrono>
 #include <optional>
 
 #include "request/request.h"
@@ -18,8 +17,6 @@ enum class WriteIdKind : uint8_t {
 };
 
 struct WriteId {
-  using Time = std::chrono::steady_clock::time_point;
-
   // 96 bits of hashes of the id.
   uint64_t hash;
   uint32_t extra_hash;
@@ -29,7 +26,7 @@ struct WriteId {
   uint16_t structure, keys;
   uint64_t contents;  // As from `digest_of_contents`, if the id is named.
   std::optional<Retry> retry;
-  Time arrived;
+  Clock::time_point arrived;
 
   // None if the request has no id. Throws InvalidRequest.
   static std::optional<WriteId> of(const Request& request);

@@ -2,6 +2,7 @@
 
 #include "base/errors.h"
 #include "base/format.h"
+#include "request/validate_values.h"
 #include "wire/fields.h"
 #include "wire/reply_writer.h"
 
@@ -40,20 +41,20 @@ Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_poin
 
 void write_neighbours(const Neighbours& result, protobuf::Writer& out) {
   const int64_t shape[] = {result.queries, result.k};
-  out.fixed64(1, result.version);
+  out.fixed64(field::kReplyVersion, result.version);
   if (result.key_dtype == DType::kString) {
-    out.message(2, [&] {
-      out.varint(1, static_cast<uint64_t>(DType::kString));
-      for (int64_t extent : shape) out.varint(2, extent);
+    out.message(field::kSearchReplyKeys, [&] {
+      out.varint(field::kTensorDtype, static_cast<uint64_t>(DType::kString));
+      for (int64_t extent : shape) out.varint(field::kTensorShape, extent);
       for (size_t i = 0; i < result.texts.size(); ++i) {
-        out.bytes(kStringsField, result.texts[i].data(), result.texts[i].size());
+        out.string(field::kTensorStrings, result.texts[i]);
       }
     });
   } else {
-    write_tensor(2, output_of(result.key_dtype, shape, result.keys), out);
+    write_tensor(field::kSearchReplyKeys, output_of(result.key_dtype, shape, result.keys), out);
   }
-  write_tensor(3, output_of(DType::kFloat32, shape, result.scores), out);
-  write_tensor(4, output_of(DType::kInt64, {shape, 1}, result.counts), out);
+  write_tensor(field::kSearchReplyScores, output_of(DType::kFloat32, shape, result.scores), out);
+  write_tensor(field::kSearchReplyCounts, output_of(DType::kInt64, {shape, 1}, result.counts), out);
 }
 
 Neighbours Search::run() {
@@ -200,9 +201,8 @@ void Search::add_hits(std::span<const Hit> hits, Neighbours& result) const {
 void Search::reject_overflow(size_t query, const Hit& hit) const {
   const TableSettings& settings = table_->settings();
   const int64_t key = table_->id_mapping().id_at(ranking_.key(hit.tie_break));
-  const std::string shown = settings.string_keys     ? quote(KeyDictionary::text_of(key))
-                            : settings.unsigned_keys ? concat(static_cast<uint64_t>(key))
-                                                     : concat(key);
+  const std::string shown = settings.string_keys ? quote(KeyDictionary::text_of(key))
+                                                 : format_key(key, settings.unsigned_keys);
   throw InvalidRequest(concat("table ", quote(table_->name()), ": the score of key ", shown,
                               " for query ", query, " overflows float32"),
                        {.reason = "VALUE_OUT_OF_RANGE",

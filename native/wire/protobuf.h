@@ -29,12 +29,13 @@ class Reader {
   explicit Reader(Bytes message) : rest_(message) {}
 
   bool next() {
+    if (unread_) skip();
     if (rest_.empty()) return false;
     const uint64_t tag = raw_varint();
     field_ = tag >> 3;
     type_ = static_cast<Type>(tag & 7);
     if (field_ == 0) malformed("a field has number 0");
-    return true;
+    return unread_ = true;
   }
   uint64_t field() const { return field_; }
 
@@ -72,6 +73,7 @@ class Reader {
     for (Reader packed(bytes()); !packed.rest_.empty();) add(packed.raw<float>());
   }
 
+ private:
   void skip() {
     if (type_ == Type::kVarint) {
       raw_varint();
@@ -81,8 +83,6 @@ class Reader {
       bytes();
     }
   }
-
- private:
   void expect(Type type) const {
     if (type_ != type) malformed("a field has the wrong wire type");
   }
@@ -90,6 +90,7 @@ class Reader {
     if (count > rest_.size()) malformed("it ends in the middle of a field");
     const Bytes taken = rest_.first(count);
     rest_ = rest_.subspan(count);
+    unread_ = false;
     return taken;
   }
   template <class T>
@@ -111,6 +112,7 @@ class Reader {
   Bytes rest_;
   uint64_t field_ = 0;
   Type type_ = Type::kVarint;
+  bool unread_ = false;
 };
 
 // Bytes that a Writer left where they are. They belong after the first `at` that it wrote.
@@ -141,6 +143,7 @@ class Writer {
   void bytes(int field, const void* data, size_t count) {
     message(field, [&] { copy(data, count); });
   }
+  void string(int field, std::string_view value) { bytes(field, value.data(), value.size()); }
   // Lengths always take five bytes, as the format allows, so they can be filled in afterwards.
   template <class Body>
   void message(int field, Body body) {
@@ -182,5 +185,12 @@ class Writer {
   std::vector<ExternalBytes>* externals_;
   size_t size_ = 0, external_bytes_ = 0;
 };
+
+template <class Write>
+size_t encoded_size(Write write) {
+  Writer counter;
+  write(counter);
+  return counter.size();
+}
 
 }  // namespace hotrows::protobuf

@@ -13,12 +13,12 @@ struct Output {
   const void* data;
   size_t bytes;
 };
-void write_tensor(int field, const Output& tensor, protobuf::Writer& out);
+void write_tensor(int number, const Output& tensor, protobuf::Writer& out);
 // A ComputeReply.
 void write_outputs(uint64_t version, std::span<const Output> outputs, protobuf::Writer& out);
 
 // An Error message, without its `code`.
-std::vector<std::byte> encode_error(const Error& error);
+void write_error(const Error& error, protobuf::Writer& out);
 
 // A job's ReadReply or WriteReply, inside a StreamReply if there is an id.
 void write_reply(const Job& job, std::optional<uint64_t> stream_id, protobuf::Writer& out);

@@ -7,11 +7,12 @@
 namespace hotrows {
 namespace {
 
+using namespace field;
 using protobuf::Bytes;
 using protobuf::Reader;
 
 template <class Enum>
-Enum read_enum(protobuf::Reader& in, Enum last, const char* what) {
+Enum read_enum(Reader& in, Enum last, const char* what) {
   const uint64_t value = in.varint();
   if (value > static_cast<uint64_t>(last)) {
     throw InvalidRequest(concat("unknown ", what, " ", static_cast<int64_t>(value)));
@@ -26,11 +27,11 @@ class RequestParser {
   OpRequest op(Bytes message, bool writes) {
     std::optional<OpRequest> op;
     for (Reader in(message); in.next();) {
-      if (in.field() > (writes ? 3 : 2)) {
-        in.skip();
-        continue;
-      }
-      const auto kind = static_cast<OpKind>((writes ? 2 : 0) + in.field() - 1);
+      if (in.field() > uint64_t(writes ? kWriteOpDelete : kReadOpPool)) continue;
+      // OpKind lists the members of ReadOp and then those of WriteOp, in the proto's order.
+      const int offset =
+          writes ? int(OpKind::kPut) - kWriteOpPut : int(OpKind::kLookup) - kReadOpLookup;
+      const auto kind = static_cast<OpKind>(in.field() + offset);
       // Protobuf merges a repeat of a oneof's member, and lets another member replace it.
       if (!op || op->kind != kind) op.emplace();
       op->kind = kind;
@@ -47,15 +48,14 @@ class RequestParser {
     std::optional<Stacked> stacked;
     bool is_op = false;
     for (Reader in(message); in.next();) {
-      if (in.field() == 3) {
+      if (in.field() == kInputArray) {
         tensor(in.bytes(), array, true);
-      } else if (in.field() == 4) {
+      } else if (in.field() == kInputStack) {
         if (!stacked) stacked = Stacked{reads.ops.size(), 0};
         stack(in.bytes(), reads);
         stacked->count = reads.ops.size() - stacked->first;
       } else {
-        is_op |= in.field() < 3;
-        in.skip();
+        is_op |= in.field() <= kReadOpPool;
       }
     }
     if (array.has_value() + stacked.has_value() + is_op > 1) {
@@ -79,31 +79,15 @@ class RequestParser {
       t.ints.push_back(value);
     };
     for (Reader in(message); in.next();) {
-      switch (in.field()) {
-        case 1:
-          t.dtype = read_enum(in, DType::kBool, "dtype");
-          break;
-        case 2:
-          in.each_varint(add_axis);
-          break;
-        case 3:
-          t.data = in.bytes();
-          break;
-        case 4:
-          in.each_varint(add_int);
-          break;
-        case 5:
-          in.each_float([&](float value) { t.floats.push_back(value); });
-          break;
-        case kStringsField:
-          count_id();
-          t.strings.push_back(in.string());
-          break;
-        case kScalarField:
-          t.scalar = in.varint() && may_be_scalar;
-          break;
-        default:
-          in.skip();
+      if (in.field() == kTensorDtype) t.dtype = read_enum(in, DType::kBool, "dtype");
+      if (in.field() == kTensorShape) in.each_varint(add_axis);
+      if (in.field() == kTensorData) t.data = in.bytes();
+      if (in.field() == kTensorInts) in.each_varint(add_int);
+      if (in.field() == kTensorFloats) in.each_float([&](float x) { t.floats.push_back(x); });
+      if (in.field() == kTensorScalar) t.scalar = in.varint() && may_be_scalar;
+      if (in.field() == kTensorStrings) {
+        count_id();
+        t.strings.push_back(in.string());
       }
     }
   }
@@ -116,7 +100,7 @@ class RequestParser {
 
   void stack(Bytes message, Request& reads) {
     for (Reader in(message); in.next();) {
-      in.field() == 1 ? add_read(in.bytes(), reads) : in.skip();
+      if (in.field() == kOps) add_read(in.bytes(), reads);
     }
   }
 
@@ -124,25 +108,22 @@ class RequestParser {
   void op_fields(Bytes message, OpRequest& op) {
     const bool put = op.kind == OpKind::kPut, update = op.kind == OpKind::kUpdate;
     for (Reader in(message); in.next();) {
-      const uint64_t field = in.field();
-      if (field == 1) {
+      if (in.field() == kOpTable) {
         op.table = in.string();
-      } else if (field == 2) {
+      } else if (in.field() == kOpIds) {
         tensor(in.bytes(), op.ids, dense_ && op.kind == OpKind::kLookup);
-      } else if (field == 3 && !put && op.kind != OpKind::kDelete) {
+      } else if (in.field() == kOpMissing && !put && op.kind != OpKind::kDelete) {
         op.missing = read_enum(in, Missing::kSkip, "value of missing");
-      } else if (field == 4 && op.kind == OpKind::kLookup) {
+      } else if (in.field() == kOpDtype && op.kind == OpKind::kLookup) {
         op.dtype = read_enum(in, DType::kString, "dtype");
-      } else if (field == 5 && (update || op.kind == OpKind::kPool)) {
+      } else if (in.field() == kOpBags && (update || op.kind == OpKind::kPool)) {
         bags(in.bytes(), op);
-      } else if (field == 6 && (put || update)) {
+      } else if (in.field() == kOpValues && (put || update)) {
         tensor(in.bytes(), op.values);
-      } else if (field == 7 && update) {
+      } else if (in.field() == kOpLr && update) {
         op.lr = in.fixed_double();
-      } else if (field == 8) {
+      } else if (in.field() == kOpStamp) {
         op.stamp = in.fixed64();
-      } else {
-        in.skip();
       }
     }
   }
@@ -150,28 +131,12 @@ class RequestParser {
   void bags(Bytes message, OpRequest& op) {
     op.pooled = true;
     for (Reader in(message); in.next();) {
-      switch (in.field()) {
-        case 1:
-          tensor(in.bytes(), op.lengths);
-          break;
-        case 2:
-          tensor(in.bytes(), op.offsets);
-          break;
-        case 3:
-          op.mode = read_enum(in, PoolingMode::kMax, "mode");
-          break;
-        case 4:
-          tensor(in.bytes(), op.weights);
-          break;
-        case 5:
-          op.padding_id = in.varint();
-          break;
-        case 6:
-          op.padding_key = in.string();
-          break;
-        default:
-          in.skip();
-      }
+      if (in.field() == kBagsLengths) tensor(in.bytes(), op.lengths);
+      if (in.field() == kBagsOffsets) tensor(in.bytes(), op.offsets);
+      if (in.field() == kBagsMode) op.mode = read_enum(in, PoolingMode::kMax, "mode");
+      if (in.field() == kBagsWeights) tensor(in.bytes(), op.weights);
+      if (in.field() == kBagsPaddingId) op.padding_id = in.varint();
+      if (in.field() == kBagsPaddingKey) op.padding_key = in.string();
     }
   }
 
@@ -188,61 +153,49 @@ class RequestParser {
 
 void parse_retry(Bytes message, Retry& retry) {
   for (Reader in(message); in.next();) {
-    if (in.field() == 1) {
-      retry.epoch = in.fixed64();
-    } else if (in.field() == 2) {
-      retry.age = in.fixed_double();
-    } else if (in.field() == 3) {
-      retry.version = in.fixed64();
-    } else {
-      in.skip();
-    }
+    if (in.field() == kRetryEpoch) retry.epoch = in.fixed64();
+    if (in.field() == kRetryAge) retry.age = in.fixed_double();
+    if (in.field() == kRetryVersion) retry.version = in.fixed64();
   }
 }
 
 }  // namespace
 
 Envelope parse_envelope(Bytes message) {
-  Envelope envelope;
+  Envelope envelope{.stream_id = 0};
   for (Reader in(message); in.next();) {
-    if (in.field() == 1) {
-      envelope.id = in.varint();
-    } else if (in.field() == 2) {
+    if (in.field() == kStreamId) {
+      envelope.stream_id = in.varint();
+    } else if (in.field() == kStreamRequestTimeout) {
       const double seconds = in.fixed_double();
       envelope.timeout = seconds == 0 ? INFINITY : seconds;
-    } else if (in.field() >= 3 && in.field() <= 5) {
+    } else if (in.field() >= kStreamRead && in.field() <= kStreamRunModel) {
       if (envelope.body || envelope.run) protobuf::malformed("it holds more than one request");
-      envelope.writes = in.field() == 4;
-      (in.field() == 5 ? envelope.run : envelope.body) = in.bytes();
-    } else {
-      in.skip();
+      envelope.writes = in.field() == kStreamWrite;
+      (in.field() == kStreamRunModel ? envelope.run : envelope.body) = in.bytes();
     }
   }
   return envelope;
 }
 
-void check_envelope(const Envelope& envelope) {
+Request parse_request(const Envelope& envelope, size_t max_bytes, uint64_t client) {
   if (!envelope.body) throw InvalidRequest("the stream request holds neither a read nor a write");
   if (!(envelope.timeout > 0)) {
     throw InvalidRequest(concat("timeout must be at least 0 seconds, not ", envelope.timeout));
   }
-}
-
-Request parse_request(Bytes message, bool writes, size_t max_bytes) {
-  Request request{writes, {}};
+  const bool writes = envelope.writes;
+  Request request{.writes = writes, .client = client, .message = *envelope.body};
   RequestParser parser(max_bytes, false);
-  for (Reader in(message); in.next();) {
-    if (in.field() == 1) {
+  for (Reader in(request.message); in.next();) {
+    if (in.field() == kOps) {
       if (request.ops.size() == kMaxOps) reject_op_count();
       request.ops.push_back(parser.op(in.bytes(), writes));
-    } else if (writes && in.field() == 2) {
+    } else if (writes && in.field() == kWriteRequestId) {
       request.write_id = in.string();
-    } else if (writes && in.field() == 3) {
+    } else if (writes && in.field() == kWriteRequestRetry) {
       parse_retry(in.bytes(), request.retry ? *request.retry : request.retry.emplace());
-    } else if (writes && in.field() == 4) {
+    } else if (writes && in.field() == kWriteRequestDigest) {
       request.digest = in.fixed64();
-    } else {
-      in.skip();
     }
   }
   return request;
@@ -253,19 +206,17 @@ ComputeRequest parse_compute(Bytes message, size_t max_bytes) {
   ComputeRequest request;
   RequestParser parser(max_bytes, true);
   for (Reader in(message); in.next();) {
-    if (in.field() == 1) {
+    if (in.field() == kComputeRequestOp) {
       const std::string_view more = in.string();  // Messages merge by being joined.
       if (request.op.size() + more.size() > kMaxOperatorBytes) {
         throw InvalidRequest("the op's name and attributes are over the limit of 64 KiB");
       }
       request.op += more;
-    } else if (in.field() == 2) {
+    } else if (in.field() == kComputeRequestInputs) {
       if (request.inputs.size() == kMaxInputs) {
         throw InvalidRequest(concat("the op's inputs are over the limit of ", kMaxInputs));
       }
       request.inputs.push_back(parser.input(in.bytes(), request.reads));
-    } else {
-      in.skip();
     }
   }
   return request;
@@ -275,26 +226,19 @@ RunRequest parse_run(Bytes message, size_t max_bytes) {
   RunRequest request;
   RequestParser parser(max_bytes, true);
   for (Reader in(message); in.next();) {
-    if (in.field() == 1) {
+    if (in.field() == kRunModelRequestModel) {
       request.model = in.string();
-    } else if (in.field() == 2) {
+    } else if (in.field() == kRunModelRequestInputs) {
       if (request.inputs.size() == kMaxOps) {
         throw InvalidRequest(concat("the model's inputs are over the limit of ", kMaxOps));
       }
       std::string_view& name = request.names.emplace_back();
       Bytes value;
       for (Reader entry(in.bytes()); entry.next();) {
-        if (entry.field() == 1) {
-          name = entry.string();
-        } else if (entry.field() == 2) {
-          value = entry.bytes();
-        } else {
-          entry.skip();
-        }
+        if (entry.field() == kMapEntryKey) name = entry.string();
+        if (entry.field() == kMapEntryValue) value = entry.bytes();
       }
       request.inputs.push_back(parser.input(value, request.reads));
-    } else {
-      in.skip();
     }
   }
   return request;
@@ -304,40 +248,24 @@ SearchRequest parse_search(Bytes message, size_t max_bytes) {
   SearchRequest request;
   RequestParser parser(max_bytes, false);
   for (Reader in(message); in.next();) {
-    switch (in.field()) {
-      case 1:
-        request.table = in.string();
-        break;
-      case 2: {
-        if (request.queries || !request.reads.ops.empty()) {
-          protobuf::malformed("it holds its queries twice");
-        }
-        Input queries = parser.input(in.bytes(), request.reads);
-        if (std::holds_alternative<Stacked>(queries)) {
-          throw InvalidRequest(
-              "queries cannot be a stack, whose shape is (batch, ops, dim); give an array, a "
-              "lookup or a pool");
-        }
-        if (Tensor* array = std::get_if<Tensor>(&queries)) request.queries = std::move(*array);
-        break;
+    if (in.field() == kSearchRequestTable) request.table = in.string();
+    if (in.field() == kSearchRequestK) request.k = in.varint();
+    if (in.field() == kSearchRequestMetric) request.metric = read_enum(in, Metric::kL2, "metric");
+    if (in.field() == kSearchRequestExclude) parser.tensor(in.bytes(), request.exclude);
+    if (in.field() == kSearchRequestExcludeLengths)
+      parser.tensor(in.bytes(), request.exclude_lengths);
+    if (in.field() == kSearchRequestStamp) request.stamp = in.fixed64();
+    if (in.field() == kSearchRequestQueries) {
+      if (request.queries || !request.reads.ops.empty()) {
+        protobuf::malformed("it holds its queries twice");
       }
-      case 3:
-        request.k = in.varint();
-        break;
-      case 4:
-        request.metric = read_enum(in, Metric::kL2, "metric");
-        break;
-      case 5:
-        parser.tensor(in.bytes(), request.exclude);
-        break;
-      case 6:
-        parser.tensor(in.bytes(), request.exclude_lengths);
-        break;
-      case 7:
-        request.stamp = in.fixed64();
-        break;
-      default:
-        in.skip();
+      Input queries = parser.input(in.bytes(), request.reads);
+      if (std::holds_alternative<Stacked>(queries)) {
+        throw InvalidRequest(
+            "queries cannot be a stack, whose shape is (batch, ops, dim); give an array, a "
+            "lookup or a pool");
+      }
+      if (Tensor* array = std::get_if<Tensor>(&queries)) request.queries = std::move(*array);
     }
   }
   return request;
@@ -346,11 +274,7 @@ SearchRequest parse_search(Bytes message, size_t max_bytes) {
 std::vector<std::string_view> parse_strings(Bytes message) {
   std::vector<std::string_view> strings;
   for (Reader in(message); in.next();) {
-    if (in.field() == kStringsField) {
-      strings.push_back(in.string());
-    } else {
-      in.skip();
-    }
+    if (in.field() == kTensorStrings) strings.push_back(in.string());
   }
   return strings;
 }

@@ -8,18 +8,15 @@ namespace hotrows {
 
 // A StreamRequest, with its ReadRequest or WriteRequest still to parse.
 struct Envelope {
-  uint64_t id = 0;
-  double timeout = INFINITY;
+  std::optional<protobuf::Bytes> body = {};
   bool writes = false;
-  std::optional<protobuf::Bytes> body;
+  std::optional<uint64_t> stream_id = {};
+  double timeout = INFINITY;
   std::optional<protobuf::Bytes> run = {};  // A RunModelRequest, in place of the body.
 };
 
 Envelope parse_envelope(protobuf::Bytes message);
-// Apart from parsing, so that a refusal can still carry the id.
-void check_envelope(const Envelope& envelope);
-// The request's tensors point into `message`.
-Request parse_request(protobuf::Bytes message, bool writes, size_t max_bytes);
+Request parse_request(const Envelope& envelope, size_t max_bytes, uint64_t client = 0);
 
 ComputeRequest parse_compute(protobuf::Bytes message, size_t max_bytes);
 RunRequest parse_run(protobuf::Bytes message, size_t max_bytes);

@@ -25,24 +25,33 @@ void make_tables(Engine& engine) {
 }
 
 void write_seeds(const std::string& folder) {
-  const auto wrapped = [](int field, const std::string& inner) {
-    return message([&](protobuf::Writer& out) { out.bytes(field, inner.data(), inner.size()); });
+  const auto wrap = [](int number, const std::string& inner) {
+    return message([&](protobuf::Writer& out) { out.string(number, inner); });
   };
-  const std::string ids = wrapped(2, wrapped(4, "\1\2\3")), words = wrapped(2, wrapped(6, "key"));
-  const std::string bags = wrapped(5, wrapped(1, wrapped(4, "\2\1")) + "\x28\x02");
+  const auto varint = [](int number, uint64_t value) {
+    return message([&](protobuf::Writer& out) { out.varint(number, value); });
+  };
+  const std::string ids = wrap(kTensorInts, "\1\2\3"), lengths = wrap(kTensorInts, "\2\1"),
+                    words = wrap(kTensorStrings, "key");
+  const std::string bags = wrap(kOpBags, wrap(kBagsLengths, lengths) + varint(kBagsPaddingId, 2));
+  const std::string queries = wrap(kInputArray, wrap(kTensorFloats, std::string(12, 1)));
   const std::vector<float> row = {1, 2, 3};
   const std::string seeds[] = {
-      frame(RequestKind::kRows, request(1, "d", {0, 7}) + request(1, "k", {9})),
-      frame(RequestKind::kRows, wrapped(1, wrapped(2, wrapped(1, "q") + ids + bags))),
-      frame(RequestKind::kRead, wrapped(1, wrapped(1, wrapped(1, "s") + words))),
-      frame(RequestKind::kWrite, request(1, "k", {5}, row) + wrapped(2, "id")),
-      frame(RequestKind::kWrite, request(2, "d", {5}, row)) +
-          frame(RequestKind::kWrite, request(3, "k", {5})),
-      frame(RequestKind::kStream, "\x08\x01" + wrapped(3, request(1, "d", {1}))),
-      search_request("q", {1, 2}, 3, Metric::kL2) + wrapped(5, wrapped(4, "\1\2\3")) +
-          wrapped(6, wrapped(4, "\2\1")),
-      wrapped(1, "s") + wrapped(2, wrapped(3, wrapped(5, std::string(12, 1)))) + "\x18\x02" +
-          wrapped(5, wrapped(6, "key")),
+      frame(RequestKind::kRows,
+            request(kReadOpLookup, "d", {0, 7}) + request(kReadOpLookup, "k", {9})),
+      frame(RequestKind::kRows,
+            wrap(kOps, wrap(kReadOpPool, wrap(kOpTable, "q") + wrap(kOpIds, ids) + bags))),
+      frame(RequestKind::kRead,
+            wrap(kOps, wrap(kReadOpLookup, wrap(kOpTable, "s") + wrap(kOpIds, words)))),
+      frame(RequestKind::kWrite, request(kWriteOpPut, "k", {5}, row) + wrap(kWriteRequestId, "id")),
+      frame(RequestKind::kWrite, request(kWriteOpUpdate, "d", {5}, row)) +
+          frame(RequestKind::kWrite, request(kWriteOpDelete, "k", {5})),
+      frame(RequestKind::kStream,
+            varint(kStreamId, 1) + wrap(kStreamRead, request(kReadOpLookup, "d", {1}))),
+      search_request("q", {1, 2}, 3, Metric::kL2) + wrap(kSearchRequestExclude, ids) +
+          wrap(kSearchRequestExcludeLengths, lengths),
+      wrap(kSearchRequestTable, "s") + wrap(kSearchRequestQueries, queries) +
+          varint(kSearchRequestK, 2) + wrap(kSearchRequestExclude, words),
   };
   for (size_t i = 0; i < std::size(seeds); ++i) {
     std::ofstream(folder + "/seed-" + std::to_string(i), std::ios::binary) << seeds[i];

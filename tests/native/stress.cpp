@@ -18,7 +18,6 @@ using lanes::RequestKind;
 using Random = std::mt19937_64;
 
 constexpr uint32_t kDim = 16, kRows = 4096;
-constexpr int kLookup = 1, kPut = 1, kUpdate = 2, kDelete = 3;
 const std::string kKey = "the key", kGreeting = "hello\n";
 const TableSettings kDense{.dim = kDim, .num_rows = kRows, .init = {}, .optimizer = {.lr = 1}};
 
@@ -78,8 +77,9 @@ void read_counts(Random& random, uint64_t client) {
   for (Client lane(false); !stopping; ++reads) {
     const uint64_t least = steps;
     const auto ids = draw_ids(random);
-    const auto reply = lane.call(frame(
-        RequestKind::kRows, request(kLookup, "counts", ids, {}, random() % 2 ? 8 : 3), client));
+    const auto reply =
+        lane.call(frame(RequestKind::kRows,
+                        request(kReadOpLookup, "counts", ids, {}, random() % 2 ? 8 : 3), client));
     if (!reply) return require(draining, "a reader's lane was ended");
     require(reply->first.status == ReplyStatus::kDone, reply->second.c_str());
     std::vector<float> rows(ids.size() * kDim);
@@ -93,7 +93,7 @@ void read_counts(Random& random, uint64_t client) {
 void step_counts(Random&, uint64_t client) {
   std::vector<int64_t> ids(kRows);
   for (uint32_t id = 0; id < kRows; ++id) ids[id] = id;
-  const auto step = request(kUpdate, "counts", ids, std::vector<float>(kRows * kDim, -1));
+  const auto step = request(kWriteOpUpdate, "counts", ids, std::vector<float>(kRows * kDim, -1));
   for (Client lane(true); !stopping; ++steps) {
     const auto reply = lane.call(frame(RequestKind::kWrite, step, client));
     require(reply && reply->first.status == ReplyStatus::kDone, "a write failed");
@@ -107,10 +107,10 @@ void churn(Random& random, uint64_t client) {
     auto ids = draw_ids(random);
     const std::string frames[] = {
         frame(RequestKind::kWrite,
-              request(kPut, "keyed", ids, std::vector<float>(ids.size() * kDim, 1)), client),
-        frame(RequestKind::kWrite, request(kDelete, "keyed", ids), client),
-        frame(RequestKind::kRead, request(kLookup, "keyed", ids), client),
-        frame(RequestKind::kRows, request(kLookup, "cached", ids), client),
+              request(kWriteOpPut, "keyed", ids, std::vector<float>(ids.size() * kDim, 1)), client),
+        frame(RequestKind::kWrite, request(kWriteOpDelete, "keyed", ids), client),
+        frame(RequestKind::kRead, request(kReadOpLookup, "keyed", ids), client),
+        frame(RequestKind::kRows, request(kReadOpLookup, "cached", ids), client),
     };
     const auto reply = lane.call(frames[random() % 4]);
     require(reply && reply->first.status == ReplyStatus::kDone,
@@ -126,13 +126,13 @@ void churn_strings(Random& random, uint64_t client) {
     for (std::string& word : words) {
       word = std::to_string(static_cast<int>(numbers.emplace_back(1 + random() % 1000)));
     }
-    const auto write =
-        random() % 2 ? request(kPut, "words", words, numbers) : request(kDelete, "words", words);
+    const auto write = random() % 2 ? request(kWriteOpPut, "words", words, numbers)
+                                    : request(kWriteOpDelete, "words", words);
     auto reply = lane.call(
         random() % 2 ? frame(RequestKind::kWrite, write, client)
-                     : frame(RequestKind::kRead, request(kLookup, "words", words), client));
+                     : frame(RequestKind::kRead, request(kReadOpLookup, "words", words), client));
     require(reply && reply->first.status == ReplyStatus::kDone, "a request with strings failed");
-    reply = lane.call(frame(RequestKind::kRows, request(kLookup, "words", words), client));
+    reply = lane.call(frame(RequestKind::kRows, request(kReadOpLookup, "words", words), client));
     require(reply && reply->first.status == ReplyStatus::kDone, "a read of strings failed");
     for (size_t i = 0; i < words.size(); ++i) {
       float row;
@@ -157,9 +157,10 @@ void misbehave(Random& random, uint64_t client) {
   for (; !stopping; ++hostile_connections) {
     const bool worker = random() % 2;
     const auto ids = draw_ids(random);
-    std::string bytes = worker ? frame(RequestKind::kWrite, request(kDelete, "keyed", ids), client)
-                               : frame(RequestKind::kRows, request(kLookup, "cached", ids), client,
-                                       random() % 2 * 60.0);
+    std::string bytes =
+        worker ? frame(RequestKind::kWrite, request(kWriteOpDelete, "keyed", ids), client)
+               : frame(RequestKind::kRows, request(kReadOpLookup, "cached", ids), client,
+                       random() % 2 * 60.0);
     if (random() % 4 == 0) bytes.resize(random() % bytes.size());
     if (random() % 4 == 0 && !bytes.empty())
       bytes[random() % std::min<size_t>(bytes.size(), 8)] ^= 1;
@@ -225,7 +226,7 @@ int main(int, char** arguments) {
   // One last write is still queued when the lanes close.
   engine.begin_write_barrier(60);
   Client late(true);
-  late.send(frame(RequestKind::kWrite, request(kDelete, "keyed", {1})));
+  late.send(frame(RequestKind::kWrite, request(kWriteOpDelete, "keyed", {1})));
   std::this_thread::sleep_for(std::chrono::milliseconds(200));
   open.reset();
   engine.executor().end_write_barrier();

@@ -7,9 +7,12 @@
 #include "engine/engine.h"
 #include "lanes/frames.h"
 #include "search/search.h"
+#include "wire/fields.h"
 #include "wire/request_parser.h"
 
 namespace hotrows::testing {
+
+using namespace field;
 
 inline void require(bool condition, const char* what) {
   if (condition) return;
@@ -25,9 +28,7 @@ inline void add_table(Engine& engine, const std::string& name, const TableSettin
 // Returns what `write` writes.
 template <class Write>
 std::string message(Write write) {
-  protobuf::Writer counter;
-  write(counter);
-  std::string bytes(counter.size(), 0);
+  std::string bytes(protobuf::encoded_size(write), 0);
   protobuf::Writer out(reinterpret_cast<std::byte*>(bytes.data()));
   write(out);
   return bytes;
@@ -38,24 +39,24 @@ template <class Ids = std::vector<int64_t>>
 std::string request(int op, const std::string& table, const Ids& ids,
                     const std::vector<float>& values = {}, size_t alignment = 8) {
   return message([&](protobuf::Writer& out) {
-    const auto tensor = [&](int field, DType dtype, const auto& data) {
-      out.message(field, [&] {
-        out.varint(1, static_cast<int>(dtype));
-        out.pad(15, alignment);
-        out.bytes(3, data.data(), data.size() * sizeof data[0]);
+    const auto tensor = [&](int number, DType dtype, const auto& data) {
+      out.message(number, [&] {
+        out.varint(kTensorDtype, static_cast<int>(dtype));
+        out.pad(kTensorPadding, alignment);
+        out.bytes(kTensorData, data.data(), data.size() * sizeof data[0]);
       });
     };
-    out.message(1, [&] {
+    out.message(kOps, [&] {
       out.message(op, [&] {
-        out.bytes(1, table.data(), table.size());
+        out.string(kOpTable, table);
         if constexpr (std::is_same_v<Ids, std::vector<std::string>>) {
-          out.message(2, [&] {
-            for (const std::string& id : ids) out.bytes(6, id.data(), id.size());
+          out.message(kOpIds, [&] {
+            for (const std::string& id : ids) out.string(kTensorStrings, id);
           });
         } else {
-          tensor(2, DType::kInt64, ids);
+          tensor(kOpIds, DType::kInt64, ids);
         }
-        if (!values.empty()) tensor(6, DType::kFloat32, values);
+        if (!values.empty()) tensor(kOpValues, DType::kFloat32, values);
       });
     });
   });
@@ -64,12 +65,13 @@ std::string request(int op, const std::string& table, const Ids& ids,
 // A SearchRequest whose queries are a lookup in the table itself.
 inline std::string search_request(const std::string& table, const std::vector<int64_t>& ids, int k,
                                   Metric metric) {
-  std::string queries = request(1, table, ids);
-  queries[0] = 2 << 3 | 2;  // An Input has a ReadOp's fields.
+  std::string queries = request(kReadOpLookup, table, ids);
+  queries[0] =
+      kSearchRequestQueries << 3 | int(protobuf::Type::kBytes);  // An Input has a ReadOp's fields.
   return queries + message([&](protobuf::Writer& out) {
-           out.bytes(1, table.data(), table.size());
-           out.varint(3, k);
-           out.varint(4, static_cast<int>(metric));
+           out.string(kSearchRequestTable, table);
+           out.varint(kSearchRequestK, k);
+           out.varint(kSearchRequestMetric, static_cast<int>(metric));
          });
 }
 

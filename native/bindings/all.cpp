@@ -1,4 +1,5 @@
-// The bindings are one unit, since most of each file's time would go on compiling pybind11 again.
+// This file compiles all bindings as one unit, because separate units would spend most of their
+// time compiling pybind11 again. A new source file in this folder must be listed here.
 #include "bindings/arrays.cpp"
 #include "bindings/buffer.cpp"
 #include "bindings/compute.cpp"

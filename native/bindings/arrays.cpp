@@ -1,3 +1,5 @@
+// This file binds in-process reads and writes, whose arrays are passed by address without
+// serialisation.
 #include <pybind11/numpy.h>
 
 #include "bindings/bindings.h"
@@ -5,8 +7,8 @@
 namespace hotrows::bindings {
 namespace {
 
-// An array as hotrows_server._local describes it: (address, dtype, shape, bytes, on the GPU).
-// The bytes of strings are a Tensor message.
+// Python describes an array as (address, dtype, shape, size in bytes, whether it is on the GPU).
+// For string keys, the bytes are a serialised Tensor message.
 using ArrayDescription = std::tuple<uintptr_t, int, std::vector<int64_t>, size_t, bool>;
 
 std::optional<Tensor> tensor_of(py::handle described) {
@@ -22,7 +24,8 @@ std::optional<Tensor> tensor_of(py::handle described) {
   return tensor;
 }
 
-// NumPy's own, contiguous and of 64 bits, since to describe them takes longer than to look them up.
+// Takes ids straight from a NumPy array, which must be contiguous and 64-bit. Building an
+// ArrayDescription in Python would take longer than a small lookup does.
 Tensor ids_of(const py::array& array) {
   Tensor tensor;
   tensor.dtype = array.dtype().kind() == 'u' ? DType::kUInt64 : DType::kInt64;
@@ -31,7 +34,8 @@ Tensor ids_of(const py::array& array) {
   return tensor;
 }
 
-// In the order of the fields of hotrows._plan.Plan.
+// Converts one of the SDK's Plan tuples. The constants are the positions of its fields, and must
+// match the class in client/hotrows/_common/planning/plan.py.
 OpRequest op_of(const py::tuple& plan) {
   constexpr size_t kKind = 0, kTable = 1, kIds = 2, kValues = 3, kLengths = 4, kOffsets = 5,
                    kWeights = 6, kMode = 7, kMissing = 8, kDtype = 9, kPaddingId = 10, kLr = 11;
@@ -57,8 +61,9 @@ OpRequest op_of(const py::tuple& plan) {
   return op;
 }
 
-// `allocate(shape, dtype, needs found)` is called for each read op in turn, and returns the
-// addresses for its rows and its found. Returns the version.
+// Runs a read or a write, and returns its version. For each read op in turn, it calls
+// `allocate(shape, dtype, needs_found)`, which returns the addresses for the rows and for the
+// `found` flags.
 uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, double timeout,
              const py::object& allocate, std::string write_id) {
   Request request = request_of(plans, writes);

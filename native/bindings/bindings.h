@@ -1,4 +1,5 @@
-// Bindings convert, release the GIL and call.
+// This file declares the parts of the Python module hotrows_server._native and their shared
+// helpers. A binding only converts its arguments, releases the GIL and calls the engine.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -13,13 +14,14 @@ namespace py = pybind11;
 
 using EngineClass = py::class_<Engine, std::shared_ptr<Engine>>;
 
-// Python frees objects in any order, so each keeps its engine alive.
+// A `TableHandle` is Python's reference to a table. Like the other handles, it keeps its engine
+// alive, because Python may free objects in any order.
 struct TableHandle {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Table> table;
 
   ~TableHandle() {
-    py::gil_scoped_release unlocked;  // Freeing a table can take a while.
+    py::gil_scoped_release unlocked;  // Freeing a table can be slow.
     table.reset();
   }
 };
@@ -27,21 +29,16 @@ using TableClass = py::class_<TableHandle>;
 
 TableClass bind_tables(py::module_& module);
 EngineClass bind_engine(py::module_& module);
-// Requests as serialised messages, from a server.
 void bind_messages(py::module_& module, EngineClass& engine);
-// Requests over sockets, which Python only sets up.
 void bind_lanes(py::module_& module);
-// Requests as arrays, from the caller's own process.
 void bind_arrays(EngineClass& engine);
-// What the Store needs to save tables and writes, and to bring them back.
 void bind_storage(py::module_& module, EngineClass& engine, TableClass& table);
-// The engine's part in a dense op: its message, its place in the queue, and its read ops.
 void bind_compute(py::module_& module, EngineClass& engine);
 void bind_search(py::module_& module, EngineClass& engine);
 void bind_dense(py::module_& module);
 void bind_dlpack(py::module_& module);
 
-// Of hotrows._plan.Plans, as hotrows_server._local describes them.
+// Converts the SDK's Plan tuples, whose arrays Python has replaced with descriptions, to a request.
 Request request_of(const std::vector<py::tuple>& plans, bool writes);
 
 using Unlocked = py::call_guard<py::gil_scoped_release>;
@@ -56,12 +53,15 @@ inline py::tuple histogram_tuple(const Histogram& h) {
   return py::make_tuple(std::vector(h.bounds.begin(), h.bounds.end()), h.counts, h.sum);
 }
 
-// Less than this is copied sooner than the GIL could be handed over and taken back.
+// Releases the GIL for work on at least 1 MiB. Copying less is faster than releasing the GIL and
+// taking it back.
 inline std::optional<py::gil_scoped_release> unlock_for(size_t bytes) {
   if (bytes < size_t{1} << 20) return std::nullopt;
   return std::optional<py::gil_scoped_release>(std::in_place);
 }
 
+// Serialises the message that `write` produces into a new `bytes` object. Pass `size` if it is
+// already known.
 template <class Write>
 py::bytes encode(Write write, std::optional<size_t> size = {}) {
   if (!size) size = protobuf::encoded_size(write);

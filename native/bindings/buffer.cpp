@@ -13,7 +13,8 @@ int64_t integer(PyObject* value) {
   return plain;
 }
 
-// pybind11's own conversions would take longer than a small op.
+// Reads a tuple of integers with the C API, because pybind11's conversion takes longer than a small
+// op.
 int read_axes(PyObject* tuple, dense::Axes& axes) {
   if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) > dense::kMaxRank) {
     throw std::logic_error("a view's axes are no tuple, or too many");
@@ -31,18 +32,19 @@ int fork_count() {
   return forks;
 }
 
-// Kernels that are still to run, ours or another library's, may use the memory, and whoever gets it
-// back may hand it out again at once.
+// Shared memory may still be in use by queued kernels, ours or another library's, and its allocator
+// may reuse it as soon as it is freed. So the destructor orders the release after those kernels.
 Buffer::~Buffer() {
   if (!memory || !device->stream()) return;
-  if (forks_at_creation != fork_count()) memory.release();  // A child cannot use its parent's GPU.
+  // A forked child cannot use its parent's GPU, even to free memory.
+  if (forks_at_creation != fork_count()) memory.release();
   if (!memory || !shared()) return;
   std::optional<py::gil_scoped_release> unlocked;
   if (Py_IsInitialized() && PyGILState_Check()) unlocked.emplace();
   try {
     if (exported) device->wait_for_all_streams();
     if (imported) device->synchronize();
-  } catch (const DeviceError&) {  // The next op reports it.
+  } catch (const DeviceError&) {  // The next op reports the failure.
   }
 }
 
@@ -75,7 +77,7 @@ dense::View Operands::view(py::handle described) {
   shared_ |= buffer.shared();
   view.data = buffer.memory.get();
   if (view.size() == 0) return view;
-  // A kernel that strayed would take the GPU down, and all tables with it.
+  // An out-of-bounds access in a kernel would crash the GPU context and lose all tables on it.
   const int64_t offset = integer(field(kViewOffset)), width = size_of(view.dtype);
   const auto [lowest, highest] = offset_range(view);
   if (offset + lowest < 0 || offset + highest >= static_cast<int64_t>(buffer.bytes) / width) {

@@ -1,4 +1,5 @@
-// The memory behind dense arrays, and how Python describes a view of it.
+// This file defines the memory behind dense arrays, and converts Python's descriptions of views of
+// it.
 #pragma once
 
 #include <atomic>
@@ -8,35 +9,37 @@
 
 namespace hotrows::bindings {
 
-// Counts the forks between the first process and this one.
+// Returns how many forks separate this process from the one that first called this function.
 int fork_count();
 
+// A `Buffer` owns the memory of dense arrays, which may be shared with another library by DLPack.
 struct Buffer {
   ~Buffer();
-  // Whether another library may be using it too.
+  // Returns whether another library may also be using the memory.
   bool shared() const { return imported || exported; }
 
   std::shared_ptr<dense::Device> device;
-  Memory memory;  // From its lowest address.
+  Memory memory;  // This points to the buffer's lowest address.
   size_t bytes = 0;
   bool imported = false, read_only = false;
   std::atomic<bool> exported = false;
   const int forks_at_creation = fork_count();
 };
 
+// `ViewField` names the positions in the tuple by which Python describes a view.
 enum ViewField { kViewBuffer, kViewOffset, kViewDtype, kViewShape, kViewStrides, kViewFields };
 
-// The arrays of one op.
+// `Operands` converts and checks the arrays of one dense op, and then runs the op.
 class Operands {
  public:
   explicit Operands(dense::Device& device) : device_(device) {}
 
-  // Of (buffer, offset, dtype, shape, strides), which must lie in a buffer of the device; or of a
-  // constant, (None, bits, dtype, (), ()).
+  // Converts the tuple (buffer, offset, dtype, shape, strides), and checks that the view lies
+  // inside a buffer of this device. A constant is described as (None, bits, dtype, (), ()).
   dense::View view(py::handle described);
 
-  // Runs the op without the GIL. If it touches shared memory, it takes its turn on the default
-  // stream, where torch and CuPy work unless they are told otherwise.
+  // Runs the op without the GIL. An op on shared memory is ordered with the work on CUDA's default
+  // stream, which torch and CuPy use unless they are told otherwise.
   template <class Op>
   void run(Op op) {
     constexpr uintptr_t kDefaultStream = 1;
@@ -51,7 +54,8 @@ class Operands {
   bool shared_ = false;
 };
 
-// The offsets of a view's lowest value and of its highest, from its first. It is not empty.
+// Returns the lowest and highest offsets that a non-empty view accesses, in elements from its first
+// element.
 std::pair<int64_t, int64_t> offset_range(const dense::View& view);
 
 }  // namespace hotrows::bindings

@@ -1,3 +1,5 @@
+// This file binds the engine's part in dense ops and model runs: parsing their messages, taking
+// queue slots, running their read ops and serialising their replies.
 #include "base/format.h"
 #include "bindings/bindings.h"
 #include "engine/input_reads.h"
@@ -13,7 +15,7 @@ InputReads validate_reads(std::shared_ptr<Engine> engine, Request request, doubl
   return {std::move(engine), std::move(request), timeout, may_defer};
 }
 
-// For each op, its rows' shape and dtype.
+// Returns the shape and dtype of each op's rows.
 py::list results_of(const InputReads& reads) {
   py::list all;
   for (const auto& op : reads.results())
@@ -21,7 +23,7 @@ py::list results_of(const InputReads& reads) {
   return all;
 }
 
-// The same, as a key that is quick to make and to compare.
+// Returns the same shapes and dtypes as a cache key that is fast to build and compare.
 py::bytes signature_of(const InputReads& reads) {
   std::vector<int64_t> numbers;
   for (const auto& op : reads.results()) {
@@ -31,19 +33,21 @@ py::bytes signature_of(const InputReads& reads) {
   return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
 }
 
+// A `QueueSlotHandle` lets Python hold a queue slot.
 struct QueueSlotHandle {
   std::shared_ptr<Engine> engine;
   AdmissionControl::QueueSlot queue_slot;
 };
 
-// Of bytes, or of a view of some.
+// Returns the contents of a `bytes` object or a memoryview.
 protobuf::Bytes contents(const py::buffer& message) {
   const py::buffer_info info = message.request();
   return {static_cast<const std::byte*>(info.ptr), static_cast<size_t>(info.size)};
 }
 
-// Returns a request's inputs, and its Reads if it has any. An input is None, or the number of a
-// read op, or a range of them, or (dtype, shape, values). `label` takes an input's place.
+// Validates a request's inputs. Returns a list of them, and an InputReads if there are read ops.
+// Each input is None, the index of a read op, a range of such indices, or (dtype, shape, values).
+// `label` gives the name of the input at a position, for error messages.
 template <class Parsed, class Label>
 auto validate_inputs(std::shared_ptr<Engine> engine, const py::buffer& message, Parsed& request,
                      double timeout, Label label) {
@@ -72,7 +76,8 @@ auto validate_inputs(std::shared_ptr<Engine> engine, const py::buffer& message, 
                    : py::bytes(reinterpret_cast<const char*>(data.data()), data.size());
     inputs.append(py::make_tuple(static_cast<int>(array->dtype), array->shape, values));
   }
-  // They count against no client's share, as the work that they are for has its place already.
+  // The reads do not count against the client's share, because their request already has a queue
+  // slot.
   std::optional<InputReads> reads;
   if (!request.reads.ops.empty())
     reads = validate_reads(engine, std::move(request.reads), timeout,
@@ -87,7 +92,7 @@ auto parse_with(Parse parse, const Engine& engine, const py::buffer& message) {
   return parse(whole, engine.limits().max_message_bytes);
 }
 
-// Returns a ComputeRequest's Operator message, and then as `check_inputs`.
+// Returns a ComputeRequest's serialised Operator, followed by the results of `validate_inputs`.
 py::tuple validate_compute(std::shared_ptr<Engine> engine, const py::buffer& message,
                            double timeout) {
   ComputeRequest request = parse_with(parse_compute, *engine, message);
@@ -95,7 +100,8 @@ py::tuple validate_compute(std::shared_ptr<Engine> engine, const py::buffer& mes
   return py::make_tuple(py::bytes(request.op), inputs, std::move(reads));
 }
 
-// Returns a RunModelRequest's model and its inputs' names, and then as `check_inputs`.
+// Returns a RunModelRequest's model name and input names, followed by the results of
+// `validate_inputs`.
 py::tuple validate_run(std::shared_ptr<Engine> engine, const py::buffer& message, double timeout) {
   RunRequest request = parse_with(parse_run, *engine, message);
   const auto label = [&](size_t at) { return quote(request.names[at]); };
@@ -105,7 +111,7 @@ py::tuple validate_run(std::shared_ptr<Engine> engine, const py::buffer& message
   return py::make_tuple(py::bytes(request.model), names, inputs, std::move(reads));
 }
 
-// Each output is (dtype, shape, address, bytes).
+// Serialises a ComputeReply. Each output is (dtype, shape, address, size in bytes).
 py::bytes compute_reply(
     uint64_t version,
     const std::vector<std::tuple<int, std::vector<int64_t>, uintptr_t, size_t>>& described) {

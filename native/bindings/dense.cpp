@@ -1,3 +1,4 @@
+// This file binds the dense devices: their memory, their kernels and their CUDA graphs.
 #include <unistd.h>
 
 #include "base/errors.h"
@@ -16,7 +17,8 @@ std::shared_ptr<Device> open(std::optional<int> gpu, Files cublaslt, Files cudnn
                              bool direct_convolution, std::shared_ptr<Engine> engine) {
   py::gil_scoped_release unlocked;
   if (!gpu) return dense::make_cpu_device();
-  // The budget and not the engine, or a result would keep a closed engine's tables.
+  // The device keeps only the budget alive. If it kept the engine, any surviving result would keep
+  // a closed engine's tables in memory.
   const std::shared_ptr<MemoryBudget> budget = engine ? engine->backend().budget() : nullptr;
   const dense::Libraries libraries{std::move(cublaslt), std::move(cudnn), direct_convolution};
   // A forked child cannot use its parent's GPU, even to free it.
@@ -35,7 +37,7 @@ std::shared_ptr<Buffer> allocate(std::shared_ptr<Device> device, size_t bytes) {
   return buffer;
 }
 
-// In host memory that the device reads and writes directly.
+// Allocates a buffer in pinned host memory, which the device reads and writes directly.
 std::shared_ptr<Buffer> allocate_staging(std::shared_ptr<Device> device,
                                          std::shared_ptr<Engine> engine, size_t bytes) {
   auto buffer = std::make_shared<Buffer>();
@@ -47,13 +49,16 @@ std::shared_ptr<Buffer> allocate_staging(std::shared_ptr<Device> device,
   return buffer;
 }
 
+// A `GraphHandle` is Python's reference to a captured CUDA graph, and keeps the graph's device
+// alive.
 struct GraphHandle {
   std::shared_ptr<Device> device;
   std::unique_ptr<dense::Graph> graph;
   const int forks_at_creation = fork_count();
 
   ~GraphHandle() {
-    if (forks_at_creation != fork_count()) graph.release();  // A child cannot use its parent's GPU.
+    // A forked child cannot use its parent's GPU, even to free the graph.
+    if (forks_at_creation != fork_count()) graph.release();
   }
 };
 
@@ -66,7 +71,8 @@ std::unique_ptr<GraphHandle> capture(std::shared_ptr<Device> device, const py::f
       try {
         work();
       } catch (const py::error_already_set& error) {
-        // A DeviceError has this name by now, and may be the capture's alone.
+        // A DeviceError from an op has become Unavailable in Python. It is converted back, because
+        // the failure may affect only the capture and not the device.
         if (!error.matches(py::module_::import("hotrows").attr("Unavailable"))) throw;
         throw DeviceError("an op could not be captured");
       }
@@ -75,7 +81,7 @@ std::unique_ptr<GraphHandle> capture(std::shared_ptr<Device> device, const py::f
   return handle->graph ? std::move(handle) : nullptr;
 }
 
-// The view is compact, and the host has as many bytes at the address.
+// Copies between a contiguous view and the same number of bytes at a host address.
 template <bool kUpload>
 void transfer(Device& device, py::handle described, uintptr_t address) {
   Operands operands(device);
@@ -115,7 +121,7 @@ void matmul(Device& device, py::handle out, py::handle a, py::handle b, py::hand
   operands.run([&] { device.matmul(product); });
 }
 
-// Takes rows or, with `ends`, sums them.
+// Gathers the listed rows or, if `ends` is given, sums each group of them.
 void rows(Device& device, py::handle out, py::handle in, py::handle listed, py::handle ends) {
   Operands operands(device);
   const auto indices = [&](py::handle described) {

@@ -1,4 +1,5 @@
-// DLPack's capsules, of version 1 and of the form before it.
+// This file shares dense arrays with other libraries through DLPack capsules. It supports DLPack 1
+// and the earlier unversioned format, and declares their structs itself.
 #include "base/errors.h"
 #include "base/format.h"
 #include "bindings/buffer.h"
@@ -10,12 +11,14 @@ constexpr int32_t kCpu = 1, kCuda = 2, kPinned = 3;
 constexpr uint8_t kIntCode = 0, kFloatCode = 2, kBFloatCode = 4, kBoolCode = 6;
 constexpr uint64_t kReadOnly = 1, kCopied = 2;
 
+// `DlDataType` mirrors DLPack's DLDataType.
 struct DlDataType {
   uint8_t code, bits;
   uint16_t lanes;
   bool operator==(const DlDataType&) const = default;
 };
 
+// `DlTensor` mirrors DLPack's DLTensor.
 struct DlTensor {
   void* data;
   int32_t device_type, device_id, rank;
@@ -24,6 +27,7 @@ struct DlTensor {
   uint64_t byte_offset;
 };
 
+// `Unversioned` mirrors DLPack's DLManagedTensor.
 struct Unversioned {
   static constexpr const char *kName = "dltensor", *kUsed = "used_dltensor";
   DlTensor tensor;
@@ -31,6 +35,7 @@ struct Unversioned {
   void (*deleter)(Unversioned*);
 };
 
+// `Versioned` mirrors DLPack's DLManagedTensorVersioned.
 struct Versioned {
   static constexpr const char *kName = "dltensor_versioned", *kUsed = "used_dltensor_versioned";
   uint32_t major = 1, minor = 0;
@@ -51,6 +56,7 @@ DlDataType type_of(DType dtype) {
 template <class Managed>
 py::capsule export_capsule(std::shared_ptr<Buffer> buffer, const dense::View& view,
                            std::optional<int> gpu, bool copied) {
+  // An `ExportedTensor` keeps the shape and the buffer alive until the consumer calls the deleter.
   struct ExportedTensor {
     Managed managed;
     dense::View view;
@@ -73,7 +79,7 @@ py::capsule export_capsule(std::shared_ptr<Buffer> buffer, const dense::View& vi
     managed.flags = exported->buffer->read_only * kReadOnly | copied * kCopied;
   }
   return py::capsule(&managed, Managed::kName, [](PyObject* capsule) {
-    if (!PyCapsule_IsValid(capsule, Managed::kName)) return;  // A consumer has taken it.
+    if (!PyCapsule_IsValid(capsule, Managed::kName)) return;  // A consumer has taken ownership.
     auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName));
     unused->deleter(unused);
   });
@@ -106,7 +112,8 @@ dense::View view_of(const DlTensor& tensor, bool on_gpu) {
   int64_t compact = 1;
   for (int axis = view.rank; axis-- > 0; compact *= view.shape[axis]) {
     view.shape[axis] = tensor.shape[axis];
-    // By way of bytes, since CuPy makes a negative stride by an unsigned division of those.
+    // The stride is converted to bytes and back. CuPy divides a negative byte stride as an unsigned
+    // number, and the multiplication restores its sign.
     const uint64_t stride = tensor.strides ? tensor.strides[axis] : compact;
     view.strides[axis] = static_cast<int64_t>(stride * size_of(view.dtype)) / size_of(view.dtype);
   }
@@ -128,7 +135,8 @@ py::tuple import_capsule(std::shared_ptr<dense::Device> device, py::handle capsu
   const dense::View view = view_of(managed->tensor, device->stream());
   const auto [lowest, highest] =
       view.size() ? offset_range(view) : std::pair<int64_t, int64_t>(0, -1);
-  // An empty array may have no address, which would pass for a constant and never be given back.
+  // An empty array may have a null address. It would be mistaken for a constant, and its deleter
+  // would never run, so it gets a dummy address.
   static std::byte nothing alignas(dense::kAlignment);
   std::byte* const start = view.size() ? view.data + lowest * size_of(view.dtype) : &nothing;
   PyCapsule_SetName(capsule.ptr(), Managed::kUsed);

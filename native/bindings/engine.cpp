@@ -1,3 +1,4 @@
+// This file binds the Engine: its creation, its status, its tables and its write barrier.
 #include <unistd.h>
 
 #include "bindings/bindings.h"
@@ -10,13 +11,14 @@ std::shared_ptr<Engine> open_engine(std::optional<int> gpu, size_t max_message_b
   py::gil_scoped_release unlocked;
   auto* engine = new Engine(gpu ? make_cuda_backend(*gpu) : make_cpu_backend(),
                             {max_message_bytes, max_queue, write_id_seconds});
-  // A forked child has none of the engine's threads, and would wait for them for ever.
+  // A forked child must not destroy the engine. It has none of the engine's threads, and would wait
+  // forever to join them.
   return {engine, [owner = getpid()](Engine* e) {
             if (getpid() == owner) delete e;
           }};
 }
 
-// No request finds it until `switch_tables` lists it.
+// Creates a table, which no request can find until `switch_tables` puts it in the catalog.
 std::unique_ptr<TableHandle> make_table(std::shared_ptr<Engine> engine, const std::string& name,
                                         TableSettings settings) {
   settings.shard = engine->shard;

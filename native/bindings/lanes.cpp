@@ -1,3 +1,4 @@
+// This file binds the LaneServer. Python only sets lanes up and reads their metrics.
 #include "lanes/server.h"
 
 #include "bindings/bindings.h"
@@ -5,9 +6,12 @@
 namespace hotrows::bindings {
 namespace {
 
+// A `LaneServerHandle` is Python's reference to a LaneServer, and keeps its final counters after
+// closing.
 struct LaneServerHandle {
   std::shared_ptr<Engine> engine;
-  std::unique_ptr<lanes::LaneServer> server;  // Changed under the GIL, which a scrape holds.
+  // This changes only under the GIL, which a metrics scrape also holds.
+  std::unique_ptr<lanes::LaneServer> server;
   std::vector<lanes::LaneCounters> last_counters = {};
 
   lanes::LaneServer& get() const {
@@ -42,8 +46,8 @@ struct LaneServerHandle {
   }
 };
 
-// For a worker to receive a reply into, since gRPC sends nothing but `bytes`. The view must not
-// outlive them.
+// Returns an uninitialised `bytes` object and a writable view of it, which must not outlive the
+// object. A worker receives a reply through the view, because gRPC can send only `bytes`.
 py::tuple unfilled_bytes(size_t size) {
   py::bytes unfilled(nullptr, size);
   return py::make_tuple(unfilled,

@@ -1,10 +1,12 @@
+// This file binds reads and writes that arrive as serialised messages, from gRPC or from the log.
 #include "base/errors.h"
 #include "bindings/bindings.h"
 
 namespace hotrows::bindings {
 namespace {
 
-// A request from its message to its reply. Calls from Python cost, so each does all that it can.
+// A `JobHandle` is Python's reference to a job, from validation until the reply has been sent.
+// Calls from Python are expensive, so each method does as much as it can.
 class JobHandle {
  public:
   JobHandle(std::shared_ptr<Engine> engine, std::unique_ptr<Job> job,
@@ -27,10 +29,12 @@ class JobHandle {
     engine_->reserve(*job);
   }
 
-  // Asks that the engine's finished_fd tell of the job's end. False if it is done already.
+  // Arranges for the engine's `finished_fd` to be signalled when the job is done. Returns false if
+  // it is already done.
   bool watch() const { return engine_->executor().watch(*share(), engine_->finished_fd()); }
 
-  // None if the job is not done, or if its reply takes more than `most` bytes.
+  // Returns the serialised reply, or throws the job's error. Returns None if the job is not done or
+  // the reply is larger than `max_bytes`.
   py::object reply(size_t max_bytes) const {
     const auto job = share();
     if (!job->done) return py::none();
@@ -41,15 +45,15 @@ class JobHandle {
     return encode(write, size);
   }
 
-  // Gives back the memory of a job whose reply has been made, but keeps its place in the queue.
+  // Frees the job's memory once its reply has been serialised, but keeps its queue slot.
   void shrink() {
     queue_slot_ = std::move(share()->queue_slot);
     job_.reset();
     message_ = {};
   }
 
-  // Takes the job out of the queue, and gives back its memory, which a traceback would otherwise
-  // hold. If it is running, returns false and watches it instead.
+  // Withdraws the job and frees its memory, which a Python traceback could otherwise keep alive. If
+  // the job is still running, this watches it instead and returns false.
   bool try_close() {
     if (job_ && submitted_ && !job_->done) {
       engine_->executor().withdraw(*job_);
@@ -66,7 +70,7 @@ class JobHandle {
     if (!try_close()) engine_->executor().wait(*job_);
   }
 
-  // For work done without the GIL, during which another thread may close the handle.
+  // Returns a reference that stays valid without the GIL, when another thread may close the handle.
   std::shared_ptr<Job> share() const {
     if (!job_) throw std::logic_error("the job is closed");
     return job_;
@@ -74,14 +78,14 @@ class JobHandle {
 
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Job> job_;
-  py::object message_;  // That the job is logged from.
+  py::object message_;  // This keeps a write's message alive until it has been logged.
   AdmissionControl::QueueSlot queue_slot_;
   std::optional<uint64_t> stream_id_;
   bool submitted_ = false;
 };
 
-// Checks a ReadRequest or a WriteRequest or, if `writes` is None, a StreamRequest. Returns the job,
-// its op's name, whether it writes, and whether it is reserved.
+// Validates a ReadRequest or a WriteRequest or, if `writes` is None, a StreamRequest. Returns the
+// job, its op label for metrics, whether it writes, and whether `reserve` has already been done.
 py::tuple validate(std::shared_ptr<Engine> engine, const py::bytes& message,
                    std::optional<bool> writes, double timeout, uint64_t client) {
   const protobuf::Bytes whole = bytes_of(message);
@@ -101,7 +105,7 @@ py::tuple validate(std::shared_ptr<Engine> engine, const py::bytes& message,
       envelope.writes, reserved);
 }
 
-// Of a StreamRequest.
+// Calls `Engine::validate_unsplit` on a serialised StreamRequest.
 std::pair<uint64_t, bool> validate_unsplit(Engine& engine, const py::bytes& message,
                                            uint64_t client) {
   const protobuf::Bytes whole = bytes_of(message);
@@ -109,7 +113,7 @@ std::pair<uint64_t, bool> validate_unsplit(Engine& engine, const py::bytes& mess
   return engine.validate_unsplit(engine.parse(parse_envelope(whole), client));
 }
 
-// Returns a StreamRequest's id and whether it writes, as far as they can be told.
+// Returns a StreamRequest's id and whether it writes, or (0, false) if it is malformed.
 std::pair<uint64_t, bool> peek(const py::bytes& message) try {
   const Envelope envelope = parse_envelope(bytes_of(message));
   return {*envelope.stream_id, envelope.writes};
@@ -117,7 +121,8 @@ std::pair<uint64_t, bool> peek(const py::bytes& message) try {
   return {0, false};
 }
 
-// If a StreamRequest holds a RunModelRequest, returns its id, its timeout, and a view of that.
+// If a StreamRequest holds a RunModelRequest, returns the stream id, the timeout and a view of the
+// inner message. Otherwise it returns None.
 py::object peek_run(const py::bytes& message) try {
   const protobuf::Bytes whole = bytes_of(message);
   const Envelope envelope = parse_envelope(whole);
@@ -129,7 +134,7 @@ py::object peek_run(const py::bytes& message) try {
   return py::none();
 }
 
-// Applies a WriteRequest from the caller's own process, and returns its version.
+// Applies a WriteRequest from an in-process caller, and returns its version.
 uint64_t write(Engine& engine, const py::bytes& message, double timeout, bool unbounded) {
   const protobuf::Bytes whole = bytes_of(message);
   py::gil_scoped_release unlocked;

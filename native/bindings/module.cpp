@@ -1,3 +1,5 @@
+// This file defines the module hotrows_server._native, and translates C++ errors to hotrows' Python
+// exceptions.
 #include <pybind11/pybind11.h>
 
 #include "base/errors.h"

@@ -1,3 +1,4 @@
+// This file binds nearest-neighbour search, both for serialised requests and for in-process arrays.
 #include <pybind11/numpy.h>
 
 #include <csignal>
@@ -9,7 +10,8 @@
 namespace hotrows::bindings {
 namespace {
 
-// A SearchRequest from its arrival to its reply. It has a place in the queue until it is closed.
+// A `SearchCall` is one SearchRequest, from its arrival to its reply. It holds a queue slot until
+// it is closed.
 class SearchCall {
  public:
   SearchCall(std::shared_ptr<Engine> engine, py::bytes message, double timeout, uint64_t client)
@@ -19,7 +21,7 @@ class SearchCall {
         client_(client),
         queue_slot_(engine_->admission().acquire(client, bytes_of(message_).size())) {}
 
-  // Blocks, and returns a SearchReply.
+  // Runs the search on the calling thread, and returns the serialised SearchReply.
   py::bytes answer() {
     const py::bytes message = std::exchange(message_, {});
     const protobuf::Bytes whole = bytes_of(message);
@@ -28,7 +30,7 @@ class SearchCall {
     Neighbours found = unlocked([&] {
       SearchRequest request = parse_search(whole, engine_->limits().max_message_bytes);
       request.reads.client = client_;
-      queue_slot.reset();  // For one that has room for the reply.
+      queue_slot.reset();  // The search takes a new slot, whose size includes the reply.
       Neighbours found = search(*engine_, request, deadline_, [this] { return closed_.load(); });
       write_neighbours(found, counter);
       return found;
@@ -38,7 +40,7 @@ class SearchCall {
     return reply;
   }
 
-  // Also stops an answer that another thread is at.
+  // Releases the queue slot, and cancels the search if another thread is running it.
   void close() {
     closed_ = true;
     queue_slot_.reset();
@@ -49,7 +51,7 @@ class SearchCall {
   py::bytes message_;
   const Clock::time_point deadline_;
   const uint64_t client_;
-  AdmissionControl::QueueSlot queue_slot_;  // The GIL guards it.
+  AdmissionControl::QueueSlot queue_slot_;  // The GIL guards this field.
   std::atomic<bool> closed_{false};
 };
 
@@ -69,11 +71,12 @@ bool on_main_thread() {
   return main.attr("ident").cast<unsigned long>() == PyThread_get_thread_ident();
 }
 
-// For the main thread. Python's handler of Ctrl-C runs only once the search has stopped, since it
-// may write, or drop the table, and would then wait for the search that it has interrupted.
+// Runs a search on the main thread so that Ctrl-C can interrupt it. Python's signal handler runs
+// only after the search has stopped. The handler may write to the table or drop it, and would
+// deadlock waiting for the search that it interrupted.
 Neighbours search_until_interrupted(Engine& engine, const SearchRequest& request,
                                     Clock::time_point deadline) {
-  // Each look takes the GIL, which a busy thread keeps for 5 ms.
+  // Checks are infrequent because each takes the GIL, which a busy thread holds for up to 5 ms.
   constexpr std::chrono::milliseconds kSignalCheckInterval(100);
   while (true) {
     bool interrupted = false;
@@ -89,16 +92,17 @@ Neighbours search_until_interrupted(Engine& engine, const SearchRequest& request
     } catch (const Timeout&) {
       if (!interrupted) throw;
     }
-    // Called directly, as raising the signal again would tell an event loop of it twice. If the
-    // handler does not raise, the search starts over.
+    // The handler is called directly, because raising the signal again would notify an event loop
+    // twice. If the handler does not raise an exception, the search restarts.
     const py::object handler = py::module_::import("signal").attr("getsignal")(SIGINT);
     handler(SIGINT, py::module_::import("inspect").attr("currentframe")());
   }
 }
 
-// The first plan carries the arrays: the keys to leave out as its bags of ids, and any queries as
-// its values. A second is the read op that gives the queries. Returns the keys (a flat list, if
-// they are strings), the scores, the counts and the version.
+// Runs an in-process search. The first plan only carries arrays: its bags of ids are the keys to
+// exclude, and its values are the queries, if any. An optional second plan is the read op that
+// supplies the queries. Returns the keys (a flat list if they are strings), the scores, the counts
+// and the version.
 py::tuple search_arrays(Engine& engine, const std::vector<py::tuple>& plans, int64_t k, int metric,
                         double timeout) {
   Request reads = request_of(plans, false);

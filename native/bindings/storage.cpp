@@ -1,3 +1,5 @@
+// This file binds the operations that the Store uses to save and restore tables, the log and write
+// ids.
 #include <fcntl.h>
 #include <pybind11/numpy.h>
 #include <sys/mman.h>
@@ -20,7 +22,8 @@ std::span<const T> span_of(const Flat<T>& array) {
   return {array.data(), static_cast<size_t>(array.size())};
 }
 
-// An array of `owner`'s memory, which is freed without the GIL.
+// Returns a NumPy array that views memory held by `owner`. The owner is later freed without the
+// GIL.
 template <class T, class Owner>
 Flat<T> array_of(const void* data, size_t count, std::unique_ptr<Owner> owner) {
   const py::capsule capsule(owner.release(), [](void* held) {
@@ -48,7 +51,8 @@ py::object host_array(std::shared_ptr<Engine> engine, size_t bytes) {
   return data ? py::object(array_of<uint8_t>(data, bytes, std::move(owner))) : py::none();
 }
 
-// In one call, so that writes do not wait while the GIL is handed back and forth.
+// Copies several parts of tables in one call, so that blocked writes do not also wait for the GIL
+// between copies.
 void download_all(Engine& engine,
                   std::vector<std::tuple<TableHandle*, int, size_t, Flat<uint8_t>>>& copies,
                   double timeout) {
@@ -71,8 +75,8 @@ py::tuple keys_in(const Flat<uint8_t>& index, size_t slots_used) {
   return py::make_tuple(array_of<int64_t>(std::move(keys)), array_of<uint32_t>(std::move(slots)));
 }
 
-// Returns their bytes, where each ends and, if they are sorted, where each was. Making strings of
-// them all would hold the GIL.
+// Returns the strings of these keys as three arrays: their concatenated bytes, the end of each and,
+// if `sorted`, the original position of each. Creating Python strings would hold the GIL too long.
 py::tuple strings_of(const TableHandle&, const Flat<int64_t>& keys, bool sorted) {
   const auto wanted = span_of(keys);
   StringList texts = unlocked([&] {
@@ -98,7 +102,7 @@ void reserve_capacity(const TableHandle& handle, uint64_t keys, bool state) {
   table.clean_up();
 }
 
-// Of a table that no write is changing.
+// Returns the sizes that are needed to copy a table. No write to the table may run meanwhile.
 py::dict extent(const TableHandle& handle) {
   using namespace py::literals;
   const Table& table = *handle.table;
@@ -108,7 +112,8 @@ py::dict extent(const TableHandle& handle) {
       "index_bytes"_a = table.index().cell_count * sizeof(IndexCell));
 }
 
-// For each page of a file, whether the page cache may have it. Where Linux does not say, it may.
+// Returns, for each page of a file, whether it may be in the page cache. If Linux does not say,
+// every page is reported as cached.
 Flat<uint8_t> cached_pages(int fd, size_t bytes) {
   const size_t page = sysconf(_SC_PAGESIZE);
   std::vector<uint8_t> cached((bytes + page - 1) / page);
@@ -119,8 +124,8 @@ Flat<uint8_t> cached_pages(int fd, size_t bytes) {
   return array_of<uint8_t>(std::move(cached));
 }
 
-// For each file, its inode, its size and the nanosecond of its last change, or nothing if it does
-// not exist. It is one call, since a directory may have thousands and the GIL may be busy.
+// Returns each file's inode, size and modification time in nanoseconds, or None if it does not
+// exist. One call covers all files, because there may be thousands and the GIL may be contended.
 auto file_states(int directory, const std::vector<std::string>& names) {
   std::vector<std::optional<std::tuple<uint64_t, uint64_t, int64_t>>> states(names.size());
   const int error = unlocked([&] {
@@ -226,7 +231,7 @@ void bind_storage(py::module_& module, EngineClass& engine, TableClass& table) {
     const auto released = unlock_for(info.size);
     return crc32c({static_cast<const std::byte*>(info.ptr), static_cast<size_t>(info.size)});
   });
-  // Waits until part of a file has gone to the disk. Returns errno, or 0.
+  // Writes a range of a file to the disk and waits for it. Returns errno, or 0 on success.
   module.def(
       "write_back",
       [](int fd, uint64_t at, uint64_t bytes) {

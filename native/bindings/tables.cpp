@@ -1,3 +1,4 @@
+// This file binds a table's settings and counters.
 #include "bindings/bindings.h"
 
 namespace hotrows::bindings {

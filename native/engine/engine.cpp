@@ -9,9 +9,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// How long a caller that must block anyway spins before it sleeps.
+// A blocking caller drives the Executor for this long before it sleeps until its job is done.
 constexpr auto kBlockingTimeBudget = 2ms;
-// The queue holds this many of the largest messages, and never less than a default server's.
+// The queue has room for this many messages of the largest size, and for at least kMinQueueBytes,
+// which is its size on a default server.
 constexpr size_t kQueuedMessages = 4;
 constexpr size_t kMinQueueBytes = size_t{1} << 30;
 
@@ -42,10 +43,11 @@ std::optional<std::string> Engine::failure() try {
 std::unique_ptr<Job> Engine::validate(Request request, double timeout) try {
   const auto deadline = deadline_after(timeout);
   const auto id = WriteId::of(request);
-  // Before any check: a write that applied is not to be refused because its table has gone since.
-  // But a call that names an old write must not be told that a table made since then has it. That
-  // holds for a retry too, whose first sending may have been lost. Only the retry of a shard's part
-  // is exempt, since `validate_unsplit` saw its id before it was first sent.
+  // Duplicates are detected before validation, so that a write that applied is not rejected because
+  // its table has since been dropped. However, a call that reuses an old named id must not be told
+  // that its write is in a table that was created later. That includes a retry, whose first attempt
+  // may have been lost. Only the retry of one shard's part of a write is exempt, because
+  // `validate_unsplit` checked its id before the first attempt.
   const bool may_be_old = id && id->kind == WriteIdKind::kNamed && !(id->retry && request.digest);
   const auto newest = may_be_old ? catalog_.newest_table(request) : NewestTable{};
   if (const auto version = id ? write_dedup_.find_applied(*id, newest) : std::nullopt) {
@@ -64,7 +66,8 @@ std::unique_ptr<Job> Engine::validate(Request request, double timeout) try {
   auto job = hotrows::validate(std::move(request), context);
   if (logged) {
     job->record = message;
-    job->record_checksum = crc32c(message);  // Here, beside the disk's work on earlier writes.
+    // The checksum is computed here so that it overlaps with the disk's work on earlier writes.
+    job->record_checksum = crc32c(message);
   }
   job->id = id;
   job->deadline = deadline;
@@ -160,7 +163,8 @@ void Engine::replay(std::span<const std::pair<uint64_t, std::span<const std::byt
       const auto restored = restored_at.find(op.table);
       return restored == restored_at.end() || restored->second >= version;
     });
-    for (OpRequest& op : request.ops) op.stamp = 0;  // It was checked when it was logged.
+    // The stamps were checked before the write was logged.
+    for (OpRequest& op : request.ops) op.stamp = 0;
     const ValidationContext context{catalog_.find(request), nullptr, staging_, SIZE_MAX};
     jobs.push_back(owned.emplace_back(hotrows::validate(std::move(request), context)).get());
     jobs.back()->id = id;

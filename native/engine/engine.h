@@ -1,4 +1,4 @@
-// A device with its tables: all that a transport needs to run a request.
+// This file declares the Engine, through which every transport runs its requests.
 #pragma once
 
 #include <unordered_map>
@@ -9,26 +9,31 @@
 
 namespace hotrows {
 
+// `Limits` holds an Engine's limits on message size, queued jobs and the retention of write ids.
 struct Limits {
   size_t max_message_bytes;
   size_t max_queue;
   double write_id_seconds;
 };
 
-// A caller's own memory for the result of a read op; on the device if its ids are, or its job's
-// rows stay.
+// A `Destination` is the caller's own memory for the result of a read op. It is device memory if
+// the op's ids are on the device or the job has `rows_on_device`, and otherwise host memory.
 struct Destination {
   void* rows;
   uint8_t* found;
 };
 
-// A job's life: check, reserve, the Executor's submit, then collect. All its jobs and tables must
-// be gone before an Engine is.
+// An `Engine` owns one device's backend, catalog, queue, log and Executor. A request goes through
+// `parse` (if it is serialised), `validate`, `reserve`, `Executor::submit` and `collect`. If
+// `collect` throws Stale, a table was replaced in the meantime, and the caller starts again from
+// the request.
+//
+// All jobs and tables must be destroyed before their Engine.
 class Engine {
  public:
   Engine(std::unique_ptr<Backend> backend, const Limits& limits);
 
-  Shard shard;  // Of the tables that are made for it.
+  Shard shard;  // New tables are created as this shard's part of the whole table.
 
   Backend& backend() { return *backend_; }
   Catalog& catalog() { return catalog_; }
@@ -38,42 +43,49 @@ class Engine {
   const Limits& limits() const { return limits_; }
   AdmissionControl& admission() { return admission_; }
   StagingPool& staging() { return staging_; }
-  // For whoever has the turn. Two searches at once would only share the memory's bandwidth.
+  // Only the holder of `search_mutex` may use the searcher. Searches run one at a time, because
+  // concurrent searches would only compete for memory bandwidth.
   Searcher& searcher() { return *searcher_; }
   std::timed_mutex& search_mutex() { return search_mutex_; }
-  // The bell of the jobs that Python waits for.
+  // Returns the eventfd that is signalled when a job that Python is watching finishes.
   int finished_fd() const { return finished_fd_; }
 
-  // Uses the device, and returns why it no longer works, or nothing.
+  // Tests the device by running a small kernel. Returns the cause if the device has failed.
   std::optional<std::string> failure();
 
+  // Parses a serialised read or write from `client`, within this engine's limit on message size.
   Request parse(const Envelope& envelope, uint64_t client) const {
     return parse_request(envelope, limits_.max_message_bytes, client);
   }
-  // `timeout` is in seconds, and may be infinite.
+  // Validates a request and returns its job. `timeout` is in seconds, and may be infinite.
   std::unique_ptr<Job> validate(Request request, double timeout);
-  // Throws what one server with all the rows would, short of KeyNotFound, and runs nothing.
-  // Returns the digest of a write's contents, and whether it has applied here under a named id.
+  // Validates a request that has the keys of all shards, without running it. It throws the errors
+  // that a single server would throw, except KeyNotFound. Returns the digest of a write's contents,
+  // and whether the write has already applied here under a named id.
   std::pair<uint64_t, bool> validate_unsplit(Request request);
-  // Requests that were refused for a key of another shard.
+  // Returns the number of requests that were rejected for having a key of another shard.
   uint64_t misrouted() const { return misrouted_; }
-  // Whether `reserve` may take long, and so should not run on an event loop.
+  // Returns whether `reserve` may be slow, and so should not run on an event loop.
   static bool slow_to_reserve(const Job& job);
-  // Allocates what the job still needs. With no destinations, results stay in the job.
+  // Allocates memory for a read's results, unless kernels can write straight to `destinations`.
+  // Without destinations, the results stay in the job.
   void reserve(Job& job, std::span<const Destination> destinations = {});
-  // Throws the error of a job that is done, or completes its destinations.
+  // Throws the error of a finished job, if it has one. Otherwise it copies to `destinations` any
+  // results that are not already there.
   void collect(const Job& job, std::span<const Destination> destinations = {});
-  // Reserves, submits, waits and collects.
+  // Runs a validated job to its end: reserves, submits, waits and collects.
   void run(Job& job, std::span<const Destination> destinations = {});
 
-  // Runs a write of one op on a table that is not listed yet. It has no version, and is not logged.
+  // Runs a write of one op on a table that is not yet in the catalog. The write gets no version and
+  // is not logged.
   void write_draft(Request request, std::shared_ptr<Table> table);
-  // Applies logged writes, each under its version. `since` has the version at which each table was
-  // restored: its earlier ops are left out, as are those on a table that is gone.
+  // Applies writes from the log, each at its original version. `restored_at` gives the version at
+  // which each table was restored. Ops up to that version are skipped, as are ops on tables that
+  // are not listed.
   void replay(std::span<const std::pair<uint64_t, std::span<const std::byte>>> records,
               const std::unordered_map<std::string, uint64_t>& restored_at, int log_format);
-  // Returns once earlier writes have applied. Later ones wait for the Executor's
-  // `end_write_barrier`.
+  // Waits until all earlier writes have applied, and returns the version. Later writes stay in the
+  // queue until `Executor::end_write_barrier`.
   uint64_t begin_write_barrier(double timeout);
 
  private:
@@ -85,7 +97,8 @@ class Engine {
   WriteDedup write_dedup_;
   WriteLog log_;
   std::mutex probe_mutex_;
-  Memory probe_memory_;  // Pinned, so that a full device still has room for it.
+  // This is pinned host memory, so the test works even if the device is full.
+  Memory probe_memory_;
   uint16_t probe_count_ = 0;
   const std::unique_ptr<Searcher> searcher_ = backend_->make_searcher();
   std::timed_mutex search_mutex_;

@@ -10,9 +10,10 @@ namespace hotrows {
 InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double timeout,
                        bool may_defer)
     : engine_(std::move(engine)), request_(std::move(request)), deadline_(deadline_after(timeout)) {
-  constexpr size_t kMinDeferredBytes = size_t{256} << 10;  // Below it, a second look costs more.
+  // For fewer bytes of ids than this, validating the shapes twice costs more than deferring saves.
+  constexpr size_t kMinDeferredBytes = size_t{256} << 10;
   request_.rows_on_device = true;
-  // To the engine, a single id is a list of one.
+  // A scalar id is read as a list of one id, and that axis is then removed from the result's shape.
   std::vector<bool> single;
   size_t id_bytes = 0;
   for (OpRequest& op : request_.ops) {
@@ -35,12 +36,13 @@ void InputReads::add_result(const Op& op) {
   work_ += op.work();
 }
 
-// False if they are refused. The whole check then says why.
+// Returns false if the shapes are invalid. The caller then runs the full validation, which throws
+// the proper error.
 bool InputReads::validate_shapes_only() try {
   if (request_.ops.size() > kMaxOps) return false;
   const auto tables = engine_->catalog().find(request_);
   for (size_t i = 0; i < tables.size(); ++i) {
-    OpRequest copy = request_.ops[i];  // A check changes it.
+    OpRequest copy = request_.ops[i];  // Validation modifies the request.
     add_result(validate_shapes(copy, tables[i]));
   }
   return true;
@@ -63,7 +65,8 @@ uint64_t InputReads::run(std::span<const uintptr_t> addresses) {
   job->deadline = deadline_;
   std::vector<Destination> destinations;
   for (size_t i = 0; i < addresses.size(); ++i) {
-    if (job->ops.at(i).table != results_[i].table) throw Stale();  // Its rows might not fit.
+    // The caller sized its memory for the old table, so a replacement's rows might not fit.
+    if (job->ops.at(i).table != results_[i].table) throw Stale();
     destinations.push_back({reinterpret_cast<void*>(addresses[i]), nullptr});
   }
   engine_->run(*job, destinations);

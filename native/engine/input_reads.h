@@ -1,32 +1,37 @@
-// The read ops among a dense op's or a model's inputs. Their rows go to the caller's own memory on
-// the device.
+// This file runs the read ops that supply inputs to a dense op or a model.
 #pragma once
 
 #include "engine/engine.h"
 
 namespace hotrows {
 
+// `InputReads` validates a set of read ops and reports the shapes of their results. The caller then
+// allocates device memory, and `run` has the Executor write the rows straight into it.
 class InputReads {
  public:
+  // A `Result` describes the rows that one op will return.
   struct Result {
     std::shared_ptr<Table> table;
     std::vector<int64_t> shape;
     DType dtype;
   };
 
-  // With `may_defer`, a large request has only its shapes checked now, and its ids are copied and
-  // checked in `run`, by when the caller has given the device other work. The request's memory must
-  // last until then.
+  // With `may_defer`, only the shapes of a large request are validated here. Its ids are copied and
+  // validated in `run`, which overlaps with other work that the caller has given the device by
+  // then. The request's memory must stay valid until `run`.
   InputReads(std::shared_ptr<Engine> engine, Request request, double timeout, bool may_defer);
 
   const std::vector<Result>& results() const { return results_; }
-  // For errors. Unlike the results, which would keep their tables alive, these outlast `run`.
+  // Returns an op's table name, for error messages. The names remain after `run`, whereas the
+  // results are cleared so that they do not keep their tables alive.
   const std::string& table_name(size_t op) const { return table_names_.at(op); }
-  // Roughly, the bytes that it moves.
+  // Estimates how many bytes the reads move.
   size_t work() const { return work_; }
-  // Whether a table has been switched out, and it has not run.
+  // Returns whether the reads have not run yet and one of their tables has been replaced or
+  // dropped.
   bool stale() const;
-  // Takes the address for each op's rows, and returns the version. Nobody asks what was found.
+  // Writes each op's rows to its address, and returns the version. It does not report which ids
+  // were found.
   uint64_t run(std::span<const uintptr_t> addresses);
   void close();
 
@@ -37,7 +42,7 @@ class InputReads {
   std::shared_ptr<Engine> engine_;
   Request request_;
   Clock::time_point deadline_;
-  std::unique_ptr<Job> job_;  // Null while it is deferred.
+  std::unique_ptr<Job> job_;  // This is null while validation is deferred.
   std::vector<Result> results_;
   std::vector<std::string> table_names_;
   size_t work_ = 0;

@@ -11,12 +11,13 @@
 namespace hotrows {
 namespace {
 
-// Memory is pinned and copied in pieces, so that lookups get their share of the driver and the bus.
-// No copy may span two pieces that were pinned apart.
+// Memory is pinned and copied in chunks, so that lookups get their share of the driver and the bus.
+// One copy may not span two chunks that were pinned separately.
 constexpr size_t kChunk = size_t{16} << 20;
 constexpr size_t kMaxThreads = 8;
 
-// Several threads map it, since Linux clears pages far slower than a GPU fills them.
+// `MappedChunks` owns a range of pinned host memory that is mapped in chunks. Several threads map
+// the chunks, because Linux zeroes pages much more slowly than a GPU fills them.
 class MappedChunks {
  public:
   MappedChunks(std::unique_ptr<VirtualRegion> region, size_t count)
@@ -27,7 +28,7 @@ class MappedChunks {
     }
   }
 
-  // Null if some piece cannot be had.
+  // Maps all chunks and returns their start, or null if any chunk could not be mapped.
   std::byte* map() {
     const size_t count =
         std::clamp<size_t>(std::thread::hardware_concurrency() / 2, 1, kMaxThreads);
@@ -39,7 +40,7 @@ class MappedChunks {
           for (size_t i; (i = next++) < mapped_.size();) {
             if (!(mapped_[i] = region_->map(i * kChunk, kChunk))) break;
           }
-        } catch (const DeviceError&) {  // The copy will report it.
+        } catch (const DeviceError&) {  // The later copy will report the failure.
         }
       });
     }
@@ -52,6 +53,7 @@ class MappedChunks {
   std::vector<char> mapped_;
 };
 
+// A `PartMemory` is an address within a table, and says whether that is host or device memory.
 struct PartMemory {
   std::byte* data;
   Placement placement;
@@ -83,7 +85,8 @@ Memory allocate_for_copies(Backend& backend, size_t bytes) {
     if (std::byte* data = chunks->map()) return Memory(data, [chunks](std::byte*) {});
   }
   Memory pages = allocate_pages(std::max<size_t>(bytes, 1));
-  if (pages) memset(pages.get(), 0, bytes);  // Or they would be faulted in while writes wait.
+  // Touching the pages here avoids page faults during the copy, when writes are blocked.
+  if (pages) memset(pages.get(), 0, bytes);
   return pages;
 }
 
@@ -108,8 +111,9 @@ void upload(Backend& backend, const Table& table, TablePart part, size_t at,
 
 std::pair<std::vector<int64_t>, std::vector<uint32_t>> list_keys(std::span<const IndexCell> cells,
                                                                  size_t slots_used) {
-  constexpr size_t kPrefetchDistance =
-      32;  // Cells are in no order of slots, so each would miss the cache.
+  // Cells are not ordered by slot, so without prefetching each store to `keys` would miss the
+  // cache.
+  constexpr size_t kPrefetchDistance = 32;
   std::vector<int64_t> keys(slots_used);
   std::vector<bool> taken(slots_used);
   for (size_t i = 0; i < cells.size(); ++i) {
@@ -145,7 +149,7 @@ void insert_keys(Backend& backend, Table& table, std::span<const int64_t> keys) 
     throw std::logic_error("the table is not ready for its keys");
   }
   if (keys.empty()) return;
-  // To `rehash`, any list of cells is an index.
+  // `rehash` accepts any array of cells as its source, so the keys are passed to it as plain lists.
   const size_t chunk_keys = std::min(keys.size(), kChunk / sizeof(IndexCell));
   const Memory block =
       backend.require_staging((chunk_keys * sizeof(IndexCell) + 127) / 128 * 128,

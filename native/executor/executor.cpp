@@ -12,11 +12,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A batch ends when its slowest job does, so a job of more work than this runs alone.
+// This limits the work in a batch of reads, in bytes. A batch ends only when its slowest job does,
+// so a larger job runs alone.
 constexpr size_t kReadBatchWork = size_t{8} << 20;
-// A read that has run this long lets others pass the write that waits for it.
+// Once a read has run this long, small reads may overtake a write that is waiting for it.
 constexpr auto kLongRead = 500us;
-// The thread spins this long after anything moved, then polls with naps between.
+// The Executor's thread spins for kSpinTime after any progress, and then sleeps between polls.
 constexpr auto kSpinTime = 500us;
 constexpr auto kPollInterval = 50us;
 
@@ -31,7 +32,7 @@ std::exception_ptr Executor::timed_out() {
 Executor::Executor(Backend& backend, WriteDedup& write_dedup, WriteLog& log)
     : write_dedup_(write_dedup), log_(log) {
 #ifdef PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP
-  // It is held for moments, and a thread that slept for it would wake later than a read ends.
+  // The mutex is held only briefly, and sleeping on it would take longer than a small read does.
   *mutex_.native_handle() = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
 #endif
   for (Batch& batch : reads_) batch.stream = backend.make_stream(/*writes=*/false);
@@ -91,7 +92,7 @@ void Executor::drive(std::unique_lock<std::mutex>& lock, std::span<Job* const> j
 void Executor::wait(Job& job) {
   const auto done = [&] { return job.done.load(); };
   if (done()) return;
-  // The driver drops a job that outstays its deadline in the queue.
+  // This needs no timeout, because the driving thread fails queued jobs at their deadlines.
   std::unique_lock lock(mutex_);
   job_finished_.wait(lock, done);
 }
@@ -122,7 +123,8 @@ void Executor::end_write_barrier() {
 void Executor::unpin(Job& job) {
   if (!std::exchange(job.pinned, false)) return;
   --pins_;
-  if (busy()) work_available_.notify_one();  // If that is missed, the thread's nap soon ends.
+  // The lock is not held, so the thread may miss this notification. It then wakes at its next poll.
+  if (busy()) work_available_.notify_one();
 }
 
 std::vector<std::shared_ptr<Table>> Executor::lease_tables(const Catalog& catalog,
@@ -181,7 +183,8 @@ void Executor::run() {
       if (advance()) {
         moved = Clock::now();
       } else {
-        std::this_thread::yield();  // On few cores, the work may be waiting for this one.
+        // With few cores, the thread that does the work may be waiting for this core.
+        std::this_thread::yield();
       }
     } while (busy() && Clock::now() - moved < kSpinTime);
     lock.lock();
@@ -196,7 +199,8 @@ bool Executor::advance() {
   try {
     bool moved = finish_reads();
     moved |= advance_writes();
-    // Reads go before the next write, so a run of writes cannot starve them.
+    // Reads are launched before the next write is prepared, so a series of writes cannot starve
+    // them.
     moved |= launch_reads();
     moved |= prepare_writes();
     return moved;
@@ -217,6 +221,7 @@ bool Executor::finish_reads() {
   return moved;
 }
 
+// Adds a read's counters to its tables, and schedules a refill for each cache that needs one.
 void Executor::count_reads(const Job& job) {
   for (const Op& op : job.ops) {
     if (op.block_counters.empty() || !op.table->count_read(op.total_counters())) continue;
@@ -228,20 +233,22 @@ void Executor::count_reads(const Job& job) {
 
 void Executor::end_refills() {
   if (refills_.empty()) return;
-  // A table that was dropped meanwhile is freed with this last reference.
+  // A refill may hold the last reference to a dropped table, so it is released on another thread.
   growth_thread_.run([released = std::exchange(refills_, {})]() mutable { released.clear(); });
   refills_due_ = false;
 }
 
 bool Executor::reads_may_start() const {
   if (phase_ != Phase::kWaitingForReads) return phase_ != Phase::kApplying;
-  // Only reads from before the wait count, so the write's turn does come.
+  // While a write waits, new reads may start only beside a long read that began before the wait.
+  // Later reads do not extend this, so the write cannot be starved.
   const auto latest = std::min(waiting_since_, Clock::now() - kLongRead);
   return std::ranges::any_of(
       reads_, [&](const Batch& batch) { return !batch.jobs.empty() && batch.started < latest; });
 }
 
-// A batch that has left the queue may be logged, and then cannot time out, so it never meets a pin.
+// A search starts only between batches of writes. A batch that has left the queue may already be
+// logged and then cannot time out, so it must never have to wait for a search's pin.
 bool Executor::searches_may_start() const {
   return !write_waits_for_pin_ && (phase_ == Phase::kIdle || phase_ == Phase::kCleaningUp);
 }
@@ -256,8 +263,9 @@ bool Executor::launch_reads() {
       drop_expired(read_queue_);
       reads_queued_ = !read_queue_.empty();
       if (read_queue_.empty()) break;
-      // The first stream is kept for small reads, so that large ones cannot shut them out. Nor may
-      // a large one pass a waiting write: small ones would then wait for both.
+      // The first stream is reserved for small reads, so that large reads cannot block them. A
+      // large read may not overtake a waiting write either, because small reads would then wait for
+      // both.
       const bool takes_large = &batch != &reads_[0] && phase_ != Phase::kWaitingForReads;
       size_t work = 0;
       for (auto at = read_queue_.begin(); at != read_queue_.end();) {
@@ -298,7 +306,7 @@ void Executor::add_to_batch(Batch& batch, Job* job, ExecutorStats& stats) {
 void Executor::finish_batch(Batch& batch, ExecutorStats& stats) {
   std::lock_guard lock(mutex_);
   stats.batch_requests.observe(batch.jobs.size());
-  // By the host's clock: CUDA events would cost a small read more than its kernel does.
+  // This uses the host's clock, because CUDA events would cost a small read more than its kernel.
   stats.device_seconds.observe(to_seconds(Clock::now() - batch.started));
   for (Job* job : batch.jobs) {
     if (!job->failed()) {
@@ -311,11 +319,11 @@ void Executor::finish_batch(Batch& batch, ExecutorStats& stats) {
 
 void Executor::fail_device(const std::string& cause) {
   const std::string message = device_failed(cause);
-  // Work that was started may still be using its jobs' memory.
+  // Running batches may still use their jobs' memory, so the jobs are failed only after they stop.
   const auto wait_until_idle = [](Batch& batch) {
     try {
       while (!batch.stream->done()) std::this_thread::sleep_for(kPollInterval);
-    } catch (const std::exception&) {  // Then the device runs nothing more.
+    } catch (const std::exception&) {  // A stream that throws runs nothing more.
     }
   };
   if (task_.valid()) std::exchange(task_, {}).wait();
@@ -362,7 +370,7 @@ void Executor::fail(Job& job, std::exception_ptr error) {
 void Executor::finish(Job& job) {
   const int event_fd = job.event_fd;
   --unfinished_;
-  job.done = true;  // Its owner may destroy it from here on.
+  job.done = true;  // The job's owner may destroy it from here on.
   job_finished_.notify_all();
   if (event_fd >= 0) eventfd_write(event_fd, 1);
 }

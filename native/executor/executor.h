@@ -1,4 +1,5 @@
-// Batches jobs over a backend's streams, and keeps reads and writes apart.
+// This file declares the Executor. executor.cpp has its queues and reads, and executor_writes.cpp
+// has the phases of a write.
 #pragma once
 
 #include <condition_variable>
@@ -17,72 +18,80 @@
 
 namespace hotrows {
 
-// A state machine that never blocks, driven by one thread at a time. That is the Executor's own
-// thread or, while that one is idle, the thread that submits: waking another would take longer than
-// a small job does.
+// The `Executor` runs jobs in batches on a backend's streams, and keeps reads and writes from
+// overlapping. It is a state machine that never blocks, and one thread drives it at a time. That is
+// the Executor's own thread or, if that thread is idle, the submitting thread, because waking
+// another thread takes longer than a small job.
 //
-// A write is prepared, its tables grow, and it is logged, while reads run. It applies once none is
-// in flight, and none starts until it has finished; so a read sees one version, and every write
-// acknowledged before it was submitted. Caches are refilled in the same pause, or in one of their
-// own.
+// Reads continue while a write is prepared, its tables grow and it is logged. The write applies
+// once no read is running, and no read starts until it has finished. A read therefore sees a single
+// version, which includes every write that was acknowledged before the read was submitted. Caches
+// are refilled during the same pause in reads, or in a separate pause if there is no write.
 //
 // While a search pins the version, writes stay in the queue, where they can still time out or be
-// withdrawn. Drafts and refills go on, as they change nothing that a search reads. Searches and
-// batches of writes take turns, so neither starves the other.
+// withdrawn. Writes to drafts and cache refills continue, because they change nothing that a search
+// reads. Searches and batches of writes alternate, so neither starves the other.
 class Executor {
  public:
-  // Says that a search has a table. It must be ended soon after that table is retired.
+  // A `TableLease` records that a search is using a table. `switch_tables` waits for leases, so the
+  // holder must release one soon after its table is retired.
   using TableLease = std::unique_ptr<const Table, std::function<void(const Table*)>>;
 
   Executor(Backend& backend, WriteDedup& write_dedup, WriteLog& log);
-  // Every job must be done.
+  // All jobs must be done before the Executor is destroyed.
   ~Executor();
 
-  // Queues the jobs, and works on them for up to `time_budget` if no other thread is at it.
+  // Queues the jobs. If no other thread is driving the Executor, the caller drives it until the
+  // jobs are done or `time_budget` has passed.
   void submit(std::span<Job* const> jobs, Clock::duration time_budget);
-  // Moves what is queued on once, if no other thread is at it.
+  // Advances the state machine once, unless another thread is driving it.
   void step();
   void wait(Job& job);
-  // Fails a job with Timeout if it is still queued, or is a write that is neither logged nor
-  // applied.
+  // Cancels a job, which fails with Timeout, if it is still queued or is a write that has been
+  // neither logged nor applied. Any other job runs to its end.
   void withdraw(Job& job);
   // Returns a new eventfd, which stays open as long as the Executor might write to it.
   int make_event_fd();
-  // Asks that the bell become readable when the job is done. False if it already is.
+  // Arranges for `event_fd` to be signalled when the job is done. Returns false if it is already
+  // done.
   bool watch(Job& job, int event_fd);
-  // Ends the hold that a job of kind kWriteBarrier began.
+  // Lets writes continue after a job of kind kWriteBarrier.
   void end_write_barrier();
-  // Ends the pin of a job that is done, if it has one.
+  // Releases the version that a finished search job has pinned, if it pinned one.
   void unpin(Job& job);
-  // As the catalog's `find`, and adds a loan for each table.
+  // Looks up the request's tables as `Catalog::find` does, and appends a lease for each to
+  // `leases`.
   std::vector<std::shared_ptr<Table>> lease_tables(const Catalog& catalog, const Request& request,
                                                    std::vector<TableLease>& leases);
-  // Switches tables at one moment for all jobs: those checked before it, and still queued, fail as
-  // Stale. A `version` above the present one needs writes held back. Returns once the old tables'
-  // loans have ended, so that the caller can free their memory.
+  // Replaces tables atomically. Jobs that were validated against an old table and are still queued
+  // fail with Stale. A `version` above the current one requires an active write barrier. The call
+  // returns once all leases on the old tables have ended, so that the caller can free them.
   void switch_tables(Catalog& catalog, TableChanges& changes, uint64_t version);
 
   uint64_t version() const { return version_; }
   size_t queued() const { return unfinished_; }
   ExecutorStats stats(JobKind kind) const;
-  // Why the device broke down, if it has.
+  // Returns the cause of the device's failure, if it has failed.
   std::optional<std::string> failure() const;
 
  private:
+  // A `Batch` is a stream and the jobs that are running on it.
   struct Batch {
     std::unique_ptr<Stream> stream;
     std::vector<Job*> jobs;
     Clock::time_point started;
   };
+  // `Phase` is the progress of the current batch of writes, which skips phases that it does not
+  // need.
   enum class Phase {
     kIdle,
-    kLaunching,
-    kPreparing,
-    kGrowing,
-    kLogging,
+    kLaunching,  // The log thread adds new strings and launches the preparation.
+    kPreparing,  // The device prepares the writes, without changing any table.
+    kGrowing,    // The growth thread allocates memory for new keys and optimizer state.
+    kLogging,    // The log thread appends the writes to the log.
     kWaitingForReads,
     kApplying,
-    kCleaningUp
+    kCleaningUp  // The growth thread frees leftover memory and erases deleted strings.
   };
   using Queue = std::deque<Job*>;
   static constexpr size_t kMaxBatchJobs = 256;
@@ -92,7 +101,7 @@ class Executor {
   void drive(std::unique_lock<std::mutex>& lock, std::span<Job* const> jobs,
              Clock::time_point until);
   bool busy() const { return unfinished_ || refills_due_; }
-  // Moves every batch as far as it can go now. Returns whether any moved.
+  // Advances every batch as far as it can go without waiting. Returns whether any made progress.
   bool advance();
   bool finish_reads();
   bool advance_writes();
@@ -100,7 +109,8 @@ class Executor {
   bool prepare_writes();
   template <class Launch>
   void start_preparing(Launch launch);
-  // Starts a chore for the batch of writes. If the chore refuses, the new strings are taken back.
+  // Runs a task for the batch of writes on a background thread. If the task throws an Error, the
+  // strings that the batch added to dictionaries are removed again.
   template <class Task>
   void start_task(BackgroundThread& thread, Task task);
   void grow_tables();
@@ -119,7 +129,7 @@ class Executor {
   void finish_batch(Batch& batch, ExecutorStats& stats);
   void fail_device(const std::string& cause);
 
-  // These need `mutex_`.
+  // The caller of these methods must hold `mutex_`.
   void fill_write_batch(bool only_drafts);
   bool answer_duplicate(Job& job);
   void add_to_batch(Batch& batch, Job* job, ExecutorStats& stats);
@@ -128,14 +138,15 @@ class Executor {
   void finish(Job& job);
   void fail(Job& job, std::exception_ptr error);
 
-  // The driver's alone.
+  // Only the thread that is driving the Executor uses these fields, apart from the atomic ones.
   std::array<Batch, 3> reads_;
   Batch write_;
   Phase phase_ = Phase::kIdle;
   Clock::time_point waiting_since_, last_read_;
-  bool write_waits_for_pin_ =
-      false;  // Whether a write has had to wait for a pin, and is still queued.
-  Clock::time_point write_queue_polled_;  // When the queue was last looked at during a pin.
+  // This is set while a queued write is waiting for a search's pin to end.
+  bool write_waits_for_pin_ = false;
+  // This is when the write queue was last examined during a pin.
+  Clock::time_point write_queue_polled_;
   std::vector<Wave> waves_;
   TableGrowth growth_;
   StringChanges string_changes_;
@@ -143,19 +154,21 @@ class Executor {
   std::future<void> task_;
   std::vector<Refill> refills_;
   std::atomic<bool> refills_due_{false};
-  size_t unbatched_writes_ = 0;  // How many writes to take singly, as their batch did not fit.
+  // This many writes are still to be run one at a time, because their batch failed as a whole.
+  size_t unbatched_writes_ = 0;
   std::atomic<uint64_t> version_{0};
-  std::atomic<size_t> pins_{0};  // Any thread may end one.
+  std::atomic<size_t> pins_{0};  // Any thread may end a pin.
 
   mutable std::mutex mutex_;
   std::condition_variable work_available_, job_finished_, lease_ended_;
   Queue read_queue_, write_queue_;
   std::atomic<size_t> unfinished_{0};
-  // These are also read without the mutex, so that a thread that spins does not keep taking it.
+  // These flags are also read without the mutex, so that a spinning thread does not contend for it.
   std::atomic<bool> driven_{false}, reads_queued_{false}, writes_queued_{false};
   bool barrier_active_ = false, stopping_ = false;
   std::vector<FileDescriptor> event_fds_;
-  std::vector<const Table*> leased_;  // Only to compare: a table may be freed before its loan ends.
+  // These pointers are only compared, because a table may be freed before its lease ends.
+  std::vector<const Table*> leased_;
   std::exception_ptr device_error_;
   std::optional<std::string> failure_;
   ExecutorStats read_stats_, write_stats_;

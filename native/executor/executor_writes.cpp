@@ -1,4 +1,5 @@
-// A batch of writes on its way through the Executor's phases.
+// This file takes a batch of writes through the Executor's phases: preparing, growing tables,
+// logging, waiting for reads, applying and cleaning up.
 #include <unordered_map>
 #include <utility>
 
@@ -9,9 +10,10 @@ namespace hotrows {
 namespace {
 
 constexpr size_t kWriteBatchWork = size_t{64} << 20;
-// If a read started this recently, more are likely to come during a write.
+// If a read started this recently, more reads are likely to arrive during a write.
 constexpr std::chrono::milliseconds kRecentRead(2);
-// Writes may wait seconds for a pin. Looking at them on every spin would keep reads from the mutex.
+// Writes may wait seconds for a pin. Examining them on every spin would keep the mutex from reads,
+// so the queue is polled at this interval.
 constexpr std::chrono::microseconds kQueuePollInterval(200);
 
 }  // namespace
@@ -38,7 +40,8 @@ void Executor::start_task(BackgroundThread& thread, Task task) {
 
 bool Executor::prepare_writes() {
   if (phase_ != Phase::kIdle || !(writes_queued_ || refills_due_)) return false;
-  const bool pinned = pins_;  // Only the driver starts a pin, so if there is none, none comes.
+  // Only the driving thread starts pins, so no new pin can appear during this call.
+  const bool pinned = pins_;
   if (pinned && write_waits_for_pin_) {
     const auto now = Clock::now();
     if (now - write_queue_polled_ < kQueuePollInterval) return false;
@@ -57,8 +60,8 @@ bool Executor::prepare_writes() {
         write_waits_for_pin_ = true;
         continue;
       }
-      if (job.kind != JobKind::kWriteBarrier || !write_waits_for_pin_)
-        next = at;  // A hold passes no write.
+      // A barrier may not overtake a write that is waiting for a pin.
+      if (job.kind != JobKind::kWriteBarrier || !write_waits_for_pin_) next = at;
       break;
     }
     if (next == write_queue_.end()) {
@@ -85,7 +88,8 @@ bool Executor::prepare_writes() {
     write_.stream->prepare(write_.jobs);
   };
   if (string_changes_.plan(write_.jobs) || write_.started - last_read_ < kRecentRead) {
-    // Adding strings may take long, and so may the many launches, for which reads would wait.
+    // Adding strings and launching many kernels can both be slow. They run on another thread, so
+    // that this thread stays free to launch reads.
     start_task(log_thread_, launch);
     phase_ = Phase::kLaunching;
   } else {
@@ -97,7 +101,8 @@ bool Executor::prepare_writes() {
 void Executor::fill_write_batch(bool only_drafts) {
   const size_t max_jobs = unbatched_writes_ ? 1 : kMaxBatchJobs;
   if (unbatched_writes_) --unbatched_writes_;
-  std::unordered_map<const Table*, bool> exclusive;  // For each keyed table on board.
+  // For each keyed table in the batch, this says whether its step is exclusive.
+  std::unordered_map<const Table*, bool> exclusive;
   const auto conflicts = [&](const Step& step) {
     const auto other = exclusive.find(step.table);
     return other != exclusive.end() && (other->second || step.exclusive());
@@ -113,7 +118,7 @@ void Executor::fill_write_batch(bool only_drafts) {
     work += job->work;
     if (job->kind == JobKind::kWriteBarrier || (work > kWriteBatchWork && !write_.jobs.empty()))
       break;
-    // A write's twin waits to learn whether it applied.
+    // A duplicate of a write in this batch waits for the next batch, when the outcome is known.
     const auto duplicate = [&](const Job* other) { return other->id && other->id->same(*job->id); };
     if (job->id && std::ranges::any_of(write_.jobs, duplicate)) break;
     if (std::ranges::any_of(job->steps, conflicts)) break;
@@ -126,6 +131,7 @@ void Executor::fill_write_batch(bool only_drafts) {
   }
 }
 
+// Finishes a write whose id is already known, or cannot be decided, and returns whether it did so.
 bool Executor::answer_duplicate(Job& job) try {
   const auto version = job.id ? write_dedup_.find_applied(*job.id) : std::nullopt;
   if (!version) return false;
@@ -137,7 +143,8 @@ bool Executor::answer_duplicate(Job& job) try {
   return true;
 }
 
-// A batch that cannot go on is taken again singly, so that only the writes at fault are refused.
+// Handles a batch that cannot continue. A single write fails. Several writes are queued again to
+// run one at a time, so that only those that cause the error are rejected.
 void Executor::requeue_or_fail_writes(std::exception_ptr error) {
   std::lock_guard lock(mutex_);
   if (write_.jobs.size() == 1) {
@@ -167,7 +174,8 @@ bool Executor::advance_writes() {
   if (phase_ == Phase::kLogging && task_done()) finish_logging();
   const auto idle = [](const Batch& batch) { return batch.jobs.empty(); };
   if (phase_ == Phase::kWaitingForReads && std::ranges::all_of(reads_, idle)) {
-    write_.started += Clock::now() - waiting_since_;  // The wait was no time on the device.
+    // The wait does not count as time on the device.
+    write_.started += Clock::now() - waiting_since_;
     phase_ = Phase::kApplying;
     apply_writes();
   } else if (phase_ == Phase::kApplying && write_.stream->done()) {
@@ -203,12 +211,12 @@ void Executor::finish_growth() try {
   requeue_or_fail_writes(std::current_exception());
 }
 
-// Gives each write its version, or its error.
+// Assigns a version to each write, or a Timeout if it has expired or been withdrawn.
 void Executor::assign_versions() {
   const auto now = Clock::now();
   uint64_t version = version_;
   for (Job* job : write_.jobs) {
-    // It may have waited long, and its caller may have given up on it.
+    // This is the last point at which a write can time out or be withdrawn.
     if (job->withdrawn || job->deadline <= now) job->error = timed_out();
     if (job->failed() || job->fills_draft) continue;
     job->version = version = job->replayed_version ? job->replayed_version : version + 1;
@@ -235,12 +243,13 @@ void Executor::log_writes() {
 }
 
 void Executor::finish_logging() try {
-  write_.started += Clock::now() - waiting_since_;  // That was no time on the device.
+  write_.started += Clock::now() - waiting_since_;  // Logging does not count as time on the device.
   task_.get();
   wait_for_reads();
 } catch (const OutcomeUnknown&) {
   write_.stream->abandon();
-  // Another try could only end in a refusal, which would pass for proof that nothing changed.
+  // The writes are not retried. A retry could only be rejected, and a rejection would wrongly tell
+  // the caller that nothing was written.
   for (Job* job : write_.jobs) {
     if (!job->failed()) job->error = std::current_exception();
   }
@@ -256,12 +265,13 @@ void Executor::wait_for_reads() {
   phase_ = Phase::kWaitingForReads;
 }
 
+// Records the effects of an applied batch: table sizes, the new version and the write ids.
 void Executor::publish_writes() {
   for (Job* job : write_.jobs) {
     if (job->failed()) continue;
     for (const Step& step : job->steps) {
       if (step.resizes()) step.table->set_size(*step.size_after);
-      // A step that is replayed from the log was counted when it was first taken.
+      // A step that is replayed from the log was already counted when it first ran.
       if (step.saturated && *step.saturated && !job->replayed_version)
         step.table->count_saturated_step();
     }
@@ -277,7 +287,8 @@ void Executor::publish_writes() {
 void Executor::apply_writes() {
   if (grows_) growth_.commit();
   for (Refill& refill : refills_) refill.ages = refill.table->begin_refill();
-  // A table's nth step of the batch goes in the nth wave: two writes are always two steps.
+  // The steps of a wave run at once, so a table's nth step in the batch goes in the nth wave. Two
+  // writes are never merged into one optimizer step.
   waves_.clear();
   if (!logged_) assign_versions();
   std::unordered_map<const Table*, size_t> steps_so_far;

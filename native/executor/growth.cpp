@@ -17,7 +17,8 @@ bool TableGrowth::plan(std::span<Job* const> jobs) {
       if (!step.new_keys && !step.table->lacks({.state = updates})) continue;
       auto at = std::ranges::find(demands_, step.table, &std::pair<Table*, CapacityDemand>::first);
       if (at == demands_.end()) at = demands_.insert(at, {step.table, {}});
-      // Too many if two writes add one key, but a batch that does not fit is retried singly.
+      // This overcounts if two writes add the same key. That is harmless, because a batch that does
+      // not fit is retried one write at a time.
       at->second.new_keys += step.new_keys;
       at->second.state |= updates;
     }

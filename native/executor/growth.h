@@ -1,20 +1,22 @@
-// All the memory that a prepared batch of writes needs its tables to have: for the whole batch, or
-// for none of it, so that applying never refuses.
+// This file grows tables for a batch of writes before the batch is applied.
 #pragma once
 
 #include "request/job.h"
 
 namespace hotrows {
 
-// Its calls come in this order. `stage` and `clean_up` are slow, and run beside reads.
+// `TableGrowth` allocates all the table memory that a prepared batch of writes needs, or none of
+// it, so that applying the batch cannot run out of memory. Call its methods in the order below.
+// `stage` and `clean_up` are slow, and run on a background thread while reads continue.
 class TableGrowth {
  public:
-  // Returns whether there is anything to stage and to tidy.
+  // Works out how much each table must grow, and returns whether any must.
   bool plan(std::span<Job* const> jobs);
-  // Throws OutOfMemory, and then holds nothing.
+  // Allocates the memory without using it yet. Frees all of it before throwing OutOfMemory.
   void stage();
+  // Switches the tables to the new memory. No read may be running.
   void commit();
-  // After the batch has applied, or in place of `commit`.
+  // Frees the unused memory. Call it after the batch has applied, or instead of `commit`.
   void clean_up();
 
  private:

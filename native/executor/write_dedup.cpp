@@ -9,10 +9,12 @@
 namespace hotrows {
 namespace {
 
-constexpr double kTickSeconds = 0.125;  // Seconds. 32 bits of them last 17 years.
-// A retry's age is as of its sending, so ids outlive their time by what its journey may take.
+constexpr double kTickSeconds = 0.125;  // A 32-bit count of ticks lasts 17 years.
+// A retry's age is measured when it is sent, so ids are kept this much longer to cover its time in
+// transit.
 constexpr double kMaxTransitSeconds = 10;
-constexpr std::chrono::hours kMaxAge{48};  // Twice what a server can be told to remember.
+// This is twice the longest retention that a server can be configured with.
+constexpr std::chrono::hours kMaxAge{48};
 
 uint64_t random_epoch() {
   std::random_device device;
@@ -43,6 +45,7 @@ bool WriteDedup::Record::has_digest_of(const WriteId& id) const {
   return structure == id.structure && (!keys || !id.keys || keys == id.keys);
 }
 
+// Throws unless the write `id` is a duplicate of this record's write, on the same tables.
 void WriteDedup::Record::require_duplicate(const WriteId& id, const NewestTable& newest) const {
   if (WriteIdKind(kind) == WriteIdKind::kUncertain) {
     reject_forgotten_id(
@@ -61,14 +64,16 @@ void WriteDedup::Record::require_duplicate(const WriteId& id, const NewestTable&
   const auto problem = concat(
       "the write with this write_id applied at version ", version, ", but table '", newest.name,
       "' has since been replaced or made again, and the write was not applied again");
-  // A rollback or a load may have brought that write back, and a new id would then apply it twice.
+  // The advice is conditional because a rollback or a load may have restored the earlier write's
+  // effect. Sending the write under a new id would then apply it twice.
   const ErrorFields fields{
       .reason = "WRITE_ID_REUSED",
       .advice = "send that table's ops under a new id only if today's table lacks them",
       .table = std::string(newest.name),
       .op = newest.op,
       .version = version};
-  // A Conflict says that the call changed nothing, but a retry's first sending may be that write.
+  // Conflict promises that the call changed nothing, but the earlier write may be this retry's own
+  // first attempt.
   if (id.retry) throw OutcomeUnknown(problem, fields);
   throw Conflict(problem, fields);
 }
@@ -118,7 +123,7 @@ std::optional<uint64_t> WriteDedup::find_applied(const WriteId& id, const Newest
   std::lock_guard lock(mutex_);
   forget_expired();
   const Record* earlier = history_of(id.kind).find(id);
-  // A server of format 1 did not know the SDK's mark, so it may have stored a generated id too.
+  // Disk format 1 did not mark generated ids, so this id may be among those restored from it.
   if (!earlier && id.kind == WriteIdKind::kGenerated) {
     earlier = history_of(WriteIdKind::kFormat1).find(id);
   }
@@ -134,13 +139,15 @@ std::optional<uint64_t> WriteDedup::find_applied(const WriteId& id, const Newest
 bool WriteDedup::has_named(const WriteId& id, const NewestTable& newest) {
   std::lock_guard lock(mutex_);
   const Record* earlier = history_of(id.kind).find(id);
-  // The other kinds are compared with this shard's part of the write, which is not known yet.
+  // Records of the other kinds are compared with this shard's part of the write, and the write has
+  // not been split yet.
   if (!earlier || WriteIdKind(earlier->kind) != WriteIdKind::kNamed) return false;
   earlier->require_duplicate(id, newest);
   return true;
 }
 
-// Throws unless the write would be here if it had applied.
+// Handles a retry whose id has no record. Throws OutcomeUnknown unless the record would still be
+// here had the write applied.
 void WriteDedup::check_retry(const WriteId& id) {
   const Retry& retry = *id.retry;
   if (retry.epoch != epoch_) {
@@ -151,8 +158,9 @@ void WriteDedup::check_retry(const WriteId& id) {
   }
   const History& history = history_of(id.kind);
   const bool expires = id.kind == WriteIdKind::kGenerated;
-  // A retry's age counts the time for which no server ran, and so makes a write seem older beside
-  // the ids than it is. The version that its sender had seen has no such error.
+  // A retry's age includes time when no server was running, but the ages of ids do not, so the
+  // write can seem older than it is. The version that the sender had seen is a second test without
+  // that error.
   const double first_sent = seconds_at(id.arrived) - retry.age - transit_;
   const bool sent_after_forgotten =
       first_sent > history.forgotten_until ||
@@ -184,7 +192,8 @@ WriteDedup::Saved WriteDedup::save(uint64_t version) {
 
 std::optional<double> WriteDedup::save(const History& history, uint64_t version,
                                        std::vector<std::byte>& to) {
-  constexpr size_t kRecordsPerLock = 1024;  // The Executor waits for the lock, and so do its reads.
+  // The lock is released often, because the Executor waits for it and that delays reads.
+  constexpr size_t kRecordsPerLock = 1024;
   const uint32_t now = tick_now();
   for (uint64_t number = 0;; std::this_thread::yield()) {
     std::lock_guard lock(mutex_);
@@ -208,7 +217,9 @@ void WriteDedup::restore(uint64_t epoch, std::span<const std::byte> records,
                          ForgottenAges forgotten_ages) {
   std::lock_guard lock(mutex_);
   epoch_ = epoch;
-  opened_ -= kMaxAge;  // An id that is older still counts as this old, which errs on the safe side.
+  // The clock's origin moves back so that restored ids get positive ticks. An id older than kMaxAge
+  // is treated as that old, which only keeps it longer.
+  opened_ -= kMaxAge;
   const uint32_t now = tick_now();
   for (size_t i = 0; i < histories_.size(); ++i) {
     if (forgotten_ages[i]) histories_[i].forgotten_until = now * kTickSeconds - *forgotten_ages[i];

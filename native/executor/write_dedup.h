@@ -1,4 +1,4 @@
-// The ids of recent writes, so that one that is sent again does not apply again.
+// This file deduplicates writes, so that a write that is sent twice applies only once.
 #pragma once
 
 #include <atomic>
@@ -11,8 +11,10 @@
 
 namespace hotrows {
 
-// Keeps the last kMostIds generated ids, for a limited time, and apart from those the last kMostIds
-// of the other kinds, for any time. So a trainer's steps never push a caller's own ids out.
+// `WriteDedup` remembers the ids of recent writes and the versions at which they applied. It keeps
+// the last kMaxWriteIds generated ids for a limited time, and separately the last kMaxWriteIds ids
+// of all other kinds with no time limit. A trainer's many generated ids therefore never evict the
+// ids that callers chose.
 class WriteDedup {
  public:
   static constexpr size_t kMaxWriteIds = size_t{1} << 20;
@@ -20,39 +22,44 @@ class WriteDedup {
   // `seconds` is how long generated ids are kept.
   explicit WriteDedup(double seconds);
 
-  // Names this ledger, so that a sender can tell when the one that it wrote to has been lost.
+  // Returns a random number that identifies this history of ids. A sender uses it to detect that
+  // the history that it wrote to has been lost.
   uint64_t epoch() const { return epoch_; }
-  // Returns the version that the write applied under, or none if it has not applied. Throws
-  // OutcomeUnknown if that cannot be told, and Conflict if the id was another write's. That
-  // includes a write that went to a table that `newest` has replaced, for which a retry gets
-  // OutcomeUnknown.
+  // Returns the version at which the write applied, or nothing if it has not applied. Throws
+  // OutcomeUnknown if that cannot be determined, and Conflict if a different write used the id. It
+  // also throws if the write applied before the table `newest` was created: OutcomeUnknown for a
+  // retry, and otherwise Conflict.
   std::optional<uint64_t> find_applied(const WriteId& id, const NewestTable& newest = {});
-  // Returns whether a write has applied under this named id, before any shard is sent it. Throws
-  // the Conflict that `find_applied` would.
+  // Returns whether a write has applied under this named id. It is called with the whole write,
+  // before the client splits it among shards. Throws the same Conflict as `find_applied`.
   bool has_named(const WriteId& id, const NewestTable& newest);
   void record(const WriteId& id, uint64_t version);
   uint64_t duplicates() const { return duplicates_; }
 
-  // Ids do not age while no server runs, so no clock has to be trusted across a restart. These are
-  // the ages in seconds of the newest generated id, and the newest other id, that were forgotten.
+  // These are the ages in seconds of the newest forgotten generated id and of the newest forgotten
+  // id of any other kind. Ids do not age while no server runs, so no clock has to be trusted across
+  // a restart.
   using ForgottenAges = std::array<std::optional<double>, 2>;
+  // `Saved` is the state that a snapshot stores.
   struct Saved {
-    std::vector<std::byte> records;  // docs/storage.md has their layout.
+    std::vector<std::byte> records;  // docs/storage.md describes their layout.
     ForgottenAges forgotten_ages;
   };
-  // Returns the ids of writes up to this version.
+  // Returns the records of the writes up to `version`.
   Saved save(uint64_t version);
-  // Comes before any other call.
+  // Restores saved state. It must be called before any other method.
   void restore(uint64_t epoch, std::span<const std::byte> records, ForgottenAges forgotten_ages);
 
  private:
+  // A `Record` describes one applied write, in the layout that is saved to disk.
   struct Record {
     uint64_t hash, version;
     uint32_t extra_hash;
-    // The low 62 bits of a named write's digest, or else the `structure` and `keys` of its WriteId.
+    // These hold the low 62 bits of a named write's digest. For other kinds, `digest_low` holds the
+    // `structure` and `keys` of the WriteId.
     uint32_t digest_low, digest_high : 30;
     uint32_t kind : 2;
-    uint32_t tick;  // A saved record has its age here.
+    uint32_t tick;  // This is when the write applied. A saved record holds its age instead.
 
     static Record of(const WriteId& id, WriteIdKind kind);
     bool has_digest_of(const WriteId& id) const;
@@ -60,13 +67,14 @@ class WriteDedup {
   };
   static_assert(sizeof(Record) == 32);
 
-  // Records are numbered from 1, and are chained by bucket. A map would take three times the
-  // memory.
+  // A `History` is a queue of records with a chained hash index. Records are numbered from 1 in
+  // order of arrival. A standard map would take three times the memory.
   struct History {
     std::deque<Record> records;
-    std::deque<uint32_t>
-        chain_links;  // How many records back the previous one of its bucket is, or 0.
-    std::vector<uint64_t> buckets = std::vector<uint64_t>(kMaxWriteIds / 4);  // By bucket.
+    // For each record, this is the distance back to the previous record in its bucket, or 0.
+    std::deque<uint32_t> chain_links;
+    // Each bucket holds the number of its newest record.
+    std::vector<uint64_t> buckets = std::vector<uint64_t>(kMaxWriteIds / 4);
     uint64_t first_number = 1;
     double forgotten_until = -INFINITY;
 
@@ -88,7 +96,7 @@ class WriteDedup {
   std::atomic<uint64_t> duplicates_{0};
 
   std::mutex mutex_;
-  std::array<History, 2> histories_;  // In the order of ForgottenAges.
+  std::array<History, 2> histories_;  // These hold the generated ids, and all other ids.
 };
 
 }  // namespace hotrows

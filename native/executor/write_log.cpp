@@ -16,6 +16,7 @@
 namespace hotrows {
 namespace {
 
+// A `SyncedLength` records, with a checksum, how many bytes of the log are known to be on disk.
 struct SyncedLength {
   uint64_t bytes;
   uint32_t checksum, zeros;
@@ -25,25 +26,28 @@ SyncedLength checksummed(uint64_t bytes) {
   return {bytes, crc32c(std::as_bytes(std::span(&bytes, 1))), 0};
 }
 
+// A `FileHeader` is the start of a log file.
 struct FileHeader {
   char identity[16];
-  // One is rewritten at a time, so a crash or a concurrent copy always finds the other whole.
+  // The two copies are rewritten alternately, so one is always intact after a crash or in a
+  // concurrent copy of the file.
   SyncedLength synced[2];
 };
 static_assert(sizeof(FileHeader) == 48);
 
+// A `RecordHeader` precedes each serialised WriteRequest in the log.
 struct RecordHeader {
   char magic[4] = {'H', 'R', 'W', '1'};
-  uint32_t checksum = 0;  // Of the rest of the header.
-  // `synced` tells a reader which earlier records a power cut cannot have torn. `offset` keeps a
-  // request's own bytes from passing for a header.
+  uint32_t checksum = 0;  // This covers the rest of the header.
+  // `synced` tells a reader which earlier records were already on disk, and so cannot have been
+  // torn by a power cut. `offset` prevents bytes inside a request from being mistaken for a header.
   uint64_t offset, synced, version, request_bytes;
   uint32_t request_checksum, blank_sectors;
 };
 static_assert(sizeof(RecordHeader) == 48);
 
-// Counts the sectors whose share of a request at this offset is all zeros. A reader that finds more
-// knows that some never reached the disk.
+// Counts the disk sectors in which a request written at `offset` has only zeros. A reader that
+// finds more such sectors knows that some never reached the disk.
 uint32_t count_blank_sectors(std::span<const std::byte> request, uint64_t offset) {
   constexpr size_t kSector = 512;
   static constexpr std::byte kZeros[kSector] = {};
@@ -55,7 +59,7 @@ uint32_t count_blank_sectors(std::span<const std::byte> request, uint64_t offset
   return count;
 }
 
-// Returns errno, or 0.
+// Writes all the parts at `offset`. Returns errno, or 0 on success.
 int write_all(int fd, std::span<iovec> parts, uint64_t offset) {
   while (!parts.empty()) {
     ssize_t written = pwritev(fd, parts.data(), std::min<size_t>(parts.size(), UIO_MAXIOV), offset);
@@ -71,7 +75,7 @@ int write_all(int fd, std::span<iovec> parts, uint64_t offset) {
   return 0;
 }
 
-// Returns fewer bytes if the file is shorter, or cannot be read.
+// Reads up to `size` bytes. The result is shorter if the file ends first or cannot be read.
 std::string read_at(int fd, uint64_t offset, size_t size) {
   std::string bytes(size, '\0');
   ssize_t count;
@@ -81,7 +85,8 @@ std::string read_at(int fd, uint64_t offset, size_t size) {
   return bytes;
 }
 
-// Unlike stat, this asks for no times, for which NFS would first write the file out.
+// Returns a file's inode, link count and size. Unlike stat, it does not ask for timestamps, which
+// would make NFS flush the file first.
 std::optional<struct statx> stat_file(int directory, const std::string& name) {
   struct statx found;
   if (statx(directory, name.c_str(), 0, STATX_INO | STATX_NLINK | STATX_SIZE, &found))
@@ -98,17 +103,20 @@ WriteLog::~WriteLog() {
 
 void WriteLog::open(int directory, std::string name, int fd, bool sync_each_append) {
   std::scoped_lock lock(append_mutex_, flush_mutex_);
-  // A duplicate would share the caller's lock on the directory, and keep it in a forked child.
+  // The directory is reopened because a duplicated descriptor would share the caller's lock on it,
+  // and would keep that lock in a forked child.
   if (directory_ < 0) directory_ = openat(directory, ".", O_PATH | O_CLOEXEC);
   if (directory_ < 0) throw StorageError(count_error("open", errno));
-  // A change of file is in the manifest by now, so it must not need a spare descriptor.
+  // When the log changes file, the manifest already names the new file, so the change must not fail
+  // for lack of a free descriptor. dup3 reuses the old one.
   const int own = fd_ < 0 ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : dup3(fd, fd_, O_CLOEXEC);
   if (own < 0) throw StorageError(count_error("open", errno));
   fd_ = own;
   sync_each_append_ = sync_each_append;
   size_ = synced_ = lseek(fd_, 0, SEEK_END);
   has_partial_append_ = sync_failed_ = false;
-  // Each append reads the file, which need not cost an update of its inode. This may be refused.
+  // Each append also reads the file, and O_NOATIME avoids an inode update for that. Failure is
+  // harmless.
   fcntl(fd_, F_SETFL, O_NOATIME);
   name_ = std::move(name);
   const auto found = stat_file(directory_, name_);
@@ -130,8 +138,9 @@ void WriteLog::open(int directory, std::string name, int fd, bool sync_each_appe
   enabled_ = true;
 }
 
-// Keeps the last block of these bytes that is not all zeros, and returns whether there is one. A
-// file that is cut and then grows again, as it does by our own next append, no longer has it.
+// Saves a copy of the last block of `bytes` that is not all zeros, and returns whether there is
+// one. The copy detects a file that was truncated and then extended again, as our own next append
+// would do, because the block then reads as zeros.
 bool WriteLog::sample_tail(std::span<const std::byte> bytes, uint64_t offset) {
   constexpr size_t kBlock = 256;
   static constexpr std::byte kZeros[kBlock] = {};
@@ -146,6 +155,8 @@ bool WriteLog::sample_tail(std::span<const std::byte> bytes, uint64_t offset) {
   return false;
 }
 
+// Returns whether the log's name still refers to our file, with the expected size and sampled
+// bytes.
 bool WriteLog::is_intact(uint64_t size) const {
   const auto matches = [&](const Sample& sample) {
     return read_at(fd_, sample.offset, sample.bytes.size()) == sample.bytes;
@@ -162,9 +173,11 @@ std::optional<std::string> WriteLog::find_damage() {
   return damaged_ ? std::optional(name_) : std::nullopt;
 }
 
-// An older copy of the log is sound in itself, and a start would take it for the whole. So whatever
-// file has the log's name is given the true length, until the manifest has it. This may well fail,
-// as when the file is gone, and a snapshot makes up for the damage in any case.
+// Stops appends to a log that something else has changed. If the file was replaced by an older
+// copy, that copy is valid in itself and a restart would accept it as complete. So this writes the
+// true length into whichever file has the log's name, as a safeguard until the manifest records the
+// length. The attempt may fail, for example if the file is gone. The next snapshot repairs the
+// damage in either case.
 void WriteLog::mark_damaged() {
   damaged_ = true;
   const auto found = stat_file(directory_, name_);
@@ -173,7 +186,8 @@ void WriteLog::mark_damaged() {
   constexpr int kFlags = O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC;
   const int fd = hard_link ? -1 : openat(directory_, name_.c_str(), kFlags);
   if (fd < 0) {
-    // A link may lead to a backup, which must not change. A start refuses a missing log as well.
+    // A link may point to a backup, which must not be modified. A link to a file that is too short
+    // is removed instead, because a restart also rejects a missing log.
     const bool is_link = hard_link || errno == ELOOP;
     if (is_link && found->stx_size < size_) unlinkat(directory_, name_.c_str(), 0);
     return;
@@ -245,7 +259,8 @@ void WriteLog::append(std::span<Job* const> jobs) {
     if (!truncate_to_size()) throw StorageError(cause + kRejected);
     throw OutcomeUnknown(cause + ", nor take the write back" + kOutcomeUnknown);
   }
-  // This check comes last, so that it covers all the time until the writes are acknowledged.
+  // This check comes last, so that it detects damage done at any time before the writes are
+  // acknowledged.
   if (!is_intact(end)) {
     mark_damaged();
     if (!truncate_to_size()) throw StorageError(damage() + "; nothing was written");
@@ -253,8 +268,9 @@ void WriteLog::append(std::span<Job* const> jobs) {
   }
   sample_tail(jobs.back()->record, end - jobs.back()->record.size());
   if (sync_each_append_) synced_ = end;
-  // Doing this for every append would give each sync a second page to write. If it fails, the
-  // writes are still safe, and the next `record_synced_length` reports that.
+  // The header is updated only at intervals, because it gives the next sync a second page to write.
+  // If the update fails, the writes are still safe, and the next `record_synced_length` reports the
+  // error.
   constexpr std::chrono::milliseconds kHeaderUpdateInterval(20);
   if (sync_each_append_ && Clock::now() - recorded_at_ > kHeaderUpdateInterval)
     write_synced_length();

@@ -10,7 +10,7 @@
 namespace hotrows::lanes {
 namespace {
 
-// What one connection may move before the others have their turn.
+// These limit how much one connection transfers before the I/O thread serves the others.
 constexpr size_t kBytesPerSend = size_t{512} << 10;
 constexpr size_t kBuffersPerSend = 128;
 constexpr int kCallsPerReceive = 4;
@@ -21,7 +21,8 @@ Memory unpinned(size_t bytes) {
   return Memory(new std::byte[bytes], [](std::byte* block) { delete[] block; });
 }
 
-// Returns the bytes that a call moved, which are none if it would have had to wait.
+// Returns the bytes that a socket call transferred, or 0 if it would have blocked. Throws
+// PeerClosed.
 size_t bytes_transferred(ssize_t result) {
   if (result > 0) return result;
   if (result < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
@@ -61,7 +62,8 @@ void FrameReader::check_header() const {
     throw Malformed("it did not begin with a key");
   }
   const RequestKind last = config_.for_workers ? RequestKind::kRelease : RequestKind::kRows;
-  // Client 0 is the server's own process, which has all of the queue.
+  // Client 0 is rejected because it stands for the server's own process, which may use the whole
+  // queue.
   if (!padding_is_zero || header.kind == RequestKind::kKey || header.kind > last ||
       header.client == 0) {
     throw Malformed("it sent something other than a read");
@@ -73,7 +75,7 @@ void FrameReader::check_header() const {
 }
 
 void FrameReader::check_key(Bytes offered) {
-  // In constant time.
+  // The comparison takes constant time, so that timing reveals nothing about the key.
   volatile unsigned differences = 0;
   for (size_t i = 0; i < offered.size(); ++i) {
     differences = differences | (static_cast<uint8_t>(offered[i]) ^ uint8_t(config_.key[i]));
@@ -85,7 +87,7 @@ void FrameReader::check_key(Bytes offered) {
 void Connection::greet() {
   const std::string& greeting = config.greeting;
   if (greeting.empty()) return;
-  // A new socket always has room for this much.
+  // A new socket's buffer always has room for the greeting.
   const ssize_t sent = ::send(socket.get(), greeting.data(), greeting.size(), MSG_NOSIGNAL);
   if (bytes_transferred(sent) != greeting.size()) throw PeerClosed();
 }

@@ -1,4 +1,4 @@
-// One lane: a socket that never blocks, and the request that is on it.
+// This file receives request frames and sends replies on the non-blocking socket of one lane.
 #pragma once
 
 #include "base/file_descriptor.h"
@@ -6,41 +6,43 @@
 
 namespace hotrows::lanes {
 
-// Who may come in by a listening socket, and what they may send.
+// A `ListenerConfig` says how peers of one listening socket authenticate and what they may send.
 struct ListenerConfig {
   std::string greeting, key;
   bool for_workers;
   size_t largest_request;
 };
 
-// After one of these, nothing more on a connection can be made sense of.
+// `Malformed` reports a protocol violation, after which the connection must be closed.
 struct Malformed : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+// `WrongKey` reports that the peer failed to authenticate.
 struct WrongKey : std::runtime_error {
   WrongKey() : std::runtime_error("it sent the wrong key") {}
 };
 
-// The peer has gone.
+// `PeerClosed` reports that the peer closed the connection or that the socket failed.
 struct PeerClosed : std::runtime_error {
   PeerClosed() : std::runtime_error("it hung up") {}
 };
 
-// Puts frames together from bytes as they arrive. It trusts none of them.
+// A `FrameReader` assembles frames from untrusted bytes as they arrive, and checks the peer's key.
 class FrameReader {
  public:
   FrameReader(const ListenerConfig& config, StagingPool& staging)
       : config_(config), staging_(staging) {}
 
-  // Where the next bytes go: a body's own memory, or the rest of a head. Never empty.
+  // Returns the buffer for the next bytes, which is the rest of the header or of the body. It is
+  // never empty.
   std::span<std::byte> free_space();
-  // Takes note of bytes put in `room`, and returns the frame that they complete, unless that is the
-  // key. Throws Malformed, WrongKey, and what allocating does.
+  // Records that `count` bytes were written to `free_space`. Returns the frame that they complete,
+  // unless it is the key. Throws Malformed, WrongKey or an allocation error.
   std::optional<Frame> advance(size_t count);
 
   bool authenticated() const { return authenticated_; }
   bool between_frames() const { return !filled_; }
-  // What the frame under way is holding.
+  // Returns the memory that is allocated for the partly received frame.
   size_t held_bytes() const { return frame_.body ? frame_.header.size : 0; }
 
  private:
@@ -50,16 +52,17 @@ class FrameReader {
   const ListenerConfig& config_;
   StagingPool& staging_;
   Frame frame_{};
-  size_t filled_ = 0;  // Of the head and then of the body.
+  size_t filled_ = 0;  // This counts the bytes received of the current frame, including its header.
   bool authenticated_ = false;
 };
 
+// A `Connection` is one lane: its socket, its state and its current request.
 class Connection {
  public:
   enum class State {
     kIdle,
-    kReceiving,   // A frame, or the key.
-    kValidating,  // Another thread has its exchange.
+    kReceiving,   // Part of a frame has arrived, or the key is still expected.
+    kValidating,  // The validation thread is using the exchange.
     kRunning,
     kSending,
   };
@@ -67,26 +70,30 @@ class Connection {
   Connection(FileDescriptor socket, const ListenerConfig& config, StagingPool& staging)
       : socket(std::move(socket)), config(config), reader(config, staging) {}
 
-  // All three throw PeerClosed.
+  // Sends the server's greeting. This method and the next two may throw PeerClosed.
   void greet();
-  // Takes what has arrived, up to the end of a request, which it returns. Throws as its reader
-  // does.
+  // Reads the available bytes up to the end of one request, and returns the request if it is
+  // complete. It also throws the errors of `FrameReader::advance`.
   std::optional<Frame> receive();
-  // Sends some of the reply, and returns whether that was the last of it.
+  // Sends part of the reply, and returns whether the whole reply has been sent.
   bool send();
 
-  // Its address, for the log.
+  // Returns the peer's address, for log messages.
   std::string peer() const;
 
-  FileDescriptor socket;  // Closed early if the peer goes while its exchange is in use.
+  // The socket is closed before the rest is destroyed if the peer leaves while the exchange is in
+  // use.
+  FileDescriptor socket;
   const ListenerConfig& config;
   FrameReader reader;
   std::unique_ptr<Exchange> exchange;
-  AdmissionControl::QueueSlot queue_slot;  // Of the last reply, until a worker has passed that on.
+  // This is the slot of the last reply to a worker. It is kept until the worker's next frame, which
+  // shows that the worker has forwarded the reply.
+  AdmissionControl::QueueSlot queue_slot;
   State state = State::kIdle;
   bool awaits_writable = false;
-  Clock::time_point state_since,
-      last_activity;  // When its state began, and when bytes last came or went.
+  // These are when the current state began, and when bytes were last sent or received.
+  Clock::time_point state_since, last_activity;
 };
 
 }  // namespace hotrows::lanes

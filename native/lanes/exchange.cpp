@@ -17,6 +17,7 @@ size_t reply_bytes(const Job& job) {
 
 }  // namespace
 
+// Runs `work` and turns any error into an error reply. Stale is left for the caller to retry.
 template <class Work>
 void Exchange::catch_errors(Work work) try {
   work();
@@ -84,6 +85,7 @@ bool Exchange::build_reply() {
   return true;
 }
 
+// Builds the reply to a kRows request, whose format lanes/frames.h describes.
 void Exchange::lay_out_rows() {
   header_.version = job_->version;
   encoded_.resize(job_->ops.size() * sizeof(uint32_t));
@@ -100,6 +102,7 @@ void Exchange::lay_out_rows() {
   }
 }
 
+// Builds a protobuf reply for a worker. Large arrays are sent from the job's memory without a copy.
 void Exchange::lay_out_message() {
   std::vector<protobuf::ExternalBytes> externals;
   protobuf::Writer counter(nullptr, &externals);
@@ -116,6 +119,7 @@ void Exchange::lay_out_message() {
   append_buffer(encoded_.data() + at, encoded_.size() - at);
 }
 
+// Appends bytes to the reply, extending the last buffer if they directly follow it in memory.
 void Exchange::append_buffer(const void* data, size_t size) {
   if (size == 0) return;
   header_.size += size;

@@ -1,7 +1,8 @@
-// What travels on a lane. client/hotrows/_transport/lanes/frames.py is the other end.
+// This file defines the protocol of a lane, which is a raw socket that bypasses gRPC. The SDK's
+// side is in client/hotrows/_wire/lane_frames.py.
 //
-// The server speaks first, with its greeting, so that a client sends nothing to a stranger. The
-// client sends the key, and then one request at a time, each of which gets one reply.
+// The server sends its greeting first, so that a client never sends the key to some other service.
+// The client then sends the key, followed by one request at a time. Each request gets one reply.
 #pragma once
 
 #include <cstdint>
@@ -13,53 +14,62 @@ namespace hotrows::lanes {
 
 using protobuf::Bytes;
 
-// Rises with any change to this file's messages, and makes SDKs of other formats use gRPC.
+// Increase this with any change to the frames in this file. An SDK with another format uses gRPC.
 inline constexpr uint32_t kFormat = 2;
-// Of a client's lane. A request is pinned on its head's word, and a reply until it has been read.
+// These limits apply to clients' lanes, and bound pinned memory. It is allocated for the size in a
+// request's header before the body arrives, and a reply keeps it until the client has read the
+// reply.
 inline constexpr size_t kLargestRequest = size_t{4} << 20, kLargestReply = size_t{64} << 20;
 
+// `RequestKind` says what the body of a request frame holds.
 enum class RequestKind : uint8_t {
   kKey,
-  // A ReadRequest. Its reply is a uint32 for each op, which is its dim, plus kHasFound if it lacked
-  // some ids; then each op's rows; then the `found` of those ops.
+  // The body is a ReadRequest. The reply has three parts: a uint32 for each op, which is its dim
+  // plus kHasFound if some ids were absent; the rows of each op; and the `found` flags of the ops
+  // that have kHasFound.
   kRows,
-  // The rest are for workers alone. These three carry the messages of the RPC of their name, and
-  // keep their place in the queue until the lane's next frame.
+  // Only workers may send the remaining kinds. The next three carry the messages of the RPC with
+  // the same name, and keep their queue slot until the lane's next frame.
   kRead,
   kWrite,
   kStream,
-  kRelease,  // Is that frame, when there is no request. It gets no reply.
+  // A worker sends this to release the queue slot when it has no new request. It gets no reply.
+  kRelease,
 };
 inline constexpr uint32_t kHasFound = uint32_t{1} << 31;
 
+// A `RequestHeader` starts every frame that a client or a worker sends.
 struct RequestHeader {
-  uint32_t size;  // Of what follows.
+  uint32_t size;  // The size of the body, in bytes.
   RequestKind kind;
   uint8_t zeros[3];
-  uint64_t client;  // As the server named it over gRPC.
+  uint64_t client;  // The number that the server gave this client over gRPC.
   double timeout;   // In seconds.
 };
 static_assert(sizeof(RequestHeader) == 24);
 
+// `ReplyStatus` says how a request ended.
 enum class ReplyStatus : uint8_t {
   kDone,
-  kError,     // The proto's Error.
-  kTooLarge,  // For a lane. It did not run.
+  kError,     // The body is the proto's Error message.
+  kTooLarge,  // The reply would be too large for a lane, so the request did not run.
 };
 
+// A `ReplyHeader` starts every reply, and is followed by `size` bytes of body.
 struct ReplyHeader {
   uint32_t size;
   ReplyStatus status;
-  uint8_t op;  // In kOpLabels.
+  uint8_t op;  // An index into kOpLabels.
   bool writes;
   uint8_t zero;
   uint64_t version;
 };
 static_assert(sizeof(ReplyHeader) == 16);
 
+// A `Frame` is a request's header and its body.
 struct Frame {
   RequestHeader header;
-  Memory body;  // Pinned, for kRows.
+  Memory body;  // The body of a kRows request is in pinned memory.
 
   Bytes bytes() const { return {body.get(), header.size}; }
 };

@@ -9,13 +9,14 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// How long it drives the Executor before it looks at its sockets again.
+// The thread drives the Executor for at most this long before it polls its sockets again.
 constexpr auto kDriveTime = 60us;
-// It spins this long for a job, and for a next request if the last came as soon as that.
+// Before it sleeps, the thread spins for kJobSpin while jobs are running. It spins for kLinger
+// after a reply if the previous request arrived within that time of the reply before it.
 constexpr auto kJobSpin = 300us, kLinger = 200us;
 constexpr auto kTimeoutCheckInterval = 250ms;
 constexpr auto kKeyTimeout = 10s;
-// A client that has read nothing for this long makes way, if the queue is half full.
+// A client that has read nothing for this long is disconnected if the queue is over half full.
 constexpr auto kStallTimeout = 1500ms;
 constexpr size_t kMaxPartialRequestBytes = 16 * kLargestRequest;
 
@@ -62,7 +63,7 @@ void IoThread::count(const Connection& lane, Change change) {
   change(counters_);
 }
 
-// Whatever goes wrong with a connection ends that one alone.
+// Runs `work` for one connection. Any error closes that connection and affects no other.
 template <class Work>
 void IoThread::run_guarded(Connection& lane, Work work) try {
   work();
@@ -73,7 +74,8 @@ void IoThread::run_guarded(Connection& lane, Work work) try {
   disconnect(lane, "malformed", error.what());
 } catch (const Malformed& error) {
   disconnect(lane, "malformed", error.what());
-} catch (const std::exception&) {  // No memory, or no device. Its client will hear why over gRPC.
+} catch (const std::exception&) {
+  // Memory ran out or the device failed. The client falls back to gRPC, which reports the cause.
   close(lane);
 }
 
@@ -85,16 +87,18 @@ void IoThread::run() {
     if (poll_once(spins ? 0 : time_to_sleep())) {
       moved = Clock::now();
     } else if (spins) {
-      std::this_thread::yield();  // On few cores, what it waits for may need this one.
+      // With few cores, the thread that this one waits for may need the core.
+      std::this_thread::yield();
     }
     if (!waiting_on_client_.empty() && now - timeouts_checked_ > kTimeoutCheckInterval)
       check_timeouts();
-    // Only now, when no event can name them any more.
+    // Closed connections are destroyed only here, when no pending event can refer to them.
     for (Connection* lane : closed_) lanes_.erase(lane);
     closed_.clear();
   }
 }
 
+// Asks for a signal when any running job ends, and returns the timeout for epoll in milliseconds.
 int IoThread::time_to_sleep() {
   for (Connection* lane : running_) {
     if (!engine_.executor().watch(*lane->exchange->job(), event_fd_)) return 0;
@@ -121,6 +125,7 @@ bool IoThread::poll_once(int milliseconds) {
   return reply_to_finished() || !events.empty();
 }
 
+// Handles what other threads have left: new connections, validated requests and a request to drain.
 void IoThread::handle_notifications() {
   eventfd_t signals;
   eventfd_read(event_fd_, &signals);
@@ -152,7 +157,7 @@ void IoThread::open(std::unique_ptr<Connection> owned) {
 
 void IoThread::set_state(Connection& lane, State state) {
   if (lane.state == state) return;
-  // A worker is waited for as long as it takes, once it has shown itself to be one.
+  // Timeouts do not apply to a worker once it has authenticated.
   const bool trusted = lane.config.for_workers && lane.reader.authenticated();
   if (state == State::kReceiving && !trusted) {
     waiting_on_client_.insert(&lane);
@@ -166,7 +171,9 @@ void IoThread::set_state(Connection& lane, State state) {
 void IoThread::receive(Connection& lane) {
   const bool was_unauthenticated = !lane.reader.authenticated();
   const size_t held = lane.reader.held_bytes();
-  if (lane.exchange) {  // Then the usual cause is that its client has given up.
+  if (lane.exchange) {
+    // The usual cause is that the client has given up and closed the lane, which makes `receive`
+    // throw.
     lane.receive();
     throw Malformed("it sent more before it had read its reply");
   }
@@ -220,7 +227,8 @@ bool IoThread::reply_to_finished() {
     lane->state = State::kIdle;
     lane->socket ? run_guarded(*lane, [&] { reply(*lane); }) : close(*lane);
   }
-  // Those whose tables were switched. All that is running must have been submitted.
+  // These jobs were validated again because their tables were replaced. They are submitted at once,
+  // because the thread may wait for any job in `running_`.
   if (!batch_.empty()) engine_.executor().submit(batch_, {});
   batch_.clear();
   return !finished.empty();
@@ -232,7 +240,8 @@ void IoThread::reply(Connection& lane) {
   set_state(lane, State::kSending);
   count(lane, [&](LaneCounters& counters) {
     if (exchange.header().status == ReplyStatus::kTooLarge) {
-      ++counters.too_large;  // It is timed when it comes again.
+      // The request's duration is recorded when the client sends it again over gRPC.
+      ++counters.too_large;
       return;
     }
     counters.durations[exchange.header().op].observe(
@@ -262,7 +271,8 @@ void IoThread::send(Connection& lane) {
   if (draining_ && !lane.config.for_workers) close(lane);
 }
 
-// The oldest makes way, since an honest request is whole within moments.
+// Bounds the memory held by partly received requests, by disconnecting the oldest. A well-behaved
+// client completes its request almost at once.
 void IoThread::limit_partial_requests() {
   while (true) {
     size_t held = 0;
@@ -304,7 +314,8 @@ void IoThread::disconnect(Connection& lane, const char* reason, const std::strin
   close(lane);
 }
 
-// If its exchange is in use, this is called again once it no longer is.
+// Closes the socket. If the exchange is still in use, the connection is destroyed only after a
+// second call, which comes when the job or the validation ends.
 void IoThread::close(Connection& lane) {
   const bool in_use = lane.state == State::kValidating || lane.state == State::kRunning;
   if (lane.socket) {

@@ -1,4 +1,5 @@
-// A thread that serves its share of the lanes.
+// This file implements the event loop that serves lanes. A LaneServer runs one or more such
+// threads.
 #pragma once
 
 #include <sys/epoll.h>
@@ -12,17 +13,19 @@
 
 namespace hotrows::lanes {
 
+// A `Poller` waits for events on many sockets, using epoll.
 class Poller {
  public:
-  // Its events come with `tag`.
+  // Watches `fd` for input. Its events carry `tag`.
   void add(int fd, void* tag) { control(EPOLL_CTL_ADD, fd, EPOLLIN, tag); }
   void watch_writable(int fd, void* tag, bool writable) {
     control(EPOLL_CTL_MOD, fd, writable ? EPOLLIN | EPOLLOUT : EPOLLIN, tag);
   }
-  // Closing is not enough while the process has a copy of the socket, as the warden makes.
+  // Closing a socket does not remove it from epoll while the process has a duplicate descriptor,
+  // and the slow-client monitor makes such duplicates.
   void remove(int fd) { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr); }
 
-  // A wait of -1 has no end.
+  // Waits for events. A timeout of -1 waits indefinitely.
   std::span<const epoll_event> wait(int milliseconds) {
     const int count = epoll_wait(epoll_.get(), events_.data(), events_.size(), milliseconds);
     return {events_.data(), static_cast<size_t>(std::max(count, 0))};
@@ -40,31 +43,35 @@ class Poller {
   std::array<epoll_event, 64> events_;
 };
 
-// What happened on clients' lanes. Workers count their own requests.
+// `LaneCounters` holds one I/O thread's metrics for clients' lanes. Workers count their own
+// requests.
 struct LaneCounters {
+  // `Disconnects` counts the clients that the server disconnected for one reason.
   struct Disconnects {
     uint64_t count = 0;
-    std::string last;  // Who it was, and why, for the log.
+    std::string last;  // The last such client's address and the cause, for log messages.
   };
 
   std::vector<Histogram> durations{kOpLabels.size(), Histogram(kSecondsBounds)};
   Histogram sends{kSecondsBounds};
-  std::map<std::string, uint64_t> errors;          // By name, or "Cancelled".
-  std::map<std::string, Disconnects> disconnects;  // By reason.
+  // Errors are counted by name. "Cancelled" counts clients that left before their request ended.
+  std::map<std::string, uint64_t> errors;
+  std::map<std::string, Disconnects> disconnects;  // The key is the reason.
   uint64_t too_large = 0;
 };
 
-// It waits for no socket and for no job. Requests that arrive together are submitted together, and
-// it drives the Executor for them, since waking another thread takes longer than a small read.
+// An `IoThread` serves a set of lanes, and never blocks on a single socket or job. It submits the
+// requests that arrive together as one batch, and drives the Executor for them itself, because
+// waking another thread takes longer than a small read.
 class IoThread {
  public:
   IoThread(Engine& engine, Clock::duration send_time);
-  // Ends its connections, and waits for those of their jobs that have started.
+  // Closes all connections, withdraws their jobs, and waits for the jobs that have already started.
   ~IoThread();
 
-  // These are for any thread.
+  // Takes over an accepted socket. Any thread may call this method and the next three.
   void adopt(FileDescriptor socket, const ListenerConfig& config);
-  // Ends each client's lane once it has no request.
+  // Closes each client's lane as soon as it has no request in progress.
   void drain();
   size_t client_lanes() const { return client_lanes_; }
   LaneCounters counters() const;
@@ -96,14 +103,16 @@ class IoThread {
 
   Engine& engine_;
   const Clock::duration send_time_;
-  const int event_fd_ = engine_.executor().make_event_fd();  // For jobs, and for mail.
+  // Finished jobs and other threads signal this eventfd to wake the thread.
+  const int event_fd_ = engine_.executor().make_event_fd();
 
-  // The thread's alone.
+  // Only the I/O thread uses this group of fields.
   Poller poller_;
   std::unordered_map<Connection*, std::unique_ptr<Connection>> lanes_;
   std::vector<Connection*> running_, closed_;
-  std::unordered_set<Connection*>
-      waiting_on_client_;  // Clients that are to send or read the rest of something.
+  // These lanes are subject to timeouts, because their peer has yet to send or read the rest of a
+  // frame.
+  std::unordered_set<Connection*> waiting_on_client_;
   std::vector<Job*> batch_;
   bool draining_ = false, lingers_ = false;
   Clock::time_point timeouts_checked_, last_reply_;

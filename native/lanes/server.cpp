@@ -9,16 +9,17 @@
 namespace hotrows::lanes {
 namespace {
 
-// After the process has run out of files, when a listener stays readable.
+// The acceptor pauses this long after a failure. When the process has no free file descriptors, a
+// listener stays readable and the thread would otherwise spin.
 constexpr std::chrono::milliseconds kAcceptPause(50);
-constexpr int kKeepaliveSeconds = 120;  // As gRPC's.
+constexpr int kKeepaliveSeconds = 120;  // This matches the gRPC server's setting.
 constexpr int kWorkerBufferBytes = 4 << 20;
 
 void set_socket_options(int socket, const ListenerConfig& config) {
   const auto set = [&](int level, int name, int value) {
     setsockopt(socket, level, name, &value, sizeof value);
   };
-  // A Unix socket's buffer does not grow by itself.
+  // Workers use Unix sockets, whose buffers do not grow automatically as TCP's do.
   if (config.for_workers) return set(SOL_SOCKET, SO_SNDBUF, kWorkerBufferBytes);
   set(IPPROTO_TCP, TCP_NODELAY, 1);
   set(SOL_SOCKET, SO_KEEPALIVE, 1);
@@ -82,6 +83,7 @@ void LaneServer::run() {
   }
 }
 
+// Accepts one connection, and returns false if that failed and the caller should pause.
 bool LaneServer::accept(Listener& listener) try {
   std::lock_guard lock(mutex_);
   if (!listener.socket) return true;

@@ -1,4 +1,4 @@
-// Sockets by which requests reach the engine without Python.
+// This file implements the server for lanes, which bring requests to the engine without Python.
 #pragma once
 
 #include <list>
@@ -7,27 +7,32 @@
 
 namespace hotrows::lanes {
 
+// `LaneOptions` configures a LaneServer.
 struct LaneOptions {
   size_t threads;
-  size_t max_lanes;     // Of clients. One more is closed at once, and so uses gRPC.
-  double send_seconds;  // That a client has to send a request, or to read a reply.
+  // This limits clients' lanes. Any further lane is closed at once, and its client uses gRPC.
+  size_t max_lanes;
+  double send_seconds;  // A client has this long to send a request or to read a reply.
 };
 
-// Must be gone before its engine is.
+// A `LaneServer` accepts connections and distributes them among its I/O threads. It must be
+// destroyed before its engine.
 class LaneServer {
  public:
   LaneServer(Engine& engine, const LaneOptions& options);
   ~LaneServer();
 
-  // Takes over a socket that is listening.
+  // Takes ownership of a listening socket.
   void listen(FileDescriptor socket, ListenerConfig config);
-  // Lets no more clients in, and ends each one's lane once it has no request. Workers go on.
+  // Stops accepting clients, and closes each client's lane once it has no request in progress.
+  // Workers' lanes stay open.
   void drain();
 
   size_t client_lanes() const;
   std::vector<LaneCounters> counters() const;
 
  private:
+  // A `Listener` is a listening socket and the settings for its connections.
   struct Listener {
     FileDescriptor socket;
     ListenerConfig config;
@@ -40,7 +45,8 @@ class LaneServer {
   Poller poller_;
   const int event_fd_;
   std::mutex mutex_;
-  std::list<Listener> listeners_;  // Connections refer to their doors.
+  // This is a list because connections keep references to their listener's config.
+  std::list<Listener> listeners_;
   std::vector<std::unique_ptr<IoThread>> threads_;
   size_t accepted_ = 0;
   std::thread acceptor_;

@@ -7,7 +7,7 @@ namespace hotrows {
 namespace {
 
 constexpr size_t kMaxUsedToFreeRatio = 3;
-constexpr size_t kReserveDivisor = 8;  // One part in this many.
+constexpr size_t kReserveDivisor = 8;  // The reserve is one eighth of the queue.
 constexpr size_t kSmallBytes = size_t{1} << 20;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The bound on the queue, and each client's share of it.
+// This file limits the size of the request queue and each client's share of it.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +8,19 @@
 
 namespace hotrows {
 
-// A job holds a place from before it allocates until its reply has left.
+// `AdmissionControl` hands out queue slots, and rejects a request when the queue is too full. A job
+// holds its slot from before it allocates memory until its reply has been sent.
 //
-// A client may hold at most three times what it leaves free. Alone, that is three quarters of the
-// queue; among many, its share shrinks. The last eighth is for clients that hold nothing, and of
-// the bytes, for their small requests.
+// A client may use up to 75% of the capacity that other clients are not using, counted both in jobs
+// and in bytes. The last eighth of the capacity is reserved for clients that have no request in the
+// queue, and the last eighth of the bytes is further limited to requests of up to 1 MiB.
 class AdmissionControl {
  public:
+  // A `Load` is an amount of queue capacity: a number of jobs and the bytes that they hold.
   struct Load {
     size_t jobs = 0, bytes = 0;
   };
+  // A `SlotReleaser` returns a slot's capacity to the queue when the `QueueSlot` is destroyed.
   struct SlotReleaser {
     uint64_t client;
     size_t bytes;
@@ -25,11 +28,11 @@ class AdmissionControl {
   };
   using QueueSlot = std::unique_ptr<AdmissionControl, SlotReleaser>;
 
-  // The caller's own process, which has nobody to share with.
+  // This client number stands for an in-process caller, which may use the whole queue.
   static constexpr uint64_t kOnlyClient = 0;
 
   explicit AdmissionControl(Load limit) : limit_(limit) {}
-  // Throws Overloaded.
+  // Takes a slot for a request that holds `bytes` of memory, or throws Overloaded.
   QueueSlot acquire(uint64_t client, size_t bytes);
   Load limit() const { return limit_; }
   Load load() const;

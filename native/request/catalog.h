@@ -1,4 +1,4 @@
-// Tables by name, where any thread can find them without Python.
+// This file declares the catalog, in which any thread can look up tables by name without the GIL.
 #pragma once
 
 #include <map>
@@ -11,23 +11,26 @@
 
 namespace hotrows {
 
-// Throws InvalidRequest for a name that breaks the rules for tables, which other things share.
-// `of` says what it is the name of: a table, a model, a release or a cluster.
+// Throws InvalidRequest if `name` breaks the naming rules. `what` says what is being named: a
+// table, a model, a release or a cluster.
 void check_name(const std::string& name, const std::string& what);
-// Throws the error for a name that no table has.
+// Throws NotFound for a missing table, or InvalidRequest if `name` is not a valid name.
 [[noreturn]] void throw_table_not_found(const std::string& name, std::optional<uint64_t> op = {});
 
-// For each name, its new table, or null for none.
+// This maps each name to its new table, or to null if the table is to be dropped.
 using TableChanges = std::map<std::string, std::shared_ptr<Table>>;
 
-// Jobs share ownership, so a table that is dropped lives until those already checked are gone.
+// A `Catalog` maps names to the live tables. Jobs share ownership of their tables, so a dropped
+// table stays in memory until the jobs that were validated against it are destroyed.
 class Catalog {
  public:
-  // All at one moment. Leaves the old tables in `changes`, since freeing them can take a while.
+  // Applies all the changes atomically. The old tables are returned in `changes`, because freeing
+  // them can be slow and should happen outside the lock.
   void exchange(TableChanges& changes);
-  // The table of each op, all as of one moment.
+  // Returns the table of each op. All are looked up under one lock, so no switch comes between
+  // them.
   std::vector<std::shared_ptr<Table>> find(const Request& request) const;
-  // Returns the one that was made last among those of the request's tables that exist.
+  // Returns the most recently created of the request's tables, ignoring names that do not exist.
   NewestTable newest_table(const Request& request) const;
 
  private:

@@ -1,4 +1,4 @@
-// A request that has been checked, with its inputs copied to where the device can read them.
+// This file defines a job: a validated request whose inputs are in memory that the device can read.
 #pragma once
 
 #include <algorithm>
@@ -15,35 +15,43 @@
 
 namespace hotrows {
 
+// An `Op` is one validated lookup, pool, put, update or delete on one table.
 struct Op {
-  // The ids of an op on a table with string keys. request/string_keys.h gives them their keys.
+  // `Strings` holds the ids of an op on a table with string keys. request/string_keys.h translates
+  // the strings to the integer keys that the index stores.
   struct Strings {
     StringList texts;
     std::optional<std::string> padding;
-    int64_t *hashes, *keys;            // Both are among the job's inputs.
-    KeyDictionary::Revision revision;  // As of which the keys were found.
+    int64_t *hashes, *keys;            // Both arrays are inside the job's `inputs`.
+    KeyDictionary::Revision revision;  // The dictionary's revision when the keys were looked up.
   };
 
   OpKind kind;
   std::shared_ptr<Table> table;
   const int64_t* keys = nullptr;
   std::optional<Strings> strings;
-  Selection selection;  // Its slots are the keys; a backend replaces those of a keyed table.
-  // The rows of a put, the gradients of an update, or what a read returns: a row for each bag.
+  // `selection.slots` starts as the keys. For a keyed table, the backend replaces them with slots.
+  Selection selection;
+  // The next fields describe the op's values, which have one row for each bag. They are the rows of
+  // a put or the gradients of an update (`values`), or the result of a read (`rows`).
   DType dtype = DType::kFloat32;
   const void* values = nullptr;
   void* rows = nullptr;
-  uint8_t* found = nullptr;  // Null if all are.
+  // This has a flag for each id, or is null if the op does not report which ids were found.
+  uint8_t* found = nullptr;
   std::vector<int64_t> shape;
-  std::span<IdCounters> block_counters;  // In pinned memory. Empty if there is nothing to find out.
-  // Where a kernel reports a value that `dtype` cannot hold. It writes an infinity in its place.
+  // Kernels count absent ids, new keys and cache hits here, in pinned memory. The span is empty if
+  // the op has nothing to count.
+  std::span<IdCounters> block_counters;
+  // A kernel sets this flag if a value is too large for `dtype`, and returns an infinity instead.
   uint32_t* overflow = nullptr;
   Missing missing = Missing::kInit;
   bool unsigned_ids = false;
-  // Arrays that the caller keeps on the device are checked there.
+  // Arrays that the caller keeps on the device are validated by kernels, and not by the host.
   bool ids_on_device = false, values_on_device = false, weights_on_device = false;
 
-  // What initial rows, stochastic rounding and the choice of a shard depend on, for each id.
+  // Returns the number for each id that determines its initial row, its stochastic rounding and its
+  // shard. This is the key itself, or the hash of a string key.
   const int64_t* seeds() const { return strings ? strings->hashes : keys; }
   bool is_padding_at(uint32_t position) const {
     return strings ? strings->padding == strings->texts[position]
@@ -53,24 +61,26 @@ struct Op {
   bool adds_keys() const {
     return table->keyed() && missing == Missing::kInit && !reads() && kind != OpKind::kDelete;
   }
-  // Whether an id that the table lacks fails the job.
+  // Returns whether the job fails if one of the op's ids is absent from the table.
   bool needs_every_id() const {
     return table->keyed() ? missing == Missing::kError : missing != Missing::kSkip;
   }
   bool reports_found() const { return reads() && (selection.may_skip || !needs_every_id()); }
-  // Whether a read's rows are anywhere but at their ids' places in the device's memory.
+  // Returns whether a read has to locate each row first. Only in a dense table on the device does
+  // the id alone give the row's address.
   bool indirect() const { return table->keyed() || table->on_host(); }
 
   size_t elements() const {
     return kind == OpKind::kDelete ? 0 : size_t{selection.bags} * table->shape().dim;
   }
   size_t bytes() const { return elements() * size_of(dtype); }
+  // Returns the size of a read's result: its rows, and its `found` flags if it reports them.
   size_t reply_bytes() const { return bytes() + size_t{reports_found()} * selection.count; }
-  // Roughly, the bytes that running it moves.
+  // Estimates how many bytes the op moves when it runs.
   size_t work() const {
     return selection.count * (sizeof(int64_t) + table->shape().row_bytes()) + bytes();
   }
-  // The largest magnitude that `values` may hold.
+  // Returns the largest magnitude that `values` may contain.
   float value_limit() const {
     const DType held = kind == OpKind::kPut ? table->shape().dtype : dtype;
     return held == DType::kInt8 ? kLargestInt8Value : largest(held);
@@ -81,7 +91,7 @@ struct Op {
     for (const IdCounters& each : block_counters) sum.add(each);
     return sum;
   }
-  // Of a read that is done: whether a reply needs its `found`.
+  // Returns whether the reply to a finished read must include the `found` flags.
   bool has_absent_ids() const {
     return found && (selection.has_padding || total_counters().absent);
   }
@@ -93,26 +103,28 @@ struct Op {
   }
 };
 
-// All that one write does to one table.
+// A `Step` groups all the ops of one write that go to the same table. They apply together, so
+// several updates count as one optimizer step.
 struct Step {
   Table* table;
   OpKind kind;
   std::optional<double> lr;
   std::vector<const Op*> parts;
-  uint32_t count = 0;  // Ids, over all parts.
-  // In pinned memory: the table's size after a step that resizes it.
+  uint32_t count = 0;  // The total number of ids in `parts`.
+  // A kernel writes the table's new size here, in pinned memory, if the step adds or deletes keys.
   uint32_t* size_after = nullptr;
-  // In pinned memory: a kernel sets it if an update saturates.
+  // A kernel sets this flag, in pinned memory, if an update had to clamp a value to a finite range.
   uint32_t* saturated = nullptr;
-  // Set by the Executor: the step's place in its batch, the keys that its table lacked then, and
-  // its rule.
+  // The Executor sets these: the step's position in its batch, the number of its keys that were
+  // absent when the batch was prepared, and the optimizer's parameters for this step.
   size_t index = 0;
   uint32_t new_keys = 0;
   StepRule rule{};
 
   bool resizes() const { return new_keys || kind == OpKind::kDelete; }
-  // A batch is prepared against its tables as they were before it. These steps need that to be
-  // exact, or would make it wrong for others, so they share their table with no other step.
+  // Returns whether the step must be the only one on its table in a batch. All steps of a batch are
+  // prepared against the tables as they were before the batch. That would give wrong results beside
+  // a step that deletes keys, depends on which keys exist, or has string keys.
   bool exclusive() const {
     const auto adds = [](const Op* op) { return op->adds_keys(); };
     return table->keyed() && (table->settings().string_keys || !std::ranges::all_of(parts, adds));
@@ -122,42 +134,50 @@ struct Step {
 enum class JobKind : uint8_t {
   kRead,
   kWrite,
-  kWriteBarrier,  // Takes its turn among the writes, and holds back those after it.
+  // A barrier is queued like a write, and blocks all later writes until it is ended.
+  kWriteBarrier,
 };
 
-// Belongs to whoever submitted it, who keeps it alive until it is done. The Executor owns no job,
-// so it never frees memory.
+// A `Job` is a validated request, together with its memory and its outcome. The submitter owns the
+// job and must keep it alive until it is done. The Executor owns no jobs, so it never spends time
+// freeing their memory.
 struct Job {
   JobKind kind = JobKind::kRead;
   AdmissionControl::QueueSlot queue_slot;
   std::vector<Op> ops;
   std::vector<Step> steps;
   std::optional<WriteId> id;
-  std::optional<uint64_t> duplicate_of;  // The version of the write that this is a repeat of.
-  // For the log: its WriteRequest, in memory that its owner keeps.
+  // If the write has already applied, this is the version at which it did.
+  std::optional<uint64_t> duplicate_of;
+  // This is the serialised WriteRequest to append to the log. The job's owner keeps it alive.
   std::span<const std::byte> record;
   uint32_t record_checksum = 0;
-  uint64_t replayed_version = 0;  // Its version, if it comes from the log.
-  bool fills_draft =
-      false;  // Whether it fills a table that is not listed yet, and so has no version.
+  // This is the write's original version if it is being replayed from the log, and otherwise 0.
+  uint64_t replayed_version = 0;
+  // A write that fills a draft table, which is not yet in the catalog, gets no version.
+  bool fills_draft = false;
   Memory inputs, outputs;
   bool rows_on_device = false;
-  // If set, this read pins its version: no write applies from its start to the Executor's `unpin`.
+  // This is set for the read that starts a search of this table. Such a read pins its version: no
+  // write applies from the start of the read until `Executor::unpin`.
   std::shared_ptr<Table> searched;
-  size_t input_bytes = 0;     // That kernels read. What they report comes after.
-  uint32_t* fault = nullptr;  // In `inputs`. A kernel sets it on finding bad data.
-  size_t work = 0;            // Roughly, the bytes that running it moves.
+  // This is the size of the part of `inputs` that kernels read. The counters that they write follow
+  // it.
+  size_t input_bytes = 0;
+  // A kernel sets this flag, which is inside `inputs`, when it finds invalid data.
+  uint32_t* fault = nullptr;
+  size_t work = 0;  // This estimates how many bytes the job moves when it runs.
   Clock::time_point deadline = Clock::time_point::max();
 
-  // The Executor's, until `done`.
+  // The remaining fields belong to the Executor until it sets `done`.
   Clock::time_point submitted;
-  int event_fd = -1;  // Rung when it is done.
+  int event_fd = -1;  // The Executor signals this eventfd when the job is done.
   uint64_t version = 0;
   bool pinned = false;
   std::exception_ptr error;
   std::atomic<bool> withdrawn{false}, done{false};
 
-  // The kind of its ops, unless they are of several.
+  // Returns the kind of the job's ops, or nothing if it has none or they differ.
   std::optional<OpKind> op_kind() const {
     const auto like_first = [&](const Op& op) { return op.kind == ops[0].kind; };
     if (ops.empty() || !std::ranges::all_of(ops, like_first)) return std::nullopt;

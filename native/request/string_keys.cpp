@@ -23,7 +23,7 @@ void find_absent_strings(Op& op) {
 }  // namespace
 
 void find_string_keys(Op& op) {
-  // The revision comes first, so that any change during the search shows as a later one.
+  // The revision is read first, so that any change during the lookup makes it out of date.
   op.strings->revision = op.table->dictionary().revision();
   std::fill_n(op.strings->keys, op.selection.count, kAbsentString);
   find_absent_strings(op);
@@ -33,7 +33,8 @@ void refresh_string_keys(Op& op) {
   const KeyDictionary::Revision before = op.strings->revision;
   const KeyDictionary::Revision now = op.table->dictionary().revision();
   if (now.additions == before.additions) return;
-  // A new string may have taken the entry, and so the key, of one that was erased.
+  // After an erasure, a new string may have reused the erased entry and therefore its key. In that
+  // case all strings are looked up again, and not only those that were absent.
   now.erasures == before.erasures ? find_absent_strings(op) : find_string_keys(op);
 }
 

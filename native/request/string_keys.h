@@ -1,37 +1,39 @@
-// Turns the strings of ops into their keys in a table's KeyDictionary.
+// This file translates the string ids of ops to integer keys, using each table's KeyDictionary.
 //
-// A string enters the dictionary before the write that adds it applies, and leaves after the write
-// that deletes it has applied. So the dictionary always has every string that the index has.
+// A string is added to the dictionary before the write that inserts it applies, and is erased after
+// the write that deletes it has applied. The dictionary therefore always contains every string that
+// is in the index.
 #pragma once
 
 #include "request/job.h"
 
 namespace hotrows {
 
-// Gives each of the op's strings its present key, or KeyDictionary::kAbsent.
+// Sets the key of each of the op's strings to its current key, or to KeyDictionary::kAbsent.
 void find_string_keys(Op& op);
-// Does so again for a read that is about to start, if strings have been added since its check.
+// Updates the keys of a read that is about to start, if strings were added since it was validated.
 void refresh_string_keys(Op& op);
 
-// The changes that a batch of writes makes to dictionaries. Its calls come in this order, and all
-// but `plan` and `has_erasures` are slow.
+// `StringChanges` makes the changes to key dictionaries that one batch of writes needs. Call its
+// methods in the order below. All except `plan` and `has_erasures` can be slow.
 class StringChanges {
  public:
-  // Returns whether any op has strings.
+  // Collects the batch's ops that have string keys, and returns whether there are any.
   bool plan(std::span<Job* const> jobs);
-  // Gives every string its key, and adds those that are new. Throws OutOfMemory.
+  // Looks up the key of every string, and adds the new strings. Throws OutOfMemory.
   void add();
-  // For a batch that will not apply, in place of the two below.
+  // Removes the added strings of a batch that will not apply. It replaces the two calls below.
   void undo();
-  // After the batch has applied. The strings of deletes and of failed jobs are to be erased.
+  // After the batch has applied, these erase the deleted strings and those that failed jobs added.
   bool has_erasures() const;
   void erase();
 
  private:
+  // A `Change` records which of one op's strings were added to the dictionary or are being deleted.
   struct Change {
     const Job* job;
     Op* op;
-    std::vector<uint32_t> added = {}, deleted = {};  // Positions in the op.
+    std::vector<uint32_t> added = {}, deleted = {};  // These are positions among the op's ids.
 
     std::span<const uint32_t> to_erase() const { return job->failed() ? added : deleted; }
   };

@@ -11,7 +11,7 @@
 namespace hotrows {
 namespace {
 
-// Runs a check, and says in its refusal which op it is about.
+// Runs a check, and adds the table's name and the op's index to any error that it throws.
 template <class Check>
 void with_op_context(size_t index, size_t ops, const Table& table, Check&& run) {
   try {
@@ -25,7 +25,7 @@ void with_op_context(size_t index, size_t ops, const Table& table, Check&& run) 
   }
 }
 
-// Where an op's host arrays are copied to.
+// `InputCopies` holds the addresses in the job's staging memory to which an op's arrays are copied.
 struct InputCopies {
   int64_t* ids = nullptr;
   int64_t* hashes = nullptr;
@@ -34,7 +34,8 @@ struct InputCopies {
   std::byte* values = nullptr;
 };
 
-// A pool's ids are copied all the same, to the block that a GPU fetches in one piece.
+// Returns whether kernels can read a staged request's ids without a copy. The ids of a pool are
+// always copied, so that they are in the block of inputs that a GPU fetches in one transfer.
 bool usable_in_place(const OpRequest& request, const Table& table) {
   const Tensor& ids = *request.ids;
   return request.kind == OpKind::kLookup && !table.id_mapping().is_one_of_several() &&
@@ -54,7 +55,7 @@ InputCopies allocate_inputs(BumpAllocator& block, const OpRequest& request, cons
   return inputs;
 }
 
-// Gives kernels their places to report in, after the inputs.
+// Allocates and clears the counters and flags that kernels write, after the job's inputs.
 void allocate_reports(BumpAllocator& block, Job& job) {
   for (Op& op : job.ops) {
     if (!(op.reads() ? op.indirect() || op.reports_found() : op.table->keyed())) continue;
@@ -77,19 +78,20 @@ void copy_strings(const OpRequest& request, const InputCopies& inputs, Op& op) {
   strings.texts.add_all(request.ids->strings);
   for (uint32_t i = 0; i < op.selection.count; ++i)
     strings.hashes[i] = hash_of_key(strings.texts[i], i);
-  // A write's strings get their keys when its turn comes. A read does that work here, on its
-  // caller's thread, and seldom has to do it again.
+  // A write's strings get their keys when the Executor prepares the write. A read looks them up
+  // here, on the caller's thread, and the Executor rarely has to repeat the lookup.
   if (op.reads()) find_string_keys(op);
 }
 
-// Returns the copy, or the tensor's own memory if that is on the device.
+// Copies a host tensor to `copy` and returns that, or returns the address of a device tensor.
 const void* copy_unless_on_device(const Tensor& tensor, void* copy) {
   if (tensor.on_device) return tensor.data.data();
   if (!tensor.data.empty()) memcpy(copy, tensor.data.data(), tensor.data.size());
   return copy;
 }
 
-// Only kernels read the ids of a large job whose rows stay on the device.
+// Returns whether to copy the ids with non-temporal stores. That suits a large job whose rows stay
+// on the device, because only kernels will read its ids.
 bool streams_ids(const Job& job) {
   constexpr size_t kMinStreamedBytes = size_t{64} << 10;
   return job.rows_on_device && job.input_bytes >= kMinStreamedBytes;
@@ -143,7 +145,7 @@ void add_to_step(const Op& op, std::optional<double> lr, std::vector<Step>& step
   step->count += op.selection.count;
 }
 
-// Checks the job's size, and returns the host memory that it will hold.
+// Checks the job against the size limits, and returns the bytes to charge to its queue slot.
 size_t check_size(const Request& request, size_t limit, Job& job) {
   BumpAllocator block;
   block.take<uint32_t>(1);
@@ -154,7 +156,7 @@ size_t check_size(const Request& request, size_t limit, Job& job) {
     const size_t count = op.selection.count;
     ids += count;
     job.work += op.work();
-    // What stays on the device is no part of a message.
+    // Arrays that stay on the device do not count towards the limit on message size.
     if (!op.ids_on_device) sent += count * sizeof(int64_t);
     for (std::string_view string : request.ops[i].ids->strings) sent += string.size();
     for (const auto* tensor : {&request.ops[i].values, &request.ops[i].weights,
@@ -179,7 +181,7 @@ size_t check_size(const Request& request, size_t limit, Job& job) {
       {.advice = "give hotrows.connect the addresses of all the shards", .position = position});
 }
 
-// Throws Misrouted for a key of another shard.
+// Throws Misrouted if a key of a keyed table belongs to another shard.
 void check_key_ownership(const Op& op) {
   const Shard shard = op.table->settings().shard;
   for (uint32_t i = 0; i < op.selection.count; ++i) {
@@ -188,8 +190,8 @@ void check_key_ownership(const Op& op) {
   }
 }
 
-// The same for a dense table, whose ids have been checked for their range. It replaces them with
-// slots, and so also the selection's padding.
+// Replaces the ids of a sharded dense table, and the padding id, with this shard's slots. Throws
+// Misrouted if an id belongs to another shard. `check_ids` must have run first.
 void convert_ids_to_slots(Op& op, int64_t* ids) {
   constexpr int64_t kAbsentPadding = -1, kOutOfRange = -2;
   const Shard shard = op.table->settings().shard;
@@ -290,7 +292,7 @@ std::unique_ptr<Job> validate(Request request, const ValidationContext& context)
   auto job = std::make_unique<Job>();
   job->kind = request.writes ? JobKind::kWrite : JobKind::kRead;
   job->rows_on_device = request.rows_on_device;
-  job->ops.reserve(ops);  // Steps point into it.
+  job->ops.reserve(ops);  // Steps point into this vector, so it must never reallocate.
   for (size_t i = 0; i < ops; ++i) check_stamp(*tables[i], request.ops[i].stamp);
   for (size_t i = 0; i < ops; ++i) {
     with_op_context(i, ops, *tables[i], [&] {

@@ -1,4 +1,4 @@
-// The one check that every request passes, whoever sent it.
+// This file declares validation, which turns a request from any transport into a job.
 #pragma once
 
 #include "base/errors.h"
@@ -6,30 +6,36 @@
 
 namespace hotrows {
 
+// `Misrouted` is the error for a request that has a key of another shard.
 struct Misrouted : InvalidRequest {
   using InvalidRequest::InvalidRequest;
 };
 
+// A `ValidationContext` holds the tables, memory and limits that a request is validated against.
 struct ValidationContext {
-  std::vector<std::shared_ptr<Table>> tables;  // Of each op.
-  AdmissionControl* admission;                 // Null for work that its sender bounds.
+  std::vector<std::shared_ptr<Table>> tables;  // The table of each op.
+  // This is null if the sender limits its own requests, so that they need no queue slot.
+  AdmissionControl* admission;
   StagingPool& staging;
   size_t max_message_bytes;
 };
 
-// Checks shapes and limits before it allocates, then copies the inputs and checks the copies, which
-// the sender can no longer change. The job refers to no host memory of the request's, unless that
-// is `staged`.
+// Validates a request and returns its job. Shapes and sizes are checked before any memory is
+// allocated. The inputs are then copied and the copies are checked, so the sender cannot change a
+// value after its check. The job points to none of the request's host memory unless the request is
+// `staged`.
 std::unique_ptr<Job> validate(Request request, const ValidationContext& context);
 
-// Throws the error of a job whose fault a kernel raised. Kernels say only that something is wrong;
-// the host's checks then find out what, so both give the same message.
+// Throws the error for a job whose `fault` flag a kernel has set. A kernel reports only that
+// something is wrong. The host's checks then find the cause, so the message is the same wherever
+// the data was.
 [[noreturn]] void explain_fault(const Job& job, Backend& backend);
 
-// Throws Conflict unless the table is the one that the sender routed by. 0 suits any.
+// Throws Conflict unless the table has the stamp that the sender expects. A stamp of 0 matches any
+// table.
 void check_stamp(const Table& table, uint64_t stamp);
 
-// Refusals that the parser and the checker share.
+// The parser throws these two errors as well.
 [[noreturn]] void reject_op_count();
 [[noreturn]] void reject_size(const char* what, double bytes, size_t limit);
 

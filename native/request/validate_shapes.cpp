@@ -14,6 +14,7 @@ template <class... Parts>
   throw InvalidRequest(concat(parts...));
 }
 
+// Makes `data` point to the values if they were sent as a list, and sets the dtype to match.
 void normalise_values(Tensor& tensor, const char* what) {
   const bool strings = !tensor.strings.empty();
   if (!tensor.data.empty() + !tensor.ints.empty() + !tensor.floats.empty() + strings > 1) {
@@ -33,7 +34,7 @@ void normalise_values(Tensor& tensor, const char* what) {
   }
 }
 
-// In floating point, since the product may be past 64 bits.
+// Returns the product of the shape as a double, because it may not fit in 64 bits.
 double declared_count(const Tensor& tensor, const char* what) {
   if (tensor.shape.size() > kMaxAxes) reject(what, " are over the limit of ", kMaxAxes, " axes");
   double declared = 1;
@@ -44,7 +45,8 @@ double declared_count(const Tensor& tensor, const char* what) {
   return declared;
 }
 
-// Both return the number of values.
+// Checks the shape against the size of the data, and returns the number of values. A tensor without
+// a shape is taken to be flat.
 size_t resolve_shape(Tensor& tensor, const char* what) {
   const size_t width = size_of(tensor.dtype), count = tensor.data.size() / width;
   if (tensor.shape.empty() && tensor.data.size() % width) {
@@ -70,7 +72,8 @@ size_t normalise_numbers(Tensor& tensor, const char* what, bool floats) {
   return resolve_shape(tensor, what);
 }
 
-// No ids at all suit any table, since an empty list has no type.
+// Checks the ids against the table's key type, and returns their number. An empty list has no type,
+// so it is accepted for any table.
 size_t normalise_ids(Tensor& ids, bool string_keys) {
   if (!string_keys) {
     if (!ids.strings.empty() && ids.data.empty()) {
@@ -188,7 +191,8 @@ Op validate_shapes(OpRequest& request, std::shared_ptr<Table> table) {
   selection.may_skip = op.missing == Missing::kSkip || selection.has_padding;
   op.shape = request.pooled ? std::vector<int64_t>{selection.bags} : request.ids->shape;
   op.shape.push_back(op.table->shape().dim);
-  // An empty array's other axes can be of any size, which no array library could then hold.
+  // An empty array's other axes can be arbitrarily long, and no array library could represent such
+  // a result.
   double extent = 1;
   for (int64_t axis : op.shape) extent *= std::max<int64_t>(axis, 1);
   if (extent > 0x1p56) reject("the shape ", format_shape(op.shape), " is too large");

@@ -20,7 +20,8 @@ T load(const std::byte* data, size_t index) {
   return value;
 }
 
-// Returns `count` if none is bad. The first pass has no early exit, so that it vectorises.
+// Returns the first index for which `bad` is true, or `count` if there is none. The first pass has
+// no early exit, so that the compiler can vectorise it.
 template <class Bad>
 size_t first_where(size_t count, Bad bad) {
   unsigned any = 0;
@@ -52,7 +53,7 @@ ErrorFields out_of_range_at(size_t position) {
 }
 
 void offsets_from_lengths(const Tensor& lengths, const Selection& selection, uint32_t* offsets) {
-  double sum = offsets[0] = 0;  // In floating point, since it may be past 64 bits.
+  double sum = offsets[0] = 0;  // The sum is a double because it may not fit in 64 bits.
   for (uint32_t bag = 0; bag < selection.bags; ++bag) {
     const int64_t length = integer_at(lengths, bag);
     if (length < 0)
@@ -92,7 +93,7 @@ bool stream_ids(const Tensor& from, int64_t* to, uint64_t rows) {
 #ifdef __SSE2__
   const __m128i last = _mm_set1_epi64x(rows - 1);
   __m128i signs = _mm_setzero_si128();
-  // The processor's own prefetching stops at each page's end.
+  // This prefetches explicitly, because the hardware prefetcher stops at the end of each page.
   constexpr size_t kIdsPerCacheLine = 8, kPrefetchDistance = 128;
   const auto* const source = reinterpret_cast<const __m128i*>(from.data.data());
   for (; at + kIdsPerCacheLine <= count; at += kIdsPerCacheLine) {
@@ -147,7 +148,8 @@ std::string format_key(int64_t key, bool is_unsigned) {
 void check_ids(const Op& op, const int64_t* ids) {
   if (op.table->keyed() || !op.needs_every_id()) return;
   RowsView rows = op.table->shape();
-  rows.slots = op.table->settings().num_rows;  // Those of every shard.
+  // The ids are not yet slots, so their range is that of the whole table across all shards.
+  rows.slots = op.table->settings().num_rows;
   const size_t at = first_invalid_id(ids, op.selection, rows);
   if (at == op.selection.count) return;
   const std::string id = format_key(ids[at], op.unsigned_ids);

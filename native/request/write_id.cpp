@@ -10,10 +10,11 @@ namespace hotrows {
 namespace {
 
 constexpr size_t kMaxIdBytes = 128;
-// As in the proto's WriteRequest, and in the SDK's `new_write_id`.
+// This prefix marks ids that the SDK's `new_write_id` generated. The proto's WriteRequest documents
+// it.
 constexpr std::string_view kGeneratedPrefix = "hotrows-auto-";
 
-// The tensors in this file have yet to be checked, so they may hold anything.
+// The tensors in this file have not been validated yet, so their fields may be inconsistent.
 bool is_integer(DType dtype) { return dtype >= DType::kInt32 && dtype <= DType::kUInt64; }
 
 size_t count_of(const std::optional<Tensor>& tensor) {
@@ -34,8 +35,9 @@ uint64_t unordered_digest_of(const Tensor& ids) {
   return sum;
 }
 
-// A sum over 64-bit words, each mixed with its place, so a change to any one word changes it. XXH3
-// would not do here: there are values of one word for which it ignores the next.
+// A `ContentDigest` hashes the contents of a write. It sums 64-bit words, each mixed with its
+// position, so changing any one word changes the digest. XXH3 lacks that guarantee: for some values
+// of one word it ignores the next word.
 class ContentDigest {
  public:
   uint64_t value() const { return sum_ ? sum_ : 1; }
@@ -87,7 +89,8 @@ class ContentDigest {
   }
 
   void add_bytes(std::span<const std::byte> bytes) {
-    // `bytes` could alias the members, so only a local copy of them can stay in registers.
+    // The compiler must assume that `bytes` aliases the members, so the loop uses a local copy that
+    // can stay in registers.
     ContentDigest digest = *this;
     for (uint64_t word; bytes.size() >= sizeof word; bytes = bytes.subspan(sizeof word)) {
       memcpy(&word, bytes.data(), sizeof word);
@@ -100,7 +103,8 @@ class ContentDigest {
     *this = digest;
   }
 
-  // Has the effect of `add_bytes` on an array of the wider type.
+  // Adds the values as if they were an array of `Wide`, so the digest does not depend on their
+  // dtype.
   template <class Wide, class Read>
   void add_widened(size_t count, Read read) {
     Wide block[256];
@@ -111,7 +115,8 @@ class ContentDigest {
     }
   }
 
-  // It is an arbitrary odd number. The usual one, kGolden, is also a factor of many hashed ids.
+  // This is an arbitrary odd number. The usual choice, kGolden, is avoided because many hashed ids
+  // are multiples of it.
   static constexpr uint64_t kStep = 0xa6e465cd8207c913;
   uint64_t sum_ = 0, position_ = 0;
 };

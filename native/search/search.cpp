@@ -9,9 +9,10 @@
 namespace hotrows {
 namespace {
 
-// A sweep of string keys asks for this many more hits, to see the end of a tie for the last place.
+// A sweep of a table with string keys asks for this many extra hits, so that it usually sees all
+// rows that tie with the kth hit.
 constexpr uint32_t kExtraHits = 16;
-// The most ties whose outcome a search remembers, and the most strings in them.
+// These limit the cache of resolved ties: its entries, and the strings in all of them.
 constexpr size_t kMaxResolvedTies = 256, kMaxResolvedStrings = size_t{1} << 20;
 
 template <class T>
@@ -19,7 +20,7 @@ Output output_of(DType dtype, std::span<const int64_t> shape, const std::vector<
   return {dtype, shape, values.data(), values.size() * sizeof(T)};
 }
 
-// Lets writes go on, however a search ends.
+// A `PinGuard` releases the pinned version however the search ends, so that writes can continue.
 struct PinGuard {
   Executor& executor;
   Job& job;
@@ -34,7 +35,7 @@ Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_poin
   while (true) {
     try {
       return Search(engine, request, deadline, cancelled).run();
-    } catch (const Stale&) {  // The next try finds the tables of its own moment.
+    } catch (const Stale&) {  // The next attempt looks the tables up again.
     }
   }
 }
@@ -69,15 +70,17 @@ Neighbours Search::run() {
   result.scores.reserve(query_count_ * result.k);
   result.counts.reserve(query_count_);
 
-  // The turn comes first, so that a write waits for one search, and not for all that are queued.
+  // The lock is taken before the version is pinned, so that a write waits for only one search and
+  // not for all queued searches.
   const auto lock = lock_searcher();
   has_lock_ = true;
   const PinGuard pin{engine_.executor(), *job_};
   const Memory rows = read_queries();
   result.version = job_->version;
-  if (!offsets_.empty())
-    sort_exclusions();  // Only now is it certain which strings have which keys.
-  // The queries' table may now be dropped without disturbing the search.
+  // The keys of excluded strings are stable only once the version is pinned.
+  if (!offsets_.empty()) sort_exclusions();
+  // The table that supplied the queries is released, so that dropping it does not restart the
+  // search.
   job_->ops.clear();
   leases_.erase(leases_.begin(), leases_.end() - 1);
   for (size_t first = 0; first < query_count_; first += Sweep::kMostQueries) {
@@ -93,6 +96,8 @@ Neighbours Search::run() {
   return result;
 }
 
+// Throws Timeout if the search is cancelled or past its deadline, and Stale if a table was
+// replaced.
 void Search::throw_if_stopped() const {
   if (cancelled_() || Clock::now() >= job_->deadline) {
     throw Timeout(
@@ -110,13 +115,15 @@ std::unique_lock<std::timed_mutex> Search::lock_searcher() const {
   std::unique_lock lock(engine_.search_mutex(), std::try_to_lock);
   while (!lock) {
     throw_if_stopped();
-    // By the system's clock, since ThreadSanitizer does not know the wait that uses the steady one.
+    // This uses the system clock, because ThreadSanitizer does not recognise the steady clock's
+    // wait.
     if (lock.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(5))) break;
   }
   return lock;
 }
 
-// Also with no op, the job gives the search its version.
+// Runs the job, which pins the version even if it has no op. Returns the memory that holds the
+// queries if they were read from a table.
 Memory Search::read_queries() {
   if (job_->ops.empty()) {
     engine_.run(*job_);
@@ -184,6 +191,7 @@ void Search::sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& ra
   hit_counts_ = sweep.counts;
 }
 
+// Appends one query's hits to the result, padded to k entries.
 void Search::add_hits(std::span<const Hit> hits, Neighbours& result) const {
   const bool strings = result.key_dtype == DType::kString;
   for (const Hit& hit : hits) {
@@ -211,12 +219,13 @@ void Search::reject_overflow(size_t query, const Hit& hit) const {
                         .position = query});
 }
 
-// The device does not have the strings, so here the host puts ties in the order of their text.
+// Searches a table with string keys. Ties are ordered by string, which the host must do because the
+// device does not have the strings.
 void Search::search_strings(size_t first, uint32_t count, Neighbours& result) {
   const uint32_t k = result.k;
   std::vector<std::vector<Hit>> lists(count);
-  std::vector<uint32_t>
-      unresolved;  // The queries whose last place may have ties that they have not seen.
+  // These are the queries for which more rows may tie with the kth hit than the sweep returned.
+  std::vector<uint32_t> unresolved;
   const auto sweep_queries = [&](uint32_t from, uint32_t to, uint32_t max_hits) {
     sweep(first + from, to - from, max_hits, whole_table());
     unresolved.clear();
@@ -246,6 +255,7 @@ void Search::search_strings(size_t first, uint32_t count, Neighbours& result) {
   }
 }
 
+// Sorts one query's hits by score and then by string, and appends the first k to the result.
 void Search::add_strings(NamedHits named, Neighbours& result) {
   const size_t k = result.k;
   std::ranges::sort(named, [](const auto& a, const auto& b) {
@@ -272,8 +282,9 @@ void Search::add_strings(NamedHits named, Neighbours& result) {
   }
 }
 
-// Fills `named` up to k. Equal queries, such as the zeros of unknown keys, share the work even if
-// they leave different keys out.
+// Fills `named` up to k hits with the alphabetically first rows that have this score. Identical
+// queries, such as the zero rows of unknown keys, share a cached answer even if they exclude
+// different keys.
 void Search::add_first_tied(size_t query, uint32_t score_bits, NamedHits& named) {
   const size_t k = request_.k, wanted = k + max_excluded_;
   const std::pair tie(score_bits, bytes_of_query(query));
@@ -300,8 +311,9 @@ std::string Search::bytes_of_query(size_t query) const {
   return bytes;
 }
 
-// Of all the rows that have this merit, left out or not, those whose text comes first, in its
-// order. A sweep of few enough places holds all of their ties.
+// Returns the first `wanted` rows in string order among all rows with this score, ignoring
+// exclusions. It sweeps the table in ranges, and narrows a range until one sweep can return all its
+// ties.
 Search::NamedHits Search::first_tied(size_t query, uint32_t score_bits, size_t wanted) {
   NamedHits first;
   const auto truncate = [&] {

@@ -1,4 +1,4 @@
-// A search for nearest neighbours, from its request to its result.
+// This file runs nearest-neighbour searches. search/validate.cpp validates their requests.
 #pragma once
 
 #include <map>
@@ -9,37 +9,41 @@
 
 namespace hotrows {
 
-// `k` keys and scores for each query, of which the first of its count are real.
+// `Neighbours` is the result of a search. It has `k` keys and scores for each query, of which the
+// first `counts[query]` are hits and the rest are padding.
 struct Neighbours {
   uint64_t version = 0;
   int64_t queries = 0, k = 0;
   DType key_dtype = DType::kInt64;
   std::vector<int64_t> keys;
-  StringList texts;  // Of the keys, if they are strings.
+  StringList texts;  // This replaces `keys` if the table has string keys.
   std::vector<float> scores;
   std::vector<int64_t> counts;
-  AdmissionControl::QueueSlot queue_slot;  // In the queue, to keep until the reply has left.
+  AdmissionControl::QueueSlot queue_slot;  // The caller keeps this until the reply has been sent.
 };
 
-// Asked every few milliseconds, on the search's thread. True ends it as the deadline would.
+// A search calls this function every few milliseconds on its own thread. If it returns true, the
+// search ends as it would at its deadline.
 using Cancelled = std::function<bool()>;
 
-// Blocks, and starts again if a table is replaced meanwhile.
+// Runs a search on the calling thread, and restarts it if one of its tables is replaced meanwhile.
 Neighbours search(Engine& engine, const SearchRequest& request, Clock::time_point deadline,
                   const Cancelled& cancelled);
 
-// A SearchReply.
+// Writes a SearchReply.
 void write_neighbours(const Neighbours& result, protobuf::Writer& out);
 
-// One try at a search. It runs on its caller's thread, so that the Executor's is free for lookups.
-// The Executor reads its queries, and then keeps writes back until it ends.
+// A `Search` is one attempt at a search. It runs on the caller's thread, which leaves the
+// Executor's thread free for lookups. The Executor only reads the queries, and then holds writes
+// back until the search ends.
 class Search {
  public:
-  // Checks the request, and takes a place in the queue. The queries' memory must outlive the run.
+  // Validates the request and takes a queue slot. The queries' memory must stay valid until `run`
+  // returns.
   Search(Engine& engine, SearchRequest request, Clock::time_point deadline,
          const Cancelled& cancelled);
 
-  // Once only. Throws Stale as a job does.
+  // Runs the search, and may be called only once. Throws Stale if a table is replaced meanwhile.
   Neighbours run();
 
  private:
@@ -52,7 +56,8 @@ class Search {
   void throw_if_stopped() const;
   std::unique_lock<std::timed_mutex> lock_searcher() const;
   Memory read_queries();
-  // The hits stay until the next sweep.
+  // Finds the best `k` rows in `range` for `count` queries, starting with query `first`. The
+  // results stay in `hits_` and `hit_counts_` until the next sweep.
   void sweep(size_t first, uint32_t count, uint32_t k, const ScanRange& range,
              bool excludes = true);
   void add_hits(std::span<const Hit> hits, Neighbours& result) const;
@@ -68,20 +73,24 @@ class Search {
   Engine& engine_;
   SearchRequest request_;
   const Cancelled& cancelled_;
-  std::vector<Executor::TableLease>
-      leases_;  // They outlast what holds the tables. The searched is last.
+  // The leases are declared first so that they outlive the members that own the tables. The last
+  // lease is for the searched table.
+  std::vector<Executor::TableLease> leases_;
   std::shared_ptr<Table> table_;
   std::unique_ptr<Job> job_;
   Ranking ranking_;
-  size_t query_count_ = 0;  // Of queries.
+  size_t query_count_ = 0;
   DType dtype_ = DType::kFloat32;
   const std::byte* queries_ = nullptr;
   bool queries_on_device_ = false;
-  std::vector<int64_t> excluded_;  // For strings, their hashes until `sort_exclusions`.
-  std::vector<uint32_t> offsets_;  // Empty if no query leaves a key out.
-  size_t max_excluded_ = 0;        // By one query.
+  // These are the keys that all queries exclude. String keys are held as hashes until
+  // `sort_exclusions`.
+  std::vector<int64_t> excluded_;
+  // This gives each query's start in `excluded_`, and is empty if no key is excluded.
+  std::vector<uint32_t> offsets_;
+  size_t max_excluded_ = 0;  // The most keys that any one query excludes.
   bool has_lock_ = false;
-  // What `first_tied` gave, by the merit and the query's bytes.
+  // This caches the results of `first_tied`, by score and by the query's bytes.
   std::map<std::pair<uint32_t, std::string>, NamedHits> resolved_ties_;
   Memory staging_;
   const Hit* hits_ = nullptr;

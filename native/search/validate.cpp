@@ -1,4 +1,4 @@
-// The check of a search's request.
+// This file validates a search request and prepares the lists of keys that its queries exclude.
 #include <utility>
 
 #include "base/errors.h"
@@ -11,7 +11,7 @@
 namespace hotrows {
 namespace {
 
-// Kernels number a table's places in tiles, with 32 bits.
+// Kernels divide a table into tiles and number the tiles with 32 bits, which limits its size.
 constexpr uint64_t kMaxRowsSearched = uint64_t{1} << 36;
 
 [[noreturn]] void reject_search_size(const char* what, double bytes, size_t limit) {
@@ -36,7 +36,8 @@ Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline
   const size_t limit = engine.limits().max_message_bytes;
   Request& reads = request_.reads;
   const uint64_t client = reads.client;
-  // The searched table is found as if by one more op, and so at the same moment as the queries'.
+  // A temporary op names the searched table, so that one atomic lookup finds both it and the table
+  // that supplies the queries.
   reads.ops.emplace_back().table = request_.table;
   std::vector<std::shared_ptr<Table>> tables;
   try {
@@ -108,7 +109,7 @@ void Search::check_queries() {
   query_count_ = shape.size() == 1 ? 1 : shape[0];
 }
 
-// Returns how many keys are left out, over all queries.
+// Returns the total number of keys that the queries exclude.
 size_t Search::check_exclusions() {
   auto& keys = request_.exclude;
   auto& lengths = request_.exclude_lengths;
@@ -117,7 +118,7 @@ size_t Search::check_exclusions() {
     throw InvalidRequest(concat("in exclude, the keys have shape ", format_shape(keys->shape),
                                 "; give a flat list of keys for each query, or a 2-D array"));
   }
-  // They are bags of ids, one for each query, and are checked as a pool's are.
+  // The exclusions are one bag of ids for each query, so they are validated as a pool op.
   OpRequest bags;
   bags.kind = OpKind::kPool;
   bags.pooled = lengths || keys->shape.size() > 1;

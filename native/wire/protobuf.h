@@ -1,4 +1,5 @@
-// Protobuf's wire format. libprotobuf would copy every tensor, and be a library to ship.
+// This file reads and writes protobuf's wire format. The engine avoids libprotobuf, which would
+// copy every tensor and would be another library to ship.
 #pragma once
 
 #include <bit>
@@ -23,7 +24,8 @@ enum class Type : uint8_t { kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5 
   throw InvalidRequest(std::string("malformed message: ") + why);
 }
 
-// Walks a message's fields. After `next`, call one getter, or `skip`.
+// A `Reader` iterates over the fields of a message. After `next`, call at most one getter. The
+// following `next` skips the field if it was not read.
 class Reader {
  public:
   explicit Reader(Bytes message) : rest_(message) {}
@@ -61,7 +63,7 @@ class Reader {
     return raw<uint64_t>();
   }
 
-  // A repeated number may come packed, or as a field for each value.
+  // These call `add` for each value of a repeated field, which may be packed or not.
   template <class Add>
   void each_varint(Add add) {
     if (type_ != Type::kBytes) return add(varint());
@@ -115,20 +117,22 @@ class Reader {
   bool unread_ = false;
 };
 
-// Bytes that a Writer left where they are. They belong after the first `at` that it wrote.
+// `ExternalBytes` is a large value that a Writer did not copy. In the message, it belongs at offset
+// `at` of the Writer's output.
 struct ExternalBytes {
   size_t at;
   Bytes bytes;
 };
 
-// Writes fields. Run once with nowhere to write to learn the size.
+// A `Writer` serialises fields into a buffer. Without a buffer it only counts bytes, so callers run
+// it twice: once to learn the size, and once to write.
 class Writer {
  public:
-  // With `externals`, large values are listed there, and not copied.
+  // If `externals` is given, large values are listed there instead of being copied.
   explicit Writer(std::byte* out = nullptr, std::vector<ExternalBytes>* externals = nullptr)
       : out_(out), externals_(externals) {}
   size_t size() const { return size_; }
-  // The size without the loans.
+  // Returns the number of bytes in the output buffer, which excludes external values.
   size_t written() const { return size_ - external_bytes_; }
 
   void varint(int field, uint64_t value) {
@@ -144,7 +148,8 @@ class Writer {
     message(field, [&] { copy(data, count); });
   }
   void string(int field, std::string_view value) { bytes(field, value.data(), value.size()); }
-  // Lengths always take five bytes, as the format allows, so they can be filled in afterwards.
+  // Writes a nested message. Its length is always padded to five bytes, which the format allows, so
+  // that it can be filled in after the body.
   template <class Body>
   void message(int field, Body body) {
     tag(field, Type::kBytes);
@@ -155,8 +160,8 @@ class Writer {
       out_[at + i] = static_cast<std::byte>(((size_ - start) >> 7 * i & 0x7f) | more);
     }
   }
-  // Fills an unused field, so that the data of the next `bytes` starts at a multiple of
-  // `alignment`.
+  // Writes padding into an unused field, so that the data of the next `bytes` field starts at a
+  // multiple of `alignment`.
   void pad(int field, size_t alignment) {
     message(field, [&] {
       while ((size_ + 1 + kLengthBytes) % alignment) put(0);
@@ -186,6 +191,7 @@ class Writer {
   size_t size_ = 0, external_bytes_ = 0;
 };
 
+// Returns the size of the message that `write` produces when it is called with a Writer.
 template <class Write>
 size_t encoded_size(Write write) {
   Writer counter;

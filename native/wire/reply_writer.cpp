@@ -20,7 +20,8 @@ void write_tensor(int number, const Output& tensor, Writer& out) {
     out.varint(kTensorDtype, static_cast<uint64_t>(tensor.dtype));
     for (int64_t extent : tensor.shape) out.varint(kTensorShape, extent);
     if (tensor.shape.empty()) out.varint(kTensorScalar, true);
-    out.pad(kTensorPadding, 64);  // So that a client can use the values where they arrive.
+    // The alignment lets a client use the values in its receive buffer without a copy.
+    out.pad(kTensorPadding, 64);
     out.bytes(kTensorData, tensor.data, tensor.bytes);
   });
 }
@@ -48,8 +49,8 @@ void write_reply(const Job& job, std::optional<uint64_t> stream_id, Writer& out)
   const auto body = [&] {
     for (size_t i = 0; !writes && i < job.ops.size(); ++i)
       out.message(kReadReplyResults, [&] { write_result(job.ops[i], out); });
-    out.fixed64(kReplyVersion,
-                job.version);  // Last, so that replies of one shape begin with the same bytes.
+    // The version comes last, so that all replies of one shape begin with the same bytes.
+    out.fixed64(kReplyVersion, job.version);
   };
   if (!stream_id) return body();
   out.varint(kStreamId, *stream_id);

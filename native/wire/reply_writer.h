@@ -1,4 +1,5 @@
-// The hot messages of proto/hotrows/v1/hotrows.proto, whose field numbers this follows.
+// This file serialises the replies that carry tensors, and errors, as the messages of
+// proto/hotrows/v1/hotrows.proto.
 #pragma once
 
 #include "base/errors.h"
@@ -7,20 +8,22 @@
 
 namespace hotrows {
 
+// An `Output` refers to an array in host memory that is to be written as a Tensor message.
 struct Output {
   DType dtype;
   std::span<const int64_t> shape;
   const void* data;
   size_t bytes;
 };
+// Writes a Tensor as the field with the given number.
 void write_tensor(int number, const Output& tensor, protobuf::Writer& out);
-// A ComputeReply.
+// Writes a ComputeReply.
 void write_outputs(uint64_t version, std::span<const Output> outputs, protobuf::Writer& out);
 
-// An Error message, without its `code`.
+// Writes an Error message, without its `code` field.
 void write_error(const Error& error, protobuf::Writer& out);
 
-// A job's ReadReply or WriteReply, inside a StreamReply if there is an id.
+// Writes a finished job's ReadReply or WriteReply, wrapped in a StreamReply if `stream_id` is set.
 void write_reply(const Job& job, std::optional<uint64_t> stream_id, protobuf::Writer& out);
 
 }  // namespace hotrows

@@ -20,6 +20,9 @@ Enum read_enum(Reader& in, Enum last, const char* what) {
   return static_cast<Enum>(value);
 }
 
+// A `RequestParser` parses the ops, inputs and tensors that the different requests share. One
+// parser serves one request, because it counts all of that request's listed ids against the size
+// limit.
 class RequestParser {
  public:
   RequestParser(size_t max_bytes, bool dense) : max_bytes_(max_bytes), dense_(dense) {}
@@ -42,7 +45,7 @@ class RequestParser {
     return std::move(*op);
   }
 
-  // An Input is a ReadOp with two more choices. Its read ops are added to `reads`.
+  // Parses an Input, which is a ReadOp, an array or a stack. Its read ops are appended to `reads`.
   Input input(Bytes message, Request& reads) {
     std::optional<Tensor> array;
     std::optional<Stacked> stacked;
@@ -71,7 +74,7 @@ class RequestParser {
   void tensor(Bytes message, std::optional<Tensor>& target, bool may_be_scalar = false) {
     Tensor& t = target ? *target : target.emplace();
     const auto add_axis = [&](uint64_t extent) {
-      // One too many is enough for the checker to refuse it.
+      // Keeping one axis too many is enough for validation to reject the shape.
       if (t.shape.size() <= kMaxAxes) t.shape.push_back(extent);
     };
     const auto add_int = [&](uint64_t value) {
@@ -104,7 +107,7 @@ class RequestParser {
     }
   }
 
-  // All kinds of op share their field numbers.
+  // Parses a Lookup, Pool, Put, Update or Delete, ignoring the fields that its kind does not have.
   void op_fields(Bytes message, OpRequest& op) {
     const bool put = op.kind == OpKind::kPut, update = op.kind == OpKind::kUpdate;
     for (Reader in(message); in.next();) {
@@ -140,7 +143,8 @@ class RequestParser {
     }
   }
 
-  // A byte on the wire can become eight.
+  // Counts a listed id against the size limit, because one byte on the wire can take eight in
+  // memory.
   void count_id() {
     if ((int_bytes_ += sizeof(int64_t)) > max_bytes_)
       reject_size("request", int_bytes_, max_bytes_);
@@ -207,7 +211,9 @@ ComputeRequest parse_compute(Bytes message, size_t max_bytes) {
   RequestParser parser(max_bytes, true);
   for (Reader in(message); in.next();) {
     if (in.field() == kComputeRequestOp) {
-      const std::string_view more = in.string();  // Messages merge by being joined.
+      // Concatenating two serialised messages merges them, as protobuf requires for a field that
+      // repeats.
+      const std::string_view more = in.string();
       if (request.op.size() + more.size() > kMaxOperatorBytes) {
         throw InvalidRequest("the op's name and attributes are over the limit of 64 KiB");
       }

@@ -1,6 +1,6 @@
-// Takes any bytes as what follows the key on a lane, and runs each request that they make.
-// It also takes them as a SearchRequest.
-// With HOTROWS_FUZZ_SEEDS naming a folder, first writes some valid inputs there.
+// This libFuzzer target treats its input as the bytes that follow the key on a lane, and runs each
+// request in them. It also parses and runs the input as a SearchRequest. If HOTROWS_FUZZ_SEEDS
+// names a folder, it first writes some valid inputs there.
 #include <fstream>
 
 #include "lanes/connection.h"
@@ -14,7 +14,7 @@ using lanes::RequestKind;
 
 constexpr size_t kLimit = 1 << 18;
 
-// Writes change them, so each input gets its own.
+// Creates fresh tables. It is called again after any input that has written to them.
 void make_tables(Engine& engine) {
   const Init init{.kind = InitKind::kUniform, .low = -1, .high = 1};
   const Optimizer adam{.kind = OptimizerKind::kAdam, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-8};
@@ -68,7 +68,8 @@ void run(Engine& engine, lanes::Frame frame) {
   }
   require(exchange.build_reply(), "no table was switched");
   require(!exchange.error() || exchange.error() != std::string("Error"), "an error has no name");
-  std::string reply;  // Copied, so that the sanitizer sees every byte that would be sent.
+  // The reply is copied so that the sanitizer checks every byte that would be sent.
+  std::string reply;
   for (const iovec& buffer : exchange.unsent()) {
     reply.append(static_cast<const char*>(buffer.iov_base), buffer.iov_len);
   }
@@ -105,7 +106,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string bytes(reinterpret_cast<const char*>(data), size),
       key = frame(RequestKind::kKey, "key");
   feed(engine, key + bytes);
-  // Again under a true head, or most changes of length would end at the frame.
+  // The body is also sent under a correct header. Otherwise most mutations that change its length
+  // would be stopped by the frame reader.
   if (size > sizeof(lanes::RequestHeader)) {
     const auto kind = static_cast<RequestKind>(data[offsetof(lanes::RequestHeader, kind)]);
     feed(engine, key + frame(kind, bytes.substr(sizeof(lanes::RequestHeader))));

@@ -1,6 +1,5 @@
-// Readers, writers and hostile clients on real lanes, beside searches, while tables are switched
-// and writes held.
-// Its argument is the seconds to run for.
+// This stress test runs readers, writers, misbehaving clients and searches at once on real lanes,
+// while tables are replaced under write barriers. Its argument is the number of seconds to run.
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -21,13 +20,14 @@ constexpr uint32_t kDim = 16, kRows = 4096;
 const std::string kKey = "the key", kGreeting = "hello\n";
 const TableSettings kDense{.dim = kDim, .num_rows = kRows, .init = {}, .optimizer = {.lr = 1}};
 
-// An abstract name, for clients or for workers.
+// Returns the abstract Unix socket address for clients or for workers.
 sockaddr_un address(bool for_workers) {
   sockaddr_un named{AF_UNIX, {}};
   snprintf(named.sun_path + 1, sizeof named.sun_path - 1, "hotrows-%d-%d", getpid(), for_workers);
   return named;
 }
 
+// A `Client` is a blocking connection to one lane.
 class Client {
  public:
   explicit Client(bool worker) {
@@ -46,7 +46,7 @@ class Client {
                       : 0);
     return bytes;
   }
-  // Nothing, if the lane has ended.
+  // Sends a request and returns its reply, or nothing if the lane was closed.
   std::optional<std::pair<lanes::ReplyHeader, std::string>> call(const std::string& bytes) {
     send(bytes);
     lanes::ReplyHeader header;
@@ -62,7 +62,7 @@ class Client {
   FileDescriptor socket_{socket(AF_UNIX, SOCK_STREAM, 0), "socket"};
 };
 
-// Some are many enough to be checked on another thread, and sent in many turns.
+// One list in a hundred is long enough to be validated on another thread and to need many sends.
 std::vector<int64_t> draw_ids(Random& random) {
   std::vector<int64_t> ids(random() % 100 ? 1 + random() % 200 : 150'000);
   for (int64_t& id : ids) id = random() % kRows;
@@ -72,7 +72,8 @@ std::vector<int64_t> draw_ids(Random& random) {
 std::atomic<bool> stopping{false}, draining{false};
 std::atomic<uint64_t> reads{0}, steps{0}, hostile_connections{0}, searches{0};
 
-// Each step adds 1 to all of "counts", so a read of it must find one value, and no old one.
+// Each update adds 1 to every value of "counts", so a read must return equal values that include
+// all acknowledged updates.
 void read_counts(Random& random, uint64_t client) {
   for (Client lane(false); !stopping; ++reads) {
     const uint64_t least = steps;
@@ -142,7 +143,7 @@ void churn_strings(Random& random, uint64_t client) {
   }
 }
 
-// All rows of "counts" are equal in any one version.
+// All rows of "counts" are equal at any one version, so every L2 distance between them must be 0.
 void search_tables(Engine& engine) {
   for (Random random(0); !stopping; ++searches) {
     const Neighbours found = search(engine, search_request("counts", {0, 9}, 1024, Metric::kL2));

@@ -1,4 +1,4 @@
-// An engine on the CPU backend, and messages for it.
+// This file has helpers that create tables and build serialised requests for the native tests.
 #pragma once
 
 #include <cstdio>
@@ -25,7 +25,7 @@ inline void add_table(Engine& engine, const std::string& name, const TableSettin
   engine.executor().switch_tables(engine.catalog(), changes, 0);
 }
 
-// Returns what `write` writes.
+// Returns the serialised message that `write` produces.
 template <class Write>
 std::string message(Write write) {
   std::string bytes(protobuf::encoded_size(write), 0);
@@ -34,7 +34,8 @@ std::string message(Write write) {
   return bytes;
 }
 
-// A ReadRequest or a WriteRequest of one op, which is that field of a ReadOp or a WriteOp.
+// Returns a ReadRequest or a WriteRequest with one op. `op` is its field number in ReadOp or
+// WriteOp.
 template <class Ids = std::vector<int64_t>>
 std::string request(int op, const std::string& table, const Ids& ids,
                     const std::vector<float>& values = {}, size_t alignment = 8) {
@@ -62,12 +63,13 @@ std::string request(int op, const std::string& table, const Ids& ids,
   });
 }
 
-// A SearchRequest whose queries are a lookup in the table itself.
+// Returns a SearchRequest whose queries are a lookup in the searched table.
 inline std::string search_request(const std::string& table, const std::vector<int64_t>& ids, int k,
                                   Metric metric) {
   std::string queries = request(kReadOpLookup, table, ids);
-  queries[0] =
-      kSearchRequestQueries << 3 | int(protobuf::Type::kBytes);  // An Input has a ReadOp's fields.
+  // Changing the tag turns the ReadOp into the `queries` field, because an Input has a ReadOp's
+  // fields.
+  queries[0] = kSearchRequestQueries << 3 | int(protobuf::Type::kBytes);
   return queries + message([&](protobuf::Writer& out) {
            out.string(kSearchRequestTable, table);
            out.varint(kSearchRequestK, k);

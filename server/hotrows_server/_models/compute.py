@@ -19,9 +19,9 @@ from hotrows_server.dense._array import Array, empty, import_array
 from hotrows_server.dense._backends import Backend, open_backend
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
 from hotrows_server.dense._dry_run import DryRunDevice, Limits
+from hotrows_server.dense._errors import with_prefix
 from hotrows_server.dense._layout import MAX_VALUES
 from hotrows_server.dense._onnx.overflow import run_checked
-from hotrows_server.dense._value_checks import with_prefix
 
 # An op cannot be stopped once it has started, so these limits keep it to a few seconds on a small
 # device. Each pair is the number of values read and written, and the number of multiply-adds.

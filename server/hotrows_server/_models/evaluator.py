@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32
 from hotrows._common.formatting import brief
-from hotrows_server._models.graph import Graph, Node, Port, error_context
+from hotrows_server._models.graph import Graph, Node, Port
 from hotrows_server._models.graph_ops import LINEAR, SHAPE_OPS
 from hotrows_server._models.host_eval import (
     Budget,
@@ -27,10 +27,10 @@ from hotrows_server._models.placement import Placement
 from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import ReduceOp
+from hotrows_server.dense._errors import DeferredCheck, deferred_checks, error_context, with_prefix
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._networks import windows
 from hotrows_server.dense._onnx.overflow import may_overflow, raise_on_overflow, run_checked
-from hotrows_server.dense._value_checks import DeferredCheck, deferred_checks, with_prefix
 
 # These bound the host's work for one set of shapes, as (values, bytes). The first budget is for
 # nodes that must run on the host. The second is for nodes that run there only to save kernels.

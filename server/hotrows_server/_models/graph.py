@@ -4,18 +4,14 @@ A value, which is an edge of the graph, is identified by an integer. Labels are 
 messages.
 """
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows import InvalidRequest
 from hotrows_server.dense._onnx import Op
-from hotrows_server.dense._value_checks import with_prefix
 
 
 class Port(NamedTuple):
@@ -45,15 +41,6 @@ class Node:
 
     def input(self, at: int) -> int | None:
         return self.inputs[at] if at < len(self.inputs) else None
-
-
-@contextlib.contextmanager
-def error_context(label: str) -> Iterator[None]:
-    """Prefix the message of any InvalidRequest that the block raises with `label`."""
-    try:
-        yield
-    except InvalidRequest as error:
-        raise with_prefix(f"{label}, ", error) from None
 
 
 @dataclass

@@ -12,6 +12,7 @@ from hotrows._common.dtypes import BOOL, FLOAT32, FLOAT_CODES, INT64
 from hotrows._common.errors import Reason
 from hotrows_server.dense import _layout
 from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp, View, as_numpy
+from hotrows_server.dense._errors import raise_if_any
 from hotrows_server.dense._operands import (
     as_dtype,
     constant,
@@ -23,7 +24,6 @@ from hotrows_server.dense._operands import (
 )
 from hotrows_server.dense._reductions import reduce
 from hotrows_server.dense._saved import before_write
-from hotrows_server.dense._value_checks import raise_if_any
 
 if TYPE_CHECKING:
     from hotrows_server.dense._array import Array

@@ -157,11 +157,9 @@ class Tensor(Operators):
         x, axes = self.data, _layout.axes(axis, self.ndim)
         y = x._reduce(op, axes, True)
         kept = _op_result(y, (self, _gradients.REDUCTIONS[op]), x=x, y=y, shape=x.shape, axes=axes)
-        return (
-            kept
-            if keepdims
-            else kept.reshape([n for at, n in enumerate(y.shape) if at not in axes])
-        )
+        if keepdims:
+            return kept
+        return kept.reshape([n for at, n in enumerate(y.shape) if at not in axes])
 
     def _in_place(self, other: Any) -> "Tensor":
         """Reject `+=` and the like on a leaf, which Python would rebind instead of updating."""

@@ -17,10 +17,10 @@ from hotrows._common.scalars import integer, number
 from hotrows_server.dense import _onnx
 from hotrows_server.dense._array import Array, array
 from hotrows_server.dense._backends import Backend
+from hotrows_server.dense._errors import error_context, with_prefix
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._networks import windows
 from hotrows_server.dense._operators import Operators
-from hotrows_server.dense._value_checks import with_prefix
 
 __all__ = [
     "AveragePool",
@@ -256,10 +256,8 @@ class Sequential:
         shape = _input_shape(layers)
         axes: Shape = (1,) * len(shape or ())  # The attributes depend only on the rank.
         for at, layer in enumerate(layers):
-            try:
+            with error_context(f"layer {at}"):
                 attributes = layer._attributes(axes)
-            except InvalidRequest as error:
-                raise with_prefix(f"layer {at}, ", error) from None
             weights = [each.numpy() for each in layer._weights if each is not None]
             steps.append(_export.LayerSpec(layer._op.name, weights, attributes))
             axes = (1, 1) if isinstance(layer, Flatten) else axes

@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES
 from hotrows._common.errors import Reason
-from hotrows_server._models.graph import Graph, Node, error_context
-from hotrows_server._models.graph_ops import CAST_CODES, LINEAR, LINEAR_GELU, LINEAR_RELU, SHAPE_OPS
+from hotrows_server._models import graph_ops
+from hotrows_server._models.graph import Graph, Node
+from hotrows_server._models.graph_ops import CAST_CODES, SHAPE_OPS
 from hotrows_server._models.host_eval import Budget, OverBudget
 from hotrows_server._models.load import gelu
 from hotrows_server._models.load.shape_inference import InferredShapes
+from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._onnx import OPS
 from hotrows_server.dense._onnx.generators import fill_value
 
@@ -181,11 +183,11 @@ class _Fuser:
         if node.input(2) is None and (add := self._consumer(node, "Add")):
             (other,) = set(add.reads) - {node.outputs[0]}
             if self._set_bias(node, other, rank):
-                fuse(LINEAR, add)
+                fuse(graph_ops.LINEAR, add)
         if relu := self._consumer(node, "Relu"):
-            fuse(LINEAR_RELU, relu)
+            fuse(graph_ops.LINEAR_RELU, relu)
         elif (act := self._consumer(node, "Gelu")) and act.attributes.get("approximate") == "tanh":
-            fuse(LINEAR_GELU, act)
+            fuse(graph_ops.LINEAR_GELU, act)
 
 
 def optimise(graph: Graph) -> None:

@@ -16,7 +16,7 @@ from hotrows._common.dtypes import BOOL, FLOAT32, dense_dtype
 from hotrows._common.errors import Reason
 from hotrows._common.formatting import brief
 from hotrows._wire.protocol import check_model_size
-from hotrows_server._models.graph import error_context
+from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._layout import compact_strides
 from hotrows_server.dense._onnx.arithmetic import ONNX_DTYPES
 from hotrows_server.dense._operands import overflowing_values

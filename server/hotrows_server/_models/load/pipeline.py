@@ -16,7 +16,7 @@ from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._dry_run import DryRunDevice, Limits
-from hotrows_server.dense._value_checks import with_prefix
+from hotrows_server.dense._errors import with_prefix
 
 _PROBE_LIMITS = Limits(1 << 30, 1 << 62, 1 << 62)
 _PROBE_EXTENTS = (2, 1, 840)

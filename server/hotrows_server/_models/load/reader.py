@@ -10,9 +10,10 @@ from onnx import AttributeProto, FunctionProto, NodeProto, ValueInfoProto
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows._common.formatting import brief
-from hotrows_server._models.graph import Graph, Node, Port, error_context
+from hotrows_server._models.graph import Graph, Node, Port
 from hotrows_server._models.graph_ops import SQUEEZE_IF, output_dtypes
 from hotrows_server._models.load import op_support, parsing
+from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._layout import compact_strides
 from hotrows_server.dense._onnx import OPS, Op
 
@@ -207,11 +208,8 @@ class _Reader:
             count = len(names) if op.name == "Split" else count
             if attributes.setdefault("num_outputs", count) != count:
                 raise InvalidRequest(f"{op.name} has {count} outputs, but num_outputs disagrees")
-        if (
-            op.name == "BatchNormalization"
-            and len(names) > 1
-            and not attributes.get("training_mode")
-        ):
+        training = attributes.get("training_mode")
+        if op.name == "BatchNormalization" and len(names) > 1 and not training:
             raise InvalidRequest(
                 "BatchNormalization gives one output without training_mode; export the model after "
                 "calling eval()"

@@ -13,9 +13,9 @@ from hotrows_server._models.graph import Port
 from hotrows_server._models.read_buffers import ReadShapes, stacked_shape
 from hotrows_server._native import Reads
 from hotrows_server.dense._array import Array
+from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._operands import inexact_integers, overflowing_values
-from hotrows_server.dense._value_checks import with_prefix
 
 _MAX_NAMED = 20
 
@@ -130,10 +130,8 @@ def bind(
     _check_names(ports, given)
     bindings = []
     for port in ports:
-        try:
+        with error_context(f"input {brief(port.name)}", ": "):
             bindings.append(_binding(port, given[port.name], shapes))
-        except InvalidRequest as error:
-            raise with_prefix(f"input {brief(port.name)}: ", error) from None
     bindings = _broadcast(bindings)
     for binding in bindings:
         _check_shape(binding)

@@ -25,7 +25,7 @@ from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import MapOp, View, as_numpy
 from hotrows_server.dense._dry_run import DryRunDevice
 from hotrows_server.dense._elementwise import run
-from hotrows_server.dense._value_checks import with_prefix
+from hotrows_server.dense._errors import with_prefix
 
 # This takes the bytes that a program needs on the device and on the host, and returns an arena for
 # each.
@@ -34,7 +34,7 @@ _MIN_EARLY_KERNELS = 3  # Fewer kernels than this are not worth a separate launc
 
 
 class Slow(Exception):
-    """`Slow` tells the caller that a run would block it, and must be repeated on another thread."""
+    """`Slow` tells the caller that a run would block, and must be made on another thread."""
 
 
 class _Trace(NamedTuple):

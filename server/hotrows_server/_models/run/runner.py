@@ -16,7 +16,7 @@ from hotrows_server._models.model import Model
 from hotrows_server._models.run.binding import check_fits
 from hotrows_server._models.run.program import Program, Slow
 from hotrows_server._native import Buffer, Reads, Stale
-from hotrows_server.dense._value_checks import with_prefix
+from hotrows_server.dense._errors import with_prefix
 
 # Clients choose the shapes, so the cache needs limits. The bytes are the programs' own constants,
 # without the shared arenas.
@@ -80,8 +80,10 @@ class Runner:
     ) -> tuple[dict[str, Any], int]:
         """Run a model, and return its outputs and the version that was read.
 
-        This raises Stale if the request must be validated and run again. With `if_quick`, it raises
-        Slow instead of waiting, compiling, or running a program that was slow last time.
+        This raises Stale if the request must be validated and run again.
+
+        With `if_quick`, a run that would wait, compile, or use a program that took too long last
+        time raises Slow instead.
         """
         seconds = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
         if seconds <= 0 or not self._lock.acquire(timeout=0 if if_quick else seconds):

@@ -22,11 +22,7 @@ class Backend:
     """
 
     def __init__(
-        self,
-        name: str,
-        kernels: Any,
-        gpu: int | None = None,
-        absent: dict[str, str] | None = None,
+        self, name: str, kernels: Any, gpu: int | None = None, absent: dict[str, str] | None = None
     ) -> None:
         self.name = name
         self.kernels: DenseDevice = kernels

@@ -8,10 +8,10 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import INT64
 from hotrows_server.dense import _layout, _take
 from hotrows_server.dense._array import Array, select
+from hotrows_server.dense._errors import raise_if_any
 from hotrows_server.dense._onnx.generators import iota
 from hotrows_server.dense._onnx.registry import Indices, op
 from hotrows_server.dense._operands import as_dtype
-from hotrows_server.dense._value_checks import raise_if_any
 
 
 def _checked_indices(x: Array, indices: Indices, extent: int) -> Array:

@@ -14,10 +14,10 @@ from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, largest
 from hotrows._common.errors import Reason
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends.kernel_args import ReduceOp
+from hotrows_server.dense._errors import error_context, raise_if_any
 from hotrows_server.dense._onnx.registry import Op
 from hotrows_server.dense._operands import as_dtype, is_float
 from hotrows_server.dense._reductions import reduce
-from hotrows_server.dense._value_checks import raise_if_any, with_prefix
 
 _CASTS = frozenset({"Cast", "CastLike"})
 # The results of these ops are bounded, or are no larger than their inputs.
@@ -75,12 +75,10 @@ def run_checked(op: Op, inputs: Sequence[Any], attributes: Mapping[str, Any]) ->
         wide = [as_dtype(each, FLOAT32) if _is_float_array(each) else each for each in inputs]
         wide_outputs = op.run(wide, attributes)
     masks = list(filter(_is_float_array, inputs)) if op.name in _APPLY_MASKS else []
-    try:
+    with error_context(op.name, ": "):
         for result, wide_result in zip(outputs, wide_outputs, strict=True):
             if may_overflow(op.name, result.dtype):
                 raise_on_overflow(result, wide_result, masks)
-    except InvalidRequest as error:
-        raise with_prefix(f"{op.name}: ", error) from None
     return outputs
 
 

@@ -24,8 +24,8 @@ from hotrows import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows_server._native import MAX_INPUTS
 from hotrows_server.dense._array import Array
+from hotrows_server.dense._errors import deferred_checks, with_prefix
 from hotrows_server.dense._layout import MAX_RANK
-from hotrows_server.dense._value_checks import deferred_checks, with_prefix
 
 HostInts = NewType("HostInts", NDArray[np.int64])
 HostArray = NewType("HostArray", NDArray[Any])

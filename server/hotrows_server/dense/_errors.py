@@ -1,6 +1,7 @@
-"""This module raises the errors that depend on an array's values, such as division by zero.
+"""This module raises the errors that depend on an array's values, and adds context to errors.
 
-The values are on the device, so a check either waits for the device or is deferred.
+The values are on the device, so a check for an error such as a division by zero either waits for
+the device or is deferred.
 """
 
 from __future__ import annotations
@@ -51,3 +52,12 @@ def with_prefix(prefix: str, error: InvalidRequest) -> InvalidRequest:
     """Return a copy of the error whose message has a prefix that says where it arose."""
     plain = error._as(InvalidRequest)  # Clients do not know the subclasses.
     return plain._with(f"{prefix}{error._problem}")
+
+
+@contextlib.contextmanager
+def error_context(label: str, separator: str = ", ") -> Iterator[None]:
+    """Prefix the message of any InvalidRequest that the block raises with `label`."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise with_prefix(label + separator, error) from None

@@ -13,6 +13,7 @@ import hotrows_server
 from hotrows import Lookup, Pool
 from hotrows._common.planning.plan import plan_read
 from hotrows_server._models.run import program, runner
+from hotrows_server._service import compute
 from hotrows_server.dense import nn
 from support import T, make, need_gpu, same_bits
 
@@ -101,7 +102,7 @@ def test_ragged_bags_are_one_shape_but_many_ids_are_no_quick_run(local, settings
     (compiled,) = cache._programs.values()
     compiled._last_seconds = 1e-4
     many = plan_read(Pool("T", [[1] * 1000]), np.asarray)
-    _, reads, _ = local._body._transport._checked([many], math.inf)
+    _, _, reads = compute._validate_arrays(local._body._transport.store, [many], math.inf)
     with pytest.raises(runner.Slow):
         cache.run("m", {"x": 0}, reads, math.inf, if_quick=True)
 

@@ -1,16 +1,12 @@
 """This module validates and runs the single ops of the `compute` call, for every transport."""
 
-import math
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hotrows import InvalidRequest, Timeout
-from hotrows._common.arrays import dense_values, to_host
-from hotrows._common.formatting import brief
+from hotrows._common.arrays import to_host
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models.read_buffers import ReadBuffers, addresses
 from hotrows_server._native import Engine, Reads
@@ -20,7 +16,6 @@ from hotrows_server.dense._backends import Backend, open_backend
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
 from hotrows_server.dense._dry_run import DryRunDevice, Limits
 from hotrows_server.dense._errors import with_prefix
-from hotrows_server.dense._layout import MAX_VALUES
 from hotrows_server.dense._onnx.overflow import run_checked
 
 # An op cannot be stopped once it has started, so these limits keep it to a few seconds on a small
@@ -152,13 +147,3 @@ def _on_backend(backend: Backend, values: Any) -> Array:
 def _is_alias(x: Array) -> bool:
     buffer = x._view[0]
     return bool(buffer.shared or buffer.nbytes > x.nbytes)
-
-
-def array_of(label: object, dtype: np.dtype[Any], shape: Sequence[int], data: Any) -> Any:
-    """Return a view of a message's bytes, whose length the engine has checked against the shape."""
-    what = f"the values of input {brief(label)}"
-    # NumPy cannot represent such a shape, even if an extent of 0 makes the array empty.
-    if math.prod(filter(None, shape)) > MAX_VALUES:
-        raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values")
-    values = np.frombuffer(data, dtype).reshape(shape)
-    return dense_values(what, values, to_host)

@@ -9,7 +9,7 @@ import pytest
 
 import hotrows
 from examples.local_server import LocalServer
-from hotrows._shards import survey
+from hotrows._shards import probing
 from hotrows_server._cli.reshard.copying import reshard
 from support import T, connect, make, rows_of
 from tls_support import make_certificates
@@ -20,7 +20,7 @@ class Service:
 
     def __init__(self, monkeypatch, stack):
         self.pods, self._port, self._stack = {}, 0, stack
-        monkeypatch.setattr(survey, "resolve", self._resolve)
+        monkeypatch.setattr(probing, "resolve", self._resolve)
 
     def _resolve(self, host, port):
         assert host == "localhost"

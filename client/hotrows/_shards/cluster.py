@@ -14,18 +14,16 @@ from hotrows._common.results import ReadResult, Release, Version, release
 from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows._shards import reads, scans, searches, switching, tables
-from hotrows._shards.changes import Changes
 from hotrows._shards.discovery import ShardDiscovery
 from hotrows._shards.failures import results_of
 from hotrows._shards.layouts import Layout, Layouts, Stale
 from hotrows._shards.loads import ShardedLoad
-from hotrows._shards.regrouping import NoShards, Regrouped
-from hotrows._shards.shard_client import ShardClient
+from hotrows._shards.shard_client import NoShards, Regrouped, ShardClient
 from hotrows._shards.writes import Unsettled, Writes
 from hotrows._transport import LoadCall, Transport, checked
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.remote import Remote
-from hotrows._transport.waiting import Waiting
+from hotrows._transport.waiting import Changes, Waiting
 from hotrows.v1 import hotrows_pb2 as pb
 
 _T = TypeVar("_T")

@@ -8,7 +8,7 @@ from hotrows._common.formatting import brief
 from hotrows._common.planning.plan import Plan
 from hotrows._common.results import Release, Version
 from hotrows._common.shard_rules import MAX_SHARDS
-from hotrows._shards.regrouping import NoShards, past_settling
+from hotrows._shards.shard_client import NoShards, past_settling
 from hotrows._tls import TLS
 from hotrows._transport import Transport
 from hotrows._transport.endpoint import Endpoint, checked_endpoint

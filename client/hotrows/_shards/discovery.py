@@ -6,10 +6,9 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from hotrows._common.errors import Denied, Error, InvalidRequest, Reason, Timeout, Unavailable
-from hotrows._shards import survey
-from hotrows._shards.regrouping import NoShards
-from hotrows._shards.shard_client import ShardClient
-from hotrows._shards.survey import Found
+from hotrows._shards import probing
+from hotrows._shards.probing import Found
+from hotrows._shards.shard_client import NoShards, ShardClient
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
 from hotrows._transport.waiting import Waiting
@@ -70,11 +69,11 @@ class ShardDiscovery(Waiting):
         resolved = None
         if len(self._endpoints) == 1:
             try:
-                resolved = await self.offload(survey.behind, self._endpoints[0])
+                resolved = await self.offload(probing.behind, self._endpoints[0])
             except Unavailable as error:
                 return [], [error], True
         endpoints = resolved or self._endpoints
-        answers = await self.at_once(survey.ask(e, self._blocking, deadline) for e in endpoints)
+        answers = await self.at_once(probing.ask(e, self._blocking, deadline) for e in endpoints)
         failures = [each for each in answers if isinstance(each, Error)]
         return [each for each in answers if isinstance(each, Found)], failures, bool(resolved)
 
@@ -87,7 +86,7 @@ class ShardDiscovery(Waiting):
         if not found:
             raise Unavailable(away)
         try:
-            shards = survey.whole_set(found, str(self))
+            shards = probing.whole_set(found, str(self))
         except InvalidRequest as error:
             if error.reason != Reason.SHARDS_MISSING or not (failures or by_dns):
                 raise
@@ -126,8 +125,8 @@ class ShardDiscovery(Waiting):
     async def _name(self, shards: list[Found], deadline: float) -> str:
         if not (blank := [each.endpoint for each in shards if not each.shard.cluster]):
             return shards[0].shard.cluster
-        name = survey.automatic_name(shards)
-        answers = await self.at_once(survey.ask(e, self._blocking, deadline, name) for e in blank)
+        name = probing.automatic_name(shards)
+        answers = await self.at_once(probing.ask(e, self._blocking, deadline, name) for e in blank)
         for answer in answers:
             # With the read token it is left to the first client that can write.
             if isinstance(answer, Error) and not isinstance(answer, Denied):
@@ -159,9 +158,9 @@ class ShardDiscovery(Waiting):
                 await member.move(*next(here, claims[0]))
             for each in found:
                 if member.stranger and each.endpoint.address == member.address:
-                    member.stranger = f"the server there is {survey.place_of(each.shard)}"
+                    member.stranger = f"the server there is {probing.place_of(each.shard)}"
                     if not each.shard.cluster:
-                        member.stranger += f"; if it is to take its place, {survey.NAME_THEM}"
+                        member.stranger += f"; if it is to take its place, {probing.NAME_THEM}"
         if not ours:
             with contextlib.suppress(Error):
                 self._whole_set(found, failures, by_dns)

@@ -13,8 +13,7 @@ from hotrows._common.errors import (
     Reason,
 )
 from hotrows._common.shard_rules import format_shards
-from hotrows._shards.regrouping import Regrouped
-from hotrows._shards.shard_client import ShardClient
+from hotrows._shards.shard_client import Regrouped, ShardClient
 
 _T = TypeVar("_T")
 

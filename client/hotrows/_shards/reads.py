@@ -9,9 +9,9 @@ from hotrows._common.planning.plan import Plan
 from hotrows._common.results import ReadResult
 from hotrows._shards.failures import failures_in, is_stale, named
 from hotrows._shards.layouts import Layout, Stale
+from hotrows._shards.prevalidation import are_sound
 from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.split import Split, split
-from hotrows._shards.suspects import are_sound
 from hotrows._wire.requests import encode_ops
 
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from hotrows._common.errors import Error, Unavailable
+from hotrows._common.errors import Error, OutcomeUnknown, Reason, Unavailable
 from hotrows._common.planning.plan import PUT, Plan
-from hotrows._shards.regrouping import Regrouped
+from hotrows._transport.connection import Channels
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc.channel import Channel, DuplexStream, Stream
-from hotrows._transport.grpc.channels import Channels
 from hotrows._transport.remote import Remote, request_for
 from hotrows._wire import requests
 from hotrows._wire.grpc_calls import CallFailed
@@ -136,3 +135,22 @@ class ShardClient(Remote):
         if self.stranger is not None:
             return Unavailable(f"{self} is unavailable: {self.stranger}", server=str(self))
         return super()._gave_up(cause, deadline)
+
+
+class Regrouped(Error):
+    """Other servers have taken the place of the shards, as after a reshard."""
+
+
+class NoShards(Regrouped):
+    """The name leads to a server with whole tables."""
+
+
+def past_settling(write_id: str) -> OutcomeUnknown:
+    error = OutcomeUnknown(
+        "this write was sent to servers that others have since taken the place of, as after a "
+        "reshard, so nothing tells what became of it",
+        advice="it was not sent again",
+        reason=Reason.WRITE_FORGOTTEN,
+    )
+    error.write_id = write_id
+    return error

@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 from hotrows._common.errors import Conflict, Error, NotFound, OutcomeUnknown, Overloaded, Reason
 from hotrows._common.planning.plan import LOOKUP, POOL, UPDATE, Plan
 from hotrows._shards import reads
-from hotrows._shards.changes import Changes
 from hotrows._shards.failures import failures_in, is_stale, named, partly_made
 from hotrows._shards.layouts import Layout, Layouts, Stale, is_gone, whole
-from hotrows._shards.regrouping import past_settling
-from hotrows._shards.shard_client import ShardClient
+from hotrows._shards.prevalidation import are_sound
+from hotrows._shards.shard_client import ShardClient, past_settling
 from hotrows._shards.split import SplitBags, split
-from hotrows._shards.suspects import are_sound
+from hotrows._transport.waiting import Changes
 from hotrows._wire.protocol import is_named, new_write_id
 from hotrows._wire.requests import encode_ops
 from hotrows.v1 import hotrows_pb2 as pb

@@ -1,6 +1,7 @@
 """The transport to a server: what each kind of request sends, and makes of its reply."""
 
 import functools
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -13,17 +14,16 @@ from hotrows._common.planning.plan import Plan
 from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._common.results import ReadResult, Version
 from hotrows._transport import LoadCall, Transport
-from hotrows._transport.caller import Caller
+from hotrows._transport.connection import Caller
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc.channel import Channel, DuplexStream, Stream
 from hotrows._transport.lanes.pool import LanePool
 from hotrows._transport.load_call import RemoteLoad
-from hotrows._transport.unacknowledged_writes import UnacknowledgedWrites
 from hotrows._wire import replies, requests
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.protocol import FRAMING_BYTES, new_write_id
-from hotrows._wire.requests import FirstAttempt
-from hotrows._wire.searches import decode_search, encode_search
+from hotrows._wire.replies import decode_search
+from hotrows._wire.requests import FirstAttempt, encode_search
 from hotrows.v1 import hotrows_pb2 as pb
 
 _SETTLE = 0.25  # Seconds that `wait_ready` gives a lane to open.
@@ -268,3 +268,27 @@ class Remote(Caller, Transport):
             return stream
 
         return RemoteLoad(await self._attempt(send, None, reach_by, reach_by), self._address)
+
+
+_MOST = 4096
+
+
+class UnacknowledgedWrites:
+    """By write id, so that a caller's own retry is as safe as the SDK's."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, FirstAttempt] = {}
+        self._changing = threading.Lock()
+
+    def get(self, write_id: str) -> FirstAttempt | None:
+        return self._open.get(write_id)
+
+    def set(self, write_id: str, doubt: FirstAttempt | None) -> None:
+        if doubt is None and write_id not in self._open:
+            return
+        with self._changing:
+            self._open.pop(write_id, None)
+            if doubt is not None:
+                self._open[write_id] = doubt
+            if len(self._open) > _MOST:
+                del self._open[next(iter(self._open))]

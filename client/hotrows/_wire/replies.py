@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common.chunks import Chunk, ScanHeader
-from hotrows._common.dtypes import DENSE, FLOATS, INT64, UINT64
+from hotrows._common.dtypes import DENSE, DTYPES, FLOATS, INT64, UINT64
 from hotrows._common.errors import Error
 from hotrows._common.planning.output_array import check_out_shape
 from hotrows._common.planning.plan import LOOKUP, Plan, row_axes
+from hotrows._common.planning.search import SearchResult
 from hotrows._common.results import ReadResult
 from hotrows._common.settings import Settings
 from hotrows._wire.error_codec import parse_error
@@ -195,3 +196,18 @@ def decode_piece(message: bytes) -> tuple[ScanHeader | None, Chunk]:
         keys = np.frombuffer(reply.keys.data, UINT64 if unsigned else INT64)
     state = _rows(reply.state) if reply.HasField("state") else None
     return head, Chunk(keys, _rows(reply.rows), state)
+
+
+def _array(tensor: pb.Tensor) -> NDArray[Any]:
+    if tensor.dtype == pb.DTYPE_STRING:
+        flat = np.array(list(tensor.strings), object)
+    else:
+        flat = np.frombuffer(tensor.data, DTYPES[tensor.dtype]).copy()
+    return flat.reshape(tuple(tensor.shape))
+
+
+def decode_search(message: bytes) -> SearchResult:
+    reply = pb.SearchReply.FromString(message)
+    return SearchResult(
+        _array(reply.keys), _array(reply.scores), _array(reply.counts), reply.version
+    )

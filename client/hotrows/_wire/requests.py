@@ -7,7 +7,7 @@ import functools
 import math
 import struct
 import time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from hotrows._common.dtypes import CODES
 from hotrows._common.planning.compute import Input
 from hotrows._common.planning.plan import DELETE, LOOKUP, POOL, PUT, UPDATE, Plan
+from hotrows._common.planning.search import SearchPlan
 from hotrows._common.strings import Strings
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -225,3 +226,20 @@ def encode_request(field: int, body: Parts, size: int, timeout: float) -> bytes:
 def encode_run_reply(number: int, reply: bytes) -> bytes:
     """Return a StreamReply, for the server."""
     return b"".join([b"\x08", _varint(number), _head(5, len(reply)), reply])
+
+
+def _fill(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:
+    tensor.shape.extend(values.shape)
+    if isinstance(values, Strings):
+        tensor.MergeFromString(values.fields)
+    else:
+        tensor.dtype, tensor.data = cast("pb.DType", CODES[values.dtype]), values.tobytes()
+
+
+def encode_search(plan: SearchPlan) -> Parts:
+    request = pb.SearchRequest(table=plan.table, k=plan.k, metric=cast("pb.Metric", plan.metric))
+    request.stamp = plan.stamp
+    _fill(request.exclude, plan.exclude)
+    if plan.lengths is not None:
+        _fill(request.exclude_lengths, plan.lengths)
+    return [request.SerializeToString(), *encode_input(plan.queries)]

@@ -13,11 +13,10 @@ from hotrows._common.errors import Error, Unavailable
 from hotrows._common.planning.plan import Plan
 from hotrows._common.results import ReadResult
 from hotrows._transport.endpoint import Endpoint
-from hotrows._transport.lanes import rows
 from hotrows._transport.lanes.connecting import dial, lane_host
 from hotrows._wire.grpc_calls import time_left
 from hotrows._wire.lane_frames import ROWS, LaneOffer, NoLane, request_head
-from hotrows._wire.lane_socket import AsyncioLane, BlockingLane, Expired, Lane, Steps
+from hotrows._wire.lane_socket import AsyncioLane, BlockingLane, Expired, Lane, Steps, read_rows
 from hotrows._wire.requests import Parts
 
 CLOSED = "its connection is closed"
@@ -90,7 +89,7 @@ class LanePool(ABC):
             lane = freed
         head = request_head(size, ROWS, self._client, deadline - time.monotonic())
         return await self.finish(
-            lane, rows.read(lane.socket, b"".join([head, *ops]), plans), deadline
+            lane, read_rows(lane.socket, b"".join([head, *ops]), plans), deadline
         )
 
     def start(self, ops: Parts, size: int, plans: list[Plan], deadline: float) -> Started | None:
@@ -102,7 +101,7 @@ class LanePool(ABC):
         except IndexError:
             return None
         head = request_head(size, ROWS, self._client, deadline - time.monotonic())
-        steps = rows.read(lane.socket, b"".join([head, *ops]), plans)
+        steps = read_rows(lane.socket, b"".join([head, *ops]), plans)
         try:
             next(steps)
         except BaseException as error:

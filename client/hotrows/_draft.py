@@ -20,7 +20,7 @@ from hotrows._files import load_messages
 from hotrows._files.load_options import LoadOptions, Wanted, given, read_options, summary, wanted
 from hotrows._files.progress import Progress
 from hotrows._files.source import Source
-from hotrows._transport import LoadCall, checked
+from hotrows._transport import LoadCall, raise_if_error
 from hotrows.v1 import hotrows_pb2 as pb
 
 if TYPE_CHECKING:
@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("hotrows")
 
-_WINDOW = 4  # Messages sent and not yet answered, so that reading, sending and filling overlap.
+_MAX_UNANSWERED = (
+    4  # Messages sent and not yet answered, so that reading, sending and filling overlap.
+)
 
 
 def _deadline(timeout: float | None) -> float:
@@ -44,7 +46,7 @@ class Draft:
         self._deadline = _deadline(timeout)
         self._call: LoadCall | None = None
         self._entered = self._open = False
-        self._turn = self._transport.lock()
+        self._lock = self._transport.lock()
         self._unfinished: set[str] = set()  # As messages name them.
         self._look_at = ""  # What would show whether a load that is no release has applied.
         self._unanswered: deque[range] = deque()  # The rows of each such request.
@@ -63,7 +65,7 @@ class Draft:
         self._end = weakref.finalize(self, self._call.close)
         try:
             if self._release is not None:
-                await self._ask(pb.LoadRequest(release=self._release), self._deadline)
+                await self._request(pb.LoadRequest(release=self._release), self._deadline)
         except BaseException:
             self._end()
             raise
@@ -74,7 +76,7 @@ class Draft:
         try:
             if kind is None:
                 await self._transport.offload(bool)  # Lets loads that were made into tasks start.
-                async with self._turn:
+                async with self._lock:
                     await self._commit()
         finally:
             self._abandon()
@@ -151,9 +153,9 @@ class Draft:
             begin = pb.LoadRequest.BeginModel(
                 model=name, size=len(data), dtype=code, replace=replace
             )
-            await self._ask(pb.LoadRequest(begin_model=begin), deadline)
+            await self._request(pb.LoadRequest(begin_model=begin), deadline)
             await self._upload(data, deadline)
-            await self._ask(pb.LoadRequest(end={}), deadline)
+            await self._request(pb.LoadRequest(end={}), deadline)
 
     @contextlib.asynccontextmanager
     async def _loading(self, kind: str, name: str, timeout: float | None) -> AsyncIterator[float]:
@@ -161,7 +163,7 @@ class Draft:
         self._unfinished.add(what := f"{kind} {name!r}")
         self._look_at = f"the {kind}"
         deadline = min(self._deadline, _deadline(timeout))
-        async with self._turn:
+        async with self._lock:
             if not self._open:
                 raise InvalidRequest(
                     "this draft is not open: use it inside `with db.publish(...) as draft`, and "
@@ -171,14 +173,14 @@ class Draft:
             try:
                 yield deadline
             except Exception:
-                await self._give_up(deadline)
+                await self._discard_load(deadline)
                 raise
             except BaseException:
                 self._abandon()
                 raise
             self._unfinished.remove(what)
 
-    async def _give_up(self, deadline: float) -> None:
+    async def _discard_load(self, deadline: float) -> None:
         """Free what was being loaded, and keep the draft if the call still works."""
         try:
             await self._send(pb.LoadRequest(discard={}), range(0), deadline)
@@ -208,10 +210,10 @@ class Draft:
             steps=table.steps,
             state=table.state,
         )
-        await self._ask(pb.LoadRequest(begin=begin), deadline)
+        await self._request(pb.LoadRequest(begin=begin), deadline)
         with Progress(described, total, chosen.get("progress")) as progress:
             await self._stream(name, source, table, chosen.get("duplicates"), progress, deadline)
-            await self._ask(pb.LoadRequest(end={}), deadline)
+            await self._request(pb.LoadRequest(end={}), deadline)
         return source
 
     async def _stream(
@@ -219,7 +221,7 @@ class Draft:
         name: str,
         source: Source,
         table: Wanted,
-        policy: str | None,
+        duplicates: str | None,
         progress: Progress,
         deadline: float,
     ) -> None:
@@ -228,7 +230,7 @@ class Draft:
         messages = load_messages.messages(source, table, self._call.max_message_bytes)
         sent, more, repeats, first = 0, True, 0, ""
         while more or self._unanswered:
-            if more and len(self._unanswered) < _WINDOW:
+            if more and len(self._unanswered) < _MAX_UNANSWERED:
                 if message := await offload(next, messages, None):
                     await self._send(
                         message, range(sent, sent := sent + len(message.rows)), deadline
@@ -237,12 +239,12 @@ class Draft:
                 continue
             span = self._unanswered[0]
             try:
-                reply = checked(await self._receive(deadline))
+                reply = raise_if_error(await self._receive(deadline))
             except InvalidRequest as error:
                 raise await offload(load_messages.located, error, source, span.start) from None
             if reply.repeats and not repeats:
                 first, row = await offload(load_messages.duplicate, source, span.start, span.stop)
-                if policy != "last":
+                if duplicates != "last":
                     raise InvalidRequest(
                         first,
                         advice="pass duplicates='last' to keep the last of each",
@@ -258,11 +260,11 @@ class Draft:
         assert self._call is not None
         size = min(self._call.max_message_bytes, load_messages.MESSAGE_BYTES)
         for at in range(0, len(data), size):
-            if len(self._unanswered) == _WINDOW:
-                checked(await self._receive(deadline))
+            if len(self._unanswered) == _MAX_UNANSWERED:
+                raise_if_error(await self._receive(deadline))
             await self._send(pb.LoadRequest(model_data=data[at : at + size]), range(0), deadline)
         while self._unanswered:
-            checked(await self._receive(deadline))
+            raise_if_error(await self._receive(deadline))
 
     async def _send(self, step: pb.LoadRequest | LoadRows, span: range, deadline: float) -> None:
         assert self._call is not None
@@ -276,9 +278,9 @@ class Draft:
         self._unanswered.popleft()
         return await self._call.receive(deadline)
 
-    async def _ask(self, step: pb.LoadRequest, deadline: float) -> pb.LoadReply:
+    async def _request(self, step: pb.LoadRequest, deadline: float) -> pb.LoadReply:
         await self._send(step, range(0), deadline)
-        return checked(await self._receive(deadline))
+        return raise_if_error(await self._receive(deadline))
 
     def __repr__(self) -> str:
         return f"<hotrows draft of release {self._release!r} of {self._transport}>"

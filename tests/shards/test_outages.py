@@ -14,7 +14,7 @@ import hotrows
 from examples.local_server import LocalShards
 from hotrows import SGD, NotFound, OutcomeUnknown, Unavailable, Update
 from hotrows._shards import scans
-from hotrows._shards.layouts import Layouts
+from hotrows._shards.layouts import LayoutCache
 from hotrows._wire.grpc_calls import CallFailed
 from support import HoldableServer, T, connect, make, metric, rows_of, until
 
@@ -254,7 +254,7 @@ def test_a_create_that_races_a_drop_leaves_a_whole_table_or_none(
             with alone(shards.address[index]) as one:
                 one.drop_table("T")
 
-    async def look_during_the_drop(*arguments, look=Layouts.parts):
+    async def look_during_the_drop(*arguments, look=LayoutCache.parts):
         if looks:
             finish_the_drop()
         looks.append(await look(*arguments))
@@ -269,7 +269,7 @@ def test_a_create_that_races_a_drop_leaves_a_whole_table_or_none(
 
     looks, remaining = [], {0, 1, 2} - set(dropped_first)
     split.create_table("T", dim=2, num_rows=4)
-    monkeypatch.setattr(Layouts, "parts", look_during_the_drop)
+    monkeypatch.setattr(LayoutCache, "parts", look_during_the_drop)
     table = split.create_table("T", dim=2, num_rows=4, exist_ok=True)
     finish_the_drop()
     counts = [len(status.tables) for status in split._shard_statuses().values()]

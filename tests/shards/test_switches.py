@@ -38,12 +38,12 @@ def staged(shards):
 def cut_short(monkeypatch):
     """Returns a publish whose client is lost once shard 0 has switched."""
 
-    async def lost(member, *_):
-        raise Unavailable(f"{member} is out of reach")
+    async def lost(client, *_):
+        raise Unavailable(f"{client} is out of reach")
 
     def run(db, value):
         with monkeypatch.context() as patch, pytest.raises(OutcomeUnknown) as caught:
-            patch.setattr(switching, "follow", lost)
+            patch.setattr(switching, "finish_switches", lost)
             publish(db, value)
         return caught.value
 
@@ -130,7 +130,7 @@ def test_a_switch_that_shard_0_never_made_is_dropped(shards, split, monkeypatch)
 
     publish(split, 1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loads.ShardedLoad, "_decide", die)
+        patch.setattr(loads.ShardedLoad, "_commit_on_leader", die)
         publish(split, 2)
     dropped = metric(shards.servers[2], "hotrows_switches_total", outcome="dropped")
     until(lambda: not state_of(shards.address[0]).staged)

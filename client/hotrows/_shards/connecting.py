@@ -8,7 +8,7 @@ from hotrows._common.formatting import brief
 from hotrows._common.planning.plan import Plan
 from hotrows._common.results import Release, Version
 from hotrows._common.shard_rules import MAX_SHARDS
-from hotrows._shards.shard_client import NoShards, past_settling
+from hotrows._shards.shard_client import NotSharded, write_predates_reshard
 from hotrows._tls import TLS
 from hotrows._transport import Transport
 from hotrows._transport.endpoint import Endpoint, checked_endpoint
@@ -17,17 +17,19 @@ from hotrows._wire.protocol import SHARDS_HEADER
 
 if TYPE_CHECKING:
     from hotrows._shards.cluster import Cluster
-    from hotrows._shards.writes import Unsettled
+    from hotrows._shards.writes import IncompleteWrites
 
 
 class _IsShard(Error):
     pass
 
 
-def _cluster_of(endpoints: list[Endpoint], blocking: bool, unsettled: "Unsettled") -> "Cluster":
+def _cluster_of(
+    endpoints: list[Endpoint], blocking: bool, incomplete: "IncompleteWrites"
+) -> "Cluster":
     from hotrows._shards.cluster import Cluster  # Here, so that `import hotrows` is quick.
 
-    return Cluster(endpoints, blocking, unsettled)
+    return Cluster(endpoints, blocking, incomplete)
 
 
 def _either_way(method: Callable[..., Awaitable[Any]]) -> Any:
@@ -37,7 +39,7 @@ def _either_way(method: Callable[..., Awaitable[Any]]) -> Any:
                 if self._cluster is None:
                     return await method(self, *args)
                 return await getattr(self._cluster, method.__name__)(*args)
-            except (_IsShard, NoShards) as news:
+            except (_IsShard, NotSharded) as news:
                 self._turn_to(news)
 
     return call
@@ -49,7 +51,7 @@ class OneAddress(Remote):
     def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
         super().__init__(endpoint, blocking)
         self._cluster: Cluster | None = None
-        self._unsettled: Unsettled = {}
+        self._incomplete: IncompleteWrites = {}
 
     read = _either_way(Remote.read)
     search = _either_way(Remote.search)
@@ -68,14 +70,14 @@ class OneAddress(Remote):
             cluster = self._cluster
             # Neither side of a reshard knows the ids of the other's writes.
             if write_id and (
-                self._doubts.get(write_id) if cluster else write_id in self._unsettled
+                self._unacknowledged.get(write_id) if cluster else write_id in self._incomplete
             ):
-                raise past_settling(write_id)
+                raise write_predates_reshard(write_id)
             try:
                 if cluster is None:
                     return await super().write(plans, write_id, deadline)
                 return await cluster.write(plans, write_id, deadline)
-            except (_IsShard, NoShards) as news:
+            except (_IsShard, NotSharded) as news:
                 self._turn_to(news)
 
     async def releases(self, deadline: float) -> list[Release]:
@@ -85,10 +87,10 @@ class OneAddress(Remote):
         return await self._cluster.releases(deadline)
 
     def _turn_to(self, news: Error) -> None:
-        if isinstance(news, NoShards):
+        if isinstance(news, NotSharded):
             self._cluster = None
         elif self._cluster is None:
-            self._cluster = _cluster_of([self._endpoint], self._blocking, self._unsettled)
+            self._cluster = _cluster_of([self._endpoint], self._blocking, self._incomplete)
 
     def describe(self) -> str:
         return super().describe() if self._cluster is None else self._cluster.describe()

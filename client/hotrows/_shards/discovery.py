@@ -7,77 +7,79 @@ from collections.abc import Iterator, Sequence
 
 from hotrows._common.errors import Denied, Error, InvalidRequest, Reason, Timeout, Unavailable
 from hotrows._shards import probing
-from hotrows._shards.probing import Found
-from hotrows._shards.shard_client import NoShards, ShardClient
+from hotrows._shards.probing import Probe
+from hotrows._shards.shard_client import NotSharded, ShardClient
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
-from hotrows._transport.waiting import Waiting
+from hotrows._transport.waiting import Waiter
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-_SEEK_EVERY = 0.5  # Seconds, while a shard is away.
+_RELOCATE_EVERY = 0.5  # Seconds, while a shard is away.
 
 
-class ShardDiscovery(Waiting):
+class ShardDiscovery(Waiter):
     def __init__(self, endpoints: Sequence[Endpoint], blocking: bool) -> None:
         """One endpoint is a name for all the shards."""
         self._endpoints, self._blocking = endpoints, blocking
-        self.members: list[ShardClient] = []
+        self.clients: list[ShardClient] = []
         self._cluster = ""
-        self._surveying: dict[int, object] = {}  # By process.
-        self._seek_at = 0.0
-        self._trouble: Error | None = None
+        self._probing: dict[int, object] = {}  # By process.
+        self._relocate_at = 0.0
+        self._last_error: Error | None = None
         self._closed = False
 
     def __str__(self) -> str:
         return ",".join(sorted(endpoint.address for endpoint in self._endpoints))
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[bool]:
+    def _try_lock(self) -> Iterator[bool]:
         """Yield whether no other survey is running. No lock suits threads, loops and forks."""
         pid, token = forks.pid, object()
-        mine = self._surveying.setdefault(pid, token) is token
+        acquired = self._probing.setdefault(pid, token) is token
         try:
-            yield mine
+            yield acquired
         finally:
-            if mine:
-                del self._surveying[pid]
+            if acquired:
+                del self._probing[pid]
 
     async def find(self, deadline: float) -> list[ShardClient]:
         pause = _FIRST_PAUSE
-        while not self.members:
+        while not self.clients:
             if self._closed:
                 raise Unavailable("this client is closed; connect again")
             if time.monotonic() >= deadline:
                 raise self._gave_up()
-            with self._turn() as mine:
-                if mine and not self.members:
-                    await self._survey(deadline)
-            if not self.members:
+            with self._try_lock() as acquired:
+                if acquired and not self.clients:
+                    await self._discover(deadline)
+            if not self.clients:
                 await self.sleep(max(0.0, min(pause, deadline - time.monotonic())))
-                pause = min(2 * pause, _LONGEST_PAUSE) if mine else pause
-        return self.members
+                pause = min(2 * pause, _LONGEST_PAUSE) if acquired else pause
+        return self.clients
 
     def _gave_up(self) -> Error:
-        if self._trouble is None:
+        if self._last_error is None:
             return Timeout(f"{self} did not answer in time, and nothing changed")
-        if isinstance(self._trouble, Unavailable):
-            return self._trouble._with()
-        return Unavailable(str(self._trouble))
+        if isinstance(self._last_error, Unavailable):
+            return self._last_error._with()
+        return Unavailable(str(self._last_error))
 
-    async def _ask_all(self, deadline: float) -> tuple[list[Found], list[Error], bool]:
+    async def _probe_all(self, deadline: float) -> tuple[list[Probe], list[Error], bool]:
         """Return the answers, the failures, and whether DNS gave the addresses."""
         resolved = None
         if len(self._endpoints) == 1:
             try:
-                resolved = await self.offload(probing.behind, self._endpoints[0])
+                resolved = await self.offload(probing.resolve_endpoints, self._endpoints[0])
             except Unavailable as error:
                 return [], [error], True
         endpoints = resolved or self._endpoints
-        answers = await self.at_once(probing.ask(e, self._blocking, deadline) for e in endpoints)
+        answers = await self.gather(probing.probe(e, self._blocking, deadline) for e in endpoints)
         failures = [each for each in answers if isinstance(each, Error)]
-        return [each for each in answers if isinstance(each, Found)], failures, bool(resolved)
+        return [each for each in answers if isinstance(each, Probe)], failures, bool(resolved)
 
-    def _whole_set(self, found: list[Found], failures: list[Error], by_dns: bool) -> list[Found]:
+    def _complete_cluster(
+        self, found: list[Probe], failures: list[Error], by_dns: bool
+    ) -> list[Probe]:
         """Raises Unavailable if waiting may help."""
         for failure in failures:
             if not isinstance(failure, Unavailable | Timeout):
@@ -86,7 +88,7 @@ class ShardDiscovery(Waiting):
         if not found:
             raise Unavailable(away)
         try:
-            shards = probing.whole_set(found, str(self))
+            shards = probing.complete_cluster(found, str(self))
         except InvalidRequest as error:
             if error.reason != Reason.SHARDS_MISSING or not (failures or by_dns):
                 raise
@@ -102,76 +104,78 @@ class ShardDiscovery(Waiting):
             raise InvalidRequest(f"two of the addresses {self} lead to the same server")
         return shards
 
-    async def _survey(self, deadline: float) -> None:
+    async def _discover(self, deadline: float) -> None:
         try:
-            shards = self._whole_set(*await self._ask_all(deadline))
+            shards = self._complete_cluster(*await self._probe_all(deadline))
             if len(shards) == 1:
-                raise NoShards(f"{self} is now a server with whole tables; try again")
-            cluster = await self._name(shards, deadline)
+                raise NotSharded(f"{self} is now a server with whole tables; try again")
+            cluster = await self._name_cluster(shards, deadline)
         except (Unavailable, Timeout) as error:
             # A survey that the deadline cut short knows less than the one before.
-            if self._trouble is None or time.monotonic() < deadline:
-                self._trouble = error
+            if self._last_error is None or time.monotonic() < deadline:
+                self._last_error = error
             return
-        roster = weakref.proxy(self)  # So that a client that is dropped closes at once.
+        discovery = weakref.proxy(self)  # So that a client that is dropped closes at once.
 
-        async def seek(member: ShardClient, deadline: float) -> None:
-            await roster._seek(member, deadline)
+        async def seek(client: ShardClient, deadline: float) -> None:
+            await discovery._relocate_if_due(client, deadline)
 
         if not self._closed:
-            self._cluster, self._trouble = cluster, None
-            self.members = [ShardClient(e, self._blocking, shard, seek) for e, shard in shards]
+            self._cluster, self._last_error = cluster, None
+            self.clients = [ShardClient(e, self._blocking, shard, seek) for e, shard in shards]
 
-    async def _name(self, shards: list[Found], deadline: float) -> str:
-        if not (blank := [each.endpoint for each in shards if not each.shard.cluster]):
+    async def _name_cluster(self, shards: list[Probe], deadline: float) -> str:
+        if not (unnamed := [each.endpoint for each in shards if not each.shard.cluster]):
             return shards[0].shard.cluster
         name = probing.automatic_name(shards)
-        answers = await self.at_once(probing.ask(e, self._blocking, deadline, name) for e in blank)
+        answers = await self.gather(
+            probing.probe(e, self._blocking, deadline, name) for e in unnamed
+        )
         for answer in answers:
             # With the read token it is left to the first client that can write.
             if isinstance(answer, Error) and not isinstance(answer, Denied):
                 raise answer
         return name
 
-    async def _seek(self, lost: ShardClient, deadline: float) -> None:
+    async def _relocate_if_due(self, lost: ShardClient, deadline: float) -> None:
         # gRPC follows a listed address by itself.
-        could_move = len(self._endpoints) == 1 or lost.stranger is not None
-        if not could_move or time.monotonic() < self._seek_at:
+        could_move = len(self._endpoints) == 1 or lost.mismatch is not None
+        if not could_move or time.monotonic() < self._relocate_at:
             return
-        with self._turn() as mine:
-            if mine:
+        with self._try_lock() as acquired:
+            if acquired:
                 try:
                     await self._relocate(deadline)
                 finally:
-                    self._seek_at = time.monotonic() + _SEEK_EVERY
+                    self._relocate_at = time.monotonic() + _RELOCATE_EVERY
 
     async def _relocate(self, deadline: float) -> None:
-        members = self.members
-        found, failures, by_dns = await self._ask_all(deadline)
+        clients = self.clients
+        found, failures, by_dns = await self._probe_all(deadline)
         ours = [
-            e for e in found if (e.shard.cluster, e.shard.count) == (self._cluster, len(members))
+            e for e in found if (e.shard.cluster, e.shard.count) == (self._cluster, len(clients))
         ]
-        for member in members:
-            claims = [each for each in ours if each.shard.index == member.index]
+        for client in clients:
+            claims = [each for each in ours if each.shard.index == client.index]
             if len({each.shard.epoch for each in claims}) == 1:
-                here = (each for each in claims if each.endpoint.address == member.address)
-                await member.move(*next(here, claims[0]))
+                here = (each for each in claims if each.endpoint.address == client.address)
+                await client.move(*next(here, claims[0]))
             for each in found:
-                if member.stranger and each.endpoint.address == member.address:
-                    member.stranger = f"the server there is {probing.place_of(each.shard)}"
+                if client.mismatch and each.endpoint.address == client.address:
+                    client.mismatch = f"the server there is {probing.describe_identity(each.shard)}"
                     if not each.shard.cluster:
-                        member.stranger += f"; if it is to take its place, {probing.NAME_THEM}"
+                        client.mismatch += f"; if it is to take its place, {probing.NAMING_ADVICE}"
         if not ours:
             with contextlib.suppress(Error):
-                self._whole_set(found, failures, by_dns)
+                self._complete_cluster(found, failures, by_dns)
                 self._retire()
 
     def _retire(self) -> None:
         """Their connections close once the calls that still use them have let go."""
-        members, self.members = self.members, []
-        for member in members:
-            member.retired = True
+        clients, self.clients = self.clients, []
+        for client in clients:
+            client.retired = True
 
     async def close(self) -> None:
         self._closed = True
-        await self.at_once(member.close() for member in self.members)
+        await self.gather(client.close() for client in self.clients)

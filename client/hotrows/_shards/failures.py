@@ -13,11 +13,11 @@ from hotrows._common.errors import (
     Reason,
 )
 from hotrows._common.shard_rules import format_shards
-from hotrows._shards.shard_client import Regrouped, ShardClient
+from hotrows._shards.shard_client import MembershipChanged, ShardClient
 
 _T = TypeVar("_T")
 
-_MOST_NAMED = 3
+_MAX_DESCRIBED = 3
 
 
 def is_stale(outcome: object) -> bool:
@@ -28,25 +28,27 @@ def is_stale(outcome: object) -> bool:
 
 
 def failures_in(
-    members: Sequence[ShardClient], outcomes: Sequence[object]
+    clients: Sequence[ShardClient], outcomes: Sequence[object]
 ) -> dict[ShardClient, Error]:
-    pairs = zip(members, outcomes, strict=True)
-    return {member: outcome for member, outcome in pairs if isinstance(outcome, Error)}
+    pairs = zip(clients, outcomes, strict=True)
+    return {client: outcome for client, outcome in pairs if isinstance(outcome, Error)}
 
 
 def _described(failures: Mapping[ShardClient, Error]) -> str:
     causes = [
-        str(error) if error.server else f"{member}: {error}" for member, error in failures.items()
+        str(error) if error.server else f"{client}: {error}" for client, error in failures.items()
     ]
-    more = [member.index for member in failures][_MOST_NAMED:]
-    return "; ".join(causes[:_MOST_NAMED] + ([f"{format_shards(more)} failed too"] if more else []))
+    more = [client.index for client in failures][_MAX_DESCRIBED:]
+    return "; ".join(
+        causes[:_MAX_DESCRIBED] + ([f"{format_shards(more)} failed too"] if more else [])
+    )
 
 
-def named(failures: Mapping[ShardClient, Error], asked: int, note: str = "") -> Error:
+def combined_error(failures: Mapping[ShardClient, Error], asked: int, note: str = "") -> Error:
     """Return one error for all. A request that is wrong for every shard is no one shard's fault."""
     first = next(iter(failures.values()))
     for error in failures.values():
-        if isinstance(error, Regrouped):
+        if isinstance(error, MembershipChanged):
             return error
     causes = {(type(e), e.reason, e.table, e.op, e.position) for e in failures.values()}
     alike = len(failures) == asked and len(causes) == 1
@@ -57,23 +59,23 @@ def named(failures: Mapping[ShardClient, Error], asked: int, note: str = "") -> 
     return first._with(_described(failures) + note, advice="", position=position, version=None)
 
 
-def results_of(members: Sequence[ShardClient], outcomes: Sequence[_T | Error]) -> list[_T]:
-    if failures := failures_in(members, outcomes):
-        raise named(failures, len(members))
+def results_of(clients: Sequence[ShardClient], outcomes: Sequence[_T | Error]) -> list[_T]:
+    if failures := failures_in(clients, outcomes):
+        raise combined_error(failures, len(clients))
     return [outcome for outcome in outcomes if not isinstance(outcome, Error)]
 
 
-def partly_made(
+def partly_applied(
     change: str, applied: Iterable[int], failures: Mapping[ShardClient, Error], advice: str
 ) -> OutcomeUnknown:
     applied = tuple(sorted(applied))
-    unsure = [m.index for m, error in failures.items() if isinstance(error, OutcomeUnknown)]
-    refused = [member.index for member in failures if member.index not in unsure]
+    unknown = [c.index for c, error in failures.items() if isinstance(error, OutcomeUnknown)]
+    rejected = [client.index for client in failures if client.index not in unknown]
     states = [
         f"{format_shards(applied)} applied {change}" if applied else f"{change} is not settled"
     ]
-    states += [f"{format_shards(refused)} did not"] * bool(refused and applied)
-    states += [f"{format_shards(unsure)} may have applied it"] * bool(unsure)
+    states += [f"{format_shards(rejected)} did not"] * bool(rejected and applied)
+    states += [f"{format_shards(unknown)} may have applied it"] * bool(unknown)
     problem = f"{', and '.join(states)} ({_described(failures)})"
     error = OutcomeUnknown(
         problem, advice=advice, reason=Reason.PARTLY_APPLIED if applied else None

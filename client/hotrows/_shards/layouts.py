@@ -18,12 +18,12 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 # Seconds between looks at a table that shards disagree about. Another client may be creating it.
 _PAUSES = 0.0, 0.0, 0.02, 0.1, 0.4
-_MOST_KEPT = 8192
+_MAX_CACHED = 8192
 
-Parts = list[pb.TableInfo | NotFound]
+TableParts = list[pb.TableInfo | NotFound]
 
 
-class Stale(Exception):
+class StaleLayout(Exception):
     """A table is no longer what a request was made for."""
 
 
@@ -36,19 +36,19 @@ class Layout(NamedTuple):
         return cls(Settings.from_proto(info.settings), info.stamp)
 
 
-def _stamps(parts: Parts) -> list[int | None]:
+def _stamps(parts: TableParts) -> list[int | None]:
     return [None if isinstance(part, NotFound) else part.stamp for part in parts]
 
 
-def is_gone(parts: Parts) -> bool:
+def is_gone(parts: TableParts) -> bool:
     return set(_stamps(parts)) == {None}
 
 
-def is_unwritten(parts: Parts) -> bool:
+def is_unwritten(parts: TableParts) -> bool:
     return all(isinstance(part, NotFound) or part.unwritten for part in parts)
 
 
-def disagreement(name: str, parts: Parts) -> Error:
+def disagreement(name: str, parts: TableParts) -> Error:
     stamps = _stamps(parts)
     if missing := [index for index, stamp in enumerate(stamps) if stamp is None]:
         if is_unwritten(parts):
@@ -70,24 +70,24 @@ def disagreement(name: str, parts: Parts) -> Error:
     )
 
 
-class Layouts:
-    def __init__(self, members: list[ShardClient]) -> None:
-        self._members = members
+class LayoutCache:
+    def __init__(self, clients: list[ShardClient]) -> None:
+        self._clients = clients
         self._known: dict[str, Layout] = {}
 
-    async def parts(self, name: str, reach_by: float, deadline: float) -> Parts:
+    async def parts(self, name: str, reach_by: float, deadline: float) -> TableParts:
         """Return what each shard has of a table, once they agree or clearly will not."""
-        members, request = self._members, pb.GetTableRequest(name=name)
+        clients, request = self._clients, pb.GetTableRequest(name=name)
 
-        async def part(member: ShardClient) -> list[pb.TableInfo | NotFound]:
+        async def part(client: ShardClient) -> list[pb.TableInfo | NotFound]:
             try:
-                return [await member.call("GetTable", request, deadline, reach_by)]
+                return [await client.call("GetTable", request, deadline, reach_by)]
             except NotFound as error:
                 return [error]
 
         last, pauses = None, iter(_PAUSES)
         while True:
-            found = results_of(members, await members[0].at_once(map(part, members)))
+            found = results_of(clients, await clients[0].gather(map(part, clients)))
             parts = [each for (each,) in found]
             if len(set(stamps := _stamps(parts))) == 1:
                 break
@@ -97,18 +97,18 @@ class Layouts:
             if pause is None or (pause and time.monotonic() + 2 * pause > deadline):
                 return parts
             last = stamps
-            await members[0].sleep(pause)
-            await switching.settle(members, reach_by, deadline)
+            await clients[0].sleep(pause)
+            await switching.resolve_staged(clients, reach_by, deadline)
         if isinstance(first := parts[0], NotFound):
             self._known.pop(name, None)
         else:
-            if len(self._known) >= _MOST_KEPT:
+            if len(self._known) >= _MAX_CACHED:
                 self._known.clear()
             self._known[name] = Layout.of(first)
         return parts
 
     async def infos(self, name: str, reach_by: float, deadline: float) -> list[pb.TableInfo]:
-        return whole(name, await self.parts(name, reach_by, deadline))
+        return agreeing_parts(name, await self.parts(name, reach_by, deadline))
 
     async def of(self, names: Sequence[str], ops: int, deadline: float) -> dict[str, Layout]:
         """The first `ops` of the names are the tables of a request's ops."""
@@ -127,7 +127,7 @@ class Layouts:
             self._known.pop(name, None)
 
 
-def whole(name: str, parts: Parts) -> list[pb.TableInfo]:
+def agreeing_parts(name: str, parts: TableParts) -> list[pb.TableInfo]:
     if len(set(_stamps(parts))) > 1:
         raise disagreement(name, parts)
     if isinstance(parts[0], NotFound):

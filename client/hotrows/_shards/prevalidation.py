@@ -18,10 +18,10 @@ from hotrows._common.strings import Strings
 from hotrows._shards.layouts import Layout
 from hotrows.v1 import hotrows_pb2 as pb
 
-_MOST_AXES = 31
+_MAX_AXES = 31
 
 
-def _bags_are_sound(plan: Plan, count: int) -> bool:
+def _bags_are_valid(plan: Plan, count: int) -> bool:
     lengths, offsets, shape = plan.lengths, plan.offsets, plan.ids.shape
     weights = plan.weights
     if weights is not None and (plan.mode != pb.MODE_SUM or weights.shape not in (shape, (count,))):
@@ -39,12 +39,12 @@ def _bags_are_sound(plan: Plan, count: int) -> bool:
     return bool(offsets[0] == 0 and offsets[-1] == count and (offsets[1:] >= offsets[:-1]).all())
 
 
-def _within(values: NDArray[Any], most: float) -> bool:
+def _within(values: NDArray[Any], limit: float) -> bool:
     values = values.astype(FLOAT32, copy=False)
-    return bool(-most <= values.min(initial=0) and values.max(initial=0) <= most)
+    return bool(-limit <= values.min(initial=0) and values.max(initial=0) <= limit)
 
 
-def _write_is_sound(plan: Plan, settings: Settings, rows: int) -> bool:
+def _write_is_valid(plan: Plan, settings: Settings, rows: int) -> bool:
     if settings.num_rows is not None and plan.missing != pb.MISSING_SKIP:
         ids = plan.ids if isinstance(plan.ids, np.ndarray) else np.empty(0, UINT64)
         beyond = ids.view(UINT64) >= settings.num_rows
@@ -55,28 +55,28 @@ def _write_is_sound(plan: Plan, settings: Settings, rows: int) -> bool:
     assert plan.values is not None
     if plan.values.shape not in ((*row_axes(plan), settings.dim), (rows, settings.dim)):
         return False
-    most = largest_value(settings.dtype if plan.kind == PUT else "float32")
-    return _within(plan.values, most) and (plan.weights is None or _within(plan.weights, most))
+    limit = largest_value(settings.dtype if plan.kind == PUT else "float32")
+    return _within(plan.values, limit) and (plan.weights is None or _within(plan.weights, limit))
 
 
-def are_sound(plans: list[Plan], layouts: Mapping[str, Layout], limit: int) -> bool:
+def surely_valid(plans: list[Plan], layouts: Mapping[str, Layout], limit: int) -> bool:
     size = 0
     for plan in plans:
         settings, ids = layouts[plan.table].settings, plan.ids
-        spelt, count = settings.key_type == "string", math.prod(ids.shape)
-        if ((type(ids) is Strings) != spelt and count) or len(ids.shape) > _MOST_AXES:
+        string_keys, count = settings.key_type == "string", math.prod(ids.shape)
+        if ((type(ids) is Strings) != string_keys and count) or len(ids.shape) > _MAX_AXES:
             return False
         rows = count
         if plan.mode is not None:
             padding = plan.padding_id
-            if padding is not None and isinstance(padding, bytes) != spelt:
+            if padding is not None and isinstance(padding, bytes) != string_keys:
                 return False
-            if not _bags_are_sound(plan, count):
+            if not _bags_are_valid(plan, count):
                 return False
             rows = row_axes(plan)[0]
         elif not count and math.prod(filter(None, ids.shape)) > limit:
             return False
-        if plan.kind >= PUT and not _write_is_sound(plan, settings, rows):
+        if plan.kind >= PUT and not _write_is_valid(plan, settings, rows):
             return False
         # More than the request takes, and more than its reply does.
         size += 12 * count + (8 + 4 * settings.dim) * rows

@@ -13,21 +13,21 @@ from hotrows._transport.remote import Remote
 from hotrows._wire.grpc_calls import resolve
 from hotrows.v1 import hotrows_pb2 as pb
 
-_ASK_SECONDS = 2.0
+_PROBE_SECONDS = 2.0
 
-NAME_THEM = "start every shard of a cluster with the same --cluster NAME"
+NAMING_ADVICE = "start every shard of a cluster with the same --cluster NAME"
 
 
-class Found(NamedTuple):
+class Probe(NamedTuple):
     endpoint: Endpoint
     shard: pb.Shard
 
 
-def behind(endpoint: Endpoint) -> list[Endpoint] | None:
+def resolve_endpoints(endpoint: Endpoint) -> list[Endpoint] | None:
     """Return the servers that a name stands for, or None if it can only mean one. Blocks."""
-    if (place := host_and_port(endpoint.address)) is None:
+    if (parsed := host_and_port(endpoint.address)) is None:
         return None
-    host, port = place
+    host, port = parsed
     try:
         ipaddress.ip_address(host)
         return None
@@ -48,55 +48,58 @@ class _Once(Remote):
         raise self._gave_up(cause or "no answer", deadline)
 
 
-async def ask(
+async def probe(
     endpoint: Endpoint, blocking: bool, deadline: float, name: str | None = None
-) -> Found:
+) -> Probe:
     """Try once. With a `name`, give the server's cluster that one."""
     server = _Once(endpoint.at(endpoint.address, endpoint.authority, lanes=False), blocking)
-    reach_by = min(deadline, time.monotonic() + _ASK_SECONDS)
+    reach_by = min(deadline, time.monotonic() + _PROBE_SECONDS)
     try:
         if name is None:
             shard = await server.call("GetShard", pb.GetShardRequest(), reach_by)
         else:
             request = pb.NameClusterRequest(cluster=name)
             shard = await server.call("NameCluster", request, deadline, reach_by)
-        return Found(endpoint, shard)
+        return Probe(endpoint, shard)
     finally:
         await server.close()
 
 
-def automatic_name(shards: Sequence[Found]) -> str:
+def automatic_name(shards: Sequence[Probe]) -> str:
     """Clients that name a cluster at the same moment thus agree."""
     epochs = b"".join(each.shard.epoch.to_bytes(8, "little") for each in shards)
     return f"{AUTO_CLUSTER_PREFIX}{hashlib.sha256(epochs).hexdigest()[:12]}"
 
 
-def place_of(shard: pb.Shard) -> str:
+def describe_identity(shard: pb.Shard) -> str:
     if shard.count == 1:
         return "a server with whole tables"
     cluster = f"cluster '{shard.cluster}'" if shard.cluster else "a cluster with no name yet"
     return f"shard {shard.index}/{shard.count} of {cluster}"
 
 
-def _mixed(one: Found, other: Found, advice: str = "") -> Error:
+def _not_one_cluster(one: Probe, other: Probe, advice: str = "") -> Error:
     return InvalidRequest(
-        f"these servers are not one cluster: {one.endpoint.address} is {place_of(one.shard)}, and "
-        f"{other.endpoint.address} is {place_of(other.shard)}{advice}"
+        f"these servers are not one cluster: {one.endpoint.address} is "
+        f"{describe_identity(one.shard)}, and {other.endpoint.address} is "
+        f"{describe_identity(other.shard)}{advice}"
     )
 
 
-def whole_set(found: Sequence[Found], given: str) -> list[Found]:
+def complete_cluster(found: Sequence[Probe], given: str) -> list[Probe]:
     """Return one cluster's shards in order, or raise InvalidRequest."""
-    model = max(found, key=lambda each: bool(each.shard.cluster))
-    count, cluster = model.shard.count, model.shard.cluster
-    by_index: dict[int, Found] = {}
+    reference = max(found, key=lambda each: bool(each.shard.cluster))
+    count, cluster = reference.shard.count, reference.shard.cluster
+    by_index: dict[int, Probe] = {}
     for each in found:
         shard = each.shard
         if shard.count != count or shard.cluster not in ("", cluster):
-            raise _mixed(model, each)
+            raise _not_one_cluster(reference, each)
         # A name may lead to one server by two addresses.
         if (rival := by_index.setdefault(shard.index, each)).shard.epoch != shard.epoch:
-            raise _mixed(rival, each, "; to split tables, start each with its own --shard I/N")
+            raise _not_one_cluster(
+                rival, each, "; to split tables, start each with its own --shard I/N"
+            )
     if missing := set(range(count)) - set(by_index):
         raise InvalidRequest(
             f"{given} leads to {format_shards(by_index)} of {count}, and not to "
@@ -105,7 +108,9 @@ def whole_set(found: Sequence[Found], given: str) -> list[Found]:
             reason=Reason.SHARDS_MISSING,
         )
     shards = [by_index[index] for index in range(count)]
-    blank = next((each for each in shards if not each.shard.cluster), None)
-    if cluster and blank and cluster != automatic_name(shards):
-        raise _mixed(model, blank, f"; if it is to take a lost one's place, {NAME_THEM}")
+    unnamed = next((each for each in shards if not each.shard.cluster), None)
+    if cluster and unnamed and cluster != automatic_name(shards):
+        raise _not_one_cluster(
+            reference, unnamed, f"; if it is to take a lost one's place, {NAMING_ADVICE}"
+        )
     return shards

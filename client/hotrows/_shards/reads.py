@@ -7,16 +7,16 @@ from hotrows._common.errors import Error, InvalidRequest, KeyNotFound
 from hotrows._common.planning.output_array import check_out_shape
 from hotrows._common.planning.plan import Plan
 from hotrows._common.results import ReadResult
-from hotrows._shards.failures import failures_in, is_stale, named
-from hotrows._shards.layouts import Layout, Stale
-from hotrows._shards.prevalidation import are_sound
+from hotrows._shards.failures import combined_error, failures_in, is_stale
+from hotrows._shards.layouts import Layout, StaleLayout
+from hotrows._shards.prevalidation import surely_valid
 from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.split import Split, split
 from hotrows._wire.requests import encode_ops
 
 
-async def check(
-    member: ShardClient,
+async def validate(
+    client: ShardClient,
     plans: list[Plan],
     layouts: Mapping[str, Layout],
     writes: bool,
@@ -25,20 +25,20 @@ async def check(
     """Have a shard check the whole request. Return the digest of a write."""
     stamped = [plan._replace(stamp=layouts[plan.table].stamp) for plan in plans]
     try:
-        return await member.check(stamped, writes, deadline)
+        return await client.validate(stamped, writes, deadline)
     except Error as error:
-        raise Stale if is_stale(error) else named({member: error}, 1) from None
+        raise StaleLayout if is_stale(error) else combined_error({client: error}, 1) from None
 
 
 async def _exchange(
-    members: list[ShardClient], parts: list[list[Plan]], deadline: float
+    clients: list[ShardClient], parts: list[list[Plan]], deadline: float
 ) -> list[Any]:
     """Return each shard's results or Error. Lanes need no threads: all send, then all wait."""
-    outcomes: list[Any] = [None] * len(members)
+    outcomes: list[Any] = [None] * len(clients)
     started = []
     try:
-        for at, member in enumerate(members):
-            lanes = member.lanes()
+        for at, client in enumerate(clients):
+            lanes = client.lanes()
             if sent := lanes.start(*encode_ops(parts[at]), parts[at], deadline):
                 started.append((at, lanes, *sent))
         started.reverse()
@@ -53,7 +53,7 @@ async def _exchange(
             lanes.abandon(lane)
     if None in outcomes:
         left = [at for at, outcome in enumerate(outcomes) if outcome is None]
-        later = await members[0].at_once(members[at].read(parts[at], deadline) for at in left)
+        later = await clients[0].gather(clients[at].read(parts[at], deadline) for at in left)
         for at, outcome in zip(left, later, strict=True):
             outcomes[at] = outcome
     return outcomes
@@ -62,11 +62,11 @@ async def _exchange(
 def _as_from_one_server(failures: Mapping[ShardClient, Error], splits: list[Split]) -> Error | None:
     """Return what one server would have raised, if each shard only objected to some of its ids."""
     errors = []
-    for member, error in failures.items():
+    for client, error in failures.items():
         if error.op is None or error.position is None:
             return None
         errors.append(
-            error._at(int(splits[error.op].dealt.positions(member.index)[error.position]))
+            error._at(int(splits[error.op].by_shard.positions(client.index)[error.position]))
         )
     first = min(errors, key=lambda e: (not isinstance(e, KeyNotFound), e.op, e.position))
     if not isinstance(first, KeyNotFound):
@@ -78,38 +78,40 @@ def _as_from_one_server(failures: Mapping[ShardClient, Error], splits: list[Spli
 
 
 async def read(
-    members: list[ShardClient], plans: list[Plan], layouts: Mapping[str, Layout], deadline: float
+    clients: list[ShardClient], plans: list[Plan], layouts: Mapping[str, Layout], deadline: float
 ) -> list[ReadResult]:
-    if not are_sound(plans, layouts, members[0].max_message_bytes):
-        await check(members[0], plans, layouts, False, deadline)
-    splits = [split(plan, layouts[plan.table], len(members)) for plan in plans]
-    touched = {i for each in splits for i, at in enumerate(each.dealt.spans) if at.stop > at.start}
-    asked = members
-    if 0 < len(touched) < len(members):
-        asked = [member for member in members if member.index in touched or member.version is None]
-    parts = [[each.part(member.index) for each in splits] for member in asked]
+    if not surely_valid(plans, layouts, clients[0].max_message_bytes):
+        await validate(clients[0], plans, layouts, False, deadline)
+    splits = [split(plan, layouts[plan.table], len(clients)) for plan in plans]
+    touched = {
+        i for each in splits for i, at in enumerate(each.by_shard.spans) if at.stop > at.start
+    }
+    asked = clients
+    if 0 < len(touched) < len(clients):
+        asked = [client for client in clients if client.index in touched or client.version is None]
+    parts = [[each.part(client.index) for each in splits] for client in asked]
     outcomes = await _exchange(asked, parts, deadline)
 
     if failures := failures_in(asked, outcomes):
         if any(map(is_stale, failures.values())):
-            raise Stale
-        for member, error in failures.items():
+            raise StaleLayout
+        for client, error in failures.items():
             if isinstance(error, InvalidRequest):
-                await check(member, plans, layouts, False, deadline)
-        raise _as_from_one_server(failures, splits) or named(failures, len(asked))
+                await validate(client, plans, layouts, False, deadline)
+        raise _as_from_one_server(failures, splits) or combined_error(failures, len(asked))
     if not plans:
         return []
 
-    versions = [member.version or 0 for member in members]
-    for member, results in zip(asked, outcomes, strict=True):
-        member.saw(results[0].version)
-        versions[member.index] = results[0].version
+    versions = [client.version or 0 for client in clients]
+    for client, results in zip(asked, outcomes, strict=True):
+        client.note_version(results[0].version)
+        versions[client.index] = results[0].version
     for each in splits:
         if each.plan.out is not None:  # All of them, before any is written to.
             check_out_shape(each.plan.out, each.shape)
     version, joined = tuple(versions), []
     for op, each in enumerate(splits):
-        answers = [(m.index, results[op]) for m, results in zip(asked, outcomes, strict=True)]
+        answers = [(c.index, results[op]) for c, results in zip(asked, outcomes, strict=True)]
         found = each.found(answers)
         joined.append(ReadResult(each.rows(answers, found), found, version, each.plan.ids.shape))
     return joined

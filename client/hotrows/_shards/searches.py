@@ -8,7 +8,7 @@ from hotrows._common.planning.plan import LOOKUP, Plan
 from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._shards import reads
 from hotrows._shards.failures import is_stale, results_of
-from hotrows._shards.layouts import Layout, Stale
+from hotrows._shards.layouts import Layout, StaleLayout
 from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -25,16 +25,16 @@ def _merge(found: list[SearchResult], k: int, lowest_first: bool) -> SearchResul
 
 
 async def search(
-    members: list[ShardClient], plan: SearchPlan, layouts: Mapping[str, Layout], deadline: float
+    clients: list[ShardClient], plan: SearchPlan, layouts: Mapping[str, Layout], deadline: float
 ) -> SearchResult:
     if isinstance(queries := plan.queries, Plan):
         ops = [queries]
         if queries.table != plan.table:  # So that both are of one release.
             ops.append(Plan(LOOKUP, plan.table, np.empty(0, np.int64)))
-        queries = (await reads.read(members, ops, layouts, deadline))[0].rows
+        queries = (await reads.read(clients, ops, layouts, deadline))[0].rows
     plan = plan._replace(queries=queries, stamp=layouts[plan.table].stamp)
-    outcomes = await members[0].at_once(member.search(plan, deadline) for member in members)
+    outcomes = await clients[0].gather(client.search(plan, deadline) for client in clients)
     if any(map(is_stale, outcomes)):
-        raise Stale
-    found = results_of(members, outcomes)
-    return await members[0].offload(_merge, found, plan.k, plan.metric == pb.METRIC_L2)
+        raise StaleLayout
+    found = results_of(clients, outcomes)
+    return await clients[0].offload(_merge, found, plan.k, plan.metric == pb.METRIC_L2)

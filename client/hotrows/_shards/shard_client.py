@@ -32,10 +32,10 @@ class ShardClient(Remote):
         super().__init__(endpoint, blocking)
         self.index, self.max_message_bytes = shard.index, shard.max_message_bytes
         self._address = f"shard {self.index} at {endpoint.address}"
-        self._epoch, self._seek = shard.epoch, seek
+        self._epoch, self._relocate_if_due = shard.epoch, seek
         self.version: int | None = None
         """The newest that this client has seen."""
-        self.stranger: str | None = None
+        self.mismatch: str | None = None
         """Why the server at its address is not taken for it, while that is so."""
         self.retired = False
 
@@ -46,18 +46,18 @@ class ShardClient(Remote):
     async def move(self, endpoint: Endpoint, shard: pb.Shard) -> None:
         if shard.epoch != self._epoch:
             self._epoch, self.version = shard.epoch, None
-        self.stranger, self.max_message_bytes = None, shard.max_message_bytes
+        self.mismatch, self.max_message_bytes = None, shard.max_message_bytes
         if endpoint.address != self.address:
             old, self._channels = self._channels, Channels(endpoint, self._blocking)
             self._endpoint, self._address = endpoint, f"shard {self.index} at {endpoint.address}"
             await old.close()
 
-    def saw(self, version: int) -> None:
+    def note_version(self, version: int) -> None:
         if self.version is None or version > self.version:
             self.version = version
 
     def is_connected(self) -> bool:
-        return self._channels.current().look()
+        return self._channels.current().poll()
 
     async def connect(self, deadline: float) -> None:
         async def send(_: Channel, __: Stream) -> None:
@@ -65,12 +65,12 @@ class ShardClient(Remote):
 
         await self._attempt(send, None, deadline, deadline)
 
-    async def check(self, plans: list[Plan], writes: bool, deadline: float) -> int:
+    async def validate(self, plans: list[Plan], writes: bool, deadline: float) -> int:
         """Raise what one server with all the rows would, short of KeyNotFound.
 
         Return the digest of a write.
         """
-        return (await self._check(*requests.encode_ops(plans), writes, deadline)).digest
+        return (await self._validate(*requests.encode_ops(plans), writes, deadline)).digest
 
     async def check_write_id(
         self, tables: Iterable[str], write_id: str, digest: int, deadline: float
@@ -79,10 +79,10 @@ class ShardClient(Remote):
         nothing = np.empty(0, np.int64), np.empty(0, np.float32)
         parts, size = requests.encode_ops([Plan(PUT, table, *nothing) for table in tables])
         identity = requests.encode_identity(write_id, None, digest)
-        reply = await self._check([*parts, identity], size + len(identity), True, deadline)
+        reply = await self._validate([*parts, identity], size + len(identity), True, deadline)
         return reply.applied
 
-    async def _check(
+    async def _validate(
         self, parts: requests.Parts, size: int, writes: bool, deadline: float
     ) -> pb.CheckReply:
         async def send(channel: Channel, stream: Stream) -> bytes:
@@ -92,7 +92,7 @@ class ShardClient(Remote):
         return pb.CheckReply.FromString(await self._attempt(send, None, deadline, deadline))
 
     def drop_doubt(self, write_id: str) -> None:
-        self._doubts.set(write_id, None)
+        self._unacknowledged.set(write_id, None)
 
     async def start_scan(
         self, request: pb.ScanRequest, reach_by: float, deadline: float
@@ -121,31 +121,31 @@ class ShardClient(Remote):
 
     def _accept(self, headers: dict[str, Any]) -> None:
         if int(headers.get(EPOCH_HEADER, 0)) != self._epoch:
-            self.stranger = self.stranger or "another server answers there"
-            raise Unavailable(self.stranger)
+            self.mismatch = self.mismatch or "another server answers there"
+            raise Unavailable(self.mismatch)
 
     async def _pause(self, seconds: float, cause: str | None, deadline: float) -> None:
         if not self.retired:
-            await self._seek(self, deadline)
+            await self._relocate_if_due(self, deadline)
         if self.retired:
-            raise Regrouped(f"other servers have taken the place of {self}; try again")
+            raise MembershipChanged(f"other servers have taken the place of {self}; try again")
         await super()._pause(seconds, cause, deadline)
 
     def _gave_up(self, cause: str | None, deadline: float) -> Error:
-        if self.stranger is not None:
-            return Unavailable(f"{self} is unavailable: {self.stranger}", server=str(self))
+        if self.mismatch is not None:
+            return Unavailable(f"{self} is unavailable: {self.mismatch}", server=str(self))
         return super()._gave_up(cause, deadline)
 
 
-class Regrouped(Error):
+class MembershipChanged(Error):
     """Other servers have taken the place of the shards, as after a reshard."""
 
 
-class NoShards(Regrouped):
+class NotSharded(MembershipChanged):
     """The name leads to a server with whole tables."""
 
 
-def past_settling(write_id: str) -> OutcomeUnknown:
+def write_predates_reshard(write_id: str) -> OutcomeUnknown:
     error = OutcomeUnknown(
         "this write was sent to servers that others have since taken the place of, as after a "
         "reshard, so nothing tells what became of it",

@@ -28,7 +28,7 @@ def _row_type(size: int) -> np.dtype[Any]:
     return np.dtype((np.void, size))
 
 
-class Dealt:
+class KeysByShard:
     """Keys, sorted out by shard. Each shard's keep their order."""
 
     __slots__ = ("_keys", "_order", "_texts", "spans")
@@ -64,20 +64,20 @@ class Split:
 
     def __init__(self, plan: Plan, layout: Layout, shards: int) -> None:
         self.plan, self._dim, self._stamp = plan, layout.settings.dim, layout.stamp
-        self.dealt = Dealt(plan.ids, shards, layout.settings.num_rows is not None)
+        self.by_shard = KeysByShard(plan.ids, shards, layout.settings.num_rows is not None)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*row_axes(self.plan), self._dim)
 
     def part(self, shard: int) -> Plan:
-        plan, keys = self.plan, self.dealt.keys(shard)
+        plan, keys = self.plan, self.by_shard.keys(shard)
         if plan.kind == LOOKUP:  # As in plan_lookup.
             rest = None, None, None, None, None, plan.missing, plan.dtype, None, None, None
             return tuple.__new__(Plan, (LOOKUP, plan.table, keys, *rest, self._stamp))
         values = plan.values
         if values is not None:
-            values = values.reshape(-1, self._dim).take(self.dealt.positions(shard), 0)
+            values = values.reshape(-1, self._dim).take(self.by_shard.positions(shard), 0)
         return plan._replace(ids=keys, values=values, stamp=self._stamp)
 
     def found(self, answers: Answers) -> NDArray[np.bool_] | None:
@@ -86,7 +86,7 @@ class Split:
             if result._found is not None:
                 if found is None:
                     found = np.ones(math.prod(self.plan.ids.shape), np.bool_)
-                found[self.dealt.positions(shard)] = result._found
+                found[self.by_shard.positions(shard)] = result._found
         return found
 
     def rows(self, answers: Answers, found: NDArray[np.bool_] | None) -> NDArray[Any]:
@@ -95,7 +95,7 @@ class Split:
         row = _row_type(self._dim * rows.itemsize)
         items = rows.reshape(-1).view(row)
         for shard, result in answers:
-            items[self.dealt.positions(shard)] = result.rows.reshape(-1).view(row)
+            items[self.by_shard.positions(shard)] = result.rows.reshape(-1).view(row)
         return rows
 
 
@@ -120,7 +120,7 @@ class SplitBags(Split):
         counted = found if plan.missing == pb.MISSING_SKIP else None
         if plan.padding_id is None:
             return counted
-        real = self.dealt.differ_from(plan.padding_id)
+        real = self.by_shard.differ_from(plan.padding_id)
         return real if counted is None else real & counted
 
     def _sizes(self, found: NDArray[np.bool_] | None) -> NDArray[np.float32]:
@@ -135,11 +135,11 @@ class SplitBags(Split):
         self._weights = (1 / self._sizes(found))[self._bag_of]
 
     def part(self, shard: int) -> Plan:
-        plan, at = self.plan, self.dealt.positions(shard)
+        plan, at = self.plan, self.by_shard.positions(shard)
         lengths = np.bincount(self._bag_of.take(at))
         bags = self._bags[shard] = lengths.nonzero()[0]
         return plan._replace(
-            ids=self.dealt.keys(shard),
+            ids=self.by_shard.keys(shard),
             values=None
             if plan.values is None
             else plan.values.reshape(-1, self._dim).take(bags, 0),
@@ -175,7 +175,7 @@ class SplitBags(Split):
         for shard, result in answers:
             bags, partial = self._bags[shard], result.rows
             if counted is not None:  # A shard gives zeros for a bag that it left all out of.
-                at = self.dealt.positions(shard)
+                at = self.by_shard.positions(shard)
                 real = np.isin(bags, self._bag_of[at[counted[at]]])
                 bags, partial = bags[real], partial[real]
             rows[bags], empty[bags] = np.maximum(rows[bags], partial), False

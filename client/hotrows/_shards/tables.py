@@ -4,8 +4,14 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 
 from hotrows._common.errors import Conflict, Error, OutcomeUnknown
-from hotrows._shards.failures import failures_in, is_stale, named, partly_made
-from hotrows._shards.layouts import Layouts, Parts, disagreement, is_unwritten, whole
+from hotrows._shards.failures import combined_error, failures_in, is_stale, partly_applied
+from hotrows._shards.layouts import (
+    LayoutCache,
+    TableParts,
+    agreeing_parts,
+    disagreement,
+    is_unwritten,
+)
 from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -36,19 +42,24 @@ def total_status(statuses: Iterable[pb.Status]) -> pb.Status:
     return joined
 
 
-def _existing_parts(members: list[ShardClient], parts: Parts) -> dict[ShardClient, pb.TableInfo]:
-    return {m: p for m, p in zip(members, parts, strict=True) if isinstance(p, pb.TableInfo)}
+def _existing_parts(
+    clients: list[ShardClient], parts: TableParts
+) -> dict[ShardClient, pb.TableInfo]:
+    return {c: p for c, p in zip(clients, parts, strict=True) if isinstance(p, pb.TableInfo)}
 
 
 async def create(
-    members: list[ShardClient], layouts: Layouts, request: pb.CreateTableRequest, deadline: float
+    clients: list[ShardClient],
+    layouts: LayoutCache,
+    request: pb.CreateTableRequest,
+    deadline: float,
 ) -> pb.TableInfo:
-    made = await _create_parts(members, layouts, request, deadline)
+    made = await _create_parts(clients, layouts, request, deadline)
     # If a drop was under way, some shards may have answered with their parts of the older table.
     while len({part.stamp for part in made}) > 1:
         request.exist_ok = True
         try:
-            made = await _create_parts(members, layouts, request, deadline)
+            made = await _create_parts(clients, layouts, request, deadline)
         except Error as error:
             raise OutcomeUnknown(
                 f"table '{request.name}' was dropped or replaced while it was being created, and "
@@ -59,13 +70,16 @@ async def create(
 
 
 async def _create_parts(
-    members: list[ShardClient], layouts: Layouts, request: pb.CreateTableRequest, deadline: float
+    clients: list[ShardClient],
+    layouts: LayoutCache,
+    request: pb.CreateTableRequest,
+    deadline: float,
 ) -> list[pb.TableInfo]:
     name = request.name
     parts = await layouts.parts(name, deadline, deadline)
-    present = _existing_parts(members, parts)
-    leader = next(iter(present), members[0])
-    lacking = [member for member in members if member not in present]
+    present = _existing_parts(clients, parts)
+    leader = next(iter(present), clients[0])
+    lacking = [client for client in clients if client not in present]
     stamps = {part.stamp for part in present.values()}
     # To make empty rows in the place of lost ones would hide the loss.
     can_complete = request.exist_ok and is_unwritten(parts)
@@ -76,49 +90,49 @@ async def _create_parts(
     try:
         made = {leader: await leader.call("CreateTable", request, deadline)}
     except Error as error:
-        raise named({leader: error}, 1) from None
+        raise combined_error({leader: error}, 1) from None
     if not lacking and made[leader].stamp in stamps:
         # If the other shards were asked too, they could bring back parts that a drop has removed.
         return list(present.values())
     again = pb.CreateTableRequest(
         name=name, settings=request.settings, exist_ok=True, stamp=made[leader].stamp
     )
-    others = [member for member in members if member is not leader]
-    outcomes = await leader.at_once(m.call("CreateTable", again, deadline) for m in others)
+    others = [client for client in clients if client is not leader]
+    outcomes = await leader.gather(c.call("CreateTable", again, deadline) for c in others)
     made |= {
-        m: each for m, each in zip(others, outcomes, strict=True) if not isinstance(each, Error)
+        c: each for c, each in zip(others, outcomes, strict=True) if not isinstance(each, Error)
     }
     if not (failures := failures_in(others, outcomes)):
         return list(made.values())
     if not any(isinstance(error, OutcomeUnknown) for error in failures.values()):
-        new = [member for member in made if member in lacking]
-        if not (left := await _drop_parts({m: made[m] for m in new}, deadline)):
-            raise named(failures, len(members))
+        new = [client for client in made if client in lacking]
+        if not (left := await _drop_parts({c: made[c] for c in new}, deadline)):
+            raise combined_error(failures, len(clients))
         made = dict.fromkeys(left)
     advice = "create it again with exist_ok=True, or drop it"
-    raise partly_made(f"the creation of '{name}'", (m.index for m in made), failures, advice)
+    raise partly_applied(f"the creation of '{name}'", (c.index for c in made), failures, advice)
 
 
 async def _drop_parts(
     parts: Mapping[ShardClient, pb.TableInfo], deadline: float
 ) -> dict[ShardClient, Error]:
     """Return the failures. A part that a load has replaced meanwhile is left as it is."""
-    if not (members := list(parts)):
+    if not (clients := list(parts)):
         return {}
     requests = (pb.DropTableRequest(name=part.name, stamp=part.stamp) for part in parts.values())
-    calls = (m.call("DropTable", r, deadline) for m, r in zip(members, requests, strict=True))
-    failures = failures_in(members, await members[0].at_once(calls))
-    return {member: error for member, error in failures.items() if not is_stale(error)}
+    calls = (c.call("DropTable", r, deadline) for c, r in zip(clients, requests, strict=True))
+    failures = failures_in(clients, await clients[0].gather(calls))
+    return {client: error for client, error in failures.items() if not is_stale(error)}
 
 
 async def drop(
-    members: list[ShardClient], layouts: Layouts, request: pb.DropTableRequest, deadline: float
+    clients: list[ShardClient], layouts: LayoutCache, request: pb.DropTableRequest, deadline: float
 ) -> pb.DropTableReply:
     while True:
         found = await layouts.parts(request.name, deadline, deadline)
-        parts = _existing_parts(members, found)
+        parts = _existing_parts(clients, found)
         if not parts:
-            whole(request.name, found)
+            agreeing_parts(request.name, found)
         # Shard 0 first, where it takes its turn among the switches.
         first = next(iter(parts))
         request.stamp = parts.pop(first).stamp
@@ -127,9 +141,9 @@ async def drop(
             break
         except Error as error:
             if not is_stale(error):
-                raise named({first: error}, 1) from None
+                raise combined_error({first: error}, 1) from None
     layouts.forget([request.name])
     if failures := await _drop_parts(parts, deadline):
-        applied = (member.index for member in members if member not in failures)
-        raise partly_made(f"the drop of '{request.name}'", applied, failures, "drop it again")
+        applied = (client.index for client in clients if client not in failures)
+        raise partly_applied(f"the drop of '{request.name}'", applied, failures, "drop it again")
     return pb.DropTableReply()

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from hotrows._common.errors import Conflict, Error, NotFound, OutcomeUnknown, Overloaded, Reason
 from hotrows._common.planning.plan import LOOKUP, POOL, UPDATE, Plan
 from hotrows._shards import reads
-from hotrows._shards.failures import failures_in, is_stale, named, partly_made
-from hotrows._shards.layouts import Layout, Layouts, Stale, is_gone, whole
-from hotrows._shards.prevalidation import are_sound
-from hotrows._shards.shard_client import ShardClient, past_settling
+from hotrows._shards.failures import combined_error, failures_in, is_stale, partly_applied
+from hotrows._shards.layouts import Layout, LayoutCache, StaleLayout, agreeing_parts, is_gone
+from hotrows._shards.prevalidation import surely_valid
+from hotrows._shards.shard_client import ShardClient, write_predates_reshard
 from hotrows._shards.split import SplitBags, split
-from hotrows._transport.waiting import Changes
+from hotrows._transport.waiting import ShieldedTasks
 from hotrows._wire.protocol import is_named, new_write_id
 from hotrows._wire.requests import encode_ops
 from hotrows.v1 import hotrows_pb2 as pb
 
-_MOST_UNSETTLED = 4096
+_MAX_INCOMPLETE = 4096
 _OVERLOADED_PAUSE = 0.02
 _NONE_APPLIED = "; no shard applied the write"
 
@@ -30,33 +30,33 @@ _Failures = dict[ShardClient, Error]
 
 
 @dataclass
-class _Progress:
+class _WriteProgress:
     """Of one write. A shard that may have it must be sent the very same part again."""
 
     name: str
-    members: list[ShardClient]
+    clients: list[ShardClient]
     versions: dict[int, int] = field(default_factory=dict)  # Of the shards that have it.
-    unsure: _Failures = field(default_factory=dict)  # Those that may have it.
+    unknown: _Failures = field(default_factory=dict)  # Those that may have it.
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     found: list[NDArray[np.bool_] | None] = field(default_factory=list)  # For each op.
     left_out: dict[int, set[str]] = field(default_factory=dict)  # Tables, by shard.
-    outline: bytes = b""
+    fingerprint: bytes = b""
     digest: int = 0  # Of the whole write, if the caller named it.
 
     @property
     def begun(self) -> bool:
-        return bool(self.versions or self.unsure)
+        return bool(self.versions or self.unknown)
 
     @property
     def pending(self) -> list[ShardClient]:
-        return [member for member in self.members if member.index not in self.versions]
+        return [client for client in self.clients if client.index not in self.versions]
 
 
 # By write id, so that a caller's own retry skips the shards that have it, however late.
-Unsettled = dict[str, _Progress]
+IncompleteWrites = dict[str, _WriteProgress]
 
 
-def _outline(plans: list[Plan], write_id: str) -> bytes:
+def _fingerprint(plans: list[Plan], write_id: str) -> bytes:
     """Return a digest of what a server compares, which under a generated id leaves out values."""
     compared = plans if is_named(write_id) else [plan._replace(values=None) for plan in plans]
     digest = hashlib.sha256(repr([getattr(plan.values, "shape", ()) for plan in plans]).encode())
@@ -80,45 +80,45 @@ def _forward(plan: Plan, layout: Layout) -> Plan:
     return plan._replace(kind=LOOKUP if plan.mode is None else POOL, values=None, lr=None)
 
 
-def _parts(plans: list[Plan], progress: _Progress) -> list[list[Plan]]:
+def _parts(plans: list[Plan], progress: _WriteProgress) -> list[list[Plan]]:
     """Return each shard's ops. They are copies, so the caller's arrays are then free."""
     splits = []
     for plan, found in zip(plans, progress.found, strict=True):
         layout = progress.layouts[plan.table]
-        splits.append(each := split(plan, layout, len(progress.members)))
+        splits.append(each := split(plan, layout, len(progress.clients)))
         if isinstance(each, SplitBags) and plan.mode == pb.MODE_MEAN:
             if layout.settings.num_rows is not None and isinstance(plan.ids, np.ndarray):
                 found = plan.ids.view(np.uint64) < layout.settings.num_rows
             each.weigh_for_mean(None if found is None else found.reshape(-1))
-    return [[each.part(member.index) for each in splits] for member in progress.members]
+    return [[each.part(client.index) for each in splits] for client in progress.clients]
 
 
-def _unknown(progress: _Progress, failures: _Failures) -> OutcomeUnknown:
+def _unknown(progress: _WriteProgress, failures: _Failures) -> OutcomeUnknown:
     advice = (
         "to have each shard apply it just once, pass its ops to this same client's write() "
         f"with write_id={progress.name!r}"
     )
     # Any other OutcomeUnknown is the shard's own answer.
-    doubts = [each for each in failures.values() if isinstance(each, OutcomeUnknown)]
-    if any(each.reason != Reason.WRITE_UNANSWERED for each in doubts):
+    unanswered = [each for each in failures.values() if isinstance(each, OutcomeUnknown)]
+    if any(each.reason != Reason.WRITE_UNANSWERED for each in unanswered):
         advice = "sending it again may not settle it, since a shard cannot tell whether it has it"
-    error = partly_made("the write", progress.versions, failures | progress.unsure, advice)
+    error = partly_applied("the write", progress.versions, failures | progress.unknown, advice)
     error.write_id = progress.name
     return error
 
 
-def _reused(failures: _Failures, members: list[ShardClient]) -> Error:
+def _reused(failures: _Failures, clients: list[ShardClient]) -> Error:
     """Return one Conflict for all. Its version is 0 for each shard that lacks the earlier write."""
-    versions = tuple(failures[each].version if each in failures else 0 for each in members)
+    versions = tuple(failures[each].version if each in failures else 0 for each in clients)
     return next(iter(failures.values()))._with(version=versions)
 
 
-async def _replaced_tables(progress: _Progress, deadline: float) -> set[str]:
+async def _replaced_tables(progress: _WriteProgress, deadline: float) -> set[str]:
     """Return the tables that have been replaced since an unsettled write was first sent."""
-    replaced, member = set(), progress.pending[0]
+    replaced, client = set(), progress.pending[0]
     for table, layout in progress.layouts.items():
         with contextlib.suppress(NotFound):
-            part = await member.call("GetTable", pb.GetTableRequest(name=table), deadline)
+            part = await client.call("GetTable", pb.GetTableRequest(name=table), deadline)
             if part.stamp != layout.stamp:
                 replaced.add(table)
     return replaced
@@ -147,21 +147,25 @@ def _replaced_since(
     return error._as(Conflict) if all(plan.table in replaced for plan in plans) else error
 
 
-class Writes:
+class ShardedWriter:
     def __init__(
-        self, members: list[ShardClient], layouts: Layouts, unsettled: Unsettled, changes: Changes
+        self,
+        clients: list[ShardClient],
+        layouts: LayoutCache,
+        incomplete: IncompleteWrites,
+        tasks: ShieldedTasks,
     ) -> None:
-        self._members, self._layouts, self._unsettled = members, layouts, unsettled
-        self._changes = changes
+        self._clients, self._layouts, self._incomplete = clients, layouts, incomplete
+        self._tasks = tasks
 
     async def write(
         self, plans: list[Plan], write_id: str | None, deadline: float
     ) -> tuple[int, ...]:
         name = write_id or new_write_id()
-        progress = self._unsettled.get(name) or _Progress(name, self._members)
-        if progress.members is not self._members:
-            raise past_settling(name)
-        if progress.begun and progress.outline != _outline(plans, name):
+        progress = self._incomplete.get(name) or _WriteProgress(name, self._clients)
+        if progress.clients is not self._clients:
+            raise write_predates_reshard(name)
+        if progress.begun and progress.fingerprint != _fingerprint(plans, name):
             raise Conflict(
                 "this write_id belongs to an earlier write, with other ops or values, which is not "
                 "settled yet",
@@ -170,44 +174,44 @@ class Writes:
             )
         if not progress.begun:
             await self._prepare(plans, progress, deadline)
-        return await self._changes.run(
+        return await self._tasks.run(
             self._finish(plans, _parts(plans, progress), progress, deadline)
         )
 
     async def _finish(
-        self, plans: list[Plan], parts: list[list[Plan]], progress: _Progress, deadline: float
+        self, plans: list[Plan], parts: list[list[Plan]], progress: _WriteProgress, deadline: float
     ) -> tuple[int, ...]:
         layouts, replaced = progress.layouts, set[str]()
         try:
             if progress.begun and is_named(progress.name):
                 replaced = await _replaced_tables(progress, deadline)
-            failures = await self._drive(plans, parts, progress, deadline)
+            failures = await self._send_until_done(plans, parts, progress, deadline)
         except Error as error:
             if not progress.begun:
                 raise
             failures = dict.fromkeys(progress.pending, error)
         finally:
-            self._remember(progress, plans)
+            self._record(progress, plans)
         if not failures:
-            versions = tuple(progress.versions[member.index] for member in self._members)
+            versions = tuple(progress.versions[client.index] for client in self._clients)
             # With new layouts, no shard had the write, and all have applied it to today's tables.
             if replaced and progress.layouts is layouts:
                 raise _replaced_since(progress.name, versions, replaced, plans)
             return versions
         if not progress.begun:
-            raise named(failures, len(self._members), _NONE_APPLIED)
+            raise combined_error(failures, len(self._clients), _NONE_APPLIED)
         raise _unknown(progress, failures)
 
-    def _remember(self, progress: _Progress, plans: list[Plan]) -> None:
-        self._unsettled.pop(progress.name, None)
+    def _record(self, progress: _WriteProgress, plans: list[Plan]) -> None:
+        self._incomplete.pop(progress.name, None)
         if progress.begun and progress.pending:
-            progress.outline = progress.outline or _outline(plans, progress.name)
-            self._unsettled[progress.name] = progress
-            if len(self._unsettled) > _MOST_UNSETTLED:
-                self._unsettled.pop(next(iter(self._unsettled.copy())), None)
+            progress.fingerprint = progress.fingerprint or _fingerprint(plans, progress.name)
+            self._incomplete[progress.name] = progress
+            if len(self._incomplete) > _MAX_INCOMPLETE:
+                self._incomplete.pop(next(iter(self._incomplete.copy())), None)
 
-    async def _drive(
-        self, plans: list[Plan], parts: list[list[Plan]], progress: _Progress, deadline: float
+    async def _send_until_done(
+        self, plans: list[Plan], parts: list[list[Plan]], progress: _WriteProgress, deadline: float
     ) -> _Failures:
         """Send until each shard has the write, or return why some do not."""
         is_retry = progress.begun
@@ -219,8 +223,8 @@ class Writes:
                     # Parts are compared then, so the others took theirs for the earlier write's.
                     progress.versions.clear()
                 if not progress.versions:
-                    raise _reused(failures, self._members)
-            if stale := [member for member, error in failures.items() if is_stale(error)]:
+                    raise _reused(failures, self._clients)
+            if stale := [client for client, error in failures.items() if is_stale(error)]:
                 self._layouts.forget(progress.layouts)
                 if not progress.begun:
                     await self._prepare(plans, progress, deadline)
@@ -230,12 +234,12 @@ class Writes:
             elif progress.versions and all(type(each) is Overloaded for each in failures.values()):
                 if time.monotonic() + _OVERLOADED_PAUSE >= deadline:
                     return failures
-                await self._members[0].sleep(_OVERLOADED_PAUSE)
+                await self._clients[0].sleep(_OVERLOADED_PAUSE)
             else:
                 return failures
 
     async def _leave_out(
-        self, stale: list[ShardClient], progress: _Progress, deadline: float
+        self, stale: list[ShardClient], progress: _WriteProgress, deadline: float
     ) -> bool:
         """A write that reached one shard before a switch counts as made before it on all.
 
@@ -246,79 +250,83 @@ class Writes:
         replaced = set()
         for table, layout in progress.layouts.items():
             parts = await self._layouts.parts(table, deadline, deadline)
-            if is_gone(parts) or whole(table, parts)[0].stamp != layout.stamp:
+            if is_gone(parts) or agreeing_parts(table, parts)[0].stamp != layout.stamp:
                 replaced.add(table)
         before = dict(progress.left_out)
-        for member in stale:
-            progress.left_out[member.index] = before.get(member.index, set()) | replaced
+        for client in stale:
+            progress.left_out[client.index] = before.get(client.index, set()) | replaced
         return progress.left_out != before
 
-    async def _prepare(self, plans: list[Plan], progress: _Progress, deadline: float) -> None:
+    async def _prepare(self, plans: list[Plan], progress: _WriteProgress, deadline: float) -> None:
         """Raise whatever can be foreseen, while no shard has changed."""
-        members, tables = self._members, [plan.table for plan in plans]
+        clients, tables = self._clients, [plan.table for plan in plans]
         while True:
             layouts = progress.layouts = await self._layouts.of(tables, len(plans), deadline)
             progress.found = [None] * len(plans)
             try:
                 if is_named(progress.name):
-                    progress.digest = await reads.check(members[0], plans, layouts, True, deadline)
+                    progress.digest = await reads.validate(
+                        clients[0], plans, layouts, True, deadline
+                    )
                     if await self._check_write_id(plans, progress, deadline):
                         break  # The shards answer a repeat by its id, whatever keys they have now.
-                elif not are_sound(plans, layouts, members[0].max_message_bytes):
-                    await reads.check(members[0], plans, layouts, True, deadline)
-                if needy := [i for i, p in enumerate(plans) if _needs_found(p, layouts[p.table])]:
+                elif not surely_valid(plans, layouts, clients[0].max_message_bytes):
+                    await reads.validate(clients[0], plans, layouts, True, deadline)
+                if dependent := [
+                    i for i, p in enumerate(plans) if _needs_found(p, layouts[p.table])
+                ]:
                     forwards = [_forward(plan, layouts[plan.table]) for plan in plans]
-                    looked = await reads.read(members, forwards, layouts, deadline)
-                    for op in needy:
+                    looked = await reads.read(clients, forwards, layouts, deadline)
+                    for op in dependent:
                         progress.found[op] = looked[op].found
                 break
-            except Stale:
+            except StaleLayout:
                 self._layouts.forget(tables)
-        if away := [member for member in members if not member.is_connected()]:
-            outcomes = await members[0].at_once(member.connect(deadline) for member in away)
+        if away := [client for client in clients if not client.is_connected()]:
+            outcomes = await clients[0].gather(client.connect(deadline) for client in away)
             if failures := failures_in(away, outcomes):
-                raise named(failures, len(members), _NONE_APPLIED)
+                raise combined_error(failures, len(clients), _NONE_APPLIED)
 
     async def _check_write_id(
-        self, plans: list[Plan], progress: _Progress, deadline: float
+        self, plans: list[Plan], progress: _WriteProgress, deadline: float
     ) -> bool:
         """Return whether every shard has the write.
 
         An earlier write under this id may have reached only some shards, so all are asked.
         """
-        members, tables = self._members, [plan.table for plan in plans]
-        outcomes = await members[0].at_once(
-            member.check_write_id(tables, progress.name, progress.digest, deadline)
-            for member in members
+        clients, tables = self._clients, [plan.table for plan in plans]
+        outcomes = await clients[0].gather(
+            client.check_write_id(tables, progress.name, progress.digest, deadline)
+            for client in clients
         )
-        if failures := failures_in(members, outcomes):
+        if failures := failures_in(clients, outcomes):
             if any(map(is_stale, failures.values())):
-                raise Stale
+                raise StaleLayout
             if all(error.reason == Reason.WRITE_ID_REUSED for error in failures.values()):
-                raise _reused(failures, members)
-            raise named(failures, len(members), _NONE_APPLIED)
+                raise _reused(failures, clients)
+            raise combined_error(failures, len(clients), _NONE_APPLIED)
         return all(outcomes)
 
     async def _send(
-        self, parts: list[list[Plan]], progress: _Progress, deadline: float
+        self, parts: list[list[Plan]], progress: _WriteProgress, deadline: float
     ) -> _Failures:
-        async def send(member: ShardClient) -> None:
-            left_out = progress.left_out.get(member.index, ())
-            ops = [op for op in parts[member.index] if op.table not in left_out]
+        async def send(client: ShardClient) -> None:
+            left_out = progress.left_out.get(client.index, ())
+            ops = [op for op in parts[client.index] if op.table not in left_out]
             try:
-                version = await member.write_part(ops, progress.name, progress.digest, deadline)
+                version = await client.write_part(ops, progress.name, progress.digest, deadline)
             except OutcomeUnknown as error:
                 # Its advice is for a write to one server.
-                progress.unsure[member] = error._with(advice="")
+                progress.unknown[client] = error._with(advice="")
                 raise
             except Error as error:
                 if is_stale(error):  # A shard looks for the id first, so it has not applied it.
-                    member.drop_doubt(progress.name)
-                    progress.unsure.pop(member, None)
+                    client.drop_doubt(progress.name)
+                    progress.unknown.pop(client, None)
                 raise
-            progress.unsure.pop(member, None)
-            progress.versions[member.index] = version
-            member.saw(version)
+            progress.unknown.pop(client, None)
+            progress.versions[client.index] = version
+            client.note_version(version)
 
         pending = progress.pending
-        return failures_in(pending, await pending[0].at_once(map(send, pending), inline=False))
+        return failures_in(pending, await pending[0].gather(map(send, pending), inline=False))

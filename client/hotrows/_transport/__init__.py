@@ -30,7 +30,7 @@ class ThreadLock:
         self._lock.release()
 
 
-def checked(reply: pb.LoadReply) -> pb.LoadReply:
+def raise_if_error(reply: pb.LoadReply) -> pb.LoadReply:
     if reply.HasField("error"):
         raise error_from_proto(reply.error)
     return reply
@@ -47,7 +47,7 @@ class LoadCall(Protocol):
 
     async def commit(self, deadline: float) -> Version:
         await self.send(pb.LoadRequest(commit={}), deadline)
-        return checked(await self.receive(deadline)).version
+        return raise_if_error(await self.receive(deadline)).version
 
     def close(self) -> None: ...
 

@@ -5,10 +5,10 @@ import time
 from hotrows._common.errors import Overloaded
 
 _SECONDS = 0.25
-_FEW_CALLS = 8
+_MIN_LIMIT = 8
 
 
-class HeldBack(Exception):
+class Throttled(Exception):
     """A call was not sent, because of the server's last refusal."""
 
     def __init__(self, refusal: Overloaded) -> None:
@@ -26,22 +26,22 @@ class Backoff:
     def __init__(self) -> None:
         self.under_way: set[object] = set()
         self.waiting: set[object] = set()
-        self._most, self._until = 0, 0.0
+        self._limit, self._until = 0, 0.0
         self._refusal: Overloaded | None = None
 
     def refused(self, refusal: Overloaded) -> Overloaded:
         """Note that the server refused one of those under way, and return what it said."""
-        self._most = max(_FEW_CALLS, len(self.under_way) - 1)
+        self._limit = max(_MIN_LIMIT, len(self.under_way) - 1)
         # A copy has no traceback, which would keep the call's arrays.
         self._until, self._refusal = time.monotonic() + _SECONDS, refusal._with()
         return self._refusal
 
     def refusal(self) -> Overloaded | None:
         """Return why another call is not to be sent, if it is not."""
-        if not self._most or len(self.under_way) + len(self.waiting) < self._most:
+        if not self._limit or len(self.under_way) + len(self.waiting) < self._limit:
             return None
         return self._refusal if time.monotonic() < self._until else None
 
     def check(self) -> None:
         if (refusal := self.refusal()) is not None:
-            raise HeldBack(refusal)
+            raise Throttled(refusal)

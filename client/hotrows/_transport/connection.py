@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from hotrows._common.errors import Error, OutcomeUnknown, Overloaded, Reason, Timeout, Unavailable
-from hotrows._transport.backoff import HeldBack
+from hotrows._transport.backoff import Throttled
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
 from hotrows._transport.grpc.channel import Channel, Stream
 from hotrows._transport.lanes.pool import CLOSED, BlockingLanePool
-from hotrows._transport.waiting import Waiting
+from hotrows._transport.waiting import Waiter
 from hotrows._wire import replies, requests
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.lane_frames import LaneOffer
@@ -28,7 +28,7 @@ _PROBE_SECONDS = 1.0  # For a server that another seems to have replaced to show
 _AGREEING_STREAMS = 16
 
 
-class Caller(Waiting):
+class Caller(Waiter):
     def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
         self._endpoint = endpoint
         self._address = endpoint.address
@@ -59,14 +59,16 @@ class Caller(Waiting):
             stream, refusal, reusable, backoff = None, None, False, channel.backoff
             try:
                 backoff.check()
-                stream = channel.idle.take() or await self._wait_turn(channel, send, retry_until)
+                stream = channel.idle.take() or await self._open_or_reuse(
+                    channel, send, retry_until
+                )
                 backoff.under_way.add(send)
                 if stream.instance != channel.servers.current:
                     await self._check_server(channel, stream, retry_until)
                 result = await send(channel, stream)
-                reusable = channel.lanes.vouched = True
+                reusable = channel.lanes.verified = True
                 return result
-            except HeldBack as held:
+            except Throttled as held:
                 refusal = held.refusal
             except Unavailable as error:
                 if error.reason == Reason.SERVERS_ALTERNATE:
@@ -75,7 +77,7 @@ class Caller(Waiting):
             except Overloaded as error:
                 reusable, refusal = True, backoff.refused(error)
             except Error:
-                reusable = channel.lanes.vouched = True
+                reusable = channel.lanes.verified = True
                 raise
             except CallFailed as failure:
                 if isinstance(failure.refusal, Overloaded):
@@ -121,7 +123,7 @@ class Caller(Waiting):
         except CallFailed as failure:
             raise Unavailable(str(failure)) from None
         channel.servers.note_alternation()
-        channel.lanes.hear(LaneOffer.refusal("the address leads to several servers"))
+        channel.lanes.set_offer(LaneOffer.refusal("the address leads to several servers"))
         raise Unavailable(
             f"{self._address} leads to more than one server in turn, so writes would be split "
             "among them, and earlier ones may have been",
@@ -183,20 +185,20 @@ class Caller(Waiting):
             f"{self._address} did not answer in time, and nothing changed", server=self._address
         )
 
-    async def _wait_turn(self, channel: Channel, call: object, deadline: float) -> Stream:
+    async def _open_or_reuse(self, channel: Channel, call: object, deadline: float) -> Stream:
         """Return a stream, when none was idle. A call is under way once its turn has come."""
         backoff = channel.backoff
         backoff.waiting.add(call)
         try:
-            async with channel.turn_to_open(deadline):
+            async with channel.opening_permit(deadline):
                 backoff.waiting.discard(call)
                 backoff.check()
                 backoff.under_way.add(call)
                 if (stream := channel.idle.take()) is None:
                     headers = await self._open(stream := channel.open_stream(), deadline)
-                    stream.vouches_for = channel.lanes
+                    stream.verifies = channel.lanes
                     if not channel.servers.alternating:
-                        channel.lanes.hear(headers.get(LANE_HEADER))
+                        channel.lanes.set_offer(headers.get(LANE_HEADER))
                 return stream
         finally:
             backoff.waiting.discard(call)  # If its turn never came.
@@ -246,7 +248,7 @@ class Channels:
         return channel.lanes.why_not
 
     def _connect(self) -> Channel:
-        if forks.spoiled:
+        if forks.grpc_broken:
             raise Unavailable(
                 "this process is a fork of one that had an asyncio client open or a long call "
                 "running, which gRPC does not survive; start workers with the 'spawn' method"

@@ -82,7 +82,7 @@ class Endpoint:
         cert = read_certificates("the TLS client certificate", tls.cert)
         return ca, read_key("the TLS client key", tls.key, cert), cert
 
-    def dial(self, api: Any) -> Any:
+    def open_channel(self, api: Any) -> Any:
         """Return a channel of `grpc` or of `grpc.aio`."""
         options: list[tuple[str, object]] = [*OPTIONS]
         # gRPC would also obey https_proxy and http_proxy, which are set for the web, and so would

@@ -86,7 +86,7 @@ class Remote(Caller, Transport):
 
     def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
         super().__init__(endpoint, blocking)
-        self._doubts = UnacknowledgedWrites()
+        self._unacknowledged = UnacknowledgedWrites()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._endpoint, self._blocking)
@@ -108,8 +108,8 @@ class Remote(Caller, Transport):
 
     def lanes(self) -> LanePool:
         channel = self._channels.current()
-        if time.monotonic() > channel.look_at:
-            channel.look()
+        if time.monotonic() > channel.poll_at:
+            channel.poll()
         return channel.lanes
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
@@ -138,42 +138,46 @@ class Remote(Caller, Transport):
         """`digest` is that of the whole write, if this is a shard's part of a named one."""
         ops, size = requests.encode_ops(plans)
         name = write_id or new_write_id()
-        doubt, sendings = self._doubts.get(name), 0
+        first_attempt, attempts = self._unacknowledged.get(name), 0
 
         async def send(_: Channel, stream: Stream) -> int:
-            nonlocal doubt, sendings
-            sendings += 1
-            identity = requests.encode_identity(name, doubt, digest)
+            nonlocal first_attempt, attempts
+            attempts += 1
+            identity = requests.encode_identity(name, first_attempt, digest)
             request = request_for(stream, [*ops, identity], size + len(identity), True, deadline)
-            earlier, now = doubt, time.monotonic()
-            doubt = earlier or FirstAttempt(stream.epoch, now, stream.version)
+            earlier, now = first_attempt, time.monotonic()
+            first_attempt = earlier or FirstAttempt(stream.epoch, now, stream.version)
             until = deadline if earlier or size > _RESEND_UP_TO else (now + deadline) / 2
             try:
                 version = replies.decode_version(await stream.exchange(request, until))
             except (Error, CallFailed) as failure:
                 refusal = failure.refusal if isinstance(failure, CallFailed) else failure
                 if refusal is not None and not isinstance(refusal, OutcomeUnknown):
-                    doubt = earlier  # A refusal speaks for this sending alone.
+                    first_attempt = earlier  # A refusal speaks for this sending alone.
                 if refusal is None and time.monotonic() >= until:  # We cut it short ourselves.
                     raise CallFailed("DEADLINE_EXCEEDED") from None
                 raise
-            doubt, stream.version = None, version
+            first_attempt, stream.version = None, version
             return version
 
         try:
-            return await self._attempt(send, None, deadline, deadline, lambda: doubt is not None)
+            return await self._attempt(
+                send, None, deadline, deadline, lambda: first_attempt is not None
+            )
         except OutcomeUnknown as error:
             error.write_id = name  # A caller who sent it again under None would apply it twice.
             if error.reason == Reason.WRITE_ID_REUSED:
-                doubt = None  # The write has applied, to a table that has been replaced since.
+                first_attempt = (
+                    None  # The write has applied, to a table that has been replaced since.
+                )
                 # The server cannot know whether this call or an earlier one applied it. If this
                 # call sent it only once, it was an earlier one, and this call changed nothing.
-                if sendings == 1:
+                if attempts == 1:
                     raise error._as(Conflict) from None
             raise
         except Error as error:
             # These classes would have refused the unanswered sending as well.
-            if doubt is None or isinstance(error, InvalidRequest | Conflict):
+            if first_attempt is None or isinstance(error, InvalidRequest | Conflict):
                 raise
             why = "time ran out" if isinstance(error, Timeout) else str(error)
             unknown = OutcomeUnknown(
@@ -187,7 +191,7 @@ class Remote(Caller, Transport):
             unknown.write_id = name
             raise unknown from None
         finally:
-            self._doubts.set(name, doubt)
+            self._unacknowledged.set(name, first_attempt)
 
     async def compute(
         self, operator: pb.Operator, inputs: list[Input], deadline: float
@@ -246,12 +250,12 @@ class Remote(Caller, Transport):
 
         def take(message: bytes) -> None:
             nonlocal left
-            head, piece = replies.decode_piece(message)
-            if head is not None:
-                into.begin(head)
-                left = head.num_rows
-            into.add(piece)
-            left = (left or 0) - len(piece.rows)
+            header, chunk = replies.decode_chunk(message)
+            if header is not None:
+                into.begin(header)
+                left = header.num_rows
+            into.add(chunk)
+            left = (left or 0) - len(chunk.rows)
 
         async def send(channel: Channel, _: Stream) -> None:
             nonlocal left
@@ -270,7 +274,7 @@ class Remote(Caller, Transport):
         return RemoteLoad(await self._attempt(send, None, reach_by, reach_by), self._address)
 
 
-_MOST = 4096
+_MAX_LANES = 4096
 
 
 class UnacknowledgedWrites:
@@ -278,17 +282,17 @@ class UnacknowledgedWrites:
 
     def __init__(self) -> None:
         self._open: dict[str, FirstAttempt] = {}
-        self._changing = threading.Lock()
+        self._lock = threading.Lock()
 
     def get(self, write_id: str) -> FirstAttempt | None:
         return self._open.get(write_id)
 
-    def set(self, write_id: str, doubt: FirstAttempt | None) -> None:
-        if doubt is None and write_id not in self._open:
+    def set(self, write_id: str, first_attempt: FirstAttempt | None) -> None:
+        if first_attempt is None and write_id not in self._open:
             return
-        with self._changing:
+        with self._lock:
             self._open.pop(write_id, None)
-            if doubt is not None:
-                self._open[write_id] = doubt
-            if len(self._open) > _MOST:
+            if first_attempt is not None:
+                self._open[write_id] = first_attempt
+            if len(self._open) > _MAX_LANES:
                 del self._open[next(iter(self._open))]

@@ -69,7 +69,7 @@ def _on_threads(calls: list[_Call[Any]], inline: bool) -> list[Any]:
     return outcomes
 
 
-class Waiting:
+class Waiter:
     _blocking: bool
 
     def lock(self) -> asyncio.Lock | ThreadLock:
@@ -92,7 +92,7 @@ class Waiting:
             await asyncio.gather(task, return_exceptions=True)
             raise
 
-    async def at_once(self, calls: Iterable[_Call[_T]], *, inline: bool = True) -> list[_T | Error]:
+    async def gather(self, calls: Iterable[_Call[_T]], *, inline: bool = True) -> list[_T | Error]:
         """Run all to their ends, and return what each returned, or the Error that it raised.
 
         Unless `inline`, none runs on a blocking caller's own thread, where Ctrl-C would end it.
@@ -111,7 +111,7 @@ class Waiting:
 _CLOSING_SECONDS = 5.0
 
 
-class Changes:
+class ShieldedTasks:
     def __init__(self, blocking: bool) -> None:
         self._blocking = blocking
         self._running: set[asyncio.Task[Any]] = set()

@@ -15,10 +15,10 @@ class DeadlineTimer:
         self._loop = loop
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = self._wakes_at = math.inf
-        self._ring: Callable[[], object] | None = None
+        self._callback: Callable[[], object] | None = None
 
-    def set(self, deadline: float, ring: Callable[[], object]) -> None:
-        self._deadline, self._ring = deadline, ring
+    def set(self, deadline: float, callback: Callable[[], object]) -> None:
+        self._deadline, self._callback = deadline, callback
         if deadline < self._wakes_at:
             self.stop()
             if (left := time_left(deadline)) is not None:
@@ -26,8 +26,8 @@ class DeadlineTimer:
 
     def clear(self) -> bool:
         """Return whether it has rung."""
-        rung, self._ring = self._ring is None, None
-        return rung
+        fired, self._callback = self._callback is None, None
+        return fired
 
     def stop(self) -> None:
         """For when it is to be used no more."""
@@ -37,9 +37,9 @@ class DeadlineTimer:
 
     def _wake(self) -> None:
         self.stop()
-        if (ring := self._ring) is None:
+        if (callback := self._callback) is None:
             return
         if time.monotonic() < self._deadline:
-            return self.set(self._deadline, ring)
-        self._ring = None
-        ring()
+            return self.set(self._deadline, callback)
+        self._callback = None
+        callback()

@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 Steps = Generator[bool, None, _T]
 
 _NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)
-_MOST_PIECES = 512  # Of one call.
+_MAX_BUFFERS = 512  # Of one call.
 _LONGEST_POLL = 1e6  # Seconds.
 
 
@@ -40,38 +40,38 @@ class Expired(OSError):
     """An exchange's time ran out, which says nothing against the other lanes."""
 
 
-def _use_up(pieces: list[Any], count: int) -> None:
+def _consume(buffers: list[Any], count: int) -> None:
     """Drop `count` bytes from the front, and then any piece that is empty."""
     whole = 0
-    for piece in pieces:
-        if count < len(piece):
-            pieces[whole] = memoryview(piece)[count:]
+    for buffer in buffers:
+        if count < len(buffer):
+            buffers[whole] = memoryview(buffer)[count:]
             break
-        count -= len(piece)
+        count -= len(buffer)
         whole += 1
-    del pieces[:whole]
+    del buffers[:whole]
 
 
-def send(lane: socket.socket, pieces: list[Any]) -> Steps[None]:
+def send(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
     """Pieces, here and below, are flat buffers of bytes. The list is used up."""
     while True:
         with contextlib.suppress(BlockingIOError):
-            _use_up(pieces, lane.sendmsg(pieces, (), _NO_SIGNAL))
-        if not pieces:
+            _consume(buffers, lane.sendmsg(buffers, (), _NO_SIGNAL))
+        if not buffers:
             return
         yield True
 
 
-def fill(lane: socket.socket, pieces: list[Any]) -> Steps[None]:
-    _use_up(pieces, 0)
-    while pieces:
+def fill(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
+    _consume(buffers, 0)
+    while buffers:
         try:
-            if not (count := lane.recvmsg_into(pieces[:_MOST_PIECES])[0]):
+            if not (count := lane.recvmsg_into(buffers[:_MAX_BUFFERS])[0]):
                 raise ConnectionResetError
-            _use_up(pieces, count)
+            _consume(buffers, count)
         except BlockingIOError:
             pass
-        if pieces:
+        if buffers:
             yield False
 
 
@@ -143,20 +143,20 @@ class AsyncioLane(Lane):
         super().__init__(connected)
         self._loop = asyncio.get_running_loop()
         self._fd = connected.fileno()
-        self._alarm = DeadlineTimer(self._loop)
+        self._timer = DeadlineTimer(self._loop)
         self._work: tuple[Steps[Any], asyncio.Future[Any]] | None = None
         self._reading = self._writing = False
 
     async def run(self, steps: Steps[_T], deadline: float) -> _T:
         outcome: asyncio.Future[_T] = self._loop.create_future()
         self._work = steps, outcome
-        self._alarm.set(deadline, self._expire)
+        self._timer.set(deadline, self._expire)
         try:
             self._step()
             return await outcome
         finally:
             self._work = None
-            self._alarm.clear()
+            self._timer.clear()
 
     def _expire(self) -> None:
         if self._work is not None and not self._work[1].done():
@@ -188,11 +188,11 @@ class AsyncioLane(Lane):
     def close(self) -> None:
         if not self._loop.is_closed():
             self._watch(False, False)
-            self._alarm.stop()
+            self._timer.stop()
         super().close()
 
 
-_HEAD_BYTES = REPLY_HEAD.size
+_HEADER_BYTES = REPLY_HEAD.size
 _ONE_DIM = struct.Struct("<I").unpack_from
 _ALIGNMENT = 16
 
@@ -201,7 +201,7 @@ def _flat_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8)
 
 
-def _lay_out(
+def _allocate_results(
     plans: list[Plan], dims: tuple[int, ...], version: int
 ) -> tuple[list[ReadResult], list[Any]]:
     """Return results that are yet to be filled, and their memory in the order of the reply."""
@@ -215,37 +215,37 @@ def _lay_out(
         layouts.append((plan, shape, dtype, total, dim >= HAS_FOUND))
         total += math.prod(shape) * dtype.itemsize
     # One block for all, since malloc would give many small ones back to the system each time.
-    pieces: list[Any] = [np.empty(total, np.uint8)] if together else []
+    buffers: list[Any] = [np.empty(total, np.uint8)] if together else []
     results, founds = [], []
     for plan, shape, dtype, at, has_found in layouts:
         if together:
-            rows: NDArray[Any] = np.ndarray(shape, dtype, pieces[0], at)
+            rows: NDArray[Any] = np.ndarray(shape, dtype, buffers[0], at)
         else:
             rows = np.empty(shape, dtype) if plan.out is None else plan.out
-            pieces.append(_flat_bytes(rows))
+            buffers.append(_flat_bytes(rows))
         found = None
         if has_found:
             founds.append(found := np.empty(math.prod(plan.ids.shape), np.bool_))
         results.append(ReadResult(rows, found, version, plan.ids.shape))
-    return results, pieces + founds
+    return results, buffers + founds
 
 
 def read_rows(
     lane: socket.socket, request: bytes, plans: list[Plan]
 ) -> Steps[list[ReadResult] | Error | None]:
     """Return the results, or the server's refusal, or None if they are too large for a lane."""
-    dims_end = _HEAD_BYTES + 4 * len(plans)
-    start = yield from ask(lane, request, _HEAD_BYTES, dims_end)
+    dims_end = _HEADER_BYTES + 4 * len(plans)
+    start = yield from ask(lane, request, _HEADER_BYTES, dims_end)
     size, answer, _, _, version = REPLY_HEAD.unpack_from(start)
-    end = _HEAD_BYTES + size
+    end = _HEADER_BYTES + size
     if (short := (dims_end if answer == DONE else end) - len(start)) > 0:
         yield from fill(lane, [rest := bytearray(short)])
         start += rest
     if answer != DONE:
-        return parse_error(bytes(start[_HEAD_BYTES:])) if answer == ERROR else None
+        return parse_error(bytes(start[_HEADER_BYTES:])) if answer == ERROR else None
 
     # The usual read has fewer steps of its own: they show in a small one's latency.
-    if len(plans) == 1 and (dim := _ONE_DIM(start, _HEAD_BYTES)[0]) < HAS_FOUND:
+    if len(plans) == 1 and (dim := _ONE_DIM(start, _HEADER_BYTES)[0]) < HAS_FOUND:
         plan = plans[0]
         if plan.out is None and FLOATS.get(plan.dtype, FLOAT32) is FLOAT32:
             rows = np.empty((*row_axes(plan), dim), FLOAT32)
@@ -254,9 +254,9 @@ def read_rows(
                     yield from fill(lane, [_flat_bytes(rows)[count:]])
                 return [ReadResult(rows, None, version, plan.ids.shape)]
 
-    dims = struct.unpack_from(f"<{len(plans)}I", start, _HEAD_BYTES)
-    results, pieces = _lay_out(plans, dims, version)
-    if sum(map(len, pieces)) != end - dims_end:
+    dims = struct.unpack_from(f"<{len(plans)}I", start, _HEADER_BYTES)
+    results, buffers = _allocate_results(plans, dims, version)
+    if sum(map(len, buffers)) != end - dims_end:
         raise OSError("the reply does not match its request")
-    yield from fill(lane, pieces)
+    yield from fill(lane, buffers)
     return results

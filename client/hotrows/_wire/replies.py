@@ -22,10 +22,10 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 _FIXED64 = struct.Struct("<Q").unpack_from
 _IN_PLACE_FROM = 128 << 10  # Bytes. Fewer are quicker to copy.
-_HEAD_BYTES, _MOST_HEADS = 64, 4096
+_PREFIX_BYTES, _MAX_PREFIXES = 64, 4096
 
 
-class _Layout(NamedTuple):
+class _ResultLayout(NamedTuple):
     """Where a result lies in its reply."""
 
     shape: tuple[int, ...]
@@ -35,7 +35,7 @@ class _Layout(NamedTuple):
 
 
 # A reply of one result has all its lengths and shapes in its head, so a head parses only once.
-_known_heads: dict[bytes, tuple[int, list[_Layout]]] = {}
+_known_prefixes: dict[bytes, tuple[int, list[_ResultLayout]]] = {}
 
 
 def _fields(message: bytes, at: int, end: int) -> list[tuple[int, int, int]]:
@@ -89,12 +89,12 @@ def _tensor(message: bytes, at: int, end: int) -> tuple[tuple[int, ...], np.dtyp
     return tuple(shape), DENSE[code], values_at
 
 
-def _layout(message: bytes, span: tuple[int, int]) -> _Layout:
+def _layout(message: bytes, span: tuple[int, int]) -> _ResultLayout:
     parts = {part: (at, end) for part, at, end in _fields(message, *span) if end > at}
-    return _Layout(*_tensor(message, *parts[1]), slice(*parts[2]) if 2 in parts else None)
+    return _ResultLayout(*_tensor(message, *parts[1]), slice(*parts[2]) if 2 in parts else None)
 
 
-def _parse(message: bytes) -> tuple[int | None, list[_Layout]]:
+def _parse(message: bytes) -> tuple[int | None, list[_ResultLayout]]:
     """Return where a StreamReply's version and results lie, or raise its error."""
     for field, at, end in _fields(message, 0, len(message)):
         if field == 2:
@@ -105,11 +105,11 @@ def _parse(message: bytes) -> tuple[int | None, list[_Layout]]:
             layouts = [
                 _layout(message, (start, stop)) for inner, start, stop in fields if inner == 2
             ]
-            plain = [(each.rows_at, each.found) for each in layouts] == [(_HEAD_BYTES, None)]
+            plain = [(each.rows_at, each.found) for each in layouts] == [(_PREFIX_BYTES, None)]
             if plain and version_at == len(message) - 8:
-                if len(_known_heads) >= _MOST_HEADS:
-                    _known_heads.clear()
-                _known_heads[message[:_HEAD_BYTES]] = version_at, layouts
+                if len(_known_prefixes) >= _MAX_PREFIXES:
+                    _known_prefixes.clear()
+                _known_prefixes[message[:_PREFIX_BYTES]] = version_at, layouts
             return version_at, layouts
     raise Error("the server's reply is empty")
 
@@ -136,7 +136,7 @@ def decode_version(message: bytes) -> int:
 
 
 def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
-    at, layouts = _known_heads.get(message[:_HEAD_BYTES]) or _parse(message)
+    at, layouts = _known_prefixes.get(message[:_PREFIX_BYTES]) or _parse(message)
     version = 0 if at is None else _FIXED64(message, at)[0]
     results = []
     for index, plan in enumerate(plans):
@@ -182,20 +182,20 @@ def _rows(tensor: pb.Tensor) -> NDArray[Any]:
     return np.frombuffer(tensor.data, FLOATS[tensor.dtype]).reshape(tuple(tensor.shape))
 
 
-def decode_piece(message: bytes) -> tuple[ScanHeader | None, Chunk]:
+def decode_chunk(message: bytes) -> tuple[ScanHeader | None, Chunk]:
     """Return the contents of a ScanReply. Only the first has a head."""
     reply = pb.ScanReply.FromString(message)
-    head = keys = None
+    header = keys = None
     if reply.HasField("settings"):
         settings = Settings.from_proto(reply.settings)
-        head = ScanHeader(reply.version, reply.num_rows, settings, reply.steps, reply.stamp)
+        header = ScanHeader(reply.version, reply.num_rows, settings, reply.steps, reply.stamp)
     if reply.keys.dtype == pb.DTYPE_STRING:
         keys = np.array(list(reply.keys.strings), object)
     elif reply.HasField("keys"):
         unsigned = reply.keys.dtype == pb.DTYPE_UINT64
         keys = np.frombuffer(reply.keys.data, UINT64 if unsigned else INT64)
     state = _rows(reply.state) if reply.HasField("state") else None
-    return head, Chunk(keys, _rows(reply.rows), state)
+    return header, Chunk(keys, _rows(reply.rows), state)
 
 
 def _array(tensor: pb.Tensor) -> NDArray[Any]:

@@ -48,7 +48,7 @@ def _varint(value: int) -> bytes:
     return bytes((value & 127 | 128,)) + _varint(value >> 7)
 
 
-def _head(field: int, size: int) -> bytes:
+def _header(field: int, size: int) -> bytes:
     return _SMALL[field << 3 | 2] + _varint(size)
 
 
@@ -56,11 +56,11 @@ def _axes(shape: tuple[int, ...]) -> bytes:
     return b"".join(b"\x10" + _varint(extent) for extent in shape)
 
 
-def _tensor_head(field: int, dtype: np.dtype[Any], shape: tuple[int, ...], pad: int = 0) -> bytes:
+def _tensor_header(field: int, dtype: np.dtype[Any], shape: tuple[int, ...], pad: int = 0) -> bytes:
     size = math.prod(shape) * dtype.itemsize
-    padding = _head(15, pad) + bytes(pad) if pad else b""
-    head = b"\x08" + _SMALL[CODES[dtype]] + _axes(shape) + padding + _head(3, size)
-    return _head(field, len(head) + size) + head
+    padding = _header(15, pad) + bytes(pad) if pad else b""
+    header = b"\x08" + _SMALL[CODES[dtype]] + _axes(shape) + padding + _header(3, size)
+    return _header(field, len(header) + size) + header
 
 
 def _data(array: NDArray[Any]) -> bytes | memoryview:
@@ -69,7 +69,7 @@ def _data(array: NDArray[Any]) -> bytes | memoryview:
 
 
 def _tensor(field: int, array: NDArray[Any]) -> Parts:
-    return [_tensor_head(field, array.dtype, array.shape), _data(array)]
+    return [_tensor_header(field, array.dtype, array.shape), _data(array)]
 
 
 def _bags_and_values(plan: Plan) -> Parts:
@@ -80,10 +80,10 @@ def _bags_and_values(plan: Plan) -> Parts:
             if array is not None:
                 parts += _tensor(field, array)
         if isinstance(plan.padding_id, bytes):
-            parts += (_head(6, len(plan.padding_id)), plan.padding_id)
+            parts += (_header(6, len(plan.padding_id)), plan.padding_id)
         elif plan.padding_id is not None:
             parts.append(b"\x28" + _varint(plan.padding_id % 2**64))
-        parts.insert(0, _head(5, sum(map(len, parts))))
+        parts.insert(0, _header(5, sum(map(len, parts))))
     if plan.values is not None:
         parts += _tensor(6, plan.values)
     if plan.lr is not None:
@@ -92,7 +92,7 @@ def _bags_and_values(plan: Plan) -> Parts:
 
 
 @functools.lru_cache(maxsize=4096)
-def _op_head(
+def _op_header(
     kind: int,
     table: str,
     missing: int,
@@ -107,26 +107,26 @@ def _op_head(
 ) -> bytes:
     """Return an op up to its ids, which are strings if they have no dtype."""
     name = table.encode()
-    head = _head(1, len(name)) + name
+    header = _header(1, len(name)) + name
     if missing:
-        head += b"\x18" + _SMALL[missing]
+        header += b"\x18" + _SMALL[missing]
     if dtype:
-        head += b"\x20" + _SMALL[dtype]
+        header += b"\x20" + _SMALL[dtype]
     if stamp:
-        head += b"\x41" + stamp.to_bytes(8, "little")
+        header += b"\x41" + stamp.to_bytes(8, "little")
     if ids_dtype is None:
-        head += _head(2, len(_axes(shape)) + ids_bytes) + _axes(shape)
+        header += _header(2, len(_axes(shape)) + ids_bytes) + _axes(shape)
     else:
-        head += _tensor_head(2, ids_dtype, shape, pad)
+        header += _tensor_header(2, ids_dtype, shape, pad)
     rest = ids_bytes + after
-    head = _head(_OP_FIELDS[kind], len(head) + rest) + head
-    head = _head(field, len(head) + rest) + head
+    header = _header(_OP_FIELDS[kind], len(header) + rest) + header
+    header = _header(field, len(header) + rest) + header
     # Ids that arrive on a lane aligned are looked up where they are.
-    if kind == LOOKUP and ids_dtype is not None and len(head) % 8:
-        return _op_head(
+    if kind == LOOKUP and ids_dtype is not None and len(header) % 8:
+        return _op_header(
             kind, table, missing, dtype, ids_dtype, shape, ids_bytes, 0, field, stamp, pad + 1
         )
-    return head
+    return header
 
 
 def encode_ops(plans: list[Plan], field: int = 1) -> tuple[Parts, int]:
@@ -138,7 +138,7 @@ def encode_ops(plans: list[Plan], field: int = 1) -> tuple[Parts, int]:
         rest = () if plan.kind == LOOKUP else _bags_and_values(plan)
         after = sum(map(len, rest)) if rest else 0
         dtype, data = (None, ids.fields) if type(ids) is Strings else (ids.dtype, _data(ids))
-        head = _op_head(
+        header = _op_header(
             plan.kind,
             plan.table,
             plan.missing,
@@ -150,8 +150,8 @@ def encode_ops(plans: list[Plan], field: int = 1) -> tuple[Parts, int]:
             field,
             plan.stamp,
         )
-        parts += (head, data, *rest)
-        size += len(head) + len(data) + after
+        parts += (header, data, *rest)
+        size += len(header) + len(data) + after
     return parts, size
 
 
@@ -168,31 +168,35 @@ def _read_input(plan: Plan) -> Parts:
 def encode_input(value: Input) -> Parts:
     """Return an Input, as field 2 of whichever message has it."""
     if value is None:
-        return [_head(2, 0)]
+        return [_header(2, 0)]
     if isinstance(value, Plan):
         return _read_input(value)
     if isinstance(value, list):
         ops, size = encode_ops(value)
-        head = _head(4, size)
-        return [_head(2, len(head) + size), head, *ops]
-    head = _tensor_head(3, value.dtype, value.shape)
+        header = _header(4, size)
+        return [_header(2, len(header) + size), header, *ops]
+    header = _tensor_header(3, value.dtype, value.shape)
     if not value.shape:  # A field that comes twice is merged.
-        head = _head(3, 2) + b"\x38\x01" + head
-    return [_head(2, len(head) + value.nbytes), head, _data(np.ascontiguousarray(value))]
+        header = _header(3, 2) + b"\x38\x01" + header
+    return [_header(2, len(header) + value.nbytes), header, _data(np.ascontiguousarray(value))]
 
 
 def encode_compute(operator: pb.Operator, inputs: list[Input]) -> Parts:
     """Return a ComputeRequest."""
-    head = operator.SerializeToString()
-    return [_head(1, len(head)), head, *(part for each in inputs for part in encode_input(each))]
+    header = operator.SerializeToString()
+    return [
+        _header(1, len(header)),
+        header,
+        *(part for each in inputs for part in encode_input(each)),
+    ]
 
 
 def encode_run(model: str, inputs: dict[str, Input]) -> Parts:
     """Return a RunModelRequest."""
-    parts: Parts = [_head(1, len(name := model.encode())), name]
+    parts: Parts = [_header(1, len(name := model.encode())), name]
     for key, value in inputs.items():
-        entry = [_head(1, len(name := key.encode())), name, *encode_input(value)]
-        parts += (_head(2, sum(map(len, entry))), *entry)
+        entry = [_header(1, len(name := key.encode())), name, *encode_input(value)]
+        parts += (_header(2, sum(map(len, entry))), *entry)
     return parts
 
 
@@ -202,19 +206,21 @@ def encode_rows(
     """Return a LoadRequest."""
     parts = _tensor(2, rows) + ([] if state is None else _tensor(3, state))
     if isinstance(keys, Strings):
-        parts += (_head(1, len(keys.fields)), keys.fields)
+        parts += (_header(1, len(keys.fields)), keys.fields)
     elif keys is not None:
         parts += _tensor(1, np.ascontiguousarray(keys))
-    return b"".join([_head(3, sum(map(len, parts))), *parts])
+    return b"".join([_header(3, sum(map(len, parts))), *parts])
 
 
-def encode_identity(write_id: str, doubt: FirstAttempt | None, digest: int = 0) -> bytes:
+def encode_identity(write_id: str, first_attempt: FirstAttempt | None, digest: int = 0) -> bytes:
     """Return the rest of a WriteRequest."""
     name = write_id.encode()
-    fields = _head(2, len(name)) + name
-    if doubt is not None:
-        age = time.monotonic() - doubt.since
-        fields += _RETRY(0x1A, 27, 0x09, doubt.epoch, 0x11, age, 0x19, doubt.version)
+    fields = _header(2, len(name)) + name
+    if first_attempt is not None:
+        age = time.monotonic() - first_attempt.since
+        fields += _RETRY(
+            0x1A, 27, 0x09, first_attempt.epoch, 0x11, age, 0x19, first_attempt.version
+        )
     return fields + _DIGEST(0x21, digest) if digest else fields
 
 
@@ -225,7 +231,7 @@ def encode_request(field: int, body: Parts, size: int, timeout: float) -> bytes:
 
 def encode_run_reply(number: int, reply: bytes) -> bytes:
     """Return a StreamReply, for the server."""
-    return b"".join([b"\x08", _varint(number), _head(5, len(reply)), reply])
+    return b"".join([b"\x08", _varint(number), _header(5, len(reply)), reply])
 
 
 def _fill(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:

@@ -9,7 +9,7 @@ import grpc
 
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import batches, forks
-from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, Take
+from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, OnReply
 from hotrows._transport.lanes.pool import AsyncioLanePool, LanePool
 from hotrows._wire.deadline_timer import DeadlineTimer
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
@@ -52,7 +52,7 @@ class _Stream(DuplexStream):
         self._write = getattr(inner, "send_serialized_message", call.write)
         call.add_done_callback(self._ended)
         self._loop = asyncio.get_running_loop()
-        self._alarm = DeadlineTimer(self._loop)
+        self._timer = DeadlineTimer(self._loop)
         self._inner = inner if batches.ON_A_LOOP else None
 
     async def headers(self, deadline: float) -> Metadata:
@@ -70,17 +70,17 @@ class _Stream(DuplexStream):
         assert task is not None
         # As asyncio.timeout does. Cancelling the call would not end a batch that is stuck sending.
         cancels = task.cancelling()
-        self._alarm.set(deadline, task.cancel)
+        self._timer.set(deadline, task.cancel)
         try:
             await batches.core.execute_batch(self._inner, batch, self._loop)
         except grpc.aio.InternalError:
             pass  # The call has ended, and its status says why.
         except asyncio.CancelledError:
-            if self._alarm.clear() and task.uncancel() <= cancels:
+            if self._timer.clear() and task.uncancel() <= cancels:
                 raise CallFailed("DEADLINE_EXCEEDED") from None
             raise
         finally:
-            self._alarm.clear()
+            self._timer.clear()
         reply: bytes | None = batch[1].message()
         if reply is None:
             raise await self.failure(deadline)
@@ -111,7 +111,7 @@ class _Stream(DuplexStream):
         return await _until(deadline, self._call, _failure(self._call))
 
     def cancel(self) -> None:
-        self._alarm.stop()
+        self._timer.stop()
         self._call.cancel()
 
 
@@ -134,7 +134,7 @@ async def _close_with_loop(
 class AsyncioChannel(Channel):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(AsyncioLanePool(endpoint), endpoint.metadata)
-        self._channel: Any = endpoint.dial(grpc.aio)
+        self._channel: Any = endpoint.open_channel(grpc.aio)
         forks.asyncio_channels.add(self)
         self._loop = asyncio.get_running_loop()
         self._openings = asyncio.Semaphore(_OPENINGS)
@@ -149,7 +149,7 @@ class AsyncioChannel(Channel):
             super().cancel_idle()
 
     @contextlib.asynccontextmanager
-    async def turn_to_open(self, deadline: float) -> AsyncIterator[None]:
+    async def opening_permit(self, deadline: float) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(time_left(deadline)):
                 await self._openings.acquire()
@@ -172,13 +172,15 @@ class AsyncioChannel(Channel):
         reply: bytes = await _until(deadline, call, call)
         return reply
 
-    async def receive(self, method: str, request: bytes, take: Take, deadline: float) -> None:
+    async def receive(
+        self, method: str, request: bytes, on_reply: OnReply, deadline: float
+    ) -> None:
         call = self._channel.unary_stream(SERVICE + method)(
             request, timeout=time_left(deadline), metadata=self._metadata(method)
         )
         try:
             while isinstance(reply := await _until(deadline, call, call.read()), bytes):
-                await take(reply)
+                await on_reply(reply)
         finally:
             call.cancel()
 

@@ -10,7 +10,7 @@ import grpc
 
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import batches, forks
-from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, Stream, Take
+from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, OnReply, Stream
 from hotrows._transport.grpc.direct_stream import DirectStream
 from hotrows._transport.grpc.watchdog import Watchdog
 from hotrows._transport.lanes.pool import BlockingLanePool, LanePool
@@ -40,7 +40,7 @@ class _Stream(DuplexStream):
     def __init__(self, method: Callable[..., Any], metadata: Metadata, watchdog: Watchdog) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._watchdog = watchdog
-        with forks.gate:
+        with forks.lock:
             self._call = _start(method, iter(self._requests.get, None), metadata=metadata)
             forks.streams.add(self)
         self._call.add_done_callback(self._ended)
@@ -98,9 +98,9 @@ def _release(
 class BlockingChannel(Channel):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(BlockingLanePool(endpoint), endpoint.metadata)
-        self._channel: grpc.Channel = endpoint.dial(grpc)
+        self._channel: grpc.Channel = endpoint.open_channel(grpc)
         self._watchdog = Watchdog()
-        with forks.gate:
+        with forks.lock:
             forks.blocking_channels.add(self)
         # A client that is dropped unclosed, as an unpickled one is, must not leave threads behind.
         self._release = weakref.finalize(
@@ -123,14 +123,16 @@ class BlockingChannel(Channel):
         )
         return reply
 
-    async def receive(self, method: str, request: bytes, take: Take, deadline: float) -> None:
+    async def receive(
+        self, method: str, request: bytes, on_reply: OnReply, deadline: float
+    ) -> None:
         call = _start(self._channel.unary_stream, SERVICE + method)
         replies = _start(
             call, request, timeout=time_left(deadline), metadata=self._metadata(method)
         )
         try:
             for reply in replies:
-                await take(reply)
+                await on_reply(reply)
         except grpc.RpcError as error:
             raise _failure(error) from None
         finally:

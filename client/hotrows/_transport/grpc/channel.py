@@ -16,11 +16,11 @@ from hotrows._wire.protocol import (
 if TYPE_CHECKING:
     from hotrows._transport.lanes.pool import LanePool
 
-_MOST_IDLE_STREAMS = 1024
-_LOOK_EVERY = 0.25  # Seconds.
+_MAX_IDLE_STREAMS = 1024
+_POLL_EVERY = 0.25  # Seconds.
 
 
-Take = Callable[[bytes], Awaitable[None]]
+OnReply = Callable[[bytes], Awaitable[None]]
 
 
 class Stream(ABC):
@@ -36,14 +36,14 @@ class Stream(ABC):
     version = 0  # Of the last write that it acknowledged.
     usable = True
     ended = False
-    vouches_for: "LanePool | None" = None
+    verifies: "LanePool | None" = None
 
     def _ended(self, _: object) -> None:
         self.usable, self.ended = False, True
-        if self.vouches_for is not None:
-            self.vouches_for.vouched = False
+        if self.verifies is not None:
+            self.verifies.verified = False
 
-    def look(self) -> None:  # noqa: B027 (most are told)
+    def poll(self) -> None:  # noqa: B027 (most are told)
         """Bring `usable` up to date, while it is idle."""
 
     @abstractmethod
@@ -88,7 +88,7 @@ class IdleStreams:
             except IndexError:
                 return None
             try:
-                stream.look()
+                stream.poll()
             except BaseException:
                 stream.cancel()
                 raise
@@ -97,7 +97,7 @@ class IdleStreams:
             stream.cancel()
 
     def put(self, stream: Stream) -> None:
-        if len(self._streams) >= _MOST_IDLE_STREAMS:
+        if len(self._streams) >= _MAX_IDLE_STREAMS:
             return stream.cancel()
         self._streams.append(stream)
         if self._closed:  # While it was in use.
@@ -122,11 +122,11 @@ class Channel(ABC):
         self._credentials = credentials
         self.idle = IdleStreams()
         self.backoff = Backoff()
-        self.look_at = 0.0
+        self.poll_at = 0.0
 
-    def look(self) -> bool:
+    def poll(self) -> bool:
         """Notice an idle stream's end, as a read by lane would not. Return whether one is left."""
-        self.look_at = time.monotonic() + _LOOK_EVERY
+        self.poll_at = time.monotonic() + _POLL_EVERY
         if stream := self.idle.take():
             self.idle.put(stream)
         return stream is not None
@@ -140,7 +140,7 @@ class Channel(ABC):
     def cancel_idle(self) -> None:
         self.idle.cancel()
 
-    def turn_to_open(self, deadline: float) -> AbstractAsyncContextManager[None]:
+    def opening_permit(self, deadline: float) -> AbstractAsyncContextManager[None]:
         """Entered to open a stream."""
         return nullcontext()
 
@@ -154,7 +154,9 @@ class Channel(ABC):
     async def unary(self, method: str, request: bytes, deadline: float) -> bytes: ...
 
     @abstractmethod
-    async def receive(self, method: str, request: bytes, take: Take, deadline: float) -> None:
+    async def receive(
+        self, method: str, request: bytes, on_reply: OnReply, deadline: float
+    ) -> None:
         """Call a method that streams its replies."""
 
     @abstractmethod

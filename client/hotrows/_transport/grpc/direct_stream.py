@@ -37,13 +37,13 @@ class DirectStream(Stream):
         )
         self._status = _Batch(core.ReceiveStatusOnClientOperation(0))
         # gRPC frees the call with its last event, so this must never hold one that is not to come.
-        self._due = {self._headers, self._status}
+        self._pending = {self._headers, self._status}
         self._starting = threading.Lock()
         self._cancelled = self._released = False
         self._fresh_until = 0.0
         flags = core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS
         path, opening = f"{SERVICE}Stream".encode(), (self._headers, self._status)
-        with forks.gate:
+        with forks.lock:
             try:
                 self._call = channel._channel.segregated_call(
                     flags, path, None, None, metadata, None, [(b.operations, b) for b in opening]
@@ -54,19 +54,19 @@ class DirectStream(Stream):
 
     def _start(self, batch: _Batch) -> _Batch:
         with self._starting:
-            if self._due and self._call.operate(batch.operations, batch):
-                self._due.add(batch)
+            if self._pending and self._call.operate(batch.operations, batch):
+                self._pending.add(batch)
         return batch
 
     def _take_event(self) -> None:
         try:
             batch = self._call.next_event().tag
             with self._starting:
-                self._due.discard(batch)  # An interrupt may have kept it from being added.
+                self._pending.discard(batch)  # An interrupt may have kept it from being added.
         except BaseException:  # From a signal's handler. gRPC may or may not have freed the call.
             self._interrupt()
             with self._starting:
-                self._due.clear()
+                self._pending.clear()
             raise
         if batch is self._status:
             self._ended(None)
@@ -75,11 +75,11 @@ class DirectStream(Stream):
         """Return whether the batch is done."""
         self._watchdog.watch(interrupt := self._interrupt, deadline)
         try:
-            while batch in self._due and not self._cancelled:
+            while batch in self._pending and not self._cancelled:
                 self._take_event()
         finally:
             self._watchdog.forget(interrupt)
-        return batch not in self._due
+        return batch not in self._pending
 
     def _interrupt(self) -> None:
         """From any thread. A batch that sends does not end while its connection is stuck."""
@@ -87,10 +87,10 @@ class DirectStream(Stream):
         self._call.cancel(grpc.StatusCode.CANCELLED.value[0], "Locally cancelled")
         self._start(_Batch())
 
-    def look(self) -> None:
+    def poll(self) -> None:
         if self.usable and time.monotonic() > self._fresh_until:
             mark = self._start(_Batch())
-            while mark in self._due:
+            while mark in self._pending:
                 self._take_event()
 
     async def headers(self, deadline: float) -> Metadata:
@@ -121,14 +121,14 @@ class DirectStream(Stream):
         self._released = True
         self._interrupt()
         self._ended(None)
-        if all(len(batch.operations) < 2 for batch in self._due.copy()):  # None of them sends.
+        if all(len(batch.operations) < 2 for batch in self._pending.copy()):  # None of them sends.
             return self._release()
         with contextlib.suppress(RuntimeError):  # Python is exiting.
             threading.Thread(target=self._release, name="hotrows-cancel", daemon=True).start()
 
     def _release(self) -> None:
         try:
-            while self._due:
+            while self._pending:
                 self._take_event()
         finally:
             forks.streams.discard(self)

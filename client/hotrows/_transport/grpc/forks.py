@@ -15,17 +15,17 @@ _LONGEST_WAIT = 1.0  # Seconds that a fork waits for other threads' calls.
 SETTLE = 0.02  # Seconds for gRPC to finish with cancelled asyncio streams; it does not say when.
 
 pid = os.getpid()
-spoiled = False  # Whether this process was forked while gRPC was polling.
+grpc_broken = False  # Whether this process was forked while gRPC was polling.
 
-gate = threading.RLock()  # Held to open a blocking stream, and throughout a fork.
+lock = threading.RLock()  # Held to open a blocking stream, and throughout a fork.
 streams: set[Stream] = set()  # Blocking streams that gRPC has not finished with.
 blocking_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 asyncio_channels: weakref.WeakSet[Channel] = weakref.WeakSet()  # Their poller cannot be stopped.
 
 
 def _before() -> None:
-    gate.acquire()
-    if spoiled:
+    lock.acquire()
+    if grpc_broken:
         return
     for stream in streams.copy():
         stream.usable = False
@@ -40,12 +40,12 @@ def _before() -> None:
 
 
 def _in_child() -> None:
-    global pid, spoiled, gate
-    pid, gate = os.getpid(), threading.RLock()
-    spoiled = spoiled or bool(streams or asyncio_channels)
+    global pid, grpc_broken, lock
+    pid, lock = os.getpid(), threading.RLock()
+    grpc_broken = grpc_broken or bool(streams or asyncio_channels)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before, after_in_parent=lambda: gate.release(), after_in_child=_in_child
+        before=_before, after_in_parent=lambda: lock.release(), after_in_child=_in_child
     )

@@ -15,11 +15,11 @@ class KnownServers:
         """The instance that may be used without a check, if there is one."""
         self.alternating = False
         self._former: set[str] = set()
-        self._changing = threading.Lock()
+        self._lock = threading.Lock()
 
     def adopt(self, instance: str) -> bool:
         """Make an instance the current one. Return False instead if another has followed it."""
-        with self._changing:
+        with self._lock:
             if self.alternating or instance in self._former:
                 return False
             if self.current not in (None, instance):
@@ -29,18 +29,18 @@ class KnownServers:
 
     def supersede(self, instance: str) -> None:
         """Note that some other server has answered since this instance did."""
-        with self._changing:
+        with self._lock:
             self._former.add(instance)
             if self.current == instance:
                 self.current = None
 
     def note_alternation(self) -> None:
-        with self._changing:
+        with self._lock:
             if self.current is not None:
                 self._former.add(self.current)
             self.current, self.alternating = None, True
 
     def end_alternation(self, instance: str) -> None:
-        with self._changing:
+        with self._lock:
             self._former.discard(instance)
             self.alternating = False

@@ -25,18 +25,18 @@ def lane_host(endpoint: Endpoint) -> str:
         raise NoLane("TLS is on, and a lane is not encrypted")
     if not hasattr(select, "poll"):
         raise NoLane("lanes need poll(), which this system lacks")
-    if (place := host_and_port(endpoint.address)) is None:
+    if (parsed := host_and_port(endpoint.address)) is None:
         raise NoLane("the address is not one host and port")
-    return place[0]
+    return parsed[0]
 
 
 def _greet(lane: socket.socket, offer: LaneOffer) -> None:
     expected = greeting(offer.server)
     with lane.makefile("rb") as file:
-        heard = file.readline(len(expected))
-    if not heard:
+        received = file.readline(len(expected))
+    if not received:
         raise OSError("it hung up")
-    if heard != expected:
+    if received != expected:
         raise OSError("something other than this server answers there")
     lane.sendall(key_frame(offer.key))
     lane.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -30,56 +30,56 @@ Started = tuple[Lane, Reading]
 class LanePool(ABC):
     """Each caller has a lane to itself, so a large reply holds up no other."""
 
-    _MOST: int
+    _MAX_LANES: int
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._host: str | None = None
         self._why_not: str | None = "no call has reached the server yet"
-        self.vouched = True
+        self.verified = True
         """False from the end of a stream until gRPC answers again: the address may have moved."""
         try:
             self._host = lane_host(endpoint)
         except NoLane as why:
             self._why_not = str(why)
-        self._changing = threading.RLock()  # A finaliser may close the pool at any moment.
+        self._lock = threading.RLock()  # A finaliser may close the pool at any moment.
         self._offer: LaneOffer | None = None
         self._client = 0
         self._lanes: set[Lane] = set()  # Those of this offer.
         self._idle: list[Lane] = []
-        self._dialling = False
-        self._dial_at, self._pause = 0.0, _FIRST_PAUSE
+        self._connecting = False
+        self._connect_at, self._pause = 0.0, _FIRST_PAUSE
 
     @property
     def why_not(self) -> str | None:
         """Why reads go by gRPC, if they do."""
-        return self._why_not or (None if self.vouched else "the connection is being checked")
+        return self._why_not or (None if self.verified else "the connection is being checked")
 
     @property
     def opening(self) -> bool:
         return self._why_not is _OPENING
 
-    def hear(self, header: str | None) -> None:
+    def set_offer(self, header: str | None) -> None:
         """Take note of what a new stream offers. It may be to another server than the last."""
-        with self._changing:
+        with self._lock:
             if self._host is None:
                 return
             try:
                 offer, self._client = LaneOffer.parse(header)
             except NoLane as why:
-                return self._start_over(None, str(why))
+                return self._reset(None, str(why))
             if offer != self._offer:
-                self._dial_at, self._pause = 0.0, _FIRST_PAUSE
-                self._start_over(offer, _OPENING)
+                self._connect_at, self._pause = 0.0, _FIRST_PAUSE
+                self._reset(offer, _OPENING)
                 self._open_another()
 
     async def read(
         self, ops: Parts, size: int, plans: list[Plan], deadline: float
     ) -> list[ReadResult] | None:
         """Return None if the read is to go by gRPC."""
-        if (offer := self._offer) is None or not self.vouched:
+        if (offer := self._offer) is None or not self.verified:
             return None
         if size > offer.largest_request:
-            self._pass_over("request")
+            self._note_too_large("request")
             return None
         try:
             lane = self._idle.pop()
@@ -87,21 +87,21 @@ class LanePool(ABC):
             if (freed := await self._await_lane(deadline)) is None:
                 return None
             lane = freed
-        head = request_head(size, ROWS, self._client, deadline - time.monotonic())
+        header = request_head(size, ROWS, self._client, deadline - time.monotonic())
         return await self.finish(
-            lane, read_rows(lane.socket, b"".join([head, *ops]), plans), deadline
+            lane, read_rows(lane.socket, b"".join([header, *ops]), plans), deadline
         )
 
     def start(self, ops: Parts, size: int, plans: list[Plan], deadline: float) -> Started | None:
         """Send a read if a lane is idle, without waiting. `finish` or `abandon` must follow."""
-        if (offer := self._offer) is None or not self.vouched or size > offer.largest_request:
+        if (offer := self._offer) is None or not self.verified or size > offer.largest_request:
             return None
         try:
             lane = self._idle.pop()
         except IndexError:
             return None
-        head = request_head(size, ROWS, self._client, deadline - time.monotonic())
-        steps = read_rows(lane.socket, b"".join([head, *ops]), plans)
+        header = request_head(size, ROWS, self._client, deadline - time.monotonic())
+        steps = read_rows(lane.socket, b"".join([header, *ops]), plans)
         try:
             next(steps)
         except BaseException as error:
@@ -124,9 +124,9 @@ class LanePool(ABC):
         except BaseException:
             self._discard(lane, everything=False)
             raise
-        self._give_back(lane)
+        self._put_back(lane)
         if outcome is None:
-            self._pass_over("reply")
+            self._note_too_large("reply")
             return None
         if not isinstance(outcome, Error):
             return outcome
@@ -135,32 +135,32 @@ class LanePool(ABC):
         raise outcome
 
     def close(self) -> None:
-        with self._changing:
+        with self._lock:
             self._host = None
-            self._start_over(None, CLOSED)
+            self._reset(None, CLOSED)
 
-    def _pass_over(self, what: str) -> None:
+    def _note_too_large(self, what: str) -> None:
         if self._lanes:
             self._why_not = f"the last {what} was too large for a lane"
 
-    def _give_back(self, lane: Lane) -> None:
-        with self._changing:
+    def _put_back(self, lane: Lane) -> None:
+        with self._lock:
             if lane not in self._lanes:
                 return lane.close()
             self._why_not = None
             self._idle.append(lane)
 
     def _discard(self, lane: Lane, everything: bool) -> None:
-        with self._changing:
+        with self._lock:
             lane.close()
             if lane not in self._lanes:
                 return
             self._lanes.remove(lane)
             if everything or not self._lanes:
-                self._start_over(self._offer, _OPENING)
+                self._reset(self._offer, _OPENING)
             self._open_another()
 
-    def _start_over(self, offer: LaneOffer | None, why: str) -> None:
+    def _reset(self, offer: LaneOffer | None, why: str) -> None:
         self._offer, self._why_not = offer, why
         old, self._lanes = self._lanes, set()
         with contextlib.suppress(IndexError):
@@ -171,46 +171,46 @@ class LanePool(ABC):
                 lane.interrupt()
 
     def _open_another(self) -> None:
-        with self._changing:
+        with self._lock:
             host, offer = self._host, self._offer
-            wanted = len(self._lanes) < self._MOST and time.monotonic() >= self._dial_at
-            if host is None or offer is None or self._dialling or not wanted:
+            wanted = len(self._lanes) < self._MAX_LANES and time.monotonic() >= self._connect_at
+            if host is None or offer is None or self._connecting or not wanted:
                 return
             thread = threading.Thread(
-                target=self._dial, args=(host, offer), name="hotrows-dial", daemon=True
+                target=self._connect, args=(host, offer), name="hotrows-dial", daemon=True
             )
             with contextlib.suppress(RuntimeError):  # There are no threads to be had.
                 thread.start()
-                self._dialling = True
+                self._connecting = True
 
-    def _dial(self, host: str, offer: LaneOffer) -> None:
+    def _connect(self, host: str, offer: LaneOffer) -> None:
         outcome: socket.socket | str
         try:
             outcome = dial(host, offer)
         except NoLane as why:
             outcome = str(why)
         try:
-            self._call_soon(lambda: self._dialled(offer, outcome))
+            self._call_soon(lambda: self._on_connected(offer, outcome))
         except RuntimeError:  # Its event loop has closed.
             if not isinstance(outcome, str):
                 outcome.close()
 
-    def _dialled(self, offer: LaneOffer, outcome: socket.socket | str) -> None:
-        with self._changing:
-            self._dialling = False
+    def _on_connected(self, offer: LaneOffer, outcome: socket.socket | str) -> None:
+        with self._lock:
+            self._connecting = False
             if offer != self._offer:
                 if not isinstance(outcome, str):
                     outcome.close()
                 self._open_another()
             elif isinstance(outcome, str):
-                self._dial_at = time.monotonic() + self._pause
+                self._connect_at = time.monotonic() + self._pause
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE)
                 if not self._lanes:
                     self._why_not = outcome
             else:
                 self._pause = _FIRST_PAUSE
                 self._lanes.add(lane := self._make_lane(outcome))
-                self._give_back(lane)
+                self._put_back(lane)
 
     @abstractmethod
     async def _await_lane(self, deadline: float) -> Lane | None:
@@ -225,7 +225,7 @@ class LanePool(ABC):
 
 
 class BlockingLanePool(LanePool):
-    _MOST = 256
+    _MAX_LANES = 256
 
     async def _await_lane(self, deadline: float) -> None:
         self._open_another()
@@ -240,49 +240,49 @@ class BlockingLanePool(LanePool):
 class AsyncioLanePool(LanePool):
     """Tasks come in thousands. They take turns at the lanes, which is quicker than gRPC."""
 
-    _MOST = 64
+    _MAX_LANES = 64
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._loop = asyncio.get_running_loop()
-        self._line: deque[asyncio.Future[Lane | None]] = deque()
+        self._waiters: deque[asyncio.Future[Lane | None]] = deque()
 
     async def _await_lane(self, deadline: float) -> Lane | None:
         self._open_another()
-        if not self._lanes or time.monotonic() < self._dial_at:
+        if not self._lanes or time.monotonic() < self._connect_at:
             return None
         turn: asyncio.Future[Lane | None] = self._loop.create_future()
-        self._line.append(turn)
+        self._waiters.append(turn)
         try:
             async with asyncio.timeout(time_left(deadline)):
                 return await turn
         except BaseException as error:
             if turn.done() and not turn.cancelled() and (lane := turn.result()) is not None:
-                self._give_back(lane)
+                self._put_back(lane)
             if isinstance(error, TimeoutError):
                 return None
             raise
 
-    def _give_back(self, lane: Lane) -> None:
-        super()._give_back(lane)
-        while self._line and self._idle:
-            if not (turn := self._line.popleft()).done():
+    def _put_back(self, lane: Lane) -> None:
+        super()._put_back(lane)
+        while self._waiters and self._idle:
+            if not (turn := self._waiters.popleft()).done():
                 turn.set_result(self._idle.pop())
 
-    def _dialled(self, offer: LaneOffer, outcome: socket.socket | str) -> None:
-        super()._dialled(offer, outcome)
+    def _on_connected(self, offer: LaneOffer, outcome: socket.socket | str) -> None:
+        super()._on_connected(offer, outcome)
         if isinstance(outcome, str):
-            self._dismiss_line()
-        elif self._line:
+            self._release_waiters()
+        elif self._waiters:
             self._open_another()
 
-    def _start_over(self, offer: LaneOffer | None, why: str) -> None:
-        super()._start_over(offer, why)
-        self._dismiss_line()
+    def _reset(self, offer: LaneOffer | None, why: str) -> None:
+        super()._reset(offer, why)
+        self._release_waiters()
 
-    def _dismiss_line(self) -> None:
-        while self._line:
-            if not (turn := self._line.popleft()).done():
+    def _release_waiters(self) -> None:
+        while self._waiters:
+            if not (turn := self._waiters.popleft()).done():
                 turn.set_result(None)
 
     def _make_lane(self, connected: socket.socket) -> Lane:

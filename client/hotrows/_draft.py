@@ -46,7 +46,7 @@ class Draft:
         self._deadline = _deadline(timeout)
         self._call: LoadCall | None = None
         self._entered = self._open = False
-        self._lock = self._transport.lock()
+        self._lock = self._transport.waiter.lock()
         self._unfinished: set[str] = set()  # As messages name them.
         self._look_at = ""  # What would show whether a load that is no release has applied.
         self._unanswered: deque[range] = deque()  # The rows of each such request.
@@ -75,7 +75,9 @@ class Draft:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if kind is None:
-                await self._transport.offload(bool)  # Lets loads that were made into tasks start.
+                await self._transport.waiter.offload(
+                    bool
+                )  # Lets loads that were made into tasks start.
                 async with self._lock:
                     await self._commit()
         finally:
@@ -149,7 +151,7 @@ class Draft:
         name = scalars.table_name(name, "model")
         async with self._loading("model", name, timeout) as deadline:
             code: Any = None if dtype is None else float_code(dtype)
-            data = await self._transport.offload(read_model, source)
+            data = await self._transport.waiter.offload(read_model, source)
             begin = pb.LoadRequest.BeginModel(
                 model=name, size=len(data), dtype=code, replace=replace
             )
@@ -198,7 +200,9 @@ class Draft:
 
         reach_by = min(deadline, self._client._deadline(None))
         live = await self._transport.settings_of(name, deadline, reach_by) if replace else None
-        source = await self._transport.offload(open_source, given, read_options(chosen, live))
+        source = await self._transport.waiter.offload(
+            open_source, given, read_options(chosen, live)
+        )
         table, total = wanted(name, source, chosen, live), source.found.num_rows
         described = summary(source)
         _log.info("loading table %r from %s", name, described)
@@ -226,7 +230,7 @@ class Draft:
         deadline: float,
     ) -> None:
         assert self._call is not None
-        offload = self._transport.offload
+        offload = self._transport.waiter.offload
         messages = load_messages.messages(source, table, self._call.max_message_bytes)
         sent, more, repeats, first = 0, True, 0, ""
         while more or self._unanswered:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Awaitable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from hotrows._common.ops import Delete, Lookup, Missing, Mode, Pool, Put, Update
 from hotrows._common.planning.plan import plan_lookup
 from hotrows._common.planning.search import Metric, SearchResult, plan_search
 from hotrows._common.results import ReadResult, TableInfo, Version, table_info
+from hotrows._common.scalars import seconds
 from hotrows._files.scan_consumers import IntoArrays, IntoFile
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -56,7 +58,10 @@ class Table:
         self, ids: ArrayLike, missing: Missing, dtype: DTypeLike, out: Any, timeout: float | None
     ) -> Awaitable[list[ReadResult]]:
         """As `Client.read` of one Lookup, with fewer steps: they show in a small one's latency."""
-        transport, deadline = self._client._transport, self._client._deadline(timeout)
+        transport = self._client._transport
+        deadline = time.monotonic() + (
+            self._client._timeout if timeout is None else seconds(timeout)
+        )
         return transport.read(
             [plan_lookup(self._name, ids, missing, dtype, out, transport.adopt)], deadline
         )
@@ -168,7 +173,7 @@ class Table:
         """
         from hotrows._files.target import Target  # Here, so that `import hotrows` is quick.
 
-        offload = self._client._transport.offload
+        offload = self._client._transport.waiter.offload
         target = await offload(Target, path, format, bool(state))
         file = IntoFile(target, self._name, bool(state))
         try:

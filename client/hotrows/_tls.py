@@ -3,9 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
-from hotrows._common.certificates import (
-    Pem,
-)
+from hotrows._common.certificates import Pem
 from hotrows._common.errors import InvalidRequest
 
 

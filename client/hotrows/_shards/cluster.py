@@ -43,7 +43,7 @@ class _VersionReply(NamedTuple):
     version: Version
 
 
-class Cluster(Waiter, Transport):
+class Cluster(Transport):
     adopt = staticmethod(to_host)
 
     def __init__(
@@ -52,6 +52,7 @@ class Cluster(Waiter, Transport):
         self._endpoints, self._blocking, self._incomplete = endpoints, blocking, incomplete
         self._discovery = ShardDiscovery(endpoints, blocking)
         self._shards: _Membership | None = None
+        self.waiter = Waiter(blocking)
         self._tasks = ShieldedTasks(blocking)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,7 +64,7 @@ class Cluster(Waiter, Transport):
     def describe(self) -> str:
         if not (clients := self._discovery.clients):
             return Remote(self._endpoints[0], self._blocking).describe()
-        return next((way for each in clients if (way := each.describe()) != "lane"), "lane")
+        return next((way for each in clients if (way := each.remote.describe()) != "lane"), "lane")
 
     async def _find(self, reach_by: float) -> _Membership:
         clients = await self._discovery.find(reach_by)
@@ -112,15 +113,15 @@ class Cluster(Waiter, Transport):
 
     async def _on_each(self, work: Callable[[ShardClient], Any], reach_by: float) -> list[Any]:
         async def on_all(shards: _Membership) -> list[Any]:
-            return results_of(shards.clients, await self.gather(map(work, shards.clients)))
+            return results_of(shards.clients, await self.waiter.gather(map(work, shards.clients)))
 
         return await self._with_membership(on_all, reach_by)
 
     async def settle(self, deadline: float) -> None:
-        await self._on_each(lambda client: client.settle(deadline), deadline)
+        await self._on_each(lambda client: client.remote.settle(deadline), deadline)
 
     async def reach(self, deadline: float) -> None:
-        await self._on_each(lambda client: client.reach(deadline), deadline)
+        await self._on_each(lambda client: client.remote.reach(deadline), deadline)
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
         names = [plan.table for plan in plans]
@@ -174,8 +175,8 @@ class Cluster(Waiter, Transport):
                 raise InvalidRequest("each shard has metrics of its own; ask one by its address")
             if method not in ("GetStatus", "Snapshot"):
                 raise InvalidRequest(WHY_NO_MODELS)
-            calls = (client.call(method, request, deadline, reach) for client in clients)
-            replies = results_of(clients, await self.gather(calls))
+            calls = (client.remote.call(method, request, deadline, reach) for client in clients)
+            replies = results_of(clients, await self.waiter.gather(calls))
             if method == "GetStatus":
                 return tables.total_status(replies)
             return _VersionReply(tuple(reply.version for reply in replies))
@@ -192,7 +193,7 @@ class Cluster(Waiter, Transport):
 
     async def shard_statuses(self, deadline: float) -> dict[str, pb.Status]:
         async def status(client: ShardClient) -> tuple[str, pb.Status]:
-            reply = await client.call("GetStatus", pb.GetStatusRequest(), deadline)
+            reply = await client.remote.call("GetStatus", pb.GetStatusRequest(), deadline)
             return client.address, reply
 
         return dict(await self._on_each(status, deadline))
@@ -200,10 +201,14 @@ class Cluster(Waiter, Transport):
     async def releases(self, deadline: float) -> list[Release]:
         async def listing(shards: _Membership) -> list[Release]:
             clients, request = shards.clients, pb.ListReleasesRequest()
-            first = (await clients[0].call("ListReleases", request, deadline)).releases
+            first = (await clients[0].remote.call("ListReleases", request, deadline)).releases
             await switching.resolve_staged(clients, deadline, deadline)
-            calls = (client.call("ListReleases", request, deadline) for client in clients[1:])
-            others = [reply.releases for reply in results_of(clients[1:], await self.gather(calls))]
+            calls = (
+                client.remote.call("ListReleases", request, deadline) for client in clients[1:]
+            )
+            others = [
+                reply.releases for reply in results_of(clients[1:], await self.waiter.gather(calls))
+            ]
             return [release(each, _versions(at, first, others)) for at, each in enumerate(first)]
 
         return await self._with_membership(listing, deadline)

@@ -17,10 +17,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _RELOCATE_EVERY = 0.5  # Seconds, while a shard is away.
 
 
-class ShardDiscovery(Waiter):
+class ShardDiscovery:
     def __init__(self, endpoints: Sequence[Endpoint], blocking: bool) -> None:
         """One endpoint is a name for all the shards."""
         self._endpoints, self._blocking = endpoints, blocking
+        self._waiter = Waiter(blocking)
         self.clients: list[ShardClient] = []
         self._cluster = ""
         self._probing: dict[int, object] = {}  # By process.
@@ -53,7 +54,7 @@ class ShardDiscovery(Waiter):
                 if acquired and not self.clients:
                     await self._discover(deadline)
             if not self.clients:
-                await self.sleep(max(0.0, min(pause, deadline - time.monotonic())))
+                await self._waiter.sleep(max(0.0, min(pause, deadline - time.monotonic())))
                 pause = min(2 * pause, _LONGEST_PAUSE) if acquired else pause
         return self.clients
 
@@ -69,11 +70,13 @@ class ShardDiscovery(Waiter):
         resolved = None
         if len(self._endpoints) == 1:
             try:
-                resolved = await self.offload(probing.resolve_endpoints, self._endpoints[0])
+                resolved = await self._waiter.offload(probing.resolve_endpoints, self._endpoints[0])
             except Unavailable as error:
                 return [], [error], True
         endpoints = resolved or self._endpoints
-        answers = await self.gather(probing.probe(e, self._blocking, deadline) for e in endpoints)
+        answers = await self._waiter.gather(
+            probing.probe(e, self._blocking, deadline) for e in endpoints
+        )
         failures = [each for each in answers if isinstance(each, Error)]
         return [each for each in answers if isinstance(each, Probe)], failures, bool(resolved)
 
@@ -117,18 +120,18 @@ class ShardDiscovery(Waiter):
             return
         discovery = weakref.proxy(self)  # So that a client that is dropped closes at once.
 
-        async def seek(client: ShardClient, deadline: float) -> None:
-            await discovery._relocate_if_due(client, deadline)
+        async def relocate(wrong_server: bool, deadline: float) -> None:
+            await discovery._relocate_if_due(wrong_server, deadline)
 
         if not self._closed:
             self._cluster, self._last_error = cluster, None
-            self.clients = [ShardClient(e, self._blocking, shard, seek) for e, shard in shards]
+            self.clients = [ShardClient(e, self._blocking, shard, relocate) for e, shard in shards]
 
     async def _name_cluster(self, shards: list[Probe], deadline: float) -> str:
         if not (unnamed := [each.endpoint for each in shards if not each.shard.cluster]):
             return shards[0].shard.cluster
         name = probing.automatic_name(shards)
-        answers = await self.gather(
+        answers = await self._waiter.gather(
             probing.probe(e, self._blocking, deadline, name) for e in unnamed
         )
         for answer in answers:
@@ -137,9 +140,9 @@ class ShardDiscovery(Waiter):
                 raise answer
         return name
 
-    async def _relocate_if_due(self, lost: ShardClient, deadline: float) -> None:
+    async def _relocate_if_due(self, wrong_server: bool, deadline: float) -> None:
         # gRPC follows a listed address by itself.
-        could_move = len(self._endpoints) == 1 or lost.mismatch is not None
+        could_move = len(self._endpoints) == 1 or wrong_server
         if not could_move or time.monotonic() < self._relocate_at:
             return
         with self._try_lock() as acquired:
@@ -161,10 +164,11 @@ class ShardDiscovery(Waiter):
                 here = (each for each in claims if each.endpoint.address == client.address)
                 await client.move(*next(here, claims[0]))
             for each in found:
-                if client.mismatch and each.endpoint.address == client.address:
-                    client.mismatch = f"the server there is {probing.describe_identity(each.shard)}"
+                if client.tracker.mismatch and each.endpoint.address == client.address:
+                    why = f"the server there is {probing.describe_identity(each.shard)}"
                     if not each.shard.cluster:
-                        client.mismatch += f"; if it is to take its place, {probing.NAMING_ADVICE}"
+                        why += f"; if it is to take its place, {probing.NAMING_ADVICE}"
+                    client.tracker.mismatch = why
         if not ours:
             with contextlib.suppress(Error):
                 self._complete_cluster(found, failures, by_dns)
@@ -174,8 +178,8 @@ class ShardDiscovery(Waiter):
         """Their connections close once the calls that still use them have let go."""
         clients, self.clients = self.clients, []
         for client in clients:
-            client.retired = True
+            client.tracker.retired = True
 
     async def close(self) -> None:
         self._closed = True
-        await self.gather(client.close() for client in self.clients)
+        await self._waiter.gather(client.remote.close() for client in self.clients)

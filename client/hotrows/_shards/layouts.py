@@ -81,13 +81,13 @@ class LayoutCache:
 
         async def part(client: ShardClient) -> list[pb.TableInfo | NotFound]:
             try:
-                return [await client.call("GetTable", request, deadline, reach_by)]
+                return [await client.remote.call("GetTable", request, deadline, reach_by)]
             except NotFound as error:
                 return [error]
 
         last, pauses = None, iter(_PAUSES)
         while True:
-            found = results_of(clients, await clients[0].gather(map(part, clients)))
+            found = results_of(clients, await clients[0].waiter.gather(map(part, clients)))
             parts = [each for (each,) in found]
             if len(set(stamps := _stamps(parts))) == 1:
                 break
@@ -97,7 +97,7 @@ class LayoutCache:
             if pause is None or (pause and time.monotonic() + 2 * pause > deadline):
                 return parts
             last = stamps
-            await clients[0].sleep(pause)
+            await clients[0].waiter.sleep(pause)
             await switching.resolve_staged(clients, reach_by, deadline)
         if isinstance(first := parts[0], NotFound):
             self._known.pop(name, None)

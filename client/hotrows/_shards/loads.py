@@ -43,13 +43,13 @@ class ShardedLoad(LoadCall):
         step = pb.LoadRequest(switch_id=switch_id(draft._ticket))
 
         async def join(client: ShardClient) -> None:
-            call = draft._calls[client] = await client.load(reach_by)
+            call = draft._calls[client] = await client.remote.load(reach_by)
             await call.send(step, reach_by)
             raise_if_error(await call.receive(reach_by))
 
         try:
             # All have joined before any can stage, so shard 0 knows of whatever the others hold.
-            results_of(clients, await clients[0].gather(map(join, clients)))
+            results_of(clients, await clients[0].waiter.gather(map(join, clients)))
             await switching.resolve_staged(clients, reach_by, reach_by)
         except BaseException:
             draft.close()
@@ -79,7 +79,7 @@ class ShardedLoad(LoadCall):
     async def send(self, step: pb.LoadRequest | LoadRows, deadline: float) -> None:
         steps: dict[ShardClient, Any] = dict.fromkeys(self._clients, (step, None))
         if isinstance(step, LoadRows):
-            steps = await self._clients[0].offload(self._split, step)
+            steps = await self._clients[0].waiter.offload(self._split, step)
         elif step.HasField("begin_model"):
             raise InvalidRequest(WHY_NO_MODELS)
         elif step.HasField("begin"):
@@ -127,7 +127,7 @@ class ShardedLoad(LoadCall):
                 await self._free_staged(deadline)
             raise
         reach_by = self._reach_by(deadline)
-        states = await leader.gather(
+        states = await leader.waiter.gather(
             switching.finish_switches(c, first, reach_by, deadline) for c in others
         )
         versions = {}
@@ -147,7 +147,7 @@ class ShardedLoad(LoadCall):
         return next((e.version for e in state.switched if e.ticket == self._ticket), None)
 
     async def _stage(self, others: list[ShardClient], deadline: float) -> None:
-        outcomes = await others[0].gather(self._calls[c].commit(deadline) for c in others)
+        outcomes = await others[0].waiter.gather(self._calls[c].commit(deadline) for c in others)
         if failures := failures_in(others, outcomes):
             for client, error in failures.items():
                 if isinstance(error, OutcomeUnknown):  # To stage is not to switch.
@@ -179,7 +179,7 @@ class ShardedLoad(LoadCall):
                 return state
             if switch_id(self._ticket) not in state.staged:
                 raise Unavailable(f"{leader} failed before it had switched, and no shard has")
-            await leader.sleep(_POLL_SECONDS)
+            await leader.waiter.sleep(_POLL_SECONDS)
 
     async def _free_staged(self, deadline: float) -> None:
         """If this fails, the next client to connect or to load does it."""
@@ -187,7 +187,7 @@ class ShardedLoad(LoadCall):
         until = min(self._reach_by(deadline), time.monotonic() + 1.0)
         with contextlib.suppress(Error):
             while switch_id(self._ticket) in (await switching.state_of(leader, until)).staged:
-                await leader.sleep(_POLL_SECONDS)
+                await leader.waiter.sleep(_POLL_SECONDS)
             await switching.resolve_staged(self._clients, until, until)
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hotrows._common.errors import Error, InvalidRequest, Reason, Unavailable
 from hotrows._common.shard_rules import AUTO_CLUSTER_PREFIX, format_shards
+from hotrows._transport.connection import ConnectionPolicy
 from hotrows._transport.endpoint import Endpoint, host_and_port
 from hotrows._transport.remote import Remote
 from hotrows._wire.grpc_calls import resolve
@@ -43,16 +44,12 @@ def resolve_endpoints(endpoint: Endpoint) -> list[Endpoint] | None:
     return [endpoint.at(f"{each}:{port}", f"{host}:{port}") for each in hosts]
 
 
-class _Once(Remote):
-    async def _pause(self, seconds: float, cause: str | None, deadline: float) -> None:
-        raise self._gave_up(cause or "no answer", deadline)
-
-
 async def probe(
     endpoint: Endpoint, blocking: bool, deadline: float, name: str | None = None
 ) -> Probe:
     """Try once. With a `name`, give the server's cluster that one."""
-    server = _Once(endpoint.at(endpoint.address, endpoint.authority, lanes=False), blocking)
+    no_lanes = endpoint.at(endpoint.address, endpoint.authority, lanes=False)
+    server = Remote(no_lanes, blocking, ConnectionPolicy(retries=False))
     reach_by = min(deadline, time.monotonic() + _PROBE_SECONDS)
     try:
         if name is None:

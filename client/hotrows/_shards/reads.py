@@ -38,7 +38,7 @@ async def _exchange(
     started = []
     try:
         for at, client in enumerate(clients):
-            lanes = client.lanes()
+            lanes = client.connection.lanes()
             if sent := lanes.start(*encode_ops(parts[at]), parts[at], deadline):
                 started.append((at, lanes, *sent))
         started.reverse()
@@ -53,7 +53,9 @@ async def _exchange(
             lanes.abandon(lane)
     if None in outcomes:
         left = [at for at, outcome in enumerate(outcomes) if outcome is None]
-        later = await clients[0].gather(clients[at].read(parts[at], deadline) for at in left)
+        later = await clients[0].waiter.gather(
+            clients[at].connection.read(parts[at], deadline) for at in left
+        )
         for at, outcome in zip(left, later, strict=True):
             outcomes[at] = outcome
     return outcomes

@@ -86,7 +86,7 @@ async def scan(
     reach_by: float,
     deadline: float,
 ) -> None:
-    streams, offload = [], clients[0].offload
+    streams, offload = [], clients[0].waiter.offload
 
     async def start(client: ShardClient) -> _ShardScan:
         stream, first = await client.start_scan(request, reach_by, deadline)
@@ -94,7 +94,7 @@ async def scan(
         return _ShardScan(client, stream, first, len(clients))
 
     try:
-        outcomes: list[_ShardScan | Error] = await clients[0].gather(map(start, clients))
+        outcomes: list[_ShardScan | Error] = await clients[0].waiter.gather(map(start, clients))
         if any(map(is_stale, outcomes)):
             raise StaleLayout
         sources = results_of(clients, outcomes)

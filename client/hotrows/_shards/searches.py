@@ -33,8 +33,10 @@ async def search(
             ops.append(Plan(LOOKUP, plan.table, np.empty(0, np.int64)))
         queries = (await reads.read(clients, ops, layouts, deadline))[0].rows
     plan = plan._replace(queries=queries, stamp=layouts[plan.table].stamp)
-    outcomes = await clients[0].gather(client.search(plan, deadline) for client in clients)
+    outcomes = await clients[0].waiter.gather(
+        client.remote.search(plan, deadline) for client in clients
+    )
     if any(map(is_stale, outcomes)):
         raise StaleLayout
     found = results_of(clients, outcomes)
-    return await clients[0].offload(_merge, found, plan.k, plan.metric == pb.METRIC_L2)
+    return await clients[0].waiter.offload(_merge, found, plan.k, plan.metric == pb.METRIC_L2)

@@ -9,7 +9,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 
 async def state_of(client: ShardClient, deadline: float) -> pb.Shard:
-    state: pb.Shard = await client.call("GetShard", pb.GetShardRequest(), deadline)
+    state: pb.Shard = await client.remote.call("GetShard", pb.GetShardRequest(), deadline)
     return state
 
 
@@ -18,14 +18,14 @@ async def finish_switches(
 ) -> pb.Shard:
     """Have a shard make the switches that shard 0 has, in the same order."""
     request = pb.FinishSwitchesRequest(tickets=[each.ticket for each in first.switched])
-    state: pb.Shard = await client.call("FinishSwitches", request, deadline, reach_by)
+    state: pb.Shard = await client.remote.call("FinishSwitches", request, deadline, reach_by)
     return state
 
 
 async def resolve_staged(clients: list[ShardClient], reach_by: float, deadline: float) -> None:
     leader, *others = clients
     # These first: what they have staged was open on shard 0 before it is asked.
-    states = results_of(others, await leader.gather(state_of(c, reach_by) for c in others))
+    states = results_of(others, await leader.waiter.gather(state_of(c, reach_by) for c in others))
     staged = {c: set(state.staged) for c, state in zip(others, states, strict=True) if state.staged}
     if not staged:
         return
@@ -37,6 +37,6 @@ async def resolve_staged(clients: list[ShardClient], reach_by: float, deadline: 
             request = pb.DropSwitchesRequest(ids=dead)
             # What a reader leaves does no harm but for its memory.
             with contextlib.suppress(Denied):
-                await client.call("DropSwitches", request, deadline, reach_by)
+                await client.remote.call("DropSwitches", request, deadline, reach_by)
 
-    results_of(list(staged), await leader.gather(map(resolve_one, staged)))
+    results_of(list(staged), await leader.waiter.gather(map(resolve_one, staged)))

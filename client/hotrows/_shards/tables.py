@@ -88,7 +88,7 @@ async def _create_parts(
     # One shard decides between clients that race, and checks the settings against what is there.
     request.stamp = secrets.randbits(64)
     try:
-        made = {leader: await leader.call("CreateTable", request, deadline)}
+        made = {leader: await leader.remote.call("CreateTable", request, deadline)}
     except Error as error:
         raise combined_error({leader: error}, 1) from None
     if not lacking and made[leader].stamp in stamps:
@@ -98,7 +98,9 @@ async def _create_parts(
         name=name, settings=request.settings, exist_ok=True, stamp=made[leader].stamp
     )
     others = [client for client in clients if client is not leader]
-    outcomes = await leader.gather(c.call("CreateTable", again, deadline) for c in others)
+    outcomes = await leader.waiter.gather(
+        c.remote.call("CreateTable", again, deadline) for c in others
+    )
     made |= {
         c: each for c, each in zip(others, outcomes, strict=True) if not isinstance(each, Error)
     }
@@ -120,8 +122,10 @@ async def _drop_parts(
     if not (clients := list(parts)):
         return {}
     requests = (pb.DropTableRequest(name=part.name, stamp=part.stamp) for part in parts.values())
-    calls = (c.call("DropTable", r, deadline) for c, r in zip(clients, requests, strict=True))
-    failures = failures_in(clients, await clients[0].gather(calls))
+    calls = (
+        c.remote.call("DropTable", r, deadline) for c, r in zip(clients, requests, strict=True)
+    )
+    failures = failures_in(clients, await clients[0].waiter.gather(calls))
     return {client: error for client, error in failures.items() if not is_stale(error)}
 
 
@@ -137,7 +141,7 @@ async def drop(
         first = next(iter(parts))
         request.stamp = parts.pop(first).stamp
         try:
-            await first.call("DropTable", request, deadline)
+            await first.remote.call("DropTable", request, deadline)
             break
         except Error as error:
             if not is_stale(error):

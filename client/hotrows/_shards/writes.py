@@ -118,7 +118,7 @@ async def _replaced_tables(progress: _WriteProgress, deadline: float) -> set[str
     replaced, client = set(), progress.pending[0]
     for table, layout in progress.layouts.items():
         with contextlib.suppress(NotFound):
-            part = await client.call("GetTable", pb.GetTableRequest(name=table), deadline)
+            part = await client.remote.call("GetTable", pb.GetTableRequest(name=table), deadline)
             if part.stamp != layout.stamp:
                 replaced.add(table)
     return replaced
@@ -234,7 +234,7 @@ class ShardedWriter:
             elif progress.versions and all(type(each) is Overloaded for each in failures.values()):
                 if time.monotonic() + _OVERLOADED_PAUSE >= deadline:
                     return failures
-                await self._clients[0].sleep(_OVERLOADED_PAUSE)
+                await self._clients[0].waiter.sleep(_OVERLOADED_PAUSE)
             else:
                 return failures
 
@@ -283,7 +283,7 @@ class ShardedWriter:
             except StaleLayout:
                 self._layouts.forget(tables)
         if away := [client for client in clients if not client.is_connected()]:
-            outcomes = await clients[0].gather(client.connect(deadline) for client in away)
+            outcomes = await clients[0].waiter.gather(client.connect(deadline) for client in away)
             if failures := failures_in(away, outcomes):
                 raise combined_error(failures, len(clients), _NONE_APPLIED)
 
@@ -295,7 +295,7 @@ class ShardedWriter:
         An earlier write under this id may have reached only some shards, so all are asked.
         """
         clients, tables = self._clients, [plan.table for plan in plans]
-        outcomes = await clients[0].gather(
+        outcomes = await clients[0].waiter.gather(
             client.check_write_id(tables, progress.name, progress.digest, deadline)
             for client in clients
         )
@@ -314,14 +314,14 @@ class ShardedWriter:
             left_out = progress.left_out.get(client.index, ())
             ops = [op for op in parts[client.index] if op.table not in left_out]
             try:
-                version = await client.write_part(ops, progress.name, progress.digest, deadline)
+                version = await client.remote.write(ops, progress.name, deadline, progress.digest)
             except OutcomeUnknown as error:
                 # Its advice is for a write to one server.
                 progress.unknown[client] = error._with(advice="")
                 raise
             except Error as error:
                 if is_stale(error):  # A shard looks for the id first, so it has not applied it.
-                    client.drop_doubt(progress.name)
+                    client.remote.unacknowledged.set(progress.name, None)
                     progress.unknown.pop(client, None)
                 raise
             progress.unknown.pop(client, None)
@@ -329,4 +329,6 @@ class ShardedWriter:
             client.note_version(version)
 
         pending = progress.pending
-        return failures_in(pending, await pending[0].gather(map(send, pending), inline=False))
+        return failures_in(
+            pending, await pending[0].waiter.gather(map(send, pending), inline=False)
+        )

@@ -1,9 +1,6 @@
 """How a client reaches an engine. Deadlines are on `time.monotonic`, and may be infinite."""
 
-import threading
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from hotrows._common.arrays import Array
 from hotrows._common.chunks import LoadRows, ScanConsumer
@@ -13,21 +10,10 @@ from hotrows._common.planning.plan import Plan
 from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._common.results import ReadResult, Release, Version, release
 from hotrows._common.settings import Settings
+from hotrows._transport.waiting import ThreadLock as ThreadLock
+from hotrows._transport.waiting import Waiter
 from hotrows._wire.error_codec import error_from_proto
 from hotrows.v1 import hotrows_pb2 as pb
-
-_T = TypeVar("_T")
-
-
-class ThreadLock:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
-    async def __aenter__(self) -> None:
-        self._lock.acquire()
-
-    async def __aexit__(self, *_: object) -> None:
-        self._lock.release()
 
 
 def raise_if_error(reply: pb.LoadReply) -> pb.LoadReply:
@@ -54,6 +40,8 @@ class LoadCall(Protocol):
 
 class Transport(Protocol):
     """One that serves the blocking client blocks in these methods, and never suspends."""
+
+    waiter: Waiter = Waiter(blocking=True)
 
     def adopt(self, value: Any) -> Array:
         """Turn anything array-like into an array that this transport can carry."""
@@ -107,11 +95,5 @@ class Transport(Protocol):
     ) -> None: ...
 
     async def load(self, reach_by: float) -> LoadCall: ...
-
-    def lock(self) -> AbstractAsyncContextManager[None]:
-        """Return a new lock, for threads or for tasks."""
-
-    async def offload(self, work: Callable[..., _T], *args: Any) -> _T:
-        """Run work on files, which must not hold up an event loop."""
 
     async def close(self) -> None: ...

@@ -4,19 +4,36 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from hotrows._common.errors import Error, OutcomeUnknown, Overloaded, Reason, Timeout, Unavailable
+from hotrows._common.errors import (
+    Error,
+    InvalidRequest,
+    OutcomeUnknown,
+    Overloaded,
+    Reason,
+    Timeout,
+    Unavailable,
+)
+from hotrows._common.planning.plan import Plan
+from hotrows._common.results import ReadResult
 from hotrows._transport.backoff import Throttled
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
 from hotrows._transport.grpc.channel import Channel, Stream
-from hotrows._transport.lanes.pool import CLOSED, BlockingLanePool
+from hotrows._transport.lanes.pool import CLOSED, BlockingLanePool, LanePool
 from hotrows._transport.waiting import Waiter
 from hotrows._wire import replies, requests
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.lane_frames import LaneOffer
-from hotrows._wire.protocol import EPOCH_HEADER, INSTANCE_HEADER, LANE_HEADER, LIMIT_HEADER
+from hotrows._wire.protocol import (
+    EPOCH_HEADER,
+    FRAMING_BYTES,
+    INSTANCE_HEADER,
+    LANE_HEADER,
+    LIMIT_HEADER,
+)
+from hotrows._wire.requests import Parts
 
 _T = TypeVar("_T")
 
@@ -26,200 +43,6 @@ _TRANSIENT = frozenset({"UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN", "OK"}
 _PROBE_SECONDS = 1.0  # For a server that another seems to have replaced to show that it runs.
 # An address that has led to several servers is trusted again once this many streams agree.
 _AGREEING_STREAMS = 16
-
-
-class Caller(Waiter):
-    def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
-        self._endpoint = endpoint
-        self._address = endpoint.address
-        self._blocking = blocking
-        self._channels = Channels(endpoint, blocking)
-
-    async def close(self) -> None:
-        await self._channels.close()
-
-    async def _attempt(
-        self,
-        send: Callable[[Channel, Stream], Awaitable[_T]],
-        if_unknown: str | None,
-        retry_until: float,
-        deadline: float,
-        in_doubt: Callable[[], bool] = lambda: False,
-    ) -> _T:
-        """Run `send`, again if need be, but with `if_unknown` never once it may have been sent.
-
-        Nothing is sent before a stream is open, so a server that is down is a plain Unavailable.
-        Overloaded is final, except for a write that is `in_doubt`.
-        """
-        pause, cause = _FIRST_PAUSE, None
-        while True:
-            channel = self._channels.current()
-            if time.monotonic() >= retry_until:
-                raise self._gave_up(cause, deadline)
-            stream, refusal, reusable, backoff = None, None, False, channel.backoff
-            try:
-                backoff.check()
-                stream = channel.idle.take() or await self._open_or_reuse(
-                    channel, send, retry_until
-                )
-                backoff.under_way.add(send)
-                if stream.instance != channel.servers.current:
-                    await self._check_server(channel, stream, retry_until)
-                result = await send(channel, stream)
-                reusable = channel.lanes.verified = True
-                return result
-            except Throttled as held:
-                refusal = held.refusal
-            except Unavailable as error:
-                if error.reason == Reason.SERVERS_ALTERNATE:
-                    raise
-                cause = str(error)
-            except Overloaded as error:
-                reusable, refusal = True, backoff.refused(error)
-            except Error:
-                reusable = channel.lanes.verified = True
-                raise
-            except CallFailed as failure:
-                if isinstance(failure.refusal, Overloaded):
-                    refusal = backoff.refused(failure.refusal)
-                elif stream and failure.refusal and failure.refusal.reason == Reason.ANOTHER_SERVER:
-                    # The next try finds out whether this stream's server still runs.
-                    channel.servers.supersede(stream.instance)
-                    reusable, cause = True, str(failure)
-                else:
-                    advice = None if stream is None else if_unknown
-                    cause = (
-                        self._retryable(failure, advice, deadline if stream else retry_until)
-                        or cause
-                    )
-            finally:
-                backoff.under_way.discard(send)
-                if stream is not None:
-                    # Past the deadline, the watchdog may be about to cancel it.
-                    if reusable and time.monotonic() < retry_until:
-                        channel.idle.put(stream)
-                    else:
-                        stream.cancel()
-            if refusal is not None:
-                if not in_doubt():
-                    raise refusal._with()
-                cause = str(refusal)
-            await self._pause(pause, cause, retry_until)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-
-    async def _check_server(self, channel: Channel, stream: Stream, deadline: float) -> None:
-        """Raise Unavailable unless this stream leads to the only server at the address."""
-        if channel.servers.adopt(stream.instance):
-            return
-        try:
-            if not channel.servers.alternating:
-                probe = requests.encode_request(requests.READ, [], 0, _PROBE_SECONDS)
-                until = min(deadline, time.monotonic() + _PROBE_SECONDS)
-                replies.decode_results(await stream.fetch(probe, until), [])
-            elif await self._streams_agree(stream.instance, deadline):
-                channel.servers.end_alternation(stream.instance)
-                channel.cancel_idle()
-                raise Unavailable("its address has only just stopped leading to several servers")
-        except CallFailed as failure:
-            raise Unavailable(str(failure)) from None
-        channel.servers.note_alternation()
-        channel.lanes.set_offer(LaneOffer.refusal("the address leads to several servers"))
-        raise Unavailable(
-            f"{self._address} leads to more than one server in turn, so writes would be split "
-            "among them, and earlier ones may have been",
-            advice="send all calls to one server, or run the servers as shards with --shard I/N",
-            reason=Reason.SERVERS_ALTERNATE,
-            server=self._address,
-        )
-
-    async def _streams_agree(self, instance: str, deadline: float) -> bool:
-        for _ in range(_AGREEING_STREAMS):
-            # Each has a connection of its own, since a balancer may share out those, and not calls.
-            channels = Channels(self._endpoint, self._blocking)
-            try:
-                await self._open(stream := channels.current().open_stream(), deadline)
-                stream.cancel()
-            finally:
-                await channels.close()
-            if stream.instance != instance:
-                return False
-        return True
-
-    async def _pause(self, seconds: float, cause: str | None, deadline: float) -> None:
-        """Between two tries."""
-        await self.sleep(max(0.0, min(seconds, deadline - time.monotonic())))
-
-    def _retryable(self, failure: CallFailed, advice: str | None, deadline: float) -> str | None:
-        """Return why the server is away, or None if time ran out; raise if retrying is wrong."""
-        if isinstance(failure.refusal, Unavailable):
-            return str(failure)
-        if failure.refusal is not None:
-            raise failure.refusal from None
-        expired = failure.status == "DEADLINE_EXCEEDED" or (
-            failure.status == "CANCELLED" and time.monotonic() >= deadline
-        )
-        if advice is not None:
-            why = "time ran out" if expired else f"the connection broke ({failure})"
-            raise OutcomeUnknown(
-                f"the change was sent to {self._address}, but {why} before its answer came; it "
-                f"may have applied, or may yet: {advice}",
-                server=self._address,
-            ) from None
-        if expired:
-            return None
-        if failure.status not in _TRANSIENT:
-            raise Unavailable(
-                f"{self._address} answered {failure.status} ({failure}); is it a hotrows server?",
-                server=self._address,
-            ) from None
-        return str(failure)
-
-    def _gave_up(self, cause: str | None, deadline: float) -> Error:
-        if cause is not None or deadline == math.inf:
-            return Unavailable(
-                f"{self._address} is unavailable ({cause or 'no answer'})",
-                advice=f"is `hotrows serve` running there, {self._endpoint.tls_question()}?",
-                server=self._address,
-            )
-        return Timeout(
-            f"{self._address} did not answer in time, and nothing changed", server=self._address
-        )
-
-    async def _open_or_reuse(self, channel: Channel, call: object, deadline: float) -> Stream:
-        """Return a stream, when none was idle. A call is under way once its turn has come."""
-        backoff = channel.backoff
-        backoff.waiting.add(call)
-        try:
-            async with channel.opening_permit(deadline):
-                backoff.waiting.discard(call)
-                backoff.check()
-                backoff.under_way.add(call)
-                if (stream := channel.idle.take()) is None:
-                    headers = await self._open(stream := channel.open_stream(), deadline)
-                    stream.verifies = channel.lanes
-                    if not channel.servers.alternating:
-                        channel.lanes.set_offer(headers.get(LANE_HEADER))
-                return stream
-        finally:
-            backoff.waiting.discard(call)  # If its turn never came.
-
-    async def _open(self, stream: Stream, deadline: float) -> dict[str, Any]:
-        """Return its headers."""
-        try:
-            headers = dict(tuple(await stream.headers(deadline) or ()))
-            if LIMIT_HEADER not in headers:
-                raise await stream.failure(deadline)
-            self._accept(headers)
-        except BaseException:
-            stream.cancel()
-            raise
-        stream.max_message_bytes = int(headers[LIMIT_HEADER])
-        stream.epoch = int(headers.get(EPOCH_HEADER, 0))
-        stream.instance = headers.get(INSTANCE_HEADER, "")
-        return headers
-
-    def _accept(self, headers: dict[str, Any]) -> None:
-        """Raise if a new stream leads to a server that is not to be used."""
 
 
 # What a forked child inherits is never used or freed: either would disturb the parent's calls.
@@ -272,3 +95,272 @@ class Channels:
         loop = None if self._blocking else asyncio.get_running_loop()
         if (channel := self._open.pop((forks.pid, loop), None)) is not None:
             await channel.close()
+
+
+class ConnectionPolicy(NamedTuple):
+    """A `ConnectionPolicy` adapts a `Connection` to the kind of server that its owner expects."""
+
+    # Receives the headers of each new stream, and raises if that server must not be used.
+    accept: Callable[[dict[str, Any]], None] | None = None
+    # Runs before each retry, with the connection's name and the deadline. It may raise.
+    before_retry: Callable[[str, float], Awaitable[None]] | None = None
+    # Returns a reason to report in place of the last failure, when a call gives up.
+    why_unavailable: Callable[[], str | None] = lambda: None
+    # Limits the time to open one stream, after which the attempt fails and is retried.
+    open_seconds: float | None = None
+    retries: bool = True
+
+
+def check_size(stream: Stream, size: int, fewer: str) -> None:
+    """Reject an oversized request here, because gRPC's own error does not name the limit."""
+    if size > stream.max_message_bytes + FRAMING_BYTES - 64:
+        raise InvalidRequest(
+            f"the request takes {size / 2**20:.4g} MiB, over the limit of "
+            f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer {fewer} at a time, "
+            "or raise the server's --max-message-mib. load() fills whole tables of any size"
+        )
+
+
+def stream_request(
+    stream: Stream, field: int, body: Parts, size: int, deadline: float, contents: str = "ids"
+) -> bytes:
+    """Return a StreamRequest that has `body` in `field`, or raise if it is too large."""
+    check_size(stream, size, contents)
+    return requests.encode_request(field, body, size, max(deadline - time.monotonic(), 1e-9))
+
+
+class Connection:
+    """A `Connection` delivers calls to one server, and retries them while the server is down.
+
+    It sends a read by lane if it can, and every other call by gRPC. `name` is how error messages
+    refer to the server, and is the address by default.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, blocking: bool, policy: ConnectionPolicy, name: str = ""
+    ) -> None:
+        self.endpoint, self.name, self.blocking = endpoint, name or endpoint.address, blocking
+        self.channels = Channels(endpoint, blocking)
+        self.waiter = Waiter(blocking)
+        self._policy = policy
+
+    async def move_to(self, endpoint: Endpoint, name: str) -> None:
+        """Switch to another address. Calls that are in flight use it from their next attempt."""
+        old, self.channels = self.channels, Channels(endpoint, self.blocking)
+        self.endpoint, self.name = endpoint, name
+        await old.close()
+
+    def lanes(self) -> LanePool:
+        """Return the lane pool of this process and event loop."""
+        channel = self.channels.current()
+        if time.monotonic() > channel.poll_at:
+            channel.poll()
+        return channel.lanes
+
+    async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
+        ops, size = requests.encode_ops(plans)
+        if self.endpoint.lanes:
+            results = await self.lanes().read(ops, size, plans, deadline)
+            if results is not None:
+                return results
+        return await self.read_by_grpc(ops, size, plans, deadline)
+
+    def read_by_grpc(
+        self, ops: Parts, size: int, plans: list[Plan], deadline: float
+    ) -> Awaitable[list[ReadResult]]:
+        async def send(_: Channel, stream: Stream) -> list[ReadResult]:
+            request = stream_request(stream, requests.READ, ops, size, deadline)
+            return replies.decode_results(await stream.fetch(request, deadline), plans)
+
+        return self.run(send, deadline, deadline)
+
+    async def run(
+        self,
+        send: Callable[[Channel, Stream], Awaitable[_T]],
+        retry_until: float,
+        deadline: float,
+        may_have_applied: Callable[[], bool] = lambda: False,
+        advice_if_unanswered: str | None = None,
+    ) -> _T:
+        """Call `send` with an open stream, and retry it until `retry_until` if the server is down.
+
+        Nothing is sent before a stream is open, so a server that is down causes Unavailable and
+        not OutcomeUnknown. With `advice_if_unanswered`, a call that may have been sent is never
+        retried. Overloaded is retried only for a write that `may_have_applied` already.
+        """
+        pause, cause = _FIRST_PAUSE, None
+        while True:
+            channel = self.channels.current()
+            if time.monotonic() >= retry_until:
+                raise self._gave_up(cause, deadline)
+            stream, refusal, reusable, backoff = None, None, False, channel.backoff
+            try:
+                backoff.check()
+                stream = channel.idle.take() or await self._open_or_reuse(
+                    channel, send, retry_until
+                )
+                backoff.under_way.add(send)
+                if stream.instance != channel.servers.current:
+                    await self._check_server(channel, stream, retry_until)
+                result = await send(channel, stream)
+                reusable = channel.lanes.verified = True
+                return result
+            except Throttled as held:
+                refusal = held.refusal
+            except Unavailable as error:
+                if error.reason == Reason.SERVERS_ALTERNATE:
+                    raise
+                cause = str(error)
+            except Overloaded as error:
+                reusable, refusal = True, backoff.refused(error)
+            except Error:
+                reusable = channel.lanes.verified = True
+                raise
+            except CallFailed as failure:
+                if isinstance(failure.refusal, Overloaded):
+                    refusal = backoff.refused(failure.refusal)
+                elif stream and failure.refusal and failure.refusal.reason == Reason.ANOTHER_SERVER:
+                    # The next try finds out whether this stream's server still runs.
+                    channel.servers.supersede(stream.instance)
+                    reusable, cause = True, str(failure)
+                else:
+                    advice = None if stream is None else advice_if_unanswered
+                    cause = (
+                        self._retryable(failure, advice, deadline if stream else retry_until)
+                        or cause
+                    )
+            finally:
+                backoff.under_way.discard(send)
+                if stream is not None:
+                    # Past the deadline, the watchdog may be about to cancel it.
+                    if reusable and time.monotonic() < retry_until:
+                        channel.idle.put(stream)
+                    else:
+                        stream.cancel()
+            if refusal is not None:
+                if not may_have_applied():
+                    raise refusal._with()
+                cause = str(refusal)
+            await self._pause(pause, cause, retry_until)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _check_server(self, channel: Channel, stream: Stream, deadline: float) -> None:
+        """Raise Unavailable unless this stream leads to the only server at the address."""
+        if channel.servers.adopt(stream.instance):
+            return
+        try:
+            if not channel.servers.alternating:
+                probe = requests.encode_request(requests.READ, [], 0, _PROBE_SECONDS)
+                until = min(deadline, time.monotonic() + _PROBE_SECONDS)
+                replies.decode_results(await stream.fetch(probe, until), [])
+            elif await self._streams_agree(stream.instance, deadline):
+                channel.servers.end_alternation(stream.instance)
+                channel.cancel_idle()
+                raise Unavailable("its address has only just stopped leading to several servers")
+        except CallFailed as failure:
+            raise Unavailable(str(failure)) from None
+        channel.servers.note_alternation()
+        channel.lanes.set_offer(LaneOffer.refusal("the address leads to several servers"))
+        raise Unavailable(
+            f"{self.name} leads to more than one server in turn, so writes would be split "
+            "among them, and earlier ones may have been",
+            advice="send all calls to one server, or run the servers as shards with --shard I/N",
+            reason=Reason.SERVERS_ALTERNATE,
+            server=self.name,
+        )
+
+    async def _streams_agree(self, instance: str, deadline: float) -> bool:
+        for _ in range(_AGREEING_STREAMS):
+            # Each has a connection of its own, since a balancer may share out those, and not calls.
+            channels = Channels(self.endpoint, self.blocking)
+            try:
+                await self.handshake(stream := channels.current().open_stream(), deadline)
+                stream.cancel()
+            finally:
+                await channels.close()
+            if stream.instance != instance:
+                return False
+        return True
+
+    async def _pause(self, seconds: float, cause: str | None, deadline: float) -> None:
+        """Wait between two attempts, or raise if the policy allows no further attempt."""
+        if not self._policy.retries:
+            raise self._gave_up(cause or "no answer", deadline)
+        if self._policy.before_retry is not None:
+            await self._policy.before_retry(self.name, deadline)
+        await self.waiter.sleep(max(0.0, min(seconds, deadline - time.monotonic())))
+
+    def _retryable(self, failure: CallFailed, advice: str | None, deadline: float) -> str | None:
+        """Return why the server is away, or None if time ran out; raise if retrying is wrong."""
+        if isinstance(failure.refusal, Unavailable):
+            return str(failure)
+        if failure.refusal is not None:
+            raise failure.refusal from None
+        expired = failure.status == "DEADLINE_EXCEEDED" or (
+            failure.status == "CANCELLED" and time.monotonic() >= deadline
+        )
+        if advice is not None:
+            why = "time ran out" if expired else f"the connection broke ({failure})"
+            raise OutcomeUnknown(
+                f"the change was sent to {self.name}, but {why} before its answer came; it "
+                f"may have applied, or may yet: {advice}",
+                server=self.name,
+            ) from None
+        if expired:
+            return None
+        if failure.status not in _TRANSIENT:
+            raise Unavailable(
+                f"{self.name} answered {failure.status} ({failure}); is it a hotrows server?",
+                server=self.name,
+            ) from None
+        return str(failure)
+
+    def _gave_up(self, cause: str | None, deadline: float) -> Error:
+        if (why := self._policy.why_unavailable()) is not None:
+            return Unavailable(f"{self.name} is unavailable: {why}", server=self.name)
+        if cause is not None or deadline == math.inf:
+            return Unavailable(
+                f"{self.name} is unavailable ({cause or 'no answer'})",
+                advice=f"is `hotrows serve` running there, {self.endpoint.tls_question()}?",
+                server=self.name,
+            )
+        return Timeout(f"{self.name} did not answer in time, and nothing changed", server=self.name)
+
+    async def _open_or_reuse(self, channel: Channel, call: object, deadline: float) -> Stream:
+        """Return a stream, when none was idle. A call is under way once its turn has come."""
+        backoff = channel.backoff
+        backoff.waiting.add(call)
+        try:
+            async with channel.opening_permit(deadline):
+                backoff.waiting.discard(call)
+                backoff.check()
+                backoff.under_way.add(call)
+                if (stream := channel.idle.take()) is None:
+                    headers = await self.handshake(stream := channel.open_stream(), deadline)
+                    stream.verifies = channel.lanes
+                    if not channel.servers.alternating:
+                        channel.lanes.set_offer(headers.get(LANE_HEADER))
+                return stream
+        finally:
+            backoff.waiting.discard(call)  # If its turn never came.
+
+    async def handshake(self, stream: Stream, deadline: float) -> dict[str, Any]:
+        """Wait for the headers of a new stream, check them, and return them."""
+        accept, limit = self._policy.accept, self._policy.open_seconds
+        until = deadline if limit is None else min(deadline, time.monotonic() + limit)
+        try:
+            headers = dict(tuple(await stream.headers(until) or ()))
+            if LIMIT_HEADER not in headers:
+                raise await stream.failure(until)
+            if accept is not None:
+                accept(headers)
+        except BaseException as error:
+            stream.cancel()
+            unanswered = isinstance(error, CallFailed) and error.refusal is None
+            if unanswered and limit is not None and time.monotonic() >= until:
+                raise CallFailed("DEADLINE_EXCEEDED") from None
+            raise
+        stream.max_message_bytes = int(headers[LIMIT_HEADER])
+        stream.epoch = int(headers.get(EPOCH_HEADER, 0))
+        stream.instance = headers.get(INSTANCE_HEADER, "")
+        return headers

@@ -12,139 +12,115 @@ from hotrows._common.errors import Conflict, Error, InvalidRequest, OutcomeUnkno
 from hotrows._common.planning.compute import Input
 from hotrows._common.planning.plan import Plan
 from hotrows._common.planning.search import SearchPlan, SearchResult
-from hotrows._common.results import ReadResult, Version
+from hotrows._common.results import ReadResult
 from hotrows._transport import LoadCall, Transport
-from hotrows._transport.connection import Caller
+from hotrows._transport.connection import Connection, ConnectionPolicy, check_size, stream_request
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc.channel import Channel, DuplexStream, Stream
-from hotrows._transport.lanes.pool import LanePool
 from hotrows._transport.load_call import RemoteLoad
-from hotrows._wire import replies, requests
+from hotrows._wire import replies, requests, rpcs
 from hotrows._wire.grpc_calls import CallFailed
-from hotrows._wire.protocol import FRAMING_BYTES, new_write_id
+from hotrows._wire.protocol import new_write_id
 from hotrows._wire.replies import decode_search
 from hotrows._wire.requests import FirstAttempt, encode_search
+from hotrows._wire.rpcs import Rpc
 from hotrows.v1 import hotrows_pb2 as pb
 
-_SETTLE = 0.25  # Seconds that `wait_ready` gives a lane to open.
-# A write of fewer bytes that is unanswered halfway to its deadline is sent again.
+_LANE_WAIT_SECONDS = 0.25  # How long `wait_ready` waits for a lane to open.
+# A write of up to this many bytes is sent again if it has no reply halfway to its deadline.
 _RESEND_UP_TO = 1 << 20
-
-_SEE_TABLES = "see tables(), or create a large table again with exist_ok=True and a longer timeout"
-# Each method's reply and, if it makes a change, what to do about one whose outcome is unknown.
-_METHODS: dict[str, tuple[Any, str | None]] = {
-    "CreateTable": (pb.TableInfo, _SEE_TABLES),
-    "DropTable": (pb.DropTableReply, _SEE_TABLES),
-    "DropModel": (pb.DropModelReply, "see models()"),
-    "Rollback": (pb.RollbackReply, "roll back again, which is safe"),
-    "Snapshot": (pb.SnapshotReply, None),
-    "GetTable": (pb.TableInfo, None),
-    "GetModel": (pb.ModelInfo, None),
-    "GetStatus": (pb.Status, None),
-    "GetMetrics": (pb.Metrics, None),
-    "ListReleases": (pb.Releases, None),
-    **dict.fromkeys(
-        ("GetShard", "NameCluster", "FinishSwitches", "DropSwitches"), (pb.Shard, None)
-    ),
-}
+_MAX_UNACKNOWLEDGED = 4096
+_DEFAULT_POLICY = ConnectionPolicy()
 
 
-def _check_size(stream: Stream, size: int, fewer: str) -> None:
-    # gRPC would end the call with no word of which limit it was.
-    if size > stream.max_message_bytes + FRAMING_BYTES - 64:
-        raise InvalidRequest(
-            f"the request takes {size / 2**20:.4g} MiB, over the limit of "
-            f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer {fewer} at a time, "
-            "or raise the server's --max-message-mib. load() fills whole tables of any size"
-        )
+class UnacknowledgedWrites:
+    """By write id, so that a caller's own retry is as safe as the SDK's."""
 
+    def __init__(self) -> None:
+        self._first_attempts: dict[str, FirstAttempt] = {}
+        self._lock = threading.Lock()
 
-def _seconds_left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 1e-9)
+    def get(self, write_id: str) -> FirstAttempt | None:
+        return self._first_attempts.get(write_id)
+
+    def set(self, write_id: str, first_attempt: FirstAttempt | None) -> None:
+        if first_attempt is None and write_id not in self._first_attempts:
+            return
+        with self._lock:
+            self._first_attempts.pop(write_id, None)
+            if first_attempt is not None:
+                self._first_attempts[write_id] = first_attempt
+            if len(self._first_attempts) > _MAX_UNACKNOWLEDGED:
+                del self._first_attempts[next(iter(self._first_attempts))]
 
 
 def _dense_parts(
     stream: Stream, inputs: Iterable[Input], encode: Callable[[], requests.Parts]
 ) -> tuple[requests.Parts, int]:
-    # First by the arrays alone, since a broadcast one could be too large to lay out.
-    _check_size(stream, sum(getattr(each, "nbytes", 0) for each in inputs), "values")
+    """Encode a request that has dense inputs. Return its parts and its size."""
+    # Check the arrays before encoding them, because a broadcast array could be too large to copy.
+    check_size(stream, sum(getattr(each, "nbytes", 0) for each in inputs), "values")
     parts = encode()
-    _check_size(stream, size := sum(map(len, parts)), "values")
+    check_size(stream, size := sum(map(len, parts)), "values")
     return parts, size
 
 
-def request_for(
-    stream: Stream, ops: requests.Parts, size: int, writes: bool, deadline: float
-) -> bytes:
-    _check_size(stream, size, "ids")
-    field = requests.WRITE if writes else requests.READ
-    return requests.encode_request(field, ops, size, _seconds_left(deadline))
+class Remote(Transport):
+    """A `Remote` is the transport to one server. It encodes each request and decodes its reply."""
 
-
-class Remote(Caller, Transport):
     adopt = staticmethod(to_host)
 
-    def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
-        super().__init__(endpoint, blocking)
-        self._unacknowledged = UnacknowledgedWrites()
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        blocking: bool,
+        policy: ConnectionPolicy = _DEFAULT_POLICY,
+        name: str = "",
+    ) -> None:
+        self.connection = Connection(endpoint, blocking, policy, name)
+        self.waiter = self.connection.waiter
+        self.unacknowledged = UnacknowledgedWrites()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._endpoint, self._blocking)
+        return Remote, (self.connection.endpoint, self.connection.blocking)
 
     def __str__(self) -> str:
-        return self._address
+        return self.connection.name
 
     def describe(self) -> str:
-        why = self._channels.why_no_lane()
+        why = self.connection.channels.why_no_lane()
         return "lane" if why is None else f"grpc: {why}"
 
     async def reach(self, deadline: float) -> None:
-        await self._read_by_grpc([], 0, [], deadline)
+        await self.connection.read_by_grpc([], 0, [], deadline)
 
     async def settle(self, deadline: float) -> None:
-        channel, until = self._channels.current(), min(deadline, time.monotonic() + _SETTLE)
-        while channel.lanes.opening and time.monotonic() < until:
-            await self.sleep(0.001)
-
-    def lanes(self) -> LanePool:
-        channel = self._channels.current()
-        if time.monotonic() > channel.poll_at:
-            channel.poll()
-        return channel.lanes
+        lanes = self.connection.channels.current().lanes
+        until = min(deadline, time.monotonic() + _LANE_WAIT_SECONDS)
+        while lanes.opening and time.monotonic() < until:
+            await self.waiter.sleep(0.001)
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
-        ops, size = requests.encode_ops(plans)
-        if self._endpoint.lanes:
-            results = await self.lanes().read(ops, size, plans, deadline)
-            if results is not None:
-                return results
-        return await self._read_by_grpc(ops, size, plans, deadline)
+        return await self.connection.read(plans, deadline)
 
-    def _read_by_grpc(
-        self, ops: requests.Parts, size: int, plans: list[Plan], deadline: float
-    ) -> Awaitable[list[ReadResult]]:
-        async def send(_: Channel, stream: Stream) -> list[ReadResult]:
-            request = request_for(stream, ops, size, False, deadline)
-            return replies.decode_results(await stream.fetch(request, deadline), plans)
-
-        return self._attempt(send, None, deadline, deadline)
-
-    async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> Version:
-        return await self.write_part(plans, write_id, 0, deadline)
-
-    async def write_part(
-        self, plans: list[Plan], write_id: str | None, digest: int, deadline: float
+    async def write(
+        self, plans: list[Plan], write_id: str | None, deadline: float, digest: int = 0
     ) -> int:
-        """`digest` is that of the whole write, if this is a shard's part of a named one."""
+        """Send a write until it is acknowledged. The server deduplicates it by its id.
+
+        If these ops are one shard's part of a named write, `digest` identifies the whole write.
+        """
         ops, size = requests.encode_ops(plans)
         name = write_id or new_write_id()
-        first_attempt, attempts = self._unacknowledged.get(name), 0
+        first_attempt, attempts = self.unacknowledged.get(name), 0
 
         async def send(_: Channel, stream: Stream) -> int:
             nonlocal first_attempt, attempts
             attempts += 1
             identity = requests.encode_identity(name, first_attempt, digest)
-            request = request_for(stream, [*ops, identity], size + len(identity), True, deadline)
+            request = stream_request(
+                stream, requests.WRITE, [*ops, identity], size + len(identity), deadline
+            )
             earlier, now = first_attempt, time.monotonic()
             first_attempt = earlier or FirstAttempt(stream.epoch, now, stream.version)
             until = deadline if earlier or size > _RESEND_UP_TO else (now + deadline) / 2
@@ -161,8 +137,8 @@ class Remote(Caller, Transport):
             return version
 
         try:
-            return await self._attempt(
-                send, None, deadline, deadline, lambda: first_attempt is not None
+            return await self.connection.run(
+                send, deadline, deadline, lambda: first_attempt is not None
             )
         except OutcomeUnknown as error:
             error.write_id = name  # A caller who sent it again under None would apply it twice.
@@ -181,23 +157,22 @@ class Remote(Caller, Transport):
                 raise
             why = "time ran out" if isinstance(error, Timeout) else str(error)
             unknown = OutcomeUnknown(
-                f"the write was sent to {self._address} but not answered, and may have applied "
-                f"({why})",
+                f"the write was sent to {self} but not answered, and may have applied ({why})",
                 advice="to apply it just once, pass its ops to this same client's write() with "
                 f"write_id={name!r}",
                 reason=Reason.WRITE_UNANSWERED,
-                server=self._address,
+                server=self.connection.name,
             )
             unknown.write_id = name
             raise unknown from None
         finally:
-            self._unacknowledged.set(name, first_attempt)
+            self.unacknowledged.set(name, first_attempt)
 
     async def compute(
         self, operator: pb.Operator, inputs: list[Input], deadline: float
     ) -> list[Array]:
         encode = functools.partial(requests.encode_compute, operator, inputs)
-        return replies.decode_outputs(await self._dense("Compute", inputs, encode, deadline))
+        return replies.decode_outputs(await self._dense(rpcs.COMPUTE, inputs, encode, deadline))
 
     async def run_model(
         self, name: str, inputs: dict[str, Input], deadline: float
@@ -206,20 +181,18 @@ class Remote(Caller, Transport):
 
         async def send(_: Channel, stream: Stream) -> tuple[dict[str, Array], int]:
             parts, size = _dense_parts(stream, inputs.values(), encode)
-            request = requests.encode_request(
-                requests.RUN_MODEL, parts, size, _seconds_left(deadline)
-            )
+            request = stream_request(stream, requests.RUN_MODEL, parts, size, deadline, "values")
             return replies.decode_run(await stream.fetch(request, deadline))
 
-        return await self._attempt(send, None, deadline, deadline)
+        return await self.connection.run(send, deadline, deadline)
 
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
         encode = functools.partial(encode_search, plan)
-        return decode_search(await self._dense("Search", [plan.queries], encode, deadline))
+        return decode_search(await self._dense(rpcs.SEARCH, [plan.queries], encode, deadline))
 
     def _dense(
         self,
-        method: str,
+        rpc: Rpc,
         inputs: Iterable[Input],
         encode: Callable[[], requests.Parts],
         deadline: float,
@@ -228,20 +201,22 @@ class Remote(Caller, Transport):
 
         async def send(channel: Channel, stream: Stream) -> bytes:
             parts, _ = _dense_parts(stream, inputs, encode)
-            return await channel.unary(method, b"".join(parts), deadline)
+            return await channel.unary(rpc, b"".join(parts), deadline)
 
-        return self._attempt(send, None, deadline, deadline)
+        return self.connection.run(send, deadline, deadline)
 
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None
     ) -> Any:
-        reply_type, if_unknown = _METHODS[method]
+        rpc = rpcs.RPCS[method]
 
         async def send(channel: Channel, _: Stream) -> bytes:
-            return await channel.unary(method, request.SerializeToString(), deadline)
+            return await channel.unary(rpc, request.SerializeToString(), deadline)
 
-        reply = await self._attempt(send, if_unknown, reach_by or deadline, deadline)
-        return reply_type.FromString(reply)
+        reply = await self.connection.run(
+            send, reach_by or deadline, deadline, advice_if_unanswered=rpc.advice_if_unanswered
+        )
+        return rpc.reply_type.FromString(reply)
 
     async def scan(
         self, request: pb.ScanRequest, into: ScanConsumer, reach_by: float, deadline: float
@@ -260,39 +235,20 @@ class Remote(Caller, Transport):
         async def send(channel: Channel, _: Stream) -> None:
             nonlocal left
             left, message = None, request.SerializeToString()
-            await channel.receive("Scan", message, lambda m: self.offload(take, m), deadline)
+            await channel.receive(
+                rpcs.SCAN, message, lambda m: self.waiter.offload(take, m), deadline
+            )
             if left != 0:
                 raise CallFailed("UNAVAILABLE", "the scan ended early")
 
-        await self._attempt(send, None, reach_by, deadline)
+        await self.connection.run(send, reach_by, deadline)
 
     async def load(self, reach_by: float) -> LoadCall:
         async def send(channel: Channel, _: Stream) -> DuplexStream:
-            await self._open(stream := channel.open_duplex("Load"), reach_by)
+            await self.connection.handshake(stream := channel.open_duplex(rpcs.LOAD), reach_by)
             return stream
 
-        return RemoteLoad(await self._attempt(send, None, reach_by, reach_by), self._address)
+        return RemoteLoad(await self.connection.run(send, reach_by, reach_by), self.connection.name)
 
-
-_MAX_LANES = 4096
-
-
-class UnacknowledgedWrites:
-    """By write id, so that a caller's own retry is as safe as the SDK's."""
-
-    def __init__(self) -> None:
-        self._open: dict[str, FirstAttempt] = {}
-        self._lock = threading.Lock()
-
-    def get(self, write_id: str) -> FirstAttempt | None:
-        return self._open.get(write_id)
-
-    def set(self, write_id: str, first_attempt: FirstAttempt | None) -> None:
-        if first_attempt is None and write_id not in self._open:
-            return
-        with self._lock:
-            self._open.pop(write_id, None)
-            if first_attempt is not None:
-                self._open[write_id] = first_attempt
-            if len(self._open) > _MAX_LANES:
-                del self._open[next(iter(self._open))]
+    async def close(self) -> None:
+        await self.connection.channels.close()

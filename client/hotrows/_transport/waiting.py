@@ -9,14 +9,14 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from hotrows._common.errors import Error
-from hotrows._transport import ThreadLock
 from hotrows._transport.grpc import forks
 
 _T = TypeVar("_T")
 _Call = Coroutine[Any, Any, _T]
 _Inbox = queue.SimpleQueue[Callable[[], None]]
 
-_IDLE_SECONDS = 30.0
+_CLOSING_SECONDS = 5.0  # How long `close` waits for shielded tasks.
+_IDLE_SECONDS = 30.0  # An idle helper thread exits after this long.
 # By process, since a fork has none of the threads. A ThreadPoolExecutor takes no work once the main
 # thread has ended, and another thread or an exit handler may still write then.
 _idle: dict[int, list[_Inbox]] = {}
@@ -69,8 +69,20 @@ def _on_threads(calls: list[_Call[Any]], inline: bool) -> list[Any]:
     return outcomes
 
 
+class ThreadLock:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
+
+
 class Waiter:
-    _blocking: bool
+    def __init__(self, blocking: bool) -> None:
+        self._blocking = blocking
 
     def lock(self) -> asyncio.Lock | ThreadLock:
         return ThreadLock() if self._blocking else asyncio.Lock()
@@ -106,9 +118,6 @@ class Waiter:
             if isinstance(outcome, BaseException) and not isinstance(outcome, Error):
                 raise outcome
         return outcomes
-
-
-_CLOSING_SECONDS = 5.0
 
 
 class ShieldedTasks:

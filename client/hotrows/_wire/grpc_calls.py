@@ -7,10 +7,7 @@ from typing import Any
 
 from hotrows._common.errors import Error
 from hotrows._wire.error_codec import error_from_proto
-from hotrows._wire.protocol import (
-    ERROR_FIELDS_TRAILER,
-    ERROR_TRAILER,
-)
+from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER
 from hotrows.v1 import hotrows_pb2 as pb
 
 OPTIONS = [

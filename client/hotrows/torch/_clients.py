@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hotrows import Client, InvalidRequest, Table, aio
 from hotrows._common.formatting import brief
 from hotrows._shards.cluster import Cluster
+from hotrows._shards.connecting import OneAddress
 from hotrows._transport.remote import Remote
 
 
@@ -21,7 +22,7 @@ def check_handle(table: object) -> None:
 
 
 def is_remote(table: Table) -> bool:
-    return isinstance(table._body._client._transport, Remote | Cluster)
+    return isinstance(table._body._client._transport, OneAddress | Cluster | Remote)
 
 
 def _server(table: Table) -> object:

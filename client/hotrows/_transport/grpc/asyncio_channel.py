@@ -13,7 +13,7 @@ from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, 
 from hotrows._transport.lanes.pool import AsyncioLanePool, LanePool
 from hotrows._wire.deadline_timer import DeadlineTimer
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
-from hotrows._wire.protocol import SERVICE
+from hotrows._wire.rpcs import Rpc
 
 _T = TypeVar("_T")
 
@@ -160,23 +160,19 @@ class AsyncioChannel(Channel):
         finally:
             self._openings.release()
 
-    def open_duplex(self, method: str) -> DuplexStream:
-        return _Stream(
-            self._channel.stream_stream(SERVICE + method)(metadata=self._metadata(method))
-        )
+    def open_duplex(self, rpc: Rpc) -> DuplexStream:
+        return _Stream(self._channel.stream_stream(rpc.path)(metadata=self._metadata(rpc)))
 
-    async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
-        call = self._channel.unary_unary(SERVICE + method)(
-            request, timeout=time_left(deadline), metadata=self._metadata(method)
+    async def unary(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
+        call = self._channel.unary_unary(rpc.path)(
+            request, timeout=time_left(deadline), metadata=self._metadata(rpc)
         )
         reply: bytes = await _until(deadline, call, call)
         return reply
 
-    async def receive(
-        self, method: str, request: bytes, on_reply: OnReply, deadline: float
-    ) -> None:
-        call = self._channel.unary_stream(SERVICE + method)(
-            request, timeout=time_left(deadline), metadata=self._metadata(method)
+    async def receive(self, rpc: Rpc, request: bytes, on_reply: OnReply, deadline: float) -> None:
+        call = self._channel.unary_stream(rpc.path)(
+            request, timeout=time_left(deadline), metadata=self._metadata(rpc)
         )
         try:
             while isinstance(reply := await _until(deadline, call, call.read()), bytes):

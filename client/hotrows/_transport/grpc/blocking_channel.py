@@ -15,7 +15,7 @@ from hotrows._transport.grpc.direct_stream import DirectStream
 from hotrows._transport.grpc.watchdog import Watchdog
 from hotrows._transport.lanes.pool import BlockingLanePool, LanePool
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
-from hotrows._wire.protocol import SERVICE
+from hotrows._wire.rpcs import Rpc
 
 
 def _failure(call: Any) -> CallFailed:
@@ -112,24 +112,20 @@ class BlockingChannel(Channel):
             return DirectStream(self._channel, self._credentials, self._watchdog)
         return super().open_stream()
 
-    def open_duplex(self, method: str) -> DuplexStream:
-        call = _start(self._channel.stream_stream, SERVICE + method)
-        return _Stream(call, self._metadata(method), self._watchdog)
+    def open_duplex(self, rpc: Rpc) -> DuplexStream:
+        call = _start(self._channel.stream_stream, rpc.path)
+        return _Stream(call, self._metadata(rpc), self._watchdog)
 
-    async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
-        call = _start(self._channel.unary_unary, SERVICE + method)
+    async def unary(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
+        call = _start(self._channel.unary_unary, rpc.path)
         reply: bytes = _start(
-            call, request, timeout=time_left(deadline), metadata=self._metadata(method)
+            call, request, timeout=time_left(deadline), metadata=self._metadata(rpc)
         )
         return reply
 
-    async def receive(
-        self, method: str, request: bytes, on_reply: OnReply, deadline: float
-    ) -> None:
-        call = _start(self._channel.unary_stream, SERVICE + method)
-        replies = _start(
-            call, request, timeout=time_left(deadline), metadata=self._metadata(method)
-        )
+    async def receive(self, rpc: Rpc, request: bytes, on_reply: OnReply, deadline: float) -> None:
+        call = _start(self._channel.unary_stream, rpc.path)
+        replies = _start(call, request, timeout=time_left(deadline), metadata=self._metadata(rpc))
         try:
             for reply in replies:
                 await on_reply(reply)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from hotrows._transport.backoff import Backoff
 from hotrows._transport.grpc.known_servers import KnownServers
+from hotrows._wire import rpcs
 from hotrows._wire.grpc_calls import CallFailed, Metadata
-from hotrows._wire.protocol import (
-    INSTANCE_HEADER,
-)
+from hotrows._wire.protocol import INSTANCE_HEADER
+from hotrows._wire.rpcs import Rpc
 
 if TYPE_CHECKING:
     from hotrows._transport.lanes.pool import LanePool
@@ -131,9 +131,9 @@ class Channel(ABC):
             self.idle.put(stream)
         return stream is not None
 
-    def _metadata(self, method: str) -> tuple[tuple[str, str], ...]:
+    def _metadata(self, rpc: Rpc) -> tuple[tuple[str, str], ...]:
         """A proxy may send any call elsewhere, so each names the server that streams lead to."""
-        if method == "Stream" or not (instance := self.servers.current):
+        if rpc is rpcs.STREAM or not (instance := self.servers.current):
             return self._credentials
         return *self._credentials, (INSTANCE_HEADER, instance)
 
@@ -145,18 +145,16 @@ class Channel(ABC):
         return nullcontext()
 
     def open_stream(self) -> Stream:
-        return self.open_duplex("Stream")
+        return self.open_duplex(rpcs.STREAM)
 
     @abstractmethod
-    def open_duplex(self, method: str) -> DuplexStream: ...
+    def open_duplex(self, rpc: Rpc) -> DuplexStream: ...
 
     @abstractmethod
-    async def unary(self, method: str, request: bytes, deadline: float) -> bytes: ...
+    async def unary(self, rpc: Rpc, request: bytes, deadline: float) -> bytes: ...
 
     @abstractmethod
-    async def receive(
-        self, method: str, request: bytes, on_reply: OnReply, deadline: float
-    ) -> None:
+    async def receive(self, rpc: Rpc, request: bytes, on_reply: OnReply, deadline: float) -> None:
         """Call a method that streams its replies."""
 
     @abstractmethod

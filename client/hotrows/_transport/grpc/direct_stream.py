@@ -11,8 +11,8 @@ from hotrows._transport.grpc import forks
 from hotrows._transport.grpc.batches import core, round_trip
 from hotrows._transport.grpc.channel import Stream
 from hotrows._transport.grpc.watchdog import Watchdog
+from hotrows._wire import rpcs
 from hotrows._wire.grpc_calls import CallFailed, Metadata
-from hotrows._wire.protocol import SERVICE
 
 _STATUSES = {status.value[0]: status.name for status in grpc.StatusCode}
 _FRESH = 0.005  # Seconds after a reply for which the stream is taken to be open, without a look.
@@ -42,7 +42,7 @@ class DirectStream(Stream):
         self._cancelled = self._released = False
         self._fresh_until = 0.0
         flags = core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS
-        path, opening = f"{SERVICE}Stream".encode(), (self._headers, self._status)
+        path, opening = rpcs.STREAM.path.encode(), (self._headers, self._status)
         with forks.lock:
             try:
                 self._call = channel._channel.segregated_call(

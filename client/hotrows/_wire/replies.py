@@ -20,6 +20,18 @@ from hotrows._common.settings import Settings
 from hotrows._wire.error_codec import parse_error
 from hotrows.v1 import hotrows_pb2 as pb
 
+_VARINT, _WIRE_64_BITS, _WIRE_32_BITS = 0, 1, 5  # Protobuf's wire types.
+_FIXED_WIDTH = _WIRE_64_BITS, _WIRE_32_BITS
+
+_ERROR, _RUN_MODEL = pb.StreamReply.ERROR_FIELD_NUMBER, pb.StreamReply.RUN_MODEL_FIELD_NUMBER
+_READ_OR_WRITE = pb.StreamReply.READ_FIELD_NUMBER, pb.StreamReply.WRITE_FIELD_NUMBER
+_VERSION = pb.ReadReply.VERSION_FIELD_NUMBER  # It has this number in every kind of reply.
+_RESULTS = pb.ReadReply.RESULTS_FIELD_NUMBER
+_OUTPUTS = pb.RunModelReply.OUTPUTS_FIELD_NUMBER  # It has this number in ComputeReply too.
+_ROWS, _FOUND = pb.ReadResult.ROWS_FIELD_NUMBER, pb.ReadResult.FOUND_FIELD_NUMBER
+_DTYPE, _SHAPE = pb.Tensor.DTYPE_FIELD_NUMBER, pb.Tensor.SHAPE_FIELD_NUMBER
+_DATA = pb.Tensor.DATA_FIELD_NUMBER
+
 _FIXED64 = struct.Struct("<Q").unpack_from
 _IN_PLACE_FROM = 128 << 10  # Bytes. Fewer are quicker to copy.
 _PREFIX_BYTES, _MAX_PREFIXES = 64, 4096
@@ -47,14 +59,14 @@ def _fields(message: bytes, at: int, end: int) -> list[tuple[int, int, int]]:
         if tag > 127:
             tag, at = _long_varint(message, at, tag)
         kind = tag & 7
-        if kind in (1, 5):
-            value = 8 if kind == 1 else 4
+        if kind in _FIXED_WIDTH:
+            value = 8 if kind == _WIRE_64_BITS else 4
         else:
             value = message[at]
             at += 1
             if value > 127:
                 value, at = _long_varint(message, at, value)
-        if kind == 0:
+        if kind == _VARINT:
             fields.append((tag >> 3, value, 0))
         else:
             fields.append((tag >> 3, at, at + value))
@@ -78,32 +90,36 @@ def _tensor(message: bytes, at: int, end: int) -> tuple[tuple[int, ...], np.dtyp
     code, values_at = 0, 0
     shape: list[int] = []
     for field, value, stop in _fields(message, at, end):
-        if field == 1:
+        if field == _DTYPE:
             code = value
-        elif field == 2 and stop:  # Packed, as a proxy that parses messages would leave it.
+        elif field == _SHAPE and stop:  # Packed, as a proxy that parses messages would leave it.
             shape = list(pb.Tensor.FromString(message[at:end]).shape)
-        elif field == 2:
+        elif field == _SHAPE:
             shape.append(value)
-        elif field == 3:
+        elif field == _DATA:
             values_at = value
     return tuple(shape), DENSE[code], values_at
 
 
 def _layout(message: bytes, span: tuple[int, int]) -> _ResultLayout:
     parts = {part: (at, end) for part, at, end in _fields(message, *span) if end > at}
-    return _ResultLayout(*_tensor(message, *parts[1]), slice(*parts[2]) if 2 in parts else None)
+    return _ResultLayout(
+        *_tensor(message, *parts[_ROWS]), slice(*parts[_FOUND]) if _FOUND in parts else None
+    )
 
 
 def _parse(message: bytes) -> tuple[int | None, list[_ResultLayout]]:
     """Return where a StreamReply's version and results lie, or raise its error."""
     for field, at, end in _fields(message, 0, len(message)):
-        if field == 2:
+        if field == _ERROR:
             raise parse_error(message[at:end])
-        if field in (3, 4):
+        if field in _READ_OR_WRITE:
             fields = _fields(message, at, end)
-            version_at = next((start for inner, start, _ in fields if inner == 1), None)
+            version_at = next((start for inner, start, _ in fields if inner == _VERSION), None)
             layouts = [
-                _layout(message, (start, stop)) for inner, start, stop in fields if inner == 2
+                _layout(message, (start, stop))
+                for inner, start, stop in fields
+                if inner == _RESULTS
             ]
             plain = [(each.rows_at, each.found) for each in layouts] == [(_PREFIX_BYTES, None)]
             if plain and version_at == len(message) - 8:
@@ -159,21 +175,26 @@ def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
 def decode_outputs(message: bytes) -> list[NDArray[Any]]:
     """Return those of a ComputeReply."""
     fields = _fields(message, 0, len(message))
-    return [_values(message, *_tensor(message, at, end)) for field, at, end in fields if field == 2]
+    return [
+        _values(message, *_tensor(message, at, end))
+        for field, at, end in fields
+        if field == _OUTPUTS
+    ]
 
 
 def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
     """Return the outputs and the version in a StreamReply, or raise its error."""
     parts = {field: (at, end) for field, at, end in _fields(message, 0, len(message))}
-    if 5 not in parts:
-        raise parse_error(message[slice(*parts[2])]) if 2 in parts else Error("the reply is empty")
+    if _RUN_MODEL not in parts:
+        error = parts.get(_ERROR)
+        raise parse_error(message[slice(*error)]) if error else Error("the reply is empty")
     version, names, outputs = 0, [], []
-    for field, at, end in _fields(message, *parts[5]):
-        if field == 1:
+    for field, at, end in _fields(message, *parts[_RUN_MODEL]):
+        if field == _VERSION:
             version = _FIXED64(message, at)[0]
-        elif field == 2:
+        elif field == _OUTPUTS:
             outputs.append(_values(message, *_tensor(message, at, end)))
-        elif field == 3:
+        elif field == pb.RunModelReply.NAMES_FIELD_NUMBER:
             names.append(message[at:end].decode())
     return dict(zip(names, outputs, strict=True)), version
 

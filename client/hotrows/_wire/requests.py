@@ -22,14 +22,56 @@ from hotrows.v1 import hotrows_pb2 as pb
 # A message in parts, which are joined once, at the end.
 Parts = list[bytes | memoryview]
 
-READ, WRITE, RUN_MODEL = 3, 4, 5  # The fields of a StreamRequest.
+# The fields of a StreamRequest that can hold its body.
+READ = pb.StreamRequest.READ_FIELD_NUMBER
+WRITE = pb.StreamRequest.WRITE_FIELD_NUMBER
+RUN_MODEL = pb.StreamRequest.RUN_MODEL_FIELD_NUMBER
+
+_VARINT, _FIXED64, _DELIMITED = range(3)  # Protobuf's wire types.
+
+
+def _tag(field: int, wire_type: int) -> bytes:
+    return bytes([field << 3 | wire_type])
+
+
+# The proto gives a field the same number in every kind of op, in both ReadRequest and WriteRequest,
+# and in every message that has an Input. One constant therefore serves them all.
+_OPS = pb.ReadRequest.OPS_FIELD_NUMBER
+_INPUT = pb.ComputeRequest.INPUTS_FIELD_NUMBER
+_TABLE, _IDS = pb.Lookup.TABLE_FIELD_NUMBER, pb.Lookup.IDS_FIELD_NUMBER
+_BAGS, _VALUES = pb.Update.BAGS_FIELD_NUMBER, pb.Update.GRADIENTS_FIELD_NUMBER
+_LENGTHS, _OFFSETS = pb.Bags.LENGTHS_FIELD_NUMBER, pb.Bags.OFFSETS_FIELD_NUMBER
+_WEIGHTS = pb.Bags.WEIGHTS_FIELD_NUMBER
+_DATA = pb.Tensor.DATA_FIELD_NUMBER
+_PADDING = 15  # Tensor reserves this field for bytes that align its data.
+_ARRAY = pb.Input.ARRAY_FIELD_NUMBER
+_MAP_KEY = 1  # Of an entry of any map.
+_WRITE_ID = pb.WriteRequest.WRITE_ID_FIELD_NUMBER
+
+_MISSING_TAG = _tag(pb.Lookup.MISSING_FIELD_NUMBER, _VARINT)
+_OP_DTYPE_TAG = _tag(pb.Lookup.DTYPE_FIELD_NUMBER, _VARINT)
+_STAMP_TAG = _tag(pb.Lookup.STAMP_FIELD_NUMBER, _FIXED64)
+_LR_TAG = _tag(pb.Update.LR_FIELD_NUMBER, _FIXED64)
+_MODE_TAG = _tag(pb.Bags.MODE_FIELD_NUMBER, _VARINT)
+_PADDING_ID_TAG = _tag(pb.Bags.PADDING_ID_FIELD_NUMBER, _VARINT)
+_DTYPE_TAG = _tag(pb.Tensor.DTYPE_FIELD_NUMBER, _VARINT)
+_SHAPE_TAG = _tag(pb.Tensor.SHAPE_FIELD_NUMBER, _VARINT)
+_DIGEST_TAG = _tag(pb.WriteRequest.DIGEST_FIELD_NUMBER, _FIXED64)
+_TIMEOUT_TAG = _tag(pb.StreamRequest.TIMEOUT_FIELD_NUMBER, _FIXED64)
+_REPLY_ID_TAG = _tag(pb.StreamReply.ID_FIELD_NUMBER, _VARINT)
+_SCALAR_INPUT = pb.Input(array=pb.Tensor(scalar=True)).SerializeToString()
 
 _SMALL = [bytes([value]) for value in range(128)]
-_DOUBLE = struct.Struct("<Bd").pack  # A tag and its value.
-_ENVELOPE = struct.Struct("<BdB").pack
-_RETRY = struct.Struct("<BBBQBdBQ").pack
-_DIGEST = struct.Struct("<BQ").pack
-_OP_FIELDS = {LOOKUP: 1, POOL: 2, PUT: 1, UPDATE: 2, DELETE: 3}
+_DOUBLE = struct.Struct("<cd").pack  # A tag and its value.
+_ENVELOPE = struct.Struct("<cdB").pack
+_DIGEST = struct.Struct("<cQ").pack
+_OP_FIELDS = {
+    LOOKUP: pb.ReadOp.LOOKUP_FIELD_NUMBER,
+    POOL: pb.ReadOp.POOL_FIELD_NUMBER,
+    PUT: pb.WriteOp.PUT_FIELD_NUMBER,
+    UPDATE: pb.WriteOp.UPDATE_FIELD_NUMBER,
+    DELETE: pb.WriteOp.DELETE_FIELD_NUMBER,
+}
 _COPY_UP_TO = 16_384  # Bytes. Copying fewer is quicker than making a view.
 
 
@@ -49,17 +91,17 @@ def _varint(value: int) -> bytes:
 
 
 def _header(field: int, size: int) -> bytes:
-    return _SMALL[field << 3 | 2] + _varint(size)
+    return _SMALL[field << 3 | _DELIMITED] + _varint(size)
 
 
 def _axes(shape: tuple[int, ...]) -> bytes:
-    return b"".join(b"\x10" + _varint(extent) for extent in shape)
+    return b"".join(_SHAPE_TAG + _varint(extent) for extent in shape)
 
 
 def _tensor_header(field: int, dtype: np.dtype[Any], shape: tuple[int, ...], pad: int = 0) -> bytes:
     size = math.prod(shape) * dtype.itemsize
-    padding = _header(15, pad) + bytes(pad) if pad else b""
-    header = b"\x08" + _SMALL[CODES[dtype]] + _axes(shape) + padding + _header(3, size)
+    padding = _header(_PADDING, pad) + bytes(pad) if pad else b""
+    header = _DTYPE_TAG + _SMALL[CODES[dtype]] + _axes(shape) + padding + _header(_DATA, size)
     return _header(field, len(header) + size) + header
 
 
@@ -75,19 +117,26 @@ def _tensor(field: int, array: NDArray[Any]) -> Parts:
 def _bags_and_values(plan: Plan) -> Parts:
     parts: Parts = []
     if plan.mode is not None:
-        parts.append(b"\x18" + _SMALL[plan.mode])
-        for field, array in ((1, plan.lengths), (2, plan.offsets), (4, plan.weights)):
+        parts.append(_MODE_TAG + _SMALL[plan.mode])
+        for field, array in (
+            (_LENGTHS, plan.lengths),
+            (_OFFSETS, plan.offsets),
+            (_WEIGHTS, plan.weights),
+        ):
             if array is not None:
                 parts += _tensor(field, array)
         if isinstance(plan.padding_id, bytes):
-            parts += (_header(6, len(plan.padding_id)), plan.padding_id)
+            parts += (
+                _header(pb.Bags.PADDING_KEY_FIELD_NUMBER, len(plan.padding_id)),
+                plan.padding_id,
+            )
         elif plan.padding_id is not None:
-            parts.append(b"\x28" + _varint(plan.padding_id % 2**64))
-        parts.insert(0, _header(5, sum(map(len, parts))))
+            parts.append(_PADDING_ID_TAG + _varint(plan.padding_id % 2**64))
+        parts.insert(0, _header(_BAGS, sum(map(len, parts))))
     if plan.values is not None:
-        parts += _tensor(6, plan.values)
+        parts += _tensor(_VALUES, plan.values)
     if plan.lr is not None:
-        parts.append(_DOUBLE(0x39, plan.lr))
+        parts.append(_DOUBLE(_LR_TAG, plan.lr))
     return parts
 
 
@@ -107,17 +156,17 @@ def _op_header(
 ) -> bytes:
     """Return an op up to its ids, which are strings if they have no dtype."""
     name = table.encode()
-    header = _header(1, len(name)) + name
+    header = _header(_TABLE, len(name)) + name
     if missing:
-        header += b"\x18" + _SMALL[missing]
+        header += _MISSING_TAG + _SMALL[missing]
     if dtype:
-        header += b"\x20" + _SMALL[dtype]
+        header += _OP_DTYPE_TAG + _SMALL[dtype]
     if stamp:
-        header += b"\x41" + stamp.to_bytes(8, "little")
+        header += _STAMP_TAG + stamp.to_bytes(8, "little")
     if ids_dtype is None:
-        header += _header(2, len(_axes(shape)) + ids_bytes) + _axes(shape)
+        header += _header(_IDS, len(_axes(shape)) + ids_bytes) + _axes(shape)
     else:
-        header += _tensor_header(2, ids_dtype, shape, pad)
+        header += _tensor_header(_IDS, ids_dtype, shape, pad)
     rest = ids_bytes + after
     header = _header(_OP_FIELDS[kind], len(header) + rest) + header
     header = _header(field, len(header) + rest) + header
@@ -129,7 +178,7 @@ def _op_header(
     return header
 
 
-def encode_ops(plans: list[Plan], field: int = 1) -> tuple[Parts, int]:
+def encode_ops(plans: list[Plan], field: int = _OPS) -> tuple[Parts, int]:
     """Return a ReadRequest or a WriteRequest, or ops for another message's field, and the size."""
     parts: Parts = []
     size = 0
@@ -157,7 +206,7 @@ def encode_ops(plans: list[Plan], field: int = 1) -> tuple[Parts, int]:
 
 def _read_input(plan: Plan) -> Parts:
     """Return an Input, as field 2."""
-    encoded = encode_ops([plan], 2)[0]
+    encoded = encode_ops([plan], _INPUT)[0]
     if plan.kind != LOOKUP or plan.ids.shape:
         return encoded
     request = pb.ComputeRequest.FromString(b"".join(encoded))
@@ -168,24 +217,24 @@ def _read_input(plan: Plan) -> Parts:
 def encode_input(value: Input) -> Parts:
     """Return an Input, as field 2 of whichever message has it."""
     if value is None:
-        return [_header(2, 0)]
+        return [_header(_INPUT, 0)]
     if isinstance(value, Plan):
         return _read_input(value)
     if isinstance(value, list):
         ops, size = encode_ops(value)
-        header = _header(4, size)
-        return [_header(2, len(header) + size), header, *ops]
-    header = _tensor_header(3, value.dtype, value.shape)
+        header = _header(pb.Input.STACK_FIELD_NUMBER, size)
+        return [_header(_INPUT, len(header) + size), header, *ops]
+    header = _tensor_header(_ARRAY, value.dtype, value.shape)
     if not value.shape:  # A field that comes twice is merged.
-        header = _header(3, 2) + b"\x38\x01" + header
-    return [_header(2, len(header) + value.nbytes), header, _data(np.ascontiguousarray(value))]
+        header = _SCALAR_INPUT + header
+    return [_header(_INPUT, len(header) + value.nbytes), header, _data(np.ascontiguousarray(value))]
 
 
 def encode_compute(operator: pb.Operator, inputs: list[Input]) -> Parts:
     """Return a ComputeRequest."""
     header = operator.SerializeToString()
     return [
-        _header(1, len(header)),
+        _header(pb.ComputeRequest.OP_FIELD_NUMBER, len(header)),
         header,
         *(part for each in inputs for part in encode_input(each)),
     ]
@@ -193,10 +242,13 @@ def encode_compute(operator: pb.Operator, inputs: list[Input]) -> Parts:
 
 def encode_run(model: str, inputs: dict[str, Input]) -> Parts:
     """Return a RunModelRequest."""
-    parts: Parts = [_header(1, len(name := model.encode())), name]
+    parts: Parts = [
+        _header(pb.RunModelRequest.MODEL_FIELD_NUMBER, len(name := model.encode())),
+        name,
+    ]
     for key, value in inputs.items():
-        entry = [_header(1, len(name := key.encode())), name, *encode_input(value)]
-        parts += (_header(2, sum(map(len, entry))), *entry)
+        entry = [_header(_MAP_KEY, len(name := key.encode())), name, *encode_input(value)]
+        parts += (_header(_INPUT, sum(map(len, entry))), *entry)
     return parts
 
 
@@ -204,34 +256,38 @@ def encode_rows(
     keys: NDArray[Any] | Strings | None, rows: NDArray[Any], state: NDArray[Any] | None
 ) -> bytes:
     """Return a LoadRequest."""
-    parts = _tensor(2, rows) + ([] if state is None else _tensor(3, state))
+    message = pb.LoadRequest.Rows
+    parts = _tensor(message.ROWS_FIELD_NUMBER, rows)
+    parts += [] if state is None else _tensor(message.STATE_FIELD_NUMBER, state)
     if isinstance(keys, Strings):
-        parts += (_header(1, len(keys.fields)), keys.fields)
+        parts += (_header(message.KEYS_FIELD_NUMBER, len(keys.fields)), keys.fields)
     elif keys is not None:
-        parts += _tensor(1, np.ascontiguousarray(keys))
-    return b"".join([_header(3, sum(map(len, parts))), *parts])
+        parts += _tensor(message.KEYS_FIELD_NUMBER, np.ascontiguousarray(keys))
+    return b"".join([_header(pb.LoadRequest.ROWS_FIELD_NUMBER, sum(map(len, parts))), *parts])
 
 
 def encode_identity(write_id: str, first_attempt: FirstAttempt | None, digest: int = 0) -> bytes:
     """Return the rest of a WriteRequest."""
     name = write_id.encode()
-    fields = _header(2, len(name)) + name
+    fields = _header(_WRITE_ID, len(name)) + name
     if first_attempt is not None:
         age = time.monotonic() - first_attempt.since
-        fields += _RETRY(
-            0x1A, 27, 0x09, first_attempt.epoch, 0x11, age, 0x19, first_attempt.version
-        )
-    return fields + _DIGEST(0x21, digest) if digest else fields
+        retry = pb.Retry(epoch=first_attempt.epoch, age=age, version=first_attempt.version)
+        fields += pb.WriteRequest(retry=retry).SerializeToString()
+    return fields + _DIGEST(_DIGEST_TAG, digest) if digest else fields
 
 
 def encode_request(field: int, body: Parts, size: int, timeout: float) -> bytes:
     """Return a StreamRequest. It needs no id, as the SDK has one at a time on a stream."""
-    return b"".join([_ENVELOPE(0x11, timeout, field << 3 | 2), _varint(size), *body])
+    return b"".join(
+        [_ENVELOPE(_TIMEOUT_TAG, timeout, field << 3 | _DELIMITED), _varint(size), *body]
+    )
 
 
 def encode_run_reply(number: int, reply: bytes) -> bytes:
     """Return a StreamReply, for the server."""
-    return b"".join([b"\x08", _varint(number), _header(5, len(reply)), reply])
+    header = _header(pb.StreamReply.RUN_MODEL_FIELD_NUMBER, len(reply))
+    return b"".join([_REPLY_ID_TAG, _varint(number), header, reply])
 
 
 def _fill(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:

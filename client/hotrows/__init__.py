@@ -1,4 +1,4 @@
-"""The hotrows SDK: embedding tables on a GPU, read and trained over gRPC."""
+"""This package is the SDK of hotrows, which serves and trains embedding tables on a GPU."""
 
 from hotrows import aio
 from hotrows._blocking import Client, Draft, Model, Table, connect

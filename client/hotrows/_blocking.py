@@ -1,7 +1,7 @@
-"""The blocking client, derived from the asyncio one.
+"""This module derives the blocking client from the asyncio client.
 
-Over a transport that blocks, the asyncio client's coroutines never suspend, so they run to their
-end on the caller's thread with no event loop.
+With a transport that blocks, the asyncio client's coroutines never suspend. They can therefore run
+to completion on the caller's thread, without an event loop.
 """
 
 import functools
@@ -26,6 +26,8 @@ _H = TypeVar("_H")
 def _blocking(
     method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]],
 ) -> Callable[Concatenate[Any, _P], _R]:
+    """Turn a coroutine method of the asyncio class into a blocking method of its wrapper."""
+
     @functools.wraps(method)
     def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
@@ -39,7 +41,7 @@ def _blocking(
 
 
 class Table:
-    """A handle for whichever table has this name. It can be pickled."""
+    """A `Table` is a handle to the table that currently has a given name. It can be pickled."""
 
     __iter__ = __reversed__ = None
 
@@ -73,14 +75,14 @@ class Table:
         return bool(self.lookup(key, missing="skip").found)
 
     def __bool__(self) -> bool:
-        return True  # Or `if table:` would ask the server for its length.
+        return True  # Otherwise `if table:` would ask the server for the table's length.
 
     def __repr__(self) -> str:
         return repr(self._body)
 
 
 class Model:
-    """A handle for whichever model has this name. It can be pickled."""
+    """A `Model` is a handle to the model that currently has a given name. It can be pickled."""
 
     def __init__(self, body: _model.Model) -> None:
         self._body = body
@@ -99,6 +101,7 @@ class Model:
 def _blocking_handle(
     handle: Callable[[_R], _H], method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]]
 ) -> Callable[Concatenate[Any, _P], _H]:
+    """Do the same as `_blocking`, and wrap the asyncio handle that the method returns."""
     blocking = _blocking(method)
 
     @functools.wraps(method)
@@ -110,14 +113,17 @@ def _blocking_handle(
 
 
 class Draft:
-    """Tables and models that switch in together when the `with` block ends, unless it raises."""
+    """A `Draft` collects tables and models, and switches them in together.
+
+    The switch happens when the `with` block ends, unless the block raises.
+    """
 
     def __init__(self, body: _draft.Draft) -> None:
         self._body = body
 
     @property
     def version(self) -> Version | None:
-        """Under which they were switched in, once they have been."""
+        """The version at which the draft was switched in, or None before that."""
         return self._body.version
 
     load = _blocking(_draft.Draft.load)
@@ -134,9 +140,12 @@ class Draft:
 
 
 class Client:
-    """A connection to a server, made by `connect`. Threads may share it, and it outlives restarts.
+    """A `Client` is a connection to a server or a cluster, as `connect` returns it.
 
-    Every `timeout` is in seconds, in all, retries included. None stands for the client's own.
+    Threads may share it, and it reconnects when a server restarts.
+
+    Every `timeout` is in seconds, and covers the whole call, including retries. None means the
+    client's own timeout.
     """
 
     def __init__(self, transport: Transport, timeout: float | None) -> None:
@@ -171,7 +180,7 @@ class Client:
     _load = _blocking(_client.Client._load)
 
     def publish(self, name: str, *, timeout: float | None = None) -> Draft:
-        """Return a draft for a `with` block, at whose end all of it switches in at one version.
+        """Return a draft for a `with` block. Its tables and models switch in at one version.
 
         The client's own timeout covers only reaching the server.
         """
@@ -201,6 +210,6 @@ def connect(
 
     `token` is by default HOTROWS_TOKEN, or what the file HOTROWS_TOKEN_FILE holds. `tls` is True
     to trust the public authorities, or a `TLS`. `timeout` is the seconds that a call may take
-    unless it says otherwise; None is no limit. With `lanes=False`, reads too go by gRPC.
+    unless it says otherwise; None is no limit. With `lanes=False`, reads also go by gRPC.
     """
     return Client(transport_to(address, token, tls, lanes, blocking=True), timeout)

@@ -1,4 +1,4 @@
-"""The asyncio client. The blocking one runs this same code over a transport that blocks."""
+"""This module defines the asyncio client, whose code the blocking client also runs."""
 
 import math
 import time
@@ -25,9 +25,12 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 
 class Client:
-    """A connection to a server, made by `connect`. It outlives the server's restarts.
+    """A `Client` is a connection to a server or a cluster, as `connect` returns it.
 
-    Every `timeout` is in seconds, in all, retries included. None stands for the client's own.
+    It reconnects when a server restarts.
+
+    Every `timeout` is in seconds, and covers the whole call, including retries. None means the
+    client's own timeout.
     """
 
     def __init__(self, transport: Transport, timeout: float | None) -> None:
@@ -54,7 +57,7 @@ class Client:
     ) -> Version:
         """Apply all the ops under one new version, which is returned, or none of them.
 
-        The ops on one table must be of one kind, with one `lr`, and count as one op.
+        The ops on one table must be of one kind and have one `lr`. They count as one op.
 
         A write applies once, however often the SDK has to send it. Name it with a `write_id` to
         send it again yourself: the same write then returns its first version, and any other write
@@ -95,7 +98,7 @@ class Client:
         exist_ok: bool = False,
         timeout: float | None = None,
     ) -> Table:
-        """Create a table; by default of zeros, trained by SGD.
+        """Create a table. By default its rows start as zeros and are trained by SGD.
 
         With `num_rows` it is dense, with ids 0 to `num_rows` - 1. Without, it takes any key of its
         `key_type`, and grows. `placement="host"` keeps the rows in host memory, and the most read
@@ -146,11 +149,12 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[LoadOptions],
     ) -> Table:
-        """Fill a table from a file, a folder or an array. It is switched in once it is whole.
+        """Fill a table from a file, a folder or an array. It is switched in once it is complete.
 
-        The format, dim, header and type of key are worked out; options overrule them, and take
-        `create_table`'s too. A source without keys makes a dense table, unless `keys` gives them.
-        With `replace`, a table of this name gives way, and passes on its other settings.
+        The format, dim, header and type of key are detected. The options can override them, and
+        also accept the settings of `create_table`. A source without keys makes a dense table,
+        unless `keys` gives them. With `replace`, the new table replaces any table of this name and
+        inherits the settings that were not given.
 
         The client's own timeout covers only reaching the server.
         """
@@ -176,7 +180,7 @@ class Client:
 
         `source` is an ONNX file (its path, its bytes, or a binary file object such as a BytesIO), a
         ModelProto, torch's ONNXProgram or a `dense.nn.Sequential`. With `dtype="float16"`, its
-        products are kept and run in that.
+        matrix products are stored and computed in float16.
         Raises Conflict if the name is taken, unless `replace` is set.
 
         The client's own timeout covers only reaching the server.
@@ -201,7 +205,7 @@ class Client:
         await self._transport.call("DropModel", request, self._deadline(timeout))
 
     def publish(self, name: str, *, timeout: float | None = None) -> Draft:
-        """Return a draft for a `with` block, at whose end its tables and models switch together.
+        """Return a draft for a `with` block. Its tables and models switch in at one version.
 
         The client's own timeout covers only reaching the server.
         """
@@ -216,8 +220,9 @@ class Client:
     ) -> Version:
         """Undo the newest release, and return the version at which that happened.
 
-        The tables and models that it replaced are again as they were just before it, and those that
-        it added are dropped: later writes to them are discarded. Rolling back again does nothing.
+        The tables and models that it replaced return to their state just before the release, and
+        those that it added are dropped. Writes made to them since the release are discarded.
+        Rolling back again does nothing.
 
         If that would destroy a table or a model that was made after the release, this raises
         Conflict and changes nothing, unless `force` is true.
@@ -230,6 +235,7 @@ class Client:
         return await self._long_call("Snapshot", pb.SnapshotRequest(), timeout)
 
     async def _long_call(self, method: str, request: Any, timeout: float | None) -> Version:
+        """Make a call that has no time limit by default once it has reached the server."""
         reach_by = self._deadline(timeout)
         deadline = math.inf if timeout is None else reach_by
         version: Version = (await self._transport.call(method, request, deadline, reach_by)).version
@@ -253,11 +259,11 @@ class Client:
         return status
 
     async def _shard_statuses(self) -> dict[str, pb.Status]:
-        """By address, in the shards' order. Empty for a server with whole tables."""
+        """Return each shard's status by its address, in shard order. It is empty without shards."""
         return await self._transport.shard_statuses(self._deadline(None))
 
     async def _metrics(self, *, timeout: float | None = None) -> str:
-        """Return a server's metrics, as Prometheus reads them."""
+        """Return a server's metrics in the Prometheus text format."""
         deadline = self._deadline(timeout)
         reply: pb.Metrics = await self._transport.call(
             "GetMetrics", pb.GetMetricsRequest(), deadline

@@ -1,4 +1,4 @@
-"""The asyncio draft: the client's side of the Load RPC."""
+"""This module defines the asyncio draft, which is the client's side of the Load RPC."""
 
 import contextlib
 import logging
@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 _log = logging.getLogger("hotrows")
 
 _MAX_UNANSWERED = (
-    4  # Messages sent and not yet answered, so that reading, sending and filling overlap.
+    # This many messages may await replies, so that reading the source, sending and filling the
+    # table overlap.
+    4
 )
 
 
@@ -38,7 +40,10 @@ def _deadline(timeout: float | None) -> float:
 
 
 class Draft:
-    """Tables and models that switch in together when the `with` block ends, unless it raises."""
+    """A `Draft` collects tables and models, and switches them in together.
+
+    The switch happens when the `with` block ends, unless the block raises.
+    """
 
     def __init__(self, client: "Client", release: str | None, timeout: float | None) -> None:
         self._client, self._transport = client, client._transport
@@ -47,14 +52,16 @@ class Draft:
         self._call: LoadCall | None = None
         self._entered = self._open = False
         self._lock = self._transport.waiter.lock()
-        self._unfinished: set[str] = set()  # As messages name them.
-        self._look_at = ""  # What would show whether a load that is no release has applied.
-        self._unanswered: deque[range] = deque()  # The rows of each such request.
+        # Loads that have not succeeded, such as "table 'users'".
+        self._unfinished: set[str] = set()
+        self._look_at = ""  # What the user should check if a load outside a release gets no reply.
+        # The range of rows in each request that awaits a reply.
+        self._unanswered: deque[range] = deque()
         self._version: Version | None = None
 
     @property
     def version(self) -> Version | None:
-        """Under which it was switched in, once it has been."""
+        """The version at which the draft was switched in, or None before that."""
         return self._version
 
     async def __aenter__(self) -> Self:
@@ -77,7 +84,7 @@ class Draft:
             if kind is None:
                 await self._transport.waiter.offload(
                     bool
-                )  # Lets loads that were made into tasks start.
+                )  # Yield, so that loads that were scheduled as tasks can start.
                 async with self._lock:
                     await self._commit()
         finally:
@@ -112,9 +119,10 @@ class Draft:
         timeout: float | None = None,
         **options: Unpack[LoadOptions],
     ) -> None:
-        """Fill the table that is to have this name, with the options of the client's `load`.
+        """Load the table that will have this name. The options are those of `Client.load`.
 
-        Loads take turns. If one raises, the draft cannot be published until that name is loaded.
+        A draft runs one load at a time. If a load raises, the draft cannot be published until that
+        name has been loaded successfully.
         """
         await self._load(name, source, True, timeout, options)
 
@@ -126,9 +134,9 @@ class Draft:
         dtype: DTypeLike | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Send the model that is to have this name, from a source of the client's `load_model`.
+        """Load the model that will have this name. The sources are those of `Client.load_model`.
 
-        It takes its turn, and holds the draft up if it raises, as a table's load does.
+        As with `load`, a failure blocks publishing until that name has been loaded successfully.
         """
         await self._load_model(name, source, dtype, True, timeout)
 
@@ -140,13 +148,14 @@ class Draft:
             try:
                 return await self._fill(name, source, replace, given(options), deadline)
             except InvalidRequest as error:
-                error.table = name  # A reader knows only its source.
+                error.table = name  # File readers do not know the table's name.
                 raise
 
     async def _load_model(
         self, name: str, source: Any, dtype: DTypeLike | None, replace: bool, timeout: float | None
     ) -> None:
-        from hotrows._files.onnx_file import read_model  # So that `import hotrows` is quick.
+        # A late import keeps `import hotrows` fast.
+        from hotrows._files.onnx_file import read_model
 
         name = scalars.table_name(name, "model")
         async with self._loading("model", name, timeout) as deadline:
@@ -161,7 +170,7 @@ class Draft:
 
     @contextlib.asynccontextmanager
     async def _loading(self, kind: str, name: str, timeout: float | None) -> AsyncIterator[float]:
-        """Wait for a turn, and yield the deadline. Only a block that ends well counts as a load."""
+        """Wait for other loads, and yield the deadline. The load fails if the block raises."""
         self._unfinished.add(what := f"{kind} {name!r}")
         self._look_at = f"the {kind}"
         deadline = min(self._deadline, _deadline(timeout))
@@ -183,7 +192,7 @@ class Draft:
             self._unfinished.remove(what)
 
     async def _discard_load(self, deadline: float) -> None:
-        """Free what was being loaded, and keep the draft if the call still works."""
+        """Discard the failed load on the server, and keep the draft if the call still works."""
         try:
             await self._send(pb.LoadRequest(discard={}), range(0), deadline)
             while self._unanswered:
@@ -196,7 +205,7 @@ class Draft:
     async def _fill(
         self, name: str, given: Any, replace: bool, chosen: dict[str, Any], deadline: float
     ) -> Source:
-        from hotrows._files.detect import open_source  # Here, so that `import hotrows` is quick.
+        from hotrows._files.detect import open_source  # A late import keeps `import hotrows` fast.
 
         reach_by = min(deadline, self._client._deadline(None))
         live = await self._transport.settings_of(name, deadline, reach_by) if replace else None
@@ -275,7 +284,8 @@ class Draft:
         if time.monotonic() >= deadline:
             raise Timeout("the load's time ran out, and nothing changed; allow a longer timeout")
         await self._call.send(step, deadline)
-        self._unanswered.append(span)  # Not before, since a step that raises gets no reply.
+        # Append after sending, because a step that raises gets no reply.
+        self._unanswered.append(span)
 
     async def _receive(self, deadline: float) -> pb.LoadReply:
         assert self._call is not None

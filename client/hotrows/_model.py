@@ -1,4 +1,4 @@
-"""The asyncio model handle, and what its methods return."""
+"""This module defines the asyncio model handle."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """A handle for whichever model has this name. It can be pickled."""
+    """A `Model` is a handle to the model that currently has a given name. It can be pickled."""
 
     def __init__(self, client: "Client", name: str) -> None:
         self._client = client
@@ -26,8 +26,8 @@ class Model:
         """Run the model on its inputs, by name, and return its outputs.
 
         An input is an array, or a `Lookup`, a `Pool` or a `Stack`, whose rows stay on the device.
-        The model and all rows are of one version. An input with a batch of one is repeated down
-        the batch of the others.
+        The model and all rows are of one version. An input with a batch of one is broadcast to
+        the batch size of the others.
         """
         transport, deadline = self._client._transport, self._client._deadline(timeout)
         planned = plan_named_inputs(inputs, transport.adopt)

@@ -1,4 +1,4 @@
-"""The asyncio table handle: most methods are a read or a write of one op."""
+"""This module defines the asyncio table handle."""
 
 import math
 import os
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 
 class Table:
-    """A handle for whichever table has this name. It can be pickled."""
+    """A `Table` is a handle to the table that currently has a given name. It can be pickled."""
 
-    # Or Python would iterate by calling __getitem__ with 0, 1, 2 and so on.
+    # Otherwise Python would iterate by calling __getitem__ with 0, 1, 2 and so on.
     __iter__ = __reversed__ = None
 
     def __init__(self, client: "Client", name: str) -> None:
@@ -57,7 +57,11 @@ class Table:
     def _look_up(
         self, ids: ArrayLike, missing: Missing, dtype: DTypeLike, out: Any, timeout: float | None
     ) -> Awaitable[list[ReadResult]]:
-        """As `Client.read` of one Lookup, with fewer steps: they show in a small one's latency."""
+        """Do the same as `Client.read` of one Lookup.
+
+        It skips the op object and inlines the deadline, because each Python call adds to a small
+        lookup's latency.
+        """
         transport = self._client._transport
         deadline = time.monotonic() + (
             self._client._timeout if timeout is None else seconds(timeout)
@@ -164,14 +168,14 @@ class Table:
         format: str | None = None,
         timeout: float | None = None,
     ) -> Version:
-        """Write one version of the table to a file, whole or not at all; return that version.
+        """Write one version of the table to a file atomically, and return that version.
 
         The extension gives the format: .safetensors, .npy, .parquet, .csv, .tsv, or word2vec's .txt
         and .bin. With `state`, a safetensors file has all that training needs to resume.
 
         The client's own timeout covers only reaching the server.
         """
-        from hotrows._files.target import Target  # Here, so that `import hotrows` is quick.
+        from hotrows._files.target import Target  # A late import keeps `import hotrows` fast.
 
         offload = self._client._transport.waiter.offload
         target = await offload(Target, path, format, bool(state))

@@ -1,4 +1,4 @@
-"""This module has the TLS settings of a client. Pickled handles name it, so it must stay here."""
+"""This module defines a client's TLS settings. Pickles name this module, so it cannot move."""
 
 import os
 from dataclasses import dataclass, field
@@ -9,10 +9,11 @@ from hotrows._common.errors import InvalidRequest
 
 @dataclass(frozen=True, kw_only=True)
 class TLS:
-    """Whom a client trusts, and who it is. Each is the path of a PEM file, or PEM as bytes.
+    """A `TLS` holds the certificates that a client trusts and presents.
 
-    `ca` signed the server's certificate; without it, the public authorities are trusted. `cert` and
-    `key` are for a server that asks for mutual TLS.
+    Each field is the path of a PEM file, or PEM as bytes. `ca` is the authority that signed the
+    server's certificate, and by default the public authorities are trusted. `cert` and `key` are
+    for a server that requires mutual TLS.
     """
 
     ca: Pem | None = None
@@ -24,7 +25,7 @@ class TLS:
             if isinstance(value, str) and "-----BEGIN" in value:
                 object.__setattr__(self, name, value.encode())
             elif isinstance(value, str | os.PathLike):
-                # So that it still holds in a worker with another folder.
+                # An absolute path also works in a worker that has another working directory.
                 object.__setattr__(self, name, os.path.abspath(value))
             elif value is not None and not isinstance(value, bytes):
                 raise InvalidRequest(

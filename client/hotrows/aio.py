@@ -1,4 +1,4 @@
-"""The SDK for asyncio. Ops, settings and errors are those of `hotrows`."""
+"""This module is the SDK for asyncio. It uses the ops, settings and errors of `hotrows`."""
 
 from collections.abc import Sequence
 
@@ -26,6 +26,6 @@ def connect(
 
     `token` is by default HOTROWS_TOKEN, or what the file HOTROWS_TOKEN_FILE holds. `tls` is True
     to trust the public authorities, or a `TLS`. `timeout` is the seconds that a call may take
-    unless it says otherwise; None is no limit. With `lanes=False`, reads too go by gRPC.
+    unless it says otherwise; None is no limit. With `lanes=False`, reads also go by gRPC.
     """
     return Client(transport_to(address, token, tls, lanes, blocking=False), timeout)

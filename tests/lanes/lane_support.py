@@ -1,4 +1,4 @@
-"""A lane's two ends, made by hand."""
+"""This module has a raw lane client, and proxies that let tests interfere with lanes."""
 
 import contextlib
 import socket
@@ -42,7 +42,7 @@ def frame(ids, table="T", client=7, timeout=60, ask=lane_frames.ROWS):
 
 
 def reply_on(lane):
-    """Return its answer and its body."""
+    """Return the status and the body of the next reply."""
     with lane.makefile("rb") as file:
         size, answer, *_ = lane_frames.REPLY_HEAD.unpack(file.read(lane_frames.REPLY_HEAD.size))
         return answer, file.read(size)
@@ -55,7 +55,7 @@ def rows_on(lane):
 
 
 def ends(lane):
-    """Whether the server closes it, whatever it sends before."""
+    """Return whether the server closes the lane, ignoring anything that it sends first."""
     with contextlib.suppress(ConnectionError):
         while lane.recv(MIB):
             pass
@@ -67,7 +67,7 @@ def lane_reads(server, result="answered"):
 
 
 class OfferingProxy(LossyProxy):
-    """Passes a stream on, with a lane header of the test's choosing, or none."""
+    """An `OfferingProxy` forwards a stream, and replaces or removes its lane header."""
 
     def __init__(self, target, header):
         self.header = header
@@ -79,7 +79,11 @@ class OfferingProxy(LossyProxy):
 
 
 class Tunnel(contextlib.AbstractContextManager):
-    """Relays connections to a port. Replies wait while `flowing` is clear, and go in `piece`s."""
+    """A `Tunnel` relays connections to a port.
+
+    It holds replies back while `flowing` is clear, and forwards them at most `piece` bytes at a
+    time.
+    """
 
     def __init__(self, port, piece=MIB):
         self._target, self._piece = ("127.0.0.1", port), piece

@@ -1,4 +1,4 @@
-"""The SDK takes a lane where it can, and gRPC where it cannot, and says which."""
+"""These tests check that the SDK uses a lane when it can, and reports why when it cannot."""
 
 import asyncio
 import contextlib
@@ -101,7 +101,7 @@ def test_a_pickled_handle_keeps_the_choice(server):
     assert "lanes=False" in pickle.loads(pickled)._body._client.transport
 
 
-def test_a_server_without_lanes(way):
+def test_a_server_without_lanes_is_read_by_grpc(way):
     with LocalServer("--device", "cpu", "--lane-port", "off") as server:
         db = connect(way, server.address)
         assert make(db)[1].tolist() == [3, 4]
@@ -116,14 +116,14 @@ def test_a_server_without_lanes(way):
         ("1 too few", "another format"),
     ],
 )
-def test_another_version(server, remote, way, header, why):
+def test_another_lane_format_falls_back_to_grpc(server, remote, way, header, why):
     make(remote)
     with offered(server, way, header) as db:
         assert first_row(db) == first_row(db) == [3, 4]
         assert db.transport.startswith("grpc: ") and why in db.transport
 
 
-def test_a_closed_port(server, remote, way):
+def test_a_closed_port_falls_back_to_grpc(server, remote, way):
     make(remote)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -153,7 +153,7 @@ def test_another_server_on_the_lanes_port_is_sent_nothing(server, remote, way):
 
 
 def test_an_address_that_moves_takes_its_reads_along(server, remote, way):
-    """Though the old server, and its lane, are still there."""
+    """Reads follow the address although the old server and its lane are still running."""
     make(remote)
     with (
         LocalServer("--device", "cpu") as other,
@@ -197,7 +197,7 @@ def test_a_timed_out_reply_reaches_nobody(server, remote, way):
             assert first_row(db, 3) == [7, 8] and not out.any()
 
 
-def test_nor_does_that_of_a_cancelled_task(server, remote):
+def test_a_cancelled_tasks_reply_reaches_nobody(server, remote):
     make(remote)
 
     async def cancel(proxy, tunnel):
@@ -245,7 +245,7 @@ def test_closing_a_client_ends_a_read_on_its_lane(server, remote, way, threads):
             read.result(30)
 
 
-def test_replies_that_come_a_byte_at_a_time(server, remote, way):
+def test_replies_may_come_a_byte_at_a_time(server, remote, way):
     make(remote)
     with tunnelled(server, way, piece=1) as (db, _):
         ops = [Lookup("T", [9, 3], missing="skip", dtype="float16"), Pool("T", [[0, 1]])]
@@ -257,7 +257,7 @@ def test_replies_that_come_a_byte_at_a_time(server, remote, way):
         assert db.transport == "lane"
 
 
-def test_the_most_ops_of_every_size_and_dtype(server, way):
+def test_a_lane_carries_the_most_ops_of_every_size_and_dtype(server, way):
     db = on_lane(connect(way, server.address, timeout=60))
     rows = np.arange(12).reshape(4, 3)
     make(db, rows)
@@ -323,7 +323,7 @@ def test_a_lane_needs_what_a_read_needs(way):
         ("dns://10.0.0.53/db:1", None),
     ],
 )
-def test_the_host_of_an_address(address, host):
+def test_the_lane_host_comes_from_the_address(address, host):
     with (
         pytest.raises(lane_frames.NoLane, match="not one host")
         if not host

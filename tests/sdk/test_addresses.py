@@ -1,4 +1,4 @@
-"""A client talks to the server that it was given, and to no proxy or second server unawares."""
+"""These tests check that a client never uses a proxy or a second server without noticing."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from support import connect, contents
 
 
 def calls_a_proxy(server, variable):
-    """Return whether a client dials the proxy that a variable names, and whether its call works."""
+    """Return whether a client uses the proxy that a variable names, and whether its call works."""
     program = f"import hotrows; hotrows.connect({server.address!r}, timeout=2).tables()"
     others = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     with socket.create_server(("127.0.0.1", 0)) as proxy:
@@ -43,7 +43,7 @@ def test_a_proxy_for_grpc_is_used(server):
 
 
 class Balancer(grpc.GenericRpcHandler, contextlib.AbstractContextManager):
-    """A gRPC proxy that gives each new call to the next of its servers."""
+    """A `Balancer` is a gRPC proxy that sends each new call to the next of its servers."""
 
     def __init__(self, *servers):
         self._channels = {each: grpc.insecure_channel(each.address) for each in servers}
@@ -97,7 +97,7 @@ def keys_at(server):
         return set(contents(db.table("T")))
 
 
-def test_writes_to_two_servers_at_one_address_are_refused(unrelated, kind, threads):
+def test_writes_to_two_servers_at_one_address_are_rejected(unrelated, kind, threads):
     def put(key):
         try:
             db.write([hotrows.Put("T", [key], [[1]])])
@@ -113,7 +113,7 @@ def test_writes_to_two_servers_at_one_address_are_refused(unrelated, kind, threa
         assert keys_at(unrelated[0]) | keys_at(unrelated[1]) == acknowledged
         with pytest.raises(hotrows.Unavailable, match="more than one server"):
             db.read([hotrows.Lookup("T", [1])])
-        # The client needs no restart once the address has been mended.
+        # The client needs no restart once the address has been fixed.
         balancer.share_among(unrelated[0])
         assert put(1000) and 1000 in keys_at(unrelated[0])
         db.close()
@@ -129,7 +129,7 @@ def test_a_call_beside_a_stream_does_not_go_to_another_server(unrelated, kind):
     assert keys_at(unrelated[0]) == keys_at(unrelated[1]) == set()
 
 
-def test_the_refusal_lasts_while_connections_are_shared_out(unrelated):
+def test_calls_are_rejected_while_connections_are_balanced(unrelated):
     async def relay(reader, writer):
         with contextlib.suppress(OSError), contextlib.closing(writer):
             while data := await reader.read(1 << 16):
@@ -146,7 +146,7 @@ def test_the_refusal_lasts_while_connections_are_shared_out(unrelated):
         async with balancer, hotrows.aio.connect(f"127.0.0.1:{port}", lanes=False) as db:
             for key in range(6):
                 try:
-                    await db.read([])  # A write that met the cut would be OutcomeUnknown.
+                    await db.read([])  # A write on the broken connection would be OutcomeUnknown.
                     outcomes.append(bool(await db.write([hotrows.Put("T", [key], [[1]])])))
                 except hotrows.Unavailable as error:
                     outcomes.append(error.reason)

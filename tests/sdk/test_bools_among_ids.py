@@ -1,4 +1,4 @@
-"""A bool among ids is refused with its position, whatever holds it."""
+"""These tests check that a bool among ids is rejected with its position, in any container."""
 
 from collections import deque
 

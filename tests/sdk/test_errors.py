@@ -1,4 +1,4 @@
-"""An error has the same fields on every transport."""
+"""These tests check that an error has the same fields on every transport."""
 
 import pickle
 import re

@@ -1,4 +1,4 @@
-"""CuPy and DLPack arrays, with an engine in this process."""
+"""These tests pass CuPy and DLPack arrays to an in-process engine."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,7 +65,7 @@ def test_gpu_arrays_give_the_same_bits_as_host_arrays(cp, gpu, dtype, dim):
             assert same_bits(ours.get(), theirs)
 
 
-def test_torch_tensors_and_mixed_placement(cp, gpu):
+def test_torch_tensors_and_mixed_placement_are_accepted(cp, gpu):
     table = make(gpu, optimizer=SGD(lr=1))
     table.update([0], torch.ones(1, 2, device="cuda", requires_grad=True))
     table.update(torch.tensor([1], device="cuda"), [[1, 1]])
@@ -134,7 +134,7 @@ def test_a_cpu_engine_takes_gpu_arrays(cp):
 
 @pytest.mark.slow
 @pytest.mark.whole_gpu
-def test_optimizer_state_that_does_not_fit(gpu):
+def test_optimizer_state_that_does_not_fit_is_rejected(gpu):
     need_whole_gpu()
     rows = int(gpu._status().memory_free_bytes * 0.4) // 2048
     table = gpu.create_table("t", dim=1024, num_rows=rows, dtype="float16", optimizer=Adagrad())

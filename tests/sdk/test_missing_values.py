@@ -1,4 +1,4 @@
-"""A missing value is refused with its position, whatever holds it."""
+"""These tests check that a missing value is rejected with its position, in any container."""
 
 import subprocess
 import sys
@@ -85,7 +85,7 @@ def test_a_null_in_a_parquet_categorical_does_not_stand_for_another_key(db, tmp_
     assert contents(table) == {"ann": [1], "bob": [2]}
 
 
-def test_masked_ids_and_a_bool_among_ids_are_refused(db):
+def test_masked_ids_and_a_bool_among_ids_are_rejected(db):
     table = make(db)
     with pytest.raises(InvalidRequest, match="position 1 is masked"):
         table.put(np.ma.array([1, 2, 3], mask=[0, 1, 0]), np.zeros((3, 2)))
@@ -120,17 +120,17 @@ def check_ids(db, key_kind, build, shape_of):
 
 
 @of_both_key_types(COLUMNS)
-def test_a_column_of_ids(local, key_kind, build):
+def test_a_missing_value_is_rejected_in_a_column_of_ids(local, key_kind, build):
     check_ids(local, key_kind, build, lambda rng: rng.integers(3, 30))
 
 
 @of_both_key_types(GRIDS)
-def test_a_grid_of_ids(local, key_kind, build):
+def test_a_missing_value_is_rejected_in_a_grid_of_ids(local, key_kind, build):
     check_ids(local, key_kind, build, lambda rng: rng.integers(3, 6, 2))
 
 
 @pytest.mark.parametrize("build", kinds(GRIDS, "f"))
-def test_rows_gradients_and_queries(local, build):
+def test_a_missing_value_is_rejected_in_rows_gradients_and_queries(local, build):
     table = keyed(local)
     for rng in map(np.random.default_rng, SEEDS):
         ids = KEYS["i"][: rng.integers(3, 12)]
@@ -164,17 +164,17 @@ def check_weights(db, build, shape, **bags):
 
 
 @pytest.mark.parametrize("build", kinds(COLUMNS, "f"))
-def test_a_column_of_weights(local, build):
+def test_a_missing_value_is_rejected_in_a_column_of_weights(local, build):
     check_weights(local, build, 8, lengths=[3, 5])
 
 
 @pytest.mark.parametrize("build", kinds(GRIDS, "f"))
-def test_a_grid_of_weights(local, build):
+def test_a_missing_value_is_rejected_in_a_grid_of_weights(local, build):
     check_weights(local, build, (4, 3))
 
 
 @pytest.mark.parametrize("cell", [list, np.array])
-def test_a_nan_inside_a_cell_of_pandas(local, cell):
+def test_a_nan_inside_a_cell_of_pandas_is_rejected(local, cell):
     table = keyed(local)
     for rng in map(np.random.default_rng, SEEDS):
         ids, values = draw_keys(rng, "i", (4, DIM)), draw_floats(rng, (4, DIM))
@@ -188,7 +188,7 @@ def test_a_nan_inside_a_cell_of_pandas(local, cell):
         assert same_bits(table.pool(ids, weights=good).rows, table.pool(ids, weights=values).rows)
 
 
-def test_a_null_weight_that_arrow_has_handed_to_pandas(local):
+def test_a_null_weight_that_arrow_has_handed_to_pandas_is_rejected(local):
     column = arrow().table({"w": [[1.0], [None, 1.0, 1.0]]}).to_pandas()["w"]
     refused(make(local).pool, [[0], [1, 2, 3]], weights=column, at=1)
 
@@ -200,7 +200,7 @@ def test_ids_of_128_bits_in_polars(local):
     refused(table.lookup, pl.Series([*ids, None], dtype=pl.Int128), at=3)
 
 
-def test_a_nested_tensor_is_refused_with_advice(local):
+def test_a_nested_tensor_is_rejected_with_advice(local):
     torch = pytest.importorskip("torch")
     ids = torch.nested.nested_tensor([[0], [1, 2]], layout=torch.jagged)
     table = make(local)
@@ -210,7 +210,7 @@ def test_a_nested_tensor_is_refused_with_advice(local):
 
 
 @pytest.mark.parametrize("build", kinds(COLUMNS, "i"))
-def test_lengths_and_offsets(local, build):
+def test_a_missing_value_is_rejected_in_lengths_and_offsets(local, build):
     table = keyed(local)
     for rng in map(np.random.default_rng, SEEDS):
         lengths = rng.integers(0, 4, 6)
@@ -224,7 +224,7 @@ def test_lengths_and_offsets(local, build):
 
 
 @of_both_key_types(RAGGED_LISTS)
-def test_bags_of_several_lengths(local, key_kind, build):
+def test_a_missing_value_is_rejected_in_bags_of_several_lengths(local, key_kind, build):
     table, like = keyed(local, key_kind), KEYS[key_kind]
     for rng in map(np.random.default_rng, SEEDS):
         bags = [draw_keys(rng, key_kind, size).tolist() for size in rng.permutation(5)]
@@ -244,7 +244,7 @@ def test_bags_of_several_lengths(local, key_kind, build):
 
 
 @pytest.mark.parametrize("build", kinds(LISTS, "f"))
-def test_a_whole_row_that_is_missing(local, build):
+def test_a_whole_row_that_is_missing_is_rejected(local, build):
     table = keyed(local)
     for rng in map(np.random.default_rng, SEEDS):
         values, at = draw_floats(rng, (5, DIM)), rng.integers(5)
@@ -255,7 +255,7 @@ def test_a_whole_row_that_is_missing(local, build):
 
 
 @pytest.mark.parametrize("build", kinds(GRIDS, "f"))
-def test_inputs_of_compute_and_of_a_model(local, build):
+def test_a_missing_value_is_rejected_in_inputs_of_compute_and_of_a_model(local, build):
     model = local.load_model("m", times(2))
     for rng in map(np.random.default_rng, SEEDS):
         values = draw_floats(rng, (6, 1))
@@ -276,7 +276,7 @@ def test_integers_for_compute_stay_exact(local, build):
         assert same_bits(local.compute("Neg", good), -values)
 
 
-def test_a_null_among_bools_for_compute(local):
+def test_a_null_among_bools_for_compute_is_rejected(local):
     column = pandas().Series([True, False, None], dtype="boolean")
     refused(local.compute, "Not", column, at=2)
     assert local.compute("Not", column[:2]).tolist() == [False, True]
@@ -304,7 +304,7 @@ def test_a_nan_in_a_pandas_column_that_arrow_backs_is_missing(local):
         assert local.compute("Neg", column[:1]).ravel().tolist() == [-1]
 
 
-def test_cells_that_require_gradients_are_refused_with_the_cause(local):
+def test_cells_that_require_gradients_are_rejected_with_the_cause(local):
     table, row = keyed(local), pytest.importorskip("torch").ones(DIM, requires_grad=True)
     objects = np.empty(1, object)
     objects[0] = row
@@ -322,7 +322,7 @@ def test_the_nan_that_pandas_makes_of_none_is_missing_everywhere(local):
 
 
 @of_both_key_types(COLUMNS)
-def test_keys_of_a_load(local, key_kind, build):
+def test_a_missing_value_is_rejected_in_keys_of_a_load(local, key_kind, build):
     keys, rows = KEYS[key_kind][[1, 2, 5, 6, 9]], np.arange(5.0)[:, None]
     mask = draw_mask(np.random.default_rng(len(build.__name__)), 5)
     bad, good = with_and_without(build, keys, mask)
@@ -336,7 +336,7 @@ def test_keys_of_a_load(local, key_kind, build):
 @pytest.mark.parametrize(
     "build", [each for each in kinds(GRIDS, "f") if not each.id.endswith(("frame", "table"))]
 )
-def test_rows_of_a_load(local, build, request):
+def test_a_missing_value_is_rejected_in_rows_of_a_load(local, build, request):
     rng = np.random.default_rng(len(request.node.name))
     rows, mask = draw_floats(rng, (5, DIM)), draw_mask(rng, (5, DIM))
     bad, good = with_and_without(build, rows, mask)
@@ -368,7 +368,7 @@ def test_a_masked_field_of_records_is_not_loaded(local):
 
 
 @of_both_key_types(GRIDS)
-def test_ids_of_torch_layers(local, key_kind, build):
+def test_a_missing_value_is_rejected_in_ids_of_torch_layers(local, key_kind, build):
     layers = pytest.importorskip("hotrows.torch")
     table, rng = keyed(local, key_kind), np.random.default_rng(0)
     padding = KEYS[key_kind].tolist()[1]  # It is left out, which must not shift a position.
@@ -380,7 +380,7 @@ def test_ids_of_torch_layers(local, key_kind, build):
 
 
 @pytest.mark.parametrize("build", kinds(GRIDS, "f"))
-def test_weights_of_a_torch_bag(local, build):
+def test_a_missing_value_is_rejected_in_weights_of_a_torch_bag(local, build):
     layer = pytest.importorskip("hotrows.torch").EmbeddingBag(keyed(local), mode="sum")
     rng = np.random.default_rng(1)
     ids, weights, mask = (

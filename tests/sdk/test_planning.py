@@ -1,4 +1,4 @@
-"""The fields of the refusals that the SDK raises by itself, and how it encodes string keys."""
+"""These tests check the errors that the SDK raises by itself, and its encoding of string keys."""
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ def fields(call, *arguments, **options):
         (Pool("U", [[0]], mode="no"), None),
     ],
 )
-def test_a_refused_read_op_names_its_table_its_index_and_the_position(local, op, position):
+def test_a_rejected_read_op_names_its_table_its_index_and_the_position(local, op, position):
     table, model = make(local), local.load_model("m", times(2))
     assert fields(local.read, [GOOD, GOOD, op]) == ("U", 2, position)
     assert fields(local.write, [Delete("T", [0]), op.backward([[1]])]) == ("U", 1, position)
@@ -43,7 +43,7 @@ def test_a_refused_read_op_names_its_table_its_index_and_the_position(local, op,
     assert fields(model.run, {"input": op}) == ("U", 0, position)
 
 
-def test_other_refusals_have_the_fields_that_apply(db):
+def test_other_errors_have_the_fields_that_apply(db):
     table, rows = make(db), [[[1, 1], [1, 1]], [[1, 1], [1, None]]]
     assert fields(table.lookup, [0, "a"]) == ("T", 0, 1)
     assert fields(db.write, [Delete("T", [0]), Put("U", [[0, 1], [2, 3]], rows)]) == ("U", 1, 3)
@@ -56,13 +56,13 @@ def test_other_refusals_have_the_fields_that_apply(db):
     assert fields(table.search, [1, 1], exclude=[1, 0.5]) == ("T", None, 1)
 
 
-def test_a_refused_torch_layer_names_its_table_and_its_index(local):
+def test_a_rejected_torch_layer_names_its_table_and_its_index(local):
     layers = pytest.importorskip("hotrows.torch")
     first, second = layers.Embedding(make(local)), layers.EmbeddingBag(make(local, name="U"))
     assert fields(layers.fetch, [(first, [0]), (second, [0, 1], [0, 3])]) == ("U", 1, 1)
 
 
-def test_a_list_that_holds_itself_is_refused(local):
+def test_a_list_that_holds_itself_is_rejected(local):
     table, endless = make(local), []
     endless += [endless, endless]
     assert fields(table.lookup, endless) == fields(table.put, [0], endless) == ("T", 0, None)

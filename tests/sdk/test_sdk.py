@@ -1,4 +1,4 @@
-"""The SDK as a Python library: handles, pickling, forks and event loops."""
+"""These tests cover the SDK as a Python library: handles, pickling, forks and event loops."""
 
 import asyncio
 import copy
@@ -32,7 +32,7 @@ def python(code, *arguments):
 
 
 @pytest.mark.parametrize("which", ["local", "remote"])
-def test_table_handles(request, device, which):
+def test_table_handles_behave_as_python_objects(request, device, which):
     table = make(request.getfixturevalue(which))
     assert (len(table), 3 in table, 4 in table, -1 in table) == (4, True, False, False)
     with pytest.raises(InvalidRequest):
@@ -118,7 +118,7 @@ def test_dropped_clients_leave_no_threads(server):
         lambda: hotrows_server.open(durability="fsync"),
     ],
 )
-def test_bad_arguments(make_setting):
+def test_bad_arguments_are_rejected(make_setting):
     with pytest.raises(InvalidRequest):
         make_setting()
 
@@ -129,7 +129,7 @@ def test_grpc_knows_every_option():
     assert [name for name, _ in OPTIONS + grpc_options(1) if name.encode() not in library] == []
 
 
-def test_errors():
+def test_errors_have_the_documented_classes():
     errors = [
         cls
         for cls in vars(hotrows).values()
@@ -190,12 +190,12 @@ for thread in busy:
 
 
 @pytest.mark.parametrize("parent", ["idle", "busy"])
-def test_w6_forked_workers_look_up_rows(server, parent):
+def test_forked_workers_look_up_rows(server, parent):
     assert python(FORK, server.address, parent) == "[[3.0, 4.0], [3.0, 4.0]] [3.0, 4.0]\n" * 20
 
 
 @pytest.mark.parametrize("lanes", [False, True])
-def test_w6_a_client_closed_under_its_callers_spoils_no_fork(server, remote, threads, lanes):
+def test_a_client_closed_under_its_callers_breaks_no_fork(server, remote, threads, lanes):
     def use(table):
         with pytest.raises(hotrows.Error):
             for _ in range(1_000_000):
@@ -213,9 +213,9 @@ def test_w6_a_client_closed_under_its_callers_spoils_no_fork(server, remote, thr
     until(lambda: forks.streams <= before)
 
 
-def test_w6_a_fork_that_grpc_cannot_survive_is_named(server):
+def test_a_fork_that_grpc_cannot_survive_is_named(server):
     assert python(FORK, server.address, "asyncio") == "[True, True] [3.0, 4.0]\n" * 20
 
 
-def test_w6_an_engine_in_this_process_refuses_forked_workers(device):
+def test_an_engine_in_this_process_rejects_forked_workers(device):
     assert python(FORK, device) == "[True, True] [3.0, 4.0]\n" * 20

@@ -1,3 +1,5 @@
+"""This module has the helpers that the tests of shards share."""
+
 import os
 import subprocess
 

@@ -1,4 +1,4 @@
-"""Shards give the answers and the errors that one server does."""
+"""These tests check that shards give the same results and errors as one server."""
 
 import numpy as np
 import pytest
@@ -43,7 +43,7 @@ def test_training_gives_the_same_bits(split, local, kind, optimizer, dtype, tmp_
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_load_and_an_export_of_many_messages(split, local, kind, tmp_path):
+def test_a_load_and_an_export_of_many_messages_match_one_server(split, local, kind, tmp_path):
     keys = keys_for(kind, 20_000)[1]
     keys = np.array(list(dict.fromkeys(keys.tolist())), keys.dtype)
     rows = rng.normal(size=(len(keys), 200)).astype("f4")
@@ -72,7 +72,7 @@ def test_empty_tables_export(split, local, tmp_path):
 
 @pytest.mark.parametrize("way", ["lane", "aio"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_search(shards, local, kind, way):
+def test_search_gives_the_same_hits(shards, local, kind, way):
     options, keys = keys_for(kind, 200)
     rows = rng.integers(-2, 3, (200, 4))  # So that many tie.
     searches = [

@@ -1,4 +1,7 @@
-"""One name for all shards, as a headless service gives. Each pod has a loopback address."""
+"""These tests reach all shards by one DNS name, as a Kubernetes headless service provides.
+
+Each simulated pod has its own loopback address.
+"""
 
 import contextlib
 import os
@@ -16,7 +19,11 @@ from tls_support import make_certificates
 
 
 class Service:
-    """gRPC finds localhost by itself, at 127.0.0.1; the SDK's own question gets every pod."""
+    """A `Service` simulates the DNS name of a set of pods.
+
+    gRPC resolves localhost by itself, to 127.0.0.1. The SDK's own lookup is patched to return every
+    pod.
+    """
 
     def __init__(self, monkeypatch, stack):
         self.pods, self._port, self._stack = {}, 0, stack

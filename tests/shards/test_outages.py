@@ -1,4 +1,4 @@
-"""A shard that is down, slow or full."""
+"""These tests cover a cluster in which a shard is down, slow or full."""
 
 import asyncio
 import os
@@ -41,7 +41,7 @@ def db(kept, request):
     db.close()
 
 
-def test_while_a_shard_is_down(kept, db):
+def test_calls_fail_cleanly_while_a_shard_is_down(kept, db):
     table = db.table("T")
     assert rows_of(table) == table[[0, 1, 2, 3]].tolist() == T
     kept.kill(1)
@@ -147,7 +147,7 @@ def test_the_rest_of_a_write_stays_out_of_a_table_that_was_made_again(
     error = caught.value
     if write_id is None:
         db.write(ops, write_id=error.write_id)
-    # The first call changes the other table as it settles the write. The second changes nothing.
+    # The first call changes the other table as it completes the write. The second changes nothing.
     for kind_of_error in (OutcomeUnknown, hotrows.Conflict) if write_id else ():
         with pytest.raises(kind_of_error, match="replaced or made again") as refused:
             db.write(ops, write_id=error.write_id)
@@ -156,7 +156,7 @@ def test_the_rest_of_a_write_stays_out_of_a_table_that_was_made_again(
     assert rows_of(other) == STEPPED and rows_of(db.table("T")) == T
 
 
-def test_settling_a_named_write_whose_only_table_was_made_again_is_a_conflict(kept, db):
+def test_retrying_a_named_write_whose_only_table_was_recreated_is_a_conflict(kept, db):
     kept.servers[2].hold()
     with pytest.raises(OutcomeUnknown) as caught:
         db.write(STEP, write_id=os.urandom(8).hex(), timeout=0.6)
@@ -235,7 +235,7 @@ def test_a_shard_that_lost_its_data_is_not_filled_in_for(kept):
         db.drop_table("T")
 
 
-def test_a_part_of_another_table_is_named_and_a_load_mends_it(shards, split):
+def test_a_part_of_another_table_is_named_and_a_load_repairs_it(shards, split):
     table = make(split)
     with alone(shards.address[1]) as one:
         one.drop_table("T")
@@ -305,7 +305,7 @@ def test_a_creation_that_was_cut_short_can_be_finished(shards, split):
     assert len(split.table("t")) == 9
 
 
-def test_a_full_shard():
+def test_a_full_shard_is_reported():
     with LocalShards(2, "--device", "cpu", "--cluster", "ours") as shards:
         shards.restart(1, "--memory", "256MiB")
         with hotrows.connect(shards.address, timeout=60) as db:

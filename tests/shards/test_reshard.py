@@ -1,3 +1,5 @@
+"""These tests cover `hotrows reshard`, which splits saved tables among a new number of shards."""
+
 import json
 import shutil
 import subprocess
@@ -99,7 +101,7 @@ def test_every_table_comes_through_whole(original, root, device):
         assert everything(db, root) == rolled_back
 
 
-def test_what_is_refused(root):
+def test_invalid_reshards_are_rejected(root):
     three, new = folders(root, 3), [root / "a", root / "b"]
     copy(three, folders(root, 2))
     (root / "empty").mkdir()

@@ -1,4 +1,4 @@
-"""Which shard holds what, and which servers a client accepts."""
+"""These tests check which shard holds each key, and which sets of servers a client accepts."""
 
 import json
 import multiprocessing
@@ -60,7 +60,7 @@ def test_keys_with_a_pattern_spread_evenly(stride):
 
 
 @pytest.mark.parametrize("kind", ["dense", "int64", "string"])
-def test_a_server_has_its_own_keys_and_refuses_others(shards, split, kind):
+def test_a_server_has_its_own_keys_and_rejects_others(shards, split, kind):
     options, keys = keys_for(kind, 100)
     split.create_table("t", dim=1, **options).put(keys, np.ones((100, 1)))
     owners = owners_of(strings(keys) if kind == "string" else keys, 3, dense=kind == "dense")
@@ -90,7 +90,7 @@ def test_a_dense_table_takes_its_share_of_memory(shards, split):
 
 
 @pytest.mark.parametrize("placement", ["device", "host"])
-def test_a_table_with_fewer_rows_than_shards(split, placement, tmp_path):
+def test_a_table_may_have_fewer_rows_than_shards(split, placement, tmp_path):
     table = make(split, [[1, 2]], optimizer=hotrows.Adagrad(lr=1), placement=placement)
     table.update([0], [[1, -1]])
     assert rows_of(table) == [[0, 3]]
@@ -106,7 +106,7 @@ def test_the_order_of_the_list_does_not_matter(shards, split):
         assert repr(db) == repr(split)
 
 
-def test_lists_that_are_refused(shards, split, server):
+def test_invalid_address_lists_are_rejected(shards, split, server):
     a, b, c = shards.address
     split.wait_ready()
     with LocalShards(3, "--device", "cpu") as other:
@@ -141,7 +141,7 @@ def test_a_list_of_one_is_that_server(server):
         assert isinstance(make(db).lookup([0]).version, int)
 
 
-def test_compute_and_models_are_refused_with_the_reason(shards, split):
+def test_compute_and_models_are_rejected_with_the_reason(shards, split):
     make(split)
     with alone(shards.address[0]) as one:
         for call in (
@@ -212,7 +212,7 @@ def test_the_commands_take_a_list(shards, split, tmp_path):
 
 
 @pytest.mark.parametrize("shard", ["3/3", "1", "-1/2", "0/257", "0/0", "\u0661/\u0662"])
-def test_a_bad_place_is_refused(shard):
+def test_a_bad_shard_identity_is_rejected(shard):
     with pytest.raises(InvalidRequest, match="--shard must be I/N"):
         ShardIdentity.parse(shard, None)
 

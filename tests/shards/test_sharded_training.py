@@ -1,4 +1,4 @@
-"""Training over three shards, through a kill and through a reshard to two."""
+"""These tests train on three shards, through a kill and through a reshard to two shards."""
 
 import contextlib
 
@@ -47,11 +47,11 @@ def eventful(device, tmp_path, threads):
         assert len(happened) in (0, 2)  # None if the data is absent.
 
 
-def test_movielens(split, device):
+def test_movielens_trains_on_shards(split, device):
     check_against_reference(f"three shards, {device}", *train(split))
 
 
-def test_movielens_through_a_kill_and_a_reshard(eventful, local, device):
+def test_movielens_trains_through_a_kill_and_a_reshard(eventful, local, device):
     db, plan = eventful
     user, item, rmse = train(db, plan(200, 500))
     check_against_reference(f"three shards and then two, {device}", user, item, rmse)

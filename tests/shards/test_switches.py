@@ -1,4 +1,4 @@
-"""Loads, releases and rollbacks switch all shards, or none."""
+"""These tests check that a load, a release or a rollback switches all shards or none."""
 
 import functools
 import itertools
@@ -50,7 +50,7 @@ def cut_short(monkeypatch):
     return run
 
 
-def test_a_release_and_its_rollback(split):
+def test_a_release_and_its_rollback_reach_all_shards(split):
     publish(split, 1)
     split.table("a").put([4], [[9]])
     name, version = publish(split, 2, ("a", "b", "c"))

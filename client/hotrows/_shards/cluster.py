@@ -1,4 +1,4 @@
-"""The transport to a cluster of shards."""
+"""This module implements the transport to a cluster of shards."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 
 
 class _Membership(NamedTuple):
-    """All that holds only for one set of servers."""
+    """A `_Membership` holds the state that is valid for only one set of servers."""
 
     clients: list[ShardClient]
     layouts: LayoutCache
@@ -38,12 +38,14 @@ class _Membership(NamedTuple):
 
 
 class _VersionReply(NamedTuple):
-    """In place of a reply that has room for one version."""
+    """A `_VersionReply` replaces a protobuf reply, which cannot hold a version for each shard."""
 
     version: Version
 
 
 class Cluster(Transport):
+    """A `Cluster` is the transport that splits requests among shards and merges their replies."""
+
     adopt = staticmethod(to_host)
 
     def __init__(
@@ -72,7 +74,7 @@ class Cluster(Transport):
             layouts = LayoutCache(clients)
             writes = ShardedWriter(clients, layouts, self._incomplete, self._tasks)
             shards = self._shards = _Membership(clients, layouts, writes)
-            # A shard that cannot follow is named by the calls that need it to.
+            # If a shard cannot finish a switch, the calls that depend on it report that.
             with contextlib.suppress(Error):
                 await switching.resolve_staged(clients, reach_by, reach_by)
         return shards
@@ -80,6 +82,7 @@ class Cluster(Transport):
     async def _with_membership(
         self, work: Callable[[_Membership], Awaitable[_T]], reach_by: float
     ) -> _T:
+        """Run `work` on the current shards, and repeat it if the membership changes."""
         while True:
             try:
                 shards = self._shards
@@ -88,9 +91,7 @@ class Cluster(Transport):
                 return await work(shards)
             except NotSharded:
                 raise
-            except (
-                MembershipChanged
-            ):  # Like any error but OutcomeUnknown, it says that nothing changed.
+            except MembershipChanged:  # Nothing was changed, so the call is safe to repeat.
                 continue
 
     def _with_layouts(
@@ -101,6 +102,8 @@ class Cluster(Transport):
         what: object,
         deadline: float,
     ) -> Awaitable[_T]:
+        """Run `work` with the layouts of these tables, and repeat it if a layout is stale."""
+
         async def consistently(shards: _Membership) -> _T:
             while True:
                 layouts = await shards.layouts.of(names, ops, deadline)
@@ -184,7 +187,11 @@ class Cluster(Transport):
         return await self._with_membership(run, reach)
 
     async def settings_of(self, table: str, deadline: float, reach_by: float) -> Settings | None:
-        """Those on the first shard that has it, since a load is how one that differs is mended."""
+        """Return the table's settings on the first shard that has it.
+
+        The shards need not agree, because a load is the way to repair a table that differs among
+        them.
+        """
         parts = await self._with_membership(
             lambda s: s.layouts.parts(table, reach_by, deadline), reach_by
         )
@@ -238,9 +245,10 @@ class Cluster(Transport):
 def _versions(
     at: int, first: Sequence[pb.Release], others: Sequence[Sequence[pb.Release]]
 ) -> Version:
-    """Return each shard's version of one of shard 0's releases; 0 where a shard has lost it."""
+    """Return each shard's version of the release `first[at]`, or 0 for a shard that lacks it."""
     name = first[at].name
-    # A name comes again if it was rolled back, and the others may have newer releases by now.
+    # A name can recur after a rollback, and the other shards may have newer releases by now. So
+    # count occurrences of the name from the oldest.
     older = sum(each.name == name for each in first[at + 1 :])
     found = ([e.version for e in reversed(other) if e.name == name][older:] for other in others)
     return first[at].version, *(versions[0] if versions else 0 for versions in found)

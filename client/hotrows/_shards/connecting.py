@@ -1,4 +1,4 @@
-"""Picks the transport for what `connect` was given."""
+"""This module chooses the transport for the addresses that `connect` was given."""
 
 import functools
 from collections.abc import Awaitable, Callable, Sequence
@@ -32,13 +32,13 @@ _T = TypeVar("_T")
 
 
 class _IsShard(Error):
-    pass
+    """An `_IsShard` signals that the server at a single address is a shard."""
 
 
 def _cluster_of(
     endpoints: list[Endpoint], blocking: bool, incomplete: "IncompleteWrites"
 ) -> "Cluster":
-    from hotrows._shards.cluster import Cluster  # Here, so that `import hotrows` is quick.
+    from hotrows._shards.cluster import Cluster  # A late import keeps `import hotrows` fast.
 
     return Cluster(endpoints, blocking, incomplete)
 
@@ -159,7 +159,8 @@ class OneAddress(Transport):
 
 
 def listed_in(text: str) -> list[str]:
-    # gRPC has lists of its own, which give several ways to one server.
+    """Split a comma-separated list of addresses."""
+    # These forms may hold gRPC's own kind of list, which gives several routes to one server.
     if text.startswith(("ipv4:", "ipv6:", "unix:", "unix-abstract:")):
         return [text]
     return [each.strip() for each in text.split(",")]

@@ -1,4 +1,4 @@
-"""Finds a cluster's shards, and finds them again when they move."""
+"""This module finds the shards of a cluster, and finds them again when they move."""
 
 import contextlib
 import time
@@ -14,17 +14,20 @@ from hotrows._transport.grpc import forks
 from hotrows._transport.waiting import Waiter
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-_RELOCATE_EVERY = 0.5  # Seconds, while a shard is away.
+_RELOCATE_EVERY = 0.5  # Seconds between probes while a shard is unavailable.
 
 
 class ShardDiscovery:
+    """A `ShardDiscovery` probes a cluster's addresses and keeps a client for each shard."""
+
     def __init__(self, endpoints: Sequence[Endpoint], blocking: bool) -> None:
-        """One endpoint is a name for all the shards."""
+        """Take the address of each shard, or one DNS name that resolves to all of them."""
         self._endpoints, self._blocking = endpoints, blocking
         self._waiter = Waiter(blocking)
         self.clients: list[ShardClient] = []
         self._cluster = ""
-        self._probing: dict[int, object] = {}  # By process.
+        # The token of the caller that is probing, by process.
+        self._probing: dict[int, object] = {}
         self._relocate_at = 0.0
         self._last_error: Error | None = None
         self._closed = False
@@ -34,7 +37,10 @@ class ShardDiscovery:
 
     @contextlib.contextmanager
     def _try_lock(self) -> Iterator[bool]:
-        """Yield whether no other survey is running. No lock suits threads, loops and forks."""
+        """Yield whether the caller may probe, which only one caller in a process does at a time.
+
+        No ordinary lock works across threads, event loops and forks.
+        """
         pid, token = forks.pid, object()
         acquired = self._probing.setdefault(pid, token) is token
         try:
@@ -83,7 +89,7 @@ class ShardDiscovery:
     def _complete_cluster(
         self, found: list[Probe], failures: list[Error], by_dns: bool
     ) -> list[Probe]:
-        """Raises Unavailable if waiting may help."""
+        """Return all the shards in order. Raise Unavailable if a later try may succeed."""
         for failure in failures:
             if not isinstance(failure, Unavailable | Timeout):
                 raise failure
@@ -95,7 +101,7 @@ class ShardDiscovery:
         except InvalidRequest as error:
             if error.reason != Reason.SHARDS_MISSING or not (failures or by_dns):
                 raise
-            # DNS lists pods as they come, and may go on listing one that has gone.
+            # DNS adds pods as they start, and may still list a pod that has gone.
             if failures:
                 raise Unavailable(f"{error._problem}: {away}", reason=error.reason) from None
             raise Unavailable(str(error), reason=error.reason) from None
@@ -114,11 +120,12 @@ class ShardDiscovery:
                 raise NotSharded(f"{self} is now a server with whole tables; try again")
             cluster = await self._name_cluster(shards, deadline)
         except (Unavailable, Timeout) as error:
-            # A survey that the deadline cut short knows less than the one before.
+            # If the deadline cut this round short, the previous round's error says more.
             if self._last_error is None or time.monotonic() < deadline:
                 self._last_error = error
             return
-        discovery = weakref.proxy(self)  # So that a client that is dropped closes at once.
+        # A weak reference avoids a cycle, so that a dropped client closes at once.
+        discovery = weakref.proxy(self)
 
         async def relocate(wrong_server: bool, deadline: float) -> None:
             await discovery._relocate_if_due(wrong_server, deadline)
@@ -128,6 +135,7 @@ class ShardDiscovery:
             self.clients = [ShardClient(e, self._blocking, shard, relocate) for e, shard in shards]
 
     async def _name_cluster(self, shards: list[Probe], deadline: float) -> str:
+        """Return the cluster's name, after giving it to the shards that have none."""
         if not (unnamed := [each.endpoint for each in shards if not each.shard.cluster]):
             return shards[0].shard.cluster
         name = probing.automatic_name(shards)
@@ -135,13 +143,13 @@ class ShardDiscovery:
             probing.probe(e, self._blocking, deadline, name) for e in unnamed
         )
         for answer in answers:
-            # With the read token it is left to the first client that can write.
+            # A client with the read token leaves the naming to the first client that can write.
             if isinstance(answer, Error) and not isinstance(answer, Denied):
                 raise answer
         return name
 
     async def _relocate_if_due(self, wrong_server: bool, deadline: float) -> None:
-        # gRPC follows a listed address by itself.
+        # gRPC itself reconnects to an address that was given in a list.
         could_move = len(self._endpoints) == 1 or wrong_server
         if not could_move or time.monotonic() < self._relocate_at:
             return
@@ -153,6 +161,7 @@ class ShardDiscovery:
                     self._relocate_at = time.monotonic() + _RELOCATE_EVERY
 
     async def _relocate(self, deadline: float) -> None:
+        """Probe again and follow the shards that moved, or retire all if others replaced them."""
         clients = self.clients
         found, failures, by_dns = await self._probe_all(deadline)
         ours = [
@@ -175,7 +184,7 @@ class ShardDiscovery:
                 self._retire()
 
     def _retire(self) -> None:
-        """Their connections close once the calls that still use them have let go."""
+        """Drop the shard clients. Each connection closes when the last call releases it."""
         clients, self.clients = self.clients, []
         for client in clients:
             client.tracker.retired = True

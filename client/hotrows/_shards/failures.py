@@ -1,4 +1,4 @@
-"""Says which shard an error came from."""
+"""This module combines the errors of several shards into one error that names the shards."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
@@ -21,7 +21,7 @@ _MAX_DESCRIBED = 3
 
 
 def is_stale(outcome: object) -> bool:
-    """Whether a shard no longer has the table that a request was made for."""
+    """Return whether a shard reported that the request's table was dropped or replaced."""
     return isinstance(outcome, NotFound) or (
         isinstance(outcome, Conflict) and outcome.reason == Reason.TABLE_REPLACED
     )
@@ -45,7 +45,10 @@ def _described(failures: Mapping[ShardClient, Error]) -> str:
 
 
 def combined_error(failures: Mapping[ShardClient, Error], asked: int, note: str = "") -> Error:
-    """Return one error for all. A request that is wrong for every shard is no one shard's fault."""
+    """Return one error for the failures among the `asked` shards.
+
+    If every shard rejected the request for the same reason, the error names no shard.
+    """
     first = next(iter(failures.values()))
     for error in failures.values():
         if isinstance(error, MembershipChanged):
@@ -54,12 +57,13 @@ def combined_error(failures: Mapping[ShardClient, Error], asked: int, note: str 
     alike = len(failures) == asked and len(causes) == 1
     if alike and isinstance(first, InvalidRequest | NotFound | Conflict | Denied):
         return first
-    # A position in an op would be in one shard's part of it, and a version would be one shard's.
+    # Drop the version and a position within an op, because they hold for only one shard.
     position = first.position if first.op is None else None
     return first._with(_described(failures) + note, advice="", position=position, version=None)
 
 
 def results_of(clients: Sequence[ShardClient], outcomes: Sequence[_T | Error]) -> list[_T]:
+    """Return the shards' results, or raise a combined error if any shard failed."""
     if failures := failures_in(clients, outcomes):
         raise combined_error(failures, len(clients))
     return [outcome for outcome in outcomes if not isinstance(outcome, Error)]
@@ -68,6 +72,7 @@ def results_of(clients: Sequence[ShardClient], outcomes: Sequence[_T | Error]) -
 def partly_applied(
     change: str, applied: Iterable[int], failures: Mapping[ShardClient, Error], advice: str
 ) -> OutcomeUnknown:
+    """Return the error for a change that may have applied on only some shards."""
     applied = tuple(sorted(applied))
     unknown = [c.index for c, error in failures.items() if isinstance(error, OutcomeUnknown)]
     rejected = [client.index for client in failures if client.index not in unknown]

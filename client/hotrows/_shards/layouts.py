@@ -1,7 +1,8 @@
-"""What a client must know of a table to route to it. Shards refuse a request made from stale facts.
+"""This module caches what a client must know about a table in order to route its keys.
 
-Every op of a request goes to every shard that the request touches, with its table's stamp. So the
-tables of an answer were all live together on each of those shards, and are never of two releases.
+Every op of a request goes, with its table's stamp, to every shard that the request touches, and a
+shard rejects an outdated stamp. The tables in a reply were therefore all live together on each of
+those shards, and never come from two releases.
 """
 
 import time
@@ -16,7 +17,8 @@ from hotrows._shards.failures import results_of
 from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
-# Seconds between looks at a table that shards disagree about. Another client may be creating it.
+# These are the seconds between polls of a table that the shards disagree about. Another client may
+# still be creating it.
 _PAUSES = 0.0, 0.0, 0.02, 0.1, 0.4
 _MAX_CACHED = 8192
 
@@ -24,10 +26,12 @@ TableParts = list[pb.TableInfo | NotFound]
 
 
 class StaleLayout(Exception):
-    """A table is no longer what a request was made for."""
+    """A `StaleLayout` signals that a table has changed since a request was split for it."""
 
 
 class Layout(NamedTuple):
+    """A `Layout` is a table's settings and its stamp."""
+
     settings: Settings
     stamp: int
 
@@ -49,6 +53,7 @@ def is_unwritten(parts: TableParts) -> bool:
 
 
 def disagreement(name: str, parts: TableParts) -> Error:
+    """Return the error for a table that is missing or different on some shards."""
     stamps = _stamps(parts)
     if missing := [index for index, stamp in enumerate(stamps) if stamp is None]:
         if is_unwritten(parts):
@@ -71,12 +76,14 @@ def disagreement(name: str, parts: TableParts) -> Error:
 
 
 class LayoutCache:
+    """A `LayoutCache` fetches the layouts of tables from the shards, and caches them."""
+
     def __init__(self, clients: list[ShardClient]) -> None:
         self._clients = clients
         self._known: dict[str, Layout] = {}
 
     async def parts(self, name: str, reach_by: float, deadline: float) -> TableParts:
-        """Return what each shard has of a table, once they agree or clearly will not."""
+        """Return each shard's part of a table, after waiting briefly for the shards to agree."""
         clients, request = self._clients, pb.GetTableRequest(name=name)
 
         async def part(client: ShardClient) -> list[pb.TableInfo | NotFound]:
@@ -92,7 +99,8 @@ class LayoutCache:
             if len(set(stamps := _stamps(parts))) == 1:
                 break
             self._known.pop(name, None)
-            # While they change, switches are being made, and a later look may fall between two.
+            # If the stamps are changing, switches are in progress. Poll again at once, to catch a
+            # moment between two switches.
             pause = next(pauses, None) if stamps == last else 0.0
             if pause is None or (pause and time.monotonic() + 2 * pause > deadline):
                 return parts
@@ -111,7 +119,11 @@ class LayoutCache:
         return agreeing_parts(name, await self.parts(name, reach_by, deadline))
 
     async def of(self, names: Sequence[str], ops: int, deadline: float) -> dict[str, Layout]:
-        """The first `ops` of the names are the tables of a request's ops."""
+        """Return the layouts of these tables.
+
+        The first `ops` names are the tables of the request's ops, so an error about them names the
+        op.
+        """
         layouts = {}
         for index, name in enumerate(names):
             if (layout := self._known.get(name)) is None:
@@ -128,6 +140,7 @@ class LayoutCache:
 
 
 def agreeing_parts(name: str, parts: TableParts) -> list[pb.TableInfo]:
+    """Return the parts of a table, or raise unless every shard has it with the same stamp."""
     if len(set(_stamps(parts))) > 1:
         raise disagreement(name, parts)
     if isinstance(parts[0], NotFound):

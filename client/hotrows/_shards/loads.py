@@ -1,4 +1,4 @@
-"""A draft over shards: one Load call to each, staged on all before any switches."""
+"""This module loads tables into all shards, and switches them in with a two-phase commit."""
 
 import contextlib
 import time
@@ -23,11 +23,17 @@ from hotrows._wire.error_codec import error_to_proto
 from hotrows.v1 import hotrows_pb2 as pb
 
 _POLL_SECONDS = 0.05
-# The shards that a step went to, each with the positions of the rows that it got, if any.
+# This maps the shards that got a step to the positions of their rows in it, if it had rows.
 _Sent = dict[ShardClient, NDArray[np.intp] | None]
 
 
 class ShardedLoad(LoadCall):
+    """A `ShardedLoad` is a draft that has one Load call open to each shard.
+
+    To commit, every other shard first stages the switch. Shard 0 then switches, which decides the
+    outcome, and the other shards follow.
+    """
+
     def __init__(self, clients: list[ShardClient], reach_seconds: float) -> None:
         self._clients, self._reach_seconds = clients, reach_seconds
         self._calls: dict[ShardClient, LoadCall] = {}
@@ -35,7 +41,8 @@ class ShardedLoad(LoadCall):
         self._ticket = new_ticket()
         self._unanswered: deque[_Sent] = deque()
         self._begin = pb.LoadRequest.Begin()
-        self._counts = [0] * len(clients)  # Of the rows of the table being loaded.
+        # The rows of the current table that each shard has been sent.
+        self._counts = [0] * len(clients)
 
     @classmethod
     async def open(cls, clients: list[ShardClient], reach_by: float) -> Self:
@@ -48,7 +55,8 @@ class ShardedLoad(LoadCall):
             raise_if_error(await call.receive(reach_by))
 
         try:
-            # All have joined before any can stage, so shard 0 knows of whatever the others hold.
+            # Every shard joins before any stages, so shard 0 knows of each switch that the others
+            # hold.
             results_of(clients, await clients[0].waiter.gather(map(join, clients)))
             await switching.resolve_staged(clients, reach_by, reach_by)
         except BaseException:
@@ -95,7 +103,7 @@ class ShardedLoad(LoadCall):
 
     @contextlib.contextmanager
     def _ending_on_error(self) -> Iterator[None]:
-        """The calls would be out of step."""
+        """Close all the calls on an exception, because they would be out of step after it."""
         try:
             yield
         except BaseException:
@@ -150,14 +158,14 @@ class ShardedLoad(LoadCall):
         outcomes = await others[0].waiter.gather(self._calls[c].commit(deadline) for c in others)
         if failures := failures_in(others, outcomes):
             for client, error in failures.items():
-                if isinstance(error, OutcomeUnknown):  # To stage is not to switch.
+                if isinstance(error, OutcomeUnknown):  # Staging changes no live table.
                     failures[client] = Unavailable(
                         "it did not answer when asked to stage the switch"
                     )
             raise combined_error(failures, len(others), "; no shard has switched")
 
     async def _commit_on_leader(self, leader: ShardClient, deadline: float) -> pb.Shard:
-        """Return what shard 0 says once it has switched."""
+        """Commit on shard 0, and return its state once it has switched."""
         call, unknown = self._calls[leader], None
         try:
             await call.send(pb.LoadRequest(commit={"ticket": self._ticket}), deadline)
@@ -182,7 +190,7 @@ class ShardedLoad(LoadCall):
             await leader.waiter.sleep(_POLL_SECONDS)
 
     async def _free_staged(self, deadline: float) -> None:
-        """If this fails, the next client to connect or to load does it."""
+        """Drop the staged switch. If this fails, the next client to connect or load drops it."""
         leader = self._clients[0]
         until = min(self._reach_by(deadline), time.monotonic() + 1.0)
         with contextlib.suppress(Error):
@@ -196,7 +204,7 @@ class ShardedLoad(LoadCall):
 
 
 def _first_bad_row(errors: dict[ShardClient, Error], sent: _Sent) -> Error | None:
-    """Return the refusal that one server would have made, if any is of a row."""
+    """Return the error that an unsharded server would raise, if any error is about a row."""
     bad_rows = [
         error._at(int(rows[error.position]))
         for client, error in errors.items()

@@ -1,7 +1,7 @@
-"""Tells the requests that are surely sound from those that a shard should check whole.
+"""This module decides whether a request is surely valid, or needs a shard to validate it whole.
 
-A part can be sound where the whole is not, and a shard's refusal of its part has the wrong
-positions. The server alone decides what is wrong, and words it.
+Each shard's part of an invalid request may be valid by itself, and an error about a part has the
+wrong positions. The server alone decides what is invalid, and writes the error message.
 """
 
 import math
@@ -60,6 +60,7 @@ def _write_is_valid(plan: Plan, settings: Settings, rows: int) -> bool:
 
 
 def surely_valid(plans: list[Plan], layouts: Mapping[str, Layout], limit: int) -> bool:
+    """Return True if the request is valid and within `limit` bytes, and False if in doubt."""
     size = 0
     for plan in plans:
         settings, ids = layouts[plan.table].settings, plan.ids
@@ -78,7 +79,7 @@ def surely_valid(plans: list[Plan], layouts: Mapping[str, Layout], limit: int) -
             return False
         if plan.kind >= PUT and not _write_is_valid(plan, settings, rows):
             return False
-        # More than the request takes, and more than its reply does.
+        # This is an upper bound on the size of both the request and its reply.
         size += 12 * count + (8 + 4 * settings.dim) * rows
         size += len(ids.fields) if type(ids) is Strings else 0
     return size <= limit

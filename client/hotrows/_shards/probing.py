@@ -1,4 +1,4 @@
-"""Asks servers which shards they are, and whether they make one whole cluster."""
+"""This module asks servers which shards they are, and checks that they form one cluster."""
 
 import hashlib
 import ipaddress
@@ -20,12 +20,14 @@ NAMING_ADVICE = "start every shard of a cluster with the same --cluster NAME"
 
 
 class Probe(NamedTuple):
+    """A `Probe` is the shard identity that the server at an endpoint reported."""
+
     endpoint: Endpoint
     shard: pb.Shard
 
 
 def resolve_endpoints(endpoint: Endpoint) -> list[Endpoint] | None:
-    """Return the servers that a name stands for, or None if it can only mean one. Blocks."""
+    """Return the servers behind a DNS name, or None if it can mean only one. This blocks."""
     if (parsed := host_and_port(endpoint.address)) is None:
         return None
     host, port = parsed
@@ -47,7 +49,7 @@ def resolve_endpoints(endpoint: Endpoint) -> list[Endpoint] | None:
 async def probe(
     endpoint: Endpoint, blocking: bool, deadline: float, name: str | None = None
 ) -> Probe:
-    """Try once. With a `name`, give the server's cluster that one."""
+    """Ask a server for its shard identity, with no retry. A `name` also names its cluster."""
     no_lanes = endpoint.at(endpoint.address, endpoint.authority, lanes=False)
     server = Remote(no_lanes, blocking, ConnectionPolicy(retries=False))
     reach_by = min(deadline, time.monotonic() + _PROBE_SECONDS)
@@ -63,7 +65,7 @@ async def probe(
 
 
 def automatic_name(shards: Sequence[Probe]) -> str:
-    """Clients that name a cluster at the same moment thus agree."""
+    """Derive a name from the shards' epochs, so that clients that race choose the same name."""
     epochs = b"".join(each.shard.epoch.to_bytes(8, "little") for each in shards)
     return f"{AUTO_CLUSTER_PREFIX}{hashlib.sha256(epochs).hexdigest()[:12]}"
 

@@ -1,4 +1,4 @@
-"""A read over shards."""
+"""This module runs a read on the shards, and joins their results."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +22,7 @@ async def validate(
     writes: bool,
     deadline: float,
 ) -> int:
-    """Have a shard check the whole request. Return the digest of a write."""
+    """Have a shard validate the whole request. Return the digest if it is a write."""
     stamped = [plan._replace(stamp=layouts[plan.table].stamp) for plan in plans]
     try:
         return await client.validate(stamped, writes, deadline)
@@ -33,7 +33,11 @@ async def validate(
 async def _exchange(
     clients: list[ShardClient], parts: list[list[Plan]], deadline: float
 ) -> list[Any]:
-    """Return each shard's results or Error. Lanes need no threads: all send, then all wait."""
+    """Send each shard its part, and return each shard's results or Error.
+
+    Lanes need no threads, because all the requests are sent before any reply is awaited. The parts
+    that cannot go by lane are then read concurrently.
+    """
     outcomes: list[Any] = [None] * len(clients)
     started = []
     try:
@@ -62,7 +66,7 @@ async def _exchange(
 
 
 def _as_from_one_server(failures: Mapping[ShardClient, Error], splits: list[Split]) -> Error | None:
-    """Return what one server would have raised, if each shard only objected to some of its ids."""
+    """Return the error of an unsharded server, or None unless every failure is about an id."""
     errors = []
     for client, error in failures.items():
         if error.op is None or error.position is None:
@@ -109,7 +113,7 @@ async def read(
         client.note_version(results[0].version)
         versions[client.index] = results[0].version
     for each in splits:
-        if each.plan.out is not None:  # All of them, before any is written to.
+        if each.plan.out is not None:  # Check every `out` before writing to any.
             check_out_shape(each.plan.out, each.shape)
     version, joined = tuple(versions), []
     for op, each in enumerate(splits):

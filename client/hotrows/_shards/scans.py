@@ -1,4 +1,4 @@
-"""A scan over shards, whose sorted rows are merged as they come."""
+"""This module scans a table on all shards, and merges their sorted rows as they arrive."""
 
 import time
 from typing import Any
@@ -18,7 +18,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 
 class _ShardScan:
-    """One shard's rows that have come, and have yet to be merged."""
+    """A `_ShardScan` holds one shard's stream, and its received rows that are not yet merged."""
 
     def __init__(
         self, client: ShardClient, stream: DuplexStream, first: bytes, shards: int
@@ -42,7 +42,7 @@ class _ShardScan:
         self._rows, self._state = chunk.rows, chunk.state
 
     def take(self, last: Any, state_floats: int | None) -> Chunk:
-        """Take the rows up to a key, or all with None."""
+        """Remove and return the rows up to and including the key `last`, or all if it is None."""
         end = len(self.keys) if last is None else int(self.keys.searchsorted(last, "right")[0])
         keys, rows, state = self.keys[:end], self._rows[:end], None
         self.keys, self._rows = self.keys[end:], self._rows[end:]
@@ -54,7 +54,7 @@ class _ShardScan:
 
 
 def _merge_next(sources: list[_ShardScan], into: ScanConsumer) -> None:
-    """Pass on the rows that no later piece can come before."""
+    """Pass on, in key order, the rows that are sure to precede every later chunk."""
     ends = [source.keys[-1:] for source in sources if source.has_more]
     last = min(ends, key=lambda end: end[0], default=None)
     floats = next(
@@ -75,7 +75,7 @@ async def _refill(source: _ShardScan, reach_by: float, deadline: float) -> None:
         if time.monotonic() >= deadline:
             cause = Timeout("time ran out during a scan")
         if isinstance(cause, Unavailable) and time.monotonic() < reach_by:
-            raise StaleLayout from None  # It starts over once all the shards answer.
+            raise StaleLayout from None  # The caller restarts the scan once all the shards answer.
         raise combined_error({source.client: cause}, 0) from None
 
 

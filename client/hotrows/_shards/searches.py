@@ -1,4 +1,4 @@
-"""A search over shards: each finds its own best k, and the best of those are the answer."""
+"""This module runs a search on all shards, and selects the top k of their results."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 def _merge(found: list[SearchResult], k: int, lowest_first: bool) -> SearchResult:
     keys = np.concatenate([each.keys for each in found], -1)
     scores = np.concatenate([each.scores for each in found], -1)
-    # Only the places past a query's count are infinite, so they come last.
+    # Only the padding after a query's hits has infinite scores, so it sorts last.
     order = np.lexsort((keys, scores if lowest_first else -scores))[..., :k]
     counts = np.asarray(np.minimum(np.sum([each.counts for each in found], 0), k))
     version = tuple(each.version for each in found if isinstance(each.version, int))
@@ -29,7 +29,7 @@ async def search(
 ) -> SearchResult:
     if isinstance(queries := plan.queries, Plan):
         ops = [queries]
-        if queries.table != plan.table:  # So that both are of one release.
+        if queries.table != plan.table:  # Touch both tables, so that they come from one release.
             ops.append(Plan(LOOKUP, plan.table, np.empty(0, np.int64)))
         queries = (await reads.read(clients, ops, layouts, deadline))[0].rows
     plan = plan._replace(queries=queries, stamp=layouts[plan.table].stamp)

@@ -1,4 +1,4 @@
-"""The transport to one shard, which follows the shard if it moves."""
+"""This module implements the connection to one shard of a cluster."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -15,7 +15,7 @@ from hotrows._wire import requests, rpcs
 from hotrows._wire.protocol import EPOCH_HEADER
 from hotrows.v1 import hotrows_pb2 as pb
 
-# A pod that has gone may leave its address silent. After this long it is looked for elsewhere.
+# The address of a deleted pod may never answer. After this long, the shard is looked for elsewhere.
 _OPEN_SECONDS = 2.0
 
 # Looks for shards that have moved. It takes whether the wrong server answered, and a deadline.
@@ -23,14 +23,15 @@ Relocate = Callable[[bool, float], Awaitable[None]]
 
 
 class MembershipChanged(Error):
-    """Other servers have taken the place of the shards, as after a reshard."""
+    """A `MembershipChanged` signals that other servers have replaced the shards."""
 
 
 class NotSharded(MembershipChanged):
-    """The name leads to a server with whole tables."""
+    """A `NotSharded` signals that the cluster's name leads to one server with whole tables."""
 
 
 def write_predates_reshard(write_id: str) -> OutcomeUnknown:
+    """Return the error for a retry of a write that was first sent to servers since replaced."""
     error = OutcomeUnknown(
         "this write was sent to servers that others have since taken the place of, as after a "
         "reshard, so nothing tells what became of it",
@@ -112,16 +113,19 @@ class ShardClient:
         await self.connection.run(send, deadline, deadline)
 
     async def validate(self, plans: list[Plan], writes: bool, deadline: float) -> int:
-        """Raise what one server with all the rows would, short of KeyNotFound.
+        """Have this shard validate a whole request, and return the digest if it is a write.
 
-        Return the digest of a write.
+        This raises the error that an unsharded server would raise, except for KeyNotFound.
         """
         return (await self._validate(*requests.encode_ops(plans), writes, deadline)).digest
 
     async def check_write_id(
         self, tables: Iterable[str], write_id: str, digest: int, deadline: float
     ) -> bool:
-        """Return whether this shard has a named write, or raise Conflict if the id is another's."""
+        """Return whether this shard has applied a named write.
+
+        Raise Conflict if a different write has used the id.
+        """
         nothing = np.empty(0, np.int64), np.empty(0, np.float32)
         parts, size = requests.encode_ops([Plan(PUT, table, *nothing) for table in tables])
         identity = requests.encode_identity(write_id, None, digest)
@@ -141,7 +145,7 @@ class ShardClient:
     async def start_scan(
         self, request: pb.ScanRequest, reach_by: float, deadline: float
     ) -> tuple[DuplexStream, bytes]:
-        """Return a call whose replies come as they are asked for, and the first of them."""
+        """Start a scan. Return its stream, from which the caller pulls, and its first reply."""
 
         async def send(channel: Channel, _: Stream) -> tuple[DuplexStream, bytes]:
             stream = channel.open_duplex(rpcs.SCAN)

@@ -1,4 +1,4 @@
-"""An op in one part for each shard, and the parts' results as one."""
+"""This module splits an op into a part for each shard, and joins the results of the parts."""
 
 import functools
 import itertools
@@ -18,18 +18,18 @@ from hotrows._shards.layouts import Layout
 from hotrows.v1 import hotrows_pb2 as pb
 
 Positions = NDArray[np.intp]
-# Each shard that was asked, with its result.
+# These are the index and the result of each shard that was asked.
 Answers = Iterable[tuple[int, ReadResult]]
 
 
 @functools.lru_cache(maxsize=256)
 def _row_type(size: int) -> np.dtype[Any]:
-    """NumPy moves one wide item several times as fast as a row of numbers."""
+    """Return a dtype that is one row wide, which NumPy copies several times as fast as a row."""
     return np.dtype((np.void, size))
 
 
 class KeysByShard:
-    """Keys, sorted out by shard. Each shard's keep their order."""
+    """`KeysByShard` groups keys by the shard that owns them, and keeps each group in order."""
 
     __slots__ = ("_keys", "_order", "_texts", "spans")
 
@@ -43,6 +43,7 @@ class KeysByShard:
         self.spans = list(itertools.starmap(slice, zip([0, *ends], ends, strict=False)))
 
     def positions(self, shard: int) -> Positions:
+        """Return the positions of a shard's keys in the original array."""
         return self._order[self.spans[shard]]
 
     def keys(self, shard: int) -> NDArray[Any] | Strings:
@@ -51,7 +52,7 @@ class KeysByShard:
         return Strings.of([texts[at] for at in self.positions(shard).tolist()])
 
     def differ_from(self, key: int | bytes) -> NDArray[np.bool_]:
-        """In the order that they were given in."""
+        """Return whether each key, in the original order, differs from `key`."""
         if self._texts is not None:
             return np.array([text != key for text in self._texts], np.bool_)
         differ = np.empty(len(self._keys), np.bool_)
@@ -60,7 +61,7 @@ class KeysByShard:
 
 
 class Split:
-    """Of an op without bags. The plan must be sound."""
+    """A `Split` divides a valid op that has no bags among the shards."""
 
     def __init__(self, plan: Plan, layout: Layout, shards: int) -> None:
         self.plan, self._dim, self._stamp = plan, layout.settings.dim, layout.stamp
@@ -72,7 +73,7 @@ class Split:
 
     def part(self, shard: int) -> Plan:
         plan, keys = self.plan, self.by_shard.keys(shard)
-        if plan.kind == LOOKUP:  # As in plan_lookup.
+        if plan.kind == LOOKUP:  # Skip Plan's constructor for speed, as plan_lookup does.
             rest = None, None, None, None, None, plan.missing, plan.dtype, None, None, None
             return tuple.__new__(Plan, (LOOKUP, plan.table, keys, *rest, self._stamp))
         values = plan.values
@@ -100,7 +101,11 @@ class Split:
 
 
 class SplitBags(Split):
-    """A shard gets the bags that it has ids of. It sums for a mean, which the client divides."""
+    """A `SplitBags` divides a valid op that has bags among the shards.
+
+    Each shard gets the bags that contain its ids. For a mean, the shards sum and the client
+    divides.
+    """
 
     def __init__(self, plan: Plan, layout: Layout, shards: int) -> None:
         super().__init__(plan, layout, shards)
@@ -111,7 +116,7 @@ class SplitBags(Split):
         else:
             lengths = np.full(plan.ids.shape[0], plan.ids.shape[1], INT64)
         self._lengths, self._bag_of = lengths, np.arange(len(lengths)).repeat(lengths)
-        self._bags: dict[int, Positions] = {}  # Those that each shard was sent.
+        self._bags: dict[int, Positions] = {}  # The bags that each shard was sent.
         self._weights = None if plan.weights is None else plan.weights.reshape(-1)
 
     def _counted(self, found: NDArray[np.bool_] | None) -> NDArray[np.bool_] | None:
@@ -124,14 +129,14 @@ class SplitBags(Split):
         return real if counted is None else real & counted
 
     def _sizes(self, found: NDArray[np.bool_] | None) -> NDArray[np.float32]:
-        """Return what each bag's mean divides by."""
+        """Return the divisor of each bag's mean."""
         sizes = self._lengths
         if (counted := self._counted(found)) is not None:
             sizes = np.bincount(self._bag_of[counted], minlength=len(sizes))
         return np.maximum(sizes, 1).astype(FLOAT32)  # type: ignore[no-any-return]
 
     def weigh_for_mean(self, found: NDArray[np.bool_] | None) -> None:
-        """For a backward pass, since no shard sees a whole bag."""
+        """Express the backward pass of a mean as weights, because no shard sees a whole bag."""
         self._weights = (1 / self._sizes(found))[self._bag_of]
 
     def part(self, shard: int) -> Plan:
@@ -157,7 +162,7 @@ class SplitBags(Split):
         if plan.mode == pb.MODE_MAX:
             return self._maxima(rows, answers, self._counted(found))
         rows.fill(0)
-        with np.errstate(over="ignore", invalid="ignore"):  # As on a server.
+        with np.errstate(over="ignore", invalid="ignore"):  # A server ignores these too.
             for shard, result in answers:
                 if len(result.rows) == len(rows):
                     rows += result.rows
@@ -174,7 +179,8 @@ class SplitBags(Split):
         empty = np.ones(len(rows), np.bool_)
         for shard, result in answers:
             bags, partial = self._bags[shard], result.rows
-            if counted is not None:  # A shard gives zeros for a bag that it left all out of.
+            # Ignore the zeros that a shard returns for a bag whose ids it skipped.
+            if counted is not None:
                 at = self.by_shard.positions(shard)
                 real = np.isin(bags, self._bag_of[at[counted[at]]])
                 bags, partial = bags[real], partial[real]

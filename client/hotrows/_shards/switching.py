@@ -1,4 +1,8 @@
-"""Finishes switches that shard 0 has made, and drops those that it never will."""
+"""This module resolves the switches that shards have staged and not committed.
+
+Shard 0 decides. The other shards commit the switches that it has committed, and drop those that it
+has abandoned.
+"""
 
 import contextlib
 
@@ -16,15 +20,17 @@ async def state_of(client: ShardClient, deadline: float) -> pb.Shard:
 async def finish_switches(
     client: ShardClient, first: pb.Shard, reach_by: float, deadline: float
 ) -> pb.Shard:
-    """Have a shard make the switches that shard 0 has, in the same order."""
+    """Have a shard commit the switches that shard 0 has committed, in the same order."""
     request = pb.FinishSwitchesRequest(tickets=[each.ticket for each in first.switched])
     state: pb.Shard = await client.remote.call("FinishSwitches", request, deadline, reach_by)
     return state
 
 
 async def resolve_staged(clients: list[ShardClient], reach_by: float, deadline: float) -> None:
+    """Commit or drop each staged switch whose outcome shard 0 has decided."""
     leader, *others = clients
-    # These first: what they have staged was open on shard 0 before it is asked.
+    # Ask the other shards first. Any switch that they have staged was then already open on shard 0
+    # when shard 0 is asked.
     states = results_of(others, await leader.waiter.gather(state_of(c, reach_by) for c in others))
     staged = {c: set(state.staged) for c, state in zip(others, states, strict=True) if state.staged}
     if not staged:
@@ -35,7 +41,7 @@ async def resolve_staged(clients: list[ShardClient], reach_by: float, deadline: 
         left = (await finish_switches(client, first, reach_by, deadline)).staged
         if dead := staged[client].intersection(left).difference(first.staged):
             request = pb.DropSwitchesRequest(ids=dead)
-            # What a reader leaves does no harm but for its memory.
+            # The read token cannot drop a switch. A switch that is left staged only takes memory.
             with contextlib.suppress(Denied):
                 await client.remote.call("DropSwitches", request, deadline, reach_by)
 

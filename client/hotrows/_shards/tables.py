@@ -1,4 +1,4 @@
-"""Creates, drops and describes tables on all shards."""
+"""This module creates, drops and describes tables on all shards."""
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +19,7 @@ _SUMMED = "size", "row_bytes", "state_bytes", "index_bytes", "device_bytes", "ho
 
 
 def total(parts: Sequence[pb.TableInfo]) -> pb.TableInfo:
+    """Return the description of a whole table, given those of its parts."""
     info = pb.TableInfo(name=parts[0].name, settings=parts[0].settings)
     info.steps = max(part.steps for part in parts)
     for field in _SUMMED:
@@ -27,7 +28,7 @@ def total(parts: Sequence[pb.TableInfo]) -> pb.TableInfo:
 
 
 def total_status(statuses: Iterable[pb.Status]) -> pb.Status:
-    """Return shard 0's, with the memory, the logs and the tables of all."""
+    """Return shard 0's status, with the memory, logs and tables summed over all shards."""
     first, *others = statuses
     parts: dict[str, list[pb.TableInfo]] = {}
     for status in (first, *others):
@@ -81,11 +82,12 @@ async def _create_parts(
     leader = next(iter(present), clients[0])
     lacking = [client for client in clients if client not in present]
     stamps = {part.stamp for part in present.values()}
-    # To make empty rows in the place of lost ones would hide the loss.
+    # Creating empty parts in place of lost parts would hide the loss.
     can_complete = request.exist_ok and is_unwritten(parts)
     if len(stamps) > 1 or (present and lacking and not can_complete):
         raise Conflict(str(disagreement(name, parts)), table=name)
-    # One shard decides between clients that race, and checks the settings against what is there.
+    # The leader decides between clients that race, and compares the settings with any existing
+    # table.
     request.stamp = secrets.randbits(64)
     try:
         made = {leader: await leader.remote.call("CreateTable", request, deadline)}
@@ -118,7 +120,7 @@ async def _create_parts(
 async def _drop_parts(
     parts: Mapping[ShardClient, pb.TableInfo], deadline: float
 ) -> dict[ShardClient, Error]:
-    """Return the failures. A part that a load has replaced meanwhile is left as it is."""
+    """Drop these parts and return the failures. Skip a part that a load has since replaced."""
     if not (clients := list(parts)):
         return {}
     requests = (pb.DropTableRequest(name=part.name, stamp=part.stamp) for part in parts.values())
@@ -137,7 +139,8 @@ async def drop(
         parts = _existing_parts(clients, found)
         if not parts:
             agreeing_parts(request.name, found)
-        # Shard 0 first, where it takes its turn among the switches.
+        # Drop on the lowest shard first, normally shard 0, which orders the drop among the
+        # switches.
         first = next(iter(parts))
         request.stamp = parts.pop(first).stamp
         try:

@@ -1,4 +1,7 @@
-"""A write over shards. Each gets its part, even an empty one, so that all count the same steps."""
+"""This module runs a write on the shards, and tracks it until every shard has applied it.
+
+Every shard gets a part, even an empty part, so that all shards count the same optimizer steps.
+"""
 
 import contextlib
 import hashlib
@@ -31,17 +34,21 @@ _Failures = dict[ShardClient, Error]
 
 @dataclass
 class _WriteProgress:
-    """Of one write. A shard that may have it must be sent the very same part again."""
+    """A `_WriteProgress` records which shards have applied one write.
+
+    It also keeps what is needed to split the write again, because a shard that may have applied its
+    part must be sent an identical part.
+    """
 
     name: str
     clients: list[ShardClient]
-    versions: dict[int, int] = field(default_factory=dict)  # Of the shards that have it.
-    unknown: _Failures = field(default_factory=dict)  # Those that may have it.
+    versions: dict[int, int] = field(default_factory=dict)  # By the shards that applied it.
+    unknown: _Failures = field(default_factory=dict)  # The shards that may have applied it.
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     found: list[NDArray[np.bool_] | None] = field(default_factory=list)  # For each op.
-    left_out: dict[int, set[str]] = field(default_factory=dict)  # Tables, by shard.
+    left_out: dict[int, set[str]] = field(default_factory=dict)  # Omitted tables, by shard.
     fingerprint: bytes = b""
-    digest: int = 0  # Of the whole write, if the caller named it.
+    digest: int = 0  # The digest of the whole write, if the caller named it.
 
     @property
     def begun(self) -> bool:
@@ -52,12 +59,16 @@ class _WriteProgress:
         return [client for client in self.clients if client.index not in self.versions]
 
 
-# By write id, so that a caller's own retry skips the shards that have it, however late.
+# Incomplete writes are kept by write id, so that a caller's retry, however late, skips the shards
+# that have applied the write.
 IncompleteWrites = dict[str, _WriteProgress]
 
 
 def _fingerprint(plans: list[Plan], write_id: str) -> bytes:
-    """Return a digest of what a server compares, which under a generated id leaves out values."""
+    """Return a hash of the fields by which a server recognises a repeated write.
+
+    Under a generated write id, the server does not compare values.
+    """
     compared = plans if is_named(write_id) else [plan._replace(values=None) for plan in plans]
     digest = hashlib.sha256(repr([getattr(plan.values, "shape", ()) for plan in plans]).encode())
     for part in encode_ops(compared)[0]:
@@ -66,7 +77,7 @@ def _fingerprint(plans: list[Plan], write_id: str) -> bytes:
 
 
 def _needs_found(plan: Plan, layout: Layout) -> bool:
-    """Whether one shard's absent key bears on another's part."""
+    """Return whether an absent key on one shard affects the part of another shard."""
     if plan.kind != UPDATE or layout.settings.num_rows is not None:
         return False
     averages = plan.missing == pb.MISSING_SKIP and plan.mode == pb.MODE_MEAN
@@ -74,7 +85,7 @@ def _needs_found(plan: Plan, layout: Layout) -> bool:
 
 
 def _forward(plan: Plan, layout: Layout) -> Plan:
-    """Return a read of the op's keys if it `_needs_found`, or else of none."""
+    """Return a read of the op's keys if `_needs_found` holds, and an empty read otherwise."""
     if not _needs_found(plan, layout):
         return Plan(LOOKUP, plan.table, np.empty(0, np.int64))
     return plan._replace(kind=LOOKUP if plan.mode is None else POOL, values=None, lr=None)
@@ -98,7 +109,7 @@ def _unknown(progress: _WriteProgress, failures: _Failures) -> OutcomeUnknown:
         "to have each shard apply it just once, pass its ops to this same client's write() "
         f"with write_id={progress.name!r}"
     )
-    # Any other OutcomeUnknown is the shard's own answer.
+    # An OutcomeUnknown with any other reason came from the shard, which cannot resolve it.
     unanswered = [each for each in failures.values() if isinstance(each, OutcomeUnknown)]
     if any(each.reason != Reason.WRITE_UNANSWERED for each in unanswered):
         advice = "sending it again may not settle it, since a shard cannot tell whether it has it"
@@ -114,7 +125,7 @@ def _reused(failures: _Failures, clients: list[ShardClient]) -> Error:
 
 
 async def _replaced_tables(progress: _WriteProgress, deadline: float) -> set[str]:
-    """Return the tables that have been replaced since an unsettled write was first sent."""
+    """Return the tables that have been replaced since an incomplete write was first sent."""
     replaced, client = set(), progress.pending[0]
     for table, layout in progress.layouts.items():
         with contextlib.suppress(NotFound):
@@ -127,9 +138,9 @@ async def _replaced_tables(progress: _WriteProgress, deadline: float) -> set[str
 def _replaced_since(
     write_id: str, versions: tuple[int, ...], replaced: set[str], plans: list[Plan]
 ) -> Error:
-    """Return the error for a named write that was settled without its replaced tables.
+    """Return the error for a named write that completed without its replaced tables.
 
-    To acknowledge it would tell the caller that today's tables have the write.
+    An acknowledgement would wrongly tell the caller that the current tables have the write.
     """
     op = next(op for op, plan in enumerate(plans) if plan.table in replaced)
     error = OutcomeUnknown(
@@ -148,6 +159,8 @@ def _replaced_since(
 
 
 class ShardedWriter:
+    """A `ShardedWriter` validates, splits and sends writes for one set of shards."""
+
     def __init__(
         self,
         clients: list[ShardClient],
@@ -194,7 +207,8 @@ class ShardedWriter:
             self._record(progress, plans)
         if not failures:
             versions = tuple(progress.versions[client.index] for client in self._clients)
-            # With new layouts, no shard had the write, and all have applied it to today's tables.
+            # If the layouts were refreshed, no shard had the write, and all applied it to the
+            # current tables.
             if replaced and progress.layouts is layouts:
                 raise _replaced_since(progress.name, versions, replaced, plans)
             return versions
@@ -203,6 +217,7 @@ class ShardedWriter:
         raise _unknown(progress, failures)
 
     def _record(self, progress: _WriteProgress, plans: list[Plan]) -> None:
+        """Remember the write if only some shards may have it, and forget it otherwise."""
         self._incomplete.pop(progress.name, None)
         if progress.begun and progress.pending:
             progress.fingerprint = progress.fingerprint or _fingerprint(plans, progress.name)
@@ -213,14 +228,15 @@ class ShardedWriter:
     async def _send_until_done(
         self, plans: list[Plan], parts: list[list[Plan]], progress: _WriteProgress, deadline: float
     ) -> _Failures:
-        """Send until each shard has the write, or return why some do not."""
+        """Send until every shard has the write, or return the failures that prevent it."""
         is_retry = progress.begun
         while True:
             if not (failures := await self._send(parts, progress, deadline)):
                 return {}
             if not is_retry and all(e.reason == Reason.WRITE_ID_REUSED for e in failures.values()):
                 if not is_named(progress.name):
-                    # Parts are compared then, so the others took theirs for the earlier write's.
+                    # Under a generated id each shard compares only its own part, so the shards that
+                    # succeeded mistook their parts for the earlier write's.
                     progress.versions.clear()
                 if not progress.versions:
                     raise _reused(failures, self._clients)
@@ -241,9 +257,10 @@ class ShardedWriter:
     async def _leave_out(
         self, stale: list[ShardClient], progress: _WriteProgress, deadline: float
     ) -> bool:
-        """A write that reached one shard before a switch counts as made before it on all.
+        """Omit replaced tables from the parts of the stale shards. Return whether a part changed.
 
-        So those that have switched get it without the replaced tables. Return whether that is new.
+        If a write reached one shard before a switch, it counts as preceding the switch on all
+        shards. The shards that have switched therefore get it without the replaced tables.
         """
         if not progress.versions:
             return False
@@ -258,7 +275,7 @@ class ShardedWriter:
         return progress.left_out != before
 
     async def _prepare(self, plans: list[Plan], progress: _WriteProgress, deadline: float) -> None:
-        """Raise whatever can be foreseen, while no shard has changed."""
+        """Raise every error that can be detected before any shard has changed."""
         clients, tables = self._clients, [plan.table for plan in plans]
         while True:
             layouts = progress.layouts = await self._layouts.of(tables, len(plans), deadline)
@@ -269,7 +286,8 @@ class ShardedWriter:
                         clients[0], plans, layouts, True, deadline
                     )
                     if await self._check_write_id(plans, progress, deadline):
-                        break  # The shards answer a repeat by its id, whatever keys they have now.
+                        # The shards recognise a repeat by its id, whatever keys they have now.
+                        break
                 elif not surely_valid(plans, layouts, clients[0].max_message_bytes):
                     await reads.validate(clients[0], plans, layouts, True, deadline)
                 if dependent := [
@@ -316,11 +334,12 @@ class ShardedWriter:
             try:
                 version = await client.remote.write(ops, progress.name, deadline, progress.digest)
             except OutcomeUnknown as error:
-                # Its advice is for a write to one server.
+                # The error's advice suits only an unsharded server.
                 progress.unknown[client] = error._with(advice="")
                 raise
             except Error as error:
-                if is_stale(error):  # A shard looks for the id first, so it has not applied it.
+                # A shard checks the write id before the stamp, so it has not applied this write.
+                if is_stale(error):
                     client.remote.unacknowledged.set(progress.name, None)
                     progress.unknown.pop(client, None)
                 raise

@@ -1,4 +1,8 @@
-"""How a client reaches an engine. Deadlines are on `time.monotonic`, and may be infinite."""
+"""This package defines how a client reaches an engine, and implements that for one server.
+
+Deadlines are times on `time.monotonic`, and may be infinite. A long call has two: `reach_by` limits
+how long it tries to reach the server, and `deadline` limits the whole call.
+"""
 
 from typing import Any, Protocol
 
@@ -23,7 +27,10 @@ def raise_if_error(reply: pb.LoadReply) -> pb.LoadReply:
 
 
 class LoadCall(Protocol):
-    """A call of the Load RPC. Each step gets a reply, in order; what is raised ends the call."""
+    """A `LoadCall` is one open call of the Load RPC.
+
+    Each step gets one reply, in order. An exception from a method ends the call.
+    """
 
     max_message_bytes: int
 
@@ -39,7 +46,10 @@ class LoadCall(Protocol):
 
 
 class Transport(Protocol):
-    """One that serves the blocking client blocks in these methods, and never suspends."""
+    """A `Transport` carries a client's requests to a server, a cluster or an in-process engine.
+
+    The transport of a blocking client blocks in its coroutines, and never suspends.
+    """
 
     waiter: Waiter = Waiter(blocking=True)
 
@@ -47,13 +57,13 @@ class Transport(Protocol):
         """Turn anything array-like into an array that this transport can carry."""
 
     def describe(self) -> str:
-        """Say how reads travel."""
+        """Return how reads travel, as `Client.transport` reports it."""
 
     async def settle(self, deadline: float) -> None:
-        """Give that a moment to be decided."""
+        """Wait briefly for a lane that is being opened, so that `describe` is up to date."""
 
     async def reach(self, deadline: float) -> None:
-        """Raise unless the way that writes take is open."""
+        """Raise unless the server answers by gRPC, which is how writes travel."""
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]: ...
 
@@ -73,14 +83,14 @@ class Transport(Protocol):
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None
     ) -> Any:
-        """Run one of the service's administrative methods."""
+        """Send the request of an administrative RPC, and return its reply."""
 
     async def releases(self, deadline: float) -> list[Release]:
         reply = await self.call("ListReleases", pb.ListReleasesRequest(), deadline)
         return [release(each) for each in reply.releases]
 
     async def settings_of(self, table: str, deadline: float, reach_by: float) -> Settings | None:
-        """Return those that a load which replaces this table would pass on."""
+        """Return the settings that a replacement of this table would inherit, if it exists."""
         try:
             info = await self.call("GetTable", pb.GetTableRequest(name=table), deadline, reach_by)
         except NotFound:
@@ -88,6 +98,7 @@ class Transport(Protocol):
         return Settings.from_proto(info.settings)
 
     async def shard_statuses(self, deadline: float) -> dict[str, pb.Status]:
+        """Return each shard's status by its address. The result is empty without shards."""
         return {}
 
     async def scan(

@@ -1,4 +1,4 @@
-"""Keeps a client that the server has refused from making things worse."""
+"""This module limits a client's concurrency after the server has reported an overload."""
 
 import time
 
@@ -9,18 +9,19 @@ _MIN_LIMIT = 8
 
 
 class Throttled(Exception):
-    """A call was not sent, because of the server's last refusal."""
+    """A `Throttled` says that a call was not sent, because the server was just overloaded."""
 
     def __init__(self, refusal: Overloaded) -> None:
         self.refusal = refusal
 
 
 class Backoff:
-    """Refusing a small request costs a server as much as answering it.
+    """A `Backoff` caps the number of calls for a moment after an Overloaded error.
 
-    So for a moment after a refusal, a client with many calls under way keeps to as many as that.
-    Calls that wait for a stream count towards it, or they would be a queue without a limit, which
-    goes on loading the server long after its callers have stopped.
+    Rejecting a small request costs the server as much as answering it, so the client rejects
+    further calls itself. The cap is the number of other calls that were in flight at the time of
+    the error. Calls that wait for a stream count too. Otherwise they would form an unbounded queue,
+    which would keep loading the server long after the callers had stopped.
     """
 
     def __init__(self) -> None:
@@ -30,14 +31,14 @@ class Backoff:
         self._refusal: Overloaded | None = None
 
     def refused(self, refusal: Overloaded) -> Overloaded:
-        """Note that the server refused one of those under way, and return what it said."""
+        """Record that the server rejected a call in flight, and return a copy of the error."""
         self._limit = max(_MIN_LIMIT, len(self.under_way) - 1)
-        # A copy has no traceback, which would keep the call's arrays.
+        # Keep a copy, because the original's traceback would keep the call's arrays alive.
         self._until, self._refusal = time.monotonic() + _SECONDS, refusal._with()
         return self._refusal
 
     def refusal(self) -> Overloaded | None:
-        """Return why another call is not to be sent, if it is not."""
+        """Return the error to raise instead of sending another call, or None to send it."""
         if not self._limit or len(self.under_way) + len(self.waiting) < self._limit:
             return None
         return self._refusal if time.monotonic() < self._until else None

@@ -1,4 +1,4 @@
-"""Gets a call through to a server: its stream, when to retry, and what a failure means."""
+"""This module manages the connection to one server: its channels, its streams and retries."""
 
 import asyncio
 import math
@@ -38,18 +38,25 @@ from hotrows._wire.requests import Parts
 _T = TypeVar("_T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
-# What gRPC makes of a connection that broke, or a server that died.
+# gRPC reports a broken connection or a dead server with one of these statuses.
 _TRANSIENT = frozenset({"UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN", "OK"})
-_PROBE_SECONDS = 1.0  # For a server that another seems to have replaced to show that it runs.
+# A server that seems to have been replaced has this long to show that it still runs.
+_PROBE_SECONDS = 1.0
 # An address that has led to several servers is trusted again once this many streams agree.
 _AGREEING_STREAMS = 16
 
 
-# What a forked child inherits is never used or freed: either would disturb the parent's calls.
+# A forked child keeps its parent's channels here, because using or freeing them would disturb the
+# parent's calls.
 _inherited: list[object] = []
 
 
 class Channels:
+    """`Channels` holds one gRPC channel for each process and event loop that uses a client.
+
+    A gRPC channel does not survive a fork, and an asyncio channel belongs to one event loop.
+    """
+
     def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
         self._endpoint = endpoint
         self._blocking = blocking
@@ -63,7 +70,10 @@ class Channels:
         return self._open.get(owner) or self._open.setdefault(owner, self._connect())
 
     def why_no_lane(self) -> str | None:
-        """Outside an event loop, an asyncio client speaks of the last one that it was used in."""
+        """Return why reads go by gRPC, or None if they go by lane.
+
+        Outside an event loop, an asyncio client answers for the newest loop that has used it.
+        """
         own = {loop: each for (pid, loop), each in self._open.copy().items() if pid == forks.pid}
         channel = own.get(asyncio._get_running_loop()) or next(reversed(own.values()), None)
         if self._closed or channel is None:
@@ -81,7 +91,7 @@ class Channels:
                 _inherited.append(channel)
             elif loop is not None and loop.is_closed():
                 self._open.pop((pid, loop), None)
-        # Imported here: gRPC is slow to import, and reads its settings from the environment then.
+        # gRPC is imported late, because the import is slow and reads settings from the environment.
         if self._blocking:
             from hotrows._transport.grpc.blocking_channel import BlockingChannel
 
@@ -270,8 +280,10 @@ class Connection:
         )
 
     async def _streams_agree(self, instance: str, deadline: float) -> bool:
+        """Return whether many new connections all lead to this instance."""
         for _ in range(_AGREEING_STREAMS):
-            # Each has a connection of its own, since a balancer may share out those, and not calls.
+            # Use a new connection each time, because a balancer may distribute connections and not
+            # calls.
             channels = Channels(self.endpoint, self.blocking)
             try:
                 await self.handshake(stream := channels.current().open_stream(), deadline)
@@ -291,7 +303,7 @@ class Connection:
         await self.waiter.sleep(max(0.0, min(seconds, deadline - time.monotonic())))
 
     def _retryable(self, failure: CallFailed, advice: str | None, deadline: float) -> str | None:
-        """Return why the server is away, or None if time ran out; raise if retrying is wrong."""
+        """Return why the server is unavailable, or None on a timeout. Raise if a retry is wrong."""
         if isinstance(failure.refusal, Unavailable):
             return str(failure)
         if failure.refusal is not None:
@@ -327,7 +339,7 @@ class Connection:
         return Timeout(f"{self.name} did not answer in time, and nothing changed", server=self.name)
 
     async def _open_or_reuse(self, channel: Channel, call: object, deadline: float) -> Stream:
-        """Return a stream, when none was idle. A call is under way once its turn has come."""
+        """Wait for a permit, and then open a stream unless another has become idle."""
         backoff = channel.backoff
         backoff.waiting.add(call)
         try:
@@ -342,7 +354,7 @@ class Connection:
                         channel.lanes.set_offer(headers.get(LANE_HEADER))
                 return stream
         finally:
-            backoff.waiting.discard(call)  # If its turn never came.
+            backoff.waiting.discard(call)  # In case it never got a permit.
 
     async def handshake(self, stream: Stream, deadline: float) -> dict[str, Any]:
         """Wait for the headers of a new stream, check them, and return them."""

@@ -1,4 +1,4 @@
-"""A server's address, with what a client shows it."""
+"""This module describes where a server is, and which credentials a client presents to it."""
 
 import dataclasses
 import os
@@ -18,7 +18,7 @@ _known: "weakref.WeakValueDictionary[bytes, Endpoint]" = weakref.WeakValueDictio
 
 
 def host_and_port(address: str) -> tuple[str, int] | None:
-    """Return None for gRPC's other kinds of address."""
+    """Return the host and the port of an address, or None for gRPC's other address forms."""
     form = r"(?:dns:///|dns:(?=.+:)|ipv[46]:)?(?:\[([^\]]+)\]|([^:/,]+))(?::([0-9]{1,9}))?"
     match = re.fullmatch(form, address)
     return (match[1] or match[2], int(match[3] or 443)) if match else None
@@ -27,16 +27,20 @@ def host_and_port(address: str) -> tuple[str, int] | None:
 def checked_endpoint(
     address: str, token: str | None, tls: TLS | bool | None, lanes: bool
 ) -> "Endpoint":
-    """Also read its files, so that `connect` raises. Unpickling must not need them."""
+    """Return an endpoint after reading its TLS files, so that `connect` reports bad files.
+
+    The constructor does not read them, because unpickling must work without them.
+    """
     endpoint = Endpoint(address, token, tls, lanes)
     endpoint.pems()
     return endpoint
 
 
 class Endpoint:
-    """Its secrets go to workers that `multiprocessing` starts, but into no other pickle.
+    """An `Endpoint` is a server's address together with the client's token and TLS settings.
 
-    A model's checkpoint holds its table handles, and must not hold a token.
+    Workers that `multiprocessing` starts receive the secrets. Every other pickle omits them,
+    because a model's checkpoint holds its table handles and must not hold a token.
     """
 
     def __init__(
@@ -63,12 +67,12 @@ class Endpoint:
             self._token = None if token == "" else checked_token("the token", token)
         self.metadata = (("authorization", f"Bearer {self._token}"),) if self._token else ()
         self.authority: str | None = None
-        """The name that led to this address, and that TLS is to check."""
+        """The DNS name that resolved to this address. TLS checks the certificate against it."""
         self._name = os.urandom(16)
         _known[self._name] = self
 
     def at(self, address: str, authority: str | None = None, lanes: bool = True) -> "Endpoint":
-        """Return the same for another server."""
+        """Return an endpoint that has the same credentials and another address."""
         other = Endpoint(address, self._token or "", self.tls, self.lanes and lanes)
         other.authority = authority
         return other
@@ -98,7 +102,10 @@ class Endpoint:
         return api.secure_channel(self.address, credentials, options)
 
     def tls_question(self) -> str:
-        """A server that refuses a handshake only hangs up, so list what it may have wanted."""
+        """Return a hint about TLS for an error message.
+
+        A server that rejects a handshake only hangs up, so the hint lists the likely causes.
+        """
         if self.tls is None:
             return "and does it want TLS"
         wanted = (
@@ -116,6 +123,7 @@ class Endpoint:
 
 
 def _find(name: bytes, address: str, tls: TLS | None, lanes: bool = True) -> Endpoint:
+    """Unpickle an endpoint. Reuse the original, with its secrets, if this process still has it."""
     return _known.get(name) or Endpoint(address, None, tls, lanes)
 
 

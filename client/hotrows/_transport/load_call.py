@@ -1,4 +1,4 @@
-"""A Load call over gRPC. It is never retried: its draft ends with it."""
+"""This module implements the Load RPC over gRPC."""
 
 import time
 
@@ -12,6 +12,11 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 
 class RemoteLoad(LoadCall):
+    """A `RemoteLoad` is a Load call to one server.
+
+    It is never retried, because the server discards the draft when the call ends.
+    """
+
     def __init__(self, stream: DuplexStream, address: str) -> None:
         self._stream, self._address = stream, address
         self.max_message_bytes = stream.max_message_bytes

@@ -1,4 +1,4 @@
-"""The transport to a server: what each kind of request sends, and makes of its reply."""
+"""This module implements the transport to one server."""
 
 import functools
 import threading
@@ -34,7 +34,11 @@ _DEFAULT_POLICY = ConnectionPolicy()
 
 
 class UnacknowledgedWrites:
-    """By write id, so that a caller's own retry is as safe as the SDK's."""
+    """`UnacknowledgedWrites` remembers the writes that got no reply, and so may have applied.
+
+    It maps each write id to the first attempt, so that a caller's own retry is as safe as the
+    SDK's.
+    """
 
     def __init__(self) -> None:
         self._first_attempts: dict[str, FirstAttempt] = {}
@@ -44,6 +48,7 @@ class UnacknowledgedWrites:
         return self._first_attempts.get(write_id)
 
     def set(self, write_id: str, first_attempt: FirstAttempt | None) -> None:
+        """Remember a write's first attempt, or forget the write if given None."""
         if first_attempt is None and write_id not in self._first_attempts:
             return
         with self._lock:
@@ -129,8 +134,8 @@ class Remote(Transport):
             except (Error, CallFailed) as failure:
                 refusal = failure.refusal if isinstance(failure, CallFailed) else failure
                 if refusal is not None and not isinstance(refusal, OutcomeUnknown):
-                    first_attempt = earlier  # A refusal speaks for this sending alone.
-                if refusal is None and time.monotonic() >= until:  # We cut it short ourselves.
+                    first_attempt = earlier  # A rejection says nothing about earlier attempts.
+                if refusal is None and time.monotonic() >= until:  # The SDK's own timer ended it.
                     raise CallFailed("DEADLINE_EXCEEDED") from None
                 raise
             first_attempt, stream.version = None, version
@@ -141,7 +146,8 @@ class Remote(Transport):
                 send, deadline, deadline, lambda: first_attempt is not None
             )
         except OutcomeUnknown as error:
-            error.write_id = name  # A caller who sent it again under None would apply it twice.
+            # The caller needs the id, because a retry without it could apply twice.
+            error.write_id = name
             if error.reason == Reason.WRITE_ID_REUSED:
                 first_attempt = (
                     None  # The write has applied, to a table that has been replaced since.
@@ -152,7 +158,7 @@ class Remote(Transport):
                     raise error._as(Conflict) from None
             raise
         except Error as error:
-            # These classes would have refused the unanswered sending as well.
+            # The server would also have rejected the unanswered attempt with these errors.
             if first_attempt is None or isinstance(error, InvalidRequest | Conflict):
                 raise
             why = "time ran out" if isinstance(error, Timeout) else str(error)
@@ -197,7 +203,7 @@ class Remote(Transport):
         encode: Callable[[], requests.Parts],
         deadline: float,
     ) -> Awaitable[bytes]:
-        """Make a call that takes Inputs and changes nothing."""
+        """Make a unary call that has dense inputs and changes nothing."""
 
         async def send(channel: Channel, stream: Stream) -> bytes:
             parts, _ = _dense_parts(stream, inputs, encode)

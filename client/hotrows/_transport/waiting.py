@@ -1,4 +1,4 @@
-"""The ways to wait that differ between the blocking client and the asyncio one."""
+"""This module has the concurrency helpers that differ between blocking and asyncio clients."""
 
 import asyncio
 import contextlib
@@ -17,8 +17,9 @@ _Inbox = queue.SimpleQueue[Callable[[], None]]
 
 _CLOSING_SECONDS = 5.0  # How long `close` waits for shielded tasks.
 _IDLE_SECONDS = 30.0  # An idle helper thread exits after this long.
-# By process, since a fork has none of the threads. A ThreadPoolExecutor takes no work once the main
-# thread has ended, and another thread or an exit handler may still write then.
+# These are the idle helper threads of each process, because a forked child inherits no threads. A
+# ThreadPoolExecutor would not do: it rejects work once the main thread has ended, and another
+# thread or an exit handler may still write then.
 _idle: dict[int, list[_Inbox]] = {}
 
 
@@ -28,7 +29,7 @@ def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
             inbox.get(timeout=_IDLE_SECONDS)()
             idle.append(inbox)
         except queue.Empty:
-            with contextlib.suppress(ValueError):  # Unless it has just been taken.
+            with contextlib.suppress(ValueError):  # A caller has just taken this thread.
                 return idle.remove(inbox)
 
 
@@ -41,7 +42,7 @@ def _on_a_thread(work: Callable[[], None]) -> None:
         thread = threading.Thread(None, _serve, "hotrows-shard", (inbox, idle), daemon=True)
         try:
             thread.start()
-        except RuntimeError:  # There are no threads to be had.
+        except RuntimeError:  # Python cannot start a thread.
             return work()
     inbox.put(work)
 
@@ -70,6 +71,8 @@ def _on_threads(calls: list[_Call[Any]], inline: bool) -> list[Any]:
 
 
 class ThreadLock:
+    """A `ThreadLock` is a thread lock that has the interface of `asyncio.Lock`."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
 
@@ -81,6 +84,8 @@ class ThreadLock:
 
 
 class Waiter:
+    """A `Waiter` sleeps, locks and runs calls concurrently, with either threads or asyncio."""
+
     def __init__(self, blocking: bool) -> None:
         self._blocking = blocking
 
@@ -94,6 +99,7 @@ class Waiter:
             await asyncio.sleep(seconds)
 
     async def offload(self, work: Callable[..., _T], *args: Any) -> _T:
+        """Run blocking work, such as file I/O, without stalling the event loop."""
         if self._blocking:
             return work(*args)
         task = asyncio.ensure_future(asyncio.to_thread(work, *args))
@@ -105,9 +111,10 @@ class Waiter:
             raise
 
     async def gather(self, calls: Iterable[_Call[_T]], *, inline: bool = True) -> list[_T | Error]:
-        """Run all to their ends, and return what each returned, or the Error that it raised.
+        """Run the calls concurrently, and return the result or the Error of each.
 
-        Unless `inline`, none runs on a blocking caller's own thread, where Ctrl-C would end it.
+        A blocking client runs the first call on the caller's thread, where Ctrl-C can interrupt it,
+        unless `inline` is false.
         """
         outcomes: list[Any]
         if self._blocking:
@@ -121,6 +128,11 @@ class Waiter:
 
 
 class ShieldedTasks:
+    """`ShieldedTasks` keeps a change running when the task that awaits it is cancelled.
+
+    Otherwise a cancellation could leave the change on only some shards.
+    """
+
     def __init__(self, blocking: bool) -> None:
         self._blocking = blocking
         self._running: set[asyncio.Task[Any]] = set()
@@ -135,9 +147,10 @@ class ShieldedTasks:
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
         if not task.cancelled():
-            task.exception()  # Or asyncio would log one that nobody waits for any more.
+            task.exception()  # Otherwise asyncio logs the exception as never retrieved.
 
     async def finish(self) -> None:
+        """Wait a few seconds for the changes that are still running on this event loop."""
         if self._running:
             loop = asyncio.get_running_loop()
             if own := [task for task in self._running.copy() if task.get_loop() is loop]:

@@ -1,1 +1,1 @@
-"""This package defines what travels between the SDK and the server. Both of them use it."""
+"""This package defines the messages between the SDK and the server, and both import it."""

@@ -1,4 +1,4 @@
-"""Deadlines on an event loop, for something that is used again and again."""
+"""This module enforces the deadlines of successive calls on an event loop."""
 
 import asyncio
 import math
@@ -9,7 +9,11 @@ from hotrows._wire.grpc_calls import time_left
 
 
 class DeadlineTimer:
-    """Its timer is set about once a timeout. A timer for each call costs as much as a lookup."""
+    """A `DeadlineTimer` runs a callback when the deadline of the current call passes.
+
+    Scheduling a timer for each call would cost as much as a lookup. This class instead keeps one
+    timer, and reschedules it when it fires early, which happens about once in each timeout period.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -25,12 +29,12 @@ class DeadlineTimer:
                 self._timer, self._wakes_at = self._loop.call_later(left, self._wake), deadline
 
     def clear(self) -> bool:
-        """Return whether it has rung."""
+        """Remove the callback, and return whether it has already run."""
         fired, self._callback = self._callback is None, None
         return fired
 
     def stop(self) -> None:
-        """For when it is to be used no more."""
+        """Cancel the event loop's timer."""
         if self._timer is not None:
             self._timer.cancel()
         self._timer, self._wakes_at = None, math.inf

@@ -1,4 +1,4 @@
-"""Turns errors into the proto's Error and back. Every transport and the native module use it."""
+"""This module converts errors to and from the proto's Error message."""
 
 from hotrows._common.errors import ERRORS, Error
 from hotrows.v1 import hotrows_pb2 as pb
@@ -25,4 +25,5 @@ def error_from_proto(message: pb.Error) -> Error:
 
 
 def parse_error(message: bytes) -> Error:
+    """Return the error in a serialized Error message. The native module calls this too."""
     return error_from_proto(pb.Error.FromString(message))

@@ -1,4 +1,4 @@
-"""This module has what every gRPC client of a server needs, whether it is the SDK or a worker."""
+"""This module has the gRPC options and helpers that the SDK and the server's workers share."""
 
 import socket
 import time
@@ -11,12 +11,12 @@ from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER
 from hotrows.v1 import hotrows_pb2 as pb
 
 OPTIONS = [
-    ("grpc.max_receive_message_length", -1),  # The server has the limits.
+    ("grpc.max_receive_message_length", -1),  # The server enforces the limits.
     ("grpc.max_send_message_length", -1),
     # A shared connection would also be shared with a forked child.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
-    # Find a restarted server soon; gRPC's own pauses grow to two minutes.
+    # Reconnect to a restarted server soon. gRPC's default backoff grows to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
@@ -28,13 +28,13 @@ Metadata = Iterable[tuple[str, Any]] | None
 
 
 class CallFailed(Exception):
-    """A gRPC call ended, or was ended, without an answer."""
+    """A `CallFailed` says that a gRPC call ended, or was cancelled, without a reply."""
 
     def __init__(self, status: str, details: str | None = None, trailers: Metadata = None) -> None:
         super().__init__(details or status)
         self.status = status
         self.refusal: Error | None = None
-        """Is set if the server itself refused, and so nothing changed."""
+        """The server's own error, if the trailers hold one. The server then rejected the call."""
         by_name = dict(tuple(trailers or ()))
         if ERROR_TRAILER in by_name:
             message = pb.Error.FromString(by_name.get(ERROR_FIELDS_TRAILER, b""))
@@ -43,13 +43,13 @@ class CallFailed(Exception):
 
 
 def time_left(deadline: float) -> float | None:
-    """Return the timeout to give gRPC or a lock, neither of which takes a huge one."""
+    """Return the seconds until a deadline, or None if it is too distant for gRPC or a lock."""
     left = deadline - time.monotonic()
     return max(left, 0.0) if left < 1e8 else None
 
 
 def resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
-    """As gRPC does, for which localhost is both loopbacks whatever the host's files say."""
+    """Resolve a host as gRPC does: localhost means both loopbacks, whatever /etc/hosts says."""
     names = ("127.0.0.1", "::1") if host.lower() == "localhost" else (host,)
     found = [socket.getaddrinfo(name, port, type=socket.SOCK_STREAM) for name in names]
     return list(dict.fromkeys((each[0], each[4]) for some in found for each in some))

@@ -1,4 +1,7 @@
-"""What travels on a lane, as native/core/lanes/frames.h has it, and how a server offers one."""
+"""This module defines the frames of a lane, and the gRPC header by which a server offers one.
+
+The frames must match native/lanes/frames.h.
+"""
 
 import struct
 from typing import NamedTuple, Self
@@ -6,13 +9,13 @@ from typing import NamedTuple, Self
 FORMAT = 2
 
 KEY, ROWS, READ, WRITE, STREAM, RELEASE = range(6)
-# Its size, what it asks, the client, and the timeout.
+# The fields are the body's size, the kind of request, the client's number and the timeout.
 request_head = struct.Struct("<IB3xQd").pack
 
 DONE, ERROR, TOO_LARGE = range(3)
-# Its size, its answer, its op, whether it writes, and the version.
+# The fields are the body's size, the status, the op, whether it was a write, and the version.
 REPLY_HEAD = struct.Struct("<IBB?xQ")
-HAS_FOUND = 1 << 31
+HAS_FOUND = 1 << 31  # This bit of an op's dim says that the reply has `found` flags for the op.
 
 
 def key_frame(key: str) -> bytes:
@@ -24,14 +27,17 @@ def greeting(server: str) -> bytes:
 
 
 class NoLane(Exception):
-    """Its text says why reads go by gRPC."""
+    """A `NoLane` says that no lane can be used. Its text is the reason that users see."""
 
 
 class LaneOffer(NamedTuple):
-    """In a stream's headers, and so only for a caller that may read."""
+    """A `LaneOffer` tells a client how to open a lane.
+
+    It travels in the headers of a gRPC stream, so only a caller with read access gets the key.
+    """
 
     port: int
-    server: str  # Which run of which server this is. No secret.
+    server: str  # It identifies one run of one server, and is not a secret.
     key: str
     largest_request: int
 
@@ -40,12 +46,12 @@ class LaneOffer(NamedTuple):
 
     @staticmethod
     def refusal(why: str) -> str:
-        """Return the header of a server that has no lane."""
+        """Return the header of a server that offers no lane."""
         return f"none {why}"
 
     @classmethod
     def parse(cls, header: str | None) -> tuple[Self, int]:
-        """Return it and the client's number, or raise NoLane."""
+        """Return the offer in a header and the client's number, or raise NoLane."""
         form, _, rest = (header or "none the server offers no lane").partition(" ")
         if form == "none":
             raise NoLane(rest)

@@ -1,7 +1,8 @@
-"""A socket that carries one exchange at a time, for a thread or for an event loop.
+"""This module is the client's end of a lane: the socket, and the exchanges that run on it.
 
-An exchange is written once, as a generator that yields whenever it must wait. A lane on which one
-did not run to its end must be closed, so that its reply reaches no other caller.
+An exchange is a generator that yields whenever it must wait, so the same code serves a thread and
+an event loop. A lane carries one exchange at a time. If an exchange does not finish, the lane must
+be closed, so that no other caller receives its reply.
 """
 
 import asyncio
@@ -28,20 +29,20 @@ from hotrows._wire.error_codec import parse_error
 from hotrows._wire.lane_frames import DONE, ERROR, HAS_FOUND, REPLY_HEAD
 
 _T = TypeVar("_T")
-# Yields True to wait for room to send, and False to wait for more to arrive.
+# An exchange yields True to wait until it can send, and False to wait until it can receive.
 Steps = Generator[bool, None, _T]
 
 _NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)
-_MAX_BUFFERS = 512  # Of one call.
+_MAX_BUFFERS = 512  # The most that one system call receives into.
 _LONGEST_POLL = 1e6  # Seconds.
 
 
 class Expired(OSError):
-    """An exchange's time ran out, which says nothing against the other lanes."""
+    """An `Expired` says that an exchange timed out. The other lanes may still be healthy."""
 
 
 def _consume(buffers: list[Any], count: int) -> None:
-    """Drop `count` bytes from the front, and then any piece that is empty."""
+    """Remove `count` bytes from the front of the buffers, and then any leading empty buffer."""
     whole = 0
     for buffer in buffers:
         if count < len(buffer):
@@ -53,7 +54,7 @@ def _consume(buffers: list[Any], count: int) -> None:
 
 
 def send(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
-    """Pieces, here and below, are flat buffers of bytes. The list is used up."""
+    """Send flat byte buffers, removing each from the list once it is sent."""
     while True:
         with contextlib.suppress(BlockingIOError):
             _consume(buffers, lane.sendmsg(buffers, (), _NO_SIGNAL))
@@ -63,6 +64,7 @@ def send(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
 
 
 def fill(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
+    """Receive into flat byte buffers, removing each from the list once it is full."""
     _consume(buffers, 0)
     while buffers:
         try:
@@ -76,7 +78,7 @@ def fill(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
 
 
 def receive_now(lane: socket.socket, into: Any) -> int:
-    """Return how many bytes were there. The usual reply is whole, and then needs no `fill`."""
+    """Receive the bytes that have arrived, and return their count. Usually that is all of them."""
     try:
         return lane.recv_into(into)
     except BlockingIOError:
@@ -84,7 +86,9 @@ def receive_now(lane: socket.socket, into: Any) -> int:
 
 
 def ask(lane: socket.socket, request: bytes, least: int, most: int) -> Steps[bytes]:
-    """Send what is left of a request, and return the first bytes of its reply."""
+    """Send a request, which may be empty, and return the first `least` to `most` bytes of the
+    reply.
+    """
     if request and (sent := lane.send(request, _NO_SIGNAL)) < len(request):
         yield from send(lane, [memoryview(request)[sent:]])
     start = b""
@@ -100,15 +104,17 @@ def ask(lane: socket.socket, request: bytes, least: int, most: int) -> Steps[byt
 
 
 class Lane(ABC):
+    """A `Lane` is a connected socket that runs exchanges."""
+
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected
 
     @abstractmethod
     async def run(self, steps: Steps[_T], deadline: float) -> _T:
-        """Raises Expired, or another OSError if the lane breaks."""
+        """Run an exchange. Raise Expired at the deadline, or another OSError if the lane breaks."""
 
     def interrupt(self) -> None:
-        """Break it, from any thread. This ends it for the server even if a fork has a copy."""
+        """Shut the socket down, from any thread. This works even if a forked child has a copy."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
@@ -118,6 +124,8 @@ class Lane(ABC):
 
 
 class BlockingLane(Lane):
+    """A `BlockingLane` runs an exchange on the caller's thread, and waits with poll()."""
+
     def __init__(self, connected: socket.socket) -> None:
         super().__init__(connected)
         self._polls = select.poll(), select.poll()
@@ -137,7 +145,10 @@ class BlockingLane(Lane):
 
 
 class AsyncioLane(Lane):
-    """The loop's callbacks take the steps, so a caller is woken once, for its whole reply."""
+    """An `AsyncioLane` runs an exchange in the event loop's callbacks.
+
+    The calling task therefore wakes only once, when the whole reply has arrived.
+    """
 
     def __init__(self, connected: socket.socket) -> None:
         super().__init__(connected)
@@ -164,7 +175,8 @@ class AsyncioLane(Lane):
 
     def _step(self) -> None:
         if self._work is None or self._work[1].done():
-            return self._watch(False, False)  # Or a socket that has hung up would spin the loop.
+            # A socket that has hung up is always readable, and would make the loop spin.
+            return self._watch(False, False)
         steps, outcome = self._work
         writing = False
         try:
@@ -173,7 +185,7 @@ class AsyncioLane(Lane):
             outcome.set_result(finished.value)
         except Exception as error:
             outcome.set_exception(error)
-        # Reading stays on between requests, since each change is a system call.
+        # The reader stays registered between requests, because each change is a system call.
         if not self._reading or writing != self._writing:
             self._watch(True, writing)
 
@@ -204,7 +216,7 @@ def _flat_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
 def _allocate_results(
     plans: list[Plan], dims: tuple[int, ...], version: int
 ) -> tuple[list[ReadResult], list[Any]]:
-    """Return results that are yet to be filled, and their memory in the order of the reply."""
+    """Return empty results, and their buffers in the order in which the reply fills them."""
     layouts = []
     total, together = 0, True
     for plan, dim in zip(plans, dims, strict=True):
@@ -214,7 +226,7 @@ def _allocate_results(
         together = together and plan.out is None and not total % _ALIGNMENT
         layouts.append((plan, shape, dtype, total, dim >= HAS_FOUND))
         total += math.prod(shape) * dtype.itemsize
-    # One block for all, since malloc would give many small ones back to the system each time.
+    # Allocate one block, because malloc would return many small ones to the system after each read.
     buffers: list[Any] = [np.empty(total, np.uint8)] if together else []
     results, founds = [], []
     for plan, shape, dtype, at, has_found in layouts:
@@ -233,7 +245,10 @@ def _allocate_results(
 def read_rows(
     lane: socket.socket, request: bytes, plans: list[Plan]
 ) -> Steps[list[ReadResult] | Error | None]:
-    """Return the results, or the server's refusal, or None if they are too large for a lane."""
+    """Run a read, and receive its rows directly into the arrays that the caller will get.
+
+    Return the results, or the server's error, or None if the reply is too large for a lane.
+    """
     dims_end = _HEADER_BYTES + 4 * len(plans)
     start = yield from ask(lane, request, _HEADER_BYTES, dims_end)
     size, answer, _, _, version = REPLY_HEAD.unpack_from(start)
@@ -244,7 +259,7 @@ def read_rows(
     if answer != DONE:
         return parse_error(bytes(start[_HEADER_BYTES:])) if answer == ERROR else None
 
-    # The usual read has fewer steps of its own: they show in a small one's latency.
+    # The common case, one float32 result, takes a shorter path to keep its latency low.
     if len(plans) == 1 and (dim := _ONE_DIM(start, _HEADER_BYTES)[0]) < HAS_FOUND:
         plan = plans[0]
         if plan.out is None and FLOATS.get(plan.dtype, FLOAT32) is FLOAT32:

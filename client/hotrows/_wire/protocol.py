@@ -1,11 +1,11 @@
-"""Write ids are of two kinds: those that the SDK generates, and those that a caller names."""
+"""This module defines the protocol's header names, size limits and write ids."""
 
 import os
 
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import format_bytes
 
-# A server knows the SDK's ids by this, as the proto's WriteRequest says.
+# The server recognises a generated write id by this prefix. See WriteRequest in the proto.
 _GENERATED_PREFIX = "hotrows-auto-"
 
 
@@ -14,6 +14,7 @@ def new_write_id() -> str:
 
 
 def is_named(write_id: str | None) -> bool:
+    """Return whether the caller chose this write id, as opposed to the SDK generating it."""
     return write_id is not None and not write_id.startswith(_GENERATED_PREFIX)
 
 
@@ -25,7 +26,7 @@ EPOCH_HEADER = "hotrows-epoch"
 INSTANCE_HEADER = "hotrows-instance"
 LANE_HEADER = "hotrows-lane"
 SHARDS_HEADER = "hotrows-shards"
-# Room for names, shapes and tags on top of the limit, which counts arrays alone.
+# The message limit counts only arrays. Names, shapes and tags may take this much more.
 FRAMING_BYTES = 2 << 20
 
 

@@ -1,6 +1,7 @@
-"""Reads the stream's replies, by the field numbers of proto/hotrows/v1/hotrows.proto.
+"""This module decodes the protobuf messages that carry tensors from the server.
 
-The generated classes would copy all rows twice, and leave them read-only.
+It parses most of them by hand, because the generated classes would copy the rows twice and leave
+them read-only.
 """
 
 import struct
@@ -33,12 +34,12 @@ _DTYPE, _SHAPE = pb.Tensor.DTYPE_FIELD_NUMBER, pb.Tensor.SHAPE_FIELD_NUMBER
 _DATA = pb.Tensor.DATA_FIELD_NUMBER
 
 _FIXED64 = struct.Struct("<Q").unpack_from
-_IN_PLACE_FROM = 128 << 10  # Bytes. Fewer are quicker to copy.
+_IN_PLACE_FROM = 128 << 10  # Arrays of fewer bytes are faster to copy.
 _PREFIX_BYTES, _MAX_PREFIXES = 64, 4096
 
 
 class _ResultLayout(NamedTuple):
-    """Where a result lies in its reply."""
+    """A `_ResultLayout` gives the shape of one result and its position in the reply."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -46,12 +47,13 @@ class _ResultLayout(NamedTuple):
     found: slice | None
 
 
-# A reply of one result has all its lengths and shapes in its head, so a head parses only once.
+# The first bytes of a reply with one result hold all its lengths and shapes, so they can serve as
+# the key of a cache of parsed layouts.
 _known_prefixes: dict[bytes, tuple[int, list[_ResultLayout]]] = {}
 
 
 def _fields(message: bytes, at: int, end: int) -> list[tuple[int, int, int]]:
-    """Return (field, value, 0) for each number, and (field, start, end) for all else."""
+    """Return (field, value, 0) for each varint, and (field, start, end) for every other field."""
     fields = []
     while at < end:
         tag = message[at]
@@ -92,7 +94,7 @@ def _tensor(message: bytes, at: int, end: int) -> tuple[tuple[int, ...], np.dtyp
     for field, value, stop in _fields(message, at, end):
         if field == _DTYPE:
             code = value
-        elif field == _SHAPE and stop:  # Packed, as a proxy that parses messages would leave it.
+        elif field == _SHAPE and stop:  # A proxy that re-encodes messages packs the shape.
             shape = list(pb.Tensor.FromString(message[at:end]).shape)
         elif field == _SHAPE:
             shape.append(value)
@@ -109,7 +111,7 @@ def _layout(message: bytes, span: tuple[int, int]) -> _ResultLayout:
 
 
 def _parse(message: bytes) -> tuple[int | None, list[_ResultLayout]]:
-    """Return where a StreamReply's version and results lie, or raise its error."""
+    """Return the positions of a StreamReply's version and results, or raise its error."""
     for field, at, end in _fields(message, 0, len(message)):
         if field == _ERROR:
             raise parse_error(message[at:end])
@@ -131,7 +133,10 @@ def _parse(message: bytes) -> tuple[int | None, list[_ResultLayout]]:
 
 
 class _Writable:
-    """Lets arrays write to a reply's bytes, which nothing else refers to."""
+    """A `_Writable` exposes a reply's bytes as writable memory.
+
+    This is safe because nothing else refers to the bytes.
+    """
 
     def __init__(self, message: bytes) -> None:
         self._message = message
@@ -156,7 +161,7 @@ def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
     version = 0 if at is None else _FIXED64(message, at)[0]
     results = []
     for index, plan in enumerate(plans):
-        if plan.out is not None:  # All of them, before any is written to.
+        if plan.out is not None:  # Check every `out` before writing to any.
             check_out_shape(plan.out, (*row_axes(plan), layouts[index].shape[-1]))
     for index, plan in enumerate(plans):
         shape, dtype, rows_at, found_at = layouts[index]
@@ -173,7 +178,7 @@ def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
 
 
 def decode_outputs(message: bytes) -> list[NDArray[Any]]:
-    """Return those of a ComputeReply."""
+    """Return the outputs in a ComputeReply."""
     fields = _fields(message, 0, len(message))
     return [
         _values(message, *_tensor(message, at, end))
@@ -204,7 +209,7 @@ def _rows(tensor: pb.Tensor) -> NDArray[Any]:
 
 
 def decode_chunk(message: bytes) -> tuple[ScanHeader | None, Chunk]:
-    """Return the contents of a ScanReply. Only the first has a head."""
+    """Return the header and the rows in a ScanReply. Only the first reply has a header."""
     reply = pb.ScanReply.FromString(message)
     header = keys = None
     if reply.HasField("settings"):

@@ -1,6 +1,7 @@
-"""Writes the stream's requests, by the field numbers of proto/hotrows/v1/hotrows.proto.
+"""This module encodes the protobuf messages that carry tensors to the server.
 
-The generated classes would copy each tensor twice more.
+It writes the wire format by hand, because the generated classes would copy each tensor two more
+times.
 """
 
 import functools
@@ -19,7 +20,7 @@ from hotrows._common.planning.search import SearchPlan
 from hotrows._common.strings import Strings
 from hotrows.v1 import hotrows_pb2 as pb
 
-# A message in parts, which are joined once, at the end.
+# A message is built as a list of parts, so that its bytes are copied only once.
 Parts = list[bytes | memoryview]
 
 # The fields of a StreamRequest that can hold its body.
@@ -72,15 +73,18 @@ _OP_FIELDS = {
     UPDATE: pb.WriteOp.UPDATE_FIELD_NUMBER,
     DELETE: pb.WriteOp.DELETE_FIELD_NUMBER,
 }
-_COPY_UP_TO = 16_384  # Bytes. Copying fewer is quicker than making a view.
+_COPY_UP_TO = 16_384  # Up to this many bytes, a copy is faster than a view.
 
 
 class FirstAttempt(NamedTuple):
-    """What a server needs to tell whether it would remember the write."""
+    """A `FirstAttempt` records when and where a write was first sent.
 
-    epoch: int  # Of the server that it was first sent to.
-    since: float  # On `time.monotonic`.
-    version: int  # That the server had reached before, or 0.
+    A retry carries it, so that the server can tell whether it would still remember the write's id.
+    """
+
+    epoch: int  # The epoch of the server that it was sent to.
+    since: float  # The time, by `time.monotonic`.
+    version: int  # A version that the server had reached before the write, or 0.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -91,6 +95,7 @@ def _varint(value: int) -> bytes:
 
 
 def _header(field: int, size: int) -> bytes:
+    """Return the tag and the length that precede a length-delimited field."""
     return _SMALL[field << 3 | _DELIMITED] + _varint(size)
 
 
@@ -99,6 +104,7 @@ def _axes(shape: tuple[int, ...]) -> bytes:
 
 
 def _tensor_header(field: int, dtype: np.dtype[Any], shape: tuple[int, ...], pad: int = 0) -> bytes:
+    """Return a Tensor field up to the start of its data."""
     size = math.prod(shape) * dtype.itemsize
     padding = _header(_PADDING, pad) + bytes(pad) if pad else b""
     header = _DTYPE_TAG + _SMALL[CODES[dtype]] + _axes(shape) + padding + _header(_DATA, size)
@@ -154,7 +160,10 @@ def _op_header(
     stamp: int,
     pad: int = 0,
 ) -> bytes:
-    """Return an op up to its ids, which are strings if they have no dtype."""
+    """Return an op up to the start of its ids. `after` is the op's size after the ids.
+
+    `ids_dtype` is None for string keys.
+    """
     name = table.encode()
     header = _header(_TABLE, len(name)) + name
     if missing:
@@ -170,7 +179,8 @@ def _op_header(
     rest = ids_bytes + after
     header = _header(_OP_FIELDS[kind], len(header) + rest) + header
     header = _header(field, len(header) + rest) + header
-    # Ids that arrive on a lane aligned are looked up where they are.
+    # Pad until the ids are 8-byte aligned, so that the server can read them from a lane without a
+    # copy.
     if kind == LOOKUP and ids_dtype is not None and len(header) % 8:
         return _op_header(
             kind, table, missing, dtype, ids_dtype, shape, ids_bytes, 0, field, stamp, pad + 1
@@ -179,7 +189,7 @@ def _op_header(
 
 
 def encode_ops(plans: list[Plan], field: int = _OPS) -> tuple[Parts, int]:
-    """Return a ReadRequest or a WriteRequest, or ops for another message's field, and the size."""
+    """Return the ops, encoded as the repeated `field` of a message, and their size in bytes."""
     parts: Parts = []
     size = 0
     for plan in plans:
@@ -205,7 +215,7 @@ def encode_ops(plans: list[Plan], field: int = _OPS) -> tuple[Parts, int]:
 
 
 def _read_input(plan: Plan) -> Parts:
-    """Return an Input, as field 2."""
+    """Return a lookup or a pool, encoded as an Input field."""
     encoded = encode_ops([plan], _INPUT)[0]
     if plan.kind != LOOKUP or plan.ids.shape:
         return encoded
@@ -215,7 +225,7 @@ def _read_input(plan: Plan) -> Parts:
 
 
 def encode_input(value: Input) -> Parts:
-    """Return an Input, as field 2 of whichever message has it."""
+    """Return an Input field for a ComputeRequest, a SearchRequest or a map of inputs."""
     if value is None:
         return [_header(_INPUT, 0)]
     if isinstance(value, Plan):
@@ -225,7 +235,7 @@ def encode_input(value: Input) -> Parts:
         header = _header(pb.Input.STACK_FIELD_NUMBER, size)
         return [_header(_INPUT, len(header) + size), header, *ops]
     header = _tensor_header(_ARRAY, value.dtype, value.shape)
-    if not value.shape:  # A field that comes twice is merged.
+    if not value.shape:  # Protobuf merges the two occurrences of the field.
         header = _SCALAR_INPUT + header
     return [_header(_INPUT, len(header) + value.nbytes), header, _data(np.ascontiguousarray(value))]
 
@@ -255,7 +265,7 @@ def encode_run(model: str, inputs: dict[str, Input]) -> Parts:
 def encode_rows(
     keys: NDArray[Any] | Strings | None, rows: NDArray[Any], state: NDArray[Any] | None
 ) -> bytes:
-    """Return a LoadRequest."""
+    """Return a LoadRequest that carries a chunk of rows."""
     message = pb.LoadRequest.Rows
     parts = _tensor(message.ROWS_FIELD_NUMBER, rows)
     parts += [] if state is None else _tensor(message.STATE_FIELD_NUMBER, state)
@@ -267,7 +277,7 @@ def encode_rows(
 
 
 def encode_identity(write_id: str, first_attempt: FirstAttempt | None, digest: int = 0) -> bytes:
-    """Return the rest of a WriteRequest."""
+    """Return the fields of a WriteRequest that follow its ops."""
     name = write_id.encode()
     fields = _header(_WRITE_ID, len(name)) + name
     if first_attempt is not None:
@@ -278,14 +288,14 @@ def encode_identity(write_id: str, first_attempt: FirstAttempt | None, digest: i
 
 
 def encode_request(field: int, body: Parts, size: int, timeout: float) -> bytes:
-    """Return a StreamRequest. It needs no id, as the SDK has one at a time on a stream."""
+    """Return a StreamRequest. It has no id, because the SDK sends one at a time on a stream."""
     return b"".join(
         [_ENVELOPE(_TIMEOUT_TAG, timeout, field << 3 | _DELIMITED), _varint(size), *body]
     )
 
 
 def encode_run_reply(number: int, reply: bytes) -> bytes:
-    """Return a StreamReply, for the server."""
+    """Wrap a serialized RunModelReply in a StreamReply. The server uses this."""
     header = _header(pb.StreamReply.RUN_MODEL_FIELD_NUMBER, len(reply))
     return b"".join([_REPLY_ID_TAG, _varint(number), header, reply])
 
@@ -299,6 +309,7 @@ def _fill(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:
 
 
 def encode_search(plan: SearchPlan) -> Parts:
+    """Return a SearchRequest."""
     request = pb.SearchRequest(table=plan.table, k=plan.k, metric=cast("pb.Metric", plan.metric))
     request.stamp = plan.stamp
     _fill(request.exclude, plan.exclude)

@@ -1,4 +1,4 @@
-"""Finds the client behind table handles. Only this module looks inside one."""
+"""This module finds the client of a table handle. No other torch module uses a handle's fields."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ def _server(table: Table) -> object:
 
 
 def client_of(tables: Sequence[Table], advice: str) -> Client:
-    """Return a client that reaches all these tables, or refuse with `advice`."""
+    """Return a client that reaches all these tables, or raise InvalidRequest with `advice`."""
     first = tables[0]
     server = _server(first)
     for table in tables[1:]:

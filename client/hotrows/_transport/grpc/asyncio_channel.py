@@ -1,4 +1,4 @@
-"""A Channel over grpc.aio."""
+"""This module implements `Channel` with grpc.aio."""
 
 import asyncio
 import contextlib
@@ -17,8 +17,8 @@ from hotrows._wire.rpcs import Rpc
 
 _T = TypeVar("_T")
 
-# Streams being opened at once. That costs both ends more than a lookup does, and a task that waits
-# its turn mostly finds that another has finished with one.
+# At most this many streams are opened at the same time. Opening a stream costs both ends more than
+# a lookup does, and a task that waits usually finds that a stream has become idle.
 _OPENINGS = 16
 
 
@@ -44,10 +44,13 @@ async def _until(deadline: float, call: Any, work: Awaitable[_T]) -> _T:
 
 
 class _Stream(DuplexStream):
+    """A `_Stream` is a streaming call of grpc.aio."""
+
     def __init__(self, call: Any) -> None:
         self._call = call
-        # If the server has just ended the call, `write` puts a status of its own over the server's,
-        # which would have told that the request did not run.
+        # If the server has just ended the call, `write` replaces the server's status with its own.
+        # The server's status would have shown that the request did not run, so send without
+        # `write`.
         inner = getattr(call, "_cython_call", None)
         self._write = getattr(inner, "send_serialized_message", call.write)
         call.add_done_callback(self._ended)
@@ -65,10 +68,11 @@ class _Stream(DuplexStream):
     async def fetch(self, request: bytes, deadline: float) -> bytes:
         if self._inner is None:
             return await self.exchange(request, deadline)
-        # Not for writes: if a batch fails, a reply that had come is lost with it.
+        # Writes cannot use this path: if a batch fails, a reply that had arrived is lost with it.
         batch, task = batches.round_trip(request), asyncio.current_task(self._loop)
         assert task is not None
-        # As asyncio.timeout does. Cancelling the call would not end a batch that is stuck sending.
+        # Cancel the task, as asyncio.timeout does. Cancelling the call would not end a batch that
+        # is stuck sending.
         cancels = task.cancelling()
         self._timer.set(deadline, task.cancel)
         try:
@@ -98,7 +102,7 @@ class _Stream(DuplexStream):
         return await _until(deadline, self._call, self._receive())
 
     async def _send(self, request: bytes) -> None:
-        with contextlib.suppress(grpc.aio.InternalError):  # The read will say why.
+        with contextlib.suppress(grpc.aio.InternalError):  # The next read reports the cause.
             await self._write(request)
 
     async def _receive(self) -> bytes:
@@ -118,9 +122,10 @@ class _Stream(DuplexStream):
 async def _close_with_loop(
     channel: Any, idle: IdleStreams, lanes: LanePool
 ) -> AsyncGenerator[None, None]:
-    """A loop closes its generators before it stops, and any that is dropped: asyncio's only hook.
+    """Close a channel when its event loop stops, or when the channel is dropped.
 
-    A stream that outlived its loop would have gRPC log a traceback.
+    asyncio closes an asynchronous generator in both cases, and has no other hook for them. If a
+    stream outlived its loop, gRPC would log a traceback.
     """
     try:
         yield
@@ -132,6 +137,8 @@ async def _close_with_loop(
 
 
 class AsyncioChannel(Channel):
+    """An `AsyncioChannel` is the channel of an asyncio client on one event loop."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(AsyncioLanePool(endpoint), endpoint.metadata)
         self._channel: Any = endpoint.open_channel(grpc.aio)
@@ -140,7 +147,7 @@ class AsyncioChannel(Channel):
         self._openings = asyncio.Semaphore(_OPENINGS)
         self._closer = _close_with_loop(self._channel, self.idle, self.lanes)
         with contextlib.suppress(StopIteration):
-            self._closer.asend(None).send(None)  # Up to its yield.
+            self._closer.asend(None).send(None)  # Run the generator up to its yield.
 
     def cancel_idle(self) -> None:
         if self._loop.is_running() and asyncio._get_running_loop() is not self._loop:

@@ -1,8 +1,8 @@
-"""A request and its reply as one batch of gRPC's core.
+"""This module gives access to gRPC's core, to send a request and get its reply in one batch.
 
-Its Python API makes them two, and each ends in a chain of threads waking one another, which is most
-of a small call's time. These parts of grpcio are private, so they are used only if they are as
-expected. A test tells when they no longer are.
+The public Python API uses two batches. Each ends with a chain of threads waking one another, which
+takes most of a small call's time. The core is private to grpcio, so the SDK uses it only if its
+signatures are as expected. A test fails when they change.
 """
 
 import importlib
@@ -17,6 +17,7 @@ def round_trip(request: bytes) -> tuple[Any, Any]:
 
 
 def _takes(owner: Any, name: str, parameters: str) -> bool:
+    """Return whether a function of the core exists and has exactly these parameters."""
     try:
         round_trip(b"")[1].message()
         return " ".join(inspect.signature(getattr(owner, name)).parameters) == parameters

@@ -1,4 +1,4 @@
-"""A Channel over gRPC's blocking API. None of its coroutines suspends."""
+"""This module implements `Channel` with gRPC's blocking API. Its coroutines never suspend."""
 
 import os
 import queue
@@ -20,8 +20,8 @@ from hotrows._wire.rpcs import Rpc
 
 def _failure(call: Any) -> CallFailed:
     status = call.code().name
-    # A call that we cancel has gRPC's own status and details, yet can still receive the server's
-    # trailers, which would make those details pass for the server's refusal.
+    # A call that the SDK cancelled has gRPC's own status and details, but may still receive the
+    # server's trailers. Ignore them, or the details would be taken for the server's error.
     return CallFailed(
         status, call.details(), None if call.cancelled() else call.trailing_metadata()
     )
@@ -37,6 +37,8 @@ def _start(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class _Stream(DuplexStream):
+    """A `_Stream` is a streaming call that uses gRPC's public blocking API."""
+
     def __init__(self, method: Callable[..., Any], metadata: Metadata, watchdog: Watchdog) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._watchdog = watchdog
@@ -81,14 +83,15 @@ class _Stream(DuplexStream):
 
     def cancel(self) -> None:
         self._call.cancel()
-        self._requests.put(None)  # Ends gRPC's thread that waits for requests.
+        self._requests.put(None)  # This ends gRPC's thread that waits for requests.
 
 
 def _release(
     pid: int, channel: grpc.Channel, idle: IdleStreams, lanes: LanePool, watchdog: Watchdog
 ) -> None:
     if pid != os.getpid():
-        return  # A forked child's copies are the parent's connection, and have no threads.
+        # In a forked child, the connection belongs to the parent and the threads do not exist.
+        return
     idle.close()
     lanes.close()
     watchdog.stop()
@@ -96,13 +99,16 @@ def _release(
 
 
 class BlockingChannel(Channel):
+    """A `BlockingChannel` is the channel of a blocking client. Threads may share it."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(BlockingLanePool(endpoint), endpoint.metadata)
         self._channel: grpc.Channel = endpoint.open_channel(grpc)
         self._watchdog = Watchdog()
         with forks.lock:
             forks.blocking_channels.add(self)
-        # A client that is dropped unclosed, as an unpickled one is, must not leave threads behind.
+        # A client may be dropped without being closed, as unpickled clients are. Its threads must
+        # still end.
         self._release = weakref.finalize(
             self, _release, os.getpid(), self._channel, self.idle, self.lanes, self._watchdog
         )

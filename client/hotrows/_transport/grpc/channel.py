@@ -1,4 +1,4 @@
-"""What `Remote` needs of gRPC, whose blocking and asyncio APIs differ."""
+"""This module defines the channel and stream interfaces that hide gRPC's two APIs."""
 
 import time
 from abc import ABC, abstractmethod
@@ -24,27 +24,27 @@ OnReply = Callable[[bytes], Awaitable[None]]
 
 
 class Stream(ABC):
-    """A long-lived call, which carries one request at a time.
+    """A `Stream` is a long-lived gRPC call that carries one request at a time.
 
-    Each caller has one to itself, so a large reply holds up no other, a timed-out reply reaches no
-    one, and no thread is needed to sort replies out.
+    Each caller has a stream to itself. A large reply thus delays no other caller, a late reply
+    cannot reach the wrong caller, and no thread is needed to match replies to requests.
     """
 
     max_message_bytes = 0
     epoch = 0
     instance = ""
-    version = 0  # Of the last write that it acknowledged.
+    version = 0  # The version of the last write that this stream acknowledged.
     usable = True
     ended = False
-    verifies: "LanePool | None" = None
+    verifies: "LanePool | None" = None  # The lanes to stop trusting when this stream ends.
 
     def _ended(self, _: object) -> None:
         self.usable, self.ended = False, True
         if self.verifies is not None:
             self.verifies.verified = False
 
-    def poll(self) -> None:  # noqa: B027 (most are told)
-        """Bring `usable` up to date, while it is idle."""
+    def poll(self) -> None:  # noqa: B027 (optional)
+        """Update `usable` on an idle stream. Only streams that gRPC does not notify need this."""
 
     @abstractmethod
     async def headers(self, deadline: float) -> Metadata: ...
@@ -53,7 +53,7 @@ class Stream(ABC):
     async def exchange(self, request: bytes, deadline: float) -> bytes: ...
 
     def fetch(self, request: bytes, deadline: float) -> Awaitable[bytes]:
-        """As `exchange`, for a request that is safe to repeat whatever became of it."""
+        """Do the same as `exchange`, for a request that is always safe to repeat."""
         return self.exchange(request, deadline)
 
     @abstractmethod
@@ -65,7 +65,7 @@ class Stream(ABC):
 
 
 class DuplexStream(Stream):
-    """For a caller that does not wait for each reply."""
+    """A `DuplexStream` can also send further requests before a reply has arrived."""
 
     @abstractmethod
     async def send(self, request: bytes, deadline: float) -> None: ...
@@ -75,7 +75,10 @@ class DuplexStream(Stream):
 
 
 class IdleStreams:
-    """Threads share it without a lock: a stream belongs to whoever has popped it."""
+    """`IdleStreams` is a pool of open streams that no caller is using.
+
+    Threads share it without a lock, because a stream belongs to the thread that pops it.
+    """
 
     def __init__(self) -> None:
         self._streams: list[Stream] = []
@@ -100,7 +103,7 @@ class IdleStreams:
         if len(self._streams) >= _MAX_IDLE_STREAMS:
             return stream.cancel()
         self._streams.append(stream)
-        if self._closed:  # While it was in use.
+        if self._closed:  # The pool was closed while the stream was in use.
             self.cancel()
 
     def cancel(self) -> None:
@@ -114,7 +117,10 @@ class IdleStreams:
 
 
 class Channel(ABC):
-    """A connection, for one process and one event loop. Its calls raise CallFailed."""
+    """A `Channel` is a gRPC connection and its lanes, for one process and one event loop.
+
+    Its calls raise CallFailed.
+    """
 
     def __init__(self, lanes: "LanePool", credentials: tuple[tuple[str, str], ...]) -> None:
         self.lanes = lanes
@@ -125,14 +131,20 @@ class Channel(ABC):
         self.poll_at = 0.0
 
     def poll(self) -> bool:
-        """Notice an idle stream's end, as a read by lane would not. Return whether one is left."""
+        """Discard idle streams until a usable stream is found, and return whether there is one.
+
+        A client that reads only by lane would otherwise not notice that its streams have ended.
+        """
         self.poll_at = time.monotonic() + _POLL_EVERY
         if stream := self.idle.take():
             self.idle.put(stream)
         return stream is not None
 
     def _metadata(self, rpc: Rpc) -> tuple[tuple[str, str], ...]:
-        """A proxy may send any call elsewhere, so each names the server that streams lead to."""
+        """Return a call's headers, which name the server instance that the streams lead to.
+
+        A different server can then reject a call that a proxy has sent to it.
+        """
         if rpc is rpcs.STREAM or not (instance := self.servers.current):
             return self._credentials
         return *self._credentials, (INSTANCE_HEADER, instance)
@@ -141,7 +153,7 @@ class Channel(ABC):
         self.idle.cancel()
 
     def opening_permit(self, deadline: float) -> AbstractAsyncContextManager[None]:
-        """Entered to open a stream."""
+        """Return a context that limits how many streams are opened at the same time."""
         return nullcontext()
 
     def open_stream(self) -> Stream:

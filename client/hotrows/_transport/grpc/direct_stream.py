@@ -1,4 +1,4 @@
-"""A blocking stream whose caller takes gRPC's events itself, with no thread in between."""
+"""This module implements a blocking stream directly on gRPC's core, with no helper thread."""
 
 import contextlib
 import threading
@@ -15,11 +15,14 @@ from hotrows._wire import rpcs
 from hotrows._wire.grpc_calls import CallFailed, Metadata
 
 _STATUSES = {status.value[0]: status.name for status in grpc.StatusCode}
-_FRESH = 0.005  # Seconds after a reply for which the stream is taken to be open, without a look.
+_FRESH = 0.005  # For this many seconds after a reply, the stream is assumed to be open.
 
 
 class _Batch:
-    """Operations that end in one event. With none, that comes at once, after those before it."""
+    """A `_Batch` is a group of gRPC operations that completes with one event.
+
+    The event of an empty batch is queued at once, behind the events that are already waiting.
+    """
 
     __slots__ = ("operations",)
 
@@ -28,7 +31,10 @@ class _Batch:
 
 
 class DirectStream(Stream):
-    """Only whoever is using it takes its events, so its end is noticed only when they look."""
+    """A `DirectStream` is a stream whose caller takes gRPC's events on its own thread.
+
+    Nothing takes events while the stream is idle, so only `poll` notices that it has ended.
+    """
 
     def __init__(self, channel: Any, metadata: Metadata, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
@@ -36,7 +42,8 @@ class DirectStream(Stream):
             core.SendInitialMetadataOperation(metadata, 0), core.ReceiveInitialMetadataOperation(0)
         )
         self._status = _Batch(core.ReceiveStatusOnClientOperation(0))
-        # gRPC frees the call with its last event, so this must never hold one that is not to come.
+        # gRPC frees the call after its last event, so this set must hold only batches whose events
+        # will still arrive.
         self._pending = {self._headers, self._status}
         self._starting = threading.Lock()
         self._cancelled = self._released = False
@@ -63,7 +70,7 @@ class DirectStream(Stream):
             batch = self._call.next_event().tag
             with self._starting:
                 self._pending.discard(batch)  # An interrupt may have kept it from being added.
-        except BaseException:  # From a signal's handler. gRPC may or may not have freed the call.
+        except BaseException:  # A signal handler raised. gRPC may or may not have freed the call.
             self._interrupt()
             with self._starting:
                 self._pending.clear()
@@ -72,7 +79,7 @@ class DirectStream(Stream):
             self._ended(None)
 
     def _wait(self, batch: _Batch, deadline: float) -> bool:
-        """Return whether the batch is done."""
+        """Wait for a batch, and return whether it completed."""
         self._watchdog.watch(interrupt := self._interrupt, deadline)
         try:
             while batch in self._pending and not self._cancelled:
@@ -82,7 +89,11 @@ class DirectStream(Stream):
         return batch not in self._pending
 
     def _interrupt(self) -> None:
-        """From any thread. A batch that sends does not end while its connection is stuck."""
+        """Cancel the call from any thread, and wake the waiting caller with an empty batch.
+
+        The empty batch is needed because a batch that sends does not end while the connection is
+        stuck.
+        """
         self.usable, self._cancelled = False, True
         self._call.cancel(grpc.StatusCode.CANCELLED.value[0], "Locally cancelled")
         self._start(_Batch())
@@ -108,7 +119,8 @@ class DirectStream(Stream):
         return reply
 
     async def failure(self, deadline: float) -> CallFailed:
-        # Once we have cancelled it, its status is our own, though its trailers may be the server's.
+        # After the SDK cancels the call, the status is local, although the trailers may be the
+        # server's.
         if not self._wait(self._status, deadline) or self._cancelled:
             return CallFailed("CANCELLED")
         (status,) = self._status.operations
@@ -121,7 +133,8 @@ class DirectStream(Stream):
         self._released = True
         self._interrupt()
         self._ended(None)
-        if all(len(batch.operations) < 2 for batch in self._pending.copy()):  # None of them sends.
+        # No pending batch sends.
+        if all(len(batch.operations) < 2 for batch in self._pending.copy()):
             return self._release()
         with contextlib.suppress(RuntimeError):  # Python is exiting.
             threading.Thread(target=self._release, name="hotrows-cancel", daemon=True).start()

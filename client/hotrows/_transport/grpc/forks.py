@@ -1,7 +1,7 @@
-"""Makes a fork safe for gRPC, or knows that it was not.
+"""This module makes a fork safe for gRPC, and records when that was not possible.
 
-A thread that is polling for gRPC at the moment of a fork leaves state behind that can abort the
-child, and every open stream keeps such a thread. So streams are ended before a fork.
+A thread that is polling for gRPC during a fork leaves state behind that can abort the child, and
+every open stream keeps such a thread. The streams are therefore ended before a fork.
 """
 
 import os
@@ -12,12 +12,14 @@ import weakref
 from hotrows._transport.grpc.channel import Channel, Stream
 
 _LONGEST_WAIT = 1.0  # Seconds that a fork waits for other threads' calls.
-SETTLE = 0.02  # Seconds for gRPC to finish with cancelled asyncio streams; it does not say when.
+# gRPC gets this many seconds to finish with cancelled asyncio streams, because it does not report
+# when it has.
+SETTLE = 0.02
 
 pid = os.getpid()
 grpc_broken = False  # Whether this process was forked while gRPC was polling.
 
-lock = threading.RLock()  # Held to open a blocking stream, and throughout a fork.
+lock = threading.RLock()  # It is held while a blocking stream opens, and throughout a fork.
 streams: set[Stream] = set()  # Blocking streams that gRPC has not finished with.
 blocking_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 asyncio_channels: weakref.WeakSet[Channel] = weakref.WeakSet()  # Their poller cannot be stopped.

@@ -1,13 +1,14 @@
-"""Keeps track of which server an address leads to, so as to notice when it leads to several."""
+"""This module detects an address that leads to several servers."""
 
 import threading
 
 
 class KnownServers:
-    """Each run of a server has a name, its instance, which comes in the headers of its streams.
+    """`KnownServers` records which servers have answered at one address.
 
-    A restart replaces one instance with another for good. So if an instance answers again after
-    another has, both are running, and the address is sharing calls out between them.
+    Each run of a server has a name, called its instance, which it sends in the headers of a stream.
+    A restart replaces the instance permanently. So if an instance answers again after a different
+    instance has answered, both are running and a balancer is distributing calls between them.
     """
 
     def __init__(self) -> None:
@@ -18,7 +19,7 @@ class KnownServers:
         self._lock = threading.Lock()
 
     def adopt(self, instance: str) -> bool:
-        """Make an instance the current one. Return False instead if another has followed it."""
+        """Make an instance current. Return False if it was superseded or servers alternate."""
         with self._lock:
             if self.alternating or instance in self._former:
                 return False

@@ -1,4 +1,4 @@
-"""Ends blocked calls at their deadlines, which gRPC offers only for a stream as a whole."""
+"""This module enforces the deadline of each request on a blocking stream."""
 
 import math
 import threading
@@ -9,7 +9,11 @@ from hotrows._wire.grpc_calls import time_left
 
 
 class Watchdog:
-    """A busy client wakes its thread about once a timeout, not once a call."""
+    """A `Watchdog` has a thread that cancels blocked calls at their deadlines.
+
+    gRPC itself has only one deadline for a whole stream. On a busy client the thread wakes about
+    once in each timeout period, and not once for each call.
+    """
 
     def __init__(self) -> None:
         self._deadlines: dict[Callable[[], object], float] = {}
@@ -36,7 +40,8 @@ class Watchdog:
             self._wake.clear()
             if self._stopped:
                 return
-            self._wakes_at = math.inf  # So that a deadline set during the scan wakes us again.
+            # A deadline that is added during the scan must wake the thread again.
+            self._wakes_at = math.inf
             now, soonest = time.monotonic(), math.inf
             for cancel, deadline in self._deadlines.copy().items():
                 if deadline <= now:

@@ -1,1 +1,1 @@
-"""The short cut for reads: plain sockets, which the server answers with no Python."""
+"""This package reads by lane: a plain socket, which the server answers without gRPC or Python."""

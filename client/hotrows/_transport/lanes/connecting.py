@@ -1,4 +1,4 @@
-"""Opens a lane, and makes sure that it leads to the server that offered it."""
+"""This module opens a lane, and checks that it leads to the server that offered it."""
 
 import contextlib
 import select
@@ -12,16 +12,16 @@ _SECONDS = 2.0
 _TCP_OPTIONS = {
     "TCP_NODELAY": 1,
     "TCP_KEEPIDLE": 30,  # Seconds, as for gRPC's connection.
-    # Milliseconds. A lane that a firewall has forgotten then gives way to gRPC.
+    # Milliseconds. If a firewall silently drops the lane, reads fall back to gRPC after this long.
     "TCP_USER_TIMEOUT": 3000,
 }
 
 
 def lane_host(endpoint: Endpoint) -> str:
-    """Raises NoLane if this client is to use none."""
+    """Return the host that lanes connect to, or raise NoLane if this client cannot use lanes."""
     if not endpoint.lanes:
         raise NoLane("the client was made with lanes=False")
-    if endpoint.tls is not None:  # Whatever the server offers: a proxy may have ended the TLS.
+    if endpoint.tls is not None:  # Ignore any offer, because a proxy may be terminating the TLS.
         raise NoLane("TLS is on, and a lane is not encrypted")
     if not hasattr(select, "poll"):
         raise NoLane("lanes need poll(), which this system lacks")
@@ -47,7 +47,7 @@ def _greet(lane: socket.socket, offer: LaneOffer) -> None:
 
 
 def dial(host: str, offer: LaneOffer) -> socket.socket:
-    """Blocks, and raises NoLane."""
+    """Connect a lane and return its socket, or raise NoLane. This function blocks."""
     cause: Exception | None = None
     try:
         targets = resolve(host, offer.port)

@@ -1,4 +1,7 @@
-"""A client's lanes. They are opened in the background, so that no read waits for one that fails."""
+"""This module manages a client's lanes.
+
+Lanes are opened in the background, so that no read waits for a connection that may fail.
+"""
 
 import asyncio
 import contextlib
@@ -28,7 +31,7 @@ Started = tuple[Lane, Reading]
 
 
 class LanePool(ABC):
-    """Each caller has a lane to itself, so a large reply holds up no other."""
+    """A `LanePool` lends each read a lane of its own, so a large reply delays no other read."""
 
     _MAX_LANES: int
 
@@ -36,7 +39,7 @@ class LanePool(ABC):
         self._host: str | None = None
         self._why_not: str | None = "no call has reached the server yet"
         self.verified = True
-        """False from the end of a stream until gRPC answers again: the address may have moved."""
+        """False from a stream's end to the next gRPC reply, since the server may have changed."""
         try:
             self._host = lane_host(endpoint)
         except NoLane as why:
@@ -44,14 +47,14 @@ class LanePool(ABC):
         self._lock = threading.RLock()  # A finaliser may close the pool at any moment.
         self._offer: LaneOffer | None = None
         self._client = 0
-        self._lanes: set[Lane] = set()  # Those of this offer.
+        self._lanes: set[Lane] = set()  # The lanes that were opened for the current offer.
         self._idle: list[Lane] = []
         self._connecting = False
         self._connect_at, self._pause = 0.0, _FIRST_PAUSE
 
     @property
     def why_not(self) -> str | None:
-        """Why reads go by gRPC, if they do."""
+        """The reason that reads go by gRPC, or None if they go by lane."""
         return self._why_not or (None if self.verified else "the connection is being checked")
 
     @property
@@ -59,7 +62,7 @@ class LanePool(ABC):
         return self._why_not is _OPENING
 
     def set_offer(self, header: str | None) -> None:
-        """Take note of what a new stream offers. It may be to another server than the last."""
+        """Record the lane header of a new stream, and replace the lanes if the offer changed."""
         with self._lock:
             if self._host is None:
                 return
@@ -75,7 +78,7 @@ class LanePool(ABC):
     async def read(
         self, ops: Parts, size: int, plans: list[Plan], deadline: float
     ) -> list[ReadResult] | None:
-        """Return None if the read is to go by gRPC."""
+        """Read by lane, or return None if the read must go by gRPC."""
         if (offer := self._offer) is None or not self.verified:
             return None
         if size > offer.largest_request:
@@ -115,10 +118,11 @@ class LanePool(ABC):
         self._discard(lane, everything=False)
 
     async def finish(self, lane: Lane, steps: Reading, deadline: float) -> list[ReadResult] | None:
+        """Wait for a read that has started. Return None if it must be repeated by gRPC."""
         try:
             outcome = await lane.run(steps, deadline)
         except OSError as error:
-            # If it broke, the others are likely to have too.
+            # If this lane broke, the others have probably broken too.
             self._discard(lane, everything=not isinstance(error, Expired))
             return None
         except BaseException:
@@ -130,7 +134,7 @@ class LanePool(ABC):
             return None
         if not isinstance(outcome, Error):
             return outcome
-        if isinstance(outcome, Unavailable):  # Which gRPC's way tries again.
+        if isinstance(outcome, Unavailable):  # The gRPC path retries this error.
             return None
         raise outcome
 
@@ -179,7 +183,7 @@ class LanePool(ABC):
             thread = threading.Thread(
                 target=self._connect, args=(host, offer), name="hotrows-dial", daemon=True
             )
-            with contextlib.suppress(RuntimeError):  # There are no threads to be had.
+            with contextlib.suppress(RuntimeError):  # Python cannot start a thread.
                 thread.start()
                 self._connecting = True
 
@@ -214,17 +218,19 @@ class LanePool(ABC):
 
     @abstractmethod
     async def _await_lane(self, deadline: float) -> Lane | None:
-        """Called when none is idle."""
+        """Handle a read that found no idle lane. Return a lane, or None to use gRPC."""
 
     @abstractmethod
     def _make_lane(self, connected: socket.socket) -> Lane: ...
 
     @abstractmethod
     def _call_soon(self, work: Callable[[], None]) -> None:
-        """Called from the thread that dials."""
+        """Run `work` where the pool may be changed. The connecting thread calls this."""
 
 
 class BlockingLanePool(LanePool):
+    """A `BlockingLanePool` serves threads. A read that finds no idle lane goes by gRPC."""
+
     _MAX_LANES = 256
 
     async def _await_lane(self, deadline: float) -> None:
@@ -238,7 +244,10 @@ class BlockingLanePool(LanePool):
 
 
 class AsyncioLanePool(LanePool):
-    """Tasks come in thousands. They take turns at the lanes, which is quicker than gRPC."""
+    """An `AsyncioLanePool` serves the tasks of one event loop.
+
+    There may be thousands of tasks. They queue for the lanes, which is faster than using gRPC.
+    """
 
     _MAX_LANES = 64
 

@@ -47,7 +47,7 @@ class UnreadableTensor(Tensor):
         raise InvalidRequest(f"{what} is {self.describe()}, which cannot be loaded; {self._advice}")
 
     def open(self) -> AbstractContextManager[ReadRows]:
-        raise AssertionError("check() refuses it first")
+        raise AssertionError("check() rejects it first")
 
     def describe(self) -> str:
         return f"{self._kind} {list(self.shape)}"

@@ -37,19 +37,19 @@ constexpr auto kByteTable = [] {
 // lanes run at once.
 __attribute__((target("sse4.2"))) uint32_t take_words(std::span<const std::byte>& data,
                                                       uint64_t remainder) {
-  constexpr size_t kLane = 8192, kWord = sizeof(uint64_t);
-  constexpr uint32_t kShift = shift_by(kLane);
+  constexpr size_t kBlock = 8192, kWord = sizeof(uint64_t);
+  constexpr uint32_t kShift = shift_by(kBlock);
   const auto word = [&](size_t at) {
     uint64_t value;
     memcpy(&value, data.data() + at, kWord);
     return value;
   };
-  for (; data.size() >= 3 * kLane; data = data.subspan(3 * kLane)) {
+  for (; data.size() >= 3 * kBlock; data = data.subspan(3 * kBlock)) {
     uint64_t second = 0, third = 0;
-    for (size_t at = 0; at < kLane; at += kWord) {
+    for (size_t at = 0; at < kBlock; at += kWord) {
       remainder = __builtin_ia32_crc32di(remainder, word(at));
-      second = __builtin_ia32_crc32di(second, word(at + kLane));
-      third = __builtin_ia32_crc32di(third, word(at + 2 * kLane));
+      second = __builtin_ia32_crc32di(second, word(at + kBlock));
+      third = __builtin_ia32_crc32di(third, word(at + 2 * kBlock));
     }
     remainder = times(times(remainder, kShift) ^ second, kShift) ^ third;
   }

@@ -72,7 +72,7 @@ struct CacheView {
   }
 
   // As `find`, and counts a read. Sets `wants` if the slot should now have a line.
-  HOTROWS_HOST_DEVICE const std::byte* read(uint32_t slot, bool& wants) const {
+  HOTROWS_HOST_DEVICE const std::byte* read(uint32_t slot, bool& wants_line) const {
     const uint32_t set = set_of(slot);
     const WayChoice seen = choose_way(set, slot);
     if (seen.hit) {
@@ -82,8 +82,8 @@ struct CacheView {
     uint8_t& count = misses[slot % miss_count];
     uint8_t reads = load_relaxed(count);
     if (reads < UINT8_MAX) store_relaxed(count, ++reads);
-    wants = seen.yields_to(reads);
-    if (wants) store_relaxed(wanted[set % wanted_count], slot + 1);
+    wants_line = seen.yields_to(reads);
+    if (wants_line) store_relaxed(wanted[set % wanted_count], slot + 1);
     return nullptr;
   }
 

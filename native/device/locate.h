@@ -58,8 +58,8 @@ struct SlotAssigner {
   static uint64_t seen_count_for(uint32_t ids) { return uint64_t{2} * ids; }
 
   // kNoSlot if the id is left out.
-  HOTROWS_HOST_DEVICE int64_t group(const Selection& selection, const int64_t* id, bool adds,
-                                    IdOutcome& outcome) const {
+  HOTROWS_HOST_DEVICE int64_t assign(const Selection& selection, const int64_t* id, bool adds,
+                                     IdOutcome& outcome) const {
     const int64_t key = *id;
     if (selection.is_padding(key)) return kNoSlot;
     if (const int64_t slot = index.find(key); slot != kNoSlot) return slot;

@@ -6,8 +6,8 @@ namespace hotrows {
 
 std::byte* GrowableArray::stage(size_t bytes, size_t kept) {
   if (bytes <= bytes_) return data();
-  if (now_.growing) {
-    if (!now_.growing->grow(bytes)) return nullptr;
+  if (current_.growing) {
+    if (!current_.growing->grow(bytes)) return nullptr;
     staged_bytes_ = bytes;
     return data();
   }
@@ -27,13 +27,13 @@ std::byte* GrowableArray::stage(size_t bytes, size_t kept) {
 
 void GrowableArray::commit() {
   if (staged_bytes_ <= bytes_) return;
-  if (other_.data()) std::swap(now_, other_);
+  if (other_.data()) std::swap(current_, other_);
   bytes_ = staged_bytes_;
 }
 
 void GrowableArray::clean_up() {
   other_ = {};
-  if (now_.growing) now_.growing->shrink(bytes_);
+  if (current_.growing) current_.growing->shrink(bytes_);
   staged_bytes_ = 0;
 }
 

@@ -14,7 +14,7 @@ class GrowableArray {
 
   static constexpr size_t kSmallBytes = size_t{16} << 20;
 
-  std::byte* data() const { return now_.data(); }
+  std::byte* data() const { return current_.data(); }
   size_t bytes() const { return bytes_; }
 
   // Makes room for `bytes` in all, and returns where they will be, or null if there is none. The
@@ -36,7 +36,7 @@ class GrowableArray {
   Backend& backend_;
   const Placement placement_;
   const bool grows_;
-  Storage now_, other_;
+  Storage current_, other_;
   size_t bytes_ = 0, staged_bytes_ = 0;
 };
 

@@ -37,12 +37,12 @@ uint64_t KeyDictionary::make_salt() {
 
 // A shared_mutex alone would let a stream of readers keep a writer out for ever.
 std::shared_lock<std::shared_mutex> KeyDictionary::lock_to_read() const {
-  std::lock_guard turn(turnstile_);
+  std::lock_guard in_order(turnstile_);
   return std::shared_lock(mutex_);
 }
 
 std::unique_lock<std::shared_mutex> KeyDictionary::lock_to_change() {
-  std::lock_guard turn(turnstile_);
+  std::lock_guard in_order(turnstile_);
   return std::unique_lock(mutex_);
 }
 

@@ -41,16 +41,16 @@ KeyIndex::Storage KeyIndex::lay_out(uint64_t keys, BumpAllocator block) {
 size_t KeyIndex::bytes_for(uint64_t keys) { return lay_out(keys, BumpAllocator()).bytes; }
 
 bool KeyIndex::stage(uint64_t keys) {
-  if (keys <= now_.room) return true;
+  if (keys <= current_.room) return true;
   Memory block = backend_.allocate(bytes_for(keys), Placement::kDevice);
   if (!block) return false;
   other_ = lay_out(keys, BumpAllocator(block.get()));
   other_.block = std::move(block);
   other_.view.salt = salt_;
   backend_.clear(other_.block.get(), other_.bytes);
-  if (!now_.block) return true;
-  const IndexView &from = now_.view, &to = other_.view;
-  backend_.copy(to.free_slots, from.free_slots, now_.room * sizeof *to.free_slots,
+  if (!current_.block) return true;
+  const IndexView &from = current_.view, &to = other_.view;
+  backend_.copy(to.free_slots, from.free_slots, current_.room * sizeof *to.free_slots,
                 Placement::kDevice);
   backend_.copy(to.size, from.size, sizeof *to.size, Placement::kDevice);
   backend_.rehash(from, to);
@@ -58,7 +58,7 @@ bool KeyIndex::stage(uint64_t keys) {
 }
 
 void KeyIndex::commit() {
-  if (other_.room > now_.room) std::swap(now_, other_);
+  if (other_.room > current_.room) std::swap(current_, other_);
 }
 
 }  // namespace hotrows

@@ -12,9 +12,9 @@ class KeyIndex {
   // Of an index with room for this many keys.
   static size_t bytes_for(uint64_t keys);
 
-  const IndexView& view() const { return now_.view; }
-  uint64_t room() const { return now_.room; }  // In keys.
-  size_t bytes() const { return now_.bytes; }
+  const IndexView& view() const { return current_.view; }
+  uint64_t room() const { return current_.room; }  // In keys.
+  size_t bytes() const { return current_.bytes; }
 
   // Builds a larger index beside this one, if need be. False if there is no memory for it.
   bool stage(uint64_t keys);
@@ -32,7 +32,7 @@ class KeyIndex {
 
   Backend& backend_;
   const uint64_t salt_;
-  Storage now_, other_;
+  Storage current_, other_;
 };
 
 }  // namespace hotrows

@@ -12,7 +12,7 @@ constexpr size_t kMissCountsPerLine = 12;
 constexpr size_t kMostSets = size_t{1} << 25;  // So that the counts have 32-bit places.
 // Reads wait for a refill, so it moves no more than this, and comes only when it has work enough.
 constexpr size_t kRefillBytes = size_t{16} << 20;
-constexpr uint64_t kManyWants = 1024;
+constexpr uint64_t kManyLineRequests = 1024;
 constexpr auto kRefillPause = 2ms;
 constexpr uint64_t kReadsPerLineBetweenAgeing = 64;
 
@@ -47,23 +47,24 @@ void RowCache::adopt(Memory memory) {
   view_.misses = reinterpret_cast<uint8_t*>(view_.wanted + view_.wanted_count);
 }
 
-bool RowCache::stale() const {
+bool RowCache::ageing_due() const {
   return reads_ >= kReadsPerLineBetweenAgeing * view_.set_count * view_.ways;
 }
 
 bool RowCache::note_reads(const IdCounters& counters) {
   if (!view_.lines) return false;
-  wants_ += counters.new_entries;
+  line_requests_ += counters.new_entries;
   reads_ += counters.hits + counters.misses;
   if (!counters.misses) return false;
-  return stale() || wants_ > std::min<uint64_t>(kManyWants, view_.set_count / 4) ||
-         (wants_ && std::chrono::steady_clock::now() - refilled_ > kRefillPause);
+  return ageing_due() ||
+         line_requests_ > std::min<uint64_t>(kManyLineRequests, view_.set_count / 4) ||
+         (line_requests_ && std::chrono::steady_clock::now() - refilled_ > kRefillPause);
 }
 
 bool RowCache::begin_refill() {
   refilled_ = std::chrono::steady_clock::now();
-  wants_ = 0;
-  if (!stale()) return false;
+  line_requests_ = 0;
+  if (!ageing_due()) return false;
   reads_ = 0;
   return true;
 }

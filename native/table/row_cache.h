@@ -23,12 +23,12 @@ class RowCache {
   bool begin_refill();
 
  private:
-  bool stale() const;
+  bool ageing_due() const;
 
   CacheView view_;
   size_t bytes_ = 0;
   Memory memory_;
-  uint64_t wants_ = 0, reads_ = 0;  // Since the last refill, and since counts last aged.
+  uint64_t line_requests_ = 0, reads_ = 0;  // Since the last refill, and since counts last aged.
   std::chrono::steady_clock::time_point refilled_;
 };
 

@@ -45,7 +45,7 @@ class RowFinder {
   }
 
  private:
-  static constexpr uint32_t kStretch = 1024;
+  static constexpr uint32_t kChunkIds = 1024;
 
   [[gnu::always_inline]] void look_ahead(uint32_t position) const {
     const uintptr_t address = addresses_[position - first_];
@@ -62,7 +62,7 @@ class RowFinder {
     const Selection selection = op_.selection;
     const int64_t* const keys = op_.keys;
     uint8_t* const found = op_.found;
-    const uint32_t first = first_ = last_, last = last_ = std::min(first + kStretch, end_);
+    const uint32_t first = first_ = last_, last = last_ = std::min(first + kChunkIds, end_);
     IdCounters counters = counters_;
     for (uint32_t i = first; i < last; ++i) {
       if (locator.index.cells && i + kPrefetchDistance < end_)
@@ -82,7 +82,7 @@ class RowFinder {
   uint32_t first_, last_;
   const uint32_t end_;
   IdCounters counters_;
-  uintptr_t addresses_[kStretch];
+  uintptr_t addresses_[kChunkIds];
   alignas(Int8Scale) std::byte initial_[kMaxDim * sizeof(T) + sizeof(Int8Scale)];
 };
 

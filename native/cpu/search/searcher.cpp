@@ -17,7 +17,7 @@ namespace hotrows::cpu {
 namespace {
 
 // In products of two values: a millisecond or so. Threads take this much at a time.
-constexpr uint64_t kStretchWork = uint64_t{4} << 20;
+constexpr uint64_t kChunkWork = uint64_t{4} << 20;
 
 // Half of the cores stay free for lookups.
 unsigned search_threads() {
@@ -167,18 +167,18 @@ class CpuSearcher final : public Searcher {
     const ScanRange& range = sweep.range;
     // Fetching a row costs about as much as three more queries would.
     const uint64_t row_work = uint64_t{padded_dim(range.rows.dim)} * (sweep.count + 3);
-    const uint64_t stretch = std::max<uint64_t>(kStretchWork / row_work / kTileRows, 1) * kTileRows;
-    const uint64_t stretches = (range.last - range.first) / stretch;
+    const uint64_t chunk = std::max<uint64_t>(kChunkWork / row_work / kTileRows, 1) * kTileRows;
+    const uint64_t chunks = (range.last - range.first) / chunk;
     std::deque<Sweeper> sweepers;
     do {
       sweepers.emplace_back(sweep, queries);
-    } while (sweepers.size() < std::min<uint64_t>(threads_, stretches));
+    } while (sweepers.size() < std::min<uint64_t>(threads_, chunks));
 
     std::atomic<uint64_t> next = range.first;
     const auto visit_next = [&](Sweeper& sweeper) {
-      const uint64_t first = next.fetch_add(stretch);
-      if (first < range.last) sweeper.visit(first, std::min(first + stretch, range.last));
-      return first + stretch < range.last;
+      const uint64_t first = next.fetch_add(chunk);
+      if (first < range.last) sweeper.visit(first, std::min(first + chunk, range.last));
+      return first + chunk < range.last;
     };
     {
       std::vector<std::jthread> helpers;

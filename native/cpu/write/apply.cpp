@@ -17,7 +17,7 @@ int64_t seed_of(const Step& step, const Item& item) {
 }
 
 // The slot of a key that the table lacked when the batch was prepared.
-int64_t claim(const Step& step, const Item& item) {
+int64_t find_or_insert(const Step& step, const Item& item) {
   const Table& table = *step.table;
   int64_t slot = table.index().find(key_of(step, item));
   if (slot != kNoSlot) return slot;  // An earlier step of the batch added it.
@@ -57,7 +57,7 @@ void apply(const Step& step, Prepared& prepared) {
       index.erase(key_of(step, item), item.slot);
       continue;
     }
-    const int64_t slot = is_new(item) ? claim(step, item) : item.slot;
+    const int64_t slot = is_new(item) ? find_or_insert(step, item) : item.slot;
     if (step.kind == OpKind::kPut) {
       put_row(rows, slot, items[end - 1].entry);
     } else {

@@ -10,7 +10,7 @@
 namespace hotrows::cpu {
 namespace {
 
-Selection group(const Op& op, Prepared& prepared) {
+Selection assign_slots(const Op& op, Prepared& prepared) {
   const SlotAssigner assigner{op.table->index(), prepared.seen.data(), prepared.seen.size(),
                               static_cast<uint64_t>(prepared.first_new)};
   const uint32_t count = op.selection.count;
@@ -20,15 +20,15 @@ Selection group(const Op& op, Prepared& prepared) {
     if (i + kPrefetchDistance < count)
       prefetch_cell(assigner.index, op.keys[i + kPrefetchDistance]);
     IdOutcome outcome;
-    prepared.slots[i] = assigner.group(op.selection, op.keys + i, adds, outcome);
+    prepared.slots[i] = assigner.assign(op.selection, op.keys + i, adds, outcome);
     count_outcome(outcome, i, counters);
   }
   if (count) op.block_counters[0] = counters;
   return with_slots(op.selection, prepared.slots.data());
 }
 
-void list(const Op& op, uint32_t part, const Selection& selection, const RowsView& rows,
-          std::vector<Item>& items) {
+void list_items(const Op& op, uint32_t part, const Selection& selection, const RowsView& rows,
+                std::vector<Item>& items) {
   const auto counts = [&](int64_t slot) { return selection.counts(rows, slot); };
   const size_t stride = op.values ? size_t{rows.dim} * size_of(op.dtype) : 0;
   for (uint32_t bag = 0; bag < selection.bags; ++bag) {
@@ -80,8 +80,8 @@ void prepare(const Step& step, Prepared& prepared) {
   prepared.first_new = rows.slots;
   rows.slots += prepared.seen.size();
   for (uint32_t part = 0; const Op* op : step.parts) {
-    list(*op, part++, step.table->keyed() ? group(*op, prepared) : op->selection, rows,
-         prepared.items);
+    list_items(*op, part++, step.table->keyed() ? assign_slots(*op, prepared) : op->selection, rows,
+               prepared.items);
   }
   sort_by_slot(prepared.items, prepared.spare, std::bit_width(rows.slots - 1));
 }

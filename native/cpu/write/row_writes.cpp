@@ -9,7 +9,7 @@ namespace {
 
 // The arithmetic that both backends share takes a flag for saturation, which the host never
 // touches.
-unsigned gpu_flag;
+unsigned unused_flag;
 // It is just under FLT_MAX, so that a rounding error cannot make a value within range overflow.
 constexpr float kNearlyLargest = 0x1.fffffcp127f;
 
@@ -17,9 +17,9 @@ constexpr float kNearlyLargest = 0x1.fffffcp127f;
 HOTROWS_VECTORISED void add(float* __restrict sum, const float* __restrict term, float scale,
                             uint32_t dim, bool first) {
   if (first) {
-    for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(0.0f, scale * term[c], gpu_flag);
+    for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(0.0f, scale * term[c], unused_flag);
   } else {
-    for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(sum[c], scale * term[c], gpu_flag);
+    for (uint32_t c = 0; c < dim; ++c) sum[c] = accumulate(sum[c], scale * term[c], unused_flag);
   }
 }
 
@@ -41,28 +41,30 @@ float sum_squares(const float* gradient, uint32_t dim) {
   float lanes[kSquareLanes] = {};
   for (uint32_t c = 0; c < dim; ++c) {
     float& lane = lanes[c / kSquareRun % kSquareLanes];
-    lane = accumulate(lane, gradient[c] * gradient[c], gpu_flag);
+    lane = accumulate(lane, gradient[c] * gradient[c], unused_flag);
   }
   for (uint32_t left = kSquareLanes / 2; left; left /= 2) {
     for (uint32_t i = 0; i < left; ++i)
-      lanes[i] = accumulate(lanes[2 * i], lanes[2 * i + 1], gpu_flag);
+      lanes[i] = accumulate(lanes[2 * i], lanes[2 * i + 1], unused_flag);
   }
   return lanes[0];
 }
 
 // Turns a gradient into the direction of its step.
-void steer(const StepRule rule, uint32_t dim, float* __restrict state, float* __restrict gradient) {
+void apply_optimizer(const StepRule rule, uint32_t dim, float* __restrict state,
+                     float* __restrict gradient) {
   if (rule.kind == OptimizerKind::kAdagrad) {
-    for (uint32_t c = 0; c < dim; ++c) gradient[c] = adagrad(rule, gradient[c], state[c], gpu_flag);
+    for (uint32_t c = 0; c < dim; ++c)
+      gradient[c] = adagrad(rule, gradient[c], state[c], unused_flag);
   } else if (rule.kind == OptimizerKind::kAdam) {
     float* second = state + dim;
     for (uint32_t c = 0; c < dim; ++c)
-      gradient[c] = adam(rule, gradient[c], state[c], second[c], gpu_flag);
+      gradient[c] = adam(rule, gradient[c], state[c], second[c], unused_flag);
   } else if (rule.kind == OptimizerKind::kRowwiseAdagrad) {
     const float row_squares = sum_squares(gradient, dim);
-    const float squares = *state = rowwise_state(*state, row_squares, dim, gpu_flag);
+    const float squares = *state = rowwise_state(*state, row_squares, dim, unused_flag);
     for (uint32_t c = 0; c < dim; ++c)
-      gradient[c] = over_root(rule, gradient[c], squares, gpu_flag);
+      gradient[c] = over_root(rule, gradient[c], squares, unused_flag);
   }
 }
 
@@ -73,12 +75,12 @@ HOTROWS_VECTORISED void take_step(const RowsView rows, const StepRule rule, int6
     T* __restrict row = rows.row<T>(slot);
     if (rule.weight_decay) {
       for (uint32_t c = 0; c < rows.dim; ++c)
-        gradient[c] = decayed(rule, gradient[c], row[c], gpu_flag);
+        gradient[c] = decayed(rule, gradient[c], row[c], unused_flag);
     }
-    steer(rule, rows.dim, state, gradient);
+    apply_optimizer(rule, rows.dim, state, gradient);
     for (uint32_t c = 0; c < rows.dim; ++c) {
       const float value = descended(rule, row[c], gradient[c]);
-      row[c] = stored_value<T>(value, random, c, gpu_flag);
+      row[c] = stored_value<T>(value, random, c, unused_flag);
       // This product overflows if the value is beyond T's range. Storing it keeps it in the code.
       if constexpr (!std::is_same_v<T, float>)
         gradient[c] = value * (kNearlyLargest / largest(T{}));

@@ -4,7 +4,7 @@ namespace hotrows::cuda {
 namespace {
 
 constexpr uint64_t kCachedBytes = uint64_t{256} << 20;
-constexpr size_t kGrain = size_t{32} << 20;  // By which the driver grows a pool.
+constexpr size_t kPoolGranularity = size_t{32} << 20;  // By which the driver grows a pool.
 
 struct AllPools {
   std::mutex mutex;
@@ -63,7 +63,7 @@ size_t ScratchPool::held() const {
 Memory ScratchPool::take(size_t bytes, cudaStream_t stream) {
   if (!budget_.limited()) return allocate(bytes, stream);
   // Nothing tells whether the cache can serve a block, so assume that the pool will grow.
-  const size_t growth = (bytes + kGrain - 1) / kGrain * kGrain;
+  const size_t growth = (bytes + kPoolGranularity - 1) / kPoolGranularity * kPoolGranularity;
   if (!budget_.charge(growth, 0)) {
     trim_all(ordinal_);
     if (!budget_.charge(growth, 0)) return nullptr;

@@ -197,11 +197,11 @@ class CudaDevice final : public Device {
   void make_stream_wait(uintptr_t other) override { order(stream(), other); }
   void wait_for_all_streams() override {
     // From CUDA 12.5, an event can stand for all streams, with no need to wait here.
-    static const auto usage =
+    static const auto record_event =
         cuda::driver_function<CUresult (*)(CUcontext, CUevent)>("cuCtxRecordEvent");
     const Scope scope(device_);
     const cuda::OwnedEvent event = gpu::make_event();
-    if (usage && usage(device_.context(), event.get()) == CUDA_SUCCESS) {
+    if (record_event && record_event(device_.context(), event.get()) == CUDA_SUCCESS) {
       check(cudaStreamWaitEvent(queue_.own_stream(), event.get()), "ordering streams");
     } else {
       check(cudaDeviceSynchronize(), "waiting for the GPU");
@@ -229,7 +229,7 @@ class CudaDevice final : public Device {
     bool done = false;
     run([&] {
       done = cudnn_([&](gpu::Cudnn& library) {
-        library.follow_queue();
+        library.use_current_stream();
         return use(library);
       });
     });

@@ -41,7 +41,7 @@ struct MissBins {
   }
 
   // Returns where to read a row of the table at `first`: in a bin, or where it is if that is full.
-  __device__ uintptr_t enter(uintptr_t row, const void* first) const {
+  __device__ uintptr_t add(uintptr_t row, const void* first) const {
     const float offset = row - reinterpret_cast<uintptr_t>(first);
     const uint32_t bin = min(static_cast<uint32_t>(offset * bins_per_byte), count - 1);
     const uint32_t position = atomicAdd(fills + bin, 1);

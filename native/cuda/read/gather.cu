@@ -6,7 +6,7 @@ namespace hotrows::cuda {
 namespace {
 
 template <class Source>
-struct Mover {
+struct SliceCopier {
   static constexpr int kThreads = 256, kDepth = 4;
   Source source;
   const int64_t* slots;
@@ -89,30 +89,30 @@ struct Mover {
 
 // Rows as they are stored, in pieces of up to 16 bytes. Its width is in pairs of bytes.
 struct Gather {
-  static constexpr int kThreads = Mover<BySlot>::kThreads;
-  Mover<BySlot> mover;
+  static constexpr int kThreads = SliceCopier<BySlot>::kThreads;
+  SliceCopier<BySlot> copier;
 
   __device__ void run(unsigned block) const {
-    with_width<8>(mover.width, [&](auto n) { mover.move<Float16, Float16, n()>(block); });
+    with_width<8>(copier.width, [&](auto n) { copier.move<Float16, Float16, n()>(block); });
   }
 };
 
 // Rows in any dtype, in pieces of up to 4 values, which is 16 bytes of float32.
 template <class Source>
 struct GatherAs {
-  static constexpr int kThreads = Mover<Source>::kThreads;
-  Mover<Source> mover;
+  static constexpr int kThreads = SliceCopier<Source>::kThreads;
+  SliceCopier<Source> copier;
 
   __device__ void run(unsigned block) const {
-    with_row_type(mover.from, [&](auto stored) {
-      with_type(mover.to, [&](auto wanted) { run<decltype(stored), decltype(wanted)>(block); });
+    with_row_type(copier.from, [&](auto stored) {
+      with_type(copier.to, [&](auto wanted) { run<decltype(stored), decltype(wanted)>(block); });
     });
   }
 
   template <class From, class To>
   __device__ __forceinline__ void run(unsigned block) const {
     if constexpr (Source::kHasInitialRows || !std::is_same_v<From, To>) {
-      with_width<4>(mover.width, [&](auto n) { mover.template move<From, To, n()>(block); });
+      with_width<4>(copier.width, [&](auto n) { copier.template move<From, To, n()>(block); });
     }
   }
 };
@@ -135,7 +135,7 @@ void gather(std::span<const Read> reads, cudaStream_t stream) {
     const auto add = [&](auto& launch, auto source, uint32_t units) {
       launch.add({{source, read.selection.slots, read.selection.fault, op.overflow, op.rows, total,
                    slices, units, shape.dtype, op.dtype}},
-                 divide_up(total, Mover<BySlot>::kDepth));
+                 divide_up(total, SliceCopier<BySlot>::kDepth));
     };
     if (op.indirect()) {
       add(indirect, read.by_address(), width);

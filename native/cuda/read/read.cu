@@ -42,7 +42,7 @@ struct Locate {
     IdOutcome outcome;
     if (i < selection.count) {
       uintptr_t address = locator.locate(selection, __ldg(selection.slots + i), outcome);
-      if (outcome.miss && bins.count) address = bins.enter(address, locator.rows.data);
+      if (outcome.miss && bins.count) address = bins.add(address, locator.rows.data);
       if (addresses) addresses[i] = address;
       if (found) found[i] = outcome.found;
     }
@@ -59,14 +59,15 @@ class ReadBatch {
     int64_t* addresses = spare_.data();
     if (const size_t count = addresses_of(job); count <= spare_.size()) {
       spare_ = spare_.subspan(count);
-    } else if (!(addresses = reinterpret_cast<int64_t*>(borrow(count * sizeof *addresses)))) {
+    } else if (!(addresses = reinterpret_cast<int64_t*>(take_scratch(count * sizeof *addresses)))) {
       job.error = std::make_exception_ptr(OutOfMemory(concat(
           "the GPU has no room for the ", format_bytes(count * sizeof *addresses),
           " that this read needs while it runs; send fewer ids at a time, or drop a table")));
       return;
     }
     // On a full GPU there is no copy, and the read still works.
-    const Upload upload(job, worth_uploading(job) ? borrow(job.input_bytes) : nullptr, stream_);
+    const Upload upload(job, worth_uploading(job) ? take_scratch(job.input_bytes) : nullptr,
+                        stream_);
     for (const Op& op : job.ops) {
       Read& read = reads_.emplace_back(Read{&op, upload(op.selection), upload(op.seeds())});
       if (op.block_counters.empty()) continue;
@@ -89,7 +90,7 @@ class ReadBatch {
   }
 
  private:
-  std::byte* borrow(size_t bytes) {
+  std::byte* take_scratch(size_t bytes) {
     return scratch_.emplace_back(device_.scratch(bytes, stream_)).get();
   }
 
@@ -99,7 +100,7 @@ class ReadBatch {
     if (!count) return {};
     BumpAllocator sizes;
     MissBins::allocate_from(sizes, op.table->rows(), count);
-    std::byte* memory = borrow(sizes.used());
+    std::byte* memory = take_scratch(sizes.used());
     if (!memory) return {};
     bin_bytes_ -= std::min(bin_bytes_, sizes.used());
     BumpAllocator block(memory);

@@ -28,9 +28,9 @@ class RowFeeder {
     // About half of an index's cells are free, and their lanes would work for nothing.
     while (buffered_ < kWarp && step_ < end_) {
       const ScanRange::KeyAndSlot found = take_step(range, sequence);
-      const unsigned holding = __ballot_sync(kAllLanes, found.slot_plus_one);
-      if (found.slot_plus_one) buffer[buffered_ + lanes_before(holding)] = found;
-      buffered_ += __popc(holding);
+      const unsigned occupied = __ballot_sync(kAllLanes, found.slot_plus_one);
+      if (found.slot_plus_one) buffer[buffered_ + lanes_before(occupied)] = found;
+      buffered_ += __popc(occupied);
     }
     const uint32_t lane = threadIdx.x % kWarp, taken = min(buffered_, kWarp);
     buffered_ -= taken;

@@ -141,7 +141,7 @@ class CudaSearcher final : public Searcher {
     const size_t excluded = given.offsets ? given.offsets[sweep.count] : 0;
     int64_t* keys = nullptr;
     uint32_t* offsets = nullptr;
-    const auto allocate_from = [&](BumpAllocator block) {
+    const auto assign_arrays = [&](BumpAllocator block) {
       top_k.queries = block.take<float>(padded * top_k.columns);
       top_k.thresholds = block.take<Threshold>(padded);
       top_k.bounds = block.take<Hit>(padded);
@@ -151,9 +151,9 @@ class CudaSearcher final : public Searcher {
       keys = block.take<int64_t>(excluded);
       return block.used();
     };
-    const size_t bytes = allocate_from(BumpAllocator());
+    const size_t bytes = assign_arrays(BumpAllocator());
     Memory scratch = spare_ && bytes <= kSpareBytes ? nullptr : take(bytes);
-    allocate_from(BumpAllocator(scratch ? scratch.get() : spare_.get()));
+    assign_arrays(BumpAllocator(scratch ? scratch.get() : spare_.get()));
     if (excluded) {
       upload(offsets, given.offsets, sweep.count + 1);
       upload(keys, given.keys, excluded);

@@ -9,7 +9,7 @@ constexpr unsigned kInitThreads = 256;
 
 // Gives every thread the same result, from a tree of a fixed shape.
 template <class Join>
-__device__ float join_block(float mine, Join join) {
+__device__ float reduce_block(float mine, Join join) {
   __shared__ float of_warp[kInitThreads / kWarp];
   for (int apart = kWarp / 2; apart; apart /= 2) {
     mine = join(mine, __shfl_xor_sync(kAllLanes, mine, apart));
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kInitThreads)
     const float value = value_at(column);
     largest = within(value, FLT_MAX) ? fmaxf(largest, fabsf(value)) : INFINITY;
   }
-  largest = join_block(largest, [](float a, float b) { return fmaxf(a, b); });
+  largest = reduce_block(largest, [](float a, float b) { return fmaxf(a, b); });
   const bool finite = largest <= FLT_MAX;
 
   // A power of two changes no digit. It brings any query into float16's range, and under cosine
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kInitThreads)
     const float stored = store_query(top_k, query, column, value);
     squares += stored * stored;
   }
-  squares = join_block(squares, [](float a, float b) { return a + b; });
+  squares = reduce_block(squares, [](float a, float b) { return a + b; });
   if (threadIdx.x) return;
   if (!finite) top_k.report->not_finite[query] = 1;
   top_k.thresholds[query] = {top_k.ranking.query_factor(shift, squares),
@@ -111,22 +111,23 @@ __device__ uint32_t sum_before(uint32_t mine) {
 // A bound that exactly k of the hits reach, found a digit at a time. There are k or more.
 __device__ Hit bound_of_best(const Hit* hits, uint32_t count, uint32_t k) {
   struct Choice {
-    uint32_t digit, wanted, held;
+    uint32_t digit, wanted, matching;
   };
-  __shared__ uint32_t holding[kDigits];
+  __shared__ uint32_t histogram[kDigits];
   __shared__ Choice chosen;
   const uint32_t mine = kDigits - 1 - 2 * threadIdx.x;  // This digit and the one below.
   SortKey bound = 0;
   for (int shift = 128 - kDigitBits; shift > 32 - kDigitBits; shift -= kDigitBits) {
-    holding[mine] = holding[mine - 1] = 0;
+    histogram[mine] = histogram[mine - 1] = 0;
     __syncthreads();
 #pragma unroll 4
     for (uint32_t i = threadIdx.x; i < count; i += kSelectThreads) {
       const SortKey rest = (sort_key_of(hits[i]) ^ bound) >> shift;
-      if (rest < kDigits) atomicAdd(&holding[static_cast<uint32_t>(rest)], 1);
+      if (rest < kDigits) atomicAdd(&histogram[static_cast<uint32_t>(rest)], 1);
     }
     __syncthreads();
-    const uint32_t high = holding[mine], low = holding[mine - 1], above = sum_before(high + low);
+    const uint32_t high = histogram[mine], low = histogram[mine - 1],
+                   above = sum_before(high + low);
     if (above < k && k <= above + high + low) {
       chosen = k <= above + high ? Choice{mine, k - above, high}
                                  : Choice{mine - 1, k - above - high, low};
@@ -134,7 +135,7 @@ __device__ Hit bound_of_best(const Hit* hits, uint32_t count, uint32_t k) {
     __syncthreads();
     bound |= SortKey{chosen.digit} << shift;
     k = chosen.wanted;
-    if (k == chosen.held) break;
+    if (k == chosen.matching) break;
   }
   return {static_cast<uint64_t>(bound >> 32), static_cast<uint32_t>(bound >> 96)};
 }

@@ -18,7 +18,7 @@ uint64_t seen_count(const Step& step) {
   return step.table->keyed() ? SlotAssigner::seen_count_for(step.count) : 0;
 }
 // A table's rows as its ids are grouped by them: with slots that stand in for those of new keys.
-RowsView grouped_rows(const Step& step) {
+RowsView rows_with_provisional_slots(const Step& step) {
   RowsView rows = step.table->rows();
   rows.slots += seen_count(step);
   return rows;
@@ -51,7 +51,8 @@ class WriteBatch {
         parts_.push_back({&step, count_, seen_count_});
         count_ += step.count;
         seen_count_ += seen_count(step);
-        slot_bits_ = std::max<int>(slot_bits_, std::bit_width(grouped_rows(step).slots));
+        slot_bits_ =
+            std::max<int>(slot_bits_, std::bit_width(rows_with_provisional_slots(step).slots));
       }
     }
   }
@@ -120,7 +121,7 @@ class WriteBatch {
     if (seen_count_) {
       check(cudaMemsetAsync(seen_, 0, seen_count_ * sizeof *seen_, stream_), "clearing scratch");
     }
-    Launch<AssignSlots> groups(stream_);
+    Launch<AssignSlots> assignments(stream_);
     // Held back, since a full launch would start before what it reads is written.
     std::vector<CountBags> counts;
     std::vector<ListEntries> lists;
@@ -129,7 +130,7 @@ class WriteBatch {
       const Upload upload(job, has_host_inputs(job) ? copies_[j] : nullptr, stream_);
       for (const Step& step : job.steps) {
         Part& part = parts_[step.index];
-        const RowsView rows = grouped_rows(step);
+        const RowsView rows = rows_with_provisional_slots(step);
         const SlotAssigner assigner{step.table->index(), seen_ + part.first_seen, seen_count(step),
                                     step.table->rows().slots};
         uint32_t first = part.first;
@@ -137,7 +138,7 @@ class WriteBatch {
           const Op& op = *step.parts[i];
           Selection selection = upload(op.selection);
           if (step.table->keyed()) {
-            groups.add(
+            assignments.add(
                 {assigner, selection, slots_ + first, op.block_counters.data(), op.adds_keys()},
                 selection.count);
             selection = with_slots(selection, slots_ + first);
@@ -152,7 +153,7 @@ class WriteBatch {
         }
       }
     }
-    groups.go();
+    assignments.go();
     Launch<CountBags> counting(stream_);
     for (const CountBags& task : counts) counting.add(task, uint64_t{task.selection.bags} * kWarp);
     counting.go();
@@ -172,7 +173,8 @@ class WriteBatch {
     for (const Part& part : parts_) {
       launch.add({sort_.sorted_keys + part.first, sort_.sorted_values + part.first, listed_,
                   entries_ + part.first, runs_ + part.first, part.chunks, step_bits(part),
-                  grouped_rows(*part.step).slots, part.step->table->rows().slots, part.step->count},
+                  rows_with_provisional_slots(*part.step).slots, part.step->table->rows().slots,
+                  part.step->count},
                  part.step->count);
     }
     launch.go();

@@ -52,7 +52,7 @@ struct AssignSlots {
     const uint32_t i = thread_index<AssignSlots>(block);
     IdOutcome outcome;
     if (i < selection.count)
-      slots[i] = assigner.group(selection, selection.slots + i, adds, outcome);
+      slots[i] = assigner.assign(selection, selection.slots + i, adds, outcome);
     report(outcome, i, block_counters + block);
   }
 };

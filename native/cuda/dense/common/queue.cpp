@@ -9,7 +9,7 @@
 namespace hotrows::dense::gpu {
 namespace {
 
-constexpr uint64_t kOpsBetweenMarks = 16;
+constexpr uint64_t kOpsBetweenEvents = 16;
 constexpr size_t kMostRecent = 8, kLargestRecent = size_t{32} << 20;
 
 }  // namespace
@@ -24,7 +24,7 @@ OpQueue::OpQueue(const cuda::Device& device, MemoryBudget& budget, bool beside_t
     : device_(device), budget_(budget), beside_tables_(beside_tables) {
   const cuda::Device::Scope scope(device);
   stream_ = device.make_stream(cuda::Priority::kBackground);
-  for (auto& mark : marks_) mark = make_event(cudaEventDisableTiming | cudaEventBlockingSync);
+  for (auto& event : events_) event = make_event(cudaEventDisableTiming | cudaEventBlockingSync);
   // Getting a large array back from the driver takes longer than most ops on it.
   if (!beside_tables) device.scratch_pool().keep_up_to(device.properties().totalGlobalMem / 4);
   device.scratch_pool().add_stream(own_stream(), [this] { release_blocks(); });
@@ -96,8 +96,8 @@ Memory OpQueue::allocate(size_t bytes) {
 }
 
 void OpQueue::throttle() {
-  if (Capture::of(*this) || ++ops_ % kOpsBetweenMarks) return;
-  cudaEvent_t oldest = marks_[ops_ / kOpsBetweenMarks % marks_.size()].get();
+  if (Capture::of(*this) || ++ops_ % kOpsBetweenEvents) return;
+  cudaEvent_t oldest = events_[ops_ / kOpsBetweenEvents % events_.size()].get();
   check(cudaEventSynchronize(oldest), "running dense ops");
   check(cudaEventRecord(oldest, own_stream()), "running dense ops");
 }

@@ -52,7 +52,7 @@ class OpQueue {
   MemoryBudget& budget_;
   const bool beside_tables_;
   cuda::OwnedStream stream_;
-  std::array<cuda::OwnedEvent, 4> marks_;
+  std::array<cuda::OwnedEvent, 4> events_;
   uint64_t ops_ = 0;
   // The blocks dropped last, the oldest first. A loop wants the same sizes again, and the driver
   // would take a fifth of a small op's time to hand them out.

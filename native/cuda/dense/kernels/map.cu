@@ -6,12 +6,12 @@ namespace {
 struct Source {
   const std::byte* data;  // Null for a constant.
   uint64_t constant;
-  bool duplicate_of;  // Along axis 0.
+  bool broadcast;  // Along axis 0.
 
   template <class T, int kCount>
   __device__ Pack<T, kCount> read(int64_t at) const {
     const T* first = reinterpret_cast<const T*>(data) + at;
-    if (kCount > 1 && !duplicate_of) return *reinterpret_cast<const Pack<T, kCount>*>(first);
+    if (kCount > 1 && !broadcast) return *reinterpret_cast<const Pack<T, kCount>*>(first);
     T value;
     memcpy(&value, &constant, sizeof value);
     if (data) value = *first;

@@ -86,31 +86,31 @@ CublasLt::Plan CublasLt::plan(const Matmul& product) {
   const auto describe = [&](int attribute, int value) {
     set(api_.cublasLtMatmulDescSetAttribute, plan.operation, attribute, value);
   };
-  const auto turn = [](const View& m) {
+  const auto transposition = [](const View& m) {
     return Storage(m).by_rows ? abi::CUBLAS_OP_N : abi::CUBLAS_OP_T;
   };
-  describe(abi::CUBLASLT_MATMUL_DESC_TRANSA, turn(product.b));
-  describe(abi::CUBLASLT_MATMUL_DESC_TRANSB, turn(product.a));
+  describe(abi::CUBLASLT_MATMUL_DESC_TRANSA, transposition(product.b));
+  describe(abi::CUBLASLT_MATMUL_DESC_TRANSB, transposition(product.a));
   describe(abi::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(product));
   set_bias(plan, product);
 
-  const Handle wishes =
+  const Handle preferences =
       make_handle(api_.cublasLtMatmulPreferenceCreate, api_.cublasLtMatmulPreferenceDestroy);
-  const auto wish = [&](int attribute, auto value) {
-    set(api_.cublasLtMatmulPreferenceSetAttribute, wishes, attribute, value);
+  const auto prefer = [&](int attribute, auto value) {
+    set(api_.cublasLtMatmulPreferenceSetAttribute, preferences, attribute, value);
   };
-  wish(abi::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
+  prefer(abi::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
   // Partial sums stay in float32, and are added in a fixed order.
-  wish(abi::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-       abi::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-  wish(abi::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(product.b));
-  wish(abi::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(product.a));
-  wish(abi::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(product.out));
-  wish(abi::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(product.out));
+  prefer(abi::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         abi::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  prefer(abi::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(product.b));
+  prefer(abi::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(product.a));
+  prefer(abi::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(product.out));
+  prefer(abi::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(product.out));
   int found = 0;
   api_.cublasLtMatmulAlgoGetHeuristic(handle_.get(), plan.operation.get(), plan.first.get(),
                                       plan.second.get(), plan.result.get(), plan.result.get(),
-                                      wishes.get(), 1, &plan.choice, &found);
+                                      preferences.get(), 1, &plan.choice, &found);
   if (!found || plan.choice.state) throw LibraryError("no algorithm");
   return plan;
 }

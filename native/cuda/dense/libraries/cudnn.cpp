@@ -14,7 +14,7 @@ std::vector<int> ints(std::span<const int64_t> numbers) {
 }
 
 // The main library only forwards to these, and ends the process if it cannot find one.
-Library with_its_parts(const std::string& file) {
+Library load_with_sublibraries(const std::string& file) {
   const Library main(file);
   const std::string folder = file.substr(0, file.rfind('/') + 1);
   for (const char* part : {"libcudnn_graph.so.9", "libcudnn_ops.so.9"}) Library(folder + part);
@@ -24,11 +24,11 @@ Library with_its_parts(const std::string& file) {
 }  // namespace
 
 Cudnn::Cudnn(const std::string& file, OpQueue& queue)
-    : api_{with_its_parts(file)},
+    : api_{load_with_sublibraries(file)},
       queue_(queue),
       handle_(make_handle(api_.cudnnCreate, api_.cudnnDestroy)) {}
 
-void Cudnn::follow_queue() {
+void Cudnn::use_current_stream() {
   if (stream_ == queue_.stream()) return;
   api_.cudnnSetStream(handle_.get(), queue_.stream());
   stream_ = queue_.stream();

@@ -23,7 +23,7 @@ class Cudnn {
   Cudnn(const std::string& file, OpQueue& queue);
 
   // Call before each op, since a capture has a stream of its own.
-  void follow_queue();
+  void use_current_stream();
   bool convolve(Convolution convolution);
   bool pool(Pooling kind, const View& out, View x, const Window& window);
   bool normalise(Normalisation normalisation);

@@ -205,11 +205,11 @@ class Cudnn::Planner {
 
   size_t fastest(const std::vector<Plan>& plans) const {
     constexpr int kRounds = 3;
-    constexpr float kPatience = 250;  // Milliseconds, after which the best so far will do.
+    constexpr float kTimeBudgetMs = 250;  // Milliseconds, after which the best so far will do.
     std::vector<float> times(plans.size(), INFINITY);
     float spent = 0;
     for (int round = 0; round < kRounds; ++round) {
-      for (size_t i = 0; i < plans.size() && spent < kPatience; ++i) {
+      for (size_t i = 0; i < plans.size() && spent < kTimeBudgetMs; ++i) {
         if (round && !(times[i] < 2 * std::ranges::min(times))) continue;
         const float taken = milliseconds(plans[i]);
         times[i] = std::min(times[i], taken);

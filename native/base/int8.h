@@ -33,10 +33,17 @@ HOTROWS_HOST_DEVICE uint8_t* codes_of(std::byte* row) {
   return reinterpret_cast<uint8_t*>(row + sizeof(Int8Scale));
 }
 
-// As `with_type`, for any dtype that a table can have.
 #ifdef __CUDACC__
-#pragma nv_exec_check_disable
+// Returns code `i` (0 to 3) of four packed codes as a float. The code is placed in the lowest bits
+// of the float 2^23, which is then subtracted: a GPU converts integers far more slowly than it
+// adds.
+__device__ __forceinline__ float unpack_code(uint32_t codes, int i) {
+  return __uint_as_float(__byte_perm(codes, 0x4b000000, 0x7440 + i)) - 0x1p23f;
+}
 #endif
+
+// As `with_type`, for any dtype that a table can have.
+HOTROWS_NO_EXEC_CHECK
 template <class F>
 HOTROWS_HOST_DEVICE void with_row_type(DType t, F&& f) {
   if (t == DType::kInt8) {

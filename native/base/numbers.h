@@ -14,8 +14,11 @@
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
 #define HOTROWS_HOST_DEVICE __host__ __device__ __forceinline__
+// Put this before a host-and-device template whose callback may be host-only or device-only.
+#define HOTROWS_NO_EXEC_CHECK _Pragma("nv_exec_check_disable")
 #else
 #define HOTROWS_HOST_DEVICE inline
+#define HOTROWS_NO_EXEC_CHECK
 #endif
 
 namespace hotrows {
@@ -57,9 +60,7 @@ struct BFloat16 {
 };
 
 // Calls f with a value of the C++ type that stores a float dtype.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+HOTROWS_NO_EXEC_CHECK
 template <class F>
 HOTROWS_HOST_DEVICE void with_type(DType t, F&& f) {
   if (t == DType::kFloat32) {
@@ -192,6 +193,15 @@ HOTROWS_HOST_DEVICE T narrow_for_lookup(float x, [[maybe_unused]] unsigned& over
     overflowed |= !fits;
     return {fits ? bits : kInfinity};
   }
+}
+
+// Returns the largest power of two, up to `most`, that divides a number or an address.
+HOTROWS_HOST_DEVICE uint64_t alignment_of(uint64_t value, uint64_t most) {
+  value |= most;
+  return value & -value;
+}
+inline uint64_t alignment_of(const void* address, uint64_t most) {
+  return alignment_of(reinterpret_cast<uintptr_t>(address), most);
 }
 
 }  // namespace hotrows

@@ -4,6 +4,8 @@
 // use only operations that IEEE 754 rounds exactly: logf and sinf differ between libraries.
 #pragma once
 
+#include <random>
+
 #include "base/numbers.h"
 
 namespace hotrows {
@@ -15,6 +17,12 @@ HOTROWS_HOST_DEVICE uint64_t mix(uint64_t x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
   return x ^ x >> 31;
+}
+
+// Returns 64 unpredictable bits with which to salt a hash table.
+inline uint64_t random_salt() {
+  std::random_device device;
+  return uint64_t{device()} << 32 | device();
 }
 
 class RowRandom {

@@ -7,13 +7,6 @@
 
 #include "base/numbers.h"
 
-// Before a shared template that calls what it is given, which may be for one side alone.
-#ifdef __CUDACC__
-#define HOTROWS_NO_EXEC_CHECK _Pragma("nv_exec_check_disable")
-#else
-#define HOTROWS_NO_EXEC_CHECK
-#endif
-
 namespace hotrows::dense {
 
 using Bool = uint8_t;  // Another library's may hold more than 0 and 1.

@@ -37,13 +37,4 @@ struct View {
   }
 };
 
-// The largest power of two, up to `most`, that divides a number or an address.
-inline uint64_t alignment_of(uint64_t value, uint64_t most) {
-  value |= most;
-  return value & -value;
-}
-inline uint64_t alignment_of(const void* address, uint64_t most) {
-  return alignment_of(reinterpret_cast<uintptr_t>(address), most);
-}
-
 }  // namespace hotrows::dense

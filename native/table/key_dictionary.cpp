@@ -1,7 +1,6 @@
 #include "table/key_dictionary.h"
 
 #include <algorithm>
-#include <random>
 
 #include "base/xxh3.h"
 #include "device/hash_index.h"
@@ -28,11 +27,6 @@ std::string_view KeyDictionary::text_of(int64_t key) {
   EntryLength length;
   memcpy(&length, entry, sizeof length);
   return {entry + sizeof length, length};
-}
-
-uint64_t KeyDictionary::make_salt() {
-  std::random_device device;
-  return uint64_t{device()} << 32 | device();
 }
 
 // A shared_mutex alone would let a stream of readers keep a writer out for ever.

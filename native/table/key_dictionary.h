@@ -12,6 +12,7 @@
 #include <span>
 #include <vector>
 
+#include "base/random.h"
 #include "base/string_list.h"
 
 namespace hotrows {
@@ -84,14 +85,12 @@ class KeyDictionary {
   Buckets buckets_{1, &host_};
   std::pmr::set<std::string_view> collisions_{&entries_};
   size_t used_buckets_ = 0;
-  const uint64_t salt_ = make_salt();
+  const uint64_t salt_ = random_salt();
   std::vector<int64_t> erased_;
   size_t keep_count_ = 0;
   std::atomic<uint64_t> additions_{0}, erasures_{0};
   mutable std::shared_mutex mutex_;
   mutable std::mutex turnstile_;
-
-  static uint64_t make_salt();
 };
 
 }  // namespace hotrows

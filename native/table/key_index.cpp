@@ -1,7 +1,5 @@
 #include "table/key_index.h"
 
-#include <random>
-
 namespace hotrows {
 namespace {
 
@@ -16,11 +14,6 @@ uint64_t cells_for(uint64_t keys) {
     if (room_in(cells) >= keys) return cells;
     if (room_in(cells / 2 * 3) >= keys) return cells / 2 * 3;
   }
-}
-
-uint64_t random_salt() {
-  std::random_device device;
-  return uint64_t{device()} << 32 | device();
 }
 
 }  // namespace

@@ -25,4 +25,11 @@ struct Row<Int8> {
   float operator[](uint32_t column) const { return scale.value(codes[column]); }
 };
 
+// Converts a row of `dim` values of type T to float32.
+template <class T>
+void widen_row(const std::byte* stored, uint32_t dim, float* __restrict out) {
+  const Row<T> row(stored);
+  for (uint32_t c = 0; c < dim; ++c) out[c] = row[c];
+}
+
 }  // namespace hotrows::cpu

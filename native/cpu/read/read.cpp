@@ -52,7 +52,7 @@ HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float*
         const float weight = selection.weights ? selection.weights[i] : 1.0f;
         for (uint32_t c = 0; c < dim; ++c) out[c] += weight * row[c];
       } else if (counted == 0) {
-        for (uint32_t c = 0; c < dim; ++c) out[c] = row[c];
+        widen_row<T>(stored, dim, out);
       } else {
         for (uint32_t c = 0; c < dim; ++c) out[c] = std::max(out[c], row[c]);
       }

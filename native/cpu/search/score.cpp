@@ -48,12 +48,6 @@ void sum_rows(const float* const (&rows)[kTileRows], uint32_t dim, Float8& total
   total(sums, totals);
 }
 
-template <class T>
-void widen_row(const std::byte* stored, uint32_t dim, float* __restrict out) {
-  const Row<T> row(stored);
-  for (uint32_t c = 0; c < dim; ++c) out[c] = row[c];
-}
-
 HOTROWS_VECTORISED uint64_t score_tile(Tile& tile) {
   const uint32_t dim = padded_dim(tile.shape.dim);
   const float* rows[kTileRows];

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "cpu/common/prefetch.h"
+#include "cpu/common/row.h"
 #include "cpu/search/score.h"
 
 namespace hotrows::cpu {
@@ -38,8 +39,8 @@ struct PreparedQueries {
     for (uint32_t q = 0; q < sweep.count; ++q) {
       const std::span query(&values[size_t{q} * padded], dim);
       with_type(sweep.dtype, [&]<class T>(T) {
-        const T* given = static_cast<const T*>(sweep.queries) + size_t{q} * dim;
-        for (uint32_t c = 0; c < dim; ++c) query[c] = widen(given[c]);
+        const auto* all = static_cast<const std::byte*>(sweep.queries);
+        widen_row<T>(all + size_t{q} * dim * sizeof(T), dim, query.data());
       });
       if (!std::ranges::all_of(query, [](float x) { return std::isfinite(x); })) {
         not_finite = q;

@@ -86,11 +86,15 @@ void launch(const Task& task, uint64_t threads, cudaStream_t stream) {
 }
 
 // CUDA loads a kernel at its first launch, and waits for the whole device to do so.
+template <class... Kernel>
+void preload(Kernel... kernels) {
+  cudaFuncAttributes ignored;
+  (check(cudaFuncGetAttributes(&ignored, kernels), "loading kernels"), ...);
+}
+
 template <class... Task>
 void load_kernels() {
-  cudaFuncAttributes ignored;
-  (check(cudaFuncGetAttributes(&ignored, run_one<Task>), "loading kernels"), ...);
-  (check(cudaFuncGetAttributes(&ignored, run_many<Task>), "loading kernels"), ...);
+  preload(run_one<Task>..., run_many<Task>...);
 }
 
 template <class Task>

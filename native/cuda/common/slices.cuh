@@ -24,15 +24,9 @@ struct RowSlices {
   }
 };
 
-// The largest power of two, up to `most`, that divides `count`.
-inline uint32_t widest(uint64_t count, uint32_t most) {
-  const uint64_t either = count | most;
-  return either & -either;
-}
-
 // The most values, up to `most`, that can be moved at once in rows that start at `data`.
 inline uint32_t widest(const void* data, uint32_t dim, DType dtype, uint32_t most) {
-  return widest(dim | reinterpret_cast<uintptr_t>(data) / size_of(dtype), most);
+  return alignment_of(dim | reinterpret_cast<uintptr_t>(data) / size_of(dtype), most);
 }
 
 template <class T, int N>

@@ -58,7 +58,7 @@ struct FetchMisses {
   uint32_t width;  // In pairs of bytes.
 
   static FetchMisses of(const MissBins& bins) {
-    const uint32_t width = widest(bins.row_bytes / 2, 8);
+    const uint32_t width = alignment_of(bins.row_bytes / 2, 8);
     return {bins, RowSlices::of(bins.row_bytes / 2 / width), width};
   }
   uint64_t threads() const { return uint64_t{bins.count} * MissBins::kRows * slices.per_row; }

@@ -80,10 +80,8 @@ struct StoredSlice<Int8, N> {
     }
     return slice;
   }
-  // Sets the code in the last place of 2^23: a GPU converts integers far more slowly than it adds.
   __device__ __forceinline__ float operator[](int i) const {
-    return scale.value(__uint_as_float(__byte_perm(codes[i / 4], 0x4b000000, 0x7440 + i % 4)) -
-                       0x1p23f);
+    return scale.value(unpack_code(codes[i / 4], i % 4));
   }
   template <class To>
   __device__ __forceinline__ Pack<To, N> as() const {

@@ -200,12 +200,9 @@ void scan(const TopKState& top_k, const TileSequence& sequence, bool on_host, co
 }
 
 void load_scan_kernels() {
-  cudaFuncAttributes ignored;
   for (DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8}) {
-    for (ScanKernel kernel : {scan_kernel(dtype, false, false), scan_kernel(dtype, true, false),
-                              scan_kernel(dtype, true, true)}) {
-      check(cudaFuncGetAttributes(&ignored, kernel), "loading kernels");
-    }
+    preload(scan_kernel(dtype, false, false), scan_kernel(dtype, true, false),
+            scan_kernel(dtype, true, true));
   }
 }
 

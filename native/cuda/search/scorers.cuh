@@ -189,9 +189,7 @@ struct PlainScorer {
             fetch<uint32_t>(rows[r], sizeof(Int8Scale) + column_of(c), column_of(c) < dim);
       });
       each([&](int r, int c) {
-        // The code goes into the low bits of 2^23, which is quicker than a conversion.
-        const float code =
-            bit_cast<float>(__byte_perm(codes[r][c / 4], 0x4b000000, 0x7440 + c % 4)) - 0x1p23f;
+        const float code = unpack_code(codes[r][c / 4], c % 4);
         values[r][c] = column_of(c) < dim ? Int8Scale{scales[r].x, scales[r].y}.value(code) : 0.0f;
       });
     } else if (dim % 4 == 0) {

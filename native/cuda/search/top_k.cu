@@ -204,10 +204,6 @@ void select_top_k(const TopKState& top_k, Hit* hits, uint32_t* counts, cudaStrea
   check(cudaGetLastError(), "launching a kernel");
 }
 
-void load_top_k_kernels() {
-  cudaFuncAttributes ignored;
-  check(cudaFuncGetAttributes(&ignored, init_lists), "loading kernels");
-  check(cudaFuncGetAttributes(&ignored, select_top_k_kernel), "loading kernels");
-}
+void load_top_k_kernels() { preload(init_lists, select_top_k_kernel); }
 
 }  // namespace hotrows::cuda

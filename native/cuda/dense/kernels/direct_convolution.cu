@@ -139,7 +139,7 @@ void filter_directly(const Convolution& convolution, OpQueue& queue) {
 
 void load_filter_kernels() {
   for (int i = 0; i < kLargest; ++i)
-    load(kByRows<float>[i], kByRows<Float16>[i], kByRows<BFloat16>[i]);
+    preload(kByRows<float>[i], kByRows<Float16>[i], kByRows<BFloat16>[i]);
 }
 
 }  // namespace hotrows::dense::gpu

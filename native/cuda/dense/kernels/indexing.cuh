@@ -9,7 +9,7 @@
 
 namespace hotrows::dense::gpu {
 
-using cuda::divide_up;
+using cuda::divide_up, cuda::preload;
 
 constexpr unsigned kThreads = 256;
 
@@ -83,12 +83,6 @@ void launch(void (*kernel)(Task), const Task& task, uint64_t blocks, OpQueue& qu
     throw InvalidRequest(concat("the op needs ", blocks, " blocks; split it"));
   kernel<<<blocks, kThreads, 0, queue.stream()>>>(task);
   check(cudaGetLastError(), "launching a kernel");
-}
-
-template <class... Kernel>
-void load(Kernel... kernels) {
-  cudaFuncAttributes ignored;
-  (check(cudaFuncGetAttributes(&ignored, kernels), "loading kernels"), ...);
 }
 
 }  // namespace hotrows::dense::gpu

@@ -152,7 +152,7 @@ void load_map_kernels() {
     for (DType in : kDTypes) {
       for (DType out : kDTypes) {
         with_family(op, in, out,
-                    []<class F>(F) { load(map_kernel<F, kPacked<F>>, map_kernel<F, 1>); });
+                    []<class F>(F) { preload(map_kernel<F, kPacked<F>>, map_kernel<F, 1>); });
       }
     }
   }

@@ -132,7 +132,7 @@ void tiled_matmul(const Matmul& product, OpQueue& queue) {
 }
 
 void load_matmul_kernels() {
-  load(matmul_kernel<float>, matmul_kernel<Float16>, matmul_kernel<BFloat16>);
+  preload(matmul_kernel<float>, matmul_kernel<Float16>, matmul_kernel<BFloat16>);
 }
 
 }  // namespace hotrows::dense::gpu

@@ -93,6 +93,8 @@ void pool(Pooling kind, const View& out, const View& x, const Window& window, bo
   });
 }
 
-void load_pool_kernels() { load(pool_kernel<float>, pool_kernel<Float16>, pool_kernel<BFloat16>); }
+void load_pool_kernels() {
+  preload(pool_kernel<float>, pool_kernel<Float16>, pool_kernel<BFloat16>);
+}
 
 }  // namespace hotrows::dense::gpu

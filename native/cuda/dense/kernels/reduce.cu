@@ -183,7 +183,7 @@ void reduce(ReduceOp op, const View& out, const View& in, OpQueue& queue) {
 void load_reduce_kernels() {
   for (DType dtype : kDTypes) {
     with_any_type(dtype,
-                  []<class T>(T) { load(reduce_kernel<T, kPacked<T>>, reduce_kernel<T, 1>); });
+                  []<class T>(T) { preload(reduce_kernel<T, kPacked<T>>, reduce_kernel<T, 1>); });
   }
 }
 

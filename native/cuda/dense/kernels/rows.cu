@@ -66,8 +66,8 @@ void sum_rows(const View& out, const View& in, const int64_t* rows, const int64_
 }
 
 void load_rows_kernels() {
-  load(take_kernel<uint8_t>, take_kernel<uint16_t>, take_kernel<uint32_t>, take_kernel<uint64_t>,
-       take_kernel<uint4>, sum_kernel<float>, sum_kernel<Float16>, sum_kernel<BFloat16>);
+  preload(take_kernel<uint8_t>, take_kernel<uint16_t>, take_kernel<uint32_t>, take_kernel<uint64_t>,
+          take_kernel<uint4>, sum_kernel<float>, sum_kernel<Float16>, sum_kernel<BFloat16>);
 }
 
 }  // namespace hotrows::dense::gpu

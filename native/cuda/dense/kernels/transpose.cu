@@ -76,7 +76,7 @@ void transpose(const Walk& walk, const View& out, const View& in, OpQueue& queue
 void load_transpose_kernels() {
   for (size_t bytes : {1, 2, 4, 8}) {
     with_width(bytes,
-               []<class T>(T) { load(transpose_kernel<T, kPacked>, transpose_kernel<T, 1>); });
+               []<class T>(T) { preload(transpose_kernel<T, kPacked>, transpose_kernel<T, 1>); });
   }
 }
 

@@ -1,4 +1,5 @@
-// Integer atomics for code that both backends share. They order nothing.
+// This header defines the integer atomics for code that runs on both backends. They are relaxed, so
+// they do not order other memory accesses.
 #pragma once
 
 #include <atomic>
@@ -7,7 +8,8 @@
 
 namespace hotrows {
 
-// For these two, one CPU thread has the memory to itself, where a GPU has thousands at it.
+// `fetch_add` and `store_if_zero` are atomic only on a GPU, where thousands of threads share the
+// memory. The CPU backend calls them from one thread at a time.
 HOTROWS_HOST_DEVICE uint32_t fetch_add(uint32_t* at, uint32_t amount) {
 #ifdef __CUDA_ARCH__
   return atomicAdd(at, amount);
@@ -16,7 +18,7 @@ HOTROWS_HOST_DEVICE uint32_t fetch_add(uint32_t* at, uint32_t amount) {
 #endif
 }
 
-// Stores `value` if there is a zero, and returns what there was.
+// Stores `value` if `*at` is zero, and returns the previous value.
 template <class T>
 HOTROWS_HOST_DEVICE T store_if_zero(T* at, T value) {
 #ifdef __CUDA_ARCH__
@@ -29,7 +31,8 @@ HOTROWS_HOST_DEVICE T store_if_zero(T* at, T value) {
 #endif
 }
 
-// For hints that threads race for on either backend, where any winner will do.
+// `load_relaxed` and `store_relaxed` are atomic on both backends. They are for values that threads
+// may overwrite concurrently, where it does not matter which write wins.
 template <class T>
 HOTROWS_HOST_DEVICE T load_relaxed(T& hint) {
 #ifdef __CUDA_ARCH__

@@ -1,4 +1,4 @@
-// A thread for what the Executor must not wait for: allocating, freeing, rebuilding and the disk.
+// This header defines the thread to which the Executor hands slow work.
 #pragma once
 
 #include <pthread.h>
@@ -10,11 +10,13 @@
 
 namespace hotrows {
 
+// A `BackgroundThread` runs tasks that the Executor must not wait for: allocating and freeing
+// memory, rebuilding indexes and writing to disk.
 class BackgroundThread {
  public:
   explicit BackgroundThread(const char* name) { pthread_setname_np(thread_.native_handle(), name); }
 
-  // Chores run in order, and all of them before the BackgroundThread is gone.
+  // Queues a task. Tasks run in order, and the destructor waits until all of them have run.
   template <class Task>
   std::future<void> run(Task task) {
     std::lock_guard lock(mutex_);

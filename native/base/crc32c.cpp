@@ -6,7 +6,7 @@
 namespace hotrows {
 namespace {
 
-// Polynomials over GF(2), with the constant term in the top bit.
+// These numbers are polynomials over GF(2), with the constant term in the top bit.
 constexpr uint32_t kModulus = 0x82f63b78, kOne = 1u << 31;
 
 constexpr uint32_t times_x(uint32_t a) { return a >> 1 ^ (kModulus & -(a & 1)); }
@@ -17,7 +17,7 @@ constexpr uint32_t times(uint32_t a, uint32_t b) {
   return product;
 }
 
-// What a remainder is multiplied by as this many zeros pass.
+// Returns the polynomial by which appending `bytes` zero bytes multiplies a remainder.
 constexpr uint32_t shift_by(uint64_t bytes) {
   uint32_t power = kOne;
   for (uint32_t square = kOne >> 8; bytes; bytes >>= 1, square = times(square, square)) {
@@ -33,8 +33,9 @@ constexpr auto kByteTable = [] {
 }();
 
 #ifdef __x86_64__
-// Takes the data's whole words. The instruction's latency is three times its issue rate, so three
-// lanes run at once.
+// Consumes all whole 8-byte words of `data`, and returns the new remainder. The CRC instruction's
+// latency is three times its issue interval, so three blocks are checksummed at once and then
+// joined.
 __attribute__((target("sse4.2"))) uint32_t take_words(std::span<const std::byte>& data,
                                                       uint64_t remainder) {
   constexpr size_t kBlock = 8192, kWord = sizeof(uint64_t);

@@ -1,4 +1,5 @@
-// Errors that reach users. Each has a Python twin of the same name in hotrows.
+// This header defines the errors that reach users. Each subclass of `Error` has a Python class of
+// the same name in the hotrows package.
 #pragma once
 
 #include <cstdint>
@@ -8,14 +9,16 @@
 
 namespace hotrows {
 
-// As in the proto's Error, and in client/hotrows/_errors.py, which lists the reasons.
+// `ErrorFields` holds the structured details of an error. The fields match the proto's Error and
+// client/hotrows/_common/errors.py, which lists the reasons.
 struct ErrorFields {
-  const char* reason = "";  // If it is empty, the SDK takes it from the error's name.
+  const char* reason = "";  // If this is empty, the SDK derives it from the error's name.
   std::string advice = {};
   std::optional<std::string> table = {};
   std::optional<uint64_t> op = {}, position = {}, count = {}, version = {};
 };
 
+// `Error` is the base class of the errors that reject or fail one request.
 class Error : public std::exception {
  public:
   Error(const char* name, const std::string& problem, ErrorFields details = {})
@@ -25,7 +28,7 @@ class Error : public std::exception {
 
   const char* name() const { return name_; }
   const char* what() const noexcept override { return message_.c_str(); }
-  // For a caller that knows where the problem is.
+  // Prepends context to the message, for a caller that knows where the problem is.
   void prefix(const std::string& context) { message_.insert(0, context); }
 
   ErrorFields fields;
@@ -54,13 +57,14 @@ HOTROWS_DEFINE_ERROR(OutcomeUnknown);
 
 #undef HOTROWS_DEFINE_ERROR
 
-// A job's table was replaced or dropped before its turn came. It did not run, and its sender checks
-// the request again.
+// `Stale` reports that a job's table was replaced or dropped while the job was queued. The job did
+// not run, and its submitter validates the request again.
 struct Stale : std::runtime_error {
   Stale() : std::runtime_error("a table was replaced while the request waited") {}
 };
 
-// No refusal of one request, and so no Error: the device itself failed.
+// `DeviceError` reports that the device itself failed. It is not an `Error`, because it is not
+// about one request.
 struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -1,4 +1,4 @@
-// A file descriptor with an owner.
+// This header defines an owning wrapper for file descriptors.
 #pragma once
 
 #include <unistd.h>
@@ -8,10 +8,11 @@
 
 namespace hotrows {
 
+// A `FileDescriptor` owns a file descriptor and closes it on destruction.
 class FileDescriptor {
  public:
   FileDescriptor() = default;
-  // Takes the result of `call`, and throws if that failed.
+  // Takes the result of the system call named `call`, and throws if that call failed.
   FileDescriptor(int fd, const char* call) : fd_(fd) {
     if (fd < 0) throw std::system_error(errno, std::generic_category(), call);
   }

@@ -21,7 +21,8 @@ std::string quote(std::string_view raw) {
 }
 
 bool is_utf8(std::string_view raw) {
-  constexpr uint32_t kLeast[] = {0, 0, 0x80, 0x800, 0x10000};  // By the length of the sequence.
+  // The smallest valid code point for each length of sequence.
+  constexpr uint32_t kLeast[] = {0, 0, 0x80, 0x800, 0x10000};
   for (size_t at = 0; at < raw.size();) {
     const unsigned char lead = raw[at++];
     const size_t length = std::countl_one(lead);

@@ -1,4 +1,4 @@
-// Users' text, and pieces of error messages.
+// This header declares helpers that format error messages and check users' text.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,8 @@ std::string concat(const Parts&... parts) {
   return out.str();
 }
 
-// A user's text, cut short and escaped: it ends up in logs and in gRPC's small metadata.
+// Returns a user's text quoted, truncated and escaped, because the result ends up in logs and in
+// gRPC's metadata, whose size is limited.
 std::string quote(std::string_view raw);
 bool is_utf8(std::string_view raw);
 std::string format_bytes(double bytes);

@@ -1,22 +1,25 @@
-// Rows of 8-bit codes, shared by both backends. A row is its Int8Scale, then a code for each value,
-// then zeros up to a multiple of 8 bytes.
+// This header defines the int8 row format for both backends. A row is an `Int8Scale`, then an 8-bit
+// code for each value, then zeros up to a multiple of 8 bytes.
 #pragma once
 
 #include "base/numbers.h"
 
 namespace hotrows {
 
+// `Int8` is the type that selects the int8 row format in templates.
 struct Int8 {
   uint8_t code;
 };
 
-// So that the difference of any two values is finite.
+// This limit keeps the difference of any two values finite.
 inline constexpr float kLargestInt8Value = 0x1p126f;
 
+// An `Int8Scale` converts between a row's codes and its values: value = code * step + offset.
 struct alignas(8) Int8Scale {
   float step, offset;
 
-  // Adding zero gives both zeros one sign, whichever of them a search for the extremes met first.
+  // Returns the scale whose codes cover [low, high]. Adding 0 turns -0 into +0, so the result does
+  // not depend on which zero the search for the minimum and maximum met first.
   HOTROWS_HOST_DEVICE static Int8Scale spanning(float low, float high) {
     return {((high + 0.0f) - (low + 0.0f)) / 255, low + 0.0f};
   }
@@ -42,7 +45,7 @@ __device__ __forceinline__ float unpack_code(uint32_t codes, int i) {
 }
 #endif
 
-// As `with_type`, for any dtype that a table can have.
+// Works like `with_type`, but for any dtype that a table can have, including int8.
 HOTROWS_NO_EXEC_CHECK
 template <class F>
 HOTROWS_HOST_DEVICE void with_row_type(DType t, F&& f) {

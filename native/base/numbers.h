@@ -1,6 +1,6 @@
-// Number formats, shared by both backends.
+// This header defines the dtypes and the conversions between them, for both backends.
 //
-// The build forbids fused multiply-adds, so this code and all that is built on it gives the same
+// The build forbids fused multiply-adds, so this code and everything built on it gives the same
 // bits on a CPU and on a GPU. The host versions have no branches, so that they vectorise.
 #pragma once
 
@@ -23,7 +23,7 @@
 
 namespace hotrows {
 
-// The values are the proto's.
+// A `DType` is the type of a tensor's elements. The numbers match the proto's.
 enum class DType : uint8_t {
   kUnset,
   kFloat32,
@@ -33,9 +33,9 @@ enum class DType : uint8_t {
   kInt64,
   kUInt32,
   kUInt64,
-  kInt8,    // Of tables alone.
-  kString,  // Of ids alone.
-  kBool,    // Of dense arrays alone.
+  kInt8,    // Only tables have this dtype.
+  kString,  // Only ids have this dtype.
+  kBool,    // Only dense arrays have this dtype.
 };
 
 HOTROWS_HOST_DEVICE bool is_float(DType t) { return t >= DType::kFloat32 && t <= DType::kBFloat16; }
@@ -52,9 +52,11 @@ inline const char* name_of(DType t) {
   return kNames[static_cast<int>(t)];
 }
 
+// A `Float16` holds the bits of an IEEE 754 half-precision number.
 struct Float16 {
   uint16_t bits;
 };
+// A `BFloat16` holds the upper 16 bits of a float32.
 struct BFloat16 {
   uint16_t bits;
 };
@@ -90,7 +92,7 @@ inline float largest(DType t) {
   return most;
 }
 
-// The nearest finite value of T's range. x is not NaN.
+// Clamps x, which must not be NaN, to T's finite range.
 template <class T = float>
 HOTROWS_HOST_DEVICE float saturate(float x) {
   const float most = largest(T{});
@@ -108,7 +110,8 @@ HOTROWS_HOST_DEVICE float widen(Float16 x) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(x.bits));
 #else
-  // Subnormals go through an integer, so a host that flushes them to zero still reads them.
+  // Subnormals are converted through an integer, so they are read correctly even if the host
+  // flushes subnormals to zero.
   const int32_t magnitude = x.bits & 0x7fff;
   const uint32_t small = bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24f);
   const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224u : 112u) << 23);
@@ -138,14 +141,15 @@ HOTROWS_HOST_DEVICE T round_to(float x) {
   }
 }
 
-// The same for any x, which it saturates.
+// Rounds any x to the nearest T, after clamping it to T's finite range.
 template <class T>
 HOTROWS_HOST_DEVICE T narrow(float x) {
   return round_to<T>(saturate<T>(x));
 }
 
-// Rounds x, which is within T's range, to one of the two nearest Ts, the nearer the likelier.
-// Rounding to nearest would lose every update smaller than half a 16-bit step.
+// Rounds x, which is within T's range, stochastically: to one of the two nearest Ts, with the
+// nearer one more likely. Rounding to nearest would lose every update smaller than half a 16-bit
+// step.
 template <class T>
 HOTROWS_HOST_DEVICE T narrow_randomly(float x, [[maybe_unused]] uint32_t random) {
   [[maybe_unused]] const uint32_t bits = bit_cast<uint32_t>(x);
@@ -156,21 +160,22 @@ HOTROWS_HOST_DEVICE T narrow_randomly(float x, [[maybe_unused]] uint32_t random)
   } else {
     const uint32_t magnitude = bits & 0x7fffffff;
     const bool subnormal = magnitude < 113u << 23;
-    // Both are the float16's bits in fixed point, with 13 bits of fraction.
+    // `small` and `fixed` hold the float16's bits in fixed point, with 13 bits of fraction.
     const uint32_t small = static_cast<int32_t>((subnormal ? fabsf(x) : 0.0f) * 0x1p37f);
     const uint32_t fixed = subnormal ? small : magnitude - (112u << 23);
     return {static_cast<uint16_t>((fixed + (random >> 19)) >> 13 | (bits >> 16 & 0x8000))};
   }
 }
 
-// False for NaN too.
+// Returns whether |x| <= most, which is false for NaN.
 template <class T>
 HOTROWS_HOST_DEVICE bool within(T x, float most) {
   return fabsf(widen(x)) <= most;
 }
 
-// As `saturate`. On a GPU it makes `saturated` nonzero if that changes x. On the host, that would
-// slow a step by a quarter or more, so the CPU backend reads the processor's FE_OVERFLOW instead.
+// Works like `saturate` above, and on a GPU also makes `saturated` nonzero if x was clamped. On the
+// host, that would slow an update by a quarter or more, so the CPU backend reads the processor's
+// FE_OVERFLOW flag instead.
 template <class T = float>
 HOTROWS_HOST_DEVICE float saturate(float x, [[maybe_unused]] unsigned& saturated) {
   const float held = saturate<T>(x);
@@ -180,8 +185,8 @@ HOTROWS_HOST_DEVICE float saturate(float x, [[maybe_unused]] unsigned& saturated
   return held;
 }
 
-// As `narrow`, for the rows that a lookup returns. A value beyond T's range becomes an infinity,
-// which no table holds, and sets `overflowed`.
+// Converts a value for a lookup's reply. A value beyond T's range sets `overflowed` and becomes an
+// infinity, which is unambiguous because no table holds infinities.
 template <class T>
 HOTROWS_HOST_DEVICE T narrow_for_lookup(float x, [[maybe_unused]] unsigned& overflowed) {
   if constexpr (std::is_same_v<T, float>) {

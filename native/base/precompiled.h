@@ -1,4 +1,4 @@
-// The standard headers that most files need. CMake precompiles this one.
+// This header includes the standard headers that most files need. CMake precompiles it.
 #pragma once
 
 #include <algorithm>

@@ -1,7 +1,9 @@
-// Counter-based random bits, and the initial rows made from them.
+// This header defines a counter-based random generator, and the initial values of rows that are
+// made from it.
 //
-// Initial rows are part of the format (docs/numerics.md), so nothing here may change a result. They
-// use only operations that IEEE 754 rounds exactly: logf and sinf differ between libraries.
+// Initial rows are part of the disk format (docs/numerics.md), so no change here may alter a
+// result. The code uses only operations that IEEE 754 rounds exactly, because logf and sinf differ
+// between libraries.
 #pragma once
 
 #include <random>
@@ -12,7 +14,7 @@ namespace hotrows {
 
 inline constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
 
-// SplitMix64's finaliser.
+// Scrambles the bits of x with SplitMix64's finaliser.
 HOTROWS_HOST_DEVICE uint64_t mix(uint64_t x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
@@ -25,6 +27,8 @@ inline uint64_t random_salt() {
   return uint64_t{device()} << 32 | device();
 }
 
+// A `RowRandom` gives 64 random bits for each column of a row. The bits depend only on the seed,
+// the key and the column, so threads can compute them in any order.
 class RowRandom {
  public:
   HOTROWS_HOST_DEVICE RowRandom(uint64_t seed, uint64_t key)
@@ -37,15 +41,18 @@ class RowRandom {
   uint64_t state_;
 };
 
+// An `InitKind` is the distribution of a table's initial values.
 enum class InitKind : uint8_t { kZeros, kNormal, kUniform };
 
+// An `Init` describes how a table's rows are initialised.
 struct Init {
   InitKind kind = InitKind::kZeros;
   float std = 0, low = 0, high = 0;
   uint64_t seed = 0;
 };
 
-// ln(x) for x in (0, 1], by the series of 2 atanh((m - 1) / (m + 1)) with m within sqrt(2) of 1.
+// Returns ln(x) for x in (0, 1]. It writes x as m 2^n with m within a factor of sqrt(2) of 1, and
+// sums the series of ln(m) = 2 atanh((m - 1) / (m + 1)).
 HOTROWS_HOST_DEVICE float exact_log(float x) {
   constexpr int32_t kSqrtHalf = 0x3f3504f3;
   const int32_t shifted = bit_cast<int32_t>(x) - kSqrtHalf;
@@ -55,14 +62,15 @@ HOTROWS_HOST_DEVICE float exact_log(float x) {
   return static_cast<float>(shifted >> 23) * 0.693147182f + 2 * s * series;
 }
 
-// sin(x) for x in [-pi/2, pi/2], by its Taylor series.
+// Returns sin(x) for x in [-pi/2, pi/2], from its Taylor series.
 HOTROWS_HOST_DEVICE float exact_sin(float x) {
   const float q = x * x;
   const float tail = 1.0f / 5040 - q * (1.0f / 362880 - q * (1.0f / 39916800));
   return x * (1 - q * (1.0f / 6 - q * (1.0f / 120 - q * tail)));
 }
 
-// Box and Muller's transform. The sine is as likely over a half turn as over a whole one.
+// Returns a normal value by the Box-Muller transform. The angle covers only [-pi/2, pi/2], over
+// which the sine has the same distribution as over the full circle.
 HOTROWS_HOST_DEVICE float normal_value(const Init& init, uint64_t bits) {
   const float u = static_cast<float>(static_cast<int32_t>(bits >> 40) + 1) * 0x1p-24f;
   const int32_t odd = 2 * static_cast<int32_t>(bits & 0xffffff) - 0xffffff;

@@ -1,4 +1,5 @@
-// What the Executor measures. It cannot call prometheus_client, which needs the GIL.
+// This header defines the Executor's metrics. The Executor keeps its own histograms, because
+// prometheus_client needs the GIL.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +15,7 @@ inline constexpr std::array kSecondsBounds = {10e-6,  25e-6, 50e-6,  100e-6, 150
                                               50e-3,  0.1,   0.25,   0.5,    1.0,    2.5,    10.0};
 inline constexpr std::array kBatchBounds = {1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0};
 
+// A `Histogram` counts observations in buckets with fixed upper bounds.
 struct Histogram {
   explicit Histogram(std::span<const double> upper) : bounds(upper), counts(upper.size() + 1) {}
 
@@ -23,11 +25,12 @@ struct Histogram {
   }
 
   std::span<const double> bounds;
-  std::vector<uint64_t> counts;  // Not cumulative. The last is for values past every bound.
+  // The counts are not cumulative. The last one is for values above every bound.
+  std::vector<uint64_t> counts;
   double sum = 0;
 };
 
-// One for reads and one for writes.
+// `ExecutorStats` holds the Executor's histograms. Reads and writes each have a set.
 struct ExecutorStats {
   Histogram queue_seconds{kSecondsBounds};
   Histogram device_seconds{kSecondsBounds};

@@ -1,3 +1,4 @@
+// This header defines a compact list of strings.
 #pragma once
 
 #include <span>
@@ -7,7 +8,7 @@
 
 namespace hotrows {
 
-// Strings, end to end.
+// A `StringList` stores strings back to back in one buffer.
 class StringList {
  public:
   void add(std::string_view text) { ends_.push_back((bytes_ += text).size()); }
@@ -24,7 +25,7 @@ class StringList {
     const size_t start = i ? ends_[i - 1] : 0;
     return {bytes_.data() + start, ends_[i] - start};
   }
-  // The bytes, and where each string ends.
+  // Moves out the buffer and the offset at which each string ends.
   std::pair<std::string, std::vector<size_t>> release() && {
     return {std::move(bytes_), std::move(ends_)};
   }

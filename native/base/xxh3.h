@@ -1,6 +1,6 @@
-// XXH3, 64 bits, with no seed: it gives a string its initial row and its shard, so it is part of
-// the format. Written from its specification for inputs of one block, which spares every build a
-// dependency.
+// This header declares the 64-bit, unseeded XXH3 hash. The hash determines a string key's initial
+// row and its shard, so it is part of the disk format. It is implemented from the specification,
+// for inputs of at most one block, to avoid a dependency.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// This file implements `Backend` for the CPU.
 #include "device/backend.h"
 
 #include <cstdlib>
@@ -11,6 +12,8 @@
 namespace hotrows {
 namespace {
 
+// `CpuBackend` keeps tables in host memory and runs jobs on host threads. It is the readable
+// reference for the CUDA backend.
 class CpuBackend final : public Backend {
  public:
   std::string device() const override { return "cpu"; }

@@ -11,15 +11,16 @@
 namespace hotrows::cpu {
 namespace {
 
-// Less work than this is over before another thread would wake.
+// Work of fewer bytes than this is "light": it finishes sooner than another thread could wake up.
 constexpr size_t kLightWork = size_t{1} << 20;
 
+// A `Task` is one part of a batch. `work` is roughly the number of bytes that it moves.
 struct Task {
   size_t work;
   std::function<void()> run;
 };
 
-// Cuts an op between bags, into tasks that are light unless one bag is not.
+// Splits a read op at bag boundaries into light tasks. A single large bag stays one task.
 void add_chunks(const Op& op, std::vector<Task>& tasks) {
   const Selection& selection = op.selection;
   const RowsView rows = op.table->shape();
@@ -35,9 +36,9 @@ void add_chunks(const Op& op, std::vector<Task>& tasks) {
   }
 }
 
-// A batch is tasks that may run in any order. The stream's thread takes any of them, so that large
-// batches overlap as they do on a GPU. Whoever polls `done` takes the light ones: a small batch
-// then needs no other thread, and a large read gets two.
+// `CpuStream` runs a batch as tasks, in any order. The stream's own thread takes tasks of any size,
+// so that large batches overlap as they do on a GPU. The thread that polls `done` takes the light
+// ones, so a small batch needs no second thread and a large read runs on two.
 class CpuStream final : public Stream {
  public:
   void read(std::span<Job* const> jobs) override {

@@ -1,3 +1,4 @@
+// This header declares the CPU backend's `Stream`.
 #pragma once
 
 #include "device/backend.h"

@@ -1,4 +1,4 @@
-// Stands in for this folder in a build without CUDA.
+// This file replaces the rest of cuda/ in a build without CUDA.
 #include "base/errors.h"
 #include "dense/device.h"
 #include "device/backend.h"

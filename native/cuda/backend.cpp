@@ -1,3 +1,4 @@
+// This file implements `Backend` for NVIDIA GPUs.
 #include "device/backend.h"
 
 #include "base/errors.h"
@@ -16,6 +17,8 @@ namespace {
 using cuda::check;
 using Scope = cuda::Device::Scope;
 
+// `CudaBackend` manages the tables' memory on one GPU. Its constructor loads the kernels for reads
+// and writes.
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int ordinal) : device_(ordinal, budget_) {
@@ -103,7 +106,8 @@ class CudaBackend final : public Backend {
     });
   }
 
-  // On a stream of its own, so that it waits for no other work and holds none up.
+  // Runs `start` on a new stream and waits for it, so that it neither waits for other work nor
+  // delays any.
   template <class Start>
   void blocking(Start start) {
     const Scope scope(device_);

@@ -7,9 +7,11 @@
 namespace hotrows::cuda {
 namespace {
 
-// Spares a small read of a keyed table an allocation.
+// A read stream keeps room for this many row addresses, so that a small read of a keyed table needs
+// no allocation.
 constexpr size_t kSpareAddresses = 1 << 16;
 
+// A `CudaStream` runs batches of reads or of writes on one CUDA stream.
 class CudaStream final : public Stream {
  public:
   CudaStream(const Device& device, bool writes)

@@ -1,3 +1,4 @@
+// This header declares the CUDA backend's `Stream`.
 #pragma once
 
 #include "cuda/common/runtime.h"

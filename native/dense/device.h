@@ -1,4 +1,5 @@
-// The one interface between dense arrays and a device.
+// This header defines the interface between dense arrays and a device. cpu/dense/ and cuda/dense/
+// implement it.
 #pragma once
 
 #include <map>
@@ -13,6 +14,7 @@
 
 namespace hotrows::dense {
 
+// An `Activation` is a function that a matmul applies to its result.
 enum class Activation : uint8_t { kNone, kRelu, kGelu };
 
 HOTROWS_HOST_DEVICE float activate(Activation activation, float x) {
@@ -20,8 +22,8 @@ HOTROWS_HOST_DEVICE float activate(Activation activation, float x) {
   return activation == Activation::kRelu ? math::relu(x) : math::gelu_tanh(x);
 }
 
-// out = activation(a b + bias). The matrices are [batch, rows, columns]; `out` and the bias, which
-// has a value for each column, are compact.
+// A `Matmul` describes out = activation(a b + bias). The matrices have the shape [batch, rows,
+// columns], and the bias has a value for each column. `out` and the bias are compact.
 struct Matmul {
   View out, a, b;
   std::optional<View> bias;
@@ -29,12 +31,14 @@ struct Matmul {
   bool tf32;
 };
 
-// How a filter or a pool moves over the axes after an array's first two.
+// A `Window` describes how a convolution's filter or a pooling window moves along the spatial axes,
+// which are the axes after the first two. `before` and `after` are the padding.
 struct Window {
   std::vector<int64_t> size, stride, dilation, before, after;
 };
 
-// `x` and `w` are as `out` is: compact, or so with their second axis moved last.
+// A `Convolution` describes the convolution of `x` with the filters `w`. All three arrays have the
+// same layout: either compact, or compact with the second axis (the channels) last.
 struct Convolution {
   View out, x, w;
   Window window;
@@ -42,78 +46,91 @@ struct Convolution {
   bool tf32;
 };
 
+// A `Pooling` says how the values in a window are combined.
 enum class Pooling : uint8_t { kMax, kAverage, kAverageWithPadding };
 
-// `out` and `x` are compact and [batch, channels, rest]; the others are float32, by channel.
+// A `Normalisation` describes a batch normalisation. `out` and `x` are compact, with the shape
+// [batch, channels, rest]. The other arrays hold one float32 for each channel.
 struct Normalisation {
   View out, x, scale, bias, mean, variance;
   double epsilon;
-  bool measures;  // Whether to set the mean and the unbiased variance, from zeros, to the batch's.
+  // If set, the op stores the batch's mean and unbiased variance in those arrays, which must start
+  // as zeros.
+  bool measures;
 };
 
-// Ops that were captured once, with their addresses. It must not outlive its device.
+// A `Graph` is a captured sequence of ops with fixed addresses, which can be replayed. It must not
+// outlive its device.
 class Graph {
  public:
   virtual ~Graph() = default;
-  // They take their turn among the device's other ops.
+  // Queues the ops, in order with the device's other ops.
   virtual void launch() = 0;
 };
 
-// Runs ops in the order of the calls, from any thread, and may return before they have run.
-// Callers have checked shapes and dtypes, and pass no result that is empty.
+// A `Device` runs dense ops in the order of the calls. Any thread may call it, and a call may
+// return before its op has run. Callers must have validated shapes and dtypes, and must not pass an
+// empty result.
 class Device {
  public:
   virtual ~Device() = default;
 
-  // Aligned to kAlignment, and free to be dropped while ops still use it. Throws OutOfMemory.
+  // Returns memory aligned to kAlignment, which may be released while queued ops still use it.
+  // Throws OutOfMemory.
   virtual Memory allocate(size_t bytes) = 0;
-  // Both are over once they return.
+  // Both copies are complete when the call returns.
   virtual void upload(void* to, const void* from, size_t bytes) = 0;
   virtual void download(void* to, const void* from, size_t bytes) = 0;
 
   virtual void map(MapOp op, const View& out, std::span<const View> inputs) = 0;
   virtual void reduce(ReduceOp op, const View& out, const View& in) = 0;
   virtual void matmul(const Matmul& product) = 0;
-  // In both, `out` and `in` are compact and [outer, rows, inner], and the indices are in range.
+  // For `take` and `sum_rows`, `out` and `in` are compact with the shape [outer, rows, inner], and
+  // the indices are in range. `take` copies the rows listed in `rows`.
   virtual void take(const View& out, const View& in, const int64_t* rows) = 0;
-  // Row r of `out` is the sum, in order, of those listed from ends[r] up to ends[r + 1].
+  // Sets row r of `out` to the sum, in order, of the input rows listed in `rows` from position
+  // ends[r] up to ends[r + 1].
   virtual void sum_rows(const View& out, const View& in, const int64_t* rows,
                         const int64_t* ends) = 0;
 
-  // Short cuts. One that returns false has done nothing, and the caller uses the ops above.
+  // These are optional fast paths. One that returns false has done nothing, and the caller builds
+  // the result from the ops above.
   virtual bool convolve(const Convolution&) { return false; }
   virtual bool pool(Pooling, const View&, const View&, const Window&) { return false; }
   virtual bool normalise(const Normalisation&) { return false; }
   virtual bool activate(MapOp, const View&, const View&) { return false; }
 
-  // Returns the ops that this thread calls in `work`, which do not run now, and must have run
-  // before. Null if the device cannot capture them.
+  // Captures the ops that this thread calls in `work`, without running them. The same ops must have
+  // run before. It returns null if the device cannot capture them.
   virtual std::unique_ptr<Graph> capture(const std::function<void()>&) { return nullptr; }
-  // The memory that all graphs share for the libraries to work in.
+  // Returns the size of the workspace for cuBLASLt and cuDNN that all graphs share.
   virtual size_t graph_bytes() { return 0; }
 
-  // For sharing memory with other libraries. Streams are numbered as in DLPack.
+  // The next methods order work with other libraries that share arrays with this device. Streams
+  // are numbered as in DLPack.
   virtual uintptr_t stream() const { return 0; }
-  virtual void wait_for_stream(uintptr_t) {}   // Later ops wait for that stream's work so far.
-  virtual void make_stream_wait(uintptr_t) {}  // The reverse.
+  // Later ops wait for the work already queued on that stream.
+  virtual void wait_for_stream(uintptr_t) {}
+  virtual void make_stream_wait(uintptr_t) {}  // That stream waits for the ops already queued here.
   virtual void wait_for_all_streams() {}
   virtual void synchronize() {}
 
-  // How often each library, or the kernel that stands in for it, has run.
+  // Returns how often each library, and each of our kernels that can replace one, has run.
   virtual std::map<std::string, uint64_t> calls() const { return {}; }
-  // Why each library that was needed could not be used.
+  // Returns, for each library that was needed but could not be used, the reason.
   virtual std::map<std::string, std::string> missing() const { return {}; }
 };
 
-// The files to try for each, in order, when it is first needed.
+// `Libraries` lists the files to try, in order, when cuBLASLt or cuDNN is first needed.
 struct Libraries {
   std::vector<std::string> cublaslt, cudnn;
-  bool direct_convolution = true;  // Off to time cuDNN beside it.
+  bool direct_convolution = true;  // Turn this off to compare our kernel's speed with cuDNN's.
 };
 
 std::unique_ptr<Device> make_cpu_device();
-// Throws Unavailable. An engine gives its budget, which must outlive the device; the device then
-// keeps little memory, and leaves the engine's requests room to run in.
+// Throws Unavailable. If the GPU is shared with an engine, pass the engine's budget, which must
+// outlive the device. The device then caches little memory, and leaves room for the engine's
+// requests.
 std::unique_ptr<Device> make_cuda_device(int ordinal, const Libraries& libraries,
                                          MemoryBudget* budget);
 

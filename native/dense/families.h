@@ -1,16 +1,19 @@
-// Elementwise ops, in families that share their types. A backend has one loop for all of them.
+// This header defines the elementwise ops. They are grouped into families that have the same
+// operand types, so that a backend needs only one templated loop for all of them.
 //
-// A family names its inputs' types A, B and C and its result's, and `with` hands `use` the function
-// of an op. That takes three lifted values, of which it reads the first `kInputs`.
+// A family names its input types A, B and C and its result type Out. Its `with(op, use)` calls
+// `use` with the function for `op`. That function takes three values of the `Lifted` types, and
+// reads only the first `kInputs` of them.
 #pragma once
 
 #include "dense/functions.h"
 
 namespace hotrows::dense {
 
-// hotrows_server.dense._codes has the same numbers.
+// A `MapOp` is an elementwise op. server/hotrows_server/dense/_backends/codes.py has the same
+// numbers.
 enum class MapOp : uint8_t {
-  kCopy,  // And convert.
+  kCopy,  // This also converts between dtypes.
   kNegative,
   kAbs,
   kRelu,
@@ -23,7 +26,7 @@ enum class MapOp : uint8_t {
   kGelu,
   kGeluTanh,
   kSin,
-  kCos,  // Of floats.
+  kCos,  // The ops from kNegative to here take only floats.
   kAdd,
   kSubtract,
   kMultiply,
@@ -38,6 +41,7 @@ enum class MapOp : uint8_t {
   kWhere,
 };
 
+// `Family` is the base of every family, and declares its operand types.
 template <int Inputs, class First, class Others, class Result>
 struct Family {
   static constexpr int kInputs = Inputs;
@@ -47,6 +51,7 @@ struct Family {
   using Out = Result;
 };
 
+// `Convert` is the family that copies values and converts their dtype.
 template <class From, class To>
 struct Convert : Family<1, From, From, To> {
   HOTROWS_NO_EXEC_CHECK
@@ -56,6 +61,7 @@ struct Convert : Family<1, From, From, To> {
   }
 };
 
+// `Unary` is the family of functions of one float.
 template <class T>
 struct Unary : Family<1, T, T, T> {
   HOTROWS_NO_EXEC_CHECK
@@ -88,8 +94,8 @@ struct Unary : Family<1, T, T, T> {
   }
 };
 
-// Not in Unary, since reducing a large angle exactly takes much code on a GPU, which every op that
-// shared its kernel would carry.
+// `Periodic` is the family of sin and cos. It is separate from `Unary` because exact range
+// reduction takes a lot of GPU code, which would burden every op in the same kernel.
 template <class T>
 struct Periodic : Family<1, T, T, T> {
   HOTROWS_NO_EXEC_CHECK
@@ -100,6 +106,7 @@ struct Periodic : Family<1, T, T, T> {
   }
 };
 
+// `Arithmetic` is the family of binary ops whose result has the inputs' type.
 template <class T>
 struct Arithmetic : Family<2, T, T, T> {
   HOTROWS_NO_EXEC_CHECK
@@ -126,6 +133,7 @@ struct Arithmetic : Family<2, T, T, T> {
   }
 };
 
+// `Compare` is the family of comparisons.
 template <class T>
 struct Compare : Family<2, T, T, Bool> {
   HOTROWS_NO_EXEC_CHECK
@@ -145,6 +153,7 @@ struct Compare : Family<2, T, T, Bool> {
   }
 };
 
+// `Select` is the family of `where`, which picks one of two values by a mask.
 template <class Bits>
 struct Select : Family<3, Bool, Bits, Bits> {
   HOTROWS_NO_EXEC_CHECK

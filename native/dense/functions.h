@@ -1,4 +1,4 @@
-// Functions of one or two values, shared by both backends.
+// This header defines the scalar maths of the elementwise ops, for both backends.
 #pragma once
 
 #include "dense/values.h"
@@ -10,9 +10,10 @@ HOTROWS_HOST_DEVICE float exp(float x) { return expf(x); }
 HOTROWS_HOST_DEVICE float log(float x) { return logf(x); }
 HOTROWS_HOST_DEVICE float tanh(float x) { return tanhf(x); }
 #else
-// The C library's cannot be vectorised. These are within 3 units in the last place.
+// The host has its own exp, log and tanh, because the C library's cannot be vectorised. They are
+// accurate to 3 units in the last place.
 
-// ln 2 in two parts, the first so short that a multiple of it is exact.
+// ln 2 is split in two parts. The first has so few bits that multiples of it are exact.
 inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
 // Returns e^r - 1, where x = n ln 2 + r.
@@ -29,7 +30,8 @@ HOTROWS_HOST_DEVICE float power_of_two(int32_t n) { return bit_cast<float>((n + 
 HOTROWS_HOST_DEVICE float exp(float x) {
   int32_t n;
   const float near_one = 1 + reduced_expm1(x > 89 ? 89 : x < -104 ? -104 : x, n);
-  return near_one * power_of_two(n >> 1) * power_of_two(n - (n >> 1));  // 2^n may not be a float.
+  // The scaling takes two steps, because 2^n may be outside float's range.
+  return near_one * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
 HOTROWS_HOST_DEVICE float tanh(float x) {
@@ -61,7 +63,7 @@ HOTROWS_HOST_DEVICE float gelu_tanh(float x) {
   return 0.5f * x * (1 + tanh(0.79788456f * (x + 0.044715f * x * x * x)));
 }
 
-// Integers wrap, which in C++ only unsigned ones may.
+// Converts an integer to unsigned, because integer ops must wrap and signed overflow is undefined.
 template <class T>
 HOTROWS_HOST_DEVICE auto wrapping(T x) {
   if constexpr (kIsFloat<T>) {
@@ -71,11 +73,11 @@ HOTROWS_HOST_DEVICE auto wrapping(T x) {
   }
 }
 
-// Integers truncate, and give 0 for a divisor of 0.
+// Integer division truncates, and gives 0 for a divisor of 0.
 template <class T>
 HOTROWS_HOST_DEVICE T divide(T a, T b) {
   if constexpr (!kIsFloat<T>) {
-    if (b == 0 || b == T(-1)) return wrapping(a) * wrapping(b);  // The processor would trap.
+    if (b == 0 || b == T(-1)) return wrapping(a) * wrapping(b);  // Dividing by these could trap.
   }
   return a / b;
 }
@@ -94,7 +96,7 @@ HOTROWS_HOST_DEVICE T power(T base, T exponent) {
   }
 }
 
-// Both give NaN if either is.
+// Both functions return NaN if either argument is NaN.
 template <class T>
 HOTROWS_HOST_DEVICE T maximum(T a, T b) {
   return ((a > b) | (a != a)) ? a : b;

@@ -1,17 +1,19 @@
-// The ways to fold values into one.
+// This header defines the reduction ops, for both backends. To "fold" values is to combine them
+// into one.
 #pragma once
 
 #include "dense/functions.h"
 
 namespace hotrows::dense {
 
+// A `ReduceOp` says how a reduction combines values.
 enum class ReduceOp : uint8_t { kSum, kMean, kMax, kMin };
 
-// What a T's are folded in.
+// `Total<T>` is the accumulator type for values of type T.
 template <class T>
 using Total = std::conditional_t<kIsFloat<T>, float, int64_t>;
 
-// Calls `use(identity, combine)`.
+// Calls `use(identity, combine)` with the op's identity element and its binary function.
 HOTROWS_NO_EXEC_CHECK
 template <class S, class Use>
 HOTROWS_HOST_DEVICE void with_fold(ReduceOp op, Use use) {
@@ -27,11 +29,13 @@ HOTROWS_HOST_DEVICE void with_fold(ReduceOp op, Use use) {
   }
 }
 
-// Where folded values go.
+// `Totals` is the output array of a reduction. It converts accumulators to the result's dtype.
 struct Totals {
   std::byte* data;
   DType dtype;
-  float divisor;  // Of floats, before they are rounded: a mean may fit where its sum does not.
+  // Floats are divided by this before rounding, because a mean may fit the dtype when its sum does
+  // not.
+  float divisor;
 
   template <class S>
   HOTROWS_HOST_DEVICE void set(int64_t at, S total) const {

@@ -1,6 +1,7 @@
-// The types that arrays hold, and conversions between them.
+// This header defines the element types of dense arrays, and the conversions between them.
 //
-// Unlike a table's, these follow IEEE 754: what overflows is infinite, and NaN stays NaN.
+// Unlike the conversions for tables, these follow IEEE 754: an overflow gives an infinity, and NaN
+// stays NaN.
 #pragma once
 
 #include <limits>
@@ -9,12 +10,13 @@
 
 namespace hotrows::dense {
 
-using Bool = uint8_t;  // Another library's may hold more than 0 and 1.
+using Bool = uint8_t;  // A boolean array from another library may hold values other than 0 and 1.
 
 template <class T>
 constexpr bool kIsFloat = !std::is_integral_v<T>;
 
-// What arithmetic on a T is done in.
+// `Lifted<T>` is the type in which arithmetic on T is done. `lift` converts to it, and `lower`
+// converts back.
 template <class T>
 using Lifted = std::conditional_t<kIsFloat<T>, float, T>;
 
@@ -29,7 +31,8 @@ HOTROWS_HOST_DEVICE Lifted<T> lift(T x) {
   }
 }
 
-// Floats round to nearest. To an integer they truncate and saturate, and NaN is 0.
+// Converts a value to the stored type T. Conversion to a float rounds to nearest. Conversion from a
+// float to an integer truncates and saturates, and gives 0 for NaN.
 template <class T, class From>
 HOTROWS_HOST_DEVICE T lower(From value) {
   if constexpr (std::is_same_v<T, Bool>) {
@@ -51,7 +54,8 @@ HOTROWS_HOST_DEVICE T lower(From value) {
 #else
       const uint32_t finite = narrow<Float16>(x).bits, magnitude = bits & 0x7fffffff;
       const uint32_t beyond = (magnitude > 0x7f800000 ? 0x7e00 : 0x7c00) | (bits >> 16 & 0x8000);
-      return {static_cast<uint16_t>(magnitude < 0x477ff000 ? finite : beyond)};  // 65,520
+      // 0x477ff000 is 65,520, the smallest value that rounds to infinity.
+      return {static_cast<uint16_t>(magnitude < 0x477ff000 ? finite : beyond)};
 #endif
     }
   }
@@ -72,7 +76,7 @@ HOTROWS_HOST_DEVICE void with_any_type(DType t, F&& f) {
   }
 }
 
-// The same, for work that only moves values of this many bytes.
+// Calls f with an unsigned integer of `bytes` bytes, for ops that only move values.
 template <class F>
 void with_width(size_t bytes, F&& f) {
   if (bytes == 1) {

@@ -1,4 +1,4 @@
-// A strided array as kernels see it. It owns nothing.
+// This header defines how kernels see a dense array.
 #pragma once
 
 #include <array>
@@ -13,9 +13,10 @@ inline constexpr size_t kAlignment = 256;
 
 using Axes = std::array<int64_t, kMaxRank>;
 
+// A `View` describes a strided array, or a constant, and owns no memory.
 struct View {
   std::byte* data = nullptr;  // Null for a constant.
-  uint64_t constant = 0;      // Its bits, as one value of the dtype.
+  uint64_t constant = 0;      // The constant's bits, as one value of the dtype.
   DType dtype = DType::kFloat32;
   int rank = 0;
   Axes shape{}, strides{};  // Strides count values, and may be zero or negative.
@@ -27,7 +28,7 @@ struct View {
     return product;
   }
   size_t bytes() const { return size() * size_of(dtype); }
-  // Whether it is in row-major order, with no gaps.
+  // Returns whether the array is in row-major order with no gaps.
   bool compact() const {
     int64_t expected = 1;
     for (int axis = rank; axis-- > 0; expected *= shape[axis]) {

@@ -13,7 +13,8 @@ void Walk::simplify() {
   const auto step = [](const Axis& axis) {
     return axis.strides[0] ? std::abs(axis.strides[0]) : INT64_MAX;
   };
-  for (auto axis = axes.begin(); axis < axes.begin() + rank; ++axis) {  // Stable, in place.
+  // This is an insertion sort, which is stable and allocates nothing.
+  for (auto axis = axes.begin(); axis < axes.begin() + rank; ++axis) {
     std::rotate(std::ranges::upper_bound(axes.begin(), axis, step(*axis), {}, step), axis,
                 axis + 1);
   }

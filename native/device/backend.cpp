@@ -12,16 +12,18 @@ namespace {
 
 constexpr size_t kDriverPage = size_t{2} << 20;
 
-// Drivers give large blocks in whole pages, and cut small ones from a page by size.
+// Estimates the memory that an allocation really takes. Drivers round large blocks up to whole
+// pages, and small ones up to a power of two.
 size_t footprint(size_t bytes) {
   constexpr size_t kSmallest = 512;
   if (bytes < kDriverPage) return std::bit_ceil(std::max(bytes, kSmallest));
-  // The sum may wrap.
+  // The `max` covers a sum that wraps around.
   return std::max(bytes, (bytes + kDriverPage - 1) / kDriverPage * kDriverPage);
 }
 
 }  // namespace
 
+// A `ChargedRegion` wraps a region on the device, and charges the budget for what is mapped.
 class Backend::ChargedRegion final : public VirtualRegion {
  public:
   ChargedRegion(Backend& backend, std::unique_ptr<VirtualRegion> inner)
@@ -91,7 +93,8 @@ Memory Backend::require_staging(size_t bytes, const char* purpose, const char* a
 
 std::string Backend::allocation_failure_cause(double bytes, Placement placement) const {
   const bool host = placement == Placement::kHost;
-  // Allocations are rounded up to whole pages, so one that nearly fits was not refused.
+  // Allocations are rounded up to whole pages, so one that only just fits may have failed for lack
+  // of memory.
   const double needed = bytes + kHeadroom + kDriverPage;
   if (shares_host_memory() || needed > (host ? host_memory() : memory()).free) return "";
   return host ? ", but NVIDIA's driver refused to pin it (WSL2 limits pinned memory to a part of "

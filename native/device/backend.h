@@ -1,4 +1,4 @@
-// The one interface between the engine and a device.
+// This header defines the interface between the engine and a device. cpu/ and cuda/ implement it.
 #pragma once
 
 #include <span>
@@ -19,83 +19,92 @@ struct Job;
 struct Step;
 class Table;
 
-// Steps on distinct tables, which may therefore run at once.
+// A `Wave` is a set of steps on distinct tables, which may therefore run concurrently. (A step is
+// all that one write does to one table.)
 using Wave = std::vector<const Step*>;
 
+// A `Refill` asks a backend to copy newly hot rows into a table's cache and, if `ages` is set, to
+// halve the cache's read counts.
 struct Refill {
   std::shared_ptr<Table> table;
   bool ages = false;
 };
 
-// Runs one batch at a time, and returns without waiting for it. Arguments stay alive and unchanged
-// until `done`. An OutOfMemory leaves nothing started; any other error means a broken device.
+// A `Stream` runs one batch of jobs at a time, asynchronously. The arguments of a call must stay
+// alive and unchanged until `done` returns true. After an OutOfMemory nothing has been started; any
+// other exception means that the device has failed.
 class Stream {
  public:
   virtual ~Stream() = default;
 
-  // Sets the error of a job that there is no memory for, and runs the others.
+  // Starts a batch of reads. If there is no memory for a job, that job gets an error and the others
+  // run.
   virtual void read(std::span<Job* const> jobs) = 0;
-  // All of a write that does not change its tables. Fills its tallies, and raises the fault of
-  // a job with bad device data or with a key that may not be absent.
+  // Starts the part of a write that leaves its tables unchanged. This fills the ops' counters, and
+  // sets the fault flag of a job that has bad data on the device or lacks a required key.
   virtual void prepare(std::span<Job* const> jobs) = 0;
-  // Applies steps of the batch just prepared, wave after wave, and refills caches. Needs no memory
-  // and never refuses.
+  // Applies steps of the batch that was just prepared, wave after wave, and then refills caches.
+  // This allocates no memory and never rejects a write.
   virtual void apply(std::span<const Wave> waves, std::span<const Refill> refills) = 0;
-  // In place of `apply`.
+  // Discards the prepared batch. Call it in place of `apply`.
   virtual void abandon() = 0;
 
-  // Never waits, but may do a little of the work itself.
+  // Returns whether the batch has finished. It never waits, but may run a little of the work
+  // itself.
   virtual bool done() = 0;
 };
 
-// Safe to call from any thread. Calls block, so the Executor uses only Streams.
+// A `Backend` allocates a device's memory and creates its streams and searchers. It is thread-safe.
+// Its calls block, so the Executor uses only `Stream`s.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   virtual std::string device() const = 0;
   virtual std::string device_name() const = 0;
-  // The GPU's UUID, by which NVML knows it. Empty for any other device.
+  // Returns the UUID by which NVML knows the GPU, or an empty string for any other device.
   virtual std::string device_uuid() const { return ""; }
-  // Within the cap, if there is one.
+  // Returns the device's free and total memory, within the `--memory` limit if there is one.
   DeviceMemory memory() const;
-  // Caps the device's memory, of which the process holds `taken` already. Before any table.
+  // Limits the device's memory, of which the process already holds `taken`. Call this before
+  // creating any table.
   void limit_memory(size_t limit, size_t taken);
   bool memory_limited() const { return budget_.limited(); }
-  // For dense work on the same device.
+  // Dense ops on the same device charge this budget too.
   const std::shared_ptr<MemoryBudget>& budget() const { return shared_budget_; }
-  // Whether kernels can write to any host memory, and not only to `allocate_staging`'s.
+  // Returns whether kernels can write to any host memory, and not only to staging memory.
   virtual bool shares_host_memory() const = 0;
 
-  // Both return null if there is no room.
+  // Both functions return null if there is no room. Staging memory is host memory that kernels can
+  // read and write; with a GPU it is pinned.
   Memory allocate(size_t bytes, Placement placement);
   virtual Memory allocate_staging(size_t bytes) = 0;
-  // As `allocate_staging`, but throws OutOfMemory, saying what the memory was for and what to do.
+  // Works like `allocate_staging`, but throws an OutOfMemory that gives `purpose` and `advice`.
   Memory require_staging(size_t bytes, const char* purpose, const char* advice);
-  // For a message about an allocation that failed: the cause, if that is not a lack of free memory,
-  // as a clause that starts with a comma. Otherwise it is empty.
+  // Explains a failed allocation, for an error message. It returns a clause that starts with a
+  // comma, or an empty string if the cause was simply a lack of free memory.
   std::string allocation_failure_cause(double bytes, Placement placement) const;
-  // Null where memory cannot grow in place.
+  // Reserves addresses for memory that grows in place, or returns null if that is not possible.
   std::unique_ptr<VirtualRegion> reserve(Placement placement);
 
-  // Gives slot s the initial row of key s.
+  // Fills each slot of a dense table with the initial row of its id.
   virtual void initialise(const RowsView& rows, const Init& init, Shard shard) = 0;
   virtual void fill(float* values, size_t count, float value) = 0;
   virtual void clear(void* device, size_t bytes) = 0;
-  // From memory of this placement, to more of the same or to the host.
+  // Copies from memory with this placement to memory with the same placement, or to the host.
   virtual void copy(void* to, const void* from, size_t bytes, Placement placement) = 0;
-  // Places every key of one index in the empty cells of another.
+  // Inserts every key of `from` into `to`, whose cells must be empty.
   virtual void rehash(const IndexView& from, const IndexView& to) = 0;
 
   virtual std::unique_ptr<Stream> make_stream(bool writes) = 0;
   virtual std::unique_ptr<Searcher> make_searcher() = 0;
 
  protected:
-  // As `memory`, `allocate` and `reserve`, which add the cap.
+  // `memory`, `allocate` and `reserve` call these functions, and apply the memory limit on top.
   virtual DeviceMemory physical_memory() const = 0;
   virtual Memory allocate_block(size_t bytes, Placement placement) = 0;
   virtual std::unique_ptr<VirtualRegion> reserve_region(Placement placement) = 0;
-  // Frees what the backend keeps on the device for later batches.
+  // Frees the device memory that the backend caches for later batches.
   virtual void release_cached() {}
 
   const std::shared_ptr<MemoryBudget> shared_budget_ = std::make_shared<MemoryBudget>();
@@ -107,9 +116,9 @@ class Backend {
 };
 
 std::unique_ptr<Backend> make_cpu_backend();
-// Throws Unavailable, saying what is missing.
+// Throws Unavailable, with a message that says what is missing.
 std::unique_ptr<Backend> make_cuda_backend(int ordinal);
-// The CUDA release and architectures that this build has, or nothing.
+// Returns this build's CUDA version and architectures, or an empty string if it has no CUDA.
 std::string cuda_build();
 
 }  // namespace hotrows

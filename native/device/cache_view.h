@@ -1,7 +1,10 @@
-// The device's copies of a host table's most-read rows, shared by both backends.
+// This header defines the cache that keeps a host table's most-read rows on the device, for both
+// backends.
 //
-// A slot may sit in any line of one set. Reads only count, and name the slots that have become
-// worth a line; a refill moves those in while no read runs. Counts are hints: reads race for them.
+// The cache is set-associative: a slot belongs to one set, and its row may be in any line (way) of
+// that set. Reads never change the lines. They count accesses, and nominate slots that are read
+// more often than their set's coldest line. A refill copies those rows in while no read runs. The
+// counts are approximate, because concurrent reads may overwrite each other's increments.
 #pragma once
 
 #include "base/atomics.h"
@@ -12,25 +15,27 @@ namespace hotrows {
 
 inline constexpr uint32_t kMostWays = 6;
 
-// One sector of a GPU's memory.
+// A `CacheSet` records the slot and the read count of each line in a set. Its 32 bytes are one
+// sector of a GPU's memory, so it is fetched in one transaction.
 struct alignas(32) CacheSet {
   uint32_t slots_plus_one[kMostWays];  // The slot plus one, or 0 if the line is free.
   uint8_t reads[kMostWays];
   uint8_t padding[2];
 };
 
-// All zeros is an empty cache.
+// A `CacheView` points to a cache's arrays, and owns nothing. Zeroed arrays are an empty cache.
 struct CacheView {
   std::byte* lines = nullptr;  // Null if there is no cache.
   CacheSet* sets = nullptr;
-  uint8_t* misses = nullptr;  // Reads of slots that have no line, several of which share a count.
-  // Tenants to be. Sets share these places, so no two are for one set.
+  uint8_t* misses = nullptr;  // Read counts of uncached slots. Several slots may share a count.
+  // The slots (plus one) that are nominated for the next refill. Each set maps to one entry, which
+  // it may share with other sets, so a refill never has two slots for one set.
   uint32_t* wanted = nullptr;
   uint32_t set_count = 0, ways = 0, miss_count = 0, wanted_count = 0;
   uint32_t row_bytes = 0;
 
-  // Any run of `set_count` slots takes each set once, so a cache as large as its table holds it
-  // all.
+  // Each aligned range of `set_count` slots uses every set once, so a cache as large as its table
+  // holds all of it.
   HOTROWS_HOST_DEVICE uint32_t set_of(uint32_t slot) const {
     const uint32_t rotation = static_cast<uint32_t>(mix(slot / set_count)) % set_count;
     return (slot % set_count + rotation) % set_count;
@@ -39,12 +44,14 @@ struct CacheView {
     return lines + (size_t{set} * ways + way) * row_bytes;
   }
 
+  // A `WayChoice` is the line of a set that holds a slot, or that the slot would replace.
   struct WayChoice {
-    uint32_t way;  // The slot's own if it has one, and otherwise the one that is read least.
+    uint32_t way;  // The slot's own line on a hit, and otherwise the least-read line.
     uint8_t reads;
     bool hit;
 
-    // By a margin, or rows that are about as hot would keep crossing the bus in turns.
+    // Returns whether a slot with `other` reads should replace this line. It must win by a margin,
+    // or rows that are about equally hot would keep evicting each other.
     HOTROWS_HOST_DEVICE bool yields_to(uint32_t other) const {
       return other > reads + reads / 4u + (reads > 0);
     }
@@ -64,14 +71,14 @@ struct CacheView {
     return best;
   }
 
-  // The slot's line, or null.
+  // Returns the slot's line, or null if the slot is not cached.
   HOTROWS_HOST_DEVICE std::byte* find(uint32_t slot) const {
     const uint32_t set = set_of(slot);
     const WayChoice seen = choose_way(set, slot);
     return seen.hit ? line(set, seen.way) : nullptr;
   }
 
-  // As `find`, and counts a read. Sets `wants` if the slot should now have a line.
+  // Works like `find`, and also counts a read. It sets `wants_line` if it nominates the slot.
   HOTROWS_HOST_DEVICE const std::byte* read(uint32_t slot, bool& wants_line) const {
     const uint32_t set = set_of(slot);
     const WayChoice seen = choose_way(set, slot);
@@ -87,11 +94,13 @@ struct CacheView {
     return nullptr;
   }
 
+  // A `Move` says which slot's row a refill must copy into which line.
   struct Move {
     std::byte* line;  // Null if there is nothing to move.
     uint32_t slot;
   };
-  // Gives the slot at a place in `wanted` a line, which the caller must fill.
+  // Assigns a line to the slot at `wanted[position]`, if that slot still deserves one. The caller
+  // must copy the row into the line.
   HOTROWS_HOST_DEVICE Move admit(uint32_t position) const {
     if (!wanted[position]) return {};
     const uint32_t slot = wanted[position] - 1, set = set_of(slot);
@@ -107,7 +116,8 @@ struct CacheView {
     return {line(set, seen.way), slot};
   }
 
-  // Halves a set's share of the counts, so that what was once hot can be displaced.
+  // Halves a set's read counts and its share of the miss counts, so that rows that are not hot any
+  // more can be replaced.
   HOTROWS_HOST_DEVICE void age(uint32_t set) const {
     for (uint32_t way = 0; way < kMostWays; ++way) sets[set].reads[way] /= 2;
     for (uint64_t at = set; at < miss_count; at += set_count) misses[at] /= 2;

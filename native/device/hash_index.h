@@ -1,8 +1,9 @@
-// The hash index from keys to slots, shared by both backends.
+// This header defines the hash index from keys to slots, for both backends.
 //
-// Probing is linear. Each cell counts the keys that had to pass it, so a search stops at the first
-// cell that none has passed, and a delete leaves no tombstone. No key is reserved. Inserts may run
-// together, and so may erases, but neither beside anything else.
+// The index uses linear probing. Each cell counts the keys that probed past it, so a search stops
+// at the first cell whose count is zero, and a delete needs no tombstone. No key value is reserved.
+// Inserts may run concurrently with other inserts, and erases with other erases, but neither may
+// overlap any other operation.
 #pragma once
 
 #include "base/atomics.h"
@@ -13,6 +14,7 @@ namespace hotrows {
 inline constexpr int64_t kNoSlot = -1;
 inline constexpr uint64_t kMaxKeys = UINT32_MAX - 1;  // Slots are 32-bit in cells and caches.
 
+// An `IndexCell` is one entry of the hash index. `passed` counts the keys that probed past it.
 struct alignas(16) IndexCell {
   int64_t key;
   uint32_t slot_plus_one;  // The slot plus one, or 0 if the cell is free.
@@ -28,14 +30,16 @@ HOTROWS_HOST_DEVICE uint64_t scale_hash(uint64_t hash, uint64_t count) {
 #endif
 }
 
-// All zeros is an empty index.
+// An `IndexView` points to an index's arrays, and owns nothing. Zeroed arrays are an empty index.
 struct IndexView {
   IndexCell* cells = nullptr;  // Null in a dense table.
-  // From `*size` on, the free slots in the order of their use, each less its place here.
+  // A stack of the free slots, which occupies the positions from `*size` on in the order of their
+  // use. Each entry is its slot minus its position, so that a zeroed array lists every slot in
+  // order.
   uint32_t* free_slots = nullptr;
   uint32_t* size = nullptr;
   uint64_t cell_count = 0;
-  uint64_t salt = 0;  // Random, so that no set of keys is slow in every table.
+  uint64_t salt = 0;  // The salt is random, so that no fixed set of keys collides in every table.
 
   HOTROWS_HOST_DEVICE uint64_t hash(int64_t key) const { return mix(key ^ salt); }
   HOTROWS_HOST_DEVICE uint64_t home(int64_t key) const { return scale_hash(hash(key), cell_count); }
@@ -45,7 +49,8 @@ struct IndexView {
 
   HOTROWS_HOST_DEVICE int64_t find(int64_t key) const {
     uint64_t at = home(key);
-    // In a small index that has seen many deletes, every cell may have been passed.
+    // The loop is bounded, because in a small index that has seen many deletes every cell may have
+    // a nonzero count.
     for (uint64_t left = cell_count; left; --left, at = after(at)) {
 #ifdef __CUDA_ARCH__
       const auto cell = bit_cast<IndexCell>(__ldcg(reinterpret_cast<const uint4*>(cells + at)));
@@ -58,7 +63,7 @@ struct IndexView {
     return kNoSlot;
   }
 
-  // For a key that is absent.
+  // Stores a key, which must be absent, with the given slot.
   HOTROWS_HOST_DEVICE void insert_cell(int64_t key, uint32_t slot_plus_one) const {
     uint64_t at = home(key);
     for (; store_if_zero(&cells[at].slot_plus_one, slot_plus_one); at = after(at))
@@ -66,14 +71,14 @@ struct IndexView {
     cells[at].key = key;
   }
 
-  // Gives an absent key a free slot, and returns it.
+  // Inserts a key, which must be absent, and returns the free slot that it was given.
   HOTROWS_HOST_DEVICE int64_t insert(int64_t key) const {
     const uint32_t position = fetch_add(size, 1), slot = free_slots[position] + position;
     insert_cell(key, slot + 1);
     return slot;
   }
 
-  // For a key that has this slot.
+  // Removes a key, which must be present with this slot, and frees the slot.
   HOTROWS_HOST_DEVICE void erase(int64_t key, uint32_t slot) const {
     uint64_t at = home(key);
     for (; cells[at].slot_plus_one != slot + 1; at = after(at)) fetch_add(&cells[at].passed, -1u);

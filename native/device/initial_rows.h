@@ -1,4 +1,4 @@
-// Initial rows as a table of each dtype stores them, shared by both backends.
+// This header computes initial rows in each table dtype, for both backends.
 #pragma once
 
 #include "base/random.h"
@@ -6,7 +6,8 @@
 
 namespace hotrows {
 
-// Spans all that the init can give, so that a value does not depend on the rest of its row.
+// Returns the scale of an initial int8 row. It covers every value that `init` can produce, so that
+// each column can be computed without the rest of its row.
 HOTROWS_HOST_DEVICE Int8Scale initial_scale(const Init& init) {
   constexpr float kMostDeviations = 5.77f;
   if (init.kind != InitKind::kNormal) return Int8Scale::spanning(init.low, init.high);
@@ -15,7 +16,7 @@ HOTROWS_HOST_DEVICE Int8Scale initial_scale(const Init& init) {
   return Int8Scale::spanning(-most, most);
 }
 
-// Writes every `stride`th column of a row, from `first`.
+// Writes every `stride`th column of a key's initial row, starting at column `first`.
 template <class T>
 HOTROWS_HOST_DEVICE void write_initial(std::byte* row, uint32_t dim, const Init& init, int64_t key,
                                        uint32_t first = 0, uint32_t stride = 1) {
@@ -32,7 +33,8 @@ HOTROWS_HOST_DEVICE void write_initial(std::byte* row, uint32_t dim, const Init&
   }
 }
 
-// What a read of that row would give.
+// Returns the value that a read would give for one column of a key's initial row, without storing
+// the row.
 HOTROWS_HOST_DEVICE float read_initial(DType dtype, const Init& init, int64_t key,
                                        uint32_t column) {
   float value = initial_value<float>(init, RowRandom(init.seed, key), column);

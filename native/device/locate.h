@@ -1,4 +1,4 @@
-// From an id to its row, shared by both backends.
+// This header maps ids to rows for reads and to slots for writes, on both backends.
 #pragma once
 
 #include "device/cache_view.h"
@@ -6,10 +6,11 @@
 
 namespace hotrows {
 
-// In place of a row's address.
+// These values replace a row's address if its id is skipped, or if its initial row must be
+// computed.
 inline constexpr uintptr_t kSkipped = 0, kInitialRow = 1;
 
-// What became of one id. A IdCounters adds these up.
+// An `IdOutcome` records what happened to one id. `IdCounters` adds outcomes up.
 struct IdOutcome {
   bool found = false, absent = false, hit = false, miss = false, new_entry = false;
 };
@@ -22,7 +23,7 @@ HOTROWS_HOST_DEVICE void count_outcome(const IdOutcome& outcome, uint32_t positi
   counters.new_entries += outcome.new_entry;
 }
 
-// For reads.
+// A `RowLocator` finds the address of an id's row for a read, through the index and the cache.
 struct RowLocator {
   RowsView rows;
   IndexView index;
@@ -47,17 +48,18 @@ struct RowLocator {
   }
 };
 
-// For a step on a keyed table, which must not change it yet. Each key that the step will add gets a
-// number of its own from `first_new` on, which stands in for its slot until the step applies.
+// A `SlotAssigner` finds the slots of a write's keys without changing the keyed table. Each
+// distinct new key gets a provisional slot, numbered from `first_new`, which stands in for its real
+// slot until the step is applied.
 struct SlotAssigner {
   IndexView index;
-  uintptr_t* seen;  // A hash table of the addresses of new keys, at first all zeros.
+  uintptr_t* seen;  // A hash table of pointers to the new keys. It must start zeroed.
   uint64_t seen_count;
   uint64_t first_new;
 
   static uint64_t seen_count_for(uint32_t ids) { return uint64_t{2} * ids; }
 
-  // kNoSlot if the id is left out.
+  // Returns the id's real or provisional slot, or kNoSlot if the id is skipped.
   HOTROWS_HOST_DEVICE int64_t assign(const Selection& selection, const int64_t* id, bool adds,
                                      IdOutcome& outcome) const {
     const int64_t key = *id;
@@ -68,7 +70,8 @@ struct SlotAssigner {
     if (!adds) return kNoSlot;
     for (uint64_t at = scale_hash(index.hash(key), seen_count);;
          at = at + 1 == seen_count ? 0 : at + 1) {
-      uintptr_t other = seen[at];  // A plain read spares a hot key's threads the atomic.
+      // Reading first spares most threads the atomic when a key is repeated often.
+      uintptr_t other = seen[at];
       if (!other) other = store_if_zero(seen + at, reinterpret_cast<uintptr_t>(id));
       outcome.new_entry = !other;
       if (!other || *reinterpret_cast<const int64_t*>(other) == key) return first_new + at;
@@ -76,7 +79,8 @@ struct SlotAssigner {
   }
 };
 
-// A selection whose ids are now `slots`, with padding and faults dealt with.
+// Returns the selection with its ids replaced by `slots`, in which padding and faults have already
+// been handled.
 inline Selection with_slots(Selection selection, const int64_t* slots) {
   selection.slots = slots;
   selection.fault = nullptr;

@@ -1,4 +1,5 @@
-// What a backend does for a search: find the best rows for a few queries.
+// This header defines a backend's part of a nearest-neighbour search: finding the best rows for a
+// few queries.
 #pragma once
 
 #include <functional>
@@ -13,14 +14,14 @@ namespace hotrows {
 
 inline constexpr uint32_t kMaxNeighbours = 1024;
 
-// The rows that a search goes through. A place is a cell of a keyed table's index, since nothing
-// leads from a slot to its key, and a slot of a dense table.
+// A `ScanRange` is the range of positions that a search scans. In a dense table, a position is a
+// slot. In a keyed table it is a cell of the index, because a slot does not record its key.
 struct ScanRange {
   RowsView rows;
   const IndexCell* cells;  // Null in a dense table.
   uint64_t first, last;
 
-  // Its tenant is 0 if the place has no row.
+  // A `KeyAndSlot` is the content of one position. `slot_plus_one` is 0 if there is no row.
   struct KeyAndSlot {
     int64_t key;
     uint64_t slot_plus_one;
@@ -33,9 +34,9 @@ struct ScanRange {
   }
 };
 
-// The keys that each query leaves out.
+// `Exclusions` lists the keys that each query must leave out of its results.
 struct Exclusions {
-  const int64_t* keys = nullptr;      // Each query's are sorted.
+  const int64_t* keys = nullptr;      // The keys of each query are sorted.
   const uint32_t* offsets = nullptr;  // Null if there are no keys.
 
   HOTROWS_HOST_DEVICE bool has(uint32_t query, int64_t key) const {
@@ -50,34 +51,38 @@ struct Exclusions {
   }
 };
 
-// One pass over a table. Its arrays are in staging memory; the queries may be on the device.
+// A `Sweep` describes one pass over a table for up to kMostQueries queries. Its arrays are in
+// staging memory, except that the queries may be on the device.
 struct Sweep {
   static constexpr uint32_t kMostQueries = 64;
-  // The one more shows whether the last place is tied.
+  // The extra hit shows whether the last result is tied with the next row.
   static constexpr uint32_t kMostHits = kMaxNeighbours + 1;
 
   ScanRange range;
   bool on_host;
   Ranking ranking;
   const void* queries;
-  DType dtype;  // Of the queries.
+  DType dtype;  // The dtype of the queries.
   uint32_t count, k;
   Exclusions exclusions;  // Its offsets start at 0.
-  Hit* hits;              // k for each query, best first.
+  Hit* hits;              // The output: k hits for each query, best first.
   uint32_t* counts;
-  // Called every few milliseconds, on the caller's thread. It throws to end the sweep.
+  // The searcher calls this every few milliseconds, on the caller's thread. It throws to abort the
+  // sweep.
   std::function<void()> check_time;
 };
 
-// For one thread at a time. Calls block, and run beside the Executor's streams, below them in
-// priority. A row's merit for a query depends on nothing else in the sweep.
+// A `Searcher` runs sweeps on a device, for one thread at a time. Its calls block, and run beside
+// the Executor's streams at a lower priority. A row's score for a query does not depend on the
+// other rows or queries of the sweep.
 class Searcher {
  public:
   virtual ~Searcher() = default;
 
-  // Memory on the device that a read may put queries in. Throws OutOfMemory.
+  // Allocates device memory into which a read can write the queries. Throws OutOfMemory.
   virtual Memory borrow(size_t bytes) = 0;
-  // Returns the first query that is not finite, if there is one; the hits mean nothing then.
+  // Runs a sweep. If a query is not finite, it returns the first such query, and the hits are
+  // meaningless.
   virtual std::optional<uint32_t> sweep(const Sweep& sweep) = 0;
 };
 

@@ -28,11 +28,12 @@ Memory StagingPool::take(size_t bytes) {
 }
 
 void StagingPool::give_back(int size_class, Memory block) {
-  std::vector<Memory> evicted;  // Freed after the lock is released.
+  std::vector<Memory> evicted;  // These are freed after the lock is released.
   std::lock_guard lock(mutex_);
   idle_[size_class].push_back(std::move(block));
   idle_bytes_ += size_t{1} << size_class;
-  // The largest go first, so that one huge request cannot leave small ones without a cache.
+  // The largest blocks are evicted first, so that one huge request cannot empty the cache for small
+  // ones.
   for (int c = idle_.size() - 1; idle_bytes_ > kMostIdleBytes;) {
     if (idle_[c].empty()) {
       --c;

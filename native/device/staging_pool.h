@@ -1,4 +1,4 @@
-// A cache of host memory for jobs.
+// This header defines the pool of staging memory, which holds the inputs and outputs of jobs.
 #pragma once
 
 #include <array>
@@ -9,11 +9,12 @@
 
 namespace hotrows {
 
-// Pinning memory takes far longer than a request, so blocks are kept and used again.
+// A `StagingPool` keeps freed blocks of staging memory for reuse, because pinning memory takes far
+// longer than a request.
 class StagingPool {
  public:
   explicit StagingPool(Backend& backend) : backend_(backend) {}
-  // Returns a block that comes back when it is dropped, or throws OutOfMemory.
+  // Returns a block that goes back to the pool when it is destroyed. Throws OutOfMemory.
   Memory take(size_t bytes);
 
  private:
@@ -21,7 +22,7 @@ class StagingPool {
 
   Backend& backend_;
   std::mutex mutex_;
-  std::array<std::vector<Memory>, 64> idle_;  // By the logarithm of their size.
+  std::array<std::vector<Memory>, 64> idle_;  // Indexed by log2 of the block size.
   size_t idle_bytes_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// The cap that an operator puts on a device's memory.
+// This header defines the accounting behind `--memory`, the operator's limit on a device's memory.
 #pragma once
 
 #include <algorithm>
@@ -9,22 +9,23 @@
 
 namespace hotrows {
 
-// Memory is charged before it is allocated, so threads cannot pass the cap together.
+// A `MemoryBudget` tracks the device memory in use against a limit. Callers charge memory before
+// they allocate it, so concurrent threads cannot exceed the limit together.
 class MemoryBudget {
  public:
-  // `taken` is all that the process holds already, charged or not.
+  // `taken` is all the memory that the process already holds, whether or not it was charged.
   void set_limit(size_t limit, size_t taken) {
     held_ = std::max<size_t>(held_, taken);
     limit_ = limit;
   }
   bool limited() const { return limit_ != SIZE_MAX; }
 
-  // False, with nothing charged, unless `spare` would be left afterwards.
+  // Charges `bytes` if at least `spare` bytes would be left. Otherwise it returns false.
   bool charge(size_t bytes, size_t spare);
   void refund(size_t bytes) { held_ -= bytes; }
-  // For memory that has been taken already.
+  // Charges memory that is already allocated, even if that exceeds the limit.
   void record(size_t bytes) { held_ += bytes; }
-  // What there is of a device's memory within the cap.
+  // Returns a device's free and total memory, reduced to what the limit allows.
   DeviceMemory within(DeviceMemory memory) const;
 
  private:

@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 constexpr size_t kPage = 4096, kHugePage = size_t{2} << 20;
 constexpr size_t kUnknown = size_t{1} << 50;
 
-// The number that follows `key` in a file, or with no key the one that starts it.
+// Returns the number that follows `key` in a file or, with no key, the number that starts the file.
 std::optional<size_t> read_number(const fs::path& path, const std::string& key = "") {
   std::ifstream in(path);
   for (std::string word; !key.empty() && word != key && in >> word;) {
@@ -24,17 +24,19 @@ std::optional<size_t> read_number(const fs::path& path, const std::string& key =
   return in >> value ? std::optional(value) : std::nullopt;
 }
 
-// Where one version of cgroups keeps a group's memory limit and its use of memory.
+// `CgroupFiles` names the files in which one version of cgroups keeps a group's memory limit and
+// usage.
 struct CgroupFiles {
   const char *folder, *limit, *usage;
-  // The keys in memory.stat of what Linux frees rather than refuse an allocation. That includes the
-  // active page cache, where a file goes once it has been read twice, as recovery reads tables.
+  // These keys in memory.stat count memory that Linux frees rather than fail an allocation. That
+  // includes the active page cache, where a file goes once it has been read twice, as tables are
+  // during recovery.
   std::vector<const char*> reclaimable;
 };
 
 void apply_cgroup(const fs::path& group, const CgroupFiles& files, DeviceMemory& memory) {
   const auto limit = read_number(group / files.limit);
-  // Version 1 writes a huge number for no limit.
+  // Cgroups v1 writes a huge number if there is no limit.
   if (!limit || *limit >= kUnknown) return;
   size_t used = read_number(group / files.usage).value_or(0);
   for (const char* key : files.reclaimable) {
@@ -43,7 +45,8 @@ void apply_cgroup(const fs::path& group, const CgroupFiles& files, DeviceMemory&
   memory = {std::min(memory.free, *limit - std::min(used, *limit)), std::min(memory.total, *limit)};
 }
 
-// Takes a line of /proc/self/cgroup, which is "number:controllers:path".
+// Applies the limits of the cgroup in `line`, a line of /proc/self/cgroup of the form
+// "number:controllers:path".
 void apply_cgroups(const fs::path& root, const std::string& line, DeviceMemory& memory) {
   const CgroupFiles version_1{"sys/fs/cgroup/memory",
                               "memory.limit_in_bytes",
@@ -82,7 +85,7 @@ Memory allocate_pages(size_t bytes) {
   if (!host_has_room(bytes)) return nullptr;
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) return nullptr;
-  // Random rows would otherwise miss the TLB every time.
+  // Without huge pages, every read of a random row would miss the TLB.
   madvise(pages, bytes, MADV_HUGEPAGE);
   return Memory(static_cast<std::byte*>(pages), [bytes](std::byte* p) { munmap(p, bytes); });
 }
@@ -103,7 +106,8 @@ PageRegion::~PageRegion() { munmap(mapping_, limit + kHugePage); }
 bool PageRegion::map(size_t at, size_t bytes) {
   if (mprotect(start + at, bytes, PROT_READ | PROT_WRITE)) return false;
   madvise(start + at, bytes, MADV_HUGEPAGE);
-  // So that the memory is really the table's, and a write does not fault it in while reads wait.
+  // Touch every page, so that the memory is committed here and a write does not take page faults
+  // while reads wait for it.
   for (size_t page = 0; page < bytes; page += kPage) start[at + page] = {};
   return true;
 }

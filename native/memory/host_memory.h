@@ -1,4 +1,4 @@
-// Host memory for tables.
+// This header declares how host memory is measured and how it is allocated for tables.
 #pragma once
 
 #include <string>
@@ -7,17 +7,19 @@
 
 namespace hotrows {
 
-// The smaller of the machine's room and the container's. Tests give a `root` that has files of
-// their own in place of /proc and /sys.
+// Returns the host's free and total memory, reduced to the container's cgroup limits. Tests pass a
+// `root` that holds their own versions of /proc and /sys.
 DeviceMemory host_memory(const std::string& root = "/");
-// Linux would grant more than it has, and kill the process on first use.
+// Returns whether `bytes` fit with kHeadroom to spare. This check is needed because Linux
+// overcommits: it grants more than it has, and kills the process when the pages are used.
 bool host_has_room(size_t bytes);
-// Null if it would not fit.
+// Allocates whole pages, or returns null if they would not fit.
 Memory allocate_pages(size_t bytes);
 
+// A `PageRegion` is a `VirtualRegion` of ordinary host memory.
 class PageRegion : public VirtualRegion {
  public:
-  // Null if there are no addresses to spare.
+  // Returns null if the address range cannot be reserved.
   static std::unique_ptr<PageRegion> reserve();
   ~PageRegion() override;
 

@@ -5,7 +5,8 @@
 namespace hotrows {
 namespace {
 
-// A driver holds up other threads' launches while it maps a piece.
+// Chunks are limited in size, because the driver blocks other threads' kernel launches while it
+// maps one.
 constexpr size_t kLargestChunk = size_t{64} << 20;
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Owned memory, and how to lay several arrays out in one block of it.
+// This header defines owned memory, memory that grows in place, and an allocator that lays several
+// arrays out in one block.
 #pragma once
 
 #include <cstddef>
@@ -10,17 +11,19 @@ namespace hotrows {
 
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-// Where a table's rows are. The device reads them in either place.
+// A `Placement` says where a table's rows are stored. The device can read them in either place.
 enum class Placement : bool { kDevice, kHost };
 
+// `DeviceMemory` holds the free and total bytes of a device or of the host.
 struct DeviceMemory {
   size_t free, total;
 };
 
-// Tables leave this much free, for requests to run in, so that one that fits can also be trained.
+// Tables leave this much memory free for running requests, so that a table that fits can also be
+// trained.
 inline constexpr size_t kHeadroom = size_t{128} << 20;
 
-// Addresses that are reserved, and have memory behind them only where it is mapped.
+// A `VirtualRegion` is a reserved range of addresses, parts of which can be backed with memory.
 class VirtualRegion {
  public:
   VirtualRegion(std::byte* start, size_t limit, size_t granularity)
@@ -29,7 +32,8 @@ class VirtualRegion {
   virtual ~VirtualRegion() = default;
 
   virtual bool has_room(size_t bytes) const = 0;
-  // False if there is no memory. Both arguments are multiples of the grain.
+  // Backs a range with memory, or returns false if there is none. Both arguments are multiples of
+  // `granularity`.
   virtual bool map(size_t at, size_t bytes) = 0;
   virtual void unmap(size_t at, size_t bytes) = 0;
 
@@ -37,14 +41,15 @@ class VirtualRegion {
   const size_t limit, granularity;
 };
 
-// Memory that grows without moving.
+// `GrowingMemory` is a buffer that grows without moving, by mapping chunks of a `VirtualRegion`.
 class GrowingMemory {
  public:
   explicit GrowingMemory(std::unique_ptr<VirtualRegion> region) : region_(std::move(region)) {}
   ~GrowingMemory() { shrink(0); }
 
   std::byte* data() const { return region_->start; }
-  // Both are to at least `bytes` in all. False, with nothing changed, if there is no room.
+  // Both functions leave at least `bytes` mapped in total. If there is no room, `grow` changes
+  // nothing and returns false.
   bool grow(size_t bytes);
   void shrink(size_t bytes);
 
@@ -52,10 +57,11 @@ class GrowingMemory {
   size_t mapped() const { return ends_.empty() ? 0 : ends_.back(); }
 
   const std::unique_ptr<VirtualRegion> region_;
-  std::vector<size_t> ends_;  // Of the pieces that are mapped.
+  std::vector<size_t> ends_;  // The end offset of each mapped chunk.
 };
 
-// Hands out consecutive pieces of a block. Run once with no block to learn the size it needs.
+// A `BumpAllocator` hands out consecutive arrays from one block. To learn how large the block must
+// be, make the same calls first with no block and read `used()`.
 class BumpAllocator {
  public:
   explicit BumpAllocator(std::byte* block = nullptr) : block_(block) {}
@@ -69,7 +75,7 @@ class BumpAllocator {
   size_t used() const { return used_; }
 
  private:
-  static constexpr size_t kAlignment = 128;  // A GPU's cache line.
+  static constexpr size_t kAlignment = 128;  // The size of a GPU's cache line.
   std::byte* block_;
   size_t used_ = 0;
 };

@@ -11,7 +11,8 @@ std::byte* GrowableArray::stage(size_t bytes, size_t kept) {
     staged_bytes_ = bytes;
     return data();
   }
-  // Host memory is always pinned in pieces: the driver holds up other calls while it pins one.
+  // Large host arrays are pinned in chunks even if they never grow, because the driver blocks other
+  // calls while it pins memory.
   const bool in_place = bytes > kSmallBytes && (grows_ || placement_ == Placement::kHost);
   if (auto region = in_place ? backend_.reserve(placement_) : nullptr) {
     other_.growing = std::make_unique<GrowingMemory>(std::move(region));

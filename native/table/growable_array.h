@@ -1,12 +1,14 @@
-// A table's array, which can grow while reads use it.
+// This header defines the array that holds a table's rows or its optimizer state.
 #pragma once
 
 #include "device/backend.h"
 
 namespace hotrows {
 
-// A small one grows by moving. A large one grows in place, so it never needs room for a second
-// copy. Growth is in three parts, since only the middle one may be quick and must be alone.
+// A `GrowableArray` is an array that can grow while reads use it. A small one grows by copying. A
+// large one grows in place, so it never needs room for a second copy. Growth has three phases:
+// `stage` and `clean_up` are slow but run beside reads, and `commit` is quick but needs exclusive
+// access.
 class GrowableArray {
  public:
   GrowableArray(Backend& backend, Placement placement, bool grows)
@@ -17,15 +19,16 @@ class GrowableArray {
   std::byte* data() const { return current_.data(); }
   size_t bytes() const { return bytes_; }
 
-  // Makes room for `bytes` in all, and returns where they will be, or null if there is none. The
-  // first `kept` keep their values.
+  // Allocates room for `bytes` in total, preserving the first `kept` bytes. It returns the address
+  // that the array will have after `commit`, or null if there is no memory.
   std::byte* stage(size_t bytes, size_t kept);
-  // Switches to what was staged. Nothing else may be using the slab.
+  // Switches to the staged memory. Nothing else may be using the array.
   void commit();
-  // Frees what a commit left behind, or what was staged and not committed.
+  // Frees the old memory after a commit, or the staged memory if there was no commit.
   void clean_up();
 
  private:
+  // A `Storage` is either a fixed block or memory that grows in place.
   struct Storage {
     Memory block;
     std::unique_ptr<GrowingMemory> growing;

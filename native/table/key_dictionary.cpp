@@ -29,7 +29,8 @@ std::string_view KeyDictionary::text_of(int64_t key) {
   return {entry + sizeof length, length};
 }
 
-// A shared_mutex alone would let a stream of readers keep a writer out for ever.
+// Both locks go through `turnstile_`, because with a shared_mutex alone a steady stream of readers
+// could starve a writer.
 std::shared_lock<std::shared_mutex> KeyDictionary::lock_to_read() const {
   std::lock_guard in_order(turnstile_);
   return std::shared_lock(mutex_);
@@ -63,7 +64,8 @@ int64_t KeyDictionary::find(std::string_view text) const {
   return match(buckets_[probe(buckets_, xxh3(text))].key, text);
 }
 
-// Each string costs two trips to memory. Three passes let the trips of many strings overlap.
+// Each string costs two cache misses, for its bucket and for its entry. Three passes with
+// prefetching let the misses of many strings overlap.
 void KeyDictionary::find(const StringList& texts, const int64_t* hashes, int64_t* keys) const {
   for (size_t next = 0; next < texts.size();) {
     size_t wanted[kStringsPerLock], count = 0;
@@ -83,7 +85,7 @@ void KeyDictionary::find(const StringList& texts, const int64_t* hashes, int64_t
 
 void KeyDictionary::add(const StringList& texts, const int64_t* hashes, int64_t* keys,
                         std::vector<uint32_t>& added) {
-  // Room comes first, so that every string that is added is also listed.
+  // Reserve first, so that a failed allocation cannot leave a string added but not listed.
   added.reserve(added.size() + std::count(keys, keys + texts.size(), kAbsent));
   for (size_t first = 0; first < texts.size(); first += kStringsPerLock) {
     const size_t last = std::min(first + kStringsPerLock, texts.size());
@@ -103,7 +105,7 @@ void KeyDictionary::add(const StringList& texts, const int64_t* hashes, int64_t*
   }
 }
 
-// The larger table is built beside the old one, without the lock, so that reads go on meanwhile.
+// The larger hash table is built without the lock, so that reads continue meanwhile.
 void KeyDictionary::reserve(size_t more) {
   const size_t needed = used_buckets_ + more;
   if (needed * 4 < buckets_.size() * 3) return;
@@ -156,7 +158,8 @@ void KeyDictionary::remove(int64_t hash, std::string_view text) {
   }
 }
 
-// Moves later strings back into the gap, since a probe stops at the first free bucket.
+// Frees a bucket and shifts later entries back into the gap, because a probe stops at the first
+// free bucket.
 void KeyDictionary::vacate(size_t gap) {
   const size_t size = buckets_.size();
   const auto distance = [size](size_t from, size_t to) { return (to + size - from) % size; };
@@ -183,7 +186,8 @@ void KeyDictionary::keep_erased(bool keep) {
 }
 
 void* KeyDictionary::HostMemory::do_allocate(size_t size, size_t alignment) {
-  constexpr size_t kBetweenChecks = size_t{1} << 20;  // A check reads several files.
+  // Checks are spaced out, because each one reads several files.
+  constexpr size_t kBetweenChecks = size_t{1} << 20;
   if ((unchecked += size) >= kBetweenChecks) {
     if (!host_has_room(size)) throw std::bad_alloc();
     unchecked = 0;

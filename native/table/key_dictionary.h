@@ -1,7 +1,7 @@
-// The strings of a table with string keys, which stay on the host.
+// This header defines the host-side store of a table's string keys.
 //
-// Each string has an entry, and the address of that entry is its key in the device's index. So two
-// strings can never share a key, whatever their hashes are.
+// Each string has an entry, and the address of that entry is the string's key in the device's
+// index. So two strings can never share a key, even if their hashes collide.
 #pragma once
 
 #include <atomic>
@@ -17,38 +17,44 @@
 
 namespace hotrows {
 
-// One thread at a time may add and erase. Any thread may do the rest.
+// A `KeyDictionary` maps strings to 64-bit keys. Only one thread at a time may add or erase
+// strings. Any thread may call the other methods.
 class KeyDictionary {
  public:
-  // No entry has either of these keys, so the index never finds them.
+  // No entry has either of these addresses, so the index never finds these keys.
   static constexpr int64_t kAbsent = 0, kAbsentPadding = 1;
 
-  // Counts the changes, so that a caller can tell whether the keys that it found are still right.
+  // A `Revision` counts the dictionary's changes, so that a caller can tell whether the keys that
+  // it found earlier are still valid.
   struct Revision {
     uint64_t additions = 0, erasures = 0;
   };
 
-  // In these three, `hashes` has the XXH3 hash of each text, and `keys` has room for its key.
-  // Replaces each kAbsent in `keys` with the key of its text, if that has one.
+  // In the next three methods, `hashes` holds the XXH3 hash of each string, and `keys` has an
+  // element for each string.
+  //
+  // Replaces each kAbsent in `keys` with the key of its string, if the string is present.
   void find(const StringList& texts, const int64_t* hashes, int64_t* keys) const;
-  // Replaces each kAbsent, adding its text if need be, and appends to `added` the positions of the
-  // texts that it adds. Throws std::bad_alloc if the host has no room.
+  // Replaces each kAbsent in `keys`, adding the string if necessary, and appends the positions of
+  // the added strings to `added`. Throws std::bad_alloc if the host has no room.
   void add(const StringList& texts, const int64_t* hashes, int64_t* keys,
            std::vector<uint32_t>& added);
-  // Erases the texts at these positions, passing over any that is absent.
+  // Erases the strings at these positions, and ignores any that are absent.
   void erase(const StringList& texts, const int64_t* hashes, std::span<const uint32_t> positions);
   int64_t find(std::string_view text) const;
 
   Revision revision() const { return {additions_, erasures_}; }
   size_t bytes() const { return host_.bytes; }
 
-  // Between a call with true and its match with false, the keys of erased strings stay valid. So a
-  // copy of the table holds writes back for its index alone, and gets the strings later.
+  // Between a call with true and the matching call with false, the entries of erased strings are
+  // not freed. So a host copy of the table needs the write barrier only while it copies the index,
+  // and can read the strings afterwards.
   void keep_erased(bool keep);
   static std::string_view text_of(int64_t key);
 
  private:
-  // Fails before Linux would kill the process.
+  // `HostMemory` is an allocator that counts its bytes, and that throws before the host is so full
+  // that Linux would kill the process.
   struct HostMemory final : std::pmr::memory_resource {
     void* do_allocate(size_t size, size_t alignment) override;
     void do_deallocate(void* block, size_t size, size_t alignment) override;
@@ -59,6 +65,7 @@ class KeyDictionary {
     std::atomic<size_t> bytes{0};
     size_t unchecked = 0;
   };
+  // A `Bucket` is one entry of the hash table. It is free if its key is kAbsent.
   struct Bucket {
     int64_t hash = 0;
     int64_t key = kAbsent;
@@ -68,9 +75,9 @@ class KeyDictionary {
   std::shared_lock<std::shared_mutex> lock_to_read() const;
   std::unique_lock<std::shared_mutex> lock_to_change();
   size_t home(const Buckets& buckets, int64_t hash) const;
-  // Returns the bucket that has this hash, or else the free one that it would take.
+  // Returns the bucket that has this hash, or else the free bucket where the hash belongs.
   size_t probe(const Buckets& buckets, int64_t hash) const;
-  // `candidate` is the key in the bucket of the text's hash.
+  // Returns the key of `text`, or kAbsent. `candidate` is the key in the bucket for its hash.
   int64_t match(int64_t candidate, std::string_view text) const;
   void reserve(size_t more);
   int64_t insert(size_t bucket, int64_t hash, std::string_view text);
@@ -80,8 +87,9 @@ class KeyDictionary {
 
   HostMemory host_;
   std::pmr::unsynchronized_pool_resource entries_{&host_};
-  // A hash table with linear probing, which has one string for each hash. Anyone can make strings
-  // whose XXH3 hashes are equal, so further ones go into a tree, where they cannot slow others.
+  // `buckets_` is a hash table with linear probing, which holds one string for each hash. An
+  // attacker can make strings with equal XXH3 hashes, so further strings with the same hash go into
+  // the tree `collisions_`, where they cannot slow down other lookups.
   Buckets buckets_{1, &host_};
   std::pmr::set<std::string_view> collisions_{&entries_};
   size_t used_buckets_ = 0;

@@ -5,10 +5,10 @@ namespace {
 
 constexpr uint64_t kFewestCells = 64;
 
-// An index is at most 0.6 full and, once grown, at least 0.4: 31 to 46 bytes a key.
+// The load factor is at most 0.6 and, after growth, at least 0.4, so a key takes 31 to 46 bytes.
 uint64_t room_in(uint64_t cells) { return cells * 3 / 5; }
 
-// Powers of two, and the counts halfway between them.
+// Returns the smallest sufficient cell count that is a power of two or 1.5 times a power of two.
 uint64_t cells_for(uint64_t keys) {
   for (uint64_t cells = kFewestCells;; cells *= 2) {
     if (room_in(cells) >= keys) return cells;

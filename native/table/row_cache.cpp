@@ -7,10 +7,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// With a cache of a tenth of the table, each slot then has a count of its own.
+// With this many, each slot has its own miss count if the cache holds a tenth of the table.
 constexpr size_t kMissCountsPerLine = 12;
-constexpr size_t kMostSets = size_t{1} << 25;  // So that the counts have 32-bit places.
-// Reads wait for a refill, so it moves no more than this, and comes only when it has work enough.
+// This keeps indices into the miss counts within 32 bits.
+constexpr size_t kMostSets = size_t{1} << 25;
+// Reads wait while a refill runs, so a refill copies at most kRefillBytes, and starts only when
+// many slots are nominated or kRefillPause has passed.
 constexpr size_t kRefillBytes = size_t{16} << 20;
 constexpr uint64_t kManyLineRequests = 1024;
 constexpr auto kRefillPause = 2ms;
@@ -26,7 +28,7 @@ size_t aligned_lines(const CacheView& view) {
 RowCache::RowCache(size_t budget, size_t row_bytes, uint64_t slots) {
   constexpr size_t kPerSet = sizeof(CacheSet) + sizeof(uint32_t);
   const size_t per_line = row_bytes + kMissCountsPerLine;
-  budget -= std::min(budget, sizeof(CacheSet));  // For the alignment.
+  budget -= std::min(budget, sizeof(CacheSet));  // Leave room to align the sets.
   if (budget < kPerSet + per_line || !slots) return;
   const size_t ways = std::min<size_t>((budget - kPerSet) / per_line, kMostWays);
   view_.ways = ways;

@@ -1,4 +1,5 @@
-// A table's cache: its memory, and when to refill it.
+// This header defines the owner of a host table's cache. device/cache_view.h explains how the cache
+// works.
 #pragma once
 
 #include <chrono>
@@ -7,19 +8,20 @@
 
 namespace hotrows {
 
+// A `RowCache` owns the memory behind a `CacheView`, and decides when the cache needs a refill.
 class RowCache {
  public:
   // Lays out the largest cache within `budget` bytes, for a table of at most `slots` rows.
   RowCache(size_t budget, size_t row_bytes, uint64_t slots);
 
-  size_t bytes() const { return bytes_; }  // 0 if not even one row fits.
-  // Takes `bytes()` of zeros.
+  size_t bytes() const { return bytes_; }  // This is 0 if not even one row fits.
+  // Takes ownership of `bytes()` bytes of zeroed device memory.
   void adopt(Memory memory);
   const CacheView& view() const { return view_; }
 
-  // For the Executor alone. Returns whether a refill is due.
+  // Records a read's counters, and returns whether a refill is due. Only the Executor calls this.
   bool note_reads(const IdCounters& counters);
-  // Returns whether this refill should also age the counts.
+  // Records that a refill starts, and returns whether it should also halve the read counts.
   bool begin_refill();
 
  private:
@@ -28,7 +30,8 @@ class RowCache {
   CacheView view_;
   size_t bytes_ = 0;
   Memory memory_;
-  uint64_t line_requests_ = 0, reads_ = 0;  // Since the last refill, and since counts last aged.
+  // These count slots nominated since the last refill, and reads since the counts were last halved.
+  uint64_t line_requests_ = 0, reads_ = 0;
   std::chrono::steady_clock::time_point refilled_;
 };
 

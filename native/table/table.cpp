@@ -58,7 +58,8 @@ void Table::stage(const CapacityDemand& demand, bool overallocate) {
           {.advice = "delete some, or split it", .table = name_});
     }
     if (keys > slots_) {
-      // Moving is dear, so a small slab doubles. Growing in place is not.
+      // A small array grows by copying, which is costly, so it doubles. A large one grows in place,
+      // which is cheap, so it grows by an eighth.
       const uint64_t more = rows_.bytes() <= GrowableArray::kSmallBytes / 2 ? slots_ : slots_ / 8;
       staged_slots_ = std::max(keys, overallocate ? std::min(slots_ + more, kMaxKeys) : 0);
     }
@@ -77,7 +78,8 @@ void Table::stage(const CapacityDemand& demand, bool overallocate) {
                   concat("train it with RowwiseAdagrad or SGD, which keep little state or none, ",
                          could_move() ? "keep it in host memory with placement='host', " : "",
                          "or drop a table"));
-  // Later, a slot's state is set when a key takes it.
+  // Only the first allocation is filled. Later, a slot's state is initialised when a key takes the
+  // slot.
   if (first_state && staged_slots_) {
     backend_.fill(reinterpret_cast<float*>(data), staged_slots_ * kept.per_slot, kept.initial);
   }
@@ -103,7 +105,7 @@ void Table::clean_up() {
 std::byte* Table::stage_array(GrowableArray& array, uint64_t slots, size_t slot_bytes,
                               const char* what, const std::string& advice) {
   slots = std::max<uint64_t>(slots, 1);  // A shard may have none of a tiny table's rows.
-  // In floating point, since the product may be past 64 bits.
+  // The size is computed in floating point, because the product may exceed 64 bits.
   const double bytes = static_cast<double>(slots) * slot_bytes;
   std::byte* data =
       bytes < 0x1p60 ? array.stage(slots * slot_bytes, slots_used_ * slot_bytes) : nullptr;

@@ -1,5 +1,6 @@
-// A table: rows in slots, the optimizer's state for them, and an index from keys to slots. A dense
-// table has no index: there an id is its slot or, on a shard, a simple function of it.
+// This header defines a table: rows in slots, their optimizer state, and an index from keys to
+// slots. A dense table has no index, because its ids are its slots or, on a shard, map to them
+// arithmetically.
 #pragma once
 
 #include <array>
@@ -15,34 +16,37 @@
 
 namespace hotrows {
 
+// `TableSettings` holds the properties that are fixed when a table is created.
 struct TableSettings {
   uint32_t dim = 0;
-  uint64_t num_rows = 0;  // Over all shards. 0 in a keyed table.
+  uint64_t num_rows = 0;  // The total over all shards, or 0 for a keyed table.
   bool string_keys = false;
   DType dtype = DType::kFloat32;
-  Placement placement = Placement::kDevice;  // Of the rows and the optimizer's state.
+  Placement placement = Placement::kDevice;  // This applies to the rows and the optimizer state.
   size_t cache_bytes = 0;
   Init init;
   Optimizer optimizer;
-  bool unsigned_keys = false;  // Only their order depends on it.
+  bool unsigned_keys = false;  // This affects only how keys are ordered.
   Shard shard = {};
 };
 
-// What any thread may read of a table that is in use.
+// `TableCounters` holds a table's statistics, which any thread may read while the table is in use.
 struct TableCounters {
   using Count = std::atomic<uint64_t>;
   Count size, steps, saturated_steps, absent, cache_hits, cache_misses;
-  Count changed_at;  // The version of its last write.
+  Count changed_at;  // The version of the table's last write.
   Count row_bytes, state_bytes, index_bytes;
   std::array<Count, std::size(kOpNames)> rows_by_op;
 };
 
-// What a batch of writes needs a table to have.
+// A `CapacityDemand` is the room that a batch of writes needs in a table: slots for new keys, and
+// optimizer state.
 struct CapacityDemand {
   uint64_t new_keys = 0;
   bool state = false;
 };
 
+// A `Table` owns one table's memory: its rows, optimizer state, index, cache and string keys.
 class Table {
  public:
   // Allocates and initialises the rows, or throws OutOfMemory.
@@ -52,45 +56,48 @@ class Table {
   const TableSettings& settings() const { return settings_; }
   bool keyed() const { return settings_.num_rows == 0; }
   bool on_host() const { return settings_.placement == Placement::kHost; }
-  // The rows without their memory, which may move.
+  // Returns a view with no data pointer, which stays valid when growth moves the rows.
   RowsView shape() const { return {nullptr, dense_rows_, settings_.dim, settings_.dtype}; }
-  // From a slot's place in a dense table to its id. In a keyed one it changes nothing.
+  // Returns the mapping from a dense table's slots to its ids. For a keyed table it is the
+  // identity.
   Shard id_mapping() const { return keyed() ? Shard{} : settings_.shard; }
   const TableCounters& counts() const { return counts_; }
   size_t cache_bytes() const { return cache_.bytes(); }
   size_t text_bytes() const { return settings_.string_keys ? dictionary_.bytes() : 0; }
   KeyDictionary& dictionary() { return dictionary_; }
 
-  // The same on every shard for the parts of one table. Set before it is listed.
+  // The parts of one table have the same stamp on every shard. It is set before the table enters
+  // the catalog.
   uint64_t stamp = 0;
-  // No write up to this version went to it. Set before it is listed.
+  // No write up to this version went to this table. It is set before the table enters the catalog.
   uint64_t created_at = 0;
-  // Set once another table, or none, has its name.
+  // This is set once the table has been replaced or dropped.
   std::atomic<bool> retired{false};
-  // While this is set, its writes stay in the queue, and others pass them.
+  // While this is set, writes to the table stay in the queue, and other jobs overtake them.
   std::atomic<bool> frozen{false};
 
-  // The rest is for the Executor and what it runs, and for whoever holds writes back.
+  // The remaining members are only for the Executor, the backend work that it starts, and the
+  // holder of a write barrier.
   RowsView rows() const { return {rows_.data(), slots_, settings_.dim, settings_.dtype}; }
   StateView state() const;
   const IndexView& index() const { return index_.view(); }
   const CacheView& cache() const { return cache_.view(); }
-  // A row of zeros on the device, in a keyed or a host table.
+  // Returns a row of zeros on the device. Only keyed tables and host tables have one.
   const std::byte* zero_row() const { return zero_row_.get(); }
-  // No slot from here on has ever had a key.
+  // No slot at or above this number has ever held a key.
   uint64_t slots_used() const { return slots_used_; }
 
   bool lacks(const CapacityDemand& demand) const;
-  // These are as a GrowableArray's. With `overallocate`, it asks for more than the demand, so as to
-  // grow seldom. Throws OutOfMemory.
+  // These are the three phases of growth, as in `GrowableArray`. With `overallocate`, `stage` asks
+  // for more than the demand, so that the table grows less often. It throws OutOfMemory.
   void stage(const CapacityDemand& demand, bool overallocate);
   void commit();
   void clean_up();
 
-  // Counts a step.
+  // Counts an optimizer step, and returns its parameters.
   StepRule next_step(std::optional<double> lr);
   void set_size(uint64_t size);
-  // So that growing keeps what was uploaded to them before they had keys.
+  // Marks slots as used, so that growth preserves rows that were uploaded before they had keys.
   void use_slots(uint64_t count) { slots_used_ = std::max(slots_used_, count); }
   void set_steps(uint64_t steps) { counts_.steps = steps; }
   void count_saturated_step() { ++counts_.saturated_steps; }
@@ -98,7 +105,7 @@ class Table {
   void count_rows(OpKind kind, uint64_t rows) {
     counts_.rows_by_op[static_cast<int>(kind)] += rows;
   }
-  // Returns whether the cache is due for a refill.
+  // Records a read's counters, and returns whether the cache is due for a refill.
   bool count_read(const IdCounters& counters);
   bool begin_refill() { return cache_.begin_refill(); }
 

@@ -1,3 +1,4 @@
+// This header defines the CPU backend's software prefetching of rows and index cells.
 #pragma once
 
 #include <algorithm>
@@ -7,11 +8,12 @@
 
 namespace hotrows::cpu {
 
-// How many rows ahead to ask for: enough to cover a trip to memory.
+// Rows are prefetched this many ids ahead, which is enough to hide the latency of memory.
 inline constexpr unsigned kPrefetchDistance = 12;
 
-// The hardware's own prefetcher takes over in a long row. Callers must be inlined too: GCC
-// takes a function that only prefetches for one with no effect, and drops the call.
+// Prefetches the start of a row; the hardware prefetcher takes over in a long one. Callers must be
+// inlined too, because GCC treats a function that only prefetches as having no effect, and drops
+// the call.
 [[gnu::always_inline]] inline void prefetch(const void* row, size_t bytes) {
   for (size_t at = 0; at < std::min<size_t>(bytes, 512); at += 64) {
     __builtin_prefetch(static_cast<const char*>(row) + at);

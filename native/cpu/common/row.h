@@ -1,3 +1,4 @@
+// This header lets the CPU backend read a stored row of any dtype as float32.
 #pragma once
 
 #include "base/int8.h"
@@ -5,7 +6,7 @@
 
 namespace hotrows::cpu {
 
-// A stored row, as float32.
+// A `Row` gives the values of a stored row as float32.
 template <class T>
 struct Row {
   const T* __restrict values;
@@ -14,6 +15,7 @@ struct Row {
   float operator[](uint32_t column) const { return widen(values[column]); }
 };
 
+// This specialisation decodes an int8 row.
 template <>
 struct Row<Int8> {
   const Int8Scale scale;

@@ -14,7 +14,8 @@ namespace {
 constexpr size_t kMostIdleBytes = size_t{256} << 20;
 constexpr size_t kPagesFrom = size_t{2} << 20;
 
-// Eight sizes to each power of two, so that a block suits many arrays and wastes little.
+// Rounds a size up to one of eight classes for each power of two, so that a block suits many arrays
+// and wastes little.
 size_t size_class(size_t bytes) {
   const size_t step = std::max(std::bit_floor(bytes) / 8, kAlignment);
   return (std::max<size_t>(bytes, 1) + step - 1) / step * step;
@@ -46,7 +47,7 @@ Memory BlockPool::take(size_t bytes) {
 
 void BlockPool::give_back(size_t bytes, Memory block) {
   if (bytes > kMostIdleBytes) return;
-  std::multimap<size_t, Memory> stale;  // Freed after the lock.
+  std::multimap<size_t, Memory> stale;  // These are freed after the lock is released.
   std::lock_guard lock(mutex_);
   if (idle_bytes_ + bytes > kMostIdleBytes) {
     stale.swap(idle_);

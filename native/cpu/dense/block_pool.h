@@ -1,4 +1,4 @@
-// Host memory for arrays.
+// This header defines the allocator of dense arrays on the CPU.
 #pragma once
 
 #include <map>
@@ -8,7 +8,8 @@
 
 namespace hotrows::dense::cpu {
 
-// Fresh pages cost more than most ops on them, so freed blocks are kept and used again.
+// A `BlockPool` keeps freed blocks for reuse, because faulting in fresh pages costs more than most
+// ops on them.
 class BlockPool {
  public:
   // Throws OutOfMemory. The pool must outlive the block.

@@ -1,3 +1,4 @@
+// This file implements the dense `Device` for the CPU.
 #include "dense/device.h"
 
 #include <algorithm>
@@ -25,6 +26,7 @@ void sum_rows_of(const View& out, const View& in, const int64_t* rows, const int
   }
 }
 
+// `CpuDevice` runs dense ops synchronously on the calling thread.
 class CpuDevice final : public Device {
  public:
   Memory allocate(size_t bytes) override { return pool_.take(bytes); }

@@ -1,4 +1,5 @@
-// The CPU's dense ops. They run on the calling thread, and leave the other cores to lookups.
+// This header declares the CPU's dense ops. They run on the calling thread, which leaves the other
+// cores to lookups.
 #pragma once
 
 #include "dense/device.h"
@@ -9,10 +10,10 @@ void map(MapOp op, const View& out, std::span<const View> inputs);
 void reduce(ReduceOp op, const View& out, const View& in);
 void matmul(const Matmul& product);
 
-// Values that a loop takes at once, so that they stay in the first cache.
+// Loops process this many values at a time, so that the values stay in the L1 cache.
 inline constexpr int64_t kRun = 512;
 
-// Returns `count` values side by side: where they are, or copied to `spare`.
+// Returns a pointer to `count` contiguous values. Strided values are first copied to `spare`.
 template <class T>
 const T* contiguous(const T* values, int64_t stride, int64_t count, T* spare) {
   if (stride == 1) return values;

@@ -1,3 +1,4 @@
+// This file implements elementwise ops on the CPU.
 #include <algorithm>
 
 #include "base/vectorise.h"
@@ -7,7 +8,7 @@
 namespace hotrows::dense::cpu {
 namespace {
 
-constexpr int64_t kTile = 64;  // Of a transpose, along both axes.
+constexpr int64_t kTile = 64;  // The side of a tile, when an input is transposed.
 
 template <class F>
 HOTROWS_VECTORISED void map_run(MapOp op, void* to, const void* const* from, int64_t count) {
@@ -23,7 +24,8 @@ HOTROWS_VECTORISED void map_run(MapOp op, void* to, const void* const* from, int
   });
 }
 
-// Only the loop above is compiled for each family. The rest knows no more of a type than its width.
+// A `Mapper` applies an op to a short sequence of strided values, through contiguous buffers. It
+// depends only on the width of each type, so only `map_run` is compiled for each family.
 class Mapper {
  public:
   Mapper(MapOp op, const View& out, std::span<const View> inputs)

@@ -1,5 +1,5 @@
-// Blocks of both matrices are packed as float32 into panels that stay in the caches, and each pair
-// of panels is multiplied in registers.
+// This file implements matrix multiplication on the CPU. Blocks of both matrices are packed as
+// float32 into panels that stay in the caches, and each pair of panels is multiplied in registers.
 #include <algorithm>
 
 #include "base/vectorise.h"
@@ -8,7 +8,7 @@
 namespace hotrows::dense::cpu {
 namespace {
 
-constexpr int64_t kRows = 6, kColumns = 16;  // Twelve of AVX2's sixteen registers.
+constexpr int64_t kRows = 6, kColumns = 16;  // These sums fill twelve of AVX2's sixteen registers.
 constexpr int64_t kBlockRows = 64 * kRows, kBlockColumns = 32 * kColumns, kBlockDepth = 256;
 
 int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
@@ -48,7 +48,8 @@ void multiply_panels(const float* a, const float* b, int64_t depth, float* sums,
   multiply(a, b, depth, sums, pitch);
 }
 
-// Packs `lines` rows of a, or columns of b, into panels of kWidth, the last filled with zeros.
+// Packs `lines` rows of a, or columns of b, into panels of kWidth lines. The last panel is padded
+// with zeros.
 template <int64_t kWidth, class T>
 HOTROWS_VECTORISED void pack(float* to, const T* from, int64_t lines, int64_t line_stride,
                              int64_t depth, int64_t depth_stride) {
@@ -73,6 +74,7 @@ HOTROWS_VECTORISED void finish_row(T* out, float* sums, const T* bias, Activatio
   for (int64_t i = 0; i < count; ++i) out[i] = lower<T>(activate(activation, sums[i]));
 }
 
+// A `Multiplier` computes one matmul block by block, and owns the packing buffers.
 template <class T>
 class Multiplier {
  public:

@@ -1,3 +1,4 @@
+// This file implements reductions on the CPU.
 #include <algorithm>
 
 #include "base/vectorise.h"
@@ -9,11 +10,12 @@ namespace {
 
 constexpr int64_t kLanes = 32;
 
-// One thread folds far more values in a row than any of a GPU's, too many for a float.
+// Floats are accumulated in double, because one CPU thread adds far more values in sequence than a
+// GPU thread does, too many for float32's precision.
 template <class T>
 using Sum = std::conditional_t<kIsFloat<T>, double, int64_t>;
 
-// Folds each run of `width` values into the totals, of which there are as many.
+// Combines value i into totals[i % width], for `count` values.
 template <class T>
 HOTROWS_VECTORISED void fold_runs(ReduceOp op, Sum<T>* __restrict totals, int64_t width,
                                   const T* values, int64_t count) {
@@ -25,6 +27,7 @@ HOTROWS_VECTORISED void fold_runs(ReduceOp op, Sum<T>* __restrict totals, int64_
   });
 }
 
+// A `Reducer` runs one reduction, with its inner loop along either a reduced axis or a kept one.
 template <class T>
 class Reducer {
  public:
@@ -32,7 +35,7 @@ class Reducer {
     with_fold<Sum<T>>(op, [&](auto identity, auto) { identity_ = identity; });
   }
 
-  // One result at a time, with its values spread over lanes.
+  // Computes one result at a time, in kLanes partial totals so that the loop vectorises.
   void along_folded() {
     const Walk::Axis& inner = plan_.folded.axes[0];
     const int64_t lanes = std::min(kLanes, inner.extent);
@@ -53,7 +56,7 @@ class Reducer {
     }
   }
 
-  // A run of results at a time.
+  // Computes up to kRun neighbouring results at a time.
   void along_kept() {
     const Walk::Axis& inner = plan_.kept.axes[0];
     for (int64_t row = 0, rows = plan_.kept.count(1); row < rows; ++row) {
@@ -87,7 +90,8 @@ class Reducer {
 void reduce(ReduceOp op, const View& out, const View& in) {
   const Reduction plan = plan_reduction(op, out, in);
   const Walk::Axis &kept = plan.kept.axes[0], &folded = plan.folded.axes[0];
-  // The longer loop goes inside. Of two that are long enough, the one with the shorter steps.
+  // The longer axis becomes the inner loop. If both are long enough, the one with the smaller
+  // stride does.
   const bool both_long = std::min(kept.extent, folded.extent) >= kLanes;
   const bool along_kept = both_long ? std::abs(kept.strides[0]) < std::abs(folded.strides[0])
                                     : kept.extent > folded.extent;

@@ -22,7 +22,7 @@ HOTROWS_VECTORISED void gather(const Op& op, uint32_t first, uint32_t last, Out*
       memcpy(out, stored, dim * sizeof(T));
     } else {
       const Row<T> row(stored);
-      // Finding the largest magnitude costs less than dealing with each value's overflow.
+      // Tracking the largest magnitude costs less than checking each value for overflow.
       int32_t peak = 0;
       for (uint32_t c = 0; c < dim; ++c) {
         peak = std::max(peak, bit_cast<int32_t>(row[c]) & INT32_MAX);

@@ -1,4 +1,4 @@
-// Finds the rows of a read's ids, a stretch at a time, so that trips to memory overlap.
+// This header defines how the CPU backend finds the rows that a read names.
 #pragma once
 
 #include "cpu/common/prefetch.h"
@@ -7,10 +7,12 @@
 
 namespace hotrows::cpu {
 
+// A `RowFinder` locates the rows of a read's ids, a chunk at a time. It prefetches index cells and
+// rows, so that their cache misses overlap.
 template <class T>
 class RowFinder {
  public:
-  // For the ids at positions [begin, end).
+  // Covers the ids at positions [begin, end).
   RowFinder(const Op& op, uint32_t begin, uint32_t end)
       : op_(op),
         locator_(op.locator()),
@@ -19,7 +21,8 @@ class RowFinder {
         last_(begin),
         end_(end) {}
 
-  // Null if the id is left out. Ask for every position, in order; a row lasts until the next.
+  // Returns the row of the id at `position`, or null if the id is skipped. Call this for every
+  // position in order. The row is valid until the next call.
   [[gnu::always_inline]] const std::byte* row(uint32_t position) {
     if (position == last_) find_next();
     if (position + kPrefetchDistance < last_) look_ahead(position + kPrefetchDistance);
@@ -30,7 +33,8 @@ class RowFinder {
     return initial_;
   }
 
-  // Other threads may be at other parts of the op.
+  // Adds this finder's counters to the op's. The additions are atomic, because other threads may be
+  // running other parts of the op.
   void report() const {
     if (op_.block_counters.empty()) return;
     IdCounters& sum = op_.block_counters[0];
@@ -54,7 +58,8 @@ class RowFinder {
 
   void find_next() {
     if (op_.indirect()) return find_next_with(locator_);
-    // This table has no index and no cache. Saying so lets the compiler drop them from the loop.
+    // This table has no index and no cache. Passing empty views lets the compiler drop them from
+    // the loop.
     find_next_with({locator_.rows, IndexView{}, CacheView{}, locator_.absent_row, false});
   }
 

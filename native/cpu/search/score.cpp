@@ -8,7 +8,7 @@ namespace {
 
 using Sums = Float8[kTileRows];
 
-// Eight of the sixteen values of two Octets.
+// HOTROWS_PICK selects eight of the sixteen values of two `Float8`s.
 #ifdef __clang__
 #define HOTROWS_PICK __builtin_shufflevector
 #else
@@ -16,7 +16,8 @@ using Picks [[gnu::vector_size(32)]] = int32_t;
 #define HOTROWS_PICK(a, b, ...) __builtin_shuffle(a, b, Picks{__VA_ARGS__})
 #endif
 
-// Adds up each row's eight partial sums, in the same order whichever row it is.
+// Adds up each row's eight partial sums. The order is the same for every row, so a score does not
+// depend on the row's position in the tile.
 void total(const Sums& sums, Float8& totals) {
   Float8 pairs[4], fours[2];
   for (int i = 0; i < 4; ++i) {
@@ -81,7 +82,8 @@ HOTROWS_VECTORISED uint64_t score_tile(Tile& tile) {
       });
     }
     gains = gains * tile.factors[q] * row_factors;
-    gains += gains * 0.0f;  // This turns an infinity into NaN, as Ranking wants.
+    // This turns an infinity into NaN, which is how `Ranking` expects an overflow.
+    gains += gains * 0.0f;
     *reinterpret_cast<Float8*>(tile.gains[q]) = gains;
     const auto below = gains < tile.floors[q];
     uint64_t words[4];

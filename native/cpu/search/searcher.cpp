@@ -17,7 +17,7 @@
 namespace hotrows::cpu {
 namespace {
 
-// In products of two values: a millisecond or so. Threads take this much at a time.
+// Threads take chunks of about this many multiplications, which is about a millisecond of work.
 constexpr uint64_t kChunkWork = uint64_t{4} << 20;
 
 // Half of the cores stay free for lookups.
@@ -28,7 +28,8 @@ unsigned search_threads() {
   return std::clamp(CPU_COUNT(&allowed) / 2, 1, kMost);
 }
 
-// A sweep's queries as `score` takes them.
+// `PreparedQueries` holds a sweep's queries in the form that `score` takes: as padded float32
+// values, each with its factor.
 struct PreparedQueries {
   std::vector<float> values, factors;
   std::optional<uint32_t> not_finite;
@@ -59,7 +60,8 @@ struct PreparedQueries {
   }
 };
 
-// The best hits so far for one query, in no order. It allocates only when it is made.
+// A `TopKState` holds the best hits so far for one query, unordered. When it has 2k hits, it keeps
+// the best k. It allocates only in its constructor.
 class TopKState {
  public:
   explicit TopKState(uint32_t k) : k_(k) { hits_.reserve(2 * k); }
@@ -77,10 +79,10 @@ class TopKState {
  private:
   uint32_t k_;
   std::vector<Hit> hits_;
-  Hit bound_{};  // Any hit that is worse is beaten by k others.
+  Hit bound_{};  // A hit that is worse than this cannot be among the best k.
 };
 
-// One thread's part in a sweep.
+// A `Sweeper` holds one thread's state in a sweep: its tile, and its best hits for each query.
 class Sweeper {
  public:
   Sweeper(const Sweep& sweep, const PreparedQueries& queries)
@@ -156,6 +158,8 @@ void merge_lists(const std::deque<Sweeper>& sweepers, const Sweep& sweep) {
   }
 }
 
+// `CpuSearcher` splits a sweep into chunks, scans them on several threads, and merges the threads'
+// best hits.
 class CpuSearcher final : public Searcher {
  public:
   Memory borrow(size_t bytes) override {
@@ -189,7 +193,7 @@ class CpuSearcher final : public Searcher {
             while (!stop.stop_requested() && visit_next(sweepers[i])) continue;
           });
         }
-      } catch (const std::system_error&) {  // Fewer threads do the same work.
+      } catch (const std::system_error&) {  // If a thread cannot start, the others do its share.
       }
       while (visit_next(sweepers[0])) sweep.check_time();
     }

@@ -1,3 +1,4 @@
+// This header declares the CPU backend's `Searcher`.
 #pragma once
 
 #include "device/searcher.h"

@@ -1,4 +1,5 @@
-// The second half of a write: each row that it names changes once.
+// This file applies prepared writes on the CPU, changing each row once for each step. It also
+// refills caches.
 #include "cpu/write/write.h"
 
 #include <cfenv>
@@ -16,7 +17,8 @@ int64_t seed_of(const Step& step, const Item& item) {
   return step.parts[item.part]->seeds()[item.position];
 }
 
-// The slot of a key that the table lacked when the batch was prepared.
+// Returns the slot of a key that the table lacked when the batch was prepared. If the key is still
+// absent, this inserts it and initialises the slot.
 int64_t find_or_insert(const Step& step, const Item& item) {
   const Table& table = *step.table;
   int64_t slot = table.index().find(key_of(step, item));

@@ -1,3 +1,4 @@
+// This file initialises a table's rows and optimizer state on the CPU.
 #include "cpu/write/write.h"
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 namespace hotrows::cpu {
 namespace {
 
-// Calls part(begin, end) over [0, count), on several threads if there are bytes enough.
+// Calls part(begin, end) for ranges that cover [0, count), on several threads if `bytes` is large.
 template <class Part>
 void in_parallel(size_t count, size_t bytes, Part part) {
   constexpr size_t kBytesPerThread = size_t{16} << 20, kMostThreads = 16;

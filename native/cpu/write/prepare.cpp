@@ -1,4 +1,5 @@
-// The first half of a write: its ids, grouped by row.
+// This file prepares a write on the CPU: it finds each id's slot and sorts the ids by slot, without
+// changing the table.
 #include "cpu/write/write.h"
 
 #include <algorithm>
@@ -43,7 +44,7 @@ void list_items(const Op& op, uint32_t part, const Selection& selection, const R
   }
 }
 
-// A radix sort, which is stable, over only the bits that a slot can have.
+// Sorts with a stable radix sort, over only the `bits` bits that a slot can have.
 void sort_by_slot(std::vector<Item>& items, std::vector<Item>& spare, int bits) {
   constexpr int kDigitBits = 8;
   spare.resize(items.size());

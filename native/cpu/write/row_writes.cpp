@@ -1,4 +1,5 @@
-// What a write does to one row.
+// This file implements the changes to a single row on the CPU: initialising it, storing values in
+// it and applying an optimizer step.
 #include "cpu/write/write.h"
 
 #include "base/vectorise.h"
@@ -7,13 +8,13 @@
 namespace hotrows::cpu {
 namespace {
 
-// The arithmetic that both backends share takes a flag for saturation, which the host never
-// touches.
+// The shared optimizer functions take a saturation flag, which only a GPU reads or writes.
 unsigned unused_flag;
-// It is just under FLT_MAX, so that a rounding error cannot make a value within range overflow.
+// This is just under FLT_MAX, so that a rounding error cannot make an in-range value overflow in
+// `take_step`.
 constexpr float kNearlyLargest = 0x1.fffffcp127f;
 
-// The first term is added to zeros, which spares a pass to clear the sum.
+// Adds scale * term to `sum`. With `first`, it ignores the old sum, which saves a pass to clear it.
 HOTROWS_VECTORISED void add(float* __restrict sum, const float* __restrict term, float scale,
                             uint32_t dim, bool first) {
   if (first) {
@@ -23,7 +24,8 @@ HOTROWS_VECTORISED void add(float* __restrict sum, const float* __restrict term,
   }
 }
 
-// Sums gradients into `sum`, in the tree of device/optimizer.h. The rows after `sum` are scratch.
+// Sums gradients into `sum`, in the tree that device/optimizer.h describes. The rows after `sum`
+// are scratch space.
 void sum_gradients(const Item* items, uint32_t count, uint32_t dim, float* sum) {
   const uint32_t leaves = leaves_per_child(count);
   for (uint32_t at = 0; at < count; at += leaves) {
@@ -50,7 +52,7 @@ float sum_squares(const float* gradient, uint32_t dim) {
   return lanes[0];
 }
 
-// Turns a gradient into the direction of its step.
+// Updates the optimizer state, and replaces the gradient with the direction of the step.
 void apply_optimizer(const StepRule rule, uint32_t dim, float* __restrict state,
                      float* __restrict gradient) {
   if (rule.kind == OptimizerKind::kAdagrad) {
@@ -81,7 +83,8 @@ HOTROWS_VECTORISED void take_step(const RowsView rows, const StepRule rule, int6
     for (uint32_t c = 0; c < rows.dim; ++c) {
       const float value = descended(rule, row[c], gradient[c]);
       row[c] = stored_value<T>(value, random, c, unused_flag);
-      // This product overflows if the value is beyond T's range. Storing it keeps it in the code.
+      // This product raises FE_OVERFLOW if the value is beyond T's range. It is stored only so that
+      // the compiler keeps it.
       if constexpr (!std::is_same_v<T, float>)
         gradient[c] = value * (kNearlyLargest / largest(T{}));
     }

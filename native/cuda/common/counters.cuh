@@ -1,3 +1,4 @@
+// This header defines how a kernel reports the outcomes of its ids to the host.
 #pragma once
 
 #include "device/locate.h"
@@ -5,8 +6,8 @@
 namespace hotrows::cuda {
 
 // Adds up the outcomes of a block of IdCounters::kIds threads, all of which must call it. Each
-// block has a tally of its own, since atomics do not cross the bus, and leaves it alone if there is
-// no news.
+// block has its own counters in pinned host memory, because atomics do not work across the PCIe
+// bus. A block with nothing to report writes nothing.
 __device__ __forceinline__ void report(const IdOutcome& outcome, uint32_t position,
                                        IdCounters* counters) {
   __shared__ uint32_t first_absent;

@@ -1,7 +1,9 @@
-// One launch for many tasks, of any table and any job.
+// This header runs many tasks of one kind, from any tables and jobs, in a single kernel launch.
 //
-// A task is a struct with `kThreads` and `__device__ void run(unsigned block) const`. Tasks travel
-// as kernel parameters, which costs no copy of its own.
+// A task is a struct with `__device__ void run(unsigned block) const` and `kThreads`, the block
+// size. Tasks are passed as kernel parameters, so they need no separate copy to the GPU.
+//
+// Throughout cuda/, "lane" has its CUDA meaning: one of the 32 threads of a warp.
 #pragma once
 
 #include <algorithm>
@@ -10,12 +12,13 @@
 
 namespace hotrows::cuda {
 
-constexpr size_t kParameterBytes = 4096;  // All that the oldest supported driver takes.
+constexpr size_t kParameterBytes = 4096;  // The limit of the oldest supported driver.
 
 constexpr unsigned kWarp = 32, kAllLanes = ~0u;
 
 constexpr uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
+// `Tasks` is the kernel parameter for a launch of several tasks, each with its own range of blocks.
 template <class Task>
 struct Tasks {
   static constexpr int kMost = (kParameterBytes - 16) / (sizeof(Task) + sizeof(unsigned));
@@ -24,18 +27,21 @@ struct Tasks {
   Task tasks[kMost];
 };
 
-// Blocks that must fit on a multiprocessor; 0 lets the compiler choose. It would rather save
-// registers than keep loads in flight, so a task that lives on those asks for few.
+// This is the number of a task's blocks that must fit on a multiprocessor; 0 lets the compiler
+// choose. The compiler prefers saving registers to keeping loads in flight, so a task that depends
+// on many loads in flight specialises this with a small number.
 template <class Task>
 constexpr int kResidentBlocks = 0;
 
-// The usual case has a kernel of its own, with no search and far fewer parameters to send.
+// Runs a single task. This usual case has its own kernel, which needs no search and far fewer bytes
+// of parameters.
 template <class Task>
 __global__ void __launch_bounds__(Task::kThreads, kResidentBlocks<Task>)
     run_one(const __grid_constant__ Task task) {
   task.run(blockIdx.x);
 }
 
+// Runs several tasks. Each block finds its task by binary search.
 template <class Task>
 __global__ void __launch_bounds__(Task::kThreads, kResidentBlocks<Task>)
     run_many(const __grid_constant__ Tasks<Task> all) {
@@ -47,6 +53,8 @@ __global__ void __launch_bounds__(Task::kThreads, kResidentBlocks<Task>)
   all.tasks[low].run(blockIdx.x - all.first_block[low]);
 }
 
+// A `Launch` collects tasks until `go` launches them. `add` also launches the tasks so far if the
+// next one does not fit.
 template <class Task>
 class Launch {
  public:
@@ -85,7 +93,8 @@ void launch(const Task& task, uint64_t threads, cudaStream_t stream) {
   alone.go();
 }
 
-// CUDA loads a kernel at its first launch, and waits for the whole device to do so.
+// Loads kernels in advance. Otherwise CUDA loads each at its first launch, and waits for the whole
+// device to do so.
 template <class... Kernel>
 void preload(Kernel... kernels) {
   cudaFuncAttributes ignored;

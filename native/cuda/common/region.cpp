@@ -8,6 +8,7 @@ namespace {
 
 #define HOTROWS_DRIVER_CALL(name) decltype(&::name) name = driver_function<decltype(&::name)>(#name)
 
+// `Mapping` holds the driver's functions for virtual memory management.
 struct Mapping {
   HOTROWS_DRIVER_CALL(cuMemGetAllocationGranularity);
   HOTROWS_DRIVER_CALL(cuMemAddressReserve);
@@ -41,6 +42,7 @@ CUmemAllocationProp memory_of(const Device& device) {
   return properties;
 }
 
+// A `DeviceRegion` is a `VirtualRegion` in the GPU's memory.
 class DeviceRegion final : public VirtualRegion {
  public:
   DeviceRegion(const Device& device, CUdeviceptr address, size_t limit, size_t granularity)
@@ -60,7 +62,7 @@ class DeviceRegion final : public VirtualRegion {
     CUmemGenericAllocationHandle handle;
     if (!was_granted(calls().cuMemCreate(&handle, bytes, &properties, 0))) return false;
     CUresult status = calls().cuMemMap(address_ + at, bytes, 0, handle, 0);
-    calls().cuMemRelease(handle);  // The mapping keeps the memory.
+    calls().cuMemRelease(handle);  // The mapping keeps the memory alive.
     if (!was_granted(status)) return false;
     const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     status = calls().cuMemSetAccess(address_ + at, bytes, &access, 1);
@@ -78,6 +80,8 @@ class DeviceRegion final : public VirtualRegion {
   const CUdeviceptr address_;
 };
 
+// A `PinnedRegion` is a `VirtualRegion` in host memory, which pins each chunk so that the GPU can
+// read it.
 class PinnedRegion final : public VirtualRegion {
  public:
   PinnedRegion(const Device& device, std::unique_ptr<VirtualRegion> pages)
@@ -90,7 +94,8 @@ class PinnedRegion final : public VirtualRegion {
   bool map(size_t at, size_t bytes) override {
     if (!pages_->map(at, bytes)) return false;
     const Device::Scope scope(device_);
-    // A limit on pinned memory comes back as one error or another, by driver and system.
+    // Any error counts as a lack of memory, because the error for a limit on pinned memory varies
+    // by driver and system.
     if (cudaHostRegister(start + at, bytes, cudaHostRegisterMapped) == cudaSuccess) return true;
     cudaGetLastError();
     pages_->unmap(at, bytes);
@@ -112,7 +117,7 @@ class PinnedRegion final : public VirtualRegion {
 
 std::unique_ptr<VirtualRegion> reserve(const Device& device, Placement placement) {
   if (placement == Placement::kHost) {
-    // Otherwise each piece would have an address of its own on the GPU.
+    // Without this feature, each chunk would have an unrelated address on the GPU.
     if (!device.properties().canUseHostPointerForRegisteredMem) return nullptr;
     auto pages = PageRegion::reserve();
     return pages ? std::make_unique<PinnedRegion>(device, std::move(pages)) : nullptr;

@@ -1,11 +1,12 @@
-// Memory that a GPU reads, and that grows in place.
+// This header declares memory that a GPU can read and that grows in place.
 #pragma once
 
 #include "cuda/common/runtime.h"
 
 namespace hotrows::cuda {
 
-// Null if the driver cannot do it, or has no addresses to spare.
+// Reserves addresses on the GPU or in pinned host memory. It returns null if the driver does not
+// support that, or has no addresses left.
 std::unique_ptr<VirtualRegion> reserve(const Device& device, Placement placement);
 
 }  // namespace hotrows::cuda

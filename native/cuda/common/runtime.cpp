@@ -10,8 +10,8 @@
 namespace hotrows::cuda {
 namespace {
 
-// cudaSetDevice cannot stand in for these: setting a thread back to device 0 would make a context
-// on a GPU that nobody asked for.
+// `Driver` holds the driver's functions for switching contexts. cudaSetDevice cannot replace them,
+// because setting a thread back to device 0 would create a context on a GPU that nobody asked for.
 struct Driver {
   decltype(&cuCtxGetCurrent) get_context =
       driver_function<decltype(get_context)>("cuCtxGetCurrent");
@@ -72,7 +72,8 @@ Device::Scope::Scope(const Device& device) {
   driver().get_context(&previous_);
   switched_ = previous_ != device.context_;
   if (switched_) driver().set_context(device.context_);
-  // A thread with no context would get this one anyway, on its first CUDA call.
+  // There is nothing to restore, because a thread with no context would get this one anyway on its
+  // first CUDA call.
   if (!previous_ && device.ordinal_ == 0) switched_ = false;
 }
 
@@ -92,7 +93,7 @@ void Device::load_first_kernels(void (*load)()) const try {
 
 OwnedStream Device::make_stream(Priority priority) const {
   cudaStream_t stream;
-  // CUDA counts down from 0, and clamps to what the GPU has.
+  // In CUDA, higher priorities are more negative, and are clamped to the GPU's range.
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, -static_cast<int>(priority)),
         "making a stream");
   return OwnedStream(stream);

@@ -1,4 +1,5 @@
-// Checked CUDA calls, and owners for what they create.
+// This header defines error checks for CUDA calls, owners of CUDA's handles, and the class for one
+// GPU.
 #pragma once
 
 #include <cuda.h>
@@ -14,13 +15,13 @@ namespace hotrows::cuda {
 
 inline void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch's check would report it again.
+  cudaGetLastError();  // Clear the error, or the next launch's check would report it again.
   throw DeviceError(std::string(doing) + ": " + cudaGetErrorString(status) + ", " +
                     cudaGetErrorName(status));
 }
 
-// As `check`, for an allocation, but returns false if there was no room. Under WSL2 the driver says
-// "not ready" when Windows will not give it the memory.
+// Works like `check` for an allocation, but returns false if there was no room. Under WSL2 the
+// driver says "not ready" when Windows will not give it the memory.
 inline bool had_room(cudaError_t status, const char* doing) {
   if (status == cudaErrorMemoryAllocation || status == cudaErrorNotReady) {
     cudaGetLastError();
@@ -30,13 +31,15 @@ inline bool had_room(cudaError_t status, const char* doing) {
   return true;
 }
 
-// The driver is loaded by hand, so that the module also imports where there is none. Null then.
+// Returns a function of the driver, or null if there is no driver. The driver is loaded with
+// dlopen, so that the module can also be imported on a machine without one.
 void* driver_symbol(const char* name);
 template <class Function>
 Function driver_function(const char* name) {
   return reinterpret_cast<Function>(driver_symbol(name));
 }
 
+// `Destroy` is the deleter with which a unique_ptr owns a CUDA handle.
 template <class Handle, cudaError_t (*destroy)(Handle)>
 struct Destroy {
   void operator()(Handle handle) const { destroy(handle); }
@@ -49,17 +52,19 @@ using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 
 class ScratchPool;
 
-// Whose blocks the GPU starts first, from last to first.
+// A `Priority` is a stream's priority, listed from lowest to highest. The GPU starts the blocks of
+// a higher priority first.
 enum class Priority { kBackground, kWrite, kRead };
 
-// One GPU, through its primary context, which CuPy and torch share.
+// A `Device` represents one GPU. It uses the primary context, which it shares with CuPy and torch.
 class Device {
  public:
-  // Throws Unavailable, saying what is missing.
+  // Throws Unavailable, with a message that says what is missing.
   Device(int ordinal, MemoryBudget& budget);
   ~Device();
 
-  // Makes the device current for a scope. Callers' threads run our code, and may be using another.
+  // A `Scope` makes the device current on this thread, and restores the previous context at its
+  // end. This code runs on callers' threads, which may be using another GPU.
   class Scope {
    public:
     explicit Scope(const Device& device);
@@ -74,15 +79,16 @@ class Device {
   int ordinal() const { return ordinal_; }
   CUcontext context() const { return context_; }
   const cudaDeviceProp& properties() const { return properties_; }
-  // Calls a function that loads kernels, and throws Unavailable if they are for other GPUs.
+  // Calls a function that loads kernels, and throws Unavailable if they were built for other GPUs.
   void load_first_kernels(void (*load)()) const;
   OwnedStream make_stream(Priority priority) const;
-  // From the ScratchPool. Null if there is no room.
+  // Allocates from the `ScratchPool`, or returns null if there is no room.
   Memory scratch(size_t bytes, cudaStream_t stream) const;
   void release_scratch() const;
   ScratchPool& scratch_pool() const { return *pool_; }
   DeviceMemory memory() const;
-  // Whether a table may take this much. Gives cached scratch back to the driver if that helps.
+  // Returns whether a table may take this much memory. If necessary, it first returns cached
+  // scratch memory to the driver.
   bool has_room(size_t bytes) const;
 
  private:

@@ -4,15 +4,18 @@ namespace hotrows::cuda {
 namespace {
 
 constexpr uint64_t kCachedBytes = uint64_t{256} << 20;
-constexpr size_t kPoolGranularity = size_t{32} << 20;  // By which the driver grows a pool.
+// The driver grows a pool in steps of this size.
+constexpr size_t kPoolGranularity = size_t{32} << 20;
 
+// `AllPools` lists the process's pools for `trim_all`.
 struct AllPools {
   std::mutex mutex;
   std::vector<ScratchPool*> pools;
 };
 
 AllPools& all_pools() {
-  static auto* const all = new AllPools;  // Never freed: a pool may outlive static objects.
+  // This is never freed, because a pool may outlive static objects.
+  static auto* const all = new AllPools;
   return *all;
 }
 
@@ -27,7 +30,8 @@ ScratchPool::ScratchPool(int ordinal, MemoryBudget& budget) : ordinal_(ordinal),
   check(cudaMemPoolCreate(&pool, &wanted), "making a memory pool");
   pool_.reset(pool);
   keep_up_to(kCachedBytes);
-  // Waiting for another stream's memory would hold a read up behind a write.
+  // Forbid reuse that makes one stream wait for another's memory, which could delay a read behind a
+  // write.
   int never = 0;
   check(cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &never),
         "setting up the pool");
@@ -62,7 +66,8 @@ size_t ScratchPool::held() const {
 
 Memory ScratchPool::take(size_t bytes, cudaStream_t stream) {
   if (!budget_.limited()) return allocate(bytes, stream);
-  // Nothing tells whether the cache can serve a block, so assume that the pool will grow.
+  // CUDA cannot tell whether the pool's free memory can serve a block, so assume that the pool will
+  // grow.
   const size_t growth = (bytes + kPoolGranularity - 1) / kPoolGranularity * kPoolGranularity;
   if (!budget_.charge(growth, 0)) {
     trim_all(ordinal_);
@@ -96,7 +101,8 @@ void ScratchPool::remove_stream(cudaStream_t stream) {
 }
 
 void ScratchPool::trim() {
-  // The driver keeps what a stream has freed until the host has waited for it. Polling is no wait.
+  // The driver keeps memory that a stream has freed until the host has synchronised with that
+  // stream. Polling the stream is not enough.
   for (std::lock_guard lock(streams_mutex_); const auto& [stream, release_blocks] : streams_) {
     if (release_blocks) release_blocks();
     check(cudaStreamSynchronize(stream), "waiting for a batch");

@@ -1,4 +1,5 @@
-// Memory for one batch, allocated and freed in stream order, so neither waits for the device.
+// This header defines the pool of scratch memory, which is the GPU memory that a batch needs while
+// it runs.
 #pragma once
 
 #include <map>
@@ -9,27 +10,28 @@
 
 namespace hotrows::cuda {
 
-// Its device must be current in every call.
+// A `ScratchPool` allocates and frees GPU memory in stream order, so neither operation waits for
+// the device. The pool's device must be current in every call.
 class ScratchPool {
  public:
   ScratchPool(int ordinal, MemoryBudget& budget);
   ~ScratchPool();
 
-  // Trims every pool that the process has on a GPU, those of dense arrays too.
+  // Trims every pool that the process has on a GPU, including the pools of dense arrays.
   static void trim_all(int ordinal);
-  // Past this size, a pool gives what is free back to the driver.
+  // Sets the size above which the pool returns free memory to the driver.
   void keep_up_to(uint64_t bytes);
   size_t held() const;
 
-  // Null if there is no room.
+  // Returns null if there is no room.
   Memory take(size_t bytes, cudaStream_t stream);
-  // A stream that takes scratch is known for as long as it lives. If it keeps blocks for
-  // later, `release_blocks` frees them.
+  // Every stream that allocates from the pool must be registered, so that `trim` can wait for it.
+  // If the stream's owner caches blocks, `release_blocks` must free them.
   void add_stream(cudaStream_t stream, std::function<void()> release_blocks = {});
   void remove_stream(cudaStream_t stream);
-  // Gives what is cached back to the driver. Waits for the batches that are running.
+  // Waits for the running batches, and returns the cached memory to the driver.
   void trim();
-  // Charges the budget for what the pool holds now. It shrinks by itself, too.
+  // Updates the budget to what the pool holds, because the driver also shrinks the pool by itself.
   void sync_budget();
 
  private:

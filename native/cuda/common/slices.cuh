@@ -1,18 +1,22 @@
-// Threads are spread flat over pieces of rows, so any dim fills its warps. A block for each row
-// would be bound by block launches.
+// This header defines how kernels divide rows among threads, and how they load and store the parts.
+//
+// A slice is a few consecutive values of a row, which one thread moves with vector instructions.
+// Threads are numbered consecutively over the slices of all rows, so warps are full for any dim.
+// With one block for each row, the rate of starting blocks would limit the speed.
 #pragma once
 
 #include "device/views.h"
 
 namespace hotrows::cuda {
 
+// A `SlicePosition` identifies a row, and a slice within that row.
 struct SlicePosition {
   uint64_t row;
   uint32_t slice;
 };
 
-// Splits a flat index into a row and a piece of it. A multiplication stands in for the division,
-// and is exact for any index below 2^49.
+// `RowSlices` splits a flat index into a row and a slice. It divides by multiplying with a
+// reciprocal, which is exact for any index below 2^49.
 struct RowSlices {
   uint64_t reciprocal;
   uint32_t per_row;
@@ -24,11 +28,13 @@ struct RowSlices {
   }
 };
 
-// The most values, up to `most`, that can be moved at once in rows that start at `data`.
+// Returns the widest slice, in values and at most `most`, that the dim and the alignment of `data`
+// allow.
 inline uint32_t widest(const void* data, uint32_t dim, DType dtype, uint32_t most) {
   return alignment_of(dim | reinterpret_cast<uintptr_t>(data) / size_of(dtype), most);
 }
 
+// A `Pack` holds N values, aligned for vector loads and stores.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
@@ -36,7 +42,8 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   __device__ const T& operator[](int i) const { return at[i]; }
 };
 
-// A built-in type as wide as P: the compiler would split a struct's load into its fields.
+// `Word<P>` is a built-in type as wide as P, up to 16 bytes. The compiler would split the load of a
+// struct into one load for each field.
 template <class P>
 using Word = std::conditional_t<
     sizeof(P) >= 16, uint4,
@@ -60,12 +67,13 @@ __device__ __forceinline__ void store_words(void* to, const P& value, Move move)
     move(static_cast<Word<P>*>(to) + i, words[i]);
 }
 
-// For memory that nothing writes before it is read, while the kernel runs.
+// Loads through the read-only cache. The running kernel must not write the memory before this read.
 template <class P>
 __device__ __forceinline__ P load_constant(const void* from) {
   return load_words<P>(from, [](auto* word) { return __ldg(word); });
 }
-// The same, for memory that is not read again soon, and should not push ids out of the L1 cache.
+// Works like `load_constant`, for data that is not read again soon and should not evict ids from
+// the L1 cache.
 template <class P>
 __device__ __forceinline__ P load_once(const void* from) {
   if constexpr (sizeof(P) == sizeof(uint4)) {
@@ -90,7 +98,7 @@ template <class P>
 __device__ __forceinline__ void store(void* to, const P& value) {
   store_words(to, value, [](auto* word, auto bits) { __stcg(word, bits); });
 }
-// For results, which should not push rows out of the cache.
+// Stores a result with the streaming hint, so that it does not evict rows from the cache.
 template <class P>
 __device__ __forceinline__ void store_streaming(void* to, const P& value) {
   store_words(to, value, [](auto* word, auto bits) { __stcs(word, bits); });
@@ -108,7 +116,7 @@ __device__ __forceinline__ Pack<To, N> convert(const Pack<From, N>& from) {
   }
 }
 
-// Calls f with `width` as a constant. It is a power of two, at most kMost.
+// Calls f with `width` as a compile-time constant. `width` is a power of two, at most kMost.
 template <int kMost, class F>
 __device__ __forceinline__ void with_width(uint32_t width, F&& f) {
   if constexpr (kMost == 1) {

@@ -1,4 +1,4 @@
-// A job's inputs, copied from pinned host memory to the device.
+// This header defines the copy of a job's inputs from pinned host memory to the GPU.
 #pragma once
 
 #include "cuda/common/runtime.h"
@@ -6,16 +6,18 @@
 
 namespace hotrows::cuda {
 
+// An `Upload` starts copying a job's inputs to the GPU, and translates pointers to the inputs into
+// pointers to the copy.
 class Upload {
  public:
-  // With no `copy`, kernels read the inputs where they are.
+  // If `copy` is null, nothing is copied, and kernels read the inputs from pinned memory.
   Upload(const Job& job, std::byte* copy, cudaStream_t stream) : job_(job), copy_(copy) {
     if (!copy) return;
     check(cudaMemcpyAsync(copy, job.inputs.get(), job.input_bytes, cudaMemcpyHostToDevice, stream),
           "copying a request to the GPU");
   }
 
-  // Where kernels should read an input.
+  // Returns the address at which kernels should read an input.
   template <class T>
   const T* operator()(const T* input) const {
     const uintptr_t offset =
@@ -24,7 +26,8 @@ class Upload {
     return reinterpret_cast<const T*>(copy_ + offset);
   }
 
-  // The fault stays on the host, which reads it.
+  // Translates a selection's arrays. The fault flag stays in host memory, because the host reads
+  // it.
   Selection operator()(Selection selection) const {
     selection.slots = (*this)(selection.slots);
     selection.offsets = (*this)(selection.offsets);

@@ -1,3 +1,4 @@
+// This file implements the dense `Device` for NVIDIA GPUs.
 #include "dense/device.h"
 
 #include <mutex>
@@ -15,7 +16,8 @@ namespace {
 using cuda::check;
 using Scope = cuda::Device::Scope;
 
-// Safe to read while an op runs.
+// `LibraryUsage` counts the calls of each library, and records why a library is missing. It has its
+// own lock, so it can be read while an op runs.
 class LibraryUsage {
  public:
   void count(const char* kernel) {
@@ -43,7 +45,7 @@ class LibraryUsage {
   std::map<std::string, std::string> missing_;
 };
 
-// Loads a library at its first use.
+// A `LazyLibrary` loads cuBLASLt or cuDNN at its first use, and charges the budget for it.
 template <class Library>
 class LazyLibrary {
  public:
@@ -51,7 +53,8 @@ class LazyLibrary {
               LibraryUsage& usage)
       : files_(std::move(files)), queue_(queue), budget_(budget), usage_(usage) {}
 
-  // False if the library is missing, or will not do it.
+  // Calls `use` with the library. It returns false if the library is missing or does not support
+  // the op.
   template <class Use>
   bool operator()(Use use) try {
     if (!library_ && !files_.empty()) load();
@@ -85,13 +88,15 @@ class LazyLibrary {
     usage_.miss(Library::kName, why);
   }
 
-  std::vector<std::string> files_;  // Yet to be tried.
+  std::vector<std::string> files_;  // The files that have not been tried yet.
   gpu::OpQueue& queue_;
   MemoryBudget& budget_;
   LibraryUsage& usage_;
   std::optional<Library> library_;
 };
 
+// `CudaDevice` runs dense ops on one GPU. It uses cuBLASLt and cuDNN where they are available and
+// suitable, and otherwise our own kernels.
 class CudaDevice final : public Device {
  public:
   CudaDevice(int ordinal, const Libraries& libraries, MemoryBudget* budget)
@@ -158,13 +163,14 @@ class CudaDevice final : public Device {
     return true;
   }
   bool pool(Pooling kind, const View& out, const View& x, const Window& window) override {
-    // A thread walks a window alone, so large ones are quicker as a reduction.
+    // One thread loops over a whole window, so large windows are faster as a reduction.
     constexpr double kMostTaps = 1024;
     if (std::accumulate(window.size.begin(), window.size.end(), 1.0, std::multiplies()) > kMostTaps)
       return false;
     const bool done =
         by_cudnn([&](gpu::Cudnn& library) { return library.pool(kind, out, x, window); });
-    // cuDNN's largest of values that are all minus infinity is finite.
+    // cuDNN gives a finite maximum for a window that is all minus infinity, so our kernel corrects
+    // those results.
     if (!done || kind == Pooling::kMax) run([&] { gpu::pool(kind, out, x, window, done, queue_); });
     return true;
   }
@@ -183,7 +189,8 @@ class CudaDevice final : public Device {
       gpu::Capture capture(device_, queue_, capture_stream_.get(), workspace_);
       work();
       return capture.finish();
-    } catch (const DeviceError&) {  // As when another library waits for the whole device meanwhile.
+    } catch (const DeviceError&) {
+      // A capture fails, for example, if another library synchronises the whole device meanwhile.
       queue_.check_alive();
       return nullptr;
     }
@@ -196,7 +203,7 @@ class CudaDevice final : public Device {
   void wait_for_stream(uintptr_t other) override { order(other, stream()); }
   void make_stream_wait(uintptr_t other) override { order(stream(), other); }
   void wait_for_all_streams() override {
-    // From CUDA 12.5, an event can stand for all streams, with no need to wait here.
+    // From CUDA 12.5, one event can cover all streams of a context, so the host need not wait.
     static const auto record_event =
         cuda::driver_function<CUresult (*)(CUcontext, CUevent)>("cuCtxRecordEvent");
     const Scope scope(device_);
@@ -238,7 +245,8 @@ class CudaDevice final : public Device {
 
   void copy(void* to, const void* from, size_t bytes) {
     const Scope scope(device_);
-    queue_.synchronize();  // A copy of pageable memory would wait for it inside the driver.
+    // Otherwise a copy of pageable memory would wait for the stream inside the driver.
+    queue_.synchronize();
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.own_stream()),
           "copying an array");
     queue_.synchronize();
@@ -261,7 +269,7 @@ class CudaDevice final : public Device {
   cuda::OwnedStream capture_stream_;
   gpu::Workspace workspace_;
   LibraryUsage usage_;
-  std::mutex mutex_;  // For the libraries, and the queue's pace.
+  std::mutex mutex_;  // This guards the libraries and `OpQueue::throttle`.
   LazyLibrary<gpu::CublasLt> cublaslt_;
   LazyLibrary<gpu::Cudnn> cudnn_;
   const bool direct_convolution_;

@@ -1,5 +1,6 @@
-// A large read fetches the rows that its cache lacks before it uses them, in the order of their
-// addresses. In the order of the ids, translating addresses holds the bus to under half its speed.
+// This header speeds up large reads of a cached host table. Such a read first copies its cache
+// misses to the GPU, roughly in the order of their addresses. In the order of the ids, address
+// translation would limit the PCIe bus to under half its speed.
 #pragma once
 
 #include "cuda/common/launch.cuh"
@@ -8,17 +9,20 @@
 
 namespace hotrows::cuda {
 
-// Device memory for one op's misses. Each bin takes those of one stretch of the table.
+// `MissBins` is the GPU memory for one op's cache misses. Each bin collects up to kRows misses from
+// one address range of the table.
 struct MissBins {
   static constexpr uint32_t kRows = 256;
-  uint32_t* fills = nullptr;  // At first all zeros. They also count the rows that did not fit.
+  // The misses in each bin, including those that did not fit. This must start zeroed.
+  uint32_t* fills = nullptr;
   uintptr_t* sources = nullptr;
   std::byte* rows = nullptr;
   uint32_t count = 0, row_bytes = 0;
   float bins_per_byte = 0;
 
-  // How many are worth having, within `budget` bytes. Bins do not merge repeats, so they need a
-  // cache to take the hot rows; and a small table or a small read has few addresses to translate.
+  // Returns how many bins are worth using within `budget` bytes, which may be 0. Bins do not merge
+  // repeated ids, so they help only if a cache serves the hot rows. A small table or a small read
+  // has too few addresses to translate to benefit.
   static uint32_t count_for(const Op& op, size_t budget) {
     constexpr size_t kLeastTableBytes = size_t{256} << 20;
     constexpr uint32_t kLeastIds = 32768, kIdsForEachMiss = 7;
@@ -40,7 +44,8 @@ struct MissBins {
             static_cast<float>(count) / static_cast<float>(table.slots * table.row_bytes())};
   }
 
-  // Returns where to read a row of the table at `first`: in a bin, or where it is if that is full.
+  // Adds a missed row of the table that starts at `first` to its bin. It returns the address where
+  // the row's copy will be, or the row's own address if the bin is full.
   __device__ uintptr_t add(uintptr_t row, const void* first) const {
     const float offset = row - reinterpret_cast<uintptr_t>(first);
     const uint32_t bin = min(static_cast<uint32_t>(offset * bins_per_byte), count - 1);
@@ -51,11 +56,13 @@ struct MissBins {
   }
 };
 
+// `FetchMisses` is the kernel that copies the binned rows from host memory to the GPU. Each thread
+// copies one slice.
 struct FetchMisses {
   static constexpr int kThreads = 256;
   MissBins bins;
   RowSlices slices;
-  uint32_t width;  // In pairs of bytes.
+  uint32_t width;  // The width of a slice, in units of 2 bytes.
 
   static FetchMisses of(const MissBins& bins) {
     const uint32_t width = alignment_of(bins.row_bytes / 2, 8);

@@ -1,10 +1,12 @@
-// The kernels of a lookup.
+// This file implements the lookup kernels, which copy rows to the reply.
 #include "cuda/common/launch.cuh"
 #include "cuda/read/reads.cuh"
 
 namespace hotrows::cuda {
 namespace {
 
+// A `SliceCopier` is the body that the lookup kernels share. Each thread copies kDepth slices from
+// the table to the output, and converts them if the dtypes differ.
 template <class Source>
 struct SliceCopier {
   static constexpr int kThreads = 256, kDepth = 4;
@@ -12,16 +14,16 @@ struct SliceCopier {
   const int64_t* slots;
   uint32_t *fault, *overflow;
   void* out;
-  uint64_t total;  // Pieces.
+  uint64_t total;  // The number of slices in the output.
   RowSlices slices;
   uint32_t width;
   DType from, to;
 
-  // Each thread moves kDepth pieces, with all their loads in flight at once.
+  // The loads of all kDepth slices are issued before any store, so that their latencies overlap.
   template <class From, class To, int N>
   __device__ __forceinline__ void move(unsigned block) const {
     const uint64_t first = uint64_t{block} * (kThreads * kDepth) + threadIdx.x;
-    // Past the end, threads repeat the last piece, so that no load needs a branch.
+    // Threads beyond the end repeat the last slice, so that no load needs a bounds check.
     const auto locate = [&](int d) { return slices.locate(min(first + d * kThreads, total - 1)); };
     int64_t slot[kDepth];
     uint32_t column[kDepth];
@@ -67,7 +69,7 @@ struct SliceCopier {
     }
   }
 
-  // Over the zeros that `move` wrote.
+  // Overwrites the zeros that `move` wrote for absent keys with their initial rows.
   template <class To, int N>
   __device__ __forceinline__ void write_initial_rows(uint64_t first) const {
 #pragma unroll 1
@@ -87,7 +89,8 @@ struct SliceCopier {
   }
 };
 
-// Rows as they are stored, in pieces of up to 16 bytes. Its width is in pairs of bytes.
+// `Gather` is the lookup kernel for a dense table on the GPU when no conversion is needed. It
+// copies slices of up to 16 bytes, and measures their width in units of 2 bytes whatever the dtype.
 struct Gather {
   static constexpr int kThreads = SliceCopier<BySlot>::kThreads;
   SliceCopier<BySlot> copier;
@@ -97,7 +100,8 @@ struct Gather {
   }
 };
 
-// Rows in any dtype, in pieces of up to 4 values, which is 16 bytes of float32.
+// `GatherAs` is the lookup kernel for all other cases. Its slices have up to 4 values, which is 16
+// bytes of float32.
 template <class Source>
 struct GatherAs {
   static constexpr int kThreads = SliceCopier<Source>::kThreads;

@@ -1,20 +1,21 @@
-// The kernel of a pool. A thread walks one bag for one piece of the row, so a bag is summed in the
-// order of its ids.
+// This file implements the kernel that pools bags of rows.
 #include "cuda/common/launch.cuh"
 #include "cuda/read/reads.cuh"
 
 namespace hotrows::cuda {
 namespace {
 
-// The most values that a thread takes from a row.
+// This is the largest number of values in a thread's slice.
 template <class T>
 constexpr int kWidest = std::is_same_v<T, float> ? 4 : 8;
 
-// Int8 has a kernel of its own, since it needs more registers to keep as many rows in flight.
+// `PoolBags` is the pooling kernel. Each thread computes one slice of one bag's result by looping
+// over the bag's ids, so a bag is summed in the order of its ids. Int8 has its own instantiation,
+// because it needs more registers to keep as many loads in flight.
 template <class Source, bool kInt8>
 struct PoolBags {
   static constexpr int kThreads = 128;
-  static constexpr int kDepth = 8;  // Rows in flight for each thread.
+  static constexpr int kDepth = 8;  // Each thread has loads of this many rows in flight.
   enum Kind { kPlain, kWeighted, kLargest };
   Source source;
   Selection selection;
@@ -53,7 +54,7 @@ struct PoolBags {
   __device__ __forceinline__ void take(const Slice& slice, uint32_t position, bool counts,
                                        Pack<float, N>& result) const {
     float weight = kKind == kWeighted ? __ldg(selection.weights + position) : 1.0f;
-    if (!counts) weight = 0;  // Rows are finite, so this adds nothing.
+    if (!counts) weight = 0;  // Rows are finite, so a weight of 0 adds nothing.
 #pragma unroll
     for (int c = 0; c < N; ++c) {
       const float value = slice[c];
@@ -65,8 +66,9 @@ struct PoolBags {
     }
   }
 
-  // Takes in the next kDepth ids, and returns how many counted. kAll is the lean way for when all
-  // of them are stored, and does nothing if they are not.
+  // Adds the rows of the next kDepth ids to `result`, and returns how many were not skipped. `kAll`
+  // selects the fast path, which requires all of the rows to be stored, and otherwise does nothing
+  // and returns 0.
   template <class T, int N, Kind kKind, bool kAll>
   __device__ __forceinline__ uint32_t add(uint32_t at, uint32_t end, uint32_t column,
                                           Pack<float, N>& result) const {
@@ -85,7 +87,7 @@ struct PoolBags {
       if (any_initial) return add_singly<T, N, kKind>(at, min(at + kDepth, end), column, result);
     }
 
-    // No branches from here on, so that all the loads are in flight together.
+    // There are no branches from here on, so that all the loads are in flight together.
     StoredSlice<T, N> slice[kDepth];
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {

@@ -10,11 +10,11 @@
 namespace hotrows::cuda {
 namespace {
 
-// Reading ids straight from pinned memory spares a small job a copy. A pool reads them a few at a
-// time, though, so a large one is better off with the copy.
+// Reading ids directly from pinned memory saves a small job a copy. But a pool reads its ids a few
+// at a time, so from this size it is faster to copy them to the GPU.
 constexpr size_t kUploadFrom = size_t{32} << 10;
 
-constexpr size_t kBinBytes = size_t{160} << 20;  // For a batch.
+constexpr size_t kBinBytes = size_t{160} << 20;  // The limit on the `MissBins` of one batch.
 
 bool worth_uploading(const Job& job) {
   return job.input_bytes >= kUploadFrom &&
@@ -27,12 +27,13 @@ size_t addresses_of(const Job& job) {
   return count;
 }
 
-// Finds each id's row once, for all the threads that will move a piece of it.
+// `Locate` is the kernel that finds rows through the index and the cache. Each thread handles one
+// id, so that the many threads that later copy the row's slices need not repeat the search.
 struct Locate {
   static constexpr int kThreads = IdCounters::kIds;
   RowLocator locator;
   Selection selection;
-  int64_t* addresses;  // This or `found` may be null.
+  int64_t* addresses;  // Either `addresses` or `found` may be null.
   uint8_t* found;
   IdCounters* block_counters;
   MissBins bins;
@@ -50,6 +51,8 @@ struct Locate {
   }
 };
 
+// A `ReadBatch` collects the ops of a batch of reads, and launches their kernels in order: locate,
+// fetch misses, gather and pool.
 class ReadBatch {
  public:
   ReadBatch(std::span<int64_t> spare, const Device& device, cudaStream_t stream)
@@ -65,7 +68,7 @@ class ReadBatch {
           " that this read needs while it runs; send fewer ids at a time, or drop a table")));
       return;
     }
-    // On a full GPU there is no copy, and the read still works.
+    // If the GPU has no room for the copy, the kernels read the inputs from pinned memory.
     const Upload upload(job, worth_uploading(job) ? take_scratch(job.input_bytes) : nullptr,
                         stream_);
     for (const Op& op : job.ops) {
@@ -94,7 +97,7 @@ class ReadBatch {
     return scratch_.emplace_back(device_.scratch(bytes, stream_)).get();
   }
 
-  // Nor are there any of these on a full GPU.
+  // Returns no bins if they are not worthwhile or the GPU has no room. The read works without them.
   MissBins bins_for(const Op& op) {
     const uint32_t count = MissBins::count_for(op, bin_bytes_);
     if (!count) return {};

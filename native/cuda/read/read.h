@@ -1,3 +1,4 @@
+// This header declares how the CUDA backend starts a batch of reads.
 #pragma once
 
 #include "cuda/common/runtime.h"
@@ -5,8 +6,8 @@
 
 namespace hotrows::cuda {
 
-// Starts the lookups and pools of all the jobs, in one launch for each kind. `spare` is device
-// memory that is this stream's alone.
+// Starts the lookups and pools of all the jobs, with one launch for each kind of kernel. `spare` is
+// GPU memory for row addresses that only this stream uses.
 void read(std::span<Job* const> jobs, std::span<int64_t> spare, const Device& device,
           cudaStream_t stream);
 void load_read_kernels();

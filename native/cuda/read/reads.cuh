@@ -1,4 +1,4 @@
-// The ops of a batch of reads, as the kernels that move their rows take them.
+// This header declares the launchers of the lookup and pooling kernels, and their input.
 #pragma once
 
 #include "cuda/common/runtime.h"
@@ -7,9 +7,11 @@
 
 namespace hotrows::cuda {
 
+// A `Read` is one lookup or pool op, with its inputs at the addresses where kernels read them.
 struct Read {
   const Op* op;
-  Selection selection;  // Where the device should read it, with addresses if the op is indirect.
+  // If the op is indirect, the slots are the row addresses that `Locate` finds.
+  Selection selection;
   const int64_t* seeds;
 
   BySlot by_slot() const {
@@ -21,7 +23,7 @@ struct Read {
   }
 };
 
-// Each starts the reads of its own kind.
+// `gather` starts the lookups among `reads`, and `pool` starts the pools.
 void gather(std::span<const Read> reads, cudaStream_t stream);
 void pool(std::span<const Read> reads, cudaStream_t stream);
 void load_gather_kernels();

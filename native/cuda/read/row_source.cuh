@@ -1,4 +1,5 @@
-// Where a read's rows come from, and how a thread holds a piece of one.
+// This header defines how the read kernels address rows, and how a thread holds a slice in
+// registers.
 #pragma once
 
 #include "cuda/common/slices.cuh"
@@ -7,7 +8,7 @@
 
 namespace hotrows::cuda {
 
-// A selection's slots are places in the device's rows.
+// `BySlot` is the row source for a dense table on the GPU, where the selection holds slots.
 struct BySlot {
   static constexpr bool kHasInitialRows = false, kPoolsOnce = true;
   const std::byte* data;
@@ -16,14 +17,16 @@ struct BySlot {
 
   __device__ bool stored(int64_t slot) const { return static_cast<uint64_t>(slot) < slots; }
   __device__ const std::byte* row(int64_t slot) const { return data + slot * row_bytes; }
-  // A slot that is safe to load, and finite.
+  // Returns a slot that is safe to load and has finite values, to stand in for a skipped id.
   __device__ int64_t any() const { return 0; }
 };
 
-// A selection's slots are what a RowLocator returned.
+// `ByAddress` is the row source for keyed and host tables, where the selection holds the addresses
+// that a `RowLocator` returned.
 struct ByAddress {
   static constexpr bool kHasInitialRows = true;
-  // Only the L1 cache keeps host memory, so without it each repeat of a row would cross the bus.
+  // Pools load these rows through the L1 cache. It is the only cache that keeps host memory, so
+  // without it each repeat of a row would cross the PCIe bus.
   static constexpr bool kPoolsOnce = false;
   const std::byte* zero_row;
   const int64_t* seeds;
@@ -36,7 +39,8 @@ struct ByAddress {
     return reinterpret_cast<const std::byte*>(address);
   }
   __device__ int64_t any() const { return reinterpret_cast<int64_t>(zero_row); }
-  // One copy of this serves every dtype and width, and keeps it out of the lean loops.
+  // Computes one value of an initial row. It is not inlined, so that one copy serves every dtype
+  // and width and the hot loops stay small.
   __device__ __noinline__ float initial(DType dtype, uint32_t position, uint32_t column) const {
     return read_initial(dtype, init, __ldg(seeds + position), column);
   }
@@ -47,7 +51,7 @@ __device__ __forceinline__ P load_stored(const void* from) {
   return kOnce ? load_once<P>(from) : load_constant<P>(from);
 }
 
-// N values of a row, as they are stored.
+// A `StoredSlice` holds N values of a row in their stored format, and converts them on access.
 template <class T, int N>
 struct StoredSlice {
   Pack<T, N> values;
@@ -63,6 +67,7 @@ struct StoredSlice {
   }
 };
 
+// This specialisation holds the row's scale and N packed int8 codes.
 template <int N>
 struct StoredSlice<Int8, N> {
   Int8Scale scale;

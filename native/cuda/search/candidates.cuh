@@ -1,7 +1,8 @@
-// A warp's queue of rows that passed a query's gate, on their way to its list.
+// This header defines the queue through which rows that pass a query's threshold reach the query's
+// list of hits.
 //
-// Entering a list takes two trips to memory, which are slow while rows stream through it. So a warp
-// makes them for 32 entrants at once.
+// Appending to a list takes two dependent memory accesses, which are slow while the scan saturates
+// memory. So a warp collects candidates, and appends 32 at once.
 #pragma once
 
 #include "cuda/common/launch.cuh"
@@ -9,20 +10,22 @@
 
 namespace hotrows::cuda {
 
-// How many of these lanes come before this one.
+// Returns how many of the lanes in the mask `lanes` come before this thread's lane.
 inline __device__ unsigned lanes_before(unsigned lanes) {
   return __popc(lanes & ((1u << threadIdx.x % kWarp) - 1));
 }
 
-// In shared memory. The whole warp makes each call, and keeps the queue's length.
+// A `CandidateQueue` is one warp's queue, in shared memory. All lanes of the warp must make each
+// call together, and the caller keeps track of the queue's length.
 class CandidateQueue {
  public:
-  // Of one tile of queries, by query and row. The padding spreads a warp's writes over all banks.
+  // The caller stores the gains of one tile of queries here, by query and row. The padding spreads
+  // a warp's writes over all banks of shared memory.
   float gains[kTileQueries][kTilePositions + 4];
   float floors[kTileQueries];
 
-  // Queues the gains that are not below their floors, and returns the new length. `wanted` has a
-  // bit for each query to look at, and each lane brings the key of one row.
+  // Queues the rows whose gains are not below their floors, and returns the new length. `wanted`
+  // has a bit for each query to examine, and each lane passes one row as `item`.
   __device__ __noinline__ uint32_t add(const TopKState& top_k, uint32_t length,
                                        uint32_t first_query, unsigned wanted,
                                        ScanRange::KeyAndSlot item) {
@@ -39,7 +42,8 @@ class CandidateQueue {
     return length;
   }
 
-  // Moves up to 32 to their lists, unless their bounds or their queries' exclusions bar them.
+  // Appends up to 32 candidates to their queries' lists, one for each lane. It drops those that are
+  // worse than their query's bound, or that the query excludes.
   __device__ void flush(const TopKState& top_k, uint32_t first, uint32_t count) {
     const unsigned lane = threadIdx.x % kWarp;
     __syncwarp();
@@ -48,8 +52,9 @@ class CandidateQueue {
     const Hit hit{top_k.ranking.tie_break(mine.key), top_k.ranking.score_bits(mine.gain)};
     const bool enters = lane < count && !better(top_k.bounds[mine.query], hit) &&
                         !top_k.exclusions.has(mine.query, mine.key);
-    if (!__any_sync(kAllLanes, enters)) return;  // As when all rows tie.
-    // One lane takes room for all of a query's.
+    // This is common when all rows have the same score.
+    if (!__any_sync(kAllLanes, enters)) return;
+    // One lane reserves room for all the candidates of a query, with a single atomic.
     const unsigned peers = __match_any_sync(kAllLanes, enters ? mine.query : UINT32_MAX);
     unsigned long long at = 0;
     if (enters && !lanes_before(peers)) {
@@ -60,6 +65,7 @@ class CandidateQueue {
   }
 
  private:
+  // A `Candidate` is a row that passed one query's threshold.
   struct alignas(16) Candidate {
     int64_t key;
     float gain;

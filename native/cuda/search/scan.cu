@@ -1,4 +1,4 @@
-// The kernel that streams a table's rows past a sweep's queries.
+// This file implements the scan kernel, which scores a table's rows against a sweep's queries.
 #include "cuda/search/candidates.cuh"
 #include "cuda/search/scorers.cuh"
 
@@ -7,17 +7,18 @@ namespace {
 
 constexpr unsigned kScanWarps = 4, kScanThreads = kScanWarps * kWarp;
 
-// Gives a warp the rows of its share of a route, one for each lane at a time.
+// A `RowFeeder` steps through a warp's share of a `TileSequence`, and gives each lane one row at a
+// time.
 class RowFeeder {
  public:
   using RowBuffer = ScanRange::KeyAndSlot[2 * kWarp];
 
-  // A block has `steps_per_warp` consecutive steps for each of its warps.
+  // A block covers `steps_per_warp` * kScanWarps consecutive steps, which its warps interleave.
   __device__ RowFeeder(const TileSequence& sequence, uint32_t steps_per_warp)
       : step_(sequence.first + blockIdx.x * kScanWarps * steps_per_warp + threadIdx.x / kWarp),
         end_(min(sequence.last, step_ + kScanWarps * steps_per_warp)) {}
 
-  // False at the end.
+  // Sets `item` to this lane's next row, if any. It returns false when the warp has no more rows.
   __device__ bool next(const ScanRange& range, const TileSequence& sequence, RowBuffer& buffer,
                        ScanRange::KeyAndSlot& item) {
     if (!range.cells) {
@@ -25,7 +26,8 @@ class RowFeeder {
       item = take_step(range, sequence);
       return true;
     }
-    // About half of an index's cells are free, and their lanes would work for nothing.
+    // About half of an index's cells are free, so the occupied cells are compacted in `buffer` to
+    // keep all lanes busy.
     while (buffered_ < kWarp && step_ < end_) {
       const ScanRange::KeyAndSlot found = take_step(range, sequence);
       const unsigned occupied = __ballot_sync(kAllLanes, found.slot_plus_one);
@@ -52,7 +54,8 @@ class RowFeeder {
   uint32_t step_, end_, buffered_ = 0;
 };
 
-// Turns the sums for some tiles of queries into gains, and queues the few that pass their gates.
+// Turns the sums for some tiles of queries into gains, and queues the few rows that pass their
+// queries' thresholds.
 template <int kTiles>
 __device__ void filter_tile(const TopKState& top_k, const QuadSums<kTiles>& sums,
                             const QuadRows& rows, uint32_t first_query, ScanRange::KeyAndSlot item,
@@ -68,7 +71,8 @@ __device__ void filter_tile(const TopKState& top_k, const QuadSums<kTiles>& sums
   }
   const auto gain = [&](int tile, int r, int q, const Threshold& threshold) {
     const float product = sums.of[tile][r][q] * threshold.factor * factors[r];
-    return fmaf(product, 0.0f, product);  // This turns an infinity into NaN, as Ranking wants.
+    // This turns an infinity into NaN, which is how `Ranking` expects an overflow.
+    return fmaf(product, 0.0f, product);
   };
   constexpr int kAtOnce = std::min(kTiles, kBatchTiles);
 #pragma unroll
@@ -76,7 +80,7 @@ __device__ void filter_tile(const TopKState& top_k, const QuadSums<kTiles>& sums
     const uint32_t query = first_query + first * kTileQueries;
     if (first && query >= top_k.count) break;
     Threshold thresholds[kAtOnce][2];
-    unsigned passed = 0;  // A bit for each query.
+    unsigned passed = 0;  // This has a bit for each query that some row passed.
 #pragma unroll
     for (int t = 0; t < kAtOnce; ++t) {
       const float4 both = __ldg(
@@ -94,7 +98,7 @@ __device__ void filter_tile(const TopKState& top_k, const QuadSums<kTiles>& sums
       }
     }
     passed = __reduce_or_sync(kAllLanes, passed << pair);
-    // A query that is only padding lets NaN through, like any other.
+    // Mask out the padding queries, because a NaN gain passes even their infinite floors.
     if (const uint32_t real = top_k.count - query; real < 32) passed &= (1u << real) - 1;
     if (!passed) continue;
 #pragma unroll
@@ -113,7 +117,8 @@ __device__ void filter_tile(const TopKState& top_k, const QuadSums<kTiles>& sums
   }
 }
 
-// Warps work alone. The grid's second axis shares the queries out.
+// Each warp works independently: it takes 32 rows at a time, scores them against the queries, and
+// queues the promising ones. The grid's y axis divides the queries among blocks.
 template <class Scorer>
 __global__ void __launch_bounds__(kScanThreads, Scorer::kResident)
     scan_tiles(const __grid_constant__ TopKState top_k, const TileSequence sequence,
@@ -147,7 +152,8 @@ using ScanKernel = void (*)(TopKState, TileSequence, uint32_t);
 
 constexpr int kWideTiles = Sweep::kMostQueries / kTileQueries;
 
-// A wide kernel takes all of a sweep's queries at once. It gives the same bits as a narrow one.
+// Selects the kernel. A wide kernel scores all of a sweep's queries in one pass, and gives the same
+// bits as a narrow one.
 ScanKernel scan_kernel(DType dtype, bool tensor_cores, bool wide) {
   ScanKernel kernel;
   with_row_type(dtype, [&]<class T>(T) {
@@ -169,26 +175,28 @@ uint32_t passes_of(const TopKState& top_k) {
 
 void scan(const TopKState& top_k, const TileSequence& sequence, bool on_host, const Device& device,
           cudaStream_t stream) {
-  // Of rows, for each lane. A warp takes about the first before its block makes room for another,
-  // which a lookup's is first in line for. Past the second, even one turn takes too long.
+  // Both limits are in bytes of rows for each lane. A block ends after about kBlockLifeBytes, so
+  // that a waiting lookup, which has a higher priority, soon gets its multiprocessor. Above
+  // kLongRowBytes, even one step would keep a lookup waiting too long.
   constexpr uint64_t kBlockLifeBytes = 512;
   constexpr uint64_t kLongRowBytes = 2048;
-  // Enough to keep the bus busy. More would queue there, ahead of the ids and rows of lookups.
+  // This many blocks keep the PCIe bus busy for a host table. More would queue on the bus, ahead of
+  // the ids and rows of lookups.
   constexpr uint64_t kBusBlocks = 64;
 
   const RowsView& rows = top_k.range.rows;
   const uint64_t processors = device.properties().multiProcessorCount;
   const uint32_t query_tiles = divide_up(top_k.count, kTileQueries);
   const uint64_t total_steps = divide_up(sequence.last - sequence.first, kScanWarps);
-  // A few tiles fill more of the GPU if their queries are shared out too.
+  // A scan of few tiles fills more of the GPU if the queries are also divided among blocks.
   const bool shares = !on_host && total_steps * query_tiles <= 2 * processors;
   const uint64_t bytes = rows.row_bytes() * passes_of(top_k);
   uint64_t steps_per_warp;
   if (on_host || bytes > kLongRowBytes) {
-    // These blocks stay to the end, and are few enough to leave room beside them.
+    // These blocks run for the whole scan, but are few enough to leave room for lookups.
     steps_per_warp = divide_up(total_steps, on_host ? kBusBlocks : 2 * processors);
   } else {
-    // It takes a few turns in an index to fill a warp.
+    // An index has free cells, so a warp needs a few steps to collect 32 rows.
     steps_per_warp =
         std::clamp<uint64_t>(kBlockLifeBytes / bytes, 1, 16) * (top_k.range.cells ? 3 : 1);
     steps_per_warp = std::min(steps_per_warp, divide_up(total_steps, 16 * processors));

@@ -1,8 +1,9 @@
-// The two ways in which a warp sums 32 rows against queries.
+// This header defines the two scorers, with which a warp computes the sums of 32 rows against
+// queries.
 //
-// Both have the layout of a tensor core's operands. Four lanes, a quad, share four rows: quad q has
-// rows q, q + 8, q + 16 and q + 24. Of every 32 columns, each lane reads eight. It ends with the
-// sums of the quad's rows for two queries of each tile of eight.
+// Both use the layout of a tensor core's operands. A quad is four neighbouring lanes, and quad q
+// works on rows q, q + 8, q + 16 and q + 24. Each lane reads eight of every 32 columns. In the end,
+// each lane holds the sums of its quad's rows for two queries in each tile of eight queries.
 #pragma once
 
 #include "cuda/common/launch.cuh"
@@ -12,17 +13,20 @@ namespace hotrows::cuda {
 
 constexpr int kQuadRows = 4;
 
-// Null where a place has no row.
+// `QuadRows` holds the addresses of a quad's rows, with null where a position has no row.
 using QuadRows = const std::byte* [kQuadRows];
 
+// `QuadSums` holds one lane's results, indexed by tile of queries, row and query.
 template <int kTiles>
 struct QuadSums {
   float of[kTiles][kQuadRows][2] = {};
-  float squares[kQuadRows] = {};  // Under cosine: of the lane's own columns.
+  // Under cosine, each row's sum of squares over this lane's columns.
+  float squares[kQuadRows] = {};
 };
 
-// A quad reads half of a cache line at a time. Asking memory for the whole line at once makes a
-// scan a fifth faster. What is read only `kOnce` stays out of the cache that holds the queries.
+// Loads 16 bytes of a row. A quad reads half of a cache line at a time, and prefetching the whole
+// line into L2 makes a scan a fifth faster. With `kOnce`, the data bypasses the L1 cache, which
+// holds the queries.
 template <bool kOnce>
 __device__ uint4 load_slice(const std::byte* at) {
   uint4 slice;
@@ -39,7 +43,8 @@ __device__ uint4 load_slice(const std::byte* at) {
   return slice;
 }
 
-// For rows of 16-bit values that are aligned to 16 bytes, under dot or cosine.
+// `TensorScorer` computes dot products on tensor cores, for dot and cosine. It needs rows of 16-bit
+// values that are aligned to 16 bytes.
 template <class T, int kQueryTiles>
 struct TensorScorer {
   static constexpr int kTiles = kQueryTiles, kResident = kTiles == 1 ? 6 : 3;
@@ -66,7 +71,8 @@ struct TensorScorer {
         if (tile == kBatchTiles && first_query + tile * kTileQueries >= top_k.count) break;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          // A sum may take its columns in any order, as long as rows and queries agree on it.
+          // The columns are not in the instruction's nominal order. That is harmless, because rows
+          // and queries are permuted in the same way.
           const uint4 query = __ldg(queries + tile * tile_slices + half * kWarp);
 #pragma unroll
           for (int r = 0; r < kQuadRows; r += 2) {
@@ -112,7 +118,7 @@ struct TensorScorer {
   }
 };
 
-// For any rows and any metric, in float32.
+// `PlainScorer` computes sums in float32 without tensor cores, for any dtype and metric.
 template <class T>
 struct PlainScorer {
   static constexpr int kTiles = 1, kResident = 4;
@@ -126,7 +132,8 @@ struct PlainScorer {
         static_cast<const float*>(top_k.queries) + size_t{first_query} * top_k.columns;
     float partial[kTileQueries][kQuadRows] = {};
     for (uint32_t start = 0; start < dim; start += 32) {
-      // In two runs of four, so that a quad's loads have no gaps between them.
+      // A lane's eight columns are two groups of four, 16 apart, so that a quad's loads are
+      // contiguous.
       const uint32_t column = start + lane % 4 * 4;
       float values[kQuadRows][8];
       load(rows, column, dim, values);
@@ -150,7 +157,8 @@ struct PlainScorer {
         sums.squares[r] = fmaf(values[r][c], values[r][c], sums.squares[r]);
       });
     }
-    // Lanes trade halves twice. Each sum is (0 + 2) + (1 + 3), whichever lane ends with it.
+    // The quad adds up its partial sums in two exchanges. Each total is (lane 0 + lane 2) + (lane 1
+    // + lane 3), whichever lane ends up with it.
 #pragma unroll
     for (int r = 0; r < kQuadRows; ++r) {
       float four[4];
@@ -168,14 +176,15 @@ struct PlainScorer {
     for (int i = 0; i < kQuadRows * 8; ++i) visit(i % kQuadRows, i / kQuadRows);
   }
 
-  // Of two lanes that differ in this bit, the first gets the sum of both `low`s, and the second
-  // that of both `high`s.
+  // Of two lanes whose numbers differ in `bit`, the first gets the sum of both `low`s, and the
+  // second the sum of both `high`s.
   __device__ static float exchange_sums(float low, float high, unsigned bit) {
     const bool second = threadIdx.x & bit;
     return (second ? high : low) + __shfl_xor_sync(kAllLanes, second ? low : high, bit);
   }
 
-  // Columns past the dim, and rows that are null, are zeros.
+  // Loads this lane's eight columns of each row as float32. Columns beyond the dim and null rows
+  // give zeros.
   __device__ static void load(const QuadRows& rows, uint32_t column, uint32_t dim,
                               float (&values)[kQuadRows][8]) {
     const auto column_of = [&](int c) { return column + c / 4 * 16 + c % 4; };
@@ -194,6 +203,7 @@ struct PlainScorer {
       });
     } else if (dim % 4 == 0) {
       using Four = std::conditional_t<sizeof(T) == 4, uint4, uint2>;
+      // `Unpacked` is a loaded word, viewed as four values.
       struct Unpacked {
         T at[4];
       };

@@ -13,16 +13,19 @@ namespace {
 
 // With 64 queries the lists take 32 MiB, whatever the table's size.
 constexpr uint32_t kListCapacity = 32768;
-// Spares a search of one query an allocation.
+// The searcher keeps this much memory, so that a search with one query needs no allocation.
 constexpr size_t kSpareBytes = size_t{640} << 10;
-// In bytes of rows, between two looks at the clock. The bus is that much slower than the GPU.
+// The deadline is checked at least once for this many bytes of rows. A byte of a host table counts
+// kBusCost times, because the PCIe bus is that much slower than the GPU's memory.
 constexpr uint64_t kScanBetweenChecks = uint64_t{4} << 30, kBusCost = 32;
 
-// A sweep scans a thin, even sample of the table, and then ever denser ones until it has seen all.
-// Each is `growth` times the size of the last, so about k times that many rows pass its bounds,
-// whatever order the rows are in.
+// A `Schedule` plans the rounds of a sweep. The first round scans a sparse, evenly spaced sample of
+// the tiles, and later rounds scan denser samples until all tiles are done. Each sample is `growth`
+// times as large as the previous one, so about k * growth rows pass the bounds in a round, however
+// the rows are ordered.
 struct Schedule {
-  uint32_t growth = 1, stride = 1;  // Of the first sample.
+  // `stride` is the distance between the tiles of the first sample.
+  uint32_t growth = 1, stride = 1;
 
   Schedule(uint32_t tiles, uint32_t k) {
     const double first_tiles = std::max(4096u, 8 * k) / kTilePositions;
@@ -34,13 +37,15 @@ struct Schedule {
   }
 };
 
-// All tiles, in an order that has no long run from any one part of the table.
+// Returns all tiles in an order that jumps around the table, so that no part of it is scanned for
+// long.
 TileSequence scattered(uint32_t tiles) {
   uint32_t stride = tiles * 0.618;
   while (std::gcd(stride, tiles) != 1) ++stride;
   return {.first = 0, .last = tiles, .stride = stride, .wrap = tiles};
 }
 
+// `CudaSearcher` runs a sweep on a low-priority stream, as alternating scans and top-k selections.
 class CudaSearcher final : public Searcher {
  public:
   explicit CudaSearcher(const Device& device)
@@ -66,7 +71,7 @@ class CudaSearcher final : public Searcher {
   Memory borrow(size_t bytes) override {
     const Device::Scope scope(device_);
     Memory block = take(bytes);
-    wait();  // Only then may another stream use it.
+    wait();  // Another stream may use the block only once the allocation has completed.
     return Memory(block.release(), [this, free = block.get_deleter()](std::byte* p) {
       const Device::Scope scope(device_);
       free(p);
@@ -78,7 +83,7 @@ class CudaSearcher final : public Searcher {
     try {
       return run(sweep);
     } catch (...) {
-      cudaStreamSynchronize(stream_.get());  // Kernels may be using the caller's memory.
+      cudaStreamSynchronize(stream_.get());  // Kernels may still be using the caller's memory.
       throw;
     }
   }
@@ -110,7 +115,8 @@ class CudaSearcher final : public Searcher {
         if (report_->not_finite[q]) return q;
       }
       if (!report_->overflowed) return std::nullopt;
-      // The samples misled. The bounds still hold, and each full list has raised its own.
+      // A list overflowed, because the samples were not representative, so scan everything again.
+      // The bounds are still valid, and each list that overflowed has raised its bound.
       report_->overflowed = 0;
       sweep.check_time();
       visit(sweep, top_k, scattered(tiles));
@@ -128,7 +134,8 @@ class CudaSearcher final : public Searcher {
     top_k.k = sweep.k;
     top_k.columns = (rows.dim + kQueryColumns - 1) / kQueryColumns * kQueryColumns;
     top_k.capacity = std::min<uint64_t>(kListCapacity, sweep.range.last - sweep.range.first);
-    // A distance that is made from a product would cancel, so l2 takes differences instead.
+    // Tensor cores compute only products, and a distance computed from products would suffer
+    // cancellation. So l2 subtracts instead.
     top_k.tensor_cores =
         size_of(rows.dtype) == 2 && rows.dim % 8 == 0 && sweep.ranking.metric != Metric::kL2;
     top_k.report = report_;
@@ -166,7 +173,7 @@ class CudaSearcher final : public Searcher {
     const uint64_t tile_work = kTilePositions *
                                std::max<uint64_t>(sweep.range.rows.row_bytes(), 64) *
                                passes_of(top_k) * (sweep.on_host ? kBusCost : 1);
-    // Never so few that part of the GPU is idle.
+    // A launch always has enough tiles to occupy the whole GPU.
     const uint64_t most = std::max<uint64_t>(kScanBetweenChecks / tile_work,
                                              16 * device_.properties().multiProcessorCount);
     for (const uint32_t end = sequence.last; sequence.first < end; sequence.first = sequence.last) {

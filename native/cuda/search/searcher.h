@@ -1,3 +1,4 @@
+// This header declares the CUDA backend's `Searcher`.
 #pragma once
 
 #include "cuda/common/runtime.h"
@@ -5,7 +6,7 @@
 
 namespace hotrows::cuda {
 
-// Also loads its kernels.
+// Creates the searcher and loads its kernels.
 std::unique_ptr<Searcher> make_searcher(const Device& device);
 
 }  // namespace hotrows::cuda

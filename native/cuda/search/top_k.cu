@@ -1,4 +1,5 @@
-// The kernels before and between a sweep's scans. Each has a block for each query.
+// This file implements the kernels that run before, between and after a sweep's scans. Each kernel
+// has one block for each query.
 #include "cuda/common/launch.cuh"
 #include "cuda/search/top_k.h"
 
@@ -7,7 +8,8 @@ namespace {
 
 constexpr unsigned kInitThreads = 256;
 
-// Gives every thread the same result, from a tree of a fixed shape.
+// Combines a value from every thread of the block in a fixed order, and returns the result to all
+// of them.
 template <class Join>
 __device__ float reduce_block(float mine, Join join) {
   __shared__ float of_warp[kInitThreads / kWarp];
@@ -22,12 +24,12 @@ __device__ float reduce_block(float mine, Join join) {
   return all;
 }
 
-// Returns the value as it was stored.
+// Stores one value of a query in the scorer's layout, and returns the value after any rounding.
 __device__ float store_query(const TopKState& top_k, uint32_t query, uint32_t column, float value) {
   if (!top_k.tensor_cores) {
     return static_cast<float*>(top_k.queries)[size_t{query} * top_k.columns + column] = value;
   }
-  // A tile's eight queries take turns, with 32 columns each.
+  // The eight queries of a tile are interleaved in groups of 32 columns.
   const size_t at = size_t{query / kTileQueries} * kTileQueries * top_k.columns +
                     (column / 32 * kTileQueries + query % kTileQueries) * 32 + column % 32;
   if (top_k.range.rows.dtype == DType::kFloat16) {
@@ -36,6 +38,8 @@ __device__ float store_query(const TopKState& top_k, uint32_t query, uint32_t co
   return widen(static_cast<BFloat16*>(top_k.queries)[at] = narrow<BFloat16>(value));
 }
 
+// Each block prepares one query. Its threads share the columns to check that the query is finite,
+// to scale it and to store it. Thread 0 then resets the query's threshold, bound and list.
 __global__ void __launch_bounds__(kInitThreads)
     init_lists(const __grid_constant__ TopKState top_k, const void* queries, DType dtype) {
   const uint32_t query = blockIdx.x, dim = top_k.range.rows.dim;
@@ -49,7 +53,8 @@ __global__ void __launch_bounds__(kInitThreads)
     }
     return value;
   };
-  const float first = given(threadIdx.x);  // Kept, as it may have come over the bus.
+  // This is kept in a register, because the query may be in host memory.
+  const float first = given(threadIdx.x);
   const auto value_at = [&](uint32_t column) {
     return column == threadIdx.x ? first : given(column);
   };
@@ -61,8 +66,8 @@ __global__ void __launch_bounds__(kInitThreads)
   largest = reduce_block(largest, [](float a, float b) { return fmaxf(a, b); });
   const bool finite = largest <= FLT_MAX;
 
-  // A power of two changes no digit. It brings any query into float16's range, and under cosine
-  // keeps its length within float32's.
+  // Scaling by a power of two changes only exponents. It brings any query into float16's range, and
+  // under cosine it keeps the squared length within float32's range.
   const bool cosine = top_k.ranking.metric == Metric::kCosine;
   const bool to_float16 = top_k.tensor_cores && top_k.range.rows.dtype == DType::kFloat16;
   int shift =
@@ -87,14 +92,14 @@ constexpr unsigned kSelectThreads = 1024;
 constexpr int kDigitBits = 11, kDigits = 1 << kDigitBits;
 static_assert(kDigits == 2 * kSelectThreads && kSelectThreads == kWarp * kWarp);
 
-// A hit as one number, in the top 96 bits.
+// A `SortKey` is a hit as one number, stored in the top 96 bits.
 using SortKey = unsigned __int128;
 
 __device__ SortKey sort_key_of(const Hit hit) {
   return SortKey{hit.score_bits} << 96 | SortKey{hit.tie_break} << 32;
 }
 
-// The sum over the threads before this one.
+// Returns the sum of `mine` over the block's earlier threads (an exclusive prefix sum).
 __device__ uint32_t sum_before(uint32_t mine) {
   __shared__ uint32_t of_warp[kWarp];
   const unsigned lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
@@ -108,14 +113,19 @@ __device__ uint32_t sum_before(uint32_t mine) {
   return through - mine + __reduce_add_sync(kAllLanes, lane < warp ? of_warp[lane] : 0);
 }
 
-// A bound that exactly k of the hits reach, found a digit at a time. There are k or more.
+// Returns a bound that exactly k of the hits reach. There must be at least k hits. This is a radix
+// select: each pass builds a histogram of the next digit of the hits that match the bound so far,
+// and picks the digit that contains the kth best hit.
 __device__ Hit bound_of_best(const Hit* hits, uint32_t count, uint32_t k) {
+  // A `Choice` is a pass's digit, with the number of hits still wanted from it and the number that
+  // have it.
   struct Choice {
     uint32_t digit, wanted, matching;
   };
   __shared__ uint32_t histogram[kDigits];
   __shared__ Choice chosen;
-  const uint32_t mine = kDigits - 1 - 2 * threadIdx.x;  // This digit and the one below.
+  // Each thread handles this digit and the one below.
+  const uint32_t mine = kDigits - 1 - 2 * threadIdx.x;
   SortKey bound = 0;
   for (int shift = 128 - kDigitBits; shift > 32 - kDigitBits; shift -= kDigitBits) {
     histogram[mine] = histogram[mine - 1] = 0;
@@ -140,8 +150,8 @@ __device__ Hit bound_of_best(const Hit* hits, uint32_t count, uint32_t k) {
   return {static_cast<uint64_t>(bound >> 32), static_cast<uint32_t>(bound >> 96)};
 }
 
-// A bitonic sort, the best first. Each exchange puts the better hit first, so the places up to a
-// power of two need no filling.
+// Sorts hits with a bitonic sort, best first. Every exchange puts the better hit first, so the
+// array needs no padding to a power of two.
 __device__ void sort_hits(uint4* hits, uint32_t count) {
   static_assert(Sweep::kMostHits <= 2 * kSelectThreads);
   for (uint32_t run = 1; run < count; run *= 2) {
@@ -160,6 +170,8 @@ __device__ void sort_hits(uint4* hits, uint32_t count) {
   }
 }
 
+// Each block cuts one query's list down to its best k hits. It finds their bound, collects them in
+// shared memory, sorts them if they are final, and raises the query's bound and threshold.
 __global__ void __launch_bounds__(kSelectThreads)
     select_top_k_kernel(const __grid_constant__ TopKState top_k, Hit* hits, uint32_t* counts) {
   __shared__ uint4 kept[Sweep::kMostHits];
@@ -168,7 +180,8 @@ __global__ void __launch_bounds__(kSelectThreads)
   Hit* const list = top_k.lists + size_t{query} * top_k.capacity;
   const unsigned long long offered = top_k.lengths[query].offered;
   const uint32_t count = offered < top_k.capacity ? offered : top_k.capacity;
-  const Hit old_bound = top_k.bounds[query];  // Early, so that the trips to memory overlap.
+  // This is loaded early, so that its latency overlaps that of other loads.
+  const Hit old_bound = top_k.bounds[query];
   if (threadIdx.x == 0) kept_count = 0;
   __syncthreads();
   const Hit bound = count >= top_k.k ? bound_of_best(list, count, top_k.k) : Hit{};

@@ -1,7 +1,8 @@
-// A sweep's state on the device, and the kernels that work on it.
+// This header defines a sweep's state on the GPU, and declares the kernels that work on it.
 //
-// Each query has a bound, and a list of the rows that were not below it. A scan adds to the lists.
-// A cut leaves the best k in each, and raises its bound to the last of those.
+// Each query has a bound, and a list of the rows that were not worse than the bound. `scan` appends
+// to the lists. `select_top_k` keeps the best k hits of each list, and raises the bound so that
+// only those k reach it.
 #pragma once
 
 #include "cuda/common/runtime.h"
@@ -9,39 +10,45 @@
 
 namespace hotrows::cuda {
 
-// A warp scores this many places at once, for this many queries.
+// A warp scores a tile of kTilePositions positions against a tile of kTileQueries queries.
 inline constexpr uint32_t kTilePositions = 32, kTileQueries = 8;
-// Tiles of queries that a warp works on side by side, if it has more than one.
+// A warp that has several tiles of queries processes this many together.
 inline constexpr int kBatchTiles = 4;
-// A query is padded with zeros to a multiple of this.
+// A query is padded with zeros to a multiple of this many columns.
 inline constexpr uint32_t kQueryColumns = 64;
 
-// All that a scan needs to know of a query to turn most rows away.
+// A `Threshold` lets a scan discard most rows cheaply. It holds a query's factor, and the lowest
+// gain that can still reach the query's bound.
 struct Threshold {
   float factor, floor;
 };
 
-// Apart, as the atomics on one line of the cache take turns.
+// A `ListLength` counts the hits offered to one list. Each has its own cache line, because atomics
+// on one line are serialised.
 struct alignas(128) ListLength {
-  unsigned long long offered;  // Those past the capacity are lost.
+  unsigned long long offered;  // Hits beyond the list's capacity are counted but dropped.
 };
 
-// In pinned memory.
+// A `TopKReport` holds the flags that the kernels set for the host. It is in pinned memory.
 struct TopKReport {
   uint32_t overflowed;
   uint8_t not_finite[Sweep::kMostQueries];
 };
 
+// A `TopKState` holds a sweep's parameters and points to its arrays on the GPU. Every search kernel
+// receives it.
 struct TopKState {
   ScanRange range;
   Ranking ranking;
   Exclusions exclusions;
   uint32_t count, k;
-  uint32_t padded_count;  // Queries of zeros fill the last tile, or batch of tiles.
-  uint32_t columns;       // Of a query, with its padding.
-  uint32_t capacity;      // Of a list.
+  // The number of queries, including the all-zero ones that pad the last tile or batch of tiles.
+  uint32_t padded_count;
+  uint32_t columns;   // The length of a padded query.
+  uint32_t capacity;  // The capacity of each list.
   bool tensor_cores;
-  // Floats, query after query. For tensor cores, 16-bit values in the order that lanes read them.
+  // The queries are consecutive float32 vectors or, for tensor cores, 16-bit values in the order in
+  // which lanes read them.
   void* queries;
   Threshold* thresholds;
   Hit* bounds;
@@ -50,21 +57,25 @@ struct TopKState {
   TopKReport* report;
 };
 
-// The tiles that a scan visits, as the steps from `first` to `last` of a sequence.
+// A `TileSequence` lists the tiles that a scan visits. It has the steps [first, last), and each
+// step advances by `stride` tiles.
 struct TileSequence {
   uint32_t first, last;
   uint32_t stride;
-  uint32_t skip = 0;  // If not 0, every so many strides are left out, from the first on.
-  uint32_t wrap = 0;  // If not 0, the number of tiles, which strides go round and round.
+  // If nonzero, every `skip`th tile of the sequence is left out, starting with the first, because
+  // an earlier round scanned those tiles.
+  uint32_t skip = 0;
+  uint32_t wrap = 0;  // If nonzero, tile numbers are taken modulo this number of tiles.
 };
 
-// Readies the queries, and empties the lists.
+// Scales and lays out the queries, and empties the lists.
 void init_top_k(const TopKState& top_k, const void* queries, DType dtype, cudaStream_t stream);
-// How many times a scan goes through each row, for as many queries each time as it can take.
+// Returns how many times a scan reads each row, given how many queries it can score at once.
 uint32_t passes_of(const TopKState& top_k);
 void scan(const TopKState& top_k, const TileSequence& sequence, bool on_host, const Device& device,
           cudaStream_t stream);
-// With `hits`, it moves each list there, best first, and keeps only the bounds.
+// Keeps the best k hits of each list. If `hits` is not null, it moves them there, best first, which
+// empties the lists but keeps the bounds.
 void select_top_k(const TopKState& top_k, Hit* hits, uint32_t* counts, cudaStream_t stream);
 
 void load_scan_kernels();

@@ -1,10 +1,13 @@
-// The second half of a write: each row that it names changes once.
+// This file implements the kernels that apply a prepared write to the rows. Each row changes once
+// for each step, so no atomics are needed.
 #include "cuda/write/thread_layout.cuh"
 #include "cuda/write/write.h"
 
 namespace hotrows::cuda {
 namespace {
 
+// `Put` is the kernel that stores rows in a float table. Each thread converts and stores one slice.
+// If an id is repeated, its last row wins.
 struct Put {
   static constexpr int kThreads = ThreadLayout::kThreads;
   ThreadLayout layout;
@@ -25,6 +28,8 @@ struct Put {
   }
 };
 
+// `PutInt8` is the kernel that stores rows in an int8 table. A team of threads finds a row's
+// minimum and maximum, and each thread then quantises four values at a time.
 struct PutInt8 {
   static constexpr int kThreads = ThreadLayout::kThreads;
   ThreadLayout layout;
@@ -60,7 +65,8 @@ struct PutInt8 {
   }
 };
 
-// What the optimizers' kernels share. Each fuses the root of a row's sum with its step.
+// `Stepper` holds the code that the optimizer kernels share. Each kernel computes the root of a
+// row's gradient tree and applies the step in one pass.
 struct Stepper {
   static constexpr int kDepth = 4;
   ThreadLayout layout;
@@ -76,7 +82,8 @@ struct Stepper {
     const Children children{
         layout.step.entries, layout.step.partials, layout.rows.dim, column, start, 0,
         leaves / kFanIn};
-    // Most rows have one gradient, and should not pay for loads that are there for the others.
+    // Most rows have a single gradient, so it is loaded separately from the unrolled loop for the
+    // others.
     Pack<float, N> sum = children.add<N, 1>({}, 0, 1, saturated);
     if (run.length > 1)
       sum = children.add<N, kDepth>(sum, 1, (run.length - 1) / leaves + 1, saturated);
@@ -87,7 +94,7 @@ struct Stepper {
     return sum;
   }
 
-  // Ends the thread's work on a piece, and reports whether any of that saturated.
+  // Moves a slice against `direction`, stores it, and reports whether any value saturated.
   template <class T, int N>
   __device__ __forceinline__ void move(Run run, uint32_t column, Pack<T, N> values,
                                        const Pack<float, N>& direction, unsigned saturated) const {
@@ -103,7 +110,9 @@ struct Stepper {
   }
 };
 
-// SGD and Adagrad, or Adam, whose second moments would cost the others registers.
+// `Update` is the kernel for SGD and Adagrad or, with `kAdam`, for Adam. Each thread updates one
+// slice of a row and its state. Adam has its own instantiation, because its second moments need
+// more registers.
 template <bool kAdam>
 struct Update {
   static constexpr int kThreads = ThreadLayout::kThreads;
@@ -138,6 +147,8 @@ struct Update {
   }
 };
 
+// `UpdateRowwise` is the kernel for row-wise Adagrad, which keeps one state value for each row. A
+// team of threads sums the row's squared gradients, and each thread then updates its own columns.
 struct UpdateRowwise {
   static constexpr int kThreads = ThreadLayout::kThreads;
   static_assert(kSquareLanes == kWarp, "a team's threads are the lanes of the sum of squares");
@@ -163,7 +174,7 @@ struct UpdateRowwise {
       values = load<Pack<T, N>>(s.layout.rows.row<T>(run.slot) + column);
       gradient = s.gradient(run, start, column, values, saturated);
     };
-    // The thread that will write the state is the only one to read it.
+    // Only the thread that will write the state reads it, which avoids a race.
     float state = member == 0 ? *s.state.at(run.slot) : 0.0f, squares = 0;
     for (uint32_t column = first; column < dim; column = after(column)) {
       fetch(column);
@@ -175,7 +186,8 @@ struct UpdateRowwise {
     state = rowwise_state(state, squares, dim, saturated);
     if (member == 0) *s.state.at(run.slot) = state;
     for (uint32_t column = first; column < dim; column = after(column)) {
-      if (after(first) < dim) fetch(column);  // A thread with one piece still has it.
+      // A thread with only one slice still has it in registers.
+      if (after(first) < dim) fetch(column);
 #pragma unroll
       for (int c = 0; c < N; ++c) gradient[c] = over_root(s.rule, gradient[c], state, saturated);
       s.move(run, column, values, gradient, saturated);

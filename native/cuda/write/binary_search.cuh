@@ -1,10 +1,11 @@
+// This header defines a binary search for kernels.
 #pragma once
 
 #include <cstdint>
 
 namespace hotrows::cuda {
 
-// The first index in [low, high) that is not `before`.
+// Returns the first index in [low, high) for which `before` is false, or `high` if there is none.
 template <class Before>
 __device__ uint32_t partition_point(uint32_t low, uint32_t high, Before before) {
   while (low < high) {

@@ -1,4 +1,4 @@
-// Changes to the caches of host tables.
+// This file implements the kernels that change the caches of host tables.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/slices.cuh"
 #include "cuda/write/write.h"
@@ -6,12 +6,13 @@
 namespace hotrows::cuda {
 namespace {
 
+// A `LineCopier` copies rows from a host table into cache lines.
 struct LineCopier {
   static constexpr int kThreads = 128;
   CacheView cache;
   RowsView rows;
 
-  // The warp fills the line of each of its threads that has one.
+  // Each lane may pass a row to copy. The whole warp copies those rows together, one after another.
   __device__ void fill(CacheView::Move mine) const {
     for (unsigned left = __ballot_sync(kAllLanes, mine.line != nullptr); left; left &= left - 1) {
       const int lane = __ffs(left) - 1;
@@ -29,9 +30,11 @@ struct LineCopier {
   }
 };
 
-// A warp copies its rows one after another, each a trip over the bus, so few threads have one.
+// Only one thread in this many is given a row, because a warp copies its rows sequentially and each
+// copy waits for the PCIe bus.
 constexpr unsigned kSpacing = 8;
 
+// `WriteThrough` is the kernel that refreshes the cached copies of the rows that a step changed.
 struct WriteThrough {
   static constexpr int kThreads = LineCopier::kThreads;
   LineCopier lines;
@@ -49,6 +52,7 @@ struct WriteThrough {
   }
 };
 
+// `Admit` is the kernel that assigns cache lines to nominated slots, and copies their rows in.
 struct Admit {
   static constexpr int kThreads = LineCopier::kThreads;
   LineCopier lines;
@@ -60,6 +64,7 @@ struct Admit {
   }
 };
 
+// `Age` is the kernel that halves a cache's read counts, with one thread for each set.
 struct Age {
   static constexpr int kThreads = 256;
   CacheView cache;
@@ -75,7 +80,8 @@ void write_through(const Wave& wave, const Prepared& prepared, cudaStream_t stre
   Launch<WriteThrough> launch(stream);
   for (const Step* step : wave) {
     const Table& table = *step->table;
-    // A deleted key's line stays a true copy of its slot, which the next key there overwrites.
+    // A delete leaves the slot's row unchanged, so its line stays correct. The write that reuses
+    // the slot refreshes the line.
     if (!table.cache().lines || step->kind == OpKind::kDelete) continue;
     launch.add({{table.cache(), table.rows()}, prepared.steps[step->index].runs, step->count},
                uint64_t{step->count} * kSpacing);

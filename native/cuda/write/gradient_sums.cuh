@@ -1,4 +1,5 @@
-// One node of the tree that a row's gradients are summed in (device/optimizer.h).
+// This header computes one node of the tree in which a row's gradients are summed.
+// device/optimizer.h describes the tree.
 #pragma once
 
 #include "cuda/common/slices.cuh"
@@ -6,7 +7,7 @@
 
 namespace hotrows::cuda {
 
-// Adds term(from) to term(count - 1) to `sum`, in order, with kDepth of them in flight.
+// Adds term(from) through term(count - 1) to `sum` in order, with kDepth loads in flight.
 template <int N, int kDepth, class Term>
 __device__ __forceinline__ Pack<float, N> sum_terms(Pack<float, N> sum, uint32_t from,
                                                     uint32_t count, unsigned& saturated,
@@ -20,7 +21,8 @@ __device__ __forceinline__ Pack<float, N> sum_terms(Pack<float, N> sum, uint32_t
     for (int d = 0; d < kDepth; ++d) slice[d] = load_once<Pack<float, N>>(source[d].values);
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
-      // Adding zero changes nothing. With a branch, the compiler would move each load down to it.
+      // Terms beyond the end get a scale of 0. With a branch instead, the compiler would delay each
+      // load until its use.
       const float scale = at + d < count ? source[d].scale : 0.0f;
 #pragma unroll
       for (int c = 0; c < N; ++c) sum[c] = accumulate(sum[c], scale * slice[d][c], saturated);
@@ -29,13 +31,13 @@ __device__ __forceinline__ Pack<float, N> sum_terms(Pack<float, N> sum, uint32_t
   return sum;
 }
 
-// The children of a node, for the piece of the row at `column`.
+// `Children` addresses the children of one tree node, for the slice of the row at `column`.
 struct Children {
   const WriteEntry* entries;
   float* partials;
   uint32_t dim, column, run_start;
   uint32_t first;   // The node's first chunk.
-  uint32_t stride;  // Chunks under each child, or 0 if the children are entries.
+  uint32_t stride;  // The number of chunks under each child, or 0 if the children are entries.
 
   __device__ float* partial(uint32_t chunk) const {
     return partials + size_t{chunk_index(run_start, chunk)} * dim + column;

@@ -1,3 +1,4 @@
+// This file implements the kernels that initialise a table's rows and optimizer state.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/slices.cuh"
 #include "cuda/write/write.h"
@@ -6,6 +7,8 @@
 namespace hotrows::cuda {
 namespace {
 
+// `Initialise` is the kernel that writes a dense table's initial rows, with one thread for each
+// value.
 struct Initialise {
   static constexpr int kThreads = 512;
   RowsView rows;
@@ -23,6 +26,7 @@ struct Initialise {
   }
 };
 
+// `Fill` is the kernel that sets an array of floats to one value, with one thread for each element.
 struct Fill {
   static constexpr int kThreads = 1024;
   float* values;

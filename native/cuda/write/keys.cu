@@ -1,4 +1,4 @@
-// Changes to an index.
+// This file implements the kernels that change a table's hash index.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/slices.cuh"
 #include "cuda/write/write.h"
@@ -7,7 +7,8 @@
 namespace hotrows::cuda {
 namespace {
 
-// A thread for each entry of a step.
+// `StepKeys` gives each thread one of a step's sorted entries. Only a thread whose entry starts a
+// run does any work, so each distinct key is handled once.
 struct StepKeys {
   static constexpr int kThreads = 256;
   IndexView index;
@@ -15,14 +16,15 @@ struct StepKeys {
   const int64_t* keys;
   uint32_t count;
 
-  // The run that starts at this thread's entry, or null.
+  // Returns the run that starts at this thread's entry, or null.
   __device__ Run* run(unsigned block) const {
     const uint64_t i = thread_index<StepKeys>(block);
     return i < count && runs[i].length ? runs + i : nullptr;
   }
 };
 
-// An earlier step of the batch may have added a key that was new.
+// `FindAgain` is the kernel that looks new keys up again, because an earlier step of the batch may
+// have inserted them.
 struct FindAgain {
   static constexpr int kThreads = StepKeys::kThreads;
   StepKeys step;
@@ -33,7 +35,8 @@ struct FindAgain {
   }
 };
 
-// A thread inserts a new key, and its warp then sets up the slot.
+// `InsertKeys` is the kernel that adds new keys. Each thread inserts one key, and its whole warp
+// then initialises that slot's row and optimizer state.
 struct InsertKeys {
   static constexpr int kThreads = StepKeys::kThreads;
   StepKeys step;
@@ -41,7 +44,7 @@ struct InsertKeys {
   RowsView rows;
   StateView state;
   Init init;
-  bool starts_rows;  // A put is about to write them anyway.
+  bool starts_rows;  // This is false for a put, which overwrites the rows anyway.
 
   __device__ void run(unsigned block) const {
     Run* run = step.run(block);
@@ -70,6 +73,7 @@ struct InsertKeys {
   }
 };
 
+// `Erase` is the kernel that removes keys from the index, with one thread for each distinct key.
 struct Erase {
   static constexpr int kThreads = StepKeys::kThreads;
   StepKeys step;
@@ -79,6 +83,7 @@ struct Erase {
   }
 };
 
+// `ReportSize` is the one-thread kernel that copies the table's size to pinned memory for the host.
 struct ReportSize {
   static constexpr int kThreads = 1;
   const uint32_t* size;
@@ -87,6 +92,7 @@ struct ReportSize {
   __device__ void run(unsigned) const { *to = *size; }
 };
 
+// `Rehash` is the kernel that copies an index into a larger one, with one thread for each old cell.
 struct Rehash {
   static constexpr int kThreads = 256;
   IndexView from, to;

@@ -17,7 +17,8 @@ uint32_t max_chunks(const Step& step) { return 2 * divide_up(step.count, kFanIn)
 uint64_t seen_count(const Step& step) {
   return step.table->keyed() ? SlotAssigner::seen_count_for(step.count) : 0;
 }
-// A table's rows as its ids are grouped by them: with slots that stand in for those of new keys.
+// Returns the table's rows, with the slot count extended to cover the provisional slots of new
+// keys.
 RowsView rows_with_provisional_slots(const Step& step) {
   RowsView rows = step.table->rows();
   rows.slots += seen_count(step);
@@ -41,8 +42,9 @@ void check_values(std::span<Job* const> jobs, cudaStream_t stream) {
   checks.go();
 }
 
-// A batch of writes, laid out in one block of scratch. Steps follow each other, before the sort
-// and after it.
+// A `WriteBatch` lays out the arrays for a batch of writes in one block of scratch memory, and
+// launches the kernels that fill them. Each step has the same range of the arrays before and after
+// the sort.
 class WriteBatch {
  public:
   WriteBatch(std::span<Job* const> jobs, cudaStream_t stream) : jobs_(jobs), stream_(stream) {
@@ -57,7 +59,7 @@ class WriteBatch {
     }
   }
 
-  // Returns the bytes that it takes.
+  // Places the arrays in `block`, and returns the number of bytes that they take.
   size_t lay_out(BumpAllocator block) {
     const int step_bits = parts_.empty() ? 0 : std::bit_width(parts_.size() - 1);
     sort_ = Sort::allocate_from(block, count_, slot_bits_ + step_bits);
@@ -102,6 +104,7 @@ class WriteBatch {
   }
 
  private:
+  // A `Part` records where one step's data is in the batch's arrays.
   struct Part {
     const Step* step;
     uint32_t first;
@@ -109,7 +112,7 @@ class WriteBatch {
     uint32_t width = 4;
     Chunk* chunks = nullptr;
     float* partials = nullptr;
-    std::vector<uint32_t*> counted = {};  // For each op.
+    std::vector<uint32_t*> counted = {};  // The output of `CountBags` for each op, or null.
   };
 
   int64_t* seeds_of(const Step& step) const {
@@ -122,7 +125,8 @@ class WriteBatch {
       check(cudaMemsetAsync(seen_, 0, seen_count_ * sizeof *seen_, stream_), "clearing scratch");
     }
     Launch<AssignSlots> assignments(stream_);
-    // Held back, since a full launch would start before what it reads is written.
+    // These tasks are collected first, because a `Launch` that fills up starts at once, which could
+    // be before the kernel that writes its input.
     std::vector<CountBags> counts;
     std::vector<ListEntries> lists;
     for (size_t j = 0; j < jobs_.size(); ++j) {
@@ -207,7 +211,7 @@ class WriteBatch {
   Run* runs_ = nullptr;
   int64_t *keys_ = nullptr, *hashes_ = nullptr, *slots_ = nullptr;
   uintptr_t* seen_ = nullptr;
-  std::vector<std::byte*> copies_;  // Of each job's inputs.
+  std::vector<std::byte*> copies_;  // The GPU copy of each job's inputs.
 };
 
 }  // namespace
@@ -222,7 +226,8 @@ Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t 
                " that this write needs while it runs; send fewer ids at a time, or drop a table"));
   }
   batch.lay_out(BumpAllocator(scratch.get()));
-  check_values(jobs, stream);  // First, since it is long enough to hide the launches after it.
+  // This goes first, because it runs long enough to hide the cost of the later launches.
+  check_values(jobs, stream);
   auto steps = batch.start();
   return {std::move(scratch), std::move(steps)};
 }

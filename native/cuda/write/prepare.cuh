@@ -1,4 +1,5 @@
-// The kernels that prepare a write, in the order that they run. The sort comes after ListEntries.
+// This header defines the kernels that prepare a write, in the order in which they run. The sort
+// runs between `ListEntries` and `FindRuns`.
 #pragma once
 
 #include "cuda/common/counters.cuh"
@@ -8,11 +9,12 @@
 
 namespace hotrows::cuda {
 
-// Raises the fault if a value that the caller keeps on the GPU is NaN or beyond `most`.
+// `CheckValues` is the kernel that validates an array that the caller keeps on the GPU. Each thread
+// reads kDepth slices, and sets the fault flag if a value is NaN or its magnitude exceeds `most`.
 struct CheckValues {
   static constexpr int kThreads = 256, kDepth = 4;
   const void* values;
-  uint64_t total;  // Pieces.
+  uint64_t total;  // The number of slices.
   uint32_t* fault;
   float most;
   uint32_t width;
@@ -39,7 +41,8 @@ struct CheckValues {
   }
 };
 
-// Turns the keys of an op on a keyed table into slots, or what stands in for them.
+// `AssignSlots` is the kernel that turns a keyed table's keys into real or provisional slots, with
+// one thread for each id.
 struct AssignSlots {
   static constexpr int kThreads = IdCounters::kIds;
   SlotAssigner assigner;
@@ -57,7 +60,8 @@ struct AssignSlots {
   }
 };
 
-// How many ids of each bag count, for a mean that leaves some out. A warp takes a bag.
+// `CountBags` is the kernel that counts the ids of each bag that are not skipped, for the divisor
+// of a mean. Each warp counts one bag.
 struct CountBags {
   static constexpr int kThreads = 256;
   RowsView rows;
@@ -78,21 +82,22 @@ struct CountBags {
   }
 };
 
-// Gives each id of an op its entry, and a sort key of its step and its slot. An id that does not
-// count takes the slot past the last of `rows`.
+// `ListEntries` is the kernel that builds the sort's input. Each thread gives one id its
+// `WriteEntry`, and a sort key made of its step and its slot. A skipped id gets the slot after the
+// last of `rows`, so it sorts to the end of its step.
 struct ListEntries {
   static constexpr int kThreads = 256;
   RowsView rows;
   Selection selection;
   const int64_t *op_keys, *op_seeds;
   const void* values;
-  const uint32_t* counted;  // Null if every id counts.
+  const uint32_t* counted;  // Null if no id can be skipped.
   uint64_t step_bits;
-  // The batch's arrays, in which this op starts at `first`.
+  // These are the batch's arrays, in which this op starts at `first`.
   uint64_t* sort_keys;
   uint32_t* positions;
   WriteEntry* entries;
-  int64_t *keys, *seeds;  // They are one array unless the op has strings.
+  int64_t *keys, *seeds;  // These are the same array unless the op has string keys.
   uint32_t first;
   DType dtype;
 
@@ -119,13 +124,15 @@ struct ListEntries {
   }
 };
 
+// A `Chunk` identifies up to kFanIn consecutive entries of a long run.
 struct alignas(16) Chunk {
   uint32_t run_start, index;
-  uint32_t run_length;  // 0 where there is no chunk.
+  uint32_t run_length;  // This is 0 if the element holds no chunk.
   uint32_t padding = 0;
 };
 
-// Finds a step's runs and chunks in its sorted keys.
+// `FindRuns` is the kernel that finds a step's runs and chunks. Each thread moves one entry to its
+// sorted position, and records the run or chunk that starts there, if any.
 struct FindRuns {
   static constexpr int kThreads = 256;
   static_assert(kFanIn == kWarp, "a warp's entries hold one pair of chunk places");
@@ -136,7 +143,7 @@ struct FindRuns {
   Run* runs;
   Chunk* chunks;
   uint64_t step_bits, num_slots;
-  uint64_t first_new;  // Slots from here on stand in for those of new keys.
+  uint64_t first_new;  // Slots from this number on are the provisional slots of new keys.
   uint32_t count;
 
   __device__ void run(unsigned block) const {
@@ -149,7 +156,7 @@ struct FindRuns {
     if (lane < 2 && !(lane ? firsts : laters)) chunks[2 * (i / kWarp) + lane] = {};
   }
 
-  // Returns the chunk that starts at entry i, if one does.
+  // Fills in entry i and its `Run`, and returns the chunk that starts there, if any.
   __device__ Chunk visit(uint32_t i) const {
     const uint64_t key = sorted_keys[i], slot = key ^ step_bits;
     const uint32_t position = sorted_positions[i];
@@ -165,7 +172,8 @@ struct FindRuns {
     return {start, (i - start) / kFanIn, run_end(i, key) - start};
   }
 
-  // Gallops first, since most runs are short.
+  // Returns the end of the run that contains entry `inside`. It uses an exponential search, because
+  // most runs are short.
   __device__ uint32_t run_end(uint32_t inside, uint64_t key) const {
     uint32_t reach = 1;
     for (; reach < count - inside && sorted_keys[inside + reach] == key; reach *= 2)
@@ -175,7 +183,8 @@ struct FindRuns {
   }
 };
 
-// Sums one level of long runs' trees, short of their roots. A node's sum replaces its first child.
+// `SumChunks` is the kernel that sums one level of the gradient trees of long runs, except for the
+// roots. Each thread sums one slice of one node. A node's sum overwrites that of its first child.
 struct SumChunks {
   static constexpr int kThreads = 128, kDepth = 8;
   const Chunk* chunks;
@@ -184,13 +193,14 @@ struct SumChunks {
   uint32_t* saturated;
   RowSlices slices;
   uint32_t chunk_count, dim, width;
-  uint32_t stride;  // Chunks under each child, or 0 if the children are entries.
+  uint32_t stride;  // The number of chunks under each child, or 0 if the children are entries.
 
   __device__ void run(unsigned block) const {
     const SlicePosition where = slices.locate(thread_index<SumChunks>(block));
     if (where.row >= chunk_count) return;
     const Chunk chunk = load_constant<Chunk>(chunks + where.row);
-    const uint32_t leaves = stride ? stride * kFanIn : 1;  // Under each child.
+    // The number of entries under each child.
+    const uint32_t leaves = stride ? stride * kFanIn : 1;
     if (chunk.run_length <= leaves * kFanIn || chunk.index % leaves) return;
     const uint32_t count = min(kFanIn, (chunk.run_length - chunk.index * kFanIn - 1) / leaves + 1);
     const Children children{entries,         partials,    dim,   where.slice * width,

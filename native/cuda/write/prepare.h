@@ -1,4 +1,5 @@
-// The first half of a write: its ids, grouped by row, and the partial sums of its hot rows.
+// This header declares how the CUDA backend prepares a write. Preparation sorts the write's ids by
+// slot and computes partial sums for often-repeated rows, without changing any table.
 #pragma once
 
 #include "cuda/common/runtime.h"
@@ -6,35 +7,39 @@
 
 namespace hotrows::cuda {
 
-// The entries of one row, stored at the first of them.
+// A `Run` describes the consecutive sorted entries that belong to one row. There is an element for
+// every entry, and a run is recorded at its first entry.
 struct alignas(16) Run {
-  int64_t slot;       // kNoSlot for a new key, until it is given one.
-  uint32_t length;    // 0 at every other entry.
-  uint32_t position;  // Of its first id in the batch.
+  int64_t slot;       // This is kNoSlot for a new key, until the key is inserted.
+  uint32_t length;    // This is 0 for an entry that does not start a run.
+  uint32_t position;  // The position of the run's first id in the unsorted batch.
 };
 
-// A run longer than kFanIn is cut into chunks of that many entries, counted from its own start,
-// and each chunk has a row of partial sums. Among kFanIn aligned entries, at most one first chunk
-// and one later chunk can start, which gives each a place without any counting.
+// Returns the array position of a run's chunk. A run longer than kFanIn is split into chunks of
+// that many entries, counted from the run's start, and each chunk has a row of partial sums. In any
+// aligned group of kFanIn entries, at most one first chunk and one later chunk can start, so two
+// positions for each group are enough and no prefix sum is needed.
 HOTROWS_HOST_DEVICE uint32_t chunk_index(uint32_t run_start, uint32_t chunk) {
   return 2 * (run_start / kFanIn + chunk) + (chunk == 0);
 }
 
-// One step's share of the batch's arrays.
+// A `PreparedStep` points to one step's part of the batch's arrays.
 struct PreparedStep {
   Run* runs;
-  const WriteEntry* entries;    // By slot, and in request order within a slot.
-  const int64_t *keys, *seeds;  // By position in the batch. Seeds are as in Op::seeds.
+  const WriteEntry* entries;  // Sorted by slot, and in request order within a slot.
+  // These are indexed by position in the unsorted batch. Op::seeds explains the seeds.
+  const int64_t *keys, *seeds;
   float* partials;
-  uint32_t width;  // Values that a thread can move at once.
+  uint32_t width;  // The number of values in a slice.
 };
 
+// `Prepared` holds a batch's scratch memory and its steps between `prepare` and `apply`.
 struct Prepared {
   Memory scratch;
   std::vector<PreparedStep> steps;
 };
 
-// Starts the work for all the jobs: one sort, and one launch for each stage.
+// Starts preparing all the jobs together, with one sort and one launch for each stage.
 Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream);
 void load_prepare_kernels();
 

@@ -7,18 +7,20 @@
 namespace hotrows::cuda {
 namespace {
 
-// A radix sort is a launch or two for every 8 bits, which is most of a small write's time. Up to
-// this many pairs, two launches do it by comparing.
+// A radix sort needs one or two launches for every 8 bits, which would be most of a small write's
+// time. Up to this many pairs, a comparison sort with two launches is used instead.
 constexpr uint32_t kFewPairs = 16384;
 constexpr int kTileBits = 8;
 constexpr uint32_t kTile = 1 << kTileBits;
 
+// `Pairs` points to parallel arrays of keys and values.
 struct Pairs {
   uint64_t* keys;
   uint32_t* values;
 };
 
-// A thread counts the pairs of its tile that come before its own.
+// `SortTiles` is the kernel that sorts each tile of kTile pairs in one block. Each thread finds its
+// pair's position by counting the pairs of the tile that come before it.
 struct SortTiles {
   static constexpr int kThreads = kTile;
   Pairs from, to;
@@ -39,7 +41,9 @@ struct SortTiles {
   }
 };
 
-// A team counts the pairs of all tiles that come before its own, a thread for every few tiles.
+// `MergeTiles` is the kernel that merges the sorted tiles. A team of kTeam threads finds one pair's
+// final position: each thread binary-searches some of the tiles for the number of pairs that come
+// before it.
 struct MergeTiles {
   static constexpr int kThreads = 256;
   static constexpr uint32_t kTeam = 16;
@@ -73,7 +77,7 @@ void sort_few(const Sort& s, cudaStream_t stream) {
   launch(MergeTiles{tiles, sorted, s.count}, s.count * MergeTiles::kTeam, stream);
 }
 
-// With no workspace, only says how large one must be.
+// Runs CUB's radix sort. With a null workspace, it only returns the workspace size that is needed.
 size_t sort_pairs(const Sort& s, cudaStream_t stream) {
   size_t bytes = s.workspace_bytes;
   check(cub::DeviceRadixSort::SortPairs(s.workspace, bytes, s.keys, s.sorted_keys, s.values,
@@ -106,7 +110,7 @@ void Sort::run(cudaStream_t stream) const {
 
 void load_sort_kernels(const Device& device, cudaStream_t stream) {
   load_kernels<SortTiles, MergeTiles>();
-  // CUB's kernels have no public names, so run them.
+  // CUB's kernels have no public names, so they are loaded by running a sort.
   constexpr uint32_t kCount = 4 * kFewPairs;
   BumpAllocator sizes;
   Sort::allocate_from(sizes, kCount, 16);

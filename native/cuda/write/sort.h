@@ -1,4 +1,5 @@
-// The sort of a write's ids, in a file of its own because CUB is slow to compile.
+// This header declares the sort of a write's ids. The sort has its own source file, because CUB is
+// slow to compile.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@
 
 namespace hotrows::cuda {
 
-// Sorts pairs by the low `bits` of their keys, keeping equal keys in order.
+// A `Sort` is a stable sort of key-value pairs by the low `bits` bits of their keys.
 struct Sort {
   uint32_t count;
   int bits;

@@ -1,4 +1,4 @@
-// How the threads that apply a step are spread over its rows.
+// This header defines how the threads that apply a step are assigned to its rows.
 #pragma once
 
 #include <bit>
@@ -8,34 +8,37 @@
 
 namespace hotrows::cuda {
 
-// Threads spread over the pieces of every entry's row. Those at the start of a run do its work.
+// A `ThreadLayout` assigns a group of threads to each of a step's sorted entries. The group whose
+// entry starts a run changes that run's row, and the other groups do nothing.
 struct ThreadLayout {
   static constexpr int kThreads = 128, kMostRounds = 4;
   RowsView rows;
   PreparedStep step;
   RowSlices slices;
   uint32_t count;
-  // Pieces for each thread. With hot rows most entries start no run, and a large step would spend
-  // its time on starting blocks that have nothing to do.
+  // The number of slices that each thread visits. With hot rows most entries start no run, so with
+  // one slice each a large step would spend its time starting idle blocks.
   uint32_t rounds;
 
   static ThreadLayout of(const Step& step, const PreparedStep& ready, uint32_t slices_per_row) {
-    constexpr uint64_t kManySlices = 1 << 20;  // Enough to fill any GPU several times over.
+    constexpr uint64_t kManySlices = 1 << 20;  // This fills any GPU several times over.
     const uint32_t rounds = uint64_t{step.count} * slices_per_row < kManySlices ? 1 : kMostRounds;
     return {step.table->rows(), ready, RowSlices::of(slices_per_row), step.count, rounds};
   }
-  // A thread for each piece, of the step's width.
+  // Returns a layout with one thread for each slice of a row.
   static ThreadLayout in_slices(const Step& step, const PreparedStep& ready) {
     return of(step, ready, step.table->shape().dim / ready.width);
   }
-  // For work that needs a whole row: a team for each, which is a power of two within a warp.
+  // Returns a layout with a team for each row, for work that needs the whole row. A team is a
+  // power-of-two number of threads within one warp.
   static ThreadLayout in_teams(const Step& step, const PreparedStep& ready) {
     const uint32_t runs = divide_up(step.table->shape().dim, kSquareRun);
     return of(step, ready, std::min(std::bit_ceil(runs), kWarp));
   }
   uint64_t threads() const { return divide_up(uint64_t{count} * slices.per_row, rounds); }
 
-  // Calls change(run, run's start, the thread's piece or its place in its team).
+  // Calls change(run, index of the run's first entry, n) for each run that this thread works on. n
+  // is the number of the thread's slice, or the thread's rank in its team.
   template <class Change>
   __device__ __forceinline__ void visit(unsigned block, Change change) const {
     const uint64_t first = uint64_t{block} * rounds * kThreads + threadIdx.x;
@@ -52,7 +55,8 @@ struct ThreadLayout {
     }
   }
 
-  // The same, with the rows' type and the step's width as two more arguments before those.
+  // Works like `visit`, but first passes `change` a value of the rows' type and the slice width as
+  // a constant.
   template <class Change>
   __device__ __forceinline__ void visit_typed(unsigned block, Change change) const {
     visit(block, [&](Run run, uint32_t start, uint32_t slice) {
@@ -62,7 +66,8 @@ struct ThreadLayout {
     });
   }
 
-  // Joins the values of a team in pairs of neighbours. Each of its threads gets the result.
+  // Combines the values of a team's threads pairwise, starting with neighbours, and returns the
+  // result to all of them.
   template <class Join>
   __device__ __forceinline__ float across_team(float value, Join join) const {
     const unsigned size = slices.per_row;

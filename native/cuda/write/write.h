@@ -7,17 +7,17 @@
 
 namespace hotrows::cuda {
 
-// Starts one launch for each wave and kind of op.
+// Applies the waves in order, with one launch for each wave and kind of kernel.
 void apply(std::span<const Wave> waves, const Prepared& prepared, cudaStream_t stream);
 void load_apply_kernels();
 
-// Starts the inserts and deletes of a wave. Afterwards each of its runs has a slot.
-// `first_wave` says that no step has changed the tables since they were prepared against.
+// Starts the inserts and deletes of a wave, after which each of its runs has a slot. `first_wave`
+// means that no step has changed the tables since the batch was prepared.
 void change_keys(const Wave& wave, bool first_wave, const Prepared& prepared, cudaStream_t stream);
 void rehash(const IndexView& from, const IndexView& to, cudaStream_t stream);
 void load_key_kernels();
 
-// Starts copying the rows that a wave changed to their lines, where they have any.
+// Starts copying the rows that a wave changed to their cache lines, for those that are cached.
 void write_through(const Wave& wave, const Prepared& prepared, cudaStream_t stream);
 void refill(std::span<const Refill> refills, cudaStream_t stream);
 void load_cache_kernels();

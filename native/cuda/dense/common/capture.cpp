@@ -24,7 +24,7 @@ auto Workspace::find(size_t bytes, const std::vector<Block*>& busy, OpQueue& que
     const auto block = each.lock();
     if (block && block->bytes >= bytes && !std::ranges::count(busy, block.get())) return block;
   }
-  // Sizes that creep up would otherwise each get a block.
+  // Try a power of two first, or slowly growing sizes would each get their own block.
   for (const size_t size : {std::bit_ceil(bytes), bytes}) {
     if (Memory memory = queue.take(size)) {
       const auto block = std::make_shared<Block>(Block{std::move(memory), size});
@@ -44,6 +44,7 @@ size_t Workspace::bytes() {
   return sum;
 }
 
+// `Captured` is the `Graph` that a capture produces.
 class Capture::Captured final : public Graph {
  public:
   Captured(const cuda::Device& device, OpQueue& queue, OwnedExecutable executable, Kept kept)
@@ -72,7 +73,7 @@ class Capture::Captured final : public Graph {
 Capture::Capture(const cuda::Device& device, OpQueue& queue, cudaStream_t stream,
                  Workspace& workspace)
     : device_(device), queue_(queue), stream_(stream), workspace_(workspace) {
-  // Any other mode would make other threads' allocations fail meanwhile.
+  // In any other mode, other threads' allocations would fail during the capture.
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing a model");
   open_ = true;
   this_threads_capture = this;

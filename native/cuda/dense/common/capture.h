@@ -1,4 +1,4 @@
-// Captures one thread's dense ops as a CUDA graph.
+// This header defines how one thread's dense ops are captured as a CUDA graph.
 #pragma once
 
 #include <mutex>
@@ -11,15 +11,17 @@ namespace hotrows::dense::gpu {
 
 class OpQueue;
 
-// The libraries' workspace in a queue's graphs. Those run one after another, so they share it.
+// A `Workspace` holds the scratch memory that captured ops use, such as that of cuBLASLt and cuDNN.
+// The graphs of one queue run one after another, so they share it.
 class Workspace {
  public:
+  // A `Block` is one allocation, which lives as long as any graph uses it.
   struct Block {
     Memory memory;
     size_t bytes;
   };
 
-  // Returns a block that is not among `busy`, or null if there is no room.
+  // Returns a block of at least `bytes` that is not in `busy`, or null if there is no room.
   std::shared_ptr<Block> find(size_t bytes, const std::vector<Block*>& busy, OpQueue& queue);
   size_t bytes();
 
@@ -28,8 +30,8 @@ class Workspace {
   std::vector<std::weak_ptr<Block>> blocks_;
 };
 
-// While it lives, this thread's launches go to a stream that nothing else uses. The queue's own
-// could not be captured, since other threads use it, and wait for it to free memory.
+// While a `Capture` exists, this thread's ops are recorded on a separate stream. The queue's own
+// stream cannot be captured, because other threads use it and wait for it when they free memory.
 class Capture {
  public:
   // The device must be current here, and in `finish`.
@@ -37,13 +39,14 @@ class Capture {
   Capture(const Capture&) = delete;
   ~Capture();
 
-  // This thread's capture of a queue, if there is one.
+  // Returns this thread's active capture of `queue`, or null.
   static Capture* of(const OpQueue& queue);
 
   cudaStream_t stream() const { return stream_; }
-  // A block that the graph keeps, and that its later ops may use again once it is dropped.
+  // Returns a block that lives as long as the graph. Once the caller releases it, later ops of the
+  // graph may reuse it.
   Memory lend(size_t bytes);
-  // Keeps what a kernel may depend on, for as long as the graph.
+  // Keeps an object that a captured kernel depends on alive as long as the graph.
   void keep(std::shared_ptr<void> plan) { kept_.push_back(std::move(plan)); }
   std::unique_ptr<Graph> finish();
 

@@ -25,7 +25,8 @@ OpQueue::OpQueue(const cuda::Device& device, MemoryBudget& budget, bool beside_t
   const cuda::Device::Scope scope(device);
   stream_ = device.make_stream(cuda::Priority::kBackground);
   for (auto& event : events_) event = make_event(cudaEventDisableTiming | cudaEventBlockingSync);
-  // Getting a large array back from the driver takes longer than most ops on it.
+  // Let the pool cache more, because getting a large array from the driver takes longer than most
+  // ops on it.
   if (!beside_tables) device.scratch_pool().keep_up_to(device.properties().totalGlobalMem / 4);
   device.scratch_pool().add_stream(own_stream(), [this] { release_blocks(); });
 }
@@ -37,7 +38,7 @@ std::byte* OpQueue::from_pool(size_t bytes) {
   if (bytes > device_.properties().totalGlobalMem) return nullptr;
   const auto attempt = [&]() -> Memory {
     if (!beside_tables_) return pool.take(bytes, own_stream());
-    // Half of the room that tables leave stays free, or a large op would make lookups fail.
+    // Keep half of kHeadroom free, or a large op would make lookups fail.
     const size_t before = pool.held();
     Memory block = pool.take(bytes, own_stream());
     if (pool.held() > before && budget_.within(device_.memory()).free < kHeadroom / 2)

@@ -1,22 +1,28 @@
-// Direct convolution of single planes. cuDNN makes a matrix product of it, which with one channel
-// has no depth, and leaves the GPU nearly idle.
+// This file implements direct 2-D convolution for filters that read a single channel. cuDNN turns a
+// convolution into a matrix product, which for one channel has almost no depth and leaves the GPU
+// nearly idle.
 #include "cuda/dense/kernels/indexing.cuh"
 
 namespace hotrows::dense::gpu {
 namespace {
 
-constexpr int kLargest = 7;             // Side of a filter.
-constexpr int kWidth = 64, kEach = 16;  // A thread makes this many pixels of one column.
+constexpr int kLargest = 7;  // The largest height and width of a filter.
+// A tile is kWidth pixels wide, and a thread computes kEach pixels of one column.
+constexpr int kWidth = 64, kEach = 16;
 constexpr int kBands = kThreads / kWidth, kHeight = kEach * kBands;
 
+// A `FilterTask` holds the parameters of `filter_kernel`.
 struct FilterTask {
   std::byte* out;
   const std::byte *in, *filters;
   int in_height, in_width, out_height, out_width, above, before, filter_width;
-  Divisor across, down;  // Tiles.
+  Divisor across, down;  // The number of tiles in each direction.
   Divisor filters_count, filters_a_plane;
 };
 
+// Each block computes one tile of one output plane, for a filter of kRows rows. It loads the input
+// tile into shared memory, with the rim of extra columns that the filter reaches on the right. Each
+// thread then computes kEach vertically adjacent pixels.
 template <class T, int kRows>
 __global__ void __launch_bounds__(kThreads) filter_kernel(const __grid_constant__ FilterTask task) {
   constexpr int kTileRows = kHeight + kRows - 1;
@@ -30,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) filter_kernel(const __grid_constant_
   const int rim_x = kWidth + threadIdx.x % 8, rim_y = threadIdx.x / 8;
   const bool on_rim = threadIdx.x % 8 < task.filter_width - 1;
 
-  // All loads are in flight before the first is stored.
+  // All loads are issued before the first store to shared memory, so that their latencies overlap.
   const T* in = reinterpret_cast<const T*>(task.in) +
                 task.filters_a_plane.into(plane) * task.in_height * task.in_width;
   const auto pixel = [&](int row, int column, bool wanted) {
@@ -60,7 +66,8 @@ __global__ void __launch_bounds__(kThreads) filter_kernel(const __grid_constant_
   }
   __syncthreads();
 
-  // A column of the tile is read once, for all the pixels that it is part of.
+  // Each value in a column of the tile is read once, and added to all of this thread's pixels that
+  // it affects.
   float sums[kEach] = {};
 #pragma unroll 1
   for (int dx = 0; dx < task.filter_width; ++dx) {
@@ -100,14 +107,14 @@ constexpr Kernel kByRows[kLargest] = {filter_kernel<T, 1>, filter_kernel<T, 2>, 
 bool can_filter_directly(const Convolution& convolution) {
   const auto& [out, x, w, window, groups, tf32] = convolution;
   const std::vector<int64_t> ones{1, 1};
-  // Places within a plane are 32-bit.
+  // The kernel uses 32-bit offsets within a plane.
   const auto small = [](const View& v) { return v.shape[2] * v.shape[3] < INT32_MAX - kHeight; };
   return window.stride == ones && window.dilation == ones && w.shape[1] == 1 &&
          std::max(w.shape[2], w.shape[3]) <= kLargest && small(x) && small(out) && x.compact() &&
          w.compact() && out.compact();
 }
 
-// A tile takes as long however little of it is used. cuDNN overtakes it on many small planes.
+// A tile takes the same time however little of it is used, so cuDNN is faster on many small planes.
 bool should_filter_directly(const Convolution& convolution, const OpQueue& queue) {
   const View& out = convolution.out;
   const int64_t tiles = out.shape[0] * out.shape[1] * divide_up(out.shape[2], kHeight) *

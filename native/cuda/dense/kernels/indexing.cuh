@@ -1,4 +1,4 @@
-// What dense kernels share: how to find a position's values, and how to launch.
+// This header defines the helpers that dense kernels share for strided indexing and for launches.
 #pragma once
 
 #include <bit>
@@ -13,13 +13,14 @@ using cuda::divide_up, cuda::preload;
 
 constexpr unsigned kThreads = 256;
 
-// Values that move in one instruction.
+// A `Pack` holds values that are loaded or stored with one instruction.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Pack {
   T values[kCount];
 };
 
-// Divides numbers below 2^63 by a multiplication (Granlund and Montgomery). A GPU has no divider.
+// A `Divisor` divides numbers below 2^63 by a fixed value with a multiplication (Granlund and
+// Montgomery's method), because a GPU has no integer divider. `into(n)` returns n / value.
 struct Divisor {
   uint64_t value = 1, magic = 1;
   int shift = 0;
@@ -31,7 +32,9 @@ struct Divisor {
   __device__ uint64_t into(uint64_t n) const { return (__umul64hi(n, magic) + n) >> shift; }
 };
 
-// The axes of a Walk from `from` outwards, for its first operands. None has an extent of 0.
+// A `StridedIndexer` turns a flat position into an offset for each of the first kOperands operands
+// of a `Walk`. It covers axis `from` and the axes outside it, none of which may have an extent of
+// 0.
 template <int kOperands>
 struct StridedIndexer {
   int rank;
@@ -45,7 +48,7 @@ struct StridedIndexer {
     }
   }
 
-  // Returns the index along the innermost axis.
+  // Fills `offsets`, and returns the index along the innermost axis.
   __device__ uint64_t locate(uint64_t position, int64_t (&offsets)[kOperands]) const {
     uint64_t innermost = position;
     for (int i = 0; i < kOperands; ++i) offsets[i] = 0;
@@ -62,7 +65,7 @@ struct StridedIndexer {
   }
 };
 
-// Whether every pack of `count` values that an operand has along `axis` of a walk is aligned.
+// Returns whether an operand can be accessed in aligned packs of `count` values along `axis`.
 inline bool in_packs(const Walk& walk, int operand, const View& view, int count, int axis = 0) {
   for (int other = 0; other < walk.rank; ++other) {
     if (other != axis && walk.axes[other].strides[operand] % count) return false;
@@ -71,7 +74,7 @@ inline bool in_packs(const Walk& walk, int operand, const View& view, int count,
   return walk.axes[axis].strides[operand] == 1 && alignment_of(view.data, bytes) == bytes;
 }
 
-// Makes a walk's steps along axis 0 whole packs.
+// Changes a walk so that each step along axis 0 covers a pack of `count` values.
 inline void step_by_packs(Walk& walk, int count) {
   walk.axes[0].extent /= count;
   for (int64_t& stride : walk.axes[0].strides) stride *= count;

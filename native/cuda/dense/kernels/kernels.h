@@ -1,4 +1,4 @@
-// Our own dense kernels.
+// This header declares the launchers of our own dense kernels.
 #pragma once
 
 #include "cuda/dense/common/queue.h"
@@ -8,7 +8,7 @@
 namespace hotrows::dense::gpu {
 
 void map(MapOp op, const View& out, std::span<const View> inputs, OpQueue& queue);
-// Copies along a walk whose result is contiguous on axis 0, and whose input is on axis 1.
+// Copies along a walk in which the result is contiguous on axis 0 and the input on axis 1.
 void transpose(const Walk& walk, const View& out, const View& in, OpQueue& queue);
 void reduce(ReduceOp op, const View& out, const View& in, OpQueue& queue);
 void tiled_matmul(const Matmul& product, OpQueue& queue);
@@ -16,17 +16,20 @@ void take(const View& out, const View& in, const int64_t* rows, OpQueue& queue);
 void sum_rows(const View& out, const View& in, const int64_t* rows, const int64_t* ends,
               OpQueue& queue);
 
-// With `only_lowest`, it does again only the results that are the lowest finite value.
+// With `only_lowest`, this recomputes only the results that equal the lowest finite value, to
+// correct cuDNN's output.
 void pool(Pooling kind, const View& out, const View& x, const Window& window, bool only_lowest,
           OpQueue& queue);
 
-// Whether it is 2-D, with a small filter that sees one channel and moves a pixel at a time.
+// Returns whether the convolution is 2-D, with a small filter that reads one channel, and with a
+// stride and dilation of 1.
 bool can_filter_directly(const Convolution& convolution);
-// Whether that is also quicker than cuDNN.
+// Returns whether the direct kernel is also expected to be faster than cuDNN.
 bool should_filter_directly(const Convolution& convolution, const OpQueue& queue);
 void filter_directly(const Convolution& convolution, OpQueue& queue);
 
-// CUDA loads a kernel at its first launch, and waits for the whole device to do so.
+// These load kernels in advance. Otherwise CUDA loads each at its first launch, and waits for the
+// whole device to do so.
 void load_map_kernels();
 void load_transpose_kernels();
 void load_reduce_kernels();

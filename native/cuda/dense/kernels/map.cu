@@ -1,12 +1,14 @@
+// This file implements elementwise ops on the GPU.
 #include "cuda/dense/kernels/indexing.cuh"
 
 namespace hotrows::dense::gpu {
 namespace {
 
+// A `Source` is one input of an elementwise op: an array or a constant.
 struct Source {
   const std::byte* data;  // Null for a constant.
   uint64_t constant;
-  bool broadcast;  // Along axis 0.
+  bool broadcast;  // Whether the input has the same value all along axis 0.
 
   template <class T, int kCount>
   __device__ Pack<T, kCount> read(int64_t at) const {
@@ -21,6 +23,7 @@ struct Source {
   }
 };
 
+// A `MapTask` holds the parameters of `map_kernel`.
 template <int kInputs>
 struct MapTask {
   MapOp op;
@@ -33,12 +36,13 @@ struct MapTask {
 template <class F>
 constexpr int kPacked =
     16 / std::max({sizeof(typename F::A), sizeof(typename F::B), sizeof(typename F::Out)});
-// Packs that a thread has in flight.
+// Each thread processes this many packs, with all their loads in flight together.
 template <int kCount>
 constexpr int kEach = kCount == 1 ? 4 : 2;
 
-// The op is chosen at run time, once for all of a thread's values, which costs no bandwidth and
-// leaves a tenth as many kernels to compile and load.
+// Each thread loads a few packs of every input, applies the op and stores the results. The op is
+// chosen at run time, once for all of a thread's values. That costs no memory bandwidth, and leaves
+// a tenth as many kernels to compile and load.
 template <class F, int kCount>
 __global__ void __launch_bounds__(kThreads)
     map_kernel(const __grid_constant__ MapTask<F::kInputs> task) {
@@ -51,7 +55,8 @@ __global__ void __launch_bounds__(kThreads)
   int64_t at[kPacks][F::kInputs + 1];
   if (first >= task.packs) return;
   const uint64_t column = task.indexer.locate(first, at[0]);
-  if (column + (kPacks - 1) * kThreads < task.indexer.extents[0].value) {  // All are in one row.
+  // If all of the thread's packs are in one row, their offsets need no division.
+  if (column + (kPacks - 1) * kThreads < task.indexer.extents[0].value) {
 #pragma unroll
     for (int i = 1; i < kPacks; ++i) {
       for (int j = 0; j <= F::kInputs; ++j)
@@ -86,7 +91,8 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// `skip` is the number of positions to leave out at the start of a walk of one axis.
+// `skip` is the number of positions to leave out at the start. It is nonzero only for a walk with
+// one axis.
 template <int kInputs>
 MapTask<kInputs> task_of(MapOp op, const Walk& walk, const View& out, std::span<const View> inputs,
                          int64_t skip) {

@@ -1,34 +1,39 @@
-// The matmul for where there is no cuBLASLt. It takes any strides, and uses no tensor cores.
+// This file implements the matmul that is used where cuBLASLt cannot be. It accepts any strides,
+// and does not use tensor cores.
 #include "cuda/dense/kernels/indexing.cuh"
 
 namespace hotrows::dense::gpu {
 namespace {
 
 constexpr int kTile = 128, kDepth = 8, kLoads = kTile * kDepth / kThreads;
-constexpr int kPitch = kTile + 4;  // Spreads a column over the banks, and keeps rows aligned.
+// The padding spreads a column over the banks of shared memory, and keeps rows aligned.
+constexpr int kPitch = kTile + 4;
 
-// A's rows or B's columns.
+// `Lines` describes the rows of A or the columns of B, so that one loader serves both matrices.
 struct Lines {
   const std::byte* data;
   int64_t count, batch_stride, line_stride, depth_stride;
 };
 
+// A `MatmulTask` holds the parameters of `matmul_kernel`.
 struct MatmulTask {
   Lines a, b;
   int64_t depth;
   std::byte* out;
   const std::byte* bias;
   Activation activation;
-  Divisor across, down;  // Tiles.
+  Divisor across, down;  // The number of tiles in each direction.
 };
 
-// Brings one thread's part of each slice of a tile to shared memory, by way of registers.
+// A `Loader` moves one thread's part of a matrix into shared memory, kDepth steps of the inner
+// dimension at a time. `fetch` loads the values into registers, and `store` writes them to shared
+// memory.
 template <class T>
 class Loader {
  public:
   __device__ Loader(const Lines& lines, int64_t batch, int64_t first, int64_t depth)
       : depth_left_(depth), advance_(kDepth * lines.depth_stride) {
-    // Neighbouring threads take neighbouring values.
+    // Neighbouring threads load neighbouring addresses, so that the loads coalesce.
     const bool by_depth = lines.depth_stride == 1;
     line_ = by_depth ? threadIdx.x / kDepth : threadIdx.x % 32;
     k_ = by_depth ? threadIdx.x % kDepth : threadIdx.x / 32;
@@ -57,9 +62,12 @@ class Loader {
   T held_[kLoads];
 };
 
-// A thread's eight rows or columns are two runs of four, half a tile apart.
+// Returns the ith of a thread's eight rows or columns, which are two groups of four, half a tile
+// apart.
 __device__ int tile_offset(int thread, int i) { return 4 * thread + i % 4 + i / 4 * (kTile / 2); }
 
+// Each block computes a 128 x 128 tile of the result, and each thread keeps 8 x 8 of its sums in
+// registers. The inputs pass through double-buffered shared memory.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     matmul_kernel(const __grid_constant__ MatmulTask task) {
@@ -78,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     rows.store(a[side]);
     columns.store(b[side]);
     __syncthreads();
-    rows.fetch();  // The next slice arrives while this one is multiplied.
+    rows.fetch();  // The next values are loaded while the current ones are multiplied.
     columns.fetch();
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {

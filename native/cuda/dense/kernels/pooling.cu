@@ -1,14 +1,16 @@
-// Pooling of any geometry, a result a thread.
+// This file implements max and average pooling on the GPU, for any window shape.
 #include "cuda/dense/kernels/indexing.cuh"
 
 namespace hotrows::dense::gpu {
 namespace {
 
-// Of the three that a window moves along. One of two dimensions has a first that is 1 long.
+// A `Side` describes one of the three spatial axes along which a window moves. In 2-D pooling, the
+// first side has a length of 1.
 struct Side {
   int64_t size = 1, dilation = 1, before = 0, after = 0, extent = 1, stride = 0;
 
-  // The taps of a window whose first is at `start` that lie from `low` up to `high`.
+  // Finds the range [first, end) of a window's taps (its elements) that lie in [low, high), for a
+  // window that begins at `start`.
   __device__ void taps(int64_t start, int64_t low, int64_t high, int& first, int& end) const {
     const auto below = [&](int64_t edge) {
       const int64_t gap = max(edge - start, int64_t{0});
@@ -19,6 +21,7 @@ struct Side {
   }
 };
 
+// A `PoolTask` holds the parameters of `pool_kernel`.
 struct PoolTask {
   Pooling kind;
   bool only_lowest;
@@ -26,10 +29,11 @@ struct PoolTask {
   std::byte* out;
   const std::byte* in;
   Side sides[3];
-  StridedIndexer<4>
-      window_starts;  // The offset of a result's plane, and where its window starts on each side.
+  // This gives the offset of a result's input plane, and where its window starts on each side.
+  StridedIndexer<4> window_starts;
 };
 
+// Each thread computes one result by looping over its window.
 template <class T>
 __global__ void __launch_bounds__(kThreads) pool_kernel(const __grid_constant__ PoolTask task) {
   const uint64_t position = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -78,7 +82,7 @@ void pool(Pooling kind, const View& out, const View& x, const Window& window, bo
     if (axis >= 2) along.strides[unused + axis - 1] = window.stride[axis - 2];
     walk.add(along);
   }
-  if (!out.compact()) {  // Its channels are last.
+  if (!out.compact()) {  // The channels are the innermost axis.
     const auto channels = walk.axes.begin() + walk.rank - 1 - (out.shape[0] > 1);
     std::rotate(walk.axes.begin(), channels, channels + 1);
   }

@@ -1,21 +1,28 @@
-// Each result is folded by some lanes of a block, and if results are few, by several blocks, whose
-// partial totals a second launch folds. The order is fixed, and there are no atomics.
+// This file implements reductions on the GPU. Here, the "lanes" of a result are the threads of a
+// block that work on it. If there are few results, each is also split into "shares" for several
+// blocks, and a second launch combines their partial totals. There are no atomics, so the order of
+// the operations is fixed.
 #include "cuda/dense/kernels/indexing.cuh"
 
 namespace hotrows::dense::gpu {
 namespace {
 
+// A `ReduceTask` holds the parameters of `reduce_kernel`. Each result has 2^`lane_bits` lanes.
 struct ReduceTask {
   ReduceOp op;
-  bool along_kept;  // Whether neighbouring threads have neighbouring results, or share one.
+  // If set, neighbouring threads work on neighbouring results. Otherwise they share a result.
+  bool along_kept;
   int lane_bits;
-  uint64_t items, values;  // Results and the values of each, either in packs.
-  uint64_t ragged;         // If not 0, a result has this many values in a row, at any alignment.
-  int64_t out_stride;      // Within a pack of results.
-  Divisor groups;          // The blocks that one share of all results takes.
+  // The number of results, and of values for each result. One of the two may count packs.
+  uint64_t items, values;
+  // If nonzero, each result has this many contiguous values, which need not be aligned to packs.
+  uint64_t ragged;
+  int64_t out_stride;  // The output stride between the results of one pack.
+  Divisor groups;      // The number of blocks for one share of all the results.
   unsigned shares;
   const std::byte* in;
-  std::byte* partials;  // [share, result], if there are several shares.
+  // The partial totals, indexed by [share, result], if there are several shares.
+  std::byte* partials;
   Totals totals;
   StridedIndexer<2> kept;
   StridedIndexer<1> folded;
@@ -24,7 +31,7 @@ struct ReduceTask {
 template <class T>
 constexpr int kPacked = std::min<int>(16 / sizeof(T), 8);
 
-// Folds one thread's part of a result's values into a total for each place in a pack.
+// Combines one thread's part of a result's values, into one total for each position in a pack.
 template <class T, int kCount, class Combine>
 __device__ void fold_part(const ReduceTask& task, const T* in, uint64_t share, unsigned lane,
                           Total<T> (&totals)[kCount], Combine combine) {
@@ -70,6 +77,8 @@ __device__ void fold_part(const ReduceTask& task, const T* in, uint64_t share, u
   }
 }
 
+// Each thread first combines its own part of the values. The lanes of a result then combine their
+// totals in a tree in shared memory, and lane 0 writes the result or the share's partial total.
 template <class T, int kCount>
 __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant__ ReduceTask task) {
   using S = Total<T>;
@@ -93,7 +102,8 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant_
       if (!task.along_kept) totals[0] = combine(totals[0], totals[j]);
     }
     for (unsigned half = lanes / 2; half; half /= 2) {
-      // A round writes only to the places of lanes that the last one did not read.
+      // One barrier for each round is enough, because a round writes only elements that the
+      // previous round did not read.
       for (int j = 0; j < kCount; ++j) {
         if (j < results && lane >= half && lane < 2 * half) shared[j][threadIdx.x] = totals[j];
       }
@@ -119,7 +129,7 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant_
 
 int bits_for(uint64_t count, int most) { return std::min<int>(std::bit_width(count - 1), most); }
 
-// The reduction that finishes one whose shares have left their totals in the order of its results.
+// Returns the plan of the second launch, which combines the shares' partial totals.
 Reduction over_partials(Reduction plan, int64_t shares) {
   int64_t stride = 1;
   for (int axis = 0; axis < plan.kept.rank; stride *= plan.kept.axes[axis++].extent)
@@ -152,7 +162,8 @@ void run(ReduceOp op, const Reduction& plan, const View& in, bool may_share, OpQ
   });
 
   const uint64_t items = packed.kept.count(), values = packed.folded.count();
-  // Fewer lanes leave less to combine, as long as they fill the GPU and read whole cache lines.
+  // Fewer lanes leave less to combine, so use only as many as it takes to fill the GPU and to read
+  // whole cache lines.
   const uint64_t threads = 4096 * queue.multiprocessors();
   const int enough = std::max(bits_for(divide_up(threads, items), 8), along_kept ? 0 : 3);
   int lane_bits = std::max(std::min(bits_for(divide_up(values, 4), 8), enough),

@@ -1,8 +1,10 @@
+// This file implements `take` and `sum_rows`, which gather the rows of a dense array on the GPU.
 #include "cuda/dense/kernels/indexing.cuh"
 
 namespace hotrows::dense::gpu {
 namespace {
 
+// A `RowsTask` holds the parameters of both kernels.
 struct RowsTask {
   std::byte* out;
   const std::byte* in;
@@ -10,8 +12,11 @@ struct RowsTask {
   uint64_t count, in_rows;
   Divisor width, out_rows;
 
+  // A `Position` locates one element of the output.
   struct Position {
-    uint64_t row, in_offset;  // The offset is that of the same column in the input's row 0.
+    // `row` is the output row, and `in_offset` is the offset of the same column in the input's row
+    // 0.
+    uint64_t row, in_offset;
   };
   __device__ Position locate(uint64_t position) const {
     const uint64_t line = width.into(position), outer = out_rows.into(line);
@@ -19,6 +24,7 @@ struct RowsTask {
   }
 };
 
+// Each thread copies one word of the output from the input row that `rows` names.
 template <class T>
 __global__ void __launch_bounds__(kThreads) take_kernel(const __grid_constant__ RowsTask task) {
   const uint64_t position = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -28,6 +34,7 @@ __global__ void __launch_bounds__(kThreads) take_kernel(const __grid_constant__ 
       reinterpret_cast<const T*>(task.in)[offset + task.rows[row] * task.width.value];
 }
 
+// Each thread computes one value of the output, by adding that column of the listed rows in order.
 template <class T>
 __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ RowsTask task) {
   const uint64_t position = uint64_t{blockIdx.x} * kThreads + threadIdx.x;

@@ -1,3 +1,4 @@
+// This file implements the copy of a transposed array on the GPU.
 #include "cuda/dense/kernels/indexing.cuh"
 
 namespace hotrows::dense::gpu {
@@ -5,21 +6,24 @@ namespace {
 
 constexpr int kTile = 64, kPacked = 4;
 
-// The result is contiguous along x, and the input along y.
+// A `TransposeTask` holds the kernel's parameters. The result is contiguous along x, and the input
+// along y.
 struct TransposeTask {
   std::byte* out;
   const std::byte* in;
   int64_t width, height, in_x_stride, out_y_stride;
-  Divisor across, down;  // Tiles.
+  Divisor across, down;  // The number of tiles in each direction.
   StridedIndexer<2> planes;
 };
 
-// A tile goes through shared memory, so that both sides move whole cache lines.
+// Each block transposes one tile through shared memory, so that both its loads and its stores cover
+// whole cache lines.
 template <class T, int kCount>
 __global__ void __launch_bounds__(kThreads)
     transpose_kernel(const __grid_constant__ TransposeTask task) {
   constexpr int kLanes = kTile / kCount, kLines = kThreads / kLanes, kSteps = kTile / kLines;
-  __shared__ T tile[kTile][kTile + std::max<int>(4 / sizeof(T), 1)];  // An odd number of banks.
+  // The padding avoids bank conflicts in shared memory.
+  __shared__ T tile[kTile][kTile + std::max<int>(4 / sizeof(T), 1)];
   const uint64_t band = task.across.into(blockIdx.x), plane = task.down.into(band);
   const int64_t left = (blockIdx.x - band * task.across.value) * kTile;
   const int64_t top = (band - plane * task.down.value) * kTile;

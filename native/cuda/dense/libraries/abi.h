@@ -1,13 +1,14 @@
-// The part of cuBLASLt's and cuDNN 9's binary interfaces that we use, so that a build needs neither
-// library's headers. tests/dense/test_libraries.py holds each line against those.
+// This header declares the part of the binary interfaces of cuBLASLt and cuDNN 9 that we use, so
+// that a build needs neither library's headers. tests/dense/test_libraries.py compares each line
+// with the real headers.
 //
-// Handles and descriptors are pointers, and enums are ints.
+// Handles and descriptors are declared as pointers, and enums as ints.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-// clang-format takes so long a list for one expression, and never settles on its layout.
+// Formatting is off, because clang-format finds no stable layout for a list this long.
 // clang-format off
 #define HOTROWS_LIBRARY_CONSTANTS(X) \
   X(CUDA_R_32F, 0) \
@@ -110,7 +111,7 @@
   X(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION, 0)
 // clang-format on
 
-// Each returns a status, which is 0 for success.
+// Each function returns a status, which is 0 for success.
 #define HOTROWS_CUBLASLT_FUNCTIONS(X)                                                        \
   X(cublasLtCreate, void**)                                                                  \
   X(cublasLtDestroy, void*)                                                                  \
@@ -162,7 +163,7 @@ using In = const void*;
 HOTROWS_LIBRARY_CONSTANTS(HOTROWS_CONSTANT)
 #undef HOTROWS_CONSTANT
 
-// cublasLtMatmulHeuristicResult_t
+// `Heuristic` has the layout of cublasLtMatmulHeuristicResult_t.
 struct Heuristic {
   uint64_t algorithm[8];
   size_t workspace_bytes;

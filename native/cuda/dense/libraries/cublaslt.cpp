@@ -1,17 +1,19 @@
-// cuBLASLt's matrices are in column-major order, so it is asked for the transpose: B' A'.
+// cuBLASLt's matrices are column-major and ours are row-major, so this file asks it for the
+// transposed product, B' A'.
 #include "cuda/dense/libraries/cublaslt.h"
 
 namespace hotrows::dense::gpu {
 namespace {
 
-constexpr uint64_t kMostWorkspace = uint64_t{32} << 20;  // What NVIDIA advises for Hopper.
+constexpr uint64_t kMostWorkspace = uint64_t{32} << 20;  // NVIDIA advises this size for Hopper.
 
 int type_of(DType dtype) {
   if (dtype == DType::kFloat32) return abi::CUDA_R_32F;
   return dtype == DType::kFloat16 ? abi::CUDA_R_16F : abi::CUDA_R_16BF;
 }
 
-// A matrix as lines that are each contiguous: its rows, or else its columns.
+// A `Storage` describes a matrix as contiguous lines, which are its rows if possible and otherwise
+// its columns.
 struct Storage {
   bool by_rows;
   int64_t length, lines, pitch;
@@ -117,7 +119,7 @@ CublasLt::Plan CublasLt::plan(const Matmul& product) {
 
 bool CublasLt::matmul(const Matmul& given) {
   Matmul product = given;
-  // There is no way to tell the heuristic that a bias is not aligned.
+  // An unaligned bias is copied, because the heuristic cannot be told about the bias's alignment.
   const Memory bias = product.bias ? align(*product.bias, queue_) : nullptr;
   PlanKey key{{epilogue_of(product), product.tf32}};
   key.add(product.a).add(product.b).add(product.out);

@@ -1,3 +1,4 @@
+// This header declares matrix multiplication through cuBLASLt.
 #pragma once
 
 #include "cuda/dense/libraries/library.h"
@@ -6,24 +7,28 @@
 namespace hotrows::dense::gpu {
 
 namespace abi {
+// This struct holds the functions that are loaded from cuBLASLt.
 struct CublasLt {
   Library library;
   HOTROWS_CUBLASLT_FUNCTIONS(HOTROWS_LOAD_FUNCTION)
 };
 }  // namespace abi
 
+// `CublasLt` runs matmuls with cuBLASLt, and caches a plan for each combination of shapes.
 class CublasLt {
  public:
   static constexpr const char* kName = "cuBLASLt";
-  // An allowance for what its kernels and its handle take of the GPU, outside our pools.
+  // This is an allowance for the GPU memory that the library's kernels and handle take outside our
+  // pools.
   static constexpr size_t kOwnBytes = size_t{32} << 20;
 
   // Throws LibraryError.
   CublasLt(const std::string& file, OpQueue& queue);
-  // False, or a LibraryError, if it has no kernel for this.
+  // Returns false, or throws LibraryError, if cuBLASLt cannot run this matmul.
   bool matmul(const Matmul& product);
 
  private:
+  // A `Plan` holds a matmul's descriptors, and the algorithm that cuBLASLt chose for them.
   struct Plan {
     Handle operation, first, second, result;
     abi::Heuristic choice;

@@ -1,4 +1,4 @@
-// cuDNN's ops that need no plan.
+// This file loads cuDNN, and implements the ops that need no plan.
 #include "cuda/dense/libraries/cudnn.h"
 
 #include <algorithm>
@@ -13,7 +13,8 @@ std::vector<int> ints(std::span<const int64_t> numbers) {
   return {numbers.begin(), numbers.end()};
 }
 
-// The main library only forwards to these, and ends the process if it cannot find one.
+// Loads cuDNN with its sub-libraries. The main library only forwards to them, and would end the
+// process if it could not find one.
 Library load_with_sublibraries(const std::string& file) {
   const Library main(file);
   const std::string folder = file.substr(0, file.rfind('/') + 1);
@@ -90,7 +91,8 @@ bool Cudnn::pool(Pooling kind, const View& out, View x, const Window& window) {
 }
 
 bool Cudnn::normalise(Normalisation n) {
-  // Statistics that it is to set are fresh arrays, and so are never copied.
+  // Statistics that the op writes are newly allocated, and so aligned. `align` never replaces them
+  // with copies.
   const Memory copies[] = {align(n.x, queue_), align(n.scale, queue_), align(n.bias, queue_),
                            align(n.mean, queue_), align(n.variance, queue_)};
   const Handle data = compact_tensor(n.x.dtype, {n.x.shape[0], n.x.shape[1], n.x.shape[2], 1});

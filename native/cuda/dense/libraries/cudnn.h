@@ -1,3 +1,4 @@
+// This header declares convolution, pooling, normalisation and activations through cuDNN.
 #pragma once
 
 #include "cuda/dense/libraries/library.h"
@@ -6,23 +7,27 @@
 namespace hotrows::dense::gpu {
 
 namespace abi {
+// This struct holds the functions that are loaded from cuDNN.
 struct Cudnn {
   Library library;
   HOTROWS_CUDNN_FUNCTIONS(HOTROWS_LOAD_FUNCTION)
 };
 }  // namespace abi
 
-// Each op returns false, or throws a LibraryError, if cuDNN has no kernel for it.
+// `Cudnn` runs ops with cuDNN. Each op returns false, or throws LibraryError, if cuDNN cannot run
+// it.
 class Cudnn {
  public:
   static constexpr const char* kName = "cuDNN";
-  // An allowance for what its kernels and its handle take of the GPU, outside our pools.
+  // This is an allowance for the GPU memory that the library's kernels and handle take outside our
+  // pools.
   static constexpr size_t kOwnBytes = size_t{64} << 20;
 
   // Throws LibraryError.
   Cudnn(const std::string& file, OpQueue& queue);
 
-  // Call before each op, since a capture has a stream of its own.
+  // Points cuDNN at the queue's current stream. Call this before each op, because a capture has its
+  // own stream.
   void use_current_stream();
   bool convolve(Convolution convolution);
   bool pool(Pooling kind, const View& out, View x, const Window& window);
@@ -33,11 +38,14 @@ class Cudnn {
 
  private:
   class Planner;
+  // A `Plan` holds cuDNN's execution plan for one convolution.
   struct Plan {
-    std::vector<Handle> parts;  // That the executable was made of, which must outlive it.
+    // The descriptors from which `executable` was built, which must outlive it.
+    std::vector<Handle> parts;
     Handle executable;
     size_t workspace_bytes = 0;
-    // The addresses of its last run, which in a loop are those of the next.
+    // The addresses of the last run are cached with their descriptor, because a loop uses the same
+    // ones again.
     mutable std::array<void*, 4> addresses{};
     mutable Handle pack;
   };

@@ -1,4 +1,5 @@
-// Convolution by cuDNN's graph API, which alone says what each of its kernels does to precision.
+// This file implements convolution with cuDNN's graph API, which is the only API that reports how
+// each kernel affects precision.
 #include <algorithm>
 
 #include "cuda/dense/libraries/cudnn.h"
@@ -7,14 +8,14 @@ namespace hotrows::dense::gpu {
 namespace {
 
 constexpr size_t kMostWorkspace = size_t{512} << 20;
-// From this many multiply-adds, cuDNN's first few suggestions are timed, as its first is often not
-// its best. As torch's may, those may use Winograd's or the Fourier transform, which round even
-// small integers, or keep partial sums in the result's dtype.
+// From this many multiply-adds, cuDNN's first few suggestions are timed, because its first is often
+// not the fastest. As in torch, these may use the Winograd or Fourier transform, which round even
+// small integers, or may keep partial sums in the result's dtype.
 constexpr double kTimedFrom = 1 << 27;
 constexpr size_t kMostTimed = 12;
 constexpr int64_t kIds[] = {'x', 'w', 'y'};
 
-// A descriptor in the making.
+// A `Descriptor` builds one cuDNN backend descriptor, attribute by attribute.
 class Descriptor {
  public:
   Descriptor(const abi::Cudnn& api, int type) : api_(api) {
@@ -50,6 +51,8 @@ class Descriptor {
 
 }  // namespace
 
+// A `Planner` chooses the cuDNN engine for one convolution, among those whose precision is
+// acceptable.
 class Cudnn::Planner {
  public:
   Planner(Cudnn& cudnn, const Convolution& convolution)
@@ -77,7 +80,7 @@ class Cudnn::Planner {
  private:
   void* keep(Descriptor& descriptor) { return parts_.emplace_back(descriptor.finish()).get(); }
 
-  // Returns how many values there were.
+  // Reads an attribute, and returns how many values it has.
   int64_t get(void* from, int attribute, int type, int64_t most, void* values) const {
     int64_t count = 0;
     api_.cudnnBackendGetAttribute(from, attribute, type, most, &count, values);
@@ -95,7 +98,7 @@ class Cudnn::Planner {
             .numbers(abi::CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, {&alignment, 1}));
   }
 
-  // cuDNN finds the number of groups from the shapes.
+  // Builds the operation graph. cuDNN infers the number of groups from the shapes.
   void* describe() {
     using namespace abi;
     const Window& window = convolution_.window;
@@ -123,7 +126,7 @@ class Cudnn::Planner {
             .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, cudnn_.handle_.get()));
   }
 
-  // Engine configurations, the likeliest first.
+  // Returns the engine configurations that cuDNN suggests, the most promising first.
   std::vector<Handle> suggestions(void* graph, int mode) try {
     using namespace abi;
     void* const heuristic = keep(Descriptor(api_, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
@@ -164,7 +167,8 @@ class Cudnn::Planner {
     return !has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) &&
            !has(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
            !(full_float32 && has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) && (timed_ || !rounds_more) &&
-           !does(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);  // Which takes seconds for each shape.
+           // Compiling at run time would take seconds for each shape.
+           !does(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);
   }
 
   std::optional<Plan> build(Handle config) const try {
@@ -185,11 +189,11 @@ class Cudnn::Planner {
     return std::nullopt;
   }
 
-  // Infinite for a plan that cannot run.
+  // Times a plan, and returns infinity if the plan cannot run.
   float milliseconds(const Plan& plan) const try {
     OpQueue& queue = cudnn_.queue_;
     const cuda::OwnedEvent start = make_event(0), end = make_event(0);
-    // The run before the timed one keeps the GPU busy while that is launched.
+    // An untimed run goes first, to keep the GPU busy while the timed run is launched.
     if (!cudnn_.execute(plan, convolution_)) return INFINITY;
     check(cudaEventRecord(start.get(), queue.stream()), "timing a convolution");
     if (!cudnn_.execute(plan, convolution_)) return INFINITY;
@@ -205,7 +209,7 @@ class Cudnn::Planner {
 
   size_t fastest(const std::vector<Plan>& plans) const {
     constexpr int kRounds = 3;
-    constexpr float kTimeBudgetMs = 250;  // Milliseconds, after which the best so far will do.
+    constexpr float kTimeBudgetMs = 250;  // After this long, the best plan so far is used.
     std::vector<float> times(plans.size(), INFINITY);
     float spent = 0;
     for (int round = 0; round < kRounds; ++round) {
@@ -248,7 +252,8 @@ bool Cudnn::execute(const Plan& plan, const Convolution& convolution) {
 
 bool Cudnn::convolve(Convolution convolution) {
   const Window& window = convolution.window;
-  if (window.before != window.after) return false;  // Few of its engines can.
+  // Few of cuDNN's engines support asymmetric padding.
+  if (window.before != window.after) return false;
   const Memory copies[] = {align(convolution.x, queue_), align(convolution.w, queue_)};
   PlanKey key{{convolution.tf32}};
   key.add(convolution.x).add(convolution.w).add(convolution.out);

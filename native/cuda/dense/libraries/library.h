@@ -1,4 +1,5 @@
-// What our uses of cuBLASLt and cuDNN share: loading, owners, and the cache of plans.
+// This header defines what the wrappers of cuBLASLt and cuDNN share: dynamic loading, owners of
+// handles, and the cache of plans.
 #pragma once
 
 #include <list>
@@ -13,16 +14,19 @@
 
 namespace hotrows::dense::gpu {
 
-// A library would not do something, which our own kernels then do.
+// A `LibraryError` means that a library could not load or could not run an op. The caller then
+// falls back to our own kernels.
 struct LibraryError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Never unloaded. All throw LibraryError.
+// A `Library` is a shared library that is opened with dlopen and never unloaded. Every failure
+// throws LibraryError.
 class Library {
  public:
   explicit Library(const std::string& file);
 
+  // A `Function` calls one function of the library, and throws if the status is not 0.
   template <class... Arguments>
   class Function {
    public:
@@ -46,9 +50,10 @@ class Library {
   void* handle_;
 };
 
-// Declares a member of a struct that has a `library` before it.
+// Declares and loads a function, as a member of a struct whose first member is `library`.
 #define HOTROWS_LOAD_FUNCTION(name, ...) Library::Function<__VA_ARGS__> name{library, #name};
 
+// `Release` is the deleter of a library's `Handle`.
 struct Release {
   const Library::Function<void*>* destroy = nullptr;
   void operator()(void* handle) const { destroy->attempt(handle); }
@@ -63,13 +68,15 @@ Handle make_handle(const Create& create, const Library::Function<void*>& destroy
   return Handle(handle, {&destroy});
 }
 
-// What the libraries' kernels take for granted. Some of cuDNN's fault on less, whatever it is told.
+// The libraries' kernels assume this alignment. Some of cuDNN's fault on less, whatever alignment
+// is declared to them.
 inline constexpr uint64_t kBestAlignment = 16;
 
-// Points an input that has no gaps at an aligned copy, if it needs one. Returns the copy's memory.
+// If an input, which must have no gaps, is not aligned, this points it at an aligned copy and
+// returns the copy's memory.
 [[nodiscard]] Memory align(View& input, OpQueue& queue);
 
-// Everything that a plan depends on.
+// A `PlanKey` holds everything that a plan depends on.
 struct PlanKey {
   std::vector<int64_t> numbers;
 
@@ -86,17 +93,19 @@ struct PlanKey {
   }
 };
 
-// Keeps the plans last used, since clients choose the shapes. It also remembers refusals.
+// A `PlanCache` is an LRU cache of plans. It is bounded, because clients choose the shapes. It also
+// remembers the keys for which the library has no plan.
 template <class Plan>
 class PlanCache {
  public:
-  // Null if `make` is refused.
+  // Returns the cached plan, or calls `make` for a new one. It returns null if `make` threw
+  // LibraryError.
   template <class Make>
   Plan* find(const PlanKey& key, OpQueue& queue, Make make) {
     if (const auto known = index_.find(key.numbers); known != index_.end()) {
       entries_.splice(entries_.begin(), entries_, known->second);
     } else {
-      // Making one may run kernels, and time them.
+      // A plan cannot be made during a capture, because making one may run and time kernels.
       if (Capture::of(queue)) throw DeviceError("an op has no plan to capture");
       std::shared_ptr<Plan> plan;
       try {
@@ -105,7 +114,7 @@ class PlanCache {
         queue.check_alive();
       }
       if (entries_.size() == kMostPlans) {
-        queue.synchronize();  // It may be running.
+        queue.synchronize();  // The evicted plan may still be running.
         index_.erase(entries_.back().first);
         entries_.pop_back();
       }
@@ -120,7 +129,7 @@ class PlanCache {
   static constexpr size_t kMostPlans = 256;
   using Entries = std::list<std::pair<std::vector<int64_t>, std::shared_ptr<Plan>>>;
 
-  Entries entries_;  // The latest first.
+  Entries entries_;  // The most recently used entry is first.
   std::map<std::vector<int64_t>, typename Entries::iterator> index_;
 };
 

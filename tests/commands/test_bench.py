@@ -14,11 +14,11 @@ import pytest
 import hotrows
 from hotrows_server._cli.bench import plot
 from hotrows_server._cli.bench.counters import Durations
-from hotrows_server._cli.bench.load import Load
+from hotrows_server._cli.bench.report import summarise
+from hotrows_server._cli.bench.run import scratch_table
 from hotrows_server._cli.bench.samples import Samples
-from hotrows_server._cli.bench.scratch import scratch_table
 from hotrows_server._cli.bench.sender import Sender
-from hotrows_server._cli.bench.summary import summarise
+from hotrows_server._cli.bench.workload import Load
 from hotrows_server._cli.main import main
 from support import HoldableServer, T, make, metric, rows_of, until
 

@@ -14,8 +14,7 @@ from rich.console import Console
 import hotrows
 from examples.local_server import HOTROWS, LocalServer
 from hotrows_server._cli.main import main
-from hotrows_server._cli.watch.frames import frames
-from hotrows_server._cli.watch.rates import Reading, figures
+from hotrows_server._cli.watch.frames import Reading, figures, frames
 from hotrows_server._cli.watch.view import Screen
 from support import make, until
 

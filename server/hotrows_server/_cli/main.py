@@ -7,14 +7,12 @@ import typer
 
 import hotrows
 from hotrows_server._cli.bench.command import bench
-from hotrows_server._cli.doctor import doctor
-from hotrows_server._cli.files import export, load
-from hotrows_server._cli.get import get
+from hotrows_server._cli.diagnosis import doctor
+from hotrows_server._cli.queries import get, search
 from hotrows_server._cli.reshard.command import reshard
-from hotrows_server._cli.search import search
 from hotrows_server._cli.serve import serve
 from hotrows_server._cli.status import status
-from hotrows_server._cli.storage import rollback, snapshot
+from hotrows_server._cli.storage import export, load, rollback, snapshot
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(serve)

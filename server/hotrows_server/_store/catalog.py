@@ -11,11 +11,10 @@ from hotrows_server import _native
 from hotrows_server._models import Model
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._native import check_name
+from hotrows_server._store.disk.data_files import read_table, read_whole
 from hotrows_server._store.disk.directory import MANIFEST, Directory
 from hotrows_server._store.disk.log_files import first_record_offset
 from hotrows_server._store.disk.manifest import File, Manifest, Saved, SavedModel
-from hotrows_server._store.disk.table_files import read_table
-from hotrows_server._store.disk.whole_files import read_whole
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import HostCopy, writes_held
 from hotrows_server._store.shard_identity import ShardIdentity, resumed

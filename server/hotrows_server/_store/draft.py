@@ -15,10 +15,9 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
 from hotrows_server._store.catalog import Amend, Built, Catalog, Filled
+from hotrows_server._store.disk.data_files import write_model, write_table
 from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import SavedModel
-from hotrows_server._store.disk.table_files import write_table
-from hotrows_server._store.disk.whole_files import write_model
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.filling import Filling, FillingWithState, Keys
 from hotrows_server._store.host_copy import HostCopy, take

@@ -15,11 +15,11 @@ from hotrows import InvalidRequest, OutOfMemory, Unavailable
 from hotrows._common.formatting import format_bytes
 from hotrows_server._models import Model
 from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.disk.data_files import read_whole
 from hotrows_server._store.disk.directory import RESTORE, Directory, Lease
 from hotrows_server._store.disk.log_files import LogReader, first_record_offset, log_format, new_log
 from hotrows_server._store.disk.manifest import File
 from hotrows_server._store.disk.page_cache import Suspects, reading_ahead
-from hotrows_server._store.disk.whole_files import read_whole
 from hotrows_server._store.snapshots import Durability, open_log
 
 _log = logging.getLogger("hotrows")

@@ -12,10 +12,9 @@ from hotrows._common.errors import Reason
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
 from hotrows_server._store.catalog import Amend, Built, Catalog, Filled
+from hotrows_server._store.disk.data_files import write_model, write_table
 from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import File, Release, Saved, SavedModel
-from hotrows_server._store.disk.table_files import write_table
-from hotrows_server._store.disk.whole_files import write_model
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import HostCopy, take, writes_held
 from hotrows_server._store.snapshots import Snapshots

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 from hotrows._common.formatting import format_bytes
 from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.disk.data_files import write_ids, write_model, write_table
 from hotrows_server._store.disk.directory import Directory, Lease
 from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES, new_log
 from hotrows_server._store.disk.manifest import File, Saved, SavedModel
-from hotrows_server._store.disk.table_files import write_table
 from hotrows_server._store.disk.threads import Threads, later
-from hotrows_server._store.disk.whole_files import write_ids, write_model
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import HostCopy, take, writes_held
 

@@ -11,7 +11,7 @@ import typer
 
 from hotrows import InvalidRequest
 from hotrows_server._cli import common
-from hotrows_server._cli.bench.load import Load
+from hotrows_server._cli.bench.workload import Load
 
 _ZIPF_EXPONENT = 1.05
 # A rate that one process keeps with time to spare.

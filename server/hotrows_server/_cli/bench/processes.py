@@ -11,7 +11,7 @@ from typing import NamedTuple
 import hotrows
 import hotrows.aio
 from hotrows_server._cli.bench.counters import LoadCounters, OpCounters
-from hotrows_server._cli.bench.load import Load
+from hotrows_server._cli.bench.workload import Load
 
 READY = "ready"
 # How much longer than it should a process may take, to start or to finish.
@@ -42,7 +42,7 @@ def _process(job: Job) -> Iterator[Connection]:
         # A fresh interpreter, since gRPC does not survive a fork; multiprocessing's "spawn" would
         # add a tracker process that outlives us. In its own group, Ctrl-C reaches only us.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hotrows_server._cli.bench.worker", str(theirs.fileno())],
+            [sys.executable, "-P", "-m", "hotrows_server._cli.bench.sender", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             process_group=0,

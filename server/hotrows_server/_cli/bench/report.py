@@ -1,6 +1,7 @@
 """What `hotrows bench` shows: its progress, and its figures in words."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,10 +11,15 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from hotrows_server._cli import common
-from hotrows_server._cli.bench.counters import LATE_SECONDS, UNSENT, LoadCounters
-from hotrows_server._cli.bench.load import Load
-from hotrows_server._cli.bench.summary import PERCENTILES
-from hotrows_server._cli.figures import count_text, seconds_text
+from hotrows_server._cli.bench.counters import (
+    LATE_SECONDS,
+    UNSENT,
+    Durations,
+    LoadCounters,
+    OpCounters,
+)
+from hotrows_server._cli.bench.workload import Load
+from hotrows_server._cli.common import count_text, seconds_text
 
 # Past this share of a core, requests wait for the process that sends them.
 _BUSY = 0.8
@@ -115,3 +121,49 @@ def print_figures(title: str, load: Load, tally: LoadCounters, summary: dict[str
             "Latency is from when a request was due. Sending was late by "
             f"{seconds_text(delay['p50'])} at p50 and {seconds_text(delay['p99'])} at p99."
         )
+
+
+PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
+_MOST_LATE_SHARE = 0.01
+
+
+def _percentiles(durations: Durations, failed: int = 0) -> dict[str, float | None]:
+    return {name: durations.quantile(share, failed) for name, share in PERCENTILES.items()}
+
+
+def _op(load: Load, tally: OpCounters) -> dict[str, Any]:
+    failed, rate = tally.errors.total(), tally.answered_in_time / load.seconds
+    return {
+        "answered": tally.latency.count,
+        "failed": failed,
+        "errors": dict(tally.errors.most_common()),
+        "requests_per_second": rate,
+        "rows_per_second": rate * load.ids,
+        # A failure ranks as slower than any answer. Timed, a refusal would pass for a fast
+        # request; left out, a timeout would take the tail with it.
+        "latency_seconds": _percentiles(tally.latency, failed),
+        "answered_latency_seconds": _percentiles(tally.latency),
+    }
+
+
+def _generator(load: Load, tally: LoadCounters) -> dict[str, Any]:
+    figures = {"busy_share": tally.busy_share}
+    if load.rate is None:
+        return figures
+    unsent = tally.errors[UNSENT]
+    return figures | {
+        "kept_rate": not unsent and tally.late <= _MOST_LATE_SHARE * tally.send_delay.count,
+        "sent": tally.send_delay.count,
+        "late": tally.late,
+        "unsent": unsent,
+        "waited_for_answers": tally.held_back,
+        "send_delay_seconds": _percentiles(tally.send_delay),
+    }
+
+
+def summarise(load: Load, tally: LoadCounters) -> dict[str, Any]:
+    return {
+        "load": dataclasses.asdict(load),
+        "ops": {op: _op(load, counts) for op, counts in tally.ops.items()},
+        "generator": _generator(load, tally),
+    }

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hotrows
-from hotrows_server._cli.bench.load import Load
+from hotrows_server._cli.bench.workload import Load
 
 _SEED = 1
 _GOLDEN = 0x9E3779B97F4A7C15

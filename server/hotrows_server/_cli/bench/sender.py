@@ -1,17 +1,23 @@
 """One process's share of the load: when each request is sent, and how it is timed."""
 
 import asyncio
+import contextlib
+import gc
 import itertools
 import math
+import selectors
+import sys
 import time
+from multiprocessing.connection import Connection
 
 import numpy as np
 
 import hotrows
 import hotrows.aio
 from hotrows_server._cli.bench.counters import LATE_SECONDS, UNSENT, LoadCounters, OpCounters
-from hotrows_server._cli.bench.load import Load
+from hotrows_server._cli.bench.processes import READY, Job, Progress
 from hotrows_server._cli.bench.samples import Samples
+from hotrows_server._cli.bench.workload import Load
 
 # Every later request would fail in the same way, so these are not results.
 _FATAL = (hotrows.Denied, hotrows.InvalidRequest, hotrows.NotFound)
@@ -123,3 +129,43 @@ class Sender:
             self._samples.check(window, rows)
         elif failure is not None:
             await asyncio.sleep(0)  # A call can fail without ever yielding.
+
+
+_PROGRESS_SECONDS = 0.25
+
+
+async def _work(job: Job, parent: Connection) -> None:
+    async with job.connect() as db:
+        table = await db.table(job.table, timeout=job.load.setup_seconds)
+        sender = Sender(table, job.load, job.place)
+        gc.freeze()  # Or each full collection would stall requests to walk every module.
+        parent.send(READY)
+        running = asyncio.create_task(sender.run(parent.recv()))
+        try:
+            while not (await asyncio.wait([running], timeout=_PROGRESS_SECONDS))[0]:
+                parent.send(Progress(sender.tally.answered, sender.tally.errors.total()))
+        finally:
+            running.cancel()
+        running.result()
+        parent.send(sender.tally)
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    # epoll and uvloop round a sleep up to a millisecond, which would be counted as latency.
+    return asyncio.SelectorEventLoop(selectors.SelectSelector())
+
+
+def _main() -> None:
+    parent = Connection(int(sys.argv[1]))
+    with (
+        contextlib.suppress(EOFError, ConnectionError),
+        asyncio.Runner(loop_factory=_new_loop) as runner,
+    ):
+        try:
+            runner.run(_work(parent.recv(), parent))
+        except hotrows.Error as error:
+            parent.send(error)
+
+
+if __name__ == "__main__":
+    _main()

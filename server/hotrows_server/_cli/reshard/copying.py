@@ -24,10 +24,9 @@ from hotrows_server._cli.reshard.write_ids import NamedIds
 from hotrows_server._engine.opening import open_engine
 from hotrows_server._native import check_name
 from hotrows_server._store import Store
+from hotrows_server._store.disk.data_files import write_ids, write_table
 from hotrows_server._store.disk.directory import RESHARD_SCRATCH, Directory, Lease
 from hotrows_server._store.disk.manifest import Manifest, Saved
-from hotrows_server._store.disk.table_files import write_table
-from hotrows_server._store.disk.whole_files import write_ids
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import HostCopy, take
 from hotrows_server._store.maintenance import StorageConfig

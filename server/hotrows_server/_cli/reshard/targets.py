@@ -21,9 +21,9 @@ from hotrows_server._store.disk.directory import (
     RESHARD_RECEIPT,
     RESHARD_SCRATCH,
     Directory,
+    make_private_directory,
 )
 from hotrows_server._store.disk.manifest import FILE_NAME
-from hotrows_server._store.disk.permissions import make_private_directory
 
 
 class Outcome(NamedTuple):

@@ -1,12 +1,141 @@
-"""Polls a server, through its absences and restarts."""
+"""What happened between two readings of a server's metrics."""
 
 import datetime
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from prometheus_client.parser import text_string_to_metric_families
+
 import hotrows
-from hotrows_server._cli.watch.rates import Reading, figures
+
+_QUANTILES = {"p50": 0.5, "p99": 0.99, "p99.9": 0.999}
+_READS, _WRITES = ("lookup", "pool"), ("put", "update", "delete")
+_POLL = "get_metrics"
+
+# The labels that tell a metric's series apart, in the order of their keys here.
+_LABELS = {
+    "hotrows_info": ("version", "device", "device_name"),
+    "hotrows_request_duration_seconds_bucket": ("op", "le"),
+    "hotrows_errors_total": ("error",),
+    "hotrows_rows_total": ("table", "op"),
+    "hotrows_table_rows": ("table",),
+    "hotrows_table_memory_bytes": ("table", "placement"),
+    "hotrows_absent_keys_total": ("table",),
+    "hotrows_cache_reads_total": ("table", "result"),
+}
+
+_Series = dict[tuple[str, ...], float]
+
+
+class Reading:
+    def __init__(self, text: str, at: float) -> None:
+        self.at = at
+        self.series: dict[str, _Series] = defaultdict(dict)
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                key = tuple(sample.labels[label] for label in _LABELS.get(sample.name, ()))
+                series = self.series[sample.name]
+                series[key] = series.get(key, 0) + sample.value
+
+    def gauge(self, name: str) -> float | None:
+        return self.series[name].get(())
+
+    def whole(self, name: str) -> int | None:
+        return None if (value := self.gauge(name)) is None else int(value)
+
+    def follows(self, earlier: "Reading") -> bool:
+        """Whether both are of one run of the server."""
+        started, requests = "process_start_time_seconds", "hotrows_request_duration_seconds_bucket"
+        return self.gauge(started) == earlier.gauge(started) and all(
+            self.series[requests].get(key, 0) >= count
+            for key, count in earlier.series[requests].items()
+        )
+
+
+def _rates(now: Reading, before: Reading | None, name: str) -> _Series:
+    if before is None:
+        return {}
+    rates = {}
+    for key, count in now.series[name].items():
+        earlier = before.series[name].get(key, 0)
+        # A count falls when its table is dropped and made again.
+        rates[key] = (count - earlier if count >= earlier else count) / (now.at - before.at)
+    return rates
+
+
+def _quantile(share: float, buckets: list[tuple[float, float]]) -> float:
+    """As Prometheus's histogram_quantile, so that this agrees with a dashboard."""
+    rank, low, below = share * buckets[-1][1], 0.0, 0.0
+    for high, within in buckets[:-1]:
+        if within >= rank:
+            return low + (high - low) * (rank - below) / (within - below)
+        low, below = high, within
+    return low
+
+
+def _ops(now: Reading, before: Reading | None) -> dict[str, Any]:
+    histograms = defaultdict(list)
+    for (op, bound), rate in _rates(now, before, "hotrows_request_duration_seconds_bucket").items():
+        histograms[op].append((float(bound), rate))
+    ops = {}
+    for op, buckets in histograms.items():
+        buckets.sort()
+        if op != _POLL and buckets[-1][1]:
+            latency = {name: _quantile(share, buckets) for name, share in _QUANTILES.items()}
+            ops[op] = {"requests_per_second": buckets[-1][1], "latency_seconds": latency}
+    return ops
+
+
+def _share(part: float, whole: float) -> float | None:
+    return min(part / whole, 1.0) if whole else None
+
+
+def _tables(now: Reading, before: Reading | None) -> list[dict[str, Any]]:
+    moved = _rates(now, before, "hotrows_rows_total")
+    absent = _rates(now, before, "hotrows_absent_keys_total")
+    cached = _rates(now, before, "hotrows_cache_reads_total")
+    memory = now.series["hotrows_table_memory_bytes"]
+    tables = []
+    for (name,), size in now.series["hotrows_table_rows"].items():
+        read, written = (sum(moved.get((name, op), 0) for op in ops) for ops in (_READS, _WRITES))
+        hits, misses = (cached.get((name, result), 0) for result in ("hit", "miss"))
+        tables.append(
+            {
+                "name": name,
+                "size": int(size),
+                "device_bytes": int(memory.get((name, "device"), 0)),
+                "host_bytes": int(memory.get((name, "host"), 0)),
+                "rows_read_per_second": read if before else None,
+                "rows_written_per_second": written if before else None,
+                "absent_share": _share(absent.get((name,), 0), read),
+                "cache_hit_share": _share(hits, hits + misses),
+            }
+        )
+    return tables
+
+
+def figures(now: Reading, before: Reading | None) -> dict[str, Any]:
+    """Return what `--json` prints. With no earlier reading there are no rates."""
+    version, device, device_name = next(iter(now.series["hotrows_info"]))
+    errors = _rates(now, before, "hotrows_errors_total")
+    return {
+        "interval_seconds": now.at - before.at if before else None,
+        "server_version": version,
+        "device": device,
+        "device_name": device_name,
+        "memory_free_bytes": now.whole("hotrows_device_memory_free_bytes"),
+        "memory_total_bytes": now.whole("hotrows_device_memory_total_bytes"),
+        "gpu_utilization_share": now.gauge("hotrows_gpu_utilization_ratio"),
+        "gpu_temperature_celsius": now.gauge("hotrows_gpu_temperature_celsius"),
+        "queue_requests": now.whole("hotrows_queue_requests"),
+        "queue_limit_requests": now.whole("hotrows_queue_limit_requests"),
+        "errors_per_second": {name: rate for (name,), rate in errors.items() if rate},
+        "ops": _ops(now, before),
+        "tables": _tables(now, before),
+    }
+
 
 Frame = dict[str, Any]
 

@@ -7,7 +7,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from hotrows._common.formatting import format_bytes
-from hotrows_server._cli.figures import count_text, seconds_text, share_text
+from hotrows_server._cli.common import count_text, seconds_text, share_text
 from hotrows_server._cli.watch.frames import Frame
 
 _OP_TITLES = ["op", "requests/s", "p50", "p99", "p99.9"]

@@ -17,14 +17,12 @@ from hotrows import Conflict, InvalidRequest, OutcomeUnknown, StorageError, Unav
 from hotrows._common.files import sync_folder
 from hotrows._common.formatting import brief, format_bytes
 from hotrows_server._store.disk.file_watch import FileWatch
-from hotrows_server._store.disk.format_1 import upgraded
-from hotrows_server._store.disk.manifest import FILE_NAME, Manifest, NewerFormat, file_number
-from hotrows_server._store.disk.permissions import (
-    DIRECTORY_MODE,
-    FILE_MODE,
-    make_private_directory,
-    open_private,
-    set_mode,
+from hotrows_server._store.disk.manifest import (
+    FILE_NAME,
+    Manifest,
+    NewerFormat,
+    file_number,
+    upgraded,
 )
 from hotrows_server._store.disk.threads import later
 
@@ -336,3 +334,25 @@ class Lease:
         with self.directory._lock:
             self.directory._leased -= self._names
         self.directory.sweep()
+
+
+FILE_MODE, DIRECTORY_MODE = 0o600, 0o700
+
+
+def set_mode(target: int | str | Path, mode: int, *, dir_fd: int | None = None) -> None:
+    # Some file systems have no modes, and an existing file may belong to another user.
+    with contextlib.suppress(OSError):
+        os.chmod(target, mode, dir_fd=dir_fd)
+
+
+def open_private(path: str | Path, flags: int, *, dir_fd: int | None = None) -> int:
+    """Open a file as `os.open` does. This also serves as the `opener` of the built-in `open`."""
+    fd = os.open(path, flags, FILE_MODE, dir_fd=dir_fd)
+    if flags & os.O_CREAT:
+        set_mode(fd, FILE_MODE)  # The umask may have removed some of the owner's permissions.
+    return fd
+
+
+def make_private_directory(path: Path) -> None:
+    path.mkdir(DIRECTORY_MODE, exist_ok=True)
+    set_mode(path, DIRECTORY_MODE)

@@ -1,13 +1,15 @@
 """What a data directory holds. Replacing its manifest is what makes any change but a write."""
 
+import dataclasses
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from hotrows._common.settings import Settings
+from hotrows._common.shard_rules import switch_id
 from hotrows._common.table_file import settings_from_json, settings_to_json
 from hotrows_server import _native
 from hotrows_server._store.entry import TableEntry
@@ -211,3 +213,43 @@ class Manifest:
             return cls(**fields), version
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"it is no manifest of hotrows: {error!r:.80}") from None
+
+
+def _table_was_replaced(saved: Saved, release: Release, manifest: Manifest) -> bool:
+    if not isinstance(saved.contents, File):  # It was created, and a release only loads tables.
+        return True
+    for ticket, version in manifest.switched:
+        if version == release.version:
+            return saved.stamp != switch_id(bytes.fromhex(ticket))
+    # A later file is from a load or from a snapshot. It counts as a load's, which loses nothing.
+    return saved.version != release.version
+
+
+def upgraded(manifest: Manifest, modified_at: Callable[[str], float]) -> Manifest:
+    """`modified_at` returns the time at which a file was written, in seconds since 1970."""
+    # Format 1 forgot ids of both kinds together.
+    manifest = dataclasses.replace(manifest, forgotten_named_age=manifest.forgotten_age)
+    return _with_replacements(manifest, modified_at)
+
+
+def _with_replacements(manifest: Manifest, modified_at: Callable[[str], float]) -> Manifest:
+    if not manifest.releases or (release := manifest.releases[0]).rolled_back_at:
+        return manifest
+
+    def model_was_replaced(file: File | bytes) -> bool:
+        assert isinstance(file, File)
+        return manifest.version > release.version and modified_at(file.name) > release.time
+
+    return dataclasses.replace(
+        manifest,
+        replaced_tables=[
+            name
+            for name, saved in manifest.tables.items()
+            if name in manifest.previous and _table_was_replaced(saved, release, manifest)
+        ],
+        replaced_models=[
+            name
+            for name, saved in manifest.models.items()
+            if name in manifest.previous_models and model_was_replaced(saved.contents)
+        ],
+    )

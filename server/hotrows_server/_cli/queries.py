@@ -1,0 +1,106 @@
+"""Keys as commands take and print them."""
+
+import contextlib
+import enum
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+import hotrows
+from hotrows._common.formatting import brief
+from hotrows._common.planning.search import MAX_K
+from hotrows_server._cli import common
+
+
+def _integer(word: str) -> int:
+    try:
+        return int(word)
+    except ValueError:
+        raise hotrows.InvalidRequest(f"the table's keys are integers, not {brief(word)}") from None
+
+
+def parse_keys(table: hotrows.Table, words: list[str]) -> list[Any]:
+    return words if table.info().key_type == "string" else [_integer(word) for word in words]
+
+
+@contextlib.contextmanager
+def keys_must_exist() -> Iterator[None]:
+    """Cut the SDK's advice from the error for an absent key: a command has no `missing=`."""
+    try:
+        yield
+    except hotrows.KeyNotFound as error:
+        raise error._with(advice="put it first") from None
+
+
+def shown(key: int | str) -> str:
+    """Quote a key that holds a tab, a line break or a code for the terminal."""
+    return str(key) if str(key).isprintable() else json.dumps(key)
+
+
+@common.asks_server
+def get(
+    target: common.Target,
+    table: Annotated[str, typer.Argument(help="The table's name.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="KEY...", help="The keys to read. Put -- before any that start with -."
+        ),
+    ],
+    as_json: common.Json = False,
+) -> None:
+    """Print rows: a line for each key, with a tab and then its values."""
+    with target.connect() as db, keys_must_exist():
+        keys = parse_keys(db.table(table), words)
+        (result,) = db.read([hotrows.Lookup(table, keys, missing="error")])
+    # The shortest digits that give the same float32 back.
+    rows = [[str(value) for value in row] for row in result.rows]
+    if as_json:
+        values = [[float(value) for value in row] for row in rows]
+        print(json.dumps({"table": table, "version": result.version, "keys": keys, "rows": values}))
+    else:
+        for key, row in zip(keys, rows, strict=True):
+            print(shown(key), " ".join(row), sep="\t")
+
+
+class Metric(enum.StrEnum):
+    DOT = "dot"
+    COSINE = "cosine"
+    L2 = "l2"
+
+
+@common.asks_server
+def search(
+    target: common.Target,
+    table: Annotated[str, typer.Argument(help="The table's name.")],
+    word: Annotated[
+        str,
+        typer.Argument(
+            metavar="KEY", help="Whose neighbours to find. Put -- before one that starts with -."
+        ),
+    ],
+    k: Annotated[
+        int, typer.Option("-k", "--k", envvar="HOTROWS_K", min=1, max=MAX_K, help="How many.")
+    ] = 10,
+    metric: Annotated[
+        Metric, typer.Option(envvar="HOTROWS_METRIC", help="l2 is the squared distance.")
+    ] = Metric.COSINE,
+    as_json: common.Json = False,
+) -> None:
+    """Print a key's nearest neighbours, the best first: each key, a tab and its score."""
+    with target.connect() as db, keys_must_exist():
+        handle = db.table(table)
+        keys = parse_keys(handle, [word])
+        query = hotrows.Lookup(table, keys, missing="error")
+        hits = handle.search(query, k=k, metric=metric.value, exclude=[keys])
+    found = hits.keys[0, : hits.counts[0]].tolist()
+    # The shortest digits that give the same float32 back.
+    scores = [str(score) for score in hits.scores[0, : len(found)]]
+    if as_json:
+        asked = {"table": table, "version": hits.version, "key": keys[0], "metric": metric.value}
+        print(json.dumps(asked | {"keys": found, "scores": [float(score) for score in scores]}))
+    else:
+        for key, score in zip(found, scores, strict=True):
+            print(shown(key), score, sep="\t")

@@ -13,12 +13,12 @@ import pytest
 
 import hotrows
 from hotrows_server._cli.bench import plot
-from hotrows_server._cli.bench.counters import Durations
+from hotrows_server._cli.bench.counters import DurationHistogram
 from hotrows_server._cli.bench.report import summarise
 from hotrows_server._cli.bench.run import scratch_table
 from hotrows_server._cli.bench.samples import Samples
 from hotrows_server._cli.bench.sender import Sender
-from hotrows_server._cli.bench.workload import Load
+from hotrows_server._cli.bench.workload import Workload
 from hotrows_server._cli.main import main
 from support import HoldableServer, T, make, metric, rows_of, until
 
@@ -74,23 +74,26 @@ def wait_for_load(server, db):
     return db.table(name)
 
 
-def load_of(**changes):
+def workload_of(**changes):
     usual = {"rows": 100, "dim": 4, "ids": 8, "zipf_exponent": None, "update_share": 0}
     pace = {"clients": None, "rate": 100, "processes": 1, "warmup_seconds": 0, "seconds": 0.2}
-    return Load(**usual | pace | {"timeout_seconds": 60} | changes)
+    return Workload(**usual | pace | {"timeout_seconds": 60} | changes)
 
 
-def send(server, load, seconds_ago=0, meanwhile=lambda tally: None):
+def send(server, workload, seconds_ago=0, meanwhile=lambda counters: None):
     """Do one process's work in this one, as if it had been due a while ago; return its tally."""
 
     async def run(name):
         async with hotrows.aio.connect(server.address, timeout=60) as client:
-            sender = Sender(await client.table(name), load, 0)
+            sender = Sender(await client.table(name), workload, 0)
             begin = time.monotonic() - seconds_ago
-            await asyncio.gather(sender.run(begin), asyncio.to_thread(meanwhile, sender.tally))
-            return sender.tally
+            await asyncio.gather(sender.run(begin), asyncio.to_thread(meanwhile, sender.counters))
+            return sender.counters
 
-    with hotrows.connect(server.address) as db, scratch_table(db, load_of(), pytest.fail) as name:
+    with (
+        hotrows.connect(server.address) as db,
+        scratch_table(db, workload_of(), pytest.fail) as name,
+    ):
         return asyncio.run(run(name))
 
 
@@ -130,8 +133,8 @@ def test_a_stall_shows_in_the_percentiles_of_a_fixed_rate(bench, held):
 
 def test_latency_is_from_when_a_request_was_due_and_the_warm_up_is_left_out(server):
     before = requests(server, "lookup")
-    load = load_of(warmup_seconds=0.1)
-    summary = summarise(load, send(server, load, seconds_ago=5.3))
+    workload = workload_of(warmup_seconds=0.1)
+    summary = summarise(workload, send(server, workload, seconds_ago=5.3))
     lookup, generator = summary["ops"]["lookup"], summary["generator"]
     assert (lookup["answered"], requests(server, "lookup") - before) == (20, 30)
     assert lookup["latency_seconds"]["p50"] > 5 and lookup["requests_per_second"] == 0
@@ -146,16 +149,16 @@ def test_a_rate_that_cannot_be_kept_is_said_and_ends(bench, server):
 
 
 def test_overload_is_a_result_and_refusals_are_not_fast_requests(held, tmp_path):
-    def release(tally):
-        errors = tally.ops["update"].errors
+    def release(counters):
+        errors = counters.ops["update"].errors
         until(lambda: errors["Overloaded"] + metric(held, "hotrows_queue_requests") == 150)
         held.release()
 
-    load = load_of(rate=1000, seconds=0.15, update_share=1)
-    tally = send(held, load, meanwhile=release)
-    plot.draw(tmp_path / "a.png", tally, "a title", "a caption")
+    workload = workload_of(rate=1000, seconds=0.15, update_share=1)
+    counters = send(held, workload, meanwhile=release)
+    plot.draw(tmp_path / "a.png", counters, "a title", "a caption")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    update = summarise(load, tally)["ops"]["update"]
+    update = summarise(workload, counters)["ops"]["update"]
     assert update["errors"] == {"Overloaded": 150 - update["answered"]}
     assert update["latency_seconds"]["p50"] is None
     assert update["answered_latency_seconds"]["p50"] > 0
@@ -163,14 +166,16 @@ def test_overload_is_a_result_and_refusals_are_not_fast_requests(held, tmp_path)
 
 def test_requests_in_flight_are_bounded_when_none_is_answered(held):
     # As one of 256 processes, it may have 8 in flight.
-    load = load_of(rate=256_000, processes=256, update_share=1, timeout_seconds=0.2)
+    workload = workload_of(rate=256_000, processes=256, update_share=1, timeout_seconds=0.2)
 
     def release(_):
-        time.sleep(load.seconds + load.timeout_seconds + 0.05)  # Until the last is too late.
+        time.sleep(
+            workload.seconds + workload.timeout_seconds + 0.05
+        )  # Until the last is too late.
         held.release()
 
-    tally = send(held, load, meanwhile=release)
-    assert tally.answered <= 8 and tally.errors == {"Unsent": 200 - tally.answered}
+    counters = send(held, workload, meanwhile=release)
+    assert counters.answered <= 8 and counters.errors == {"Unsent": 200 - counters.answered}
 
 
 def test_a_wrong_row_is_a_failure(bench, server, remote):
@@ -216,7 +221,7 @@ def test_a_table_whose_creation_timed_out_is_removed(remote, monkeypatch):
     monkeypatch.setattr(remote, "create_table", unanswered)
     with (
         pytest.raises(hotrows.OutcomeUnknown, match="did not answer the creation"),
-        scratch_table(remote, load_of(), pytest.fail),
+        scratch_table(remote, workload_of(), pytest.fail),
     ):
         pytest.fail("there was no table to use")
     assert remote.tables() == []
@@ -226,7 +231,7 @@ def test_a_table_that_cannot_be_removed_is_named(server):
     messages = []
     with (
         hotrows.connect(server.address) as db,
-        scratch_table(db, load_of(), messages.append) as name,
+        scratch_table(db, workload_of(), messages.append) as name,
     ):
         db.close()
     assert len(messages) == 1 and f"db.drop_table('{name}')" in messages[0]
@@ -272,7 +277,7 @@ def test_checking_a_plots_path_spares_an_earlier_plot(tmp_path):
 @pytest.mark.parametrize("exponent", [None, 0.8, 1, 2])
 def test_ids_follow_their_distribution(exponent):
     rows = 10_000
-    ids = Samples(load_of(rows=rows, zipf_exponent=exponent), seed=0).ids
+    ids = Samples(workload_of(rows=rows, zipf_exponent=exponent), seed=0).ids
     counts = np.bincount(ids, minlength=rows)
     assert len(counts) == rows
     if exponent is None:
@@ -286,7 +291,7 @@ def test_ids_follow_their_distribution(exponent):
 
 def test_percentiles_are_within_half_a_percent_and_never_under():
     seconds = np.random.default_rng(0).lognormal(-7, 2, 2000)
-    durations, others = Durations(), Durations()
+    durations, others = DurationHistogram(), DurationHistogram()
     for number, value in enumerate(seconds):
         (durations if number % 2 else others).add(value)
     durations.merge(others)
@@ -294,5 +299,5 @@ def test_percentiles_are_within_half_a_percent_and_never_under():
         exact = np.sort(seconds)[round(share * 2000) - 1]
         assert exact <= durations.quantile(share) <= exact * 1.0051
     assert durations.quantile(1) == seconds.max()
-    assert durations.quantile(0.5, endless=2000) == seconds.max()
-    assert durations.quantile(0.5, endless=2001) is None
+    assert durations.quantile(0.5, failed=2000) == seconds.max()
+    assert durations.quantile(0.5, failed=2001) is None

@@ -14,7 +14,7 @@ from rich.console import Console
 import hotrows
 from examples.local_server import HOTROWS, LocalServer
 from hotrows_server._cli.main import main
-from hotrows_server._cli.watch.frames import Reading, figures, frames
+from hotrows_server._cli.watch.frames import Scrape, figures, frames
 from hotrows_server._cli.watch.view import Screen
 from support import make, until
 
@@ -104,7 +104,7 @@ def test_percentiles_are_of_the_interval_alone():
         for bound, count in zip(("0.001", "0.002", "10.0", "+Inf"), counts, strict=True):
             name = "hotrows_request_duration_seconds_bucket"
             lines.append(f'{name}{{op="pool",le="{bound}"}} {count}')
-        return Reading("\n".join(lines), at)
+        return Scrape("\n".join(lines), at)
 
     before, now = reading(1, 9000, 9000, 9000, 9000), reading(3, 9250, 9750, 9995, 10_000)
     pool = figures(now, before)["ops"]["pool"]

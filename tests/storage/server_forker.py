@@ -24,7 +24,7 @@ from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.draft import Draft
 from hotrows_server._store.host_copy import HostCopy, Part
 from hotrows_server._store.maintenance import StorageMaintenance
-from hotrows_server._store.releases import Releases
+from hotrows_server._store.releases import ReleaseManager
 
 shim = ctypes.CDLL(None)
 own = threading.local()
@@ -50,11 +50,11 @@ def during(activity, function):
 def label_activities():
     for owner, name, activity in [
         (StorageMaintenance, "open", "recovery"),
-        (StorageMaintenance, "_tend", "automatic snapshot"),
+        (StorageMaintenance, "_maintain", "automatic snapshot"),
         (StorageMaintenance, "close", "stop"),
         (Draft, "_end", "load"),
         (Catalog, "switch", "load"),
-        (Releases, "publish", "publish"),
+        (ReleaseManager, "publish", "publish"),
     ]:
         setattr(owner, name, during(activity, getattr(owner, name)))
     for name in ("CreateTable", "DropTable", "Rollback", "Snapshot"):
@@ -68,7 +68,7 @@ def label_activities():
 
 def hurried():
     """Do in a fraction of a second what takes a server seconds."""
-    maintenance._TEND_SECONDS, maintenance._FLUSH_SECONDS, maintenance._RETRY_SECONDS = (
+    maintenance._MAINTENANCE_SECONDS, maintenance._FLUSH_SECONDS, maintenance._RETRY_SECONDS = (
         0.02,
         0.05,
         0.05,

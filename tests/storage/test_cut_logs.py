@@ -34,7 +34,7 @@ KEYS = list(range(20))
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr(maintenance, "_TEND_SECONDS", 0.01)
+    monkeypatch.setattr(maintenance, "_MAINTENANCE_SECONDS", 0.01)
     monkeypatch.setattr(maintenance, "_FLUSH_SECONDS", 0.02)
 
 
@@ -100,7 +100,7 @@ def test_an_idle_server_makes_up_for_damage_to_its_log(data, device, harm, caplo
 @pytest.mark.parametrize("durability", ["sync", "async"])
 @pytest.mark.parametrize("harm", [*HARMS.values(), os.unlink], ids=[*HARMS, "removed"])
 def test_no_write_is_acknowledged_into_a_damaged_log(data, device, harm, durability, monkeypatch):
-    monkeypatch.setattr(maintenance, "_TEND_SECONDS", 3600)
+    monkeypatch.setattr(maintenance, "_MAINTENANCE_SECONDS", 3600)
     with hotrows_server.open(data, device=device, durability=durability) as db:
         table = fill(db)
         harm(log := only(data, "*.log"))
@@ -200,7 +200,7 @@ def test_a_kill_before_the_damage_is_made_up_for_is_not_silent(data, device, mon
             with contextlib.suppress(StorageError):
                 db.snapshot()
             monkeypatch.setattr(maintenance.StorageMaintenance, "_snapshot_is_due", lambda _: False)
-            with db._body._transport.store.keeper.snapshots.turn:
+            with db._body._transport.store.keeper.snapshots.lock:
                 killed = copy_of(data)
     why = refusal(killed, device)
     assert f"{log.name}' is damaged" in why
@@ -211,7 +211,7 @@ def test_a_kill_before_the_damage_is_made_up_for_is_not_silent(data, device, mon
 @pytest.mark.parametrize("put_back", [shutil.copy, os.replace], ids=["overwritten", "replaced"])
 @pytest.mark.parametrize("noticed_by", ["a write", "a check"])
 def test_an_older_copy_does_not_pass_for_the_log(data, device, monkeypatch, put_back, noticed_by):
-    monkeypatch.setattr(maintenance, "_TEND_SECONDS", 3600)
+    monkeypatch.setattr(maintenance, "_MAINTENANCE_SECONDS", 3600)
     with hotrows_server.open(data, device=device) as db:
         db.create_table("other", dim=1).put([1], [[1]])
         older = shutil.copy(log := only(data, "*.log"), data.with_name("older"))
@@ -229,7 +229,7 @@ def test_an_older_copy_does_not_pass_for_the_log(data, device, monkeypatch, put_
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
 def test_a_backup_that_is_linked_over_the_log_is_left_as_it_is(data, device, monkeypatch, link):
-    monkeypatch.setattr(maintenance, "_TEND_SECONDS", 3600)
+    monkeypatch.setattr(maintenance, "_MAINTENANCE_SECONDS", 3600)
     with hotrows_server.open(data, device=device) as db:
         db.create_table("other", dim=1).put([1], [[1]])
         backup = shutil.copy(log := only(data, "*.log"), data.with_name("backup"))

@@ -36,7 +36,7 @@ class Target:
     def connect(self) -> hotrows.Client:
         return hotrows.connect(self.addresses, tls=self.tls, timeout=self.timeout, lanes=self.lanes)
 
-    def connect_alone(self) -> hotrows.Client:
+    def connect_single(self) -> hotrows.Client:
         """To one server, even if it is a shard. This is only for asking about it."""
         endpoint = checked_endpoint(self.address, None, self.tls, self.lanes)
         return hotrows.Client(Remote(endpoint, blocking=True), self.timeout)
@@ -81,7 +81,7 @@ def _target(
     return Target(server, timeout, settings if tls or settings != hotrows.TLS() else None)
 
 
-def asks_server(command: Callable[..., None]) -> Callable[..., None]:
+def with_server_options(command: Callable[..., None]) -> Callable[..., None]:
     """Turn a command's first parameter, a Target, into the options that make one."""
     shared = inspect.signature(_target).parameters
     own = list(inspect.signature(command).parameters.values())[1:]

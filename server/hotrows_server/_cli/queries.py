@@ -21,12 +21,12 @@ def _integer(word: str) -> int:
         raise hotrows.InvalidRequest(f"the table's keys are integers, not {brief(word)}") from None
 
 
-def parse_keys(table: hotrows.Table, words: list[str]) -> list[Any]:
+def _parse_keys(table: hotrows.Table, words: list[str]) -> list[Any]:
     return words if table.info().key_type == "string" else [_integer(word) for word in words]
 
 
 @contextlib.contextmanager
-def keys_must_exist() -> Iterator[None]:
+def _keys_must_exist() -> Iterator[None]:
     """Cut the SDK's advice from the error for an absent key: a command has no `missing=`."""
     try:
         yield
@@ -34,12 +34,12 @@ def keys_must_exist() -> Iterator[None]:
         raise error._with(advice="put it first") from None
 
 
-def shown(key: int | str) -> str:
+def _key_text(key: int | str) -> str:
     """Quote a key that holds a tab, a line break or a code for the terminal."""
     return str(key) if str(key).isprintable() else json.dumps(key)
 
 
-@common.asks_server
+@common.with_server_options
 def get(
     target: common.Target,
     table: Annotated[str, typer.Argument(help="The table's name.")],
@@ -52,8 +52,8 @@ def get(
     as_json: common.Json = False,
 ) -> None:
     """Print rows: a line for each key, with a tab and then its values."""
-    with target.connect() as db, keys_must_exist():
-        keys = parse_keys(db.table(table), words)
+    with target.connect() as db, _keys_must_exist():
+        keys = _parse_keys(db.table(table), words)
         (result,) = db.read([hotrows.Lookup(table, keys, missing="error")])
     # The shortest digits that give the same float32 back.
     rows = [[str(value) for value in row] for row in result.rows]
@@ -62,7 +62,7 @@ def get(
         print(json.dumps({"table": table, "version": result.version, "keys": keys, "rows": values}))
     else:
         for key, row in zip(keys, rows, strict=True):
-            print(shown(key), " ".join(row), sep="\t")
+            print(_key_text(key), " ".join(row), sep="\t")
 
 
 class Metric(enum.StrEnum):
@@ -71,7 +71,7 @@ class Metric(enum.StrEnum):
     L2 = "l2"
 
 
-@common.asks_server
+@common.with_server_options
 def search(
     target: common.Target,
     table: Annotated[str, typer.Argument(help="The table's name.")],
@@ -90,9 +90,9 @@ def search(
     as_json: common.Json = False,
 ) -> None:
     """Print a key's nearest neighbours, the best first: each key, a tab and its score."""
-    with target.connect() as db, keys_must_exist():
+    with target.connect() as db, _keys_must_exist():
         handle = db.table(table)
-        keys = parse_keys(handle, [word])
+        keys = _parse_keys(handle, [word])
         query = hotrows.Lookup(table, keys, missing="error")
         hits = handle.search(query, k=k, metric=metric.value, exclude=[keys])
     found = hits.keys[0, : hits.counts[0]].tolist()
@@ -103,4 +103,4 @@ def search(
         print(json.dumps(asked | {"keys": found, "scores": [float(score) for score in scores]}))
     else:
         for key, score in zip(found, scores, strict=True):
-            print(shown(key), score, sep="\t")
+            print(_key_text(key), score, sep="\t")

@@ -27,7 +27,7 @@ from hotrows_server._store.snapshots import Durability
 _DEFAULT_DATA = "./hotrows-data"
 
 
-def _a_number(value: float) -> float:
+def _reject_nan(value: float) -> float:
     if math.isnan(value):  # It passes any range.
         raise typer.BadParameter("nan is not a number of seconds")
     return value
@@ -187,7 +187,7 @@ def serve(
             envvar="HOTROWS_SEND_SECONDS",
             min=1,
             max=86_400,
-            callback=_a_number,
+            callback=_reject_nan,
             help="How long a client may take to read a reply before it is disconnected.",
         ),
     ] = 30.0,
@@ -197,7 +197,7 @@ def serve(
             envvar="HOTROWS_WRITE_ID_SECONDS",
             min=0,
             max=86_400,
-            callback=_a_number,
+            callback=_reject_nan,
             help="How long the SDK's own write ids are remembered, so that a retry applies once.",
         ),
     ] = WRITE_ID_SECONDS,
@@ -207,7 +207,7 @@ def serve(
             envvar="HOTROWS_DRAIN_SECONDS",
             min=0,
             max=86_400,
-            callback=_a_number,
+            callback=_reject_nan,
             help="How long requests may take to finish after SIGTERM.",
         ),
     ] = 10.0,
@@ -227,7 +227,7 @@ def serve(
         )
         metrics_address = None if metrics == "off" else Address.parse("--metrics", metrics)
         listener.check(insecure)
-        storage, place = None, ShardIdentity.parse(shard, cluster)
+        storage, identity = None, ShardIdentity.parse(shard, cluster)
         if not in_memory:
             directory = Directory(_DEFAULT_DATA if data is None else data, read_only=read_only)
             storage = StorageConfig(
@@ -248,7 +248,7 @@ def serve(
 
             cap = None if memory is None else MemoryCap(memory)
             store = Store(
-                open_engine(device, max_message_mib, max_queue, write_id_seconds), storage, place
+                open_engine(device, max_message_mib, max_queue, write_id_seconds), storage, identity
             )
             store.computer.report_libraries()  # This loads its kernels, which the cap is to count.
             if cap is not None:

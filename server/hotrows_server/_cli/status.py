@@ -19,14 +19,14 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._cli import common
 
 
-def plain_info(info: hotrows.TableInfo) -> dict[str, Any]:
+def table_json(info: hotrows.TableInfo) -> dict[str, Any]:
     plain = dataclasses.asdict(info)
     for field in ("init", "optimizer"):
         plain[field] = {"kind": type(getattr(info, field)).__name__, **plain[field]}
     return plain
 
 
-def _plain_model(info: ModelInfo) -> dict[str, Any]:
+def _model_json(info: ModelInfo) -> dict[str, Any]:
     plain = dataclasses.asdict(info)
     for field in ("inputs", "outputs"):
         plain[field] = {name: port._asdict() for name, port in plain[field].items()}
@@ -141,13 +141,13 @@ def _print_tables(tables: list[hotrows.TableInfo]) -> None:
     console.print(grid)
 
 
-def _plain(state: pb.Status) -> dict[str, Any]:
+def _status_json(state: pb.Status) -> dict[str, Any]:
     plain = {field.name: getattr(state, field.name) for field in state.DESCRIPTOR.fields}
-    plain["models"] = [_plain_model(model_info(model)) for model in state.models]
-    return plain | {"tables": [plain_info(table_info(table)) for table in state.tables]}
+    plain["models"] = [_model_json(model_info(model)) for model in state.models]
+    return plain | {"tables": [table_json(table_info(table)) for table in state.tables]}
 
 
-def _ask(db: hotrows.Client) -> tuple[pb.Status, dict[str, pb.Status], str]:
+def _fetch_status(db: hotrows.Client) -> tuple[pb.Status, dict[str, pb.Status], str]:
     with db:
         state = db._status()
         db.wait_ready()
@@ -162,7 +162,7 @@ def _check_interval(interval: float, watch: bool) -> None:
         raise hotrows.InvalidRequest(f"--interval must be 0.1 to 3,600 seconds, not {interval:g}")
 
 
-@common.asks_server
+@common.with_server_options
 def status(
     target: common.Target,
     watch: Annotated[
@@ -196,20 +196,20 @@ def status(
         watch_server(target, interval or 1.0, as_json)
         return
     try:
-        state, shards, transport = _ask(target.connect())
+        state, shards, transport = _fetch_status(target.connect())
         server = target.address
     except hotrows.InvalidRequest as error:
         if len(target.addresses) > 1 or error.reason != Reason.SHARDS_MISSING:
             raise
-        state, shards, transport = _ask(target.connect_alone())
+        state, shards, transport = _fetch_status(target.connect_single())
         server = f"{target.address} (one shard alone)"
     tables = [table_info(table) for table in state.tables]
     models = [model_info(model) for model in state.models]
     if as_json:
-        plain = _plain(state) | {"transport": transport}
+        plain = _status_json(state) | {"transport": transport}
         if shards:
             plain["version"] = [each.version for each in shards.values()]
-            plain["shards"] = [{"address": at} | _plain(each) for at, each in shards.items()]
+            plain["shards"] = [{"address": at} | _status_json(each) for at, each in shards.items()]
         print(json.dumps(plain, indent=2))
         return
     if shards:

@@ -16,7 +16,7 @@ from hotrows._common.formatting import brief
 from hotrows._common.settings import INITS, OPTIMIZERS
 from hotrows._files.load_options import LoadOptions, given, read_options, summary, wanted
 from hotrows_server._cli import common
-from hotrows_server._cli.status import plain_info
+from hotrows_server._cli.status import table_json
 
 _Table = Annotated[str, typer.Argument(help="The table's name.")]
 _OPTIMIZERS = {name.replace("_", "-"): kind for name, kind in OPTIMIZERS.items()}
@@ -29,7 +29,7 @@ def _option(name: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(name, envvar=variable, metavar=metavar, help=help, show_default=False)
 
 
-def _made(option: str, text: str | None, kinds: dict[str, Any]) -> Any:
+def _parse_setting(option: str, text: str | None, kinds: dict[str, Any]) -> Any:
     """Return what KIND or KIND:NAME=VALUE,... stands for."""
     if text is None:
         return None
@@ -63,7 +63,7 @@ def _as_flag(match: re.Match[str]) -> str:
 
 
 @contextlib.contextmanager
-def _in_flags() -> Iterator[None]:
+def _advising_flags() -> Iterator[None]:
     """Spell the SDK's advice as the command's. What precedes it may quote the user's own text."""
     try:
         yield
@@ -74,8 +74,8 @@ def _in_flags() -> Iterator[None]:
         raise error._with(message, advice="") from None
 
 
-@common.asks_server
-@_in_flags()
+@common.with_server_options
+@_advising_flags()
 def load(
     target: common.Target,
     table: _Table,
@@ -142,8 +142,8 @@ def load(
         "dtype": dtype,
         "placement": placement,
         "cache_bytes": cache_bytes,
-        "init": _made("--init", init, INITS),
-        "optimizer": _made("--optimizer", optimizer, _OPTIMIZERS),
+        "init": _parse_setting("--init", init, INITS),
+        "optimizer": _parse_setting("--optimizer", optimizer, _OPTIMIZERS),
     }
     if dry_run:
         source = open_source(file, read_options(given(options), None))
@@ -152,24 +152,24 @@ def load(
         return
     with target.connect() as db:
         source = db._load(table, file, replace, None, options)
-        said = sys.stderr.isatty() if progress is None else progress  # Above the bar.
-        _report(source, db.table(table).info(), as_json, said)
+        summarised = sys.stderr.isatty() if progress is None else progress  # Above the bar.
+        _report(source, db.table(table).info(), as_json, summarised)
 
 
-def _report(source: Any, info: hotrows.TableInfo | None, as_json: bool, said: bool) -> None:
+def _report(source: Any, info: hotrows.TableInfo | None, as_json: bool, summarised: bool) -> None:
     if as_json:
         found = {name: value for name, value in vars(source.found).items() if name != "about"}
-        print(json.dumps({"found": found, "table": info and plain_info(info)}, indent=2))
+        print(json.dumps({"found": found, "table": info and table_json(info)}, indent=2))
         return
-    if not said:
+    if not summarised:
         print(summary(source))
     if info is not None:
         keys = f"{info.key_type} keys" if info.num_rows is None else "dense"
         print(f"loaded {info.name}: {info.size:,} rows of dim {info.dim}, {info.dtype}, {keys}")
 
 
-@common.asks_server
-@_in_flags()
+@common.with_server_options
+@_advising_flags()
 def export(
     target: common.Target,
     table: _Table,
@@ -190,7 +190,7 @@ def export(
         print(f"exported {table} as of version {common.version_text(version)}")
 
 
-@common.asks_server
+@common.with_server_options
 def snapshot(target: common.Target, as_json: common.Json = False) -> None:
     """Save every table that has changed, and remove the logs."""
     with target.connect() as db:
@@ -202,7 +202,7 @@ def snapshot(target: common.Target, as_json: common.Json = False) -> None:
     )
 
 
-@common.asks_server
+@common.with_server_options
 def rollback(
     target: common.Target,
     release: Annotated[str, typer.Argument(help="The newest release's name.")],

@@ -14,10 +14,10 @@ from hotrows_server._native import check_name
 from hotrows_server._store.disk.data_files import read_table, read_whole
 from hotrows_server._store.disk.directory import MANIFEST, Directory
 from hotrows_server._store.disk.log_files import first_record_offset
-from hotrows_server._store.disk.manifest import File, Manifest, Saved, SavedModel
+from hotrows_server._store.disk.manifest import DataFile, Manifest, SavedModel, SavedTable
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, writes_held
-from hotrows_server._store.shard_identity import ShardIdentity, resumed
+from hotrows_server._store.host_copy import HostCopy, write_barrier
+from hotrows_server._store.shard_identity import ShardIdentity, reconcile_identity
 
 _T = TypeVar("_T")
 
@@ -25,12 +25,12 @@ _T = TypeVar("_T")
 MAX_TABLES, MAX_MODELS = 4096, 256
 
 # A table, and the file that has its contents. Without one it is as created, or in memory alone.
-Filled = tuple[TableEntry, File | None]
+LoadedTable = tuple[TableEntry, DataFile | None]
 # Takes the version of a switch, and returns what else changes in the manifest with it.
 Amend = Callable[[int], dict[str, Any]]
 
 
-class Built(NamedTuple):
+class LoadedModel(NamedTuple):
     """A model, with what it was made from."""
 
     model: Model
@@ -59,32 +59,34 @@ def _check_count(kind: str, present: Collection[str], names: Iterable[str], limi
 
 
 class Catalog:
-    """Changes need `changing`, which comes before any hold on writes."""
+    """Changes need `lock`, which comes before any hold on writes."""
 
     def __init__(
         self,
         engine: _native.Engine,
         computer: ComputeRunner,
         directory: Directory | None,
-        place: ShardIdentity | None,
+        identity: ShardIdentity | None,
     ) -> None:
         self.engine, self.computer, self.directory = engine, computer, directory
-        self.changing = threading.RLock()
+        self.lock = threading.RLock()
         self.stopping = threading.Event()
-        self._guarding = threading.Lock()
-        self._refusal: str | None = None
-        self._switching = threading.Lock()
+        self._rejection_lock = threading.Lock()
+        self._rejection: str | None = None
+        self._models_lock = threading.Lock()
         self.on_models_retired: Callable[[], None] = lambda: None
         # These are replaced, never changed, so that reading them need not wait.
         self.entries: Mapping[str, TableEntry] = {}
         self.models: Mapping[str, Model] = {}
         # A model cannot give its bytes back, and a snapshot needs them if their file is lost.
         self.onnx: Mapping[str, bytes] = {}
-        self.manifest = Manifest(engine.epoch, shard=place)
-        if directory is not None and (found := directory.found) is not None:
-            self.manifest = dataclasses.replace(found, shard=resumed(place, found.shard, directory))
-        if place is not None:
-            engine.shard = place.index, place.count
+        self.manifest = Manifest(engine.epoch, shard=identity)
+        if directory is not None and (found := directory.initial_manifest) is not None:
+            self.manifest = dataclasses.replace(
+                found, shard=reconcile_identity(identity, found.shard, directory)
+            )
+        if identity is not None:
+            engine.shard = identity.index, identity.count
 
     def entry(self, name: str) -> TableEntry:
         if (entry := self.entries.get(name)) is None:
@@ -93,7 +95,7 @@ class Catalog:
 
     def model(self, name: str) -> Model:
         """Whoever has read a release's tables gets its models from then on."""
-        with self._switching:
+        with self._models_lock:
             if (model := self.models.get(name)) is not None:
                 return model
             saved = name in self.onnx
@@ -113,7 +115,7 @@ class Catalog:
             return False
         changed: bool = entry.table.counts()["changed_at"] > saved.version
         lost = self.directory.lost if self.directory else ()
-        return changed or (isinstance(saved.contents, File) and saved.contents.name in lost)
+        return changed or (isinstance(saved.contents, DataFile) and saved.contents.name in lost)
 
     def unsaved(self) -> list[TableEntry]:
         """Return the tables that have had writes since their files were made, or have lost them."""
@@ -124,7 +126,7 @@ class Catalog:
         return {
             name: saved
             for name, saved in self.manifest.models.items()
-            if isinstance(saved.contents, File) and saved.contents.name in lost
+            if isinstance(saved.contents, DataFile) and saved.contents.name in lost
         }
 
     def lost_file(self) -> str | None:
@@ -133,17 +135,17 @@ class Catalog:
             return None
         return next((f.name for f in self.manifest.files(live_only=True) if f.name in lost), None)
 
-    def _guard_writes(self, directory: Directory) -> None:
+    def _update_write_rejection(self, directory: Directory) -> None:
         """Refuse them for as long as a restart might not bring them back."""
-        with self._guarding:
-            if (refusal := self._why_no_writes(directory)) != self._refusal:
-                self.engine.refuse_writes(refusal)
-                self._refusal = refusal
+        with self._rejection_lock:
+            if (rejection := self._reason_to_reject_writes(directory)) != self._rejection:
+                self.engine.refuse_writes(rejection)
+                self._rejection = rejection
 
-    def _why_no_writes(self, directory: Directory) -> str | None:
+    def _reason_to_reject_writes(self, directory: Directory) -> str | None:
         if directory.removed:
             return "the server's data directory has been removed, so export the tables and restart"
-        if directory.unsettled:  # A restart could replay them onto either manifest's tables.
+        if directory.sync_failed:  # A restart could replay them onto either manifest's tables.
             return "the server cannot sync its data directory, and takes no writes until it can"
         if MANIFEST in directory.lost:
             return f"the server has lost its {MANIFEST}, and takes no writes until it is rewritten"
@@ -159,13 +161,13 @@ class Catalog:
             for log in self.manifest.logs
         )
 
-    def check_room(self, *names: str) -> None:
+    def check_table_count(self, *names: str) -> None:
         _check_count("tables", self.entries, names, MAX_TABLES)
 
-    def check_room_for_models(self, *names: str) -> None:
+    def check_model_count(self, *names: str) -> None:
         _check_count("models", self.manifest.models, names, MAX_MODELS)
 
-    def restore(self, name: str, saved: Saved) -> TableEntry:
+    def restore(self, name: str, saved: SavedTable) -> TableEntry:
         """Return a table that is not listed yet."""
         contents, settings = saved.contents, saved.settings
         if contents is None:
@@ -194,31 +196,31 @@ class Catalog:
             directory.commit(manifest)
             self.manifest = manifest
         finally:
-            self._guard_writes(directory)
+            self._update_write_rejection(directory)
 
     def check_files(self) -> None:
         assert self.directory is not None
         try:
             self.directory.check_files(self.engine.find_damaged_log())
         finally:
-            self._guard_writes(self.directory)
+            self._update_write_rejection(self.directory)
 
     def switch(
         self,
-        tables: Mapping[str, Filled | None],
-        models: Mapping[str, Built | None],
+        tables: Mapping[str, LoadedTable | None],
+        models: Mapping[str, LoadedModel | None],
         *,
         new_version: bool,
         amend: Amend = lambda _: {},
     ) -> int:
         """Add, replace and drop tables and models at one moment; return the version from then."""
         engine = self.engine
-        self.check_room(*(name for name, filled in tables.items() if filled))
-        self.check_room_for_models(*(name for name, built in models.items() if built))
+        self.check_table_count(*(name for name, filled in tables.items() if filled))
+        self.check_model_count(*(name for name, built in models.items() if built))
         retires = bool(models.keys() & self.models.keys())
         # The log names tables, so no write to an old one may be logged after this version.
         holds = new_version or (self.directory and tables.keys() & self.entries.keys())
-        with writes_held(engine) if holds else contextlib.nullcontext(engine.version) as version:
+        with write_barrier(engine) if holds else contextlib.nullcontext(engine.version) as version:
             version += new_version
             engine.sync_log()  # Or a power cut could keep this change, and lose earlier ones.
             for entry, _ in filter(None, tables.values()):
@@ -226,7 +228,9 @@ class Catalog:
             was = self.manifest
             changes = {
                 "version": version,
-                "tables": _changed(was.tables, tables, lambda t: Saved.of(t[0], version, t[1])),
+                "tables": _changed(
+                    was.tables, tables, lambda t: SavedTable.of(t[0], version, t[1])
+                ),
                 "models": _changed(was.models, models, lambda built: built.saved),
                 "replaced_tables": _replaced(was.replaced_tables, was.previous, tables),
                 "replaced_models": _replaced(was.replaced_models, was.previous_models, models),
@@ -234,7 +238,7 @@ class Catalog:
             self.commit(**changes | amend(version))
             old = self.entries, self.models, self.onnx
             handles = {name: each and each[0].table for name, each in tables.items()}
-            with self._switching:
+            with self._models_lock:
                 engine.switch_tables(handles, version)
                 self.models = _changed(self.models, models, lambda built: built.model)
                 self.onnx = _changed(self.onnx, models, lambda built: built.onnx)

@@ -14,51 +14,57 @@ from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
-from hotrows_server._store.catalog import Amend, Built, Catalog, Filled
+from hotrows_server._store.catalog import Amend, Catalog, LoadedModel, LoadedTable
 from hotrows_server._store.disk.data_files import write_model, write_table
 from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import SavedModel
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.filling import Filling, FillingWithState, Keys
-from hotrows_server._store.host_copy import HostCopy, take
-from hotrows_server._store.releases import Releases
-from hotrows_server._store.switches import Switches
-from hotrows_server._store.uploads import Allowance, Upload
+from hotrows_server._store.filling import Keys, TableBuilder, TableBuilderWithState
+from hotrows_server._store.host_copy import HostCopy, take_copies
+from hotrows_server._store.releases import ReleaseManager
+from hotrows_server._store.switches import ShardSwitches
+from hotrows_server._store.uploads import Upload, UploadBudget
 
 
 class Draft:
     """Takes the steps of the Load RPC, one at a time. It must be closed."""
 
     def __init__(
-        self, catalog: Catalog, releases: Releases, switches: Switches, allowance: Allowance
+        self,
+        catalog: Catalog,
+        releases: ReleaseManager,
+        switches: ShardSwitches,
+        budget: UploadBudget,
     ) -> None:
-        self._catalog, self._releases, self._allowance = catalog, releases, allowance
-        self._switches, self._place = switches, catalog.manifest.shard
+        self._catalog, self._releases, self._budget = catalog, releases, budget
+        self._switches, self._identity = switches, catalog.manifest.shard
         self._switch_id = 0  # On a shard.
         self._rollback: str | None = None
         self._force = False  # Of the rollback.
-        self._share = object()  # Its key in the allowance, which is not to keep the draft alive.
+        self._budget_key = (
+            object()
+        )  # Its key in the allowance, which is not to keep the draft alive.
         self._lease = Lease(catalog.directory) if catalog.directory else None
         self._release: str | None = None
-        self._filling: Filling | None = None
-        self._filled: dict[str, Filled] = {}
+        self._builder: TableBuilder | None = None
+        self._tables: dict[str, LoadedTable] = {}
         self._upload: Upload | None = None
-        self._built: dict[str, Built] = {}
+        self._models: dict[str, LoadedModel] = {}
         self._begun: set[tuple[str, str]] = set()  # The kind and the name of each.
         self._unfinished: set[tuple[str, str]] = set()
         self._replaces = self._started = False
         self.over = False
 
     def nbytes(self) -> int:
-        filling = self._filling
-        entries = [entry for entry, _ in self._filled.copy().values()]
-        tables = sum(entry.nbytes() for entry in entries + ([filling.entry] if filling else []))
-        placed = sum(built.model.nbytes for built in self._built.copy().values())
-        return tables + placed + self._onnx_bytes()
+        builder = self._builder
+        entries = [entry for entry, _ in self._tables.copy().values()]
+        tables = sum(entry.nbytes() for entry in entries + ([builder.entry] if builder else []))
+        models = sum(loaded.model.nbytes for loaded in self._models.copy().values())
+        return tables + models + self._onnx_bytes()
 
     def _onnx_bytes(self) -> int:
-        upload, built = self._upload, self._built.copy().values()
-        return sum(len(each.onnx) for each in built) + (upload.size if upload else 0)
+        upload, loaded = self._upload, self._models.copy().values()
+        return sum(len(each.onnx) for each in loaded) + (upload.size if upload else 0)
 
     def step(self, request: pb.LoadRequest) -> pb.LoadReply:
         """Any but `rows`."""
@@ -66,9 +72,9 @@ class Draft:
         with self._discarding_on_error():
             if kind == "switch_id":
                 self._join(request.switch_id)
-            elif self._place is not None and not self._switch_id:
+            elif self._identity is not None and not self._switch_id:
                 raise InvalidRequest(
-                    f"this is {self._place}, and shards load together, under one `switch_id`; give "
+                    f"this is {self._identity}, and shards load together, under one `switch_id`; give "
                     "hotrows.connect the addresses of all of them"
                 )
             elif kind == "rollback":
@@ -76,7 +82,7 @@ class Draft:
             elif kind == "release":
                 self._name_release(request.release)
             elif kind == "begin":
-                self._begin(request.begin)
+                self._begin_table(request.begin)
             elif kind == "begin_model":
                 self._begin_model(request.begin_model)
             elif kind == "model_data":
@@ -84,7 +90,7 @@ class Draft:
             elif kind == "end" and self._upload is not None:
                 return pb.LoadReply(model=self._end_model())
             elif kind == "end":
-                return pb.LoadReply(table=self._end(request.end))
+                return pb.LoadReply(table=self._end_table(request.end))
             elif kind == "commit":
                 return pb.LoadReply(version=self._commit(request.commit.ticket))
             elif kind == "discard":
@@ -95,7 +101,7 @@ class Draft:
 
     def add(self, keys: Keys, rows: NDArray[Any], state: NDArray[Any] | None) -> pb.LoadReply:
         with self._discarding_on_error():
-            return pb.LoadReply(repeats=self._current().add(keys, rows, state))
+            return pb.LoadReply(repeats=self._current_builder().add(keys, rows, state))
 
     @contextlib.contextmanager
     def _discarding_on_error(self) -> Iterator[None]:
@@ -108,13 +114,13 @@ class Draft:
             raise
 
     def discard(self) -> None:
-        self._filling = self._upload = None
-        self._allowance.lower(self._share, self._onnx_bytes())
+        self._builder = self._upload = None
+        self._budget.lower(self._budget_key, self._onnx_bytes())
 
-    def _current(self) -> Filling:
-        if self._filling is None:
+    def _current_builder(self) -> TableBuilder:
+        if self._builder is None:
             raise InvalidRequest("no table is being filled: it has not begun, or has failed")
-        return self._filling
+        return self._builder
 
     def _current_upload(self) -> Upload:
         if self._upload is None:
@@ -122,15 +128,15 @@ class Draft:
         return self._upload
 
     def _join(self, switch_id: int) -> None:
-        if self._place is None or self._switch_id:
+        if self._identity is None or self._switch_id:
             raise InvalidRequest("a switch_id is for a shard, and comes once")
         self._switches.open(switch_id)
         self._switch_id = switch_id
 
     def _name_rollback(self, name: str, force: bool) -> None:
-        if self._place is None or self._started:
+        if self._identity is None or self._started:
             raise InvalidRequest("a rollback is a step for a shard, in a draft of its own")
-        self._releases.to_roll_back(name, force=force)
+        self._releases.check_rollback(name, force=force)
         self._rollback, self._force, self._started = name, force, True
 
     def _name_release(self, name: str) -> None:
@@ -143,9 +149,9 @@ class Draft:
     def _check_name(self, kind: str, name: str) -> None:
         catalog = self._catalog
         if kind == "table":
-            catalog.check_room(name, *self._filled)
+            catalog.check_table_count(name, *self._tables)
         else:
-            catalog.check_room_for_models(name, *self._built)
+            catalog.check_model_count(name, *self._models)
         taken = catalog.entries if kind == "table" else catalog.manifest.models
         if name in taken and not self._replaces:
             raise Conflict(
@@ -163,14 +169,14 @@ class Draft:
             raise InvalidRequest(
                 "to switch several tables or models in together, name a release first"
             )
-        (self._filled if kind == "table" else self._built).pop(name, None)
+        (self._tables if kind == "table" else self._models).pop(name, None)
         self.discard()
         self._begun.add((kind, name))
         self._unfinished.add((kind, name))
         self._replaces = replace or self._release is not None
         self._check_name(kind, name)
 
-    def _begin(self, begin: pb.LoadRequest.Begin) -> None:
+    def _begin_table(self, begin: pb.LoadRequest.Begin) -> None:
         self._start("table", name := begin.table, begin.replace)
         settings = Settings.from_proto(begin.settings)
         if live := self._catalog.entries.get(name):
@@ -183,8 +189,8 @@ class Draft:
         try:
             entry = TableEntry.make(engine, name, settings)
             entry.table.stamp = self._switch_id
-            kind = FillingWithState if begin.state else Filling
-            self._filling = kind(engine, entry, begin.size, begin.steps)
+            kind = TableBuilderWithState if begin.state else TableBuilder
+            self._builder = kind(engine, entry, begin.size, begin.steps)
         except OutOfMemory as error:
             entry = None  # Or the traceback would keep its memory.
             raise self._does_not_fit(error) from None
@@ -196,24 +202,24 @@ class Draft:
             f"rest of this draft ({format_bytes(self.nbytes())}) until it is switched in"
         )
 
-    def _end(self, end: pb.LoadRequest.End) -> pb.TableInfo:
-        filling, file = self._current(), None
-        filling.finish(None if self._place is None else end.rows)
-        entry = filling.entry
+    def _end_table(self, end: pb.LoadRequest.End) -> pb.TableInfo:
+        builder, file = self._current_builder(), None
+        builder.finish(None if self._identity is None else end.rows)
+        entry = builder.entry
         if self._lease is not None:
-            image = HostCopy(self._catalog.engine, entry, copy=False)
-            take(self._catalog.engine, [image])
-            file = write_table(self._lease, image)
-        self._filled[entry.name], self._filling = (entry, file), None
+            copy = HostCopy(self._catalog.engine, entry, buffered=False)
+            take_copies(self._catalog.engine, [copy])
+            file = write_table(self._lease, copy)
+        self._tables[entry.name], self._builder = (entry, file), None
         self._unfinished.remove(("table", entry.name))
         return entry.info()
 
     def _begin_model(self, begin: pb.LoadRequest.BeginModel) -> None:
-        if self._place is not None:
+        if self._identity is not None:
             raise InvalidRequest(WHY_NO_MODELS)
         self._start("model", begin.model, begin.replace)
         upload = Upload(begin)
-        self._allowance.claim(self._share, self._onnx_bytes() + upload.size)
+        self._budget.claim(self._budget_key, self._onnx_bytes() + upload.size)
         self._upload = upload
 
     def _end_model(self) -> pb.ModelInfo:
@@ -221,7 +227,7 @@ class Draft:
         name, onnx = upload.name, upload.finish()
         model = Model(name, onnx, upload.dtype, self._catalog.computer)
         contents = onnx if self._lease is None else write_model(self._lease, name, onnx)
-        self._built[name] = Built(model, onnx, SavedModel(upload.dtype, contents))
+        self._models[name] = LoadedModel(model, onnx, SavedModel(upload.dtype, contents))
         self._upload = None
         self._unfinished.remove(("model", name))
         return model.info()
@@ -237,12 +243,12 @@ class Draft:
             raise InvalidRequest(
                 "the draft has no tables or models, so there is nothing to switch in"
             )
-        if self._place is None:
+        if self._identity is None:
             return self._switch(lambda _: {})
-        if self._place.index == 0:
+        if self._identity.index == 0:
             return self._switches.decide(self._switch_id, ticket, self._switch)
         self._switches.stage(
-            self._switch_id, self._release, self._rollback, self._filled, force=self._force
+            self._switch_id, self._release, self._rollback, self._tables, force=self._force
         )
         return 0
 
@@ -250,13 +256,13 @@ class Draft:
         if self._rollback is not None:
             return self._releases.roll_back(self._rollback, also, force=self._force)
         if self._release is not None:
-            return self._releases.publish(self._release, self._filled, self._built, also)
-        with self._catalog.changing:
+            return self._releases.publish(self._release, self._tables, self._models, also)
+        with self._catalog.lock:
             self._check_name(*min(self._begun))
-            return self._catalog.switch(self._filled, self._built, new_version=True, amend=also)
+            return self._catalog.switch(self._tables, self._models, new_version=True, amend=also)
 
     def close(self) -> None:
-        self.over, self._filled, self._built = True, {}, {}
+        self.over, self._tables, self._models = True, {}, {}
         self.discard()
         self._switches.close(self._switch_id)
         if self._lease is not None:

@@ -78,7 +78,7 @@ def native_settings(settings: Settings, name: str) -> _native.TableSettings:
     )
 
 
-def differences(existing: Settings, wanted: Settings) -> list[str]:
+def describe_differences(existing: Settings, wanted: Settings) -> list[str]:
     return [
         f"its {field.name} is {have}, not {want}"
         for field in dataclasses.fields(Settings)
@@ -86,7 +86,7 @@ def differences(existing: Settings, wanted: Settings) -> list[str]:
     ]
 
 
-def stamp_of(settings: Settings, proposed: int) -> int:
+def creation_stamp(settings: Settings, proposed: int) -> int:
     """Return the stamp of a table that is created on a shard.
 
     Its upper half is that of the proposed stamp, if there is one, and tells the table from earlier

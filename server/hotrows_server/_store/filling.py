@@ -16,12 +16,12 @@ from hotrows._common.strings import Strings
 from hotrows_server._engine.array_references import describe
 from hotrows_server._native import Engine
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import Part, Texts, flat_bytes, place
+from hotrows_server._store.host_copy import Part, StringKeys, assign_slots, flat_bytes
 
 Keys = NDArray[Any] | Strings | None
 
 
-class Filling:
+class TableBuilder:
     """Rows go in as puts, with all their checks. On a shard, `size` counts those of all shards."""
 
     def __init__(self, engine: Engine, entry: TableEntry, size: int, steps: int) -> None:
@@ -31,8 +31,8 @@ class Filling:
         self._shard, self._shards = engine.shard
         # Four deviations above the mean, so that a shard's share of hashed keys seldom outgrows it.
         share = size // self._shards
-        self._room = min(size, share + 4 * math.isqrt(share) + 1)
-        entry.table.make_room(self._room, False)
+        self._capacity = min(size, share + 4 * math.isqrt(share) + 1)
+        entry.table.make_room(self._capacity, False)
         entry.table.set_steps(steps)
 
     def _check(self, keys: Keys, rows: NDArray[Any]) -> None:
@@ -82,13 +82,13 @@ def _state_floats(settings: Settings) -> int:
     return settings.dim * (2 if isinstance(settings.optimizer, Adam) else 1)
 
 
-def _refuse_where(bad: NDArray[np.bool_], what: str) -> None:
+def _reject_where(bad: NDArray[np.bool_], what: str) -> None:
     if bad.any():
         position = int(bad.any(axis=1).argmax())
         raise InvalidRequest(f"{what} at position {position}", position=position)
 
 
-class FillingWithState(Filling):
+class TableBuilderWithState(TableBuilder):
     """A put cannot set state, so these go straight to their slots, and the index comes last."""
 
     def __init__(self, engine: Engine, entry: TableEntry, size: int, steps: int) -> None:
@@ -100,7 +100,7 @@ class FillingWithState(Filling):
             )
         if settings.num_rows not in (None, size):
             raise InvalidRequest(f"with state, all {settings.num_rows:,} rows must come")
-        entry.table.make_room(self._room, True)
+        entry.table.make_room(self._capacity, True)
         self._keys: list[NDArray[np.int64]] = []  # Or the lengths of strings.
         self._text = bytearray()
 
@@ -111,11 +111,11 @@ class FillingWithState(Filling):
             raise InvalidRequest(f"with state, rows must be {settings.dtype}, not {rows.dtype}")
         if state is None or state.dtype != FLOAT32 or state.shape != (len(rows), width):
             raise InvalidRequest(f"{settings.optimizer} needs {width} float32s of state a row")
-        _refuse_where(~np.isfinite(rows), "non-finite value")
-        _refuse_where(~np.isfinite(state), "non-finite optimizer state")
-        _refuse_where(state[:, -settings.dim :] < 0, "negative sum of squares in the state")
+        _reject_where(~np.isfinite(rows), "non-finite value")
+        _reject_where(~np.isfinite(state), "non-finite optimizer state")
+        _reject_where(state[:, -settings.dim :] < 0, "negative sum of squares in the state")
         if keys is not None:
-            self._keep(keys)
+            self._add_keys(keys)
         self._make_room(self._count + len(rows))
         for part, values in ((Part.ROWS, rows), (Part.STATE, state)):
             at = self._count * values.shape[1] * values.itemsize
@@ -128,12 +128,12 @@ class FillingWithState(Filling):
         if self.entry.settings.num_rows is not None:
             if count > (held := table.counts()["size"]):
                 raise InvalidRequest(f"more rows came than the {held:,} that this shard holds")
-        elif count > self._room:
-            self._room = min(self._size, count + count // 8)
+        elif count > self._capacity:
+            self._capacity = min(self._size, count + count // 8)
             table.use_slots(self._count)
-            table.make_room(self._room, True)
+            table.make_room(self._capacity, True)
 
-    def _keep(self, keys: NDArray[Any] | Strings) -> None:
+    def _add_keys(self, keys: NDArray[Any] | Strings) -> None:
         settings = self.entry.settings
         if settings.num_rows is not None:
             raise InvalidRequest("with state, a dense table's rows must come without keys")
@@ -141,7 +141,7 @@ class FillingWithState(Filling):
             raise InvalidRequest(f"the keys must be of the table's key_type, {settings.key_type}")
         if self._shards > 1:
             owners = owners_of(keys, self._shards, dense=False)
-            _refuse_where(owners[:, None] != self._shard, "a key of another shard")
+            _reject_where(owners[:, None] != self._shard, "a key of another shard")
         if isinstance(keys, Strings):
             texts = keys.encoded()
             self._text += b"".join(texts)
@@ -157,9 +157,9 @@ class FillingWithState(Filling):
             return
         keys = np.concatenate(self._keys)
         if self.entry.settings.key_type == "string":
-            place(self.entry, Texts(np.frombuffer(self._text, np.uint8), keys.cumsum()))
+            assign_slots(self.entry, StringKeys(np.frombuffer(self._text, np.uint8), keys.cumsum()))
             return
         ordered = np.sort(keys).view(self.entry.settings.key_type)
         if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
             raise InvalidRequest(f"key {twice[0]} comes twice, each time with optimizer state")
-        place(self.entry, keys)
+        assign_slots(self.entry, keys)

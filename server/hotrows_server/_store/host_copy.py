@@ -15,7 +15,7 @@ from hotrows_server import _native
 from hotrows_server._store.entry import TableEntry
 
 Bytes = NDArray[np.uint8]
-PIECE_BYTES = 8 << 20
+CHUNK_BYTES = 8 << 20
 
 
 class Part(enum.IntEnum):
@@ -26,12 +26,12 @@ class Part(enum.IntEnum):
     INDEX = 2
 
 
-class Texts(NamedTuple):
+class StringKeys(NamedTuple):
     data: Bytes
     ends: NDArray[np.int64]
 
 
-Keys = NDArray[np.int64] | Texts
+StoredKeys = NDArray[np.int64] | StringKeys
 
 
 def flat_bytes(array: NDArray[Any]) -> Bytes:
@@ -39,7 +39,7 @@ def flat_bytes(array: NDArray[Any]) -> Bytes:
 
 
 @contextlib.contextmanager
-def writes_held(engine: _native.Engine, timeout: float = math.inf) -> Iterator[int]:
+def write_barrier(engine: _native.Engine, timeout: float = math.inf) -> Iterator[int]:
     """Yield the version, once earlier writes have applied. Reads go on."""
     version = engine.hold_writes(timeout)
     try:
@@ -48,9 +48,9 @@ def writes_held(engine: _native.Engine, timeout: float = math.inf) -> Iterator[i
         engine.release_writes()
 
 
-def place(entry: TableEntry, keys: Keys) -> None:
+def assign_slots(entry: TableEntry, keys: StoredKeys) -> None:
     """Give the first slots of an empty table to these keys."""
-    if isinstance(keys, Texts):
+    if isinstance(keys, StringKeys):
         entry.table.place_texts(*keys)
     else:
         entry.table.place_keys(keys)
@@ -60,21 +60,26 @@ class HostCopy:
     """Made, then taken while the table stands still, then listed, and only then read.
 
     Only taking holds up writes, so memory is pinned before it, and keys are sorted out after it.
-    An image that is not `whole` reads the table itself, which must then go on standing still.
+    An image that is not `buffered` reads the table itself, which must then go on standing still.
     """
 
     def __init__(
-        self, engine: _native.Engine, entry: TableEntry, *, state: bool = True, copy: bool = True
+        self,
+        engine: _native.Engine,
+        entry: TableEntry,
+        *,
+        state: bool = True,
+        buffered: bool = True,
     ) -> None:
         self.name, self.settings = entry.name, entry.settings
         self._engine, self._table = engine, entry.table
         self.shard = "{}/{}".format(*engine.shard) if engine.shard[1] > 1 else None
-        self._wants_state, self.whole = state, copy
-        self._copies: dict[Part, Bytes] = {}
-        self._keeps_texts = False
+        self._wants_state, self.buffered = state, buffered
+        self._buffers: dict[Part, Bytes] = {}
+        self._pins_strings = False
         self.strides: dict[Part, int] = {}
         self.steps = self.size = self._slots_used = 0
-        self.keys: Keys | None = None
+        self.keys: StoredKeys | None = None
         self._slots: NDArray[np.uint32] | None = None  # Of each key.
         counts = entry.table.counts()
         self._make_room(Part.INDEX, counts["index_bytes"])
@@ -82,18 +87,18 @@ class HostCopy:
         self._make_room(Part.STATE, counts["state_bytes"] * state)
 
     def _make_room(self, part: Part, size: int) -> None:
-        enough = part in self._copies and len(self._copies[part]) >= size
-        if enough or not (self.whole or part is Part.INDEX):
+        enough = part in self._buffers and len(self._buffers[part]) >= size
+        if enough or not (self.buffered or part is Part.INDEX):
             return
-        self._copies.pop(part, None)
+        self._buffers.pop(part, None)
         if (block := self._engine.host_array(size) if size else np.empty(0, np.uint8)) is not None:
-            self._copies[part] = block
+            self._buffers[part] = block
         elif part is Part.INDEX:
-            raise self.no_room()
+            raise self.out_of_memory()
         else:
-            self.whole, self._copies = False, {Part.INDEX: self._copies[Part.INDEX]}
+            self.buffered, self._buffers = False, {Part.INDEX: self._buffers[Part.INDEX]}
 
-    def no_room(self) -> OutOfMemory:
+    def out_of_memory(self) -> OutOfMemory:
         size = TableEntry(self.name, self.settings, self._table).nbytes()
         return OutOfMemory(
             f"the host has no room for a copy of table '{self.name}' ({format_bytes(size)}); free "
@@ -111,11 +116,11 @@ class HostCopy:
         sizes[Part.INDEX] = extent["index_bytes"]
         for part, size in sizes.items():
             self._make_room(part, size)  # It may have grown since.
-        self._copies = {p: copy[: sizes[p]] for p, copy in self._copies.items() if p in sizes}
+        self._buffers = {p: copy[: sizes[p]] for p, copy in self._buffers.items() if p in sizes}
         if self.settings.key_type == "string":
             self._table.keep_texts(True)
-            self._keeps_texts = True
-        return [(self._table, part, 0, copy) for part, copy in self._copies.items()]
+            self._pins_strings = True
+        return [(self._table, part, 0, copy) for part, copy in self._buffers.items()]
 
     @property
     def has_gaps(self) -> bool:
@@ -125,42 +130,42 @@ class HostCopy:
     def list_keys(self, *, sort: bool = False) -> None:
         """Put the keys in the order of their slots, or sort them."""
         if self.settings.num_rows is None:
-            keys, slots = _native.keys_in(self._copies.pop(Part.INDEX), self._slots_used)
+            keys, slots = _native.keys_in(self._buffers.pop(Part.INDEX), self._slots_used)
             if self.settings.key_type == "string":
                 data, ends, order = self._table.texts_of(keys, sort)
-                self.keys, self._slots = Texts(data, ends), slots[order] if sort else slots
+                self.keys, self._slots = StringKeys(data, ends), slots[order] if sort else slots
             elif sort:
-                places = keys.view(self.settings.key_type).argsort()
-                self.keys, self._slots = keys[places], slots[places]
+                ascending = keys.view(self.settings.key_type).argsort()
+                self.keys, self._slots = keys[ascending], slots[ascending]
             else:
                 self.keys, self._slots = keys, slots if self.has_gaps else None
-        self._stop_keeping_texts()
-        if self.whole:
+        self._unpin_strings()
+        if self.buffered:
             del self._table  # Or this would keep the memory of one that is dropped or replaced.
 
-    def _stop_keeping_texts(self) -> None:
-        if self._keeps_texts:
-            self._keeps_texts = False
+    def _unpin_strings(self) -> None:
+        if self._pins_strings:
+            self._pins_strings = False
             self._table.keep_texts(False)
 
     def __del__(self) -> None:
-        self._stop_keeping_texts()
+        self._unpin_strings()
 
     def spans(self, part: Part) -> list[slice]:
         """Return the rows in pieces."""
-        step = max(1, PIECE_BYTES // self.strides[part])
+        step = max(1, CHUNK_BYTES // self.strides[part])
         return [slice(at, min(at + step, self.size)) for at in range(0, self.size, step)]
 
     def read(self, part: Part, span: slice) -> Bytes:
         """Return [rows, stride] bytes, as they are stored."""
         stride = self.strides[part]
         picked = span if self._slots is None else self._slots[span]
-        if self.whole:
-            return self._copies[part].reshape(-1, stride)[picked]
+        if self.buffered:
+            return self._buffers[part].reshape(-1, stride)[picked]
         if isinstance(picked, slice):
             return self._download(part, span.start, span.stop)
         # Deletes may have left the slots far apart.
-        step = max(1, PIECE_BYTES // stride)
+        step = max(1, CHUNK_BYTES // stride)
         runs = np.split(picked, np.flatnonzero(np.diff(picked // step)) + 1)
         return np.concatenate(
             [self._download(part, int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs]
@@ -180,10 +185,12 @@ class HostCopy:
             for span in self.spans(part):
                 entry.table.upload(part, span.start * stride, flat_bytes(self.read(part, span)))
         if self.keys is not None:
-            place(entry, self.keys)
+            assign_slots(entry, self.keys)
         entry.table.set_steps(self.steps)
         return entry
 
 
-def take(engine: _native.Engine, images: Iterable[HostCopy], timeout: float = math.inf) -> None:
-    engine.download([copy for image in images for copy in image._measure()], timeout)
+def take_copies(
+    engine: _native.Engine, copies: Iterable[HostCopy], timeout: float = math.inf
+) -> None:
+    engine.download([part for each in copies for part in each._measure()], timeout)

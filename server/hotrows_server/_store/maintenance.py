@@ -11,12 +11,12 @@ from hotrows import Error, StorageError
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.disk.directory import MANIFEST, Directory
 from hotrows_server._store.recovery import recover
-from hotrows_server._store.snapshots import Durability, Snapshots
+from hotrows_server._store.snapshots import Durability, Snapshotter
 
 _log = logging.getLogger("hotrows")
 
 SNAPSHOT_LOG_MIB = 256
-_FLUSH_SECONDS, _TEND_SECONDS = 1.0, 0.2
+_FLUSH_SECONDS, _MAINTENANCE_SECONDS = 1.0, 0.2
 _HEADER_UPDATES_PER_FLUSH = 5  # Under `sync`, where they cost no sync of their own.
 _RETRY_SECONDS = 30.0  # At the most. A snapshot that fails has still made writes wait.
 
@@ -31,7 +31,7 @@ class StorageConfig:
 class StorageMaintenance:
     def __init__(self, catalog: Catalog, storage: StorageConfig) -> None:
         self._catalog, self.storage = catalog, storage
-        self.snapshots = Snapshots(catalog, storage.directory, storage.durability)
+        self.snapshots = Snapshotter(catalog, storage.directory, storage.durability)
         self.recovery_seconds = 0.0
         self._threads: list[threading.Thread] = []
 
@@ -41,7 +41,7 @@ class StorageMaintenance:
         self.recovery_seconds = time.monotonic() - began
         if self.storage.directory.read_only:
             return
-        self._repeat("hotrows-keep", self._tend, _TEND_SECONDS, _RETRY_SECONDS)
+        self._repeat("hotrows-keep", self._maintain, _MAINTENANCE_SECONDS, _RETRY_SECONDS)
         if self.storage.durability is Durability.ASYNC:
             self._repeat("hotrows-flush", self._flush, _FLUSH_SECONDS, _FLUSH_SECONDS)
         elif self.storage.durability is Durability.SYNC:
@@ -53,10 +53,12 @@ class StorageMaintenance:
         self._record_synced_length()
 
     def _record_synced_length(self) -> None:
-        with self.snapshots.rotating:
+        with self.snapshots.rotation_lock:
             self._catalog.engine.record_synced_length()
 
-    def _repeat(self, name: str, chore: Callable[[], None], seconds: float, slowest: float) -> None:
+    def _repeat(
+        self, name: str, task: Callable[[], None], seconds: float, max_seconds: float
+    ) -> None:
         """Run a chore every so many seconds, and ever more seldom while it fails."""
 
         def run() -> None:
@@ -64,28 +66,28 @@ class StorageMaintenance:
             while not self._catalog.stopping.wait(pause):
                 began = time.monotonic()
                 try:
-                    chore()
+                    task()
                     pause, retry = began + seconds - time.monotonic(), seconds
                 except Exception as error:
                     _log.error("%s; trying again", error, exc_info=not isinstance(error, Error))
-                    pause = retry = min(2 * retry, slowest)
+                    pause = retry = min(2 * retry, max_seconds)
 
         self._threads.append(threading.Thread(target=run, name=name, daemon=True))
         self._threads[-1].start()
 
-    def _tend(self) -> None:
+    def _maintain(self) -> None:
         catalog = self._catalog
         catalog.check_files()
         self._restore_manifest()
         if self._snapshot_is_due():
-            with self.snapshots.turn:
+            with self.snapshots.lock:
                 if self._snapshot_is_due():
                     self.snapshots.take()
 
     def _restore_manifest(self) -> None:
         directory = self.storage.directory
-        if directory.unsettled or MANIFEST in directory.lost:
-            with self._catalog.changing:
+        if directory.sync_failed or MANIFEST in directory.lost:
+            with self._catalog.lock:
                 self._catalog.commit()
 
     def _snapshot_is_due(self) -> bool:
@@ -118,6 +120,6 @@ class StorageMaintenance:
                     with contextlib.suppress(StorageError):  # It must not hide a snapshot's error.
                         self._record_synced_length()
         finally:
-            with self.snapshots.turn, catalog.changing:
+            with self.snapshots.lock, catalog.lock:
                 catalog.engine.refuse_writes("the data directory is closed")
                 self.storage.directory.close()

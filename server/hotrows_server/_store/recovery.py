@@ -18,8 +18,8 @@ from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.disk.data_files import read_whole
 from hotrows_server._store.disk.directory import RESTORE, Directory, Lease
 from hotrows_server._store.disk.log_files import LogReader, first_record_offset, log_format, new_log
-from hotrows_server._store.disk.manifest import File
-from hotrows_server._store.disk.page_cache import Suspects, reading_ahead
+from hotrows_server._store.disk.manifest import DataFile
+from hotrows_server._store.disk.page_cache import CachedPages, reading_ahead
 from hotrows_server._store.snapshots import Durability, open_log
 
 _log = logging.getLogger("hotrows")
@@ -27,8 +27,8 @@ _log = logging.getLogger("hotrows")
 _BATCH_BYTES, _BATCH_WRITES = 32 << 20, 1024
 
 
-class _Replayed(NamedTuple):
-    log: File
+class _ReplayedLog(NamedTuple):
+    log: DataFile
     writes: int
     # The last bytes of its whole records, which may never have been synced.
     tail: range
@@ -47,7 +47,7 @@ def _batches(reader: LogReader) -> Iterator[list[tuple[int, bytes]]]:
         yield batch
 
 
-def _require_consent_to_discard(directory: Directory, log: File, offset: int, how: str) -> None:
+def _require_consent_to_discard(directory: Directory, log: DataFile, offset: int, how: str) -> None:
     """The user consents with a marker file, since cutting the log would only be more damage."""
     marker = f"{log.name.removesuffix('.log')}.discard-from-{offset}"
     if not directory.has(marker):
@@ -57,11 +57,11 @@ def _require_consent_to_discard(directory: Directory, log: File, offset: int, ho
     _log.warning("discarding all writes from offset %d of %s on, as asked", offset, log.name)
 
 
-def _replay(catalog: Catalog, directory: Directory, log: File) -> _Replayed:
+def _replay(catalog: Catalog, directory: Directory, log: DataFile) -> _ReplayedLog:
     since = {name: saved.version for name, saved in catalog.manifest.tables.items()}
     count = 0
     with (
-        directory.doing(f"read {log.name}"),
+        directory.operation(f"read {log.name}"),
         directory.opened(log.name, os.O_RDONLY) as fd,
         ThreadPoolExecutor(1, "hotrows-replay") as thread,
     ):
@@ -82,10 +82,10 @@ def _replay(catalog: Catalog, directory: Directory, log: File) -> _Replayed:
                 log.name,
                 format_bytes(reader.size - reader.end),
             )
-    return _Replayed(log, count, range(reader.synced, reader.end), how is not None)
+    return _ReplayedLog(log, count, range(reader.synced, reader.end), how is not None)
 
 
-def _replay_logs(catalog: Catalog, directory: Directory) -> list[_Replayed]:
+def _replay_logs(catalog: Catalog, directory: Directory) -> list[_ReplayedLog]:
     replayed = []
     with reading_ahead(directory, catalog.manifest.logs):
         for log in catalog.manifest.logs:
@@ -117,43 +117,45 @@ def _restore_models(catalog: Catalog) -> None:
     catalog.models, catalog.onnx = models, onnx
 
 
-def _suspects(catalog: Catalog, directory: Directory) -> Suspects | None:
+def _cached_log_pages(catalog: Catalog, directory: Directory) -> CachedPages | None:
     """Return those of the log that was being written, if there is one."""
     logs = catalog.manifest.logs
     if not logs or logs[-1].size is not None:
         return None
     name = logs[-1].name
-    with directory.doing(f"read {name}"), directory.opened(name, os.O_RDONLY) as fd:
-        return Suspects(fd)
+    with directory.operation(f"read {name}"), directory.opened(name, os.O_RDONLY) as fd:
+        return CachedPages(fd)
 
 
-def _sync_whole_records(directory: Directory, last: _Replayed, suspects: Suspects | None) -> None:
+def _sync_whole_records(
+    directory: Directory, last: _ReplayedLog, cached: CachedPages | None
+) -> None:
     """A killed server may not have synced its last writes, and reads are about to see them."""
     with directory.opened(last.log.name, os.O_RDWR) as fd:
         os.ftruncate(fd, last.tail.stop)
-        if suspects is not None:
-            suspects.write_again(fd, last.tail)
+        if cached is not None:
+            cached.write_again(fd, last.tail)
         os.fsync(fd)
 
 
-def _go_on(
+def _prepare_for_writes(
     catalog: Catalog,
     directory: Directory,
     durability: Durability,
-    replayed: list[_Replayed],
-    suspects: Suspects | None,
+    replayed: list[_ReplayedLog],
+    cached: CachedPages | None,
 ) -> None:
     """Make ready for writes."""
     logs, logging_on = [each.log for each in replayed], durability is not Durability.SNAPSHOTS
-    if directory.found is None:
+    if directory.initial_manifest is None:
         catalog.commit()  # First, since files with no manifest are taken for a damaged directory.
     # A killed server may not have synced its manifest, and a lease removes the older one's files.
-    with directory.doing("sync it"):
+    with directory.operation("sync it"):
         directory.sync()
         directory.make_private()
-    with Lease(directory) as lease, directory.doing("open its log"):
+    with Lease(directory) as lease, directory.operation("open its log"):
         if replayed and ((last := replayed[-1]).log.size is None or last.discards_rest):
-            _sync_whole_records(directory, last, suspects)
+            _sync_whole_records(directory, last, cached)
             if last.discards_rest or log_format(last.log) == 1 or not logging_on:
                 logs.pop()
                 if last.tail.stop > first_record_offset(last.log):
@@ -170,7 +172,7 @@ def _go_on(
 def recover(catalog: Catalog, directory: Directory, durability: Durability) -> None:
     began = time.monotonic()
     _restore_write_ids(catalog, directory)
-    suspects = _suspects(catalog, directory)
+    cached = _cached_log_pages(catalog, directory)
     try:
         entries = {k: catalog.restore(k, saved) for k, saved in catalog.manifest.tables.items()}
         tables = {name: entry.table for name, entry in entries.items()}
@@ -186,7 +188,7 @@ def recover(catalog: Catalog, directory: Directory, durability: Durability) -> N
             "--device cpu and no --memory",
         ) from None
     if not directory.read_only:
-        _go_on(catalog, directory, durability, replayed, suspects)
+        _prepare_for_writes(catalog, directory, durability, replayed, cached)
     writes = sum(each.writes for each in replayed)
     _log.info(
         "recovered %d tables and %d logged writes from %s in %.2f seconds, at version %d",

@@ -11,22 +11,22 @@ from hotrows import Conflict, NotFound, OutOfMemory
 from hotrows._common.errors import Reason
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
-from hotrows_server._store.catalog import Amend, Built, Catalog, Filled
+from hotrows_server._store.catalog import Amend, Catalog, LoadedModel, LoadedTable
 from hotrows_server._store.disk.data_files import write_model, write_table
 from hotrows_server._store.disk.directory import Lease
-from hotrows_server._store.disk.manifest import File, Release, Saved, SavedModel
+from hotrows_server._store.disk.manifest import DataFile, Release, SavedModel, SavedTable
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, take, writes_held
-from hotrows_server._store.snapshots import Snapshots
+from hotrows_server._store.host_copy import HostCopy, take_copies, write_barrier
+from hotrows_server._store.snapshots import Snapshotter
 
 _log = logging.getLogger("hotrows")
 
-_MOST_LISTED = 1000
+_MAX_LISTED = 1000
 _NOTHING_REPLACED: dict[str, Any] = {"replaced_tables": (), "replaced_models": ()}
 
 
 @contextlib.contextmanager
-def _needing_room(kind: str) -> Iterator[None]:
+def _explaining_out_of_memory(kind: str) -> Iterator[None]:
     try:
         yield
     except OutOfMemory as error:
@@ -38,11 +38,11 @@ def _needing_room(kind: str) -> Iterator[None]:
 
 
 # Tables that are ready for a rollback, each with what it was made from.
-Restored = Mapping[str, tuple[Saved, Filled]]
+RestoredTables = Mapping[str, tuple[SavedTable, LoadedTable]]
 
 
-class Releases:
-    def __init__(self, catalog: Catalog, snapshots: Snapshots | None) -> None:
+class ReleaseManager:
+    def __init__(self, catalog: Catalog, snapshots: Snapshotter | None) -> None:
         self._catalog, self._snapshots = catalog, snapshots
         self.published = self.rolled_back = 0
 
@@ -60,13 +60,13 @@ class Releases:
             )
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[Lease | None]:
+    def _locked(self) -> Iterator[Lease | None]:
         catalog = self._catalog
         with contextlib.ExitStack() as stack:
             lease = stack.enter_context(Lease(catalog.directory)) if catalog.directory else None
             if self._snapshots and not catalog.engine.logging:
-                stack.enter_context(self._snapshots.turn)
-            with catalog.changing:
+                stack.enter_context(self._snapshots.lock)
+            with catalog.lock:
                 yield lease
 
     @contextlib.contextmanager
@@ -75,25 +75,25 @@ class Releases:
         try:
             for entry in entries:
                 entry.table.freeze(True)
-            with writes_held(self._catalog.engine) as version:
+            with write_barrier(self._catalog.engine) as version:
                 pass
             yield version
         finally:
             for entry in entries:
                 entry.table.freeze(False)
 
-    def _save(self, entry: TableEntry, version: int, lease: Lease | None) -> Saved:
+    def _save(self, entry: TableEntry, version: int, lease: Lease | None) -> SavedTable:
         catalog = self._catalog
         if lease is not None and not catalog.is_unsaved(entry):
             return catalog.manifest.tables[entry.name]
-        image = HostCopy(catalog.engine, entry, copy=lease is None)
-        if lease is None and not image.whole:
-            raise image.no_room()
-        take(catalog.engine, [image])
+        copy = HostCopy(catalog.engine, entry, buffered=lease is None)
+        if lease is None and not copy.buffered:
+            raise copy.out_of_memory()
+        take_copies(catalog.engine, [copy])
         if lease is not None:
-            return Saved.of(entry, version, write_table(lease, image))
-        image.list_keys()
-        return Saved.of(entry, version, image)
+            return SavedTable.of(entry, version, write_table(lease, copy))
+        copy.list_keys()
+        return SavedTable.of(entry, version, copy)
 
     def _save_model(self, name: str, lease: Lease | None) -> SavedModel | None:
         catalog = self._catalog
@@ -104,12 +104,12 @@ class Releases:
     def publish(
         self,
         name: str,
-        tables: Mapping[str, Filled],
-        models: Mapping[str, Built],
+        tables: Mapping[str, LoadedTable],
+        models: Mapping[str, LoadedModel],
         also: Amend = lambda _: {},
     ) -> int:
         catalog = self._catalog
-        with self._turn() as lease:
+        with self._locked() as lease:
             self.check_new(name)
             if lease is not None:
                 catalog.check_files()  # What it replaces will have nothing else.
@@ -118,7 +118,7 @@ class Releases:
                 # With no log, a crash and a rollback could otherwise leave half of a write.
                 if self._snapshots and not catalog.engine.logging and catalog.unsaved():
                     self._snapshots.take()
-                previous: dict[str, Saved | None] = dict.fromkeys(tables)
+                previous: dict[str, SavedTable | None] = dict.fromkeys(tables)
                 previous |= {entry.name: self._save(entry, frozen_at, lease) for entry in replaced}
                 previous_models = {model: self._save_model(model, lease) for model in models}
 
@@ -128,7 +128,7 @@ class Releases:
                     )
                     releases = release, *catalog.manifest.releases
                     return {
-                        "releases": releases[:_MOST_LISTED],
+                        "releases": releases[:_MAX_LISTED],
                         "previous": previous,
                         "previous_models": previous_models,
                         **_NOTHING_REPLACED,
@@ -140,7 +140,7 @@ class Releases:
         _log.info("published '%s' at version %d", name, version)
         return version
 
-    def to_roll_back(self, name: str, *, force: bool) -> Release:
+    def check_rollback(self, name: str, *, force: bool) -> Release:
         """Return the newest release, or one that has been rolled back. Refuse any other."""
         known = self._catalog.manifest.releases
         if (release := self._find(name)) is None:
@@ -153,10 +153,10 @@ class Releases:
                 "again from their files"
             )
         if not release.rolled_back_at and not force:
-            self._refuse_if_replaced(name)
+            self._reject_if_replaced(name)
         return release
 
-    def _refuse_if_replaced(self, release: str) -> None:
+    def _reject_if_replaced(self, release: str) -> None:
         manifest = self._catalog.manifest
         # What has been dropped has nothing to lose, and nor has what a rollback no longer touches.
         tables = sorted(manifest.tables.keys() & manifest.previous & set(manifest.replaced_tables))
@@ -173,10 +173,10 @@ class Releases:
                 table=tables[0] if tables else None,
             )
 
-    def restore_for(self, name: str, *, force: bool) -> Restored:
+    def prepare_rollback(self, name: str, *, force: bool) -> RestoredTables:
         """Do the part of a rollback that can fail for want of room, or for a damaged file."""
-        with self._turn():
-            if self.to_roll_back(name, force=force).rolled_back_at:
+        with self._locked():
+            if self.check_rollback(name, force=force).rolled_back_at:
                 return {}
             previous = self._catalog.manifest.previous.items()
             return {k: (saved, self._restore(k, saved)) for k, saved in previous if saved}
@@ -185,13 +185,13 @@ class Releases:
         self,
         name: str,
         also: Amend = lambda _: {},
-        restored: Restored | None = None,
+        restored: RestoredTables | None = None,
         *,
         force: bool,
     ) -> int:
         catalog = self._catalog
-        with self._turn():
-            if version := self.to_roll_back(name, force=force).rolled_back_at:
+        with self._locked():
+            if version := self.check_rollback(name, force=force).rolled_back_at:
                 if changes := also(version):
                     catalog.commit(**changes)
                 return version
@@ -202,7 +202,7 @@ class Releases:
                 cleared = {"previous": {}, "previous_models": {}, **_NOTHING_REPLACED}
                 return {"releases": (undone, *older), **cleared, **also(version)}
 
-            def table(name: str, saved: Saved) -> Filled:
+            def table(name: str, saved: SavedTable) -> LoadedTable:
                 ready = (restored or {}).get(name)
                 return ready[1] if ready and ready[0] is saved else self._restore(name, saved)
 
@@ -217,12 +217,12 @@ class Releases:
         _log.info("rolled '%s' back at version %d", name, version)
         return version
 
-    def _restore(self, name: str, saved: Saved) -> Filled:
-        with _needing_room("table"):
+    def _restore(self, name: str, saved: SavedTable) -> LoadedTable:
+        with _explaining_out_of_memory("table"):
             entry = self._catalog.restore(name, saved)
-        return entry, saved.contents if isinstance(saved.contents, File) else None
+        return entry, saved.contents if isinstance(saved.contents, DataFile) else None
 
-    def _restore_model(self, name: str, saved: SavedModel) -> Built:
+    def _restore_model(self, name: str, saved: SavedModel) -> LoadedModel:
         onnx = self._catalog.read_model(saved)
-        with _needing_room("model"):
-            return Built(Model(name, onnx, saved.dtype, self._catalog.computer), onnx, saved)
+        with _explaining_out_of_memory("model"):
+            return LoadedModel(Model(name, onnx, saved.dtype, self._catalog.computer), onnx, saved)

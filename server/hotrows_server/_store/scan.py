@@ -14,9 +14,9 @@ from hotrows._common.strings import MAX_KEY_BYTES
 from hotrows._common.table_file import int8_values
 from hotrows_server._native import Stale
 from hotrows_server._store.catalog import Catalog
-from hotrows_server._store.host_copy import HostCopy, Part, Texts, take, writes_held
+from hotrows_server._store.host_copy import HostCopy, Part, StringKeys, take_copies, write_barrier
 
-_PIECE_BYTES = 2 << 20  # Under gRPC's default limit, so that any client can take it.
+_CHUNK_BYTES = 2 << 20  # Under gRPC's default limit, so that any client can take it.
 
 
 class TableCopy:
@@ -25,30 +25,30 @@ class TableCopy:
     def __init__(self, catalog: Catalog, name: str, state: bool, deadline: float) -> None:
         engine, entry = catalog.engine, catalog.entry(name)
         self._settings = entry.settings
-        self._image = image = HostCopy(engine, entry, state=state)
-        with writes_held(engine, deadline - time.monotonic()) as version:
+        self._copy = copy = HostCopy(engine, entry, state=state)
+        with write_barrier(engine, deadline - time.monotonic()) as version:
             if catalog.entry(name) is not entry:
                 raise Stale
-            take(engine, [image], deadline - time.monotonic())
-        if not image.whole:
-            raise image.no_room()
-        image.list_keys(sort=True)
-        self.head = ScanHeader(version, image.size, entry.settings, image.steps, entry.table.stamp)
+            take_copies(engine, [copy], deadline - time.monotonic())
+        if not copy.buffered:
+            raise copy.out_of_memory()
+        copy.list_keys(sort=True)
+        self.head = ScanHeader(version, copy.size, entry.settings, copy.steps, entry.table.stamp)
 
     def pieces(self) -> Iterator[Chunk]:
         """Yield one at least, so that an empty table still has its dim and its type of key."""
-        image = self._image
+        copy = self._copy
         key_bytes = MAX_KEY_BYTES if self._settings.key_type == "string" else 8
-        state_bytes = image.strides.get(Part.STATE, 0)
-        step = _PIECE_BYTES // (4 * self._settings.dim + key_bytes + state_bytes)
-        for at in range(0, max(image.size, 1), step):
+        state_bytes = copy.strides.get(Part.STATE, 0)
+        step = _CHUNK_BYTES // (4 * self._settings.dim + key_bytes + state_bytes)
+        for at in range(0, max(copy.size, 1), step):
             span = slice(at, at + step)
-            state = image.read(Part.STATE, span).view(np.float32) if state_bytes else None
-            yield Chunk(self._keys_in(span), self._values(image.read(Part.ROWS, span)), state)
+            state = copy.read(Part.STATE, span).view(np.float32) if state_bytes else None
+            yield Chunk(self._keys_in(span), self._values(copy.read(Part.ROWS, span)), state)
 
     def _keys_in(self, span: slice) -> NDArray[Any] | None:
-        keys = self._image.keys
-        if not isinstance(keys, Texts):
+        keys = self._copy.keys
+        if not isinstance(keys, StringKeys):
             return None if keys is None else keys[span].view(self._settings.key_type)
         data = keys.data.data
         bounds = [keys.ends[span.start - 1] if span.start else 0, *keys.ends[span].tolist()]

@@ -38,7 +38,7 @@ class ShardIdentity:
         return f"shard {self.index}/{self.count}"
 
 
-def resumed(
+def reconcile_identity(
     asked: ShardIdentity | None, found: ShardIdentity | None, directory: object
 ) -> ShardIdentity | None:
     """Return the place of a server on a directory that has been used, or raise Conflict."""

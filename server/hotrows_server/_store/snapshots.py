@@ -15,10 +15,10 @@ from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.disk.data_files import write_ids, write_model, write_table
 from hotrows_server._store.disk.directory import Directory, Lease
 from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES, new_log
-from hotrows_server._store.disk.manifest import File, Saved, SavedModel
-from hotrows_server._store.disk.threads import Threads, later
+from hotrows_server._store.disk.manifest import DataFile, SavedModel, SavedTable
+from hotrows_server._store.disk.threads import ThreadPool, run_in_background
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, take, writes_held
+from hotrows_server._store.host_copy import HostCopy, take_copies, write_barrier
 
 _log = logging.getLogger("hotrows")
 
@@ -30,24 +30,24 @@ class Durability(enum.StrEnum):
 
 
 class _NextLog(NamedTuple):
-    file: File
+    file: DataFile
     fd: int
 
 
-def open_log(catalog: Catalog, log: File, fd: int, durability: Durability) -> None:
+def open_log(catalog: Catalog, log: DataFile, fd: int, durability: Durability) -> None:
     assert catalog.directory is not None
     catalog.engine.open_log(catalog.directory.fileno(), log.name, fd, durability is Durability.SYNC)
 
 
-class Snapshots:
+class Snapshotter:
     """`turn` comes before the catalog's lock."""
 
     def __init__(self, catalog: Catalog, directory: Directory, durability: Durability) -> None:
         self._catalog, self._engine = catalog, catalog.engine
         self._directory, self._durability = directory, durability
-        self.turn = threading.RLock()
+        self.lock = threading.RLock()
         # A log's header must not change once the manifest has its size.
-        self.rotating = threading.Lock()
+        self.rotation_lock = threading.Lock()
         self.count = 0
         self.seconds = self.pause_seconds = 0.0  # Of the last one.
 
@@ -55,7 +55,7 @@ class Snapshots:
         """Return the version that is saved."""
         began = time.monotonic()
         self._catalog.check_files()
-        with self.turn, Lease(self._directory) as lease, self._next_log(lease) as log:
+        with self.lock, Lease(self._directory) as lease, self._next_log(lease) as log:
             self._save_lost_models(lease)
             version, size = self._save(lease, log)
             self.count, self.seconds = self.count + 1, time.monotonic() - began
@@ -72,14 +72,14 @@ class Snapshots:
             return
         file = new_log(lease)
         directory = self._directory
-        with directory.doing("take a snapshot"), directory.opened(file.name, os.O_RDWR) as fd:
+        with directory.operation("take a snapshot"), directory.opened(file.name, os.O_RDWR) as fd:
             yield _NextLog(file, fd)
 
     def _save_lost_models(self, lease: Lease) -> None:
         catalog = self._catalog
         if not catalog.lost_models():
             return
-        with catalog.changing:
+        with catalog.lock:
             again = {
                 name: SavedModel(saved.dtype, write_model(lease, name, catalog.onnx[name]))
                 for name, saved in catalog.lost_models().items()
@@ -88,24 +88,24 @@ class Snapshots:
 
     def _save(self, lease: Lease, log: _NextLog | None) -> tuple[int, int]:
         catalog, engine = self._catalog, self._engine
-        images = {entry: HostCopy(engine, entry) for entry in catalog.unsaved()}
+        copies = {entry: HostCopy(engine, entry) for entry in catalog.unsaved()}
         # A log that is lost takes no writes, and stays in place until the tables are saved.
         rotates = log is not None and not engine.log_lost
         if rotates:
             engine.sync_log()  # Most of it, before writes have to wait.
-        with catalog.changing, writes_held(engine) as version:
+        with catalog.lock, write_barrier(engine) as version:
             paused = time.monotonic()
-            with Threads(1, "hotrows-rotate") as thread:
+            with ThreadPool(1, "hotrows-rotate") as thread:
                 rotated = thread.submit(self._rotate, log) if log and rotates else None
-                images = {e: images.get(e) or HostCopy(engine, e) for e in catalog.unsaved()}
-                take(engine, images.values())
+                copies = {e: copies.get(e) or HostCopy(engine, e) for e in catalog.unsaved()}
+                take_copies(engine, copies.values())
             if rotated is not None:
                 rotated.result()
             # Where the host has no room for a copy, writes wait for the disk.
-            files = {e: write_table(lease, image) for e, image in images.items() if not image.whole}
+            files = {e: write_table(lease, copy) for e, copy in copies.items() if not copy.buffered}
             self.pause_seconds = time.monotonic() - paused
-        files |= {e: write_table(lease, image) for e, image in images.items() if e not in files}
-        later(images.clear)
+        files |= {e: write_table(lease, copy) for e, copy in copies.items() if e not in files}
+        run_in_background(copies.clear)
         self._commit(lease, version, files, log)
         if log and not rotates:
             open_log(catalog, log.file, log.fd, self._durability)
@@ -120,19 +120,19 @@ class Snapshots:
         # An empty one is left out, or snapshots that keep failing would pile them up.
         if (size := self._engine.log_size) > FILE_HEADER_BYTES:
             older.append(dataclasses.replace(last, size=size))
-        with self.rotating:
+        with self.rotation_lock:
             catalog.commit(logs=(*older, log.file))
             open_log(catalog, log.file, log.fd, self._durability)
 
     def _commit(
-        self, lease: Lease, version: int, files: dict[TableEntry, File], log: _NextLog | None
+        self, lease: Lease, version: int, files: dict[TableEntry, DataFile], log: _NextLog | None
     ) -> None:
         catalog = self._catalog
         ids, (forgotten_age, forgotten_named_age) = self._engine.save_ledger(version)
         ids_file = write_ids(lease, ids)
-        with catalog.changing:
+        with catalog.lock:
             saved = {
-                entry.name: Saved.of(entry, version, file)
+                entry.name: SavedTable.of(entry, version, file)
                 for entry, file in files.items()
                 if catalog.entries.get(entry.name) is entry  # Not dropped or replaced meanwhile.
             }

@@ -16,13 +16,13 @@ from hotrows_server._models import Runner
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.draft import Draft
-from hotrows_server._store.entry import TableEntry, differences, stamp_of
+from hotrows_server._store.entry import TableEntry, creation_stamp, describe_differences
 from hotrows_server._store.maintenance import StorageConfig, StorageMaintenance
-from hotrows_server._store.releases import Releases
+from hotrows_server._store.releases import ReleaseManager
 from hotrows_server._store.scan import TableCopy
 from hotrows_server._store.shard_identity import ShardIdentity
-from hotrows_server._store.switches import Switches
-from hotrows_server._store.uploads import Allowance
+from hotrows_server._store.switches import ShardSwitches
+from hotrows_server._store.uploads import UploadBudget
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN
 
 
@@ -53,22 +53,24 @@ class Store:
         self,
         engine: _native.Engine,
         storage: StorageConfig | None = None,
-        place: ShardIdentity | None = None,
+        identity: ShardIdentity | None = None,
     ) -> None:
         self.engine = engine
         self.computer = ComputeRunner(engine)
-        self.catalog = Catalog(engine, self.computer, storage.directory if storage else None, place)
+        self.catalog = Catalog(
+            engine, self.computer, storage.directory if storage else None, identity
+        )
         self.runner = Runner(self.computer, self.catalog.model)
         self.catalog.on_models_retired = _weakly(self.runner.forget)
         self.keeper = StorageMaintenance(self.catalog, storage) if storage else None
-        self.releases = Releases(self.catalog, self.keeper.snapshots if self.keeper else None)
-        self.switches = Switches(self.catalog, self.releases)
-        self.is_shard = place is not None
+        self.releases = ReleaseManager(self.catalog, self.keeper.snapshots if self.keeper else None)
+        self.switches = ShardSwitches(self.catalog, self.releases)
+        self.is_shard = identity is not None
         self.entry = self.catalog.entry
         self.ready = storage is None
         self._started = time.monotonic()
         self._drafts: list[weakref.ref[Draft]] = []
-        self._allowance = Allowance()
+        self._budget = UploadBudget()
 
     def open(self) -> None:
         """Recover what is on disk."""
@@ -88,7 +90,7 @@ class Store:
         name, catalog = request.name, self.catalog
         _native.check_name(name, "table")
         settings = Settings.from_proto(request.settings)
-        with catalog.changing:
+        with catalog.lock:
             if (existing := catalog.entries.get(name)) is not None:
                 if not request.exist_ok:
                     raise Conflict(
@@ -96,20 +98,20 @@ class Store:
                         advice="pass exist_ok=True, or drop it",
                         table=name,
                     )
-                if different := differences(existing.settings, settings):
+                if different := describe_differences(existing.settings, settings):
                     raise Conflict(
                         f"table '{name}' already exists, but {'; '.join(different)}", table=name
                     )
                 return existing.info()
             settings.check_initial_rows_fit(name)
-            catalog.check_room(name)
+            catalog.check_table_count(name)
             entry = TableEntry.make(self.engine, name, settings)
-            entry.table.stamp = stamp_of(settings, request.stamp) if self.is_shard else 0
+            entry.table.stamp = creation_stamp(settings, request.stamp) if self.is_shard else 0
             catalog.switch({name: (entry, None)}, {}, new_version=False)
         return entry.info()
 
     def drop_table(self, request: pb.DropTableRequest) -> pb.DropTableReply:
-        with self.catalog.changing:
+        with self.catalog.lock:
             if request.stamp not in (0, self.entry(request.name).table.stamp):
                 raise Conflict(
                     f"table '{request.name}' has another stamp than the request's",
@@ -120,22 +122,22 @@ class Store:
             self.catalog.switch(
                 {request.name: None}, {}, new_version=False, amend=lambda _: amended
             )
-        self._sweep()
+        self._remove_unused_files()
         return pb.DropTableReply()
 
     def drop_model(self, request: pb.DropModelRequest) -> pb.DropModelReply:
         name, catalog = request.name, self.catalog
-        with catalog.changing:
+        with catalog.lock:
             if name not in catalog.manifest.models:  # One that could not be loaded can be dropped.
                 catalog.model(name)
             amended = {"previous_models": _once_dropped(catalog.manifest.previous_models, name)}
             catalog.switch({}, {name: None}, new_version=False, amend=lambda _: amended)
-        self._sweep()
+        self._remove_unused_files()
         return pb.DropModelReply()
 
-    def _sweep(self) -> None:
+    def _remove_unused_files(self) -> None:
         if self.catalog.directory is not None:
-            self.catalog.directory.sweep()
+            self.catalog.directory.remove_unused_files()
 
     def get_model(self, request: pb.GetModelRequest) -> pb.ModelInfo:
         return self.catalog.model(request.name).info()
@@ -144,7 +146,7 @@ class Store:
         entry = self.entry(request.name)
         info, saved = entry.info(), self.catalog.manifest.tables.get(entry.name)
         if self.is_shard and saved is not None and saved.contents is None:
-            created = entry.table.stamp == stamp_of(entry.settings, entry.table.stamp)
+            created = entry.table.stamp == creation_stamp(entry.settings, entry.table.stamp)
             info.unwritten = created and not entry.table.counts()["changed_at"]
         return info
 
@@ -154,7 +156,7 @@ class Store:
                 return TableCopy(self.catalog, name, state, deadline)
 
     def draft(self) -> Draft:
-        draft = Draft(self.catalog, self.releases, self.switches, self._allowance)
+        draft = Draft(self.catalog, self.releases, self.switches, self._budget)
         self._drafts.append(weakref.ref(draft, self._drafts.remove))
         return draft
 
@@ -215,12 +217,12 @@ class Store:
         if self.catalog.directory is not None and self.catalog.directory.read_only:
             raise Denied("this server is --read-only, and so cannot finish a switch")
         self.switches.finish(request.tickets)
-        self._sweep()
+        self._remove_unused_files()
         return self.switches.describe()
 
     def drop_switches(self, request: pb.DropSwitchesRequest) -> pb.Shard:
         self.switches.drop(request.ids)
-        self._sweep()
+        self._remove_unused_files()
         return self.switches.describe()
 
     def entries(self) -> list[TableEntry]:

@@ -16,29 +16,29 @@ from hotrows import Conflict, InvalidRequest, Overloaded, Unavailable
 from hotrows._common.shard_rules import switch_id
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._native import check_name
-from hotrows_server._store.catalog import Amend, Catalog, Filled
-from hotrows_server._store.disk.manifest import File, Saved, Staged, Switched
-from hotrows_server._store.releases import Releases, Restored
+from hotrows_server._store.catalog import Amend, Catalog, LoadedTable
+from hotrows_server._store.disk.manifest import CommittedSwitch, DataFile, SavedTable, StagedSwitch
+from hotrows_server._store.releases import ReleaseManager, RestoredTables
 
 _log = logging.getLogger("hotrows")
 
-_MOST_STAGED = 64
+_MAX_STAGED = 64
 # A shard cannot be further behind than the switches that it has staged.
-_MOST_REMEMBERED = 2 * _MOST_STAGED
+_MAX_REMEMBERED = 2 * _MAX_STAGED
 
 
-class Switches:
-    def __init__(self, catalog: Catalog, releases: Releases) -> None:
+class ShardSwitches:
+    def __init__(self, catalog: Catalog, releases: ReleaseManager) -> None:
         self._catalog, self._releases = catalog, releases
-        self._turn = threading.Lock()  # It comes before the catalog's locks.
+        self._lock = threading.Lock()  # It comes before the catalog's locks.
         self._open: set[int] = set()
         # The tables of staged switches. After a restart they are read from their files.
-        self._held: dict[int, Mapping[str, Filled]] = {}
-        self._restored: dict[int, Restored] = {}
+        self._tables: dict[int, Mapping[str, LoadedTable]] = {}
+        self._restored: dict[int, RestoredTables] = {}
         self.outcomes = Counter(switched=0, dropped=0)
 
     def nbytes(self) -> int:
-        held = [each for tables in self._held.copy().values() for each in tables.values()]
+        held = [each for tables in self._tables.copy().values() for each in tables.values()]
         held += (each for tables in self._restored.copy().values() for _, each in tables.values())
         return sum(entry.nbytes() for entry, _ in held)
 
@@ -48,24 +48,24 @@ class Switches:
         open_here = self._open.copy()
         manifest, engine = catalog.manifest, catalog.engine
         reply = pb.Shard(count=1, epoch=engine.epoch, max_message_bytes=engine.max_message_bytes)
-        if (place := manifest.shard) is None:
+        if (identity := manifest.shard) is None:
             return reply
-        if catalog.directory is not None and catalog.directory.unsettled:
+        if catalog.directory is not None and catalog.directory.sync_failed:
             raise Unavailable("it cannot sync its data directory, so cannot say what it holds")
-        reply.index, reply.count, reply.cluster = place.index, place.count, place.cluster
-        reply.staged.extend(open_here if place.index == 0 else map(int, manifest.staged))
+        reply.index, reply.count, reply.cluster = identity.index, identity.count, identity.cluster
+        reply.staged.extend(open_here if identity.index == 0 else map(int, manifest.staged))
         for ticket, version in manifest.switched:
             reply.switched.add(ticket=bytes.fromhex(ticket), version=version)
         return reply
 
     def name_cluster(self, name: str) -> None:
         check_name(name, "cluster")
-        with self._catalog.changing:
-            if (place := self._catalog.manifest.shard) is None:
+        with self._catalog.lock:
+            if (identity := self._catalog.manifest.shard) is None:
                 raise InvalidRequest("this server is no shard, and so is in no cluster")
-            if place.cluster not in ("", name):
-                raise Conflict(f"this shard is in cluster '{place.cluster}' already")
-            self._catalog.commit(shard=dataclasses.replace(place, cluster=name))
+            if identity.cluster not in ("", name):
+                raise Conflict(f"this shard is in cluster '{identity.cluster}' already")
+            self._catalog.commit(shard=dataclasses.replace(identity, cluster=name))
 
     def open(self, number: int) -> None:
         if not number or number in self._open or str(number) in self._catalog.manifest.staged:
@@ -80,29 +80,31 @@ class Switches:
         number: int,
         release: str | None,
         rollback: str | None,
-        tables: Mapping[str, Filled],
+        tables: Mapping[str, LoadedTable],
         *,
         force: bool,
     ) -> None:
         catalog = self._catalog
-        saved = {name: Saved.of(entry, 0, file) for name, (entry, file) in tables.items()}
-        restored = {} if rollback is None else self._releases.restore_for(rollback, force=force)
-        with self._turn, catalog.changing:
-            if len(catalog.manifest.staged) >= _MOST_STAGED:
-                raise Overloaded(f"{_MOST_STAGED} switches are staged, the limit; try again later")
-            staged = Staged(release, rollback, saved)
+        saved = {name: SavedTable.of(entry, 0, file) for name, (entry, file) in tables.items()}
+        restored = (
+            {} if rollback is None else self._releases.prepare_rollback(rollback, force=force)
+        )
+        with self._lock, catalog.lock:
+            if len(catalog.manifest.staged) >= _MAX_STAGED:
+                raise Overloaded(f"{_MAX_STAGED} switches are staged, the limit; try again later")
+            staged = StagedSwitch(release, rollback, saved)
             catalog.commit(staged={**catalog.manifest.staged, str(number): staged})
-            self._held[number], self._restored[number] = dict(tables), restored
+            self._tables[number], self._restored[number] = dict(tables), restored
 
     def decide(self, number: int, ticket: bytes, switch: Callable[[Amend], int]) -> int:
         """On shard 0. `switch` is to put what it is given into the manifest that it commits."""
         if switch_id(ticket) != number:
             raise InvalidRequest("the ticket is not the one that the switch's id was made from")
-        with self._turn:
+        with self._lock:
             return self._make(ticket, switch)
 
     def finish(self, tickets: Iterable[bytes]) -> None:
-        with self._turn:
+        with self._lock:
             for ticket in tickets:
                 if (
                     staged := self._catalog.manifest.staged.get(str(switch_id(ticket)))
@@ -111,28 +113,28 @@ class Switches:
 
     def drop(self, numbers: Iterable[int]) -> None:
         catalog = self._catalog
-        with self._turn, catalog.changing:
-            if not (dead := catalog.manifest.staged.keys() & map(str, numbers)):
+        with self._lock, catalog.lock:
+            if not (abandoned := catalog.manifest.staged.keys() & map(str, numbers)):
                 return
-            catalog.commit(staged=self._staged_without(dead))
-            for number in dead:
-                self._let_go(int(number))
-            self.outcomes["dropped"] += len(dead)
-        _log.info("dropped %d staged switches that shard 0 did not make", len(dead))
+            catalog.commit(staged=self._staged_without(abandoned))
+            for number in abandoned:
+                self._free_tables(int(number))
+            self.outcomes["dropped"] += len(abandoned)
+        _log.info("dropped %d staged switches that shard 0 did not make", len(abandoned))
 
-    def _let_go(self, number: int) -> None:
-        self._held.pop(number, None)
+    def _free_tables(self, number: int) -> None:
+        self._tables.pop(number, None)
         self._restored.pop(number, None)
 
-    def _staged_without(self, numbers: set[str]) -> dict[str, Staged]:
+    def _staged_without(self, numbers: set[str]) -> dict[str, StagedSwitch]:
         return {k: each for k, each in self._catalog.manifest.staged.items() if k not in numbers}
 
-    def _follow(self, ticket: bytes, staged: Staged) -> None:
+    def _follow(self, ticket: bytes, staged: StagedSwitch) -> None:
         catalog, releases = self._catalog, self._releases
-        tables = self._held.get(switch_id(ticket)) or {
+        tables = self._tables.get(switch_id(ticket)) or {
             name: (catalog.restore(name, saved), saved.contents)
             for name, saved in staged.tables.items()
-            if isinstance(saved.contents, File)
+            if isinstance(saved.contents, DataFile)
         }
 
         def switch(also: Amend) -> int:
@@ -142,7 +144,7 @@ class Switches:
                 return releases.roll_back(staged.rollback, also, restored, force=True)
             if staged.release is not None:
                 return releases.publish(staged.release, tables, {}, also)
-            with catalog.changing:
+            with catalog.lock:
                 return catalog.switch(tables, {}, new_version=True, amend=also)
 
         self._make(ticket, switch)
@@ -151,13 +153,13 @@ class Switches:
         number = switch_id(ticket)
 
         def record(version: int) -> dict[str, Any]:
-            switched = *self._catalog.manifest.switched, Switched(ticket.hex(), version)
+            switched = *self._catalog.manifest.switched, CommittedSwitch(ticket.hex(), version)
             return {
                 "staged": self._staged_without({str(number)}),
-                "switched": switched[-_MOST_REMEMBERED:],
+                "switched": switched[-_MAX_REMEMBERED:],
             }
 
         version = switch(record)
-        self._let_go(number)
+        self._free_tables(number)
         self.outcomes["switched"] += 1
         return version

@@ -15,7 +15,7 @@ MAX_DRAFT_BYTES = 4 << 30
 _COPIES = 3
 
 
-class Allowance:
+class UploadBudget:
     """The bytes of models that each open draft holds, or has announced."""
 
     def __init__(self) -> None:
@@ -61,12 +61,12 @@ class Upload:
             )
         self._data = io.BytesIO()
 
-    def add(self, piece: bytes) -> None:
-        if self._data.tell() + len(piece) > self.size:
+    def add(self, chunk: bytes) -> None:
+        if self._data.tell() + len(chunk) > self.size:
             raise InvalidRequest(
                 f"model '{self.name}': more bytes came than the {self.size:,} announced"
             )
-        self._data.write(piece)
+        self._data.write(chunk)
 
     def finish(self) -> bytes:
         if (came := self._data.tell()) != self.size:

@@ -11,11 +11,11 @@ import typer
 
 from hotrows import InvalidRequest
 from hotrows_server._cli import common
-from hotrows_server._cli.bench.workload import Load
+from hotrows_server._cli.bench.workload import Workload
 
 _ZIPF_EXPONENT = 1.05
 # A rate that one process keeps with time to spare.
-_RATE_A_PROCESS = 1000
+_RATE_PER_PROCESS = 1000
 
 
 class Distribution(enum.StrEnum):
@@ -33,11 +33,11 @@ def _option(name: str, metavar: str, description: str, default: str | bool = Tru
 def _default_processes(clients: int | None, rate: float | None) -> int:
     wanted = clients or 1
     if rate is not None and math.isfinite(rate):
-        wanted = math.ceil(rate / _RATE_A_PROCESS)
+        wanted = math.ceil(rate / _RATE_PER_PROCESS)
     return max(1, min(wanted, len(os.sched_getaffinity(0)), 256))
 
 
-@common.asks_server
+@common.with_server_options
 def bench(
     target: common.Target,
     ids: Annotated[int, _option("ids", "N", "Ids in a request.")] = 256,
@@ -83,7 +83,7 @@ def bench(
         raise InvalidRequest("--zipf-exponent does not go with --distribution uniform")
     if distribution is Distribution.ZIPF and zipf_exponent is None:
         zipf_exponent = _ZIPF_EXPONENT
-    load = Load(
+    workload = Workload(
         rows=rows,
         dim=dim,
         ids=ids,
@@ -99,4 +99,4 @@ def bench(
     # Imported here, so that the other commands start sooner.
     from hotrows_server._cli.bench.run import run
 
-    run(dataclasses.replace(target, lanes=lanes), load, plot, as_json)
+    run(dataclasses.replace(target, lanes=lanes), workload, plot, as_json)

@@ -16,7 +16,7 @@ UNSENT = "Unsent"
 
 
 @dataclass
-class Durations:
+class DurationHistogram:
     """A histogram with buckets of equal ratio."""
 
     buckets: Counter[int] = field(default_factory=Counter)
@@ -26,7 +26,7 @@ class Durations:
         self.buckets[math.ceil(math.log(max(seconds, _SHORTEST)) * _BUCKETS_PER_E)] += 1
         self.longest = max(self.longest, seconds)
 
-    def merge(self, other: "Durations") -> None:
+    def merge(self, other: "DurationHistogram") -> None:
         self.buckets += other.buckets
         self.longest = max(self.longest, other.longest)
 
@@ -40,17 +40,17 @@ class Durations:
         bounds = [min(math.exp(bucket / _BUCKETS_PER_E), self.longest) for bucket in order]
         return bounds, list(itertools.accumulate(self.buckets[bucket] for bucket in order))
 
-    def quantile(self, share: float, endless: int = 0) -> float | None:
-        """Return the duration that `share` are within, or None if that takes in `endless` ones."""
+    def quantile(self, share: float, failed: int = 0) -> float | None:
+        """Return the duration that `share` are within, or None if that takes in `failed` ones."""
         bounds, counts = self.steps()
         # Rounded first, since 0.999 * 1000 must not come to more than 999.
-        at = bisect.bisect_left(counts, math.ceil(round(share * (self.count + endless), 6)))
+        at = bisect.bisect_left(counts, math.ceil(round(share * (self.count + failed), 6)))
         return bounds[at] if at < len(bounds) else None
 
 
 @dataclass
 class OpCounters:
-    latency: Durations = field(default_factory=Durations)
+    latency: DurationHistogram = field(default_factory=DurationHistogram)
     """Of the requests that were answered."""
     errors: Counter[str] = field(default_factory=Counter)
     answered_in_time: int = 0
@@ -65,9 +65,9 @@ class LoadCounters:
     busy_share: float = 0.0
     """Of one core, for the busiest process."""
     # The rest are for a fixed rate.
-    send_delay: Durations = field(default_factory=Durations)
+    send_delay: DurationHistogram = field(default_factory=DurationHistogram)
     late: int = 0
-    held_back: bool = False
+    waited_for_answers: bool = False
     """Whether sending ever had to wait for an answer."""
 
     def merge(self, other: "LoadCounters") -> None:
@@ -79,7 +79,7 @@ class LoadCounters:
         self.busy_share = max(self.busy_share, other.busy_share)
         self.send_delay.merge(other.send_delay)
         self.late += other.late
-        self.held_back |= other.held_back
+        self.waited_for_answers |= other.waited_for_answers
 
     @property
     def answered(self) -> int:

@@ -35,7 +35,7 @@ def _rarity(within: list[int], total: int) -> list[float]:
     return [total / max(total - count, 0.5) for count in [0, *within]] if within else []
 
 
-def draw(path: Path, tally: LoadCounters, title: str, caption: str) -> None:
+def draw(path: Path, counters: LoadCounters, title: str, caption: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -43,7 +43,7 @@ def draw(path: Path, tally: LoadCounters, title: str, caption: str) -> None:
     axes = figure.subplots()
     most = 10
     times: list[float] = []
-    for op, counts in tally.ops.items():
+    for op, counts in counters.ops.items():
         failed = counts.errors.total()
         answered, color = counts.latency.count, {"lookup": "C0", "update": "C1"}[op]
         bounds, within = counts.latency.steps()

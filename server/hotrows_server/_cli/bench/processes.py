@@ -11,18 +11,18 @@ from typing import NamedTuple
 import hotrows
 import hotrows.aio
 from hotrows_server._cli.bench.counters import LoadCounters, OpCounters
-from hotrows_server._cli.bench.workload import Load
+from hotrows_server._cli.bench.workload import Workload
 
 READY = "ready"
 # How much longer than it should a process may take, to start or to finish.
 _GRACE_SECONDS = 120
 
 
-class Job(NamedTuple):
+class SenderConfig(NamedTuple):
     connect: Callable[[], hotrows.aio.Client]
     table: str
-    load: Load
-    place: int
+    workload: Workload
+    process_index: int
     """Among the processes, from 0."""
 
 
@@ -36,7 +36,7 @@ Tick = Callable[[float | None, Progress], None]
 
 
 @contextlib.contextmanager
-def _process(job: Job) -> Iterator[Connection]:
+def _process(job: SenderConfig) -> Iterator[Connection]:
     ours, theirs = Pipe()
     with ours, theirs:
         # A fresh interpreter, since gRPC does not survive a fork; multiprocessing's "spawn" would
@@ -79,28 +79,32 @@ def _gather(
 
 
 def run(
-    connect: Callable[[], hotrows.aio.Client], table: str, load: Load, tick: Tick
+    connect: Callable[[], hotrows.aio.Client], table: str, workload: Workload, tick: Tick
 ) -> LoadCounters:
     with contextlib.ExitStack() as stack:
         try:
-            jobs = [Job(connect, table, load, index) for index in range(load.processes)]
+            jobs = [
+                SenderConfig(connect, table, workload, index) for index in range(workload.processes)
+            ]
             pipes = [stack.enter_context(_process(job)) for job in jobs]
             _gather(pipes, time.monotonic() + _GRACE_SECONDS, lambda done: tick(None, done))
             begin = time.monotonic() + 0.05  # Time for all of them to hear of it.
             for pipe in pipes:
                 pipe.send(begin)
-            longest = load.warmup_seconds + load.seconds + 2 * load.timeout_seconds
+            longest = workload.warmup_seconds + workload.seconds + 2 * workload.timeout_seconds
             deadline = begin + longest + _GRACE_SECONDS
-            tallies = _gather(pipes, deadline, lambda done: tick(time.monotonic() - begin, done))
+            all_counters = _gather(
+                pipes, deadline, lambda done: tick(time.monotonic() - begin, done)
+            )
         except (EOFError, ConnectionError):
             raise hotrows.Error(
                 "a process that sends the load has died; if the host is short of memory, lower "
                 "--processes, --clients or --ids"
             ) from None
         except OSError as error:
-            raise hotrows.Error(f"cannot start {load.processes} processes: {error}") from None
-    total = LoadCounters({op: OpCounters() for op in load.ops})
-    for tally in tallies:
-        assert isinstance(tally, LoadCounters)
-        total.merge(tally)
+            raise hotrows.Error(f"cannot start {workload.processes} processes: {error}") from None
+    total = LoadCounters({op: OpCounters() for op in workload.ops})
+    for counters in all_counters:
+        assert isinstance(counters, LoadCounters)
+        total.merge(counters)
     return total

@@ -14,11 +14,11 @@ from hotrows_server._cli import common
 from hotrows_server._cli.bench.counters import (
     LATE_SECONDS,
     UNSENT,
-    Durations,
+    DurationHistogram,
     LoadCounters,
     OpCounters,
 )
-from hotrows_server._cli.bench.workload import Load
+from hotrows_server._cli.bench.workload import Workload
 from hotrows_server._cli.common import count_text, seconds_text
 
 # Past this share of a core, requests wait for the process that sends them.
@@ -26,9 +26,9 @@ _BUSY = 0.8
 
 
 @contextlib.contextmanager
-def progress_bar(load: Load) -> Iterator[Callable[..., None]]:
+def progress_bar(workload: Workload) -> Iterator[Callable[..., None]]:
     """Yield a function that takes the seconds gone, if any, and the counts so far."""
-    total = load.warmup_seconds + load.seconds
+    total = workload.warmup_seconds + workload.seconds
     bar = progress.Progress(
         progress.TextColumn("{task.description:<11}"),
         progress.BarColumn(bar_width=24),
@@ -45,7 +45,7 @@ def progress_bar(load: Load) -> Iterator[Callable[..., None]]:
     def show(seconds: float | None, answered: int, failed: int) -> None:
         if seconds is None or seconds < 0:
             return
-        if seconds < load.warmup_seconds:
+        if seconds < workload.warmup_seconds:
             bar.update(task, completed=seconds, description="warming up")
             return
         stage = "measuring" if seconds < total else "finishing"
@@ -56,25 +56,25 @@ def progress_bar(load: Load) -> Iterator[Callable[..., None]]:
         yield show
 
 
-def _many(count: int, one: str, several: str) -> str:
+def _plural(count: int, one: str, several: str) -> str:
     return f"{count:,} {one if count == 1 else several}"
 
 
-def describe(load: Load) -> str:
-    ids = "uniform" if load.zipf_exponent is None else f"Zipf {load.zipf_exponent:g}"
-    if load.clients is None:
-        pace = f"{load.rate:,.10g} requests a second from"
+def describe(workload: Workload) -> str:
+    ids = "uniform" if workload.zipf_exponent is None else f"Zipf {workload.zipf_exponent:g}"
+    if workload.clients is None:
+        pace = f"{workload.rate:,.10g} requests a second from"
     else:
-        pace = f"{_many(load.clients, 'client', 'clients')} in"
+        pace = f"{_plural(workload.clients, 'client', 'clients')} in"
     return (
-        f"{_many(load.ids, 'id', 'ids')} a request ({ids}), {100 * load.update_share:g}% updates, "
-        f"on {_many(load.rows, 'row', 'rows')} of dim {load.dim:,}\n"
-        f"{pace} {_many(load.processes, 'process', 'processes')}, for {load.seconds:g} s "
-        f"after {load.warmup_seconds:g} s of warm-up"
+        f"{_plural(workload.ids, 'id', 'ids')} a request ({ids}), {100 * workload.update_share:g}% updates, "
+        f"on {_plural(workload.rows, 'row', 'rows')} of dim {workload.dim:,}\n"
+        f"{pace} {_plural(workload.processes, 'process', 'processes')}, for {workload.seconds:g} s "
+        f"after {workload.warmup_seconds:g} s of warm-up"
     )
 
 
-def warning(load: Load, generator: dict[str, Any]) -> str | None:
+def warning(workload: Workload, generator: dict[str, Any]) -> str | None:
     """Say so if the figures are the generator's as much as the server's."""
     busy = generator["busy_share"] > _BUSY
     advice = "raise --processes if cores are free, or run it on another host"
@@ -84,7 +84,7 @@ def warning(load: Load, generator: dict[str, Any]) -> str | None:
     if not busy and generator["waited_for_answers"]:
         cause = (
             "The server fell behind, and the generator stops sending at "
-            f"{load.most_unanswered * load.processes:,} unanswered requests."
+            f"{workload.max_unanswered * workload.processes:,} unanswered requests."
         )
     elif not busy:
         cause = "It was not given a core in time: run it on a host with more to spare."
@@ -95,9 +95,11 @@ def warning(load: Load, generator: dict[str, Any]) -> str | None:
     )
 
 
-def print_figures(title: str, load: Load, tally: LoadCounters, summary: dict[str, Any]) -> None:
+def print_figures(
+    title: str, workload: Workload, counters: LoadCounters, summary: dict[str, Any]
+) -> None:
     console = common.console()
-    console.print(f"{title}\n{describe(load)}\n", soft_wrap=True)
+    console.print(f"{title}\n{describe(workload)}\n", soft_wrap=True)
     titles = ("requests/s", "rows/s", *PERCENTILES)
     columns = [Column(title, justify="right", overflow="fold") for title in titles]
     grid = Table(Column("op", overflow="fold"), *columns, box=None, pad_edge=False)
@@ -112,9 +114,9 @@ def print_figures(title: str, load: Load, tally: LoadCounters, summary: dict[str
             answered = map(seconds_text, figures["answered_latency_seconds"].values())
             grid.add_row(" answered", "", "", *answered, style="dim")
     console.print(grid)
-    console.print(f"\n{tally.answered:,} answered, {tally.errors.total():,} failed")
-    examples = tally.examples | {UNSENT: "not sent within --timeout of when it was due"}
-    for name, count in tally.errors.most_common():
+    console.print(f"\n{counters.answered:,} answered, {counters.errors.total():,} failed")
+    examples = counters.examples | {UNSENT: "not sent within --timeout of when it was due"}
+    for name, count in counters.errors.most_common():
         console.print(f"  {count:,} {name}: {examples[name]}", soft_wrap=True)
     if delay := summary["generator"].get("send_delay_seconds"):
         console.print(
@@ -124,46 +126,46 @@ def print_figures(title: str, load: Load, tally: LoadCounters, summary: dict[str
 
 
 PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
-_MOST_LATE_SHARE = 0.01
+_MAX_LATE_SHARE = 0.01
 
 
-def _percentiles(durations: Durations, failed: int = 0) -> dict[str, float | None]:
+def _percentiles(durations: DurationHistogram, failed: int = 0) -> dict[str, float | None]:
     return {name: durations.quantile(share, failed) for name, share in PERCENTILES.items()}
 
 
-def _op(load: Load, tally: OpCounters) -> dict[str, Any]:
-    failed, rate = tally.errors.total(), tally.answered_in_time / load.seconds
+def _op(workload: Workload, counters: OpCounters) -> dict[str, Any]:
+    failed, rate = counters.errors.total(), counters.answered_in_time / workload.seconds
     return {
-        "answered": tally.latency.count,
+        "answered": counters.latency.count,
         "failed": failed,
-        "errors": dict(tally.errors.most_common()),
+        "errors": dict(counters.errors.most_common()),
         "requests_per_second": rate,
-        "rows_per_second": rate * load.ids,
+        "rows_per_second": rate * workload.ids,
         # A failure ranks as slower than any answer. Timed, a refusal would pass for a fast
         # request; left out, a timeout would take the tail with it.
-        "latency_seconds": _percentiles(tally.latency, failed),
-        "answered_latency_seconds": _percentiles(tally.latency),
+        "latency_seconds": _percentiles(counters.latency, failed),
+        "answered_latency_seconds": _percentiles(counters.latency),
     }
 
 
-def _generator(load: Load, tally: LoadCounters) -> dict[str, Any]:
-    figures = {"busy_share": tally.busy_share}
-    if load.rate is None:
+def _generator(workload: Workload, counters: LoadCounters) -> dict[str, Any]:
+    figures = {"busy_share": counters.busy_share}
+    if workload.rate is None:
         return figures
-    unsent = tally.errors[UNSENT]
+    unsent = counters.errors[UNSENT]
     return figures | {
-        "kept_rate": not unsent and tally.late <= _MOST_LATE_SHARE * tally.send_delay.count,
-        "sent": tally.send_delay.count,
-        "late": tally.late,
+        "kept_rate": not unsent and counters.late <= _MAX_LATE_SHARE * counters.send_delay.count,
+        "sent": counters.send_delay.count,
+        "late": counters.late,
         "unsent": unsent,
-        "waited_for_answers": tally.held_back,
-        "send_delay_seconds": _percentiles(tally.send_delay),
+        "waited_for_answers": counters.waited_for_answers,
+        "send_delay_seconds": _percentiles(counters.send_delay),
     }
 
 
-def summarise(load: Load, tally: LoadCounters) -> dict[str, Any]:
+def summarise(workload: Workload, counters: LoadCounters) -> dict[str, Any]:
     return {
-        "load": dataclasses.asdict(load),
-        "ops": {op: _op(load, counts) for op, counts in tally.ops.items()},
-        "generator": _generator(load, tally),
+        "load": dataclasses.asdict(workload),
+        "ops": {op: _op(workload, counts) for op, counts in counters.ops.items()},
+        "generator": _generator(workload, counters),
     }

@@ -17,11 +17,11 @@ from hotrows_server._cli.bench import plot, processes, report
 from hotrows_server._cli.bench.counters import LoadCounters
 from hotrows_server._cli.bench.report import summarise
 from hotrows_server._cli.bench.samples import INIT
-from hotrows_server._cli.bench.workload import Load
+from hotrows_server._cli.bench.workload import Workload
 
 
 @contextlib.contextmanager
-def _signals_put_off() -> Iterator[Callable[[], None]]:
+def _deferring_signals() -> Iterator[Callable[[], None]]:
     """Yield a function that exits if a signal has come.
 
     An exception at any point could come between making a table or a process and noting that it
@@ -46,22 +46,25 @@ def _signals_put_off() -> Iterator[Callable[[], None]]:
     check()
 
 
-def _check_size(load: Load, limit: int) -> None:
-    if load.message_bytes > limit:
+def _check_size(workload: Workload, limit: int) -> None:
+    if workload.message_bytes > limit:
         raise hotrows.InvalidRequest(
-            f"--ids {load.ids:,} at --dim {load.dim:,} makes messages of "
-            f"{format_bytes(load.message_bytes)}, over the server's limit of "
+            f"--ids {workload.ids:,} at --dim {workload.dim:,} makes messages of "
+            f"{format_bytes(workload.message_bytes)}, over the server's limit of "
             f"{format_bytes(limit)}; lower either, or raise the server's --max-message-mib"
         )
 
 
 def _measure(
-    db: hotrows.Client, target: common.Target, load: Load, left_behind: Callable[[str], None]
+    db: hotrows.Client,
+    target: common.Target,
+    workload: Workload,
+    left_behind: Callable[[str], None],
 ) -> LoadCounters:
     with (
-        _signals_put_off() as check_signals,
-        report.progress_bar(load) as show,
-        scratch_table(db, load, left_behind) as table,
+        _deferring_signals() as check_signals,
+        report.progress_bar(workload) as show,
+        scratch_table(db, workload, left_behind) as table,
     ):
 
         def tick(seconds: float | None, done: processes.Progress) -> None:
@@ -69,7 +72,7 @@ def _measure(
             show(seconds, *done)
 
         try:
-            return processes.run(target.connect_aio, table, load, tick)
+            return processes.run(target.connect_aio, table, workload, tick)
         except hotrows.NotFound:
             raise hotrows.NotFound(
                 f"table '{table}' went away during the run: the server restarted, or someone "
@@ -77,22 +80,22 @@ def _measure(
             ) from None
 
 
-def run(target: common.Target, load: Load, plot_path: Path | None, as_json: bool) -> None:
+def run(target: common.Target, workload: Workload, plot_path: Path | None, as_json: bool) -> None:
     if plot_path is not None:
         plot.check(plot_path)
     leftovers: list[str] = []
     with target.connect() as db:
-        state = db._status(timeout=load.setup_seconds)
-        _check_size(load, state.max_message_bytes)
-        db.wait_ready(timeout=load.setup_seconds)
+        state = db._status(timeout=workload.setup_seconds)
+        _check_size(workload, state.max_message_bytes)
+        db.wait_ready(timeout=workload.setup_seconds)
         try:
-            tally = _measure(db, target, load, leftovers.append)
+            counters = _measure(db, target, workload, leftovers.append)
         finally:
             for message in leftovers:
                 print(f"error: {message}", file=sys.stderr)
         transport = db.transport
 
-    summary = summarise(load, tally)
+    summary = summarise(workload, counters)
     device = f"{state.device} ({state.device_name})"
     title = f"hotrows {state.server_version} on {device}"
     if as_json:
@@ -105,36 +108,38 @@ def run(target: common.Target, load: Load, plot_path: Path | None, as_json: bool
         )
     else:
         heading = f"{title}, at {target.address}; reads by {transport}"
-        report.print_figures(heading, load, tally, summary)
-    if warning := report.warning(load, summary["generator"]):
+        report.print_figures(heading, workload, counters, summary)
+    if warning := report.warning(workload, summary["generator"]):
         print(f"warning: {warning}", file=sys.stderr)
-    if not tally.answered:
+    if not counters.answered:
         raise hotrows.Error("no request was answered")
     if plot_path is not None:
-        caption = report.describe(load)
+        caption = report.describe(workload)
         if warning:  # A picture travels without what was printed beside it.
             caption += f"\nWarning: {warning.partition('.')[0]}"
-        plot.draw(plot_path, tally, title, caption)
+        plot.draw(plot_path, counters, title, caption)
     if leftovers:
         raise typer.Exit(1)
 
 
 # Slower than any server fills a new table. `--timeout` alone is meant for one small request.
-_BYTES_A_SECOND = 10 << 20
+_BYTES_PER_SECOND = 10 << 20
 _REMOVAL_SECONDS = 30
 
 
 @contextlib.contextmanager
 def scratch_table(
-    db: hotrows.Client, load: Load, left_behind: Callable[[str], None]
+    db: hotrows.Client, workload: Workload, left_behind: Callable[[str], None]
 ) -> Iterator[str]:
     """Yield the table's name. A failure to remove it goes to `left_behind`, to hide no other."""
     name = f"bench-{secrets.token_hex(6)}"
-    patience = load.setup_seconds + load.table_bytes / _BYTES_A_SECOND
+    timeout = workload.setup_seconds + workload.table_bytes / _BYTES_PER_SECOND
     may_exist = True
     try:
         try:
-            db.create_table(name, dim=load.dim, num_rows=load.rows, init=INIT, timeout=patience)
+            db.create_table(
+                name, dim=workload.dim, num_rows=workload.rows, init=INIT, timeout=timeout
+            )
         except hotrows.OutcomeUnknown:
             raise hotrows.OutcomeUnknown(
                 f"the server did not answer the creation of table '{name}'; see that it is "
@@ -143,16 +148,16 @@ def scratch_table(
         except hotrows.Error as error:
             may_exist = False
             raise type(error)(
-                f"cannot make a table of --rows {load.rows:,} by --dim {load.dim:,}: {error}"
+                f"cannot make a table of --rows {workload.rows:,} by --dim {workload.dim:,}: {error}"
             ) from None
         yield name
     finally:
         if may_exist:
             try:
                 # So that a server that has gone is not waited for as long.
-                db.wait_ready(timeout=load.setup_seconds)
+                db.wait_ready(timeout=workload.setup_seconds)
                 # Changes to tables take turns, so this follows a creation that is still running.
-                db.drop_table(name, timeout=patience + _REMOVAL_SECONDS)
+                db.drop_table(name, timeout=timeout + _REMOVAL_SECONDS)
             except hotrows.NotFound:
                 pass
             except hotrows.Error as error:

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hotrows
-from hotrows_server._cli.bench.workload import Load
+from hotrows_server._cli.bench.workload import Workload
 
 _SEED = 1
 _GOLDEN = 0x9E3779B97F4A7C15
 # Even at one cache line a row, this many uniform ids reach 128 MiB: more than a GPU's cache.
-_MOST_IDS = 1 << 21
+_MAX_IDS = 1 << 21
 
 INIT = hotrows.Uniform(0, 1, seed=_SEED)
 """The table's rows are a known function of id and column, so they need no loading."""
@@ -49,20 +49,20 @@ def _zipf(rng: np.random.Generator, rows: int, exponent: float, count: int) -> N
 class Samples:
     """A long run of ids, of which each request takes a window at a random place."""
 
-    def __init__(self, load: Load, seed: int) -> None:
+    def __init__(self, workload: Workload, seed: int) -> None:
         rng = np.random.default_rng(seed)
-        self._windows = min(_MOST_IDS, max(1 << 16, 64 * load.rows))
-        count = self._windows + load.ids
-        if load.zipf_exponent is None:
-            self.ids = rng.integers(load.rows, size=count)
+        self._windows = min(_MAX_IDS, max(1 << 16, 64 * workload.rows))
+        count = self._windows + workload.ids
+        if workload.zipf_exponent is None:
+            self.ids = rng.integers(workload.rows, size=count)
         else:
-            self.ids = _zipf(rng, load.rows, load.zipf_exponent, count)
+            self.ids = _zipf(rng, workload.rows, workload.zipf_exponent, count)
         # One value of each row tells it from any other row. All of them would take longer to
         # work out than the server takes to send them.
-        self._columns = rng.integers(load.dim, size=count, dtype=np.uint16)
+        self._columns = rng.integers(workload.dim, size=count, dtype=np.uint16)
         self._expected = _initial_values(self.ids, self._columns)
-        self._positions = np.arange(load.ids)
-        self._shape = (load.ids, load.dim)
+        self._positions = np.arange(workload.ids)
+        self._shape = (workload.ids, workload.dim)
         self._random = random.Random(seed)
 
     def window(self) -> slice:

@@ -15,85 +15,91 @@ import numpy as np
 import hotrows
 import hotrows.aio
 from hotrows_server._cli.bench.counters import LATE_SECONDS, UNSENT, LoadCounters, OpCounters
-from hotrows_server._cli.bench.processes import READY, Job, Progress
+from hotrows_server._cli.bench.processes import READY, Progress, SenderConfig
 from hotrows_server._cli.bench.samples import Samples
-from hotrows_server._cli.bench.workload import Load
+from hotrows_server._cli.bench.workload import Workload
 
 # Every later request would fail in the same way, so these are not results.
 _FATAL = (hotrows.Denied, hotrows.InvalidRequest, hotrows.NotFound)
 
 
 class Sender:
-    def __init__(self, table: hotrows.aio.Table, load: Load, index: int) -> None:
-        self.tally = LoadCounters({op: OpCounters() for op in load.ops})
+    def __init__(self, table: hotrows.aio.Table, workload: Workload, index: int) -> None:
+        self.counters = LoadCounters({op: OpCounters() for op in workload.ops})
         self._table = table
-        self._load = load
+        self._workload = workload
         self._index = index
-        self._samples = Samples(load, seed=index)
+        self._samples = Samples(workload, seed=index)
         # Zeros cost a server what any gradients do, and leave rows that can still be checked.
-        self._grads = np.zeros((load.ids if load.update_share else 0, load.dim), np.float32)
+        self._grads = np.zeros(
+            (workload.ids if workload.update_share else 0, workload.dim), np.float32
+        )
         self._start = self._end = math.inf
 
     async def run(self, begin: float) -> None:
         """Warm up from `begin`, a time on the monotonic clock, which all processes share."""
-        load = self._load
-        self._start = begin + load.warmup_seconds
-        self._end = self._start + load.seconds
+        workload = self._workload
+        self._start = begin + workload.warmup_seconds
+        self._end = self._start + workload.seconds
         await asyncio.sleep(begin - time.monotonic())
         used = time.thread_time()
         try:
             async with asyncio.TaskGroup() as tasks:
-                if load.rate is not None:
-                    await self._keep_rate(tasks, load.rate)
+                if workload.rate is not None:
+                    await self._keep_rate(tasks, workload.rate)
                 else:
                     numbers = itertools.count()
-                    for _ in range(self._index, load.clients or 0, load.processes):
-                        tasks.create_task(self._be_a_client(numbers))
+                    for _ in range(self._index, workload.clients or 0, workload.processes):
+                        tasks.create_task(self._run_client(numbers))
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         elapsed = max(time.monotonic(), self._end) - begin
-        self.tally.busy_share = (time.thread_time() - used) / elapsed
+        self.counters.busy_share = (time.thread_time() - used) / elapsed
 
-    async def _be_a_client(self, numbers: "itertools.count[int]") -> None:
+    async def _run_client(self, numbers: "itertools.count[int]") -> None:
         while time.monotonic() < self._end:
-            await self._send(self._load.op_of(next(numbers)), None)
+            await self._send(self._workload.op_of(next(numbers)), None)
 
     async def _keep_rate(self, tasks: asyncio.TaskGroup, rate: float) -> None:
         """Send each request when it is due, or as soon after as can be.
 
         Those that wait to be sent are only a range of numbers, so a backlog takes no memory.
         """
-        load = self._load
+        workload = self._workload
         # Processes take turns, so that requests are evenly spaced over all of them.
-        gap, first = load.processes / rate, self._index / rate - load.warmup_seconds
+        gap, first = workload.processes / rate, self._index / rate - workload.warmup_seconds
 
         def due_before(seconds: float) -> int:
             return max(0, math.ceil(round((seconds - first) / gap, 6)))
 
-        measured, count = due_before(0), due_before(load.seconds)
-        room = asyncio.Semaphore(load.most_unanswered)
+        measured, count = due_before(0), due_before(workload.seconds)
+        room = asyncio.Semaphore(workload.max_unanswered)
         number = 0
         while number < count:
             # Even when behind this yields, or no answer would be read.
             await asyncio.sleep(self._start + first + number * gap - time.monotonic())
-            self.tally.held_back |= room.locked()
+            self.counters.waited_for_answers |= room.locked()
             await room.acquire()
             # Giving up on what is a timeout late is what bounds the run's length.
-            expired = min(due_before(time.monotonic() - self._start - load.timeout_seconds), count)
+            expired = min(
+                due_before(time.monotonic() - self._start - workload.timeout_seconds), count
+            )
             if expired > number:
                 self._give_up(max(number, measured), max(expired, measured))
                 number = expired
             if number < count:
                 due = self._start + first + number * gap
-                task = tasks.create_task(self._send(load.op_of(number), due, number >= measured))
+                task = tasks.create_task(
+                    self._send(workload.op_of(number), due, number >= measured)
+                )
                 task.add_done_callback(lambda _: room.release())
                 number += 1
 
     def _give_up(self, first: int, end: int) -> None:
-        updates = self._load.updates_before(end) - self._load.updates_before(first)
+        updates = self._workload.updates_before(end) - self._workload.updates_before(first)
         for op, count in (("update", updates), ("lookup", end - first - updates)):
             if count:
-                self.tally.ops[op].errors[UNSENT] += count
+                self.counters.ops[op].errors[UNSENT] += count
 
     async def _send(self, op: str, due: float | None, measured: bool = True) -> None:
         window = self._samples.window()
@@ -108,22 +114,22 @@ class Sender:
             raise
         except hotrows.Error as error:
             failure = type(error).__name__
-            self.tally.examples.setdefault(failure, str(error))
+            self.counters.examples.setdefault(failure, str(error))
         ended = time.monotonic()
 
-        tally = self.tally.ops[op]
+        op_counters = self.counters.ops[op]
         if failure is None and self._start <= ended < self._end:
-            tally.answered_in_time += 1
+            op_counters.answered_in_time += 1
         if due is None:
             # By its end, or a stall that began in the warm-up would go unseen.
             measured, due = ended >= self._start, sent
         elif measured:
-            self.tally.send_delay.add(sent - due)
-            self.tally.late += sent - due > LATE_SECONDS
+            self.counters.send_delay.add(sent - due)
+            self.counters.late += sent - due > LATE_SECONDS
         if measured and failure is None:
-            tally.latency.add(ended - due)
+            op_counters.latency.add(ended - due)
         elif measured and failure is not None:
-            tally.errors[failure] += 1
+            op_counters.errors[failure] += 1
 
         if rows is not None:
             self._samples.check(window, rows)
@@ -134,20 +140,20 @@ class Sender:
 _PROGRESS_SECONDS = 0.25
 
 
-async def _work(job: Job, parent: Connection) -> None:
+async def _work(job: SenderConfig, parent: Connection) -> None:
     async with job.connect() as db:
-        table = await db.table(job.table, timeout=job.load.setup_seconds)
-        sender = Sender(table, job.load, job.place)
+        table = await db.table(job.table, timeout=job.workload.setup_seconds)
+        sender = Sender(table, job.workload, job.process_index)
         gc.freeze()  # Or each full collection would stall requests to walk every module.
         parent.send(READY)
         running = asyncio.create_task(sender.run(parent.recv()))
         try:
             while not (await asyncio.wait([running], timeout=_PROGRESS_SECONDS))[0]:
-                parent.send(Progress(sender.tally.answered, sender.tally.errors.total()))
+                parent.send(Progress(sender.counters.answered, sender.counters.errors.total()))
         finally:
             running.cancel()
         running.result()
-        parent.send(sender.tally)
+        parent.send(sender.counters)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

@@ -7,19 +7,19 @@ from hotrows import InvalidRequest
 from hotrows._common.scalars import integer
 from hotrows._common.settings import MAX_DIM
 
-_MOST_SECONDS = 30 * 86_400
+_MAX_SECONDS = 30 * 86_400
 # Twice a server's default queue, so that a fixed rate can fill it.
-_MOST_UNANSWERED = 2048
-_MOST_UNANSWERED_BYTES = 512 << 20
+_MAX_UNANSWERED = 2048
+_MAX_UNANSWERED_BYTES = 512 << 20
 
 
-def _within(option: str, value: float, low: float, high: float) -> None:
+def _check_range(option: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # Also true of NaN.
         raise InvalidRequest(f"{option} must be a number from {low:g} to {high:,}, not {value:g}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Load:
+class Workload:
     rows: int
     dim: int
     ids: int
@@ -39,15 +39,15 @@ class Load:
         integer("--dim", self.dim, 1, MAX_DIM)
         integer("--ids", self.ids, 1, 2**30)
         if self.zipf_exponent is not None:
-            _within("--zipf-exponent", self.zipf_exponent, 0.001, 10)
-        _within("--update-share", self.update_share, 0, 1)
-        _within("--warmup", self.warmup_seconds, 0, _MOST_SECONDS)
-        _within("--duration", self.seconds, 0.01, _MOST_SECONDS)
-        _within("--timeout", self.timeout_seconds, 0.001, 3600)
+            _check_range("--zipf-exponent", self.zipf_exponent, 0.001, 10)
+        _check_range("--update-share", self.update_share, 0, 1)
+        _check_range("--warmup", self.warmup_seconds, 0, _MAX_SECONDS)
+        _check_range("--duration", self.seconds, 0.01, _MAX_SECONDS)
+        _check_range("--timeout", self.timeout_seconds, 0.001, 3600)
         if self.clients is not None:
             integer("--clients", self.clients, 1, 4096)
         if self.rate is not None:
-            _within("--rate", self.rate, 0.001, 10**9)
+            _check_range("--rate", self.rate, 0.001, 10**9)
             if self.rate * self.seconds < 1:
                 raise InvalidRequest(
                     f"--rate {self.rate:g} for --duration {self.seconds:g} is less than one request"
@@ -75,9 +75,9 @@ class Load:
         return self.ids * (row + 8 if self.update_share else max(row, 8))
 
     @property
-    def most_unanswered(self) -> int:
+    def max_unanswered(self) -> int:
         """How many requests one process may have in flight at a fixed rate."""
-        total = min(_MOST_UNANSWERED, _MOST_UNANSWERED_BYTES // self.message_bytes)
+        total = min(_MAX_UNANSWERED, _MAX_UNANSWERED_BYTES // self.message_bytes)
         return max(2, total // self.processes)
 
     def updates_before(self, number: int) -> int:

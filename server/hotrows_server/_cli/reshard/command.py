@@ -27,11 +27,11 @@ def reshard(
     # Imported here, so that the other commands start sooner.
     from hotrows_server._cli.reshard.copying import reshard as copy_tables
 
-    outcome = copy_tables(sources, to, cluster, lambda line: print(line, file=sys.stderr))
+    result = copy_tables(sources, to, cluster, lambda line: print(line, file=sys.stderr))
     if as_json:
-        print(json.dumps(outcome._asdict() | {"directories": to}))
+        print(json.dumps(result._asdict() | {"directories": to}))
         return
     for index, path in enumerate(to):
         option = f"with --shard {index}/{len(to)}" if len(to) > 1 else "without --shard"
-        rows = sum(counts[index] for counts in outcome.rows.values())
+        rows = sum(counts[index] for counts in result.rows.values())
         print(f"{path!a} was given {rows:,} rows; serve it {option}")

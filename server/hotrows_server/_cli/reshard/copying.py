@@ -9,44 +9,44 @@ from pathlib import Path
 
 from hotrows import InvalidRequest, StorageError
 from hotrows._common.shard_rules import AUTO_CLUSTER_PREFIX, MAX_SHARDS
-from hotrows_server._cli.reshard.sources import in_order, manifest_of
-from hotrows_server._cli.reshard.spill import Spill, deal
+from hotrows_server._cli.reshard.sources import manifest_of, ordered_shards
+from hotrows_server._cli.reshard.spill import Spill, distribute_rows
 from hotrows_server._cli.reshard.targets import (
-    Outcome,
+    ReshardResult,
+    earlier_result,
     fingerprint,
-    finished,
     new_directory,
     open_to_servers,
     require_unused,
     write_receipts,
 )
-from hotrows_server._cli.reshard.write_ids import NamedIds
+from hotrows_server._cli.reshard.write_ids import NamedWriteIds
 from hotrows_server._engine.opening import open_engine
 from hotrows_server._native import check_name
 from hotrows_server._store import Store
 from hotrows_server._store.disk.data_files import write_ids, write_table
 from hotrows_server._store.disk.directory import RESHARD_SCRATCH, Directory, Lease
-from hotrows_server._store.disk.manifest import Manifest, Saved
+from hotrows_server._store.disk.manifest import Manifest, SavedTable
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, take
+from hotrows_server._store.host_copy import HostCopy, take_copies
 from hotrows_server._store.maintenance import StorageConfig
 from hotrows_server._store.shard_identity import ShardIdentity
 
-Say = Callable[[str], None]
+Report = Callable[[str], None]
 
 
 @dataclasses.dataclass
-class _Moving:
+class _MovedTable:
     """A live table, or one that is kept for a rollback."""
 
     name: str
     live: bool
-    saved: Saved
+    saved: SavedTable
     spills: list[Spill]
     steps: set[int] = dataclasses.field(default_factory=set)
 
 
-def _read(source: Directory, tables: list[_Moving], ids: NamedIds) -> int:
+def _read(source: Directory, tables: list[_MovedTable], ids: NamedWriteIds) -> int:
     """Return its version."""
     engine = open_engine("cpu")
     with contextlib.closing(
@@ -54,12 +54,12 @@ def _read(source: Directory, tables: list[_Moving], ids: NamedIds) -> int:
     ) as store:
         store.open()
 
-        def move(table: _Moving, entry: TableEntry) -> None:
-            image = HostCopy(engine, entry, copy=False)
-            take(engine, [image])
-            image.list_keys()
-            deal(image, engine.shard, table.spills)
-            table.steps.add(image.steps)
+        def move(table: _MovedTable, entry: TableEntry) -> None:
+            copy = HostCopy(engine, entry, buffered=False)
+            take_copies(engine, [copy])
+            copy.list_keys()
+            distribute_rows(copy, engine.shard, table.spills)
+            table.steps.add(copy.steps)
 
         for table in tables:
             if table.live:
@@ -71,39 +71,43 @@ def _read(source: Directory, tables: list[_Moving], ids: NamedIds) -> int:
 
 
 def _write(
-    lease: Lease, place: ShardIdentity, tables: list[_Moving], ids: NamedIds, model: Manifest
+    lease: Lease,
+    identity: ShardIdentity,
+    tables: list[_MovedTable],
+    ids: NamedWriteIds,
+    template: Manifest,
 ) -> Manifest:
     engine = open_engine("cpu")
-    engine.shard = place.index, place.count
-    live, previous = {}, dict(model.previous)
+    engine.shard = identity.index, identity.count
+    live, previous = {}, dict(template.previous)
     for table in tables:
-        entry = table.spills[place.index].build(engine, table.name, table.saved.settings)
+        entry = table.spills[identity.index].build(engine, table.name, table.saved.settings)
         entry.table.set_steps(max(table.steps))
-        image = HostCopy(engine, entry, copy=False)
-        take(engine, [image])
-        file = write_table(lease, image)
-        saved = dataclasses.replace(table.saved, version=model.version, contents=file)
+        copy = HostCopy(engine, entry, buffered=False)
+        take_copies(engine, [copy])
+        file = write_table(lease, copy)
+        saved = dataclasses.replace(table.saved, version=template.version, contents=file)
         if table.live:
             live[table.name] = saved
         else:
             previous[table.name] = saved
-        del entry, image
+        del entry, copy
     return Manifest(
         engine.epoch,
-        model.version,
+        template.version,
         live,
         snapshot_time=time.time(),
         write_ids=write_ids(lease, ids.saved()),
-        releases=model.releases,
+        releases=template.releases,
         previous=previous,
-        replaced_tables=model.replaced_tables,
-        shard=place if place.count > 1 else None,
+        replaced_tables=template.replaced_tables,
+        shard=identity if identity.count > 1 else None,
     )
 
 
-def _listing(model: Manifest, targets: list[Directory]) -> list[_Moving]:
-    tables: list[_Moving] = []
-    for live, listed in ((True, model.tables), (False, model.previous)):
+def _tables_to_move(template: Manifest, targets: list[Directory]) -> list[_MovedTable]:
+    tables: list[_MovedTable] = []
+    for live, listed in ((True, template.tables), (False, template.previous)):
         for name, saved in listed.items():
             if saved is None:
                 continue
@@ -111,7 +115,7 @@ def _listing(model: Manifest, targets: list[Directory]) -> list[_Moving]:
             stamp = int.from_bytes(os.urandom(8), "little") | 1
             saved = dataclasses.replace(saved, stamp=stamp if len(targets) > 1 else 0)
             spills = [Spill(each.path / RESHARD_SCRATCH / str(len(tables))) for each in targets]
-            tables.append(_Moving(name, live, saved, spills))
+            tables.append(_MovedTable(name, live, saved, spills))
     return tables
 
 
@@ -130,73 +134,79 @@ def _check_arguments(sources: Sequence[str], targets: Sequence[str], cluster: st
         seen[real] = path
 
 
-def _new_name(old: ShardIdentity | None, asked: str | None) -> str:
+def _cluster_name(old: ShardIdentity | None, asked: str | None) -> str:
     kept = "" if old is None or old.cluster.startswith(AUTO_CLUSTER_PREFIX) else old.cluster
     return asked or kept or f"{AUTO_CLUSTER_PREFIX}{os.urandom(6).hex()}"
 
 
-def _copy(sources: list[Directory], targets: list[Directory], cluster: str, say: Say) -> Outcome:
-    model, versions = manifest_of(sources[0]), []
-    tables, ids = _listing(model, targets), NamedIds()
+def _copy_all(
+    sources: list[Directory], targets: list[Directory], cluster: str, report: Report
+) -> ReshardResult:
+    template, versions = manifest_of(sources[0]), []
+    tables, ids = _tables_to_move(template, targets), NamedWriteIds()
     for source in sources:
-        say(f"reading {source}")
+        report(f"reading {source}")
         versions.append(_read(source, tables, ids))
     for table in tables:
         if len(table.steps) > 1:
-            say(
+            report(
                 f"warning: the shards have taken from {min(table.steps):,} to {max(table.steps):,} "
                 f"steps of table '{table.name}', as after a write that only some applied"
             )
     replaced = {name for source in sources for name in manifest_of(source).replaced_tables}
-    model = dataclasses.replace(model, version=max(versions), replaced_tables=sorted(replaced))
+    template = dataclasses.replace(
+        template, version=max(versions), replaced_tables=sorted(replaced)
+    )
     with contextlib.ExitStack() as leases:
         manifests = []
         for index, target in enumerate(targets):
-            say(f"writing {target}")
+            report(f"writing {target}")
             lease = leases.enter_context(Lease(target))
             manifests.append(
-                _write(lease, ShardIdentity(index, len(targets), cluster), tables, ids, model)
+                _write(lease, ShardIdentity(index, len(targets), cluster), tables, ids, template)
             )
         for target, manifest in zip(targets, manifests, strict=True):
             target.commit(manifest)
     rows = {each.name: [spill.count for spill in each.spills] for each in tables if each.live}
-    return Outcome(cluster if len(targets) > 1 else None, rows)
+    return ReshardResult(cluster if len(targets) > 1 else None, rows)
 
 
 def reshard(
-    sources: Sequence[str], targets: Sequence[str], cluster: str | None, say: Say
-) -> Outcome:
+    sources: Sequence[str], targets: Sequence[str], cluster: str | None, report: Report
+) -> ReshardResult:
     """The sources are only read."""
     _check_arguments(sources, targets, cluster)
     with contextlib.ExitStack() as stack:
-        old = in_order(
+        old = ordered_shards(
             [stack.enter_context(contextlib.closing(Directory(p, read_only=True))) for p in sources]
         )
-        model = manifest_of(old[0])
+        template = manifest_of(old[0])
         if len(old) == len(targets) == 1:
             raise InvalidRequest(f"{old[0]} holds whole tables already; give --to for each shard")
-        if model.models:
+        if template.models:
             raise InvalidRequest(
-                f"{old[0]} holds models ({', '.join(sorted(model.models))}), which shards cannot "
+                f"{old[0]} holds models ({', '.join(sorted(template.models))}), which shards cannot "
                 "run; move them to a server of their own, and drop them here"
             )
-        if any(model.previous_models.values()):
-            say("warning: a rollback will not bring back the models that the last release replaced")
-        identity = fingerprint(old, len(targets), cluster)
+        if any(template.previous_models.values()):
+            report(
+                "warning: a rollback will not bring back the models that the last release replaced"
+            )
+        digest = fingerprint(old, len(targets), cluster)
         try:
-            if outcome := finished(targets, identity):
-                say("this reshard has finished before, so the new directories stay as they are")
+            if result := earlier_result(targets, digest):
+                report("this reshard has finished before, so the new directories stay as they are")
             else:
                 for path in targets:
                     require_unused(path)
                 with contextlib.ExitStack() as opened:
                     new = [opened.enter_context(new_directory(path)) for path in targets]
-                    outcome = _copy(old, new, _new_name(model.shard, cluster), say)
-                    write_receipts(new, identity, outcome)
+                    result = _copy_all(old, new, _cluster_name(template.shard, cluster), report)
+                    write_receipts(new, digest, result)
             open_to_servers(targets)
         except OSError as error:
             where = f"{error.filename!a}" if error.filename else "the new directories"
             raise StorageError(
                 f"cannot write {where}: {error.strerror or error}; the old ones are as they were"
             ) from None
-    return outcome
+    return result

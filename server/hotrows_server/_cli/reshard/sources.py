@@ -8,23 +8,23 @@ from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.manifest import Manifest
 from hotrows_server._store.shard_identity import ShardIdentity
 
-_WHOLE = ShardIdentity(0, 1)
+_UNSHARDED = ShardIdentity(0, 1)
 
 
 def manifest_of(directory: Directory) -> Manifest:
-    if directory.found is None:
+    if directory.initial_manifest is None:
         raise InvalidRequest(f"{directory} is no data directory of hotrows: it has no manifest")
-    return directory.found
+    return directory.initial_manifest
 
 
-def _place(directory: Directory) -> ShardIdentity:
-    return manifest_of(directory).shard or _WHOLE
+def _identity(directory: Directory) -> ShardIdentity:
+    return manifest_of(directory).shard or _UNSHARDED
 
 
-def _holds(directory: Directory) -> str:
-    if (place := _place(directory)) is _WHOLE:
+def _describe(directory: Directory) -> str:
+    if (identity := _identity(directory)) is _UNSHARDED:
         return f"{directory} holds whole tables"
-    return f"{directory} holds {place} of cluster '{place.cluster}'"
+    return f"{directory} holds {identity} of cluster '{identity.cluster}'"
 
 
 def _contents(manifest: Manifest) -> dict[str, int | None]:
@@ -36,16 +36,21 @@ def _contents(manifest: Manifest) -> dict[str, int | None]:
     return stamps
 
 
-def in_order(directories: Sequence[Directory]) -> list[Directory]:
-    first, *others = ordered = sorted(directories, key=lambda each: _place(each).index)
-    model = _place(first)
+def ordered_shards(directories: Sequence[Directory]) -> list[Directory]:
+    first, *others = ordered = sorted(directories, key=lambda each: _identity(each).index)
+    template = _identity(first)
     for before, each in zip(ordered, others, strict=False):
-        place = _place(each)
-        if (place.count, place.cluster) != (model.count, model.cluster) or place == _place(before):
-            raise InvalidRequest(f"these are not one cluster: {_holds(before)}, and {_holds(each)}")
-    if missing := set(range(model.count)) - {_place(each).index for each in ordered}:
+        identity = _identity(each)
+        if (identity.count, identity.cluster) != (
+            template.count,
+            template.cluster,
+        ) or identity == _identity(before):
+            raise InvalidRequest(
+                f"these are not one cluster: {_describe(before)}, and {_describe(each)}"
+            )
+    if missing := set(range(template.count)) - {_identity(each).index for each in ordered}:
         raise InvalidRequest(
-            f"the cluster has {model.count} shards, and the directories lack "
+            f"the cluster has {template.count} shards, and the directories lack "
             f"{format_shards(missing)}"
         )
     made = {str(switch_id(bytes.fromhex(each.ticket))) for each in manifest_of(first).switched}

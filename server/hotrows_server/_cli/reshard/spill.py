@@ -12,7 +12,14 @@ from hotrows._common.shard_rules import hashes, owners_of
 from hotrows_server import _native
 from hotrows_server._store.disk.directory import open_private
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import PIECE_BYTES, HostCopy, Part, Texts, flat_bytes, place
+from hotrows_server._store.host_copy import (
+    CHUNK_BYTES,
+    HostCopy,
+    Part,
+    StringKeys,
+    assign_slots,
+    flat_bytes,
+)
 
 
 class Spill:
@@ -49,43 +56,45 @@ class Spill:
         keys = np.fromfile(self._path("keys"), INT64)
         for part, stride in self._strides.items():
             rows = np.zeros((self.count, stride), np.uint8)
-            step = max(1, PIECE_BYTES // stride)
+            step = max(1, CHUNK_BYTES // stride)
             with self._path(part.name).open("rb") as file:
                 for at in range(0, self.count, step):
-                    piece = np.frombuffer(file.read(step * stride), np.uint8).reshape(-1, stride)
-                    span = slice(at, at + len(piece))
+                    chunk = np.frombuffer(file.read(step * stride), np.uint8).reshape(-1, stride)
+                    span = slice(at, at + len(chunk))
                     rows[span if settings.num_rows is None else keys[span] // engine.shard[1]] = (
-                        piece
+                        chunk
                     )
             entry.table.upload(part, 0, flat_bytes(rows))
             del rows
             self._path(part.name).unlink()
         if settings.key_type == "string":
-            place(entry, Texts(np.fromfile(self._path("text"), np.uint8), keys.cumsum()))
+            assign_slots(
+                entry, StringKeys(np.fromfile(self._path("text"), np.uint8), keys.cumsum())
+            )
         elif settings.num_rows is None:
-            place(entry, keys)
+            assign_slots(entry, keys)
         return entry
 
 
-def _keys(image: HostCopy, span: slice, shard: tuple[int, int]) -> NDArray[Any] | list[bytes]:
-    if image.keys is None:
+def _keys(copy: HostCopy, span: slice, shard: tuple[int, int]) -> NDArray[Any] | list[bytes]:
+    if copy.keys is None:
         index, count = shard
         ids: NDArray[Any] = np.arange(span.start, span.stop, dtype=INT64) * count + index
         return ids
-    if not isinstance(image.keys, Texts):
-        return image.keys[span]
-    data, ends = image.keys.data.data, image.keys.ends[span].tolist()
-    starts = [int(image.keys.ends[span.start - 1]) if span.start else 0, *ends]
+    if not isinstance(copy.keys, StringKeys):
+        return copy.keys[span]
+    data, ends = copy.keys.data.data, copy.keys.ends[span].tolist()
+    starts = [int(copy.keys.ends[span.start - 1]) if span.start else 0, *ends]
     return [bytes(data[start:end]) for start, end in zip(starts, ends, strict=False)]
 
 
-def deal(image: HostCopy, shard: tuple[int, int], spills: list[Spill]) -> None:
+def distribute_rows(copy: HostCopy, shard: tuple[int, int], spills: list[Spill]) -> None:
     """Send each row of an old shard's table to its new one."""
-    for span in image.spans(Part.ROWS):
-        keys = _keys(image, span, shard)
-        parts = {part: image.read(part, span) for part in image.strides}
+    for span in copy.spans(Part.ROWS):
+        keys = _keys(copy, span, shard)
+        parts = {part: copy.read(part, span) for part in copy.strides}
         bits = hashes(keys) if isinstance(keys, list) else keys
-        owners = owners_of(bits, len(spills), dense=image.keys is None)
+        owners = owners_of(bits, len(spills), dense=copy.keys is None)
         for index, spill in enumerate(spills):
             at = np.flatnonzero(owners == index)
             own = [keys[each] for each in at.tolist()] if isinstance(keys, list) else keys[at]

@@ -26,7 +26,7 @@ from hotrows_server._store.disk.directory import (
 from hotrows_server._store.disk.manifest import FILE_NAME
 
 
-class Outcome(NamedTuple):
+class ReshardResult(NamedTuple):
     cluster: str | None
     rows: dict[str, list[int]]
     """For each table, on each new shard."""
@@ -79,16 +79,16 @@ def new_directory(path: str) -> Iterator[Directory]:
             raise
 
 
-def write_receipts(targets: Sequence[Directory], reshard: str, outcome: Outcome) -> None:
+def write_receipts(targets: Sequence[Directory], reshard: str, result: ReshardResult) -> None:
     """Call it once every directory has its manifest."""
     # Two runs of one reshard give their tables different stamps, and so must not be mixed.
-    receipt = {"reshard": reshard, "run": os.urandom(8).hex(), "outcome": outcome._asdict()}
+    receipt = {"reshard": reshard, "run": os.urandom(8).hex(), "outcome": result._asdict()}
     for index, target in enumerate(targets):
         with target.creating(RESHARD_RECEIPT) as fd, open(fd, "w", closefd=False) as file:
             json.dump(receipt | {"index": index}, file)
 
 
-def finished(paths: Sequence[str], reshard: str) -> Outcome | None:
+def earlier_result(paths: Sequence[str], reshard: str) -> ReshardResult | None:
     """Return the outcome if one run of this very reshard has filled these directories."""
     folders = [Path(os.path.expanduser(path)) for path in paths]
     try:
@@ -98,7 +98,7 @@ def finished(paths: Sequence[str], reshard: str) -> Outcome | None:
     wanted = [receipts[0] | {"reshard": reshard, "index": index} for index in range(len(paths))]
     if receipts != wanted or not all((folder / MANIFEST).exists() for folder in folders):
         return None
-    return Outcome(**receipts[0]["outcome"])
+    return ReshardResult(**receipts[0]["outcome"])
 
 
 def open_to_servers(paths: Sequence[str]) -> None:

@@ -20,7 +20,7 @@ def _marked_uncertain(records: NDArray[Any], where: NDArray[np.bool_]) -> NDArra
     return records
 
 
-class NamedIds:
+class NamedWriteIds:
     """The digest of a named write is that of the whole, so it holds for any number of shards.
 
     An id is marked as uncertain unless every old shard has it with one such digest. A repeat of

@@ -38,7 +38,7 @@ def watch_server(target: common.Target, interval: float, as_json: bool) -> None:
     numbers = signal.SIGINT, signal.SIGTERM
     before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
-        with target.connect_alone() as db:
+        with target.connect_single() as db:
             polled = frames(db, target.address, interval)
             if sys.stdout.isatty() and common.console().is_interactive and not as_json:
                 _draw(polled, target.address)

@@ -29,7 +29,7 @@ _LABELS = {
 _Series = dict[tuple[str, ...], float]
 
 
-class Reading:
+class Scrape:
     def __init__(self, text: str, at: float) -> None:
         self.at = at
         self.series: dict[str, _Series] = defaultdict(dict)
@@ -42,10 +42,10 @@ class Reading:
     def gauge(self, name: str) -> float | None:
         return self.series[name].get(())
 
-    def whole(self, name: str) -> int | None:
+    def integer(self, name: str) -> int | None:
         return None if (value := self.gauge(name)) is None else int(value)
 
-    def follows(self, earlier: "Reading") -> bool:
+    def follows(self, earlier: "Scrape") -> bool:
         """Whether both are of one run of the server."""
         started, requests = "process_start_time_seconds", "hotrows_request_duration_seconds_bucket"
         return self.gauge(started) == earlier.gauge(started) and all(
@@ -54,7 +54,7 @@ class Reading:
         )
 
 
-def _rates(now: Reading, before: Reading | None, name: str) -> _Series:
+def _rates(now: Scrape, before: Scrape | None, name: str) -> _Series:
     if before is None:
         return {}
     rates = {}
@@ -75,7 +75,7 @@ def _quantile(share: float, buckets: list[tuple[float, float]]) -> float:
     return low
 
 
-def _ops(now: Reading, before: Reading | None) -> dict[str, Any]:
+def _ops(now: Scrape, before: Scrape | None) -> dict[str, Any]:
     histograms = defaultdict(list)
     for (op, bound), rate in _rates(now, before, "hotrows_request_duration_seconds_bucket").items():
         histograms[op].append((float(bound), rate))
@@ -88,11 +88,11 @@ def _ops(now: Reading, before: Reading | None) -> dict[str, Any]:
     return ops
 
 
-def _share(part: float, whole: float) -> float | None:
-    return min(part / whole, 1.0) if whole else None
+def _share(part: float, integer: float) -> float | None:
+    return min(part / integer, 1.0) if integer else None
 
 
-def _tables(now: Reading, before: Reading | None) -> list[dict[str, Any]]:
+def _tables(now: Scrape, before: Scrape | None) -> list[dict[str, Any]]:
     moved = _rates(now, before, "hotrows_rows_total")
     absent = _rates(now, before, "hotrows_absent_keys_total")
     cached = _rates(now, before, "hotrows_cache_reads_total")
@@ -116,7 +116,7 @@ def _tables(now: Reading, before: Reading | None) -> list[dict[str, Any]]:
     return tables
 
 
-def figures(now: Reading, before: Reading | None) -> dict[str, Any]:
+def figures(now: Scrape, before: Scrape | None) -> dict[str, Any]:
     """Return what `--json` prints. With no earlier reading there are no rates."""
     version, device, device_name = next(iter(now.series["hotrows_info"]))
     errors = _rates(now, before, "hotrows_errors_total")
@@ -125,12 +125,12 @@ def figures(now: Reading, before: Reading | None) -> dict[str, Any]:
         "server_version": version,
         "device": device,
         "device_name": device_name,
-        "memory_free_bytes": now.whole("hotrows_device_memory_free_bytes"),
-        "memory_total_bytes": now.whole("hotrows_device_memory_total_bytes"),
+        "memory_free_bytes": now.integer("hotrows_device_memory_free_bytes"),
+        "memory_total_bytes": now.integer("hotrows_device_memory_total_bytes"),
         "gpu_utilization_share": now.gauge("hotrows_gpu_utilization_ratio"),
         "gpu_temperature_celsius": now.gauge("hotrows_gpu_temperature_celsius"),
-        "queue_requests": now.whole("hotrows_queue_requests"),
-        "queue_limit_requests": now.whole("hotrows_queue_limit_requests"),
+        "queue_requests": now.integer("hotrows_queue_requests"),
+        "queue_limit_requests": now.integer("hotrows_queue_limit_requests"),
         "errors_per_second": {name: rate for (name,), rate in errors.items() if rate},
         "ops": _ops(now, before),
         "tables": _tables(now, before),
@@ -142,23 +142,23 @@ Frame = dict[str, Any]
 
 def frames(db: hotrows.Client, address: str, interval: float) -> Iterator[Frame]:
     """Yield a frame at once, and then one each interval."""
-    last: Reading | None = None
-    away, restarted_at = False, None
+    last: Scrape | None = None
+    was_down, restarted_at = False, None
     while True:
         began = time.monotonic()
         try:
             text = db._metrics()
         except (hotrows.Unavailable, hotrows.Timeout, hotrows.Overloaded) as error:
-            away = True
+            was_down = True
             yield {"time": _clock(), "server": address, "up": False, "error": str(error)}
         else:
-            now = Reading(text, time.monotonic())
+            now = Scrape(text, time.monotonic())
             if last is not None and not now.follows(last):
                 last, restarted_at = None, _clock()
             about = {"time": _clock(), "server": address, "up": True, "restarted_at": restarted_at}
             # A rate over an absence would not be that of the last interval.
-            yield about | figures(now, None if away else last)
-            last, away = now, False
+            yield about | figures(now, None if was_down else last)
+            last, was_down = now, False
         # Always some pause, so that a server that is slow to answer is not polled flat out.
         time.sleep(max(began + interval - time.monotonic(), interval / 2))
 

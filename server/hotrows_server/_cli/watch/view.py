@@ -13,7 +13,7 @@ from hotrows_server._cli.watch.frames import Frame
 _OP_TITLES = ["op", "requests/s", "p50", "p99", "p99.9"]
 _TABLE_TITLES = ["table", "rows", "memory", "on host", "read/s", "written/s", "absent", "cache hit"]
 # The columns that a narrow terminal goes without, in turn.
-_SPARE = ["on host", "cache hit", "absent", "p99.9", "rows", "memory"]
+_OPTIONAL_COLUMNS = ["on host", "cache hit", "absent", "p99.9", "rows", "memory"]
 _SHORTEST_NAME = 12
 
 
@@ -97,7 +97,7 @@ def _grid(titles: list[str], rows: list[list[str]], width: int, height: int) -> 
     def room_for_names() -> int:
         return width - sum(widths[column] + 2 for column in columns)
 
-    for title in _SPARE:
+    for title in _OPTIONAL_COLUMNS:
         if title in titles and room_for_names() < min(widths[0], _SHORTEST_NAME):
             columns.remove(titles.index(title))
     lines, name_width = [], max(min(widths[0], room_for_names()), 5)

@@ -18,17 +18,17 @@ from hotrows._common.table_file import Span, TableMetadata
 from hotrows_server import _native
 from hotrows_server._native import crc32c
 from hotrows_server._store.disk.directory import Directory, Lease
-from hotrows_server._store.disk.manifest import File
-from hotrows_server._store.disk.threads import Threads
+from hotrows_server._store.disk.manifest import DataFile
+from hotrows_server._store.disk.threads import ThreadPool
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import (
-    PIECE_BYTES,
+    CHUNK_BYTES,
     Bytes,
     HostCopy,
     Part,
-    Texts,
+    StringKeys,
+    assign_slots,
     flat_bytes,
-    place,
 )
 
 _HEADER = "header"
@@ -37,22 +37,22 @@ _THREADS = 8
 _PAGE = 4096
 
 # The checksum and the size of a piece.
-_Sum = tuple[int, int]
+_Checksum = tuple[int, int]
 
 
-def _in_pieces(work: Callable[[Any], _Sum], pieces: Iterable[Any]) -> int:
+def _in_chunks(work: Callable[[Any], _Checksum], chunks: Iterable[Any]) -> int:
     """Return the checksum of them all."""
-    threads = Threads(_THREADS, "hotrows-files")
+    threads = ThreadPool(_THREADS, "hotrows-files")
     try:
         checksum = 0
-        for piece, size in threads.map(work, pieces):
-            checksum = _native.join_crc32c(checksum, piece, size)
+        for chunk, size in threads.map(work, chunks):
+            checksum = _native.join_crc32c(checksum, chunk, size)
         return checksum
     finally:
         threads.shutdown(cancel_futures=True)
 
 
-def write_at(fd: int, at: int, data: Bytes) -> _Sum:
+def write_at(fd: int, at: int, data: Bytes) -> _Checksum:
     done = 0
     while done < len(data):
         done += os.pwrite(fd, data[done:].data, at + done)
@@ -63,83 +63,85 @@ def write_at(fd: int, at: int, data: Bytes) -> _Sum:
     return _native.crc32c(data), done
 
 
-def _read_at(fd: int, at: int, into: Bytes) -> _Sum:
+def _read_at(fd: int, at: int, into: Bytes) -> _Checksum:
     done = 0
     while done < len(into) and (count := os.preadv(fd, [into[done:].data], at + done)):
         done += count
     return _native.crc32c(into[:done]), done
 
 
-def _key_tensors(image: HostCopy) -> dict[str, NDArray[Any]]:
-    if isinstance(image.keys, Texts):
-        return {names.KEY_ENDS: image.keys.ends, names.KEY_BYTES: image.keys.data}
-    return {} if image.keys is None else {names.KEYS: image.keys.view(image.settings.key_type)}
+def _key_tensors(copy: HostCopy) -> dict[str, NDArray[Any]]:
+    if isinstance(copy.keys, StringKeys):
+        return {names.KEY_ENDS: copy.keys.ends, names.KEY_BYTES: copy.keys.data}
+    return {} if copy.keys is None else {names.KEYS: copy.keys.view(copy.settings.key_type)}
 
 
-def _layout(image: HostCopy) -> tuple[bytes, dict[str, Span]]:
-    held = image.settings.dtype
+def _layout(copy: HostCopy) -> tuple[bytes, dict[str, Span]]:
+    held = copy.settings.dtype
     dtypes = {
         Part.STATE: FLOAT32,
         Part.ROWS: np.dtype(np.uint8) if held == "int8" else FLOATS[float_code(held)],
     }
-    tensors, key_type = {}, image.settings.key_type
+    tensors, key_type = {}, copy.settings.key_type
     if key_type == "string":
-        tensors[names.KEY_ENDS] = Span(INT64, (image.size,))
-    elif image.settings.num_rows is None:
-        tensors[names.KEYS] = Span(np.dtype(key_type), (image.size,))
+        tensors[names.KEY_ENDS] = Span(INT64, (copy.size,))
+    elif copy.settings.num_rows is None:
+        tensors[names.KEYS] = Span(np.dtype(key_type), (copy.size,))
     for part, dtype in dtypes.items():
-        if part in image.strides:
-            tensors[_PARTS[part]] = Span(dtype, (image.size, image.strides[part] // dtype.itemsize))
+        if part in copy.strides:
+            tensors[_PARTS[part]] = Span(dtype, (copy.size, copy.strides[part] // dtype.itemsize))
     # The widest first, so that each is aligned.
     tensors = dict(sorted(tensors.items(), key=lambda each: -each[1].dtype.itemsize))
     if key_type == "string":  # Last, so that no other's place depends on the keys.
-        size = len(image.keys.data) if isinstance(image.keys, Texts) else 0
+        size = len(copy.keys.data) if isinstance(copy.keys, StringKeys) else 0
         tensors[names.KEY_BYTES] = Span(np.dtype(np.uint8), (size,))
-    about = TableMetadata(image.name, image.settings, image.steps, image.shard)
-    return names.lay_out(tensors, {names.METADATA_KEY: about.to_json()})
+    metadata = TableMetadata(copy.name, copy.settings, copy.steps, copy.shard)
+    return names.lay_out(tensors, {names.METADATA_KEY: metadata.to_json()})
 
 
-def write_table(lease: Lease, image: HostCopy) -> File:
+def write_table(lease: Lease, copy: HostCopy) -> DataFile:
     """Takes an image whose keys have yet to be listed."""
-    directory, name = lease.directory, lease.name(f"-{image.name}.safetensors")
-    spans, checksums = _layout(image)[1], {}
+    directory, name = lease.directory, lease.name(f"-{copy.name}.safetensors")
+    spans, checksums = _layout(copy)[1], {}
 
-    def write_keys(start: int, data: Bytes, at: int) -> _Sum:
-        return write_at(fd, start + at, data[at : at + PIECE_BYTES])
+    def write_keys(start: int, data: Bytes, at: int) -> _Checksum:
+        return write_at(fd, start + at, data[at : at + CHUNK_BYTES])
 
-    def write_rows(part: Part, rows: slice) -> _Sum:
-        at = spans[_PARTS[part]].start + rows.start * image.strides[part]
-        return write_at(fd, at, flat_bytes(image.read(part, rows)))
+    def write_rows(part: Part, rows: slice) -> _Checksum:
+        at = spans[_PARTS[part]].start + rows.start * copy.strides[part]
+        return write_at(fd, at, flat_bytes(copy.read(part, rows)))
 
-    with directory.doing(f"save table '{image.name}'"):
-        directory.require_room(sum(span.nbytes for span in spans.values()), f"table '{image.name}'")
-        with directory.creating(name) as fd, Threads(1, "hotrows-keys") as thread:
-            listed = thread.submit(image.list_keys)  # While the disk is busy, if it can be.
-            if image.has_gaps:
+    with directory.operation(f"save table '{copy.name}'"):
+        directory.require_space(sum(span.nbytes for span in spans.values()), f"table '{copy.name}'")
+        with directory.creating(name) as fd, ThreadPool(1, "hotrows-keys") as thread:
+            listed = thread.submit(copy.list_keys)  # While the disk is busy, if it can be.
+            if copy.has_gaps:
                 listed.result()
-            for part in image.strides:
+            for part in copy.strides:
                 work = functools.partial(write_rows, part)
-                checksums[_PARTS[part]] = _in_pieces(work, image.spans(part))
+                checksums[_PARTS[part]] = _in_chunks(work, copy.spans(part))
             listed.result()
-            header, spans = _layout(image)
-            for tensor, keys in _key_tensors(image).items():
+            header, spans = _layout(copy)
+            for tensor, keys in _key_tensors(copy).items():
                 work = functools.partial(write_keys, spans[tensor].start, flat_bytes(keys))
-                checksums[tensor] = _in_pieces(work, range(0, keys.nbytes, PIECE_BYTES))
+                checksums[tensor] = _in_chunks(work, range(0, keys.nbytes, CHUNK_BYTES))
             checksums[_HEADER] = write_at(fd, 0, np.frombuffer(header, np.uint8))[0]
-    return File(name, len(header) + sum(span.nbytes for span in spans.values()), checksums)
+    return DataFile(name, len(header) + sum(span.nbytes for span in spans.values()), checksums)
 
 
-class _Reader:
+class _TableReader:
     """Raises StorageError for any part of the file that is not as it was written."""
 
-    def __init__(self, directory: Directory, file: File, fd: int, stop: threading.Event) -> None:
+    def __init__(
+        self, directory: Directory, file: DataFile, fd: int, stop: threading.Event
+    ) -> None:
         self._directory, self._file, self._fd, self._stop = directory, file, fd, stop
-        self._own = threading.local()
+        self._thread_local = threading.local()
         size = 8 + int.from_bytes(os.pread(fd, 8, 0), "little")
         header = os.pread(fd, min(size, 1 << 20), 0)
         self._check(_HEADER, 0, _native.crc32c(header))
         fields = json.loads(header[8:])
-        self.about = TableMetadata.from_json(
+        self.metadata = TableMetadata.from_json(
             fields.pop("__metadata__")[names.METADATA_KEY], file.name
         )
         self.spans = {
@@ -152,27 +154,27 @@ class _Reader:
             how = f"the checksum of its {part}, from offset {start:,}, is wrong"
             raise self._directory.damaged(self._file.name, how)
 
-    def _read(self, tensor: str, work: Callable[[int], _Sum]) -> None:
+    def _read(self, tensor: str, work: Callable[[int], _Checksum]) -> None:
         span = self.spans[tensor]
-        self._check(tensor, span.start, _in_pieces(work, range(0, span.nbytes, PIECE_BYTES)))
+        self._check(tensor, span.start, _in_chunks(work, range(0, span.nbytes, CHUNK_BYTES)))
 
-    def whole(self, tensor: str) -> Bytes:
+    def read_tensor(self, tensor: str) -> Bytes:
         span = self.spans[tensor]
         data = np.empty(span.nbytes, np.uint8)
-        self._read(tensor, lambda at: _read_at(self._fd, span.start + at, data[at:][:PIECE_BYTES]))
+        self._read(tensor, lambda at: _read_at(self._fd, span.start + at, data[at:][:CHUNK_BYTES]))
         return data
 
     def upload(self, part: Part, table: _native.Table) -> None:
         span = self.spans[_PARTS[part]]
 
-        def work(at: int) -> _Sum:
+        def work(at: int) -> _Checksum:
             if self._stop.is_set():
                 raise Unavailable("the server is stopping")
-            if not hasattr(self._own, "buffer"):
-                self._own.buffer = np.empty(PIECE_BYTES, np.uint8)
-            piece = self._own.buffer[: span.nbytes - at]
-            read = _read_at(self._fd, span.start + at, piece)
-            table.upload(part, at, piece)
+            if not hasattr(self._thread_local, "buffer"):
+                self._thread_local.buffer = np.empty(CHUNK_BYTES, np.uint8)
+            chunk = self._thread_local.buffer[: span.nbytes - at]
+            read = _read_at(self._fd, span.start + at, chunk)
+            table.upload(part, at, chunk)
             return read
 
         self._read(_PARTS[part], work)
@@ -181,51 +183,51 @@ class _Reader:
 def read_table(
     engine: _native.Engine,
     directory: Directory,
-    file: File,
+    file: DataFile,
     name: str,
     settings: Settings,
     stop: threading.Event,
 ) -> TableEntry:
-    with directory.doing(f"read {file.name}"), directory.opened(file.name, os.O_RDONLY) as fd:
-        reader = _Reader(directory, file, fd, stop)
+    with directory.operation(f"read {file.name}"), directory.opened(file.name, os.O_RDONLY) as fd:
+        reader = _TableReader(directory, file, fd, stop)
         entry = TableEntry.make(engine, name, settings, to_fill=True)
         entry.table.make_room(reader.spans[names.ROWS].shape[0], names.STATE in reader.spans)
 
         def read_keys() -> None:
             if names.KEYS in reader.spans:
-                place(entry, reader.whole(names.KEYS).view(INT64))
+                assign_slots(entry, reader.read_tensor(names.KEYS).view(INT64))
             elif names.KEY_ENDS in reader.spans:
-                ends = reader.whole(names.KEY_ENDS).view(INT64)
-                place(entry, Texts(reader.whole(names.KEY_BYTES), ends))
+                ends = reader.read_tensor(names.KEY_ENDS).view(INT64)
+                assign_slots(entry, StringKeys(reader.read_tensor(names.KEY_BYTES), ends))
 
-        with Threads(1, "hotrows-keys") as thread:  # The index is built meanwhile.
+        with ThreadPool(1, "hotrows-keys") as thread:  # The index is built meanwhile.
             keys = thread.submit(read_keys)
             for part, tensor in _PARTS.items():
                 if tensor in reader.spans:
                     reader.upload(part, entry.table)
             keys.result()
-        entry.table.set_steps(reader.about.steps or 0)
+        entry.table.set_steps(reader.metadata.steps or 0)
     return entry
 
 
-def write_model(lease: Lease, name: str, onnx: bytes) -> File:
+def write_model(lease: Lease, name: str, onnx: bytes) -> DataFile:
     directory, file = lease.directory, lease.name(f"-{name}.onnx")
-    with directory.doing(f"save model '{name}'"):
-        directory.require_room(len(onnx), f"model '{name}'")
+    with directory.operation(f"save model '{name}'"):
+        directory.require_space(len(onnx), f"model '{name}'")
         with directory.creating(file) as fd:
             checksum, size = write_at(fd, 0, np.frombuffer(onnx, np.uint8))
-    return File(file, size, {"onnx": checksum})
+    return DataFile(file, size, {"onnx": checksum})
 
 
-def write_ids(lease: Lease, records: NDArray[np.uint8]) -> File:
+def write_ids(lease: Lease, records: NDArray[np.uint8]) -> DataFile:
     directory, file = lease.directory, lease.name(".ids")
-    with directory.doing("save the ids of writes"), directory.creating(file) as fd:
+    with directory.operation("save the ids of writes"), directory.creating(file) as fd:
         checksum, size = write_at(fd, 0, records)
-    return File(file, size, {"ids": checksum})
+    return DataFile(file, size, {"ids": checksum})
 
 
-def read_whole(directory: Directory, file: File) -> bytes:
-    with directory.doing(f"read {file.name}"):
+def read_whole(directory: Directory, file: DataFile) -> bytes:
+    with directory.operation(f"read {file.name}"):
         data = directory.read(file.name)
     if [crc32c(data)] != list(file.checksums.values()):
         raise directory.damaged(file.name, "its checksum is wrong")

@@ -22,9 +22,9 @@ from hotrows_server._store.disk.manifest import (
     Manifest,
     NewerFormat,
     file_number,
-    upgraded,
+    upgrade_format_1,
 )
-from hotrows_server._store.disk.threads import later
+from hotrows_server._store.disk.threads import run_in_background
 
 _log = logging.getLogger("hotrows")
 
@@ -35,16 +35,16 @@ RESHARD_SCRATCH = "reshard-scratch"
 RESHARD_RECEIPT = "resharded.json"
 RESTORE = "restore the directory from a backup (see docs/storage.md)"
 
-_open: "weakref.WeakSet[Directory]" = weakref.WeakSet()
+_open_directories: "weakref.WeakSet[Directory]" = weakref.WeakSet()
 
 
-def _leave_to_parent() -> None:
+def _close_in_child() -> None:
     """A child that outlived its parent would otherwise keep the lock."""
-    for directory in _open:
+    for directory in _open_directories:
         directory._close()
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 def _cause(error: OSError) -> str:
@@ -57,9 +57,9 @@ def _close_all(descriptors: list[int]) -> None:
         os.close(fd)
 
 
-def _make(path: Path) -> None:
+def _make_directories(path: Path) -> None:
     if not path.exists():
-        _make(path.parent)
+        _make_directories(path.parent)
         make_private_directory(path)
         sync_folder(path.parent)
 
@@ -84,13 +84,13 @@ class Directory:
         self.read_only = read_only
         self.errors = 0
         # Whether the disk may hold a manifest that `commit` did not return from.
-        self.unsettled = False
+        self.sync_failed = False
         self.removed = False
         self._lock = threading.Lock()
         self._leased: set[str] = set()
         try:
             if not read_only:
-                _make(self.path)
+                _make_directories(self.path)
             self._fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise StorageError(f"cannot open data directory {self}: {_cause(error)}") from None
@@ -99,15 +99,15 @@ class Directory:
         self._close = weakref.finalize(self, _close_all, self._locked)
         self._close.atexit = False  # A last snapshot may need it.
         try:
-            with self.doing("open it"):
+            with self.operation("open it"):
                 self._take_lock()
-                self.found = None if reshard_target else self._read_manifest()
+                self.initial_manifest = None if reshard_target else self._read_manifest()
                 numbers = [file_number(name) for name in self._files()]
         except BaseException:
             self.close()
             raise
         self._numbers = itertools.count(max(numbers, default=0) + 1)
-        _open.add(self)
+        _open_directories.add(self)
 
     def __str__(self) -> str:
         return ascii(str(self.path))
@@ -172,7 +172,7 @@ class Directory:
 
     def check_files(self, damaged_log: str | None = None) -> None:
         """Find the files that are `lost`. Raise StorageError if the directory itself is."""
-        with self.doing("look at it"):
+        with self.operation("look at it"):
             self.errors += self._watch.check(damaged_log)
             self.removed = MANIFEST in self.lost and not os.fstat(self._fd).st_nlink
         self._check_usable()
@@ -207,7 +207,7 @@ class Directory:
                 raise StorageError(fault, advice=RESTORE)
         self._watch.watch(_sizes(manifest, len(encoded)))
         if found_format == 1:
-            return upgraded(manifest, lambda name: os.stat(name, dir_fd=self._fd).st_mtime)
+            return upgrade_format_1(manifest, lambda name: os.stat(name, dir_fd=self._fd).st_mtime)
         return manifest
 
     def damaged(self, name: str, how: str, advice: str = RESTORE) -> StorageError:
@@ -215,7 +215,7 @@ class Directory:
         return StorageError(f"{str(self.path / name)!a} is damaged: {how}", advice=advice)
 
     @contextlib.contextmanager
-    def doing(self, what: str) -> Iterator[None]:
+    def operation(self, what: str) -> Iterator[None]:
         self._check_usable()
         try:
             yield
@@ -250,7 +250,7 @@ class Directory:
         stats = os.statvfs(self._fd)
         return stats.f_bavail * stats.f_frsize, stats.f_blocks * stats.f_frsize
 
-    def require_room(self, size: int, what: str) -> None:
+    def require_space(self, size: int, what: str) -> None:
         """Refuse before filling the disk, which would fail writes that had room."""
         if size > (free := self.space()[0]):
             self.errors += 1
@@ -261,9 +261,9 @@ class Directory:
             )
 
     def commit(self, manifest: Manifest) -> None:
-        """Raises StorageError, or OutcomeUnknown if that leaves the directory `unsettled`."""
+        """Raises StorageError, or OutcomeUnknown if that leaves the directory `sync_failed`."""
         encoded = manifest.encode()
-        with self.doing("write its manifest"):
+        with self.operation("write its manifest"):
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
             with self.opened(_NEXT_MANIFEST, flags) as fd, open(fd, "wb", closefd=False) as file:
                 file.write(encoded)
@@ -275,22 +275,24 @@ class Directory:
         try:
             self.sync()
         except OSError as error:
-            self.errors, self.unsettled = self.errors + 1, True
+            self.errors, self.sync_failed = self.errors + 1, True
             raise OutcomeUnknown(
                 f"data directory {self}: cannot sync it: {_cause(error)}; the change applies if "
                 "the server is restarted before the disk works again, and otherwise does not"
             ) from None
         with self._lock:
             self._watch.watch(_sizes(manifest, len(encoded)))
-            self.unsettled = False
+            self.sync_failed = False
 
-    def sweep(self) -> None:
+    def remove_unused_files(self) -> None:
         """Remove the files that neither the manifest nor a lease has."""
         try:
             present = self._files() if self._close.alive else []
             with self._lock:
-                spare = [] if self.unsettled else present - self._watch.sizes.keys() - self._leased
-            for name in spare:
+                unused = (
+                    [] if self.sync_failed else present - self._watch.sizes.keys() - self._leased
+                )
+            for name in unused:
                 self._watch.forget(name)
                 with contextlib.suppress(FileNotFoundError):
                     # Its blocks are freed when it is closed, and that is what takes time.
@@ -298,7 +300,7 @@ class Directory:
                     try:
                         os.unlink(name, dir_fd=self._fd)
                     finally:
-                        later(os.close, fd)
+                        run_in_background(os.close, fd)
         except OSError as error:
             self.errors += 1
             _log.warning("cannot remove old files from %s: %s", self, _cause(error))
@@ -333,7 +335,7 @@ class Lease:
     def close(self) -> None:
         with self.directory._lock:
             self.directory._leased -= self._names
-        self.directory.sweep()
+        self.directory.remove_unused_files()
 
 
 FILE_MODE, DIRECTORY_MODE = 0o600, 0o700

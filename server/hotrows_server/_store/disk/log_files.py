@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hotrows_server._native import crc32c
 from hotrows_server._store.disk.directory import Lease
-from hotrows_server._store.disk.manifest import File
+from hotrows_server._store.disk.manifest import DataFile
 
 _FILE_MAGIC, _IDENTITY_BYTES = b"HRL2", 16
 _SYNCED_LENGTH = struct.Struct("<QI4x")
@@ -19,12 +19,12 @@ _CHECKED_FROM = 8
 _SECTOR = 512
 
 
-def log_format(log: File) -> int:
+def log_format(log: DataFile) -> int:
     """The manifest tells, since a log that was cut to nothing could pass for one of format 1."""
     return 2 if "identity" in log.checksums else 1
 
 
-def first_record_offset(log: File) -> int:
+def first_record_offset(log: DataFile) -> int:
     return 0 if log_format(log) == 1 else FILE_HEADER_BYTES
 
 
@@ -32,20 +32,20 @@ def _length_checksum(length: int) -> int:
     return crc32c(length.to_bytes(8, "little"))
 
 
-def new_log(lease: Lease) -> File:
+def new_log(lease: Lease) -> DataFile:
     name, directory = lease.name(".log"), lease.directory
     identity = _FILE_MAGIC + os.urandom(_IDENTITY_BYTES - len(_FILE_MAGIC))
     length = _SYNCED_LENGTH.pack(FILE_HEADER_BYTES, _length_checksum(FILE_HEADER_BYTES))
     with (
-        directory.doing("start a log"),
+        directory.operation("start a log"),
         directory.creating(name) as fd,
         open(fd, "wb", closefd=False) as file,
     ):
         file.write(identity + 2 * length)
-    return File(name, checksums={"identity": crc32c(identity)})
+    return DataFile(name, checksums={"identity": crc32c(identity)})
 
 
-def _synced_length(fd: int, log: File) -> int | None:
+def _synced_length(fd: int, log: DataFile) -> int | None:
     """Return the length in a log's header, or None if that is damaged or is another log's."""
     if log_format(log) == 1:
         return 0
@@ -57,7 +57,7 @@ def _synced_length(fd: int, log: File) -> int | None:
     return max((n for n, checksum in lengths if checksum == _length_checksum(n)), default=None)
 
 
-class _Header(NamedTuple):
+class _RecordHeader(NamedTuple):
     magic: bytes
     checksum: int
     offset: int
@@ -72,13 +72,13 @@ class _Header(NamedTuple):
         return self.offset + _HEADER.size + self.request_bytes
 
 
-def _header(data: bytes, offset: int) -> _Header | None:
+def _header(data: bytes, offset: int) -> _RecordHeader | None:
     """Return the header in these bytes, if it is whole but perhaps for its magic."""
     if len(data) < _HEADER.size:
         return None
-    header = _Header._make(_HEADER.unpack(data))
-    whole = header.offset == offset and header.checksum == crc32c(data[_CHECKED_FROM:])
-    return header if whole else None
+    header = _RecordHeader._make(_HEADER.unpack(data))
+    valid = header.offset == offset and header.checksum == crc32c(data[_CHECKED_FROM:])
+    return header if valid else None
 
 
 def _count_blank(data: mmap.mmap, start: int, stop: int) -> int:
@@ -91,7 +91,7 @@ def _count_blank(data: mmap.mmap, start: int, stop: int) -> int:
 class LogReader:
     """Reads a log's records, and tells a torn end from damage."""
 
-    def __init__(self, fd: int, log: File) -> None:
+    def __init__(self, fd: int, log: DataFile) -> None:
         self._fd, self._listed_size = fd, log.size
         synced = _synced_length(fd, log)
         self._has_header = synced is not None
@@ -127,10 +127,10 @@ class LogReader:
                 f"from offset {self.end} on are missing"
             )
         if self._listed_size is None:
-            sound = self.end >= required and (self.end == self.size or self._is_torn())
+            valid = self.end >= required and (self.end == self.size or self._is_torn())
         else:
-            sound = self.end == self.size == required
-        return None if sound else f"the record at offset {self.end} fails its checksum"
+            valid = self.end == self.size == required
+        return None if valid else f"the record at offset {self.end} fails its checksum"
 
     def _is_torn(self) -> bool:
         """Return whether what follows `end` can be the work of a kill or a power cut.
@@ -142,9 +142,9 @@ class LogReader:
             later = list(self._headers_after(data))
             if any(header.synced > self.end for header in later):
                 return False
-            head = data[self.end : self.end + _HEADER.size]
-            header = _header(head, self.end)
-            if header is None and not later and not head.startswith(_MAGIC):
+            header_bytes = data[self.end : self.end + _HEADER.size]
+            header = _header(header_bytes, self.end)
+            if header is None and not later and not header_bytes.startswith(_MAGIC):
                 return True  # No record was ever here.
             stop = header.end if header else self.end + _HEADER.size
             if stop > self.size:
@@ -156,7 +156,7 @@ class LogReader:
                 return True
             return _count_blank(data, self.end + _HEADER.size, stop) > header.blank_sectors
 
-    def _headers_after(self, data: mmap.mmap) -> Iterator[_Header]:
+    def _headers_after(self, data: mmap.mmap) -> Iterator[_RecordHeader]:
         at = self.end + 1
         while (at := data.find(_MAGIC, at)) >= 0:
             if header := _header(data[at : at + _HEADER.size], at):

@@ -32,7 +32,7 @@ class NewerFormat(ValueError):
 
 
 @dataclass(frozen=True)
-class File:
+class DataFile:
     name: str
     size: int | None = None  # None for the log that is being written.
     checksums: Mapping[str, int] = field(default_factory=dict)  # By part.
@@ -45,17 +45,17 @@ class File:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedTable:
     """A table as of a version."""
 
     settings: Settings
     version: int
-    contents: File | HostCopy | None  # None if it is as it was created. An Image is on no disk.
+    contents: DataFile | HostCopy | None  # None if it is as it was created. An Image is on no disk.
     stamp: int = 0
     made_at: int = 0  # The version at which it was created, loaded or restored by a rollback.
 
     @classmethod
-    def of(cls, entry: TableEntry, version: int, contents: File | HostCopy | None) -> Self:
+    def of(cls, entry: TableEntry, version: int, contents: DataFile | HostCopy | None) -> Self:
         return cls(entry.settings, version, contents, entry.table.stamp, entry.table.made_at)
 
     @cached_property  # Every change lists all tables again.
@@ -72,7 +72,7 @@ class Saved:
 
     @classmethod
     def from_json(cls, fields: Any) -> Self:
-        file = fields["file"] and File.from_json(fields["file"])
+        file = fields["file"] and DataFile.from_json(fields["file"])
         settings = settings_from_json(fields["settings"])
         return cls(
             settings, fields["version"], file, fields.get("stamp", 0), fields.get("made_at", 0)
@@ -82,25 +82,25 @@ class Saved:
 @dataclass(frozen=True)
 class SavedModel:
     dtype: str | None  # As was asked for when it was loaded.
-    contents: File | bytes = field(repr=False)  # The bytes are on no disk.
+    contents: DataFile | bytes = field(repr=False)  # The bytes are on no disk.
 
     @property
     def json(self) -> dict[str, Any]:
-        assert isinstance(self.contents, File)
+        assert isinstance(self.contents, DataFile)
         return {"dtype": self.dtype, "file": vars(self.contents)}
 
     @classmethod
     def from_json(cls, fields: Any) -> Self:
-        return cls(fields["dtype"], File.from_json(fields["file"]))
+        return cls(fields["dtype"], DataFile.from_json(fields["file"]))
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedSwitch:
     """A switch that a shard is ready to make. With neither name, it is a load."""
 
     release: str | None
     rollback: str | None
-    tables: Mapping[str, Saved]
+    tables: Mapping[str, SavedTable]
 
     @property
     def json(self) -> dict[str, Any]:
@@ -108,20 +108,20 @@ class Staged:
 
     @classmethod
     def from_json(cls, fields: Any) -> Self:
-        tables = {name: Saved.from_json(each) for name, each in fields["tables"].items()}
+        tables = {name: SavedTable.from_json(each) for name, each in fields["tables"].items()}
         return cls(fields["release"], fields["rollback"], tables)
 
 
-class Switched(NamedTuple):
+class CommittedSwitch(NamedTuple):
     ticket: str  # In hexadecimal.
     version: int
 
 
 # The manifest's fields that list things by name.
-_LISTS: dict[str, type[Saved | SavedModel | Staged]] = {
-    "staged": Staged,
-    "tables": Saved,
-    "previous": Saved,
+_MAPPINGS: dict[str, type[SavedTable | SavedModel | StagedSwitch]] = {
+    "staged": StagedSwitch,
+    "tables": SavedTable,
+    "previous": SavedTable,
     "models": SavedModel,
     "previous_models": SavedModel,
 }
@@ -141,15 +141,15 @@ class Release:
 class Manifest:
     epoch: int
     version: int = 0
-    tables: Mapping[str, Saved] = field(default_factory=dict)
-    logs: tuple[File, ...] = ()
+    tables: Mapping[str, SavedTable] = field(default_factory=dict)
+    logs: tuple[DataFile, ...] = ()
     snapshot_time: float = 0.0
-    write_ids: File | None = None
+    write_ids: DataFile | None = None
     forgotten_age: float | None = None
     forgotten_named_age: float | None = None
     releases: tuple[Release, ...] = ()  # The newest first.
     # What rolling the newest back restores: None for a table that it added.
-    previous: Mapping[str, Saved | None] = field(default_factory=dict)
+    previous: Mapping[str, SavedTable | None] = field(default_factory=dict)
     models: Mapping[str, SavedModel] = field(default_factory=dict)
     previous_models: Mapping[str, SavedModel | None] = field(default_factory=dict)
     # The newest release's tables and models whose names have since been given to others.
@@ -157,17 +157,20 @@ class Manifest:
     replaced_models: Sequence[str] = ()
     # These three are on a shard's disk alone.
     shard: ShardIdentity | None = None
-    staged: Mapping[str, Staged] = field(default_factory=dict)  # By id, in decimal.
-    switched: tuple[Switched, ...] = ()  # The oldest first.
+    staged: Mapping[str, StagedSwitch] = field(default_factory=dict)  # By id, in decimal.
+    switched: tuple[CommittedSwitch, ...] = ()  # The oldest first.
 
-    def files(self, *, live_only: bool = False) -> Iterator[File]:
+    def files(self, *, live_only: bool = False) -> Iterator[DataFile]:
         """With `live_only`, leave out what only a rollback or a staged switch needs."""
-        listed: list[Saved | SavedModel | None] = [*self.tables.values(), *self.models.values()]
+        listed: list[SavedTable | SavedModel | None] = [
+            *self.tables.values(),
+            *self.models.values(),
+        ]
         if not live_only:
             listed += (*self.previous.values(), *self.previous_models.values())
             listed += (saved for each in self.staged.values() for saved in each.tables.values())
         for saved in listed:
-            if saved is not None and isinstance(saved.contents, File):
+            if saved is not None and isinstance(saved.contents, DataFile):
                 yield saved.contents
         yield from self.logs
         if self.write_ids is not None:
@@ -181,7 +184,7 @@ class Manifest:
             "write_ids": self.write_ids and vars(self.write_ids),
             "releases": [vars(release) for release in self.releases],
         }
-        for key in _LISTS:
+        for key in _MAPPINGS:
             fields[key] = {name: saved and saved.json for name, saved in vars(self)[key].items()}
         if self.shard is None:
             del fields["shard"], fields["staged"], fields["switched"]
@@ -199,24 +202,24 @@ class Manifest:
                 raise NewerFormat(f"is of format {version}, and this hotrows reads up to {FORMAT}")
             if fields.pop("checksum") != _native.crc32c(data.rpartition(b', "checksum": ')[0]):
                 raise ValueError("its checksum is wrong")
-            for key, kind in _LISTS.items():
+            for key, kind in _MAPPINGS.items():
                 if key in fields:
                     fields[key] = {k: v and kind.from_json(v) for k, v in fields[key].items()}
             fields |= {
-                "logs": tuple(map(File.from_json, fields["logs"])),
-                "write_ids": fields["write_ids"] and File.from_json(fields["write_ids"]),
+                "logs": tuple(map(DataFile.from_json, fields["logs"])),
+                "write_ids": fields["write_ids"] and DataFile.from_json(fields["write_ids"]),
                 "releases": tuple(Release(**each) for each in fields["releases"]),
             }
             if "shard" in fields:
                 fields["shard"] = ShardIdentity(**fields["shard"])
-                fields["switched"] = tuple(map(Switched._make, fields["switched"]))
+                fields["switched"] = tuple(map(CommittedSwitch._make, fields["switched"]))
             return cls(**fields), version
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"it is no manifest of hotrows: {error!r:.80}") from None
 
 
-def _table_was_replaced(saved: Saved, release: Release, manifest: Manifest) -> bool:
-    if not isinstance(saved.contents, File):  # It was created, and a release only loads tables.
+def _table_was_replaced(saved: SavedTable, release: Release, manifest: Manifest) -> bool:
+    if not isinstance(saved.contents, DataFile):  # It was created, and a release only loads tables.
         return True
     for ticket, version in manifest.switched:
         if version == release.version:
@@ -225,7 +228,7 @@ def _table_was_replaced(saved: Saved, release: Release, manifest: Manifest) -> b
     return saved.version != release.version
 
 
-def upgraded(manifest: Manifest, modified_at: Callable[[str], float]) -> Manifest:
+def upgrade_format_1(manifest: Manifest, modified_at: Callable[[str], float]) -> Manifest:
     """`modified_at` returns the time at which a file was written, in seconds since 1970."""
     # Format 1 forgot ids of both kinds together.
     manifest = dataclasses.replace(manifest, forgotten_named_age=manifest.forgotten_age)
@@ -236,8 +239,8 @@ def _with_replacements(manifest: Manifest, modified_at: Callable[[str], float]) 
     if not manifest.releases or (release := manifest.releases[0]).rolled_back_at:
         return manifest
 
-    def model_was_replaced(file: File | bytes) -> bool:
-        assert isinstance(file, File)
+    def model_was_replaced(file: DataFile | bytes) -> bool:
+        assert isinstance(file, DataFile)
         return manifest.version > release.version and modified_at(file.name) > release.time
 
     return dataclasses.replace(

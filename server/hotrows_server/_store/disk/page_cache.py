@@ -9,35 +9,37 @@ from collections.abc import Iterable, Iterator
 
 from hotrows_server import _native
 from hotrows_server._store.disk.directory import Directory
-from hotrows_server._store.disk.manifest import File
-from hotrows_server._store.disk.threads import Threads
+from hotrows_server._store.disk.manifest import DataFile
+from hotrows_server._store.disk.threads import ThreadPool
 
-_PIECE_BYTES = 1 << 20
-_SMALLEST_AHEAD = 8 << 20
+_CHUNK_BYTES = 1 << 20
+_MIN_READ_AHEAD_BYTES = 8 << 20
 
 
 def reading_tables_ahead(directory: Directory) -> contextlib.AbstractContextManager[None]:
     """The disk would otherwise be idle while the GPU opens."""
-    tables = directory.found.tables.values() if directory.found else ()
-    return reading_ahead(directory, [t.contents for t in tables if isinstance(t.contents, File)])
+    tables = directory.initial_manifest.tables.values() if directory.initial_manifest else ()
+    return reading_ahead(
+        directory, [t.contents for t in tables if isinstance(t.contents, DataFile)]
+    )
 
 
 @contextlib.contextmanager
-def reading_ahead(directory: Directory, files: Iterable[File]) -> Iterator[None]:
+def reading_ahead(directory: Directory, files: Iterable[DataFile]) -> Iterator[None]:
     """Bring files into the cache meanwhile."""
     stop = threading.Event()
 
     def read() -> None:
         # With more, the pages could be pushed out before their turn, and be read twice.
-        room = _native.host_free_bytes() // 2
+        budget = _native.host_free_bytes() // 2
         with open(os.devnull, "wb", buffering=0) as nowhere:  # Nothing is copied, so it is cheap.
             for file in files:
-                small = file.size is not None and file.size < _SMALLEST_AHEAD
-                if not small and room > 0 and not stop.is_set():
+                small = file.size is not None and file.size < _MIN_READ_AHEAD_BYTES
+                if not small and budget > 0 and not stop.is_set():
                     with directory.opened(file.name, os.O_RDONLY) as fd:
-                        room -= _send(fd, nowhere.fileno(), room, stop)
+                        budget -= _send(fd, nowhere.fileno(), budget, stop)
 
-    with Threads(1, "hotrows-ahead") as thread:
+    with ThreadPool(1, "hotrows-ahead") as thread:
         thread.submit(read)  # Recovery will meet any error again, and report it.
         try:
             yield
@@ -45,17 +47,17 @@ def reading_ahead(directory: Directory, files: Iterable[File]) -> Iterator[None]
             stop.set()
 
 
-def _send(fd: int, to: int, most: int, stop: threading.Event) -> int:
+def _send(fd: int, to: int, limit: int, stop: threading.Event) -> int:
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
     at = 0
-    while at < most and not stop.is_set():
-        if not (count := os.sendfile(to, fd, at, min(most - at, 64 * _PIECE_BYTES))):
+    while at < limit and not stop.is_set():
+        if not (count := os.sendfile(to, fd, at, min(limit - at, 64 * _CHUNK_BYTES))):
             break
         at += count
     return at
 
 
-class Suspects:
+class CachedPages:
     """The pages of a file that were in the cache before anything read it.
 
     After a failed sync, Linux keeps pages that read well, and that no later sync writes. Only these
@@ -68,11 +70,11 @@ class Suspects:
     def write_again(self, fd: int, span: range) -> None:
         """Make the next sync write those of them that hold this span."""
         try:
-            for at in span[::_PIECE_BYTES]:
-                end = min(at + _PIECE_BYTES, span.stop)
+            for at in span[::_CHUNK_BYTES]:
+                end = min(at + _CHUNK_BYTES, span.stop)
                 if self._cached[at // mmap.PAGESIZE : -(-end // mmap.PAGESIZE)].any():
-                    while at < end and (piece := os.pread(fd, end - at, at)):
-                        at += os.pwrite(fd, piece, at)
+                    while at < end and (chunk := os.pread(fd, end - at, at)):
+                        at += os.pwrite(fd, chunk, at)
         except OSError as error:
             # Where overwriting takes room, a server must still start, for tables to be dropped.
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 
-class Threads(ThreadPoolExecutor):
+class ThreadPool(ThreadPoolExecutor):
     """Python gives out none once it is exiting, which is when an unclosed client is saved. The
     caller then does the work itself.
     """
@@ -30,8 +30,8 @@ class Threads(ThreadPoolExecutor):
         return done
 
 
-def later(work: Callable[..., object], *args: Any) -> None:
+def run_in_background(work: Callable[..., object], *args: Any) -> None:
     """For giving back gigabytes of memory or disk, which nobody need wait for."""
-    thread = Threads(1, "hotrows-free")
+    thread = ThreadPool(1, "hotrows-free")
     thread.submit(work, *args)
     thread.shutdown(wait=False)

@@ -13,7 +13,7 @@ import pytest
 
 import hotrows
 from hotrows_server._cli.bench import plot
-from hotrows_server._cli.bench.counters import DurationHistogram
+from hotrows_server._cli.bench.counters import Histogram
 from hotrows_server._cli.bench.report import summarise
 from hotrows_server._cli.bench.run import scratch_table
 from hotrows_server._cli.bench.samples import Samples
@@ -291,7 +291,7 @@ def test_ids_follow_their_distribution(exponent):
 
 def test_percentiles_are_within_half_a_percent_and_never_under():
     seconds = np.random.default_rng(0).lognormal(-7, 2, 2000)
-    durations, others = DurationHistogram(), DurationHistogram()
+    durations, others = Histogram(), Histogram()
     for number, value in enumerate(seconds):
         (durations if number % 2 else others).add(value)
     durations.merge(others)

@@ -52,8 +52,8 @@ def label_activities():
         (StorageMaintenance, "open", "recovery"),
         (StorageMaintenance, "_maintain", "automatic snapshot"),
         (StorageMaintenance, "close", "stop"),
-        (Draft, "_end", "load"),
-        (Catalog, "switch", "load"),
+        (Draft, "_end_table", "load"),
+        (Catalog, "_switch", "load"),
         (ReleaseManager, "publish", "publish"),
     ]:
         setattr(owner, name, during(activity, getattr(owner, name)))

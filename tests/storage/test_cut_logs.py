@@ -263,9 +263,8 @@ def test_the_header_costs_no_sync(start, disk):
 
 
 def test_a_log_that_is_cut_right_after_its_first_writes_is_refused(data, device, monkeypatch):
-    monkeypatch.setattr(
-        maintenance, "_FLUSH_SECONDS", 3600
-    )  # So the write itself must note a length.
+    # With no background update of the header, the write itself must record a synced length.
+    monkeypatch.setattr(maintenance, "_FLUSH_SECONDS", 3600)
     with hotrows_server.open(data, device=device) as db:
         db.create_table("t", dim=1).put([1], [[1]])
         killed = copy_of(data)

@@ -20,10 +20,8 @@ app.command()(status)
 # So that a negative key is a key, not an option.
 for reader in (get, search):
     app.command(context_settings={"ignore_unknown_options": True})(reader)
-for command in (load, export, snapshot, rollback, reshard):
+for command in (load, export, snapshot, rollback, reshard, bench, doctor):
     app.command()(command)
-app.command()(bench)
-app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:

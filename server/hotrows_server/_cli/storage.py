@@ -195,11 +195,8 @@ def snapshot(target: common.Target, as_json: common.Json = False) -> None:
     """Save every table that has changed, and remove the logs."""
     with target.connect() as db:
         version = db.snapshot()
-    print(
-        json.dumps({"version": version})
-        if as_json
-        else f"saved version {common.version_text(version)}"
-    )
+    text = f"saved version {common.version_text(version)}"
+    print(json.dumps({"version": version}) if as_json else text)
 
 
 @common.with_server_options

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
 
 from hotrows import InvalidRequest, NotFound
 from hotrows_server import _native
 from hotrows_server._models import Model
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._native import check_name
+from hotrows_server._store.change import Change, updated
 from hotrows_server._store.disk.data_files import read_table, read_whole
 from hotrows_server._store.disk.directory import MANIFEST, Directory
 from hotrows_server._store.disk.log_files import first_record_offset
@@ -19,38 +19,8 @@ from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import HostCopy, write_barrier
 from hotrows_server._store.shard_identity import ShardIdentity, reconcile_identity
 
-_T = TypeVar("_T")
-
 # Names are metric labels, so there must be a bound on them.
 MAX_TABLES, MAX_MODELS = 4096, 256
-
-# A table, and the file that has its contents. Without one it is as created, or in memory alone.
-LoadedTable = tuple[TableEntry, DataFile | None]
-# Takes the version of a switch, and returns what else changes in the manifest with it.
-Amend = Callable[[int], dict[str, Any]]
-
-
-class LoadedModel(NamedTuple):
-    """A model, with what it was made from."""
-
-    model: Model
-    onnx: bytes
-    saved: SavedModel
-
-
-def _changed(
-    old: Mapping[str, _T], changes: Mapping[str, Any], part: Callable[[Any], _T]
-) -> dict[str, _T]:
-    """Return a copy that has a part of each change, and lacks the names that change to None."""
-    kept = {name: each for name, each in old.items() if name not in changes}
-    return kept | {name: part(each) for name, each in changes.items() if each is not None}
-
-
-def _replaced(
-    known: Iterable[str], released: Collection[str], changes: Mapping[str, object]
-) -> list[str]:
-    """Add the names of the newest release that these changes give to new tables or models."""
-    return sorted({*known, *(name for name, new in changes.items() if new and name in released)})
 
 
 def _check_count(kind: str, present: Collection[str], names: Iterable[str], limit: int) -> None:
@@ -82,9 +52,8 @@ class Catalog:
         self.onnx: Mapping[str, bytes] = {}
         self.manifest = Manifest(engine.epoch, shard=identity)
         if directory is not None and (found := directory.initial_manifest) is not None:
-            self.manifest = dataclasses.replace(
-                found, shard=reconcile_identity(identity, found.shard, directory)
-            )
+            shard = reconcile_identity(identity, found.shard, directory)
+            self.manifest = dataclasses.replace(found, shard=shard)
         if identity is not None:
             engine.shard = identity.index, identity.count
 
@@ -114,20 +83,18 @@ class Catalog:
         if (saved := self.manifest.tables.get(entry.name)) is None:
             return False
         changed: bool = entry.table.counts()["changed_at"] > saved.version
+        return changed or self._is_lost(saved.contents)
+
+    def _is_lost(self, contents: object) -> bool:
         lost = self.directory.lost if self.directory else ()
-        return changed or (isinstance(saved.contents, DataFile) and saved.contents.name in lost)
+        return isinstance(contents, DataFile) and contents.name in lost
 
     def unsaved(self) -> list[TableEntry]:
         """Return the tables that have had writes since their files were made, or have lost them."""
         return [entry for entry in self.entries.values() if self.is_unsaved(entry)]
 
     def lost_models(self) -> dict[str, SavedModel]:
-        lost = self.directory.lost if self.directory else ()
-        return {
-            name: saved
-            for name, saved in self.manifest.models.items()
-            if isinstance(saved.contents, DataFile) and saved.contents.name in lost
-        }
+        return {k: each for k, each in self.manifest.models.items() if self._is_lost(each.contents)}
 
     def lost_file(self) -> str | None:
         """Return one that a start would need. A snapshot makes up for it."""
@@ -186,9 +153,60 @@ class Catalog:
         assert self.directory is not None
         return read_whole(self.directory, saved.contents)
 
-    def commit(self, **changes: Any) -> None:
-        """Change the manifest."""
-        manifest = dataclasses.replace(self.manifest, **changes)
+    def check_files(self) -> None:
+        """Look for lost or damaged files, and reject writes while a restart would need one."""
+        assert self.directory is not None
+        try:
+            self.directory.check_files(self.engine.find_damaged_log())
+        finally:
+            self._update_write_rejection(self.directory)
+
+    def apply(self, change: Change) -> int:
+        """Make a change durable and then visible, and return the version at which it took effect.
+
+        The files that the change lists must be on disk already. If this raises, the live tables,
+        the models and `manifest` stay as they were.
+        """
+        with self.lock:
+            if change.is_switch:
+                return self._switch(change)
+            self.commit(change)
+            return change.version
+
+    def _switch(self, change: Change) -> int:
+        engine, tables, models = self.engine, change.tables, change.models
+        self.check_table_count(*(name for name, loaded in tables.items() if loaded))
+        self.check_model_count(*(name for name, loaded in models.items() if loaded))
+        retires = bool(models.keys() & self.models.keys())
+        # The log refers to tables by name, so no write to a table that is being replaced or
+        # dropped may be logged after this version.
+        pause = change.new_version or (self.directory and tables.keys() & self.entries.keys())
+        with write_barrier(engine) if pause else contextlib.nullcontext(engine.version) as version:
+            version += change.new_version
+            engine.sync_log()  # Otherwise a power cut could keep this change but lose older writes.
+            for loaded in filter(None, tables.values()):
+                loaded.entry.table.made_at = version
+            old_manifest = self.manifest
+            self.commit(dataclasses.replace(change, version=version))
+            old = self.entries, self.models, self.onnx
+            handles = {name: loaded and loaded.entry.table for name, loaded in tables.items()}
+            with self._models_lock:
+                engine.switch_tables(handles, version)
+                self.models = updated(self.models, models, lambda loaded: loaded.model)
+                self.onnx = updated(self.onnx, models, lambda loaded: loaded.onnx)
+            self.entries = updated(self.entries, tables, lambda loaded: loaded.entry)
+        del old, old_manifest  # Freeing memory can take a while, so this is outside the barrier.
+        if retires:
+            self.on_models_retired()
+        return version
+
+    def commit(self, change: Change) -> None:
+        """Replace the manifest, without taking `lock` and without switching anything in the engine.
+
+        Use `apply` instead, except in recovery, which runs alone, and in a snapshot's log rotation,
+        which runs while the snapshot's own thread holds `lock`.
+        """
+        manifest = change.applied_to(self.manifest)
         if (directory := self.directory) is None:
             self.manifest = manifest
             return
@@ -197,53 +215,3 @@ class Catalog:
             self.manifest = manifest
         finally:
             self._update_write_rejection(directory)
-
-    def check_files(self) -> None:
-        assert self.directory is not None
-        try:
-            self.directory.check_files(self.engine.find_damaged_log())
-        finally:
-            self._update_write_rejection(self.directory)
-
-    def switch(
-        self,
-        tables: Mapping[str, LoadedTable | None],
-        models: Mapping[str, LoadedModel | None],
-        *,
-        new_version: bool,
-        amend: Amend = lambda _: {},
-    ) -> int:
-        """Add, replace and drop tables and models at one moment; return the version from then."""
-        engine = self.engine
-        self.check_table_count(*(name for name, filled in tables.items() if filled))
-        self.check_model_count(*(name for name, built in models.items() if built))
-        retires = bool(models.keys() & self.models.keys())
-        # The log names tables, so no write to an old one may be logged after this version.
-        holds = new_version or (self.directory and tables.keys() & self.entries.keys())
-        with write_barrier(engine) if holds else contextlib.nullcontext(engine.version) as version:
-            version += new_version
-            engine.sync_log()  # Or a power cut could keep this change, and lose earlier ones.
-            for entry, _ in filter(None, tables.values()):
-                entry.table.made_at = version
-            was = self.manifest
-            changes = {
-                "version": version,
-                "tables": _changed(
-                    was.tables, tables, lambda t: SavedTable.of(t[0], version, t[1])
-                ),
-                "models": _changed(was.models, models, lambda built: built.saved),
-                "replaced_tables": _replaced(was.replaced_tables, was.previous, tables),
-                "replaced_models": _replaced(was.replaced_models, was.previous_models, models),
-            }
-            self.commit(**changes | amend(version))
-            old = self.entries, self.models, self.onnx
-            handles = {name: each and each[0].table for name, each in tables.items()}
-            with self._models_lock:
-                engine.switch_tables(handles, version)
-                self.models = _changed(self.models, models, lambda built: built.model)
-                self.onnx = _changed(self.onnx, models, lambda built: built.onnx)
-            self.entries = _changed(self.entries, tables, lambda filled: filled[0])
-        del old, was  # Only now, as freeing their memory can take a while.
-        if retires:
-            self.on_models_retired()
-        return version

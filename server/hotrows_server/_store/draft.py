@@ -14,13 +14,14 @@ from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
-from hotrows_server._store.catalog import Amend, Catalog, LoadedModel, LoadedTable
+from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.change import Change, LoadedModel, LoadedTable
 from hotrows_server._store.disk.data_files import write_model, write_table
 from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import SavedModel
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.filling import Keys, TableBuilder, TableBuilderWithState
-from hotrows_server._store.host_copy import HostCopy, take_copies
+from hotrows_server._store.host_copy import HostCopy, take_all
 from hotrows_server._store.releases import ReleaseManager
 from hotrows_server._store.switches import ShardSwitches
 from hotrows_server._store.uploads import Upload, UploadBudget
@@ -41,9 +42,7 @@ class Draft:
         self._switch_id = 0  # On a shard.
         self._rollback: str | None = None
         self._force = False  # Of the rollback.
-        self._budget_key = (
-            object()
-        )  # Its key in the allowance, which is not to keep the draft alive.
+        self._budget_key = object()  # Not `self`, or the budget would keep the draft alive.
         self._lease = Lease(catalog.directory) if catalog.directory else None
         self._release: str | None = None
         self._builder: TableBuilder | None = None
@@ -74,8 +73,8 @@ class Draft:
                 self._join(request.switch_id)
             elif self._identity is not None and not self._switch_id:
                 raise InvalidRequest(
-                    f"this is {self._identity}, and shards load together, under one `switch_id`; give "
-                    "hotrows.connect the addresses of all of them"
+                    f"this is {self._identity}, and shards load together, under one `switch_id`; "
+                    "give hotrows.connect the addresses of all of them"
                 )
             elif kind == "rollback":
                 self._name_rollback(request.rollback, request.force)
@@ -208,9 +207,9 @@ class Draft:
         entry = builder.entry
         if self._lease is not None:
             copy = HostCopy(self._catalog.engine, entry, buffered=False)
-            take_copies(self._catalog.engine, [copy])
+            take_all(self._catalog.engine, [copy])
             file = write_table(self._lease, copy)
-        self._tables[entry.name], self._builder = (entry, file), None
+        self._tables[entry.name], self._builder = LoadedTable(entry, file), None
         self._unfinished.remove(("table", entry.name))
         return entry.info()
 
@@ -244,22 +243,24 @@ class Draft:
                 "the draft has no tables or models, so there is nothing to switch in"
             )
         if self._identity is None:
-            return self._switch(lambda _: {})
+            return self._switch(None)
         if self._identity.index == 0:
-            return self._switches.decide(self._switch_id, ticket, self._switch)
+            with self._switches.deciding(self._switch_id, ticket):
+                return self._switch(ticket)
         self._switches.stage(
             self._switch_id, self._release, self._rollback, self._tables, force=self._force
         )
         return 0
 
-    def _switch(self, also: Amend) -> int:
+    def _switch(self, ticket: bytes | None) -> int:
         if self._rollback is not None:
-            return self._releases.roll_back(self._rollback, also, force=self._force)
+            return self._releases.roll_back(self._rollback, self._force, ticket)
+        load = Change(self._tables, self._models, new_version=True, ticket=ticket)
         if self._release is not None:
-            return self._releases.publish(self._release, self._tables, self._models, also)
+            return self._releases.publish(self._release, load)
         with self._catalog.lock:
             self._check_name(*min(self._begun))
-            return self._catalog.switch(self._tables, self._models, new_version=True, amend=also)
+            return self._catalog.apply(load)
 
     def close(self) -> None:
         self.over, self._tables, self._models = True, {}, {}

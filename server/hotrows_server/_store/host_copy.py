@@ -190,7 +190,5 @@ class HostCopy:
         return entry
 
 
-def take_copies(
-    engine: _native.Engine, copies: Iterable[HostCopy], timeout: float = math.inf
-) -> None:
+def take_all(engine: _native.Engine, copies: Iterable[HostCopy], timeout: float = math.inf) -> None:
     engine.download([part for each in copies for part in each._measure()], timeout)

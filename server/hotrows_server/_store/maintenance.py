@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from hotrows import Error, StorageError
 from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.change import Change
 from hotrows_server._store.disk.directory import MANIFEST, Directory
 from hotrows_server._store.recovery import recover
 from hotrows_server._store.snapshots import Durability, Snapshotter
@@ -56,9 +57,7 @@ class StorageMaintenance:
         with self.snapshots.rotation_lock:
             self._catalog.engine.record_synced_length()
 
-    def _repeat(
-        self, name: str, task: Callable[[], None], seconds: float, max_seconds: float
-    ) -> None:
+    def _repeat(self, name: str, task: Callable[[], None], seconds: float, limit: float) -> None:
         """Run a chore every so many seconds, and ever more seldom while it fails."""
 
         def run() -> None:
@@ -70,7 +69,7 @@ class StorageMaintenance:
                     pause, retry = began + seconds - time.monotonic(), seconds
                 except Exception as error:
                     _log.error("%s; trying again", error, exc_info=not isinstance(error, Error))
-                    pause = retry = min(2 * retry, max_seconds)
+                    pause = retry = min(2 * retry, limit)
 
         self._threads.append(threading.Thread(target=run, name=name, daemon=True))
         self._threads[-1].start()
@@ -87,8 +86,7 @@ class StorageMaintenance:
     def _restore_manifest(self) -> None:
         directory = self.storage.directory
         if directory.sync_failed or MANIFEST in directory.lost:
-            with self._catalog.lock:
-                self._catalog.commit()
+            self._catalog.apply(Change())
 
     def _snapshot_is_due(self) -> bool:
         catalog = self._catalog

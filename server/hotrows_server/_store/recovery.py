@@ -15,6 +15,7 @@ from hotrows import InvalidRequest, OutOfMemory, Unavailable
 from hotrows._common.formatting import format_bytes
 from hotrows_server._models import Model
 from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.change import Change
 from hotrows_server._store.disk.data_files import read_whole
 from hotrows_server._store.disk.directory import RESTORE, Directory, Lease
 from hotrows_server._store.disk.log_files import LogReader, first_record_offset, log_format, new_log
@@ -127,9 +128,7 @@ def _cached_log_pages(catalog: Catalog, directory: Directory) -> CachedPages | N
         return CachedPages(fd)
 
 
-def _sync_whole_records(
-    directory: Directory, last: _ReplayedLog, cached: CachedPages | None
-) -> None:
+def _sync_log_tail(directory: Directory, last: _ReplayedLog, cached: CachedPages | None) -> None:
     """A killed server may not have synced its last writes, and reads are about to see them."""
     with directory.opened(last.log.name, os.O_RDWR) as fd:
         os.ftruncate(fd, last.tail.stop)
@@ -148,14 +147,15 @@ def _prepare_for_writes(
     """Make ready for writes."""
     logs, logging_on = [each.log for each in replayed], durability is not Durability.SNAPSHOTS
     if directory.initial_manifest is None:
-        catalog.commit()  # First, since files with no manifest are taken for a damaged directory.
+        # The manifest comes first, since a directory with files but no manifest counts as damaged.
+        catalog.commit(Change())
     # A killed server may not have synced its manifest, and a lease removes the older one's files.
     with directory.operation("sync it"):
         directory.sync()
         directory.make_private()
     with Lease(directory) as lease, directory.operation("open its log"):
         if replayed and ((last := replayed[-1]).log.size is None or last.discards_rest):
-            _sync_whole_records(directory, last, cached)
+            _sync_log_tail(directory, last, cached)
             if last.discards_rest or log_format(last.log) == 1 or not logging_on:
                 logs.pop()
                 if last.tail.stop > first_record_offset(last.log):
@@ -163,7 +163,7 @@ def _prepare_for_writes(
         if logging_on and (not logs or logs[-1].size is not None):
             logs.append(new_log(lease))
         if tuple(logs) != catalog.manifest.logs:
-            catalog.commit(logs=tuple(logs))
+            catalog.commit(Change(logs=tuple(logs)))
         if logging_on:
             with directory.opened(logs[-1].name, os.O_RDWR) as fd:
                 open_log(catalog, logs[-1], fd, durability)

@@ -3,26 +3,22 @@
 import contextlib
 import dataclasses
 import logging
-import time
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from hotrows import Conflict, NotFound, OutOfMemory
 from hotrows._common.errors import Reason
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
-from hotrows_server._store.catalog import Amend, Catalog, LoadedModel, LoadedTable
+from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.change import Change, LoadedModel, LoadedTable, NewRelease
 from hotrows_server._store.disk.data_files import write_model, write_table
 from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import DataFile, Release, SavedModel, SavedTable
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, take_copies, write_barrier
+from hotrows_server._store.host_copy import HostCopy, take_all, write_barrier
 from hotrows_server._store.snapshots import Snapshotter
 
 _log = logging.getLogger("hotrows")
-
-_MAX_LISTED = 1000
-_NOTHING_REPLACED: dict[str, Any] = {"replaced_tables": (), "replaced_models": ()}
 
 
 @contextlib.contextmanager
@@ -38,7 +34,7 @@ def _explaining_out_of_memory(kind: str) -> Iterator[None]:
 
 
 # Tables that are ready for a rollback, each with what it was made from.
-RestoredTables = Mapping[str, tuple[SavedTable, LoadedTable]]
+Restored = Mapping[str, tuple[SavedTable, LoadedTable]]
 
 
 class ReleaseManager:
@@ -89,7 +85,7 @@ class ReleaseManager:
         copy = HostCopy(catalog.engine, entry, buffered=lease is None)
         if lease is None and not copy.buffered:
             raise copy.out_of_memory()
-        take_copies(catalog.engine, [copy])
+        take_all(catalog.engine, [copy])
         if lease is not None:
             return SavedTable.of(entry, version, write_table(lease, copy))
         copy.list_keys()
@@ -101,14 +97,8 @@ class ReleaseManager:
             return SavedModel(lost.dtype, write_model(lease, name, catalog.onnx[name]))
         return catalog.manifest.models.get(name)
 
-    def publish(
-        self,
-        name: str,
-        tables: Mapping[str, LoadedTable],
-        models: Mapping[str, LoadedModel],
-        also: Amend = lambda _: {},
-    ) -> int:
-        catalog = self._catalog
+    def publish(self, name: str, load: Change) -> int:
+        catalog, tables, models = self._catalog, load.tables, load.models
         with self._locked() as lease:
             self.check_new(name)
             if lease is not None:
@@ -121,21 +111,8 @@ class ReleaseManager:
                 previous: dict[str, SavedTable | None] = dict.fromkeys(tables)
                 previous |= {entry.name: self._save(entry, frozen_at, lease) for entry in replaced}
                 previous_models = {model: self._save_model(model, lease) for model in models}
-
-                def amend(version: int) -> dict[str, Any]:
-                    release = Release(
-                        name, version, time.time(), sorted(tables), models=sorted(models)
-                    )
-                    releases = release, *catalog.manifest.releases
-                    return {
-                        "releases": releases[:_MAX_LISTED],
-                        "previous": previous,
-                        "previous_models": previous_models,
-                        **_NOTHING_REPLACED,
-                        **also(version),
-                    }
-
-                version = catalog.switch(tables, models, new_version=True, amend=amend)
+                release = NewRelease(name, previous, previous_models)
+                version = catalog.apply(dataclasses.replace(load, release=release))
             self.published += 1
         _log.info("published '%s' at version %d", name, version)
         return version
@@ -173,7 +150,7 @@ class ReleaseManager:
                 table=tables[0] if tables else None,
             )
 
-    def prepare_rollback(self, name: str, *, force: bool) -> RestoredTables:
+    def prepare_rollback(self, name: str, force: bool) -> Restored:
         """Do the part of a rollback that can fail for want of room, or for a damaged file."""
         with self._locked():
             if self.check_rollback(name, force=force).rolled_back_at:
@@ -182,29 +159,18 @@ class ReleaseManager:
             return {k: (saved, self._restore(k, saved)) for k, saved in previous if saved}
 
     def roll_back(
-        self,
-        name: str,
-        also: Amend = lambda _: {},
-        restored: RestoredTables | None = None,
-        *,
-        force: bool,
+        self, name: str, force: bool, ticket: bytes | None = None, ready: Restored | None = None
     ) -> int:
         catalog = self._catalog
         with self._locked():
             if version := self.check_rollback(name, force=force).rolled_back_at:
-                if changes := also(version):
-                    catalog.commit(**changes)
+                if ticket is not None:
+                    catalog.apply(Change(version=version, ticket=ticket))
                 return version
-            newest, *older = catalog.manifest.releases
-
-            def amend(version: int) -> dict[str, Any]:
-                undone = dataclasses.replace(newest, rolled_back_at=version)
-                cleared = {"previous": {}, "previous_models": {}, **_NOTHING_REPLACED}
-                return {"releases": (undone, *older), **cleared, **also(version)}
 
             def table(name: str, saved: SavedTable) -> LoadedTable:
-                ready = (restored or {}).get(name)
-                return ready[1] if ready and ready[0] is saved else self._restore(name, saved)
+                source, loaded = (ready or {}).get(name, (None, None))
+                return loaded if loaded and source is saved else self._restore(name, saved)
 
             previous = catalog.manifest.previous.items()
             tables = {k: table(k, saved) if saved else None for k, saved in previous}
@@ -212,7 +178,8 @@ class ReleaseManager:
                 k: self._restore_model(k, saved) if saved else None
                 for k, saved in catalog.manifest.previous_models.items()
             }
-            version = catalog.switch(tables, models, new_version=True, amend=amend)
+            change = Change(tables, models, new_version=True, rollback=True, ticket=ticket)
+            version = catalog.apply(change)
             self.rolled_back += 1
         _log.info("rolled '%s' back at version %d", name, version)
         return version
@@ -220,7 +187,7 @@ class ReleaseManager:
     def _restore(self, name: str, saved: SavedTable) -> LoadedTable:
         with _explaining_out_of_memory("table"):
             entry = self._catalog.restore(name, saved)
-        return entry, saved.contents if isinstance(saved.contents, DataFile) else None
+        return LoadedTable(entry, saved.contents if isinstance(saved.contents, DataFile) else None)
 
     def _restore_model(self, name: str, saved: SavedModel) -> LoadedModel:
         onnx = self._catalog.read_model(saved)

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from hotrows._common.formatting import format_bytes
 from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.change import Change, NewSnapshot
 from hotrows_server._store.disk.data_files import write_ids, write_model, write_table
 from hotrows_server._store.disk.directory import Directory, Lease
 from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES, new_log
 from hotrows_server._store.disk.manifest import DataFile, SavedModel, SavedTable
 from hotrows_server._store.disk.threads import ThreadPool, run_in_background
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, take_copies, write_barrier
+from hotrows_server._store.host_copy import HostCopy, take_all, write_barrier
 
 _log = logging.getLogger("hotrows")
 
@@ -84,7 +85,7 @@ class Snapshotter:
                 name: SavedModel(saved.dtype, write_model(lease, name, catalog.onnx[name]))
                 for name, saved in catalog.lost_models().items()
             }
-            catalog.commit(models={**catalog.manifest.models, **again})
+            catalog.apply(Change(resaved_models=again))
 
     def _save(self, lease: Lease, log: _NextLog | None) -> tuple[int, int]:
         catalog, engine = self._catalog, self._engine
@@ -98,7 +99,7 @@ class Snapshotter:
             with ThreadPool(1, "hotrows-rotate") as thread:
                 rotated = thread.submit(self._rotate, log) if log and rotates else None
                 copies = {e: copies.get(e) or HostCopy(engine, e) for e in catalog.unsaved()}
-                take_copies(engine, copies.values())
+                take_all(engine, copies.values())
             if rotated is not None:
                 rotated.result()
             # Where the host has no room for a copy, writes wait for the disk.
@@ -121,14 +122,14 @@ class Snapshotter:
         if (size := self._engine.log_size) > FILE_HEADER_BYTES:
             older.append(dataclasses.replace(last, size=size))
         with self.rotation_lock:
-            catalog.commit(logs=(*older, log.file))
+            catalog.commit(Change(logs=(*older, log.file)))
             open_log(catalog, log.file, log.fd, self._durability)
 
     def _commit(
         self, lease: Lease, version: int, files: dict[TableEntry, DataFile], log: _NextLog | None
     ) -> None:
         catalog = self._catalog
-        ids, (forgotten_age, forgotten_named_age) = self._engine.save_ledger(version)
+        ids, forgotten_ages = self._engine.save_ledger(version)
         ids_file = write_ids(lease, ids)
         with catalog.lock:
             saved = {
@@ -136,12 +137,6 @@ class Snapshotter:
                 for entry, file in files.items()
                 if catalog.entries.get(entry.name) is entry  # Not dropped or replaced meanwhile.
             }
-            catalog.commit(
-                version=max(version, catalog.manifest.version),
-                tables={**catalog.manifest.tables, **saved},
-                logs=(log.file,) if log else (),
-                snapshot_time=time.time(),
-                write_ids=ids_file,
-                forgotten_age=forgotten_age,
-                forgotten_named_age=forgotten_named_age,
-            )
+            snapshot = NewSnapshot(saved, ids_file, *forgotten_ages)
+            logs = (log.file,) if log else ()
+            catalog.apply(Change(version=version, snapshot=snapshot, logs=logs))

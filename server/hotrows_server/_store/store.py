@@ -3,8 +3,7 @@
 import contextlib
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import hotrows
 from hotrows import Conflict, Denied, InvalidRequest
@@ -15,6 +14,7 @@ from hotrows_server import _native
 from hotrows_server._models import Runner
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.change import Change, LoadedTable
 from hotrows_server._store.draft import Draft
 from hotrows_server._store.entry import TableEntry, creation_stamp, describe_differences
 from hotrows_server._store.maintenance import StorageConfig, StorageMaintenance
@@ -37,11 +37,6 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
     return call
 
 
-def _once_dropped(previous: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """If the newest release added it, a rollback is not to drop a later one of its name."""
-    return {key: saved for key, saved in previous.items() if key != name or saved is not None}
-
-
 class Store:
     """Safe to call from any thread, once it is `ready`.
 
@@ -57,9 +52,8 @@ class Store:
     ) -> None:
         self.engine = engine
         self.computer = ComputeRunner(engine)
-        self.catalog = Catalog(
-            engine, self.computer, storage.directory if storage else None, identity
-        )
+        directory = storage.directory if storage else None
+        self.catalog = Catalog(engine, self.computer, directory, identity)
         self.runner = Runner(self.computer, self.catalog.model)
         self.catalog.on_models_retired = _weakly(self.runner.forget)
         self.keeper = StorageMaintenance(self.catalog, storage) if storage else None
@@ -107,7 +101,7 @@ class Store:
             catalog.check_table_count(name)
             entry = TableEntry.make(self.engine, name, settings)
             entry.table.stamp = creation_stamp(settings, request.stamp) if self.is_shard else 0
-            catalog.switch({name: (entry, None)}, {}, new_version=False)
+            catalog.apply(Change({name: LoadedTable(entry, None)}))
         return entry.info()
 
     def drop_table(self, request: pb.DropTableRequest) -> pb.DropTableReply:
@@ -118,10 +112,7 @@ class Store:
                     reason=Reason.TABLE_REPLACED,
                     table=request.name,
                 )
-            amended = {"previous": _once_dropped(self.catalog.manifest.previous, request.name)}
-            self.catalog.switch(
-                {request.name: None}, {}, new_version=False, amend=lambda _: amended
-            )
+            self.catalog.apply(Change({request.name: None}))
         self._remove_unused_files()
         return pb.DropTableReply()
 
@@ -130,8 +121,7 @@ class Store:
         with catalog.lock:
             if name not in catalog.manifest.models:  # One that could not be loaded can be dropped.
                 catalog.model(name)
-            amended = {"previous_models": _once_dropped(catalog.manifest.previous_models, name)}
-            catalog.switch({}, {name: None}, new_version=False, amend=lambda _: amended)
+            catalog.apply(Change(models={name: None}))
         self._remove_unused_files()
         return pb.DropModelReply()
 
@@ -172,7 +162,7 @@ class Store:
                 "shards roll back together, by the `rollback` step of Load; give hotrows.connect "
                 "the addresses of all of them"
             )
-        version = self.releases.roll_back(request.release, force=request.force)
+        version = self.releases.roll_back(request.release, request.force)
         return pb.RollbackReply(version=version)
 
     def snapshot(self, _: pb.SnapshotRequest) -> pb.SnapshotReply:

@@ -5,26 +5,23 @@ made nor open is dead for good. The others stage theirs on disk first, and follo
 shown the ticket, which shard 0 gives out only after it has switched.
 """
 
+import contextlib
 import dataclasses
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 from hotrows import Conflict, InvalidRequest, Overloaded, Unavailable
 from hotrows._common.shard_rules import switch_id
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._native import check_name
-from hotrows_server._store.catalog import Amend, Catalog, LoadedTable
-from hotrows_server._store.disk.manifest import CommittedSwitch, DataFile, SavedTable, StagedSwitch
-from hotrows_server._store.releases import ReleaseManager, RestoredTables
+from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.change import MAX_STAGED, Change, LoadedTable
+from hotrows_server._store.disk.manifest import DataFile, StagedSwitch
+from hotrows_server._store.releases import ReleaseManager, Restored
 
 _log = logging.getLogger("hotrows")
-
-_MAX_STAGED = 64
-# A shard cannot be further behind than the switches that it has staged.
-_MAX_REMEMBERED = 2 * _MAX_STAGED
 
 
 class ShardSwitches:
@@ -34,7 +31,7 @@ class ShardSwitches:
         self._open: set[int] = set()
         # The tables of staged switches. After a restart they are read from their files.
         self._tables: dict[int, Mapping[str, LoadedTable]] = {}
-        self._restored: dict[int, RestoredTables] = {}
+        self._restored: dict[int, Restored] = {}
         self.outcomes = Counter(switched=0, dropped=0)
 
     def nbytes(self) -> int:
@@ -65,7 +62,7 @@ class ShardSwitches:
                 raise InvalidRequest("this server is no shard, and so is in no cluster")
             if identity.cluster not in ("", name):
                 raise Conflict(f"this shard is in cluster '{identity.cluster}' already")
-            self._catalog.commit(shard=dataclasses.replace(identity, cluster=name))
+            self._catalog.apply(Change(shard=dataclasses.replace(identity, cluster=name)))
 
     def open(self, number: int) -> None:
         if not number or number in self._open or str(number) in self._catalog.manifest.staged:
@@ -85,38 +82,39 @@ class ShardSwitches:
         force: bool,
     ) -> None:
         catalog = self._catalog
-        saved = {name: SavedTable.of(entry, 0, file) for name, (entry, file) in tables.items()}
-        restored = (
-            {} if rollback is None else self._releases.prepare_rollback(rollback, force=force)
-        )
+        saved = {name: loaded.saved_at(0) for name, loaded in tables.items()}
+        restored = {} if rollback is None else self._releases.prepare_rollback(rollback, force)
         with self._lock, catalog.lock:
-            if len(catalog.manifest.staged) >= _MAX_STAGED:
-                raise Overloaded(f"{_MAX_STAGED} switches are staged, the limit; try again later")
-            staged = StagedSwitch(release, rollback, saved)
-            catalog.commit(staged={**catalog.manifest.staged, str(number): staged})
+            if len(catalog.manifest.staged) >= MAX_STAGED:
+                raise Overloaded(f"{MAX_STAGED} switches are staged, the limit; try again later")
+            catalog.apply(Change(staged={str(number): StagedSwitch(release, rollback, saved)}))
             self._tables[number], self._restored[number] = dict(tables), restored
 
-    def decide(self, number: int, ticket: bytes, switch: Callable[[Amend], int]) -> int:
-        """On shard 0. `switch` is to put what it is given into the manifest that it commits."""
+    @contextlib.contextmanager
+    def deciding(self, number: int, ticket: bytes) -> Iterator[None]:
+        """Guard shard 0's commit of a switch. The body must apply a `Change` with this ticket."""
         if switch_id(ticket) != number:
             raise InvalidRequest("the ticket is not the one that the switch's id was made from")
         with self._lock:
-            return self._make(ticket, switch)
+            yield
+            self.outcomes["switched"] += 1
 
     def finish(self, tickets: Iterable[bytes]) -> None:
+        """Commit the staged switches that shard 0 has given out these tickets for."""
         with self._lock:
             for ticket in tickets:
-                if (
-                    staged := self._catalog.manifest.staged.get(str(switch_id(ticket)))
-                ) is not None:
-                    self._follow(ticket, staged)
+                number = switch_id(ticket)
+                if staged := self._catalog.manifest.staged.get(str(number)):
+                    self._commit_staged(number, ticket, staged)
+                    self._free_tables(number)
+                    self.outcomes["switched"] += 1
 
     def drop(self, numbers: Iterable[int]) -> None:
         catalog = self._catalog
         with self._lock, catalog.lock:
             if not (abandoned := catalog.manifest.staged.keys() & map(str, numbers)):
                 return
-            catalog.commit(staged=self._staged_without(abandoned))
+            catalog.apply(Change(staged=dict.fromkeys(abandoned)))
             for number in abandoned:
                 self._free_tables(int(number))
             self.outcomes["dropped"] += len(abandoned)
@@ -126,40 +124,18 @@ class ShardSwitches:
         self._tables.pop(number, None)
         self._restored.pop(number, None)
 
-    def _staged_without(self, numbers: set[str]) -> dict[str, StagedSwitch]:
-        return {k: each for k, each in self._catalog.manifest.staged.items() if k not in numbers}
-
-    def _follow(self, ticket: bytes, staged: StagedSwitch) -> None:
+    def _commit_staged(self, number: int, ticket: bytes, staged: StagedSwitch) -> None:
         catalog, releases = self._catalog, self._releases
-        tables = self._tables.get(switch_id(ticket)) or {
-            name: (catalog.restore(name, saved), saved.contents)
+        tables = self._tables.get(number) or {
+            name: LoadedTable(catalog.restore(name, saved), saved.contents)
             for name, saved in staged.tables.items()
             if isinstance(saved.contents, DataFile)
         }
-
-        def switch(also: Amend) -> int:
-            if staged.rollback is not None:
-                restored = self._restored.get(switch_id(ticket))
-                # It was checked when it was staged, and now shard 0 has made it.
-                return releases.roll_back(staged.rollback, also, restored, force=True)
-            if staged.release is not None:
-                return releases.publish(staged.release, tables, {}, also)
-            with catalog.lock:
-                return catalog.switch(tables, {}, new_version=True, amend=also)
-
-        self._make(ticket, switch)
-
-    def _make(self, ticket: bytes, switch: Callable[[Amend], int]) -> int:
-        number = switch_id(ticket)
-
-        def record(version: int) -> dict[str, Any]:
-            switched = *self._catalog.manifest.switched, CommittedSwitch(ticket.hex(), version)
-            return {
-                "staged": self._staged_without({str(number)}),
-                "switched": switched[-_MAX_REMEMBERED:],
-            }
-
-        version = switch(record)
-        self._free_tables(number)
-        self.outcomes["switched"] += 1
-        return version
+        load = Change(tables, new_version=True, ticket=ticket)
+        if staged.rollback is not None:
+            # This is forced, because it was checked when it was staged and shard 0 has made it.
+            releases.roll_back(staged.rollback, True, ticket, self._restored.get(number))
+        elif staged.release is not None:
+            releases.publish(staged.release, load)
+        else:
+            catalog.apply(load)

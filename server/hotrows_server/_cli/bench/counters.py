@@ -16,7 +16,7 @@ UNSENT = "Unsent"
 
 
 @dataclass
-class DurationHistogram:
+class Histogram:
     """A histogram with buckets of equal ratio."""
 
     buckets: Counter[int] = field(default_factory=Counter)
@@ -26,7 +26,7 @@ class DurationHistogram:
         self.buckets[math.ceil(math.log(max(seconds, _SHORTEST)) * _BUCKETS_PER_E)] += 1
         self.longest = max(self.longest, seconds)
 
-    def merge(self, other: "DurationHistogram") -> None:
+    def merge(self, other: "Histogram") -> None:
         self.buckets += other.buckets
         self.longest = max(self.longest, other.longest)
 
@@ -50,7 +50,7 @@ class DurationHistogram:
 
 @dataclass
 class OpCounters:
-    latency: DurationHistogram = field(default_factory=DurationHistogram)
+    latency: Histogram = field(default_factory=Histogram)
     """Of the requests that were answered."""
     errors: Counter[str] = field(default_factory=Counter)
     answered_in_time: int = 0
@@ -65,7 +65,7 @@ class LoadCounters:
     busy_share: float = 0.0
     """Of one core, for the busiest process."""
     # The rest are for a fixed rate.
-    send_delay: DurationHistogram = field(default_factory=DurationHistogram)
+    send_delay: Histogram = field(default_factory=Histogram)
     late: int = 0
     waited_for_answers: bool = False
     """Whether sending ever had to wait for an answer."""

@@ -36,7 +36,7 @@ Tick = Callable[[float | None, Progress], None]
 
 
 @contextlib.contextmanager
-def _process(job: SenderConfig) -> Iterator[Connection]:
+def _process(config: SenderConfig) -> Iterator[Connection]:
     ours, theirs = Pipe()
     with ours, theirs:
         # A fresh interpreter, since gRPC does not survive a fork; multiprocessing's "spawn" would
@@ -49,7 +49,7 @@ def _process(job: SenderConfig) -> Iterator[Connection]:
         )
         try:
             theirs.close()
-            ours.send(job)
+            ours.send(config)
             yield ours
         finally:
             process.kill()  # It holds nothing that needs a tidier end.
@@ -83,19 +83,15 @@ def run(
 ) -> LoadCounters:
     with contextlib.ExitStack() as stack:
         try:
-            jobs = [
-                SenderConfig(connect, table, workload, index) for index in range(workload.processes)
-            ]
-            pipes = [stack.enter_context(_process(job)) for job in jobs]
+            configs = [SenderConfig(connect, table, workload, i) for i in range(workload.processes)]
+            pipes = [stack.enter_context(_process(config)) for config in configs]
             _gather(pipes, time.monotonic() + _GRACE_SECONDS, lambda done: tick(None, done))
             begin = time.monotonic() + 0.05  # Time for all of them to hear of it.
             for pipe in pipes:
                 pipe.send(begin)
             longest = workload.warmup_seconds + workload.seconds + 2 * workload.timeout_seconds
             deadline = begin + longest + _GRACE_SECONDS
-            all_counters = _gather(
-                pipes, deadline, lambda done: tick(time.monotonic() - begin, done)
-            )
+            results = _gather(pipes, deadline, lambda done: tick(time.monotonic() - begin, done))
         except (EOFError, ConnectionError):
             raise hotrows.Error(
                 "a process that sends the load has died; if the host is short of memory, lower "
@@ -104,7 +100,7 @@ def run(
         except OSError as error:
             raise hotrows.Error(f"cannot start {workload.processes} processes: {error}") from None
     total = LoadCounters({op: OpCounters() for op in workload.ops})
-    for counters in all_counters:
+    for counters in results:
         assert isinstance(counters, LoadCounters)
         total.merge(counters)
     return total

@@ -14,7 +14,7 @@ from hotrows_server._cli import common
 from hotrows_server._cli.bench.counters import (
     LATE_SECONDS,
     UNSENT,
-    DurationHistogram,
+    Histogram,
     LoadCounters,
     OpCounters,
 )
@@ -67,7 +67,8 @@ def describe(workload: Workload) -> str:
     else:
         pace = f"{_plural(workload.clients, 'client', 'clients')} in"
     return (
-        f"{_plural(workload.ids, 'id', 'ids')} a request ({ids}), {100 * workload.update_share:g}% updates, "
+        f"{_plural(workload.ids, 'id', 'ids')} a request ({ids}), "
+        f"{100 * workload.update_share:g}% updates, "
         f"on {_plural(workload.rows, 'row', 'rows')} of dim {workload.dim:,}\n"
         f"{pace} {_plural(workload.processes, 'process', 'processes')}, for {workload.seconds:g} s "
         f"after {workload.warmup_seconds:g} s of warm-up"
@@ -129,7 +130,7 @@ PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
 _MAX_LATE_SHARE = 0.01
 
 
-def _percentiles(durations: DurationHistogram, failed: int = 0) -> dict[str, float | None]:
+def _percentiles(durations: Histogram, failed: int = 0) -> dict[str, float | None]:
     return {name: durations.quantile(share, failed) for name, share in PERCENTILES.items()}
 
 

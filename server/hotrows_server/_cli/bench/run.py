@@ -100,12 +100,8 @@ def run(target: common.Target, workload: Workload, plot_path: Path | None, as_js
     title = f"hotrows {state.server_version} on {device}"
     if as_json:
         about = {name: getattr(state, name) for name in ("server_version", "device", "device_name")}
-        print(
-            json.dumps(
-                {"server": target.address, "transport": transport} | about | summary, indent=2
-            ),
-            flush=True,
-        )
+        source = {"server": target.address, "transport": transport}
+        print(json.dumps(source | about | summary, indent=2), flush=True)
     else:
         heading = f"{title}, at {target.address}; reads by {transport}"
         report.print_figures(heading, workload, counters, summary)
@@ -132,14 +128,12 @@ def scratch_table(
     db: hotrows.Client, workload: Workload, left_behind: Callable[[str], None]
 ) -> Iterator[str]:
     """Yield the table's name. A failure to remove it goes to `left_behind`, to hide no other."""
-    name = f"bench-{secrets.token_hex(6)}"
+    name, rows, dim = f"bench-{secrets.token_hex(6)}", workload.rows, workload.dim
     timeout = workload.setup_seconds + workload.table_bytes / _BYTES_PER_SECOND
     may_exist = True
     try:
         try:
-            db.create_table(
-                name, dim=workload.dim, num_rows=workload.rows, init=INIT, timeout=timeout
-            )
+            db.create_table(name, dim=dim, num_rows=rows, init=INIT, timeout=timeout)
         except hotrows.OutcomeUnknown:
             raise hotrows.OutcomeUnknown(
                 f"the server did not answer the creation of table '{name}'; see that it is "
@@ -148,7 +142,7 @@ def scratch_table(
         except hotrows.Error as error:
             may_exist = False
             raise type(error)(
-                f"cannot make a table of --rows {workload.rows:,} by --dim {workload.dim:,}: {error}"
+                f"cannot make a table of --rows {rows:,} by --dim {dim:,}: {error}"
             ) from None
         yield name
     finally:

@@ -31,9 +31,8 @@ class Sender:
         self._index = index
         self._samples = Samples(workload, seed=index)
         # Zeros cost a server what any gradients do, and leave rows that can still be checked.
-        self._grads = np.zeros(
-            (workload.ids if workload.update_share else 0, workload.dim), np.float32
-        )
+        rows = workload.ids if workload.update_share else 0
+        self._grads = np.zeros((rows, workload.dim), np.float32)
         self._start = self._end = math.inf
 
     async def run(self, begin: float) -> None:
@@ -81,17 +80,14 @@ class Sender:
             self.counters.waited_for_answers |= room.locked()
             await room.acquire()
             # Giving up on what is a timeout late is what bounds the run's length.
-            expired = min(
-                due_before(time.monotonic() - self._start - workload.timeout_seconds), count
-            )
+            elapsed = time.monotonic() - self._start
+            expired = min(due_before(elapsed - workload.timeout_seconds), count)
             if expired > number:
                 self._give_up(max(number, measured), max(expired, measured))
                 number = expired
             if number < count:
-                due = self._start + first + number * gap
-                task = tasks.create_task(
-                    self._send(workload.op_of(number), due, number >= measured)
-                )
+                op, due = workload.op_of(number), self._start + first + number * gap
+                task = tasks.create_task(self._send(op, due, number >= measured))
                 task.add_done_callback(lambda _: room.release())
                 number += 1
 
@@ -140,10 +136,10 @@ class Sender:
 _PROGRESS_SECONDS = 0.25
 
 
-async def _work(job: SenderConfig, parent: Connection) -> None:
-    async with job.connect() as db:
-        table = await db.table(job.table, timeout=job.workload.setup_seconds)
-        sender = Sender(table, job.workload, job.process_index)
+async def _work(config: SenderConfig, parent: Connection) -> None:
+    async with config.connect() as db:
+        table = await db.table(config.table, timeout=config.workload.setup_seconds)
+        sender = Sender(table, config.workload, config.process_index)
         gc.freeze()  # Or each full collection would stall requests to walk every module.
         parent.send(READY)
         running = asyncio.create_task(sender.run(parent.recv()))

@@ -28,11 +28,11 @@ from hotrows_server._store.disk.data_files import write_ids, write_table
 from hotrows_server._store.disk.directory import RESHARD_SCRATCH, Directory, Lease
 from hotrows_server._store.disk.manifest import Manifest, SavedTable
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, take_copies
+from hotrows_server._store.host_copy import HostCopy, take_all
 from hotrows_server._store.maintenance import StorageConfig
 from hotrows_server._store.shard_identity import ShardIdentity
 
-Report = Callable[[str], None]
+Log = Callable[[str], None]
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ def _read(source: Directory, tables: list[_MovedTable], ids: NamedWriteIds) -> i
 
         def move(table: _MovedTable, entry: TableEntry) -> None:
             copy = HostCopy(engine, entry, buffered=False)
-            take_copies(engine, [copy])
+            take_all(engine, [copy])
             copy.list_keys()
             distribute_rows(copy, engine.shard, table.spills)
             table.steps.add(copy.steps)
@@ -75,18 +75,18 @@ def _write(
     identity: ShardIdentity,
     tables: list[_MovedTable],
     ids: NamedWriteIds,
-    template: Manifest,
+    base: Manifest,
 ) -> Manifest:
     engine = open_engine("cpu")
     engine.shard = identity.index, identity.count
-    live, previous = {}, dict(template.previous)
+    live, previous = {}, dict(base.previous)
     for table in tables:
         entry = table.spills[identity.index].build(engine, table.name, table.saved.settings)
         entry.table.set_steps(max(table.steps))
         copy = HostCopy(engine, entry, buffered=False)
-        take_copies(engine, [copy])
+        take_all(engine, [copy])
         file = write_table(lease, copy)
-        saved = dataclasses.replace(table.saved, version=template.version, contents=file)
+        saved = dataclasses.replace(table.saved, version=base.version, contents=file)
         if table.live:
             live[table.name] = saved
         else:
@@ -94,20 +94,20 @@ def _write(
         del entry, copy
     return Manifest(
         engine.epoch,
-        template.version,
+        base.version,
         live,
         snapshot_time=time.time(),
         write_ids=write_ids(lease, ids.saved()),
-        releases=template.releases,
+        releases=base.releases,
         previous=previous,
-        replaced_tables=template.replaced_tables,
+        replaced_tables=base.replaced_tables,
         shard=identity if identity.count > 1 else None,
     )
 
 
-def _tables_to_move(template: Manifest, targets: list[Directory]) -> list[_MovedTable]:
+def _tables_to_move(base: Manifest, targets: list[Directory]) -> list[_MovedTable]:
     tables: list[_MovedTable] = []
-    for live, listed in ((True, template.tables), (False, template.previous)):
+    for live, listed in ((True, base.tables), (False, base.previous)):
         for name, saved in listed.items():
             if saved is None:
                 continue
@@ -140,30 +140,28 @@ def _cluster_name(old: ShardIdentity | None, asked: str | None) -> str:
 
 
 def _copy_all(
-    sources: list[Directory], targets: list[Directory], cluster: str, report: Report
+    sources: list[Directory], targets: list[Directory], cluster: str, log: Log
 ) -> ReshardResult:
-    template, versions = manifest_of(sources[0]), []
-    tables, ids = _tables_to_move(template, targets), NamedWriteIds()
+    base, versions = manifest_of(sources[0]), []
+    tables, ids = _tables_to_move(base, targets), NamedWriteIds()
     for source in sources:
-        report(f"reading {source}")
+        log(f"reading {source}")
         versions.append(_read(source, tables, ids))
     for table in tables:
         if len(table.steps) > 1:
-            report(
+            log(
                 f"warning: the shards have taken from {min(table.steps):,} to {max(table.steps):,} "
                 f"steps of table '{table.name}', as after a write that only some applied"
             )
     replaced = {name for source in sources for name in manifest_of(source).replaced_tables}
-    template = dataclasses.replace(
-        template, version=max(versions), replaced_tables=sorted(replaced)
-    )
+    base = dataclasses.replace(base, version=max(versions), replaced_tables=sorted(replaced))
     with contextlib.ExitStack() as leases:
         manifests = []
         for index, target in enumerate(targets):
-            report(f"writing {target}")
+            log(f"writing {target}")
             lease = leases.enter_context(Lease(target))
             manifests.append(
-                _write(lease, ShardIdentity(index, len(targets), cluster), tables, ids, template)
+                _write(lease, ShardIdentity(index, len(targets), cluster), tables, ids, base)
             )
         for target, manifest in zip(targets, manifests, strict=True):
             target.commit(manifest)
@@ -172,7 +170,7 @@ def _copy_all(
 
 
 def reshard(
-    sources: Sequence[str], targets: Sequence[str], cluster: str | None, report: Report
+    sources: Sequence[str], targets: Sequence[str], cluster: str | None, log: Log
 ) -> ReshardResult:
     """The sources are only read."""
     _check_arguments(sources, targets, cluster)
@@ -180,28 +178,26 @@ def reshard(
         old = ordered_shards(
             [stack.enter_context(contextlib.closing(Directory(p, read_only=True))) for p in sources]
         )
-        template = manifest_of(old[0])
+        base = manifest_of(old[0])
         if len(old) == len(targets) == 1:
             raise InvalidRequest(f"{old[0]} holds whole tables already; give --to for each shard")
-        if template.models:
+        if base.models:
             raise InvalidRequest(
-                f"{old[0]} holds models ({', '.join(sorted(template.models))}), which shards cannot "
-                "run; move them to a server of their own, and drop them here"
+                f"{old[0]} holds models ({', '.join(sorted(base.models))}), which shards "
+                "cannot run; move them to a server of their own, and drop them here"
             )
-        if any(template.previous_models.values()):
-            report(
-                "warning: a rollback will not bring back the models that the last release replaced"
-            )
+        if any(base.previous_models.values()):
+            log("warning: a rollback will not bring back the models that the last release replaced")
         digest = fingerprint(old, len(targets), cluster)
         try:
             if result := earlier_result(targets, digest):
-                report("this reshard has finished before, so the new directories stay as they are")
+                log("this reshard has finished before, so the new directories stay as they are")
             else:
                 for path in targets:
                     require_unused(path)
                 with contextlib.ExitStack() as opened:
                     new = [opened.enter_context(new_directory(path)) for path in targets]
-                    result = _copy_all(old, new, _cluster_name(template.shard, cluster), report)
+                    result = _copy_all(old, new, _cluster_name(base.shard, cluster), log)
                     write_receipts(new, digest, result)
             open_to_servers(targets)
         except OSError as error:

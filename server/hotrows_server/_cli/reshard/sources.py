@@ -38,20 +38,16 @@ def _contents(manifest: Manifest) -> dict[str, int | None]:
 
 def ordered_shards(directories: Sequence[Directory]) -> list[Directory]:
     first, *others = ordered = sorted(directories, key=lambda each: _identity(each).index)
-    template = _identity(first)
+    count = _identity(first).count
     for before, each in zip(ordered, others, strict=False):
-        identity = _identity(each)
-        if (identity.count, identity.cluster) != (
-            template.count,
-            template.cluster,
-        ) or identity == _identity(before):
+        a, b = _identity(before), _identity(each)
+        if (a.count, a.cluster) != (b.count, b.cluster) or a == b:
             raise InvalidRequest(
                 f"these are not one cluster: {_describe(before)}, and {_describe(each)}"
             )
-    if missing := set(range(template.count)) - {_identity(each).index for each in ordered}:
+    if missing := set(range(count)) - {_identity(each).index for each in ordered}:
         raise InvalidRequest(
-            f"the cluster has {template.count} shards, and the directories lack "
-            f"{format_shards(missing)}"
+            f"the cluster has {count} shards, and the directories lack {format_shards(missing)}"
         )
     made = {str(switch_id(bytes.fromhex(each.ticket))) for each in manifest_of(first).switched}
     expected = _contents(manifest_of(first))

@@ -61,16 +61,14 @@ class Spill:
                 for at in range(0, self.count, step):
                     chunk = np.frombuffer(file.read(step * stride), np.uint8).reshape(-1, stride)
                     span = slice(at, at + len(chunk))
-                    rows[span if settings.num_rows is None else keys[span] // engine.shard[1]] = (
-                        chunk
-                    )
+                    slots = span if settings.num_rows is None else keys[span] // engine.shard[1]
+                    rows[slots] = chunk
             entry.table.upload(part, 0, flat_bytes(rows))
             del rows
             self._path(part.name).unlink()
         if settings.key_type == "string":
-            assign_slots(
-                entry, StringKeys(np.fromfile(self._path("text"), np.uint8), keys.cumsum())
-            )
+            text = np.fromfile(self._path("text"), np.uint8)
+            assign_slots(entry, StringKeys(text, keys.cumsum()))
         elif settings.num_rows is None:
             assign_slots(entry, keys)
         return entry

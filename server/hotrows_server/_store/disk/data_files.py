@@ -141,9 +141,8 @@ class _TableReader:
         header = os.pread(fd, min(size, 1 << 20), 0)
         self._check(_HEADER, 0, _native.crc32c(header))
         fields = json.loads(header[8:])
-        self.metadata = TableMetadata.from_json(
-            fields.pop("__metadata__")[names.METADATA_KEY], file.name
-        )
+        encoded = fields.pop("__metadata__")[names.METADATA_KEY]
+        self.metadata = TableMetadata.from_json(encoded, file.name)
         self.spans = {
             name: Span(names.DTYPES[each["dtype"]], each["shape"], size + each["data_offsets"][0])
             for name, each in fields.items()

@@ -289,9 +289,8 @@ class Directory:
         try:
             present = self._files() if self._close.alive else []
             with self._lock:
-                unused = (
-                    [] if self.sync_failed else present - self._watch.sizes.keys() - self._leased
-                )
+                needed = self._watch.sizes.keys() | self._leased
+                unused = [] if self.sync_failed else set(present) - needed
             for name in unused:
                 self._watch.forget(name)
                 with contextlib.suppress(FileNotFoundError):

@@ -162,10 +162,8 @@ class Manifest:
 
     def files(self, *, live_only: bool = False) -> Iterator[DataFile]:
         """With `live_only`, leave out what only a rollback or a staged switch needs."""
-        listed: list[SavedTable | SavedModel | None] = [
-            *self.tables.values(),
-            *self.models.values(),
-        ]
+        listed: list[SavedTable | SavedModel | None]
+        listed = [*self.tables.values(), *self.models.values()]
         if not live_only:
             listed += (*self.previous.values(), *self.previous_models.values())
             listed += (saved for each in self.staged.values() for saved in each.tables.values())
@@ -232,10 +230,6 @@ def upgrade_format_1(manifest: Manifest, modified_at: Callable[[str], float]) ->
     """`modified_at` returns the time at which a file was written, in seconds since 1970."""
     # Format 1 forgot ids of both kinds together.
     manifest = dataclasses.replace(manifest, forgotten_named_age=manifest.forgotten_age)
-    return _with_replacements(manifest, modified_at)
-
-
-def _with_replacements(manifest: Manifest, modified_at: Callable[[str], float]) -> Manifest:
     if not manifest.releases or (release := manifest.releases[0]).rolled_back_at:
         return manifest
 

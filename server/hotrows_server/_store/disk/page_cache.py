@@ -19,9 +19,8 @@ _MIN_READ_AHEAD_BYTES = 8 << 20
 def reading_tables_ahead(directory: Directory) -> contextlib.AbstractContextManager[None]:
     """The disk would otherwise be idle while the GPU opens."""
     tables = directory.initial_manifest.tables.values() if directory.initial_manifest else ()
-    return reading_ahead(
-        directory, [t.contents for t in tables if isinstance(t.contents, DataFile)]
-    )
+    files = [t.contents for t in tables if isinstance(t.contents, DataFile)]
+    return reading_ahead(directory, files)
 
 
 @contextlib.contextmanager

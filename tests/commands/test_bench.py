@@ -1,3 +1,5 @@
+"""These tests check the load that `hotrows bench` sends, and the figures that it reports."""
+
 import asyncio
 import json
 import os
@@ -81,7 +83,7 @@ def workload_of(**changes):
 
 
 def send(server, workload, seconds_ago=0, meanwhile=lambda counters: None):
-    """Do one process's work in this one, as if it had been due a while ago; return its tally."""
+    """Run one `Sender` in this process, as if it had been due a while ago. Return its counters."""
 
     async def run(name):
         async with hotrows.aio.connect(server.address, timeout=60) as client:

@@ -1,3 +1,5 @@
+"""These tests run `hotrows status`, `get`, `doctor` and `serve`."""
+
 import json
 import os
 import subprocess

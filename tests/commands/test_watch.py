@@ -1,3 +1,5 @@
+"""These tests check the figures and the layout of `hotrows status --watch`."""
+
 import contextlib
 import io
 import json

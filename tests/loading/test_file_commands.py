@@ -1,4 +1,4 @@
-"""load, export, snapshot and rollback, and the manual's steps to back up, restore and upgrade."""
+"""These tests run load, export, snapshot and rollback, and the manual's steps for backups."""
 
 import json
 import os
@@ -67,7 +67,7 @@ def test_load_export_and_rollback(server, remote, tmp_path):
 def follow(section, folder, server=None, leave_out="hotrows serve|pip install"):
     page = (ROOT / "docs/storage.md").read_text().partition(f"## {section}\n")[2]
     steps = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
-    # Starting and stopping are the test's, which must choose the ports.
+    # The test starts and stops the servers itself, since it must choose the ports.
     steps = re.sub(rf"(?m)^ *({leave_out}).*", "", steps)
     command = f'hotrows() {{ "{sys.executable}" -m hotrows_server "$@"; }}\n'
     variables = {"HOTROWS_SERVER": server.address, "HOTROWS_TIMEOUT": "60"} if server else {}

@@ -1,4 +1,4 @@
-"""db.load and export, from the file to the table and back. tests/formats has the parsers."""
+"""These tests load files into tables and export them again. tests/formats covers the parsers."""
 
 import gzip
 import json
@@ -142,7 +142,8 @@ def test_a_put_that_is_too_large_points_to_load(holdable):
     keys = [f"{i:01000}" for i in range(4000)]
     with hotrows.connect(holdable.address, timeout=60) as db:
         table = db.create_table("t", dim=256, num_rows=4000)
-        for count in (1500, 4000):  # The server's refusal, and the SDK's own.
+        # The server rejects the first size, and the SDK rejects the second.
+        for count in (1500, 4000):
             with pytest.raises(InvalidRequest, match=r"load\(\)"):
                 table.put(np.arange(count), rows[:count])
         assert same_bits(db.load("t", rows, replace=True).to_numpy()[1], rows)

@@ -1,4 +1,4 @@
-"""The Load RPC, as a client in another language would call it."""
+"""These tests call the Load RPC directly, as a client in another language would."""
 
 import queue
 

@@ -1,4 +1,4 @@
-"""Releases: tables that switch in together, and back out."""
+"""These tests publish releases, whose tables switch in together, and roll them back."""
 
 import asyncio
 import gc
@@ -32,7 +32,7 @@ def db(request, device, tmp_path):
 
 @pytest.fixture
 def name():
-    """One that no other test has given the shared server."""
+    """Return a release name that no other test has used on the shared server."""
     return uuid.uuid4().hex
 
 

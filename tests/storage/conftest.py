@@ -1,3 +1,5 @@
+"""This module provides the simulated disk and the servers that the storage tests use."""
+
 import subprocess
 from collections import Counter
 
@@ -31,7 +33,7 @@ def data(tmp_path):
 
 @pytest.fixture
 def start(forker, disk, device):
-    """Starts a server on the test's disk, and does not wait for it."""
+    """Return a function that starts a server on the test's disk, and does not wait for it."""
     servers = []
 
     def start(*options, **settings):
@@ -44,7 +46,7 @@ def start(forker, disk, device):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Say where the crash test's kills landed. Properties get here from xdist's workers too."""
+    """Report where the crash test's kills landed, including those in xdist's workers."""
     counts = Counter(
         value
         for outcome in ("passed", "failed")

@@ -1,4 +1,4 @@
-"""Clients that change a server in every way at once, and note what they sent and were told."""
+"""This module runs clients that change a server in every way, and records requests and replies."""
 
 import contextlib
 import time
@@ -19,9 +19,11 @@ _SERVER_GONE = hotrows.Unavailable, hotrows.OutcomeUnknown, hotrows.Denied
 
 @dataclass
 class Write:
+    """A `Write` is a write that was sent."""
+
     id: str
     ops: list
-    version: int | None = None  # Until it is acknowledged.
+    version: int | None = None  # This is None until the write is acknowledged.
 
     def apply(self, db):
         return db.write(self.ops, write_id=self.id)
@@ -29,14 +31,14 @@ class Write:
 
 @dataclass
 class Change:
-    """Any but a write."""
+    """A `Change` is a request that changes the server and is not a write."""
 
     kind: str
-    name: str  # Of a table or a release.
+    name: str  # The name of a table or a release.
     after: int  # A version that was read before it was sent.
     seed: int
     acknowledged: bool = False
-    version: int | None = None  # Only publishing and rolling back tell it.
+    version: int | None = None  # Only a release and a rollback report their version.
 
     def _load(self, target, name, **options):
         rng = np.random.default_rng(self.seed)
@@ -77,7 +79,7 @@ class Change:
 
 
 class Workload:
-    """Of one life of a server."""
+    """A `Workload` drives one run of a server, from its start until it is killed."""
 
     def __init__(self, seed, *, changes, snapshots):
         self._seed = seed

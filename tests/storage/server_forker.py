@@ -1,6 +1,6 @@
-"""Imports the server once and forks it to order, since imports are most of a start's cost.
+"""This program imports the server once and forks it on request, since imports dominate a start.
 
-It runs with disk.c preloaded. Each line of its input is an order in JSON, and gets a line back.
+It runs with disk.c preloaded. Each line of its input is a request in JSON, and gets one line back.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ own = threading.local()
 
 
 def during(activity, function):
-    """Have disk.c know what a call is for. The outermost activity counts."""
+    """Wrap a function so that disk.c knows its activity. The outermost activity counts."""
 
     def labelled(*args, **kwargs):
         if activity is None or getattr(own, "activity", None):
@@ -67,7 +67,7 @@ def label_activities():
 
 
 def hurried():
-    """Do in a fraction of a second what takes a server seconds."""
+    """Shorten the intervals of the server's background tasks."""
     maintenance._MAINTENANCE_SECONDS, maintenance._FLUSH_SECONDS, maintenance._RETRY_SECONDS = (
         0.02,
         0.05,
@@ -103,7 +103,7 @@ def no_room_for_copies():
 
 
 def import_all():
-    """Have a start refused as late as can be, since much is imported only on the way there."""
+    """Start a server that fails as late as possible, to trigger the imports that happen late."""
     sys.argv[1:] = "serve", "--in-memory", "--device", "none"
     with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(SystemExit):
         cli.main()
@@ -111,7 +111,7 @@ def import_all():
 
 
 def take_orders():
-    """Return in each child, with its order."""
+    """Answer requests. This returns only in a forked child, with the request that started it."""
     children = set()
     for line in sys.stdin:
         order = json.loads(line)
@@ -146,5 +146,5 @@ def serve(order):
 
 import_all()
 label_activities()
-gc.freeze()  # Or each child would copy every page, to collect nothing.
+gc.freeze()  # Otherwise the collector would make each child copy every page.
 serve(take_orders())

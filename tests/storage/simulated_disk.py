@@ -1,4 +1,4 @@
-"""The test's side of disk.c: it sets the rule, and works out what a power cut leaves."""
+"""This module controls disk.c: it sets the fault rule, and computes what a power cut leaves."""
 
 import contextlib
 import enum
@@ -18,6 +18,8 @@ _DONE, _FAILED, _KILLED = range(3)
 
 
 class Call(enum.IntFlag):
+    """A `Call` is a kind of system call that a rule can match."""
+
     OPEN = 1
     CREATE = 2
     WRITE = 4
@@ -29,15 +31,19 @@ class Call(enum.IntFlag):
 
 
 class Action(enum.IntEnum):
+    """An `Action` is what disk.c does to a call that matches the rule."""
+
     PASS = 0
     FAIL = 1
     HOLD = 2
     KILL_BEFORE = 3
-    KILL_MIDWAY = 4  # Of a write. After any other call.
+    KILL_MIDWAY = 4  # This kills partway through a write, or after any other call.
     KILL_AFTER = 5
 
 
 class Record(NamedTuple):
+    """A `Record` is one call in disk.c's journal."""
+
     call: Call
     outcome: int
     name: str
@@ -63,6 +69,8 @@ def _apply(contents, record):
 
 
 class _File:
+    """A `_File` models which of a file's contents are durable."""
+
     def __init__(self, contents=b""):
         self.cached, self._durable = bytearray(contents), bytearray(contents)
         self._pending = []
@@ -105,6 +113,11 @@ def _relink(names, links):
 
 
 class _Directory:
+    """A `_Directory` models which file names are durable.
+
+    Unsynced changes to names may reach the disk in any order, but each is atomic.
+    """
+
     def __init__(self, files):
         self.cached = {name: _File(contents) for name, contents in files.items()}
         self._durable, self._pending = dict(self.cached), []
@@ -138,7 +151,7 @@ class _Directory:
 
 
 class Disk:
-    """A data directory, for one server at a time."""
+    """A `Disk` is a data directory on the simulated disk, for one server at a time."""
 
     def __init__(self, folder):
         folder = folder.resolve()
@@ -150,7 +163,7 @@ class Disk:
         self.settle()
 
     def settle(self):
-        """Take all that the directory has now to be durable."""
+        """Treat the directory's current contents as durable."""
         self._directory, self._followed = _Directory(files_in(self.path)), 0
         self.journal_path.write_bytes(b"")
 
@@ -213,7 +226,7 @@ class Disk:
         return copy
 
     def cut_power(self, seed=None):
-        """Once the server is dead."""
+        """Replace the directory with what a power cut leaves. The server must be dead."""
         left = self.after_cut(seed)
         shutil.rmtree(self.path)
         left.rename(self.path)

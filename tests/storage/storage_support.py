@@ -1,4 +1,4 @@
-"""Servers that start quickly and die on cue, and ways to compare what they hold."""
+"""This module starts and kills servers quickly, and compares the tables that they hold."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ KINDS = {
 
 
 class Forker:
-    """Runs server_forker.py."""
+    """A `Forker` runs server_forker.py."""
 
     def __init__(self, shim):
         self._lock = threading.Lock()
@@ -57,12 +57,15 @@ class Forker:
 
 
 class Server:
-    """A real `hotrows serve` on a simulated disk. `changes` names functions of server_forker.py."""
+    """A `Server` is a real `hotrows serve` on a simulated disk.
+
+    `changes` names functions of server_forker.py to call before it starts.
+    """
 
     def __init__(self, forker, disk, *options, changes=(), simulated=True, token=None):
         self._forker, self._disk = forker, disk
         self._code, self._clients = None, []
-        # Or a client of a killed server could reach another test's, on the port that was freed.
+        # Otherwise a killed server's client could reach another test's server on the freed port.
         self.token = token or secrets.token_hex(16)
         fd, self._log = tempfile.mkstemp(".txt", "server-", disk.path.parent)
         os.close(fd)
@@ -146,7 +149,7 @@ def keys_in(data, device):
 
 
 def differences(a, b):
-    """Of two dumps. To assert that this is empty keeps their bytes out of the report."""
+    """Compare two dumps. Asserting that the result is empty keeps their bytes out of the report."""
     return sorted(name for name in a.keys() | b.keys() if a.get(name) != b.get(name))
 
 
@@ -178,7 +181,7 @@ def train(db, seed, writes=8):
 
 
 def copy_of(data):
-    """Of a directory in use and at rest, this is what a kill would leave."""
+    """Copy a directory. For an idle server's directory, the copy is what a kill would leave."""
     return Path(shutil.copytree(data, tempfile.mkdtemp(dir=data.parent), dirs_exist_ok=True))
 
 
@@ -202,7 +205,7 @@ def restored(path):
 
 
 def refusal(data, device):
-    """Return why the directory does not open, having seen that trying leaves it as it was."""
+    """Return why the directory does not open, after checking that the attempt changed nothing."""
     before = files_in(data)
     with pytest.raises(hotrows.StorageError) as caught:
         hotrows_server.open(data, device=device)
@@ -211,7 +214,7 @@ def refusal(data, device):
 
 
 def follow_advice(message):
-    """Run the command that a refusal gives for discarding the damage."""
+    """Run the command that the error suggests for discarding the damage."""
     subprocess.run(re.search("`(.+)`", message)[1], shell=True, check=True)
 
 

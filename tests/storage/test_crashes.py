@@ -1,4 +1,4 @@
-"""Kills a busy server at seeded points, and compares what comes back with an engine in memory.
+"""This test kills a busy server at seeded points, and compares the recovery with a reference.
 
     HOTROWS_TEST_CRASH_ROUNDS=200 HOTROWS_TEST_CRASH_SEED=0 pytest tests/storage/test_crashes.py
 
@@ -96,7 +96,8 @@ def check(db, reference, life, since, durability, cut, note):
     if kept.keys() - acknowledged:
         note("kills that left", "an unanswered write applied")
     history = in_order(kept, changes, acknowledged | kept.keys(), recovered)
-    if durability != "snapshots":  # There, a load outlasts the writes before it.
+    # Without a log, a load survives even if the writes before it do not.
+    if durability != "snapshots":
         versioned = [each for each in changes if each.kind not in ("create", "drop")]
         assert len(kept) + len(versioned) == recovered - since, "a version is not accounted for"
     for each in history:
@@ -156,7 +157,8 @@ def test_a_crash_loses_nothing_acknowledged(
     for number in range(LIVES + 1):
         turn = (seed * LIVES + number) % len(TARGETS)
         target, calls = TARGETS[turn]
-        plain = turn == 0  # Even a short run has this life: writes alone, sync, and a power cut.
+        # Even a short test includes this case: only writes, `sync`, and a power cut.
+        plain = turn == 0
         logless = [] if target in ("log", "automatic snapshot") else ["snapshots"]
         durability = "sync" if plain else rng.choice(["sync", "sync", "sync", "async", *logless])
         server, cut_in_recovery = restart(durability)
@@ -184,12 +186,13 @@ def test_a_crash_loses_nothing_acknowledged(
         until(lambda: len(life.writes) >= busy or any(c.done() for c in clients))  # noqa: B023
         cuts_log = durability != "snapshots" and not plain and rng.random() < 0.3
         if cuts_log and (log := life.cut_log(disk, rng)):
-            # Until the server has made up for it, a crash leaves a directory that is refused.
+            # Until a snapshot replaces the cut log, a crash leaves a directory that does not open.
             until(lambda: not log.exists())
             note("logs cut", "under a running server")
         life.favoured = target if target in CHANGES else None
         disk.rule(rng.choice(KILLS), during=target, skip=rng.randrange(calls))
-        if target == "stop" and server.stop() == 0:  # It had less to do than that.
+        # The stop made too few calls to reach the kill.
+        if target == "stop" and server.stop() == 0:
             disk.cut_power(rng.random())
             was, cut = "sync", True  # A clean stop keeps everything, under any durability.
         else:

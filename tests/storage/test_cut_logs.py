@@ -1,4 +1,4 @@
-"""Logs and other files that are cut or overwritten, under a running server and a stopped one."""
+"""These tests truncate or overwrite logs and other files, under running and stopped servers."""
 
 import contextlib
 import os
@@ -163,7 +163,7 @@ def test_a_log_that_has_lost_synced_writes_is_refused(data, device, durability):
             zero(log, start, stop)
             assert f"{log.name}' is damaged" in refusal(killed, device)
     with restored(log):
-        shutil.copy(only(data, "*.log"), log)  # This one is sound, but it is another log.
+        shutil.copy(only(data, "*.log"), log)  # This log is valid, but it is another log.
         assert f"{log.name}' is damaged" in refusal(killed, device)
     assert keys_in(killed, device) == KEYS
 

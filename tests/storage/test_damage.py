@@ -1,4 +1,4 @@
-"""Files that are torn, damaged, missing, newer or someone else's."""
+"""These tests cover files that are torn, damaged, missing, of a newer format or foreign."""
 
 import contextlib
 import json
@@ -234,7 +234,7 @@ def test_a_sector_of_zeros_is_a_tear_only_in_what_was_not_synced(data, device):
 
 @pytest.fixture
 def used(data, device):
-    """A directory with every kind of file, and what it holds."""
+    """Return a directory with every kind of file, and its contents."""
     with hotrows_server.open(data, device=device) as db:
         table = db.create_table("t", dim=DIM, optimizer=Adam())
         table.update([A, B], np.ones((2, DIM)))

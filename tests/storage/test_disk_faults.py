@@ -1,4 +1,4 @@
-"""A disk that fills or fails while the server runs, and then works again."""
+"""These tests use a disk that fills or fails while the server runs, and then works again."""
 
 import itertools
 from errno import EIO, ENOSPC
@@ -97,7 +97,8 @@ def test_a_failed_sync_under_async_is_healed_by_a_snapshot(start, disk, device):
 def test_a_restart_after_a_failed_sync_does_not_trust_the_page_cache(start, disk, device):
     server, db = serving(start, "--durability", "async", changes=["never_flushing"])
     put(db, 2)
-    disk.rule(Action.FAIL, Call.SYNC)  # Of every file, or a snapshot would heal it.
+    # Fail the syncs of every file, or a snapshot would repair the log.
+    disk.rule(Action.FAIL, Call.SYNC)
     with pytest.raises(StorageError, match="cannot sync its log"):
         db.drop_table("t")
     server.kill()
@@ -150,7 +151,7 @@ CHANGES = {
 
 
 def outline(db):
-    """Much quicker than a dump."""
+    """Summarise the server's contents, much more quickly than `dump` does."""
     status = db._status()
     names = [table.name for table in status.tables]
     return status.version, status.release, names, db.table("t").lookup(range(200)).found.tobytes()

@@ -1,7 +1,7 @@
-"""format-1/ is what a killed server of format 1 left. Every later version must open it, so it is
-never written again.
+"""These tests open format-1/, the directory that a killed server of format 1 left.
 
-It has a snapshot at version 10, the release "winter" at 11, and a log of writes 12 and 13.
+Every later version must open it, so it is never written again. It has a snapshot at version 10, the
+release "winter" at 11, and a log of writes 12 and 13.
 """
 
 import itertools

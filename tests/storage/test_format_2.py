@@ -1,7 +1,7 @@
-"""format-2/ is what a killed server of format 2 left. Every later version must open it, so it is
-never written again. The test of format 1 covers what the two formats have in common.
+"""These tests open format-2/, the directory that a killed server of format 2 left.
 
-It has a snapshot at version 5, and a log of writes 6 to 8.
+Every later version must open it, so it is never written again. It has a snapshot at version 5, and
+a log of writes 6 to 8. The tests of format 1 cover what the two formats have in common.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""A trainer that knows nothing of the server's restarts."""
+"""This test kills and restarts a server under a trainer that is unaware of the restarts."""
 
 import secrets
 import signal
@@ -11,7 +11,8 @@ from movielens_support import train
 from support import data_file, same_bits
 
 KILLS = [
-    # Synced and not answered, so the retry must not apply; torn, so it must; and in a snapshot.
+    # The kills come after a sync but before the reply, so the retry must not apply; during a write,
+    # so the retry must apply; and during a snapshot.
     (Action.KILL_AFTER, Call.SYNC, "*.log", "log", 40),
     (Action.KILL_MIDWAY, Call.WRITE, "*.log", "log", 40),
     (Action.KILL_AFTER, Call.RENAME, "*", "automatic snapshot", 2),

@@ -1,4 +1,4 @@
-"""Recovery reads files ahead, and writes again only what the disk may not have."""
+"""These tests check that recovery reads ahead, and rewrites only what the disk may not have."""
 
 import mmap
 import os
@@ -24,7 +24,7 @@ def cached(path):
 
 
 def forget(path):
-    """As a reboot would."""
+    """Evict from the page cache, as a reboot would."""
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -73,7 +73,7 @@ def test_pages_count_as_cached_where_that_cannot_be_told(tmp_path):
 
 @pytest.fixture
 def saved(data):
-    """The files of two tables of 16 MiB, out of the cache."""
+    """Return the files of two tables of 16 MiB, evicted from the page cache."""
     with hotrows_server.open(data, device="cpu", durability="snapshots") as db:
         for name in "ab":
             db.create_table(name, dim=256, num_rows=16384).put([0], np.ones((1, 256)))

@@ -1,4 +1,4 @@
-"""Only the server's user can read a data directory."""
+"""These tests check that only the server's user can read a data directory."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""What outlasts a restart, and how a server behaves while it starts."""
+"""These tests check what survives a restart, and how a server behaves while it starts."""
 
 import contextlib
 import fcntl

@@ -1,4 +1,4 @@
-"""What a snapshot holds, when it is taken, and what goes on meanwhile."""
+"""These tests check what a snapshot holds, when it is taken, and what continues meanwhile."""
 
 import signal
 
@@ -173,7 +173,7 @@ def test_its_files_open_with_the_safetensors_library(data, device):
             else:
                 keys = tensors.get("keys", np.arange(len(rows))).tolist()
             assert sorted(keys) == sorted(held) and len(rows) == len(keys)
-            if name != "int8":  # Whose rows are bytes, with their scales.
+            if name != "int8":  # An int8 table's rows are stored as bytes, with their scales.
                 assert rows.dtype == settings.get("dtype", "float32")
                 assert dict(zip(keys, rows.tolist(), strict=True)) == held
                 assert len(tensors["state"]) == len(keys) and tensors["state"].any()

@@ -1,4 +1,4 @@
-"""Models in a data directory: restarts, crashes, and files that are damaged or lost."""
+"""These tests check saved models across restarts, crashes, and damaged or lost files."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""A host table's cache follows the traffic, and changes no result."""
+"""These tests check that a host table's cache follows the traffic, and changes no result."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Tables grow beside reads, and refuse a write whole when they cannot."""
+"""These tests check that tables grow during reads, and reject a whole write when they cannot."""
 
 import contextlib
 import resource

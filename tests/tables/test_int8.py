@@ -1,3 +1,5 @@
+"""These tests check the precision, the size and the limits of int8 tables."""
+
 import numpy as np
 import pytest
 

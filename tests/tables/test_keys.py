@@ -1,4 +1,4 @@
-"""What only a keyed table does."""
+"""These tests check the behaviour that is particular to keyed tables."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Seeded runs of puts, updates, deletes, growth and reads, against a dict and torch."""
+"""This test compares seeded runs of writes, growth and reads with a dict and torch."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ LAYOUTS = {
 
 
 class Model:
-    """A dict of the keys held, over a torch table with a row for each key that there could be."""
+    """A `Model` is a dict of the present keys, over a torch table with a row for every key."""
 
     def __init__(self, initial, optimizer, options):
         self.held, self.initial = {}, torch.from_numpy(initial).double()

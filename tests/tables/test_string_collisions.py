@@ -1,4 +1,4 @@
-"""Strings whose XXH3 hashes are equal are as separate as any others."""
+"""These tests check that strings with equal XXH3 hashes are as separate as any other keys."""
 
 import numpy as np
 import pytest

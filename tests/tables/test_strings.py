@@ -1,3 +1,5 @@
+"""These tests check tables whose keys are strings."""
+
 import numpy as np
 import pytest
 import xxhash

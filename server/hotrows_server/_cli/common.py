@@ -1,4 +1,4 @@
-"""Options and output that commands share."""
+"""This module holds the options and the output formatting that several commands share."""
 
 import functools
 import inspect
@@ -22,7 +22,10 @@ Json = Annotated[bool, typer.Option("--json", envvar="HOTROWS_JSON", help="Print
 
 @dataclass(frozen=True)
 class Target:
-    """The server that a command asks. Its token comes from the environment."""
+    """A `Target` is the server or cluster that a command connects to.
+
+    The token comes from the environment.
+    """
 
     address: str
     timeout: float
@@ -37,7 +40,7 @@ class Target:
         return hotrows.connect(self.addresses, tls=self.tls, timeout=self.timeout, lanes=self.lanes)
 
     def connect_single(self) -> hotrows.Client:
-        """To one server, even if it is a shard. This is only for asking about it."""
+        """Connect to one server, even if it is a shard. Use this only to ask for its status."""
         endpoint = checked_endpoint(self.address, None, self.tls, self.lanes)
         return hotrows.Client(Remote(endpoint, blocking=True), self.timeout)
 
@@ -82,7 +85,7 @@ def _target(
 
 
 def with_server_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn a command's first parameter, a Target, into the options that make one."""
+    """Replace a command's first parameter, a `Target`, with the options that describe one."""
     shared = inspect.signature(_target).parameters
     own = list(inspect.signature(command).parameters.values())[1:]
 
@@ -101,7 +104,7 @@ def version_text(version: Version) -> str:
 
 
 def console() -> Console:
-    """Return a console that prints text as it is, and cuts none short in a pipe."""
+    """Return a console that prints text without markup, and does not truncate it in a pipe."""
     plain = Console(markup=False, highlight=False, emoji=False)
     if not plain.is_terminal:
         plain.width = 400
@@ -109,6 +112,7 @@ def console() -> Console:
 
 
 def count_text(count: float | None) -> str:
+    """Format a count or a rate for a narrow column. An unknown figure is shown as a dash."""
     if count is None:
         return "-"
     for unit in ("", "k", "M", "G"):

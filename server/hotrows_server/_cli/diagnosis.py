@@ -1,4 +1,4 @@
-"""What this machine has of what hotrows can use, and what to do about the rest."""
+"""This module implements `hotrows doctor`, which checks the driver, the GPUs and the libraries."""
 
 import ctypes
 import importlib
@@ -20,6 +20,8 @@ _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76  # CUdevice_attribute
 
 
 class Finding(NamedTuple):
+    """A `Finding` is the result of one check, with advice on what to do about it."""
+
     check: str
     status: Literal["ok", "note", "problem"]
     found: str

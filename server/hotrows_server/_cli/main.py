@@ -1,4 +1,4 @@
-"""The `hotrows` command."""
+"""This module assembles the `hotrows` command from its subcommands."""
 
 import sys
 from typing import Annotated
@@ -17,7 +17,7 @@ from hotrows_server._cli.storage import export, load, rollback, snapshot
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(status)
-# So that a negative key is a key, not an option.
+# Unknown options are accepted here, so that a negative key is not taken for an option.
 for reader in (get, search):
     app.command(context_settings={"ignore_unknown_options": True})(reader)
 for command in (load, export, snapshot, rollback, reshard, bench, doctor):

@@ -1,4 +1,4 @@
-"""Keys as commands take and print them."""
+"""This module implements `hotrows get` and `hotrows search`."""
 
 import contextlib
 import enum
@@ -27,7 +27,7 @@ def _parse_keys(table: hotrows.Table, words: list[str]) -> list[Any]:
 
 @contextlib.contextmanager
 def _keys_must_exist() -> Iterator[None]:
-    """Cut the SDK's advice from the error for an absent key: a command has no `missing=`."""
+    """Replace the SDK's advice for an absent key, since a command has no `missing=`."""
     try:
         yield
     except hotrows.KeyNotFound as error:
@@ -35,7 +35,7 @@ def _keys_must_exist() -> Iterator[None]:
 
 
 def _key_text(key: int | str) -> str:
-    """Quote a key that holds a tab, a line break or a code for the terminal."""
+    """Format a key, quoting it if it holds a tab, a line break or a terminal control code."""
     return str(key) if str(key).isprintable() else json.dumps(key)
 
 
@@ -55,7 +55,7 @@ def get(
     with target.connect() as db, _keys_must_exist():
         keys = _parse_keys(db.table(table), words)
         (result,) = db.read([hotrows.Lookup(table, keys, missing="error")])
-    # The shortest digits that give the same float32 back.
+    # `str` gives the shortest decimal that reads back as the same float32.
     rows = [[str(value) for value in row] for row in result.rows]
     if as_json:
         values = [[float(value) for value in row] for row in rows]
@@ -66,6 +66,8 @@ def get(
 
 
 class Metric(enum.StrEnum):
+    """A `Metric` is a value of the `--metric` option."""
+
     DOT = "dot"
     COSINE = "cosine"
     L2 = "l2"
@@ -96,7 +98,7 @@ def search(
         query = hotrows.Lookup(table, keys, missing="error")
         hits = handle.search(query, k=k, metric=metric.value, exclude=[keys])
     found = hits.keys[0, : hits.counts[0]].tolist()
-    # The shortest digits that give the same float32 back.
+    # `str` gives the shortest decimal that reads back as the same float32.
     scores = [str(score) for score in hits.scores[0, : len(found)]]
     if as_json:
         asked = {"table": table, "version": hits.version, "key": keys[0], "metric": metric.value}

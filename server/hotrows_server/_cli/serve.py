@@ -1,4 +1,4 @@
-"""hotrows serve"""
+"""This module implements `hotrows serve`, which checks its options and starts the server."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ _DEFAULT_DATA = "./hotrows-data"
 
 
 def _reject_nan(value: float) -> float:
-    if math.isnan(value):  # It passes any range.
+    if math.isnan(value):  # NaN would pass the option's range check.
         raise typer.BadParameter("nan is not a number of seconds")
     return value
 
@@ -218,7 +218,7 @@ def serve(
     HOTROWS_TOKEN_FILE and HOTROWS_READ_TOKEN_FILE.
     """
     with logging_as(log_format):
-        # All that can be refused comes before the GPU, which is slow to open.
+        # Everything that can be rejected is checked before the GPU is opened, which is slow.
         listener = ListenerConfig(
             Address.parse("--listen", listen),
             ServerTLS.read(tls_cert, tls_key, tls_client_ca),
@@ -250,7 +250,8 @@ def serve(
             store = Store(
                 open_engine(device, max_message_mib, max_queue, write_id_seconds), storage, identity
             )
-            store.computer.report_libraries()  # This loads its kernels, which the cap is to count.
+            # This loads the libraries' kernels, which the memory cap must count.
+            store.computer.report_libraries()
             if cap is not None:
                 cap.apply(store.engine)
             options = ServerOptions(

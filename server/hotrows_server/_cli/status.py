@@ -1,4 +1,4 @@
-"""hotrows status"""
+"""This module implements `hotrows status`."""
 
 import dataclasses
 import datetime
@@ -34,7 +34,7 @@ def _model_json(info: ModelInfo) -> dict[str, Any]:
 
 
 def _ports(ports: dict[str, Port]) -> str:
-    """The names are the model's own, so they may have a terminal's control codes."""
+    """Format a model's inputs or outputs, escaping any terminal control codes in their names."""
 
     def spelled(name: str, port: Port) -> str:
         name = name if name.isprintable() else ascii(name)
@@ -96,6 +96,7 @@ def _print_shards(shards: dict[str, pb.Status], transport: str) -> None:
 
 
 def _warn_of_drift(shards: dict[str, pb.Status]) -> None:
+    """Warn of each table that the shards do not all hold with the same stamp and steps."""
     parts = [{table.name: table for table in state.tables} for state in shards.values()]
     for name in sorted({name for each in parts for name in each}):
         if missing := [index for index, each in enumerate(parts) if name not in each]:
@@ -155,7 +156,7 @@ def _fetch_status(db: hotrows.Client) -> tuple[pb.Status, dict[str, pb.Status], 
 
 
 def _check_interval(interval: float, watch: bool) -> None:
-    # The variable may be set for every command of a shell or a container.
+    # The variable may be set for a whole shell or container, so it is no error without --watch.
     if not watch and "HOTROWS_INTERVAL" not in os.environ:
         raise hotrows.InvalidRequest("--interval needs --watch")
     if watch and not 0.1 <= interval <= 3600:

@@ -1,4 +1,4 @@
-"""hotrows load and hotrows export"""
+"""This module implements `hotrows load`, `export`, `snapshot` and `rollback`."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ def _option(name: str, help: str, metavar: str | None = None) -> Any:
 
 
 def _parse_setting(option: str, text: str | None, kinds: dict[str, Any]) -> Any:
-    """Return what KIND or KIND:NAME=VALUE,... stands for."""
+    """Return the initializer or optimizer that KIND or KIND:NAME=VALUE,... describes."""
     if text is None:
         return None
     kind, _, rest = text.partition(":")
@@ -48,7 +48,7 @@ def _parse_setting(option: str, text: str | None, kinds: dict[str, Any]) -> Any:
 
 
 def _column(text: str) -> str | int:
-    """Columns are often named by numbers, so a place is marked."""
+    """Parse a column's name or position. A position needs a `#`, since names are often numbers."""
     return int(text[1:]) if text[:1] == "#" and text[1:].isdecimal() else text
 
 
@@ -64,7 +64,10 @@ def _as_flag(match: re.Match[str]) -> str:
 
 @contextlib.contextmanager
 def _advising_flags() -> Iterator[None]:
-    """Spell the SDK's advice as the command's. What precedes it may quote the user's own text."""
+    """Rewrite the SDK's advice in an error so that it names flags instead of keyword arguments.
+
+    Only the last clause is rewritten, because the earlier ones may quote the user's own text.
+    """
     try:
         yield
     except hotrows.Error as error:
@@ -152,7 +155,8 @@ def load(
         return
     with target.connect() as db:
         source = db._load(table, file, replace, None, options)
-        summarised = sys.stderr.isatty() if progress is None else progress  # Above the bar.
+        # With a progress bar, the summary has been printed above the bar already.
+        summarised = sys.stderr.isatty() if progress is None else progress
         _report(source, db.table(table).info(), as_json, summarised)
 
 
@@ -179,7 +183,8 @@ def export(
     as_json: common.Json = False,
 ) -> None:
     """Write one version of a table to a file, which appears only once it is whole."""
-    for number in (signal.SIGTERM, signal.SIGHUP):  # So that the unfinished file is removed.
+    # Exit by an exception on these signals, so that the unfinished file is removed.
+    for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     with target.connect() as db:

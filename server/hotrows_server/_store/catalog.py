@@ -1,4 +1,4 @@
-"""The live tables and models, and the manifest that describes them, which change together."""
+"""This module keeps the live tables and models in step with the manifest that describes them."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import HostCopy, write_barrier
 from hotrows_server._store.shard_identity import ShardIdentity, reconcile_identity
 
-# Names are metric labels, so there must be a bound on them.
+# Names are used as metric labels, so their number must be bounded.
 MAX_TABLES, MAX_MODELS = 4096, 256
 
 
@@ -29,7 +29,12 @@ def _check_count(kind: str, present: Collection[str], names: Iterable[str], limi
 
 
 class Catalog:
-    """Changes need `lock`, which comes before any hold on writes."""
+    """A `Catalog` holds the live tables and models and the manifest, and applies changes to them.
+
+    `apply` takes `lock`. A caller also takes it around `apply` if its change depends on the current
+    state. Locks are taken in this order: `ShardSwitches._lock`, `Snapshotter.lock`, this `lock`,
+    and then the engine's write barrier.
+    """
 
     def __init__(
         self,
@@ -45,10 +50,10 @@ class Catalog:
         self._rejection: str | None = None
         self._models_lock = threading.Lock()
         self.on_models_retired: Callable[[], None] = lambda: None
-        # These are replaced, never changed, so that reading them need not wait.
+        # These mappings are replaced and never modified, so that readers need no lock.
         self.entries: Mapping[str, TableEntry] = {}
         self.models: Mapping[str, Model] = {}
-        # A model cannot give its bytes back, and a snapshot needs them if their file is lost.
+        # A `Model` does not keep its ONNX bytes, and a snapshot needs them if their file is lost.
         self.onnx: Mapping[str, bytes] = {}
         self.manifest = Manifest(engine.epoch, shard=identity)
         if directory is not None and (found := directory.initial_manifest) is not None:
@@ -63,7 +68,11 @@ class Catalog:
         return entry
 
     def model(self, name: str) -> Model:
-        """Whoever has read a release's tables gets its models from then on."""
+        """Return a live model, or raise NotFound.
+
+        A caller that has read a release's tables is sure to get that release's models, because a
+        switch holds `_models_lock` while it replaces both.
+        """
         with self._models_lock:
             if (model := self.models.get(name)) is not None:
                 return model
@@ -97,13 +106,13 @@ class Catalog:
         return {k: each for k, each in self.manifest.models.items() if self._is_lost(each.contents)}
 
     def lost_file(self) -> str | None:
-        """Return one that a start would need. A snapshot makes up for it."""
+        """Return the name of a lost file that recovery would need. A snapshot replaces it."""
         if self.directory is None or not (lost := self.directory.lost):
             return None
         return next((f.name for f in self.manifest.files(live_only=True) if f.name in lost), None)
 
     def _update_write_rejection(self, directory: Directory) -> None:
-        """Refuse them for as long as a restart might not bring them back."""
+        """Make the engine reject writes for as long as a restart might not recover them."""
         with self._rejection_lock:
             if (rejection := self._reason_to_reject_writes(directory)) != self._rejection:
                 self.engine.refuse_writes(rejection)
@@ -112,7 +121,8 @@ class Catalog:
     def _reason_to_reject_writes(self, directory: Directory) -> str | None:
         if directory.removed:
             return "the server's data directory has been removed, so export the tables and restart"
-        if directory.sync_failed:  # A restart could replay them onto either manifest's tables.
+        # A restart might find either manifest, and so replay writes onto the wrong tables.
+        if directory.sync_failed:
             return "the server cannot sync its data directory, and takes no writes until it can"
         if MANIFEST in directory.lost:
             return f"the server has lost its {MANIFEST}, and takes no writes until it is rewritten"
@@ -135,7 +145,7 @@ class Catalog:
         _check_count("models", self.manifest.models, names, MAX_MODELS)
 
     def restore(self, name: str, saved: SavedTable) -> TableEntry:
-        """Return a table that is not listed yet."""
+        """Build a table from its saved form. Requests cannot find it until it is switched in."""
         contents, settings = saved.contents, saved.settings
         if contents is None:
             entry = TableEntry.make(self.engine, name, settings)

@@ -1,4 +1,4 @@
-"""Tables and models that are made beside the live ones, and then switched in together."""
+"""This module builds tables and models beside the live ones, and switches them in together."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,11 @@ from hotrows_server._store.uploads import Upload, UploadBudget
 
 
 class Draft:
-    """Takes the steps of the Load RPC, one at a time. It must be closed."""
+    """A `Draft` holds the tables and models of one load or release until they are switched in.
+
+    It executes the steps of the Load RPC, one at a time. No request can find its contents before
+    the commit. The caller must close it.
+    """
 
     def __init__(
         self,
@@ -39,9 +43,9 @@ class Draft:
     ) -> None:
         self._catalog, self._releases, self._budget = catalog, releases, budget
         self._switches, self._identity = switches, catalog.manifest.shard
-        self._switch_id = 0  # On a shard.
+        self._switch_id = 0  # Only a shard has a switch id.
         self._rollback: str | None = None
-        self._force = False  # Of the rollback.
+        self._force = False  # Whether the rollback is forced.
         self._budget_key = object()  # Not `self`, or the budget would keep the draft alive.
         self._lease = Lease(catalog.directory) if catalog.directory else None
         self._release: str | None = None
@@ -49,7 +53,7 @@ class Draft:
         self._tables: dict[str, LoadedTable] = {}
         self._upload: Upload | None = None
         self._models: dict[str, LoadedModel] = {}
-        self._begun: set[tuple[str, str]] = set()  # The kind and the name of each.
+        self._begun: set[tuple[str, str]] = set()  # Each item is ("table" or "model", name).
         self._unfinished: set[tuple[str, str]] = set()
         self._replaces = self._started = False
         self.over = False
@@ -66,7 +70,7 @@ class Draft:
         return sum(len(each.onnx) for each in loaded) + (upload.size if upload else 0)
 
     def step(self, request: pb.LoadRequest) -> pb.LoadReply:
-        """Any but `rows`."""
+        """Execute any step other than `rows`, which goes to `add`."""
         kind = request.WhichOneof("step")
         with self._discarding_on_error():
             if kind == "switch_id":
@@ -113,6 +117,7 @@ class Draft:
             raise
 
     def discard(self) -> None:
+        """Abandon the table or model that is being received. Finished ones stay in the draft."""
         self._builder = self._upload = None
         self._budget.lower(self._budget_key, self._onnx_bytes())
 
@@ -141,7 +146,9 @@ class Draft:
     def _name_release(self, name: str) -> None:
         if self._started:
             raise InvalidRequest("a release must be named first, and once")
-        self.over = self._started = True  # Unless it passes, or tables would be taken for a load.
+        # If the name is rejected, the draft stays ended. Otherwise, tables sent later would be
+        # committed as a plain load.
+        self.over = self._started = True
         self._releases.check_new(name)
         self._release, self.over = name, False
 
@@ -191,7 +198,7 @@ class Draft:
             kind = TableBuilderWithState if begin.state else TableBuilder
             self._builder = kind(engine, entry, begin.size, begin.steps)
         except OutOfMemory as error:
-            entry = None  # Or the traceback would keep its memory.
+            entry = None  # Otherwise the traceback would keep the table's memory allocated.
             raise self._does_not_fit(error) from None
 
     def _does_not_fit(self, error: OutOfMemory) -> OutOfMemory:

@@ -1,4 +1,4 @@
-"""A table, with what the engine does not know of it."""
+"""This module pairs an engine table with its name and settings, and converts those settings."""
 
 import dataclasses
 import hashlib
@@ -12,6 +12,8 @@ from hotrows_server import _native
 
 
 class TableEntry(NamedTuple):
+    """A `TableEntry` is a table in the engine, together with its name and its settings."""
+
     name: str
     settings: Settings
     table: _native.Table
@@ -20,9 +22,14 @@ class TableEntry(NamedTuple):
     def make(
         cls, engine: _native.Engine, name: str, settings: Settings, *, to_fill: bool = False
     ) -> Self:
-        """Return one that no request can find yet. `to_fill` promises to set every row."""
+        """Create a table that no request can find yet.
+
+        With `to_fill`, the caller promises to set every row, so a dense table's initial values are
+        not computed.
+        """
         made = settings
-        if to_fill and settings.num_rows is not None:  # A dense table uses its init only now.
+        # A dense table uses its initializer only at creation.
+        if to_fill and settings.num_rows is not None:
             made = dataclasses.replace(settings, init=Zeros())
         return cls(name, settings, engine.make_table(name, native_settings(made, name)))
 
@@ -51,7 +58,7 @@ class TableEntry(NamedTuple):
         return sum(counts[f"{part}_bytes"] for part in ("row", "state", "index", "text"))
 
 
-_OPTIMIZERS = SGD, Adagrad, RowwiseAdagrad, Adam  # In the order of the engine's kinds.
+_OPTIMIZERS = SGD, Adagrad, RowwiseAdagrad, Adam  # The index is the engine's code for the kind.
 
 
 def _native_init(init: Init) -> _native.Init:
@@ -89,8 +96,9 @@ def describe_differences(existing: Settings, wanted: Settings) -> list[str]:
 def creation_stamp(settings: Settings, proposed: int) -> int:
     """Return the stamp of a table that is created on a shard.
 
-    Its upper half is that of the proposed stamp, if there is one, and tells the table from earlier
-    ones of its name. The rest is a digest of the settings, which tells it from a loaded table.
+    The upper half comes from the proposed stamp, if there is one, and distinguishes the table from
+    earlier tables of the same name. The lower half is a digest of the settings, which distinguishes
+    a created table from a loaded one.
     """
     digest = hashlib.sha256(settings.to_proto().SerializeToString(deterministic=True)).digest()
     stamp = int.from_bytes(digest[:8], "little") | 1

@@ -1,4 +1,4 @@
-"""A new table, as its rows arrive."""
+"""This module fills a draft's new table with rows as they arrive."""
 
 import math
 from typing import Any
@@ -22,14 +22,19 @@ Keys = NDArray[Any] | Strings | None
 
 
 class TableBuilder:
-    """Rows go in as puts, with all their checks. On a shard, `size` counts those of all shards."""
+    """A `TableBuilder` adds rows to a new table as puts, so they are validated as any put is.
+
+    On a shard, `size` counts the rows of all shards.
+    """
 
     def __init__(self, engine: Engine, entry: TableEntry, size: int, steps: int) -> None:
         self.entry, self._engine, self._size = entry, engine, size
         self._count = 0
-        self._seen: NDArray[np.bool_] | None = None  # The ids of a dense table that came with keys.
+        # For a dense table whose rows come with keys, this marks the ids that have arrived.
+        self._seen: NDArray[np.bool_] | None = None
         self._shard, self._shards = engine.shard
-        # Four deviations above the mean, so that a shard's share of hashed keys seldom outgrows it.
+        # Reserve four standard deviations above the mean, so that a shard's share of hashed keys
+        # seldom outgrows the capacity.
         share = size // self._shards
         self._capacity = min(size, share + 4 * math.isqrt(share) + 1)
         entry.table.make_room(self._capacity, False)
@@ -47,7 +52,7 @@ class TableBuilder:
             raise InvalidRequest(f"more rows came than the {self._size:,} that were announced")
 
     def add(self, keys: Keys, rows: NDArray[Any], state: NDArray[Any] | None) -> int:
-        """Return how many of the keys had come before."""
+        """Add a chunk of rows, and return how many of its keys are repeats."""
         self._check(keys, rows)
         if state is not None:
             raise InvalidRequest("optimizer state came that was not announced")
@@ -71,7 +76,7 @@ class TableBuilder:
         return len(rows) - int(new)
 
     def finish(self, sent: int | None) -> None:
-        """`sent` is what a shard's caller says that it sent there."""
+        """Check that all rows have arrived. On a shard, `sent` is the number sent to this shard."""
         if self._count != (size := self._size if sent is None else sent):
             raise InvalidRequest(f"{self._count:,} rows came, of {size:,} announced")
 
@@ -89,7 +94,11 @@ def _reject_where(bad: NDArray[np.bool_], what: str) -> None:
 
 
 class TableBuilderWithState(TableBuilder):
-    """A put cannot set state, so these go straight to their slots, and the index comes last."""
+    """A `TableBuilderWithState` adds rows that come with optimizer state.
+
+    A put cannot set state, so rows and state are copied straight to their slots, and the key index
+    is built at the end.
+    """
 
     def __init__(self, engine: Engine, entry: TableEntry, size: int, steps: int) -> None:
         super().__init__(engine, entry, size, steps)
@@ -101,7 +110,7 @@ class TableBuilderWithState(TableBuilder):
         if settings.num_rows not in (None, size):
             raise InvalidRequest(f"with state, all {settings.num_rows:,} rows must come")
         entry.table.make_room(self._capacity, True)
-        self._keys: list[NDArray[np.int64]] = []  # Or the lengths of strings.
+        self._keys: list[NDArray[np.int64]] = []  # For string keys, these are the lengths.
         self._text = bytearray()
 
     def add(self, keys: Keys, rows: NDArray[Any], state: NDArray[Any] | None) -> int:

@@ -1,4 +1,4 @@
-"""A table as of one version, copied to the host."""
+"""This module copies a table to host memory as of one version, for a snapshot, scan or release."""
 
 import contextlib
 import enum
@@ -19,7 +19,7 @@ CHUNK_BYTES = 8 << 20
 
 
 class Part(enum.IntEnum):
-    """As in native/core/transfer.h."""
+    """A `Part` is one of a table's arrays. The values match native/engine/table_transfer.h."""
 
     ROWS = 0
     STATE = 1
@@ -27,6 +27,8 @@ class Part(enum.IntEnum):
 
 
 class StringKeys(NamedTuple):
+    """A `StringKeys` holds string keys as concatenated UTF-8, with the end offset of each key."""
+
     data: Bytes
     ends: NDArray[np.int64]
 
@@ -40,7 +42,10 @@ def flat_bytes(array: NDArray[Any]) -> Bytes:
 
 @contextlib.contextmanager
 def write_barrier(engine: _native.Engine, timeout: float = math.inf) -> Iterator[int]:
-    """Yield the version, once earlier writes have applied. Reads go on."""
+    """Keep later writes waiting, and yield the version once earlier writes have applied.
+
+    Reads continue meanwhile.
+    """
     version = engine.hold_writes(timeout)
     try:
         yield version
@@ -49,7 +54,7 @@ def write_barrier(engine: _native.Engine, timeout: float = math.inf) -> Iterator
 
 
 def assign_slots(entry: TableEntry, keys: StoredKeys) -> None:
-    """Give the first slots of an empty table to these keys."""
+    """Give the first slots of an empty table to these keys, in order."""
     if isinstance(keys, StringKeys):
         entry.table.place_texts(*keys)
     else:
@@ -57,10 +62,15 @@ def assign_slots(entry: TableEntry, keys: StoredKeys) -> None:
 
 
 class HostCopy:
-    """Made, then taken while the table stands still, then listed, and only then read.
+    """A `HostCopy` is a copy of a table in host memory.
 
-    Only taking holds up writes, so memory is pinned before it, and keys are sorted out after it.
-    An image that is not `buffered` reads the table itself, which must then go on standing still.
+    It is used in four steps: construct it, pass it to `take_all` while no write can change the
+    table, call `list_keys`, and then `read` it. Only `take_all` delays writes, because pinned
+    memory is allocated before it and the keys are extracted after it.
+
+    A copy that is not `buffered` holds only the key index, and reads rows from the table itself,
+    which must then stay unchanged. A copy also stops being `buffered` if the host lacks memory for
+    the rows.
     """
 
     def __init__(
@@ -80,7 +90,8 @@ class HostCopy:
         self.strides: dict[Part, int] = {}
         self.steps = self.size = self._slots_used = 0
         self.keys: StoredKeys | None = None
-        self._slots: NDArray[np.uint32] | None = None  # Of each key.
+        # The slot of each key, in the order of `keys`.
+        self._slots: NDArray[np.uint32] | None = None
         counts = entry.table.counts()
         self._make_room(Part.INDEX, counts["index_bytes"])
         self._make_room(Part.ROWS, counts["row_bytes"])
@@ -106,7 +117,7 @@ class HostCopy:
         )
 
     def _measure(self) -> list[tuple[_native.Table, int, int, Bytes]]:
-        """Return the copies to make."""
+        """Record the table's current size, and return the transfers that `take_all` must make."""
         extent, counts = self._table.extent(), self._table.counts()
         self.steps, self.size, self._slots_used = counts["steps"], counts["size"], extent["slots"]
         self.strides = {Part.ROWS: extent["row_stride"]}
@@ -115,7 +126,7 @@ class HostCopy:
         sizes = {part: stride * self._slots_used for part, stride in self.strides.items()}
         sizes[Part.INDEX] = extent["index_bytes"]
         for part, size in sizes.items():
-            self._make_room(part, size)  # It may have grown since.
+            self._make_room(part, size)  # The table may have grown since this copy was constructed.
         self._buffers = {p: copy[: sizes[p]] for p, copy in self._buffers.items() if p in sizes}
         if self.settings.key_type == "string":
             self._table.keep_texts(True)
@@ -124,11 +135,11 @@ class HostCopy:
 
     @property
     def has_gaps(self) -> bool:
-        """If not, its rows can be read in the order of their slots before its keys are listed."""
+        """Whether some slots are free. Without gaps, rows can be read before `list_keys`."""
         return self.size < self._slots_used
 
     def list_keys(self, *, sort: bool = False) -> None:
-        """Put the keys in the order of their slots, or sort them."""
+        """Extract `keys` from the copied index, in the order of their slots or else sorted."""
         if self.settings.num_rows is None:
             keys, slots = _native.keys_in(self._buffers.pop(Part.INDEX), self._slots_used)
             if self.settings.key_type == "string":
@@ -141,7 +152,8 @@ class HostCopy:
                 self.keys, self._slots = keys, slots if self.has_gaps else None
         self._unpin_strings()
         if self.buffered:
-            del self._table  # Or this would keep the memory of one that is dropped or replaced.
+            # Otherwise the copy would keep a dropped or replaced table's memory allocated.
+            del self._table
 
     def _unpin_strings(self) -> None:
         if self._pins_strings:
@@ -152,12 +164,12 @@ class HostCopy:
         self._unpin_strings()
 
     def spans(self, part: Part) -> list[slice]:
-        """Return the rows in pieces."""
+        """Split the rows into slices of about `CHUNK_BYTES` each."""
         step = max(1, CHUNK_BYTES // self.strides[part])
         return [slice(at, min(at + step, self.size)) for at in range(0, self.size, step)]
 
     def read(self, part: Part, span: slice) -> Bytes:
-        """Return [rows, stride] bytes, as they are stored."""
+        """Return these rows as they are stored, in a byte array of shape [rows, stride]."""
         stride = self.strides[part]
         picked = span if self._slots is None else self._slots[span]
         if self.buffered:
@@ -191,4 +203,5 @@ class HostCopy:
 
 
 def take_all(engine: _native.Engine, copies: Iterable[HostCopy], timeout: float = math.inf) -> None:
+    """Fill the copies from their tables. No write may change those tables meanwhile."""
     engine.download([part for each in copies for part in each._measure()], timeout)

@@ -1,4 +1,4 @@
-"""A data directory's life: its recovery, the work that it needs after, and its last snapshot."""
+"""This module runs a data directory's recovery, its background tasks and its last snapshot."""
 
 import contextlib
 import logging
@@ -18,18 +18,28 @@ _log = logging.getLogger("hotrows")
 
 SNAPSHOT_LOG_MIB = 256
 _FLUSH_SECONDS, _MAINTENANCE_SECONDS = 1.0, 0.2
-_HEADER_UPDATES_PER_FLUSH = 5  # Under `sync`, where they cost no sync of their own.
-_RETRY_SECONDS = 30.0  # At the most. A snapshot that fails has still made writes wait.
+_HEADER_UPDATES_PER_FLUSH = 5  # Under `sync`, an update of the header costs no sync of its own.
+# This is the longest pause between retries. Retries back off because even a snapshot that fails
+# makes writes wait.
+_RETRY_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
 class StorageConfig:
+    """A `StorageConfig` is an open data directory, with the options for its log."""
+
     directory: Directory
     durability: Durability = Durability.SYNC
     snapshot_log_bytes: int = SNAPSHOT_LOG_MIB << 20
 
 
 class StorageMaintenance:
+    """A `StorageMaintenance` keeps a data directory recoverable while the server runs.
+
+    Its threads flush the log, look for lost files, rewrite a lost or unsynced manifest, and take a
+    snapshot when one is due.
+    """
+
     def __init__(self, catalog: Catalog, storage: StorageConfig) -> None:
         self._catalog, self.storage = catalog, storage
         self.snapshots = Snapshotter(catalog, storage.directory, storage.durability)
@@ -58,7 +68,7 @@ class StorageMaintenance:
             self._catalog.engine.record_synced_length()
 
     def _repeat(self, name: str, task: Callable[[], None], seconds: float, limit: float) -> None:
-        """Run a chore every so many seconds, and ever more seldom while it fails."""
+        """Run `task` on a new thread every `seconds`, backing off up to `limit` while it fails."""
 
         def run() -> None:
             pause = retry = seconds
@@ -93,11 +103,15 @@ class StorageMaintenance:
         if catalog.engine.log_lost or catalog.lost_file():
             return True
         size = catalog.log_bytes()
-        # The first test needs no look at every table.
+        # The first comparison avoids visiting every table in the usual case.
         return size >= self.storage.snapshot_log_bytes and size >= self.log_limit()
 
     def log_limit(self) -> int:
-        """Snapshots thus write no more than the log does, however large the tables are."""
+        """Return the size of log at which a snapshot is due.
+
+        It is at least the size of the unsaved tables, so snapshots write no more than the log does,
+        however large the tables are.
+        """
         unsaved = sum(entry.nbytes() for entry in self._catalog.unsaved())
         return max(self.storage.snapshot_log_bytes, unsaved)
 
@@ -115,7 +129,8 @@ class StorageMaintenance:
                         self.snapshots.take()
                 finally:
                     catalog.engine.sync_log()
-                    with contextlib.suppress(StorageError):  # It must not hide a snapshot's error.
+                    # An error here must not hide the snapshot's error.
+                    with contextlib.suppress(StorageError):
                         self._record_synced_length()
         finally:
             with self.snapshots.lock, catalog.lock:

@@ -1,4 +1,8 @@
-"""Brings back a data directory: each table and model from its file, and then the logs' writes."""
+"""This module recovers a data directory at startup.
+
+It reads each table and model from its file, replays the writes in the logs, and then opens a log
+for new writes.
+"""
 
 import dataclasses
 import logging
@@ -29,11 +33,13 @@ _BATCH_BYTES, _BATCH_WRITES = 32 << 20, 1024
 
 
 class _ReplayedLog(NamedTuple):
+    """A `_ReplayedLog` is the result of replaying one log file."""
+
     log: DataFile
     writes: int
-    # The last bytes of its whole records, which may never have been synced.
+    # These are the offsets of the last complete records, which may never have been synced.
     tail: range
-    # Whether damage follows, and the user has chosen to give up all writes from there on.
+    # Whether the log is damaged after `tail`, and the user has chosen to discard all later writes.
     discards_rest: bool
 
 
@@ -49,7 +55,10 @@ def _batches(reader: LogReader) -> Iterator[list[tuple[int, bytes]]]:
 
 
 def _require_consent_to_discard(directory: Directory, log: DataFile, offset: int, how: str) -> None:
-    """The user consents with a marker file, since cutting the log would only be more damage."""
+    """Raise unless the user has created the marker file that allows discarding later writes.
+
+    The user cannot consent by truncating the log, since that would look like more damage.
+    """
     marker = f"{log.name.removesuffix('.log')}.discard-from-{offset}"
     if not directory.has(marker):
         command = f"touch {shlex.quote(str(directory.path / marker))}"
@@ -113,13 +122,14 @@ def _restore_models(catalog: Catalog) -> None:
         try:
             models[name] = Model(name, onnx[name], saved.dtype, catalog.computer)
         except InvalidRequest as error:
-            # Limits differ between devices, and only a running server can drop a model.
+            # Limits differ between devices. The server must still start, since only a running
+            # server can drop the model.
             _log.error("model '%s' stays saved, but cannot run here: %s", name, error)
     catalog.models, catalog.onnx = models, onnx
 
 
 def _cached_log_pages(catalog: Catalog, directory: Directory) -> CachedPages | None:
-    """Return those of the log that was being written, if there is one."""
+    """Return the cached pages of the log that was being written, if there is such a log."""
     logs = catalog.manifest.logs
     if not logs or logs[-1].size is not None:
         return None
@@ -129,7 +139,10 @@ def _cached_log_pages(catalog: Catalog, directory: Directory) -> CachedPages | N
 
 
 def _sync_log_tail(directory: Directory, last: _ReplayedLog, cached: CachedPages | None) -> None:
-    """A killed server may not have synced its last writes, and reads are about to see them."""
+    """Cut the log after its last complete record, and sync it.
+
+    A killed server may not have synced its last writes, and reads are about to see them.
+    """
     with directory.opened(last.log.name, os.O_RDWR) as fd:
         os.ftruncate(fd, last.tail.stop)
         if cached is not None:
@@ -144,12 +157,13 @@ def _prepare_for_writes(
     replayed: list[_ReplayedLog],
     cached: CachedPages | None,
 ) -> None:
-    """Make ready for writes."""
+    """Make the recovered state durable, and open the log that new writes go to."""
     logs, logging_on = [each.log for each in replayed], durability is not Durability.SNAPSHOTS
     if directory.initial_manifest is None:
         # The manifest comes first, since a directory with files but no manifest counts as damaged.
         catalog.commit(Change())
-    # A killed server may not have synced its manifest, and a lease removes the older one's files.
+    # A killed server may not have synced its manifest. That must happen before the lease below
+    # ends, which removes the files of the older manifest.
     with directory.operation("sync it"):
         directory.sync()
         directory.make_private()
@@ -179,7 +193,7 @@ def recover(catalog: Catalog, directory: Directory, durability: Durability) -> N
         catalog.engine.switch_tables(tables, catalog.manifest.version)
         catalog.entries = entries
         _restore_models(catalog)
-        # This reads ahead, so the suspects must be known by now, or every page would be one.
+        # Replay reads the logs ahead, which caches every page, so `cached` must be taken before it.
         replayed = _replay_logs(catalog, directory)
     except OutOfMemory as error:
         raise error._with(

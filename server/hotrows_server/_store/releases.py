@@ -1,4 +1,4 @@
-"""Switches sets of tables and models in, and back out."""
+"""This module publishes releases, which are named sets of tables and models, and undoes them."""
 
 import contextlib
 import dataclasses
@@ -33,16 +33,24 @@ def _explaining_out_of_memory(kind: str) -> Iterator[None]:
         ) from None
 
 
-# Tables that are ready for a rollback, each with what it was made from.
+# These are the tables built in advance for a rollback, each with the saved form that it was built
+# from.
 Restored = Mapping[str, tuple[SavedTable, LoadedTable]]
 
 
 class ReleaseManager:
+    """A `ReleaseManager` publishes releases and rolls the newest one back.
+
+    Publishing saves the tables and models that the release replaces, in files or else in host
+    memory. They are kept until the next release.
+    """
+
     def __init__(self, catalog: Catalog, snapshots: Snapshotter | None) -> None:
         self._catalog, self._snapshots = catalog, snapshots
         self.published = self.rolled_back = 0
 
     def current(self) -> Release | None:
+        """Return the newest release that has not been rolled back."""
         return next((r for r in self._catalog.manifest.releases if not r.rolled_back_at), None)
 
     def _find(self, name: str) -> Release | None:
@@ -57,6 +65,10 @@ class ReleaseManager:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[Lease | None]:
+        """Take the catalog's lock, and yield a lease if there is a data directory.
+
+        Without a log, publishing may take a snapshot, so the snapshot lock is taken first.
+        """
         catalog = self._catalog
         with contextlib.ExitStack() as stack:
             lease = stack.enter_context(Lease(catalog.directory)) if catalog.directory else None
@@ -67,7 +79,7 @@ class ReleaseManager:
 
     @contextlib.contextmanager
     def _frozen(self, entries: list[TableEntry]) -> Iterator[int]:
-        """Keep these tables as they are, while writes to others go on. Yield the version."""
+        """Pause writes to these tables, and yield the version. Writes to other tables continue."""
         try:
             for entry in entries:
                 entry.table.freeze(True)
@@ -79,6 +91,7 @@ class ReleaseManager:
                 entry.table.freeze(False)
 
     def _save(self, entry: TableEntry, version: int, lease: Lease | None) -> SavedTable:
+        """Return the saved form of a frozen table, writing or copying the table if necessary."""
         catalog = self._catalog
         if lease is not None and not catalog.is_unsaved(entry):
             return catalog.manifest.tables[entry.name]
@@ -98,14 +111,18 @@ class ReleaseManager:
         return catalog.manifest.models.get(name)
 
     def publish(self, name: str, load: Change) -> int:
+        """Apply `load` as a release, and return the release's version."""
         catalog, tables, models = self._catalog, load.tables, load.models
         with self._locked() as lease:
             self.check_new(name)
             if lease is not None:
-                catalog.check_files()  # What it replaces will have nothing else.
+                # The files of the replaced tables will be their only copies, so check that none is
+                # lost.
+                catalog.check_files()
             replaced = [catalog.entries[table] for table in tables if table in catalog.entries]
             with self._frozen(replaced) as frozen_at:
-                # With no log, a crash and a rollback could otherwise leave half of a write.
+                # Without a log, a crash and then a rollback could otherwise keep a write in some of
+                # its tables and not in others.
                 if self._snapshots and not catalog.engine.logging and catalog.unsaved():
                     self._snapshots.take()
                 previous: dict[str, SavedTable | None] = dict.fromkeys(tables)
@@ -118,7 +135,7 @@ class ReleaseManager:
         return version
 
     def check_rollback(self, name: str, *, force: bool) -> Release:
-        """Return the newest release, or one that has been rolled back. Refuse any other."""
+        """Return the named release if it is the newest or is rolled back already, or else raise."""
         known = self._catalog.manifest.releases
         if (release := self._find(name)) is None:
             hint = f"the newest is '{known[0].name}'" if known else "none has been published"
@@ -135,7 +152,8 @@ class ReleaseManager:
 
     def _reject_if_replaced(self, release: str) -> None:
         manifest = self._catalog.manifest
-        # What has been dropped has nothing to lose, and nor has what a rollback no longer touches.
+        # A rollback destroys nothing if the name has since been dropped, or is not among those that
+        # it restores or drops.
         tables = sorted(manifest.tables.keys() & manifest.previous & set(manifest.replaced_tables))
         models = sorted(
             manifest.models.keys() & manifest.previous_models & set(manifest.replaced_models)
@@ -151,7 +169,7 @@ class ReleaseManager:
             )
 
     def prepare_rollback(self, name: str, force: bool) -> Restored:
-        """Do the part of a rollback that can fail for want of room, or for a damaged file."""
+        """Restore a rollback's tables early, since low memory or a damaged file can fail that."""
         with self._locked():
             if self.check_rollback(name, force=force).rolled_back_at:
                 return {}
@@ -161,6 +179,11 @@ class ReleaseManager:
     def roll_back(
         self, name: str, force: bool, ticket: bytes | None = None, ready: Restored | None = None
     ) -> int:
+        """Undo a release, and return the version of the rollback. Repeating it changes no table.
+
+        On a shard, `ticket` is recorded in the same manifest, and `ready` is the result of
+        `prepare_rollback`.
+        """
         catalog = self._catalog
         with self._locked():
             if version := self.check_rollback(name, force=force).rolled_back_at:

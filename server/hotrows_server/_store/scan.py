@@ -1,4 +1,4 @@
-"""A copy of a table, in the order and the pieces that it is sent in."""
+"""This module copies a table for the Scan RPC, and splits the copy into chunks."""
 
 import itertools
 import time
@@ -16,11 +16,14 @@ from hotrows_server._native import Stale
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.host_copy import HostCopy, Part, StringKeys, take_all, write_barrier
 
-_CHUNK_BYTES = 2 << 20  # Under gRPC's default limit, so that any client can take it.
+_CHUNK_BYTES = 2 << 20  # This is under gRPC's default limit, so any client can receive it.
 
 
 class TableCopy:
-    """Keys are sorted, so that nothing shows which slot a key landed in."""
+    """A `TableCopy` is one version of a table, ready to be sent in chunks.
+
+    Its keys are sorted, so the result does not depend on which slot each key has.
+    """
 
     def __init__(self, catalog: Catalog, name: str, state: bool, deadline: float) -> None:
         engine, entry = catalog.engine, catalog.entry(name)
@@ -36,7 +39,7 @@ class TableCopy:
         self.head = ScanHeader(version, copy.size, entry.settings, copy.steps, entry.table.stamp)
 
     def pieces(self) -> Iterator[Chunk]:
-        """Yield one at least, so that an empty table still has its dim and its type of key."""
+        """Yield at least one chunk, so that an empty table still reports its dim and key type."""
         copy = self._copy
         key_bytes = MAX_KEY_BYTES if self._settings.key_type == "string" else 8
         state_bytes = copy.strides.get(Part.STATE, 0)

@@ -1,4 +1,4 @@
-"""A server's place among the shards of a cluster."""
+"""This module identifies a server as one shard of a cluster."""
 
 import dataclasses
 import re
@@ -13,13 +13,15 @@ from hotrows_server._native import check_name
 
 @dataclass(frozen=True)
 class ShardIdentity:
+    """A `ShardIdentity` says which of how many shards a server is, and of which cluster."""
+
     index: int
     count: int
-    cluster: str = ""  # Until the first client names it.
+    cluster: str = ""  # This is empty until `--cluster` or the first client names the cluster.
 
     @classmethod
     def parse(cls, shard: str | None, cluster: str | None) -> Self | None:
-        """Return None for a server with whole tables."""
+        """Parse `--shard` and `--cluster`. Return None for a server that holds whole tables."""
         if cluster is not None:
             check_name(cluster, "cluster")
         if shard is None:
@@ -41,7 +43,11 @@ class ShardIdentity:
 def reconcile_identity(
     asked: ShardIdentity | None, found: ShardIdentity | None, directory: object
 ) -> ShardIdentity | None:
-    """Return the place of a server on a directory that has been used, or raise Conflict."""
+    """Return the identity of a server that opens a used data directory.
+
+    Raise Conflict if the identity that the options ask for contradicts the one found in the
+    manifest.
+    """
     if str(asked) != str(found):
         holds, option = (found, f"with --{found}") if found else ("whole tables", "without --shard")
         raise Conflict(

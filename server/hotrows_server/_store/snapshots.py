@@ -1,4 +1,4 @@
-"""Takes snapshots, so that logs can be removed."""
+"""This module takes snapshots, which save the changed tables so that old logs can be removed."""
 
 import contextlib
 import dataclasses
@@ -25,12 +25,16 @@ _log = logging.getLogger("hotrows")
 
 
 class Durability(enum.StrEnum):
+    """A `Durability` says when writes reach the disk, as the `--durability` option does."""
+
     SYNC = "sync"
     ASYNC = "async"
     SNAPSHOTS = "snapshots"
 
 
 class _NextLog(NamedTuple):
+    """A `_NextLog` is the new, open log file that receives the writes after a snapshot."""
+
     file: DataFile
     fd: int
 
@@ -41,19 +45,19 @@ def open_log(catalog: Catalog, log: DataFile, fd: int, durability: Durability) -
 
 
 class Snapshotter:
-    """`turn` comes before the catalog's lock."""
+    """A `Snapshotter` takes one snapshot at a time. Its `lock` is taken before the catalog's."""
 
     def __init__(self, catalog: Catalog, directory: Directory, durability: Durability) -> None:
         self._catalog, self._engine = catalog, catalog.engine
         self._directory, self._durability = directory, durability
         self.lock = threading.RLock()
-        # A log's header must not change once the manifest has its size.
+        # This keeps a log's header from changing once the manifest records the log's size.
         self.rotation_lock = threading.Lock()
         self.count = 0
-        self.seconds = self.pause_seconds = 0.0  # Of the last one.
+        self.seconds = self.pause_seconds = 0.0  # These describe the last snapshot.
 
     def take(self) -> int:
-        """Return the version that is saved."""
+        """Take a snapshot, and return the version that it saved."""
         began = time.monotonic()
         self._catalog.check_files()
         with self.lock, Lease(self._directory) as lease, self._next_log(lease) as log:
@@ -88,12 +92,13 @@ class Snapshotter:
             catalog.apply(Change(resaved_models=again))
 
     def _save(self, lease: Lease, log: _NextLog | None) -> tuple[int, int]:
+        """Save the changed tables, and return the version and the number of bytes written."""
         catalog, engine = self._catalog, self._engine
         copies = {entry: HostCopy(engine, entry) for entry in catalog.unsaved()}
-        # A log that is lost takes no writes, and stays in place until the tables are saved.
+        # A lost log takes no writes, and is replaced only after the tables are saved.
         rotates = log is not None and not engine.log_lost
         if rotates:
-            engine.sync_log()  # Most of it, before writes have to wait.
+            engine.sync_log()  # Sync most of the log now, before writes have to wait.
         with catalog.lock, write_barrier(engine) as version:
             paused = time.monotonic()
             with ThreadPool(1, "hotrows-rotate") as thread:
@@ -102,7 +107,7 @@ class Snapshotter:
                 take_all(engine, copies.values())
             if rotated is not None:
                 rotated.result()
-            # Where the host has no room for a copy, writes wait for the disk.
+            # A table that the host has no memory to copy is written to disk while writes wait.
             files = {e: write_table(lease, copy) for e, copy in copies.items() if not copy.buffered}
             self.pause_seconds = time.monotonic() - paused
         files |= {e: write_table(lease, copy) for e, copy in copies.items() if e not in files}
@@ -113,12 +118,17 @@ class Snapshotter:
         return version, sum(file.size or 0 for file in files.values())
 
     def _rotate(self, log: _NextLog) -> None:
-        """A manifest that lists a later log thus vouches that the earlier one is complete."""
+        """Sync the active log and start the next. The snapshot's thread holds the catalog's lock.
+
+        Because the sync comes first, a manifest that lists a later log proves that the earlier log
+        is complete.
+        """
         catalog = self._catalog
         self._engine.sync_log()
-        catalog.check_files()  # The engine forgets the damage of a log that it has left.
+        # The engine reports damage only for the active log, so check before leaving that log.
+        catalog.check_files()
         *older, last = catalog.manifest.logs
-        # An empty one is left out, or snapshots that keep failing would pile them up.
+        # An empty log is left out, or snapshots that keep failing would pile up empty logs.
         if (size := self._engine.log_size) > FILE_HEADER_BYTES:
             older.append(dataclasses.replace(last, size=size))
         with self.rotation_lock:
@@ -135,7 +145,7 @@ class Snapshotter:
             saved = {
                 entry.name: SavedTable.of(entry, version, file)
                 for entry, file in files.items()
-                if catalog.entries.get(entry.name) is entry  # Not dropped or replaced meanwhile.
+                if catalog.entries.get(entry.name) is entry  # It was not dropped or replaced since.
             }
             snapshot = NewSnapshot(saved, ids_file, *forgotten_ages)
             logs = (log.file,) if log else ()

@@ -1,4 +1,4 @@
-"""The one way in for changes."""
+"""This module is the entry point for all that changes or describes the catalog."""
 
 import contextlib
 import time
@@ -27,7 +27,10 @@ from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN
 
 
 def _weakly(method: Callable[[], None]) -> Callable[[], None]:
-    """A cycle would keep a closed engine's memory until the garbage collector came by."""
+    """Wrap a bound method without keeping its object alive.
+
+    A reference cycle would keep a closed engine's memory allocated until the garbage collector ran.
+    """
     reference = weakref.WeakMethod(method)
 
     def call() -> None:
@@ -38,10 +41,10 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
 
 
 class Store:
-    """Safe to call from any thread, once it is `ready`.
+    """A `Store` creates, loads, drops, saves and describes a server's tables and models.
 
-    Reads and writes go straight to `engine`, which logs the writes, dense ops to `computer`, and
-    runs of models to `runner`.
+    It is safe to call from any thread once it is `ready`. Reads and writes go straight to `engine`,
+    which logs the writes. Dense ops go to `computer`, and runs of models go to `runner`.
     """
 
     def __init__(
@@ -67,13 +70,13 @@ class Store:
         self._budget = UploadBudget()
 
     def open(self) -> None:
-        """Recover what is on disk."""
+        """Recover the tables and models in the data directory, if there is one."""
         if self.keeper is not None:
             self.keeper.open()
         self.ready = True
 
     def close(self) -> None:
-        """Take a last snapshot, and let go of the directory."""
+        """Take a last snapshot, and unlock the data directory."""
         try:
             if self.keeper is not None:
                 self.keeper.close()
@@ -119,7 +122,9 @@ class Store:
     def drop_model(self, request: pb.DropModelRequest) -> pb.DropModelReply:
         name, catalog = request.name, self.catalog
         with catalog.lock:
-            if name not in catalog.manifest.models:  # One that could not be loaded can be dropped.
+            # A saved model can be dropped even if it could not be loaded. For any other name, this
+            # raises NotFound.
+            if name not in catalog.manifest.models:
                 catalog.model(name)
             catalog.apply(Change(models={name: None}))
         self._remove_unused_files()

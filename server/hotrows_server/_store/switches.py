@@ -1,8 +1,11 @@
-"""A shard's part in the switches that its whole cluster makes: loads, releases and rollbacks.
+"""This module does a shard's part in the loads, releases and rollbacks of its whole cluster.
 
-Shard 0 decides. It switches only while the draft's call is open, so a switch that it has neither
-made nor open is dead for good. The others stage theirs on disk first, and follow once they are
-shown the ticket, which shard 0 gives out only after it has switched.
+The protocol is a two-phase commit that shard 0 decides. The other shards first stage the switch on
+disk. Shard 0 then commits it, and only after that gives out the switch's ticket. The others commit
+when they are shown the ticket.
+
+Shard 0 commits only while the draft's call is open. So a switch that is neither committed nor open
+on shard 0 will never be committed, and the other shards can drop it.
 """
 
 import contextlib
@@ -25,11 +28,14 @@ _log = logging.getLogger("hotrows")
 
 
 class ShardSwitches:
+    """A `ShardSwitches` tracks the cluster's switches that are open or staged on this shard."""
+
     def __init__(self, catalog: Catalog, releases: ReleaseManager) -> None:
         self._catalog, self._releases = catalog, releases
-        self._lock = threading.Lock()  # It comes before the catalog's locks.
+        self._lock = threading.Lock()  # This is taken before the catalog's lock.
         self._open: set[int] = set()
-        # The tables of staged switches. After a restart they are read from their files.
+        # These hold the tables of staged switches, by switch id. After a restart, the tables are
+        # read from their files instead.
         self._tables: dict[int, Mapping[str, LoadedTable]] = {}
         self._restored: dict[int, Restored] = {}
         self.outcomes = Counter(switched=0, dropped=0)
@@ -41,7 +47,8 @@ class ShardSwitches:
 
     def describe(self) -> pb.Shard:
         catalog = self._catalog
-        # First, since a switch leaves these only after it has reached the manifest.
+        # Read the open switches before the manifest. A switch leaves this set only after it has
+        # reached the manifest, so it cannot be missed in both.
         open_here = self._open.copy()
         manifest, engine = catalog.manifest, catalog.engine
         reply = pb.Shard(count=1, epoch=engine.epoch, max_message_bytes=engine.max_message_bytes)
@@ -81,6 +88,7 @@ class ShardSwitches:
         *,
         force: bool,
     ) -> None:
+        """Record a switch in the manifest, and keep its tables ready, without switching them in."""
         catalog = self._catalog
         saved = {name: loaded.saved_at(0) for name, loaded in tables.items()}
         restored = {} if rollback is None else self._releases.prepare_rollback(rollback, force)
@@ -110,6 +118,7 @@ class ShardSwitches:
                     self.outcomes["switched"] += 1
 
     def drop(self, numbers: Iterable[int]) -> None:
+        """Remove staged switches that shard 0 will never commit."""
         catalog = self._catalog
         with self._lock, catalog.lock:
             if not (abandoned := catalog.manifest.staged.keys() & map(str, numbers)):

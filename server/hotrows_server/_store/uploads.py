@@ -1,4 +1,4 @@
-"""A model's bytes on their way in, and the bound on how many all drafts hold."""
+"""This module receives the bytes of models, and bounds how many such bytes all drafts hold."""
 
 import io
 import threading
@@ -16,14 +16,14 @@ _COPIES = 3
 
 
 class UploadBudget:
-    """The bytes of models that each open draft holds, or has announced."""
+    """An `UploadBudget` counts the bytes of models that each open draft holds or has announced."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._held: dict[object, int] = {}
 
     def claim(self, draft: object, size: int) -> None:
-        """Make a draft's share larger, or raise."""
+        """Raise a draft's share to `size` bytes, or fail if that would pass the limit."""
         limit = format_bytes(MAX_DRAFT_BYTES)
         if size > MAX_DRAFT_BYTES:
             raise InvalidRequest(
@@ -40,7 +40,8 @@ class UploadBudget:
             self._held[draft] = size
 
     def lower(self, draft: object, size: int) -> None:
-        # With no lock, since the garbage collector may close a draft in the middle of a claim.
+        # This takes no lock, since the garbage collector may close a draft in the middle of
+        # `claim`.
         if size:
             self._held[draft] = size
         else:
@@ -48,6 +49,8 @@ class UploadBudget:
 
 
 class Upload:
+    """An `Upload` collects the ONNX bytes of one model as its chunks arrive."""
+
     def __init__(self, begin: pb.LoadRequest.BeginModel) -> None:
         self.name, self.size = begin.model, begin.size
         check_model_size(f"model '{self.name}'", self.size)

@@ -1,1 +1,1 @@
-"""The load generator behind `hotrows bench`."""
+"""This package is the load generator behind `hotrows bench`."""

@@ -1,4 +1,4 @@
-"""hotrows bench"""
+"""This module defines the options of `hotrows bench`."""
 
 import dataclasses
 import enum
@@ -14,11 +14,13 @@ from hotrows_server._cli import common
 from hotrows_server._cli.bench.workload import Workload
 
 _ZIPF_EXPONENT = 1.05
-# A rate that one process keeps with time to spare.
+# One process can send this many requests a second with time to spare.
 _RATE_PER_PROCESS = 1000
 
 
 class Distribution(enum.StrEnum):
+    """A `Distribution` is a value of the `--distribution` option."""
+
     ZIPF = "zipf"
     UNIFORM = "uniform"
 

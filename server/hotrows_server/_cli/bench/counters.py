@@ -1,4 +1,4 @@
-"""What a run counts. Its size does not grow with the run's length."""
+"""This module counts a run's latencies and errors, in memory that does not grow with its length."""
 
 import bisect
 import itertools
@@ -6,18 +6,18 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-_BUCKETS_PER_E = 200  # Each is 0.5% wide.
+_BUCKETS_PER_E = 200  # Each bucket is 0.5% wider than the last.
 _SHORTEST = 1e-6
 
 LATE_SECONDS = 0.01
-"""A request that is sent this long after it was due did not keep the rate."""
+"""A request counts as late if it is sent more than this long after it was due."""
 UNSENT = "Unsent"
-"""The failure of a request that was given up on before it could be sent."""
+"""This is the error name for a request that timed out before it could be sent."""
 
 
 @dataclass
 class Histogram:
-    """A histogram with buckets of equal ratio."""
+    """A `Histogram` counts durations in logarithmic buckets."""
 
     buckets: Counter[int] = field(default_factory=Counter)
     longest: float = 0.0
@@ -35,36 +35,43 @@ class Histogram:
         return self.buckets.total()
 
     def steps(self) -> tuple[list[float], list[int]]:
-        """Return each bucket's upper bound, and how many durations are within it or shorter."""
+        """Return each bucket's upper bound, and the cumulative count up to that bound."""
         order = sorted(self.buckets)
         bounds = [min(math.exp(bucket / _BUCKETS_PER_E), self.longest) for bucket in order]
         return bounds, list(itertools.accumulate(self.buckets[bucket] for bucket in order))
 
     def quantile(self, share: float, failed: int = 0) -> float | None:
-        """Return the duration that `share` are within, or None if that takes in `failed` ones."""
+        """Return a quantile, counting `failed` more requests as infinitely slow.
+
+        Return None if the quantile falls among the failed requests.
+        """
         bounds, counts = self.steps()
-        # Rounded first, since 0.999 * 1000 must not come to more than 999.
+        # Round before the ceiling, since 0.999 * 1000 must not come to more than 999.
         at = bisect.bisect_left(counts, math.ceil(round(share * (self.count + failed), 6)))
         return bounds[at] if at < len(bounds) else None
 
 
 @dataclass
 class OpCounters:
+    """An `OpCounters` holds the results of one kind of request, lookups or updates."""
+
     latency: Histogram = field(default_factory=Histogram)
-    """Of the requests that were answered."""
+    """This covers only the requests that were answered."""
     errors: Counter[str] = field(default_factory=Counter)
     answered_in_time: int = 0
-    """Answers that came within the measured seconds, whenever their requests were due."""
+    """This counts the answers within the measured period, whenever their requests were due."""
 
 
 @dataclass
 class LoadCounters:
+    """A `LoadCounters` holds the results of one sending process, or of all of them merged."""
+
     ops: dict[str, OpCounters]
     examples: dict[str, str] = field(default_factory=dict)
-    """A message for each name of error."""
+    """This has one example message for each name of error."""
     busy_share: float = 0.0
-    """Of one core, for the busiest process."""
-    # The rest are for a fixed rate.
+    """This is the share of one core that the busiest process used."""
+    # The remaining fields are used only at a fixed rate.
     send_delay: Histogram = field(default_factory=Histogram)
     late: int = 0
     waited_for_answers: bool = False

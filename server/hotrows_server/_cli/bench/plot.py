@@ -1,4 +1,7 @@
-"""A plot of latency by percentile. matplotlib is optional, and slow to import."""
+"""This module plots latency by percentile.
+
+It imports matplotlib only when needed, since that is optional and slow to import.
+"""
 
 import importlib
 import math
@@ -12,12 +15,12 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check(path: Path) -> None:
-    """Refuse now what would otherwise fail once the run is over."""
+    """Reject a path, or a missing matplotlib, that would otherwise fail only after the run."""
     if path.suffix.lower() not in _SUFFIXES:
         raise InvalidRequest(f"--plot must end in .png, .svg or .pdf, unlike {str(path)!r}")
     try:
         is_new = not path.exists()
-        path.open("ab").close()  # Appending spares an earlier plot, should this run fail.
+        path.open("ab").close()  # Appending preserves an earlier plot if this run fails.
         if is_new:
             path.resolve().unlink()
     except OSError as error:
@@ -31,7 +34,10 @@ def check(path: Path) -> None:
 
 
 def _rarity(within: list[int], total: int) -> list[float]:
-    """At x, one request in x is slower. The slowest gets half a request's width."""
+    """Return the x coordinates for cumulative counts: at x, one request in x is slower.
+
+    The slowest request would be at infinity, so it is drawn as if half a request were slower.
+    """
     return [total / max(total - count, 0.5) for count in [0, *within]] if within else []
 
 

@@ -1,4 +1,4 @@
-"""Starts the processes that send the load, gathers what they count, and ends them."""
+"""This module starts the processes that send the load, collects their counters, and ends them."""
 
 import contextlib
 import subprocess
@@ -14,33 +14,38 @@ from hotrows_server._cli.bench.counters import LoadCounters, OpCounters
 from hotrows_server._cli.bench.workload import Workload
 
 READY = "ready"
-# How much longer than it should a process may take, to start or to finish.
+# A process may take this much longer than expected to start or to finish.
 _GRACE_SECONDS = 120
 
 
 class SenderConfig(NamedTuple):
+    """A `SenderConfig` tells a sending process what to do."""
+
     connect: Callable[[], hotrows.aio.Client]
     table: str
     workload: Workload
     process_index: int
-    """Among the processes, from 0."""
+    """This counts from 0."""
 
 
 class Progress(NamedTuple):
+    """A `Progress` counts the requests that have ended so far."""
+
     answered: int
     failed: int
 
 
 Tick = Callable[[float | None, Progress], None]
-"""Is called often with the seconds since the warm-up began, if it has. It may raise."""
+"""A `Tick` is called often with the seconds since the warm-up began, or None. It may raise."""
 
 
 @contextlib.contextmanager
 def _process(config: SenderConfig) -> Iterator[Connection]:
     ours, theirs = Pipe()
     with ours, theirs:
-        # A fresh interpreter, since gRPC does not survive a fork; multiprocessing's "spawn" would
-        # add a tracker process that outlives us. In its own group, Ctrl-C reaches only us.
+        # This starts a fresh interpreter, since gRPC does not survive a fork, and multiprocessing's
+        # "spawn" would add a tracker process that outlives the command. The child has its own
+        # process group, so that Ctrl-C reaches only the parent.
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "hotrows_server._cli.bench.sender", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
@@ -52,14 +57,14 @@ def _process(config: SenderConfig) -> Iterator[Connection]:
             ours.send(config)
             yield ours
         finally:
-            process.kill()  # It holds nothing that needs a tidier end.
+            process.kill()  # The process holds nothing that needs a clean exit.
             process.wait()
 
 
 def _gather(
     pipes: list[Connection], deadline: float, tick: Callable[[Progress], None]
 ) -> list[object]:
-    """Wait for each process's next message that is not its progress."""
+    """Return each process's next message other than a `Progress`."""
     replies: dict[Connection, object] = {}
     progress = dict.fromkeys(pipes, Progress(0, 0))
     while waiting := [pipe for pipe in pipes if pipe not in replies]:
@@ -86,7 +91,7 @@ def run(
             configs = [SenderConfig(connect, table, workload, i) for i in range(workload.processes)]
             pipes = [stack.enter_context(_process(config)) for config in configs]
             _gather(pipes, time.monotonic() + _GRACE_SECONDS, lambda done: tick(None, done))
-            begin = time.monotonic() + 0.05  # Time for all of them to hear of it.
+            begin = time.monotonic() + 0.05  # This leaves time for every process to receive it.
             for pipe in pipes:
                 pipe.send(begin)
             longest = workload.warmup_seconds + workload.seconds + 2 * workload.timeout_seconds

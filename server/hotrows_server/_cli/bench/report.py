@@ -1,4 +1,4 @@
-"""What `hotrows bench` shows: its progress, and its figures in words."""
+"""This module shows the progress of `hotrows bench`, and reports its results as text or JSON."""
 
 import contextlib
 import dataclasses
@@ -21,13 +21,13 @@ from hotrows_server._cli.bench.counters import (
 from hotrows_server._cli.bench.workload import Workload
 from hotrows_server._cli.common import count_text, seconds_text
 
-# Past this share of a core, requests wait for the process that sends them.
+# If a sending process uses more than this share of a core, requests wait for it.
 _BUSY = 0.8
 
 
 @contextlib.contextmanager
 def progress_bar(workload: Workload) -> Iterator[Callable[..., None]]:
-    """Yield a function that takes the seconds gone, if any, and the counts so far."""
+    """Yield a function that shows the elapsed seconds, if known, and the counts so far."""
     total = workload.warmup_seconds + workload.seconds
     bar = progress.Progress(
         progress.TextColumn("{task.description:<11}"),
@@ -76,7 +76,7 @@ def describe(workload: Workload) -> str:
 
 
 def warning(workload: Workload, generator: dict[str, Any]) -> str | None:
-    """Say so if the figures are the generator's as much as the server's."""
+    """Return a warning if the load generator, and not only the server, limited the results."""
     busy = generator["busy_share"] > _BUSY
     advice = "raise --processes if cores are free, or run it on another host"
     cause = f"A sending process was {generator['busy_share']:.0%} busy: {advice}."
@@ -142,8 +142,8 @@ def _op(workload: Workload, counters: OpCounters) -> dict[str, Any]:
         "errors": dict(counters.errors.most_common()),
         "requests_per_second": rate,
         "rows_per_second": rate * workload.ids,
-        # A failure ranks as slower than any answer. Timed, a refusal would pass for a fast
-        # request; left out, a timeout would take the tail with it.
+        # A failure ranks as slower than any answer. If failures were timed, a rejection would look
+        # like a fast request. If they were left out, timeouts would hide the slowest requests.
         "latency_seconds": _percentiles(counters.latency, failed),
         "answered_latency_seconds": _percentiles(counters.latency),
     }
@@ -165,6 +165,7 @@ def _generator(workload: Workload, counters: LoadCounters) -> dict[str, Any]:
 
 
 def summarise(workload: Workload, counters: LoadCounters) -> dict[str, Any]:
+    """Return a run's results in the form that `--json` prints."""
     return {
         "load": dataclasses.asdict(workload),
         "ops": {op: _op(workload, counts) for op, counts in counters.ops.items()},

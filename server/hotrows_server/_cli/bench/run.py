@@ -1,4 +1,4 @@
-"""A run of `hotrows bench`, from the first look at the server to the exit status."""
+"""This module drives one run of `hotrows bench`, on a temporary table that it then removes."""
 
 import contextlib
 import json
@@ -22,10 +22,10 @@ from hotrows_server._cli.bench.workload import Workload
 
 @contextlib.contextmanager
 def _deferring_signals() -> Iterator[Callable[[], None]]:
-    """Yield a function that exits if a signal has come.
+    """Record signals instead of acting on them, and yield a function that exits if one has come.
 
-    An exception at any point could come between making a table or a process and noting that it
-    must be removed, and a second Ctrl-C would cut the removal short.
+    Otherwise an exception could come between creating a table or a process and noting that it must
+    be removed, and a second Ctrl-C would interrupt the removal.
     """
     caught: list[int] = []
 
@@ -36,7 +36,8 @@ def _deferring_signals() -> Iterator[Callable[[], None]]:
     before = {
         number: signal.signal(number, lambda number, _: caught.append(number))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # For nohup.
+        # Under nohup, SIGHUP stays ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
     }
     try:
         yield check
@@ -111,14 +112,14 @@ def run(target: common.Target, workload: Workload, plot_path: Path | None, as_js
         raise hotrows.Error("no request was answered")
     if plot_path is not None:
         caption = report.describe(workload)
-        if warning:  # A picture travels without what was printed beside it.
+        if warning:  # The plot may be shared without the printed warning.
             caption += f"\nWarning: {warning.partition('.')[0]}"
         plot.draw(plot_path, counters, title, caption)
     if leftovers:
         raise typer.Exit(1)
 
 
-# Slower than any server fills a new table. `--timeout` alone is meant for one small request.
+# Any server fills a new table faster than this. `--timeout` alone suits only one small request.
 _BYTES_PER_SECOND = 10 << 20
 _REMOVAL_SECONDS = 30
 
@@ -127,7 +128,10 @@ _REMOVAL_SECONDS = 30
 def scratch_table(
     db: hotrows.Client, workload: Workload, left_behind: Callable[[str], None]
 ) -> Iterator[str]:
-    """Yield the table's name. A failure to remove it goes to `left_behind`, to hide no other."""
+    """Create a temporary table, yield its name, and drop it afterwards.
+
+    A failure to drop it is passed to `left_behind` and not raised, so that it hides no other error.
+    """
     name, rows, dim = f"bench-{secrets.token_hex(6)}", workload.rows, workload.dim
     timeout = workload.setup_seconds + workload.table_bytes / _BYTES_PER_SECOND
     may_exist = True
@@ -148,9 +152,10 @@ def scratch_table(
     finally:
         if may_exist:
             try:
-                # So that a server that has gone is not waited for as long.
+                # This fails sooner than the drop would if the server has gone.
                 db.wait_ready(timeout=workload.setup_seconds)
-                # Changes to tables take turns, so this follows a creation that is still running.
+                # Changes to tables run one at a time, so the drop waits for a creation that is
+                # still running.
                 db.drop_table(name, timeout=timeout + _REMOVAL_SECONDS)
             except hotrows.NotFound:
                 pass

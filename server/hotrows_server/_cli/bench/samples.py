@@ -1,4 +1,4 @@
-"""Ids to ask for, and what their rows must hold. All is worked out before the clock starts."""
+"""This module draws the ids to request, and computes their expected values before timing starts."""
 
 import itertools
 import math
@@ -26,7 +26,7 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _initial_values(ids: NDArray[np.int64], columns: NDArray[np.uint16]) -> NDArray[np.float32]:
-    """As docs/numerics.md has it, and not by the server's code, which is what is being checked."""
+    """Compute initial values by docs/numerics.md, independently of the server under test."""
     golden = np.uint64(_GOLDEN)
     rows = _mix(_mix(np.array([_SEED + _GOLDEN], np.uint64)) + ids.view(np.uint64) * golden)
     bits = _mix(rows + (columns.astype(np.uint64) + np.uint64(1)) * golden)
@@ -35,19 +35,20 @@ def _initial_values(ids: NDArray[np.int64], columns: NDArray[np.uint16]) -> NDAr
 
 def _zipf(rng: np.random.Generator, rows: int, exponent: float, count: int) -> NDArray[np.int64]:
     # NumPy's Zipf has no upper bound and needs an exponent above 1, and a weight for every row
-    # would take gigabytes. So ranks go in narrow bands, of one rank each where the ids are hot.
+    # would take gigabytes. So ranks are grouped in narrow bands, and each of the hottest ranks has
+    # a band of its own.
     edges = np.unique(np.geomspace(1, rows + 1, 1 << 15).round().astype(np.int64))
     first, widths = edges[:-1], np.diff(edges)
     weights = widths * (first + (widths - 1) / 2) ** -exponent
     bands = np.repeat(np.arange(len(first)), rng.multinomial(count, weights / weights.sum()))
     ranks = rng.permutation(first[bands] + rng.integers(widths[bands]))
-    # Hot rows are scattered, as in a real table. Side by side they would share pages.
+    # Hot rows are scattered, as in a real table. Adjacent rows would share memory pages.
     stride = next(n for n in itertools.count(2_654_435_761) if math.gcd(n, rows) == 1)
     return (ranks.view(np.uint64) * np.uint64(stride) % np.uint64(rows)).view(np.int64)
 
 
 class Samples:
-    """A long run of ids, of which each request takes a window at a random place."""
+    """A `Samples` is a long array of ids, from which each request takes a random window."""
 
     def __init__(self, workload: Workload, seed: int) -> None:
         rng = np.random.default_rng(seed)
@@ -57,8 +58,8 @@ class Samples:
             self.ids = rng.integers(workload.rows, size=count)
         else:
             self.ids = _zipf(rng, workload.rows, workload.zipf_exponent, count)
-        # One value of each row tells it from any other row. All of them would take longer to
-        # work out than the server takes to send them.
+        # One value is enough to tell a row from any other. Computing all the values would take
+        # longer than the server takes to send them.
         self._columns = rng.integers(workload.dim, size=count, dtype=np.uint16)
         self._expected = _initial_values(self.ids, self._columns)
         self._positions = np.arange(workload.ids)

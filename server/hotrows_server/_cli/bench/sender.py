@@ -1,4 +1,9 @@
-"""One process's share of the load: when each request is sent, and how it is timed."""
+"""This module is the program of a sending process, which schedules and times its requests.
+
+Its argument is the descriptor of a socket to its parent. It receives a `SenderConfig`, replies
+`READY`, and receives the time to begin. It then sends `Progress` periodically, and finally its
+`LoadCounters` or an error. If the parent has gone, sending fails, which ends the process.
+"""
 
 import asyncio
 import contextlib
@@ -19,24 +24,27 @@ from hotrows_server._cli.bench.processes import READY, Progress, SenderConfig
 from hotrows_server._cli.bench.samples import Samples
 from hotrows_server._cli.bench.workload import Workload
 
-# Every later request would fail in the same way, so these are not results.
+# After these errors every later request would fail too, so they end the run.
 _FATAL = (hotrows.Denied, hotrows.InvalidRequest, hotrows.NotFound)
 
 
 class Sender:
+    """A `Sender` sends one process's share of the workload, and counts the results."""
+
     def __init__(self, table: hotrows.aio.Table, workload: Workload, index: int) -> None:
         self.counters = LoadCounters({op: OpCounters() for op in workload.ops})
         self._table = table
         self._workload = workload
         self._index = index
         self._samples = Samples(workload, seed=index)
-        # Zeros cost a server what any gradients do, and leave rows that can still be checked.
+        # Zero gradients cost the server as much as any others, and leave the rows unchanged for
+        # checking.
         rows = workload.ids if workload.update_share else 0
         self._grads = np.zeros((rows, workload.dim), np.float32)
         self._start = self._end = math.inf
 
     async def run(self, begin: float) -> None:
-        """Warm up from `begin`, a time on the monotonic clock, which all processes share."""
+        """Send the workload from `begin`, a time on the monotonic clock that processes share."""
         workload = self._workload
         self._start = begin + workload.warmup_seconds
         self._end = self._start + workload.seconds
@@ -60,9 +68,9 @@ class Sender:
             await self._send(self._workload.op_of(next(numbers)), None)
 
     async def _keep_rate(self, tasks: asyncio.TaskGroup, rate: float) -> None:
-        """Send each request when it is due, or as soon after as can be.
+        """Send each request when it is due, or as soon after as possible.
 
-        Those that wait to be sent are only a range of numbers, so a backlog takes no memory.
+        The requests that wait to be sent are only a range of numbers, so a backlog takes no memory.
         """
         workload = self._workload
         # Processes take turns, so that requests are evenly spaced over all of them.
@@ -75,11 +83,11 @@ class Sender:
         room = asyncio.Semaphore(workload.max_unanswered)
         number = 0
         while number < count:
-            # Even when behind this yields, or no answer would be read.
+            # This yields to the event loop even when sending is behind, or no answer would be read.
             await asyncio.sleep(self._start + first + number * gap - time.monotonic())
             self.counters.waited_for_answers |= room.locked()
             await room.acquire()
-            # Giving up on what is a timeout late is what bounds the run's length.
+            # Requests that are more than a timeout late are dropped, which bounds the run's length.
             elapsed = time.monotonic() - self._start
             expired = min(due_before(elapsed - workload.timeout_seconds), count)
             if expired > number:
@@ -117,7 +125,8 @@ class Sender:
         if failure is None and self._start <= ended < self._end:
             op_counters.answered_in_time += 1
         if due is None:
-            # By its end, or a stall that began in the warm-up would go unseen.
+            # A request is measured if it ends after the warm-up. Otherwise a stall that began in
+            # the warm-up would be missed.
             measured, due = ended >= self._start, sent
         elif measured:
             self.counters.send_delay.add(sent - due)
@@ -140,7 +149,7 @@ async def _work(config: SenderConfig, parent: Connection) -> None:
     async with config.connect() as db:
         table = await db.table(config.table, timeout=config.workload.setup_seconds)
         sender = Sender(table, config.workload, config.process_index)
-        gc.freeze()  # Or each full collection would stall requests to walk every module.
+        gc.freeze()  # Otherwise each full collection would stall requests to scan every module.
         parent.send(READY)
         running = asyncio.create_task(sender.run(parent.recv()))
         try:

@@ -1,4 +1,4 @@
-"""What load to make. It is checked in the words of the command's options."""
+"""This module describes the workload of a run, and validates it in terms of the options."""
 
 import math
 from dataclasses import dataclass
@@ -8,18 +8,23 @@ from hotrows._common.scalars import integer
 from hotrows._common.settings import MAX_DIM
 
 _MAX_SECONDS = 30 * 86_400
-# Twice a server's default queue, so that a fixed rate can fill it.
+# This is twice a server's default queue, so that a fixed rate can fill the queue.
 _MAX_UNANSWERED = 2048
 _MAX_UNANSWERED_BYTES = 512 << 20
 
 
 def _check_range(option: str, value: float, low: float, high: float) -> None:
-    if not low <= value <= high:  # Also true of NaN.
+    if not low <= value <= high:  # This rejects NaN too.
         raise InvalidRequest(f"{option} must be a number from {low:g} to {high:,}, not {value:g}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """A `Workload` says which requests to send, how fast and for how long.
+
+    Its field names are keys in the output of `--json`.
+    """
+
     rows: int
     dim: int
     ids: int
@@ -61,7 +66,7 @@ class Workload:
 
     @property
     def setup_seconds(self) -> float:
-        """For the calls around a run: a timeout that suits one lookup is too short to connect."""
+        """The timeout for calls before and after a run, as one lookup's is too short to connect."""
         return max(self.timeout_seconds, 5)
 
     @property
@@ -83,8 +88,8 @@ class Workload:
     def updates_before(self, number: int) -> int:
         """Return how many of a process's first `number` requests are updates.
 
-        They are spread evenly, so that requests which are never sent can be counted by op without
-        being walked through.
+        Updates are spread evenly, so that requests which are never sent can be counted by op
+        without a loop over them.
         """
         return math.floor(number * self.update_share)
 

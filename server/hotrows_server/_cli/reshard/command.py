@@ -1,4 +1,4 @@
-"""hotrows reshard"""
+"""This module defines the options and the output of `hotrows reshard`."""
 
 import json
 import sys

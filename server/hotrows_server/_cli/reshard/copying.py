@@ -1,4 +1,8 @@
-"""Reads one old shard at a time, and then writes one table of one new shard at a time."""
+"""This module copies the tables of the old shards into the new data directories.
+
+To bound its memory, it reads one old shard at a time into spill files, and then builds and writes
+one table of one new shard at a time.
+"""
 
 import contextlib
 import dataclasses
@@ -37,7 +41,7 @@ Log = Callable[[str], None]
 
 @dataclasses.dataclass
 class _MovedTable:
-    """A live table, or one that is kept for a rollback."""
+    """A `_MovedTable` is a table to copy, which is either live or kept for a rollback."""
 
     name: str
     live: bool
@@ -47,7 +51,7 @@ class _MovedTable:
 
 
 def _read(source: Directory, tables: list[_MovedTable], ids: NamedWriteIds) -> int:
-    """Return its version."""
+    """Recover one old shard, distribute its rows to the spill files, and return its version."""
     engine = open_engine("cpu")
     with contextlib.closing(
         Store(engine, StorageConfig(source), manifest_of(source).shard)
@@ -77,6 +81,7 @@ def _write(
     ids: NamedWriteIds,
     base: Manifest,
 ) -> Manifest:
+    """Write one new shard's files, and return its manifest without committing it."""
     engine = open_engine("cpu")
     engine.shard = identity.index, identity.count
     live, previous = {}, dict(base.previous)
@@ -111,7 +116,8 @@ def _tables_to_move(base: Manifest, targets: list[Directory]) -> list[_MovedTabl
         for name, saved in listed.items():
             if saved is None:
                 continue
-            # A new one, so that no directory from before a reshard passes for one of these.
+            # The stamp is new, so that a directory from before the reshard cannot pass for one of
+            # the new ones.
             stamp = int.from_bytes(os.urandom(8), "little") | 1
             saved = dataclasses.replace(saved, stamp=stamp if len(targets) > 1 else 0)
             spills = [Spill(each.path / RESHARD_SCRATCH / str(len(tables))) for each in targets]
@@ -172,7 +178,7 @@ def _copy_all(
 def reshard(
     sources: Sequence[str], targets: Sequence[str], cluster: str | None, log: Log
 ) -> ReshardResult:
-    """The sources are only read."""
+    """Copy the tables from the source directories, which are only read, to the targets."""
     _check_arguments(sources, targets, cluster)
     with contextlib.ExitStack() as stack:
         old = ordered_shards(

@@ -1,4 +1,4 @@
-"""Checks that data directories are those of one whole cluster."""
+"""This module checks that a reshard's source directories form one complete cluster."""
 
 from collections.abc import Sequence
 
@@ -28,6 +28,7 @@ def _describe(directory: Directory) -> str:
 
 
 def _contents(manifest: Manifest) -> dict[str, int | None]:
+    """Return the stamps that all shards must agree on, keyed by a description for errors."""
     stamps: dict[str, int | None] = {
         f"table '{name}'": saved.stamp for name, saved in manifest.tables.items()
     }
@@ -37,6 +38,7 @@ def _contents(manifest: Manifest) -> dict[str, int | None]:
 
 
 def ordered_shards(directories: Sequence[Directory]) -> list[Directory]:
+    """Return the directories in the order of their shards, or raise if they are inconsistent."""
     first, *others = ordered = sorted(directories, key=lambda each: _identity(each).index)
     count = _identity(first).count
     for before, each in zip(ordered, others, strict=False):

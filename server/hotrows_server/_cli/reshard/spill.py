@@ -1,4 +1,4 @@
-"""A table's rows on their way to one new shard. They wait on its disk, not in memory."""
+"""This module keeps rows in temporary files between reading old shards and writing new ones."""
 
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ from hotrows_server._store.host_copy import (
 
 
 class Spill:
+    """A `Spill` collects one table's rows for one new shard, in files on that shard's disk."""
+
     def __init__(self, stem: Path) -> None:
         self._stem = stem
         self.count = 0
@@ -38,7 +40,8 @@ class Spill:
     def add(self, keys: NDArray[Any] | list[bytes], parts: dict[Part, NDArray[np.uint8]]) -> None:
         for part, rows in parts.items():
             self._strides[part] = rows.shape[1]
-            # Rows from a shard that had no state get zeros, which is the same.
+            # Rows from a shard that had no optimizer state are padded with zeros, which means the
+            # same.
             with open(self._path(part.name), "ab", opener=open_private) as file:
                 file.truncate(self.count * rows.shape[1])
             self._append(part.name, rows)
@@ -87,7 +90,7 @@ def _keys(copy: HostCopy, span: slice, shard: tuple[int, int]) -> NDArray[Any] |
 
 
 def distribute_rows(copy: HostCopy, shard: tuple[int, int], spills: list[Spill]) -> None:
-    """Send each row of an old shard's table to its new one."""
+    """Append each row of an old shard's table to the spill of the new shard that owns its key."""
     for span in copy.spans(Part.ROWS):
         keys = _keys(copy, span, shard)
         parts = {part: copy.read(part, span) for part in copy.strides}

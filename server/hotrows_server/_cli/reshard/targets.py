@@ -1,6 +1,7 @@
-"""The new directories of a reshard.
+"""This module prepares and finishes the new directories of a reshard.
 
-No server opens one until all are whole, and a receipt in each lets a finished reshard be run again.
+No server can open any of them until all are complete. Each gets a receipt file, which makes it safe
+to run a finished reshard again.
 """
 
 import contextlib
@@ -27,9 +28,11 @@ from hotrows_server._store.disk.manifest import FILE_NAME
 
 
 class ReshardResult(NamedTuple):
+    """A `ReshardResult` gives the new cluster's name and the number of rows copied."""
+
     cluster: str | None
     rows: dict[str, list[int]]
-    """For each table, on each new shard."""
+    """For each table, this lists the number of rows on each new shard."""
 
 
 def fingerprint(sources: Sequence[Directory], count: int, cluster: str | None) -> str:
@@ -37,7 +40,7 @@ def fingerprint(sources: Sequence[Directory], count: int, cluster: str | None) -
     digest = hashlib.sha256(json.dumps([count, cluster]).encode())
     for source in sources:
         digest.update(source.read(MANIFEST))
-        # A write is the one change that leaves the manifest as it is.
+        # Writes do not change the manifest, so the sizes of the logs are included too.
         for log in manifest_of(source).logs:
             digest.update(b"%d," % (source.path / log.name).stat().st_size)
     return digest.hexdigest()
@@ -80,7 +83,7 @@ def new_directory(path: str) -> Iterator[Directory]:
 
 
 def write_receipts(targets: Sequence[Directory], reshard: str, result: ReshardResult) -> None:
-    """Call it once every directory has its manifest."""
+    """Write each directory's receipt. Every directory must have its manifest by now."""
     # Two runs of one reshard give their tables different stamps, and so must not be mixed.
     receipt = {"reshard": reshard, "run": os.urandom(8).hex(), "outcome": result._asdict()}
     for index, target in enumerate(targets):
@@ -89,7 +92,7 @@ def write_receipts(targets: Sequence[Directory], reshard: str, result: ReshardRe
 
 
 def earlier_result(paths: Sequence[str], reshard: str) -> ReshardResult | None:
-    """Return the outcome if one run of this very reshard has filled these directories."""
+    """Return the result if a single run of the same reshard has filled all these directories."""
     folders = [Path(os.path.expanduser(path)) for path in paths]
     try:
         receipts = [json.loads((folder / RESHARD_RECEIPT).read_bytes()) for folder in folders]
@@ -102,6 +105,7 @@ def earlier_result(paths: Sequence[str], reshard: str) -> ReshardResult | None:
 
 
 def open_to_servers(paths: Sequence[str]) -> None:
+    """Remove the scratch folders, whose presence keeps servers from opening the directories."""
     for path in (Path(os.path.expanduser(each)) for each in paths):
         if (path / RESHARD_SCRATCH).exists():
             shutil.rmtree(path / RESHARD_SCRATCH)

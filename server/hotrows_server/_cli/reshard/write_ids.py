@@ -1,4 +1,4 @@
-"""Carries the write ids that callers have named from the old shards to the new ones."""
+"""This module carries the write ids that callers named from the old shards to the new ones."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from hotrows_server._native import MOST_WRITE_IDS
 
-# docs/storage.md describes these records, and native/core/ledger.cpp makes them.
+# docs/storage.md describes these records, and native/executor/write_dedup.cpp makes them.
 _RECORD = np.dtype(
     [("hash", "<u8"), ("version", "<u8"), ("more_hash", "<u4"), ("digest", "<u8"), ("age", "<u4")]
 )
@@ -21,17 +21,18 @@ def _marked_uncertain(records: NDArray[Any], where: NDArray[np.bool_]) -> NDArra
 
 
 class NamedWriteIds:
-    """The digest of a named write is that of the whole, so it holds for any number of shards.
+    """A `NamedWriteIds` merges the old shards' records of named write ids.
 
-    An id is marked as uncertain unless every old shard has it with one such digest. A repeat of
-    its write is then neither applied nor acknowledged.
+    A named write's digest covers the whole write before it was split, so it is valid for any number
+    of shards. An id is marked as uncertain unless every old shard has it with the same such digest.
+    A repeat of its write is then neither applied nor acknowledged.
     """
 
     def __init__(self) -> None:
         self._records: NDArray[Any] | None = None
 
     def add_shard(self, saved: NDArray[np.uint8]) -> None:
-        """Take the old shards in order, since the versions that count are those of shard 0."""
+        """Merge one shard's records. Add shard 0 first, since its versions are the ones kept."""
         new = saved.view(_RECORD)
         new = new[new["digest"] >> _KIND_SHIFT != _GENERATED]
         new = _marked_uncertain(new, new["digest"] >> _KIND_SHIFT != _NAMED)

@@ -1,1 +1,1 @@
-"""The live view behind `hotrows status --watch`."""
+"""This package is the live view behind `hotrows status --watch`."""

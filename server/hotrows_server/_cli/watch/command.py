@@ -1,4 +1,4 @@
-"""hotrows status --watch"""
+"""This module runs `hotrows status --watch`, in a terminal or into a pipe."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def _draw(polled: Iterator[Frame], address: str) -> None:
 def _print(polled: Iterator[Frame], as_json: bool) -> None:
     for number, frame in enumerate(polled):
         if number == 0 and frame["up"]:
-            continue  # It has no rates yet, and `| head` would get nothing else.
+            continue  # The first frame has no rates, and `head` would show only that frame.
         if as_json:
             print(json.dumps(frame), flush=True)
         else:
@@ -34,7 +34,7 @@ def _print(polled: Iterator[Frame], as_json: bool) -> None:
 
 
 def watch_server(target: common.Target, interval: float, as_json: bool) -> None:
-    # Either raises KeyboardInterrupt, so that the terminal is put back as it was.
+    # Both signals raise KeyboardInterrupt, so that the terminal is restored.
     numbers = signal.SIGINT, signal.SIGTERM
     before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
@@ -47,7 +47,7 @@ def watch_server(target: common.Target, interval: float, as_json: bool) -> None:
     except KeyboardInterrupt:
         pass
     except BrokenPipeError:
-        # Or Python would complain as it flushes on its way out.
+        # Otherwise Python would print an error when it flushes the output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     finally:
         for number, handler in before.items():

@@ -1,4 +1,7 @@
-"""What happened between two readings of a server's metrics."""
+"""This module polls a server's metrics, and turns each pair of scrapes into a frame of rates.
+
+Polling continues while the server is down, and after it restarts.
+"""
 
 import datetime
 import time
@@ -14,7 +17,7 @@ _QUANTILES = {"p50": 0.5, "p99": 0.99, "p99.9": 0.999}
 _READS, _WRITES = ("lookup", "pool"), ("put", "update", "delete")
 _POLL = "get_metrics"
 
-# The labels that tell a metric's series apart, in the order of their keys here.
+# These labels distinguish each metric's series. A series' key lists their values in this order.
 _LABELS = {
     "hotrows_info": ("version", "device", "device_name"),
     "hotrows_request_duration_seconds_bucket": ("op", "le"),
@@ -30,6 +33,8 @@ _Series = dict[tuple[str, ...], float]
 
 
 class Scrape:
+    """A `Scrape` holds the values of a server's metrics at one time."""
+
     def __init__(self, text: str, at: float) -> None:
         self.at = at
         self.series: dict[str, _Series] = defaultdict(dict)
@@ -46,7 +51,7 @@ class Scrape:
         return None if (value := self.gauge(name)) is None else int(value)
 
     def follows(self, earlier: "Scrape") -> bool:
-        """Whether both are of one run of the server."""
+        """Return whether this scrape and an earlier one come from the same run of the server."""
         started, requests = "process_start_time_seconds", "hotrows_request_duration_seconds_bucket"
         return self.gauge(started) == earlier.gauge(started) and all(
             self.series[requests].get(key, 0) >= count
@@ -66,7 +71,7 @@ def _rates(now: Scrape, before: Scrape | None, name: str) -> _Series:
 
 
 def _quantile(share: float, buckets: list[tuple[float, float]]) -> float:
-    """As Prometheus's histogram_quantile, so that this agrees with a dashboard."""
+    """Interpolate as Prometheus's histogram_quantile does, so that this agrees with a dashboard."""
     rank, low, below = share * buckets[-1][1], 0.0, 0.0
     for high, within in buckets[:-1]:
         if within >= rank:
@@ -117,7 +122,7 @@ def _tables(now: Scrape, before: Scrape | None) -> list[dict[str, Any]]:
 
 
 def figures(now: Scrape, before: Scrape | None) -> dict[str, Any]:
-    """Return what `--json` prints. With no earlier reading there are no rates."""
+    """Return the figures that `--json` prints. Without an earlier scrape there are no rates."""
     version, device, device_name = next(iter(now.series["hotrows_info"]))
     errors = _rates(now, before, "hotrows_errors_total")
     return {
@@ -156,10 +161,10 @@ def frames(db: hotrows.Client, address: str, interval: float) -> Iterator[Frame]
             if last is not None and not now.follows(last):
                 last, restarted_at = None, _clock()
             about = {"time": _clock(), "server": address, "up": True, "restarted_at": restarted_at}
-            # A rate over an absence would not be that of the last interval.
+            # A rate that spans an outage would not describe the last interval.
             yield about | figures(now, None if was_down else last)
             last, was_down = now, False
-        # Always some pause, so that a server that is slow to answer is not polled flat out.
+        # There is always a pause, so that a slow server is not polled continuously.
         time.sleep(max(began + interval - time.monotonic(), interval / 2))
 
 

@@ -1,4 +1,4 @@
-"""A frame of `hotrows status --watch`, laid out for the room that there is."""
+"""This module lays out a frame of `hotrows status --watch` to fit the terminal."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from hotrows_server._cli.watch.frames import Frame
 
 _OP_TITLES = ["op", "requests/s", "p50", "p99", "p99.9"]
 _TABLE_TITLES = ["table", "rows", "memory", "on host", "read/s", "written/s", "absent", "cache hit"]
-# The columns that a narrow terminal goes without, in turn.
+# A narrow terminal drops these columns, in this order.
 _OPTIONAL_COLUMNS = ["on host", "cache hit", "absent", "p99.9", "rows", "memory"]
 _SHORTEST_NAME = 12
 
@@ -35,7 +35,7 @@ def _heading(frame: Frame) -> Iterator[Text]:
         facts.append(f"{used:.0%} busy")
     if (heat := frame["gpu_temperature_celsius"]) is not None:
         facts.append(f"{heat:.0f} C")
-    # The name last, since it is what can best be cut short.
+    # The device's name comes last, since truncating it loses the least.
     yield Text(f"{frame['device']}: {', '.join(facts) or 'no figures'} ({frame['device_name']})")
 
     errors = sorted(frame["errors_per_second"].items(), key=lambda error: -error[1])
@@ -84,12 +84,12 @@ def _table_rows(frame: Frame) -> list[list[str]]:
 def _fitted(name: str, width: int) -> str:
     if len(name) <= width:
         return name.ljust(width)
-    end = (width - 2) // 2  # Names often differ only there.
+    end = (width - 2) // 2  # Keep the end, since names often differ only there.
     return f"{name[: width - 2 - end]}..{name[-end:]}"
 
 
 def _grid(titles: list[str], rows: list[list[str]], width: int, height: int) -> list[Text]:
-    """Lay out rows, one to a line. rich's tables would squeeze digits out of every column."""
+    """Lay out one row on each line. A table of rich's would instead truncate every column."""
     shown = rows if len(rows) < height else rows[: max(height - 2, 0)]
     widths = [max(map(len, column)) for column in zip(titles, *shown, strict=True)]
     columns = list(range(1, len(titles)))
@@ -119,7 +119,7 @@ def lines_of(frame: Frame, width: int, height: int | None) -> list[Text]:
     lines, ops, tables = list(_heading(frame)), _op_rows(frame), _table_rows(frame)
     gap = [Text()] if height is None or height >= 16 else []
     room = len(ops) + len(tables) + 4 if height is None else height - len(lines) - 2 * len(gap)
-    # Ops take what tables do not need, or else half.
+    # The ops get the lines that the tables do not need, and at least half.
     for_ops = max(room - len(tables) - 1, room // 2)
     idle = "No requests." if frame["interval_seconds"] else "Measuring..."
     op_lines = _grid(_OP_TITLES, ops, width, for_ops) or [Text(idle, "dim")]
@@ -128,7 +128,7 @@ def lines_of(frame: Frame, width: int, height: int | None) -> list[Text]:
 
 
 class Screen:
-    """Laid out when it is drawn, so that it follows a terminal that is resized."""
+    """A `Screen` is a frame that is laid out each time it is drawn, so that it follows a resize."""
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame

@@ -1,4 +1,8 @@
-"""Saves tables as safetensors files and reads them back, a few pieces at a time."""
+"""This module writes and reads the files of tables, models and write ids, with checksums.
+
+A table is a safetensors file that several threads transfer in chunks. Models and write ids are
+transferred in one call, under one checksum.
+"""
 
 import functools
 import json
@@ -36,12 +40,12 @@ _PARTS = {Part.STATE: names.STATE, Part.ROWS: names.ROWS}
 _THREADS = 8
 _PAGE = 4096
 
-# The checksum and the size of a piece.
+# This is the CRC-32C of a chunk and the chunk's size.
 _Checksum = tuple[int, int]
 
 
 def _in_chunks(work: Callable[[Any], _Checksum], chunks: Iterable[Any]) -> int:
-    """Return the checksum of them all."""
+    """Run `work` on each chunk in parallel, and return the checksum of their concatenation."""
     threads = ThreadPool(_THREADS, "hotrows-files")
     try:
         checksum = 0
@@ -56,7 +60,8 @@ def write_at(fd: int, at: int, data: Bytes) -> _Checksum:
     done = 0
     while done < len(data):
         done += os.pwrite(fd, data[done:].data, at + done)
-    # A backlog of unwritten pages would hold up the log's syncs, and with them every write.
+    # Start writeback now, because a backlog of dirty pages would delay the log's syncs, and with
+    # them every write.
     start, end = -(-at // _PAGE) * _PAGE, (at + done) // _PAGE * _PAGE
     if end > start and (error := _native.write_back(fd, start, end - start)):
         raise OSError(error, os.strerror(error))
@@ -77,6 +82,7 @@ def _key_tensors(copy: HostCopy) -> dict[str, NDArray[Any]]:
 
 
 def _layout(copy: HostCopy) -> tuple[bytes, dict[str, Span]]:
+    """Return the file's header and the location of each tensor."""
     held = copy.settings.dtype
     dtypes = {
         Part.STATE: FLOAT32,
@@ -90,9 +96,10 @@ def _layout(copy: HostCopy) -> tuple[bytes, dict[str, Span]]:
     for part, dtype in dtypes.items():
         if part in copy.strides:
             tensors[_PARTS[part]] = Span(dtype, (copy.size, copy.strides[part] // dtype.itemsize))
-    # The widest first, so that each is aligned.
+    # The widest dtype comes first, so that every tensor is aligned.
     tensors = dict(sorted(tensors.items(), key=lambda each: -each[1].dtype.itemsize))
-    if key_type == "string":  # Last, so that no other's place depends on the keys.
+    # The strings come last, so that no other tensor's offset depends on their length.
+    if key_type == "string":
         size = len(copy.keys.data) if isinstance(copy.keys, StringKeys) else 0
         tensors[names.KEY_BYTES] = Span(np.dtype(np.uint8), (size,))
     metadata = TableMetadata(copy.name, copy.settings, copy.steps, copy.shard)
@@ -100,7 +107,7 @@ def _layout(copy: HostCopy) -> tuple[bytes, dict[str, Span]]:
 
 
 def write_table(lease: Lease, copy: HostCopy) -> DataFile:
-    """Takes an image whose keys have yet to be listed."""
+    """Write a table's file. The copy must have been taken, but its keys not yet listed."""
     directory, name = lease.directory, lease.name(f"-{copy.name}.safetensors")
     spans, checksums = _layout(copy)[1], {}
 
@@ -114,7 +121,8 @@ def write_table(lease: Lease, copy: HostCopy) -> DataFile:
     with directory.operation(f"save table '{copy.name}'"):
         directory.require_space(sum(span.nbytes for span in spans.values()), f"table '{copy.name}'")
         with directory.creating(name) as fd, ThreadPool(1, "hotrows-keys") as thread:
-            listed = thread.submit(copy.list_keys)  # While the disk is busy, if it can be.
+            # This overlaps with writing the rows, unless there are gaps.
+            listed = thread.submit(copy.list_keys)
             if copy.has_gaps:
                 listed.result()
             for part in copy.strides:
@@ -130,7 +138,7 @@ def write_table(lease: Lease, copy: HostCopy) -> DataFile:
 
 
 class _TableReader:
-    """Raises StorageError for any part of the file that is not as it was written."""
+    """A `_TableReader` reads a table's file, and raises StorageError for any wrong checksum."""
 
     def __init__(
         self, directory: Directory, file: DataFile, fd: int, stop: threading.Event

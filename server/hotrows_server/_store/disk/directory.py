@@ -1,4 +1,4 @@
-"""A data directory: its lock, its manifest, and which of its files are still needed."""
+"""This module locks a data directory, replaces its manifest, and creates and removes its files."""
 
 import contextlib
 import errno
@@ -30,7 +30,7 @@ _log = logging.getLogger("hotrows")
 
 MANIFEST, _NEXT_MANIFEST = "manifest.json", "manifest.json.new"
 LOCK = "lock"
-# A directory has this folder from the start of a reshard into it until all its shards are whole.
+# A reshard's target has this folder until all the new shards are complete.
 RESHARD_SCRATCH = "reshard-scratch"
 RESHARD_RECEIPT = "resharded.json"
 RESTORE = "restore the directory from a backup (see docs/storage.md)"
@@ -39,7 +39,7 @@ _open_directories: "weakref.WeakSet[Directory]" = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A child that outlived its parent would otherwise keep the lock."""
+    """Close the directories in a forked child, which could otherwise keep their locks forever."""
     for directory in _open_directories:
         directory._close()
 
@@ -69,10 +69,11 @@ def _sizes(manifest: Manifest, manifest_bytes: int) -> dict[str, int | None]:
 
 
 class Directory:
-    """Safe to call from any thread, with one `commit` at a time.
+    """A `Directory` is an open, locked data directory.
 
-    Files are reached through the locked descriptor, since the path may come to name another
-    directory, such as a backup that is being restored.
+    It is safe to call from any thread, with one `commit` at a time. Files are opened relative to
+    the locked descriptor, since the path may come to name another directory, such as a backup that
+    is being restored.
     """
 
     def __init__(
@@ -83,7 +84,8 @@ class Directory:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.read_only = read_only
         self.errors = 0
-        # Whether the disk may hold a manifest that `commit` did not return from.
+        # Whether the last `commit` renamed its manifest into place but failed to sync. A restart
+        # may then find either the old manifest or the new one.
         self.sync_failed = False
         self.removed = False
         self._lock = threading.Lock()
@@ -97,7 +99,7 @@ class Directory:
         self._watch = FileWatch(self.path, self._fd)
         self._locked = [self._fd]
         self._close = weakref.finalize(self, _close_all, self._locked)
-        self._close.atexit = False  # A last snapshot may need it.
+        self._close.atexit = False  # The last snapshot, at exit, may need the descriptor.
         try:
             with self.operation("open it"):
                 self._take_lock()
@@ -117,7 +119,7 @@ class Directory:
 
     @property
     def lost(self) -> frozenset[str]:
-        """The manifest and its files, where something else has removed or changed them."""
+        """The names of the needed files that another program has removed or changed."""
         return self._watch.lost
 
     def _take_lock(self) -> None:
@@ -139,13 +141,15 @@ class Directory:
                 "a directory of its own"
             ) from None
         except OSError as error:
-            # Nobody holds a file that does not exist. A read-only server creates none, and on a
-            # full disk a server must still start, so that tables can be dropped.
+            # No process can hold a lock on a file that does not exist. A read-only server does not
+            # create the file, and a server must still start on a full disk, so that tables can be
+            # dropped.
             if error.errno not in (errno.ENOENT, errno.ENOSPC, errno.EDQUOT):
                 raise
 
     def _names(self) -> list[str]:
-        with self.opened(".", os.O_RDONLY) as fd:  # Threads cannot share a place in the listing.
+        # Each listing needs its own descriptor, since threads cannot share a read position.
+        with self.opened(".", os.O_RDONLY) as fd:
             return os.listdir(fd)
 
     def _files(self) -> list[str]:
@@ -155,7 +159,7 @@ class Directory:
         return self._watch.fault(name, None) is None
 
     def make_private(self) -> None:
-        """Close to other users what an earlier release, a copy or `mkdir` has left open."""
+        """Remove other users' access, which an older version, a copy or `mkdir` may allow."""
         fixed = MANIFEST, _NEXT_MANIFEST, LOCK, RESHARD_RECEIPT
         names = set(self._names()) - {"lost+found", RESHARD_SCRATCH}
         own = {name for name in names if name in fixed or FILE_NAME.fullmatch(name)}
@@ -171,14 +175,14 @@ class Directory:
             return file.read()
 
     def check_files(self, damaged_log: str | None = None) -> None:
-        """Find the files that are `lost`. Raise StorageError if the directory itself is."""
+        """Update `lost`. Raise StorageError if the directory itself has been removed."""
         with self.operation("look at it"):
             self.errors += self._watch.check(damaged_log)
             self.removed = MANIFEST in self.lost and not os.fstat(self._fd).st_nlink
         self._check_usable()
 
     def _check_usable(self) -> None:
-        if not self._close.alive:  # It may be another server's by now.
+        if not self._close.alive:  # Another server may have locked the directory by now.
             raise Unavailable(f"data directory {self} is closed")
         if self.removed:
             raise StorageError(
@@ -199,7 +203,7 @@ class Directory:
             raise StorageError(f"data directory {self} {newer}; upgrade hotrows") from None
         except ValueError as error:
             raise self.damaged(MANIFEST, str(error)) from None
-        # To lose what only a rollback needs is no reason to serve nothing.
+        # A missing file that only a rollback needs must not keep the server from starting.
         for file in manifest.files(live_only=True):
             # Replay checks the size of a log, since it can offer to keep the log's start.
             size = None if file in manifest.logs else file.size
@@ -211,11 +215,13 @@ class Directory:
         return manifest
 
     def damaged(self, name: str, how: str, advice: str = RESTORE) -> StorageError:
+        """Count an error, and return the exception that reports a damaged file."""
         self.errors += 1
         return StorageError(f"{str(self.path / name)!a} is damaged: {how}", advice=advice)
 
     @contextlib.contextmanager
     def operation(self, what: str) -> Iterator[None]:
+        """Report an OSError in the body as a StorageError that says "cannot <what>"."""
         self._check_usable()
         try:
             yield
@@ -235,7 +241,7 @@ class Directory:
 
     @contextlib.contextmanager
     def creating(self, name: str) -> Iterator[int]:
-        """Yield a new file, which will outlast a power cut once this has returned."""
+        """Yield a new file's descriptor. After the block, the file survives a power cut."""
         with self.opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             yield fd
             os.fsync(fd)
@@ -246,12 +252,12 @@ class Directory:
         os.fsync(self._fd)
 
     def space(self) -> tuple[int, int]:
-        """Return the bytes that are free, and in all."""
+        """Return the file system's free bytes and total bytes."""
         stats = os.statvfs(self._fd)
         return stats.f_bavail * stats.f_frsize, stats.f_blocks * stats.f_frsize
 
     def require_space(self, size: int, what: str) -> None:
-        """Refuse before filling the disk, which would fail writes that had room."""
+        """Raise if `size` bytes do not fit, since filling the disk would make writes fail too."""
         if size > (free := self.space()[0]):
             self.errors += 1
             raise StorageError(
@@ -261,7 +267,11 @@ class Directory:
             )
 
     def commit(self, manifest: Manifest) -> None:
-        """Raises StorageError, or OutcomeUnknown if that leaves the directory `sync_failed`."""
+        """Replace the manifest atomically and durably.
+
+        Raise StorageError if nothing changed. Raise OutcomeUnknown and set `sync_failed` if the new
+        manifest is in place but could not be synced.
+        """
         encoded = manifest.encode()
         with self.operation("write its manifest"):
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -285,7 +295,7 @@ class Directory:
             self.sync_failed = False
 
     def remove_unused_files(self) -> None:
-        """Remove the files that neither the manifest nor a lease has."""
+        """Remove the files that are neither listed in the manifest nor protected by a lease."""
         try:
             present = self._files() if self._close.alive else []
             with self._lock:
@@ -294,7 +304,8 @@ class Directory:
             for name in unused:
                 self._watch.forget(name)
                 with contextlib.suppress(FileNotFoundError):
-                    # Its blocks are freed when it is closed, and that is what takes time.
+                    # Freeing the blocks is slow, and happens at the last close, so a background
+                    # thread closes the file.
                     fd = os.open(name, os.O_PATH, dir_fd=self._fd)
                     try:
                         os.unlink(name, dir_fd=self._fd)
@@ -312,7 +323,10 @@ class Directory:
 
 
 class Lease:
-    """Names new files. When it ends, those that the manifest does not list are removed."""
+    """A `Lease` names new files, and protects them from removal until it is closed.
+
+    Closing it removes the files that the manifest does not list by then.
+    """
 
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
@@ -347,7 +361,10 @@ def set_mode(target: int | str | Path, mode: int, *, dir_fd: int | None = None) 
 
 
 def open_private(path: str | Path, flags: int, *, dir_fd: int | None = None) -> int:
-    """Open a file as `os.open` does. This also serves as the `opener` of the built-in `open`."""
+    """Open a file as `os.open` does, and create it for its owner alone, whatever the umask.
+
+    This also serves as the `opener` of the built-in `open`.
+    """
     fd = os.open(path, flags, FILE_MODE, dir_fd=dir_fd)
     if flags & os.O_CREAT:
         set_mode(fd, FILE_MODE)  # The umask may have removed some of the owner's permissions.
@@ -355,5 +372,6 @@ def open_private(path: str | Path, flags: int, *, dir_fd: int | None = None) -> 
 
 
 def make_private_directory(path: Path) -> None:
+    """Create a directory that only its owner can use, whatever the umask."""
     path.mkdir(DIRECTORY_MODE, exist_ok=True)
     set_mode(path, DIRECTORY_MODE)

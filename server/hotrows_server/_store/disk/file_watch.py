@@ -1,4 +1,4 @@
-"""Notices files of a data directory that something other than the server removes or changes."""
+"""This module notices when another program removes or changes a file of the data directory."""
 
 import logging
 import threading
@@ -12,9 +12,11 @@ _log = logging.getLogger("hotrows")
 
 
 class _State(NamedTuple):
+    """A `_State` holds the attributes of a file that show whether it has changed."""
+
     inode: int
     size: int
-    modified: int  # Not the inode's change time, which a backup's hard links would move.
+    modified: int  # This is mtime. A backup's hard links would change ctime.
 
 
 def _fault(state: _State | None, size: int | None) -> str | None:
@@ -26,10 +28,10 @@ def _fault(state: _State | None, size: int | None) -> str | None:
 
 
 class FileWatch:
-    """Compares files with how they were when the server wrote them, or first saw them.
+    """A `FileWatch` compares files with their state when the server wrote or first saw them.
 
-    It is safe to call from any thread. Whoever replaces a watched file holds `lock` until it has
-    called `rewritten`.
+    It is safe to call from any thread. A caller that replaces a watched file must hold `lock` until
+    it has called `rewritten`.
     """
 
     def __init__(self, path: Path, fd: int) -> None:
@@ -49,12 +51,12 @@ class FileWatch:
         return f"{str(self._path / name)!a} {fault}"
 
     def fault(self, name: str, size: int | None) -> str | None:
-        """Describe a file that is missing, or has another size."""
+        """Return an error message if the file is missing or has another size, or else None."""
         fault = _fault(self._states([name])[name], size)
         return fault and self._describe(name, fault)
 
     def remember(self, name: str) -> None:
-        """Take a file to be sound as it is now."""
+        """Record the file's current state as the expected one."""
         with self.lock:
             try:
                 self._expected |= self._states([name])
@@ -82,7 +84,11 @@ class FileWatch:
             self.sizes, self.lost = sizes, self.lost.intersection(sizes)
 
     def check(self, damaged_log: str | None = None) -> int:
-        """Return how many more files are `lost`. The engine checks the active log's contents."""
+        """Update `lost`, and return how many files were added to it.
+
+        The engine checks the active log's contents, and the caller passes its finding as
+        `damaged_log`.
+        """
         with self.lock:
             before = len(self.lost)
             for name, state in self._states(self.sizes.keys() - self.lost).items():

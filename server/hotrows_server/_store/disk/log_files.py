@@ -1,4 +1,4 @@
-"""Starts log files, and reads back what native/core/log.cpp has appended to them."""
+"""This module creates log files, and reads what native/executor/write_log.cpp appended to them."""
 
 import mmap
 import os
@@ -20,7 +20,11 @@ _SECTOR = 512
 
 
 def log_format(log: DataFile) -> int:
-    """The manifest tells, since a log that was cut to nothing could pass for one of format 1."""
+    """Return a log's format, according to the manifest.
+
+    The file cannot be trusted for this, since a log that was truncated to nothing would pass for
+    format 1.
+    """
     return 2 if "identity" in log.checksums else 1
 
 
@@ -46,7 +50,7 @@ def new_log(lease: Lease) -> DataFile:
 
 
 def _synced_length(fd: int, log: DataFile) -> int | None:
-    """Return the length in a log's header, or None if that is damaged or is another log's."""
+    """Return the synced length in a log's header, or None for a damaged or another log's header."""
     if log_format(log) == 1:
         return 0
     header = os.pread(fd, FILE_HEADER_BYTES, 0)
@@ -58,6 +62,8 @@ def _synced_length(fd: int, log: DataFile) -> int | None:
 
 
 class _RecordHeader(NamedTuple):
+    """A `_RecordHeader` is the fixed part that precedes each write's request in the log."""
+
     magic: bytes
     checksum: int
     offset: int
@@ -73,7 +79,7 @@ class _RecordHeader(NamedTuple):
 
 
 def _header(data: bytes, offset: int) -> _RecordHeader | None:
-    """Return the header in these bytes, if it is whole but perhaps for its magic."""
+    """Return the record header in these bytes if it is valid. The magic is not checked."""
     if len(data) < _HEADER.size:
         return None
     header = _RecordHeader._make(_HEADER.unpack(data))
@@ -82,26 +88,27 @@ def _header(data: bytes, offset: int) -> _RecordHeader | None:
 
 
 def _count_blank(data: mmap.mmap, start: int, stop: int) -> int:
-    """Count the sectors whose share of these bytes is all zeros."""
+    """Count the sectors in which all the bytes from `start` to `stop` are zero."""
     sectors = range(start // _SECTOR * _SECTOR, stop, _SECTOR)
     parts = (data[max(at, start) : min(at + _SECTOR, stop)] for at in sectors)
     return sum(part.count(0) == len(part) for part in parts)
 
 
 class LogReader:
-    """Reads a log's records, and tells a torn end from damage."""
+    """A `LogReader` reads a log's records, and distinguishes a torn last write from damage."""
 
     def __init__(self, fd: int, log: DataFile) -> None:
         self._fd, self._listed_size = fd, log.size
         synced = _synced_length(fd, log)
         self._has_header = synced is not None
         self.size = os.fstat(fd).st_size
-        # Where the records read so far end, and how much is known to have been on the disk.
+        # `end` is where the records read so far end, and `synced` is the length that is known to
+        # have reached the disk.
         self.end = first_record_offset(log) if self._has_header else 0
         self.synced = synced or 0
 
     def records(self) -> Iterator[tuple[int, bytes]]:
-        """Yield each version and its WriteRequest, up to the first record that is not whole."""
+        """Yield each version and its WriteRequest, up to the first incomplete or invalid record."""
         if not self._has_header:
             return
         os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
@@ -117,7 +124,10 @@ class LogReader:
                 yield header.version, request
 
     def damage(self) -> str | None:
-        """Once the records have been read, say what is wrong at `end`, unless a crash can do it."""
+        """Describe what is wrong at `end`, or return None if a crash can explain the log's state.
+
+        Call this after reading all of `records`.
+        """
         if not self._has_header:
             return "its header is cut short or wrong, or is that of another log"
         required = self.synced if self._listed_size is None else self._listed_size
@@ -133,10 +143,10 @@ class LogReader:
         return None if valid else f"the record at offset {self.end} fails its checksum"
 
     def _is_torn(self) -> bool:
-        """Return whether what follows `end` can be the work of a kill or a power cut.
+        """Return whether a kill or a power cut can explain the bytes after `end`.
 
-        Those spare all that was synced, and leave the rest short or with sectors of zeros. They do
-        not change a bit here and there.
+        A crash preserves all that was synced, and leaves the rest truncated or with sectors of
+        zeros. It does not flip individual bits.
         """
         with mmap.mmap(self._fd, self.size, prot=mmap.PROT_READ) as data:
             later = list(self._headers_after(data))
@@ -149,9 +159,11 @@ class LogReader:
             stop = header.end if header else self.end + _HEADER.size
             if stop > self.size:
                 return True
-            if header is None:  # Its last field may be zero anyway, so this looks past it.
+            # The header's last field may be zero anyway, so this looks on to the end of the sector.
+            if header is None:
                 return _count_blank(data, self.end, min(stop + -stop % _SECTOR, self.size)) > 0
-            # No checksum covers the magic, so a header stays whole if a lost sector held only that.
+            # No checksum covers the magic, so a header is still valid if a lost sector held only
+            # its magic.
             if _count_blank(data, self.end, self.end + -self.end % _SECTOR):
                 return True
             return _count_blank(data, self.end + _HEADER.size, stop) > header.blank_sectors

@@ -1,4 +1,9 @@
-"""What a data directory holds. Replacing its manifest is what makes any change but a write."""
+"""This module encodes and decodes the manifest, which lists what a data directory holds.
+
+Every change other than a write is committed by replacing the manifest. The field names of
+`Manifest`, `DataFile`, `Release`, `StagedSwitch` and `ShardIdentity` are the JSON keys on disk, so
+they must not be renamed. docs/storage.md describes the format.
+"""
 
 import dataclasses
 import json
@@ -17,7 +22,7 @@ from hotrows_server._store.host_copy import HostCopy
 from hotrows_server._store.shard_identity import ShardIdentity
 
 FORMAT = 2
-# The server removes no file whose name is not like these.
+# The server removes only files whose names match this pattern.
 FILE_NAME = re.compile(
     r"([0-9]{12})(\.log|\.discard-from-[0-9]+|\.ids|-[A-Za-z0-9_.-]+\.(?:safetensors|onnx))"
 )
@@ -28,14 +33,16 @@ def file_number(name: str) -> int:
 
 
 class NewerFormat(ValueError):
-    pass
+    """A `NewerFormat` error means that a later version of hotrows wrote the manifest."""
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """A `DataFile` is the manifest's record of one file in the data directory."""
+
     name: str
     size: int | None = None  # None for the log that is being written.
-    checksums: Mapping[str, int] = field(default_factory=dict)  # By part.
+    checksums: Mapping[str, int] = field(default_factory=dict)  # The keys name parts of the file.
 
     @classmethod
     def from_json(cls, fields: Any) -> Self:
@@ -46,11 +53,13 @@ class DataFile:
 
 @dataclass(frozen=True)
 class SavedTable:
-    """A table as of a version."""
+    """A `SavedTable` describes a table as it was saved at one version."""
 
     settings: Settings
     version: int
-    contents: DataFile | HostCopy | None  # None if it is as it was created. An Image is on no disk.
+    # This is None if the table is as it was created, or is live and has no data directory. Without
+    # a data directory, a table that is kept for a rollback is a `HostCopy`.
+    contents: DataFile | HostCopy | None
     stamp: int = 0
     made_at: int = 0  # The version at which it was created, loaded or restored by a rollback.
 
@@ -58,7 +67,7 @@ class SavedTable:
     def of(cls, entry: TableEntry, version: int, contents: DataFile | HostCopy | None) -> Self:
         return cls(entry.settings, version, contents, entry.table.stamp, entry.table.made_at)
 
-    @cached_property  # Every change lists all tables again.
+    @cached_property  # This is cached because every change encodes all tables again.
     def json(self) -> dict[str, Any]:
         assert not isinstance(self.contents, HostCopy)
         file = None if self.contents is None else asdict(self.contents)
@@ -81,8 +90,10 @@ class SavedTable:
 
 @dataclass(frozen=True)
 class SavedModel:
-    dtype: str | None  # As was asked for when it was loaded.
-    contents: DataFile | bytes = field(repr=False)  # The bytes are on no disk.
+    """A `SavedModel` holds what is needed to build a model again."""
+
+    dtype: str | None  # The dtype that was requested when the model was loaded.
+    contents: DataFile | bytes = field(repr=False)  # Bytes if there is no data directory.
 
     @property
     def json(self) -> dict[str, Any]:
@@ -96,7 +107,10 @@ class SavedModel:
 
 @dataclass(frozen=True)
 class StagedSwitch:
-    """A switch that a shard is ready to make. With neither name, it is a load."""
+    """A `StagedSwitch` is a switch that a shard is ready to commit.
+
+    If neither `release` nor `rollback` is set, it is a plain load.
+    """
 
     release: str | None
     rollback: str | None
@@ -113,11 +127,13 @@ class StagedSwitch:
 
 
 class CommittedSwitch(NamedTuple):
+    """A `CommittedSwitch` records the ticket of a switch that a shard has committed."""
+
     ticket: str  # In hexadecimal.
     version: int
 
 
-# The manifest's fields that list things by name.
+# These fields of the manifest map names to objects that have their own JSON form.
 _MAPPINGS: dict[str, type[SavedTable | SavedModel | StagedSwitch]] = {
     "staged": StagedSwitch,
     "tables": SavedTable,
@@ -129,6 +145,8 @@ _MAPPINGS: dict[str, type[SavedTable | SavedModel | StagedSwitch]] = {
 
 @dataclass(frozen=True)
 class Release:
+    """A `Release` records the name, version and contents of a published release."""
+
     name: str
     version: int
     time: float
@@ -139,6 +157,8 @@ class Release:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A `Manifest` lists the tables, models, logs and releases of a data directory."""
+
     epoch: int
     version: int = 0
     tables: Mapping[str, SavedTable] = field(default_factory=dict)
@@ -148,20 +168,21 @@ class Manifest:
     forgotten_age: float | None = None
     forgotten_named_age: float | None = None
     releases: tuple[Release, ...] = ()  # The newest first.
-    # What rolling the newest back restores: None for a table that it added.
+    # This is what a rollback of the newest release restores. None marks a table that the release
+    # added.
     previous: Mapping[str, SavedTable | None] = field(default_factory=dict)
     models: Mapping[str, SavedModel] = field(default_factory=dict)
     previous_models: Mapping[str, SavedModel | None] = field(default_factory=dict)
-    # The newest release's tables and models whose names have since been given to others.
+    # These are the newest release's names that a later load or creation has reused.
     replaced_tables: Sequence[str] = ()
     replaced_models: Sequence[str] = ()
-    # These three are on a shard's disk alone.
+    # Only a shard's manifest stores these three fields.
     shard: ShardIdentity | None = None
-    staged: Mapping[str, StagedSwitch] = field(default_factory=dict)  # By id, in decimal.
+    staged: Mapping[str, StagedSwitch] = field(default_factory=dict)  # By switch id, in decimal.
     switched: tuple[CommittedSwitch, ...] = ()  # The oldest first.
 
     def files(self, *, live_only: bool = False) -> Iterator[DataFile]:
-        """With `live_only`, leave out what only a rollback or a staged switch needs."""
+        """Yield the listed files. `live_only` omits those for rollbacks and staged switches."""
         listed: list[SavedTable | SavedModel | None]
         listed = [*self.tables.values(), *self.models.values()]
         if not live_only:
@@ -217,18 +238,23 @@ class Manifest:
 
 
 def _table_was_replaced(saved: SavedTable, release: Release, manifest: Manifest) -> bool:
-    if not isinstance(saved.contents, DataFile):  # It was created, and a release only loads tables.
+    # It was created empty, and a release only loads tables.
+    if not isinstance(saved.contents, DataFile):
         return True
     for ticket, version in manifest.switched:
         if version == release.version:
             return saved.stamp != switch_id(bytes.fromhex(ticket))
-    # A later file is from a load or from a snapshot. It counts as a load's, which loses nothing.
+    # A later file is from a load or from a snapshot. It counts as a load's, which is safe: the
+    # worst result is that a rollback has to be forced.
     return saved.version != release.version
 
 
 def upgrade_format_1(manifest: Manifest, modified_at: Callable[[str], float]) -> Manifest:
-    """`modified_at` returns the time at which a file was written, in seconds since 1970."""
-    # Format 1 forgot ids of both kinds together.
+    """Return a format 1 manifest with the fields that only format 2 records filled in.
+
+    `modified_at` returns the time at which a file was written, in seconds since 1970.
+    """
+    # Format 1 had one age limit for both generated and named write ids.
     manifest = dataclasses.replace(manifest, forgotten_named_age=manifest.forgotten_age)
     if not manifest.releases or (release := manifest.releases[0]).rolled_back_at:
         return manifest

@@ -1,4 +1,8 @@
-"""What recovery does about Linux's page cache: it fills it early, and does not trust it."""
+"""This module manages Linux's page cache during recovery.
+
+It reads files into the cache ahead of their use, and rewrites cached log pages that may never have
+reached the disk.
+"""
 
 import contextlib
 import errno
@@ -17,7 +21,7 @@ _MIN_READ_AHEAD_BYTES = 8 << 20
 
 
 def reading_tables_ahead(directory: Directory) -> contextlib.AbstractContextManager[None]:
-    """The disk would otherwise be idle while the GPU opens."""
+    """Read the tables' files into the cache, since the disk is idle while the GPU opens."""
     tables = directory.initial_manifest.tables.values() if directory.initial_manifest else ()
     files = [t.contents for t in tables if isinstance(t.contents, DataFile)]
     return reading_ahead(directory, files)
@@ -25,11 +29,11 @@ def reading_tables_ahead(directory: Directory) -> contextlib.AbstractContextMana
 
 @contextlib.contextmanager
 def reading_ahead(directory: Directory, files: Iterable[DataFile]) -> Iterator[None]:
-    """Bring files into the cache meanwhile."""
+    """Read files into the page cache on another thread while the body runs."""
     stop = threading.Event()
 
     def read() -> None:
-        # With more, the pages could be pushed out before their turn, and be read twice.
+        # If more were read, pages could be evicted before their use, and be read twice.
         budget = _native.host_free_bytes() // 2
         with open(os.devnull, "wb", buffering=0) as nowhere:  # Nothing is copied, so it is cheap.
             for file in files:
@@ -57,17 +61,18 @@ def _send(fd: int, to: int, limit: int, stop: threading.Event) -> int:
 
 
 class CachedPages:
-    """The pages of a file that were in the cache before anything read it.
+    """A `CachedPages` records which pages of a file were in the cache before recovery read it.
 
-    After a failed sync, Linux keeps pages that read well, and that no later sync writes. Only these
-    can be such pages: the others come from the disk. After a reboot there are none.
+    After a failed sync, Linux keeps the unwritten pages in the cache but marks them clean, so reads
+    see them and no later sync writes them. Only pages that were cached already can be in that
+    state, since the others come from the disk. After a reboot there are none.
     """
 
     def __init__(self, fd: int) -> None:
         self._cached = _native.cached_pages(fd, os.fstat(fd).st_size)
 
     def write_again(self, fd: int, span: range) -> None:
-        """Make the next sync write those of them that hold this span."""
+        """Rewrite the cached pages in this range of offsets, so that the next sync writes them."""
         try:
             for at in span[::_CHUNK_BYTES]:
                 end = min(at + _CHUNK_BYTES, span.stop)
@@ -75,6 +80,7 @@ class CachedPages:
                     while at < end and (chunk := os.pread(fd, end - at, at)):
                         at += os.pwrite(fd, chunk, at)
         except OSError as error:
-            # Where overwriting takes room, a server must still start, for tables to be dropped.
+            # On some file systems overwriting takes space. A server must still start on a full
+            # disk, so that tables can be dropped.
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise

@@ -1,4 +1,4 @@
-"""Threads for work on files."""
+"""This module provides threads for work on files."""
 
 import threading
 from collections.abc import Callable
@@ -9,8 +9,10 @@ _T = TypeVar("_T")
 
 
 class ThreadPool(ThreadPoolExecutor):
-    """Python gives out none once it is exiting, which is when an unclosed client is saved. The
-    caller then does the work itself.
+    """A `ThreadPool` is an executor that runs work on the caller's thread if it cannot start one.
+
+    Python starts no threads once it is exiting, which is when the tables of an unclosed in-process
+    client are saved.
     """
 
     def submit(self, work: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
@@ -31,7 +33,7 @@ class ThreadPool(ThreadPoolExecutor):
 
 
 def run_in_background(work: Callable[..., object], *args: Any) -> None:
-    """For giving back gigabytes of memory or disk, which nobody need wait for."""
+    """Run `work` without waiting for it. This suits freeing gigabytes of memory or disk."""
     thread = ThreadPool(1, "hotrows-free")
     thread.submit(work, *args)
     thread.shutdown(wait=False)

@@ -150,7 +150,7 @@ def test_a_rate_that_cannot_be_kept_is_said_and_ends(bench, server):
     assert re.search(r"99,9\d\d,\d{3} Unsent", out)
 
 
-def test_overload_is_a_result_and_refusals_are_not_fast_requests(held, tmp_path):
+def test_overload_is_a_result_and_rejections_are_not_fast_requests(held, tmp_path):
     def release(counters):
         errors = counters.ops["update"].errors
         until(lambda: errors["Overloaded"] + metric(held, "hotrows_queue_requests") == 150)

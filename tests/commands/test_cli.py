@@ -20,7 +20,7 @@ def run(*arguments, **environment):
     return done
 
 
-def test_status(server, remote, device):
+def test_status_prints_tables_as_text_and_json(server, remote, device):
     assert "No tables yet" in run("status", "--server", server.address).stdout
     make(remote, name="n" * 128, optimizer=hotrows.Adagrad(0.5))
     text = run("status", HOTROWS_SERVER=server.address).stdout
@@ -42,7 +42,7 @@ def test_status(server, remote, device):
     assert status["tables"][0]["optimizer"]["kind"] == "Adagrad"
 
 
-def test_get(server, remote):
+def test_get_prints_rows_and_names_bad_keys(server, remote):
     make(remote, [[0.1, 2], [3, 4]])
 
     def get(*arguments):
@@ -56,7 +56,7 @@ def test_get(server, remote):
         assert message in failed.stderr
 
 
-def test_keyed_and_host_tables(server, remote):
+def test_get_and_status_handle_keyed_and_host_tables(server, remote):
     words = remote.create_table("w", dim=1, key_type="string", placement="host", cache_bytes=1024)
     words.put(["ice cap", "7", "a\tb\x1b"], [[1], [2], [3]])
     remote.create_table("n", dim=1, key_type="uint64").put([2**64 - 1], [[4]])
@@ -73,7 +73,7 @@ def test_keyed_and_host_tables(server, remote):
     assert line.split()[:2] == ["w", "string"] and line.endswith(" on the host")
 
 
-def test_with_no_server():
+def test_status_fails_when_no_server_answers():
     with LocalServer("--device", "cpu") as server:
         pass
     failed = run("status", "--server", server.address, "--timeout", "0.5")
@@ -81,7 +81,7 @@ def test_with_no_server():
     assert f"{server.address} is unavailable" in failed.stderr
 
 
-def test_doctor():
+def test_doctor_reports_every_check_with_advice():
     findings = {finding["check"]: finding for finding in json.loads(run("doctor", "--json").stdout)}
     findings.pop("WSL2", None)
     assert set(findings) == {"build", "driver", "gpu", "cpu", "CuPy", "cuBLASLt", "cuDNN"}
@@ -100,7 +100,7 @@ def test_doctor():
         ({"HOTROWS_LISTEN": "50051"}, "--listen must be HOST:PORT"),
     ],
 )
-def test_serve_refuses(environment, message):
+def test_serve_rejects_a_bad_device_or_address(environment, message):
     failed = run(
         "serve",
         "--in-memory",

@@ -116,7 +116,7 @@ def test_percentiles_are_of_the_interval_alone():
     )
 
 
-def test_it_outlives_the_server():
+def test_watch_continues_when_the_server_goes_away():
     with LocalServer("--device", "cpu") as first, hotrows.connect(first.address, timeout=0.3) as db:
         polled = frames(db, first.address, 0.01)
         until(lambda: next(polled)["up"])
@@ -205,7 +205,7 @@ def test_a_bad_interval_is_named(status, server, options, message):
     assert message in status(server, options)
 
 
-def test_a_refused_token_ends_it(status, monkeypatch):
+def test_a_rejected_token_ends_it(status, monkeypatch):
     monkeypatch.setenv("HOTROWS_TOKEN", "w" * 32)
     with LocalServer("--device", "cpu", HOTROWS_TOKEN="r" * 32) as server:
         error = status(server, "--watch")

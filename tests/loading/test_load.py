@@ -80,7 +80,7 @@ def test_a_load_that_fails_late_changes_nothing_and_names_the_row(db):
     assert (db.tables(), rows_of(table), db._status().version) == (["T"], T, version)
 
 
-def test_f5_a_value_beyond_the_tables_dtype(db, tmp_path):
+def test_a_value_beyond_the_tables_dtype(db, tmp_path):
     import safetensors.numpy
 
     bits = np.array([[0x3FC0, 0xC020, 0x4800]], np.uint16).view(ml_dtypes.bfloat16)
@@ -109,7 +109,7 @@ def test_duplicates_are_reported_by_line(db, tmp_path, key):
     assert table["k7" if keys[0] == "k0" else 7][0] == 3002.5
 
 
-def test_it_says_what_it_found(db, tmp_path, caplog, capsys):
+def test_a_load_reports_what_it_found(db, tmp_path, caplog, capsys):
     (path := tmp_path / "V.CSV.GZ").write_bytes(gzip.compress(b"word;a;b\r\nsea;1,5;2\r\n"))
     with caplog.at_level(logging.INFO, "hotrows"):
         assert contents(db.load("t", path, progress=True)) == {"sea": [1.5, 2]}
@@ -119,7 +119,7 @@ def test_it_says_what_it_found(db, tmp_path, caplog, capsys):
     assert "100% 1 rows" in shown
 
 
-def test_bad_arguments(db):
+def test_bad_arguments_of_a_load_are_rejected(db):
     with pytest.raises(TypeError, match="'key_colum'"):
         db.load("t", T, key_colum="id")
     for options, message in [

@@ -62,7 +62,7 @@ def test_a_load_keeps_the_optimizer_that_it_leaves_out(remote, load):
 
 @pytest.mark.parametrize("ending", ["cancel", "close"])
 @pytest.mark.parametrize("sent", [2, 4])
-def test_w2_an_upload_with_no_commit_changes_nothing(server, remote, load, ending, sent):
+def test_an_upload_with_no_commit_changes_nothing(server, remote, load, ending, sent):
     table = make(remote)
     for step in [begin(3, num_rows=3), *[*[rows([[0, 0]])] * 3, END][:sent]]:
         assert not load.ask(step).HasField("error")
@@ -108,7 +108,7 @@ ADAGRAD = {"state": True, "optimizer": {"adagrad": {}}}
         ([begin(1), begin_model(1)], "name a release first"),
     ],
 )
-def test_a_bad_step_is_refused_and_nothing_can_be_committed(remote, load, steps, message):
+def test_a_bad_step_is_rejected_and_nothing_can_be_committed(remote, load, steps, message):
     table = make(remote)
     *good, bad = (load.ask(step).error for step in steps)
     assert not any(error.name for error in good)

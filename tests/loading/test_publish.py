@@ -125,7 +125,7 @@ def test_a_draft_with_a_table_missing_is_not_published(db, name, tmp_path):
     assert db.releases()[0].tables == ("items",)
 
 
-def test_asyncio(server, name):
+def test_the_asyncio_client_publishes_a_release(server, name):
     async def main():
         async with hotrows.aio.connect(server.address) as db:
             table = await db.load("t", T)

@@ -204,7 +204,7 @@ def restored(path):
     path.write_bytes(saved)
 
 
-def refusal(data, device):
+def open_error(data, device):
     """Return why the directory does not open, after checking that the attempt changed nothing."""
     before = files_in(data)
     with pytest.raises(hotrows.StorageError) as caught:

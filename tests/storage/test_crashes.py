@@ -15,7 +15,7 @@ import struct
 import pytest
 from crash_workload import CHANGES, Workload
 from simulated_disk import Action, Call
-from storage_support import copy_of, create_all, differences, dump, last_log, refusal, version_of
+from storage_support import copy_of, create_all, differences, dump, last_log, open_error, version_of
 
 import hotrows
 from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
@@ -114,7 +114,7 @@ def check_that_a_cut_log_is_refused(data, device, rng):
     # The lesser length, since a kill may have torn the other.
     synced = min(struct.unpack_from("<16xQ8xQ", log.read_bytes()))
     os.truncate(log, rng.choice([0, rng.randrange(FILE_HEADER_BYTES), rng.randrange(synced)]))
-    assert f"{log.name}' is damaged" in refusal(copy, device)
+    assert f"{log.name}' is damaged" in open_error(copy, device)
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ROUNDS))

@@ -16,7 +16,7 @@ from storage_support import (
     follow_advice,
     keys_in,
     only,
-    refusal,
+    open_error,
     restored,
     zero,
 )
@@ -50,7 +50,7 @@ def header_has_caught_up(log):
     return struct.unpack_from("<16xQ8xQ", log.read_bytes()) == (log.stat().st_size,) * 2
 
 
-def has_made_up_for(damaged):
+def has_repaired(damaged):
     """Return whether a snapshot has ended, and has removed every file that it made needless."""
     manifest = (damaged.parent / "manifest.json").read_text()
     files = set(os.listdir(damaged.parent)) - {"manifest.json", "lock"}
@@ -88,11 +88,11 @@ HARMS = {
 
 
 @pytest.mark.parametrize("harm", HARMS)
-def test_an_idle_server_makes_up_for_damage_to_its_log(data, device, harm, caplog):
+def test_an_idle_server_repairs_damage_to_its_log(data, device, harm, caplog):
     with hotrows_server.open(data, device=device) as db:
         fill(db)
         HARMS[harm](log := only(data, "*.log"))
-        until(lambda: has_made_up_for(log))
+        until(lambda: has_repaired(log))
         assert f"{log.name}' is damaged" in caplog.text
         assert keys_in(copy_of(data), device) == KEYS
 
@@ -113,7 +113,7 @@ def test_no_write_is_acknowledged_into_a_damaged_log(data, device, harm, durabil
 
 
 @pytest.mark.parametrize("harm", ["emptied", "overwritten"])
-def test_an_idle_server_makes_up_for_damage_to_any_other_file(data, device, harm):
+def test_an_idle_server_repairs_damage_to_any_other_file(data, device, harm):
     with hotrows_server.open(data, device=device) as db:
         db.load("saved", [[1]])
         db.load_model("m", times(2))
@@ -124,7 +124,7 @@ def test_an_idle_server_makes_up_for_damage_to_any_other_file(data, device, harm
     with hotrows_server.open(data, device=device, durability="snapshots") as db:
         for pattern in ("*.log", "*-saved.safetensors", "*.ids", "*.onnx"):
             HARMS[harm](path := only(data, pattern))
-            until(lambda: has_made_up_for(path))
+            until(lambda: has_repaired(path))
         manifest = (data / "manifest.json").read_bytes()
         for damage in (HARMS[harm], os.unlink):
             damage(path := data / "manifest.json")
@@ -150,21 +150,21 @@ def killed_when_idle(data, device, durability="sync"):
 
 
 @pytest.mark.parametrize("durability", ["sync", "async"])
-def test_a_log_that_has_lost_synced_writes_is_refused(data, device, durability):
+def test_a_log_that_has_lost_synced_writes_is_rejected(data, device, durability):
     killed, log = killed_when_idle(data, device, durability)
     size = log.stat().st_size
     last_record = log.read_bytes().rindex(b"HRW1")
     for length in (0, 20, HEADER, size // 2, last_record, size - 1):
         with restored(log):
             os.truncate(log, length)
-            assert f"{log.name}' is damaged" in refusal(killed, device)
+            assert f"{log.name}' is damaged" in open_error(killed, device)
     for start, stop in ((0, SECTOR), (4 * SECTOR, size), (last_record, size)):
         with restored(log):
             zero(log, start, stop)
-            assert f"{log.name}' is damaged" in refusal(killed, device)
+            assert f"{log.name}' is damaged" in open_error(killed, device)
     with restored(log):
         shutil.copy(only(data, "*.log"), log)  # This log is valid, but it is another log.
-        assert f"{log.name}' is damaged" in refusal(killed, device)
+        assert f"{log.name}' is damaged" in open_error(killed, device)
     assert keys_in(killed, device) == KEYS
 
 
@@ -175,7 +175,7 @@ def test_either_synced_length_may_be_torn(data, device, at):
     flip(log, at + 1)
     assert keys_in(copy_of(killed), device) == KEYS
     os.truncate(log, HEADER)
-    assert "had been synced" in refusal(killed, device)
+    assert "had been synced" in open_error(killed, device)
 
 
 @pytest.mark.parametrize("records", [None, 0, 7], ids=["no header", "no record", "some records"])
@@ -183,14 +183,14 @@ def test_the_advice_discards_the_damage_and_goes_on(tmp_path, device, records):
     killed, log = killed_when_idle(tmp_path / "it's here" / "data", device)
     record_bytes = log.read_bytes().index(b"HRW1", HEADER + 1) - HEADER
     os.truncate(log, 9 if records is None else HEADER + records * record_bytes + 60)
-    follow_advice(refusal(killed, device))
+    follow_advice(open_error(killed, device))
     with hotrows_server.open(killed, device=device) as db:
         db.table("t").put([100], np.ones((1, 100)))
         assert not list(killed.glob("*discard*"))
         assert keys_in(copy_of(killed), device) == [*KEYS[: records or 0], 100]
 
 
-def test_a_kill_before_the_damage_is_made_up_for_is_not_silent(data, device, monkeypatch):
+def test_a_kill_before_the_damage_is_repaired_is_not_silent(data, device, monkeypatch):
     monkeypatch.setattr(maintenance, "_FLUSH_SECONDS", 3600)  # So the header lags behind.
     with hotrows_server.open(data, device=device) as db:
         fill(db)
@@ -202,7 +202,7 @@ def test_a_kill_before_the_damage_is_made_up_for_is_not_silent(data, device, mon
             monkeypatch.setattr(maintenance.StorageMaintenance, "_snapshot_is_due", lambda _: False)
             with db._body._transport.store.keeper.snapshots.lock:
                 killed = copy_of(data)
-    why = refusal(killed, device)
+    why = open_error(killed, device)
     assert f"{log.name}' is damaged" in why
     follow_advice(why)
     assert keys_in(killed, device) == []
@@ -224,7 +224,7 @@ def test_an_older_copy_does_not_pass_for_the_log(data, device, monkeypatch, put_
         else:
             db._body._transport.store.catalog.check_files()
         killed = copy_of(data)
-    assert f"{log.name}' is damaged" in refusal(killed, device)
+    assert f"{log.name}' is damaged" in open_error(killed, device)
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
@@ -240,7 +240,7 @@ def test_a_backup_that_is_linked_over_the_log_is_left_as_it_is(data, device, mon
         db._body._transport.store.catalog.check_files()
         killed = copy_of(data)
     assert backup.read_bytes() == before
-    assert log.name in refusal(killed, device)
+    assert log.name in open_error(killed, device)
     assert keys_in(data, device) == KEYS
 
 
@@ -251,7 +251,7 @@ def test_a_stop_that_cannot_take_a_snapshot_records_the_synced_length(start, dis
     disk.rule(Action.FAIL, Call.CREATE)
     assert server.stop() == 1
     os.truncate(only(disk.path, "*.log"), HEADER)
-    assert "had been synced" in refusal(disk.path, device)
+    assert "had been synced" in open_error(disk.path, device)
 
 
 def test_the_header_costs_no_sync(start, disk):
@@ -262,11 +262,11 @@ def test_the_header_costs_no_sync(start, disk):
     assert disk.hits() == len(KEYS)
 
 
-def test_a_log_that_is_cut_right_after_its_first_writes_is_refused(data, device, monkeypatch):
+def test_a_log_that_is_cut_right_after_its_first_writes_is_rejected(data, device, monkeypatch):
     # With no background update of the header, the write itself must record a synced length.
     monkeypatch.setattr(maintenance, "_FLUSH_SECONDS", 3600)
     with hotrows_server.open(data, device=device) as db:
         db.create_table("t", dim=1).put([1], [[1]])
         killed = copy_of(data)
     os.truncate(log := only(killed, "*.log"), HEADER)
-    assert log.name in refusal(killed, device)
+    assert log.name in open_error(killed, device)

@@ -18,7 +18,7 @@ from storage_support import (
     follow_advice,
     keys_in,
     only,
-    refusal,
+    open_error,
     restored,
     zero,
 )
@@ -62,7 +62,7 @@ def logged(data, device, keys, durability="sync"):
 
 
 @pytest.mark.parametrize("cut", [3, 600, 4 * DIM + 50])
-def test_s3_a_torn_write_is_left_out(data, device, cut, caplog):
+def test_a_torn_write_is_left_out(data, device, cut, caplog):
     killed, log, _ = logged(data, device, [A, B])
     os.truncate(log, log.stat().st_size - cut)
     killed, _, _ = logged(killed, device, [C])
@@ -96,17 +96,17 @@ def test_any_lost_sector_of_a_write_is_a_tear_wherever_it_starts(data, device, b
         assert keys_in(copy, device) == [A]
     (log := only(killed, "*.log")).write_bytes(written)
     flip(log, start)
-    assert f"offset {start} " in refusal(killed, device)
+    assert f"offset {start} " in open_error(killed, device)
 
 
-def test_s4_damage_inside_the_log_is_refused(data, device):
+def test_damage_inside_the_log_is_rejected(data, device):
     killed, log, (_, b, c) = logged(data, device, [A, B, C])
     for at in [*range(b, b + 48, 4), b + 600, c - 1]:  # Each field of the header, and the request.
         with restored(log):
             flip(log, at)
-            assert re.search(rf"{log.name}' is damaged.* offset {b} ", refusal(killed, device))
+            assert re.search(rf"{log.name}' is damaged.* offset {b} ", open_error(killed, device))
     flip(log, b + 600)
-    follow_advice(refusal(killed, device))
+    follow_advice(open_error(killed, device))
     assert keys_in(killed, device) == [A]
 
 
@@ -115,7 +115,7 @@ def test_a_changed_bit_in_the_last_write_is_not_taken_for_a_tear(data, device):
     for at in [*range(b, b + 48, 4), b + 600]:
         with restored(log):
             flip(log, at)
-            assert f"offset {b} " in refusal(killed, device)
+            assert f"offset {b} " in open_error(killed, device)
 
 
 def test_a_writes_own_zeros_are_not_taken_for_a_tear(data, device):
@@ -123,7 +123,7 @@ def test_a_writes_own_zeros_are_not_taken_for_a_tear(data, device):
         db.create_table("t", dim=512).put([1], np.eye(1, 512))
         killed = copy_of(data)
     flip(log := only(killed, "*.log"), log.stat().st_size - 30)
-    assert "offset 48 " in refusal(killed, device)
+    assert "offset 48 " in open_error(killed, device)
 
 
 def test_a_server_leaves_alone_what_is_put_in_its_directorys_place(data, device):
@@ -155,7 +155,7 @@ def test_a_server_whose_directory_is_removed_stops_taking_changes(data, device):
 
 
 @pytest.mark.parametrize("pattern", ["*-idle.safetensors", "*-t.safetensors", "*.ids", "*.log"])
-def test_a_file_that_is_removed_under_a_server_is_made_up_for(data, device, pattern, caplog):
+def test_a_file_that_is_removed_under_a_server_is_written_again(data, device, pattern, caplog):
     def takes_a_write():
         with contextlib.suppress(StorageError):
             return table.put([C], [[3]])
@@ -191,7 +191,7 @@ def test_nothing_relies_on_a_file_that_has_just_been_lost(data, device, harm, th
     assert keys_in(data, device) == [A]
 
 
-def test_writes_are_refused_until_a_lost_file_is_made_up_for(data, device, monkeypatch):
+def test_writes_are_rejected_until_a_lost_file_is_written_again(data, device, monkeypatch):
     with hotrows_server.open(data, device=device) as db:
         table = db.load("t", [[1]], keys=[A])
         table.put([B], [[2]])
@@ -227,7 +227,7 @@ def test_a_sector_of_zeros_is_a_tear_only_in_what_was_not_synced(data, device):
     in_b, in_c = ((start // SECTOR + 1) * SECTOR for start in (b, c))
     with restored(log):
         zero(log, in_b, in_b + SECTOR)
-        assert f"offset {b} " in refusal(killed, device)
+        assert f"offset {b} " in open_error(killed, device)
     zero(log, in_c, in_c + SECTOR)
     assert keys_in(killed, device) == [A, B]
 
@@ -245,30 +245,30 @@ def used(data, device):
 
 
 @pytest.mark.parametrize("pattern", ["manifest.json", "*.safetensors", "*.ids", "*.log"])
-def test_a_missing_or_damaged_file_is_refused_by_name(used, device, pattern):
+def test_a_missing_or_damaged_file_is_rejected_by_name(used, device, pattern):
     data, held = used
     path = only(data, pattern)
     (data / "000000000099.log").write_bytes(b"Not listed, but perhaps all that is left.")
     with restored(path):
         path.unlink()
-        assert path.name in refusal(data, device)
+        assert path.name in open_error(data, device)
     size = path.stat().st_size
     # In a table's file, the header is followed by 16 bytes of keys, the state and the rows.
     for at in {0, 7, 12, min(4096, size - 9), size * 2 // 3, size - 3}:
         with restored(path):
             flip(path, at)
-            assert f"{path.name}' is damaged" in refusal(data, device)
+            assert f"{path.name}' is damaged" in open_error(data, device)
     for length in [0] if pattern == "*.log" else [0, size // 2, size + 1]:
         with restored(path):
             os.truncate(path, length)
-            assert f"{path.name}' is damaged" in refusal(data, device)
+            assert f"{path.name}' is damaged" in open_error(data, device)
     assert not differences(dump_of(data, device), held)
 
 
-def test_a_newer_format_is_refused(used, device):
+def test_a_newer_format_is_rejected(used, device):
     data, _ = used
     (data / "manifest.json").write_text(json.dumps({"format": 3, "anything": "else"}))
-    assert re.search("is of format 3, .* up to 2; upgrade hotrows", refusal(data, device))
+    assert re.search("is of format 3, .* up to 2; upgrade hotrows", open_error(data, device))
 
 
 def test_leftovers_are_removed_and_foreign_files_are_not(used, device):

@@ -37,7 +37,7 @@ def serving(start, *options, changes=("hurried",)):
 
 
 @pytest.mark.parametrize("durability", ["sync", "async"])
-def test_s5_a_disk_that_fills_during_a_write(start, disk, device, durability):
+def test_a_disk_that_fills_during_a_write(start, disk, device, durability):
     server, db = serving(start, "--durability", durability)
     before = dump(db)
     disk.rule(Action.FAIL, Call.WRITE, error=ENOSPC)
@@ -150,35 +150,36 @@ CHANGES = {
 }
 
 
-def outline(db):
+def summary(db):
     """Summarise the server's contents, much more quickly than `dump` does."""
     status = db._status()
     names = [table.name for table in status.tables]
     return status.version, status.release, names, db.table("t").lookup(range(200)).found.tobytes()
 
 
-def outline_of(data, device):
+def summary_of(data, device):
     with hotrows_server.open(data, device=device) as db:
-        return outline(db)
+        return summary(db)
 
 
 def test_any_one_call_of_any_change_may_fail(start, disk, device):
     """The change then applies or says that it did not, and the disk agrees with the server."""
-    _, db = serving(start, changes=["hurried", "never_flushing"])  # The calls are all the change's.
+    # With no background flush, every call on the disk belongs to the change.
+    _, db = serving(start, changes=["hurried", "never_flushing"])
     db.create_table("spare", dim=1)
     numbers = itertools.count(10)
     for kind, change in CHANGES.items():
         for skip in range(100):
             put_when_healed(db, number := next(numbers))
-            before = outline(db)
-            assert outline_of(disk.after_cut(number), device) == before, (kind, skip)
+            before = summary(db)
+            assert summary_of(disk.after_cut(number), device) == before, (kind, skip)
             error = (ENOSPC, EIO)[skip % 2]
             disk.rule(Action.FAIL, Call.CHANGE & ~Call.UNLINK, skip=skip, times=1, error=error)
             try:
                 change(db, number)
-            except (StorageError, OutcomeUnknown) as refusal:
-                assert ("no space", "input/output error")[skip % 2] in str(refusal)
-                assert outline(db) == before
+            except (StorageError, OutcomeUnknown) as failure:
+                assert ("no space", "input/output error")[skip % 2] in str(failure)
+                assert summary(db) == before
             else:
                 assert 4 < disk.hits() == skip, f"{kind} passed over an error"
                 break

@@ -28,7 +28,7 @@ def old(tmp_path, device):
         yield db
 
 
-def test_its_rows(old):
+def test_the_fixture_has_its_rows(old):
     assert (version_of(old), old._status().epoch) == (13, 11518508819604885473)
     assert {name: contents(old.table(name)) for name in old.tables()} == {
         "dense": {0: pytest.approx([0.8, 1.8], abs=1e-6), 1: [3, 4], 2: [5, 6], 3: [7, 8]},
@@ -47,7 +47,7 @@ def test_its_rows(old):
     assert not absent.found and absent.rows.tolist() == [0.08994868397712708, -0.7929784059524536]
 
 
-def test_its_settings(old):
+def test_the_fixture_has_its_settings(old):
     infos = [old.table(name).info() for name in ("dense", "half", "int8", "keyed", "string")]
     assert [(i.num_rows, i.key_type, i.dtype, i.optimizer, i.steps) for i in infos] == [
         (4, "int64", "float32", Adam(lr=0.1), 2),
@@ -72,7 +72,7 @@ def test_training_goes_on_from_its_optimizer_state(old):
     assert contents(old.table("half")) == {2**64 - 1: pytest.approx([-0.3, -4.3], abs=4e-3)}
 
 
-def test_its_write_ids(old):
+def test_the_fixture_remembers_its_write_ids(old):
     logged = [
         Update("dense", [0], [[1, 1]]),
         Put("int8", [2], [[-255, -55, 0]]),

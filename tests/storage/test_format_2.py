@@ -43,14 +43,14 @@ def old(copy, device):
         yield db
 
 
-def test_its_rows(old):
+def test_the_fixture_has_its_rows(old):
     assert (version_of(old), old.tables()) == (8, ["items", "numbers", "words"])
     assert contents(old.table("words")) == {FIRST: [1, 2], SECOND: [2, 3]}
     assert contents(old.table("numbers")) == {1: [4, 5]} | {key: [1, 1] for key in range(2, 202)}
     assert contents(old.table("items")) == {0: [3]}
 
 
-def test_its_write_ids(old):
+def test_the_fixture_remembers_its_write_ids(old):
     for (name, ops), version in zip(WRITES.items(), VERSIONS, strict=True):
         if name != "to a dropped table":
             assert old.write(ops, write_id=name) == version

@@ -51,7 +51,7 @@ def killed(disk, device):
 
 
 @pytest.mark.parametrize("snapshot", [False, True])
-def test_s6_a_table_that_is_dropped_and_made_again(data, device, snapshot):
+def test_a_table_that_is_dropped_and_made_again(data, device, snapshot):
     with hotrows_server.open(data, device=device) as db:
         db.create_table("t", dim=2).put([1], [[1, 2]])
         if snapshot:
@@ -64,7 +64,7 @@ def test_s6_a_table_that_is_dropped_and_made_again(data, device, snapshot):
         assert (db.tables(), info.dim, info.size, version_of(db)) == (["t"], 3, 0, 1)
 
 
-def test_w8_a_restart_after_a_fatal_error_has_every_acknowledged_write(data, device):
+def test_a_restart_after_a_fatal_error_has_every_acknowledged_write(data, device):
     with HoldableServer("--device", device, "--data", str(data)) as server:
         with hotrows.connect(server.address, timeout=60) as db:
             create_all(db)
@@ -95,7 +95,7 @@ def test_write_ids_outlast_kills_snapshots_and_stops(data, device):
             db.snapshot()
 
 
-def test_a_refused_write_does_not_come_back(data, device):
+def test_a_rejected_write_does_not_come_back(data, device):
     with hotrows_server.open(data, device=device) as db:
         table = make(db, optimizer=hotrows.Adam())
         for ids, grads in (([4], [[1, 1]]), ([0], [[np.nan, 1]])):
@@ -157,7 +157,7 @@ def test_a_directory_has_one_user_at_a_time(start, disk, device):
         assert db.table("T")[0].tolist() == [9, 9]
 
 
-def test_a_second_host_is_refused_on_nfs(tmp_path, monkeypatch):
+def test_a_second_host_is_rejected_on_nfs(tmp_path, monkeypatch):
     def flock(fd, operation, real=fcntl.flock):
         """As on NFS, no other host sees a directory's lock, and a file's needs the right mode."""
         if stat.S_ISREG(os.fstat(fd).st_mode):

@@ -24,7 +24,7 @@ from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
 from support import contents, make, until
 
 
-def test_s1_a_snapshot_keeps_the_step_count(data, device):
+def test_a_snapshot_keeps_the_step_count(data, device):
     with hotrows_server.open(data, device=device) as db:
         table = make(db, optimizer=Adam(lr=0.1))
         for _ in range(2):
@@ -37,7 +37,7 @@ def test_s1_a_snapshot_keeps_the_step_count(data, device):
         assert db.table("T")[0] == pytest.approx([0.773801, 1.703221], abs=1e-6)
 
 
-def test_s2_a_kill_halfway_leaves_the_older_snapshot(start, disk, device):
+def test_a_kill_halfway_leaves_the_older_snapshot(start, disk, device):
     server = start("--durability", "snapshots")
     db = server.connect()
     create_all(db)

@@ -98,7 +98,7 @@ def test_a_disk_that_fills_during_a_load(start, disk):
     assert factors(db) == {"old": 30}
 
 
-def test_a_missing_or_damaged_model_is_refused_by_name(data, device):
+def test_a_missing_or_damaged_model_is_rejected_by_name(data, device):
     with hotrows_server.open(data, device=device) as db:
         prepare(db)
     for harm in (*HARMS, lambda path: flip(path, 40)):

@@ -53,7 +53,7 @@ def test_a_cache_keeps_within_its_bytes(local, budget):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("dim", [3, 64])
 @pytest.mark.parametrize("num_rows", [2000, None])
-def test_it_is_written_through(local, dtype, dim, num_rows):
+def test_the_cache_is_written_through(local, dtype, dim, num_rows):
     settings = {"dim": dim, "num_rows": num_rows, "dtype": dtype}
     settings |= {"init": Normal(1, 0), "optimizer": Adagrad(0.5)}
     plain = local.create_table("plain", **settings)

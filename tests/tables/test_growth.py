@@ -112,7 +112,7 @@ def only_free(db, device, room):
 
 @pytest.mark.slow
 @pytest.mark.whole_gpu
-def test_a_full_table_refuses_a_write_whole(local, device):
+def test_a_full_table_rejects_a_write_whole(local, device):
     table, other = local.create_table("t", dim=1024), local.create_table("other", dim=1)
     words = local.create_table("words", dim=1, key_type="string")
     each, room = 8000, 395 * MIB  # What is left over is too little for a write, but not for Python.

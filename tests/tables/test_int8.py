@@ -51,7 +51,7 @@ def test_initial_rows_are_near_a_float_tables(db, init, span):
     assert np.abs(coded - exact).max() <= span / 509
 
 
-def test_what_an_int8_table_refuses(db):
+def test_what_an_int8_table_rejects(db):
     table = db.create_table("t", dim=2, num_rows=2, dtype="int8")
     for op, message in (
         (Update("t", [0], [[1, 1]]), "int8 table cannot be updated, since most steps are smaller"),

@@ -21,7 +21,7 @@ from hotrows import (
 from support import contents, make, same_bits
 
 
-def test_k1_no_key_is_reserved(db):
+def test_no_key_is_reserved(db):
     table = db.create_table("t", dim=1)
     keys = [0, -1, -2, -3, -(2**63)]
     table.put(keys, [[1], [2], [3], [4], [5]])
@@ -33,7 +33,7 @@ def test_k1_no_key_is_reserved(db):
     assert table.pool([keys], padding_id=2**64 - 1).rows.tolist() == [[13]]
 
 
-def test_k2_keys_that_differ_only_in_their_high_bits(db):
+def test_keys_that_differ_only_in_their_high_bits(db):
     table = db.create_table("t", dim=1)
     numbers = np.arange(100_000)
     for part in np.split(numbers, 100):
@@ -42,7 +42,7 @@ def test_k2_keys_that_differ_only_in_their_high_bits(db):
     assert (table[numbers << 32] == numbers[:, None]).all()
 
 
-def test_k3_an_absent_key(db):
+def test_an_absent_key_reads_as_its_initial_row_and_is_not_added(db):
     table = db.create_table("t", dim=2)
     table.put([5], [[2, 6]])
     result = table.lookup([5, 9])
@@ -52,7 +52,7 @@ def test_k3_an_absent_key(db):
     assert table.info().size == 1
 
 
-def test_k4_deleted_keys_leave_no_trace(db):
+def test_deleted_keys_leave_no_trace(db):
     table = db.create_table("t", dim=1)
     table.put(range(500), np.ones((500, 1)))
     table.delete(range(0, 500, 2))
@@ -63,7 +63,7 @@ def test_k4_deleted_keys_leave_no_trace(db):
 
 
 @pytest.mark.parametrize("key_type", ["int64", "uint64"])
-def test_k5_a_list_of_large_keys_is_exact(db, key_type):
+def test_a_list_of_large_keys_is_exact(db, key_type):
     table = db.create_table("t", dim=1, key_type=key_type)
     table.put([7, 2**63 + 1, 2**63 + 2], [[1], [2], [3]])
     keys, _ = table.to_numpy()
@@ -75,7 +75,7 @@ def test_k5_a_list_of_large_keys_is_exact(db, key_type):
 @pytest.mark.parametrize(
     ("key_type", "dtype"), [("int64", "i8"), ("uint64", "u8"), ("string", "O")]
 )
-def test_an_empty_table(db, key_type, dtype):
+def test_an_empty_keyed_table_can_be_used(db, key_type, dtype):
     table = db.create_table("t", dim=3, key_type=key_type)
     table.put([], [])
     table.update([], [])
@@ -173,7 +173,7 @@ def test_slots_are_reused(db):
     assert contents(table) == {key: [key // 500 - 1] * 4 for key in range(19_500, 20_500)}
 
 
-def test_what_a_delete_refuses(db):
+def test_what_a_delete_rejects(db):
     make(db)
     keyed = db.create_table("k", dim=2)
     keyed.put([1], [[1, 1]])

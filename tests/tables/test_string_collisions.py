@@ -102,7 +102,7 @@ def test_a_read_finds_the_strings_of_its_own_version(local, threads):
     assert len(versions) > 10 and len(table) == 0
 
 
-def test_a_refused_write_leaves_no_strings_behind(local):
+def test_a_rejected_write_leaves_no_strings_behind(local):
     table = local.create_table("words", dim=1, key_type="string")
     strict = local.create_table("strict", dim=1)
     ones = np.ones((5000, 1))

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,6 +33,14 @@ def _reject_nan(value: float) -> float:
     return value
 
 
+def _range_option(variable: str, low: int, high: int, help: str) -> Any:
+    return typer.Option(envvar=variable, min=low, max=high, help=help)
+
+
+def _seconds_option(variable: str, low: int, help: str) -> Any:
+    return typer.Option(envvar=variable, min=low, max=86_400, callback=_reject_nan, help=help)
+
+
 def _lane_port(text: str) -> int | None:
     if text == "off":
         return None
@@ -57,17 +65,10 @@ def serve(
         ),
     ] = "0",
     workers: Annotated[
-        int,
-        typer.Option(
-            envvar="HOTROWS_WORKERS",
-            min=1,
-            max=MOST_WORKERS,
-            help="Processes that take gRPC calls.",
-        ),
+        int, _range_option("HOTROWS_WORKERS", 1, MOST_WORKERS, "Processes that take gRPC calls.")
     ] = 1,
     metrics: Annotated[
-        str,
-        typer.Option(envvar="HOTROWS_METRICS", metavar="HOST:PORT|off", help="For Prometheus."),
+        str, typer.Option(envvar="HOTROWS_METRICS", metavar="HOST:PORT|off", help="For Prometheus.")
     ] = "127.0.0.1:9464",
     device: Annotated[
         str,
@@ -113,11 +114,11 @@ def serve(
     ] = None,
     snapshot_log_mib: Annotated[
         int,
-        typer.Option(
-            envvar="HOTROWS_SNAPSHOT_LOG_MIB",
-            min=1,
-            max=1 << 30,
-            help="Take a snapshot once the log outgrows this and the tables that it changed.",
+        _range_option(
+            "HOTROWS_SNAPSHOT_LOG_MIB",
+            1,
+            1 << 30,
+            "Take a snapshot once the log outgrows this and the tables that it changed.",
         ),
     ] = SNAPSHOT_LOG_MIB,
     memory: Annotated[
@@ -158,57 +159,43 @@ def serve(
         LogFormat, typer.Option(envvar="HOTROWS_LOG_FORMAT", help="For standard error.")
     ] = LogFormat.PLAIN,
     max_message_mib: Annotated[
-        int,
-        typer.Option(
-            envvar="HOTROWS_MAX_MESSAGE_MIB", min=1, max=2000, help="The largest request or reply."
-        ),
+        int, _range_option("HOTROWS_MAX_MESSAGE_MIB", 1, 2000, "The largest request or reply.")
     ] = MAX_MESSAGE_MIB,
     max_queue: Annotated[
         int,
-        typer.Option(
-            envvar="HOTROWS_MAX_QUEUE",
-            min=1,
-            max=1_000_000,
-            help="Requests not yet answered, past which callers get Overloaded.",
+        _range_option(
+            "HOTROWS_MAX_QUEUE",
+            1,
+            1_000_000,
+            "Requests not yet answered, past which callers get Overloaded.",
         ),
     ] = MAX_QUEUE,
     max_streams: Annotated[
         int,
-        typer.Option(
-            envvar="HOTROWS_MAX_STREAMS",
-            min=4,
-            max=1_000_000,
-            help="gRPC calls open at once, in each worker.",
+        _range_option(
+            "HOTROWS_MAX_STREAMS", 4, 1_000_000, "gRPC calls open at once, in each worker."
         ),
     ] = 4096,
     send_seconds: Annotated[
         float,
-        typer.Option(
-            envvar="HOTROWS_SEND_SECONDS",
-            min=1,
-            max=86_400,
-            callback=_reject_nan,
-            help="How long a client may take to read a reply before it is disconnected.",
+        _seconds_option(
+            "HOTROWS_SEND_SECONDS",
+            1,
+            "How long a client may take to read a reply before it is disconnected.",
         ),
     ] = 30.0,
     write_id_seconds: Annotated[
         float,
-        typer.Option(
-            envvar="HOTROWS_WRITE_ID_SECONDS",
-            min=0,
-            max=86_400,
-            callback=_reject_nan,
-            help="How long the SDK's own write ids are remembered, so that a retry applies once.",
+        _seconds_option(
+            "HOTROWS_WRITE_ID_SECONDS",
+            0,
+            "How long the SDK's own write ids are remembered, so that a retry applies once.",
         ),
     ] = WRITE_ID_SECONDS,
     drain_seconds: Annotated[
         float,
-        typer.Option(
-            envvar="HOTROWS_DRAIN_SECONDS",
-            min=0,
-            max=86_400,
-            callback=_reject_nan,
-            help="How long requests may take to finish after SIGTERM.",
+        _seconds_option(
+            "HOTROWS_DRAIN_SECONDS", 0, "How long requests may take to finish after SIGTERM."
         ),
     ] = 10.0,
 ) -> None:

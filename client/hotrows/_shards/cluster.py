@@ -15,7 +15,7 @@ from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows._shards import reads, scans, searches, switching, tables
 from hotrows._shards.discovery import ShardDiscovery
-from hotrows._shards.failures import results_of
+from hotrows._shards.failures import on_each
 from hotrows._shards.layouts import Layout, LayoutCache, StaleLayout
 from hotrows._shards.loads import ShardedLoad
 from hotrows._shards.shard_client import MembershipChanged, NotSharded, ShardClient
@@ -79,9 +79,7 @@ class Cluster(Transport):
                 await switching.resolve_staged(clients, reach_by, reach_by)
         return shards
 
-    async def _with_membership(
-        self, work: Callable[[_Membership], Awaitable[_T]], reach_by: float
-    ) -> _T:
+    async def _on_shards(self, work: Callable[[_Membership], Awaitable[_T]], reach_by: float) -> _T:
         """Run `work` on the current shards, and repeat it if the membership changes."""
         while True:
             try:
@@ -112,13 +110,10 @@ class Cluster(Transport):
                 except StaleLayout:
                     shards.layouts.forget(names)
 
-        return self._with_membership(consistently, deadline)
+        return self._on_shards(consistently, deadline)
 
     async def _on_each(self, work: Callable[[ShardClient], Any], reach_by: float) -> list[Any]:
-        async def on_all(shards: _Membership) -> list[Any]:
-            return results_of(shards.clients, await self.waiter.gather(map(work, shards.clients)))
-
-        return await self._with_membership(on_all, reach_by)
+        return await self._on_shards(lambda shards: on_each(shards.clients, work), reach_by)
 
     async def settle(self, deadline: float) -> None:
         await self._on_each(lambda client: client.remote.settle(deadline), deadline)
@@ -131,9 +126,7 @@ class Cluster(Transport):
         return await self._with_layouts(names, len(plans), reads.read, plans, deadline)
 
     async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> Version:
-        return await self._with_membership(
-            lambda s: s.writes.write(plans, write_id, deadline), deadline
-        )
+        return await self._on_shards(lambda s: s.writes.write(plans, write_id, deadline), deadline)
 
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
         read = [plan.queries.table] if isinstance(plan.queries, Plan) else []
@@ -178,13 +171,14 @@ class Cluster(Transport):
                 raise InvalidRequest("each shard has metrics of its own; ask one by its address")
             if method not in ("GetStatus", "Snapshot"):
                 raise InvalidRequest(WHY_NO_MODELS)
-            calls = (client.remote.call(method, request, deadline, reach) for client in clients)
-            replies = results_of(clients, await self.waiter.gather(calls))
+            replies = await on_each(
+                clients, lambda c: c.remote.call(method, request, deadline, reach)
+            )
             if method == "GetStatus":
                 return tables.total_status(replies)
             return _VersionReply(tuple(reply.version for reply in replies))
 
-        return await self._with_membership(run, reach)
+        return await self._on_shards(run, reach)
 
     async def settings_of(self, table: str, deadline: float, reach_by: float) -> Settings | None:
         """Return the table's settings on the first shard that has it.
@@ -192,7 +186,7 @@ class Cluster(Transport):
         The shards need not agree, because a load is the way to repair a table that differs among
         them.
         """
-        parts = await self._with_membership(
+        parts = await self._on_shards(
             lambda s: s.layouts.parts(table, reach_by, deadline), reach_by
         )
         found = (part.settings for part in parts if isinstance(part, pb.TableInfo))
@@ -206,19 +200,19 @@ class Cluster(Transport):
         return dict(await self._on_each(status, deadline))
 
     async def releases(self, deadline: float) -> list[Release]:
+        async def list_on(client: ShardClient) -> Any:
+            return (
+                await client.remote.call("ListReleases", pb.ListReleasesRequest(), deadline)
+            ).releases
+
         async def listing(shards: _Membership) -> list[Release]:
-            clients, request = shards.clients, pb.ListReleasesRequest()
-            first = (await clients[0].remote.call("ListReleases", request, deadline)).releases
+            clients = shards.clients
+            first = await list_on(clients[0])
             await switching.resolve_staged(clients, deadline, deadline)
-            calls = (
-                client.remote.call("ListReleases", request, deadline) for client in clients[1:]
-            )
-            others = [
-                reply.releases for reply in results_of(clients[1:], await self.waiter.gather(calls))
-            ]
+            others = await on_each(clients[1:], list_on)
             return [release(each, _versions(at, first, others)) for at, each in enumerate(first)]
 
-        return await self._with_membership(listing, deadline)
+        return await self._on_shards(listing, deadline)
 
     async def scan(
         self, request: pb.ScanRequest, into: ScanConsumer, reach_by: float, deadline: float
@@ -230,12 +224,10 @@ class Cluster(Transport):
                 except StaleLayout:
                     await shards.layouts.infos(request.table, reach_by, deadline)
 
-        await self._with_membership(run, reach_by)
+        await self._on_shards(run, reach_by)
 
     async def load(self, reach_by: float) -> LoadCall:
-        return await self._with_membership(
-            lambda s: ShardedLoad.open(s.clients, reach_by), reach_by
-        )
+        return await self._on_shards(lambda s: ShardedLoad.open(s.clients, reach_by), reach_by)
 
     async def close(self) -> None:
         await self._tasks.finish()

@@ -86,9 +86,7 @@ class ShardDiscovery:
         failures = [each for each in answers if isinstance(each, Error)]
         return [each for each in answers if isinstance(each, Probe)], failures, bool(resolved)
 
-    def _complete_cluster(
-        self, found: list[Probe], failures: list[Error], by_dns: bool
-    ) -> list[Probe]:
+    def _all_shards(self, found: list[Probe], failures: list[Error], by_dns: bool) -> list[Probe]:
         """Return all the shards in order. Raise Unavailable if a later try may succeed."""
         for failure in failures:
             if not isinstance(failure, Unavailable | Timeout):
@@ -115,7 +113,7 @@ class ShardDiscovery:
 
     async def _discover(self, deadline: float) -> None:
         try:
-            shards = self._complete_cluster(*await self._probe_all(deadline))
+            shards = self._all_shards(*await self._probe_all(deadline))
             if len(shards) == 1:
                 raise NotSharded(f"{self} is now a server with whole tables; try again")
             cluster = await self._name_cluster(shards, deadline)
@@ -180,7 +178,7 @@ class ShardDiscovery:
                     client.tracker.mismatch = why
         if not ours:
             with contextlib.suppress(Error):
-                self._complete_cluster(found, failures, by_dns)
+                self._all_shards(found, failures, by_dns)
                 self._retire()
 
     def _retire(self) -> None:

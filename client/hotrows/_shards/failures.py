@@ -1,7 +1,7 @@
 """This module combines the errors of several shards into one error that names the shards."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from hotrows._common.errors import (
     Conflict,
@@ -67,6 +67,11 @@ def results_of(clients: Sequence[ShardClient], outcomes: Sequence[_T | Error]) -
     if failures := failures_in(clients, outcomes):
         raise combined_error(failures, len(clients))
     return [outcome for outcome in outcomes if not isinstance(outcome, Error)]
+
+
+async def on_each(clients: Sequence[ShardClient], work: Callable[[ShardClient], Any]) -> list[Any]:
+    """Run `work` on each shard concurrently. Return the results, or raise a combined error."""
+    return results_of(clients, await clients[0].waiter.gather(map(work, clients)))
 
 
 def partly_applied(

@@ -13,7 +13,7 @@ from hotrows._common.errors import Conflict, Error, NotFound
 from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import format_shards
 from hotrows._shards import switching
-from hotrows._shards.failures import results_of
+from hotrows._shards.failures import on_each
 from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -94,7 +94,7 @@ class LayoutCache:
 
         last, pauses = None, iter(_PAUSES)
         while True:
-            found = results_of(clients, await clients[0].waiter.gather(map(part, clients)))
+            found = await on_each(clients, part)
             parts = [each for (each,) in found]
             if len(set(stamps := _stamps(parts))) == 1:
                 break

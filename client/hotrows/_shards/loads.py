@@ -15,7 +15,7 @@ from hotrows._common.errors import Error, InvalidRequest, OutcomeUnknown, Unavai
 from hotrows._common.shard_rules import WHY_NO_MODELS, new_ticket, switch_id
 from hotrows._common.strings import Strings
 from hotrows._shards import switching
-from hotrows._shards.failures import combined_error, failures_in, partly_applied, results_of
+from hotrows._shards.failures import combined_error, failures_in, on_each, partly_applied
 from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.split import KeysByShard
 from hotrows._transport import LoadCall, raise_if_error
@@ -57,7 +57,7 @@ class ShardedLoad(LoadCall):
         try:
             # Every shard joins before any stages, so shard 0 knows of each switch that the others
             # hold.
-            results_of(clients, await clients[0].waiter.gather(map(join, clients)))
+            await on_each(clients, join)
             await switching.resolve_staged(clients, reach_by, reach_by)
         except BaseException:
             draft.close()

@@ -77,7 +77,7 @@ def describe_identity(shard: pb.Shard) -> str:
     return f"shard {shard.index}/{shard.count} of {cluster}"
 
 
-def _not_one_cluster(one: Probe, other: Probe, advice: str = "") -> Error:
+def _mixed_error(one: Probe, other: Probe, advice: str = "") -> Error:
     return InvalidRequest(
         f"these servers are not one cluster: {one.endpoint.address} is "
         f"{describe_identity(one.shard)}, and {other.endpoint.address} is "
@@ -93,10 +93,10 @@ def complete_cluster(found: Sequence[Probe], given: str) -> list[Probe]:
     for each in found:
         shard = each.shard
         if shard.count != count or shard.cluster not in ("", cluster):
-            raise _not_one_cluster(reference, each)
+            raise _mixed_error(reference, each)
         # A name may lead to one server by two addresses.
         if (rival := by_index.setdefault(shard.index, each)).shard.epoch != shard.epoch:
-            raise _not_one_cluster(
+            raise _mixed_error(
                 rival, each, "; to split tables, start each with its own --shard I/N"
             )
     if missing := set(range(count)) - set(by_index):
@@ -109,7 +109,7 @@ def complete_cluster(found: Sequence[Probe], given: str) -> list[Probe]:
     shards = [by_index[index] for index in range(count)]
     unnamed = next((each for each in shards if not each.shard.cluster), None)
     if cluster and unnamed and cluster != automatic_name(shards):
-        raise _not_one_cluster(
+        raise _mixed_error(
             reference, unnamed, f"; if it is to take a lost one's place, {NAMING_ADVICE}"
         )
     return shards

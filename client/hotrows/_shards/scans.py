@@ -57,9 +57,7 @@ def _merge_next(sources: list[_ShardScan], into: ScanConsumer) -> None:
     """Pass on, in key order, the rows that are sure to precede every later chunk."""
     ends = [source.keys[-1:] for source in sources if source.has_more]
     last = min(ends, key=lambda end: end[0], default=None)
-    floats = next(
-        (source.state_floats for source in sources if source.state_floats is not None), None
-    )
+    floats = next((each.state_floats for each in sources if each.state_floats is not None), None)
     keys, rows, states = zip(*(source.take(last, floats) for source in sources), strict=True)
     order = (joined := np.concatenate(keys)).argsort(kind="stable")
     dense = sources[0].header.settings.num_rows is not None
@@ -102,10 +100,8 @@ async def scan(
         if len({header.stamp for header in headers}) > 1:
             raise StaleLayout
         version = tuple(header.version for header in headers if isinstance(header.version, int))
-        size, steps = (
-            sum(header.num_rows for header in headers),
-            max(header.steps for header in headers),
-        )
+        size = sum(header.num_rows for header in headers)
+        steps = max(header.steps for header in headers)
         await offload(into.begin, ScanHeader(version, size, headers[0].settings, steps))
         while True:
             await offload(_merge_next, sources, into)

@@ -7,7 +7,7 @@ has abandoned.
 import contextlib
 
 from hotrows._common.errors import Denied
-from hotrows._shards.failures import results_of
+from hotrows._shards.failures import on_each
 from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -31,7 +31,7 @@ async def resolve_staged(clients: list[ShardClient], reach_by: float, deadline: 
     leader, *others = clients
     # Ask the other shards first. Any switch that they have staged was then already open on shard 0
     # when shard 0 is asked.
-    states = results_of(others, await leader.waiter.gather(state_of(c, reach_by) for c in others))
+    states = await on_each(others, lambda client: state_of(client, reach_by))
     staged = {c: set(state.staged) for c, state in zip(others, states, strict=True) if state.staged}
     if not staged:
         return
@@ -45,4 +45,4 @@ async def resolve_staged(clients: list[ShardClient], reach_by: float, deadline: 
             with contextlib.suppress(Denied):
                 await client.remote.call("DropSwitches", request, deadline, reach_by)
 
-    results_of(list(staged), await leader.waiter.gather(map(resolve_one, staged)))
+    await on_each(list(staged), resolve_one)

@@ -290,12 +290,10 @@ class ShardedWriter:
                         break
                 elif not surely_valid(plans, layouts, clients[0].max_message_bytes):
                     await reads.validate(clients[0], plans, layouts, True, deadline)
-                if dependent := [
-                    i for i, p in enumerate(plans) if _needs_found(p, layouts[p.table])
-                ]:
+                if ops := [i for i, p in enumerate(plans) if _needs_found(p, layouts[p.table])]:
                     forwards = [_forward(plan, layouts[plan.table]) for plan in plans]
                     looked = await reads.read(clients, forwards, layouts, deadline)
-                    for op in dependent:
+                    for op in ops:
                         progress.found[op] = looked[op].found
                 break
             except StaleLayout:
@@ -348,6 +346,5 @@ class ShardedWriter:
             client.note_version(version)
 
         pending = progress.pending
-        return failures_in(
-            pending, await pending[0].waiter.gather(map(send, pending), inline=False)
-        )
+        outcomes = await pending[0].waiter.gather(map(send, pending), inline=False)
+        return failures_in(pending, outcomes)

@@ -103,7 +103,7 @@ def run_commands(engine):
             case "fail":
                 Engine.failure = lambda _: "an illegal memory access was encountered"
             case "hang":
-                health._MAX_PROBE_INTERVALS = 2
+                health._MAX_INTERVALS = 2
                 Engine.failure = lambda _: threading.Event().wait()
             case "impatient":
                 supervisor._MAX_MISSED_HEARTBEATS = 6

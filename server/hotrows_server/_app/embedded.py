@@ -35,9 +35,7 @@ from hotrows_server._store.snapshots import Durability
 
 _T = TypeVar("_T")
 
-_open_transports: "weakref.WeakValueDictionary[str, EmbeddedTransport]" = (
-    weakref.WeakValueDictionary()
-)
+_open_transports = weakref.WeakValueDictionary[str, "EmbeddedTransport"]()
 
 
 def _reopen(token: str) -> "EmbeddedTransport":

@@ -15,13 +15,19 @@ from hotrows_server._grpc.connections import Connections, ForwardedConnections
 from hotrows_server._grpc.dispatcher import Dispatcher
 from hotrows_server._grpc.handlers.compute import ComputeHandlers
 from hotrows_server._grpc.handlers.load import LoadHandlers
-from hotrows_server._grpc.handlers.rows import RowHandlers, stream_headers
+from hotrows_server._grpc.handlers.rows import RowHandlers
 from hotrows_server._grpc.handlers.search import SearchHandlers
 from hotrows_server._grpc.handlers.tables import TableHandlers
 from hotrows_server._grpc.lanes import LaneListener
 from hotrows_server._grpc.options import ServerOptions
 from hotrows_server._grpc.overload.slow_clients import QueueInfo, SlowClientMonitor
-from hotrows_server._grpc.server import FLUSH_SECONDS, GrpcServer, grpc_options, stop_on_signals
+from hotrows_server._grpc.server import (
+    FLUSH_SECONDS,
+    GrpcServer,
+    grpc_options,
+    stop_on_signals,
+    stream_headers,
+)
 from hotrows_server._metrics import Metrics, serve_http
 from hotrows_server._store import Store
 from hotrows_server._workers.supervisor import WorkerSupervisor
@@ -66,20 +72,8 @@ def _queue_info(store: Store) -> QueueInfo:
     return QueueInfo(store.engine.queue_limit, lambda: store.engine.queue_load, text_bytes)
 
 
-async def _exit_after_failure(
-    health_service: health.HealthService, device: str, cause: str
-) -> NoReturn:
-    health_service.stop()
-    _log.critical("%s has failed (%s); exiting, to be restarted", device, cause)
-    # During this pause, health checks report the failure and requests fail with its cause.
-    await asyncio.sleep(FLUSH_SECONDS)
-    logging.shutdown()
-    # Freeing a failed device's memory, or joining a thread that waits for it, can hang.
-    os._exit(1)
-
-
-class _Server:
-    """A `_Server` is the owner process, which holds the device and the Store.
+class _Owner:
+    """An `_Owner` runs the owner process, which holds the device and the Store.
 
     If there are workers, they take the clients' gRPC calls, and the owner takes only theirs.
     """
@@ -93,18 +87,19 @@ class _Server:
         self._dispatcher = Dispatcher(store, metrics)
         self.lanes = LaneListener(engine, options.send_seconds)
         metrics.requests.lanes = self.lanes.native
-        self._supervisor = supervisor = (
-            WorkerSupervisor(engine, options, metrics) if options.workers > 1 else None
-        )
+        supervisor = WorkerSupervisor(engine, options, metrics) if options.workers > 1 else None
+        self._supervisor = supervisor
         streams = options.max_streams * options.workers
-        self._grpc_server = GrpcServer(
-            supervisor.access if supervisor else options.listener.access,
-            ForwardedConnections(streams)
-            if supervisor
-            else Connections(streams, metrics.set_streams),
+        access, connections = options.listener.access, Connections(streams, metrics.set_streams)
+        if supervisor:
+            access, connections = supervisor.access, ForwardedConnections(streams)
+        self._server = GrpcServer(
+            access,
+            connections,
             metrics,
             lambda: store.ready,
             lambda: options.instance(engine.epoch),
+            lambda: stream_headers(engine.max_message_bytes, engine.epoch, engine.shard[1]),
             grpc_options(engine.max_message_bytes),
         )
         metrics.gauge("hotrows_healthy", "1 once recovered, while it can serve.", self._healthy)
@@ -119,34 +114,24 @@ class _Server:
         return self._health.serving() and (self._supervisor is None or self._supervisor.up > 0)
 
     async def start(self) -> Address:
-        options, grpc_server, supervisor = self._options, self._grpc_server, self._supervisor
-        store, metrics, engine = self._store, self._metrics, self._store.engine
-        address = (
-            supervisor.bind(grpc_server.server)
-            if supervisor
-            else options.listener.bind(grpc_server.server)
-        )
+        options, server, supervisor = self._options, self._server, self._supervisor
+        store, metrics = self._store, self._metrics
+        address = (supervisor or options.listener).bind(server.aio)
         if options.metrics is not None:
             _serve_metrics(metrics, self._healthy, options.metrics)
         # The lane port is opened last. If it is "any free port", it could otherwise take the port
         # that was requested for gRPC or the metrics.
         lane = _open_lane(self.lanes, options)
-        dense = ComputeHandlers(store, grpc_server, metrics)
-        rows = RowHandlers(
-            self._dispatcher.run,
-            dense.run_model,
-            grpc_server,
-            lambda: stream_headers(engine.max_message_bytes, engine.epoch, engine.shard[1]),
-            lane,
-        )
+        dense = ComputeHandlers(store, server, metrics)
+        rows = RowHandlers(self._dispatcher.run, dense.run_model, server, lane)
         handlers = {
             **rows.handlers(),
             **dense.handlers(),
-            **SearchHandlers(store, grpc_server).handlers(),
-            **LoadHandlers(store, grpc_server).handlers(),
-            **TableHandlers(store, grpc_server, metrics).handlers(),
+            **SearchHandlers(store, server).handlers(),
+            **LoadHandlers(store, server).handlers(),
+            **TableHandlers(store, server, metrics).handlers(),
         }
-        await grpc_server.start(routes.all_routes(handlers, self._health.routes()))
+        await server.start(routes.all_routes(handlers, self._health.routes()))
         if store.ready:
             self._mark_ready()
         if supervisor:
@@ -155,13 +140,9 @@ class _Server:
             except BaseException:
                 await self._drain_calls(0)
                 raise
-        if (identity := store.catalog.manifest.shard) is not None:
-            named = (
-                f"cluster '{identity.cluster}'"
-                if identity.cluster
-                else "a cluster with no name yet"
-            )
-            _log.info("this is %s of %s", identity, named)
+        if (shard := store.catalog.manifest.shard) is not None:
+            named = f"cluster '{shard.cluster}'" if shard.cluster else "a cluster with no name yet"
+            _log.info("this is %s of %s", shard, named)
         _log.info("listening on %s; %s; %s", address, options.listener, _describe_storage(store))
         return address
 
@@ -185,13 +166,8 @@ class _Server:
 
     async def run(self, port: int) -> None:
         """Run the background tasks until the server is told to stop."""
-        monitor = SlowClientMonitor(
-            self._grpc_server.connections,
-            _queue_info(self._store),
-            self._metrics,
-            port,
-            self._options.send_seconds,
-        )
+        queue, seconds = _queue_info(self._store), self._options.send_seconds
+        monitor = SlowClientMonitor(self._server.connections, queue, self._metrics, port, seconds)
         failure = asyncio.create_task(self._health.wait_for_failure())
         background = [monitor.run(), self.lanes.log_disconnects(), self._stop.wait()]
         if self._supervisor:
@@ -199,9 +175,19 @@ class _Server:
         tasks = [failure, *map(asyncio.create_task, background)]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         if failure in done:
-            await _exit_after_failure(self._health, self._store.engine.device, failure.result())
+            await self._exit_after_failure(failure.result())
         for task in tasks:
             task.result() if task in done else task.cancel()
+
+    async def _exit_after_failure(self, cause: str) -> NoReturn:
+        self._health.stop()
+        device = self._store.engine.device
+        _log.critical("%s has failed (%s); exiting, to be restarted", device, cause)
+        # During this pause, health checks report the failure and requests fail with its cause.
+        await asyncio.sleep(FLUSH_SECONDS)
+        logging.shutdown()
+        # Freeing a failed device's memory, or joining a thread that waits for it, can hang.
+        os._exit(1)
 
     async def drain(self) -> None:
         seconds = self._options.drain_seconds
@@ -216,17 +202,17 @@ class _Server:
         until = time.monotonic() + seconds
         if self._supervisor:
             await self._supervisor.stop(seconds)
-        await self._grpc_server.stop(max(0.0, until - time.monotonic()))
+        await self._server.stop(max(0.0, until - time.monotonic()))
 
 
 async def serve(store: Store, options: ServerOptions) -> None:
     """Serve until SIGTERM or SIGINT. End the process if the device fails."""
-    server = _Server(store, options)
-    with contextlib.closing(server.lanes.native):
-        address = await server.start()
-        recovering = asyncio.create_task(server.recover())
-        await server.run(address.port)
-        await server.drain()
+    owner = _Owner(store, options)
+    with contextlib.closing(owner.lanes.native):
+        address = await owner.start()
+        recovering = asyncio.create_task(owner.recover())
+        await owner.run(address.port)
+        await owner.drain()
     try:
         await recovering
     finally:

@@ -56,9 +56,8 @@ class Call:
         self.write_denial = write_denial
         self.waiting = False  # Whether it is waiting for a request, which may have partly arrived.
         self.has_pending_work = False  # Whether ending the call while it waits would lose work.
-        self.unsent_requests: Collection[
-            Call
-        ] = ()  # For a pipelined stream, these are the requests whose replies have yet to be sent.
+        # For a pipelined stream, these are the requests whose replies have yet to be sent.
+        self.unsent_requests: Collection[Call] = ()
         # This is when the unsent reply became ready, on `time.perf_counter`, or 0 if there is none.
         self.sending_since = 0.0
         self.reply_bytes = 0

@@ -120,9 +120,7 @@ class PerClientLock:
     """
 
     def __init__(self) -> None:
-        self._locks: weakref.WeakKeyDictionary[Connection, asyncio.Lock] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._locks = weakref.WeakKeyDictionary[Connection, asyncio.Lock]()
 
     def for_call(self, call: Call) -> asyncio.Lock:
         return self._locks.setdefault(call.connection, asyncio.Lock())

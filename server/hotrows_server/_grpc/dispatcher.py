@@ -30,7 +30,7 @@ def too_many_large_requests() -> Overloaded:
     )
 
 
-def unvalidated_op(message: bytes, writes: bool | None) -> str:
+def fallback_op(message: bytes, writes: bool | None) -> str:
     """Return the metrics' label for a request that failed before its ops were known."""
     return "write" if (peek(message)[1] if writes is None else writes) else "read"
 
@@ -65,16 +65,14 @@ class Dispatcher:
         """Answer a ReadRequest, a WriteRequest or, if `writes` is None, a StreamRequest."""
         began = time.perf_counter()
         op = job = None
-        client, requested_writes, seconds_left = call.connection.number, writes, timeout
+        client, kind = call.connection.number, writes
         try:
             while True:
                 if len(message) < _LARGE_BYTES:
-                    job, op, writes, reserved = self._validate(
-                        message, requested_writes, seconds_left, client
-                    )
+                    job, op, writes, reserved = self._validate(message, kind, timeout, client)
                 else:
                     job, op, writes, reserved = await self._validate_large(
-                        message, requested_writes, seconds_left, client
+                        message, kind, timeout, client
                     )
                 if not reserved:
                     await self._loop.run_in_executor(self._threads, job.reserve)
@@ -93,7 +91,7 @@ class Dispatcher:
                 try:
                     reply = job.reply(_SHRINK_BYTES) or await self._large_reply(job, call)
                 except Stale:  # This loop is `retry_if_stale` for steps that must be awaited.
-                    seconds_left = job.seconds_left
+                    timeout = job.seconds_left
                     self._limiter.release(call)
                     job.try_close()
                     continue
@@ -104,9 +102,7 @@ class Dispatcher:
             self._metrics.count_cancelled()
             raise
         finally:
-            self._metrics.observe[op or unvalidated_op(message, writes)](
-                time.perf_counter() - began
-            )
+            self._metrics.observe[op or fallback_op(message, writes)](time.perf_counter() - began)
             if job is not None:
                 self._limiter.release(call)
                 self._abandon(job)

@@ -19,7 +19,7 @@ CHECK, WATCH = f"/{SERVICE_NAME}/Check", f"/{SERVICE_NAME}/Watch"
 
 _SERVICES = "", rpcs.SERVICE_NAME  # The empty name stands for the whole server.
 _INTERVAL = 1.0  # Seconds between probes.
-_MAX_PROBE_INTERVALS = (
+_MAX_INTERVALS = (
     60  # A probe may take this many intervals. A GPU that is merely busy runs it far sooner.
 )
 
@@ -46,7 +46,7 @@ class HealthService:
 
         This method is safe to call from any thread.
         """
-        recent = time.monotonic() - self._passed_at < _MAX_PROBE_INTERVALS * _INTERVAL
+        recent = time.monotonic() - self._passed_at < _MAX_INTERVALS * _INTERVAL
         return recent and self._started.is_set() and not self._stopped.is_set()
 
     def start(self) -> None:
@@ -63,13 +63,11 @@ class HealthService:
             probe = asyncio.get_running_loop().run_in_executor(thread, self._engine.failure)
             # Counting intervals, rather than reading a clock, keeps a suspended process from
             # failing.
-            for _ in range(_MAX_PROBE_INTERVALS):
+            for _ in range(_MAX_INTERVALS):
                 if (await asyncio.wait([probe], timeout=_INTERVAL))[0]:
                     break
             else:
-                return (
-                    f"a tiny kernel did not finish in {_MAX_PROBE_INTERVALS * _INTERVAL:g} seconds"
-                )
+                return f"a tiny kernel did not finish in {_MAX_INTERVALS * _INTERVAL:g} seconds"
             if (cause := probe.result()) is not None:
                 return cause
             self._passed_at = time.monotonic()
@@ -81,10 +79,9 @@ class HealthService:
     def _status(self, service: str) -> bytes:
         replies = health_pb2.HealthCheckResponse
         status = replies.SERVING if self.serving() else replies.NOT_SERVING
-        known = service in _SERVICES
-        reply: bytes = replies(
-            status=status if known else replies.SERVICE_UNKNOWN
-        ).SerializeToString()
+        if service not in _SERVICES:
+            status = replies.SERVICE_UNKNOWN
+        reply: bytes = replies(status=status).SerializeToString()
         return reply
 
     async def _check(self, call: Call) -> bytes:

@@ -64,7 +64,7 @@ class LaneListener:
         # fallback.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.native = _native.Lanes(engine, io_threads(), min(_MAX_LANES, files // 2), send_seconds)
-        self._max_message_bytes = engine.max_message_bytes
+        self._max_bytes = engine.max_message_bytes
 
     def open_to_clients(self, address: Address) -> LaneOffer:
         """Listen for clients' lanes, and return the offer to send in each stream's headers.
@@ -76,7 +76,7 @@ class LaneListener:
             listeners[0].getsockname()[1],
             secrets.token_hex(8),
             secrets.token_hex(16),
-            min(_native.LANE_REQUEST_BYTES, self._max_message_bytes),
+            min(_native.LANE_REQUEST_BYTES, self._max_bytes),
         )
         for listener in listeners:
             self.native.listen(
@@ -86,9 +86,7 @@ class LaneListener:
 
     def open_to_workers(self, name: str, key: str) -> None:
         listener = socket.create_server(name, family=socket.AF_UNIX, backlog=_BACKLOG)
-        self.native.listen(
-            listener.detach(), b"", key, True, self._max_message_bytes + FRAMING_BYTES
-        )
+        self.native.listen(listener.detach(), b"", key, True, self._max_bytes + FRAMING_BYTES)
 
     async def log_disconnects(self) -> NoReturn:
         logged: Counter[tuple[int, str]] = Counter()

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from hotrows._wire.protocol import FRAMING_BYTES
+from hotrows._wire.protocol import EPOCH_HEADER, FRAMING_BYTES, LIMIT_HEADER, SHARDS_HEADER
 from hotrows._wire.rpcs import Rpc
 from hotrows_server._grpc.auth import Access
 from hotrows_server._grpc.call_guard import CallGuard, Route
@@ -46,6 +46,14 @@ def grpc_options(max_message_bytes: int, shares_port: bool = False) -> list[tupl
     ]
 
 
+Headers = tuple[tuple[str, str], ...]
+
+
+def stream_headers(max_message_bytes: int, epoch: int, shards: int) -> Headers:
+    values = {LIMIT_HEADER: max_message_bytes, EPOCH_HEADER: epoch, SHARDS_HEADER: shards}
+    return tuple((name, str(value)) for name, value in values.items())
+
+
 def stop_on_signals() -> asyncio.Event:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -63,22 +71,23 @@ class GrpcServer:
         counters: RequestCounters,
         ready: Callable[[], bool],
         instance: Callable[[], str],
+        headers: Callable[[], Headers],
         options: list[tuple[str, int]],
     ) -> None:
         silence_disconnect_errors()
         self.connections = connections
-        self.instance = instance
+        self.instance, self.headers = instance, headers
         self.drain = Drain()
         self._counters = counters
         self.errors = ErrorReporter(counters)
-        self.server: Any = grpc.aio.server(options=options)
+        self.aio: Any = grpc.aio.server(options=options)
         self._guard = CallGuard(access, connections, self.errors, ready, instance)
 
     async def start(self, routes: Mapping[str, Route]) -> None:
-        """Start to accept calls. `server` must already have a port."""
+        """Start to accept calls. `aio` must already have a port."""
         handlers = {path: self._guard.handler(route) for path, route in routes.items()}
-        self._acceptors = CallAcceptors(self.server, handlers)
-        await self.server.start()
+        self._acceptors = CallAcceptors(self.aio, handlers)
+        await self.aio.start()
         self._acceptors.start()
 
     @contextlib.contextmanager
@@ -101,4 +110,4 @@ class GrpcServer:
         else:
             await flush(self.connections.calls, FLUSH_SECONDS)
         self._acceptors.stop()
-        await self.server.stop(0 if unfinished else FLUSH_SECONDS)
+        await self.aio.stop(0 if unfinished else FLUSH_SECONDS)

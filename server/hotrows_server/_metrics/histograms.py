@@ -2,10 +2,9 @@
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
 
 from prometheus_client.core import HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from hotrows_server._native import SECONDS_BOUNDS
@@ -52,15 +51,3 @@ class DurationHistogram:
     def counts(self) -> HistogramData:
         *counts, total = self._cells
         return SECONDS_BOUNDS, counts, total
-
-
-class HistogramsByLabel(Collector):
-    """A `HistogramsByLabel` reports one `DurationHistogram` for each value of a label."""
-
-    def __init__(self, name: str, help: str, label: str) -> None:
-        self._about = name, help, label
-        self.histograms: dict[str, DurationHistogram] = {}
-
-    def collect(self) -> Iterator[Metric]:
-        series = {value: each.counts() for value, each in self.histograms.items()}
-        yield histogram_family(*self._about, series)

@@ -6,29 +6,33 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hotrows_server._metrics.histograms import DurationHistogram, histogram_family
-from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._store import Store
 
 
 class ModelCollector(Collector):
-    """A `ModelCollector` reports each model's size and run times, and the cache of programs."""
+    """A `ModelCollector` reports the metrics of models, their programs, and dense ops."""
 
     def __init__(self, store: Store) -> None:
         self._catalog, self._runner = store.catalog, store.runner
-        self._histograms: dict[
-            str, DurationHistogram
-        ] = {}  # This dict is replaced rather than changed, because a scrape may be reading it.
+        self._kernels = store.computer.backend.kernels if store.engine.device_uuid else None
+        # These dicts are replaced rather than changed, because a scrape may be reading them.
+        self._models: dict[str, DurationHistogram] = {}
+        self._ops: dict[str, DurationHistogram] = {}
 
-    def observe(self, name: str, seconds: float) -> None:
-        if name not in self._histograms:
-            live = self._catalog.models
-            self._histograms = {k: each for k, each in self._histograms.items() if k in live} | {
-                name: DurationHistogram()
-            }
-        self._histograms[name].observe(seconds)
+    def observe_op(self, name: str, seconds: float) -> None:
+        """Record a dense op's duration. Only supported ops run, so there are few series."""
+        if name not in self._ops:
+            self._ops = self._ops | {name: DurationHistogram()}
+        self._ops[name].observe(seconds)
+
+    def observe_model(self, name: str, seconds: float) -> None:
+        if name not in self._models:
+            live = {key: each for key, each in self._models.items() if key in self._catalog.models}
+            self._models = live | {name: DurationHistogram()}
+        self._models[name].observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        models, histograms, runner = self._catalog.models, self._histograms, self._runner
+        models, histograms, runner = self._catalog.models, self._models, self._runner
         yield histogram_family(
             "hotrows_model_seconds",
             "Time that a model ran, with its reads and its copies to and from the device.",
@@ -48,15 +52,14 @@ class ModelCollector(Collector):
         yield GaugeMetricFamily(
             "hotrows_model_cache_bytes", "The device's memory that they hold.", runner.nbytes
         )
-
-
-class DenseCollector(Collector):
-    """A `DenseCollector` reports how many of a GPU's dense ops each kind of kernel has run."""
-
-    def __init__(self, computer: ComputeRunner) -> None:
-        self._kernels = computer.backend.kernels
-
-    def collect(self) -> Iterator[Metric]:
+        yield histogram_family(
+            "hotrows_compute_seconds",
+            "Time that a dense op ran, with its reads and its copies to and from the device.",
+            "op",
+            {name: each.counts() for name, each in self._ops.items()},
+        )
+        if self._kernels is None:
+            return
         calls = CounterMetricFamily(
             "hotrows_gpu_dense_calls", "Products, convolutions and the like.", labels=["kernel"]
         )

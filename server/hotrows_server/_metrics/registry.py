@@ -8,8 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from hotrows_server._metrics.counters import RequestCounters
 from hotrows_server._metrics.engine import EngineCollector
 from hotrows_server._metrics.gpu import GpuCollector
-from hotrows_server._metrics.histograms import DurationHistogram, HistogramsByLabel
-from hotrows_server._metrics.models import DenseCollector, ModelCollector
+from hotrows_server._metrics.models import ModelCollector
 from hotrows_server._metrics.requests import RequestCollector
 from hotrows_server._metrics.storage import ShardCollector, StorageCollector
 from hotrows_server._store import Store
@@ -28,32 +27,16 @@ class Metrics(RequestCounters):
         registry.register(ShardCollector(store))
         if uuid := store.engine.device_uuid:
             registry.register(GpuCollector(uuid))
-            registry.register(DenseCollector(store.computer))
         self.requests = RequestCollector(self)
-        self._computes = HistogramsByLabel(
-            "hotrows_compute_seconds",
-            "Time that a dense op ran, with its reads and its copies to and from the device.",
-            "op",
-        )
         self.models = ModelCollector(store)
         registry.register(self.requests)
         registry.register(self.models)
-        registry.register(self._computes)
         self.count_worker_death = Counter(
             "hotrows_worker_deaths", "Workers that ended unasked.", registry=registry
         ).inc
 
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
         Gauge(name, help, registry=self.registry).set_function(read)
-
-    def observe_compute(self, op: str, seconds: float) -> None:
-        """Record a dense op's duration. Only supported ops run, so there are few series."""
-        if op not in (histograms := self._computes.histograms):
-            self._computes.histograms = histograms = {
-                **histograms,
-                op: DurationHistogram(),
-            }  # The dict is replaced rather than changed, because a scrape may be reading it.
-        histograms[op].observe(seconds)
 
     def text(self) -> str:
         return prometheus_client.generate_latest(self.registry).decode()

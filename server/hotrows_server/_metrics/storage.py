@@ -4,12 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    InfoMetricFamily,
-    Metric,
-)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from hotrows_server._metrics.histograms import histogram_family
@@ -99,13 +94,9 @@ class ShardCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         store, manifest = self._store, self._store.catalog.manifest
-        if (identity := manifest.shard) is None:
+        if (shard := manifest.shard) is None:
             return
-        about = {
-            "cluster": identity.cluster,
-            "shard": str(identity.index),
-            "shards": str(identity.count),
-        }
+        about = {"cluster": shard.cluster, "shard": str(shard.index), "shards": str(shard.count)}
         yield InfoMetricFamily("hotrows_shard", "Its place in its cluster.", about)
         yield GaugeMetricFamily(
             "hotrows_staged_switches", "Waiting to be finished or dropped.", len(manifest.staged)

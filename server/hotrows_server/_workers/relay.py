@@ -16,7 +16,7 @@ from hotrows._wire import lane_frames
 from hotrows._wire.error_codec import parse_error
 from hotrows._wire.lane_socket import AsyncioLane, Steps, ask, fill, receive_now, send
 from hotrows_server._grpc.calls import Call
-from hotrows_server._grpc.dispatcher import too_many_large_requests, unvalidated_op
+from hotrows_server._grpc.dispatcher import fallback_op, too_many_large_requests
 from hotrows_server._grpc.overload.reply_limiter import ReplyLimiter
 from hotrows_server._metrics import RequestCounters
 from hotrows_server._native import OP_LABELS, unfilled_bytes
@@ -126,9 +126,7 @@ class LaneRelay:
             raise
         finally:
             self._free_bytes += len(message)
-            self._counters.observe[op or unvalidated_op(message, writes)](
-                time.perf_counter() - began
-            )
+            self._counters.observe[op or fallback_op(message, writes)](time.perf_counter() - began)
             if lane is not None:
                 self._limiter.release(call)
                 lane.close()

@@ -125,11 +125,9 @@ class WorkerSupervisor:
         lanes.open_to_workers(owner.lane_address, owner.key)
         listener = dataclasses.replace(options.listener, address=self._port.address)
         options = dataclasses.replace(options, listener=listener)
-        limits = engine.max_message_bytes, engine.queue_limit
+        limits = engine.max_message_bytes, engine.queue_limit, engine.shard[1]
         self._configs = [
-            WorkerConfig(
-                number, options, owner, self._shared.fd, lane, *limits, self._engine.shard[1]
-            )
+            WorkerConfig(number, options, owner, self._shared.fd, lane, *limits)
             for number in range(options.workers)
         ]
         self._workers = [_Worker(config) for config in self._configs]

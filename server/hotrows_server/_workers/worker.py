@@ -16,9 +16,15 @@ from hotrows import Error
 from hotrows_server._grpc import routes
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.drain import flush
-from hotrows_server._grpc.handlers.rows import RowHandlers, stream_headers
+from hotrows_server._grpc.handlers.rows import RowHandlers
 from hotrows_server._grpc.overload.slow_clients import QueueInfo, SlowClientMonitor
-from hotrows_server._grpc.server import FLUSH_SECONDS, GrpcServer, grpc_options, stop_on_signals
+from hotrows_server._grpc.server import (
+    FLUSH_SECONDS,
+    GrpcServer,
+    grpc_options,
+    stop_on_signals,
+    stream_headers,
+)
 from hotrows_server._grpc.tuning import tune_process
 from hotrows_server._logs import logging_as
 from hotrows_server._workers.forward import GrpcForwarder
@@ -38,46 +44,39 @@ async def _send_heartbeats(shared: SharedState, worker: int) -> None:
 async def _serve(config: WorkerConfig) -> None:
     options, shared = config.options, SharedState(config.shared_fd)
     counters, stop = shared.counters(config.number), stop_on_signals()
-    grpc_server = GrpcServer(
+    server = GrpcServer(
         options.listener.access,
         Connections(options.max_streams, counters.set_streams),
         counters,
         shared.ready,
         lambda: options.instance(shared.epoch()),
+        lambda: stream_headers(config.max_message_bytes, shared.epoch(), config.shards),
         grpc_options(config.max_message_bytes, shares_port=True),
     )
     try:
-        address = options.listener.bind(grpc_server.server)
+        address = options.listener.bind(server.aio)
     except Error as error:
         os.write(_OWNER_FD, str(error).encode(errors="replace"))
         return
-    forwarder = GrpcForwarder(config.owner, grpc_server.drain)
-    rows = RowHandlers(
-        LaneRelay(config, counters).run,
-        forwarder.run_model,
-        grpc_server,
-        lambda: stream_headers(config.max_message_bytes, shared.epoch(), config.shards),
-        config.lane,
-    )
+    forwarder = GrpcForwarder(config.owner, server.drain)
+    rows = RowHandlers(LaneRelay(config, counters).run, forwarder.run_model, server, config.lane)
     handlers = forwarder.handlers() | rows.handlers()
-    await grpc_server.start(routes.all_routes(handlers, forwarder.health_routes()))
+    await server.start(routes.all_routes(handlers, forwarder.health_routes()))
     os.write(_OWNER_FD, LISTENING)
 
     queue = QueueInfo(config.queue_limit, shared.queue_load, lambda: 0)
     monitor = SlowClientMonitor(
-        grpc_server.connections, queue, counters, address.port, options.send_seconds
+        server.connections, queue, counters, address.port, options.send_seconds
     )
     async with asyncio.TaskGroup() as background:
-        tasks = [
-            background.create_task(each)
-            for each in (monitor.run(), _send_heartbeats(shared, config.number))
-        ]
+        loops = monitor.run(), _send_heartbeats(shared, config.number)
+        tasks = [background.create_task(each) for each in loops]
         await stop.wait()
         for task in tasks:
             task.cancel()
-    await grpc_server.stop(options.drain_seconds)
+    await server.stop(options.drain_seconds)
     # Calls that were cut off end a moment later, and gRPC logs an error if one outlives the loop.
-    await flush(grpc_server.connections.calls, FLUSH_SECONDS)
+    await flush(server.connections.calls, FLUSH_SECONDS)
     await forwarder.close()
 
 

@@ -40,8 +40,8 @@ class ComputeHandlers:
     def __init__(self, store: Store, server: GrpcServer, metrics: Metrics) -> None:
         self._engine, self._computer = store.engine, store.computer
         self._server, self._is_shard = server, store.is_shard
-        self._compute = functools.partial(answer_compute, store, metrics.observe_compute)
-        self._run_model = functools.partial(answer_run_model, store, metrics.models.observe)
+        self._compute = functools.partial(answer_compute, store, metrics.models.observe_op)
+        self._run_model = functools.partial(answer_run_model, store, metrics.models.observe_model)
         self._thread = ThreadPoolExecutor(1, "hotrows-compute")
         self._client_locks = PerClientLock()
         self._waiting = 0
@@ -61,9 +61,8 @@ class ComputeHandlers:
         with self._server.track(rpcs.COMPUTE):
             if self._is_shard:
                 raise InvalidRequest(WHY_NO_MODELS)
-            return await self._run_on_thread(
-                self._compute, message, time.monotonic() + call.time_remaining(), call
-            )
+            deadline = time.monotonic() + call.time_remaining()
+            return await self._run_on_thread(self._compute, message, deadline, call)
 
     async def _run_call(self, call: Call) -> bytes:
         return await self.run_model(await call.request(), call.time_remaining(), call)
@@ -107,8 +106,7 @@ class ComputeHandlers:
 
         def reserve_reply(reply_bytes: int) -> None:
             nonlocal slot
-            # The reply's size is known at this point, so the slot is exchanged for one that covers
-            # it.
+            # The slot is exchanged for one that covers the reply, now that its size is known.
             slot.leave()
             slot = self._engine.admit(client, max(len(message), reply_bytes))
 

@@ -9,7 +9,6 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import stopping_error
-from hotrows_server._grpc.handlers.rows import stream_headers
 from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._service.bulk import answer_load_step
 from hotrows_server._store import Store
@@ -36,9 +35,7 @@ class LoadHandlers:
         thread = ThreadPoolExecutor(1, "hotrows-load")
         try:
             if not self._server.drain.begun:
-                engine = self._store.engine
-                headers = stream_headers(engine.max_message_bytes, engine.epoch, engine.shard[1])
-                await call.context.send_initial_metadata(headers)
+                await call.context.send_initial_metadata(self._server.headers())
             while not draft.over:
                 if self._server.drain.begun:
                     raise stopping_error()

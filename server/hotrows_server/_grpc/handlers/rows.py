@@ -6,13 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from hotrows import InvalidRequest
 from hotrows._wire.lane_frames import LaneOffer
-from hotrows._wire.protocol import (
-    EPOCH_HEADER,
-    INSTANCE_HEADER,
-    LANE_HEADER,
-    LIMIT_HEADER,
-    SHARDS_HEADER,
-)
+from hotrows._wire.protocol import INSTANCE_HEADER, LANE_HEADER
 from hotrows._wire.requests import encode_run_reply
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
@@ -22,17 +16,11 @@ from hotrows_server._grpc.handlers.pipeline import StreamPipeline
 from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._native import peek, peek_run
 
-Headers = tuple[tuple[str, str], ...]
 # This function takes (message, writes, timeout, call), and answers a ReadRequest, a WriteRequest
 # or, if `writes` is None, a StreamRequest.
 Run = Callable[[bytes, bool | None, float, Call], Awaitable[bytes]]
 # This function takes (message, timeout, call), and answers a RunModelRequest.
 RunModel = Callable[[memoryview, float, Call], Awaitable[bytes]]
-
-
-def stream_headers(max_message_bytes: int, epoch: int, shards: int) -> Headers:
-    values = {LIMIT_HEADER: max_message_bytes, EPOCH_HEADER: epoch, SHARDS_HEADER: shards}
-    return tuple((name, str(value)) for name, value in values.items())
 
 
 class RowHandlers:
@@ -42,21 +30,11 @@ class RowHandlers:
     """
 
     def __init__(
-        self,
-        run: Run,
-        run_model: RunModel,
-        server: GrpcServer,
-        headers: Callable[[], Headers],
-        lane: LaneOffer | str,
+        self, run: Run, run_model: RunModel, server: GrpcServer, lane: LaneOffer | str
     ) -> None:
         """`lane` is the offer to send to clients, or the reason that there is no lane."""
-        self._run = run
-        self._run_model = run_model
-        self._drain = server.drain
-        self._errors = server.errors
-        self._headers = headers
-        self._instance = server.instance
-        self._lane = lane
+        self._run, self._run_model, self._lane = run, run_model, lane
+        self._server, self._drain, self._errors = server, server.drain, server.errors
 
     def handlers(self) -> dict[str, Handler]:
         return {"Read": self._read, "Write": self._write, "Stream": self._stream}
@@ -76,8 +54,8 @@ class RowHandlers:
         if not self._drain.begun:
             lane, client = self._lane, call.connection.number
             offer = LaneOffer.refusal(lane) if isinstance(lane, str) else lane.header(client)
-            own = (INSTANCE_HEADER, self._instance()), (LANE_HEADER, offer)
-            await call.context.send_initial_metadata((*self._headers(), *own))
+            own = (INSTANCE_HEADER, self._server.instance()), (LANE_HEADER, offer)
+            await call.context.send_initial_metadata((*self._server.headers(), *own))
             if not await self._one_at_a_time(call):
                 return
         call.sending(0)

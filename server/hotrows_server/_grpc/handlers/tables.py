@@ -46,12 +46,8 @@ class TableHandlers:
     async def _call(self, method: AdminMethod, call: Call) -> bytes:
         request = parse(method.rpc.request_type, await call.receive())
         with self._server.track(method.rpc):
-            reply = await asyncio.get_running_loop().run_in_executor(
-                self._queues[method.queue] if method.queue else None,
-                method.run,
-                self._store,
-                request,
-            )
+            loop, thread = asyncio.get_running_loop(), self._queues.get(method.queue or "")
+            reply = await loop.run_in_executor(thread, method.run, self._store, request)
             serialised: bytes = reply.SerializeToString()
             return serialised
 

@@ -26,7 +26,7 @@ _TICK_SECONDS = 0.1  # Loopback can deliver a few hundred MB in one tick.
 _TICKS_PER_REPLY_CHECK = 5
 # Reconciling examines every socket. The interval between two runs is at least this many seconds,
 # and this many times as long as the last run took, up to a minute.
-_RECONCILE_SECONDS, _RECONCILE_FACTOR = 5.0, 500
+_RECONCILE_SECONDS, _RECONCILE_RATIO = 5.0, 500
 # Each round ends half of a client's receiving calls, so this many rounds end all the original ones.
 _MAX_ROUNDS = 16
 _LATE_SECONDS = 1.0  # A client is examined once a reply to it has waited this long.
@@ -69,19 +69,17 @@ class SlowClientMonitor:
         self._rounds = 0  # This counts consecutive rounds of rejections.
 
     async def run(self) -> None:
-        reconcile_at = 0.0
+        due = 0.0
         for tick in itertools.count():
             await asyncio.sleep(_TICK_SECONDS)
             try:
                 await self._bound_requests()
                 if tick % _TICKS_PER_REPLY_CHECK == 0:
                     await self._bound_replies()
-                if (began := time.monotonic()) >= reconcile_at and self._connections.by_peer:
+                if (began := time.monotonic()) >= due and self._connections.by_peer:
                     await self._reconcile()
                     taken = time.monotonic() - began
-                    reconcile_at = began + min(
-                        max(_RECONCILE_SECONDS, _RECONCILE_FACTOR * taken), 60
-                    )
+                    due = began + min(max(_RECONCILE_SECONDS, _RECONCILE_RATIO * taken), 60)
             except OSError as error:  # The process may be out of file descriptors for a moment.
                 _log.debug("cannot look at the connections: %s", error)
 

@@ -91,7 +91,7 @@ def shared_server(device):
 
 
 @pytest.fixture(scope="session")
-def shared_crewed(device):
+def shared_worker_server(device):
     yield from shared("--device", device, "--workers", "2")
 
 
@@ -116,9 +116,9 @@ def server(shared_server):
 
 
 @pytest.fixture
-def crewed(shared_crewed):
+def worker_server(shared_worker_server):
     """A server with two workers and no tables."""
-    yield from emptied(shared_crewed)
+    yield from emptied(shared_worker_server)
 
 
 @pytest.fixture

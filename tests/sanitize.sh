@@ -7,7 +7,7 @@ export HOTROWS_TEST_REQUIRE_GPU=1
 # Left out: tests that use CUDA's profiler, which cannot attach beside the sanitizer, and those
 # with so many or such long kernels that it would take many minutes.
 tests='((cuda and local) or test_gpu_arrays or (test_batching and cuda)) and not share'
-tests+=' and not (test_concurrency or r10 or callers_stream or long_read or past_the_message'
+tests+=' and not (test_concurrency or small_steps or callers_stream or long_read or past_the_message'
 tests+=' or many_ids or stateful or follows_the_traffic or within_its_bytes or test_torch)'
 # Dense tests have no transport. Those of sharing keep the GPU busy on purpose, and racecheck does
 # not finish those with threads.
@@ -21,7 +21,7 @@ check() {
   # These two check our kernels alone. initcheck misses what cuBLASLt stores through Hopper's copy
   # engine, and racecheck takes far too long over NVIDIA's kernels.
   if [[ $tool = initcheck || $tool = racecheck ]]; then
-    chosen="($chosen) and not (bare or does_the_work or tf32_is_there or timed or stem)" libraries=off
+    chosen="($chosen) and not (bare or does_the_work or used_on_request or timed or stem)" libraries=off
   fi
   HOTROWS_CUBLASLT=$libraries HOTROWS_CUDNN=$libraries \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --show-backtrace device \

@@ -185,7 +185,7 @@ def on_lane(db):
 
 def open_client(request, transport):
     """Return a client of a shared server with no tables."""
-    fixture = "crewed" if "workers" in transport else "server"
+    fixture = "worker_server" if "workers" in transport else "server"
     server = request.getfixturevalue("shards" if "shards" in transport else fixture)
     db = connect(transport, server.address, timeout=60)
     return on_lane(db) if transport.endswith("lane") else db

@@ -92,7 +92,7 @@ def _idle_connections(server: LocalServer) -> Iterator[None]:
     host, port = server.address.split(":")
     with contextlib.ExitStack() as stack, sdk(server.address, True) as db:
         transport = db._body._transport
-        offer = transport._channels.current().lanes._offer  # type: ignore[attr-defined]
+        offer = transport._connection.lanes()._offer  # type: ignore[attr-defined]
         for _ in range(IDLE):
             stack.enter_context(dial(host, offer))
             plain = stack.enter_context(socket.create_connection((host, int(port)), 10))

@@ -50,7 +50,7 @@ class Client:
     ) -> list[ReadResult]:
         """Run lookups and pools, over any tables, in one round trip and at one version."""
         deadline = self._deadline(timeout)
-        return await self._transport.read(plan_reads(ops, self._transport.adopt), deadline)
+        return await self._transport.read(plan_reads(ops, self._transport.to_array), deadline)
 
     async def write(
         self, ops: Iterable[WriteOp], *, write_id: str | None = None, timeout: float | None = None
@@ -66,7 +66,7 @@ class Client:
         deadline = self._deadline(timeout)
         if write_id is not None:
             write_id = scalars.write_id(write_id)
-        plans = plan_writes(ops, self._transport.adopt)
+        plans = plan_writes(ops, self._transport.to_array)
         return await self._transport.write(plans, write_id, deadline)
 
     async def compute(
@@ -79,7 +79,7 @@ class Client:
         """
         deadline = self._deadline(timeout)
         operator = plan_operator(op, attributes)
-        planned = plan_inputs(inputs, self._transport.adopt)
+        planned = plan_inputs(inputs, self._transport.to_array)
         outputs = await self._transport.compute(operator, planned, deadline)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -248,7 +248,7 @@ class Client:
             await self._status(timeout=timeout)
         except Timeout:
             raise Unavailable(f"{self._transport} did not become ready in time") from None
-        await self._transport.settle(deadline)
+        await self._transport.wait_for_lane(deadline)
 
     async def _reach(self) -> None:
         await self._transport.reach(self._deadline(None))

@@ -30,7 +30,7 @@ class Model:
         the batch size of the others.
         """
         transport, deadline = self._client._transport, self._client._deadline(timeout)
-        planned = plan_named_inputs(inputs, transport.adopt)
+        planned = plan_named_inputs(inputs, transport.to_array)
         return RunResult(*await transport.run_model(self._name, planned, deadline))
 
     async def info(self, *, timeout: float | None = None) -> ModelInfo:

@@ -67,7 +67,7 @@ class Table:
             self._client._timeout if timeout is None else seconds(timeout)
         )
         return transport.read(
-            [plan_lookup(self._name, ids, missing, dtype, out, transport.adopt)], deadline
+            [plan_lookup(self._name, ids, missing, dtype, out, transport.to_array)], deadline
         )
 
     async def pool(
@@ -118,7 +118,7 @@ class Table:
         the squared distance. `exclude` has a list of keys to leave out for each query.
         """
         transport, deadline = self._client._transport, self._client._deadline(timeout)
-        plan = plan_search(self._name, queries, k, metric, exclude, transport.adopt)
+        plan = plan_search(self._name, queries, k, metric, exclude, transport.to_array)
         return await transport.search(plan, deadline)
 
     async def put(

@@ -95,11 +95,12 @@ Request request_of(const std::vector<py::tuple>& plans, bool writes) {
 }
 
 void bind_arrays(EngineClass& engine) {
-  engine.def("run", run).def("draft", [](Engine& e, TableHandle& handle, const py::tuple& put) {
-    Request request = request_of({put}, true);
-    py::gil_scoped_release unlocked;
-    e.write_draft(std::move(request), handle.table);
-  });
+  engine.def("run", run)
+      .def("put_in_draft", [](Engine& e, TableHandle& handle, const py::tuple& put) {
+        Request request = request_of({put}, true);
+        py::gil_scoped_release unlocked;
+        e.write_draft(std::move(request), handle.table);
+      });
 }
 
 }  // namespace hotrows::bindings

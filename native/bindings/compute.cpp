@@ -138,14 +138,14 @@ void bind_compute(py::module_& module, EngineClass& engine) {
           },
           Unlocked())
       .def("close", &InputReads::close);
-  py::class_<QueueSlotHandle>(module, "Place").def("leave", [](QueueSlotHandle& held) {
+  py::class_<QueueSlotHandle>(module, "QueueSlot").def("release", [](QueueSlotHandle& held) {
     held.queue_slot.reset();
   });
   module.def("compute_reply", compute_reply);
   module.attr("MAX_INPUTS") = kMaxInputs;
-  engine.def("check_compute", validate_compute)
-      .def("check_run", validate_run)
-      .def("check_reads",
+  engine.def("validate_compute", validate_compute)
+      .def("validate_run", validate_run)
+      .def("validate_reads",
            [](std::shared_ptr<Engine> e, const std::vector<py::tuple>& plans, double timeout,
               bool may_defer) {
              Request request = request_of(plans, false);

@@ -208,8 +208,8 @@ void bind_dense(py::module_& module) {
       .def("normalise", normalise)
       .def("activate", activate)
       .def_property_readonly("stream", &Device::stream)
-      .def("follow", &Device::wait_for_stream, Unlocked())
-      .def("lead", &Device::make_stream_wait, Unlocked())
+      .def("wait_for_stream", &Device::wait_for_stream, Unlocked())
+      .def("make_stream_wait", &Device::make_stream_wait, Unlocked())
       .def("synchronize", &Device::synchronize, Unlocked())
       .def("calls", &Device::calls)
       .def("missing", &Device::missing);

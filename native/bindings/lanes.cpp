@@ -48,7 +48,7 @@ struct LaneServerHandle {
 
 // Returns an uninitialised `bytes` object and a writable view of it, which must not outlive the
 // object. A worker receives a reply through the view, because gRPC can send only `bytes`.
-py::tuple unfilled_bytes(size_t size) {
+py::tuple uninitialised_bytes(size_t size) {
   py::bytes unfilled(nullptr, size);
   return py::make_tuple(unfilled,
                         py::memoryview::from_memory(PyBytes_AS_STRING(unfilled.ptr()), size));
@@ -58,13 +58,13 @@ py::tuple unfilled_bytes(size_t size) {
 
 void bind_lanes(py::module_& module) {
   using namespace py::literals;
-  py::class_<LaneServerHandle>(module, "Lanes")
+  py::class_<LaneServerHandle>(module, "LaneServer")
       .def(py::init([](std::shared_ptr<Engine> engine, size_t threads, size_t max_lanes,
                        double send_seconds) {
              const lanes::LaneOptions options{threads, max_lanes, send_seconds};
              return LaneServerHandle{engine, std::make_unique<lanes::LaneServer>(*engine, options)};
            }),
-           "engine"_a, "threads"_a, "most_lanes"_a, "send_seconds"_a)
+           "engine"_a, "threads"_a, "max_lanes"_a, "send_seconds"_a)
       .def(
           "listen",
           [](LaneServerHandle& handle, int fd, std::string greeting, std::string key,
@@ -79,7 +79,7 @@ void bind_lanes(py::module_& module) {
       .def_property_readonly("client_lanes", [](LaneServerHandle& handle) {
         return handle.server ? handle.server->client_lanes() : 0;
       });
-  module.def("unfilled_bytes", unfilled_bytes);
+  module.def("uninitialised_bytes", uninitialised_bytes);
   module.attr("LANE_FORMAT") = lanes::kFormat;
   module.attr("LANE_REQUEST_BYTES") = lanes::kLargestRequest;
   module.attr("LANE_REPLY_BYTES") = lanes::kLargestReply;

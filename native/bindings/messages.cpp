@@ -173,8 +173,8 @@ void bind_messages(py::module_& module, EngineClass& engine) {
       .def("try_close", &JobHandle::try_close);
   module.def("peek", peek);
   module.def("peek_run", peek_run);
-  engine.def("check_unsplit", validate_unsplit);
-  engine.def("check", validate).def("submit", submit).def("write", write).def("replay", replay);
+  engine.def("validate_unsplit", validate_unsplit);
+  engine.def("validate", validate).def("submit", submit).def("write", write).def("replay", replay);
 }
 
 }  // namespace hotrows::bindings

@@ -39,9 +39,10 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception<hotrows::Stale>(module, "Stale");
   module.def("cuda_build", hotrows::cuda_build);
   module.def("check_name", hotrows::check_name);
-  module.def("refuse_table", [](const std::string& name) { hotrows::throw_table_not_found(name); });
+  module.def("raise_table_not_found",
+             [](const std::string& name) { hotrows::throw_table_not_found(name); });
   module.attr("HEADROOM_BYTES") = hotrows::kHeadroom;
-  module.attr("MOST_WRITE_IDS") = hotrows::WriteDedup::kMaxWriteIds;
+  module.attr("MAX_WRITE_IDS") = hotrows::WriteDedup::kMaxWriteIds;
   module.attr("SECONDS_BOUNDS") = hotrows::kSecondsBounds;
   auto table = hotrows::bindings::bind_tables(module);
   auto engine = hotrows::bindings::bind_engine(module);

@@ -150,23 +150,23 @@ void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table)
   module.def("keys_in", keys_in);
   engine.def("host_array", host_array).def("download", download_all);
   table.def("extent", extent)
-      .def("texts_of", strings_of)
+      .def("strings_of", strings_of)
       .def(
-          "keep_texts", [](TableHandle& t, bool keep) { t.table->dictionary().keep_erased(keep); },
-          Unlocked())
-      .def("make_room", reserve_capacity, Unlocked())
+          "keep_erased_strings",
+          [](TableHandle& t, bool keep) { t.table->dictionary().keep_erased(keep); }, Unlocked())
+      .def("reserve_capacity", reserve_capacity, Unlocked())
       .def("set_steps", [](TableHandle& t, uint64_t steps) { t.table->set_steps(steps); })
       .def("upload",
            [](TableHandle& t, int part, size_t at, const Flat<uint8_t>& from) {
              const auto bytes = std::as_bytes(span_of(from));
              unlocked([&] { upload(t.engine->backend(), *t.table, TablePart(part), at, bytes); });
            })
-      .def("place_keys",
+      .def("insert_keys",
            [](TableHandle& t, const Flat<int64_t>& array) {
              const auto keys = span_of(array);
              unlocked([&] { insert_keys(t.engine->backend(), *t.table, keys); });
            })
-      .def("place_texts",
+      .def("insert_strings",
            [](TableHandle& t, const Flat<uint8_t>& data, const Flat<int64_t>& array) {
              const std::string_view bytes(reinterpret_cast<const char*>(data.data()), data.size());
              const auto ends = span_of(array);
@@ -189,7 +189,7 @@ void bind_log(EngineClass& engine) {
       .def(
           "sync_log", [](Engine& e) { e.log().sync(); }, Unlocked())
       .def(
-          "refuse_writes",
+          "reject_writes",
           [](Engine& e, std::optional<std::string> cause) { e.log().reject(std::move(cause)); },
           Unlocked())
       .def_property_readonly("logging", [](Engine& e) { return e.log().enabled(); })
@@ -201,14 +201,14 @@ void bind_log(EngineClass& engine) {
              return py::make_tuple(histogram_tuple(stats.flush_seconds), stats.bytes, stats.records,
                                    stats.errors);
            })
-      .def("save_ledger",
+      .def("save_write_ids",
            [](Engine& e, uint64_t version) {
              auto saved = unlocked([&] { return e.write_dedup().save(version); });
              return py::make_tuple(array_of<uint8_t>(std::move(saved.records)),
                                    saved.forgotten_ages);
            })
-      .def("restore_ledger", [](Engine& e, uint64_t epoch, const Flat<uint8_t>& records,
-                                WriteDedup::ForgottenAges forgotten_ages) {
+      .def("restore_write_ids", [](Engine& e, uint64_t epoch, const Flat<uint8_t>& records,
+                                   WriteDedup::ForgottenAges forgotten_ages) {
         e.write_dedup().restore(epoch, std::as_bytes(span_of(records)), forgotten_ages);
       });
 }

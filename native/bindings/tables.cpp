@@ -75,7 +75,7 @@ TableClass bind_tables(py::module_& module) {
           "stamp", [](TableHandle& handle) { return handle.table->stamp; },
           [](TableHandle& handle, uint64_t stamp) { handle.table->stamp = stamp; })
       .def_property(
-          "made_at", [](TableHandle& handle) { return handle.table->created_at; },
+          "created_at", [](TableHandle& handle) { return handle.table->created_at; },
           [](TableHandle& handle, uint64_t version) { handle.table->created_at = version; })
       .def("counts", counters)
       .def("use_slots", [](TableHandle& handle, uint64_t count) { handle.table->use_slots(count); })

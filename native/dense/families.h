@@ -10,7 +10,7 @@
 
 namespace hotrows::dense {
 
-// A `MapOp` is an elementwise op. server/hotrows_server/dense/_backends/codes.py has the same
+// A `MapOp` is an elementwise op. server/hotrows_server/dense/_backends/kernel_args.py has the same
 // numbers.
 enum class MapOp : uint8_t {
   kCopy,  // This also converts between dtypes.

@@ -87,15 +87,15 @@ def test_no_worker_outlives_a_killed_owner():
         until(lambda: all(map(gone, workers)))
 
 
-def test_every_worker_takes_calls_and_none_opens_the_gpu(crewed):
-    clients = [by_grpc(crewed) for _ in range(40)]
+def test_every_worker_takes_calls_and_none_opens_the_gpu(worker_server):
+    clients = [by_grpc(worker_server) for _ in range(40)]
     for db in clients:
         db.wait_ready()
-    port = int(crewed.address.split(":")[1])
-    for worker in workers_of(crewed):
+    port = int(worker_server.address.split(":")[1])
+    for worker in workers_of(worker_server):
         assert any(each.raddr and each.laddr.port == port for each in worker.net_connections("tcp"))
         assert not [m.path for m in worker.memory_maps() if "/dev/nvidia" in m.path]
-    assert on_lane(hotrows.connect(crewed.address))
+    assert on_lane(hotrows.connect(worker_server.address))
 
 
 @pytest.mark.parametrize(("first", "second"), [("2", "1"), ("2", "2"), ("1", "2")])
@@ -140,20 +140,23 @@ def test_a_stuck_worker_is_replaced_and_with_none_health_fails():
         until(lambda: metric(server, "hotrows_healthy") == 1)
 
 
-def test_nothing_is_kept_in_dev_shm(crewed):
+def test_nothing_is_kept_in_dev_shm(worker_server):
     """A container has only 64 MB of /dev/shm, which could otherwise run out."""
     rows = np.arange(25_000_000, dtype=np.float32).reshape(-1, 100)
-    with by_grpc(crewed) as db, hotrows.connect(crewed.address, timeout=60) as by_lane:
+    with (
+        by_grpc(worker_server) as db,
+        hotrows.connect(worker_server.address, timeout=60) as by_lane,
+    ):
         table = db.load("big", rows)
         assert np.array_equal(table[np.arange(len(rows))], rows)
         assert np.array_equal(on_lane(by_lane).table("big")[range(100_000)], rows[:100_000])
-        for process in (psutil.Process(crewed.process.pid), *workers_of(crewed)):
+        for process in (psutil.Process(worker_server.process.pid), *workers_of(worker_server)):
             paths = [each.path for each in (*process.memory_maps(), *process.open_files())]
             assert not [path for path in paths if path.startswith("/dev/shm")]
 
 
-def test_calls_other_than_reads_and_writes_are_forwarded_to_the_owner(crewed):
-    with by_grpc(crewed) as db:
+def test_calls_other_than_reads_and_writes_are_forwarded_to_the_owner(worker_server):
+    with by_grpc(worker_server) as db:
         table = make(db)
         assert db.tables() == ["T"] and rows_of(table) == T and len(table) == 4
         assert db.compute("Neg", Lookup("T", [1])).tolist() == [[-3, -4]]
@@ -170,13 +173,13 @@ def test_calls_other_than_reads_and_writes_are_forwarded_to_the_owner(crewed):
             added.to_numpy()
         with pytest.raises(KeyboardInterrupt), db.publish("s") as draft:
             draft.load("V", np.ones((1000, 2), np.float32))
-            assert metric(crewed, "hotrows_draft_bytes") == 8000
+            assert metric(worker_server, "hotrows_draft_bytes") == 8000
             raise KeyboardInterrupt
-        until(lambda: metric(crewed, "hotrows_draft_bytes") == 0)
+        until(lambda: metric(worker_server, "hotrows_draft_bytes") == 0)
         assert "hotrows_workers 2.0" in db._metrics()
 
 
-def test_a_load_ends_with_its_commit(crewed):
+def test_a_load_ends_with_its_commit(worker_server):
     steps = [
         {"begin": {"table": "T", "settings": {"dim": 1}}},
         {"end": {}},
@@ -185,7 +188,7 @@ def test_a_load_ends_with_its_commit(crewed):
     requests = queue.SimpleQueue()
     for step in steps:
         requests.put(pb.LoadRequest(**step))
-    with grpc.insecure_channel(crewed.address) as channel:
+    with grpc.insecure_channel(worker_server.address) as channel:
         call = HotrowsStub(channel).Load(iter(requests.get, None), timeout=60)
         assert [bool(reply.version) for reply in call] == [False, False, True]
         requests.put(None)

@@ -62,18 +62,18 @@ def test_a_quick_run_never_waits_or_compiles(local):
     cache, given = runner_of(local), {"x": np.float32(T)}
 
     def quickly():
-        return cache.run("m", given, None, math.inf, if_quick=True)[0]["y"]
+        return cache.run("m", given, None, math.inf, nonblocking=True)[0]["y"]
 
-    with pytest.raises(runner.Slow):
+    with pytest.raises(runner.WouldBlock):
         quickly()
     cache.run("m", given, None, math.inf)
     (compiled,) = cache._programs.values()
     compiled._last_seconds = 1
-    with pytest.raises(runner.Slow):
+    with pytest.raises(runner.WouldBlock):
         quickly()
     compiled._last_seconds = 0
     with cache._lock:
-        with pytest.raises(runner.Slow):
+        with pytest.raises(runner.WouldBlock):
             quickly()
         with pytest.raises(hotrows.Timeout):
             local.model("m").run(given, timeout=0.01)
@@ -103,8 +103,8 @@ def test_ragged_bags_are_one_shape_but_many_ids_are_no_quick_run(local, settings
     compiled._last_seconds = 1e-4
     many = plan_read(Pool("T", [[1] * 1000]), np.asarray)
     _, _, reads = compute._validate_arrays(local._body._transport.store, [many], math.inf)
-    with pytest.raises(runner.Slow):
-        cache.run("m", {"x": 0}, reads, math.inf, if_quick=True)
+    with pytest.raises(runner.WouldBlock):
+        cache.run("m", {"x": 0}, reads, math.inf, nonblocking=True)
 
 
 @pytest.mark.parametrize("kernel", ["Linear", "Conv", "Tanh"])

@@ -55,7 +55,7 @@ def test_metrics_follow_the_models_that_exist(server, remote, device):
     assert metric(server, "hotrows_model_cache_bytes") == 0
 
 
-@pytest.mark.parametrize("which", ["server", "crewed"])
+@pytest.mark.parametrize("which", ["server", "worker_server"])
 def test_runs_share_a_stream_with_reads_and_an_error_is_counted_once(request, device, which):
     server = request.getfixturevalue(which)
     good = {"model": "m", "inputs": {"x": {"lookup": {"table": "T", "ids": {"ints": [1]}}}}}

@@ -52,10 +52,10 @@ def test_many_greedy_clients_leave_room_for_one_that_holds_nothing(local):
         ops=[{"lookup": {"table": "T", "ids": {"ints": [0]}}}]
     ).SerializeToString()
     for client in range(1, 101):
-        held.append(engine.check(message, False, 60, client))
+        held.append(engine.validate(message, False, 60, client))
         with pytest.raises(hotrows.Overloaded, match="share of the queue"):
             for _ in range(1024):
-                held.append(engine.check(message, False, 60, client))
+                held.append(engine.validate(message, False, 60, client))
     assert engine.queue_load[0] == len(held) < 1024
 
 
@@ -117,14 +117,14 @@ def test_a_rejected_client_backs_off(monkeypatch):
         "hotrows._transport.backoff.time", types.SimpleNamespace(monotonic=lambda: now)
     )
     backoff.under_way.update(range(100))
-    assert backoff.refusal() is None
-    backoff.refused(hotrows.Overloaded("the queue is full"))
+    assert backoff.rejection() is None
+    backoff.rejected(hotrows.Overloaded("the queue is full"))
     backoff.under_way -= {98, 99}
-    assert backoff.refusal() is None
+    assert backoff.rejection() is None
     backoff.under_way.add(98)
-    assert str(backoff.refusal()) == "the queue is full"
+    assert str(backoff.rejection()) == "the queue is full"
     now += 0.3
-    assert backoff.refusal() is None
+    assert backoff.rejection() is None
 
 
 def test_calls_that_wait_for_a_stream_count_against_a_refused_client(server, monkeypatch):
@@ -143,13 +143,13 @@ def test_calls_that_wait_for_a_stream_count_against_a_refused_client(server, mon
             assert not backoff.waiting
             calls = [asyncio.create_task(db.read(lookup)) for _ in range(8)]
             await asyncio.to_thread(until, lambda: len(backoff.waiting) == 8)
-            backoff.refused(hotrows.Overloaded("the queue is full"))
+            backoff.rejected(hotrows.Overloaded("the queue is full"))
             with pytest.raises(hotrows.Overloaded, match="the queue is full"):
                 await db.read(lookup)
             for call in calls:
                 call.cancel()
             await asyncio.wait(calls)
-            assert backoff.refusal() is None and not backoff.waiting
+            assert backoff.rejection() is None and not backoff.waiting
 
     asyncio.run(pile_up())
 

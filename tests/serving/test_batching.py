@@ -50,7 +50,7 @@ def read_together(engine, ops):
     jobs = []
     for op in ops:
         message = b"".join(encode_ops(plan_reads([op], to_host))[0])
-        jobs.append(engine.check(message, False, 60, 0)[0])
+        jobs.append(engine.validate(message, False, 60, 0)[0])
     engine.submit(jobs, 0)
     until(lambda: all(job.done for job in jobs))
     replies = [pb.ReadReply.FromString(job.reply(1 << 20)) for job in jobs]

@@ -49,7 +49,7 @@ def held(request):
         assert "Traceback" not in server.log(), server.log()
 
 
-@pytest.mark.parametrize("which", ["server", "crewed"])
+@pytest.mark.parametrize("which", ["server", "worker_server"])
 def test_thousands_in_flight_each_get_their_reply(request, device, which):
     server = request.getfixturevalue(which)
     make(hotrows.connect(server.address))
@@ -67,7 +67,7 @@ def test_thousands_in_flight_each_get_their_reply(request, device, which):
     until(lambda: metric(server, "hotrows_queue_bytes") == 0)
 
 
-@pytest.mark.parametrize("which", ["server", "crewed"])
+@pytest.mark.parametrize("which", ["server", "worker_server"])
 def test_a_large_read_holds_up_no_small_one(request, device, which):
     server = request.getfixturevalue(which)
     make(db := hotrows.connect(server.address))

@@ -14,7 +14,7 @@ from hotrows import SGD, Conflict, Delete, InvalidRequest, Lookup, OutcomeUnknow
 from hotrows._wire.protocol import new_write_id
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
-from hotrows_server._native import MOST_WRITE_IDS
+from hotrows_server._native import MAX_WRITE_IDS
 from proxy import LossyProxy
 from support import connect, engine_of, make, metric, until
 
@@ -283,10 +283,10 @@ def test_a_named_id_outlasts_the_time_of_generated_ones():
 
 def fill_write_ids(db, kind):
     """Fill an engine's record of one kind of write id, as if it had just forgotten an id."""
-    records = np.zeros((MOST_WRITE_IDS, 4), np.uint64)
-    records[:, 0] = records[:, 1] = np.arange(1, MOST_WRITE_IDS + 1)
+    records = np.zeros((MAX_WRITE_IDS, 4), np.uint64)
+    records[:, 0] = records[:, 1] = np.arange(1, MAX_WRITE_IDS + 1)
     records[:, 3] = {"generated": 1, "named": 2}[kind] << 30
-    engine_of(db).restore_ledger(7, records.view(np.uint8).ravel(), [0.0, 0.0])
+    engine_of(db).restore_write_ids(7, records.view(np.uint8).ravel(), [0.0, 0.0])
 
 
 def test_each_kind_of_id_has_a_count_of_its_own(local):
@@ -294,8 +294,8 @@ def test_each_kind_of_id_has_a_count_of_its_own(local):
     version = local.write([], write_id="named")
     for _ in range(3):
         local.write([], write_id=new_write_id())
-    saved = engine_of(local).save_ledger(2**62)[0].view(np.uint64).reshape(-1, 4)
-    assert np.bincount((saved[:, 3] >> 30 & 3).astype(int)).tolist() == [0, MOST_WRITE_IDS, 1]
+    saved = engine_of(local).save_write_ids(2**62)[0].view(np.uint64).reshape(-1, 4)
+    assert np.bincount((saved[:, 3] >> 30 & 3).astype(int)).tolist() == [0, MAX_WRITE_IDS, 1]
     assert local.write([], write_id="named") == version
 
 

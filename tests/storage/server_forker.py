@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hotrows_server._cli import main as cli
 from hotrows_server._native import Engine
-from hotrows_server._service.admin import METHODS
+from hotrows_server._service.admin import ADMIN_METHODS
 from hotrows_server._store import maintenance
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.draft import Draft
@@ -58,8 +58,10 @@ def label_activities():
     ]:
         setattr(owner, name, during(activity, getattr(owner, name)))
     for name in ("CreateTable", "DropTable", "Rollback", "Snapshot"):
-        method = METHODS[name]
-        METHODS[name] = method._replace(run=during(method.op.removesuffix("_table"), method.run))
+        method = ADMIN_METHODS[name]
+        ADMIN_METHODS[name] = method._replace(
+            run=during(method.op.removesuffix("_table"), method.run)
+        )
     submit = ThreadPoolExecutor.submit
     ThreadPoolExecutor.submit = lambda self, function, /, *args, **kwargs: submit(
         self, during(getattr(own, "activity", None), function), *args, **kwargs

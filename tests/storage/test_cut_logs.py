@@ -200,7 +200,7 @@ def test_a_kill_before_the_damage_is_repaired_is_not_silent(data, device, monkey
             with contextlib.suppress(StorageError):
                 db.snapshot()
             monkeypatch.setattr(maintenance.StorageMaintenance, "_snapshot_is_due", lambda _: False)
-            with db._body._transport.store.keeper.snapshots.lock:
+            with db._body._transport.store.maintenance.snapshots.lock:
                 killed = copy_of(data)
     why = open_error(killed, device)
     assert f"{log.name}' is damaged" in why

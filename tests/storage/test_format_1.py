@@ -108,10 +108,10 @@ def test_a_generated_id_that_format_1_stored_is_found(data, device):
     with hotrows_server.open(data, device=device) as db:
         db.create_table("t", dim=1, optimizer=SGD(lr=1))
         version = db.write(step, write_id="hotrows-auto-1")
-        records = engine_of(db).save_ledger(version)[0].copy()
+        records = engine_of(db).save_write_ids(version)[0].copy()
     records[24:28] = 0  # Format 1 had zeros where an id's kind now is.
     with hotrows_server.open(device=device) as db:
-        engine_of(db).restore_ledger(1, records, [None, None])
+        engine_of(db).restore_write_ids(1, records, [None, None])
         table = db.create_table("t", dim=1)
         assert db.write(step, write_id="hotrows-auto-1") == version and len(table) == 0
 

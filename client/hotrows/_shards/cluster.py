@@ -46,7 +46,7 @@ class _VersionReply(NamedTuple):
 class Cluster(Transport):
     """A `Cluster` is the transport that splits requests among shards and merges their replies."""
 
-    adopt = staticmethod(to_host)
+    to_array = staticmethod(to_host)
 
     def __init__(
         self, endpoints: Sequence[Endpoint], blocking: bool, incomplete: IncompleteWrites
@@ -115,8 +115,8 @@ class Cluster(Transport):
     async def _on_each(self, work: Callable[[ShardClient], Any], reach_by: float) -> list[Any]:
         return await self._on_shards(lambda shards: on_each(shards.clients, work), reach_by)
 
-    async def settle(self, deadline: float) -> None:
-        await self._on_each(lambda client: client.remote.settle(deadline), deadline)
+    async def wait_for_lane(self, deadline: float) -> None:
+        await self._on_each(lambda client: client.remote.wait_for_lane(deadline), deadline)
 
     async def reach(self, deadline: float) -> None:
         await self._on_each(lambda client: client.remote.reach(deadline), deadline)

@@ -56,7 +56,7 @@ class OneAddress(Transport):
     leaves one server. The call that discovers a change is repeated on the new transport.
     """
 
-    adopt = staticmethod(to_host)
+    to_array = staticmethod(to_host)
 
     def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
         self._endpoint, self._blocking = endpoint, blocking
@@ -111,8 +111,8 @@ class OneAddress(Transport):
     def describe(self) -> str:
         return (self._cluster or self._remote).describe()
 
-    async def settle(self, deadline: float) -> None:
-        await self._route(lambda to: to.settle(deadline))
+    async def wait_for_lane(self, deadline: float) -> None:
+        await self._route(lambda to: to.wait_for_lane(deadline))
 
     async def reach(self, deadline: float) -> None:
         await self._route(lambda to: to.reach(deadline))

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hotrows._common.errors import Error, InvalidRequest, KeyNotFound
-from hotrows._common.planning.output_array import check_out_shape
-from hotrows._common.planning.plan import Plan
+from hotrows._common.planning.plan import Plan, check_out_shape
 from hotrows._common.results import ReadResult
 from hotrows._shards.failures import combined_error, failures_in, is_stale
 from hotrows._shards.layouts import Layout, StaleLayout

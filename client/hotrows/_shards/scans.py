@@ -69,7 +69,7 @@ async def _refill(source: _ShardScan, reach_by: float, deadline: float) -> None:
     try:
         source.accept(decode_chunk(await source.stream.receive(deadline))[1])
     except CallFailed as failure:
-        cause = failure.refusal or Unavailable(f"the connection broke during a scan ({failure})")
+        cause = failure.rejection or Unavailable(f"the connection broke during a scan ({failure})")
         if time.monotonic() >= deadline:
             cause = Timeout("time ran out during a scan")
         if isinstance(cause, Unavailable) and time.monotonic() < reach_by:

@@ -53,13 +53,13 @@ class Transport(Protocol):
 
     waiter: Waiter = Waiter(blocking=True)
 
-    def adopt(self, value: Any) -> Array:
+    def to_array(self, value: Any) -> Array:
         """Turn anything array-like into an array that this transport can carry."""
 
     def describe(self) -> str:
         """Return how reads travel, as `Client.transport` reports it."""
 
-    async def settle(self, deadline: float) -> None:
+    async def wait_for_lane(self, deadline: float) -> None:
         """Wait briefly for a lane that is being opened, so that `describe` is up to date."""
 
     async def reach(self, deadline: float) -> None:

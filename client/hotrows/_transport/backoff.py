@@ -11,8 +11,8 @@ _MIN_LIMIT = 8
 class Throttled(Exception):
     """A `Throttled` says that a call was not sent, because the server was just overloaded."""
 
-    def __init__(self, refusal: Overloaded) -> None:
-        self.refusal = refusal
+    def __init__(self, rejection: Overloaded) -> None:
+        self.rejection = rejection
 
 
 class Backoff:
@@ -28,21 +28,21 @@ class Backoff:
         self.under_way: set[object] = set()
         self.waiting: set[object] = set()
         self._limit, self._until = 0, 0.0
-        self._refusal: Overloaded | None = None
+        self._rejection: Overloaded | None = None
 
-    def refused(self, refusal: Overloaded) -> Overloaded:
+    def rejected(self, rejection: Overloaded) -> Overloaded:
         """Record that the server rejected a call in flight, and return a copy of the error."""
         self._limit = max(_MIN_LIMIT, len(self.under_way) - 1)
         # Keep a copy, because the original's traceback would keep the call's arrays alive.
-        self._until, self._refusal = time.monotonic() + _SECONDS, refusal._with()
-        return self._refusal
+        self._until, self._rejection = time.monotonic() + _SECONDS, rejection._with()
+        return self._rejection
 
-    def refusal(self) -> Overloaded | None:
+    def rejection(self) -> Overloaded | None:
         """Return the error to raise instead of sending another call, or None to send it."""
         if not self._limit or len(self.under_way) + len(self.waiting) < self._limit:
             return None
-        return self._refusal if time.monotonic() < self._until else None
+        return self._rejection if time.monotonic() < self._until else None
 
     def check(self) -> None:
-        if (refusal := self.refusal()) is not None:
-            raise Throttled(refusal)
+        if (rejection := self.rejection()) is not None:
+            raise Throttled(rejection)

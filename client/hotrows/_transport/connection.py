@@ -203,7 +203,7 @@ class Connection:
             channel = self.channels.current()
             if time.monotonic() >= retry_until:
                 raise self._gave_up(cause, deadline)
-            stream, refusal, reusable, backoff = None, None, False, channel.backoff
+            stream, rejection, reusable, backoff = None, None, False, channel.backoff
             try:
                 backoff.check()
                 stream = channel.idle.take() or await self._open_or_reuse(
@@ -216,20 +216,24 @@ class Connection:
                 reusable = channel.lanes.verified = True
                 return result
             except Throttled as held:
-                refusal = held.refusal
+                rejection = held.rejection
             except Unavailable as error:
                 if error.reason == Reason.SERVERS_ALTERNATE:
                     raise
                 cause = str(error)
             except Overloaded as error:
-                reusable, refusal = True, backoff.refused(error)
+                reusable, rejection = True, backoff.rejected(error)
             except Error:
                 reusable = channel.lanes.verified = True
                 raise
             except CallFailed as failure:
-                if isinstance(failure.refusal, Overloaded):
-                    refusal = backoff.refused(failure.refusal)
-                elif stream and failure.refusal and failure.refusal.reason == Reason.ANOTHER_SERVER:
+                if isinstance(failure.rejection, Overloaded):
+                    rejection = backoff.rejected(failure.rejection)
+                elif (
+                    stream
+                    and failure.rejection
+                    and failure.rejection.reason == Reason.ANOTHER_SERVER
+                ):
                     # The next try finds out whether this stream's server still runs.
                     channel.servers.supersede(stream.instance)
                     reusable, cause = True, str(failure)
@@ -247,10 +251,10 @@ class Connection:
                         channel.idle.put(stream)
                     else:
                         stream.cancel()
-            if refusal is not None:
+            if rejection is not None:
                 if not may_have_applied():
-                    raise refusal._with()
-                cause = str(refusal)
+                    raise rejection._with()
+                cause = str(rejection)
             await self._pause(pause, cause, retry_until)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -270,7 +274,7 @@ class Connection:
         except CallFailed as failure:
             raise Unavailable(str(failure)) from None
         channel.servers.note_alternation()
-        channel.lanes.set_offer(LaneOffer.refusal("the address leads to several servers"))
+        channel.lanes.set_offer(LaneOffer.rejection("the address leads to several servers"))
         raise Unavailable(
             f"{self.name} leads to more than one server in turn, so writes would be split "
             "among them, and earlier ones may have been",
@@ -304,10 +308,10 @@ class Connection:
 
     def _retryable(self, failure: CallFailed, advice: str | None, deadline: float) -> str | None:
         """Return why the server is unavailable, or None on a timeout. Raise if a retry is wrong."""
-        if isinstance(failure.refusal, Unavailable):
+        if isinstance(failure.rejection, Unavailable):
             return str(failure)
-        if failure.refusal is not None:
-            raise failure.refusal from None
+        if failure.rejection is not None:
+            raise failure.rejection from None
         expired = failure.status == "DEADLINE_EXCEEDED" or (
             failure.status == "CANCELLED" and time.monotonic() >= deadline
         )
@@ -368,7 +372,7 @@ class Connection:
                 accept(headers)
         except BaseException as error:
             stream.cancel()
-            unanswered = isinstance(error, CallFailed) and error.refusal is None
+            unanswered = isinstance(error, CallFailed) and error.rejection is None
             if unanswered and limit is not None and time.monotonic() >= until:
                 raise CallFailed("DEADLINE_EXCEEDED") from None
             raise

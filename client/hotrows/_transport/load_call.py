@@ -41,8 +41,8 @@ class RemoteLoad(LoadCall):
 
     def _error(self, failure: CallFailed, deadline: float) -> Error:
         self.close()
-        if failure.refusal is not None:
-            return failure.refusal
+        if failure.rejection is not None:
+            return failure.rejection
         expired = time.monotonic() >= deadline
         why = "time ran out" if expired else f"the connection broke ({failure})"
         if self._committing:

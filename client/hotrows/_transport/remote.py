@@ -73,7 +73,7 @@ def _dense_parts(
 class Remote(Transport):
     """A `Remote` is the transport to one server. It encodes each request and decodes its reply."""
 
-    adopt = staticmethod(to_host)
+    to_array = staticmethod(to_host)
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class Remote(Transport):
     async def reach(self, deadline: float) -> None:
         await self.connection.read_by_grpc([], 0, [], deadline)
 
-    async def settle(self, deadline: float) -> None:
+    async def wait_for_lane(self, deadline: float) -> None:
         lanes = self.connection.channels.current().lanes
         until = min(deadline, time.monotonic() + _LANE_WAIT_SECONDS)
         while lanes.opening and time.monotonic() < until:
@@ -132,10 +132,10 @@ class Remote(Transport):
             try:
                 version = replies.decode_version(await stream.exchange(request, until))
             except (Error, CallFailed) as failure:
-                refusal = failure.refusal if isinstance(failure, CallFailed) else failure
-                if refusal is not None and not isinstance(refusal, OutcomeUnknown):
+                rejection = failure.rejection if isinstance(failure, CallFailed) else failure
+                if rejection is not None and not isinstance(rejection, OutcomeUnknown):
                     first_attempt = earlier  # A rejection says nothing about earlier attempts.
-                if refusal is None and time.monotonic() >= until:  # The SDK's own timer ended it.
+                if rejection is None and time.monotonic() >= until:  # The SDK's own timer ended it.
                     raise CallFailed("DEADLINE_EXCEEDED") from None
                 raise
             first_attempt, stream.version = None, version

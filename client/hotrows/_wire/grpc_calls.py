@@ -33,13 +33,13 @@ class CallFailed(Exception):
     def __init__(self, status: str, details: str | None = None, trailers: Metadata = None) -> None:
         super().__init__(details or status)
         self.status = status
-        self.refusal: Error | None = None
+        self.rejection: Error | None = None
         """The server's own error, if the trailers hold one. The server then rejected the call."""
         by_name = dict(tuple(trailers or ()))
         if ERROR_TRAILER in by_name:
             message = pb.Error.FromString(by_name.get(ERROR_FIELDS_TRAILER, b""))
             message.name, message.message = by_name[ERROR_TRAILER], details or ""
-            self.refusal = error_from_proto(message)
+            self.rejection = error_from_proto(message)
 
 
 def time_left(deadline: float) -> float | None:

@@ -45,7 +45,7 @@ class LaneOffer(NamedTuple):
         return " ".join(map(str, (FORMAT, client, *self)))
 
     @staticmethod
-    def refusal(why: str) -> str:
+    def rejection(why: str) -> str:
         """Return the header of a server that offers no lane."""
         return f"none {why}"
 

@@ -21,8 +21,7 @@ from numpy.typing import NDArray
 
 from hotrows._common.dtypes import FLOAT32, FLOATS
 from hotrows._common.errors import Error
-from hotrows._common.planning.output_array import check_out_shape
-from hotrows._common.planning.plan import Plan, row_axes
+from hotrows._common.planning.plan import Plan, check_out_shape, row_axes
 from hotrows._common.results import ReadResult
 from hotrows._wire.deadline_timer import DeadlineTimer
 from hotrows._wire.error_codec import parse_error

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from hotrows._common.chunks import Chunk, ScanHeader
 from hotrows._common.dtypes import DENSE, DTYPES, FLOATS, INT64, UINT64
 from hotrows._common.errors import Error
-from hotrows._common.planning.output_array import check_out_shape
-from hotrows._common.planning.plan import LOOKUP, Plan, row_axes
+from hotrows._common.planning.plan import LOOKUP, Plan, check_out_shape, row_axes
 from hotrows._common.planning.search import SearchResult
 from hotrows._common.results import ReadResult
 from hotrows._common.settings import Settings

@@ -25,7 +25,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._engine import gpu_arrays
 from hotrows_server._engine.opening import open_engine
 from hotrows_server._service import bulk, compute, rows
-from hotrows_server._service.admin import METHODS
+from hotrows_server._service.admin import ADMIN_METHODS
 from hotrows_server._service.retry import retry_if_stale, seconds_until
 from hotrows_server._store import Store
 from hotrows_server._store.disk.directory import Directory
@@ -87,7 +87,7 @@ class EmbeddedTransport(Transport):
         self._open_store: Store | None = store
         self._pid = os.getpid()
         self._device = store.engine.device
-        self._gpu = store.computer.gpu
+        self._gpu = store.compute_runner.gpu
         self._token = uuid.uuid4().hex
         _open_transports[self._token] = self
         self._close = weakref.finalize(self, _close, store, self._pid)
@@ -109,13 +109,13 @@ class EmbeddedTransport(Transport):
             )
         return store
 
-    def adopt(self, value: Any) -> Array:
-        return to_host(value) if self._gpu is None else gpu_arrays.adopt(value, self._gpu)
+    def to_array(self, value: Any) -> Array:
+        return to_host(value) if self._gpu is None else gpu_arrays.to_array(value, self._gpu)
 
     def describe(self) -> str:
         return "in-process"
 
-    async def settle(self, deadline: float) -> None:
+    async def wait_for_lane(self, deadline: float) -> None:
         pass
 
     async def reach(self, deadline: float) -> None:
@@ -144,7 +144,7 @@ class EmbeddedTransport(Transport):
         self, method: str, request: Any, deadline: float, reach_by: float | None = None
     ) -> Any:
         seconds_until(deadline)
-        return METHODS[method].run(self.store, request)
+        return ADMIN_METHODS[method].run(self.store, request)
 
     async def scan(
         self, request: pb.ScanRequest, into: ScanConsumer, reach_by: float, deadline: float

@@ -59,9 +59,9 @@ def _open_lane(lanes: LaneListener, options: ServerOptions) -> LaneOffer | str:
 
 
 def _describe_storage(store: Store) -> str:
-    if store.keeper is None:
+    if store.maintenance is None:
         return "tables are in memory, and are lost when the server stops"
-    storage = store.keeper.storage
+    storage = store.maintenance.storage
     return f"tables are kept in {storage.directory}, with --durability {storage.durability}"
 
 

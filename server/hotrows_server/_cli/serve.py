@@ -238,7 +238,7 @@ def serve(
                 open_engine(device, max_message_mib, max_queue, write_id_seconds), storage, identity
             )
             # This loads the libraries' kernels, which the memory cap must count.
-            store.computer.report_libraries()
+            store.compute_runner.report_libraries()
             if cap is not None:
                 cap.apply(store.engine)
             options = ServerOptions(

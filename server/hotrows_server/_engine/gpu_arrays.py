@@ -10,7 +10,7 @@ from hotrows._common.arrays import Array, to_host
 _DLPACK_CUDA = 2
 
 
-def adopt(value: Any, gpu: int) -> Array:
+def to_array(value: Any, gpu: int) -> Array:
     """Return a CuPy view of an array on the GPU, and a NumPy array of anything else."""
     cupy = sys.modules.get("cupy")
     if cupy is None or not isinstance(value, cupy.ndarray):

@@ -44,7 +44,7 @@ class Dispatcher:
 
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._engine = store.engine
-        self._validate = store.engine.check
+        self._validate = store.engine.validate
         self._metrics = metrics
         self._last_caller: Call | None = None
         self._unvalidated_bytes = 0

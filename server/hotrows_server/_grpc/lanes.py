@@ -63,7 +63,9 @@ class LaneListener:
         # Lanes may use half of the file descriptors. The rest are for gRPC, which is the clients'
         # fallback.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.native = _native.Lanes(engine, io_threads(), min(_MAX_LANES, files // 2), send_seconds)
+        self.native = _native.LaneServer(
+            engine, io_threads(), min(_MAX_LANES, files // 2), send_seconds
+        )
         self._max_bytes = engine.max_message_bytes
 
     def open_to_clients(self, address: Address) -> LaneOffer:

@@ -14,7 +14,7 @@ class ModelCollector(Collector):
 
     def __init__(self, store: Store) -> None:
         self._catalog, self._runner = store.catalog, store.runner
-        self._kernels = store.computer.backend.kernels if store.engine.device_uuid else None
+        self._kernels = store.compute_runner.backend.kernels if store.engine.device_uuid else None
         # These dicts are replaced rather than changed, because a scrape may be reading them.
         self._models: dict[str, DurationHistogram] = {}
         self._ops: dict[str, DurationHistogram] = {}

@@ -7,7 +7,7 @@ from prometheus_client.registry import Collector
 
 from hotrows_server._metrics.counters import DISCONNECTS, KINDS, OPS, STATUSES, RequestCounters
 from hotrows_server._metrics.histograms import histogram_family, summed
-from hotrows_server._native import Lanes
+from hotrows_server._native import LaneServer
 
 
 class RequestCollector(Collector):
@@ -15,7 +15,7 @@ class RequestCollector(Collector):
 
     def __init__(self, own: RequestCounters) -> None:
         self.counters = [own]
-        self.lanes: Lanes | None = None
+        self.lanes: LaneServer | None = None
 
     def collect(self) -> Iterator[Metric]:
         durations = {op: [each.durations[op].counts() for each in self.counters] for op in OPS}

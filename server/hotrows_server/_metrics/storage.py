@@ -22,7 +22,7 @@ class StorageCollector(Collector):
         self._started = time.time()
 
     def collect(self) -> Iterator[Metric]:
-        store, maintenance = self._store, self._store.keeper
+        store, maintenance = self._store, self._store.maintenance
         about = {"durability": maintenance.storage.durability if maintenance else "none"}
         yield InfoMetricFamily("hotrows_storage", "How writes are kept.", about)
         releases = CounterMetricFamily("hotrows_releases", "Releases switched.", labels=["action"])

@@ -28,7 +28,7 @@ class AdminMethod(NamedTuple):
         return self.rpc.label
 
 
-METHODS = {
+ADMIN_METHODS = {
     method.rpc.name: method
     for method in (
         AdminMethod(rpcs.CREATE_TABLE, Store.create_table, "tables"),

@@ -53,14 +53,14 @@ def answer_compute(
     """Run a serialised ComputeRequest, and return the serialised ComputeReply."""
 
     def validate() -> tuple[Any, ...]:
-        return store.engine.check_compute(message, deadline - time.monotonic())
+        return store.engine.validate_compute(message, deadline - time.monotonic())
 
     def run(operator: bytes, given: list[Any], reads: Reads | None) -> bytes:
         inputs = [_decode_input(at, each) for at, each in enumerate(given)]
-        work = store.computer.check(parse(pb.Operator, operator), inputs, reads, deadline)
+        work = store.compute_runner.check(parse(pb.Operator, operator), inputs, reads, deadline)
         reserve(work.reply_bytes)
         began = time.perf_counter()
-        version, outputs = store.computer.run(work)
+        version, outputs = store.compute_runner.run(work)
         arrays = [each.numpy() for each in outputs]
         observe(work.op.name, time.perf_counter() - began)
         return _encode_outputs(version, arrays)
@@ -74,15 +74,15 @@ def answer_run_model(
     message: Message,
     deadline: float,
     reserve: ReserveReply,
-    if_quick: bool = False,
+    nonblocking: bool = False,
 ) -> bytes:
     """Run a serialised RunModelRequest, and return the serialised RunModelReply.
 
-    With `if_quick`, raise `Slow` rather than wait, compile, or repeat a run that was slow before.
+    With `nonblocking`, raise `WouldBlock` rather than wait, compile, or repeat a slow run.
     """
 
     def validate() -> tuple[Any, ...]:
-        return store.engine.check_run(message, deadline - time.monotonic())
+        return store.engine.validate_run(message, deadline - time.monotonic())
 
     def run(model: bytes, names: list[bytes], given: list[Any], reads: Reads | None) -> Any:
         try:
@@ -93,7 +93,7 @@ def answer_run_model(
         if len(inputs) < len(keys):
             raise InvalidRequest("malformed message: it names an input twice")
         began = time.perf_counter()
-        result = store.runner.run(name, inputs, reads, deadline, if_quick=if_quick)
+        result = store.runner.run(name, inputs, reads, deadline, nonblocking=nonblocking)
         observe(name, time.perf_counter() - began)
         return result
 
@@ -125,13 +125,15 @@ def compute(
     store: Store, operator: pb.Operator, inputs: list[Input], deadline: float
 ) -> list[Array]:
     """Run an op on arrays in this process. The outputs are on the GPU if any input is."""
-    computer = store.computer
+    compute_runner = store.compute_runner
 
     def run(given: list[Any], on_gpu: bool, reads: Reads | None) -> Any:
-        return computer.run(computer.check(operator, given, reads, deadline))[1], on_gpu
+        return compute_runner.run(compute_runner.check(operator, given, reads, deadline))[1], on_gpu
 
     outputs, on_gpu = retry_if_stale(_attempt, run, _validate_arrays, store, inputs, deadline)
-    return [gpu_arrays.share(each, computer.gpu) if on_gpu else each.numpy() for each in outputs]
+    return [
+        gpu_arrays.share(each, compute_runner.gpu) if on_gpu else each.numpy() for each in outputs
+    ]
 
 
 def run_model(
@@ -147,7 +149,9 @@ def run_model(
         _attempt, run, _validate_arrays, store, inputs.values(), deadline, True
     )
     if on_gpu:
-        outputs = {key: gpu_arrays.share(each, store.computer.gpu) for key, each in outputs.items()}
+        outputs = {
+            key: gpu_arrays.share(each, store.compute_runner.gpu) for key, each in outputs.items()
+        }
     return outputs, version
 
 
@@ -172,6 +176,6 @@ def _validate_arrays(
         return given, arrays_on_gpu, None
     references, on_gpu = describe(plans)
     if on_gpu:
-        gpu_arrays.wait_for_caller(store.computer.gpu)
-    reads = store.engine.check_reads(references, seconds_until(deadline), may_defer)
+        gpu_arrays.wait_for_caller(store.compute_runner.gpu)
+    reads = store.engine.validate_reads(references, seconds_until(deadline), may_defer)
     return given, on_gpu or arrays_on_gpu, reads

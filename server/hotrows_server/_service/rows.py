@@ -13,8 +13,7 @@ import numpy as np
 from hotrows import ReadResult
 from hotrows._common.arrays import to_host
 from hotrows._common.dtypes import FLOATS
-from hotrows._common.planning.output_array import check_out_shape
-from hotrows._common.planning.plan import POOL, Plan, row_axes
+from hotrows._common.planning.plan import POOL, Plan, check_out_shape, row_axes
 from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._common.strings import Strings
 from hotrows._wire import requests

@@ -39,11 +39,11 @@ class Catalog:
     def __init__(
         self,
         engine: _native.Engine,
-        computer: ComputeRunner,
+        compute_runner: ComputeRunner,
         directory: Directory | None,
         identity: ShardIdentity | None,
     ) -> None:
-        self.engine, self.computer, self.directory = engine, computer, directory
+        self.engine, self.compute_runner, self.directory = engine, compute_runner, directory
         self.lock = threading.RLock()
         self.stopping = threading.Event()
         self._rejection_lock = threading.Lock()
@@ -64,7 +64,7 @@ class Catalog:
 
     def entry(self, name: str) -> TableEntry:
         if (entry := self.entries.get(name)) is None:
-            _native.refuse_table(name)
+            _native.raise_table_not_found(name)
         return entry
 
     def model(self, name: str) -> Model:
@@ -115,7 +115,7 @@ class Catalog:
         """Make the engine reject writes for as long as a restart might not recover them."""
         with self._rejection_lock:
             if (rejection := self._reason_to_reject_writes(directory)) != self._rejection:
-                self.engine.refuse_writes(rejection)
+                self.engine.reject_writes(rejection)
                 self._rejection = rejection
 
     def _reason_to_reject_writes(self, directory: Directory) -> str | None:
@@ -154,7 +154,7 @@ class Catalog:
         else:
             assert self.directory is not None
             entry = read_table(self.engine, self.directory, contents, name, settings, self.stopping)
-        entry.table.stamp, entry.table.made_at = saved.stamp, saved.made_at
+        entry.table.stamp, entry.table.created_at = saved.stamp, saved.created_at
         return entry
 
     def read_model(self, saved: SavedModel) -> bytes:
@@ -195,7 +195,7 @@ class Catalog:
             version += change.new_version
             engine.sync_log()  # Otherwise a power cut could keep this change but lose older writes.
             for loaded in filter(None, tables.values()):
-                loaded.entry.table.made_at = version
+                loaded.entry.table.created_at = version
             old_manifest = self.manifest
             self.commit(dataclasses.replace(change, version=version))
             old = self.entries, self.models, self.onnx

@@ -231,7 +231,7 @@ class Draft:
     def _end_model(self) -> pb.ModelInfo:
         upload = self._current_upload()
         name, onnx = upload.name, upload.finish()
-        model = Model(name, onnx, upload.dtype, self._catalog.computer)
+        model = Model(name, onnx, upload.dtype, self._catalog.compute_runner)
         contents = onnx if self._lease is None else write_model(self._lease, name, onnx)
         self._models[name] = LoadedModel(model, onnx, SavedModel(upload.dtype, contents))
         self._upload = None

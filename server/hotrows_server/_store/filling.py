@@ -37,7 +37,7 @@ class TableBuilder:
         # seldom outgrows the capacity.
         share = size // self._shards
         self._capacity = min(size, share + 4 * math.isqrt(share) + 1)
-        entry.table.make_room(self._capacity, False)
+        entry.table.reserve_capacity(self._capacity, False)
         entry.table.set_steps(steps)
 
     def _check(self, keys: Keys, rows: NDArray[Any]) -> None:
@@ -62,7 +62,7 @@ class TableBuilder:
         table, num_rows = self.entry.table, self.entry.settings.num_rows
         before = table.counts()["size"]
         (put,), _ = describe([Plan(PUT, self.entry.name, ids, rows)])
-        self._engine.draft(table, put)
+        self._engine.put_in_draft(table, put)
         self._count += len(rows)
         if num_rows is None:
             return len(rows) - (table.counts()["size"] - before)
@@ -109,7 +109,7 @@ class TableBuilderWithState(TableBuilder):
             )
         if settings.num_rows not in (None, size):
             raise InvalidRequest(f"with state, all {settings.num_rows:,} rows must come")
-        entry.table.make_room(self._capacity, True)
+        entry.table.reserve_capacity(self._capacity, True)
         self._keys: list[NDArray[np.int64]] = []  # For string keys, these are the lengths.
         self._text = bytearray()
 
@@ -140,7 +140,7 @@ class TableBuilderWithState(TableBuilder):
         elif count > self._capacity:
             self._capacity = min(self._size, count + count // 8)
             table.use_slots(self._count)
-            table.make_room(self._capacity, True)
+            table.reserve_capacity(self._capacity, True)
 
     def _add_keys(self, keys: NDArray[Any] | Strings) -> None:
         settings = self.entry.settings

@@ -56,9 +56,9 @@ def write_barrier(engine: _native.Engine, timeout: float = math.inf) -> Iterator
 def assign_slots(entry: TableEntry, keys: StoredKeys) -> None:
     """Give the first slots of an empty table to these keys, in order."""
     if isinstance(keys, StringKeys):
-        entry.table.place_texts(*keys)
+        entry.table.insert_strings(*keys)
     else:
-        entry.table.place_keys(keys)
+        entry.table.insert_keys(keys)
 
 
 class HostCopy:
@@ -129,7 +129,7 @@ class HostCopy:
             self._make_room(part, size)  # The table may have grown since this copy was constructed.
         self._buffers = {p: copy[: sizes[p]] for p, copy in self._buffers.items() if p in sizes}
         if self.settings.key_type == "string":
-            self._table.keep_texts(True)
+            self._table.keep_erased_strings(True)
             self._pins_strings = True
         return [(self._table, part, 0, copy) for part, copy in self._buffers.items()]
 
@@ -143,7 +143,7 @@ class HostCopy:
         if self.settings.num_rows is None:
             keys, slots = _native.keys_in(self._buffers.pop(Part.INDEX), self._slots_used)
             if self.settings.key_type == "string":
-                data, ends, order = self._table.texts_of(keys, sort)
+                data, ends, order = self._table.strings_of(keys, sort)
                 self.keys, self._slots = StringKeys(data, ends), slots[order] if sort else slots
             elif sort:
                 ascending = keys.view(self.settings.key_type).argsort()
@@ -158,7 +158,7 @@ class HostCopy:
     def _unpin_strings(self) -> None:
         if self._pins_strings:
             self._pins_strings = False
-            self._table.keep_texts(False)
+            self._table.keep_erased_strings(False)
 
     def __del__(self) -> None:
         self._unpin_strings()
@@ -192,7 +192,7 @@ class HostCopy:
     def restore(self) -> TableEntry:
         """Return a new table with these contents."""
         entry = TableEntry.make(self._engine, self.name, self.settings, to_fill=True)
-        entry.table.make_room(self.size, Part.STATE in self.strides)
+        entry.table.reserve_capacity(self.size, Part.STATE in self.strides)
         for part, stride in self.strides.items():
             for span in self.spans(part):
                 entry.table.upload(part, span.start * stride, flat_bytes(self.read(part, span)))

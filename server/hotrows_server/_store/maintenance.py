@@ -134,5 +134,5 @@ class StorageMaintenance:
                         self._record_synced_length()
         finally:
             with self.snapshots.lock, catalog.lock:
-                catalog.engine.refuse_writes("the data directory is closed")
+                catalog.engine.reject_writes("the data directory is closed")
                 self.storage.directory.close()

@@ -110,7 +110,7 @@ def _restore_write_ids(catalog: Catalog, directory: Directory) -> None:
     ids = b"" if manifest.write_ids is None else read_whole(directory, manifest.write_ids)
     records = np.frombuffer(ids, np.uint8)
     ages = manifest.forgotten_age, manifest.forgotten_named_age
-    catalog.engine.restore_ledger(manifest.epoch, records, ages)
+    catalog.engine.restore_write_ids(manifest.epoch, records, ages)
 
 
 def _restore_models(catalog: Catalog) -> None:
@@ -120,7 +120,7 @@ def _restore_models(catalog: Catalog) -> None:
             raise Unavailable("the server is stopping")
         onnx[name] = catalog.read_model(saved)
         try:
-            models[name] = Model(name, onnx[name], saved.dtype, catalog.computer)
+            models[name] = Model(name, onnx[name], saved.dtype, catalog.compute_runner)
         except InvalidRequest as error:
             # Limits differ between devices. The server must still start, since only a running
             # server can drop the model.

@@ -215,4 +215,6 @@ class ReleaseManager:
     def _restore_model(self, name: str, saved: SavedModel) -> LoadedModel:
         onnx = self._catalog.read_model(saved)
         with _explaining_out_of_memory("model"):
-            return LoadedModel(Model(name, onnx, saved.dtype, self._catalog.computer), onnx, saved)
+            return LoadedModel(
+                Model(name, onnx, saved.dtype, self._catalog.compute_runner), onnx, saved
+            )

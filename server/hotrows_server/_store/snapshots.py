@@ -139,7 +139,7 @@ class Snapshotter:
         self, lease: Lease, version: int, files: dict[TableEntry, DataFile], log: _NextLog | None
     ) -> None:
         catalog = self._catalog
-        ids, forgotten_ages = self._engine.save_ledger(version)
+        ids, forgotten_ages = self._engine.save_write_ids(version)
         ids_file = write_ids(lease, ids)
         with catalog.lock:
             saved = {

@@ -44,7 +44,7 @@ class Store:
     """A `Store` creates, loads, drops, saves and describes a server's tables and models.
 
     It is safe to call from any thread once it is `ready`. Reads and writes go straight to `engine`,
-    which logs the writes. Dense ops go to `computer`, and runs of models go to `runner`.
+    which logs the writes. Dense ops go to `compute_runner`, and runs of models go to `runner`.
     """
 
     def __init__(
@@ -54,13 +54,15 @@ class Store:
         identity: ShardIdentity | None = None,
     ) -> None:
         self.engine = engine
-        self.computer = ComputeRunner(engine)
+        self.compute_runner = ComputeRunner(engine)
         directory = storage.directory if storage else None
-        self.catalog = Catalog(engine, self.computer, directory, identity)
-        self.runner = Runner(self.computer, self.catalog.model)
+        self.catalog = Catalog(engine, self.compute_runner, directory, identity)
+        self.runner = Runner(self.compute_runner, self.catalog.model)
         self.catalog.on_models_retired = _weakly(self.runner.forget)
-        self.keeper = StorageMaintenance(self.catalog, storage) if storage else None
-        self.releases = ReleaseManager(self.catalog, self.keeper.snapshots if self.keeper else None)
+        self.maintenance = StorageMaintenance(self.catalog, storage) if storage else None
+        self.releases = ReleaseManager(
+            self.catalog, self.maintenance.snapshots if self.maintenance else None
+        )
         self.switches = ShardSwitches(self.catalog, self.releases)
         self.is_shard = identity is not None
         self.entry = self.catalog.entry
@@ -71,15 +73,15 @@ class Store:
 
     def open(self) -> None:
         """Recover the tables and models in the data directory, if there is one."""
-        if self.keeper is not None:
-            self.keeper.open()
+        if self.maintenance is not None:
+            self.maintenance.open()
         self.ready = True
 
     def close(self) -> None:
         """Take a last snapshot, and unlock the data directory."""
         try:
-            if self.keeper is not None:
-                self.keeper.close()
+            if self.maintenance is not None:
+                self.maintenance.close()
         finally:
             self.runner.forget()
 
@@ -171,12 +173,12 @@ class Store:
         return pb.RollbackReply(version=version)
 
     def snapshot(self, _: pb.SnapshotRequest) -> pb.SnapshotReply:
-        if self.keeper is None:
+        if self.maintenance is None:
             raise InvalidRequest(
                 "the tables are in memory alone, so there is nowhere to save them; export them, or "
                 "start with a data directory"
             )
-        return pb.SnapshotReply(version=self.keeper.snapshots.take())
+        return pb.SnapshotReply(version=self.maintenance.snapshots.take())
 
     def get_status(self, _: pb.GetStatusRequest) -> pb.Status:
         free, total = self.engine.memory()
@@ -191,11 +193,11 @@ class Store:
             uptime_seconds=time.monotonic() - self._started,
             max_message_bytes=self.engine.max_message_bytes,
             epoch=self.engine.epoch,
-            matmul=self.computer.runs_on(CUBLASLT),
-            convolution=self.computer.runs_on(CUDNN),
+            matmul=self.compute_runner.runs_on(CUBLASLT),
+            convolution=self.compute_runner.runs_on(CUDNN),
             tables=[entry.info() for entry in self.entries()],
             models=[model.info() for _, model in sorted(self.catalog.models.items())],
-            durability=self.keeper.storage.durability if self.keeper else "none",
+            durability=self.maintenance.storage.durability if self.maintenance else "none",
             snapshot_time=self.catalog.manifest.snapshot_time,
             log_bytes=self.catalog.log_bytes(),
             release=release.name if release else "",

@@ -57,7 +57,7 @@ class GrpcForwarder:
             failure = CallFailed(error.code().name, error.details(), error.trailing_metadata())
             late = failure.status == "DEADLINE_EXCEEDED"
             unnamed = Timeout("the run's time ran out") if late else Unavailable(str(failure))
-            raise CountedError(failure.refusal or unnamed) from None
+            raise CountedError(failure.rejection or unnamed) from None
         return reply
 
     def _metadata(self, call: Call) -> tuple[tuple[str, str], ...]:

@@ -19,7 +19,7 @@ from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.dispatcher import fallback_op, too_many_large_requests
 from hotrows_server._grpc.overload.reply_limiter import ReplyLimiter
 from hotrows_server._metrics import RequestCounters
-from hotrows_server._native import OP_LABELS, unfilled_bytes
+from hotrows_server._native import OP_LABELS, uninitialised_bytes
 from hotrows_server._workers.shared_state import WorkerConfig
 
 _log = logging.getLogger("hotrows")
@@ -47,7 +47,7 @@ def _exchange(
         header = message = b""
     start = yield from ask(lane, header + message, _HEADER_BYTES, _HEADER_BYTES)
     size, status, op, writes, _ = lane_frames.REPLY_HEAD.unpack(start)
-    reply, buffer = unfilled_bytes(size)
+    reply, buffer = uninitialised_bytes(size)
     if (count := receive_now(lane, buffer)) < size:
         yield from fill(lane, [buffer[count:]])
     return status, op, writes, reply

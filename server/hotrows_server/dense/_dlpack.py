@@ -79,5 +79,5 @@ def export_array(
     before_write(x._view[0])
     x = x._strided(x.shape, tuple(map(abs, x._view[4])))
     if x._backend.gpu is not None and stream != _NO_STREAM:
-        x._backend.kernels.lead(stream or DEFAULT_STREAM)
+        x._backend.kernels.make_stream_wait(stream or DEFAULT_STREAM)
     return _native.to_dlpack(x._view, x._backend.gpu, versioned, bool(copy or must_copy))

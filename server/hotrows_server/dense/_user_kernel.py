@@ -99,7 +99,7 @@ def _run(expression: str, /, **operands: Any) -> Array:
     with cupy.cuda.Device(first._backend.gpu), cupy.cuda.Stream.from_external(stream):
         arguments = [v if isinstance(v, np.generic) else _as_cupy(cupy, v) for v in values.values()]
         if shared:
-            kernels.follow(DEFAULT_STREAM)
+            kernels.wait_for_stream(DEFAULT_STREAM)
         try:
             compiled(*arguments, _as_cupy(cupy, out))
         except cupy.cuda.compiler.CompileException as error:
@@ -107,7 +107,7 @@ def _run(expression: str, /, **operands: Any) -> Array:
                 f"{brief(expression)} does not compile with {', '.join(values)}: {error}"
             ) from None
         if shared:
-            kernels.lead(DEFAULT_STREAM)
+            kernels.make_stream_wait(DEFAULT_STREAM)
     return out
 
 

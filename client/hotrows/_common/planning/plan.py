@@ -6,6 +6,8 @@ A plan has only arrays and numbers, so transports do not depend on the op classe
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hotrows._common import scalars
 from hotrows._common.arrays import (
     Array,
@@ -17,11 +19,10 @@ from hotrows._common.arrays import (
     to_host,
     to_keys,
 )
-from hotrows._common.dtypes import FLOAT_CODES, float_code
+from hotrows._common.dtypes import FLOAT32, FLOAT_CODES, FLOATS, float_code
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.missing_values import KEYS, NUMBERS, ROWS, complete
 from hotrows._common.ops import Backward, Delete, Lookup, Pool, Put, ReadOp, Update, WriteOp
-from hotrows._common.planning.output_array import checked_out
 from hotrows._common.strings import key_bytes
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -70,6 +71,34 @@ def with_op_context(error: InvalidRequest, op: object, index: int) -> InvalidReq
     """Return a copy of an error that names the op's table and the op's index in the request."""
     table = getattr(op.forward if isinstance(op, Backward) else op, "table", None)
     return error._with(table=table if isinstance(table, str) else None, op=index)
+
+
+def checked_out(out: Any, ids: Any, dtype: int) -> Array:
+    """Check everything about `out` that does not depend on the table.
+
+    The array is never converted, because the rows would then be written to a copy.
+    """
+    on_gpu = hasattr(ids, "__cuda_array_interface__")
+    if not isinstance(out, type(ids) if on_gpu else np.ndarray):
+        wanted = "a CuPy array, since the ids are on the GPU" if on_gpu else "a NumPy array"
+        given = f"{type(out).__module__.partition('.')[0]}.{type(out).__name__}"
+        raise InvalidRequest(f"out must be {wanted}, not {given.removeprefix('builtins.')}")
+    if on_gpu and out.size and out.device != ids.device:
+        raise InvalidRequest("out is on another GPU than the ids")
+    if out.dtype != (rows := FLOATS.get(dtype, FLOAT32)):
+        raise InvalidRequest(f"out has dtype {out.dtype}, but the rows are read as {rows}")
+    if not out.flags.c_contiguous:
+        raise InvalidRequest("out must be contiguous, in row-major order")
+    if not on_gpu and not (out.flags.writeable and out.flags.aligned):
+        raise InvalidRequest("out must be writable, and aligned to its dtype")
+    if type(out) is not np.ndarray and not on_gpu and np.ma.is_masked(out):
+        raise InvalidRequest("out has a mask, which would hide some of the rows that are read")
+    return out if on_gpu else np.asarray(out)
+
+
+def check_out_shape(out: Array, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
+        raise InvalidRequest(f"out has shape {out.shape}, but the rows have shape {shape}")
 
 
 def plan_lookup(

@@ -70,7 +70,7 @@ def _read(source: Directory, tables: list[_MovedTable], ids: NamedWriteIds) -> i
                 move(table, store.entry(table.name))
             elif before := store.catalog.manifest.previous[table.name]:
                 move(table, store.catalog.restore(table.name, before))
-        ids.add_shard(engine.save_ledger(engine.version)[0])
+        ids.add_shard(engine.save_write_ids(engine.version)[0])
         return int(engine.version)
 
 

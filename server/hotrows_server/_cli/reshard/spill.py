@@ -53,7 +53,7 @@ class Spill:
 
     def build(self, engine: _native.Engine, name: str, settings: Settings) -> TableEntry:
         entry = TableEntry.make(engine, name, settings, to_fill=True)
-        entry.table.make_room(self.count, Part.STATE in self._strides)
+        entry.table.reserve_capacity(self.count, Part.STATE in self._strides)
         if not self.count:
             return entry
         keys = np.fromfile(self._path("keys"), INT64)

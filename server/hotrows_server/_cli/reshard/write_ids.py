@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows_server._native import MOST_WRITE_IDS
+from hotrows_server._native import MAX_WRITE_IDS
 
 # docs/storage.md describes these records, and native/executor/write_dedup.cpp makes them.
 _RECORD = np.dtype(
@@ -43,7 +43,7 @@ class NamedWriteIds:
             extra = np.delete(new, there)
             extra = _marked_uncertain(extra, np.ones(len(extra), np.bool_))
             new = np.concatenate([_marked_uncertain(known, differs), extra])
-        self._records = new[np.argsort(new["version"], kind="stable")[-MOST_WRITE_IDS:]]
+        self._records = new[np.argsort(new["version"], kind="stable")[-MAX_WRITE_IDS:]]
 
     def saved(self) -> NDArray[np.uint8]:
         assert self._records is not None

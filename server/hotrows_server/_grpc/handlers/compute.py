@@ -15,8 +15,8 @@ from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.connections import PerClientLock
 from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._metrics import Metrics
-from hotrows_server._models import Slow
-from hotrows_server._native import Place
+from hotrows_server._models import WouldBlock
+from hotrows_server._native import QueueSlot
 from hotrows_server._service.compute import Message, ReserveReply, answer_compute, answer_run_model
 from hotrows_server._store import Store
 
@@ -25,9 +25,9 @@ _MAX_INLINE_BYTES = 1 << 20  # A larger request never runs on the event loop.
 _Answer = Callable[[Message, float, ReserveReply], bytes]
 
 
-def _keep_slot_until_sent(call: Call, reply: bytes, slot: Place) -> bytes:
+def _keep_slot_until_sent(call: Call, reply: bytes, slot: QueueSlot) -> bytes:
     """Make the call hold the queue slot until its reply has been sent, as every request does."""
-    call.pending_reply = slot, False, lambda *_: slot.leave()
+    call.pending_reply = slot, False, lambda *_: slot.release()
     return reply
 
 
@@ -38,7 +38,7 @@ class ComputeHandlers:
     """
 
     def __init__(self, store: Store, server: GrpcServer, metrics: Metrics) -> None:
-        self._engine, self._computer = store.engine, store.computer
+        self._engine, self._compute_runner = store.engine, store.compute_runner
         self._server, self._is_shard = server, store.is_shard
         self._compute = functools.partial(answer_compute, store, metrics.models.observe_op)
         self._run_model = functools.partial(answer_run_model, store, metrics.models.observe_model)
@@ -46,7 +46,7 @@ class ComputeHandlers:
         self._client_locks = PerClientLock()
         self._waiting = 0
         self._running = False  # This stays true while an op runs whose caller has gone.
-        self._run_if_quick = functools.partial(self._run_model, if_quick=True)
+        self._run_nonblocking = functools.partial(self._run_model, nonblocking=True)
         metrics.gauge(
             "hotrows_compute_requests",
             "Dense ops and model runs waiting or running.",
@@ -76,10 +76,10 @@ class ComputeHandlers:
             idle = not (self._waiting or self._running or self._engine.queued)
             if idle and len(message) <= _MAX_INLINE_BYTES:
                 # A quick run takes less time than waking the thread and then being woken by it.
-                with contextlib.suppress(Slow):
+                with contextlib.suppress(WouldBlock):
                     client = call.connection.number
                     slot = self._engine.admit(client, len(message))
-                    answered = self._answer(self._run_if_quick, message, deadline, client, slot)
+                    answered = self._answer(self._run_nonblocking, message, deadline, client, slot)
                     return _keep_slot_until_sent(call, *answered)
             return await self._run_on_thread(self._run_model, message, deadline, call)
 
@@ -96,27 +96,27 @@ class ComputeHandlers:
                 )
         finally:
             self._waiting -= 1
-            slot.leave()
+            slot.release()
         return _keep_slot_until_sent(call, reply, reply_slot)
 
     def _answer(
-        self, answer: _Answer, message: Message, deadline: float, client: int, slot: Place
-    ) -> tuple[bytes, Place]:
+        self, answer: _Answer, message: Message, deadline: float, client: int, slot: QueueSlot
+    ) -> tuple[bytes, QueueSlot]:
         """Run a request. Return its reply, and the queue slot that has replaced `slot`."""
 
         def reserve_reply(reply_bytes: int) -> None:
             nonlocal slot
             # The slot is exchanged for one that covers the reply, now that its size is known.
-            slot.leave()
+            slot.release()
             slot = self._engine.admit(client, max(len(message), reply_bytes))
 
         self._running = True
         try:
             reply = answer(message, deadline, reserve_reply)
-            self._computer.report_libraries()
+            self._compute_runner.report_libraries()
             return reply, slot
         except BaseException:
-            slot.leave()  # Otherwise the traceback would keep the slot.
+            slot.release()  # Otherwise the traceback would keep the slot.
             raise
         finally:
             self._running = False

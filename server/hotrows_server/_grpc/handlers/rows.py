@@ -53,7 +53,7 @@ class RowHandlers:
     async def _stream(self, call: Call) -> None:
         if not self._drain.begun:
             lane, client = self._lane, call.connection.number
-            offer = LaneOffer.refusal(lane) if isinstance(lane, str) else lane.header(client)
+            offer = LaneOffer.rejection(lane) if isinstance(lane, str) else lane.header(client)
             own = (INSTANCE_HEADER, self._server.instance()), (LANE_HEADER, offer)
             await call.context.send_initial_metadata((*self._server.headers(), *own))
             if not await self._one_at_a_time(call):

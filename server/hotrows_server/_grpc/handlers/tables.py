@@ -12,7 +12,7 @@ from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._metrics import Metrics
-from hotrows_server._service.admin import METHODS, AdminMethod, parse
+from hotrows_server._service.admin import ADMIN_METHODS, AdminMethod, parse
 from hotrows_server._service.bulk import encode_scan_reply, start_scan
 from hotrows_server._service.retry import seconds_until
 from hotrows_server._store import Store
@@ -31,7 +31,7 @@ class TableHandlers:
         self._scan_bytes = 0
         # Changes run one at a time in any case. On their own threads, waiting changes cannot use up
         # the default pool, which GetStatus and the other queries need.
-        names = {method.queue for method in METHODS.values() if method.queue}
+        names = {method.queue for method in ADMIN_METHODS.values() if method.queue}
         self._queues = {name: ThreadPoolExecutor(1, f"hotrows-{name}") for name in names}
         self._scans = ThreadPoolExecutor(1, "hotrows-scan")
 
@@ -40,7 +40,10 @@ class TableHandlers:
             "Scan": self._scan,
             "Check": self._check,
             "GetMetrics": self._get_metrics,
-            **{name: functools.partial(self._call, method) for name, method in METHODS.items()},
+            **{
+                name: functools.partial(self._call, method)
+                for name, method in ADMIN_METHODS.items()
+            },
         }
 
     async def _call(self, method: AdminMethod, call: Call) -> bytes:
@@ -52,7 +55,7 @@ class TableHandlers:
             return serialised
 
     async def _check(self, call: Call) -> bytes:
-        message, check = await call.request(), self._store.engine.check_unsplit
+        message, check = await call.request(), self._store.engine.validate_unsplit
         with self._server.track(rpcs.CHECK):
             digest, applied = await asyncio.to_thread(check, message, call.connection.number)
         return pb.CheckReply(digest=digest, applied=applied).SerializeToString()

@@ -33,8 +33,8 @@ ArenaAllocator = Callable[[int, int], tuple[Buffer, Buffer]]
 _MIN_EARLY_KERNELS = 3  # Fewer kernels than this are not worth a separate launch.
 
 
-class Slow(Exception):
-    """`Slow` tells the caller that a run would block, and must be made on another thread."""
+class WouldBlock(Exception):
+    """`WouldBlock` tells the caller that a run would block, and must be made on another thread."""
 
 
 class _Trace(NamedTuple):
@@ -190,7 +190,7 @@ class Program:
         return self._last_seconds * max(reads.work() / self._last_work if reads else 1, 1)
 
     def run(
-        self, given: Mapping[str, Any], reads: Reads | None, if_quick: bool
+        self, given: Mapping[str, Any], reads: Reads | None, nonblocking: bool
     ) -> tuple[dict[str, Any], int]:
         """Return the outputs, and the version that was read."""
         kernels, began = self._backend.kernels, time.perf_counter()
@@ -209,8 +209,8 @@ class Program:
             self._late.launch()
             kernels.synchronize()
             if self._sums.size and not np.isfinite(self._sums).all():
-                if if_quick:
-                    raise Slow
+                if nonblocking:
+                    raise WouldBlock
                 for binding in self._read_bindings:
                     rows = self._inputs[binding.port.name]
                     assert reads is not None and isinstance(rows, Array)

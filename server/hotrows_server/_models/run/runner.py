@@ -14,7 +14,7 @@ from hotrows._common.formatting import brief
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.model import Model
 from hotrows_server._models.run.binding import check_fits
-from hotrows_server._models.run.program import Program, Slow
+from hotrows_server._models.run.program import Program, WouldBlock
 from hotrows_server._native import Buffer, Reads, Stale
 from hotrows_server.dense._errors import with_prefix
 
@@ -76,25 +76,25 @@ class Runner:
         deadline: float,
         *,
         to_gpu: bool = False,
-        if_quick: bool = False,
+        nonblocking: bool = False,
     ) -> tuple[dict[str, Any], int]:
         """Run a model, and return its outputs and the version that was read.
 
         This raises Stale if the request must be validated and run again.
 
-        With `if_quick`, a run that would wait, compile, or use a program that took too long last
-        time raises Slow instead.
+        With `nonblocking`, a run that would wait, compile, or use a program that took too long last
+        time raises WouldBlock instead.
         """
         seconds = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
-        if seconds <= 0 or not self._lock.acquire(timeout=0 if if_quick else seconds):
-            if if_quick:
-                raise Slow
+        if seconds <= 0 or not self._lock.acquire(timeout=0 if nonblocking else seconds):
+            if nonblocking:
+                raise WouldBlock
             raise Timeout("the run's time ran out before it started; allow a longer timeout")
         try:
             model = self._find_model(name)
             try:
-                program = self._program(model, given, reads, to_gpu, if_quick)
-                result = program.run(given, reads, if_quick)
+                program = self._program(model, given, reads, to_gpu, nonblocking)
+                result = program.run(given, reads, nonblocking)
             except Error as error:
                 self._check_current(model, reads)
                 if type(error) is InvalidRequest:
@@ -121,11 +121,11 @@ class Runner:
         given: Mapping[str, Any],
         reads: Reads | None,
         to_gpu: bool,
-        if_quick: bool,
+        nonblocking: bool,
     ) -> Program:
         program = self._programs.get(key := _key(model, given, reads, to_gpu))
-        if if_quick and (program is None or program.estimated_seconds(reads) > _QUICK_SECONDS):
-            raise Slow
+        if nonblocking and (program is None or program.estimated_seconds(reads) > _QUICK_SECONDS):
+            raise WouldBlock
         if program is not None:
             self._programs.move_to_end(key)
             self.runs["graph" if program.captured else "kernels"] += 1

@@ -198,7 +198,7 @@ def read_table(
     with directory.operation(f"read {file.name}"), directory.opened(file.name, os.O_RDONLY) as fd:
         reader = _TableReader(directory, file, fd, stop)
         entry = TableEntry.make(engine, name, settings, to_fill=True)
-        entry.table.make_room(reader.spans[names.ROWS].shape[0], names.STATE in reader.spans)
+        entry.table.reserve_capacity(reader.spans[names.ROWS].shape[0], names.STATE in reader.spans)
 
         def read_keys() -> None:
             if names.KEYS in reader.spans:

@@ -61,11 +61,11 @@ class SavedTable:
     # a data directory, a table that is kept for a rollback is a `HostCopy`.
     contents: DataFile | HostCopy | None
     stamp: int = 0
-    made_at: int = 0  # The version at which it was created, loaded or restored by a rollback.
+    created_at: int = 0  # The version at which it was created, loaded or restored by a rollback.
 
     @classmethod
     def of(cls, entry: TableEntry, version: int, contents: DataFile | HostCopy | None) -> Self:
-        return cls(entry.settings, version, contents, entry.table.stamp, entry.table.made_at)
+        return cls(entry.settings, version, contents, entry.table.stamp, entry.table.created_at)
 
     @cached_property  # This is cached because every change encodes all tables again.
     def json(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class SavedTable:
         fields = {
             "settings": settings_to_json(self.settings),
             "version": self.version,
-            "made_at": self.made_at,
+            "made_at": self.created_at,
             "file": file,
         }
         return fields | ({"stamp": self.stamp} if self.stamp else {})

@@ -1,6 +1,7 @@
 """These tests load safetensors files, written both by other tools and by hotrows."""
 
 import json
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -59,6 +60,12 @@ def test_files_from_the_safetensors_library_load(path):
 )
 def test_bad_headers_are_rejected(path, header, message):
     assert_rejected(raw(path, header, bytes(8)), message)
+
+
+def test_a_shards_snapshot_is_rejected_and_named_once(path):
+    described = replace(table_metadata(num_rows=3), shard="1/3")
+    save_file({"rows": ROWS}, path, {"hotrows": described.to_json()})
+    assert_rejected(path, "only the part of its table that shard '1/3' has")
 
 
 def test_an_int8_snapshot_reads_as_float32(path):

@@ -31,7 +31,7 @@ def open_safetensors(path: str, options: ReadOptions) -> Source:
         about = TableMetadata.from_json(file_metadata[METADATA_KEY], path)
         if about.shard is not None:
             raise InvalidRequest(
-                f"{path}: it holds only the part of its table that shard {brief(about.shard)} has; "
+                f"it holds only the part of its table that shard {brief(about.shard)} has; "
                 "export the table from all the shards, or join them with `hotrows reshard`"
             )
         return open_exported(path, tensors, about, options)

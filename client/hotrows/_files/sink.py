@@ -1,10 +1,8 @@
 """This module defines the interface that the writer of every file format implements."""
 
 from abc import ABC, abstractmethod
-from typing import BinaryIO
 
 from hotrows._common.chunks import Chunk
-from hotrows._common.table_file import TableMetadata
 
 
 class Sink(ABC):
@@ -15,13 +13,11 @@ class Sink(ABC):
     names the key.
     """
 
-    def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
-        self._file = file
-        self._metadata = about
-        self._num_rows = num_rows
-
     @abstractmethod
     def add(self, chunk: Chunk) -> None: ...
 
-    @abstractmethod
-    def finish(self) -> None: ...
+    def finish(self) -> None:  # noqa: B027 (not every format has a footer)
+        """Complete the file after the last chunk."""
+
+    def close(self) -> None:  # noqa: B027 (most sinks hold nothing but the caller's file)
+        """Release what the sink holds, when the file is being discarded."""

@@ -14,15 +14,7 @@ from hotrows._common.settings import KEY_CODES, MAX_DIM, KeyType
 from hotrows._common.table_file import TableMetadata
 
 CHUNK_BYTES = 4 << 20  # A reader yields about this many bytes at a time.
-_FORMAT_SPECIFIC = (
-    "tensor",
-    "key_column",
-    "vector_column",
-    "encoding",
-    "delimiter",
-    "decimal",
-    "header",
-)
+_OPTIONS_OF_EVERY_FORMAT = "format", "dim", "key_type", "live_key_type"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,17 +72,9 @@ def check_options(options: ReadOptions) -> ReadOptions:
 
 
 def reject_other_options(options: ReadOptions, kind: str, *allowed: str) -> None:
-    """Reject the format-specific options that are not in `allowed`.
-
-    key_column=False is always accepted.
-    """
-    for name in _FORMAT_SPECIFIC:
-        value = getattr(options, name)
-        if (
-            value is not None
-            and name not in allowed
-            and not (name == "key_column" and value is False)
-        ):
+    """Reject each option that was given, unless it is in `allowed` or applies to every format."""
+    for name, value in vars(options).items():
+        if value is not None and name not in (*_OPTIONS_OF_EVERY_FORMAT, *allowed):
             raise InvalidRequest(f"{name}= does not apply to {kind}")
 
 
@@ -120,7 +104,7 @@ class Source(ABC):
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
-        """Yield exactly `info.num_rows` rows, or raise.
+        """Yield exactly `found.num_rows` rows, or raise.
 
         Each call starts again from the first row.
         """

@@ -4,7 +4,7 @@ import gzip
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
@@ -20,7 +20,7 @@ from hotrows._files.optional_imports import require
 from hotrows._files.parquet.sink import ParquetSink
 from hotrows._files.sink import Sink
 
-_SINKS: dict[str, type[Sink]] = {
+_SINKS: dict[str, Callable[[BinaryIO, TableMetadata, int], Sink]] = {
     "safetensors": SafetensorsSink,
     "npy": NpySink,
     "parquet": ParquetSink,
@@ -42,9 +42,10 @@ _GZIP_LEVEL = 1  # On numeric text, higher levels take several times as long and
 
 
 class Target:
-    """An `ExportFile` writes to a temporary file beside the destination, and renames it on commit.
+    """A `Target` is the destination of an export.
 
-    After any failure, the temporary file has been removed.
+    It writes to a temporary file beside the destination, and renames that on commit. After any
+    failure, the temporary file has been removed.
     """
 
     def __init__(self, path: Any, format: str | None, state: bool) -> None:
@@ -133,9 +134,9 @@ class Target:
 
     def discard(self) -> None:
         for opened in (self._sink, *reversed(self._files)):
-            if close := getattr(opened, "close", None):
+            if opened is not None:
                 with suppress(Exception):  # Closing flushes, which fails again on a full disk.
-                    close()
+                    opened.close()
         if self._temporary:
             with suppress(OSError):
                 os.unlink(self._temporary)

@@ -46,8 +46,9 @@ class TensorSource(Source):
         options: ReadOptions,
         rows: Tensor,
         keys: Tensor | None = None,
-        *,
         details: dict[str, str] | None = None,
+        about: TableMetadata | None = None,
+        state: Tensor | None = None,
     ) -> None:
         details = details or {}
         what = details.get("rows", "it")
@@ -66,13 +67,10 @@ class TensorSource(Source):
             key_type=checked_key_type(details["keys"], keys, num_rows, options) if keys else None,
             dtype=row_dtype(rows.dtype).name,
             details={"values": describe_values(rows.dtype)} | details,
+            about=about,
+            has_state=state is not None,
         )
-        self._rows, self._keys = rows, keys
-        self._state: Tensor | None = None
-
-    def exported_from(self, about: TableMetadata, state: Tensor | None) -> None:
-        self._state = state
-        self.found = replace(self.found, about=about, has_state=state is not None)
+        self._rows, self._keys, self._state = rows, keys, state
 
     def chunks(self) -> Iterator[Chunk]:
         num_rows, key_type = self.found.num_rows, self.found.key_type
@@ -85,15 +83,13 @@ class TensorSource(Source):
             read_keys = stack.enter_context(self._keys.open()) if self._keys else None
             read_state = stack.enter_context(self._state.open()) if self._state else None
             for start in range(0, num_rows, step):
-                run = start, min(start + step, num_rows)
+                stop = min(start + step, num_rows)
                 locator = RowLocator(start, self.describe_row)
-                yield Chunk(
-                    convert_keys(read_keys(*run), key_type, locator)
-                    if read_keys and key_type
-                    else None,
-                    convert_rows(read_rows(*run), locator),
-                    read_state(*run) if read_state else None,
-                )
+                keys = None
+                if read_keys and key_type:
+                    keys = convert_keys(read_keys(start, stop), key_type, locator)
+                rows = convert_rows(read_rows(start, stop), locator)
+                yield Chunk(keys, rows, read_state(start, stop) if read_state else None)
 
 
 class SourceWithKeys(Source):

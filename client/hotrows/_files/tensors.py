@@ -17,6 +17,7 @@ from hotrows._common.table_file import Span
 # This function returns the rows [start, stop) as a new array. Ranges must be requested in ascending
 # order.
 ReadRows = Callable[[int, int], NDArray[Any]]
+MapRows = Callable[[NDArray[Any]], NDArray[Any]]
 Opener = Callable[[], AbstractContextManager[Any]]
 
 
@@ -79,6 +80,19 @@ def array_tensor(array: Any) -> Tensor:
         if array.is_meta:
             return UnreadableTensor(f"meta {kind}", shape, "it has no values")
     return _ArrayTensor(array)
+
+
+class MappedTensor(Tensor):
+    """A `MappedTensor` is a matrix that converts the rows of another tensor as they are read."""
+
+    def __init__(self, source: Tensor, dtype: np.dtype[Any], dim: int, convert: MapRows) -> None:
+        self._source, self._convert = source, convert
+        self.dtype, self.shape = dtype, (source.shape[0], dim)
+
+    @contextmanager
+    def open(self) -> Iterator[ReadRows]:
+        with self._source.open() as read:
+            yield lambda start, stop: self._convert(read(start, stop))
 
 
 class FileTensor(Tensor):

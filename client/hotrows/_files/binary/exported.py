@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common.chunks import Chunk
+from hotrows._common.dtypes import FLOAT32
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows._common.strings import MAX_KEY_BYTES
@@ -28,7 +29,7 @@ from hotrows._common.table_file import (
 from hotrows._files.sink import Sink
 from hotrows._files.source import ReadOptions, Source
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import ReadRows, Tensor
+from hotrows._files.tensors import MappedTensor, ReadRows, Tensor
 
 
 def open_exported(
@@ -51,10 +52,9 @@ def open_exported(
 
     settings = about.settings
     details = {"exported from": f"table {brief(about.name)}"}
-    rows: Tensor
     if settings.dtype == "int8" and ROWS in tensors and tensors[ROWS].dtype == np.uint8:
         row_bytes = int8_row_bytes(settings.dim)
-        rows = _Int8Rows(expect(ROWS, "uint8", settings.num_rows, row_bytes), settings.dim)
+        rows = _decoded_int8(expect(ROWS, "uint8", settings.num_rows, row_bytes), settings.dim)
         details["values"] = "int8, read as float32"
     else:
         dtype = "float32" if settings.dtype == "int8" else settings.dtype
@@ -74,27 +74,15 @@ def open_exported(
     state = expect(STATE, "float32", count, None) if STATE in tensors else None
     if about.steps is not None:
         details["training"] = f"resumes after step {about.steps:,}"
-    source = TensorSource(path, "safetensors", options, rows, keys, details=details)
-    source.exported_from(about, state)
-    return source
+    return TensorSource(path, "safetensors", options, rows, keys, details, about, state)
 
 
-class _Int8Rows(Tensor):
-    """This tensor decodes the packed rows of an int8 table to float32 as they are read."""
+def _decoded_int8(packed: Tensor, dim: int) -> Tensor:
+    def decode(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+        with np.errstate(all="ignore"):  # The server rejects values that are not finite.
+            return int8_values(rows, dim)
 
-    def __init__(self, packed: Tensor, dim: int) -> None:
-        self._packed = packed
-        self.dtype, self.shape = np.dtype(np.float32), (packed.shape[0], dim)
-
-    @contextmanager
-    def open(self) -> Iterator[ReadRows]:
-        def read(start: int, stop: int) -> NDArray[Any]:
-            packed = read_packed(start, stop)
-            with np.errstate(all="ignore"):  # The server rejects values that are not finite.
-                return int8_values(packed, self.shape[1])
-
-        with self._packed.open() as read_packed:
-            yield read
+    return MappedTensor(packed, FLOAT32, dim, decode)
 
 
 class _StringKeys(Tensor):
@@ -128,30 +116,21 @@ class SafetensorsSink(Sink):
     """A `SafetensorsSink` writes each chunk at its offsets in the tensors, and the header last."""
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
-        super().__init__(file, about, num_rows)
+        self._file, self._settings, self._num_rows = file, about.settings, num_rows
         self._file_metadata = {METADATA_KEY: about.to_json()}
         self._spans: dict[str, Span] = {}
         self._written: dict[str, int] = {}  # The bytes written so far to each tensor.
 
     def _tensors(self, chunk: Chunk) -> dict[str, NDArray[Any]]:
-        settings = self._metadata.settings
-        keys = ends = data = None
-        if chunk.keys is not None and settings.num_rows is None:
-            if settings.key_type == "string":
-                encoded = list(map(str.encode, chunk.keys.tolist()))
-                ends = np.fromiter(map(len, encoded), np.int64).cumsum()
-                ends += self._written.get(KEY_BYTES, 0)
-                data = np.frombuffer(b"".join(encoded), np.uint8)
-            else:
-                keys = chunk.keys.astype(settings.key_type, copy=False)
-        tensors = {
-            KEYS: keys,
-            KEY_ENDS: ends,
-            STATE: chunk.state,
-            ROWS: chunk.rows,
-            KEY_BYTES: data,
-        }
-        return {name: array for name, array in tensors.items() if array is not None}
+        """Return the chunk's part of each tensor, in the order of the tensors in the file."""
+        values = ({} if chunk.state is None else {STATE: chunk.state}) | {ROWS: chunk.rows}
+        if chunk.keys is None or self._settings.num_rows is not None:
+            return values
+        if self._settings.key_type != "string":
+            return {KEYS: chunk.keys.astype(self._settings.key_type, copy=False), **values}
+        encoded = list(map(str.encode, chunk.keys.tolist()))
+        ends = self._written.get(KEY_BYTES, 0) + np.fromiter(map(len, encoded), np.int64).cumsum()
+        return {KEY_ENDS: ends, **values, KEY_BYTES: np.frombuffer(b"".join(encoded), np.uint8)}
 
     def add(self, chunk: Chunk) -> None:
         tensors = self._tensors(chunk)

@@ -15,7 +15,8 @@ FILES = ("key", "emb_vector")
 
 
 def open_hugectr(folder: str, options: ReadOptions) -> Source:
-    reject_other_options(options, "a HugeCTR model")
+    allowed = ["key_column"] if options.key_column is False else []
+    reject_other_options(options, "a HugeCTR model", *allowed)
     key_path, row_path = (os.path.join(folder, name) for name in FILES)
     key_size, row_size = os.path.getsize(key_path), os.path.getsize(row_path)
     # The file does not say whether the keys are signed.

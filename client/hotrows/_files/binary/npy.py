@@ -140,8 +140,8 @@ class NpySink(Sink):
     """An `NpySink` writes a dense table as a matrix, and a keyed table as (key, row) records."""
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
-        super().__init__(file, about, num_rows)
         settings = about.settings
+        self._file, self._settings, self._num_rows = file, settings, num_rows
         # The format does not support bfloat16, and float32 holds those values exactly.
         self._values = np.dtype("<f2" if settings.dtype == "float16" else "<f4")
         self._spill = None
@@ -160,18 +160,15 @@ class NpySink(Sink):
     def _start_matrix(self) -> None:
         magic = npy_format.magic(1, 0)
         size = EXPORT_START - len(magic) - 2
-        shape = int(self._num_rows), self._metadata.settings.dim
+        shape = int(self._num_rows), self._settings.dim
         # Format the header exactly as NumPy does, for readers that do not parse Python.
         text = repr(_header_fields(self._values, shape)).removesuffix("}") + ", }"
         self._file.write(magic + size.to_bytes(2, "little") + f"{text:<{size - 1}}\n".encode())
 
     def _start_records(self, key: str) -> None:
-        self._record = np.dtype(
-            [("key", key), ("row", self._values, (self._metadata.settings.dim,))]
-        )
-        npy_format.write_array_header_1_0(
-            self._file, _header_fields(self._record, (self._num_rows,))
-        )
+        self._record = np.dtype([("key", key), ("row", self._values, (self._settings.dim,))])
+        fields = _header_fields(self._record, (self._num_rows,))
+        npy_format.write_array_header_1_0(self._file, fields)
 
     def _write_records(self, keys: NDArray[Any], rows: NDArray[Any]) -> None:
         step = rows_per_chunk(self._record.itemsize)
@@ -183,7 +180,7 @@ class NpySink(Sink):
 
     def add(self, chunk: Chunk) -> None:
         rows = np.ascontiguousarray(chunk.rows, self._values)
-        if chunk.keys is None or self._metadata.settings.num_rows is not None:
+        if chunk.keys is None or self._settings.num_rows is not None:
             self._file.write(rows.reshape(-1).data)
         elif self._spill is None:
             self._write_records(chunk.keys, rows)

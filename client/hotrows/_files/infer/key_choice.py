@@ -35,7 +35,7 @@ class KeyCandidate(NamedTuple, Generic[AnyColumn]):
     column: AnyColumn
     evidence: KeyEvidence
     shown: str  # The value of key_column= that selects this column.
-    repeats: bool = False  # Whether its first rows have too many duplicates to be keys.
+    sample: Sequence[Hashable]  # Its first values. Too many repeats rule it out as the keys.
 
 
 def is_plain_key_name(name: str) -> bool:
@@ -88,7 +88,7 @@ def pick_key(candidates: Sequence[KeyCandidate[AnyColumn]]) -> AnyColumn | None:
             raise InvalidRequest(key_or_value_message(only.shown))
         return only.column
     strong = [candidate for candidate in candidates if candidate.evidence in ("name", "labels")]
-    if len(strong) == 1 and strong[0].evidence == "name" and not strong[0].repeats:
+    if len(strong) == 1 and strong[0].evidence == "name" and not has_many_repeats(strong[0].sample):
         return strong[0].column
     rivals = strong if strong[1:] else candidates
     listed = " or ".join(f"column {rival.shown}" for rival in rivals[:3])

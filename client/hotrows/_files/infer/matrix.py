@@ -1,7 +1,5 @@
 """This module opens a matrix that may have its keys in one column, as in np.c_[ids, rows]."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +10,7 @@ from hotrows._files.infer.key_choice import key_or_value_message, look_like_ids
 from hotrows._files.infer.typed_columns import SAMPLE_ROWS
 from hotrows._files.source import ReadOptions
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import ReadRows, Tensor
+from hotrows._files.tensors import MappedTensor, Tensor
 
 
 def open_matrix(
@@ -45,11 +43,9 @@ def open_matrix(
     # A matrix of floats stores its keys as floats too. Each is checked to be whole.
     if matrix.dtype.kind == "f":
         options = replace(options, key_type=options.key_type or "int64")
-    rows = _ColumnSubset(matrix, [index for index in range(width) if index != column])
+    rows = _columns(matrix, [index for index in range(width) if index != column])
     details = details | {"keys": f"column {column}"}
-    return TensorSource(
-        name, format, options, rows, _ColumnSubset(matrix, [column]), details=details
-    )
+    return TensorSource(name, format, options, rows, _columns(matrix, [column]), details)
 
 
 def _reject_id_column(matrix: Tensor) -> None:
@@ -66,14 +62,5 @@ def _reject_id_column(matrix: Tensor) -> None:
                 raise InvalidRequest(key_or_value_message(str(column)))
 
 
-class _ColumnSubset(Tensor):
-    """This tensor is a subset of the columns of a matrix."""
-
-    def __init__(self, matrix: Tensor, columns: list[int]) -> None:
-        self._matrix, self._columns = matrix, columns
-        self.dtype, self.shape = matrix.dtype, (matrix.shape[0], len(columns))
-
-    @contextmanager
-    def open(self) -> Iterator[ReadRows]:
-        with self._matrix.open() as read:
-            yield lambda start, stop: read(start, stop).take(self._columns, axis=1)
+def _columns(matrix: Tensor, columns: list[int]) -> Tensor:
+    return MappedTensor(matrix, matrix.dtype, len(columns), lambda rows: rows.take(columns, axis=1))

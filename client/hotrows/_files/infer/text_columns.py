@@ -19,7 +19,7 @@ from hotrows._files.infer.key_choice import (
     pick_key,
 )
 from hotrows._files.infer.text_cells import is_integer, is_number, is_value, is_vector, parse_number
-from hotrows._files.infer.text_header import ErrorAtLine, SampleRow, TextLayout
+from hotrows._files.infer.text_header import SampleRow, TextLayout, line_error
 from hotrows._files.source import ReadOptions
 
 # pandas gives these names to its index.
@@ -108,7 +108,7 @@ def _looks_like_float_ids(column: TextColumn, others: list[TextColumn]) -> bool:
     return column.is_whole and look_like_ids(column.numbers) and _beside_fractions(column, others)
 
 
-def starts_with_key(error_at: ErrorAtLine, rows: list[SampleRow], names: list[str]) -> bool:
+def starts_with_key(rows: list[SampleRow], names: list[str]) -> bool:
     """Return whether space-separated lines start with a key, or raise if that is ambiguous.
 
     Only the first word can be a key. `names` are the words of a header or comment line, which may
@@ -119,24 +119,23 @@ def starts_with_key(error_at: ErrorAtLine, rows: list[SampleRow], names: list[st
     if not first.is_numeric or not first.numbers:
         return True
     if others and (first.is_integers or _looks_like_float_ids(first, others)):
-        raise error_at(key_or_value_message(first.shown), line)
+        raise line_error(key_or_value_message(first.shown), line)
     for index, cell in enumerate(cells):
         if is_number(cell) and parse_number(cell).is_integer():
             column = TextColumn(index, None, [row[index] for _, row in rows if index < len(row)])
             named = len(names) == len(cells) and is_key_name(names[index]) and column.is_whole
             if named or (rows[1:] and _looks_like_float_ids(column, nearby)):
                 also = "delimiter=' ' and " if index else ""
-                raise error_at(key_or_value_message(column.shown, also), line)
+                raise line_error(key_or_value_message(column.shown, also), line)
     return False
 
 
 class TextColumnChooser:
     """A `TextColumnChooser` picks the key and value columns from a sample of CSV or TSV rows."""
 
-    def __init__(self, error_at: ErrorAtLine, options: ReadOptions, layout: TextLayout) -> None:
-        self._error_at = error_at
+    def __init__(self, options: ReadOptions, layout: TextLayout) -> None:
         self._options = options
-        self._named = layout.header is not None
+        self._has_header = layout.header is not None
         self._line = (layout.header or layout.rows[0]).line
         names = layout.header.cells if layout.header else None
         self._all = _columns(layout.rows, layout.width, names)
@@ -160,7 +159,7 @@ class TextColumnChooser:
         return TextColumnChoice(key, values, unused)
 
     def _error(self, cause: str) -> InvalidRequest:
-        return self._error_at(cause, self._line)
+        return line_error(cause, self._line)
 
     def _find(self, option: str, given: object) -> TextColumn:
         if isinstance(given, str):
@@ -172,7 +171,7 @@ class TextColumnChooser:
         elif type(given) is int and 0 <= given < len(self._all):
             return self._all[given]
         known = f"0 to {len(self._all) - 1}"
-        if self._named:
+        if self._has_header:
             known = brief([column.name for column in self._all])
         error = self._error(f"{option}={brief(given)} is not one of the columns, {known}")
         raise error._with(reason=Reason.COLUMN_NOT_FOUND)
@@ -188,9 +187,8 @@ class TextColumnChooser:
         return values
 
     def _key(self, free: list[TextColumn], values: list[TextColumn]) -> TextColumn | None:
-        evidence: dict[int, KeyEvidence] = {
-            c.index: "name" for c in free if is_key_name(c.name or "")
-        }
+        named = [column.index for column in free if is_key_name(column.name or "")]
+        evidence: dict[int, KeyEvidence] = dict.fromkeys(named, "name")
         rest = [column for column in free if column.index not in evidence]
         series = _numbered_series(rest)
         # In a numbered series of columns, only the first may be keys. Text in a later one is a
@@ -210,9 +208,7 @@ class TextColumnChooser:
             if not column.counts_up:
                 evidence.setdefault(column.index, "no value")
         candidates = [
-            KeyCandidate(
-                column, evidence[column.index], column.shown, has_many_repeats(column.cells)
-            )
+            KeyCandidate(column, evidence[column.index], column.shown, column.cells)
             for column in free
             if column.index in evidence
         ]
@@ -232,7 +228,7 @@ class TextColumnChooser:
 
         With `has_rival`, another column is likelier, so the test is stricter.
         """
-        if has_rival and not self._named and numbers and numbers[0] is self._all[0]:
+        if has_rival and not self._has_header and numbers and numbers[0] is self._all[0]:
             # Skip pandas' index, as saved with header=False.
             numbers = numbers[numbers[0].counts_up :]
         if beside_vectors:
@@ -246,9 +242,9 @@ class TextColumnChooser:
 
         def could_be(column: TextColumn) -> bool:
             first = column is numbers[0]
-            on_its_own = self._named and column.index not in series
+            on_its_own = self._has_header and column.index not in series
             if not has_rival:
-                if column.is_integers and (on_its_own or (first and not self._named)):
+                if column.is_integers and (on_its_own or (first and not self._has_header)):
                     return True
                 return (first or len(column.cells) > 1) and _looks_like_float_ids(column, others)
             if on_its_own and column.is_integers and (series or values):
@@ -260,14 +256,20 @@ class TextColumnChooser:
 
     def _values(self, free: list[TextColumn], key: TextColumn | None) -> list[TextColumn]:
         free = [column for column in free if not column.is_index]
-        if key and not self._named and free and free[0].index < key.index and free[0].counts_up:
+        if (
+            key
+            and not self._has_header
+            and free
+            and free[0].index < key.index
+            and free[0].counts_up
+        ):
             free = free[1:]  # Skip pandas' index, as saved with header=False.
         if not free:
             raise self._error("there is no column of values")
         vectors = [column for column in free if column.is_vector]
         if len(vectors) > 1:
             raise self._error(f"{vectors[0]} and {vectors[1]} have vectors; pass vector_column=")
-        if vectors and len(free) > 1 and not self._named:
+        if vectors and len(free) > 1 and not self._has_header:
             raise self._error(f"{vectors[0]} has vectors, beside others; pass vector_column=")
         if vectors:
             return vectors
@@ -291,7 +293,7 @@ class TextColumnChooser:
                 and column.is_integers
                 and _beside_fractions(column, free[:9])
             )
-            odd = self._named and (stray or not column.is_numeric)
+            odd = self._has_header and (stray or not column.is_numeric)
             if not series and (named or before or odd):
                 if any(map(is_number, column.cells)) and not column.is_whole:
                     # The column has a damaged value, which is reported later with its line.

@@ -1,7 +1,7 @@
 """This module finds the titles, the header and the first data row of a text file."""
 
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import NamedTuple
 
 from hotrows._common.errors import InvalidRequest
@@ -9,8 +9,6 @@ from hotrows._common.formatting import brief
 from hotrows._files.infer.key_choice import is_key_name
 from hotrows._files.infer.text_cells import is_integer, is_number, is_value, is_vector
 
-# This function builds the error for a problem at a line of the file, or in the whole file.
-ErrorAtLine = Callable[[str, int | None], InvalidRequest]
 NOT_A_TABLE = "not a table in any format that hotrows reads: it has no rows of numbers"
 
 
@@ -28,6 +26,11 @@ class TextLayout(NamedTuple):
     header: SampleRow | None
     rows: list[SampleRow]
     width: int
+
+
+def line_error(cause: str, line: int) -> InvalidRequest:
+    """Return an error about a line. `open_text` adds the file's name to it."""
+    return InvalidRequest(f"line {line}: {cause}")
 
 
 def _is_data(cell: str) -> bool:
@@ -48,11 +51,6 @@ def _counts_from(row: SampleRow) -> int | None:
         if numbers and numbers == [str(start + column) for column in range(len(numbers))]:
             return start
     return None
-
-
-def check_some_numbers(error_at: ErrorAtLine, rows: list[SampleRow]) -> None:
-    if not any(is_value(row.cells[-1]) for row in rows):
-        raise error_at(NOT_A_TABLE, None)
 
 
 def _may_be_header_without_index(top: SampleRow, rows: list[SampleRow]) -> bool:
@@ -76,9 +74,7 @@ def _is_clearly_header(row: SampleRow) -> bool:
     return len(row.cells) > 1 and (counts or not _has_data(row))
 
 
-def find_layout(
-    error_at: ErrorAtLine, given: bool | None, rows: list[SampleRow], padded: Container[int]
-) -> TextLayout:
+def find_layout(given: bool | None, rows: list[SampleRow], padded: Container[int]) -> TextLayout:
     """Divide the sampled rows into titles, a header and data rows.
 
     `given` is the `header=` option. `padded` has the numbers of the lines that end with blank
@@ -86,7 +82,7 @@ def find_layout(
     """
     widths = Counter(len(row.cells) for row in rows if _has_data(row))
     if not widths and len(rows) > 1:
-        raise error_at(NOT_A_TABLE, None)
+        raise InvalidRequest(NOT_A_TABLE)
     width = max(widths, key=lambda width: (widths[width], width), default=len(rows[-1].cells))
     start = next(index for index, row in enumerate(rows) if len(row.cells) >= width)
     for index in range(start, len(rows)):
@@ -104,7 +100,7 @@ def find_layout(
         cause = f"it has {len(top.cells)} cells, but line {rows[0].line} has {width}; "
         cause += "if it names all columns but the first, pass header=True"
         hint = "" if _has_data(top) else "; to skip it as a title, header=False"
-        raise error_at(cause + hint, top.line)
+        raise line_error(cause + hint, top.line)
     if titles and _has_data(rows[0]) and _counts_from(rows[0]) is None:
         # No header follows, so the supposed titles may be data rows, or a header, with missing
         # cells.
@@ -112,29 +108,30 @@ def find_layout(
             if not title.cells[0].startswith("#") and (given is not False or _has_data(title)):
                 hint = "" if _has_data(title) else "; to skip it as a title, pass header=False"
                 cause = f"it has {len(title.cells)} cells, but line {rows[0].line} has {width}"
-                raise error_at(cause + hint, title.line)
-    if is_header(error_at, given, rows):
+                raise line_error(cause + hint, title.line)
+    if is_header(given, rows):
         return TextLayout(titles, rows[0], rows[1:], len(rows[0].cells))
     for title in titles:
         if _has_data(title) and not title.cells[0].startswith("#"):
-            raise error_at(f"it has {len(title.cells)} cells, not {width}", title.line)
+            raise line_error(f"it has {len(title.cells)} cells, not {width}", title.line)
     return TextLayout(titles, None, rows, width)
 
 
-def is_header(
-    error_at: ErrorAtLine, given: bool | None, rows: list[SampleRow], spaced: bool = False
-) -> bool:
-    """Return whether the first row is a header, or raise if that is ambiguous."""
+def is_header(given: bool | None, rows: list[SampleRow], spaced: bool = False) -> bool:
+    """Return whether the first row is a header, or raise if that is ambiguous.
+
+    `given` is the `header=` option. `spaced` is true for a file that is split at white space.
+    """
     if given is not None:
         return given
     top = rows[0]
     if spaced and not _has_data(top) and rows[1:]:
         cause = "it has no values; if it is a header or a title, pass header=True"
-        raise error_at(cause, top.line)
+        raise line_error(cause, top.line)
     if (guess := _guess_is_header(rows, spaced)) is None:
         shown = brief(" ".join(top.cells[:6]))
         cause = f"{shown} may be a header or a row; pass header=True or header=False"
-        raise error_at(cause, top.line)
+        raise line_error(cause, top.line)
     return guess
 
 

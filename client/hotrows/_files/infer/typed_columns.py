@@ -45,13 +45,9 @@ class TypedColumn(NamedTuple):
     type: str  # The type's name, for messages.
     is_index: bool = False  # Whether the column is the index of a pandas frame.
 
-
-class TypedColumnChoice(NamedTuple):
-    """A `TypedColumnChoice` holds the columns that were chosen as the key and as the values."""
-
-    key: TypedColumn | None
-    values: list[TypedColumn]  # One column of vectors, or several columns of numbers.
-    details: dict[str, str]
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind in ("integer", "float")
 
 
 # This function returns the first values of each column, without nulls and with strings as bytes.
@@ -60,8 +56,12 @@ Sampler = Callable[[Sequence[TypedColumn]], dict[TypedColumn, list[Any]]]
 
 def choose_columns(
     columns: Sequence[TypedColumn], options: ReadOptions, take_samples: Sampler
-) -> TypedColumnChoice:
-    """Choose the key and value columns, from the options or else by inference."""
+) -> tuple[TypedColumn | None, list[TypedColumn], dict[str, str]]:
+    """Return the key column, the value columns, and a description of that choice for display.
+
+    The values are one column of vectors, or several columns of numbers. What the options leave open
+    is inferred.
+    """
     if len({column.name for column in columns}) < len(columns):
         raise InvalidRequest(f"two of its columns have one name: {_listed(columns)}")
     key = None
@@ -71,9 +71,7 @@ def choose_columns(
     if not values:
         _reject_packed_vectors([column for column in columns if column != key], take_samples)
     if options.key_column is None:
-        key = _find_key(
-            [column for column in columns if column not in values], values, take_samples
-        )
+        key = _find_key(columns, values, take_samples)
     if key and key.kind not in ("integer", "string"):
         _check_converts(key, options)
     if not values:
@@ -94,7 +92,7 @@ def choose_columns(
     used = {key, *values}
     if others := [brief(column.name) for column in columns if column not in used]:
         details["left out"] = format_list(others, 5)
-    return TypedColumnChoice(key, values, details)
+    return key, values, details
 
 
 def _listed(columns: Iterable[TypedColumn]) -> str:
@@ -120,7 +118,7 @@ def _given_values(
     values = [_find_column(columns, "vector_column", name) for name in names]
     if key in values or len(set(values)) < len(values):
         raise InvalidRequest("key_column= and vector_column= name a column twice")
-    wrong = [column for column in values if column.kind not in ("integer", "float")]
+    wrong = [column for column in values if not column.is_numeric]
     if wrong and [column.kind for column in values] != ["vector"]:
         raise InvalidRequest(
             "vector_column= must name one column of lists, or columns of numbers, "
@@ -156,8 +154,7 @@ def _reject_packed_vectors(columns: Sequence[TypedColumn], take_samples: Sampler
 
     Otherwise an unrelated numeric column, such as a score, would be loaded as the rows.
     """
-    numbers = [column for column in columns if column.kind in ("integer", "float")]
-    if sum(bool(_NUMBERED.fullmatch(column.name)) for column in numbers) > 1:
+    if sum(column.is_numeric and bool(_series_of(column)) for column in columns) > 1:
         return
     others = [c for c in columns if c.kind in ("string", "other") and not _is_named_as_key(c)]
     samples = take_samples([column for column in others if column.kind == "string"])
@@ -186,7 +183,7 @@ def _ends(columns: list[TypedColumn]) -> list[TypedColumn]:
 def _find_key(
     columns: Sequence[TypedColumn], values: list[TypedColumn], take_samples: Sampler
 ) -> TypedColumn | None:
-    columns = [column for column in columns if column.kind != "vector"]
+    columns = [column for column in columns if column not in values and column.kind != "vector"]
     named = [column for column in columns if _is_named_as_key(column)]
     if named and all(column in named or column.kind == "float" for column in columns):
         samples = {}  # No sample could change the choice.
@@ -195,9 +192,8 @@ def _find_key(
         samples = take_samples(informative + list(filter(_is_row_number, columns)))
     else:
         floats = _ends([column for column in columns if column.kind == "float"])
-        samples = take_samples(
-            floats + _ends([column for column in columns if column.kind == "integer"])
-        )
+        integers = _ends([column for column in columns if column.kind == "integer"])
+        samples = take_samples(floats + integers)
     numbers = {c: list(map(float, cells)) for c, cells in samples.items() if c.kind == "float"}
     has_fractions = any(cells and not are_whole(cells) for cells in numbers.values())
 
@@ -219,9 +215,7 @@ def _find_key(
             evidence = "key or value"
         elif column.kind == "integer" and (not values or has_many_repeats(sample)):
             evidence = "key or value"
-        candidates.append(
-            KeyCandidate(column, evidence, brief(column.name), has_many_repeats(sample))
-        )
+        candidates.append(KeyCandidate(column, evidence, brief(column.name), sample))
     return pick_key(candidates) or (counters[0] if counters else None)
 
 
@@ -251,9 +245,7 @@ def _find_numbers(columns: Sequence[TypedColumn], options: ReadOptions) -> list[
     numbers = [
         column
         for column in columns
-        if column.kind in ("integer", "float")
-        and not column.is_index
-        and not _is_row_number(column)
+        if column.is_numeric and not column.is_index and not _is_row_number(column)
     ]
     if not numbers:
         raise InvalidRequest(

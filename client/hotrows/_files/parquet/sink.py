@@ -14,8 +14,8 @@ class ParquetSink(Sink):
     """A `ParquetSink` writes a column `row` of lists and, for a keyed table, a column `key`."""
 
     def __init__(self, file: BinaryIO, about: TableMetadata, num_rows: int) -> None:
-        super().__init__(file, about, num_rows)
         pa, settings = require("pyarrow"), about.settings
+        self._dim = settings.dim
         # float32 holds the narrower dtypes exactly, and every reader supports it.
         fields = [("row", pa.list_(pa.float32(), settings.dim))]
         if settings.num_rows is None:
@@ -32,7 +32,7 @@ class ParquetSink(Sink):
     def add(self, chunk: Chunk) -> None:
         pa = require("pyarrow")
         values = pa.array(np.ascontiguousarray(chunk.rows, np.float32).reshape(-1))
-        columns = [pa.FixedSizeListArray.from_arrays(values, self._metadata.settings.dim)]
+        columns = [pa.FixedSizeListArray.from_arrays(values, self._dim)]
         if "key" in self._schema.names:
             columns.insert(0, pa.array(chunk.keys, self._schema.field("key").type))
         if len(chunk.rows):

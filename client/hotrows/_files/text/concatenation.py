@@ -1,7 +1,5 @@
 """This module detects concatenated text files by their repeated headers and byte order marks."""
 
-from collections.abc import Iterable, Iterator
-
 import pyarrow.compute as pc
 
 from hotrows._common.formatting import brief
@@ -25,7 +23,7 @@ class ConcatenationChecker:
     """
 
     def __init__(
-        self, options: ReadOptions, delimiter: str, header: SampleRow | None = None, text: str = ""
+        self, options: ReadOptions, delimiter: str, header: SampleRow | None, text: str
     ) -> None:
         self._keeps_boms = options.key_type == "string"
         self._header = header
@@ -55,20 +53,13 @@ class ConcatenationChecker:
                 "were joined, pass encoding='utf-8-sig'; if it is the key's, key_type='string'",
             )
 
-    def checked(self, blocks: Iterable[LineBlock]) -> Iterator[LineBlock]:
-        for block in blocks:
-            self.check(block)
-            yield block
 
-
-def reject_count_lines(blocks: Iterable[LineBlock], dim: int) -> Iterator[LineBlock]:
-    """Yield the blocks, and raise at a second count line.
+def reject_count_lines(block: LineBlock, dim: int) -> None:
+    """Raise if a block of the lines below the count line has a second one.
 
     At dim 1 a count line looks like any other row, so such a file is rejected by its row count
     instead.
     """
     count_line = rf"{_BOM}?[0-9]+[ \t]+{dim}"
-    for block in blocks:
-        if dim > 1 and (bad := first_true(matches(block.texts, count_line))) is not None:
-            raise block.error(bad, SECOND_COUNT_LINE)
-        yield block
+    if dim > 1 and (bad := first_true(matches(block.texts, count_line))) is not None:
+        raise block.error(bad, SECOND_COUNT_LINE)

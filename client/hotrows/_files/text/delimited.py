@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hotrows._common.formatting import brief
-from hotrows._common.settings import KeyType
 from hotrows._files.infer import text_header
 from hotrows._files.infer.text_cells import is_number, is_printed_array
 from hotrows._files.infer.text_columns import TextColumnChoice, TextColumnChooser
@@ -35,9 +34,8 @@ from hotrows._files.text.reader import TextReader
 
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _TOTALS = ("Total", "TOTAL", "Totals", "Grand Total", "Sum", "SUM")
-_EXPORTED: dict[str | None, KeyType] = {
-    spreadsheet.KEY_NAMES[key_type]: key_type for key_type in ("int64", "uint64", "string")
-}
+# This gives the key type that the name of an export's key column stands for.
+_EXPORTED = {name: key_type for key_type, name in spreadsheet.KEY_NAMES.items()}
 
 
 class DelimitedReader(TextReader[LineBlock]):
@@ -62,7 +60,7 @@ class DelimitedReader(TextReader[LineBlock]):
         padded = {
             line for line, text in texts.items() if text.removesuffix('""').endswith(delimiter)
         }
-        layout = text_header.find_layout(file.error, options.header, rows, padded)
+        layout = text_header.find_layout(options.header, rows, padded)
         texts = {line: text.rstrip(delimiter) for line, text in texts.items()}
         top = layout.header
         self._concatenation = ConcatenationChecker(
@@ -71,39 +69,36 @@ class DelimitedReader(TextReader[LineBlock]):
         # Check this before choosing the columns, because a repeated header would mislead that
         # choice.
         self._concatenation.check(
-            as_block(file, ((row.line, texts[row.line]) for row in layout.rows))
+            as_block(file, {row.line: texts[row.line] for row in layout.rows})
         )
         self._width = layout.width
         self._skipped = layout.header.line if layout.header else layout.rows[0].line - 1
-        choice = TextColumnChooser(file.error, options, layout).choose()
+        choice = TextColumnChooser(options, layout).choose()
         key = choice.key
         self._key = key.index if key else None
         self._values = [column.index for column in choice.values]
-        self._exported = _EXPORTED.get(key.name) if key else None
+        self._exported_key_type = _EXPORTED.get(key.name or "") if key else None
         line = (layout.rows or rows)[0].line
-        if not layout.rows and not self._exported:
+        if not layout.rows and not self._exported_key_type:
             raise file.error(text_header.NOT_A_TABLE)
         self._in_one_cell = len(choice.values) == 1 and choice.values[0].is_vector
         if self._in_one_cell and is_printed_array(cell := choice.values[0].cells[0]):
             cause = "is a printed array, which may have lost digits; save it with tolist()"
             raise file.error(f"{brief(cell)} {cause}", line)
         self._decimal = options.decimal or self._find_decimal(choice, line)
-        self._dim = self._find_dim(choice, line)
-        self._check_dim(self._dim, line)
+        self._set_dim(self._find_dim(choice), line)
 
         if key is None and options.key_type:
             raise file.error("it has no keys for key_type=; pass key_column=", line)
-        self._dense = key is None
-        given = options.key_type or self._exported
-        count = self._count(self._dim, detect_keys=key is not None and not given)
+        given = options.key_type or self._exported_key_type
+        count = self._first_pass(detect_keys=key is not None and not given)
         key_type = (given or self._key_type()) if key else None
         # An index of 0, 1, 2... adds nothing to the order of the rows, so the table is dense.
         counter = key and key.is_index and self._key_types.counts_up and options.key_column is None
         if counter and not given and key_type == "int64" and count:
             key_type = None
         details = self._details(layout, choice, keyed=key_type is not None)
-        format = "tsv" if delimiter == "\t" else "csv"
-        self.found = self._make_info(format, count, self._dim, key_type, details)
+        self._set_found("tsv" if delimiter == "\t" else "csv", count, key_type, details)
 
     def _find_decimal(self, choice: TextColumnChoice, line: int) -> str:
         cells = [cell for column in choice.values for cell in column.cells]
@@ -115,7 +110,7 @@ class DelimitedReader(TextReader[LineBlock]):
             raise self._file.error(cause, line)
         return ","
 
-    def _find_dim(self, choice: TextColumnChoice, line: int) -> int:
+    def _find_dim(self, choice: TextColumnChoice) -> int:
         if not self._in_one_cell:
             return len(choice.values)
         cells = (cell.strip("[]{}()") for cell in choice.values[0].cells)
@@ -150,7 +145,7 @@ class DelimitedReader(TextReader[LineBlock]):
             if len(block):
                 # pandas writes a row of NaN as blank cells. In a dense table, skipping that row
                 # would shift every later id.
-                if self._dense and gap is not None and gap < block.numbers[-1]:
+                if self._key is None and gap is not None and gap < block.numbers[-1]:
                     raise self._file.error("every value is blank", int(gap))
                 yield block
 
@@ -171,9 +166,8 @@ class DelimitedReader(TextReader[LineBlock]):
             keys, *columns = self._cells(block, [self._key, *self._values])
             keys = self._checked(keys, block)
         if not self._in_one_cell:
-            return keys, parse_floats(
-                pa.concat_arrays(columns), block, self._decimal, by_column=True
-            )
+            cells = pa.concat_arrays(columns)
+            return keys, parse_floats(cells, block, self._decimal, by_column=True)
         vectors = split_vectors(columns[0], block, self._decimal)
         counts = np.diff(vectors.offsets)
         if (bad := first_true(counts != self._dim)) is not None:
@@ -182,7 +176,7 @@ class DelimitedReader(TextReader[LineBlock]):
 
     def _checked(self, keys: StringArray, block: LineBlock) -> StringArray:
         reject_blank(keys, block)
-        if self._exported:
+        if self._exported_key_type:
             return spreadsheet.unprotected(keys)
         if self.found.key_type == "string" and not self._options.key_type:
             # Two stray quotes, as in a TSV file of unescaped tokens, would merge the rows between

@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hotrows._common.errors import Reason
-from hotrows._common.files import file_error
+from hotrows._common.errors import InvalidRequest, Reason
 from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
 from hotrows._common.strings import MAX_KEY_BYTES
@@ -92,29 +91,23 @@ class KeyTypeDetector:
         if self._words:
             if self.is_decided or self._numbers < 3 * self._words:
                 return None
-            location, key = firsts["word"]
-            return (
-                location,
-                f"the key {brief(key)} is no number, though {self._numbers:,} others are",
-            )
-        if "float" in firsts:
-            location, key = firsts["float"]
-            return (
-                location,
-                f"the key {brief(key)} looks like an integer that was saved as a float",
-            )
-        if "missing" in firsts and "number" in firsts:
-            location, key = firsts["missing"]
-            return location, f"the key {brief(key)} looks like a missing one, among numbers"
-        if "negative" in firsts and "high" in firsts and "text" not in firsts:
+            kind, cause = "word", f"is no number, though {self._numbers:,} others are"
+        elif "float" in firsts:
+            kind, cause = "float", "looks like an integer that was saved as a float"
+        elif "missing" in firsts and "number" in firsts:
+            kind, cause = "missing", "looks like a missing one, among numbers"
+        elif "negative" in firsts and "high" in firsts and "text" not in firsts:
             location, key = firsts["negative"]
             return location, f"no integer type holds both the key {key} and {firsts['high'][1]}"
-        return None
+        else:
+            return None
+        location, key = firsts[kind]
+        return location, f"the key {brief(key)} {cause}"
 
-    def key_type(self, name: str, live_key_type: KeyType | None) -> KeyType:
+    def key_type(self, live_key_type: KeyType | None) -> KeyType:
         expected = self._words and live_key_type == "string"
         if not expected and (ambiguity := self.ambiguity()):
-            raise file_error(name, f"{ambiguity[0]}: {ambiguity[1]}; key_type= settles it")
+            raise InvalidRequest(f"{ambiguity[0]}: {ambiguity[1]}; key_type= settles it")
         if "text" in self._firsts or live_key_type == "string":
             return "string"
         unsigned = live_key_type == "uint64" and "negative" not in self._firsts
@@ -128,6 +121,12 @@ class KeyTypeDetector:
         return {"keys": f"strings, as {brief(key)} ({location}) is not a plain 64-bit integer"}
 
 
+def reject_keys(keys: StringArray, block: LineBlock, bad: NDArray[np.bool_], cause: str) -> None:
+    """Raise an error that quotes the first key for which `bad` is true, if there is one."""
+    if (index := first_true(bad)) is not None:
+        raise block.error(index, f"the key {brief(keys[index].as_py())} {cause}")
+
+
 def reject_blank(keys: StringArray, block: LineBlock) -> None:
     if (bad := first_true(lengths(keys) == 0)) is not None:
         raise block.error(bad, "the key is blank", Reason.MISSING_VALUE)
@@ -139,8 +138,7 @@ def reject_altered(keys: StringArray, block: LineBlock) -> None:
         (_ROUNDED, "looks like digits that a spreadsheet has rounded"),
         (r"[ \t].*|.*[ \t]", "starts or ends with a space"),
     ):
-        if (bad := first_true(matches(keys, pattern))) is not None:
-            raise block.error(bad, f"the key {brief(keys[bad].as_py())} {cause}; {_AS_WRITTEN}")
+        reject_keys(keys, block, matches(keys, pattern), f"{cause}; {_AS_WRITTEN}")
 
 
 def _without_fractions(keys: StringArray, decimal: str) -> StringArray:
@@ -170,9 +168,8 @@ def parse_keys(
     keys: StringArray, block: LineBlock, key_type: KeyType, decimal: str
 ) -> NDArray[Any]:
     if key_type == "string":
-        if (bad := first_true(lengths(keys) > MAX_KEY_BYTES)) is not None:
-            cause = f"is over the limit of {MAX_KEY_BYTES:,} bytes"
-            raise block.error(bad, f"the key {brief(keys[bad].as_py())} {cause}")
+        too_long = lengths(keys) > MAX_KEY_BYTES
+        reject_keys(keys, block, too_long, f"is over the limit of {MAX_KEY_BYTES:,} bytes")
         return np.array(keys.to_numpy(zero_copy_only=False), object)
     digits = pc.ascii_trim_whitespace(keys)
     plain = matches(digits, _CANONICAL)
@@ -180,7 +177,6 @@ def parse_keys(
         digits = _without_fractions(digits, decimal)  # This case arises only with key_type=.
         digits = pc.replace_substring_regex(digits, r"^(?:\+|(-))?0*([0-9]+)$", r"\1\2")
         plain = matches(digits, _CANONICAL)
-    if (bad := first_true(~(plain & _within(digits, *_RANGES[key_type])))) is not None:
-        cause = f"the key {brief(keys[bad].as_py())} is not an integer that {key_type} holds"
-        raise block.error(bad, f"{cause} exactly (key_type=)")
+    fits = plain & _within(digits, *_RANGES[key_type])
+    reject_keys(keys, block, ~fits, f"is not an integer that {key_type} holds exactly (key_type=)")
     return np.array(pc.cast(digits, key_type))

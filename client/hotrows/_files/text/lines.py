@@ -99,11 +99,9 @@ def after_line(line: int, blocks: Iterable[LineBlock]) -> Iterator[LineBlock]:
             yield block
 
 
-def as_block(file: TextFile, numbered_texts: Iterable[tuple[int, str]]) -> LineBlock:
-    texts = dict(numbered_texts)
-    return LineBlock(
-        file.name, pa.array(texts.values(), pa.string()), np.array(list(texts), np.int64)
-    )
+def as_block(file: TextFile, texts: dict[int, str]) -> LineBlock:
+    """Return a block of the given lines, which are keyed by their numbers."""
+    return LineBlock(file.name, pa.array(texts.values(), pa.string()), np.fromiter(texts, np.int64))
 
 
 def sample_lines(blocks: Iterable[LineBlock]) -> list[tuple[int, str]]:

@@ -49,21 +49,19 @@ class TextReader(Source, Generic[AnyBlock]):
             yield replace(block, first_row=count)
             count += len(block)
 
-    def _check_dim(self, dim: int, line: int) -> None:
+    def _set_dim(self, dim: int, line: int) -> None:
         if not 1 <= dim <= MAX_DIM:
             raise self._file.error(f"dim must be from 1 to {MAX_DIM:,}, not {dim:,}", line)
         if self._options.dim not in (None, dim):
             raise self._file.error(f"its dim is {dim}, not dim={self._options.dim}", line)
+        self._dim = dim
 
-    def _count(self, dim: int, *, detect_keys: bool) -> int:
-        """Run the first pass, and return the number of rows.
-
-        With `detect_keys`, inspect the keys too.
-        """
+    def _first_pass(self, *, detect_keys: bool) -> int:
+        """Return the number of rows. With `detect_keys`, collect the evidence for `_key_type`."""
         # A declared count is trusted if the file is large enough for it. The second pass verifies
         # it.
         declared = self._declared
-        trusted = declared is not None and declared * (2 * dim + 2) <= self._file.size
+        trusted = declared is not None and declared * (2 * self._dim + 2) <= self._file.size
         # word2vec's tools mix words such as </s> with ids, so only other files are checked for a
         # few stray words.
         if declared is None:
@@ -77,27 +75,23 @@ class TextReader(Source, Generic[AnyBlock]):
             count += len(block)
             self._last_line = block.numbers[-1]
         if declared not in (None, count):
-            raise self._miscount(count)
+            raise self._count_error(count)
         return count
 
-    def _describe(self, format: str, dim: int, details: dict[str, str]) -> SourceInfo:
-        """Run the first pass over a file in which every row has a key, and describe the file."""
-        count = self._count(dim, detect_keys=self._options.key_type is None)
-        return self._make_info(format, count, dim, self._key_type(), details)
-
     def _key_type(self) -> KeyType:
+        """Return the key type that the user gave, or else the one that the first pass detected."""
         options = self._options
-        return options.key_type or self._key_types.key_type(self.name, options.live_key_type)
+        return options.key_type or self._key_types.key_type(options.live_key_type)
 
-    def _make_info(
-        self, format: str, count: int, dim: int, key_type: KeyType | None, details: dict[str, str]
-    ) -> SourceInfo:
+    def _set_found(
+        self, format: str, count: int, key_type: KeyType | None, details: dict[str, str]
+    ) -> None:
         details = self._file.details | details | self._key_types.details
-        return SourceInfo(
-            format=format, num_rows=count, dim=dim, key_type=key_type, details=details
+        self.found = SourceInfo(
+            format=format, num_rows=count, dim=self._dim, key_type=key_type, details=details
         )
 
-    def _miscount(self, count: int) -> InvalidRequest:
+    def _count_error(self, count: int) -> InvalidRequest:
         if self._declared is None:
             return self._file.error("it changed while it was being read")
         return self._file.error(
@@ -113,7 +107,7 @@ class TextReader(Source, Generic[AnyBlock]):
                 keys = parse_keys(keys, block, key_type, self._decimal) if key_type else None
                 yield Chunk(keys, rows)
         if count != self.found.num_rows:
-            raise self._miscount(count)
+            raise self._count_error(count)
 
     def describe_row(self, row: int) -> str:
         passed = 0

@@ -1,12 +1,12 @@
 """This module detects a text file's format and delimiter, and checks the options against them."""
 
 import re
-from dataclasses import fields
 from pathlib import Path
 
+from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows._files.infer.text_cells import is_value, is_vector
-from hotrows._files.source import ReadOptions, Source
+from hotrows._files.source import ReadOptions, Source, reject_other_options
 from hotrows._files.text import records, spreadsheet, word2vec_binary, word2vec_text
 from hotrows._files.text.delimited import DelimitedReader
 from hotrows._files.text.file import TextFile
@@ -14,6 +14,7 @@ from hotrows._files.text.lines import lines, sample_lines
 
 # The earlier delimiter wins a tie, because in "a;1,5" the comma is a decimal mark.
 _DELIMITERS = "\t;,|"
+_is_delimiter = re.compile(r'[^\w"\r\n.+\-\x00\x80-\U0010ffff]').fullmatch
 # Excel uses such a line to declare the delimiter.
 _SEP_LINE = re.compile(r'"?sep=(.?)"?[,;]*', re.IGNORECASE)
 _DECIMAL_COMMAS = re.compile(r" -?[0-9]+,[0-9]+ -?[0-9]+,[0-9]+")
@@ -29,19 +30,19 @@ _COMPRESSED = {
     "7-Zip": rb"7z\xbc\xaf",
 }
 
-_FOR_ALL = {"format", "encoding", "dim", "key_type", "live_key_type"}
-_FOR_SPACED = _FOR_ALL | {"header", "decimal"}
-_FOR_DELIMITED = _FOR_SPACED | {"delimiter", "key_column", "vector_column"}
+# These are the options that each family of formats accepts.
+_SPACED_OPTIONS = "encoding", "header", "decimal"
+_DELIMITED_OPTIONS = *_SPACED_OPTIONS, "delimiter", "key_column", "vector_column"
 
 
 def sniff(path: Path, options: ReadOptions) -> Source:
     """Detect the format of a text file, and return its reader."""
     file = TextFile(path, options.encoding)
-    _check_text_options(file, options)
+    _check_text_options(options)
     _check_is_unpacked(file)
     format = options.format
     if format == "word2vec-binary" or (format is None and _is_binary(file)):
-        _check_applies(file, options, "binary word2vec", _FOR_ALL)
+        reject_other_options(options, "binary word2vec", "encoding")
         return word2vec_binary.Word2vecBinaryReader(file, options)
     _check_is_text(file)
     if format is None and _JSON.match(file.head_text):
@@ -53,41 +54,28 @@ def sniff(path: Path, options: ReadOptions) -> Source:
     if format in (None, "csv", "tsv"):
         if sep := _SEP_LINE.fullmatch(first[0][1]):
             delimiter, sep_line = delimiter or sep[1] or "\t", first[0][0]
-        delimiter = delimiter or (
-            "\t" if format == "tsv" else _guess_delimiter(file, options, first)
-        )
+        if not delimiter:
+            delimiter = "\t" if format == "tsv" else _guess_delimiter(options, first)
         if delimiter:
             if not _is_delimiter(delimiter):
                 raise file.error(f"{brief(delimiter)} cannot be a delimiter", sep_line)
-            _check_applies(file, options, "CSV or TSV", _FOR_DELIMITED)
+            reject_other_options(options, "CSV or TSV", *_DELIMITED_OPTIONS)
             return DelimitedReader(file, options, delimiter, sep_line)
-    allowed = _FOR_SPACED | ({"key_column"} if options.key_column in (0, False) else set())
-    _check_applies(file, options, "word2vec or GloVe text", allowed)
+    allowed = ["key_column"] if options.key_column in (0, False) else []
+    reject_other_options(options, "word2vec or GloVe text", *_SPACED_OPTIONS, *allowed)
     if options.key_column is False and options.key_type:
         raise file.error("key_type= does not apply with key_column=False")
     return word2vec_text.Word2vecTextReader(file, options, first)
 
 
-def _is_delimiter(given: object) -> bool:
-    return isinstance(given, str) and bool(
-        re.fullmatch(r'[^\w"\r\n.+\-\x00\x80-\U0010ffff]', given)
-    )
-
-
-def _check_text_options(file: TextFile, options: ReadOptions) -> None:
-    """Check the options that only text formats have. `open_source` has checked the others."""
-    for option, valid, wanted in (
-        ("delimiter", _is_delimiter(options.delimiter), "one ASCII mark, a tab or a space"),
-        ("decimal", options.decimal in (".", ","), "'.' or ','"),
-    ):
-        if (given := getattr(options, option)) is not None and not valid:
-            raise file.error(f"{option}= must be {wanted}, not {brief(given)}")
-
-
-def _check_applies(file: TextFile, options: ReadOptions, kind: str, allowed: set[str]) -> None:
-    for field in fields(options):
-        if field.name not in allowed and getattr(options, field.name) is not None:
-            raise file.error(f"{field.name}= does not apply to {kind}")
+def _check_text_options(options: ReadOptions) -> None:
+    """Check the options that only text formats have. `open_source` has checked their types."""
+    if options.delimiter is not None and not _is_delimiter(options.delimiter):
+        raise InvalidRequest(
+            f"delimiter= must be one ASCII mark, a tab or a space, not {brief(options.delimiter)}"
+        )
+    if options.decimal not in (None, ".", ","):
+        raise InvalidRequest(f"decimal= must be '.' or ',', not {brief(options.decimal)}")
 
 
 def _check_is_unpacked(file: TextFile) -> None:
@@ -117,9 +105,8 @@ def _is_binary(file: TextFile) -> bool:
 
 
 def _check_is_text(file: TextFile) -> None:
-    if file.head_text.startswith(
-        tuple(spreadsheet.KEY_NAMES.values())
-    ) or word2vec_text.COUNT_LINE.match(file.head_text):
+    is_export = file.head_text.startswith(tuple(spreadsheet.KEY_NAMES.values()))
+    if is_export or word2vec_text.COUNT_LINE.match(file.head_text):
         return  # The keys of these files may contain any characters.
     start = file.head_text[:4096]
     if len(_CONTROL.findall(start)) * 50 > len(start) or "\0" in start[:64]:
@@ -130,39 +117,32 @@ def _check_is_text(file: TextFile) -> None:
         raise file.error(cause)
 
 
-def _guess_delimiter(
-    file: TextFile, options: ReadOptions, first: list[tuple[int, str]]
-) -> str | None:
+def _guess_delimiter(options: ReadOptions, first: list[tuple[int, str]]) -> str | None:
     """Return the delimiter that leaves the least non-numeric text, or None for white space."""
     texts = [text for _, text in first[:24]]
     for mark in ",\t;":
         if any(texts[0].startswith(name + mark) for name in spreadsheet.KEY_NAMES.values()):
             return mark
-    if (
-        options.format is None
-        and word2vec_text.COUNT_LINE.fullmatch(texts[0])
-        and "\t" not in texts[0]
-    ):
+    has_count_line = word2vec_text.COUNT_LINE.fullmatch(texts[0]) and "\t" not in texts[0]
+    if options.format is None and has_count_line:
         return None
     if _QUOTED_NAMES.fullmatch(texts[0]) and any('" ' in text for text in texts[1:]):
         return " "
     text = "\n".join(texts)
-    left: dict[str | None, int] = {}
+    leftover: dict[str | None, int] = {}  # The non-numeric characters that each delimiter leaves.
     for mark in _DELIMITERS:
         rows = records.split(text, mark)
         split = 2 * sum(len(row) > 1 for row in rows) >= len(rows)
         if split or (mark == "," and _is_one_column(rows)):
             cells = (cell for row in rows for cell in row)
             others = (cell for cell in cells if not (is_value(cell) or is_vector(cell)))
-            left[mark] = sum(len(cell.replace(" ", "")) for cell in others)
-    if options.decimal == "," and (len(left) > 1 or '"' not in text):
-        left.pop(",", None)
-    if (
-        options.format is None
-        and (words := _non_numeric_if_spaced(texts, options.decimal)) is not None
-    ):
-        left[None] = words
-    return min(left, key=left.__getitem__, default=";" if options.decimal == "," else ",")
+            leftover[mark] = sum(len(cell.replace(" ", "")) for cell in others)
+    if options.decimal == "," and (len(leftover) > 1 or '"' not in text):
+        leftover.pop(",", None)
+    words = None if options.format else _non_numeric_if_spaced(texts, options.decimal)
+    if words is not None:
+        leftover[None] = words
+    return min(leftover, key=leftover.__getitem__, default=";" if options.decimal == "," else ",")
 
 
 def _non_numeric_if_spaced(texts: list[str], decimal: str | None) -> int | None:

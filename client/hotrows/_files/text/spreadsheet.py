@@ -1,13 +1,15 @@
 """This module names the key column of CSV and TSV exports, and protects keys from spreadsheets."""
 
+from typing import get_args
+
 import pyarrow.compute as pc
 
-from hotrows._common.settings import KEY_CODES
+from hotrows._common.settings import KeyType
 from hotrows._files.text.lines import StringArray, matches
 
 # These column names carry the key type, and tell the reader that a leading apostrophe is not part
 # of the key.
-KEY_NAMES = {key_type: f"hotrows_{key_type}_key" for key_type in KEY_CODES}
+KEY_NAMES: dict[KeyType, str] = {kind: f"hotrows_{kind}_key" for kind in get_args(KeyType)}
 
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|ene|fév|mär|abr|avr|mai|jui|ago|okt|dez"
 _STRINGS_AT_RISK = rf"|\PL.*|(?i:(?:true|false)\s*|(?:{_MONTHS})\pL*[\s,./-]*[0-9].*)"
@@ -16,6 +18,7 @@ _INTEGERS_AT_RISK = r"-?[0-9]{12,}"
 
 
 def key_cells(keys: StringArray, key_type: str) -> StringArray:
+    """Return the keys as cells, with an apostrophe before each that a spreadsheet might alter."""
     strings = key_type == "string"
     at_risk = matches(keys, _STRINGS_AT_RISK if strings else _INTEGERS_AT_RISK)
     keys = pc.if_else(at_risk, pc.binary_join_element_wise("'", keys, ""), keys)
@@ -27,4 +30,5 @@ def key_cells(keys: StringArray, key_type: str) -> StringArray:
 
 
 def unprotected(cells: StringArray) -> StringArray:
+    """Remove the apostrophes that `key_cells` added."""
     return pc.replace_substring_regex(cells, r"(?s)^'(.*)$", r"\1")

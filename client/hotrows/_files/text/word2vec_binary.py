@@ -12,12 +12,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from hotrows._common.formatting import brief
 from hotrows._common.strings import MAX_KEY_BYTES
 from hotrows._files.source import ReadOptions
 from hotrows._files.text.concatenation import SECOND_COUNT_LINE
 from hotrows._files.text.file import TextFile, describe_decode_error
-from hotrows._files.text.keys import reject_blank
+from hotrows._files.text.keys import reject_blank, reject_keys
 from hotrows._files.text.lines import LineBlock, StringArray, first_true, matches
 from hotrows._files.text.reader import TextReader
 
@@ -39,9 +38,10 @@ class Word2vecBinaryReader(TextReader[BinaryRecords]):
         header = COUNT_LINE.match(file.head)
         if not header:
             raise file.error("word2vec starts with the count of rows and the dim", 1)
-        self._declared, self._dim = int(header[1]), int(header[2])
-        self._check_dim(self._dim, 1)
-        self.found = self._describe("word2vec-binary", self._dim, {})
+        self._declared = int(header[1])
+        self._set_dim(int(header[2]), 1)
+        count = self._first_pass(detect_keys=options.key_type is None)
+        self._set_found("word2vec-binary", count, self._key_type(), {})
 
     def _blocks(self) -> Iterator[BinaryRecords]:
         size = 4 * self._dim
@@ -62,9 +62,8 @@ class Word2vecBinaryReader(TextReader[BinaryRecords]):
                 raise self._file.error(f"record {count + extra + 1}: {SECOND_COUNT_LINE}")
             if keys:
                 numbers = count + 1 + np.arange(len(keys))
-                yield BinaryRecords(
-                    self.name, self._decoded(keys, count), numbers, "record", vectors
-                )
+                words = self._decoded(keys, count)
+                yield BinaryRecords(self.name, words, numbers, "record", vectors)
                 count += len(keys)
             if len(data) - at > size + 4 * MAX_KEY_BYTES:
                 raise self._file.error(f"record {count + 1}: no space ends its key")
@@ -88,9 +87,8 @@ class Word2vecBinaryReader(TextReader[BinaryRecords]):
 
     def _keys(self, block: BinaryRecords) -> StringArray:
         reject_blank(block.texts, block)
-        if (bad := first_true(matches(block.texts, r".*[\x00\n].*"))) is not None:
-            cause = "has a NUL or a line feed; the file is damaged, or its dim is wrong"
-            raise block.error(bad, f"the key {brief(block.texts[bad].as_py())} {cause}")
+        cause = "has a NUL or a line feed; the file is damaged, or its dim is wrong"
+        reject_keys(block.texts, block, matches(block.texts, r".*[\x00\n].*"), cause)
         return block.texts
 
     def _parse(self, block: BinaryRecords) -> tuple[StringArray, NDArray[np.float32]]:

@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hotrows._common.formatting import brief
-from hotrows._files.infer import text_columns, text_header
 from hotrows._files.infer.text_cells import is_number, is_value
+from hotrows._files.infer.text_columns import starts_with_key
+from hotrows._files.infer.text_header import NOT_A_TABLE, SampleRow, is_header
 from hotrows._files.source import ReadOptions
 from hotrows._files.text.concatenation import ConcatenationChecker, reject_count_lines
 from hotrows._files.text.file import TextFile
@@ -47,7 +48,8 @@ class Word2vecTextReader(TextReader[LineBlock]):
     def __init__(self, file: TextFile, options: ReadOptions, sample: list[tuple[int, str]]) -> None:
         super().__init__(file, options)
         self._decimal = options.decimal or "."
-        self._skipped = 0
+        self._skipped = 0  # The last line above the rows.
+        self._keyed = True
         line, text = sample[0]
         counts = COUNT_LINE.fullmatch(text)
         counted = options.header
@@ -56,72 +58,68 @@ class Word2vecTextReader(TextReader[LineBlock]):
             if counts and not options.format and _is_data_row(counts, sample[1:]):
                 counted = False
         if counts and counted:
-            self._declared, self._dim, self._skipped = int(counts[1]), int(counts[2]), line
-            self._check_dim(self._dim, line)
+            self._declared, self._skipped = int(counts[1]), line
+            self._set_dim(int(counts[2]), line)
             if options.key_column is False:
                 raise file.error("word2vec has keys, so key_column=False does not apply")
-            self._keyed = True
             # The count shows that this is a single file, so any later byte order mark is part of a
             # key.
             file.drops_boms = False
-            fasttext = options.format == "fasttext" or (
-                not options.format and file.suffix == ".vec"
-            )
+            is_vec = not options.format and file.suffix == ".vec"
+            format = "fasttext" if options.format == "fasttext" or is_vec else "word2vec"
             details = {"header": f"line {line}"}
-            self.found = self._describe("fasttext" if fasttext else "word2vec", self._dim, details)
         elif options.format in ("word2vec", "fasttext") and options.header is not False:
             cause = "not the count of rows and the dim; if there is none, pass format='glove'"
             raise file.error(cause, line)
         else:
-            self._without_counts(sample)
+            self._infer_layout(sample)
+            format = "glove"
+            details = {"skipped": f"up to line {self._skipped}"} if self._skipped else {}
+        count = self._first_pass(detect_keys=self._keyed and options.key_type is None)
+        self._set_found(format, count, self._key_type() if self._keyed else None, details)
 
-    def _without_counts(self, sample: list[tuple[int, str]]) -> None:
+    def _infer_layout(self, sample: list[tuple[int, str]]) -> None:
+        """Find the first row, the dim and whether rows have keys, in a file with no count line."""
         file, options = self._file, self._options
-        rows = [text_header.SampleRow(line, words(text)) for line, text in sample]
+        rows = [SampleRow(line, words(text)) for line, text in sample]
         names: list[str] = []
         while rows[1:] and rows[0].cells[0] == "#" and not all(map(is_value, rows[0].cells[1:])):
             names = rows[0].cells[1:]
             # np.savetxt writes its header as a comment.
             self._skipped, rows = rows[0].line, rows[1:]
-        text_header.check_some_numbers(file.error, rows)
-        if text_header.is_header(file.error, options.header, rows, spaced=True):
+        if not any(is_value(row.cells[-1]) for row in rows):
+            raise file.error(NOT_A_TABLE)
+        if is_header(options.header, rows, spaced=True):
             names = rows[0].cells
             self._skipped, rows = rows[0].line, rows[1:]
         if not rows:
             raise file.error("it has no rows")
         top = dict(sample).get(self._skipped, "")
-        self._concatenation = ConcatenationChecker(
-            options, " ", text_header.SampleRow(self._skipped, words(top)) if top else None, top
-        )
-        self._concatenation.check(as_block(file, sample[-len(rows) :]))
+        header = SampleRow(self._skipped, words(top)) if top else None
+        self._concatenation = ConcatenationChecker(options, " ", header, top)
+        self._concatenation.check(as_block(file, dict(sample[-len(rows) :])))
         if not options.format and all(re.fullmatch('".+"', row.cells[0]) for row in rows):
             raise file.error(_QUOTED, rows[0].line)
-        details = {"skipped": f"up to line {self._skipped}"} if self._skipped else {}
         if options.key_column is not None:
             self._keyed = options.key_column is not False
-        else:
-            self._keyed = bool(options.format or options.key_type) or text_columns.starts_with_key(
-                file.error, rows, names
-            )
+        elif not options.format and not options.key_type:
+            self._keyed = starts_with_key(rows, names)
         counts = Counter(
             sum(1 for _ in takewhile(is_value, reversed(row.cells[self._keyed :]))) for row in rows
         )
         usual = counts.most_common(1)[0][0]
-        self._dim = options.dim if options.dim and options.dim in counts else usual
-        if not self._dim:
+        dim = options.dim if options.dim and options.dim in counts else usual
+        if not dim:
             raise file.error("there are no numbers after the key", rows[0].line)
-        self._check_dim(self._dim, rows[0].line)
-        if self._keyed:
-            self.found = self._describe("glove", self._dim, details)
-        else:
-            count = self._count(self._dim, detect_keys=False)
-            self.found = self._make_info("glove", count, self._dim, None, details)
+        self._set_dim(dim, rows[0].line)
 
     def _blocks(self) -> Iterator[LineBlock]:
-        blocks = after_line(self._skipped, lines(self._file))
-        if self._declared is None:
-            return self._concatenation.checked(blocks)
-        return reject_count_lines(blocks, self._dim)
+        for block in after_line(self._skipped, lines(self._file)):
+            if self._declared is None:
+                self._concatenation.check(block)
+            else:
+                reject_count_lines(block, self._dim)
+            yield block
 
     def _keys(self, block: LineBlock) -> StringArray:
         keys = pc.list_element(pc.ascii_split_whitespace(block.texts, max_splits=1), 0)
@@ -164,7 +162,7 @@ class Word2vecTextReader(TextReader[LineBlock]):
         if len(parts) <= self._dim or not self._keyed:
             count = len(words(line)) - self._keyed
             hint = ""
-            if self._declared is not None and not count - 1:
+            if self._declared is not None and count == 1:
                 hint = "; if the first line is a row, pass format='glove'"
             raise block.error(index, f"{brief(line)} has {count} values, not {self._dim}{hint}")
         if key[0] == key[-1] == '"' and not self._options.format and self._declared is None:

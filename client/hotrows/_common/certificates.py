@@ -54,11 +54,9 @@ def _check_handshake(what: str, server_context: ssl.SSLContext, certificates: by
     peer.check_hostname = False
     peer.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     peer.load_verify_locations(cadata=certificates.decode())
-    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    client, server = (
-        peer.wrap_bio(back, there),
-        server_context.wrap_bio(there, back, server_side=True),
-    )
+    to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = peer.wrap_bio(to_client, to_server)
+    server = server_context.wrap_bio(to_server, to_client, server_side=True)
     for end in (client, server, client):
         try:
             end.do_handshake()

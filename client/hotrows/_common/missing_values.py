@@ -71,15 +71,16 @@ def _locate(
     if not _has_cells(value) or not len(value):
         return 0, [], unusable
     value = list(value) if isinstance(value, deque) else value  # A deque cannot be sliced.
+    by_position = getattr(value, "iloc", value)  # Plain indexing in pandas goes by label.
     position, start, stop = 0, 0, len(value)
     while stop - start > 1:
         middle = (start + stop) // 2
         try:
-            position += _count(unwrap(_slice(value, start, middle), spec.integers), spec)
+            position += _count(unwrap(by_position[start:middle], spec.integers), spec)
             start = middle
         except UnusableValueError:
             stop = middle
-    cell = _slice(value, start, stop)
+    cell = by_position[start:stop]
     unusable = find_unusable(cell, spec.integers) or unusable
     for at, column in enumerate(columns_of(cell) or []):
         if find_unusable(column, spec.integers):
@@ -87,7 +88,7 @@ def _locate(
     # In a structured array, each record is a row.
     if getattr(getattr(value, "dtype", None), "names", None):
         return start, [start], unusable
-    cell = getattr(value, "iloc", value)[start]
+    cell = by_position[start]
     if hasattr(value, "iloc") and _has_cells(cell) and not find_unusable(cell, spec.integers):
         # NaN counts as missing only inside a pandas container.
         cell = sys.modules["pandas"].Series(list(cell))
@@ -99,10 +100,6 @@ def _has_cells(value: Any) -> bool:
     if isinstance(value, str | bytes | Mapping | Set):
         return False
     return isinstance(value, Sized) and getattr(value, "ndim", 1) > 0
-
-
-def _slice(value: Any, start: int, stop: int) -> Any:
-    return getattr(value, "iloc", value)[start:stop]
 
 
 def _count(cells: Any, spec: InputSpec) -> int:

@@ -19,7 +19,7 @@ FLOAT32_MAX = 3.4028234663852886e38
 
 def integer(what: str, value: Any, low: int, high: int) -> int:
     try:
-        # This also accepts a bool or a masked integer, which the next line rejects.
+        # `operator.index` accepts a bool or a masked integer, so `find_unusable` rejects those.
         plain = operator.index(value)
         if low <= plain <= high and (type(value) is int or not find_unusable(value, integers=True)):
             return plain

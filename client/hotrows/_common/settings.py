@@ -96,17 +96,13 @@ def _from_oneof(what: str, message: Any, kinds: dict[str, type[_Kind]]) -> _Kind
             raise InvalidRequest(f"the {what} is of an unknown kind; upgrade hotrows")
         return next(iter(kinds.values()))()
     given = getattr(message, name)
-    return kinds[name](
-        **{
-            field.name: getattr(given, field.name)
-            for field in given.DESCRIPTOR.fields
-            if (
-                given.HasField(field.name)
-                if field.has_presence
-                else getattr(given, field.name) != []
-            )
-        }
-    )
+    values = {}
+    for field in given.DESCRIPTOR.fields:
+        value = getattr(given, field.name)
+        # An optional field that is not set, or an empty repeated one, keeps the class's default.
+        if given.HasField(field.name) if field.has_presence else value != []:
+            values[field.name] = value
+    return kinds[name](**values)
 
 
 def _name_of(what: str, code: int, codes: Mapping[Any, int], enum: Any = pb.DType) -> Any:

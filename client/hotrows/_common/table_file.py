@@ -89,7 +89,7 @@ class TableMetadata:
 
 
 class Span(NamedTuple):
-    """A `TensorSpan` gives a tensor's dtype, its shape and its byte offset in a file."""
+    """A `Span` gives a tensor's dtype, its shape and its byte offset in a file."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]

@@ -64,7 +64,7 @@ def key_tensor(keys: Any, options: ReadOptions) -> Tensor:
         raise error._with(f"row {error.position} (from 0) has no key: {error._problem}") from None
     if _is_array(keys) and str(keys.dtype) != "object":
         return array_tensor(keys)
-    # This is another library's array.
+    # Another library's array, such as a pandas Series, already has one dtype for all its keys.
     if getattr(getattr(keys, "dtype", None), "kind", "O") != "O":
         return array_tensor(np.asarray(keys))
     if isinstance(keys, range):

@@ -62,8 +62,7 @@ def _keys(source: Source, stop: int) -> Iterator[tuple[int, NDArray[Any]]]:
 
 
 def duplicate(source: Source, start: int, stop: int) -> tuple[str, int | None]:
-    """Describe the first key from `start` to `stop` that repeats an earlier key, and return its
-    row.
+    """Return a message about the first repeated key from `start` to `stop`, and that key's row.
 
     This reads the source again, so it is called only after the server has counted a duplicate.
     """

@@ -58,11 +58,11 @@ def read_options(chosen: dict[str, Any], live: Settings | None) -> ReadOptions:
 
 
 class Wanted(NamedTuple):
-    """A `ResolvedTable` holds a new table's settings and steps, and whether to load state."""
+    """A `Wanted` describes the table that a load is to create."""
 
     settings: Settings
-    steps: int
-    state: bool
+    steps: int  # The optimizer's step count, from which training resumes.
+    state: bool  # Whether to load the optimizer's state.
 
 
 def _shape_settings(
@@ -100,7 +100,7 @@ def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | N
     found, about = source.found, source.found.about
     fields: dict[str, Any] = {"placement": "device", "cache_bytes": 0, "init": None}
     fields |= {"optimizer": None, "dtype": found.dtype}
-    trained: dict[str, Any] = {}
+    trained: dict[str, Any] = {}  # The settings under which the file's table was trained.
     if about is not None:
         init = about.settings.init
         init = init if about.name == name else with_seed(init, about.name)
@@ -108,9 +108,8 @@ def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | N
         fields |= vars(about.settings) | trained
     if live is not None:
         fields |= vars(live)
-    resumes = about is not None and about.steps is not None
     # An int8 table cannot be trained.
-    if about is not None and resumes and about.settings.dtype != "int8":
+    if about is not None and about.steps is not None and about.settings.dtype != "int8":
         fields |= trained
     if chosen.get("placement") == "device":
         fields["cache_bytes"] = 0
@@ -118,17 +117,14 @@ def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | N
     settings = Settings.checked(**fields | _shape_settings(source, chosen, live))
     if chosen.keys() & {"init", "dtype"}:
         settings.check_initial_rows_fit(name)
-    if (
-        live
-        and _describe_keys(live) != _describe_keys(settings)
-        and not chosen.keys() & {"num_rows", "key_type"}
-    ):
+    keys_are_chosen = chosen.keys() & {"num_rows", "key_type"}
+    if live and not keys_are_chosen and _describe_keys(live) != _describe_keys(settings):
         warnings.warn(
             f"table {name!r} {_describe_keys(live)}, but what replaces it from {source.name} "
             f"{_describe_keys(settings)}; pass keys=, key_type= or num_rows= to say which is meant",
             stacklevel=2,
         )
-    if about is None or not resumes:
+    if about is None or about.steps is None:
         return Wanted(settings, 0, False)
     if type(settings.optimizer) is type(trained["optimizer"]) and settings.dtype != "int8":
         if found.has_state and settings.num_rows != about.settings.num_rows:
@@ -136,7 +132,7 @@ def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | N
                 f"{source.name} has optimizer state for its own rows alone; leave num_rows= out, "
                 "or load an export without state"
             )
-        return Wanted(settings, about.steps or 0, found.has_state)
+        return Wanted(settings, about.steps, found.has_state)
     if found.has_state:
         warnings.warn(
             f"{source.name}: leaving out its optimizer state, which a table of {settings.dtype} "

@@ -8,7 +8,7 @@ _WIDTH, _SECONDS = 30, 0.1
 
 
 class Progress:
-    """A `ProgressBar` shows on standard error how many rows a load has sent."""
+    """A `Progress` is a bar that shows on standard error how many rows a load has sent."""
 
     def __init__(self, title: str, total: int, shown: bool | None) -> None:
         """If `shown` is None, show the bar only when standard error is a terminal."""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class IntoArrays:
-    """An `ArrayConsumer` collects a scan into one array of keys and one array of rows."""
+    """An `IntoArrays` collects a scan into one array of keys and one array of rows."""
 
     def __init__(self, name: str, dtype: np.dtype[Any]) -> None:
         self._name = name
@@ -59,7 +59,7 @@ class IntoArrays:
 
 
 class IntoFile:
-    """A `FileConsumer` writes a scan to an `ExportFile`."""
+    """An `IntoFile` writes a scan to the `Target` of an export."""
 
     def __init__(self, target: "Target", name: str, state: bool) -> None:
         self._target, self._name, self._state = target, name, state

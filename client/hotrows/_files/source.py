@@ -92,6 +92,10 @@ class SourceInfo:
     has_state: bool = False
 
 
+def row_label(row: int) -> str:
+    return f"row {row} (from 0)"
+
+
 class Source(ABC):
     """A `Source` yields the keys and rows of a file, a folder or an array in chunks.
 
@@ -114,4 +118,4 @@ class Source(ABC):
 
         This may read the file again.
         """
-        return f"row {row} (from 0)"
+        return row_label(row)

@@ -22,7 +22,7 @@ from hotrows._files.conversion import (
     row_dtype,
     rows_per_chunk,
 )
-from hotrows._files.source import ReadOptions, Source, SourceInfo
+from hotrows._files.source import ReadOptions, Source, SourceInfo, row_label
 from hotrows._files.tensors import Tensor
 
 
@@ -84,7 +84,7 @@ class TensorSource(Source):
             read_state = stack.enter_context(self._state.open()) if self._state else None
             for start in range(0, num_rows, step):
                 stop = min(start + step, num_rows)
-                locator = RowLocator(start, self.describe_row)
+                locator = RowLocator(start, row_label)
                 keys = None
                 if read_keys and key_type:
                     keys = convert_keys(read_keys(start, stop), key_type, locator)
@@ -111,7 +111,7 @@ class SourceWithKeys(Source):
         with self._keys.open() as read:
             for chunk in self._source.chunks():
                 stop = start + len(chunk.rows)
-                locator = RowLocator(start, super().describe_row)
+                locator = RowLocator(start, row_label)
                 yield chunk._replace(keys=convert_keys(read(start, stop), self._key_type, locator))
                 start = stop
 

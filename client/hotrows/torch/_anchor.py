@@ -116,11 +116,9 @@ class AnchoredModule(torch.nn.Module):
 
     def _attach(self, selection: RowSelection, rows: torch.Tensor) -> torch.Tensor:
         """Return `rows`, connected to autograd so that their gradient is stored for the table."""
-        return (
-            _TableGradient.apply(self._anchor, self, selection, [rows])
-            if self._is_training_table
-            else rows
-        )
+        if not self._is_training_table:
+            return rows
+        return _TableGradient.apply(self._anchor, self, selection, [rows])
 
     def _new_sentinel(self) -> _GradSentinel:
         sentinel: _GradSentinel = torch.zeros_like(self._anchor).as_subclass(_GradSentinel)

@@ -60,9 +60,8 @@ class EmbeddingBag(TableLayer):
         )
         # The gradients of max pooling and of the weights depend on the individual rows, which a
         # `Pool` does not return. In those cases, look the rows up and pool them in torch.
-        if (self.mode == "max" and self._is_training_table) or getattr(
-            bags.weights, "requires_grad", False
-        ):
+        trains_weights = bags.weights is not None and bags.weights.requires_grad
+        if trains_weights or (self.mode == "max" and self._is_training_table):
             return self._pool_in_torch(bags.without(self.padding_idx))
         padding = self.padding_idx
         # String padding is removed here, and not passed as `padding_id`.

@@ -25,6 +25,11 @@ class RowSelection:
     mode: Mode = "sum"
     weights: Any = None
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Selections of the same kind can be joined into one op."""
+        return self.table, self.padding, self.lengths is None, self.mode, self.weights is None
+
     def op(self) -> Lookup | Pool:
         if self.lengths is None:
             return Lookup(self.table, self.ids)
@@ -51,23 +56,17 @@ class Gradient(NamedTuple):
             # Remove the padding ids. A zero gradient would still create the key, and Adam would
             # still move its row.
             wanted = ~is_key(selection.ids, selection.padding)
-            return cls(
-                RowSelection(selection.table, select(selection.ids, wanted)),
-                rows[wanted.to(rows.device)].float(),
-            )
+            kept = RowSelection(selection.table, select(selection.ids, wanted))
+            return cls(kept, rows[wanted.to(rows.device)].float())
         # Copy the rows, because autograd may reuse this memory as a parameter's gradient and add to
         # it.
-        return cls(
-            selection, rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        )
+        copy = rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        return cls(selection, copy)
 
     def share(self, ranks: int) -> "Gradient":
         """Return this rank's share of the average as NumPy arrays, which pickle quickly."""
-        selection = replace(
-            self.selection,
-            ids=_on_host(self.selection.ids),
-            weights=_on_host(self.selection.weights),
-        )
+        ids, weights = _on_host(self.selection.ids), _on_host(self.selection.weights)
+        selection = replace(self.selection, ids=ids, weights=weights)
         return Gradient(selection, _on_host(self.rows / ranks))
 
 
@@ -92,15 +91,7 @@ def write_ops(gradients: Iterable[Gradient], lrs: dict[str, float]) -> list[Writ
     """
     kinds: defaultdict[object, list[Gradient]] = defaultdict(list)
     for gradient in gradients:
-        selection = gradient.selection
-        kind = (
-            selection.table,
-            selection.padding,
-            selection.lengths is None,
-            selection.mode,
-            selection.weights is None,
-        )
-        kinds[kind].append(gradient)
+        kinds[gradient.selection.kind].append(gradient)
     ops: list[WriteOp] = []
     for alike in kinds.values():
         selection = replace(

@@ -153,9 +153,8 @@ def fetch(calls: Iterable[tuple[Any, ...]]) -> list[torch.Tensor]:
 def _fetch(calls: Iterable[tuple[Any, ...]]) -> Any:
     listed = list(calls)
     for call in listed:
-        if not (
-            isinstance(call, tuple | list) and len(call) > 1 and isinstance(call[0], TableLayer)
-        ):
+        has_arguments = isinstance(call, tuple | list) and len(call) > 1
+        if not has_arguments or not isinstance(call[0], TableLayer):
             raise InvalidRequest(
                 "fetch takes a list of tuples, each a hotrows layer and then its arguments, "
                 f"not {brief(call)}"

@@ -105,9 +105,8 @@ class Optimizer(torch.optim.Optimizer):
             anchors = [layer._anchor for layer in sharing]
             if any(anchor.requires_grad for anchor in anchors):
                 _check_trainable(sharing[0].table, info)
-            groups.append(
-                {"params": anchors, "table": name, "lr": info.optimizer.lr if lr is None else lr}
-            )
+            table_lr = info.optimizer.lr if lr is None else lr
+            groups.append({"params": anchors, "table": name, "lr": table_lr})
         super().__init__(groups, {} if lr is None else {"lr": lr})
         self._model, self._layers, self._tables = model, layers, list(by_table)
         self._writer, self._process_group = Writer(client), process_group

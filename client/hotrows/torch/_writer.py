@@ -55,7 +55,6 @@ class Writer:
         except Error as error:
             warnings.warn(
                 "gave up on an earlier step, which applied once or not at all (on shards, on "
-                "each), and carried on: "
-                f"{_cause(error)}",
+                f"each), and carried on: {_cause(error)}",
                 stacklevel=1,
             )

@@ -50,11 +50,8 @@ def _load(torch: Any, path: str) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     except Exception as error:  # A damaged pickle can raise any exception.
-        if (
-            isinstance(error, pickle.UnpicklingError)
-            and zipped
-            and (names := _disallowed(torch, path))
-        ):
+        is_unpickling = isinstance(error, pickle.UnpicklingError)
+        if is_unpickling and zipped and (names := _disallowed(torch, path)):
             raise InvalidRequest(
                 f"it holds a disallowed pickled object, {brief(min(names))}, and loading that "
                 "could run code",
@@ -62,7 +59,7 @@ def _load(torch: Any, path: str) -> Any:
             ) from None
         # Report the unpickler's own error, because torch's wrapper advises an unsafe way of
         # loading.
-        inner = error.__context__ if isinstance(error, pickle.UnpicklingError) else None
+        inner = error.__context__ if is_unpickling else None
         cause = str(inner or error).strip().partition("\n")[0]
         raise InvalidRequest(
             "it is damaged, cut short, or has a disallowed pickled object beside its weights: "

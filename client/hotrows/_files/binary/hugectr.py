@@ -36,8 +36,8 @@ def open_hugectr(folder: str, options: ReadOptions) -> Source:
         )
     rows = FileTensor.at(row_path, Span(np.dtype("<f4"), (count, dim)))
     details = {"rows": "file 'emb_vector'", "dim": "from the sizes of the files"}
-    if options.key_column is False:
-        return TensorSource(folder, "hugectr", options, rows, details=details)
-    keys = FileTensor.at(key_path, Span(key_dtype, (count,)))
-    details["keys"] = f"file 'key', as {key_dtype.name}"
-    return TensorSource(folder, "hugectr", options, rows, keys, details=details)
+    keys = None
+    if options.key_column is not False:
+        keys = FileTensor.at(key_path, Span(key_dtype, (count,)))
+        details["keys"] = f"file 'key', as {key_dtype.name}"
+    return TensorSource(folder, "hugectr", options, rows, keys, details)

@@ -99,7 +99,8 @@ def _pick_keys(tensors: Tensors, rows: str, options: ReadOptions) -> str | None:
     named = [name for name in candidates if is_key_name(name)]
     # If another matrix has the same number of rows, a list of keys may belong to that matrix.
     alike = [name for name in rivals if tensors[name].shape[0] == length]
-    siblings = [n for n in named if _parent(n) == _parent(rows) not in map(_parent, alike)]
+    shares_parent = _parent(rows) in map(_parent, alike)
+    siblings = [n for n in named if _parent(n) == _parent(rows) and not shares_parent]
     if len(chosen := siblings if alike else named) == 1:
         return chosen[0]
     if candidates:
@@ -110,12 +111,9 @@ def _pick_keys(tensors: Tensors, rows: str, options: ReadOptions) -> str | None:
     lengths = {tensors[name].shape[0] for name in rivals}
     for name, tensor in lists.items():
         # Elsewhere in a checkpoint, a name such as `args.gpu_ids` has nothing to do with the rows.
-        near = (
-            is_key_name(name)
-            and _parent(name) in ("", _parent(rows))
-            and not is_float(tensor.dtype)
-        )
-        if (near or is_plain_key_name(name)) and tensor.shape[0] not in lengths:
+        near = _parent(name) in ("", _parent(rows))
+        likely = near and is_key_name(name) and not is_float(tensor.dtype)
+        if (likely or is_plain_key_name(name)) and tensor.shape[0] not in lengths:
             raise InvalidRequest(
                 f"{brief(name)} has {tensor.shape[0]:,} keys, but {brief(rows)} has {length:,} "
                 "rows; pass key_column=False to leave them out, and any others as keys="

@@ -60,9 +60,8 @@ def _sample_fields(array: Tensor, columns: Sequence[TypedColumn]) -> dict[TypedC
 
 def _kind(field: np.dtype[Any]) -> ColumnKind:
     if field.shape:
-        return (
-            "vector" if field.ndim == 1 and _kind(field.base) in ("integer", "float") else "other"
-        )
+        is_vector = field.ndim == 1 and _kind(field.base) in ("integer", "float")
+        return "vector" if is_vector else "other"
     if field.kind in "iu":
         return "integer"
     return "float" if is_float(field) else "string" if field.kind in "OSU" else "other"

@@ -256,13 +256,8 @@ class TextColumnChooser:
 
     def _values(self, free: list[TextColumn], key: TextColumn | None) -> list[TextColumn]:
         free = [column for column in free if not column.is_index]
-        if (
-            key
-            and not self._has_header
-            and free
-            and free[0].index < key.index
-            and free[0].counts_up
-        ):
+        starts_before_key = key and free and free[0].index < key.index
+        if starts_before_key and not self._has_header and free[0].counts_up:
             free = free[1:]  # Skip pandas' index, as saved with header=False.
         if not free:
             raise self._error("there is no column of values")

@@ -32,7 +32,7 @@ class LostIndex(NamedTuple):
     """A `LostIndex` is an index in pandas' metadata that cannot be matched to the rows."""
 
     name: str | None
-    counts: bool  # Whether the index was 0, 1, 2...
+    is_row_numbers: bool  # Whether the index was 0, 1, 2...
 
 
 class ParquetLayout(NamedTuple):
@@ -133,7 +133,7 @@ def read_layout(paths: list[str]) -> ParquetLayout:
                 range_name = index = None
             for level in indexes:
                 if level not in schema.names and not level.startswith("__index_level_"):
-                    lost = LostIndex(level, counts=False)
+                    lost = LostIndex(level, is_row_numbers=False)
             grouped = sum(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
             if not 0 <= grouped == footer.num_rows:
                 raise InvalidRequest(
@@ -157,12 +157,11 @@ def read_layout(paths: list[str]) -> ParquetLayout:
         name = name or "__index_level_0__"
         if name not in types:
             columns.append(TypedColumn(name, "integer", "int64", is_index=True))
-    return ParquetLayout(
-        parts, columns, types, metadata_values.pop() if len(metadata_values) == 1 else None, lost
-    )
+    metadata_json = metadata_values.pop() if len(metadata_values) == 1 else None
+    return ParquetLayout(parts, columns, types, metadata_json, lost)
 
 
-def _row_ranges(parts: list[ParquetPart]) -> Iterator[tuple[ParquetPart, range]]:
+def row_ranges(parts: list[ParquetPart]) -> Iterator[tuple[ParquetPart, range]]:
     """Yield each part with the range of row numbers that it covers in the whole source."""
     start = 0
     for part in parts:
@@ -172,26 +171,22 @@ def _row_ranges(parts: list[ParquetPart]) -> Iterator[tuple[ParquetPart, range]]
 
 def _is_row_numbers(parts: list[ParquetPart]) -> bool:
     """Return whether the index merely numbers the rows, within each part or across all parts."""
-    return all(
-        part.range_index in (range(part.num_rows), rows) for part, rows in _row_ranges(parts)
-    )
+    return all(part.range_index in (range(len(rows)), rows) for part, rows in row_ranges(parts))
 
 
 def has_continuous_index(parts: list[ParquetPart]) -> bool:
     """Return whether the index continues from each part to the next, which confirms their order."""
-    return len(parts) > 1 and all(part.range_index == rows for part, rows in _row_ranges(parts))
+    return len(parts) > 1 and all(part.range_index == rows for part, rows in row_ranges(parts))
 
 
 def _pandas_index(
     schema_metadata: dict[bytes, bytes],
 ) -> tuple[list[str], str | None, range | None]:
     """Return the names of the index columns, and the name and values of an index in the footer."""
+    if b"pandas" not in schema_metadata:
+        return [], None, None
     try:
-        entries = (
-            json.loads(schema_metadata[b"pandas"])["index_columns"]
-            if b"pandas" in schema_metadata
-            else []
-        )
+        entries = json.loads(schema_metadata[b"pandas"])["index_columns"]
         if len(entries) == 1 and isinstance(entry := entries[0], dict):
             index = range(entry["start"], entry["stop"], entry["step"])
             if not all(-(2**63) <= n < 2**63 for n in (index.start, index.stop, len(index))):
@@ -202,7 +197,7 @@ def _pandas_index(
         raise InvalidRequest(f"its pandas metadata is damaged: {brief(str(error))}") from None
 
 
-def is_list(type: Any) -> bool:
+def _is_list(type: Any) -> bool:
     types = require("pyarrow").types
     return bool(types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type))
 
@@ -211,20 +206,19 @@ def _kind(type: Any) -> ColumnKind:
     types = require("pyarrow").types
     if types.is_dictionary(type):
         return _kind(type.value_type)
-    if is_list(type):
+    if _is_list(type):
         numbers = types.is_floating(type.value_type) or types.is_integer(type.value_type)
         return "vector" if numbers else "other"
     if types.is_integer(type) or (types.is_decimal(type) and type.scale == 0):
         return "integer"
     if types.is_floating(type) or types.is_decimal(type):
         return "float"
-    is_text = str(type).removeprefix("large_").removesuffix("_view") in ("string", "binary")
-    return "string" if is_text else "other"
+    return "string" if _logical_type(type) in ("string", "binary") else "other"
 
 
 def _logical_type(type: Any) -> str:
     """Describe a type without the encoding details in which writers differ for the same values."""
-    if is_list(type):
+    if _is_list(type):
         return f"a list of {_logical_type(type.value_type)}"
     if require("pyarrow").types.is_dictionary(type):
         return _logical_type(type.value_type)
@@ -285,10 +279,14 @@ def _fractional_bounds(file: Any, names: set[str]) -> dict[str, list[float]]:
     return bounds
 
 
+def without_dictionary(array: Any) -> Any:
+    """Return an Arrow array as plain values, if it is dictionary-encoded."""
+    is_encoded = require("pyarrow").types.is_dictionary(array.type)
+    return array.dictionary_decode() if is_encoded else array
+
+
 def _non_null_values(array: Any, column: TypedColumn) -> list[Any]:
-    pa = require("pyarrow")
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+    array = without_dictionary(array)
     if column.kind == "string":
-        array = array.cast(pa.large_binary())
+        array = array.cast(require("pyarrow").large_binary())
     return [value for value in array.to_pylist() if value is not None]

@@ -25,8 +25,8 @@ from hotrows._files.conversion import (
     row_dtype,
     rows_per_chunk,
 )
-from hotrows._files.infer import part_order
 from hotrows._files.infer.key_choice import is_key_name
+from hotrows._files.infer.part_order import order_problem
 from hotrows._files.infer.typed_columns import choose_columns
 from hotrows._files.optional_imports import require
 from hotrows._files.parquet.parts import (
@@ -35,9 +35,11 @@ from hotrows._files.parquet.parts import (
     has_continuous_index,
     open_part,
     read_layout,
+    row_ranges,
     sample_columns,
+    without_dictionary,
 )
-from hotrows._files.source import ReadOptions, Source, SourceInfo, reject_other_options
+from hotrows._files.source import ReadOptions, Source, SourceInfo, reject_other_options, row_label
 from hotrows._files.tensors import FileTensor
 
 # These estimate pyarrow's memory use: it holds a page and a dictionary for each column that it is
@@ -52,25 +54,19 @@ _WIDEST_AT_ONCE = 200 << 20  # Above this estimate in bytes, the columns are rea
 _Batches = Callable[[list[str], int], Iterator[tuple[Any, RowLocator]]]
 
 
-def _describe_row(row: int) -> str:
-    return f"row {row} (from 0)"
-
-
 def _part_locator(start: int) -> RowLocator:
     """Return a locator whose messages count a part's rows, and whose positions count all rows."""
-    return RowLocator(start, lambda row: _describe_row(row - start))
+    return RowLocator(start, lambda row: row_label(row - start))
 
 
 def _numpy_dtype(type: Any) -> np.dtype[Any]:
     """Return the dtype that `_numbers` gives for a numeric column of this type."""
-    pa = require("pyarrow")
-    return _numbers(pa.nulls(0, type)).dtype
+    return _numbers(require("pyarrow").nulls(0, type)).dtype
 
 
 def _numbers(column: Any) -> NDArray[Any]:
     pa = require("pyarrow")
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
+    column = without_dictionary(column)
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.float64())
     return np.asarray(column.to_numpy(zero_copy_only=False))
@@ -156,7 +152,8 @@ class ParquetSource(Source):
             return
         # A lost index of plain row numbers matters only for a dense table whose rows partitioning
         # has reordered.
-        if index.name or (partitions and not self._key if index.counts else not key_is_named):
+        matters = (partitions and not self._key) if index.is_row_numbers else not key_is_named
+        if index.name or matters:
             which = f" {brief(index.name)}" if index.name else ""
             raise InvalidRequest(
                 f"pandas' index{which} was lost when the rows were partitioned or filtered, so "
@@ -164,9 +161,7 @@ class ParquetSource(Source):
             )
 
     def _check_order_is_known(self) -> None:
-        problem = part_order.order_problem(
-            [os.path.relpath(part.path, self.name) for part in self._parts]
-        )
+        problem = order_problem([os.path.relpath(part.path, self.name) for part in self._parts])
         if problem and not has_continuous_index(self._parts):
             raise InvalidRequest(
                 f"it has no column of keys, so a row's place is its id, but {problem}; write the "
@@ -175,6 +170,7 @@ class ParquetSource(Source):
             )
 
     def _list_length(self, otherwise: int | None) -> int:
+        """Return the length of the first row's list. `otherwise` is for a source without rows."""
         (name,) = self._values
         for part in self._parts:
             if part.num_rows:
@@ -191,23 +187,18 @@ class ParquetSource(Source):
         return length
 
     def describe_row(self, row: int) -> str:
-        for part in self._parts:
-            if row < part.num_rows and part.path != self.name:
-                return f"{_describe_row(row)} of {os.path.relpath(part.path, self.name)}"
-            if row < part.num_rows:
-                break
-            row -= part.num_rows
-        return _describe_row(row)
+        for part, rows in row_ranges(self._parts):
+            if row < rows.stop and part.path != self.name:
+                return f"{row_label(row - rows.start)} of {os.path.relpath(part.path, self.name)}"
+        return row_label(row)
 
     def chunks(self) -> Iterator[Chunk]:
-        passed = 0
-        for part in self._parts:
+        for part, rows in row_ranges(self._parts):
             with open_part(part.path) as file:
-                start, locator = 0, _part_locator(passed)
-                passed += part.num_rows
+                start, locator = 0, _part_locator(rows.start)
                 for group in range(file.num_row_groups):
                     stop = start + file.metadata.row_group(group).num_rows
-                    with closing(self._group(part, locator, file, group, start)) as chunks:
+                    with closing(self._read_group(part, locator, file, group, start)) as chunks:
                         for chunk in chunks:
                             start += len(chunk.rows)
                             if start > stop:
@@ -218,7 +209,7 @@ class ParquetSource(Source):
                             f"row group {group} is damaged: it ends at row {start:,}, not {stop:,}"
                         )
 
-    def _group(
+    def _read_group(
         self, part: ParquetPart, part_locator: RowLocator, file: Any, group: int, start: int
     ) -> Generator[Chunk, None, None]:
         def batches(names: list[str], size: int) -> Iterator[tuple[Any, RowLocator]]:
@@ -266,17 +257,15 @@ class ParquetSource(Source):
                     spill.write(self._rows(batch, band, locator).data)
                 if spill.tell() != span.start + span.nbytes:
                     raise InvalidRequest(f"column {brief(band[0])} is damaged: it lacks rows")
-                reads.append(
-                    stack.enter_context(FileTensor(lambda: nullcontext(spill), span).open())
-                )
+                spilled = FileTensor(lambda: nullcontext(spill), span)
+                reads.append(stack.enter_context(spilled.open()))
             for first in range(0, length, step):
                 yield np.hstack([read(first, min(first + step, length)) for read in reads])
 
     def _keys(self, column: Any, locator: RowLocator) -> NDArray[Any]:
         pa = require("pyarrow")
         _reject_nulls(column, locator, "the key of {} is null")
-        if pa.types.is_dictionary(column.type):
-            column = column.dictionary_decode()
+        column = without_dictionary(column)
         if pa.types.is_decimal(column.type):
             column = column.cast(pa.string())
         if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):

@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import sys
+from pathlib import Path
+from types import ModuleType
 
 from benchmarks import results
 from benchmarks.measure import print_table
@@ -36,6 +38,11 @@ ON_A_GPU = (
 )
 
 
+def module_of(name: str) -> ModuleType:
+    (path,) = Path(__file__).parent.glob(f"*/{name}.py")
+    return importlib.import_module(f"benchmarks.{path.parent.name}.{name}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(ON_ANY_DEVICE + ON_A_GPU)}")
@@ -50,7 +57,7 @@ def main() -> None:
         )
     all_met = True
     for name in options.names or available:
-        module = importlib.import_module(f"benchmarks.{name}")
+        module = module_of(name)
         used = results.describe_machine("cpu") if name in ON_THE_CPU else machine
         print(f"\n{name} on {used.device} ({used.hardware})\n")
         table, figures = print_table(module.run(used.device))

@@ -7,8 +7,8 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
-import benchmarks.cpu
-import benchmarks.growth
+import benchmarks.tables.cpu
+import benchmarks.tables.growth
 from benchmarks import results
 from benchmarks.__main__ import ON_A_GPU, ON_ANY_DEVICE, main
 from benchmarks.measure import Figure
@@ -60,7 +60,7 @@ def test_another_gpu_replaces_the_section_of_the_first(path):
 
 def test_a_missed_target_is_written_before_the_command_fails(path, monkeypatch):
     figure = Figure("work", "2 µs", "peer 1 µs", "0.5x", "1x", False)
-    monkeypatch.setattr(benchmarks.cpu, "run", lambda _: [figure])
+    monkeypatch.setattr(benchmarks.tables.cpu, "run", lambda _: [figure])
     with pytest.raises(SystemExit, match="missed"):
         run_command(monkeypatch, "cpu", "--output", path)
     text = path.read_text()
@@ -75,8 +75,10 @@ def test_a_benchmark_that_fails_keeps_its_section_and_those_before_it(path, monk
         raise AssertionError("a wrong row")
 
     results.write_section(path, "growth", CPU, "run it", "earlier")
-    monkeypatch.setattr(benchmarks.cpu, "run", lambda _: [Figure("work", "", "", "", "", True)])
-    monkeypatch.setattr(benchmarks.growth, "run", fail)
+    monkeypatch.setattr(
+        benchmarks.tables.cpu, "run", lambda _: [Figure("work", "", "", "", "", True)]
+    )
+    monkeypatch.setattr(benchmarks.tables.growth, "run", fail)
     with pytest.raises(AssertionError, match="a wrong row"):
         run_command(monkeypatch, "cpu", "growth", "--output", path)
     assert headings(path) == ["growth (cpu)", "cpu (cpu)"]
@@ -85,7 +87,7 @@ def test_a_benchmark_that_fails_keeps_its_section_and_those_before_it(path, monk
 
 @pytest.mark.parametrize("output", [".", "missing/RESULTS.md"])
 def test_a_bad_output_path_is_rejected_before_the_run(tmp_path, monkeypatch, capsys, output):
-    monkeypatch.setattr(benchmarks.cpu, "run", lambda _: pytest.fail("the benchmark ran"))
+    monkeypatch.setattr(benchmarks.tables.cpu, "run", lambda _: pytest.fail("the benchmark ran"))
     with pytest.raises(SystemExit):
         run_command(monkeypatch, "cpu", "--output", tmp_path / output)
     assert "is not a file in an existing folder" in capsys.readouterr().err

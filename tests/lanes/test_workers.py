@@ -14,7 +14,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import hotrows
-from benchmarks import soak
+from benchmarks.serving import soak
 from examples.local_server import HOTROWS, LocalServer
 from hotrows import SGD, Lookup, Update
 from hotrows._wire.grpc_calls import OPTIONS

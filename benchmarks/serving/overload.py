@@ -29,8 +29,8 @@ import numpy as np
 import psutil
 
 import hotrows
-from benchmarks import load
 from benchmarks.measure import Figure
+from benchmarks.serving import load
 from examples.local_server import LocalServer
 
 SECONDS, LOAD_FACTOR = 12, 5

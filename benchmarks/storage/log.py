@@ -24,8 +24,8 @@ from pathlib import Path
 import numpy as np
 
 import hotrows
-from benchmarks.disk import drop_from_page_cache, read_sequentially, speed_figure, timed
 from benchmarks.measure import Figure
+from benchmarks.storage.disk import drop_from_page_cache, read_sequentially, speed_figure, timed
 from examples.local_server import LocalServer
 
 ROWS, DIM, IDS, WRITERS = 10_000_000, 64, 1024, 16

@@ -23,14 +23,14 @@ import numpy as np
 
 import hotrows
 import hotrows_server
-from benchmarks.disk import (
+from benchmarks.measure import Figure
+from benchmarks.storage.disk import (
     drop_from_page_cache,
     read_sequentially,
     speed_figure,
     timed,
     write_sequentially,
 )
-from benchmarks.measure import Figure
 from examples.local_server import LocalServer
 
 ROWS, DIM, ROUNDS = 16_000_000, 64, 3

@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import hotrows
-from benchmarks import load
 from benchmarks.measure import Figure
+from benchmarks.serving import load
 from examples.local_server import LocalServer
 
 # Turns are short and the load is continuous, because throughput drifts by more than metrics cost.
@@ -31,7 +31,7 @@ def scrape(url: str) -> None:
 
 
 def run(device: str) -> Iterator[Figure]:
-    command = [sys.executable, "-m", "benchmarks.unmetered_server"]
+    command = [sys.executable, "-m", "benchmarks.serving.unmetered_server"]
     with (
         LocalServer("--device", device, command=command) as server,
         load.processes() as pool,

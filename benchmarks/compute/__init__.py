@@ -1,0 +1,1 @@
+"""This package has the benchmarks of dense ops, models and search."""

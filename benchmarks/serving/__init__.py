@@ -1,0 +1,1 @@
+"""This package has the benchmarks of a running server and of shards."""

@@ -1,0 +1,1 @@
+"""This package has the benchmarks of the write log, snapshots and loading files."""

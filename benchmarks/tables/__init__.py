@@ -1,0 +1,1 @@
+"""This package has the benchmarks of lookups, pools and updates in the caller's process."""

@@ -15,12 +15,13 @@ from hotrows_server.dense._array import Array, empty, import_array
 from hotrows_server.dense._backends import Backend, open_backend
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
 from hotrows_server.dense._dry_run import DryRunDevice, Limits
-from hotrows_server.dense._errors import with_prefix
+from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._onnx.overflow import run_checked
 
 # An op cannot be stopped once it has started, so these limits keep it to a few seconds on a small
 # device. Each pair is the number of values read and written, and the number of multiply-adds.
 _GPU_LIMITS, _CPU_LIMITS = (2**33, 2**40), (2**31, 2**37)
+# An op may use as much memory as this many of the largest messages, but at least 1 GiB.
 _MEMORY_LIMIT_MESSAGES, _MIN_MEMORY_LIMIT = 4, 1 << 30
 
 
@@ -89,13 +90,11 @@ class ComputeRunner:
         rows = ReadBuffers(dry, [] if reads is None else reads.results())
         placeholders = []
         for at, each in enumerate(inputs):
-            try:
+            with error_context(f"{op.name}: with input {at}"):
                 if type(each) in (int, range):
                     each = rows.allocate(each)
                 elif each is not None and at not in op.on_host:
                     each = empty(dry, each.shape, each.dtype)
-            except InvalidRequest as error:
-                raise with_prefix(f"{op.name}: with input {at}, ", error) from None
             placeholders.append(each)
         size = self.check_reply(op.name, op.run(placeholders, attributes))
         return Work(op, attributes, inputs, reads, deadline, size)

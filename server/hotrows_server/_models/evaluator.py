@@ -21,7 +21,7 @@ from hotrows_server._models.host_eval import (
     OverBudget,
     placeholder,
     to_backend,
-    unbroadcast,
+    without_repeats,
 )
 from hotrows_server._models.placement import Placement
 from hotrows_server.dense._array import Array, empty
@@ -42,6 +42,7 @@ _PROPAGATE_NON_FINITE = frozenset(
 )
 
 Inputs = Mapping[str, Array | NDArray[Any]]
+_NodeCallback = Callable[[Node], None]
 
 
 class Evaluation(NamedTuple):
@@ -82,11 +83,11 @@ def _summed_values(graph: Graph) -> set[int]:
 class _Pass:
     """A `_Pass` holds the values of one pass over a graph, and waits for each check at once."""
 
-    def __init__(self, backend: Backend, placement: Placement, weights: dict[int, Array]) -> None:
-        self._backend, self._placement, self._weights = backend, placement, weights
+    def __init__(self, evaluator: "Evaluator") -> None:
+        self._graph, self._placement, self._backend, self._weights = evaluator
         self._required, self._optional = Budget(*_REQUIRED_BUDGET), Budget(*_OPTIONAL_BUDGET)
-        self.host: dict[int, NDArray[Any]] = {}
-        self.device = dict(weights)
+        self._host = {value: self._graph.constants[value] for value in self._placement.on_host}
+        self._device = dict(self._weights)
 
     def _check_input(self, converted: Array, given: Array) -> None:
         raise_on_overflow(converted, given)
@@ -94,33 +95,33 @@ class _Pass:
     def _run_op(self, node: Node, inputs: list[Any]) -> tuple[Array, ...]:
         return run_checked(node.op, inputs, node.attributes)
 
-    def set_input(self, value: int, port: Port, given: Array | NDArray[Any]) -> None:
+    def _set_input(self, value: int, port: Port, given: Array | NDArray[Any]) -> None:
         if not isinstance(given, Array):
-            self.host[value] = given
+            self._host[value] = given
         elif given.dtype == port.dtype:
-            self.device[value] = given
+            self._device[value] = given
         else:
-            unique = unbroadcast(given)
+            unique = without_repeats(given)
             converted = unique.astype(port.dtype)
             if may_overflow("Cast", port.dtype):
                 with error_context(f"input {brief(port.name)}"):
                     self._check_input(converted, unique)
-            self.device[value] = converted.broadcast_to(given.shape)
+            self._device[value] = converted.broadcast_to(given.shape)
 
-    def on_device(self, value: int) -> Array:
-        if value not in self.device:
-            self.device[value] = to_backend(self._backend, self.host[value])
-        return self.device[value]
+    def _on_device(self, value: int) -> Array:
+        if value not in self._device:
+            self._device[value] = to_backend(self._backend, self._host[value])
+        return self._device[value]
 
-    def shape(self, value: int) -> Shape:
-        return (self.host[value] if value in self.host else self.device[value]).shape
+    def _shape(self, value: int) -> Shape:
+        return (self._host[value] if value in self._host else self._device[value]).shape
 
     def _host_step(self, node: Node) -> list[NDArray[Any]] | None:
         if shape_op := SHAPE_OPS.get(node.op.name):
-            return [shape_op(self.shape(node.reads[0]), **node.attributes)]
-        if node not in self._placement.static or not all(each in self.host for each in node.reads):
+            return [shape_op(self._shape(node.reads[0]), **node.attributes)]
+        if node not in self._placement.static or not all(each in self._host for each in node.reads):
             return None
-        inputs = [None if each is None else self.host[each] for each in node.inputs]
+        inputs = [None if each is None else self._host[each] for each in node.inputs]
         if node in self._placement.required:
             return self._required.run(node, inputs)
         with contextlib.suppress(OverBudget):
@@ -133,12 +134,12 @@ class _Pass:
             if value is None:
                 inputs.append(None)
             elif at not in node.op.on_host:
-                inputs.append(self.on_device(value))
-            elif value in self.host:
-                self._required.spend(self.host[value].size)
-                inputs.append(self.host[value])
+                inputs.append(self._on_device(value))
+            elif value in self._host:
+                self._required.spend(self._host[value].size)
+                inputs.append(self._host[value])
             else:
-                inputs.append(self.device[value])
+                inputs.append(self._device[value])
         if node.op.name == "Conv" and node.inputs[1] in self._weights:
             x, weights = inputs[:2]
             # Otherwise the convolution would copy the weights into the axis order of x on every
@@ -147,36 +148,56 @@ class _Pass:
                 inputs[0] = windows.in_order(x, filter_order(self._backend, weights))
         return self._run_op(node, inputs)
 
-    def step(self, node: Node) -> None:
-        if (results := self._host_step(node)) is not None:
-            self.host.update(zip(node.outputs, results, strict=False))
-        else:
-            self.device.update(zip(node.outputs, self._device_step(node), strict=False))
+    def _step(self, node: Node) -> None:
+        try:
+            if (results := self._host_step(node)) is not None:
+                self._host.update(zip(node.outputs, results, strict=False))
+            else:
+                self._device.update(zip(node.outputs, self._device_step(node), strict=False))
+        except OverBudget:
+            raise InvalidRequest(
+                f"{node.op.name}: the model's work on shapes and indices is over the limit "
+                f"of {_REQUIRED_BUDGET[0]:,} values or {_REQUIRED_BUDGET[1] >> 20} MiB"
+            ) from None
+
+    def run(self, inputs: Inputs, on_empty: _NodeCallback | None = None) -> list[Array]:
+        """Run every node, free each value after its last use, and return the graph's outputs."""
+        graph = self._graph
+        for value, port in graph.inputs.items():
+            self._set_input(value, port, inputs[port.name])
+        last_uses = {value: node for node in graph.nodes for value in (*node.reads, *node.outputs)}
+        kept = {value for value, _ in graph.outputs}
+        for node in graph.nodes:
+            with error_context(node.label):
+                self._step(node)
+            if on_empty and any(0 in self._shape(value) for value in node.outputs):
+                on_empty(node)
+            for value in (*node.reads, *node.outputs):
+                if last_uses[value] is node and value not in kept:
+                    self._host.pop(value, None)
+                    self._device.pop(value, None)
+        return [self._on_device(value) for value, _ in graph.outputs]
 
 
 class _DeferredPass(_Pass):
     """A `_DeferredPass` never waits. It leaves checks and sums for its caller to read later."""
 
-    def __init__(
-        self, graph: Graph, backend: Backend, placement: Placement, weights: dict[int, Array]
-    ) -> None:
-        super().__init__(backend, placement, weights)
+    def __init__(self, evaluator: "Evaluator") -> None:
+        super().__init__(evaluator)
         self.checks: list[DeferredCheck] = []
-        self._summed = _summed_values(graph)
-        narrow_inputs = sum(may_overflow("Cast", port.dtype) for port in graph.inputs.values())
-        self._sums = empty(backend, (len(self._summed) + narrow_inputs,), FLOAT32)
-        self._count = 0
-
-    @property
-    def sums(self) -> Array:
-        return self._sums[: self._count]
+        self._summed = _summed_values(self._graph)
+        narrow_inputs = sum(
+            may_overflow("Cast", each.dtype) for each in self._graph.inputs.values()
+        )
+        self.sums = empty(self._backend, (len(self._summed) + narrow_inputs,), FLOAT32)
+        self.sums_used = 0
 
     def _add_sum(self, x: Array) -> None:
         """Sum an array, which takes one kernel. The sum is finite only if every value is finite."""
         if x.size:
-            total = self._sums[self._count].reshape((1,) * x.ndim)
+            total = self.sums[self.sums_used].reshape((1,) * x.ndim)
             self._backend.kernels.reduce(ReduceOp.sum, total._view, x._view)
-            self._count += 1
+            self.sums_used += 1
 
     def _check_input(self, converted: Array, given: Array) -> None:
         self._add_sum(converted)
@@ -192,14 +213,13 @@ class _DeferredPass(_Pass):
         return outputs
 
 
-class Evaluator:
+class Evaluator(NamedTuple):
     """An `Evaluator` runs a graph whose weights have been uploaded to a backend."""
 
-    def __init__(
-        self, graph: Graph, placement: Placement, backend: Backend, weights: dict[int, Array]
-    ) -> None:
-        self._graph, self._placement = graph, placement
-        self._backend, self._weights = backend, weights
+    graph: Graph
+    placement: Placement
+    backend: Backend
+    weights: dict[int, Array]
 
     def with_backend(self, backend: Backend) -> "Evaluator":
         """Return an evaluator that uses the same weights through a dry-run or recording backend."""
@@ -207,45 +227,20 @@ class Evaluator:
             value: placeholder(backend, each.shape, each.dtype, each._view[4])
             if backend.is_dry_run
             else Array(backend, each._view)
-            for value, each in self._weights.items()
+            for value, each in self.weights.items()
         }
-        return Evaluator(self._graph, self._placement, backend, weights)
+        return Evaluator(self.graph, self.placement, backend, weights)
 
-    def evaluate(self, inputs: Inputs, on_empty: Callable[[], None] | None = None) -> Evaluation:
+    def evaluate(self, inputs: Inputs, on_empty: _NodeCallback | None = None) -> Evaluation:
         """Run the graph without waiting for the device.
 
         Inputs that decide shapes must be NumPy arrays. Only float inputs may differ from their
         declared dtype. `on_empty` is called for each node that has an empty result.
         """
-        run = _DeferredPass(self._graph, self._backend, self._placement, self._weights)
-        return Evaluation(self._execute(run, inputs, on_empty), run.checks, run.sums)
+        deferred = _DeferredPass(self)
+        outputs = deferred.run(inputs, on_empty)
+        return Evaluation(outputs, deferred.checks, deferred.sums[: deferred.sums_used])
 
     def check_overflow(self, inputs: Inputs) -> None:
         """Run the graph again, checking each node, and raise for the first value that overflows."""
-        self._execute(_Pass(self._backend, self._placement, self._weights), inputs, None)
-
-    def _execute(
-        self, run: _Pass, inputs: Inputs, on_empty: Callable[[], None] | None
-    ) -> list[Array]:
-        graph = self._graph
-        run.host.update((value, graph.constants[value]) for value in self._placement.on_host)
-        for value, port in graph.inputs.items():
-            run.set_input(value, port, inputs[port.name])
-        last_uses = {value: node for node in graph.nodes for value in (*node.reads, *node.outputs)}
-        kept = {value for value, _ in graph.outputs}
-        for node in graph.nodes:
-            with error_context(node.label):
-                try:
-                    run.step(node)
-                except OverBudget:
-                    raise InvalidRequest(
-                        f"{node.op.name}: the model's work on shapes and indices is over the limit "
-                        f"of {_REQUIRED_BUDGET[0]:,} values or {_REQUIRED_BUDGET[1] >> 20} MiB"
-                    ) from None
-            if on_empty and any(0 in run.shape(value) for value in node.outputs):
-                on_empty()
-            for value in (*node.reads, *node.outputs):
-                if last_uses[value] is node and value not in kept:
-                    run.host.pop(value, None)
-                    run.device.pop(value, None)
-        return [run.on_device(value) for value, _ in graph.outputs]
+        _Pass(self).run(inputs)

@@ -1,12 +1,11 @@
 """This module defines the ops that only graph rewrites produce, and infers each op's dtypes."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from hotrows._common.dtypes import BOOL, FLOAT32, INT64, dense_dtype
-from hotrows_server._models.graph import Node
+from hotrows_server._models.graph import Graph, Node
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._matmul import matmul
 from hotrows_server.dense._onnx import OPS, Op
@@ -47,10 +46,10 @@ def cast_node(source: int, result: int, dtype: np.dtype[Any], label: str) -> Nod
     return Node(OPS["Cast"], [source], [result], {"to": CAST_CODES[dtype]}, label)
 
 
-def output_dtypes(
-    op: Op, inputs: Sequence[np.dtype[Any] | None], attributes: dict[str, Any], count: int
-) -> list[np.dtype[Any]]:
-    """Infer the dtypes of an op's outputs. The inputs must have passed `Op.check`."""
+def output_dtypes(graph: Graph, node: Node, count: int) -> list[np.dtype[Any]]:
+    """Infer the dtypes of a node's first `count` outputs. The node must have passed `Op.check`."""
+    op, attributes = node.op, node.attributes
+    inputs = [None if each is None else graph.dtypes[each] for each in node.inputs]
     dtypes: list[Any] = [inputs[0]] * count
     if op.name in COMPARISONS:
         dtypes[0] = BOOL

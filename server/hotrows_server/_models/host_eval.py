@@ -4,12 +4,11 @@ A budget bounds the time and the memory that a model can take in this way.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows import InvalidRequest
 from hotrows._common.dtypes import CODES
 from hotrows_server._models.graph import Node
 from hotrows_server.dense._array import Array, upload
@@ -18,7 +17,8 @@ from hotrows_server.dense._dry_run import DryRunDevice, Limits
 from hotrows_server.dense._layout import Shape, compact_strides
 from hotrows_server.dense._onnx.overflow import run_checked
 
-_MULTIPLY_ADDS_PER_VALUE = 16
+_Values = TypeVar("_Values", Array, NDArray[Any])
+_MULTIPLY_ADDS_PER_VALUE = 16  # This many multiply-adds cost as much as one read or write.
 
 
 class OverBudget(Exception):
@@ -28,20 +28,12 @@ class OverBudget(Exception):
 class _BudgetDevice(DryRunDevice):
     """A `_BudgetDevice` is a dry run that raises OverBudget, not InvalidRequest, at a limit."""
 
+    limit_error = OverBudget
     work = 0
 
     def _charge(self, values: int, multiply_adds: int = 0) -> None:
         self.work += values + multiply_adds // _MULTIPLY_ADDS_PER_VALUE
-        try:
-            super()._charge(values, multiply_adds)
-        except InvalidRequest:
-            raise OverBudget from None
-
-    def allocate(self, size: int) -> Any:
-        try:
-            return super().allocate(size)
-        except InvalidRequest:
-            raise OverBudget from None
+        super()._charge(values, multiply_adds)
 
 
 def placeholder(dry: Backend, shape: Shape, dtype: np.dtype[Any], strides: Shape = ()) -> Array:
@@ -50,29 +42,20 @@ def placeholder(dry: Backend, shape: Shape, dtype: np.dtype[Any], strides: Shape
     return Array(dry, view)
 
 
-def _unbroadcast_key(strides: Shape) -> tuple[Any, ...]:
-    return (..., *(slice(None if stride else 1) for stride in strides))
-
-
-def unbroadcast_host(values: NDArray[Any]) -> NDArray[Any]:
-    """Return a view of a NumPy array in which each broadcast axis has an extent of 1."""
-    return np.asarray(values[_unbroadcast_key(values.strides)])
+def without_repeats(values: _Values) -> _Values:
+    """Return a view of an array in which each broadcast axis has an extent of 1."""
+    return values[(..., *(slice(None if stride else 1) for stride in values.strides))]
 
 
 def to_backend(backend: Backend, values: NDArray[Any]) -> Array:
     """Upload an array. A broadcast array stays broadcast, so its repeats take no memory."""
-    unique = unbroadcast_host(values)
+    unique = without_repeats(values)
     sent = upload(backend, unique)
     return sent if unique.shape == values.shape else sent.broadcast_to(values.shape)
 
 
-def unbroadcast(x: Array) -> Array:
-    """Do what `unbroadcast_host` does, for an array on a backend."""
-    return x._slice(_unbroadcast_key(x.strides))
-
-
 def _download(x: Array) -> NDArray[Any]:
-    unique = unbroadcast(x).numpy()
+    unique = without_repeats(x).numpy()
     return unique if unique.shape == x.shape else np.broadcast_to(unique, x.shape)
 
 
@@ -101,14 +84,14 @@ class Budget:
             ]
 
         self.spend(sum(each.size for each in inputs if each is not None))
-        device = _BudgetDevice(
-            Limits(self._nbytes, self._work, self._work * _MULTIPLY_ADDS_PER_VALUE)
-        )
+        limits = Limits(self._nbytes, self._work, self._work * _MULTIPLY_ADDS_PER_VALUE)
+        device = _BudgetDevice(limits)
         dry, cpu = Backend("dry", device), backend_of("cpu")
         outputs = node.op.run(
             operands(lambda each: placeholder(dry, each.shape, each.dtype)), node.attributes
         )
         self.spend(device.work, sum(each.nbytes for each in outputs))
+        # An op whose inputs all stay on the host has already computed its result on the CPU.
         if outputs[0]._backend is dry:
             outputs = run_checked(
                 node.op, operands(lambda each: to_backend(cpu, each)), node.attributes

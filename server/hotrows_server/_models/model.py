@@ -48,12 +48,11 @@ class Model:
         self.evaluator = prepared.upload(backend)
 
     def info(self) -> pb.ModelInfo:
-        info = pb.ModelInfo(
+        return pb.ModelInfo(
             name=self.name,
+            dtype=DENSE_CODES.get(self.dtype, pb.DTYPE_UNSPECIFIED),  # type: ignore[arg-type]
             inputs=map(_port, self.inputs),
             outputs=map(_port, self.outputs),
             ops=self._ops,
             device_bytes=self.nbytes,
         )
-        info.dtype = DENSE_CODES.get(self.dtype, pb.DTYPE_UNSPECIFIED)  # type: ignore[assignment]
-        return info

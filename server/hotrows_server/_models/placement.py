@@ -15,12 +15,12 @@ _SMALL_BYTES = 256 << 10
 class Placement(NamedTuple):
     """A `Placement` divides a graph's inputs, nodes and constants between host and device."""
 
-    host_inputs: frozenset[int]
-    required: frozenset[Node]  # These nodes decide shapes, so they must run on the host.
+    host_inputs: set[int]
+    required: set[Node]  # These nodes decide shapes, so they must run on the host.
     # These depend only on shapes, constants and host inputs, so they may run on the host.
-    static: frozenset[Node]
-    on_host: frozenset[int]  # These two sets hold constants, and a constant may be in both.
-    on_device: frozenset[int]
+    static: set[Node]
+    on_host: set[int]  # These two sets hold constants, and a constant may be in both.
+    on_device: set[int]
 
 
 def _may_decide_shapes(port: Port) -> bool:
@@ -40,17 +40,17 @@ def _shape_dependencies(graph: Graph) -> tuple[dict[int, Node], set[Node]]:
     Each value is mapped to a node whose result depends on it, for error messages.
     """
     deciding: dict[int, Node] = {}
-    producers = set()
+    required = set()
     for node in reversed(graph.nodes):
         dependent = next((deciding[each] for each in node.outputs if each in deciding), None)
         if dependent is not None or node.op.on_host >= set(range(len(node.inputs))):
-            producers.add(node)
+            required.add(node)
         if dependent is not None and node.op.name not in SHAPE_OPS:
             deciding.update(dict.fromkeys(node.reads, dependent))
         for at in node.op.on_host - node.op.index_inputs:
             if (value := node.input(at)) is not None:
                 deciding[value] = node
-    return deciding, producers
+    return deciding, required
 
 
 def plan_placement(graph: Graph) -> Placement:
@@ -77,10 +77,4 @@ def plan_placement(graph: Graph) -> Placement:
                 small = node in static and values.nbytes <= _SMALL_BYTES
                 needs_host = small or node in required or at in node.op.on_host
                 (on_host if needs_host else on_device).add(value)
-    return Placement(
-        frozenset(host_inputs),
-        frozenset(required),
-        frozenset(static),
-        frozenset(on_host),
-        frozenset(on_device & graph.constants.keys()),
-    )
+    return Placement(host_inputs, required, static, on_host, on_device & graph.constants.keys())

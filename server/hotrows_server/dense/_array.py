@@ -150,15 +150,7 @@ class Array(Operators):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _dlpack.device_of(self._backend)
 
-    def __dlpack__(
-        self,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        return _dlpack.export_array(self, stream, max_version, dl_device, copy)
+    __dlpack__ = _dlpack.export_array
 
     def _unary(self, op: MapOp) -> "Array":
         return _elementwise.unary(op, self)

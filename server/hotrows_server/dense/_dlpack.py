@@ -57,15 +57,17 @@ def import_view(data: Any, backend: Backend) -> View:
 
 def export_array(
     x: Array,
-    stream: int | None,
-    max_version: tuple[int, int] | None,
-    device: tuple[int, int] | None,
-    copy: bool | None,
+    *,
+    stream: int | None = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
 ) -> Any:
+    """Return a DLPack capsule. This is `Array.__dlpack__`, so DLPack sets its parameters' names."""
     versioned = max_version is not None and max_version[0] >= 1
     buffer, _, _, shape, strides = x._view
-    changes_device = device is not None and tuple(device) != device_of(x._backend)
-    if changes_device and device != (_CPU, 0):
+    changes_device = dl_device is not None and tuple(dl_device) != device_of(x._backend)
+    if changes_device and dl_device != (_CPU, 0):
         raise BufferError(f"an array on {x.device} can be lent there, or copied to the CPU")
     # torch aborts the process on a negative stride.
     is_reversed = any(stride < 0 and n > 1 for n, stride in zip(shape, strides, strict=True))

@@ -39,7 +39,10 @@ def _size(view: View | None) -> int:
 
 
 class DryRunDevice:
-    """A `DryRunDevice` adds up the cost of kernels, and raises InvalidRequest at a limit."""
+    """A `DryRunDevice` adds up the cost of kernels, and raises `limit_error` at a limit."""
+
+    limit_error: type[Exception] = InvalidRequest
+    out_of_memory = False  # Whether an allocation has been over the limit.
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -53,14 +56,15 @@ class DryRunDevice:
             (self._values, self._limits.values, "reads and writes of values"),
         ):
             if spent > limit:
-                raise InvalidRequest(
+                raise self.limit_error(
                     f"the work is {spent:,} {unit} or more, over the limit of {limit:,}; "
                     "split the batch"
                 )
 
     def allocate(self, size: int) -> _Buffer:
         if self.allocated + size > self._limits.peak_bytes:
-            raise InvalidRequest(
+            self.out_of_memory = True
+            raise self.limit_error(
                 f"its arrays would take {(self.allocated + size) / 2**20:,.0f} MiB or more, "
                 f"over the limit of {self._limits.peak_bytes >> 20:,} MiB; split the batch"
             )
@@ -101,7 +105,7 @@ class DryRunDevice:
 
     def pool(self, kind: int, out: View, x: View, window: Any) -> bool:
         padded = self._padded(x, window)
-        if kind:  # An average needs sums and counts in float32.
+        if kind:  # Any kind but 0 is an average, which needs sums and counts in float32.
             self.allocate(4 * (_size(out) + 2 * math.prod(out[3][2:])))
         del padded
         self._charge(_size(out) * (1 + math.prod(window.size)))

@@ -26,14 +26,16 @@ def is_float(x: Array) -> bool:
     return x._view[2] in FLOATS
 
 
-def require_floats(what: str, x: Any) -> Array:
-    """Return `x` if it is an array of floats, and raise InvalidRequest otherwise."""
+def require_floats(what: str, x: Array) -> Array:
+    """Return `x` if it is an array of floats, and raise InvalidRequest otherwise.
+
+    `what` is the subject of the error message. ONNX ops pass "it", as `Op.run` adds their names.
+    """
     if not hasattr(x, "_view"):
         raise InvalidRequest(f"{what} takes a dense.array, not {type(x).__name__}")
     if not is_float(x):
         raise InvalidRequest(f"{what} takes floats, not {x.dtype}; convert them with astype")
-    checked: Array = x
-    return checked
+    return x
 
 
 def as_dtype(x: Array, dtype: np.dtype[Any]) -> Array:
@@ -52,6 +54,11 @@ def _out_of_range(value: Any, dtype: np.dtype[Any]) -> InvalidRequest:
     return InvalidRequest(
         f"{brief(value)} does not fit in {dtype}", reason=Reason.VALUE_OUT_OF_RANGE
     )
+
+
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    """Return the lowest and the highest value of an integer dtype or of bool."""
+    return (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def host_values(data: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -83,7 +90,7 @@ def constant(value: Any, like: Array) -> View:
     try:
         if is_float(like):
             return None, _float_bits(float(value).hex(), dtype), like._view[2], (), ()
-        low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = integer_range(dtype)
         if int(value) == value and low <= int(value) <= high:
             return None, int(value) % 2 ** (8 * dtype.itemsize), like._view[2], (), ()
     except (OverflowError, ValueError):
@@ -128,10 +135,8 @@ def overflowing_values(values: Any, dtype: np.dtype[Any]) -> Any:
 
 def inexact_integers(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Return the integers of a NumPy or CuPy array that a dtype cannot hold exactly."""
-    if dtype == BOOL:
-        low, high = 0, 1
-    elif dtype.kind == "i":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if dtype.kind in "bi":
+        low, high = integer_range(dtype)
     else:
         high = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)  # type: ignore[no-untyped-call]
         low = -high

@@ -11,7 +11,7 @@ from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
 from hotrows_server.dense import _layout
 from hotrows_server.dense._backends.kernel_args import ReduceOp
-from hotrows_server.dense._operands import is_float
+from hotrows_server.dense._operands import integer_range, is_float
 
 if TYPE_CHECKING:
     from hotrows_server.dense._array import Array
@@ -19,11 +19,8 @@ if TYPE_CHECKING:
 
 def extreme(dtype: np.dtype[Any], highest: bool) -> float:
     """Return the highest or the lowest value of a dtype."""
-    if dtype.kind == "b":
-        return highest
-    if dtype.kind == "i":
-        return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
-    return math.inf if highest else -math.inf
+    low, high = integer_range(dtype) if dtype.kind in "bi" else (-math.inf, math.inf)
+    return high if highest else low
 
 
 def reduce(

@@ -270,9 +270,8 @@ def _matmul(first: Any, second: Any) -> Tensor:
         return m.permute(*range(m.ndim - 2), -1, -2)
 
     def a_grad(g: Array, columns: Array) -> Array:
-        return _gradients.unbroadcast(g.reshape(shape) @ transposed(columns), rows.shape).reshape(
-            a.shape
-        )
+        batched = g.reshape(shape) @ transposed(columns)
+        return _gradients.unbroadcast(batched, rows.shape).reshape(a.shape)
 
     def b_grad(g: Array, rows: Array) -> Array:
         if columns.ndim == 2:  # One matmul replaces a batch of them and their sum.

@@ -40,11 +40,8 @@ def _matches(
             yield value
     elif isinstance(pattern, float):
         known = graph.constant_value(value)
-        if (
-            known is not None
-            and not known.ndim
-            and math.isclose(known.item(), pattern, rel_tol=1e-6)
-        ):
+        scalar = math.nan if known is None or known.ndim else known.item()
+        if math.isclose(scalar, pattern, rel_tol=1e-6):
             yield x
     elif (node := producers.get(value)) and node.op.name == pattern[0]:
         orders = [node.reads, node.reads[::-1]] if pattern[0] in ("Add", "Mul") else [node.reads]

@@ -15,7 +15,7 @@ from hotrows._common.dtypes import FLOAT32, FLOAT_DTYPES, largest
 from hotrows._common.errors import Reason
 from hotrows_server._models.graph import Graph, Node
 from hotrows_server._models.graph_ops import LINEAR_NAMES, SHAPE_OPS, cast_node, output_dtypes
-from hotrows_server._models.host_eval import unbroadcast_host
+from hotrows_server._models.host_eval import without_repeats
 
 _MATMUL_OPS = frozenset({"MatMul", "Gemm", "Conv", "Einsum", *LINEAR_NAMES})
 # These ops may exceed the range of 16 bits, or are the steps of a normalisation.
@@ -80,7 +80,7 @@ class _Autocast:
     def _max_abs(self, value: int) -> float:
         """Return a constant's largest finite magnitude."""
         if value not in self._maxima:
-            sizes = np.abs(unbroadcast_host(self._graph.constants[value]), dtype=FLOAT32)
+            sizes = np.abs(without_repeats(self._graph.constants[value]), dtype=FLOAT32)
             self._maxima[value] = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
         return self._maxima[value]
 
@@ -104,7 +104,7 @@ class _Autocast:
                 )
             else:
                 with np.errstate(all="ignore"):
-                    cast = np.broadcast_to(unbroadcast_host(values).astype(dtype), values.shape)
+                    cast = np.broadcast_to(without_repeats(values).astype(dtype), values.shape)
                 made = graph.add_constant(graph.labels[value], cast)
             self._casts[value, dtype] = made
         return self._casts[value, dtype]
@@ -116,7 +116,7 @@ class _Autocast:
         return node.op.name == "Mul" and (summed or node.inputs[0] == node.inputs[1])
 
     def _worth_narrowing(self, value: int) -> bool:
-        values = unbroadcast_host(self._graph.constants[value])
+        values = without_repeats(self._graph.constants[value])
         return values.size >= _LARGE_TABLE or np.array_equal(values.astype(self._narrow), values)
 
     def _may_round(self, node: Node, tables: list[int]) -> bool:
@@ -163,13 +163,12 @@ class _Autocast:
         for at, value in floats.items():
             node.inputs[at] = self._cast(value, dtype, node.label)
 
-    def run(self, static: frozenset[Node]) -> None:
+    def run(self, static: set[Node]) -> None:
         graph = self._graph
         for node in graph.nodes:
             if node not in static:
                 self._convert(node)
-            dtypes = [None if each is None else graph.dtypes[each] for each in node.inputs]
-            made = output_dtypes(node.op, dtypes, node.attributes, len(node.outputs))
+            made = output_dtypes(graph, node, len(node.outputs))
             for value, dtype in zip(node.outputs, made, strict=True):
                 graph.dtypes[value] = dtype
             self._nodes.append(node)
@@ -181,6 +180,6 @@ class _Autocast:
         graph.prune()
 
 
-def autocast(graph: Graph, dtype: np.dtype[Any], static: frozenset[Node]) -> None:
+def autocast(graph: Graph, dtype: np.dtype[Any], static: set[Node]) -> None:
     """Convert a graph to `dtype`. The `static` nodes, which work on shapes, keep their dtypes."""
     _Autocast(graph, dtype).run(static)

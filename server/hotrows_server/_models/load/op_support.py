@@ -100,11 +100,11 @@ def check_ops(model: ModelProto, functions: Functions) -> None:
                 pending.append((function.node, opset_of(function) or opset))
     if not (named := sorted(filter(None, unsupported))):
         return
-    count = len(named)
     loops = any(each == "Loop" or "Sequence" in each for each in named)
-    while len(listed := ", ".join(named[:_MAX_NAMED])) > _MAX_CHARACTERS:
-        named = named[: min(len(named), _MAX_NAMED) - 1]
-    more = count - min(len(named), _MAX_NAMED)
+    shown = named[:_MAX_NAMED]
+    while len(listed := ", ".join(shown)) > _MAX_CHARACTERS:
+        shown.pop()
+    more = len(named) - len(shown)
     raise InvalidRequest(
         f"the model has ops that cannot run: {listed}{f' and {more:,} more' if more else ''}; "
         f"docs/compute.md lists those that can, as of opsets {_OLDEST_OPSET} to {_NEWEST_OPSET}"

@@ -1,7 +1,5 @@
 """This module runs the passes that turn an ONNX file into a validated and optimised graph."""
 
-from typing import Any
-
 import numpy as np
 
 from hotrows import InvalidRequest
@@ -9,8 +7,8 @@ from hotrows._common.dtypes import FLOATS, float_code
 from hotrows._common.errors import Reason
 from hotrows_server._models import placement
 from hotrows_server._models.evaluator import Evaluator, filter_order
-from hotrows_server._models.graph import Port
-from hotrows_server._models.host_eval import placeholder, to_backend, unbroadcast_host
+from hotrows_server._models.graph import Node, Port
+from hotrows_server._models.host_eval import placeholder, to_backend, without_repeats
 from hotrows_server._models.load import masks, mixed_precision, optimiser, where_checks
 from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._array import Array
@@ -18,18 +16,9 @@ from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._dry_run import DryRunDevice, Limits
 from hotrows_server.dense._errors import with_prefix
 
+# A probe is a dry run with made-up input sizes, which finds a model that can never run.
 _PROBE_LIMITS = Limits(1 << 30, 1 << 62, 1 << 62)
-_PROBE_EXTENTS = (2, 1, 840)
-
-
-class _ProbeDevice(DryRunDevice):
-    """A `_ProbeDevice` records that a dry run ran out of memory, which a real run may not."""
-
-    too_large = False
-
-    def allocate(self, size: int) -> Any:
-        self.too_large |= self.allocated + size > _PROBE_LIMITS.peak_bytes
-        return super().allocate(size)
+_PROBE_EXTENTS = (2, 1, 840)  # The last is divisible by every number up to 8.
 
 
 class PreparedModel:
@@ -58,43 +47,38 @@ class PreparedModel:
         self.inputs: tuple[Port, ...] = tuple(graph.inputs.values())
         self.outputs: tuple[Port, ...] = tuple(port for _, port in graph.outputs)
         # The values of these inputs decide shapes.
-        self.host_inputs = frozenset(
-            graph.inputs[each].name for each in self._placement.host_inputs
-        )
+        self.host_inputs = {graph.inputs[each].name for each in self._placement.host_inputs}
         self.ops = [node.op.name for node in graph.nodes]
         self.nbytes = sum(
-            unbroadcast_host(graph.constants[each]).nbytes for each in self._placement.on_device
+            without_repeats(graph.constants[each]).nbytes for each in self._placement.on_device
         )
         self._check_runnable(mismatch)
 
     def _probe(self, extent: int) -> InvalidRequest | None:
         """Dry-run the model with each dynamic axis at this extent, and return the error, if any."""
-        dry = Backend("dry", device := _ProbeDevice(_PROBE_LIMITS))
+        dry = Backend("dry", device := DryRunDevice(_PROBE_LIMITS))
         constants = self._graph.constants
         weights = {
             value: placeholder(dry, constants[value].shape, constants[value].dtype)
             for value in self._placement.on_device
         }
-        empties: list[bool] = []
+        evaluator = Evaluator(self._graph, self._placement, dry, weights)
+        empty_nodes: list[Node] = []
         try:
-            inputs = {
-                name: placeholder(
-                    dry, tuple(n if isinstance(n, int) else extent for n in shape or ()), dtype
-                )
-                for name, dtype, shape in self.inputs
-            }
-            Evaluator(self._graph, self._placement, dry, weights).evaluate(
-                inputs, lambda: empties.append(True)
-            )
+            inputs = {}
+            for name, dtype, declared in self.inputs:
+                shape = tuple(n if isinstance(n, int) else extent for n in declared or ())
+                inputs[name] = placeholder(dry, shape, dtype)
+            evaluator.evaluate(inputs, on_empty=empty_nodes.append)
         except InvalidRequest as error:
-            if device.too_large:
+            if device.out_of_memory:  # A real run may have smaller inputs, or a higher limit.
                 return None
             varies = any(not isinstance(n, int) for port in self.inputs for n in port.shape or ())
             # An empty slice or a bad value can fail in the same way at every probed size and yet
             # succeed at another. Naming the size makes the errors differ, so that the model is
             # accepted.
             bad_value = error.reason in (Reason.DIVISION_BY_ZERO, Reason.VALUE_OUT_OF_RANGE)
-            if varies and (empties or bad_value):
+            if varies and (empty_nodes or bad_value):
                 return with_prefix(f"at size {extent}, ", error)
             return error
         return None

@@ -15,7 +15,7 @@ from hotrows_server._models.graph_ops import SQUEEZE_IF, output_dtypes
 from hotrows_server._models.load import op_support, parsing
 from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._layout import compact_strides
-from hotrows_server.dense._onnx import OPS, Op
+from hotrows_server.dense._onnx import OPS
 
 _MAX_NODES = 20_000
 _MAX_EDGES = 200_000
@@ -44,9 +44,8 @@ def _port(info: ValueInfoProto) -> Port:
     compact_strides(tuple(each if isinstance(each, int) else 1 for each in shape))
     if any(isinstance(each, str) and len(each) > _MAX_NAME for each in (info.name, *shape)):
         raise InvalidRequest(f"its name, or an axis's, is over the limit of {_MAX_NAME} characters")
-    return Port(
-        info.name, parsing.dtype_of(kind.elem_type), shape if kind.HasField("shape") else None
-    )
+    dtype = parsing.dtype_of(kind.elem_type)
+    return Port(info.name, dtype, shape if kind.HasField("shape") else None)
 
 
 def _to_python(attribute: AttributeProto) -> Any:
@@ -195,7 +194,6 @@ class _Reader:
             raise InvalidRequest(f"{node.op_type} has no output")
         if node.op_type == "Constant":
             return [graph.add_constant(brief(names[0]), _constant(given, brief(names[0])))]
-        op: Op
         if squeezing := op_support.conditional_squeeze(node):
             constant, squeeze = squeezing
             axes = _constant({each.name: each for each in constant.attribute}, "of the axes")
@@ -217,13 +215,10 @@ class _Reader:
         op.check(inputs, attributes, unbounded=True)
         if op.takes_opset:
             attributes["opset"] = opset
-        dtypes = [None if each is None else graph.dtypes[each] for each in inputs]
-        made = output_dtypes(op, dtypes, attributes, count)
-        outputs = [
-            graph.add_value(brief(name), dtype) for name, dtype in zip(names, made, strict=False)
-        ]
-        graph.nodes.append(Node(op, inputs, outputs, attributes, label))
-        return list(outputs)
+        graph.nodes.append(added := Node(op, inputs, [], attributes, label))
+        for name, dtype in zip(names, output_dtypes(graph, added, count), strict=False):
+            added.outputs.append(graph.add_value(brief(name), dtype))
+        return list(added.outputs)
 
 
 def read(data: bytes) -> Graph:

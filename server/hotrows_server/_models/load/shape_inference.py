@@ -21,8 +21,8 @@ _Extents = tuple[int | None, ...]
 class SymbolicShape(NamedTuple):
     """A `SymbolicShape` is the part of a value's shape that is known before a run."""
 
-    axes: _Extents = ()  # These are the trailing axes. None is an unknown extent.
-    ranked: bool = False  # Whether `axes` has all of the axes, so that the rank is known.
+    axes: _Extents  # These are the trailing axes. None is an unknown extent.
+    ranked: bool = True  # Whether `axes` has all of the axes, so that the rank is known.
 
     def __str__(self) -> str:
         extents = ("?" if each is None else str(each) for each in self.axes)
@@ -35,6 +35,9 @@ class SymbolicShape(NamedTuple):
     def extent(self, axis: int) -> int | None:
         there = -len(self.axes) <= axis < (len(self.axes) if self.ranked else 0)
         return self.axes[axis] if there else None
+
+
+_UNKNOWN = SymbolicShape((), ranked=False)
 
 
 class _ShapeMismatch(Exception):
@@ -77,9 +80,9 @@ def _constant_ints(graph: Graph, node: Node, at: int) -> tuple[int, ...] | None:
 def _with_unknown(x: SymbolicShape, axes: _layout.Axes) -> SymbolicShape:
     """Return a shape in which these axes, or all axes for None, have unknown extents."""
     if not x.ranked:
-        return SymbolicShape()
+        return _UNKNOWN
     along = _layout.axes(axes, len(x.axes))
-    return SymbolicShape(tuple(None if at in along else n for at, n in enumerate(x.axes)), True)
+    return SymbolicShape(tuple(None if at in along else n for at, n in enumerate(x.axes)))
 
 
 def _broadcast_shapes(*operands: SymbolicShape) -> SymbolicShape:
@@ -113,16 +116,16 @@ def _product(
     if node.attributes.get("transA"):
         a = _with_unknown(a, None)
     if node.attributes.get("transB"):
-        b = SymbolicShape(b.axes[::-1], True) if b.ranked else SymbolicShape()
+        b = SymbolicShape(b.axes[::-1]) if b.ranked else _UNKNOWN
     if a.rank == 0 or b.rank == 0:
         raise _ShapeMismatch
     if len(b.axes) < 2:
-        return SymbolicShape()
+        return _UNKNOWN
     _unify(a.extent(-1), b.axes[-2])
     if b.rank == 2:
         return SymbolicShape((*a.axes[:-1], b.axes[-1]), a.ranked)
     if len(a.axes) < 2:
-        return SymbolicShape()
+        return _UNKNOWN
     batch = _broadcast_shapes(
         SymbolicShape(a.axes[:-2], a.ranked), SymbolicShape(b.axes[:-2], b.ranked)
     )
@@ -134,19 +137,15 @@ def _conv(
     graph: Graph, node: Node, x: SymbolicShape, w: SymbolicShape, *_: SymbolicShape
 ) -> SymbolicShape:
     if (rank := _unify(x.rank, w.rank)) is None or rank < 3:
-        return SymbolicShape()
+        return _UNKNOWN
     _unify(x.extent(1), _size((w.extent(1), node.attributes.get("group", 1))))
-    return SymbolicShape((x.extent(0), w.extent(0), *[None] * (rank - 2)), True)
+    return SymbolicShape((x.extent(0), w.extent(0), *[None] * (rank - 2)))
 
 
 @_rule("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 def _pool(graph: Graph, node: Node, x: SymbolicShape) -> SymbolicShape:
     extent = 1 if node.op.name.startswith("Global") else None
-    return (
-        SymbolicShape((*x.axes[:2], *[extent] * (len(x.axes) - 2)), True)
-        if x.ranked
-        else SymbolicShape()
-    )
+    return SymbolicShape((*x.axes[:2], *[extent] * (len(x.axes) - 2))) if x.ranked else _UNKNOWN
 
 
 @_rule("BatchNormalization")
@@ -162,67 +161,61 @@ def _reduction(graph: Graph, node: Node, x: SymbolicShape, *_: SymbolicShape) ->
     axes = node.attributes.get("axes") or _constant_ints(graph, node, 1)
     keeps = node.attributes.get("keepdims", 1)
     if not (x.ranked and axes):
-        return _with_unknown(x, None) if keeps else SymbolicShape()
+        return _with_unknown(x, None) if keeps else _UNKNOWN
     over = _layout.axes(axes, len(x.axes))
     kept = (1 if at in over else n for at, n in enumerate(x.axes) if keeps or at not in over)
-    return SymbolicShape(tuple(kept), True)
+    return SymbolicShape(tuple(kept))
 
 
 @_rule("Flatten")
 def _flatten(graph: Graph, node: Node, x: SymbolicShape) -> SymbolicShape:
     axis = node.attributes.get("axis", 1)
-    return SymbolicShape(
-        (_size(x.axes[:axis]), _size(x.axes[axis:])) if x.ranked else (None, None), True
-    )
+    return SymbolicShape((_size(x.axes[:axis]), _size(x.axes[axis:])) if x.ranked else (None, None))
 
 
 @_rule("Reshape")
 def _reshape(graph: Graph, node: Node, x: SymbolicShape, shape: SymbolicShape) -> SymbolicShape:
     if (wanted := _constant_ints(graph, node, 1)) is not None:
-        return SymbolicShape(tuple(each if each > 0 else None for each in wanted), True)
+        return SymbolicShape(tuple(each if each > 0 else None for each in wanted))
     rank = shape.extent(0)
-    return (
-        SymbolicShape()
-        if rank is None or rank > _layout.MAX_RANK
-        else SymbolicShape((None,) * rank, True)
-    )
+    return _UNKNOWN if rank is None or rank > _layout.MAX_RANK else SymbolicShape((None,) * rank)
 
 
 @_rule("Transpose")
 def _transpose(graph: Graph, node: Node, x: SymbolicShape) -> SymbolicShape:
     order = node.attributes.get("perm", range(len(x.axes))[::-1])
     if x.rank != len(order):
-        return SymbolicShape()
-    return SymbolicShape(tuple(x.axes[at] for at in _layout.axes(order, len(order))), True)
+        return _UNKNOWN
+    return SymbolicShape(tuple(x.axes[at] for at in _layout.axes(order, len(order))))
 
 
 @_rule("Unsqueeze")
 def _unsqueeze(graph: Graph, node: Node, x: SymbolicShape, _: SymbolicShape) -> SymbolicShape:
     if not x.ranked or (axes := _constant_ints(graph, node, 1)) is None:
-        return SymbolicShape()
+        return _UNKNOWN
     added, old = _layout.axes(axes, rank := len(x.axes) + len(axes)), iter(x.axes)
-    return SymbolicShape(tuple(1 if at in added else next(old) for at in range(rank)), True)
+    return SymbolicShape(tuple(1 if at in added else next(old) for at in range(rank)))
 
 
 @_rule("Squeeze")
 def _squeeze(graph: Graph, node: Node, x: SymbolicShape, *_: SymbolicShape) -> SymbolicShape:
     if not x.ranked or (axes := _constant_ints(graph, node, 1)) is None:
-        return SymbolicShape()
+        return _UNKNOWN
     dropped = _layout.axes(axes, len(x.axes))
     _unify(1, *(x.axes[at] for at in dropped))
-    return SymbolicShape(tuple(n for at, n in enumerate(x.axes) if at not in dropped), True)
+    return SymbolicShape(tuple(n for at, n in enumerate(x.axes) if at not in dropped))
 
 
 @_rule("Concat")
 def _concat(graph: Graph, node: Node, *parts: SymbolicShape) -> SymbolicShape:
     if (rank := _unify(*(each.rank for each in parts))) is None:
-        return SymbolicShape()
+        return _UNKNOWN
     along, axes = _layout.axis(node.attributes["axis"], rank), []
     for at in range(rank):
         extents = [each.extent(at - rank) for each in parts]
         total = None if None in extents else _size((sum(filter(None, extents)),))
         axes.append(total if at == along else _unify(*extents))
-    return SymbolicShape(tuple(axes), True)
+    return SymbolicShape(tuple(axes))
 
 
 @_rule("Slice")
@@ -243,7 +236,7 @@ def _resized(graph: Graph, node: Node, x: SymbolicShape, *_: SymbolicShape) -> S
 @_rule("Gather")
 def _gather(graph: Graph, node: Node, x: SymbolicShape, indices: SymbolicShape) -> SymbolicShape:
     if not x.ranked:
-        return SymbolicShape()
+        return _UNKNOWN
     along = _layout.axis(node.attributes.get("axis", 0), len(x.axes))
     before = x.axes[:along] if indices.ranked else ()
     return SymbolicShape((*before, *indices.axes, *x.axes[along + 1 :]), indices.ranked)
@@ -252,7 +245,7 @@ def _gather(graph: Graph, node: Node, x: SymbolicShape, indices: SymbolicShape) 
 @_rule("Shape")
 def _shape(graph: Graph, node: Node, x: SymbolicShape) -> SymbolicShape:
     listed = x.axes[node.attributes.get("start") : node.attributes.get("end")]
-    return SymbolicShape((len(listed) if x.ranked else None,), True)
+    return SymbolicShape((len(listed) if x.ranked else None,))
 
 
 class InferredShapes:
@@ -264,9 +257,7 @@ class InferredShapes:
 
     def __init__(self, graph: Graph) -> None:
         self.mismatch: str | None = None
-        self._shapes = {
-            value: SymbolicShape(each.shape, True) for value, each in graph.constants.items()
-        }
+        self._shapes = {value: SymbolicShape(each.shape) for value, each in graph.constants.items()}
         for value, port in graph.inputs.items():
             axes = tuple(each if isinstance(each, int) else None for each in port.shape or ())
             self._shapes[value] = SymbolicShape(axes, port.shape is not None)
@@ -288,4 +279,4 @@ class InferredShapes:
                 self._shapes.update(dict.fromkeys(alike, inferred))
 
     def __getitem__(self, value: int) -> SymbolicShape:
-        return self._shapes.get(value, SymbolicShape())
+        return self._shapes.get(value, _UNKNOWN)

@@ -86,7 +86,7 @@ def _first_axis(binding: Binding) -> int | str | None:
 
 
 def _broadcast(bindings: list[Binding]) -> list[Binding]:
-    batches: dict[int | str, Binding] = {}
+    batches: dict[int | str | None, Binding] = {}  # The first input that gives each axis a batch.
     for binding in bindings:
         if (axis := _first_axis(binding)) is None or binding.shape[0] == 1:
             continue
@@ -97,10 +97,10 @@ def _broadcast(bindings: list[Binding]) -> list[Binding]:
                 f"{brief(first.port.name)} of {first.shape[0]:,}; each must have as many, or one"
             )
     return [
-        binding
-        if (axis := _first_axis(binding)) is None or axis not in batches
-        else _with_batch(binding, batches[axis].shape[0])
-        for binding in bindings
+        _with_batch(each, batches[axis].shape[0])
+        if (axis := _first_axis(each)) in batches
+        else each
+        for each in bindings
     ]
 
 

@@ -102,7 +102,7 @@ class _Stage:
     ) -> None:
         # The calls also keep alive the constants whose addresses the CUDA graph holds.
         self._calls = [
-            (getattr(backend.kernels, kernel), resolve(list(arguments), *buffers))
+            (getattr(backend.kernels, kernel), resolve(arguments, *buffers))
             for kernel, arguments in calls
         ]
         self._graph = backend.kernels.capture(self._call_kernels) if calls else None

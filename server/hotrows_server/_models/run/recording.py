@@ -6,7 +6,7 @@ Buffers whose lifetimes do not overlap share the same bytes of an arena.
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from hotrows._common.dtypes import DENSE
 from hotrows_server._native import Buffer
@@ -31,11 +31,8 @@ class _Block:
     offset: int = 0
 
 
-class KernelCall(NamedTuple):
-    """A `KernelCall` is one recorded call, with blocks in place of the temporary buffers."""
-
-    kernel: str
-    arguments: tuple[Any, ...]
+# A call is a kernel's name and its arguments, with blocks in place of the temporary buffers.
+KernelCall = tuple[str, list[Any]]
 
 
 def _map_views(value: Any, change: Callable[[View], View]) -> Any:
@@ -104,8 +101,7 @@ class KernelRecorder:
             execute = self._executes or kernel in _OPTIONAL_KERNELS
             done = getattr(self._real, kernel)(*arguments) if execute else None
             if done is not False:
-                tracked = tuple(_map_views(each, self._track) for each in arguments)
-                self.calls.append(KernelCall(kernel, tracked))
+                self.calls.append((kernel, _map_views(list(arguments), self._track)))
             return done
 
         return call
@@ -132,12 +128,9 @@ class KernelRecorder:
 
     def plan_memory(self) -> tuple[int, int]:
         """Assign the offsets, and return the sizes of the device arena and the host arena."""
-        on_device = _assign_offsets(
-            block for block in self._blocks if block.size and not block.on_host
-        )
-        return on_device, _assign_offsets(
-            block for block in self._blocks if block.size and block.on_host
-        )
+        on_device = [block for block in self._blocks if block.size and not block.on_host]
+        on_host = [block for block in self._blocks if block.size and block.on_host]
+        return _assign_offsets(on_device), _assign_offsets(on_host)
 
 
 def resolve(value: Any, device: Buffer, host: Buffer) -> Any:

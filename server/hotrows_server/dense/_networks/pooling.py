@@ -6,14 +6,16 @@ import numpy as np
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32
-from hotrows_server.dense import _elementwise, _operands
+from hotrows_server.dense import _elementwise
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends.kernel_args import MapOp, ReduceOp
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._networks import windows
 from hotrows_server.dense._networks.windows import Window
+from hotrows_server.dense._operands import is_float, require_floats
 from hotrows_server.dense._reductions import extreme, reduce
 
+# These are the kinds of pooling, as the backend's `pool` kernel numbers them.
 _MAX, _AVERAGE, _AVERAGE_WITH_PADDING = range(3)
 _COUNT_CHUNK = 1 << 16  # This bounds the host memory that counting taps takes.
 
@@ -56,7 +58,7 @@ def _pool(
     kind: int, x: Array, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
 ) -> Array:
     if kind != _MAX or not isinstance(x, Array):
-        _operands.require_floats("pooling", x)
+        require_floats("pooling", x)
     rank = windows.spatial_rank("pooling", x.shape)
     window = windows.window(rank, size, size if stride is None else stride, dilation, padding)
     if any(max(pads) >= span for span, *pads in zip(window.spans, *window[3:], strict=True)):
@@ -71,9 +73,7 @@ def _pool(
     out = windows.empty_in_order(x, (*x.shape[:2], *positions), order)
     if out.size:
         x = windows.in_order(x, order)
-        if not (
-            _operands.is_float(x) and x._backend.kernels.pool(kind, out._view, x._view, window)
-        ):
+        if not (is_float(x) and x._backend.kernels.pool(kind, out._view, x._view, window)):
             out = _by_reduction(kind, out, x, window, order)
     return out[:, :, 0] if rank == 1 else out
 

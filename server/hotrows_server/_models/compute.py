@@ -25,8 +25,8 @@ _GPU_LIMITS, _CPU_LIMITS = (2**33, 2**40), (2**31, 2**37)
 _MEMORY_LIMIT_MESSAGES, _MIN_MEMORY_LIMIT = 4, 1 << 30
 
 
-class Work(NamedTuple):
-    """A `Work` is an op that has been validated and is ready to run."""
+class ValidatedOp(NamedTuple):
+    """A `ValidatedOp` holds an op that has passed its dry run, with all that it needs to run."""
 
     op: _onnx.Op
     attributes: dict[str, Any]
@@ -66,6 +66,7 @@ class ComputeRunner:
             return self._backend
 
     def runs_on(self, library: Library) -> str:
+        """Return the library's name if it is in use, and "built-in" otherwise."""
         if self.gpu is None:
             return "built-in"
         backend = self._backend
@@ -73,12 +74,12 @@ class ComputeRunner:
         return "built-in" if absent else library.name
 
     def report_libraries(self) -> None:
-        self.backend.report(CUBLASLT)
-        self.backend.report(CUDNN)
+        self.backend.warn_if_unused(CUBLASLT)
+        self.backend.warn_if_unused(CUDNN)
 
     def check(
         self, operator: pb.Operator, inputs: Sequence[Any], reads: Reads | None, deadline: float
-    ) -> Work:
+    ) -> ValidatedOp:
         """Validate an op with a dry run, which finds bad shapes and excess cost without memory."""
         op, attributes = _onnx.find(operator.name), _attributes(operator)
         op.check(inputs, attributes)
@@ -97,9 +98,9 @@ class ComputeRunner:
                     each = empty(dry, each.shape, each.dtype)
             placeholders.append(each)
         size = self.check_reply(op.name, op.run(placeholders, attributes))
-        return Work(op, attributes, inputs, reads, deadline, size)
+        return ValidatedOp(op, attributes, inputs, reads, deadline, size)
 
-    def run(self, work: Work) -> tuple[int, tuple[Array, ...]]:
+    def run(self, work: ValidatedOp) -> tuple[int, tuple[Array, ...]]:
         """Return the version that was read, and the outputs, whose kernels may still be running."""
         if time.monotonic() >= work.deadline:
             raise Timeout("the op's time ran out before it started; allow a longer timeout")
@@ -114,7 +115,7 @@ class ComputeRunner:
         # A result must not alias the caller's memory, or be a view of a larger array.
         return version, tuple(x.copy() if _is_alias(x) else x.compact() for x in outputs)
 
-    def _read(self, work: Work) -> tuple[int, Sequence[Any]]:
+    def _read(self, work: ValidatedOp) -> tuple[int, Sequence[Any]]:
         """Run the read ops. Return the version, and the inputs with the rows filled in."""
         if work.reads is None:
             return self.engine.version, work.inputs

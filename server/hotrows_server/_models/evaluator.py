@@ -186,10 +186,8 @@ class _DeferredPass(_Pass):
         super().__init__(evaluator)
         self.checks: list[DeferredCheck] = []
         self._summed = _summed_values(self._graph)
-        narrow_inputs = sum(
-            may_overflow("Cast", each.dtype) for each in self._graph.inputs.values()
-        )
-        self.sums = empty(self._backend, (len(self._summed) + narrow_inputs,), FLOAT32)
+        input_sums = sum(may_overflow("Cast", port.dtype) for port in self._graph.inputs.values())
+        self.sums = empty(self._backend, (len(self._summed) + input_sums,), FLOAT32)
         self.sums_used = 0
 
     def _add_sum(self, x: Array) -> None:

@@ -34,7 +34,7 @@ class Array(Operators):
 
     def __init__(self, backend: Backend, view: View) -> None:
         self._backend = backend
-        self._view = view
+        self._view = view  # (buffer, offset, dtype code, shape, strides), as kernels take it.
 
     @property
     def shape(self) -> Shape:
@@ -68,6 +68,7 @@ class Array(Operators):
         return _restore, (self.numpy(), self.device)
 
     def _strided(self, shape: Shape, strides: Shape, offset: int = 0) -> Self:
+        """Return another view of this array's buffer. Nothing here checks its bounds."""
         buffer, start, code = self._view[:3]
         return type(self)(self._backend, (buffer, start + offset, code, shape, strides))
 
@@ -304,6 +305,7 @@ def from_dlpack(data: Any) -> Array:
 
 
 def select(mask: Array, yes: Any, no: Any) -> Array:
+    """Do what `dense.where` does, for arrays and numbers but not for tensors."""
     if not isinstance(mask, Array) or mask.dtype != BOOL:
         kind = mask.dtype if isinstance(mask, Array) else type(mask).__name__
         raise InvalidRequest(f"the mask must be a dense array of bool, not {kind}")

@@ -110,7 +110,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def broadcast_strides(shape: Shape, strides: Shape, to: Shape) -> Shape:
-    compact_strides(to)
+    compact_strides(to)  # This validates the shape.
     added = len(to) - len(shape)
     if added < 0 or any(a not in (1, b) for a, b in zip(shape, to[added:], strict=True)):
         raise InvalidRequest(f"shape {shape} does not broadcast to {to}")
@@ -185,5 +185,5 @@ def sliced(shape: Shape, strides: Shape, key: Any) -> tuple[int, Shape, Shape]:
         offset += picked * stride
         axis += 1
     result = tuple(extent for extent, _ in kept)
-    compact_strides(result)
+    compact_strides(result)  # This validates the shape.
     return offset, result, tuple(stride for _, stride in kept)

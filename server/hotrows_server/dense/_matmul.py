@@ -75,5 +75,5 @@ def matmul(
         _ACTIVATIONS.index(activation),
         bool(tf32),
     )
-    a._backend.report(CUBLASLT)
+    a._backend.warn_if_unused(CUBLASLT)
     return out

@@ -54,10 +54,10 @@ def _folded(graph: Graph, node: Node, budget: Budget) -> list[NDArray[Any]] | No
 
 
 def _fold_constants(graph: Graph, budget: Budget) -> None:
-    same: dict[Any, int] = {}
+    aliases: dict[Any, int] = {}  # This maps the result of each dropped no-op to its input.
     kept = []
     for node in graph.nodes:
-        node.inputs = [same.get(each, each) for each in node.inputs]
+        node.inputs = [aliases.get(each, each) for each in node.inputs]
         if node.op.name == "CastLike":
             node.op, node.inputs = OPS["Cast"], node.inputs[:1]
             node.attributes = {"to": CAST_CODES[graph.dtypes[node.outputs[0]]]}
@@ -66,16 +66,15 @@ def _fold_constants(graph: Graph, budget: Budget) -> None:
             value = graph.add_constant(graph.labels[node.outputs[0]], fill_value(**node.attributes))
             node.op, node.inputs, node.attributes = OPS["Expand"], [value, *node.inputs], {}
         if _is_no_op(graph, node):
-            same[node.outputs[0]] = node.reads[0]
+            aliases[node.outputs[0]] = node.reads[0]
             continue
-        if all(each in graph.constants for each in node.reads) and (
-            results := _folded(graph, node, budget)
-        ):
+        is_constant = all(each in graph.constants for each in node.reads)
+        if is_constant and (results := _folded(graph, node, budget)):
             graph.constants.update(zip(node.outputs, results, strict=False))
         else:
             kept.append(node)
     graph.nodes = kept
-    graph.outputs = [(same.get(value, value), port) for value, port in graph.outputs]
+    graph.outputs = [(aliases.get(value, value), port) for value, port in graph.outputs]
 
 
 def _as_bias(values: NDArray[Any] | None, columns: int, rank: int) -> NDArray[Any] | None:
@@ -127,21 +126,18 @@ class _Fuser:
         given = [graph.constant_value(each) for each in (*norm.inputs[1:], *node.reads[2:])]
         if weights.ndim < 2 or weights.dtype not in FLOAT_DTYPES:
             return
-        channels = [
-            each for each in given if each is not None and each.shape == (weights.shape[axis],)
-        ]
-        if len(channels) < len(given) or (bias is not None and bias.dtype != weights.dtype):
+        channels = weights.shape[axis]
+        vectors = [each for each in given if each is not None and each.shape == (channels,)]
+        if len(vectors) < len(given) or (bias is not None and bias.dtype != weights.dtype):
             return
-        self._budget.spend(
-            2 * weights.size + 8 * weights.shape[axis], weights.nbytes + channels[0].nbytes
-        )
+        self._budget.spend(2 * weights.size + 8 * channels, weights.nbytes + vectors[0].nbytes)
         with np.errstate(all="ignore"):
-            scale, shift, mean, variance, *old = (each.astype(np.float64) for each in channels)
+            scale, shift, mean, variance, *old_bias = (each.astype(np.float64) for each in vectors)
             factor = scale / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
             spread = factor.astype(FLOAT32).reshape(-1, *[1] * (weights.ndim - 1 - axis))
             folded = [
                 each.astype(weights.dtype, copy=False)
-                for each in (weights * spread, (sum(old) - mean) * factor + shift)
+                for each in (weights * spread, (sum(old_bias) - mean) * factor + shift)
             ]
         if all(np.isfinite(each).all() for each in folded):
             labels = graph.labels[node.reads[1]], graph.labels[norm.reads[2]]
@@ -149,6 +145,7 @@ class _Fuser:
             self._absorb(node, norm)
 
     def _set_bias(self, node: Node, value: int, rank: int) -> bool:
+        """Make a constant the bias of a matmul, and return whether that was possible."""
         graph = self._graph
         weights, given = graph.constant_value(node.input(1)), graph.constant_value(value)
         if weights is None or weights.ndim != 2 or given is None:

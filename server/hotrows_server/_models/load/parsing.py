@@ -50,6 +50,7 @@ def _check_parse_cost(data: bytes) -> None:
                     f"the model's file is over the limit of {_MAX_FIELDS:,} fields"
                 )
             tag, at = _varint(message, at)
+            # Protobuf's wire types are 0 (varint), 1 (64 bits), 2 (with a length) and 5 (32 bits).
             if (wire := tag & 7) in (1, 5):
                 at += 8 if wire == 1 else 4
                 continue
@@ -140,7 +141,7 @@ def array_of(tensor: TensorProto, label: str) -> NDArray[Any]:
     with error_context(f"tensor {label}"):
         double = tensor.data_type == TensorProto.DOUBLE
         dtype = np.dtype(np.float64) if double else dtype_of(tensor.data_type)
-        compact_strides(shape := tuple(tensor.dims[:64]))
+        compact_strides(shape := tuple(tensor.dims[:64]))  # This validates the shape.
         if tensor.HasField("segment"):
             raise InvalidRequest("it is a segment of a tensor, and only whole ones are read")
         count, raw = math.prod(shape), tensor.raw_data

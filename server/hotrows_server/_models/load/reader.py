@@ -41,6 +41,7 @@ def _port(info: ValueInfoProto) -> Port:
         else each.dim_param or None
         for each in kind.shape.dim[:64]
     )
+    # This validates the shape.
     compact_strides(tuple(each if isinstance(each, int) else 1 for each in shape))
     if any(isinstance(each, str) and len(each) > _MAX_NAME for each in (info.name, *shape)):
         raise InvalidRequest(f"its name, or an axis's, is over the limit of {_MAX_NAME} characters")

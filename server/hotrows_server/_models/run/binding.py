@@ -17,7 +17,7 @@ from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._layout import Shape
 from hotrows_server.dense._operands import inexact_integers, overflowing_values
 
-_MAX_NAMED = 20
+_MAX_NAMED = 20  # An error message lists at most this many inputs.
 
 
 class Binding(NamedTuple):
@@ -39,6 +39,7 @@ def _shape_text(shape: Sequence[int | str | None]) -> str:
 
 
 def describe(bindings: Sequence[Binding]) -> str:
+    """List the inputs with their shapes, for an error message."""
     shown = (
         f"{brief(binding.port.name)} of {_shape_text(binding.shape)}"
         for binding in bindings[:_MAX_NAMED]
@@ -87,8 +88,9 @@ def _first_axis(binding: Binding) -> int | str | None:
 
 def _broadcast(bindings: list[Binding]) -> list[Binding]:
     batches: dict[int | str | None, Binding] = {}  # The first input that gives each axis a batch.
-    for binding in bindings:
-        if (axis := _first_axis(binding)) is None or binding.shape[0] == 1:
+    axes = [_first_axis(binding) for binding in bindings]
+    for binding, axis in zip(bindings, axes, strict=True):
+        if axis is None or binding.shape[0] == 1:
             continue
         first = batches.setdefault(axis, binding)
         if isinstance(axis, str) and first.shape[0] != binding.shape[0]:
@@ -97,10 +99,8 @@ def _broadcast(bindings: list[Binding]) -> list[Binding]:
                 f"{brief(first.port.name)} of {first.shape[0]:,}; each must have as many, or one"
             )
     return [
-        _with_batch(each, batches[axis].shape[0])
-        if (axis := _first_axis(each)) in batches
-        else each
-        for each in bindings
+        _with_batch(binding, batches[axis].shape[0]) if axis in batches else binding
+        for binding, axis in zip(bindings, axes, strict=True)
     ]
 
 

@@ -23,7 +23,7 @@ from hotrows_server.dense._errors import with_prefix
 _MAX_PROGRAMS, _MAX_KERNELS, _MAX_BYTES = 512, 100_000, 256 << 20
 _MIN_ARENA_BYTES = 1 << 20
 _MAX_HOST_INPUT_VALUES = 1 << 16
-_QUICK_SECONDS = 500e-6
+_QUICK_SECONDS = 500e-6  # A nonblocking run must be expected to take no longer than this.
 
 
 def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool) -> Hashable:

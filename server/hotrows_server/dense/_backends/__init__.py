@@ -18,7 +18,9 @@ _log = logging.getLogger("hotrows")
 class Backend:
     """A `Backend` is a device on which arrays live: NumPy, the CPU, one GPU, or a dry run.
 
-    `kernels` has the methods of a DenseDevice, which take each array as its `_view`.
+    `kernels` has the methods of a DenseDevice, which take each array as its `_view`. Every backend
+    has four kernels: `map` (elementwise), `reduce`, `matmul` and `rows` (gather, or scatter-add).
+    `convolve`, `pool`, `normalise` and `activate` are optional, and return False if they decline.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class Backend:
             return None
         return self._absent.get(library.name) or self.kernels.missing().get(library.name)
 
-    def report(self, library: Library) -> None:
+    def warn_if_unused(self, library: Library) -> None:
         """Log a warning, once, if slower kernels are used in place of a library."""
         if library.name not in self._reported and (why := self.why_unused(library)):
             self._reported.add(library.name)

@@ -59,9 +59,7 @@ View = tuple[Any, int, int, tuple[int, ...], tuple[int, ...]]
 
 
 def as_numpy(view: View) -> NDArray[Any]:
-    """Wrap a view without a copy. Its memory must be host-accessible, and the caller keeps it
-    alive.
-    """
+    """Wrap a view without a copy. It must be in host memory, which the caller keeps alive."""
     buffer, offset, code, shape, strides = view
     dtype = DENSE[code]
     if buffer is None:

@@ -30,7 +30,7 @@ class Library(NamedTuple):
     without: str
 
     @property
-    def variable(self) -> str:
+    def env_var(self) -> str:
         return f"HOTROWS_{self.name.upper()}"
 
     def files(self) -> list[str]:
@@ -39,7 +39,7 @@ class Library(NamedTuple):
         Wheels come first, because a process loads only one copy, and torch needs the one in its
         wheel.
         """
-        if chosen := os.environ.get(self.variable):
+        if chosen := os.environ.get(self.env_var):
             return [] if chosen == "off" else [chosen]
         roots = [Path(root) for root in sys.path]
         folders = [
@@ -55,8 +55,8 @@ class Library(NamedTuple):
         return list(dict.fromkeys(files))
 
     def why_absent(self) -> str:
-        if os.environ.get(self.variable) == "off":
-            return f"{self.variable} is off"
+        if os.environ.get(self.env_var) == "off":
+            return f"{self.env_var} is off"
         return f"{self.sonames[0]} was not found; it comes with hotrows's cuda{CUDA} extra"
 
 

@@ -92,8 +92,8 @@ def _plan(
         window = window.in_two_dimensions()
         x, x_strides, w, shape = ((*each[:2], 1, each[2]) for each in (x, x_strides, w, shape))
     order = windows.axis_order(x, x_strides, on_gpu)
-    of_x, of_w, strides = (strides_in_order(each, order) for each in (x, w, shape))
-    return _Plan(window, groups, order, (of_x, of_w), shape, strides)
+    x_wanted, w_wanted, strides = (strides_in_order(each, order) for each in (x, w, shape))
+    return _Plan(window, groups, order, (x_wanted, w_wanted), shape, strides)
 
 
 # Planning takes about as long as one of a ResNet's convolutions takes on a GPU.
@@ -113,7 +113,7 @@ def _convolve(x: Array, w: Array, plan: _Plan, tf32: bool) -> Array:
     asymmetric = window.before != window.after
     x, window = windows.padded(x, window.before, window.after, 0, order), window.unpadded()
     if not (asymmetric and convolve(out._view, x._view, w._view, window, groups, tf32)):
-        x._backend.report(CUDNN)
+        x._backend.warn_if_unused(CUDNN)
         _by_im2col(out, x, w, window, groups, tf32)
     return out
 

@@ -100,7 +100,7 @@ def window(rank: int, size: Any, stride: Any, dilation: Any, padding: Any) -> Wi
 
 
 def axis_order(shape: Shape, strides: Shape, on_gpu: bool) -> Shape:
-    """Return the axis order to use. A GPU keeps channels-last input so, for its tensor cores."""
+    """Return the axis order to use. On a GPU, channels-last input stays so, for tensor cores."""
     order = tuple(range(len(shape)))
     if not on_gpu or _layout.is_compact(shape, strides):
         return order

@@ -81,6 +81,7 @@ def _einsum(first: Array, *others: Array, equation: str) -> Array:
         return _permuted(x, labels, "".join(groups)).reshape(sizes)
 
     last_uses = {label: at for at, labels in enumerate([*inputs, output]) for label in labels}
+    # `a` is the product so far and `b` the next input. `of_a` and `of_b` label their axes.
     a, of_a = _view_by_label(first, inputs[0], extents)
     for at in range(1, len(arrays)):
         later = "".join(label for label, last in last_uses.items() if last > at)

@@ -79,9 +79,8 @@ def _geometry(
     window = windows.window(rank, size, strides or 1, dilations or 1, 0)
     padding = list(zip(pads[:rank], pads[rank:], strict=True)) if pads else [(0, 0)] * rank
     if auto_pad.startswith("SAME"):
-        for axis, (extent, span, stride) in enumerate(
-            zip(x.shape[2:], window.spans, window.stride, strict=True)
-        ):
+        for axis, extent in enumerate(x.shape[2:]):
+            span, stride = window.spans[axis], window.stride[axis]
             total = max((extent - 1) // stride * stride + span - extent, 0)
             less, more = total // 2, total - total // 2
             padding[axis] = (less, more) if auto_pad == "SAME_UPPER" else (more, less)
@@ -177,11 +176,8 @@ def _batch_normalization(
     if not training_mode:
         return normalise(x, scale, b, mean, variance, epsilon)[0]
     out, *measured = normalise(x, scale, b, None, None, epsilon)
-    running = [
-        as_dtype(
-            per_channel(what, x, require_floats("it", old)) * momentum + new * (1 - momentum),
-            old.dtype,
-        )
-        for what, old, new in zip(("mean", "variance"), (mean, variance), measured, strict=True)
-    ]
+    running = []
+    for what, old, new in zip(("mean", "variance"), (mean, variance), measured, strict=True):
+        wide = per_channel(what, x, require_floats("it", old))
+        running.append(as_dtype(wide * momentum + new * (1 - momentum), old.dtype))
     return out, *running

@@ -1,7 +1,7 @@
 """This module implements ONNX's reductions, ArgMax, ArgMin and CumSum."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import FLOAT32, INT64
@@ -58,11 +58,9 @@ def _min(x: Array, over: Ints, keepdims: bool) -> Array:
 
 @_reduction("ReduceMean")
 def _mean(x: Array, over: Ints, keepdims: bool) -> Array:
-    return x.mean(over, keepdims=keepdims) if is_float(x) else _integer_mean(x, over, keepdims)
-
-
-def _integer_mean(x: Array, over: Sequence[int], keepdims: bool) -> Array:
-    """Return the exact mean of integers, truncated."""
+    """Return the mean. For integers it is computed exactly, and then truncated."""
+    if is_float(x):
+        return x.mean(over, keepdims=keepdims)
     count = math.prod(x.shape[axis] for axis in over)
     if x.dtype != INT64:
         return same_type(MapOp.divide, x.sum(over, keepdims=keepdims), count).astype(x.dtype)

@@ -30,7 +30,7 @@ from hotrows_server.dense._layout import MAX_RANK
 HostInts = NewType("HostInts", NDArray[np.int64])
 HostArray = NewType("HostArray", NDArray[Any])
 Flag = NewType("Flag", int)
-OFF, ON = Flag(0), Flag(1)
+OFF, ON = Flag(0), Flag(1)  # ONNX has no bool attributes, so it uses these integers.
 Ints = tuple[int, ...]
 Scalar = float | NDArray[Any]  # Only a model's file can give an array, and with it a dtype.
 Indices = HostInts | Array  # Indices on the device stay there, so that the host need not wait.
@@ -82,6 +82,7 @@ class Op:
         kinds = dict(enumerate(_without_none(each.annotation) for each in named))
         self.index_inputs = {at for at, kind in kinds.items() if kind == Indices}
         self._host_arrays = {at for at, kind in kinds.items() if kind is HostArray}
+        # These are the positions of the inputs that are passed as NumPy arrays where possible.
         self.on_host = {at for at, kind in kinds.items() if kind is not Array}
         self.attributes = {each.name: each for each in parameters if each not in inputs}
         self.takes_opset = self.attributes.pop("opset", None) is not None

@@ -27,15 +27,12 @@ def _reshape(x: Array, shape: HostInts, *, allowzero: Flag = OFF) -> Array:
     if not allowzero:
         if 0 in wanted[x.ndim :]:
             raise InvalidRequest(f"a 0 in {wanted} keeps an extent that shape {x.shape} lacks")
-        # A -1 is inferred without the extents that a 0 copies, because a copied extent may itself
-        # be 0.
-        others = tuple(n for at, n in enumerate(x.shape) if wanted[at : at + 1] != (0,))
-        given = iter(
-            _layout.resolve_reshape(tuple(filter(None, wanted)), others)
-            if -1 in wanted
-            else filter(None, wanted)
-        )
-        wanted = tuple(next(given) if extent else x.shape[at] for at, extent in enumerate(wanted))
+        given = tuple(filter(None, wanted))
+        if -1 in given:  # It is inferred without the extents that a 0 copies, which may be 0.
+            others = tuple(n for at, n in enumerate(x.shape) if wanted[at : at + 1] != (0,))
+            given = _layout.resolve_reshape(given, others)
+        rest = iter(given)
+        wanted = tuple(next(rest) if extent else x.shape[at] for at, extent in enumerate(wanted))
     return x.reshape(wanted)
 
 

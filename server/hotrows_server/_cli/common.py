@@ -17,7 +17,17 @@ from hotrows._transport.remote import Remote
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-Json = Annotated[bool, typer.Option("--json", envvar="HOTROWS_JSON", help="Print JSON.")]
+
+def option(
+    flag: str, help: str, metavar: str | None = None, prefix: str = "HOTROWS_", **settings: Any
+) -> Any:
+    """Declare an option with its environment variable: --max-queue gets HOTROWS_MAX_QUEUE."""
+    variable = prefix + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
+    return typer.Option(flag, envvar=variable, metavar=metavar, help=help, **settings)
+
+
+Json = Annotated[bool, option("--json", "Print JSON.")]
+TableName = Annotated[str, typer.Argument(help="The table's name.")]
 
 
 @dataclass(frozen=True)
@@ -50,34 +60,25 @@ class Target:
         )
 
 
-def file_option(variable: str, help: str) -> Any:
-    return typer.Option(envvar=variable, metavar="FILE", help=help)
-
-
 def _target(
     server: Annotated[
         str,
-        typer.Option(
-            envvar="HOTROWS_SERVER",
-            metavar="HOST:PORT",
-            help="The server to ask; for shards, all of them, with commas, or their name.",
+        option(
+            "--server",
+            "The server to ask; for shards, all of them, with commas, or their name.",
+            "HOST:PORT",
         ),
     ] = DEFAULT_ADDRESS,
-    timeout: Annotated[
-        float, typer.Option(envvar="HOTROWS_TIMEOUT", help="Seconds to wait for the server.")
-    ] = 3.0,
-    tls: Annotated[
-        bool,
-        typer.Option("--tls", envvar="HOTROWS_TLS", help="Use TLS. The options below imply it."),
-    ] = False,
+    timeout: Annotated[float, option("--timeout", "Seconds to wait for the server.")] = 3.0,
+    tls: Annotated[bool, option("--tls", "Use TLS. The options below imply it.")] = False,
     tls_ca: Annotated[
-        str | None, file_option("HOTROWS_TLS_CA", "Who signed the server's certificate.")
+        str | None, option("--tls-ca", "Who signed the server's certificate.", "FILE")
     ] = None,
     tls_client_cert: Annotated[
-        str | None, file_option("HOTROWS_TLS_CLIENT_CERT", "A certificate, for mutual TLS.")
+        str | None, option("--tls-client-cert", "A certificate, for mutual TLS.", "FILE")
     ] = None,
     tls_client_key: Annotated[
-        str | None, file_option("HOTROWS_TLS_CLIENT_KEY", "That certificate's key.")
+        str | None, option("--tls-client-key", "That certificate's key.", "FILE")
     ] = None,
 ) -> Target:
     settings = hotrows.TLS(ca=tls_ca, cert=tls_client_cert, key=tls_client_key)

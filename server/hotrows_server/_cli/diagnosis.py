@@ -47,22 +47,21 @@ def _build(has_driver: bool) -> Finding:
 
 
 def _driver(driver: ctypes.CDLL | None, needed: int) -> Finding:
+    suitable = f"driver {_OLDEST_DRIVER.get(needed, 580)} or later"
     if driver is None:
         return Finding(
             "driver",
             "note",
             "no NVIDIA driver (libcuda.so.1), so tables will live on the CPU",
-            f"For a GPU, install driver {_OLDEST_DRIVER.get(needed, 580)} or later. In a "
-            "container, pass the GPU through with the NVIDIA Container Toolkit.",
+            f"For a GPU, install {suitable}. In a container, pass the GPU through with the NVIDIA "
+            "Container Toolkit.",
         )
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     found = f"supports CUDA {version.value // 1000}.{version.value % 1000 // 10}"
     if version.value // 1000 >= needed:
         return Finding("driver", "ok", found)
-    advice = (
-        f"Install driver {_OLDEST_DRIVER.get(needed, 580)} or later, or build with an older nvcc."
-    )
+    advice = f"Install {suitable}, or build with an older nvcc."
     return Finding("driver", "problem", f"{found}, but hotrows needs {needed}", advice)
 
 
@@ -86,6 +85,7 @@ def _gpus(driver: ctypes.CDLL | None) -> Iterator[Finding]:
 
 
 def _try_device(check: str, device: str, about: str) -> Finding:
+    name = f"{device} ({about})"
     try:
         with hotrows_server.open(device=device) as db:
             table = db.create_table("doctor", dim=2, num_rows=2, optimizer=hotrows.SGD(lr=1))
@@ -93,14 +93,10 @@ def _try_device(check: str, device: str, about: str) -> Finding:
             right = table[1].tolist() == [-4, -6]
             free = db._status().memory_free_bytes / 2**30
     except hotrows.Error as error:
-        return Finding(check, "problem", f"{device} ({about}) does not work", f"Cause: {error}.")
+        return Finding(check, "problem", f"{name} does not work", f"Cause: {error}.")
     if not right:
-        return Finding(
-            check, "problem", f"{device} ({about}) gave a wrong row", "Reinstall hotrows."
-        )
-    return Finding(
-        check, "ok", f"{device} ({about}) ran an update and a lookup; {free:.1f} GiB free"
-    )
+        return Finding(check, "problem", f"{name} gave a wrong row", "Reinstall hotrows.")
+    return Finding(check, "ok", f"{name} ran an update and a lookup; {free:.1f} GiB free")
 
 
 def _libraries() -> Iterator[Finding]:

@@ -42,7 +42,7 @@ def _key_text(key: int | str) -> str:
 @common.with_server_options
 def get(
     target: common.Target,
-    table: Annotated[str, typer.Argument(help="The table's name.")],
+    table: common.TableName,
     words: Annotated[
         list[str],
         typer.Argument(
@@ -76,7 +76,7 @@ class Metric(enum.StrEnum):
 @common.with_server_options
 def search(
     target: common.Target,
-    table: Annotated[str, typer.Argument(help="The table's name.")],
+    table: common.TableName,
     word: Annotated[
         str,
         typer.Argument(
@@ -87,7 +87,7 @@ def search(
         int, typer.Option("-k", "--k", envvar="HOTROWS_K", min=1, max=MAX_K, help="How many.")
     ] = 10,
     metric: Annotated[
-        Metric, typer.Option(envvar="HOTROWS_METRIC", help="l2 is the squared distance.")
+        Metric, common.option("--metric", "l2 is the squared distance.")
     ] = Metric.COSINE,
     as_json: common.Json = False,
 ) -> None:
@@ -101,8 +101,8 @@ def search(
     # `str` gives the shortest decimal that reads back as the same float32.
     scores = [str(score) for score in hits.scores[0, : len(found)]]
     if as_json:
-        asked = {"table": table, "version": hits.version, "key": keys[0], "metric": metric.value}
-        print(json.dumps(asked | {"keys": found, "scores": [float(score) for score in scores]}))
+        about = {"table": table, "version": hits.version, "key": keys[0], "metric": metric.value}
+        print(json.dumps(about | {"keys": found, "scores": [float(score) for score in scores]}))
     else:
         for key, score in zip(found, scores, strict=True):
             print(_key_text(key), score, sep="\t")

@@ -9,7 +9,7 @@ import typer
 
 from hotrows import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows_server._cli.common import DEFAULT_ADDRESS, file_option
+from hotrows_server._cli.common import DEFAULT_ADDRESS, option
 from hotrows_server._engine.opening import MAX_MESSAGE_MIB, MAX_QUEUE, WRITE_ID_SECONDS, open_engine
 from hotrows_server._grpc.addresses import Address
 from hotrows_server._grpc.auth import Access
@@ -33,12 +33,8 @@ def _reject_nan(value: float) -> float:
     return value
 
 
-def _range_option(variable: str, low: int, high: int, help: str) -> Any:
-    return typer.Option(envvar=variable, min=low, max=high, help=help)
-
-
-def _seconds_option(variable: str, low: int, help: str) -> Any:
-    return typer.Option(envvar=variable, min=low, max=86_400, callback=_reject_nan, help=help)
+def _seconds_option(flag: str, help: str, min: int = 0) -> Any:
+    return option(flag, help, min=min, max=86_400, callback=_reject_nan)
 
 
 def _lane_port(text: str) -> int | None:
@@ -51,152 +47,116 @@ def _lane_port(text: str) -> int | None:
 
 def serve(
     listen: Annotated[
-        str,
-        typer.Option(
-            envvar="HOTROWS_LISTEN", metavar="HOST:PORT", help="For gRPC. Port 0 is any free one."
-        ),
+        str, option("--listen", "For gRPC. Port 0 is any free one.", "HOST:PORT")
     ] = DEFAULT_ADDRESS,
     lane_port: Annotated[
         str,
-        typer.Option(
-            envvar="HOTROWS_LANE_PORT",
-            metavar="N|off",
-            help="For the SDK's reads, on the host of --listen. 0 is any free one.",
+        option(
+            "--lane-port",
+            "For the SDK's reads, on the host of --listen. 0 is any free one.",
+            "N|off",
         ),
     ] = "0",
     workers: Annotated[
-        int, _range_option("HOTROWS_WORKERS", 1, MOST_WORKERS, "Processes that take gRPC calls.")
+        int, option("--workers", "Processes that take gRPC calls.", min=1, max=MOST_WORKERS)
     ] = 1,
     metrics: Annotated[
-        str, typer.Option(envvar="HOTROWS_METRICS", metavar="HOST:PORT|off", help="For Prometheus.")
+        str, option("--metrics", "For Prometheus.", "HOST:PORT|off")
     ] = "127.0.0.1:9464",
     device: Annotated[
-        str,
-        typer.Option(
-            envvar="HOTROWS_DEVICE", metavar="auto|cuda|cuda:N|cpu", help="Where tables live."
-        ),
+        str, option("--device", "Where tables live.", "auto|cuda|cuda:N|cpu")
     ] = "auto",
     data: Annotated[
         str | None,
-        typer.Option(
-            envvar="HOTROWS_DATA",
-            metavar="DIRECTORY",
-            help="Where tables are kept.",
-            show_default=_DEFAULT_DATA,
-        ),
+        option("--data", "Where tables are kept.", "DIRECTORY", show_default=_DEFAULT_DATA),
     ] = None,
-    in_memory: Annotated[
-        bool, typer.Option("--in-memory", envvar="HOTROWS_IN_MEMORY", help="Keep nothing on disk.")
-    ] = False,
+    in_memory: Annotated[bool, option("--in-memory", "Keep nothing on disk.")] = False,
     shard: Annotated[
         str | None,
-        typer.Option(
-            envvar="HOTROWS_SHARD",
-            metavar="I/N",
-            help="Hold part I, from 0, of tables that are split over N servers.",
-        ),
+        option("--shard", "Hold part I, from 0, of tables that are split over N servers.", "I/N"),
     ] = None,
     cluster: Annotated[
         str | None,
-        typer.Option(
-            envvar="HOTROWS_CLUSTER",
-            metavar="NAME",
-            help="What the shards have in common. Without it, their first client names them.",
+        option(
+            "--cluster",
+            "What the shards have in common. Without it, their first client names them.",
+            "NAME",
         ),
     ] = None,
     durability: Annotated[
         Durability | None,
-        typer.Option(
-            envvar="HOTROWS_DURABILITY",
-            help="Sync the log before each write is acknowledged, every second, or keep no log.",
+        option(
+            "--durability",
+            "Sync the log before each write is acknowledged, every second, or keep no log.",
             show_default="sync",
         ),
     ] = None,
     snapshot_log_mib: Annotated[
         int,
-        _range_option(
-            "HOTROWS_SNAPSHOT_LOG_MIB",
-            1,
-            1 << 30,
+        option(
+            "--snapshot-log-mib",
             "Take a snapshot once the log outgrows this and the tables that it changed.",
+            min=1,
+            max=1 << 30,
         ),
     ] = SNAPSHOT_LOG_MIB,
     memory: Annotated[
         str | None,
-        typer.Option(
-            envvar="HOTROWS_MEMORY",
-            metavar="SIZE",
-            help="The most to take of the device's memory, like 8GiB, 500MB or 75%.",
+        option(
+            "--memory", "The most to take of the device's memory, like 8GiB, 500MB or 75%.", "SIZE"
         ),
     ] = None,
-    read_only: Annotated[
-        bool,
-        typer.Option(
-            "--read-only", envvar="HOTROWS_READ_ONLY", help="Refuse every change, from anyone."
-        ),
-    ] = False,
+    read_only: Annotated[bool, option("--read-only", "Refuse every change, from anyone.")] = False,
     insecure: Annotated[
-        bool,
-        typer.Option(
-            "--insecure",
-            envvar="HOTROWS_INSECURE",
-            help="Listen beyond loopback even with no token.",
-        ),
+        bool, option("--insecure", "Listen beyond loopback even with no token.")
     ] = False,
     tls_cert: Annotated[
-        str | None, file_option("HOTROWS_TLS_CERT", "The server's certificate chain, for TLS.")
+        str | None, option("--tls-cert", "The server's certificate chain, for TLS.", "FILE")
     ] = None,
-    tls_key: Annotated[
-        str | None, file_option("HOTROWS_TLS_KEY", "That certificate's key.")
-    ] = None,
+    tls_key: Annotated[str | None, option("--tls-key", "That certificate's key.", "FILE")] = None,
     tls_client_ca: Annotated[
         str | None,
-        file_option(
-            "HOTROWS_TLS_CLIENT_CA", "Admit only clients with a certificate that this signed."
+        option(
+            "--tls-client-ca", "Admit only clients with a certificate that this signed.", "FILE"
         ),
     ] = None,
     log_format: Annotated[
-        LogFormat, typer.Option(envvar="HOTROWS_LOG_FORMAT", help="For standard error.")
+        LogFormat, option("--log-format", "For standard error.")
     ] = LogFormat.PLAIN,
     max_message_mib: Annotated[
-        int, _range_option("HOTROWS_MAX_MESSAGE_MIB", 1, 2000, "The largest request or reply.")
+        int, option("--max-message-mib", "The largest request or reply.", min=1, max=2000)
     ] = MAX_MESSAGE_MIB,
     max_queue: Annotated[
         int,
-        _range_option(
-            "HOTROWS_MAX_QUEUE",
-            1,
-            1_000_000,
+        option(
+            "--max-queue",
             "Requests not yet answered, past which callers get Overloaded.",
+            min=1,
+            max=1_000_000,
         ),
     ] = MAX_QUEUE,
     max_streams: Annotated[
         int,
-        _range_option(
-            "HOTROWS_MAX_STREAMS", 4, 1_000_000, "gRPC calls open at once, in each worker."
-        ),
+        option("--max-streams", "gRPC calls open at once, in each worker.", min=4, max=1_000_000),
     ] = 4096,
     send_seconds: Annotated[
         float,
         _seconds_option(
-            "HOTROWS_SEND_SECONDS",
-            1,
+            "--send-seconds",
             "How long a client may take to read a reply before it is disconnected.",
+            min=1,
         ),
     ] = 30.0,
     write_id_seconds: Annotated[
         float,
         _seconds_option(
-            "HOTROWS_WRITE_ID_SECONDS",
-            0,
+            "--write-id-seconds",
             "How long the SDK's own write ids are remembered, so that a retry applies once.",
         ),
     ] = WRITE_ID_SECONDS,
     drain_seconds: Annotated[
         float,
-        _seconds_option(
-            "HOTROWS_DRAIN_SECONDS", 0, "How long requests may take to finish after SIGTERM."
-        ),
+        _seconds_option("--drain-seconds", "How long requests may take to finish after SIGTERM."),
     ] = 10.0,
 ) -> None:
     """Serve tables over gRPC, until SIGTERM or Ctrl-C.

@@ -7,7 +7,6 @@ import os
 import time
 from typing import Annotated, Any
 
-import typer
 from rich.table import Column, Table
 
 import hotrows
@@ -33,34 +32,38 @@ def _model_json(info: ModelInfo) -> dict[str, Any]:
     return plain
 
 
-def _ports(ports: dict[str, Port]) -> str:
+def _format_ports(ports: dict[str, Port]) -> str:
     """Format a model's inputs or outputs, escaping any terminal control codes in their names."""
 
-    def spelled(name: str, port: Port) -> str:
+    def format_port(name: str, port: Port) -> str:
         name = name if name.isprintable() else ascii(name)
         if port.shape is None:
             return name
         axes = ("?" if axis is None or not str(axis).isprintable() else axis for axis in port.shape)
         return f"{name}[{', '.join(map(str, axes))}]"
 
-    return "\n".join(spelled(*each) for each in ports.items())
+    return "\n".join(format_port(*each) for each in ports.items())
+
+
+def _grid(*columns: Column | str) -> Table:
+    return Table(*columns, box=None, pad_edge=False)
 
 
 def _print_models(models: list[ModelInfo]) -> None:
     names = [Column(title, overflow="fold") for title in ("model", "inputs", "outputs")]
-    grid = Table(*names, "dtype", Column("memory", justify="right"), box=None, pad_edge=False)
+    grid = _grid(*names, "dtype", Column("memory", justify="right"))
     for info in models:
-        ports = _ports(info.inputs), _ports(info.outputs)
+        ports = _format_ports(info.inputs), _format_ports(info.outputs)
         grid.add_row(info.name, *ports, info.dtype or "as written", format_bytes(info.device_bytes))
     common.console().print("", grid)
 
 
-def _memory(info: hotrows.TableInfo) -> str:
+def _format_memory(info: hotrows.TableInfo) -> str:
     on_host = f" + {format_bytes(info.host_bytes)} on the host" if info.host_bytes else ""
     return format_bytes(info.device_bytes) + on_host
 
 
-def _storage(state: pb.Status) -> str:
+def _format_storage(state: pb.Status) -> str:
     release = f"; release {state.release}" if state.release else ""
     if state.durability == "none":
         return f"in memory alone{release}"
@@ -78,8 +81,7 @@ def _uptime(state: pb.Status) -> datetime.timedelta:
 
 def _print_shards(shards: dict[str, pb.Status], transport: str) -> None:
     numbers = [Column(title, justify="right") for title in ("up", "version", "rows", "free")]
-    grid = Table("shard", "address", "hotrows", "device", *numbers, "storage", box=None)
-    grid.pad_edge = False
+    grid = _grid("shard", "address", "hotrows", "device", *numbers, "storage")
     for index, (address, state) in enumerate(shards.items()):
         grid.add_row(
             f"{index}/{len(shards)}",
@@ -90,7 +92,7 @@ def _print_shards(shards: dict[str, pb.Status], transport: str) -> None:
             f"{state.version:,}",
             f"{sum(table.size for table in state.tables):,}",
             format_bytes(state.memory_free_bytes),
-            _storage(state),
+            _format_storage(state),
         )
     common.console().print(grid, f"reads from here go by {transport}\n")
 
@@ -117,7 +119,7 @@ def _print_server(server: str, transport: str, state: pb.Status) -> None:
         f"{state.device} ({state.device_name}): {format_bytes(state.memory_free_bytes)} free "
         f"of {format_bytes(state.memory_total_bytes)}\n"
         f"matmul: {state.matmul}; convolution: {state.convolution}\n"
-        f"{_storage(state)}\n"
+        f"{_format_storage(state)}\n"
         f"reads from here go by {transport}\n"
     )
 
@@ -128,8 +130,7 @@ def _print_tables(tables: list[hotrows.TableInfo]) -> None:
         console.print("No tables yet. Make one with hotrows.connect(...).create_table(...).")
         return
     numbers = [Column(title, justify="right") for title in ("rows", "dim", "steps", "memory")]
-    grid = Table(Column("table", overflow="fold"), "keys", "dtype", "optimizer", *numbers, box=None)
-    grid.pad_edge = False
+    grid = _grid(Column("table", overflow="fold"), "keys", "dtype", "optimizer", *numbers)
     for info in tables:
         grid.add_row(
             info.name,
@@ -137,7 +138,7 @@ def _print_tables(tables: list[hotrows.TableInfo]) -> None:
             info.dtype,
             f"{type(info.optimizer).__name__}(lr={info.optimizer.lr:g})",
             *(f"{number:,}" for number in (info.size, info.dim, info.steps)),
-            _memory(info),
+            _format_memory(info),
         )
     console.print(grid)
 
@@ -167,19 +168,11 @@ def _check_interval(interval: float, watch: bool) -> None:
 def status(
     target: common.Target,
     watch: Annotated[
-        bool,
-        typer.Option(
-            "--watch", envvar="HOTROWS_WATCH", help="Show rates and latency live, until Ctrl-C."
-        ),
+        bool, common.option("--watch", "Show rates and latency live, until Ctrl-C.")
     ] = False,
     interval: Annotated[
         float | None,
-        typer.Option(
-            envvar="HOTROWS_INTERVAL",
-            metavar="SECONDS",
-            help="Between the frames of --watch.",
-            show_default="1",
-        ),
+        common.option("--interval", "Between the frames of --watch.", "SECONDS", show_default="1"),
     ] = None,
     as_json: common.Json = False,
 ) -> None:

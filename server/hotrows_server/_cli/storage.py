@@ -1,6 +1,7 @@
 """This module implements `hotrows load`, `export`, `snapshot` and `rollback`."""
 
 import contextlib
+import functools
 import json
 import re
 import signal
@@ -18,15 +19,10 @@ from hotrows._files.load_options import LoadOptions, given, read_options, summar
 from hotrows_server._cli import common
 from hotrows_server._cli.status import table_json
 
-_Table = Annotated[str, typer.Argument(help="The table's name.")]
+_option = functools.partial(common.option, show_default=False)
 _OPTIMIZERS = {name.replace("_", "-"): kind for name, kind in OPTIMIZERS.items()}
 _OPTION = re.compile(rf"\b({'|'.join(LoadOptions.__annotations__)}|replace|state)=('[^']*'|\w*)")
 _LAST_CLAUSE = re.compile(r"; (?!.*; ).*", re.DOTALL)
-
-
-def _option(name: str, help: str, metavar: str | None = None) -> Any:
-    variable = "HOTROWS_" + name.partition("/")[0][2:].replace("-", "_").upper()
-    return typer.Option(name, envvar=variable, metavar=metavar, help=help, show_default=False)
 
 
 def _parse_setting(option: str, text: str | None, kinds: dict[str, Any]) -> Any:
@@ -81,7 +77,7 @@ def _advising_flags() -> Iterator[None]:
 @_advising_flags()
 def load(
     target: common.Target,
-    table: _Table,
+    table: common.TableName,
     file: Annotated[str, typer.Argument(help="A file, or a folder of Parquet or HugeCTR.")],
     dry_run: Annotated[bool, _option("--dry-run", "Say what the file holds, and stop.")] = False,
     replace: Annotated[bool, _option("--replace", "Replace a table of this name.")] = False,
@@ -176,7 +172,7 @@ def _report(source: Any, info: hotrows.TableInfo | None, as_json: bool, summaris
 @_advising_flags()
 def export(
     target: common.Target,
-    table: _Table,
+    table: common.TableName,
     file: Annotated[str, typer.Argument(help="Its extension gives the format.")],
     state: Annotated[bool, _option("--state", "With optimizer state, in safetensors.")] = False,
     format: Annotated[str | None, _option("--format", "If not the extension's.")] = None,
@@ -189,10 +185,8 @@ def export(
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     with target.connect() as db:
         version = db.table(table).export(file, state=state, format=format)
-    if as_json:
-        print(json.dumps({"table": table, "file": file, "version": version}))
-    else:
-        print(f"exported {table} as of version {common.version_text(version)}")
+    text = f"exported {table} as of version {common.version_text(version)}"
+    print(json.dumps({"table": table, "file": file, "version": version}) if as_json else text)
 
 
 @common.with_server_options
@@ -217,7 +211,5 @@ def rollback(
     """Undo a release. Writes made to its tables since then are discarded."""
     with target.connect() as db:
         version = db.rollback(release, force=force)
-    if as_json:
-        print(json.dumps({"release": release, "version": version}))
-    else:
-        print(f"{release} is rolled back, as of version {common.version_text(version)}")
+    text = f"{release} is rolled back, as of version {common.version_text(version)}"
+    print(json.dumps({"release": release, "version": version}) if as_json else text)

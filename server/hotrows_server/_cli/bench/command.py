@@ -2,12 +2,11 @@
 
 import dataclasses
 import enum
+import functools
 import math
 import os
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from hotrows import InvalidRequest
 from hotrows_server._cli import common
@@ -17,6 +16,8 @@ _ZIPF_EXPONENT = 1.05
 # One process can send this many requests a second with time to spare.
 _RATE_PER_PROCESS = 1000
 
+_option = functools.partial(common.option, prefix="HOTROWS_BENCH_")
+
 
 class Distribution(enum.StrEnum):
     """A `Distribution` is a value of the `--distribution` option."""
@@ -25,53 +26,55 @@ class Distribution(enum.StrEnum):
     UNIFORM = "uniform"
 
 
-def _option(name: str, metavar: str, description: str, default: str | bool = True) -> Any:
-    variable = f"HOTROWS_BENCH_{name.upper().replace('-', '_')}"
-    return typer.Option(
-        f"--{name}", envvar=variable, metavar=metavar, help=description, show_default=default
-    )
-
-
 def _default_processes(clients: int | None, rate: float | None) -> int:
-    wanted = clients or 1
+    needed = clients or 1
     if rate is not None and math.isfinite(rate):
-        wanted = math.ceil(rate / _RATE_PER_PROCESS)
-    return max(1, min(wanted, len(os.sched_getaffinity(0)), 256))
+        needed = math.ceil(rate / _RATE_PER_PROCESS)
+    return max(1, min(needed, len(os.sched_getaffinity(0)), 256))
 
 
 @common.with_server_options
 def bench(
     target: common.Target,
-    ids: Annotated[int, _option("ids", "N", "Ids in a request.")] = 256,
+    ids: Annotated[int, _option("--ids", "Ids in a request.", "N")] = 256,
     distribution: Annotated[
-        Distribution, _option("distribution", "zipf|uniform", "How ids are drawn.")
+        Distribution, _option("--distribution", "How ids are drawn.", "zipf|uniform")
     ] = Distribution.ZIPF,
     zipf_exponent: Annotated[
         float | None,
-        _option("zipf-exponent", "X", "The larger, the hotter the hot ids.", str(_ZIPF_EXPONENT)),
+        _option(
+            "--zipf-exponent",
+            "The larger, the hotter the hot ids.",
+            "X",
+            show_default=str(_ZIPF_EXPONENT),
+        ),
     ] = None,
     update_share: Annotated[
-        float, _option("update-share", "0..1", "The share of updates. The rest are lookups.")
+        float, _option("--update-share", "The share of updates. The rest are lookups.", "0..1")
     ] = 0.0,
     clients: Annotated[
-        int | None, _option("clients", "N", "Callers that each wait for an answer, then send.", "1")
+        int | None,
+        _option(
+            "--clients", "Callers that each wait for an answer, then send.", "N", show_default="1"
+        ),
     ] = None,
     rate: Annotated[
         float | None,
-        _option("rate", "N", "In place of --clients: requests a second, timed from when due."),
+        _option("--rate", "In place of --clients: requests a second, timed from when due.", "N"),
     ] = None,
     processes: Annotated[
-        int | None, _option("processes", "N", "Processes that send.", "up to one a core")
+        int | None,
+        _option("--processes", "Processes that send.", "N", show_default="up to one a core"),
     ] = None,
-    duration: Annotated[float, _option("duration", "SECONDS", "How long to measure.")] = 10.0,
-    warmup: Annotated[float, _option("warmup", "SECONDS", "How long to send before that.")] = 2.0,
-    rows: Annotated[int, _option("rows", "N", "Rows in the table.")] = 1_000_000,
-    dim: Annotated[int, _option("dim", "N", "Values in a row.")] = 64,
+    duration: Annotated[float, _option("--duration", "How long to measure.", "SECONDS")] = 10.0,
+    warmup: Annotated[float, _option("--warmup", "How long to send before that.", "SECONDS")] = 2.0,
+    rows: Annotated[int, _option("--rows", "Rows in the table.", "N")] = 1_000_000,
+    dim: Annotated[int, _option("--dim", "Values in a row.", "N")] = 64,
     lanes: Annotated[
-        bool, typer.Option(envvar="HOTROWS_BENCH_LANES", help="Read by lane where there is one.")
+        bool, _option("--lanes/--no-lanes", "Read by lane where there is one.")
     ] = True,
     plot: Annotated[
-        Path | None, _option("plot", "FILE", "Draw the latencies in a .png, .svg or .pdf.")
+        Path | None, _option("--plot", "Draw the latencies in a .png, .svg or .pdf.", "FILE")
     ] = None,
     as_json: common.Json = False,
 ) -> None:

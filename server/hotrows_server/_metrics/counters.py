@@ -7,7 +7,7 @@ from typing import Any
 import hotrows
 from hotrows._common.errors import ERRORS
 from hotrows._wire import rpcs
-from hotrows_server._metrics.histograms import HISTOGRAM_CELLS, DurationHistogram
+from hotrows_server._metrics.families import HISTOGRAM_CELLS, DurationHistogram
 from hotrows_server._native import OP_LABELS
 
 # The labels "read" and "write" are for requests that have ops of several kinds, or that were

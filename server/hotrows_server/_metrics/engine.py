@@ -6,7 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 import hotrows
-from hotrows_server._metrics.histograms import histogram_family
+from hotrows_server._metrics.families import histogram_family
 from hotrows_server._store import Store
 
 _EXECUTOR_HISTOGRAMS = {

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hotrows_server._metrics.histograms import DurationHistogram, histogram_family
+from hotrows_server._metrics.families import DurationHistogram, counter_family, histogram_family
 from hotrows_server._store import Store
 
 
@@ -42,10 +42,8 @@ class ModelCollector(Collector):
         sizes = GaugeMetricFamily("hotrows_model_bytes", "A model's weights.", labels=["model"])
         for name, model in models.items():
             sizes.add_metric([name], model.nbytes)
-        runs = CounterMetricFamily("hotrows_model_runs", "Runs of models.", labels=["how"])
-        for how, count in runner.runs.items():
-            runs.add_metric([how], count)
-        yield from (sizes, runs)
+        yield sizes
+        yield counter_family("hotrows_model_runs", "Runs of models.", "how", runner.runs)
         yield GaugeMetricFamily(
             "hotrows_model_cache_shapes", "Sets of shapes that are compiled.", runner.programs
         )
@@ -58,11 +56,6 @@ class ModelCollector(Collector):
             "op",
             {name: each.counts() for name, each in self._ops.items()},
         )
-        if self._kernels is None:
-            return
-        calls = CounterMetricFamily(
-            "hotrows_gpu_dense_calls", "Products, convolutions and the like.", labels=["kernel"]
-        )
-        for kernel, count in self._kernels.calls().items():
-            calls.add_metric([kernel], count)
-        yield calls
+        if self._kernels is not None:
+            help = "Products, convolutions and the like."
+            yield counter_family("hotrows_gpu_dense_calls", help, "kernel", self._kernels.calls())

@@ -10,7 +10,7 @@ from hotrows_server._metrics.engine import EngineCollector
 from hotrows_server._metrics.gpu import GpuCollector
 from hotrows_server._metrics.models import ModelCollector
 from hotrows_server._metrics.requests import RequestCollector
-from hotrows_server._metrics.storage import ShardCollector, StorageCollector
+from hotrows_server._metrics.storage import StorageCollector
 from hotrows_server._store import Store
 
 
@@ -24,7 +24,6 @@ class Metrics(RequestCounters):
         ProcessCollector(registry=registry)
         registry.register(EngineCollector(store))
         registry.register(StorageCollector(store))
-        registry.register(ShardCollector(store))
         if uuid := store.engine.device_uuid:
             registry.register(GpuCollector(uuid))
         self.requests = RequestCollector(self)

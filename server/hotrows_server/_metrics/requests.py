@@ -6,7 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hotrows_server._metrics.counters import DISCONNECTS, KINDS, OPS, STATUSES, RequestCounters
-from hotrows_server._metrics.histograms import histogram_family, summed
+from hotrows_server._metrics.families import counter_family, histogram_family, summed
 from hotrows_server._native import LaneServer
 
 
@@ -24,17 +24,17 @@ class RequestCollector(Collector):
             name: sum(each.count(name) for each in self.counters)
             for name in (*STATUSES, *DISCONNECTS, "streams")
         }
-        lane_reads = too_large = 0
+        lane_reads = {"answered": 0.0, "too_large": 0.0}
         for thread in self.lanes.counts() if self.lanes else ():
             for op, histogram in thread["durations"].items():
                 durations[op].append(histogram)
-                lane_reads += sum(histogram[1])
+                lane_reads["answered"] += sum(histogram[1])
             sends["read"].append(thread["sends"])
             for name, count in thread["errors"].items():
                 counts[name] += count
             for reason, (count, _) in thread["cuts"].items():
                 counts[reason] += count
-            too_large += thread["too_large"]
+            lane_reads["too_large"] += thread["too_large"]
 
         yield histogram_family(
             "hotrows_request_duration_seconds",
@@ -53,17 +53,10 @@ class RequestCollector(Collector):
         )
         for name, status in STATUSES.items():
             errors.add_metric([status, name], counts[name])
-        disconnects = CounterMetricFamily(
-            "hotrows_disconnects", "Clients cut off.", labels=["reason"]
-        )
-        for reason in DISCONNECTS:
-            disconnects.add_metric([reason], counts[reason])
-        by_lane = CounterMetricFamily(
-            "hotrows_lane_reads", "Reads that came by lane.", labels=["result"]
-        )
-        by_lane.add_metric(["answered"], lane_reads)
-        by_lane.add_metric(["too_large"], too_large)
-        yield from (errors, disconnects, by_lane)
+        yield errors
+        disconnects = {reason: counts[reason] for reason in DISCONNECTS}
+        yield counter_family("hotrows_disconnects", "Clients cut off.", "reason", disconnects)
+        yield counter_family("hotrows_lane_reads", "Reads that came by lane.", "result", lane_reads)
         yield GaugeMetricFamily("hotrows_streams", "gRPC calls open.", counts["streams"])
         yield GaugeMetricFamily(
             "hotrows_lanes", "Clients' lanes open.", self.lanes.client_lanes if self.lanes else 0

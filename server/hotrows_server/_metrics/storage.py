@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hotrows_server._metrics.histograms import histogram_family
+from hotrows_server._metrics.families import counter_family, histogram_family
 from hotrows_server._store import Store
 from hotrows_server._store.maintenance import StorageMaintenance
 
@@ -15,7 +15,7 @@ _Gauge = tuple[str, str, float]
 
 
 class StorageCollector(Collector):
-    """A `StorageCollector` reports the metrics of the log, snapshots, the disk and releases."""
+    """A `StorageCollector` reports the metrics of the log, snapshots, releases and shards."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -25,10 +25,8 @@ class StorageCollector(Collector):
         store, maintenance = self._store, self._store.maintenance
         about = {"durability": maintenance.storage.durability if maintenance else "none"}
         yield InfoMetricFamily("hotrows_storage", "How writes are kept.", about)
-        releases = CounterMetricFamily("hotrows_releases", "Releases switched.", labels=["action"])
-        releases.add_metric(["publish"], store.releases.published)
-        releases.add_metric(["rollback"], store.releases.rolled_back)
-        yield releases
+        releases = {"publish": store.releases.published, "rollback": store.releases.rolled_back}
+        yield counter_family("hotrows_releases", "Releases switched.", "action", releases)
         drafted = store.switches.nbytes() + sum(draft.nbytes() for draft in store.drafts())
         gauges: list[_Gauge] = [
             ("draft_bytes", "Held by loads and drafts.", drafted),
@@ -47,6 +45,7 @@ class StorageCollector(Collector):
                 gauges += self._backlog(maintenance)
         for name, description, value in gauges:
             yield GaugeMetricFamily(f"hotrows_{name}", description, value)
+        yield from self._shard()
 
     def _counts(self, maintenance: StorageMaintenance) -> Iterator[Metric]:
         flushes, size, writes, log_errors = self._store.engine.log_stats()
@@ -61,10 +60,8 @@ class StorageCollector(Collector):
         yield CounterMetricFamily(
             "hotrows_snapshots", "Snapshots taken.", maintenance.snapshots.count
         )
-        errors = CounterMetricFamily("hotrows_disk_errors", "Failures.", labels=["part"])
-        errors.add_metric(["log"], log_errors)
-        errors.add_metric(["files"], maintenance.storage.directory.errors)
-        yield errors
+        errors = {"log": log_errors, "files": maintenance.storage.directory.errors}
+        yield counter_family("hotrows_disk_errors", "Failures.", "part", errors)
 
     def _backlog(self, maintenance: StorageMaintenance) -> list[_Gauge]:
         catalog, snapshots = self._store.catalog, maintenance.snapshots
@@ -85,14 +82,7 @@ class StorageCollector(Collector):
             ("recovery_seconds", "Taken to read the data directory.", maintenance.recovery_seconds),
         ]
 
-
-class ShardCollector(Collector):
-    """A `ShardCollector` reports a shard's identity and switches, if the server is a shard."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def collect(self) -> Iterator[Metric]:
+    def _shard(self) -> Iterator[Metric]:
         store, manifest = self._store, self._store.catalog.manifest
         if (shard := manifest.shard) is None:
             return
@@ -101,12 +91,8 @@ class ShardCollector(Collector):
         yield GaugeMetricFamily(
             "hotrows_staged_switches", "Waiting to be finished or dropped.", len(manifest.staged)
         )
-        switches = CounterMetricFamily(
-            "hotrows_switches", "Loads, releases and rollbacks across shards.", labels=["outcome"]
-        )
-        for outcome, count in store.switches.outcomes.items():
-            switches.add_metric([outcome], count)
-        yield switches
+        help = "Loads, releases and rollbacks across shards."
+        yield counter_family("hotrows_switches", help, "outcome", store.switches.outcomes)
         yield CounterMetricFamily(
             "hotrows_misrouted_requests", "Refused for another shard's key.", store.engine.misrouted
         )

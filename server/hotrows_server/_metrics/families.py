@@ -1,10 +1,10 @@
-"""This module has histograms that are cheap enough to update for every request."""
+"""This module builds labelled metric families, and has a histogram that is cheap to update."""
 
 import itertools
 from bisect import bisect_left
 from collections.abc import Mapping, MutableSequence, Sequence
 
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
 from hotrows_server._native import SECONDS_BOUNDS
@@ -12,6 +12,13 @@ from hotrows_server._native import SECONDS_BOUNDS
 # These are the buckets' upper bounds, a count for each bucket and for the overflow, and the sum.
 HistogramData = tuple[Sequence[float], Sequence[float], float]
 HISTOGRAM_CELLS = len(SECONDS_BOUNDS) + 2
+
+
+def counter_family(name: str, help: str, label: str, series: Mapping[str, float]) -> Metric:
+    family = CounterMetricFamily(name, help, labels=[label])
+    for value, count in series.items():
+        family.add_metric([value], count)
+    return family
 
 
 def histogram_family(

@@ -60,7 +60,7 @@ def label_activities():
     for name in ("CreateTable", "DropTable", "Rollback", "Snapshot"):
         method = ADMIN_METHODS[name]
         ADMIN_METHODS[name] = method._replace(
-            run=during(method.op.removesuffix("_table"), method.run)
+            run=during(method.rpc.label.removesuffix("_table"), method.run)
         )
     submit = ThreadPoolExecutor.submit
     ThreadPoolExecutor.submit = lambda self, function, /, *args, **kwargs: submit(

@@ -151,8 +151,8 @@ class EmbeddedTransport(Transport):
     ) -> None:
         seconds_until(deadline)
         copy = bulk.start_scan(self.store, request, deadline)
-        into.begin(copy.head)
-        for chunk in copy.pieces():
+        into.begin(copy.header)
+        for chunk in copy.chunks():
             into.add(chunk)
 
     async def load(self, reach_by: float) -> _EmbeddedLoad:

@@ -23,10 +23,6 @@ class AdminMethod(NamedTuple):
     # Methods with the same queue run on one thread, since they would wait for each other's lock.
     queue: str | None = None
 
-    @property
-    def op(self) -> str:
-        return self.rpc.label
-
 
 ADMIN_METHODS = {
     method.rpc.name: method

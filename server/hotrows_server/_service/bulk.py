@@ -1,7 +1,7 @@
 """This module implements Load and Scan, which move the rows of a whole table in chunks."""
 
-import contextlib
-from typing import Any
+import math
+from typing import Any, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._common.chunks import Chunk, LoadRows, ScanHeader
-from hotrows._common.dtypes import FLOATS, INT64, UINT64
+from hotrows._common.dtypes import CODES, FLOATS, INT64, UINT64
 from hotrows._common.strings import Strings
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._service.retry import retry_if_stale
-from hotrows_server._service.tensors import fill_tensor, tensor_to_array
 from hotrows_server._store import Store
 from hotrows_server._store.draft import Draft
 from hotrows_server._store.scan import TableCopy
@@ -54,17 +53,17 @@ def _decode_array(what: str, tensor: pb.Tensor, dtypes: dict[int, np.dtype[Any]]
     if (dtype := dtypes.get(tensor.dtype)) is None or tensor.ints or tensor.floats:
         kinds = " or ".join(map(pb.DType.Name, dtypes))
         raise InvalidRequest(f"{what} must be given in `data`, as {kinds}")
-    if len(tensor.shape) <= 2 and all(0 <= extent < 2**31 for extent in tensor.shape):
-        with contextlib.suppress(ValueError):
-            return tensor_to_array(tensor)
-    size = len(tensor.data)
-    shape = tuple(tensor.shape) or (size // dtype.itemsize,)
-    raise InvalidRequest(f"{what} of shape {shape[:3]} do not match their {size:,} bytes")
+    data = tensor.data
+    shape = tuple(tensor.shape) or (len(data) // dtype.itemsize,)
+    in_range = len(shape) <= 2 and all(0 <= extent < 2**31 for extent in shape)
+    if not in_range or math.prod(shape) * dtype.itemsize != len(data):
+        raise InvalidRequest(f"{what} of shape {shape[:3]} do not match their {len(data):,} bytes")
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def start_scan(store: Store, request: pb.ScanRequest, deadline: float) -> TableCopy:
     """Copy a table to the host, so that a caller who reads the scan slowly delays no write."""
-    return retry_if_stale(store.scan, request.table, request.state, deadline)
+    return retry_if_stale(TableCopy, store.catalog, request.table, request.state, deadline)
 
 
 def encode_scan_reply(header: ScanHeader, chunk: Chunk, first: bool) -> bytes:
@@ -76,5 +75,14 @@ def encode_scan_reply(header: ScanHeader, chunk: Chunk, first: bool) -> bytes:
         reply.steps, reply.stamp = header.steps, header.stamp
     for tensor, array in zip((reply.keys, reply.rows, reply.state), chunk, strict=True):
         if array is not None:
-            fill_tensor(tensor, array)
+            _fill_tensor(tensor, array)
     return reply.SerializeToString()
+
+
+def _fill_tensor(tensor: pb.Tensor, array: NDArray[Any]) -> None:
+    tensor.shape.extend(array.shape)
+    if array.dtype == object:
+        tensor.dtype = pb.DTYPE_STRING
+        tensor.strings.extend(array.tolist())
+    else:
+        tensor.dtype, tensor.data = cast("pb.DType", CODES[array.dtype]), array.tobytes()

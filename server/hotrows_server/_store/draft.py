@@ -16,14 +16,13 @@ from hotrows_server._models import Model
 from hotrows_server._native import check_name
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.change import Change, LoadedModel, LoadedTable
-from hotrows_server._store.disk.data_files import write_model, write_table
+from hotrows_server._store.disk.data_files import write_idle_table, write_model
 from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import SavedModel
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.filling import Keys, TableBuilder, TableBuilderWithState
-from hotrows_server._store.host_copy import HostCopy, take_all
 from hotrows_server._store.releases import ReleaseManager
 from hotrows_server._store.switches import ShardSwitches
+from hotrows_server._store.table_builder import Keys, TableBuilder, TableBuilderWithState
 from hotrows_server._store.uploads import Upload, UploadBudget
 
 
@@ -56,7 +55,7 @@ class Draft:
         self._begun: set[tuple[str, str]] = set()  # Each item is ("table" or "model", name).
         self._unfinished: set[tuple[str, str]] = set()
         self._replaces = self._started = False
-        self.over = False
+        self.ended = False  # An ended draft takes no more steps.
 
     def nbytes(self) -> int:
         builder = self._builder
@@ -74,16 +73,16 @@ class Draft:
         kind = request.WhichOneof("step")
         with self._discarding_on_error():
             if kind == "switch_id":
-                self._join(request.switch_id)
+                self._set_switch_id(request.switch_id)
             elif self._identity is not None and not self._switch_id:
                 raise InvalidRequest(
                     f"this is {self._identity}, and shards load together, under one `switch_id`; "
                     "give hotrows.connect the addresses of all of them"
                 )
             elif kind == "rollback":
-                self._name_rollback(request.rollback, request.force)
+                self._set_rollback(request.rollback, request.force)
             elif kind == "release":
-                self._name_release(request.release)
+                self._set_release(request.release)
             elif kind == "begin":
                 self._begin_table(request.begin)
             elif kind == "begin_model":
@@ -108,7 +107,7 @@ class Draft:
 
     @contextlib.contextmanager
     def _discarding_on_error(self) -> Iterator[None]:
-        if self.over:
+        if self.ended:
             raise InvalidRequest("this draft has ended; start another")
         try:
             yield
@@ -131,26 +130,26 @@ class Draft:
             raise InvalidRequest("no model is being sent: it has not begun, or has failed")
         return self._upload
 
-    def _join(self, switch_id: int) -> None:
+    def _set_switch_id(self, switch_id: int) -> None:
         if self._identity is None or self._switch_id:
             raise InvalidRequest("a switch_id is for a shard, and comes once")
         self._switches.open(switch_id)
         self._switch_id = switch_id
 
-    def _name_rollback(self, name: str, force: bool) -> None:
+    def _set_rollback(self, name: str, force: bool) -> None:
         if self._identity is None or self._started:
             raise InvalidRequest("a rollback is a step for a shard, in a draft of its own")
         self._releases.check_rollback(name, force=force)
         self._rollback, self._force, self._started = name, force, True
 
-    def _name_release(self, name: str) -> None:
+    def _set_release(self, name: str) -> None:
         if self._started:
             raise InvalidRequest("a release must be named first, and once")
         # If the name is rejected, the draft stays ended. Otherwise, tables sent later would be
         # committed as a plain load.
-        self.over = self._started = True
+        self.ended = self._started = True
         self._releases.check_new(name)
-        self._release, self.over = name, False
+        self._release, self.ended = name, False
 
     def _check_name(self, kind: str, name: str) -> None:
         catalog = self._catalog
@@ -158,8 +157,8 @@ class Draft:
             catalog.check_table_count(name, *self._tables)
         else:
             catalog.check_model_count(name, *self._models)
-        taken = catalog.entries if kind == "table" else catalog.manifest.models
-        if name in taken and not self._replaces:
+        existing = catalog.entries if kind == "table" else catalog.manifest.models
+        if name in existing and not self._replaces:
             raise Conflict(
                 f"{kind} '{name}' already exists",
                 advice="pass replace=True, or drop it",
@@ -199,9 +198,9 @@ class Draft:
             self._builder = kind(engine, entry, begin.size, begin.steps)
         except OutOfMemory as error:
             entry = None  # Otherwise the traceback would keep the table's memory allocated.
-            raise self._does_not_fit(error) from None
+            raise self._explain_out_of_memory(error) from None
 
-    def _does_not_fit(self, error: OutOfMemory) -> OutOfMemory:
+    def _explain_out_of_memory(self, error: OutOfMemory) -> OutOfMemory:
         live = sum(entry.nbytes() for entry in self._catalog.entries.values())
         return error._with(
             f"{error._problem}. It must fit beside the live tables ({format_bytes(live)}) and the "
@@ -213,9 +212,7 @@ class Draft:
         builder.finish(None if self._identity is None else end.rows)
         entry = builder.entry
         if self._lease is not None:
-            copy = HostCopy(self._catalog.engine, entry, buffered=False)
-            take_all(self._catalog.engine, [copy])
-            file = write_table(self._lease, copy)
+            file = write_idle_table(self._lease, self._catalog.engine, entry)
         self._tables[entry.name], self._builder = LoadedTable(entry, file), None
         self._unfinished.remove(("table", entry.name))
         return entry.info()
@@ -239,7 +236,7 @@ class Draft:
         return model.info()
 
     def _commit(self, ticket: bytes) -> int:
-        self.over = True
+        self.ended = True
         if self._unfinished:
             kind, name = min(self._unfinished)
             raise InvalidRequest(
@@ -270,7 +267,7 @@ class Draft:
             return self._catalog.apply(load)
 
     def close(self) -> None:
-        self.over, self._tables, self._models = True, {}, {}
+        self.ended, self._tables, self._models = True, {}, {}
         self.discard()
         self._switches.close(self._switch_id)
         if self._lease is not None:

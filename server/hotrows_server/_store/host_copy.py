@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -31,6 +32,12 @@ class StringKeys(NamedTuple):
 
     data: Bytes
     ends: NDArray[np.int64]
+
+    def encoded(self, span: slice) -> Iterator[memoryview]:
+        """Return the UTF-8 of each key in a slice of the keys."""
+        data = self.data.data
+        bounds = [int(self.ends[span.start - 1]) if span.start else 0, *self.ends[span].tolist()]
+        return (data[start:end] for start, end in itertools.pairwise(bounds))
 
 
 StoredKeys = NDArray[np.int64] | StringKeys

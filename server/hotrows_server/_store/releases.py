@@ -11,7 +11,7 @@ from hotrows_server._models import Model
 from hotrows_server._native import check_name
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.change import Change, LoadedModel, LoadedTable, NewRelease
-from hotrows_server._store.disk.data_files import write_model, write_table
+from hotrows_server._store.disk.data_files import write_idle_table, write_model
 from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import DataFile, Release, SavedModel, SavedTable
 from hotrows_server._store.entry import TableEntry
@@ -93,14 +93,14 @@ class ReleaseManager:
     def _save(self, entry: TableEntry, version: int, lease: Lease | None) -> SavedTable:
         """Return the saved form of a frozen table, writing or copying the table if necessary."""
         catalog = self._catalog
-        if lease is not None and not catalog.is_unsaved(entry):
-            return catalog.manifest.tables[entry.name]
-        copy = HostCopy(catalog.engine, entry, buffered=lease is None)
-        if lease is None and not copy.buffered:
+        if lease is not None:
+            if not catalog.is_unsaved(entry):
+                return catalog.manifest.tables[entry.name]
+            return SavedTable.of(entry, version, write_idle_table(lease, catalog.engine, entry))
+        copy = HostCopy(catalog.engine, entry)
+        if not copy.buffered:
             raise copy.out_of_memory()
         take_all(catalog.engine, [copy])
-        if lease is not None:
-            return SavedTable.of(entry, version, write_table(lease, copy))
         copy.list_keys()
         return SavedTable.of(entry, version, copy)
 
@@ -177,11 +177,11 @@ class ReleaseManager:
             return {k: (saved, self._restore(k, saved)) for k, saved in previous if saved}
 
     def roll_back(
-        self, name: str, force: bool, ticket: bytes | None = None, ready: Restored | None = None
+        self, name: str, force: bool, ticket: bytes | None = None, prepared: Restored | None = None
     ) -> int:
         """Undo a release, and return the version of the rollback. Repeating it changes no table.
 
-        On a shard, `ticket` is recorded in the same manifest, and `ready` is the result of
+        On a shard, `ticket` is recorded in the same manifest, and `prepared` is the result of
         `prepare_rollback`.
         """
         catalog = self._catalog
@@ -192,7 +192,7 @@ class ReleaseManager:
                 return version
 
             def table(name: str, saved: SavedTable) -> LoadedTable:
-                source, loaded = (ready or {}).get(name, (None, None))
+                source, loaded = (prepared or {}).get(name, (None, None))
                 return loaded if loaded and source is saved else self._restore(name, saved)
 
             previous = catalog.manifest.previous.items()
@@ -215,6 +215,5 @@ class ReleaseManager:
     def _restore_model(self, name: str, saved: SavedModel) -> LoadedModel:
         onnx = self._catalog.read_model(saved)
         with _explaining_out_of_memory("model"):
-            return LoadedModel(
-                Model(name, onnx, saved.dtype, self._catalog.compute_runner), onnx, saved
-            )
+            model = Model(name, onnx, saved.dtype, self._catalog.compute_runner)
+        return LoadedModel(model, onnx, saved)

@@ -1,6 +1,5 @@
 """This module copies a table for the Scan RPC, and splits the copy into chunks."""
 
-import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -36,9 +35,9 @@ class TableCopy:
         if not copy.buffered:
             raise copy.out_of_memory()
         copy.list_keys(sort=True)
-        self.head = ScanHeader(version, copy.size, entry.settings, copy.steps, entry.table.stamp)
+        self.header = ScanHeader(version, copy.size, entry.settings, copy.steps, entry.table.stamp)
 
-    def pieces(self) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[Chunk]:
         """Yield at least one chunk, so that an empty table still reports its dim and key type."""
         copy = self._copy
         key_bytes = MAX_KEY_BYTES if self._settings.key_type == "string" else 8
@@ -53,9 +52,7 @@ class TableCopy:
         keys = self._copy.keys
         if not isinstance(keys, StringKeys):
             return None if keys is None else keys[span].view(self._settings.key_type)
-        data = keys.data.data
-        bounds = [keys.ends[span.start - 1] if span.start else 0, *keys.ends[span].tolist()]
-        return np.array([str(data[a:b], "utf-8") for a, b in itertools.pairwise(bounds)], object)
+        return np.array([str(key, "utf-8") for key in keys.encoded(span)], object)
 
     def _values(self, stored: NDArray[np.uint8]) -> NDArray[Any]:
         if self._settings.dtype != "int8":

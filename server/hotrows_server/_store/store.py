@@ -1,6 +1,5 @@
 """This module is the entry point for all that changes or describes the catalog."""
 
-import contextlib
 import time
 import weakref
 from collections.abc import Callable
@@ -19,7 +18,6 @@ from hotrows_server._store.draft import Draft
 from hotrows_server._store.entry import TableEntry, creation_stamp, describe_differences
 from hotrows_server._store.maintenance import StorageConfig, StorageMaintenance
 from hotrows_server._store.releases import ReleaseManager
-from hotrows_server._store.scan import TableCopy
 from hotrows_server._store.shard_identity import ShardIdentity
 from hotrows_server._store.switches import ShardSwitches
 from hotrows_server._store.uploads import UploadBudget
@@ -147,18 +145,13 @@ class Store:
             info.unwritten = created and not entry.table.counts()["changed_at"]
         return info
 
-    def scan(self, name: str, state: bool, deadline: float) -> TableCopy:
-        while True:
-            with contextlib.suppress(_native.Stale):
-                return TableCopy(self.catalog, name, state, deadline)
-
     def draft(self) -> Draft:
         draft = Draft(self.catalog, self.releases, self.switches, self._budget)
         self._drafts.append(weakref.ref(draft, self._drafts.remove))
         return draft
 
     def drafts(self) -> list[Draft]:
-        return [draft for each in self._drafts.copy() if (draft := each()) and not draft.over]
+        return [draft for each in self._drafts.copy() if (draft := each()) and not draft.ended]
 
     def list_releases(self, _: pb.ListReleasesRequest) -> pb.Releases:
         return pb.Releases(releases=[vars(each) for each in self.catalog.manifest.releases])

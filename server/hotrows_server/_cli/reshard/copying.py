@@ -28,7 +28,7 @@ from hotrows_server._cli.reshard.write_ids import NamedWriteIds
 from hotrows_server._engine.opening import open_engine
 from hotrows_server._native import check_name
 from hotrows_server._store import Store
-from hotrows_server._store.disk.data_files import write_ids, write_table
+from hotrows_server._store.disk.data_files import write_idle_table, write_ids
 from hotrows_server._store.disk.directory import RESHARD_SCRATCH, Directory, Lease
 from hotrows_server._store.disk.manifest import Manifest, SavedTable
 from hotrows_server._store.entry import TableEntry
@@ -88,15 +88,13 @@ def _write(
     for table in tables:
         entry = table.spills[identity.index].build(engine, table.name, table.saved.settings)
         entry.table.set_steps(max(table.steps))
-        copy = HostCopy(engine, entry, buffered=False)
-        take_all(engine, [copy])
-        file = write_table(lease, copy)
+        file = write_idle_table(lease, engine, entry)
         saved = dataclasses.replace(table.saved, version=base.version, contents=file)
         if table.live:
             live[table.name] = saved
         else:
             previous[table.name] = saved
-        del entry, copy
+        del entry  # This frees the table before the next one is built.
     return Manifest(
         engine.epoch,
         base.version,

@@ -84,9 +84,7 @@ def _keys(copy: HostCopy, span: slice, shard: tuple[int, int]) -> NDArray[Any] |
         return ids
     if not isinstance(copy.keys, StringKeys):
         return copy.keys[span]
-    data, ends = copy.keys.data.data, copy.keys.ends[span].tolist()
-    starts = [int(copy.keys.ends[span.start - 1]) if span.start else 0, *ends]
-    return [bytes(data[start:end]) for start, end in zip(starts, ends, strict=False)]
+    return [bytes(key) for key in copy.keys.encoded(span)]
 
 
 def distribute_rows(copy: HostCopy, shard: tuple[int, int], spills: list[Spill]) -> None:

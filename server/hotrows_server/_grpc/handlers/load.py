@@ -36,7 +36,7 @@ class LoadHandlers:
         try:
             if not self._server.drain.begun:
                 await call.context.send_initial_metadata(self._server.headers())
-            while not draft.over:
+            while not draft.ended:
                 if self._server.drain.begun:
                     raise stopping_error()
                 if (message := await call.receive()) is None:
@@ -48,7 +48,7 @@ class LoadHandlers:
                         reply = pb.LoadReply(error=self._server.errors.to_proto(error))
                     del message
                     # Closing first frees the replaced tables before the reply is sent.
-                    if draft.over:
+                    if draft.ended:
                         await loop.run_in_executor(thread, draft.close)
                     await call.send(reply.SerializeToString())
         finally:

@@ -80,7 +80,7 @@ class TableHandlers:
                 copy = await asyncio.get_running_loop().run_in_executor(
                     self._scans, start_scan, self._store, request, deadline
                 )
-                for number, chunk in enumerate(copy.pieces()):
-                    await call.send(encode_scan_reply(copy.head, chunk, number == 0))
+                for number, chunk in enumerate(copy.chunks()):
+                    await call.send(encode_scan_reply(copy.header, chunk, number == 0))
             finally:
                 self._scan_bytes -= size

@@ -20,7 +20,6 @@ from hotrows._common.dtypes import FLOAT32, FLOATS, INT64, float_code
 from hotrows._common.settings import Settings
 from hotrows._common.table_file import Span, TableMetadata
 from hotrows_server import _native
-from hotrows_server._native import crc32c
 from hotrows_server._store.disk.directory import Directory, Lease
 from hotrows_server._store.disk.manifest import DataFile
 from hotrows_server._store.disk.threads import ThreadPool
@@ -33,6 +32,7 @@ from hotrows_server._store.host_copy import (
     StringKeys,
     assign_slots,
     flat_bytes,
+    take_all,
 )
 
 _HEADER = "header"
@@ -137,6 +137,13 @@ def write_table(lease: Lease, copy: HostCopy) -> DataFile:
     return DataFile(name, len(header) + sum(span.nbytes for span in spans.values()), checksums)
 
 
+def write_idle_table(lease: Lease, engine: _native.Engine, entry: TableEntry) -> DataFile:
+    """Write the file of a table that no write can change, without buffering its rows."""
+    copy = HostCopy(engine, entry, buffered=False)
+    take_all(engine, [copy])
+    return write_table(lease, copy)
+
+
 class _TableReader:
     """A `_TableReader` reads a table's file, and raises StorageError for any wrong checksum."""
 
@@ -236,6 +243,6 @@ def write_ids(lease: Lease, records: NDArray[np.uint8]) -> DataFile:
 def read_whole(directory: Directory, file: DataFile) -> bytes:
     with directory.operation(f"read {file.name}"):
         data = directory.read(file.name)
-    if [crc32c(data)] != list(file.checksums.values()):
+    if [_native.crc32c(data)] != list(file.checksums.values()):
         raise directory.damaged(file.name, "its checksum is wrong")
     return data

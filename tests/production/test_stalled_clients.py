@@ -164,7 +164,7 @@ def test_a_backlog_that_the_heap_does_not_hold_is_cleared(monkeypatch, heap, tex
     async def watch():
         monitor = slow_clients.SlowClientMonitor(connections, engine_queue, None, 0, 30)
         for _ in range(50):
-            await monitor._bound_requests()
+            await monitor._limit_incoming_requests()
         await monitor._reconcile()
 
     asyncio.run(watch())

@@ -14,7 +14,7 @@ from hotrows_server._engine.opening import MAX_MESSAGE_MIB, MAX_QUEUE, WRITE_ID_
 from hotrows_server._grpc.addresses import Address
 from hotrows_server._grpc.auth import Access
 from hotrows_server._grpc.listener import ListenerConfig, ServerTLS
-from hotrows_server._grpc.options import MOST_WORKERS, ServerOptions
+from hotrows_server._grpc.options import MAX_WORKERS, ServerOptions
 from hotrows_server._grpc.tuning import tune_process
 from hotrows_server._logs import LogFormat, logging_as
 from hotrows_server._store import Store
@@ -58,7 +58,7 @@ def serve(
         ),
     ] = "0",
     workers: Annotated[
-        int, option("--workers", "Processes that take gRPC calls.", min=1, max=MOST_WORKERS)
+        int, option("--workers", "Processes that take gRPC calls.", min=1, max=MAX_WORKERS)
     ] = 1,
     metrics: Annotated[
         str, option("--metrics", "For Prometheus.", "HOST:PORT|off")

@@ -10,15 +10,9 @@ from hotrows_server._grpc.calls import Call, Connection
 
 CLIENT_HEADER = "hotrows-client"
 
-_SHARE_FACTOR = (
-    # A client may hold three times as many streams as remain free, which is 75% of those that other
-    # clients are not using. The engine's queue has the same rule.
-    3
-)
-
-
-def _evicted_error() -> Unavailable:
-    return Unavailable("the server needed this idle call's place for another; call again")
+# A client may hold three times as many streams as remain free, which is 75% of those that other
+# clients are not using. The engine's queue has the same rule.
+_SHARE_FACTOR = 3
 
 
 class Connections:
@@ -80,7 +74,9 @@ class Connections:
         self.calls.pop(call, None)
         self._health_checks.pop(call, None)
         if not call.sending_since:
-            call.end(_evicted_error())
+            call.end(
+                Unavailable("the server needed this idle call's place for another; call again")
+            )
 
     def _make_room(self, connection: Connection) -> None:
         """Evict an idle stream of a client that has more calls, so that no client is shut out."""

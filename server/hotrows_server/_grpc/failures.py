@@ -35,10 +35,10 @@ def silence_disconnect_errors() -> None:
     gRPC sends most statuses after the handler has returned, so the exception cannot be caught.
     """
 
-    def matters(record: logging.LogRecord) -> bool:
+    def should_log(record: logging.LogRecord) -> bool:
         return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
-    logging.getLogger("grpc._cython.cygrpc").addFilter(matters)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(should_log)
 
 
 class CountedError(Exception):

@@ -19,9 +19,8 @@ CHECK, WATCH = f"/{SERVICE_NAME}/Check", f"/{SERVICE_NAME}/Watch"
 
 _SERVICES = "", rpcs.SERVICE_NAME  # The empty name stands for the whole server.
 _INTERVAL = 1.0  # Seconds between probes.
-_MAX_INTERVALS = (
-    60  # A probe may take this many intervals. A GPU that is merely busy runs it far sooner.
-)
+# A probe may take this many intervals. A GPU that is merely busy runs it far sooner.
+_MAX_INTERVALS = 60
 
 
 def routes(check: Handler, watch: Handler) -> dict[str, Route]:

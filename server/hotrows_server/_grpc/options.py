@@ -7,7 +7,7 @@ from hotrows_server._grpc.addresses import Address
 from hotrows_server._grpc.listener import ListenerConfig
 from hotrows_server._logs import LogFormat
 
-MOST_WORKERS = 64
+MAX_WORKERS = 64
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,11 @@ class TableEntry(NamedTuple):
 
     def info(self) -> pb.TableInfo:
         counts = self.table.counts()
-        placed = {
+        bytes_on = {
             "device": counts["index_bytes"] + counts["cache_bytes"],
             "host": counts["text_bytes"],
         }
-        placed[self.settings.placement] += counts["row_bytes"] + counts["state_bytes"]
+        bytes_on[self.settings.placement] += counts["row_bytes"] + counts["state_bytes"]
         return pb.TableInfo(
             name=self.name,
             settings=self.settings.to_proto(),
@@ -48,8 +48,8 @@ class TableEntry(NamedTuple):
             row_bytes=counts["row_bytes"],
             state_bytes=counts["state_bytes"],
             index_bytes=counts["index_bytes"],
-            device_bytes=placed["device"],
-            host_bytes=placed["host"],
+            device_bytes=bytes_on["device"],
+            host_bytes=bytes_on["host"],
             stamp=self.table.stamp,
         )
 
@@ -85,11 +85,11 @@ def native_settings(settings: Settings, name: str) -> _native.TableSettings:
     )
 
 
-def describe_differences(existing: Settings, wanted: Settings) -> list[str]:
+def describe_differences(existing: Settings, requested: Settings) -> list[str]:
     return [
         f"its {field.name} is {have}, not {want}"
         for field in dataclasses.fields(Settings)
-        if (have := getattr(existing, field.name)) != (want := getattr(wanted, field.name))
+        if (have := getattr(existing, field.name)) != (want := getattr(requested, field.name))
     ]
 
 

@@ -71,8 +71,8 @@ def assign_slots(entry: TableEntry, keys: StoredKeys) -> None:
 class HostCopy:
     """A `HostCopy` is a copy of a table in host memory.
 
-    It is used in four steps: construct it, pass it to `take_all` while no write can change the
-    table, call `list_keys`, and then `read` it. Only `take_all` delays writes, because pinned
+    It is used in four steps: construct it, pass it to `fill_copies` while no write can change the
+    table, call `list_keys`, and then `read` it. Only `fill_copies` delays writes, because pinned
     memory is allocated before it and the keys are extracted after it.
 
     A copy that is not `buffered` holds only the key index, and reads rows from the table itself,
@@ -124,7 +124,7 @@ class HostCopy:
         )
 
     def _measure(self) -> list[tuple[_native.Table, int, int, Bytes]]:
-        """Record the table's current size, and return the transfers that `take_all` must make."""
+        """Record the table's current size, and return the transfers for `fill_copies` to make."""
         extent, counts = self._table.extent(), self._table.counts()
         self.steps, self.size, self._slots_used = counts["steps"], counts["size"], extent["slots"]
         self.strides = {Part.ROWS: extent["row_stride"]}
@@ -209,6 +209,8 @@ class HostCopy:
         return entry
 
 
-def take_all(engine: _native.Engine, copies: Iterable[HostCopy], timeout: float = math.inf) -> None:
+def fill_copies(
+    engine: _native.Engine, copies: Iterable[HostCopy], timeout: float = math.inf
+) -> None:
     """Fill the copies from their tables. No write may change those tables meanwhile."""
     engine.download([part for each in copies for part in each._measure()], timeout)

@@ -15,7 +15,7 @@ from hotrows_server._store.disk.data_files import write_idle_table, write_model
 from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import DataFile, Release, SavedModel, SavedTable
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, take_all, write_barrier
+from hotrows_server._store.host_copy import HostCopy, fill_copies, write_barrier
 from hotrows_server._store.snapshots import Snapshotter
 
 _log = logging.getLogger("hotrows")
@@ -100,7 +100,7 @@ class ReleaseManager:
         copy = HostCopy(catalog.engine, entry)
         if not copy.buffered:
             raise copy.out_of_memory()
-        take_all(catalog.engine, [copy])
+        fill_copies(catalog.engine, [copy])
         copy.list_keys()
         return SavedTable.of(entry, version, copy)
 

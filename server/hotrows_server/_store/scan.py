@@ -13,7 +13,7 @@ from hotrows._common.strings import MAX_KEY_BYTES
 from hotrows._common.table_file import int8_values
 from hotrows_server._native import Stale
 from hotrows_server._store.catalog import Catalog
-from hotrows_server._store.host_copy import HostCopy, Part, StringKeys, take_all, write_barrier
+from hotrows_server._store.host_copy import HostCopy, Part, StringKeys, fill_copies, write_barrier
 
 _CHUNK_BYTES = 2 << 20  # This is under gRPC's default limit, so any client can receive it.
 
@@ -31,7 +31,7 @@ class TableCopy:
         with write_barrier(engine, deadline - time.monotonic()) as version:
             if catalog.entry(name) is not entry:
                 raise Stale
-            take_all(engine, [copy], deadline - time.monotonic())
+            fill_copies(engine, [copy], deadline - time.monotonic())
         if not copy.buffered:
             raise copy.out_of_memory()
         copy.list_keys(sort=True)

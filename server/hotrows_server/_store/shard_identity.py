@@ -41,24 +41,24 @@ class ShardIdentity:
 
 
 def reconcile_identity(
-    asked: ShardIdentity | None, found: ShardIdentity | None, directory: object
+    requested: ShardIdentity | None, found: ShardIdentity | None, directory: object
 ) -> ShardIdentity | None:
     """Return the identity of a server that opens a used data directory.
 
     Raise Conflict if the identity that the options ask for contradicts the one found in the
     manifest.
     """
-    if str(asked) != str(found):
+    if str(requested) != str(found):
         holds, option = (found, f"with --{found}") if found else ("whole tables", "without --shard")
         raise Conflict(
-            f"data directory {directory} holds {holds}, not {asked or 'whole tables'}; serve it "
-            f"{option}, or change the number of shards with `hotrows reshard`"
+            f"data directory {directory} holds {holds}, not {requested or 'whole tables'}; serve "
+            f"it {option}, or change the number of shards with `hotrows reshard`"
         )
-    if asked is None or found is None:
+    if requested is None or found is None:
         return None
-    if asked.cluster and found.cluster not in ("", asked.cluster):
+    if requested.cluster and found.cluster not in ("", requested.cluster):
         raise Conflict(
             f"data directory {directory} belongs to cluster '{found.cluster}', not "
-            f"'{asked.cluster}'; pass that as --cluster, or give this shard its own directory"
+            f"'{requested.cluster}'; pass that as --cluster, or give this shard its own directory"
         )
-    return dataclasses.replace(found, cluster=found.cluster or asked.cluster)
+    return dataclasses.replace(found, cluster=found.cluster or requested.cluster)

@@ -19,7 +19,7 @@ from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES, new_log
 from hotrows_server._store.disk.manifest import DataFile, SavedModel, SavedTable
 from hotrows_server._store.disk.threads import ThreadPool, run_in_background
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, take_all, write_barrier
+from hotrows_server._store.host_copy import HostCopy, fill_copies, write_barrier
 
 _log = logging.getLogger("hotrows")
 
@@ -85,11 +85,11 @@ class Snapshotter:
         if not catalog.lost_models():
             return
         with catalog.lock:
-            again = {
+            resaved = {
                 name: SavedModel(saved.dtype, write_model(lease, name, catalog.onnx[name]))
                 for name, saved in catalog.lost_models().items()
             }
-            catalog.apply(Change(resaved_models=again))
+            catalog.apply(Change(resaved_models=resaved))
 
     def _save(self, lease: Lease, log: _NextLog | None) -> tuple[int, int]:
         """Save the changed tables, and return the version and the number of bytes written."""
@@ -104,7 +104,7 @@ class Snapshotter:
             with ThreadPool(1, "hotrows-rotate") as thread:
                 rotated = thread.submit(self._rotate, log) if log and rotates else None
                 copies = {e: copies.get(e) or HostCopy(engine, e) for e in catalog.unsaved()}
-                take_all(engine, copies.values())
+                fill_copies(engine, copies.values())
             if rotated is not None:
                 rotated.result()
             # A table that the host has no memory to copy is written to disk while writes wait.

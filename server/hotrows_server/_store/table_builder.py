@@ -81,7 +81,7 @@ class TableBuilder:
             raise InvalidRequest(f"{self._count:,} rows came, of {size:,} announced")
 
 
-def _state_floats(settings: Settings) -> int:
+def _state_width(settings: Settings) -> int:
     if isinstance(settings.optimizer, SGD | RowwiseAdagrad):
         return int(isinstance(settings.optimizer, RowwiseAdagrad))
     return settings.dim * (2 if isinstance(settings.optimizer, Adam) else 1)
@@ -103,7 +103,7 @@ class TableBuilderWithState(TableBuilder):
     def __init__(self, engine: Engine, entry: TableEntry, size: int, steps: int) -> None:
         super().__init__(engine, entry, size, steps)
         settings = entry.settings
-        if not _state_floats(settings) or settings.dtype == "int8":
+        if not _state_width(settings) or settings.dtype == "int8":
             raise InvalidRequest(
                 f"a table of {settings.dtype} under {settings.optimizer} has no state"
             )
@@ -115,7 +115,7 @@ class TableBuilderWithState(TableBuilder):
 
     def add(self, keys: Keys, rows: NDArray[Any], state: NDArray[Any] | None) -> int:
         self._check(keys, rows)
-        settings, width = self.entry.settings, _state_floats(self.entry.settings)
+        settings, width = self.entry.settings, _state_width(self.entry.settings)
         if rows.dtype.name != settings.dtype:
             raise InvalidRequest(f"with state, rows must be {settings.dtype}, not {rows.dtype}")
         if state is None or state.dtype != FLOAT32 or state.shape != (len(rows), width):
@@ -169,6 +169,6 @@ class TableBuilderWithState(TableBuilder):
             assign_slots(self.entry, StringKeys(np.frombuffer(self._text, np.uint8), keys.cumsum()))
             return
         ordered = np.sort(keys).view(self.entry.settings.key_type)
-        if len(twice := ordered[1:][ordered[1:] == ordered[:-1]]):
-            raise InvalidRequest(f"key {twice[0]} comes twice, each time with optimizer state")
+        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+            raise InvalidRequest(f"key {repeated[0]} comes twice, each time with optimizer state")
         assign_slots(self.entry, keys)

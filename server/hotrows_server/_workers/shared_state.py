@@ -5,14 +5,14 @@ import os
 from dataclasses import dataclass, field
 
 from hotrows._wire.lane_frames import LaneOffer
-from hotrows_server._grpc.options import MOST_WORKERS, ServerOptions
+from hotrows_server._grpc.options import MAX_WORKERS, ServerOptions
 from hotrows_server._metrics.counters import COUNTERS_BYTES, RequestCounters
 
 # A worker sends the owner this message, or else the reason that it cannot start.
 LISTENING = b"listening\n"
 
 _READY, _EPOCH, _QUEUED, _QUEUED_BYTES, _HEARTBEATS = range(5)
-_FIELDS_BYTES = 8 * (_HEARTBEATS + MOST_WORKERS)
+_FIELDS_BYTES = 8 * (_HEARTBEATS + MAX_WORKERS)
 
 
 class SharedState:

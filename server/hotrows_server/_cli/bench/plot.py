@@ -33,7 +33,7 @@ def check(path: Path) -> None:
         ) from None
 
 
-def _rarity(within: list[int], total: int) -> list[float]:
+def _x_coordinates(within: list[int], total: int) -> list[float]:
     """Return the x coordinates for cumulative counts: at x, one request in x is slower.
 
     The slowest request would be at infinity, so it is drawn as if half a request were slower.
@@ -47,7 +47,7 @@ def draw(path: Path, counters: LoadCounters, title: str, caption: str) -> None:
 
     figure = Figure(figsize=(9, 5), dpi=150, layout="constrained")
     axes = figure.subplots()
-    most = 10
+    x_limit = 10
     times: list[float] = []
     for op, counts in counters.ops.items():
         failed = counts.errors.total()
@@ -56,17 +56,17 @@ def draw(path: Path, counters: LoadCounters, title: str, caption: str) -> None:
         milliseconds = [1e3 * bound for bound in bounds + bounds[-1:]]
         label = f"{op}: {answered:,} answered" + (f", {failed:,} failed" if failed else "")
         line: dict[str, Any] = {"where": "post", "color": color, "linewidth": 2}
-        axes.step(_rarity(within, answered + failed), milliseconds, label=label, **line)
+        axes.step(_x_coordinates(within, answered + failed), milliseconds, label=label, **line)
         if failed and answered:
             label = f"{op}: the answered alone"
-            axes.step(_rarity(within, answered), milliseconds, "--", label=label, **line)
+            axes.step(_x_coordinates(within, answered), milliseconds, "--", label=label, **line)
             label = f"{op}: failures from here on"
             axes.axvline(1 + answered / failed, color=color, linestyle=":", label=label)
-        most, times = max(most, 2 * (answered + failed)), times + milliseconds
+        x_limit, times = max(x_limit, 2 * (answered + failed)), times + milliseconds
     low, high = min(times) / 1.5, max(times) * 1.5
-    axes.set(xscale="log", yscale="log", xlim=(1, most), ylim=(low, high))
+    axes.set(xscale="log", yscale="log", xlim=(1, x_limit), ylim=(low, high))
     axes.set(xlabel="percentile", ylabel="latency (ms)")
-    ticks = [2, *(10**nines for nines in range(1, int(math.log10(most)) + 1))]
+    ticks = [2, *(10**nines for nines in range(1, int(math.log10(x_limit)) + 1))]
     axes.set_xticks(ticks, [f"p{100 - 100 / tick:.12g}" for tick in ticks])
     axes.set_xticks([], minor=True)
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 1e4 else (1,)))

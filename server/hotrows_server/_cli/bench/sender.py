@@ -76,30 +76,31 @@ class Sender:
         # Processes take turns, so that requests are evenly spaced over all of them.
         gap, first = workload.processes / rate, self._index / rate - workload.warmup_seconds
 
-        def due_before(seconds: float) -> int:
+        def count_scheduled_before(seconds: float) -> int:
+            """Count this process's requests that are due before a time since the warm-up's end."""
             return max(0, math.ceil(round((seconds - first) / gap, 6)))
 
-        measured, count = due_before(0), due_before(workload.seconds)
-        room = asyncio.Semaphore(workload.max_unanswered)
+        first_measured, count = count_scheduled_before(0), count_scheduled_before(workload.seconds)
+        in_flight = asyncio.Semaphore(workload.max_unanswered)
         number = 0
         while number < count:
             # This yields to the event loop even when sending is behind, or no answer would be read.
             await asyncio.sleep(self._start + first + number * gap - time.monotonic())
-            self.counters.waited_for_answers |= room.locked()
-            await room.acquire()
+            self.counters.waited_for_answers |= in_flight.locked()
+            await in_flight.acquire()
             # Requests that are more than a timeout late are dropped, which bounds the run's length.
             elapsed = time.monotonic() - self._start
-            expired = min(due_before(elapsed - workload.timeout_seconds), count)
+            expired = min(count_scheduled_before(elapsed - workload.timeout_seconds), count)
             if expired > number:
-                self._give_up(max(number, measured), max(expired, measured))
+                self._count_unsent(max(number, first_measured), max(expired, first_measured))
                 number = expired
             if number < count:
                 op, due = workload.op_of(number), self._start + first + number * gap
-                task = tasks.create_task(self._send(op, due, number >= measured))
-                task.add_done_callback(lambda _: room.release())
+                task = tasks.create_task(self._send(op, due, number >= first_measured))
+                task.add_done_callback(lambda _: in_flight.release())
                 number += 1
 
-    def _give_up(self, first: int, end: int) -> None:
+    def _count_unsent(self, first: int, end: int) -> None:
         updates = self._workload.updates_before(end) - self._workload.updates_before(first)
         for op, count in (("update", updates), ("lookup", end - first - updates)):
             if count:

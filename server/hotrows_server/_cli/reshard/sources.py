@@ -59,9 +59,9 @@ def ordered_shards(directories: Sequence[Directory]) -> list[Directory]:
                 f"{each} has yet to finish a switch that shard 0 has made; start the shards, run "
                 "`hotrows status` on them, and stop them again"
             )
-        if odd := expected.items() ^ _contents(manifest_of(each)).items():
+        if different := expected.items() ^ _contents(manifest_of(each)).items():
             raise Conflict(
-                f"{first} and {each} differ in {min(what for what, _ in odd)}; start the shards, "
-                "and load or drop it"
+                f"{first} and {each} differ in {min(what for what, _ in different)}; start the "
+                "shards, and load or drop it"
             )
     return ordered

@@ -98,8 +98,8 @@ def earlier_result(paths: Sequence[str], reshard: str) -> ReshardResult | None:
         receipts = [json.loads((folder / RESHARD_RECEIPT).read_bytes()) for folder in folders]
     except (OSError, ValueError):
         return None
-    wanted = [receipts[0] | {"reshard": reshard, "index": index} for index in range(len(paths))]
-    if receipts != wanted or not all((folder / MANIFEST).exists() for folder in folders):
+    expected = [receipts[0] | {"reshard": reshard, "index": index} for index in range(len(paths))]
+    if receipts != expected or not all((folder / MANIFEST).exists() for folder in folders):
         return None
     return ReshardResult(**receipts[0]["outcome"])
 

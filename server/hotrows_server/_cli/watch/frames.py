@@ -15,7 +15,7 @@ import hotrows
 
 _QUANTILES = {"p50": 0.5, "p99": 0.99, "p99.9": 0.999}
 _READS, _WRITES = ("lookup", "pool"), ("put", "update", "delete")
-_POLL = "get_metrics"
+_POLL_OP = "get_metrics"  # The watch's own requests are left out of its figures.
 
 # These labels distinguish each metric's series. A series' key lists their values in this order.
 _LABELS = {
@@ -87,14 +87,14 @@ def _ops(now: Scrape, before: Scrape | None) -> dict[str, Any]:
     ops = {}
     for op, buckets in histograms.items():
         buckets.sort()
-        if op != _POLL and buckets[-1][1]:
+        if op != _POLL_OP and buckets[-1][1]:
             latency = {name: _quantile(share, buckets) for name, share in _QUANTILES.items()}
             ops[op] = {"requests_per_second": buckets[-1][1], "latency_seconds": latency}
     return ops
 
 
-def _share(part: float, integer: float) -> float | None:
-    return min(part / integer, 1.0) if integer else None
+def _share(part: float, whole: float) -> float | None:
+    return min(part / whole, 1.0) if whole else None
 
 
 def _tables(now: Scrape, before: Scrape | None) -> list[dict[str, Any]]:

@@ -42,11 +42,11 @@ class ComputeHandlers:
         self._server, self._is_shard = server, store.is_shard
         self._compute = functools.partial(answer_compute, store, metrics.models.observe_op)
         self._run_model = functools.partial(answer_run_model, store, metrics.models.observe_model)
+        self._run_nonblocking = functools.partial(self._run_model, nonblocking=True)
         self._thread = ThreadPoolExecutor(1, "hotrows-compute")
         self._client_locks = PerClientLock()
         self._waiting = 0
         self._running = False  # This stays true while an op runs whose caller has gone.
-        self._run_nonblocking = functools.partial(self._run_model, nonblocking=True)
         metrics.gauge(
             "hotrows_compute_requests",
             "Dense ops and model runs waiting or running.",

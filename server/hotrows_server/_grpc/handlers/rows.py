@@ -1,6 +1,7 @@
 """This module has the handlers of Read, Write and Stream. The engine parses their messages."""
 
 import asyncio
+import functools
 import math
 from collections.abc import Awaitable, Callable
 
@@ -37,15 +38,13 @@ class RowHandlers:
         self._server, self._drain, self._errors = server, server.drain, server.errors
 
     def handlers(self) -> dict[str, Handler]:
-        return {"Read": self._read, "Write": self._write, "Stream": self._stream}
+        return {
+            "Read": functools.partial(self._unary, False),
+            "Write": functools.partial(self._unary, True),
+            "Stream": self._stream,
+        }
 
-    async def _read(self, call: Call) -> bytes:
-        return await self._unary(call, False)
-
-    async def _write(self, call: Call) -> bytes:
-        return await self._unary(call, True)
-
-    async def _unary(self, call: Call, writes: bool) -> bytes:
+    async def _unary(self, writes: bool, call: Call) -> bytes:
         message = await call.request()
         with self._drain:
             return await self._run(message, writes, call.time_remaining(), call)
@@ -89,11 +88,9 @@ class RowHandlers:
                 await pipeline.wait_for_room()
             await pipeline.finish()
         except asyncio.CancelledError:
-            if (
-                call.end_error is not None
-                # The call's error will say that unanswered requests did not run, so the running
-                # requests are answered first.
-            ):
+            # The call's error will say that unanswered requests did not run, so the running
+            # requests are answered first.
+            if call.end_error is not None:
                 await pipeline.finish()
             raise
         finally:

@@ -36,17 +36,12 @@ class TableHandlers:
         self._scans = ThreadPoolExecutor(1, "hotrows-scan")
 
     def handlers(self) -> dict[str, Handler]:
-        return {
-            "Scan": self._scan,
-            "Check": self._check,
-            "GetMetrics": self._get_metrics,
-            **{
-                name: functools.partial(self._call, method)
-                for name, method in ADMIN_METHODS.items()
-            },
+        admin = {
+            name: functools.partial(self._run_admin, each) for name, each in ADMIN_METHODS.items()
         }
+        return {"Scan": self._scan, "Check": self._check, "GetMetrics": self._get_metrics, **admin}
 
-    async def _call(self, method: AdminMethod, call: Call) -> bytes:
+    async def _run_admin(self, method: AdminMethod, call: Call) -> bytes:
         request = parse(method.rpc.request_type, await call.receive())
         with self._server.track(method.rpc):
             loop, thread = asyncio.get_running_loop(), self._queues.get(method.queue or "")

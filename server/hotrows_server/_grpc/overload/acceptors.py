@@ -50,10 +50,8 @@ class CallAcceptors:
         try:
             request = self._server._server._request_registered_call
             for function in (_core._handle_rpc, _core._schedule_rpc_coro, request):
-                if (
-                    " ".join(inspect.signature(function).parameters)
-                    != _KNOWN_SIGNATURES[function.__name__]
-                ):
+                parameters = " ".join(inspect.signature(function).parameters)
+                if parameters != _KNOWN_SIGNATURES[function.__name__]:
                     raise TypeError(f"{function.__name__} has changed")
             resolver = _core._MethodResolver([], self._handlers)
         except (AttributeError, KeyError, TypeError, ValueError) as error:

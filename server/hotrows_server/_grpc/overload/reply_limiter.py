@@ -9,11 +9,8 @@ from hotrows_server._grpc.calls import Call, Connection
 _PERMITS = 96
 _BYTES_PER_PERMIT = 1 << 20  # A reply takes one permit, plus one for each of these.
 _MAX_EXTRA_PERMITS = 16
-_MAX_HOLD_SECONDS = (
-    # Permits expire after this long, because the reply is then waiting for its client and not for
-    # gRPC.
-    0.25
-)
+# Permits expire after this long, since the reply is then waiting for its client and not for gRPC.
+_MAX_HOLD_SECONDS = 0.25
 
 
 class ReplyLimiter:

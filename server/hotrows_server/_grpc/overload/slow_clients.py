@@ -73,9 +73,9 @@ class SlowClientMonitor:
         for tick in itertools.count():
             await asyncio.sleep(_TICK_SECONDS)
             try:
-                await self._bound_requests()
+                await self._limit_incoming_requests()
                 if tick % _TICKS_PER_REPLY_CHECK == 0:
-                    await self._bound_replies()
+                    await self._disconnect_slow_readers()
                 if (began := time.monotonic()) >= due and self._connections.by_peer:
                     await self._reconcile()
                     taken = time.monotonic() - began
@@ -100,7 +100,7 @@ class SlowClientMonitor:
         others = f" and {len(clients) - 1} more" if len(clients) > 1 else ""
         _log.warning("disconnected %s%s: %s", clients[0].name, others, why)
 
-    async def _bound_replies(self) -> None:
+    async def _disconnect_slow_readers(self) -> None:
         """Disconnect clients that exceed --send-seconds, or stop reading on a crowded server."""
         now = time.perf_counter()
         waited: dict[Connection, float] = {}
@@ -161,7 +161,7 @@ class SlowClientMonitor:
         for connection, size in backlog.items():
             connection.delivered_bytes += size
 
-    async def _bound_requests(self) -> None:
+    async def _limit_incoming_requests(self) -> None:
         """Reject the calls of the clients with the largest backlogs, if gRPC holds too much.
 
         gRPC buffers a whole message before it delivers any of it, and has no quota in Python.

@@ -31,8 +31,8 @@ from hotrows_server._store.host_copy import (
     Part,
     StringKeys,
     assign_slots,
+    fill_copies,
     flat_bytes,
-    take_all,
 )
 
 _HEADER = "header"
@@ -140,7 +140,7 @@ def write_table(lease: Lease, copy: HostCopy) -> DataFile:
 def write_idle_table(lease: Lease, engine: _native.Engine, entry: TableEntry) -> DataFile:
     """Write the file of a table that no write can change, without buffering its rows."""
     copy = HostCopy(engine, entry, buffered=False)
-    take_all(engine, [copy])
+    fill_copies(engine, [copy])
     return write_table(lease, copy)
 
 

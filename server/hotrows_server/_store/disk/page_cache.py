@@ -40,7 +40,7 @@ def reading_ahead(directory: Directory, files: Iterable[DataFile]) -> Iterator[N
                 small = file.size is not None and file.size < _MIN_READ_AHEAD_BYTES
                 if not small and budget > 0 and not stop.is_set():
                     with directory.opened(file.name, os.O_RDONLY) as fd:
-                        budget -= _send(fd, nowhere.fileno(), budget, stop)
+                        budget -= _read_into_cache(fd, nowhere.fileno(), budget, stop)
 
     with ThreadPool(1, "hotrows-ahead") as thread:
         thread.submit(read)  # Recovery will meet any error again, and report it.
@@ -50,11 +50,11 @@ def reading_ahead(directory: Directory, files: Iterable[DataFile]) -> Iterator[N
             stop.set()
 
 
-def _send(fd: int, to: int, limit: int, stop: threading.Event) -> int:
+def _read_into_cache(fd: int, sink: int, limit: int, stop: threading.Event) -> int:
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
     at = 0
     while at < limit and not stop.is_set():
-        if not (count := os.sendfile(to, fd, at, min(limit - at, 64 * _CHUNK_BYTES))):
+        if not (count := os.sendfile(sink, fd, at, min(limit - at, 64 * _CHUNK_BYTES))):
             break
         at += count
     return at

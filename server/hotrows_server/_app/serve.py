@@ -21,13 +21,7 @@ from hotrows_server._grpc.handlers.tables import TableHandlers
 from hotrows_server._grpc.lanes import LaneListener
 from hotrows_server._grpc.options import ServerOptions
 from hotrows_server._grpc.overload.slow_clients import QueueInfo, SlowClientMonitor
-from hotrows_server._grpc.server import (
-    FLUSH_SECONDS,
-    GrpcServer,
-    grpc_options,
-    stop_on_signals,
-    stream_headers,
-)
+from hotrows_server._grpc.server import FLUSH_SECONDS, EngineInfo, GrpcServer, stop_on_signals
 from hotrows_server._metrics import Metrics, serve_http
 from hotrows_server._store import Store
 from hotrows_server._workers.supervisor import WorkerSupervisor
@@ -93,15 +87,10 @@ class _Owner:
         access, connections = options.listener.access, Connections(streams, metrics.set_streams)
         if supervisor:
             access, connections = supervisor.access, ForwardedConnections(streams)
-        self._server = GrpcServer(
-            access,
-            connections,
-            metrics,
-            lambda: store.ready,
-            lambda: options.instance(engine.epoch),
-            lambda: stream_headers(engine.max_message_bytes, engine.epoch, engine.shard[1]),
-            grpc_options(engine.max_message_bytes),
+        info = EngineInfo(
+            engine.max_message_bytes, engine.shard[1], lambda: engine.epoch, lambda: store.ready
         )
+        self._server = GrpcServer(options, access, connections, metrics, info)
         metrics.gauge("hotrows_healthy", "1 once recovered, while it can serve.", self._healthy)
         metrics.gauge("hotrows_streams_limit", "The most gRPC calls.", lambda: streams)
         metrics.gauge(

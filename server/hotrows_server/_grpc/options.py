@@ -22,10 +22,3 @@ class ServerOptions:
     drain_seconds: float
     log_format: LogFormat
     run_name: str = field(default_factory=lambda: secrets.token_hex(8))
-
-    def instance(self, epoch: int) -> str:
-        """Return the name by which clients tell this server from another at the same address.
-
-        Read-only copies of one directory share a name, since any of them may answer a call.
-        """
-        return str(epoch) if self.listener.access.read_only else self.run_name

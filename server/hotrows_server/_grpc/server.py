@@ -6,7 +6,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -17,6 +17,7 @@ from hotrows_server._grpc.call_guard import CallGuard, Route
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.drain import Drain, flush
 from hotrows_server._grpc.failures import ErrorReporter, silence_disconnect_errors
+from hotrows_server._grpc.options import ServerOptions
 from hotrows_server._grpc.overload.acceptors import CallAcceptors
 from hotrows_server._metrics import RequestCounters
 
@@ -46,14 +47,6 @@ def grpc_options(max_message_bytes: int, shares_port: bool = False) -> list[tupl
     ]
 
 
-Headers = tuple[tuple[str, str], ...]
-
-
-def stream_headers(max_message_bytes: int, epoch: int, shards: int) -> Headers:
-    values = {LIMIT_HEADER: max_message_bytes, EPOCH_HEADER: epoch, SHARDS_HEADER: shards}
-    return tuple((name, str(value)) for name, value in values.items())
-
-
 def stop_on_signals() -> asyncio.Event:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -61,27 +54,50 @@ def stop_on_signals() -> asyncio.Event:
     return stop
 
 
+class EngineInfo(NamedTuple):
+    """An `EngineInfo` has what a gRPC server must know of the engine, which a worker cannot ask."""
+
+    max_message_bytes: int
+    shards: int
+    epoch: Callable[[], int]
+    ready: Callable[[], bool]  # This returns whether the tables have been recovered.
+
+
 class GrpcServer:
     """A `GrpcServer` is a grpc.aio server with call admission, error reporting and a drain."""
 
     def __init__(
         self,
+        options: ServerOptions,
         access: Access,
         connections: Connections,
         counters: RequestCounters,
-        ready: Callable[[], bool],
-        instance: Callable[[], str],
-        headers: Callable[[], Headers],
-        options: list[tuple[str, int]],
+        engine: EngineInfo,
+        shares_port: bool = False,
     ) -> None:
         silence_disconnect_errors()
+        self._options, self._counters, self._engine = options, counters, engine
         self.connections = connections
-        self.instance, self.headers = instance, headers
         self.drain = Drain()
-        self._counters = counters
         self.errors = ErrorReporter(counters)
-        self.aio: Any = grpc.aio.server(options=options)
-        self._guard = CallGuard(access, connections, self.errors, ready, instance)
+        self.aio: Any = grpc.aio.server(options=grpc_options(engine.max_message_bytes, shares_port))
+        self._guard = CallGuard(access, connections, self.errors, engine.ready, self.instance)
+
+    def instance(self) -> str:
+        """Return the name by which clients tell this server from another at the same address.
+
+        Read-only copies of one directory share a name, since any of them may answer a call.
+        """
+        read_only = self._options.listener.access.read_only
+        return str(self._engine.epoch()) if read_only else self._options.run_name
+
+    def headers(self) -> tuple[tuple[str, str], ...]:
+        """Return the headers that start the replies of Stream and of Load."""
+        return (
+            (LIMIT_HEADER, str(self._engine.max_message_bytes)),
+            (EPOCH_HEADER, str(self._engine.epoch())),
+            (SHARDS_HEADER, str(self._engine.shards)),
+        )
 
     async def start(self, routes: Mapping[str, Route]) -> None:
         """Start to accept calls. `aio` must already have a port."""

@@ -18,13 +18,7 @@ from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.drain import flush
 from hotrows_server._grpc.handlers.rows import RowHandlers
 from hotrows_server._grpc.overload.slow_clients import QueueInfo, SlowClientMonitor
-from hotrows_server._grpc.server import (
-    FLUSH_SECONDS,
-    GrpcServer,
-    grpc_options,
-    stop_on_signals,
-    stream_headers,
-)
+from hotrows_server._grpc.server import FLUSH_SECONDS, EngineInfo, GrpcServer, stop_on_signals
 from hotrows_server._grpc.tuning import tune_process
 from hotrows_server._logs import logging_as
 from hotrows_server._workers.forward import GrpcForwarder
@@ -44,15 +38,10 @@ async def _send_heartbeats(shared: SharedState, worker: int) -> None:
 async def _serve(config: WorkerConfig) -> None:
     options, shared = config.options, SharedState(config.shared_fd)
     counters, stop = shared.counters(config.number), stop_on_signals()
-    server = GrpcServer(
-        options.listener.access,
-        Connections(options.max_streams, counters.set_streams),
-        counters,
-        shared.ready,
-        lambda: options.instance(shared.epoch()),
-        lambda: stream_headers(config.max_message_bytes, shared.epoch(), config.shards),
-        grpc_options(config.max_message_bytes, shares_port=True),
-    )
+    access = options.listener.access
+    connections = Connections(options.max_streams, counters.set_streams)
+    engine = EngineInfo(config.max_message_bytes, config.shards, shared.epoch, shared.ready)
+    server = GrpcServer(options, access, connections, counters, engine, shares_port=True)
     try:
         address = options.listener.bind(server.aio)
     except Error as error:
@@ -65,9 +54,7 @@ async def _serve(config: WorkerConfig) -> None:
     os.write(_OWNER_FD, LISTENING)
 
     queue = QueueInfo(config.queue_limit, shared.queue_load, lambda: 0)
-    monitor = SlowClientMonitor(
-        server.connections, queue, counters, address.port, options.send_seconds
-    )
+    monitor = SlowClientMonitor(connections, queue, counters, address.port, options.send_seconds)
     async with asyncio.TaskGroup() as background:
         loops = monitor.run(), _send_heartbeats(shared, config.number)
         tasks = [background.create_task(each) for each in loops]
@@ -76,7 +63,7 @@ async def _serve(config: WorkerConfig) -> None:
             task.cancel()
     await server.stop(options.drain_seconds)
     # Calls that were cut off end a moment later, and gRPC logs an error if one outlives the loop.
-    await flush(server.connections.calls, FLUSH_SECONDS)
+    await flush(connections.calls, FLUSH_SECONDS)
     await forwarder.close()
 
 

@@ -66,14 +66,11 @@ class StorageCollector(Collector):
     def _backlog(self, maintenance: StorageMaintenance) -> list[_Gauge]:
         catalog, snapshots = self._store.catalog, maintenance.snapshots
         unsaved = [entry.nbytes() for entry in catalog.unsaved()]
+        limit = maintenance.log_limit()
         age = max(0.0, time.time() - (catalog.manifest.snapshot_time or self._started))
         return [
             ("log_size_bytes", "What a restart would replay.", catalog.log_bytes()),
-            (
-                "log_limit_bytes",
-                "The size of log at which a snapshot is due.",
-                maintenance.log_limit(),
-            ),
+            ("log_limit_bytes", "The size of log at which a snapshot is due.", limit),
             ("snapshot_age_seconds", "Since the last snapshot, or else the start.", age),
             ("snapshot_duration_seconds", "Of the last snapshot.", snapshots.seconds),
             ("snapshot_pause_seconds", "That writes waited for it.", snapshots.pause_seconds),

@@ -58,9 +58,8 @@ class Store:
         self.runner = Runner(self.compute_runner, self.catalog.model)
         self.catalog.on_models_retired = _weakly(self.runner.forget)
         self.maintenance = StorageMaintenance(self.catalog, storage) if storage else None
-        self.releases = ReleaseManager(
-            self.catalog, self.maintenance.snapshots if self.maintenance else None
-        )
+        snapshots = self.maintenance.snapshots if self.maintenance else None
+        self.releases = ReleaseManager(self.catalog, snapshots)
         self.switches = ShardSwitches(self.catalog, self.releases)
         self.is_shard = identity is not None
         self.entry = self.catalog.entry

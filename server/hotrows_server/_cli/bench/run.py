@@ -15,7 +15,6 @@ from hotrows._common.formatting import format_bytes
 from hotrows_server._cli import common
 from hotrows_server._cli.bench import plot, processes, report
 from hotrows_server._cli.bench.counters import LoadCounters
-from hotrows_server._cli.bench.report import summarise
 from hotrows_server._cli.bench.samples import INIT
 from hotrows_server._cli.bench.workload import Workload
 
@@ -96,9 +95,8 @@ def run(target: common.Target, workload: Workload, plot_path: Path | None, as_js
                 print(f"error: {message}", file=sys.stderr)
         transport = db.transport
 
-    summary = summarise(workload, counters)
-    device = f"{state.device} ({state.device_name})"
-    title = f"hotrows {state.server_version} on {device}"
+    summary = report.summarise(workload, counters)
+    title = f"hotrows {state.server_version} on {state.device} ({state.device_name})"
     if as_json:
         about = {name: getattr(state, name) for name in ("server_version", "device", "device_name")}
         source = {"server": target.address, "transport": transport}

@@ -53,9 +53,8 @@ class _MovedTable:
 def _read(source: Directory, tables: list[_MovedTable], ids: NamedWriteIds) -> int:
     """Recover one old shard, distribute its rows to the spill files, and return its version."""
     engine = open_engine("cpu")
-    with contextlib.closing(
-        Store(engine, StorageConfig(source), manifest_of(source).shard)
-    ) as store:
+    store = Store(engine, StorageConfig(source), manifest_of(source).shard)
+    with contextlib.closing(store):
         store.open()
 
         def move(table: _MovedTable, entry: TableEntry) -> None:
@@ -164,9 +163,8 @@ def _copy_all(
         for index, target in enumerate(targets):
             log(f"writing {target}")
             lease = leases.enter_context(Lease(target))
-            manifests.append(
-                _write(lease, ShardIdentity(index, len(targets), cluster), tables, ids, base)
-            )
+            identity = ShardIdentity(index, len(targets), cluster)
+            manifests.append(_write(lease, identity, tables, ids, base))
         for target, manifest in zip(targets, manifests, strict=True):
             target.commit(manifest)
     rows = {each.name: [spill.count for spill in each.spills] for each in tables if each.live}

@@ -41,12 +41,9 @@ def _heading(frame: Frame) -> Iterator[Text]:
     errors = sorted(frame["errors_per_second"].items(), key=lambda error: -error[1])
     rate = sum(rate for _, rate in errors) if frame["interval_seconds"] else None
     named = ", ".join(f"{name} {count_text(rate)}" for name, rate in errors)
-    yield Text.assemble(
-        f"queue {frame['queue_requests']:,} of {frame['queue_limit_requests']:,}   ",
-        (f"errors/s {count_text(rate)} ({named})", "red")
-        if errors
-        else f"errors/s {count_text(rate)}",
-    )
+    queue = f"queue {frame['queue_requests']:,} of {frame['queue_limit_requests']:,}   "
+    error_rate = f"errors/s {count_text(rate)}"
+    yield Text.assemble(queue, (f"{error_rate} ({named})", "red") if errors else error_rate)
 
 
 def _op_rows(frame: Frame) -> list[list[str]]:

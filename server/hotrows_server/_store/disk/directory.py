@@ -11,7 +11,6 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
 
 from hotrows import Conflict, InvalidRequest, OutcomeUnknown, StorageError, Unavailable
 from hotrows._common.files import sync_folder
@@ -261,9 +260,8 @@ class Directory:
         if size > (free := self.space()[0]):
             self.errors += 1
             raise StorageError(
-                f"data directory {self} has no space for {what}: it takes "
-                f"{format_bytes(size)}, and "
-                f"{format_bytes(free)} are free; nothing changed"
+                f"data directory {self} has no space for {what}: it takes {format_bytes(size)}, "
+                f"and {format_bytes(free)} are free; nothing changed"
             )
 
     def commit(self, manifest: Manifest) -> None:
@@ -322,7 +320,7 @@ class Directory:
             self._close()
 
 
-class Lease:
+class Lease(contextlib.AbstractContextManager["Lease"]):
     """A `Lease` names new files, and protects them from removal until it is closed.
 
     Closing it removes the files that the manifest does not list by then.
@@ -338,9 +336,6 @@ class Lease:
             self.directory._leased.add(name)
         self._names.add(name)
         return name
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

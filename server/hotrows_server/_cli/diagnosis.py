@@ -68,9 +68,8 @@ def _driver(driver: ctypes.CDLL | None, needed: int) -> Finding:
 def _gpus(driver: ctypes.CDLL | None) -> Iterator[Finding]:
     count = ctypes.c_int()
     if driver is None:
-        yield Finding(
-            "gpu", "note", "none can be seen without a driver", "Install the driver first."
-        )
+        advice = "Install the driver first."
+        yield Finding("gpu", "note", "none can be seen without a driver", advice)
     elif (code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count:
         advice = "Check that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES does not hide it."
         yield Finding("gpu", "problem", f"the driver sees none (CUDA error {code})", advice)

@@ -53,27 +53,24 @@ class ErrorReporter:
 
     def __init__(self, counters: RequestCounters) -> None:
         self._counters = counters
-        self._denials, self._logged_at = 0, -_LOG_EVERY
+        self._denials, self._denial_logged_at = 0, -_LOG_EVERY
         self._storage_logged_at = -_LOG_EVERY
 
     def log_denial(self, peer: str, denial: Denied) -> None:
         self._denials += 1
-        if (now := time.monotonic()) - self._logged_at >= _LOG_EVERY:
+        if (now := time.monotonic()) - self._denial_logged_at >= _LOG_EVERY:
             _log.warning("denied %s: %s (%d denied so far)", peer, denial._problem, self._denials)
-            self._logged_at = now
-
-    def _log_storage_error(self, error: StorageError) -> None:
-        if (now := time.monotonic()) - self._storage_logged_at >= _LOG_EVERY:
-            _log.error("%s", error)
-            self._storage_logged_at = now
+            self._denial_logged_at = now
 
     def record(self, raised: Exception) -> Error:
         if isinstance(raised, CountedError):
             return raised.error
         if isinstance(raised, Error):
             error = raised
-            if isinstance(error, StorageError):
-                self._log_storage_error(error)
+            now = time.monotonic()
+            if isinstance(error, StorageError) and now - self._storage_logged_at >= _LOG_EVERY:
+                _log.error("%s", error)
+                self._storage_logged_at = now
         elif isinstance(raised, MemoryError):
             error = OutOfMemory(
                 "the server's host has no memory for this request; try a smaller one"

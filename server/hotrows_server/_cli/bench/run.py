@@ -56,15 +56,12 @@ def _check_size(workload: Workload, limit: int) -> None:
 
 
 def _measure(
-    db: hotrows.Client,
-    target: common.Target,
-    workload: Workload,
-    left_behind: Callable[[str], None],
+    db: hotrows.Client, target: common.Target, workload: Workload, leftovers: list[str]
 ) -> LoadCounters:
     with (
         _deferring_signals() as check_signals,
         report.progress_bar(workload) as show,
-        scratch_table(db, workload, left_behind) as table,
+        scratch_table(db, workload, leftovers.append) as table,
     ):
 
         def tick(seconds: float | None, done: processes.Progress) -> None:
@@ -89,7 +86,7 @@ def run(target: common.Target, workload: Workload, plot_path: Path | None, as_js
         _check_size(workload, state.max_message_bytes)
         db.wait_ready(timeout=workload.setup_seconds)
         try:
-            counters = _measure(db, target, workload, leftovers.append)
+            counters = _measure(db, target, workload, leftovers)
         finally:
             for message in leftovers:
                 print(f"error: {message}", file=sys.stderr)

@@ -4,7 +4,7 @@
 #include "bindings/bindings.h"
 #include "engine/input_reads.h"
 #include "request/validate.h"
-#include "request/validate_shapes.h"
+#include "request/validate_op.h"
 
 namespace hotrows::bindings {
 namespace {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/errors.h"
-#include "request/validate_shapes.h"
+#include "request/validate_op.h"
 
 namespace hotrows {
 

@@ -6,7 +6,7 @@
 #include "base/errors.h"
 #include "base/format.h"
 #include "memory/host_memory.h"
-#include "request/validate_values.h"
+#include "request/validate_op.h"
 
 namespace hotrows {
 namespace {

@@ -5,8 +5,7 @@
 #include "base/errors.h"
 #include "base/format.h"
 #include "request/string_keys.h"
-#include "request/validate_shapes.h"
-#include "request/validate_values.h"
+#include "request/validate_op.h"
 
 namespace hotrows {
 namespace {

@@ -4,8 +4,7 @@
 #include "base/errors.h"
 #include "base/format.h"
 #include "request/validate.h"
-#include "request/validate_shapes.h"
-#include "request/validate_values.h"
+#include "request/validate_op.h"
 #include "search/search.h"
 
 namespace hotrows {

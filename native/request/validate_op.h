@@ -1,10 +1,18 @@
-// This file copies and validates the values of an op's arrays in host memory. Each check throws an
-// InvalidRequest that names the first invalid value.
+// This file validates one op: first its dtypes, shapes and options, and then the values of its
+// arrays as they are copied. Each check throws an InvalidRequest that names the first problem.
 #pragma once
 
 #include "request/job.h"
 
 namespace hotrows {
+
+// Checks an op without reading its arrays' values, and returns an Op whose pointers are not yet
+// set. It also normalises each tensor of the request, so that it has a dtype, a shape, and `data`
+// of the matching size.
+Op validate_shapes(OpRequest& request, std::shared_ptr<Table> table);
+
+// Validates and normalises an input array of a dense op, a model or a search in the same way.
+void check_array(Tensor& tensor, const char* what);
 
 // These two read integers of any dtype as int64.
 int64_t integer_at(const Tensor& tensor, size_t index);

@@ -1,12 +1,12 @@
-// This file implements `Backend` for NVIDIA GPUs.
+// This file implements `Stream` and `Backend` for NVIDIA GPUs.
 #include "device/backend.h"
 
 #include "base/errors.h"
 #include "base/format.h"
 #include "cuda/common/region.h"
+#include "cuda/common/scratch_pool.h"
 #include "cuda/read/read.h"
 #include "cuda/search/searcher.h"
-#include "cuda/stream.h"
 #include "cuda/write/sort.h"
 #include "cuda/write/write.h"
 #include "memory/host_memory.h"
@@ -16,6 +16,63 @@ namespace {
 
 using cuda::check;
 using Scope = cuda::Device::Scope;
+
+// A read stream keeps room for this many row addresses, so that a small read of a keyed table needs
+// no allocation.
+constexpr size_t kSpareAddresses = 1 << 16;
+
+// A `CudaStream` runs batches of reads or of writes on one CUDA stream.
+class CudaStream final : public Stream {
+ public:
+  CudaStream(const cuda::Device& device, bool writes)
+      : device_(device),
+        stream_(device.make_stream(writes ? cuda::Priority::kWrite : cuda::Priority::kRead)) {
+    if (!writes) spare_ = device.scratch(kSpareAddresses * sizeof(int64_t), stream_.get());
+    device.scratch_pool().add_stream(stream_.get());
+  }
+  ~CudaStream() override {
+    const Scope scope(device_);
+    device_.scratch_pool().remove_stream(stream_.get());
+    spare_.reset();
+  }
+
+  void read(std::span<Job* const> jobs) override {
+    const Scope scope(device_);
+    const std::span spare(reinterpret_cast<int64_t*>(spare_.get()), spare_ ? kSpareAddresses : 0);
+    cuda::read(jobs, spare, device_, stream_.get());
+  }
+
+  void prepare(std::span<Job* const> jobs) override {
+    const Scope scope(device_);
+    prepared_ = cuda::prepare(jobs, device_, stream_.get());
+  }
+
+  void apply(std::span<const Wave> waves, std::span<const Refill> refills) override {
+    const Scope scope(device_);
+    cuda::apply(waves, prepared_, stream_.get());
+    cuda::refill(refills, stream_.get());
+    prepared_ = {};
+  }
+
+  void abandon() override {
+    const Scope scope(device_);
+    prepared_ = {};
+  }
+
+  bool done() override {
+    const Scope scope(device_);
+    const cudaError_t status = cudaStreamQuery(stream_.get());
+    if (status == cudaErrorNotReady) return false;
+    check(status, "running a batch");
+    return true;
+  }
+
+ private:
+  const cuda::Device& device_;
+  cuda::OwnedStream stream_;
+  Memory spare_;
+  cuda::Prepared prepared_;
+};
 
 // `CudaBackend` manages the tables' memory on one GPU. Its constructor loads the kernels for reads
 // and writes.
@@ -94,7 +151,8 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Stream> make_stream(bool writes) override {
-    return cuda::make_stream(device_, writes);
+    const Scope scope(device_);
+    return std::make_unique<CudaStream>(device_, writes);
   }
   std::unique_ptr<Searcher> make_searcher() override { return cuda::make_searcher(device_); }
 

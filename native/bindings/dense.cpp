@@ -88,8 +88,8 @@ void transfer(Device& device, py::handle described, uintptr_t address) {
   const View view = operands.view(described);
   void* const host = reinterpret_cast<void*>(address);
   operands.run([&] {
-    kUpload ? device.upload(view.data, host, view.bytes())
-            : device.download(host, view.data, view.bytes());
+    kUpload ? device.copy(view.data, host, view.bytes())
+            : device.copy(host, view.data, view.bytes());
   });
 }
 

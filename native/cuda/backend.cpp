@@ -179,15 +179,12 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cuda_backend(int ordinal) {
-  try {
-    return std::make_unique<CudaBackend>(ordinal);
-  } catch (const Error&) {
-    throw;
-  } catch (const std::runtime_error& error) {
-    throw Unavailable(
-        concat("cuda:", ordinal, " is not usable (", error.what(), "); check nvidia-smi"));
-  }
+std::unique_ptr<Backend> make_cuda_backend(int ordinal) try {
+  return std::make_unique<CudaBackend>(ordinal);
+} catch (const std::runtime_error& error) {
+  // An `Error` is not a runtime_error, so it passes through with its own message.
+  throw Unavailable(
+      concat("cuda:", ordinal, " is not usable (", error.what(), "); check nvidia-smi"));
 }
 
 std::string cuda_build() {

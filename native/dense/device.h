@@ -78,9 +78,9 @@ class Device {
   // Returns memory aligned to kAlignment, which may be released while queued ops still use it.
   // Throws OutOfMemory.
   virtual Memory allocate(size_t bytes) = 0;
-  // Both copies are complete when the call returns.
-  virtual void upload(void* to, const void* from, size_t bytes) = 0;
-  virtual void download(void* to, const void* from, size_t bytes) = 0;
+  // Copies between the host and the device, in either direction. The copy is complete when the call
+  // returns.
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
 
   virtual void map(MapOp op, const View& out, std::span<const View> inputs) = 0;
   virtual void reduce(ReduceOp op, const View& out, const View& in) = 0;

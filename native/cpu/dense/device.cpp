@@ -30,8 +30,7 @@ void sum_rows_of(const View& out, const View& in, const int64_t* rows, const int
 class CpuDevice final : public Device {
  public:
   Memory allocate(size_t bytes) override { return pool_.take(bytes); }
-  void upload(void* to, const void* from, size_t bytes) override { memcpy(to, from, bytes); }
-  void download(void* to, const void* from, size_t bytes) override { memcpy(to, from, bytes); }
+  void copy(void* to, const void* from, size_t bytes) override { memcpy(to, from, bytes); }
 
   void map(MapOp op, const View& out, std::span<const View> inputs) override {
     cpu::map(op, out, inputs);

@@ -6,27 +6,6 @@
 namespace hotrows::cuda {
 namespace {
 
-#define HOTROWS_DRIVER_CALL(name) decltype(&::name) name = driver_function<decltype(&::name)>(#name)
-
-// `Mapping` holds the driver's functions for virtual memory management.
-struct Mapping {
-  HOTROWS_DRIVER_CALL(cuMemGetAllocationGranularity);
-  HOTROWS_DRIVER_CALL(cuMemAddressReserve);
-  HOTROWS_DRIVER_CALL(cuMemAddressFree);
-  HOTROWS_DRIVER_CALL(cuMemCreate);
-  HOTROWS_DRIVER_CALL(cuMemRelease);
-  HOTROWS_DRIVER_CALL(cuMemMap);
-  HOTROWS_DRIVER_CALL(cuMemUnmap);
-  HOTROWS_DRIVER_CALL(cuMemSetAccess);
-};
-
-#undef HOTROWS_DRIVER_CALL
-
-const Mapping& calls() {
-  static const Mapping loaded;
-  return loaded;
-}
-
 bool was_granted(CUresult status) {
   if (status == CUDA_SUCCESS) return true;
   // Under WSL2 the driver says "not ready" when Windows will not give it the memory.
@@ -51,7 +30,7 @@ class DeviceRegion final : public VirtualRegion {
         address_(address) {}
   ~DeviceRegion() override {
     const Device::Scope scope(device_);
-    calls().cuMemAddressFree(address_, limit);
+    driver().cuMemAddressFree(address_, limit);
   }
 
   bool has_room(size_t bytes) const override { return device_.has_room(bytes); }
@@ -60,19 +39,19 @@ class DeviceRegion final : public VirtualRegion {
     const Device::Scope scope(device_);
     const CUmemAllocationProp properties = memory_of(device_);
     CUmemGenericAllocationHandle handle;
-    if (!was_granted(calls().cuMemCreate(&handle, bytes, &properties, 0))) return false;
-    CUresult status = calls().cuMemMap(address_ + at, bytes, 0, handle, 0);
-    calls().cuMemRelease(handle);  // The mapping keeps the memory alive.
+    if (!was_granted(driver().cuMemCreate(&handle, bytes, &properties, 0))) return false;
+    CUresult status = driver().cuMemMap(address_ + at, bytes, 0, handle, 0);
+    driver().cuMemRelease(handle);  // The mapping keeps the memory alive.
     if (!was_granted(status)) return false;
     const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    status = calls().cuMemSetAccess(address_ + at, bytes, &access, 1);
+    status = driver().cuMemSetAccess(address_ + at, bytes, &access, 1);
     if (status != CUDA_SUCCESS) unmap(at, bytes);
     return was_granted(status);
   }
 
   void unmap(size_t at, size_t bytes) override {
     const Device::Scope scope(device_);
-    calls().cuMemUnmap(address_ + at, bytes);
+    driver().cuMemUnmap(address_ + at, bytes);
   }
 
  private:
@@ -125,13 +104,13 @@ std::unique_ptr<VirtualRegion> reserve(const Device& device, Placement placement
   const Device::Scope scope(device);
   const CUmemAllocationProp properties = memory_of(device);
   size_t granularity;
-  if (calls().cuMemGetAllocationGranularity(&granularity, &properties,
-                                            CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)) {
+  if (driver().cuMemGetAllocationGranularity(&granularity, &properties,
+                                             CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)) {
     return nullptr;
   }
   const size_t limit = device.properties().totalGlobalMem / granularity * granularity;
   CUdeviceptr address;
-  if (calls().cuMemAddressReserve(&address, limit, granularity, 0, 0)) return nullptr;
+  if (driver().cuMemAddressReserve(&address, limit, granularity, 0, 0)) return nullptr;
   return std::make_unique<DeviceRegion>(device, address, limit, granularity);
 }
 

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include "base/errors.h"
 #include "base/format.h"
 #include "cuda/common/scratch_pool.h"
 #include "device/backend.h"
@@ -10,22 +9,8 @@
 namespace hotrows::cuda {
 namespace {
 
-// `Driver` holds the driver's functions for switching contexts. cudaSetDevice cannot replace them,
-// because setting a thread back to device 0 would create a context on a GPU that nobody asked for.
-struct Driver {
-  decltype(&cuCtxGetCurrent) get_context =
-      driver_function<decltype(get_context)>("cuCtxGetCurrent");
-  decltype(&cuCtxSetCurrent) set_context =
-      driver_function<decltype(set_context)>("cuCtxSetCurrent");
-};
-
-const Driver& driver() {
-  static const Driver loaded;
-  return loaded;
-}
-
 void require_gpu(int ordinal) {
-  if (!driver().get_context) {
+  if (!driver().cuCtxGetCurrent) {
     throw Unavailable(
         "there is no NVIDIA driver (libcuda.so.1 was not found); install one, or in a "
         "container pass the GPU through");
@@ -48,6 +33,12 @@ void require_gpu(int ordinal) {
 
 }  // namespace
 
+OutOfMemory no_scratch_error(size_t bytes, const char* call, const char* items) {
+  return OutOfMemory(concat("the GPU has no room for the ", format_bytes(bytes), " that this ",
+                            call, " needs while it runs; send fewer ", items,
+                            " at a time, or drop a table"));
+}
+
 void* driver_symbol(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
   return library ? dlsym(library, name) : nullptr;
@@ -56,10 +47,10 @@ void* driver_symbol(const char* name) {
 Device::Device(int ordinal, MemoryBudget& budget) : ordinal_(ordinal) {
   require_gpu(ordinal);
   CUcontext previous = nullptr;
-  driver().get_context(&previous);
+  driver().cuCtxGetCurrent(&previous);
   check(cudaSetDevice(ordinal), "opening the GPU");
-  driver().get_context(&context_);
-  driver().set_context(previous);
+  driver().cuCtxGetCurrent(&context_);
+  driver().cuCtxSetCurrent(previous);
 
   const Scope scope(*this);
   check(cudaGetDeviceProperties(&properties_, ordinal), "describing the GPU");
@@ -69,16 +60,16 @@ Device::Device(int ordinal, MemoryBudget& budget) : ordinal_(ordinal) {
 Device::~Device() = default;
 
 Device::Scope::Scope(const Device& device) {
-  driver().get_context(&previous_);
+  driver().cuCtxGetCurrent(&previous_);
   switched_ = previous_ != device.context_;
-  if (switched_) driver().set_context(device.context_);
+  if (switched_) driver().cuCtxSetCurrent(device.context_);
   // There is nothing to restore, because a thread with no context would get this one anyway on its
   // first CUDA call.
   if (!previous_ && device.ordinal_ == 0) switched_ = false;
 }
 
 Device::Scope::~Scope() {
-  if (switched_) driver().set_context(previous_);
+  if (switched_) driver().cuCtxSetCurrent(previous_);
 }
 
 void Device::load_first_kernels(void (*load)()) const try {

@@ -31,12 +31,42 @@ inline bool had_room(cudaError_t status, const char* doing) {
   return true;
 }
 
+// Returns the error for a read, write or search (`call`) that got no scratch memory. `items` is
+// what the caller should send fewer of.
+OutOfMemory no_scratch_error(size_t bytes, const char* call, const char* items);
+
 // Returns a function of the driver, or null if there is no driver. The driver is loaded with
 // dlopen, so that the module can also be imported on a machine without one.
 void* driver_symbol(const char* name);
 template <class Function>
 Function driver_function(const char* name) {
   return reinterpret_cast<Function>(driver_symbol(name));
+}
+
+#define HOTROWS_DRIVER_CALL(name) decltype(&::name) name = driver_function<decltype(&::name)>(#name)
+
+// `Driver` holds the driver's functions for switching contexts and for managing virtual memory.
+struct Driver {
+  // cudaSetDevice cannot replace these two, because setting a thread back to device 0 would create
+  // a context on a GPU that nobody asked for.
+  HOTROWS_DRIVER_CALL(cuCtxGetCurrent);
+  HOTROWS_DRIVER_CALL(cuCtxSetCurrent);
+
+  HOTROWS_DRIVER_CALL(cuMemGetAllocationGranularity);
+  HOTROWS_DRIVER_CALL(cuMemAddressReserve);
+  HOTROWS_DRIVER_CALL(cuMemAddressFree);
+  HOTROWS_DRIVER_CALL(cuMemCreate);
+  HOTROWS_DRIVER_CALL(cuMemRelease);
+  HOTROWS_DRIVER_CALL(cuMemMap);
+  HOTROWS_DRIVER_CALL(cuMemUnmap);
+  HOTROWS_DRIVER_CALL(cuMemSetAccess);
+};
+
+#undef HOTROWS_DRIVER_CALL
+
+inline const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
 }
 
 // `Destroy` is the deleter with which a unique_ptr owns a CUDA handle.

@@ -127,8 +127,14 @@ class CudaDevice final : public Device {
     const Scope scope(device_);
     return queue_.allocate(bytes);
   }
-  void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
-  void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
+  void copy(void* to, const void* from, size_t bytes) override {
+    const Scope scope(device_);
+    // Otherwise a copy of pageable memory would wait for the stream inside the driver.
+    queue_.synchronize();
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.own_stream()),
+          "copying an array");
+    queue_.synchronize();
+  }
 
   void map(MapOp op, const View& out, std::span<const View> inputs) override {
     run([&] { gpu::map(op, out, inputs, queue_); });
@@ -241,15 +247,6 @@ class CudaDevice final : public Device {
       });
     });
     return done;
-  }
-
-  void copy(void* to, const void* from, size_t bytes) {
-    const Scope scope(device_);
-    // Otherwise a copy of pageable memory would wait for the stream inside the driver.
-    queue_.synchronize();
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.own_stream()),
-          "copying an array");
-    queue_.synchronize();
   }
 
   void order(uintptr_t first, uintptr_t then) {

@@ -1,5 +1,3 @@
-#include "base/errors.h"
-#include "base/format.h"
 #include "cuda/common/counters.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/upload.h"
@@ -63,9 +61,8 @@ class ReadBatch {
     if (const size_t count = addresses_of(job); count <= spare_.size()) {
       spare_ = spare_.subspan(count);
     } else if (!(addresses = reinterpret_cast<int64_t*>(take_scratch(count * sizeof *addresses)))) {
-      job.error = std::make_exception_ptr(OutOfMemory(concat(
-          "the GPU has no room for the ", format_bytes(count * sizeof *addresses),
-          " that this read needs while it runs; send fewer ids at a time, or drop a table")));
+      job.error =
+          std::make_exception_ptr(no_scratch_error(count * sizeof *addresses, "read", "ids"));
       return;
     }
     // If the GPU has no room for the copy, the kernels read the inputs from pinned memory.

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "base/format.h"
 #include "cuda/common/scratch_pool.h"
 #include "cuda/search/top_k.h"
 
@@ -190,9 +189,7 @@ class CudaSearcher final : public Searcher {
 
   Memory take(size_t bytes) {
     if (Memory block = device_.scratch(bytes, stream_.get())) return block;
-    throw OutOfMemory(concat(
-        "the GPU has no room for the ", format_bytes(bytes),
-        " that this search needs while it runs; send fewer queries at a time, or drop a table"));
+    throw no_scratch_error(bytes, "search", "queries");
   }
 
   template <class T>

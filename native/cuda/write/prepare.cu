@@ -1,7 +1,5 @@
 #include <bit>
 
-#include "base/errors.h"
-#include "base/format.h"
 #include "cuda/common/upload.h"
 #include "cuda/write/prepare.cuh"
 #include "cuda/write/sort.h"
@@ -220,11 +218,7 @@ Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t 
   WriteBatch batch(jobs, stream);
   const size_t bytes = batch.lay_out(BumpAllocator());
   Memory scratch = device.scratch(bytes, stream);
-  if (!scratch) {
-    throw OutOfMemory(
-        concat("the GPU has no room for the ", format_bytes(bytes),
-               " that this write needs while it runs; send fewer ids at a time, or drop a table"));
-  }
+  if (!scratch) throw no_scratch_error(bytes, "write", "ids");
   batch.lay_out(BumpAllocator(scratch.get()));
   // This goes first, because it runs long enough to hide the cost of the later launches.
   check_values(jobs, stream);

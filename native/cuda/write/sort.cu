@@ -89,14 +89,11 @@ size_t sort_pairs(const Sort& s, cudaStream_t stream) {
 }  // namespace
 
 Sort Sort::allocate_from(BumpAllocator& block, uint32_t count, int bits) {
-  Sort sort{count,
-            bits,
-            block.take<uint64_t>(count),
-            block.take<uint64_t>(count),
-            block.take<uint32_t>(count),
-            block.take<uint32_t>(count),
-            nullptr,
-            0};
+  Sort sort{count, bits};
+  sort.keys = block.take<uint64_t>(count);
+  sort.sorted_keys = block.take<uint64_t>(count);
+  sort.values = block.take<uint32_t>(count);
+  sort.sorted_values = block.take<uint32_t>(count);
   sort.workspace_bytes = is_small(sort) ? count * (sizeof *sort.keys + sizeof *sort.values)
                                         : sort_pairs(sort, nullptr);
   sort.workspace = block.take<std::byte>(sort.workspace_bytes);

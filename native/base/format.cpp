@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstdio>
+#include <iomanip>
 
 namespace hotrows {
 
@@ -42,10 +43,7 @@ std::string format_bytes(double bytes) {
   constexpr const char* kUnits[] = {"bytes", "KiB", "MiB", "GiB", "TiB", "PiB"};
   size_t unit = 0;
   for (; bytes >= 1024 && unit + 1 < std::size(kUnits); ++unit) bytes /= 1024;
-  std::ostringstream out;
-  out.precision(4);
-  out << bytes << ' ' << kUnits[unit];
-  return out.str();
+  return concat(std::setprecision(4), bytes, ' ', kUnits[unit]);
 }
 
 std::string format_shape(std::span<const int64_t> shape) {

@@ -21,7 +21,7 @@ HOTROWS_HOST_DEVICE uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-// Returns 64 unpredictable bits with which to salt a hash table.
+// Returns 64 unpredictable bits for a hash table's salt or an epoch.
 inline uint64_t random_salt() {
   std::random_device device;
   return uint64_t{device()} << 32 | device();

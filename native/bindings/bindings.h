@@ -11,6 +11,7 @@
 namespace hotrows::bindings {
 
 namespace py = pybind11;
+using namespace py::literals;
 
 using EngineClass = py::class_<Engine, std::shared_ptr<Engine>>;
 

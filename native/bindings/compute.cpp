@@ -131,12 +131,7 @@ void bind_compute(py::module_& module, EngineClass& engine) {
       .def("table_name", &InputReads::table_name)
       .def("work", &InputReads::work)
       .def("stale", &InputReads::stale)
-      .def(
-          "run",
-          [](InputReads& reads, const std::vector<uintptr_t>& addresses) {
-            return reads.run(addresses);
-          },
-          Unlocked())
+      .def("run", &InputReads::run, Unlocked())
       .def("close", &InputReads::close);
   py::class_<QueueSlotHandle>(module, "QueueSlot").def("release", [](QueueSlotHandle& held) {
     held.queue_slot.reset();

@@ -43,7 +43,6 @@ std::pair<size_t, size_t> load_tuple(AdmissionControl::Load load) {
 
 py::dict stats(Engine& engine, bool writes) {
   const ExecutorStats stats = engine.executor().stats(writes ? JobKind::kWrite : JobKind::kRead);
-  using namespace py::literals;
   return py::dict("queue_seconds"_a = histogram_tuple(stats.queue_seconds),
                   "device_seconds"_a = histogram_tuple(stats.device_seconds),
                   "batch_requests"_a = histogram_tuple(stats.batch_requests));
@@ -52,7 +51,6 @@ py::dict stats(Engine& engine, bool writes) {
 }  // namespace
 
 EngineClass bind_engine(py::module_& module) {
-  using namespace py::literals;
   return EngineClass(module, "Engine")
       .def(py::init(&open_engine), "gpu"_a, "max_message_bytes"_a, "max_queue"_a,
            "write_id_seconds"_a)

@@ -27,7 +27,6 @@ struct LaneServerHandle {
   }
 
   py::list counters() const {
-    using namespace py::literals;
     py::list threads;
     for (const lanes::LaneCounters& counters : server ? server->counters() : last_counters) {
       py::dict durations, disconnects;
@@ -57,7 +56,6 @@ py::tuple uninitialised_bytes(size_t size) {
 }  // namespace
 
 void bind_lanes(py::module_& module) {
-  using namespace py::literals;
   py::class_<LaneServerHandle>(module, "LaneServer")
       .def(py::init([](std::shared_ptr<Engine> engine, size_t threads, size_t max_lanes,
                        double send_seconds) {

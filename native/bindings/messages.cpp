@@ -14,7 +14,9 @@ class JobHandle {
       : engine_(std::move(engine)), job_(std::move(job)), stream_id_(stream_id) {
     if (job_->record.data()) message_ = message;
   }
-  ~JobHandle() { close(); }
+  ~JobHandle() {
+    if (!try_close()) engine_->executor().wait(*job_);
+  }
 
   bool done() const { return share()->done; }
   double seconds_left() const { return to_seconds(share()->deadline - Clock::now()); }
@@ -66,10 +68,6 @@ class JobHandle {
   }
 
  private:
-  void close() {
-    if (!try_close()) engine_->executor().wait(*job_);
-  }
-
   // Returns a reference that stays valid without the GIL, when another thread may close the handle.
   std::shared_ptr<Job> share() const {
     if (!job_) throw std::logic_error("the job is closed");

@@ -104,7 +104,6 @@ void reserve_capacity(const TableHandle& handle, uint64_t keys, bool state) {
 
 // Returns the sizes that are needed to copy a table. No write to the table may run meanwhile.
 py::dict extent(const TableHandle& handle) {
-  using namespace py::literals;
   const Table& table = *handle.table;
   return py::dict(
       "slots"_a = table.slots_used(), "row_stride"_a = table.shape().row_bytes(),
@@ -174,25 +173,20 @@ void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table)
            });
 }
 
+void open_log(Engine& engine, int directory, std::string name, int fd, bool sync_each_append) {
+  engine.log().open(directory, std::move(name), fd, sync_each_append);
+}
+
 void bind_log(EngineClass& engine) {
-  engine
-      .def(
-          "open_log",
-          [](Engine& e, int directory, std::string name, int fd, bool sync_each_append) {
-            e.log().open(directory, std::move(name), fd, sync_each_append);
-          },
-          Unlocked())
-      .def(
-          "record_synced_length", [](Engine& e) { e.log().record_synced_length(); }, Unlocked())
-      .def(
-          "find_damaged_log", [](Engine& e) { return e.log().find_damage(); }, Unlocked())
-      .def(
-          "sync_log", [](Engine& e) { e.log().sync(); }, Unlocked())
-      .def(
-          "reject_writes",
-          [](Engine& e, std::optional<std::string> cause) { e.log().reject(std::move(cause)); },
-          Unlocked())
-      .def_property_readonly("logging", [](Engine& e) { return e.log().enabled(); })
+  engine.def("open_log", open_log, Unlocked());
+  engine.def("record_synced_length", [](Engine& e) { e.log().record_synced_length(); }, Unlocked());
+  engine.def("find_damaged_log", [](Engine& e) { return e.log().find_damage(); }, Unlocked());
+  engine.def("sync_log", [](Engine& e) { e.log().sync(); }, Unlocked());
+  engine.def(
+      "reject_writes",
+      [](Engine& e, std::optional<std::string> cause) { e.log().reject(std::move(cause)); },
+      Unlocked());
+  engine.def_property_readonly("logging", [](Engine& e) { return e.log().enabled(); })
       .def_property_readonly("log_size", [](Engine& e) { return e.log().size(); })
       .def_property_readonly("log_lost", [](Engine& e) { return e.log().sync_failed(); })
       .def("log_stats",

@@ -5,7 +5,6 @@ namespace hotrows::bindings {
 namespace {
 
 py::dict counters(const TableHandle& handle) {
-  using namespace py::literals;
   const Table& table = *handle.table;
   const TableCounters& c = table.counts();
   return py::dict("size"_a = c.size.load(), "steps"_a = c.steps.load(),
@@ -53,7 +52,6 @@ TableSettings settings(uint32_t dim, uint64_t num_rows, bool string_keys, int dt
 }  // namespace
 
 TableClass bind_tables(py::module_& module) {
-  using namespace py::literals;
   py::class_<Init>(module, "Init")
       .def_static("zeros", [] { return Init{}; })
       .def_static("normal",

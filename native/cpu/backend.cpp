@@ -152,8 +152,7 @@ class CpuBackend final : public Backend {
     return PageRegion::reserve();
   }
   Memory allocate_staging(size_t bytes) override {
-    return Memory(static_cast<std::byte*>(std::aligned_alloc(128, bytes)),
-                  [](std::byte* p) { std::free(p); });
+    return Memory(static_cast<std::byte*>(std::aligned_alloc(128, bytes)), std::free);
   }
 
   void initialise(const RowsView& rows, const Init& init, Shard shard) override {

@@ -69,7 +69,6 @@ class Backend {
   // Limits the device's memory, of which the process already holds `taken`. Call this before
   // creating any table.
   void limit_memory(size_t limit, size_t taken);
-  bool memory_limited() const { return budget_.limited(); }
   // Dense ops on the same device charge this budget too.
   const std::shared_ptr<MemoryBudget>& budget() const { return shared_budget_; }
   // Returns whether kernels can write to any host memory, and not only to staging memory.

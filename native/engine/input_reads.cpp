@@ -57,7 +57,7 @@ bool InputReads::stale() const {
                              [](const Result& result) { return result.table->retired.load(); });
 }
 
-uint64_t InputReads::run(std::span<const uintptr_t> addresses) {
+uint64_t InputReads::run(const std::vector<uintptr_t>& addresses) {
   if (addresses.empty() || addresses.size() != results_.size()) {
     throw std::logic_error("the reads cannot run");
   }

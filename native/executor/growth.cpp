@@ -29,10 +29,10 @@ bool TableGrowth::plan(std::span<Job* const> jobs) {
 
 void TableGrowth::stage() try {
   try {
-    stage_tables(/*overallocate=*/true);
+    for (auto& [table, demand] : demands_) table->stage(demand, /*overallocate=*/true);
   } catch (const OutOfMemory&) {
     clean_up();
-    stage_tables(/*overallocate=*/false);
+    for (auto& [table, demand] : demands_) table->stage(demand, /*overallocate=*/false);
   }
 } catch (const std::bad_alloc&) {
   clean_up();
@@ -41,10 +41,6 @@ void TableGrowth::stage() try {
 } catch (const Error&) {
   clean_up();
   throw;
-}
-
-void TableGrowth::stage_tables(bool overallocate) {
-  for (auto& [table, demand] : demands_) table->stage(demand, overallocate);
 }
 
 void TableGrowth::commit() {

@@ -20,8 +20,6 @@ class TableGrowth {
   void clean_up();
 
  private:
-  void stage_tables(bool overallocate);
-
   std::vector<std::pair<Table*, CapacityDemand>> demands_;
 };
 

@@ -1,10 +1,10 @@
 #include "executor/write_dedup.h"
 
-#include <random>
 #include <thread>
 
 #include "base/errors.h"
 #include "base/format.h"
+#include "base/random.h"
 
 namespace hotrows {
 namespace {
@@ -15,11 +15,6 @@ constexpr double kTickSeconds = 0.125;  // A 32-bit count of ticks lasts 17 year
 constexpr double kMaxTransitSeconds = 10;
 // This is twice the longest retention that a server can be configured with.
 constexpr std::chrono::hours kMaxAge{48};
-
-uint64_t random_epoch() {
-  std::random_device device;
-  return (uint64_t{device()} << 32 | device()) | 1;
-}
 
 [[noreturn]] void reject_forgotten_id(const std::string& problem, const char* advice) {
   throw OutcomeUnknown(problem, {.reason = "WRITE_FORGOTTEN", .advice = advice});
@@ -104,8 +99,11 @@ void WriteDedup::History::forget_oldest() {
   ++first_number;
 }
 
+// The epoch is odd, because 0 means that a retry has no epoch.
 WriteDedup::WriteDedup(double seconds)
-    : seconds_(seconds), transit_(std::min(seconds, kMaxTransitSeconds)), epoch_(random_epoch()) {}
+    : seconds_(seconds),
+      transit_(std::min(seconds, kMaxTransitSeconds)),
+      epoch_(random_salt() | 1) {}
 
 uint32_t WriteDedup::tick_now() const {
   return static_cast<uint32_t>(seconds_at(Clock::now()) / kTickSeconds) + 1;

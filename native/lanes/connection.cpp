@@ -18,10 +18,6 @@ constexpr int kCallsPerReceive = 4;
 
 constexpr size_t kHeaderBytes = sizeof(RequestHeader);
 
-Memory unpinned(size_t bytes) {
-  return Memory(new std::byte[bytes], [](std::byte* block) { delete[] block; });
-}
-
 // Returns the bytes that a socket call transferred, or 0 if it would have blocked. Throws
 // PeerClosed.
 size_t bytes_transferred(ssize_t result) {
@@ -52,7 +48,7 @@ std::optional<Frame> FrameReader::advance(size_t count) {
   if (filled_ == kHeaderBytes) {
     check_header();
     frame_.body =
-        header.kind == RequestKind::kRows ? staging_.take(header.size) : unpinned(header.size);
+        header.kind == RequestKind::kRows ? staging_.take(header.size) : heap_block(header.size);
   }
   if (filled_ < kHeaderBytes + header.size) return std::nullopt;
   filled_ = 0;

@@ -46,8 +46,7 @@ void IoThread::adopt(FileDescriptor socket, const ListenerConfig& config) {
 }
 
 void IoThread::drain() {
-  std::lock_guard lock(mutex_);
-  drain_requested_ = true;
+  draining_ = true;
   eventfd_write(event_fd_, 1);
 }
 
@@ -132,7 +131,6 @@ void IoThread::handle_notifications() {
   std::unique_lock lock(mutex_);
   auto adopted = std::exchange(adopted_, {});
   const auto validated = std::exchange(validated_, {});
-  draining_ = drain_requested_;
   lock.unlock();
   for (auto& lane : adopted) open(std::move(lane));
   for (Connection* lane : validated) {

@@ -114,16 +114,15 @@ class IoThread {
   // frame.
   std::unordered_set<Connection*> waiting_on_client_;
   std::vector<Job*> batch_;
-  bool draining_ = false, lingers_ = false;
+  bool lingers_ = false;
   Clock::time_point timeouts_checked_, last_reply_;
 
   mutable std::mutex mutex_;
   std::vector<std::unique_ptr<Connection>> adopted_;
   std::vector<Connection*> validated_;
-  bool drain_requested_ = false;
   LaneCounters counters_;
   std::atomic<size_t> client_lanes_{0};
-  std::atomic<bool> stopping_{false};
+  std::atomic<bool> draining_{false}, stopping_{false};
 
   std::optional<BackgroundThread> validation_thread_{std::in_place, "hotrows-check"};
   std::thread thread_;

@@ -11,6 +11,11 @@ namespace hotrows {
 
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
+// Allocates ordinary host memory, which a GPU cannot read. Throws std::bad_alloc.
+inline Memory heap_block(size_t bytes) {
+  return Memory(new std::byte[bytes], std::default_delete<std::byte[]>());
+}
+
 // A `Placement` says where a table's rows are stored. The device can read them in either place.
 enum class Placement : bool { kDevice, kHost };
 

@@ -1,7 +1,5 @@
 #include "request/catalog.h"
 
-#include <algorithm>
-
 #include "base/errors.h"
 #include "base/format.h"
 
@@ -9,11 +7,8 @@ namespace hotrows {
 
 void check_name(const std::string& name, const std::string& what) {
   constexpr size_t kMaxLength = 128;
-  const auto allowed = [](char c) {
-    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' ||
-           c == '.' || c == '-';
-  };
-  if (name.empty() || name.size() > kMaxLength || !std::ranges::all_of(name, allowed)) {
+  constexpr char kAllowed[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-";
+  if (name.empty() || name.size() > kMaxLength || name.find_first_not_of(kAllowed) != name.npos) {
     throw InvalidRequest(concat("bad ", what, " name ", quote(name), ": use 1 to ", kMaxLength,
                                 " characters from A-Z a-z 0-9 _ . -"));
   }

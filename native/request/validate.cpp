@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/errors.h"
 #include "base/format.h"
 #include "request/string_keys.h"
 #include "request/validate_op.h"

@@ -224,8 +224,8 @@ void offsets_from_lengths(const Tensor& lengths, const Selection& selection, uin
     offsets[bag + 1] = offsets[bag] + static_cast<uint32_t>(length);
   }
   if (sum != selection.count) {
-    throw InvalidRequest(concat("lengths add up to ", std::fixed, std::setprecision(0), sum,
-                                ", but there are ", selection.count, " ids"));
+    reject("lengths add up to ", std::fixed, std::setprecision(0), sum, ", but there are ",
+           selection.count, " ids");
   }
 }
 
@@ -341,8 +341,7 @@ void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t
   int64_t last = 0;
   for (uint32_t i = 0; i <= selection.bags; ++i) {
     const int64_t offset = integer_at(*request.offsets, i);
-    if (i == 0 && offset != 0)
-      throw InvalidRequest(concat("the first offset is ", offset, ", not 0"));
+    if (i == 0 && offset != 0) reject("the first offset is ", offset, ", not 0");
     if (offset < last) {
       throw InvalidRequest(
           concat("offsets decrease at position ", i, ", from ", last, " to ", offset),
@@ -351,8 +350,8 @@ void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t
     offsets[i] = last = offset;
   }
   if (last != selection.count) {
-    throw InvalidRequest(concat("the last offset is ", last, ", not ", selection.count,
-                                ", the number of ids; give one more offset than there are bags"));
+    reject("the last offset is ", last, ", not ", selection.count,
+           ", the number of ids; give one more offset than there are bags");
   }
 }
 

@@ -303,11 +303,8 @@ void Search::add_first_tied(size_t query, uint32_t score_bits, NamedHits& named)
 std::string Search::bytes_of_query(size_t query) const {
   std::string bytes(size_t{table_->shape().dim} * size_of(dtype_), 0);
   const std::byte* from = queries_ + query * bytes.size();
-  if (queries_on_device_) {
-    engine_.backend().copy(bytes.data(), from, bytes.size(), Placement::kDevice);
-  } else {
-    memcpy(bytes.data(), from, bytes.size());
-  }
+  const Placement placement = queries_on_device_ ? Placement::kDevice : Placement::kHost;
+  engine_.backend().copy(bytes.data(), from, bytes.size(), placement);
   return bytes;
 }
 

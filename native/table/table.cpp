@@ -137,7 +137,7 @@ void Table::reject(double bytes, const char* what, Placement placement,
                            keyed() && slots_ ? " more" : "", " of memory for its ", what, ", and ",
                            host ? "the host" : backend_.device(), " has ", format_bytes(room.free),
                            " free of ", format_bytes(room.total),
-                           !host && backend_.memory_limited() ? " (the server's --memory)" : "",
+                           !host && backend_.budget()->limited() ? " (the server's --memory)" : "",
                            ", of which requests keep ", format_bytes(kHeadroom),
                            backend_.allocation_failure_cause(bytes, placement)),
                     {.advice = advice, .table = name_});

@@ -27,7 +27,10 @@ class RequestParser {
  public:
   RequestParser(size_t max_bytes, bool dense) : max_bytes_(max_bytes), dense_(dense) {}
 
-  OpRequest op(Bytes message, bool writes) {
+  // Parses a ReadOp or a WriteOp, and appends it to the request.
+  void add_op(Bytes message, Request& request) {
+    if (request.ops.size() == kMaxOps) reject_op_count();
+    const bool writes = request.writes;
     std::optional<OpRequest> op;
     for (Reader in(message); in.next();) {
       if (in.field() > uint64_t(writes ? kWriteOpDelete : kReadOpPool)) continue;
@@ -42,7 +45,7 @@ class RequestParser {
       op_fields(in.bytes(), *op);
     }
     if (!op) throw InvalidRequest("an op is empty, or of a kind that this server does not know");
-    return std::move(*op);
+    request.ops.push_back(std::move(*op));
   }
 
   // Parses an Input, which is a ReadOp, an array or a stack. Its read ops are appended to `reads`.
@@ -67,7 +70,7 @@ class RequestParser {
     if (array) return std::move(*array);
     if (stacked) return *stacked;
     if (!is_op) return {};
-    add_read(message, reads);
+    add_op(message, reads);
     return reads.ops.size() - 1;
   }
 
@@ -96,14 +99,9 @@ class RequestParser {
   }
 
  private:
-  void add_read(Bytes message, Request& reads) {
-    if (reads.ops.size() == kMaxOps) reject_op_count();
-    reads.ops.push_back(op(message, false));
-  }
-
   void stack(Bytes message, Request& reads) {
     for (Reader in(message); in.next();) {
-      if (in.field() == kOps) add_read(in.bytes(), reads);
+      if (in.field() == kOps) add_op(in.bytes(), reads);
     }
   }
 
@@ -192,8 +190,7 @@ Request parse_request(const Envelope& envelope, size_t max_bytes, uint64_t clien
   RequestParser parser(max_bytes, false);
   for (Reader in(request.message); in.next();) {
     if (in.field() == kOps) {
-      if (request.ops.size() == kMaxOps) reject_op_count();
-      request.ops.push_back(parser.op(in.bytes(), writes));
+      parser.add_op(in.bytes(), request);
     } else if (writes && in.field() == kWriteRequestId) {
       request.write_id = in.string();
     } else if (writes && in.field() == kWriteRequestRetry) {

@@ -162,9 +162,7 @@ void merge_lists(const std::deque<Sweeper>& sweepers, const Sweep& sweep) {
 // best hits.
 class CpuSearcher final : public Searcher {
  public:
-  Memory borrow(size_t bytes) override {
-    return Memory(new std::byte[bytes], [](std::byte* p) { delete[] p; });
-  }
+  Memory borrow(size_t bytes) override { return heap_block(bytes); }
 
   std::optional<uint32_t> sweep(const Sweep& sweep) override {
     const PreparedQueries queries(sweep);

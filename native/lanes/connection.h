@@ -118,6 +118,7 @@ class Exchange {
 // A `Connection` is one lane: its socket, its state and its current request.
 class Connection {
  public:
+  // `State` says which step of a request the lane has reached.
   enum class State {
     kIdle,
     kReceiving,   // Part of a frame has arrived, or the key is still expected.

@@ -131,6 +131,7 @@ struct Step {
   }
 };
 
+// `JobKind` says which queue a job waits in and how the Executor runs it.
 enum class JobKind : uint8_t {
   kRead,
   kWrite,

@@ -18,6 +18,7 @@ static_assert(std::endian::native == std::endian::little);
 
 using Bytes = std::span<const std::byte>;
 
+// A `Type` is a wire type, which says how a field's value is encoded.
 enum class Type : uint8_t { kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5 };
 
 [[noreturn]] inline void malformed(const char* why) {

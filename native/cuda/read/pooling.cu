@@ -16,6 +16,7 @@ template <class Source, bool kInt8>
 struct PoolBags {
   static constexpr int kThreads = 128;
   static constexpr int kDepth = 8;  // Each thread has loads of this many rows in flight.
+  // `Kind` says whether a bag's rows are summed, summed with weights or reduced to their maximum.
   enum Kind { kPlain, kWeighted, kLargest };
   Source source;
   Selection selection;

@@ -7,7 +7,7 @@ to completion on the caller's thread, without an event loop.
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from hotrows import _client, _draft, _model, _table
 from hotrows._common import scalars
@@ -21,6 +21,7 @@ from hotrows._transport import Transport
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _H = TypeVar("_H")
+_Body = TypeVar("_Body")
 
 
 def _blocking(
@@ -40,13 +41,34 @@ def _blocking(
     return call
 
 
-class Table:
+def _blocking_handle(
+    handle: Callable[[_R], _H], method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]]
+) -> Callable[Concatenate[Any, _P], _H]:
+    """Do the same as `_blocking`, and wrap the asyncio handle that the method returns."""
+    blocking = _blocking(method)
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _H:
+        return handle(blocking(self, *args, **kwargs))
+
+    call.__signature__ = inspect.signature(method).replace(return_annotation=handle)  # type: ignore[attr-defined]
+    return call
+
+
+class _Wrapper(Generic[_Body]):
+    """A `_Wrapper` is the base of each blocking class. Its `_body` is the asyncio object."""
+
+    def __init__(self, body: _Body) -> None:
+        self._body = body
+
+    def __repr__(self) -> str:
+        return repr(self._body)
+
+
+class Table(_Wrapper[_table.Table]):
     """A `Table` is a handle to the table that currently has a given name. It can be pickled."""
 
     __iter__ = __reversed__ = None
-
-    def __init__(self, body: _table.Table) -> None:
-        self._body = body
 
     @property
     def name(self) -> str:
@@ -77,15 +99,9 @@ class Table:
     def __bool__(self) -> bool:
         return True  # Otherwise `if table:` would ask the server for the table's length.
 
-    def __repr__(self) -> str:
-        return repr(self._body)
 
-
-class Model:
+class Model(_Wrapper[_model.Model]):
     """A `Model` is a handle to the model that currently has a given name. It can be pickled."""
-
-    def __init__(self, body: _model.Model) -> None:
-        self._body = body
 
     @property
     def name(self) -> str:
@@ -94,32 +110,12 @@ class Model:
     run = _blocking(_model.Model.run)
     info = _blocking(_model.Model.info)
 
-    def __repr__(self) -> str:
-        return repr(self._body)
 
-
-def _blocking_handle(
-    handle: Callable[[_R], _H], method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _R]]
-) -> Callable[Concatenate[Any, _P], _H]:
-    """Do the same as `_blocking`, and wrap the asyncio handle that the method returns."""
-    blocking = _blocking(method)
-
-    @functools.wraps(method)
-    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _H:
-        return handle(blocking(self, *args, **kwargs))
-
-    call.__signature__ = inspect.signature(method).replace(return_annotation=handle)  # type: ignore[attr-defined]
-    return call
-
-
-class Draft:
+class Draft(_Wrapper[_draft.Draft]):
     """A `Draft` collects tables and models, and switches them in together.
 
     The switch happens when the `with` block ends, unless the block raises.
     """
-
-    def __init__(self, body: _draft.Draft) -> None:
-        self._body = body
 
     @property
     def version(self) -> Version | None:
@@ -135,11 +131,8 @@ class Draft:
         self._open()
         return self
 
-    def __repr__(self) -> str:
-        return repr(self._body)
 
-
-class Client:
+class Client(_Wrapper[_client.Client]):
     """A `Client` is a connection to a server or a cluster, as `connect` returns it.
 
     Threads may share it, and it reconnects when a server restarts.
@@ -149,7 +142,7 @@ class Client:
     """
 
     def __init__(self, transport: Transport, timeout: float | None) -> None:
-        self._body = _client.Client(transport, timeout)
+        super().__init__(_client.Client(transport, timeout))
 
     @property
     def transport(self) -> str:
@@ -191,9 +184,6 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __repr__(self) -> str:
-        return repr(self._body)
 
 
 def connect(

@@ -45,6 +45,14 @@ class Client:
     def _deadline(self, timeout: float | None) -> float:
         return time.monotonic() + (self._timeout if timeout is None else scalars.seconds(timeout))
 
+    def _long_deadlines(self, timeout: float | None) -> tuple[float, float]:
+        """Return `reach_by` and `deadline` for a long call, which by default has no time limit."""
+        reach_by = self._deadline(timeout)
+        return reach_by, math.inf if timeout is None else reach_by
+
+    async def _call(self, method: str, request: Any, timeout: float | None) -> Any:
+        return await self._transport.call(method, request, self._deadline(timeout))
+
     async def read(
         self, ops: Iterable[ReadOp], *, timeout: float | None = None
     ) -> list[ReadResult]:
@@ -122,7 +130,7 @@ class Client:
         except InvalidRequest as error:
             raise error._with(table=name) from None
         request = pb.CreateTableRequest(name=name, settings=message, exist_ok=bool(exist_ok))
-        await self._transport.call("CreateTable", request, self._deadline(timeout))
+        await self._call("CreateTable", request, timeout)
         return Table(self, name)
 
     async def table(self, name: str, *, timeout: float | None = None) -> Table:
@@ -138,7 +146,7 @@ class Client:
     async def drop_table(self, name: str, *, timeout: float | None = None) -> None:
         """Remove a table and free its memory, or raise NotFound."""
         request = pb.DropTableRequest(name=scalars.table_name(name))
-        await self._transport.call("DropTable", request, self._deadline(timeout))
+        await self._call("DropTable", request, timeout)
 
     async def load(
         self,
@@ -202,7 +210,7 @@ class Client:
     async def drop_model(self, name: str, *, timeout: float | None = None) -> None:
         """Remove a model and free its memory, or raise NotFound."""
         request = pb.DropModelRequest(name=scalars.table_name(name, "model"))
-        await self._transport.call("DropModel", request, self._deadline(timeout))
+        await self._call("DropModel", request, timeout)
 
     def publish(self, name: str, *, timeout: float | None = None) -> Draft:
         """Return a draft for a `with` block. Its tables and models switch in at one version.
@@ -236,8 +244,7 @@ class Client:
 
     async def _long_call(self, method: str, request: Any, timeout: float | None) -> Version:
         """Make a call that has no time limit by default once it has reached the server."""
-        reach_by = self._deadline(timeout)
-        deadline = math.inf if timeout is None else reach_by
+        reach_by, deadline = self._long_deadlines(timeout)
         version: Version = (await self._transport.call(method, request, deadline, reach_by)).version
         return version
 
@@ -254,8 +261,7 @@ class Client:
         await self._transport.reach(self._deadline(None))
 
     async def _status(self, *, timeout: float | None = None) -> pb.Status:
-        deadline = self._deadline(timeout)
-        status: pb.Status = await self._transport.call("GetStatus", pb.GetStatusRequest(), deadline)
+        status: pb.Status = await self._call("GetStatus", pb.GetStatusRequest(), timeout)
         return status
 
     async def _shard_statuses(self) -> dict[str, pb.Status]:
@@ -264,10 +270,7 @@ class Client:
 
     async def _metrics(self, *, timeout: float | None = None) -> str:
         """Return a server's metrics in the Prometheus text format."""
-        deadline = self._deadline(timeout)
-        reply: pb.Metrics = await self._transport.call(
-            "GetMetrics", pb.GetMetricsRequest(), deadline
-        )
+        reply: pb.Metrics = await self._call("GetMetrics", pb.GetMetricsRequest(), timeout)
         return reply.text
 
     async def close(self) -> None:

@@ -20,7 +20,7 @@ from hotrows._files import load_messages
 from hotrows._files.load_options import LoadOptions, Wanted, given, read_options, summary, wanted
 from hotrows._files.progress import Progress
 from hotrows._files.source import Source
-from hotrows._transport import LoadCall, raise_if_error
+from hotrows._transport import raise_if_error
 from hotrows.v1 import hotrows_pb2 as pb
 
 if TYPE_CHECKING:
@@ -28,11 +28,9 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("hotrows")
 
-_MAX_UNANSWERED = (
-    # This many messages may await replies, so that reading the source, sending and filling the
-    # table overlap.
-    4
-)
+# This many messages may await replies, so that reading the source, sending and filling the table
+# overlap.
+_MAX_UNANSWERED = 4
 
 
 def _deadline(timeout: float | None) -> float:
@@ -49,7 +47,6 @@ class Draft:
         self._client, self._transport = client, client._transport
         self._release, self._timeout = release, timeout
         self._deadline = _deadline(timeout)
-        self._call: LoadCall | None = None
         self._entered = self._open = False
         self._lock = self._transport.waiter.lock()
         # Loads that have not succeeded, such as "table 'users'".
@@ -82,9 +79,9 @@ class Draft:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if kind is None:
-                await self._transport.waiter.offload(
-                    bool
-                )  # Yield, so that loads that were scheduled as tasks can start.
+                # Offload a call that does nothing, so that the event loop can start the loads that
+                # were scheduled as tasks.
+                await self._transport.waiter.offload(lambda: None)
                 async with self._lock:
                     await self._commit()
         finally:
@@ -102,7 +99,6 @@ class Draft:
             )
         if time.monotonic() >= self._deadline:
             raise Timeout("time ran out before the switch, and nothing changed")
-        assert self._call is not None
         try:
             self._version = await self._call.commit(self._deadline)
         except OutcomeUnknown as error:
@@ -165,7 +161,7 @@ class Draft:
                 model=name, size=len(data), dtype=code, replace=replace
             )
             await self._request(pb.LoadRequest(begin_model=begin), deadline)
-            await self._upload(data, deadline)
+            await self._send_model(data, deadline)
             await self._request(pb.LoadRequest(end={}), deadline)
 
     @contextlib.asynccontextmanager
@@ -203,15 +199,13 @@ class Draft:
                 raise
 
     async def _fill(
-        self, name: str, given: Any, replace: bool, chosen: dict[str, Any], deadline: float
+        self, name: str, data: Any, replace: bool, chosen: dict[str, Any], deadline: float
     ) -> Source:
         from hotrows._files.detect import open_source  # A late import keeps `import hotrows` fast.
 
-        reach_by = min(deadline, self._client._deadline(None))
-        live = await self._transport.settings_of(name, deadline, reach_by) if replace else None
-        source = await self._transport.waiter.offload(
-            open_source, given, read_options(chosen, live)
-        )
+        transport, reach_by = self._transport, min(deadline, self._client._deadline(None))
+        live = await transport.settings_of(name, deadline, reach_by) if replace else None
+        source = await transport.waiter.offload(open_source, data, read_options(chosen, live))
         table, total = wanted(name, source, chosen, live), source.found.num_rows
         described = summary(source)
         _log.info("loading table %r from %s", name, described)
@@ -224,30 +218,25 @@ class Draft:
             state=table.state,
         )
         await self._request(pb.LoadRequest(begin=begin), deadline)
+        keep_last = chosen.get("duplicates") == "last"
         with Progress(described, total, chosen.get("progress")) as progress:
-            await self._stream(name, source, table, chosen.get("duplicates"), progress, deadline)
+            await self._send_rows(source, table, keep_last, progress, deadline)
             await self._request(pb.LoadRequest(end={}), deadline)
         return source
 
-    async def _stream(
-        self,
-        name: str,
-        source: Source,
-        table: Wanted,
-        duplicates: str | None,
-        progress: Progress,
-        deadline: float,
+    async def _send_rows(
+        self, source: Source, table: Wanted, keep_last: bool, progress: Progress, deadline: float
     ) -> None:
-        assert self._call is not None
+        """Send all the rows. A duplicate key is an error, or only a warning with `keep_last`."""
         offload = self._transport.waiter.offload
         messages = load_messages.messages(source, table, self._call.max_message_bytes)
         sent, more, repeats, first = 0, True, 0, ""
         while more or self._unanswered:
             if more and len(self._unanswered) < _MAX_UNANSWERED:
                 if message := await offload(next, messages, None):
-                    await self._send(
-                        message, range(sent, sent := sent + len(message.rows)), deadline
-                    )
+                    span = range(sent, sent + len(message.rows))
+                    await self._send(message, span, deadline)
+                    sent = span.stop
                 more = message is not None
                 continue
             span = self._unanswered[0]
@@ -257,7 +246,7 @@ class Draft:
                 raise await offload(load_messages.located, error, source, span.start) from None
             if reply.repeats and not repeats:
                 first, row = await offload(load_messages.duplicate, source, span.start, span.stop)
-                if duplicates != "last":
+                if not keep_last:
                     raise InvalidRequest(
                         first,
                         advice="pass duplicates='last' to keep the last of each",
@@ -269,8 +258,7 @@ class Draft:
         if repeats:
             warnings.warn(f"{first}; {repeats:,} rows gave way to later ones", stacklevel=2)
 
-    async def _upload(self, data: bytes, deadline: float) -> None:
-        assert self._call is not None
+    async def _send_model(self, data: bytes, deadline: float) -> None:
         size = min(self._call.max_message_bytes, load_messages.MESSAGE_BYTES)
         for at in range(0, len(data), size):
             if len(self._unanswered) == _MAX_UNANSWERED:
@@ -280,7 +268,6 @@ class Draft:
             raise_if_error(await self._receive(deadline))
 
     async def _send(self, step: pb.LoadRequest | LoadRows, span: range, deadline: float) -> None:
-        assert self._call is not None
         if time.monotonic() >= deadline:
             raise Timeout("the load's time ran out, and nothing changed; allow a longer timeout")
         await self._call.send(step, deadline)
@@ -288,13 +275,12 @@ class Draft:
         self._unanswered.append(span)
 
     async def _receive(self, deadline: float) -> pb.LoadReply:
-        assert self._call is not None
         self._unanswered.popleft()
         return await self._call.receive(deadline)
 
-    async def _request(self, step: pb.LoadRequest, deadline: float) -> pb.LoadReply:
+    async def _request(self, step: pb.LoadRequest, deadline: float) -> None:
         await self._send(step, range(0), deadline)
-        return raise_if_error(await self._receive(deadline))
+        raise_if_error(await self._receive(deadline))
 
     def __repr__(self) -> str:
         return f"<hotrows draft of release {self._release!r} of {self._transport}>"

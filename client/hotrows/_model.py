@@ -35,10 +35,8 @@ class Model:
 
     async def info(self, *, timeout: float | None = None) -> ModelInfo:
         """Return the model's inputs, outputs and size."""
-        client, request = self._client, pb.GetModelRequest(name=self._name)
-        return model_info(
-            await client._transport.call("GetModel", request, client._deadline(timeout))
-        )
+        request = pb.GetModelRequest(name=self._name)
+        return model_info(await self._client._call("GetModel", request, timeout))
 
     def __repr__(self) -> str:
         return f"<hotrows model {self._name!r} of {self._client._transport}>"

@@ -1,9 +1,8 @@
 """This module defines the asyncio table handle."""
 
-import math
 import os
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -52,23 +51,12 @@ class Table:
 
         `out` is an array of that shape and dtype to put the rows in.
         """
-        return (await self._look_up(ids, missing, dtype, out, timeout))[0]
-
-    def _look_up(
-        self, ids: ArrayLike, missing: Missing, dtype: DTypeLike, out: Any, timeout: float | None
-    ) -> Awaitable[list[ReadResult]]:
-        """Do the same as `Client.read` of one Lookup.
-
-        It skips the op object and inlines the deadline, because each Python call adds to a small
-        lookup's latency.
-        """
-        transport = self._client._transport
-        deadline = time.monotonic() + (
-            self._client._timeout if timeout is None else seconds(timeout)
-        )
-        return transport.read(
-            [plan_lookup(self._name, ids, missing, dtype, out, transport.to_array)], deadline
-        )
+        # This is `Client.read` of one Lookup, without the op object and with the deadline inlined,
+        # because each Python call adds to a small lookup's latency.
+        client, transport = self._client, self._client._transport
+        deadline = time.monotonic() + (client._timeout if timeout is None else seconds(timeout))
+        plan = plan_lookup(self._name, ids, missing, dtype, out, transport.to_array)
+        return (await transport.read([plan], deadline))[0]
 
     async def pool(
         self,
@@ -144,10 +132,8 @@ class Table:
 
     async def info(self, *, timeout: float | None = None) -> TableInfo:
         """Return the table's settings and size."""
-        client, request = self._client, pb.GetTableRequest(name=self._name)
-        return table_info(
-            await client._transport.call("GetTable", request, client._deadline(timeout))
-        )
+        request = pb.GetTableRequest(name=self._name)
+        return table_info(await self._client._call("GetTable", request, timeout))
 
     async def to_numpy(
         self, *, dtype: DTypeLike = "float32", timeout: float | None = None
@@ -188,14 +174,13 @@ class Table:
         return file.version
 
     async def _scan(self, state: bool, into: ScanConsumer, timeout: float | None) -> None:
-        reach_by = self._client._deadline(timeout)
-        deadline = math.inf if timeout is None else reach_by
+        reach_by, deadline = self._client._long_deadlines(timeout)
         request = pb.ScanRequest(table=self._name, state=state)
         await self._client._transport.scan(request, into, reach_by, deadline)
 
     async def __getitem__(self, ids: ArrayLike) -> NDArray[Any]:
         """Return the rows of a lookup. An absent key raises."""
-        return (await self._look_up(ids, "error", "float32", None, None))[0].rows
+        return (await self.lookup(ids, missing="error")).rows
 
     def __repr__(self) -> str:
         return f"<hotrows table {self._name!r} of {self._client._transport}>"

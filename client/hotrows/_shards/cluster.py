@@ -1,7 +1,7 @@
 """This module implements the transport to a cluster of shards."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from hotrows._common.arrays import Array, to_host
@@ -16,11 +16,11 @@ from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows._shards import reads, scans, searches, switching, tables
 from hotrows._shards.discovery import ShardDiscovery
 from hotrows._shards.failures import on_each
-from hotrows._shards.layouts import Layout, LayoutCache, StaleLayout
+from hotrows._shards.layouts import LayoutCache, Layouts, StaleLayout
 from hotrows._shards.loads import ShardedLoad
 from hotrows._shards.shard_client import MembershipChanged, NotSharded, ShardClient
 from hotrows._shards.writes import IncompleteWrites, ShardedWriter
-from hotrows._transport import LoadCall, Transport, raise_if_error
+from hotrows._transport import LoadCall, Transport
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.remote import Remote
 from hotrows._transport.waiting import ShieldedTasks, Waiter
@@ -72,7 +72,7 @@ class Cluster(Transport):
         clients = await self._discovery.find(reach_by)
         if (shards := self._shards) is None or shards.clients is not clients:
             layouts = LayoutCache(clients)
-            writes = ShardedWriter(clients, layouts, self._incomplete, self._tasks)
+            writes = ShardedWriter(layouts, self._incomplete, self._tasks)
             shards = self._shards = _Membership(clients, layouts, writes)
             # If a shard cannot finish a switch, the calls that depend on it report that.
             with contextlib.suppress(Error):
@@ -96,17 +96,20 @@ class Cluster(Transport):
         self,
         names: Sequence[str],
         ops: int,
-        work: Callable[[list[ShardClient], Any, Mapping[str, Layout], float], Awaitable[_T]],
-        what: object,
+        work: Callable[[list[ShardClient], Any, Layouts, float], Awaitable[_T]],
+        request: object,
         deadline: float,
     ) -> Awaitable[_T]:
-        """Run `work` with the layouts of these tables, and repeat it if a layout is stale."""
+        """Run `work` with the layouts of these tables, and repeat it if a layout is stale.
+
+        The first `ops` names are the tables of the request's ops.
+        """
 
         async def consistently(shards: _Membership) -> _T:
             while True:
                 layouts = await shards.layouts.of(names, ops, deadline)
                 try:
-                    return await work(shards.clients, what, layouts, deadline)
+                    return await work(shards.clients, request, layouts, deadline)
                 except StaleLayout:
                     shards.layouts.forget(names)
 
@@ -130,9 +133,8 @@ class Cluster(Transport):
 
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
         read = [plan.queries.table] if isinstance(plan.queries, Plan) else []
-        return await self._with_layouts(
-            [*read, plan.table], len(read), searches.search, plan, deadline
-        )
+        names = [*read, plan.table]
+        return await self._with_layouts(names, len(read), searches.search, plan, deadline)
 
     async def _reject_models(self, deadline: float) -> Error:
         await self._find(deadline)  # The address may lead to whole tables by now.
@@ -158,14 +160,13 @@ class Cluster(Transport):
             if method == "GetTable":
                 return tables.total(await layouts.infos(request.name, reach, deadline))
             if method == "CreateTable":
-                return await self._tasks.run(tables.create(clients, layouts, request, deadline))
+                return await self._tasks.run(tables.create(layouts, request, deadline))
             if method == "DropTable":
-                return await self._tasks.run(tables.drop(clients, layouts, request, deadline))
+                return await self._tasks.run(tables.drop(layouts, request, deadline))
             if method == "Rollback":
                 with contextlib.closing(await ShardedLoad.open(clients, reach)) as draft:
                     step = pb.LoadRequest(rollback=request.release, force=request.force)
-                    await draft.send(step, deadline)
-                    raise_if_error(await draft.receive(deadline))
+                    await draft.request(step, deadline)
                     return _VersionReply(await draft.commit(deadline))
             if method == "GetMetrics":
                 raise InvalidRequest("each shard has metrics of its own; ask one by its address")
@@ -201,9 +202,8 @@ class Cluster(Transport):
 
     async def releases(self, deadline: float) -> list[Release]:
         async def list_on(client: ShardClient) -> Any:
-            return (
-                await client.remote.call("ListReleases", pb.ListReleasesRequest(), deadline)
-            ).releases
+            reply = await client.remote.call("ListReleases", pb.ListReleasesRequest(), deadline)
+            return reply.releases
 
         async def listing(shards: _Membership) -> list[Release]:
             clients = shards.clients

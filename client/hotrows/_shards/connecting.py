@@ -1,33 +1,29 @@
 """This module chooses the transport for the addresses that `connect` was given."""
 
 import functools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from hotrows._common.arrays import Array, to_host
-from hotrows._common.chunks import ScanConsumer
+from hotrows._common.arrays import to_host
 from hotrows._common.errors import Error, InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._common.planning.compute import Input
 from hotrows._common.planning.plan import Plan
-from hotrows._common.planning.search import SearchPlan, SearchResult
-from hotrows._common.results import ReadResult, Release, Version
-from hotrows._common.settings import Settings
+from hotrows._common.results import ReadResult, Version
 from hotrows._common.shard_rules import MAX_SHARDS
 from hotrows._shards.shard_client import NotSharded, write_predates_reshard
 from hotrows._tls import TLS
-from hotrows._transport import LoadCall, Transport
+from hotrows._transport import Transport
 from hotrows._transport.connection import ConnectionPolicy
 from hotrows._transport.endpoint import Endpoint, checked_endpoint
 from hotrows._transport.remote import Remote
 from hotrows._wire.protocol import SHARDS_HEADER
-from hotrows.v1 import hotrows_pb2 as pb
 
 if TYPE_CHECKING:
     from hotrows._shards.cluster import Cluster
     from hotrows._shards.writes import IncompleteWrites
 
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
@@ -48,11 +44,26 @@ def _reject_shards(address: str, headers: dict[str, Any]) -> None:
         raise _IsShard(f"{address} has become a cluster of shards")
 
 
+def _routed(
+    method_of: Callable[[Transport], Callable[_P, Awaitable[_T]]],
+) -> Callable[Concatenate["OneAddress", _P], Coroutine[Any, Any, _T]]:
+    """Return a method of `OneAddress` that calls a method of its current transport."""
+
+    async def method(self: "OneAddress", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        while True:
+            try:
+                return await method_of(self._cluster or self._remote)(*args, **kwargs)
+            except (_IsShard, NotSharded) as signal:
+                self._change_transport(signal)
+
+    return method
+
+
 class OneAddress(Transport):
     """A `OneAddress` is the transport to an address that may lead to one server or to shards.
 
     It starts with a `Remote`. If a server's headers say that it is a shard, it treats the address
-    as a DNS name for all the shards and switches to a `Cluster`. It switches back if a reshard
+    as a DNS name for all the shards and changes to a `Cluster`. It changes back if a reshard
     leaves one server. The call that discovers a change is repeated on the new transport.
     """
 
@@ -72,85 +83,46 @@ class OneAddress(Transport):
     def __str__(self) -> str:
         return self._endpoint.address
 
-    def _switch(self, signal: Error) -> None:
+    def _change_transport(self, signal: Error) -> None:
         if isinstance(signal, NotSharded):
             self._cluster = None
         elif self._cluster is None:
             self._cluster = _cluster_of([self._endpoint], self._blocking, self._incomplete)
 
-    async def _route(self, call: Callable[[Transport], Awaitable[_T]]) -> _T:
-        while True:
-            try:
-                return await call(self._cluster or self._remote)
-            except (_IsShard, NotSharded) as signal:
-                self._switch(signal)
-
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
-        # This is `_route` written out, because each Python call adds to a small lookup's latency.
+        # This is `_routed` written out, because each Python call adds to a small lookup's latency.
         while True:
             try:
                 return await (self._cluster or self._connection).read(plans, deadline)
             except (_IsShard, NotSharded) as signal:
-                self._switch(signal)
+                self._change_transport(signal)
 
     async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> Version:
         while True:
             cluster = self._cluster
             # Servers after a reshard cannot deduplicate a write that was sent to those before it.
-            if write_id and (
-                self._remote.unacknowledged.get(write_id)
-                if cluster
-                else write_id in self._incomplete
-            ):
+            sent_before = self._remote.unacknowledged if cluster else self._incomplete
+            if write_id and sent_before.get(write_id):
                 raise write_predates_reshard(write_id)
             try:
                 return await (cluster or self._remote).write(plans, write_id, deadline)
             except (_IsShard, NotSharded) as signal:
-                self._switch(signal)
+                self._change_transport(signal)
 
     def describe(self) -> str:
         return (self._cluster or self._remote).describe()
 
-    async def wait_for_lane(self, deadline: float) -> None:
-        await self._route(lambda to: to.wait_for_lane(deadline))
-
-    async def reach(self, deadline: float) -> None:
-        await self._route(lambda to: to.reach(deadline))
-
-    async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
-        return await self._route(lambda to: to.search(plan, deadline))
-
-    async def compute(
-        self, operator: pb.Operator, inputs: list[Input], deadline: float
-    ) -> list[Array]:
-        return await self._route(lambda to: to.compute(operator, inputs, deadline))
-
-    async def run_model(
-        self, name: str, inputs: dict[str, Input], deadline: float
-    ) -> tuple[dict[str, Array], int]:
-        return await self._route(lambda to: to.run_model(name, inputs, deadline))
-
-    async def call(
-        self, method: str, request: Any, deadline: float, reach_by: float | None = None
-    ) -> Any:
-        return await self._route(lambda to: to.call(method, request, deadline, reach_by))
-
-    async def releases(self, deadline: float) -> list[Release]:
-        return await self._route(lambda to: to.releases(deadline))
-
-    async def settings_of(self, table: str, deadline: float, reach_by: float) -> Settings | None:
-        return await self._route(lambda to: to.settings_of(table, deadline, reach_by))
-
-    async def shard_statuses(self, deadline: float) -> dict[str, pb.Status]:
-        return await self._route(lambda to: to.shard_statuses(deadline))
-
-    async def scan(
-        self, request: pb.ScanRequest, into: ScanConsumer, reach_by: float, deadline: float
-    ) -> None:
-        await self._route(lambda to: to.scan(request, into, reach_by, deadline))
-
-    async def load(self, reach_by: float) -> LoadCall:
-        return await self._route(lambda to: to.load(reach_by))
+    wait_for_lane = _routed(lambda to: to.wait_for_lane)
+    reach = _routed(lambda to: to.reach)
+    search = _routed(lambda to: to.search)
+    compute = _routed(lambda to: to.compute)
+    run_model = _routed(lambda to: to.run_model)
+    call = _routed(lambda to: to.call)
+    releases = _routed(lambda to: to.releases)
+    settings_of = _routed(lambda to: to.settings_of)
+    shard_statuses = _routed(lambda to: to.shard_statuses)
+    scan = _routed(lambda to: to.scan)
+    load = _routed(lambda to: to.load)
 
     async def close(self) -> None:
         await self._remote.close()

@@ -1,6 +1,6 @@
 """This module combines the errors of several shards into one error that names the shards."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from hotrows._common.errors import (
@@ -19,6 +19,8 @@ _T = TypeVar("_T")
 
 _MAX_DESCRIBED = 3
 
+Failures = dict[ShardClient, Error]
+
 
 def is_stale(outcome: object) -> bool:
     """Return whether a shard reported that the request's table was dropped or replaced."""
@@ -27,24 +29,21 @@ def is_stale(outcome: object) -> bool:
     )
 
 
-def failures_in(
-    clients: Sequence[ShardClient], outcomes: Sequence[object]
-) -> dict[ShardClient, Error]:
+def failures_in(clients: Sequence[ShardClient], outcomes: Sequence[object]) -> Failures:
     pairs = zip(clients, outcomes, strict=True)
     return {client: outcome for client, outcome in pairs if isinstance(outcome, Error)}
 
 
-def _described(failures: Mapping[ShardClient, Error]) -> str:
+def _described(failures: Failures) -> str:
     causes = [
         str(error) if error.server else f"{client}: {error}" for client, error in failures.items()
     ]
     more = [client.index for client in failures][_MAX_DESCRIBED:]
-    return "; ".join(
-        causes[:_MAX_DESCRIBED] + ([f"{format_shards(more)} failed too"] if more else [])
-    )
+    summary = [f"{format_shards(more)} failed too"] if more else []
+    return "; ".join(causes[:_MAX_DESCRIBED] + summary)
 
 
-def combined_error(failures: Mapping[ShardClient, Error], asked: int, note: str = "") -> Error:
+def combined_error(failures: Failures, asked: int, note: str = "") -> Error:
     """Return one error for the failures among the `asked` shards.
 
     If every shard rejected the request for the same reason, the error names no shard.
@@ -74,21 +73,25 @@ async def on_each(clients: Sequence[ShardClient], work: Callable[[ShardClient], 
     return results_of(clients, await clients[0].waiter.gather(map(work, clients)))
 
 
+async def try_each(clients: Sequence[ShardClient], work: Callable[[ShardClient], Any]) -> Failures:
+    """Run `work` on each of any number of shards concurrently, and return the failures."""
+    outcomes = await clients[0].waiter.gather(map(work, clients)) if clients else []
+    return failures_in(clients, outcomes)
+
+
 def partly_applied(
-    change: str, applied: Iterable[int], failures: Mapping[ShardClient, Error], advice: str
+    change: str, applied: Iterable[int], failures: Failures, advice: str
 ) -> OutcomeUnknown:
     """Return the error for a change that may have applied on only some shards."""
     applied = tuple(sorted(applied))
     unknown = [c.index for c, error in failures.items() if isinstance(error, OutcomeUnknown)]
     rejected = [client.index for client in failures if client.index not in unknown]
-    states = [
-        f"{format_shards(applied)} applied {change}" if applied else f"{change} is not settled"
-    ]
-    states += [f"{format_shards(rejected)} did not"] * bool(rejected and applied)
-    states += [f"{format_shards(unknown)} may have applied it"] * bool(unknown)
-    problem = f"{', and '.join(states)} ({_described(failures)})"
-    error = OutcomeUnknown(
-        problem, advice=advice, reason=Reason.PARTLY_APPLIED if applied else None
-    )
+    states = f"{format_shards(applied)} applied {change}" if applied else f"{change} is not settled"
+    if rejected and applied:
+        states += f", and {format_shards(rejected)} did not"
+    if unknown:
+        states += f", and {format_shards(unknown)} may have applied it"
+    reason = Reason.PARTLY_APPLIED if applied else None
+    error = OutcomeUnknown(f"{states} ({_described(failures)})", advice=advice, reason=reason)
     error.applied_shards = applied
     return error

@@ -6,14 +6,14 @@ those shards, and never come from two releases.
 """
 
 import time
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from hotrows._common.errors import Conflict, Error, NotFound
 from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import format_shards
 from hotrows._shards import switching
-from hotrows._shards.failures import on_each
+from hotrows._shards.failures import combined_error, failures_in
 from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -38,6 +38,9 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, info: pb.TableInfo) -> "Layout":
         return cls(Settings.from_proto(info.settings), info.stamp)
+
+
+Layouts = Mapping[str, Layout]  # The keys are table names.
 
 
 def _stamps(parts: TableParts) -> list[int | None]:
@@ -68,8 +71,7 @@ def disagreement(name: str, parts: TableParts) -> Error:
     odd = [index for index, stamp in enumerate(stamps) if stamp != stamps[0]]
     return Conflict(
         f"table '{name}' on {format_shards(odd)} is not the one on shard 0, as when one is "
-        f"restored from "
-        "an older backup",
+        "restored from an older backup",
         advice="load it again with replace=True, or drop it",
         table=name,
     )
@@ -79,23 +81,20 @@ class LayoutCache:
     """A `LayoutCache` fetches the layouts of tables from the shards, and caches them."""
 
     def __init__(self, clients: list[ShardClient]) -> None:
-        self._clients = clients
+        self.clients = clients
         self._known: dict[str, Layout] = {}
 
     async def parts(self, name: str, reach_by: float, deadline: float) -> TableParts:
         """Return each shard's part of a table, after waiting briefly for the shards to agree."""
-        clients, request = self._clients, pb.GetTableRequest(name=name)
-
-        async def part(client: ShardClient) -> list[pb.TableInfo | NotFound]:
-            try:
-                return [await client.remote.call("GetTable", request, deadline, reach_by)]
-            except NotFound as error:
-                return [error]
+        clients, request = self.clients, pb.GetTableRequest(name=name)
 
         last, pauses = None, iter(_PAUSES)
         while True:
-            found = await on_each(clients, part)
-            parts = [each for (each,) in found]
+            calls = (c.remote.call("GetTable", request, deadline, reach_by) for c in clients)
+            parts: list[Any] = await clients[0].waiter.gather(calls)
+            errors = failures_in(clients, parts).items()
+            if failures := {c: error for c, error in errors if not isinstance(error, NotFound)}:
+                raise combined_error(failures, len(clients))
             if len(set(stamps := _stamps(parts))) == 1:
                 break
             self._known.pop(name, None)

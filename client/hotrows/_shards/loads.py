@@ -15,7 +15,7 @@ from hotrows._common.errors import Error, InvalidRequest, OutcomeUnknown, Unavai
 from hotrows._common.shard_rules import WHY_NO_MODELS, new_ticket, switch_id
 from hotrows._common.strings import Strings
 from hotrows._shards import switching
-from hotrows._shards.failures import combined_error, failures_in, on_each, partly_applied
+from hotrows._shards.failures import combined_error, failures_in, on_each, partly_applied, try_each
 from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.split import KeysByShard
 from hotrows._transport import LoadCall, raise_if_error
@@ -51,17 +51,13 @@ class ShardedLoad(LoadCall):
 
         async def join(client: ShardClient) -> None:
             call = draft._calls[client] = await client.remote.load(reach_by)
-            await call.send(step, reach_by)
-            raise_if_error(await call.receive(reach_by))
+            await call.request(step, reach_by)
 
-        try:
+        with draft._closing_on_error():
             # Every shard joins before any stages, so shard 0 knows of each switch that the others
             # hold.
             await on_each(clients, join)
             await switching.resolve_staged(clients, reach_by, reach_by)
-        except BaseException:
-            draft.close()
-            raise
         return draft
 
     def _reach_by(self, deadline: float) -> float:
@@ -96,13 +92,13 @@ class ShardedLoad(LoadCall):
             if (count := sum(self._counts)) != self._begin.size:
                 raise InvalidRequest(f"{count:,} rows came, of {self._begin.size:,} announced")
             steps = {c: (pb.LoadRequest(end={"rows": self._counts[c.index]}), None) for c in steps}
-        with self._ending_on_error():
+        with self._closing_on_error():
             for client, (part, _) in steps.items():
                 await self._calls[client].send(part, deadline)
         self._unanswered.append({client: at for client, (_, at) in steps.items()})
 
     @contextlib.contextmanager
-    def _ending_on_error(self) -> Iterator[None]:
+    def _closing_on_error(self) -> Iterator[None]:
         """Close all the calls on an exception, because they would be out of step after it."""
         try:
             yield
@@ -112,7 +108,7 @@ class ShardedLoad(LoadCall):
 
     async def receive(self, deadline: float) -> pb.LoadReply:
         sent, repeats, errors = self._unanswered.popleft(), 0, {}
-        with self._ending_on_error():
+        with self._closing_on_error():
             replies = [await self._calls[client].receive(deadline) for client in sent]
         for client, reply in zip(sent, replies, strict=True):
             try:
@@ -155,21 +151,18 @@ class ShardedLoad(LoadCall):
         return next((e.version for e in state.switched if e.ticket == self._ticket), None)
 
     async def _stage(self, others: list[ShardClient], deadline: float) -> None:
-        outcomes = await others[0].waiter.gather(self._calls[c].commit(deadline) for c in others)
-        if failures := failures_in(others, outcomes):
+        if failures := await try_each(others, lambda client: self._calls[client].commit(deadline)):
+            unanswered = Unavailable("it did not answer when asked to stage the switch")
             for client, error in failures.items():
                 if isinstance(error, OutcomeUnknown):  # Staging changes no live table.
-                    failures[client] = Unavailable(
-                        "it did not answer when asked to stage the switch"
-                    )
+                    failures[client] = unanswered
             raise combined_error(failures, len(others), "; no shard has switched")
 
     async def _commit_on_leader(self, leader: ShardClient, deadline: float) -> pb.Shard:
         """Commit on shard 0, and return its state once it has switched."""
         call, unknown = self._calls[leader], None
         try:
-            await call.send(pb.LoadRequest(commit={"ticket": self._ticket}), deadline)
-            raise_if_error(await call.receive(deadline))
+            await call.request(pb.LoadRequest(commit={"ticket": self._ticket}), deadline)
         except OutcomeUnknown as error:
             unknown = error
         except Error as error:
@@ -180,9 +173,8 @@ class ShardedLoad(LoadCall):
                 state = await switching.state_of(leader, reach_by)
             except Error as error:
                 advice = "the next client to reach all the shards finishes it on the others"
-                raise unknown or partly_applied(
-                    "the switch", [0], {leader: error}, advice
-                ) from None
+                unfinished = partly_applied("the switch", [0], {leader: error}, advice)
+                raise unknown or unfinished from None
             if self._version_in(state) is not None:
                 return state
             if switch_id(self._ticket) not in state.staged:

@@ -5,7 +5,6 @@ wrong positions. The server alone decides what is invalid, and writes the error 
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from hotrows._common.dtypes import FLOAT32, UINT64
 from hotrows._common.planning.plan import PUT, UPDATE, Plan, row_axes
 from hotrows._common.settings import Settings, largest_value
 from hotrows._common.strings import Strings
-from hotrows._shards.layouts import Layout
+from hotrows._shards.layouts import Layouts
 from hotrows.v1 import hotrows_pb2 as pb
 
 _MAX_AXES = 31
@@ -59,7 +58,7 @@ def _write_is_valid(plan: Plan, settings: Settings, rows: int) -> bool:
     return _within(plan.values, limit) and (plan.weights is None or _within(plan.weights, limit))
 
 
-def surely_valid(plans: list[Plan], layouts: Mapping[str, Layout], limit: int) -> bool:
+def surely_valid(plans: list[Plan], layouts: Layouts, limit: int) -> bool:
     """Return True if the request is valid and within `limit` bytes, and False if in doubt."""
     size = 0
     for plan in plans:

@@ -7,24 +7,23 @@ from hotrows._common.errors import Error, InvalidRequest, KeyNotFound
 from hotrows._common.planning.plan import Plan, check_out_shape
 from hotrows._common.results import ReadResult
 from hotrows._shards.failures import combined_error, failures_in, is_stale
-from hotrows._shards.layouts import Layout, StaleLayout
+from hotrows._shards.layouts import Layouts, StaleLayout
 from hotrows._shards.prevalidation import surely_valid
 from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.split import Split, split
-from hotrows._wire.requests import encode_ops
+from hotrows._wire.requests import READ, encode_ops
 
 
 async def validate(
-    client: ShardClient,
-    plans: list[Plan],
-    layouts: Mapping[str, Layout],
-    writes: bool,
-    deadline: float,
+    client: ShardClient, plans: list[Plan], layouts: Layouts, field: int, deadline: float
 ) -> int:
-    """Have a shard validate the whole request. Return the digest if it is a write."""
+    """Have a shard validate a whole request, which `field` marks as a READ or a WRITE.
+
+    Raise the error that an unsharded server would, except for KeyNotFound. Return a write's digest.
+    """
     stamped = [plan._replace(stamp=layouts[plan.table].stamp) for plan in plans]
     try:
-        return await client.validate(stamped, writes, deadline)
+        return (await client.check(field, *encode_ops(stamped), deadline)).digest
     except Error as error:
         raise StaleLayout if is_stale(error) else combined_error({client: error}, 1) from None
 
@@ -53,7 +52,7 @@ async def _exchange(
                 outcomes[at] = error
     finally:
         for _, lanes, lane, _ in started:
-            lanes.abandon(lane)
+            lanes.discard(lane)
     if None in outcomes:
         left = [at for at, outcome in enumerate(outcomes) if outcome is None]
         later = await clients[0].waiter.gather(
@@ -83,10 +82,10 @@ def _as_from_one_server(failures: Mapping[ShardClient, Error], splits: list[Spli
 
 
 async def read(
-    clients: list[ShardClient], plans: list[Plan], layouts: Mapping[str, Layout], deadline: float
+    clients: list[ShardClient], plans: list[Plan], layouts: Layouts, deadline: float
 ) -> list[ReadResult]:
     if not surely_valid(plans, layouts, clients[0].max_message_bytes):
-        await validate(clients[0], plans, layouts, False, deadline)
+        await validate(clients[0], plans, layouts, READ, deadline)
     splits = [split(plan, layouts[plan.table], len(clients)) for plan in plans]
     touched = {
         i for each in splits for i, at in enumerate(each.by_shard.spans) if at.stop > at.start
@@ -102,7 +101,7 @@ async def read(
             raise StaleLayout
         for client, error in failures.items():
             if isinstance(error, InvalidRequest):
-                await validate(client, plans, layouts, False, deadline)
+                await validate(client, plans, layouts, READ, deadline)
         raise _as_from_one_server(failures, splits) or combined_error(failures, len(asked))
     if not plans:
         return []

@@ -1,14 +1,12 @@
 """This module runs a search on all shards, and selects the top k of their results."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from hotrows._common.planning.plan import LOOKUP, Plan
 from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._shards import reads
 from hotrows._shards.failures import is_stale, results_of
-from hotrows._shards.layouts import Layout, StaleLayout
+from hotrows._shards.layouts import Layouts, StaleLayout
 from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -25,7 +23,7 @@ def _merge(found: list[SearchResult], k: int, lowest_first: bool) -> SearchResul
 
 
 async def search(
-    clients: list[ShardClient], plan: SearchPlan, layouts: Mapping[str, Layout], deadline: float
+    clients: list[ShardClient], plan: SearchPlan, layouts: Layouts, deadline: float
 ) -> SearchResult:
     if isinstance(queries := plan.queries, Plan):
         ops = [queries]

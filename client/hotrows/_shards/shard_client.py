@@ -13,12 +13,13 @@ from hotrows._transport.grpc.channel import Channel, DuplexStream, Stream
 from hotrows._transport.remote import Remote
 from hotrows._wire import requests, rpcs
 from hotrows._wire.protocol import EPOCH_HEADER
+from hotrows._wire.requests import Parts
 from hotrows.v1 import hotrows_pb2 as pb
 
 # The address of a deleted pod may never answer. After this long, the shard is looked for elsewhere.
 _OPEN_SECONDS = 2.0
 
-# Looks for shards that have moved. It takes whether the wrong server answered, and a deadline.
+# This callback looks for moved shards. It takes whether the wrong server answered, and a deadline.
 Relocate = Callable[[bool, float], Awaitable[None]]
 
 
@@ -112,13 +113,6 @@ class ShardClient:
 
         await self.connection.run(send, deadline, deadline)
 
-    async def validate(self, plans: list[Plan], writes: bool, deadline: float) -> int:
-        """Have this shard validate a whole request, and return the digest if it is a write.
-
-        This raises the error that an unsharded server would raise, except for KeyNotFound.
-        """
-        return (await self._validate(*requests.encode_ops(plans), writes, deadline)).digest
-
     async def check_write_id(
         self, tables: Iterable[str], write_id: str, digest: int, deadline: float
     ) -> bool:
@@ -129,14 +123,13 @@ class ShardClient:
         nothing = np.empty(0, np.int64), np.empty(0, np.float32)
         parts, size = requests.encode_ops([Plan(PUT, table, *nothing) for table in tables])
         identity = requests.encode_identity(write_id, None, digest)
-        reply = await self._validate([*parts, identity], size + len(identity), True, deadline)
+        reply = await self.check(requests.WRITE, [*parts, identity], size + len(identity), deadline)
         return reply.applied
 
-    async def _validate(
-        self, parts: requests.Parts, size: int, writes: bool, deadline: float
-    ) -> pb.CheckReply:
+    async def check(self, field: int, parts: Parts, size: int, deadline: float) -> pb.CheckReply:
+        """Have this shard validate, and not run, the StreamRequest that has `parts` in `field`."""
+
         async def send(channel: Channel, stream: Stream) -> bytes:
-            field = requests.WRITE if writes else requests.READ
             request = stream_request(stream, field, parts, size, deadline)
             return await channel.unary(rpcs.CHECK, request, deadline)
 

@@ -1,21 +1,17 @@
 """This module creates, drops and describes tables on all shards."""
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from hotrows._common.errors import Conflict, Error, OutcomeUnknown
-from hotrows._shards.failures import combined_error, failures_in, is_stale, partly_applied
-from hotrows._shards.layouts import (
-    LayoutCache,
-    TableParts,
-    agreeing_parts,
-    disagreement,
-    is_unwritten,
-)
+from hotrows._shards.failures import combined_error, failures_in, is_stale, partly_applied, try_each
+from hotrows._shards.layouts import LayoutCache, agreeing_parts, disagreement, is_unwritten
 from hotrows._shards.shard_client import ShardClient
 from hotrows.v1 import hotrows_pb2 as pb
 
 _SUMMED = "size", "row_bytes", "state_bytes", "index_bytes", "device_bytes", "host_bytes"
+
+_Parts = dict[ShardClient, pb.TableInfo]  # These are the parts of one table, by shard.
 
 
 def total(parts: Sequence[pb.TableInfo]) -> pb.TableInfo:
@@ -43,24 +39,19 @@ def total_status(statuses: Iterable[pb.Status]) -> pb.Status:
     return joined
 
 
-def _existing_parts(
-    clients: list[ShardClient], parts: TableParts
-) -> dict[ShardClient, pb.TableInfo]:
+def _existing_parts(clients: list[ShardClient], parts: Sequence[pb.TableInfo | Error]) -> _Parts:
     return {c: p for c, p in zip(clients, parts, strict=True) if isinstance(p, pb.TableInfo)}
 
 
 async def create(
-    clients: list[ShardClient],
-    layouts: LayoutCache,
-    request: pb.CreateTableRequest,
-    deadline: float,
+    layouts: LayoutCache, request: pb.CreateTableRequest, deadline: float
 ) -> pb.TableInfo:
-    made = await _create_parts(clients, layouts, request, deadline)
+    made = await _create_parts(layouts, request, deadline)
     # If a drop was under way, some shards may have answered with their parts of the older table.
     while len({part.stamp for part in made}) > 1:
         request.exist_ok = True
         try:
-            made = await _create_parts(clients, layouts, request, deadline)
+            made = await _create_parts(layouts, request, deadline)
         except Error as error:
             raise OutcomeUnknown(
                 f"table '{request.name}' was dropped or replaced while it was being created, and "
@@ -71,12 +62,9 @@ async def create(
 
 
 async def _create_parts(
-    clients: list[ShardClient],
-    layouts: LayoutCache,
-    request: pb.CreateTableRequest,
-    deadline: float,
+    layouts: LayoutCache, request: pb.CreateTableRequest, deadline: float
 ) -> list[pb.TableInfo]:
-    name = request.name
+    clients, name = layouts.clients, request.name
     parts = await layouts.parts(name, deadline, deadline)
     present = _existing_parts(clients, parts)
     leader = next(iter(present), clients[0])
@@ -103,9 +91,7 @@ async def _create_parts(
     outcomes = await leader.waiter.gather(
         c.remote.call("CreateTable", again, deadline) for c in others
     )
-    made |= {
-        c: each for c, each in zip(others, outcomes, strict=True) if not isinstance(each, Error)
-    }
+    made |= _existing_parts(others, outcomes)
     if not (failures := failures_in(others, outcomes)):
         return list(made.values())
     if not any(isinstance(error, OutcomeUnknown) for error in failures.values()):
@@ -117,28 +103,25 @@ async def _create_parts(
     raise partly_applied(f"the creation of '{name}'", (c.index for c in made), failures, advice)
 
 
-async def _drop_parts(
-    parts: Mapping[ShardClient, pb.TableInfo], deadline: float
-) -> dict[ShardClient, Error]:
+async def _drop_parts(parts: _Parts, deadline: float) -> dict[ShardClient, Error]:
     """Drop these parts and return the failures. Skip a part that a load has since replaced."""
-    if not (clients := list(parts)):
-        return {}
-    requests = (pb.DropTableRequest(name=part.name, stamp=part.stamp) for part in parts.values())
-    calls = (
-        c.remote.call("DropTable", r, deadline) for c, r in zip(clients, requests, strict=True)
-    )
-    failures = failures_in(clients, await clients[0].waiter.gather(calls))
+
+    async def drop_part(client: ShardClient) -> None:
+        request = pb.DropTableRequest(name=parts[client].name, stamp=parts[client].stamp)
+        await client.remote.call("DropTable", request, deadline)
+
+    failures = await try_each(list(parts), drop_part)
     return {client: error for client, error in failures.items() if not is_stale(error)}
 
 
 async def drop(
-    clients: list[ShardClient], layouts: LayoutCache, request: pb.DropTableRequest, deadline: float
+    layouts: LayoutCache, request: pb.DropTableRequest, deadline: float
 ) -> pb.DropTableReply:
     while True:
         found = await layouts.parts(request.name, deadline, deadline)
-        parts = _existing_parts(clients, found)
+        parts = _existing_parts(layouts.clients, found)
         if not parts:
-            agreeing_parts(request.name, found)
+            agreeing_parts(request.name, found)  # This raises the shards' NotFound.
         # Drop on the lowest shard first, normally shard 0, which orders the drop among the
         # switches.
         first = next(iter(parts))
@@ -151,6 +134,6 @@ async def drop(
                 raise combined_error({first: error}, 1) from None
     layouts.forget([request.name])
     if failures := await _drop_parts(parts, deadline):
-        applied = (client.index for client in clients if client not in failures)
+        applied = (client.index for client in layouts.clients if client not in failures)
         raise partly_applied(f"the drop of '{request.name}'", applied, failures, "drop it again")
     return pb.DropTableReply()

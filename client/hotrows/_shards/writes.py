@@ -6,7 +6,6 @@ Every shard gets a part, even an empty part, so that all shards count the same o
 import contextlib
 import hashlib
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,21 +14,19 @@ from numpy.typing import NDArray
 from hotrows._common.errors import Conflict, Error, NotFound, OutcomeUnknown, Overloaded, Reason
 from hotrows._common.planning.plan import LOOKUP, POOL, UPDATE, Plan
 from hotrows._shards import reads
-from hotrows._shards.failures import combined_error, failures_in, is_stale, partly_applied
+from hotrows._shards.failures import Failures, combined_error, failures_in, is_stale, partly_applied
 from hotrows._shards.layouts import Layout, LayoutCache, StaleLayout, agreeing_parts, is_gone
 from hotrows._shards.prevalidation import surely_valid
 from hotrows._shards.shard_client import ShardClient, write_predates_reshard
 from hotrows._shards.split import SplitBags, split
 from hotrows._transport.waiting import ShieldedTasks
 from hotrows._wire.protocol import is_named, new_write_id
-from hotrows._wire.requests import encode_ops
+from hotrows._wire.requests import WRITE, encode_ops
 from hotrows.v1 import hotrows_pb2 as pb
 
 _MAX_INCOMPLETE = 4096
 _OVERLOADED_PAUSE = 0.02
 _NONE_APPLIED = "; no shard applied the write"
-
-_Failures = dict[ShardClient, Error]
 
 
 @dataclass
@@ -43,8 +40,8 @@ class _WriteProgress:
     name: str
     clients: list[ShardClient]
     versions: dict[int, int] = field(default_factory=dict)  # By the shards that applied it.
-    unknown: _Failures = field(default_factory=dict)  # The shards that may have applied it.
-    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    unknown: Failures = field(default_factory=dict)  # The shards that may have applied it.
+    layouts: dict[str, Layout] = field(default_factory=dict)
     found: list[NDArray[np.bool_] | None] = field(default_factory=list)  # For each op.
     left_out: dict[int, set[str]] = field(default_factory=dict)  # Omitted tables, by shard.
     fingerprint: bytes = b""
@@ -104,7 +101,7 @@ def _parts(plans: list[Plan], progress: _WriteProgress) -> list[list[Plan]]:
     return [[each.part(client.index) for each in splits] for client in progress.clients]
 
 
-def _unknown(progress: _WriteProgress, failures: _Failures) -> OutcomeUnknown:
+def _unknown(progress: _WriteProgress, failures: Failures) -> OutcomeUnknown:
     advice = (
         "to have each shard apply it just once, pass its ops to this same client's write() "
         f"with write_id={progress.name!r}"
@@ -118,7 +115,7 @@ def _unknown(progress: _WriteProgress, failures: _Failures) -> OutcomeUnknown:
     return error
 
 
-def _reused(failures: _Failures, clients: list[ShardClient]) -> Error:
+def _reused(failures: Failures, clients: list[ShardClient]) -> Error:
     """Return one Conflict for all. Its version is 0 for each shard that lacks the earlier write."""
     versions = tuple(failures[each].version if each in failures else 0 for each in clients)
     return next(iter(failures.values()))._with(version=versions)
@@ -162,14 +159,10 @@ class ShardedWriter:
     """A `ShardedWriter` validates, splits and sends writes for one set of shards."""
 
     def __init__(
-        self,
-        clients: list[ShardClient],
-        layouts: LayoutCache,
-        incomplete: IncompleteWrites,
-        tasks: ShieldedTasks,
+        self, layouts: LayoutCache, incomplete: IncompleteWrites, tasks: ShieldedTasks
     ) -> None:
-        self._clients, self._layouts, self._incomplete = clients, layouts, incomplete
-        self._tasks = tasks
+        self._clients, self._layouts = layouts.clients, layouts
+        self._incomplete, self._tasks = incomplete, tasks
 
     async def write(
         self, plans: list[Plan], write_id: str | None, deadline: float
@@ -187,9 +180,8 @@ class ShardedWriter:
             )
         if not progress.begun:
             await self._prepare(plans, progress, deadline)
-        return await self._tasks.run(
-            self._finish(plans, _parts(plans, progress), progress, deadline)
-        )
+        parts = _parts(plans, progress)
+        return await self._tasks.run(self._finish(plans, parts, progress, deadline))
 
     async def _finish(
         self, plans: list[Plan], parts: list[list[Plan]], progress: _WriteProgress, deadline: float
@@ -227,7 +219,7 @@ class ShardedWriter:
 
     async def _send_until_done(
         self, plans: list[Plan], parts: list[list[Plan]], progress: _WriteProgress, deadline: float
-    ) -> _Failures:
+    ) -> Failures:
         """Send until every shard has the write, or return the failures that prevent it."""
         is_retry = progress.begun
         while True:
@@ -276,20 +268,18 @@ class ShardedWriter:
 
     async def _prepare(self, plans: list[Plan], progress: _WriteProgress, deadline: float) -> None:
         """Raise every error that can be detected before any shard has changed."""
-        clients, tables = self._clients, [plan.table for plan in plans]
+        clients, first, tables = self._clients, self._clients[0], [plan.table for plan in plans]
         while True:
             layouts = progress.layouts = await self._layouts.of(tables, len(plans), deadline)
             progress.found = [None] * len(plans)
             try:
                 if is_named(progress.name):
-                    progress.digest = await reads.validate(
-                        clients[0], plans, layouts, True, deadline
-                    )
+                    progress.digest = await reads.validate(first, plans, layouts, WRITE, deadline)
                     if await self._check_write_id(plans, progress, deadline):
                         # The shards recognise a repeat by its id, whatever keys they have now.
                         break
-                elif not surely_valid(plans, layouts, clients[0].max_message_bytes):
-                    await reads.validate(clients[0], plans, layouts, True, deadline)
+                elif not surely_valid(plans, layouts, first.max_message_bytes):
+                    await reads.validate(first, plans, layouts, WRITE, deadline)
                 if ops := [i for i, p in enumerate(plans) if _needs_found(p, layouts[p.table])]:
                     forwards = [_forward(plan, layouts[plan.table]) for plan in plans]
                     looked = await reads.read(clients, forwards, layouts, deadline)
@@ -325,7 +315,7 @@ class ShardedWriter:
 
     async def _send(
         self, parts: list[list[Plan]], progress: _WriteProgress, deadline: float
-    ) -> _Failures:
+    ) -> Failures:
         async def send(client: ShardClient) -> None:
             left_out = progress.left_out.get(client.index, ())
             ops = [op for op in parts[client.index] if op.table not in left_out]

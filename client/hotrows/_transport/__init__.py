@@ -38,9 +38,13 @@ class LoadCall(Protocol):
 
     async def receive(self, deadline: float) -> pb.LoadReply: ...
 
+    async def request(self, step: pb.LoadRequest, deadline: float) -> pb.LoadReply:
+        """Send a step when no other awaits a reply. Return its reply, or raise its error."""
+        await self.send(step, deadline)
+        return raise_if_error(await self.receive(deadline))
+
     async def commit(self, deadline: float) -> Version:
-        await self.send(pb.LoadRequest(commit={}), deadline)
-        return raise_if_error(await self.receive(deadline)).version
+        return (await self.request(pb.LoadRequest(commit={}), deadline)).version
 
     def close(self) -> None: ...
 

@@ -21,18 +21,11 @@ from hotrows._transport.backoff import Throttled
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
 from hotrows._transport.grpc.channel import Channel, Stream
-from hotrows._transport.lanes.pool import CLOSED, BlockingLanePool, LanePool
+from hotrows._transport.lanes.pool import CLOSED, LanePool
 from hotrows._transport.waiting import Waiter
-from hotrows._wire import replies, requests
+from hotrows._wire import protocol, replies, requests
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.lane_frames import LaneOffer
-from hotrows._wire.protocol import (
-    EPOCH_HEADER,
-    FRAMING_BYTES,
-    INSTANCE_HEADER,
-    LANE_HEADER,
-    LIMIT_HEADER,
-)
 from hotrows._wire.requests import Parts
 
 _T = TypeVar("_T")
@@ -77,7 +70,7 @@ class Channels:
         own = {loop: each for (pid, loop), each in self._open.copy().items() if pid == forks.pid}
         channel = own.get(asyncio._get_running_loop()) or next(reversed(own.values()), None)
         if self._closed or channel is None:
-            return CLOSED if self._closed else BlockingLanePool(self._endpoint).why_not
+            return CLOSED if self._closed else LanePool(self._endpoint).why_not
         return channel.lanes.why_not
 
     def _connect(self) -> Channel:
@@ -121,12 +114,12 @@ class ConnectionPolicy(NamedTuple):
     retries: bool = True
 
 
-def check_size(stream: Stream, size: int, fewer: str) -> None:
+def check_size(stream: Stream, size: int, contents: str) -> None:
     """Reject an oversized request here, because gRPC's own error does not name the limit."""
-    if size > stream.max_message_bytes + FRAMING_BYTES - 64:
+    if size > stream.max_message_bytes + protocol.FRAMING_BYTES - 64:
         raise InvalidRequest(
             f"the request takes {size / 2**20:.4g} MiB, over the limit of "
-            f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer {fewer} at a time, "
+            f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer {contents} at a time, "
             "or raise the server's --max-message-mib. load() fills whole tables of any size"
         )
 
@@ -206,9 +199,7 @@ class Connection:
             stream, rejection, reusable, backoff = None, None, False, channel.backoff
             try:
                 backoff.check()
-                stream = channel.idle.take() or await self._open_or_reuse(
-                    channel, send, retry_until
-                )
+                stream = channel.idle.take() or await self._get_stream(channel, send, retry_until)
                 backoff.under_way.add(send)
                 if stream.instance != channel.servers.current:
                     await self._check_server(channel, stream, retry_until)
@@ -227,22 +218,17 @@ class Connection:
                 reusable = channel.lanes.verified = True
                 raise
             except CallFailed as failure:
+                reason = failure.rejection and failure.rejection.reason
                 if isinstance(failure.rejection, Overloaded):
                     rejection = backoff.rejected(failure.rejection)
-                elif (
-                    stream
-                    and failure.rejection
-                    and failure.rejection.reason == Reason.ANOTHER_SERVER
-                ):
+                elif stream is None:  # Nothing was sent.
+                    cause = self._cause_to_retry(failure, None, retry_until) or cause
+                elif reason == Reason.ANOTHER_SERVER:
                     # The next try finds out whether this stream's server still runs.
                     channel.servers.supersede(stream.instance)
                     reusable, cause = True, str(failure)
                 else:
-                    advice = None if stream is None else advice_if_unanswered
-                    cause = (
-                        self._retryable(failure, advice, deadline if stream else retry_until)
-                        or cause
-                    )
+                    cause = self._cause_to_retry(failure, advice_if_unanswered, deadline) or cause
             finally:
                 backoff.under_way.discard(send)
                 if stream is not None:
@@ -306,7 +292,9 @@ class Connection:
             await self._policy.before_retry(self.name, deadline)
         await self.waiter.sleep(max(0.0, min(seconds, deadline - time.monotonic())))
 
-    def _retryable(self, failure: CallFailed, advice: str | None, deadline: float) -> str | None:
+    def _cause_to_retry(
+        self, failure: CallFailed, advice: str | None, deadline: float
+    ) -> str | None:
         """Return why the server is unavailable, or None on a timeout. Raise if a retry is wrong."""
         if isinstance(failure.rejection, Unavailable):
             return str(failure)
@@ -342,7 +330,7 @@ class Connection:
             )
         return Timeout(f"{self.name} did not answer in time, and nothing changed", server=self.name)
 
-    async def _open_or_reuse(self, channel: Channel, call: object, deadline: float) -> Stream:
+    async def _get_stream(self, channel: Channel, call: object, deadline: float) -> Stream:
         """Wait for a permit, and then open a stream unless another has become idle."""
         backoff = channel.backoff
         backoff.waiting.add(call)
@@ -355,7 +343,7 @@ class Connection:
                     headers = await self.handshake(stream := channel.open_stream(), deadline)
                     stream.verifies = channel.lanes
                     if not channel.servers.alternating:
-                        channel.lanes.set_offer(headers.get(LANE_HEADER))
+                        channel.lanes.set_offer(headers.get(protocol.LANE_HEADER))
                 return stream
         finally:
             backoff.waiting.discard(call)  # In case it never got a permit.
@@ -366,7 +354,7 @@ class Connection:
         until = deadline if limit is None else min(deadline, time.monotonic() + limit)
         try:
             headers = dict(tuple(await stream.headers(until) or ()))
-            if LIMIT_HEADER not in headers:
+            if protocol.LIMIT_HEADER not in headers:
                 raise await stream.failure(until)
             if accept is not None:
                 accept(headers)
@@ -376,7 +364,7 @@ class Connection:
             if unanswered and limit is not None and time.monotonic() >= until:
                 raise CallFailed("DEADLINE_EXCEEDED") from None
             raise
-        stream.max_message_bytes = int(headers[LIMIT_HEADER])
-        stream.epoch = int(headers.get(EPOCH_HEADER, 0))
-        stream.instance = headers.get(INSTANCE_HEADER, "")
+        stream.max_message_bytes = int(headers[protocol.LIMIT_HEADER])
+        stream.epoch = int(headers.get(protocol.EPOCH_HEADER, 0))
+        stream.instance = headers.get(protocol.INSTANCE_HEADER, "")
         return headers

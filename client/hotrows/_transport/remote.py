@@ -21,8 +21,7 @@ from hotrows._transport.load_call import RemoteLoad
 from hotrows._wire import replies, requests, rpcs
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.protocol import new_write_id
-from hotrows._wire.replies import decode_search
-from hotrows._wire.requests import FirstAttempt, encode_search
+from hotrows._wire.requests import FirstAttempt, Parts
 from hotrows._wire.rpcs import Rpc
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -59,15 +58,9 @@ class UnacknowledgedWrites:
                 del self._first_attempts[next(iter(self._first_attempts))]
 
 
-def _dense_parts(
-    stream: Stream, inputs: Iterable[Input], encode: Callable[[], requests.Parts]
-) -> tuple[requests.Parts, int]:
-    """Encode a request that has dense inputs. Return its parts and its size."""
-    # Check the arrays before encoding them, because a broadcast array could be too large to copy.
+def _check_inputs(stream: Stream, inputs: Iterable[Input]) -> None:
+    """Check the arrays before they are encoded, because a broadcast could be too large to copy."""
     check_size(stream, sum(getattr(each, "nbytes", 0) for each in inputs), "values")
-    parts = encode()
-    check_size(stream, size := sum(map(len, parts)), "values")
-    return parts, size
 
 
 class Remote(Transport):
@@ -149,9 +142,8 @@ class Remote(Transport):
             # The caller needs the id, because a retry without it could apply twice.
             error.write_id = name
             if error.reason == Reason.WRITE_ID_REUSED:
-                first_attempt = (
-                    None  # The write has applied, to a table that has been replaced since.
-                )
+                # The write has applied, to a table that has been replaced since.
+                first_attempt = None
                 # The server cannot know whether this call or an earlier one applied it. If this
                 # call sent it only once, it was an earlier one, and this call changed nothing.
                 if attempts == 1:
@@ -183,30 +175,29 @@ class Remote(Transport):
     async def run_model(
         self, name: str, inputs: dict[str, Input], deadline: float
     ) -> tuple[dict[str, Array], int]:
-        encode = functools.partial(requests.encode_run, name, inputs)
-
         async def send(_: Channel, stream: Stream) -> tuple[dict[str, Array], int]:
-            parts, size = _dense_parts(stream, inputs.values(), encode)
+            _check_inputs(stream, inputs.values())
+            parts = requests.encode_run(name, inputs)
+            size = sum(map(len, parts))
             request = stream_request(stream, requests.RUN_MODEL, parts, size, deadline, "values")
             return replies.decode_run(await stream.fetch(request, deadline))
 
         return await self.connection.run(send, deadline, deadline)
 
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
-        encode = functools.partial(encode_search, plan)
-        return decode_search(await self._dense(rpcs.SEARCH, [plan.queries], encode, deadline))
+        encode = functools.partial(requests.encode_search, plan)
+        reply = await self._dense(rpcs.SEARCH, [plan.queries], encode, deadline)
+        return replies.decode_search(reply)
 
     def _dense(
-        self,
-        rpc: Rpc,
-        inputs: Iterable[Input],
-        encode: Callable[[], requests.Parts],
-        deadline: float,
+        self, rpc: Rpc, inputs: Iterable[Input], encode: Callable[[], Parts], deadline: float
     ) -> Awaitable[bytes]:
         """Make a unary call that has dense inputs and changes nothing."""
 
         async def send(channel: Channel, stream: Stream) -> bytes:
-            parts, _ = _dense_parts(stream, inputs, encode)
+            _check_inputs(stream, inputs)
+            parts = encode()
+            check_size(stream, sum(map(len, parts)), "values")
             return await channel.unary(rpc, b"".join(parts), deadline)
 
         return self.connection.run(send, deadline, deadline)

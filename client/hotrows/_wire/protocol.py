@@ -18,7 +18,6 @@ def is_named(write_id: str | None) -> bool:
     return write_id is not None and not write_id.startswith(_GENERATED_PREFIX)
 
 
-SERVICE = "/hotrows.v1.Hotrows/"
 ERROR_TRAILER = "hotrows-error"
 ERROR_FIELDS_TRAILER = "hotrows-error-bin"
 LIMIT_HEADER = "hotrows-max-message-bytes"

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common.chunks import Chunk, ScanHeader
-from hotrows._common.dtypes import DENSE, DTYPES, FLOATS, INT64, UINT64
+from hotrows._common.dtypes import DENSE, DTYPES
 from hotrows._common.errors import Error
 from hotrows._common.planning.plan import LOOKUP, Plan, check_out_shape, row_axes
 from hotrows._common.planning.search import SearchResult
@@ -203,36 +203,30 @@ def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
     return dict(zip(names, outputs, strict=True)), version
 
 
-def _rows(tensor: pb.Tensor) -> NDArray[Any]:
-    return np.frombuffer(tensor.data, FLOATS[tensor.dtype]).reshape(tuple(tensor.shape))
+def _flat(tensor: pb.Tensor) -> NDArray[Any]:
+    """Return a parsed Tensor's values. Numbers are a read-only view."""
+    if tensor.dtype == pb.DTYPE_STRING:
+        return np.array(list(tensor.strings), object)
+    return np.frombuffer(tensor.data, DTYPES[tensor.dtype])
+
+
+def _array(tensor: pb.Tensor) -> NDArray[Any]:
+    return _flat(tensor).reshape(tuple(tensor.shape))
 
 
 def decode_chunk(message: bytes) -> tuple[ScanHeader | None, Chunk]:
     """Return the header and the rows in a ScanReply. Only the first reply has a header."""
     reply = pb.ScanReply.FromString(message)
-    header = keys = None
+    header = None
     if reply.HasField("settings"):
         settings = Settings.from_proto(reply.settings)
         header = ScanHeader(reply.version, reply.num_rows, settings, reply.steps, reply.stamp)
-    if reply.keys.dtype == pb.DTYPE_STRING:
-        keys = np.array(list(reply.keys.strings), object)
-    elif reply.HasField("keys"):
-        unsigned = reply.keys.dtype == pb.DTYPE_UINT64
-        keys = np.frombuffer(reply.keys.data, UINT64 if unsigned else INT64)
-    state = _rows(reply.state) if reply.HasField("state") else None
-    return header, Chunk(keys, _rows(reply.rows), state)
-
-
-def _array(tensor: pb.Tensor) -> NDArray[Any]:
-    if tensor.dtype == pb.DTYPE_STRING:
-        flat = np.array(list(tensor.strings), object)
-    else:
-        flat = np.frombuffer(tensor.data, DTYPES[tensor.dtype]).copy()
-    return flat.reshape(tuple(tensor.shape))
+    keys = _flat(reply.keys) if reply.HasField("keys") else None
+    state = _array(reply.state) if reply.HasField("state") else None
+    return header, Chunk(keys, _array(reply.rows), state)
 
 
 def decode_search(message: bytes) -> SearchResult:
     reply = pb.SearchReply.FromString(message)
-    return SearchResult(
-        _array(reply.keys), _array(reply.scores), _array(reply.counts), reply.version
-    )
+    keys, scores, counts = (_array(t).copy() for t in (reply.keys, reply.scores, reply.counts))
+    return SearchResult(keys, scores, counts, reply.version)

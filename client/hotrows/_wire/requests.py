@@ -46,7 +46,7 @@ _WEIGHTS = pb.Bags.WEIGHTS_FIELD_NUMBER
 _DATA = pb.Tensor.DATA_FIELD_NUMBER
 _PADDING = 15  # Tensor reserves this field for bytes that align its data.
 _ARRAY = pb.Input.ARRAY_FIELD_NUMBER
-_MAP_KEY = 1  # Of an entry of any map.
+_MAP_KEY = 1  # Protobuf gives this number to the key in every map entry.
 _WRITE_ID = pb.WriteRequest.WRITE_ID_FIELD_NUMBER
 
 _MISSING_TAG = _tag(pb.Lookup.MISSING_FIELD_NUMBER, _VARINT)
@@ -62,9 +62,9 @@ _TIMEOUT_TAG = _tag(pb.StreamRequest.TIMEOUT_FIELD_NUMBER, _FIXED64)
 _REPLY_ID_TAG = _tag(pb.StreamReply.ID_FIELD_NUMBER, _VARINT)
 _SCALAR_INPUT = pb.Input(array=pb.Tensor(scalar=True)).SerializeToString()
 
-_SMALL = [bytes([value]) for value in range(128)]
+_BYTE = [bytes([value]) for value in range(128)]  # These are the varints of one byte.
 _DOUBLE = struct.Struct("<cd").pack  # A tag and its value.
-_ENVELOPE = struct.Struct("<cdB").pack
+_ENVELOPE = struct.Struct("<cdB").pack  # The timeout's tag and value, and the body's tag.
 _DIGEST = struct.Struct("<cQ").pack
 _OP_FIELDS = {
     LOOKUP: pb.ReadOp.LOOKUP_FIELD_NUMBER,
@@ -90,13 +90,18 @@ class FirstAttempt(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _varint(value: int) -> bytes:
     if value < 128:
-        return _SMALL[value]
+        return _BYTE[value]
     return bytes((value & 127 | 128,)) + _varint(value >> 7)
 
 
 def _header(field: int, size: int) -> bytes:
     """Return the tag and the length that precede a length-delimited field."""
-    return _SMALL[field << 3 | _DELIMITED] + _varint(size)
+    return _BYTE[field << 3 | _DELIMITED] + _varint(size)
+
+
+def _bytes_field(field: int, value: bytes) -> bytes:
+    """Return a whole length-delimited field. It copies the value, so it suits short ones."""
+    return _BYTE[field << 3 | _DELIMITED] + _varint(len(value)) + value
 
 
 def _axes(shape: tuple[int, ...]) -> bytes:
@@ -106,8 +111,8 @@ def _axes(shape: tuple[int, ...]) -> bytes:
 def _tensor_header(field: int, dtype: np.dtype[Any], shape: tuple[int, ...], pad: int = 0) -> bytes:
     """Return a Tensor field up to the start of its data."""
     size = math.prod(shape) * dtype.itemsize
-    padding = _header(_PADDING, pad) + bytes(pad) if pad else b""
-    header = _DTYPE_TAG + _SMALL[CODES[dtype]] + _axes(shape) + padding + _header(_DATA, size)
+    padding = _bytes_field(_PADDING, bytes(pad)) if pad else b""
+    header = _DTYPE_TAG + _BYTE[CODES[dtype]] + _axes(shape) + padding + _header(_DATA, size)
     return _header(field, len(header) + size) + header
 
 
@@ -123,19 +128,13 @@ def _tensor(field: int, array: NDArray[Any]) -> Parts:
 def _bags_and_values(plan: Plan) -> Parts:
     parts: Parts = []
     if plan.mode is not None:
-        parts.append(_MODE_TAG + _SMALL[plan.mode])
-        for field, array in (
-            (_LENGTHS, plan.lengths),
-            (_OFFSETS, plan.offsets),
-            (_WEIGHTS, plan.weights),
-        ):
+        parts.append(_MODE_TAG + _BYTE[plan.mode])
+        arrays = (_LENGTHS, plan.lengths), (_OFFSETS, plan.offsets), (_WEIGHTS, plan.weights)
+        for field, array in arrays:
             if array is not None:
                 parts += _tensor(field, array)
         if isinstance(plan.padding_id, bytes):
-            parts += (
-                _header(pb.Bags.PADDING_KEY_FIELD_NUMBER, len(plan.padding_id)),
-                plan.padding_id,
-            )
+            parts.append(_bytes_field(pb.Bags.PADDING_KEY_FIELD_NUMBER, plan.padding_id))
         elif plan.padding_id is not None:
             parts.append(_PADDING_ID_TAG + _varint(plan.padding_id % 2**64))
         parts.insert(0, _header(_BAGS, sum(map(len, parts))))
@@ -164,12 +163,11 @@ def _op_header(
 
     `ids_dtype` is None for string keys.
     """
-    name = table.encode()
-    header = _header(_TABLE, len(name)) + name
+    header = _bytes_field(_TABLE, table.encode())
     if missing:
-        header += _MISSING_TAG + _SMALL[missing]
+        header += _MISSING_TAG + _BYTE[missing]
     if dtype:
-        header += _OP_DTYPE_TAG + _SMALL[dtype]
+        header += _OP_DTYPE_TAG + _BYTE[dtype]
     if stamp:
         header += _STAMP_TAG + stamp.to_bytes(8, "little")
     if ids_dtype is None:
@@ -242,22 +240,17 @@ def encode_input(value: Input) -> Parts:
 
 def encode_compute(operator: pb.Operator, inputs: list[Input]) -> Parts:
     """Return a ComputeRequest."""
-    header = operator.SerializeToString()
-    return [
-        _header(pb.ComputeRequest.OP_FIELD_NUMBER, len(header)),
-        header,
-        *(part for each in inputs for part in encode_input(each)),
-    ]
+    parts: Parts = [_bytes_field(pb.ComputeRequest.OP_FIELD_NUMBER, operator.SerializeToString())]
+    for each in inputs:
+        parts += encode_input(each)
+    return parts
 
 
 def encode_run(model: str, inputs: dict[str, Input]) -> Parts:
     """Return a RunModelRequest."""
-    parts: Parts = [
-        _header(pb.RunModelRequest.MODEL_FIELD_NUMBER, len(name := model.encode())),
-        name,
-    ]
+    parts: Parts = [_bytes_field(pb.RunModelRequest.MODEL_FIELD_NUMBER, model.encode())]
     for key, value in inputs.items():
-        entry = [_header(_MAP_KEY, len(name := key.encode())), name, *encode_input(value)]
+        entry = [_bytes_field(_MAP_KEY, key.encode()), *encode_input(value)]
         parts += (_header(_INPUT, sum(map(len, entry))), *entry)
     return parts
 
@@ -278,8 +271,7 @@ def encode_rows(
 
 def encode_identity(write_id: str, first_attempt: FirstAttempt | None, digest: int = 0) -> bytes:
     """Return the fields of a WriteRequest that follow its ops."""
-    name = write_id.encode()
-    fields = _header(_WRITE_ID, len(name)) + name
+    fields = _bytes_field(_WRITE_ID, write_id.encode())
     if first_attempt is not None:
         age = time.monotonic() - first_attempt.since
         retry = pb.Retry(epoch=first_attempt.epoch, age=age, version=first_attempt.version)
@@ -289,9 +281,8 @@ def encode_identity(write_id: str, first_attempt: FirstAttempt | None, digest: i
 
 def encode_request(field: int, body: Parts, size: int, timeout: float) -> bytes:
     """Return a StreamRequest. It has no id, because the SDK sends one at a time on a stream."""
-    return b"".join(
-        [_ENVELOPE(_TIMEOUT_TAG, timeout, field << 3 | _DELIMITED), _varint(size), *body]
-    )
+    envelope = _ENVELOPE(_TIMEOUT_TAG, timeout, field << 3 | _DELIMITED)
+    return b"".join([envelope, _varint(size), *body])
 
 
 def encode_run_reply(number: int, reply: bytes) -> bytes:

@@ -13,7 +13,7 @@ from hotrows._transport.grpc import batches, forks
 from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, OnReply, Stream
 from hotrows._transport.grpc.direct_stream import DirectStream
 from hotrows._transport.grpc.watchdog import Watchdog
-from hotrows._transport.lanes.pool import BlockingLanePool, LanePool
+from hotrows._transport.lanes.pool import LanePool
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
 from hotrows._wire.rpcs import Rpc
 
@@ -102,7 +102,7 @@ class BlockingChannel(Channel):
     """A `BlockingChannel` is the channel of a blocking client. Threads may share it."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(BlockingLanePool(endpoint), endpoint.metadata)
+        super().__init__(LanePool(endpoint), endpoint.metadata)
         self._channel: grpc.Channel = endpoint.open_channel(grpc)
         self._watchdog = Watchdog()
         with forks.lock:

@@ -8,7 +8,6 @@ import contextlib
 import socket
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 
@@ -27,13 +26,17 @@ _OPENING = "a lane is being opened"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # Seconds before a lane that failed is tried again.
 
 Reading = Steps[list[ReadResult] | Error | None]
-Started = tuple[Lane, Reading]
+Started = tuple[Lane, Reading]  # A read that has been sent, and the lane that carries it.
 
 
-class LanePool(ABC):
-    """A `LanePool` lends each read a lane of its own, so a large reply delays no other read."""
+class LanePool:
+    """A `LanePool` lends each read a lane of its own, so a large reply delays no other read.
 
-    _MAX_LANES: int
+    It serves threads, whose reads go by gRPC when no lane is idle. `AsyncioLanePool` serves tasks.
+    """
+
+    _MAX_LANES = 256
+    _LANE_TYPE: type[Lane] = BlockingLane
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._host: str | None = None
@@ -91,12 +94,11 @@ class LanePool(ABC):
                 return None
             lane = freed
         header = request_head(size, ROWS, self._client, deadline - time.monotonic())
-        return await self.finish(
-            lane, read_rows(lane.socket, b"".join([header, *ops]), plans), deadline
-        )
+        steps = read_rows(lane.socket, b"".join([header, *ops]), plans)
+        return await self.finish(lane, steps, deadline)
 
     def start(self, ops: Parts, size: int, plans: list[Plan], deadline: float) -> Started | None:
-        """Send a read if a lane is idle, without waiting. `finish` or `abandon` must follow."""
+        """Send a read if a lane is idle, without waiting. `finish` or `discard` must follow."""
         if (offer := self._offer) is None or not self.verified or size > offer.largest_request:
             return None
         try:
@@ -108,14 +110,11 @@ class LanePool(ABC):
         try:
             next(steps)
         except BaseException as error:
-            self._discard(lane, everything=isinstance(error, OSError))
+            self.discard(lane, everything=isinstance(error, OSError))
             if isinstance(error, OSError):
                 return None
             raise
         return lane, steps
-
-    def abandon(self, lane: Lane) -> None:
-        self._discard(lane, everything=False)
 
     async def finish(self, lane: Lane, steps: Reading, deadline: float) -> list[ReadResult] | None:
         """Wait for a read that has started. Return None if it must be repeated by gRPC."""
@@ -123,10 +122,10 @@ class LanePool(ABC):
             outcome = await lane.run(steps, deadline)
         except OSError as error:
             # If this lane broke, the others have probably broken too.
-            self._discard(lane, everything=not isinstance(error, Expired))
+            self.discard(lane, everything=not isinstance(error, Expired))
             return None
         except BaseException:
-            self._discard(lane, everything=False)
+            self.discard(lane)
             raise
         self._put_back(lane)
         if outcome is None:
@@ -154,7 +153,8 @@ class LanePool(ABC):
             self._why_not = None
             self._idle.append(lane)
 
-    def _discard(self, lane: Lane, everything: bool) -> None:
+    def discard(self, lane: Lane, everything: bool = False) -> None:
+        """Close a lane whose exchange did not finish. With `everything`, replace all lanes."""
         with self._lock:
             lane.close()
             if lane not in self._lanes:
@@ -213,33 +213,16 @@ class LanePool(ABC):
                     self._why_not = outcome
             else:
                 self._pause = _FIRST_PAUSE
-                self._lanes.add(lane := self._make_lane(outcome))
+                self._lanes.add(lane := self._LANE_TYPE(outcome))
                 self._put_back(lane)
 
-    @abstractmethod
     async def _await_lane(self, deadline: float) -> Lane | None:
         """Handle a read that found no idle lane. Return a lane, or None to use gRPC."""
+        self._open_another()
+        return None
 
-    @abstractmethod
-    def _make_lane(self, connected: socket.socket) -> Lane: ...
-
-    @abstractmethod
     def _call_soon(self, work: Callable[[], None]) -> None:
         """Run `work` where the pool may be changed. The connecting thread calls this."""
-
-
-class BlockingLanePool(LanePool):
-    """A `BlockingLanePool` serves threads. A read that finds no idle lane goes by gRPC."""
-
-    _MAX_LANES = 256
-
-    async def _await_lane(self, deadline: float) -> None:
-        self._open_another()
-
-    def _make_lane(self, connected: socket.socket) -> Lane:
-        return BlockingLane(connected)
-
-    def _call_soon(self, work: Callable[[], None]) -> None:
         work()
 
 
@@ -250,6 +233,7 @@ class AsyncioLanePool(LanePool):
     """
 
     _MAX_LANES = 64
+    _LANE_TYPE = AsyncioLane
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -293,9 +277,6 @@ class AsyncioLanePool(LanePool):
         while self._waiters:
             if not (turn := self._waiters.popleft()).done():
                 turn.set_result(None)
-
-    def _make_lane(self, connected: socket.socket) -> Lane:
-        return AsyncioLane(connected)
 
     def _call_soon(self, work: Callable[[], None]) -> None:
         self._loop.call_soon_threadsafe(work)

@@ -116,12 +116,12 @@ def test_a_rejected_client_backs_off(monkeypatch):
     monkeypatch.setattr(
         "hotrows._transport.backoff.time", types.SimpleNamespace(monotonic=lambda: now)
     )
-    backoff.under_way.update(range(100))
+    backoff.in_flight.update(range(100))
     assert backoff.rejection() is None
     backoff.rejected(hotrows.Overloaded("the queue is full"))
-    backoff.under_way -= {98, 99}
+    backoff.in_flight -= {98, 99}
     assert backoff.rejection() is None
-    backoff.under_way.add(98)
+    backoff.in_flight.add(98)
     assert str(backoff.rejection()) == "the queue is full"
     now += 0.3
     assert backoff.rejection() is None
@@ -130,9 +130,9 @@ def test_a_rejected_client_backs_off(monkeypatch):
 def test_calls_that_wait_for_a_stream_count_against_a_refused_client(server, monkeypatch):
     backoff = Backoff()
     monkeypatch.setattr("hotrows._transport.grpc.channel.Backoff", lambda: backoff)
-    monkeypatch.setattr("hotrows._transport.backoff._SECONDS", 600)
+    monkeypatch.setattr("hotrows._transport.backoff._BACKOFF_SECONDS", 600)
     monkeypatch.setattr(
-        "hotrows._transport.grpc.asyncio_channel._OPENINGS", 0
+        "hotrows._transport.grpc.asyncio_channel._MAX_OPENING_STREAMS", 0
     )  # No stream can ever be opened.
     lookup = [hotrows.Lookup("T", [0])]
 

@@ -91,9 +91,9 @@ class ShardDiscovery:
         for failure in failures:
             if not isinstance(failure, Unavailable | Timeout):
                 raise failure
-        away = "; ".join(map(str, failures[:3]))
+        causes = "; ".join(map(str, failures[:3]))
         if not found:
-            raise Unavailable(away)
+            raise Unavailable(causes)
         try:
             shards = probing.complete_cluster(found, str(self))
         except InvalidRequest as error:
@@ -101,12 +101,12 @@ class ShardDiscovery:
                 raise
             # DNS adds pods as they start, and may still list a pod that has gone.
             if failures:
-                raise Unavailable(f"{error._problem}: {away}", reason=error.reason) from None
+                raise Unavailable(f"{error._problem}: {causes}", reason=error.reason) from None
             raise Unavailable(str(error), reason=error.reason) from None
         if by_dns or len(self._endpoints) == 1:
             return shards
         if failures:
-            raise Unavailable(away)
+            raise Unavailable(causes)
         if len(shards) < len(found):
             raise InvalidRequest(f"two of the addresses {self} lead to the same server")
         return shards

@@ -55,12 +55,21 @@ class ShardTracker:
         self.mismatch: str | None = None  # Why the server at the address is not accepted.
         self.retired = False  # The cluster's membership has changed.
 
-    def accept(self, headers: dict[str, Any]) -> None:
+    def policy(self, index: int) -> ConnectionPolicy:
+        return ConnectionPolicy(
+            accept=self._accept,
+            before_retry=self._before_retry,
+            why_unavailable=lambda: self.mismatch,
+            open_seconds=_OPEN_SECONDS,
+            name_prefix=f"shard {index} at ",
+        )
+
+    def _accept(self, headers: dict[str, Any]) -> None:
         if int(headers.get(EPOCH_HEADER, 0)) != self.epoch:
             self.mismatch = self.mismatch or "another server answers there"
             raise Unavailable(self.mismatch)
 
-    async def before_retry(self, name: str, deadline: float) -> None:
+    async def _before_retry(self, name: str, deadline: float) -> None:
         if not self.retired:
             await self._relocate(self.mismatch is not None, deadline)
         if self.retired:
@@ -74,16 +83,10 @@ class ShardClient:
         self, endpoint: Endpoint, blocking: bool, shard: pb.Shard, relocate: Relocate
     ) -> None:
         self.index, self.max_message_bytes = shard.index, shard.max_message_bytes
-        self.tracker = tracker = ShardTracker(shard.epoch, relocate)
-        policy = ConnectionPolicy(
-            tracker.accept, tracker.before_retry, lambda: tracker.mismatch, _OPEN_SECONDS
-        )
-        self.remote = Remote(endpoint, blocking, policy, self._name_at(endpoint))
+        self.tracker = ShardTracker(shard.epoch, relocate)
+        self.remote = Remote(endpoint, blocking, self.tracker.policy(shard.index))
         self.connection, self.waiter = self.remote.connection, self.remote.waiter
         self.version: int | None = None  # The shard's newest version that this client has seen.
-
-    def _name_at(self, endpoint: Endpoint) -> str:
-        return f"shard {self.index} at {endpoint.address}"
 
     def __str__(self) -> str:
         return self.connection.name
@@ -98,7 +101,7 @@ class ShardClient:
             self.tracker.epoch, self.version = shard.epoch, None
         self.tracker.mismatch, self.max_message_bytes = None, shard.max_message_bytes
         if endpoint.address != self.address:
-            await self.connection.move_to(endpoint, self._name_at(endpoint))
+            await self.connection.move_to(endpoint)
 
     def note_version(self, version: int) -> None:
         if self.version is None or version > self.version:

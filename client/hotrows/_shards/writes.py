@@ -288,9 +288,9 @@ class ShardedWriter:
                 break
             except StaleLayout:
                 self._layouts.forget(tables)
-        if away := [client for client in clients if not client.is_connected()]:
-            outcomes = await clients[0].waiter.gather(client.connect(deadline) for client in away)
-            if failures := failures_in(away, outcomes):
+        if disconnected := [client for client in clients if not client.is_connected()]:
+            outcomes = await first.waiter.gather(each.connect(deadline) for each in disconnected)
+            if failures := failures_in(disconnected, outcomes):
                 raise combined_error(failures, len(clients), _NONE_APPLIED)
 
     async def _check_write_id(

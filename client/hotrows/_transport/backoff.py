@@ -4,8 +4,8 @@ import time
 
 from hotrows._common.errors import Overloaded
 
-_SECONDS = 0.25
-_MIN_LIMIT = 8
+_BACKOFF_SECONDS = 0.25  # The cap lasts this long.
+_MIN_LIMIT = 8  # The cap is never lower than this.
 
 
 class Throttled(Exception):
@@ -25,21 +25,21 @@ class Backoff:
     """
 
     def __init__(self) -> None:
-        self.under_way: set[object] = set()
+        self.in_flight: set[object] = set()
         self.waiting: set[object] = set()
         self._limit, self._until = 0, 0.0
         self._rejection: Overloaded | None = None
 
     def rejected(self, rejection: Overloaded) -> Overloaded:
         """Record that the server rejected a call in flight, and return a copy of the error."""
-        self._limit = max(_MIN_LIMIT, len(self.under_way) - 1)
+        self._limit = max(_MIN_LIMIT, len(self.in_flight) - 1)
         # Keep a copy, because the original's traceback would keep the call's arrays alive.
-        self._until, self._rejection = time.monotonic() + _SECONDS, rejection._with()
+        self._until, self._rejection = time.monotonic() + _BACKOFF_SECONDS, rejection._with()
         return self._rejection
 
     def rejection(self) -> Overloaded | None:
         """Return the error to raise instead of sending another call, or None to send it."""
-        if not self._limit or len(self.under_way) + len(self.waiting) < self._limit:
+        if not self._limit or len(self.in_flight) + len(self.waiting) < self._limit:
             return None
         return self._rejection if time.monotonic() < self._until else None
 

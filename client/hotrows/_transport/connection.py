@@ -112,6 +112,7 @@ class ConnectionPolicy(NamedTuple):
     # Limits the time to open one stream, after which the attempt fails and is retried.
     open_seconds: float | None = None
     retries: bool = True
+    name_prefix: str = ""  # Error messages put this before the server's address.
 
 
 def check_size(stream: Stream, size: int, contents: str) -> None:
@@ -135,22 +136,23 @@ def stream_request(
 class Connection:
     """A `Connection` delivers calls to one server, and retries them while the server is down.
 
-    It sends a read by lane if it can, and every other call by gRPC. `name` is how error messages
-    refer to the server, and is the address by default.
+    It sends a read by lane if it can, and every other call by gRPC.
     """
 
-    def __init__(
-        self, endpoint: Endpoint, blocking: bool, policy: ConnectionPolicy, name: str = ""
-    ) -> None:
-        self.endpoint, self.name, self.blocking = endpoint, name or endpoint.address, blocking
+    def __init__(self, endpoint: Endpoint, blocking: bool, policy: ConnectionPolicy) -> None:
+        self.endpoint, self.blocking, self._policy = endpoint, blocking, policy
         self.channels = Channels(endpoint, blocking)
         self.waiter = Waiter(blocking)
-        self._policy = policy
 
-    async def move_to(self, endpoint: Endpoint, name: str) -> None:
-        """Switch to another address. Calls that are in flight use it from their next attempt."""
+    @property
+    def name(self) -> str:
+        """How error messages refer to the server."""
+        return self._policy.name_prefix + self.endpoint.address
+
+    async def move_to(self, endpoint: Endpoint) -> None:
+        """Change to another address. Calls that are in flight use it from their next attempt."""
         old, self.channels = self.channels, Channels(endpoint, self.blocking)
-        self.endpoint, self.name = endpoint, name
+        self.endpoint = endpoint
         await old.close()
 
     def lanes(self) -> LanePool:
@@ -200,14 +202,14 @@ class Connection:
             try:
                 backoff.check()
                 stream = channel.idle.take() or await self._get_stream(channel, send, retry_until)
-                backoff.under_way.add(send)
+                backoff.in_flight.add(send)
                 if stream.instance != channel.servers.current:
                     await self._check_server(channel, stream, retry_until)
                 result = await send(channel, stream)
                 reusable = channel.lanes.verified = True
                 return result
-            except Throttled as held:
-                rejection = held.rejection
+            except Throttled as throttled:
+                rejection = throttled.rejection
             except Unavailable as error:
                 if error.reason == Reason.SERVERS_ALTERNATE:
                     raise
@@ -222,15 +224,15 @@ class Connection:
                 if isinstance(failure.rejection, Overloaded):
                     rejection = backoff.rejected(failure.rejection)
                 elif stream is None:  # Nothing was sent.
-                    cause = self._cause_to_retry(failure, None, retry_until) or cause
+                    cause = self._retry_cause(failure, None, retry_until) or cause
                 elif reason == Reason.ANOTHER_SERVER:
                     # The next try finds out whether this stream's server still runs.
                     channel.servers.supersede(stream.instance)
                     reusable, cause = True, str(failure)
                 else:
-                    cause = self._cause_to_retry(failure, advice_if_unanswered, deadline) or cause
+                    cause = self._retry_cause(failure, advice_if_unanswered, deadline) or cause
             finally:
-                backoff.under_way.discard(send)
+                backoff.in_flight.discard(send)
                 if stream is not None:
                     # Past the deadline, the watchdog may be about to cancel it.
                     if reusable and time.monotonic() < retry_until:
@@ -292,9 +294,7 @@ class Connection:
             await self._policy.before_retry(self.name, deadline)
         await self.waiter.sleep(max(0.0, min(seconds, deadline - time.monotonic())))
 
-    def _cause_to_retry(
-        self, failure: CallFailed, advice: str | None, deadline: float
-    ) -> str | None:
+    def _retry_cause(self, failure: CallFailed, advice: str | None, deadline: float) -> str | None:
         """Return why the server is unavailable, or None on a timeout. Raise if a retry is wrong."""
         if isinstance(failure.rejection, Unavailable):
             return str(failure)
@@ -338,7 +338,7 @@ class Connection:
             async with channel.opening_permit(deadline):
                 backoff.waiting.discard(call)
                 backoff.check()
-                backoff.under_way.add(call)
+                backoff.in_flight.add(call)
                 if (stream := channel.idle.take()) is None:
                     headers = await self.handshake(stream := channel.open_stream(), deadline)
                     stream.verifies = channel.lanes

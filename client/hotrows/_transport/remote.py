@@ -29,7 +29,6 @@ _LANE_WAIT_SECONDS = 0.25  # How long `wait_ready` waits for a lane to open.
 # A write of up to this many bytes is sent again if it has no reply halfway to its deadline.
 _RESEND_UP_TO = 1 << 20
 _MAX_UNACKNOWLEDGED = 4096
-_DEFAULT_POLICY = ConnectionPolicy()
 
 
 class UnacknowledgedWrites:
@@ -69,13 +68,9 @@ class Remote(Transport):
     to_array = staticmethod(to_host)
 
     def __init__(
-        self,
-        endpoint: Endpoint,
-        blocking: bool,
-        policy: ConnectionPolicy = _DEFAULT_POLICY,
-        name: str = "",
+        self, endpoint: Endpoint, blocking: bool, policy: ConnectionPolicy | None = None
     ) -> None:
-        self.connection = Connection(endpoint, blocking, policy, name)
+        self.connection = Connection(endpoint, blocking, policy or ConnectionPolicy())
         self.waiter = self.connection.waiter
         self.unacknowledged = UnacknowledgedWrites()
 
@@ -170,7 +165,8 @@ class Remote(Transport):
         self, operator: pb.Operator, inputs: list[Input], deadline: float
     ) -> list[Array]:
         encode = functools.partial(requests.encode_compute, operator, inputs)
-        return replies.decode_outputs(await self._dense(rpcs.COMPUTE, inputs, encode, deadline))
+        reply = await self._call_with_inputs(rpcs.COMPUTE, inputs, encode, deadline)
+        return replies.decode_outputs(reply)
 
     async def run_model(
         self, name: str, inputs: dict[str, Input], deadline: float
@@ -186,10 +182,10 @@ class Remote(Transport):
 
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
         encode = functools.partial(requests.encode_search, plan)
-        reply = await self._dense(rpcs.SEARCH, [plan.queries], encode, deadline)
+        reply = await self._call_with_inputs(rpcs.SEARCH, [plan.queries], encode, deadline)
         return replies.decode_search(reply)
 
-    def _dense(
+    def _call_with_inputs(
         self, rpc: Rpc, inputs: Iterable[Input], encode: Callable[[], Parts], deadline: float
     ) -> Awaitable[bytes]:
         """Make a unary call that has dense inputs and changes nothing."""

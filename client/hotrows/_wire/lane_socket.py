@@ -85,9 +85,7 @@ def receive_now(lane: socket.socket, into: Any) -> int:
 
 
 def ask(lane: socket.socket, request: bytes, least: int, most: int) -> Steps[bytes]:
-    """Send a request, which may be empty, and return the first `least` to `most` bytes of the
-    reply.
-    """
+    """Send the request unless it is empty. Return the reply's first `least` to `most` bytes."""
     if request and (sent := lane.send(request, _NO_SIGNAL)) < len(request):
         yield from send(lane, [memoryview(request)[sent:]])
     start = b""
@@ -250,13 +248,13 @@ def read_rows(
     """
     dims_end = _HEADER_BYTES + 4 * len(plans)
     start = yield from ask(lane, request, _HEADER_BYTES, dims_end)
-    size, answer, _, _, version = REPLY_HEAD.unpack_from(start)
+    size, status, _, _, version = REPLY_HEAD.unpack_from(start)
     end = _HEADER_BYTES + size
-    if (short := (dims_end if answer == DONE else end) - len(start)) > 0:
+    if (short := (dims_end if status == DONE else end) - len(start)) > 0:
         yield from fill(lane, [rest := bytearray(short)])
         start += rest
-    if answer != DONE:
-        return parse_error(bytes(start[_HEADER_BYTES:])) if answer == ERROR else None
+    if status != DONE:
+        return parse_error(bytes(start[_HEADER_BYTES:])) if status == ERROR else None
 
     # The common case, one float32 result, takes a shorter path to keep its latency low.
     if len(plans) == 1 and (dim := _ONE_DIM(start, _HEADER_BYTES)[0]) < HAS_FOUND:

@@ -17,9 +17,9 @@ SERVICE_NAME: str = _SERVICE.full_name
 class Rpc(NamedTuple):
     """An `Rpc` describes one method of the gRPC service."""
 
-    name: str  # As in the proto: "CreateTable".
-    label: str  # As in the metrics: "create_table".
-    path: str  # As gRPC routes it: "/hotrows.v1.Hotrows/CreateTable".
+    name: str  # This is the name in the proto, such as "CreateTable".
+    label: str  # This is the name in the metrics, such as "create_table".
+    path: str  # gRPC routes calls by this, such as "/hotrows.v1.Hotrows/CreateTable".
     request_type: Any
     reply_type: Any
     read_only: bool  # The proto declares that the method has no side effects.

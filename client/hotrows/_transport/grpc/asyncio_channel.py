@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 # At most this many streams are opened at the same time. Opening a stream costs both ends more than
 # a lookup does, and a task that waits usually finds that a stream has become idle.
-_OPENINGS = 16
+_MAX_OPENING_STREAMS = 16
 
 
 async def _failure(call: Any) -> CallFailed:
@@ -144,7 +144,7 @@ class AsyncioChannel(Channel):
         self._channel: Any = endpoint.open_channel(grpc.aio)
         forks.asyncio_channels.add(self)
         self._loop = asyncio.get_running_loop()
-        self._openings = asyncio.Semaphore(_OPENINGS)
+        self._openings = asyncio.Semaphore(_MAX_OPENING_STREAMS)
         self._closer = _close_with_loop(self._channel, self.idle, self.lanes)
         with contextlib.suppress(StopIteration):
             self._closer.asend(None).send(None)  # Run the generator up to its yield.
@@ -171,16 +171,12 @@ class AsyncioChannel(Channel):
         return _Stream(self._channel.stream_stream(rpc.path)(metadata=self._metadata(rpc)))
 
     async def unary(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
-        call = self._channel.unary_unary(rpc.path)(
-            request, timeout=time_left(deadline), metadata=self._metadata(rpc)
-        )
+        call = self._channel.unary_unary(rpc.path)(request, **self._call_options(rpc, deadline))
         reply: bytes = await _until(deadline, call, call)
         return reply
 
     async def receive(self, rpc: Rpc, request: bytes, on_reply: OnReply, deadline: float) -> None:
-        call = self._channel.unary_stream(rpc.path)(
-            request, timeout=time_left(deadline), metadata=self._metadata(rpc)
-        )
+        call = self._channel.unary_stream(rpc.path)(request, **self._call_options(rpc, deadline))
         try:
             while isinstance(reply := await _until(deadline, call, call.read()), bytes):
                 await on_reply(reply)

@@ -25,6 +25,7 @@ def _takes(owner: Any, name: str, parameters: str) -> bool:
         return False
 
 
+# These say whether an asyncio client and a blocking client can use the core.
 ON_A_LOOP = _takes(core, "execute_batch", "grpc_call_wrapper operations loop")
 ON_A_THREAD = _takes(
     getattr(core, "SegregatedCall", None), "operate", "self operations tag"

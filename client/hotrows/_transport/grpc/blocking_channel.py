@@ -14,7 +14,7 @@ from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, 
 from hotrows._transport.grpc.direct_stream import DirectStream
 from hotrows._transport.grpc.watchdog import Watchdog
 from hotrows._transport.lanes.pool import LanePool
-from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
+from hotrows._wire.grpc_calls import CallFailed, Metadata
 from hotrows._wire.rpcs import Rpc
 
 
@@ -124,14 +124,12 @@ class BlockingChannel(Channel):
 
     async def unary(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
         call = _start(self._channel.unary_unary, rpc.path)
-        reply: bytes = _start(
-            call, request, timeout=time_left(deadline), metadata=self._metadata(rpc)
-        )
+        reply: bytes = _start(call, request, **self._call_options(rpc, deadline))
         return reply
 
     async def receive(self, rpc: Rpc, request: bytes, on_reply: OnReply, deadline: float) -> None:
         call = _start(self._channel.unary_stream, rpc.path)
-        replies = _start(call, request, timeout=time_left(deadline), metadata=self._metadata(rpc))
+        replies = _start(call, request, **self._call_options(rpc, deadline))
         try:
             for reply in replies:
                 await on_reply(reply)

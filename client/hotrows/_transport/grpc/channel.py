@@ -4,12 +4,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hotrows._transport.backoff import Backoff
 from hotrows._transport.grpc.known_servers import KnownServers
 from hotrows._wire import rpcs
-from hotrows._wire.grpc_calls import CallFailed, Metadata
+from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
 from hotrows._wire.protocol import INSTANCE_HEADER
 from hotrows._wire.rpcs import Rpc
 
@@ -148,6 +148,9 @@ class Channel(ABC):
         if rpc is rpcs.STREAM or not (instance := self.servers.current):
             return self._credentials
         return *self._credentials, (INSTANCE_HEADER, instance)
+
+    def _call_options(self, rpc: Rpc, deadline: float) -> dict[str, Any]:
+        return {"timeout": time_left(deadline), "metadata": self._metadata(rpc)}
 
     def cancel_idle(self) -> None:
         self.idle.cancel()

@@ -15,7 +15,7 @@ from hotrows._wire import rpcs
 from hotrows._wire.grpc_calls import CallFailed, Metadata
 
 _STATUSES = {status.value[0]: status.name for status in grpc.StatusCode}
-_FRESH = 0.005  # For this many seconds after a reply, the stream is assumed to be open.
+_FRESH_SECONDS = 0.005  # For this long after a reply, the stream is assumed to be open.
 
 
 class _Batch:
@@ -115,7 +115,7 @@ class DirectStream(Stream):
         reply: bytes | None = batch.operations[1].message() if self._wait(batch, deadline) else None
         if reply is None:
             raise await self.failure(deadline)
-        self._fresh_until = time.monotonic() + _FRESH
+        self._fresh_until = time.monotonic() + _FRESH_SECONDS
         return reply
 
     async def failure(self, deadline: float) -> CallFailed:
@@ -133,7 +133,8 @@ class DirectStream(Stream):
         self._released = True
         self._interrupt()
         self._ended(None)
-        # No pending batch sends.
+        # A batch of two operations includes a send, which never ends while the connection is stuck.
+        # If one is pending, another thread waits for it.
         if all(len(batch.operations) < 2 for batch in self._pending.copy()):
             return self._release()
         with contextlib.suppress(RuntimeError):  # Python is exiting.

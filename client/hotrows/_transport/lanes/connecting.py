@@ -8,7 +8,7 @@ from hotrows._transport.endpoint import Endpoint, host_and_port
 from hotrows._wire.grpc_calls import resolve
 from hotrows._wire.lane_frames import LaneOffer, NoLane, greeting, key_frame
 
-_SECONDS = 2.0
+_CONNECT_SECONDS = 2.0
 _TCP_OPTIONS = {
     "TCP_NODELAY": 1,
     "TCP_KEEPIDLE": 30,  # Seconds, as for gRPC's connection.
@@ -57,7 +57,7 @@ def dial(host: str, offer: LaneOffer) -> socket.socket:
         try:
             with contextlib.ExitStack() as undo:
                 lane = undo.enter_context(socket.socket(family))
-                lane.settimeout(_SECONDS)
+                lane.settimeout(_CONNECT_SECONDS)
                 lane.connect(target)
                 _greet(lane, offer)
                 undo.pop_all()

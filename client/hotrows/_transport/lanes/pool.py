@@ -244,13 +244,13 @@ class AsyncioLanePool(LanePool):
         self._open_another()
         if not self._lanes or time.monotonic() < self._connect_at:
             return None
-        turn: asyncio.Future[Lane | None] = self._loop.create_future()
-        self._waiters.append(turn)
+        waiter: asyncio.Future[Lane | None] = self._loop.create_future()
+        self._waiters.append(waiter)
         try:
             async with asyncio.timeout(time_left(deadline)):
-                return await turn
+                return await waiter
         except BaseException as error:
-            if turn.done() and not turn.cancelled() and (lane := turn.result()) is not None:
+            if waiter.done() and not waiter.cancelled() and (lane := waiter.result()) is not None:
                 self._put_back(lane)
             if isinstance(error, TimeoutError):
                 return None
@@ -259,8 +259,8 @@ class AsyncioLanePool(LanePool):
     def _put_back(self, lane: Lane) -> None:
         super()._put_back(lane)
         while self._waiters and self._idle:
-            if not (turn := self._waiters.popleft()).done():
-                turn.set_result(self._idle.pop())
+            if not (waiter := self._waiters.popleft()).done():
+                waiter.set_result(self._idle.pop())
 
     def _on_connected(self, offer: LaneOffer, outcome: socket.socket | str) -> None:
         super()._on_connected(offer, outcome)
@@ -275,8 +275,8 @@ class AsyncioLanePool(LanePool):
 
     def _release_waiters(self) -> None:
         while self._waiters:
-            if not (turn := self._waiters.popleft()).done():
-                turn.set_result(None)
+            if not (waiter := self._waiters.popleft()).done():
+                waiter.set_result(None)
 
     def _call_soon(self, work: Callable[[], None]) -> None:
         self._loop.call_soon_threadsafe(work)

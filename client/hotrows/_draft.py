@@ -17,7 +17,14 @@ from hotrows._common.dtypes import float_code
 from hotrows._common.errors import Error, InvalidRequest, OutcomeUnknown, Timeout
 from hotrows._common.results import Version
 from hotrows._files import load_messages
-from hotrows._files.load_options import LoadOptions, Wanted, given, read_options, summary, wanted
+from hotrows._files.load_options import (
+    LoadOptions,
+    TableSpec,
+    given,
+    read_options,
+    summary,
+    table_spec,
+)
 from hotrows._files.progress import Progress
 from hotrows._files.source import Source
 from hotrows._transport import raise_if_error
@@ -206,7 +213,7 @@ class Draft:
         transport, reach_by = self._transport, min(deadline, self._client._deadline(None))
         live = await transport.settings_of(name, deadline, reach_by) if replace else None
         source = await transport.waiter.offload(open_source, data, read_options(chosen, live))
-        table, total = wanted(name, source, chosen, live), source.found.num_rows
+        table, total = table_spec(name, source, chosen, live), source.found.num_rows
         described = summary(source)
         _log.info("loading table %r from %s", name, described)
         begin = pb.LoadRequest.Begin(
@@ -225,7 +232,7 @@ class Draft:
         return source
 
     async def _send_rows(
-        self, source: Source, table: Wanted, keep_last: bool, progress: Progress, deadline: float
+        self, source: Source, table: TableSpec, keep_last: bool, progress: Progress, deadline: float
     ) -> None:
         """Send all the rows. A duplicate key is an error, or only a warning with `keep_last`."""
         offload = self._transport.waiter.offload

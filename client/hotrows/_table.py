@@ -14,7 +14,7 @@ from hotrows._common.planning.plan import plan_lookup
 from hotrows._common.planning.search import Metric, SearchResult, plan_search
 from hotrows._common.results import ReadResult, TableInfo, Version, table_info
 from hotrows._common.scalars import seconds
-from hotrows._files.scan_consumers import IntoArrays, IntoFile
+from hotrows._files.scan_consumers import ArrayCollector, FileExporter
 from hotrows.v1 import hotrows_pb2 as pb
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class Table:
 
         The client's own timeout covers only reaching the server.
         """
-        arrays = IntoArrays(self.name, FLOATS[float_code(dtype)])
+        arrays = ArrayCollector(self.name, FLOATS[float_code(dtype)])
         await self._scan(False, arrays, timeout)
         return arrays.keys, arrays.rows
 
@@ -161,11 +161,11 @@ class Table:
 
         The client's own timeout covers only reaching the server.
         """
-        from hotrows._files.target import Target  # A late import keeps `import hotrows` fast.
+        from hotrows._files.target import ExportTarget  # A late import keeps `import hotrows` fast.
 
         offload = self._client._transport.waiter.offload
-        target = await offload(Target, path, format, bool(state))
-        file = IntoFile(target, self._name, bool(state))
+        target = await offload(ExportTarget, path, format, bool(state))
+        file = FileExporter(target, self._name, bool(state))
         try:
             await self._scan(bool(state), file, timeout)
             await offload(target.commit)

@@ -23,7 +23,7 @@ std::string quote(std::string_view raw) {
 
 bool is_utf8(std::string_view raw) {
   // The smallest valid code point for each length of sequence.
-  constexpr uint32_t kLeast[] = {0, 0, 0x80, 0x800, 0x10000};
+  constexpr uint32_t kMinCodePoint[] = {0, 0, 0x80, 0x800, 0x10000};
   for (size_t at = 0; at < raw.size();) {
     const unsigned char lead = raw[at++];
     const size_t length = std::countl_one(lead);
@@ -34,7 +34,8 @@ bool is_utf8(std::string_view raw) {
       if ((raw[at] & 0xc0) != 0x80) return false;
       point = point << 6 | (raw[at] & 0x3f);
     }
-    if (point < kLeast[length] || point > 0x10ffff || point >> 11 == 0xd800 >> 11) return false;
+    if (point < kMinCodePoint[length] || point > 0x10ffff || point >> 11 == 0xd800 >> 11)
+      return false;
   }
   return true;
 }

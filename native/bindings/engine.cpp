@@ -90,8 +90,8 @@ EngineClass bind_engine(py::module_& module) {
       .def("stats", stats, "writes"_a)
       .def("make_table", make_table)
       .def("switch_tables", switch_tables)
-      .def("hold_writes", &Engine::begin_write_barrier, "timeout"_a, Unlocked())
-      .def("release_writes", [](Engine& e) { e.executor().end_write_barrier(); });
+      .def("begin_write_barrier", &Engine::begin_write_barrier, "timeout"_a, Unlocked())
+      .def("end_write_barrier", [](Engine& e) { e.executor().end_write_barrier(); });
 }
 
 }  // namespace hotrows::bindings

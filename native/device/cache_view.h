@@ -13,13 +13,13 @@
 
 namespace hotrows {
 
-inline constexpr uint32_t kMostWays = 6;
+inline constexpr uint32_t kMaxWays = 6;
 
 // A `CacheSet` records the slot and the read count of each line in a set. Its 32 bytes are one
 // sector of a GPU's memory, so it is fetched in one transaction.
 struct alignas(32) CacheSet {
-  uint32_t slots_plus_one[kMostWays];  // The slot plus one, or 0 if the line is free.
-  uint8_t reads[kMostWays];
+  uint32_t slots_plus_one[kMaxWays];  // The slot plus one, or 0 if the line is free.
+  uint8_t reads[kMaxWays];
   uint8_t padding[2];
 };
 
@@ -63,7 +63,7 @@ struct CacheView {
     CacheSet& seen = sets[set];
 #endif
     WayChoice best{0, UINT8_MAX, false};
-    for (uint32_t way = 0; way < kMostWays; ++way) {
+    for (uint32_t way = 0; way < kMaxWays; ++way) {
       const uint8_t reads = load_relaxed(seen.reads[way]);
       const bool hit = seen.slots_plus_one[way] == slot + 1;
       if (hit || (way < ways && !best.hit && reads < best.reads)) best = {way, reads, hit};
@@ -119,7 +119,7 @@ struct CacheView {
   // Halves a set's read counts and its share of the miss counts, so that rows that are not hot any
   // more can be replaced.
   HOTROWS_HOST_DEVICE void age(uint32_t set) const {
-    for (uint32_t way = 0; way < kMostWays; ++way) sets[set].reads[way] /= 2;
+    for (uint32_t way = 0; way < kMaxWays; ++way) sets[set].reads[way] /= 2;
     for (uint64_t at = set; at < miss_count; at += set_count) misses[at] /= 2;
   }
 };

@@ -9,9 +9,9 @@ namespace hotrows {
 // Returns the scale of an initial int8 row. It covers every value that `init` can produce, so that
 // each column can be computed without the rest of its row.
 HOTROWS_HOST_DEVICE Int8Scale initial_scale(const Init& init) {
-  constexpr float kMostDeviations = 5.77f;
+  constexpr float kMaxDeviations = 5.77f;
   if (init.kind != InitKind::kNormal) return Int8Scale::spanning(init.low, init.high);
-  const float reach = kMostDeviations * init.std;
+  const float reach = kMaxDeviations * init.std;
   const float most = reach < kLargestInt8Value ? reach : kLargestInt8Value;
   return Int8Scale::spanning(-most, most);
 }

@@ -35,7 +35,7 @@ struct Ranking {
   // row might be the best, so it ranks first, and the host rejects the search when it sees that
   // hit. Under l2 the row is certain to be the worst, so it ranks last.
   HOTROWS_HOST_DEVICE uint32_t score_bits(float gain) const {
-    const float most = most_gain();
+    const float most = max_gain();
     gain = gain > most ? most : gain < -most ? -most : gain;
     if (gain != gain) gain = metric == Metric::kL2 ? -FLT_MAX : FLT_MAX;
     const uint32_t bits = bit_cast<uint32_t>(gain + 0.0f);  // Adding 0 makes -0 and +0 equal.
@@ -47,7 +47,7 @@ struct Ranking {
   }
   // Returns a threshold: any gain below it has `score_bits` below `least`.
   HOTROWS_HOST_DEVICE float floor(uint32_t least) const {
-    return least <= score_bits(-most_gain()) ? -INFINITY : gain(least);
+    return least <= score_bits(-max_gain()) ? -INFINITY : gain(least);
   }
 
   // Returns 1 / length for cosine. A row whose squared length underflows counts as a zero vector,
@@ -73,7 +73,7 @@ struct Ranking {
   HOTROWS_HOST_DEVICE uint64_t tie_break_mask() const {
     return unsigned_keys ? UINT64_MAX : INT64_MAX;
   }
-  HOTROWS_HOST_DEVICE float most_gain() const { return metric == Metric::kCosine ? 1.0f : FLT_MAX; }
+  HOTROWS_HOST_DEVICE float max_gain() const { return metric == Metric::kCosine ? 1.0f : FLT_MAX; }
   HOTROWS_HOST_DEVICE static float gain(uint32_t score_bits) {
     return bit_cast<float>(score_bits >> 31 ? score_bits ^ 1u << 31 : ~score_bits);
   }

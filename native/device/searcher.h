@@ -51,12 +51,12 @@ struct Exclusions {
   }
 };
 
-// A `Sweep` describes one pass over a table for up to kMostQueries queries. Its arrays are in
+// A `Sweep` describes one pass over a table for up to kMaxQueries queries. Its arrays are in
 // staging memory, except that the queries may be on the device.
 struct Sweep {
-  static constexpr uint32_t kMostQueries = 64;
+  static constexpr uint32_t kMaxQueries = 64;
   // The extra hit shows whether the last result is tied with the next row.
-  static constexpr uint32_t kMostHits = kMaxNeighbours + 1;
+  static constexpr uint32_t kMaxHits = kMaxNeighbours + 1;
 
   ScanRange range;
   bool on_host;

@@ -7,7 +7,7 @@ namespace hotrows {
 namespace {
 
 constexpr size_t kSmallestBlock = 4096;
-constexpr size_t kMostIdleBytes = size_t{256} << 20;
+constexpr size_t kMaxIdleBytes = size_t{256} << 20;
 
 }  // namespace
 
@@ -34,7 +34,7 @@ void StagingPool::give_back(int size_class, Memory block) {
   idle_bytes_ += size_t{1} << size_class;
   // The largest blocks are evicted first, so that one huge request cannot empty the cache for small
   // ones.
-  for (int c = idle_.size() - 1; idle_bytes_ > kMostIdleBytes;) {
+  for (int c = idle_.size() - 1; idle_bytes_ > kMaxIdleBytes;) {
     if (idle_[c].empty()) {
       --c;
       continue;

@@ -83,8 +83,8 @@ Neighbours Search::run() {
   // search.
   job_->ops.clear();
   leases_.erase(leases_.begin(), leases_.end() - 1);
-  for (size_t first = 0; first < query_count_; first += Sweep::kMostQueries) {
-    const uint32_t count = std::min<size_t>(query_count_ - first, Sweep::kMostQueries);
+  for (size_t first = 0; first < query_count_; first += Sweep::kMaxQueries) {
+    const uint32_t count = std::min<size_t>(query_count_ - first, Sweep::kMaxQueries);
     if (settings.string_keys) {
       search_strings(first, count, result);
       continue;
@@ -236,10 +236,10 @@ void Search::search_strings(size_t first, uint32_t count, Neighbours& result) {
         unresolved.push_back(i);
     }
   };
-  const uint32_t max_hits = std::min(k + kExtraHits, Sweep::kMostHits);
+  const uint32_t max_hits = std::min(k + kExtraHits, Sweep::kMaxHits);
   sweep_queries(0, count, max_hits);
-  if (!unresolved.empty() && max_hits < Sweep::kMostHits)
-    sweep_queries(unresolved[0], unresolved.back() + 1, Sweep::kMostHits);
+  if (!unresolved.empty() && max_hits < Sweep::kMaxHits)
+    sweep_queries(unresolved[0], unresolved.back() + 1, Sweep::kMaxHits);
 
   for (uint32_t i = 0; i < count; ++i) {
     const std::vector<Hit>& hits = lists[i];
@@ -319,22 +319,22 @@ Search::NamedHits Search::first_tied(size_t query, uint32_t score_bits, size_t w
     first.resize(wanted);
   };
   const auto narrower = [](uint64_t width) {
-    return std::max<uint64_t>(width / 8, Sweep::kMostHits);
+    return std::max<uint64_t>(width / 8, Sweep::kMaxHits);
   };
   ScanRange range = whole_table();
   const uint64_t end = range.last;
   for (uint64_t width = narrower(end); range.first < end;) {
     range.last = std::min(range.first + width, end);
-    sweep(query, 1, Sweep::kMostHits, range, /*excludes=*/false);
+    sweep(query, 1, Sweep::kMaxHits, range, /*excludes=*/false);
     const std::span<const Hit> hits(hits_, *hit_counts_);
     const auto tied = std::ranges::equal_range(hits, score_bits, std::greater(), &Hit::score_bits);
-    if (tied.end() == hits.end() && hits.size() == Sweep::kMostHits && width > Sweep::kMostHits) {
+    if (tied.end() == hits.end() && hits.size() == Sweep::kMaxHits && width > Sweep::kMaxHits) {
       width = narrower(width);
       continue;
     }
     name_hits(tied, first);
     if (first.size() > 2 * wanted) truncate();
-    if (tied.size() < Sweep::kMostHits / 3) width = std::min(width * 2, end);
+    if (tied.size() < Sweep::kMaxHits / 3) width = std::min(width * 2, end);
     range.first = range.last;
   }
   truncate();

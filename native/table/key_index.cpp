@@ -3,14 +3,14 @@
 namespace hotrows {
 namespace {
 
-constexpr uint64_t kFewestCells = 64;
+constexpr uint64_t kMinCells = 64;
 
 // The load factor is at most 0.6 and, after growth, at least 0.4, so a key takes 31 to 46 bytes.
 uint64_t room_in(uint64_t cells) { return cells * 3 / 5; }
 
 // Returns the smallest sufficient cell count that is a power of two or 1.5 times a power of two.
 uint64_t cells_for(uint64_t keys) {
-  for (uint64_t cells = kFewestCells;; cells *= 2) {
+  for (uint64_t cells = kMinCells;; cells *= 2) {
     if (room_in(cells) >= keys) return cells;
     if (room_in(cells / 2 * 3) >= keys) return cells / 2 * 3;
   }

@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 // With this many, each slot has its own miss count if the cache holds a tenth of the table.
 constexpr size_t kMissCountsPerLine = 12;
 // This keeps indices into the miss counts within 32 bits.
-constexpr size_t kMostSets = size_t{1} << 25;
+constexpr size_t kMaxSets = size_t{1} << 25;
 // Reads wait while a refill runs, so a refill copies at most kRefillBytes, and starts only when
 // many slots are nominated or kRefillPause has passed.
 constexpr size_t kRefillBytes = size_t{16} << 20;
@@ -30,11 +30,11 @@ RowCache::RowCache(size_t budget, size_t row_bytes, uint64_t slots) {
   const size_t per_line = row_bytes + kMissCountsPerLine;
   budget -= std::min(budget, sizeof(CacheSet));  // Leave room to align the sets.
   if (budget < kPerSet + per_line || !slots) return;
-  const size_t ways = std::min<size_t>((budget - kPerSet) / per_line, kMostWays);
+  const size_t ways = std::min<size_t>((budget - kPerSet) / per_line, kMaxWays);
   view_.ways = ways;
   view_.row_bytes = row_bytes;
   view_.set_count =
-      std::min({budget / (kPerSet + ways * per_line), (slots + ways - 1) / ways, kMostSets});
+      std::min({budget / (kPerSet + ways * per_line), (slots + ways - 1) / ways, kMaxSets});
   view_.miss_count = std::min(view_.set_count * ways * kMissCountsPerLine, slots);
   view_.wanted_count = std::min<size_t>(view_.set_count, kRefillBytes / row_bytes);
   bytes_ = aligned_lines(view_) + view_.set_count * sizeof(CacheSet) +

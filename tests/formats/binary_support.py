@@ -15,7 +15,7 @@ from hotrows._common.table_file import TableMetadata
 from hotrows._files import conversion
 from hotrows._files.detect import open_source
 from hotrows._files.source import ReadOptions, SourceInfo
-from hotrows._files.target import Target
+from hotrows._files.target import ExportTarget
 
 ROWS = np.array([[1, 2], [3, 4], [5, 6]], np.float32)
 
@@ -97,7 +97,7 @@ def table_metadata(
 def write(path, described, keys, rows, state=None, *, step=2, format=None):
     if keys is not None:
         keys = np.array(keys, described.settings.key_type.replace("string", "object"))
-    target = Target(path, format, state is not None)
+    target = ExportTarget(path, format, state is not None)
     target.begin(described, len(rows))
     for start in range(0, max(1, len(rows)), step):
         arrays = keys, rows, state

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from hotrows import Adam, Error, InvalidRequest, StorageError
 from hotrows._common.chunks import Chunk
-from hotrows._files.target import Target
+from hotrows._files.target import ExportTarget
 
 FORMATS = ["safetensors", "npy", "parquet"]
 KEYS = {
@@ -124,7 +124,7 @@ def test_the_extension_or_format_picks_the_writer(tmp_path, name, format, found)
 )
 def test_a_bad_target_is_rejected_at_once(tmp_path, name, format, state, message):
     with pytest.raises(InvalidRequest, match=message):
-        Target(tmp_path / name, format, state)
+        ExportTarget(tmp_path / name, format, state)
 
 
 @pytest.mark.filterwarnings("error")
@@ -132,7 +132,7 @@ def test_a_bad_target_is_rejected_at_once(tmp_path, name, format, state, message
 def test_the_older_file_remains_until_the_commit(tmp_path, format):
     described = table_metadata(key_type="string")
     path = write(tmp_path / f"t.{format}", described, ["a", "b", "c"], ROWS)
-    older, target = path.read_bytes(), Target(path, None, False)
+    older, target = path.read_bytes(), ExportTarget(path, None, False)
     chunk = Chunk(np.array(["z"], object), ROWS[:1])
     for count in 2, 1:
         target.begin(described, count)

@@ -89,9 +89,9 @@ def run_commands(engine):
     while command := os.read(0, 100).decode().strip():
         match command.split()[0]:
             case "hold":
-                engine.hold_writes(60)
+                engine.begin_write_barrier(60)
             case "release":
-                engine.release_writes()
+                engine.end_write_barrier()
             case "hold-ops":
                 ComputeRunner.run = held_run
             case "release-ops":

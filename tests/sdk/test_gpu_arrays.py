@@ -103,11 +103,11 @@ def test_a_bad_write_hurts_no_other_in_its_batch(cp, gpu):
     table, engine = make(gpu, optimizer=SGD(lr=1)), engine_of(gpu)
     good, bad = cp.ones((2, 2), "f4"), cp.full((2, 2), np.nan, "f4")
     writes = [([0, 1], good), ([0, 2**40], good), ([0, 1], bad)] * 3
-    engine.hold_writes(60)
+    engine.begin_write_barrier(60)
     with ThreadPoolExecutor(len(writes)) as threads:
         futures = [threads.submit(table.update, cp.asarray(ids), grads) for ids, grads in writes]
         until(lambda: engine.queued == len(writes))
-        engine.release_writes()
+        engine.end_write_barrier()
     assert [type(f.exception()) for f in futures] == [
         type(None),
         InvalidRequest,

@@ -117,11 +117,11 @@ def alone(device, count):
 def test_writes_in_one_batch_give_the_same_bits_as_apart(local, device):
     tables, engine = make_tables(local), engine_of(local)
     writes = draw_writes(tables, 60)
-    engine.hold_writes(60)
+    engine.begin_write_barrier(60)
     with ThreadPoolExecutor(len(writes)) as threads:
         futures = [threads.submit(local.write, ops) for ops in writes]
         until(lambda: engine.queued == len(writes))
-        engine.release_writes()
+        engine.end_write_barrier()
         versions = [future.result() for future in futures]
     assert batches(engine, True) == (1, len(writes))
     assert sorted(versions) == list(range(1, len(writes) + 1))
@@ -142,11 +142,11 @@ def test_both_backends_give_the_same_bits():
 
 def test_reads_pass_held_writes_and_expired_writes_are_dropped(local):
     table, engine = make(local), engine_of(local)
-    engine.hold_writes(60)
+    engine.begin_write_barrier(60)
     with pytest.raises(hotrows.Timeout, match="did not run"):
         table.put([0], [[0, 0]], timeout=0.05)
     assert table[0].tolist() == [1, 2]
-    engine.release_writes()
+    engine.end_write_barrier()
     assert table.put([1], [[0, 0]]) == 2
     assert table[0].tolist() == [1, 2]
 

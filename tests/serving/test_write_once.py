@@ -334,11 +334,11 @@ def test_an_invalid_write_id_is_rejected(local, write_id):
 
 def test_duplicates_in_the_queue_apply_once(local):
     table, engine = make(local, optimizer=SGD(lr=0.5)), engine_of(local)
-    engine.hold_writes(60)
+    engine.begin_write_barrier(60)
     with ThreadPoolExecutor(12) as threads:
         futures = [threads.submit(local.write, STEP, write_id=str(i % 2)) for i in range(12)]
         until(lambda: engine.queued == 12)
-        engine.release_writes()
+        engine.end_write_barrier()
     assert sorted(future.result() for future in futures) == [2] * 6 + [3] * 6
     assert table[0].tolist() == [0, 1]
 

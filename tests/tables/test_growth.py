@@ -73,13 +73,13 @@ def test_queued_writes_give_the_same_bits_as_apart(local, key_type):
         with contextlib.suppress(hotrows.KeyNotFound):
             return local.write([op]) > 0
 
-    engine.hold_writes(60)
+    engine.begin_write_barrier(60)
     with ThreadPoolExecutor(len(writes)) as threads:
         futures = []
         for op in writes:
             futures.append(threads.submit(write, op))
             until(lambda: engine.queued == len(futures))
-        engine.release_writes()
+        engine.end_write_barrier()
     together = table.to_numpy()
     if key_type == "int64":
         assert sum(engine.stats(True)["batch_requests"][1]) < len(writes)
@@ -137,10 +137,10 @@ def test_a_full_table_rejects_a_write_whole(local, device):
 
         # In one batch, the write that does not fit takes no other with it.
         engine = engine_of(local)
-        engine.hold_writes(60)
+        engine.begin_write_barrier(60)
         refused, kept = threads.submit(add, turn), threads.submit(other.put, [-1], [[2]])
         until(lambda: engine.queued == 2)
-        engine.release_writes()
+        engine.end_write_barrier()
         assert isinstance(refused.exception(), hotrows.OutOfMemory)
         assert kept.result() == version + 1
 

@@ -11,21 +11,21 @@ from hotrows._common.dtypes import FLOATS, float_code
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
 from hotrows._common.strings import strings
-from hotrows._files.load_options import Wanted
+from hotrows._files.load_options import TableSpec
 from hotrows._files.source import Source
 
 MESSAGE_BYTES = 2 << 20  # Larger messages would keep the server's reads waiting for the GIL.
 
 
-def messages(source: Source, wanted: Wanted, limit: int) -> Iterator[LoadRows]:
+def messages(source: Source, table_spec: TableSpec, limit: int) -> Iterator[LoadRows]:
     """Yield the source's rows in messages of about `limit` bytes, capped by MESSAGE_BYTES."""
     limit = min(limit, MESSAGE_BYTES)
     for keys, rows, state in source.chunks():
-        if not wanted.state:
+        if not table_spec.state:
             state = None
         else:
             with np.errstate(over="ignore"):  # The server rejects the resulting infinity.
-                rows = rows.astype(FLOATS[float_code(wanted.settings.dtype)], copy=False)
+                rows = rows.astype(FLOATS[float_code(table_spec.settings.dtype)], copy=False)
         row_bytes = 8 + rows[:1].nbytes + (0 if state is None else state[:1].nbytes)
         at, step = 0, max(1, limit // row_bytes)
         while at < len(rows):

@@ -57,8 +57,8 @@ def read_options(chosen: dict[str, Any], live: Settings | None) -> ReadOptions:
     return ReadOptions(**{name: chosen[name] for name in names}, live_key_type=live_key_type)
 
 
-class Wanted(NamedTuple):
-    """A `Wanted` describes the table that a load is to create."""
+class TableSpec(NamedTuple):
+    """A `TableSpec` describes the table that a load is to create."""
 
     settings: Settings
     steps: int  # The optimizer's step count, from which training resumes.
@@ -91,7 +91,9 @@ def _describe_keys(settings: Settings) -> str:
     return "has string keys" if settings.key_type == "string" else "has integer keys"
 
 
-def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | None) -> Wanted:
+def table_spec(
+    name: str, source: Source, chosen: dict[str, Any], live: Settings | None
+) -> TableSpec:
     """Decide the settings of the new table.
 
     In order of precedence, they come from the options, from a file that training resumes from, from
@@ -125,21 +127,21 @@ def wanted(name: str, source: Source, chosen: dict[str, Any], live: Settings | N
             stacklevel=2,
         )
     if about is None or about.steps is None:
-        return Wanted(settings, 0, False)
+        return TableSpec(settings, 0, False)
     if type(settings.optimizer) is type(trained["optimizer"]) and settings.dtype != "int8":
         if found.has_state and settings.num_rows != about.settings.num_rows:
             raise InvalidRequest(
                 f"{source.name} has optimizer state for its own rows alone; leave num_rows= out, "
                 "or load an export without state"
             )
-        return Wanted(settings, about.steps, found.has_state)
+        return TableSpec(settings, about.steps, found.has_state)
     if found.has_state:
         warnings.warn(
             f"{source.name}: leaving out its optimizer state, which a table of {settings.dtype} "
             f"under {type(settings.optimizer).__name__} cannot use",
             stacklevel=2,
         )
-    return Wanted(settings, 0, False)
+    return TableSpec(settings, 0, False)
 
 
 def summary(source: Source) -> str:

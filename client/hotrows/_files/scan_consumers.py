@@ -13,11 +13,11 @@ from hotrows._common.results import Version
 from hotrows._common.table_file import TableMetadata
 
 if TYPE_CHECKING:
-    from hotrows._files.target import Target
+    from hotrows._files.target import ExportTarget
 
 
-class IntoArrays:
-    """An `IntoArrays` collects a scan into one array of keys and one array of rows."""
+class ArrayCollector:
+    """An `ArrayCollector` collects a scan into one array of keys and one array of rows."""
 
     def __init__(self, name: str, dtype: np.dtype[Any]) -> None:
         self._name = name
@@ -58,10 +58,10 @@ class IntoArrays:
             )
 
 
-class IntoFile:
-    """An `IntoFile` writes a scan to the `Target` of an export."""
+class FileExporter:
+    """A `FileExporter` writes a scan to the `ExportTarget` of an export."""
 
-    def __init__(self, target: "Target", name: str, state: bool) -> None:
+    def __init__(self, target: "ExportTarget", name: str, state: bool) -> None:
         self._target, self._name, self._state = target, name, state
         self.version: Version = 0
 

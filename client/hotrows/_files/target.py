@@ -41,8 +41,8 @@ _EXTENSIONS = {
 _GZIP_LEVEL = 1  # On numeric text, higher levels take several times as long and save only a tenth.
 
 
-class Target:
-    """A `Target` is the destination of an export.
+class ExportTarget:
+    """An `ExportTarget` is the destination of an export.
 
     It writes to a temporary file beside the destination, and renames that on commit. After any
     failure, the temporary file has been removed.

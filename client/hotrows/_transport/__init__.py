@@ -14,7 +14,6 @@ from hotrows._common.planning.plan import Plan
 from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._common.results import ReadResult, Release, Version, release
 from hotrows._common.settings import Settings
-from hotrows._transport.waiting import ThreadLock as ThreadLock
 from hotrows._transport.waiting import Waiter
 from hotrows._wire.error_codec import error_from_proto
 from hotrows.v1 import hotrows_pb2 as pb

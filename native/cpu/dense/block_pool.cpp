@@ -11,7 +11,7 @@
 namespace hotrows::dense::cpu {
 namespace {
 
-constexpr size_t kMostIdleBytes = size_t{256} << 20;
+constexpr size_t kMaxIdleBytes = size_t{256} << 20;
 constexpr size_t kPagesFrom = size_t{2} << 20;
 
 // Rounds a size up to one of eight classes for each power of two, so that a block suits many arrays
@@ -46,10 +46,10 @@ Memory BlockPool::take(size_t bytes) {
 }
 
 void BlockPool::give_back(size_t bytes, Memory block) {
-  if (bytes > kMostIdleBytes) return;
+  if (bytes > kMaxIdleBytes) return;
   std::multimap<size_t, Memory> stale;  // These are freed after the lock is released.
   std::lock_guard lock(mutex_);
-  if (idle_bytes_ + bytes > kMostIdleBytes) {
+  if (idle_bytes_ + bytes > kMaxIdleBytes) {
     stale.swap(idle_);
     idle_bytes_ = 0;
   }

@@ -23,8 +23,8 @@ struct Tile {
   const float* factors;
   float* widened;  // Scratch space for the rows as float32.
   const std::byte* rows[kTileRows];
-  float floors[Sweep::kMostQueries];
-  float gains[Sweep::kMostQueries][kTileRows];
+  float floors[Sweep::kMaxQueries];
+  float gains[Sweep::kMaxQueries][kTileRows];
 };
 
 // Fills `gains`, and returns a mask with a bit for each query that has a gain that is not below its

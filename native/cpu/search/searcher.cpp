@@ -22,10 +22,10 @@ constexpr uint64_t kChunkWork = uint64_t{4} << 20;
 
 // Half of the cores stay free for lookups.
 unsigned search_threads() {
-  constexpr int kMost = 16;
+  constexpr int kMaxThreads = 16;
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed)) return 1;
-  return std::clamp(CPU_COUNT(&allowed) / 2, 1, kMost);
+  return std::clamp(CPU_COUNT(&allowed) / 2, 1, kMaxThreads);
 }
 
 // `PreparedQueries` holds a sweep's queries in the form that `score` takes: as padded float32

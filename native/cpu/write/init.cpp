@@ -11,9 +11,9 @@ namespace {
 // Calls part(begin, end) for ranges that cover [0, count), on several threads if `bytes` is large.
 template <class Part>
 void in_parallel(size_t count, size_t bytes, Part part) {
-  constexpr size_t kBytesPerThread = size_t{16} << 20, kMostThreads = 16;
+  constexpr size_t kBytesPerThread = size_t{16} << 20, kMaxThreads = 16;
   const size_t cores = std::max(1u, std::thread::hardware_concurrency());
-  const size_t threads = std::min({bytes / kBytesPerThread + 1, cores, kMostThreads});
+  const size_t threads = std::min({bytes / kBytesPerThread + 1, cores, kMaxThreads});
   const size_t share = (count + threads - 1) / threads;
   std::vector<std::jthread> helpers;
   for (size_t at = share; at < count; at += share) {

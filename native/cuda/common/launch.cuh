@@ -21,10 +21,10 @@ constexpr uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 // `Tasks` is the kernel parameter for a launch of several tasks, each with its own range of blocks.
 template <class Task>
 struct Tasks {
-  static constexpr int kMost = (kParameterBytes - 16) / (sizeof(Task) + sizeof(unsigned));
+  static constexpr int kMaxTasks = (kParameterBytes - 16) / (sizeof(Task) + sizeof(unsigned));
   int count;
-  unsigned first_block[kMost];
-  Task tasks[kMost];
+  unsigned first_block[kMaxTasks];
+  Task tasks[kMaxTasks];
 };
 
 // This is the number of a task's blocks that must fit on a multiprocessor; 0 lets the compiler
@@ -63,7 +63,7 @@ class Launch {
   void add(const Task& task, uint64_t threads) {
     const uint64_t blocks = divide_up(threads, Task::kThreads);
     if (blocks == 0) return;
-    if (all_.count == all_.kMost || blocks_ + blocks > INT32_MAX) go();
+    if (all_.count == all_.kMaxTasks || blocks_ + blocks > INT32_MAX) go();
     all_.first_block[all_.count] = blocks_;
     all_.tasks[all_.count++] = task;
     blocks_ += blocks;

@@ -116,15 +116,15 @@ __device__ __forceinline__ Pack<To, N> convert(const Pack<From, N>& from) {
   }
 }
 
-// Calls f with `width` as a compile-time constant. `width` is a power of two, at most kMost.
-template <int kMost, class F>
+// Calls f with `width` as a compile-time constant. `width` is a power of two, at most kMaxWidth.
+template <int kMaxWidth, class F>
 __device__ __forceinline__ void with_width(uint32_t width, F&& f) {
-  if constexpr (kMost == 1) {
+  if constexpr (kMaxWidth == 1) {
     f(std::integral_constant<int, 1>{});
-  } else if (width == kMost) {
-    f(std::integral_constant<int, kMost>{});
+  } else if (width == kMaxWidth) {
+    f(std::integral_constant<int, kMaxWidth>{});
   } else {
-    with_width<kMost / 2>(width, f);
+    with_width<kMaxWidth / 2>(width, f);
   }
 }
 

@@ -170,8 +170,8 @@ class CudaDevice final : public Device {
   }
   bool pool(Pooling kind, const View& out, const View& x, const Window& window) override {
     // One thread loops over a whole window, so large windows are faster as a reduction.
-    constexpr double kMostTaps = 1024;
-    if (std::accumulate(window.size.begin(), window.size.end(), 1.0, std::multiplies()) > kMostTaps)
+    constexpr double kMaxTaps = 1024;
+    if (std::accumulate(window.size.begin(), window.size.end(), 1.0, std::multiplies()) > kMaxTaps)
       return false;
     const bool done =
         by_cudnn([&](gpu::Cudnn& library) { return library.pool(kind, out, x, window); });

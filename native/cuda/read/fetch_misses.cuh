@@ -24,11 +24,11 @@ struct MissBins {
   // repeated ids, so they help only if a cache serves the hot rows. A small table or a small read
   // has too few addresses to translate to benefit.
   static uint32_t count_for(const Op& op, size_t budget) {
-    constexpr size_t kLeastTableBytes = size_t{256} << 20;
-    constexpr uint32_t kLeastIds = 32768, kIdsForEachMiss = 7;
+    constexpr size_t kMinTableBytes = size_t{256} << 20;
+    constexpr uint32_t kMinIds = 32768, kIdsForEachMiss = 7;
     const RowsView rows = op.table->rows();
-    if (!op.table->cache().lines || op.selection.count < kLeastIds ||
-        rows.slots * rows.row_bytes() < kLeastTableBytes) {
+    if (!op.table->cache().lines || op.selection.count < kMinIds ||
+        rows.slots * rows.row_bytes() < kMinTableBytes) {
       return 0;
     }
     return std::min<size_t>(op.selection.count / kIdsForEachMiss, budget / rows.row_bytes()) /

@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kScanThreads, Scorer::kResident)
 
 using ScanKernel = void (*)(TopKState, TileSequence, uint32_t);
 
-constexpr int kWideTiles = Sweep::kMostQueries / kTileQueries;
+constexpr int kWideTiles = Sweep::kMaxQueries / kTileQueries;
 
 // Selects the kernel. A wide kernel scores all of a sweep's queries in one pass, and gives the same
 // bits as a narrow one.

@@ -153,7 +153,7 @@ __device__ Hit bound_of_best(const Hit* hits, uint32_t count, uint32_t k) {
 // Sorts hits with a bitonic sort, best first. Every exchange puts the better hit first, so the
 // array needs no padding to a power of two.
 __device__ void sort_hits(uint4* hits, uint32_t count) {
-  static_assert(Sweep::kMostHits <= 2 * kSelectThreads);
+  static_assert(Sweep::kMaxHits <= 2 * kSelectThreads);
   for (uint32_t run = 1; run < count; run *= 2) {
     for (uint32_t apart = run; apart; apart /= 2) {
       const uint32_t low = threadIdx.x + (threadIdx.x & -apart);
@@ -174,7 +174,7 @@ __device__ void sort_hits(uint4* hits, uint32_t count) {
 // shared memory, sorts them if they are final, and raises the query's bound and threshold.
 __global__ void __launch_bounds__(kSelectThreads)
     select_top_k_kernel(const __grid_constant__ TopKState top_k, Hit* hits, uint32_t* counts) {
-  __shared__ uint4 kept[Sweep::kMostHits];
+  __shared__ uint4 kept[Sweep::kMaxHits];
   __shared__ uint32_t kept_count;
   const uint32_t query = blockIdx.x;
   Hit* const list = top_k.lists + size_t{query} * top_k.capacity;

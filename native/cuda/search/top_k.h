@@ -32,7 +32,7 @@ struct alignas(128) ListLength {
 // A `TopKReport` holds the flags that the kernels set for the host. It is in pinned memory.
 struct TopKReport {
   uint32_t overflowed;
-  uint8_t not_finite[Sweep::kMostQueries];
+  uint8_t not_finite[Sweep::kMaxQueries];
 };
 
 // A `TopKState` holds a sweep's parameters and points to its arrays on the GPU. Every search kernel

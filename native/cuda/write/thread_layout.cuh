@@ -11,7 +11,7 @@ namespace hotrows::cuda {
 // A `ThreadLayout` assigns a group of threads to each of a step's sorted entries. The group whose
 // entry starts a run changes that run's row, and the other groups do nothing.
 struct ThreadLayout {
-  static constexpr int kThreads = 128, kMostRounds = 4;
+  static constexpr int kThreads = 128, kMaxRounds = 4;
   RowsView rows;
   PreparedStep step;
   RowSlices slices;
@@ -22,7 +22,7 @@ struct ThreadLayout {
 
   static ThreadLayout of(const Step& step, const PreparedStep& ready, uint32_t slices_per_row) {
     constexpr uint64_t kManySlices = 1 << 20;  // This fills any GPU several times over.
-    const uint32_t rounds = uint64_t{step.count} * slices_per_row < kManySlices ? 1 : kMostRounds;
+    const uint32_t rounds = uint64_t{step.count} * slices_per_row < kManySlices ? 1 : kMaxRounds;
     return {step.table->rows(), ready, RowSlices::of(slices_per_row), step.count, rounds};
   }
   // Returns a layout with one thread for each slice of a row.
@@ -44,7 +44,7 @@ struct ThreadLayout {
     const uint64_t first = uint64_t{block} * rounds * kThreads + threadIdx.x;
     unsigned starts = 0;
 #pragma unroll
-    for (int round = 0; round < kMostRounds; ++round) {
+    for (int round = 0; round < kMaxRounds; ++round) {
       const uint64_t entry = slices.locate(first + round * kThreads).row;
       if (round < rounds && entry < count)
         starts |= (__ldg(&step.runs[entry].length) != 0) << round;

@@ -8,8 +8,7 @@ import os
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import hotrows
 from hotrows import Error, ReadResult, Unavailable
@@ -19,7 +18,7 @@ from hotrows._common.chunks import LoadRows, ScanConsumer
 from hotrows._common.planning.compute import Input
 from hotrows._common.planning.plan import Plan
 from hotrows._common.planning.search import SearchPlan, SearchResult
-from hotrows._transport import LoadCall, ThreadLock, Transport
+from hotrows._transport import LoadCall, Transport
 from hotrows._wire.error_codec import error_to_proto
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._engine import gpu_arrays
@@ -32,8 +31,6 @@ from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.page_cache import reading_tables_ahead
 from hotrows_server._store.maintenance import StorageConfig
 from hotrows_server._store.snapshots import Durability
-
-_T = TypeVar("_T")
 
 _open_transports = weakref.WeakValueDictionary[str, "EmbeddedTransport"]()
 
@@ -157,12 +154,6 @@ class EmbeddedTransport(Transport):
 
     async def load(self, reach_by: float) -> _EmbeddedLoad:
         return _EmbeddedLoad(self)
-
-    def lock(self) -> ThreadLock:
-        return ThreadLock()
-
-    async def offload(self, work: Callable[..., _T], *args: Any) -> _T:
-        return work(*args)
 
     async def close(self) -> None:
         self._open_store = None

@@ -15,7 +15,7 @@ import hotrows
 from hotrows._common.errors import Reason
 from hotrows._common.formatting import brief
 from hotrows._common.settings import INITS, OPTIMIZERS
-from hotrows._files.load_options import LoadOptions, given, read_options, summary, wanted
+from hotrows._files.load_options import LoadOptions, given, read_options, summary, table_spec
 from hotrows_server._cli import common
 from hotrows_server._cli.status import table_json
 
@@ -146,7 +146,7 @@ def load(
     }
     if dry_run:
         source = open_source(file, read_options(given(options), None))
-        wanted(table, source, given(options), None)
+        table_spec(table, source, given(options), None)
         _report(source, None, as_json, False)
         return
     with target.connect() as db:

@@ -53,11 +53,11 @@ def write_barrier(engine: _native.Engine, timeout: float = math.inf) -> Iterator
 
     Reads continue meanwhile.
     """
-    version = engine.hold_writes(timeout)
+    version = engine.begin_write_barrier(timeout)
     try:
         yield version
     finally:
-        engine.release_writes()
+        engine.end_write_barrier()
 
 
 def assign_slots(entry: TableEntry, keys: StoredKeys) -> None:

@@ -111,9 +111,9 @@ def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) and not is_array else value
 
 
-def _keys_within(value: Any, most_axes: int) -> Array:
+def _keys_within(value: Any, max_axes: int) -> Array:
     found = to_keys(value, to_host)
-    if found.ndim > most_axes:
+    if found.ndim > max_axes:
         raise InvalidRequest(
             "the keys are nested too deep; give a flat list of keys for each query, or a 2-D array"
         )

@@ -16,7 +16,7 @@ from hotrows._files.text.file import BadLineError, TextFile
 StringArray = Any  # A pyarrow.StringArray.
 
 # These limit the sample from which a file's layout is inferred.
-_SAMPLE_LINES, _SAMPLE_BYTES, _FEWEST_SAMPLE_LINES = 100, 1 << 16, 12
+_SAMPLE_LINES, _SAMPLE_BYTES, _MIN_SAMPLE_LINES = 100, 1 << 16, 12
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,6 @@ def sample_lines(blocks: Iterable[LineBlock]) -> list[tuple[int, str]]:
         for number, text in zip(block.numbers, block.texts, strict=True):
             taken.append((int(number), text.as_py()))
             size += len(taken[-1][1])
-            if len(taken) >= (_SAMPLE_LINES if size < _SAMPLE_BYTES else _FEWEST_SAMPLE_LINES):
+            if len(taken) >= (_SAMPLE_LINES if size < _SAMPLE_BYTES else _MIN_SAMPLE_LINES):
                 return taken
     return taken

@@ -10,7 +10,7 @@ namespace hotrows::dense::gpu {
 namespace {
 
 constexpr uint64_t kOpsBetweenEvents = 16;
-constexpr size_t kMostRecent = 8, kLargestRecent = size_t{32} << 20;
+constexpr size_t kMaxRecent = 8, kLargestRecent = size_t{32} << 20;
 
 }  // namespace
 
@@ -75,7 +75,7 @@ void OpQueue::give_back(Block block) {
   if (!beside_tables_ && block.bytes <= kLargestRecent) {
     std::lock_guard lock(recent_mutex_);
     recent_.push_back(block);
-    if (recent_.size() <= kMostRecent) return;
+    if (recent_.size() <= kMaxRecent) return;
     block = recent_.front();
     recent_.erase(recent_.begin());
   }

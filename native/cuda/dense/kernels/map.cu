@@ -134,9 +134,9 @@ void run(Kernel<kInputs> by_packs, Kernel<kInputs> by_values, int count, MapOp o
 }
 
 bool transposes(Walk& walk) {
-  constexpr int64_t kLeast = 16;  // Narrower tiles would be mostly empty.
+  constexpr int64_t kMinExtent = 16;  // Narrower tiles would be mostly empty.
   return walk.axes[0].strides[0] == 1 && walk.find_transpose(1) &&
-         std::min(walk.axes[0].extent, walk.axes[1].extent) >= kLeast;
+         std::min(walk.axes[0].extent, walk.axes[1].extent) >= kMinExtent;
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 namespace hotrows::dense::gpu {
 namespace {
 
-constexpr uint64_t kMostWorkspace = uint64_t{32} << 20;  // NVIDIA advises this size for Hopper.
+constexpr uint64_t kMaxWorkspace = uint64_t{32} << 20;  // NVIDIA advises this size for Hopper.
 
 int type_of(DType dtype) {
   if (dtype == DType::kFloat32) return abi::CUDA_R_32F;
@@ -101,7 +101,7 @@ CublasLt::Plan CublasLt::plan(const Matmul& product) {
   const auto prefer = [&](int attribute, auto value) {
     set(api_.cublasLtMatmulPreferenceSetAttribute, preferences, attribute, value);
   };
-  prefer(abi::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
+  prefer(abi::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspace);
   // Partial sums stay in float32, and are added in a fixed order.
   prefer(abi::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
          abi::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);

@@ -7,12 +7,12 @@
 namespace hotrows::dense::gpu {
 namespace {
 
-constexpr size_t kMostWorkspace = size_t{512} << 20;
+constexpr size_t kMaxWorkspace = size_t{512} << 20;
 // From this many multiply-adds, cuDNN's first few suggestions are timed, because its first is often
 // not the fastest. As in torch, these may use the Winograd or Fourier transform, which round even
 // small integers, or may keep partial sums in the result's dtype.
 constexpr double kTimedFrom = 1 << 27;
-constexpr size_t kMostTimed = 12;
+constexpr size_t kMaxTimed = 12;
 constexpr int64_t kIds[] = {'x', 'w', 'y'};
 
 // A `Descriptor` builds one cuDNN backend descriptor, attribute by attribute.
@@ -67,7 +67,7 @@ class Cudnn::Planner {
     std::vector<Plan> plans;
     for (int mode : {abi::CUDNN_HEUR_MODE_A, abi::CUDNN_HEUR_MODE_FALLBACK}) {
       for (Handle& config : suggestions(graph, mode)) {
-        if (plans.size() == (timed_ ? kMostTimed : 1)) break;
+        if (plans.size() == (timed_ ? kMaxTimed : 1)) break;
         if (auto made = build(std::move(config))) plans.push_back(std::move(*made));
       }
     }
@@ -183,7 +183,7 @@ class Cudnn::Planner {
     plan.parts.push_back(std::move(config));
     get(plan.executable.get(), CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1,
         &plan.workspace_bytes);
-    if (plan.workspace_bytes > kMostWorkspace) return std::nullopt;
+    if (plan.workspace_bytes > kMaxWorkspace) return std::nullopt;
     return plan;
   } catch (const LibraryError&) {
     return std::nullopt;

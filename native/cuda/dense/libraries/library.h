@@ -113,7 +113,7 @@ class PlanCache {
       } catch (const LibraryError&) {
         queue.check_alive();
       }
-      if (entries_.size() == kMostPlans) {
+      if (entries_.size() == kMaxPlans) {
         queue.synchronize();  // The evicted plan may still be running.
         index_.erase(entries_.back().first);
         entries_.pop_back();
@@ -126,7 +126,7 @@ class PlanCache {
   }
 
  private:
-  static constexpr size_t kMostPlans = 256;
+  static constexpr size_t kMaxPlans = 256;
   using Entries = std::list<std::pair<std::vector<int64_t>, std::shared_ptr<Plan>>>;
 
   Entries entries_;  // The most recently used entry is first.

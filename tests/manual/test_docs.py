@@ -12,6 +12,11 @@ from hotrows_server.dense._onnx import OPS
 from support import ROOT, data_file, need_gpu
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OTHER_PAGES = [
+    ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted(ROOT.glob("benchmarks/*.md")),
+]
 
 
 def run(*arguments):
@@ -35,7 +40,7 @@ def anchors_of(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + OTHER_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_links_resolve(page):
     broken = []
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)):

@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -55,6 +56,9 @@ class Balancer(grpc.GenericRpcHandler, contextlib.AbstractContextManager):
     def share_among(self, *servers):
         self._turns = itertools.cycle(servers)
 
+    def next_server(self):
+        return next(self._turns)
+
     def __exit__(self, *_):
         self._server.stop(0).wait()
         for channel in self._channels.values():
@@ -62,7 +66,7 @@ class Balancer(grpc.GenericRpcHandler, contextlib.AbstractContextManager):
 
     def service(self, details):
         def forward(requests, context):
-            method = self._channels[next(self._turns)].stream_stream(details.method)
+            method = self._channels[self.next_server()].stream_stream(details.method)
             headers = [each for each in details.invocation_metadata if "hotrows" in each.key]
             call = method(requests, metadata=headers)
             context.add_callback(call.cancel)
@@ -117,6 +121,36 @@ def test_writes_to_two_servers_at_one_address_are_rejected(unrelated, kind, thre
         balancer.share_among(unrelated[0])
         assert put(1000) and 1000 in keys_at(unrelated[0])
         db.close()
+
+
+class LockstepBalancer(Balancer):
+    """This balancer delays each call until the next arrives, so that two callers take turns."""
+
+    def __init__(self, *servers):
+        self._arrived = threading.Event()
+        super().__init__(*servers)
+
+    def next_server(self):
+        server, previous = super().next_server(), self._arrived
+        self._arrived = following = threading.Event()
+        previous.set()
+        following.wait(0.3)
+        return server
+
+
+def test_callers_that_take_turns_do_not_mistake_two_servers_for_one(unrelated):
+    # Each of the two callers reaches the same server on every new connection.
+    async def main(address):
+        async with hotrows.aio.connect(address, lanes=False, timeout=60) as db:
+            with pytest.raises(hotrows.Unavailable, match="more than one server"):
+                await db.drop_table("T")
+            writes = (db.write([hotrows.Put("T", [key], [[1]])]) for key in range(2))
+            return await asyncio.gather(*writes, return_exceptions=True)
+
+    with LockstepBalancer(*unrelated) as balancer:
+        outcomes = asyncio.run(main(balancer.address))
+    assert keys_at(unrelated[0]) == keys_at(unrelated[1]) == set()
+    assert [error.reason for error in outcomes] == ["SERVERS_ALTERNATE"] * 2
 
 
 def test_a_call_beside_a_stream_does_not_go_to_another_server(unrelated, kind):

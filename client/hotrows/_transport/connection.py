@@ -21,6 +21,7 @@ from hotrows._transport.backoff import Throttled
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
 from hotrows._transport.grpc.channel import Channel, Stream
+from hotrows._transport.grpc.known_servers import KnownServers
 from hotrows._transport.lanes.pool import CLOSED, LanePool
 from hotrows._transport.waiting import Waiter
 from hotrows._wire import protocol, replies, requests
@@ -255,7 +256,7 @@ class Connection:
                 probe = requests.encode_request(requests.READ, [], 0, _PROBE_SECONDS)
                 until = min(deadline, time.monotonic() + _PROBE_SECONDS)
                 replies.decode_results(await stream.fetch(probe, until), [])
-            elif await self._streams_agree(stream.instance, deadline):
+            elif await self._streams_agree(channel.servers, stream.instance, deadline):
                 channel.servers.end_alternation(stream.instance)
                 channel.cancel_idle()
                 raise Unavailable("its address has only just stopped leading to several servers")
@@ -271,9 +272,13 @@ class Connection:
             server=self.name,
         )
 
-    async def _streams_agree(self, instance: str, deadline: float) -> bool:
-        """Return whether many new connections all lead to this instance."""
-        for _ in range(_AGREEING_STREAMS):
+    async def _streams_agree(self, servers: KnownServers, instance: str, deadline: float) -> bool:
+        """Return whether many new connections in a row lead to this instance.
+
+        Other calls' connections count too. If two calls took turns at a round-robin balancer, each
+        of them alone would reach the same server every time.
+        """
+        for count in range(1, _AGREEING_STREAMS + 1):
             # Use a new connection each time, because a balancer may distribute connections and not
             # calls.
             channels = Channels(self.endpoint, self.blocking)
@@ -282,7 +287,7 @@ class Connection:
                 stream.cancel()
             finally:
                 await channels.close()
-            if stream.instance != instance:
+            if servers.record_stream(stream.instance) < count or stream.instance != instance:
                 return False
         return True
 
@@ -341,6 +346,7 @@ class Connection:
                 backoff.in_flight.add(call)
                 if (stream := channel.idle.take()) is None:
                     headers = await self.handshake(stream := channel.open_stream(), deadline)
+                    channel.servers.record_stream(stream.instance)
                     stream.verifies = channel.lanes
                     if not channel.servers.alternating:
                         channel.lanes.set_offer(headers.get(protocol.LANE_HEADER))

@@ -16,7 +16,15 @@ class KnownServers:
         """The instance that may be used without a check, if there is one."""
         self.alternating = False
         self._former: set[str] = set()
+        self._last_reached, self._streak = "", 0
         self._lock = threading.Lock()
+
+    def record_stream(self, instance: str) -> int:
+        """Record that a new stream reached an instance, and return how many in a row have."""
+        with self._lock:
+            self._streak = self._streak + 1 if instance == self._last_reached else 1
+            self._last_reached = instance
+            return self._streak
 
     def adopt(self, instance: str) -> bool:
         """Make an instance current. Return False if it was superseded or servers alternate."""

@@ -218,7 +218,7 @@ AdmissionControl::QueueSlot Exchange::take_queue_slot() {
                                                           : AdmissionControl::QueueSlot();
 }
 
-void Connection::greet() {
+void LaneConnection::greet() {
   const std::string& greeting = config.greeting;
   if (greeting.empty()) return;
   // A new socket's buffer always has room for the greeting.
@@ -226,7 +226,7 @@ void Connection::greet() {
   if (bytes_transferred(sent) != greeting.size()) throw PeerClosed();
 }
 
-std::optional<Frame> Connection::receive() {
+std::optional<Frame> LaneConnection::receive() {
   for (int call = 0; call < kCallsPerReceive; ++call) {
     const std::span space = reader.free_space();
     const size_t count = bytes_transferred(
@@ -241,7 +241,7 @@ std::optional<Frame> Connection::receive() {
   return std::nullopt;
 }
 
-bool Connection::send() {
+bool LaneConnection::send() {
   std::array<iovec, kBuffersPerSend> buffers;
   msghdr message{};
   message.msg_iov = buffers.data();
@@ -259,7 +259,7 @@ bool Connection::send() {
   return exchange->unsent().empty();
 }
 
-std::string Connection::peer() const {
+std::string LaneConnection::peer() const {
   sockaddr_storage address{};
   socklen_t size = sizeof address;
   char host[NI_MAXHOST], port[NI_MAXSERV];

@@ -115,8 +115,8 @@ class Exchange {
   size_t next_buffer_ = 0;
 };
 
-// A `Connection` is one lane: its socket, its state and its current request.
-class Connection {
+// A `LaneConnection` is one lane: its socket, its state and its current request.
+class LaneConnection {
  public:
   // `State` says which step of a request the lane has reached.
   enum class State {
@@ -127,7 +127,7 @@ class Connection {
     kSending,
   };
 
-  Connection(FileDescriptor socket, const ListenerConfig& config, StagingPool& staging)
+  LaneConnection(FileDescriptor socket, const ListenerConfig& config, StagingPool& staging)
       : socket(std::move(socket)), config(config), reader(config, staging) {}
 
   // Sends the server's greeting. This method and the next two may throw PeerClosed.

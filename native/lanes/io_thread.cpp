@@ -34,13 +34,14 @@ IoThread::~IoThread() {
   eventfd_write(event_fd_, 1);
   thread_.join();
   validation_thread_.reset();
-  for (Connection* lane : running_) engine_.executor().withdraw(*lane->exchange->job());
-  for (Connection* lane : running_) engine_.executor().wait(*lane->exchange->job());
+  for (LaneConnection* lane : running_) engine_.executor().withdraw(*lane->exchange->job());
+  for (LaneConnection* lane : running_) engine_.executor().wait(*lane->exchange->job());
 }
 
 void IoThread::adopt(FileDescriptor socket, const ListenerConfig& config) {
   std::lock_guard lock(mutex_);
-  adopted_.push_back(std::make_unique<Connection>(std::move(socket), config, engine_.staging()));
+  adopted_.push_back(
+      std::make_unique<LaneConnection>(std::move(socket), config, engine_.staging()));
   client_lanes_ += !config.for_workers;
   eventfd_write(event_fd_, 1);
 }
@@ -56,7 +57,7 @@ LaneCounters IoThread::counters() const {
 }
 
 template <class Change>
-void IoThread::count(const Connection& lane, Change change) {
+void IoThread::count(const LaneConnection& lane, Change change) {
   if (lane.config.for_workers) return;
   std::lock_guard lock(mutex_);
   change(counters_);
@@ -64,7 +65,7 @@ void IoThread::count(const Connection& lane, Change change) {
 
 // Runs `work` for one connection. Any error closes that connection and affects no other.
 template <class Work>
-void IoThread::run_guarded(Connection& lane, Work work) try {
+void IoThread::run_guarded(LaneConnection& lane, Work work) try {
   work();
 } catch (const PeerClosed&) {
   close(lane);
@@ -92,14 +93,14 @@ void IoThread::run() {
     if (!waiting_on_client_.empty() && now - timeouts_checked_ > kTimeoutCheckInterval)
       check_timeouts();
     // Closed connections are destroyed only here, when no pending event can refer to them.
-    for (Connection* lane : closed_) lanes_.erase(lane);
+    for (LaneConnection* lane : closed_) lanes_.erase(lane);
     closed_.clear();
   }
 }
 
 // Asks for a signal when any running job ends, and returns the timeout for epoll in milliseconds.
 int IoThread::time_to_sleep() {
-  for (Connection* lane : running_) {
+  for (LaneConnection* lane : running_) {
     if (!engine_.executor().watch(*lane->exchange->job(), event_fd_)) return 0;
   }
   return waiting_on_client_.empty() ? -1 : kTimeoutCheckInterval.count();
@@ -108,7 +109,7 @@ int IoThread::time_to_sleep() {
 bool IoThread::poll_once(int milliseconds) {
   const auto events = poller_.wait(milliseconds);
   for (const epoll_event& event : events) {
-    auto* lane = static_cast<Connection*>(event.data.ptr);
+    auto* lane = static_cast<LaneConnection*>(event.data.ptr);
     if (!lane) {
       handle_notifications();
     } else if (lane->socket) {
@@ -133,7 +134,7 @@ void IoThread::handle_notifications() {
   const auto validated = std::exchange(validated_, {});
   lock.unlock();
   for (auto& lane : adopted) open(std::move(lane));
-  for (Connection* lane : validated) {
+  for (LaneConnection* lane : validated) {
     lane->state = State::kIdle;
     lane->socket ? run_guarded(*lane, [&] { submit(*lane); }) : close(*lane);
   }
@@ -143,8 +144,8 @@ void IoThread::handle_notifications() {
   }
 }
 
-void IoThread::open(std::unique_ptr<Connection> owned) {
-  Connection& lane = *owned;
+void IoThread::open(std::unique_ptr<LaneConnection> owned) {
+  LaneConnection& lane = *owned;
   lanes_[&lane] = std::move(owned);
   run_guarded(lane, [&] {
     poller_.add(lane.socket.get(), &lane);
@@ -153,7 +154,7 @@ void IoThread::open(std::unique_ptr<Connection> owned) {
   });
 }
 
-void IoThread::set_state(Connection& lane, State state) {
+void IoThread::set_state(LaneConnection& lane, State state) {
   if (lane.state == state) return;
   // Timeouts do not apply to a worker once it has authenticated.
   const bool trusted = lane.config.for_workers && lane.reader.authenticated();
@@ -166,7 +167,7 @@ void IoThread::set_state(Connection& lane, State state) {
   lane.state_since = lane.last_activity = Clock::now();
 }
 
-void IoThread::receive(Connection& lane) {
+void IoThread::receive(LaneConnection& lane) {
   const bool was_unauthenticated = !lane.reader.authenticated();
   const size_t held = lane.reader.held_bytes();
   if (lane.exchange) {
@@ -189,7 +190,7 @@ void IoThread::receive(Connection& lane) {
   }
 }
 
-void IoThread::start_request(Connection& lane) {
+void IoThread::start_request(LaneConnection& lane) {
   Exchange& exchange = *lane.exchange;
   const bool validates_here = !exchange.slow_to_validate();
   if (validates_here) exchange.validate();
@@ -207,7 +208,7 @@ void IoThread::start_request(Connection& lane) {
   set_state(lane, State::kValidating);
 }
 
-void IoThread::submit(Connection& lane) {
+void IoThread::submit(LaneConnection& lane) {
   if (!lane.exchange->job()) return reply(lane);
   set_state(lane, State::kRunning);
   running_.push_back(&lane);
@@ -215,13 +216,13 @@ void IoThread::submit(Connection& lane) {
 }
 
 bool IoThread::reply_to_finished() {
-  std::vector<Connection*> finished;
-  std::erase_if(running_, [&](Connection* lane) {
+  std::vector<LaneConnection*> finished;
+  std::erase_if(running_, [&](LaneConnection* lane) {
     if (!lane->exchange->job()->done) return false;
     finished.push_back(lane);
     return true;
   });
-  for (Connection* lane : finished) {
+  for (LaneConnection* lane : finished) {
     lane->state = State::kIdle;
     lane->socket ? run_guarded(*lane, [&] { reply(*lane); }) : close(*lane);
   }
@@ -232,7 +233,7 @@ bool IoThread::reply_to_finished() {
   return !finished.empty();
 }
 
-void IoThread::reply(Connection& lane) {
+void IoThread::reply(LaneConnection& lane) {
   Exchange& exchange = *lane.exchange;
   if (!exchange.build_reply()) return start_request(lane);
   set_state(lane, State::kSending);
@@ -249,7 +250,7 @@ void IoThread::reply(Connection& lane) {
   send(lane);
 }
 
-void IoThread::send(Connection& lane) {
+void IoThread::send(LaneConnection& lane) {
   const bool more = !lane.send();
   if (more != lane.awaits_writable) poller_.watch_writable(lane.socket.get(), &lane, more);
   lane.awaits_writable = more;
@@ -274,8 +275,8 @@ void IoThread::send(Connection& lane) {
 void IoThread::limit_partial_requests() {
   while (true) {
     size_t held = 0;
-    Connection* oldest = nullptr;
-    for (Connection* lane : waiting_on_client_) {
+    LaneConnection* oldest = nullptr;
+    for (LaneConnection* lane : waiting_on_client_) {
       if (!lane->reader.held_bytes()) continue;
       held += lane->reader.held_bytes();
       if (!oldest || lane->state_since < oldest->state_since) oldest = lane;
@@ -290,7 +291,7 @@ void IoThread::check_timeouts() {
   const AdmissionControl::Load load = engine_.admission().load(),
                                limit = engine_.admission().limit();
   const bool queue_half_full = 2 * load.jobs > limit.jobs || 2 * load.bytes > limit.bytes;
-  for (Connection* lane : std::vector(waiting_on_client_.begin(), waiting_on_client_.end())) {
+  for (LaneConnection* lane : std::vector(waiting_on_client_.begin(), waiting_on_client_.end())) {
     const bool sending = lane->state == State::kSending;
     if (!lane->reader.authenticated()) {
       if (now - lane->state_since > kKeyTimeout) close(*lane);
@@ -304,7 +305,7 @@ void IoThread::check_timeouts() {
   }
 }
 
-void IoThread::disconnect(Connection& lane, const char* reason, const std::string& why) {
+void IoThread::disconnect(LaneConnection& lane, const char* reason, const std::string& why) {
   count(lane, [&](LaneCounters& counters) {
     LaneCounters::Disconnects& disconnects = counters.disconnects[reason];
     disconnects = {disconnects.count + 1, concat(lane.peer(), ": ", why)};
@@ -314,7 +315,7 @@ void IoThread::disconnect(Connection& lane, const char* reason, const std::strin
 
 // Closes the socket. If the exchange is still in use, the connection is destroyed only after a
 // second call, which comes when the job or the validation ends.
-void IoThread::close(Connection& lane) {
+void IoThread::close(LaneConnection& lane) {
   const bool in_use = lane.state == State::kValidating || lane.state == State::kRunning;
   if (lane.socket) {
     poller_.remove(lane.socket.get());

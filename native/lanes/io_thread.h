@@ -77,29 +77,29 @@ class IoThread {
   LaneCounters counters() const;
 
  private:
-  using State = Connection::State;
+  using State = LaneConnection::State;
 
   void run();
   bool poll_once(int milliseconds);
   int time_to_sleep();
   void handle_notifications();
-  void open(std::unique_ptr<Connection> lane);
+  void open(std::unique_ptr<LaneConnection> lane);
   template <class Work>
-  void run_guarded(Connection& lane, Work work);
-  void receive(Connection& lane);
-  void start_request(Connection& lane);
-  void submit(Connection& lane);
+  void run_guarded(LaneConnection& lane, Work work);
+  void receive(LaneConnection& lane);
+  void start_request(LaneConnection& lane);
+  void submit(LaneConnection& lane);
   bool reply_to_finished();
-  void reply(Connection& lane);
-  void send(Connection& lane);
-  void set_state(Connection& lane, State state);
+  void reply(LaneConnection& lane);
+  void send(LaneConnection& lane);
+  void set_state(LaneConnection& lane, State state);
 
   void limit_partial_requests();
   void check_timeouts();
-  void disconnect(Connection& lane, const char* reason, const std::string& why);
-  void close(Connection& lane);
+  void disconnect(LaneConnection& lane, const char* reason, const std::string& why);
+  void close(LaneConnection& lane);
   template <class Change>
-  void count(const Connection& lane, Change change);
+  void count(const LaneConnection& lane, Change change);
 
   Engine& engine_;
   const Clock::duration send_time_;
@@ -108,18 +108,18 @@ class IoThread {
 
   // Only the I/O thread uses this group of fields.
   Poller poller_;
-  std::unordered_map<Connection*, std::unique_ptr<Connection>> lanes_;
-  std::vector<Connection*> running_, closed_;
+  std::unordered_map<LaneConnection*, std::unique_ptr<LaneConnection>> lanes_;
+  std::vector<LaneConnection*> running_, closed_;
   // These lanes are subject to timeouts, because their peer has yet to send or read the rest of a
   // frame.
-  std::unordered_set<Connection*> waiting_on_client_;
+  std::unordered_set<LaneConnection*> waiting_on_client_;
   std::vector<Job*> batch_;
   bool lingers_ = false;
   Clock::time_point timeouts_checked_, last_reply_;
 
   mutable std::mutex mutex_;
-  std::vector<std::unique_ptr<Connection>> adopted_;
-  std::vector<Connection*> validated_;
+  std::vector<std::unique_ptr<LaneConnection>> adopted_;
+  std::vector<LaneConnection*> validated_;
   LaneCounters counters_;
   std::atomic<size_t> client_lanes_{0};
   std::atomic<bool> draining_{false}, stopping_{false};

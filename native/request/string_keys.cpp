@@ -71,11 +71,12 @@ void StringChanges::undo() {
 }
 
 bool StringChanges::has_erasures() const {
-  return std::ranges::any_of(changes_, [](const Change& c) { return !c.to_erase().empty(); });
+  return std::ranges::any_of(changes_,
+                             [](const DictionaryEdit& c) { return !c.to_erase().empty(); });
 }
 
 void StringChanges::erase() {
-  for (const Change& change : changes_) {
+  for (const DictionaryEdit& change : changes_) {
     const Op::Strings& strings = *change.op->strings;
     change.op->table->dictionary().erase(strings.texts, strings.hashes, change.to_erase());
   }

@@ -29,8 +29,9 @@ class StringChanges {
   void erase();
 
  private:
-  // A `Change` records which of one op's strings were added to the dictionary or are being deleted.
-  struct Change {
+  // A `DictionaryEdit` records which of one op's strings were added to the dictionary or are being
+  // deleted.
+  struct DictionaryEdit {
     const Job* job;
     Op* op;
     std::vector<uint32_t> added = {}, deleted = {};  // These are positions among the op's ids.
@@ -38,7 +39,7 @@ class StringChanges {
     std::span<const uint32_t> to_erase() const { return job->failed() ? added : deleted; }
   };
 
-  std::vector<Change> changes_;
+  std::vector<DictionaryEdit> changes_;
 };
 
 }  // namespace hotrows

@@ -17,7 +17,7 @@ from hotrows_server._models.load import parsing
 from hotrows_server._models.load.pipeline import PreparedModel
 from hotrows_server.dense._array import empty
 from hotrows_server.dense._backends import Backend, backend_of
-from hotrows_server.dense._dry_run import DryRunDevice, Limits
+from hotrows_server.dense._dry_run import DryRunDevice, DryRunLimits
 from support import QUICK
 
 X_TO_Y = "(float[N, 2] x) => (float[N, 2] y)"
@@ -196,7 +196,7 @@ def test_a_tiny_file_cannot_make_loading_take_much_memory(case):
     finally:
         tracemalloc.stop()
     assert "ReduceSum" in loaded.ops and loaded.nbytes <= 64 << 20
-    dry = Backend("dry", DryRunDevice(Limits(1 << 28, 1 << 30, 1 << 30)))
+    dry = Backend("dry", DryRunDevice(DryRunLimits(1 << 28, 1 << 30, 1 << 30)))
     with pytest.raises(InvalidRequest, match=r"node \d+, \w+: .* over the limit"):
         loaded.upload(dry).with_backend(dry).evaluate({"x": empty(dry, (1, 2), W.dtype)})
 
@@ -308,7 +308,7 @@ def test_values_are_dropped_after_their_last_use_and_weights_cost_a_dry_run_noth
     steps = "".join(f" v{at + 1} = Add(v{at}, w)" for at in range(20))
     text = f"(float[N, 1024] v0) => (float[N, 1024] v20) {{ {steps} }}"
     evaluator = prepare(model(text, w=np.ones((256, 1024), np.float32))).upload(backend_of("cpu"))
-    dry = Backend("dry", DryRunDevice(Limits(3 << 20, 1 << 30, 0)))
+    dry = Backend("dry", DryRunDevice(DryRunLimits(3 << 20, 1 << 30, 0)))
     outputs, *_ = evaluator.with_backend(dry).evaluate({"v0": empty(dry, (256, 1024), W.dtype)})
     assert dry.kernels.allocated == outputs[0].nbytes
 
@@ -316,7 +316,7 @@ def test_values_are_dropped_after_their_last_use_and_weights_cost_a_dry_run_noth
 def test_what_a_run_uploads_stays_counted():
     steps = "".join(f" v{at + 1} = Trilu(v{at})" for at in range(20))
     loaded = prepare(model(f"(float[N, 0] v0) => (float[N, 0] v20) {{ {steps} }}"))
-    dry = Backend("dry", DryRunDevice(Limits(10 << 20, 1 << 30, 0)))
+    dry = Backend("dry", DryRunDevice(DryRunLimits(10 << 20, 1 << 30, 0)))
     with pytest.raises(InvalidRequest, match="node 10, Trilu: .* over the limit of 10 MiB"):
         loaded.upload(dry).evaluate({"v0": empty(dry, (1 << 17, 0), W.dtype)})
 

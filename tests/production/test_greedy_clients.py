@@ -12,7 +12,7 @@ from examples.local_server import LocalServer
 from hotrows import SGD
 from hotrows._transport.backoff import Backoff
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._grpc.calls import Call, Connection
+from hotrows_server._grpc.calls import Call, ClientConnection
 from hotrows_server._grpc.overload.reply_limiter import ReplyLimiter
 from support import connect, engine_of, make, metric, until
 
@@ -157,7 +157,7 @@ def test_calls_that_wait_for_a_stream_count_against_a_refused_client(server, mon
 def test_clients_take_turns_at_sending():
     async def pile_up():
         limiter, order = ReplyLimiter(), []
-        clients = {name: Connection(name) for name in "abc"}
+        clients = {name: ClientConnection(name) for name in "abc"}
 
         async def reply(name):
             call = Call(None, clients[name], None)

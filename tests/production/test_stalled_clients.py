@@ -18,7 +18,7 @@ import hotrows
 from examples.local_server import LocalServer
 from hotrows import SGD
 from hotrows.v1 import hotrows_pb2 as pb
-from hotrows_server._grpc.calls import Connection
+from hotrows_server._grpc.calls import ClientConnection
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.overload import slow_clients
 from hotrows_server._grpc.sockets import Traffic
@@ -156,7 +156,7 @@ def test_a_backlog_that_the_heap_does_not_hold_is_cleared(monkeypatch, heap, tex
     monkeypatch.setattr(
         slow_clients.sockets, "traffic", lambda _: {"127.0.0.1:1": Traffic(0, 2000 * MIB)}
     )
-    connections, client, refusals = Connections(16), Connection("ipv4:127.0.0.1:1"), []
+    connections, client, refusals = Connections(16), ClientConnection("ipv4:127.0.0.1:1"), []
     connections.by_peer["peer"] = client
     # The client acts as if it opened another stream for each that is ended.
     client.calls = [types.SimpleNamespace(waiting=True, end=refusals.append)] * 2

@@ -21,15 +21,15 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
 _ASSUMED_KEY_BYTES = 64  # The assumed size of a key, which bounds the number of strings in a chunk.
 
 
-class RowLocator(NamedTuple):
-    """A `RowLocator` maps an index in an array of rows to a location in the source, for errors."""
+class SourceLocator(NamedTuple):
+    """A `SourceLocator` maps a row's index to its location in the source, for error messages."""
 
     start: int
     describe: Callable[[int], str]
     """This function describes a row of the source for an error message."""
 
-    def after(self, rows: int) -> "RowLocator":
-        return RowLocator(self.start + rows, self.describe)
+    def after(self, rows: int) -> "SourceLocator":
+        return SourceLocator(self.start + rows, self.describe)
 
     def error(self, row: int, problem: str, reason: Reason | None = None) -> InvalidRequest:
         """Return an error about a row, whose description replaces the first {} in `problem`."""
@@ -63,7 +63,7 @@ def rows_per_chunk(row_bytes: int) -> int:
     return max(1, CHUNK_BYTES // (row_bytes + _ASSUMED_KEY_BYTES))
 
 
-def convert_rows(stored: NDArray[Any], locator: RowLocator) -> NDArray[Any]:
+def convert_rows(stored: NDArray[Any], locator: SourceLocator) -> NDArray[Any]:
     with np.errstate(over="ignore", invalid="ignore"):
         rows = stored.astype(row_dtype(stored.dtype), order="C", copy=False)
     if stored.dtype.itemsize > 4 and np.isinf(rows).any():
@@ -89,7 +89,7 @@ def key_type_of(what: str, stored: np.dtype[Any], given: KeyType | None = None) 
     raise InvalidRequest(f"keys must be integers or strings, but {what} holds {stored.name}{why}")
 
 
-def convert_keys(stored: NDArray[Any], key_type: KeyType, locator: RowLocator) -> NDArray[Any]:
+def convert_keys(stored: NDArray[Any], key_type: KeyType, locator: SourceLocator) -> NDArray[Any]:
     stored = stored.reshape(-1)
     if stored.dtype.kind == "f":
         stored = _floats_to_integers(stored, locator)
@@ -106,7 +106,7 @@ def convert_keys(stored: NDArray[Any], key_type: KeyType, locator: RowLocator) -
     return _cast_in_range(np.array(list(map(int, texts)), dtype=object), key_type, locator)
 
 
-def _floats_to_integers(floats: NDArray[Any], locator: RowLocator) -> NDArray[np.int64]:
+def _floats_to_integers(floats: NDArray[Any], locator: SourceLocator) -> NDArray[np.int64]:
     """Convert float keys to int64, and reject any that is not an exactly represented integer."""
     # From this size on, neighbouring integers share a float.
     limit = 2.0 ** min(np.finfo(floats.dtype).nmant + 1, 63)
@@ -119,7 +119,9 @@ def _floats_to_integers(floats: NDArray[Any], locator: RowLocator) -> NDArray[np
     return floats.astype(np.int64)
 
 
-def _cast_in_range(numbers: NDArray[Any], key_type: KeyType, locator: RowLocator) -> NDArray[Any]:
+def _cast_in_range(
+    numbers: NDArray[Any], key_type: KeyType, locator: SourceLocator
+) -> NDArray[Any]:
     limits = np.iinfo(key_type)
     if len(numbers) and not np.can_cast(numbers.dtype, key_type):
         for row in (int(numbers.argmin()), int(numbers.argmax())):
@@ -130,7 +132,7 @@ def _cast_in_range(numbers: NDArray[Any], key_type: KeyType, locator: RowLocator
     return numbers.astype(key_type, order="C", copy=False)
 
 
-def _decode_keys(stored: NDArray[Any], locator: RowLocator) -> list[str]:
+def _decode_keys(stored: NDArray[Any], locator: SourceLocator) -> list[str]:
     # NumPy does not validate the code points in a file.
     if stored.dtype.kind == "U" and stored.size:
         points = np.ascontiguousarray(stored).view(f"{stored.dtype.byteorder}u4")
@@ -146,7 +148,7 @@ def _decode_keys(stored: NDArray[Any], locator: RowLocator) -> list[str]:
     return [_decode_key(key, row, locator) for row, key in enumerate(keys)]
 
 
-def _decode_key(key: Any, row: int, locator: RowLocator) -> str:
+def _decode_key(key: Any, row: int, locator: SourceLocator) -> str:
     try:
         text: str = key.decode() if isinstance(key, bytes) else key
         key_bytes("its key", text)

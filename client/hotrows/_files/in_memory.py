@@ -10,7 +10,7 @@ from hotrows._common.errors import InvalidRequest
 from hotrows._common.missing_values import KEYS, ROWS, complete, not_an_array_error
 from hotrows._files.infer.single_array import open_single_array
 from hotrows._files.source import ReadOptions, Source
-from hotrows._files.tensors import Tensor, array_tensor
+from hotrows._files.tensors import SourceTensor, array_tensor
 
 NAME = "the array"
 
@@ -55,7 +55,7 @@ def open_array(value: Any, options: ReadOptions) -> Source:
     return open_single_array(NAME, "array", array_tensor(array), options, reject_id_column=False)
 
 
-def key_tensor(keys: Any, options: ReadOptions) -> Tensor:
+def key_tensor(keys: Any, options: ReadOptions) -> SourceTensor:
     try:
         keys = complete("keys", list(keys) if isinstance(keys, KeysView) else keys, KEYS)
     except InvalidRequest as error:

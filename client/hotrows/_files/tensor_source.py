@@ -13,7 +13,7 @@ from hotrows._common.errors import InvalidRequest
 from hotrows._common.settings import KeyType
 from hotrows._common.table_file import TableMetadata
 from hotrows._files.conversion import (
-    RowLocator,
+    SourceLocator,
     check_dim,
     convert_keys,
     convert_rows,
@@ -23,10 +23,10 @@ from hotrows._files.conversion import (
     rows_per_chunk,
 )
 from hotrows._files.source import ReadOptions, Source, SourceInfo, row_label
-from hotrows._files.tensors import Tensor
+from hotrows._files.tensors import SourceTensor
 
 
-def checked_key_type(what: str, keys: Tensor, num_rows: int, options: ReadOptions) -> KeyType:
+def checked_key_type(what: str, keys: SourceTensor, num_rows: int, options: ReadOptions) -> KeyType:
     keys.check(what)
     if keys.shape not in ((num_rows,), (num_rows, 1)):
         raise InvalidRequest(
@@ -44,11 +44,11 @@ class TensorSource(Source):
         name: str,
         format: str,
         options: ReadOptions,
-        rows: Tensor,
-        keys: Tensor | None = None,
+        rows: SourceTensor,
+        keys: SourceTensor | None = None,
         details: dict[str, str] | None = None,
         about: TableMetadata | None = None,
-        state: Tensor | None = None,
+        state: SourceTensor | None = None,
     ) -> None:
         details = details or {}
         what = details.get("rows", "it")
@@ -84,7 +84,7 @@ class TensorSource(Source):
             read_state = stack.enter_context(self._state.open()) if self._state else None
             for start in range(0, num_rows, step):
                 stop = min(start + step, num_rows)
-                locator = RowLocator(start, row_label)
+                locator = SourceLocator(start, row_label)
                 keys = None
                 if read_keys and key_type:
                     keys = convert_keys(read_keys(start, stop), key_type, locator)
@@ -95,7 +95,7 @@ class TensorSource(Source):
 class SourceWithKeys(Source):
     """A `SourceWithKeys` adds the keys of the `keys=` option to a source that has only rows."""
 
-    def __init__(self, source: Source, keys: Tensor, what: str, options: ReadOptions) -> None:
+    def __init__(self, source: Source, keys: SourceTensor, what: str, options: ReadOptions) -> None:
         found = source.found
         if found.key_type is not None:
             raise InvalidRequest(
@@ -111,7 +111,7 @@ class SourceWithKeys(Source):
         with self._keys.open() as read:
             for chunk in self._source.chunks():
                 stop = start + len(chunk.rows)
-                locator = RowLocator(start, row_label)
+                locator = SourceLocator(start, row_label)
                 yield chunk._replace(keys=convert_keys(read(start, stop), self._key_type, locator))
                 start = stop
 

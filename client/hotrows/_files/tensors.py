@@ -21,8 +21,8 @@ MapRows = Callable[[NDArray[Any]], NDArray[Any]]
 Opener = Callable[[], AbstractContextManager[Any]]
 
 
-class Tensor(ABC):
-    """A `Tensor` is an array whose dtype and shape are known, and whose rows are read on demand."""
+class SourceTensor(ABC):
+    """A `SourceTensor` is an array of known dtype and shape, whose rows are read on demand."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -37,7 +37,7 @@ class Tensor(ABC):
         return f"{self.dtype.name} {list(self.shape)}"
 
 
-class UnreadableTensor(Tensor):
+class UnreadableTensor(SourceTensor):
     """An `UnreadableTensor` raises only if it is selected, as the file may have usable tensors."""
 
     def __init__(self, kind: str, shape: tuple[int, ...], advice: str) -> None:
@@ -54,7 +54,7 @@ class UnreadableTensor(Tensor):
         return f"{self._kind} {list(self.shape)}"
 
 
-class _ArrayTensor(Tensor):
+class _ArrayTensor(SourceTensor):
     """This tensor wraps a NumPy, torch or CuPy array, and copies rows to the host on demand."""
 
     def __init__(self, array: Any) -> None:
@@ -67,7 +67,7 @@ class _ArrayTensor(Tensor):
         yield lambda start, stop: np.array(to_host(self._array[start:stop]), order="C")
 
 
-def array_tensor(array: Any) -> Tensor:
+def array_tensor(array: Any) -> SourceTensor:
     if hasattr(array, "is_floating_point"):  # This is a torch tensor.
         kind = str(array.dtype).removeprefix("torch.")
         if array.is_nested:
@@ -82,10 +82,12 @@ def array_tensor(array: Any) -> Tensor:
     return _ArrayTensor(array)
 
 
-class MappedTensor(Tensor):
+class MappedTensor(SourceTensor):
     """A `MappedTensor` is a matrix that converts the rows of another tensor as they are read."""
 
-    def __init__(self, source: Tensor, dtype: np.dtype[Any], dim: int, convert: MapRows) -> None:
+    def __init__(
+        self, source: SourceTensor, dtype: np.dtype[Any], dim: int, convert: MapRows
+    ) -> None:
         self._source, self._convert = source, convert
         self.dtype, self.shape = dtype, (source.shape[0], dim)
 
@@ -95,7 +97,7 @@ class MappedTensor(Tensor):
             yield lambda start, stop: self._convert(read(start, stop))
 
 
-class FileTensor(Tensor):
+class FileTensor(SourceTensor):
     """A `FileTensor` reads raw values from a file.
 
     It does not memory-map the file, because mapped pages count as the process's memory, and

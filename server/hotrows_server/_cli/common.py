@@ -31,8 +31,8 @@ TableName = Annotated[str, typer.Argument(help="The table's name.")]
 
 
 @dataclass(frozen=True)
-class Target:
-    """A `Target` is the server or cluster that a command connects to.
+class ServerTarget:
+    """A `ServerTarget` is the server or cluster that a command connects to.
 
     The token comes from the environment.
     """
@@ -80,13 +80,13 @@ def _target(
     tls_client_key: Annotated[
         str | None, option("--tls-client-key", "That certificate's key.", "FILE")
     ] = None,
-) -> Target:
+) -> ServerTarget:
     settings = hotrows.TLS(ca=tls_ca, cert=tls_client_cert, key=tls_client_key)
-    return Target(server, timeout, settings if tls or settings != hotrows.TLS() else None)
+    return ServerTarget(server, timeout, settings if tls or settings != hotrows.TLS() else None)
 
 
 def with_server_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's first parameter, a `Target`, with the options that describe one."""
+    """Replace a command's first parameter, a `ServerTarget`, with the options that describe one."""
     shared = inspect.signature(_target).parameters
     own = list(inspect.signature(command).parameters.values())[1:]
 

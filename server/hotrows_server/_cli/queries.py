@@ -41,7 +41,7 @@ def _key_text(key: int | str) -> str:
 
 @common.with_server_options
 def get(
-    target: common.Target,
+    target: common.ServerTarget,
     table: common.TableName,
     words: Annotated[
         list[str],
@@ -75,7 +75,7 @@ class Metric(enum.StrEnum):
 
 @common.with_server_options
 def search(
-    target: common.Target,
+    target: common.ServerTarget,
     table: common.TableName,
     word: Annotated[
         str,

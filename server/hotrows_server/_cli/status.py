@@ -166,7 +166,7 @@ def _check_interval(interval: float, watch: bool) -> None:
 
 @common.with_server_options
 def status(
-    target: common.Target,
+    target: common.ServerTarget,
     watch: Annotated[
         bool, common.option("--watch", "Show rates and latency live, until Ctrl-C.")
     ] = False,

@@ -76,7 +76,7 @@ def _advising_flags() -> Iterator[None]:
 @common.with_server_options
 @_advising_flags()
 def load(
-    target: common.Target,
+    target: common.ServerTarget,
     table: common.TableName,
     file: Annotated[str, typer.Argument(help="A file, or a folder of Parquet or HugeCTR.")],
     dry_run: Annotated[bool, _option("--dry-run", "Say what the file holds, and stop.")] = False,
@@ -171,7 +171,7 @@ def _report(source: Any, info: hotrows.TableInfo | None, as_json: bool, summaris
 @common.with_server_options
 @_advising_flags()
 def export(
-    target: common.Target,
+    target: common.ServerTarget,
     table: common.TableName,
     file: Annotated[str, typer.Argument(help="Its extension gives the format.")],
     state: Annotated[bool, _option("--state", "With optimizer state, in safetensors.")] = False,
@@ -190,7 +190,7 @@ def export(
 
 
 @common.with_server_options
-def snapshot(target: common.Target, as_json: common.Json = False) -> None:
+def snapshot(target: common.ServerTarget, as_json: common.Json = False) -> None:
     """Save every table that has changed, and remove the logs."""
     with target.connect() as db:
         version = db.snapshot()
@@ -200,7 +200,7 @@ def snapshot(target: common.Target, as_json: common.Json = False) -> None:
 
 @common.with_server_options
 def rollback(
-    target: common.Target,
+    target: common.ServerTarget,
     release: Annotated[str, typer.Argument(help="The newest release's name.")],
     force: Annotated[
         bool,

@@ -13,8 +13,8 @@ from hotrows_server._grpc.sockets import socket_name
 _FRAMING_BYTES = 64  # HTTP/2 and TLS add about this much to a small message.
 
 
-class Connection:
-    """A `Connection` is one gRPC connection, which counts as one client for fairness.
+class ClientConnection:
+    """A `ClientConnection` is one gRPC connection, which counts as one client for fairness.
 
     Each client gets a fair share of the engine's queue and of the limit on streams.
     """
@@ -50,7 +50,9 @@ class Call:
         "write_denial",
     )
 
-    def __init__(self, context: Any, connection: Connection, write_denial: Denied | None) -> None:
+    def __init__(
+        self, context: Any, connection: ClientConnection, write_denial: Denied | None
+    ) -> None:
         self.context = context
         self.connection = connection
         self.write_denial = write_denial

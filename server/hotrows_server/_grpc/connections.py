@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from hotrows import Denied, Overloaded, Unavailable
-from hotrows_server._grpc.calls import Call, Connection
+from hotrows_server._grpc.calls import Call, ClientConnection
 
 CLIENT_HEADER = "hotrows-client"
 
@@ -23,7 +23,7 @@ class Connections:
         self.max_streams = max_streams
         self._report = report
         # A connection outlives its calls, and gRPC does not say when it has closed.
-        self.by_peer: dict[str, Connection] = {}
+        self.by_peer: dict[str, ClientConnection] = {}
         self.calls: dict[Call, None] = {}
         # Health checks need no token, so they have a separate limit and cannot crowd out other
         # calls.
@@ -47,14 +47,14 @@ class Connections:
         call = Call(context, self._connection(context), Denied("a health check changes nothing"))
         return self._add(self._health_checks, call)
 
-    def forget_all_but(self, connected: Collection[Connection]) -> None:
+    def forget_all_but(self, connected: Collection[ClientConnection]) -> None:
         self.by_peer = {
             peer: each for peer, each in self.by_peer.items() if each.calls or each in connected
         }
 
-    def _connection(self, context: Any) -> Connection:
+    def _connection(self, context: Any) -> ClientConnection:
         peer = context.peer()
-        return self.by_peer.get(peer) or self.by_peer.setdefault(peer, Connection(peer))
+        return self.by_peer.get(peer) or self.by_peer.setdefault(peer, ClientConnection(peer))
 
     def _add(self, pool: dict[Call, None], call: Call) -> Call:
         pool[call] = call.connection.calls[call] = None
@@ -78,7 +78,7 @@ class Connections:
                 Unavailable("the server needed this idle call's place for another; call again")
             )
 
-    def _make_room(self, connection: Connection) -> None:
+    def _make_room(self, connection: ClientConnection) -> None:
         """Evict an idle stream of a client that has more calls, so that no client is shut out."""
         own = len(connection.calls)
         busier = [each for each in self.by_peer.values() if len(each.calls) > own]
@@ -99,13 +99,13 @@ class ForwardedConnections(Connections):
     A worker sends the client's number in a header, and each number counts as one connection.
     """
 
-    def _connection(self, context: Any) -> Connection:
+    def _connection(self, context: Any) -> ClientConnection:
         number = dict(context.invocation_metadata()).get(CLIENT_HEADER, "")
         if (known := self.by_peer.get(number)) is None:
             # A health check needs no key, so it may not come from a worker and its header may be
             # invalid.
             given = int(number) if number.isdecimal() and len(number) < 20 else None
-            known = self.by_peer[number] = Connection("a worker", given)
+            known = self.by_peer[number] = ClientConnection("a worker", given)
         return known
 
 
@@ -116,7 +116,7 @@ class PerClientLock:
     """
 
     def __init__(self) -> None:
-        self._locks = weakref.WeakKeyDictionary[Connection, asyncio.Lock]()
+        self._locks = weakref.WeakKeyDictionary[ClientConnection, asyncio.Lock]()
 
     def for_call(self, call: Call) -> asyncio.Lock:
         return self._locks.setdefault(call.connection, asyncio.Lock())

@@ -14,7 +14,7 @@ from hotrows_server.dense import _onnx
 from hotrows_server.dense._array import Array, empty, import_array
 from hotrows_server.dense._backends import Backend, open_backend
 from hotrows_server.dense._backends.libraries import CUBLASLT, CUDNN, Library
-from hotrows_server.dense._dry_run import DryRunDevice, Limits
+from hotrows_server.dense._dry_run import DryRunDevice, DryRunLimits
 from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._onnx.overflow import run_checked
 
@@ -53,7 +53,9 @@ class ComputeRunner:
         self.engine = engine
         self.gpu = None if engine.device == "cpu" else int(engine.device.partition(":")[2])
         memory_limit = max(_MEMORY_LIMIT_MESSAGES * engine.max_message_bytes, _MIN_MEMORY_LIMIT)
-        self.limits = Limits(memory_limit, *(_CPU_LIMITS if self.gpu is None else _GPU_LIMITS))
+        self.limits = DryRunLimits(
+            memory_limit, *(_CPU_LIMITS if self.gpu is None else _GPU_LIMITS)
+        )
         self._backend: Backend | None = None
         self._open_lock = threading.Lock()
 

@@ -13,7 +13,7 @@ from hotrows._common.dtypes import CODES
 from hotrows_server._models.graph import Node
 from hotrows_server.dense._array import Array, upload
 from hotrows_server.dense._backends import Backend, backend_of
-from hotrows_server.dense._dry_run import DryRunDevice, Limits
+from hotrows_server.dense._dry_run import DryRunDevice, DryRunLimits
 from hotrows_server.dense._layout import Shape, compact_strides
 from hotrows_server.dense._onnx.overflow import run_checked
 
@@ -84,7 +84,7 @@ class Budget:
             ]
 
         self.spend(sum(each.size for each in inputs if each is not None))
-        limits = Limits(self._nbytes, self._work, self._work * _MULTIPLY_ADDS_PER_VALUE)
+        limits = DryRunLimits(self._nbytes, self._work, self._work * _MULTIPLY_ADDS_PER_VALUE)
         device = _BudgetDevice(limits)
         dry, cpu = Backend("dry", device), backend_of("cpu")
         outputs = node.op.run(

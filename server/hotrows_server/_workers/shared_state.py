@@ -29,7 +29,7 @@ class SharedState:
 
     @classmethod
     def create(cls, workers: int) -> "SharedState":
-        fd = os.memfd_create("hotrows-board")
+        fd = os.memfd_create("hotrows-shared-state")
         os.ftruncate(fd, _FIELDS_BYTES + workers * COUNTERS_BYTES)
         return cls(fd)
 

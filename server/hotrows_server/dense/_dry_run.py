@@ -13,8 +13,8 @@ from hotrows_server.dense._backends.kernel_args import View
 from hotrows_server.dense._networks.convolution import chunk_positions
 
 
-class Limits(NamedTuple):
-    """`Limits` bounds the memory and the work of a dry run."""
+class DryRunLimits(NamedTuple):
+    """`DryRunLimits` bounds the memory and the work of a dry run."""
 
     peak_bytes: int
     values: int  # The values read or written, counting every access.
@@ -44,7 +44,7 @@ class DryRunDevice:
     limit_error: type[Exception] = InvalidRequest
     out_of_memory = False  # Whether an allocation has been over the limit.
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: DryRunLimits) -> None:
         self._limits = limits
         self.allocated = self._values = self._multiply_adds = 0
 

@@ -14,7 +14,7 @@ from hotrows._files.infer.matrix import open_matrix
 from hotrows._files.infer.named_tensors import open_named
 from hotrows._files.optional_imports import require
 from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source, reject_other_options
-from hotrows._files.tensors import Tensor, UnreadableTensor, array_tensor
+from hotrows._files.tensors import SourceTensor, UnreadableTensor, array_tensor
 
 # A checkpoint in torch's older format, which is not a zip archive, starts with this pickled number.
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -85,8 +85,8 @@ def _check_archive(path: str) -> bool:
     return all(member.compress_type == zipfile.ZIP_STORED for member in members)
 
 
-def _by_dotted_name(torch: Any, content: Any) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
+def _by_dotted_name(torch: Any, content: Any) -> dict[str, SourceTensor]:
+    tensors: dict[str, SourceTensor] = {}
     seen = set()  # A pickled container can contain itself.
     left = [("", content)]
     while left:
@@ -111,7 +111,7 @@ def _by_dotted_name(torch: Any, content: Any) -> dict[str, Tensor]:
     return tensors
 
 
-def _key_list(items: Any) -> Tensor:
+def _key_list(items: Any) -> SourceTensor:
     """Return a list of keys as a tensor.
 
     Checkpoints use lists because torch tensors cannot hold strings.
@@ -122,7 +122,7 @@ def _key_list(items: Any) -> Tensor:
         return UnreadableTensor("a list", (len(items),), str(error))
 
 
-def _vocabulary(mapping: Mapping[Any, Any]) -> Tensor | None:
+def _vocabulary(mapping: Mapping[Any, Any]) -> SourceTensor | None:
     """Return the keys of {key: row} or {row: key} in row order, or None for any other mapping."""
     sides = list(mapping), list(mapping.values())
     types = [set(map(type, side)) for side in sides]

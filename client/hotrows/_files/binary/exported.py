@@ -29,13 +29,13 @@ from hotrows._common.table_file import (
 from hotrows._files.sink import Sink
 from hotrows._files.source import ReadOptions, Source
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import MappedTensor, ReadRows, Tensor
+from hotrows._files.tensors import MappedTensor, ReadRows, SourceTensor
 
 
 def open_exported(
-    path: str, tensors: Mapping[str, Tensor], about: TableMetadata, options: ReadOptions
+    path: str, tensors: Mapping[str, SourceTensor], about: TableMetadata, options: ReadOptions
 ) -> Source:
-    def expect(name: str, dtype: str, *shape: int | None) -> Tensor:
+    def expect(name: str, dtype: str, *shape: int | None) -> SourceTensor:
         tensor = tensors.get(name)
         if (
             tensor
@@ -61,7 +61,7 @@ def open_exported(
         rows = expect(ROWS, dtype, settings.num_rows, settings.dim)
     count = rows.shape[0]
 
-    keys: Tensor | None = None
+    keys: SourceTensor | None = None
     if options.key_column not in (None, KEYS) and options.key_column is not False:
         raise InvalidRequest("it was written by hotrows, so key_column= can only be False")
     if options.key_column is not False and (settings.num_rows is None or options.key_column):
@@ -77,7 +77,7 @@ def open_exported(
     return TensorSource(path, "safetensors", options, rows, keys, details, about, state)
 
 
-def _decoded_int8(packed: Tensor, dim: int) -> Tensor:
+def _decoded_int8(packed: SourceTensor, dim: int) -> SourceTensor:
     def decode(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
         with np.errstate(all="ignore"):  # The server rejects values that are not finite.
             return int8_values(rows, dim)
@@ -85,10 +85,10 @@ def _decoded_int8(packed: Tensor, dim: int) -> Tensor:
     return MappedTensor(packed, FLOAT32, dim, decode)
 
 
-class _StringKeys(Tensor):
+class _StringKeys(SourceTensor):
     """This tensor reads string keys from their concatenated bytes and their end offsets."""
 
-    def __init__(self, ends: Tensor, data: Tensor) -> None:
+    def __init__(self, ends: SourceTensor, data: SourceTensor) -> None:
         self._ends, self._data = ends, data
         self.dtype, self.shape = np.dtype(object), ends.shape
 

@@ -24,7 +24,7 @@ from hotrows._files.infer.named_tensors import open_named
 from hotrows._files.infer.single_array import open_single_array
 from hotrows._files.sink import Sink
 from hotrows._files.source import CHUNK_BYTES, ReadOptions, Source, reject_other_options
-from hotrows._files.tensors import FileTensor, Tensor, UnreadableTensor, check_size
+from hotrows._files.tensors import FileTensor, SourceTensor, UnreadableTensor, check_size
 
 MAGIC = b"\x93NUMPY"
 # An exported matrix starts at this offset, whereas NumPy's own files start at 128. The format has
@@ -52,12 +52,12 @@ def _read_header(what: str, file: IO[bytes], size: int) -> tuple[Span, bool]:
     return span, fortran
 
 
-def _pickled(span: Span) -> Tensor:
+def _pickled(span: Span) -> SourceTensor:
     advice = "pickles can run code, so save it as numbers or strings, as with astype(str)"
     return UnreadableTensor("pickled objects", span.shape, advice)
 
 
-def npy_tensor(path: str) -> Tensor:
+def npy_tensor(path: str) -> SourceTensor:
     with open(path, "rb") as file:
         span, fortran = _read_header("it", file, os.fstat(file.fileno()).st_size)
     return _pickled(span) if span.dtype.hasobject else FileTensor.at(path, span, fortran=fortran)
@@ -112,7 +112,7 @@ class _ForwardOnlyFile:
 
 
 def open_npz(path: str, options: ReadOptions) -> Source:
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, SourceTensor] = {}
     with open_zip(path) as archive:
         for member in archive.infolist():
             name = member.filename.removesuffix(".npy")

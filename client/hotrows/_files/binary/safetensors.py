@@ -15,7 +15,7 @@ from hotrows._common.table_file import DTYPES, METADATA_KEY, ROWS, Span, TableMe
 from hotrows._files.binary.exported import open_exported
 from hotrows._files.infer.named_tensors import open_named
 from hotrows._files.source import ReadOptions, Source, reject_other_options
-from hotrows._files.tensors import FileTensor, Tensor, UnreadableTensor, check_size
+from hotrows._files.tensors import FileTensor, SourceTensor, UnreadableTensor, check_size
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's limit.
 
@@ -45,7 +45,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _read_header(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _read_header(path: str) -> tuple[dict[str, SourceTensor], dict[str, Any]]:
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         magic = file.read(9)
@@ -74,7 +74,7 @@ def _read_header(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, file_metadata
 
 
-def _tensor(path: str, start: int, name: str, entry: Any) -> Tensor:
+def _tensor(path: str, start: int, name: str, entry: Any) -> SourceTensor:
     damaged = f"its header is damaged: tensor {brief(name)}"
     try:
         kind, shape, (first, last) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]

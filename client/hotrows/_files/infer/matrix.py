@@ -10,13 +10,13 @@ from hotrows._files.infer.key_choice import key_or_value_message, look_like_ids
 from hotrows._files.infer.typed_columns import SAMPLE_ROWS
 from hotrows._files.source import ReadOptions
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import MappedTensor, Tensor
+from hotrows._files.tensors import MappedTensor, SourceTensor
 
 
 def open_matrix(
     name: str,
     format: str,
-    matrix: Tensor,
+    matrix: SourceTensor,
     options: ReadOptions,
     *,
     reject_id_column: bool,
@@ -48,7 +48,7 @@ def open_matrix(
     return TensorSource(name, format, options, rows, _columns(matrix, [column]), details)
 
 
-def _reject_id_column(matrix: Tensor) -> None:
+def _reject_id_column(matrix: SourceTensor) -> None:
     # 16-bit floats hold too few integers to be ids, and all their large values are whole.
     if matrix.dtype.kind != "f" or matrix.dtype.itemsize < 4 or matrix.shape[0] < 2:
         return
@@ -62,5 +62,5 @@ def _reject_id_column(matrix: Tensor) -> None:
                 raise InvalidRequest(key_or_value_message(str(column)))
 
 
-def _columns(matrix: Tensor, columns: list[int]) -> Tensor:
+def _columns(matrix: SourceTensor, columns: list[int]) -> SourceTensor:
     return MappedTensor(matrix, matrix.dtype, len(columns), lambda rows: rows.take(columns, axis=1))

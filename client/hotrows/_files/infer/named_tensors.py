@@ -9,9 +9,9 @@ from hotrows._files.infer.key_choice import is_key_name, is_plain_key_name
 from hotrows._files.infer.matrix import open_matrix
 from hotrows._files.source import ReadOptions
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import Tensor
+from hotrows._files.tensors import SourceTensor
 
-Tensors = Mapping[str, Tensor]
+Tensors = Mapping[str, SourceTensor]
 
 # Entries with these names are never keys, although a dict of settings may happen to be as long as a
 # small table.

@@ -14,11 +14,11 @@ from hotrows._files.infer.matrix import open_matrix
 from hotrows._files.infer.typed_columns import SAMPLE_ROWS, ColumnKind, TypedColumn, choose_columns
 from hotrows._files.source import ReadOptions, reject_other_options
 from hotrows._files.tensor_source import TensorSource
-from hotrows._files.tensors import ReadRows, Tensor
+from hotrows._files.tensors import ReadRows, SourceTensor
 
 
 def open_single_array(
-    name: str, format: str, array: Tensor, options: ReadOptions, *, reject_id_column: bool
+    name: str, format: str, array: SourceTensor, options: ReadOptions, *, reject_id_column: bool
 ) -> TensorSource:
     """Open the array.
 
@@ -40,7 +40,9 @@ def open_single_array(
     return TensorSource(name, format, options, rows, keys, details=details)
 
 
-def _sample_fields(array: Tensor, columns: Sequence[TypedColumn]) -> dict[TypedColumn, list[Any]]:
+def _sample_fields(
+    array: SourceTensor, columns: Sequence[TypedColumn]
+) -> dict[TypedColumn, list[Any]]:
     if not columns:
         return {}
     with array.open() as read:
@@ -67,10 +69,10 @@ def _kind(field: np.dtype[Any]) -> ColumnKind:
     return "float" if is_float(field) else "string" if field.kind in "OSU" else "other"
 
 
-class _RecordFields(Tensor):
+class _RecordFields(SourceTensor):
     """This tensor presents some fields of a structured array as the columns of a matrix."""
 
-    def __init__(self, records: Tensor, names: list[str]) -> None:
+    def __init__(self, records: SourceTensor, names: list[str]) -> None:
         self._records, self._names = records, names
         fields = [records.dtype[name] for name in names]
         bases = {field.base for field in fields}

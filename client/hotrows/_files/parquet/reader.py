@@ -16,7 +16,7 @@ from hotrows._common.formatting import brief
 from hotrows._common.settings import KeyType
 from hotrows._common.table_file import Span, TableMetadata
 from hotrows._files.conversion import (
-    RowLocator,
+    SourceLocator,
     check_dim,
     convert_keys,
     convert_rows,
@@ -51,12 +51,12 @@ _WIDEST_AT_ONCE = 200 << 20  # Above this estimate in bytes, the columns are rea
 
 # This function yields Arrow batches of some columns of a row group, each with a locator for its
 # rows.
-_Batches = Callable[[list[str], int], Iterator[tuple[Any, RowLocator]]]
+_Batches = Callable[[list[str], int], Iterator[tuple[Any, SourceLocator]]]
 
 
-def _part_locator(start: int) -> RowLocator:
+def _part_locator(start: int) -> SourceLocator:
     """Return a locator whose messages count a part's rows, and whose positions count all rows."""
-    return RowLocator(start, lambda row: row_label(row - start))
+    return SourceLocator(start, lambda row: row_label(row - start))
 
 
 def _numpy_dtype(type: Any) -> np.dtype[Any]:
@@ -76,7 +76,7 @@ def _first_null(column: Any) -> int:
     return int(np.argmax(column.is_null().to_numpy(zero_copy_only=False)))
 
 
-def _reject_nulls(column: Any, locator: RowLocator, problem: str) -> None:
+def _reject_nulls(column: Any, locator: SourceLocator, problem: str) -> None:
     if column.null_count:
         raise locator.error(_first_null(column), problem, Reason.MISSING_VALUE)
 
@@ -210,9 +210,9 @@ class ParquetSource(Source):
                         )
 
     def _read_group(
-        self, part: ParquetPart, part_locator: RowLocator, file: Any, group: int, start: int
+        self, part: ParquetPart, part_locator: SourceLocator, file: Any, group: int, start: int
     ) -> Generator[Chunk, None, None]:
-        def batches(names: list[str], size: int) -> Iterator[tuple[Any, RowLocator]]:
+        def batches(names: list[str], size: int) -> Iterator[tuple[Any, SourceLocator]]:
             first = start
             for batch in file.iter_batches(size, [group], names, use_threads=False):
                 yield batch, part_locator.after(first)
@@ -262,7 +262,7 @@ class ParquetSource(Source):
             for first in range(0, length, step):
                 yield np.hstack([read(first, min(first + step, length)) for read in reads])
 
-    def _keys(self, column: Any, locator: RowLocator) -> NDArray[Any]:
+    def _keys(self, column: Any, locator: SourceLocator) -> NDArray[Any]:
         pa = require("pyarrow")
         _reject_nulls(column, locator, "the key of {} is null")
         column = without_dictionary(column)
@@ -273,7 +273,7 @@ class ParquetSource(Source):
             column = column.cast(pa.large_binary())
         return np.array(column.to_numpy(zero_copy_only=False))
 
-    def _rows(self, batch: Any, names: list[str], locator: RowLocator) -> NDArray[Any]:
+    def _rows(self, batch: Any, names: list[str], locator: SourceLocator) -> NDArray[Any]:
         if self._is_list:
             return convert_rows(self._lists(batch[names[0]], locator), locator)
         stored = np.empty((len(names), batch.num_rows), self._stored)
@@ -283,7 +283,7 @@ class ParquetSource(Source):
             destination[:] = _numbers(column)
         return convert_rows(stored.T, locator)
 
-    def _lists(self, column: Any, locator: RowLocator) -> NDArray[Any]:
+    def _lists(self, column: Any, locator: SourceLocator) -> NDArray[Any]:
         dim = self.found.dim
         _reject_nulls(column, locator, f"{{}} is null in column {brief(self._values[0])}")
         lengths = column.value_lengths().to_numpy()

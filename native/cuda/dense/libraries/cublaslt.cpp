@@ -12,13 +12,13 @@ int type_of(DType dtype) {
   return dtype == DType::kFloat16 ? abi::CUDA_R_16F : abi::CUDA_R_16BF;
 }
 
-// A `Storage` describes a matrix as contiguous lines, which are its rows if possible and otherwise
-// its columns.
-struct Storage {
+// A `MatrixLayout` describes a matrix as contiguous lines, which are its rows if possible and
+// otherwise its columns.
+struct MatrixLayout {
   bool by_rows;
   int64_t length, lines, pitch;
 
-  explicit Storage(const View& matrix) {
+  explicit MatrixLayout(const View& matrix) {
     for (int inner : {2, 1}) {
       const int outer = 3 - inner;
       by_rows = inner == 2;
@@ -35,7 +35,7 @@ struct Storage {
 int64_t batch_stride(const View& matrix) { return matrix.shape[0] > 1 ? matrix.strides[0] : 0; }
 
 uint32_t alignment(const View& matrix) {
-  const int64_t steps = (Storage(matrix).pitch | batch_stride(matrix)) * size_of(matrix.dtype);
+  const int64_t steps = (MatrixLayout(matrix).pitch | batch_stride(matrix)) * size_of(matrix.dtype);
   return alignment_of(matrix.data, alignment_of(steps, kBestAlignment));
 }
 
@@ -59,7 +59,7 @@ CublasLt::CublasLt(const std::string& file, OpQueue& queue)
       handle_(make_handle(api_.cublasLtCreate, api_.cublasLtDestroy)) {}
 
 Handle CublasLt::layout(const View& matrix) {
-  const Storage storage(matrix);
+  const MatrixLayout storage(matrix);
   if (matrix.shape[0] > INT32_MAX || batch_stride(matrix) < 0)
     throw LibraryError("an unusual batch");
   Handle made = make_handle(api_.cublasLtMatrixLayoutCreate, api_.cublasLtMatrixLayoutDestroy,
@@ -70,26 +70,26 @@ Handle CublasLt::layout(const View& matrix) {
   return made;
 }
 
-void CublasLt::set_bias(Plan& plan, const Matmul& product) {
+void CublasLt::set_bias(MatmulPlan& plan, const Matmul& product) {
   if (!product.bias) return;
   set(api_.cublasLtMatmulDescSetAttribute, plan.operation, abi::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
       product.bias->data);
 }
 
-CublasLt::Plan CublasLt::plan(const Matmul& product) {
+CublasLt::MatmulPlan CublasLt::plan(const Matmul& product) {
   const bool tf32 = product.tf32 && product.out.dtype == DType::kFloat32;
-  Plan plan{make_handle(api_.cublasLtMatmulDescCreate, api_.cublasLtMatmulDescDestroy,
-                        tf32 ? abi::CUBLAS_COMPUTE_32F_FAST_TF32 : abi::CUBLAS_COMPUTE_32F,
-                        abi::CUDA_R_32F),
-            layout(product.b),
-            layout(product.a),
-            layout(product.out),
-            {}};
+  MatmulPlan plan{make_handle(api_.cublasLtMatmulDescCreate, api_.cublasLtMatmulDescDestroy,
+                              tf32 ? abi::CUBLAS_COMPUTE_32F_FAST_TF32 : abi::CUBLAS_COMPUTE_32F,
+                              abi::CUDA_R_32F),
+                  layout(product.b),
+                  layout(product.a),
+                  layout(product.out),
+                  {}};
   const auto describe = [&](int attribute, int value) {
     set(api_.cublasLtMatmulDescSetAttribute, plan.operation, attribute, value);
   };
   const auto transposition = [](const View& m) {
-    return Storage(m).by_rows ? abi::CUBLAS_OP_N : abi::CUBLAS_OP_T;
+    return MatrixLayout(m).by_rows ? abi::CUBLAS_OP_N : abi::CUBLAS_OP_T;
   };
   describe(abi::CUBLASLT_MATMUL_DESC_TRANSA, transposition(product.b));
   describe(abi::CUBLASLT_MATMUL_DESC_TRANSB, transposition(product.a));
@@ -123,7 +123,7 @@ bool CublasLt::matmul(const Matmul& given) {
   const Memory bias = product.bias ? align(*product.bias, queue_) : nullptr;
   PlanKey key{{epilogue_of(product), product.tf32}};
   key.add(product.a).add(product.b).add(product.out);
-  Plan* const found = plans_.find(key, queue_, [&] { return plan(product); });
+  MatmulPlan* const found = plans_.find(key, queue_, [&] { return plan(product); });
   if (!found) return false;
 
   const size_t bytes = found->choice.workspace_bytes;

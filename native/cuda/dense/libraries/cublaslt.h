@@ -28,20 +28,20 @@ class CublasLt {
   bool matmul(const Matmul& product);
 
  private:
-  // A `Plan` holds a matmul's descriptors, and the algorithm that cuBLASLt chose for them.
-  struct Plan {
+  // A `MatmulPlan` holds a matmul's descriptors, and the algorithm that cuBLASLt chose for them.
+  struct MatmulPlan {
     Handle operation, first, second, result;
     abi::Heuristic choice;
   };
 
-  Plan plan(const Matmul& product);
+  MatmulPlan plan(const Matmul& product);
   Handle layout(const View& matrix);
-  void set_bias(Plan& plan, const Matmul& product);
+  void set_bias(MatmulPlan& plan, const Matmul& product);
 
   const abi::CublasLt api_;
   OpQueue& queue_;
   Handle handle_;
-  PlanCache<Plan> plans_;
+  PlanCache<MatmulPlan> plans_;
 };
 
 }  // namespace hotrows::dense::gpu

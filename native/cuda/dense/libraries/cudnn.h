@@ -38,8 +38,8 @@ class Cudnn {
 
  private:
   class Planner;
-  // A `Plan` holds cuDNN's execution plan for one convolution.
-  struct Plan {
+  // A `ConvolutionPlan` holds cuDNN's execution plan for one convolution.
+  struct ConvolutionPlan {
     // The descriptors from which `executable` was built, which must outlive it.
     std::vector<Handle> parts;
     Handle executable;
@@ -50,7 +50,7 @@ class Cudnn {
     mutable Handle pack;
   };
 
-  bool execute(const Plan& plan, const Convolution& convolution);
+  bool execute(const ConvolutionPlan& plan, const Convolution& convolution);
   Handle tensor(const View& view) const;
   Handle compact_tensor(DType dtype, std::array<int64_t, 4> shape) const;
 
@@ -58,7 +58,7 @@ class Cudnn {
   OpQueue& queue_;
   Handle handle_;
   cudaStream_t stream_ = nullptr;
-  PlanCache<Plan> plans_;
+  PlanCache<ConvolutionPlan> plans_;
 };
 
 }  // namespace hotrows::dense::gpu

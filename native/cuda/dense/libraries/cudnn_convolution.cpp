@@ -62,9 +62,9 @@ class Cudnn::Planner {
         timed_(double(convolution.out.size()) * convolution.w.size() / convolution.w.shape[0] >=
                kTimedFrom) {}
 
-  Plan plan() {
+  ConvolutionPlan plan() {
     void* const graph = describe();
-    std::vector<Plan> plans;
+    std::vector<ConvolutionPlan> plans;
     for (int mode : {abi::CUDNN_HEUR_MODE_A, abi::CUDNN_HEUR_MODE_FALLBACK}) {
       for (Handle& config : suggestions(graph, mode)) {
         if (plans.size() == (timed_ ? kMaxTimed : 1)) break;
@@ -72,7 +72,7 @@ class Cudnn::Planner {
       }
     }
     if (plans.empty()) throw LibraryError("no engine");
-    Plan best = std::move(plans[timed_ ? fastest(plans) : 0]);
+    ConvolutionPlan best = std::move(plans[timed_ ? fastest(plans) : 0]);
     std::ranges::move(parts_, std::back_inserter(best.parts));
     return best;
   }
@@ -171,10 +171,10 @@ class Cudnn::Planner {
            !does(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);
   }
 
-  std::optional<Plan> build(Handle config) const try {
+  std::optional<ConvolutionPlan> build(Handle config) const try {
     using namespace abi;
     if (!allowed(config.get())) return std::nullopt;
-    Plan plan;
+    ConvolutionPlan plan;
     plan.executable =
         Descriptor(api_, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
             .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, cudnn_.handle_.get())
@@ -190,7 +190,7 @@ class Cudnn::Planner {
   }
 
   // Times a plan, and returns infinity if the plan cannot run.
-  float milliseconds(const Plan& plan) const try {
+  float milliseconds(const ConvolutionPlan& plan) const try {
     OpQueue& queue = cudnn_.queue_;
     const cuda::OwnedEvent start = make_event(0), end = make_event(0);
     // An untimed run goes first, to keep the GPU busy while the timed run is launched.
@@ -207,7 +207,7 @@ class Cudnn::Planner {
     return INFINITY;
   }
 
-  size_t fastest(const std::vector<Plan>& plans) const {
+  size_t fastest(const std::vector<ConvolutionPlan>& plans) const {
     constexpr int kRounds = 3;
     constexpr float kTimeBudgetMs = 250;  // After this long, the best plan so far is used.
     std::vector<float> times(plans.size(), INFINITY);
@@ -230,7 +230,7 @@ class Cudnn::Planner {
   std::vector<Handle> parts_;
 };
 
-bool Cudnn::execute(const Plan& plan, const Convolution& convolution) {
+bool Cudnn::execute(const ConvolutionPlan& plan, const Convolution& convolution) {
   const Memory workspace =
       plan.workspace_bytes ? queue_.try_allocate(plan.workspace_bytes) : nullptr;
   if (plan.workspace_bytes && !workspace) return false;
@@ -258,7 +258,8 @@ bool Cudnn::convolve(Convolution convolution) {
   PlanKey key{{convolution.tf32}};
   key.add(convolution.x).add(convolution.w).add(convolution.out);
   key.add(window.stride).add(window.dilation).add(window.before);
-  const Plan* plan = plans_.find(key, queue_, [&] { return Planner(*this, convolution).plan(); });
+  const ConvolutionPlan* plan =
+      plans_.find(key, queue_, [&] { return Planner(*this, convolution).plan(); });
   return plan && execute(*plan, convolution);
 }
 

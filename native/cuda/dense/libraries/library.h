@@ -53,12 +53,12 @@ class Library {
 // Declares and loads a function, as a member of a struct whose first member is `library`.
 #define HOTROWS_LOAD_FUNCTION(name, ...) Library::Function<__VA_ARGS__> name{library, #name};
 
-// `Release` is the deleter of a library's `Handle`.
-struct Release {
+// `HandleDeleter` is the deleter of a library's `Handle`.
+struct HandleDeleter {
   const Library::Function<void*>* destroy = nullptr;
   void operator()(void* handle) const { destroy->attempt(handle); }
 };
-using Handle = std::unique_ptr<void, Release>;
+using Handle = std::unique_ptr<void, HandleDeleter>;
 
 template <class Create, class... Arguments>
 Handle make_handle(const Create& create, const Library::Function<void*>& destroy,

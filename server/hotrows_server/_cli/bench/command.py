@@ -35,7 +35,7 @@ def _default_processes(clients: int | None, rate: float | None) -> int:
 
 @common.with_server_options
 def bench(
-    target: common.Target,
+    target: common.ServerTarget,
     ids: Annotated[int, _option("--ids", "Ids in a request.", "N")] = 256,
     distribution: Annotated[
         Distribution, _option("--distribution", "How ids are drawn.", "zipf|uniform")

@@ -28,14 +28,14 @@ class SenderConfig(NamedTuple):
     """This counts from 0."""
 
 
-class Progress(NamedTuple):
-    """A `Progress` counts the requests that have ended so far."""
+class RequestCounts(NamedTuple):
+    """`RequestCounts` counts the requests that have ended so far."""
 
     answered: int
     failed: int
 
 
-Tick = Callable[[float | None, Progress], None]
+Tick = Callable[[float | None, RequestCounts], None]
 """A `Tick` is called often with the seconds since the warm-up began, or None. It may raise."""
 
 
@@ -62,21 +62,21 @@ def _process(config: SenderConfig) -> Iterator[Connection]:
 
 
 def _gather(
-    pipes: list[Connection], deadline: float, tick: Callable[[Progress], None]
+    pipes: list[Connection], deadline: float, tick: Callable[[RequestCounts], None]
 ) -> list[object]:
-    """Return each process's next message other than a `Progress`."""
+    """Return each process's next message other than a `RequestCounts`."""
     replies: dict[Connection, object] = {}
-    progress = dict.fromkeys(pipes, Progress(0, 0))
+    progress = dict.fromkeys(pipes, RequestCounts(0, 0))
     while waiting := [pipe for pipe in pipes if pipe not in replies]:
         ready = wait(waiting, timeout=0.1)
-        tick(Progress(*map(sum, zip(*progress.values(), strict=True))))
+        tick(RequestCounts(*map(sum, zip(*progress.values(), strict=True))))
         if not ready and time.monotonic() > deadline:
             raise hotrows.Error("a process that sends the load has stopped responding")
         for pipe in (pipe for pipe in waiting if pipe in ready):
             message = pipe.recv()
             if isinstance(message, hotrows.Error):
                 raise message
-            if isinstance(message, Progress):
+            if isinstance(message, RequestCounts):
                 progress[pipe] = message
             else:
                 replies[pipe] = message

@@ -56,7 +56,7 @@ def _check_size(workload: Workload, limit: int) -> None:
 
 
 def _measure(
-    db: hotrows.Client, target: common.Target, workload: Workload, leftovers: list[str]
+    db: hotrows.Client, target: common.ServerTarget, workload: Workload, leftovers: list[str]
 ) -> LoadCounters:
     with (
         _deferring_signals() as check_signals,
@@ -64,7 +64,7 @@ def _measure(
         scratch_table(db, workload, leftovers.append) as table,
     ):
 
-        def tick(seconds: float | None, done: processes.Progress) -> None:
+        def tick(seconds: float | None, done: processes.RequestCounts) -> None:
             check_signals()
             show(seconds, *done)
 
@@ -77,7 +77,9 @@ def _measure(
             ) from None
 
 
-def run(target: common.Target, workload: Workload, plot_path: Path | None, as_json: bool) -> None:
+def run(
+    target: common.ServerTarget, workload: Workload, plot_path: Path | None, as_json: bool
+) -> None:
     if plot_path is not None:
         plot.check(plot_path)
     leftovers: list[str] = []

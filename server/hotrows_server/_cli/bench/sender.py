@@ -1,7 +1,7 @@
 """This module is the program of a sending process, which schedules and times its requests.
 
 Its argument is the descriptor of a socket to its parent. It receives a `SenderConfig`, replies
-`READY`, and receives the time to begin. It then sends `Progress` periodically, and finally its
+`READY`, and receives the time to begin. It then sends `RequestCounts` periodically, and finally its
 `LoadCounters` or an error. If the parent has gone, sending fails, which ends the process.
 """
 
@@ -20,7 +20,7 @@ import numpy as np
 import hotrows
 import hotrows.aio
 from hotrows_server._cli.bench.counters import LATE_SECONDS, UNSENT, LoadCounters, OpCounters
-from hotrows_server._cli.bench.processes import READY, Progress, SenderConfig
+from hotrows_server._cli.bench.processes import READY, RequestCounts, SenderConfig
 from hotrows_server._cli.bench.samples import Samples
 from hotrows_server._cli.bench.workload import Workload
 
@@ -155,7 +155,7 @@ async def _work(config: SenderConfig, parent: Connection) -> None:
         running = asyncio.create_task(sender.run(parent.recv()))
         try:
             while not (await asyncio.wait([running], timeout=_PROGRESS_SECONDS))[0]:
-                parent.send(Progress(sender.counters.answered, sender.counters.errors.total()))
+                parent.send(RequestCounts(sender.counters.answered, sender.counters.errors.total()))
         finally:
             running.cancel()
         running.result()

@@ -33,7 +33,7 @@ def _print(polled: Iterator[Frame], as_json: bool) -> None:
             print(*(line.plain for line in lines), "", sep="\n", flush=True)
 
 
-def watch_server(target: common.Target, interval: float, as_json: bool) -> None:
+def watch_server(target: common.ServerTarget, interval: float, as_json: bool) -> None:
     # Both signals raise KeyboardInterrupt, so that the terminal is restored.
     numbers = signal.SIGINT, signal.SIGTERM
     before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 
-from hotrows_server._grpc.calls import Call, Connection
+from hotrows_server._grpc.calls import Call, ClientConnection
 
 _PERMITS = 96
 _BYTES_PER_PERMIT = 1 << 20  # A reply takes one permit, plus one for each of these.
@@ -26,7 +26,7 @@ class ReplyLimiter:
         self._free = _PERMITS
         # Each call maps to its permits, and to the time when it last took any.
         self._held: dict[Call, tuple[int, float]] = {}
-        self._waiters: dict[Connection, deque[tuple[Call, asyncio.Future[None]]]] = {}
+        self._waiters: dict[ClientConnection, deque[tuple[Call, asyncio.Future[None]]]] = {}
         self._expiring = False
 
     def try_acquire(self, call: Call) -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from hotrows import Overloaded
 from hotrows_server._grpc import sockets
-from hotrows_server._grpc.calls import Connection
+from hotrows_server._grpc.calls import ClientConnection
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.overload import heap
 from hotrows_server._metrics import RequestCounters
@@ -64,7 +64,7 @@ class SlowClientMonitor:
         self._send_seconds = send_seconds
         self._max_requests, self._max_bytes = queue.limit
         # Each client with a late reply maps to the bytes that it had been sent at the last check.
-        self._late: dict[Connection, int] = {}
+        self._late: dict[ClientConnection, int] = {}
         self._measured_resident = heap.resident_bytes()
         self._rounds = 0  # This counts consecutive rounds of rejections.
 
@@ -83,12 +83,12 @@ class SlowClientMonitor:
             except OSError as error:  # The process may be out of file descriptors for a moment.
                 _log.debug("cannot look at the connections: %s", error)
 
-    async def _traffic(self) -> dict[Connection, sockets.Traffic]:
+    async def _traffic(self) -> dict[ClientConnection, sockets.Traffic]:
         counts = await asyncio.to_thread(sockets.traffic, self._port)
         known = self._connections.by_peer.values()
         return {each: counts[each.name] for each in known if each.name in counts}
 
-    async def _disconnect(self, clients: list[Connection], reason: str, why: str) -> None:
+    async def _disconnect(self, clients: list[ClientConnection], reason: str, why: str) -> None:
         """Shut the clients' sockets.
 
         Ending their calls would free nothing, because a status is queued behind the unread reply.
@@ -103,7 +103,7 @@ class SlowClientMonitor:
     async def _disconnect_slow_readers(self) -> None:
         """Disconnect clients that exceed --send-seconds, or stop reading on a crowded server."""
         now = time.perf_counter()
-        waited: dict[Connection, float] = {}
+        waited: dict[ClientConnection, float] = {}
         late_bytes = 0
         senders = (each.unsent_requests or [each] for each in self._connections)
         for call in itertools.chain.from_iterable(senders):
@@ -138,9 +138,9 @@ class SlowClientMonitor:
         """Return an upper bound on the memory that gRPC holds."""
         return heap.allocated_bytes() - self._queue.table_heap_bytes()
 
-    async def _backlog(self) -> Counter[Connection]:
+    async def _backlog(self) -> Counter[ClientConnection]:
         """Return, for each client, the received bytes that gRPC has not delivered as messages."""
-        backlog: Counter[Connection] = Counter()
+        backlog: Counter[ClientConnection] = Counter()
         for each, counts in (await self._traffic()).items():
             each.delivered_bytes = min(each.delivered_bytes, counts.received)
             backlog[each] = counts.received - each.delivered_bytes
@@ -157,7 +157,7 @@ class SlowClientMonitor:
             self._clear_backlog(backlog)
 
     @staticmethod
-    def _clear_backlog(backlog: Mapping[Connection, int]) -> None:
+    def _clear_backlog(backlog: Mapping[ClientConnection, int]) -> None:
         for connection, size in backlog.items():
             connection.delivered_bytes += size
 
@@ -189,7 +189,7 @@ class SlowClientMonitor:
         await self._disconnect(stalled, "stalled", "it sends requests, and reads no replies")
 
     @staticmethod
-    def _reject_half(connection: Connection) -> bool:
+    def _reject_half(connection: ClientConnection) -> bool:
         """End half of a client's receiving calls, and return whether any remain."""
         receiving = [call for call in connection.calls if call.waiting]
         for call in receiving[: (len(receiving) + 1) // 2]:

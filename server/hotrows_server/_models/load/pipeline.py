@@ -13,11 +13,11 @@ from hotrows_server._models.load import masks, mixed_precision, optimiser, where
 from hotrows_server._models.load.shape_inference import InferredShapes
 from hotrows_server.dense._array import Array
 from hotrows_server.dense._backends import Backend
-from hotrows_server.dense._dry_run import DryRunDevice, Limits
+from hotrows_server.dense._dry_run import DryRunDevice, DryRunLimits
 from hotrows_server.dense._errors import with_prefix
 
 # A probe is a dry run with made-up input sizes, which finds a model that can never run.
-_PROBE_LIMITS = Limits(1 << 30, 1 << 62, 1 << 62)
+_PROBE_LIMITS = DryRunLimits(1 << 30, 1 << 62, 1 << 62)
 _PROBE_EXTENTS = (2, 1, 840)  # The last is divisible by every number up to 8.
 
 

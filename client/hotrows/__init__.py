@@ -1,5 +1,7 @@
 """This package is the SDK of hotrows, which serves and trains embedding tables on a GPU."""
 
+import sys as _sys
+
 from hotrows import aio
 from hotrows._blocking import Client, Draft, Model, Table, connect
 from hotrows._common.errors import (
@@ -65,3 +67,13 @@ __all__ = [
     "aio",
     "connect",
 ]
+
+# Pickles and torch checkpoints that users have saved name their classes by these module paths.
+for _saved, _current in {
+    "_ops": "ops",
+    "_optimizers": "optimizers",
+    "_results": "results",
+    "_search": "planning.search",
+    "_settings": "settings",
+}.items():
+    _sys.modules[f"hotrows.{_saved}"] = _sys.modules[f"hotrows._common.{_current}"]

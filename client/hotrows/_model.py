@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotrows._common.planning.compute import plan_named_inputs
 from hotrows._common.results import ModelInfo, RunResult, model_info
+from hotrows._common.results import Port as Port  # Saved pickles look for it in this module.
 from hotrows.v1 import hotrows_pb2 as pb
 
 if TYPE_CHECKING:

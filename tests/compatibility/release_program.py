@@ -61,7 +61,20 @@ handles = {
     "model": doubler,
 }
 (folder / "handles.pickle").write_bytes(pickle.dumps(handles))
-values = hotrows.Adam(lr=0.5), hotrows.Lookup("items", [1]), db.table("items").info()
+with db.publish("first") as draft:
+    draft.load("released", np.ones((1, 2), np.float32))
+values = {
+    "optimizer": hotrows.Adam(lr=0.5),
+    "init": hotrows.Normal(std=2),
+    "read op": hotrows.Lookup("items", [1]),
+    "write op": hotrows.Lookup("items", [1]).backward([[1, 1]]),
+    "rows": db.table("items").lookup([1]),
+    "hits": db.table("items").search([[1, 0]], k=2),
+    "table": db.table("items").info(),
+    "model": doubler.info(),
+    "outputs": doubler.run({"input": np.ones((1, 1), np.float32)}),
+    "release": db.releases()[0],
+}
 (folder / "values.pickle").write_bytes(pickle.dumps(values))
 
 layers = torch.nn.ModuleDict(

@@ -49,7 +49,7 @@ def run_with_the_release(folder, *arguments):
     return json.loads(done.stdout)
 
 
-def test_the_released_sdk_works_and_its_pickles_load(server, shards, remote, tmp_path, monkeypatch):
+def test_the_released_sdk_works_and_its_pickles_load(server, shards, remote, tmp_path):
     (tmp_path / "doubler.onnx").write_bytes(read_model(times(2)))
     assert run_with_the_release(tmp_path, server.address, *shards.address) == {
         "server": TABLE_RESULTS,
@@ -73,10 +73,11 @@ def test_the_released_sdk_works_and_its_pickles_load(server, shards, remote, tmp
     saved["optimizer"].step()
     assert rows_of(remote.table("items")) == [[0, 1], [1, 2], [4, 5], [7, 8]]
 
-    # CHANGELOG.md gives this step for pickles of settings, ops and results.
-    for module in ("_optimizers", "_settings", "_ops", "_results", "_search"):
-        monkeypatch.setitem(sys.modules, f"hotrows.{module}", hotrows)
-    optimizer, op, info = pickle.loads((tmp_path / "values.pickle").read_bytes())
-    assert optimizer == hotrows.Adam(lr=0.5)
-    assert remote.read([op])[0].rows.tolist() == [[1, 2]]
-    assert (info.dim, info.optimizer) == (2, hotrows.SGD(lr=1))
+    values = pickle.loads((tmp_path / "values.pickle").read_bytes())
+    assert (values["optimizer"], values["init"]) == (hotrows.Adam(lr=0.5), hotrows.Normal(std=2))
+    remote.write([values["write op"]])
+    assert remote.read([values["read op"]])[0].rows.tolist() == [[0, 1]]
+    assert (values["rows"].rows.tolist(), values["hits"].keys.tolist()) == ([[2, 3]], [[3, 2]])
+    assert (values["table"].dim, values["table"].optimizer) == (2, hotrows.SGD(lr=1))
+    assert values["model"].inputs["input"].dtype == "float32"
+    assert (values["outputs"]["output"].item(), values["release"].name) == (2, "first")

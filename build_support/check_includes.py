@@ -18,13 +18,18 @@ FOLDERS = (
     "bindings",
 )
 
-_INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+_INCLUDE = re.compile(r'^\s*#\s*include\s*(["<])([^">]+)', re.MULTILINE)
+
+
+def _project_includes(path: Path, root: Path) -> list[str]:
+    found = _INCLUDE.findall(path.read_text(encoding="utf-8"))
+    return [header for quote, header in found if quote == '"' or (root / header).is_file()]
 
 
 def find_problems(root: Path) -> list[str]:
     """Return a message for each include under `root` that breaks a rule."""
     includes = {
-        path.relative_to(root).as_posix(): _INCLUDE.findall(path.read_text(encoding="utf-8"))
+        path.relative_to(root).as_posix(): _project_includes(path, root)
         for path in sorted(root.rglob("*"))
         if path.suffix in (".h", ".cpp", ".cuh", ".cu")
     }

@@ -28,3 +28,14 @@ def test_a_broken_rule_is_reported(tmp_path, includes, message):
         (tmp_path / file).write_text("".join(f'#include "{header}"\n' for header in headers))
     (problem,) = find_problems(tmp_path)
     assert message in problem
+
+
+def test_angle_brackets_do_not_hide_an_include(tmp_path):
+    for file, text in {
+        "base/a.h": "#include <memory>\n#include <memory/b.h>\n",
+        "memory/b.h": "",
+    }.items():
+        (tmp_path / file).parent.mkdir()
+        (tmp_path / file).write_text(text)
+    (problem,) = find_problems(tmp_path)
+    assert "memory/ comes after base/" in problem

@@ -46,7 +46,10 @@ class Client:
         return time.monotonic() + (self._timeout if timeout is None else scalars.seconds(timeout))
 
     def _long_deadlines(self, timeout: float | None) -> tuple[float, float]:
-        """Return `reach_by` and `deadline` for a long call, which by default has no time limit."""
+        """Return a long call's deadlines for reaching the server and for finishing.
+
+        Without a `timeout`, the second is infinite.
+        """
         reach_by = self._deadline(timeout)
         return reach_by, math.inf if timeout is None else reach_by
 

@@ -27,12 +27,12 @@ _PLACEMENTS = {"device": pb.PLACEMENT_DEVICE, "host": pb.PLACEMENT_HOST}
 
 @dataclass(frozen=True)
 class Zeros:
-    """Rows start as zeros."""
+    """`Zeros` makes a table's rows start as zeros."""
 
 
 @dataclass(frozen=True)
 class Normal(CheckedFields):
-    """Rows start normally distributed around 0. By default the table's name gives the seed."""
+    """`Normal` draws initial rows around 0. By default, the table's name gives the seed."""
 
     std: float
     seed: int | None = None
@@ -40,7 +40,7 @@ class Normal(CheckedFields):
 
 @dataclass(frozen=True)
 class Uniform(CheckedFields):
-    """Rows start uniformly distributed. The default seed is derived from the table's name."""
+    """`Uniform` draws initial rows from a range. By default, the table's name gives the seed."""
 
     low: float
     high: float

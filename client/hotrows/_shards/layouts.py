@@ -120,8 +120,8 @@ class LayoutCache:
     async def of(self, names: Sequence[str], ops: int, deadline: float) -> dict[str, Layout]:
         """Return the layouts of these tables.
 
-        The first `ops` names are the tables of the request's ops, so an error about them names the
-        op.
+        The first `ops` names are the tables of the request's ops, in order, and an error about one
+        of them gives that op's index. A name after those is the table that a search scans.
         """
         layouts = {}
         for index, name in enumerate(names):

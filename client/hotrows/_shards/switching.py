@@ -29,8 +29,8 @@ async def finish_switches(
 async def resolve_staged(clients: list[ShardClient], reach_by: float, deadline: float) -> None:
     """Commit or drop each staged switch whose outcome shard 0 has decided."""
     leader, *others = clients
-    # Ask the other shards first. Any switch that they have staged was then already open on shard 0
-    # when shard 0 is asked.
+    # Ask shard 0 last. A switch opens there before any other shard stages it. So if shard 0 then
+    # reports a staged switch as neither open nor committed, that switch has been abandoned.
     states = await on_each(others, lambda client: state_of(client, reach_by))
     staged = {c: set(state.staged) for c, state in zip(others, states, strict=True) if state.staged}
     if not staged:

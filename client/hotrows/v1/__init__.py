@@ -1,1 +1,1 @@
-"""Stubs generated from proto/hotrows/v1 by `make stubs`."""
+"""This package holds the stubs that `make stubs` generates from proto/hotrows/v1."""

@@ -107,7 +107,10 @@ def _layout(copy: HostCopy) -> tuple[bytes, dict[str, Span]]:
 
 
 def write_table(lease: Lease, copy: HostCopy) -> DataFile:
-    """Write a table's file. The copy must have been taken, but its keys not yet listed."""
+    """Write a table's file from a copy that `fill_copies` has filled.
+
+    This function calls the copy's `list_keys`, so the caller must not.
+    """
     directory, name = lease.directory, lease.name(f"-{copy.name}.safetensors")
     spans, checksums = _layout(copy)[1], {}
 

@@ -159,7 +159,10 @@ class ShardDiscovery:
                     self._relocate_at = time.monotonic() + _RELOCATE_EVERY
 
     async def _relocate(self, deadline: float) -> None:
-        """Probe again and follow the shards that moved, or retire all if others replaced them."""
+        """Probe the addresses again, and reconnect to the shards that have moved.
+
+        If a different cluster answers instead, retire all the shard clients.
+        """
         clients = self.clients
         found, failures, by_dns = await self._probe_all(deadline)
         ours = [

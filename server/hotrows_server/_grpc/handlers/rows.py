@@ -61,9 +61,9 @@ class RowHandlers:
         await end_call(call.context, stopping_error())
 
     async def _one_at_a_time(self, call: Call) -> bool:
-        """Answer requests in order, until one has an id and so switches the stream to pipelining.
+        """Answer requests in order, until one has a request id, which starts pipelining.
 
-        Return whether a drain ended the stream, in which case the caller may have more to send.
+        Return True if a shutdown ended the stream, in which case the client may have more to send.
         """
         drain = self._drain
         while not drain.begun:

@@ -1,16 +1,31 @@
 """This module runs `hotrows serve` in child processes, for the examples and the tests."""
 
+import contextlib
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 HOTROWS = (sys.executable, "-m", "hotrows_server")
+
+
+@contextlib.contextmanager
+def reserved_address() -> Iterator[str]:
+    """Yield a loopback address at which a server can be started, and later restarted.
+
+    While the server is down, the system could give its port to another program. A socket that is
+    bound but never listens prevents that. SO_REUSEADDR lets the server bind the port as well.
+    """
+    with socket.socket() as placeholder:
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{placeholder.getsockname()[1]}"
 
 
 class LocalServer:
@@ -82,8 +97,10 @@ class LocalShards:
         server: Callable[..., LocalServer] = LocalServer,
     ) -> None:
         self._count, self._options, self._data, self._server = count, options, data, server
+        self._reservations = contextlib.ExitStack()
+        addresses = [self._reservations.enter_context(reserved_address()) for _ in range(count)]
         with ThreadPoolExecutor(count) as threads:
-            starts = [threads.submit(self._start, index) for index in range(count)]
+            starts = [threads.submit(self._start, *shard) for shard in enumerate(addresses)]
         self.servers = [start.result() for start in starts if not start.exception()]
         for start in starts:
             if error := start.exception():
@@ -94,9 +111,10 @@ class LocalShards:
     def address(self) -> list[str]:
         return [server.address for server in self.servers]
 
-    def _start(self, index: int, *options: str) -> LocalServer:
+    def _start(self, index: int, address: str, *options: str) -> LocalServer:
+        shard = "--shard", f"{index}/{self._count}", "--listen", address
         data = () if self._data is None else ("--data", os.path.join(self._data, str(index)))
-        return self._server("--shard", f"{index}/{self._count}", *data, *self._options, *options)
+        return self._server(*shard, *data, *self._options, *options)
 
     def kill(self, index: int) -> None:
         self.servers[index].process.kill()
@@ -106,11 +124,11 @@ class LocalShards:
         """Restart a shard at its previous address, unless `options` give another address."""
         old = self.servers[index]
         old.__exit__()
-        self.servers[index] = self._start(index, "--listen", old.address, *options)
+        self.servers[index] = self._start(index, old.address, *options)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with ThreadPoolExecutor(self._count) as threads:
+        with self._reservations, ThreadPoolExecutor(self._count) as threads:
             list(threads.map(LocalServer.__exit__, self.servers))

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import hotrows
 import hotrows_server
 import quick_suite
-from examples.local_server import LocalServer, LocalShards
+from examples.local_server import LocalServer, LocalShards, reserved_address
 from support import (
     QUICK,
     REMOTE_TRANSPORTS,
@@ -122,8 +122,16 @@ def worker_server(shared_worker_server):
 
 
 @pytest.fixture
-def holdable(device):
-    with HoldableServer("--device", device, "--max-queue", "8", "--max-message-mib", "1") as server:
+def listen():
+    """Yield the `--listen` option for a server that the test will restart at the same address."""
+    with reserved_address() as address:
+        yield "--listen", address
+
+
+@pytest.fixture
+def holdable(device, listen):
+    limits = "--max-queue", "8", "--max-message-mib", "1"
+    with HoldableServer("--device", device, *listen, *limits) as server:
         yield server
         assert "Traceback" not in server.log(), server.log()
 

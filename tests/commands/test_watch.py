@@ -116,13 +116,14 @@ def test_percentiles_are_of_the_interval_alone():
     )
 
 
-def test_watch_continues_when_the_server_goes_away():
-    with LocalServer("--device", "cpu") as first, hotrows.connect(first.address, timeout=0.3) as db:
+def test_watch_continues_when_the_server_goes_away(listen):
+    options = "--device", "cpu", *listen
+    with LocalServer(*options) as first, hotrows.connect(first.address, timeout=0.3) as db:
         polled = frames(db, first.address, 0.01)
         until(lambda: next(polled)["up"])
         first.stop()
         assert "No answer from" in drawn(next(polled), 80, 24)[0]
-        with LocalServer("--device", "cpu", "--listen", first.address):
+        with LocalServer(*options):
             frame = next(frame for frame in polled if frame["up"])
             assert frame["interval_seconds"] is None
             assert "counters were reset" in drawn(frame, 80, 24)[1]

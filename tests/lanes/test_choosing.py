@@ -285,12 +285,12 @@ def test_threads_and_tasks_each_get_their_own_rows(server, remote):
     assert lane_reads(server) > before + 3000
 
 
-def test_a_restart_brings_a_new_lane(device, way, tmp_path):
-    options = "--device", device, "--data", str(tmp_path)
+def test_a_restart_brings_a_new_lane(device, way, tmp_path, listen):
+    options = "--device", device, "--data", str(tmp_path), *listen
     with LocalServer(*options) as first:
         table = make(db := on_lane(connect(way, first.address, timeout=60)))
         assert table[1].tolist() == [3, 4]
-    with LocalServer(*options, "--listen", first.address) as second:
+    with LocalServer(*options) as second:
         until(lambda: table[1].tolist() == [3, 4] and db.transport == "lane")
         assert table[2].tolist() == [5, 6] and lane_reads(second)
 

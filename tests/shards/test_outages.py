@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -320,6 +321,16 @@ def test_a_full_shard_is_reported():
                 f"shard 0 applied the write, and shard 1 did not \\({full}", str(caught.value)
             )
             assert caught.value.applied_shards == (0,)
+
+
+def test_a_local_shard_keeps_its_port_while_it_is_down():
+    with LocalShards(2, "--device", "cpu") as shards:
+        address = shards.address[1]
+        shards.kill(1)
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", int(address.rpartition(":")[2])))
+        shards.restart(1)
+        assert shards.address[1] == address
 
 
 def test_shards_that_swap_addresses_are_followed(device, tmp_path):

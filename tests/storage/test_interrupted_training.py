@@ -2,11 +2,11 @@
 
 import secrets
 import signal
-import socket
 
 from simulated_disk import Action, Call
 
 import hotrows
+from examples.local_server import reserved_address
 from movielens_support import train
 from support import data_file, same_bits
 
@@ -21,11 +21,7 @@ KILLS = [
 
 def test_movielens_with_three_kills_ends_with_the_same_bits(start, disk, local, threads):
     data_file("movielens/ratings.csv")  # To skip here, and not on the trainer's thread.
-    with socket.socket() as placeholder:
-        # Bound and not listening, this keeps other tests off the port between the servers.
-        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        placeholder.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{placeholder.getsockname()[1]}"
+    with reserved_address() as address:
         token = secrets.token_hex(16)
         options = "--listen", address, "--snapshot-log-mib", "16"
         with hotrows.connect(address, token=token, timeout=120) as db:

@@ -39,7 +39,7 @@ def kernel_time(call: Call, repeats: int) -> float:
 
 def use_device(device: str) -> None:
     torch.cuda.set_device(device)
-    cupy.cuda.Device(torch.cuda.current_device()).use_device()
+    cupy.cuda.Device(torch.cuda.current_device()).use()
     torch.manual_seed(0)
 
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -69,11 +70,21 @@ struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-inline constexpr const char* kNoHostMemory =
-    "the host has no memory for this request; send fewer ids at a time";
-
 inline std::string device_failed(const std::string& cause) {
   return "the device has failed (" + cause + "); hotrows must be restarted";
+}
+
+// Runs `work`. If it throws an Error, or the device fails, or the host runs out of memory, this
+// calls `report` with the Error that the user should get. Other exceptions pass through.
+template <class Work, class Report>
+void report_errors(Work work, Report report) try {
+  work();
+} catch (const Error& error) {
+  report(error);
+} catch (const DeviceError& error) {
+  report(Unavailable(device_failed(error.what())));
+} catch (const std::bad_alloc&) {
+  report(OutOfMemory("the host has no memory for this request; send fewer ids at a time"));
 }
 
 }  // namespace hotrows

@@ -16,15 +16,7 @@ void raise_in_python(const Error& error) {
 }
 
 void raise_python_class(std::exception_ptr thrown) {
-  try {
-    if (thrown) std::rethrow_exception(thrown);
-  } catch (const Error& error) {
-    raise_in_python(error);
-  } catch (const DeviceError& error) {
-    raise_in_python(Unavailable(device_failed(error.what())));
-  } catch (const std::bad_alloc&) {
-    raise_in_python(OutOfMemory(kNoHostMemory));
-  }
+  if (thrown) report_errors([&] { std::rethrow_exception(thrown); }, raise_in_python);
 }
 
 }  // namespace

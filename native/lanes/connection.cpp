@@ -92,15 +92,9 @@ void FrameReader::check_key(Bytes offered) {
 // Runs `work` and turns any error into an error reply. Stale is left for the caller to retry.
 template <class Work>
 void Exchange::catch_errors(Work work) try {
-  work();
+  report_errors(work, [this](const Error& error) { reject(error); });
 } catch (const Stale&) {
   throw;
-} catch (const Error& error) {
-  reject(error);
-} catch (const DeviceError& error) {
-  reject(Unavailable(device_failed(error.what())));
-} catch (const std::bad_alloc&) {
-  reject(OutOfMemory(kNoHostMemory));
 } catch (const std::exception& error) {
   reject(Error("Error", concat("the server failed with ", quote(error.what()))));
 }

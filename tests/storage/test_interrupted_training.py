@@ -6,7 +6,6 @@ import signal
 from simulated_disk import Action, Call
 
 import hotrows
-from examples.local_server import reserved_address
 from movielens_support import train
 from support import data_file, same_bits
 
@@ -19,20 +18,19 @@ KILLS = [
 ]
 
 
-def test_movielens_with_three_kills_ends_with_the_same_bits(start, disk, local, threads):
+def test_movielens_with_three_kills_ends_with_the_same_bits(start, disk, local, threads, listen):
     data_file("movielens/ratings.csv")  # To skip here, and not on the trainer's thread.
-    with reserved_address() as address:
-        token = secrets.token_hex(16)
-        options = "--listen", address, "--snapshot-log-mib", "16"
-        with hotrows.connect(address, token=token, timeout=120) as db:
-            training = threads.submit(train, db)
-            for action, calls, files, during, skip in KILLS:
-                disk.rule(action, calls, files, during=during, skip=skip)
-                server = start(*options, token=token, changes=["hurried"])
-                assert server.wait() == -signal.SIGKILL, server.log()
-                assert disk.last_kill()[:2] == (during, calls) and not training.done()
-                disk.cut_power(skip)
-            start("--listen", address, token=token, simulated=False)
-            user, item, _ = training.result()
+    token = secrets.token_hex(16)
+    options = *listen, "--snapshot-log-mib", "16"
+    with hotrows.connect(listen[1], token=token, timeout=120) as db:
+        training = threads.submit(train, db)
+        for action, calls, files, during, skip in KILLS:
+            disk.rule(action, calls, files, during=during, skip=skip)
+            server = start(*options, token=token, changes=["hurried"])
+            assert server.wait() == -signal.SIGKILL, server.log()
+            assert disk.last_kill()[:2] == (during, calls) and not training.done()
+            disk.cut_power(skip)
+        start(*listen, token=token, simulated=False)
+        user, item, _ = training.result()
     wanted = train(local)
     assert same_bits(user, wanted[0]) and same_bits(item, wanted[1])

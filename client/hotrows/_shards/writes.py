@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from hotrows._common.errors import Conflict, Error, NotFound, OutcomeUnknown, Overloaded, Reason
 from hotrows._common.planning.plan import LOOKUP, POOL, UPDATE, Plan
 from hotrows._shards import reads
-from hotrows._shards.failures import Failures, combined_error, failures_in, is_stale, partly_applied
+from hotrows._shards.failures import (
+    Failures,
+    combined_error,
+    failures_in,
+    is_stale,
+    partly_applied,
+    try_each,
+)
 from hotrows._shards.layouts import Layout, LayoutCache, StaleLayout, agreeing_parts, is_gone
 from hotrows._shards.prevalidation import surely_valid
 from hotrows._shards.shard_client import ShardClient, write_predates_reshard
@@ -288,10 +295,9 @@ class ShardedWriter:
                 break
             except StaleLayout:
                 self._layouts.forget(tables)
-        if disconnected := [client for client in clients if not client.is_connected()]:
-            outcomes = await first.waiter.gather(each.connect(deadline) for each in disconnected)
-            if failures := failures_in(disconnected, outcomes):
-                raise combined_error(failures, len(clients), _NONE_APPLIED)
+        disconnected = [client for client in clients if not client.is_connected()]
+        if failures := await try_each(disconnected, lambda client: client.connect(deadline)):
+            raise combined_error(failures, len(clients), _NONE_APPLIED)
 
     async def _check_write_id(
         self, plans: list[Plan], progress: _WriteProgress, deadline: float

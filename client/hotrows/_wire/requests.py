@@ -101,7 +101,7 @@ def _header(field: int, size: int) -> bytes:
 
 def _bytes_field(field: int, value: bytes) -> bytes:
     """Return a whole length-delimited field. It copies the value, so it suits short ones."""
-    return _BYTE[field << 3 | _DELIMITED] + _varint(len(value)) + value
+    return _header(field, len(value)) + value
 
 
 def _axes(shape: tuple[int, ...]) -> bytes:

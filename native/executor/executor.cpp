@@ -120,9 +120,9 @@ void Executor::end_write_barrier() {
   work_available_.notify_one();
 }
 
-void Executor::unpin(Job& job) {
-  if (!std::exchange(job.pinned, false)) return;
-  --pins_;
+void Executor::end_search(Job& job) {
+  if (!std::exchange(job.search_running, false)) return;
+  --running_searches_;
   // The lock is not held, so the thread may miss this notification. It then wakes at its next poll.
   if (busy()) work_available_.notify_one();
 }
@@ -248,9 +248,9 @@ bool Executor::reads_may_start() const {
 }
 
 // A search starts only between batches of writes. A batch that has left the queue may already be
-// logged and then cannot time out, so it must never have to wait for a search's pin.
+// logged and then cannot time out, so it must never have to wait for a search.
 bool Executor::searches_may_start() const {
-  return !write_waits_for_pin_ && (phase_ == Phase::kIdle || phase_ == Phase::kCleaningUp);
+  return !write_waits_for_search_ && (phase_ == Phase::kIdle || phase_ == Phase::kCleaningUp);
 }
 
 bool Executor::launch_reads() {
@@ -278,8 +278,8 @@ bool Executor::launch_reads() {
         }
         work += job.work;
         job.version = version_;
-        job.pinned = job.searched != nullptr;
-        pins_ += job.pinned;
+        job.search_running = job.searched != nullptr;
+        running_searches_ += job.search_running;
         add_to_batch(batch, &job, read_stats_);
         at = read_queue_.erase(at);
       }

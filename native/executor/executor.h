@@ -28,7 +28,7 @@ namespace hotrows {
 // version, which includes every write that was acknowledged before the read was submitted. Caches
 // are refilled during the same pause in reads, or in a separate pause if there is no write.
 //
-// While a search pins the version, writes stay in the queue, where they can still time out or be
+// While a search runs, writes stay in the queue, where they can still time out or be
 // withdrawn. Writes to drafts and cache refills continue, because they change nothing that a search
 // reads. Searches and batches of writes alternate, so neither starves the other.
 class Executor {
@@ -57,8 +57,8 @@ class Executor {
   bool watch(Job& job, int event_fd);
   // Lets writes continue after a job of kind kWriteBarrier.
   void end_write_barrier();
-  // Releases the version that a finished search job has pinned, if it pinned one.
-  void unpin(Job& job);
+  // Lets writes continue after a search. It does nothing if the search's job never started.
+  void end_search(Job& job);
   // Looks up the request's tables as `Catalog::find` does, and appends a lease for each to
   // `leases`.
   std::vector<std::shared_ptr<Table>> lease_tables(const Catalog& catalog, const Request& request,
@@ -143,9 +143,9 @@ class Executor {
   Batch write_;
   Phase phase_ = Phase::kIdle;
   Clock::time_point waiting_since_, last_read_;
-  // This is set while a queued write is waiting for a search's pin to end.
-  bool write_waits_for_pin_ = false;
-  // This is when the write queue was last examined during a pin.
+  // This is set while a queued write is waiting for a search to end.
+  bool write_waits_for_search_ = false;
+  // This is when the write queue was last examined during a search.
   Clock::time_point write_queue_polled_;
   std::vector<Wave> waves_;
   TableGrowth growth_;
@@ -157,7 +157,7 @@ class Executor {
   // This many writes are still to be run one at a time, because their batch failed as a whole.
   size_t unbatched_writes_ = 0;
   std::atomic<uint64_t> version_{0};
-  std::atomic<size_t> pins_{0};  // Any thread may end a pin.
+  std::atomic<size_t> running_searches_{0};  // Any thread may end a search.
 
   mutable std::mutex mutex_;
   std::condition_variable work_available_, job_finished_, lease_ended_;

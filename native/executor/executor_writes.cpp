@@ -12,8 +12,8 @@ namespace {
 constexpr size_t kWriteBatchWork = size_t{64} << 20;
 // If a read started this recently, more reads are likely to arrive during a write.
 constexpr std::chrono::milliseconds kRecentRead(2);
-// Writes may wait seconds for a pin. Examining them on every spin would keep the mutex from reads,
-// so the queue is polled at this interval.
+// Writes may wait seconds for a search. Examining them on every spin would keep the mutex from
+// reads, so the queue is polled at this interval.
 constexpr std::chrono::microseconds kQueuePollInterval(200);
 
 }  // namespace
@@ -40,9 +40,9 @@ void Executor::start_task(BackgroundThread& thread, Task task) {
 
 bool Executor::prepare_writes() {
   if (phase_ != Phase::kIdle || !(writes_queued_ || refills_due_)) return false;
-  // Only the driving thread starts pins, so no new pin can appear during this call.
-  const bool pinned = pins_;
-  if (pinned && write_waits_for_pin_) {
+  // Only the driving thread starts searches, so none can start during this call.
+  const bool searching = running_searches_;
+  if (searching && write_waits_for_search_) {
     const auto now = Clock::now();
     if (now - write_queue_polled_ < kQueuePollInterval) return false;
     write_queue_polled_ = now;
@@ -51,17 +51,17 @@ bool Executor::prepare_writes() {
     std::lock_guard lock(mutex_);
     drop_expired(write_queue_);
     writes_queued_ = !write_queue_.empty();
-    write_waits_for_pin_ = false;
+    write_waits_for_search_ = false;
     auto next = write_queue_.end();
     for (auto at = write_queue_.begin(); !barrier_active_ && at != write_queue_.end(); ++at) {
       const Job& job = **at;
       if (job.frozen()) continue;
-      if (pinned && job.kind == JobKind::kWrite && !job.fills_draft) {
-        write_waits_for_pin_ = true;
+      if (searching && job.kind == JobKind::kWrite && !job.fills_draft) {
+        write_waits_for_search_ = true;
         continue;
       }
-      // A barrier may not overtake a write that is waiting for a pin.
-      if (job.kind != JobKind::kWriteBarrier || !write_waits_for_pin_) next = at;
+      // A barrier may not overtake a write that is waiting for a search.
+      if (job.kind != JobKind::kWriteBarrier || !write_waits_for_search_) next = at;
       break;
     }
     if (next == write_queue_.end()) {
@@ -76,7 +76,7 @@ bool Executor::prepare_writes() {
       finish(*first);
       return true;
     }
-    fill_write_batch(pinned);
+    fill_write_batch(searching);
   }
   if (write_.jobs.empty()) return true;
   size_t index = 0;
@@ -111,7 +111,7 @@ void Executor::fill_write_batch(bool only_drafts) {
   for (auto at = write_queue_.begin(); at != write_queue_.end() && write_.jobs.size() < max_jobs;) {
     Job* job = *at;
     if (job->frozen() || (only_drafts && job->kind == JobKind::kWrite && !job->fills_draft)) {
-      write_waits_for_pin_ |= !job->frozen();
+      write_waits_for_search_ |= !job->frozen();
       ++at;
       continue;
     }

@@ -159,8 +159,8 @@ struct Job {
   bool fills_draft = false;
   Memory inputs, outputs;
   bool rows_on_device = false;
-  // This is set for the read that starts a search of this table. Such a read pins its version: no
-  // write applies from the start of the read until `Executor::unpin`.
+  // This is set for the read that starts a search of this table. No write applies from the start
+  // of such a read until `Executor::end_search`.
   std::shared_ptr<Table> searched;
   // This is the size of the part of `inputs` that kernels read. The counters that they write follow
   // it.
@@ -174,7 +174,7 @@ struct Job {
   Clock::time_point submitted;
   int event_fd = -1;  // The Executor signals this eventfd when the job is done.
   uint64_t version = 0;
-  bool pinned = false;
+  bool search_running = false;
   std::exception_ptr error;
   std::atomic<bool> withdrawn{false}, done{false};
 

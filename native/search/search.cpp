@@ -20,12 +20,12 @@ Output output_of(DType dtype, std::span<const int64_t> shape, const std::vector<
   return {dtype, shape, values.data(), values.size() * sizeof(T)};
 }
 
-// A `PinGuard` releases the pinned version however the search ends, so that writes can continue.
-struct PinGuard {
+// A `SearchGuard` lets writes continue when the search ends, even if it ends with an error.
+struct SearchGuard {
   Executor& executor;
   Job& job;
 
-  ~PinGuard() { executor.unpin(job); }
+  ~SearchGuard() { executor.end_search(job); }
 };
 
 }  // namespace
@@ -70,14 +70,14 @@ Neighbours Search::run() {
   result.scores.reserve(query_count_ * result.k);
   result.counts.reserve(query_count_);
 
-  // The lock is taken before the version is pinned, so that a write waits for only one search and
+  // The lock is taken before writes are held back, so that a write waits for only one search and
   // not for all queued searches.
   const auto lock = lock_searcher();
   has_lock_ = true;
-  const PinGuard pin{engine_.executor(), *job_};
+  const SearchGuard guard{engine_.executor(), *job_};
   const Memory rows = read_queries();
   result.version = job_->version;
-  // The keys of excluded strings are stable only once the version is pinned.
+  // The keys of excluded strings are stable only once writes are held back.
   if (!offsets_.empty()) sort_exclusions();
   // The table that supplied the queries is released, so that dropping it does not restart the
   // search.
@@ -122,7 +122,7 @@ std::unique_lock<std::timed_mutex> Search::lock_searcher() const {
   return lock;
 }
 
-// Runs the job, which pins the version even if it has no op. Returns the memory that holds the
+// Runs the job, which holds back writes even if it has no op. Returns the memory that holds the
 // queries if they were read from a table.
 Memory Search::read_queries() {
   if (job_->ops.empty()) {

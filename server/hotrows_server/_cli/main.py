@@ -35,7 +35,10 @@ def _options(
     version: Annotated[
         bool,
         typer.Option(
-            "--version", help="Print the release.", callback=_print_version, is_eager=True
+            "--version",
+            help="Print the version of hotrows.",
+            callback=_print_version,
+            is_eager=True,
         ),
     ] = False,
 ) -> None:

@@ -93,7 +93,7 @@ class HostCopy:
         self.shard = "{}/{}".format(*engine.shard) if engine.shard[1] > 1 else None
         self._wants_state, self.buffered = state, buffered
         self._buffers: dict[Part, Bytes] = {}
-        self._pins_strings = False
+        self._keeps_erased_strings = False
         self.strides: dict[Part, int] = {}
         self.steps = self.size = self._slots_used = 0
         self.keys: StoredKeys | None = None
@@ -137,7 +137,7 @@ class HostCopy:
         self._buffers = {p: copy[: sizes[p]] for p, copy in self._buffers.items() if p in sizes}
         if self.settings.key_type == "string":
             self._table.keep_erased_strings(True)
-            self._pins_strings = True
+            self._keeps_erased_strings = True
         return [(self._table, part, 0, copy) for part, copy in self._buffers.items()]
 
     @property
@@ -157,18 +157,18 @@ class HostCopy:
                 self.keys, self._slots = keys[ascending], slots[ascending]
             else:
                 self.keys, self._slots = keys, slots if self.has_gaps else None
-        self._unpin_strings()
+        self._stop_keeping_erased_strings()
         if self.buffered:
             # Otherwise the copy would keep a dropped or replaced table's memory allocated.
             del self._table
 
-    def _unpin_strings(self) -> None:
-        if self._pins_strings:
-            self._pins_strings = False
+    def _stop_keeping_erased_strings(self) -> None:
+        if self._keeps_erased_strings:
+            self._keeps_erased_strings = False
             self._table.keep_erased_strings(False)
 
     def __del__(self) -> None:
-        self._unpin_strings()
+        self._stop_keeping_erased_strings()
 
     def spans(self, part: Part) -> list[slice]:
         """Split the rows into slices of about `CHUNK_BYTES` each."""

@@ -12,10 +12,11 @@ from hotrows.v1 import hotrows_pb2 as pb
 
 MAX_KEY_BYTES = 1024
 
+_STRINGS_TAG = pb.Tensor.STRINGS_FIELD_NUMBER << 3 | 2  # Wire type 2 is length-delimited.
 # `_PREFIXES[n]` precedes a string of n bytes in a Tensor message. It has the field's tag, and the
 # length as a varint.
 _PREFIXES = [
-    b"\x32" + bytes([size] if size < 128 else [size & 127 | 128, size >> 7])
+    bytes([_STRINGS_TAG, size] if size < 128 else [_STRINGS_TAG, size & 127 | 128, size >> 7])
     for size in range(MAX_KEY_BYTES + 1)
 ]
 # From this many keys on, NumPy's fixed overhead costs less than a Python loop over the keys.

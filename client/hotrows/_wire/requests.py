@@ -291,10 +291,14 @@ def encode_run_reply(number: int, reply: bytes) -> bytes:
     return b"".join([_REPLY_ID_TAG, _varint(number), header, reply])
 
 
-def _fill(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:
+def fill_tensor(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:
+    """Copy an array of numbers or strings into an empty Tensor. The server uses this too."""
     tensor.shape.extend(values.shape)
     if isinstance(values, Strings):
         tensor.MergeFromString(values.fields)
+    elif values.dtype == object:
+        tensor.dtype = pb.DTYPE_STRING
+        tensor.strings.extend(values.tolist())
     else:
         tensor.dtype, tensor.data = cast("pb.DType", CODES[values.dtype]), values.tobytes()
 
@@ -303,7 +307,7 @@ def encode_search(plan: SearchPlan) -> Parts:
     """Return a SearchRequest."""
     request = pb.SearchRequest(table=plan.table, k=plan.k, metric=cast("pb.Metric", plan.metric))
     request.stamp = plan.stamp
-    _fill(request.exclude, plan.exclude)
+    fill_tensor(request.exclude, plan.exclude)
     if plan.lengths is not None:
-        _fill(request.exclude_lengths, plan.lengths)
+        fill_tensor(request.exclude_lengths, plan.lengths)
     return [request.SerializeToString(), *encode_input(plan.queries)]

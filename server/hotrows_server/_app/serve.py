@@ -91,8 +91,8 @@ class _Owner:
             engine.max_message_bytes, engine.shard[1], lambda: engine.epoch, lambda: store.ready
         )
         self._server = GrpcServer(options, access, connections, metrics, info)
-        metrics.gauge("hotrows_healthy", "1 once recovered, while it can serve.", self._healthy)
-        metrics.gauge("hotrows_streams_limit", "The most gRPC calls.", lambda: streams)
+        metrics.gauge("hotrows_healthy", "1 while the server is able to serve.", self._healthy)
+        metrics.gauge("hotrows_streams_limit", "Limit on open gRPC calls.", lambda: streams)
         metrics.gauge(
             "hotrows_workers",
             "Processes that take gRPC calls.",

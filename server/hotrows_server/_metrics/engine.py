@@ -14,7 +14,7 @@ _EXECUTOR_HISTOGRAMS = {
         "hotrows_queue_wait_seconds",
         "Time from a request's submission to its batch.",
     ),
-    "batch_requests": ("hotrows_batch_requests", "Requests that ran together."),
+    "batch_requests": ("hotrows_batch_requests", "Requests that ran together in one batch."),
     "device_seconds": ("hotrows_gpu_seconds", "Time from a batch's launch to its end."),
 }
 
@@ -34,26 +34,40 @@ class EngineCollector(Collector):
             "device": engine.device,
             "device_name": engine.device_name,
         }
-        yield InfoMetricFamily("hotrows", "The release and the device in use.", about)
+        yield InfoMetricFamily("hotrows", "The version of hotrows, and its device.", about)
         yield GaugeMetricFamily(
             "hotrows_queue_requests", "Requests queued or running.", engine.queued
         )
         yield GaugeMetricFamily(
-            "hotrows_queue_bytes", "Held by requests and unsent replies.", engine.queue_load[1]
+            "hotrows_queue_bytes",
+            "Memory that requests and unsent replies hold.",
+            engine.queue_load[1],
         )
         requests, size = engine.queue_limit
-        yield GaugeMetricFamily("hotrows_queue_limit_requests", "The queue's bound.", requests)
-        yield GaugeMetricFamily("hotrows_queue_limit_bytes", "The queue's bound.", size)
+        yield GaugeMetricFamily(
+            "hotrows_queue_limit_requests", "Most requests that the queue holds.", requests
+        )
+        yield GaugeMetricFamily(
+            "hotrows_queue_limit_bytes", "Most bytes that the queue holds.", size
+        )
         yield CounterMetricFamily(
-            "hotrows_repeated_writes", "Writes that had already applied.", engine.repeated_writes
+            "hotrows_repeated_writes",
+            "Retries of writes that had already been applied.",
+            engine.repeated_writes,
         )
         try:
             free, total = engine.memory()
         # If the GPU has failed, the scrape must still return the other metrics.
         except hotrows.Unavailable:
             return
-        yield GaugeMetricFamily("hotrows_device_memory_free_bytes", "Free to hotrows.", free)
-        yield GaugeMetricFamily("hotrows_device_memory_total_bytes", "All, or the cap.", total)
+        yield GaugeMetricFamily(
+            "hotrows_device_memory_free_bytes", "Free device memory, within --memory.", free
+        )
+        yield GaugeMetricFamily(
+            "hotrows_device_memory_total_bytes",
+            "Total device memory, or --memory if it is set.",
+            total,
+        )
 
     def _executor(self) -> Iterator[Metric]:
         stats = {"read": self._store.engine.stats(False), "write": self._store.engine.stats(True)}
@@ -63,9 +77,11 @@ class EngineCollector(Collector):
 
     def _tables(self) -> Iterator[Metric]:
         moved = CounterMetricFamily("hotrows_rows", "Ids read or written.", labels=["table", "op"])
-        size = GaugeMetricFamily("hotrows_table_rows", "Rows held.", labels=["table"])
+        size = GaugeMetricFamily("hotrows_table_rows", "Rows in a table.", labels=["table"])
         memory = GaugeMetricFamily(
-            "hotrows_table_memory_bytes", "Memory held.", labels=["table", "part", "placement"]
+            "hotrows_table_memory_bytes",
+            "Memory that a table holds.",
+            labels=["table", "part", "placement"],
         )
         absent = CounterMetricFamily(
             "hotrows_absent_keys", "Ids read that the table lacked.", labels=["table"]

@@ -23,15 +23,15 @@ _GAUGES: dict[str, tuple[str, Callable[[Any], float]]] = {
         lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
     ),
     "hotrows_gpu_temperature_celsius": (
-        "Of the GPU's die.",
+        "Temperature of the GPU.",
         lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
     ),
     "hotrows_gpu_power_watts": (
-        "Drawn by the card.",
+        "Power that the GPU draws.",
         lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
     ),
     "hotrows_gpu_memory_used_bytes": (
-        "In use on the card, by all processes.",
+        "GPU memory that all processes are using.",
         lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used,
     ),
 }
@@ -93,6 +93,6 @@ class GpuCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         latest = self._latest
         up = latest is not None and time.monotonic() - latest[0] < _STALE
-        yield GaugeMetricFamily("hotrows_gpu_telemetry_up", "1 while NVML answers.", up)
+        yield GaugeMetricFamily("hotrows_gpu_telemetry_up", "1 while NVIDIA's NVML answers.", up)
         for name, value in latest[1].items() if latest and up else ():
             yield GaugeMetricFamily(name, _GAUGES[name][0], value)

@@ -39,16 +39,20 @@ class ModelCollector(Collector):
             "model",
             {name: histograms.get(name, DurationHistogram()).counts() for name in models},
         )
-        sizes = GaugeMetricFamily("hotrows_model_bytes", "A model's weights.", labels=["model"])
+        sizes = GaugeMetricFamily(
+            "hotrows_model_bytes", "Size of a model's weights.", labels=["model"]
+        )
         for name, model in models.items():
             sizes.add_metric([name], model.nbytes)
         yield sizes
         yield counter_family("hotrows_model_runs", "Runs of models.", "how", runner.runs)
         yield GaugeMetricFamily(
-            "hotrows_model_cache_shapes", "Sets of shapes that are compiled.", runner.programs
+            "hotrows_model_cache_shapes",
+            "Sets of input shapes in the model cache.",
+            runner.programs,
         )
         yield GaugeMetricFamily(
-            "hotrows_model_cache_bytes", "The device's memory that they hold.", runner.nbytes
+            "hotrows_model_cache_bytes", "Device memory that the model cache holds.", runner.nbytes
         )
         yield histogram_family(
             "hotrows_compute_seconds",
@@ -57,5 +61,5 @@ class ModelCollector(Collector):
             {name: each.counts() for name, each in self._ops.items()},
         )
         if self._kernels is not None:
-            help = "Products, convolutions and the like."
+            help = "Calls of the GPU's matmul and convolution kernels."
             yield counter_family("hotrows_gpu_dense_calls", help, "kernel", self._kernels.calls())

@@ -31,7 +31,7 @@ class Metrics(RequestCounters):
         registry.register(self.requests)
         registry.register(self.models)
         self.count_worker_death = Counter(
-            "hotrows_worker_deaths", "Workers that ended unasked.", registry=registry
+            "hotrows_worker_deaths", "Workers that exited unexpectedly.", registry=registry
         ).inc
 
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:

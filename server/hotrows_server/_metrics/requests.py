@@ -55,9 +55,13 @@ class RequestCollector(Collector):
             errors.add_metric([status, name], counts[name])
         yield errors
         disconnects = {reason: counts[reason] for reason in DISCONNECTS}
-        yield counter_family("hotrows_disconnects", "Clients cut off.", "reason", disconnects)
+        yield counter_family(
+            "hotrows_disconnects", "Clients that the server disconnected.", "reason", disconnects
+        )
         yield counter_family("hotrows_lane_reads", "Reads that came by lane.", "result", lane_reads)
-        yield GaugeMetricFamily("hotrows_streams", "gRPC calls open.", counts["streams"])
+        yield GaugeMetricFamily("hotrows_streams", "Open gRPC calls.", counts["streams"])
         yield GaugeMetricFamily(
-            "hotrows_lanes", "Clients' lanes open.", self.lanes.client_lanes if self.lanes else 0
+            "hotrows_lanes",
+            "Lanes that clients have open.",
+            self.lanes.client_lanes if self.lanes else 0,
         )

@@ -24,23 +24,23 @@ class StorageCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         store, maintenance = self._store, self._store.maintenance
         about = {"durability": maintenance.storage.durability if maintenance else "none"}
-        yield InfoMetricFamily("hotrows_storage", "How writes are kept.", about)
+        yield InfoMetricFamily("hotrows_storage", "The server's durability mode.", about)
         releases = {"publish": store.releases.published, "rollback": store.releases.rolled_back}
-        yield counter_family("hotrows_releases", "Releases switched.", "action", releases)
+        yield counter_family("hotrows_releases", "Releases and rollbacks.", "action", releases)
         drafted = store.switches.nbytes() + sum(draft.nbytes() for draft in store.drafts())
         gauges: list[_Gauge] = [
-            ("draft_bytes", "Held by loads and drafts.", drafted),
+            ("draft_bytes", "Memory that loads and drafts hold.", drafted),
             # These two gauges distinguish a slow start or stop from a failed device.
-            ("recovering", "1 while the data directory is read.", not store.ready),
-            ("stopping", "1 during the last snapshot.", store.catalog.stopping.is_set()),
+            ("recovering", "1 while the server recovers its tables.", not store.ready),
+            ("stopping", "1 while the server shuts down.", store.catalog.stopping.is_set()),
         ]
         if maintenance is not None:
             yield from self._counts(maintenance)
             # If the disk has failed, the scrape must still return the other metrics.
             with contextlib.suppress(OSError):
                 free, total = maintenance.storage.directory.space()
-                gauges.append(("disk_free_bytes", "For the data directory.", free))
-                gauges.append(("disk_total_bytes", "Of the data directory's file system.", total))
+                gauges.append(("disk_free_bytes", "Free space on the data disk.", free))
+                gauges.append(("disk_total_bytes", "Total space on the data disk.", total))
             if store.ready:  # Until then the tables and the log are only partly known.
                 gauges += self._backlog(maintenance)
         for name, description, value in gauges:
@@ -55,13 +55,15 @@ class StorageCollector(Collector):
             "durability",
             {maintenance.storage.durability: flushes},
         )
-        yield CounterMetricFamily("hotrows_logged_bytes", "Appended to the log.", size)
-        yield CounterMetricFamily("hotrows_logged_writes", "Appended to the log.", writes)
+        yield CounterMetricFamily("hotrows_logged_bytes", "Bytes appended to the log.", size)
+        yield CounterMetricFamily("hotrows_logged_writes", "Writes appended to the log.", writes)
         yield CounterMetricFamily(
             "hotrows_snapshots", "Snapshots taken.", maintenance.snapshots.count
         )
         errors = {"log": log_errors, "files": maintenance.storage.directory.errors}
-        yield counter_family("hotrows_disk_errors", "Failures.", "part", errors)
+        yield counter_family(
+            "hotrows_disk_errors", "Failures of the log or of other files.", "part", errors
+        )
 
     def _backlog(self, maintenance: StorageMaintenance) -> list[_Gauge]:
         catalog, snapshots = self._store.catalog, maintenance.snapshots
@@ -69,14 +71,18 @@ class StorageCollector(Collector):
         limit = maintenance.log_limit()
         age = max(0.0, time.time() - (catalog.manifest.snapshot_time or self._started))
         return [
-            ("log_size_bytes", "What a restart would replay.", catalog.log_bytes()),
-            ("log_limit_bytes", "The size of log at which a snapshot is due.", limit),
-            ("snapshot_age_seconds", "Since the last snapshot, or else the start.", age),
-            ("snapshot_duration_seconds", "Of the last snapshot.", snapshots.seconds),
-            ("snapshot_pause_seconds", "That writes waited for it.", snapshots.pause_seconds),
+            ("log_size_bytes", "Size of the log that a restart would replay.", catalog.log_bytes()),
+            ("log_limit_bytes", "Log size that triggers a snapshot.", limit),
+            ("snapshot_age_seconds", "Time since the last snapshot, or else since startup.", age),
+            ("snapshot_duration_seconds", "Time that the last snapshot took.", snapshots.seconds),
+            (
+                "snapshot_pause_seconds",
+                "Time that the last snapshot blocked writes.",
+                snapshots.pause_seconds,
+            ),
             ("unsaved_tables", "Tables written to since they were saved.", len(unsaved)),
-            ("unsaved_bytes", "The memory of those tables.", sum(unsaved)),
-            ("recovery_seconds", "Taken to read the data directory.", maintenance.recovery_seconds),
+            ("unsaved_bytes", "Memory of the tables that have unsaved writes.", sum(unsaved)),
+            ("recovery_seconds", "Time that recovery took.", maintenance.recovery_seconds),
         ]
 
     def _shard(self) -> Iterator[Metric]:
@@ -84,12 +90,16 @@ class StorageCollector(Collector):
         if (shard := manifest.shard) is None:
             return
         about = {"cluster": shard.cluster, "shard": str(shard.index), "shards": str(shard.count)}
-        yield InfoMetricFamily("hotrows_shard", "Its place in its cluster.", about)
+        yield InfoMetricFamily("hotrows_shard", "This shard's place in its cluster.", about)
         yield GaugeMetricFamily(
-            "hotrows_staged_switches", "Waiting to be finished or dropped.", len(manifest.staged)
+            "hotrows_staged_switches",
+            "Switches that wait to be completed or dropped.",
+            len(manifest.staged),
         )
         help = "Loads, releases and rollbacks across shards."
         yield counter_family("hotrows_switches", help, "outcome", store.switches.outcomes)
         yield CounterMetricFamily(
-            "hotrows_misrouted_requests", "Refused for another shard's key.", store.engine.misrouted
+            "hotrows_misrouted_requests",
+            "Requests that were rejected because they had another shard's key.",
+            store.engine.misrouted,
         )

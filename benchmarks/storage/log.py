@@ -69,7 +69,9 @@ def disk_rate(folder: str) -> float:
 
 
 def replay(device: str, writers: ProcessPoolExecutor, data: Path, mode: str) -> Iterator[Figure]:
-    options = "--device", device, "--data", str(data), "--durability", mode
+    # On a fast host the log outgrows the table, and an automatic snapshot would then replace it.
+    no_snapshots = "--snapshot-log-mib", str(1 << 20)
+    options = "--device", device, "--data", str(data), "--durability", mode, *no_snapshots
     with LocalServer(*options) as server, hotrows.connect(server.address, timeout=120) as db:
         table = db.create_table("t", dim=DIM, num_rows=ROWS)
         update_rate(writers, server.address)

@@ -16,6 +16,8 @@ class StagingPool {
   explicit StagingPool(Backend& backend) : backend_(backend) {}
   // Returns a block that goes back to the pool when it is destroyed. Throws OutOfMemory.
   Memory take(size_t bytes);
+  // Returns whether the blocks are pinned, which they are if the device is a GPU.
+  bool pinned() const { return !backend_.shares_host_memory(); }
 
  private:
   void give_back(int size_class, Memory block);

@@ -143,39 +143,25 @@ bool Exchange::build_reply() {
   buffers_.push_back({&header_, sizeof header_});
   if (!job_) {
     append_buffer(encoded_.data(), encoded_.size());
-  } else if (frame_.header.kind == RequestKind::kRows) {
-    lay_out_rows();
   } else {
     lay_out_message();
   }
   return true;
 }
 
-// Builds the reply to a kRows request, whose format lanes/frames.h describes.
-void Exchange::lay_out_rows() {
-  header_.version = job_->version;
-  encoded_.resize(job_->ops.size() * sizeof(uint32_t));
-  append_buffer(encoded_.data(), encoded_.size());
-  std::byte* word = encoded_.data();
-  for (const Op& op : job_->ops) {
-    const uint32_t dim = op.shape.back() | (op.has_absent_ids() ? kHasFound : 0);
-    memcpy(word, &dim, sizeof dim);
-    word += sizeof dim;
-    append_buffer(op.rows, op.bytes());
-  }
-  for (const Op& op : job_->ops) {
-    if (op.has_absent_ids()) append_buffer(op.found, op.selection.count);
-  }
-}
-
-// Builds a protobuf reply for a worker. Large arrays are sent from the job's memory without a copy.
+// Builds the reply's body. Large arrays are sent from the job's memory without a copy.
 void Exchange::lay_out_message() {
+  header_.version = job_->version;
+  const auto write = [&](protobuf::Writer& out) {
+    frame_.header.kind == RequestKind::kRows ? write_rows(*job_, out)
+                                             : write_reply(*job_, stream_id_, out);
+  };
   std::vector<protobuf::ExternalBytes> externals;
   protobuf::Writer counter(nullptr, &externals);
-  write_reply(*job_, stream_id_, counter);
+  write(counter);
   encoded_.resize(counter.written());
   protobuf::Writer out(encoded_.data(), &externals);
-  write_reply(*job_, stream_id_, out);
+  write(out);
   size_t at = 0;
   for (const protobuf::ExternalBytes& external : externals) {
     append_buffer(encoded_.data() + at, external.at - at);

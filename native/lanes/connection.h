@@ -97,7 +97,6 @@ class Exchange {
   template <class Work>
   void catch_errors(Work work);
   void reject(const Error& error);
-  void lay_out_rows();
   void lay_out_message();
   void append_buffer(const void* data, size_t size);
 

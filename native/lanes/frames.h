@@ -36,7 +36,6 @@ enum class RequestKind : uint8_t {
   // A worker sends this to release the queue slot when it has no new request. It gets no reply.
   kRelease,
 };
-inline constexpr uint32_t kHasFound = uint32_t{1} << 31;
 
 // A `RequestHeader` starts every frame that a client or a worker sends.
 struct RequestHeader {

@@ -49,6 +49,9 @@ struct Op {
   bool unsigned_ids = false;
   // Arrays that the caller keeps on the device are validated by kernels, and not by the host.
   bool ids_on_device = false, values_on_device = false, weights_on_device = false;
+  // This is set if `values` still points into a staged request, where it may be unaligned. The GPU
+  // copies such values itself and then validates them, so the host never reads them.
+  bool values_staged = false;
 
   // Returns the number for each id that determines its initial row, its stochastic rounding and its
   // shard. This is the key itself, or the hash of a string key.

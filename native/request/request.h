@@ -104,7 +104,7 @@ struct Request {
   // it must outlive the write's job.
   std::span<const std::byte> message = {};
   // This is set if the tensors' bytes are already in staging memory that outlives the job and does
-  // not change, so that ids can be used without a copy.
+  // not change, so that they can be used without a copy.
   bool staged = false;
   // This exempts the request from the limits on message size and on the queue.
   bool unbounded = false;

@@ -41,6 +41,13 @@ bool usable_in_place(const OpRequest& request, const Table& table) {
          reinterpret_cast<uintptr_t>(ids.data.data()) % alignof(int64_t) == 0;
 }
 
+// Returns whether a GPU should fetch a staged write's values from the request. For fewer bytes, a
+// transfer of their own costs more than a copy into the job's block of inputs.
+bool fetched_in_place(const Op& op, const StagingPool& staging) {
+  constexpr size_t kMinBytes = size_t{64} << 10;
+  return !op.reads() && op.bytes() >= kMinBytes && staging.pinned();
+}
+
 InputCopies allocate_inputs(BumpAllocator& block, const OpRequest& request, const Op& op) {
   InputCopies inputs;
   if (!op.keys) inputs.ids = block.take<int64_t>(op.selection.count);
@@ -49,7 +56,8 @@ InputCopies allocate_inputs(BumpAllocator& block, const OpRequest& request, cons
     inputs.offsets = block.take<uint32_t>(op.selection.bags + 1);
   if (request.weights && !op.weights_on_device)
     inputs.weights = block.take<float>(op.selection.count);
-  if (request.values && !op.values_on_device) inputs.values = block.take<std::byte>(op.bytes());
+  if (request.values && !op.values_on_device && !op.values_staged)
+    inputs.values = block.take<std::byte>(op.bytes());
   return inputs;
 }
 
@@ -119,7 +127,9 @@ void copy_inputs(const OpRequest& request, const InputCopies& inputs, const Job&
         static_cast<const float*>(copy_unless_on_device(*request.weights, inputs.weights));
     if (inputs.weights && op.kind == OpKind::kUpdate) check_weights(op, inputs.weights);
   }
-  if (request.values) {
+  if (op.values_staged) {
+    op.values = request.values->data.data();
+  } else if (request.values) {
     op.values = copy_unless_on_device(*request.values, inputs.values);
     if (inputs.values) check_values(op, inputs.values);
   }
@@ -168,7 +178,8 @@ size_t check_size(const Request& request, size_t limit, Job& job) {
   if (returned > limit) reject_size("reply", returned, limit);
   if (ids > kMaxIds) throw InvalidRequest(concat(ids, " ids are over the limit of ", kMaxIds));
   job.input_bytes = block.used();
-  return sent + returned;
+  // A staged message is pinned whole, including any padding and unknown fields.
+  return std::max(sent, request.staged ? request.message.size() : 0) + returned;
 }
 
 [[noreturn]] void reject_key(const Op& op, uint32_t position, uint32_t owner) {
@@ -233,7 +244,7 @@ void check_device_inputs(const Op& op, Backend& backend) {
   if (op.weights_on_device && op.kind == OpKind::kUpdate) {
     check_weights(op, download<float>(backend, selection.weights, selection.count).data());
   }
-  if (op.values_on_device)
+  if (op.values_on_device || op.values_staged)
     check_values(op, download<std::byte>(backend, op.values, op.bytes()).data());
 }
 
@@ -298,6 +309,7 @@ std::unique_ptr<Job> validate(Request request, const ValidationContext& context)
       if (op.ids_on_device || (request.staged && usable_in_place(request.ops[i], *op.table))) {
         op.keys = reinterpret_cast<const int64_t*>(request.ops[i].ids->data.data());
       }
+      op.values_staged = request.staged && fetched_in_place(op, context.staging);
       if (request.writes) add_to_step(op, request.ops[i].lr, job->steps);
     });
   }

@@ -149,6 +149,8 @@ class Writer {
     message(field, [&] { copy(data, count); });
   }
   void string(int field, std::string_view value) { bytes(field, value.data(), value.size()); }
+  // Writes bytes that are not a field.
+  void raw(const void* data, size_t count) { copy(data, count); }
   // Writes a nested message. Its length is always padded to five bytes, which the format allows, so
   // that it can be filled in after the body.
   template <class Body>

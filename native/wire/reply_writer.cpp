@@ -57,4 +57,15 @@ void write_reply(const Job& job, std::optional<uint64_t> stream_id, Writer& out)
   out.message(writes ? kStreamWrite : kStreamRead, body);
 }
 
+void write_rows(const Job& job, Writer& out) {
+  for (const Op& op : job.ops) {
+    const uint32_t dim = op.shape.back() | (op.has_absent_ids() ? kHasFound : 0);
+    out.raw(&dim, sizeof dim);
+  }
+  for (const Op& op : job.ops) out.raw(op.rows, op.bytes());
+  for (const Op& op : job.ops) {
+    if (op.has_absent_ids()) out.raw(op.found, op.selection.count);
+  }
+}
+
 }  // namespace hotrows

@@ -15,7 +15,6 @@ request_head = struct.Struct("<IB3xQd").pack
 DONE, ERROR = range(2)  # The only other status says that the reply is too large for a lane.
 # The fields are the body's size, the status, the op, whether it was a write, and the version.
 REPLY_HEAD = struct.Struct("<IBB?xQ")
-HAS_FOUND = 1 << 31  # This bit of an op's dim says that the reply has `found` flags for the op.
 
 
 def key_frame(key: str) -> bytes:

@@ -7,25 +7,22 @@ be closed, so that no other caller receives its reply.
 
 import asyncio
 import contextlib
-import math
 import select
 import socket
-import struct
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from hotrows._common.dtypes import FLOAT32, FLOATS
 from hotrows._common.errors import Error
-from hotrows._common.planning.plan import Plan, check_out_shape, row_axes
+from hotrows._common.planning.plan import Plan
 from hotrows._common.results import ReadResult
 from hotrows._wire.deadline_timer import DeadlineTimer
 from hotrows._wire.error_codec import parse_error
-from hotrows._wire.lane_frames import DONE, ERROR, HAS_FOUND, REPLY_HEAD
+from hotrows._wire.lane_frames import DONE, ERROR, REPLY_HEAD
+from hotrows._wire.lane_rows import DIM_BYTES, allocate_results
 
 _T = TypeVar("_T")
 # An exchange yields True to wait until it can send, and False to wait until it can receive.
@@ -202,41 +199,6 @@ class AsyncioLane(Lane):
 
 
 _HEADER_BYTES = REPLY_HEAD.size
-_ONE_DIM = struct.Struct("<I").unpack_from
-_ALIGNMENT = 16
-
-
-def _flat_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _allocate_results(
-    plans: list[Plan], dims: tuple[int, ...], version: int
-) -> tuple[list[ReadResult], list[Any]]:
-    """Return empty results, and their buffers in the order in which the reply fills them."""
-    layouts = []
-    total, together = 0, True
-    for plan, dim in zip(plans, dims, strict=True):
-        shape, dtype = (*row_axes(plan), dim & ~HAS_FOUND), FLOATS.get(plan.dtype, FLOAT32)
-        if plan.out is not None:
-            check_out_shape(plan.out, shape)
-        together = together and plan.out is None and not total % _ALIGNMENT
-        layouts.append((plan, shape, dtype, total, dim >= HAS_FOUND))
-        total += math.prod(shape) * dtype.itemsize
-    # Allocate one block, because malloc would return many small ones to the system after each read.
-    buffers: list[Any] = [np.empty(total, np.uint8)] if together else []
-    results, founds = [], []
-    for plan, shape, dtype, at, has_found in layouts:
-        if together:
-            rows: NDArray[Any] = np.ndarray(shape, dtype, buffers[0], at)
-        else:
-            rows = np.empty(shape, dtype) if plan.out is None else plan.out
-            buffers.append(_flat_bytes(rows))
-        found = None
-        if has_found:
-            founds.append(found := np.empty(math.prod(plan.ids.shape), np.bool_))
-        results.append(ReadResult(rows, found, version, plan.ids.shape))
-    return results, buffers + founds
 
 
 def read_rows(
@@ -246,7 +208,7 @@ def read_rows(
 
     Return the results, or the server's error, or None if the reply is too large for a lane.
     """
-    dims_end = _HEADER_BYTES + 4 * len(plans)
+    dims_end = _HEADER_BYTES + DIM_BYTES * len(plans)
     start = yield from ask(lane, request, _HEADER_BYTES, dims_end)
     size, status, _, _, version = REPLY_HEAD.unpack_from(start)
     end = _HEADER_BYTES + size
@@ -255,20 +217,8 @@ def read_rows(
         start += rest
     if status != DONE:
         return parse_error(bytes(start[_HEADER_BYTES:])) if status == ERROR else None
-
-    # The common case, one float32 result, takes a shorter path to keep its latency low.
-    if len(plans) == 1 and (dim := _ONE_DIM(start, _HEADER_BYTES)[0]) < HAS_FOUND:
-        plan = plans[0]
-        if plan.out is None and FLOATS.get(plan.dtype, FLOAT32) is FLOAT32:
-            rows = np.empty((*row_axes(plan), dim), FLOAT32)
-            if rows.nbytes == end - dims_end:
-                if rows.size and (count := receive_now(lane, rows)) < rows.nbytes:
-                    yield from fill(lane, [_flat_bytes(rows)[count:]])
-                return [ReadResult(rows, None, version, plan.ids.shape)]
-
-    dims = struct.unpack_from(f"<{len(plans)}I", start, _HEADER_BYTES)
-    results, buffers = _allocate_results(plans, dims, version)
-    if sum(map(len, buffers)) != end - dims_end:
+    results, arrays = allocate_results(plans, start[_HEADER_BYTES:], version)
+    if sum(each.nbytes for each in arrays) != end - dims_end:
         raise OSError("the reply does not match its request")
-    yield from fill(lane, buffers)
+    yield from fill(lane, [each.reshape(-1).view(np.uint8) for each in arrays])
     return results

@@ -1,4 +1,5 @@
 #include <bit>
+#include <unordered_map>
 
 #include "cuda/common/upload.h"
 #include "cuda/write/prepare.cuh"
@@ -21,23 +22,6 @@ RowsView rows_with_provisional_slots(const Step& step) {
   RowsView rows = step.table->rows();
   rows.slots += seen_count(step);
   return rows;
-}
-
-void check_values(std::span<Job* const> jobs, cudaStream_t stream) {
-  Launch<CheckValues> checks(stream);
-  for (const Job* job : jobs) {
-    const auto add = [&](const void* values, uint64_t count, DType dtype, float most) {
-      const uint32_t width = widest(values, count, dtype, 4);
-      checks.add({values, count / width, job->fault, most, width, dtype},
-                 divide_up(count / width, CheckValues::kDepth));
-    };
-    for (const Op& op : job->ops) {
-      if (op.values_on_device) add(op.values, op.elements(), op.dtype, op.value_limit());
-      if (op.weights_on_device)
-        add(op.selection.weights, op.selection.count, DType::kFloat32, FLT_MAX);
-    }
-  }
-  checks.go();
 }
 
 // A `WriteBatch` lays out the arrays for a batch of writes in one block of scratch memory, and
@@ -72,7 +56,13 @@ class WriteBatch {
     seen_ = block.take<uintptr_t>(seen_count_);
     slots_ = block.take<int64_t>(seen_count_ ? count_ : 0);
     copies_.clear();
-    for (const Job* job : jobs_) copies_.push_back(block.take<std::byte>(job->input_bytes));
+    staged_values_.clear();
+    for (const Job* job : jobs_) {
+      copies_.push_back(block.take<std::byte>(job->input_bytes));
+      for (const Op& op : job->ops) {
+        if (op.values_staged) staged_values_[&op] = block.take<std::byte>(op.bytes());
+      }
+    }
     for (Part& part : parts_) {
       const Step& step = *part.step;
       part.chunks = block.take<Chunk>(max_chunks(step));
@@ -89,6 +79,8 @@ class WriteBatch {
   }
 
   std::vector<PreparedStep> start() {
+    // This goes first, because it runs long enough to hide the cost of the later launches.
+    fetch_and_check_values();
     list();
     sort_.run(stream_);
     find_runs();
@@ -118,6 +110,33 @@ class WriteBatch {
   }
   uint64_t step_bits(const Part& part) const { return uint64_t{part.step->index} << slot_bits_; }
 
+  const void* values_of(const Op& op) const {
+    return op.values_staged ? staged_values_.at(&op) : op.values;
+  }
+
+  // Copies staged values to the GPU, and validates the arrays that the host has not read.
+  void fetch_and_check_values() {
+    for (const auto& [op, copy] : staged_values_) {
+      check(cudaMemcpyAsync(copy, op->values, op->bytes(), cudaMemcpyHostToDevice, stream_),
+            "copying a request to the GPU");
+    }
+    Launch<CheckValues> checks(stream_);
+    for (const Job* job : jobs_) {
+      const auto add = [&](const void* values, uint64_t count, DType dtype, float most) {
+        const uint32_t width = widest(values, count, dtype, 4);
+        checks.add({values, count / width, job->fault, most, width, dtype},
+                   divide_up(count / width, CheckValues::kDepth));
+      };
+      for (const Op& op : job->ops) {
+        if (op.values_on_device || op.values_staged)
+          add(values_of(op), op.elements(), op.dtype, op.value_limit());
+        if (op.weights_on_device)
+          add(op.selection.weights, op.selection.count, DType::kFloat32, FLT_MAX);
+      }
+    }
+    checks.go();
+  }
+
   void list() {
     if (seen_count_) {
       check(cudaMemsetAsync(seen_, 0, seen_count_ * sizeof *seen_, stream_), "clearing scratch");
@@ -145,7 +164,7 @@ class WriteBatch {
                 selection.count);
             selection = with_slots(selection, slots_ + first);
           }
-          const void* values = upload(op.values);
+          const void* values = upload(values_of(op));
           part.width = widest(values, rows.dim, op.dtype, part.width);
           if (part.counted[i]) counts.push_back({rows, selection, part.counted[i]});
           lists.push_back({rows, selection, upload(op.keys), upload(op.seeds()), values,
@@ -209,7 +228,8 @@ class WriteBatch {
   Run* runs_ = nullptr;
   int64_t *keys_ = nullptr, *hashes_ = nullptr, *slots_ = nullptr;
   uintptr_t* seen_ = nullptr;
-  std::vector<std::byte*> copies_;  // The GPU copy of each job's inputs.
+  std::vector<std::byte*> copies_;                           // The GPU copy of each job's inputs.
+  std::unordered_map<const Op*, std::byte*> staged_values_;  // The GPU copy of each op's values.
 };
 
 }  // namespace
@@ -220,8 +240,6 @@ Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t 
   Memory scratch = device.scratch(bytes, stream);
   if (!scratch) throw no_scratch_error(bytes, "write", "ids");
   batch.lay_out(BumpAllocator(scratch.get()));
-  // This goes first, because it runs long enough to hide the cost of the later launches.
-  check_values(jobs, stream);
   auto steps = batch.start();
   return {std::move(scratch), std::move(steps)};
 }

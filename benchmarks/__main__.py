@@ -13,6 +13,7 @@ from benchmarks.measure import print_table
 ON_THE_CPU = "cpu", "dense_cpu", "search_cpu"
 ON_ANY_DEVICE = (
     *ON_THE_CPU,
+    "calls",
     "footprint",
     "growth",
     "overload",

@@ -32,14 +32,20 @@ class Figure(NamedTuple):
         return f"| {' | '.join(self[:5])} | {'' if self.met else 'MISSED'} |"
 
 
-def print_table(figures: Iterable[Figure]) -> tuple[str, list[Figure]]:
-    """Print each figure as soon as it is measured, and return the whole table and the figures."""
-    print(HEADING, flush=True)
-    measured = []
-    for figure in figures:
-        print(figure, flush=True)
-        measured.append(figure)
-    return "\n".join([HEADING, *map(str, measured)]), measured
+def print_table(results: Iterable[Figure | str]) -> tuple[str, list[Figure]]:
+    """Print each figure as soon as it is measured, and return the whole table and the figures.
+
+    A string is not printed. It is Markdown that follows the returned table.
+    """
+    figures: list[Figure] = []
+    notes = []
+    for result in results:
+        if isinstance(result, str):
+            notes.append(result)
+        else:
+            print(result if figures else f"{HEADING}\n{result}", flush=True)
+            figures.append(result)
+    return "\n\n".join(["\n".join([HEADING, *map(str, figures)]), *notes]), figures
 
 
 def criteo_shapes() -> list[tuple[int, int]]:

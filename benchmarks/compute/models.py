@@ -17,9 +17,7 @@ rows by gRPC.
 """
 
 import functools
-import itertools
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,63 +25,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
 
 import hotrows
 import hotrows_server
+from benchmarks.compute.dlrm import DIM, FEATURES, TABLES, Dlrm, export
 from benchmarks.gpu import SETS, use_device
 from benchmarks.measure import Figure, call_times, micros
 from examples.local_server import LocalServer
 from hotrows import Lookup, Stack
 
-NAMES, ROWS, DIM, FEATURES = [f"t{i}" for i in range(26)], 1_000_000, 64, 13
+NAMES, ROWS = [f"t{i}" for i in range(TABLES)], 1_000_000
 BATCHES, REMOTE_BATCH = (32, 512, 4096), 512
-
-
-def mlp(*sizes: int) -> Any:
-    layers = [(nn.Linear(a, b), nn.ReLU()) for a, b in itertools.pairwise(sizes)]
-    return nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
-
-
-class Dlrm(nn.Module):
-    """A `Dlrm` is the dense part of a DLRM: two MLPs and the pairwise products between them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        pairs = torch.tril_indices(len(NAMES) + 1, len(NAMES) + 1, -1)
-        self.register_buffer("left", pairs[0].clone())
-        self.register_buffer("right", pairs[1].clone())
-        self.bottom = nn.Sequential(mlp(FEATURES, 512, 256, DIM), nn.ReLU())
-        self.top = mlp(DIM + pairs.shape[1], 512, 256, 1)
-
-    def forward(self, dense: Any, sparse: Any) -> Any:
-        x = self.bottom(dense)
-        return self.score(x, torch.cat([x[:, None], sparse], 1))
-
-    def with_tables(self, tables: list[Any], dense: Any, ids: Any) -> Any:
-        """Look rows up and score them in torch's fastest way, which joins the rows in one copy."""
-        x = self.bottom(dense)
-        rows = (nn.functional.embedding(i, table) for i, table in zip(ids, tables, strict=True))
-        return self.score(x, torch.stack([x, *rows], 1))
-
-    def score(self, x: Any, z: Any) -> Any:
-        products = torch.bmm(z, z.transpose(1, 2))[:, self.left, self.right]
-        return torch.sigmoid(self.top(torch.cat([x, products], 1)))
-
-
-def export(model: Dlrm, path: Path) -> None:
-    batch = torch.export.Dim("batch")
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model,
-            (torch.zeros(2, FEATURES), torch.zeros(2, len(NAMES), DIM)),
-            path,
-            input_names=["dense", "sparse"],
-            output_names=["score"],
-            dynamic_shapes=({0: batch}, {0: batch}),
-            dynamo=True,
-            verbose=False,
-        )
 
 
 def serve(db: hotrows.Client, path: Path) -> hotrows.Model:

@@ -8,6 +8,8 @@ from pathlib import Path
 from benchmarks.measure import Figure
 
 CHUNK_BYTES = 16 << 20
+# On a fast host a log outgrows its table, and an automatic snapshot would then replace it.
+NO_AUTOMATIC_SNAPSHOTS = "--snapshot-log-mib", str(1 << 20)
 
 
 def timed(work: Callable[[], object]) -> float:

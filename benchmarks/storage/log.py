@@ -25,7 +25,13 @@ import numpy as np
 
 import hotrows
 from benchmarks.measure import Figure
-from benchmarks.storage.disk import drop_from_page_cache, read_sequentially, speed_figure, timed
+from benchmarks.storage.disk import (
+    NO_AUTOMATIC_SNAPSHOTS,
+    drop_from_page_cache,
+    read_sequentially,
+    speed_figure,
+    timed,
+)
 from examples.local_server import LocalServer
 
 ROWS, DIM, IDS, WRITERS = 10_000_000, 64, 1024, 16
@@ -69,9 +75,7 @@ def disk_rate(folder: str) -> float:
 
 
 def replay(device: str, writers: ProcessPoolExecutor, data: Path, mode: str) -> Iterator[Figure]:
-    # On a fast host the log outgrows the table, and an automatic snapshot would then replace it.
-    no_snapshots = "--snapshot-log-mib", str(1 << 20)
-    options = "--device", device, "--data", str(data), "--durability", mode, *no_snapshots
+    options = "--device", device, "--data", str(data), "--durability", mode, *NO_AUTOMATIC_SNAPSHOTS
     with LocalServer(*options) as server, hotrows.connect(server.address, timeout=120) as db:
         table = db.create_table("t", dim=DIM, num_rows=ROWS)
         update_rate(writers, server.address)

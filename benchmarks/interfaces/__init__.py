@@ -1,0 +1,1 @@
+"""This package times every kind of call through every interface."""

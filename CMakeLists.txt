@@ -3,6 +3,7 @@ project(hotrows LANGUAGES CXX)
 
 set(HOTROWS_CUDA AUTO CACHE STRING "AUTO builds the CUDA backend if there is an nvcc; ON insists; OFF")
 set(HOTROWS_CUDA_ARCHITECTURES "" CACHE STRING "Such as 86 or 86;90. By default, those of a release")
+set(HOTROWS_OPENSSL AUTO CACHE STRING "AUTO gives lanes TLS if OpenSSL 3 has headers; ON insists; OFF")
 option(HOTROWS_QUICK_BUILD "For CI: takes far less processor time, and makes slower code" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -29,6 +30,20 @@ target_precompile_headers(engine PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SO
 # Matrix products are no part of a table's bits, and would take twice as long.
 set_source_files_properties(native/cpu/dense/matmul.cpp PROPERTIES
   COMPILE_OPTIONS -ffp-contract=fast SKIP_PRECOMPILE_HEADERS ON)
+
+string(TOUPPER "${HOTROWS_OPENSSL}" HOTROWS_OPENSSL)
+if(HOTROWS_OPENSSL)
+  find_package(OpenSSL 3 QUIET COMPONENTS SSL)
+endif()
+if(OPENSSL_FOUND)
+  target_link_libraries(engine PRIVATE OpenSSL::SSL)
+  set_source_files_properties(native/lanes/tls.cpp PROPERTIES
+    COMPILE_DEFINITIONS HOTROWS_OPENSSL SKIP_PRECOMPILE_HEADERS ON)
+elseif(HOTROWS_OPENSSL AND NOT HOTROWS_OPENSSL STREQUAL "AUTO")
+  message(FATAL_ERROR "HOTROWS_OPENSSL is ON, but the headers of OpenSSL 3 are missing. Install libssl-dev, or set OPENSSL_ROOT_DIR.")
+else()
+  message(WARNING "hotrows: building lanes without TLS (no headers of OpenSSL 3, or HOTROWS_OPENSSL is OFF)")
+endif()
 
 string(TOUPPER "${HOTROWS_CUDA}" HOTROWS_CUDA)
 if(HOTROWS_CUDA)

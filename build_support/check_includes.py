@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 # A file may include files of its own folder, and of the folders that are listed before it.
 FOLDERS = (
     *("base", "memory", "device", "table", "request", "wire", "executor", "engine"),
-    *("search", "lanes", "dense"),
+    *("search", "calls", "lanes", "dense"),
     *("cpu/common", "cpu/read", "cpu/write", "cpu/search", "cpu/dense", "cpu"),
     *("cuda/common", "cuda/read", "cuda/write", "cuda/search"),
     *("cuda/dense/common", "cuda/dense/kernels", "cuda/dense/libraries", "cuda/dense", "cuda"),

@@ -19,6 +19,7 @@ from support import (
     client_fixture,
     need_gpu,
 )
+from tls_support import make_certificates
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -78,7 +79,7 @@ def shared(*options):
 def emptied(server):
     """Yield the server, and then drop all its tables and models."""
     yield server
-    with hotrows.connect(server.address) as db:
+    with hotrows.connect(server.address, tls=getattr(server, "tls", None)) as db:
         for name in db.tables():
             db.drop_table(name)
         for name in db.models():
@@ -93,6 +94,15 @@ def shared_server(device):
 @pytest.fixture(scope="session")
 def shared_worker_server(device):
     yield from shared("--device", device, "--workers", "2")
+
+
+@pytest.fixture(scope="session")
+def shared_tls_server(device, tmp_path_factory):
+    at = make_certificates(tmp_path_factory.mktemp("tls"))
+    identity = "--tls-cert", str(at / "server.crt"), "--tls-key", str(at / "server.key")
+    for server in shared("--device", device, *identity, "--tls-client-ca", str(at / "ca.crt")):
+        server.tls = hotrows.TLS(ca=at / "ca.crt", cert=at / "client.crt", key=at / "client.key")
+        yield server
 
 
 @pytest.fixture(scope="session")
@@ -119,6 +129,12 @@ def server(shared_server):
 def worker_server(shared_worker_server):
     """A server with two workers and no tables."""
     yield from emptied(shared_worker_server)
+
+
+@pytest.fixture
+def tls_server(shared_tls_server):
+    """A server with mutual TLS and no tables. Its `tls` has the settings for a client."""
+    yield from emptied(shared_tls_server)
 
 
 @pytest.fixture

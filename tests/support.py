@@ -21,7 +21,7 @@ from examples.local_server import LocalServer
 
 ROOT = Path(__file__).parent.parent
 T = [[1, 2], [3, 4], [5, 6], [7, 8]]
-# "grpc" and "aio" read by gRPC. "workers" reads by gRPC from a server that has worker processes.
+# "grpc" and "aio" use gRPC alone. "workers" uses gRPC to a server that has worker processes.
 REMOTE_TRANSPORTS = ["grpc", "aio", "lane", "aio_lane"]
 TRANSPORTS = ["local", "grpc", "aio", "lane", "workers"]
 # `make test` sets this variable. The quick suite leaves out repeated combinations, and draws fewer
@@ -185,9 +185,10 @@ def on_lane(db):
 
 def open_client(request, transport):
     """Return a client of a shared server with no tables."""
-    fixture = "worker_server" if "workers" in transport else "server"
-    server = request.getfixturevalue("shards" if "shards" in transport else fixture)
-    db = connect(transport, server.address, timeout=60)
+    fixtures = {"workers": "worker_server", "shards": "shards", "tls": "tls_server"}
+    fixture = next((name for word, name in fixtures.items() if word in transport), "server")
+    server = request.getfixturevalue(fixture)
+    db = connect(transport, server.address, timeout=60, tls=getattr(server, "tls", None))
     return on_lane(db) if transport.endswith("lane") else db
 
 

@@ -173,14 +173,31 @@ WAYS: Line = [
         {
             "lane": LANE_READS,
             "gRPC": f"clamp_min({rate(READS)} - {LANE_READS}, 0)",
-            "too large for a lane": rate('hotrows_lane_reads_total{result="too_large"}'),
         },
         empty=SILENT,
     ),
     graph(
+        "Requests by lane",
+        "The requests of each kind that arrive by lane. The others arrive by gRPC.",
+        "reqps",
+        {"{{op}}": rate("hotrows_lane_requests_total", "op")},
+        empty=SILENT,
+    ),
+    graph(
+        "Staging memory",
+        "The host memory that holds requests and replies, or is kept for later ones. With a GPU, "
+        "this memory is pinned.",
+        "bytes",
+        {"{{instance}}": total("hotrows_staging_bytes", "instance")},
+        empty=SILENT,
+    ),
+]
+
+CONNECTIONS: Line = [
+    graph(
         "Lanes",
         "The number of lanes that clients have open. A client opens one lane for each concurrent "
-        "reader.",
+        "call, and up to eight for a large message.",
         "short",
         {"open": total("hotrows_lanes")},
         empty=SILENT,
@@ -404,7 +421,7 @@ SECTIONS: dict[str, list[Line]] = {
     "How slow?": [[latency("p50", 0.5), latency("p99", 0.99), latency("p99.9", 0.999)]],
     "How busy?": BUSY,
     "Shards": SHARDS,
-    "Lanes and workers": [WAYS],
+    "Lanes and workers": [WAYS, CONNECTIONS],
     "Where the time goes": [TIME],
     "Batch sizes": [BATCHES],
     "Misses": [MISSES],

@@ -2,6 +2,7 @@
 // time compiling pybind11 again. A new source file in this folder must be listed here.
 #include "bindings/arrays.cpp"
 #include "bindings/buffer.cpp"
+#include "bindings/calls.cpp"
 #include "bindings/compute.cpp"
 #include "bindings/dense.cpp"
 #include "bindings/dlpack.cpp"

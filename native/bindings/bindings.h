@@ -5,8 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "engine/engine.h"
-#include "wire/reply_writer.h"
+#include "calls/exchange.h"
 
 namespace hotrows::bindings {
 
@@ -28,16 +27,28 @@ struct TableHandle {
 };
 using TableClass = py::class_<TableHandle>;
 
+// A `SchedulerHandle` is Python's reference to a Scheduler.
+struct SchedulerHandle {
+  explicit SchedulerHandle(std::shared_ptr<Engine> of) : engine(std::move(of)) {}
+
+  const std::shared_ptr<Engine> engine;
+  Scheduler scheduler{*engine};
+};
+
 TableClass bind_tables(py::module_& module);
 EngineClass bind_engine(py::module_& module);
 void bind_messages(py::module_& module, EngineClass& engine);
+void bind_calls(py::module_& module);
 void bind_lanes(py::module_& module);
 void bind_arrays(EngineClass& engine);
 void bind_storage(py::module_& module, EngineClass& engine, TableClass& table);
 void bind_compute(py::module_& module, EngineClass& engine);
-void bind_search(py::module_& module, EngineClass& engine);
+void bind_search(EngineClass& engine);
 void bind_dense(py::module_& module);
 void bind_dlpack(py::module_& module);
+
+// Sets Python's current exception to the hotrows error of this failure.
+void set_python_error(const Failure& failure);
 
 // Converts the SDK's Plan tuples, whose arrays Python has replaced with descriptions, to a request.
 Request request_of(const std::vector<py::tuple>& plans, bool writes);

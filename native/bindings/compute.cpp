@@ -1,5 +1,5 @@
-// This file binds the engine's part in dense ops and model runs: parsing their messages, taking
-// queue slots, running their read ops and serialising their replies.
+// This file binds the engine's part in dense ops and model runs: parsing their messages and
+// running their read ops.
 #include "base/format.h"
 #include "bindings/bindings.h"
 #include "engine/input_reads.h"
@@ -33,13 +33,7 @@ py::bytes signature_of(const InputReads& reads) {
   return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t)};
 }
 
-// A `QueueSlotHandle` lets Python hold a queue slot.
-struct QueueSlotHandle {
-  std::shared_ptr<Engine> engine;
-  AdmissionControl::QueueSlot queue_slot;
-};
-
-// Returns the contents of a `bytes` object or a memoryview.
+// Returns the contents of an array of bytes.
 protobuf::Bytes contents(const py::buffer& message) {
   const py::buffer_info info = message.request();
   return {static_cast<const std::byte*>(info.ptr), static_cast<size_t>(info.size)};
@@ -111,17 +105,6 @@ py::tuple validate_run(std::shared_ptr<Engine> engine, const py::buffer& message
   return py::make_tuple(py::bytes(request.model), names, inputs, std::move(reads));
 }
 
-// Serialises a ComputeReply. Each output is (dtype, shape, address, size in bytes).
-py::bytes compute_reply(
-    uint64_t version,
-    const std::vector<std::tuple<int, std::vector<int64_t>, uintptr_t, size_t>>& described) {
-  std::vector<Output> outputs;
-  for (const auto& [dtype, shape, address, bytes] : described) {
-    outputs.push_back({static_cast<DType>(dtype), shape, reinterpret_cast<void*>(address), bytes});
-  }
-  return encode([&](protobuf::Writer& out) { write_outputs(version, outputs, out); });
-}
-
 }  // namespace
 
 void bind_compute(py::module_& module, EngineClass& engine) {
@@ -129,27 +112,18 @@ void bind_compute(py::module_& module, EngineClass& engine) {
       .def("results", results_of)
       .def("signature", signature_of)
       .def("table_name", &InputReads::table_name)
-      .def("work", &InputReads::work)
       .def("stale", &InputReads::stale)
       .def("run", &InputReads::run, Unlocked())
       .def("close", &InputReads::close);
-  py::class_<QueueSlotHandle>(module, "QueueSlot").def("release", [](QueueSlotHandle& held) {
-    held.queue_slot.reset();
-  });
-  module.def("compute_reply", compute_reply);
   module.attr("MAX_INPUTS") = kMaxInputs;
   engine.def("validate_compute", validate_compute)
       .def("validate_run", validate_run)
-      .def("validate_reads",
-           [](std::shared_ptr<Engine> e, const std::vector<py::tuple>& plans, double timeout,
-              bool may_defer) {
-             Request request = request_of(plans, false);
-             for (OpRequest& op : request.ops)
-               op.ids->scalar = op.kind == OpKind::kLookup && op.ids->shape.empty();
-             return validate_reads(std::move(e), std::move(request), timeout, may_defer);
-           })
-      .def("admit", [](std::shared_ptr<Engine> e, uint64_t client, size_t bytes) {
-        return QueueSlotHandle{e, e->admission().acquire(client, bytes)};
+      .def("validate_reads", [](std::shared_ptr<Engine> e, const std::vector<py::tuple>& plans,
+                                double timeout, bool may_defer) {
+        Request request = request_of(plans, false);
+        for (OpRequest& op : request.ops)
+          op.ids->scalar = op.kind == OpKind::kLookup && op.ids->shape.empty();
+        return validate_reads(std::move(e), std::move(request), timeout, may_defer);
       });
 }
 

@@ -86,6 +86,7 @@ EngineClass bind_engine(py::module_& module) {
                              [](Engine& e) { return load_tuple(e.admission().load()); })
       .def_property_readonly("queue_limit",
                              [](Engine& e) { return load_tuple(e.admission().limit()); })
+      .def_property_readonly("staging_bytes", [](Engine& e) { return e.staging().bytes(); })
       .def("failure", &Engine::failure, Unlocked())
       .def("stats", stats, "writes"_a)
       .def("make_table", make_table)

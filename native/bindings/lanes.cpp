@@ -9,7 +9,7 @@ namespace {
 // A `LaneServerHandle` is Python's reference to a LaneServer, and keeps its final counters after
 // closing.
 struct LaneServerHandle {
-  std::shared_ptr<Engine> engine;
+  std::shared_ptr<SchedulerHandle> owner;
   // This changes only under the GIL, which a metrics scrape also holds.
   std::unique_ptr<lanes::LaneServer> server;
   std::vector<lanes::LaneCounters> last_counters = {};
@@ -27,21 +27,36 @@ struct LaneServerHandle {
   }
 
   py::list counters() const {
+    const auto as_dict = [](const std::map<std::string, lanes::LaneCounters::Events>& by_name) {
+      py::dict all;
+      for (const auto& [name, events] : by_name) {
+        all[name.c_str()] = py::make_tuple(events.count, events.peer, py::bytes(events.detail));
+      }
+      return all;
+    };
     py::list threads;
     for (const lanes::LaneCounters& counters : server ? server->counters() : last_counters) {
-      py::dict durations, disconnects;
-      for (size_t op = 0; op < kOpLabels.size(); ++op) {
-        durations[kOpLabels[op]] = histogram_tuple(counters.durations[op]);
+      py::dict durations;
+      for (size_t op = 0; op < kRequestLabels.size(); ++op) {
+        durations[kRequestLabels[op]] = histogram_tuple(counters.durations[op]);
       }
-      for (const auto& [reason, entry] : counters.disconnects) {
-        disconnects[reason.c_str()] = py::make_tuple(entry.count, entry.last);
-      }
-      threads.append(py::dict("durations"_a = durations,
-                              "sends"_a = histogram_tuple(counters.sends),
-                              "errors"_a = counters.errors, "cuts"_a = disconnects,
-                              "too_large"_a = counters.too_large));
+      const py::dict sends("read"_a = histogram_tuple(counters.sends[false]),
+                           "write"_a = histogram_tuple(counters.sends[true]));
+      threads.append(py::dict("durations"_a = durations, "sends"_a = sends,
+                              "errors"_a = as_dict(counters.errors),
+                              "disconnects"_a = as_dict(counters.disconnects)));
     }
     return threads;
+  }
+
+  // `write_denial` is a serialised Error of the class Denied.
+  void listen(int fd, std::string greeting, std::string write_key, std::string read_key,
+              std::string write_denial, bool for_workers,
+              std::shared_ptr<lanes::TlsContext> tls) const {
+    get().listen(FileDescriptor(fd, "listen"),
+                 {std::move(greeting), std::move(write_key), std::move(read_key),
+                  std::make_shared<Failure>(Failure{"Denied", std::move(write_denial)}),
+                  for_workers, std::move(tls)});
   }
 };
 
@@ -56,21 +71,21 @@ py::tuple uninitialised_bytes(size_t size) {
 }  // namespace
 
 void bind_lanes(py::module_& module) {
+  py::class_<lanes::TlsContext, std::shared_ptr<lanes::TlsContext>>(module, "TlsContext")
+      .def(py::init([](const std::string& certificates, const std::string& key,
+                       const std::string& client_ca) {
+        return std::shared_ptr(lanes::make_tls_context(certificates, key, client_ca));
+      }));
   py::class_<LaneServerHandle>(module, "LaneServer")
-      .def(py::init([](std::shared_ptr<Engine> engine, size_t threads, size_t max_lanes,
+      .def(py::init([](std::shared_ptr<SchedulerHandle> owner, size_t threads, size_t max_lanes,
                        double send_seconds) {
              const lanes::LaneOptions options{threads, max_lanes, send_seconds};
-             return LaneServerHandle{engine, std::make_unique<lanes::LaneServer>(*engine, options)};
+             return LaneServerHandle{
+                 owner, std::make_unique<lanes::LaneServer>(owner->scheduler, options)};
            }),
-           "engine"_a, "threads"_a, "max_lanes"_a, "send_seconds"_a)
-      .def(
-          "listen",
-          [](LaneServerHandle& handle, int fd, std::string greeting, std::string key,
-             bool for_workers, size_t largest_request) {
-            handle.get().listen(FileDescriptor(fd, "listen"), {std::move(greeting), std::move(key),
-                                                               for_workers, largest_request});
-          },
-          "fd"_a, "greeting"_a, "key"_a, "for_workers"_a, "largest_request"_a)
+           "scheduler"_a, "threads"_a, "max_lanes"_a, "send_seconds"_a)
+      .def("listen", &LaneServerHandle::listen, "fd"_a, "greeting"_a, "write_key"_a, "read_key"_a,
+           "write_denial"_a, "for_workers"_a, "tls"_a)
       .def("drain", [](LaneServerHandle& handle) { handle.get().drain(); })
       .def("close", &LaneServerHandle::close)
       .def("counts", &LaneServerHandle::counters)
@@ -79,9 +94,8 @@ void bind_lanes(py::module_& module) {
       });
   module.def("uninitialised_bytes", uninitialised_bytes);
   module.attr("LANE_FORMAT") = lanes::kFormat;
-  module.attr("LANE_REQUEST_BYTES") = lanes::kLargestRequest;
-  module.attr("LANE_REPLY_BYTES") = lanes::kLargestReply;
-  module.attr("OP_LABELS") = kOpLabels;
+  module.attr("LANE_MAX_PARTS") = lanes::kMaxParts;
+  module.def("tls_library", lanes::tls_library);
 }
 
 }  // namespace hotrows::bindings

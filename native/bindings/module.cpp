@@ -8,18 +8,19 @@
 namespace hotrows::bindings {
 namespace {
 
-void raise_in_python(const Error& error) {
-  const py::bytes encoded = encode([&](auto& out) { write_error(error, out); });
-  const py::object exception =
-      py::module_::import("hotrows._wire.error_codec").attr("parse_error")(encoded);
-  py::set_error(py::type::of(exception), exception);
-}
-
 void raise_python_class(std::exception_ptr thrown) {
-  if (thrown) report_errors([&] { std::rethrow_exception(thrown); }, raise_in_python);
+  if (!thrown) return;
+  report_errors([&] { std::rethrow_exception(thrown); },
+                [](const Error& error) { set_python_error(Failure::of(error)); });
 }
 
 }  // namespace
+
+void set_python_error(const Failure& failure) {
+  const py::object exception = py::module_::import("hotrows._wire.error_codec")
+                                   .attr("parse_error")(py::bytes(failure.encoded));
+  py::set_error(py::type::of(exception), exception);
+}
 
 PYBIND11_MODULE(_native, module) {
   module.doc() = "The hotrows engine. Private: hotrows_server is its only user.";
@@ -34,11 +35,12 @@ PYBIND11_MODULE(_native, module) {
   auto table = bind_tables(module);
   auto engine = bind_engine(module);
   bind_messages(module, engine);
+  bind_calls(module);
   bind_lanes(module);
   bind_arrays(engine);
   bind_storage(module, engine, table);
   bind_compute(module, engine);
-  bind_search(module, engine);
+  bind_search(engine);
   bind_dense(module);
   bind_dlpack(module);
 }

@@ -1,4 +1,4 @@
-// This file binds nearest-neighbour search, both for serialised requests and for in-process arrays.
+// This file binds nearest-neighbour search for in-process arrays.
 #include <pybind11/numpy.h>
 
 #include <csignal>
@@ -9,51 +9,6 @@
 
 namespace hotrows::bindings {
 namespace {
-
-// A `SearchCall` is one SearchRequest, from its arrival to its reply. It holds a queue slot until
-// it is closed.
-class SearchCall {
- public:
-  SearchCall(std::shared_ptr<Engine> engine, py::bytes message, double timeout, uint64_t client)
-      : engine_(std::move(engine)),
-        message_(std::move(message)),
-        deadline_(deadline_after(timeout)),
-        client_(client),
-        queue_slot_(engine_->admission().acquire(client, bytes_of(message_).size())) {}
-
-  // Runs the search on the calling thread, and returns the serialised SearchReply.
-  py::bytes answer() {
-    const py::bytes message = std::exchange(message_, {});
-    const protobuf::Bytes whole = bytes_of(message);
-    AdmissionControl::QueueSlot queue_slot = std::move(queue_slot_);
-    protobuf::Writer counter;
-    Neighbours found = unlocked([&] {
-      SearchRequest request = parse_search(whole, engine_->limits().max_message_bytes);
-      request.reads.client = client_;
-      queue_slot.reset();  // The search takes a new slot, whose size includes the reply.
-      Neighbours found = search(*engine_, request, deadline_, [this] { return closed_.load(); });
-      write_neighbours(found, counter);
-      return found;
-    });
-    py::bytes reply = encode([&](auto& out) { write_neighbours(found, out); }, counter.size());
-    if (!closed_) queue_slot_ = std::move(found.queue_slot);
-    return reply;
-  }
-
-  // Releases the queue slot, and cancels the search if another thread is running it.
-  void close() {
-    closed_ = true;
-    queue_slot_.reset();
-  }
-
- private:
-  const std::shared_ptr<Engine> engine_;
-  py::bytes message_;
-  const Clock::time_point deadline_;
-  const uint64_t client_;
-  AdmissionControl::QueueSlot queue_slot_;  // The GIL guards this field.
-  std::atomic<bool> closed_{false};
-};
 
 py::object keys_of(const Neighbours& found) {
   const std::array shape = {found.queries, found.k};
@@ -127,12 +82,6 @@ py::tuple search_arrays(Engine& engine, const std::vector<py::tuple>& plans, int
 
 }  // namespace
 
-void bind_search(py::module_& module, EngineClass& engine) {
-  py::class_<SearchCall>(module, "SearchCall")
-      .def(py::init<std::shared_ptr<Engine>, py::bytes, double, uint64_t>())
-      .def("answer", &SearchCall::answer)
-      .def("close", &SearchCall::close);
-  engine.def("search", search_arrays);
-}
+void bind_search(EngineClass& engine) { engine.def("search", search_arrays); }
 
 }  // namespace hotrows::bindings

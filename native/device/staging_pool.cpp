@@ -9,18 +9,31 @@ namespace {
 constexpr size_t kSmallestBlock = 4096;
 constexpr size_t kMaxIdleBytes = size_t{256} << 20;
 
+int size_class_of(size_t bytes) { return std::bit_width(std::max(bytes, kSmallestBlock) - 1); }
+
 }  // namespace
 
 Memory StagingPool::take(size_t bytes) {
-  const int size_class = std::bit_width(std::max(bytes, kSmallestBlock) - 1);
+  if (Memory idle = take_idle(bytes)) return idle;
+  const int size_class = size_class_of(bytes);
   const size_t size = size_t{1} << size_class;
-  Memory block;
-  if (std::lock_guard lock(mutex_); !idle_[size_class].empty()) {
-    block = std::move(idle_[size_class].back());
-    idle_[size_class].pop_back();
-    idle_bytes_ -= size;
-  }
-  if (!block) block = backend_.require_staging(size, "this request", "send fewer ids at a time");
+  Memory block = backend_.require_staging(size, "this request", "send fewer ids at a time");
+  bytes_ += size;
+  return lend(size_class, std::move(block));
+}
+
+Memory StagingPool::take_idle(size_t bytes) {
+  const int size_class = size_class_of(bytes);
+  std::unique_lock lock(mutex_);
+  if (idle_[size_class].empty()) return nullptr;
+  Memory block = std::move(idle_[size_class].back());
+  idle_[size_class].pop_back();
+  idle_bytes_ -= size_t{1} << size_class;
+  lock.unlock();
+  return lend(size_class, std::move(block));
+}
+
+Memory StagingPool::lend(int size_class, Memory block) {
   std::byte* data = block.release();
   return Memory(data, [this, size_class, free = block.get_deleter()](std::byte* returned) {
     give_back(size_class, Memory(returned, free));
@@ -42,6 +55,7 @@ void StagingPool::give_back(int size_class, Memory block) {
     evicted.push_back(std::move(idle_[c].back()));
     idle_[c].pop_back();
     idle_bytes_ -= size_t{1} << c;
+    bytes_ -= size_t{1} << c;
   }
 }
 

@@ -31,10 +31,7 @@ InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double t
   }
 }
 
-void InputReads::add_result(const Op& op) {
-  results_.push_back({op.table, op.shape, op.dtype});
-  work_ += op.work();
-}
+void InputReads::add_result(const Op& op) { results_.push_back({op.table, op.shape, op.dtype}); }
 
 // Returns false if the shapes are invalid. The caller then runs the full validation, which throws
 // the proper error.
@@ -48,7 +45,6 @@ bool InputReads::validate_shapes_only() try {
   return true;
 } catch (const InvalidRequest&) {
   results_.clear();
-  work_ = 0;
   return false;
 }
 

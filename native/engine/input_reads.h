@@ -25,8 +25,6 @@ class InputReads {
   // Returns an op's table name, for error messages. The names remain after `run`, whereas the
   // results are cleared so that they do not keep their tables alive.
   const std::string& table_name(size_t op) const { return table_names_.at(op); }
-  // Estimates how many bytes the reads move.
-  size_t work() const { return work_; }
   // Returns whether the reads have not run yet and one of their tables has been replaced or
   // dropped.
   bool stale() const;
@@ -45,7 +43,6 @@ class InputReads {
   std::unique_ptr<Job> job_;  // This is null while validation is deferred.
   std::vector<Result> results_;
   std::vector<std::string> table_names_;
-  size_t work_ = 0;
 };
 
 }  // namespace hotrows

@@ -1,158 +1,66 @@
-// This file takes a request on one lane from the bytes of its frame to the bytes of its reply. The
-// I/O thread decides when each step runs.
+// This file moves the frames of one authenticated lane. The I/O thread decides when each step runs.
 #pragma once
 
-#include <sys/uio.h>
-
-#include "base/errors.h"
-#include "base/file_descriptor.h"
-#include "engine/engine.h"
-#include "lanes/frames.h"
+#include "lanes/socket.h"
+#include "lanes/transfer.h"
 
 namespace hotrows::lanes {
 
-// A `ListenerConfig` says how peers of one listening socket authenticate and what they may send.
-struct ListenerConfig {
-  std::string greeting, key;
-  bool for_workers;
-  size_t largest_request;
-};
-
-// `Malformed` reports a protocol violation, after which the connection must be closed.
-struct Malformed : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-// `WrongKey` reports that the peer failed to authenticate.
-struct WrongKey : std::runtime_error {
-  WrongKey() : std::runtime_error("it sent the wrong key") {}
-};
-
-// `PeerClosed` reports that the peer closed the connection or that the socket failed.
-struct PeerClosed : std::runtime_error {
-  PeerClosed() : std::runtime_error("it hung up") {}
-};
-
-// A `FrameReader` assembles frames from untrusted bytes as they arrive, and checks the peer's key.
-class FrameReader {
- public:
-  FrameReader(const ListenerConfig& config, StagingPool& staging)
-      : config_(config), staging_(staging) {}
-
-  // Returns the buffer for the next bytes, which is the rest of the header or of the body. It is
-  // never empty.
-  std::span<std::byte> free_space();
-  // Records that `count` bytes were written to `free_space`. Returns the frame that they complete,
-  // unless it is the key. Throws Malformed, WrongKey or an allocation error.
-  std::optional<Frame> advance(size_t count);
-
-  bool authenticated() const { return authenticated_; }
-  bool between_frames() const { return !filled_; }
-  // Returns the memory that is allocated for the partly received frame.
-  size_t held_bytes() const { return frame_.body ? frame_.header.size : 0; }
-
- private:
-  void check_header() const;
-  void check_key(Bytes offered);
-
-  const ListenerConfig& config_;
-  StagingPool& staging_;
-  Frame frame_{};
-  size_t filled_ = 0;  // This counts the bytes received of the current frame, including its header.
-  bool authenticated_ = false;
-};
-
-// An `Exchange` is one request and its reply. Call `validate` and `reserve`, submit the `job` to
-// the Executor if there is one, and then call `build_reply`. An error in any step becomes the
-// reply.
-class Exchange {
- public:
-  Exchange(Engine& engine, Frame frame) : engine_(engine), frame_(std::move(frame)) {}
-
-  // The `slow_to_` methods say whether the step may be slow. The caller then runs it on another
-  // thread.
-  bool slow_to_validate() const;
-  void validate();
-  bool slow_to_reserve() const { return job_ && Engine::slow_to_reserve(*job_); }
-  void reserve();
-
-  // Returns the job, or null if the request was rejected and there is nothing to run.
-  Job* job() const { return job_.get(); }
-  // Builds the reply once the job is done. Returns false if a table was replaced meanwhile, in
-  // which case the caller starts again with `validate`.
-  bool build_reply();
-
-  const ReplyHeader& header() const { return header_; }
-  // Returns the name of the error in the reply, or null.
-  const char* error() const { return error_; }
-  Clock::time_point arrived() const { return arrived_; }
-  // Returns the unsent buffers of the reply. Rows are sent from the memory that the device wrote
-  // them to.
-  std::span<const iovec> unsent() const { return std::span(buffers_).subspan(next_buffer_); }
-  void sent(size_t bytes);
-  // Takes the queue slot of a worker's request after the reply has been sent. A kRows request
-  // returns no slot, because its slot ends with the exchange.
-  AdmissionControl::QueueSlot take_queue_slot();
-
- private:
-  template <class Work>
-  void catch_errors(Work work);
-  void reject(const Error& error);
-  void lay_out_message();
-  void append_buffer(const void* data, size_t size);
-
-  Engine& engine_;
-  const Frame frame_;  // The job points into the frame.
-  const Clock::time_point arrived_ = Clock::now();
-  std::optional<uint64_t> stream_id_;
-  std::unique_ptr<Job> job_;
-
-  ReplyHeader header_{};
-  const char* error_ = nullptr;
-  // This holds the parts of the reply that are not in the job's memory.
-  std::vector<std::byte> encoded_;
-  std::vector<iovec> buffers_;
-  size_t next_buffer_ = 0;
-};
-
-// A `LaneConnection` is one lane: its socket, its state and its current request.
+// A `LaneConnection` is one lane: its socket, its state and its part of the current request. The
+// methods that use the socket may throw PeerClosed or Malformed.
 class LaneConnection {
  public:
   // `State` says which step of a request the lane has reached.
   enum class State {
     kIdle,
-    kReceiving,   // Part of a frame has arrived, or the key is still expected.
-    kValidating,  // The validation thread is using the exchange.
+    kReceiving,   // Some of a header or of a body has arrived.
+    kAllocating,  // The helper thread is allocating memory for the body.
+    kWaiting,     // The lane's part has arrived, and another lane will run the request.
+    kValidating,  // The helper thread is using the exchange.
     kRunning,
     kSending,
   };
 
-  LaneConnection(FileDescriptor socket, const ListenerConfig& config, StagingPool& staging)
-      : socket(std::move(socket)), config(config), reader(config, staging) {}
+  LaneConnection(Socket socket, Rights rights)
+      : socket(std::move(socket)), rights(std::move(rights)) {}
 
-  // Sends the server's greeting. This method and the next two may throw PeerClosed.
-  void greet();
-  // Reads the available bytes up to the end of one request, and returns the request if it is
-  // complete. It also throws the errors of `FrameReader::advance`.
-  std::optional<Frame> receive();
-  // Sends part of the reply, and returns whether the whole reply has been sent.
+  // Each of these two reads the available bytes, and returns whether the header or the lane's part
+  // of the body is complete.
+  bool receive_header();
+  bool receive_body();
+  bool has_partial_header() const { return header_bytes_ > 0; }
+  // Handles input on a lane that awaits its reply. The usual cause is that the client has given up
+  // and closed the lane.
+  void reject_input();
+
+  // Starts on the lane's part of the transfer's reply. `send` then sends some of it, and returns
+  // whether all of it has been sent.
+  void start_reply();
   bool send();
+  // Tries to tell the client that the request which it may be sending will not run.
+  void send_not_run() noexcept;
 
-  // Returns the peer's address, for log messages.
-  std::string peer() const;
-
-  // The socket is closed before the rest is destroyed if the peer leaves while the exchange is in
+  // The socket is closed before the rest is destroyed if the peer leaves while the transfer is in
   // use.
-  FileDescriptor socket;
-  const ListenerConfig& config;
-  FrameReader reader;
-  std::unique_ptr<Exchange> exchange;
+  Socket socket;
+  const Rights rights;
+  RequestHeader header{};
+  std::shared_ptr<Transfer> transfer;  // This is set from a request's header until its reply.
+  bool runs_exchange = false;
   // This is the slot of the last reply to a worker. It is kept until the worker's next frame, which
   // shows that the worker has forwarded the reply.
   AdmissionControl::QueueSlot queue_slot;
   State state = State::kIdle;
-  bool awaits_writable = false;
+  uint32_t watched_events = 0;
   // These are when the current state began, and when bytes were last sent or received.
   Clock::time_point state_since, last_activity;
+
+ private:
+  void consume(size_t bytes);
+
+  size_t header_bytes_ = 0, body_bytes_ = 0;  // These count what has arrived of the current frame.
+  std::vector<iovec> reply_;
+  size_t next_buffer_ = 0;
 };
 
 }  // namespace hotrows::lanes

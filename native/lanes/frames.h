@@ -1,76 +1,69 @@
 // This file defines the protocol of a lane, which is a raw socket that bypasses gRPC. The SDK's
 // side is in client/hotrows/_wire/lane_frames.py.
 //
-// The server sends its greeting first, so that a client never sends the key to some other service.
-// The client then sends the key, followed by one request at a time. Each request gets one reply.
+// After the TLS handshake, if there is one, the server sends its greeting first, so that a client
+// never sends its key to some other service. The client then sends the key, followed by one request
+// at a time. Each request gets one reply.
+//
+// A request may be spread over several lanes, because one socket moves only a few GB a second. Each
+// lane then carries a header and one part of the request's body, and later a header and the same
+// part of the reply's body.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
-#include "memory/memory.h"
-#include "wire/protobuf.h"
+#include "calls/message.h"
 
 namespace hotrows::lanes {
 
-using protobuf::Bytes;
-
 // Increase this with any change to the frames in this file. An SDK with another format uses gRPC.
-inline constexpr uint32_t kFormat = 2;
-// These limits apply to clients' lanes, and bound pinned memory. It is allocated for the size in a
-// request's header before the body arrives, and a reply keeps it until the client has read the
-// reply.
-inline constexpr size_t kLargestRequest = size_t{4} << 20, kLargestReply = size_t{64} << 20;
+inline constexpr uint32_t kFormat = 3;
+inline constexpr size_t kKeyBytes = 32;
+inline constexpr uint8_t kMaxParts = 8;
 
-// `RequestKind` says what the body of a request frame holds.
-enum class RequestKind : uint8_t {
-  kKey,
-  // The body is a ReadRequest. The reply has three parts: a uint32 for each op, which is its dim
-  // plus kHasFound if some ids were absent; the rows of each op; and the `found` flags of the ops
-  // that have kHasFound.
-  kRows,
-  // Only workers may send the remaining kinds. The next three carry the messages of the RPC with
-  // the same name, and keep their queue slot until the lane's next frame.
-  kRead,
-  kWrite,
-  kStream,
-  // A worker sends this to release the queue slot when it has no new request. It gets no reply.
-  kRelease,
-};
+// A worker sends a header with this in place of a method, to release the queue slot of its last
+// reply when it has no new request. It gets no reply.
+inline constexpr auto kRelease = static_cast<Method>(255);
 
 // A `RequestHeader` starts every frame that a client or a worker sends.
 struct RequestHeader {
-  uint32_t size;  // The size of the body, in bytes.
-  RequestKind kind;
-  uint8_t zeros[3];
-  uint64_t client;  // The number that the server gave this client over gRPC.
-  double timeout;   // In seconds.
+  uint32_t size;  // The size of the whole body, in bytes.
+  Method method;  // The body is this method's request. Only workers may send kStream.
+  uint8_t part, parts, zero;
+  uint64_t client;    // The number that the server gave this client over gRPC.
+  double timeout;     // In seconds.
+  uint64_t transfer;  // The parts of one request share this random number.
 };
-static_assert(sizeof(RequestHeader) == 24);
+static_assert(sizeof(RequestHeader) == 32);
 
 // `ReplyStatus` says how a request ended.
 enum class ReplyStatus : uint8_t {
+  // A worker gets the method's reply message. A client gets `Exchange::write_short_reply`.
   kDone,
-  kError,     // The body is the proto's Error message.
-  kTooLarge,  // The reply would be too large for a lane, so the request did not run.
+  kError,  // The body is the proto's Error message.
+  // The server is closing the lane, and will not run a request that is on its way. A stopping
+  // server also sends this on idle lanes, so that a writer can tell that its write did not apply.
+  kNotRun,
 };
 
-// A `ReplyHeader` starts every reply, and is followed by `size` bytes of body.
+// A `ReplyHeader` starts every reply.
 struct ReplyHeader {
-  uint32_t size;
+  uint32_t size;  // The size of the whole body, in bytes.
   ReplyStatus status;
-  uint8_t op;  // An index into kOpLabels.
+  uint8_t label;  // An index into kRequestLabels.
   bool writes;
   uint8_t zero;
   uint64_t version;
 };
 static_assert(sizeof(ReplyHeader) == 16);
 
-// A `Frame` is a request's header and its body.
-struct Frame {
-  RequestHeader header;
-  Memory body;  // The body of a kRows request is in pinned memory.
-
-  Bytes bytes() const { return {body.get(), header.size}; }
-};
+// Returns the start and the end of one part of a body. Parts are multiples of 64 KiB, so a small
+// body is wholly in the first.
+inline std::pair<size_t, size_t> range_of_part(size_t size, size_t part, size_t parts) {
+  constexpr size_t kUnit = size_t{64} << 10;
+  const size_t step = (size + parts * kUnit - 1) / (parts * kUnit) * kUnit;
+  return {std::min(part * step, size), std::min((part + 1) * step, size)};
+}
 
 }  // namespace hotrows::lanes

@@ -2,8 +2,6 @@
 
 #include <sys/eventfd.h>
 
-#include "base/format.h"
-
 namespace hotrows::lanes {
 namespace {
 
@@ -11,19 +9,18 @@ using namespace std::chrono_literals;
 
 // The thread drives the Executor for at most this long before it polls its sockets again.
 constexpr auto kDriveTime = 60us;
-// Before it sleeps, the thread spins for kJobSpin while jobs are running. It spins for kLinger
-// after a reply if the previous request arrived within that time of the reply before it.
-constexpr auto kJobSpin = 300us, kLinger = 200us;
+// Before it sleeps, the thread spins for this long while requests are running.
+constexpr auto kRunningSpin = 2ms;
+// It spins for this long when part of a message has moved, because the rest is about to follow.
+constexpr auto kTransferSpin = 100us;
 constexpr auto kTimeoutCheckInterval = 250ms;
-constexpr auto kKeyTimeout = 10s;
-// A client that has read nothing for this long is disconnected if the queue is over half full.
+// A client that has moved no bytes for this long is disconnected if the queue is over half full.
 constexpr auto kStallTimeout = 1500ms;
-constexpr size_t kMaxPartialRequestBytes = 16 * kLargestRequest;
 
 }  // namespace
 
-IoThread::IoThread(Engine& engine, Clock::duration send_time)
-    : engine_(engine), send_time_(send_time) {
+IoThread::IoThread(Engine& engine, Transfers& transfers, Clock::duration send_time)
+    : engine_(engine), transfers_(transfers), send_time_(send_time) {
   poller_.add(event_fd_, nullptr);
   thread_ = std::thread([this] { run(); });
   pthread_setname_np(thread_.native_handle(), "hotrows-lanes");
@@ -33,16 +30,15 @@ IoThread::~IoThread() {
   stopping_ = true;
   eventfd_write(event_fd_, 1);
   thread_.join();
-  validation_thread_.reset();
-  for (LaneConnection* lane : running_) engine_.executor().withdraw(*lane->exchange->job());
-  for (LaneConnection* lane : running_) engine_.executor().wait(*lane->exchange->job());
+  helper_.reset();
+  for (LaneConnection* lane : running_) lane->transfer->exchange().withdraw();
+  for (LaneConnection* lane : running_) lane->transfer->exchange().wait();
 }
 
-void IoThread::adopt(FileDescriptor socket, const ListenerConfig& config) {
+void IoThread::adopt(Socket socket, Rights rights) {
   std::lock_guard lock(mutex_);
-  adopted_.push_back(
-      std::make_unique<LaneConnection>(std::move(socket), config, engine_.staging()));
-  client_lanes_ += !config.for_workers;
+  adopted_.push_back(std::make_unique<LaneConnection>(std::move(socket), rights));
+  client_lanes_ += !rights.is_worker;
   eventfd_write(event_fd_, 1);
 }
 
@@ -58,7 +54,7 @@ LaneCounters IoThread::counters() const {
 
 template <class Change>
 void IoThread::count(const LaneConnection& lane, Change change) {
-  if (lane.config.for_workers) return;
+  if (lane.rights.is_worker) return;
   std::lock_guard lock(mutex_);
   change(counters_);
 }
@@ -67,23 +63,31 @@ void IoThread::count(const LaneConnection& lane, Change change) {
 template <class Work>
 void IoThread::run_guarded(LaneConnection& lane, Work work) try {
   work();
-} catch (const PeerClosed&) {
-  close(lane);
-} catch (const WrongKey& error) {
-  count(lane, [](LaneCounters& counters) { ++counters.errors["Denied"]; });
-  disconnect(lane, "malformed", error.what());
 } catch (const Malformed& error) {
   disconnect(lane, "malformed", error.what());
 } catch (const std::exception&) {
-  // Memory ran out or the device failed. The client falls back to gRPC, which reports the cause.
+  // The peer has left, or memory ran out. The client falls back to gRPC, which reports the cause.
   close(lane);
 }
 
+// Runs a slow step, which must not throw. `handle_notifications` then takes the lane's next step.
+template <class Work>
+void IoThread::run_on_helper(LaneConnection& lane, State state, Work work) {
+  helper_->run([this, &lane, work] {
+    work();
+    std::lock_guard lock(mutex_);
+    back_from_helper_.push_back(&lane);
+    eventfd_write(event_fd_, 1);
+  });
+  set_state(lane, state);
+  spin_until_ = lane.state_since + kRunningSpin;
+}
+
 void IoThread::run() {
+  block_sigpipe();
   for (auto moved = Clock::now(); !stopping_;) {
     const auto now = Clock::now();
-    const bool spins =
-        running_.empty() ? lingers_ && now - last_reply_ < kLinger : now - moved < kJobSpin;
+    const bool spins = now < spin_until_ || (!running_.empty() && now - moved < kRunningSpin);
     if (poll_once(spins ? 0 : time_to_sleep())) {
       moved = Clock::now();
     } else if (spins) {
@@ -98,127 +102,149 @@ void IoThread::run() {
   }
 }
 
-// Asks for a signal when any running job ends, and returns the timeout for epoll in milliseconds.
+// Asks for a signal when any running request ends, and returns epoll's timeout in milliseconds.
 int IoThread::time_to_sleep() {
   for (LaneConnection* lane : running_) {
-    if (!engine_.executor().watch(*lane->exchange->job(), event_fd_)) return 0;
+    if (!lane->transfer->exchange().watch(event_fd_)) return 0;
   }
   return waiting_on_client_.empty() ? -1 : kTimeoutCheckInterval.count();
 }
 
 bool IoThread::poll_once(int milliseconds) {
   const auto events = poller_.wait(milliseconds);
+  bool notified = false;
   for (const epoll_event& event : events) {
     auto* lane = static_cast<LaneConnection*>(event.data.ptr);
-    if (!lane) {
-      handle_notifications();
-    } else if (lane->socket) {
+    notified |= !lane;
+    if (lane && lane->socket)
       run_guarded(*lane, [&] { event.events == EPOLLOUT ? send(*lane) : receive(*lane); });
-    }
   }
+  if (notified) handle_notifications();
+  const auto in_executor = [](LaneConnection* lane) {
+    return lane->transfer->exchange().runs_in_executor();
+  };
   if (!batch_.empty()) {
-    engine_.executor().submit(batch_, kDriveTime);
-  } else if (!running_.empty()) {
+    Exchange::submit(batch_, kDriveTime);
+  } else if (std::ranges::any_of(running_, in_executor)) {
     engine_.executor().step();
   }
   batch_.clear();
   return reply_to_finished() || !events.empty();
 }
 
-// Handles what other threads have left: new connections, validated requests and a request to drain.
+// Handles what other threads have left: new connections, lanes whose slow step is over, transfers
+// that have changed their state, and a request to drain.
 void IoThread::handle_notifications() {
   eventfd_t signals;
   eventfd_read(event_fd_, &signals);
   std::unique_lock lock(mutex_);
   auto adopted = std::exchange(adopted_, {});
-  const auto validated = std::exchange(validated_, {});
+  const auto back_from_helper = std::exchange(back_from_helper_, {});
   lock.unlock();
   for (auto& lane : adopted) open(std::move(lane));
-  for (LaneConnection* lane : validated) {
-    lane->state = State::kIdle;
-    lane->socket ? run_guarded(*lane, [&] { submit(*lane); }) : close(*lane);
+  for (LaneConnection* lane : back_from_helper) {
+    const bool allocated = std::exchange(lane->state, State::kIdle) == State::kAllocating;
+    lane->socket ? run_guarded(*lane, [&] { allocated ? receive_body(*lane) : submit(*lane); })
+                 : close(*lane);
+  }
+  for (LaneConnection* lane : std::vector(waiting_on_client_.begin(), waiting_on_client_.end())) {
+    if (lane->state == State::kWaiting) run_guarded(*lane, [&] { follow_transfer(*lane); });
   }
   if (!draining_) return;
   for (auto& [lane, _] : lanes_) {
-    if (lane->socket && !lane->exchange && !lane->config.for_workers) close(*lane);
+    if (lane->socket && !lane->rights.is_worker && (!lane->transfer || lane->transfer->abandon()))
+      dismiss(*lane);
   }
-}
-
-void IoThread::open(std::unique_ptr<LaneConnection> owned) {
-  LaneConnection& lane = *owned;
-  lanes_[&lane] = std::move(owned);
-  run_guarded(lane, [&] {
-    poller_.add(lane.socket.get(), &lane);
-    set_state(lane, State::kReceiving);
-    lane.greet();
-  });
 }
 
 void IoThread::set_state(LaneConnection& lane, State state) {
   if (lane.state == state) return;
-  // Timeouts do not apply to a worker once it has authenticated.
-  const bool trusted = lane.config.for_workers && lane.reader.authenticated();
-  if (state == State::kReceiving && !trusted) {
+  if ((state == State::kReceiving || state == State::kWaiting) && !lane.rights.is_worker) {
     waiting_on_client_.insert(&lane);
-  } else if (lane.state == State::kReceiving || lane.state == State::kSending) {
+  } else if (!waiting_on_client_.empty()) {
     waiting_on_client_.erase(&lane);
   }
   lane.state = state;
   lane.state_since = lane.last_activity = Clock::now();
 }
 
+void IoThread::watch(LaneConnection& lane, uint32_t events) {
+  if (std::exchange(lane.watched_events, events) != events)
+    poller_.watch(lane.socket.fd(), &lane, events);
+}
+
+void IoThread::open(std::unique_ptr<LaneConnection> owned) {
+  LaneConnection& lane = *owned;
+  lanes_[&lane] = std::move(owned);
+  run_guarded(lane, [&] {
+    poller_.add(lane.socket.fd(), &lane);
+    lane.watched_events = EPOLLIN;
+    if (lane.socket.has_unread_bytes()) receive(lane);
+  });
+}
+
 void IoThread::receive(LaneConnection& lane) {
-  const bool was_unauthenticated = !lane.reader.authenticated();
-  const size_t held = lane.reader.held_bytes();
-  if (lane.exchange) {
-    // The usual cause is that the client has given up and closed the lane, which makes `receive`
-    // throw.
-    lane.receive();
-    throw Malformed("it sent more before it had read its reply");
+  if (lane.state == State::kAllocating) throw PeerClosed();  // It is not watched for input.
+  if (lane.transfer)
+    return lane.state == State::kReceiving ? receive_body(lane) : lane.reject_input();
+  if (!lane.receive_header())
+    return set_state(lane, lane.has_partial_header() ? State::kReceiving : State::kIdle);
+  if (lane.rights.is_worker && lane.header.method == kRelease) return set_state(lane, State::kIdle);
+  lingers_ = !lane.rights.is_worker && Clock::now() - last_reply_ < kLinger;
+  lane.transfer = transfers_.join(lane.header, lane.rights, event_fd_);
+  if (lane.transfer->slow_to_allocate()) {
+    watch(lane, 0);
+    return run_on_helper(lane, State::kAllocating, [&] { lane.transfer->allocate(); });
   }
-  std::optional<Frame> frame = lane.receive();
-  if (was_unauthenticated && lane.reader.authenticated()) set_state(lane, State::kIdle);
-  if (frame) {
-    lane.exchange = std::make_unique<Exchange>(engine_, std::move(*frame));
-    lingers_ = !lane.config.for_workers && lane.exchange->arrived() - last_reply_ < kLinger;
-    start_request(lane);
-  } else if (!lane.reader.between_frames()) {
+  lane.transfer->allocate();
+  receive_body(lane);
+}
+
+void IoThread::receive_body(LaneConnection& lane) {
+  watch(lane, EPOLLIN);
+  if (!lane.receive_body()) {
     set_state(lane, State::kReceiving);
-    if (lane.reader.held_bytes() > held) limit_partial_requests();
-  } else if (lane.reader.authenticated()) {
-    set_state(lane, State::kIdle);
+    spin_until_ = std::max(spin_until_, lane.last_activity + kTransferSpin);
+  } else if ((lane.runs_exchange = lane.transfer->complete_part())) {
+    start_request(lane);
+  } else {
+    set_state(lane, State::kWaiting);
+    follow_transfer(lane);
   }
 }
 
+// Takes the next step for a lane that waits while another lane runs its request, if there is one.
+void IoThread::follow_transfer(LaneConnection& lane) {
+  const Transfer::State state = lane.transfer->state();
+  if (state == Transfer::State::kReplying) start_sending(lane);
+  if (state == Transfer::State::kAbandoned) dismiss(lane);
+  if (state == Transfer::State::kUnanswered) close(lane);
+}
+
 void IoThread::start_request(LaneConnection& lane) {
-  Exchange& exchange = *lane.exchange;
+  Exchange& exchange = lane.transfer->exchange();
   const bool validates_here = !exchange.slow_to_validate();
   if (validates_here) exchange.validate();
   if (validates_here && !exchange.slow_to_reserve()) {
     exchange.reserve();
     return submit(lane);
   }
-  validation_thread_->run([this, &lane, &exchange, validates_here] {
+  run_on_helper(lane, State::kValidating, [&exchange, validates_here] {
     if (!validates_here) exchange.validate();
     exchange.reserve();
-    std::lock_guard lock(mutex_);
-    validated_.push_back(&lane);
-    eventfd_write(event_fd_, 1);
   });
-  set_state(lane, State::kValidating);
 }
 
 void IoThread::submit(LaneConnection& lane) {
-  if (!lane.exchange->job()) return reply(lane);
   set_state(lane, State::kRunning);
   running_.push_back(&lane);
-  batch_.push_back(lane.exchange->job());
+  batch_.push_back(&lane.transfer->exchange());
 }
 
 bool IoThread::reply_to_finished() {
   std::vector<LaneConnection*> finished;
   std::erase_if(running_, [&](LaneConnection* lane) {
-    if (!lane->exchange->job()->done) return false;
+    if (!lane->transfer->exchange().done()) return false;
     finished.push_back(lane);
     return true;
   });
@@ -226,64 +252,58 @@ bool IoThread::reply_to_finished() {
     lane->state = State::kIdle;
     lane->socket ? run_guarded(*lane, [&] { reply(*lane); }) : close(*lane);
   }
-  // These jobs were validated again because their tables were replaced. They are submitted at once,
-  // because the thread may wait for any job in `running_`.
-  if (!batch_.empty()) engine_.executor().submit(batch_, {});
+  // These requests were validated again because their tables were replaced. They are submitted at
+  // once, because the thread may wait for any request in `running_`.
+  Exchange::submit(batch_, {});
   batch_.clear();
   return !finished.empty();
 }
 
 void IoThread::reply(LaneConnection& lane) {
-  Exchange& exchange = *lane.exchange;
-  if (!exchange.build_reply()) return start_request(lane);
-  set_state(lane, State::kSending);
+  Transfer& transfer = *lane.transfer;
+  Exchange& exchange = transfer.exchange();
+  if (!exchange.collect()) return start_request(lane);
   count(lane, [&](LaneCounters& counters) {
-    if (exchange.header().status == ReplyStatus::kTooLarge) {
-      // The request's duration is recorded when the client sends it again over gRPC.
-      ++counters.too_large;
-      return;
-    }
-    counters.durations[exchange.header().op].observe(
-        to_seconds(lane.state_since - exchange.arrived()));
-    if (exchange.error()) ++counters.errors[exchange.error()];
+    counters.durations[exchange.label()].observe(to_seconds(Clock::now() - transfer.completed()));
+    if (const auto& failure = exchange.failure())
+      counters.errors[failure->name].add(lane.socket.peer(), failure->encoded);
   });
+  transfer.publish_reply();
+  start_sending(lane);
+}
+
+void IoThread::start_sending(LaneConnection& lane) {
+  set_state(lane, State::kSending);
+  lane.start_reply();
   send(lane);
 }
 
 void IoThread::send(LaneConnection& lane) {
   const bool more = !lane.send();
-  if (more != lane.awaits_writable) poller_.watch_writable(lane.socket.get(), &lane, more);
-  lane.awaits_writable = more;
-  last_reply_ = Clock::now();
+  watch(lane, more ? EPOLLIN | EPOLLOUT : EPOLLIN);
+  last_reply_ = lane.last_activity;
+  spin_until_ = last_reply_ + (more ? kTransferSpin : lingers_ ? kLinger : 0us);
   if (more) {
-    if (!lane.config.for_workers) waiting_on_client_.insert(&lane);
+    if (!lane.rights.is_worker) waiting_on_client_.insert(&lane);
     return;
   }
-  if (lane.exchange->job()) {
+  Exchange& exchange = lane.transfer->exchange();
+  if (lane.runs_exchange && !exchange.failure()) {
     count(lane, [&](LaneCounters& counters) {
-      counters.sends.observe(to_seconds(last_reply_ - lane.state_since));
+      counters.sends[exchange.writes()].observe(to_seconds(last_reply_ - lane.state_since));
     });
   }
-  lane.queue_slot = lane.exchange->take_queue_slot();
-  lane.exchange.reset();
+  if (lane.rights.is_worker) lane.queue_slot = exchange.take_queue_slot();
+  release_transfer(lane);
   set_state(lane, State::kIdle);
-  if (draining_ && !lane.config.for_workers) close(lane);
+  if (draining_ && !lane.rights.is_worker) dismiss(lane);
 }
 
-// Bounds the memory held by partly received requests, by disconnecting the oldest. A well-behaved
-// client completes its request almost at once.
-void IoThread::limit_partial_requests() {
-  while (true) {
-    size_t held = 0;
-    LaneConnection* oldest = nullptr;
-    for (LaneConnection* lane : waiting_on_client_) {
-      if (!lane->reader.held_bytes()) continue;
-      held += lane->reader.held_bytes();
-      if (!oldest || lane->state_since < oldest->state_since) oldest = lane;
-    }
-    if (held <= kMaxPartialRequestBytes) return;
-    disconnect(*oldest, "stalled", "it sent part of a request, and others need the room");
-  }
+void IoThread::release_transfer(LaneConnection& lane) {
+  lane.runs_exchange = false;
+  std::shared_ptr<Transfer> transfer = std::move(lane.transfer);
+  if (transfer && transfer->slow_to_free())
+    helper_->run([held = std::move(transfer)]() mutable { held.reset(); });
 }
 
 void IoThread::check_timeouts() {
@@ -292,40 +312,50 @@ void IoThread::check_timeouts() {
                                limit = engine_.admission().limit();
   const bool queue_half_full = 2 * load.jobs > limit.jobs || 2 * load.bytes > limit.bytes;
   for (LaneConnection* lane : std::vector(waiting_on_client_.begin(), waiting_on_client_.end())) {
+    // Once a request has all its lanes, those that are still receiving have their own timeouts.
+    if (lane->state == State::kWaiting && !lane->transfer->lacks_lanes()) continue;
     const bool sending = lane->state == State::kSending;
-    if (!lane->reader.authenticated()) {
-      if (now - lane->state_since > kKeyTimeout) close(*lane);
-    } else if (now - lane->state_since > send_time_) {
+    if (now - lane->state_since > send_time_) {
       disconnect(*lane, "slow",
                  concat(sending ? "a reply was unread" : "a request was unfinished",
                         " after --send-seconds ", to_seconds(send_time_)));
-    } else if (sending && queue_half_full && now - lane->last_activity > kStallTimeout) {
-      disconnect(*lane, "stalled", "it stopped reading, and others need the room");
+    } else if (queue_half_full && now - lane->last_activity > kStallTimeout) {
+      disconnect(
+          *lane, "stalled",
+          concat("it stopped ", sending ? "reading" : "sending", ", and others need the room"));
     }
   }
 }
 
 void IoThread::disconnect(LaneConnection& lane, const char* reason, const std::string& why) {
-  count(lane, [&](LaneCounters& counters) {
-    LaneCounters::Disconnects& disconnects = counters.disconnects[reason];
-    disconnects = {disconnects.count + 1, concat(lane.peer(), ": ", why)};
-  });
+  count(lane,
+        [&](LaneCounters& counters) { counters.disconnects[reason].add(lane.socket.peer(), why); });
   close(lane);
 }
 
-// Closes the socket. If the exchange is still in use, the connection is destroyed only after a
-// second call, which comes when the job or the validation ends.
+// Closes a lane that has no request, or whose request will never run.
+void IoThread::dismiss(LaneConnection& lane) {
+  lane.send_not_run();
+  close(lane);
+}
+
+// Closes the socket. If the transfer is still in use, the connection is destroyed only after a
+// second call, which comes when the request or the helper's step ends.
 void IoThread::close(LaneConnection& lane) {
-  const bool in_use = lane.state == State::kValidating || lane.state == State::kRunning;
+  const bool running = lane.state == State::kValidating || lane.state == State::kRunning;
   if (lane.socket) {
-    poller_.remove(lane.socket.get());
+    poller_.remove(lane.socket.fd());
     lane.socket = {};
     waiting_on_client_.erase(&lane);
-    client_lanes_ -= !lane.config.for_workers;
-    if (in_use) count(lane, [](LaneCounters& counters) { ++counters.errors["Cancelled"]; });
+    client_lanes_ -= !lane.rights.is_worker;
+    if (running) count(lane, [](LaneCounters& counters) { ++counters.errors["Cancelled"].count; });
   }
-  if (lane.state == State::kRunning) engine_.executor().withdraw(*lane.exchange->job());
-  if (!in_use) closed_.push_back(&lane);
+  if (lane.transfer) lane.transfer->abandon();
+  if (lane.state == State::kRunning) lane.transfer->exchange().withdraw();
+  if (running || lane.state == State::kAllocating) return;
+  if (lane.runs_exchange) lane.transfer->leave_unanswered();
+  release_transfer(lane);
+  closed_.push_back(&lane);
 }
 
 }  // namespace hotrows::lanes

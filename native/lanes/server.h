@@ -1,8 +1,7 @@
-// This file implements the server for lanes, which bring requests to the engine without Python.
+// This file implements the server for lanes, which bring requests to the engine without gRPC.
 #pragma once
 
-#include <list>
-
+#include "lanes/acceptor.h"
 #include "lanes/io_thread.h"
 
 namespace hotrows::lanes {
@@ -16,15 +15,14 @@ struct LaneOptions {
 };
 
 // A `LaneServer` accepts connections and distributes them among its I/O threads. It must be
-// destroyed before its engine.
+// destroyed before its Scheduler.
 class LaneServer {
  public:
-  LaneServer(Engine& engine, const LaneOptions& options);
-  ~LaneServer();
+  LaneServer(Scheduler& scheduler, const LaneOptions& options);
 
   // Takes ownership of a listening socket.
   void listen(FileDescriptor socket, ListenerConfig config);
-  // Stops accepting clients, and closes each client's lane once it has no request in progress.
+  // Stops accepting clients, and closes each client's lane once it has no request to answer.
   // Workers' lanes stay open.
   void drain();
 
@@ -32,24 +30,11 @@ class LaneServer {
   std::vector<LaneCounters> counters() const;
 
  private:
-  // A `Listener` is a listening socket and the settings for its connections.
-  struct Listener {
-    FileDescriptor socket;
-    ListenerConfig config;
-  };
-
-  void run();
-  bool accept(Listener& listener);
-
-  const LaneOptions options_;
-  Poller poller_;
-  const int event_fd_;
-  std::mutex mutex_;
-  // This is a list because connections keep references to their listener's config.
-  std::list<Listener> listeners_;
+  // The members are in this order because each one uses those before it.
+  Transfers transfers_;
   std::vector<std::unique_ptr<IoThread>> threads_;
   size_t accepted_ = 0;
-  std::thread acceptor_;
+  Acceptor acceptor_;
 };
 
 }  // namespace hotrows::lanes

@@ -10,8 +10,10 @@ import numpy as np
 import hotrows
 from hotrows._common.arrays import to_host
 from hotrows._common.planning.plan import plan_reads
-from hotrows._transport.lanes.connecting import dial
+from hotrows._transport.endpoint import Endpoint
+from hotrows._transport.lanes.connecting import Dialler
 from hotrows._wire import lane_frames
+from hotrows._wire.lane_frames import Method
 from hotrows._wire.protocol import LANE_HEADER
 from hotrows._wire.requests import encode_ops
 from proxy import LossyProxy
@@ -30,15 +32,19 @@ def offer_of(server):
     return lane_frames.LaneOffer.parse(lane_header(server))[0]
 
 
-def raw_lane(offer):
-    lane = dial("127.0.0.1", offer)
+def raw_lane(offer, tls=None):
+    lane = Dialler(Endpoint("127.0.0.1:1", "", tls, True)).dial(offer)
     lane.settimeout(60)
     return lane
 
 
-def frame(ids, table="T", client=7, timeout=60, ask=lane_frames.ROWS):
+def head(size, method=Method.READ, part=0, parts=1, client=7, timeout=60, transfer=0):
+    return lane_frames.request_head(size, method, part, parts, client, timeout, transfer)
+
+
+def frame(ids, table="T", client=7, **fields):
     body = b"".join(encode_ops(plan_reads([hotrows.Lookup(table, ids)], to_host))[0])
-    return lane_frames.request_head(len(body), ask, client, timeout) + body
+    return head(len(body), client=client, **fields) + body
 
 
 def reply_on(lane):
@@ -62,8 +68,12 @@ def ends(lane):
     return True
 
 
-def lane_reads(server, result="answered"):
-    return metric(server, "hotrows_lane_reads_total", result=result)
+def lane_reads(server):
+    return metric(server, "hotrows_lane_reads_total", result="answered")
+
+
+def lane_requests(server, **labels):
+    return metric(server, "hotrows_lane_requests_total", **labels)
 
 
 class OfferingProxy(LossyProxy):

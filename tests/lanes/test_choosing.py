@@ -112,8 +112,8 @@ def test_a_server_without_lanes_is_read_by_grpc(way):
     ("header", "why"),
     [
         (None, "the server offers no lane"),
-        ("2 a future format", "another format"),
-        ("1 too few", "another format"),
+        ("9 a future format", "another format"),
+        ("3 too few", "another format"),
     ],
 )
 def test_another_lane_format_falls_back_to_grpc(server, remote, way, header, why):
@@ -166,22 +166,6 @@ def test_an_address_that_moves_takes_its_reads_along(server, remote, way):
         balancer.cut()
         until(lambda: first_row(db) == [9, 9] and db.transport == "lane")
         db.close()
-
-
-def test_what_is_too_large_for_a_lane_goes_by_grpc(server, way):
-    db = on_lane(connect(way, server.address, timeout=60))
-    wide = db.create_table("wide", dim=16_384, num_rows=1, init=hotrows.Uniform(1, 2))
-    table, row, before = make(db), wide[0], lane_reads(server, "too_large")
-    fits = _native.LANE_REPLY_BYTES // row.nbytes
-    assert (wide[[0] * fits] == row).all() and db.transport == "lane"
-    assert (wide[[0] * (fits + 1)] == row).all()
-    assert db.transport == "grpc: the last reply was too large for a lane"
-    assert lane_reads(server, "too_large") == before + 1
-    count = _native.LANE_REQUEST_BYTES // 8
-    assert table.pool(np.ones((1, count), int), mode="mean").rows.tolist() == [[3, 4]]
-    assert db.transport == "grpc: the last request was too large for a lane"
-    assert table.pool(np.ones((1, count - 64), int), mode="mean").rows.tolist() == [[3, 4]]
-    assert db.transport == "lane"
 
 
 def test_a_timed_out_reply_reaches_nobody(server, remote, way):
@@ -330,11 +314,6 @@ def test_the_lane_host_comes_from_the_address(address, host):
         else contextlib.nullcontext()
     ):
         assert lane_host(Endpoint(address, "", None, True)) == host
-
-
-def test_a_client_with_tls_takes_no_lane_whatever_it_is_offered():
-    with pytest.raises(lane_frames.NoLane, match="TLS is on"):
-        lane_host(Endpoint("localhost:1", "", True, True))
 
 
 @pytest.mark.parametrize(("listen", "dialled"), [("localhost", "[::1]"), ("[::1]", "localhost")])

@@ -8,12 +8,13 @@ import struct
 import numpy as np
 import psutil
 import pytest
-from lane_support import MIB, ends, frame, offer_of, raw_lane, reply_on, rows_on
+from lane_support import MIB, ends, frame, head, offer_of, raw_lane, reply_on, rows_on
 
 import hotrows
 from examples.local_server import LocalServer
 from hotrows._wire import lane_frames
 from hotrows._wire.error_codec import parse_error
+from hotrows._wire.lane_frames import Method
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.tuning import allow_many_files
 from support import HoldableServer, T, make, metric, on_lane, rows_of, until
@@ -36,7 +37,7 @@ def cut(server, reason="malformed"):
 
 
 def whole(ask, body):
-    return lane_frames.request_head(len(body), ask, 7, 60) + body
+    return head(len(body), ask) + body
 
 
 def wide_table(server):
@@ -47,16 +48,29 @@ def wide_table(server):
 @pytest.mark.parametrize(
     "sent",
     [
-        lane_frames.request_head(2**32 - 1, lane_frames.ROWS, 7, 60),
-        lane_frames.request_head(4 * MIB + 1, lane_frames.ROWS, 7, 60),
-        frame([0], ask=99),
+        head(2**32 - 1),
+        head(258 * MIB + 1),
+        frame([0], method=99),
         frame([0], client=0),
-        lane_frames.key_frame("0" * 32),
-        whole(lane_frames.WRITE, PUT.SerializeToString()),
-        whole(lane_frames.STREAM, pb.StreamRequest(write=PUT).SerializeToString()),
+        head(0, Method.RELEASE),
+        whole(Method.STREAM, pb.StreamRequest(write=PUT).SerializeToString()),
+        frame([0], parts=0),
+        frame([0], parts=9),
+        frame([0], part=2, parts=2),
         b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n",
     ],
-    ids=["huge", "too-long", "unknown", "client-0", "key-again", "write", "stream", "http"],
+    ids=[
+        "huge",
+        "too-long",
+        "unknown",
+        "client-0",
+        "release",
+        "stream",
+        "no-parts",
+        "many-parts",
+        "no-such-part",
+        "http",
+    ],
 )
 def test_a_bad_frame_ends_its_lane(server, table, sent):
     before = cut(server)
@@ -65,27 +79,27 @@ def test_a_bad_frame_ends_its_lane(server, table, sent):
         assert ends(lane) and cut(server) == before + 1
 
 
-@pytest.mark.parametrize("key", [None, "", "0" * 32, "0" * 33])
+@pytest.mark.parametrize("key", [b"", b"0" * 31, b"0" * 32])
 def test_without_the_key_nothing_is_read(server, table, key):
     offer, denied = offer_of(server), metric(server, "hotrows_errors_total", error="Denied")
     with socket.create_connection(("127.0.0.1", offer.port), 60) as lane:
-        lane.sendall((b"" if key is None else lane_frames.key_frame(key)) + frame([0]))
+        lane.sendall(key + frame([0]))
         heard = b""
         with contextlib.suppress(ConnectionError):
             while more := lane.recv(4096):
                 heard += more
     assert lane_frames.greeting(offer.server).startswith(heard)
-    if key == "0" * 32:
+    if key == b"0" * 32:
         assert metric(server, "hotrows_errors_total", error="Denied") == denied + 1
         server.wait_for("disconnected the lane of ")
 
 
 def test_a_bad_request_in_a_good_frame_is_rejected_and_its_lane_stays_open(server, table):
-    body = frame([0])[24:]
+    body = frame([0])[32:]
     with raw_lane(offer_of(server)) as lane:
         for sent, error in {
-            whole(lane_frames.ROWS, body[:-3]): "InvalidRequest('malformed message",
-            whole(lane_frames.ROWS, b"\xff" * 100): "InvalidRequest('malformed message",
+            whole(Method.READ, body[:-3]): "InvalidRequest('malformed message",
+            whole(Method.READ, b"\xff" * 100): "InvalidRequest('malformed message",
             frame([0], timeout=-1): "Timeout(",
             frame([0], "a\n\udc80".encode(errors="replace").decode()): 'InvalidRequest("bad table',
         }.items():
@@ -150,12 +164,15 @@ def test_clients_that_never_read_are_bounded_and_disconnected(device):
 
 def test_requests_that_never_finish_arriving_are_bounded(server, table):
     offer, before = offer_of(server), cut(server, "stalled")
+    limit = metric(server, "hotrows_queue_limit_bytes")
     with contextlib.ExitStack() as stack:
-        for _ in range(200):
-            header = lane_frames.request_head(4 * MIB, lane_frames.ROWS, 7, 60)
+        for client in range(1, 201):  # They announce over 6 GiB, in sizes that round up worst.
+            header = head(32 * MIB + 1, client=client)
             stack.enter_context(raw_lane(offer)).sendall(header + bytes(100))
-        until(lambda: cut(server, "stalled") >= before + 200 - 256 // 4)
+            assert metric(server, "hotrows_staging_bytes") <= 2 * limit + 256 * MIB
+        until(lambda: cut(server, "stalled") > before)
         assert table.pool(np.ones((1, 400_000), int), mode="mean").rows.tolist() == [[3, 4]]
+    until(lambda: metric(server, "hotrows_staging_bytes") <= 256 * MIB)
 
 
 def test_thousands_of_idle_lanes_need_no_threads(server, table):

@@ -1,7 +1,6 @@
 """These tests check compiled programs: their cache, their memory and their replay."""
 
 import gc
-import math
 import weakref
 
 import numpy as np
@@ -11,9 +10,7 @@ from run_support import DOUBLER, RANDOM, parsed, runner_of
 import hotrows
 import hotrows_server
 from hotrows import Lookup, Pool
-from hotrows._common.planning.plan import plan_read
 from hotrows_server._models.run import program, runner
-from hotrows_server._service import compute
 from hotrows_server.dense import nn
 from support import T, make, need_gpu, same_bits
 
@@ -57,27 +54,11 @@ def test_buffers_are_reused_and_freed_with_the_model(local):
     assert runner_of(local).nbytes == 0 and held() is None
 
 
-def test_a_quick_run_never_waits_or_compiles(local):
-    local.load_model("m", DOUBLER)
-    cache, given = runner_of(local), {"x": np.float32(T)}
-
-    def quickly():
-        return cache.run("m", given, None, math.inf, nonblocking=True)[0]["y"]
-
-    with pytest.raises(runner.WouldBlock):
-        quickly()
-    cache.run("m", given, None, math.inf)
-    (compiled,) = cache._programs.values()
-    compiled._last_seconds = 1
-    with pytest.raises(runner.WouldBlock):
-        quickly()
-    compiled._last_seconds = 0
-    with cache._lock:
-        with pytest.raises(runner.WouldBlock):
-            quickly()
-        with pytest.raises(hotrows.Timeout):
-            local.model("m").run(given, timeout=0.01)
-    assert same_bits(quickly(), 2 * given["x"])
+def test_a_run_waits_for_another_only_until_its_deadline(local):
+    model, given = local.load_model("m", DOUBLER), {"x": np.float32(T)}
+    with runner_of(local)._lock, pytest.raises(hotrows.Timeout):
+        model.run(given, timeout=0.01)
+    assert same_bits(model.run(given)["y"], 2 * given["x"])
 
 
 def test_kernels_that_overlap_the_reads_give_the_same_result(local):
@@ -92,19 +73,13 @@ def test_kernels_that_overlap_the_reads_give_the_same_result(local):
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_rows": 4}, {"num_rows": 4, "placement": "host"}])
-def test_ragged_bags_are_one_shape_but_many_ids_are_no_quick_run(local, settings):
+def test_ragged_bags_are_one_shape(local, settings):
     local.create_table("T", dim=2, **settings).put([1], [[1, 2]])
     model, cache = local.load_model("m", DOUBLER), runner_of(local)
     for n in range(1, 9):
         pool = Pool("T", [[1] * n + [0, 9]], padding_id=0, missing="skip")
         assert model.run({"x": pool})["y"].tolist() == [[2 * n, 4 * n]]
     assert cache.runs["compiled"] == 1
-    (compiled,) = cache._programs.values()
-    compiled._last_seconds = 1e-4
-    many = plan_read(Pool("T", [[1] * 1000]), np.asarray)
-    _, _, reads = compute._validate_arrays(local._body._transport.store, [many], math.inf)
-    with pytest.raises(runner.WouldBlock):
-        cache.run("m", {"x": 0}, reads, math.inf, nonblocking=True)
 
 
 @pytest.mark.parametrize("kernel", ["Linear", "Conv", "Tanh"])

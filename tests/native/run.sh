@@ -11,7 +11,7 @@ build() {
   local flags=(-std=c++20 -O1 -g -Inative -pthread -fno-sanitize-recover=all "-fsanitize=$1")
   # A folder at a time, as in CI's build, since most of a file's time goes on standard headers.
   rm -f "$out"/*.cpp "$out"/*.o
-  for folder in base memory device table request wire executor engine search lanes \
+  for folder in base memory device table request wire executor engine search calls lanes \
     cpu/read cpu/write cpu/search cpu; do
     printf '#include "%s"\n' $(cd native && echo $folder/*.cpp) >"$out/${folder//\//_}.cpp"
   done

@@ -4,7 +4,6 @@ import contextlib
 import queue
 import subprocess
 import sys
-import threading
 
 import grpc
 import numpy as np
@@ -13,7 +12,6 @@ import pytest
 
 import hotrows
 from examples.local_server import LocalServer
-from hotrows._transport.grpc import batches
 from hotrows._wire.grpc_calls import OPTIONS
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows.v1.hotrows_pb2_grpc import HotrowsStub
@@ -108,19 +106,6 @@ def test_a_cancelled_stream_withdraws_all_that_it_had_in_flight(held):
     assert table.put([], []) == 2 and table[0].tolist() == [1, 2]
 
 
-def test_this_grpc_takes_a_request_and_its_reply_as_one_batch():
-    assert batches.ON_A_LOOP and batches.ON_A_THREAD
-
-
-def test_the_sdk_works_without_grpcs_private_batch_api(server, kind, monkeypatch):
-    monkeypatch.setattr(batches, "ON_A_LOOP", False)
-    monkeypatch.setattr(batches, "ON_A_THREAD", False)
-    table = make(connect(kind, server.address, lanes=False))
-    assert table[1].tolist() == [3, 4]
-    with pytest.raises(hotrows.InvalidRequest, match="out of range"):
-        table[4]
-
-
 def test_a_stopped_server_costs_only_the_timeout(kind):
     """The timeout holds even when a request is stuck half sent."""
     with LocalServer("--device", "cpu") as server:
@@ -137,7 +122,6 @@ def test_a_stopped_server_costs_only_the_timeout(kind):
             process.resume()
         assert table[1].tolist() == [3, 4]
         db.close()
-    until(lambda: "hotrows-cancel" not in [thread.name for thread in threading.enumerate()])
 
 
 INTERRUPTED = """

@@ -69,23 +69,32 @@ def _check_handshake(what: str, server_context: ssl.SSLContext, certificates: by
             pass
 
 
-def read_key(what: str, source: Pem, certificates: bytes) -> bytes:
-    """Return a PEM private key. Where memfd is available, check it against the certificates."""
-    pem = _read(what, source)
+def _has_memfd() -> bool:
+    return hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+
+
+def load_key(what: str, context: ssl.SSLContext, certificates: bytes, key: bytes) -> None:
+    """Give a context its certificates and private key, which are PEM text."""
 
     def reject_password() -> bytes:
         raise InvalidRequest(f"{what} is encrypted; remove its password with `openssl pkey`")
 
-    if not hasattr(os, "memfd_create") or not os.path.isdir("/proc/self/fd"):
+    # The ssl module reads keys only from files. A memfd keeps the key off the disk.
+    if not _has_memfd():
+        raise OSError(f"this system has no memfd, through which to load {what}")
+    with open(os.memfd_create("key"), "wb", buffering=0) as file:
+        file.write(certificates + key)
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password=reject_password)
+
+
+def read_key(what: str, source: Pem, certificates: bytes) -> bytes:
+    """Return a PEM private key. Where memfd is available, check it against the certificates."""
+    pem = _read(what, source)
+    if not _has_memfd():
         return pem
+    server_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        # The ssl module reads keys only from files. A memfd keeps the key off the disk.
-        with open(os.memfd_create("key"), "wb", buffering=0) as file:
-            file.write(certificates + pem)
-            server_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            server_context.load_cert_chain(
-                f"/proc/self/fd/{file.fileno()}", password=reject_password
-            )
+        load_key(what, server_context, certificates, pem)
     except ssl.SSLError as error:
         if b"PRIVATE KEY-----" in pem and error.reason:
             raise InvalidRequest(

@@ -41,13 +41,13 @@ async def _exchange(
     try:
         for at, client in enumerate(clients):
             lanes = client.connection.lanes()
-            if sent := lanes.start(*encode_ops(parts[at]), parts[at], deadline):
+            if sent := lanes.start_read(*encode_ops(parts[at]), parts[at], deadline):
                 started.append((at, lanes, *sent))
         started.reverse()
         while started:
             at, lanes, lane, steps = started.pop()
             try:
-                outcomes[at] = await lanes.finish(lane, steps, deadline)
+                outcomes[at] = await lanes.finish_read(lane, steps, deadline)
             except Error as error:
                 outcomes[at] = error
     finally:

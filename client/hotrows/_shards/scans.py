@@ -11,7 +11,7 @@ from hotrows._common.errors import Error, Timeout, Unavailable
 from hotrows._shards.failures import combined_error, is_stale, results_of
 from hotrows._shards.layouts import StaleLayout
 from hotrows._shards.shard_client import ShardClient
-from hotrows._transport.grpc.channel import DuplexStream
+from hotrows._transport.grpc.channel import Stream
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.replies import decode_chunk
 from hotrows.v1 import hotrows_pb2 as pb
@@ -20,9 +20,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 class _ShardScan:
     """A `_ShardScan` holds one shard's stream, and its received rows that are not yet merged."""
 
-    def __init__(
-        self, client: ShardClient, stream: DuplexStream, first: bytes, shards: int
-    ) -> None:
+    def __init__(self, client: ShardClient, stream: Stream, first: bytes, shards: int) -> None:
         self.client, self.stream, self._shards = client, stream, shards
         header, chunk = decode_chunk(first)
         assert header is not None

@@ -9,7 +9,7 @@ from hotrows._common.errors import Error, OutcomeUnknown, Reason, Unavailable
 from hotrows._common.planning.plan import PUT, Plan
 from hotrows._transport.connection import ConnectionPolicy, stream_request
 from hotrows._transport.endpoint import Endpoint
-from hotrows._transport.grpc.channel import Channel, DuplexStream, Stream
+from hotrows._transport.grpc.channel import Channel, Stream
 from hotrows._transport.remote import Remote
 from hotrows._wire import requests, rpcs
 from hotrows._wire.protocol import EPOCH_HEADER
@@ -108,7 +108,7 @@ class ShardClient:
             self.version = version
 
     def is_connected(self) -> bool:
-        return self.connection.channels.current().poll()
+        return self.connection.channels.current().has_idle_stream()
 
     async def connect(self, deadline: float) -> None:
         async def send(_: Channel, __: Stream) -> None:
@@ -140,11 +140,11 @@ class ShardClient:
 
     async def start_scan(
         self, request: pb.ScanRequest, reach_by: float, deadline: float
-    ) -> tuple[DuplexStream, bytes]:
+    ) -> tuple[Stream, bytes]:
         """Start a scan. Return its stream, from which the caller pulls, and its first reply."""
 
-        async def send(channel: Channel, _: Stream) -> tuple[DuplexStream, bytes]:
-            stream = channel.open_duplex(rpcs.SCAN)
+        async def send(channel: Channel, _: Stream) -> tuple[Stream, bytes]:
+            stream = channel.open_stream(rpcs.SCAN)
             try:
                 await stream.send(request.SerializeToString(), deadline)
                 return stream, await stream.receive(deadline)

@@ -60,13 +60,13 @@ class Transport(Protocol):
         """Turn anything array-like into an array that this transport can carry."""
 
     def describe(self) -> str:
-        """Return how reads travel, as `Client.transport` reports it."""
+        """Return how calls travel, as `Client.transport` reports it."""
 
     async def wait_for_lane(self, deadline: float) -> None:
         """Wait briefly for a lane that is being opened, so that `describe` is up to date."""
 
     async def reach(self, deadline: float) -> None:
-        """Raise unless the server answers by gRPC, which is how writes travel."""
+        """Raise unless the server answers by gRPC, which is how retries travel."""
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]: ...
 

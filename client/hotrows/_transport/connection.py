@@ -64,7 +64,7 @@ class Channels:
         return self._open.get(owner) or self._open.setdefault(owner, self._connect())
 
     def why_no_lane(self) -> str | None:
-        """Return why reads go by gRPC, or None if they go by lane.
+        """Return why calls go by gRPC, or None if they go by lane.
 
         Outside an event loop, an asyncio client answers for the newest loop that has used it.
         """
@@ -118,7 +118,7 @@ class ConnectionPolicy(NamedTuple):
 
 def check_size(stream: Stream, size: int, contents: str) -> None:
     """Reject an oversized request here, because gRPC's own error does not name the limit."""
-    if size > stream.max_message_bytes + protocol.FRAMING_BYTES - 64:
+    if size > stream.max_request_bytes:
         raise InvalidRequest(
             f"the request takes {size / 2**20:.4g} MiB, over the limit of "
             f"{stream.max_message_bytes / 2**20:.4g} MiB; send fewer {contents} at a time, "
@@ -126,18 +126,16 @@ def check_size(stream: Stream, size: int, contents: str) -> None:
         )
 
 
-def stream_request(
-    stream: Stream, field: int, body: Parts, size: int, deadline: float, contents: str = "ids"
-) -> bytes:
+def stream_request(stream: Stream, field: int, body: Parts, size: int, deadline: float) -> bytes:
     """Return a StreamRequest that has `body` in `field`, or raise if it is too large."""
-    check_size(stream, size, contents)
+    check_size(stream, size, "ids")
     return requests.encode_request(field, body, size, max(deadline - time.monotonic(), 1e-9))
 
 
 class Connection:
     """A `Connection` delivers calls to one server, and retries them while the server is down.
 
-    It sends a read by lane if it can, and every other call by gRPC.
+    It also has the lanes, on which a call of the data path makes its first attempt.
     """
 
     def __init__(self, endpoint: Endpoint, blocking: bool, policy: ConnectionPolicy) -> None:
@@ -158,17 +156,13 @@ class Connection:
 
     def lanes(self) -> LanePool:
         """Return the lane pool of this process and event loop."""
-        channel = self.channels.current()
-        if time.monotonic() > channel.poll_at:
-            channel.poll()
-        return channel.lanes
+        return self.channels.current().lanes
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
         ops, size = requests.encode_ops(plans)
-        if self.endpoint.lanes:
-            results = await self.lanes().read(ops, size, plans, deadline)
-            if results is not None:
-                return results
+        results = await self.channels.current().lanes.read(ops, size, plans, deadline)
+        if results is not None:
+            return results
         return await self.read_by_grpc(ops, size, plans, deadline)
 
     def read_by_grpc(
@@ -176,7 +170,7 @@ class Connection:
     ) -> Awaitable[list[ReadResult]]:
         async def send(_: Channel, stream: Stream) -> list[ReadResult]:
             request = stream_request(stream, requests.READ, ops, size, deadline)
-            return replies.decode_results(await stream.fetch(request, deadline), plans)
+            return replies.decode_results(await stream.exchange(request, deadline), plans)
 
         return self.run(send, deadline, deadline)
 
@@ -255,7 +249,7 @@ class Connection:
             if not channel.servers.alternating:
                 probe = requests.encode_request(requests.READ, [], 0, _PROBE_SECONDS)
                 until = min(deadline, time.monotonic() + _PROBE_SECONDS)
-                replies.decode_results(await stream.fetch(probe, until), [])
+                replies.decode_results(await stream.exchange(probe, until), [])
             elif await self._streams_agree(channel.servers, stream.instance, deadline):
                 channel.servers.end_alternation(stream.instance)
                 channel.cancel_idle()
@@ -349,7 +343,8 @@ class Connection:
                     channel.servers.record_stream(stream.instance)
                     stream.verifies = channel.lanes
                     if not channel.servers.alternating:
-                        channel.lanes.set_offer(headers.get(protocol.LANE_HEADER))
+                        offer = headers.get(protocol.LANE_HEADER)
+                        channel.lanes.set_offer(offer, stream.epoch, stream.max_request_bytes)
                 return stream
         finally:
             backoff.waiting.discard(call)  # In case it never got a permit.

@@ -3,11 +3,12 @@
 import dataclasses
 import os
 import re
+import ssl
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from hotrows._common.certificates import read_certificates, read_key
+from hotrows._common.certificates import load_key, read_certificates, read_key
 from hotrows._common.credentials import checked_token, environment_token
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
@@ -100,6 +101,21 @@ class Endpoint:
 
         credentials = ssl_channel_credentials(*self.pems())
         return api.secure_channel(self.address, credentials, options)
+
+    def ssl_context(self) -> ssl.SSLContext:
+        """Return the TLS settings for lanes. They check the server's certificate as gRPC does."""
+        ca, key, cert = self.pems()
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        if ca is not None:
+            context.load_verify_locations(cadata=ca.decode())
+        elif roots := os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):
+            context.load_verify_locations(roots)
+        else:
+            context.load_default_certs()
+        if key is not None and cert is not None:
+            load_key("the TLS client key", context, cert, key)
+        return context
 
     def tls_question(self) -> str:
         """Return a hint about TLS for an error message.

@@ -5,7 +5,7 @@ import time
 from hotrows._common.chunks import LoadRows
 from hotrows._common.errors import Error, OutcomeUnknown, Timeout, Unavailable
 from hotrows._transport import LoadCall
-from hotrows._transport.grpc.channel import DuplexStream
+from hotrows._transport.grpc.channel import Stream
 from hotrows._wire import requests
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows.v1 import hotrows_pb2 as pb
@@ -17,7 +17,7 @@ class RemoteLoad(LoadCall):
     It is never retried, because the server discards the draft when the call ends.
     """
 
-    def __init__(self, stream: DuplexStream, address: str) -> None:
+    def __init__(self, stream: Stream, address: str) -> None:
         self._stream, self._address = stream, address
         self.max_message_bytes = stream.max_message_bytes
         self._committing = False

@@ -16,19 +16,22 @@ from hotrows._common.results import ReadResult
 from hotrows._transport import LoadCall, Transport
 from hotrows._transport.connection import Connection, ConnectionPolicy, check_size, stream_request
 from hotrows._transport.endpoint import Endpoint
-from hotrows._transport.grpc.channel import Channel, DuplexStream, Stream
+from hotrows._transport.grpc.channel import Channel, Stream
+from hotrows._transport.lanes.pool import USE_GRPC
 from hotrows._transport.load_call import RemoteLoad
 from hotrows._wire import replies, requests, rpcs
 from hotrows._wire.grpc_calls import CallFailed
+from hotrows._wire.lane_frames import Method
+from hotrows._wire.lane_socket import Lane
 from hotrows._wire.protocol import new_write_id
 from hotrows._wire.requests import FirstAttempt, Parts
-from hotrows._wire.rpcs import Rpc
 from hotrows.v1 import hotrows_pb2 as pb
 
 _LANE_WAIT_SECONDS = 0.25  # How long `wait_ready` waits for a lane to open.
 # A write of up to this many bytes is sent again if it has no reply halfway to its deadline.
 _RESEND_UP_TO = 1 << 20
 _MAX_UNACKNOWLEDGED = 4096
+_ID_BYTES = 160  # A write's id and digest add at most this much to its ops.
 
 
 class UnacknowledgedWrites:
@@ -55,11 +58,6 @@ class UnacknowledgedWrites:
                 self._first_attempts[write_id] = first_attempt
             if len(self._first_attempts) > _MAX_UNACKNOWLEDGED:
                 del self._first_attempts[next(iter(self._first_attempts))]
-
-
-def _check_inputs(stream: Stream, inputs: Iterable[Input]) -> None:
-    """Check the arrays before they are encoded, because a broadcast could be too large to copy."""
-    check_size(stream, sum(getattr(each, "nbytes", 0) for each in inputs), "values")
 
 
 class Remote(Transport):
@@ -107,18 +105,18 @@ class Remote(Transport):
         name = write_id or new_write_id()
         first_attempt, attempts = self.unacknowledged.get(name), 0
 
-        async def send(_: Channel, stream: Stream) -> int:
+        async def attempt(
+            server: Lane | Stream, exchange: Callable[[Parts, int, float], Awaitable[int]]
+        ) -> int:
+            """Send the write once. `exchange` takes its parts, its size and how long to wait."""
             nonlocal first_attempt, attempts
             attempts += 1
             identity = requests.encode_identity(name, first_attempt, digest)
-            request = stream_request(
-                stream, requests.WRITE, [*ops, identity], size + len(identity), deadline
-            )
             earlier, now = first_attempt, time.monotonic()
-            first_attempt = earlier or FirstAttempt(stream.epoch, now, stream.version)
+            first_attempt = earlier or FirstAttempt(server.epoch, now, server.version)
             until = deadline if earlier or size > _RESEND_UP_TO else (now + deadline) / 2
             try:
-                version = replies.decode_version(await stream.exchange(request, until))
+                version = await exchange([*ops, identity], size + len(identity), until)
             except (Error, CallFailed) as failure:
                 rejection = failure.rejection if isinstance(failure, CallFailed) else failure
                 if rejection is not None and not isinstance(rejection, OutcomeUnknown):
@@ -126,12 +124,29 @@ class Remote(Transport):
                 if rejection is None and time.monotonic() >= until:  # The SDK's own timer ended it.
                     raise CallFailed("DEADLINE_EXCEEDED") from None
                 raise
-            first_attempt, stream.version = None, version
+            first_attempt, server.version = None, version
             return version
 
+        async def by_lane(lane: Lane, body: Parts, size: int, until: float) -> int:
+            return (await lanes.run(lane, Method.WRITE, body, size, None, deadline, until))[1]
+
+        async def by_grpc(stream: Stream, body: Parts, size: int, until: float) -> int:
+            request = stream_request(stream, requests.WRITE, body, size, deadline)
+            return replies.decode_version(await stream.exchange(request, until))
+
         try:
+            # Every retry goes by gRPC, whose streams tell whether the server is still the same.
+            lanes = self.connection.lanes()
+            if first_attempt is None and (lane := await lanes.take(size + _ID_BYTES, deadline)):
+                try:
+                    return await attempt(lane, functools.partial(by_lane, lane))
+                except USE_GRPC:
+                    pass
             return await self.connection.run(
-                send, deadline, deadline, lambda: first_attempt is not None
+                lambda _, stream: attempt(stream, functools.partial(by_grpc, stream)),
+                deadline,
+                deadline,
+                lambda: first_attempt is not None,
             )
         except OutcomeUnknown as error:
             # The caller needs the id, because a retry without it could apply twice.
@@ -165,38 +180,47 @@ class Remote(Transport):
         self, operator: pb.Operator, inputs: list[Input], deadline: float
     ) -> list[Array]:
         encode = functools.partial(requests.encode_compute, operator, inputs)
-        reply = await self._call_with_inputs(rpcs.COMPUTE, inputs, encode, deadline)
-        return replies.decode_outputs(reply)
+        return replies.decode_outputs(await self._query(Method.COMPUTE, inputs, encode, deadline))
 
     async def run_model(
         self, name: str, inputs: dict[str, Input], deadline: float
     ) -> tuple[dict[str, Array], int]:
-        async def send(_: Channel, stream: Stream) -> tuple[dict[str, Array], int]:
-            _check_inputs(stream, inputs.values())
-            parts = requests.encode_run(name, inputs)
-            size = sum(map(len, parts))
-            request = stream_request(stream, requests.RUN_MODEL, parts, size, deadline, "values")
-            return replies.decode_run(await stream.fetch(request, deadline))
-
-        return await self.connection.run(send, deadline, deadline)
+        encode = functools.partial(requests.encode_run, name, inputs)
+        reply = await self._query(Method.RUN_MODEL, inputs.values(), encode, deadline)
+        return replies.decode_run(reply)
 
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
         encode = functools.partial(requests.encode_search, plan)
-        reply = await self._call_with_inputs(rpcs.SEARCH, [plan.queries], encode, deadline)
+        reply = await self._query(Method.SEARCH, [plan.queries], encode, deadline)
         return replies.decode_search(reply)
 
-    def _call_with_inputs(
-        self, rpc: Rpc, inputs: Iterable[Input], encode: Callable[[], Parts], deadline: float
-    ) -> Awaitable[bytes]:
-        """Make a unary call that has dense inputs and changes nothing."""
+    async def _query(
+        self, method: Method, inputs: Iterable[Input], encode: Callable[[], Parts], deadline: float
+    ) -> Any:
+        """Send a request that has dense inputs and changes nothing, and return its reply message."""
+        # The arrays are checked before they are encoded, because a broadcast could be too large to
+        # copy.
+        array_bytes = sum([getattr(each, "nbytes", 0) for each in inputs])
+        lanes = self.connection.lanes()
+        if array_bytes <= lanes.max_request_bytes:
+            body = encode()
+            if lane := await lanes.take(size := sum(map(len, body)), deadline):
+                try:
+                    return (await lanes.run(lane, method, body, size, None, deadline, deadline))[3]
+                except USE_GRPC:
+                    pass
 
-        async def send(channel: Channel, stream: Stream) -> bytes:
-            _check_inputs(stream, inputs)
-            parts = encode()
-            check_size(stream, sum(map(len, parts)), "values")
-            return await channel.unary(rpc, b"".join(parts), deadline)
+        async def send(channel: Channel, stream: Stream) -> Any:
+            check_size(stream, array_bytes, "values")
+            body = encode()
+            check_size(stream, size := sum(map(len, body)), "values")
+            if method is not Method.RUN_MODEL:
+                rpc = rpcs.SEARCH if method is Method.SEARCH else rpcs.COMPUTE
+                return await channel.unary(rpc, b"".join(body), deadline)
+            request = stream_request(stream, requests.RUN_MODEL, body, size, deadline)
+            return replies.unwrap_run(await stream.exchange(request, deadline))
 
-        return self.connection.run(send, deadline, deadline)
+        return await self.connection.run(send, deadline, deadline)
 
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None
@@ -237,8 +261,8 @@ class Remote(Transport):
         await self.connection.run(send, reach_by, deadline)
 
     async def load(self, reach_by: float) -> LoadCall:
-        async def send(channel: Channel, _: Stream) -> DuplexStream:
-            await self.connection.handshake(stream := channel.open_duplex(rpcs.LOAD), reach_by)
+        async def send(channel: Channel, _: Stream) -> Stream:
+            await self.connection.handshake(stream := channel.open_stream(rpcs.LOAD), reach_by)
             return stream
 
         return RemoteLoad(await self.connection.run(send, reach_by, reach_by), self.connection.name)

@@ -33,13 +33,14 @@ def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
                 return idle.remove(inbox)
 
 
-def _on_a_thread(work: Callable[[], None]) -> None:
+def on_a_thread(work: Callable[[], None]) -> None:
+    """Start `work` on a helper thread, which is kept for later work."""
     idle = _idle.setdefault(forks.pid, [])
     try:
         inbox = idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
-        thread = threading.Thread(None, _serve, "hotrows-shard", (inbox, idle), daemon=True)
+        thread = threading.Thread(None, _serve, "hotrows-helper", (inbox, idle), daemon=True)
         try:
             thread.start()
         except RuntimeError:  # Python cannot start a thread.
@@ -62,7 +63,7 @@ def _on_threads(calls: list[_Call[Any]], inline: bool) -> list[Any]:
             ended.put(None)
 
     for index in range(inline, len(calls)):
-        _on_a_thread(lambda index=index: run(index))  # type: ignore[misc]
+        on_a_thread(lambda index=index: run(index))  # type: ignore[misc]
     if calls and inline:
         run(0)
     for _ in calls:

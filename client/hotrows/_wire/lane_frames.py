@@ -3,22 +3,41 @@
 The frames must match native/lanes/frames.h.
 """
 
+import enum
 import struct
 from typing import NamedTuple, Self
 
-FORMAT = 2
+FORMAT = 3
 
-KEY, ROWS, READ, WRITE, STREAM, RELEASE = range(6)
-# The fields are the body's size, the kind of request, the client's number and the timeout.
-request_head = struct.Struct("<IB3xQd").pack
 
-DONE, ERROR = range(2)  # The only other status says that the reply is too large for a lane.
-# The fields are the body's size, the status, the op, whether it was a write, and the version.
+class Method(enum.IntEnum):
+    """A `Method` names the RPC whose request a frame holds. Only workers send the last two."""
+
+    READ = 0
+    WRITE = 1
+    SEARCH = 2
+    RUN_MODEL = 3
+    COMPUTE = 4
+    STREAM = 5
+    RELEASE = 255
+
+
+# The fields are the body's size, the method, this part's index, the number of parts, the client's
+# number, the timeout, and the number that the parts of one request share.
+request_head = struct.Struct("<IBBBxQdQ").pack
+
+DONE, ERROR, NOT_RUN = range(3)
+# The fields are the body's size, the status, the metrics' label, whether the request was a write,
+# and the version.
 REPLY_HEAD = struct.Struct("<IBB?xQ")
 
+PART_UNIT = 64 << 10
 
-def key_frame(key: str) -> bytes:
-    return request_head(len(key), KEY, 0, 0) + key.encode()
+
+def range_of_part(size: int, part: int, parts: int) -> tuple[int, int]:
+    """Return the start and the end of one part of a body. A small body is wholly in the first."""
+    step = -(-size // (parts * PART_UNIT)) * PART_UNIT
+    return min(part * step, size), min((part + 1) * step, size)
 
 
 def greeting(server: str) -> bytes:
@@ -32,16 +51,19 @@ class NoLane(Exception):
 class LaneOffer(NamedTuple):
     """A `LaneOffer` tells a client how to open a lane.
 
-    It travels in the headers of a gRPC stream, so only a caller with read access gets the key.
+    It travels in the headers of a gRPC stream, so only a caller that gRPC has admitted gets a key.
     """
 
     port: int
     server: str  # It identifies one run of one server, and is not a secret.
     key: str
-    largest_request: int
+    max_parts: int  # A large message may be spread over this many lanes.
+    tls: bool
 
     def header(self, client: int) -> str:
-        return " ".join(map(str, (FORMAT, client, *self)))
+        return (
+            f"{FORMAT} {client} {self.port} {self.server} {self.key} {self.max_parts} {self.tls:d}"
+        )
 
     @staticmethod
     def rejection(why: str) -> str:
@@ -56,8 +78,8 @@ class LaneOffer(NamedTuple):
             raise NoLane(rest)
         try:
             if form == str(FORMAT):
-                client, port, server, key, largest = rest.split(" ")
-                return cls(int(port), server, key, int(largest)), int(client)
+                client, port, server, key, max_parts, tls = rest.split(" ")
+                return cls(int(port), server, key, int(max_parts), tls == "1"), int(client)
         except ValueError:
             pass
         raise NoLane(

@@ -1,8 +1,8 @@
-"""This module is the client's end of a lane: the socket, and the exchanges that run on it.
+"""This module is the client's end of a lane: its socket, with or without TLS.
 
-An exchange is a generator that yields whenever it must wait, so the same code serves a thread and
-an event loop. A lane carries one exchange at a time. If an exchange does not finish, the lane must
-be closed, so that no other caller receives its reply.
+I/O is written as generators that yield whenever they must wait, so the same code serves a thread
+and an event loop. A lane carries one exchange at a time. If an exchange does not finish, the lane
+must be closed, so that no other caller receives its reply.
 """
 
 import asyncio
@@ -12,25 +12,22 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from ssl import SSLSocket, SSLWantReadError, SSLWantWriteError
 from typing import Any, TypeVar
 
-import numpy as np
-
-from hotrows._common.errors import Error
-from hotrows._common.planning.plan import Plan
-from hotrows._common.results import ReadResult
 from hotrows._wire.deadline_timer import DeadlineTimer
-from hotrows._wire.error_codec import parse_error
-from hotrows._wire.lane_frames import DONE, ERROR, REPLY_HEAD
-from hotrows._wire.lane_rows import DIM_BYTES, allocate_results
 
 _T = TypeVar("_T")
-# An exchange yields True to wait until it can send, and False to wait until it can receive.
+# A generator yields True to wait until it can send, and False to wait until it can receive.
 Steps = Generator[bool, None, _T]
 
 _NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)
-_MAX_BUFFERS = 512  # The most that one system call receives into.
+_MAX_BUFFERS = 512  # The most that one system call sends from or receives into.
+# Up to this many bytes, joining the parts of a message is faster than sending them separately. It
+# is also the size of a TLS record.
+_MAX_JOINED_BYTES = 16 << 10
 _LONGEST_POLL = 1e6  # Seconds.
+_WOULD_BLOCK = BlockingIOError, SSLWantReadError
 
 
 class Expired(OSError):
@@ -49,22 +46,52 @@ def _consume(buffers: list[Any], count: int) -> None:
     del buffers[:whole]
 
 
-def send(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
-    """Send flat byte buffers, removing each from the list once it is sent."""
+def send(lane: socket.socket, buffers: list[Any], size: int) -> Steps[None]:
+    """Send flat byte buffers that have `size` bytes in all. The list is used up."""
+    if size <= _MAX_JOINED_BYTES:
+        buffers = [b"".join(buffers)]
+    if type(lane) is SSLSocket:
+        return (yield from _send_encrypted(lane, buffers))
     while True:
-        with contextlib.suppress(BlockingIOError):
-            _consume(buffers, lane.sendmsg(buffers, (), _NO_SIGNAL))
-        if not buffers:
+        try:
+            count = lane.sendmsg(buffers[:_MAX_BUFFERS], (), _NO_SIGNAL)
+        except BlockingIOError:
+            count = 0
+        if (size := size - count) == 0:
             return
+        _consume(buffers, count)
         yield True
 
 
+def _send_encrypted(lane: SSLSocket, buffers: list[Any]) -> Steps[None]:
+    # Each write makes a record and a system call, so short buffers are joined.
+    pieces: list[Any] = []
+    short = []
+    for buffer in buffers:
+        if len(buffer) < _MAX_JOINED_BYTES:
+            short.append(buffer)
+        else:
+            pieces += b"".join(short), buffer
+            short = []
+    for piece in (*pieces, b"".join(short)):
+        rest = memoryview(piece)
+        while rest:
+            try:
+                # Unlike `send`, `write` raises on a socket that has lost its TLS session.
+                rest = rest[lane.write(rest) :]
+            except SSLWantWriteError:
+                yield True
+
+
 def fill(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
-    """Receive into flat byte buffers, removing each from the list once it is full."""
+    """Receive into flat byte buffers until they are full. The list is used up."""
+    if type(lane) is SSLSocket:
+        return (yield from _fill_encrypted(lane, buffers))
     _consume(buffers, 0)
     while buffers:
         try:
-            if not (count := lane.recvmsg_into(buffers[:_MAX_BUFFERS])[0]):
+            # The flag affects only a blocking socket, which then needs the GIL just once.
+            if not (count := lane.recvmsg_into(buffers[:_MAX_BUFFERS], 0, socket.MSG_WAITALL)[0]):
                 raise ConnectionResetError
             _consume(buffers, count)
         except BlockingIOError:
@@ -73,18 +100,29 @@ def fill(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
             yield False
 
 
-def receive_now(lane: socket.socket, into: Any) -> int:
-    """Receive the bytes that have arrived, and return their count. Usually that is all of them."""
+def _fill_encrypted(lane: SSLSocket, buffers: list[Any]) -> Steps[None]:
+    # OpenSSL may hold bytes that poll() cannot see, so this waits only after a read has failed.
+    for buffer in buffers:
+        rest = memoryview(buffer)
+        while rest:
+            try:
+                if not (count := lane.recv_into(rest)):
+                    raise ConnectionResetError
+                rest = rest[count:]
+            except SSLWantReadError:
+                yield False
+
+
+def receive_now(lane: socket.socket, into: Any, size: int) -> int:
+    """Receive up to `size` bytes that have arrived, and return their count."""
     try:
-        return lane.recv_into(into)
-    except BlockingIOError:
+        return lane.recv_into(into, size)
+    except _WOULD_BLOCK:
         return 0
 
 
-def ask(lane: socket.socket, request: bytes, least: int, most: int) -> Steps[bytes]:
-    """Send the request unless it is empty. Return the reply's first `least` to `most` bytes."""
-    if request and (sent := lane.send(request, _NO_SIGNAL)) < len(request):
-        yield from send(lane, [memoryview(request)[sent:]])
+def receive_start(lane: socket.socket, least: int, most: int) -> Steps[bytes]:
+    """Wait for a reply, and return its first `least` to `most` bytes."""
     start = b""
     while len(start) < least:
         yield False
@@ -92,7 +130,7 @@ def ask(lane: socket.socket, request: bytes, least: int, most: int) -> Steps[byt
             if not (more := lane.recv(most - len(start))):
                 raise ConnectionResetError
             start += more
-        except BlockingIOError:
+        except _WOULD_BLOCK:
             pass
     return start
 
@@ -100,17 +138,30 @@ def ask(lane: socket.socket, request: bytes, least: int, most: int) -> Steps[byt
 class Lane(ABC):
     """A `Lane` is a connected socket that runs exchanges."""
 
+    # These describe the server, as the same fields of a gRPC stream do.
+    epoch = 0
+    version = 0
+
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected
+        self._polls = select.poll(), select.poll()
+        for poll, event in zip(self._polls, (select.POLLIN, select.POLLOUT), strict=True):
+            poll.register(connected, event)
 
     @abstractmethod
     async def run(self, steps: Steps[_T], deadline: float) -> _T:
         """Run an exchange. Raise Expired at the deadline, or another OSError if the lane breaks."""
 
+    def has_ended(self) -> bool:
+        """Return whether the server has closed this idle lane, or has said that it will."""
+        return bool(self._polls[False].poll(0))
+
     def interrupt(self) -> None:
         """Shut the socket down, from any thread. This works even if a forked child has a copy."""
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+            # SSLSocket's own `shutdown` first turns it into a plain socket, on which another thread
+            # could send in the clear.
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.interrupt()
@@ -119,12 +170,6 @@ class Lane(ABC):
 
 class BlockingLane(Lane):
     """A `BlockingLane` runs an exchange on the caller's thread, and waits with poll()."""
-
-    def __init__(self, connected: socket.socket) -> None:
-        super().__init__(connected)
-        self._polls = select.poll(), select.poll()
-        for poll, event in zip(self._polls, (select.POLLIN, select.POLLOUT), strict=True):
-            poll.register(connected, event)
 
     async def run(self, steps: Steps[_T], deadline: float) -> _T:
         try:
@@ -196,29 +241,3 @@ class AsyncioLane(Lane):
             self._watch(False, False)
             self._timer.stop()
         super().close()
-
-
-_HEADER_BYTES = REPLY_HEAD.size
-
-
-def read_rows(
-    lane: socket.socket, request: bytes, plans: list[Plan]
-) -> Steps[list[ReadResult] | Error | None]:
-    """Run a read, and receive its rows directly into the arrays that the caller will get.
-
-    Return the results, or the server's error, or None if the reply is too large for a lane.
-    """
-    dims_end = _HEADER_BYTES + DIM_BYTES * len(plans)
-    start = yield from ask(lane, request, _HEADER_BYTES, dims_end)
-    size, status, _, _, version = REPLY_HEAD.unpack_from(start)
-    end = _HEADER_BYTES + size
-    if (short := (dims_end if status == DONE else end) - len(start)) > 0:
-        yield from fill(lane, [rest := bytearray(short)])
-        start += rest
-    if status != DONE:
-        return parse_error(bytes(start[_HEADER_BYTES:])) if status == ERROR else None
-    results, arrays = allocate_results(plans, start[_HEADER_BYTES:], version)
-    if sum(each.nbytes for each in arrays) != end - dims_end:
-        raise OSError("the reply does not match its request")
-    yield from fill(lane, [each.reshape(-1).view(np.uint8) for each in arrays])
-    return results

@@ -186,20 +186,25 @@ def decode_outputs(message: bytes) -> list[NDArray[Any]]:
     ]
 
 
-def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
-    """Return the outputs and the version in a StreamReply, or raise its error."""
-    parts = {field: (at, end) for field, at, end in _fields(message, 0, len(message))}
+def unwrap_run(message: bytes) -> bytes:
+    """Return the RunModelReply in a StreamReply, or raise its error."""
+    parts = {field: slice(at, end) for field, at, end in _fields(message, 0, len(message))}
     if _RUN_MODEL not in parts:
         error = parts.get(_ERROR)
-        raise parse_error(message[slice(*error)]) if error else Error("the reply is empty")
+        raise parse_error(message[error]) if error else Error("the reply is empty")
+    return message[parts[_RUN_MODEL]]
+
+
+def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
+    """Return the outputs and the version in a RunModelReply."""
     version, names, outputs = 0, [], []
-    for field, at, end in _fields(message, *parts[_RUN_MODEL]):
+    for field, at, end in _fields(message, 0, len(message)):
         if field == _VERSION:
             version = _FIXED64(message, at)[0]
         elif field == _OUTPUTS:
             outputs.append(_values(message, *_tensor(message, at, end)))
         elif field == pb.RunModelReply.NAMES_FIELD_NUMBER:
-            names.append(message[at:end].decode())
+            names.append(str(message[at:end], "utf-8"))
     return dict(zip(names, outputs, strict=True)), version
 
 

@@ -59,7 +59,6 @@ _DTYPE_TAG = _tag(pb.Tensor.DTYPE_FIELD_NUMBER, _VARINT)
 _SHAPE_TAG = _tag(pb.Tensor.SHAPE_FIELD_NUMBER, _VARINT)
 _DIGEST_TAG = _tag(pb.WriteRequest.DIGEST_FIELD_NUMBER, _FIXED64)
 _TIMEOUT_TAG = _tag(pb.StreamRequest.TIMEOUT_FIELD_NUMBER, _FIXED64)
-_REPLY_ID_TAG = _tag(pb.StreamReply.ID_FIELD_NUMBER, _VARINT)
 _SCALAR_INPUT = pb.Input(array=pb.Tensor(scalar=True)).SerializeToString()
 
 _BYTE = [bytes([value]) for value in range(128)]  # These are the varints of one byte.
@@ -283,12 +282,6 @@ def encode_request(field: int, body: Parts, size: int, timeout: float) -> bytes:
     """Return a StreamRequest. It has no id, because the SDK sends one at a time on a stream."""
     envelope = _ENVELOPE(_TIMEOUT_TAG, timeout, field << 3 | _DELIMITED)
     return b"".join([envelope, _varint(size), *body])
-
-
-def encode_run_reply(number: int, reply: bytes) -> bytes:
-    """Wrap a serialized RunModelReply in a StreamReply. The server uses this."""
-    header = _header(pb.StreamReply.RUN_MODEL_FIELD_NUMBER, len(reply))
-    return b"".join([_REPLY_ID_TAG, _varint(number), header, reply])
 
 
 def fill_tensor(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:

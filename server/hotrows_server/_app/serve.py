@@ -5,24 +5,24 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from hotrows._wire.lane_frames import LaneOffer
 from hotrows_server._grpc import health, routes
 from hotrows_server._grpc.addresses import Address
 from hotrows_server._grpc.connections import Connections, ForwardedConnections
 from hotrows_server._grpc.dispatcher import Dispatcher
-from hotrows_server._grpc.handlers.compute import ComputeHandlers
+from hotrows_server._grpc.handlers.data import DataHandlers
 from hotrows_server._grpc.handlers.load import LoadHandlers
-from hotrows_server._grpc.handlers.rows import RowHandlers
-from hotrows_server._grpc.handlers.search import SearchHandlers
 from hotrows_server._grpc.handlers.tables import TableHandlers
-from hotrows_server._grpc.lanes import LaneListener
+from hotrows_server._grpc.lanes import LaneListener, LaneOffers
+from hotrows_server._grpc.listener import ListenerConfig
 from hotrows_server._grpc.options import ServerOptions
 from hotrows_server._grpc.overload.slow_clients import QueueInfo, SlowClientMonitor
 from hotrows_server._grpc.server import FLUSH_SECONDS, EngineInfo, GrpcServer, stop_on_signals
 from hotrows_server._metrics import Metrics, serve_http
+from hotrows_server._native import Scheduler
+from hotrows_server._service.dense_tasks import DenseWorker
 from hotrows_server._store import Store
 from hotrows_server._workers.supervisor import WorkerSupervisor
 
@@ -37,19 +37,14 @@ def _serve_metrics(metrics: Metrics, healthy: Callable[[], bool], address: Addre
     _log.info("metrics at http://%s/metrics", address._replace(port=port))
 
 
-def _open_lane(lanes: LaneListener, options: ServerOptions) -> LaneOffer | str:
-    """Open the lane port. Return the offer for clients, or the reason that there is none."""
-    listener = options.listener
-    if listener.lane_port is None:
-        why = "the server has --lane-port off"
-    elif listener.tls is not None:
-        why = "the server has TLS, and a lane is not encrypted"
+def _open_lanes(lanes: LaneListener, listener: ListenerConfig) -> LaneOffers | str:
+    if isinstance(offers := lanes.open_to_clients(listener), str):
+        _log.log(
+            logging.INFO if listener.lane_port is None else logging.WARNING, "no lanes: %s", offers
+        )
     else:
-        offer = lanes.open_to_clients(listener.address._replace(port=listener.lane_port))
-        _log.info("lanes at %s", listener.address._replace(port=offer.port))
-        return offer
-    _log.info("no lanes: %s", why)
-    return why
+        _log.info("lanes at %s", listener.address._replace(port=offers.for_readers.port))
+    return offers
 
 
 def _describe_storage(store: Store) -> str:
@@ -78,9 +73,10 @@ class _Owner:
         self._stop = stop_on_signals()
         self._health = health.HealthService(engine)
         self._metrics = metrics = Metrics(store)
-        self._dispatcher = Dispatcher(store, metrics)
-        self.lanes = LaneListener(engine, options.send_seconds)
-        metrics.requests.lanes = self.lanes.native
+        self._scheduler = scheduler = Scheduler(engine)
+        self._dispatcher = Dispatcher(engine, scheduler, metrics)
+        self._lanes = LaneListener(scheduler, options.send_seconds)
+        metrics.requests.lanes = self._lanes.native
         supervisor = WorkerSupervisor(engine, options, metrics) if options.workers > 1 else None
         self._supervisor = supervisor
         streams = options.max_streams * options.workers
@@ -98,6 +94,19 @@ class _Owner:
             "Processes that take gRPC calls.",
             lambda: supervisor.up if supervisor else 1,
         )
+        metrics.gauge(
+            "hotrows_compute_requests",
+            "Dense ops and model runs waiting or running.",
+            lambda: scheduler.dense_tasks,
+        )
+
+    @contextlib.contextmanager
+    def running_threads(self) -> Iterator[None]:
+        """Run the thread for dense work. At the end, close the lanes before it, as they use it."""
+        models = self._metrics.models
+        dense = DenseWorker(self._store, self._scheduler, models.observe_op, models.observe_model)
+        with contextlib.closing(dense), contextlib.closing(self._lanes.native):
+            yield
 
     def _healthy(self) -> bool:
         return self._health.serving() and (self._supervisor is None or self._supervisor.up > 0)
@@ -110,13 +119,9 @@ class _Owner:
             _serve_metrics(metrics, self._healthy, options.metrics)
         # The lane port is opened last. If it is "any free port", it could otherwise take the port
         # that was requested for gRPC or the metrics.
-        lane = _open_lane(self.lanes, options)
-        dense = ComputeHandlers(store, server, metrics)
-        rows = RowHandlers(self._dispatcher.run, dense.run_model, server, lane)
+        offers = _open_lanes(self._lanes, options.listener)
         handlers = {
-            **rows.handlers(),
-            **dense.handlers(),
-            **SearchHandlers(store, server).handlers(),
+            **DataHandlers(self._dispatcher.run, server, offers).handlers(),
             **LoadHandlers(store, server).handlers(),
             **TableHandlers(store, server, metrics).handlers(),
         }
@@ -125,7 +130,7 @@ class _Owner:
             self._mark_ready()
         if supervisor:
             try:
-                await supervisor.start(self.lanes, lane)
+                await supervisor.start(self._lanes, offers)
             except BaseException:
                 await self._drain_calls(0)
                 raise
@@ -158,7 +163,7 @@ class _Owner:
         queue, seconds = _queue_info(self._store), self._options.send_seconds
         monitor = SlowClientMonitor(self._server.connections, queue, self._metrics, port, seconds)
         failure = asyncio.create_task(self._health.wait_for_failure())
-        background = [monitor.run(), self.lanes.log_disconnects(), self._stop.wait()]
+        background = [monitor.run(), self._lanes.log_events(self._server.errors), self._stop.wait()]
         if self._supervisor:
             background.append(self._supervisor.run())
         tasks = [failure, *map(asyncio.create_task, background)]
@@ -184,7 +189,7 @@ class _Owner:
         self._health.stop()
         if not self._store.ready:
             self._store.catalog.stopping.set()
-        await asyncio.gather(self.lanes.drain(seconds), self._drain_calls(seconds))
+        await asyncio.gather(self._lanes.drain(seconds), self._drain_calls(seconds))
         self._dispatcher.close()
 
     async def _drain_calls(self, seconds: float) -> None:
@@ -197,7 +202,7 @@ class _Owner:
 async def serve(store: Store, options: ServerOptions) -> None:
     """Serve until SIGTERM or SIGINT. End the process if the device fails."""
     owner = _Owner(store, options)
-    with contextlib.closing(owner.lanes.native):
+    with owner.running_threads():
         address = await owner.start()
         recovering = asyncio.create_task(owner.recover())
         await owner.run(address.port)

@@ -32,9 +32,12 @@ class Access:
         self.read_only = read_only
         self._full = b"" if token is None else _digest(token)
         self._read = b"" if read_token is None else _digest(read_token)
-        self._why_read_only = (
-            Denied("this server is --read-only, and changes nothing") if read_only else None
+        self.write_denial = Denied(
+            "this is the read token, which changes nothing", advice="use the server's HOTROWS_TOKEN"
         )
+        """The error for a write by a caller that may only read."""
+        if read_only:
+            self.write_denial = Denied("this server is --read-only, and changes nothing")
 
     @classmethod
     def from_environment(cls, read_only: bool) -> Self:
@@ -47,7 +50,7 @@ class Access:
     def check(self, metadata: Iterable[tuple[str, Any]]) -> Denied | None:
         """Raise `Denied` if a call may not read. If it may not write, return the error for that."""
         if not self.needs_token:
-            return self._why_read_only
+            return self.write_denial if self.read_only else None
         values = [value for key, value in metadata if key == "authorization"]
         if not values:
             raise Denied(
@@ -65,8 +68,4 @@ class Access:
             raise Denied(
                 "the token is wrong", advice="ask the server's operator for the current one"
             )
-        if full or self._why_read_only:
-            return self._why_read_only
-        return Denied(
-            "this is the read token, which changes nothing", advice="use the server's HOTROWS_TOKEN"
-        )
+        return None if full and not self.read_only else self.write_denial

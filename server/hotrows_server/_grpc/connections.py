@@ -1,7 +1,5 @@
 """This module tracks the open calls of each connection, and shares the server among clients."""
 
-import asyncio
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -107,16 +105,3 @@ class ForwardedConnections(Connections):
             given = int(number) if number.isdecimal() and len(number) < 20 else None
             known = self.by_peer[number] = ClientConnection("a worker", given)
         return known
-
-
-class PerClientLock:
-    """A `PerClientLock` lets each client have one request in a thread pool's queue at a time.
-
-    Clients therefore alternate, and no client can fill the queue.
-    """
-
-    def __init__(self) -> None:
-        self._locks = weakref.WeakKeyDictionary[ClientConnection, asyncio.Lock]()
-
-    def for_call(self, call: Call) -> asyncio.Lock:
-        return self._locks.setdefault(call.connection, asyncio.Lock())

@@ -6,11 +6,12 @@ from typing import Any, NoReturn
 
 import grpc
 
-from hotrows import Denied, Error, OutOfMemory, StorageError
+from hotrows import Error, StorageError
 from hotrows._wire.error_codec import error_to_proto
 from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._metrics import RequestCounters
+from hotrows_server._service.unexpected import as_error
 
 _log = logging.getLogger("hotrows")
 
@@ -41,13 +42,6 @@ def silence_disconnect_errors() -> None:
     logging.getLogger("grpc._cython.cygrpc").addFilter(should_log)
 
 
-class CountedError(Exception):
-    """A `CountedError` wraps an error from the owner, so that a worker does not count it again."""
-
-    def __init__(self, error: Error) -> None:
-        self.error = error
-
-
 class ErrorReporter:
     """An `ErrorReporter` turns a request's exception into the error to send, and counts it."""
 
@@ -56,28 +50,21 @@ class ErrorReporter:
         self._denials, self._denial_logged_at = 0, -_LOG_EVERY
         self._storage_logged_at = -_LOG_EVERY
 
-    def log_denial(self, peer: str, denial: Denied) -> None:
-        self._denials += 1
+    def log_denial(self, peer: str, denial: Error, count: int = 1) -> None:
+        self._denials += count
         if (now := time.monotonic()) - self._denial_logged_at >= _LOG_EVERY:
             _log.warning("denied %s: %s (%d denied so far)", peer, denial._problem, self._denials)
             self._denial_logged_at = now
 
+    def log_storage_error(self, error: Error) -> None:
+        if (now := time.monotonic()) - self._storage_logged_at >= _LOG_EVERY:
+            _log.error("%s", error)
+            self._storage_logged_at = now
+
     def record(self, raised: Exception) -> Error:
-        if isinstance(raised, CountedError):
-            return raised.error
-        if isinstance(raised, Error):
-            error = raised
-            now = time.monotonic()
-            if isinstance(error, StorageError) and now - self._storage_logged_at >= _LOG_EVERY:
-                _log.error("%s", error)
-                self._storage_logged_at = now
-        elif isinstance(raised, MemoryError):
-            error = OutOfMemory(
-                "the server's host has no memory for this request; try a smaller one"
-            )
-        else:
-            _log.error("a request failed unexpectedly", exc_info=raised)
-            error = Error(f"the server failed with {type(raised).__name__}; its log has the cause")
+        error = as_error(raised)
+        if isinstance(error, StorageError):
+            self.log_storage_error(error)
         self._counters.count_error(error)
         return error
 

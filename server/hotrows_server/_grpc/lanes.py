@@ -10,23 +10,26 @@ import secrets
 import socket
 import time
 from collections import Counter
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
+from hotrows import Unavailable
+from hotrows._wire.error_codec import error_to_proto, parse_error
 from hotrows._wire.lane_frames import LaneOffer, greeting
-from hotrows._wire.protocol import FRAMING_BYTES
 from hotrows_server import _native
 from hotrows_server._grpc.addresses import Address
+from hotrows_server._grpc.failures import ErrorReporter
+from hotrows_server._grpc.listener import ListenerConfig
 
 _log = logging.getLogger("hotrows")
 
-_MAX_THREADS = 4  # Each thread can send several GB a second.
 _MAX_LANES = 16_384
 _BACKLOG = 4096
 _LOG_EVERY = 1.0  # Seconds.
 
 
 def io_threads() -> int:
-    return max(1, min(len(os.sched_getaffinity(0)) // 2, _MAX_THREADS))
+    """Return the number of I/O threads. Each can move one part of a large message."""
+    return max(1, min(len(os.sched_getaffinity(0)) // 2, _native.LANE_MAX_PARTS))
 
 
 def _listen_on(address: Address) -> list[socket.socket]:
@@ -56,53 +59,75 @@ def _listen_on(address: Address) -> list[socket.socket]:
     return listeners
 
 
-class LaneListener:
-    """A `LaneListener` starts and drains the native lane server, and logs its disconnects."""
+class LaneOffers(NamedTuple):
+    """`LaneOffers` holds the offers for callers that may only read, and for those that may write.
 
-    def __init__(self, engine: _native.Engine, send_seconds: float) -> None:
+    Only callers that gRPC has admitted receive an offer, so its key stands in for their token.
+    """
+
+    for_readers: LaneOffer
+    for_writers: LaneOffer
+
+
+class LaneListener:
+    """A `LaneListener` starts and drains the native lane server, and logs what goes wrong there."""
+
+    def __init__(self, scheduler: _native.Scheduler, send_seconds: float) -> None:
         # Lanes may use half of the file descriptors. The rest are for gRPC, which is the clients'
         # fallback.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.native = _native.LaneServer(
-            engine, io_threads(), min(_MAX_LANES, files // 2), send_seconds
+            scheduler, io_threads(), min(_MAX_LANES, files // 2), send_seconds
         )
-        self._max_bytes = engine.max_message_bytes
 
-    def open_to_clients(self, address: Address) -> LaneOffer:
-        """Listen for clients' lanes, and return the offer to send in each stream's headers.
-
-        Only callers that gRPC has admitted receive the offer, so its key stands in for their token.
-        """
-        listeners = _listen_on(address)
-        offer = LaneOffer(
-            listeners[0].getsockname()[1],
-            secrets.token_hex(8),
-            secrets.token_hex(16),
-            min(_native.LANE_REQUEST_BYTES, self._max_bytes),
-        )
+    def open_to_clients(self, config: ListenerConfig) -> LaneOffers | str:
+        """Listen for clients' lanes. Return the offers, or the reason that there are no lanes."""
+        if config.lane_port is None:
+            return "the server has --lane-port off"
+        context = None
+        if (tls := config.tls) is not None:
+            try:
+                context = _native.TlsContext(tls.certificates, tls.key, tls.client_ca or b"")
+            except Unavailable as error:
+                return str(error)
+        listeners = _listen_on(config.address._replace(port=config.lane_port))
+        port, server = listeners[0].getsockname()[1], secrets.token_hex(8)
+        read_key, write_key = secrets.token_hex(16), secrets.token_hex(16)
+        denial = error_to_proto(config.access.write_denial).SerializeToString()
         for listener in listeners:
             self.native.listen(
-                listener.detach(), greeting(offer.server), offer.key, False, offer.largest_request
+                listener.detach(), greeting(server), write_key, read_key, denial, False, context
             )
-        return offer
+        offer = LaneOffer(port, server, read_key, io_threads(), tls is not None)
+        return LaneOffers(offer, offer._replace(key=write_key))
 
     def open_to_workers(self, name: str, key: str) -> None:
         listener = socket.create_server(name, family=socket.AF_UNIX, backlog=_BACKLOG)
-        self.native.listen(listener.detach(), b"", key, True, self._max_bytes + FRAMING_BYTES)
+        self.native.listen(listener.detach(), b"", key, key, b"", True, None)
 
-    async def log_disconnects(self) -> NoReturn:
+    async def log_events(self, errors: ErrorReporter) -> NoReturn:
+        """Log the lanes that were disconnected, and the errors that gRPC's calls would log too."""
         logged: Counter[tuple[int, str]] = Counter()
         while True:
             await asyncio.sleep(_LOG_EVERY)
             for thread, counts in enumerate(self.native.counts()):
-                for reason, (count, last) in counts["cuts"].items():
-                    if new := count - logged[thread, reason]:
+                for name, (count, peer, detail) in (
+                    counts["disconnects"] | counts["errors"]
+                ).items():
+                    new, logged[thread, name] = count - logged[thread, name], count
+                    if not (new and detail):
+                        continue
+                    if name in counts["disconnects"]:
                         others = f" (and {new - 1} more)" if new > 1 else ""
-                        _log.warning("disconnected the lane of %s%s", last, others)
-                        logged[thread, reason] = count
+                        cause = detail.decode(errors="replace")
+                        _log.warning("disconnected the lane of %s: %s%s", peer, cause, others)
+                    elif name == "Denied":
+                        errors.log_denial(peer, parse_error(detail), new)
+                    elif name == "StorageError":
+                        errors.log_storage_error(parse_error(detail))
 
     async def drain(self, seconds: float) -> None:
-        """Wait for clients' running reads to finish. Their later reads go by gRPC."""
+        """Wait for clients' running requests to finish. Their later requests go by gRPC."""
         self.native.drain()
         until = time.monotonic() + seconds
         while self.native.client_lanes and time.monotonic() < until:

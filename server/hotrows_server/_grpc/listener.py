@@ -57,7 +57,7 @@ class ListenerConfig:
             elif self.tls is None:
                 _log.warning("there is no TLS: tokens and rows cross the network in the clear")
         self.address.require_free("--listen")
-        if self.lane_port and self.tls is None:
+        if self.lane_port:
             if self.lane_port == self.address.port:
                 raise InvalidRequest(f"--lane-port {self.lane_port} is the port of --listen too")
             self.address._replace(port=self.lane_port).require_free("--lane-port")

@@ -108,7 +108,7 @@ class GrpcServer:
 
     @contextlib.contextmanager
     def track(self, rpc: Rpc) -> Iterator[None]:
-        """Time a request and make a drain wait for it. Reads and writes are timed elsewhere."""
+        """Time a request and make a drain wait for it. The data path is timed elsewhere."""
         began = time.perf_counter()
         try:
             with self.drain:

@@ -43,6 +43,11 @@ class EngineCollector(Collector):
             "Memory that requests and unsent replies hold.",
             engine.queue_load[1],
         )
+        yield GaugeMetricFamily(
+            "hotrows_staging_bytes",
+            "Host memory that holds requests and replies, or is kept for later ones.",
+            engine.staging_bytes,
+        )
         requests, size = engine.queue_limit
         yield GaugeMetricFamily(
             "hotrows_queue_limit_requests", "Most requests that the queue holds.", requests

@@ -7,7 +7,7 @@ from prometheus_client.registry import Collector
 
 from hotrows_server._metrics.counters import DISCONNECTS, KINDS, OPS, STATUSES, RequestCounters
 from hotrows_server._metrics.families import counter_family, histogram_family, summed
-from hotrows_server._native import LaneServer
+from hotrows_server._native import OP_LABELS, LaneServer
 
 
 class RequestCollector(Collector):
@@ -24,17 +24,15 @@ class RequestCollector(Collector):
             name: sum(each.count(name) for each in self.counters)
             for name in (*STATUSES, *DISCONNECTS, "streams")
         }
-        lane_reads = {"answered": 0.0, "too_large": 0.0}
+        by_lane = dict.fromkeys(OP_LABELS, 0.0)
         for thread in self.lanes.counts() if self.lanes else ():
             for op, histogram in thread["durations"].items():
                 durations[op].append(histogram)
-                lane_reads["answered"] += sum(histogram[1])
-            sends["read"].append(thread["sends"])
-            for name, count in thread["errors"].items():
+                by_lane[op] += sum(histogram[1])
+            for kind, histogram in thread["sends"].items():
+                sends[kind].append(histogram)
+            for name, (count, _, _) in (thread["errors"] | thread["disconnects"]).items():
                 counts[name] += count
-            for reason, (count, _) in thread["cuts"].items():
-                counts[reason] += count
-            lane_reads["too_large"] += thread["too_large"]
 
         yield histogram_family(
             "hotrows_request_duration_seconds",
@@ -58,7 +56,9 @@ class RequestCollector(Collector):
         yield counter_family(
             "hotrows_disconnects", "Clients that the server disconnected.", "reason", disconnects
         )
-        yield counter_family("hotrows_lane_reads", "Reads that came by lane.", "result", lane_reads)
+        yield counter_family("hotrows_lane_requests", "Requests that came by lane.", "op", by_lane)
+        reads = {"answered": by_lane["lookup"] + by_lane["pool"] + by_lane["read"]}
+        yield counter_family("hotrows_lane_reads", "Reads that came by lane.", "result", reads)
         yield GaugeMetricFamily("hotrows_streams", "Open gRPC calls.", counts["streams"])
         yield GaugeMetricFamily(
             "hotrows_lanes",

@@ -5,7 +5,6 @@ shapes and replays it. `compute` runs one op.
 """
 
 from hotrows_server._models.model import Model
-from hotrows_server._models.run.program import WouldBlock
 from hotrows_server._models.run.runner import Runner
 
-__all__ = ["Model", "Runner", "WouldBlock"]
+__all__ = ["Model", "Runner"]

@@ -1,24 +1,21 @@
-"""This module forwards a worker's calls, other than reads and writes, to the owner by gRPC."""
+"""This module forwards a worker's calls to the owner by gRPC, unless they go by lane."""
 
 import asyncio
 import contextlib
 import functools
-import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
-from hotrows import Timeout, Unavailable
 from hotrows._wire import rpcs
-from hotrows._wire.grpc_calls import OPTIONS, CallFailed, time_left
+from hotrows._wire.grpc_calls import OPTIONS
 from hotrows._wire.protocol import ERROR_FIELDS_TRAILER, ERROR_TRAILER
 from hotrows_server._grpc import health
 from hotrows_server._grpc.call_guard import Handler, Route
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.connections import CLIENT_HEADER
 from hotrows_server._grpc.drain import Drain, stopping_error
-from hotrows_server._grpc.failures import CountedError
 from hotrows_server._workers.shared_state import OwnerInfo
 
 
@@ -46,19 +43,6 @@ class GrpcForwarder:
         check = functools.partial(self._forward_unary, health.CHECK, always)
         watch = functools.partial(self._forward_replies, health.WATCH, always)
         return health.routes(check, watch)
-
-    async def run_model(self, request: memoryview, timeout: float, call: Call) -> bytes:
-        """Forward a model run that came on a stream. An error fails the run, not the stream."""
-        method = self._channel.unary_unary(rpcs.RUN_MODEL.path)
-        left = time_left(time.monotonic() + timeout)
-        try:
-            reply: bytes = await method(bytes(request), timeout=left, metadata=self._metadata(call))
-        except grpc.aio.AioRpcError as error:
-            failure = CallFailed(error.code().name, error.details(), error.trailing_metadata())
-            late = failure.status == "DEADLINE_EXCEEDED"
-            unnamed = Timeout("the run's time ran out") if late else Unavailable(str(failure))
-            raise CountedError(failure.rejection or unnamed) from None
-        return reply
 
     def _metadata(self, call: Call) -> tuple[tuple[str, str], ...]:
         return self._token, (CLIENT_HEADER, str(call.connection.number))

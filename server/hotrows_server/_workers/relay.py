@@ -1,4 +1,4 @@
-"""This module sends a worker's reads and writes to the owner over lanes.
+"""This module sends a worker's requests of the data path to the owner over lanes.
 
 The owner encodes each reply, and the worker receives it into the `bytes` that gRPC will send.
 """
@@ -14,18 +14,18 @@ from typing import NoReturn
 from hotrows import Overloaded
 from hotrows._wire import lane_frames
 from hotrows._wire.error_codec import parse_error
-from hotrows._wire.lane_socket import AsyncioLane, Steps, ask, fill, receive_now, send
+from hotrows._wire.lane_frames import Method
+from hotrows._wire.lane_socket import AsyncioLane, Steps, fill, receive_now, receive_start, send
 from hotrows_server._grpc.calls import Call
-from hotrows_server._grpc.dispatcher import fallback_op, too_many_large_requests
+from hotrows_server._grpc.dispatcher import too_many_large_requests
 from hotrows_server._grpc.overload.reply_limiter import ReplyLimiter
 from hotrows_server._metrics import RequestCounters
-from hotrows_server._native import OP_LABELS, uninitialised_bytes
+from hotrows_server._native import OP_LABELS, peek, uninitialised_bytes
 from hotrows_server._workers.shared_state import WorkerConfig
 
 _log = logging.getLogger("hotrows")
 
-_REQUEST_KINDS = {False: lane_frames.READ, True: lane_frames.WRITE, None: lane_frames.STREAM}
-_RELEASE = lane_frames.request_head(0, lane_frames.RELEASE, 1, 0)
+_RELEASE = lane_frames.request_head(0, Method.RELEASE, 0, 1, 1, 0, 0)
 # A lane's next request releases the queue slot of its previous one, and under load it comes within
 # this many seconds. Otherwise the worker sends a release frame.
 _RELEASE_AFTER = 0.005
@@ -33,24 +33,27 @@ _RELEASE_AFTER = 0.005
 _KEPT_SLOTS_DIVISOR = 16
 _MAX_IDLE_LANES = 256
 _HEADER_BYTES = lane_frames.REPLY_HEAD.size
-# Up to this size, copying a message onto its header is faster than sending the two separately.
-_MAX_JOINED_BYTES = 64 << 10
 _BUFFER_BYTES = 4 << 20
 
 
 def _exchange(
     lane: socket.socket, header: bytes, message: bytes
 ) -> Steps[tuple[int, int, bool, bytes]]:
-    """Send a request, and return the reply's status, op, whether it wrote, and its message."""
-    if len(message) > _MAX_JOINED_BYTES:
-        yield from send(lane, [header, message])
-        header = message = b""
-    start = yield from ask(lane, header + message, _HEADER_BYTES, _HEADER_BYTES)
-    size, status, op, writes, _ = lane_frames.REPLY_HEAD.unpack(start)
+    """Send a request, and return the reply's status, label, whether it wrote, and its message."""
+    yield from send(lane, [header, message], len(header) + len(message))
+    start = yield from receive_start(lane, _HEADER_BYTES, _HEADER_BYTES)
+    size, status, label, writes, _ = lane_frames.REPLY_HEAD.unpack(start)
     reply, buffer = uninitialised_bytes(size)
-    if (count := receive_now(lane, buffer)) < size:
+    if (count := receive_now(lane, buffer, size)) < size:
         yield from fill(lane, [buffer[count:]])
-    return status, op, writes, reply
+    return status, label, writes, reply
+
+
+def _label_before_reply(method: Method, message: bytes) -> str:
+    """Return the metrics' label for a request that ended before the owner had answered it."""
+    if method is Method.STREAM:
+        return "write" if peek(message)[1] else "read"
+    return method.name.lower()
 
 
 def _exit_on_lost_lane(error: OSError) -> NoReturn:
@@ -94,11 +97,11 @@ class LaneRelay:
         self._overdue: set[AsyncioLane] = set()
         self._release_due = False
 
-    async def run(self, message: bytes, writes: bool | None, timeout: float, call: Call) -> bytes:
+    async def run(self, method: Method, message: bytes, timeout: float, call: Call) -> bytes:
         began = time.perf_counter()
         op = lane = None
         header = lane_frames.request_head(
-            len(message), _REQUEST_KINDS[writes], call.connection.number, timeout
+            len(message), method, 0, 1, call.connection.number, timeout, 0
         )
         self._free_bytes -= len(message)
         try:
@@ -126,7 +129,8 @@ class LaneRelay:
             raise
         finally:
             self._free_bytes += len(message)
-            self._counters.observe[op or fallback_op(message, writes)](time.perf_counter() - began)
+            op = op or _label_before_reply(method, message)
+            self._counters.observe[op](time.perf_counter() - began)
             if lane is not None:
                 self._limiter.release(call)
                 lane.close()
@@ -137,7 +141,7 @@ class LaneRelay:
             connected = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
             connected.connect(self._owner.lane_address)
-            connected.send(lane_frames.key_frame(self._owner.key))
+            connected.send(self._owner.key.encode())
         except OSError as error:
             if connected is not None:
                 connected.close()

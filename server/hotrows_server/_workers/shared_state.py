@@ -4,7 +4,7 @@ import mmap
 import os
 from dataclasses import dataclass, field
 
-from hotrows._wire.lane_frames import LaneOffer
+from hotrows_server._grpc.lanes import LaneOffers
 from hotrows_server._grpc.options import MAX_WORKERS, ServerOptions
 from hotrows_server._metrics.counters import COUNTERS_BYTES, RequestCounters
 
@@ -89,7 +89,7 @@ class WorkerConfig:
     options: ServerOptions
     owner: OwnerInfo
     shared_fd: int
-    lane: LaneOffer | str = field(repr=False)
+    lane: LaneOffers | str = field(repr=False)
     max_message_bytes: int
     queue_limit: tuple[int, int]
     shards: int

@@ -15,10 +15,9 @@ import time
 from typing import Any, NoReturn
 
 from hotrows import Unavailable
-from hotrows._wire.lane_frames import LaneOffer
 from hotrows_server._grpc.addresses import Address
 from hotrows_server._grpc.auth import Access
-from hotrows_server._grpc.lanes import LaneListener
+from hotrows_server._grpc.lanes import LaneListener, LaneOffers
 from hotrows_server._grpc.options import ServerOptions
 from hotrows_server._grpc.server import FLUSH_SECONDS
 from hotrows_server._metrics import Metrics
@@ -119,7 +118,7 @@ class WorkerSupervisor:
         server.add_insecure_port(self._owner.grpc_address)
         return self._port.address
 
-    async def start(self, lanes: LaneListener, lane: LaneOffer | str) -> None:
+    async def start(self, lanes: LaneListener, lane: LaneOffers | str) -> None:
         """Start the workers, and return once all of them are listening."""
         engine, options, owner = self._engine, self._options, self._owner
         lanes.open_to_workers(owner.lane_address, owner.key)

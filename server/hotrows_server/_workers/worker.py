@@ -16,7 +16,7 @@ from hotrows import Error
 from hotrows_server._grpc import routes
 from hotrows_server._grpc.connections import Connections
 from hotrows_server._grpc.drain import flush
-from hotrows_server._grpc.handlers.rows import RowHandlers
+from hotrows_server._grpc.handlers.data import DataHandlers
 from hotrows_server._grpc.overload.slow_clients import QueueInfo, SlowClientMonitor
 from hotrows_server._grpc.server import FLUSH_SECONDS, EngineInfo, GrpcServer, stop_on_signals
 from hotrows_server._grpc.tuning import tune_process
@@ -48,8 +48,8 @@ async def _serve(config: WorkerConfig) -> None:
         os.write(_OWNER_FD, str(error).encode(errors="replace"))
         return
     forwarder = GrpcForwarder(config.owner, server.drain)
-    rows = RowHandlers(LaneRelay(config, counters).run, forwarder.run_model, server, config.lane)
-    handlers = forwarder.handlers() | rows.handlers()
+    data = DataHandlers(LaneRelay(config, counters).run, server, config.lane)
+    handlers = forwarder.handlers() | data.handlers()
     await server.start(routes.all_routes(handlers, forwarder.health_routes()))
     os.write(_OWNER_FD, LISTENING)
 

@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 import grpc
 
 from hotrows._transport.endpoint import Endpoint
-from hotrows._transport.grpc import batches, forks
-from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, OnReply
+from hotrows._transport.grpc import forks
+from hotrows._transport.grpc.channel import Channel, IdleStreams, OnReply, Stream
 from hotrows._transport.lanes.pool import AsyncioLanePool, LanePool
-from hotrows._wire.deadline_timer import DeadlineTimer
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
-from hotrows._wire.rpcs import Rpc
+from hotrows._wire.rpcs import STREAM, Rpc
 
 _T = TypeVar("_T")
 
@@ -43,20 +42,12 @@ async def _until(deadline: float, call: Any, work: Awaitable[_T]) -> _T:
         raise CallFailed("CANCELLED") from None
 
 
-class _Stream(DuplexStream):
+class _Stream(Stream):
     """A `_Stream` is a streaming call of grpc.aio."""
 
     def __init__(self, call: Any) -> None:
         self._call = call
-        # If the server has just ended the call, `write` replaces the server's status with its own.
-        # The server's status would have shown that the request did not run, so send without
-        # `write`.
-        inner = getattr(call, "_cython_call", None)
-        self._write = getattr(inner, "send_serialized_message", call.write)
         call.add_done_callback(self._ended)
-        self._loop = asyncio.get_running_loop()
-        self._timer = DeadlineTimer(self._loop)
-        self._inner = inner if batches.ON_A_LOOP else None
 
     async def headers(self, deadline: float) -> Metadata:
         headers: Metadata = await _until(deadline, self._call, self._call.initial_metadata())
@@ -65,45 +56,16 @@ class _Stream(DuplexStream):
     async def exchange(self, request: bytes, deadline: float) -> bytes:
         return await _until(deadline, self._call, self._exchange(request))
 
-    async def fetch(self, request: bytes, deadline: float) -> bytes:
-        if self._inner is None:
-            return await self.exchange(request, deadline)
-        # Writes cannot use this path: if a batch fails, a reply that had arrived is lost with it.
-        batch, task = batches.round_trip(request), asyncio.current_task(self._loop)
-        assert task is not None
-        # Cancel the task, as asyncio.timeout does. Cancelling the call would not end a batch that
-        # is stuck sending.
-        cancels = task.cancelling()
-        self._timer.set(deadline, task.cancel)
-        try:
-            await batches.core.execute_batch(self._inner, batch, self._loop)
-        except grpc.aio.InternalError:
-            pass  # The call has ended, and its status says why.
-        except asyncio.CancelledError:
-            if self._timer.clear() and task.uncancel() <= cancels:
-                raise CallFailed("DEADLINE_EXCEEDED") from None
-            raise
-        finally:
-            self._timer.clear()
-        reply: bytes | None = batch[1].message()
-        if reply is None:
-            raise await self.failure(deadline)
-        return reply
-
     async def _exchange(self, request: bytes) -> bytes:
-        await self._send(request)
+        await self._call.write(request)
         return await self._receive()
 
     async def send(self, request: bytes, deadline: float) -> None:
         if not self._call.done():
-            await _until(deadline, self._call, self._send(request))
+            await _until(deadline, self._call, self._call.write(request))
 
     async def receive(self, deadline: float) -> bytes:
         return await _until(deadline, self._call, self._receive())
-
-    async def _send(self, request: bytes) -> None:
-        with contextlib.suppress(grpc.aio.InternalError):  # The next read reports the cause.
-            await self._write(request)
 
     async def _receive(self) -> bytes:
         reply = await self._call.read()
@@ -115,7 +77,6 @@ class _Stream(DuplexStream):
         return await _until(deadline, self._call, _failure(self._call))
 
     def cancel(self) -> None:
-        self._timer.stop()
         self._call.cancel()
 
 
@@ -167,7 +128,7 @@ class AsyncioChannel(Channel):
         finally:
             self._openings.release()
 
-    def open_duplex(self, rpc: Rpc) -> DuplexStream:
+    def open_stream(self, rpc: Rpc = STREAM) -> Stream:
         return _Stream(self._channel.stream_stream(rpc.path)(metadata=self._metadata(rpc)))
 
     async def unary(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:

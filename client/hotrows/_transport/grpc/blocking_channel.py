@@ -9,13 +9,12 @@ from typing import Any
 import grpc
 
 from hotrows._transport.endpoint import Endpoint
-from hotrows._transport.grpc import batches, forks
-from hotrows._transport.grpc.channel import Channel, DuplexStream, IdleStreams, OnReply, Stream
-from hotrows._transport.grpc.direct_stream import DirectStream
+from hotrows._transport.grpc import forks
+from hotrows._transport.grpc.channel import Channel, IdleStreams, OnReply, Stream
 from hotrows._transport.grpc.watchdog import Watchdog
 from hotrows._transport.lanes.pool import LanePool
 from hotrows._wire.grpc_calls import CallFailed, Metadata
-from hotrows._wire.rpcs import Rpc
+from hotrows._wire.rpcs import STREAM, Rpc
 
 
 def _failure(call: Any) -> CallFailed:
@@ -36,8 +35,8 @@ def _start(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         raise CallFailed("CANCELLED", str(error)) from None
 
 
-class _Stream(DuplexStream):
-    """A `_Stream` is a streaming call that uses gRPC's public blocking API."""
+class _Stream(Stream):
+    """A `_Stream` is a streaming call of gRPC's blocking API."""
 
     def __init__(self, method: Callable[..., Any], metadata: Metadata, watchdog: Watchdog) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -64,11 +63,6 @@ class _Stream(DuplexStream):
     async def headers(self, deadline: float) -> Metadata:
         headers: Metadata = self._until(deadline, self._call.initial_metadata)
         return headers
-
-    async def exchange(self, request: bytes, deadline: float) -> bytes:
-        self._requests.put(request)
-        reply: bytes = self._until(deadline, self._call.__next__)
-        return reply
 
     async def send(self, request: bytes, deadline: float) -> None:
         self._requests.put(request)
@@ -113,12 +107,7 @@ class BlockingChannel(Channel):
             self, _release, os.getpid(), self._channel, self.idle, self.lanes, self._watchdog
         )
 
-    def open_stream(self) -> Stream:
-        if batches.ON_A_THREAD and hasattr(self._channel, "_channel"):
-            return DirectStream(self._channel, self._credentials, self._watchdog)
-        return super().open_stream()
-
-    def open_duplex(self, rpc: Rpc) -> DuplexStream:
+    def open_stream(self, rpc: Rpc = STREAM) -> Stream:
         call = _start(self._channel.stream_stream, rpc.path)
         return _Stream(call, self._metadata(rpc), self._watchdog)
 

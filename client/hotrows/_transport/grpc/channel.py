@@ -1,6 +1,5 @@
 """This module defines the channel and stream interfaces that hide gRPC's two APIs."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
@@ -10,21 +9,20 @@ from hotrows._transport.backoff import Backoff
 from hotrows._transport.grpc.known_servers import KnownServers
 from hotrows._wire import rpcs
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
-from hotrows._wire.protocol import INSTANCE_HEADER
+from hotrows._wire.protocol import FRAMING_BYTES, INSTANCE_HEADER
 from hotrows._wire.rpcs import Rpc
 
 if TYPE_CHECKING:
     from hotrows._transport.lanes.pool import LanePool
 
 _MAX_IDLE_STREAMS = 1024
-_POLL_EVERY = 0.25  # Seconds.
 
 
 OnReply = Callable[[bytes], Awaitable[None]]
 
 
 class Stream(ABC):
-    """A `Stream` is a long-lived gRPC call that carries one request at a time.
+    """A `Stream` is a streaming gRPC call, which usually carries one request at a time.
 
     Each caller has a stream to itself. A large reply thus delays no other caller, a late reply
     cannot reach the wrong caller, and no thread is needed to match replies to requests.
@@ -38,23 +36,22 @@ class Stream(ABC):
     ended = False
     verifies: "LanePool | None" = None  # The lanes to stop trusting when this stream ends.
 
+    @property
+    def max_request_bytes(self) -> int:
+        """The size of the largest request, which leaves room for a StreamRequest around it."""
+        return self.max_message_bytes + FRAMING_BYTES - 64
+
     def _ended(self, _: object) -> None:
         self.usable, self.ended = False, True
         if self.verifies is not None:
             self.verifies.verified = False
 
-    def poll(self) -> None:  # noqa: B027 (optional)
-        """Update `usable` on an idle stream. Only streams that gRPC does not notify need this."""
-
     @abstractmethod
     async def headers(self, deadline: float) -> Metadata: ...
 
-    @abstractmethod
-    async def exchange(self, request: bytes, deadline: float) -> bytes: ...
-
-    def fetch(self, request: bytes, deadline: float) -> Awaitable[bytes]:
-        """Do the same as `exchange`, for a request that is always safe to repeat."""
-        return self.exchange(request, deadline)
+    async def exchange(self, request: bytes, deadline: float) -> bytes:
+        await self.send(request, deadline)
+        return await self.receive(deadline)
 
     @abstractmethod
     async def failure(self, deadline: float) -> CallFailed:
@@ -62,10 +59,6 @@ class Stream(ABC):
 
     @abstractmethod
     def cancel(self) -> None: ...
-
-
-class DuplexStream(Stream):
-    """A `DuplexStream` can also send further requests before a reply has arrived."""
 
     @abstractmethod
     async def send(self, request: bytes, deadline: float) -> None: ...
@@ -90,11 +83,6 @@ class IdleStreams:
                 stream = self._streams.pop()
             except IndexError:
                 return None
-            try:
-                stream.poll()
-            except BaseException:
-                stream.cancel()
-                raise
             if stream.usable:
                 return stream
             stream.cancel()
@@ -128,14 +116,9 @@ class Channel(ABC):
         self._credentials = credentials
         self.idle = IdleStreams()
         self.backoff = Backoff()
-        self.poll_at = 0.0
 
-    def poll(self) -> bool:
-        """Discard idle streams until a usable stream is found, and return whether there is one.
-
-        A client that reads only by lane would otherwise not notice that its streams have ended.
-        """
-        self.poll_at = time.monotonic() + _POLL_EVERY
+    def has_idle_stream(self) -> bool:
+        """Return whether a stream is open and idle, and discard those that have ended."""
         if stream := self.idle.take():
             self.idle.put(stream)
         return stream is not None
@@ -159,11 +142,8 @@ class Channel(ABC):
         """Return a context that limits how many streams are opened at the same time."""
         return nullcontext()
 
-    def open_stream(self) -> Stream:
-        return self.open_duplex(rpcs.STREAM)
-
     @abstractmethod
-    def open_duplex(self, rpc: Rpc) -> DuplexStream: ...
+    def open_stream(self, rpc: Rpc = rpcs.STREAM) -> Stream: ...
 
     @abstractmethod
     async def unary(self, rpc: Rpc, request: bytes, deadline: float) -> bytes: ...

@@ -1,6 +1,6 @@
 """This module manages a client's lanes.
 
-Lanes are opened in the background, so that no read waits for a connection that may fail.
+Lanes are opened in the background, so that no call waits for a connection that may fail.
 """
 
 import asyncio
@@ -9,145 +9,246 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-from hotrows._common.errors import Error, Unavailable
+from hotrows._common.errors import Unavailable
 from hotrows._common.planning.plan import Plan
 from hotrows._common.results import ReadResult
 from hotrows._transport.endpoint import Endpoint
-from hotrows._transport.lanes.connecting import dial, lane_host
-from hotrows._wire.grpc_calls import time_left
-from hotrows._wire.lane_frames import ROWS, LaneOffer, NoLane, request_head
-from hotrows._wire.lane_socket import AsyncioLane, BlockingLane, Expired, Lane, Steps, read_rows
+from hotrows._transport.lanes.connecting import Dialler
+from hotrows._transport.lanes.exchange import Reply, error_in, exchange, exchange_in_parts
+from hotrows._wire.grpc_calls import CallFailed, time_left
+from hotrows._wire.lane_frames import DONE, NOT_RUN, LaneOffer, Method, NoLane, request_head
+from hotrows._wire.lane_rows import dims_of, expected_bytes
+from hotrows._wire.lane_socket import AsyncioLane, BlockingLane, Expired, Lane, Steps
 from hotrows._wire.requests import Parts
 
 CLOSED = "its connection is closed"
 _OPENING = "a lane is being opened"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # Seconds before a lane that failed is tried again.
+# A message is spread over one lane for each this many bytes. A smaller part would take less time to
+# move than a thread takes to wake.
+_PART_BYTES = 1 << 20
+_MIN_ESTIMATED_BYTES = 2048  # The reply to a smaller read is assumed to be small too.
+_READ = Method.READ
 
-Reading = Steps[list[ReadResult] | Error | None]
-Started = tuple[Lane, Reading]  # A read that has been sent, and the lane that carries it.
+# These errors of an exchange mean that its request must be sent again by gRPC, which has the rules
+# for retries.
+USE_GRPC = CallFailed, Unavailable
 
 
 class LanePool:
-    """A `LanePool` lends each read a lane of its own, so a large reply delays no other read.
+    """A `LanePool` lends each call a lane of its own, so a large or slow call delays no other.
 
-    It serves threads, whose reads go by gRPC when no lane is idle. `AsyncioLanePool` serves tasks.
+    It serves threads, whose calls go by gRPC when no lane is idle. `AsyncioLanePool` serves tasks.
     """
 
-    _MAX_LANES = 256
+    _MAX_LANES = _MAX_NOT_READING = 256
     _LANE_TYPE: type[Lane] = BlockingLane
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._host: str | None = None
+        self._dialler: Dialler | None = None
         self._why_not: str | None = "no call has reached the server yet"
         self.verified = True
         """False from a stream's end to the next gRPC reply, since the server may have changed."""
+        self.max_request_bytes = -1
+        """The size of the largest request that the server accepts, or -1 if it offers no lanes."""
         try:
-            self._host = lane_host(endpoint)
+            self._dialler = Dialler(endpoint)
         except NoLane as why:
             self._why_not = str(why)
         self._lock = threading.RLock()  # A finaliser may close the pool at any moment.
         self._offer: LaneOffer | None = None
-        self._client = 0
+        self._client = self._epoch = 0
         self._lanes: set[Lane] = set()  # The lanes that were opened for the current offer.
         self._idle: list[Lane] = []
+        self._not_reading: set[Lane] = set()  # The lanes that `take` has lent.
         self._connecting = False
+        self._shortfall = 0  # The last large message would have used this many more lanes.
         self._connect_at, self._pause = 0.0, _FIRST_PAUSE
+        # Only one call at a time uses several lanes, because concurrent calls do so between them.
+        self._spreading = threading.Lock()
+        self._dims: dict[str, int] = {}  # These are the dims of tables that had large reads.
 
     @property
     def why_not(self) -> str | None:
-        """The reason that reads go by gRPC, or None if they go by lane."""
+        """The reason that calls go by gRPC, or None if they go by lane."""
         return self._why_not or (None if self.verified else "the connection is being checked")
 
     @property
     def opening(self) -> bool:
         return self._why_not is _OPENING
 
-    def set_offer(self, header: str | None) -> None:
-        """Record the lane header of a new stream, and replace the lanes if the offer changed."""
+    def set_offer(self, header: str | None, epoch: int = 0, max_request_bytes: int = -1) -> None:
+        """Record what a new stream's headers say, and replace the lanes if the offer changed."""
         with self._lock:
-            if self._host is None:
+            if self._dialler is None:
                 return
             try:
                 offer, self._client = LaneOffer.parse(header)
+                self._dialler.check(offer)
             except NoLane as why:
                 return self._reset(None, str(why))
             if offer != self._offer:
                 self._connect_at, self._pause = 0.0, _FIRST_PAUSE
                 self._reset(offer, _OPENING)
+                self._epoch, self.max_request_bytes = epoch, max_request_bytes
                 self._open_another()
 
-    async def read(
-        self, ops: Parts, size: int, plans: list[Plan], deadline: float
-    ) -> list[ReadResult] | None:
-        """Read by lane, or return None if the read must go by gRPC."""
-        if (offer := self._offer) is None or not self.verified:
-            return None
-        if size > offer.largest_request:
-            self._note_too_large("request")
+    def _take_idle(self, size: int) -> Lane | None:
+        """Return an idle lane for a request of this size, or None."""
+        if size > self.max_request_bytes or not self.verified:
             return None
         try:
-            lane = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            if (freed := await self._await_lane(deadline)) is None:
-                return None
-            lane = freed
-        header = request_head(size, ROWS, self._client, deadline - time.monotonic())
-        steps = read_rows(lane.socket, b"".join([header, *ops]), plans)
-        return await self.finish(lane, steps, deadline)
+            return None
 
-    def start(self, ops: Parts, size: int, plans: list[Plan], deadline: float) -> Started | None:
-        """Send a read if a lane is idle, without waiting. `finish` or `discard` must follow."""
-        if (offer := self._offer) is None or not self.verified or size > offer.largest_request:
+    async def _wait_for_lane(self, size: int, deadline: float) -> Lane | None:
+        """Handle a call for which no lane was idle. Return a lane, or None to use gRPC."""
+        if size <= self.max_request_bytes and self.verified:
+            self._open_another()
+        return None
+
+    async def take(self, size: int, deadline: float) -> Lane | None:
+        """Return a lane for a call other than a read, or None to use gRPC. `run` must follow."""
+        if (lane := self._take_idle(size) or await self._wait_for_lane(size, deadline)) is None:
+            return None
+        # A write that is sent on a dead lane, or too late, would have an unknown outcome.
+        if lane.has_ended():
+            self.discard(lane, everything=True)
+        elif len(self._not_reading) >= self._MAX_NOT_READING or time.monotonic() >= deadline:
+            self._put_back(lane)
+        else:
+            self._not_reading.add(lane)
+            return lane
+        return None
+
+    async def read(
+        self, body: Parts, size: int, plans: list[Plan], deadline: float
+    ) -> list[ReadResult] | None:
+        """Return the results of a read, or None if it must go by gRPC."""
+        if (lane := self._take_idle(size) or await self._wait_for_lane(size, deadline)) is None:
             return None
         try:
-            lane = self._idle.pop()
-        except IndexError:
+            reply = await self.run(lane, _READ, body, size, plans, deadline, deadline)
+        except USE_GRPC:
             return None
-        header = request_head(size, ROWS, self._client, deadline - time.monotonic())
-        steps = read_rows(lane.socket, b"".join([header, *ops]), plans)
+        results: list[ReadResult] = reply[3]
+        return results
+
+    def run(
+        self,
+        lane: Lane,
+        method: Method,
+        body: Parts,
+        size: int,
+        plans: list[Plan] | None,
+        deadline: float,
+        wait_until: float,
+    ) -> Awaitable[Reply]:
+        """Run a request on a lane of this pool, and on further lanes if its messages are large.
+
+        Raise the server's error, or CallFailed if the lane breaks or has no reply by `wait_until`.
+        """
+        largest, timeout = size, deadline - time.monotonic()
+        if plans and self._dims and size >= _MIN_ESTIMATED_BYTES:
+            largest = max(size, expected_bytes(plans, self._dims))
+        if largest >= 2 * _PART_BYTES:
+            return self._run_large(lane, method, body, size, plans, timeout, wait_until, largest)
+        header = request_head(size, method, 0, 1, self._client, timeout, 0)
+        steps = exchange(lane.socket, header, body, size, plans)
+        return self._finish([lane], lane.run(steps, wait_until), plans)
+
+    async def _run_large(
+        self,
+        lane: Lane,
+        method: Method,
+        body: Parts,
+        size: int,
+        plans: list[Plan] | None,
+        timeout: float,
+        wait_until: float,
+        largest: int,
+    ) -> Reply:
+        spreads, lanes = self._spreading.acquire(blocking=False), [lane]
+        try:
+            if spreads and (offer := self._offer) is not None and lane in self._lanes:
+                lanes += self._take_more(min(largest // _PART_BYTES, offer.max_parts) - 1)
+            running = exchange_in_parts(
+                lanes, method, self._client, timeout, body, size, plans, wait_until
+            )
+            return await self._finish(lanes, running, plans)
+        finally:
+            if spreads:
+                self._spreading.release()
+
+    def _take_more(self, count: int) -> list[Lane]:
+        """Return up to `count` idle lanes. Open those that are lacking, for the next message."""
+        lanes: list[Lane] = []
+        while len(lanes) < count and (lane := self._take_idle(0)) is not None:
+            self.discard(lane) if lane.has_ended() else lanes.append(lane)
+        if len(lanes) < count:
+            self._shortfall = count - len(lanes)
+            self._open_another()
+        return lanes
+
+    def start_read(
+        self, body: Parts, size: int, plans: list[Plan], deadline: float
+    ) -> tuple[Lane, Steps[Reply]] | None:
+        """Send a read if a lane is idle, without waiting. `finish_read` or `discard` must follow."""
+        if (lane := self._take_idle(size)) is None:
+            return None
+        header = request_head(size, _READ, 0, 1, self._client, deadline - time.monotonic(), 0)
+        steps = exchange(lane.socket, header, body, size, plans)
         try:
             next(steps)
         except BaseException as error:
-            self.discard(lane, everything=isinstance(error, OSError))
-            if isinstance(error, OSError):
+            unsent = isinstance(error, StopIteration)
+            self.discard(lane, everything=unsent)
+            if unsent:
                 return None
             raise
         return lane, steps
 
-    async def finish(self, lane: Lane, steps: Reading, deadline: float) -> list[ReadResult] | None:
-        """Wait for a read that has started. Return None if it must be repeated by gRPC."""
+    async def finish_read(self, lane: Lane, steps: Steps[Reply], deadline: float) -> Any:
+        """Return the results of a read that has started, or None if it must go by gRPC."""
         try:
-            outcome = await lane.run(steps, deadline)
-        except OSError as error:
-            # If this lane broke, the others have probably broken too.
-            self.discard(lane, everything=not isinstance(error, Expired))
+            return (await self._finish([lane], lane.run(steps, deadline), None))[3]
+        except USE_GRPC:
             return None
-        except BaseException:
-            self.discard(lane)
+
+    async def _finish(
+        self, lanes: list[Lane], running: Awaitable[Reply], plans: list[Plan] | None
+    ) -> Reply:
+        """Wait for an exchange, and then keep its lanes or close them."""
+        try:
+            reply = await running
+        except BaseException as error:
+            # If one lane broke, the others have probably broken too.
+            broke = isinstance(error, OSError) and not isinstance(error, Expired)
+            for lane in lanes:
+                self.discard(lane, everything=broke)
+            if isinstance(error, OSError):
+                raise CallFailed("UNAVAILABLE" if broke else "DEADLINE_EXCEEDED") from None
             raise
-        self._put_back(lane)
-        if outcome is None:
-            self._note_too_large("reply")
-            return None
-        if not isinstance(outcome, Error):
-            return outcome
-        if isinstance(outcome, Unavailable):  # The gRPC path retries this error.
-            return None
-        raise outcome
+        for lane in reversed(lanes):
+            self.discard(lane, everything=True) if reply[0] == NOT_RUN else self._put_back(lane)
+        if reply[0] != DONE:
+            raise error_in(reply)
+        if reply[2] >= 2 * _PART_BYTES and plans:
+            self._dims |= dims_of(plans, reply[3])
+        return reply
 
     def close(self) -> None:
         with self._lock:
-            self._host = None
+            self._dialler = None
             self._reset(None, CLOSED)
-
-    def _note_too_large(self, what: str) -> None:
-        if self._lanes:
-            self._why_not = f"the last {what} was too large for a lane"
 
     def _put_back(self, lane: Lane) -> None:
         with self._lock:
+            self._not_reading.discard(lane)
             if lane not in self._lanes:
                 return lane.close()
             self._why_not = None
@@ -157,6 +258,7 @@ class LanePool:
         """Close a lane whose exchange did not finish. With `everything`, replace all lanes."""
         with self._lock:
             lane.close()
+            self._not_reading.discard(lane)
             if lane not in self._lanes:
                 return
             self._lanes.remove(lane)
@@ -166,6 +268,8 @@ class LanePool:
 
     def _reset(self, offer: LaneOffer | None, why: str) -> None:
         self._offer, self._why_not = offer, why
+        if offer is None:
+            self.max_request_bytes = -1
         old, self._lanes = self._lanes, set()
         with contextlib.suppress(IndexError):
             while True:
@@ -176,21 +280,21 @@ class LanePool:
 
     def _open_another(self) -> None:
         with self._lock:
-            host, offer = self._host, self._offer
+            dialler, offer = self._dialler, self._offer
             wanted = len(self._lanes) < self._MAX_LANES and time.monotonic() >= self._connect_at
-            if host is None or offer is None or self._connecting or not wanted:
+            if dialler is None or offer is None or self._connecting or not wanted:
                 return
             thread = threading.Thread(
-                target=self._connect, args=(host, offer), name="hotrows-dial", daemon=True
+                target=self._connect, args=(dialler, offer), name="hotrows-dial", daemon=True
             )
             with contextlib.suppress(RuntimeError):  # Python cannot start a thread.
                 thread.start()
                 self._connecting = True
 
-    def _connect(self, host: str, offer: LaneOffer) -> None:
+    def _connect(self, dialler: Dialler, offer: LaneOffer) -> None:
         outcome: socket.socket | str
         try:
-            outcome = dial(host, offer)
+            outcome = dialler.dial(offer)
         except NoLane as why:
             outcome = str(why)
         try:
@@ -214,12 +318,11 @@ class LanePool:
             else:
                 self._pause = _FIRST_PAUSE
                 self._lanes.add(lane := self._LANE_TYPE(outcome))
+                lane.epoch = self._epoch
                 self._put_back(lane)
-
-    async def _await_lane(self, deadline: float) -> Lane | None:
-        """Handle a read that found no idle lane. Return a lane, or None to use gRPC."""
-        self._open_another()
-        return None
+                self._shortfall = max(self._shortfall - 1, 0)
+                if self._shortfall:
+                    self._open_another()
 
     def _call_soon(self, work: Callable[[], None]) -> None:
         """Run `work` where the pool may be changed. The connecting thread calls this."""
@@ -229,10 +332,13 @@ class LanePool:
 class AsyncioLanePool(LanePool):
     """An `AsyncioLanePool` serves the tasks of one event loop.
 
-    There may be thousands of tasks. They queue for the lanes, which is faster than using gRPC.
+    There may be thousands of tasks. Reads queue for the lanes, which is faster than using gRPC.
+    Other calls can wait in the server for seconds, so they may not take all the lanes. Beyond their
+    share they go by gRPC, and wait in the server's queue.
     """
 
-    _MAX_LANES = 64
+    _MAX_LANES = 128
+    _MAX_NOT_READING = 64
     _LANE_TYPE = AsyncioLane
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -240,7 +346,9 @@ class AsyncioLanePool(LanePool):
         self._loop = asyncio.get_running_loop()
         self._waiters: deque[asyncio.Future[Lane | None]] = deque()
 
-    async def _await_lane(self, deadline: float) -> Lane | None:
+    async def _wait_for_lane(self, size: int, deadline: float) -> Lane | None:
+        if size > self.max_request_bytes or not self.verified:
+            return None
         self._open_another()
         if not self._lanes or time.monotonic() < self._connect_at:
             return None

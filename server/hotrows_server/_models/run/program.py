@@ -4,7 +4,6 @@ Compiling makes a dry run, records the kernels, plans their memory and, on a GPU
 CUDA graph.
 """
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,10 +30,6 @@ from hotrows_server.dense._errors import with_prefix
 # each.
 ArenaAllocator = Callable[[int, int], tuple[Buffer, Buffer]]
 _MIN_EARLY_KERNELS = 3  # Fewer kernels than this are not worth a separate launch.
-
-
-class WouldBlock(Exception):
-    """`WouldBlock` tells the caller that a run would block, and must be made on another thread."""
 
 
 class _Trace(NamedTuple):
@@ -177,7 +172,6 @@ class Program:
         self._late = _Stage(recorder.calls[early:], backend, buffers)
         self.captured, self.kernels = self._late.captured, len(recorder.calls)
         self.nbytes = recorder.constant_bytes
-        self._last_seconds, self._last_work = 0.0, 1
         # Reads use other streams, and are about to write to memory that the recorded kernels used.
         backend.kernels.synchronize()
 
@@ -185,16 +179,9 @@ class Program:
         at = resolve(view, *self._buffers)
         return as_numpy(at) if view[0].on_host else Array(self._backend, at)
 
-    def estimated_seconds(self, reads: Reads | None) -> float:
-        """Scale the last run's time by the work of the reads, which varies even at one shape."""
-        return self._last_seconds * max(reads.work() / self._last_work if reads else 1, 1)
-
-    def run(
-        self, given: Mapping[str, Any], reads: Reads | None, nonblocking: bool
-    ) -> tuple[dict[str, Any], int]:
+    def run(self, given: Mapping[str, Any], reads: Reads | None) -> tuple[dict[str, Any], int]:
         """Return the outputs, and the version that was read."""
-        kernels, began = self._backend.kernels, time.perf_counter()
-        self._last_work = max(reads.work() if reads else 0, 1)
+        kernels = self._backend.kernels
         try:
             for name, to in self._arrays.items():
                 values = given[name]
@@ -209,8 +196,6 @@ class Program:
             self._late.launch()
             kernels.synchronize()
             if self._sums.size and not np.isfinite(self._sums).all():
-                if nonblocking:
-                    raise WouldBlock
                 for binding in self._read_bindings:
                     rows = self._inputs[binding.port.name]
                     assert reads is not None and isinstance(rows, Array)
@@ -225,6 +210,4 @@ class Program:
         except BaseException:
             kernels.synchronize()
             raise
-        finally:
-            self._last_seconds = time.perf_counter() - began
         return outputs, version

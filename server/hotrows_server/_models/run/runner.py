@@ -14,7 +14,7 @@ from hotrows._common.formatting import brief
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.model import Model
 from hotrows_server._models.run.binding import check_fits
-from hotrows_server._models.run.program import Program, WouldBlock
+from hotrows_server._models.run.program import Program
 from hotrows_server._native import Buffer, Reads, Stale
 from hotrows_server.dense._errors import with_prefix
 
@@ -23,7 +23,6 @@ from hotrows_server.dense._errors import with_prefix
 _MAX_PROGRAMS, _MAX_KERNELS, _MAX_BYTES = 512, 100_000, 256 << 20
 _MIN_ARENA_BYTES = 1 << 20
 _MAX_HOST_INPUT_VALUES = 1 << 16
-_QUICK_SECONDS = 500e-6  # A nonblocking run must be expected to take no longer than this.
 
 
 def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool) -> Hashable:
@@ -76,25 +75,19 @@ class Runner:
         deadline: float,
         *,
         to_gpu: bool = False,
-        nonblocking: bool = False,
     ) -> tuple[dict[str, Any], int]:
         """Run a model, and return its outputs and the version that was read.
 
         This raises Stale if the request must be validated and run again.
-
-        With `nonblocking`, a run that would wait, compile, or use a program that took too long last
-        time raises WouldBlock instead.
         """
         seconds = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
-        if seconds <= 0 or not self._lock.acquire(timeout=0 if nonblocking else seconds):
-            if nonblocking:
-                raise WouldBlock
+        if seconds <= 0 or not self._lock.acquire(timeout=seconds):
             raise Timeout("the run's time ran out before it started; allow a longer timeout")
         try:
             model = self._find_model(name)
             try:
-                program = self._program(model, given, reads, to_gpu, nonblocking)
-                result = program.run(given, reads, nonblocking)
+                program = self._program(model, given, reads, to_gpu)
+                result = program.run(given, reads)
             except Error as error:
                 self._check_current(model, reads)
                 if type(error) is InvalidRequest:
@@ -121,11 +114,8 @@ class Runner:
         given: Mapping[str, Any],
         reads: Reads | None,
         to_gpu: bool,
-        nonblocking: bool,
     ) -> Program:
         program = self._programs.get(key := _key(model, given, reads, to_gpu))
-        if nonblocking and (program is None or program.estimated_seconds(reads) > _QUICK_SECONDS):
-            raise WouldBlock
         if program is not None:
             self._programs.move_to_end(key)
             self.runs["graph" if program.captured else "kernels"] += 1

@@ -1,59 +1,63 @@
-"""This module has the handlers of Read, Write and Stream. The engine parses their messages."""
+"""This module has the handlers of the data path: reads, writes, searches, runs and dense ops.
+
+The engine parses their messages.
+"""
 
 import asyncio
 import functools
 import math
 from collections.abc import Awaitable, Callable
 
-from hotrows import InvalidRequest
-from hotrows._wire.lane_frames import LaneOffer
+from hotrows._wire.lane_frames import LaneOffer, Method
 from hotrows._wire.protocol import INSTANCE_HEADER, LANE_HEADER
-from hotrows._wire.requests import encode_run_reply
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import stopping_error
 from hotrows_server._grpc.failures import end_call
 from hotrows_server._grpc.handlers.pipeline import StreamPipeline
+from hotrows_server._grpc.lanes import LaneOffers
 from hotrows_server._grpc.server import GrpcServer
-from hotrows_server._native import peek, peek_run
+from hotrows_server._native import peek
 
-# This function takes (message, writes, timeout, call), and answers a ReadRequest, a WriteRequest
-# or, if `writes` is None, a StreamRequest.
-Run = Callable[[bytes, bool | None, float, Call], Awaitable[bytes]]
-# This function takes (message, timeout, call), and answers a RunModelRequest.
-RunModel = Callable[[memoryview, float, Call], Awaitable[bytes]]
+# This function takes a method, its request, a timeout and the call, and returns the reply.
+Run = Callable[[Method, bytes, float, Call], Awaitable[bytes]]
 
 
-class RowHandlers:
-    """A `RowHandlers` receives reads and writes, and passes each message to `run`.
+class DataHandlers:
+    """A `DataHandlers` receives the requests of the data path, and passes each one to `run`.
 
     In the owner, `run` is the Dispatcher's. In a worker, it is the LaneRelay's.
     """
 
-    def __init__(
-        self, run: Run, run_model: RunModel, server: GrpcServer, lane: LaneOffer | str
-    ) -> None:
-        """`lane` is the offer to send to clients, or the reason that there is no lane."""
-        self._run, self._run_model, self._lane = run, run_model, lane
+    def __init__(self, run: Run, server: GrpcServer, lanes: LaneOffers | str) -> None:
+        """`lanes` has the offers to send to clients, or is the reason that there are no lanes."""
+        self._run, self._lanes = run, lanes
         self._server, self._drain, self._errors = server, server.drain, server.errors
 
     def handlers(self) -> dict[str, Handler]:
         return {
-            "Read": functools.partial(self._unary, False),
-            "Write": functools.partial(self._unary, True),
+            "Read": functools.partial(self._unary, Method.READ),
+            "Write": functools.partial(self._unary, Method.WRITE),
+            "Search": functools.partial(self._unary, Method.SEARCH),
+            "RunModel": functools.partial(self._unary, Method.RUN_MODEL),
+            "Compute": functools.partial(self._unary, Method.COMPUTE),
             "Stream": self._stream,
         }
 
-    async def _unary(self, writes: bool, call: Call) -> bytes:
+    async def _unary(self, method: Method, call: Call) -> bytes:
         message = await call.request()
         with self._drain:
-            return await self._run(message, writes, call.time_remaining(), call)
+            return await self._run(method, message, call.time_remaining(), call)
+
+    def _lane_header(self, call: Call) -> str:
+        if isinstance(lanes := self._lanes, str):
+            return LaneOffer.rejection(lanes)
+        offer = lanes.for_readers if call.write_denial else lanes.for_writers
+        return offer.header(call.connection.number)
 
     async def _stream(self, call: Call) -> None:
         if not self._drain.begun:
-            lane, client = self._lane, call.connection.number
-            offer = LaneOffer.rejection(lane) if isinstance(lane, str) else lane.header(client)
-            own = (INSTANCE_HEADER, self._server.instance()), (LANE_HEADER, offer)
+            own = (INSTANCE_HEADER, self._server.instance()), (LANE_HEADER, self._lane_header(call))
             await call.context.send_initial_metadata((*self._server.headers(), *own))
             if not await self._one_at_a_time(call):
                 return
@@ -102,11 +106,6 @@ class RowHandlers:
             if call.write_denial and peek(message)[1]:
                 self._errors.log_denial(call.connection.name, call.write_denial)
                 raise call.write_denial._with()
-            if (run := peek_run(message)) is None:
-                return await self._run(message, None, math.inf, call)
-            number, timeout, request = run
-            if not timeout > 0:
-                raise InvalidRequest(f"timeout must be at least 0 seconds, not {timeout}")
-            return encode_run_reply(number, await self._run_model(request, timeout, call))
+            return await self._run(Method.STREAM, message, math.inf, call)
         except Exception as error:
             return self._errors.reply(error, peek(message)[0])

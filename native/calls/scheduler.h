@@ -1,0 +1,37 @@
+// This file declares the Scheduler, which has a queue for every kind of serialised request.
+#pragma once
+
+#include <thread>
+
+#include "calls/task_queue.h"
+#include "engine/engine.h"
+
+namespace hotrows {
+
+// A `Scheduler` adds to an engine the queues for searches and for dense work, which gRPC and lanes
+// share. It runs searches on its own threads. Dense ops and models are written in Python, so one of
+// the server's Python threads takes those tasks.
+//
+// All exchanges must be destroyed before their Scheduler.
+class Scheduler {
+ public:
+  explicit Scheduler(Engine& engine);
+  ~Scheduler() { searches_.close(); }
+
+  Engine& engine() { return engine_; }
+  TaskQueue& dense() { return dense_; }
+  TaskQueue& queue_for(const Task& task) {
+    return task.method == Method::kSearch ? searches_ : dense_;
+  }
+
+ private:
+  void serve_searches();
+  void run_search(Task& task);
+
+  Engine& engine_;
+  TaskQueue searches_, dense_;
+  // The engine runs one search at a time, while the second thread prepares the next.
+  std::array<std::jthread, 2> search_threads_;
+};
+
+}  // namespace hotrows

@@ -1,0 +1,118 @@
+"""This module runs the serialised requests of Compute and RunModel, from gRPC and from lanes."""
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrows import InvalidRequest
+from hotrows._common.arrays import dense_values, to_host
+from hotrows._common.dtypes import CODES, DTYPES
+from hotrows._common.formatting import brief
+from hotrows._common.shard_rules import WHY_NO_MODELS
+from hotrows._wire.error_codec import error_to_proto
+from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._native import DenseTask, Reads, Scheduler
+from hotrows_server._service.admin import parse
+from hotrows_server._service.compute import attempt
+from hotrows_server._service.retry import retry_if_stale
+from hotrows_server._service.unexpected import as_error
+from hotrows_server._store import Store
+from hotrows_server.dense._layout import MAX_VALUES
+
+_DTYPES = DTYPES | {pb.DTYPE_UINT32: np.dtype(np.uint32)}
+
+# This callback records how many seconds the named op or model took.
+Observe = Callable[[str, float], None]
+# These are a task's version, its outputs, and the serialised fields that follow them in its reply.
+_Outcome = tuple[int, Iterable[NDArray[Any]], bytes]
+
+
+class DenseWorker:
+    """A `DenseWorker` has the one thread that takes tasks from the Scheduler's dense queue."""
+
+    def __init__(
+        self, store: Store, scheduler: Scheduler, observe_op: Observe, observe_model: Observe
+    ) -> None:
+        self._store, self._scheduler = store, scheduler
+        self._observe_op, self._observe_model = observe_op, observe_model
+        self._thread = threading.Thread(target=self._serve, name="hotrows-compute")
+        self._thread.start()
+
+    def close(self) -> None:
+        """Wait for the tasks that are running or queued, and end the thread."""
+        self._scheduler.close_dense_queue()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while (task := self._scheduler.take_dense_task()) is not None:
+            try:
+                self._answer(task)
+            except Exception as raised:
+                error = error_to_proto(as_error(raised))
+                task.fail(error.name, error.SerializeToString())
+
+    def _answer(self, task: DenseTask) -> None:
+        if self._store.is_shard:
+            raise InvalidRequest(WHY_NO_MODELS)
+        engine, message = self._store.engine, task.message()
+        message.flags.writeable = False
+        validate: Any = engine.validate_run if task.runs_model else engine.validate_compute
+        run: Any = self._run_model if task.runs_model else self._run_op
+        version, outputs, more = retry_if_stale(
+            attempt, functools.partial(run, task), lambda: validate(message, task.seconds_left)
+        )
+        self._store.compute_runner.report_libraries()
+        task.reply(version, [(CODES[each.dtype], each) for each in outputs], more)
+
+    def _run_op(
+        self, task: DenseTask, operator: bytes, given: list[Any], reads: Reads | None
+    ) -> _Outcome:
+        runner, deadline = self._store.compute_runner, time.monotonic() + task.seconds_left
+        inputs = [_decode_input(at, each) for at, each in enumerate(given)]
+        work = runner.check(parse(pb.Operator, operator), inputs, reads, deadline)
+        task.reserve_reply(work.reply_bytes)
+        began = time.perf_counter()
+        version, outputs = runner.run(work)
+        arrays = [each.numpy() for each in outputs]
+        self._observe_op(work.op.name, time.perf_counter() - began)
+        return version, arrays, b""
+
+    def _run_model(
+        self,
+        task: DenseTask,
+        model: bytes,
+        names: list[bytes],
+        given: list[Any],
+        reads: Reads | None,
+    ) -> _Outcome:
+        try:
+            name, keys = model.decode(errors="replace"), [each.decode() for each in names]
+        except UnicodeDecodeError:
+            raise InvalidRequest("malformed message: an input's name is not UTF-8") from None
+        inputs = {key: _decode_input(key, each) for key, each in zip(keys, given, strict=True)}
+        if len(inputs) < len(keys):
+            raise InvalidRequest("malformed message: it names an input twice")
+        began, deadline = time.perf_counter(), time.monotonic() + task.seconds_left
+        outputs, version = self._store.runner.run(name, inputs, reads, deadline)
+        self._observe_model(name, time.perf_counter() - began)
+        task.reserve_reply(sum(each.nbytes for each in outputs.values()))
+        # Protobuf merges concatenated messages, and RunModelReply starts with ComputeReply's fields.
+        return version, outputs.values(), pb.RunModelReply(names=outputs).SerializeToString()
+
+
+def _decode_input(label: object, given: Any) -> Any:
+    """Turn a (dtype, shape, bytes) input into a view of its bytes, and leave other inputs alone."""
+    if not isinstance(given, tuple):
+        return given
+    code, shape, data = given  # The engine has already compared the bytes with the shape.
+    what = f"the values of input {brief(label)}"
+    # An array with a zero extent has no bytes, but NumPy still limits its other extents.
+    if not data and math.prod(filter(None, shape)) > MAX_VALUES:
+        raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values")
+    return dense_values(what, np.frombuffer(data, _DTYPES[code]).reshape(shape), to_host)

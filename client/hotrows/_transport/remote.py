@@ -197,7 +197,7 @@ class Remote(Transport):
     async def _query(
         self, method: Method, inputs: Iterable[Input], encode: Callable[[], Parts], deadline: float
     ) -> Any:
-        """Send a request that has dense inputs and changes nothing, and return its reply message."""
+        """Send a request that has dense inputs and changes nothing, and return its reply."""
         # The arrays are checked before they are encoded, because a broadcast could be too large to
         # copy.
         array_bytes = sum([getattr(each, "nbytes", 0) for each in inputs])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import queue
 import threading
 import time
@@ -9,7 +10,6 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from hotrows._common.errors import Error
-from hotrows._transport.grpc import forks
 
 _T = TypeVar("_T")
 _Call = Coroutine[Any, Any, _T]
@@ -35,7 +35,7 @@ def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
 
 def on_a_thread(work: Callable[[], None]) -> None:
     """Start `work` on a helper thread, which is kept for later work."""
-    idle = _idle.setdefault(forks.pid, [])
+    idle = _idle.setdefault(os.getpid(), [])
     try:
         inbox = idle.pop()
     except IndexError:

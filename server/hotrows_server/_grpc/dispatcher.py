@@ -19,7 +19,7 @@ from hotrows_server._native import Engine, Exchange, Scheduler
 _SPIN_SECONDS = 100e-6
 # Messages of this size or more are copied on another thread, so that they do not delay small ones.
 _LARGE_BYTES = 4 << 20
-# If a reply is larger than this, its exchange's memory is freed before it is sent rather than after.
+# If a reply is larger than this, its exchange is freed before it is sent rather than after.
 _SHRINK_BYTES = 1 << 20
 
 

@@ -102,7 +102,7 @@ class DenseWorker:
         outputs, version = self._store.runner.run(name, inputs, reads, deadline)
         self._observe_model(name, time.perf_counter() - began)
         task.reserve_reply(sum(each.nbytes for each in outputs.values()))
-        # Protobuf merges concatenated messages, and RunModelReply starts with ComputeReply's fields.
+        # Protobuf merges concatenated messages, and a RunModelReply starts as a ComputeReply.
         return version, outputs.values(), pb.RunModelReply(names=outputs).SerializeToString()
 
 

@@ -55,7 +55,7 @@ class Dialler:
         self._context: ssl.SSLContext | None = None
 
     def check(self, offer: LaneOffer) -> None:
-        """Raise NoLane unless both ends have TLS or neither has. Otherwise a proxy is between them."""
+        """Raise NoLane if only one end has TLS, as happens when a proxy terminates it."""
         if offer.tls and self._endpoint.tls is None:
             raise NoLane("the server's lanes need TLS, and the client has none")
         if not offer.tls and self._endpoint.tls is not None:

@@ -197,7 +197,7 @@ class LanePool:
     def start_read(
         self, body: Parts, size: int, plans: list[Plan], deadline: float
     ) -> tuple[Lane, Steps[Reply]] | None:
-        """Send a read if a lane is idle, without waiting. `finish_read` or `discard` must follow."""
+        """Send a read if a lane is idle, and do not wait. `finish_read` or `discard` follows."""
         if (lane := self._take_idle(size)) is None:
             return None
         header = request_head(size, _READ, 0, 1, self._client, deadline - time.monotonic(), 0)

@@ -71,8 +71,8 @@ void Transfer::publish_reply() {
   std::vector<protobuf::ExternalBytes> externals;
   protobuf::Writer counter(nullptr, &externals);
   write(counter);
-  encoded_.resize(counter.written());
-  protobuf::Writer out(encoded_.data(), &externals);
+  encoded_ = heap_block(counter.written());
+  protobuf::Writer out(encoded_.get(), &externals);
   write(out);
 
   const auto append = [&](const std::byte* data, size_t size) {
@@ -80,11 +80,11 @@ void Transfer::publish_reply() {
   };
   size_t at = 0;
   for (const protobuf::ExternalBytes& external : externals) {
-    append(encoded_.data() + at, external.at - at);
+    append(encoded_.get() + at, external.at - at);
     append(external.bytes.data(), external.bytes.size());
     at = external.at;
   }
-  append(encoded_.data() + at, encoded_.size() - at);
+  append(encoded_.get() + at, out.written() - at);
   reply_header_ = {.size = static_cast<uint32_t>(out.size()),
                    .status = exchange_->failure() ? ReplyStatus::kError : ReplyStatus::kDone,
                    .label = static_cast<uint8_t>(exchange_->label()),

@@ -89,7 +89,7 @@ class Transfer {
   Clock::time_point completed_;
   std::optional<Exchange> exchange_;
   ReplyHeader reply_header_{};
-  std::vector<std::byte> encoded_;  // This has the bytes of the reply that no array holds.
+  Memory encoded_;  // This has the bytes of the reply that no array holds.
   std::vector<iovec> reply_;
 };
 

@@ -18,7 +18,7 @@ from hotrows._common.errors import (
     Timeout,
     Unavailable,
 )
-from hotrows._common.ops import Delete, Lookup, Pool, Put, Stack, Update
+from hotrows._common.ops import Delete, Features, Lookup, Pool, Put, Stack, Update
 from hotrows._common.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from hotrows._common.planning.search import SearchResult
 from hotrows._common.results import ModelInfo, ReadResult, Release, RunResult, TableInfo
@@ -37,6 +37,7 @@ __all__ = [
     "Denied",
     "Draft",
     "Error",
+    "Features",
     "InvalidRequest",
     "KeyNotFound",
     "Lookup",

@@ -59,7 +59,7 @@ class Client:
     async def read(
         self, ops: Iterable[ReadOp], *, timeout: float | None = None
     ) -> list[ReadResult]:
-        """Run lookups and pools, over any tables, in one round trip and at one version."""
+        """Run `Lookup`, `Pool` and `Features` ops in one round trip and at one version."""
         deadline = self._deadline(timeout)
         return await self._transport.read(plan_reads(ops, self._transport.to_array), deadline)
 
@@ -85,7 +85,7 @@ class Client:
     ) -> Any:
         """Run one dense op on the server, by its ONNX name and with ONNX's attributes.
 
-        An input is an array, None for an optional one, or a `Lookup` or a `Pool`, whose rows stay
+        An input is an array, None for an optional one, or a read op or a `Stack`, whose rows stay
         on the device. Returns an array, or a tuple if the op has several outputs.
         """
         deadline = self._deadline(timeout)

@@ -26,7 +26,7 @@ class Model:
     async def run(self, inputs: Mapping[str, Any], *, timeout: float | None = None) -> RunResult:
         """Run the model on its inputs, by name, and return its outputs.
 
-        An input is an array, or a `Lookup`, a `Pool` or a `Stack`, whose rows stay on the device.
+        An input is an array, or a read op or a `Stack`, whose rows stay on the device.
         The model and all rows are of one version. An input with a batch of one is broadcast to
         the batch size of the others.
         """

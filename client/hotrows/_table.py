@@ -40,6 +40,7 @@ class Table:
         ids: ArrayLike,
         *,
         missing: Missing = "init",
+        padding_id: int | str | None = None,
         dtype: DTypeLike = "float32",
         out: NDArray[Any] | None = None,
         timeout: float | None = None,
@@ -48,6 +49,7 @@ class Table:
 
         An absent key reads as its initial row, raises KeyNotFound with `missing="error"`, or is
         zeros with `"skip"`. In a dense table, an id out of range is an InvalidRequest or skipped.
+        `padding_id` reads as zeros, whether or not the table has it.
 
         `out` is an array of that shape and dtype to put the rows in.
         """
@@ -55,7 +57,7 @@ class Table:
         # because each Python call adds to a small lookup's latency.
         client, transport = self._client, self._client._transport
         deadline = time.monotonic() + (client._timeout if timeout is None else seconds(timeout))
-        plan = plan_lookup(self._name, ids, missing, dtype, out, transport.to_array)
+        plan = plan_lookup(self._name, ids, missing, padding_id, dtype, out, transport.to_array)
         return (await transport.read([plan], deadline))[0]
 
     async def pool(

@@ -22,6 +22,10 @@ std::string quote(std::string_view raw) {
 }
 
 bool is_utf8(std::string_view raw) {
+  // Most keys are ASCII, which a loop without branches finds faster.
+  unsigned char bits = 0;
+  for (const char byte : raw) bits |= byte;
+  if (bits < 0x80) return true;
   // The smallest valid code point for each length of sequence.
   constexpr uint32_t kMinCodePoint[] = {0, 0, 0x80, 0x800, 0x10000};
   for (size_t at = 0; at < raw.size();) {

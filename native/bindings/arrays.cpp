@@ -38,11 +38,16 @@ Tensor ids_of(const py::array& array) {
 // match the class in client/hotrows/_common/planning/plan.py.
 OpRequest op_of(const py::tuple& plan) {
   constexpr size_t kKind = 0, kTable = 1, kIds = 2, kValues = 3, kLengths = 4, kOffsets = 5,
-                   kWeights = 6, kMode = 7, kMissing = 8, kDtype = 9, kPaddingId = 10, kLr = 11;
+                   kWeights = 6, kMode = 7, kMissing = 8, kDtype = 9, kPaddingId = 10, kLr = 11,
+                   kTables = 14;
   OpRequest op;
   const py::handle ids = plan[kIds];
   op.kind = static_cast<OpKind>(plan[kKind].cast<int>());
-  op.table = plan[kTable].cast<std::string>();
+  if (plan[kTables].is_none()) {
+    op.table = plan[kTable].cast<std::string>();
+  } else {
+    op.features.emplace().tables = plan[kTables].cast<std::vector<std::string>>();
+  }
   op.ids = PyTuple_Check(ids.ptr()) ? tensor_of(ids) : ids_of(ids.cast<py::array>());
   op.values = tensor_of(plan[kValues]);
   op.lengths = tensor_of(plan[kLengths]);
@@ -74,9 +79,9 @@ uint64_t run(Engine& engine, const std::vector<py::tuple>& plans, bool writes, d
     job = engine.validate(std::move(request), timeout);
   }
   std::vector<Destination> destinations;
-  for (size_t i = 0; !writes && i < job->ops.size(); ++i) {
-    const Op& op = job->ops[i];
-    const auto [rows, found] = allocate(op.shape, static_cast<int>(op.dtype), op.reports_found())
+  for (size_t i = 0; !writes && i < job->groups.size(); ++i) {
+    const Op& op = job->groups[i].first();
+    const auto [rows, found] = allocate(op.shape, static_cast<int>(op.dtype), op.reports_found)
                                    .cast<std::pair<uintptr_t, uintptr_t>>();
     destinations.push_back({reinterpret_cast<void*>(rows), reinterpret_cast<uint8_t*>(found)});
   }

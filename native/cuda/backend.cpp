@@ -3,6 +3,7 @@
 
 #include "base/errors.h"
 #include "base/format.h"
+#include "cuda/common/lengths.h"
 #include "cuda/common/region.h"
 #include "cuda/common/scratch_pool.h"
 #include "cuda/read/read.h"
@@ -85,6 +86,14 @@ class CudaBackend final : public Backend {
     cuda::load_prepare_kernels();
     cuda::load_apply_kernels();
     blocking([&](cudaStream_t stream) { cuda::load_sort_kernels(device_, stream); });
+    cuda::load_length_kernels();
+    lengths_stream_ = device_.make_stream(cuda::Priority::kRead);
+    device_.scratch_pool().add_stream(lengths_stream_.get());
+  }
+  ~CudaBackend() override {
+    const Scope scope(device_);
+    device_.scratch_pool().remove_stream(lengths_stream_.get());
+    lengths_stream_.reset();
   }
 
   std::string device() const override { return concat("cuda:", device_.ordinal()); }
@@ -149,6 +158,20 @@ class CudaBackend final : public Backend {
   void rehash(const IndexView& from, const IndexView& to) override {
     blocking([&](cudaStream_t stream) { cuda::rehash(from, to, stream); });
   }
+  Memory scan_lengths(const int64_t* lengths, uint32_t bags, std::span<uint64_t> sums) override {
+    const Scope scope(device_);
+    const cudaStream_t stream = lengths_stream_.get();
+    const size_t bytes = sums.size() * (size_t{bags} + 1) * sizeof(uint32_t);
+    Memory offsets = device_.scratch(bytes, stream);
+    if (!offsets) throw cuda::no_scratch_error(bytes, "request", "bags");
+    cuda::scan_lengths(lengths, bags, reinterpret_cast<uint32_t*>(offsets.get()), sums, stream);
+    check(cudaStreamSynchronize(stream), "waiting for the GPU");
+    // The job's owner frees the offsets, on a thread that may be using another GPU.
+    return Memory(offsets.release(), [this, free = offsets.get_deleter()](std::byte* block) {
+      const Scope scope(device_);
+      free(block);
+    });
+  }
 
   std::unique_ptr<Stream> make_stream(bool writes) override {
     const Scope scope(device_);
@@ -175,6 +198,8 @@ class CudaBackend final : public Backend {
   }
 
   cuda::Device device_;
+  // All callers of `scan_lengths` share this stream, because making one takes longer than the scan.
+  cuda::OwnedStream lengths_stream_;
 };
 
 }  // namespace

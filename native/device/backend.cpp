@@ -109,4 +109,8 @@ std::unique_ptr<VirtualRegion> Backend::reserve(Placement placement) {
   return std::make_unique<ChargedRegion>(*this, std::move(region));
 }
 
+Memory Backend::scan_lengths(const int64_t*, uint32_t, std::span<uint64_t>) {
+  throw InvalidRequest("lengths must be in host memory");
+}
+
 }  // namespace hotrows

@@ -94,6 +94,11 @@ class Backend {
   virtual void copy(void* to, const void* from, size_t bytes, Placement placement) = 0;
   // Inserts every key of `from` into `to`, whose cells must be empty.
   virtual void rehash(const IndexView& from, const IndexView& to) = 0;
+  // Turns lengths in the device's memory, of shape [sums.size(), bags], into offsets. It returns
+  // device memory with `bags` + 1 uint32 offsets for each row, which start at 0, and writes each
+  // row's sum to `sums`, which must be staging memory. A length that is negative or over 2^31
+  // counts as 2^31, so that the sum shows it. Only a GPU takes a caller's arrays in its memory.
+  virtual Memory scan_lengths(const int64_t* lengths, uint32_t bags, std::span<uint64_t> sums);
 
   virtual std::unique_ptr<Stream> make_stream(bool writes) = 0;
   virtual std::unique_ptr<Searcher> make_searcher() = 0;

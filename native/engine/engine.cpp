@@ -56,9 +56,9 @@ std::unique_ptr<Job> Engine::validate(Request request, double timeout) try {
     duplicate->duplicate_of = version;
     return duplicate;
   }
-  if (request.ops.size() > kMaxOps) reject_op_count();
+  if (request.table_count() > kMaxOps) reject_op_count();
   const ValidationContext context{catalog_.find(request), request.unbounded ? nullptr : &admission_,
-                                  staging_,
+                                  *backend_, staging_,
                                   request.unbounded ? SIZE_MAX : limits_.max_message_bytes};
   const auto message = request.message;
   const bool logged = request.writes && log_.enabled();
@@ -82,7 +82,7 @@ std::pair<uint64_t, bool> Engine::validate_unsplit(Request request) {
   const auto id = WriteId::of(request);
   const bool applied = id && write_dedup_.has_named(*id, catalog_.newest_table(request));
   const uint64_t digest = request.writes ? digest_of_contents(request) : 0;
-  const ValidationContext context{catalog_.find(request), &admission_, staging_,
+  const ValidationContext context{catalog_.find(request), &admission_, *backend_, staging_,
                                   limits_.max_message_bytes};
   hotrows::validate(std::move(request), context);
   return {digest, applied};
@@ -96,16 +96,20 @@ bool Engine::slow_to_reserve(const Job& job) {
 void Engine::reserve(Job& job, std::span<const Destination> destinations) {
   if (job.kind != JobKind::kRead) return;
   const auto lay_out = [&](BumpAllocator block) {
-    for (size_t i = 0; i < job.ops.size(); ++i) {
-      Op& op = job.ops[i];
+    for (size_t i = 0; i < job.groups.size(); ++i) {
+      const OpGroup& group = job.groups[i];
       const bool reachable =
-          op.ids_on_device || job.rows_on_device || backend_->shares_host_memory();
+          group.first().ids_on_device || job.rows_on_device || backend_->shares_host_memory();
+      Destination to{};
       if (!destinations.empty() && reachable) {
-        op.rows = destinations[i].rows;
-        op.found = destinations[i].found;
+        to = destinations[i];
       } else {
-        op.rows = block.take<std::byte>(op.bytes());
-        if (op.reports_found()) op.found = block.take<uint8_t>(op.selection.count);
+        to.rows = block.take<std::byte>(group.bytes());
+        if (group.first().reports_found) to.found = block.take<uint8_t>(group.ids());
+      }
+      for (Op& op : group.ops) {
+        op.rows = to.rows;
+        op.found = to.found ? to.found + op.column.first_id : nullptr;
       }
     }
     return block.used();
@@ -120,10 +124,11 @@ void Engine::collect(const Job& job, std::span<const Destination> destinations) 
   if (job.error) std::rethrow_exception(job.error);
   if (job.fault && *job.fault) explain_fault(job, *backend_);
   for (size_t i = 0; i < destinations.size(); ++i) {
-    const Op& op = job.ops[i];
+    const OpGroup& group = job.groups[i];
+    const Op& op = group.first();
     if (!op.rows || op.rows == destinations[i].rows) continue;
-    memcpy(destinations[i].rows, op.rows, op.bytes());
-    if (op.found) memcpy(destinations[i].found, op.found, op.selection.count);
+    memcpy(destinations[i].rows, op.rows, group.bytes());
+    if (op.found) memcpy(destinations[i].found, op.found, group.ids());
   }
 }
 
@@ -144,8 +149,8 @@ uint64_t Engine::begin_write_barrier(double timeout) {
 }
 
 void Engine::write_draft(Request request, std::shared_ptr<Table> table) {
-  const auto job =
-      hotrows::validate(std::move(request), {{std::move(table)}, nullptr, staging_, SIZE_MAX});
+  const auto job = hotrows::validate(std::move(request),
+                                     {{std::move(table)}, nullptr, *backend_, staging_, SIZE_MAX});
   job->fills_draft = true;
   run(*job);
 }
@@ -159,13 +164,17 @@ void Engine::replay(std::span<const std::pair<uint64_t, std::span<const std::byt
     request.retry.reset();
     auto id = WriteId::of(request);
     if (id && log_format == 1) id->kind = WriteIdKind::kFormat1;
-    std::erase_if(request.ops, [&, version = version](const OpRequest& op) {
-      const auto restored = restored_at.find(op.table);
+    const auto skip = [&, version = version](const std::string& table) {
+      const auto restored = restored_at.find(table);
       return restored == restored_at.end() || restored->second >= version;
-    });
+    };
     // The stamps were checked before the write was logged.
-    for (OpRequest& op : request.ops) op.stamp = 0;
-    const ValidationContext context{catalog_.find(request), nullptr, staging_, SIZE_MAX};
+    for (OpRequest& op : request.ops) {
+      op.stamp = 0;
+      if (op.features) op.features->stamps.clear();
+    }
+    const ValidationContext context{catalog_.find(request, skip), nullptr, *backend_, staging_,
+                                    SIZE_MAX};
     jobs.push_back(owned.emplace_back(hotrows::validate(std::move(request), context)).get());
     jobs.back()->id = id;
     jobs.back()->replayed_version = version;

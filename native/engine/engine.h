@@ -67,8 +67,8 @@ class Engine {
   uint64_t misrouted() const { return misrouted_; }
   // Returns whether `reserve` may be slow, and so should not run on an event loop.
   static bool slow_to_reserve(const Job& job);
-  // Allocates memory for a read's results, unless kernels can write straight to `destinations`.
-  // Without destinations, the results stay in the job.
+  // Allocates memory for a read's results, unless kernels can write straight to `destinations`,
+  // which has one for each op of the request. Without destinations, the results stay in the job.
   void reserve(Job& job, std::span<const Destination> destinations = {});
   // Throws the error of a finished job, if it has one. Otherwise it copies to `destinations` any
   // results that are not already there.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "request/op_groups.h"
 #include "request/validate_op.h"
 
 namespace hotrows {
@@ -17,13 +18,15 @@ InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double t
   std::vector<bool> single;
   size_t id_bytes = 0;
   for (OpRequest& op : request_.ops) {
-    table_names_.push_back(op.table);
+    table_names_.emplace_back(op.tables().begin(), op.tables().end());
     single.push_back(op.ids && std::exchange(op.ids->scalar, false));
     id_bytes += op.ids && !op.ids->on_device ? op.ids->data.size() : 0;
   }
   if (!(may_defer && id_bytes >= kMinDeferredBytes && validate_shapes_only())) {
     job_ = engine_->validate(std::move(request_), timeout);
-    for (const Op& op : job_->ops) add_result(op);
+    for (const OpGroup& group : job_->groups)
+      results_.push_back({group.first().shape, group.first().dtype});
+    for (const Op& op : job_->ops) tables_.push_back(op.table);
   }
   for (size_t i = 0; i < single.size(); ++i) {
     std::vector<int64_t>& shape = results_[i].shape;
@@ -31,26 +34,26 @@ InputReads::InputReads(std::shared_ptr<Engine> engine, Request request, double t
   }
 }
 
-void InputReads::add_result(const Op& op) { results_.push_back({op.table, op.shape, op.dtype}); }
-
 // Returns false if the shapes are invalid. The caller then runs the full validation, which throws
 // the proper error.
 bool InputReads::validate_shapes_only() try {
-  if (request_.ops.size() > kMaxOps) return false;
-  const auto tables = engine_->catalog().find(request_);
-  for (size_t i = 0; i < tables.size(); ++i) {
-    OpRequest copy = request_.ops[i];  // Validation modifies the request.
-    add_result(validate_shapes(copy, tables[i]));
+  if (request_.table_count() > kMaxOps) return false;
+  tables_ = engine_->catalog().find(request_);
+  size_t first = 0;
+  for (OpRequest copy : request_.ops) {  // Validation modifies the request.
+    if (copy.tables().empty()) reject_no_tables();
+    const Op op = validate_shapes(copy, tables_[first]);
+    results_.push_back({op.shape, op.dtype});
+    first += op.column.count;
   }
   return true;
 } catch (const InvalidRequest&) {
-  results_.clear();
+  close();
   return false;
 }
 
 bool InputReads::stale() const {
-  return std::ranges::any_of(results_,
-                             [](const Result& result) { return result.table->retired.load(); });
+  return std::ranges::any_of(tables_, [](const auto& table) { return table->retired.load(); });
 }
 
 uint64_t InputReads::run(const std::vector<uintptr_t>& addresses) {
@@ -59,12 +62,11 @@ uint64_t InputReads::run(const std::vector<uintptr_t>& addresses) {
   }
   const auto job = job_ ? std::move(job_) : engine_->validate(std::move(request_), INFINITY);
   job->deadline = deadline_;
+  // The caller sized its memory for the old tables, so a replacement's rows might not fit.
+  if (!std::ranges::equal(job->ops, tables_, {}, &Op::table)) throw Stale();
   std::vector<Destination> destinations;
-  for (size_t i = 0; i < addresses.size(); ++i) {
-    // The caller sized its memory for the old table, so a replacement's rows might not fit.
-    if (job->ops.at(i).table != results_[i].table) throw Stale();
-    destinations.push_back({reinterpret_cast<void*>(addresses[i]), nullptr});
-  }
+  for (uintptr_t address : addresses)
+    destinations.push_back({reinterpret_cast<void*>(address), nullptr});
   engine_->run(*job, destinations);
   close();
   return job->version;
@@ -73,6 +75,7 @@ uint64_t InputReads::run(const std::vector<uintptr_t>& addresses) {
 void InputReads::close() {
   job_.reset();
   results_.clear();
+  tables_.clear();
 }
 
 }  // namespace hotrows

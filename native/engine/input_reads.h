@@ -11,7 +11,6 @@ class InputReads {
  public:
   // A `Result` describes the rows that one op will return.
   struct Result {
-    std::shared_ptr<Table> table;
     std::vector<int64_t> shape;
     DType dtype;
   };
@@ -22,9 +21,12 @@ class InputReads {
   InputReads(std::shared_ptr<Engine> engine, Request request, double timeout, bool may_defer);
 
   const std::vector<Result>& results() const { return results_; }
-  // Returns an op's table name, for error messages. The names remain after `run`, whereas the
-  // results are cleared so that they do not keep their tables alive.
-  const std::string& table_name(size_t op) const { return table_names_.at(op); }
+  // Returns the table that a row of an op's result comes from, for error messages. The names remain
+  // after `run`, which lets go of the tables themselves.
+  const std::string& table_name(size_t op, size_t row) const {
+    const std::vector<std::string>& names = table_names_.at(op);
+    return names[row % names.size()];
+  }
   // Returns whether the reads have not run yet and one of their tables has been replaced or
   // dropped.
   bool stale() const;
@@ -34,7 +36,6 @@ class InputReads {
   void close();
 
  private:
-  void add_result(const Op& op);
   bool validate_shapes_only();
 
   std::shared_ptr<Engine> engine_;
@@ -42,7 +43,8 @@ class InputReads {
   Clock::time_point deadline_;
   std::unique_ptr<Job> job_;  // This is null while validation is deferred.
   std::vector<Result> results_;
-  std::vector<std::string> table_names_;
+  std::vector<std::shared_ptr<Table>> tables_;  // The tables of each op in turn.
+  std::vector<std::vector<std::string>> table_names_;
 };
 
 }  // namespace hotrows

@@ -33,14 +33,19 @@ void Catalog::exchange(TableChanges& changes) {
   }
 }
 
-std::vector<std::shared_ptr<Table>> Catalog::find(const Request& request) const {
+std::vector<std::shared_ptr<Table>> Catalog::find(
+    const Request& request, const std::function<bool(const std::string&)>& skip) const {
   std::vector<std::shared_ptr<Table>> tables;
-  tables.reserve(request.ops.size());
+  tables.reserve(request.table_count());
   std::lock_guard lock(mutex_);
-  for (const OpRequest& op : request.ops) {
-    const auto found = tables_.find(op.table);
-    if (found == tables_.end()) throw_table_not_found(op.table, tables.size());
-    tables.push_back(found->second);
+  for (size_t op = 0; op < request.ops.size(); ++op) {
+    for (const std::string& name : request.ops[op].tables()) {
+      std::shared_ptr<Table>& table = tables.emplace_back();
+      if (skip && skip(name)) continue;
+      const auto found = tables_.find(name);
+      if (found == tables_.end()) throw_table_not_found(name, op);
+      table = found->second;
+    }
   }
   return tables;
 }
@@ -49,10 +54,11 @@ NewestTable Catalog::newest_table(const Request& request) const {
   NewestTable newest;
   std::lock_guard lock(mutex_);
   for (size_t op = 0; op < request.ops.size(); ++op) {
-    const std::string& name = request.ops[op].table;
-    const auto found = tables_.find(name);
-    if (found != tables_.end() && found->second->created_at > newest.created_at) {
-      newest = {found->second->created_at, op, name};
+    for (const std::string& name : request.ops[op].tables()) {
+      const auto found = tables_.find(name);
+      if (found != tables_.end() && found->second->created_at > newest.created_at) {
+        newest = {found->second->created_at, op, name};
+      }
     }
   }
   return newest;

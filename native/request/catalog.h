@@ -1,6 +1,7 @@
 // This file declares the catalog, in which any thread can look up tables by name without the GIL.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -27,9 +28,10 @@ class Catalog {
   // Applies all the changes atomically. The old tables are returned in `changes`, because freeing
   // them can be slow and should happen outside the lock.
   void exchange(TableChanges& changes);
-  // Returns the table of each op. All are looked up under one lock, so no switch comes between
-  // them.
-  std::vector<std::shared_ptr<Table>> find(const Request& request) const;
+  // Returns the tables of each op in turn. All are looked up under one lock, so no switch comes
+  // between them. A table for which `skip` returns true is null, and need not exist.
+  std::vector<std::shared_ptr<Table>> find(
+      const Request& request, const std::function<bool(const std::string&)>& skip = {}) const;
   // Returns the most recently created of the request's tables, ignoring names that do not exist.
   NewestTable newest_table(const Request& request) const;
 

@@ -26,14 +26,22 @@ struct Op {
     KeyDictionary::Revision revision;  // The dictionary's revision when the keys were looked up.
   };
 
+  // A `Column` says which of a Features op's tables this is, and how many of that op's ids belong
+  // to earlier tables. Any other op is its own only column.
+  struct Column {
+    uint32_t index = 0, count = 1, first_id = 0;
+  };
+
   OpKind kind;
   std::shared_ptr<Table> table;
+  Column column;
   const int64_t* keys = nullptr;
   std::optional<Strings> strings;
   // `selection.slots` starts as the keys. For a keyed table, the backend replaces them with slots.
   Selection selection;
   // The next fields describe the op's values, which have one row for each bag. They are the rows of
-  // a put or the gradients of an update (`values`), or the result of a read (`rows`).
+  // a put or the gradients of an update (`values`), or the result of a read (`rows`). All the
+  // columns of a Features op point to one array, so use `first_element` and `stride` to address it.
   DType dtype = DType::kFloat32;
   const void* values = nullptr;
   void* rows = nullptr;
@@ -47,6 +55,8 @@ struct Op {
   uint32_t* overflow = nullptr;
   Missing missing = Missing::kInit;
   bool unsigned_ids = false;
+  // This is set if the op's result has `found` flags. All the columns of a Features op agree on it.
+  bool reports_found = false;
   // Arrays that the caller keeps on the device are validated by kernels, and not by the host.
   bool ids_on_device = false, values_on_device = false, weights_on_device = false;
   // This is set if `values` still points into a staged request, where it may be unaligned. The GPU
@@ -68,17 +78,23 @@ struct Op {
   bool needs_every_id() const {
     return table->keyed() ? missing == Missing::kError : missing != Missing::kSkip;
   }
-  bool reports_found() const { return reads() && (selection.may_skip || !needs_every_id()); }
+  bool may_lack_ids() const { return selection.may_skip || !needs_every_id(); }
   // Returns whether a read has to locate each row first. Only in a dense table on the device does
-  // the id alone give the row's address.
-  bool indirect() const { return table->keyed() || table->on_host(); }
+  // the id alone give the row's address, and a lookup's kernel does not look for padding.
+  bool indirect() const {
+    return table->keyed() || table->on_host() || (kind == OpKind::kLookup && selection.has_padding);
+  }
 
+  // These return where the op's first row is among `values` or `rows`, and how far apart its rows
+  // are. Both count elements.
+  size_t first_element() const { return size_t{column.index} * table->shape().dim; }
+  size_t stride() const { return size_t{column.count} * table->shape().dim; }
   size_t elements() const {
     return kind == OpKind::kDelete ? 0 : size_t{selection.bags} * table->shape().dim;
   }
   size_t bytes() const { return elements() * size_of(dtype); }
   // Returns the size of a read's result: its rows, and its `found` flags if it reports them.
-  size_t reply_bytes() const { return bytes() + size_t{reports_found()} * selection.count; }
+  size_t reply_bytes() const { return bytes() + size_t{reports_found} * selection.count; }
   // Estimates how many bytes the op moves when it runs.
   size_t work() const {
     return selection.count * (sizeof(int64_t) + table->shape().row_bytes()) + bytes();
@@ -104,6 +120,19 @@ struct Op {
     return {table->rows(), table->index(), table->cache(),
             table->keyed() && missing == Missing::kInit ? initial : kSkipped, table->on_host()};
   }
+};
+
+// An `OpGroup` holds the Ops that one op of the request became: one for each table of a Features
+// op, and otherwise just one. They share one array of rows or gradients, and one of `found` flags.
+struct OpGroup {
+  size_t index;  // The op's index in the request.
+  std::span<Op> ops;
+
+  const Op& first() const { return ops.front(); }
+  size_t ids() const { return size_t{ops.back().column.first_id} + ops.back().selection.count; }
+  size_t elements() const { return first().elements() * first().column.count; }
+  size_t bytes() const { return elements() * size_of(first().dtype); }
+  bool has_absent_ids() const { return std::ranges::any_of(ops, &Op::has_absent_ids); }
 };
 
 // A `Step` groups all the ops of one write that go to the same table. They apply together, so
@@ -149,6 +178,7 @@ struct Job {
   JobKind kind = JobKind::kRead;
   AdmissionControl::QueueSlot queue_slot;
   std::vector<Op> ops;
+  std::vector<OpGroup> groups;
   std::vector<Step> steps;
   std::optional<WriteId> id;
   // If the write has already applied, this is the version at which it did.
@@ -161,6 +191,7 @@ struct Job {
   // A write that fills a draft table, which is not yet in the catalog, gets no version.
   bool fills_draft = false;
   Memory inputs, outputs;
+  std::vector<Memory> device_offsets;  // The offsets of the bags whose lengths are on the device.
   bool rows_on_device = false;
   // This is set for the read that starts a search of this table. No write applies from the start
   // of such a read until `Executor::end_search`.

@@ -64,10 +64,18 @@ struct Tensor {
   std::vector<std::string_view> strings;  // These point into the sender's bytes.
 };
 
-// An `OpRequest` is one op of a request, with the fields of all five kinds of op.
+// An `OpRequest` is one op of a request, with the fields of all kinds of op.
 struct OpRequest {
+  // `Features` has the tables of a Features op, and either no stamps or one for each table.
+  struct Features {
+    std::vector<std::string> tables;
+    std::vector<uint64_t> stamps;
+  };
+
   OpKind kind = OpKind::kLookup;
   std::string table;
+  // If this is set, it replaces `table` and `stamp`, and the op is a pool or an update.
+  std::optional<Features> features;
   std::optional<Tensor> ids, values, lengths, offsets, weights;
   bool pooled = false;
   PoolingMode mode = PoolingMode::kSum;
@@ -77,6 +85,10 @@ struct OpRequest {
   std::optional<std::string> padding_key;
   std::optional<double> lr;
   uint64_t stamp = 0;
+
+  std::span<const std::string> tables() const {
+    return features ? std::span<const std::string>(features->tables) : std::span(&table, 1);
+  }
 };
 
 // A `Retry` marks a write that was sent before and got no reply.
@@ -110,6 +122,13 @@ struct Request {
   bool unbounded = false;
   // This is set if the request still has the keys of all shards. It is validated and never run.
   bool unsplit = false;
+
+  // Returns the number of ops, where each table of a Features op counts as one.
+  size_t table_count() const {
+    size_t count = 0;
+    for (const OpRequest& op : ops) count += op.tables().size();
+    return count;
+  }
 };
 
 inline constexpr size_t kMaxInputs = 64;

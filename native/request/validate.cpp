@@ -3,25 +3,12 @@
 #include <algorithm>
 
 #include "base/format.h"
+#include "request/op_groups.h"
 #include "request/string_keys.h"
 #include "request/validate_op.h"
 
 namespace hotrows {
 namespace {
-
-// Runs a check, and adds the table's name and the op's index to any error that it throws.
-template <class Check>
-void with_op_context(size_t index, size_t ops, const Table& table, Check&& run) {
-  try {
-    run();
-  } catch (Error& error) {
-    error.prefix(
-        concat(ops > 1 ? concat("op ", index, ", ") : "", "table ", quote(table.name()), ": "));
-    error.fields.table = table.name();
-    error.fields.op = index;
-    throw;
-  }
-}
 
 // `InputCopies` holds the addresses in the job's staging memory to which an op's arrays are copied.
 struct InputCopies {
@@ -29,42 +16,46 @@ struct InputCopies {
   int64_t* hashes = nullptr;
   uint32_t* offsets = nullptr;
   float* weights = nullptr;
-  std::byte* values = nullptr;
 };
 
 // Returns whether kernels can read a staged request's ids without a copy. The ids of a pool are
 // always copied, so that they are in the block of inputs that a GPU fetches in one transfer.
-bool usable_in_place(const OpRequest& request, const Table& table) {
-  const Tensor& ids = *request.ids;
-  return request.kind == OpKind::kLookup && !table.id_mapping().is_one_of_several() &&
+bool usable_in_place(const Tensor& ids, const Op& op) {
+  return op.kind == OpKind::kLookup && !op.table->id_mapping().is_one_of_several() &&
          !ids.data.empty() && ids.ints.empty() && size_of(ids.dtype) == sizeof(int64_t) &&
          reinterpret_cast<uintptr_t>(ids.data.data()) % alignof(int64_t) == 0;
 }
 
 // Returns whether a GPU should fetch a staged write's values from the request. For fewer bytes, a
-// transfer of their own costs more than a copy into the job's block of inputs.
-bool fetched_in_place(const Op& op, const StagingPool& staging) {
+// transfer of their own costs more than a copy into the job's block of inputs. Values that were
+// sent as a list of floats are not in the staged message.
+bool fetched_in_place(const Tensor& values, const StagingPool& staging) {
   constexpr size_t kMinBytes = size_t{64} << 10;
-  return !op.reads() && op.bytes() >= kMinBytes && staging.pinned();
+  return values.floats.empty() && values.data.size() >= kMinBytes && staging.pinned();
 }
 
 InputCopies allocate_inputs(BumpAllocator& block, const OpRequest& request, const Op& op) {
   InputCopies inputs;
   if (!op.keys) inputs.ids = block.take<int64_t>(op.selection.count);
   if (op.table->settings().string_keys) inputs.hashes = block.take<int64_t>(op.selection.count);
-  if (request.lengths || request.offsets)
+  if (request.offsets || (request.lengths && !request.lengths->on_device))
     inputs.offsets = block.take<uint32_t>(op.selection.bags + 1);
   if (request.weights && !op.weights_on_device)
     inputs.weights = block.take<float>(op.selection.count);
-  if (request.values && !op.values_on_device && !op.values_staged)
-    inputs.values = block.take<std::byte>(op.bytes());
   return inputs;
+}
+
+// Returns the address to which a write's values are copied, or null if they are used in place.
+std::byte* allocate_values(BumpAllocator& block, const OpRequest& request, const OpGroup& group) {
+  const Op& op = group.first();
+  const bool copied = request.values && !op.values_on_device && !op.values_staged;
+  return copied ? block.take<std::byte>(group.bytes()) : nullptr;
 }
 
 // Allocates and clears the counters and flags that kernels write, after the job's inputs.
 void allocate_reports(BumpAllocator& block, Job& job) {
   for (Op& op : job.ops) {
-    if (!(op.reads() ? op.indirect() || op.reports_found() : op.table->keyed())) continue;
+    if (!(op.reads() ? op.indirect() || op.reports_found : op.table->keyed())) continue;
     const size_t count = (op.selection.count + IdCounters::kIds - 1) / IdCounters::kIds;
     if (IdCounters* block_counters = block.take<IdCounters>(count)) {
       op.block_counters = {block_counters, count};
@@ -81,12 +72,23 @@ void allocate_reports(BumpAllocator& block, Job& job) {
 void copy_strings(const OpRequest& request, const InputCopies& inputs, Op& op) {
   Op::Strings& strings = op.strings.emplace(
       Op::Strings{{}, request.padding_key, inputs.hashes, inputs.ids, /*revision=*/{}});
-  strings.texts.add_all(request.ids->strings);
+  const uint32_t first = op.column.first_id;
+  strings.texts.add_all(std::span(request.ids->strings).subspan(first, op.selection.count));
   for (uint32_t i = 0; i < op.selection.count; ++i)
-    strings.hashes[i] = hash_of_key(strings.texts[i], i);
+    strings.hashes[i] = hash_of_key(strings.texts[i], first + i);
   // A write's strings get their keys when the Executor prepares the write. A read looks them up
   // here, on the caller's thread, and the Executor rarely has to repeat the lookup.
   if (op.reads()) find_string_keys(op);
+}
+
+// Returns the part of a request's ids or weights that belongs to one of its Ops.
+Tensor part_of(const Tensor& whole, const Op& op) {
+  Tensor part;
+  part.dtype = whole.dtype;
+  part.on_device = whole.on_device;
+  const size_t width = whole.data.empty() ? 0 : size_of(whole.dtype);  // Strings have no data.
+  part.data = whole.data.subspan(op.column.first_id * width, op.selection.count * width);
+  return part;
 }
 
 // Copies a host tensor to `copy` and returns that, or returns the address of a device tensor.
@@ -106,33 +108,48 @@ bool streams_ids(const Job& job) {
 void copy_inputs(const OpRequest& request, const InputCopies& inputs, const Job& job, Op& op) {
   Selection& selection = op.selection;
   if (inputs.offsets) {
-    copy_offsets(request, selection, inputs.offsets);
+    copy_offsets(request, op, inputs.offsets);
     selection.offsets = inputs.offsets;
   }
+  const Tensor ids = part_of(*request.ids, op);
   bool in_range = false;
-  if (inputs.ids && streams_ids(job) && !op.table->keyed() && size_of(request.ids->dtype) == 8) {
-    in_range = stream_ids(*request.ids, inputs.ids, op.table->shape().slots);
+  if (inputs.ids && streams_ids(job) && !op.table->keyed() && size_of(ids.dtype) == 8) {
+    in_range = stream_ids(ids, inputs.ids, op.table->shape().slots);
     op.keys = inputs.ids;
   } else if (inputs.ids) {
-    copy_integers(*request.ids, inputs.ids);
+    copy_integers(ids, inputs.ids);
     if (inputs.hashes) copy_strings(request, inputs, op);
     op.keys = inputs.ids;
   }
   if (!op.ids_on_device && !in_range) check_ids(op, op.keys);
   if (op.needs_every_id() && (op.ids_on_device || op.table->keyed())) selection.fault = job.fault;
-  if (op.kind == OpKind::kLookup) op.overflow = job.fault;
+  if (op.reads()) op.overflow = job.fault;
   selection.slots = op.keys;
   if (request.weights) {
-    selection.weights =
-        static_cast<const float*>(copy_unless_on_device(*request.weights, inputs.weights));
+    selection.weights = static_cast<const float*>(
+        copy_unless_on_device(part_of(*request.weights, op), inputs.weights));
     if (inputs.weights && op.kind == OpKind::kUpdate) check_weights(op, inputs.weights);
   }
-  if (op.values_staged) {
-    op.values = request.values->data.data();
-  } else if (request.values) {
-    op.values = copy_unless_on_device(*request.values, inputs.values);
-    if (inputs.values) check_values(op, inputs.values);
-  }
+}
+
+// Returns the Op whose row holds an element of the group's array.
+const Op& op_of_element(const OpGroup& group, size_t element) {
+  return group.ops[element / group.first().table->shape().dim % group.ops.size()];
+}
+
+void check_values(const OpGroup& group, const OpContext& where, const void* values) {
+  const size_t at = first_invalid_value(group.first(), values, group.elements());
+  if (at == group.elements()) return;
+  const Op& op = op_of_element(group, at);
+  where.check(op.table.get(), [&] { reject_value(op, values, at); });
+}
+
+// Points a write's Ops to their values, which it first copies and checks unless `copy` is null.
+void copy_values(const Tensor& values, std::byte* copy, const OpGroup& group,
+                 const OpContext& where) {
+  const void* address = copy ? copy_unless_on_device(values, copy) : values.data.data();
+  for (Op& op : group.ops) op.values = address;
+  if (copy) check_values(group, where, copy);
 }
 
 void add_to_step(const Op& op, std::optional<double> lr, std::vector<Step>& steps) {
@@ -158,21 +175,23 @@ size_t check_size(const Request& request, size_t limit, Job& job) {
   BumpAllocator block;
   block.take<uint32_t>(1);
   uint64_t ids = 0, sent = 0, returned = 0;
-  for (size_t i = 0; i < job.ops.size(); ++i) {
-    const Op& op = job.ops[i];
-    allocate_inputs(block, request.ops[i], op);
-    const size_t count = op.selection.count;
-    ids += count;
-    job.work += op.work();
-    // Arrays that stay on the device do not count towards the limit on message size.
-    if (!op.ids_on_device) sent += count * sizeof(int64_t);
-    for (std::string_view string : request.ops[i].ids->strings) sent += string.size();
-    for (const auto* tensor : {&request.ops[i].values, &request.ops[i].weights,
-                               &request.ops[i].lengths, &request.ops[i].offsets}) {
+  for (const OpGroup& group : job.groups) {
+    const OpRequest& given = request.ops[group.index];
+    for (const Op& op : group.ops) {
+      allocate_inputs(block, given, op);
+      const size_t count = op.selection.count;
+      ids += count;
+      job.work += op.work();
+      // Arrays that stay on the device do not count towards the limit on message size.
+      if (!op.ids_on_device) sent += count * sizeof(int64_t);
+      if (!request.writes && !op.ids_on_device && !request.rows_on_device)
+        returned += op.reply_bytes();
+    }
+    allocate_values(block, given, group);
+    for (std::string_view string : given.ids->strings) sent += string.size();
+    for (const auto* tensor : {&given.values, &given.weights, &given.lengths, &given.offsets}) {
       if (*tensor && !(*tensor)->on_device) sent += (*tensor)->data.size();
     }
-    if (!request.writes && !op.ids_on_device && !request.rows_on_device)
-      returned += op.reply_bytes();
   }
   if (sent > limit) reject_size("request", sent, limit);
   if (returned > limit) reject_size("reply", returned, limit);
@@ -184,6 +203,7 @@ size_t check_size(const Request& request, size_t limit, Job& job) {
 
 [[noreturn]] void reject_key(const Op& op, uint32_t position, uint32_t owner) {
   const Shard shard = op.table->settings().shard;
+  position += op.column.first_id;
   throw Misrouted(
       concat("the key at position ", position, " belongs to shard ", owner, ", and this is shard ",
              shard.index, " of ", shard.count),
@@ -223,13 +243,6 @@ void convert_ids_to_slots(Op& op, int64_t* ids) {
   op.selection.padding = padding < num_rows ? shard.slot_of(padding) : kAbsentPadding;
 }
 
-template <class T>
-std::vector<T> download(Backend& backend, const void* device, size_t count) {
-  std::vector<T> copy(count);
-  backend.copy(copy.data(), device, count * sizeof(T), Placement::kDevice);
-  return copy;
-}
-
 std::string describe_key(const Op& op, uint32_t position, Backend& backend) {
   if (op.strings) return quote(op.strings->texts[position]);
   const int64_t* at = op.keys + position;
@@ -238,39 +251,90 @@ std::string describe_key(const Op& op, uint32_t position, Backend& backend) {
   return format_key(key, op.unsigned_ids);
 }
 
-void check_device_inputs(const Op& op, Backend& backend) {
-  const Selection& selection = op.selection;
-  if (op.ids_on_device) check_ids(op, download<int64_t>(backend, op.keys, selection.count).data());
-  if (op.weights_on_device && op.kind == OpKind::kUpdate) {
-    check_weights(op, download<float>(backend, selection.weights, selection.count).data());
+void check_device_inputs(const OpGroup& group, const OpContext& where, Backend& backend) {
+  for (const Op& op : group.ops) {
+    const Selection& selection = op.selection;
+    where.check(op.table.get(), [&] {
+      if (op.ids_on_device)
+        check_ids(op, download<int64_t>(backend, op.keys, selection.count).data());
+      if (op.weights_on_device && op.kind == OpKind::kUpdate)
+        check_weights(op, download<float>(backend, selection.weights, selection.count).data());
+    });
   }
-  if (op.values_on_device || op.values_staged)
-    check_values(op, download<std::byte>(backend, op.values, op.bytes()).data());
+  if (const Op& op = group.first(); op.values_on_device || op.values_staged)
+    check_values(group, where, download<std::byte>(backend, op.values, group.bytes()).data());
 }
 
-void check_keys_were_found(const Op& op, Backend& backend) {
-  const IdCounters counters = op.total_counters();
-  if (!counters.absent || !op.table->keyed() || !op.needs_every_id()) return;
-  throw KeyNotFound(
-      concat("key ", describe_key(op, counters.first_absent, backend), " at position ",
-             counters.first_absent, " is absent",
-             counters.absent > 1 ? concat(" (as are ", counters.absent - 1, " more)") : ""),
-      {.advice = "put it first, or use missing='init' or missing='skip'",
-       .position = counters.first_absent,
-       .count = counters.absent});
+void check_keys_were_found(const OpGroup& group, const OpContext& where, Backend& backend) {
+  const Op* first = nullptr;
+  uint32_t absent = 0;
+  for (const Op& op : group.ops) {
+    if (op.table->keyed() && op.needs_every_id()) absent += op.total_counters().absent;
+    if (absent && !first) first = &op;
+  }
+  if (!first) return;
+  const uint32_t at = first->total_counters().first_absent, position = first->column.first_id + at;
+  where.check(first->table.get(), [&] {
+    throw KeyNotFound(
+        concat("key ", describe_key(*first, at, backend), " at position ", position, " is absent",
+               absent > 1 ? concat(" (as are ", absent - 1, " more)") : ""),
+        {.advice = "put it first, or use missing='init' or missing='skip'",
+         .position = position,
+         .count = absent});
+  });
 }
 
-void check_rows_fit_dtype(const Op& op, Backend& backend) {
-  if (op.kind != OpKind::kLookup || op.dtype == DType::kFloat32) return;
-  const auto rows = download<std::byte>(backend, op.rows, op.bytes());
-  const size_t at = first_infinite(rows.data(), op.dtype, op.elements());
-  if (at == op.elements()) return;
-  const uint32_t dim = op.table->shape().dim, position = at / dim;
-  throw InvalidRequest(
-      concat("key ", describe_key(op, position, backend), " at position ", position,
-             " has a value, in column ", at % dim, ", that is out of range for ", name_of(op.dtype),
-             ", which ends at ", largest(op.dtype)),
-      {.reason = "VALUE_OUT_OF_RANGE", .advice = "read it as float32", .position = position});
+void check_rows_fit_dtype(const OpGroup& group, const OpContext& where, Backend& backend) {
+  const Op& first = group.first();
+  if (!first.reads() || first.dtype == DType::kFloat32) return;
+  const auto rows = download<std::byte>(backend, first.rows, group.bytes());
+  const size_t at = first_infinite(rows.data(), first.dtype, group.elements());
+  if (at == group.elements()) return;
+  const Op& op = op_of_element(group, at);
+  const uint32_t bag = at / op.stride(), position = op.column.index * op.selection.bags + bag;
+  where.check(op.table.get(), [&] {
+    throw InvalidRequest(
+        concat(op.kind == OpKind::kPool ? "the bag" : "key " + describe_key(op, bag, backend),
+               " at position ", position, " has a value, in column ", at % op.table->shape().dim,
+               ", that is out of range for ", name_of(op.dtype), ", which ends at ",
+               largest(op.dtype)),
+        {.reason = "VALUE_OUT_OF_RANGE", .advice = "read it as float32", .position = position});
+  });
+}
+
+void check_stamps(const Request& request, std::span<const std::shared_ptr<Table>> tables) {
+  for (const OpRequest& op : request.ops) {
+    const auto stamps =
+        op.features ? std::span<const uint64_t>(op.features->stamps) : std::span(&op.stamp, 1);
+    if (!stamps.empty() && stamps.size() != op.tables().size())
+      throw InvalidRequest("a Features op needs one stamp for each table, or none");
+    for (size_t i = 0; i < stamps.size(); ++i) {
+      if (tables[i]) check_stamp(*tables[i], stamps[i]);
+    }
+    tables = tables.subspan(op.tables().size());
+  }
+}
+
+// Validates the shapes of all ops, and decides which of their arrays need no copy.
+void add_ops(Request& request, const ValidationContext& context, Job& job) {
+  std::span<const std::shared_ptr<Table>> tables = context.tables;
+  job.ops.reserve(tables.size());  // Groups and steps point into it, so it must never reallocate.
+  job.groups.reserve(request.ops.size());
+  for (size_t i = 0; i < request.ops.size(); ++i) {
+    OpRequest& given = request.ops[i];
+    const OpContext where{i, request.ops.size()};
+    const size_t first = job.ops.size();
+    add_op_group(given, where, tables.first(given.tables().size()), context, job);
+    tables = tables.subspan(given.tables().size());
+    for (Op& op : std::span(job.ops).subspan(first)) {
+      if (op.ids_on_device || (request.staged && usable_in_place(*given.ids, op)))
+        op.keys = reinterpret_cast<const int64_t*>(given.ids->data.data()) + op.column.first_id;
+      op.values_staged =
+          request.staged && given.values && fetched_in_place(*given.values, context.staging);
+      if (request.writes)
+        where.check(op.table.get(), [&] { add_to_step(op, given.lr, job.steps); });
+    }
+  }
 }
 
 }  // namespace
@@ -296,23 +360,11 @@ void check_stamp(const Table& table, uint64_t stamp) {
 }
 
 std::unique_ptr<Job> validate(Request request, const ValidationContext& context) {
-  const size_t ops = request.ops.size();
-  const auto& tables = context.tables;
   auto job = std::make_unique<Job>();
   job->kind = request.writes ? JobKind::kWrite : JobKind::kRead;
   job->rows_on_device = request.rows_on_device;
-  job->ops.reserve(ops);  // Steps point into this vector, so it must never reallocate.
-  for (size_t i = 0; i < ops; ++i) check_stamp(*tables[i], request.ops[i].stamp);
-  for (size_t i = 0; i < ops; ++i) {
-    with_op_context(i, ops, *tables[i], [&] {
-      Op& op = job->ops.emplace_back(validate_shapes(request.ops[i], tables[i]));
-      if (op.ids_on_device || (request.staged && usable_in_place(request.ops[i], *op.table))) {
-        op.keys = reinterpret_cast<const int64_t*>(request.ops[i].ids->data.data());
-      }
-      op.values_staged = request.staged && fetched_in_place(op, context.staging);
-      if (request.writes) add_to_step(op, request.ops[i].lr, job->steps);
-    });
-  }
+  check_stamps(request, context.tables);
+  add_ops(request, context, *job);
 
   const size_t bytes = check_size(request, context.max_message_bytes, *job);
   if (context.admission) job->queue_slot = context.admission->acquire(request.client, bytes);
@@ -322,26 +374,29 @@ std::unique_ptr<Job> validate(Request request, const ValidationContext& context)
   BumpAllocator block(job->inputs.get());
   job->fault = block.take<uint32_t>(1);
   *job->fault = 0;
-  for (size_t i = 0; i < ops; ++i) {
-    Op& op = job->ops[i];
-    const InputCopies inputs = allocate_inputs(block, request.ops[i], op);
-    with_op_context(i, ops, *op.table, [&] {
-      copy_inputs(request.ops[i], inputs, *job, op);
-      if (request.unsplit || !op.table->settings().shard.is_one_of_several()) return;
-      op.table->keyed() ? check_key_ownership(op) : convert_ids_to_slots(op, inputs.ids);
-    });
+  for (const OpGroup& group : job->groups) {
+    const OpRequest& given = request.ops[group.index];
+    const OpContext where{group.index, request.ops.size()};
+    for (Op& op : group.ops) {
+      const InputCopies inputs = allocate_inputs(block, given, op);
+      where.check(op.table.get(), [&] {
+        copy_inputs(given, inputs, *job, op);
+        if (request.unsplit || !op.table->settings().shard.is_one_of_several()) return;
+        op.table->keyed() ? check_key_ownership(op) : convert_ids_to_slots(op, inputs.ids);
+      });
+    }
+    if (given.values)
+      copy_values(*given.values, allocate_values(block, given, group), group, where);
   }
   allocate_reports(block, *job);
   return job;
 }
 
 void explain_fault(const Job& job, Backend& backend) {
-  for (const auto check_op : {check_device_inputs, check_keys_were_found, check_rows_fit_dtype}) {
-    for (size_t i = 0; i < job.ops.size(); ++i) {
-      with_op_context(i, job.ops.size(), *job.ops[i].table, [&] { check_op(job.ops[i], backend); });
-    }
+  for (const auto check : {check_device_inputs, check_keys_were_found, check_rows_fit_dtype}) {
+    for (const OpGroup& group : job.groups) check(group, {group.index, job.groups.size()}, backend);
   }
-  throw InvalidRequest("an array on the GPU held a bad id or value, and changed during the call");
+  reject_changed_array();
 }
 
 }  // namespace hotrows

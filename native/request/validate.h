@@ -13,9 +13,11 @@ struct Misrouted : InvalidRequest {
 
 // A `ValidationContext` holds the tables, memory and limits that a request is validated against.
 struct ValidationContext {
-  std::vector<std::shared_ptr<Table>> tables;  // The table of each op.
+  // These are the tables of each op in turn. A null table is left out of the job.
+  std::vector<std::shared_ptr<Table>> tables;
   // This is null if the sender limits its own requests, so that they need no queue slot.
   AdmissionControl* admission;
+  Backend& backend;
   StagingPool& staging;
   size_t max_message_bytes;
 };

@@ -77,18 +77,13 @@ size_t normalise_numbers(Tensor& tensor, const char* what, bool floats) {
   return resolve_shape(tensor, what);
 }
 
-// Checks the ids against the table's key type, and returns their number. An empty list has no type,
-// so it is accepted for any table.
+// Returns the number of ids, which `check_table_suits` has compared with the table's key type.
 size_t normalise_ids(Tensor& ids, bool string_keys) {
   if (!string_keys) {
-    if (!ids.strings.empty() && ids.data.empty()) {
-      reject("ids must be integers, not strings; for those, create a table with key_type='string'");
-    }
     if (ids.dtype == DType::kString && ids.data.empty()) ids.dtype = DType::kInt64;
     return normalise_numbers(ids, "ids", false);
   }
   normalise_values(ids, "ids");
-  if (!ids.data.empty()) reject("its key_type is 'string', so ids must be strings, not numbers");
   ids.on_device = false;
   const size_t count = ids.strings.size();
   if (ids.shape.empty()) ids.shape = {static_cast<int64_t>(count)};
@@ -103,22 +98,38 @@ uint32_t within_id_limit(uint64_t count, const char* what) {
   return count;
 }
 
-void check_padding(const OpRequest& request, bool string_keys, Selection& selection) {
-  if (string_keys ? request.padding_id.has_value() : request.padding_key.has_value()) {
-    reject("the padding id must be ", string_keys ? "a string" : "an integer", ", as its keys are");
-  }
+void check_padding(const OpRequest& request, Selection& selection) {
   selection.has_padding = request.padding_id || request.padding_key;
   selection.padding = request.padding_id.value_or(-1);
   if (request.padding_key) hash_of_key(*request.padding_key, std::nullopt);
 }
 
+// Checks the shapes that give the batch size of a Features op.
+void check_batch(OpRequest& request, Selection& selection) {
+  if (request.offsets) reject("Features takes lengths, not offsets");
+  const std::vector<int64_t>* shape = &request.ids->shape;
+  if (request.lengths) {
+    within_id_limit(normalise_numbers(*request.lengths, "lengths", false), "bags");
+    if (shape->size() != 1) reject("with lengths, ids must be flat, not ", format_shape(*shape));
+    shape = &request.lengths->shape;
+  }
+  const int64_t tables = request.tables().size();
+  if (shape->size() != 2 || shape->front() != tables) {
+    reject(request.lengths ? "lengths" : "without lengths, ids", " must have shape [", tables,
+           ", batch], with a row for each table, not ", format_shape(*shape));
+  }
+  selection.bags = shape->back();
+}
+
 void check_bags(OpRequest& request, Selection& selection) {
   const std::vector<int64_t>& shape = request.ids->shape;
   if (request.lengths && request.offsets) reject("give lengths or offsets, not both");
-  if (auto& bounds = request.lengths ? request.lengths : request.offsets) {
+  if (request.features) {
+    check_batch(request, selection);
+  } else if (auto& bounds = request.lengths ? request.lengths : request.offsets) {
     const char* what = request.lengths ? "lengths" : "offsets";
     const size_t count = normalise_numbers(*bounds, what, false);
-    if (bounds->on_device) reject(what, " must be in host memory");
+    if (request.offsets && bounds->on_device) reject("offsets must be in host memory");
     if (bounds->shape.size() != 1) reject(what, " must be flat, not ", format_shape(bounds->shape));
     if (shape.size() != 1) reject("with ", what, ", ids must be flat, not ", format_shape(shape));
     if (request.offsets && count == 0) reject("no offsets: give one more than there are bags");
@@ -129,6 +140,9 @@ void check_bags(OpRequest& request, Selection& selection) {
   } else {
     reject("ids of shape ", format_shape(shape),
            " do not say where bags end; give lengths or offsets, or 2-D ids with a bag a row");
+  }
+  if (request.lengths && request.lengths->on_device && size_of(request.lengths->dtype) != 8) {
+    reject("lengths on a GPU must be 64-bit");
   }
   if (request.weights) {
     if (request.mode != PoolingMode::kSum) reject("weights need mode 'sum'");
@@ -146,22 +160,21 @@ void check_bags(OpRequest& request, Selection& selection) {
 void check_written_values(OpRequest& request, Op& op) {
   const bool update = op.kind == OpKind::kUpdate;
   const char* what = update ? "gradients" : "rows";
-  if (update && op.table->shape().dtype == DType::kInt8) {
-    reject(
-        "an int8 table cannot be updated, since most steps are smaller than the gap between two "
-        "of its values; train a float table, and put its rows in this one");
-  }
   if (!request.values) request.values.emplace();
   Tensor& values = *request.values;
   const bool shaped = !values.shape.empty();
   const size_t count = normalise_numbers(values, what, true);
-  const std::vector<int64_t> matrix_shape = {op.selection.bags, op.table->shape().dim};
+  // A matrix would not show whether a Features op's gradients are ordered by sample or by table.
+  const int64_t matrix_shape[] = {op.selection.bags, op.table->shape().dim};
+  const bool is_matrix = !request.features && std::ranges::equal(values.shape, matrix_shape);
   const bool any_shape = !shaped || count == 0;
-  if (count != op.elements() ||
-      !(any_shape || values.shape == op.shape || values.shape == matrix_shape)) {
+  if (count != op.elements() * op.column.count ||
+      !(any_shape || values.shape == op.shape || is_matrix)) {
     reject(what, " have shape ", format_shape(values.shape), ", but need shape ",
            format_shape(op.shape), ": a row of dim ", op.table->shape().dim, " for each ",
-           request.pooled ? "bag" : "id");
+           request.features ? "sample and table"
+           : request.pooled ? "bag"
+                            : "id");
   }
   if (update && values.dtype != DType::kFloat32) reject("gradients must be float32");
   if (update && request.mode == PoolingMode::kMax) {
@@ -213,29 +226,54 @@ ErrorFields out_of_range_at(size_t position) {
   return {.reason = "VALUE_OUT_OF_RANGE", .advice = "nothing was written", .position = position};
 }
 
-void offsets_from_lengths(const Tensor& lengths, const Selection& selection, uint32_t* offsets) {
-  double sum = offsets[0] = 0;  // The sum is a double because it may not fit in 64 bits.
-  for (uint32_t bag = 0; bag < selection.bags; ++bag) {
-    const int64_t length = integer_at(lengths, bag);
-    if (length < 0)
-      throw InvalidRequest(concat("length ", length, " at position ", bag, " is negative"),
-                           {.position = bag});
+int64_t length_at(const Tensor& lengths, size_t position) {
+  const int64_t length = integer_at(lengths, position);
+  if (length >= 0) return length;
+  throw InvalidRequest(concat("length ", length, " at position ", position, " is negative"),
+                       {.position = position});
+}
+
+void offsets_from_lengths(const Tensor& lengths, const Op& op, uint32_t* offsets) {
+  const uint32_t bags = op.selection.bags;
+  double sum = offsets[0] = 0;
+  for (uint32_t bag = 0; bag < bags; ++bag) {
+    const int64_t length = length_at(lengths, size_t{op.column.index} * bags + bag);
     sum += length;
     offsets[bag + 1] = offsets[bag] + static_cast<uint32_t>(length);
   }
-  if (sum != selection.count) {
-    reject("lengths add up to ", std::fixed, std::setprecision(0), sum, ", but there are ",
-           selection.count, " ids");
-  }
+  check_sum_of_lengths(sum, op.selection.count);
 }
 
 }  // namespace
+
+void check_table_suits(const OpRequest& request, const Table& table) {
+  const bool string_keys = table.settings().string_keys;
+  if (const auto& ids = request.ids) {
+    const bool numbers = !ids->data.empty() || !ids->ints.empty() || !ids->floats.empty();
+    // An empty list has no type, so it is accepted for any table.
+    if (!string_keys && !numbers && !ids->strings.empty()) {
+      reject("ids must be integers, not strings; for those, create a table with key_type='string'");
+    }
+    if (string_keys && numbers && ids->strings.empty()) {
+      reject("its key_type is 'string', so ids must be strings, not numbers");
+    }
+  }
+  if (string_keys ? request.padding_id.has_value() : request.padding_key.has_value()) {
+    reject("the padding id must be ", string_keys ? "a string" : "an integer", ", as its keys are");
+  }
+  if (request.kind == OpKind::kUpdate && table.shape().dtype == DType::kInt8) {
+    reject(
+        "an int8 table cannot be updated, since most steps are smaller than the gap between two "
+        "of its values; train a float table, and put its rows in this one");
+  }
+}
 
 Op validate_shapes(OpRequest& request, std::shared_ptr<Table> table) {
   Op op;
   op.kind = request.kind;
   op.table = std::move(table);
   if (!request.ids) reject("ids are required, even if there are none");
+  check_table_suits(request, *op.table);
   const bool string_keys = op.table->settings().string_keys;
   Selection& selection = op.selection;
   selection.count = selection.bags =
@@ -246,10 +284,20 @@ Op validate_shapes(OpRequest& request, std::shared_ptr<Table> table) {
   op.missing = request.missing;
 
   if (request.pooled) check_bags(request, selection);
-  check_padding(request, string_keys, selection);
+  check_padding(request, selection);
   op.weights_on_device = request.weights && request.weights->on_device;
   selection.may_skip = op.missing == Missing::kSkip || selection.has_padding;
-  op.shape = request.pooled ? std::vector<int64_t>{selection.bags} : request.ids->shape;
+  op.shape.reserve(request.ids->shape.size() + 2);
+  if (request.pooled) {
+    op.shape = {selection.bags};
+  } else {
+    op.shape = request.ids->shape;
+  }
+  if (request.features) {
+    op.shape.push_back(op.column.count = request.tables().size());
+    // A lookup gives the same rows as bags of one id do, and is faster.
+    if (op.reads() && !request.lengths && !request.weights) op.kind = OpKind::kLookup;
+  }
   op.shape.push_back(op.table->shape().dim);
   // An empty array's other axes can be arbitrarily long, and no array library could represent such
   // a result.
@@ -336,8 +384,21 @@ int64_t hash_of_key(std::string_view string, std::optional<size_t> position) {
                        {.position = position});
 }
 
-void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t* offsets) {
-  if (request.lengths) return offsets_from_lengths(*request.lengths, selection, offsets);
+double sum_of_lengths(const Tensor& lengths, uint32_t column, uint32_t bags) {
+  double sum = 0;
+  for (uint32_t bag = 0; bag < bags; ++bag) sum += length_at(lengths, size_t{column} * bags + bag);
+  return sum;
+}
+
+void check_sum_of_lengths(double sum, size_t ids) {
+  if (sum == ids) return;
+  reject("lengths add up to ", std::fixed, std::setprecision(0), sum, ", but there are ", ids,
+         " ids");
+}
+
+void copy_offsets(const OpRequest& request, const Op& op, uint32_t* offsets) {
+  if (request.lengths) return offsets_from_lengths(*request.lengths, op, offsets);
+  const Selection& selection = op.selection;
   int64_t last = 0;
   for (uint32_t i = 0; i <= selection.bags; ++i) {
     const int64_t offset = integer_at(*request.offsets, i);
@@ -367,14 +428,17 @@ void check_ids(const Op& op, const int64_t* ids) {
   const size_t at = first_invalid_id(ids, op.selection, rows);
   if (at == op.selection.count) return;
   const std::string id = format_key(ids[at], op.unsigned_ids);
-  throw InvalidRequest(
-      concat("id ", id, " at position ", at, " is out of range: ids are 0 to ", rows.slots - 1),
-      {.reason = "ID_OUT_OF_RANGE", .position = at});
+  const size_t position = op.column.first_id + at;
+  throw InvalidRequest(concat("id ", id, " at position ", position,
+                              " is out of range: ids are 0 to ", rows.slots - 1),
+                       {.reason = "ID_OUT_OF_RANGE", .position = position});
 }
 
-void check_values(const Op& op, const void* values) {
-  const size_t at = first_out_of_range(values, op.dtype, op.elements(), op.value_limit());
-  if (at == op.elements()) return;
+size_t first_invalid_value(const Op& op, const void* values, size_t count) {
+  return first_out_of_range(values, op.dtype, count, op.value_limit());
+}
+
+void reject_value(const Op& op, const void* values, size_t at) {
   float value = 0;
   with_type(op.dtype, [&]<class T>(T) { value = widen(static_cast<const T*>(values)[at]); });
   const RowsView rows = op.table->shape();
@@ -397,7 +461,9 @@ size_t first_infinite(const void* values, DType dtype, size_t count) {
 void check_weights(const Op& op, const float* weights) {
   const size_t at = first_out_of_range(weights, DType::kFloat32, op.selection.count, FLT_MAX);
   if (at == op.selection.count) return;
-  throw InvalidRequest(concat("non-finite weight at position ", at), out_of_range_at(at));
+  const size_t position = op.column.first_id + at;
+  throw InvalidRequest(concat("non-finite weight at position ", position),
+                       out_of_range_at(position));
 }
 
 }  // namespace hotrows

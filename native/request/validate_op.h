@@ -8,8 +8,12 @@ namespace hotrows {
 
 // Checks an op without reading its arrays' values, and returns an Op whose pointers are not yet
 // set. It also normalises each tensor of the request, so that it has a dtype, a shape, and `data`
-// of the matching size.
+// of the matching size. For a Features op, `table` is any of its tables, and the Op has the ids of
+// all of them.
 Op validate_shapes(OpRequest& request, std::shared_ptr<Table> table);
+
+// Checks that a table can take the op's kind of keys, and its kind of write.
+void check_table_suits(const OpRequest& request, const Table& table);
 
 // Validates and normalises an input array of a dense op, a model or a search in the same way.
 void check_array(Tensor& tensor, const char* what);
@@ -23,14 +27,20 @@ bool stream_ids(const Tensor& from, int64_t* to, uint64_t rows);
 // Validates a string key and returns its hash. `position` is the string's position among the op's
 // ids, or is empty for the padding id.
 int64_t hash_of_key(std::string_view string, std::optional<size_t> position);
+// Validates the lengths of one column's bags, and returns their sum. It is a double because it may
+// not fit in 64 bits.
+double sum_of_lengths(const Tensor& lengths, uint32_t column, uint32_t bags);
+void check_sum_of_lengths(double sum, size_t ids);
 // Validates an op's lengths or offsets, and writes the offset of each bag to `offsets`.
-void copy_offsets(const OpRequest& request, const Selection& selection, uint32_t* offsets);
+void copy_offsets(const OpRequest& request, const Op& op, uint32_t* offsets);
 
 std::string format_key(int64_t key, bool is_unsigned);
 
 // Checks that the ids are in range, if the table is dense and the op does not skip absent ids.
 void check_ids(const Op& op, const int64_t* ids);
-void check_values(const Op& op, const void* values);
+// Returns the index of the first of a write's `count` values that the op may not write, or `count`.
+size_t first_invalid_value(const Op& op, const void* values, size_t count);
+[[noreturn]] void reject_value(const Op& op, const void* values, size_t at);
 void check_weights(const Op& op, const float* weights);
 // Returns the index of the first value that is not finite, or `count` if all are finite.
 size_t first_infinite(const void* values, DType dtype, size_t count);

@@ -45,7 +45,8 @@ class ContentDigest {
   void add(uint64_t number) { sum_ += mix(number + (position_ += kStep)); }
 
   void add_op(const OpRequest& op) {
-    add_string(op.table);
+    if (op.features) add(~op.tables().size());  // No name has such a length.
+    for (const std::string& table : op.tables()) add_string(table);
     add(static_cast<uint64_t>(op.kind));
     add(static_cast<uint64_t>(op.missing));
     add(op.pooled ? 1 + static_cast<uint64_t>(op.mode) : 0);
@@ -153,8 +154,9 @@ std::optional<WriteId> WriteId::of(const Request& request) {
   uint64_t structure = 0, keys = 0;
   bool on_device = false;
   for (const OpRequest& op : request.ops) {
-    structure =
-        mix(mix(structure + hash_of(op.table) + static_cast<int>(op.kind)) + count_of(op.ids));
+    for (const std::string& table : op.tables())
+      structure = mix(structure + hash_of(table) + static_cast<int>(op.kind));
+    structure = mix(structure + count_of(op.ids));
     on_device |= op.ids && op.ids->on_device;
     if (op.ids && !on_device) keys = mix(keys + unordered_digest_of(*op.ids));
   }

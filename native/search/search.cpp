@@ -81,6 +81,7 @@ Neighbours Search::run() {
   if (!offsets_.empty()) sort_exclusions();
   // The table that supplied the queries is released, so that dropping it does not restart the
   // search.
+  job_->groups.clear();
   job_->ops.clear();
   leases_.erase(leases_.begin(), leases_.end() - 1);
   for (size_t first = 0; first < query_count_; first += Sweep::kMaxQueries) {
@@ -132,7 +133,7 @@ Memory Search::read_queries() {
   const Op& op = job_->ops[0];
   const auto lay_out = [&](BumpAllocator& block) {
     return Destination{block.take<std::byte>(op.bytes() + 1),
-                       op.reports_found() ? block.take<uint8_t>(op.selection.count) : nullptr};
+                       op.reports_found ? block.take<uint8_t>(op.selection.count) : nullptr};
   };
   BumpAllocator sizes;
   lay_out(sizes);

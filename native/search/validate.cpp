@@ -52,7 +52,8 @@ Search::Search(Engine& engine, SearchRequest request, Clock::time_point deadline
   ranking_ = {request_.metric, table_->settings().unsigned_keys};
 
   reads.rows_on_device = true;
-  job_ = validate(std::move(reads), {std::move(tables), nullptr, engine.staging(), limit});
+  job_ = validate(std::move(reads),
+                  {std::move(tables), nullptr, engine.backend(), engine.staging(), limit});
   job_->searched = table_;
   job_->deadline = deadline;
   try {
@@ -124,7 +125,8 @@ size_t Search::check_exclusions() {
   bags.ids = keys ? std::move(*keys) : Tensor{};
   bags.lengths = std::move(lengths);
   try {
-    const Selection selection = validate_shapes(bags, table_).selection;
+    const Op op = validate_shapes(bags, table_);
+    const Selection& selection = op.selection;
     const size_t lists = bags.pooled ? selection.bags : selection.count ? 1 : query_count_;
     if (lists != query_count_) {
       throw InvalidRequest(
@@ -132,10 +134,11 @@ size_t Search::check_exclusions() {
                  " of keys for ", query_count_, query_count_ == 1 ? " query" : " queries",
                  "; give one list for each query"));
     }
-    if (bags.ids->on_device) throw InvalidRequest("keys must be in host memory");
+    if (bags.ids->on_device || (bags.lengths && bags.lengths->on_device))
+      throw InvalidRequest("keys and their lengths must be in host memory");
     if (bags.lengths) {
       offsets_.resize(lists + 1);
-      copy_offsets(bags, selection, offsets_.data());
+      copy_offsets(bags, op, offsets_.data());
     }
     if (!selection.count) offsets_.clear();
     keys = std::move(bags.ids);

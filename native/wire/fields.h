@@ -9,12 +9,14 @@ inline constexpr int kTensorDtype = 1, kTensorShape = 2, kTensorData = 3, kTenso
                      kTensorFloats = 5, kTensorStrings = 6, kTensorScalar = 7, kTensorPadding = 15;
 inline constexpr int kBagsLengths = 1, kBagsOffsets = 2, kBagsMode = 3, kBagsWeights = 4,
                      kBagsPaddingId = 5, kBagsPaddingKey = 6;
-// Lookup, Pool, Put, Update and Delete share their field numbers. The values are the `rows` of a
-// Put and the `gradients` of an Update.
+// All kinds of op share their field numbers. The values are the `rows` of a Put and the `gradients`
+// of an Update. In Features and UpdateFeatures, the table and the stamp are repeated fields.
 inline constexpr int kOpTable = 1, kOpIds = 2, kOpMissing = 3, kOpDtype = 4, kOpBags = 5,
-                     kOpValues = 6, kOpLr = 7, kOpStamp = 8;
+                     kOpValues = 6, kOpLr = 7, kOpStamp = 8, kOpPaddingId = 9, kOpPaddingKey = 10;
 inline constexpr int kReadOpLookup = 1, kReadOpPool = 2;
 inline constexpr int kWriteOpPut = 1, kWriteOpUpdate = 2, kWriteOpDelete = 3;
+// ReadOp has its Features in the same field as WriteOp has its UpdateFeatures.
+inline constexpr int kOpFeatures = 5;
 // ReadRequest, WriteRequest and Stack all have their ops in the same field.
 inline constexpr int kOps = 1;
 inline constexpr int kWriteRequestId = 2, kWriteRequestRetry = 3, kWriteRequestDigest = 4;

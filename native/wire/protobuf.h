@@ -71,6 +71,11 @@ class Reader {
     for (Reader packed(bytes()); !packed.rest_.empty();) add(packed.raw_varint());
   }
   template <class Add>
+  void each_fixed64(Add add) {
+    if (type_ != Type::kBytes) return add(fixed64());
+    for (Reader packed(bytes()); !packed.rest_.empty();) add(packed.raw<uint64_t>());
+  }
+  template <class Add>
   void each_float(Add add) {
     if (type_ == Type::kFixed32) return add(raw<float>());
     for (Reader packed(bytes()); !packed.rest_.empty();) add(packed.raw<float>());
@@ -103,6 +108,11 @@ class Reader {
     return value;
   }
   uint64_t raw_varint() {
+    // Most numbers take one byte, and each string key comes with two of them.
+    if (!rest_.empty() && rest_[0] < std::byte{0x80}) return raw<uint8_t>();
+    return long_varint();
+  }
+  uint64_t long_varint() {
     uint64_t value = 0;
     for (int shift = 0; shift < 64; shift += 7) {
       const uint64_t byte = raw<uint8_t>();

@@ -8,9 +8,10 @@ namespace {
 using namespace field;
 using protobuf::Writer;
 
-void write_result(const Op& op, Writer& out) {
-  write_tensor(kReadResultRows, {op.dtype, op.shape, op.rows, op.bytes()}, out);
-  if (op.has_absent_ids()) out.bytes(kReadResultFound, op.found, op.selection.count);
+void write_result(const OpGroup& group, Writer& out) {
+  const Op& op = group.first();
+  write_tensor(kReadResultRows, {op.dtype, op.shape, op.rows, group.bytes()}, out);
+  if (group.has_absent_ids()) out.bytes(kReadResultFound, op.found, group.ids());
 }
 
 }  // namespace
@@ -47,8 +48,8 @@ void write_error(const Error& error, Writer& out) {
 void write_reply(const Job& job, std::optional<uint64_t> stream_id, Writer& out) {
   const bool writes = job.kind == JobKind::kWrite;
   const auto body = [&] {
-    for (size_t i = 0; !writes && i < job.ops.size(); ++i)
-      out.message(kReadReplyResults, [&] { write_result(job.ops[i], out); });
+    for (size_t i = 0; !writes && i < job.groups.size(); ++i)
+      out.message(kReadReplyResults, [&] { write_result(job.groups[i], out); });
     // The version comes last, so that all replies of one shape begin with the same bytes.
     out.fixed64(kReplyVersion, job.version);
   };
@@ -58,13 +59,13 @@ void write_reply(const Job& job, std::optional<uint64_t> stream_id, Writer& out)
 }
 
 void write_rows(const Job& job, Writer& out) {
-  for (const Op& op : job.ops) {
-    const uint32_t dim = op.shape.back() | (op.has_absent_ids() ? kHasFound : 0);
+  for (const OpGroup& group : job.groups) {
+    const uint32_t dim = group.first().shape.back() | (group.has_absent_ids() ? kHasFound : 0);
     out.raw(&dim, sizeof dim);
   }
-  for (const Op& op : job.ops) out.raw(op.rows, op.bytes());
-  for (const Op& op : job.ops) {
-    if (op.has_absent_ids()) out.raw(op.found, op.selection.count);
+  for (const OpGroup& group : job.groups) out.raw(group.first().rows, group.bytes());
+  for (const OpGroup& group : job.groups) {
+    if (group.has_absent_ids()) out.raw(group.first().found, group.ids());
   }
 }
 

@@ -29,23 +29,29 @@ class RequestParser {
 
   // Parses a ReadOp or a WriteOp, and appends it to the request.
   void add_op(Bytes message, Request& request) {
-    if (request.ops.size() == kMaxOps) reject_op_count();
+    count_op();
     const bool writes = request.writes;
-    std::optional<OpRequest> op;
+    OpRequest* op = nullptr;
     for (Reader in(message); in.next();) {
-      if (in.field() > uint64_t(writes ? kWriteOpDelete : kReadOpPool)) continue;
+      const bool features = in.field() == kOpFeatures;
+      if (!features && in.field() > uint64_t(writes ? kWriteOpDelete : kReadOpPool)) continue;
       // OpKind lists the members of ReadOp and then those of WriteOp, in the proto's order.
       const int offset =
           writes ? int(OpKind::kPut) - kWriteOpPut : int(OpKind::kLookup) - kReadOpLookup;
-      const auto kind = static_cast<OpKind>(in.field() + offset);
+      auto kind = static_cast<OpKind>(in.field() + offset);
+      if (features) kind = writes ? OpKind::kUpdate : OpKind::kPool;
       // Protobuf merges a repeat of a oneof's member, and lets another member replace it.
-      if (!op || op->kind != kind) op.emplace();
+      if (!op) {
+        op = &request.ops.emplace_back();
+      } else if (op->kind != kind || op->features.has_value() != features) {
+        *op = {};
+      }
       op->kind = kind;
-      op->pooled |= kind == OpKind::kPool;
+      op->pooled |= features || kind == OpKind::kPool;
+      if (features && !op->features) op->features.emplace();
       op_fields(in.bytes(), *op);
     }
     if (!op) throw InvalidRequest("an op is empty, or of a kind that this server does not know");
-    request.ops.push_back(std::move(*op));
   }
 
   // Parses an Input, which is a ReadOp, an array or a stack. Its read ops are appended to `reads`.
@@ -61,7 +67,7 @@ class RequestParser {
         stack(in.bytes(), reads);
         stacked->count = reads.ops.size() - stacked->first;
       } else {
-        is_op |= in.field() <= kReadOpPool;
+        is_op |= in.field() <= kReadOpPool || in.field() == kOpFeatures;
       }
     }
     if (array.has_value() + stacked.has_value() + is_op > 1) {
@@ -85,16 +91,17 @@ class RequestParser {
       t.ints.push_back(value);
     };
     for (Reader in(message); in.next();) {
+      if (in.field() == kTensorStrings) {
+        count_id();
+        t.strings.push_back(in.string());
+        continue;
+      }
       if (in.field() == kTensorDtype) t.dtype = read_enum(in, DType::kBool, "dtype");
       if (in.field() == kTensorShape) in.each_varint(add_axis);
       if (in.field() == kTensorData) t.data = in.bytes();
       if (in.field() == kTensorInts) in.each_varint(add_int);
       if (in.field() == kTensorFloats) in.each_float([&](float x) { t.floats.push_back(x); });
       if (in.field() == kTensorScalar) t.scalar = in.varint() && may_be_scalar;
-      if (in.field() == kTensorStrings) {
-        count_id();
-        t.strings.push_back(in.string());
-      }
     }
   }
 
@@ -105,17 +112,22 @@ class RequestParser {
     }
   }
 
-  // Parses a Lookup, Pool, Put, Update or Delete, ignoring the fields that its kind does not have.
+  // Parses an op of any kind, ignoring the fields that its kind does not have.
   void op_fields(Bytes message, OpRequest& op) {
     const bool put = op.kind == OpKind::kPut, update = op.kind == OpKind::kUpdate;
+    const bool lookup = op.kind == OpKind::kLookup,
+               has_padding = lookup || (update && !op.features);
     for (Reader in(message); in.next();) {
-      if (in.field() == kOpTable) {
+      if (in.field() == kOpTable && op.features) {
+        if (!op.features->tables.empty()) count_op();
+        op.features->tables.emplace_back(in.string());
+      } else if (in.field() == kOpTable) {
         op.table = in.string();
       } else if (in.field() == kOpIds) {
-        tensor(in.bytes(), op.ids, dense_ && op.kind == OpKind::kLookup);
+        tensor(in.bytes(), op.ids, dense_ && lookup);
       } else if (in.field() == kOpMissing && !put && op.kind != OpKind::kDelete) {
         op.missing = read_enum(in, Missing::kSkip, "value of missing");
-      } else if (in.field() == kOpDtype && op.kind == OpKind::kLookup) {
+      } else if (in.field() == kOpDtype && (lookup || (op.features && !update))) {
         op.dtype = read_enum(in, DType::kString, "dtype");
       } else if (in.field() == kOpBags && (update || op.kind == OpKind::kPool)) {
         bags(in.bytes(), op);
@@ -123,8 +135,14 @@ class RequestParser {
         tensor(in.bytes(), op.values);
       } else if (in.field() == kOpLr && update) {
         op.lr = in.fixed_double();
+      } else if (in.field() == kOpStamp && op.features) {
+        in.each_fixed64([&](uint64_t stamp) { op.features->stamps.push_back(stamp); });
       } else if (in.field() == kOpStamp) {
         op.stamp = in.fixed64();
+      } else if (in.field() == kOpPaddingId && has_padding) {
+        op.padding_id = in.varint();
+      } else if (in.field() == kOpPaddingKey && has_padding) {
+        op.padding_key = in.string();
       }
     }
   }
@@ -141,6 +159,10 @@ class RequestParser {
     }
   }
 
+  void count_op() {
+    if (++ops_ > kMaxOps) reject_op_count();
+  }
+
   // Counts a listed id against the size limit, because one byte on the wire can take eight in
   // memory.
   void count_id() {
@@ -150,7 +172,7 @@ class RequestParser {
 
   const size_t max_bytes_;
   const bool dense_;
-  size_t int_bytes_ = 0;
+  size_t ops_ = 0, int_bytes_ = 0;
 };
 
 void parse_retry(Bytes message, Retry& retry) {
@@ -263,10 +285,11 @@ SearchRequest parse_search(Bytes message, size_t max_bytes) {
         protobuf::malformed("it holds its queries twice");
       }
       Input queries = parser.input(in.bytes(), request.reads);
-      if (std::holds_alternative<Stacked>(queries)) {
+      const bool features = !request.reads.ops.empty() && request.reads.ops[0].features;
+      if (features || std::holds_alternative<Stacked>(queries)) {
         throw InvalidRequest(
-            "queries cannot be a stack, whose shape is (batch, ops, dim); give an array, a "
-            "lookup or a pool");
+            concat("queries cannot be ", features ? "features" : "a stack",
+                   ", whose shape is (batch, ops, dim); give an array, a lookup or a pool"));
       }
       if (Tensor* array = std::get_if<Tensor>(&queries)) request.queries = std::move(*array);
     }

@@ -1,6 +1,7 @@
 """This module converts inputs to contiguous arrays, and never changes a value silently."""
 
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import countOf
@@ -10,7 +11,7 @@ import numpy as np
 
 from hotrows._common.containers import columns_of, find_unusable, is_list_like, library_of
 from hotrows._common.dtypes import (
-    DENSE,
+    DENSE_DTYPES,
     FLOAT32,
     FLOAT_CODES,
     FLOAT_DTYPES,
@@ -37,15 +38,35 @@ Array = Any
 # A function that converts another library's array to an `Array`. Each transport supplies its own.
 ArrayConverter = Callable[[Any], Array]
 
-_DENSE_DTYPES = frozenset(DENSE.values())
 _FLOAT32_HOLDS_INTEGERS_TO = 2**24
+# torch and CuPy never return pinned memory to the system, so a larger array, such as a whole table,
+# is copied to ordinary memory.
+_MAX_PINNED_BYTES = 64 << 20
+# NumPy's own conversion is faster than packing for a list of up to this many values.
+_FEW_VALUES = 16
+
+
+def _tensor_on_host(tensor: Any) -> Any:
+    """Return a torch tensor on the CPU. A GPU copies to pinned memory several times as fast."""
+    torch = sys.modules["torch"]
+    if tensor.is_cuda and tensor.layout is torch.strided and tensor.nbytes <= _MAX_PINNED_BYTES:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return pinned.copy_(tensor)
+    return tensor.cpu()
+
+
+def _cupy_on_host(array: Any) -> Array:
+    if not 0 < array.nbytes <= _MAX_PINNED_BYTES:
+        return array.get()
+    pinned = sys.modules["cupy"].cuda.alloc_pinned_memory(array.nbytes)
+    return array.get(out=np.frombuffer(pinned, array.dtype, array.size).reshape(array.shape))
 
 
 def to_host(value: Any) -> Array:
     """Return any library's array, or a list, as a NumPy array."""
     # This is a torch tensor. NumPy cannot convert its bfloat16 directly.
     if hasattr(value, "is_floating_point"):
-        value = value.detach().cpu().resolve_neg()
+        value = _tensor_on_host(value.detach()).resolve_neg()
         # A float64 is not rounded here, since that would hide an overflow from the caller.
         if not value.is_floating_point() or value.element_size() == 8:
             return value.numpy()
@@ -53,7 +74,7 @@ def to_host(value: Any) -> Array:
         return value.float().numpy().astype(FLOATS[code] if code else FLOAT32, copy=False)
     # This is a CuPy array.
     if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
-        return value.get()
+        return _cupy_on_host(value)
     try:
         return np.asarray(value)
     except RuntimeError as error:  # torch raises this for an item that requires a gradient.
@@ -115,8 +136,11 @@ def _from_plain_list(value: Any, allowed: tuple[type, ...]) -> Array | Strings |
         return None
     code, dtype = ("q", INT64) if kind is int else ("d", np.dtype(np.float64))
     try:
-        array = np.frombuffer(struct.pack(f"{len(value)}{code}", *value), dtype)
-    except struct.error:  # Some integers are beyond int64.
+        if len(value) <= _FEW_VALUES:
+            array = np.array(value, dtype)
+        else:
+            array = np.frombuffer(struct.pack(f"{len(value)}{code}", *value), dtype)
+    except (struct.error, OverflowError):  # Some integers are beyond int64.
         return None
     return array.reshape(shape) if shape else array
 
@@ -148,6 +172,8 @@ def to_keys(value: Any, to_array: ArrayConverter) -> Array | Strings:
         return value
     if (plain := _from_plain_list(value, (int, str))) is not None:
         return plain
+    if type(value) in (int, np.int64) and -(2**63) <= value < 2**63:
+        return np.array(value, INT64)
     value = complete("ids", value, KEYS)
     if not isinstance(value, (list, tuple, range, str, int)):
         value = _convert("ids", value, to_array)
@@ -169,6 +195,8 @@ def to_floats(
     what: str, value: Any, to_array: ArrayConverter, spec: InputSpec, *, narrow: bool = False
 ) -> Array:
     """Return the values as float32. With `narrow`, float16 and bfloat16 are kept as they are."""
+    if type(value) is np.ndarray and value.dtype is FLOAT32 and value.flags.c_contiguous:
+        return value
     array = _numbers(what, value, to_array, spec)
     dtype = array.dtype
     if dtype == FLOAT32 or (narrow and dtype in FLOAT_DTYPES):
@@ -186,7 +214,7 @@ def dense_values(what: str, value: Any, to_array: ArrayConverter) -> Array:
     Unsupported floats are rounded to float32, and unsupported integers become int32 or int64.
     """
     array = _numbers(what, value, to_array, NUMBERS)
-    if array.dtype in _DENSE_DTYPES:
+    if array.dtype in DENSE_DTYPES:
         return array
     if 0 not in array.strides:
         return _nearest_dense(what, array, array.shape)

@@ -34,6 +34,7 @@ CODES: dict[np.dtype[Any], int] = {
 }
 DTYPES = {code: dtype for dtype, code in CODES.items()}
 FLOAT_DTYPES = frozenset(FLOATS.values())
+DENSE_DTYPES = frozenset(DENSE.values())
 DENSE_CODES: dict[object, int] = {dtype.name: code for code, dtype in DENSE.items()}
 FLOAT_CODES: dict[object, int] = {dtype.name: code for code, dtype in FLOATS.items()}
 TABLE_CODES: dict[object, int] = {**FLOAT_CODES, "int8": pb.DTYPE_INT8}

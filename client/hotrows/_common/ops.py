@@ -23,8 +23,14 @@ class Lookup:
     ids: ArrayLike
     _: KW_ONLY
     missing: Missing = "init"
+    padding_id: int | str | None = None
     dtype: DTypeLike = "float32"
     out: NDArray[Any] | None = None
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        # A pickle from an earlier version of hotrows has no `padding_id`.
+        for name, value in ({"padding_id": None} | state[1]).items():
+            setattr(self, name, value)
 
     def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
         """Return the write op that applies the gradients of this lookup's rows."""
@@ -48,11 +54,40 @@ class Pool:
 
     def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
         """Return the write op that applies the gradients of this pool's rows, one for each bag."""
-        if self.mode == "max":
-            raise InvalidRequest(
-                "mode 'max' has no backward pass; train with 'sum' or 'mean'", table=self.table
-            )
+        _check_has_backward(self.mode, self.table)
         return Backward(self, grads, lr)
+
+
+@dataclass(eq=False, slots=True)
+class Features:
+    """A `Features` op reads a batch from several tables of one dim, as rows [batch, tables, dim].
+
+    Without `lengths`, `ids` has shape [tables, batch]. With them, `lengths` has that shape, and
+    `ids` is flat: all the ids of the first table, then those of the second, and so on. The other
+    options are those of `Table.pool` and `Table.lookup`, and apply to every table.
+    """
+
+    tables: Sequence[str]
+    ids: ArrayLike
+    lengths: ArrayLike | None = None
+    _: KW_ONLY
+    mode: Mode = "sum"
+    weights: ArrayLike | None = None
+    missing: Missing = "init"
+    padding_id: int | str | None = None
+    dtype: DTypeLike = "float32"
+
+    def backward(self, grads: ArrayLike, *, lr: float | None = None) -> "Backward":
+        """Return the write op that applies the gradients of this op's rows, in the rows' shape."""
+        _check_has_backward(self.mode, None)
+        return Backward(self, grads, lr)
+
+
+def _check_has_backward(mode: Mode, table: str | None) -> None:
+    if mode == "max":
+        raise InvalidRequest(
+            "mode 'max' has no backward pass; train with 'sum' or 'mean'", table=table
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -100,10 +135,10 @@ class Backward:
     The read op's `backward` method creates it.
     """
 
-    forward: Lookup | Pool
+    forward: Lookup | Pool | Features
     grads: ArrayLike
     lr: float | None
 
 
-ReadOp = Lookup | Pool
+ReadOp = Lookup | Pool | Features
 WriteOp = Put | Update | Delete | Backward

@@ -21,7 +21,7 @@ Version = int | tuple[int, ...]
 
 
 class ReadResult:
-    """A `ReadResult` is the result of one lookup or pool. The caller owns its arrays."""
+    """A `ReadResult` is the result of one read op. The caller owns its arrays."""
 
     __slots__ = ("_found", "_ids_shape", "rows", "version")
 
@@ -33,7 +33,8 @@ class ReadResult:
         ids_shape: tuple[int, ...],
     ) -> None:
         self.rows = rows
-        """The shape is ids.shape + (dim,) for a lookup, and (bags, dim) for a pool."""
+        """The shape is ids.shape + (dim,) for a lookup, (bags, dim) for a pool, and
+        (batch, tables, dim) for `Features`."""
         self.version = version
         """The version that was read. Each write, load, release and rollback adds one."""
         self._found = None if found is None else found.reshape(ids_shape)

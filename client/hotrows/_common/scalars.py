@@ -31,6 +31,8 @@ def integer(what: str, value: Any, low: int, high: int) -> int:
 def number(what: str, value: object, *, signed: bool = False) -> float:
     """Check that a number is finite in float32 and, unless `signed`, is not negative."""
     low = -FLOAT32_MAX if signed else 0.0
+    if type(value) is float and low <= value <= FLOAT32_MAX:  # The check for a Real is slow.
+        return value
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         plain = math.inf if abs(value) > FLOAT32_MAX else float(value)  # type: ignore[operator]
         if low <= plain <= FLOAT32_MAX:

@@ -1,5 +1,6 @@
 """This module encodes string keys in their protobuf wire format."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,10 @@ class Strings(NamedTuple):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def encoded(self) -> list[bytes]:
         return [key.encode() for key in pb.Tensor.FromString(self.fields).strings]
@@ -89,7 +94,10 @@ def _short_fields(keys: Sequence[str]) -> bytes | None:
     zeros = (view == 0).nonzero()[0]
     if len(zeros) != len(keys):
         return None
-    lengths = np.append(zeros[1:], len(fields) + 1) - zeros - len(prefix)
+    lengths = np.empty_like(zeros)
+    np.subtract(zeros[1:], zeros[:-1], out=lengths[:-1])
+    lengths[-1] = len(fields) + 1 - zeros[-1]
+    lengths -= len(prefix)
     if lengths.max() >= 128:
         return None
     view[zeros] = lengths

@@ -16,6 +16,7 @@ from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows._shards import reads, scans, searches, switching, tables
 from hotrows._shards.discovery import ShardDiscovery
 from hotrows._shards.failures import on_each
+from hotrows._shards.features import tables_of
 from hotrows._shards.layouts import LayoutCache, Layouts, StaleLayout
 from hotrows._shards.loads import ShardedLoad
 from hotrows._shards.shard_client import MembershipChanged, NotSharded, ShardClient
@@ -95,14 +96,14 @@ class Cluster(Transport):
     def _with_layouts(
         self,
         names: Sequence[str],
-        ops: int,
+        ops: Sequence[int],
         work: Callable[[list[ShardClient], Any, Layouts, float], Awaitable[_T]],
         request: object,
         deadline: float,
     ) -> Awaitable[_T]:
         """Run `work` with the layouts of these tables, and repeat it if a layout is stale.
 
-        The first `ops` names are the tables of the request's ops.
+        `ops` is as for `LayoutCache.of`.
         """
 
         async def consistently(shards: _Membership) -> _T:
@@ -125,8 +126,7 @@ class Cluster(Transport):
         await self._on_each(lambda client: client.remote.reach(deadline), deadline)
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
-        names = [plan.table for plan in plans]
-        return await self._with_layouts(names, len(plans), reads.read, plans, deadline)
+        return await self._with_layouts(*tables_of(plans), reads.read, plans, deadline)
 
     async def write(self, plans: list[Plan], write_id: str | None, deadline: float) -> Version:
         return await self._on_shards(lambda s: s.writes.write(plans, write_id, deadline), deadline)
@@ -134,7 +134,7 @@ class Cluster(Transport):
     async def search(self, plan: SearchPlan, deadline: float) -> SearchResult:
         read = [plan.queries.table] if isinstance(plan.queries, Plan) else []
         names = [*read, plan.table]
-        return await self._with_layouts(names, len(read), searches.search, plan, deadline)
+        return await self._with_layouts(names, range(len(read)), searches.search, plan, deadline)
 
     async def _reject_models(self, deadline: float) -> Error:
         await self._find(deadline)  # The address may lead to whole tables by now.

@@ -117,11 +117,13 @@ class LayoutCache:
     async def infos(self, name: str, reach_by: float, deadline: float) -> list[pb.TableInfo]:
         return agreeing_parts(name, await self.parts(name, reach_by, deadline))
 
-    async def of(self, names: Sequence[str], ops: int, deadline: float) -> dict[str, Layout]:
+    async def of(
+        self, names: Sequence[str], ops: Sequence[int], deadline: float
+    ) -> dict[str, Layout]:
         """Return the layouts of these tables.
 
-        The first `ops` names are the tables of the request's ops, in order, and an error about one
-        of them gives that op's index. A name after those is the table that a search scans.
+        `ops` has the index of the op that each name belongs to, which an error about that name
+        gives. A name beyond those is the table that a search scans.
         """
         layouts = {}
         for index, name in enumerate(names):
@@ -129,7 +131,7 @@ class LayoutCache:
                 try:
                     layout = Layout.of((await self.infos(name, deadline, deadline))[0])
                 except NotFound as error:
-                    raise error._with(op=index if index < ops else None) from None
+                    raise error._with(op=ops[index] if index < len(ops) else None) from None
             layouts[name] = layout
         return layouts
 

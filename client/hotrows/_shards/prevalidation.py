@@ -14,10 +14,30 @@ from hotrows._common.dtypes import FLOAT32, UINT64
 from hotrows._common.planning.plan import PUT, UPDATE, Plan, row_axes
 from hotrows._common.settings import Settings, largest_value
 from hotrows._common.strings import Strings
+from hotrows._shards.features import by_table
 from hotrows._shards.layouts import Layouts
 from hotrows.v1 import hotrows_pb2 as pb
 
 _MAX_AXES = 31
+
+
+def _lengths_are_valid(lengths: NDArray[Any], count: int) -> bool:
+    return bool(lengths.view(UINT64).max(initial=0) <= count and lengths.sum() == count)
+
+
+def _can_take_apart(plan: Plan, tables: tuple[str, ...], layouts: Layouts) -> bool:
+    """Return whether the shapes and the lengths of a `Features` op are valid."""
+    ids, lengths, weights = plan.ids, plan.lengths, plan.weights
+    shape = (ids if lengths is None else lengths).shape
+    dim, *other_dims = {layouts[table].settings.dim for table in tables}
+    return (
+        not other_dims
+        and len(shape) == 2
+        and shape[0] == len(tables)
+        and (lengths is None or (ids.ndim == 1 and _lengths_are_valid(lengths, ids.size)))
+        and (weights is None or weights.shape in (ids.shape, (ids.size,)))
+        and (plan.values is None or plan.values.shape == (*row_axes(plan), dim))
+    )
 
 
 def _bags_are_valid(plan: Plan, count: int) -> bool:
@@ -31,8 +51,7 @@ def _bags_are_valid(plan: Plan, count: int) -> bool:
         return False
     if offsets is None:
         assert lengths is not None
-        bounded = lengths.ndim == 1 and lengths.view(UINT64).max(initial=0) <= count
-        return bool(bounded and lengths.sum() == count)
+        return lengths.ndim == 1 and _lengths_are_valid(lengths, count)
     if lengths is not None or offsets.ndim != 1 or not offsets.size:
         return False
     return bool(offsets[0] == 0 and offsets[-1] == count and (offsets[1:] >= offsets[:-1]).all())
@@ -60,17 +79,18 @@ def _write_is_valid(plan: Plan, settings: Settings, rows: int) -> bool:
 
 def surely_valid(plans: list[Plan], layouts: Layouts, limit: int) -> bool:
     """Return True if the request is valid and within `limit` bytes, and False if in doubt."""
+    if not all(_can_take_apart(plan, plan.tables, layouts) for plan in plans if plan.tables):
+        return False
     size = 0
-    for plan in plans:
+    for plan, _, _ in by_table(plans):
         settings, ids = layouts[plan.table].settings, plan.ids
         string_keys, count = settings.key_type == "string", math.prod(ids.shape)
         if ((type(ids) is Strings) != string_keys and count) or len(ids.shape) > _MAX_AXES:
             return False
+        if plan.padding_id is not None and isinstance(plan.padding_id, bytes) != string_keys:
+            return False
         rows = count
         if plan.mode is not None:
-            padding = plan.padding_id
-            if padding is not None and isinstance(padding, bytes) != string_keys:
-                return False
             if not _bags_are_valid(plan, count):
                 return False
             rows = row_axes(plan)[0]

@@ -7,11 +7,18 @@ from hotrows._common.errors import Error, InvalidRequest, KeyNotFound
 from hotrows._common.planning.plan import Plan, check_out_shape
 from hotrows._common.results import ReadResult
 from hotrows._shards.failures import combined_error, failures_in, is_stale
+from hotrows._shards.features import TableOp, by_table, join, renumbered
 from hotrows._shards.layouts import Layouts, StaleLayout
 from hotrows._shards.prevalidation import surely_valid
 from hotrows._shards.shard_client import ShardClient
 from hotrows._shards.split import Split, split
 from hotrows._wire.requests import READ, encode_ops
+
+
+def _stamped(plan: Plan, layouts: Layouts) -> Plan:
+    if plan.tables is None:
+        return plan._replace(stamp=layouts[plan.table].stamp)
+    return plan._replace(stamp=tuple(layouts[table].stamp for table in plan.tables))
 
 
 async def validate(
@@ -21,7 +28,7 @@ async def validate(
 
     Raise the error that an unsharded server would, except for KeyNotFound. Return a write's digest.
     """
-    stamped = [plan._replace(stamp=layouts[plan.table].stamp) for plan in plans]
+    stamped = [_stamped(plan, layouts) for plan in plans]
     try:
         return (await client.check(field, *encode_ops(stamped), deadline)).digest
     except Error as error:
@@ -63,15 +70,17 @@ async def _exchange(
     return outcomes
 
 
-def _as_from_one_server(failures: Mapping[ShardClient, Error], splits: list[Split]) -> Error | None:
+def _as_from_one_server(
+    failures: Mapping[ShardClient, Error], ops: list[TableOp], splits: list[Split]
+) -> Error | None:
     """Return the error of an unsharded server, or None unless every failure is about an id."""
     errors = []
     for client, error in failures.items():
         if error.op is None or error.position is None:
             return None
-        errors.append(
-            error._at(int(splits[error.op].by_shard.positions(client.index)[error.position]))
-        )
+        position = int(splits[error.op].by_shard.positions(client.index)[error.position])
+        error = error._at(ops[error.op].ids.start + position)
+        errors.append(renumbered(error, [each.op for each in ops]))
     first = min(errors, key=lambda e: (not isinstance(e, KeyNotFound), e.op, e.position))
     if not isinstance(first, KeyNotFound):
         return first
@@ -86,7 +95,8 @@ async def read(
 ) -> list[ReadResult]:
     if not surely_valid(plans, layouts, clients[0].max_message_bytes):
         await validate(clients[0], plans, layouts, READ, deadline)
-    splits = [split(plan, layouts[plan.table], len(clients)) for plan in plans]
+    ops = by_table(plans)
+    splits = [split(plan, layouts[plan.table], len(clients)) for plan, _, _ in ops]
     touched = {
         i for each in splits for i, at in enumerate(each.by_shard.spans) if at.stop > at.start
     }
@@ -102,7 +112,8 @@ async def read(
         for client, error in failures.items():
             if isinstance(error, InvalidRequest):
                 await validate(client, plans, layouts, READ, deadline)
-        raise _as_from_one_server(failures, splits) or combined_error(failures, len(asked))
+        combined = renumbered(combined_error(failures, len(asked)), [each.op for each in ops])
+        raise _as_from_one_server(failures, ops, splits) or combined
     if not plans:
         return []
 
@@ -118,4 +129,4 @@ async def read(
         answers = [(c.index, results[op]) for c, results in zip(asked, outcomes, strict=True)]
         found = each.found(answers)
         joined.append(ReadResult(each.rows(answers, found), found, version, each.plan.ids.shape))
-    return joined
+    return join(plans, joined)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common.dtypes import FLOAT32, FLOATS, INT64
-from hotrows._common.planning.plan import LOOKUP, Plan, row_axes
+from hotrows._common.planning.plan import LOOKUP, Plan, new_plan, row_axes
 from hotrows._common.results import ReadResult
 from hotrows._common.shard_rules import hashes, owners_of
 from hotrows._common.strings import Strings
@@ -73,9 +73,9 @@ class Split:
 
     def part(self, shard: int) -> Plan:
         plan, keys = self.plan, self.by_shard.keys(shard)
-        if plan.kind == LOOKUP:  # Skip Plan's constructor for speed, as plan_lookup does.
-            rest = None, None, None, None, None, plan.missing, plan.dtype, None, None, None
-            return tuple.__new__(Plan, (LOOKUP, plan.table, keys, *rest, self._stamp))
+        if plan.kind == LOOKUP:
+            options = plan.missing, plan.dtype, plan.padding_id, None, None, self._stamp, None
+            return new_plan((LOOKUP, plan.table, keys, None, None, None, None, None, *options))
         values = plan.values
         if values is not None:
             values = values.reshape(-1, self._dim).take(self.by_shard.positions(shard), 0)

@@ -22,7 +22,15 @@ from hotrows._shards.failures import (
     partly_applied,
     try_each,
 )
-from hotrows._shards.layouts import Layout, LayoutCache, StaleLayout, agreeing_parts, is_gone
+from hotrows._shards.features import by_table, renumbered, tables_of
+from hotrows._shards.layouts import (
+    Layout,
+    LayoutCache,
+    Layouts,
+    StaleLayout,
+    agreeing_parts,
+    is_gone,
+)
 from hotrows._shards.prevalidation import surely_valid
 from hotrows._shards.shard_client import ShardClient, write_predates_reshard
 from hotrows._shards.split import SplitBags, split
@@ -80,32 +88,40 @@ def _fingerprint(plans: list[Plan], write_id: str) -> bytes:
     return digest.digest()
 
 
-def _needs_found(plan: Plan, layout: Layout) -> bool:
+def _needs_found(plan: Plan, layouts: Layouts) -> bool:
     """Return whether an absent key on one shard affects the part of another shard."""
-    if plan.kind != UPDATE or layout.settings.num_rows is not None:
+    dense = (layouts[table].settings.num_rows is not None for table in tables_of([plan])[0])
+    if plan.kind != UPDATE or all(dense):
         return False
     averages = plan.missing == pb.MISSING_SKIP and plan.mode == pb.MODE_MEAN
     return averages or plan.missing == pb.MISSING_ERROR
 
 
-def _forward(plan: Plan, layout: Layout) -> Plan:
+def _forward(plan: Plan, layouts: Layouts) -> Plan:
     """Return a read of the op's keys if `_needs_found` holds, and an empty read otherwise."""
-    if not _needs_found(plan, layout):
+    if not _needs_found(plan, layouts):
         return Plan(LOOKUP, plan.table, np.empty(0, np.int64))
-    return plan._replace(kind=LOOKUP if plan.mode is None else POOL, values=None, lr=None)
+    kind = LOOKUP if plan.mode is None else POOL
+    return plan._replace(kind=kind, values=None, lr=None, dtype=pb.DTYPE_FLOAT32)
 
 
 def _parts(plans: list[Plan], progress: _WriteProgress) -> list[list[Plan]]:
     """Return each shard's ops. They are copies, so the caller's arrays are then free."""
     splits = []
-    for plan, found in zip(plans, progress.found, strict=True):
-        layout = progress.layouts[plan.table]
+    for plan, op, ids in by_table(plans):
+        layout, found = progress.layouts[plan.table], progress.found[op]
+        found = None if found is None else found.reshape(-1)[ids]
         splits.append(each := split(plan, layout, len(progress.clients)))
         if isinstance(each, SplitBags) and plan.mode == pb.MODE_MEAN:
             if layout.settings.num_rows is not None and isinstance(plan.ids, np.ndarray):
                 found = plan.ids.view(np.uint64) < layout.settings.num_rows
             each.weigh_for_mean(None if found is None else found.reshape(-1))
     return [[each.part(client.index) for each in splits] for client in progress.clients]
+
+
+def _renumbered(failures: Failures, plans: list[Plan]) -> Failures:
+    ops = tables_of(plans)[1]
+    return {client: renumbered(error, ops) for client, error in failures.items()}
 
 
 def _unknown(progress: _WriteProgress, failures: Failures) -> OutcomeUnknown:
@@ -146,20 +162,21 @@ def _replaced_since(
 
     An acknowledgement would wrongly tell the caller that the current tables have the write.
     """
-    op = next(op for op, plan in enumerate(plans) if plan.table in replaced)
+    tables, ops = tables_of(plans)
+    table, op = next(each for each in zip(tables, ops, strict=True) if each[0] in replaced)
     error = OutcomeUnknown(
         f"the write with this write_id is settled at version {versions}, but table "
-        f"'{plans[op].table}' has been replaced or made again since it was first sent, and was not "
+        f"'{table}' has been replaced or made again since it was first sent, and was not "
         "given its ops",
         advice="send that table's ops under a new id only if today's table lacks them",
         reason=Reason.WRITE_ID_REUSED,
-        table=plans[op].table,
+        table=table,
         op=op,
         version=versions,
     )
     error.write_id = write_id
     # A Conflict says that the call changed nothing.
-    return error._as(Conflict) if all(plan.table in replaced for plan in plans) else error
+    return error._as(Conflict) if replaced.issuperset(tables) else error
 
 
 class ShardedWriter:
@@ -232,6 +249,7 @@ class ShardedWriter:
         while True:
             if not (failures := await self._send(parts, progress, deadline)):
                 return {}
+            failures = _renumbered(failures, plans)
             if not is_retry and all(e.reason == Reason.WRITE_ID_REUSED for e in failures.values()):
                 if not is_named(progress.name):
                     # Under a generated id each shard compares only its own part, so the shards that
@@ -275,9 +293,10 @@ class ShardedWriter:
 
     async def _prepare(self, plans: list[Plan], progress: _WriteProgress, deadline: float) -> None:
         """Raise every error that can be detected before any shard has changed."""
-        clients, first, tables = self._clients, self._clients[0], [plan.table for plan in plans]
+        clients, first = self._clients, self._clients[0]
+        tables, table_ops = tables_of(plans)
         while True:
-            layouts = progress.layouts = await self._layouts.of(tables, len(plans), deadline)
+            layouts = progress.layouts = await self._layouts.of(tables, table_ops, deadline)
             progress.found = [None] * len(plans)
             try:
                 if is_named(progress.name):
@@ -287,8 +306,8 @@ class ShardedWriter:
                         break
                 elif not surely_valid(plans, layouts, first.max_message_bytes):
                     await reads.validate(first, plans, layouts, WRITE, deadline)
-                if ops := [i for i, p in enumerate(plans) if _needs_found(p, layouts[p.table])]:
-                    forwards = [_forward(plan, layouts[plan.table]) for plan in plans]
+                if ops := [i for i, p in enumerate(plans) if _needs_found(p, layouts)]:
+                    forwards = [_forward(plan, layouts) for plan in plans]
                     looked = await reads.read(clients, forwards, layouts, deadline)
                     for op in ops:
                         progress.found[op] = looked[op].found
@@ -306,12 +325,12 @@ class ShardedWriter:
 
         An earlier write under this id may have reached only some shards, so all are asked.
         """
-        clients, tables = self._clients, [plan.table for plan in plans]
+        clients, tables = self._clients, tables_of(plans)[0]
         outcomes = await clients[0].waiter.gather(
             client.check_write_id(tables, progress.name, progress.digest, deadline)
             for client in clients
         )
-        if failures := failures_in(clients, outcomes):
+        if failures := _renumbered(failures_in(clients, outcomes), plans):
             if any(map(is_stale, failures.values())):
                 raise StaleLayout
             if all(error.reason == Reason.WRITE_ID_REUSED for error in failures.values()):

@@ -43,6 +43,7 @@ _TABLE, _IDS = pb.Lookup.TABLE_FIELD_NUMBER, pb.Lookup.IDS_FIELD_NUMBER
 _BAGS, _VALUES = pb.Update.BAGS_FIELD_NUMBER, pb.Update.GRADIENTS_FIELD_NUMBER
 _LENGTHS, _OFFSETS = pb.Bags.LENGTHS_FIELD_NUMBER, pb.Bags.OFFSETS_FIELD_NUMBER
 _WEIGHTS = pb.Bags.WEIGHTS_FIELD_NUMBER
+_FEATURES = pb.ReadOp.FEATURES_FIELD_NUMBER  # It has this number in WriteOp too.
 _DATA = pb.Tensor.DATA_FIELD_NUMBER
 _PADDING = 15  # Tensor reserves this field for bytes that align its data.
 _ARRAY = pb.Input.ARRAY_FIELD_NUMBER
@@ -54,11 +55,13 @@ _OP_DTYPE_TAG = _tag(pb.Lookup.DTYPE_FIELD_NUMBER, _VARINT)
 _STAMP_TAG = _tag(pb.Lookup.STAMP_FIELD_NUMBER, _FIXED64)
 _LR_TAG = _tag(pb.Update.LR_FIELD_NUMBER, _FIXED64)
 _MODE_TAG = _tag(pb.Bags.MODE_FIELD_NUMBER, _VARINT)
-_PADDING_ID_TAG = _tag(pb.Bags.PADDING_ID_FIELD_NUMBER, _VARINT)
 _DTYPE_TAG = _tag(pb.Tensor.DTYPE_FIELD_NUMBER, _VARINT)
 _SHAPE_TAG = _tag(pb.Tensor.SHAPE_FIELD_NUMBER, _VARINT)
 _DIGEST_TAG = _tag(pb.WriteRequest.DIGEST_FIELD_NUMBER, _FIXED64)
 _TIMEOUT_TAG = _tag(pb.StreamRequest.TIMEOUT_FIELD_NUMBER, _FIXED64)
+# These are the fields for an integer padding id and for a string.
+_BAGS_PADDING = pb.Bags.PADDING_ID_FIELD_NUMBER, pb.Bags.PADDING_KEY_FIELD_NUMBER
+_OP_PADDING = pb.Lookup.PADDING_ID_FIELD_NUMBER, pb.Lookup.PADDING_KEY_FIELD_NUMBER
 _SCALAR_INPUT = pb.Input(array=pb.Tensor(scalar=True)).SerializeToString()
 
 _BYTE = [bytes([value]) for value in range(128)]  # These are the varints of one byte.
@@ -93,6 +96,7 @@ def _varint(value: int) -> bytes:
     return bytes((value & 127 | 128,)) + _varint(value >> 7)
 
 
+@functools.lru_cache(maxsize=4096)
 def _header(field: int, size: int) -> bytes:
     """Return the tag and the length that precede a length-delimited field."""
     return _BYTE[field << 3 | _DELIMITED] + _varint(size)
@@ -104,111 +108,132 @@ def _bytes_field(field: int, value: bytes) -> bytes:
 
 
 def _axes(shape: tuple[int, ...]) -> bytes:
-    return b"".join(_SHAPE_TAG + _varint(extent) for extent in shape)
+    return b"".join([_SHAPE_TAG + _varint(extent) for extent in shape])
 
 
-def _tensor_header(field: int, dtype: np.dtype[Any], shape: tuple[int, ...], pad: int = 0) -> bytes:
+@functools.lru_cache(maxsize=4096)
+def _tensor_header(field: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     """Return a Tensor field up to the start of its data."""
     size = math.prod(shape) * dtype.itemsize
-    padding = _bytes_field(_PADDING, bytes(pad)) if pad else b""
-    header = _DTYPE_TAG + _BYTE[CODES[dtype]] + _axes(shape) + padding + _header(_DATA, size)
+    header = _DTYPE_TAG + _BYTE[CODES[dtype]] + _axes(shape) + _header(_DATA, size)
     return _header(field, len(header) + size) + header
 
 
-def _data(array: NDArray[Any]) -> bytes | memoryview:
-    small = array.nbytes <= _COPY_UP_TO
-    return array.tobytes() if small else array.reshape(-1).view(np.uint8).data
+def _strings_header(field: int, strings: Strings) -> bytes:
+    """Return a Tensor field up to the start of its strings."""
+    axes = _axes(strings.shape)
+    return _header(field, len(axes) + len(strings.fields)) + axes
 
 
-def _tensor(field: int, array: NDArray[Any]) -> Parts:
-    return [_tensor_header(field, array.dtype, array.shape), _data(array)]
+def _view(array: NDArray[Any]) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
-def _bags_and_values(plan: Plan) -> Parts:
-    parts: Parts = []
-    if plan.mode is not None:
-        parts.append(_MODE_TAG + _BYTE[plan.mode])
-        arrays = (_LENGTHS, plan.lengths), (_OFFSETS, plan.offsets), (_WEIGHTS, plan.weights)
-        for field, array in arrays:
-            if array is not None:
-                parts += _tensor(field, array)
-        if isinstance(plan.padding_id, bytes):
-            parts.append(_bytes_field(pb.Bags.PADDING_KEY_FIELD_NUMBER, plan.padding_id))
-        elif plan.padding_id is not None:
-            parts.append(_PADDING_ID_TAG + _varint(plan.padding_id % 2**64))
-        parts.insert(0, _header(_BAGS, sum(map(len, parts))))
-    if plan.values is not None:
-        parts += _tensor(_VALUES, plan.values)
-    if plan.lr is not None:
-        parts.append(_DOUBLE(_LR_TAG, plan.lr))
+def _tensor(field: int, array: NDArray[Any] | Strings) -> Parts:
+    if isinstance(array, Strings):
+        return [_strings_header(field, array), array.fields]
+    data = array.tobytes() if array.nbytes <= _COPY_UP_TO else _view(array)
+    return [_tensor_header(field, array.dtype, array.shape), data]
+
+
+def _padding_field(padding_id: int | bytes, fields: tuple[int, int]) -> bytes:
+    if isinstance(padding_id, bytes):
+        return _bytes_field(fields[1], padding_id)
+    return _tag(fields[0], _VARINT) + _varint(padding_id % 2**64)
+
+
+def _bags(plan: Plan, mode: int) -> Parts:
+    parts: Parts = [b"", _MODE_TAG + _BYTE[mode]]
+    if plan.lengths is not None:
+        parts += _tensor(_LENGTHS, plan.lengths)
+    if plan.offsets is not None:
+        parts += _tensor(_OFFSETS, plan.offsets)
+    if plan.weights is not None:
+        parts += _tensor(_WEIGHTS, plan.weights)
+    if plan.padding_id is not None:
+        parts.append(_padding_field(plan.padding_id, _BAGS_PADDING))
+    parts[0] = _header(_BAGS, sum(map(len, parts)))
     return parts
 
 
 @functools.lru_cache(maxsize=4096)
-def _op_header(
-    kind: int,
+def _tables_and_options(
+    tables: str | tuple[str, ...], missing: int, dtype: int, stamps: int | tuple[int, ...]
+) -> bytes:
+    """Return the fields of an op that do not depend on its arrays."""
+    names = (tables,) if isinstance(tables, str) else tables
+    fields = [_bytes_field(_TABLE, name.encode()) for name in names]
+    if missing:
+        fields.append(_MISSING_TAG + _BYTE[missing])
+    if dtype:
+        fields.append(_OP_DTYPE_TAG + _BYTE[dtype])
+    if stamps:
+        each = (stamps,) if isinstance(stamps, int) else stamps
+        fields += [_STAMP_TAG + stamp.to_bytes(8, "little") for stamp in each]
+    return b"".join(fields)
+
+
+def _op_header(field: int, member: int, size: int) -> bytes:
+    """Return what precedes an op's `size` bytes. `member` is its field in ReadOp or WriteOp."""
+    header = _header(member, size)
+    return _header(field, len(header) + size) + header
+
+
+def _op(plan: Plan, field: int) -> Parts:
+    options = _tables_and_options(plan.tables or plan.table, plan.missing, plan.dtype, plan.stamp)
+    parts = [options, *_tensor(_IDS, plan.ids)]
+    if plan.mode is not None:
+        parts += _bags(plan, plan.mode)
+    elif plan.padding_id is not None:
+        parts.append(_padding_field(plan.padding_id, _OP_PADDING))
+    if plan.values is not None:
+        parts += _tensor(_VALUES, plan.values)
+    if plan.lr is not None:
+        parts.append(_DOUBLE(_LR_TAG, plan.lr))
+    member = _FEATURES if plan.tables else _OP_FIELDS[plan.kind]
+    parts[0] = _op_header(field, member, sum(map(len, parts))) + options
+    return parts
+
+
+@functools.lru_cache(maxsize=4096)
+def _lookup_header(
     table: str,
     missing: int,
     dtype: int,
-    ids_dtype: np.dtype[Any] | None,
-    shape: tuple[int, ...],
-    ids_bytes: int,
-    after: int,
-    field: int,
     stamp: int,
-    pad: int = 0,
+    ids_dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    field: int,
 ) -> bytes:
-    """Return an op up to the start of its ids. `after` is the op's size after the ids.
+    """Return a lookup up to the data of its ids, which are the rest of it.
 
-    `ids_dtype` is None for string keys.
+    It is padded until the ids are 8-byte aligned, so that the server can read them from a lane
+    without a copy.
     """
-    header = _bytes_field(_TABLE, table.encode())
-    if missing:
-        header += _MISSING_TAG + _BYTE[missing]
-    if dtype:
-        header += _OP_DTYPE_TAG + _BYTE[dtype]
-    if stamp:
-        header += _STAMP_TAG + stamp.to_bytes(8, "little")
-    if ids_dtype is None:
-        header += _header(_IDS, len(_axes(shape)) + ids_bytes) + _axes(shape)
-    else:
-        header += _tensor_header(_IDS, ids_dtype, shape, pad)
-    rest = ids_bytes + after
-    header = _header(_OP_FIELDS[kind], len(header) + rest) + header
-    header = _header(field, len(header) + rest) + header
-    # Pad until the ids are 8-byte aligned, so that the server can read them from a lane without a
-    # copy.
-    if kind == LOOKUP and ids_dtype is not None and len(header) % 8:
-        return _op_header(
-            kind, table, missing, dtype, ids_dtype, shape, ids_bytes, 0, field, stamp, pad + 1
-        )
-    return header
+    options = _tables_and_options(table, missing, dtype, stamp)
+    ids, size, pad = _tensor_header(_IDS, ids_dtype, shape), 8 * math.prod(shape), 0
+    while True:
+        # Protobuf merges this Tensor, which has only padding, with the one that follows.
+        fields = options + _bytes_field(_IDS, _bytes_field(_PADDING, bytes(pad))) + ids
+        header = _op_header(field, _OP_FIELDS[LOOKUP], len(fields) + size) + fields
+        if not len(header) % 8:
+            return header
+        pad += -len(header) % 8
 
 
 def encode_ops(plans: list[Plan], field: int = _OPS) -> tuple[Parts, int]:
     """Return the ops, encoded as the repeated `field` of a message, and their size in bytes."""
     parts: Parts = []
-    size = 0
     for plan in plans:
         ids = plan.ids
-        rest = () if plan.kind == LOOKUP else _bags_and_values(plan)
-        after = sum(map(len, rest)) if rest else 0
-        dtype, data = (None, ids.fields) if type(ids) is Strings else (ids.dtype, _data(ids))
-        header = _op_header(
-            plan.kind,
-            plan.table,
-            plan.missing,
-            plan.dtype,
-            dtype,
-            ids.shape,
-            len(data),
-            after,
-            field,
-            plan.stamp,
-        )
-        parts += (header, data, *rest)
-        size += len(header) + len(data) + after
-    return parts, size
+        if plan.kind == LOOKUP and plan.padding_id is None and type(ids) is not Strings:
+            header = _lookup_header(
+                plan.table, plan.missing, plan.dtype, plan.stamp, ids.dtype, ids.shape, field
+            )
+            parts += header, ids.tobytes() if ids.nbytes <= _COPY_UP_TO else _view(ids)
+        else:
+            parts += _op(plan, field)
+    return parts, sum(map(len, parts))
 
 
 def _read_input(plan: Plan) -> Parts:
@@ -231,10 +256,10 @@ def encode_input(value: Input) -> Parts:
         ops, size = encode_ops(value)
         header = _header(pb.Input.STACK_FIELD_NUMBER, size)
         return [_header(_INPUT, len(header) + size), header, *ops]
-    header = _tensor_header(_ARRAY, value.dtype, value.shape)
+    header, data = _tensor(_ARRAY, value if value.flags.c_contiguous else value.copy())
     if not value.shape:  # Protobuf merges the two occurrences of the field.
         header = _SCALAR_INPUT + header
-    return [_header(_INPUT, len(header) + value.nbytes), header, _data(np.ascontiguousarray(value))]
+    return [_header(_INPUT, len(header) + len(data)), header, data]
 
 
 def encode_compute(operator: pb.Operator, inputs: list[Input]) -> Parts:
@@ -261,10 +286,9 @@ def encode_rows(
     message = pb.LoadRequest.Rows
     parts = _tensor(message.ROWS_FIELD_NUMBER, rows)
     parts += [] if state is None else _tensor(message.STATE_FIELD_NUMBER, state)
-    if isinstance(keys, Strings):
-        parts += (_header(message.KEYS_FIELD_NUMBER, len(keys.fields)), keys.fields)
-    elif keys is not None:
-        parts += _tensor(message.KEYS_FIELD_NUMBER, np.ascontiguousarray(keys))
+    if keys is not None:
+        flat = keys if isinstance(keys, Strings) else np.ascontiguousarray(keys)
+        parts += _tensor(message.KEYS_FIELD_NUMBER, flat)
     return b"".join([_header(pb.LoadRequest.ROWS_FIELD_NUMBER, sum(map(len, parts))), *parts])
 
 
@@ -296,11 +320,16 @@ def fill_tensor(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:
         tensor.dtype, tensor.data = cast("pb.DType", CODES[values.dtype]), values.tobytes()
 
 
+@functools.lru_cache(maxsize=1024)
+def _search_options(table: str, k: int, metric: int, stamp: int) -> bytes:
+    request = pb.SearchRequest(table=table, k=k, metric=cast("pb.Metric", metric), stamp=stamp)
+    return request.SerializeToString()
+
+
 def encode_search(plan: SearchPlan) -> Parts:
     """Return a SearchRequest."""
-    request = pb.SearchRequest(table=plan.table, k=plan.k, metric=cast("pb.Metric", plan.metric))
-    request.stamp = plan.stamp
-    fill_tensor(request.exclude, plan.exclude)
+    parts: Parts = [_search_options(plan.table, plan.k, plan.metric, plan.stamp)]
+    parts += _tensor(pb.SearchRequest.EXCLUDE_FIELD_NUMBER, plan.exclude)
     if plan.lengths is not None:
-        fill_tensor(request.exclude_lengths, plan.lengths)
-    return [request.SerializeToString(), *encode_input(plan.queries)]
+        parts += _tensor(pb.SearchRequest.EXCLUDE_LENGTHS_FIELD_NUMBER, plan.lengths)
+    return parts + encode_input(plan.queries)

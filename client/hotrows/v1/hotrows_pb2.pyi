@@ -101,18 +101,22 @@ class Bags(_message.Message):
     def __init__(self, lengths: _Optional[_Union[Tensor, _Mapping]] = ..., offsets: _Optional[_Union[Tensor, _Mapping]] = ..., mode: _Optional[_Union[Mode, str]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., padding_id: _Optional[int] = ..., padding_key: _Optional[str] = ...) -> None: ...
 
 class Lookup(_message.Message):
-    __slots__ = ("table", "ids", "missing", "dtype", "stamp")
+    __slots__ = ("table", "ids", "missing", "dtype", "stamp", "padding_id", "padding_key")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
+    PADDING_ID_FIELD_NUMBER: _ClassVar[int]
+    PADDING_KEY_FIELD_NUMBER: _ClassVar[int]
     table: str
     ids: Tensor
     missing: Missing
     dtype: DType
     stamp: int
-    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., dtype: _Optional[_Union[DType, str]] = ..., stamp: _Optional[int] = ...) -> None: ...
+    padding_id: int
+    padding_key: str
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., dtype: _Optional[_Union[DType, str]] = ..., stamp: _Optional[int] = ..., padding_id: _Optional[int] = ..., padding_key: _Optional[str] = ...) -> None: ...
 
 class Pool(_message.Message):
     __slots__ = ("table", "ids", "missing", "bags", "stamp")
@@ -128,6 +132,22 @@ class Pool(_message.Message):
     stamp: int
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., stamp: _Optional[int] = ...) -> None: ...
 
+class Features(_message.Message):
+    __slots__ = ("tables", "ids", "missing", "dtype", "bags", "stamps")
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    ids: Tensor
+    missing: Missing
+    dtype: DType
+    bags: Bags
+    stamps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tables: _Optional[_Iterable[str]] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., dtype: _Optional[_Union[DType, str]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., stamps: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Put(_message.Message):
     __slots__ = ("table", "ids", "rows", "stamp")
     TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -141,7 +161,7 @@ class Put(_message.Message):
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., stamp: _Optional[int] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("table", "ids", "missing", "bags", "gradients", "lr", "stamp")
+    __slots__ = ("table", "ids", "missing", "bags", "gradients", "lr", "stamp", "padding_id", "padding_key")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +169,8 @@ class Update(_message.Message):
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
+    PADDING_ID_FIELD_NUMBER: _ClassVar[int]
+    PADDING_KEY_FIELD_NUMBER: _ClassVar[int]
     table: str
     ids: Tensor
     missing: Missing
@@ -156,7 +178,27 @@ class Update(_message.Message):
     gradients: Tensor
     lr: float
     stamp: int
-    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., gradients: _Optional[_Union[Tensor, _Mapping]] = ..., lr: _Optional[float] = ..., stamp: _Optional[int] = ...) -> None: ...
+    padding_id: int
+    padding_key: str
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., gradients: _Optional[_Union[Tensor, _Mapping]] = ..., lr: _Optional[float] = ..., stamp: _Optional[int] = ..., padding_id: _Optional[int] = ..., padding_key: _Optional[str] = ...) -> None: ...
+
+class UpdateFeatures(_message.Message):
+    __slots__ = ("tables", "ids", "missing", "bags", "gradients", "lr", "stamps")
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    ids: Tensor
+    missing: Missing
+    bags: Bags
+    gradients: Tensor
+    lr: float
+    stamps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tables: _Optional[_Iterable[str]] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., missing: _Optional[_Union[Missing, str]] = ..., bags: _Optional[_Union[Bags, _Mapping]] = ..., gradients: _Optional[_Union[Tensor, _Mapping]] = ..., lr: _Optional[float] = ..., stamps: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Delete(_message.Message):
     __slots__ = ("table", "ids", "stamp")
@@ -169,22 +211,26 @@ class Delete(_message.Message):
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., stamp: _Optional[int] = ...) -> None: ...
 
 class ReadOp(_message.Message):
-    __slots__ = ("lookup", "pool")
+    __slots__ = ("lookup", "pool", "features")
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     lookup: Lookup
     pool: Pool
-    def __init__(self, lookup: _Optional[_Union[Lookup, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ...) -> None: ...
+    features: Features
+    def __init__(self, lookup: _Optional[_Union[Lookup, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
 
 class WriteOp(_message.Message):
-    __slots__ = ("put", "update", "delete")
+    __slots__ = ("put", "update", "delete", "update_features")
     PUT_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FEATURES_FIELD_NUMBER: _ClassVar[int]
     put: Put
     update: Update
     delete: Delete
-    def __init__(self, put: _Optional[_Union[Put, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., delete: _Optional[_Union[Delete, _Mapping]] = ...) -> None: ...
+    update_features: UpdateFeatures
+    def __init__(self, put: _Optional[_Union[Put, _Mapping]] = ..., update: _Optional[_Union[Update, _Mapping]] = ..., delete: _Optional[_Union[Delete, _Mapping]] = ..., update_features: _Optional[_Union[UpdateFeatures, _Mapping]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("ops",)
@@ -327,16 +373,18 @@ class Stack(_message.Message):
     def __init__(self, ops: _Optional[_Iterable[_Union[ReadOp, _Mapping]]] = ...) -> None: ...
 
 class Input(_message.Message):
-    __slots__ = ("lookup", "pool", "array", "stack")
+    __slots__ = ("lookup", "pool", "array", "stack", "features")
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     ARRAY_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     lookup: Lookup
     pool: Pool
     array: Tensor
     stack: Stack
-    def __init__(self, lookup: _Optional[_Union[Lookup, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., array: _Optional[_Union[Tensor, _Mapping]] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ...) -> None: ...
+    features: Features
+    def __init__(self, lookup: _Optional[_Union[Lookup, _Mapping]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., array: _Optional[_Union[Tensor, _Mapping]] = ..., stack: _Optional[_Union[Stack, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
 
 class ComputeRequest(_message.Message):
     __slots__ = ("op", "inputs")

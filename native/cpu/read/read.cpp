@@ -13,8 +13,9 @@ template <class T, class Out>
 HOTROWS_VECTORISED void gather(const Op& op, uint32_t first, uint32_t last, Out* __restrict out) {
   const uint32_t dim = op.table->shape().dim;
   RowFinder<T> finder(op, first, last);
+  const size_t stride = op.stride();
   unsigned overflowed = 0;
-  for (uint32_t i = first; i < last; ++i, out += dim) {
+  for (uint32_t i = first; i < last; ++i, out += stride) {
     const std::byte* stored = finder.row(i);
     if (!stored) {
       std::fill_n(out, dim, Out{});
@@ -36,12 +37,14 @@ HOTROWS_VECTORISED void gather(const Op& op, uint32_t first, uint32_t last, Out*
   finder.report();
 }
 
+// Pools the bags into rows that are `stride` values apart.
 template <class T>
-HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float* __restrict out) {
+HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float* __restrict out,
+                             size_t stride) {
   const uint32_t dim = op.table->shape().dim;
   const Selection selection = op.selection;
   RowFinder<T> finder(op, selection.begin(first), selection.begin(last));
-  for (uint32_t bag = first; bag < last; ++bag, out += dim) {
+  for (uint32_t bag = first; bag < last; ++bag, out += stride) {
     std::fill_n(out, dim, 0.0f);
     uint32_t counted = 0;
     for (uint32_t i = selection.begin(bag), end = selection.begin(bag + 1); i < end; ++i) {
@@ -65,19 +68,38 @@ HOTROWS_VECTORISED void pool(const Op& op, uint32_t first, uint32_t last, float*
   finder.report();
 }
 
+// Pools a few bags at a time in float32, and converts the results.
+template <class T, class Out>
+void pool_as(const Op& op, uint32_t first, uint32_t last, Out* out) {
+  const uint32_t dim = op.table->shape().dim;
+  float pooled[kMaxDim];
+  unsigned overflowed = 0;
+  while (first < last) {
+    const uint32_t bags = std::min(last - first, kMaxDim / dim);
+    pool<T>(op, first, first + bags, pooled, dim);
+    for (const float* row = pooled; row < pooled + bags * dim; row += dim, out += op.stride()) {
+      for (uint32_t c = 0; c < dim; ++c) out[c] = narrow_for_lookup<Out>(row[c], overflowed);
+    }
+    first += bags;
+  }
+  if (overflowed) store_relaxed(*op.overflow, 1);
+}
+
 }  // namespace
 
 void read(const Op& op, uint32_t first, uint32_t last) {
-  const RowsView shape = op.table->shape();
-  const size_t at = size_t{first} * shape.dim;
-  with_row_type(shape.dtype, [&]<class T>(T) {
-    if (op.kind == OpKind::kPool) {
-      pool<T>(op, first, last, static_cast<float*>(op.rows) + at);
-    } else {
-      with_type(op.dtype, [&]<class Out>(Out) {
-        gather<T>(op, first, last, static_cast<Out*>(op.rows) + at);
-      });
-    }
+  const size_t at = op.first_element() + first * op.stride();
+  with_row_type(op.table->shape().dtype, [&]<class T>(T) {
+    with_type(op.dtype, [&]<class Out>(Out) {
+      Out* const out = static_cast<Out*>(op.rows) + at;
+      if (op.kind == OpKind::kLookup) {
+        gather<T>(op, first, last, out);
+      } else if constexpr (std::is_same_v<Out, float>) {
+        pool<T>(op, first, last, out, op.stride());
+      } else {
+        pool_as<T>(op, first, last, out);
+      }
+    });
   });
 }
 

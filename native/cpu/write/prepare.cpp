@@ -31,11 +31,12 @@ Selection assign_slots(const Op& op, Prepared& prepared) {
 void list_items(const Op& op, uint32_t part, const Selection& selection, const RowsView& rows,
                 std::vector<Item>& items) {
   const auto counts = [&](int64_t slot) { return selection.counts(rows, slot); };
-  const size_t stride = op.values ? size_t{rows.dim} * size_of(op.dtype) : 0;
+  const size_t width = op.values ? size_of(op.dtype) : 0;
+  const size_t first = op.first_element() * width, stride = op.stride() * width;
   for (uint32_t bag = 0; bag < selection.bags; ++bag) {
     const uint32_t begin = selection.begin(bag), end = selection.begin(bag + 1);
     const uint32_t counted = std::count_if(selection.slots + begin, selection.slots + end, counts);
-    const std::byte* values = static_cast<const std::byte*>(op.values) + bag * stride;
+    const std::byte* values = static_cast<const std::byte*>(op.values) + first + bag * stride;
     for (uint32_t i = begin; i < end; ++i) {
       if (!counts(selection.slots[i])) continue;
       items.push_back(

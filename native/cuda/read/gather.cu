@@ -17,7 +17,13 @@ struct SliceCopier {
   uint64_t total;  // The number of slices in the output.
   RowSlices slices;
   uint32_t width;
+  uint32_t gap;  // The number of slices of other tables that lie between two rows of the output.
   DType from, to;
+
+  template <class Slice>
+  __device__ __forceinline__ Slice* destination(uint64_t i) const {
+    return static_cast<Slice*>(out) + (gap ? i + slices.locate(i).row * gap : i);
+  }
 
   // The loads of all kDepth slices are issued before any store, so that their latencies overlap.
   template <class From, class To, int N>
@@ -47,8 +53,7 @@ struct SliceCopier {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       const uint64_t i = first + d * kThreads;
-      if (i < total)
-        store_streaming(static_cast<Pack<To, N>*>(out) + i, output<To>(value[d], overflowed));
+      if (i < total) store_streaming(destination<Pack<To, N>>(i), output<To>(value[d], overflowed));
     }
     if (overflowed) *overflow = 1;
     if (!absent) return;
@@ -84,7 +89,7 @@ struct SliceCopier {
         slice[c] = narrow_for_lookup<To>(value, overflowed);
       }
       if (overflowed) *overflow = 1;
-      store_streaming(static_cast<Pack<To, N>*>(out) + i, slice);
+      store_streaming(destination<Pack<To, N>>(i), slice);
     }
   }
 };
@@ -133,13 +138,14 @@ void gather(std::span<const Read> reads, cudaStream_t stream) {
     const RowsView shape = op.table->shape();
     const bool as_stored = op.dtype == shape.dtype && !op.indirect();
     const uint32_t width =
-        widest(op.rows, shape.dim, op.dtype, as_stored ? 16 / size_of(op.dtype) : 4);
+        widest(read.first_row(), shape.dim, op.dtype, as_stored ? 16 / size_of(op.dtype) : 4);
     const RowSlices slices = RowSlices::of(shape.dim / width);
     const uint64_t total = uint64_t{read.selection.count} * slices.per_row;
     const auto add = [&](auto& launch, auto source, uint32_t units) {
-      launch.add({{source, read.selection.slots, read.selection.fault, op.overflow, op.rows, total,
-                   slices, units, shape.dtype, op.dtype}},
-                 divide_up(total, SliceCopier<BySlot>::kDepth));
+      launch.add(
+          {{source, read.selection.slots, read.selection.fault, op.overflow, read.first_row(),
+            total, slices, units, (op.column.count - 1) * slices.per_row, shape.dtype, op.dtype}},
+          divide_up(total, SliceCopier<BySlot>::kDepth));
     };
     if (op.indirect()) {
       add(indirect, read.by_address(), width);

@@ -20,10 +20,11 @@ struct PoolBags {
   enum Kind { kPlain, kWeighted, kLargest };
   Source source;
   Selection selection;
-  float* out;
+  void* out;
+  uint32_t* overflow;
   RowSlices slices;
-  uint32_t dim, width;
-  DType dtype;
+  uint32_t stride, width;  // The rows of the output are `stride` values apart.
+  DType dtype, out_dtype;
 
   __device__ void run(unsigned block) const {
     const SlicePosition where = slices.locate(thread_index<PoolBags>(block));
@@ -152,7 +153,18 @@ struct PoolBags {
         result[c] /= static_cast<float>(counted);
       }
     }
-    store_streaming(out + where.row * dim + column, result);
+    with_type(out_dtype,
+              [&](auto zero) { store_as<decltype(zero)>(where.row * stride + column, result); });
+  }
+
+  template <class To, int N>
+  __device__ __forceinline__ void store_as(uint64_t at, const Pack<float, N>& result) const {
+    Pack<To, N> slice;
+    unsigned overflowed = 0;
+#pragma unroll
+    for (int c = 0; c < N; ++c) slice[c] = narrow_for_lookup<To>(result[c], overflowed);
+    if (overflowed) *overflow = 1;
+    store_streaming(static_cast<To*>(out) + at, slice);
   }
 };
 
@@ -171,12 +183,12 @@ void start_pools(std::span<const Read> reads, cudaStream_t stream) {
     const Op& op = *read.op;
     const RowsView shape = op.table->shape();
     if (op.kind != OpKind::kPool || (shape.dtype == DType::kInt8) != kInt8) continue;
-    const uint32_t width = widest(op.rows, shape.dim, op.dtype,
+    const uint32_t width = widest(read.first_row(), shape.dim, op.dtype,
                                   shape.dtype == DType::kFloat32 ? kWidest<float> : kWidest<Int8>);
     const RowSlices slices = RowSlices::of(shape.dim / width);
     const auto add = [&](auto& launch, auto source) {
-      launch.add({source, read.selection, static_cast<float*>(op.rows), slices, shape.dim, width,
-                  shape.dtype},
+      launch.add({source, read.selection, read.first_row(), op.overflow, slices,
+                  static_cast<uint32_t>(op.stride()), width, shape.dtype, op.dtype},
                  uint64_t{read.selection.bags} * slices.per_row);
     };
     op.indirect() ? add(indirect, read.by_address()) : add(direct, read.by_slot());

@@ -14,6 +14,9 @@ struct Read {
   Selection selection;
   const int64_t* seeds;
 
+  void* first_row() const {
+    return static_cast<std::byte*>(op->rows) + op->first_element() * size_of(op->dtype);
+  }
   BySlot by_slot() const {
     const RowsView rows = op->table->rows();
     return {rows.at(0), rows.slots, static_cast<uint32_t>(rows.row_bytes())};

@@ -59,8 +59,10 @@ class WriteBatch {
     staged_values_.clear();
     for (const Job* job : jobs_) {
       copies_.push_back(block.take<std::byte>(job->input_bytes));
-      for (const Op& op : job->ops) {
-        if (op.values_staged) staged_values_[&op] = block.take<std::byte>(op.bytes());
+      for (const OpGroup& group : job->groups) {
+        if (group.first().values_staged)
+          staged_values_[group.first().values] = {block.take<std::byte>(group.bytes()),
+                                                  group.bytes()};
       }
     }
     for (Part& part : parts_) {
@@ -105,19 +107,25 @@ class WriteBatch {
     std::vector<uint32_t*> counted = {};  // The output of `CountBags` for each op, or null.
   };
 
+  // A `ValuesCopy` is the GPU's copy of an array of staged values.
+  struct ValuesCopy {
+    std::byte* address;
+    size_t bytes;
+  };
+
   int64_t* seeds_of(const Step& step) const {
     return step.table->settings().string_keys ? hashes_ : keys_;
   }
   uint64_t step_bits(const Part& part) const { return uint64_t{part.step->index} << slot_bits_; }
 
   const void* values_of(const Op& op) const {
-    return op.values_staged ? staged_values_.at(&op) : op.values;
+    return op.values_staged ? staged_values_.at(op.values).address : op.values;
   }
 
   // Copies staged values to the GPU, and validates the arrays that the host has not read.
   void fetch_and_check_values() {
-    for (const auto& [op, copy] : staged_values_) {
-      check(cudaMemcpyAsync(copy, op->values, op->bytes(), cudaMemcpyHostToDevice, stream_),
+    for (const auto& [values, copy] : staged_values_) {
+      check(cudaMemcpyAsync(copy.address, values, copy.bytes, cudaMemcpyHostToDevice, stream_),
             "copying a request to the GPU");
     }
     Launch<CheckValues> checks(stream_);
@@ -127,9 +135,11 @@ class WriteBatch {
         checks.add({values, count / width, job->fault, most, width, dtype},
                    divide_up(count / width, CheckValues::kDepth));
       };
+      for (const OpGroup& group : job->groups) {
+        if (const Op& op = group.first(); op.values_on_device || op.values_staged)
+          add(values_of(op), group.elements(), op.dtype, op.value_limit());
+      }
       for (const Op& op : job->ops) {
-        if (op.values_on_device || op.values_staged)
-          add(values_of(op), op.elements(), op.dtype, op.value_limit());
         if (op.weights_on_device)
           add(op.selection.weights, op.selection.count, DType::kFloat32, FLT_MAX);
       }
@@ -164,12 +174,14 @@ class WriteBatch {
                 selection.count);
             selection = with_slots(selection, slots_ + first);
           }
-          const void* values = upload(values_of(op));
+          const void* values = static_cast<const std::byte*>(upload(values_of(op))) +
+                               op.first_element() * size_of(op.dtype);
           part.width = widest(values, rows.dim, op.dtype, part.width);
           if (part.counted[i]) counts.push_back({rows, selection, part.counted[i]});
           lists.push_back({rows, selection, upload(op.keys), upload(op.seeds()), values,
                            part.counted[i], step_bits(part), sort_.keys, sort_.values, listed_,
-                           keys_, seeds_of(step), first, op.dtype});
+                           keys_, seeds_of(step), first,
+                           static_cast<uint32_t>(op.stride() * size_of(op.dtype)), op.dtype});
           first += selection.count;
         }
       }
@@ -228,8 +240,8 @@ class WriteBatch {
   Run* runs_ = nullptr;
   int64_t *keys_ = nullptr, *hashes_ = nullptr, *slots_ = nullptr;
   uintptr_t* seen_ = nullptr;
-  std::vector<std::byte*> copies_;                           // The GPU copy of each job's inputs.
-  std::unordered_map<const Op*, std::byte*> staged_values_;  // The GPU copy of each op's values.
+  std::vector<std::byte*> copies_;                             // The GPU copy of each job's inputs.
+  std::unordered_map<const void*, ValuesCopy> staged_values_;  // By their address on the host.
 };
 
 }  // namespace

@@ -99,6 +99,7 @@ struct ListEntries {
   WriteEntry* entries;
   int64_t *keys, *seeds;  // These are the same array unless the op has string keys.
   uint32_t first;
+  uint32_t stride;  // The rows of `values` are this many bytes apart.
   DType dtype;
 
   __device__ void run(unsigned block) const {
@@ -119,7 +120,7 @@ struct ListEntries {
     positions[at] = at;
     keys[at] = op_keys[i];
     if (seeds != keys) seeds[at] = op_seeds[i];
-    entries[at] = {static_cast<const std::byte*>(values) + size_t{bag} * rows.dim * size_of(dtype),
+    entries[at] = {static_cast<const std::byte*>(values) + size_t{bag} * stride,
                    selection.gradient_scale(i, in_bag), dtype};
   }
 };

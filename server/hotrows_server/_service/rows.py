@@ -30,6 +30,8 @@ _HOST_TYPES = np.ndarray, Strings
 def read(engine: Engine, gpu: int | None, plans: list[Plan], deadline: float) -> list[ReadResult]:
     """Run read ops. The rows of each op are on the GPU if its ids are."""
     references, on_gpu = describe(plans)
+    if on_gpu and any(plan.lengths is not None for plan in plans):
+        gpu_arrays.wait_for_caller(gpu)  # Validation runs a kernel on lengths that are on the GPU.
     results: list[ReadResult] = []
 
     def allocate(shape: list[int], dtype: int, needs_found: bool) -> tuple[int, int]:

@@ -12,14 +12,18 @@ from numpy.typing import NDArray
 
 from hotrows._common import scalars
 from hotrows._common.arrays import ArrayConverter, dense_values, reject_rounded_integers
+from hotrows._common.dtypes import DENSE_DTYPES
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.formatting import brief
-from hotrows._common.ops import Lookup, Pool, Stack
-from hotrows._common.planning.plan import Plan, plan_lookup, plan_read, with_op_context
+from hotrows._common.ops import Features, Lookup, Pool, Stack
+from hotrows._common.planning.plan import Plan, plan_read, with_op_context
 from hotrows._common.results import ReadResult
 from hotrows.v1 import hotrows_pb2 as pb
 
 Input = NDArray[Any] | Plan | list[Plan] | None  # A list of plans stands for a `Stack`.
+
+_STACKABLE = Lookup, Pool
+_READ_OPS = *_STACKABLE, Features
 
 
 def _encodable(value: str) -> str:
@@ -27,7 +31,7 @@ def _encodable(value: str) -> str:
 
     The server rejects the result as unknown.
     """
-    return value.encode(errors="replace").decode()
+    return value if value.isascii() else value.encode(errors="replace").decode()
 
 
 def _attribute(name: str, value: Any) -> pb.Attribute:
@@ -56,37 +60,36 @@ def _attribute(name: str, value: Any) -> pb.Attribute:
 def plan_operator(op: object, attributes: Mapping[str, Any]) -> pb.Operator:
     if not isinstance(op, str):
         raise InvalidRequest(f"the op must be an ONNX name, such as 'MatMul', not {brief(op)}")
+    if not attributes:
+        return pb.Operator(name=_encodable(op))
     given = {_encodable(k): _attribute(k, v) for k, v in attributes.items() if v is not None}
     return pb.Operator(name=_encodable(op), attributes=given)
 
 
 def _plan_input_reads(
-    label: object, ops: Sequence[Any], reads: list[Plan], to_array: ArrayConverter
+    label: object,
+    ops: Sequence[Any],
+    kinds: tuple[type, ...],
+    reads: list[Plan],
+    to_array: ArrayConverter,
 ) -> list[Plan]:
-    """Plan the read ops of one input, and append them to `reads`, the request's list."""
+    """Plan the read ops of one input, and append them to `reads`, the request's list.
+
+    `kinds` are the classes of op that the input may have.
+    """
     first = len(reads)
     try:
         for op in ops:
-            # This is a fast path. A model has dozens of lookups, so the saved calls lower its
-            # latency.
-            if (
-                type(op) is Lookup
-                and op.out is None
-                and type(op.table) is str
-                and op.table.isascii()
-            ):
-                reads.append(plan_lookup(op.table, op.ids, op.missing, op.dtype, None, to_array))
-            elif not isinstance(op, Lookup | Pool):
+            if not isinstance(op, kinds):
                 raise InvalidRequest(
                     f"input {brief(label)}: Stack takes Lookup and Pool ops, "
                     f"not {type(op).__name__}"
                 )
-            elif op.out is not None:
+            if getattr(op, "out", None) is not None:
                 raise InvalidRequest(
                     f"input {brief(label)} has out=, but its rows stay on the server"
                 )
-            else:
-                reads.append(plan_read(op, to_array))
+            reads.append(plan_read(op, to_array))
     except InvalidRequest as error:
         raise with_op_context(error, op, len(reads)) from None
     return reads[first:]
@@ -94,8 +97,10 @@ def _plan_input_reads(
 
 def _reject_mistakes(label: object, value: Any) -> None:
     first = value[0] if isinstance(value, list | tuple) and value else value
-    if isinstance(first, Lookup | Pool):
+    if isinstance(first, _STACKABLE):
         raise InvalidRequest(f"input {brief(label)} is a list of read ops; put it in Stack([...])")
+    if isinstance(first, Features):
+        raise InvalidRequest(f"input {brief(label)} is a list of Features ops; give one by itself")
     if isinstance(first, ReadResult):
         raise InvalidRequest(
             f"input {brief(label)} is the result of a read; pass its .rows, or the Lookup or Pool"
@@ -105,15 +110,17 @@ def _reject_mistakes(label: object, value: Any) -> None:
 
 
 def _input(label: object, value: Any, reads: list[Plan], to_array: ArrayConverter) -> Input:
-    if isinstance(value, Lookup | Pool):
-        return _plan_input_reads(label, [value], reads, to_array)[0]
+    if type(value) is np.ndarray and value.dtype in DENSE_DTYPES:
+        return value
+    if isinstance(value, _READ_OPS):
+        return _plan_input_reads(label, [value], _READ_OPS, reads, to_array)[0]
     if isinstance(value, Stack):
         if not isinstance(value.ops, list | tuple):
             raise InvalidRequest(
                 f"input {brief(label)}: Stack takes a list of Lookup and Pool ops, not "
                 f"{type(value.ops).__name__}"
             )
-        return _plan_input_reads(label, value.ops, reads, to_array)
+        return _plan_input_reads(label, value.ops, _STACKABLE, reads, to_array)
     if value is None:
         return None
     if type(value) is not np.ndarray:
@@ -131,7 +138,7 @@ def plan_inputs(inputs: Iterable[Any], to_array: ArrayConverter) -> list[Input]:
 
 
 def plan_named_inputs(inputs: object, to_array: ArrayConverter) -> dict[str, Input]:
-    if not isinstance(inputs, Mapping):
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InvalidRequest(
             f"run takes a dict of the model's inputs by name, not {type(inputs).__name__}"
         )

@@ -3,7 +3,8 @@
 A plan has only arrays and numbers, so transports do not depend on the op classes.
 """
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,19 @@ from hotrows._common.arrays import (
 )
 from hotrows._common.dtypes import FLOAT32, FLOAT_CODES, FLOATS, float_code
 from hotrows._common.errors import InvalidRequest
+from hotrows._common.formatting import brief
 from hotrows._common.missing_values import KEYS, NUMBERS, ROWS, complete
-from hotrows._common.ops import Backward, Delete, Lookup, Pool, Put, ReadOp, Update, WriteOp
+from hotrows._common.ops import (
+    Backward,
+    Delete,
+    Features,
+    Lookup,
+    Pool,
+    Put,
+    ReadOp,
+    Update,
+    WriteOp,
+)
 from hotrows._common.strings import key_bytes
 from hotrows.v1 import hotrows_pb2 as pb
 
@@ -55,13 +67,24 @@ class Plan(NamedTuple):
     padding_id: int | bytes | None = None
     lr: float | None = None
     out: Array | None = None
-    stamp: int = 0  # The stamp that a shard's table must have. Only requests to shards set it.
+    # The stamp that a shard's table must have, or one for each of `tables`. Only requests to shards
+    # set it.
+    stamp: int | tuple[int, ...] = 0
+    # These are the tables of a `Features` op, which is a pool or an update. `table` is the first.
+    tables: tuple[str, ...] | None = None
+
+
+# This makes a plan from a tuple of all its fields. Plan's constructor and `_replace` are written in
+# Python, and would add to a small call's latency.
+new_plan: Callable[[tuple[Any, ...]], Plan] = functools.partial(tuple.__new__, Plan)
 
 
 def row_axes(plan: Plan) -> tuple[int, ...]:
     """Return the shape of a valid op's rows, without the last axis (the table's dim)."""
     if plan.mode is None:
         return plan.ids.shape  # type: ignore[no-any-return]
+    if plan.tables is not None:
+        return *(plan.ids if plan.lengths is None else plan.lengths).shape[-1:], len(plan.tables)
     if plan.lengths is not None:
         return (plan.lengths.size,)
     return (plan.ids.shape[0] if plan.offsets is None else plan.offsets.size - 1,)
@@ -101,23 +124,29 @@ def check_out_shape(out: Array, shape: tuple[int, ...]) -> None:
         raise InvalidRequest(f"out has shape {out.shape}, but the rows have shape {shape}")
 
 
+def _padding(padding_id: Any) -> int | bytes:
+    if isinstance(padding_id, str):
+        return key_bytes("padding_id", padding_id)
+    number = scalars.integer("padding_id", padding_id, -(2**63), 2**64 - 1)
+    return number - 2**64 if number >= 2**63 else number  # Ids compare by bit pattern.
+
+
 def plan_lookup(
-    table: str, ids: Any, missing: str, dtype: Any, out: Any, to_array: ArrayConverter
+    table: str, ids: Any, missing: Any, padding: Any, dtype: Any, out: Any, to_array: ArrayConverter
 ) -> Plan:
     try:
         ids = to_keys(ids, to_array)
         try:
-            codes = _MISSING[missing], FLOAT_CODES[dtype]
+            missing, dtype = _MISSING[missing], FLOAT_CODES[dtype]
         except (KeyError, TypeError):
-            codes = scalars.choice("missing", missing, _MISSING), float_code(dtype)
+            missing, dtype = scalars.choice("missing", missing, _MISSING), float_code(dtype)
+        if padding is not None:
+            padding = _padding(padding)
         if out is not None:
-            out = checked_out(out, ids, codes[1])
+            out = checked_out(out, ids, dtype)
     except InvalidRequest as error:
         raise error._with(table=table, op=0) from None
-    # This bypasses Plan's constructor, because each Python call adds to a small lookup's latency.
-    return tuple.__new__(
-        Plan, (LOOKUP, table, ids, None, None, None, None, None, *codes, None, None, out, 0)
-    )
+    return new_plan((LOOKUP, table, ids, None, None, None, None, None, missing, dtype, padding, None, out, 0, None))  # fmt: skip
 
 
 def _plan_pool(op: Pool, to_array: ArrayConverter) -> Plan:
@@ -134,61 +163,107 @@ def _plan_pool(op: Pool, to_array: ArrayConverter) -> Plan:
             weights, weight_lengths = flatten(bags)
             if weight_lengths != lengths:
                 raise InvalidRequest("weights must have the same bags as ids, one for each id")
-    padding_id: Any = op.padding_id
-    if isinstance(padding_id, str):
-        padding_id = key_bytes("padding_id", padding_id)
-    elif padding_id is not None:
-        padding_id = scalars.integer("padding_id", padding_id, -(2**63), 2**64 - 1)
-        padding_id -= 2**64 * (padding_id >= 2**63)  # Ids compare by bit pattern.
     ids = to_keys(ids, to_array)
-    return Plan(
-        POOL,
-        scalars.table_name(op.table),
-        ids,
-        # The kernels do not check the bounds of bags, so these arrays go to the host to be
-        # validated.
-        lengths=None if lengths is None else integers("lengths", lengths, to_host),
-        offsets=None if op.offsets is None else integers("offsets", op.offsets, to_host),
-        weights=None if weights is None else to_floats("weights", weights, to_array, NUMBERS),
-        mode=scalars.choice("mode", op.mode, _MODES),
-        missing=scalars.choice("missing", op.missing, _MISSING),
-        padding_id=padding_id,
-        out=None if op.out is None else checked_out(op.out, ids, pb.DTYPE_FLOAT32),
+    return new_plan(
+        (
+            POOL,
+            scalars.table_name(op.table),
+            ids,
+            None,
+            None if lengths is None else integers("lengths", lengths, to_array),
+            # No kernel checks offsets, so they go to the host to be validated.
+            None if op.offsets is None else integers("offsets", op.offsets, to_host),
+            None if weights is None else to_floats("weights", weights, to_array, NUMBERS),
+            scalars.choice("mode", op.mode, _MODES),
+            scalars.choice("missing", op.missing, _MISSING),
+            pb.DTYPE_UNSPECIFIED,
+            None if op.padding_id is None else _padding(op.padding_id),
+            None,
+            None if op.out is None else checked_out(op.out, ids, pb.DTYPE_FLOAT32),
+            0,
+            None,
+        )
+    )
+
+
+def _table_names(tables: Any) -> tuple[str, ...]:
+    try:
+        # The join checks every name without a loop in Python.
+        if type(tables) in (list, tuple) and tables and "".join(tables).isascii():
+            return tuple(tables)
+    except TypeError:
+        pass
+    if isinstance(tables, str | bytes) or not isinstance(tables, Sequence | np.ndarray):
+        raise InvalidRequest(f"Features takes a list of table names, not {brief(tables)}")
+    if not len(tables):
+        raise InvalidRequest("Features needs at least one table")
+    return tuple(map(scalars.table_name, tables))
+
+
+def _plan_features(op: Features, to_array: ArrayConverter) -> Plan:
+    tables = _table_names(op.tables)
+    return new_plan(
+        (
+            POOL,
+            tables[0],
+            to_keys(op.ids, to_array),
+            None,
+            None if op.lengths is None else integers("lengths", op.lengths, to_array),
+            None,
+            None if op.weights is None else to_floats("weights", op.weights, to_array, NUMBERS),
+            scalars.choice("mode", op.mode, _MODES),
+            scalars.choice("missing", op.missing, _MISSING),
+            float_code(op.dtype),
+            None if op.padding_id is None else _padding(op.padding_id),
+            None,
+            None,
+            0,
+            tables,
+        )
     )
 
 
 def plan_read(op: object, to_array: ArrayConverter) -> Plan:
     if isinstance(op, Lookup):
-        name = scalars.table_name(op.table)
-        return plan_lookup(name, op.ids, op.missing, op.dtype, op.out, to_array)
+        table = op.table
+        if type(table) is not str or not table.isascii():  # This saves a call for each op.
+            table = scalars.table_name(table)
+        return plan_lookup(table, op.ids, op.missing, op.padding_id, op.dtype, op.out, to_array)
     if isinstance(op, Pool):
         return _plan_pool(op, to_array)
-    raise InvalidRequest(f"read takes Lookup and Pool ops, not {type(op).__name__}")
+    if isinstance(op, Features):
+        return _plan_features(op, to_array)
+    raise InvalidRequest(f"read takes Lookup, Pool and Features ops, not {type(op).__name__}")
+
+
+# These are the fields of a plan from `lengths` to `padding_id`, for a write that has no read op.
+_NO_OPTIONS = None, None, None, None, pb.MISSING_INIT, pb.DTYPE_UNSPECIFIED, None
 
 
 def _plan_write(op: object, to_array: ArrayConverter) -> Plan:
-    if isinstance(op, Delete):
-        return Plan(DELETE, scalars.table_name(op.table), to_keys(op.ids, to_array))
+    options: tuple[Any, ...]
     if isinstance(op, Backward):
-        plan = plan_read(op.forward, to_array)
-        plan = plan._replace(kind=UPDATE, dtype=pb.DTYPE_UNSPECIFIED, out=None)
-    elif isinstance(op, Put | Update):
-        kind = PUT if isinstance(op, Put) else UPDATE
-        plan = Plan(kind, scalars.table_name(op.table), to_keys(op.ids, to_array))
+        read = plan_read(op.forward, to_array)
+        table, ids, tables = read.table, read.ids, read.tables
+        options = *read[4:9], pb.DTYPE_UNSPECIFIED, read.padding_id
+    elif isinstance(op, (Update, Put, Delete)):
+        table, ids = scalars.table_name(op.table), to_keys(op.ids, to_array)
+        options, tables = _NO_OPTIONS, None
     else:
         raise InvalidRequest(
             "write takes Put, Update and Delete ops, and a read op's backward(), "
             f"not {type(op).__name__}"
         )
-    lr = None
+    if isinstance(op, Delete):
+        return Plan(DELETE, table, ids)
     if isinstance(op, Put):
-        values = to_floats("rows", op.rows, to_array, ROWS, narrow=True)
+        kind, values, lr = PUT, to_floats("rows", op.rows, to_array, ROWS, narrow=True), None
     else:
-        values = to_floats("gradients", op.grads, to_array, ROWS)
+        kind, values = UPDATE, to_floats("gradients", op.grads, to_array, ROWS)
         lr = None if op.lr is None else scalars.number("lr", op.lr)
-    if plan.ids.ndim == 0 and values.ndim == 1:  # A single id is sent as a list of one id.
+    if values.ndim == 1 and ids.ndim == 0:  # A single id is sent as a list of one id.
         values = values[None]
-    return plan._replace(values=values, lr=lr)
+    return new_plan((kind, table, ids, values, *options, lr, None, 0, tables))
 
 
 def _plan_each(

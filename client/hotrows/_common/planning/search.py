@@ -24,7 +24,7 @@ from hotrows._common.containers import cells_of, find_unusable, library_of
 from hotrows._common.dtypes import INT64
 from hotrows._common.errors import InvalidRequest
 from hotrows._common.missing_values import KEYS, ROWS, complete
-from hotrows._common.ops import Lookup, Pool, Stack
+from hotrows._common.ops import Features, Lookup, Pool, Stack
 from hotrows._common.planning.plan import Plan, plan_read, with_op_context
 from hotrows._common.results import Version
 from hotrows._common.strings import starts_with_string
@@ -83,16 +83,17 @@ def _reject_non_rows(queries: object) -> None:
 
 
 def _queries(queries: object, to_array: ArrayConverter) -> Array | Plan:
-    if isinstance(queries, Lookup | Pool):
+    if isinstance(queries, (Lookup, Pool)):
         try:
             if queries.out is not None:
                 raise InvalidRequest("the queries have out=, but their rows stay on the server")
             return plan_read(queries, to_array)
         except InvalidRequest as error:
             raise with_op_context(error, queries, 0) from None
-    if isinstance(queries, Stack):
+    if isinstance(queries, (Stack, Features)):
+        given = "a Stack" if isinstance(queries, Stack) else "Features"
         raise InvalidRequest(
-            "queries cannot be a Stack, whose shape is (batch, ops, dim); give an array, a Lookup "
+            f"queries cannot be {given}, whose shape is (batch, ops, dim); give an array, a Lookup "
             "or a Pool"
         )
     if type(queries) is not np.ndarray or queries.dtype.kind != "f":
@@ -124,6 +125,8 @@ def _exclusions(exclude: Any) -> tuple[Array, Array | None]:
     """Return the excluded keys and, if each query has its own list, the lists' lengths."""
     if exclude is None:
         return _NO_KEYS, None
+    if type(exclude) is np.ndarray and exclude.dtype is INT64:  # It cannot hide a missing value.
+        return _keys_within(exclude, 2), None
     exclude = _listed(exclude)
     if not isinstance(exclude, list | tuple):
         # In a column of lists, a null in place of a whole list excludes nothing, just as None does.

@@ -176,4 +176,4 @@ def check_rows_fit(binding: Binding, rows: Array, reads: Reads) -> None:
         ops = binding.source if isinstance(binding.source, range) else [binding.source]
         position, stacked = divmod(error.position // rows.shape[-1], len(ops))
         op = ops[stacked]
-        raise error._with(table=reads.table_name(op), op=op, position=position) from None
+        raise error._with(table=reads.table_name(op, position), op=op, position=position) from None

@@ -256,10 +256,10 @@ def encode_input(value: Input) -> Parts:
         ops, size = encode_ops(value)
         header = _header(pb.Input.STACK_FIELD_NUMBER, size)
         return [_header(_INPUT, len(header) + size), header, *ops]
-    header, data = _tensor(_ARRAY, value if value.flags.c_contiguous else value.copy())
+    parts = _tensor(_ARRAY, value if value.flags.c_contiguous else value.copy())
     if not value.shape:  # Protobuf merges the two occurrences of the field.
-        header = _SCALAR_INPUT + header
-    return [_header(_INPUT, len(header) + len(data)), header, data]
+        parts.insert(0, _SCALAR_INPUT)
+    return [_header(_INPUT, sum(map(len, parts))), *parts]
 
 
 def encode_compute(operator: pb.Operator, inputs: list[Input]) -> Parts:

@@ -6,8 +6,9 @@ namespace hotrows::cuda {
 namespace {
 
 // A `SliceCopier` is the body that the lookup kernels share. Each thread copies kDepth slices from
-// the table to the output, and converts them if the dtypes differ.
-template <class Source>
+// the table to the output, and converts them if the dtypes differ. `kGaps` is for a table of a
+// Features op. It is a compile-time choice, because the extra registers would slow a plain lookup.
+template <class Source, bool kGaps>
 struct SliceCopier {
   static constexpr int kThreads = 256, kDepth = 4;
   Source source;
@@ -22,7 +23,7 @@ struct SliceCopier {
 
   template <class Slice>
   __device__ __forceinline__ Slice* destination(uint64_t i) const {
-    return static_cast<Slice*>(out) + (gap ? i + slices.locate(i).row * gap : i);
+    return static_cast<Slice*>(out) + (kGaps ? i + slices.locate(i).row * gap : i);
   }
 
   // The loads of all kDepth slices are issued before any store, so that their latencies overlap.
@@ -96,21 +97,23 @@ struct SliceCopier {
 
 // `Gather` is the lookup kernel for a dense table on the GPU when no conversion is needed. It
 // copies slices of up to 16 bytes, and measures their width in units of 2 bytes whatever the dtype.
+template <bool kGaps>
 struct Gather {
-  static constexpr int kThreads = SliceCopier<BySlot>::kThreads;
-  SliceCopier<BySlot> copier;
+  static constexpr int kThreads = SliceCopier<BySlot, kGaps>::kThreads;
+  SliceCopier<BySlot, kGaps> copier;
 
   __device__ void run(unsigned block) const {
-    with_width<8>(copier.width, [&](auto n) { copier.move<Float16, Float16, n()>(block); });
+    with_width<8>(copier.width,
+                  [&](auto n) { copier.template move<Float16, Float16, n()>(block); });
   }
 };
 
 // `GatherAs` is the lookup kernel for all other cases. Its slices have up to 4 values, which is 16
 // bytes of float32.
-template <class Source>
+template <class Source, bool kGaps>
 struct GatherAs {
-  static constexpr int kThreads = SliceCopier<Source>::kThreads;
-  SliceCopier<Source> copier;
+  static constexpr int kThreads = SliceCopier<Source, kGaps>::kThreads;
+  SliceCopier<Source, kGaps> copier;
 
   __device__ void run(unsigned block) const {
     with_row_type(copier.from, [&](auto stored) {
@@ -126,15 +129,14 @@ struct GatherAs {
   }
 };
 
-}  // namespace
-
-void gather(std::span<const Read> reads, cudaStream_t stream) {
-  Launch<Gather> copies(stream);
-  Launch<GatherAs<BySlot>> conversions(stream);
-  Launch<GatherAs<ByAddress>> indirect(stream);
+template <bool kGaps>
+void start_lookups(std::span<const Read> reads, cudaStream_t stream) {
+  Launch<Gather<kGaps>> copies(stream);
+  Launch<GatherAs<BySlot, kGaps>> conversions(stream);
+  Launch<GatherAs<ByAddress, kGaps>> indirect(stream);
   for (const Read& read : reads) {
     const Op& op = *read.op;
-    if (op.kind != OpKind::kLookup) continue;
+    if (op.kind != OpKind::kLookup || (op.column.count > 1) != kGaps) continue;
     const RowsView shape = op.table->shape();
     const bool as_stored = op.dtype == shape.dtype && !op.indirect();
     const uint32_t width =
@@ -145,7 +147,7 @@ void gather(std::span<const Read> reads, cudaStream_t stream) {
       launch.add(
           {{source, read.selection.slots, read.selection.fault, op.overflow, read.first_row(),
             total, slices, units, (op.column.count - 1) * slices.per_row, shape.dtype, op.dtype}},
-          divide_up(total, SliceCopier<BySlot>::kDepth));
+          divide_up(total, SliceCopier<BySlot, kGaps>::kDepth));
     };
     if (op.indirect()) {
       add(indirect, read.by_address(), width);
@@ -160,6 +162,16 @@ void gather(std::span<const Read> reads, cudaStream_t stream) {
   indirect.go();
 }
 
-void load_gather_kernels() { load_kernels<Gather, GatherAs<BySlot>, GatherAs<ByAddress>>(); }
+}  // namespace
+
+void gather(std::span<const Read> reads, cudaStream_t stream) {
+  start_lookups<false>(reads, stream);
+  start_lookups<true>(reads, stream);
+}
+
+void load_gather_kernels() {
+  load_kernels<Gather<false>, GatherAs<BySlot, false>, GatherAs<ByAddress, false>, Gather<true>,
+               GatherAs<BySlot, true>, GatherAs<ByAddress, true>>();
+}
 
 }  // namespace hotrows::cuda

@@ -146,7 +146,10 @@ def plan_lookup(
             out = checked_out(out, ids, dtype)
     except InvalidRequest as error:
         raise error._with(table=table, op=0) from None
-    return new_plan((LOOKUP, table, ids, None, None, None, None, None, missing, dtype, padding, None, out, 0, None))  # fmt: skip
+    # fmt: off
+    return new_plan((LOOKUP, table, ids, None, None, None, None, None, missing, dtype, padding,
+                     None, out, 0, None))
+    # fmt: on
 
 
 def _plan_pool(op: Pool, to_array: ArrayConverter) -> Plan:

@@ -116,5 +116,5 @@ def test_gpu_arrays_reach_a_server_through_pinned_memory(there, remote):
     assert remote.read([op])[0].rows.tolist() == [[[1, 9, 17]], [[3, 7, 11]]]
     assert table.lookup(there(np.int64([]))).rows.shape == (0, 3)
     assert table.lookup(there(np.array(2))).rows.tolist() == [2, 6, 10]
-    if torch.cuda.is_available():
-        assert torch.from_numpy(to_host(there(rows))).is_pinned()
+    runtime, copy = pytest.importorskip("cupy").cuda.runtime, to_host(there(rows))
+    assert runtime.pointerGetAttributes(copy.ctypes.data).type == runtime.memoryTypeHost

@@ -107,6 +107,7 @@ def _bytes_field(field: int, value: bytes) -> bytes:
     return _header(field, len(value)) + value
 
 
+@functools.lru_cache(maxsize=4096)
 def _axes(shape: tuple[int, ...]) -> bytes:
     return b"".join([_SHAPE_TAG + _varint(extent) for extent in shape])
 

@@ -8,7 +8,7 @@ import pytest
 from graph_support import launches, model, prepare, run
 
 from column_support import arrow, pandas, polars
-from hotrows import InvalidRequest, Lookup, Pool, Stack
+from hotrows import Features, InvalidRequest, Lookup, Pool, Stack
 from hotrows._common.errors import Reason
 
 LOWEST = np.finfo(np.float16).min
@@ -144,6 +144,10 @@ def test_rows_that_overflow_an_input_are_rejected(local):
     ):
         error = rejected(Reason.VALUE_OUT_OF_RANGE, "input 'x'.* float16", half.run, {"x": rows})
         assert (error.table, error.op, error.position) == ("T", op, position)
+    local.create_table("zeros", dim=2, num_rows=1)
+    inputs = {"x": Features(["zeros", "T"], [[0, 0], [1, 0]])}
+    error = rejected(Reason.VALUE_OUT_OF_RANGE, "input 'x'.* float16", half.run, inputs)
+    assert (error.table, error.op, error.position) == ("T", 0, 3)
     assert half.run({"x": Lookup("T", [1])})["y"].tolist() == [[40000, 1]]
     brain = local.load_model("b", identity("bfloat16"))
     for x in Lookup("T", [2]), [3.4e38]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrows._common.chunks import Chunk, ScanHeader
-from hotrows._common.dtypes import DENSE, DTYPES
+from hotrows._common.dtypes import DTYPES
 from hotrows._common.errors import Error
 from hotrows._common.planning.plan import LOOKUP, Plan, check_out_shape, row_axes
 from hotrows._common.planning.search import SearchResult
@@ -19,6 +19,9 @@ from hotrows._common.results import ReadResult
 from hotrows._common.settings import Settings
 from hotrows._wire.error_codec import parse_error
 from hotrows.v1 import hotrows_pb2 as pb
+
+# A reply is `bytes` or, if it is large, a writable view of memory that nothing else refers to.
+Message = bytes | memoryview
 
 _VARINT, _WIRE_64_BITS, _WIRE_32_BITS = 0, 1, 5  # Protobuf's wire types.
 _FIXED_WIDTH = _WIRE_64_BITS, _WIRE_32_BITS
@@ -28,6 +31,8 @@ _READ_OR_WRITE = pb.StreamReply.READ_FIELD_NUMBER, pb.StreamReply.WRITE_FIELD_NU
 _VERSION = pb.ReadReply.VERSION_FIELD_NUMBER  # It has this number in every kind of reply.
 _RESULTS = pb.ReadReply.RESULTS_FIELD_NUMBER
 _OUTPUTS = pb.RunModelReply.OUTPUTS_FIELD_NUMBER  # It has this number in ComputeReply too.
+_NAMES, _KEYS = pb.RunModelReply.NAMES_FIELD_NUMBER, pb.SearchReply.KEYS_FIELD_NUMBER
+_SCORES, _COUNTS = pb.SearchReply.SCORES_FIELD_NUMBER, pb.SearchReply.COUNTS_FIELD_NUMBER
 _ROWS, _FOUND = pb.ReadResult.ROWS_FIELD_NUMBER, pb.ReadResult.FOUND_FIELD_NUMBER
 _DTYPE, _SHAPE = pb.Tensor.DTYPE_FIELD_NUMBER, pb.Tensor.SHAPE_FIELD_NUMBER
 _DATA = pb.Tensor.DATA_FIELD_NUMBER
@@ -35,6 +40,9 @@ _DATA = pb.Tensor.DATA_FIELD_NUMBER
 _FIXED64 = struct.Struct("<Q").unpack_from
 _IN_PLACE_FROM = 128 << 10  # Arrays of fewer bytes are faster to copy.
 _PREFIX_BYTES, _MAX_PREFIXES = 64, 4096
+# The server pads a Tensor's other fields, which take at least 16 bytes, until its values are aligned.
+_MIN_HEADER_BYTES, _ALIGNMENT = 16, 64
+_STRING_HEADER = pb.Tensor(dtype=pb.DTYPE_STRING).SerializeToString()
 
 
 class _ResultLayout(NamedTuple):
@@ -49,9 +57,17 @@ class _ResultLayout(NamedTuple):
 # The first bytes of a reply with one result hold all its lengths and shapes, so they can serve as
 # the key of a cache of parsed layouts.
 _known_prefixes: dict[bytes, tuple[int, list[_ResultLayout]]] = {}
+# This has the shape and the dtype for the bytes that precede a Tensor's values.
+_known_headers: dict[bytes, tuple[tuple[int, ...], np.dtype[Any]]] = {}
 
 
-def _fields(message: bytes, at: int, end: int) -> list[tuple[int, int, int]]:
+def _remember(cache: dict[bytes, Any], key: bytes, value: Any) -> None:
+    if len(cache) >= _MAX_PREFIXES:
+        cache.clear()
+    cache[key] = value
+
+
+def _fields(message: Message, at: int, end: int) -> list[tuple[int, int, int]]:
     """Return (field, value, 0) for each varint, and (field, start, end) for every other field."""
     fields = []
     while at < end:
@@ -75,7 +91,7 @@ def _fields(message: bytes, at: int, end: int) -> list[tuple[int, int, int]]:
     return fields
 
 
-def _long_varint(message: bytes, at: int, first: int) -> tuple[int, int]:
+def _long_varint(message: Message, at: int, first: int) -> tuple[int, int]:
     value, shift = first & 127, 7
     while True:
         byte = message[at]
@@ -86,20 +102,26 @@ def _long_varint(message: bytes, at: int, first: int) -> tuple[int, int]:
         shift += 7
 
 
-def _tensor(message: bytes, at: int, end: int) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+def _tensor(message: Message, at: int, end: int) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     """Return a Tensor's shape and dtype, and where its values start."""
+    aligned = (at + _MIN_HEADER_BYTES + _ALIGNMENT - 1) & -_ALIGNMENT
+    header = bytes(message[at:aligned])
+    if known := _known_headers.get(header):
+        return *known, aligned
     code, values_at = 0, 0
     shape: list[int] = []
     for field, value, stop in _fields(message, at, end):
         if field == _DTYPE:
             code = value
         elif field == _SHAPE and stop:  # A proxy that re-encodes messages packs the shape.
-            shape = list(pb.Tensor.FromString(message[at:end]).shape)
+            shape = list(pb.Tensor.FromString(bytes(message[at:end])).shape)
         elif field == _SHAPE:
             shape.append(value)
         elif field == _DATA:
             values_at = value
-    return tuple(shape), DENSE[code], values_at
+    if values_at == aligned:
+        _remember(_known_headers, header, (tuple(shape), DTYPES[code]))
+    return tuple(shape), DTYPES[code], values_at
 
 
 def _layout(message: bytes, span: tuple[int, int]) -> _ResultLayout:
@@ -124,9 +146,7 @@ def _parse(message: bytes) -> tuple[int | None, list[_ResultLayout]]:
             ]
             plain = [(each.rows_at, each.found) for each in layouts] == [(_PREFIX_BYTES, None)]
             if plain and version_at == len(message) - 8:
-                if len(_known_prefixes) >= _MAX_PREFIXES:
-                    _known_prefixes.clear()
-                _known_prefixes[message[:_PREFIX_BYTES]] = version_at, layouts
+                _remember(_known_prefixes, message[:_PREFIX_BYTES], (version_at, layouts))
             return version_at, layouts
     raise Error("the server's reply is empty")
 
@@ -143,10 +163,14 @@ class _Writable:
         interface["data"] = interface["data"][0], False
 
 
-def _values(message: bytes, shape: tuple[int, ...], dtype: np.dtype[Any], at: int) -> NDArray[Any]:
+def _values(
+    message: Message, shape: tuple[int, ...], dtype: np.dtype[Any], at: int
+) -> NDArray[Any]:
     values: NDArray[Any] = np.ndarray(shape, dtype, message, at)
     if values.nbytes < _IN_PLACE_FROM or at % 16:
         return values.copy()
+    if isinstance(message, memoryview):
+        return values
     return np.ndarray(shape, dtype, np.asarray(_Writable(message)), at)
 
 
@@ -176,7 +200,7 @@ def decode_results(message: bytes, plans: list[Plan]) -> list[ReadResult]:
     return results
 
 
-def decode_outputs(message: bytes) -> list[NDArray[Any]]:
+def decode_outputs(message: Message) -> list[NDArray[Any]]:
     """Return the outputs in a ComputeReply."""
     fields = _fields(message, 0, len(message))
     return [
@@ -195,7 +219,7 @@ def unwrap_run(message: bytes) -> bytes:
     return message[parts[_RUN_MODEL]]
 
 
-def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
+def decode_run(message: Message) -> tuple[dict[str, NDArray[Any]], int]:
     """Return the outputs and the version in a RunModelReply."""
     version, names, outputs = 0, [], []
     for field, at, end in _fields(message, 0, len(message)):
@@ -203,7 +227,7 @@ def decode_run(message: bytes) -> tuple[dict[str, NDArray[Any]], int]:
             version = _FIXED64(message, at)[0]
         elif field == _OUTPUTS:
             outputs.append(_values(message, *_tensor(message, at, end)))
-        elif field == pb.RunModelReply.NAMES_FIELD_NUMBER:
+        elif field == _NAMES:
             names.append(str(message[at:end], "utf-8"))
     return dict(zip(names, outputs, strict=True)), version
 
@@ -231,7 +255,13 @@ def decode_chunk(message: bytes) -> tuple[ScanHeader | None, Chunk]:
     return header, Chunk(keys, _array(reply.rows), state)
 
 
-def decode_search(message: bytes) -> SearchResult:
-    reply = pb.SearchReply.FromString(message)
-    keys, scores, counts = (_array(t).copy() for t in (reply.keys, reply.scores, reply.counts))
-    return SearchResult(keys, scores, counts, reply.version)
+def decode_search(message: Message) -> SearchResult:
+    version, arrays = 0, {}
+    for field, at, end in _fields(message, 0, len(message)):
+        if field == _VERSION:
+            version = _FIXED64(message, at)[0]
+        elif field == _KEYS and message[at : at + len(_STRING_HEADER)] == _STRING_HEADER:
+            arrays[field] = _array(pb.Tensor.FromString(bytes(message[at:end])))
+        elif field in (_KEYS, _SCORES, _COUNTS):
+            arrays[field] = _values(message, *_tensor(message, at, end))
+    return SearchResult(arrays[_KEYS], arrays[_SCORES], arrays[_COUNTS], version)

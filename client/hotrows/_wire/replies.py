@@ -40,7 +40,7 @@ _DATA = pb.Tensor.DATA_FIELD_NUMBER
 _FIXED64 = struct.Struct("<Q").unpack_from
 _IN_PLACE_FROM = 128 << 10  # Arrays of fewer bytes are faster to copy.
 _PREFIX_BYTES, _MAX_PREFIXES = 64, 4096
-# The server pads a Tensor's other fields, which take at least 16 bytes, until its values are aligned.
+# A Tensor's other fields take at least 16 bytes. The server pads them until its values are aligned.
 _MIN_HEADER_BYTES, _ALIGNMENT = 16, 64
 _STRING_HEADER = pb.Tensor(dtype=pb.DTYPE_STRING).SerializeToString()
 

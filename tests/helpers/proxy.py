@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from hotrows._wire.protocol import LANE_HEADER
 from hotrows.v1 import hotrows_pb2 as pb
 
 SERVICE = "hotrows.v1.Hotrows"
@@ -34,7 +35,8 @@ class LossyProxy(contextlib.AbstractContextManager):
         self._channels.append(grpc.insecure_channel(target))
 
     def headers(self, given):
-        return given
+        """Return a stream's headers. They offer no lane, by which writes would bypass the proxy."""
+        return [pair for pair in given if pair[0] != LANE_HEADER]
 
     def __exit__(self, *_):
         self._server.stop(0).wait()

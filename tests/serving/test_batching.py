@@ -11,8 +11,10 @@ import hotrows_server
 from hotrows import Adagrad, Normal, Pool, Put, Update
 from hotrows._common.arrays import to_host
 from hotrows._common.planning.plan import plan_reads
+from hotrows._wire.lane_frames import Method
 from hotrows._wire.requests import encode_ops
 from hotrows.v1 import hotrows_pb2 as pb
+from hotrows_server._native import Exchange, Scheduler
 from support import engine_of, make, metric, need_gpu, same_bits, until
 
 
@@ -47,13 +49,14 @@ def test_concurrent_clients_share_batches(server, remote):
 
 def read_together(engine, ops):
     """Submit a request for each op at once, as the server does with those that arrive together."""
-    jobs = []
+    scheduler, exchanges = Scheduler(engine), []
     for op in ops:
         message = b"".join(encode_ops(plan_reads([op], to_host))[0])
-        jobs.append(engine.validate(message, False, 60, 0)[0])
-    engine.submit(jobs, 0)
-    until(lambda: all(job.done for job in jobs))
-    replies = [pb.ReadReply.FromString(job.reply(1 << 20)) for job in jobs]
+        exchanges.append(Exchange(scheduler, Method.READ, message, 60, 0))
+        exchanges[-1].validate()
+    scheduler.submit(exchanges, 0)
+    until(lambda: all(each.done for each in exchanges))
+    replies = [pb.ReadReply.FromString(each.reply(1 << 20)) for each in exchanges]
     return [np.frombuffer(reply.results[0].rows.data, "f4") for reply in replies]
 
 

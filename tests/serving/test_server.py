@@ -92,14 +92,15 @@ def test_sigterm_drains(holdable, kind, threads):
     assert "cutting off" not in holdable.log()
 
 
-def test_after_a_clean_stop_every_writer_knows_its_outcome():
+@pytest.mark.parametrize("lanes", [True, False])
+def test_after_a_clean_stop_every_writer_knows_its_outcome(lanes):
     async def write(db, server):
         for _ in range(100_000):
             if await db.write([]) == 500:
                 server.process.terminate()
 
     async def writers(server):
-        async with hotrows.aio.connect(server.address, timeout=5) as db:
+        async with hotrows.aio.connect(server.address, timeout=5, lanes=lanes) as db:
             return await asyncio.gather(
                 *(write(db, server) for _ in range(50)), return_exceptions=True
             )
@@ -137,7 +138,7 @@ def test_a_refusal_that_meets_the_deadline_keeps_its_reason(kind, threads):
         db.wait_ready()
         server.process.terminate()
         server.wait_for("draining")
-        until(lambda: metric(server, "hotrows_lanes") == 0)  # Other threads close the lanes.
+        until(lambda: metric(server, "hotrows_lanes") <= 1)  # Only the write keeps its lane.
         with pytest.raises(hotrows.Unavailable, match="stopping"):
             db.read([hotrows.Lookup("T", [0])], timeout=2)
         # The deadlines are spread over the first retry, so some expire just as the error arrives.

@@ -189,14 +189,14 @@ class _Owner:
         self._health.stop()
         if not self._store.ready:
             self._store.catalog.stopping.set()
-        await asyncio.gather(self._lanes.drain(seconds), self._drain_calls(seconds))
+        await self._drain_calls(seconds)
         self._dispatcher.close()
 
     async def _drain_calls(self, seconds: float) -> None:
-        until = time.monotonic() + seconds
+        until, lanes = time.monotonic() + seconds, asyncio.create_task(self._lanes.drain(seconds))
         if self._supervisor:
             await self._supervisor.stop(seconds)
-        await self._server.stop(max(0.0, until - time.monotonic()))
+        await self._server.stop(max(0.0, until - time.monotonic()), lanes)
 
 
 async def serve(store: Store, options: ServerOptions) -> None:

@@ -126,9 +126,10 @@ class LaneListener:
                     elif name == "StorageError":
                         errors.log_storage_error(parse_error(detail))
 
-    async def drain(self, seconds: float) -> None:
-        """Wait for clients' running requests to finish. Their later requests go by gRPC."""
+    async def drain(self, seconds: float) -> int:
+        """Wait for clients' running requests, and return how many outlast `seconds`."""
         self.native.drain()
         until = time.monotonic() + seconds
         while self.native.client_lanes and time.monotonic() < until:
             await asyncio.sleep(0.005)
+        return self.native.client_lanes

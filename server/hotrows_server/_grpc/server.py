@@ -5,7 +5,7 @@ import contextlib
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -119,9 +119,15 @@ class GrpcServer:
         finally:
             self._counters.observe[rpc.label](time.perf_counter() - began)
 
-    async def stop(self, seconds: float) -> None:
-        """Stop the server, after giving the running requests up to `seconds` to finish."""
-        if unfinished := await self.drain.run(self.connections.calls, seconds):
+    async def stop(self, seconds: float, lanes: Awaitable[int] | None = None) -> None:
+        """Stop the server, after giving the running requests up to `seconds` to finish.
+
+        `lanes` is the drain of the lanes. Until it ends, gRPC tells callers why they are rejected.
+        """
+        unfinished = await self.drain.run(self.connections.calls, seconds)
+        if lanes is not None:
+            unfinished += await lanes
+        if unfinished:
             _log.warning("cutting off %d unfinished requests", unfinished)
         else:
             await flush(self.connections.calls, FLUSH_SECONDS)

@@ -19,6 +19,7 @@ _T = TypeVar("_T")
 # At most this many streams are opened at the same time. Opening a stream costs both ends more than
 # a lookup does, and a task that waits usually finds that a stream has become idle.
 _MAX_OPENING_STREAMS = 16
+_STATUS_POLLS, _STATUS_POLL_SECONDS = 50, 0.001
 
 
 async def _failure(call: Any) -> CallFailed:
@@ -57,15 +58,27 @@ class _Stream(Stream):
         return await _until(deadline, self._call, self._exchange(request))
 
     async def _exchange(self, request: bytes) -> bytes:
-        await self._call.write(request)
+        await self._send(request)
         return await self._receive()
 
     async def send(self, request: bytes, deadline: float) -> None:
         if not self._call.done():
-            await _until(deadline, self._call, self._call.write(request))
+            await _until(deadline, self._call, self._send(request))
 
     async def receive(self, deadline: float) -> bytes:
         return await _until(deadline, self._call, self._receive())
+
+    async def _send(self, request: bytes) -> None:
+        try:
+            await self._call.write(request)
+        except grpc.RpcError:
+            # If the server has just ended the call, grpc.aio reports INTERNAL until the server's
+            # own status arrives. That status may show that the request did not run.
+            for _ in range(_STATUS_POLLS):
+                if await self._call.code() is not grpc.StatusCode.INTERNAL:
+                    break
+                await asyncio.sleep(_STATUS_POLL_SECONDS)
+            raise
 
     async def _receive(self) -> bytes:
         reply = await self._call.read()

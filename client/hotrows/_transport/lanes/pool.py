@@ -6,8 +6,10 @@ Lanes are opened in the background, so that no call waits for a connection that 
 import asyncio
 import contextlib
 import socket
+import ssl
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -62,6 +64,7 @@ class LanePool:
         self._offer: LaneOffer | None = None
         self._client = self._epoch = 0
         self._lanes: set[Lane] = set()  # The lanes that were opened for the current offer.
+        self._all_lanes = weakref.WeakSet[Lane]()  # These include older lanes that are in use.
         self._idle: list[Lane] = []
         self._not_reading: set[Lane] = set()  # The lanes that `take` has lent.
         self._connecting = False
@@ -237,7 +240,8 @@ class LanePool:
             self.discard(lane, everything=True) if reply[0] == NOT_RUN else self._put_back(lane)
         if reply[0] != DONE:
             raise error_in(reply)
-        if reply[2] >= 2 * _PART_BYTES and plans:
+        # Python decrypts one short record in each call, so threads would only compete for the GIL.
+        if reply[2] >= 2 * _PART_BYTES and plans and type(lanes[0].socket) is not ssl.SSLSocket:
             self._dims |= dims_of(plans, reply[3])
         return reply
 
@@ -245,6 +249,8 @@ class LanePool:
         with self._lock:
             self._dialler = None
             self._reset(None, CLOSED)
+            for lane in self._all_lanes:
+                lane.interrupt()
 
     def _put_back(self, lane: Lane) -> None:
         with self._lock:
@@ -270,13 +276,10 @@ class LanePool:
         self._offer, self._why_not = offer, why
         if offer is None:
             self.max_request_bytes = -1
-        old, self._lanes = self._lanes, set()
+        self._lanes = set()
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().close()
-        if offer is None:
-            for lane in old:
-                lane.interrupt()
 
     def _open_another(self) -> None:
         with self._lock:
@@ -318,6 +321,7 @@ class LanePool:
             else:
                 self._pause = _FIRST_PAUSE
                 self._lanes.add(lane := self._LANE_TYPE(outcome))
+                self._all_lanes.add(lane)
                 lane.epoch = self._epoch
                 self._put_back(lane)
                 self._shortfall = max(self._shortfall - 1, 0)

@@ -28,7 +28,7 @@ test-all: install extra-test
 bench: install extra-test extra-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Beside Redis and plain gRPC servers. It needs redis-server, and writes to benchmarks/RESULTS.md.
+# Beside Valkey and plain gRPC servers. It needs valkey-server, and writes to benchmarks/RESULTS.md.
 peers: install extra-test
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 

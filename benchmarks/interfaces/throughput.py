@@ -26,6 +26,7 @@ def large_calls(setup: Setup, runner: asyncio.Runner) -> Iterator[Figure]:
     for kind, case in (("read", cases.lookup(count)), ("write", cases.put(count))):
         contenders = runner.run(rounds.checked_contenders(setup, case, [BLOCKING], set_count=2))
         del contenders[BLOCKING.engine]
+        runner.run(rounds.medians(contenders, seconds=0))  # The client opens more lanes meanwhile.
         times = runner.run(rounds.medians(contenders, seconds=0.03))
         ours, bare = (LARGE_BYTES / times[name] / 1e3 for name in (BLOCKING.name, BLOCKING.socket))
         transport = setup.clients[BLOCKING.name].db.transport

@@ -1,17 +1,21 @@
-"""This command runs the comparison with Redis and plain gRPC, and writes it to RESULTS.md."""
+"""This command runs the comparison with Valkey and plain gRPC, and writes it to RESULTS.md."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import os
 import sys
+from collections.abc import Iterator
 
 from benchmarks import results
 from benchmarks.measure import print_table
 from benchmarks.peers import criteo, neighbours, one_table, report
 from benchmarks.peers.clients import Contender
+from benchmarks.peers.compiled_client import built_library
 from benchmarks.peers.config import Config
-from benchmarks.peers.servers import redis_client, redis_server
-from benchmarks.peers.timing import processes
+from benchmarks.peers.servers import redis_py_client, valkey_server
+from benchmarks.peers.timing import MAX_PROCESSES
+from benchmarks.processes import synchronized_pool
 from hotrows_server._grpc.lanes import io_threads
 
 # Each part is one section of the results. `one_table` is handled apart, because it has a plot.
@@ -44,6 +48,18 @@ def _options() -> argparse.Namespace:
     return options
 
 
+@contextlib.contextmanager
+def valkey_contenders() -> Iterator[list[Contender]]:
+    """Start Valkey with and without I/O threads, since either can be the faster on a given host."""
+    threads = max(2, io_threads())
+    with valkey_server(1) as plain, valkey_server(threads) as threaded, built_library() as library:
+        yield [
+            Contender("Valkey, C++", "compiled", plain, library=library),
+            Contender(f"Valkey, C++, {threads} threads", "compiled", threaded, library=library),
+            Contender(f"Valkey, redis-py, {threads} threads", "redis-py", threaded),
+        ]
+
+
 def main() -> None:
     options = _options()
     machine = results.describe_machine(options.device)
@@ -54,13 +70,12 @@ def main() -> None:
         if (value := getattr(options, name)) != default
     )
     all_met = True
-    with redis_server(io_threads()) as address, processes() as pool:
-        machine = machine._replace(
-            software=f"{machine.software}, Redis {redis_client(address).info()['redis_version']}, "
-            f"redis-py {importlib.metadata.version('redis')}"
-        )
-        redis = Contender("Redis", "redis", address)
-        config = Config(machine.device, options.rows, options.turn, options.rounds, pool, redis)
+    with valkey_contenders() as valkeys, synchronized_pool(MAX_PROCESSES) as pool:
+        with contextlib.closing(redis_py_client(valkeys[0].address)) as client:
+            versions = f"Valkey {client.info()['valkey_version']}"
+        versions += f", redis-py {importlib.metadata.version('redis')}"
+        machine = machine._replace(software=f"{machine.software}, {versions}")
+        config = Config(machine.device, options.rows, options.turn, options.rounds, pool, valkeys)
         for name in (part for part in PARTS if part in (options.parts or PARTS)):
             print(f"\n{name} on {machine.device} ({machine.hardware})\n", flush=True)
             if name == "one_table":

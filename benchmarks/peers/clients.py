@@ -1,7 +1,7 @@
 """This module provides a client for each contender, as a function from ids to an array of rows."""
 
-import asyncio
 import contextlib
+import queue
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -10,9 +10,9 @@ import grpc
 import numpy as np
 
 import hotrows
+from benchmarks.peers.compiled_client import compiled_client
 from benchmarks.peers.rows import DIM, Ids, Rows, truth
-from benchmarks.peers.servers import redis_client, redis_keys
-from hotrows._transport.grpc.batches import core, round_trip
+from benchmarks.peers.servers import redis_py_client, valkey_keys
 from hotrows._wire.grpc_calls import OPTIONS
 
 Fetch = Callable[[Ids], Rows]
@@ -23,10 +23,11 @@ class Contender(NamedTuple):
     """A `Contender` is one server in the comparison, with the kind of client that reads from it."""
 
     name: str
-    kind: Literal["lane", "grpc", "redis", "torch", "bytes"]
+    kind: Literal["lane", "grpc", "redis-py", "compiled", "torch", "bytes"]
     address: str
     # If set, each client process has this many asyncio callers, with a connection each.
     callers: int | None = None
+    library: str = ""  # This is the path of the compiled client.
 
     def check(self, ids: Ids, rows: Rows) -> None:
         assert rows.shape == (len(ids), DIM), f"{self.name} returned {rows.shape}"
@@ -52,34 +53,34 @@ def sdk(address: str, lanes: bool) -> Iterator[hotrows.Client]:
 
 @contextlib.contextmanager
 def blocking_client(contender: Contender) -> Iterator[Fetch]:
-    _, kind, address, _ = contender
+    kind, address = contender.kind, contender.address
     if kind in ("lane", "grpc"):
         with sdk(address, kind == "lane") as db:
             yield db.table("t").__getitem__
-    elif kind == "redis":
-        with contextlib.closing(redis_client(address)) as client:
-            yield lambda ids: as_rows(b"".join(client.mget(redis_keys(ids))))
+    elif kind == "compiled":
+        with compiled_client(contender.library, address) as fetch:
+            yield fetch
+    elif kind == "redis-py":
+        with contextlib.closing(redis_py_client(address)) as client:
+            yield lambda ids: as_rows(b"".join(client.mget(valkey_keys(ids))))
     else:
         with grpc.insecure_channel(address, OPTIONS) as channel:
             yield from _stream(channel)
 
 
 def _stream(channel: Any) -> Iterator[Fetch]:
-    """Yield a function that gives gRPC a request and its reply as one batch, as the SDK does."""
-    opening = core.SendInitialMetadataOperation((), 0), core.ReceiveInitialMetadataOperation(0)
-    batches = [(opening, None), ((core.ReceiveStatusOnClientOperation(0),), None)]
-    flags = core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS
-    call = channel._channel.segregated_call(flags, _METHOD.encode(), None, None, (), None, batches)
-    call.next_event()
+    """Yield a function that sends requests on one long-lived stream, as the SDK does."""
+    requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    call = channel.stream_stream(_METHOD)(iter(requests.get, None))
+    call.initial_metadata()
 
     def fetch(ids: Ids) -> Rows:
-        call.operate(batch := round_trip(ids.tobytes()), None)
-        call.next_event()
-        return as_rows(batch[1].message())
+        requests.put(ids.tobytes())
+        return as_rows(next(call))
 
     yield fetch
-    call.cancel(grpc.StatusCode.CANCELLED.value[0], "")
-    call.next_event()
+    requests.put(None)
+    call.code()
 
 
 @contextlib.asynccontextmanager
@@ -91,11 +92,10 @@ async def async_client(contender: Contender) -> AsyncIterator[Callable[[Ids], Aw
     async with grpc.aio.insecure_channel(contender.address, OPTIONS) as channel:
         call: Any = channel.stream_stream(_METHOD)()
         await call.initial_metadata()
-        loop = asyncio.get_running_loop()
 
         async def fetch(ids: Ids) -> Rows:
-            await core.execute_batch(call._cython_call, batch := round_trip(ids.tobytes()), loop)
-            return as_rows(batch[1].message())
+            await call.write(ids.tobytes())
+            return as_rows(await call.read())
 
         yield fetch
         await call.done_writing()

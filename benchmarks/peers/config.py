@@ -9,23 +9,28 @@ import hotrows
 from benchmarks.measure import Figure
 from benchmarks.peers.clients import Contender
 from benchmarks.peers.rows import DIM, Ids, fill, id_sets
+from benchmarks.peers.servers import fill_valkey
 from examples.local_server import LocalServer
 
 COUNTS = 64, 1024, 16_384
 
 
 class Config(NamedTuple):
-    """A `Config` holds the options, the client processes and the Redis server of one run."""
+    """A `Config` holds the options, the client processes and the Valkey servers of one run."""
 
     device: str
     rows: int
     turn: float  # A contender is timed for this many seconds in each round.
     rounds: int
     pool: ProcessPoolExecutor
-    redis: Contender
+    valkeys: list[Contender]  # Each is a pair of a Valkey server and a client.
 
     def ids_read(self) -> Ids:
         return np.unique(np.concatenate([np.ravel(id_sets(self.rows, count)) for count in COUNTS]))
+
+    def fill_valkeys(self, keys: Ids) -> None:
+        for address in {each.address for each in self.valkeys}:
+            fill_valkey(address, keys)
 
     def serve(self, *options: str) -> LocalServer:
         """Start a hotrows server, and fill the table that the comparison reads."""

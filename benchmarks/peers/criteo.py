@@ -1,14 +1,13 @@
 """This benchmark times one read of 128 samples from each of Criteo's 26 tables.
 
-Lookups are compared with as many ids from one table, and pools are compared with Redis. The Redis
-client removes repeated ids, and pools with NumPy.
+Lookups are compared with as many ids from one table, and pools are compared with the fastest of
+the Valkey contenders of `one_table`. Their clients remove repeated ids, and pool with NumPy.
 
 The read has 26 ops, and each op costs the client about 5 µs of Python (on an AMD EPYC) to validate,
 encode and unpack. Depending on the host, the read by lane takes 1.8 to 2.1 times as long as that of
 one table.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,10 +16,9 @@ import numpy as np
 
 import hotrows
 from benchmarks.measure import Figure, criteo_shapes, micros
-from benchmarks.peers.clients import as_rows, sdk
+from benchmarks.peers.clients import Contender, Fetch, blocking_client, sdk
 from benchmarks.peers.config import Config, at_least
 from benchmarks.peers.rows import DIM, Ids, Rows, fill, truth
-from benchmarks.peers.servers import fill_redis, redis_client, redis_keys
 from benchmarks.peers.timing import Timings, interleave, timed
 from examples.local_server import LocalServer
 from hotrows import Lookup, Pool
@@ -32,7 +30,7 @@ Batch = list[Ids]  # One array for each table, with a bag for each sample.
 class _Tables:
     """`_Tables` holds the sizes of Criteo's tables and the batches of ids to read from them.
 
-    For Redis and for `truth`, the rows of all the tables are numbered consecutively.
+    For Valkey and for `truth`, the rows of all the tables are numbered consecutively.
     """
 
     def __init__(self, sizes: list[int], bags: list[int]) -> None:
@@ -55,10 +53,10 @@ class _Tables:
     def pooled(self, batch: Batch) -> list[Rows]:
         return [rows.sum(1) for rows in self.looked_up(batch)]
 
-    def pool_from_redis(self, client: Any, batch: Batch) -> list[Rows]:
+    def pool_from_valkey(self, fetch: Fetch, batch: Batch) -> list[Rows]:
         keys = self.keys(batch)
         distinct, positions = np.unique(np.concatenate(keys, axis=None), return_inverse=True)
-        rows = as_rows(b"".join(client.mget(redis_keys(distinct))))
+        rows = fetch(distinct)
         parts = np.split(positions, np.cumsum([ids.size for ids in batch])[:-1])
         return [rows.take(part.reshape(SAMPLES, -1), 0).sum(1) for part in parts]
 
@@ -91,17 +89,22 @@ def _ways(db: hotrows.Client, tables: _Tables, seconds: float) -> list[Callable[
     ]
 
 
+def _pools_from_valkey(valkey: Contender, tables: _Tables, seconds: float) -> Timings:
+    with blocking_client(valkey) as fetch:
+        call = functools.partial(tables.pool_from_valkey, fetch)
+        return _checked(call, tables.multi_hot, tables.pooled, seconds)
+
+
 def figures(config: Config) -> Iterator[Figure]:
     if not (shapes := criteo_shapes()):
         return
     sizes = [min(size, 2 * config.rows) for size, _ in shapes]  # A small --rows shrinks them.
     tables = _Tables(sizes, [bag for _, bag in shapes])
-    fill_redis(config.redis.address, np.concatenate(tables.keys(tables.read)))
+    config.fill_valkeys(np.concatenate(tables.keys(tables.read)))
     with (
         LocalServer("--device", config.device) as server,
         sdk(server.address, True) as by_lane,
         sdk(server.address, False) as by_grpc,
-        contextlib.closing(redis_client(config.redis.address)) as redis,
     ):
         for name, size, ids, first in zip(
             tables.names, sizes, tables.read, tables.first_keys, strict=True
@@ -114,8 +117,8 @@ def figures(config: Config) -> Iterator[Figure]:
                 ("many", "one", "pooled"), _ways(db, tables, config.turn), strict=True
             )
         }
-        from_redis = functools.partial(tables.pool_from_redis, redis)
-        ways["Redis"] = lambda: _checked(from_redis, tables.multi_hot, tables.pooled, config.turn)
+        for each in config.valkeys:
+            ways[each.name] = functools.partial(_pools_from_valkey, each, tables, config.turn)
         p50 = {name: each.p50 for name, each in interleave(ways, config.rounds).items()}
     for way in ("lane", "gRPC"):
         many, one = p50[f"many {way}"], p50[f"one {way}"]
@@ -128,7 +131,7 @@ def figures(config: Config) -> Iterator[Figure]:
             many <= 2 * one,
         )
     for way in ("lane", "gRPC"):
-        ours, peer = p50[f"pooled {way}"], p50["Redis"]
+        ours, peer = p50[f"pooled {way}"], min(p50[each.name] for each in config.valkeys)
         work = f"with its multi-hot sizes, pooled, by {way}"
-        figure = at_least(work, micros(ours), f"Redis {micros(peer)}", peer / ours, 40)
+        figure = at_least(work, micros(ours), f"Valkey {micros(peer)}", peer / ours, 40)
         yield figure if way == "lane" else figure._replace(target="", met=True)

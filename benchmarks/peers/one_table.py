@@ -6,9 +6,14 @@ last reply are compared with the expected rows; for "bytes alone", only their si
 six workers, each client process has four asyncio callers with a connection each. Otherwise it has
 one caller.
 
-Redis is Debian's build, with as many I/O threads as the lanes have. redis-py with hiredis sends
-`MGET` on one connection, and joins the values into an array. Redis holds only the rows that are
-read. The clients of the gRPC peers give gRPC a request and its reply as one batch, as the SDK does.
+Valkey holds only the rows that are read. It runs twice: on one thread, and with as many I/O threads
+as the lanes have, but at least two. One of its clients is redis-py with hiredis, which sends one
+`MGET` and joins the values into an array. The other is our own, in C++, which pipelines `MGET`s of
+128 keys and copies the values straight into the array. Each target is judged against the fastest of
+Valkey's rows. In a trial of 1,024 ids on one thread of an AMD EPYC, the C++ client took 455 µs, a C
+client on hiredis 575 µs, redis-py 1,275 µs, and Valkey GLIDE 1,672 µs.
+
+The clients of the gRPC peers use one long-lived stream of grpcio's public API, as the SDK does.
 
 A lookup by lane spends most of its time in Linux's TCP. Of 57 µs for 64 ids on an H100's host,
 14 µs passed in the server between request and reply, 13 µs of them in the launch and on the GPU.
@@ -33,11 +38,13 @@ from benchmarks.measure import Figure, micros
 from benchmarks.peers.clients import Contender
 from benchmarks.peers.config import COUNTS, Config, at_least, by_grpc, by_lane
 from benchmarks.peers.rows import id_sets
-from benchmarks.peers.servers import fill_redis, grpc_peer
+from benchmarks.peers.servers import grpc_peer
 from benchmarks.peers.timing import MAX_PROCESSES, Timings, concurrent_lookups, interleave, lookups
 
 WORKERS, CALLERS, BATCH = 6, 4, 1024
 _PROCESSES = 1, 2, 4, MAX_PROCESSES
+_BYTES, _BYTES_WITH_WORKERS = "gRPC, bytes alone", f"bytes alone, {WORKERS} workers"
+_WITH_WORKERS = f"hotrows, gRPC, {WORKERS} workers"
 
 
 class Results(NamedTuple):
@@ -54,20 +61,20 @@ def rows_a_second(timed: Timings) -> str:
 def measure(config: Config) -> Results:
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        fill_redis(config.redis.address, config.ids_read())
+        config.fill_valkeys(config.ids_read())
         server, with_workers = enter(config.serve()), enter(config.serve("--workers", str(WORKERS)))
         torch = enter(grpc_peer(config.device, str(config.rows)))
         single = [
             by_lane(server),
             by_grpc(server),
-            config.redis,
+            *config.valkeys,
             Contender("grpc.aio over torch", "torch", torch),
-            Contender("gRPC, bytes alone", "bytes", enter(grpc_peer())),
+            Contender(_BYTES, "bytes", enter(grpc_peer())),
         ]
         bytes_workers = enter(grpc_peer(processes=WORKERS))
         multiprocess = [
-            Contender(f"hotrows, gRPC, {WORKERS} workers", "grpc", with_workers.address, CALLERS),
-            Contender(f"bytes alone, {WORKERS} workers", "bytes", bytes_workers, CALLERS),
+            Contender(_WITH_WORKERS, "grpc", with_workers.address, CALLERS),
+            Contender(_BYTES_WITH_WORKERS, "bytes", bytes_workers, CALLERS),
         ]
         results = Results({}, {})
         for count in COUNTS:
@@ -86,26 +93,32 @@ def measure(config: Config) -> Results:
     return results
 
 
+def _valkeys(timings: dict[str, Timings]) -> list[Timings]:
+    return [each for name, each in timings.items() if name.startswith("Valkey")]
+
+
 def figures(results: Results) -> Iterator[Figure]:
     targets = {"lane": {64: 2.5, 1024: 15, 16_384: 20}, "gRPC": {1024: 2.5, 16_384: 4}}
     for way, by_count in targets.items():
         for count, target in by_count.items():
-            ours, redis = (
-                results.latency[count][name].p50 for name in (f"hotrows, {way}", "Redis")
-            )
+            ours = results.latency[count][f"hotrows, {way}"].p50
+            valkey = min(each.p50 for each in _valkeys(results.latency[count]))
             work = f"{count:,} ids by {way}"
-            yield at_least(work, micros(ours), f"Redis {micros(redis)}", redis / ours, target)
+            yield at_least(work, micros(ours), f"Valkey {micros(valkey)}", valkey / ours, target)
 
     for count in COUNTS[:2]:
-        _, grpc, _, _, bare = (each.p50 for each in results.latency[count].values())
+        grpc, bare = (results.latency[count][name].p50 for name in ("hotrows, gRPC", _BYTES))
         work, peer = f"{count:,} ids by gRPC", f"bytes alone {micros(bare)}"
         yield Figure(
             work, micros(grpc), peer, f"{grpc / bare:.2f}x the time", "1.3x", grpc <= 1.3 * bare
         )
 
-    lane, _, redis_load, _, _, with_workers, bytes_workers = results.load[MAX_PROCESSES].values()
+    loads = results.load[MAX_PROCESSES]
+    lane, with_workers = loads["hotrows, lane"], loads[_WITH_WORKERS]
+    bytes_workers = loads[_BYTES_WITH_WORKERS]
+    valkey_load = max(_valkeys(loads), key=lambda each: each.rate)
     for work, load, target in (("lane", lane, 40), (f"gRPC, {WORKERS} workers", with_workers, 10)):
-        peer, ratio = f"Redis {rows_a_second(redis_load)}", load.rate / redis_load.rate
+        peer, ratio = f"Valkey {rows_a_second(valkey_load)}", load.rate / valkey_load.rate
         yield at_least(f"rows a second by {work}", rows_a_second(load), peer, ratio, target)
     yield Figure(
         "the same",

@@ -1,4 +1,4 @@
-"""This module starts Redis and the gRPC peers on free loopback ports, and fills Redis."""
+"""This module starts Valkey and the gRPC peers on free loopback ports, and fills Valkey."""
 
 import contextlib
 import shutil
@@ -12,6 +12,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers.rows import Ids, truth
+
+# Valkey prefetches at most this many keys at once, so the compiled client sends MGETs of this size.
+PREFETCHED_KEYS = 128
 
 
 @contextlib.contextmanager
@@ -35,7 +38,7 @@ def grpc_peer(*arguments: str, processes: int = 1) -> Iterator[str]:
         yield f"127.0.0.1:{port}"
 
 
-def redis_client(address: str) -> Any:
+def redis_py_client(address: str) -> Any:
     import redis
     from redis.utils import HIREDIS_AVAILABLE
 
@@ -44,35 +47,36 @@ def redis_client(address: str) -> Any:
     return redis.Redis(host, int(port), protocol=2, single_connection_client=True)
 
 
-def redis_keys(keys: Ids) -> list[bytes]:
-    """Return 4-byte keys, which Redis reads faster than decimal keys or the fields of a hash."""
+def valkey_keys(keys: Ids) -> list[bytes]:
+    """Return binary keys of up to 4 bytes, which are faster than decimal keys or hash fields."""
     packed: list[bytes] = keys.astype("<u4").view("S4").tolist()
     return packed
 
 
-def fill_redis(address: str, keys: Ids) -> None:
-    """Replace Redis's contents with one key for each row, whose value is the row's bytes."""
-    with contextlib.closing(redis_client(address)) as client:
+def fill_valkey(address: str, keys: Ids) -> None:
+    """Replace Valkey's contents with one key for each row, whose value is the row's bytes."""
+    with contextlib.closing(redis_py_client(address)) as client:
         client.flushall()
         for part in np.array_split(keys, len(keys) // 10_000 + 1):
-            client.mset(dict(zip(redis_keys(part), map(bytes, truth(part)), strict=True)))
+            client.mset(dict(zip(valkey_keys(part), map(bytes, truth(part)), strict=True)))
 
 
 @contextlib.contextmanager
-def redis_server(io_threads: int) -> Iterator[str]:
+def valkey_server(io_threads: int) -> Iterator[str]:
     import redis
 
-    if (program := shutil.which("redis-server")) is None:
-        sys.exit("There is no redis-server on PATH; on Debian, `apt install redis-server`.")
+    if (program := shutil.which("valkey-server")) is None:
+        sys.exit("There is no valkey-server on PATH; conda-forge has a package of that name.")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = {"bind": "127.0.0.1", "port": port, "save": "", "io-threads": io_threads}
+    options["prefetch-batch-max-size"] = PREFETCHED_KEYS
     words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     with subprocess.Popen([program, *words], stdout=subprocess.DEVNULL) as server:
         try:
             for _ in range(200):
                 with contextlib.suppress(redis.ConnectionError):
-                    redis_client(f"127.0.0.1:{port}").close()
+                    redis_py_client(f"127.0.0.1:{port}").close()
                     break
                 time.sleep(0.05)
             yield f"127.0.0.1:{port}"

@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import multiprocessing
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,10 +14,10 @@ from numpy.typing import NDArray
 from benchmarks.peers import clients
 from benchmarks.peers.clients import Contender
 from benchmarks.peers.rows import Ids, id_sets
+from benchmarks.processes import wait_for_all
 
 MAX_PROCESSES = 8
 _WARM_UP = 8  # The replies to these untimed calls are checked, and so is the last timed reply.
-_barrier: Any = None
 
 
 class Timings(NamedTuple):
@@ -98,7 +97,7 @@ async def _async_lookups(contender: Contender, sets: list[Ids], seconds: float) 
         for fetch in fetches:
             for ids in sets[-_WARM_UP:]:
                 contender.check(ids, await fetch(ids))
-        _barrier.wait()
+        wait_for_all()
         ended: list[float] = []
         last: list[tuple[Ids, Any]] = []
         began = time.perf_counter()
@@ -110,28 +109,14 @@ async def _async_lookups(contender: Contender, sets: list[Ids], seconds: float) 
 
 def _run_client(job: tuple[Contender, int, int, float] | None, index: int) -> Timings | None:
     if job is None:
-        _barrier.wait()
+        wait_for_all()
         return None
     contender, rows, count, seconds = job
     sets = id_sets(rows, count)
     sets = sets[(first := index * len(sets) // MAX_PROCESSES) :] + sets[:first]
     if contender.callers is None:
-        return lookups(contender, sets, seconds, _barrier.wait)
+        return lookups(contender, sets, seconds, wait_for_all)
     return uvloop.run(_async_lookups(contender, sets, seconds))
-
-
-def _set_barrier(barrier: Any) -> None:
-    global _barrier
-    _barrier = barrier
-
-
-@contextlib.contextmanager
-def processes() -> Iterator[ProcessPoolExecutor]:
-    context = multiprocessing.get_context("spawn")
-    barrier = context.Barrier(MAX_PROCESSES, timeout=120)
-    with ProcessPoolExecutor(MAX_PROCESSES, context, _set_barrier, (barrier,)) as pool:
-        list(pool.map(_run_client, [None] * MAX_PROCESSES, range(MAX_PROCESSES)))
-        yield pool
 
 
 def concurrent_lookups(

@@ -95,9 +95,9 @@ def test_a_bad_output_path_is_rejected_before_the_run(tmp_path, monkeypatch, cap
 
 def test_the_comparison_writes_a_section_for_each_part_that_has_figures(path, monkeypatch):
     figures = [Figure("work", "", "", "", "", True)]
-    timings = {"Redis": Timings(np.array([100.0, 200.0]), 1.0)}
+    timings = {"Valkey": Timings(np.array([100.0, 200.0]), 1.0)}
     measured = peers.one_table.Results({64: timings}, {MAX_PROCESSES: timings})
-    for name in ("redis_server", "redis_client", "processes"):
+    for name in ("valkey_contenders", "redis_py_client", "synchronized_pool"):
         monkeypatch.setattr(peers, name, MagicMock())
     monkeypatch.setattr(peers.one_table, "measure", lambda _: measured)
     monkeypatch.setattr(peers.one_table, "figures", lambda _: figures)
@@ -110,7 +110,7 @@ def test_the_comparison_writes_a_section_for_each_part_that_has_figures(path, mo
         f"peers {part} (cpu)" for part in ("criteo", "one_table", "two_cores")
     ]
     text = path.read_text()
-    assert "earlier" in text and "](peers-cpu.png)" in text and "| Redis | 150 (199) |" in text
+    assert "earlier" in text and "](peers-cpu.png)" in text and "| Valkey | 150 (199) |" in text
     assert "`python -m benchmarks.peers two_cores --device cpu --rounds 1`" in text
     assert path.with_name("peers-cpu.png").read_bytes().startswith(b"\x89PNG")
 

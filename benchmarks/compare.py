@@ -75,10 +75,9 @@ def _workloads(stack: contextlib.ExitStack, device: str) -> tuple[dict[str, Work
         work[f"lookup of 1,024 integers, {way}"] = _cycling(dense.lookup, list(ids))
         work[f"lookup of a list of 1,024 integers, {way}"] = _cycling(dense.lookup, ids.tolist())
         work[f"lookup of 1,024 strings, {way}"] = _cycling(words.lookup, strings[ids].tolist())
-        if way != "by lane":
-            work[f"update of 1,024 rows, {way}"] = _cycling(
-                functools.partial(dense.update, grads=gradients), list(ids)
-            )
+        work[f"update of 1,024 rows, {way}"] = _cycling(
+            functools.partial(dense.update, grads=gradients), list(ids)
+        )
     dense, half = local.table("dense"), local.table("half")
     work["lookup of 1,024 integers as float16, in process"] = _cycling(
         functools.partial(dense.lookup, dtype="float16"), list(ids)

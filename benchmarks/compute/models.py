@@ -3,15 +3,15 @@
 Each table has a million float32 rows. A time is a whole call, from inputs on the host to scores on
 the host, over eight sets of uniform ids. The layers are 13-512-256-64 and 415-512-256-1, with TF32
 off. torch's inputs are already in pinned memory; hotrows gets plain arrays, and each call builds
-its 26 `Lookup`s. Over gRPC, the peer reads rows straight into pinned memory and replays a CUDA
-graph.
+its 26 `Lookup`s. With a server, the peer reads rows straight into pinned memory and replays a CUDA
+graph. It uses the same transport as the run that it is compared with.
 
 At batch 4,096, hotrows spends about 240 µs on the GPU, 160 µs of it in float32 products that torch
 computes too. The rest is host time: Python, and validating 0.85 MB of ids as they are copied to
 pinned memory, which the peers skip. Depending on the host, hotrows is 1.5 to 2.2 times as fast as
 eager torch, and 35 to 366 µs slower than torch's CUDA graph.
 
-A run over gRPC spends most of its time in gRPC: where a run took 1,240 µs, a pool with an equally
+A run by gRPC spends most of its time in gRPC: where a run took 1,240 µs, a pool with an equally
 large request took 900 µs. Depending on the host, it is 3.6 to 5.6 times as fast as fetching the
 rows by gRPC.
 """
@@ -112,7 +112,7 @@ def in_process(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
         yield Figure(f"DLRM in float16, batch {BATCHES[-1]:,}", micros(run), "", "", "", True)
 
 
-def over_grpc(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
+def on_a_server(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
     inputs = Inputs(REMOTE_BATCH)
     # The peer reads straight into pinned memory, and replays a CUDA graph.
     rows = torch.empty(len(NAMES), REMOTE_BATCH, DIM).pin_memory()
@@ -127,24 +127,21 @@ def over_grpc(device: str, model: Dlrm, path: Path) -> Iterator[Figure]:
 
     with (
         LocalServer("--device", device) as server,
-        hotrows.connect(server.address, lanes=False, timeout=120) as db,
-        hotrows.connect(server.address) as by_lane,
+        hotrows.connect(server.address, timeout=120) as by_lane,
+        hotrows.connect(server.address, timeout=120, lanes=False) as by_grpc,
     ):
-        ours = serve(db, path)
-        by_lane.wait_ready()
-        np.testing.assert_allclose(inputs.run(ours, 1), fetch_and_score(db, 1).numpy(), atol=1e-4)
-        run, fetched, fetched_by_lane = call_times(
-            functools.partial(inputs.run, ours),
-            functools.partial(fetch_and_score, db),
-            functools.partial(fetch_and_score, by_lane),
-            repeats=100,
-        )
-        assert by_lane.transport == "lane", by_lane.transport
-    work, faster = f"DLRM over gRPC, batch {REMOTE_BATCH}", fetched / run
-    peer = f"rows by gRPC, then torch {micros(fetched)}"
-    yield Figure(work, micros(run), peer, f"{faster:.2f}x", "4x", faster >= 4)
-    peer = f"rows by lane, then torch {micros(fetched_by_lane)}"
-    yield Figure(work, micros(run), peer, f"{fetched_by_lane / run:.2f}x", "", True)
+        serve(by_grpc, path)
+        for way, db in (("lane", by_lane), ("gRPC", by_grpc)):
+            db.wait_ready()
+            ours = functools.partial(inputs.run, db.model("dlrm"))
+            theirs = functools.partial(fetch_and_score, db)
+            np.testing.assert_allclose(ours(1), theirs(1).numpy(), atol=1e-4)
+            run, fetched = call_times(ours, theirs, repeats=100)
+            assert db.transport.startswith(way.lower()), db.transport
+            work, faster = f"DLRM by {way}, batch {REMOTE_BATCH}", fetched / run
+            peer = f"rows by {way}, then torch {micros(fetched)}"
+            figure = Figure(work, micros(run), peer, f"{faster:.2f}x", "4x", faster >= 4)
+            yield figure if way == "gRPC" else figure._replace(target="", met=True)
 
 
 def run(device: str) -> Iterator[Figure]:
@@ -154,4 +151,4 @@ def run(device: str) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         export(model, path := Path(folder) / "dlrm.onnx")
         yield from in_process(device, model.cuda(), path)
-        yield from over_grpc(device, model, path)
+        yield from on_a_server(device, model, path)

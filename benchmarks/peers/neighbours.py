@@ -1,8 +1,8 @@
 """These benchmarks time lookups beside a trainer, beside idle connections, and on two cores.
 
-The trainer is four processes that send Adagrad updates of 8,192 ids to the table that is read. They
-first send as fast as they can, to find the server's capacity, and then at half of that rate. One
-client reads without a pause.
+The trainer is four processes that send Adagrad updates of 8,192 ids by lane, to the table that is
+read. They first send as fast as they can, to find the server's capacity, and then at half of that
+rate. One client reads without a pause.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from benchmarks.peers.config import COUNTS, Config, by_grpc, by_lane
 from benchmarks.peers.rows import DIM, Ids, id_sets
 from benchmarks.peers.timing import Timings, interleave, lookups
 from examples.local_server import LocalServer
-from hotrows._transport.lanes.connecting import dial
+from hotrows._transport.lanes.connecting import Dialler
 from hotrows_server._grpc.tuning import allow_many_files
 
 UPDATE_IDS, TRAINERS, IDLE = 8192, 4, 2000
@@ -91,10 +91,10 @@ def _idle_connections(server: LocalServer) -> Iterator[None]:
     allow_many_files()
     host, port = server.address.split(":")
     with contextlib.ExitStack() as stack, sdk(server.address, True) as db:
-        transport = db._body._transport
-        offer = transport._connection.lanes()._offer  # type: ignore[attr-defined]
+        connection = db._body._transport._connection  # type: ignore[attr-defined]
+        dialler, offer = Dialler(connection.endpoint), connection.lanes()._offer
         for _ in range(IDLE):
-            stack.enter_context(dial(host, offer))
+            stack.enter_context(dialler.dial(offer))
             plain = stack.enter_context(socket.create_connection((host, int(port)), 10))
             plain.sendall(_HTTP2_HELLO)
             plain.recv(1024)

@@ -1,10 +1,10 @@
 """This benchmark sends a server five times the load that it can serve, and times its recovery.
 
 Up to twelve asyncio processes on the server's host measure its capacity by gRPC. They then send
-five times that rate on schedule for 12 s, however many requests are unanswered. One request in ten
-is a small update. Every lookup is checked, and the updates applied must equal those acknowledged.
-The other requests get `Overloaded`, mostly from the SDK itself. Recovery ends when a new client
-gets 20 lookups at about their usual speed.
+five times that rate on schedule for 12 s, however many requests are unanswered. No client uses
+lanes. One request in ten is a small update. Every lookup is checked, and the updates applied must
+equal those acknowledged. The other requests get `Overloaded`, mostly from the SDK itself. Recovery
+ends when a new client gets 20 lookups at about their usual speed.
 
 About a quarter fewer requests are answered than the server could serve, because rejections use the
 server's time and the flood uses the host's.
@@ -88,7 +88,7 @@ def overload(pool: ProcessPoolExecutor, device: str, count: int, unary: bool) ->
     others = outcomes["sent"] - answered - outcomes["Overloaded"] - outcomes["CANCELLED"]
     offered = outcomes["sent"] / SECONDS
     yield Figure(
-        f"overload, {count:,} ids a lookup, {'unary' if unary else 'by the SDK'}",
+        f"overload, {count:,} ids a lookup, {'unary' if unary else 'by the SDK without lanes'}",
         f"{offered:,.0f} a second sent, {answered / SECONDS:,.0f} answered",
         f"it carries {capacity:,.0f}",
         f"{offered / capacity:.1f}x the load",

@@ -94,7 +94,10 @@ def latency(device: str) -> Iterator[Figure]:
             if device != "cpu":
                 yield switching_cost(tables[0], ids)
             calls = [lambda i, t=t: t.update(ids[i % 512], grads) for t in tables]
-            yield compared("update of 1,024 ids, on the same", call_times(*calls, repeats=40))
+            yield compared(
+                "update of 1,024 ids by lane, on the same", call_times(*calls, repeats=40)
+            )
+            assert a.transport.startswith("lane") and b.transport == "lane", a.transport
             assert (tables[0][ids[0]] == tables[1][ids[0]]).all()
 
 

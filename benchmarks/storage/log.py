@@ -1,10 +1,10 @@
 """This benchmark measures the rate of updates in each durability mode, and recovery from the log.
 
-Sixteen processes each send an SGD update and wait for its reply, for three turns of 2 s in each
-mode. The disk's rate is that of appending all sixteen writers' bytes and syncing, with no other
-work. `sync` has to meet only one of its two targets. Recovery is timed by the server itself, three
-times, and alternates with a plain read of the log. The log is out of the page cache unless the row
-says otherwise.
+Sixteen processes each send an SGD update by lane and wait for its reply, for three turns of 2 s in
+each mode. The disk's rate is that of appending all sixteen writers' bytes and syncing, with no
+other work. `sync` has to meet only one of its two targets. Recovery is timed by the server itself,
+three times, and alternates with a plain read of the log. The log is out of the page cache unless
+the row says otherwise.
 
 After a kill under `async`, a second or more of writes at full rate can still be in the page cache.
 Recovery writes them again and syncs them, so it can take longer than after a reboot.
@@ -51,6 +51,7 @@ def write(address: str, start: float) -> tuple[int, int]:
             table.update(ids[count % len(ids)], grads)
             count += 1
             in_time += start <= time.monotonic() < start + SECONDS
+        assert db.transport == "lane", db.transport
     return in_time, count
 
 
@@ -133,7 +134,7 @@ def run(device: str) -> Iterator[Figure]:
             replays += replay(device, writers, Path(folder, f"{mode}2"), mode)
     free, synced, lazy, disk = (statistics.median(each) for each in rates.values())
     yield Figure(
-        f"`sync`: {WRITERS} writers of {IDS:,} ids",
+        f"`sync`: {WRITERS} writers of {IDS:,} ids by lane",
         f"{synced:,.0f} a second",
         f"`snapshots` {free:,.0f}; the disk {disk:,.0f}",
         f"{synced / free:.0%} of `snapshots`, {synced / disk:.0%} of the disk",

@@ -7,7 +7,6 @@ import os
 import socket
 import ssl
 import struct
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -79,7 +78,7 @@ def bare_socket(certificate: Path | None) -> Iterator[Exchange]:
 @contextlib.contextmanager
 def bare_log(folder: Path) -> Iterator[Exchange]:
     """Open a file to which each request is appended and synced."""
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+    with open(folder / "bare.log", "wb", buffering=0) as file:
 
         def append(record: bytes) -> None:
             file.write(record)

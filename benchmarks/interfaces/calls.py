@@ -11,8 +11,9 @@ contenders of one call alternate in five rounds of 10 ms each. Before that, each
 against NumPy, and each other result against the result in process.
 
 Lookups and writes use tables of 250,000 rows, and updates use SGD. A search is of 100,000 float16
-rows. The DLRM is that of the `models` benchmark, with tables of 10,000 rows. `compute` runs a Relu.
-The asyncio client runs on Python's own event loop, and makes one call at a time.
+rows. The DLRM is that of the `models` benchmark, and reads a `Stack` of 26 lookups. Those
+tables have 10,000 rows each. `compute` runs a Relu. The asyncio client runs on Python's own event
+loop, and makes one call at a time.
 
 HOTROWS_BENCH_CALLS and HOTROWS_BENCH_INTERFACES are regular expressions that select calls and
 interfaces by name. The first also selects the parts named "32 MB", "writers" and "idle".

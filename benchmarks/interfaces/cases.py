@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hotrows
-from hotrows import Lookup, Stack
+from hotrows import Features, Lookup, Stack
 
 ROWS, DIM = 250_000, 64
 FIELDS, FIELD_ROWS = [f"field{i}" for i in range(26)], 10_000
@@ -19,7 +19,7 @@ WORDS, SEARCHED_ROWS, DLRM_NUMBERS = 50_000, 100_000, 13
 SETS = 8  # A case rotates through this many sets of arguments.
 
 ONE_LOOKUP, INTEGERS, STRINGS = "lookup of 1", "lookup of 1,024", "lookup of 1,024 strings"
-SEPARATE_OPS = "26 tables, separate ops"
+SEPARATE_OPS, ONE_FEATURES = "26 tables, separate ops", "Features of 26 x 1"
 
 
 class Handles(NamedTuple):
@@ -98,6 +98,11 @@ def _pool(bags: int, size: int) -> Case:
     return Case(name, lambda h, ids: h.rows.pool(ids), lambda: (_ids(bags, size),))
 
 
+def _features(batch: int) -> Case:
+    name = f"Features of {len(FIELDS)} x {batch:,}"
+    return Case(name, lambda h, x: h.db.read([Features(FIELDS, x)]), lambda: (_field_ids(batch),))
+
+
 def put(count: int) -> Case:
     return Case(
         f"put of {count:,}",
@@ -151,6 +156,7 @@ def all_cases() -> list[Case]:
         _pool(1, 50),
         _pool(1024, 50),
         Case(SEPARATE_OPS, lambda h, x: h.db.read(_lookups(x)), lambda: (list(_field_ids(1)),)),
+        *map(_features, (1, 512)),
         *map(put, (1, 1024)),
         *map(_update, (64, 1024, 16_384)),
         *map(_delete, (1, 1024)),

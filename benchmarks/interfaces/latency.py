@@ -111,6 +111,7 @@ def verdicts(cells: list[Cell]) -> Iterator[Figure]:
 
 # Each row has a call, its peer, a factor on the peer's time, extra µs, and the limit in words.
 _COMPARISONS = (
+    (cases.ONE_FEATURES, cases.ONE_LOOKUP, 2, 0, "2x"),
     (cases.SEPARATE_OPS, cases.ONE_LOOKUP, 1, 3 * len(cases.FIELDS), "+3 µs an op"),
     (cases.STRINGS, cases.INTEGERS, 3, 0, "3x"),
 )

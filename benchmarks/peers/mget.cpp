@@ -30,10 +30,11 @@ class Receiver {
   }
 
   bool expect(std::string_view text) {
-    // An error can be shorter than the text, so the first byte is checked before more is awaited.
-    if (!fill(1) || buffer_[start_] != text[0] || !fill(text.size())) return false;
-    start_ += text.size();
-    return text == std::string_view(buffer_ + start_ - text.size(), text.size());
+    // The reply for an absent key is shorter than the text, so each byte is awaited by itself.
+    for (char expected : text) {
+      if (!fill(1) || buffer_[start_++] != expected) return false;
+    }
+    return true;
   }
 
  private:

@@ -8,6 +8,7 @@ import hotrows_server
 from benchmarks.interfaces import calls, cases, latency, rounds
 from benchmarks.interfaces.setup import INTERFACES
 from benchmarks.measure import print_table
+from hotrows_server._native import tls_library
 from support import need_tool
 
 BY_NAME = {interface.name: interface for interface in INTERFACES}
@@ -51,7 +52,7 @@ def test_a_wrong_write_stops_it():
 @pytest.mark.slow
 def test_it_times_the_selected_calls_through_every_interface(monkeypatch):
     need_tool("openssl")
-    monkeypatch.setenv(calls.CALLS_VARIABLE, "^(lookup|delete) of 1$|separate")
+    monkeypatch.setenv(calls.CALLS_VARIABLE, "^(lookup|delete) of 1$|separate|26 x 1$")
     monkeypatch.setattr(rounds, "ROUNDS", 1)
     text, figures = print_table(calls.run("cpu"))
     assert "This is a partial run" in text
@@ -60,4 +61,7 @@ def test_it_times_the_selected_calls_through_every_interface(monkeypatch):
     (delete,) = (row for row in rows if row[0] == "| delete of 1")
     assert {"in process", "TLS socket", "append and sync", "asyncio TLS", "log"} < set(heading)
     assert len(delete) == len(heading) and all(delete)
-    assert {"every call: asyncio", cases.SEPARATE_OPS} < {figure.work for figure in figures}
+    by_work = {figure.work: figure for figure in figures}
+    assert {"every call: asyncio", cases.SEPARATE_OPS, cases.ONE_FEATURES} < by_work.keys()
+    by_lane = by_work["calls that went by lane"]
+    assert by_lane.met == bool(tls_library()), by_lane

@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 # At most this many streams are opened at the same time. Opening a stream costs both ends more than
 # a lookup does, and a task that waits usually finds that a stream has become idle.
 _MAX_OPENING_STREAMS = 16
-_STATUS_POLLS, _STATUS_POLL_SECONDS = 50, 0.001
+_STATUS_SECONDS = 0.05  # After a failed send, the server's status is awaited for this long.
 
 
 async def _failure(call: Any) -> CallFailed:
@@ -48,7 +48,16 @@ class _Stream(Stream):
 
     def __init__(self, call: Any) -> None:
         self._call = call
+        self._own_status: asyncio.Future[CallFailed] = asyncio.get_running_loop().create_future()
         call.add_done_callback(self._ended)
+
+    def _ended(self, call: object) -> None:
+        super()._ended(call)
+        try:
+            _failure(call).send(None)  # The call has ended, so this does not suspend.
+        except StopIteration as finished:
+            if finished.value.status != "INTERNAL" and not self._own_status.done():
+                self._own_status.set_result(finished.value)
 
     async def headers(self, deadline: float) -> Metadata:
         headers: Metadata = await _until(deadline, self._call, self._call.initial_metadata())
@@ -72,12 +81,11 @@ class _Stream(Stream):
         try:
             await self._call.write(request)
         except grpc.RpcError:
-            # If the server has just ended the call, grpc.aio reports INTERNAL until the server's
-            # own status arrives. That status may show that the request did not run.
-            for _ in range(_STATUS_POLLS):
-                if await self._call.code() is not grpc.StatusCode.INTERNAL:
-                    break
-                await asyncio.sleep(_STATUS_POLL_SECONDS)
+            # grpc.aio has just replaced the call's status with INTERNAL. The server's own status
+            # may show that the request did not run, and has arrived already or is about to.
+            await asyncio.wait([self._own_status], timeout=_STATUS_SECONDS)
+            if self._own_status.done():
+                raise self._own_status.result() from None
             raise
 
     async def _receive(self) -> bytes:

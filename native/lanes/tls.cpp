@@ -122,6 +122,8 @@ class OpenSslContext final : public TlsContext {
       require(X509_STORE_add_cert(SSL_CTX_get_cert_store(context_.get()), ca.get()),
               "--tls-client-ca");
     }
+    // gRPC trusts any certificate that it is given, even one that is not a root.
+    X509_VERIFY_PARAM_set_flags(SSL_CTX_get0_param(context_.get()), X509_V_FLAG_PARTIAL_CHAIN);
     SSL_CTX_set_verify(context_.get(), SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
   }
 

@@ -107,6 +107,8 @@ class Endpoint:
         ca, key, cert = self.pems()
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
+        # gRPC trusts any certificate that it is given, even one that is not a root.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         if ca is not None:
             context.load_verify_locations(cadata=ca.decode())
         elif roots := os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"):

@@ -8,7 +8,8 @@ CXX=${CXX:-clang++}
 build() {
   out=build/lanes-$check
   mkdir -p "$out"
-  local flags=(-std=c++20 -O1 -g -Inative -pthread -fno-sanitize-recover=all "-fsanitize=$1")
+  local flags=(-std=c++20 -O1 -g -Inative -pthread -DHOTROWS_OPENSSL -fno-sanitize-recover=all
+    "-fsanitize=$1")
   # A folder at a time, as in CI's build, since most of a file's time goes on standard headers.
   rm -f "$out"/*.cpp "$out"/*.o
   for folder in base memory device table request wire executor engine search calls lanes \
@@ -17,7 +18,7 @@ build() {
   done
   cp "$2" "$out/main.cpp"
   printf '%s\n' "$out"/*.cpp | xargs -P "$(nproc)" -I{} "$CXX" "${flags[@]}" -Itests/native -c {} -o {}.o
-  "$CXX" "${flags[@]}" "$out"/*.o -o "$out/program"
+  "$CXX" "${flags[@]}" "$out"/*.o -lssl -lcrypto -o "$out/program"
 }
 
 for check in ${*:-thread address fuzz}; do

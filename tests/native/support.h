@@ -4,15 +4,16 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "engine/engine.h"
+#include "calls/scheduler.h"
 #include "lanes/frames.h"
-#include "search/search.h"
 #include "wire/fields.h"
 #include "wire/request_parser.h"
 
 namespace hotrows::testing {
 
 using namespace field;
+
+inline constexpr int kUnknownField = 15;  // No request has this field, so parsers skip it.
 
 inline void require(bool condition, const char* what) {
   if (condition) return;
@@ -77,16 +78,39 @@ inline std::string search_request(const std::string& table, const std::vector<in
          });
 }
 
-inline Neighbours search(Engine& engine, const std::string& message) {
-  const size_t limit = engine.limits().max_message_bytes;
-  return search(engine, parse_search(std::as_bytes(std::span(message)), limit),
-                Clock::time_point::max(), [] { return false; });
+// Returns a message with one field of bytes.
+inline std::string wrap(int number, const std::string& inner) {
+  return message([&](protobuf::Writer& out) { out.string(number, inner); });
 }
 
-inline std::string frame(lanes::RequestKind kind, const std::string& body, uint64_t client = 1,
-                         double timeout = 60) {
-  const lanes::RequestHeader header{static_cast<uint32_t>(body.size()), kind, {}, client, timeout};
-  return std::string(reinterpret_cast<const char*>(&header), sizeof header) + body;
+// Stands in for the server's Python. It parses a dense task's request, and replies with its bytes.
+inline void echo(Scheduler& scheduler, Task& task) {
+  task.failure = failure_of([&] {
+    const size_t limit = scheduler.engine().limits().max_message_bytes;
+    if (task.method == Method::kCompute) parse_compute(task.body, limit);
+    if (task.method == Method::kRunModel) parse_run(task.body, limit);
+    task.set_reply([&](protobuf::Writer& out) { out.raw(task.body.data(), task.body.size()); });
+  });
+  scheduler.dense().finish(task);
+}
+
+inline const auto kWriteDenial = std::make_shared<const Failure>(Failure{"Denied", "no writes"});
+
+inline lanes::RequestHeader header_for(Method method, const std::string& body, uint64_t client = 1,
+                                       uint8_t parts = 1, uint64_t transfer = 0) {
+  return {static_cast<uint32_t>(body.size()), method, 0, parts, 0, client, 600, transfer};
+}
+
+// Returns what one lane carries of a request: a header, and its part of the body.
+inline std::string frame(lanes::RequestHeader header, const std::string& body, uint8_t part = 0) {
+  header.part = part;
+  const auto [first, last] = lanes::range_of_part(body.size(), part, header.parts);
+  return std::string(reinterpret_cast<const char*>(&header), sizeof header) +
+         body.substr(first, last - first);
+}
+
+inline std::string frame(Method method, const std::string& body) {
+  return frame(header_for(method, body), body);
 }
 
 }  // namespace hotrows::testing

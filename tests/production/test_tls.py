@@ -16,7 +16,7 @@ import hotrows
 from examples.local_server import HOTROWS, LocalServer
 from hotrows import TLS
 from hotrows_server._grpc.listener import ServerTLS
-from support import ROOT, T, connect, make, need_tool, rows_of
+from support import ROOT, T, connect, make, need_tool, on_lane, rows_of
 from tls_support import make_certificates
 
 TOKEN = "0123456789abcdef"
@@ -63,18 +63,19 @@ def refusal(kind, server, tls):
             return str(caught.value)
 
 
-def test_with_tls_there_is_no_lane(secure, ours):
+def test_with_tls_the_server_listens_only_for_grpc_lanes_and_metrics(secure, ours):
     with hotrows.connect(secure.address, token=TOKEN, tls=TLS(ca=ours / "ca.crt")) as db:
-        assert db.table("T")[1].tolist() == [3, 4] and db.transport.startswith("grpc: TLS is on")
+        assert on_lane(db).table("T")[1].tolist() == [3, 4]
     sockets = psutil.Process(secure.process.pid).net_connections("tcp")
     ports = {str(each.laddr.port) for each in sockets if each.status == psutil.CONN_LISTEN}
-    assert ports == {re.search(r":(\d+)", at)[1] for at in (secure.address, secure.metrics_url)}
+    addresses = secure.address, secure.metrics_url, secure.wait_for(r"lanes at (\S+)")[1]
+    assert ports == {re.search(r":(\d+)", at)[1] for at in addresses}
 
 
 def test_workers_take_tls(ours):
     for server in serve("cpu", ours, "--workers", "2", "--tls-client-ca", str(ours / "ca.crt")):
         db = hotrows.connect(server.address, token=TOKEN, tls=identity(ours, ours), timeout=60)
-        assert db.table("T")[1].tolist() == [3, 4]
+        assert on_lane(db).table("T")[1].tolist() == [3, 4]
         assert "client certificate" in refusal("grpc", server, TLS(ca=ours / "ca.crt"))
 
 

@@ -1,1 +1,1 @@
-"""This package reads by lane: a plain socket, which the server answers without gRPC or Python."""
+"""This package makes calls by lane: a socket that the server answers without gRPC."""

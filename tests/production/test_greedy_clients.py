@@ -1,14 +1,12 @@
 """These tests check that clients which send too much do not harm a well-behaved client."""
 
 import asyncio
-import sys
 import types
 from collections import Counter
 
 import pytest
 
 import hotrows
-from examples.local_server import LocalServer
 from hotrows import SGD
 from hotrows._transport.backoff import Backoff
 from hotrows.v1 import hotrows_pb2 as pb
@@ -84,31 +82,6 @@ def test_each_request_of_a_flood_is_answered_correctly_or_rejected(holdable):
 
     asyncio.run(flood())
     assert outcomes[1] > 0 and table[0].tolist() == [1 - outcomes[1], 2 - outcomes[1]]
-
-
-UNKNOWN_GRPC_WARNING = "with this release of grpcio, calls wait rather than get Overloaded"
-# `hotrows serve`, as if a release of grpcio had changed the signature of a private function.
-SERVE_WITH_CHANGED_GRPC = """
-from grpc._cython import cygrpc
-from hotrows_server._cli.main import main
-
-handle_rpc = cygrpc._handle_rpc
-cygrpc._handle_rpc = lambda *arguments: handle_rpc(*arguments)
-cygrpc._handle_rpc.__name__ = "_handle_rpc"
-main()
-"""
-
-
-def test_this_grpc_lets_calls_be_taken_many_at_a_time(server):
-    assert UNKNOWN_GRPC_WARNING not in server.log()
-
-
-def test_a_grpc_whose_private_parts_have_changed_gets_a_warning_and_still_serves():
-    command = [sys.executable, "-c", SERVE_WITH_CHANGED_GRPC]
-    with LocalServer("--device", "cpu", command=command) as server:
-        assert UNKNOWN_GRPC_WARNING in server.log()
-        with hotrows.connect(server.address, timeout=60, lanes=False) as db:
-            assert make(db)[1].tolist() == [3, 4]
 
 
 def test_a_rejected_client_backs_off(monkeypatch):

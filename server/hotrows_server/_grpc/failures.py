@@ -39,7 +39,8 @@ def silence_disconnect_errors() -> None:
     def should_log(record: logging.LogRecord) -> bool:
         return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
-    logging.getLogger("grpc._cython.cygrpc").addFilter(should_log)
+    # The logger is named after the module that defines the exception.
+    logging.getLogger(grpc.aio.InternalError.__module__).addFilter(should_log)
 
 
 class ErrorReporter:

@@ -3,27 +3,14 @@
 import contextlib
 import ctypes
 import gc
-import importlib.metadata
-import os
 import resource
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OPEN_FILES = 65_536
 
 
-def _use_older_grpc_listener() -> None:
-    """Select gRPC's older listener, which saves a thread switch. grpcio 1.86 removed it.
-
-    That listener reads sockets on the same thread that waits for calls.
-    """
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        if importlib.metadata.version("grpcio").startswith(("1.84.", "1.85.")):
-            os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_listener")
-
-
 def tune_process() -> None:
-    """Tune gRPC, malloc, the garbage collector and the file limit. Call it before gRPC's import."""
-    _use_older_grpc_listener()
+    """Tune malloc, the garbage collector and the file limit."""
     # Make glibc reuse the memory of large replies, instead of mapping and faulting it in for each.
     if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -3,7 +3,8 @@
 grpc.aio accepts one call of a method in every four iterations of the event loop. On a busy server,
 calls would then wait in gRPC's own queue for up to 30 seconds, when they should be answered or
 rejected at once. grpc.aio has no option for this, so this module uses its private functions, after
-checking that their signatures have not changed.
+checking that their signatures have not changed. No other module uses grpcio's private parts, and
+pyproject.toml accepts only the releases of grpcio with which this one has been tested.
 """
 
 import asyncio
@@ -17,7 +18,6 @@ from hotrows._wire import rpcs
 
 _log = logging.getLogger("hotrows")
 
-_core = importlib.import_module("grpc._cython.cygrpc")
 # This many calls of a method are accepted at once. With many more, rejecting a flood of calls would
 # leave no time to answer any.
 _ACCEPTORS, _ACCEPTORS_IF_RARE = 192, 16
@@ -48,22 +48,35 @@ class CallAcceptors:
     def start(self) -> None:
         """Start the tasks, after the server has started."""
         try:
+            core = importlib.import_module("grpc._cython.cygrpc")
             request = self._server._server._request_registered_call
-            for function in (_core._handle_rpc, _core._schedule_rpc_coro, request):
+            for function in (core._handle_rpc, core._schedule_rpc_coro, request):
                 parameters = " ".join(inspect.signature(function).parameters)
                 if parameters != _KNOWN_SIGNATURES[function.__name__]:
                     raise TypeError(f"{function.__name__} has changed")
-            resolver = _core._MethodResolver([], self._handlers)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            resolver, no_call = core._MethodResolver([], self._handlers), core._RequestCallError
+        except (AttributeError, ImportError, KeyError, TypeError, ValueError) as error:
             _log.warning(
                 "with this release of grpcio, calls wait rather than get Overloaded (%s); install "
                 "the one in deploy/constraints.txt",
                 error,
             )
             return
+
+        async def accept(path: str) -> None:
+            loop = asyncio.get_running_loop()
+            while not self._stopped:
+                try:
+                    state = await request(path.encode())
+                except no_call:
+                    continue
+                call = core._handle_rpc(path, resolver, (), state, loop, False)
+                self._spawn(core._schedule_rpc_coro(call, state, loop, path))
+                del state, call  # Otherwise the task would keep its last call alive until the next.
+
         for path in self._handlers:
             for _ in range(_ACCEPTORS if path in _FREQUENT else _ACCEPTORS_IF_RARE):
-                self._spawn(self._accept(path, request, resolver))
+                self._spawn(accept(path))
 
     def stop(self) -> None:
         """Let the tasks exit. Call this just before the server stops, which wakes them."""
@@ -73,14 +86,3 @@ class CallAcceptors:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-    async def _accept(self, path: str, request: Any, resolver: Any) -> None:
-        loop = asyncio.get_running_loop()
-        while not self._stopped:
-            try:
-                state = await request(path.encode())
-            except _core._RequestCallError:
-                continue
-            call = _core._handle_rpc(path, resolver, (), state, loop, False)
-            self._spawn(_core._schedule_rpc_coro(call, state, loop, path))
-            del state, call  # Otherwise each task would keep its last call alive until the next.

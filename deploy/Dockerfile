@@ -10,7 +10,7 @@ ARG BASE_IMAGE=debian:bookworm-slim
 FROM ${BASE_IMAGE} AS build
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-      ca-certificates g++ python3-dev python3-venv
+      ca-certificates g++ libssl-dev python3-dev python3-venv
 WORKDIR /src
 COPY build_support /src/build_support
 RUN python3 -m venv /opt/tools && /opt/tools/bin/python -m build_support.cuda_compiler 12 /opt/cuda
@@ -30,7 +30,7 @@ RUN bash deploy/build.sh /opt/hotrows
 # wheels, and the host provides the driver.
 FROM ${BASE_IMAGE}
 RUN apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3 \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends libssl3 python3 \
  && rm -rf /var/lib/apt/lists/* \
  && groupadd --gid 10001 hotrows \
  && useradd --uid 10001 --gid 10001 --home-dir /data --shell /usr/sbin/nologin hotrows \

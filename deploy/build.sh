@@ -7,7 +7,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 
 python3 -m venv "$prefix"
 echo "Compiling hotrows, which takes several minutes."
-HOTROWS_CUDA=ON "$prefix/bin/pip" install --quiet --no-cache-dir \
+HOTROWS_CUDA=ON HOTROWS_OPENSSL=ON "$prefix/bin/pip" install --quiet --no-cache-dir \
   --constraint "$root/deploy/constraints.txt" "$root[$EXTRAS]"
 # Set the mode explicitly, because the server's user cannot read the files of a clone that was made
 # under a strict umask.

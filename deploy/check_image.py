@@ -46,9 +46,9 @@ except hotrows.Denied:
 """
 DESCRIBE = """
 import ctypes, os
-from hotrows_server._native import cuda_build
+from hotrows_server._native import cuda_build, tls_library
 ctypes.CDLL("libcuda.so.1")
-print(os.getuid(), cuda_build())
+print(os.getuid(), cuda_build(), tls_library() or "no TLS library", sep="\\n")
 """
 
 
@@ -256,10 +256,12 @@ def check(engine: Engine, build_arguments: dict[str, str], folder: Path) -> None
         print(f"ok: {success}", flush=True)
 
     with healthy_server(engine, options, command, health_check[1:]):
-        user, build = python(DESCRIBE).split(maxsplit=1)
+        user, build, tls = python(DESCRIBE).splitlines()
         require(user == image["User"].split(":")[0] != "0", f"it runs as user {user}")
         require(build.startswith("CUDA 12") and "sm_86" in build, f"it was built with {build}")
         print(f"ok: it runs as user {user}, was built with {build}, and finds GKE's driver")
+        require(tls.startswith("OpenSSL 3"), f"its lanes have {tls}")
+        print(f"ok: its lanes have {tls}")
         python(FILL)
         look_up("a lookup succeeds with a token, and is denied without one")
     with healthy_server(engine, options, command, health_check[1:]):

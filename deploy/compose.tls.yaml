@@ -1,5 +1,5 @@
-# This file turns on TLS for the gRPC port. compose.sh adds it if the certificate or the key below
-# exists, or if the port is published beyond loopback.
+# This file turns on TLS for gRPC and for lanes. compose.sh adds it if the certificate or the key
+# below exists, or if their ports are published beyond loopback.
 services:
   hotrows:
     environment:

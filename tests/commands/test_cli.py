@@ -8,6 +8,7 @@ import pytest
 
 import hotrows
 from examples.local_server import HOTROWS, LocalServer
+from hotrows_server._cli import diagnosis
 from support import make, why_no_gpu
 
 
@@ -37,7 +38,7 @@ def test_status_prints_tables_as_text_and_json(server, remote, device):
     ]
     status = json.loads(run("status", "--json", "--server", server.address).stdout)
     assert status["device"].startswith(device)
-    assert "reads from here go by " in text
+    assert "calls from here go by " in text
     assert status["transport"] in ("lane", "grpc: a lane is being opened")
     assert status["tables"][0]["optimizer"]["kind"] == "Adagrad"
 
@@ -84,11 +85,19 @@ def test_status_fails_when_no_server_answers():
 def test_doctor_reports_every_check_with_advice():
     findings = {finding["check"]: finding for finding in json.loads(run("doctor", "--json").stdout)}
     findings.pop("WSL2", None)
-    assert set(findings) == {"build", "driver", "gpu", "cpu", "CuPy", "cuBLASLt", "cuDNN"}
+    assert set(findings) == {"build", "driver", "gpu", "cpu", "TLS", "CuPy", "cuBLASLt", "cuDNN"}
     assert findings["cpu"]["status"] == "ok"
     assert (findings["gpu"]["status"] == "ok") == (why_no_gpu() is None)
     assert all(finding["advice"] for finding in findings.values() if finding["status"] != "ok")
     assert findings["cpu"]["found"][:20] in run("doctor").stdout
+
+
+@pytest.mark.parametrize(("library", "status"), [("OpenSSL 3.0.1", "ok"), ("", "note")])
+def test_doctor_says_whether_lanes_can_use_tls(monkeypatch, library, status):
+    monkeypatch.setattr(diagnosis._native, "tls_library", lambda: library)
+    (finding,) = (each for each in diagnosis.diagnose() if each.check == "TLS")
+    assert finding.status == status and (library or "use gRPC") in finding.found
+    assert ("libssl-dev" in finding.advice) == (not library)
 
 
 @pytest.mark.parametrize(

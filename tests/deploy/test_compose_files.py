@@ -169,7 +169,7 @@ def test_the_dockerfile_needs_no_buildkit():
 
 def test_the_final_stage_has_no_compiler_and_no_root():
     (packages,) = re.findall(r"install -y --no-install-recommends ([^&]*)", " ".join(image("RUN")))
-    assert packages.split() == ["python3"]
+    assert packages.split() == ["libssl3", "python3"]
     assert int(image("USER")[-1].split(":")[0]) > 0
 
 

@@ -24,7 +24,7 @@ from deploy_support import (
 
 import hotrows
 import hotrows_server
-from support import T, make, until
+from support import T, make, on_lane, until
 
 TOKEN, READ_TOKEN = "a1" * 32, "b2" * 32
 
@@ -119,7 +119,7 @@ def test_mutual_tls_with_the_example_settings(deploy):
         with hotrows.connect(
             address, token=TOKEN, tls=hotrows.TLS(ca=cert, cert=cert, key=key)
         ) as db:
-            assert db.tables() == []
+            assert on_lane(db).tables() == []
             with pytest.raises(hotrows.Denied, match="read-only"):
                 make(db)
         with (

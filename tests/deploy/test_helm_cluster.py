@@ -18,7 +18,7 @@ from helm_support import CHART, NAME, RELEASE, helm
 from kubelet import Kubelet
 
 import hotrows
-from support import ROOT, T, contents, make, need_tool, until
+from support import ROOT, T, contents, make, need_tool, on_lane, until
 
 RESHARD = {"shards": 1, "reshard": {"from": 2}}
 
@@ -155,7 +155,7 @@ def test_an_install_has_tls_and_tokens_that_upgrades_and_rollbacks_keep(release)
     assert printed == [secrets["token"].decode(), secrets["ca.crt"].decode()]
     assert secrets["token"] != secrets["read_token"]
     with release.connect() as db:
-        make(db)
+        make(on_lane(db))
     with release.connect("read_token") as db, pytest.raises(hotrows.Denied):
         db.table("T").put([0], [[0, 0]])
     with pytest.raises(hotrows.Denied), release.connect(token="wrong") as db:
@@ -327,7 +327,7 @@ def test_the_probes_pass_with_the_operators_own_secrets_and_mutual_tls(release, 
     tls = {"secret": "server", "clientCASecret": "clients"}
     release.upgrade({"shards": 1, "tokens": tokens, "tls": tls})
     with release.connect(token="a1b2", tls=hotrows.TLS(ca=cert, cert=cert, key=key)) as db:
-        assert make(db)[[3, 0]].tolist() == [T[3], T[0]]
+        assert make(on_lane(db))[[3, 0]].tolist() == [T[3], T[0]]
     with (
         pytest.raises(hotrows.Unavailable),
         release.connect(token="a1b2", tls=hotrows.TLS(ca=cert), timeout=0.3) as db,

@@ -46,6 +46,18 @@ def _build(has_driver: bool) -> Finding:
     )
 
 
+def _tls() -> Finding:
+    if library := _native.tls_library():
+        return Finding("TLS", "ok", f"lanes use {library}")
+    return Finding(
+        "TLS",
+        "note",
+        "built without OpenSSL, so a server with TLS has no lanes, and its clients use gRPC",
+        "For faster calls with TLS, install the headers of OpenSSL 3 (on Ubuntu or Debian: sudo "
+        "apt install libssl-dev), and install hotrows again with HOTROWS_OPENSSL=ON.",
+    )
+
+
 def _driver(driver: ctypes.CDLL | None, needed: int) -> Finding:
     suitable = f"driver {_OLDEST_DRIVER.get(needed, 580)} or later"
     if driver is None:
@@ -138,6 +150,7 @@ def diagnose() -> list[Finding]:
         *_wsl(driver is not None),
         *_gpus(driver),
         _try_device("cpu", "cpu", "the fallback"),
+        _tls(),
         *_libraries(),
     ]
 

@@ -53,7 +53,7 @@ def serve(
         str,
         option(
             "--lane-port",
-            "For the SDK's reads, on the host of --listen. 0 is any free one.",
+            "For the SDK's lanes, on the host of --listen. 0 is any free one.",
             "N|off",
         ),
     ] = "0",

@@ -94,7 +94,7 @@ def _print_shards(shards: dict[str, pb.Status], transport: str) -> None:
             format_bytes(state.memory_free_bytes),
             _format_storage(state),
         )
-    common.console().print(grid, f"reads from here go by {transport}\n")
+    common.console().print(grid, f"calls from here go by {transport}\n")
 
 
 def _warn_of_drift(shards: dict[str, pb.Status]) -> None:
@@ -120,7 +120,7 @@ def _print_server(server: str, transport: str, state: pb.Status) -> None:
         f"of {format_bytes(state.memory_total_bytes)}\n"
         f"matmul: {state.matmul}; convolution: {state.convolution}\n"
         f"{_format_storage(state)}\n"
-        f"reads from here go by {transport}\n"
+        f"calls from here go by {transport}\n"
     )
 
 

@@ -71,7 +71,7 @@ def bench(
     rows: Annotated[int, _option("--rows", "Rows in the table.", "N")] = 1_000_000,
     dim: Annotated[int, _option("--dim", "Values in a row.", "N")] = 64,
     lanes: Annotated[
-        bool, _option("--lanes/--no-lanes", "Read by lane where there is one.")
+        bool, _option("--lanes/--no-lanes", "Send calls by lane where there is one.")
     ] = True,
     plot: Annotated[
         Path | None, _option("--plot", "Draw the latencies in a .png, .svg or .pdf.", "FILE")

@@ -101,7 +101,7 @@ def run(
         source = {"server": target.address, "transport": transport}
         print(json.dumps(source | about | summary, indent=2), flush=True)
     else:
-        heading = f"{title}, at {target.address}; reads by {transport}"
+        heading = f"{title}, at {target.address}; calls go by {transport}"
         report.print_figures(heading, workload, counters, summary)
     if warning := report.warning(workload, summary["generator"]):
         print(f"warning: {warning}", file=sys.stderr)

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <future>
@@ -21,7 +22,16 @@ class BackgroundThread {
   std::future<void> run(Task task) {
     std::lock_guard lock(mutex_);
     wake_.notify_one();
+    has_task_ = true;
     return tasks_.emplace_back(std::move(task)).get_future();
+  }
+
+  // Wakes the thread for a task that is about to come, and has it spin for up to `time`. Waking can
+  // take as long as a fast disk takes to sync.
+  void expect_task(std::chrono::microseconds time) {
+    run([this, until = std::chrono::steady_clock::now() + time] {
+      while (!has_task_ && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+    });
   }
 
  private:
@@ -30,6 +40,7 @@ class BackgroundThread {
     while (wake_.wait(lock, stop, [&] { return !tasks_.empty(); })) {
       auto task = std::move(tasks_.front());
       tasks_.pop_front();
+      has_task_ = !tasks_.empty();
       lock.unlock();
       task();
       task = {};
@@ -40,6 +51,7 @@ class BackgroundThread {
   std::mutex mutex_;
   std::condition_variable_any wake_;
   std::deque<std::packaged_task<void()>> tasks_;
+  std::atomic<bool> has_task_{false};
   std::jthread thread_{[this](std::stop_token stop) { serve(stop); }};
 };
 

@@ -60,7 +60,7 @@ auto validate_inputs(std::shared_ptr<Engine> engine, const py::buffer& message, 
       inputs.append(input.index() ? py::cast(std::get<size_t>(input)) : py::none());
       continue;
     }
-    check_array(*array, concat("the values of input ", label(inputs.size())).c_str());
+    check_array(*array, ("the values of input " + label(inputs.size())).c_str());
     const protobuf::Bytes data = array->data;
     if ((sent += data.size()) > limit) reject_size("request", sent, limit);
     const py::ssize_t start = data.data() - whole.data(), end = start + data.size();
@@ -90,7 +90,8 @@ auto parse_with(Parse parse, const Engine& engine, const py::buffer& message) {
 py::tuple validate_compute(std::shared_ptr<Engine> engine, const py::buffer& message,
                            double timeout) {
   ComputeRequest request = parse_with(parse_compute, *engine, message);
-  auto [inputs, reads] = validate_inputs(engine, message, request, timeout, std::identity());
+  const auto label = [](size_t at) { return std::to_string(at); };
+  auto [inputs, reads] = validate_inputs(engine, message, request, timeout, label);
   return py::make_tuple(py::bytes(request.op), inputs, std::move(reads));
 }
 

@@ -15,11 +15,14 @@ constexpr std::chrono::milliseconds kRecentRead(2);
 // Writes may wait seconds for a search. Examining them on every spin would keep the mutex from
 // reads, so the queue is polled at this interval.
 constexpr std::chrono::microseconds kQueuePollInterval(200);
+// Most batches are prepared within this time, and then go to the log thread.
+constexpr std::chrono::microseconds kUsualPreparation(300);
 
 }  // namespace
 
 template <class Launch>
 void Executor::start_preparing(Launch launch) try {
+  if (log_.enabled()) log_thread_.expect_task(kUsualPreparation);
   launch();
   phase_ = Phase::kPreparing;
 } catch (const OutOfMemory&) {

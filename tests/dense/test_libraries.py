@@ -93,6 +93,7 @@ def test_a_server_without_them_says_so_and_computes(gpu, tmp_path):
             in server.log()
         )
         assert multiply_and_convolve(db) == ("built-in", "built-in")
+        server.wait_for("cuDNN is not in use")
         assert server.log().count("cuDNN is not in use") == 1 and "does not load" in server.log()
         assert metric(server, "hotrows_gpu_dense_calls_total", kernel="tiled") == 2
         assert metric(server, "hotrows_gpu_dense_calls_total", kernel="cuBLASLt") == 0

@@ -158,7 +158,7 @@ class WriteBatch {
     std::vector<ListEntries> lists;
     for (size_t j = 0; j < jobs_.size(); ++j) {
       const Job& job = *jobs_[j];
-      const Upload upload(job, has_host_inputs(job) ? copies_[j] : nullptr, stream_);
+      const Upload upload(job, worth_uploading_inputs(job) ? copies_[j] : nullptr, stream_);
       for (const Step& step : job.steps) {
         Part& part = parts_[step.index];
         const RowsView rows = rows_with_provisional_slots(step);
@@ -195,10 +195,18 @@ class WriteBatch {
     launch.go();
   }
 
-  static bool has_host_inputs(const Job& job) {
+  // One kernel reads the ids of a dense table, once and in order. If a job has nothing else and
+  // they are few, reading them from pinned memory is faster than a transfer.
+  static bool worth_uploading_inputs(const Job& job) {
+    constexpr size_t kFewBytes = size_t{32} << 10;
+    const auto has_only_ids = [](const Op& op) {
+      return (op.values_staged || op.values_on_device) && !op.table->keyed() &&
+             op.selection.bags == op.selection.count && !op.selection.offsets;
+    };
     BumpAllocator fault_alone;
     fault_alone.take<uint32_t>(1);
-    return job.input_bytes > fault_alone.used();
+    if (job.input_bytes == fault_alone.used()) return false;
+    return job.input_bytes > kFewBytes || !std::ranges::all_of(job.ops, has_only_ids);
   }
 
   void find_runs() {
@@ -246,12 +254,14 @@ class WriteBatch {
 
 }  // namespace
 
-Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream) {
+Prepared prepare(std::span<Job* const> jobs, const Device& device, Prefetcher& prefetcher,
+                 cudaStream_t stream) {
   WriteBatch batch(jobs, stream);
   const size_t bytes = batch.lay_out(BumpAllocator());
   Memory scratch = device.scratch(bytes, stream);
   if (!scratch) throw no_scratch_error(bytes, "write", "ids");
   batch.lay_out(BumpAllocator(scratch.get()));
+  prefetcher.wait_on(stream, jobs);
   auto steps = batch.start();
   return {std::move(scratch), std::move(steps)};
 }

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._common.arrays import dense_values, to_host
-from hotrows._common.dtypes import CODES, DTYPES
+from hotrows._common.dtypes import CODES, DENSE, DTYPES
 from hotrows._common.formatting import brief
 from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows._wire.error_codec import error_to_proto
@@ -56,6 +56,8 @@ class DenseWorker:
             except Exception as raised:
                 error = error_to_proto(as_error(raised))
                 task.fail(error.name, error.SerializeToString())
+            else:  # This comes after the reply, so that the caller does not wait for it.
+                self._store.compute_runner.report_libraries()
 
     def _answer(self, task: DenseTask) -> None:
         if self._store.is_shard:
@@ -67,7 +69,6 @@ class DenseWorker:
         version, outputs, more = retry_if_stale(
             attempt, functools.partial(run, task), lambda: validate(message, task.seconds_left)
         )
-        self._store.compute_runner.report_libraries()
         task.reply(version, [(CODES[each.dtype], each) for each in outputs], more)
 
     def _run_op(
@@ -102,8 +103,13 @@ class DenseWorker:
         outputs, version = self._store.runner.run(name, inputs, reads, deadline)
         self._observe_model(name, time.perf_counter() - began)
         task.reserve_reply(sum(each.nbytes for each in outputs.values()))
-        # Protobuf merges concatenated messages, and a RunModelReply starts as a ComputeReply.
-        return version, outputs.values(), pb.RunModelReply(names=outputs).SerializeToString()
+        return version, outputs.values(), _names_fields(*outputs)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_fields(*names: str) -> bytes:
+    """Return the fields that turn a ComputeReply into a RunModelReply, if they are appended."""
+    return pb.RunModelReply(names=names).SerializeToString()
 
 
 def _decode_input(label: object, given: Any) -> Any:
@@ -111,8 +117,10 @@ def _decode_input(label: object, given: Any) -> Any:
     if not isinstance(given, tuple):
         return given
     code, shape, data = given  # The engine has already compared the bytes with the shape.
+    if data and code in DENSE:  # Such values need no conversion.
+        return np.ndarray(shape, DENSE[code], data)
     what = f"the values of input {brief(label)}"
     # An array with a zero extent has no bytes, but NumPy still limits its other extents.
-    if not data and math.prod(filter(None, shape)) > MAX_VALUES:
+    if math.prod(filter(None, shape)) > MAX_VALUES:
         raise InvalidRequest(f"{what} are of a shape over the limit of 2^56 values")
     return dense_values(what, np.frombuffer(data, _DTYPES[code]).reshape(shape), to_host)

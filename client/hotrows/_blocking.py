@@ -146,7 +146,7 @@ class Client(_Wrapper[_client.Client]):
 
     @property
     def transport(self) -> str:
-        """How reads travel now: "lane", "grpc: " and why, or "in-process"."""
+        """How data travels now: "lane", "grpc: " and why, or "in-process"."""
         return self._body.transport
 
     read = _blocking(_client.Client.read)
@@ -200,6 +200,6 @@ def connect(
 
     `token` is by default HOTROWS_TOKEN, or what the file HOTROWS_TOKEN_FILE holds. `tls` is True
     to trust the public authorities, or a `TLS`. `timeout` is the seconds that a call may take
-    unless it says otherwise; None is no limit. With `lanes=False`, reads also go by gRPC.
+    unless it says otherwise; None is no limit. With `lanes=False`, every call goes by gRPC.
     """
     return Client(transport_to(address, token, tls, lanes, blocking=True), timeout)

@@ -39,7 +39,7 @@ class Client:
 
     @property
     def transport(self) -> str:
-        """How reads travel now: "lane", "grpc: " and why, or "in-process"."""
+        """How data travels now: "lane", "grpc: " and why, or "in-process"."""
         return self._transport.describe()
 
     def _deadline(self, timeout: float | None) -> float:

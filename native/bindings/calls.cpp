@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/bindings.h"
+#include "wire/fields.h"
 
 namespace hotrows::bindings {
 namespace {
@@ -116,12 +117,12 @@ void submit_exchanges(SchedulerHandle&, const std::vector<ExchangeHandle*>& hand
   Exchange::submit(exchanges, from_seconds(time_budget));
 }
 
-// A `DenseTaskHandle` is a model run or a dense op that Python has taken, and must end with `reply`
-// or `fail`.
+// A `DenseTaskHandle` is a model run or a dense op that Python has taken, and must end with
+// `finish` or `fail`.
 class DenseTaskHandle {
  public:
-  // Each output is (dtype, array), and its array is contiguous.
-  using Outputs = std::vector<std::pair<int, py::array>>;
+  // Each output is (dtype, shape, size in bytes).
+  using Outputs = std::vector<std::tuple<int, std::vector<int64_t>, size_t>>;
 
   DenseTaskHandle(std::shared_ptr<SchedulerHandle> owner, Task& task)
       : owner_(std::move(owner)), task_(&task) {}
@@ -148,21 +149,41 @@ class DenseTaskHandle {
     task.queue_slot = owner_->engine->admission().acquire(task.request.client, bytes);
   }
 
-  // Ends the task with a ComputeReply, followed by the serialised fields in `more`.
-  void reply(uint64_t version, const Outputs& arrays, const std::string& more) {
-    std::vector<Output> outputs;
-    size_t bytes = 0;
-    for (const auto& [dtype, array] : arrays) {
-      const std::span<const int64_t> shape(array.shape(), array.ndim());
-      outputs.push_back({static_cast<DType>(dtype), shape, array.data(), size_t(array.nbytes())});
-      bytes += array.nbytes();
-    }
-    const auto unlocked = unlock_for(bytes);
-    get().set_reply([&](protobuf::Writer& out) {
-      write_outputs(version, outputs, out);
+  // Lays out a ComputeReply, followed by the serialised fields in `more`. Returns the bytes that
+  // the caller must fill with each output's values, before it calls `finish`. They are in staging
+  // memory, so a GPU can write them directly.
+  std::vector<py::array> lay_out_reply(uint64_t version, const Outputs& outputs,
+                                       const std::string& more) const {
+    std::vector<std::pair<size_t, size_t>> ranges;
+    const auto write = [&](protobuf::Writer& out) {
+      ranges.clear();
+      out.fixed64(field::kReplyVersion, version);
+      for (const auto& [dtype, shape, bytes] : outputs) {
+        write_tensor(field::kComputeReplyOutputs, {DType(dtype), shape, nullptr, bytes}, out);
+        ranges.emplace_back(out.size() - bytes, bytes);
+      }
       out.raw(more.data(), more.size());
-    });
-    finish();
+    };
+    Task& task = get();
+    task.reply_bytes = protobuf::encoded_size(write);
+    {
+      const auto unlocked = unlock_for(task.reply_bytes);
+      task.reply = owner_->engine->staging().take(task.reply_bytes);
+    }
+    protobuf::Writer out(task.reply.get());
+    write(out);
+    std::vector<py::array> values;
+    for (const auto& [at, bytes] : ranges) {
+      // With a base object, the array refers to the memory instead of copying it.
+      values.push_back(py::array_t<uint8_t>(
+          bytes, reinterpret_cast<uint8_t*>(task.reply.get() + at), py::none()));
+    }
+    return values;
+  }
+  void finish() {
+    Task& task = get();
+    task_ = nullptr;
+    owner_->scheduler.dense().finish(task);
   }
   void fail(std::string name, std::string encoded) {
     get().failure = {std::move(name), std::move(encoded)};
@@ -174,7 +195,6 @@ class DenseTaskHandle {
     if (!task_) throw std::logic_error("the task has ended");
     return *task_;
   }
-  void finish() { owner_->scheduler.dense().finish(*std::exchange(task_, nullptr)); }
 
   const std::shared_ptr<SchedulerHandle> owner_;
   Task* task_;
@@ -212,7 +232,8 @@ void bind_calls(py::module_& module) {
       .def_property_readonly("seconds_left", &DenseTaskHandle::seconds_left)
       .def("message", &DenseTaskHandle::message)
       .def("reserve_reply", &DenseTaskHandle::reserve_reply)
-      .def("reply", &DenseTaskHandle::reply)
+      .def("lay_out_reply", &DenseTaskHandle::lay_out_reply)
+      .def("finish", &DenseTaskHandle::finish)
       .def("fail", &DenseTaskHandle::fail);
   module.attr("OP_LABELS") = kRequestLabels;
 }

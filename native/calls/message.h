@@ -12,7 +12,7 @@ namespace hotrows {
 
 // Waking a thread takes longer than a small request. So a thread spins for this long after a reply,
 // provided that the request arrived within this time of the reply before it.
-inline constexpr std::chrono::microseconds kLinger(500);
+inline constexpr std::chrono::microseconds kLinger(1000);
 
 // A `Method` names the RPC whose request a message holds. client/hotrows/_wire/lane_frames.py has
 // the same numbers.

@@ -25,9 +25,8 @@ constexpr size_t kSpareAddresses = 1 << 16;
 // A `CudaStream` runs batches of reads or of writes on one CUDA stream.
 class CudaStream final : public Stream {
  public:
-  CudaStream(const cuda::Device& device, cuda::Prefetcher& prefetcher, bool writes)
+  CudaStream(const cuda::Device& device, bool writes)
       : device_(device),
-        prefetcher_(prefetcher),
         stream_(device.make_stream(writes ? cuda::Priority::kWrite : cuda::Priority::kRead)) {
     if (!writes) spare_ = device.scratch(kSpareAddresses * sizeof(int64_t), stream_.get());
     device.scratch_pool().add_stream(stream_.get());
@@ -46,7 +45,7 @@ class CudaStream final : public Stream {
 
   void prepare(std::span<Job* const> jobs) override {
     const Scope scope(device_);
-    prepared_ = cuda::prepare(jobs, device_, prefetcher_, stream_.get());
+    prepared_ = cuda::prepare(jobs, device_, stream_.get());
   }
 
   void apply(std::span<const Wave> waves, std::span<const Refill> refills) override {
@@ -71,7 +70,6 @@ class CudaStream final : public Stream {
 
  private:
   const cuda::Device& device_;
-  cuda::Prefetcher& prefetcher_;
   cuda::OwnedStream stream_;
   Memory spare_;
   cuda::Prepared prepared_;
@@ -175,11 +173,9 @@ class CudaBackend final : public Backend {
     });
   }
 
-  void prefetch(Job& job) override { prefetcher_.start(job); }
-
   std::unique_ptr<Stream> make_stream(bool writes) override {
     const Scope scope(device_);
-    return std::make_unique<CudaStream>(device_, prefetcher_, writes);
+    return std::make_unique<CudaStream>(device_, writes);
   }
   std::unique_ptr<Searcher> make_searcher() override { return cuda::make_searcher(device_); }
 
@@ -202,7 +198,6 @@ class CudaBackend final : public Backend {
   }
 
   cuda::Device device_;
-  cuda::Prefetcher prefetcher_{device_};
   // All callers of `scan_lengths` share this stream, because making one takes longer than the scan.
   cuda::OwnedStream lengths_stream_;
 };

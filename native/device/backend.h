@@ -100,10 +100,6 @@ class Backend {
   // counts as 2^31, so that the sum shows it. Only a GPU takes a caller's arrays in its memory.
   virtual Memory scan_lengths(const int64_t* lengths, uint32_t bags, std::span<uint64_t> sums);
 
-  // Tells the backend that a write will have to wait, so that it may start to copy the write's
-  // staged values to the device. It does not block.
-  virtual void prefetch(Job&) {}
-
   virtual std::unique_ptr<Stream> make_stream(bool writes) = 0;
   virtual std::unique_ptr<Searcher> make_searcher() = 0;
 

@@ -94,7 +94,6 @@ bool Engine::slow_to_reserve(const Job& job) {
 }
 
 void Engine::reserve(Job& job, std::span<const Destination> destinations) {
-  if (job.kind == JobKind::kWrite && executor_.queued()) backend_->prefetch(job);
   if (job.kind != JobKind::kRead) return;
   const auto lay_out = [&](BumpAllocator block) {
     for (size_t i = 0; i < job.groups.size(); ++i) {

@@ -69,7 +69,6 @@ class Engine {
   static bool slow_to_reserve(const Job& job);
   // Allocates memory for a read's results, unless kernels can write straight to `destinations`,
   // which has one for each op of the request. Without destinations, the results stay in the job.
-  // For a write, it starts `Backend::prefetch`.
   void reserve(Job& job, std::span<const Destination> destinations = {});
   // Throws the error of a finished job, if it has one. Otherwise it copies to `destinations` any
   // results that are not already there.

@@ -192,7 +192,6 @@ struct Job {
   bool fills_draft = false;
   Memory inputs, outputs;
   std::vector<Memory> device_offsets;  // The offsets of the bags whose lengths are on the device.
-  std::vector<Memory> prefetched_values;  // See `Backend::prefetch`.
   bool rows_on_device = false;
   // This is set for the read that starts a search of this table. No write applies from the start
   // of such a read until `Executor::end_search`.

@@ -155,6 +155,7 @@ class Writer {
     tag(field, Type::kFixed64);
     copy(&value, sizeof value);
   }
+  // If `data` is null, this leaves room for the caller to fill.
   void bytes(int field, const void* data, size_t count) {
     message(field, [&] { copy(data, count); });
   }
@@ -193,7 +194,7 @@ class Writer {
     if (externals_ && count >= kMinExternalBytes) {
       if (out_) externals_->push_back({written(), {static_cast<const std::byte*>(data), count}});
       external_bytes_ += count;
-    } else if (out_ && count) {
+    } else if (out_ && data && count) {
       std::memcpy(out_ + written(), data, count);
     }
     size_ += count;

@@ -27,11 +27,6 @@ void write_tensor(int number, const Output& tensor, Writer& out) {
   });
 }
 
-void write_outputs(uint64_t version, std::span<const Output> outputs, Writer& out) {
-  out.fixed64(kReplyVersion, version);
-  for (const Output& output : outputs) write_tensor(kComputeReplyOutputs, output, out);
-}
-
 void write_error(const Error& error, Writer& out) {
   const ErrorFields& fields = error.fields;
   out.string(kErrorName, error.name());

@@ -17,8 +17,6 @@ struct Output {
 };
 // Writes a Tensor as the field with the given number.
 void write_tensor(int number, const Output& tensor, protobuf::Writer& out);
-// Writes a ComputeReply.
-void write_outputs(uint64_t version, std::span<const Output> outputs, protobuf::Writer& out);
 
 // Writes an Error message, without its `code` field.
 void write_error(const Error& error, protobuf::Writer& out);

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import pickle
 import re
 import socket
@@ -20,6 +21,7 @@ from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.lanes.connecting import lane_host
 from hotrows._wire import lane_frames
 from hotrows_server import _native
+from hotrows_server._grpc.lanes import _usable_cores
 from support import T, connect, make, metric, on_lane, until
 
 
@@ -340,3 +342,13 @@ def test_the_port_can_be_chosen():
     with LocalServer("--device", "cpu", HOTROWS_LANE_PORT=port) as server:
         assert offer_of(server).port == int(port)
         assert on_lane(hotrows.connect(server.address.replace("127.0.0.1", "localhost")))
+
+
+@pytest.mark.parametrize(
+    ("limit", "cores"), [("250000 100000\n", 2), ("max 100000\n", 64), ("9000000 100000\n", 64)]
+)
+def test_a_containers_cpu_limit_bounds_the_threads(tmp_path, monkeypatch, limit, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    (tmp_path / "cpu.max").write_text(limit)
+    assert _usable_cores(tmp_path / "cpu.max") == cores
+    assert _usable_cores(tmp_path / "absent") == 64

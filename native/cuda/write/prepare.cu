@@ -254,14 +254,12 @@ class WriteBatch {
 
 }  // namespace
 
-Prepared prepare(std::span<Job* const> jobs, const Device& device, Prefetcher& prefetcher,
-                 cudaStream_t stream) {
+Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream) {
   WriteBatch batch(jobs, stream);
   const size_t bytes = batch.lay_out(BumpAllocator());
   Memory scratch = device.scratch(bytes, stream);
   if (!scratch) throw no_scratch_error(bytes, "write", "ids");
   batch.lay_out(BumpAllocator(scratch.get()));
-  prefetcher.wait_on(stream, jobs);
   auto steps = batch.start();
   return {std::move(scratch), std::move(steps)};
 }

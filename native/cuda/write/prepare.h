@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/common/runtime.h"
-#include "cuda/write/prefetcher.h"
+#include "request/job.h"
 
 namespace hotrows::cuda {
 
@@ -40,8 +40,7 @@ struct Prepared {
 };
 
 // Starts preparing all the jobs together, with one sort and one launch for each stage.
-Prepared prepare(std::span<Job* const> jobs, const Device& device, Prefetcher& prefetcher,
-                 cudaStream_t stream);
+Prepared prepare(std::span<Job* const> jobs, const Device& device, cudaStream_t stream);
 void load_prepare_kernels();
 
 }  // namespace hotrows::cuda

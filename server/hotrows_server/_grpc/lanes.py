@@ -10,6 +10,7 @@ import secrets
 import socket
 import time
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from hotrows import Unavailable
@@ -27,9 +28,19 @@ _BACKLOG = 4096
 _LOG_EVERY = 1.0  # Seconds.
 
 
+def _usable_cores(limit_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """Count the cores that this process may use. Busy-waiting on more would get it throttled."""
+    cores = len(os.sched_getaffinity(0))
+    try:
+        quota, period = map(int, limit_file.read_text().split())
+    except (OSError, ValueError):  # There is no cgroup, or its quota is "max".
+        return cores
+    return min(cores, quota // period)
+
+
 def io_threads() -> int:
     """Return the number of I/O threads. Each can move one part of a large message."""
-    return max(1, min(len(os.sched_getaffinity(0)) // 2, _native.LANE_MAX_PARTS))
+    return max(1, min(_usable_cores() // 2, _native.LANE_MAX_PARTS))
 
 
 def _listen_on(address: Address) -> list[socket.socket]:

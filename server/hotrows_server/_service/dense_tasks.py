@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,6 @@ _DTYPES = DTYPES | {pb.DTYPE_UINT32: np.dtype(np.uint32)}
 
 # This callback records how many seconds the named op or model took.
 Observe = Callable[[str, float], None]
-# These are a task's version, its outputs, and the serialised fields that follow them in its reply.
-_Outcome = tuple[int, Iterable[NDArray[Any]], bytes]
 
 
 class DenseWorker:
@@ -66,23 +64,23 @@ class DenseWorker:
         message.flags.writeable = False
         validate: Any = engine.validate_run if task.runs_model else engine.validate_compute
         run: Any = self._run_model if task.runs_model else self._run_op
-        version, outputs, more = retry_if_stale(
+        retry_if_stale(
             attempt, functools.partial(run, task), lambda: validate(message, task.seconds_left)
         )
-        task.reply(version, [(CODES[each.dtype], each) for each in outputs], more)
+        task.finish()
 
     def _run_op(
         self, task: DenseTask, operator: bytes, given: list[Any], reads: Reads | None
-    ) -> _Outcome:
+    ) -> None:
         runner, deadline = self._store.compute_runner, time.monotonic() + task.seconds_left
         inputs = [_decode_input(at, each) for at, each in enumerate(given)]
         work = runner.check(parse(pb.Operator, operator), inputs, reads, deadline)
         task.reserve_reply(work.reply_bytes)
         began = time.perf_counter()
         version, outputs = runner.run(work)
-        arrays = [each.numpy() for each in outputs]
+        for output, values in _lay_out_reply(task, version, outputs):
+            output._download(values)
         self._observe_op(work.op.name, time.perf_counter() - began)
-        return version, arrays, b""
 
     def _run_model(
         self,
@@ -91,7 +89,7 @@ class DenseWorker:
         names: list[bytes],
         given: list[Any],
         reads: Reads | None,
-    ) -> _Outcome:
+    ) -> None:
         try:
             name, keys = model.decode(errors="replace"), [each.decode() for each in names]
         except UnicodeDecodeError:
@@ -103,7 +101,17 @@ class DenseWorker:
         outputs, version = self._store.runner.run(name, inputs, reads, deadline)
         self._observe_model(name, time.perf_counter() - began)
         task.reserve_reply(sum(each.nbytes for each in outputs.values()))
-        return version, outputs.values(), _names_fields(*outputs)
+        names_fields = _names_fields(*outputs)
+        for output, values in _lay_out_reply(task, version, outputs.values(), names_fields):
+            values[:] = output.reshape(-1).view(np.uint8)
+
+
+def _lay_out_reply(
+    task: DenseTask, version: int, outputs: Collection[Any], more: bytes = b""
+) -> Iterable[tuple[Any, NDArray[np.uint8]]]:
+    """Pair each output with the bytes of the reply that must receive its values."""
+    described = [(CODES[each.dtype], each.shape, each.nbytes) for each in outputs]
+    return zip(outputs, task.lay_out_reply(version, described, more), strict=True)
 
 
 @functools.lru_cache(maxsize=256)

@@ -142,11 +142,13 @@ class Array(Operators):
 
     def numpy(self) -> NDArray[Any]:
         """Wait for the ops that produce this array, and return a copy in host memory."""
-        values = self.compact()
-        host = np.empty(self.shape, self.dtype)
-        if host.size:
-            self._backend.kernels.download(values._view, host.ctypes.data)
+        self._download(host := np.empty(self.shape, self.dtype))
         return host
+
+    def _download(self, host: NDArray[Any]) -> None:
+        """Copy the values to a contiguous NumPy array that has as many bytes."""
+        if host.size:
+            self._backend.kernels.download(self.compact()._view, host.ctypes.data)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _dlpack.device_of(self._backend)

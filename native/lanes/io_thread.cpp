@@ -16,6 +16,9 @@ constexpr auto kTransferSpin = 100us;
 constexpr auto kTimeoutCheckInterval = 250ms;
 // A client that has moved no bytes for this long is disconnected if the queue is over half full.
 constexpr auto kStallTimeout = 1500ms;
+// A client starts all parts of a request at once. If one has not begun after this long, its lane is
+// probably broken, and the client is told to send the request again.
+constexpr Clock::duration kMissingPartTimeout = 3s;
 
 }  // namespace
 
@@ -312,8 +315,12 @@ void IoThread::check_timeouts() {
                                limit = engine_.admission().limit();
   const bool queue_half_full = 2 * load.jobs > limit.jobs || 2 * load.bytes > limit.bytes;
   for (LaneConnection* lane : std::vector(waiting_on_client_.begin(), waiting_on_client_.end())) {
-    // Once a request has all its lanes, those that are still receiving have their own timeouts.
-    if (lane->state == State::kWaiting && !lane->transfer->lacks_lanes()) continue;
+    if (lane->state == State::kWaiting) {
+      // Once a request has all its lanes, those that are still receiving have their own timeouts.
+      const bool overdue = now - lane->state_since > std::min(kMissingPartTimeout, send_time_);
+      if (overdue && lane->transfer->lacks_lanes() && lane->transfer->abandon()) dismiss(*lane);
+      continue;
+    }
     const bool sending = lane->state == State::kSending;
     if (now - lane->state_since > send_time_) {
       disconnect(*lane, "slow",

@@ -5,12 +5,12 @@ import contextlib
 
 import numpy as np
 import pytest
-from lane_support import MIB, both_clients, change_offers, lane_requests, start, tunnel_to
+from lane_support import MIB, both_clients, change_offers, head, lane_requests, start, tunnel_to
 
 import hotrows
 from examples.local_server import LocalServer
 from hotrows import Lookup, Pool, Put, Update
-from hotrows._transport.lanes import pool
+from hotrows._transport.lanes import exchange, pool
 from support import connect, make, metric, on_lane, same_bits, until
 
 DIM, ROWS = 257, 1000  # With this dim, the parts begin in the middle of rows.
@@ -23,11 +23,11 @@ class Spreader:
     def __init__(self, server, way, parts, monkeypatch):
         self.server, self.parts, self._used = server, parts, []
         self.bytes = parts * pool._PART_BYTES  # A message of this size has all the parts.
-        exchange = pool.exchange_in_parts
+        exchange_in_parts = pool.exchange_in_parts
 
         def counting(lanes, *rest):
             self._used.append(len(lanes))
-            return exchange(lanes, *rest)
+            return exchange_in_parts(lanes, *rest)
 
         monkeypatch.setattr(pool, "exchange_in_parts", counting)
         change_offers(monkeypatch, max_parts=parts)
@@ -243,3 +243,19 @@ def test_nothing_writes_to_out_after_its_call_has_ended(tunnelled, ending):
     spreader.close()
     until(lambda: not tunnel.relaying())
     assert (out == 7).all()
+
+
+@pytest.mark.sleeps
+def test_a_call_survives_a_lane_that_silently_loses_its_part(server, monkeypatch):
+    with contextlib.closing(Spreader(server, "lane", 2, monkeypatch)) as spreader:
+        ids, before = spreader.ids(), metric(server, "hotrows_disconnects_total")
+        send = exchange.send
+
+        def lose_the_second_part(lane, buffers, size):
+            return iter(()) if size == len(head(0)) else send(lane, buffers, size)
+
+        monkeypatch.setattr(exchange, "send", lose_the_second_part)
+        with spreader.in_parts():
+            assert same_bits(spreader.table[ids], VALUES[ids])
+        # The server did not have to wait for --send-seconds, and blamed no client.
+        assert metric(server, "hotrows_disconnects_total") == before

@@ -126,6 +126,7 @@ inline std::string client_hello() {
 struct Reply {
   std::optional<lanes::ReplyStatus> status = {};
   std::string body = {};
+  bool in_parts = false;
 };
 
 // A `Client` spreads each request over a random number of its lanes, in a random order.
@@ -147,9 +148,9 @@ class Client {
     std::ranges::shuffle(order, random_);
     for (const uint8_t part : order) {
       if (!open_ || !lanes_[part].send(frame(request, body, part)))
-        return {lanes::ReplyStatus::kNotRun};
+        return {lanes::ReplyStatus::kNotRun, "", parts > 1};
     }
-    Reply reply;
+    Reply reply{.in_parts = parts > 1};
     for (uint8_t part = 0; part < parts; ++part) {
       lanes::ReplyHeader header;
       const std::string start = lanes_[part].receive(sizeof header);

@@ -41,7 +41,9 @@ bool answered(const Reply& reply, ReplyStatus expected = ReplyStatus::kDone) {
   if (reply.status == expected) return true;
   require(reply.status != ReplyStatus::kDone, "a request should have failed");
   require(reply.status != ReplyStatus::kError, reply.body.c_str());
-  require(impatient || (draining && reply.status), "a lane was closed without a reason");
+  // On a busy machine, one part may be so late that the server does not run the request.
+  require(impatient || (reply.status && (draining || reply.in_parts)),
+          "a lane was closed without a reason");
   return false;
 }
 

@@ -46,6 +46,7 @@ fi
 
 openssl req -x509 -newkey rsa:2048 -noenc -subj /CN=hotrows -addext subjectAltName=IP:127.0.0.1 \
   -keyout server.key -out server.crt 2>/dev/null
+: >server.log  # The loop below may read it before the background job has opened it.
 server/bin/hotrows serve --in-memory --listen 127.0.0.1:0 --metrics off \
   --tls-cert server.crt --tls-key server.key 2>server.log &
 server=$!

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import types
 
 import numpy as np
 import pytest
@@ -30,6 +31,9 @@ class Spreader:
             return exchange_in_parts(lanes, *rest)
 
         monkeypatch.setattr(pool, "exchange_in_parts", counting)
+        # With TLS, the SDK spreads a read only if its request is large. Hiding TLS from that rule
+        # lets the same small requests test replies in parts.
+        monkeypatch.setattr(pool, "ssl", types.SimpleNamespace(SSLSocket=None))
         change_offers(monkeypatch, max_parts=parts)
         self.db = on_lane(
             connect(way, server.address, timeout=60, tls=getattr(server, "tls", None))

@@ -26,7 +26,14 @@ _BUILD = Path("build/dev")
 _LOG = Path("build/install.log")
 _STAMP = Path(sys.prefix, "build.json")
 # CMake caches these variables on its first run, so changing any of them needs a new build folder.
-_VARIABLES = "CXX", "CXXFLAGS", "CUDAHOSTCXX", "CMAKE_ARGS", "HOTROWS_CUDA_ARCHITECTURES"
+_VARIABLES = (
+    "CXX",
+    "CXXFLAGS",
+    "CUDAHOSTCXX",
+    "CMAKE_ARGS",
+    "HOTROWS_CUDA_ARCHITECTURES",
+    "HOTROWS_OPENSSL",
+)
 
 
 def _say(text: str) -> None:

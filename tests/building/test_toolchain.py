@@ -122,6 +122,13 @@ def test_a_driver_that_is_installed_later_brings_a_new_build(host):
     assert [build["HOTROWS_CUDA"] for build in host.builds] == ["OFF", "ON"]
 
 
+def test_a_change_of_hotrows_openssl_brings_a_new_build(host, monkeypatch):
+    for setting, builds in (("OFF", 1), ("OFF", 1), ("ON", 2)):
+        monkeypatch.setenv("HOTROWS_OPENSSL", setting)
+        install.install_hotrows()
+        assert len(host.builds) == builds
+
+
 @pytest.mark.parametrize(("setting", "listed"), [("OFF", RTX_3060), ("ON", "")])
 def test_the_variable_overrules_the_machine(host, monkeypatch, setting, listed):
     host.driver(listed)

@@ -92,7 +92,7 @@ def _idle_connections(server: LocalServer) -> Iterator[None]:
     host, port = server.address.split(":")
     with contextlib.ExitStack() as stack, sdk(server.address, True) as db:
         connection = db._body._transport._connection  # type: ignore[attr-defined]
-        dialler, offer = Dialler(connection.endpoint), connection.lanes()._offer
+        dialler, offer = Dialler(connection.endpoint), connection.lanes().pool._offer
         for _ in range(IDLE):
             stack.enter_context(dialler.dial(offer))
             plain = stack.enter_context(socket.create_connection((host, int(port)), 10))

@@ -62,6 +62,13 @@ void IoThread::count(const LaneConnection& lane, Change change) {
   change(counters_);
 }
 
+void IoThread::count_duration(const LaneConnection& lane) {
+  const double seconds = to_seconds(Clock::now() - lane.transfer->completed());
+  count(lane, [&](LaneCounters& counters) {
+    counters.durations[lane.transfer->exchange().label()].observe(seconds);
+  });
+}
+
 // Runs `work` for one connection. Any error closes that connection and affects no other.
 template <class Work>
 void IoThread::run_guarded(LaneConnection& lane, Work work) try {
@@ -266,11 +273,12 @@ void IoThread::reply(LaneConnection& lane) {
   Transfer& transfer = *lane.transfer;
   Exchange& exchange = transfer.exchange();
   if (!exchange.collect()) return start_request(lane);
-  count(lane, [&](LaneCounters& counters) {
-    counters.durations[exchange.label()].observe(to_seconds(Clock::now() - transfer.completed()));
-    if (const auto& failure = exchange.failure())
+  count_duration(lane);
+  if (const auto& failure = exchange.failure()) {
+    count(lane, [&](LaneCounters& counters) {
       counters.errors[failure->name].add(lane.socket.peer(), failure->encoded);
-  });
+    });
+  }
   transfer.publish_reply();
   start_sending(lane);
 }
@@ -360,7 +368,7 @@ void IoThread::close(LaneConnection& lane) {
   if (lane.transfer) lane.transfer->abandon();
   if (lane.state == State::kRunning) lane.transfer->exchange().withdraw();
   if (running || lane.state == State::kAllocating) return;
-  if (lane.runs_exchange) lane.transfer->leave_unanswered();
+  if (lane.runs_exchange && lane.transfer->leave_unanswered()) count_duration(lane);
   release_transfer(lane);
   closed_.push_back(&lane);
 }

@@ -43,6 +43,7 @@ class IoThread {
   void watch(LaneConnection& lane, uint32_t events);
   template <class Change>
   void count(const LaneConnection& lane, Change change);
+  void count_duration(const LaneConnection& lane);
 
   // These are the steps of a request, in order.
   void open(std::unique_ptr<LaneConnection> lane);

@@ -61,8 +61,8 @@ class Transfer {
   State state() const { return state_; }
   // Makes sure that an incomplete request never runs. Returns false if it is already complete.
   bool abandon();
-  // Tells the other lanes that there will be no reply.
-  void leave_unanswered() { change_state(State::kRunning, State::kUnanswered); }
+  // Tells the other lanes that there will be no reply. Returns false if there is one already.
+  bool leave_unanswered() { return change_state(State::kRunning, State::kUnanswered); }
   // Returns whether freeing the transfer's memory may be slow.
   bool slow_to_free() const;
   Clock::time_point completed() const { return completed_; }

@@ -11,7 +11,7 @@ from lane_support import MIB, both_clients, change_offers, head, lane_requests, 
 import hotrows
 from examples.local_server import LocalServer
 from hotrows import Lookup, Pool, Put, Update
-from hotrows._transport.lanes import exchange, pool
+from hotrows._transport.lanes import caller, exchange
 from support import connect, make, metric, on_lane, same_bits, until
 
 DIM, ROWS = 257, 1000  # With this dim, the parts begin in the middle of rows.
@@ -23,17 +23,17 @@ class Spreader:
 
     def __init__(self, server, way, parts, monkeypatch):
         self.server, self.parts, self._used = server, parts, []
-        self.bytes = parts * pool._PART_BYTES  # A message of this size has all the parts.
-        exchange_in_parts = pool.exchange_in_parts
+        self.bytes = parts * caller._PART_BYTES  # A message of this size has all the parts.
+        exchange_in_parts = caller.exchange_in_parts
 
         def counting(lanes, *rest):
             self._used.append(len(lanes))
             return exchange_in_parts(lanes, *rest)
 
-        monkeypatch.setattr(pool, "exchange_in_parts", counting)
+        monkeypatch.setattr(caller, "exchange_in_parts", counting)
         # With TLS, the SDK spreads a read only if its request is large. Hiding TLS from that rule
         # lets the same small requests test replies in parts.
-        monkeypatch.setattr(pool, "ssl", types.SimpleNamespace(SSLSocket=None))
+        monkeypatch.setattr(caller, "ssl", types.SimpleNamespace(SSLSocket=None))
         change_offers(monkeypatch, max_parts=parts)
         self.db = on_lane(
             connect(way, server.address, timeout=60, tls=getattr(server, "tls", None))
@@ -148,7 +148,7 @@ def test_errors_are_the_same_as_in_process_and_write_nothing(spreader, local):
 
 
 def test_messages_may_be_as_large_as_the_limit(device, monkeypatch):
-    limit = 4 * pool._PART_BYTES
+    limit = 4 * caller._PART_BYTES
     with LocalServer("--device", device, "--max-message-mib", str(limit // MIB)) as server:
         for way in ("lane", "aio_lane"):
             with (

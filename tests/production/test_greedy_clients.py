@@ -9,9 +9,11 @@ import pytest
 import hotrows
 from hotrows import SGD
 from hotrows._transport.backoff import Backoff
+from hotrows._wire.lane_frames import Method
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.calls import Call, ClientConnection
 from hotrows_server._grpc.overload.reply_limiter import ReplyLimiter
+from hotrows_server._native import Exchange, Scheduler
 from support import connect, engine_of, make, metric, until
 
 
@@ -46,14 +48,20 @@ def test_a_client_gets_its_share_of_the_queue_and_no_more(holdable, kind, thread
 def test_many_greedy_clients_leave_room_for_one_that_holds_nothing(local):
     make(local)
     engine, held = engine_of(local), []
+    scheduler = Scheduler(engine)
     message = pb.ReadRequest(
         ops=[{"lookup": {"table": "T", "ids": {"ints": [0]}}}]
     ).SerializeToString()
+
+    def hold_slot(client):
+        (exchange := Exchange(scheduler, Method.READ, message, 60, client)).validate()
+        held.append(exchange)
+
     for client in range(1, 101):
-        held.append(engine.validate(message, False, 60, client))
+        hold_slot(client)
         with pytest.raises(hotrows.Overloaded, match="share of the queue"):
             for _ in range(1024):
-                held.append(engine.validate(message, False, 60, client))
+                hold_slot(client)
     assert engine.queue_load[0] == len(held) < 1024
 
 

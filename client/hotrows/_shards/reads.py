@@ -59,7 +59,7 @@ async def _exchange(
                 outcomes[at] = error
     finally:
         for _, lanes, lane, _ in started:
-            lanes.discard(lane)
+            lanes.pool.discard(lane)
     if None in outcomes:
         left = [at for at, outcome in enumerate(outcomes) if outcome is None]
         later = await clients[0].waiter.gather(

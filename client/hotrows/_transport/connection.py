@@ -22,6 +22,7 @@ from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
 from hotrows._transport.grpc.channel import Channel, Stream
 from hotrows._transport.grpc.known_servers import KnownServers
+from hotrows._transport.lanes.caller import LaneCaller
 from hotrows._transport.lanes.pool import CLOSED, LanePool
 from hotrows._transport.waiting import Waiter
 from hotrows._wire import protocol, replies, requests
@@ -154,13 +155,13 @@ class Connection:
         self.endpoint = endpoint
         await old.close()
 
-    def lanes(self) -> LanePool:
-        """Return the lane pool of this process and event loop."""
-        return self.channels.current().lanes
+    def lanes(self) -> LaneCaller:
+        """Return the lanes of this process and event loop."""
+        return self.channels.current().lane_caller
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
         ops, size = requests.encode_ops(plans)
-        results = await self.channels.current().lanes.read(ops, size, plans, deadline)
+        results = await self.channels.current().lane_caller.read(ops, size, plans, deadline)
         if results is not None:
             return results
         return await self.read_by_grpc(ops, size, plans, deadline)

@@ -17,7 +17,7 @@ from hotrows._transport import LoadCall, Transport
 from hotrows._transport.connection import Connection, ConnectionPolicy, check_size, stream_request
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc.channel import Channel, Stream
-from hotrows._transport.lanes.pool import USE_GRPC
+from hotrows._transport.lanes.caller import USE_GRPC
 from hotrows._transport.load_call import RemoteLoad
 from hotrows._wire import replies, requests, rpcs
 from hotrows._wire.grpc_calls import CallFailed
@@ -137,7 +137,9 @@ class Remote(Transport):
         try:
             # Every retry goes by gRPC, whose streams tell whether the server is still the same.
             lanes = self.connection.lanes()
-            if first_attempt is None and (lane := await lanes.take(size + _ID_BYTES, deadline)):
+            if first_attempt is None and (
+                lane := await lanes.pool.take(size + _ID_BYTES, deadline)
+            ):
                 try:
                     return await attempt(lane, functools.partial(by_lane, lane))
                 except USE_GRPC:
@@ -202,9 +204,9 @@ class Remote(Transport):
         # copy.
         array_bytes = sum([getattr(each, "nbytes", 0) for each in inputs])
         lanes = self.connection.lanes()
-        if array_bytes <= lanes.max_request_bytes:
+        if array_bytes <= lanes.pool.max_request_bytes:
             body = encode()
-            if lane := await lanes.take(size := sum(map(len, body)), deadline):
+            if lane := await lanes.pool.take(size := sum(map(len, body)), deadline):
                 try:
                     return (await lanes.run(lane, method, body, size, None, deadline, deadline))[3]
                 except USE_GRPC:

@@ -26,6 +26,9 @@ _MAX_BUFFERS = 512  # The most that one system call sends from or receives into.
 # Up to this many bytes, joining the parts of a message is faster than sending them separately. It
 # is also the size of a TLS record.
 _MAX_JOINED_BYTES = 16 << 10
+# With TLS the client may be the slower end, and so never have to wait. It yields after this many
+# bytes anyway, so that an event loop serves its other tasks and the deadline is checked.
+_BYTES_PER_TURN = 1 << 20
 _LONGEST_POLL = 1e6  # Seconds.
 _WOULD_BLOCK = BlockingIOError, SSLWantReadError
 
@@ -76,10 +79,14 @@ def _send_encrypted(lane: SSLSocket, buffers: list[Any]) -> Steps[None]:
     for piece in (*pieces, b"".join(short)):
         rest = memoryview(piece)
         while rest:
-            try:
-                # Unlike `send`, `write` raises on a socket that has lost its TLS session.
-                rest = rest[lane.write(rest) :]
-            except SSLWantWriteError:
+            turn = rest[:_BYTES_PER_TURN]
+            while turn:
+                try:
+                    # Unlike `send`, `write` raises on a socket that has lost its TLS session.
+                    turn = turn[lane.write(turn) :]
+                except SSLWantWriteError:
+                    yield True
+            if rest := rest[_BYTES_PER_TURN:]:
                 yield True
 
 
@@ -101,16 +108,20 @@ def fill(lane: socket.socket, buffers: list[Any]) -> Steps[None]:
 
 
 def _fill_encrypted(lane: SSLSocket, buffers: list[Any]) -> Steps[None]:
-    # OpenSSL may hold bytes that poll() cannot see, so this waits only after a read has failed.
+    # OpenSSL may hold bytes that poll() cannot see, so this awaits input only after a failed read.
     for buffer in buffers:
         rest = memoryview(buffer)
         while rest:
-            try:
-                if not (count := lane.recv_into(rest)):
-                    raise ConnectionResetError
-                rest = rest[count:]
-            except SSLWantReadError:
-                yield False
+            turn = rest[:_BYTES_PER_TURN]
+            while turn:
+                try:
+                    if not (count := lane.recv_into(turn)):
+                        raise ConnectionResetError
+                    turn = turn[count:]
+                except SSLWantReadError:
+                    yield False
+            if rest := rest[_BYTES_PER_TURN:]:
+                yield True  # The socket is writable, so this does not wait.
 
 
 def receive_now(lane: socket.socket, into: Any, size: int) -> int:

@@ -3,17 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hotrows._transport.backoff import Backoff
 from hotrows._transport.grpc.known_servers import KnownServers
+from hotrows._transport.lanes.caller import LaneCaller
+from hotrows._transport.lanes.pool import LanePool
 from hotrows._wire import rpcs
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
 from hotrows._wire.protocol import FRAMING_BYTES, INSTANCE_HEADER
 from hotrows._wire.rpcs import Rpc
-
-if TYPE_CHECKING:
-    from hotrows._transport.lanes.pool import LanePool
 
 _MAX_IDLE_STREAMS = 1024
 
@@ -34,7 +33,7 @@ class Stream(ABC):
     version = 0  # The version of the last write that this stream acknowledged.
     usable = True
     ended = False
-    verifies: "LanePool | None" = None  # The lanes to stop trusting when this stream ends.
+    verifies: LanePool | None = None  # The lanes to stop trusting when this stream ends.
 
     @property
     def max_request_bytes(self) -> int:
@@ -110,8 +109,8 @@ class Channel(ABC):
     Its calls raise CallFailed.
     """
 
-    def __init__(self, lanes: "LanePool", credentials: tuple[tuple[str, str], ...]) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: LanePool, credentials: tuple[tuple[str, str], ...]) -> None:
+        self.lanes, self.lane_caller = lanes, LaneCaller(lanes)
         self.servers = KnownServers()
         self._credentials = credentials
         self.idle = IdleStreams()

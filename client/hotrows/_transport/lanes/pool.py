@@ -6,44 +6,29 @@ Lanes are opened in the background, so that no call waits for a connection that 
 import asyncio
 import contextlib
 import socket
-import ssl
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Callable
 
-from hotrows._common.errors import Unavailable
-from hotrows._common.planning.plan import Plan
-from hotrows._common.results import ReadResult
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.lanes.connecting import Dialler
-from hotrows._transport.lanes.exchange import Reply, error_in, exchange, exchange_in_parts
-from hotrows._wire.grpc_calls import CallFailed, time_left
-from hotrows._wire.lane_frames import DONE, NOT_RUN, LaneOffer, Method, NoLane, request_head
-from hotrows._wire.lane_rows import dims_of, expected_bytes
-from hotrows._wire.lane_socket import AsyncioLane, BlockingLane, Expired, Lane, Steps
-from hotrows._wire.requests import Parts
+from hotrows._wire.grpc_calls import time_left
+from hotrows._wire.lane_frames import LaneOffer, NoLane
+from hotrows._wire.lane_socket import AsyncioLane, BlockingLane, Lane
 
 CLOSED = "its connection is closed"
 _OPENING = "a lane is being opened"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # Seconds before a lane that failed is tried again.
-# A message is spread over one lane for each this many bytes. A smaller part would take less time to
-# move than a thread takes to wake.
-_PART_BYTES = 1 << 20
-_MIN_ESTIMATED_BYTES = 2048  # The reply to a smaller read is assumed to be small too.
-_READ = Method.READ
-
-# These errors of an exchange mean that its request must be sent again by gRPC, which has the rules
-# for retries.
-USE_GRPC = CallFailed, Unavailable
 
 
 class LanePool:
     """A `LanePool` lends each call a lane of its own, so a large or slow call delays no other.
 
-    It serves threads, whose calls go by gRPC when no lane is idle. `AsyncioLanePool` serves tasks.
+    A call must end with `put_back` or `discard` for each lane that it took.
+
+    This class serves threads, whose calls go by gRPC when no lane is idle.
     """
 
     _MAX_LANES = _MAX_NOT_READING = 256
@@ -62,7 +47,7 @@ class LanePool:
             self._why_not = str(why)
         self._lock = threading.RLock()  # A finaliser may close the pool at any moment.
         self._offer: LaneOffer | None = None
-        self._client = self._epoch = 0
+        self.client = self._epoch = 0
         self._lanes: set[Lane] = set()  # The lanes that were opened for the current offer.
         self._all_lanes = weakref.WeakSet[Lane]()  # These include older lanes that are in use.
         self._idle: list[Lane] = []
@@ -70,9 +55,6 @@ class LanePool:
         self._connecting = False
         self._shortfall = 0  # The last large message would have used this many more lanes.
         self._connect_at, self._pause = 0.0, _FIRST_PAUSE
-        # Only one call at a time uses several lanes, because concurrent calls do so between them.
-        self._spreading = threading.Lock()
-        self._dims: dict[str, int] = {}  # These are the dims of tables that had large reads.
 
     @property
     def why_not(self) -> str | None:
@@ -89,7 +71,7 @@ class LanePool:
             if self._dialler is None:
                 return
             try:
-                offer, self._client = LaneOffer.parse(header)
+                offer, self.client = LaneOffer.parse(header)
                 self._dialler.check(offer)
             except NoLane as why:
                 return self._reset(None, str(why))
@@ -99,7 +81,7 @@ class LanePool:
                 self._epoch, self.max_request_bytes = epoch, max_request_bytes
                 self._open_another()
 
-    def _take_idle(self, size: int) -> Lane | None:
+    def take_idle(self, size: int) -> Lane | None:
         """Return an idle lane for a request of this size, or None."""
         if size > self.max_request_bytes or not self.verified:
             return None
@@ -108,142 +90,41 @@ class LanePool:
         except IndexError:
             return None
 
-    async def _wait_for_lane(self, size: int, deadline: float) -> Lane | None:
+    async def wait_for_lane(self, size: int, deadline: float) -> Lane | None:
         """Handle a call for which no lane was idle. Return a lane, or None to use gRPC."""
         if size <= self.max_request_bytes and self.verified:
             self._open_another()
         return None
 
     async def take(self, size: int, deadline: float) -> Lane | None:
-        """Return a lane for a call other than a read, or None to use gRPC. `run` must follow."""
-        if (lane := self._take_idle(size) or await self._wait_for_lane(size, deadline)) is None:
+        """Return a lane for a call other than a read, or None to use gRPC."""
+        if (lane := self.take_idle(size) or await self.wait_for_lane(size, deadline)) is None:
             return None
         # A write that is sent on a dead lane, or too late, would have an unknown outcome.
         if lane.has_ended():
             self.discard(lane, everything=True)
         elif len(self._not_reading) >= self._MAX_NOT_READING or time.monotonic() >= deadline:
-            self._put_back(lane)
+            self.put_back(lane)
         else:
             self._not_reading.add(lane)
             return lane
         return None
 
-    async def read(
-        self, body: Parts, size: int, plans: list[Plan], deadline: float
-    ) -> list[ReadResult] | None:
-        """Return the results of a read, or None if it must go by gRPC."""
-        if (lane := self._take_idle(size) or await self._wait_for_lane(size, deadline)) is None:
-            return None
-        try:
-            reply = await self.run(lane, _READ, body, size, plans, deadline, deadline)
-        except USE_GRPC:
-            return None
-        results: list[ReadResult] = reply[3]
-        return results
+    def take_more(self, first: Lane, wanted: int) -> list[Lane]:
+        """Return up to `wanted` idle lanes to the same server as `first`, for a large message.
 
-    def run(
-        self,
-        lane: Lane,
-        method: Method,
-        body: Parts,
-        size: int,
-        plans: list[Plan] | None,
-        deadline: float,
-        wait_until: float,
-    ) -> Awaitable[Reply]:
-        """Run a request on a lane of this pool, and on further lanes if its messages are large.
-
-        Raise the server's error, or CallFailed if the lane breaks or has no reply by `wait_until`.
+        Open those that are lacking, for the next such message.
         """
-        largest, timeout = size, deadline - time.monotonic()
-        if plans and self._dims and size >= _MIN_ESTIMATED_BYTES:
-            largest = max(size, expected_bytes(plans, self._dims))
-        if largest >= 2 * _PART_BYTES:
-            return self._run_large(lane, method, body, size, plans, timeout, wait_until, largest)
-        header = request_head(size, method, 0, 1, self._client, timeout, 0)
-        steps = exchange(lane.socket, header, body, size, plans)
-        return self._finish([lane], lane.run(steps, wait_until), plans)
-
-    async def _run_large(
-        self,
-        lane: Lane,
-        method: Method,
-        body: Parts,
-        size: int,
-        plans: list[Plan] | None,
-        timeout: float,
-        wait_until: float,
-        largest: int,
-    ) -> Reply:
-        spreads, lanes = self._spreading.acquire(blocking=False), [lane]
-        try:
-            if spreads and (offer := self._offer) is not None and lane in self._lanes:
-                lanes += self._take_more(min(largest // _PART_BYTES, offer.max_parts) - 1)
-            running = exchange_in_parts(
-                lanes, method, self._client, timeout, body, size, plans, wait_until
-            )
-            return await self._finish(lanes, running, plans)
-        finally:
-            if spreads:
-                self._spreading.release()
-
-    def _take_more(self, count: int) -> list[Lane]:
-        """Return up to `count` idle lanes. Open those that are lacking, for the next message."""
+        if (offer := self._offer) is None or first not in self._lanes:
+            return []
+        count = min(wanted, offer.max_parts - 1)
         lanes: list[Lane] = []
-        while len(lanes) < count and (lane := self._take_idle(0)) is not None:
+        while len(lanes) < count and (lane := self.take_idle(0)) is not None:
             self.discard(lane) if lane.has_ended() else lanes.append(lane)
         if len(lanes) < count:
             self._shortfall = count - len(lanes)
             self._open_another()
         return lanes
-
-    def start_read(
-        self, body: Parts, size: int, plans: list[Plan], deadline: float
-    ) -> tuple[Lane, Steps[Reply]] | None:
-        """Send a read if a lane is idle, and do not wait. `finish_read` or `discard` follows."""
-        if (lane := self._take_idle(size)) is None:
-            return None
-        header = request_head(size, _READ, 0, 1, self._client, deadline - time.monotonic(), 0)
-        steps = exchange(lane.socket, header, body, size, plans)
-        try:
-            next(steps)
-        except BaseException as error:
-            unsent = isinstance(error, StopIteration)
-            self.discard(lane, everything=unsent)
-            if unsent:
-                return None
-            raise
-        return lane, steps
-
-    async def finish_read(self, lane: Lane, steps: Steps[Reply], deadline: float) -> Any:
-        """Return the results of a read that has started, or None if it must go by gRPC."""
-        try:
-            return (await self._finish([lane], lane.run(steps, deadline), None))[3]
-        except USE_GRPC:
-            return None
-
-    async def _finish(
-        self, lanes: list[Lane], running: Awaitable[Reply], plans: list[Plan] | None
-    ) -> Reply:
-        """Wait for an exchange, and then keep its lanes or close them."""
-        try:
-            reply = await running
-        except BaseException as error:
-            # If one lane broke, the others have probably broken too.
-            broke = isinstance(error, OSError) and not isinstance(error, Expired)
-            for lane in lanes:
-                self.discard(lane, everything=broke)
-            if isinstance(error, OSError):
-                raise CallFailed("UNAVAILABLE" if broke else "DEADLINE_EXCEEDED") from None
-            raise
-        for lane in reversed(lanes):
-            self.discard(lane, everything=True) if reply[0] == NOT_RUN else self._put_back(lane)
-        if reply[0] != DONE:
-            raise error_in(reply)
-        # Python decrypts one short record in each call, so threads would only compete for the GIL.
-        if reply[2] >= 2 * _PART_BYTES and plans and type(lanes[0].socket) is not ssl.SSLSocket:
-            self._dims |= dims_of(plans, reply[3])
-        return reply
 
     def close(self) -> None:
         with self._lock:
@@ -252,7 +133,7 @@ class LanePool:
             for lane in self._all_lanes:
                 lane.interrupt()
 
-    def _put_back(self, lane: Lane) -> None:
+    def put_back(self, lane: Lane) -> None:
         with self._lock:
             self._not_reading.discard(lane)
             if lane not in self._lanes:
@@ -323,7 +204,7 @@ class LanePool:
                 self._lanes.add(lane := self._LANE_TYPE(outcome))
                 self._all_lanes.add(lane)
                 lane.epoch = self._epoch
-                self._put_back(lane)
+                self.put_back(lane)
                 self._shortfall = max(self._shortfall - 1, 0)
                 if self._shortfall:
                     self._open_another()
@@ -350,7 +231,7 @@ class AsyncioLanePool(LanePool):
         self._loop = asyncio.get_running_loop()
         self._waiters: deque[asyncio.Future[Lane | None]] = deque()
 
-    async def _wait_for_lane(self, size: int, deadline: float) -> Lane | None:
+    async def wait_for_lane(self, size: int, deadline: float) -> Lane | None:
         if size > self.max_request_bytes or not self.verified:
             return None
         self._open_another()
@@ -363,13 +244,13 @@ class AsyncioLanePool(LanePool):
                 return await waiter
         except BaseException as error:
             if waiter.done() and not waiter.cancelled() and (lane := waiter.result()) is not None:
-                self._put_back(lane)
+                self.put_back(lane)
             if isinstance(error, TimeoutError):
                 return None
             raise
 
-    def _put_back(self, lane: Lane) -> None:
-        super()._put_back(lane)
+    def put_back(self, lane: Lane) -> None:
+        super().put_back(lane)
         while self._waiters and self._idle:
             if not (waiter := self._waiters.popleft()).done():
                 waiter.set_result(self._idle.pop())

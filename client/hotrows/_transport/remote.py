@@ -33,6 +33,10 @@ _RESEND_UP_TO = 1 << 20
 _MAX_UNACKNOWLEDGED = 4096
 _ID_BYTES = 160  # A write's id and digest add at most this much to its ops.
 
+_Carrier = Lane | Stream
+# This function takes a write's parts, their size and when to stop waiting, and returns its version.
+_SendWrite = Callable[[Parts, int, float], Awaitable[int]]
+
 
 class UnacknowledgedWrites:
     """`UnacknowledgedWrites` remembers the writes that got no reply, and so may have applied.
@@ -105,10 +109,7 @@ class Remote(Transport):
         name = write_id or new_write_id()
         first_attempt, attempts = self.unacknowledged.get(name), 0
 
-        async def attempt(
-            server: Lane | Stream, exchange: Callable[[Parts, int, float], Awaitable[int]]
-        ) -> int:
-            """Send the write once. `exchange` takes its parts, its size and how long to wait."""
+        async def attempt(server: _Carrier, exchange: _SendWrite) -> int:
             nonlocal first_attempt, attempts
             attempts += 1
             identity = requests.encode_identity(name, first_attempt, digest)

@@ -273,6 +273,7 @@ void IoThread::reply(LaneConnection& lane) {
   Transfer& transfer = *lane.transfer;
   Exchange& exchange = transfer.exchange();
   if (!exchange.collect()) return start_request(lane);
+  release(transfer.take_body(), lane.header.size);
   count_duration(lane);
   if (const auto& failure = exchange.failure()) {
     count(lane, [&](LaneCounters& counters) {
@@ -312,9 +313,15 @@ void IoThread::send(LaneConnection& lane) {
 
 void IoThread::release_transfer(LaneConnection& lane) {
   lane.runs_exchange = false;
-  std::shared_ptr<Transfer> transfer = std::move(lane.transfer);
-  if (transfer && transfer->slow_to_free())
-    helper_->run([held = std::move(transfer)]() mutable { held.reset(); });
+  if (!lane.transfer) return;
+  const size_t bytes = lane.transfer->largest_message();
+  release(std::move(lane.transfer), bytes);
+}
+
+// Drops a reference to memory. Freeing a large pinned block is slow, so the helper does that.
+void IoThread::release(std::shared_ptr<void> memory, size_t bytes) {
+  constexpr size_t kSlowToFree = size_t{16} << 20;
+  if (bytes > kSlowToFree) helper_->run([held = std::move(memory)]() mutable { held.reset(); });
 }
 
 void IoThread::check_timeouts() {

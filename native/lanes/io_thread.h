@@ -57,6 +57,7 @@ class IoThread {
   void start_sending(LaneConnection& lane);
   void send(LaneConnection& lane);
   void release_transfer(LaneConnection& lane);
+  void release(std::shared_ptr<void> memory, size_t bytes);
 
   void check_timeouts();
   void disconnect(LaneConnection& lane, const char* reason, const std::string& why);

@@ -7,7 +7,7 @@ namespace {
 
 // The limit on a message counts only its arrays. This matches the SDK's FRAMING_BYTES.
 constexpr size_t kFramingBytes = size_t{2} << 20;
-constexpr size_t kSlowToPin = size_t{1} << 20, kSlowToFree = size_t{16} << 20;
+constexpr size_t kSlowToPin = size_t{1} << 20;
 
 }  // namespace
 
@@ -58,8 +58,8 @@ bool Transfer::complete_part() {
   if (!state_.compare_exchange_strong(expected, State::kRunning)) return false;
   completed_ = Clock::now();
   const protobuf::Bytes bytes(body_.get(), body_ ? header_.size : 0);
-  exchange_.emplace(scheduler_, Message{header_.method, bytes, std::move(body_), header_.client,
-                                        deadline_, /*staged=*/true, std::move(queue_slot_)});
+  exchange_.emplace(scheduler_, Message{header_.method, bytes, body_, header_.client, deadline_,
+                                        /*staged=*/true, std::move(queue_slot_)});
   if (rejection_) exchange_->reject(std::move(*rejection_));
   return true;
 }
@@ -113,9 +113,8 @@ bool Transfer::abandon() {
   return change_state(State::kReceiving, State::kAbandoned) || state_ == State::kAbandoned;
 }
 
-bool Transfer::slow_to_free() const {
-  return header_.size > kSlowToFree ||
-         (state_ == State::kReplying && reply_header_.size > kSlowToFree);
+size_t Transfer::largest_message() const {
+  return std::max(header_.size, state_ == State::kReplying ? reply_header_.size : 0);
 }
 
 bool Transfer::change_state(State from, State to) {

@@ -63,8 +63,11 @@ class Transfer {
   bool abandon();
   // Tells the other lanes that there will be no reply. Returns false if there is one already.
   bool leave_unanswered() { return change_state(State::kRunning, State::kUnanswered); }
-  // Returns whether freeing the transfer's memory may be slow.
-  bool slow_to_free() const;
+  // Gives up the request's memory after the exchange's `collect`, so that the caller can choose the
+  // thread that frees it.
+  std::shared_ptr<std::byte> take_body() { return std::move(body_); }
+  // Returns the larger of the request's size and the reply's, which is 0 until it is published.
+  size_t largest_message() const;
   Clock::time_point completed() const { return completed_; }
 
  private:
@@ -76,7 +79,7 @@ class Transfer {
   const Clock::time_point deadline_;
   AdmissionControl::QueueSlot queue_slot_;
   std::optional<Failure> rejection_;
-  Memory body_;
+  std::shared_ptr<std::byte> body_;
   bool slow_to_allocate_ = false;
   std::mutex allocation_mutex_;
 

@@ -19,6 +19,7 @@ from examples.local_server import HOTROWS, LocalServer
 from hotrows import Lookup, Pool
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.lanes.connecting import lane_host
+from hotrows._transport.lanes.pool import LanePool
 from hotrows._wire import lane_frames
 from hotrows_server import _native
 from hotrows_server._grpc.lanes import _usable_cores
@@ -168,6 +169,18 @@ def test_an_address_that_moves_takes_its_reads_along(server, remote, way):
         balancer.cut()
         until(lambda: first_row(db) == [9, 9] and db.transport == "lane")
         db.close()
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_lane_that_an_interrupted_call_never_returned_is_closed_and_forgotten(server):
+    offer = offer_of(server)
+    with Tunnel(offer.port) as tunnel:
+        pool = LanePool(Endpoint(server.address, "", None, True))
+        pool.set_offer(offer._replace(port=tunnel.port).header(7), max_request_bytes=100)
+        until(lambda: pool.why_not is None and tunnel.relaying())
+        assert pool.take_idle(0) is not None
+        until(lambda: not tunnel.relaying())
+        assert not pool._lanes
 
 
 def test_a_timed_out_reply_reaches_nobody(server, remote, way):

@@ -206,6 +206,28 @@ def test_a_server_whose_certificate_has_expired_gets_no_lane(ours):
         assert_grpc_refuses(server.address, server.tls)
 
 
+@both_clients
+def test_a_large_write_that_a_dying_server_cut_short_is_unavailable(
+    ours, way, monkeypatch, threads
+):
+    with (
+        ours.serve() as server,
+        tunnel_to(server, monkeypatch, max_parts=1) as tunnel,
+        contextlib.closing(connect(way, server.address, tls=server.tls, timeout=60)) as db,
+    ):
+        table = on_lane(db).create_table("T", dim=256, num_rows=1)
+        ids = np.zeros(60_000, np.int64)  # The sockets' buffers cannot hold this write.
+        tunnel.requests_flowing.clear()
+        write = threads.submit(table.put, ids, np.zeros((len(ids), 256), np.float32))
+        until(lambda: tunnel.holding)
+        server.process.kill()
+        until(lambda: db.transport != "lane")
+        tunnel.holding[0][0].close()
+        until(lambda: "reached" in db.transport or "opened" in db.transport)
+        db.close()  # Otherwise the write would wait for the server until its deadline.
+        assert type(write.exception()) is hotrows.Unavailable
+
+
 def test_plain_bytes_and_stalled_handshakes_hurt_only_their_own_connections(mutual):
     offer, hello = offer_of(mutual), ssl.MemoryBIO()
     with contextlib.suppress(ssl.SSLWantReadError):

@@ -202,6 +202,25 @@ def test_a_cancelled_write_reaches_all_shards_or_none(shards, split):
     assert 0 < steps < 40 and rows_of(split.table("T"))[:3] == (np.array(T[:3]) - steps).tolist()
 
 
+def test_a_cancelled_write_that_is_split_again_ignores_later_changes_to_its_arrays(shards, split):
+    async def cancel_and_overwrite():
+        async with hotrows.aio.connect(shards.address, timeout=60) as db:
+            await db.read([hotrows.Lookup("T", [0, 1, 2])])
+            # The client's layout is now out of date, so it will split the write a second time.
+            split.drop_table("T")
+            table, values = make(split), np.full((3, 2), 50, np.float32)
+            write = asyncio.create_task(db.write([hotrows.Put("T", [0, 1, 2], values)]))
+            await asyncio.sleep(0)
+            write.cancel()
+            await asyncio.gather(write, return_exceptions=True)
+            values[:] = 777
+            await asyncio.to_thread(until, lambda: (table[[0, 1, 2]] > 10).all())
+            assert (table[[0, 1, 2]] == 50).all()
+
+    make(split)
+    asyncio.run(cancel_and_overwrite())
+
+
 def test_a_write_waits_out_one_shards_overload(kept, db, threads):
     def refusals():
         return metric(kept.servers[1], "hotrows_errors_total", error="Overloaded")

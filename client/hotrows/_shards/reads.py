@@ -41,7 +41,7 @@ async def _exchange(
     """Send each shard its part, and return each shard's results or Error.
 
     Lanes need no threads, because all the requests are sent before any reply is awaited. The parts
-    that cannot go by lane are then read concurrently.
+    that are large, or that find no idle lane, are then read concurrently.
     """
     outcomes: list[Any] = [None] * len(clients)
     started = []
@@ -54,7 +54,7 @@ async def _exchange(
         while started:
             at, lanes, lane, steps = started.pop()
             try:
-                outcomes[at] = await lanes.finish_read(lane, steps, deadline)
+                outcomes[at] = await lanes.finish_read(lane, steps, parts[at], deadline)
             except Error as error:
                 outcomes[at] = error
     finally:

@@ -3,7 +3,9 @@
 Every shard gets a part, even an empty part, so that all shards count the same optimizer steps.
 """
 
+import asyncio
 import contextlib
+import copy
 import hashlib
 import time
 from dataclasses import dataclass, field
@@ -205,7 +207,12 @@ class ShardedWriter:
         if not progress.begun:
             await self._prepare(plans, progress, deadline)
         parts = _parts(plans, progress)
-        return await self._tasks.run(self._finish(plans, parts, progress, deadline))
+        try:
+            return await self._tasks.run(self._finish(plans, parts, progress, deadline))
+        except asyncio.CancelledError:
+            # The write goes on and may be split again, but the caller may now reuse its arrays.
+            plans[:] = copy.deepcopy(plans)
+            raise
 
     async def _finish(
         self, plans: list[Plan], parts: list[list[Plan]], progress: _WriteProgress, deadline: float

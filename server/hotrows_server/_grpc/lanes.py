@@ -141,6 +141,9 @@ class LaneListener:
         """Wait for clients' running requests, and return how many outlast `seconds`."""
         self.native.drain()
         until = time.monotonic() + seconds
-        while self.native.client_lanes and time.monotonic() < until:
+        # Idle lanes take a moment to close, so even a drain of 0 seconds waits once.
+        while self.native.client_lanes:
             await asyncio.sleep(0.005)
+            if time.monotonic() >= until:
+                break
         return self.native.client_lanes

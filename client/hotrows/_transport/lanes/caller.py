@@ -65,14 +65,18 @@ class LaneCaller:
 
         Raise the server's error, or CallFailed if the lane breaks or has no reply by `wait_until`.
         """
-        largest, timeout = size, deadline - time.monotonic()
-        if plans and self._dims and size >= _MIN_ESTIMATED_BYTES:
-            largest = max(size, expected_bytes(plans, self._dims))
+        largest, timeout = self._largest_message(size, plans), deadline - time.monotonic()
         if largest >= 2 * _PART_BYTES:
             return self._run_large(lane, method, body, size, plans, timeout, wait_until, largest)
         header = request_head(size, method, 0, 1, self.pool.client, timeout, 0)
         steps = exchange(lane.socket, header, body, size, plans)
         return self._finish([lane], lane.run(steps, wait_until), plans)
+
+    def _largest_message(self, size: int, plans: list[Plan] | None) -> int:
+        """Estimate the larger of a request of this size and its reply."""
+        if plans and self._dims and size >= _MIN_ESTIMATED_BYTES:
+            return max(size, expected_bytes(plans, self._dims))
+        return size
 
     async def _run_large(
         self,
@@ -100,7 +104,12 @@ class LaneCaller:
     def start_read(
         self, body: Parts, size: int, plans: list[Plan], deadline: float
     ) -> tuple[Lane, Steps[Reply]] | None:
-        """Send a read if a lane is idle, without waiting. Then finish it, or discard its lane."""
+        """Send a read without waiting, unless it needs several lanes or no lane is idle.
+
+        The caller must then call `finish_read`, or discard the lane.
+        """
+        if self._largest_message(size, plans) >= 2 * _PART_BYTES:
+            return None
         if (lane := self.pool.take_idle(size)) is None:
             return None
         header = request_head(size, _READ, 0, 1, self.pool.client, deadline - time.monotonic(), 0)
@@ -115,10 +124,12 @@ class LaneCaller:
             raise
         return lane, steps
 
-    async def finish_read(self, lane: Lane, steps: Steps[Reply], deadline: float) -> Any:
+    async def finish_read(
+        self, lane: Lane, steps: Steps[Reply], plans: list[Plan], deadline: float
+    ) -> Any:
         """Return the results of a read that has started, or None if it must go by gRPC."""
         try:
-            return (await self._finish([lane], lane.run(steps, deadline), None))[3]
+            return (await self._finish([lane], lane.run(steps, deadline), plans))[3]
         except USE_GRPC:
             return None
 
@@ -137,9 +148,10 @@ class LaneCaller:
                 raise CallFailed("UNAVAILABLE" if broke else "DEADLINE_EXCEEDED") from None
             raise
         for lane in reversed(lanes):
-            self.pool.discard(lane, everything=True) if reply[0] == NOT_RUN else self.pool.put_back(
-                lane
-            )
+            if reply[0] == NOT_RUN:
+                self.pool.discard(lane, everything=True)
+            else:
+                self.pool.put_back(lane)
         if reply[0] != DONE:
             raise error_in(reply)
         # Python decrypts one short record in each call, so threads would only compete for the GIL.

@@ -190,7 +190,9 @@ async def exchange_in_parts(
 
     try:
         await _move_parts(lanes, size, send_part, deadline)
-    except ConnectionError:
+    except Expired:  # A thread may have finished its part just then.
+        raise
+    except OSError:
         return _NOT_SENT
     reply, arrays, rest = await lanes[0].run(_start_reply(lanes[0].socket, plans), deadline)
     if reply[0] == NOT_RUN:

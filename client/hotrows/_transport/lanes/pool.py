@@ -31,7 +31,7 @@ class LanePool:
     This class serves threads, whose calls go by gRPC when no lane is idle.
     """
 
-    _MAX_LANES = _MAX_NOT_READING = 256
+    _MAX_LANES = 256
     _LANE_TYPE: type[Lane] = BlockingLane
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -48,10 +48,11 @@ class LanePool:
         self._lock = threading.RLock()  # A finaliser may close the pool at any moment.
         self._offer: LaneOffer | None = None
         self.client = self._epoch = 0
-        self._lanes: set[Lane] = set()  # The lanes that were opened for the current offer.
+        # These are the lanes of the current offer. The references are weak, so that a lane is
+        # closed and forgotten if Ctrl-C interrupts its call before the call can clean up.
+        self._lanes = weakref.WeakSet[Lane]()
         self._all_lanes = weakref.WeakSet[Lane]()  # These include older lanes that are in use.
         self._idle: list[Lane] = []
-        self._not_reading: set[Lane] = set()  # The lanes that `take` has lent.
         self._connecting = False
         self._shortfall = 0  # The last large message would have used this many more lanes.
         self._connect_at, self._pause = 0.0, _FIRST_PAUSE
@@ -103,10 +104,9 @@ class LanePool:
         # A write that is sent on a dead lane, or too late, would have an unknown outcome.
         if lane.has_ended():
             self.discard(lane, everything=True)
-        elif len(self._not_reading) >= self._MAX_NOT_READING or time.monotonic() >= deadline:
+        elif time.monotonic() >= deadline:
             self.put_back(lane)
         else:
-            self._not_reading.add(lane)
             return lane
         return None
 
@@ -135,7 +135,6 @@ class LanePool:
 
     def put_back(self, lane: Lane) -> None:
         with self._lock:
-            self._not_reading.discard(lane)
             if lane not in self._lanes:
                 return lane.close()
             self._why_not = None
@@ -145,7 +144,6 @@ class LanePool:
         """Close a lane whose exchange did not finish. With `everything`, replace all lanes."""
         with self._lock:
             lane.close()
-            self._not_reading.discard(lane)
             if lane not in self._lanes:
                 return
             self._lanes.remove(lane)
@@ -157,7 +155,7 @@ class LanePool:
         self._offer, self._why_not = offer, why
         if offer is None:
             self.max_request_bytes = -1
-        self._lanes = set()
+        self._lanes = weakref.WeakSet()
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().close()
@@ -230,6 +228,20 @@ class AsyncioLanePool(LanePool):
         super().__init__(endpoint)
         self._loop = asyncio.get_running_loop()
         self._waiters: deque[asyncio.Future[Lane | None]] = deque()
+        self._not_reading: set[Lane] = set()  # The lanes that `take` has lent.
+
+    async def take(self, size: int, deadline: float) -> Lane | None:
+        if (lane := await super().take(size, deadline)) is None:
+            return None
+        if len(self._not_reading) >= self._MAX_NOT_READING:
+            self.put_back(lane)
+            return None
+        self._not_reading.add(lane)
+        return lane
+
+    def discard(self, lane: Lane, everything: bool = False) -> None:
+        self._not_reading.discard(lane)
+        super().discard(lane, everything)
 
     async def wait_for_lane(self, size: int, deadline: float) -> Lane | None:
         if size > self.max_request_bytes or not self.verified:
@@ -250,6 +262,7 @@ class AsyncioLanePool(LanePool):
             raise
 
     def put_back(self, lane: Lane) -> None:
+        self._not_reading.discard(lane)
         super().put_back(lane)
         while self._waiters and self._idle:
             if not (waiter := self._waiters.popleft()).done():

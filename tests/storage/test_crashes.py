@@ -19,7 +19,7 @@ from storage_support import copy_of, create_all, differences, dump, last_log, op
 
 import hotrows
 from hotrows_server._store.disk.log_files import FILE_HEADER_BYTES
-from support import until
+from support import on_lane, until
 
 FIRST = int(os.environ.get("HOTROWS_TEST_CRASH_SEED", 0))
 ROUNDS = int(os.environ.get("HOTROWS_TEST_CRASH_ROUNDS", 4))
@@ -181,7 +181,7 @@ def test_a_crash_loses_nothing_acknowledged(
         grows = target == "automatic snapshot" or (target != "snapshot" and rng.random() < 0.2)
         life = Workload([seed, number], changes=not alone, snapshots=not (alone or grows))
         life.writes += late
-        clients = life.start(db, threads)
+        clients = life.start(on_lane(db), threads)
         busy = len(late) + rng.randrange(60)
         until(lambda: len(life.writes) >= busy or any(c.done() for c in clients))  # noqa: B023
         cuts_log = durability != "snapshots" and not plain and rng.random() < 0.3

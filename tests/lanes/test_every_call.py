@@ -5,7 +5,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from lane_support import both_clients, lane_requests, start
+from lane_support import both_clients, change_offers, lane_requests, start
 
 import hotrows
 import hotrows_server
@@ -159,7 +159,8 @@ def test_a_run_whose_caller_gives_up_leaves_the_queue(holdable, client, threads)
     until(lambda: metric(holdable, "hotrows_queue_bytes") == 0)
 
 
-def test_a_drain_finishes_the_calls_that_have_begun(client, threads):
+def test_a_drain_finishes_the_calls_that_have_begun(client, threads, monkeypatch):
+    change_offers(monkeypatch, max_parts=1)  # Otherwise the large search would open more lanes.
     with HoldableServer("--device", "cpu", "--drain-seconds", "120") as server:
         first = client("lane", server)
         make(first)

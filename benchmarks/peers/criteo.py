@@ -3,9 +3,8 @@
 Lookups are compared with as many ids from one table, and pools are compared with the fastest of
 the Valkey contenders of `one_table`. Their clients remove repeated ids, and pool with NumPy.
 
-The read has 26 ops, and each op costs the client about 5 µs of Python (on an AMD EPYC) to validate,
-encode and unpack. Depending on the host, the read by lane takes 1.8 to 2.1 times as long as that of
-one table.
+The read has 26 ops, and the client's Python validates, encodes and unpacks each of them. The
+`calls` benchmark measures the cost of an op.
 """
 
 import functools

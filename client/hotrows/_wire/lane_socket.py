@@ -57,7 +57,10 @@ def send(lane: socket.socket, buffers: list[Any], size: int) -> Steps[None]:
         return (yield from _send_encrypted(lane, buffers))
     while True:
         try:
-            count = lane.sendmsg(buffers[:_MAX_BUFFERS], (), _NO_SIGNAL)
+            if len(buffers) == 1:  # This is the faster call.
+                count = lane.send(buffers[0], _NO_SIGNAL)
+            else:
+                count = lane.sendmsg(buffers[:_MAX_BUFFERS], (), _NO_SIGNAL)
         except BlockingIOError:
             count = 0
         if (size := size - count) == 0:
@@ -152,6 +155,7 @@ class Lane(ABC):
     # These describe the server, as the same fields of a gRPC stream do.
     epoch = 0
     version = 0
+    generation = 0  # A pool numbers its sets of lanes, and keeps only those of the newest set.
 
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected

@@ -147,7 +147,8 @@ class LaneCaller:
             if isinstance(error, OSError):
                 raise CallFailed("UNAVAILABLE" if broke else "DEADLINE_EXCEEDED") from None
             raise
-        for lane in reversed(lanes):
+        while lanes:
+            lane = lanes.pop()
             if reply[0] == NOT_RUN:
                 self.pool.discard(lane, everything=True)
             else:
@@ -155,6 +156,6 @@ class LaneCaller:
         if reply[0] != DONE:
             raise error_in(reply)
         # Python decrypts one short record in each call, so threads would only compete for the GIL.
-        if reply[2] >= 2 * _PART_BYTES and plans and type(lanes[0].socket) is not ssl.SSLSocket:
+        if reply[2] >= 2 * _PART_BYTES and plans and type(lane.socket) is not ssl.SSLSocket:
             self._dims |= dims_of(plans, reply[3])
         return reply

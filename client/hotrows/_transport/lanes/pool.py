@@ -47,7 +47,7 @@ class LanePool:
             self._why_not = str(why)
         self._lock = threading.RLock()  # A finaliser may close the pool at any moment.
         self._offer: LaneOffer | None = None
-        self.client = self._epoch = 0
+        self.client = self._epoch = self._generation = 0
         # These are the lanes of the current offer. The references are weak, so that a lane is
         # closed and forgotten if Ctrl-C interrupts its call before the call can clean up.
         self._lanes = weakref.WeakSet[Lane]()
@@ -135,7 +135,7 @@ class LanePool:
 
     def put_back(self, lane: Lane) -> None:
         with self._lock:
-            if lane not in self._lanes:
+            if lane.generation != self._generation:
                 return lane.close()
             self._why_not = None
             self._idle.append(lane)
@@ -156,6 +156,7 @@ class LanePool:
         if offer is None:
             self.max_request_bytes = -1
         self._lanes = weakref.WeakSet()
+        self._generation += 1
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().close()
@@ -201,7 +202,7 @@ class LanePool:
                 self._pause = _FIRST_PAUSE
                 self._lanes.add(lane := self._LANE_TYPE(outcome))
                 self._all_lanes.add(lane)
-                lane.epoch = self._epoch
+                lane.epoch, lane.generation = self._epoch, self._generation
                 self.put_back(lane)
                 self._shortfall = max(self._shortfall - 1, 0)
                 if self._shortfall:

@@ -15,6 +15,18 @@ rows. The DLRM is that of the `models` benchmark, and reads a `Stack` of 26 look
 tables have 10,000 rows each. `compute` runs a Relu. The asyncio client runs on Python's own event
 loop, and makes one call at a time.
 
+A run of the DLRM is over its limit because its 26 lookups are encoded and parsed again, and because
+the I/O thread hands the run to a Python thread.
+
+With the log, the client and the server's threads sleep while the disk syncs, and a virtual machine
+can be slow to wake them. On an H100's host, a put of one row took 908 µs, against 113 µs without
+the log. The server's sync took 455 µs, where the bare one took 178 µs, and 265 µs passed outside
+the server. On an H200's host, the same put took 184 µs, against 77 µs and a bare sync of 85 µs.
+
+Writers are slower than readers because batches of writes run one at a time. Each batch waits for
+the GPU twice, and each write's values take about 20 µs to reach it. Copying them earlier gained
+nothing.
+
 HOTROWS_BENCH_CALLS and HOTROWS_BENCH_INTERFACES are regular expressions that select calls and
 interfaces by name. The first also selects the parts named "32 MB", "writers" and "idle".
 """

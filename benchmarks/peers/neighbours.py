@@ -3,6 +3,9 @@
 The trainer is four processes that send Adagrad updates of 8,192 ids by lane, to the table that is
 read. They first send as fast as they can, to find the server's capacity, and then at half of that
 rate. One client reads without a pause.
+
+A server with thousands of connections scans their sockets at most twice a minute, which took 60 ms
+on an AMD EPYC. The idle figure is a point or two higher if that scan falls in its few seconds.
 """
 
 import contextlib

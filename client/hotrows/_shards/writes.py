@@ -92,11 +92,10 @@ def _fingerprint(plans: list[Plan], write_id: str) -> bytes:
 
 def _needs_found(plan: Plan, layouts: Layouts) -> bool:
     """Return whether an absent key on one shard affects the part of another shard."""
-    dense = (layouts[table].settings.num_rows is not None for table in tables_of([plan])[0])
-    if plan.kind != UPDATE or all(dense):
-        return False
     averages = plan.missing == pb.MISSING_SKIP and plan.mode == pb.MODE_MEAN
-    return averages or plan.missing == pb.MISSING_ERROR
+    if plan.kind != UPDATE or not (averages or plan.missing == pb.MISSING_ERROR):
+        return False
+    return any(layouts[table].settings.num_rows is None for table in tables_of([plan])[0])
 
 
 def _forward(plan: Plan, layouts: Layouts) -> Plan:

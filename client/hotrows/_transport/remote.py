@@ -205,17 +205,16 @@ class Remote(Transport):
         # copy.
         array_bytes = sum([getattr(each, "nbytes", 0) for each in inputs])
         lanes = self.connection.lanes()
-        if array_bytes <= lanes.pool.max_request_bytes:
-            body = encode()
-            if lane := await lanes.pool.take(size := sum(map(len, body)), deadline):
-                try:
-                    return (await lanes.run(lane, method, body, size, None, deadline, deadline))[3]
-                except USE_GRPC:
-                    pass
+        parts = encode() if array_bytes <= lanes.pool.max_request_bytes else None
+        if parts and (lane := await lanes.pool.take(size := sum(map(len, parts)), deadline)):
+            try:
+                return (await lanes.run(lane, method, parts, size, None, deadline, deadline))[3]
+            except USE_GRPC:
+                pass
 
         async def send(channel: Channel, stream: Stream) -> Any:
             check_size(stream, array_bytes, "values")
-            body = encode()
+            body = parts or encode()
             check_size(stream, size := sum(map(len, body)), "values")
             if method is not Method.RUN_MODEL:
                 rpc = rpcs.SEARCH if method is Method.SEARCH else rpcs.COMPUTE

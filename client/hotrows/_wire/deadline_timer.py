@@ -28,10 +28,8 @@ class DeadlineTimer:
             if (left := time_left(deadline)) is not None:
                 self._timer, self._wakes_at = self._loop.call_later(left, self._wake), deadline
 
-    def clear(self) -> bool:
-        """Remove the callback, and return whether it has already run."""
-        fired, self._callback = self._callback is None, None
-        return fired
+    def clear(self) -> None:
+        self._callback = None
 
     def stop(self) -> None:
         """Cancel the event loop's timer."""

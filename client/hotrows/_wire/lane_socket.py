@@ -155,7 +155,9 @@ class Lane(ABC):
     # These describe the server, as the same fields of a gRPC stream do.
     epoch = 0
     version = 0
-    generation = 0  # A pool numbers its sets of lanes, and keeps only those of the newest set.
+    # A pool numbers its sets of lanes, and keeps only those of the newest set. Comparing numbers is
+    # faster than finding the lane in a weak set.
+    generation = 0
 
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected

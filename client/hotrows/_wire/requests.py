@@ -309,18 +309,6 @@ def encode_request(field: int, body: Parts, size: int, timeout: float) -> bytes:
     return b"".join([envelope, _varint(size), *body])
 
 
-def fill_tensor(tensor: pb.Tensor, values: NDArray[Any] | Strings) -> None:
-    """Copy an array of numbers or strings into an empty Tensor. The server uses this too."""
-    tensor.shape.extend(values.shape)
-    if isinstance(values, Strings):
-        tensor.MergeFromString(values.fields)
-    elif values.dtype == object:
-        tensor.dtype = pb.DTYPE_STRING
-        tensor.strings.extend(values.tolist())
-    else:
-        tensor.dtype, tensor.data = cast("pb.DType", CODES[values.dtype]), values.tobytes()
-
-
 @functools.lru_cache(maxsize=1024)
 def _search_options(table: str, k: int, metric: int, stamp: int) -> bytes:
     request = pb.SearchRequest(table=table, k=k, metric=cast("pb.Metric", metric), stamp=stamp)

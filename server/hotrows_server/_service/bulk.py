@@ -1,7 +1,7 @@
 """This module implements Load and Scan, which move the rows of a whole table in chunks."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._common.chunks import Chunk, LoadRows, ScanHeader
-from hotrows._common.dtypes import FLOATS, INT64, UINT64
+from hotrows._common.dtypes import CODES, FLOATS, INT64, UINT64
 from hotrows._common.strings import Strings
-from hotrows._wire.requests import fill_tensor
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._service.retry import retry_if_stale
 from hotrows_server._store import Store
@@ -76,5 +75,14 @@ def encode_scan_reply(header: ScanHeader, chunk: Chunk, first: bool) -> bytes:
         reply.steps, reply.stamp = header.steps, header.stamp
     for tensor, array in zip((reply.keys, reply.rows, reply.state), chunk, strict=True):
         if array is not None:
-            fill_tensor(tensor, array)
+            _fill_tensor(tensor, array)
     return reply.SerializeToString()
+
+
+def _fill_tensor(tensor: pb.Tensor, array: NDArray[Any]) -> None:
+    tensor.shape.extend(array.shape)
+    if array.dtype == object:
+        tensor.dtype = pb.DTYPE_STRING
+        tensor.strings.extend(array.tolist())
+    else:
+        tensor.dtype, tensor.data = cast("pb.DType", CODES[array.dtype]), array.tobytes()

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from hotrows._common.errors import (
@@ -127,6 +127,21 @@ def check_size(stream: Stream, size: int, contents: str) -> None:
         )
 
 
+def check_supported(stream: Stream, plans: Iterable[Plan]) -> None:
+    """Reject `Features` and a lookup's padding if the server is so old that it may ignore them.
+
+    Lanes need no such check, because the SDK has none to such a server.
+    """
+    if stream.knows_features:
+        return
+    for plan in plans:
+        if plan.tables or (plan.mode is None and plan.padding_id is not None):
+            what = "Features" if plan.tables else "padding_id= in a lookup"
+            raise InvalidRequest(
+                f"the server is too old for {what}", advice="upgrade the server", table=plan.table
+            )
+
+
 def stream_request(stream: Stream, field: int, body: Parts, size: int, deadline: float) -> bytes:
     """Return a StreamRequest that has `body` in `field`, or raise if it is too large."""
     check_size(stream, size, "ids")
@@ -170,6 +185,7 @@ class Connection:
         self, ops: Parts, size: int, plans: list[Plan], deadline: float
     ) -> Awaitable[list[ReadResult]]:
         async def send(_: Channel, stream: Stream) -> list[ReadResult]:
+            check_supported(stream, plans)
             request = stream_request(stream, requests.READ, ops, size, deadline)
             return replies.decode_results(await stream.exchange(request, deadline), plans)
 
@@ -369,4 +385,5 @@ class Connection:
         stream.max_message_bytes = int(headers[protocol.LIMIT_HEADER])
         stream.epoch = int(headers.get(protocol.EPOCH_HEADER, 0))
         stream.instance = headers.get(protocol.INSTANCE_HEADER, "")
+        stream.knows_features = protocol.FEATURES_HEADER in headers
         return headers

@@ -9,12 +9,18 @@ from typing import Any
 from hotrows._common.arrays import Array, to_host
 from hotrows._common.chunks import ScanConsumer
 from hotrows._common.errors import Conflict, Error, InvalidRequest, OutcomeUnknown, Reason, Timeout
-from hotrows._common.planning.compute import Input
+from hotrows._common.planning.compute import Input, reads_in
 from hotrows._common.planning.plan import Plan
 from hotrows._common.planning.search import SearchPlan, SearchResult
 from hotrows._common.results import ReadResult
 from hotrows._transport import LoadCall, Transport
-from hotrows._transport.connection import Connection, ConnectionPolicy, check_size, stream_request
+from hotrows._transport.connection import (
+    Connection,
+    ConnectionPolicy,
+    check_size,
+    check_supported,
+    stream_request,
+)
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc.channel import Channel, Stream
 from hotrows._transport.lanes.caller import USE_GRPC
@@ -132,6 +138,7 @@ class Remote(Transport):
             return (await lanes.run(lane, Method.WRITE, body, size, None, deadline, until))[1]
 
         async def by_grpc(stream: Stream, body: Parts, size: int, until: float) -> int:
+            check_supported(stream, plans)
             request = stream_request(stream, requests.WRITE, body, size, deadline)
             return replies.decode_version(await stream.exchange(request, until))
 
@@ -214,6 +221,7 @@ class Remote(Transport):
 
         async def send(channel: Channel, stream: Stream) -> Any:
             check_size(stream, array_bytes, "values")
+            check_supported(stream, reads_in(inputs))
             body = parts or encode()
             check_size(stream, size := sum(map(len, body)), "values")
             if method is not Method.RUN_MODEL:

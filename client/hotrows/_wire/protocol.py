@@ -25,6 +25,9 @@ EPOCH_HEADER = "hotrows-epoch"
 INSTANCE_HEADER = "hotrows-instance"
 LANE_HEADER = "hotrows-lane"
 SHARDS_HEADER = "hotrows-shards"
+# Protobuf ignores unknown fields, so a server says with this header that it knows `Features` and a
+# lookup's `padding_id`.
+FEATURES_HEADER = "hotrows-features"
 # The message limit counts only arrays. Names, shapes and tags may take this much more.
 FRAMING_BYTES = 2 << 20
 

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from hotrows._wire.protocol import EPOCH_HEADER, FRAMING_BYTES, LIMIT_HEADER, SHARDS_HEADER
+from hotrows._wire.protocol import (
+    EPOCH_HEADER,
+    FEATURES_HEADER,
+    FRAMING_BYTES,
+    LIMIT_HEADER,
+    SHARDS_HEADER,
+)
 from hotrows._wire.rpcs import Rpc
 from hotrows_server._grpc.auth import Access
 from hotrows_server._grpc.call_guard import CallGuard, Route
@@ -97,6 +103,7 @@ class GrpcServer:
             (LIMIT_HEADER, str(self._engine.max_message_bytes)),
             (EPOCH_HEADER, str(self._engine.epoch())),
             (SHARDS_HEADER, str(self._engine.shards)),
+            (FEATURES_HEADER, "1"),
         )
 
     async def start(self, routes: Mapping[str, Route]) -> None:

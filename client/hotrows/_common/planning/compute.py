@@ -4,7 +4,7 @@ It checks only what the conversion needs. The server validates the rest.
 """
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,15 @@ Input = NDArray[Any] | Plan | list[Plan] | None  # A list of plans stands for a 
 
 _STACKABLE = Lookup, Pool
 _READ_OPS = *_STACKABLE, Features
+
+
+def reads_in(inputs: Iterable[Input]) -> Iterator[Plan]:
+    """Yield the read ops among the inputs, including those in a `Stack`."""
+    for each in inputs:
+        if isinstance(each, Plan):
+            yield each
+        elif isinstance(each, list):
+            yield from each
 
 
 def _encodable(value: str) -> str:

@@ -31,6 +31,7 @@ class Stream(ABC):
     epoch = 0
     instance = ""
     version = 0  # The version of the last write that this stream acknowledged.
+    knows_features = False  # Whether the server knows `Features` and a lookup's `padding_id`.
     usable = True
     ended = False
     verifies: LanePool | None = None  # The lanes to stop trusting when this stream ends.

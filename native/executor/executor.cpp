@@ -54,7 +54,7 @@ void Executor::submit(std::span<Job* const> jobs, Clock::duration time_budget) {
   const auto now = Clock::now();
   std::unique_lock lock(mutex_);
   for (Job* job : jobs) {
-    job->submitted = now;
+    job->times.submitted = now;
     ++unfinished_;
     if (job->duplicate_of) {
       job->version = *job->duplicate_of;
@@ -300,7 +300,8 @@ bool Executor::launch_reads() {
 void Executor::add_to_batch(Batch& batch, Job* job, ExecutorStats& stats) {
   if (batch.jobs.empty()) batch.started = Clock::now();
   batch.jobs.push_back(job);
-  stats.queue_seconds.observe(to_seconds(batch.started - job->submitted));
+  job->times.started = batch.started;
+  stats.queue_seconds.observe(to_seconds(batch.started - job->times.submitted));
 }
 
 void Executor::finish_batch(Batch& batch, ExecutorStats& stats) {
@@ -369,6 +370,7 @@ void Executor::fail(Job& job, std::exception_ptr error) {
 
 void Executor::finish(Job& job) {
   const int event_fd = job.event_fd;
+  job.times.finished = Clock::now();
   --unfinished_;
   job.done = true;  // The job's owner may destroy it from here on.
   job_finished_.notify_all();

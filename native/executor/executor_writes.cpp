@@ -247,6 +247,7 @@ void Executor::log_writes() {
 
 void Executor::finish_logging() try {
   write_.started += Clock::now() - waiting_since_;  // Logging does not count as time on the device.
+  for (Job* job : write_.jobs) job->times.logging = Clock::now() - waiting_since_;
   task_.get();
   wait_for_reads();
 } catch (const OutcomeUnknown&) {

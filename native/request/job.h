@@ -171,6 +171,12 @@ enum class JobKind : uint8_t {
   kWriteBarrier,
 };
 
+// `JobTimes` records where a job's time went. `started` stays unset if the job never ran.
+struct JobTimes {
+  Clock::time_point submitted, started, finished;
+  Clock::duration logging{};  // This is the part of the run that a write spent on the log.
+};
+
 // A `Job` is a validated request, together with its memory and its outcome. The submitter owns the
 // job and must keep it alive until it is done. The Executor owns no jobs, so it never spends time
 // freeing their memory.
@@ -205,7 +211,7 @@ struct Job {
   Clock::time_point deadline = Clock::time_point::max();
 
   // The remaining fields belong to the Executor until it sets `done`.
-  Clock::time_point submitted;
+  JobTimes times;
   int event_fd = -1;  // The Executor signals this eventfd when the job is done.
   uint64_t version = 0;
   bool search_running = false;

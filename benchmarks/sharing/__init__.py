@@ -1,0 +1,1 @@
+"""This package has the benchmarks of how well requests and tables share one server."""

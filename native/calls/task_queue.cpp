@@ -67,6 +67,9 @@ void TaskQueue::finish(Task& task) {
 void TaskQueue::close() {
   std::lock_guard lock(mutex_);
   closed_ = true;
+  for (const auto& [_, tasks] : by_client_) {
+    for (Task* task : tasks) task->withdrawn = true;
+  }
   task_ready_.notify_all();
 }
 

@@ -51,6 +51,7 @@ class TaskQueue {
   // closed and empty.
   Task* take();
   void finish(Task& task);
+  // Marks all tasks as withdrawn, so that their threads finish them early.
   void close();
 
   // Counts the tasks that are waiting or running, and whose callers still want them.

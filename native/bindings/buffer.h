@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "bindings/bindings.h"
+#include "dense/cancellation.h"
 #include "dense/device.h"
 
 namespace hotrows::bindings {
@@ -38,11 +39,13 @@ class Operands {
   // inside a buffer of this device. A constant is described as (None, bits, dtype, (), ()).
   dense::View view(py::handle described);
 
-  // Runs the op without the GIL. An op on shared memory is ordered with the work on CUDA's default
-  // stream, which torch and CuPy use unless they are told otherwise.
+  // Runs the op without the GIL, unless the thread's request has been cancelled. An op on shared
+  // memory is ordered with the work on CUDA's default stream, which torch and CuPy use unless they
+  // are told otherwise.
   template <class Op>
   void run(Op op) {
     constexpr uintptr_t kDefaultStream = 1;
+    dense::check_cancelled();
     py::gil_scoped_release unlocked;
     if (shared_) device_.wait_for_stream(kDefaultStream);
     op();

@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/bindings.h"
+#include "dense/cancellation.h"
 #include "wire/fields.h"
 
 namespace hotrows::bindings {
@@ -118,14 +119,17 @@ void submit_exchanges(SchedulerHandle&, const std::vector<ExchangeHandle*>& hand
 }
 
 // A `DenseTaskHandle` is a model run or a dense op that Python has taken, and must end with
-// `finish` or `fail`.
+// `finish` or `fail` on the same thread. Until then, the thread's dense work stops if the task is
+// withdrawn or its deadline passes.
 class DenseTaskHandle {
  public:
   // Each output is (dtype, shape, size in bytes).
   using Outputs = std::vector<std::tuple<int, std::vector<int64_t>, size_t>>;
 
   DenseTaskHandle(std::shared_ptr<SchedulerHandle> owner, Task& task)
-      : owner_(std::move(owner)), task_(&task) {}
+      : owner_(std::move(owner)), task_(&task) {
+    dense::current_cancellation() = {task.deadline, &task.withdrawn};
+  }
 
   bool runs_model() const { return get().method == Method::kRunModel; }
   double seconds_left() const { return to_seconds(get().deadline - Clock::now()); }
@@ -183,6 +187,7 @@ class DenseTaskHandle {
   void finish() {
     Task& task = get();
     task_ = nullptr;
+    dense::current_cancellation() = {};
     owner_->scheduler.dense().finish(task);
   }
   void fail(std::string name, std::string encoded) {

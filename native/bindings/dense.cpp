@@ -1,4 +1,5 @@
-// This file binds the dense devices: their memory, their kernels and their CUDA graphs.
+// This file binds the dense devices: their memory, their kernels, their CUDA graphs, and the
+// cancellation of their work.
 #include <unistd.h>
 
 #include "base/errors.h"
@@ -213,6 +214,12 @@ void bind_dense(py::module_& module) {
       .def("synchronize", &Device::synchronize, Unlocked())
       .def("calls", &Device::calls)
       .def("missing", &Device::missing);
+  module.def("check_cancelled", dense::check_cancelled)
+      .def("cancel_after",
+           [](double seconds) { dense::current_cancellation() = {deadline_after(seconds)}; })
+      .def("defer_cancellation", [](double seconds) {
+        dense::current_cancellation().not_before = deadline_after(seconds);
+      });
 }
 
 }  // namespace hotrows::bindings

@@ -1,7 +1,8 @@
 // This header declares the CPU's dense ops. They run on the calling thread, which leaves the other
-// cores to lookups.
+// cores to lookups. They throw Timeout if the thread's request is cancelled meanwhile.
 #pragma once
 
+#include "dense/cancellation.h"
 #include "dense/device.h"
 
 namespace hotrows::dense::cpu {

@@ -34,6 +34,7 @@ class Mapper {
   }
 
   void run(const Walk::Offsets& at, const Walk::Offsets& strides, int64_t count) {
+    poll_.advance(count);
     const void* from[kMaxOperands - 1] = {};
     for (size_t i = 0; i < inputs_.size(); ++i) {
       with_width(size_of(inputs_[i].dtype), [&]<class Bits>(Bits) {
@@ -60,6 +61,7 @@ class Mapper {
   const View& out_;
   const std::span<const View> inputs_;
   void (*run_)(MapOp, void*, const void* const*, int64_t) = nullptr;
+  CancellationPoll poll_;
   alignas(64) std::byte spare_[kMaxOperands][kRun * sizeof(uint64_t)];
 };
 

@@ -114,6 +114,7 @@ class Multiplier {
       pack<kRows>(a_.data(), at(a, batch, top, k), rows, a.strides[1], depth, a.strides[2]);
       pack<kColumns>(b_.data(), at(b, batch, k, left), columns, b.strides[2], depth, b.strides[1]);
       for (int64_t column = 0; column < columns; column += kColumns) {
+        poll_.advance(rows * depth);
         for (int64_t row = 0; row < rows; row += kRows) {
           multiply_panels(&a_[row * depth], &b_[column * depth], depth,
                           &sums_[row * pitch_ + column], pitch_);
@@ -122,6 +123,7 @@ class Multiplier {
     }
     const T* bias = product_.bias ? reinterpret_cast<T*>(product_.bias->data) + left : nullptr;
     for (int64_t row = 0; row < rows; ++row) {
+      poll_.advance(columns);
       finish_row(at(product_.out, batch, top + row, left), &sums_[row * pitch_], bias,
                  product_.activation, columns);
     }
@@ -130,6 +132,7 @@ class Multiplier {
   const Matmul& product_;
   const int64_t m_, n_, k_, height_, pitch_;
   std::vector<float> a_, b_, sums_;
+  CancellationPoll poll_;
 };
 
 }  // namespace

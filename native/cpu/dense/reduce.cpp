@@ -75,6 +75,7 @@ class Reducer {
 
  private:
   void fold(int64_t width, const T* first, int64_t stride, int64_t count) {
+    poll_.advance(count);
     fold_runs<T>(op_, totals_, width, contiguous(first, stride, count, spare_), count);
   }
 
@@ -83,6 +84,7 @@ class Reducer {
   const T* const in_;
   Sum<T> identity_, totals_[kRun];
   T spare_[kRun];
+  CancellationPoll poll_;
 };
 
 }  // namespace

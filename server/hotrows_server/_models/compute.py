@@ -9,6 +9,7 @@ from hotrows import InvalidRequest, Timeout
 from hotrows._common.arrays import to_host
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models.read_buffers import ReadBuffers, addresses
+from hotrows_server._models.slicing import MAX_UNSLICED_VALUES, rebound, sliced
 from hotrows_server._native import Engine, Reads
 from hotrows_server.dense import _onnx
 from hotrows_server.dense._array import Array, empty, import_array
@@ -18,9 +19,10 @@ from hotrows_server.dense._dry_run import DryRunDevice, DryRunLimits
 from hotrows_server.dense._errors import error_context
 from hotrows_server.dense._onnx.overflow import run_checked
 
-# An op cannot be stopped once it has started, so these limits keep it to a few seconds on a small
-# device. Each pair is the number of values read and written, and the number of multiply-adds.
+# Dense requests run one at a time, so these limits also bound how long one keeps the next waiting.
+# Each pair is the number of values read and written, and the number of multiply-adds.
 _GPU_LIMITS, _CPU_LIMITS = (2**33, 2**40), (2**31, 2**37)
+_MAX_KERNELS = 2**18  # Compiling a model takes time for each kernel, however small.
 # An op may use as much memory as this many of the largest messages, but at least 1 GiB.
 _MEMORY_LIMIT_MESSAGES, _MIN_MEMORY_LIMIT = 4, 1 << 30
 
@@ -35,6 +37,7 @@ class ValidatedOp(NamedTuple):
     reads: Reads | None
     deadline: float
     reply_bytes: int
+    values: int  # The values that the op reads and writes.
 
 
 def _attributes(operator: pb.Operator) -> dict[str, Any]:
@@ -54,7 +57,7 @@ class ComputeRunner:
         self.gpu = None if engine.device == "cpu" else int(engine.device.partition(":")[2])
         memory_limit = max(_MEMORY_LIMIT_MESSAGES * engine.max_message_bytes, _MIN_MEMORY_LIMIT)
         self.limits = DryRunLimits(
-            memory_limit, *(_CPU_LIMITS if self.gpu is None else _GPU_LIMITS)
+            memory_limit, *(_CPU_LIMITS if self.gpu is None else _GPU_LIMITS), _MAX_KERNELS
         )
         self._backend: Backend | None = None
         self._open_lock = threading.Lock()
@@ -89,7 +92,7 @@ class ComputeRunner:
             to_host(each) if at in op.on_host and hasattr(each, "shape") else each
             for at, each in enumerate(inputs)
         ]
-        dry = Backend("dry", DryRunDevice(self.limits))
+        dry = Backend("dry", device := DryRunDevice(self.limits))
         rows = ReadBuffers(dry, [] if reads is None else reads.results())
         placeholders = []
         for at, each in enumerate(inputs):
@@ -100,7 +103,7 @@ class ComputeRunner:
                     each = empty(dry, each.shape, each.dtype)
             placeholders.append(each)
         size = self.check_reply(op.name, op.run(placeholders, attributes))
-        return ValidatedOp(op, attributes, inputs, reads, deadline, size)
+        return ValidatedOp(op, attributes, inputs, reads, deadline, size, device.values)
 
     def run(self, work: ValidatedOp) -> tuple[int, tuple[Array, ...]]:
         """Return the version that was read, and the outputs, whose kernels may still be running."""
@@ -112,6 +115,9 @@ class ComputeRunner:
             each if each is None or at in work.op.on_host else _on_backend(backend, each)
             for at, each in enumerate(given)
         ]
+        if work.values > MAX_UNSLICED_VALUES:
+            backend = sliced(backend)
+            inputs = [rebound(each, backend) for each in inputs]
         # An op whose inputs are all on the host may leave its result on the CPU.
         outputs = [x._moved_to(backend) for x in run_checked(work.op, inputs, work.attributes)]
         # A result must not alias the caller's memory, or be a view of a larger array.

@@ -24,6 +24,8 @@ from hotrows_server._models.host_eval import (
     without_repeats,
 )
 from hotrows_server._models.placement import Placement
+from hotrows_server._models.slicing import rebound, sliced
+from hotrows_server._native import check_cancelled
 from hotrows_server.dense._array import Array, empty
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import ReduceOp
@@ -168,6 +170,7 @@ class _Pass:
         last_uses = {value: node for node in graph.nodes for value in (*node.reads, *node.outputs)}
         kept = {value for value, _ in graph.outputs}
         for node in graph.nodes:
+            check_cancelled()
             with error_context(node.label):
                 self._step(node)
             if on_empty and any(0 in self._shape(value) for value in node.outputs):
@@ -220,7 +223,7 @@ class Evaluator(NamedTuple):
     weights: dict[int, Array]
 
     def with_backend(self, backend: Backend) -> "Evaluator":
-        """Return an evaluator that uses the same weights through a dry-run or recording backend."""
+        """Return an evaluator of the same weights on a dry-run, recording or sliced backend."""
         weights = {
             value: placeholder(backend, each.shape, each.dtype, each._view[4])
             if backend.is_dry_run
@@ -241,4 +244,7 @@ class Evaluator(NamedTuple):
 
     def check_overflow(self, inputs: Inputs) -> None:
         """Run the graph again, checking each node, and raise for the first value that overflows."""
-        _Pass(self).run(inputs)
+        backend = sliced(self.backend)
+        _Pass(self.with_backend(backend)).run(
+            {name: rebound(each, backend) for name, each in inputs.items()}
+        )

@@ -3,6 +3,8 @@
 An input is an array, None, the number of a read op, or a range of such numbers for a `Stack`.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -14,7 +16,7 @@ from hotrows._common.planning.plan import Plan
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._engine import gpu_arrays
 from hotrows_server._engine.array_references import describe
-from hotrows_server._native import Reads
+from hotrows_server._native import Reads, cancel_after
 from hotrows_server._service.retry import retry_if_stale, seconds_until
 from hotrows_server._store import Store
 
@@ -31,6 +33,15 @@ def attempt(run: Callable[..., _T], validate: Callable[..., Any], *args: Any) ->
             reads.close()
 
 
+def _until(deadline: float, *args: Any) -> Any:
+    """Call `attempt` until it is not stale, and stop its dense work at the deadline."""
+    cancel_after(deadline - time.monotonic())
+    try:
+        return retry_if_stale(attempt, *args)
+    finally:
+        cancel_after(math.inf)
+
+
 def compute(
     store: Store, operator: pb.Operator, inputs: list[Input], deadline: float
 ) -> list[Array]:
@@ -40,7 +51,7 @@ def compute(
     def run(given: list[Any], on_gpu: bool, reads: Reads | None) -> Any:
         return compute_runner.run(compute_runner.check(operator, given, reads, deadline))[1], on_gpu
 
-    outputs, on_gpu = retry_if_stale(attempt, run, _validate_arrays, store, inputs, deadline)
+    outputs, on_gpu = _until(deadline, run, _validate_arrays, store, inputs, deadline)
     return [
         gpu_arrays.share(each, compute_runner.gpu) if on_gpu else each.numpy() for each in outputs
     ]
@@ -55,8 +66,8 @@ def run_model(
         named = dict(zip(inputs, given, strict=True))
         return store.runner.run(name, named, reads, deadline, to_gpu=on_gpu), on_gpu
 
-    (outputs, version), on_gpu = retry_if_stale(
-        attempt, run, _validate_arrays, store, inputs.values(), deadline, True
+    (outputs, version), on_gpu = _until(
+        deadline, run, _validate_arrays, store, inputs.values(), deadline, True
     )
     if on_gpu:
         outputs = {

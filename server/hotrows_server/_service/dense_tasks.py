@@ -43,7 +43,7 @@ class DenseWorker:
         self._thread.start()
 
     def close(self) -> None:
-        """Wait for the tasks that are running or queued, and end the thread."""
+        """Cancel the tasks that are running or queued, and wait for the thread to end."""
         self._scheduler.close_dense_queue()
         self._thread.join()
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import DENSE
+from hotrows_server._native import check_cancelled
 from hotrows_server.dense._backends.kernel_args import View
 from hotrows_server.dense._networks.convolution import chunk_positions
 
@@ -19,6 +20,7 @@ class DryRunLimits(NamedTuple):
     peak_bytes: int
     values: int  # The values read or written, counting every access.
     multiply_adds: int
+    kernels: float = math.inf
 
 
 class _Buffer:
@@ -46,14 +48,21 @@ class DryRunDevice:
 
     def __init__(self, limits: DryRunLimits) -> None:
         self._limits = limits
-        self.allocated = self._values = self._multiply_adds = 0
+        self.allocated = self.values = self._multiply_adds = self._kernels = 0
 
     def _charge(self, values: int, multiply_adds: int = 0) -> None:
-        self._values += values
+        check_cancelled()
+        if (kernels := self._kernels + 1) > self._limits.kernels:
+            raise self.limit_error(
+                f"the work is {kernels:,} kernels or more, over the limit of "
+                f"{self._limits.kernels:,}; split the model"
+            )
+        self._kernels = kernels
+        self.values += values
         self._multiply_adds += multiply_adds
         for spent, limit, unit in (
             (self._multiply_adds, self._limits.multiply_adds, "multiply-adds"),
-            (self._values, self._limits.values, "reads and writes of values"),
+            (self.values, self._limits.values, "reads and writes of values"),
         ):
             if spent > limit:
                 raise self.limit_error(

@@ -10,6 +10,8 @@ constexpr int kLargest = 7;  // The largest height and width of a filter.
 // A tile is kWidth pixels wide, and a thread computes kEach pixels of one column.
 constexpr int kWidth = 64, kEach = 16;
 constexpr int kBands = kThreads / kWidth, kHeight = kEach * kBands;
+// Even a plane of one pixel takes a whole tile, so millions of them would make a kernel of seconds.
+constexpr int64_t kMaxTiles = 1 << 19;
 
 // A `FilterTask` holds the parameters of `filter_kernel`.
 struct FilterTask {
@@ -102,6 +104,11 @@ constexpr Kernel kByRows[kLargest] = {filter_kernel<T, 1>, filter_kernel<T, 2>, 
                                       filter_kernel<T, 4>, filter_kernel<T, 5>, filter_kernel<T, 6>,
                                       filter_kernel<T, 7>};
 
+int64_t count_tiles(const View& out) {
+  return out.shape[0] * out.shape[1] * divide_up(out.shape[2], kHeight) *
+         divide_up(out.shape[3], kWidth);
+}
+
 }  // namespace
 
 bool can_filter_directly(const Convolution& convolution) {
@@ -111,14 +118,13 @@ bool can_filter_directly(const Convolution& convolution) {
   const auto small = [](const View& v) { return v.shape[2] * v.shape[3] < INT32_MAX - kHeight; };
   return window.stride == ones && window.dilation == ones && w.shape[1] == 1 &&
          std::max(w.shape[2], w.shape[3]) <= kLargest && small(x) && small(out) && x.compact() &&
-         w.compact() && out.compact();
+         w.compact() && out.compact() && count_tiles(out) <= kMaxTiles;
 }
 
 // A tile takes the same time however little of it is used, so cuDNN is faster on many small planes.
 bool should_filter_directly(const Convolution& convolution, const OpQueue& queue) {
   const View& out = convolution.out;
-  const int64_t tiles = out.shape[0] * out.shape[1] * divide_up(out.shape[2], kHeight) *
-                        divide_up(out.shape[3], kWidth);
+  const int64_t tiles = count_tiles(out);
   return tiles <= 16 * queue.multiprocessors() || 3 * out.size() >= tiles * kHeight * kWidth;
 }
 
@@ -141,7 +147,7 @@ void filter_directly(const Convolution& convolution, OpQueue& queue) {
   Kernel kernel = nullptr;
   const int64_t rows = w.shape[2];
   with_type(x.dtype, [&]<class T>(T) { kernel = kByRows<T>[rows - 1]; });
-  launch(kernel, task, task.across.value * task.down.value * out.shape[0] * out.shape[1], queue);
+  launch(kernel, task, count_tiles(out), queue);
 }
 
 void load_filter_kernels() {

@@ -22,7 +22,7 @@ void pool(Pooling kind, const View& out, const View& x, const Window& window, bo
           OpQueue& queue);
 
 // Returns whether the convolution is 2-D, with a small filter that reads one channel, and with a
-// stride and dilation of 1.
+// stride and dilation of 1. It must also be small enough for one short kernel.
 bool can_filter_directly(const Convolution& convolution);
 // Returns whether the direct kernel is also expected to be faster than cuDNN.
 bool should_filter_directly(const Convolution& convolution, const OpQueue& queue);

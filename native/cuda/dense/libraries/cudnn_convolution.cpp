@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/dense/libraries/cudnn.h"
+#include "dense/cancellation.h"
 
 namespace hotrows::dense::gpu {
 namespace {
@@ -68,6 +69,7 @@ class Cudnn::Planner {
     for (int mode : {abi::CUDNN_HEUR_MODE_A, abi::CUDNN_HEUR_MODE_FALLBACK}) {
       for (Handle& config : suggestions(graph, mode)) {
         if (plans.size() == (timed_ ? kMaxTimed : 1)) break;
+        check_cancelled();
         if (auto made = build(std::move(config))) plans.push_back(std::move(*made));
       }
     }
@@ -215,6 +217,7 @@ class Cudnn::Planner {
     for (int round = 0; round < kRounds; ++round) {
       for (size_t i = 0; i < plans.size() && spent < kTimeBudgetMs; ++i) {
         if (round && !(times[i] < 2 * std::ranges::min(times))) continue;
+        check_cancelled();
         const float taken = milliseconds(plans[i]);
         times[i] = std::min(times[i], taken);
         if (taken < INFINITY) spent += 2 * taken;

@@ -1,9 +1,10 @@
 """This module compiles a model for one set of input shapes, and replays it.
 
-Compiling makes a dry run, records the kernels, plans their memory and, on a GPU, captures them as a
-CUDA graph.
+Compiling makes a dry run, records the kernels, plans their memory and, on a GPU, captures them as
+CUDA graphs. Most programs need only one or two, but a long one has a graph for each slice.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from hotrows_server._models.model import Model
 from hotrows_server._models.read_buffers import ReadBuffers, ReadShapes, addresses
 from hotrows_server._models.run.binding import Binding, bind, check_fits, check_rows_fit, describe
 from hotrows_server._models.run.recording import KernelCall, KernelRecorder, resolve
-from hotrows_server._native import Buffer, Reads
+from hotrows_server._models.slicing import sliced
+from hotrows_server._native import Buffer, Reads, check_cancelled
 from hotrows_server.dense._array import Array, empty, import_array
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import MapOp, View, as_numpy
@@ -90,17 +92,26 @@ def _choose_bindings(
 
 
 class _Stage:
-    """A `_Stage` is a sequence of kernels that launch together, as a CUDA graph if possible."""
+    """A `_Stage` is a sequence of kernels that launch together, as a CUDA graph if possible.
+
+    A stage that starts a slice first waits for the earlier stages, so that the run can stop there.
+    """
 
     def __init__(
-        self, calls: Sequence[KernelCall], backend: Backend, buffers: Sequence[Buffer]
+        self,
+        calls: Sequence[KernelCall],
+        starts_slice: bool,
+        backend: Backend,
+        buffers: Sequence[Buffer],
     ) -> None:
+        check_cancelled()
+        self._kernels, self._starts_slice = backend.kernels, starts_slice
         # The calls also keep alive the constants whose addresses the CUDA graph holds.
         self._calls = [
             (getattr(backend.kernels, kernel), resolve(arguments, *buffers))
             for kernel, arguments in calls
         ]
-        self._graph = backend.kernels.capture(self._call_kernels) if calls else None
+        self._graph = backend.kernels.capture(self._call_kernels)
         self.captured = self._graph is not None
 
     def _call_kernels(self) -> None:
@@ -112,7 +123,21 @@ class _Stage:
                 )
 
     def launch(self) -> None:
+        if self._starts_slice:
+            self._kernels.synchronize()
+            check_cancelled()
         self._call_kernels() if self._graph is None else self._graph.launch()
+
+
+def _stages(
+    recorder: KernelRecorder, first: int, end: int, backend: Backend, buffers: Sequence[Buffer]
+) -> list[_Stage]:
+    """Return the stages of a range of the recorded calls."""
+    cuts = sorted({first, end, *(at for at in recorder.slice_starts if first < at < end)})
+    return [
+        _Stage(recorder.calls[start:stop], start in recorder.slice_starts, backend, buffers)
+        for start, stop in itertools.pairwise(cuts)
+    ]
 
 
 class Program:
@@ -135,7 +160,7 @@ class Program:
         self._backend = backend = compute.backend
         self._engine, self._to_gpu = compute.engine, to_gpu
         recorder = KernelRecorder(backend)
-        trace = _trace(model, recorder.backend(), bindings, shapes)
+        trace = _trace(model, sliced(recorder.backend()), bindings, shapes)
         targets = [recorder.mark_input(view) for view in trace.rows.targets()]
         arrays = {
             name: recorder.mark_input(array._view, on_host=type(given[name]) is np.ndarray)
@@ -164,13 +189,14 @@ class Program:
         self._evaluator = model.evaluator
         self._read_bindings = [each for each in bindings if isinstance(each.source, int | range)]
         self._inputs = host_inputs | {name: self._array_at(view) for name, view in kept.items()}
-        # The kernels before the first use of any rows form an early stage, which a GPU runs while
-        # the rows are read.
+        # The kernels before the first use of any rows form the early stages, which a GPU runs
+        # while the rows are read.
         early = min((rows[0].first_call for rows in targets), default=0)
         early = early if early >= _MIN_EARLY_KERNELS and backend.gpu is not None else 0
-        self._early = _Stage(recorder.calls[:early], backend, buffers)
-        self._late = _Stage(recorder.calls[early:], backend, buffers)
-        self.captured, self.kernels = self._late.captured, len(recorder.calls)
+        self.kernels = len(recorder.calls)
+        self._early = _stages(recorder, 0, early, backend, buffers)
+        self._late = _stages(recorder, early, self.kernels, backend, buffers)
+        self.captured = bool(self._late) and all(stage.captured for stage in self._late)
         self.nbytes = recorder.constant_bytes
         # Reads use other streams, and are about to write to memory that the recorded kernels used.
         backend.kernels.synchronize()
@@ -191,9 +217,11 @@ class Program:
                     run(MapOp.copy, to, import_array(values, self._backend)._view)
                 else:
                     to[...] = values
-            self._early.launch()
+            for stage in self._early:
+                stage.launch()
             version = self._engine.version if reads is None else reads.run(self._addresses)
-            self._late.launch()
+            for stage in self._late:
+                stage.launch()
             kernels.synchronize()
             if self._sums.size and not np.isfinite(self._sums).all():
                 for binding in self._read_bindings:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hotrows._common.dtypes import DENSE
-from hotrows_server._native import Buffer
+from hotrows_server._native import Buffer, check_cancelled
 from hotrows_server.dense._backends import Backend
 from hotrows_server.dense._backends.kernel_args import View
 
@@ -47,6 +47,7 @@ def _assign_offsets(blocks: Iterable[_Block]) -> int:
     live: list[_Block] = []
     peak = 0
     for block in sorted(blocks, key=lambda block: block.first):
+        check_cancelled()
         live = [other for other in live if other.last >= block.first]
         at = 0
         for other in live:
@@ -68,6 +69,7 @@ class KernelRecorder:
     def __init__(self, real: Backend) -> None:
         self._backend, self._real, self._executes = real, real.kernels, real.gpu is not None
         self.calls: list[KernelCall] = []
+        self.slice_starts: set[int] = set()  # The calls that wait for all earlier ones to finish.
         # Uploads happen only once, and the recorded calls keep their buffers alive.
         self.constant_bytes = 0
         self._blocks: list[_Block] = []
@@ -90,6 +92,10 @@ class KernelRecorder:
         self._block_of.pop(id(to[0])).size = 0
         self.constant_bytes += to[0].nbytes
 
+    def synchronize(self) -> None:
+        self._real.synchronize()
+        self.slice_starts.add(len(self.calls))
+
     def missing(self) -> dict[str, str]:
         return self._real.missing()
 
@@ -98,6 +104,7 @@ class KernelRecorder:
             raise AttributeError(f"{kernel} cannot be recorded")
 
         def call(*arguments: Any) -> Any:
+            check_cancelled()
             execute = self._executes or kernel in _OPTIONAL_KERNELS
             done = getattr(self._real, kernel)(*arguments) if execute else None
             if done is not False:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -15,7 +15,7 @@ from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._models.model import Model
 from hotrows_server._models.run.binding import check_fits
 from hotrows_server._models.run.program import Program
-from hotrows_server._native import Buffer, Reads, Stale
+from hotrows_server._native import Buffer, Reads, Stale, defer_cancellation
 from hotrows_server.dense._errors import with_prefix
 
 # Clients choose the shapes, so the cache needs limits. The bytes are the programs' own constants,
@@ -23,6 +23,9 @@ from hotrows_server.dense._errors import with_prefix
 _MAX_PROGRAMS, _MAX_KERNELS, _MAX_BYTES = 512, 100_000, 256 << 20
 _MIN_ARENA_BYTES = 1 << 20
 _MAX_HOST_INPUT_VALUES = 1 << 16
+# If every caller's timeout were shorter than a compilation, the model could never run. So when a
+# cancelled compilation is tried again, it cannot be cancelled for this long.
+_RETRY_GRACE_SECONDS = 0.5
 
 
 def _key(model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool) -> Hashable:
@@ -57,6 +60,9 @@ class Runner:
         self._lock = threading.Lock()
         # The most recently used is last.
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
+        # These are the hashes of the keys whose compilation was cancelled. A key itself would keep
+        # a dropped model alive.
+        self._cancelled: deque[int] = deque(maxlen=_MAX_PROGRAMS)
         self._arenas: tuple[Buffer, Buffer] | None = None
         self._clear_requested = False
         # The metrics read these without the lock.
@@ -120,19 +126,31 @@ class Runner:
             self._programs.move_to_end(key)
             self.runs["graph" if program.captured else "kernels"] += 1
             return program
+        if is_retry := hash(key) in self._cancelled:
+            self._cancelled.remove(hash(key))
+        defer_cancellation(_RETRY_GRACE_SECONDS if is_retry else 0)
+        try:
+            self._programs[key] = program = self._compile(model, given, reads, to_gpu)
+        except Timeout:
+            self._cancelled.append(hash(key))
+            raise
+        finally:
+            defer_cancellation(0)
+        self.runs["compiled"] += 1
+        self._evict()
+        return program
+
+    def _compile(
+        self, model: Model, given: Mapping[str, Any], reads: Reads | None, to_gpu: bool
+    ) -> Program:
         shapes = [] if reads is None else reads.results()
         while True:
             try:
-                program = Program(model, given, shapes, to_gpu, self._compute, self._get_arenas)
-                break
+                return Program(model, given, shapes, to_gpu, self._compute, self._get_arenas)
             except OutOfMemory:
                 if self._arenas is None:
                     raise
             self._clear()  # Freeing the cache may leave enough memory.
-        self._programs[key] = program
-        self.runs["compiled"] += 1
-        self._evict()
-        return program
 
     def _get_arenas(self, on_device: int, on_host: int) -> tuple[Buffer, Buffer]:
         held = [each.nbytes for each in self._arenas or ()] or [0, 0]

@@ -60,3 +60,12 @@ def test_a_mean_of_integers_is_rounded_down_and_does_not_wrap(put, dtype):
 def test_bad_arguments_give_clear_errors(local, indices, updates, attributes, message):
     with pytest.raises(InvalidRequest, match=message):
         local.compute("ScatterND", [1.0, 2.0, 3.0], indices, updates, **attributes)
+
+
+def test_a_reduction_tells_apart_rows_whose_low_16_bits_are_equal(local):
+    rng = np.random.default_rng(0)
+    targets = rng.integers(3, size=500) * 2**16 + rng.integers(4, size=500)
+    rows, updates = np.zeros(3 * 2**16, np.int64), rng.integers(99, size=500)
+    result = local.compute("ScatterND", rows, targets[:, None], updates, reduction="add")
+    np.add.at(rows, targets, updates)
+    np.testing.assert_array_equal(result, rows)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hotrows import InvalidRequest
 from hotrows._common.dtypes import INT64
+from hotrows_server._native import check_cancelled
 from hotrows_server.dense import _take
 from hotrows_server.dense._array import Array, select
 from hotrows_server.dense._backends.kernel_args import MapOp
@@ -45,13 +46,24 @@ def _segment_means(targets: _Targets, values: Array, counts: _Targets) -> Array:
     return means
 
 
+def _stable_order(targets: _Targets, extent: int) -> _Targets:
+    """Do a stable argsort, 16 bits at a time. One sort of int64 cannot be stopped for seconds."""
+    order = np.arange(len(targets))
+    for shift in range(0, extent.bit_length(), 16):
+        check_cancelled()
+        digits = (targets >> shift).astype(np.uint16)[order]
+        check_cancelled()
+        order = order[np.argsort(digits, kind="stable")]
+    return order
+
+
 def _reduced(
     reduction: str, rows: Array, targets: _Targets, updates: Array
 ) -> tuple[_Targets, Array]:
     """Return the distinct targets, and the reduction of each one's existing row and its updates."""
     distinct, counts = np.unique(targets, return_counts=True)
     targets = np.concatenate([distinct, targets])
-    order = np.argsort(targets, kind="stable")
+    order = _stable_order(targets, len(rows))
     values = concat(rows.take(distinct, 0), updates, axis=0).take(order, 0)
     values = floats_to_float32(values)
     if reduction == "mean":

@@ -215,6 +215,15 @@ CONNECTIONS: Line = [
     ),
 ]
 
+SLOW_REQUESTS = graph(
+    "Slow requests",
+    "Requests per second that took longer than --slow-request-seconds. The server's log shows "
+    "their clients, tables and sizes, and where their time went.",
+    "reqps",
+    {"{{op}}": rate("hotrows_slow_requests_total", "op") + " > 0"},
+    empty="No slow requests",
+)
+
 TIME: Line = [
     breakdown("read"),
     breakdown("write"),
@@ -418,7 +427,10 @@ DENSE: list[Line] = [
 
 SECTIONS: dict[str, list[Line]] = {
     "Is it up?": UP,
-    "How slow?": [[latency("p50", 0.5), latency("p99", 0.99), latency("p99.9", 0.999)]],
+    "How slow?": [
+        [latency("p50", 0.5), latency("p99", 0.99), latency("p99.9", 0.999)],
+        [SLOW_REQUESTS],
+    ],
     "How busy?": BUSY,
     "Shards": SHARDS,
     "Lanes and workers": [WAYS, CONNECTIONS],

@@ -29,10 +29,11 @@ using TableClass = py::class_<TableHandle>;
 
 // A `SchedulerHandle` is Python's reference to a Scheduler.
 struct SchedulerHandle {
-  explicit SchedulerHandle(std::shared_ptr<Engine> of) : engine(std::move(of)) {}
+  SchedulerHandle(std::shared_ptr<Engine> of, double slow_seconds)
+      : engine(std::move(of)), scheduler(*engine, slow_seconds) {}
 
   const std::shared_ptr<Engine> engine;
-  Scheduler scheduler{*engine};
+  Scheduler scheduler;
 };
 
 TableClass bind_tables(py::module_& module);

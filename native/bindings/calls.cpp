@@ -13,15 +13,20 @@ namespace {
 class ExchangeHandle {
  public:
   ExchangeHandle(std::shared_ptr<SchedulerHandle> owner, int method, const py::bytes& message,
-                 double timeout, uint64_t client)
-      : owner_(std::move(owner)), size_(bytes_of(message).size()) {
+                 double timeout, uint64_t client, std::string_view address)
+      : owner_(std::move(owner)),
+        size_(bytes_of(message).size()),
+        trace_(std::make_shared<RequestTrace>(owner_->scheduler.slow_requests(), "grpc",
+                                              client_address(address), static_cast<Method>(method),
+                                              size_)) {
     const std::shared_ptr<py::bytes> held(new py::bytes(message), [](py::bytes* last) {
       const py::gil_scoped_acquire locked;
       delete last;
     });
-    exchange_ = std::make_shared<Exchange>(
-        owner_->scheduler, Message{static_cast<Method>(method), bytes_of(message), held, client,
-                                   deadline_after(timeout)});
+    exchange_ = std::make_shared<Exchange>(owner_->scheduler,
+                                           Message{static_cast<Method>(method), bytes_of(message),
+                                                   held, client, deadline_after(timeout)},
+                                           trace_);
   }
   ~ExchangeHandle() {
     if (!try_close()) unlocked([&] { exchange_->wait(); });
@@ -66,6 +71,7 @@ class ExchangeHandle {
     const auto exchange = share();
     const auto write = [&](protobuf::Writer& out) { exchange->write_reply(out); };
     const size_t size = protobuf::encoded_size(write);
+    exchange->trace().reply_bytes = size;
     if (size > max_bytes) return py::none();
     return encode(write, size);
   }
@@ -87,7 +93,13 @@ class ExchangeHandle {
     }
     exchange_.reset();
     queue_slot_.reset();
+    trace_.reset();
     return true;
+  }
+  // Closes an exchange whose reply has been sent.
+  void close_sent() {
+    if (trace_) trace_->sent = Clock::now();
+    try_close();
   }
 
  private:
@@ -105,6 +117,7 @@ class ExchangeHandle {
 
   const std::shared_ptr<SchedulerHandle> owner_;
   const size_t size_;
+  std::shared_ptr<RequestTrace> trace_;
   std::shared_ptr<Exchange> exchange_;
   AdmissionControl::QueueSlot queue_slot_;
   bool submitted_ = false;
@@ -214,14 +227,20 @@ std::unique_ptr<DenseTaskHandle> take_dense_task(std::shared_ptr<SchedulerHandle
 
 void bind_calls(py::module_& module) {
   py::class_<SchedulerHandle, std::shared_ptr<SchedulerHandle>>(module, "Scheduler")
-      .def(py::init<std::shared_ptr<Engine>>())
+      .def(py::init<std::shared_ptr<Engine>, double>(), "engine"_a, "slow_seconds"_a = INFINITY)
       .def("submit", submit_exchanges)
       .def("take_dense_task", take_dense_task)
       .def("close_dense_queue", [](SchedulerHandle& self) { self.scheduler.dense().close(); })
+      .def("take_slow_requests",
+           [](SchedulerHandle& self) { return self.scheduler.slow_requests().take(); })
+      .def("slow_request_counts",
+           [](SchedulerHandle& self) { return self.scheduler.slow_requests().counts(); })
       .def_property_readonly("dense_tasks",
                              [](SchedulerHandle& self) { return self.scheduler.dense().size(); });
   py::class_<ExchangeHandle>(module, "Exchange")
-      .def(py::init<std::shared_ptr<SchedulerHandle>, int, const py::bytes&, double, uint64_t>())
+      .def(py::init<std::shared_ptr<SchedulerHandle>, int, const py::bytes&, double, uint64_t,
+                    std::string_view>(),
+           "scheduler"_a, "method"_a, "message"_a, "timeout"_a, "client"_a, "address"_a = "")
       .def("validate", &ExchangeHandle::validate)
       .def("reserve", &ExchangeHandle::reserve)
       .def_property_readonly("done", &ExchangeHandle::done)
@@ -231,6 +250,7 @@ void bind_calls(py::module_& module) {
       .def_property_readonly("label", &ExchangeHandle::label)
       .def_property_readonly("writes", &ExchangeHandle::writes)
       .def("shrink", &ExchangeHandle::shrink)
+      .def("close_sent", &ExchangeHandle::close_sent)
       .def("try_close", &ExchangeHandle::try_close);
   py::class_<DenseTaskHandle>(module, "DenseTask")
       .def_property_readonly("runs_model", &DenseTaskHandle::runs_model)

@@ -93,6 +93,7 @@ void bind_lanes(py::module_& module) {
         return handle.server ? handle.server->client_lanes() : 0;
       });
   module.def("uninitialised_bytes", uninitialised_bytes);
+  module.attr("CLIENT_ADDRESS_BYTES") = sizeof(ClientAddress);
   module.attr("LANE_FORMAT") = lanes::kFormat;
   module.attr("LANE_MAX_PARTS") = lanes::kMaxParts;
   module.def("tls_library", lanes::tls_library);

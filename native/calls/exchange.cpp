@@ -7,24 +7,16 @@ namespace {
 
 constexpr size_t kSlowToValidate = size_t{512} << 10;
 
-bool is_task(Method method) { return method >= Method::kSearch && method <= Method::kCompute; }
-
-// Returns the label of a request whose ops are not known.
-size_t label_of(Method method) {
-  if (!is_task(method)) return op_label(std::nullopt, method == Method::kWrite);
-  return kOpLabels.size() + static_cast<size_t>(method) - static_cast<size_t>(Method::kSearch);
-}
-
 Method method_in(const Envelope& envelope) {
   return envelope.run ? Method::kRunModel : envelope.writes ? Method::kWrite : Method::kRead;
 }
 
 }  // namespace
 
-Exchange::Exchange(Scheduler& scheduler, Message request)
+Exchange::Exchange(Scheduler& scheduler, Message request, std::shared_ptr<RequestTrace> trace)
     : scheduler_(scheduler),
+      trace_(std::move(trace)),
       request_(std::move(request)),
-      label_(label_of(request_.method)),
       writes_(request_.method == Method::kWrite) {}
 
 bool Exchange::slow_to_validate() const {
@@ -46,7 +38,7 @@ void Exchange::validate() {
 
 void Exchange::start(Method method, const Envelope& envelope) {
   stream_id_ = envelope.stream_id;
-  label_ = label_of(method);
+  trace_->label = label_of(method);
   writes_ = envelope.writes;
   if (!(envelope.timeout > 0)) {
     throw InvalidRequest(concat("timeout must be at least 0 seconds, not ", envelope.timeout));
@@ -63,7 +55,7 @@ void Exchange::start(Method method, const Envelope& envelope) {
   request.staged = request_.staged;
   job_ = engine.validate(std::move(request), INFINITY);
   job_->deadline = request_.deadline;
-  label_ = op_label(job_->op_kind(), writes_);
+  trace_->label = op_label(job_->op_kind(), writes_);
 }
 
 void Exchange::reserve() {
@@ -74,9 +66,11 @@ void Exchange::reserve() {
 
 void Exchange::reject(Failure failure) {
   failure_ = std::move(failure);
+  update_trace();
+  trace_->error = failure_->name;
+  if (trace_->times.finished == Clock::time_point()) trace_->times.finished = Clock::now();
   job_.reset();
   task_.reset();
-  request_.owner.reset();
   request_.queue_slot.reset();
 }
 
@@ -108,11 +102,25 @@ bool Exchange::collect() try {
   auto failure = task_ ? std::move(task_->failure) : std::nullopt;
   if (job_) failure = failure_of([&] { scheduler_.engine().collect(*job_); });
   if (failure) reject(std::move(*failure));
-  request_.owner.reset();  // The request need not stay in memory while a slow client reads.
+  update_trace();
   return true;
 } catch (const Stale&) {
+  // The next attempt's time in the queue continues this one's.
+  if (trace_->times.submitted == Clock::time_point())
+    trace_->times.submitted = job_->times.submitted;
   job_.reset();
   return false;
+}
+
+// Gives the trace the times of a request that is over. It also gives up the request's bytes, which
+// need not stay in memory while a slow client reads the reply.
+void Exchange::update_trace() {
+  if (job_ || task_) {
+    const auto first_submitted = trace_->times.submitted;
+    trace_->times = job_ ? job_->times : task_->times;
+    if (first_submitted != Clock::time_point()) trace_->times.submitted = first_submitted;
+  }
+  if (request_.owner) trace_->take_message(request_.bytes, std::move(request_.owner));
 }
 
 void Exchange::write_reply(protobuf::Writer& out) const {

@@ -6,14 +6,6 @@
 
 namespace hotrows {
 
-// These are the values of the `op` label in metrics. The last three are in the order of `Method`.
-inline constexpr auto kRequestLabels = [] {
-  std::array<const char*, kOpLabels.size() + 3> labels{};
-  std::ranges::copy(std::array{"search", "run_model", "compute"},
-                    std::ranges::copy(kOpLabels, labels.begin()).out);
-  return labels;
-}();
-
 // An `Exchange` is one request and its reply. A transport calls `validate`, `reserve` and `submit`,
 // and then `collect` once the exchange is done. An error in any step becomes the reply. The methods
 // never wait, so that each transport can wait in its own way.
@@ -22,7 +14,8 @@ inline constexpr auto kRequestLabels = [] {
 // it has sent the reply. An exchange that was submitted must be done before it is destroyed.
 class Exchange {
  public:
-  Exchange(Scheduler& scheduler, Message request);
+  Exchange(Scheduler& scheduler, Message request, std::shared_ptr<RequestTrace> trace);
+  ~Exchange() { update_trace(); }
 
   // The `slow_to_` methods say whether the step may be slow. The transport then runs it on another
   // thread.
@@ -56,18 +49,20 @@ class Exchange {
   void write_short_reply(protobuf::Writer& out) const;
   uint64_t version() const { return job_ ? job_->version : 0; }
 
-  size_t label() const { return label_; }  // An index into kRequestLabels.
+  size_t label() const { return trace_->label; }  // An index into kRequestLabels.
   bool writes() const { return writes_; }
+  RequestTrace& trace() { return *trace_; }
   // Takes the queue slot, for a transport that frees the exchange before its reply has been sent.
   AdmissionControl::QueueSlot take_queue_slot();
 
  private:
   void start(Method method, const Envelope& envelope);
+  void update_trace();
 
   Scheduler& scheduler_;
+  const std::shared_ptr<RequestTrace> trace_;
   Message request_;
   std::optional<uint64_t> stream_id_;
-  size_t label_;
   bool writes_;
   // A valid read or write has a job, and any other valid request has a task.
   std::unique_ptr<Job> job_;

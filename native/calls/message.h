@@ -18,6 +18,24 @@ inline constexpr std::chrono::microseconds kLinger(1000);
 // the same numbers.
 enum class Method : uint8_t { kRead, kWrite, kSearch, kRunModel, kCompute, kStream };
 
+// These are the values of the `op` label in metrics. The last three are in the order of `Method`.
+inline constexpr auto kRequestLabels = [] {
+  std::array<const char*, kOpLabels.size() + 3> labels{};
+  std::ranges::copy(std::array{"search", "run_model", "compute"},
+                    std::ranges::copy(kOpLabels, labels.begin()).out);
+  return labels;
+}();
+
+inline bool is_task(Method method) {
+  return method >= Method::kSearch && method <= Method::kCompute;
+}
+
+// Returns the label of a request whose ops are not known.
+inline size_t label_of(Method method) {
+  if (!is_task(method)) return op_label(std::nullopt, method == Method::kWrite);
+  return kOpLabels.size() + static_cast<size_t>(method) - static_cast<size_t>(Method::kSearch);
+}
+
 // A `Message` is a serialised request, together with what its transport knows about it.
 struct Message {
   Method method;

@@ -4,7 +4,8 @@
 
 namespace hotrows {
 
-Scheduler::Scheduler(Engine& engine) : engine_(engine) {
+Scheduler::Scheduler(Engine& engine, double slow_seconds)
+    : engine_(engine), slow_requests_(slow_seconds) {
   for (std::jthread& thread : search_threads_) {
     thread = std::jthread([this] { serve_searches(); });
     pthread_setname_np(thread.native_handle(), "hotrows-search");

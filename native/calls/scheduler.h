@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "calls/slow_requests.h"
 #include "calls/task_queue.h"
 #include "engine/engine.h"
 
@@ -12,13 +13,15 @@ namespace hotrows {
 // share. It runs searches on its own threads. Dense ops and models are written in Python, so one of
 // the server's Python threads takes those tasks.
 //
-// All exchanges must be destroyed before their Scheduler.
+// All exchanges and traces must be destroyed before their Scheduler.
 class Scheduler {
  public:
-  explicit Scheduler(Engine& engine);
+  // A request that takes at least `slow_seconds` goes into `slow_requests`.
+  explicit Scheduler(Engine& engine, double slow_seconds = INFINITY);
   ~Scheduler() { searches_.close(); }
 
   Engine& engine() { return engine_; }
+  SlowRequestLog& slow_requests() { return slow_requests_; }
   TaskQueue& dense() { return dense_; }
   TaskQueue& queue_for(const Task& task) {
     return task.method == Method::kSearch ? searches_ : dense_;
@@ -29,6 +32,7 @@ class Scheduler {
   void run_search(Task& task);
 
   Engine& engine_;
+  SlowRequestLog slow_requests_;
   TaskQueue searches_, dense_;
   // The engine runs one search at a time, while the second thread prepares the next.
   std::array<std::jthread, 2> search_threads_;

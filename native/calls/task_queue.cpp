@@ -10,7 +10,8 @@ void TaskQueue::submit(Task& task) {
   std::lock_guard lock(mutex_);
   std::deque<Task*>& own = by_client_[task.request.client];
   own.push_back(&task);
-  lingers_ = Clock::now() - last_finished_ < kLinger;
+  task.times.submitted = Clock::now();
+  lingers_ = task.times.submitted - last_finished_ < kLinger;
   if (own.size() > 1) return;
   ready_.push_back(&task);
   any_ready_ = true;
@@ -30,6 +31,7 @@ void TaskQueue::withdraw(Task& task) {
   const bool first = by_client_.at(task.request.client).front() == &task;
   if (first && !std::erase(ready_, &task)) return;  // It is running.
   task.failure = Failure::of(Timeout("the request was cancelled before it ran"));
+  task.times.finished = Clock::now();
   remove(task);
   if (any_ready_) task_ready_.notify_one();
 }
@@ -54,13 +56,14 @@ Task* TaskQueue::take() {
   if (ready_.empty()) return nullptr;
   Task* task = ready_.front();
   ready_.pop_front();
+  task->times.started = Clock::now();
   any_ready_ = !ready_.empty();
   return task;
 }
 
 void TaskQueue::finish(Task& task) {
   std::lock_guard lock(mutex_);
-  last_finished_ = Clock::now();
+  task.times.finished = last_finished_ = Clock::now();
   remove(task);
 }
 

@@ -7,7 +7,7 @@
 #include <unordered_map>
 
 #include "calls/message.h"
-#include "request/admission.h"
+#include "request/job.h"
 
 namespace hotrows {
 
@@ -25,6 +25,7 @@ struct Task {
   size_t reply_bytes = 0;
   std::optional<Failure> failure = {};
 
+  JobTimes times = {};
   int event_fd = -1;  // The queue signals this eventfd when the task is done.
   std::atomic<bool> withdrawn{false}, done{false};
 

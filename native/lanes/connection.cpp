@@ -10,7 +10,8 @@ constexpr size_t kBuffersPerSend = 128;
 }  // namespace
 
 bool LaneConnection::receive_header() {
-  const std::span bytes = std::as_writable_bytes(std::span(&header, 1));
+  const size_t size = rights.is_worker ? sizeof(AddressedHeader) : sizeof(RequestHeader);
+  const std::span bytes = std::as_writable_bytes(std::span(&header, 1)).first(size);
   while (header_bytes_ < bytes.size()) {
     const size_t count = socket.receive(bytes.subspan(header_bytes_));
     if (!count) return false;

@@ -22,7 +22,9 @@ class LaneConnection {
   };
 
   LaneConnection(Socket socket, Rights rights)
-      : socket(std::move(socket)), rights(std::move(rights)) {}
+      : socket(std::move(socket)), rights(std::move(rights)) {
+    header.address = client_address(this->socket.peer());
+  }
 
   // Each of these two reads the available bytes, and returns whether the header or the lane's part
   // of the body is complete.
@@ -44,7 +46,7 @@ class LaneConnection {
   // use.
   Socket socket;
   const Rights rights;
-  RequestHeader header{};
+  AddressedHeader header{};
   std::shared_ptr<Transfer> transfer;  // This is set from a request's header until its reply.
   bool runs_exchange = false;
   // This is the slot of the last reply to a worker. It is kept until the worker's next frame, which

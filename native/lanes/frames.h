@@ -13,7 +13,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "calls/message.h"
+#include "calls/slow_requests.h"
 
 namespace hotrows::lanes {
 
@@ -36,6 +36,13 @@ struct RequestHeader {
   uint64_t transfer;  // The parts of one request share this random number.
 };
 static_assert(sizeof(RequestHeader) == 32);
+
+// An `AddressedHeader` adds the address of the request's client, for the log. A worker sends all of
+// it, because its lanes carry the requests of many clients. A client sends only the RequestHeader.
+struct AddressedHeader : RequestHeader {
+  ClientAddress address;
+};
+static_assert(sizeof(AddressedHeader) == sizeof(RequestHeader) + sizeof(ClientAddress));
 
 // `ReplyStatus` says how a request ended.
 enum class ReplyStatus : uint8_t {

@@ -299,6 +299,7 @@ void IoThread::send(LaneConnection& lane) {
     if (!lane.rights.is_worker) waiting_on_client_.insert(&lane);
     return;
   }
+  lane.transfer->part_sent(last_reply_);
   Exchange& exchange = lane.transfer->exchange();
   if (lane.runs_exchange && !exchange.failure()) {
     count(lane, [&](LaneCounters& counters) {

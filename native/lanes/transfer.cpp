@@ -11,12 +11,17 @@ constexpr size_t kSlowToPin = size_t{1} << 20;
 
 }  // namespace
 
-Transfer::Transfer(Scheduler& scheduler, const RequestHeader& header, const Rights& rights)
+Transfer::Transfer(Scheduler& scheduler, const AddressedHeader& header, const Rights& rights)
     : scheduler_(scheduler),
       header_(header),
       rights_(rights),
       deadline_(deadline_after(header.timeout)),
-      parts_missing_(header.parts) {
+      trace_(std::make_shared<RequestTrace>(scheduler.slow_requests(),
+                                            rights.is_worker ? "worker" : "lane", header.address,
+                                            header.method, header.size)),
+      parts_missing_(header.parts),
+      parts_unsent_(header.parts) {
+  trace_->incomplete = true;
   Engine& engine = scheduler.engine();
   if (header.method == Method::kWrite && rights.write_denial) {
     rejection_ = *rights.write_denial;
@@ -56,10 +61,13 @@ bool Transfer::complete_part() {
   if (--parts_missing_) return false;
   State expected = State::kReceiving;
   if (!state_.compare_exchange_strong(expected, State::kRunning)) return false;
-  completed_ = Clock::now();
+  trace_->incomplete = false;
+  trace_->received = Clock::now();
   const protobuf::Bytes bytes(body_.get(), body_ ? header_.size : 0);
-  exchange_.emplace(scheduler_, Message{header_.method, bytes, body_, header_.client, deadline_,
-                                        /*staged=*/true, std::move(queue_slot_)});
+  exchange_.emplace(scheduler_,
+                    Message{header_.method, bytes, body_, header_.client, deadline_,
+                            /*staged=*/true, std::move(queue_slot_)},
+                    trace_);
   if (rejection_) exchange_->reject(std::move(*rejection_));
   return true;
 }
@@ -91,6 +99,7 @@ void Transfer::publish_reply() {
                    .writes = exchange_->writes(),
                    .zero = 0,
                    .version = exchange_->version()};
+  trace_->reply_bytes = out.size();
   change_state(State::kRunning, State::kReplying);
 }
 
@@ -109,6 +118,10 @@ std::vector<iovec> Transfer::reply_part(size_t part) const {
   return buffers;
 }
 
+void Transfer::part_sent(Clock::time_point time) {
+  if (--parts_unsent_ == 0) trace_->sent = time;
+}
+
 bool Transfer::abandon() {
   return change_state(State::kReceiving, State::kAbandoned) || state_ == State::kAbandoned;
 }
@@ -125,7 +138,7 @@ bool Transfer::change_state(State from, State to) {
   return true;
 }
 
-std::shared_ptr<Transfer> Transfers::join(const RequestHeader& header, const Rights& rights,
+std::shared_ptr<Transfer> Transfers::join(const AddressedHeader& header, const Rights& rights,
                                           int event_fd) {
   check(header, rights);
   if (header.parts == 1) {

@@ -35,7 +35,7 @@ class Transfer {
     kUnanswered  // The lane that ran the request was closed, so there will be no reply.
   };
 
-  Transfer(Scheduler& scheduler, const RequestHeader& header, const Rights& rights);
+  Transfer(Scheduler& scheduler, const AddressedHeader& header, const Rights& rights);
 
   // Adds the lane that sent `header`, and returns whether all parts now have a lane. `event_fd` is
   // signalled when the state changes. Throws Malformed.
@@ -57,6 +57,8 @@ class Transfer {
   // Returns the buffers that one lane sends. Rows are sent from the memory that the device wrote
   // them to.
   std::vector<iovec> reply_part(size_t part) const;
+  // Records that one lane has sent all of its part of the reply.
+  void part_sent(Clock::time_point time);
 
   State state() const { return state_; }
   // Makes sure that an incomplete request never runs. Returns false if it is already complete.
@@ -68,7 +70,7 @@ class Transfer {
   std::shared_ptr<std::byte> take_body() { return std::move(body_); }
   // Returns the larger of the request's size and the reply's, which is 0 until it is published.
   size_t largest_message() const;
-  Clock::time_point completed() const { return completed_; }
+  Clock::time_point completed() const { return *trace_->received; }
 
  private:
   bool change_state(State from, State to);
@@ -77,6 +79,7 @@ class Transfer {
   const RequestHeader header_;
   const Rights rights_;
   const Clock::time_point deadline_;
+  const std::shared_ptr<RequestTrace> trace_;
   AdmissionControl::QueueSlot queue_slot_;
   std::optional<Failure> rejection_;
   std::shared_ptr<std::byte> body_;
@@ -86,10 +89,9 @@ class Transfer {
   mutable std::mutex mutex_;
   std::bitset<kMaxParts> joined_;
   std::vector<int> event_fds_;
-  std::atomic<int> parts_missing_;
+  std::atomic<int> parts_missing_, parts_unsent_;
   std::atomic<State> state_{State::kReceiving};
 
-  Clock::time_point completed_;
   std::optional<Exchange> exchange_;
   ReplyHeader reply_header_{};
   Memory encoded_;  // This has the bytes of the reply that no array holds.
@@ -102,7 +104,7 @@ class Transfers {
   explicit Transfers(Scheduler& scheduler) : scheduler_(scheduler) {}
 
   // Checks a header, and returns the transfer of which it is a part. Throws Malformed.
-  std::shared_ptr<Transfer> join(const RequestHeader& header, const Rights& rights, int event_fd);
+  std::shared_ptr<Transfer> join(const AddressedHeader& header, const Rights& rights, int event_fd);
 
  private:
   void check(const RequestHeader& header, const Rights& rights) const;

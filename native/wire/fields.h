@@ -27,6 +27,7 @@ inline constexpr int kStreamRequestTimeout = 2;
 // An Input also has the fields of a ReadOp.
 inline constexpr int kInputArray = 3, kInputStack = 4;
 inline constexpr int kComputeRequestOp = 1, kComputeRequestInputs = 2;
+inline constexpr int kOperatorName = 1;
 inline constexpr int kRunModelRequestModel = 1, kRunModelRequestInputs = 2;
 inline constexpr int kMapEntryKey = 1, kMapEntryValue = 2;
 inline constexpr int kSearchRequestTable = 1, kSearchRequestQueries = 2, kSearchRequestK = 3,

@@ -185,8 +185,14 @@ void feed(Scheduler& scheduler, uint8_t rights, std::string_view input) {
     auto lane = std::ranges::find_if(open, [](Lane& each) { return !each.server.transfer; });
     if (lane == open.end()) lane = open.emplace(lane, rights_of(rights, opened++));
     lanes::LaneConnection& server = lane->server;
-    const RequestHeader& header = server.header;
-    if (!lane->receive(&lanes::LaneConnection::receive_header, sizeof header, input)) return;
+    const lanes::AddressedHeader& header = server.header;
+    // The input has no addresses, so that it means the same on a client's lane and on a worker's.
+    if (input.size() < sizeof(RequestHeader)) return;
+    std::string frame(input.substr(0, sizeof(RequestHeader)));
+    input.remove_prefix(frame.size());
+    if (server.rights.is_worker) frame.resize(sizeof header, 'a');
+    std::string_view unsent = frame;
+    if (!lane->receive(&lanes::LaneConnection::receive_header, frame.size(), unsent)) return;
     if (server.rights.is_worker && header.method == lanes::kRelease) continue;
     try {
       server.transfer = transfers.join(header, server.rights, event_fd);
@@ -223,7 +229,7 @@ extern "C" int LLVMFuzzerInitialize(int*, char***) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static Engine engine(make_cpu_backend(), {kLimit, 16, 0.01});
-  static Scheduler scheduler(engine);
+  static Scheduler scheduler(engine, /*slow_seconds=*/0);  // Every request is described.
   static uint64_t version = UINT64_MAX;
   if (size == 0) return 0;
   if (version != engine.executor().version()) make_tables(engine);
@@ -232,5 +238,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   feed(scheduler, data[0], input);
   if (input.size() > sizeof(RequestHeader)) feed_repaired(scheduler, data[0], input);
   require(engine.admission().load().jobs == 0, "a request kept its queue slot");
+  for (const std::string& line : scheduler.slow_requests().take().first) {
+    require(std::ranges::all_of(line, [](char c) { return c >= ' ' && c <= '~'; }),
+            "a line of the log is not plain text");
+  }
   return 0;
 }

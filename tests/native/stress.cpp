@@ -323,7 +323,7 @@ int main(int, char** arguments) {
   add_table(engine, "counts", kDense);
   add_table(engine, "words", {.dim = 1, .string_keys = true, .init = {}, .optimizer = {}});
   replace_tables(engine);
-  Scheduler scheduler(engine);
+  Scheduler scheduler(engine, /*slow_seconds=*/0);
   const std::jthread dense_thread([&] {
     for (Random random(0); Task* task = scheduler.dense().take();) {
       if (random() % 4 == 0) std::this_thread::sleep_for(2ms);

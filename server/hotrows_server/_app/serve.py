@@ -21,6 +21,7 @@ from hotrows_server._grpc.options import ServerOptions
 from hotrows_server._grpc.overload.slow_clients import QueueInfo, SlowClientMonitor
 from hotrows_server._grpc.server import FLUSH_SECONDS, EngineInfo, GrpcServer, stop_on_signals
 from hotrows_server._metrics import Metrics, serve_http
+from hotrows_server._metrics.slow_requests import SlowRequestReporter
 from hotrows_server._native import Scheduler
 from hotrows_server._service.dense_tasks import DenseWorker
 from hotrows_server._store import Store
@@ -73,7 +74,9 @@ class _Owner:
         self._stop = stop_on_signals()
         self._health = health.HealthService(engine)
         self._metrics = metrics = Metrics(store)
-        self._scheduler = scheduler = Scheduler(engine)
+        self._scheduler = scheduler = Scheduler(engine, options.slow_request_seconds)
+        self._slow_requests = SlowRequestReporter(scheduler)
+        metrics.registry.register(self._slow_requests)
         self._dispatcher = Dispatcher(engine, scheduler, metrics)
         self._lanes = LaneListener(scheduler, options.send_seconds)
         metrics.requests.lanes = self._lanes.native
@@ -107,6 +110,7 @@ class _Owner:
         dense = DenseWorker(self._store, self._scheduler, models.observe_op, models.observe_model)
         with contextlib.closing(dense), contextlib.closing(self._lanes.native):
             yield
+        self._slow_requests.flush()  # These are the requests that ended during the drain.
 
     def _healthy(self) -> bool:
         return self._health.serving() and (self._supervisor is None or self._supervisor.up > 0)
@@ -163,7 +167,12 @@ class _Owner:
         queue, seconds = _queue_info(self._store), self._options.send_seconds
         monitor = SlowClientMonitor(self._server.connections, queue, self._metrics, port, seconds)
         failure = asyncio.create_task(self._health.wait_for_failure())
-        background = [monitor.run(), self._lanes.log_events(self._server.errors), self._stop.wait()]
+        background = [
+            monitor.run(),
+            self._lanes.log_events(self._server.errors),
+            self._slow_requests.run(),
+            self._stop.wait(),
+        ]
         if self._supervisor:
             background.append(self._supervisor.run())
         tasks = [failure, *map(asyncio.create_task, background)]

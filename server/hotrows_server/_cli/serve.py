@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import os
 import re
+import threading
 from typing import Annotated, Any
 
 import typer
@@ -25,6 +27,7 @@ from hotrows_server._store.shard_identity import ShardIdentity
 from hotrows_server._store.snapshots import Durability
 
 _DEFAULT_DATA = "./hotrows-data"
+_EXIT_SECONDS = 0.5
 
 
 def _reject_nan(value: float) -> float:
@@ -35,6 +38,17 @@ def _reject_nan(value: float) -> float:
 
 def _seconds_option(flag: str, help: str, min: int = 0) -> Any:
     return option(flag, help, min=min, max=86_400, callback=_reject_nan)
+
+
+def _limit_time_to_exit() -> None:
+    """End the process soon, once everything has been saved.
+
+    Python waits for every thread at exit, and one may be in a step that cannot be cancelled, such
+    as initialising a large table.
+    """
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    timer.daemon = True
+    timer.start()
 
 
 def _lane_port(text: str) -> int | None:
@@ -158,6 +172,10 @@ def serve(
         float,
         _seconds_option("--drain-seconds", "How long requests may take to finish after SIGTERM."),
     ] = 10.0,
+    slow_request_seconds: Annotated[
+        float,
+        _seconds_option("--slow-request-seconds", "Log requests that take at least this long."),
+    ] = 1.0,
 ) -> None:
     """Serve tables over gRPC, until SIGTERM or Ctrl-C.
 
@@ -208,6 +226,8 @@ def serve(
                 max_streams,
                 send_seconds,
                 drain_seconds,
+                slow_request_seconds,
                 log_format,
             )
             uvloop.run(serve.serve(store, options))
+            _limit_time_to_exit()

@@ -56,7 +56,8 @@ class Dispatcher:
     async def run(self, method: Method, message: bytes, timeout: float, call: Call) -> bytes:
         """Return the reply to a request. It keeps its queue slot until the reply has been sent."""
         began = time.perf_counter()
-        exchange = Exchange(self._scheduler, method, message, timeout, call.connection.number)
+        client = call.connection
+        exchange = Exchange(self._scheduler, method, message, timeout, client.number, client.name)
         label = reply = None
         try:
             while True:
@@ -134,7 +135,7 @@ class Dispatcher:
         """Release the request's queue slot, once its reply has been sent."""
         self._metrics.observe_send[writes](time.perf_counter() - call.sending_since)
         self._limiter.release(call)
-        exchange.try_close()
+        exchange.close_sent()
 
     def _abandon(self, exchange: Exchange) -> None:
         """Withdraw or free an exchange whose reply will not be sent."""

@@ -20,5 +20,6 @@ class ServerOptions:
     max_streams: int  # This limit applies to each worker.
     send_seconds: float
     drain_seconds: float
+    slow_request_seconds: float
     log_format: LogFormat
     run_name: str = field(default_factory=lambda: secrets.token_hex(8))

@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import socket
+import struct
 import time
 from typing import NoReturn
 
@@ -20,12 +21,14 @@ from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.dispatcher import too_many_large_requests
 from hotrows_server._grpc.overload.reply_limiter import ReplyLimiter
 from hotrows_server._metrics import RequestCounters
-from hotrows_server._native import OP_LABELS, peek, uninitialised_bytes
+from hotrows_server._native import CLIENT_ADDRESS_BYTES, OP_LABELS, peek, uninitialised_bytes
 from hotrows_server._workers.shared_state import WorkerConfig
 
 _log = logging.getLogger("hotrows")
 
-_RELEASE = lane_frames.request_head(0, Method.RELEASE, 0, 1, 1, 0, 0)
+# A worker follows each header with the address of the request's client, padded with zeros.
+_address = struct.Struct(f"{CLIENT_ADDRESS_BYTES}s").pack
+_RELEASE = lane_frames.request_head(0, Method.RELEASE, 0, 1, 1, 0, 0) + _address(b"")
 # A lane's next request releases the queue slot of its previous one, and under load it comes within
 # this many seconds. Otherwise the worker sends a release frame.
 _RELEASE_AFTER = 0.005
@@ -100,9 +103,9 @@ class LaneRelay:
     async def run(self, method: Method, message: bytes, timeout: float, call: Call) -> bytes:
         began = time.perf_counter()
         op = lane = None
-        header = lane_frames.request_head(
-            len(message), method, 0, 1, call.connection.number, timeout, 0
-        )
+        client = call.connection
+        header = lane_frames.request_head(len(message), method, 0, 1, client.number, timeout, 0)
+        header += _address(client.name.encode())
         self._free_bytes -= len(message)
         try:
             if self._free_bytes < 0:

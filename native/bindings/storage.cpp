@@ -42,6 +42,8 @@ Flat<T> array_of(Container values) {
 }
 
 py::object host_array(std::shared_ptr<Engine> engine, size_t bytes) {
+  // Checking the host's free memory and mapping pages would take longer than a small copy.
+  if (bytes <= size_t{64} << 10) return Flat<uint8_t>(bytes);
   auto owner = std::make_unique<std::pair<std::shared_ptr<Engine>, Memory>>(engine, nullptr);
   {
     py::gil_scoped_release unlocked;
@@ -66,6 +68,14 @@ void download_all(Engine& engine,
     download(engine.backend(), *handle->table, static_cast<TablePart>(part), at, spans[i++],
              deadline);
   }
+}
+
+// Returns the version once all earlier writes have applied, apart from those to frozen tables. The
+// barrier ends within this call, so that later writes do not wait for the GIL.
+uint64_t wait_for_writes(Engine& engine, double timeout) {
+  const uint64_t version = engine.begin_write_barrier(timeout);
+  engine.executor().end_write_barrier();
+  return version;
 }
 
 py::tuple keys_in(const Flat<uint8_t>& index, size_t slots_used) {
@@ -148,6 +158,7 @@ auto file_states(int directory, const std::vector<std::string>& names) {
 void bind_transfers(py::module_& module, EngineClass& engine, TableClass& table) {
   module.def("keys_in", keys_in);
   engine.def("host_array", host_array).def("download", download_all);
+  engine.def("wait_for_writes", wait_for_writes, Unlocked());
   table.def("extent", extent)
       .def("strings_of", strings_of)
       .def(

@@ -75,6 +75,12 @@ TableClass bind_tables(py::module_& module) {
       .def_property(
           "created_at", [](TableHandle& handle) { return handle.table->created_at; },
           [](TableHandle& handle, uint64_t version) { handle.table->created_at = version; })
+      // These two are read for every table at once, which would be slow through `counts`.
+      .def_property_readonly(
+          "changed_at",
+          [](TableHandle& handle) { return handle.table->counts().changed_at.load(); })
+      .def_property_readonly("text_bytes",
+                             [](TableHandle& handle) { return handle.table->text_bytes(); })
       .def("counts", counters)
       .def("use_slots", [](TableHandle& handle, uint64_t count) { handle.table->use_slots(count); })
       .def("rows_by_op", rows_by_op)

@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from hotrows_server._cli import main as cli
@@ -21,6 +22,7 @@ from hotrows_server._native import Engine
 from hotrows_server._service.admin import ADMIN_METHODS
 from hotrows_server._store import maintenance
 from hotrows_server._store.catalog import Catalog
+from hotrows_server._store.disk import manifest_file
 from hotrows_server._store.draft import Draft
 from hotrows_server._store.host_copy import HostCopy, Part
 from hotrows_server._store.maintenance import StorageMaintenance
@@ -88,6 +90,13 @@ def small_logs():
     )
 
 
+def appending():
+    """Append changes even to a small manifest, and replace it about as often as a large one."""
+    manifest_file._MIN_APPENDED_TO_BYTES = manifest_file._BLOCK_BYTES = 0
+    encode = manifest_file._encode_first_line
+    manifest_file._encode_first_line = lambda members: encode(members + b" " * 40_000)
+
+
 def no_room_for_copies():
     host_array, make_room = Engine.host_array, HostCopy._make_room
 
@@ -102,6 +111,35 @@ def no_room_for_copies():
         return None
 
     HostCopy._make_room, Engine.host_array = note_part, refuse
+
+
+def endless_copies():
+    """Make the first copy of a table that has had writes go on until it is cancelled."""
+    fill = HostCopy.fill
+
+    def endless(self, cancellation):
+        if not self._table.changed_at:
+            return fill(self, cancellation)
+        HostCopy.fill = fill
+        os.write(2, b"copying without end\n")
+        for _ in range(30_000):
+            cancellation.check()
+            time.sleep(0.01)
+
+    HostCopy.fill = endless
+
+
+def endless_creates():
+    """Make the creation of the table 'endless' take minutes, and ignore any cancellation."""
+    make_table = Engine.make_table
+
+    def endless(self, name, *rest):
+        if name == "endless":
+            os.write(2, b"creating without end\n")
+            time.sleep(300)
+        return make_table(self, name, *rest)
+
+    Engine.make_table = endless
 
 
 def import_all():

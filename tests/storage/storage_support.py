@@ -187,7 +187,10 @@ def copy_of(data):
 
 def last_log(data):
     """Return the name of the log that is being written, if there is one."""
-    logs = json.loads((data / "manifest.json").read_text())["logs"]
+    logs = []
+    for line in (data / "manifest.json").read_bytes().split(b"\n")[:-1]:
+        with contextlib.suppress(ValueError):  # A crash may have torn the last line.
+            logs = json.loads(line).get("logs", logs)
     return logs[-1]["name"] if logs and logs[-1]["size"] is None else None
 
 

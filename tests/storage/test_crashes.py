@@ -3,7 +3,7 @@
     HOTROWS_TEST_CRASH_ROUNDS=200 HOTROWS_TEST_CRASH_SEED=0 pytest tests/storage/test_crashes.py
 
 A seed fixes a round's requests, its kills, its power cuts and the logs that it truncates, but not
-how its threads interleave.
+how its threads interleave. With an odd seed, changes are appended to the manifest.
 """
 
 import itertools
@@ -147,7 +147,8 @@ def test_a_crash_loses_nothing_acknowledged(
             calls = Call.CHANGE | rng.choice([0, 0, Call.OPEN])
             kill = rng.choice(KILLS) if doomed else Action.PASS
             disk.rule(kill, calls, during="recovery", skip=rng.randrange(8))
-            server = start("--durability", durability, changes=["hurried", "small_logs"])
+            changes = ["hurried", "small_logs", *["appending"] * (seed % 2)]
+            server = start("--durability", durability, changes=changes)
             if server.reaches(r"INFO.* ready\n"):
                 return server, cut
             assert doomed, server.log()

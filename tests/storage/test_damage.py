@@ -267,8 +267,8 @@ def test_a_missing_or_damaged_file_is_rejected_by_name(used, device, pattern):
 
 def test_a_newer_format_is_rejected(used, device):
     data, _ = used
-    (data / "manifest.json").write_text(json.dumps({"format": 3, "anything": "else"}))
-    assert re.search("is of format 3, .* up to 2; upgrade hotrows", open_error(data, device))
+    (data / "manifest.json").write_text(json.dumps({"format": 4, "anything": "else"}))
+    assert re.search("is of format 4, .* up to 3; upgrade hotrows", open_error(data, device))
 
 
 def test_leftovers_are_removed_and_foreign_files_are_not(used, device):

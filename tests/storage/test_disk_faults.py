@@ -162,15 +162,19 @@ def summary_of(data, device):
         return summary(db)
 
 
-def test_any_one_call_of_any_change_may_fail(start, disk, device):
+@pytest.mark.parametrize("manifest", [[], ["appending"]], ids=["replaced", "appended to"])
+def test_any_one_call_of_any_change_may_fail(start, disk, device, manifest):
     """The change then applies or says that it did not, and the disk agrees with the server."""
     # With no background flush, every call on the disk belongs to the change.
-    _, db = serving(start, changes=["hurried", "never_flushing"])
+    server, db = serving(start, changes=["hurried", "never_flushing", *manifest])
     db.create_table("spare", dim=1)
     numbers = itertools.count(10)
     for kind, change in CHANGES.items():
         for skip in range(100):
             put_when_healed(db, number := next(numbers))
+            # The first change after a failure replaces the manifest, so this makes one.
+            db.create_table("passing", dim=1)
+            db.drop_table("passing")
             before = summary(db)
             assert summary_of(disk.after_cut(number), device) == before, (kind, skip)
             error = (ENOSPC, EIO)[skip % 2]
@@ -181,12 +185,15 @@ def test_any_one_call_of_any_change_may_fail(start, disk, device):
                 assert ("no space", "input/output error")[skip % 2] in str(failure)
                 assert summary(db) == before
             else:
-                assert 4 < disk.hits() == skip, f"{kind} passed over an error"
+                assert 3 < disk.hits() == skip, f"{kind} passed over an error"
                 break
             finally:
                 disk.heal()
     assert not differences(dump_of(disk.after_cut(), device), dump(db))
     db.snapshot()
+    if manifest:  # The files that earlier lines list stay until then.
+        db.close()
+        assert server.stop() == 0
     suffixes = sorted(file.suffix for file in disk.path.iterdir())
     # The lock file has no suffix.
     assert suffixes == ["", ".ids", ".json", ".log", ".safetensors"], "failures left files behind"

@@ -27,6 +27,7 @@ from hotrows_server._service import bulk, compute, rows
 from hotrows_server._service.admin import ADMIN_METHODS
 from hotrows_server._service.retry import retry_if_stale, seconds_until
 from hotrows_server._store import Store
+from hotrows_server._store.cancellation import Cancellation
 from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.page_cache import reading_tables_ahead
 from hotrows_server._store.maintenance import StorageConfig
@@ -61,6 +62,7 @@ class _EmbeddedLoad(LoadCall):
 
     async def send(self, step: pb.LoadRequest | LoadRows, deadline: float) -> None:
         _ = self._transport.store  # This raises if the client has been closed.
+        self._draft.cancellation.deadline = deadline
         try:
             reply = bulk.run_load_step(self._draft, step)
         except Error as error:
@@ -141,15 +143,17 @@ class EmbeddedTransport(Transport):
         self, method: str, request: Any, deadline: float, reach_by: float | None = None
     ) -> Any:
         seconds_until(deadline)
-        return ADMIN_METHODS[method].run(self.store, request)
+        return ADMIN_METHODS[method].call(self.store, request, Cancellation(deadline))
 
     async def scan(
         self, request: pb.ScanRequest, into: ScanConsumer, reach_by: float, deadline: float
     ) -> None:
         seconds_until(deadline)
-        copy = bulk.start_scan(self.store, request, deadline)
+        cancellation = Cancellation(deadline)
+        copy = bulk.start_scan(self.store, request, cancellation)
         into.begin(copy.header)
         for chunk in copy.chunks():
+            cancellation.check()
             into.add(chunk)
 
     async def load(self, reach_by: float) -> _EmbeddedLoad:

@@ -32,7 +32,7 @@ _log = logging.getLogger("hotrows")
 
 def _serve_metrics(metrics: Metrics, healthy: Callable[[], bool], address: Address) -> None:
     try:
-        port = serve_http(address.host, address.port, metrics.registry, healthy)
+        port = serve_http(address.host, address.port, metrics.text, healthy)
     except (OSError, UnicodeError) as error:
         raise address.listen_error("--metrics", error) from None
     _log.info("metrics at http://%s/metrics", address._replace(port=port))
@@ -56,10 +56,7 @@ def _describe_storage(store: Store) -> str:
 
 
 def _queue_info(store: Store) -> QueueInfo:
-    def text_bytes() -> int:
-        return sum(each.table.counts()["text_bytes"] for each in store.entries())
-
-    return QueueInfo(store.engine.queue_limit, lambda: store.engine.queue_load, text_bytes)
+    return QueueInfo(store.engine.queue_limit, lambda: store.engine.queue_load, store.text_bytes)
 
 
 class _Owner:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import datetime
+import itertools
 import json
 import os
 import time
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from rich.table import Column, Table
@@ -17,11 +19,14 @@ from hotrows._common.shard_rules import format_shards
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._cli import common
 
+_TEXT_TITLES = "table", "keys", "dtype", "optimizer"
+_NUMBER_TITLES = "rows", "dim", "steps", "memory"
+
 
 def table_json(info: hotrows.TableInfo) -> dict[str, Any]:
-    plain = dataclasses.asdict(info)
+    plain = vars(info).copy()
     for field in ("init", "optimizer"):
-        plain[field] = {"kind": type(getattr(info, field)).__name__, **plain[field]}
+        plain[field] = {"kind": type(plain[field]).__name__, **vars(plain[field])}
     return plain
 
 
@@ -102,11 +107,11 @@ def _warn_of_drift(shards: dict[str, pb.Status]) -> None:
     parts = [{table.name: table for table in state.tables} for state in shards.values()]
     for name in sorted({name for each in parts for name in each}):
         if missing := [index for index, each in enumerate(parts) if name not in each]:
-            common.console().print(f"warning: {name} is missing on {format_shards(missing)}")
+            print(f"warning: {name} is missing on {format_shards(missing)}")
         elif len({each[name].stamp for each in parts}) > 1:
-            common.console().print(f"warning: the shards hold parts of different loads of {name}")
+            print(f"warning: the shards hold parts of different loads of {name}")
         elif len(set(steps := [each[name].steps for each in parts])) > 1:
-            common.console().print(
+            print(
                 f"warning: the shards have taken {steps} steps of {name}; unless it is being "
                 "trained just now, some lack a write"
             )
@@ -124,15 +129,20 @@ def _print_server(server: str, transport: str, state: pb.Status) -> None:
     )
 
 
+def _aligned(rows: list[tuple[str, ...]], left_columns: int) -> Iterable[str]:
+    """Return a line for each row. The columns after `left_columns` are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (f"{{:{'<' if at < left_columns else '>'}{width}}}" for at, width in enumerate(widths))
+    return itertools.starmap("  ".join(cells).format, rows)
+
+
 def _print_tables(tables: list[hotrows.TableInfo]) -> None:
     console = common.console()
     if not tables:
         console.print("No tables yet. Make one with hotrows.connect(...).create_table(...).")
         return
-    numbers = [Column(title, justify="right") for title in ("rows", "dim", "steps", "memory")]
-    grid = _grid(Column("table", overflow="fold"), "keys", "dtype", "optimizer", *numbers)
-    for info in tables:
-        grid.add_row(
+    rows = [
+        (
             info.name,
             info.key_type if info.num_rows is None else "dense",
             info.dtype,
@@ -140,7 +150,12 @@ def _print_tables(tables: list[hotrows.TableInfo]) -> None:
             *(f"{number:,}" for number in (info.size, info.dim, info.steps)),
             _format_memory(info),
         )
-    console.print(grid)
+        for info in tables
+    ]
+    # A table of rich's would take seconds to lay out thousands of rows.
+    titles, *lines = _aligned([(*_TEXT_TITLES, *_NUMBER_TITLES), *rows], len(_TEXT_TITLES))
+    console.print(titles, style="bold", soft_wrap=True)
+    print("\n".join(lines))
 
 
 def _status_json(state: pb.Status) -> dict[str, Any]:
@@ -197,8 +212,6 @@ def status(
             raise
         state, shards, transport = _fetch_status(target.connect_single())
         server = f"{target.address} (one shard alone)"
-    tables = [table_info(table) for table in state.tables]
-    models = [model_info(model) for model in state.models]
     if as_json:
         plain = _status_json(state) | {"transport": transport}
         if shards:
@@ -210,7 +223,7 @@ def status(
         _print_shards(shards, transport)
     else:
         _print_server(server, transport, state)
-    _print_tables(tables)
+    _print_tables([table_info(table) for table in state.tables])
     _warn_of_drift(shards)
-    if models:
-        _print_models(models)
+    if state.models:
+        _print_models([model_info(model) for model in state.models])

@@ -20,14 +20,13 @@ _EXECUTOR_HISTOGRAMS = {
 
 
 class EngineCollector(Collector):
-    """An `EngineCollector` reports the metrics of the Executor, the queue, memory and tables."""
+    """An `EngineCollector` reports the metrics of the Executor, the queue and memory."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def collect(self) -> Iterator[Metric]:
         yield from self._executor()
-        yield from self._tables()
         engine = self._store.engine
         about = {
             "version": hotrows.__version__,
@@ -79,41 +78,3 @@ class EngineCollector(Collector):
         for key, (name, description) in _EXECUTOR_HISTOGRAMS.items():
             series = {kind: histograms[key] for kind, histograms in stats.items()}
             yield histogram_family(name, description, "kind", series)
-
-    def _tables(self) -> Iterator[Metric]:
-        moved = CounterMetricFamily("hotrows_rows", "Ids read or written.", labels=["table", "op"])
-        size = GaugeMetricFamily("hotrows_table_rows", "Rows in a table.", labels=["table"])
-        memory = GaugeMetricFamily(
-            "hotrows_table_memory_bytes",
-            "Memory that a table holds.",
-            labels=["table", "part", "placement"],
-        )
-        absent = CounterMetricFamily(
-            "hotrows_absent_keys", "Ids read that the table lacked.", labels=["table"]
-        )
-        saturated = CounterMetricFamily(
-            "hotrows_saturated_steps",
-            "Optimizer steps in which a number overflowed, and was held at the largest finite one.",
-            labels=["table"],
-        )
-        cached = CounterMetricFamily(
-            "hotrows_cache_reads", "Rows read from a host table.", labels=["table", "result"]
-        )
-        for name, settings, table in self._store.entries():
-            counts = table.counts()
-            for op, rows in table.rows_by_op().items():
-                moved.add_metric([name, op], rows)
-            size.add_metric([name], counts["size"])
-            absent.add_metric([name], counts["absent"])
-            saturated.add_metric([name], counts["saturated_steps"])
-            memory.add_metric([name, "rows", settings.placement], counts["row_bytes"])
-            memory.add_metric([name, "optimizer", settings.placement], counts["state_bytes"])
-            if settings.num_rows is None:
-                memory.add_metric([name, "index", "device"], counts["index_bytes"])
-            if settings.key_type == "string":
-                memory.add_metric([name, "strings", "host"], counts["text_bytes"])
-            if settings.placement == "host":
-                memory.add_metric([name, "cache", "device"], counts["cache_bytes"])
-                cached.add_metric([name, "hit"], counts["cache_hits"])
-                cached.add_metric([name, "miss"], counts["cache_misses"])
-        yield from (moved, size, memory, absent, saturated, cached)

@@ -1,16 +1,17 @@
 """This module serves /metrics for Prometheus, and /healthz for probes without a certificate."""
 
 import contextlib
+import gzip
 import socket
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
-from prometheus_client import CollectorRegistry, make_wsgi_app
-from prometheus_client.exposition import ThreadingWSGIServer
+from prometheus_client.exposition import ThreadingWSGIServer, gzip_accepted
 
 _MAX_CLIENTS = 64
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class _Handler(WSGIRequestHandler):
@@ -50,14 +51,21 @@ class _Server(ThreadingWSGIServer):
 
 
 def serve_http(
-    host: str, port: int, registry: CollectorRegistry, healthy: Callable[[], bool]
+    host: str, port: int, metrics: Callable[[], str], healthy: Callable[[], bool]
 ) -> int:
     """Serve HTTP on background threads, and return the port."""
-    metrics = make_wsgi_app(registry)
+
+    def scrape(environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
+        body, headers = metrics().encode(), [("Content-Type", _METRICS_TYPE)]
+        if gzip_accepted(environ.get("HTTP_ACCEPT_ENCODING", "")):
+            body = gzip.compress(body, compresslevel=1)
+            headers.append(("Content-Encoding", "gzip"))
+        start("200 OK", headers)
+        return [body]
 
     def answer(environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
         if environ["PATH_INFO"] != "/healthz":
-            return metrics(environ, start)  # type: ignore[no-any-return]
+            return scrape(environ, start)
         serving = healthy()
         start("200 OK" if serving else "503 Service Unavailable", [("Content-Type", "text/plain")])
         return [b"SERVING\n" if serving else b"NOT_SERVING\n"]

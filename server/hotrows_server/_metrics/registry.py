@@ -11,6 +11,7 @@ from hotrows_server._metrics.gpu import GpuCollector
 from hotrows_server._metrics.models import ModelCollector
 from hotrows_server._metrics.requests import RequestCollector
 from hotrows_server._metrics.storage import StorageCollector
+from hotrows_server._metrics.tables import table_metrics
 from hotrows_server._store import Store
 
 
@@ -19,6 +20,7 @@ class Metrics(RequestCounters):
 
     def __init__(self, store: Store) -> None:
         super().__init__()
+        self._store = store
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -38,4 +40,5 @@ class Metrics(RequestCounters):
         Gauge(name, help, registry=self.registry).set_function(read)
 
     def text(self) -> str:
-        return prometheus_client.generate_latest(self.registry).decode()
+        others = prometheus_client.generate_latest(self.registry).decode()
+        return others + table_metrics(self._store)

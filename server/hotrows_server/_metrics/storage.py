@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from hotrows_server._metrics.families import counter_family, histogram_family
 from hotrows_server._store import Store
 from hotrows_server._store.maintenance import StorageMaintenance
+from hotrows_server._store.pacing import paced
 
 _Gauge = tuple[str, str, float]
 
@@ -67,7 +68,7 @@ class StorageCollector(Collector):
 
     def _backlog(self, maintenance: StorageMaintenance) -> list[_Gauge]:
         catalog, snapshots = self._store.catalog, maintenance.snapshots
-        unsaved = [entry.nbytes() for entry in catalog.unsaved()]
+        unsaved = [entry.nbytes() for entry in paced(catalog.unsaved())]
         limit = maintenance.log_limit()
         age = max(0.0, time.time() - (catalog.manifest.snapshot_time or self._started))
         return [

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from hotrows import InvalidRequest
 from hotrows._wire import rpcs
 from hotrows_server._store import Store
+from hotrows_server._store.cancellation import Cancellation
 
 _MAX_PARSED_BYTES = 4 << 20  # This is small because most messages are parsed on the event loop.
 
@@ -19,9 +20,15 @@ class AdminMethod(NamedTuple):
     """An `AdminMethod` says how to run one administrative RPC."""
 
     rpc: rpcs.Rpc
-    run: Callable[[Store, Any], Any]
+    run: Callable[..., Any]
     # Methods with the same queue run on one thread, since they would wait for each other's lock.
     queue: str | None = None
+    cancellable: bool = False  # Whether `run` takes a `Cancellation` after the request.
+
+    def call(self, store: Store, request: Any, cancellation: Cancellation) -> Any:
+        if self.cancellable:
+            return self.run(store, request, cancellation)
+        return self.run(store, request)
 
 
 ADMIN_METHODS = {
@@ -31,7 +38,7 @@ ADMIN_METHODS = {
         AdminMethod(rpcs.DROP_TABLE, Store.drop_table, "tables"),
         AdminMethod(rpcs.DROP_MODEL, Store.drop_model, "tables"),
         AdminMethod(rpcs.ROLLBACK, Store.rollback, "tables"),
-        AdminMethod(rpcs.SNAPSHOT, Store.snapshot, "snapshot"),
+        AdminMethod(rpcs.SNAPSHOT, Store.snapshot, "snapshot", cancellable=True),
         AdminMethod(rpcs.GET_TABLE, Store.get_table),
         AdminMethod(rpcs.GET_MODEL, Store.get_model),
         AdminMethod(rpcs.GET_STATUS, Store.get_status),

@@ -1,6 +1,7 @@
 """This module implements Load and Scan, which move the rows of a whole table in chunks."""
 
 import math
+from collections.abc import Generator
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from hotrows._common.strings import Strings
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._service.retry import retry_if_stale
 from hotrows_server._store import Store
+from hotrows_server._store.cancellation import Cancellation
 from hotrows_server._store.draft import Draft
 from hotrows_server._store.scan import TableCopy
 
@@ -61,12 +63,17 @@ def _decode_array(what: str, tensor: pb.Tensor, dtypes: dict[int, np.dtype[Any]]
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def start_scan(store: Store, request: pb.ScanRequest, deadline: float) -> TableCopy:
+def start_scan(store: Store, request: pb.ScanRequest, cancellation: Cancellation) -> TableCopy:
     """Copy a table to the host, so that a caller who reads the scan slowly delays no write."""
-    return retry_if_stale(TableCopy, store.catalog, request.table, request.state, deadline)
+    return retry_if_stale(TableCopy, store.catalog, request.table, request.state, cancellation)
 
 
-def encode_scan_reply(header: ScanHeader, chunk: Chunk, first: bool) -> bytes:
+def scan_replies(copy: TableCopy) -> Generator[bytes, None, None]:
+    for number, chunk in enumerate(copy.chunks()):
+        yield _encode_scan_reply(copy.header, chunk, number == 0)
+
+
+def _encode_scan_reply(header: ScanHeader, chunk: Chunk, first: bool) -> bytes:
     """Return a serialised ScanReply. Only the first reply of a scan has the table's settings."""
     assert isinstance(header.version, int)
     reply = pb.ScanReply(version=header.version, num_rows=header.num_rows)

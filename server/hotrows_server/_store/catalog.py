@@ -10,14 +10,23 @@ from hotrows_server import _native
 from hotrows_server._models import Model
 from hotrows_server._models.compute import ComputeRunner
 from hotrows_server._native import check_name
+from hotrows_server._store.cancellation import Cancellation
 from hotrows_server._store.change import Change, updated
 from hotrows_server._store.disk.data_files import read_table, read_whole
-from hotrows_server._store.disk.directory import MANIFEST, Directory
+from hotrows_server._store.disk.directory import Directory
 from hotrows_server._store.disk.log_files import first_record_offset
-from hotrows_server._store.disk.manifest import DataFile, Manifest, SavedModel, SavedTable
+from hotrows_server._store.disk.manifest import (
+    DataFile,
+    Difference,
+    Manifest,
+    SavedModel,
+    SavedTable,
+)
+from hotrows_server._store.disk.manifest_file import MANIFEST
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, write_barrier
+from hotrows_server._store.host_copy import HostCopy
 from hotrows_server._store.shard_identity import ShardIdentity, reconcile_identity
+from hotrows_server._store.write_pauses import frozen, write_barrier
 
 # Names are used as metric labels, so their number must be bounded.
 MAX_TABLES, MAX_MODELS = 4096, 256
@@ -46,6 +55,7 @@ class Catalog:
         self.engine, self.compute_runner, self.directory = engine, compute_runner, directory
         self.lock = threading.RLock()
         self.stopping = threading.Event()
+        self.until_stopping = Cancellation(event=self.stopping)
         self._rejection_lock = threading.Lock()
         self._rejection: str | None = None
         self._models_lock = threading.Lock()
@@ -91,8 +101,7 @@ class Catalog:
     def is_unsaved(self, entry: TableEntry) -> bool:
         if (saved := self.manifest.tables.get(entry.name)) is None:
             return False
-        changed: bool = entry.table.counts()["changed_at"] > saved.version
-        return changed or self._is_lost(saved.contents)
+        return entry.table.changed_at > saved.version or self._is_lost(saved.contents)
 
     def _is_lost(self, contents: object) -> bool:
         lost = self.directory.lost if self.directory else ()
@@ -153,7 +162,9 @@ class Catalog:
             entry = contents.restore()
         else:
             assert self.directory is not None
-            entry = read_table(self.engine, self.directory, contents, name, settings, self.stopping)
+            entry = read_table(
+                self.engine, self.directory, contents, name, settings, self.until_stopping
+            )
         entry.table.stamp, entry.table.created_at = saved.stamp, saved.created_at
         return entry
 
@@ -163,11 +174,14 @@ class Catalog:
         assert self.directory is not None
         return read_whole(self.directory, saved.contents)
 
-    def check_files(self) -> None:
-        """Look for lost or damaged files, and reject writes while a restart would need one."""
+    def check_files(self, names: Iterable[str] | None = None) -> None:
+        """Look for lost or damaged files, and reject writes while a restart would need one.
+
+        With `names`, this checks only those files, the manifest and the active log.
+        """
         assert self.directory is not None
         try:
-            self.directory.check_files(self.engine.find_damaged_log())
+            self.directory.check_files(names, self.engine.find_damaged_log())
         finally:
             self._update_write_rejection(self.directory)
 
@@ -188,10 +202,7 @@ class Catalog:
         self.check_table_count(*(name for name, loaded in tables.items() if loaded))
         self.check_model_count(*(name for name, loaded in models.items() if loaded))
         retires = bool(models.keys() & self.models.keys())
-        # The log refers to tables by name, so no write to a table that is being replaced or
-        # dropped may be logged after this version.
-        pause = change.new_version or (self.directory and tables.keys() & self.entries.keys())
-        with write_barrier(engine) if pause else contextlib.nullcontext(engine.version) as version:
+        with self._pause_for(change) as version:
             version += change.new_version
             engine.sync_log()  # Otherwise a power cut could keep this change but lose older writes.
             for loaded in filter(None, tables.values()):
@@ -210,8 +221,22 @@ class Catalog:
             self.on_models_retired()
         return version
 
+    def _pause_for(self, change: Change) -> contextlib.AbstractContextManager[int]:
+        """Pause the writes that must wait for a switch, and yield the version before it."""
+        engine = self.engine
+        # The manifest must have the change's version before any write gets a later one.
+        if change.new_version:
+            engine.sync_log()  # Sync most of the log now, before writes have to wait.
+            return write_barrier(engine)
+        # The log refers to tables by name, so no write to a table that is being dropped may be
+        # logged after this version.
+        dropped = [self.entries[name] for name in change.tables if name in self.entries]
+        if self.directory and dropped:
+            return frozen(engine, dropped)
+        return contextlib.nullcontext(engine.version)
+
     def commit(self, change: Change) -> None:
-        """Replace the manifest, without taking `lock` and without switching anything in the engine.
+        """Store the new manifest, without taking `lock` or switching anything in the engine.
 
         Use `apply` instead, except in recovery, which runs alone, and in a snapshot's log rotation,
         which runs while the snapshot's own thread holds `lock`.
@@ -221,7 +246,7 @@ class Catalog:
             self.manifest = manifest
             return
         try:
-            directory.commit(manifest)
+            directory.commit(manifest, Difference(self.manifest, manifest, change.table_names))
             self.manifest = manifest
         finally:
             self._update_write_rejection(directory)

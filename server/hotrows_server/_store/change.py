@@ -1,6 +1,6 @@
 """This module describes a change to the catalog, and computes the manifest that results from it.
 
-Everything that replaces the manifest is a `Change`: creating, loading or dropping a table or a
+Everything that alters the manifest is a `Change`: creating, loading or dropping a table or a
 model, a release, a rollback, a snapshot, and the steps of a shard's switch. Writes are not changes,
 since they go to the log. `Catalog.apply` makes a change durable and visible.
 """
@@ -62,10 +62,17 @@ class NewSnapshot(NamedTuple):
 
 def updated(
     old: Mapping[str, _T], changes: Mapping[str, Any], convert: Callable[[Any], _T]
-) -> dict[str, _T]:
-    """Return a copy of `old` with the converted values of `changes`. A None removes its name."""
-    kept = {name: each for name, each in old.items() if name not in changes}
-    return kept | {name: convert(each) for name, each in changes.items() if each is not None}
+) -> Mapping[str, _T]:
+    """Return `old` with the converted values of `changes`. A None removes its name."""
+    if not changes:
+        return old
+    new = dict(old)
+    for name, each in changes.items():
+        if each is None:
+            new.pop(name, None)
+        else:
+            new[name] = convert(each)
+    return new
 
 
 def _replaced(
@@ -75,17 +82,18 @@ def _replaced(
     return sorted({*known, *(name for name, new in changes.items() if new and name in released)})
 
 
-def _after_drops(previous: Mapping[str, _T], changes: Mapping[str, object]) -> dict[str, _T]:
+def _after_drops(previous: Mapping[str, _T], changes: Mapping[str, object]) -> Mapping[str, _T]:
     """Return `previous` without the names that the newest release added and `changes` drop.
 
     Otherwise a rollback would drop a later table or model that merely has the same name.
     """
-    return {k: saved for k, saved in previous.items() if saved or changes.get(k, True)}
+    dropped = [name for name, new in changes.items() if not new and not previous.get(name, True)]
+    return updated(previous, dict.fromkeys(dropped), lambda saved: saved)
 
 
 @dataclass(frozen=True)
 class Change:
-    """A `Change` says what changes in one replacement of the manifest. The default is nothing."""
+    """A `Change` says what changes in one commit of the manifest. The default is nothing."""
 
     # These tables and models are switched in at one moment. A None drops the one of that name.
     tables: Mapping[str, LoadedTable | None] = field(default_factory=dict)
@@ -107,6 +115,11 @@ class Change:
     def is_switch(self) -> bool:
         """Whether the engine's tables, models or version change along with the manifest."""
         return bool(self.tables or self.models or self.new_version)
+
+    @property
+    def table_names(self) -> list[str]:
+        """The tables whose entries in the manifest this changes."""
+        return [*self.tables, *(self.snapshot.tables if self.snapshot else ())]
 
     def applied_to(self, old: Manifest) -> Manifest:
         """Return the manifest that results from this change."""

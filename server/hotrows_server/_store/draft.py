@@ -14,6 +14,7 @@ from hotrows._common.shard_rules import WHY_NO_MODELS
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
+from hotrows_server._store.cancellation import Cancellation
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.change import Change, LoadedModel, LoadedTable
 from hotrows_server._store.disk.data_files import write_idle_table, write_model
@@ -56,6 +57,7 @@ class Draft:
         self._unfinished: set[tuple[str, str]] = set()
         self._replaces = self._started = False
         self.ended = False  # An ended draft takes no more steps.
+        self.cancellation = Cancellation()  # This stops the step that is running.
 
     def nbytes(self) -> int:
         builder = self._builder
@@ -212,7 +214,7 @@ class Draft:
         builder.finish(None if self._identity is None else end.rows)
         entry = builder.entry
         if self._lease is not None:
-            file = write_idle_table(self._lease, self._catalog.engine, entry)
+            file = write_idle_table(self._lease, self._catalog.engine, entry, self.cancellation)
         self._tables[entry.name], self._builder = LoadedTable(entry, file), None
         self._unfinished.remove(("table", entry.name))
         return entry.info()
@@ -261,8 +263,8 @@ class Draft:
             return self._releases.roll_back(self._rollback, self._force, ticket)
         load = Change(self._tables, self._models, new_version=True, ticket=ticket)
         if self._release is not None:
-            return self._releases.publish(self._release, load)
-        with self._catalog.lock:
+            return self._releases.publish(self._release, load, self.cancellation)
+        with self.cancellation.holding(self._catalog.lock):
             self._check_name(*min(self._begun))
             return self._catalog.apply(load)
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import hashlib
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import Self
 
 from hotrows import SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Zeros
 from hotrows._common.dtypes import table_code
@@ -11,7 +12,8 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
 
 
-class TableEntry(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class TableEntry:
     """A `TableEntry` is a table in the engine, together with its name and its settings."""
 
     name: str
@@ -33,6 +35,10 @@ class TableEntry(NamedTuple):
             made = dataclasses.replace(settings, init=Zeros())
         return cls(name, settings, engine.make_table(name, native_settings(made, name)))
 
+    @cached_property  # This is cached because a status has the settings of every table.
+    def _settings_message(self) -> pb.TableSettings:
+        return self.settings.to_proto()
+
     def info(self) -> pb.TableInfo:
         counts = self.table.counts()
         bytes_on = {
@@ -42,7 +48,7 @@ class TableEntry(NamedTuple):
         bytes_on[self.settings.placement] += counts["row_bytes"] + counts["state_bytes"]
         return pb.TableInfo(
             name=self.name,
-            settings=self.settings.to_proto(),
+            settings=self._settings_message,
             size=counts["size"],
             steps=counts["steps"],
             row_bytes=counts["row_bytes"],
@@ -55,7 +61,9 @@ class TableEntry(NamedTuple):
 
     def nbytes(self) -> int:
         counts = self.table.counts()
-        return sum(counts[f"{part}_bytes"] for part in ("row", "state", "index", "text"))
+        return sum(
+            counts[part] for part in ("row_bytes", "state_bytes", "index_bytes", "text_bytes")
+        )
 
 
 _OPTIMIZERS = SGD, Adagrad, RowwiseAdagrad, Adam  # The index is the engine's code for the kind.

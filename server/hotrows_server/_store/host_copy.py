@@ -1,10 +1,9 @@
 """This module copies a table to host memory as of one version, for a snapshot, scan or release."""
 
-import contextlib
 import enum
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +12,14 @@ from numpy.typing import NDArray
 from hotrows import OutOfMemory
 from hotrows._common.formatting import format_bytes
 from hotrows_server import _native
+from hotrows_server._store.cancellation import NOT_CANCELLED, Cancellation
 from hotrows_server._store.entry import TableEntry
 
 Bytes = NDArray[np.uint8]
 CHUNK_BYTES = 8 << 20
+SMALL_BYTES = 1 << 20  # A table of up to this size is not worth starting a thread for.
+# A copy checks for cancellation after this much. Each check waits for the GIL while writes wait.
+_FILL_BYTES = 64 << 20
 
 
 class Part(enum.IntEnum):
@@ -47,19 +50,6 @@ def flat_bytes(array: NDArray[Any]) -> Bytes:
     return array.reshape(-1).view(np.uint8)
 
 
-@contextlib.contextmanager
-def write_barrier(engine: _native.Engine, timeout: float = math.inf) -> Iterator[int]:
-    """Keep later writes waiting, and yield the version once earlier writes have applied.
-
-    Reads continue meanwhile.
-    """
-    version = engine.begin_write_barrier(timeout)
-    try:
-        yield version
-    finally:
-        engine.end_write_barrier()
-
-
 def assign_slots(entry: TableEntry, keys: StoredKeys) -> None:
     """Give the first slots of an empty table to these keys, in order."""
     if isinstance(keys, StringKeys):
@@ -71,9 +61,9 @@ def assign_slots(entry: TableEntry, keys: StoredKeys) -> None:
 class HostCopy:
     """A `HostCopy` is a copy of a table in host memory.
 
-    It is used in four steps: construct it, pass it to `fill_copies` while no write can change the
-    table, call `list_keys`, and then `read` it. Only `fill_copies` delays writes, because pinned
-    memory is allocated before it and the keys are extracted after it.
+    It is used in four steps: construct it, `fill` it while no write can change the table, call
+    `list_keys`, and then `read` it. Only `fill` delays writes, because pinned memory is allocated
+    before it and the keys are extracted after it.
 
     A copy that is not `buffered` holds only the key index, and reads rows from the table itself,
     which must then stay unchanged. A copy also stops being `buffered` if the host lacks memory for
@@ -123,8 +113,20 @@ class HostCopy:
             "some of its memory"
         )
 
-    def _measure(self) -> list[tuple[_native.Table, int, int, Bytes]]:
-        """Record the table's current size, and return the transfers for `fill_copies` to make."""
+    def fill(self, cancellation: Cancellation = NOT_CANCELLED) -> None:
+        """Copy the table. No write may change it meanwhile."""
+        cancellation.check()
+        self._measure()
+        for at in range(0, max(map(len, self._buffers.values())), _FILL_BYTES):
+            pieces = [
+                (self._table, int(part), at, buffer[at : at + _FILL_BYTES])
+                for part, buffer in self._buffers.items()
+                if at < len(buffer)
+            ]
+            self._engine.download(pieces, cancellation.seconds_left())
+
+    def _measure(self) -> None:
+        """Record the table's current size, and fit the buffers to it."""
         extent, counts = self._table.extent(), self._table.counts()
         self.steps, self.size, self._slots_used = counts["steps"], counts["size"], extent["slots"]
         self.strides = {Part.ROWS: extent["row_stride"]}
@@ -138,7 +140,10 @@ class HostCopy:
         if self.settings.key_type == "string":
             self._table.keep_erased_strings(True)
             self._keeps_erased_strings = True
-        return [(self._table, part, 0, copy) for part, copy in self._buffers.items()]
+
+    @property
+    def is_small(self) -> bool:
+        return self._slots_used * sum(self.strides.values()) <= SMALL_BYTES
 
     @property
     def has_gaps(self) -> bool:
@@ -207,10 +212,3 @@ class HostCopy:
             assign_slots(entry, self.keys)
         entry.table.set_steps(self.steps)
         return entry
-
-
-def fill_copies(
-    engine: _native.Engine, copies: Iterable[HostCopy], timeout: float = math.inf
-) -> None:
-    """Fill the copies from their tables. No write may change those tables meanwhile."""
-    engine.download([part for each in copies for part in each._measure()], timeout)

@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hotrows import Error, StorageError
+from hotrows import Error, StorageError, Unavailable
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.change import Change
-from hotrows_server._store.disk.directory import MANIFEST, Directory
+from hotrows_server._store.disk.directory import Directory
+from hotrows_server._store.disk.manifest_file import MANIFEST
+from hotrows_server._store.pacing import paced
 from hotrows_server._store.recovery import recover
 from hotrows_server._store.snapshots import Durability, Snapshotter
 
@@ -78,6 +80,8 @@ class StorageMaintenance:
                     task()
                     pause, retry = began + seconds - time.monotonic(), seconds
                 except Exception as error:
+                    if self._catalog.stopping.is_set() and isinstance(error, Unavailable):
+                        return
                     _log.error("%s; trying again", error, exc_info=not isinstance(error, Error))
                     pause = retry = min(2 * retry, limit)
 
@@ -86,12 +90,13 @@ class StorageMaintenance:
 
     def _maintain(self) -> None:
         catalog = self._catalog
-        catalog.check_files()
+        catalog.check_files(self.storage.directory.files_due_a_check())
         self._restore_manifest()
         if self._snapshot_is_due():
             with self.snapshots.lock:
                 if self._snapshot_is_due():
-                    self.snapshots.take()
+                    # A stop cancels this snapshot, because it takes one of its own.
+                    self.snapshots.take(catalog.until_stopping)
 
     def _restore_manifest(self) -> None:
         directory = self.storage.directory
@@ -112,8 +117,17 @@ class StorageMaintenance:
         It is at least the size of the unsaved tables, so snapshots write no more than the log does,
         however large the tables are.
         """
-        unsaved = sum(entry.nbytes() for entry in self._catalog.unsaved())
+        unsaved = sum(entry.nbytes() for entry in paced(self._catalog.unsaved()))
         return max(self.storage.snapshot_log_bytes, unsaved)
+
+    def _compact_manifest(self) -> None:
+        """Leave a manifest of one line, and remove the files that only its earlier lines list."""
+        directory = self.storage.directory
+        if directory.manifest_file.has_appended_lines:
+            # Nothing is lost if this fails, as it does on a full disk.
+            with contextlib.suppress(StorageError):
+                self._catalog.apply(Change())
+                directory.remove_unused_files()
 
     def close(self) -> None:
         catalog = self._catalog
@@ -127,6 +141,7 @@ class StorageMaintenance:
                     self._restore_manifest()
                     if catalog.log_bytes() or catalog.unsaved() or catalog.lost_file():
                         self.snapshots.take()
+                    self._compact_manifest()
                 finally:
                     catalog.engine.sync_log()
                     # An error here must not hide the snapshot's error.

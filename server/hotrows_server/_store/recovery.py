@@ -166,6 +166,7 @@ def _prepare_for_writes(
     # ends, which removes the files of the older manifest.
     with directory.operation("sync it"):
         directory.sync()
+        directory.manifest_file.sync_after_restart()
         directory.make_private()
     with Lease(directory) as lease, directory.operation("open its log"):
         if replayed and ((last := replayed[-1]).log.size is None or last.discards_rest):

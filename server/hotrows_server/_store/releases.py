@@ -9,14 +9,16 @@ from hotrows import Conflict, NotFound, OutOfMemory
 from hotrows._common.errors import Reason
 from hotrows_server._models import Model
 from hotrows_server._native import check_name
+from hotrows_server._store.cancellation import NOT_CANCELLED, Cancellation
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.change import Change, LoadedModel, LoadedTable, NewRelease
 from hotrows_server._store.disk.data_files import write_idle_table, write_model
 from hotrows_server._store.disk.directory import Lease
 from hotrows_server._store.disk.manifest import DataFile, Release, SavedModel, SavedTable
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, fill_copies, write_barrier
+from hotrows_server._store.host_copy import HostCopy
 from hotrows_server._store.snapshots import Snapshotter
+from hotrows_server._store.write_pauses import frozen
 
 _log = logging.getLogger("hotrows")
 
@@ -64,7 +66,7 @@ class ReleaseManager:
             )
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[Lease | None]:
+    def _locked(self, cancellation: Cancellation = NOT_CANCELLED) -> Iterator[Lease | None]:
         """Take the catalog's lock, and yield a lease if there is a data directory.
 
         Without a log, publishing may take a snapshot, so the snapshot lock is taken first.
@@ -73,34 +75,24 @@ class ReleaseManager:
         with contextlib.ExitStack() as stack:
             lease = stack.enter_context(Lease(catalog.directory)) if catalog.directory else None
             if self._snapshots and not catalog.engine.logging:
-                stack.enter_context(self._snapshots.lock)
-            with catalog.lock:
+                stack.enter_context(cancellation.holding(self._snapshots.lock))
+            with cancellation.holding(catalog.lock):
                 yield lease
 
-    @contextlib.contextmanager
-    def _frozen(self, entries: list[TableEntry]) -> Iterator[int]:
-        """Pause writes to these tables, and yield the version. Writes to other tables continue."""
-        try:
-            for entry in entries:
-                entry.table.freeze(True)
-            with write_barrier(self._catalog.engine) as version:
-                pass
-            yield version
-        finally:
-            for entry in entries:
-                entry.table.freeze(False)
-
-    def _save(self, entry: TableEntry, version: int, lease: Lease | None) -> SavedTable:
+    def _save(
+        self, entry: TableEntry, version: int, lease: Lease | None, cancellation: Cancellation
+    ) -> SavedTable:
         """Return the saved form of a frozen table, writing or copying the table if necessary."""
         catalog = self._catalog
         if lease is not None:
             if not catalog.is_unsaved(entry):
                 return catalog.manifest.tables[entry.name]
-            return SavedTable.of(entry, version, write_idle_table(lease, catalog.engine, entry))
+            file = write_idle_table(lease, catalog.engine, entry, cancellation)
+            return SavedTable.of(entry, version, file)
         copy = HostCopy(catalog.engine, entry)
         if not copy.buffered:
             raise copy.out_of_memory()
-        fill_copies(catalog.engine, [copy])
+        copy.fill(cancellation)
         copy.list_keys()
         return SavedTable.of(entry, version, copy)
 
@@ -110,25 +102,33 @@ class ReleaseManager:
             return SavedModel(lost.dtype, write_model(lease, name, catalog.onnx[name]))
         return catalog.manifest.models.get(name)
 
-    def publish(self, name: str, load: Change) -> int:
+    def _files_replaced_by(self, load: Change) -> list[str]:
+        manifest = self._catalog.manifest
+        saved = [*map(manifest.tables.get, load.tables), *map(manifest.models.get, load.models)]
+        files = (each.contents for each in saved if each)
+        return [file.name for file in files if isinstance(file, DataFile)]
+
+    def publish(self, name: str, load: Change, cancellation: Cancellation = NOT_CANCELLED) -> int:
         """Apply `load` as a release, and return the release's version."""
         catalog, tables, models = self._catalog, load.tables, load.models
-        with self._locked() as lease:
+        with self._locked(cancellation) as lease:
             self.check_new(name)
             if lease is not None:
                 # The files of the replaced tables will be their only copies, so check that none is
                 # lost.
-                catalog.check_files()
+                catalog.check_files(self._files_replaced_by(load))
             replaced = [catalog.entries[table] for table in tables if table in catalog.entries]
-            with self._frozen(replaced) as frozen_at:
+            with frozen(catalog.engine, replaced, cancellation.seconds_left()) as frozen_at:
                 # Without a log, a crash and then a rollback could otherwise keep a write in some of
                 # its tables and not in others.
                 if self._snapshots and not catalog.engine.logging and catalog.unsaved():
-                    self._snapshots.take()
+                    self._snapshots.take(cancellation)
                 previous: dict[str, SavedTable | None] = dict.fromkeys(tables)
-                previous |= {entry.name: self._save(entry, frozen_at, lease) for entry in replaced}
+                for entry in replaced:
+                    previous[entry.name] = self._save(entry, frozen_at, lease, cancellation)
                 previous_models = {model: self._save_model(model, lease) for model in models}
                 release = NewRelease(name, previous, previous_models)
+                cancellation.check()
                 version = catalog.apply(dataclasses.replace(load, release=release))
             self.published += 1
         _log.info("published '%s' at version %d", name, version)

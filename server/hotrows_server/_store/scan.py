@@ -1,6 +1,5 @@
 """This module copies a table for the Scan RPC, and splits the copy into chunks."""
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +11,13 @@ from hotrows._common.dtypes import FLOATS, float_code
 from hotrows._common.strings import MAX_KEY_BYTES
 from hotrows._common.table_file import int8_values
 from hotrows_server._native import Stale
+from hotrows_server._store.cancellation import Cancellation
 from hotrows_server._store.catalog import Catalog
-from hotrows_server._store.host_copy import HostCopy, Part, StringKeys, fill_copies, write_barrier
+from hotrows_server._store.host_copy import HostCopy, Part, StringKeys
+from hotrows_server._store.write_pauses import frozen
 
-_CHUNK_BYTES = 2 << 20  # This is under gRPC's default limit, so any client can receive it.
+# The event loop encodes and sends a chunk without a pause, so a larger one would delay other calls.
+_CHUNK_BYTES = 512 << 10
 
 
 class TableCopy:
@@ -24,18 +26,24 @@ class TableCopy:
     Its keys are sorted, so the result does not depend on which slot each key has.
     """
 
-    def __init__(self, catalog: Catalog, name: str, state: bool, deadline: float) -> None:
+    def __init__(
+        self, catalog: Catalog, name: str, state: bool, cancellation: Cancellation
+    ) -> None:
         engine, entry = catalog.engine, catalog.entry(name)
         self._settings = entry.settings
         self._copy = copy = HostCopy(engine, entry, state=state)
-        with write_barrier(engine, deadline - time.monotonic()) as version:
+        with frozen(engine, [entry], cancellation.seconds_left()) as version:
             if catalog.entry(name) is not entry:
                 raise Stale
-            fill_copies(engine, [copy], deadline - time.monotonic())
+            copy.fill(cancellation)
         if not copy.buffered:
             raise copy.out_of_memory()
         copy.list_keys(sort=True)
         self.header = ScanHeader(version, copy.size, entry.settings, copy.steps, entry.table.stamp)
+
+    def close(self) -> None:
+        """Free the copy, which can take a while. No chunk may be in use."""
+        del self._copy
 
     def chunks(self) -> Iterator[Chunk]:
         """Yield at least one chunk, so that an empty table still reports its dim and key type."""

@@ -1,5 +1,6 @@
 """This module is the entry point for all that changes or describes the catalog."""
 
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -12,11 +13,13 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server import _native
 from hotrows_server._models import Runner
 from hotrows_server._models.compute import ComputeRunner
+from hotrows_server._store.cancellation import Cancellation
 from hotrows_server._store.catalog import Catalog
 from hotrows_server._store.change import Change, LoadedTable
 from hotrows_server._store.draft import Draft
 from hotrows_server._store.entry import TableEntry, creation_stamp, describe_differences
 from hotrows_server._store.maintenance import StorageConfig, StorageMaintenance
+from hotrows_server._store.pacing import paced
 from hotrows_server._store.releases import ReleaseManager
 from hotrows_server._store.shard_identity import ShardIdentity
 from hotrows_server._store.switches import ShardSwitches
@@ -67,6 +70,7 @@ class Store:
         self._started = time.monotonic()
         self._drafts: list[weakref.ref[Draft]] = []
         self._budget = UploadBudget()
+        self._create_lock = threading.Lock()  # This is taken before the catalog's lock.
 
     def open(self) -> None:
         """Recover the tables and models in the data directory, if there is one."""
@@ -86,25 +90,37 @@ class Store:
         name, catalog = request.name, self.catalog
         _native.check_name(name, "table")
         settings = Settings.from_proto(request.settings)
-        with catalog.lock:
-            if (existing := catalog.entries.get(name)) is not None:
-                if not request.exist_ok:
-                    raise Conflict(
-                        f"table '{name}' already exists",
-                        advice="pass exist_ok=True, or drop it",
-                        table=name,
-                    )
-                if different := describe_differences(existing.settings, settings):
-                    raise Conflict(
-                        f"table '{name}' already exists, but {'; '.join(different)}", table=name
-                    )
+        # A large table takes seconds to initialise, so that is done without the catalog's lock. Two
+        # calls for one name must still not both allocate it.
+        with self._create_lock:
+            if existing := self._existing_table(request, settings):
                 return existing.info()
             settings.check_initial_rows_fit(name)
             catalog.check_table_count(name)
             entry = TableEntry.make(self.engine, name, settings)
             entry.table.stamp = creation_stamp(settings, request.stamp) if self.is_shard else 0
-            catalog.apply(Change({name: LoadedTable(entry, None)}))
+            with catalog.lock:
+                if existing := self._existing_table(request, settings):  # A load came first.
+                    return existing.info()
+                catalog.apply(Change({name: LoadedTable(entry, None)}))
         return entry.info()
+
+    def _existing_table(
+        self, request: pb.CreateTableRequest, settings: Settings
+    ) -> TableEntry | None:
+        """Return the table that has the request's name, or raise if the request forbids that."""
+        name = request.name
+        if (existing := self.catalog.entries.get(name)) is None:
+            return None
+        if not request.exist_ok:
+            raise Conflict(
+                f"table '{name}' already exists",
+                advice="pass exist_ok=True, or drop it",
+                table=name,
+            )
+        if different := describe_differences(existing.settings, settings):
+            raise Conflict(f"table '{name}' already exists, but {'; '.join(different)}", table=name)
+        return existing
 
     def drop_table(self, request: pb.DropTableRequest) -> pb.DropTableReply:
         with self.catalog.lock:
@@ -141,7 +157,7 @@ class Store:
         info, saved = entry.info(), self.catalog.manifest.tables.get(entry.name)
         if self.is_shard and saved is not None and saved.contents is None:
             created = entry.table.stamp == creation_stamp(entry.settings, entry.table.stamp)
-            info.unwritten = created and not entry.table.counts()["changed_at"]
+            info.unwritten = created and not entry.table.changed_at
         return info
 
     def draft(self) -> Draft:
@@ -164,18 +180,18 @@ class Store:
         version = self.releases.roll_back(request.release, request.force)
         return pb.RollbackReply(version=version)
 
-    def snapshot(self, _: pb.SnapshotRequest) -> pb.SnapshotReply:
+    def snapshot(self, _: pb.SnapshotRequest, cancellation: Cancellation) -> pb.SnapshotReply:
         if self.maintenance is None:
             raise InvalidRequest(
                 "the tables are in memory alone, so there is nowhere to save them; export them, or "
                 "start with a data directory"
             )
-        return pb.SnapshotReply(version=self.maintenance.snapshots.take())
+        return pb.SnapshotReply(version=self.maintenance.snapshots.take(cancellation))
 
     def get_status(self, _: pb.GetStatusRequest) -> pb.Status:
         free, total = self.engine.memory()
         release = self.releases.current()
-        return pb.Status(
+        status = pb.Status(
             server_version=hotrows.__version__,
             device=self.engine.device,
             device_name=self.engine.device_name,
@@ -187,13 +203,14 @@ class Store:
             epoch=self.engine.epoch,
             matmul=self.compute_runner.runs_on(CUBLASLT),
             convolution=self.compute_runner.runs_on(CUDNN),
-            tables=[entry.info() for entry in self.entries()],
             models=[model.info() for _, model in sorted(self.catalog.models.items())],
             durability=self.maintenance.storage.durability if self.maintenance else "none",
             snapshot_time=self.catalog.manifest.snapshot_time,
             log_bytes=self.catalog.log_bytes(),
             release=release.name if release else "",
         )
+        status.tables.extend(entry.info() for entry in paced(self.entries()))
+        return status
 
     def get_shard(self, _: pb.GetShardRequest) -> pb.Shard:
         return self.switches.describe()
@@ -213,6 +230,10 @@ class Store:
         self.switches.drop(request.ids)
         self._remove_unused_files()
         return self.switches.describe()
+
+    def text_bytes(self) -> int:
+        """Return the host memory that the string keys of all live tables take."""
+        return sum(entry.table.text_bytes for entry in self.catalog.entries.values())
 
     def entries(self) -> list[TableEntry]:
         return sorted(self.catalog.entries.values(), key=lambda entry: entry.name)

@@ -32,7 +32,7 @@ from hotrows_server._store.disk.data_files import write_idle_table, write_ids
 from hotrows_server._store.disk.directory import RESHARD_SCRATCH, Directory, Lease
 from hotrows_server._store.disk.manifest import Manifest, SavedTable
 from hotrows_server._store.entry import TableEntry
-from hotrows_server._store.host_copy import HostCopy, fill_copies
+from hotrows_server._store.host_copy import HostCopy
 from hotrows_server._store.maintenance import StorageConfig
 from hotrows_server._store.shard_identity import ShardIdentity
 
@@ -59,7 +59,7 @@ def _read(source: Directory, tables: list[_MovedTable], ids: NamedWriteIds) -> i
 
         def move(table: _MovedTable, entry: TableEntry) -> None:
             copy = HostCopy(engine, entry, buffered=False)
-            fill_copies(engine, [copy])
+            copy.fill()
             copy.list_keys()
             distribute_rows(copy, engine.shard, table.spills)
             table.steps.add(copy.steps)

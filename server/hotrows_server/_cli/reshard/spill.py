@@ -10,7 +10,7 @@ from hotrows._common.dtypes import INT64
 from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import hashes, owners_of
 from hotrows_server import _native
-from hotrows_server._store.disk.directory import open_private
+from hotrows_server._store.disk.permissions import open_private
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import (
     CHUNK_BYTES,

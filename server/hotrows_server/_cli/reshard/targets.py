@@ -18,13 +18,13 @@ from hotrows._common.files import sync_folder
 from hotrows_server._cli.reshard.sources import manifest_of
 from hotrows_server._store.disk.directory import (
     LOCK,
-    MANIFEST,
     RESHARD_RECEIPT,
     RESHARD_SCRATCH,
     Directory,
-    make_private_directory,
 )
 from hotrows_server._store.disk.manifest import FILE_NAME
+from hotrows_server._store.disk.manifest_file import MANIFEST
+from hotrows_server._store.disk.permissions import make_private_directory
 
 
 class ReshardResult(NamedTuple):

@@ -4,12 +4,11 @@ Polling continues while the server is down, and after it restarts.
 """
 
 import datetime
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
-
-from prometheus_client.parser import text_string_to_metric_families
 
 import hotrows
 
@@ -29,6 +28,10 @@ _LABELS = {
     "hotrows_cache_reads_total": ("table", "result"),
 }
 
+# prometheus_client's parser would take most of a second for the series of thousands of tables.
+_SAMPLE = re.compile(r"^(\w+)(?:\{(.*)\})? (\S+)$", re.MULTILINE)
+_LABEL = re.compile(r'(\w+)="([^"\\]*(?:\\.[^"\\]*)*)"')
+
 _Series = dict[tuple[str, ...], float]
 
 
@@ -38,11 +41,12 @@ class Scrape:
     def __init__(self, text: str, at: float) -> None:
         self.at = at
         self.series: dict[str, _Series] = defaultdict(dict)
-        for family in text_string_to_metric_families(text):
-            for sample in family.samples:
-                key = tuple(sample.labels[label] for label in _LABELS.get(sample.name, ()))
-                series = self.series[sample.name]
-                series[key] = series.get(key, 0) + sample.value
+        for name, labels, value in _SAMPLE.findall(text):
+            key: tuple[str, ...] = ()
+            if wanted := _LABELS.get(name):
+                key = tuple(map(dict(_LABEL.findall(labels)).__getitem__, wanted))
+            series = self.series[name]
+            series[key] = series.get(key, 0) + float(value)
 
     def gauge(self, name: str) -> float | None:
         return self.series[name].get(())

@@ -9,6 +9,7 @@ from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
 from hotrows_server._grpc.drain import stopping_error
+from hotrows_server._grpc.handlers.background import run_in_thread
 from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._service.bulk import answer_load_step
 from hotrows_server._store import Store
@@ -43,7 +44,9 @@ class LoadHandlers:
                     return
                 with self._server.track(rpcs.LOAD):
                     try:
-                        reply = await loop.run_in_executor(thread, answer_load_step, draft, message)
+                        reply = await run_in_thread(
+                            thread, draft.cancellation, answer_load_step, draft, message
+                        )
                     except Exception as error:
                         reply = pb.LoadReply(error=self._server.errors.to_proto(error))
                     del message

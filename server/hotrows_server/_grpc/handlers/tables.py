@@ -10,15 +10,18 @@ from hotrows._wire import rpcs
 from hotrows.v1 import hotrows_pb2 as pb
 from hotrows_server._grpc.call_guard import Handler
 from hotrows_server._grpc.calls import Call
+from hotrows_server._grpc.handlers.background import run_in_thread
 from hotrows_server._grpc.server import GrpcServer
 from hotrows_server._metrics import Metrics
 from hotrows_server._service.admin import ADMIN_METHODS, AdminMethod, parse
-from hotrows_server._service.bulk import encode_scan_reply, start_scan
-from hotrows_server._service.retry import seconds_until
+from hotrows_server._service.bulk import scan_replies, start_scan
 from hotrows_server._store import Store
+from hotrows_server._store.cancellation import Cancellation
+from hotrows_server._store.scan import TableCopy
 
 # Each scan holds a copy of its table. A new scan starts only while the copies take less than this.
 _MAX_SCAN_BYTES = 1 << 30
+_SCAN_THREADS = 4  # With one, the scan of a small table would wait for that of a large one.
 
 
 class TableHandlers:
@@ -33,7 +36,7 @@ class TableHandlers:
         # the default pool, which GetStatus and the other queries need.
         names = {method.queue for method in ADMIN_METHODS.values() if method.queue}
         self._queues = {name: ThreadPoolExecutor(1, f"hotrows-{name}") for name in names}
-        self._scans = ThreadPoolExecutor(1, "hotrows-scan")
+        self._scans = ThreadPoolExecutor(_SCAN_THREADS, "hotrows-scan")
 
     def handlers(self) -> dict[str, Handler]:
         admin = {
@@ -44,8 +47,11 @@ class TableHandlers:
     async def _run_admin(self, method: AdminMethod, call: Call) -> bytes:
         request = parse(method.rpc.request_type, await call.receive())
         with self._server.track(method.rpc):
-            loop, thread = asyncio.get_running_loop(), self._queues.get(method.queue or "")
-            reply = await loop.run_in_executor(thread, method.run, self._store, request)
+            thread = self._queues.get(method.queue or "")
+            cancellation = Cancellation(time.monotonic() + call.time_remaining())
+            reply = await run_in_thread(
+                thread, cancellation, method.call, self._store, request, cancellation
+            )
             serialised: bytes = reply.SerializeToString()
             return serialised
 
@@ -68,14 +74,23 @@ class TableHandlers:
                 raise Overloaded(
                     "other scans hold 1 GiB of copied rows, the limit; try again later"
                 )
-            deadline = time.monotonic() + call.time_remaining()
-            seconds_until(deadline)  # This raises Timeout if no time is left.
+            cancellation = Cancellation(time.monotonic() + call.time_remaining())
+            cancellation.check()
             self._scan_bytes += size
             try:
-                copy = await asyncio.get_running_loop().run_in_executor(
-                    self._scans, start_scan, self._store, request, deadline
+                copy = await run_in_thread(
+                    self._scans, cancellation, start_scan, self._store, request, cancellation
                 )
-                for number, chunk in enumerate(copy.chunks()):
-                    await call.send(encode_scan_reply(copy.header, chunk, number == 0))
+                await self._send_copy(call, copy)
             finally:
                 self._scan_bytes -= size
+
+    async def _send_copy(self, call: Call, copy: TableCopy) -> None:
+        replies = scan_replies(copy)
+        try:
+            for reply in replies:
+                await call.send(reply)
+        finally:
+            # Freeing gigabytes would stop the event loop.
+            replies.close()
+            self._scans.submit(copy.close)

@@ -8,52 +8,47 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrows import Unavailable
 from hotrows._common import table_file as names
 from hotrows._common.dtypes import FLOAT32, FLOATS, INT64, float_code
 from hotrows._common.settings import Settings
 from hotrows._common.table_file import Span, TableMetadata
 from hotrows_server import _native
+from hotrows_server._store.cancellation import NOT_CANCELLED, Cancellation
 from hotrows_server._store.disk.directory import Directory, Lease
 from hotrows_server._store.disk.manifest import DataFile
-from hotrows_server._store.disk.threads import ThreadPool
+from hotrows_server._store.disk.threads import map_in_parallel, overlapping
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import (
     CHUNK_BYTES,
+    SMALL_BYTES,
     Bytes,
     HostCopy,
     Part,
     StringKeys,
     assign_slots,
-    fill_copies,
     flat_bytes,
 )
 
 _HEADER = "header"
 _PARTS = {Part.STATE: names.STATE, Part.ROWS: names.ROWS}
-_THREADS = 8
 _PAGE = 4096
 
 # This is the CRC-32C of a chunk and the chunk's size.
 _Checksum = tuple[int, int]
 
 
-def _in_chunks(work: Callable[[Any], _Checksum], chunks: Iterable[Any]) -> int:
+def _in_chunks(work: Callable[[Any], _Checksum], chunks: Sequence[Any]) -> int:
     """Run `work` on each chunk in parallel, and return the checksum of their concatenation."""
-    threads = ThreadPool(_THREADS, "hotrows-files")
-    try:
-        checksum = 0
-        for chunk, size in threads.map(work, chunks):
-            checksum = _native.join_crc32c(checksum, chunk, size)
-        return checksum
-    finally:
-        threads.shutdown(cancel_futures=True)
+    checksum = 0
+    for chunk, size in map_in_parallel(work, chunks):
+        checksum = _native.join_crc32c(checksum, chunk, size)
+    return checksum
 
 
 def write_at(fd: int, at: int, data: Bytes) -> _Checksum:
@@ -106,26 +101,32 @@ def _layout(copy: HostCopy) -> tuple[bytes, dict[str, Span]]:
     return names.lay_out(tensors, {names.METADATA_KEY: metadata.to_json()})
 
 
-def write_table(lease: Lease, copy: HostCopy) -> DataFile:
-    """Write a table's file from a copy that `fill_copies` has filled.
+def write_table(
+    lease: Lease, copy: HostCopy, cancellation: Cancellation, *, sync_name: bool = True
+) -> DataFile:
+    """Write a table's file from a filled copy. `sync_name` is that of `Directory.creating`.
 
     This function calls the copy's `list_keys`, so the caller must not.
     """
+    cancellation.check()
     directory, name = lease.directory, lease.name(f"-{copy.name}.safetensors")
     spans, checksums = _layout(copy)[1], {}
 
     def write_keys(start: int, data: Bytes, at: int) -> _Checksum:
+        cancellation.check()
         return write_at(fd, start + at, data[at : at + CHUNK_BYTES])
 
     def write_rows(part: Part, rows: slice) -> _Checksum:
+        cancellation.check()
         at = spans[_PARTS[part]].start + rows.start * copy.strides[part]
         return write_at(fd, at, flat_bytes(copy.read(part, rows)))
 
     with directory.operation(f"save table '{copy.name}'"):
         directory.require_space(sum(span.nbytes for span in spans.values()), f"table '{copy.name}'")
-        with directory.creating(name) as fd, ThreadPool(1, "hotrows-keys") as thread:
-            # This overlaps with writing the rows, unless there are gaps.
-            listed = thread.submit(copy.list_keys)
+        with (
+            directory.creating(name, sync_name=sync_name) as fd,
+            overlapping(copy.list_keys, small=copy.is_small) as listed,
+        ):
             if copy.has_gaps:
                 listed.result()
             for part in copy.strides:
@@ -140,21 +141,26 @@ def write_table(lease: Lease, copy: HostCopy) -> DataFile:
     return DataFile(name, len(header) + sum(span.nbytes for span in spans.values()), checksums)
 
 
-def write_idle_table(lease: Lease, engine: _native.Engine, entry: TableEntry) -> DataFile:
+def write_idle_table(
+    lease: Lease,
+    engine: _native.Engine,
+    entry: TableEntry,
+    cancellation: Cancellation = NOT_CANCELLED,
+) -> DataFile:
     """Write the file of a table that no write can change, without buffering its rows."""
     copy = HostCopy(engine, entry, buffered=False)
-    fill_copies(engine, [copy])
-    return write_table(lease, copy)
+    copy.fill(cancellation)
+    return write_table(lease, copy, cancellation)
 
 
 class _TableReader:
     """A `_TableReader` reads a table's file, and raises StorageError for any wrong checksum."""
 
     def __init__(
-        self, directory: Directory, file: DataFile, fd: int, stop: threading.Event
+        self, directory: Directory, file: DataFile, fd: int, cancellation: Cancellation
     ) -> None:
-        self._directory, self._file, self._fd, self._stop = directory, file, fd, stop
-        self._thread_local = threading.local()
+        self._directory, self._file, self._fd = directory, file, fd
+        self._cancellation = cancellation
         size = 8 + int.from_bytes(os.pread(fd, 8, 0), "little")
         header = os.pread(fd, min(size, 1 << 20), 0)
         self._check(_HEADER, 0, _native.crc32c(header))
@@ -182,14 +188,13 @@ class _TableReader:
         return data
 
     def upload(self, part: Part, table: _native.Table) -> None:
-        span = self.spans[_PARTS[part]]
+        span, thread_local = self.spans[_PARTS[part]], threading.local()
 
         def work(at: int) -> _Checksum:
-            if self._stop.is_set():
-                raise Unavailable("the server is stopping")
-            if not hasattr(self._thread_local, "buffer"):
-                self._thread_local.buffer = np.empty(CHUNK_BYTES, np.uint8)
-            chunk = self._thread_local.buffer[: span.nbytes - at]
+            self._cancellation.check()
+            if not hasattr(thread_local, "buffer"):
+                thread_local.buffer = np.empty(min(CHUNK_BYTES, span.nbytes), np.uint8)
+            chunk = thread_local.buffer[: span.nbytes - at]
             read = _read_at(self._fd, span.start + at, chunk)
             table.upload(part, at, chunk)
             return read
@@ -203,10 +208,10 @@ def read_table(
     file: DataFile,
     name: str,
     settings: Settings,
-    stop: threading.Event,
+    cancellation: Cancellation,
 ) -> TableEntry:
     with directory.operation(f"read {file.name}"), directory.opened(file.name, os.O_RDONLY) as fd:
-        reader = _TableReader(directory, file, fd, stop)
+        reader = _TableReader(directory, file, fd, cancellation)
         entry = TableEntry.make(engine, name, settings, to_fill=True)
         entry.table.reserve_capacity(reader.spans[names.ROWS].shape[0], names.STATE in reader.spans)
 
@@ -217,8 +222,7 @@ def read_table(
                 ends = reader.read_tensor(names.KEY_ENDS).view(INT64)
                 assign_slots(entry, StringKeys(reader.read_tensor(names.KEY_BYTES), ends))
 
-        with ThreadPool(1, "hotrows-keys") as thread:  # The index is built meanwhile.
-            keys = thread.submit(read_keys)
+        with overlapping(read_keys, small=(file.size or 0) <= SMALL_BYTES) as keys:
             for part, tensor in _PARTS.items():
                 if tensor in reader.spans:
                     reader.upload(part, entry.table)

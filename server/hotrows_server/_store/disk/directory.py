@@ -1,4 +1,4 @@
-"""This module locks a data directory, replaces its manifest, and creates and removes its files."""
+"""This module locks a data directory, commits its manifest, and creates and removes its files."""
 
 import contextlib
 import errno
@@ -9,7 +9,7 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from hotrows import Conflict, InvalidRequest, OutcomeUnknown, StorageError, Unavailable
@@ -18,16 +18,29 @@ from hotrows._common.formatting import brief, format_bytes
 from hotrows_server._store.disk.file_watch import FileWatch
 from hotrows_server._store.disk.manifest import (
     FILE_NAME,
+    Difference,
     Manifest,
-    NewerFormat,
     file_number,
     upgrade_format_1,
+)
+from hotrows_server._store.disk.manifest_file import (
+    MANIFEST,
+    NEXT_MANIFEST,
+    ManifestFile,
+    NewerFormat,
+    sizes_of_files,
+)
+from hotrows_server._store.disk.permissions import (
+    DIRECTORY_MODE,
+    FILE_MODE,
+    make_private_directory,
+    open_private,
+    set_mode,
 )
 from hotrows_server._store.disk.threads import run_in_background
 
 _log = logging.getLogger("hotrows")
 
-MANIFEST, _NEXT_MANIFEST = "manifest.json", "manifest.json.new"
 LOCK = "lock"
 # A reshard's target has this folder until all the new shards are complete.
 RESHARD_SCRATCH = "reshard-scratch"
@@ -63,10 +76,6 @@ def _make_directories(path: Path) -> None:
         sync_folder(path.parent)
 
 
-def _sizes(manifest: Manifest, manifest_bytes: int) -> dict[str, int | None]:
-    return {MANIFEST: manifest_bytes} | {file.name: file.size for file in manifest.files()}
-
-
 class Directory:
     """A `Directory` is an open, locked data directory.
 
@@ -83,12 +92,13 @@ class Directory:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.read_only = read_only
         self.errors = 0
-        # Whether the last `commit` renamed its manifest into place but failed to sync. A restart
-        # may then find either the old manifest or the new one.
+        # Whether the last `commit` wrote its manifest but failed to sync it. A restart may then
+        # find either the old manifest or the new one.
         self.sync_failed = False
         self.removed = False
         self._lock = threading.Lock()
         self._leased: set[str] = set()
+        self._may_have_unused_files = True  # Listing thousands of files after each change is slow.
         try:
             if not read_only:
                 _make_directories(self.path)
@@ -96,6 +106,7 @@ class Directory:
         except OSError as error:
             raise StorageError(f"cannot open data directory {self}: {_cause(error)}") from None
         self._watch = FileWatch(self.path, self._fd)
+        self.manifest_file = ManifestFile(self._fd, self._watch)
         self._locked = [self._fd]
         self._close = weakref.finalize(self, _close_all, self._locked)
         self._close.atexit = False  # The last snapshot, at exit, may need the descriptor.
@@ -159,7 +170,7 @@ class Directory:
 
     def make_private(self) -> None:
         """Remove other users' access, which an older version, a copy or `mkdir` may allow."""
-        fixed = MANIFEST, _NEXT_MANIFEST, LOCK, RESHARD_RECEIPT
+        fixed = MANIFEST, NEXT_MANIFEST, LOCK, RESHARD_RECEIPT
         names = set(self._names()) - {"lost+found", RESHARD_SCRATCH}
         own = {name for name in names if name in fixed or FILE_NAME.fullmatch(name)}
         for name in own:
@@ -173,10 +184,17 @@ class Directory:
         with self.opened(name, os.O_RDONLY) as fd, open(fd, "rb", closefd=False) as file:
             return file.read()
 
-    def check_files(self, damaged_log: str | None = None) -> None:
-        """Update `lost`. Raise StorageError if the directory itself has been removed."""
+    def files_due_a_check(self) -> list[str]:
+        return self._watch.next_turn()
+
+    def check_files(self, names: Iterable[str] | None, damaged_log: str | None) -> None:
+        """Update `lost` for the manifest and these files, or for all files if `names` is None.
+
+        Raise StorageError if the directory itself has been removed.
+        """
         with self.operation("look at it"):
-            self.errors += self._watch.check(damaged_log)
+            chosen = None if names is None else [MANIFEST, *names]
+            self.errors += self._watch.check(chosen, damaged_log)
             self.removed = MANIFEST in self.lost and not os.fstat(self._fd).st_nlink
         self._check_usable()
 
@@ -193,7 +211,7 @@ class Directory:
         if self.has(RESHARD_SCRATCH):
             raise StorageError(f"{self} is from a reshard that did not finish; run it again")
         try:
-            manifest, found_format = Manifest.decode(encoded := self.read(MANIFEST))
+            manifest, found_format, sizes = self.manifest_file.read()
         except FileNotFoundError:
             if self._files():
                 raise StorageError(f"{self} has data but no {MANIFEST}; {RESTORE}") from None
@@ -208,7 +226,7 @@ class Directory:
             size = None if file in manifest.logs else file.size
             if fault := self._watch.fault(file.name, size):
                 raise StorageError(fault, advice=RESTORE)
-        self._watch.watch(_sizes(manifest, len(encoded)))
+        self._watch.watch(sizes)
         if found_format == 1:
             return upgrade_format_1(manifest, lambda name: os.stat(name, dir_fd=self._fd).st_mtime)
         return manifest
@@ -239,13 +257,17 @@ class Directory:
             os.close(fd)
 
     @contextlib.contextmanager
-    def creating(self, name: str) -> Iterator[int]:
-        """Yield a new file's descriptor. After the block, the file survives a power cut."""
+    def creating(self, name: str, *, sync_name: bool = True) -> Iterator[int]:
+        """Yield a new file's descriptor. After the block, the file survives a power cut.
+
+        Without `sync_name`, it does so only after the next `sync`, which many files can share.
+        """
         with self.opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             yield fd
             os.fsync(fd)
         self._watch.remember(name)
-        self.sync()
+        if sync_name:
+            self.sync()
 
     def sync(self) -> None:
         os.fsync(self._fd)
@@ -264,24 +286,20 @@ class Directory:
                 f"and {format_bytes(free)} are free; nothing changed"
             )
 
-    def commit(self, manifest: Manifest) -> None:
-        """Replace the manifest atomically and durably.
+    def commit(self, manifest: Manifest, difference: Difference | None = None) -> None:
+        """Store a new manifest atomically and durably.
+
+        `difference` says how it differs from the last one, which may be all that is written.
 
         Raise StorageError if nothing changed. Raise OutcomeUnknown and set `sync_failed` if the new
         manifest is in place but could not be synced.
         """
-        encoded = manifest.encode()
         with self.operation("write its manifest"):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-            with self.opened(_NEXT_MANIFEST, flags) as fd, open(fd, "wb", closefd=False) as file:
-                file.write(encoded)
-                file.flush()
-                os.fsync(fd)
-            with self._watch.lock:
-                os.replace(_NEXT_MANIFEST, MANIFEST, src_dir_fd=self._fd, dst_dir_fd=self._fd)
-                self._watch.rewritten(MANIFEST, len(encoded))
+            appended = difference if difference and self.manifest_file.append(difference) else None
+            if not appended:
+                self.manifest_file.replace(manifest)
         try:
-            self.sync()
+            self.manifest_file.sync()
         except OSError as error:
             self.errors, self.sync_failed = self.errors + 1, True
             raise OutcomeUnknown(
@@ -289,16 +307,24 @@ class Directory:
                 "the server is restarted before the disk works again, and otherwise does not"
             ) from None
         with self._lock:
-            self._watch.watch(_sizes(manifest, len(encoded)))
+            if appended:
+                self._watch.add({name: file.size for name, file in appended.new_files.items()})
+            else:
+                sizes = sizes_of_files(manifest) | {MANIFEST: self._watch.sizes[MANIFEST]}
+                self._watch.watch(sizes)
+                self._may_have_unused_files = True
             self.sync_failed = False
 
     def remove_unused_files(self) -> None:
         """Remove the files that are neither listed in the manifest nor protected by a lease."""
+        with self._lock:
+            due, self._may_have_unused_files = self._may_have_unused_files, False
         try:
-            present = self._files() if self._close.alive else []
+            present = self._names() if due and self._close.alive else []
             with self._lock:
-                needed = self._watch.sizes.keys() | self._leased
-                unused = [] if self.sync_failed else set(present) - needed
+                kept, leased = self._watch.sizes, self._leased
+                unlisted = [name for name in present if name not in kept and name not in leased]
+                unused = [] if self.sync_failed else filter(FILE_NAME.fullmatch, unlisted)
             for name in unused:
                 self._watch.forget(name)
                 with contextlib.suppress(FileNotFoundError):
@@ -310,7 +336,7 @@ class Directory:
                     finally:
                         run_in_background(os.close, fd)
         except OSError as error:
-            self.errors += 1
+            self.errors, self._may_have_unused_files = self.errors + 1, True
             _log.warning("cannot remove old files from %s: %s", self, _cause(error))
 
     def close(self) -> None:
@@ -341,32 +367,9 @@ class Lease(contextlib.AbstractContextManager["Lease"]):
         self.close()
 
     def close(self) -> None:
-        with self.directory._lock:
-            self.directory._leased -= self._names
-        self.directory.remove_unused_files()
-
-
-FILE_MODE, DIRECTORY_MODE = 0o600, 0o700
-
-
-def set_mode(target: int | str | Path, mode: int, *, dir_fd: int | None = None) -> None:
-    # Some file systems have no modes, and an existing file may belong to another user.
-    with contextlib.suppress(OSError):
-        os.chmod(target, mode, dir_fd=dir_fd)
-
-
-def open_private(path: str | Path, flags: int, *, dir_fd: int | None = None) -> int:
-    """Open a file as `os.open` does, and create it for its owner alone, whatever the umask.
-
-    This also serves as the `opener` of the built-in `open`.
-    """
-    fd = os.open(path, flags, FILE_MODE, dir_fd=dir_fd)
-    if flags & os.O_CREAT:
-        set_mode(fd, FILE_MODE)  # The umask may have removed some of the owner's permissions.
-    return fd
-
-
-def make_private_directory(path: Path) -> None:
-    """Create a directory that only its owner can use, whatever the umask."""
-    path.mkdir(DIRECTORY_MODE, exist_ok=True)
-    set_mode(path, DIRECTORY_MODE)
+        directory = self.directory
+        with directory._lock:
+            directory._leased -= self._names
+            if any(name not in directory._watch.sizes for name in self._names):
+                directory._may_have_unused_files = True
+        directory.remove_unused_files()

@@ -10,6 +10,8 @@ from hotrows_server import _native
 
 _log = logging.getLogger("hotrows")
 
+_FILES_PER_TURN = 256
+
 
 class _State(NamedTuple):
     """A `_State` holds the attributes of a file that show whether it has changed."""
@@ -30,17 +32,18 @@ def _fault(state: _State | None, size: int | None) -> str | None:
 class FileWatch:
     """A `FileWatch` compares files with their state when the server wrote or first saw them.
 
-    It is safe to call from any thread. A caller that replaces a watched file must hold `lock` until
-    it has called `rewritten`.
+    It is safe to call from any thread. A caller that changes a watched file must hold `lock` until
+    it has called `changed` or `replaced`.
     """
 
     def __init__(self, path: Path, fd: int) -> None:
         self._path, self._fd = path, fd
         self.lock = threading.RLock()
         # The size of each watched file. It is None for the active log, which keeps changing.
-        self.sizes: Mapping[str, int | None] = {}
+        self.sizes: dict[str, int | None] = {}
         self.lost: frozenset[str] = frozenset()
         self._expected: dict[str, _State | None] = {}
+        self._awaiting_turn: list[str] = []
 
     def _states(self, names: Iterable[str]) -> dict[str, _State | None]:
         listed = list(names)
@@ -55,6 +58,14 @@ class FileWatch:
         fault = _fault(self._states([name])[name], size)
         return fault and self._describe(name, fault)
 
+    def current_sizes(self, names: Iterable[str]) -> list[int]:
+        """Return the sizes of those of the files that exist."""
+        return [state.size for state in self._states(names).values() if state]
+
+    def is_unchanged(self, name: str) -> bool:
+        with self.lock:
+            return self._states([name])[name] == self._expected.get(name, False)
+
     def remember(self, name: str) -> None:
         """Record the file's current state as the expected one."""
         with self.lock:
@@ -63,35 +74,55 @@ class FileWatch:
             except OSError:  # The next check records it instead, or reports the error.
                 self._expected.pop(name, None)
 
-    def rewritten(self, name: str, size: int) -> None:
-        """Note that the server has put a new file in the place of a watched one."""
+    def changed(self, name: str, size: int) -> None:
+        """Note that the server has written to a watched file."""
         with self.lock:
             self.remember(name)
-            self.sizes, self.lost = {**self.sizes, name: size}, self.lost - {name}
+            self.sizes[name] = size
+
+    def replaced(self, name: str, size: int) -> None:
+        """Note that the server has put a new file in the place of a watched one."""
+        with self.lock:
+            self.changed(name, size)
+            self.lost -= {name}
 
     def forget(self, name: str) -> None:
         with self.lock:
             self._expected.pop(name, None)
 
-    def watch(self, sizes: Mapping[str, int | None]) -> None:
-        """Watch these files from now on, and no others."""
+    def add(self, sizes: Mapping[str, int | None]) -> None:
+        """Watch these files from now on, as well as the others."""
         with self.lock:
             for name, size in sizes.items():
                 # A log gets its size once the server has made its last change to it.
                 resized = size != self.sizes.get(name, size)
                 if size is not None and (resized or name not in self._expected):
                     self.remember(name)
-            self.sizes, self.lost = sizes, self.lost.intersection(sizes)
+            self.sizes |= sizes
 
-    def check(self, damaged_log: str | None = None) -> int:
-        """Update `lost`, and return how many files were added to it.
+    def watch(self, sizes: Mapping[str, int | None]) -> None:
+        """Watch these files from now on, and no others."""
+        with self.lock:
+            self.add(sizes)
+            self.sizes, self.lost = dict(sizes), self.lost.intersection(sizes)
+
+    def next_turn(self) -> list[str]:
+        """Return the next few of the watched files, so that a periodic check takes little time."""
+        with self.lock:
+            names = self._awaiting_turn or list(self.sizes)
+            self._awaiting_turn = names[_FILES_PER_TURN:]
+            return names[:_FILES_PER_TURN]
+
+    def check(self, names: Iterable[str] | None, damaged_log: str | None) -> int:
+        """Check these files, or else all, and return how many were added to `lost`.
 
         The engine checks the active log's contents, and the caller passes its finding as
         `damaged_log`.
         """
         with self.lock:
-            before = len(self.lost)
-            for name, state in self._states(self.sizes.keys() - self.lost).items():
+            before, watched = len(self.lost), self.sizes.keys()
+            chosen = watched if names is None else watched & {*names, damaged_log}
+            for name, state in self._states(chosen - self.lost).items():
                 size = self.sizes[name]
                 changed = size is not None and state != self._expected.setdefault(name, state)
                 fault = _fault(state, size)

@@ -1,6 +1,6 @@
-"""This module encodes and decodes the manifest, which lists what a data directory holds.
+"""This module defines the manifest, which lists what a data directory holds, and its JSON form.
 
-Every change other than a write is committed by replacing the manifest. The field names of
+Every change other than a write is committed by changing the manifest. The field names of
 `Manifest`, `DataFile`, `Release`, `StagedSwitch` and `ShardIdentity` are the JSON keys on disk, so
 they must not be renamed. docs/storage.md describes the format.
 """
@@ -8,20 +8,18 @@ they must not be renamed. docs/storage.md describes the format.
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from hotrows._common.settings import Settings
 from hotrows._common.shard_rules import switch_id
 from hotrows._common.table_file import settings_from_json, settings_to_json
-from hotrows_server import _native
 from hotrows_server._store.entry import TableEntry
 from hotrows_server._store.host_copy import HostCopy
 from hotrows_server._store.shard_identity import ShardIdentity
 
-FORMAT = 2
 # The server removes only files whose names match this pattern.
 FILE_NAME = re.compile(
     r"([0-9]{12})(\.log|\.discard-from-[0-9]+|\.ids|-[A-Za-z0-9_.-]+\.(?:safetensors|onnx))"
@@ -30,10 +28,6 @@ FILE_NAME = re.compile(
 
 def file_number(name: str) -> int:
     return int(FILE_NAME.split(name)[1])
-
-
-class NewerFormat(ValueError):
-    """A `NewerFormat` error means that a later version of hotrows wrote the manifest."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +61,10 @@ class SavedTable:
     def of(cls, entry: TableEntry, version: int, contents: DataFile | HostCopy | None) -> Self:
         return cls(entry.settings, version, contents, entry.table.stamp, entry.table.created_at)
 
-    @cached_property  # This is cached because every change encodes all tables again.
+    @property
     def json(self) -> dict[str, Any]:
         assert not isinstance(self.contents, HostCopy)
-        file = None if self.contents is None else asdict(self.contents)
+        file = None if self.contents is None else vars(self.contents)
         fields = {
             "settings": settings_to_json(self.settings),
             "version": self.version,
@@ -79,13 +73,19 @@ class SavedTable:
         }
         return fields | ({"stamp": self.stamp} if self.stamp else {})
 
+    @cached_property  # This is cached because each new manifest file has all the tables again.
+    def text(self) -> str:
+        return json.dumps(self.json)
+
     @classmethod
     def from_json(cls, fields: Any) -> Self:
         file = fields["file"] and DataFile.from_json(fields["file"])
         settings = settings_from_json(fields["settings"])
-        return cls(
+        saved = cls(
             settings, fields["version"], file, fields.get("stamp", 0), fields.get("made_at", 0)
         )
+        vars(saved)["text"] = json.dumps(fields)  # This is much faster than encoding the settings.
+        return saved
 
 
 @dataclass(frozen=True)
@@ -196,45 +196,61 @@ class Manifest:
             yield self.write_ids
 
     def encode(self) -> bytes:
-        fields = {
-            "format": FORMAT,
-            **vars(self),
-            "logs": [vars(log) for log in self.logs],
-            "write_ids": self.write_ids and vars(self.write_ids),
-            "releases": [vars(release) for release in self.releases],
-        }
-        for key in _MAPPINGS:
-            fields[key] = {name: saved and saved.json for name, saved in vars(self)[key].items()}
-        if self.shard is None:
-            del fields["shard"], fields["staged"], fields["switched"]
-        else:
-            fields["shard"] = vars(self.shard)
-        body = json.dumps(fields).encode()[:-1]
-        return b'%b, "checksum": %d}\n' % (body, _native.crc32c(body))
+        """Return all the fields as the members of a JSON object, without its braces."""
+        unused = ("shard", "staged", "switched") if self.shard is None else ()
+        return _encode({key: value for key, value in vars(self).items() if key not in unused})
 
     @classmethod
-    def decode(cls, data: bytes) -> tuple[Self, int]:
-        """Return the manifest and its format, or raise ValueError."""
-        try:
-            fields = json.loads(data)
-            if (version := fields.pop("format")) > FORMAT:
-                raise NewerFormat(f"is of format {version}, and this hotrows reads up to {FORMAT}")
-            if fields.pop("checksum") != _native.crc32c(data.rpartition(b', "checksum": ')[0]):
-                raise ValueError("its checksum is wrong")
-            for key, kind in _MAPPINGS.items():
-                if key in fields:
-                    fields[key] = {k: v and kind.from_json(v) for k, v in fields[key].items()}
-            fields |= {
-                "logs": tuple(map(DataFile.from_json, fields["logs"])),
-                "write_ids": fields["write_ids"] and DataFile.from_json(fields["write_ids"]),
-                "releases": tuple(Release(**each) for each in fields["releases"]),
-            }
-            if "shard" in fields:
-                fields["shard"] = ShardIdentity(**fields["shard"])
-                fields["switched"] = tuple(map(CommittedSwitch._make, fields["switched"]))
-            return cls(**fields), version
-        except (KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(f"it is no manifest of hotrows: {error!r:.80}") from None
+    def from_json(cls, fields: Any) -> Self:
+        for key, kind in _MAPPINGS.items():
+            if key in fields:
+                fields[key] = {k: v and kind.from_json(v) for k, v in fields[key].items()}
+        fields |= {
+            "logs": tuple(map(DataFile.from_json, fields["logs"])),
+            "write_ids": fields["write_ids"] and DataFile.from_json(fields["write_ids"]),
+            "releases": tuple(Release(**each) for each in fields["releases"]),
+        }
+        if "shard" in fields:
+            fields["shard"] = ShardIdentity(**fields["shard"])
+            fields["switched"] = tuple(map(CommittedSwitch._make, fields["switched"]))
+        return cls(**fields)
+
+
+def _encode(fields: Mapping[str, Any]) -> bytes:
+    def encode_entry(entry: SavedTable | SavedModel | StagedSwitch | None) -> str:
+        return entry.text if isinstance(entry, SavedTable) else json.dumps(entry and entry.json)
+
+    def encode_field(key: str, value: Any) -> str:
+        if key not in _MAPPINGS:
+            return json.dumps(value, default=vars)
+        # Names need no escapes, because the naming rules allow only plain characters.
+        members = [f'"{name}": {encode_entry(entry)}' for name, entry in value.items()]
+        return f"{{{', '.join(members)}}}"
+
+    return ", ".join(f'"{key}": {encode_field(key, each)}' for key, each in fields.items()).encode()
+
+
+class Difference:
+    """A `Difference` holds the fields in which a manifest differs from the one before it.
+
+    Its `tables` field has only the tables that differ, with None for one that was dropped. The
+    caller names the tables that may differ, so that the others need not be examined.
+    """
+
+    def __init__(self, old: Manifest, new: Manifest, tables: Iterable[str]) -> None:
+        keys = [key for key in vars(new) if key != "tables" and vars(new)[key] != vars(old)[key]]
+        before, self.fields = ({key: vars(each)[key] for key in keys} for each in (old, new))
+        if names := list(tables):
+            before["tables"] = {name: old.tables.get(name) for name in names}
+            self.fields["tables"] = {name: new.tables.get(name) for name in names}
+        # These are the files that the fields listed before, and those that they list now.
+        self.old_files, self.new_files = (
+            {file.name: file for file in dataclasses.replace(Manifest(0), **each).files()}
+            for each in (before, self.fields)
+        )
+
+    def encode(self) -> bytes:
+        return _encode(self.fields)
 
 
 def _table_was_replaced(saved: SavedTable, release: Release, manifest: Manifest) -> bool:

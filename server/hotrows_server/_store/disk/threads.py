@@ -1,11 +1,14 @@
 """This module provides threads for work on files."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+
+_THREADS = 8
 
 
 class ThreadPool(ThreadPoolExecutor):
@@ -27,9 +30,34 @@ class ThreadPool(ThreadPoolExecutor):
         except RuntimeError:
             if not claim.acquire(blocking=False):
                 raise
-        done: Future[_T] = Future()
-        done.set_result(work(*args, **kwargs))
-        return done
+        return _finished(work(*args, **kwargs))
+
+
+def _finished(result: _T) -> Future[_T]:
+    done: Future[_T] = Future()
+    done.set_result(result)
+    return done
+
+
+def map_in_parallel(work: Callable[[Any], _T], items: Sequence[Any]) -> list[_T]:
+    """Run `work` on each item, and return the results in order. An error ends the work early."""
+    if len(items) <= 1:
+        return [work(item) for item in items]
+    threads = ThreadPool(_THREADS, "hotrows-files")
+    try:
+        return list(threads.map(work, items))
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def overlapping(work: Callable[[], _T], *, small: bool) -> Iterator[Future[_T]]:
+    """Run `work` on another thread during the body. Work that is `small` runs first instead."""
+    if small:
+        yield _finished(work())
+        return
+    with ThreadPool(1, "hotrows-keys") as thread:
+        yield thread.submit(work)
 
 
 def run_in_background(work: Callable[..., object], *args: Any) -> None:

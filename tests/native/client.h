@@ -87,6 +87,12 @@ class Lane {
     ERR_clear_error();
     return SSL_write(ssl_.get(), bytes.data(), bytes.size()) > 0;
   }
+  // Sends a frame or its start. A worker's header also has the address of a client.
+  bool send_frame(std::string bytes) {
+    if (port_ == Port::kWorkers && bytes.size() >= sizeof(lanes::RequestHeader))
+      bytes.insert(sizeof(lanes::RequestHeader), sizeof(ClientAddress), 'a');
+    return send(bytes);
+  }
   bool send_plain(const std::string& bytes) {
     return ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) == std::ssize(bytes);
   }
@@ -138,7 +144,7 @@ class Client {
     while (lanes_.size() < count && open_) open_ = lanes_.emplace_back(port).authenticate(key);
   }
 
-  void send(const std::string& bytes) { lanes_[0].send(bytes); }
+  void send(const std::string& bytes) { lanes_[0].send_frame(bytes); }
 
   Reply call(Method method, const std::string& body) {
     const uint8_t parts = random_() % 2 ? 1 : 1 + random_() % lanes_.size();
@@ -147,7 +153,7 @@ class Client {
     std::iota(order.begin(), order.end(), 0);
     std::ranges::shuffle(order, random_);
     for (const uint8_t part : order) {
-      if (!open_ || !lanes_[part].send(frame(request, body, part)))
+      if (!open_ || !lanes_[part].send_frame(frame(request, body, part)))
         return {lanes::ReplyStatus::kNotRun, "", parts > 1};
     }
     Reply reply{.in_parts = parts > 1};

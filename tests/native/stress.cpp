@@ -190,7 +190,7 @@ void abandon_requests(Random& random, uint64_t number) {
       if (random() % 12 == 0) bytes[random() % 8] ^= 1;
       if (random() % 12 == 0) bytes.resize(1 + random() % bytes.size());
       if (random() % 12 == 0) bytes += "more";
-      if (open.emplace_back(port).authenticate()) open.back().send(bytes);
+      if (open.emplace_back(port).authenticate()) open.back().send_frame(bytes);
     }
   }
   close_at_random(random, open);
@@ -292,6 +292,7 @@ void run_round(Scheduler& scheduler, int round, Clock::duration length) {
     replace_tables(engine);
     engine.executor().end_write_barrier();
     server->counters();
+    scheduler.slow_requests().take();
   }
   draining = true;
   server->drain();
@@ -305,7 +306,8 @@ void run_round(Scheduler& scheduler, int round, Clock::duration length) {
   // One last write is still queued when the lanes close.
   engine.begin_write_barrier(600);
   Lane late(Port::kWorkers);
-  require(late.authenticate() && late.send(frame(Method::kWrite, kStep)), "a worker was drained");
+  require(late.authenticate() && late.send_frame(frame(Method::kWrite, kStep)),
+          "a worker was drained");
   std::this_thread::sleep_for(200ms);
   server.reset();
   engine.executor().end_write_barrier();

@@ -77,7 +77,7 @@ def test_a_write_on_a_silent_lane_is_sent_again_and_applies_once(server, way, la
         write = [hotrows.Update("T", [0], [[-1]])]
         # On a busy machine the time may run out, and the caller then sends the write again.
         with contextlib.suppress(hotrows.OutcomeUnknown):
-            db.write(write, write_id=f"late {late}", timeout=1)
+            db.write(write, write_id=f"late {late}", timeout=4)
         assert tunnel.holding
         tunnel.release()
         assert_applied_once(table, db.write(write, write_id=f"late {late}"))

@@ -65,7 +65,7 @@ def test_silence_is_not_taken_for_a_server_that_is_down(server, remote, kind):
     with LossyProxy(server.address) as proxy:
         db = connect(kind, proxy.address)
         db.write(STEP)
-        proxy.fates = ["silence"] * 2
+        proxy.fates = ["silence"]
         with pytest.raises(OutcomeUnknown, match=r"may have applied \(time ran out\)"):
             db.write(STEP, timeout=1)
         db.close()

@@ -13,8 +13,8 @@ from hotrows._common.shard_rules import MAX_SHARDS
 from hotrows._shards.shard_client import NotSharded, write_predates_reshard
 from hotrows._tls import TLS
 from hotrows._transport import Transport
-from hotrows._transport.connection import ConnectionPolicy
 from hotrows._transport.endpoint import Endpoint, checked_endpoint
+from hotrows._transport.policy import ConnectionPolicy
 from hotrows._transport.remote import Remote
 from hotrows._wire.protocol import SHARDS_HEADER
 

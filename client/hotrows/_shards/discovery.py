@@ -128,9 +128,17 @@ class ShardDiscovery:
         async def relocate(wrong_server: bool, deadline: float) -> None:
             await discovery._relocate_if_due(wrong_server, deadline)
 
+        def suspect_all(began: float) -> None:
+            # Whatever silenced one shard's connections has probably silenced the others' too.
+            with contextlib.suppress(ReferenceError):
+                for client in discovery.clients:
+                    client.connection.suspect(began)
+
         if not self._closed:
             self._cluster, self._last_error = cluster, None
-            self.clients = [ShardClient(e, self._blocking, shard, relocate) for e, shard in shards]
+            self.clients = [
+                ShardClient(e, self._blocking, shard, relocate, suspect_all) for e, shard in shards
+            ]
 
     async def _name_cluster(self, shards: list[Probe], deadline: float) -> str:
         """Return the cluster's name, after giving it to the shards that have none."""

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from hotrows._common.errors import Error, InvalidRequest, Reason, Unavailable
 from hotrows._common.shard_rules import AUTO_CLUSTER_PREFIX, format_shards
-from hotrows._transport.connection import ConnectionPolicy
 from hotrows._transport.endpoint import Endpoint, host_and_port
+from hotrows._transport.policy import ConnectionPolicy
 from hotrows._transport.remote import Remote
 from hotrows._wire.grpc_calls import resolve
 from hotrows.v1 import hotrows_pb2 as pb

@@ -64,12 +64,14 @@ def _merge_next(sources: list[_ShardScan], into: ScanConsumer) -> None:
 
 
 async def _refill(source: _ShardScan, reach_by: float, deadline: float) -> None:
+    began = time.monotonic()
     try:
         source.accept(decode_chunk(await source.stream.receive(deadline))[1])
     except CallFailed as failure:
         cause = failure.rejection or Unavailable(f"the connection broke during a scan ({failure})")
         if time.monotonic() >= deadline:
             cause = Timeout("time ran out during a scan")
+            source.client.connection.unanswered(began)
         if isinstance(cause, Unavailable) and time.monotonic() < reach_by:
             raise StaleLayout from None  # The caller restarts the scan once all the shards answer.
         raise combined_error({source.client: cause}, 0) from None

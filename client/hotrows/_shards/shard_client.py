@@ -7,9 +7,10 @@ import numpy as np
 
 from hotrows._common.errors import Error, OutcomeUnknown, Reason, Unavailable
 from hotrows._common.planning.plan import PUT, Plan
-from hotrows._transport.connection import ConnectionPolicy, stream_request
+from hotrows._transport.connection import stream_request
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc.channel import Channel, Stream
+from hotrows._transport.policy import ConnectionPolicy
 from hotrows._transport.remote import Remote
 from hotrows._wire import requests, rpcs
 from hotrows._wire.protocol import EPOCH_HEADER
@@ -55,11 +56,12 @@ class ShardTracker:
         self.mismatch: str | None = None  # Why the server at the address is not accepted.
         self.retired = False  # The cluster's membership has changed.
 
-    def policy(self, index: int) -> ConnectionPolicy:
+    def policy(self, index: int, on_unanswered: Callable[[float], None]) -> ConnectionPolicy:
         return ConnectionPolicy(
             accept=self._accept,
             before_retry=self._before_retry,
             why_unavailable=lambda: self.mismatch,
+            on_unanswered=on_unanswered,
             open_seconds=_OPEN_SECONDS,
             name_prefix=f"shard {index} at ",
         )
@@ -80,11 +82,16 @@ class ShardClient:
     """A `ShardClient` holds the transport to one shard, and follows the shard if it moves."""
 
     def __init__(
-        self, endpoint: Endpoint, blocking: bool, shard: pb.Shard, relocate: Relocate
+        self,
+        endpoint: Endpoint,
+        blocking: bool,
+        shard: pb.Shard,
+        relocate: Relocate,
+        on_unanswered: Callable[[float], None],
     ) -> None:
         self.index, self.max_message_bytes = shard.index, shard.max_message_bytes
         self.tracker = ShardTracker(shard.epoch, relocate)
-        self.remote = Remote(endpoint, blocking, self.tracker.policy(shard.index))
+        self.remote = Remote(endpoint, blocking, self.tracker.policy(shard.index, on_unanswered))
         self.connection, self.waiter = self.remote.connection, self.remote.waiter
         self.version: int | None = None  # The shard's newest version that this client has seen.
 

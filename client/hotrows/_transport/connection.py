@@ -1,6 +1,7 @@
 """This module manages the connection to one server: its channels, its streams and retries."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -17,6 +18,7 @@ from hotrows._common.errors import (
 )
 from hotrows._common.planning.plan import Plan
 from hotrows._common.results import ReadResult
+from hotrows._transport import proxies
 from hotrows._transport.backoff import Throttled
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
@@ -24,8 +26,9 @@ from hotrows._transport.grpc.channel import Channel, Stream
 from hotrows._transport.grpc.known_servers import KnownServers
 from hotrows._transport.lanes.caller import LaneCaller
 from hotrows._transport.lanes.pool import CLOSED, LanePool
+from hotrows._transport.policy import ConnectionPolicy
 from hotrows._transport.waiting import Waiter
-from hotrows._wire import protocol, replies, requests
+from hotrows._wire import replies, requests
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.lane_frames import LaneOffer
 from hotrows._wire.requests import Parts
@@ -52,8 +55,8 @@ class Channels:
     A gRPC channel does not survive a fork, and an asyncio channel belongs to one event loop.
     """
 
-    def __init__(self, endpoint: Endpoint, blocking: bool) -> None:
-        self._endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, blocking: bool, policy: ConnectionPolicy) -> None:
+        self._endpoint, self._policy = endpoint, policy
         self._blocking = blocking
         self._open: dict[tuple[int, Any], Channel] = {}  # By process and event loop.
         self._closed = False
@@ -90,10 +93,10 @@ class Channels:
         if self._blocking:
             from hotrows._transport.grpc.blocking_channel import BlockingChannel
 
-            return BlockingChannel(self._endpoint)
+            return BlockingChannel(self._endpoint, self._policy)
         from hotrows._transport.grpc.asyncio_channel import AsyncioChannel
 
-        return AsyncioChannel(self._endpoint)
+        return AsyncioChannel(self._endpoint, self._policy)
 
     async def close(self) -> None:
         self._closed = True
@@ -102,19 +105,11 @@ class Channels:
             await channel.close()
 
 
-class ConnectionPolicy(NamedTuple):
-    """A `ConnectionPolicy` adapts a `Connection` to the kind of server that its owner expects."""
+class _Cause(NamedTuple):
+    """A `_Cause` says why an attempt failed, for the error of a call that later gives up."""
 
-    # Receives the headers of each new stream, and raises if that server must not be used.
-    accept: Callable[[dict[str, Any]], None] | None = None
-    # Runs before each retry, with the connection's name and the deadline. It may raise.
-    before_retry: Callable[[str, float], Awaitable[None]] | None = None
-    # Returns a reason to report in place of the last failure, when a call gives up.
-    why_unavailable: Callable[[], str | None] = lambda: None
-    # Limits the time to open one stream, after which the attempt fails and is retried.
-    open_seconds: float | None = None
-    retries: bool = True
-    name_prefix: str = ""  # Error messages put this before the server's address.
+    text: str
+    advice: str | None = None
 
 
 def check_size(stream: Stream, size: int, contents: str) -> None:
@@ -156,7 +151,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, blocking: bool, policy: ConnectionPolicy) -> None:
         self.endpoint, self.blocking, self._policy = endpoint, blocking, policy
-        self.channels = Channels(endpoint, blocking)
+        self.channels = Channels(endpoint, blocking, policy)
         self.waiter = Waiter(blocking)
 
     @property
@@ -166,13 +161,22 @@ class Connection:
 
     async def move_to(self, endpoint: Endpoint) -> None:
         """Change to another address. Calls that are in flight use it from their next attempt."""
-        old, self.channels = self.channels, Channels(endpoint, self.blocking)
+        old, self.channels = self.channels, Channels(endpoint, self.blocking, self._policy)
         self.endpoint = endpoint
         await old.close()
 
     def lanes(self) -> LaneCaller:
         """Return the lanes of this process and event loop."""
         return self.channels.current().lane_caller
+
+    def unanswered(self, began: float) -> None:
+        """Check for silence, because a call that `run` no longer watches got no answer."""
+        self.channels.current().monitor.unanswered(began)
+
+    def suspect(self, began: float) -> None:
+        """Check for silence, because a call to another server began then and got no answer."""
+        with contextlib.suppress(Unavailable):  # The client has been closed.
+            self.channels.current().monitor.suspect(began)
 
     async def read(self, plans: list[Plan], deadline: float) -> list[ReadResult]:
         ops, size = requests.encode_ops(plans)
@@ -189,13 +193,14 @@ class Connection:
             request = stream_request(stream, requests.READ, ops, size, deadline)
             return replies.decode_results(await stream.exchange(request, deadline), plans)
 
-        return self.run(send, deadline, deadline)
+        return self.run(send, deadline, deadline, size)
 
     async def run(
         self,
         send: Callable[[Channel, Stream], Awaitable[_T]],
         retry_until: float,
         deadline: float,
+        size: int | None = None,
         may_have_applied: Callable[[], bool] = lambda: False,
         advice_if_unanswered: str | None = None,
     ) -> _T:
@@ -204,19 +209,28 @@ class Connection:
         Nothing is sent before a stream is open, so a server that is down causes Unavailable and
         not OutcomeUnknown. With `advice_if_unanswered`, a call that may have been sent is never
         retried. Overloaded is retried only for a write that `may_have_applied` already.
+
+        `size` is that of the request that `send` puts on the stream, or None if it puts none there.
         """
-        pause, cause = _FIRST_PAUSE, None
+        pause, cause, cuts = _FIRST_PAUSE, None, 0  # A proxy has cut off the last `cuts` attempts.
         while True:
             channel = self.channels.current()
-            if time.monotonic() >= retry_until:
+            if (began := time.monotonic()) >= retry_until:
                 raise self._gave_up(cause, deadline)
             stream, rejection, reusable, backoff = None, None, False, channel.backoff
             try:
                 backoff.check()
                 stream = channel.idle.take() or await self._get_stream(channel, send, retry_until)
                 backoff.in_flight.add(send)
+                # After a cut, only a new stream shows whether the server is still running.
+                if stream.proxy and (cuts or not proxies.has_room(stream, size or 0)):
+                    stream.cancel()
+                    stream = None
+                    stream = await channel.new_stream(retry_until)
                 if stream.instance != channel.servers.current:
                     await self._check_server(channel, stream, retry_until)
+                if stream.proxy:
+                    proxies.prepare(channel, stream, size)
                 result = await send(channel, stream)
                 reusable = channel.lanes.verified = True
                 return result
@@ -225,36 +239,50 @@ class Connection:
             except Unavailable as error:
                 if error.reason == Reason.SERVERS_ALTERNATE:
                     raise
-                cause = str(error)
+                cause = _Cause(str(error))
             except Overloaded as error:
                 reusable, rejection = True, backoff.rejected(error)
             except Error:
                 reusable = channel.lanes.verified = True
                 raise
+            except asyncio.CancelledError:  # This is how `asyncio.timeout` ends a call.
+                channel.monitor.unanswered(began)
+                raise
             except CallFailed as failure:
                 reason = failure.rejection and failure.rejection.reason
+                if expired := failure.has_expired(retry_until if stream is None else deadline):
+                    channel.monitor.unanswered(began)
                 if isinstance(failure.rejection, Overloaded):
                     rejection = backoff.rejected(failure.rejection)
                 elif stream is None:  # Nothing was sent.
-                    cause = self._retry_cause(failure, None, retry_until) or cause
+                    cause, cuts = self._retry_cause(failure, None, expired, None) or cause, 0
                 elif reason == Reason.ANOTHER_SERVER:
                     # The next try finds out whether this stream's server still runs.
                     channel.servers.supersede(stream.instance)
-                    reusable, cause = True, str(failure)
+                    reusable, cause = True, _Cause(str(failure))
                 else:
-                    cause = self._retry_cause(failure, advice_if_unanswered, deadline) or cause
+                    proxy = stream.proxy
+                    cause = (
+                        self._retry_cause(failure, advice_if_unanswered, expired, proxy) or cause
+                    )
+                    if proxy and not (expired or failure.rejection):
+                        cuts += 1
+                        await proxies.Cut(
+                            self.name, proxy, failure, time.monotonic() - began
+                        ).raise_if_lasting(channel, size, cuts, deadline)
             finally:
                 backoff.in_flight.discard(send)
                 if stream is not None:
                     # Past the deadline, the watchdog may be about to cancel it.
-                    if reusable and time.monotonic() < retry_until:
+                    if reusable and (now := time.monotonic()) < retry_until:
+                        stream.used_at = stream.connection.heard_at = now
                         channel.idle.put(stream)
                     else:
                         stream.cancel()
             if rejection is not None:
                 if not may_have_applied():
                     raise rejection._with()
-                cause = str(rejection)
+                cause = _Cause(str(rejection))
             await self._pause(pause, cause, retry_until)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -292,9 +320,10 @@ class Connection:
         for count in range(1, _AGREEING_STREAMS + 1):
             # Use a new connection each time, because a balancer may distribute connections and not
             # calls.
-            channels = Channels(self.endpoint, self.blocking)
+            channels = Channels(self.endpoint, self.blocking, self._policy)
             try:
-                await self.handshake(stream := channels.current().open_stream(), deadline)
+                channel = channels.current()
+                await channel.handshake(stream := channel.open_stream(), deadline)
                 stream.cancel()
             finally:
                 await channels.close()
@@ -302,46 +331,54 @@ class Connection:
                 return False
         return True
 
-    async def _pause(self, seconds: float, cause: str | None, deadline: float) -> None:
+    async def _pause(self, seconds: float, cause: _Cause | None, deadline: float) -> None:
         """Wait between two attempts, or raise if the policy allows no further attempt."""
         if not self._policy.retries:
-            raise self._gave_up(cause or "no answer", deadline)
+            raise self._gave_up(cause or _Cause("no answer"), deadline)
         if self._policy.before_retry is not None:
             await self._policy.before_retry(self.name, deadline)
         await self.waiter.sleep(max(0.0, min(seconds, deadline - time.monotonic())))
 
-    def _retry_cause(self, failure: CallFailed, advice: str | None, deadline: float) -> str | None:
-        """Return why the server is unavailable, or None on a timeout. Raise if a retry is wrong."""
+    def _retry_cause(
+        self, failure: CallFailed, advice: str | None, expired: bool, proxy: str | None
+    ) -> _Cause | None:
+        """Return why the server is unavailable, or None on a timeout. Raise if a retry is wrong.
+
+        `proxy` is the one that the call's stream passed through, if the stream had opened.
+        """
         if isinstance(failure.rejection, Unavailable):
-            return str(failure)
+            return _Cause(str(failure))
         if failure.rejection is not None:
             raise failure.rejection from None
-        expired = failure.status == "DEADLINE_EXCEEDED" or (
-            failure.status == "CANCELLED" and time.monotonic() >= deadline
-        )
+        proxies.raise_if_rejected(failure, self.name, proxy or "a proxy")
         if advice is not None:
             why = "time ran out" if expired else f"the connection broke ({failure})"
             raise OutcomeUnknown(
                 f"the change was sent to {self.name}, but {why} before its answer came; it "
                 f"may have applied, or may yet: {advice}",
+                advice=proxies.limits_advice(proxy) if proxy and not expired else "",
                 server=self.name,
             ) from None
         if expired:
             return None
+        hint = proxies.limits_advice(proxy) if proxy else proxies.route_advice(failure.proxy)
         if failure.status not in _TRANSIENT:
             raise Unavailable(
-                f"{self.name} answered {failure.status} ({failure}); is it a hotrows server?",
+                f"{self.name} answered {failure.status} ({failure})",
+                advice=hint or "is it a hotrows server?",
                 server=self.name,
             ) from None
-        return str(failure)
+        return _Cause(str(failure), hint)
 
-    def _gave_up(self, cause: str | None, deadline: float) -> Error:
+    def _gave_up(self, cause: _Cause | None, deadline: float) -> Error:
         if (why := self._policy.why_unavailable()) is not None:
             return Unavailable(f"{self.name} is unavailable: {why}", server=self.name)
         if cause is not None or deadline == math.inf:
+            text, advice = cause or _Cause("no answer")
             return Unavailable(
-                f"{self.name} is unavailable ({cause or 'no answer'})",
-                advice=f"is `hotrows serve` running there, {self.endpoint.tls_question()}?",
+                f"{self.name} is unavailable ({text})",
+                advice=advice
+                or f"is `hotrows serve` running there, {self.endpoint.tls_question()}?",
                 server=self.name,
             )
         return Timeout(f"{self.name} did not answer in time, and nothing changed", server=self.name)
@@ -355,35 +392,6 @@ class Connection:
                 backoff.waiting.discard(call)
                 backoff.check()
                 backoff.in_flight.add(call)
-                if (stream := channel.idle.take()) is None:
-                    headers = await self.handshake(stream := channel.open_stream(), deadline)
-                    channel.servers.record_stream(stream.instance)
-                    stream.verifies = channel.lanes
-                    if not channel.servers.alternating:
-                        offer = headers.get(protocol.LANE_HEADER)
-                        channel.lanes.set_offer(offer, stream.epoch, stream.max_request_bytes)
-                return stream
+                return channel.idle.take() or await channel.new_stream(deadline)
         finally:
             backoff.waiting.discard(call)  # In case it never got a permit.
-
-    async def handshake(self, stream: Stream, deadline: float) -> dict[str, Any]:
-        """Wait for the headers of a new stream, check them, and return them."""
-        accept, limit = self._policy.accept, self._policy.open_seconds
-        until = deadline if limit is None else min(deadline, time.monotonic() + limit)
-        try:
-            headers = dict(tuple(await stream.headers(until) or ()))
-            if protocol.LIMIT_HEADER not in headers:
-                raise await stream.failure(until)
-            if accept is not None:
-                accept(headers)
-        except BaseException as error:
-            stream.cancel()
-            unanswered = isinstance(error, CallFailed) and error.rejection is None
-            if unanswered and limit is not None and time.monotonic() >= until:
-                raise CallFailed("DEADLINE_EXCEEDED") from None
-            raise
-        stream.max_message_bytes = int(headers[protocol.LIMIT_HEADER])
-        stream.epoch = int(headers.get(protocol.EPOCH_HEADER, 0))
-        stream.instance = headers.get(protocol.INSTANCE_HEADER, "")
-        stream.knows_features = protocol.FEATURES_HEADER in headers
-        return headers

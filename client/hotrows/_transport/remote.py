@@ -16,7 +16,6 @@ from hotrows._common.results import ReadResult
 from hotrows._transport import LoadCall, Transport
 from hotrows._transport.connection import (
     Connection,
-    ConnectionPolicy,
     check_size,
     check_supported,
     stream_request,
@@ -25,6 +24,7 @@ from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc.channel import Channel, Stream
 from hotrows._transport.lanes.caller import USE_GRPC
 from hotrows._transport.load_call import RemoteLoad
+from hotrows._transport.policy import ConnectionPolicy
 from hotrows._wire import replies, requests, rpcs
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.lane_frames import Method
@@ -34,8 +34,9 @@ from hotrows._wire.requests import FirstAttempt, Parts
 from hotrows.v1 import hotrows_pb2 as pb
 
 _LANE_WAIT_SECONDS = 0.25  # How long `wait_ready` waits for a lane to open.
-# A write of up to this many bytes is sent again if it has no reply halfway to its deadline.
-_RESEND_UP_TO = 1 << 20
+# A write that fits in one packet is sent again if it has no reply halfway to its deadline. A larger
+# one may still be on its way. With a short timeout, so may the reply.
+_RESEND_UP_TO_BYTES, _RESEND_FROM_SECONDS = 1024, 3.0
 _MAX_UNACKNOWLEDGED = 4096
 _ID_BYTES = 160  # A write's id and digest add at most this much to its ops.
 
@@ -113,15 +114,17 @@ class Remote(Transport):
         """
         ops, size = requests.encode_ops(plans)
         name = write_id or new_write_id()
-        first_attempt, attempts = self.unacknowledged.get(name), 0
+        first_attempt = earlier = self.unacknowledged.get(name)
+        attempts = 0
 
         async def attempt(server: _Carrier, exchange: _SendWrite) -> int:
-            nonlocal first_attempt, attempts
+            nonlocal first_attempt, earlier, attempts
             attempts += 1
             identity = requests.encode_identity(name, first_attempt, digest)
             earlier, now = first_attempt, time.monotonic()
             first_attempt = earlier or FirstAttempt(server.epoch, now, server.version)
-            until = deadline if earlier or size > _RESEND_UP_TO else (now + deadline) / 2
+            waits = earlier or size > _RESEND_UP_TO_BYTES or deadline - now < _RESEND_FROM_SECONDS
+            until = deadline if waits else (now + deadline) / 2
             try:
                 version = await exchange([*ops, identity], size + len(identity), until)
             except (Error, CallFailed) as failure:
@@ -156,6 +159,7 @@ class Remote(Transport):
                 lambda _, stream: attempt(stream, functools.partial(by_grpc, stream)),
                 deadline,
                 deadline,
+                size,
                 lambda: first_attempt is not None,
             )
         except OutcomeUnknown as error:
@@ -171,7 +175,11 @@ class Remote(Transport):
             raise
         except Error as error:
             # The server would also have rejected the unanswered attempt with these errors.
-            if first_attempt is None or isinstance(error, InvalidRequest | Conflict):
+            rejected = isinstance(error, InvalidRequest | Conflict)
+            if rejected and error.reason == Reason.PROXY_REJECTED:
+                # The last attempt was too large for a proxy, but an earlier one may have applied.
+                first_attempt, rejected = earlier, False
+            if first_attempt is None or rejected:
                 raise
             why = "time ran out" if isinstance(error, Timeout) else str(error)
             unknown = OutcomeUnknown(
@@ -230,7 +238,10 @@ class Remote(Transport):
             request = stream_request(stream, requests.RUN_MODEL, body, size, deadline)
             return replies.unwrap_run(await stream.exchange(request, deadline))
 
-        return await self.connection.run(send, deadline, deadline)
+        on_stream = None
+        if method is Method.RUN_MODEL:
+            on_stream = sum(map(len, parts)) if parts else array_bytes
+        return await self.connection.run(send, deadline, deadline, on_stream)
 
     async def call(
         self, method: str, request: Any, deadline: float, reach_by: float | None = None
@@ -271,11 +282,11 @@ class Remote(Transport):
         await self.connection.run(send, reach_by, deadline)
 
     async def load(self, reach_by: float) -> LoadCall:
-        async def send(channel: Channel, _: Stream) -> Stream:
-            await self.connection.handshake(stream := channel.open_stream(rpcs.LOAD), reach_by)
-            return stream
+        async def send(channel: Channel, _: Stream) -> RemoteLoad:
+            await channel.handshake(stream := channel.open_stream(rpcs.LOAD), reach_by)
+            return RemoteLoad(stream, self.connection.name, channel.monitor)
 
-        return RemoteLoad(await self.connection.run(send, reach_by, reach_by), self.connection.name)
+        return await self.connection.run(send, reach_by, reach_by)
 
     async def close(self) -> None:
         await self.connection.channels.close()

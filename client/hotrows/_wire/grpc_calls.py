@@ -1,8 +1,9 @@
 """This module has the gRPC options and helpers that the SDK and the server's workers share."""
 
+import re
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hotrows._common.errors import Error
@@ -26,6 +27,16 @@ OPTIONS = [
 ]
 Metadata = Iterable[tuple[str, Any]] | None
 
+# gRPC reports an HTTP status only in the text of its error.
+_HTTP_STATUS = re.compile(r"http2 header with status: (\d{3})")
+
+
+def proxy_in(headers: Mapping[str, Any]) -> str | None:
+    """Describe the proxy that added to a reply's headers. A gRPC server sends none of these."""
+    if name := headers.get("server") or headers.get("via"):
+        return f"the proxy ({name})"
+    return "the proxy" if "date" in headers else None
+
 
 class CallFailed(Exception):
     """A `CallFailed` says that a gRPC call ended, or was cancelled, without a reply."""
@@ -40,6 +51,18 @@ class CallFailed(Exception):
             message = pb.Error.FromString(by_name.get(ERROR_FIELDS_TRAILER, b""))
             message.name, message.message = by_name[ERROR_TRAILER], details or ""
             self.rejection = error_from_proto(message)
+        match = None if self.rejection else _HTTP_STATUS.search(details or "")
+        self.http_status = int(match[1]) if match else None
+        """The status of a reply that was plain HTTP, and so did not come from the server."""
+        self.proxy = "a proxy" if match else proxy_in(by_name)
+
+    def has_expired(self, deadline: float) -> bool:
+        """Return whether the call ran out of time with no word from the server."""
+        if self.rejection is not None:
+            return False
+        # The blocking client enforces a deadline by cancelling the call.
+        cancelled = self.status == "CANCELLED" and time.monotonic() >= deadline
+        return cancelled or self.status == "DEADLINE_EXCEEDED"
 
 
 def time_left(deadline: float) -> float | None:

@@ -161,6 +161,7 @@ class Lane(ABC):
 
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected
+        self.used_at = time.monotonic()  # When it was opened, or when its last call began.
         self._polls = select.poll(), select.poll()
         for poll, event in zip(self._polls, (select.POLLIN, select.POLLOUT), strict=True):
             poll.register(connected, event)

@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import grpc
 
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
-from hotrows._transport.grpc.channel import Channel, IdleStreams, OnReply, Stream
+from hotrows._transport.grpc.channel import Channel, Http2Connection, IdleStreams, OnReply, Stream
 from hotrows._transport.lanes.pool import AsyncioLanePool, LanePool
+from hotrows._transport.policy import ConnectionPolicy
+from hotrows._transport.waiting import Waiter
+from hotrows._wire.deadline_timer import DeadlineTimer
 from hotrows._wire.grpc_calls import CallFailed, Metadata, time_left
 from hotrows._wire.rpcs import STREAM, Rpc
 
@@ -46,8 +49,9 @@ async def _until(deadline: float, call: Any, work: Awaitable[_T]) -> _T:
 class _Stream(Stream):
     """A `_Stream` is a streaming call of grpc.aio."""
 
-    def __init__(self, call: Any) -> None:
-        self._call = call
+    def __init__(self, connection: Http2Connection, rpc: Rpc, metadata: Metadata) -> None:
+        self._call = call = connection.grpc.stream_stream(rpc.path)(metadata=metadata)
+        super().__init__(connection)
         self._own_status: asyncio.Future[CallFailed] = asyncio.get_running_loop().create_future()
         call.add_done_callback(self._ended)
 
@@ -102,7 +106,10 @@ class _Stream(Stream):
 
 
 async def _close_with_loop(
-    channel: Any, idle: IdleStreams, lanes: LanePool
+    connections: set[Http2Connection],
+    idle: IdleStreams,
+    lanes: LanePool,
+    tasks: set[asyncio.Task[None]],
 ) -> AsyncGenerator[None, None]:
     """Close a channel when its event loop stops, or when the channel is dropped.
 
@@ -114,20 +121,27 @@ async def _close_with_loop(
     finally:
         lanes.close()
         idle.close()
-        await channel.close()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        while connections:
+            await connections.pop().grpc.close()
         await asyncio.sleep(forks.SETTLE)
 
 
 class AsyncioChannel(Channel):
     """An `AsyncioChannel` is the channel of an asyncio client on one event loop."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(AsyncioLanePool(endpoint), endpoint.metadata)
-        self._channel: Any = endpoint.open_channel(grpc.aio)
+    waiter = Waiter(blocking=False)
+
+    def __init__(self, endpoint: Endpoint, policy: ConnectionPolicy) -> None:
+        super().__init__(endpoint, AsyncioLanePool(endpoint), policy)
         forks.asyncio_channels.add(self)
         self._loop = asyncio.get_running_loop()
         self._openings = asyncio.Semaphore(_MAX_OPENING_STREAMS)
-        self._closer = _close_with_loop(self._channel, self.idle, self.lanes)
+        self._alarms: dict[Callable[[], None], DeadlineTimer] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closer = _close_with_loop(self._connections, self.idle, self.lanes, self._tasks)
         with contextlib.suppress(StopIteration):
             self._closer.asend(None).send(None)  # Run the generator up to its yield.
 
@@ -149,21 +163,39 @@ class AsyncioChannel(Channel):
         finally:
             self._openings.release()
 
-    def open_stream(self, rpc: Rpc = STREAM) -> Stream:
-        return _Stream(self._channel.stream_stream(rpc.path)(metadata=self._metadata(rpc)))
+    def connect(self) -> Http2Connection:
+        self._connections.add(connection := Http2Connection(self._endpoint.open_channel(grpc.aio)))
+        return connection
+
+    async def disconnect(self, connection: Http2Connection) -> None:
+        await connection.grpc.close()
+        self._connections.discard(connection)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> bool:
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return True
+
+    def set_alarm(self, when: float, callback: Callable[[], None]) -> None:
+        self._alarms.setdefault(callback, DeadlineTimer(self._loop)).set(when, callback)
+
+    def open_stream(self, rpc: Rpc = STREAM, on: Http2Connection | None = None) -> Stream:
+        return _Stream(on or self.connection, rpc, self._metadata(rpc))
 
     async def unary(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
-        call = self._channel.unary_unary(rpc.path)(request, **self._call_options(rpc, deadline))
-        reply: bytes = await _until(deadline, call, call)
+        with self.connection.call() as channel:
+            call = channel.unary_unary(rpc.path)(request, **self._call_options(rpc, deadline))
+            reply: bytes = await _until(deadline, call, call)
         return reply
 
     async def receive(self, rpc: Rpc, request: bytes, on_reply: OnReply, deadline: float) -> None:
-        call = self._channel.unary_stream(rpc.path)(request, **self._call_options(rpc, deadline))
-        try:
-            while isinstance(reply := await _until(deadline, call, call.read()), bytes):
-                await on_reply(reply)
-        finally:
-            call.cancel()
+        with self.connection.call() as channel:
+            call = channel.unary_stream(rpc.path)(request, **self._call_options(rpc, deadline))
+            try:
+                while isinstance(reply := await _until(deadline, call, call.read()), bytes):
+                    await on_reply(reply)
+            finally:
+                call.cancel()
 
     async def close(self) -> None:
         await self._closer.aclose()

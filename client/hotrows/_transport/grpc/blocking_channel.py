@@ -1,18 +1,22 @@
 """This module implements `Channel` with gRPC's blocking API. Its coroutines never suspend."""
 
+import contextlib
 import os
 import queue
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import grpc
 
 from hotrows._transport.endpoint import Endpoint
 from hotrows._transport.grpc import forks
-from hotrows._transport.grpc.channel import Channel, IdleStreams, OnReply, Stream
+from hotrows._transport.grpc.channel import Channel, Http2Connection, IdleStreams, OnReply, Stream
 from hotrows._transport.grpc.watchdog import Watchdog
 from hotrows._transport.lanes.pool import LanePool
+from hotrows._transport.policy import ConnectionPolicy
+from hotrows._transport.waiting import Waiter
 from hotrows._wire.grpc_calls import CallFailed, Metadata
 from hotrows._wire.rpcs import STREAM, Rpc
 
@@ -38,12 +42,16 @@ def _start(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 class _Stream(Stream):
     """A `_Stream` is a streaming call of gRPC's blocking API."""
 
-    def __init__(self, method: Callable[..., Any], metadata: Metadata, watchdog: Watchdog) -> None:
+    def __init__(
+        self, connection: Http2Connection, rpc: Rpc, metadata: Metadata, watchdog: Watchdog
+    ) -> None:
+        method = _start(connection.grpc.stream_stream, rpc.path)
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._watchdog = watchdog
         with forks.lock:
             self._call = _start(method, iter(self._requests.get, None), metadata=metadata)
             forks.streams.add(self)
+        super().__init__(connection)
         self._call.add_done_callback(self._ended)
 
     def _ended(self, call: object) -> None:
@@ -81,7 +89,11 @@ class _Stream(Stream):
 
 
 def _release(
-    pid: int, channel: grpc.Channel, idle: IdleStreams, lanes: LanePool, watchdog: Watchdog
+    pid: int,
+    connections: set[Http2Connection],
+    idle: IdleStreams,
+    lanes: LanePool,
+    watchdog: Watchdog,
 ) -> None:
     if pid != os.getpid():
         # In a forked child, the connection belongs to the parent and the threads do not exist.
@@ -89,43 +101,73 @@ def _release(
     idle.close()
     lanes.close()
     watchdog.stop()
-    channel.close()
+    for connection in connections.copy():
+        connection.grpc.close()
+
+
+def _run_to_end(work: Coroutine[Any, Any, None]) -> None:
+    with contextlib.suppress(StopIteration):
+        work.send(None)
 
 
 class BlockingChannel(Channel):
     """A `BlockingChannel` is the channel of a blocking client. Threads may share it."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(LanePool(endpoint), endpoint.metadata)
-        self._channel: grpc.Channel = endpoint.open_channel(grpc)
+    waiter = Waiter(blocking=True)
+
+    def __init__(self, endpoint: Endpoint, policy: ConnectionPolicy) -> None:
+        super().__init__(endpoint, LanePool(endpoint), policy)
         self._watchdog = Watchdog()
         with forks.lock:
             forks.blocking_channels.add(self)
         # A client may be dropped without being closed, as unpickled clients are. Its threads must
         # still end.
         self._release = weakref.finalize(
-            self, _release, os.getpid(), self._channel, self.idle, self.lanes, self._watchdog
+            self, _release, os.getpid(), self._connections, self.idle, self.lanes, self._watchdog
         )
 
-    def open_stream(self, rpc: Rpc = STREAM) -> Stream:
-        call = _start(self._channel.stream_stream, rpc.path)
-        return _Stream(call, self._metadata(rpc), self._watchdog)
+    def connect(self) -> Http2Connection:
+        with forks.lock:
+            connection = Http2Connection(self._endpoint.open_channel(grpc))
+        self._connections.add(connection)
+        return connection
+
+    async def disconnect(self, connection: Http2Connection) -> None:
+        self._connections.discard(connection)
+        with forks.lock:
+            connection.grpc.close()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> bool:
+        try:
+            threading.Thread(None, _run_to_end, "hotrows-probe", (work,), daemon=True).start()
+        except RuntimeError:  # Python cannot start a thread.
+            work.close()
+            return False
+        return True
+
+    def set_alarm(self, when: float, callback: Callable[[], None]) -> None:
+        self._watchdog.watch(callback, when)
+
+    def open_stream(self, rpc: Rpc = STREAM, on: Http2Connection | None = None) -> Stream:
+        return _Stream(on or self.connection, rpc, self._metadata(rpc), self._watchdog)
 
     async def unary(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
-        call = _start(self._channel.unary_unary, rpc.path)
-        reply: bytes = _start(call, request, **self._call_options(rpc, deadline))
+        with self.connection.call() as channel:
+            call = _start(channel.unary_unary, rpc.path)
+            reply: bytes = _start(call, request, **self._call_options(rpc, deadline))
         return reply
 
     async def receive(self, rpc: Rpc, request: bytes, on_reply: OnReply, deadline: float) -> None:
-        call = _start(self._channel.unary_stream, rpc.path)
-        replies = _start(call, request, **self._call_options(rpc, deadline))
-        try:
-            for reply in replies:
-                await on_reply(reply)
-        except grpc.RpcError as error:
-            raise _failure(error) from None
-        finally:
-            replies.cancel()
+        with self.connection.call() as channel:
+            call = _start(channel.unary_stream, rpc.path)
+            replies = _start(call, request, **self._call_options(rpc, deadline))
+            try:
+                for reply in replies:
+                    await on_reply(reply)
+            except grpc.RpcError as error:
+                raise _failure(error) from None
+            finally:
+                replies.cancel()
 
     async def close(self) -> None:
         self._release()

@@ -45,6 +45,7 @@ class Watchdog:
             now, soonest = time.monotonic(), math.inf
             for cancel, deadline in self._deadlines.copy().items():
                 if deadline <= now:
+                    self.forget(cancel)
                     cancel()
                 else:
                     soonest = min(soonest, deadline)

@@ -1,15 +1,22 @@
 """This module runs calls on the lanes of a pool, and decides how many lanes each one uses."""
 
+import asyncio
 import ssl
 import threading
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from hotrows._common.errors import Unavailable
 from hotrows._common.planning.plan import Plan
 from hotrows._common.results import ReadResult
-from hotrows._transport.lanes.exchange import Reply, error_in, exchange, exchange_in_parts
+from hotrows._transport.lanes.exchange import (
+    Reply,
+    error_in,
+    exchange,
+    exchange_in_parts,
+    exchange_large,
+)
 from hotrows._transport.lanes.pool import LanePool
 from hotrows._wire.grpc_calls import CallFailed
 from hotrows._wire.lane_frames import DONE, NOT_RUN, Method, request_head
@@ -21,6 +28,7 @@ from hotrows._wire.requests import Parts
 # move than a thread takes to wake.
 _PART_BYTES = 1 << 20
 _MIN_ESTIMATED_BYTES = 2048  # The reply to a smaller read is assumed to be small too.
+_LARGE_BYTES = 64 << 10  # A smaller request fits in the receiver's buffer.
 _READ = Method.READ
 
 # These errors of an exchange mean that its request must be sent again by gRPC, which has the rules
@@ -31,8 +39,9 @@ USE_GRPC = CallFailed, Unavailable
 class LaneCaller:
     """A `LaneCaller` makes one attempt at a call, and returns its lanes to the pool afterwards."""
 
-    def __init__(self, pool: LanePool) -> None:
-        self.pool = pool
+    def __init__(self, pool: LanePool, on_unanswered: Callable[[float], None]) -> None:
+        """`on_unanswered` learns that a call got no answer, and when that call began."""
+        self.pool, self._on_unanswered = pool, on_unanswered
         # Only one call at a time uses several lanes, because concurrent calls do so between them.
         self._spreading = threading.Lock()
         self._dims: dict[str, int] = {}  # These are the dims of tables that had large reads.
@@ -65,16 +74,22 @@ class LaneCaller:
 
         Raise the server's error, or CallFailed if the lane breaks or has no reply by `wait_until`.
         """
-        largest, timeout = self._largest_message(size, plans), deadline - time.monotonic()
-        if largest >= 2 * _PART_BYTES:
-            return self._run_large(lane, method, body, size, plans, timeout, wait_until, largest)
+        lane.used_at = now = time.monotonic()
+        timeout, run = deadline - now, exchange
+        if size >= _MIN_ESTIMATED_BYTES:
+            if (largest := self._largest_message(size, plans)) >= 2 * _PART_BYTES:
+                return self._run_large(
+                    lane, method, body, size, plans, timeout, wait_until, largest
+                )
+            if size >= _LARGE_BYTES:
+                run = exchange_large
         header = request_head(size, method, 0, 1, self.pool.client, timeout, 0)
-        steps = exchange(lane.socket, header, body, size, plans)
+        steps = run(lane.socket, header, body, size, plans)
         return self._finish([lane], lane.run(steps, wait_until), plans)
 
     def _largest_message(self, size: int, plans: list[Plan] | None) -> int:
         """Estimate the larger of a request of this size and its reply."""
-        if plans and self._dims and size >= _MIN_ESTIMATED_BYTES:
+        if plans and self._dims:
             return max(size, expected_bytes(plans, self._dims))
         return size
 
@@ -93,6 +108,8 @@ class LaneCaller:
         try:
             if spreads:
                 lanes += self.pool.take_more(lane, largest // _PART_BYTES - 1)
+            for each in lanes:
+                each.used_at = lane.used_at
             running = exchange_in_parts(
                 lanes, method, self.pool.client, timeout, body, size, plans, wait_until
             )
@@ -108,12 +125,17 @@ class LaneCaller:
 
         The caller must then call `finish_read`, or discard the lane.
         """
-        if self._largest_message(size, plans) >= 2 * _PART_BYTES:
-            return None
+        run = exchange
+        if size >= _MIN_ESTIMATED_BYTES:
+            if self._largest_message(size, plans) >= 2 * _PART_BYTES:
+                return None
+            if size >= _LARGE_BYTES:
+                run = exchange_large
         if (lane := self.pool.take_idle(size)) is None:
             return None
-        header = request_head(size, _READ, 0, 1, self.pool.client, deadline - time.monotonic(), 0)
-        steps = exchange(lane.socket, header, body, size, plans)
+        lane.used_at = now = time.monotonic()
+        header = request_head(size, _READ, 0, 1, self.pool.client, deadline - now, 0)
+        steps = run(lane.socket, header, body, size, plans)
         try:
             next(steps)
         except BaseException as error:
@@ -144,6 +166,10 @@ class LaneCaller:
             broke = isinstance(error, OSError) and not isinstance(error, Expired)
             for lane in lanes:
                 self.pool.discard(lane, everything=broke)
+            # The kernel's own timeout counts too, but a reset is an answer.
+            gave_up = isinstance(error, OSError | asyncio.CancelledError)
+            if gave_up and not isinstance(error, ConnectionError):
+                self._on_unanswered(lanes[0].used_at)
             if isinstance(error, OSError):
                 raise CallFailed("UNAVAILABLE" if broke else "DEADLINE_EXCEEDED") from None
             raise

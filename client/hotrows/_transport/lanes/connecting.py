@@ -14,9 +14,17 @@ _CONNECT_SECONDS = 2.0
 _TCP_OPTIONS = {
     "TCP_NODELAY": 1,
     "TCP_KEEPIDLE": 30,  # Seconds, as for gRPC's connection.
-    # Milliseconds. If a firewall silently drops the lane, calls fall back to gRPC after this long.
-    "TCP_USER_TIMEOUT": 3000,
 }
+# The kernel ends a lane whose bytes have not been acknowledged for this many milliseconds, and the
+# call falls back to gRPC. A large request gets as long as it would by gRPC, because a relay on a
+# slow link accepts no more bytes until it has passed on much of its buffer.
+_SEND_MILLISECONDS, _LARGE_SEND_MILLISECONDS = 3000, 20_000
+
+
+def set_send_timeout(lane: socket.socket, *, large: bool) -> None:
+    with contextlib.suppress(AttributeError, OSError):
+        milliseconds = _LARGE_SEND_MILLISECONDS if large else _SEND_MILLISECONDS
+        lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
 def lane_host(endpoint: Endpoint) -> str:
@@ -43,6 +51,7 @@ def _greet(lane: socket.socket, offer: LaneOffer) -> None:
     for name, value in _TCP_OPTIONS.items():
         with contextlib.suppress(AttributeError, OSError):
             lane.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    set_send_timeout(lane, large=False)
     lane.setblocking(False)
 
 

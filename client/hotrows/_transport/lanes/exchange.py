@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from hotrows._common.errors import Unavailable
 from hotrows._common.planning.plan import Plan
+from hotrows._transport.lanes.connecting import set_send_timeout
 from hotrows._transport.waiting import on_a_thread
 from hotrows._wire.error_codec import parse_error
 from hotrows._wire.grpc_calls import time_left
@@ -105,6 +106,16 @@ def exchange(
     return reply
 
 
+def exchange_large(
+    lane: socket.socket, header: bytes, body: Parts, size: int, plans: list[Plan] | None
+) -> Steps[Reply]:
+    """Run a request on one lane, and allow it the time that a slow link may need."""
+    set_send_timeout(lane, large=True)
+    reply = yield from exchange(lane, header, body, size, plans)
+    set_send_timeout(lane, large=False)
+    return reply
+
+
 def _slice(buffers: Sequence[Any], first: int, last: int) -> list[Any]:
     """Return views of the bytes from `first` to `last` of flat byte buffers."""
     views, start = [], 0
@@ -186,6 +197,7 @@ async def exchange_in_parts(
     def send_part(part: int, first: int, last: int) -> Steps[None]:
         header = request_head(size, method, part, len(lanes), client, timeout, transfer)
         buffers = [header, *_slice(body, first, last)]
+        set_send_timeout(lanes[part].socket, large=True)
         return send(lanes[part].socket, buffers, len(header) + last - first)
 
     try:
@@ -197,6 +209,8 @@ async def exchange_in_parts(
     reply, arrays, rest = await lanes[0].run(_start_reply(lanes[0].socket, plans), deadline)
     if reply[0] == NOT_RUN:
         return reply
+    for lane in lanes:
+        set_send_timeout(lane.socket, large=False)
     buffers, received = _flat(arrays), reply[2] - rest
 
     def receive_part(part: int, first: int, last: int) -> Steps[None]:

@@ -151,6 +151,14 @@ class LanePool:
                 self._reset(self._offer, _OPENING)
             self._open_another()
 
+    def close_unused(self, since: float) -> None:
+        """Close the idle lanes that have not been used since that time."""
+        with self._lock:
+            for lane in [each for each in self._idle.copy() if each.used_at < since]:
+                with contextlib.suppress(ValueError):  # A caller has just taken it.
+                    self._idle.remove(lane)
+                    self.discard(lane)
+
     def _reset(self, offer: LaneOffer | None, why: str) -> None:
         self._offer, self._why_not = offer, why
         if offer is None:

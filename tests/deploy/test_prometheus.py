@@ -48,7 +48,8 @@ def load(db, stranger):
 def server(device, tmp_path_factory):
     need_tool("prometheus")
     data = str(tmp_path_factory.mktemp("data"))
-    with LocalServer("--device", device, "--data", data, HOTROWS_TOKEN=TOKEN) as server:
+    options = "--device", device, "--data", data, "--slow-request-seconds", "0"
+    with LocalServer(*options, HOTROWS_TOKEN=TOKEN) as server:
         yield server
 
 
@@ -94,6 +95,7 @@ def test_panels_show_what_happened(prometheus):
     assert {"lookup", "pool", "put", "update", "delete"} <= shown("p99 by op", "op").keys()
     assert not {"scan", "snapshot"} & shown("p99 by op", "op").keys()
     assert list(shown("Long requests", "op")) == ["snapshot"]
+    assert {"lookup", "put"} <= shown("Slow requests", "op").keys()
     assert shown("Durability", "durability") == {"sync": 1}
     assert shown("Disk errors", "part") == {"log": 0, "files": 0}
 

@@ -169,6 +169,7 @@ class Client(_Wrapper[_client.Client]):
     _reach = _blocking(_client.Client._reach)
     _status = _blocking(_client.Client._status)
     _shard_statuses = _blocking(_client.Client._shard_statuses)
+    _wait_for_lane = _blocking(_client.Client._wait_for_lane)
     _metrics = _blocking(_client.Client._metrics)
     _load = _blocking(_client.Client._load)
 

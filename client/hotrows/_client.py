@@ -263,6 +263,9 @@ class Client:
     async def _reach(self) -> None:
         await self._transport.reach(self._deadline(None))
 
+    async def _wait_for_lane(self) -> None:
+        await self._transport.wait_for_lane(self._deadline(None))
+
     async def _status(self, *, timeout: float | None = None) -> pb.Status:
         status: pb.Status = await self._call("GetStatus", pb.GetStatusRequest(), timeout)
         return status

@@ -9,7 +9,7 @@ import pytest
 import hotrows
 from examples.local_server import HOTROWS, LocalServer
 from hotrows_server._cli import diagnosis
-from support import make, why_no_gpu
+from support import make, metric, why_no_gpu
 
 
 def run(*arguments, **environment):
@@ -19,6 +19,17 @@ def run(*arguments, **environment):
     )
     assert "Traceback" not in done.stderr
     return done
+
+
+def test_status_aligns_every_table_and_fetches_them_once(server, remote):
+    for number in range(100):
+        remote.create_table(f"t{number}", dim=1 + number)
+    requests = "hotrows_request_duration_seconds_count"
+    before = metric(server, requests, op="get_status")
+    lines = run("status", "--server", server.address).stdout.splitlines()[-101:]
+    assert metric(server, requests, op="get_status") == before + 1
+    assert [line.split()[0] for line in lines] == ["table", *remote.tables()]
+    assert len(set(map(len, lines))) == 1
 
 
 def test_status_prints_tables_as_text_and_json(server, remote, device):

@@ -1,8 +1,10 @@
 """These tests check that the metrics count what happened, in a bounded number of series."""
 
 import contextlib
+import gzip
 import shutil
 import time
+import urllib.request
 
 import numpy as np
 import pytest
@@ -141,6 +143,14 @@ def test_storage_metrics_count_what_happened(device, tmp_path):
         in_the_way.rmdir()
         assert now["releases_total rollback"] == now["request_duration_seconds_count rollback"] == 1
         assert (now["disk_errors_total log"], now["disk_errors_total files"]) == (0, 1)
+
+
+def test_a_scrape_is_compressed_if_the_scraper_accepts_that(server, remote):
+    make(remote)
+    request = urllib.request.Request(server.metrics_url, headers={"Accept-Encoding": "gzip"})
+    with urllib.request.urlopen(request, timeout=30) as reply:
+        assert reply.headers["Content-Encoding"] == "gzip"
+        assert b'hotrows_table_rows{table="T"} 4.0\n' in gzip.decompress(reply.read())
 
 
 def test_a_recovery_and_a_stop_show_as_such(tmp_path):

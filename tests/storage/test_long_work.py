@@ -207,7 +207,8 @@ def test_a_copy_stops_when_its_caller_goes(start, threads, kind):
 
 @pytest.mark.parametrize("kind", [*COPIERS, "create"])
 def test_a_server_exits_after_its_drain_whatever_is_running(start, disk, device, threads, kind):
-    server = start("--drain-seconds", "0.1", changes=["endless_copies", "endless_creates"])
+    endless = "endless_creates" if kind == "create" else "endless_copies"
+    server = start("--drain-seconds", "0.1", changes=[endless])
     db = server.connect()
     db.load("large", ROWS).put([0], ROWS[:1] * 2)
     threads.submit(COPIERS.get(kind, lambda db: db.create_table("endless", dim=1)), db)

@@ -3,6 +3,7 @@
 It also builds those descriptions from their proto messages.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -110,6 +111,12 @@ class TableInfo:
     """The table's total memory on the host, including its string keys."""
 
 
+# A status can have thousands of tables, which mostly share their settings.
+@functools.lru_cache(maxsize=64)
+def _parse_settings(serialised: bytes) -> Settings:
+    return Settings.from_proto(pb.TableSettings.FromString(serialised))
+
+
 def table_info(message: pb.TableInfo) -> TableInfo:
     return TableInfo(
         name=message.name,
@@ -120,7 +127,7 @@ def table_info(message: pb.TableInfo) -> TableInfo:
         index_bytes=message.index_bytes,
         device_bytes=message.device_bytes,
         host_bytes=message.host_bytes,
-        **vars(Settings.from_proto(message.settings)),
+        **vars(_parse_settings(message.settings.SerializeToString())),
     )
 
 

@@ -167,7 +167,7 @@ def _status_json(state: pb.Status) -> dict[str, Any]:
 def _fetch_status(db: hotrows.Client) -> tuple[pb.Status, dict[str, pb.Status], str]:
     with db:
         state = db._status()
-        db.wait_ready()
+        db._wait_for_lane()
         return state, db._shard_statuses(), db.transport
 
 

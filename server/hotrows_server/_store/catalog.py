@@ -109,7 +109,15 @@ class Catalog:
 
     def unsaved(self) -> list[TableEntry]:
         """Return the tables that have had writes since their files were made, or have lost them."""
-        return [entry for entry in self.entries.values() if self.is_unsaved(entry)]
+        if self.directory and self.directory.lost:
+            return [entry for entry in self.entries.values() if self.is_unsaved(entry)]
+        # A snapshot calls this while all writes wait, so the usual case avoids a call per table.
+        tables = self.manifest.tables
+        return [
+            entry
+            for name, entry in self.entries.items()
+            if name in tables and entry.table.changed_at > tables[name].version
+        ]
 
     def lost_models(self) -> dict[str, SavedModel]:
         return {k: each for k, each in self.manifest.models.items() if self._is_lost(each.contents)}

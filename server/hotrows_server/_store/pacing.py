@@ -6,15 +6,17 @@ from typing import TypeVar
 
 _T = TypeVar("_T")
 
-_ITEMS_PER_PAUSE = 32
+_SECONDS_PER_TURN = 0.0002
 
 
 def paced(items: Iterable[_T]) -> Iterator[_T]:
-    """Yield the items, and give up the GIL after every few.
+    """Yield the items, and give up the GIL whenever they have taken a while.
 
     Python itself would make another thread, such as the event loop's, wait 5 ms for each turn.
     """
-    for number, item in enumerate(items, 1):
+    due = time.perf_counter() + _SECONDS_PER_TURN
+    for item in items:
         yield item
-        if number % _ITEMS_PER_PAUSE == 0:
+        if time.perf_counter() > due:
             time.sleep(0)
+            due = time.perf_counter() + _SECONDS_PER_TURN

@@ -145,6 +145,6 @@ class ShardSwitches:
             # This is forced, because it was checked when it was staged and shard 0 has made it.
             releases.roll_back(staged.rollback, True, ticket, self._restored.get(number))
         elif staged.release is not None:
-            releases.publish(staged.release, load)
+            releases.publish(staged.release, load, catalog.until_stopping)
         else:
             catalog.apply(load)

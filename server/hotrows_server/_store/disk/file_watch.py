@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hotrows_server import _native
+from hotrows_server._store.pacing import paced
 
 _log = logging.getLogger("hotrows")
 
@@ -47,8 +48,8 @@ class FileWatch:
 
     def _states(self, names: Iterable[str]) -> dict[str, _State | None]:
         listed = list(names)
-        states = _native.file_states(self._fd, listed)
-        return {name: each and _State(*each) for name, each in zip(listed, states, strict=True)}
+        pairs = zip(listed, _native.file_states(self._fd, listed), strict=True)
+        return {name: each and _State(*each) for name, each in paced(pairs)}
 
     def _describe(self, name: str, fault: str) -> str:
         return f"{str(self._path / name)!a} {fault}"
@@ -122,7 +123,7 @@ class FileWatch:
         with self.lock:
             before, watched = len(self.lost), self.sizes.keys()
             chosen = watched if names is None else watched & {*names, damaged_log}
-            for name, state in self._states(chosen - self.lost).items():
+            for name, state in paced(self._states(chosen - self.lost).items()):
                 size = self.sizes[name]
                 changed = size is not None and state != self._expected.setdefault(name, state)
                 fault = _fault(state, size)
